@@ -1,0 +1,2 @@
+smalti_folder_library(smalti_codegen)
+target_link_libraries(smalti_codegen PUBLIC smalti_ops PRIVATE smalti_llvm)

@@ -1,0 +1,2 @@
+smalti_folder_library(smalti_engine)
+target_link_libraries(smalti_engine PUBLIC smalti_ops smalti_importers smalti_codegen)

@@ -1,0 +1,2 @@
+smalti_folder_library(smalti_importers)
+target_link_libraries(smalti_importers PUBLIC smalti_ops PRIVATE smalti_onnx)
