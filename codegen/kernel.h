@@ -1,0 +1,79 @@
+#pragma once
+
+// A Kernel is what the fusion planner hands to a template: at most one anchor, and the stores
+// that follow from it. Layouts are already applied: every Load has one index, an offset in
+// elements, and its id is a position in `buffers`. Equal layers therefore give equal expressions.
+//
+//   relu(x @ w + bias + skip), with i < rows, j < 768, k < 3072:
+//     anchor  Contract rows {i} columns {j} depth {k}: %0[i*3072+k] * %1[k*768+j] + %2[j]
+//     store   %4[i*768+j] = maximum(result + %3[i*768+j], 0)
+//
+// Any operand may be any expression. One that is a strided load runs fastest, and one over
+// constants alone is computed once, in the arrangement that the template wants.
+
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "ops/graph.h"
+
+namespace smalti::codegen {
+
+using namespace ops;
+
+/// Every buffer starts on a multiple of this many bytes.
+constexpr int bufferAlignment = 16;
+
+struct Buffer {
+  ValueId value;     ///< In the graph that the kernel came from
+  ElementType type;  ///< As stored
+  Expr elements;
+  bool constant = false;
+};
+
+struct Output {
+  int buffer;
+  Expr offset;  ///< Different at each point of the axes that it contains
+  Expr value;
+};
+
+/// No anchor: each output is computed at every point of the kernel's axes.
+struct Pointwise {};
+
+/// A chain of reductions over the same inner axes at every point of the kernel's axes: a norm, a
+/// softmax, a pooling. An output whose offset contains an inner axis is stored along the row.
+struct Reductions {
+  struct Step {
+    Combiner combiner;
+    Expr body;    ///< May use the results of earlier steps
+    Expr result;  ///< A Variable without indices
+  };
+  Exprs inner;
+  std::vector<Step> steps;
+};
+
+using Anchor = std::variant<Pointwise, Reductions, Contract, Conv, Attention>;
+
+struct Kernel {
+  std::vector<std::string> origins;
+  std::vector<Buffer> buffers;
+  /// For a Contract, Conv or Attention, the axes of its value.
+  Exprs axes;
+  Anchor anchor;
+  /// A Variable without indices that stands for the value of a Contract, Conv or Attention.
+  Expr result;
+  /// The type to which such an anchor may round its operands; it accumulates in `result`'s type.
+  ElementType operandType = ElementType::Float32;
+  /// No buffer is both loaded and stored.
+  std::vector<Output> outputs;
+};
+
+/// Throws an Internal error if `kernel` breaks a rule of this file.
+void verify(const Kernel& kernel);
+
+std::string toString(const Kernel& kernel);
+
+/// The operations of its anchor, with a multiply-add as two.
+Expr arithmeticOf(const Kernel& kernel);
+
+}  // namespace smalti::codegen

@@ -1,0 +1,209 @@
+#pragma once
+
+// The tile IR. A Program runs its body once for each task. A statement acts at every point of the
+// tile axes that its expressions contain, so broadcasting goes by the identity of axes. A tile held
+// in registers is a Variable indexed by tile axes. builder.h is how one writes these.
+
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "codegen/kernel.h"
+
+namespace smalti::codegen {
+
+struct Statement;
+using Statements = std::vector<Statement>;
+
+struct Assign {
+  Expr tile;
+  Expr value;  ///< Computed whole before the tile changes
+};
+
+struct Store {
+  int buffer;
+  Expr offset;
+  Expr value;
+  Expr mask;
+};
+
+/// Combines `value` over the tile axes `over`, in a fixed order.
+struct ReduceTile {
+  Expr tile;
+  Combiner combiner;
+  Expr value;
+  Exprs over;
+};
+
+struct Loop {
+  Expr counter;  ///< An Axis; its extent may depend on the task and on outer counters
+  Statements body;
+};
+
+struct When {
+  Expr condition;  ///< Contains no tile axis
+  Statements body;
+};
+
+/// A hint that an element, which need not exist, will soon be read.
+struct Prefetch {
+  int buffer;
+  Expr offset;
+};
+
+/// A strided array inside a buffer, outermost dimension first. Only `offset` may not be assumed
+/// to be zero; all three are over symbols alone.
+struct View {
+  int buffer = 0;
+  Expr offset;
+  Exprs extents;
+  Exprs strides;
+};
+
+/// A tile of a view, zero outside it: columns run along its last dimension and rows along
+/// `rowDimension`, from `origin`.
+struct Box {
+  View view;
+  Exprs origin;
+  int rowDimension = 0;
+};
+
+/// One filter tap of a convolution over a view [image, windows..., channel]. Rows are successive
+/// output pixels, running on across lines and images; columns are channels.
+struct Patches {
+  View view;
+  std::vector<Window> windows;
+  Expr firstPixel;
+  Exprs taps;
+  Expr firstChannel;
+};
+
+/// A sequence of two-dimensional tiles that is fetched ahead of its use into `depth` stages of
+/// on-chip memory. Each task takes every tile, in order, with Advance, and gives it back with
+/// Release.
+struct Stream {
+  Expr tile;  ///< A Variable over (rows, columns): the tile taken last
+  ElementType type;
+  Expr step;  ///< An Axis that counts the tiles of one task; its extent is the same for all
+  int depth;
+  /// Over the task and `step`. An Expr, over the tile's axes too, is computed element by element.
+  std::variant<Expr, Box, Patches> source;
+};
+
+struct Advance {
+  int stream;
+};
+
+/// Gives back the oldest tile held. Every Dot that reads it must have been waited for.
+struct Release {
+  int stream;
+};
+
+/// Starts tile(rows, columns) = the sum over `depth` of left * right, added to the tile's old
+/// value where `accumulate` is true. `right` is a stream's tile; `left` is one too, or any
+/// expression. The tile may not be touched, except by further Dots, until a WaitForDots.
+struct Dot {
+  Expr tile;
+  Expr left;
+  Expr right;
+  Expr depth;
+  Expr accumulate;
+};
+
+/// Waits until only the latest `pending` Dots may still be running.
+struct WaitForDots {
+  int pending;
+};
+
+/// Adds up `whole`, a Dot's tile, over the blocks of a cluster. Each block gets its own share of
+/// the columns, in rank order, in `share`.
+struct SumAcrossCluster {
+  Expr share;
+  Expr whole;
+};
+
+/// The part of a task that teams run one at a time, in the order of their tasks.
+struct InTurn {
+  Statements body;
+};
+
+struct Statement : std::variant<Assign, Store, ReduceTile, Loop, When, Prefetch, Advance, Release,
+                                Dot, WaitForDots, SumAcrossCluster, InTurn> {
+  using variant::variant;
+  const variant& kind() const { return *this; }
+  variant& kind() { return *this; }
+};
+
+/// A constant that the engine computes once, when it loads the model: tabulate(type, axes, body),
+/// with `body` loading from the kernel's constant buffers.
+struct Packed {
+  Exprs axes;
+  Expr body;
+};
+
+/// Memory private to a task, with no defined contents at its start.
+struct Scratch {
+  int64_t elements;
+};
+
+/// One of the kernel's own buffers, at the same position.
+struct Bound {};
+
+struct ProgramBuffer {
+  ElementType type;
+  bool constant = false;
+  std::variant<Bound, Packed, Scratch> kind;
+};
+
+/// How a GPU gives threads to tasks. A CPU runs each task on one thread and ignores this.
+struct Crew {
+  int warps = 4;            ///< That work on one task together
+  int teams = 1;            ///< Sets of such warps in a block, which take its tasks in rotation
+  int cluster = 1;          ///< Blocks that run each task together, told apart by Program::rank
+  bool persistent = false;  ///< One block per processor loops over tasks, prefetching across them
+};
+
+struct Program {
+  /// The template and its schedule, as an identifier: "matmul_128x256x64".
+  std::string name;
+  std::vector<ProgramBuffer> buffers;
+  Expr task;  ///< An Axis, whose extent is the number of tasks
+  Expr rank;  ///< An Axis over the blocks of a cluster
+  Crew crew;
+  /// The tile axes, as they were declared together; the last of each set varies fastest.
+  std::vector<Exprs> tileShapes;
+  std::vector<Stream> streams;
+  Statements body;
+  /// Whether an Index needs 64 bits.
+  bool wideIndices = true;
+  /// Whether every float result is rounded to 16 bits, so that functions need only be that good.
+  bool narrowResults = false;
+};
+
+/// What a launch passes, in this order: the buffers' addresses, the fault word's if `faults`, then
+/// the symbols as 64-bit integers. On a GPU, Geometry::tensorMaps follow.
+struct Signature {
+  std::vector<int> buffers;  ///< Positions in Program::buffers: those in use, without Scratch
+  /// The program writes a Fault to a 32-bit word when the data is bad, and otherwise leaves it.
+  bool faults = false;
+  Exprs symbols;
+};
+
+enum class Fault : uint32_t { None, IndexOutOfRange, DivisionByZero };
+
+Signature signatureOf(const Program& program);
+
+/// Calls `visitor` on every statement, a nesting one before its body.
+void forEachStatement(const Statements& statements,
+                      const std::function<void(const Statement&)>& visitor);
+
+/// The expressions that a statement itself evaluates or defines.
+Exprs expressionsOf(const Statement& statement);
+
+/// Throws an Internal error if `program` breaks a rule of this file.
+void verify(const Program& program);
+
+/// Everything that affects the machine code, so that equal text means equal code on one target.
+std::string toString(const Program& program);
+
+}  // namespace smalti::codegen

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "ops/graph.h"
+
+namespace smalti::importers {
+
+/// An input or output as the model declares it.
+struct Declaration {
+  std::string name;
+  ops::ElementType type;
+  ops::Shape shape;
+};
+
+/// What the caller fixes, by input name, before a model becomes a graph.
+struct Specialisation {
+  /// The limits of each dimension. Equal limits pin it, and every dimension that shares its name.
+  std::map<std::string, std::vector<ops::Bounds>> shapes;
+  /// The elements of inputs that decide a rank, an axis or a shape.
+  std::map<std::string, ops::Tensor> values;
+};
+
+/// A parsed ONNX model. Copies share it, and it is safe to use from several threads.
+class OnnxModel {
+ public:
+  /// Reads an .onnx file, mapping its external data, or an .onnxtxt file.
+  static OnnxModel fromFile(const std::filesystem::path& path);
+  /// Parses ONNX's text syntax.
+  static OnnxModel fromText(std::string_view text);
+
+  /// Without the initializers that are also listed as inputs.
+  std::vector<Declaration> inputs() const;
+  std::vector<Declaration> outputs() const;
+
+  /// Every node that we cannot import, with the reason.
+  std::vector<std::string> unsupportedNodes() const;
+
+  /// The inputs that `toGraph` needs in Specialisation::values; for most models, none. They
+  /// remain ports of the graph.
+  std::vector<std::string> inputsNeededByValue() const;
+
+  ops::Graph toGraph(const Specialisation& specialisation = {}) const;
+
+ private:
+  struct Parsed;
+  std::shared_ptr<const Parsed> parsed_;
+};
+
+/// Reads a serialised TensorProto: a .pb file of ONNX's test folders.
+ops::Tensor readTensorProto(const std::filesystem::path& path);
+
+}  // namespace smalti::importers

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include <stdexcept>
+#include <string>
+#include <utility>
+
+namespace smalti::ops {
+
+enum class ErrorKind {
+  InvalidInput,  ///< The user's model, tensor or option is wrong.
+  Unsupported,   ///< It is valid, and we cannot run it.
+  Internal,      ///< Our bug, or a failure of the driver or the machine.
+};
+
+/// The one exception that the engine throws. Callers add context by catching and throwing again.
+class Error : public std::runtime_error {
+ public:
+  Error(ErrorKind kind, const std::string& message) : std::runtime_error(message), kind_(kind) {}
+  ErrorKind kind() const { return kind_; }
+
+ private:
+  ErrorKind kind_;
+};
+
+template <class... Args>
+[[noreturn]] void invalidInput(fmt::format_string<Args...> format, Args&&... args) {
+  throw Error(ErrorKind::InvalidInput, fmt::format(format, std::forward<Args>(args)...));
+}
+
+template <class... Args>
+[[noreturn]] void unsupported(fmt::format_string<Args...> format, Args&&... args) {
+  throw Error(ErrorKind::Unsupported, fmt::format(format, std::forward<Args>(args)...));
+}
+
+template <class... Args>
+[[noreturn]] void internalError(fmt::format_string<Args...> format, Args&&... args) {
+  throw Error(ErrorKind::Internal, fmt::format(format, std::forward<Args>(args)...));
+}
+
+}  // namespace smalti::ops
+
+/// Checks an invariant of our own, in every build.
+#define SMALTI_CHECK(condition) \
+  ((condition) ? void() : ::smalti::ops::internalError("{}:{}: {}", __FILE_NAME__, __LINE__, #condition))
