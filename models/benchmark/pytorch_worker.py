@@ -1,0 +1,144 @@
+"""Times one case under PyTorch, in fp16, with inputs and outputs on the GPU.
+
+    python -m models.benchmark.pytorch_worker CASE LOCK_FILE PEER...
+
+`eager` is cuDNN and cuBLAS with batch norms folded and channels last, `fused` is cuDNN's
+convolution + bias + add + ReLU kernels (ResNet-50 alone), and `compiled` is torch.compile. All are
+replayed from a CUDA graph, so no Python is in the figure. It prints "PEER MILLISECONDS" for each.
+"""
+
+import contextlib
+import fcntl
+import statistics
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch._inductor.runtime.benchmarking import benchmarker
+from torch.fx.experimental.optimization import fuse
+
+from models import architectures, catalog
+from models.benchmark.cases import Case
+
+Forward = Callable[..., torch.Tensor]
+
+ROUNDS = 15
+REPLAYS = 20
+
+
+class GpuLock:
+    """A re-entrant lock between workers, which keeps any two measurements apart."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.depth = 0
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        with self.path.open("w") as file:
+            if self.depth == 0:
+                fcntl.flock(file, fcntl.LOCK_EX)
+            self.depth += 1
+            try:
+                yield
+            finally:
+                self.depth -= 1
+
+
+def build(case: Case) -> tuple[nn.Module, list[torch.Tensor]]:
+    """The float32 module and its inputs, on the CPU."""
+    torch.manual_seed(0)
+    module = architectures.untrained(case.architecture).eval()
+    if case.architecture in ("resnet50", "efficientnet_b0"):
+        module = fuse(module)
+    shape = catalog.ARCHITECTURES[case.architecture].sample_shape
+    if shape is not None:
+        return module, [torch.randn(case.batch, *shape)]
+    # A mask of four dimensions goes straight to attention: the peer is spared its expansion.
+    mask = torch.ones(case.batch, 1, 1, case.length, dtype=torch.bool)
+    return module, [torch.randint(1000, 30000, (case.batch, case.length)), mask]
+
+
+def to_gpu(module: nn.Module, inputs: list[torch.Tensor]) -> tuple[nn.Module, list[torch.Tensor]]:
+    module = module.half().cuda()
+    inputs = [x.cuda().half() if x.is_floating_point() else x.cuda() for x in inputs]
+    if inputs[0].dim() == 4:
+        module = module.to(memory_format=torch.channels_last)
+        inputs[0] = inputs[0].contiguous(memory_format=torch.channels_last)
+    return module, inputs
+
+
+def cudnn_fused_resnet(net: nn.Module) -> Forward:
+    def conv(layer: nn.Conv2d, x: torch.Tensor, skip: torch.Tensor | None = None) -> torch.Tensor:
+        geometry = (layer.stride, layer.padding, layer.dilation, 1)
+        if skip is None:
+            return torch.cudnn_convolution_relu(x, layer.weight, layer.bias, *geometry)
+        return torch.cudnn_convolution_add_relu(x, layer.weight, skip, 1.0, layer.bias, *geometry)
+
+    def forward(x: torch.Tensor) -> torch.Tensor:
+        x = net.maxpool(conv(net.conv1, x))
+        for stage in (net.layer1, net.layer2, net.layer3, net.layer4):
+            for block in stage.children():
+                skip = block.downsample.get_submodule("0")(x) if hasattr(block, "downsample") else x
+                x = conv(block.conv3, conv(block.conv2, conv(block.conv1, x)), skip)
+        return net.fc(x.mean((2, 3)))
+
+    return forward
+
+
+def compiled(architecture: str, module: nn.Module, inputs: list[torch.Tensor]) -> Forward:
+    # Autotuning EfficientNet, or Triton's convolutions for ResNet-50, takes over nine minutes.
+    options = {
+        "freezing": True,
+        "max_autotune": architecture != "efficientnet_b0",
+        "max_autotune_conv_backends": "ATEN" if architecture == "resnet50" else "ATEN,TRITON",
+    }
+    forward: Forward = torch.compile(module, dynamic=False, options=options)
+    forward(*inputs)
+    return forward
+
+
+def replay_ms(forward: Forward, inputs: list[torch.Tensor]) -> float:
+    """The median over rounds of the mean of back-to-back graph replays."""
+    for _ in range(3):
+        forward(*inputs)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        forward(*inputs)
+    rounds: list[float] = []
+    for _ in range(ROUNDS):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        for _ in range(REPLAYS):
+            graph.replay()
+        end.record()
+        end.synchronize()
+        rounds.append(start.elapsed_time(end) / REPLAYS)
+    return statistics.median(rounds)
+
+
+def main(case: Case, lock: GpuLock, peers: list[str]) -> None:
+    torch.set_grad_enabled(False)
+    torch.set_num_threads(2)
+    torch.backends.cudnn.benchmark = True
+    benchmarker.benchmark_gpu = lock.held()(benchmarker.benchmark_gpu)  # the autotuner's timings
+    module, inputs = build(case)
+    with lock.held():
+        module, inputs = to_gpu(module, inputs)
+
+    def report(peer: str, forward: Forward) -> None:
+        with lock.held():
+            print(peer, replay_ms(forward, inputs), flush=True)
+
+    if "eager" in peers:
+        report("eager", module)
+    if "fused" in peers and case.architecture == "resnet50":
+        report("fused", cudnn_fused_resnet(module))
+    if "compiled" in peers:
+        report("compiled", compiled(case.architecture, module, inputs))
+
+
+if __name__ == "__main__":
+    main(Case.parse(sys.argv[1]), GpuLock(Path(sys.argv[2])), sys.argv[3:])
