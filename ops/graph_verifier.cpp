@@ -1,0 +1,206 @@
+#include <algorithm>
+#include <initializer_list>
+#include <numeric>
+
+#include "ops/error.h"
+#include "ops/expr_walk.h"
+#include "ops/graph.h"
+#include "ops/index_algebra.h"
+
+namespace smalti::ops {
+namespace {
+
+void expect(bool holds, std::string_view complaint) {
+  if (!holds) internalError("{}", complaint);
+}
+
+bool has(const Exprs& list, const Expr& item) {
+  return std::find(list.begin(), list.end(), item) != list.end();
+}
+
+Exprs joined(std::initializer_list<Exprs> lists) {
+  Exprs all;
+  for (const Exprs& list : lists) all.insert(all.end(), list.begin(), list.end());
+  return all;
+}
+
+void checkOverSymbols(const Expr& expr, ElementType type, const Exprs& symbols) {
+  expect(expr.defined() && expr.type() == type, "a size or a condition has the wrong type");
+  forEachNode(expr, [&](const Expr& node) {
+    const Op op = node.op();
+    if (op == Op::Axis || op == Op::Variable || op == Op::Load ||
+        (op == Op::Symbol && !has(symbols, node))) {
+      internalError("{} is not over the inputs' symbols alone", toString(expr));
+    }
+  });
+}
+
+class ValueChecker {
+ public:
+  ValueChecker(const Graph& graph, ValueId id, const Exprs& symbols)
+      : graph_(graph), id_(id), value_(graph[id]), symbols_(symbols) {}
+
+  void run() {
+    expect(value_.type != ElementType::Index, "no tensor has the type index");
+    for (const Expr& size : value_.shape) checkOverSymbols(size, ElementType::Index, symbols_);
+    std::vector<int> dimensions(value_.shape.size());
+    std::iota(dimensions.begin(), dimensions.end(), 0);
+    expect(value_.layout.empty() || std::is_permutation(dimensions.begin(), dimensions.end(),
+                                                        value_.layout.begin(), value_.layout.end()),
+           "the layout is not a permutation of the dimensions");
+    axes_ = axesOf(value_.shape);
+    std::visit([this](const auto& definition) { check(definition); }, value_.definition);
+  }
+
+ private:
+  void check(const Input&) const {
+    const auto isThis = [this](const Port& port) { return port.value == id_; };
+    expect(std::count_if(graph_.inputs.begin(), graph_.inputs.end(), isThis) == 1,
+           "an Input needs exactly one port");
+  }
+
+  void check(const Constant& constant) const {
+    const std::vector<int64_t>& shape = constant.tensor.shape();
+    expect(
+        constant.tensor.type() == value_.type && Shape(shape.begin(), shape.end()) == value_.shape,
+        "the tensor has another type or shape");
+  }
+
+  void check(const Map& map) const { checkBody("body", map.body, axes_); }
+
+  void check(const Reduce& reduce) const {
+    checkInner(reduce.inner);
+    checkBody("body", reduce.body, joined({axes_, reduce.inner}));
+  }
+
+  void check(const Contract& product) const {
+    checkCovers(joined({product.batch, product.rows, product.columns}));
+    for (const Exprs* list : {&product.batch, &product.rows, &product.columns}) {
+      const auto before = [](const Expr& a, const Expr& b) { return a.id() < b.id(); };
+      expect(std::is_sorted(list->begin(), list->end(), before), "axes are out of order");
+    }
+    checkInner(product.depth);
+    checkBody("left", product.left, joined({product.batch, product.rows, product.depth}));
+    checkBody("right", product.right, joined({product.batch, product.columns, product.depth}));
+    checkBody("bias", product.bias, product.columns);
+  }
+
+  void check(const Conv& conv) const {
+    Exprs outer{conv.batch, conv.feature}, inputs, taps;
+    for (const Window& window : conv.windows) {
+      outer.push_back(window.output);
+      inputs.push_back(window.input);
+      taps.push_back(window.tap);
+      expect(window.stride > 0 && window.dilation > 0, "a stride or dilation is not positive");
+      checkOverSymbols(window.padding, ElementType::Index, symbols_);
+    }
+    expect(outer == axes_, "the axes are not [batch, feature, windows...]");
+    checkInner(joined({{conv.channel, conv.groupChannel}, inputs, taps}));
+    expect(conv.groups > 0 && conv.channel.extent() == conv.groupChannel.extent() * conv.groups &&
+               knownMultiple(conv.feature.extent()) % conv.groups == 0,
+           "the groups do not divide the channels and features");
+    checkBody("input", conv.input, joined({{conv.batch, conv.channel}, inputs}));
+    checkBody("weight", conv.weight, joined({{conv.feature, conv.groupChannel}, taps}));
+    checkBody("bias", conv.bias, {conv.feature});
+  }
+
+  void check(const Attention& it) const {
+    checkCovers(joined({it.batch, {it.query, it.feature}}));
+    checkInner({it.key, it.depth});
+    expect(it.product.defined() && it.product.op() == Op::Variable, "product is not a Variable");
+    checkBody("queries", it.queries, joined({it.batch, {it.query, it.depth}}));
+    checkBody("keys", it.keys, joined({it.batch, {it.key, it.depth}}));
+    checkBody("values", it.values, joined({it.batch, {it.key, it.feature}}));
+    checkBody("score", it.score, joined({it.batch, {it.query, it.key, it.product}}));
+  }
+
+  void checkCovers(const Exprs& axes) const {
+    expect(std::is_permutation(axes.begin(), axes.end(), axes_.begin(), axes_.end()),
+           "each of the value's axes needs exactly one role");
+  }
+
+  void checkInner(const Exprs& inner) const {
+    std::vector<int> ids;
+    for (const Expr& position : inner) {
+      expect(position.defined() && position.op() == Op::Axis, "an inner axis is not an Axis");
+      expect(position.id() >= axes_.size() && !std::count(ids.begin(), ids.end(), position.id()),
+             "an inner axis has the id of another axis");
+      ids.push_back(position.id());
+      checkOverSymbols(position.extent(), ElementType::Index, symbols_);
+    }
+  }
+
+  void checkBody(std::string_view role, const Expr& body, const Exprs& scope) const {
+    if (!body.defined()) internalError("{} is missing", role);
+    if (body.type() != computeType(value_.type)) {
+      internalError("{} is {}, in a value of {}", role, nameOf(body.type()), nameOf(value_.type));
+    }
+    forEachNode(body, [&](const Expr& node) {
+      const bool isLocal = node.op() == Op::Axis || node.op() == Op::Variable;
+      if ((isLocal && !has(scope, node)) || (node.op() == Op::Symbol && !has(symbols_, node))) {
+        internalError("{} may not use {}: {}", role, toString(node), toString(body));
+      }
+      if (node.op() == Op::Load) checkLoad(node);
+    });
+  }
+
+  void checkLoad(const Expr& load) const {
+    if (load.id() < 0 || load.id() >= id_) internalError("{} is not earlier", toString(load));
+    const Value& source = graph_[load.id()];
+    if (load.indices().size() != source.shape.size() || load.type() != computeType(source.type)) {
+      internalError("{} of type {} reads {}{}", toString(load), nameOf(load.type()),
+                    nameOf(source.type), toString(source.shape));
+    }
+  }
+
+  const Graph& graph_;
+  ValueId id_;
+  const Value& value_;
+  const Exprs& symbols_;
+  Exprs axes_;
+};
+
+/// Checks the ports, and returns the symbols that the inputs bind.
+Exprs checkPorts(const Graph& graph) {
+  for (const auto* ports : {&graph.inputs, &graph.outputs}) {
+    for (const Port& port : *ports) {
+      if (port.value < 0 || port.value >= graph.values.size()) {
+        internalError("port \"{}\" has no value", port.name);
+      }
+    }
+  }
+  Exprs symbols;
+  for (const Port& port : graph.inputs) {
+    if (!std::holds_alternative<Input>(graph[port.value].definition)) {
+      internalError("input \"{}\" is not an Input", port.name);
+    }
+    for (const Expr& size : graph[port.value].shape) {
+      if (size.op() == Op::Symbol) {
+        symbols.push_back(size);
+      } else if (!size.integer()) {
+        internalError("input \"{}\" has the dimension {}", port.name, toString(size));
+      }
+    }
+  }
+  return symbols;
+}
+
+}  // namespace
+
+void verify(const Graph& graph) {
+  const Exprs symbols = checkPorts(graph);
+  for (const Requirement& requirement : graph.requirements) {
+    checkOverSymbols(requirement.condition, ElementType::Bool, symbols);
+  }
+  for (ValueId id = 0; id < graph.values.size(); ++id) {
+    try {
+      ValueChecker(graph, id, symbols).run();
+    } catch (const Error& error) {
+      const std::vector<std::string>& origins = graph[id].origins;
+      internalError("malformed graph: %{}{}: {}", id,
+                    origins.empty() ? "" : " (" + origins.back() + ")", error.what());
+    }
+  }
+}
+
+}  // namespace smalti::ops
