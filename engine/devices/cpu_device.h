@@ -1,0 +1,13 @@
+#pragma once
+
+#include "engine/devices/device.h"
+
+namespace smalti::engine {
+
+/// This machine's CPU. Zero `threads` takes one for each core that the process may use.
+std::shared_ptr<const Device> openCpu(int threads = 0);
+
+/// The same, running code made for `target`, whose instructions this machine must have.
+std::shared_ptr<const Device> openCpu(const codegen::Target& target);
+
+}  // namespace smalti::engine
