@@ -65,7 +65,7 @@ def main() -> None:
         input_names=["image"],
         output_names=["probabilities"],
         opset_version=17,
-        dynamo=False,  # the default exporter writes this machine's paths into the file
+        dynamo=False,  # the default exporter writes local paths into the file
     )
     (FOLDER / "labels.txt").write_text("".join(f"{name}\n" for name in shapes.SHAPES))
     shapes.sample().save(FOLDER / "sample.png", optimize=True)
