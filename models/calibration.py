@@ -15,7 +15,9 @@ from onnx import helper, numpy_helper
 from models import reference, weightless
 from models.samples import Tensors, make_inputs
 
-# The share of each channel's mean that its bias cancels.
+# The share of each channel's mean that its bias cancels. More makes the answer depend more on the
+# input, and on rounding errors too. At 0.7 two of EfficientNet-B0's answers differ by 18%, and
+# rounding every layer to fp16 moves the U-Net's by 0.3%: the zoo's worst on each count.
 CENTERING = 0.7
 SAMPLES = 4
 

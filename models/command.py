@@ -1,7 +1,6 @@
 """Drives the `smalti` command line."""
 
 import json
-import re
 import subprocess
 import tempfile
 from dataclasses import dataclass, field
@@ -12,7 +11,7 @@ import numpy as np
 from models.reference import relative_l2
 from models.samples import Tensors
 
-DEFAULT_BINARY = Path("build/bin/smalti")
+DEFAULT_BINARY = Path(__file__).parents[1] / "build/bin/smalti"
 
 
 class CommandError(Exception):
@@ -34,7 +33,7 @@ class Smalti:
         """Runs the model once; returns the largest relative L2 error among its outputs."""
         with tempfile.TemporaryDirectory() as folder:
             self.call("run", "-o", folder, *flags)
-            files = {name: Path(folder, re.sub(r"[/\0]", "_", name) + ".npy") for name in expected}
+            files = {name: Path(folder, f"{name}.npy") for name in expected}
             if missing := [name for name, file in files.items() if not file.exists()]:
                 raise CommandError(f"run wrote no file for {', '.join(missing)}")
             return max(relative_l2(np.load(files[name]), expected[name]) for name in expected)

@@ -33,7 +33,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("cases", nargs="*", type=Case.parse, metavar="CASE", help=" ".join(GPU_CASES))
-    add("--smalti", type=Path, default=DEFAULT_BINARY, help="the binary (%(default)s)")
+    add("--smalti", type=Path, default=DEFAULT_BINARY, help="the binary (build/bin/smalti)")
     add("--device", default="cuda")
     add("--precision", choices=TOLERANCES, help="fp16 on a GPU and fp32 on the CPU, by default")
     add("--threads", type=int, default=len(os.sched_getaffinity(0)), help="of both, on the CPU")

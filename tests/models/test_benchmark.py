@@ -1,0 +1,79 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from models import reference
+from models.benchmark import report
+from models.benchmark.cases import CPU_CASES, GPU_CASES, Case, Workload, prepare
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def load(graphs: Path, tmp_path: Path) -> Workload:
+    load = Workload(Case.parse("unet:9"), tmp_path / "work")
+    prepare([load], graphs)
+    return load
+
+
+def benchmark(binary: Path, load: Workload, *flags: str) -> subprocess.CompletedProcess[str]:
+    command = [sys.executable, "-m", "models.benchmark", str(load.case), "--device", "cpu"]
+    command += ["--threads", "1", "--smalti", str(binary), "--work", str(load.work), *flags]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+
+
+def test_case_names() -> None:
+    assert Case.parse("bert_384:32") == Case("bert", batch=32, length=384)
+    assert [str(Case.parse(text)) for text in GPU_CASES + CPU_CASES] == GPU_CASES + CPU_CASES
+
+
+@pytest.mark.parametrize("text", ["alexnet:1", "bert:1", "unet_128:1", "unet", "unet:0"])
+def test_a_malformed_case_is_refused(text: str) -> None:
+    with pytest.raises(ValueError):
+        Case.parse(text)
+
+
+def test_the_repeated_reference_is_that_of_the_whole_batch(load: Workload) -> None:
+    inputs = {name: np.load(file) for name, file in load.input_files().items()}
+    whole = reference.run(reference.open_session(load.model), inputs)["output"]
+    assert reference.relative_l2(load.expected()["output"], whole) < 1e-6
+    assert all(reference.relative_l2(np.roll(whole, by, 0), whole) > 0.01 for by in range(1, 9))
+
+
+def test_smalti_is_timed_beside_onnx_runtime(binary: Path, load: Workload) -> None:
+    done = benchmark(binary, load)
+    assert done.returncode == 0, done.stdout + done.stderr
+    (result,) = json.loads((load.work / "out/results.json").read_text())
+    assert result["error"] < 1e-4
+    speedup = result["measured_peers"]["onnxruntime"] / result["figures"]["median_ms"]
+    assert f"Geometric mean speedup: {speedup:.2f}x" in done.stdout
+
+
+def test_a_wrong_answer_fails_and_has_no_speedup(binary: Path, load: Workload) -> None:
+    np.savez(load.expected_file, output=1.001 * load.expected()["output"])
+    done = benchmark(binary, load)
+    assert done.returncode == 1
+    assert "unet:9: the error is over 0.0001" in done.stdout
+    assert "Geometric mean" not in done.stdout
+
+
+def test_a_slow_process_is_ended(binary: Path, load: Workload) -> None:
+    done = benchmark(binary, load, "--timeout", "0.001")
+    assert done.returncode == 1
+    assert "unet:9: bench took over 0.001 s" in done.stdout
+
+
+def test_recorded_figures_are_labelled_and_give_way_to_measured_ones() -> None:
+    result = report.Result(
+        "resnet50:1",
+        measured_peers={"eager": 4.0},
+        recorded_peers={"eager": 1.0, "compiled": 3.0},
+        figures={"median_ms": 2.0},
+    )
+    cells = [cell.strip() for cell in report.row(result, ("eager", "compiled")).split("|")]
+    assert cells[1:6] == ["resnet50:1", "2.000", "4.000", "3.000 (r)", "1.50x"]
+    assert "recorded on a card" in report.summary([result], "a card")
