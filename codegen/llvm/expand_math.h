@@ -1,0 +1,23 @@
+#pragma once
+
+// Exp, Exp2, Log, Sin, Cos, Tanh, Erf and Power as polynomials and bit tricks, since a GPU has no
+// math library and a CPU's is not vectorised. There are no branches and no tables in memory.
+// Float32 results are within a few units in the last place over the whole range, and NaNs and
+// infinities are as in C. Float64 results have a relative error below 1e-14, or 1e-12 for Power.
+
+#include <functional>
+
+#include "ops/expr.h"
+
+namespace smalti::codegen::ir {
+
+/// Whether `op` is one of those functions.
+bool isMathFunction(ops::Op op);
+
+/// One such node in terms of its operands and plain arithmetic; any other node as it is.
+ops::Expr expandMathNode(const ops::Expr& node);
+
+/// Expands every node of `root`, except those that the target says it will `keep`.
+ops::Expr expandMath(const ops::Expr& root, const std::function<bool(const ops::Expr&)>& keep = {});
+
+}  // namespace smalti::codegen::ir

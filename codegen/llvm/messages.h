@@ -1,0 +1,16 @@
+#pragma once
+
+// The strings and errors that LLVM's C interface leaves to its caller to free.
+
+#include <string>
+
+struct LLVMOpaqueError;
+
+namespace smalti::codegen::ir {
+
+std::string takeMessage(char* message);
+
+/// Throws an Internal error unless `error` is null.
+void throwIfFailed(LLVMOpaqueError* error);
+
+}  // namespace smalti::codegen::ir

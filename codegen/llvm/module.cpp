@@ -1,0 +1,223 @@
+#include "codegen/llvm/module.h"
+
+#include <llvm-c/Analysis.h>
+#include <llvm-c/Core.h>
+#include <llvm-c/ErrorHandling.h>
+#include <llvm-c/Support.h>
+#include <llvm-c/Target.h>
+#include <llvm-c/TargetMachine.h>
+#include <llvm-c/Transforms/PassBuilder.h>
+
+#include <mutex>
+
+#include "codegen/llvm/messages.h"
+#include "ops/error.h"
+
+namespace smalti::codegen::ir {
+namespace {
+
+const char* tripleOf(const Target& target) {
+  return target.architecture == Architecture::Nvidia ? "nvptx64-nvidia-cuda"
+                                                     : "x86_64-unknown-linux-gnu";
+}
+
+LLVMTargetMachineRef createMachine(const Target& target) {
+  initialiseLlvm();
+  LLVMTargetRef backEnd = nullptr;
+  char* message = nullptr;
+  if (LLVMGetTargetFromTriple(tripleOf(target), &backEnd, &message)) {
+    internalError("LLVM: {}", takeMessage(message));
+  }
+  return LLVMCreateTargetMachine(backEnd, tripleOf(target), target.processor.c_str(),
+                                 target.features.c_str(), LLVMCodeGenLevelDefault, LLVMRelocPIC,
+                                 LLVMCodeModelSmall);
+}
+
+void recordDiagnostic(LLVMDiagnosticInfoRef diagnostic, void* errors) {
+  if (LLVMGetDiagInfoSeverity(diagnostic) != LLVMDSError) return;
+  *static_cast<std::string*>(errors) += takeMessage(LLVMGetDiagInfoDescription(diagnostic)) + "\n";
+}
+
+Value inEveryLane(Type type, LLVMValueRef scalar) {
+  if (!type.isVector()) return {scalar};
+  std::vector<LLVMValueRef> lanes(type.lanes(), scalar);
+  return {LLVMConstVector(lanes.data(), lanes.size())};
+}
+
+}  // namespace
+
+void initialiseLlvm() {
+  static std::once_flag once;
+  std::call_once(once, [] {
+    // LLVM ends the process if this handler returns.
+    LLVMInstallFatalErrorHandler([](const char* reason) { internalError("LLVM: {}", reason); });
+    LLVMInitializeX86TargetInfo();
+    LLVMInitializeX86Target();
+    LLVMInitializeX86TargetMC();
+    LLVMInitializeX86AsmPrinter();
+    LLVMInitializeX86AsmParser();
+    LLVMInitializeNVPTXTargetInfo();
+    LLVMInitializeNVPTXTarget();
+    LLVMInitializeNVPTXTargetMC();
+    LLVMInitializeNVPTXAsmPrinter();
+    const char* const options[] = {"smalti", "-nvptx-short-ptr"};
+    LLVMParseCommandLineOptions(std::size(options), options, "");
+  });
+}
+
+bool Type::isVector() const { return LLVMGetTypeKind(handle) == LLVMVectorTypeKind; }
+int Type::lanes() const { return isVector() ? LLVMGetVectorSize(handle) : 1; }
+Type Type::scalar() const { return isVector() ? Type{LLVMGetElementType(handle)} : *this; }
+Type Type::arrayOf(int64_t count) const { return {LLVMArrayType2(handle, count)}; }
+
+Type Type::withLanes(int lanes) const {
+  return lanes == 1 ? scalar() : Type{LLVMVectorType(scalar().handle, lanes)};
+}
+
+bool Type::isFloat() const {
+  const LLVMTypeKind kind = LLVMGetTypeKind(scalar().handle);
+  return kind == LLVMHalfTypeKind || kind == LLVMBFloatTypeKind || kind == LLVMFloatTypeKind ||
+         kind == LLVMDoubleTypeKind;
+}
+
+int Type::bits() const {
+  switch (LLVMGetTypeKind(scalar().handle)) {
+    case LLVMHalfTypeKind:
+    case LLVMBFloatTypeKind: return 16;
+    case LLVMFloatTypeKind: return 32;
+    case LLVMDoubleTypeKind: return 64;
+    case LLVMIntegerTypeKind: return LLVMGetIntTypeWidth(scalar().handle);
+    default: internalError("{} is not a number", takeMessage(LLVMPrintTypeToString(handle)));
+  }
+}
+
+Type Value::type() const {
+  SMALTI_CHECK(defined());
+  return {LLVMTypeOf(handle)};
+}
+
+bool Value::isConstant() const { return LLVMIsConstant(handle); }
+
+std::optional<int64_t> Value::integer() const {
+  if (type().isVector() || !LLVMIsAConstantInt(handle)) return std::nullopt;
+  return LLVMConstIntGetSExtValue(handle);
+}
+
+Value constant(Type type, int64_t value) {
+  if (type.isFloat()) return floatConstant(type, static_cast<double>(value));
+  const uint64_t bits = value & (~uint64_t{0} >> (64 - type.bits()));
+  return inEveryLane(type, LLVMConstInt(type.scalar().handle, bits, false));
+}
+
+Value constantLike(Value model, int64_t value) { return constant(model.type(), value); }
+
+Value floatConstant(Type type, double value) {
+  return inEveryLane(type, LLVMConstReal(type.scalar().handle, value));
+}
+
+Value vectorConstant(Type scalar, const std::vector<int64_t>& lanes) {
+  std::vector<LLVMValueRef> handles;
+  for (const int64_t lane : lanes) handles.push_back(constant(scalar, lane).handle);
+  return {handles.size() == 1 ? handles[0] : LLVMConstVector(handles.data(), handles.size())};
+}
+
+Value zero(Type type) { return {LLVMConstNull(type.handle)}; }
+Value poison(Type type) { return {LLVMGetPoison(type.handle)}; }
+
+Module::Module(const Target& target, int indexBits)
+    : target_(target),
+      indexBits_(indexBits),
+      machine_(createMachine(target)),
+      context_(LLVMContextCreate()),
+      module_(LLVMModuleCreateWithNameInContext("smalti", context_)) {
+  LLVMContextSetDiagnosticHandler(context_, recordDiagnostic, &errors_);
+  LLVMContextSetDiscardValueNames(context_, true);
+  LLVMSetTarget(module_, tripleOf(target));
+  LLVMTargetDataRef layout = LLVMCreateTargetDataLayout(machine_);
+  LLVMSetModuleDataLayout(module_, layout);
+  LLVMDisposeTargetData(layout);
+}
+
+Module::~Module() {
+  if (damaged_) return;
+  LLVMDisposeModule(module_);
+  LLVMContextDispose(context_);
+  LLVMDisposeTargetMachine(machine_);
+}
+
+bool Module::has(std::string_view feature) const {
+  return (target_.features + ",").find(fmt::format("+{},", feature)) != std::string::npos;
+}
+
+Type Module::voidType() const { return {LLVMVoidTypeInContext(context_)}; }
+Type Module::integer(int bits) const { return {LLVMIntTypeInContext(context_, bits)}; }
+
+Type Module::real(ElementType type) const {
+  switch (type) {
+    case ElementType::Float16: return {LLVMHalfTypeInContext(context_)};
+    case ElementType::BFloat16: return {LLVMBFloatTypeInContext(context_)};
+    case ElementType::Float32: return {LLVMFloatTypeInContext(context_)};
+    case ElementType::Float64: return {LLVMDoubleTypeInContext(context_)};
+    default: internalError("{} is not a float", nameOf(type));
+  }
+}
+
+Type Module::pointer(int addressSpace) const {
+  return {LLVMPointerTypeInContext(context_, addressSpace)};
+}
+
+Type Module::structure(const Types& members) const {
+  std::vector<LLVMTypeRef> handles;
+  for (const Type member : members) handles.push_back(member.handle);
+  return {LLVMStructTypeInContext(context_, handles.data(), handles.size(), false)};
+}
+
+Value Module::externalBytes(const std::string& name, int addressSpace, int alignment) {
+  LLVMValueRef global = LLVMAddGlobalInAddressSpace(module_, integer(8).arrayOf(0).handle,
+                                                    name.c_str(), addressSpace);
+  LLVMSetAlignment(global, alignment);
+  return {global};
+}
+
+std::string Module::text() const { return takeMessage(LLVMPrintModuleToString(module_)); }
+
+std::string Module::emit(CodeForm form, const std::string& passes) {
+  verify();
+  damaged_ = true;
+  optimise(passes);
+  std::string code = form == CodeForm::LlvmIr
+                         ? text()
+                         : machineCode(form == CodeForm::Loadable && !target_.isGpu());
+  damaged_ = false;
+  if (!errors_.empty()) internalError("LLVM: {}", errors_);
+  return code;
+}
+
+void Module::verify() const {
+  char* message = nullptr;
+  const bool broken = LLVMVerifyModule(module_, LLVMReturnStatusAction, &message);
+  const std::string reason = takeMessage(message);
+  if (broken) internalError("generated invalid LLVM IR: {}", reason.substr(0, 2000));
+}
+
+void Module::optimise(const std::string& passes) {
+  LLVMPassBuilderOptionsRef options = LLVMCreatePassBuilderOptions();
+  const std::string pipeline = "function(" + passes + ")";
+  LLVMErrorRef error = LLVMRunPasses(module_, pipeline.c_str(), machine_, options);
+  LLVMDisposePassBuilderOptions(options);
+  throwIfFailed(error);
+}
+
+std::string Module::machineCode(bool object) {
+  char* message = nullptr;
+  LLVMMemoryBufferRef buffer = nullptr;
+  if (LLVMTargetMachineEmitToMemoryBuffer(
+          machine_, module_, object ? LLVMObjectFile : LLVMAssemblyFile, &message, &buffer)) {
+    internalError("LLVM: {}", takeMessage(message));
+  }
+  std::string code(LLVMGetBufferStart(buffer), LLVMGetBufferSize(buffer));
+  LLVMDisposeMemoryBuffer(buffer);
+  return code;
+}
+
+}  // namespace smalti::codegen::ir
