@@ -1,0 +1,31 @@
+#pragma once
+
+// Scalar operations over arrays of lanes. A lane is a float, a double, or for every other type an
+// int64_t that holds the value (the bits, for UInt64).
+
+#include <array>
+#include <cstdint>
+
+#include "ops/expr.h"
+
+namespace smalti::ops {
+
+using LaneOperands = std::array<const void*, 3>;
+
+/// Computes the operation of `node` on `count` lanes. An Index sum or product takes two operands.
+void applyToLanes(const Expr& node, void* result, const LaneOperands& operands, int count);
+
+/// Whether lanes of `type` are laid out as its elements are, and so need neither function below.
+bool lanesAreElements(ElementType type);
+void elementsToLanes(ElementType type, void* lanes, const void* elements, int count);
+/// Rounds or wraps.
+void lanesToElements(ElementType type, void* elements, const void* lanes, int count);
+
+/// packed[i] = elements[base + offsets[i]]
+void gather(int bytes, void* packed, const void* elements, int64_t base, const int64_t* offsets,
+            int count);
+/// elements[base + offsets[i]] = packed[i]
+void scatter(int bytes, void* elements, const void* packed, int64_t base, const int64_t* offsets,
+             int count);
+
+}  // namespace smalti::ops
