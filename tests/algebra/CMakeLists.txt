@@ -1,0 +1,1 @@
+smalti_test_suite(algebra_tests smalti_ops)
