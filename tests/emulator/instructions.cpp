@@ -1,0 +1,138 @@
+// What compiled code calls, and the instructions that involve one thread alone.
+
+#include <bit>
+#include <cmath>
+#include <cstring>
+
+#include "tests/emulator/machine.h"
+
+namespace smalti::emulator {
+namespace {
+
+float flushed(float value) {
+  return std::fpclassify(value) == FP_SUBNORMAL ? std::copysign(0.0F, value) : value;
+}
+
+/// The `.ftz` approximations, whose errors of an ulp or two are not modelled.
+template <float (*Function)(float)>
+void approximate(const Call& call) {
+  const float result = flushed(Function(flushed(std::bit_cast<float>(call.integer(call[1])))));
+  call.set(call[0], std::bit_cast<uint32_t>(result));
+}
+
+float reciprocal(float value) { return 1 / value; }
+float reciprocalRoot(float value) { return 1 / std::sqrt(value); }
+
+/// Keeps only the eleven bits that the hardware promises, which a float32 result cannot live with.
+float coarseTanh(float value) {
+  if (std::isnan(value)) return value;
+  return std::bit_cast<float>((std::bit_cast<uint32_t>(std::tanh(value)) + 0x1000) & ~0x1fffU);
+}
+
+/// The registers that a load or store moves, and the bytes that each takes in memory.
+std::pair<std::span<const Operand>, int> elementsOf(const Call& call, const Operand& data) {
+  const std::string& opcode = call.instruction().opcode;
+  const int bits = std::atoi(opcode.c_str() + opcode.rfind('.') + 2);
+  return {data.isList() ? std::span(data.parts) : std::span(&data, 1), bits / 8};
+}
+
+void loadGlobal(const Call& call) {
+  const auto [elements, width] = elementsOf(call, call[0]);
+  const int bytes = std::ssize(elements) * width;
+  const std::byte* source = globalBytes(
+      call.thread, call.word(call[1][0]), bytes, bytes,
+      call.instruction().has(".nc") ? GlobalAccess::NonCoherentRead : GlobalAccess::Read);
+  for (const Operand& element : elements) {
+    uint64_t word = 0;
+    std::memcpy(&word, source, width);
+    call.set(element, word);
+    source += width;
+  }
+}
+
+void storeGlobal(const Call& call) {
+  const auto [elements, width] = elementsOf(call, call[1]);
+  const int bytes = std::ssize(elements) * width;
+  std::byte* destination =
+      globalBytes(call.thread, call.word(call[0][0]), bytes, bytes, GlobalAccess::Write);
+  for (const Operand& element : elements) {
+    const uint64_t word = call.word(element);
+    std::memcpy(destination, &word, width);
+    destination += width;
+  }
+}
+
+void mapAddress(const Call& call) {
+  const uint32_t rank = call.integer(call[2]);
+  if (rank >= call.thread.cluster().blocks.size()) internalError("no block has rank {}", rank);
+  call.set(call[0], rank << rankShift | (call.integer(call[1]) & ((1 << rankShift) - 1)));
+}
+
+void ignore(const Call&) {}
+
+constexpr Model threadModels[] = {
+    {"sreg.tid.x", [](const Call& call) { call.set(call[0], call.thread.index); }},
+    {"sreg.laneid", [](const Call& call) { call.set(call[0], call.thread.lane()); }},
+    {"sreg.ntid.x", [](const Call& call) { call.set(call[0], call.thread.block->threads.size()); }},
+    {"sreg.ctaid.x", [](const Call& call) { call.set(call[0], call.thread.block->index); }},
+    {"sreg.nctaid.x",
+     [](const Call& call) { call.set(call[0], call.thread.cluster().launch.blocks); }},
+    {"ex2.approx.ftz.f32", approximate<exp2f>},
+    {"lg2.approx.ftz.f32", approximate<log2f>},
+    {"rcp.approx.ftz.f32", approximate<reciprocal>},
+    {"rsqrt.approx.ftz.f32", approximate<reciprocalRoot>},
+    {"sqrt.approx.ftz.f32", approximate<sqrtf>},
+    {"tanh.approx.f32", approximate<coarseTanh>},
+    {"ld.global", loadGlobal},
+    {"st.global", storeGlobal},
+    {"mapa.shared::cluster.u32", mapAddress},
+    {"prefetch", ignore},
+    {"griddepcontrol.launch_dependents", ignore},
+    {"griddepcontrol.wait", [](const Call& call) { call.thread.afterGridWait = true; }},
+    {"fence.mbarrier_init.release.cluster", ignore},
+    {"fence.proxy.async",
+     [](const Call& call) { call.thread.proxyFenceTime = ++call.thread.cluster().time; }},
+};
+
+}  // namespace
+
+Handler handlerOf(const Instruction& instruction) {
+  const std::string opcode = instruction.opcode + '.';
+  for (const std::span<const Model> models :
+       {std::span<const Model>(threadModels), synchronisationModels(), copyModels(),
+        matrixModels()}) {
+    for (const Model& model : models) {
+      if (opcode.starts_with(model.name) && opcode[model.name.size()] == '.') return model.handler;
+    }
+  }
+  internalError("the instruction {} is not modelled", instruction.opcode);
+}
+
+void execute(const AssemblySite* site, uint64_t* registers) {
+  const Instruction& instruction = site->instruction;
+  if (instruction.guard && (registers[*instruction.guard] != 0) == instruction.guardNegated) return;
+  Thread& thread = runningThread();
+  thread.position = site->position;
+  site->handler({thread, *site, registers});
+}
+
+void* locate(const AccessSite* site, uint64_t address, int64_t bytes) {
+  Thread& thread = runningThread();
+  thread.position = site->position;
+  if (!site->shared) {
+    const GlobalAccess access = site->writes        ? GlobalAccess::Write
+                                : site->nonCoherent ? GlobalAccess::NonCoherentRead
+                                                    : GlobalAccess::Read;
+    return globalBytes(thread, address, bytes, site->alignment, access);
+  }
+  const uint32_t local = ownAddress(thread, address, site->alignment);
+  SharedMemory& shared = thread.block->shared;
+  return site->writes ? shared.write(local, bytes, {++thread.cluster().time, thread.index})
+                      : shared.read(local, bytes);
+}
+
+uint64_t sharedWindow() {
+  return runningThread().block->rank << rankShift | SharedMemory::firstAddress;
+}
+
+}  // namespace smalti::emulator
