@@ -1,0 +1,17 @@
+#include "engine/fusion/lower_graph.h"
+
+#include "engine/fusion/emit_kernels.h"
+#include "engine/fusion/plan_groups.h"
+#include "engine/passes/passes.h"
+
+namespace smalti::engine {
+
+FusedModel lowerGraph(Graph graph, const codegen::Target& target, ElementType precision) {
+  const Arithmetic arithmetic{target.isGpu(), precision};
+  FusedModel model{std::move(graph)};
+  runPasses(model.graph, arithmetic, model.refusals);
+  model.kernels = emitKernels(model.graph, planGroups(model.graph, model.refusals), arithmetic);
+  return model;
+}
+
+}  // namespace smalti::engine

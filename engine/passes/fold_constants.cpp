@@ -1,0 +1,80 @@
+#include <algorithm>
+
+#include "engine/passes/passes.h"
+#include "engine/passes/queries.h"
+#include "ops/error.h"
+#include "ops/interpreter.h"
+
+namespace smalti::engine {
+namespace {
+
+class ConstantFolder {
+ public:
+  explicit ConstantFolder(Graph& graph) : graph_(graph), known_(graph.values.size()) {}
+
+  /// A known Map is left pending, expressed over Constants, until a reader needs it in memory.
+  void run() {
+    for (ValueId id = 0; id < graph_.values.size(); ++id) {
+      Value& value = graph_[id];
+      known_[id] = isKnown(value);
+      const bool packs = is<Contract>(value) || is<Conv>(value);
+      forEachBody(value.definition, [&](Expr& body) {
+        if (known_[id] && is<Map>(value)) {
+          // A broadcast operand is cheaper to compute once.
+          inlinePending(body, typicalSize(elementsOf(value)));
+        } else if (packs && isKnown(body)) {
+          inlinePending(body, 0);
+        }
+        for (const Expr& load : collect(body, Op::Load)) materialise(load.id());
+      });
+      if (!is<Map>(value)) materialise(id);
+    }
+  }
+
+ private:
+  bool isKnown(const Expr& expr) const {
+    const Exprs loads = collect(expr, Op::Load);
+    return isStatic(expr) && std::all_of(loads.begin(), loads.end(),
+                                         [&](const Expr& load) { return known_[load.id()]; });
+  }
+
+  bool isKnown(const Value& value) const {
+    bool known = !is<Input>(value);
+    for (const Expr& position : joined({axesOf(value.shape), innerAxesOf(value.definition)})) {
+      known = known && isStatic(position);
+    }
+    forEachBody(value.definition, [&](const Expr& body) { known = known && isKnown(body); });
+    return known;
+  }
+
+  void inlinePending(Expr& body, double fewestElements) const {
+    const Expr inlined = replaceLoads(body, [&](const Expr& load) {
+      const Value& source = graph_[load.id()];
+      if (!is<Map>(source) || typicalSize(elementsOf(source)) < fewestElements) return load;
+      const Expr element = inlineLoad(graph_, load);
+      return keepsChecks(load, element) ? element : load;
+    });
+    if (isManageable(inlined)) body = inlined;
+  }
+
+  void materialise(ValueId id) {
+    if (!known_[id] || is<Constant>(graph_[id])) return;
+    const auto source = [&](int operand) {
+      return std::get<Constant>(graph_[operand].definition).tensor;
+    };
+    try {
+      graph_[id].definition = Constant{compute(graph_[id], source)};
+    } catch (const Error& error) {
+      throw Error(error.kind(), fmt::format("{}: {}", labelOf(graph_, id), error.what()));
+    }
+  }
+
+  Graph& graph_;
+  std::vector<bool> known_;
+};
+
+}  // namespace
+
+void foldConstants(Graph& graph) { ConstantFolder(graph).run(); }
+
+}  // namespace smalti::engine

@@ -1,0 +1,16 @@
+#include "engine/passes/passes.h"
+#include "engine/passes/queries.h"
+
+namespace smalti::engine {
+
+void isolateOutputs(Graph& graph) {
+  for (Port& port : graph.outputs) {
+    const Value& source = graph[port.value];
+    const bool empty = elementsOf(source).integer() == 0;
+    const Expr body = empty ? zeroOf(source.type) : graph.at(port.value, axesOf(source.shape));
+    port.value =
+        graph.add({source.type, source.shape, Map{body}, {"output \"" + port.name + "\""}});
+  }
+}
+
+}  // namespace smalti::engine

@@ -1,0 +1,52 @@
+#include "engine/passes/passes.h"
+
+#include <functional>
+
+#include "ops/error.h"
+
+namespace smalti::engine {
+
+std::vector<std::string> runPasses(Graph& graph, const Arithmetic& arithmetic, Refusals& refusals,
+                                   int limit) {
+  struct Pass {
+    const char* name;
+    std::function<void(Graph&)> run;
+  };
+  const Pass passes[] = {
+      {"simplify", simplify},
+      {"foldConstants", foldConstants},
+      // Folding reveals uniform constants, such as a mask that is true everywhere.
+      {"simplify", simplify},
+      // The next three match one operator at a time, so they come before inlineMaps.
+      {"recogniseAttention", [&](Graph& it) { recogniseAttention(it, refusals); }},
+      {"normalisePrimitives", normalisePrimitives},
+      {"foldScales", [&](Graph& it) { foldScales(it, arithmetic); }},
+      {"simplify", simplify},
+      {"mergeProjections", mergeProjections},
+      {"inlineMaps", inlineMaps},
+      {"foldSubexpressions", foldSubexpressions},
+      // The rest decide how values are stored. They add copies, which simplify would remove, and
+      // which the planner turns into stores of the kernel that computes the original.
+      {"isolateOutputs", isolateOutputs},
+      {"chooseLayouts", chooseLayouts},
+      {"narrowStorage", [&](Graph& it) { narrowStorage(it, arithmetic); }},
+      {"stageOperands", [&](Graph& it) { stageOperands(it, arithmetic); }},
+  };
+
+  std::vector<std::string> ran;
+  for (const Pass& pass : passes) {
+    if (ran.size() >= limit) break;
+    try {
+      pass.run(graph);
+      tidy(graph);
+      verify(graph);
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::Internal) throw;
+      internalError("in pass {} ({}): {}", ran.size() + 1, pass.name, error.what());
+    }
+    ran.emplace_back(pass.name);
+  }
+  return ran;
+}
+
+}  // namespace smalti::engine

@@ -1,0 +1,76 @@
+#pragma once
+
+// The passes that prepare a graph for fusion. Each keeps what the graph computes, may leave dead or
+// misordered values for tidy(), and takes time about linear in the graph.
+
+#include <limits>
+#include <string>
+#include <vector>
+
+#include "ops/graph.h"
+
+namespace smalti::engine {
+
+using namespace ops;
+
+/// The types in which products are computed.
+struct Arithmetic {
+  bool matrixUnits = false;  ///< Whether 16-bit operands are worth having
+  ElementType precision = ElementType::Float32;
+
+  /// For a Contract, Conv or Attention of type `type`.
+  ElementType operandType(ElementType type) const {
+    if (!matrixUnits) return computeType(type);
+    return type == ElementType::Float32 ? precision : type;
+  }
+};
+
+/// Why each fusion that was considered did not happen.
+using Refusals = std::vector<std::string>;
+
+/// Runs the passes below in order, verifying the graph after each, and returns the names of those
+/// that ran. Stopping after `limit` of them finds by bisection the one that breaks a model.
+std::vector<std::string> runPasses(Graph& graph, const Arithmetic& arithmetic, Refusals& refusals,
+                                   int limit = std::numeric_limits<int>::max());
+
+/// Inlines views, uniform constants and cheap functions of position into their readers, merges
+/// equal values, and shrinks a Map to the dimensions along which it varies.
+void simplify(Graph& graph);
+
+/// Computes the values that depend on constants alone. A Map that gives the weights of a product is
+/// inlined there instead, so that the only copy made is the one a template packs.
+void foldConstants(Graph& graph);
+
+/// Turns Contract, pointwise chain, softmax, Contract into one Attention.
+void recogniseAttention(Graph& graph, Refusals& refusals);
+
+/// Gives each value the simplest primitive that expresses it: a Conv whose windows tile its input
+/// is a Contract, and a Reduce over one element is a Map. A Contract gets its constant on the
+/// right, and counts as rows the batch axes that its right operand ignores.
+void normalisePrimitives(Graph& graph);
+
+/// Folds constant scales and shifts of a product's columns into its weights and bias.
+void foldScales(Graph& graph, const Arithmetic& arithmetic);
+
+/// Merges the Contracts that project one operand for attention into one, read in slices.
+void mergeProjections(Graph& graph);
+
+/// Inlines a Map into the Maps and Reduces that read it, where that repeats no costly work.
+void inlineMaps(Graph& graph);
+
+/// Computes the parts of bodies that depend on constants alone.
+void foldSubexpressions(Graph& graph);
+
+/// Gives each output port a copy of its own, which frees the layout and type of the original.
+void isolateOutputs(Graph& graph);
+
+/// Sets Value::layout: what the products want, and elsewhere what a value's largest operand has.
+void chooseLayouts(Graph& graph);
+
+/// Stores the Float32 values downstream of a product in the type of its operands.
+void narrowStorage(Graph& graph, const Arithmetic& arithmetic);
+
+/// Copies each operand of a product that a copy engine could not fetch into a form that it can.
+void stageOperands(Graph& graph, const Arithmetic& arithmetic);
+
+}  // namespace smalti::engine

@@ -1,0 +1,191 @@
+#include "engine/passes/queries.h"
+
+#include <algorithm>
+#include <cmath>
+#include <unordered_map>
+
+#include "ops/error.h"
+
+namespace smalti::engine {
+namespace {
+
+constexpr int64_t typicalSymbol = 64;
+constexpr int mostNodes = 400;
+constexpr double largestTree = 20000;
+
+bool anyNode(const Expr& root, const std::function<bool(const Expr&)>& test) {
+  bool found = false;
+  forEachNode(root, [&](const Expr& node) { found = found || test(node); });
+  return found;
+}
+
+}  // namespace
+
+bool isProduct(const Value& value) {
+  return is<Contract>(value) || is<Conv>(value) || is<Attention>(value);
+}
+
+Expr elementsOf(const Value& value) { return product(value.shape); }
+
+Exprs innerAxesOf(const Definition& definition) {
+  if (const auto* reduce = std::get_if<Reduce>(&definition)) return reduce->inner;
+  if (const auto* contract = std::get_if<Contract>(&definition)) return contract->depth;
+  if (const auto* it = std::get_if<Attention>(&definition)) return {it->key, it->depth};
+  Exprs inner;
+  if (const auto* conv = std::get_if<Conv>(&definition)) {
+    inner = {conv->channel, conv->groupChannel};
+    for (const Window& window : conv->windows)
+      inner.insert(inner.end(), {window.input, window.tap});
+  }
+  return inner;
+}
+
+std::string labelOf(const Graph& graph, ValueId id) {
+  return graph[id].origins.empty() ? fmt::format("%{}", id) : graph[id].origins.front();
+}
+
+void addOrigins(Value& value, const std::vector<std::string>& origins) {
+  for (const std::string& origin : origins) {
+    if (value.origins.empty() || value.origins.back() != origin) value.origins.push_back(origin);
+  }
+}
+
+std::vector<std::vector<ValueId>> readersOf(const Graph& graph) {
+  std::vector<std::vector<ValueId>> readers(graph.values.size());
+  for (ValueId id = 0; id < graph.values.size(); ++id) {
+    for (const ValueId operand : operandsOf(graph[id].definition)) readers[operand].push_back(id);
+  }
+  for (const Port& port : graph.outputs) readers[port.value].push_back(outputPort);
+  return readers;
+}
+
+Exprs joined(std::initializer_list<Exprs> lists) {
+  Exprs all;
+  for (const Exprs& list : lists) all.insert(all.end(), list.begin(), list.end());
+  return all;
+}
+
+Exprs varying(const Exprs& axes) {
+  Exprs kept = axes;
+  std::erase_if(kept, [](const Expr& position) { return position.extent().integer() == 1; });
+  return kept;
+}
+
+Exprs asIndices(const Exprs& axes) {
+  Exprs indices;
+  for (const Expr& position : axes) {
+    indices.push_back(position.extent().integer() == 1 ? Expr(0) : position);
+  }
+  return indices;
+}
+
+Exprs indicesOf(const Expr& load) { return {load.indices().begin(), load.indices().end()}; }
+
+Expr zeroOf(ElementType type) { return integerConstant(type, 0); }
+
+bool has(const Expr& root, Op op) {
+  return anyNode(root, [op](const Expr& node) { return node.op() == op; });
+}
+
+double typicalSize(const Expr& index) {
+  const Exprs& operands = index.operands();
+  switch (index.op()) {
+    case Op::Constant: return std::abs(static_cast<double>(index.integer().value_or(0)));
+    case Op::Symbol: return std::clamp(typicalSymbol, index.bounds().low, index.bounds().high);
+    case Op::Axis: return typicalSize(index.extent());
+    case Op::FloorDivide: return typicalSize(operands[0]) / std::max(1.0, typicalSize(operands[1]));
+    case Op::Minimum: return std::min(typicalSize(operands[0]), typicalSize(operands[1]));
+    case Op::Maximum: return std::max(typicalSize(operands[0]), typicalSize(operands[1]));
+    case Op::Select: return std::max(typicalSize(operands[1]), typicalSize(operands[2]));
+    case Op::Modulo:
+    case Op::CheckedIndex: return typicalSize(operands[1]);
+    case Op::Add:
+    case Op::Multiply: {
+      const bool adds = index.op() == Op::Add;
+      double size = adds ? 0 : 1;
+      for (const Expr& operand : operands) {
+        size = adds ? size + typicalSize(operand) : size * typicalSize(operand);
+      }
+      return size;
+    }
+    default: return static_cast<double>(Bounds::unbounded);
+  }
+}
+
+double treeSize(const Expr& root) {
+  std::unordered_map<const ExprNode*, double> sizes;
+  forEachNode(root, [&](const Expr& node) {
+    double size = 1;
+    if (node.op() != Op::Axis) {
+      for (const Expr& operand : node.operands()) size += sizes[&operand.node()];
+    }
+    sizes[&node.node()] = size;
+  });
+  return sizes[&root.node()];
+}
+
+bool isManageable(const Expr& root) {
+  int nodes = 0;
+  forEachNode(root, [&](const Expr&) { ++nodes; });
+  return nodes <= mostNodes && treeSize(root) <= largestTree;
+}
+
+bool isCheap(const Expr& root) {
+  return !anyNode(root, [](const Expr& node) {
+    const Op op = node.op();
+    return op >= Op::Sqrt || op == Op::Power || op == Op::Divide || op == Op::Remainder;
+  });
+}
+
+bool overConstants(const Graph& graph, const Expr& root) {
+  return !anyNode(root, [&](const Expr& node) {
+    return node.op() == Op::Load && !is<Constant>(graph[node.id()]);
+  });
+}
+
+bool isStatic(const Expr& root) {
+  return !anyNode(root, [](const Expr& node) {
+    return node.op() == Op::Symbol || (node.op() == Op::Axis && !node.extent().integer());
+  });
+}
+
+bool isPlainLoad(const Expr& expr) {
+  return expr.op() == Op::Load && isTrue(expr.mask()) && !anyNode(expr, [&](const Expr& node) {
+           return node != expr && (node.op() == Op::Load || node.op() == Op::CheckedIndex);
+         });
+}
+
+Expr largestLoad(const Graph& graph, const Expr& root) {
+  Expr largest;
+  // Of two equals the later value wins: its layout was chosen, where an input's was given.
+  std::pair<double, ValueId> best{-1, 0};
+  for (const Expr& candidate : collect(root, Op::Load)) {
+    const Value& value = graph[candidate.id()];
+    const std::pair<double, ValueId> rank{typicalSize(elementsOf(value)), candidate.id()};
+    if (is<Constant>(value) || rank <= best) continue;
+    best = rank;
+    largest = candidate;
+  }
+  return largest;
+}
+
+Expr replaceLoads(const Expr& root, const std::function<Expr(const Expr&)>& rule) {
+  std::unordered_map<const ExprNode*, Expr> done;
+  forEachNode(root, [&](const Expr& node) {
+    Expr rebuilt = node;
+    if (node.op() != Op::Axis) {
+      Exprs operands;
+      for (const Expr& operand : node.operands()) operands.push_back(done.at(&operand.node()));
+      if (operands != node.operands()) rebuilt = withOperands(node, std::move(operands));
+    }
+    const bool loads = node.op() == Op::Load && rebuilt.op() == Op::Load;
+    done[&node.node()] = loads ? rule(rebuilt) : rebuilt;
+  });
+  return done.at(&root.node());
+}
+
+bool keepsChecks(const Expr& load, const Expr& element) {
+  return collect(element, Op::CheckedIndex).size() >= collect(load, Op::CheckedIndex).size();
+}
+
+}  // namespace smalti::engine

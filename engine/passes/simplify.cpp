@@ -1,0 +1,197 @@
+#include <algorithm>
+#include <cstring>
+#include <unordered_map>
+
+#include "engine/passes/passes.h"
+#include "engine/passes/queries.h"
+
+namespace smalti::engine {
+namespace {
+
+/// A longer chain of views that does not simplify is cut by a copy.
+constexpr double largestView = 400;
+constexpr double largestPattern = 64;
+
+Expr literalAt(const Tensor& tensor, int64_t position) {
+  return isFloat(tensor.type()) ? realConstant(tensor.type(), tensor.realAt(position))
+                                : integerConstant(tensor.type(), tensor.integerAt(position));
+}
+
+bool isUniform(const Tensor& tensor) {
+  const int step = bytesOf(tensor.type());
+  return tensor.elements() > 0 &&
+         std::memcmp(tensor.data(), tensor.data() + step, tensor.bytes() - step) == 0;
+}
+
+/// Does Int64 arithmetic on positions in Index, where bounds decide comparisons and range checks.
+Expr liftToIndex(const Expr& node) {
+  const Op op = node.op();
+  const bool compares = op == Op::Less || op == Op::LessEqual || op == Op::Equal;
+  if (!compares && op != Op::Add && op != Op::Subtract && op != Op::Multiply && op != Op::Minimum &&
+      op != Op::Maximum) {
+    return node;
+  }
+  Exprs lifted;
+  for (const Expr& operand : node.operands()) {
+    const bool widened =
+        operand.op() == Op::Cast && operand.operand(0).type() == ElementType::Index;
+    if (operand.type() != ElementType::Int64 || !(widened || operand.integer())) return node;
+    lifted.push_back(cast(operand, ElementType::Index));
+    // Larger numbers might wrap in Int64, which an Index never does.
+    if (treeSize(lifted.back()) > largestPattern || typicalSize(lifted.back()) > 0x1p30)
+      return node;
+  }
+  return cast(apply(op, std::move(lifted)), node.type());
+}
+
+/// where(i < n - s, x[i + s], x[i + s - n]) is the view x[(i + s) % n].
+Expr joinRotation(const Graph& graph, const Expr& node) {
+  if (node.op() != Op::Select) return node;
+  const Expr& condition = node.operand(0);
+  const Expr& first = node.operand(1);
+  const Expr& second = node.operand(2);
+  if (first.op() != Op::Load || second.op() != Op::Load || first.id() != second.id() ||
+      first.mask() != condition || second.mask() != !condition) {
+    return node;
+  }
+  Exprs indices = indicesOf(first);
+  for (size_t dimension = 0; dimension < indices.size(); ++dimension) {
+    const Expr& extent = graph[first.id()].shape[dimension];
+    const Expr distance = indices[dimension] - second.indices()[dimension];
+    if (distance == extent) {
+      indices[dimension] = indices[dimension] % extent;
+    } else if (distance.integer() != 0) {
+      return node;
+    }
+  }
+  return graph.at(first.id(), std::move(indices));
+}
+
+/// Everything that determines a computed value.
+Exprs fingerprintOf(const Value& value) {
+  const Definition& definition = value.definition;
+  Exprs print{static_cast<int>(value.type), definition.index(), value.shape.size()};
+  const auto add = [&](const Exprs& items) {
+    print.emplace_back(items.size());
+    print.insert(print.end(), items.begin(), items.end());
+  };
+  add(value.shape);
+  add(innerAxesOf(definition));
+  forEachBody(definition, [&](const Expr& body) { print.push_back(body); });
+  if (const auto* reduce = std::get_if<Reduce>(&definition)) {
+    add({static_cast<int>(reduce->combiner)});
+  } else if (const auto* conv = std::get_if<Conv>(&definition)) {
+    for (const Window& window : conv->windows)
+      add({window.stride, window.dilation, window.padding});
+  } else if (const auto* it = std::get_if<Attention>(&definition)) {
+    add({it->query, it->feature, boolean(it->zeroUndefinedRows)});
+  }
+  return print;
+}
+
+struct HashOfExprs {
+  size_t operator()(const Exprs& items) const {
+    uint64_t hash = 0;
+    for (const Expr& item : items) hash = hash * 0x100000001b3 + item.hash();
+    return hash;
+  }
+};
+
+class Simplifier {
+ public:
+  explicit Simplifier(Graph& graph) : graph_(graph), free_(graph.values.size()) {}
+
+  void run() {
+    for (ValueId id = 0, end = graph_.values.size(); id < end; ++id) {
+      if (is<Input>(graph_[id])) continue;
+      forEachBody(graph_[id].definition, [&](Expr& body) { body = simplified(body); });
+      replaceIfTrivial(graph_[id]);
+      if (is<Constant>(graph_[id])) continue;
+      if (!isFree(graph_[id]) && !shrink(id)) {
+        const ValueId first = firstEqual(id);
+        if (first != id) graph_[id].definition = Map{graph_.at(first, axesOf(graph_[id].shape))};
+      }
+      free_[id] = isFree(graph_[id]);
+    }
+  }
+
+ private:
+  /// Whether a value costs no more to compute in each reader than to load.
+  static bool isFree(const Value& value) {
+    const auto* map = std::get_if<Map>(&value.definition);
+    if (!map) return false;
+    if (isPlainLoad(map->body)) return treeSize(map->body) <= largestView;
+    return !has(map->body, Op::Load) && isCheap(map->body) && treeSize(map->body) <= largestPattern;
+  }
+
+  Expr simplified(const Expr& body) const {
+    const Expr inlined = replaceLoads(body, [&](const Expr& load) {
+      const Expr element = elementAt(load);
+      return element.defined() && keepsChecks(load, element) ? element : load;
+    });
+    return rewrite(inlined,
+                   [&](const Expr& node) { return joinRotation(graph_, liftToIndex(node)); });
+  }
+
+  /// What `load` reads, if that is no harder to compute.
+  Expr elementAt(const Expr& load) const {
+    const Value& source = graph_[load.id()];
+    if (elementsOf(source).integer() == 0) return zeroOf(load.type());
+    if (load.id() < free_.size() && free_[load.id()]) return inlineLoad(graph_, load);
+    const auto* constant = std::get_if<Constant>(&source.definition);
+    if (!constant || !isTrue(load.mask())) return {};
+    const auto offset = flatten(load.indices(), source.shape).integer();
+    const bool inside = offset && *offset >= 0 && *offset < constant->tensor.elements();
+    return inside ? literalAt(constant->tensor, *offset) : Expr();
+  }
+
+  /// Uniform constants, empty values and reductions over nothing become Maps.
+  static void replaceIfTrivial(Value& value) {
+    const bool overNothing = product(extentsOf(innerAxesOf(value.definition))).integer() == 0;
+    const auto* constant = std::get_if<Constant>(&value.definition);
+    if (elementsOf(value).integer() == 0 || (overNothing && is<Attention>(value))) {
+      value.definition = Map{zeroOf(value.type)};
+    } else if (constant && isUniform(constant->tensor)) {
+      value.definition = Map{literalAt(constant->tensor, 0)};
+    } else if (overNothing && is<Reduce>(value)) {
+      value.definition = Map{identityOf(std::get<Reduce>(value.definition).combiner, value.type)};
+    } else if (overNothing && is<Contract>(value)) {
+      value.definition = Map{std::get<Contract>(value.definition).bias};
+    } else if (overNothing && is<Conv>(value)) {
+      value.definition = Map{std::get<Conv>(value.definition).bias};
+    }
+  }
+
+  /// Makes a Map that ignores some of its axes a broadcast of a smaller one.
+  bool shrink(ValueId id) {
+    if (!is<Map>(graph_[id])) return false;
+    const Expr& body = std::get<Map>(graph_[id].definition).body;
+    Shape shape = graph_[id].shape;
+    Exprs indices = axesOf(shape);
+    for (size_t dimension = 0; dimension < shape.size(); ++dimension) {
+      if (contains(body, indices[dimension])) continue;
+      shape[dimension] = 1;
+      indices[dimension] = 0;
+    }
+    if (shape == graph_[id].shape) return false;
+    Value smaller = graph_[id];
+    smaller.shape = shape;
+    const ValueId first = firstEqual(graph_.add(std::move(smaller)));
+    graph_[id].definition = Map{graph_.at(first, indices)};
+    return true;
+  }
+
+  ValueId firstEqual(ValueId id) {
+    return firstWithPrint_.try_emplace(fingerprintOf(graph_[id]), id).first->second;
+  }
+
+  Graph& graph_;
+  std::vector<bool> free_;
+  std::unordered_map<Exprs, ValueId, HashOfExprs> firstWithPrint_;
+};
+
+}  // namespace
+
+void simplify(Graph& graph) { Simplifier(graph).run(); }
+
+}  // namespace smalti::engine
