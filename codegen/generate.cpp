@@ -1,0 +1,29 @@
+#include "codegen/generate.h"
+
+#include "codegen/cpu/templates.h"
+#include "codegen/templates/templates.h"
+#include "ops/overloaded.h"
+
+namespace smalti::codegen {
+
+Candidates candidates(const Kernel& kernel, const Target& target, const SymbolValues& sizes) {
+  const Problem problem{kernel, target, sizes};
+  const bool gpu = target.isGpu();
+  return std::visit(Overloaded{[&](const Pointwise&) { return pointwiseCandidates(problem); },
+                               [&](const Reductions&) { return reductionCandidates(problem); },
+                               [&](const Contract&) {
+                                 return gpu ? matmulCandidates(problem)
+                                            : cpuContractCandidates(kernel, target, sizes);
+                               },
+                               [&](const Conv&) {
+                                 return gpu ? convCandidates(problem)
+                                            : cpuConvCandidates(kernel, target, sizes);
+                               },
+                               [&](const Attention&) {
+                                 return gpu ? attentionCandidates(problem)
+                                            : cpuAttentionCandidates(kernel, target, sizes);
+                               }},
+                    kernel.anchor);
+}
+
+}  // namespace smalti::codegen

@@ -1,0 +1,141 @@
+#include "codegen/kernel.h"
+
+#include <algorithm>
+
+#include "ops/error.h"
+#include "ops/expr_walk.h"
+#include "ops/index_algebra.h"
+#include "ops/overloaded.h"
+
+namespace smalti::codegen {
+namespace {
+
+std::string rangesOf(const Exprs& axes) {
+  std::string text;
+  for (const Expr& position : axes) {
+    text += fmt::format("{}{}<{}", text.empty() ? "" : " ", toString(position),
+                        toString(position.extent()));
+  }
+  return "{" + text + "}";
+}
+
+/// An anchor's kind with its axes, and its expressions by name.
+struct Description {
+  std::string heading;
+  std::vector<std::pair<std::string, Expr>> parts;
+};
+
+Description describe(const Pointwise&) { return {"pointwise"}; }
+
+Description describe(const Reductions& reductions) {
+  constexpr const char* names[] = {"sum", "product", "minimum", "maximum"};
+  Description description{"reductions over " + rangesOf(reductions.inner)};
+  for (const auto& step : reductions.steps) {
+    description.parts.emplace_back(
+        fmt::format("{} = {}", toString(step.result), names[static_cast<int>(step.combiner)]),
+        step.body);
+  }
+  return description;
+}
+
+Description describe(const Contract& contract) {
+  return {
+      fmt::format("contract batch {} rows {} columns {} depth {}", rangesOf(contract.batch),
+                  rangesOf(contract.rows), rangesOf(contract.columns), rangesOf(contract.depth)),
+      {{"left", contract.left}, {"right", contract.right}, {"bias", contract.bias}}};
+}
+
+Description describe(const Conv& conv) {
+  std::string heading = fmt::format("conv groups {} channels {}", conv.groups,
+                                    rangesOf({conv.channel, conv.groupChannel}));
+  for (const Window& window : conv.windows) {
+    heading += fmt::format(" window {} stride {} dilation {} padding {}",
+                           rangesOf({window.input, window.tap}), window.stride, window.dilation,
+                           toString(window.padding));
+  }
+  return {heading, {{"input", conv.input}, {"weight", conv.weight}, {"bias", conv.bias}}};
+}
+
+Description describe(const Attention& attention) {
+  return {fmt::format("attention query {} key {} depth {}{}", rangesOf({attention.query}),
+                      rangesOf({attention.key}), rangesOf({attention.depth}),
+                      attention.zeroUndefinedRows ? " zeroing undefined rows" : ""),
+          {{"queries", attention.queries},
+           {"keys", attention.keys},
+           {"values", attention.values},
+           {"score", attention.score}}};
+}
+
+Description describeAnchor(const Kernel& kernel) {
+  return std::visit([](const auto& anchor) { return describe(anchor); }, kernel.anchor);
+}
+
+}  // namespace
+
+void verify(const Kernel& kernel) {
+  const auto require = [&](bool holds, const char* rule) {
+    if (!holds) internalError("{}, in\n{}", rule, toString(kernel));
+  };
+  const auto isBuffer = [&](int buffer) { return buffer >= 0 && buffer < kernel.buffers.size(); };
+  require(!kernel.outputs.empty(), "nothing is stored");
+  Exprs roots;
+  for (const auto& part : describeAnchor(kernel).parts) roots.push_back(part.second);
+  for (const Output& output : kernel.outputs) {
+    require(isBuffer(output.buffer) && !kernel.buffers[output.buffer].constant,
+            "a store has no writable buffer");
+    require(output.value.type() == computeType(kernel.buffers[output.buffer].type),
+            "a stored value has the wrong type");
+    roots.insert(roots.end(), {output.offset, output.value});
+  }
+  forEachNode(roots, [&](const Expr& node) {
+    if (node.op() != Op::Load) return;
+    require(isBuffer(node.id()) && node.indices().size() == 1, "a load is not at a buffer offset");
+    require(node.type() == computeType(kernel.buffers[node.id()].type),
+            "a load has the wrong type");
+    require(std::none_of(kernel.outputs.begin(), kernel.outputs.end(),
+                         [&](const Output& output) { return output.buffer == node.id(); }),
+            "a buffer is both loaded and stored");
+  });
+}
+
+std::string toString(const Kernel& kernel) {
+  const Description description = describeAnchor(kernel);
+  std::string text = fmt::format("{} at {}\n", description.heading, rangesOf(kernel.axes));
+  for (int position = 0; position < kernel.buffers.size(); ++position) {
+    const Buffer& buffer = kernel.buffers[position];
+    text += fmt::format("  %{}: {} {}[{}], value {}\n", position,
+                        buffer.constant ? "constant" : "buffer", nameOf(buffer.type),
+                        toString(buffer.elements), buffer.value);
+  }
+  for (const auto& [name, expr] : description.parts) {
+    text += fmt::format("  {} {}\n", name, toString(expr));
+  }
+  for (const Output& output : kernel.outputs) {
+    text += fmt::format("  store %{}[{}] = {}\n", output.buffer, toString(output.offset),
+                        toString(output.value));
+  }
+  return text;
+}
+
+Expr arithmeticOf(const Kernel& kernel) {
+  const Expr points = product(extentsOf(kernel.axes));
+  return std::visit(
+      Overloaded{
+          [&](const Pointwise&) { return Expr(0); },
+          [&](const Reductions& anchor) {
+            return points * product(extentsOf(anchor.inner)) * anchor.steps.size();
+          },
+          [&](const Contract& anchor) { return points * product(extentsOf(anchor.depth)) * 2; },
+          [&](const Conv& anchor) {
+            Expr count = points * anchor.groupChannel.extent() * 2;
+            for (const Window& window : anchor.windows) count = count * window.tap.extent();
+            return count;
+          },
+          [&](const Attention& anchor) {
+            return product(extentsOf(anchor.batch)) * anchor.query.extent() * anchor.key.extent() *
+                   (anchor.depth.extent() + anchor.feature.extent()) * 2;
+          }},
+      kernel.anchor);
+}
+
+}  // namespace smalti::codegen

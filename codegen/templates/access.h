@@ -1,0 +1,53 @@
+#pragma once
+
+// How a kernel's expressions walk memory, and how a template places them on its own tiles.
+
+#include <optional>
+
+#include "codegen/tile/builder.h"
+
+namespace smalti::codegen {
+
+/// Where a template stands in a kernel's axes. Outside `valid` it reads and writes nothing.
+struct Point {
+  Exprs from;
+  Exprs to;
+  Expr valid = boolean(true);
+
+  /// This point, with `axes` taken as one row-major axis at `position`.
+  Point at(const Exprs& axes, const Expr& position) const;
+  /// The same where the caller knows that the position is in range.
+  Point within(const Exprs& axes, const Expr& position) const;
+  Point with(const Expr& variable, const Expr& value) const;
+
+  /// `expr` here, with its loads masked.
+  Expr operator()(const Expr& expr) const;
+};
+
+void storeOutput(Builder& b, const Output& output, const Point& point);
+
+/// The offsets at which `roots` load from buffers that are not constant.
+Exprs loadOffsets(const Kernel& kernel, const Exprs& roots);
+
+/// How far `offset` moves at the first step along `position`: a guide for choosing loop orders,
+/// which exists even where there is no single stride.
+int64_t firstStep(const Expr& offset, const Expr& position, const SymbolValues& sizes);
+
+/// `axes` without those of extent one, ordered so that `offset` moves least along the last.
+Exprs inMemoryOrder(Exprs axes, const Expr& offset, const SymbolValues& sizes);
+
+/// Whether an expression reads only constants and contains no symbol, so that it can be packed.
+bool isPackable(const Kernel& kernel, const Expr& expr);
+
+/// A bare load as a strided view, with one dimension for each list of axes.
+std::optional<View> asView(const Expr& operand, const std::vector<Exprs>& dimensions);
+
+/// Whether a view holds `type`, with contiguous rows that all start on an aligned address.
+bool isCopyable(const Kernel& kernel, const View& view, ElementType type);
+
+int64_t sizeOf(const Exprs& axes, const SymbolValues& sizes);
+
+constexpr int64_t divideUp(int64_t count, int64_t by) { return (count + by - 1) / by; }
+constexpr int64_t roundUp(int64_t count, int64_t to) { return divideUp(count, to) * to; }
+
+}  // namespace smalti::codegen

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "codegen/generate.h"
+
+namespace smalti::codegen {
+
+/// What every template is given. Candidates copy it, and so refer to the caller's objects.
+struct Problem {
+  const Kernel& kernel;
+  const Target& target;
+  const SymbolValues& sizes;
+};
+
+// For every target
+Candidates pointwiseCandidates(const Problem& problem);
+Candidates reductionCandidates(const Problem& problem);
+
+// For GPUs
+Candidates matmulCandidates(const Problem& problem);
+Candidates convCandidates(const Problem& problem);
+Candidates attentionCandidates(const Problem& problem);
+
+}  // namespace smalti::codegen

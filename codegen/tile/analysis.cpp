@@ -1,0 +1,98 @@
+#include "codegen/tile/analysis.h"
+
+#include <unordered_set>
+
+#include "ops/expr_walk.h"
+#include "ops/index_algebra.h"
+#include "ops/overloaded.h"
+
+namespace smalti::codegen {
+namespace {
+
+Expr loadInside(const View& view, ElementType type, const Exprs& position) {
+  Expr offset = view.offset;
+  Expr inside = boolean(true);
+  for (int dimension = 0; dimension < position.size(); ++dimension) {
+    const Expr& index = position[dimension];
+    offset = offset + index * view.strides[dimension];
+    inside = inside & (index >= 0) & (index < view.extents[dimension]);
+  }
+  return load(view.buffer, type, {offset}, inside);
+}
+
+}  // namespace
+
+const Statements* bodyOf(const Statement& statement) {
+  if (const auto* loop = std::get_if<Loop>(&statement.kind())) return &loop->body;
+  if (const auto* when = std::get_if<When>(&statement.kind())) return &when->body;
+  if (const auto* turn = std::get_if<InTurn>(&statement.kind())) return &turn->body;
+  return nullptr;
+}
+
+const View* viewOf(const Stream& stream) {
+  if (const auto* box = std::get_if<Box>(&stream.source)) return &box->view;
+  if (const auto* patches = std::get_if<Patches>(&stream.source)) return &patches->view;
+  return nullptr;
+}
+
+Exprs expressionsOf(const Stream& stream) {
+  Exprs roots = {stream.tile, stream.step.extent(), elementOf(stream)};
+  const auto add = [&](const Exprs& more) { roots.insert(roots.end(), more.begin(), more.end()); };
+  if (const auto* box = std::get_if<Box>(&stream.source)) add(box->origin);
+  if (const auto* patches = std::get_if<Patches>(&stream.source)) {
+    add(patches->taps);
+    add({patches->firstPixel, patches->firstChannel});
+    for (const Window& window : patches->windows) add({window.output.extent(), window.padding});
+  }
+  return roots;
+}
+
+Exprs expressionsOf(const Program& program) {
+  Exprs roots = {program.task.extent()};
+  const auto add = [&](const Exprs& more) { roots.insert(roots.end(), more.begin(), more.end()); };
+  for (const Stream& stream : program.streams) add(expressionsOf(stream));
+  forEachStatement(program.body,
+                   [&](const Statement& statement) { add(expressionsOf(statement)); });
+  return roots;
+}
+
+Exprs tileAxesOf(const Program& program, const Exprs& roots) {
+  std::unordered_set<Expr> present;
+  forEachNode(roots, [&](const Expr& node) {
+    if (node.op() == Op::Axis) present.insert(node);
+  });
+  Exprs axes;
+  for (const Exprs& shape : program.tileShapes) {
+    for (const Expr& position : shape) {
+      if (present.contains(position)) axes.push_back(position);
+    }
+  }
+  return axes;
+}
+
+Expr elementOf(const Stream& stream) {
+  const Expr& row = stream.tile.operand(0);
+  const Expr& column = stream.tile.operand(1);
+  const auto ofBox = [&](const Box& box) {
+    Exprs position = box.origin;
+    position[box.rowDimension] = position[box.rowDimension] + row;
+    position.back() = position.back() + column;
+    return loadInside(box.view, stream.type, position);
+  };
+  const auto ofPatches = [&](const Patches& patches) {
+    Shape pixels = {patches.view.extents[0]};
+    for (const Window& window : patches.windows) pixels.push_back(window.output.extent());
+    Exprs position = unflatten(patches.firstPixel + row, pixels);
+    for (int index = 0; index < patches.windows.size(); ++index) {
+      const Window& window = patches.windows[index];
+      position[index + 1] = position[index + 1] * window.stride +
+                            patches.taps[index] * window.dilation - window.padding;
+    }
+    position.push_back(patches.firstChannel + column);
+    return loadInside(patches.view, stream.type, position);
+  };
+  return std::visit(Overloaded{[](const Expr& element) { return element; }, ofBox, ofPatches},
+                    stream.source);
+}
+
+}  // namespace smalti::codegen

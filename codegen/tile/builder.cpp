@@ -1,0 +1,213 @@
+#include "codegen/tile/builder.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "codegen/tile/analysis.h"
+#include "ops/error.h"
+#include "ops/expr_walk.h"
+
+namespace smalti::codegen {
+namespace {
+
+/// Above the ids of any kernel's axes and variables.
+constexpr int firstTileId = 1000;
+
+/// Sums and products may wrap in 32 bits as long as the final result fits, but an index that is
+/// divided, compared, converted or used as an offset must fit itself. All are held to that.
+bool needsWideIndices(const Program& program, const SymbolValues& limits) {
+  bool wide = false;
+  const auto check = [&](const Expr& index) {
+    if (wide || index.type() != ElementType::Index) return;
+    const Bounds bounds = boundsWithin(index, limits);
+    wide = bounds.low < -INT32_MAX || bounds.high > INT32_MAX;
+  };
+  const Exprs roots = expressionsOf(program);
+  std::for_each(roots.begin(), roots.end(), check);
+  forEachNode(roots, [&](const Expr& node) {
+    if (node.op() == Op::Add || node.op() == Op::Multiply) return;
+    std::for_each(node.operands().begin(), node.operands().end(), check);
+  });
+  return wide;
+}
+
+bool storesOnlyNarrowFloats(const Program& program) {
+  bool narrow = true;
+  forEachStatement(program.body, [&](const Statement& statement) {
+    if (const auto* store = std::get_if<Store>(&statement.kind())) {
+      const ElementType type = program.buffers[store->buffer].type;
+      narrow &= type != computeType(type);
+    }
+  });
+  return narrow;
+}
+
+Expr as(ElementType type, const Expr& value) {
+  return value.op() == Op::Constant ? cast(value, computeType(type)) : value;
+}
+
+}  // namespace
+
+Builder::Builder(const Kernel& kernel, std::string name, Crew crew) : nextId_(firstTileId) {
+  program_.name = std::move(name);
+  program_.crew = crew;
+  program_.rank = newAxis(crew.cluster);
+  program_.task = newAxis(1);
+  for (const Buffer& buffer : kernel.buffers) {
+    program_.buffers.push_back({buffer.type, buffer.constant, Bound{}});
+  }
+}
+
+Exprs Builder::tasks(const Shape& grid) {
+  program_.task = newAxis(product(grid));
+  return unflatten(program_.task, grid);
+}
+
+Expr Builder::newAxis(Expr extent) { return axis(nextId_++, std::move(extent)); }
+
+Exprs Builder::arange(const std::vector<int64_t>& extents) {
+  Exprs axes;
+  for (const int64_t extent : extents) axes.push_back(newAxis(extent));
+  program_.tileShapes.push_back(axes);
+  return axes;
+}
+
+Expr Builder::arange(int64_t extent) { return arange(std::vector{extent})[0]; }
+
+std::array<Expr, 2> Builder::arange(int64_t rows, int64_t columns) {
+  const Exprs axes = arange(std::vector{rows, columns});
+  return {axes[0], axes[1]};
+}
+
+int Builder::pack(ElementType type, Exprs axes, Expr body) {
+  // The axes are renumbered, so that equal packings are equal whatever came before them.
+  Exprs numbered = axesOf(extentsOf(axes));
+  body = substitute(body, axes, numbered);
+  axes = std::move(numbered);
+  program_.buffers.push_back({type, true, Packed{std::move(axes), std::move(body)}});
+  return static_cast<int>(program_.buffers.size()) - 1;
+}
+
+int Builder::scratch(ElementType type, int64_t elements) {
+  program_.buffers.push_back({type, false, Scratch{elements}});
+  return static_cast<int>(program_.buffers.size()) - 1;
+}
+
+Expr Builder::load(int buffer, Expr offset, Expr mask) const {
+  return ops::load(buffer, program_.buffers.at(buffer).type, {std::move(offset)}, std::move(mask));
+}
+
+void Builder::store(int buffer, Expr offset, Expr value, Expr mask) {
+  value = as(program_.buffers.at(buffer).type, value);
+  statements_.emplace_back(Store{buffer, std::move(offset), std::move(value), std::move(mask)});
+}
+
+void Builder::prefetch(int buffer, Expr offset) {
+  statements_.emplace_back(Prefetch{buffer, std::move(offset)});
+}
+
+Expr Builder::tile(Exprs axes, ElementType type) {
+  return variable(nextId_++, type, std::move(axes));
+}
+
+Expr Builder::tile(Exprs axes, Expr initial) {
+  const bool literal = initial.op() == Op::Constant && initial.type() == ElementType::Float64;
+  Expr result = tile(std::move(axes), literal ? ElementType::Float32 : initial.type());
+  assign(result, std::move(initial));
+  return result;
+}
+
+Expr Builder::keep(const Expr& value) {
+  return value.op() == Op::Constant ? value : tile(tileAxesOf(value), value);
+}
+
+void Builder::assign(const Expr& tile, Expr value) {
+  value = as(tile.type(), value);
+  statements_.emplace_back(Assign{tile, std::move(value)});
+}
+
+Expr Builder::reduce(Combiner combiner, const Expr& value, const Exprs& over) {
+  Exprs kept = tileAxesOf(value);
+  for (const Expr& position : over) std::erase(kept, position);
+  Expr result = tile(std::move(kept), value.type());
+  statements_.emplace_back(ReduceTile{result, combiner, value, over});
+  return result;
+}
+
+Statements Builder::record(const std::function<void()>& body) {
+  Statements outer = std::exchange(statements_, {});
+  body();
+  return std::exchange(statements_, std::move(outer));
+}
+
+void Builder::loop(const Expr& count, const std::function<void(const Expr&)>& body) {
+  if (count.bounds().high <= 0) return;
+  if (count.integer() == 1) return body(0);
+  const Expr counter = newAxis(count);
+  Statements inner = record([&] { body(counter); });
+  statements_.emplace_back(Loop{counter, std::move(inner)});
+}
+
+void Builder::when(const Expr& condition, const std::function<void()>& body) {
+  if (isTrue(!condition)) return;
+  if (isTrue(condition)) return body();
+  Statements inner = record(body);
+  statements_.emplace_back(When{condition, std::move(inner)});
+}
+
+void Builder::inTurn(const std::function<void()>& body) {
+  if (program_.crew.teams == 1) return body();
+  Statements inner = record(body);
+  statements_.emplace_back(InTurn{std::move(inner)});
+}
+
+Expr Builder::stream(ElementType type, Expr rows, Expr columns, Expr step, int depth,
+                     std::variant<Expr, Box, Patches> source) {
+  Expr staged = tile({std::move(rows), std::move(columns)}, type);
+  program_.streams.push_back({staged, type, std::move(step), depth, std::move(source)});
+  return staged;
+}
+
+int Builder::positionOfStream(const Expr& tile) const {
+  const auto found = std::find_if(program_.streams.begin(), program_.streams.end(),
+                                  [&](const Stream& stream) { return stream.tile == tile; });
+  SMALTI_CHECK(found != program_.streams.end());
+  return static_cast<int>(found - program_.streams.begin());
+}
+
+void Builder::advance(const Expr& stream) {
+  statements_.emplace_back(Advance{positionOfStream(stream)});
+}
+
+void Builder::release(const Expr& stream) {
+  statements_.emplace_back(Release{positionOfStream(stream)});
+}
+
+void Builder::dot(const Expr& tile, Expr left, Expr right, Expr depth, Expr accumulate) {
+  statements_.emplace_back(
+      Dot{tile, std::move(left), std::move(right), std::move(depth), std::move(accumulate)});
+}
+
+void Builder::waitForDots(int pending) { statements_.emplace_back(WaitForDots{pending}); }
+
+Expr Builder::sumAcrossCluster(const Expr& whole) {
+  if (program_.crew.cluster == 1) return whole;
+  const Expr columns = arange(*whole.operand(1).extent().integer() / program_.crew.cluster);
+  Expr share = tile({whole.operand(0), columns}, whole.type());
+  statements_.emplace_back(SumAcrossCluster{share, whole});
+  return share;
+}
+
+Exprs Builder::tileAxesOf(const Expr& value) const {
+  return codegen::tileAxesOf(program_, {value});
+}
+
+Program Builder::finish(const SymbolValues& limits) {
+  program_.body = std::move(statements_);
+  program_.wideIndices = needsWideIndices(program_, limits);
+  program_.narrowResults = storesOnlyNarrowFloats(program_);
+  verify(program_);
+  return std::move(program_);
+}
+
+}  // namespace smalti::codegen

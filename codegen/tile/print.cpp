@@ -1,0 +1,97 @@
+#include "codegen/tile/analysis.h"
+#include "ops/error.h"
+#include "ops/expr_walk.h"
+#include "ops/overloaded.h"
+
+namespace smalti::codegen {
+namespace {
+
+std::string rangeOf(const Expr& position) {
+  return fmt::format("{} < {}", toString(position), toString(position.extent()));
+}
+
+std::string lineOf(const Statement& statement) {
+  constexpr const char* combiners[] = {"sum", "product", "minimum", "maximum"};
+  return std::visit(
+      Overloaded{
+          [](const Assign& s) {
+            return fmt::format("{} = {}", toString(s.tile), toString(s.value));
+          },
+          [](const Store& s) {
+            return fmt::format("store %{}[{}]{} = {}", s.buffer, toString(s.offset),
+                               isTrue(s.mask) ? "" : " if " + toString(s.mask), toString(s.value));
+          },
+          [&](const ReduceTile& s) {
+            return fmt::format("{} = {} over {} of {}", toString(s.tile),
+                               combiners[static_cast<int>(s.combiner)], toString(s.over),
+                               toString(s.value));
+          },
+          [](const Loop& s) { return fmt::format("for {}:", rangeOf(s.counter)); },
+          [](const When& s) { return fmt::format("when {}:", toString(s.condition)); },
+          [](const Prefetch& s) {
+            return fmt::format("prefetch %{}[{}]", s.buffer, toString(s.offset));
+          },
+          [](const Advance& s) { return fmt::format("advance stream {}", s.stream); },
+          [](const Release& s) { return fmt::format("release stream {}", s.stream); },
+          [](const Dot& s) {
+            return fmt::format("{} = dot over {} of {} and {}, accumulating if {}",
+                               toString(s.tile), toString(s.depth), toString(s.left),
+                               toString(s.right), toString(s.accumulate));
+          },
+          [](const WaitForDots& s) { return fmt::format("wait for all dots but {}", s.pending); },
+          [](const SumAcrossCluster& s) {
+            return fmt::format("{} = share of the cluster's {}", toString(s.share),
+                               toString(s.whole));
+          },
+          [](const InTurn&) { return std::string("in turn:"); }},
+      statement.kind());
+}
+
+void print(const Statements& statements, int depth, std::string& text) {
+  for (const Statement& statement : statements) {
+    text += std::string(size_t{2} * depth, ' ') + lineOf(statement) + "\n";
+    if (const Statements* body = bodyOf(statement)) print(*body, depth + 1, text);
+  }
+}
+
+/// Covers what printed expressions leave out: the types of loads and the bounds of symbols.
+uint64_t fingerprintOf(const Program& program) {
+  uint64_t fingerprint = 0;
+  for (const Expr& root : expressionsOf(program)) fingerprint = fingerprint * 1000003 + root.hash();
+  return fingerprint;
+}
+
+}  // namespace
+
+std::string toString(const Program& program) {
+  const Crew& crew = program.crew;
+  std::string text = fmt::format(
+      "program {}: task {}, {} warps, {} teams, cluster of {}{}{}{}, expressions {:016x}\n",
+      program.name, rangeOf(program.task), crew.warps, crew.teams, crew.cluster,
+      crew.persistent ? ", persistent" : "", program.wideIndices ? ", wide indices" : "",
+      program.narrowResults ? ", narrow results" : "", fingerprintOf(program));
+  for (int position = 0; position < program.buffers.size(); ++position) {
+    const ProgramBuffer& buffer = program.buffers[position];
+    const auto* scratch = std::get_if<Scratch>(&buffer.kind);
+    text += fmt::format("  %{}: {} {}\n", position, nameOf(buffer.type),
+                        scratch           ? fmt::format("scratch[{}]", scratch->elements)
+                        : buffer.constant ? "constant"
+                                          : "buffer");
+  }
+  for (const Exprs& shape : program.tileShapes) {
+    text += "  arange";
+    for (const Expr& position : shape) text += fmt::format(" ({})", rangeOf(position));
+    text += "\n";
+  }
+  for (int position = 0; position < program.streams.size(); ++position) {
+    const Stream& stream = program.streams[position];
+    constexpr const char* sources[] = {"computed", "box", "patches"};
+    text += fmt::format("  stream {}: {} {} for {}, {} deep, {} {}\n", position,
+                        nameOf(stream.type), toString(stream.tile), rangeOf(stream.step),
+                        stream.depth, sources[stream.source.index()], toString(elementOf(stream)));
+  }
+  print(program.body, 1, text);
+  return text;
+}
+
+}  // namespace smalti::codegen
