@@ -1,0 +1,221 @@
+// Matrix products. The right operand lies in panels, [panel][depth][tile columns], packed when the
+// model loads if it is constant and by each task if not. The left operand is broadcast from where
+// it lies. A tile stays in registers over the whole depth, so the epilogue runs on registers too.
+
+#include "codegen/cpu/templates/contract.h"
+
+#include <algorithm>
+
+#include "codegen/cpu/templates.h"
+#include "codegen/cpu/templates/parts.h"
+#include "ops/error.h"
+#include "ops/expr_walk.h"
+
+namespace smalti::codegen {
+namespace cpu {
+namespace {
+
+/// A block of rows has at least this many tiles, however deep they are, to amortise each panel.
+constexpr int64_t fewestRowTiles = 4;
+
+/// Orders each list of axes as memory does, so that flattening it leaves a plain stride.
+Contract inMemoryOrder(const Problem& problem, Contract contract) {
+  const Expr& stored = problem.kernel.outputs.front().offset;
+  const Exprs loads = collect(contract.left, Op::Load);
+  const auto order = [&](Exprs& axes, const Expr& offset) {
+    const Exprs moving = codegen::inMemoryOrder(axes, offset, problem.sizes);
+    std::erase_if(axes, [](const Expr& position) { return position.extent().integer() != 1; });
+    axes.insert(axes.end(), moving.begin(), moving.end());
+  };
+  order(contract.columns, stored);
+  order(contract.rows, loads.empty() ? stored : loads.back().operand(0));
+  if (!loads.empty()) order(contract.depth, loads.back().operand(0));
+  return contract;
+}
+
+class Matmul {
+ public:
+  Matmul(const Problem& problem, const Contract& contract)
+      : problem_(problem),
+        contract_(inMemoryOrder(problem, contract)),
+        type_(problem.kernel.result.type()),
+        rows_(product(extentsOf(contract_.rows))),
+        columns_(product(extentsOf(contract_.columns))),
+        depth_(product(extentsOf(contract_.depth))),
+        deepest_(evaluate(depth_, problem.sizes)),
+        packsRight_(isPackable(problem.kernel, contract_.right) && columns_.integer() &&
+                    depth_.integer()),
+        stagesLeft_(!isReadInPlace()),
+        tile_(chooseTile(problem, rows_, columns_, stagesLeft_ || hasEvenRows())),
+        rowTiles_(ceilDivide(rows_, tile_.rows)),
+        panels_(ceilDivide(columns_, tile_.columns)),
+        b_(problem.kernel, fmt::format("matmul_{}x{}", tile_.rows, tile_.columns)) {}
+
+  Program write() {
+    // The smaller operand stays in cache while the larger streams past it.
+    const int64_t panelBytes = deepest_ * tile_.columns * bytesOf(type_);
+    const bool rowsOutside = packsRight_ && size(rows_) > size(columns_) &&
+                             size(panels_) <= roomFor(problem_.target, panelBytes);
+    const Block block = blockSize(rowsOutside);
+    const Exprs task =
+        b_.tasks({product(extentsOf(contract_.batch)), ceilDivide(rowTiles_, block.rows),
+                  ceilDivide(panels_, block.columns)});
+    const Point matrix = Point().within(contract_.batch, task[0]);
+    const Share rowTiles(rowTiles_, block.rows, task[1]);
+    const Share panels(panels_, block.columns, task[2]);
+    const auto [i, j] = b_.arange(tile_.rows, tile_.columns);
+
+    const Plane left = leftOperand(matrix, rowTiles, block.rows, i);
+    const int right = packsRight_ ? packRight() : b_.scratch(type_, deepest_ * tile_.columns);
+    const Expr panelSize = depth_ * tile_.columns;
+    const auto multiply = [&](const Expr& rowTile, const Expr& localPanel) {
+      const Expr panel = panels.first + localPanel;
+      const Point columns =
+          inTiles(matrix, contract_.columns, panel * tile_.columns + j, tile_.columns);
+      const Expr start = packsRight_ ? (packedMatrix(matrix) * panels_ + panel) * panelSize : 0;
+      const Lookahead lookahead =
+          packsRight_ && !rowsOutside
+              ? Lookahead(right, start + panelSize, depth_, tile_.columns, block.rows, rowTile)
+              : Lookahead();
+      const Expr sums = b_.tile({i, j}, type_);
+      b_.assign(sums, columns(contract_.bias));
+      accumulate(
+          b_, sums, depth_, [&](const Expr& k) { return left(rowTile, k); },
+          [&](const Expr& k) { return b_.load(right, start + k * tile_.columns + j); }, lookahead);
+      const Expr row = rowOf(rowTiles.first + rowTile, i, rows_);
+      storeOutputs(b_, problem_.kernel, columns.within(contract_.rows, row), sums);
+    };
+    forEachTile(b_, rowTiles.count, panels.count, rowsOutside, multiply, [&](const Expr& panel) {
+      if (!packsRight_) stageRight(right, matrix, panels.first + panel);
+    });
+    return b_.finish(problem_.sizes);
+  }
+
+ private:
+  int64_t size(const Expr& extent) const { return evaluate(extent, problem_.sizes); }
+
+  /// Whether the left operand is a plain load that runs along the depth.
+  bool isReadInPlace() const {
+    const Expr& left = contract_.left;
+    if (left.op() != Op::Load || !isTrue(left.mask()) || collect(left, Op::Load).size() > 1 ||
+        problem_.kernel.buffers[left.id()].type != type_) {
+      return false;
+    }
+    const Expr k = axis(-1, depth_);
+    return deepest_ == 1 || strideOf(Point().within(contract_.depth, k)(left.operand(0)), k) == 1;
+  }
+
+  bool hasEvenRows() const {
+    const Expr row = axis(-1, rows_);
+    const auto stride =
+        strideOf(Point().within(contract_.rows, row)(contract_.left.operand(0)), row);
+    // Rows that are a multiple of 2 KiB apart compete for the same few lines of the cache.
+    return rows_.integer() && stride && stride->integer() &&
+           *stride->integer() * bytesOf(type_) % 2048 != 0;
+  }
+
+  Block blockSize(bool rowsOutside) const {
+    const double fetch = deepest_ * bytesOf(type_) * cyclesPerFarByte;
+    const int64_t room = roomFor(problem_.target, deepest_ * tile_.rows * bytesOf(type_));
+    const Side rows{size(rowTiles_),
+                    rowsOutside && !stagesLeft_ ? size(rowTiles_) : std::max(room, fewestRowTiles),
+                    tile_.rows * fetch * (stagesLeft_ ? 2 : 1)};
+    const Side panels{size(panels_), size(panels_), tile_.columns * fetch * (packsRight_ ? 1 : 3)};
+    return chooseBlock(problem_.target, sizeOf(contract_.batch, problem_.sizes), rows, panels,
+                       deepest_ * tile_.cyclesPerStep);
+  }
+
+  /// The left operand's rows `i`, by a task's row tile and the depth.
+  Plane leftOperand(const Point& matrix, const Share& rowTiles, int64_t mostTiles, const Expr& i) {
+    const auto element = [=, this](const Expr& row, const Expr& k) {
+      return matrix.within(contract_.rows, row).within(contract_.depth, k)(contract_.left);
+    };
+    if (!stagesLeft_) {
+      return [=, this](const Expr& rowTile, const Expr& k) {
+        return element(rowOf(rowTiles.first + rowTile, i, rows_), k);
+      };
+    }
+    const int64_t pitch = pitchFor(problem_.target, type_, deepest_);
+    const int staged = b_.scratch(type_, mostTiles * tile_.rows * pitch);
+    const auto place = [=, this](const Expr& rowTile, const Expr& row, const Expr& k) {
+      return (rowTile * tile_.rows + row) * pitch + k;
+    };
+    const bool down = runsAlong(problem_, contract_.left, contract_.rows, contract_.depth);
+    b_.loop(rowTiles.count, [&](const Expr& rowTile) {
+      const Expr source = rowOf(rowTiles.first + rowTile, i, rows_);
+      stage(
+          b_, problem_.target, staged, tile_.rows, depth_, down,
+          [&](const Expr& row, const Expr& k) { return place(rowTile, row, k); },
+          [&](const Expr& row, const Expr& k) {
+            return element(substitute(source, {i}, {row}), k);
+          });
+    });
+    return [=, this](const Expr& rowTile, const Expr& k) {
+      return b_.load(staged, place(rowTile, i, k));
+    };
+  }
+
+  Expr rightElement(const Point& matrix, const Expr& panel, const Expr& k, const Expr& j) const {
+    const Point point =
+        inTiles(matrix, contract_.columns, panel * tile_.columns + j, tile_.columns);
+    return orZero(point.within(contract_.depth, k), contract_.right);
+  }
+
+  /// The batch axes along which the right operand varies.
+  Exprs rightBatch() const {
+    Exprs axes = contract_.batch;
+    std::erase_if(axes, [&](const Expr& position) { return !contains(contract_.right, position); });
+    return axes;
+  }
+
+  Expr packedMatrix(const Point& matrix) const {
+    return matrix(flatten(rightBatch(), extentsOf(rightBatch())));
+  }
+
+  int packRight() {
+    const Expr panel = b_.newAxis(panels_);
+    const Expr k = b_.newAxis(depth_);
+    const Expr j = b_.newAxis(tile_.columns);
+    Exprs axes = rightBatch();
+    axes.insert(axes.end(), {panel, k, j});
+    return b_.pack(type_, axes, rightElement({}, panel, k, j));
+  }
+
+  void stageRight(int buffer, const Point& matrix, const Expr& panel) {
+    stage(
+        b_, problem_.target, buffer, depth_, tile_.columns,
+        runsAlong(problem_, contract_.right, contract_.depth, contract_.columns),
+        [&](const Expr& k, const Expr& j) { return k * tile_.columns + j; },
+        [&](const Expr& k, const Expr& j) { return rightElement(matrix, panel, k, j); });
+  }
+
+  const Problem& problem_;
+  Contract contract_;
+  ElementType type_;
+  Expr rows_;
+  Expr columns_;
+  Expr depth_;
+  int64_t deepest_;
+  bool packsRight_;
+  bool stagesLeft_;
+  RegisterTile tile_;
+  Expr rowTiles_;
+  Expr panels_;
+  Builder b_;
+};
+
+}  // namespace
+
+Program matmul(const Problem& problem, const Contract& contract) {
+  return Matmul(problem, contract).write();
+}
+
+}  // namespace cpu
+
+Candidates cpuContractCandidates(const Kernel& kernel, const Target& target,
+                                 const SymbolValues& sizes) {
+  const Problem problem{kernel, target, sizes};
+  return {[=] { return cpu::matmul(problem, std::get<Contract>(problem.kernel.anchor)); }};
+}
+
+}  // namespace smalti::codegen

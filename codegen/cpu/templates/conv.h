@@ -1,0 +1,24 @@
+#pragma once
+
+// The schedules of a convolution.
+
+#include <optional>
+
+#include "codegen/templates/templates.h"
+
+namespace smalti::codegen::cpu {
+
+/// Any convolution, as a product of pixels by features.
+Program directConv(const Problem& problem);
+double directConvCycles(const Problem& problem);
+
+/// One whose groups have a single channel and a single feature.
+Program depthwiseConv(const Problem& problem);
+
+/// Whether it is a dense 3x3 of stride one in Float32, with constant weights and enough channels.
+bool suitsWinograd(const Problem& problem);
+/// Such a one, computed in squares of `outputs` pixels a side: 2 or 4.
+Program winogradConv(const Problem& problem, int outputs);
+double winogradConvCycles(const Problem& problem, int outputs);
+
+}  // namespace smalti::codegen::cpu

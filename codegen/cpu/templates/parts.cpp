@@ -1,0 +1,110 @@
+#include "codegen/cpu/templates/parts.h"
+
+#include <algorithm>
+
+#include "codegen/templates/traversal.h"
+#include "ops/expr_walk.h"
+
+namespace smalti::codegen::cpu {
+namespace {
+
+constexpr int64_t unrolledSteps = 4;
+
+}  // namespace
+
+Lookahead::Lookahead(int buffer, const Expr& next, const Expr& depth, int64_t columns,
+                     int64_t passes, const Expr& pass)
+    : buffer(buffer), elementsPerStep(divideUp(columns, std::max<int64_t>(passes, 1))) {
+  offset = next + pass * depth * elementsPerStep;
+}
+
+Lookahead Lookahead::after(const Expr& steps) const {
+  Lookahead later = *this;
+  if (offset.defined()) later.offset = offset + steps * elementsPerStep;
+  return later;
+}
+
+void accumulate(Builder& b, const Expr& sums, const Expr& depth, const Line& left,
+                const Line& right, const Lookahead& lookahead) {
+  const auto run = [&](const Expr& first, int64_t steps) {
+    const int64_t line = cacheLineBytes / bytesOf(sums.type());
+    for (int64_t ahead = 0; ahead < steps * lookahead.elementsPerStep; ahead += line) {
+      b.prefetch(lookahead.buffer, lookahead.after(first).offset + ahead);
+    }
+    for (int64_t step = 0; step < steps; ++step) {
+      const Expr x = left(first + step);
+      const Expr y = right(first + step);
+      b.assign(sums, isFloat(sums.type()) ? multiplyAdd(x, y, sums) : sums + x * y);
+    }
+  };
+  if (depth.integer() && *depth.integer() < 2 * unrolledSteps) return run(0, *depth.integer());
+  b.loop(depth / unrolledSteps, [&](const Expr& k) { run(k * unrolledSteps, unrolledSteps); });
+  b.loop(depth % unrolledSteps,
+         [&](const Expr& k) { run(depth / unrolledSteps * unrolledSteps + k, 1); });
+}
+
+Expr rowOf(const Expr& tile, const Expr& i, const Expr& rows) {
+  const Expr& height = i.extent();
+  if (isTrue(equal(rows % height, 0))) return tile * height + i;
+  if (isTrue(height <= rows)) return minimum(tile * height, rows - height) + i;
+  return minimum(tile * height + i, rows - 1);
+}
+
+Point inTiles(const Point& point, const Exprs& axes, const Expr& position, int64_t width) {
+  const bool whole = isTrue(equal(product(extentsOf(axes)) % width, 0));
+  return whole ? point.within(axes, position) : point.at(axes, position);
+}
+
+Expr orZero(const Point& point, const Expr& value) {
+  return where(point.valid, point(value), cast(0, value.type()));
+}
+
+void forEachTile(Builder& b, const Expr& rowTiles, const Expr& panels, bool rowsOutside,
+                 const std::function<void(const Expr&, const Expr&)>& body,
+                 const std::function<void(const Expr&)>& enterPanel) {
+  if (rowsOutside) {
+    return b.loop(rowTiles, [&](const Expr& rowTile) {
+      b.loop(panels, [&](const Expr& panel) { body(rowTile, panel); });
+    });
+  }
+  b.loop(panels, [&](const Expr& panel) {
+    if (enterPanel) enterPanel(panel);
+    b.loop(rowTiles, [&](const Expr& rowTile) { body(rowTile, panel); });
+  });
+}
+
+void stage(Builder& b, const Target& target, int buffer, const Expr& rows, const Expr& columns,
+           bool down, const Plane& place, const Plane& source) {
+  const Expr& along = down ? rows : columns;
+  const Expr lane = b.arange(std::clamp<int64_t>(along.bounds().high, 1, target.vectorBytes / 4));
+  b.loop(down ? columns : rows, [&](const Expr& across) {
+    sweep(b, along, lane, [&](const Expr& position, const Expr& inside) {
+      const Expr& row = down ? position : across;
+      const Expr& column = down ? across : position;
+      b.store(buffer, place(row, column), guard(source(row, column), inside), inside);
+    });
+  });
+}
+
+bool runsAlong(const Problem& problem, const Expr& operand, const Exprs& position,
+               const Exprs& other) {
+  const Exprs loads = collect(operand, Op::Load);
+  if (loads.empty()) return false;
+  Exprs axes = position;
+  axes.insert(axes.end(), other.begin(), other.end());
+  axes = inMemoryOrder(axes, loads.back().operand(0), problem.sizes);
+  return !axes.empty() && containsAny(axes.back(), position);
+}
+
+int64_t pitchFor(const Target& target, ElementType type, int64_t elements) {
+  const int64_t pitch = roundUp(elements, lanesOf(target, type));
+  return pitch * bytesOf(type) % 1024 == 0 ? pitch + cacheLineBytes / bytesOf(type) : pitch;
+}
+
+void storeOutputs(Builder& b, const Kernel& kernel, const Point& point, const Expr& result) {
+  for (const Output& output : kernel.outputs) {
+    storeOutput(b, output, point.with(kernel.result, result));
+  }
+}
+
+}  // namespace smalti::codegen::cpu

@@ -1,0 +1,65 @@
+#pragma once
+
+// What the CPU's templates are assembled from.
+
+#include "codegen/cpu/templates/schedule.h"
+#include "codegen/templates/access.h"
+
+namespace smalti::codegen::cpu {
+
+/// An operand as a function of one position, or of two.
+using Line = std::function<Expr(const Expr&)>;
+using Plane = std::function<Expr(const Expr&, const Expr&)>;
+
+/// Fetches the next panel of weights while this one is in use. Each of the `passes` over this
+/// panel fetches a part, so that memory is busy all the time and the multiply-adds never wait.
+struct Lookahead {
+  Lookahead() = default;
+  /// The next panel starts at `next` in `buffer`, and has `depth` rows of `columns`.
+  Lookahead(int buffer, const Expr& next, const Expr& depth, int64_t columns, int64_t passes,
+            const Expr& pass);
+  Lookahead after(const Expr& steps) const;
+
+  int buffer = 0;
+  Expr offset;
+  int64_t elementsPerStep = 0;
+};
+
+/// The micro-kernel: adds left(k) * right(k) to the tile `sums`, for each k below `depth`.
+void accumulate(Builder& b, const Expr& sums, const Expr& depth, const Line& left,
+                const Line& right, const Lookahead& lookahead = {});
+
+/// Row `i` of tile number `tile`. A tile that would overhang the end of `rows` repeats earlier
+/// rows instead, so it needs no mask, and stores what is already there.
+Expr rowOf(const Expr& tile, const Expr& i, const Expr& rows);
+
+/// `point` at `position` of `axes`, which are walked in whole tiles of `width`: masked only if
+/// the last tile can overhang.
+Point inTiles(const Point& point, const Exprs& axes, const Expr& position, int64_t width);
+
+/// `value` at `point`, and zero where the point is not valid.
+Expr orZero(const Point& point, const Expr& value);
+
+/// Loops over row tiles and panels, in either order. `enterPanel` runs before a panel's tiles, and
+/// only if panels are outside.
+void forEachTile(Builder& b, const Expr& rowTiles, const Expr& panels, bool rowsOutside,
+                 const std::function<void(const Expr& rowTile, const Expr& panel)>& body,
+                 const std::function<void(const Expr& panel)>& enterPanel = {});
+
+/// Stores source(row, column) at place(row, column) of `buffer`. Vectors run along the rows'
+/// index if `down`, else along the columns'.
+void stage(Builder& b, const Target& target, int buffer, const Expr& rows, const Expr& columns,
+           bool down, const Plane& place, const Plane& source);
+
+/// Whether the first load of `operand` moves less along `position` than along `other`.
+bool runsAlong(const Problem& problem, const Expr& operand, const Exprs& position,
+               const Exprs& other);
+
+/// The distance between rows of `elements` in scratch memory: whole vectors, and never so round a
+/// number that the rows of a tile fall into one set of the cache.
+int64_t pitchFor(const Target& target, ElementType type, int64_t elements);
+
+/// The fused epilogue, given the anchor's value at `point`.
+void storeOutputs(Builder& b, const Kernel& kernel, const Point& point, const Expr& result);
+
+}  // namespace smalti::codegen::cpu

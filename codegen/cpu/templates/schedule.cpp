@@ -1,0 +1,94 @@
+#include "codegen/cpu/templates/schedule.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "codegen/templates/access.h"
+
+namespace smalti::codegen::cpu {
+namespace {
+
+/// Stands for a symbolic size where a choice must hold for all sizes; every tile divides it.
+constexpr int64_t manyElements = 55440 * 64;
+constexpr int64_t mostRowPointers = 8;
+constexpr int64_t mostRows = 14;
+constexpr double cyclesPerTask = 400;
+
+/// Two multiply-adds and two loads start in a cycle, and a multiply-add takes four. Fewer than a
+/// dozen accumulators leave no slack for a late load, and the panel comes from a slower cache.
+double cyclesPerStep(int64_t rows, int64_t vectors) {
+  const double accumulators = rows * vectors;
+  const double busiest = std::max({accumulators / 2, (rows + vectors) / 2.0, 4.0});
+  return busiest + 0.06 * rows + 0.15 * vectors + (accumulators < 12 ? 0.15 : 0);
+}
+
+/// The sizes into which `side` can be cut most evenly.
+std::vector<int64_t> evenSizes(const Side& side) {
+  const int64_t units = std::max<int64_t>(side.units, 1);
+  std::vector<int64_t> sizes;
+  for (int64_t most = std::clamp<int64_t>(side.mostPerTask, 1, units); most > 0;) {
+    sizes.push_back(divideUp(units, divideUp(units, most)));
+    most = std::min(sizes.back() - 1, sizes.back() * 31 / 32);
+  }
+  return sizes;
+}
+
+}  // namespace
+
+int64_t lanesOf(const Target& target, ElementType type) {
+  return target.vectorBytes / std::max(bytesOf(computeType(type)), 4);
+}
+
+RegisterTile chooseTile(const Problem& problem, const Expr& rows, const Expr& columns,
+                        bool evenlySpaced) {
+  const Target& target = problem.target;
+  const int64_t lanes = lanesOf(target, problem.kernel.result.type());
+  // Without fused multiply-adds, a product needs a register of its own.
+  const int64_t registers = target.vectorRegisters - (target.vectorBytes < 32 ? 2 : 1);
+  const int64_t width = std::max<int64_t>(columns.integer().value_or(manyElements), 1);
+  const auto best = [&](int64_t height, int64_t fewestVectors, int64_t mostVectors) {
+    RegisterTile choice{};
+    double least = INFINITY;
+    for (int64_t vectors = fewestVectors; vectors <= mostVectors; ++vectors) {
+      const int64_t tallest =
+          std::min({registers / vectors - 1, evenlySpaced ? mostRows : mostRowPointers, height});
+      for (int64_t tall = 1; tall <= tallest; ++tall) {
+        const RegisterTile tile{tall, vectors * lanes, cyclesPerStep(tall, vectors)};
+        const double cycles =
+            tile.cyclesPerStep * divideUp(height, tall) * divideUp(width, tile.columns);
+        if (cycles < least) choice = tile;
+        least = std::min(least, cycles);
+      }
+    }
+    return choice;
+  };
+  const int64_t vectors =
+      best(std::max<int64_t>(rows.integer().value_or(manyElements), 1), 1, 4).columns / lanes;
+  return best(std::max<int64_t>(evaluate(rows, problem.sizes), 1), vectors, vectors);
+}
+
+Block chooseBlock(const Target& target, int64_t grids, const Side& rows, const Side& columns,
+                  double cyclesPerCell) {
+  Block best{1, 1, INFINITY};
+  for (const int64_t height : evenSizes(rows)) {
+    for (const int64_t width : evenSizes(columns)) {
+      const int64_t tasks = grids * divideUp(rows.units, height) * divideUp(columns.units, width);
+      const double task = cyclesPerTask + height * rows.cyclesPerUnit +
+                          width * columns.cyclesPerUnit + cyclesPerCell * height * width;
+      // Threads run at different speeds, so the last one ends part of a task after the others.
+      const double rounds = divideUp(tasks, target.processors) + (target.processors > 1 ? 0.2 : 0);
+      if (rounds * task < best.cycles) best = {height, width, rounds * task};
+    }
+  }
+  return best;
+}
+
+int64_t roomFor(const Target& target, int64_t bytes) {
+  return std::max<int64_t>(target.level2Bytes / 2 / std::max<int64_t>(bytes, 1), 1);
+}
+
+Share::Share(const Expr& units, int64_t size, const Expr& block)
+    : first(block * size),
+      count(isTrue(equal(units % size, 0)) ? size : minimum(size, units - first)) {}
+
+}  // namespace smalti::codegen::cpu
