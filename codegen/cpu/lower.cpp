@@ -243,7 +243,12 @@ class Lowering {
         f_.store(constant(module_.integer(32), static_cast<int64_t>(fault)), faultWord_, 4);
       });
     }
-    return emitOperation(f_, expr, operands);
+    const Value result = emitOperation(f_, expr, operands);
+    // LLVM's strength reduction rebuilds, inside the innermost loop, any address in which it sees a
+    // division by a variable. Empty assembly hides the division.
+    const bool divides = expr.op() == Op::FloorDivide || expr.op() == Op::Modulo;
+    if (!divides || result.lanes() > 1 || expr.operand(1).integer()) return result;
+    return f_.assembly(result.type(), "", "=r,0", {result});
   }
 
   bool variesByLane(const Expr& expr) const {

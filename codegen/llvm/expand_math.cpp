@@ -151,16 +151,20 @@ Reduced reduceAngle(const Expr& value) {
   Exprs parts = single ? Exprs{x} : Exprs{high, x - high};
   Expr quadrant = 0.0;
   Expr fraction = 0.0;
+  Expr lost = 0.0;  // To rounding; only a Float64 would miss it
   for (size_t i = 0; i < (single ? 8 : std::size(twoOverPi)); ++i) {
     for (Expr& part : parts) {
       part = part * 0x1p-24;
       const Expr product = part * static_cast<double>(twoOverPi[i]);
-      fraction = fraction + (product - nearest(product * 0.25) * 4.0);
-      quadrant = quadrant + nearest(fraction);
-      fraction = fraction - nearest(fraction);
+      const Expr term = product - nearest(product * 0.25) * 4.0;
+      const Expr sum = fraction + term;
+      const Expr added = sum - fraction;
+      lost = lost + ((fraction - (sum - added)) + (term - added));
+      quadrant = quadrant + nearest(sum);
+      fraction = sum - nearest(sum);
     }
   }
-  const Expr angle = cast(fraction * (std::numbers::pi / 2), value.type());
+  const Expr angle = cast((single ? fraction : fraction + lost) * (std::numbers::pi / 2), value.type());
   return {cast(quadrant, value.type()), where(absolute(value) < 0.75, value, angle)};
 }
 

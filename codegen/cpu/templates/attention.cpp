@@ -187,7 +187,7 @@ class BlockedAttention {
     b_.store(rescales_, across, apply(Op::Exp, {b_.load(rescales_, across)}));
 
     const Expr sumPlace = row * lanes_ + lane;
-    const Expr sums = b_.keep(b_.load(weightSums_, sumPlace) * b_.load(rescales_, i));
+    const Expr sums = b_.tile({i, lane}, b_.load(weightSums_, sumPlace) * b_.load(rescales_, i));
     b_.loop(vectors, [&](const Expr& vector) {
       const Expr weights = b_.keep(apply(Op::Exp, {b_.load(scores_, place(vector)) - shift}));
       b_.store(scores_, place(vector), weights);

@@ -1,0 +1,42 @@
+#pragma once
+
+// Runs tile programs on this machine without the engine.
+
+#include "codegen/compile.h"
+#include "ops/index_algebra.h"
+
+namespace smalti::testing {
+
+using namespace codegen;
+
+/// The named x86 targets whose code this machine can run.
+std::vector<Target> runnableTargets();
+
+/// One-dimensional, with every bit set, and ending where an unmapped page begins.
+Tensor guardedTensor(ElementType type, int64_t elements);
+
+/// A program with its weights packed and its code loaded.
+class HostRun {
+ public:
+  /// `buffers` are the kernel's.
+  HostRun(const Program& program, const Target& target, std::vector<Tensor> buffers,
+          const SymbolValues& sizes = {});
+
+  /// Runs the tasks, the last one first.
+  Fault run();
+
+ private:
+  HostCode code_;
+  std::vector<Tensor> buffers_;
+  Tensor scratch_;
+  Tensor fault_{ElementType::UInt32, {1}};
+  std::vector<uint64_t> arguments_;
+  int64_t tasks_;
+};
+
+/// Computes `body` with generated code, at each position of `inputs`. It loads them by their
+/// position in that list, at `position`, which is `axis(0, length)`.
+Tensor mapOnHost(const Target& target, ElementType type, const Expr& body, const Expr& position,
+                 std::vector<Tensor> inputs, Fault* fault = nullptr);
+
+}  // namespace smalti::testing

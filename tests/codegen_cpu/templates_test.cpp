@@ -1,0 +1,192 @@
+// The CPU's schedules against the interpreter, for each instruction set.
+
+#include <gtest/gtest.h>
+
+#include <cfloat>
+#include <cmath>
+#include <sstream>
+
+#include "codegen/generate.h"
+#include "tests/codegen_cpu/host_run.h"
+#include "tests/codegen_cpu/layers.h"
+
+namespace smalti::testing {
+namespace {
+
+using enum ElementType;
+
+struct Case {
+  const char* name;
+  Kernel kernel;
+  /// The programs are made for the first, and run at each.
+  std::vector<SymbolValues> sizes = {{}};
+};
+
+template <class Layer>
+Case make(const char* name, const Layer& layer, std::vector<SymbolValues> sizes = {{}}) {
+  return {name, kernelOf(layer), std::move(sizes)};
+}
+
+std::vector<Case> cases() {
+  using M = MatmulLayer;
+  using C = ConvLayer;
+  using A = AttentionLayer;
+  const Expr m = symbol("m");
+  const Expr n = symbol("n");
+  const std::vector<SymbolValues> sizes{
+      {{"m", 37}, {"n", 21}}, {{"m", 1}, {"n", 1}}, {{"m", 16}, {"n", 5}}};
+  return {
+      make("matmul_ragged", M{77, 51, 45}),
+      make("matmul_wide", M{13, 333, 1030}),
+      make("matmul_tall", M{1001, 24, 3}),
+      make("matmul_scalar", M{1, 1, 1}),
+      make("matmul_no_depth", M{5, 9, 0}),
+      make("matmul_batched_weights", M{.rows = 9, .columns = 17, .depth = 12, .batch = 3}),
+      make("matmul_two_inputs", M{31, 50, 19, 2, false}),
+      make("matmul_transposed", M{31, 50, 19, 2, false, true}),
+      make("matmul_symbolic_rows", M{m * n, 40, 33}, sizes),
+      make("matmul_symbolic", M{m, n, m + n, n, false}, sizes),
+      make("matmul_int32", M{.rows = 14, .columns = 19, .depth = 23, .type = Int32}),
+      make("matmul_int64", M{7, 9, 11, 1, false, false, Int64}),
+      make("matmul_float16", M{.rows = 14, .columns = 19, .depth = 23, .type = Float16}),
+      make("matmul_float64", M{.rows = 14, .columns = 19, .depth = 23, .type = Float64}),
+      make("conv_winograd", C{.image = {9, 14}, .channels = 19, .features = 43, .batch = 2}),
+      make("conv_winograd_unpadded", C{{10, 6}, 32, 48, 3, 1, 0}),
+      make("conv_winograd_symbolic", C{.image = {m, n}, .channels = 16, .features = 16}, sizes),
+      make("conv_strided", C{.image = {15, 12}, .channels = 21, .features = 30, .stride = 2}),
+      make("conv_pointwise",
+           C{.image = {7, 9}, .channels = 21, .features = 30, .taps = 1, .stride = 2, .batch = 2}),
+      make("conv_padded_pointwise", C{{5, 4}, 9, 10, 1, 1, 2}),
+      make("conv_stem", C{.image = {23, 30},
+                          .channels = 3,
+                          .features = 20,
+                          .taps = 7,
+                          .stride = 2,
+                          .channelsLast = false}),
+      make("conv_planar", C{.image = {6, 7}, .channels = 18, .features = 5, .channelsLast = false}),
+      make("conv_dilated", C{.image = {11, 9}, .channels = 5, .features = 9, .dilation = 2}),
+      make("conv_grouped", C{.image = {6, 7}, .channels = 12, .features = 30, .groups = 3}),
+      make("conv_multiplier", C{.image = {6, 7}, .channels = 4, .features = 8, .groups = 4}),
+      make("conv_1d", C{.image = {m}, .channels = 10, .features = 17, .taps = 5, .batch = n},
+           sizes),
+      make("conv_3d", C{.image = {4, 5, 6}, .channels = 6, .features = 9}),
+      make("conv_weight_input",
+           C{.image = {m, n}, .channels = 3, .features = 19, .constantWeights = false}, sizes),
+      make("conv_int32", C{.image = {5, 6}, .channels = 3, .features = 9, .type = Int32}),
+      make("depthwise", C{.image = {13, 15}, .channels = 83, .features = 83, .groups = 83}),
+      make("depthwise_symbolic",
+           C{.image = {m, n}, .channels = 24, .features = 24, .taps = 5, .stride = 2, .groups = 24},
+           sizes),
+      make("depthwise_1d", C{.image = {50},
+                             .channels = 3,
+                             .features = 3,
+                             .taps = 9,
+                             .groups = 3,
+                             .channelsLast = false,
+                             .constantWeights = false}),
+      make("attention_ragged", A{23, 45, 20}),
+      make("attention_one_query", A{1, 600, 64}),
+      make("attention_symbolic", A{m, 20 * n, 32}, sizes),
+      make("attention_undefined_rows", A{11, 900, 8, 1, -INFINITY}),
+      make("attention_zeroed_rows", A{11, 900, 8, 1, -INFINITY, true}),
+      make("attention_zeroed_nans", A{11, 30, 8, 1, NAN, true}),
+      make("attention_lowest_rows", A{11, 900, 8, 1, -FLT_MAX}),
+      make("attention_float64", A{.queries = 7, .keys = 9, .depth = 5, .type = Float64}),
+  };
+}
+
+/// Of the largest error, relative to the largest element.
+double toleranceOf(ElementType type) {
+  return type == Float32 ? 4e-6 : type == Float16 ? 1e-3 : type == Float64 ? 1e-13 : 0;
+}
+
+void expectClose(const Tensor& actual, const std::vector<double>& expected) {
+  double largest = 0;
+  for (const double value : expected) largest = std::fmax(largest, std::abs(value));
+  for (size_t i = 0; i < expected.size(); ++i) {
+    if (std::isnan(expected[i]) && std::isnan(actual.realAt(i))) continue;
+    ASSERT_NEAR(actual.realAt(i), expected[i], largest * toleranceOf(actual.type())) << "at " << i;
+  }
+}
+
+class Templates : public ::testing::TestWithParam<Case> {};
+
+TEST_P(Templates, MatchTheInterpreter) {
+  const auto& [name, kernel, sizes] = GetParam();
+  std::vector<std::pair<Target, Target>> plannedAndRun;
+  for (const Target& target : runnableTargets()) plannedAndRun.emplace_back(target, target);
+  // AVX-512's schedules are checked even where only narrower registers can run them.
+  if (Target& best = plannedAndRun.back().second; best.vectorBytes < 64) {
+    plannedAndRun.emplace_back(namedTarget("x86-64-v4"), Target(best));
+  }
+  plannedAndRun.front().first.processors = 1;
+  for (const auto& [planned, target] : plannedAndRun) {
+    for (const auto& candidate : candidates(kernel, planned, sizes.front())) {
+      const Program program = candidate();
+      SCOPED_TRACE(program.name + " for " + planned.processor);
+      for (const SymbolValues& actual : sizes) {
+        const std::vector<Tensor> buffers = buffersFor(kernel, actual);
+        EXPECT_EQ(HostRun(program, target, buffers, actual).run(), Fault::None);
+        expectClose(buffers.back(), expectedOutput(kernel, buffers, actual));
+      }
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Cpu, Templates, ::testing::ValuesIn(cases()),
+                         [](const auto& info) { return info.param.name; });
+
+/// The basic blocks of `assembly` that branch to their own start.
+std::vector<std::string> innermostLoops(const std::string& assembly) {
+  std::vector<std::string> loops;
+  std::istringstream lines(assembly);
+  std::string label = "none";
+  std::string body;
+  for (std::string line; std::getline(lines, line);) {
+    if (line.starts_with(".LBB")) {
+      label = line.substr(0, line.find(':'));
+      body.clear();
+    }
+    body += line + "\n";
+    if (line.starts_with("\tj") && line.ends_with(label)) loops.push_back(body);
+  }
+  return loops;
+}
+
+int occurrences(const std::string& text, const std::string& part) {
+  int count = 0;
+  for (size_t at = text.find(part); at != std::string::npos; at = text.find(part, at + 1)) ++count;
+  return count;
+}
+
+TEST(MicroKernels, StayInRegisters) {
+  const SymbolValues sizes{{"n", 128}};
+  const Kernel kernels[] = {
+      kernelOf(MatmulLayer{symbol("n"), 768, 768}),
+      kernelOf(MatmulLayer{196, 256, 1024}),
+      kernelOf(ConvLayer{.image = {28, 28}, .channels = 128, .features = 256, .stride = 2}),
+      kernelOf(ConvLayer{.image = {28, 28}, .channels = 128, .features = 128}),
+      kernelOf(AttentionLayer{128, 128, 64}),
+  };
+  for (const auto& [name, fullWidth] : {std::pair{"x86-64-v3", "%ymm"}, {"x86-64-v4", "%zmm"}}) {
+    const Target target = namedTarget(name);
+    for (const Kernel& kernel : kernels) {
+      const Program program = candidates(kernel, target, sizes).front()();
+      int microKernels = 0;
+      for (const std::string& loop : innermostLoops(compile(program, target, CodeForm::Assembly))) {
+        // Transforms and exponentials multiply and add too, but do much else.
+        if (occurrences(loop, "vfmadd") < 32 || occurrences(loop, "vaddps") > 0 ||
+            occurrences(loop, "vfmadd") * 5 < occurrences(loop, "\n") * 2) {
+          continue;
+        }
+        ++microKernels;
+        EXPECT_EQ(occurrences(loop, "(%rsp)"), 0) << program.name << " on " << name << "\n" << loop;
+        EXPECT_GT(occurrences(loop, fullWidth), 0);
+      }
+      EXPECT_GT(microKernels, 0) << program.name << " on " << name;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace smalti::testing
