@@ -10,8 +10,29 @@ namespace smalti::engine {
 namespace {
 
 constexpr int64_t typicalSymbol = 64;
-constexpr int mostNodes = 400;
-constexpr double largestTree = 20000;
+
+struct Size {
+  size_t nodes = 0;
+  double tree = 0;
+  double indexTree = 0;  ///< Of the largest Index, which costs far more to simplify
+};
+
+constexpr Size limit{.nodes = 400, .tree = 20000, .indexTree = 400};
+
+Size measure(const Expr& root) {
+  Size size;
+  std::unordered_map<const ExprNode*, double> trees;
+  forEachNode(root, [&](const Expr& node) {
+    size.tree = 1;
+    if (node.op() != Op::Axis) {
+      for (const Expr& operand : node.operands()) size.tree += trees[&operand.node()];
+    }
+    trees[&node.node()] = size.tree;
+    if (node.type() == ElementType::Index) size.indexTree = std::max(size.indexTree, size.tree);
+  });
+  size.nodes = trees.size();
+  return size;
+}
 
 bool anyNode(const Expr& root, const std::function<bool(const Expr&)>& test) {
   bool found = false;
@@ -112,22 +133,11 @@ double typicalSize(const Expr& index) {
   }
 }
 
-double treeSize(const Expr& root) {
-  std::unordered_map<const ExprNode*, double> sizes;
-  forEachNode(root, [&](const Expr& node) {
-    double size = 1;
-    if (node.op() != Op::Axis) {
-      for (const Expr& operand : node.operands()) size += sizes[&operand.node()];
-    }
-    sizes[&node.node()] = size;
-  });
-  return sizes[&root.node()];
-}
+double treeSize(const Expr& root) { return measure(root).tree; }
 
 bool isManageable(const Expr& root) {
-  int nodes = 0;
-  forEachNode(root, [&](const Expr&) { ++nodes; });
-  return nodes <= mostNodes && treeSize(root) <= largestTree;
+  const Size size = measure(root);
+  return size.nodes <= limit.nodes && size.tree <= limit.tree && size.indexTree <= limit.indexTree;
 }
 
 bool isCheap(const Expr& root) {

@@ -116,7 +116,14 @@ class Matcher {
     const auto scores = std::find_if(loads.begin(), loads.end(),
                                      [&](const Expr& load) { return takeFirstProduct(load); });
     if (scores == loads.end()) return "the scores are not a product of queries and keys";
-    if (graph_[scores->id()].type != type_) return "the two products have different types";
+    // All three operands will be rounded to one type, which must lose nothing.
+    const auto hasType = [&](const Expr& operand) {
+      return isPlainLoad(operand) && graph_[operand.id()].type == type_;
+    };
+    if (scores->type() != computeType(type_) ||
+        (graph_[scores->id()].type != type_ && !(hasType(it_.queries) && hasType(it_.keys)))) {
+      return "the two products have different types";
+    }
     for (const Expr& position : {it_.depth, it_.feature}) {
       if (position.extent().integer().value_or(widestHead + 1) > widestHead) {
         return fmt::format("a head is {} wide, and must be a constant up to {}",

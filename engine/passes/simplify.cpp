@@ -23,27 +23,6 @@ bool isUniform(const Tensor& tensor) {
          std::memcmp(tensor.data(), tensor.data() + step, tensor.bytes() - step) == 0;
 }
 
-/// Does Int64 arithmetic on positions in Index, where bounds decide comparisons and range checks.
-Expr liftToIndex(const Expr& node) {
-  const Op op = node.op();
-  const bool compares = op == Op::Less || op == Op::LessEqual || op == Op::Equal;
-  if (!compares && op != Op::Add && op != Op::Subtract && op != Op::Multiply && op != Op::Minimum &&
-      op != Op::Maximum) {
-    return node;
-  }
-  Exprs lifted;
-  for (const Expr& operand : node.operands()) {
-    const bool widened =
-        operand.op() == Op::Cast && operand.operand(0).type() == ElementType::Index;
-    if (operand.type() != ElementType::Int64 || !(widened || operand.integer())) return node;
-    lifted.push_back(cast(operand, ElementType::Index));
-    // Larger numbers might wrap in Int64, which an Index never does.
-    if (treeSize(lifted.back()) > largestPattern || typicalSize(lifted.back()) > 0x1p30)
-      return node;
-  }
-  return cast(apply(op, std::move(lifted)), node.type());
-}
-
 /// where(i < n - s, x[i + s], x[i + s - n]) is the view x[(i + s) % n].
 Expr joinRotation(const Graph& graph, const Expr& node) {
   if (node.op() != Op::Select) return node;
@@ -129,8 +108,7 @@ class Simplifier {
       const Expr element = elementAt(load);
       return element.defined() && keepsChecks(load, element) ? element : load;
     });
-    return rewrite(inlined,
-                   [&](const Expr& node) { return joinRotation(graph_, liftToIndex(node)); });
+    return rewrite(inlined, [&](const Expr& node) { return joinRotation(graph_, node); });
   }
 
   /// What `load` reads, if that is no harder to compute.
