@@ -29,6 +29,32 @@ Point Point::with(const Expr& variable, const Expr& value) const {
 
 Expr Point::operator()(const Expr& expr) const { return guard(substitute(expr, from, to), valid); }
 
+Expr Point::orZero(const Expr& expr) const {
+  const Expr value = (*this)(expr);
+  // The mask of a load includes `valid`.
+  return value.op() == Op::Load ? value : where(valid, value, 0);
+}
+
+Point underTap(const Point& point, const Window& window, const Expr& output, const Expr& tap) {
+  const Expr position = output * window.stride + tap * window.dilation - window.padding;
+  Point moved = point.at({window.input}, position);
+  moved.valid = moved.valid & (position >= 0);
+  return moved;
+}
+
+Point keepLoads(Builder& b, const Kernel& kernel, const Exprs& roots, const Point& point) {
+  Point kept = point;
+  for (const bool constant : {true, false}) {
+    forEachNode(roots, [&](const Expr& node) {
+      if (node.op() == Op::Load && kernel.buffers[node.id()].constant == constant &&
+          collect(node, Op::Variable).empty()) {
+        kept = kept.with(node, b.keep(point(node)));
+      }
+    });
+  }
+  return kept;
+}
+
 void storeOutput(Builder& b, const Output& output, const Point& point) {
   b.store(output.buffer, point(output.offset), point(output.value), point.valid);
 }

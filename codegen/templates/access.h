@@ -22,7 +22,16 @@ struct Point {
 
   /// `expr` here, with its loads masked.
   Expr operator()(const Expr& expr) const;
+  /// The same, and zero where the point is not valid.
+  Expr orZero(const Expr& expr) const;
 };
+
+/// `point` with a window's input placed under `tap` for `output`; not valid in the padding.
+Point underTap(const Point& point, const Window& window, const Expr& output, const Expr& tap);
+
+/// Reads now each load of `roots` that depends on no Variable, and gives a point at which those
+/// loads are the kept tiles. Constants come first, since they need not wait for the kernel before.
+Point keepLoads(Builder& b, const Kernel& kernel, const Exprs& roots, const Point& point);
 
 void storeOutput(Builder& b, const Output& output, const Point& point);
 

@@ -72,22 +72,6 @@ struct Schedule {
   bool rowsAdjacent;  ///< Neighbours in memory lie in different rows
 };
 
-/// Reads every load once, constants first, since those need not wait for the kernel before.
-Point keepLoads(Builder& b, const Kernel& kernel, Point point) {
-  Exprs results;
-  for (const auto& step : anchorOf(kernel).steps) results.push_back(step.result);
-  const Point plain = point;
-  for (const bool constant : {true, false}) {
-    forEachNode(expressionsOf(kernel), [&](const Expr& node) {
-      if (node.op() == Op::Load && kernel.buffers[node.id()].constant == constant &&
-          containsAny(node, anchorOf(kernel).inner) && !containsAny(node, results)) {
-        point = point.with(node, b.keep(plain(node)));
-      }
-    });
-  }
-  return point;
-}
-
 Program reduceAcrossLanes(const Problem& problem, const Exprs& outer, const Exprs& inner,
                           const Schedule& schedule) {
   const Kernel& kernel = problem.kernel;
@@ -102,7 +86,13 @@ Program reduceAcrossLanes(const Problem& problem, const Exprs& outer, const Expr
   Point row = Point().at(outer, task * schedule.rows + i);
 
   const bool resident = problem.target.isGpu() && sizeOf(inner, problem.sizes) <= schedule.width;
-  Point wholeRow = resident ? keepLoads(b, kernel, row.at(inner, j)) : row;
+  Exprs alongRows;
+  for (const Expr& root : expressionsOf(kernel)) {
+    for (const Expr& read : collect(root, Op::Load)) {
+      if (containsAny(read, inner)) alongRows.push_back(read);
+    }
+  }
+  Point wholeRow = resident ? keepLoads(b, kernel, alongRows, row.at(inner, j)) : row;
   const auto alongRow = [&](const std::function<void(const Point&, const Expr& inside)>& body) {
     if (resident) return body(wholeRow, j < length);
     sweep(b, length, j, [&](const Expr& position, const Expr& inside) {

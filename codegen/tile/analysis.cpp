@@ -29,6 +29,32 @@ const Statements* bodyOf(const Statement& statement) {
   return nullptr;
 }
 
+Expr tileDefinedBy(const Statement& statement) {
+  if (const auto* assign = std::get_if<Assign>(&statement.kind())) return assign->tile;
+  if (const auto* reduce = std::get_if<ReduceTile>(&statement.kind())) return reduce->tile;
+  if (const auto* dot = std::get_if<Dot>(&statement.kind())) return dot->tile;
+  if (const auto* sum = std::get_if<SumAcrossCluster>(&statement.kind())) return sum->share;
+  return {};
+}
+
+const Stream* streamOf(const Program& program, const Expr& expr) {
+  for (const Stream& stream : program.streams) {
+    if (expr.op() == Op::Variable && expr.id() == stream.tile.id()) return &stream;
+  }
+  return nullptr;
+}
+
+Exprs windowOrigin(const Patches& patches, const Expr& row) {
+  Shape pixels = {patches.view.extents[0]};
+  for (const Window& window : patches.windows) pixels.push_back(window.output.extent());
+  Exprs position = unflatten(patches.firstPixel + row, pixels);
+  for (int index = 0; index < patches.windows.size(); ++index) {
+    const Window& window = patches.windows[index];
+    position[index + 1] = position[index + 1] * window.stride - window.padding;
+  }
+  return position;
+}
+
 const View* viewOf(const Stream& stream) {
   if (const auto* box = std::get_if<Box>(&stream.source)) return &box->view;
   if (const auto* patches = std::get_if<Patches>(&stream.source)) return &patches->view;
@@ -80,13 +106,10 @@ Expr elementOf(const Stream& stream) {
     return loadInside(box.view, stream.type, position);
   };
   const auto ofPatches = [&](const Patches& patches) {
-    Shape pixels = {patches.view.extents[0]};
-    for (const Window& window : patches.windows) pixels.push_back(window.output.extent());
-    Exprs position = unflatten(patches.firstPixel + row, pixels);
+    Exprs position = windowOrigin(patches, row);
     for (int index = 0; index < patches.windows.size(); ++index) {
-      const Window& window = patches.windows[index];
-      position[index + 1] = position[index + 1] * window.stride +
-                            patches.taps[index] * window.dilation - window.padding;
+      position[index + 1] =
+          position[index + 1] + patches.taps[index] * patches.windows[index].dilation;
     }
     position.push_back(patches.firstChannel + column);
     return loadInside(patches.view, stream.type, position);

@@ -9,6 +9,15 @@ namespace smalti::codegen {
 /// The statements nested in one, if it nests any.
 const Statements* bodyOf(const Statement& statement);
 
+/// The tile that a statement writes, if it writes one.
+Expr tileDefinedBy(const Statement& statement);
+
+/// The stream whose tile `expr` is, at any indices.
+const Stream* streamOf(const Program& program, const Expr& expr);
+
+/// The image and input position under the first tap, for the pixel of a tile's `row`.
+Exprs windowOrigin(const Patches& patches, const Expr& row);
+
 /// The view that a stream copies from, unless its tiles are computed.
 const View* viewOf(const Stream& stream);
 

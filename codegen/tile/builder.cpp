@@ -16,11 +16,13 @@ constexpr int firstTileId = 1000;
 /// Sums and products may wrap in 32 bits as long as the final result fits, but an index that is
 /// divided, compared, converted or used as an offset must fit itself. All are held to that.
 bool needsWideIndices(const Program& program, const SymbolValues& limits) {
+  // A bit is left spare, since a lowering may take an offset's constant term apart from the rest.
+  constexpr int64_t limit = int64_t{1} << 30;
   bool wide = false;
   const auto check = [&](const Expr& index) {
     if (wide || index.type() != ElementType::Index) return;
     const Bounds bounds = boundsWithin(index, limits);
-    wide = bounds.low < -INT32_MAX || bounds.high > INT32_MAX;
+    wide = bounds.low < -limit || bounds.high > limit;
   };
   const Exprs roots = expressionsOf(program);
   std::for_each(roots.begin(), roots.end(), check);
@@ -190,12 +192,8 @@ void Builder::dot(const Expr& tile, Expr left, Expr right, Expr depth, Expr accu
 
 void Builder::waitForDots(int pending) { statements_.emplace_back(WaitForDots{pending}); }
 
-Expr Builder::sumAcrossCluster(const Expr& whole) {
-  if (program_.crew.cluster == 1) return whole;
-  const Expr columns = arange(*whole.operand(1).extent().integer() / program_.crew.cluster);
-  Expr share = tile({whole.operand(0), columns}, whole.type());
+void Builder::sumAcrossCluster(const Expr& share, const Expr& whole) {
   statements_.emplace_back(SumAcrossCluster{share, whole});
-  return share;
 }
 
 Exprs Builder::tileAxesOf(const Expr& value) const {

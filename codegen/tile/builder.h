@@ -72,8 +72,7 @@ class Builder {
   void release(const Expr& stream);
   void dot(const Expr& tile, Expr left, Expr right, Expr depth, Expr accumulate);
   void waitForDots(int pending = 0);
-  /// Gives this block's share of the sum: a tile over `whole`'s rows and a new, shorter axis.
-  Expr sumAcrossCluster(const Expr& whole);
+  void sumAcrossCluster(const Expr& share, const Expr& whole);
   void inTurn(const std::function<void()>& body);
 
   /// The verified program, valid while no symbol exceeds its entry in `limits`.

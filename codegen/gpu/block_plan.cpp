@@ -1,0 +1,130 @@
+#include "codegen/gpu/block_plan.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "codegen/tile/analysis.h"
+#include "ops/error.h"
+#include "ops/expr_walk.h"
+
+namespace smalti::codegen {
+namespace {
+
+/// The period of the widest swizzle.
+constexpr int64_t stageAlignment = 1024;
+constexpr int barrierBytes = 8;
+
+int64_t lengthOf(const Expr& position) { return *position.extent().integer(); }
+
+int64_t paddedColumns(const Staging& staging) {
+  return staging.columns + bufferAlignment / bytesOf(staging.type);
+}
+
+StreamPlan planStream(const Stream& stream, const Program& program, const Target& target) {
+  StreamPlan plan{
+      {stream.type, lengthOf(stream.tile.operand(0)), lengthOf(stream.tile.operand(1))}};
+  if (!usesMatrixUnit(target, stream.type)) return plan;
+  plan.swizzleBytes = static_cast<int>(std::gcd(plan.columns * bytesOf(stream.type), 128));
+  SMALTI_CHECK(plan.swizzleBytes >= 32 && plan.rows % 8 == 0);
+  if (target.copyEngine == CopyEngine::None || !viewOf(stream)) {
+    // One stage is filled while a Dot may still be reading the other.
+    plan.stages = std::min(stream.depth, 2);
+    return plan;
+  }
+  plan.stages = stream.depth;
+  plan.copier = 0;
+  const int cluster = program.crew.cluster;
+  const bool sameInCluster = !contains(elementOf(stream), program.rank);
+  if (sameInCluster && std::holds_alternative<Box>(stream.source) &&
+      plan.rows % (8 * cluster) == 0) {
+    plan.sharers = cluster;
+  }
+  return plan;
+}
+
+int64_t exchangeBytesOf(const Statement& statement, const Program& program, const Target& target,
+                        const BlockPlan& plan) {
+  const Distribution& distribution = plan.distribution;
+  if (const auto* reduce = std::get_if<ReduceTile>(&statement.kind())) {
+    if (distribution.threadBitsOf(reduce->over) < target.warpThreads) return 0;
+    return distribution.countOf(reduce->tile.operands()) * lengthOf(distribution.thread) *
+           std::max(bytesOf(reduce->tile.type()), 4);
+  }
+  const auto* dot = std::get_if<Dot>(&statement.kind());
+  if (dot && !streamOf(program, dot->left) &&
+      !usesMatrixUnit(target, streamOf(program, dot->right)->type)) {
+    return stagingOfLeft(*dot, plan).stageBytes();
+  }
+  return 0;
+}
+
+}  // namespace
+
+int64_t Staging::stageBytes() const {
+  const int64_t bytes = rows * (swizzleBytes == 0 ? paddedColumns(*this) : columns) * bytesOf(type);
+  const int64_t unit = swizzleBytes == 0 ? bufferAlignment : swizzleBytes * 8;
+  return (bytes + unit - 1) / unit * unit;
+}
+
+Expr Staging::offsetOf(const Expr& row, const Expr& column) const {
+  if (swizzleBytes == 0) return row * paddedColumns(*this) + column;
+  return (column / panelColumns() * rows + row) * panelColumns() + column % panelColumns();
+}
+
+Staging stagingOfLeft(const Dot& dot, const BlockPlan& plan) {
+  return {dot.left.type(), lengthOf(dot.tile.operand(0)), lengthOf(dot.depth), 0, 1, plan.exchange};
+}
+
+BlockPlan planBlock(const Program& program, const Target& target) {
+  BlockPlan plan{distribute(program, target)};
+  const Crew& crew = program.crew;
+  const auto reserve = [&](int64_t bytes, int64_t alignment) {
+    const int64_t start = (plan.sharedBytes + alignment - 1) / alignment * alignment;
+    plan.sharedBytes = start + bytes;
+    return start;
+  };
+
+  for (const Stream& stream : program.streams) {
+    StreamPlan& staged = plan.streams.emplace_back(planStream(stream, program, target));
+    if (staged.copier >= 0) staged.copier = plan.copiers++;
+    SMALTI_CHECK(staged.copier >= 0 || crew.teams == 1);
+    staged.start = reserve(staged.stageBytes() * staged.stages, stageAlignment);
+  }
+
+  int64_t exchangeBytes = 0;
+  int64_t inboxBytes = 0;
+  Exprs products;
+  forEachStatement(program.body, [&](const Statement& statement) {
+    exchangeBytes = std::max(exchangeBytes, exchangeBytesOf(statement, program, target, plan));
+    if (const auto* sum = std::get_if<SumAcrossCluster>(&statement.kind())) {
+      SMALTI_CHECK(inboxBytes == 0 && !crew.persistent);
+      inboxBytes = lengthOf(sum->whole.operand(0)) * lengthOf(sum->share.operand(1)) *
+                   (crew.cluster - 1) * bytesOf(sum->whole.type());
+    }
+    const auto* dot = std::get_if<Dot>(&statement.kind());
+    if (dot && std::find(products.begin(), products.end(), dot->tile) == products.end()) {
+      products.push_back(dot->tile);
+      plan.accumulators += plan.distribution.countOf(dot->tile.operands());
+    }
+  });
+  SMALTI_CHECK(exchangeBytes == 0 || crew.teams == 1);
+  plan.exchange = reserve(exchangeBytes, bufferAlignment);
+  plan.clusterInbox = reserve(inboxBytes, bufferAlignment);
+  plan.clusterBarrier = inboxBytes > 0 ? reserve(barrierBytes, barrierBytes) : -1;
+  for (StreamPlan& staged : plan.streams) {
+    if (staged.copier >= 0)
+      staged.barriers = reserve(2 * staged.stages * barrierBytes, barrierBytes);
+  }
+  if (plan.sharedBytes > target.sharedBytes) {
+    unsupported("{} needs {} bytes of shared memory, and a block has {}", program.name,
+                plan.sharedBytes, target.sharedBytes);
+  }
+
+  plan.crewWarps = crew.warps * crew.teams;
+  SMALTI_CHECK(plan.copiers <= 4);
+  plan.movesRegisters = plan.copiers > 0 && plan.crewWarps >= 8 && plan.accumulators > 64;
+  plan.warps = plan.crewWarps + (plan.movesRegisters ? 4 : plan.copiers);
+  return plan;
+}
+
+}  // namespace smalti::codegen

@@ -1,0 +1,56 @@
+#pragma once
+
+// What a block is made of: its warps and their roles, and the use of its shared memory.
+
+#include "codegen/gpu/distribution.h"
+
+namespace smalti::codegen {
+
+/// A two-dimensional tile in shared memory, in one or more stages. With a swizzle it is stored as
+/// panels, each all the rows by `swizzleBytes`, as the copy engine and the matrix unit expect.
+/// Without, it is one panel whose rows are padded to fall in different banks.
+struct Staging {
+  ElementType type;
+  int64_t rows;
+  int64_t columns;
+  int swizzleBytes = 0;
+  int stages = 1;
+  int64_t start = 0;
+
+  int64_t panelColumns() const { return swizzleBytes / bytesOf(type); }
+  int64_t panelBytes() const { return rows * swizzleBytes; }
+  int64_t stageBytes() const;
+  /// In elements from the start of a stage, before the swizzle.
+  Expr offsetOf(const Expr& row, const Expr& column) const;
+};
+
+struct StreamPlan : Staging {
+  /// Which producer warp and tensor map copy it; none if the crew fills it itself.
+  int copier = -1;
+  /// The blocks of a cluster that each copy a share of the rows into all of their memories.
+  int sharers = 1;
+  /// Its barriers: one that says "full" for each stage, then one that says "empty".
+  int64_t barriers = 0;
+};
+
+struct BlockPlan {
+  Distribution distribution;
+  std::vector<StreamPlan> streams;
+  int copiers = 0;
+  int crewWarps = 0;  ///< Of all teams; the producer warps follow them
+  int warps = 0;
+  /// Whether the producers hand their registers to the crew, which needs a whole warpgroup of them.
+  bool movesRegisters = false;
+  int64_t accumulators = 0;  ///< Registers of each thread that Dots write
+  int64_t exchange = 0;      ///< Where threads pass values: reductions, and a Dot's left operand
+  int64_t clusterInbox = 0;
+  int64_t clusterBarrier = 0;
+  int64_t sharedBytes = 0;
+};
+
+BlockPlan planBlock(const Program& program, const Target& target);
+
+/// How a Dot without a matrix unit lays out a left operand that is not a stream.
+Staging stagingOfLeft(const Dot& dot, const BlockPlan& plan);
+
+}  // namespace smalti::codegen

@@ -1,0 +1,241 @@
+#include "codegen/gpu/crew.h"
+
+#include <algorithm>
+
+#include "codegen/gpu/evaluate.h"
+#include "codegen/gpu/plain_streams.h"
+#include "codegen/gpu/reduce.h"
+#include "codegen/nvidia/cluster_sum.h"
+#include "codegen/nvidia/tensor_copy.h"
+#include "codegen/nvidia/warpgroup_dot.h"
+#include "codegen/tile/analysis.h"
+#include "ops/expr_walk.h"
+
+namespace smalti::codegen {
+namespace {
+
+using ir::Value;
+
+/// Named barrier 0 is the whole block's, and each team has one after it; these follow.
+constexpr int firstTurnBarrier = 8;
+
+Value clusterCount(Thread& thread) {
+  return thread.f.divide(thread.ptx.blockCount(), thread.word(thread.program.crew.cluster));
+}
+
+Value taskCount(Thread& thread) {
+  return thread.f.convert(evaluate(thread, thread.program.task.extent()), thread.lane.type());
+}
+
+class CrewLowering {
+ public:
+  explicit CrewLowering(Thread& thread) : thread_(thread), f_(thread.f), program_(thread.program) {}
+
+  void run() {
+    // A loop over tasks must not wait each time round.
+    if (program_.crew.persistent) waitForPredecessor();
+    forEachTask(thread_, thread_.team, program_.crew.teams, [&](Value ordinal) {
+      ordinal_ = ordinal;
+      for (const Stream& stream : program_.streams) {
+        const Value steps = f_.convert(evaluate(thread_, stream.step.extent()), ordinal.type());
+        const Value before = f_.multiply(ordinal, steps);
+        cursors_.push_back({before, f_.allocate(before), f_.allocate(before)});
+      }
+      // Leading statements that read only constants overlap the kernel before.
+      const auto first = std::find_if(program_.body.begin(), program_.body.end(),
+                                      [&](const Statement& next) { return !isEarly(next); });
+      lower({program_.body.begin(), first});
+      if (!program_.crew.persistent) waitForPredecessor();
+      lower({first, program_.body.end()});
+    });
+  }
+
+ private:
+  /// How many of a stream's tiles the block had before this task, has taken, and has given back.
+  struct Cursor {
+    Value before, taken, released;
+  };
+
+  bool isEarly(const Statement& statement) const {
+    if (const auto* hint = std::get_if<Prefetch>(&statement.kind())) {
+      return program_.buffers[hint->buffer].constant;
+    }
+    bool early = std::holds_alternative<Assign>(statement.kind());
+    forEachNode(expressionsOf(statement), [&](const Expr& node) {
+      early &= node.op() != Op::Load || program_.buffers[node.id()].constant;
+    });
+    return early;
+  }
+
+  void waitForPredecessor() {
+    if (!thread_.target.dependentLaunch) return;
+    thread_.ptx.waitForPredecessor();
+    thread_.ptx.releaseSuccessor();
+  }
+
+  /// Runs of Stores and of Advances are lowered together.
+  void lower(std::span<const Statement> statements) {
+    while (!statements.empty()) {
+      const Statement& first = statements.front();
+      const auto end = std::find_if(statements.begin() + 1, statements.end(),
+                                    [&](const Statement& next) { return !joins(first, next); });
+      run_ = {statements.begin(), end};
+      std::visit([&](const auto& kind) { lower(kind); }, first.kind());
+      statements = {end, statements.end()};
+    }
+  }
+
+  bool joins(const Statement& first, const Statement& next) const {
+    if (first.index() != next.index()) return false;
+    return std::holds_alternative<Advance>(first.kind()) ||
+           (std::holds_alternative<Store>(first.kind()) && axesOf(first) == axesOf(next));
+  }
+
+  Exprs axesOf(const Statement& statement) const {
+    return tileAxesOf(program_, expressionsOf(statement));
+  }
+
+  void lower(const Assign& assign) {
+    thread_.write(assign.tile,
+                  evaluate(thread_, thread_.atElements(assign.value, assign.tile.operands())));
+  }
+
+  void lower(const Store&) {
+    const Exprs axes = axesOf(run_.front());
+    const Distribution& distribution = thread_.plan.distribution;
+    // Element by element, so that what the outputs share is not held for long.
+    std::vector<Write> writes(distribution.countOf(axes) * run_.size());
+    for (size_t output = 0; output < run_.size(); ++output) {
+      const auto& next = std::get<Store>(run_[output].kind());
+      const Exprs offsets = thread_.atElements(next.offset, axes);
+      const Exprs values = thread_.atElements(next.value, axes);
+      const Exprs masks = thread_.atElements(next.mask & distribution.ownerOf(axes), axes);
+      for (size_t element = 0; element < values.size(); ++element) {
+        writes[element * run_.size() + output] = {next.buffer, offsets[element], values[element],
+                                                  masks[element]};
+      }
+    }
+    std::erase_if(writes, [](const Write& write) { return isTrue(!write.mask); });
+    store(thread_, writes);
+  }
+
+  void lower(const ReduceTile& reduce) { lowerReduce(thread_, reduce); }
+
+  void lower(const Loop& loop) {
+    f_.loop(evaluate(thread_, loop.counter.extent()), [&](Value counter) {
+      thread_.bind(loop.counter, counter);
+      lower(loop.body);
+    });
+  }
+
+  void lower(const When& when) {
+    f_.ifThen(evaluate(thread_, when.condition), [&] { lower(when.body); });
+  }
+
+  void lower(const Prefetch& hint) {
+    const Memory& memory = thread_.memories[hint.buffer];
+    const Exprs offsets =
+        thread_.atElements(hint.offset * bytesOf(memory.type), tileAxesOf(program_, {hint.offset}));
+    for (const Value offset : evaluate(thread_, offsets)) {
+      thread_.ptx.prefetchGlobal(f_.advance(memory.base, offset));
+    }
+  }
+
+  Value take(Value counter) {
+    const Value count = f_.read(counter);
+    f_.write(counter, f_.add(count, thread_.word(1)));
+    return count;
+  }
+
+  void lower(const Advance&) {
+    std::vector<int> computed;
+    for (const Statement& statement : run_) {
+      const int stream = std::get<Advance>(statement.kind()).stream;
+      const StreamPlan& plan = thread_.plan.streams[stream];
+      const Value count = take(cursors_[stream].taken);
+      const Value stage = f_.remainder(count, thread_.word(plan.stages));
+      f_.write(thread_.memories[thread_.memoryOfStream(stream)].base,
+               f_.add(thread_.sharedAddress(plan.start),
+                      f_.multiply(stage, thread_.word(plan.stageBytes()))));
+      if (plan.copier >= 0) {
+        waitForTile(thread_, stream, count);
+      } else {
+        thread_.bind(program_.streams[stream].step, f_.subtract(count, cursors_[stream].before));
+        computed.push_back(stream);
+      }
+    }
+    if (!computed.empty()) fillStages(thread_, computed);
+  }
+
+  void lower(const Release& release) {
+    if (thread_.plan.streams[release.stream].copier < 0) return;
+    releaseTile(thread_, release.stream, take(cursors_[release.stream].released));
+  }
+
+  void lower(const Dot& dot) {
+    if (!usesMatrixUnit(thread_.target, streamOf(program_, dot.right)->type)) {
+      return lowerDotToMultiplyAdds(thread_, dot);
+    }
+    lowerDotToWarpgroups(thread_, dot);
+    running_.push_back(dot.tile);
+  }
+
+  void lower(const WaitForDots& wait) {
+    if (running_.empty()) return;
+    thread_.ptx.waitForMatrixGroups(wait.pending);
+    while (running_.size() > wait.pending) {
+      const Expr tile = running_.front();
+      running_.erase(running_.begin());
+      if (std::find(running_.begin(), running_.end(), tile) != running_.end()) continue;
+      thread_.write(tile, thread_.ptx.pin(thread_.read(tile)));
+    }
+  }
+
+  void lower(const SumAcrossCluster& sum) { lowerClusterSum(thread_, sum); }
+
+  void lower(const InTurn& turn) {
+    const int twoTeams = 2 * program_.crew.warps * thread_.target.warpThreads;
+    const auto barrierOf = [&](Value team) { return f_.add(team, thread_.word(firstTurnBarrier)); };
+    f_.ifThen(f_.notEqual(ordinal_, thread_.word(0)),
+              [&] { thread_.ptx.barrier(barrierOf(thread_.team), twoTeams); });
+    lower(turn.body);
+    const Value task = f_.convert(thread_.bindings.at(program_.task), ordinal_.type());
+    f_.ifThen(f_.less(f_.add(task, clusterCount(thread_)), taskCount(thread_)), [&] {
+      const Value next = f_.add(thread_.team, thread_.word(1));
+      thread_.ptx.arriveAtBarrier(barrierOf(f_.remainder(next, thread_.word(program_.crew.teams))),
+                                  twoTeams);
+    });
+  }
+
+  Thread& thread_;
+  ir::Function& f_;
+  const Program& program_;
+  Value ordinal_;
+  std::vector<Cursor> cursors_;
+  std::span<const Statement> run_;
+  /// The tiles of the Dots not yet waited for, oldest first.
+  Exprs running_;
+};
+
+}  // namespace
+
+void forEachTask(Thread& thread, Value first, int stride, const std::function<void(Value)>& body) {
+  ir::Function& f = thread.f;
+  const Value start = f.divide(thread.ptx.blockIndex(), thread.word(thread.program.crew.cluster));
+  if (!thread.program.crew.persistent) {
+    thread.bind(thread.program.task, start);
+    return body(thread.word(0));
+  }
+  const Value ordinal = f.allocate(first);
+  const auto task = [&] { return f.add(start, f.multiply(f.read(ordinal), clusterCount(thread))); };
+  f.loopWhile([&] { return f.less(task(), taskCount(thread)); },
+              [&] {
+                thread.bind(thread.program.task, task());
+                body(f.read(ordinal));
+                f.write(ordinal, f.add(f.read(ordinal), thread.word(stride)));
+              });
+}
+
+void lowerCrew(Thread& thread) { CrewLowering(thread).run(); }
+
+}  // namespace smalti::codegen

@@ -1,0 +1,154 @@
+#include "codegen/gpu/distribution.h"
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+
+#include "codegen/tile/analysis.h"
+#include "ops/error.h"
+#include "ops/index_algebra.h"
+
+namespace smalti::codegen {
+namespace {
+
+constexpr int threadId = -2;
+/// Sixteen bytes of a 16-bit type.
+constexpr int64_t longestRun = 8;
+
+int64_t lengthOf(const Expr& position) { return *position.extent().integer(); }
+
+/// `threads` threads, `stride` apart, take turns at runs of `run` positions.
+Spread inTurns(const Expr& thread, int64_t length, int64_t stride, int64_t threads, int64_t run) {
+  SMALTI_CHECK(length % (threads * run) == 0);
+  Spread spread{thread / stride % threads * run,
+                {},
+                static_cast<unsigned>((std::bit_ceil<uint64_t>(threads) - 1) * stride)};
+  for (int64_t start = 0; start < length; start += threads * run) {
+    for (int64_t next = 0; next < run; ++next) spread.offsets.push_back(start + next);
+  }
+  return spread;
+}
+
+/// Each warpgroup takes its own band of rows, in blocks of 64.
+Spread warpgroupRows(const Expr& thread, int64_t length) {
+  const int64_t band = length / (lengthOf(thread) / 128);
+  SMALTI_CHECK(lengthOf(thread) % 128 == 0 && band % 64 == 0);
+  Spread spread{thread / 128 * band + thread / 32 % 4 * 16 + thread / 4 % 8, {}, ~3U};
+  for (int64_t block = 0; block < band; block += 64) {
+    spread.offsets.insert(spread.offsets.end(), {block, block + 8});
+  }
+  return spread;
+}
+
+}  // namespace
+
+std::vector<Exprs> Distribution::elements(const Exprs& axes) const {
+  std::vector<Exprs> found = {{}};
+  for (const Expr& position : axes) {
+    const Spread& spread = spreads.at(position);
+    Exprs held;
+    for (const int64_t offset : spread.offsets) held.push_back(spread.first + offset);
+    std::vector<Exprs> longer;
+    for (const Exprs& prefix : found) {
+      for (const Expr& last : held) longer.emplace_back(prefix).push_back(last);
+    }
+    found = std::move(longer);
+  }
+  return found;
+}
+
+int64_t Distribution::countOf(const Exprs& axes) const {
+  int64_t count = 1;
+  for (const Expr& position : axes) count *= std::ssize(spreads.at(position).offsets);
+  return count;
+}
+
+int64_t Distribution::registerOf(const Exprs& axes, std::span<const Expr> positions) const {
+  int64_t index = 0;
+  for (int dimension = 0; dimension < axes.size(); ++dimension) {
+    const auto& [first, offsets, bits] = spreads.at(axes[dimension]);
+    const auto offset = (positions[dimension] - first).integer();
+    const auto found = std::find(offsets.begin(), offsets.end(), offset);
+    if (found == offsets.end()) {
+      internalError("a thread reads position {} of a tile, which another thread holds",
+                    toString(positions[dimension]));
+    }
+    index = index * std::ssize(offsets) + (found - offsets.begin());
+  }
+  return index;
+}
+
+unsigned Distribution::threadBitsOf(const Exprs& axes) const {
+  unsigned bits = 0;
+  for (const Expr& position : axes) {
+    const unsigned more = spreads.at(position).threadBits;
+    if ((bits & more) != 0) internalError("the tile axes {} cannot meet", toString(axes));
+    bits |= more;
+  }
+  return bits;
+}
+
+Expr Distribution::ownerOf(const Exprs& axes) const {
+  const unsigned used = threadBitsOf(axes);
+  Expr replica = 0;
+  for (int64_t bit = 1; bit < lengthOf(thread); bit *= 2) {
+    if ((used & bit) == 0) replica = replica + thread / bit % 2 * bit;
+  }
+  return equal(replica, 0);
+}
+
+void Distribution::spreadInRuns(const Exprs& axes) {
+  const int64_t length = lengthOf(axes.back());
+  const int64_t available = int64_t{1} << std::countr_zero<uint64_t>(lengthOf(thread));
+  // Four runs side by side fill whole sectors; the other axes have first call on further threads.
+  const int64_t reserved = std::gcd(length / std::gcd(length, longestRun), 4);
+  std::vector<int64_t> threads;
+  int64_t left = available / reserved;
+  for (const Expr& position : std::span(axes).first(axes.size() - 1)) {
+    left /= threads.emplace_back(std::gcd(lengthOf(position), left));
+  }
+  threads.push_back(std::gcd(length, left * reserved));
+  int64_t stride = 1;
+  for (size_t dimension = axes.size(); dimension-- > 0;) {
+    const bool last = dimension + 1 == axes.size();
+    const int64_t run = last ? std::gcd(length / threads.back(), longestRun) : 1;
+    spreads[axes[dimension]] =
+        inTurns(thread, lengthOf(axes[dimension]), stride, threads[dimension], run);
+    stride *= threads[dimension];
+  }
+}
+
+bool usesMatrixUnit(const Target& target, ElementType type) {
+  return target.matrixUnit != MatrixUnit::None && type != computeType(type);
+}
+
+Distribution distribute(const Program& program, const Target& target) {
+  const int threads = program.crew.warps * target.warpThreads;
+  Distribution result{axis(threadId, threads)};
+  for (const Exprs& shape : program.tileShapes) result.spreadInRuns(shape);
+
+  // Products decide the spread of their own axes.
+  const Expr& thread = result.thread;
+  forEachStatement(program.body, [&](const Statement& statement) {
+    if (const auto* dot = std::get_if<Dot>(&statement.kind())) {
+      const bool matrix = usesMatrixUnit(target, streamOf(program, dot->right)->type);
+      const auto across = [&](const Expr& columns) {
+        return matrix ? inTurns(thread, lengthOf(columns), 1, 4, 2)
+                      : inTurns(thread, lengthOf(columns), 1, 16, 1);
+      };
+      const Expr& rows = dot->tile.operand(0);
+      result.spreads[rows] = matrix ? warpgroupRows(thread, lengthOf(rows))
+                                    : inTurns(thread, lengthOf(rows), 16, threads / 16, 1);
+      result.spreads[dot->tile.operand(1)] = across(dot->tile.operand(1));
+      if (!streamOf(program, dot->left)) result.spreads[dot->depth] = across(dot->depth);
+    }
+    if (const auto* sum = std::get_if<SumAcrossCluster>(&statement.kind())) {
+      Spread share = result.spreads.at(sum->whole.operand(1));
+      share.offsets.resize(share.offsets.size() / program.crew.cluster);
+      result.spreads[sum->share.operand(1)] = std::move(share);
+    }
+  });
+  return result;
+}
+
+}  // namespace smalti::codegen

@@ -1,0 +1,51 @@
+#pragma once
+
+// Which thread holds which element of a tile.
+//
+// Each tile axis is spread on its own: a thread holds the positions `first + offset`, where
+// `first` is made of some bits of its index. A tile's layout is the product of its axes' spreads,
+// and is replicated over the bits that none of them uses. A 64x16 wgmma accumulator is
+//
+//   rows     first = thread / 32 * 16 + thread / 4 % 8    offsets 0, 8
+//   columns  first = thread % 4 * 2                       offsets 0, 1, 8, 9
+//
+// So a row's maximum is held by the four threads that hold the row, and broadcasting it back moves
+// no data. These are linear layouts in product form, which also allows extents like 192.
+
+#include <unordered_map>
+
+#include "codegen/target.h"
+#include "codegen/tile/program.h"
+
+namespace smalti::codegen {
+
+struct Spread {
+  Expr first = 0;
+  std::vector<int64_t> offsets;
+  unsigned threadBits = 0;
+};
+
+struct Distribution {
+  /// An Axis: a thread's index in its team.
+  Expr thread;
+  std::unordered_map<Expr, Spread> spreads;
+
+  /// The positions along `axes` of each element that a thread holds, in row-major order.
+  std::vector<Exprs> elements(const Exprs& axes) const;
+  int64_t countOf(const Exprs& axes) const;
+  /// Where in that order the element at `positions` is. The thread must hold it.
+  int64_t registerOf(const Exprs& axes, std::span<const Expr> positions) const;
+  unsigned threadBitsOf(const Exprs& axes) const;
+  /// True in one of each set of threads that hold the same elements.
+  Expr ownerOf(const Exprs& axes) const;
+
+  /// Spreads a tile so that each thread holds runs along the last axis.
+  void spreadInRuns(const Exprs& axes);
+};
+
+/// Whether a product of streams of `type` runs on the target's matrix unit.
+bool usesMatrixUnit(const Target& target, ElementType type);
+
+Distribution distribute(const Program& program, const Target& target);
+
+}  // namespace smalti::codegen

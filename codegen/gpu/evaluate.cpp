@@ -1,0 +1,240 @@
+#include "codegen/gpu/evaluate.h"
+
+#include <algorithm>
+#include <numeric>
+#include <tuple>
+#include <unordered_set>
+
+#include "codegen/llvm/operations.h"
+#include "codegen/llvm/storage.h"
+#include "ops/error.h"
+#include "ops/expr_walk.h"
+#include "ops/index_algebra.h"
+
+namespace smalti::codegen {
+namespace {
+
+struct Access {
+  int memory;
+  Expr offset;
+  Expr mask;
+};
+
+/// Accesses to consecutive elements from `base + start`, by their positions in some list.
+struct Vector {
+  int memory;
+  Expr base;
+  int64_t start;
+  Expr mask;
+  std::vector<int> members;
+};
+
+/// In the order of their first members.
+std::vector<Vector> mergeIntoVectors(const Thread& thread, const std::vector<Access>& accesses) {
+  struct Line {
+    Expr base;
+    std::map<int64_t, int> members;
+  };
+  std::map<std::tuple<int, const ExprNode*, const ExprNode*>, Line> lines;
+  for (int position = 0; position < accesses.size(); ++position) {
+    const auto& [memory, offset, mask] = accesses[position];
+    const int64_t start = constantTerm(offset);
+    const Expr base = offset - start;
+    Line& line = lines[{memory, &base.node(), &mask.node()}];
+    line.base = base;
+    line.members[start] = position;
+  }
+  std::vector<Vector> vectors;
+  for (const auto& [key, line] : lines) {
+    const int memory = std::get<0>(key);
+    const int64_t widest =
+        std::gcd(knownMultiple(line.base), bufferAlignment / bytesOf(thread.memories[memory].type));
+    for (auto next = line.members.begin(); next != line.members.end();) {
+      const int64_t start = next->first;
+      int64_t width = std::gcd(start, widest);
+      while (std::distance(next, line.members.lower_bound(start + width)) < width) width /= 2;
+      Vector& vector = vectors.emplace_back(memory, line.base, start, accesses[next->second].mask);
+      for (; vector.members.size() < width; ++next) vector.members.push_back(next->second);
+    }
+  }
+  std::sort(vectors.begin(), vectors.end(), [](const Vector& left, const Vector& right) {
+    return left.members[0] < right.members[0];
+  });
+  return vectors;
+}
+
+class Evaluator {
+ public:
+  Evaluator(Thread& thread, const Exprs& roots) : thread_(thread), f_(thread.f) {
+    std::vector<Access> accesses;
+    forEachNode(roots, [&](const Expr& node) {
+      if (node.op() != Op::Load) return;
+      loads_.push_back(node);
+      accesses.push_back({node.id(), node.operand(0), node.mask()});
+    });
+    vectors_ = mergeIntoVectors(thread, accesses);
+    loaded_.resize(vectors_.size());
+    for (int position = 0; position < vectors_.size(); ++position) {
+      const std::vector<int>& members = vectors_[position].members;
+      for (int lane = 0; lane < members.size(); ++lane)
+        places_[loads_[members[lane]]] = {position, lane};
+    }
+  }
+
+  ir::Value operator()(const Expr& node) {
+    if (const auto found = values_.find(node); found != values_.end()) return found->second;
+    const ir::Value value = emit(node);
+    return values_[node] = value;
+  }
+
+  /// Issues the loads that `roots` need, and gives the number of registers that they fill.
+  int64_t loadAhead(const Exprs& roots) {
+    int64_t bytes = 0;
+    forEachNode(roots, [&](const Expr& node) {
+      if (node.op() != Op::Load || loaded_[places_.at(node).first].defined()) return;
+      const ir::Type type = loadVector(places_.at(node).first).type();
+      bytes += std::max(type.lanes() * type.bits() / 8, 4);
+    });
+    return bytes / 4;
+  }
+
+  void storeVector(const Vector& vector, const Exprs& elements) {
+    const Memory& memory = thread_.memories[vector.memory];
+    // Pairs convert to 16 bits in one instruction.
+    ir::Values values;
+    for (const Expr& element : elements) values.push_back((*this)(element));
+    const ir::Value stored = ir::toStorage(f_, f_.gather(values), memory.type);
+    const ir::Value mask = (*this)(vector.mask);
+    const int bytes = bytesOf(memory.type);
+    if (!memory.shared) {
+      const auto [pointer, offset] = globalAddress(vector);
+      return thread_.ptx.storeGlobal(stored, pointer, offset, mask);
+    }
+    f_.ifThen(mask, [&, pointer = sharedPointer(vector)] {
+      f_.store(stored, pointer, bytes * stored.lanes());
+    });
+  }
+
+ private:
+  ir::Value emit(const Expr& node) {
+    switch (node.op()) {
+      case Op::Constant: return ir::emitConstant(f_.module(), node);
+      case Op::Symbol:
+      case Op::Axis:
+        if (!thread_.bindings.contains(node)) internalError("{} is not in scope", toString(node));
+        return thread_.bindings.at(node);
+      case Op::Variable: return f_.read(thread_.registerAt(node));
+      case Op::Load: {
+        const auto [position, lane] = places_.at(node);
+        return ir::fromStorage(f_, f_.extract(loadVector(position), lane),
+                               thread_.memories[node.id()].type);
+      }
+      default: break;
+    }
+    if (const auto function = hardwareFunctionOf(node, thread_.accuracy)) {
+      return thread_.ptx.approximate(function->name, (*this)(function->operand));
+    }
+    ir::Values operands;
+    for (const Expr& operand : node.operands()) operands.push_back((*this)(operand));
+    if (const Fault fault = ir::faultOf(node); fault != Fault::None) {
+      thread_.ptx.storeGlobal(thread_.word(static_cast<int>(fault)), thread_.faultWord, 0,
+                              ir::emitFaultCondition(f_, node, operands));
+    }
+    return ir::emitOperation(f_, node, std::move(operands));
+  }
+
+  /// A pointer, and a displacement that fits in the instruction.
+  std::pair<ir::Value, int64_t> globalAddress(const Vector& vector) {
+    const Memory& memory = thread_.memories[vector.memory];
+    const ir::Value base =
+        f_.convert((*this)(vector.base), f_.module().integer(64), ir::Sign::Signed);
+    const ir::Value pointer =
+        f_.advance(memory.base, f_.multiply(base, ir::constantLike(base, bytesOf(memory.type))));
+    const int64_t bytes = vector.start * bytesOf(memory.type);
+    if (std::abs(bytes) < INT32_MAX) return {pointer, bytes};
+    return {f_.advance(pointer, bytes), 0};
+  }
+
+  ir::Value sharedPointer(const Vector& vector) {
+    const Memory& memory = thread_.memories[vector.memory];
+    const int bytes = bytesOf(memory.type);
+    // The swizzle repeats every eight rows, so whole repeats stay out of it, as a displacement.
+    const int64_t period = std::max(memory.swizzleBytes * 8, 1);
+    const int64_t within = vector.start * bytes % period;
+    const ir::Value base = f_.convert((*this)(vector.base), f_.module().integer(32));
+    ir::Value offset = f_.add(f_.multiply(base, thread_.word(bytes)), thread_.word(within));
+    if (memory.swizzleBytes != 0) {
+      offset = f_.bitXor(offset, f_.bitAnd(f_.shiftRight(offset, thread_.word(3)),
+                                           thread_.word(memory.swizzleBytes - 16)));
+    }
+    return f_.advance(thread_.sharedPointer(f_.add(f_.read(memory.base), offset)),
+                      vector.start * bytes - within);
+  }
+
+  ir::Value loadVector(int position) {
+    if (loaded_[position].defined()) return loaded_[position];
+    const Vector& vector = vectors_[position];
+    const Memory& memory = thread_.memories[vector.memory];
+    const int lanes = static_cast<int>(vector.members.size());
+    const ir::Type type = ir::storageTypeOf(f_.module(), memory.type).withLanes(lanes);
+    if (memory.shared) {
+      return loaded_[position] = f_.load(type, sharedPointer(vector), lanes * bytesOf(memory.type));
+    }
+    const auto [pointer, offset] = globalAddress(vector);
+    const ir::Value mask = (*this)(vector.mask);
+    return loaded_[position] = thread_.ptx.loadGlobal(type, pointer, offset, mask, memory.constant);
+  }
+
+  Thread& thread_;
+  ir::Function& f_;
+  Exprs loads_;
+  std::vector<Vector> vectors_;
+  ir::Values loaded_;
+  std::unordered_map<Expr, std::pair<int, int>> places_;  ///< A load's vector and lane
+  std::unordered_map<Expr, ir::Value> values_;
+};
+
+}  // namespace
+
+ir::Values evaluate(Thread& thread, const Exprs& elements) {
+  Evaluator evaluator(thread, elements);
+  ir::Values values;
+  for (const Expr& element : elements) values.push_back(evaluator(element));
+  return values;
+}
+
+ir::Value evaluate(Thread& thread, const Expr& scalar) {
+  return evaluate(thread, Exprs{scalar})[0];
+}
+
+void store(Thread& thread, const std::vector<Write>& writes,
+           const std::function<void()>& beforeWriting) {
+  std::vector<Access> accesses;
+  Exprs roots;
+  for (const Write& write : writes) {
+    accesses.push_back({write.memory, write.offset, write.mask});
+    roots.insert(roots.end(), {write.offset, write.value, write.mask});
+  }
+  Evaluator evaluator(thread, roots);
+  const std::vector<Vector> vectors = mergeIntoVectors(thread, accesses);
+  const auto valuesOf = [&](const Vector& vector) {
+    Exprs values;
+    for (const int member : vector.members) values.push_back(writes[member].value);
+    return values;
+  };
+
+  // The assembler cannot lift a load above a store that may alias it, so we do.
+  const int64_t spareRegisters = thread.plan.accumulators > 128 ? 16 : 64;
+  std::vector<int64_t> filled;
+  int64_t inFlight = 0;
+  for (size_t next = 0; next < vectors.size(); ++next) {
+    while (filled.size() <= next || (filled.size() < vectors.size() && inFlight < spareRegisters)) {
+      inFlight += filled.emplace_back(evaluator.loadAhead(valuesOf(vectors[filled.size()])));
+    }
+    if (next == 0 && beforeWriting) beforeWriting();
+    evaluator.storeVector(vectors[next], valuesOf(vectors[next]));
+    inFlight -= filled[next];
+  }
+}
+
+}  // namespace smalti::codegen

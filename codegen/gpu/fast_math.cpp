@@ -1,0 +1,88 @@
+#include "codegen/gpu/fast_math.h"
+
+#include <cmath>
+#include <numbers>
+
+#include "codegen/llvm/expand_math.h"
+#include "ops/expr_walk.h"
+
+namespace smalti::codegen {
+namespace {
+
+Expr tanhOf(const Expr& x) { return apply(Op::Tanh, {x}); }
+
+/// x and c, such that `value` is x * c.
+std::pair<Expr, double> splitScale(const Expr& value) {
+  if (value.op() == Op::Negate) return {value.operand(0), -1};
+  if (value.op() == Op::Multiply && value.operand(1).real()) {
+    return {value.operand(0), *value.operand(1).real()};
+  }
+  return {value, 1};
+}
+
+Expr scaled(const Expr& value, double factor) {
+  const auto [x, scale] = splitScale(value);
+  return x * (scale * factor);
+}
+
+/// A minimax fit of atanh(erf(u)) on [0, 4], beyond which both saturate; it errs by under 4e-5.
+Expr erfByTanh(const Expr& u) {
+  const auto [x, scale] = splitScale(u);
+  const Expr square = minimum(x * x, 16 / (scale * scale));
+  const Expr high =
+      multiplyAdd(square, -0.00178647 * std::pow(scale, 5), 0.10408119 * std::pow(scale, 3));
+  return tanhOf(x * multiplyAdd(square, high, 1.12814338 * scale));
+}
+
+/// t, if `value` is 1 + exp2(t).
+Expr exponentOfLogistic(const Expr& value) {
+  for (int side = 0; side < 2 && value.op() == Op::Add; ++side) {
+    if (value.operand(side).real() == 1 && value.operand(1 - side).op() == Op::Exp2) {
+      return value.operand(1 - side).operand(0);
+    }
+  }
+  return {};
+}
+
+Expr quotient(const Expr& dividend, const Expr& divisor, Accuracy accuracy) {
+  const Expr exponent = exponentOfLogistic(divisor);
+  if (accuracy == Accuracy::Product && exponent.defined()) {
+    return dividend * multiplyAdd(tanhOf(scaled(exponent, -std::numbers::ln2 / 2)), 0.5, 0.5);
+  }
+  return dividend * (1.0 / divisor);
+}
+
+}  // namespace
+
+Accuracy accuracyOf(const Program& program) {
+  if (!program.narrowResults) return Accuracy::Full;
+  return program.streams.empty() ? Accuracy::Narrow : Accuracy::Product;
+}
+
+Expr lowerFunctions(const Expr& root, Accuracy accuracy) {
+  const Expr cheaper = rewrite(root, [&](const Expr& node) {
+    if (accuracy == Accuracy::Full || node.type() != ElementType::Float32) return node;
+    switch (node.op()) {
+      case Op::Exp: return apply(Op::Exp2, {scaled(node.operand(0), std::numbers::log2e)});
+      case Op::Divide: return quotient(node.operand(0), node.operand(1), accuracy);
+      case Op::Erf: return accuracy == Accuracy::Product ? erfByTanh(node.operand(0)) : node;
+      default: return node;
+    }
+  });
+  return ir::expandMath(
+      cheaper, [&](const Expr& node) { return hardwareFunctionOf(node, accuracy).has_value(); });
+}
+
+std::optional<HardwareFunction> hardwareFunctionOf(const Expr& node, Accuracy accuracy) {
+  if (node.type() != ElementType::Float32) return std::nullopt;
+  if (node.op() == Op::Exp2) return {{"ex2", node.operand(0)}};
+  if (node.op() == Op::Tanh && accuracy == Accuracy::Product) return {{"tanh", node.operand(0)}};
+  if (node.op() == Op::Divide && accuracy != Accuracy::Full && node.operand(0).real() == 1) {
+    const Expr& divisor = node.operand(1);
+    if (divisor.op() == Op::Sqrt) return {{"rsqrt", divisor.operand(0)}};
+    return {{"rcp", divisor}};
+  }
+  return std::nullopt;
+}
+
+}  // namespace smalti::codegen

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "codegen/tile/program.h"
+
+namespace smalti::codegen {
+
+/// How exact a program's Float32 functions must be.
+enum class Accuracy : uint8_t {
+  Full,
+  /// Results are rounded to 16 bits: the hardware's exponential and reciprocal will do.
+  Narrow,
+  /// So were the operands that they came from: the hardware's tanh, good to 2^-11, will too.
+  Product,
+};
+
+Accuracy accuracyOf(const Program& program);
+
+/// Rewrites functions into arithmetic and the nodes that `hardwareFunctionOf` names.
+Expr lowerFunctions(const Expr& root, Accuracy accuracy);
+
+struct HardwareFunction {
+  const char* name;
+  Expr operand;
+};
+
+std::optional<HardwareFunction> hardwareFunctionOf(const Expr& node, Accuracy accuracy);
+
+}  // namespace smalti::codegen

@@ -1,0 +1,136 @@
+#include "codegen/gpu/thread.h"
+
+#include "codegen/llvm/storage.h"
+#include "codegen/tile/analysis.h"
+#include "ops/error.h"
+#include "ops/expr_walk.h"
+
+namespace smalti::codegen {
+namespace {
+
+constexpr int tensorMapBytes = 128;
+
+ir::Types parametersOf(const Signature& signature, const BlockPlan& plan, ir::Module& module) {
+  ir::Types types(signature.buffers.size() + (signature.faults ? 1 : 0),
+                  module.pointer(Ptx::globalSpace));
+  types.insert(types.end(), signature.symbols.size(), module.integer(64));
+  types.insert(types.end(), plan.copiers, module.pointer());
+  return types;
+}
+
+}  // namespace
+
+Thread::Thread(const Program& program, const Target& target, const BlockPlan& plan,
+               ir::Module& module)
+    : program(program),
+      target(target),
+      plan(plan),
+      signature(signatureOf(program)),
+      accuracy(accuracyOf(program)),
+      f(module, program.name, parametersOf(signature, plan, module)),
+      ptx(f) {
+  for (const ProgramBuffer& buffer : program.buffers) {
+    if (std::holds_alternative<Scratch>(buffer.kind)) unsupported("a GPU has no scratch buffers");
+    memories.push_back({buffer.type, {}, false, buffer.constant});
+  }
+  int next = 0;
+  for (const int buffer : signature.buffers) memories[buffer].base = f.parameter(next++);
+  if (signature.faults) faultWord = f.parameter(next++);
+  for (const Expr& size : signature.symbols) bind(size, f.parameter(next++));
+  for (; tensorMaps.size() < plan.copiers; ++next) {
+    f.passByValue(next, tensorMapBytes, 64);
+    f.addParameterAttribute(next, "nvvm.grid_constant");
+    tensorMaps.push_back(f.parameter(next));
+  }
+
+  sharedBase = plan.sharedBytes == 0
+                   ? word(0)
+                   : f.castPointer(module.externalBytes("shared", Ptx::sharedSpace, 1024),
+                                   module.integer(32));
+  for (const StreamPlan& stream : plan.streams) {
+    memories.push_back(
+        {stream.type, f.allocate(sharedAddress(stream.start)), true, false, stream.swizzleBytes});
+  }
+  memories.push_back({ElementType::Float32, f.allocate(sharedAddress(plan.exchange)), true});
+
+  const ir::Value index = ptx.threadIndex();
+  const Crew& crew = program.crew;
+  lane = f.remainder(index, word(target.warpThreads));
+  warp = f.divide(index, word(target.warpThreads));
+  if (!program.streams.empty()) warp = ptx.uniform(warp);
+  team = crew.teams == 1 ? word(0) : f.divide(warp, word(crew.warps));
+  warpInTeam = crew.teams == 1 ? warp : f.remainder(warp, word(crew.warps));
+  rank = f.remainder(ptx.blockIndex(), word(crew.cluster));
+  bind(program.rank, rank);
+  bind(plan.distribution.thread,
+       crew.teams == 1 ? index : f.remainder(index, word(crew.warps * target.warpThreads)));
+
+  forEachStatement(program.body, [&](const Statement& statement) {
+    const Expr tile = tileDefinedBy(statement);
+    if (!tile.defined() || tiles_.contains(tile.id())) return;
+    Tile& made = tiles_[tile.id()] = {tile.operands()};
+    made.slots.resize(plan.distribution.countOf(made.axes));
+    for (ir::Value& slot : made.slots) slot = f.allocate(ir::computeTypeOf(module, tile.type()));
+  });
+}
+
+ir::Value Thread::word(int64_t value) const { return ir::constant(f.module().integer(32), value); }
+
+ir::Value Thread::sharedPointer(ir::Value address) {
+  return f.castPointer(address, f.module().pointer(Ptx::sharedSpace));
+}
+
+void Thread::bind(const Expr& position, ir::Value value) {
+  bindings[position] = f.convert(value, f.module().index());
+}
+
+void Thread::syncTeam() {
+  ptx.barrier(f.add(team, word(1)), program.crew.warps * target.warpThreads);
+}
+
+const ir::Values& Thread::registersOf(const Expr& tile) { return tiles_.at(tile.id()).slots; }
+
+ir::Value Thread::registerAt(const Expr& element) {
+  const Tile& tile = tiles_.at(element.id());
+  return tile.slots[plan.distribution.registerOf(tile.axes, element.indices())];
+}
+
+ir::Values Thread::read(const Expr& tile) {
+  ir::Values values;
+  for (const ir::Value slot : registersOf(tile)) values.push_back(f.read(slot));
+  return values;
+}
+
+void Thread::write(const Expr& tile, const ir::Values& values) {
+  const ir::Values& slots = registersOf(tile);
+  SMALTI_CHECK(slots.size() == values.size());
+  for (size_t position = 0; position < slots.size(); ++position) {
+    f.write(slots[position], values[position]);
+  }
+}
+
+Expr Thread::lowered(const Expr& value) const {
+  return rewrite(lowerFunctions(value, accuracy), [&](const Expr& node) {
+    const Stream* stream = streamOf(program, node);
+    if (!stream) return node;
+    const int position = static_cast<int>(stream - program.streams.data());
+    return load(memoryOfStream(position), stream->type,
+                {plan.streams[position].offsetOf(node.operand(0), node.operand(1))});
+  });
+}
+
+Exprs Thread::atElements(const Expr& value, const Exprs& axes,
+                         const Distribution& distribution) const {
+  const Expr plain = lowered(value);
+  Exprs found;
+  for (const Exprs& positions : distribution.elements(axes)) {
+    found.push_back(substitute(plain, axes, positions));
+  }
+  return found;
+}
+
+Exprs Thread::atElements(const Expr& value, const Exprs& axes) const {
+  return atElements(value, axes, plan.distribution);
+}
+
+}  // namespace smalti::codegen

@@ -1,0 +1,128 @@
+#include "codegen/nvidia/warpgroup_dot.h"
+
+#include "codegen/gpu/evaluate.h"
+#include "codegen/llvm/storage.h"
+#include "codegen/tile/analysis.h"
+
+namespace smalti::codegen {
+namespace {
+
+using ir::Value;
+using ir::Values;
+
+constexpr int blockRows = 64;
+constexpr int stepDepth = 16;
+
+/// A stream's current stage, as matrix descriptors address it.
+class SharedOperand {
+ public:
+  SharedOperand(Thread& thread, const Expr& tile, const Expr& depth, Value firstRow)
+      : thread_(thread), transposed_(tile.operand(0) == depth) {
+    const auto stream = streamOf(thread.program, tile) - thread.program.streams.data();
+    staging_ = thread.plan.streams[stream];
+    ir::Function& f = thread.f;
+    const Value address = f.add(f.read(thread.memories[thread.memoryOfStream(stream)].base),
+                                f.multiply(firstRow, thread.word(staging_.swizzleBytes)));
+    start_ = f.shiftRight(f.bitAnd(address, thread.word(0x3FFFF)), thread.word(4));
+  }
+
+  /// Whether the depth runs down the rows.
+  bool transposed() const { return transposed_; }
+
+  Value descriptor(int64_t row, int64_t depth) const {
+    const int64_t swizzle = staging_.swizzleBytes;
+    const int64_t bytes =
+        *(transposed_ ? staging_.offsetOf(depth, row) : staging_.offsetOf(row, depth)).integer() *
+        bytesOf(staging_.type);
+    const int64_t betweenPanels = transposed_ ? staging_.panelBytes() : 16;
+    const int64_t betweenEightRows = 8 * swizzle;
+    const int64_t mode = swizzle == 128 ? 1 : swizzle == 64 ? 2 : 3;
+    ir::Function& f = thread_.f;
+    const Value low = f.add(start_, thread_.word(bytes / 16 + (betweenPanels / 16 << 16)));
+    const Value high = thread_.word(betweenEightRows / 16 | mode << 30);
+    return f.bitcast(f.gather({low, high}), f.module().integer(64));
+  }
+
+ private:
+  Thread& thread_;
+  bool transposed_;
+  Staging staging_{};
+  Value start_;
+};
+
+/// A thread holds two rows of each block, one after the other; an instruction wants them
+/// interleaved in pairs of columns. This is the place in the first order of a register of the
+/// second.
+int64_t heldAt(int64_t block, int64_t fragment, int64_t rowLength) {
+  return (block * 2 + fragment / 2 % 2) * rowLength + fragment / 4 * 2 + fragment % 2;
+}
+
+/// An accumulator's layout, in pairs of 16-bit values, is that of a left operand in registers.
+Values packLeft(Thread& thread, const Dot& dot, ElementType type, int64_t blocks) {
+  ir::Function& f = thread.f;
+  const Values values =
+      evaluate(thread, thread.atElements(dot.left, {dot.tile.operand(0), dot.depth}));
+  const int64_t rowLength = std::ssize(values) / (2 * blocks);
+  Values packed;
+  for (int64_t block = 0; block < blocks; ++block) {
+    for (int64_t fragment = 0; fragment < 2 * rowLength; fragment += 2) {
+      const int64_t first = heldAt(block, fragment, rowLength);
+      const Value pair = ir::toStorage(f, f.gather({values[first], values[first + 1]}), type);
+      packed.push_back(f.bitcast(pair, f.module().integer(32)));
+    }
+  }
+  return thread.ptx.pin(packed);
+}
+
+}  // namespace
+
+void lowerDotToWarpgroups(Thread& thread, const Dot& dot) {
+  ir::Function& f = thread.f;
+  const Distribution& distribution = thread.plan.distribution;
+  const ElementType type = streamOf(thread.program, dot.right)->type;
+  const int64_t blocks = distribution.countOf({dot.tile.operand(0)}) / 2;
+  const int64_t rowLength = distribution.countOf({dot.tile.operand(1)});
+  const int64_t steps = *dot.depth.extent().integer() / stepDepth;
+
+  const SharedOperand right(thread, dot.right, dot.depth, thread.word(0));
+  std::optional<SharedOperand> sharedLeft;
+  Values registerLeft;
+  if (streamOf(thread.program, dot.left)) {
+    const Value group = thread.program.crew.warps == 4
+                            ? thread.word(0)
+                            : f.divide(thread.warpInTeam, thread.word(4));
+    sharedLeft.emplace(thread, dot.left, dot.depth,
+                       f.multiply(group, thread.word(blocks * blockRows)));
+  } else {
+    registerLeft = packLeft(thread, dot, type, blocks);
+  }
+
+  Values held = thread.read(dot.tile);
+  if (isTrue(!dot.accumulate)) {
+    held.assign(held.size(), ir::poison(held[0].type()));
+  } else {
+    held = thread.ptx.pin(held);
+  }
+  const Value accumulate = evaluate(thread, dot.accumulate);
+  thread.ptx.fenceMatrixRegisters();
+  for (int64_t step = 0; step < steps; ++step) {
+    for (int64_t block = 0; block < blocks; ++block) {
+      Values sums(2 * rowLength);
+      for (int next = 0; next < sums.size(); ++next)
+        sums[next] = held[heldAt(block, next, rowLength)];
+      const auto registers = registerLeft.begin() + (sharedLeft ? 0 : (block * steps + step) * 4);
+      const Values left = sharedLeft
+                              ? Values{sharedLeft->descriptor(block * blockRows, step * stepDepth)}
+                              : Values(registers, registers + 4);
+      sums = thread.ptx.multiplyMatrices(type, sums, left, right.descriptor(0, step * stepDepth),
+                                         step == 0 ? accumulate : ir::constantLike(accumulate, 1),
+                                         right.transposed());
+      for (int next = 0; next < sums.size(); ++next)
+        held[heldAt(block, next, rowLength)] = sums[next];
+    }
+  }
+  thread.ptx.commitMatrixGroup();
+  thread.write(dot.tile, held);
+}
+
+}  // namespace smalti::codegen

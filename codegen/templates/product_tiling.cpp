@@ -1,0 +1,176 @@
+// The tilings that a product may take, and the model that ranks them.
+
+#include <algorithm>
+
+#include "codegen/gpu/distribution.h"
+#include "codegen/templates/product.h"
+#include "ops/expr_walk.h"
+
+namespace smalti::codegen {
+namespace {
+
+/// How many tilings tuning tries.
+constexpr size_t shortList = 28;
+constexpr int mostStages = 12;
+
+/// A product at the sizes that it is tuned for.
+struct Sizes {
+  int64_t batch, rows, columns, steps, stepDepth;
+  bool fixedSteps;
+  double epilogueBytes;       ///< Read and written for each result
+  double epilogueOperations;  ///< For each result
+};
+
+Sizes sizesOf(const Problem& problem, const Product& product) {
+  const auto size = [&](const Exprs& axes) {
+    return std::max<int64_t>(sizeOf(axes, problem.sizes), 1);
+  };
+  const int64_t depth = stepDepthOf(problem, product);
+  Sizes sizes{size(product.batch),
+              size(product.rows),
+              size(product.columns),
+              size(product.taps) * divideUp(size(product.depth), depth),
+              depth,
+              (ops::product(extentsOf(product.depth)) * ops::product(extentsOf(product.taps)))
+                      .integer()
+                      .value_or(0) > 0};
+  Exprs values;
+  for (const Output& output : product.outputs) {
+    sizes.epilogueBytes += bytesOf(problem.kernel.buffers[output.buffer].type);
+    values.push_back(output.value);
+  }
+  forEachNode(values, [&](const Expr& node) {
+    if (node.op() == Op::Load && containsAny(node, product.rows)) {
+      sizes.epilogueBytes += bytesOf(problem.kernel.buffers[node.id()].type);
+    }
+    if (isFloat(node.type()) && node.op() >= Op::Add) {
+      sizes.epilogueOperations += node.op() >= Op::Sqrt ? 6 : 1;
+    }
+  });
+  return sizes;
+}
+
+int64_t tasksOf(const Sizes& sizes, const Tiling& tiling) {
+  return sizes.batch * divideUp(sizes.rows, tiling.rows * tiling.stack) *
+         divideUp(sizes.columns, tiling.columns);
+}
+
+/// In clock cycles of an H100.
+double estimate(const Target& target, const Sizes& sizes, const Tiling& tiling) {
+  const double rows = tiling.rows, columns = tiling.columns, depth = sizes.stepDepth;
+  const int64_t blocks = tasksOf(sizes, tiling) * tiling.split * tiling.stack;
+  const double active = std::min<int64_t>(blocks, target.processors);
+  const double waves = divideUp(blocks, target.processors);
+
+  const double multiply = rows / 64 * depth / 16 * std::max(columns / 2 + 4, 16 + columns / 4);
+  const double bandwidth = std::min(50.0, 5200 / active);
+  const double copy = (rows + columns / tiling.stack) * depth * 2 / bandwidth;
+  const double latency = 900.0 / tiling.stages;
+  const double main = sizes.steps / tiling.split * std::max({multiply, copy, latency, 100.0});
+
+  const double results = rows * columns / tiling.split;
+  const double epilogue =
+      300 + results * (sizes.epilogueBytes / 32 + (2 + sizes.epilogueOperations) / 100);
+  const double exchange = tiling.split > 1 ? 900 + rows * columns / 8 : 0;
+  if (tiling.teams == 1)
+    return waves * (main + epilogue + exchange + (tiling.persistent ? 0 : 200));
+  return (waves - 1) * std::max(main, (main + epilogue) / tiling.teams) + main + epilogue;
+}
+
+/// Gives a tiling as many stages as fit in `bytes` and are of use; false if too few fit.
+bool fitStages(Tiling& tiling, const Sizes& sizes, int64_t bytes) {
+  const int64_t stageBytes = (tiling.rows + tiling.columns) * sizes.stepDepth * 2;
+  const int64_t inbox = tiling.rows * tiling.columns * 4 / tiling.split * (tiling.split - 1);
+  const int64_t useful =
+      tiling.persistent || !sizes.fixedSteps ? mostStages : sizes.steps / tiling.split;
+  const int64_t fitting = (bytes - inbox - 2048) / stageBytes;
+  tiling.stages = static_cast<int>(std::min({fitting, useful, int64_t{mostStages}}));
+  return tiling.stages >= std::min<int64_t>(useful, 3);
+}
+
+bool suits(const Sizes& sizes, const Tiling& tiling) {
+  return (tiling.rows == 64 || tiling.rows < sizes.rows + 64) &&
+         tiling.columns < roundUp(sizes.columns, 32) + 32;
+}
+
+/// One tile for each block: small products, whose time is latency.
+void addSingleWave(const Target& target, const Sizes& sizes, std::vector<Tiling>& found) {
+  for (const int64_t rows : {64, 128}) {
+    for (const int64_t columns : {16, 32, 48, 64, 96, 128, 192, 256}) {
+      for (const int split : {1, 2, 3, 4, 6, 8}) {
+        Tiling tiling{rows, columns, static_cast<int>(rows / 16), 1, false, split};
+        const bool divides = sizes.fixedSteps && sizes.steps % split == 0 &&
+                             columns % (8 * split) == 0 && split <= target.largestCluster;
+        const int64_t most = (split > 1 ? 1 : 2) * target.processors;
+        if ((split > 1 && !divides) || tasksOf(sizes, tiling) * split > most) continue;
+        // With half the shared memory, the next kernel can start beside this one.
+        if (suits(sizes, tiling) && (fitStages(tiling, sizes, target.sharedBytes / 2) ||
+                                     fitStages(tiling, sizes, target.sharedBytes))) {
+          found.push_back(tiling);
+        }
+      }
+    }
+  }
+}
+
+void addPersistent(const Target& target, const Sizes& sizes, std::vector<Tiling>& found) {
+  // With one team the matrix unit idles during the epilogue; with more, tiles must be smaller.
+  constexpr Tiling shapes[] = {
+      {128, 256, 8, 1},  {128, 192, 8, 1}, {256, 128, 8, 1}, {256, 160, 8, 1}, {256, 96, 8, 1},
+      {192, 128, 12, 1}, {128, 192, 4, 2}, {128, 160, 4, 2}, {128, 128, 4, 2}, {128, 96, 4, 2},
+      {128, 64, 4, 2},   {64, 256, 4, 2},  {64, 128, 4, 2},  {256, 64, 4, 2},  {256, 32, 4, 2},
+      {128, 96, 4, 3},   {128, 64, 4, 3},  {64, 128, 4, 3},  {128, 32, 4, 3},  {64, 64, 4, 3}};
+  for (Tiling tiling : shapes) {
+    tiling.persistent = true;
+    if (!suits(sizes, tiling) || !fitStages(tiling, sizes, target.sharedBytes)) continue;
+    if (tasksOf(sizes, tiling) <= target.processors && !found.empty()) continue;
+    found.push_back(tiling);
+    tiling.stack = 2;
+    if (sizes.steps >= 8 && target.largestCluster >= 2) found.push_back(tiling);
+  }
+}
+
+}  // namespace
+
+int64_t stepDepthOf(const Problem& problem, const Product& product) {
+  if (!usesMatrixUnit(problem.target, problem.kernel.operandType)) return 16;
+  const int64_t depth = ops::product(extentsOf(product.depth)).integer().value_or(64);
+  // Deep steps are more efficient, unless they are mostly padding.
+  if (depth <= 16) return 16;
+  return roundUp(depth, 64) * 4 <= roundUp(depth, 32) * 5 ? 64 : 32;
+}
+
+std::vector<Tiling> tilingsOf(const Problem& problem, const Product& product, Feed feed) {
+  const Target& target = problem.target;
+  const Sizes sizes = sizesOf(problem, product);
+  std::vector<Tiling> found;
+  if (!usesMatrixUnit(target, problem.kernel.operandType)) {
+    const bool wide = bytesOf(problem.kernel.operandType) > 4;
+    for (const Tiling& tiling : {Tiling{128, 128, 8}, Tiling{64, 64, 4}, Tiling{16, 32, 4}}) {
+      const bool fills = tasksOf(sizes, tiling) >= target.processors && suits(sizes, tiling);
+      if (tiling.rows == 16 || (fills && !(wide && tiling.rows == 128))) found.push_back(tiling);
+    }
+    return found;
+  }
+  if (feed == Feed::Computed || target.copyEngine == CopyEngine::None) {
+    const int64_t columns = std::min<int64_t>(roundUp(sizes.columns, 32), 128);
+    return {{.rows = 64, .columns = columns, .stages = 2},
+            {.rows = 128, .columns = columns, .warps = 8, .stages = 2}};
+  }
+  addSingleWave(target, sizes, found);
+  addPersistent(target, sizes, found);
+  if (feed == Feed::Scaled) {
+    // The left operand needs registers too.
+    std::erase_if(found, [](const Tiling& tiling) {
+      return tiling.rows * (tiling.columns + 64) / tiling.warps > (tiling.teams == 3 ? 3072 : 5120);
+    });
+  }
+  if (found.empty()) found.push_back({.rows = 64, .columns = 32, .stages = 4});
+  std::stable_sort(found.begin(), found.end(), [&](const Tiling& left, const Tiling& right) {
+    return estimate(target, sizes, left) < estimate(target, sizes, right);
+  });
+  found.resize(std::min(found.size(), shortList));
+  return found;
+}
+
+}  // namespace smalti::codegen
