@@ -29,6 +29,7 @@ std::vector<std::string> runPasses(Graph& graph, const Arithmetic& arithmetic, R
       // which the planner turns into stores of the kernel that computes the original.
       {"isolateOutputs", isolateOutputs},
       {"chooseLayouts", chooseLayouts},
+      {"widenChannels", [&](Graph& it) { widenChannels(it, arithmetic); }},
       {"narrowStorage", [&](Graph& it) { narrowStorage(it, arithmetic); }},
       {"stageOperands", [&](Graph& it) { stageOperands(it, arithmetic); }},
   };

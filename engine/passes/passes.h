@@ -67,6 +67,10 @@ void isolateOutputs(Graph& graph);
 /// Sets Value::layout: what the products want, and elsewhere what a value's largest operand has.
 void chooseLayouts(Graph& graph);
 
+/// Rewrites a Conv whose channels are too few for a matrix unit, as an image's are, into one over
+/// a rearranged copy of its input.
+void widenChannels(Graph& graph, const Arithmetic& arithmetic);
+
 /// Stores the Float32 values downstream of a product in the type of its operands.
 void narrowStorage(Graph& graph, const Arithmetic& arithmetic);
 
