@@ -39,3 +39,6 @@ target_link_libraries(smalti_onnx PUBLIC protobuf::libprotobuf-lite)
 set(onnx_schemas ${onnx_sources})
 list(FILTER onnx_schemas INCLUDE REGEX "/(defs|old|convert)\\.cc$")
 set_source_files_properties(${onnx_schemas} PROPERTIES COMPILE_OPTIONS -O0)
+# Without its strings this file omits two that the schemas still refer to.
+set_source_files_properties(${SMALTI_ONNX_DIR}/defs/doc_strings.cc
+  PROPERTIES COMPILE_OPTIONS -U__ONNX_NO_DOC_STRINGS)
