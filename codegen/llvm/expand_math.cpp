@@ -68,6 +68,13 @@ Expr saturatingRatio(const Expr& x, double limit, const Coefficients& p, const C
   return clamp(where(square > limit * limit, x, ratio), -1, 1);
 }
 
+/// For r within ln 2 / 2 of zero.
+Expr exponentialNearZero(const Expr& r) {
+  if (!Format(r).single) return polynomial(r, series(14, [](int k) { return 1.0 / k; }));
+  // This and the other Float32 tables are fitted for the least relative error.
+  return polynomial(r, {1, 0.999999702, 0.499991477, 0.166676372, 0.0418981202, 0.00829029363});
+}
+
 /// e^x, or 2^x. With x = n ln 2 + r, that is 2^n e^r.
 Expr exponential(const Expr& value, bool baseTwo = false) {
   const Format format(value);
@@ -80,14 +87,10 @@ Expr exponential(const Expr& value, bool baseTwo = false) {
   const Expr r = baseTwo ? (x - n) * std::numbers::ln2
                          : multiplyAdd(n, format.real(-format.ln2Low),
                                        multiplyAdd(n, format.real(-format.ln2High), x));
-  // This and the other Float32 tables are fitted for the least relative error.
-  const Coefficients fitted{1, 0.999999702, 0.499991477, 0.166676372, 0.0418981202, 0.00829029363};
-  const Expr near =
-      polynomial(r, format.single ? fitted : series(14, [](int k) { return 1.0 / k; }));
   // 2^n comes as two factors, since it may be out of range when the result is not.
   const Expr exponents = format.bitsOf(rounded);
   const Expr first = format.right(exponents, 1);
-  return near * format.fromBits(format.left(first, format.fractionBits)) *
+  return exponentialNearZero(r) * format.fromBits(format.left(first, format.fractionBits)) *
          format.fromBits(format.left(exponents - first, format.fractionBits));
 }
 
@@ -164,7 +167,8 @@ Reduced reduceAngle(const Expr& value) {
       fraction = sum - nearest(sum);
     }
   }
-  const Expr angle = cast((single ? fraction : fraction + lost) * (std::numbers::pi / 2), value.type());
+  const Expr angle =
+      cast((single ? fraction : fraction + lost) * (std::numbers::pi / 2), value.type());
   return {cast(quadrant, value.type()), where(absolute(value) < 0.75, value, angle)};
 }
 
@@ -259,6 +263,16 @@ Expr power(const Expr& x, const Expr& y) {
 }
 
 }  // namespace
+
+Expr softmaxWeight(const Expr& difference) {
+  const Format format(difference);
+  const Expr x = maximum(difference, -format.bias * std::numbers::ln2);
+  const Expr rounder = format.real(format.rounder + format.bias);
+  const Expr rounded = multiplyAdd(x, format.real(std::numbers::log2e), rounder);
+  const Expr r = multiplyAdd(rounded - rounder, format.real(-std::numbers::ln2), x);
+  return exponentialNearZero(r) *
+         format.fromBits(format.left(format.bitsOf(rounded), format.fractionBits));
+}
 
 bool isMathFunction(Op op) { return op == Op::Power || (op >= Op::Exp && op <= Op::Erf); }
 

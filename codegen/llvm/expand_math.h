@@ -20,4 +20,8 @@ ops::Expr expandMathNode(const ops::Expr& node);
 /// Expands every node of `root`, except those that the target says it will `keep`.
 ops::Expr expandMath(const ops::Expr& root, const std::function<bool(const ops::Expr&)>& keep = {});
 
+/// e^difference, for a score less the largest score, in two thirds of the operations. Its error
+/// grows with the difference as that subtraction's own does, and a subnormal result may be zero.
+ops::Expr softmaxWeight(const ops::Expr& difference);
+
 }  // namespace smalti::codegen::ir

@@ -8,6 +8,7 @@
 
 #include "codegen/cpu/templates.h"
 #include "codegen/cpu/templates/parts.h"
+#include "codegen/llvm/expand_math.h"
 #include "codegen/templates/traversal.h"
 #include "ops/error.h"
 #include "ops/expr_walk.h"
@@ -18,7 +19,7 @@ namespace {
 
 constexpr int64_t mostKeysInBlock = 256;
 /// An exponential and the passes round it, for one vector of scores.
-constexpr double cyclesPerSoftmaxVector = 10;
+constexpr double cyclesPerSoftmaxVector = 8;
 
 class BlockedAttention {
  public:
@@ -38,6 +39,10 @@ class BlockedAttention {
         queryPitch_(pitchFor(problem.target, type_, size(depth_))),
         scorePitch_(pitchFor(problem.target, type_, keyBlock_)),
         totalPitch_(roundUp(size(features_), tile_.columns)),
+        keysAdjacent_(runsAlong(problem, attention_.keys, {attention_.key}, {attention_.depth})),
+        // A copy pays only if it is read several times, which in a decoder's step it is not.
+        stagesKeys_(size(queries_) > 1 || keysAdjacent_),
+        stagesValues_(size(queries_) > tile_.rows),
         b_(problem.kernel, fmt::format("attention_{}x{}", tile_.rows, tile_.columns)) {}
 
   Program write() {
@@ -60,7 +65,8 @@ class BlockedAttention {
     start(rowTiles * tile_.rows);
     b_.loop(size(keys_) <= keyBlock_ ? 1 : ceilDivide(keys_, keyBlock_), [&](const Expr& step) {
       const Share keys = size(keys_) <= keyBlock_ ? Share(0, keys_) : Share(keys_, keyBlock_, step);
-      stageKeysAndValues(keys);
+      if (stagesKeys_) stageKeys(keys);
+      if (stagesValues_) stageValues(keys);
       b_.loop(rowTiles, [&](const Expr& rowTile) {
         score(rowTile * tile_.rows, keys);
         weigh(rowTile * tile_.rows, keys);
@@ -113,87 +119,123 @@ class BlockedAttention {
     });
   }
 
-  /// Keys lie in panels of [depth][tile columns], and values in panels of [key][tile columns].
-  void stageKeysAndValues(const Share& keys) {
-    const int64_t width = tile_.columns;
-    const Expr panels = ceilDivide(keys.count, width);
-    const bool keysAdjacent =
-        runsAlong(problem_, attention_.keys, {attention_.key}, {attention_.depth});
-    b_.loop(panels, [&](const Expr& panel) {
+  Point keyAt(const Point& point, const Share& keys, const Expr& key) const {
+    return inTiles(point, {attention_.key}, keys.first + key, tile_.columns);
+  }
+
+  Expr valueAt(const Expr& key, const Expr& feature) const {
+    const Point point = head_.with(attention_.key, key);
+    return orZero(inTiles(point, {attention_.feature}, feature, tile_.columns), attention_.values);
+  }
+
+  /// As panels of [depth][tile columns].
+  void stageKeys(const Share& keys) {
+    b_.loop(ceilDivide(keys.count, tile_.columns), [&](const Expr& panel) {
       stage(
-          b_, problem_.target, stagedKeys_, width, depth_, keysAdjacent,
-          [&](const Expr& j, const Expr& d) { return (panel * depth_ + d) * width + j; },
+          b_, problem_.target, stagedKeys_, tile_.columns, depth_, keysAdjacent_,
+          [&](const Expr& j, const Expr& d) { return (panel * depth_ + d) * tile_.columns + j; },
           [&](const Expr& j, const Expr& d) {
-            return orZero(keyAt(head_, keys, panel * width + j).with(attention_.depth, d),
-                          attention_.keys);
+            const Point point = keyAt(head_, keys, panel * tile_.columns + j);
+            return orZero(point.with(attention_.depth, d), attention_.keys);
           });
     });
+  }
+
+  /// As panels of [key][tile columns].
+  void stageValues(const Share& keys) {
+    const int64_t width = tile_.columns;
     b_.loop(ceilDivide(features_, width), [&](const Expr& panel) {
       stage(
           b_, problem_.target, stagedValues_, keys.count, width,
           runsAlong(problem_, attention_.values, {attention_.key}, {attention_.feature}),
           [&](const Expr& key, const Expr& j) { return (panel * keyBlock_ + key) * width + j; },
           [&](const Expr& key, const Expr& j) {
-            const Point point = head_.with(attention_.key, keys.first + key);
-            return orZero(inTiles(point, {attention_.feature}, panel * width + j, width),
-                          attention_.values);
+            return valueAt(keys.first + key, panel * width + j);
           });
     });
   }
 
-  Point keyAt(const Point& point, const Share& keys, const Expr& key) const {
-    return inTiles(point, {attention_.key}, keys.first + key, tile_.columns);
+  /// Puts one query's products in its row of scores, with vectors along the depth.
+  void multiplyInPlace(const Share& keys) {
+    const Expr lane = b_.arange(tile_.columns);
+    b_.loop(keys.count, [&](const Expr& key) {
+      const Expr sums = b_.tile({lane}, type_);
+      b_.assign(sums, 0);
+      sweep(b_, depth_, lane, [&](const Expr& d, const Expr& inside) {
+        Point point = head_.with(attention_.key, keys.first + key).with(attention_.depth, d);
+        point.valid = inside;
+        b_.assign(sums, multiplyAdd(b_.load(stagedQueries_, d, inside),
+                                    orZero(point, attention_.keys), sums));
+      });
+      b_.store(scores_, key, b_.reduce(Combiner::Sum, sums, {lane}));
+    });
   }
 
   void score(const Expr& firstRow, const Share& keys) {
+    if (!stagesKeys_) multiplyInPlace(keys);
     const auto [i, j] = b_.arange(tile_.rows, tile_.columns);
     b_.loop(ceilDivide(keys.count, tile_.columns), [&](const Expr& panel) {
+      const Expr key = panel * tile_.columns + j;
       const Expr products = b_.tile({i, j}, type_);
-      b_.assign(products, number(0));
+      b_.assign(products, stagesKeys_ ? 0 : b_.load(scores_, key));
       accumulate(
-          b_, products, depth_,
+          b_, products, stagesKeys_ ? depth_ : 0,
           [&](const Expr& d) { return b_.load(stagedQueries_, (firstRow + i) * queryPitch_ + d); },
           [&](const Expr& d) {
             return b_.load(stagedKeys_, (panel * depth_ + d) * tile_.columns + j);
           });
-      const Expr key = panel * tile_.columns + j;
       const Point point =
           keyAt(queryAt(firstRow + i), keys, key).with(attention_.product, products);
-      b_.store(scores_, i * scorePitch_ + key,
-               where(point.valid, point(attention_.score), number(-INFINITY)));
+      const auto storeScores = [&](const Expr& valid) {
+        Point masked = point;
+        masked.valid = valid;
+        b_.store(scores_, i * scorePitch_ + key,
+                 where(valid, masked(attention_.score), number(-INFINITY)));
+      };
+      const Expr whole =
+          isTrue(point.valid) ? point.valid : (panel + 1) * tile_.columns <= keys.count;
+      b_.when(whole, [&] { storeScores(boolean(true)); });
+      b_.when(!whole, [&] { storeScores(point.valid); });
     });
   }
 
   void weigh(const Expr& firstRow, const Share& keys) {
     const auto [i, lane] = b_.arange(tile_.rows, lanes_);
     const Expr row = firstRow + i;
-    const Expr vectors = ceilDivide(keys.count, lanes_);
-    const auto place = [&](const Expr& vector) { return i * scorePitch_ + vector * lanes_ + lane; };
 
     // The peak may ignore a NaN, which reaches the sum anyway.
     const Expr before = b_.keep(b_.load(peaks_, row));
     const Expr peaks = b_.tile({i, lane}, before);
-    b_.loop(vectors, [&](const Expr& vector) {
-      const Expr score = b_.load(scores_, place(vector));
+    b_.loop(ceilDivide(keys.count, lanes_), [&](const Expr& vector) {
+      const Expr score = b_.load(scores_, i * scorePitch_ + vector * lanes_ + lane);
       b_.assign(peaks, where(score > peaks, score, peaks));
     });
     const Expr peak = b_.reduce(Combiner::Maximum, peaks, {lane});
     b_.store(peaks_, row, peak);
 
     // While a row has only minus infinity, its weights are zero.
-    const Expr shift = b_.keep(where(equal(peak, -INFINITY), number(0), peak));
-    b_.store(rescales_, i, before - shift);
+    const auto shiftFor = [&](const Expr& top) {
+      return where(equal(top, -INFINITY), number(0), top);
+    };
+    b_.store(rescales_, i, before - shiftFor(peak));
     const Expr across = b_.arange(tile_.rows);
-    b_.store(rescales_, across, apply(Op::Exp, {b_.load(rescales_, across)}));
+    b_.store(rescales_, across, ir::softmaxWeight(b_.load(rescales_, across)));
 
-    const Expr sumPlace = row * lanes_ + lane;
-    const Expr sums = b_.tile({i, lane}, b_.load(weightSums_, sumPlace) * b_.load(rescales_, i));
-    b_.loop(vectors, [&](const Expr& vector) {
-      const Expr weights = b_.keep(apply(Op::Exp, {b_.load(scores_, place(vector)) - shift}));
-      b_.store(scores_, place(vector), weights);
-      b_.assign(sums, sums + weights);
+    // A row at a time leaves registers for the exponential's constants.
+    b_.loop(tile_.rows, [&](const Expr& r) {
+      const Expr shift = b_.keep(shiftFor(b_.load(peaks_, firstRow + r)));
+      const Expr sumPlace = (firstRow + r) * lanes_ + lane;
+      const Expr sums = b_.keep(b_.load(weightSums_, sumPlace) * b_.load(rescales_, r));
+      b_.loop(ceilDivide(keys.count, tile_.columns), [&](const Expr& panel) {
+        for (int64_t first = 0; first < tile_.columns; first += lanes_) {
+          const Expr place = r * scorePitch_ + panel * tile_.columns + first + lane;
+          const Expr weights = b_.keep(ir::softmaxWeight(b_.load(scores_, place) - shift));
+          b_.store(scores_, place, weights);
+          b_.assign(sums, sums + weights);
+        }
+      });
+      b_.store(weightSums_, sumPlace, sums);
     });
-    b_.store(weightSums_, sumPlace, sums);
   }
 
   void addValues(const Expr& firstRow, const Share& keys) {
@@ -205,6 +247,7 @@ class BlockedAttention {
           b_, totals, keys.count,
           [&](const Expr& key) { return b_.load(scores_, i * scorePitch_ + key); },
           [&](const Expr& key) {
+            if (!stagesValues_) return valueAt(keys.first + key, panel * tile_.columns + j);
             return b_.load(stagedValues_, (panel * keyBlock_ + key) * tile_.columns + j);
           });
       b_.store(totals_, place, totals);
@@ -238,6 +281,9 @@ class BlockedAttention {
   int64_t queryPitch_;
   int64_t scorePitch_;
   int64_t totalPitch_;
+  bool keysAdjacent_;
+  bool stagesKeys_;
+  bool stagesValues_;
   Builder b_;
 
   Point head_;

@@ -17,6 +17,8 @@ namespace {
 
 /// A block of rows has at least this many tiles, however deep they are, to amortise each panel.
 constexpr int64_t fewestRowTiles = 4;
+/// Deeper sums are made in parts, since rounding errors grow with the length of a sum.
+constexpr int64_t longestSum = 4096;
 
 /// Orders each list of axes as memory does, so that flattening it leaves a plain stride.
 Contract inMemoryOrder(const Problem& problem, Contract contract) {
@@ -67,6 +69,9 @@ class Matmul {
 
     const Plane left = leftOperand(matrix, rowTiles, block.rows, i);
     const int right = packsRight_ ? packRight() : b_.scratch(type_, deepest_ * tile_.columns);
+    const bool readsRightInPlace =
+        !packsRight_ && block.rows == 1 &&
+        runsAlong(problem_, contract_.right, contract_.columns, contract_.depth);
     const Expr panelSize = depth_ * tile_.columns;
     const auto multiply = [&](const Expr& rowTile, const Expr& localPanel) {
       const Expr panel = panels.first + localPanel;
@@ -79,20 +84,36 @@ class Matmul {
               : Lookahead();
       const Expr sums = b_.tile({i, j}, type_);
       b_.assign(sums, columns(contract_.bias));
-      accumulate(
-          b_, sums, depth_, [&](const Expr& k) { return left(rowTile, k); },
-          [&](const Expr& k) { return b_.load(right, start + k * tile_.columns + j); }, lookahead);
+      const Line rightAt = [&](const Expr& k) {
+        if (readsRightInPlace) return rightElement(matrix, panel, k, j);
+        return b_.load(right, start + k * tile_.columns + j);
+      };
+      sumOverDepth(sums, [&](const Expr& k) { return left(rowTile, k); }, rightAt, lookahead);
       const Expr row = rowOf(rowTiles.first + rowTile, i, rows_);
       storeOutputs(b_, problem_.kernel, columns.within(contract_.rows, row), sums);
     };
     forEachTile(b_, rowTiles.count, panels.count, rowsOutside, multiply, [&](const Expr& panel) {
-      if (!packsRight_) stageRight(right, matrix, panels.first + panel);
+      if (!packsRight_ && !readsRightInPlace) stageRight(right, matrix, panels.first + panel);
     });
     return b_.finish(problem_.sizes);
   }
 
  private:
   int64_t size(const Expr& extent) const { return evaluate(extent, problem_.sizes); }
+
+  void sumOverDepth(const Expr& sums, const Line& left, const Line& right,
+                    const Lookahead& lookahead) {
+    if (deepest_ <= longestSum) return accumulate(b_, sums, depth_, left, right, lookahead);
+    b_.loop(ceilDivide(depth_, longestSum), [&](const Expr& step) {
+      const Share part(depth_, longestSum, step);
+      const Expr partial = b_.tile(sums.operands(), type_);
+      b_.assign(partial, 0);
+      accumulate(
+          b_, partial, part.count, [&](const Expr& k) { return left(part.first + k); },
+          [&](const Expr& k) { return right(part.first + k); }, lookahead.after(part.first));
+      b_.assign(sums, sums + partial);
+    });
+  }
 
   /// Whether the left operand is a plain load that runs along the depth.
   bool isReadInPlace() const {

@@ -79,7 +79,8 @@ class DirectConv {
           [&](const Expr& k, const Expr& j) { return weight(group, panels.first + panel, k, j); });
     };
 
-    const bool rowsOutside = packed_ && block.columns <= roomFor(problem_.target, panelBytes());
+    const bool rowsOutside = packed_ && size(lines_ * linePixels_) > size(features_) &&
+                             block.columns <= roomFor(problem_.target, panelBytes());
     const auto [i, j] = b.arange(tile_.rows, tile_.columns);
     const Expr pixels = lines.count * linePixels_;
     const Expr panelSize = depth_ * tile_.columns;

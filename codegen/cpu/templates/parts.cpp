@@ -76,7 +76,9 @@ void forEachTile(Builder& b, const Expr& rowTiles, const Expr& panels, bool rows
 void stage(Builder& b, const Target& target, int buffer, const Expr& rows, const Expr& columns,
            bool down, const Plane& place, const Plane& source) {
   const Expr& along = down ? rows : columns;
-  const Expr lane = b.arange(std::clamp<int64_t>(along.bounds().high, 1, target.vectorBytes / 4));
+  int64_t width = std::clamp<int64_t>(along.bounds().high, 1, target.vectorBytes / 4);
+  while (width < target.vectorBytes && isTrue(equal(along % (2 * width), 0))) width *= 2;
+  const Expr lane = b.arange(width);
   b.loop(down ? columns : rows, [&](const Expr& across) {
     sweep(b, along, lane, [&](const Expr& position, const Expr& inside) {
       const Expr& row = down ? position : across;

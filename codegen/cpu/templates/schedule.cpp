@@ -42,10 +42,13 @@ int64_t lanesOf(const Target& target, ElementType type) {
 RegisterTile chooseTile(const Problem& problem, const Expr& rows, const Expr& columns,
                         bool evenlySpaced) {
   const Target& target = problem.target;
-  const int64_t lanes = lanesOf(target, problem.kernel.result.type());
+
   // Without fused multiply-adds, a product needs a register of its own.
   const int64_t registers = target.vectorRegisters - (target.vectorBytes < 32 ? 2 : 1);
   const int64_t width = std::max<int64_t>(columns.integer().value_or(manyElements), 1);
+  int64_t lanes = lanesOf(target, problem.kernel.result.type());
+  // A shorter vector does the same work without a mask.
+  if (lanes % width == 0) lanes = width;
   const auto best = [&](int64_t height, int64_t fewestVectors, int64_t mostVectors) {
     RegisterTile choice{};
     double least = INFINITY;
