@@ -13,6 +13,8 @@ namespace smalti::engine {
 class Function {
  public:
   virtual ~Function() = default;
+  /// What loading found that will make it slow; usually nothing.
+  virtual std::string warning() const { return {}; }
 };
 
 /// A codegen::TensorMap in plain numbers, outermost dimension first.
@@ -42,6 +44,8 @@ struct Launch {
   /// One for each entry of the program's Signature, in its order.
   std::vector<uint64_t> words;
   std::vector<BoundTensorMap> tensorMaps;
+  /// Roughly, its operations plus its bytes: whether it is worth waking other threads for.
+  int64_t work = 0;
 
   /// In a list of launches, each follows the earlier ones on its stream and those in `after`. To
   /// run the list in order is always right.

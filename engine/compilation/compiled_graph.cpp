@@ -1,0 +1,99 @@
+#include "engine/compilation/compiled_graph.h"
+
+#include "engine/compilation/buckets.h"
+#include "engine/planning/make_plan.h"
+#include "ops/error.h"
+
+namespace smalti::engine {
+namespace {
+
+constexpr size_t mostSchedules = 256;
+constexpr int mostStreams = 16;
+
+auto hasLimits(const SymbolValues& limits) {
+  return [&limits](const auto& bucket) { return bucket->limits == limits; };
+}
+
+}  // namespace
+
+void checkSettings(const Settings& settings, const codegen::Target& target) {
+  if (settings.precision != ElementType::Float32 && !target.isGpu()) {
+    unsupported("precision {} needs a GPU; the CPU computes in the model's own types",
+                nameOf(settings.precision));
+  }
+  if (settings.streams < 1 || settings.streams > mostStreams) {
+    invalidInput("{} streams: the number must be from 1 to {}", settings.streams, mostStreams);
+  }
+}
+
+CompiledGraph::CompiledGraph(Graph graph, std::shared_ptr<const Device> device, Settings settings)
+    : device_(std::move(device)),
+      settings_(std::move(settings)),
+      loader_(*device_, settings_),
+      weights_(*device_),
+      buckets_(mostBuckets),
+      schedules_(mostSchedules) {
+  const codegen::Target& target = device_->target();
+  checkSettings(settings_, target);
+  model_ = lowerGraph(std::move(graph), target, settings_.precision);
+  symbols_ = symbolsOf(model_.graph);
+
+  std::vector<Bucket> buckets;
+  for (const SymbolValues& limits : allBuckets(symbols_)) {
+    buckets.push_back(writeBucket(model_, target, limits, settings_));
+  }
+  complete_ = !buckets.empty();
+  install(std::move(buckets));
+
+  // The device now has every form of the weights that it will ever need.
+  if (complete_ && !settings_.tune) {
+    for (Value& value : model_.graph.values) {
+      if (auto* constant = std::get_if<Constant>(&value.definition)) constant->tensor = {};
+    }
+  }
+}
+
+void CompiledGraph::install(std::vector<Bucket> buckets) const {
+  std::vector<CompiledKernel*> kernels;
+  for (Bucket& bucket : buckets) {
+    for (CompiledKernel& kernel : bucket.kernels) kernels.push_back(&kernel);
+  }
+  loader_.load(model_, kernels);
+  weights_.bind(model_, kernels);
+  for (Bucket& bucket : buckets) {
+    auto installed = std::make_shared<const Bucket>(std::move(bucket));
+    if (auto* replaced = buckets_.find(hasLimits(installed->limits))) {
+      *replaced = installed;
+    } else {
+      buckets_.add(installed);
+    }
+  }
+}
+
+std::shared_ptr<const Schedule> CompiledGraph::scheduleFor(const SymbolValues& symbols) const {
+  const std::scoped_lock lock(mutex_);
+  const auto matches = [&](const auto& schedule) { return schedule->plan.symbols == symbols; };
+  if (const auto* known = schedules_.find(matches)) return *known;
+
+  const codegen::Target& target = device_->target();
+  const SymbolValues limits = bucketOf(symbols_, symbols);
+  if (buckets_.find(hasLimits(limits)) == nullptr) {
+    install({writeBucket(model_, target, limits, settings_)});
+  }
+  const std::shared_ptr<const Bucket> bucket = *buckets_.find(hasLimits(limits));
+  Plan plan = makePlan(model_, target, symbols, blocksOf(*bucket), settings_.streams);
+  return schedules_.add(std::make_shared<const Schedule>(Schedule{bucket, std::move(plan)}));
+}
+
+void CompiledGraph::retune(const SymbolValues& limits, const Chooser& choose) const {
+  const std::scoped_lock lock(mutex_);
+  const auto* current = buckets_.find(hasLimits(limits));
+  if (current != nullptr && (*current)->tuned) return;
+  Bucket tuned{limits, choose(loader_, weights_), true};
+  // To share one weight with the bucket that it replaces would keep all of that one's.
+  if (buckets_.size() == 1) weights_.forget();
+  install({std::move(tuned)});
+  schedules_.clear();
+}
+
+}  // namespace smalti::engine

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <mutex>
+
+#include "engine/compilation/program_loader.h"
+#include "engine/compilation/weight_store.h"
+#include "engine/planning/plan.h"
+#include "engine/support/recent.h"
+
+namespace smalti::engine {
+
+/// All that a run at one set of sizes needs, but for its buffers.
+struct Schedule {
+  std::shared_ptr<const Bucket> bucket;
+  Plan plan;
+};
+
+/// Throws unless a graph can be compiled for `target` with these settings.
+void checkSettings(const Settings& settings, const codegen::Target& target);
+
+/// A graph on a device, for every size. Any number of threads may share it. If each of the graph's
+/// symbols has an upper bound, every bucket is compiled at once; otherwise each at its first use.
+class CompiledGraph {
+ public:
+  /// Picks a program for each kernel of the bucket that is being tuned.
+  using Chooser = std::function<std::vector<CompiledKernel>(ProgramLoader&, WeightStore&)>;
+
+  CompiledGraph(Graph graph, std::shared_ptr<const Device> device, Settings settings);
+
+  /// Its constants have no elements once no more buckets can be needed.
+  const FusedModel& model() const { return model_; }
+  const Device& device() const { return *device_; }
+  const Settings& settings() const { return settings_; }
+  /// Whether every bucket is compiled.
+  bool isComplete() const { return complete_; }
+
+  std::shared_ptr<const Schedule> scheduleFor(const SymbolValues& symbols) const;
+
+  /// Replaces a bucket by a tuned one, unless another thread has done so.
+  void retune(const SymbolValues& limits, const Chooser& choose) const;
+
+ private:
+  /// Compiles the programs and places the weights of new buckets.
+  void install(std::vector<Bucket> buckets) const;
+
+  std::shared_ptr<const Device> device_;
+  Settings settings_;
+  FusedModel model_;
+  Exprs symbols_;
+  bool complete_ = false;
+
+  mutable std::mutex mutex_;  ///< Guards the rest, which only remembers what can be made again
+  mutable ProgramLoader loader_;
+  mutable WeightStore weights_;
+  mutable Recent<std::shared_ptr<const Bucket>> buckets_;
+  mutable Recent<std::shared_ptr<const Schedule>> schedules_;
+};
+
+}  // namespace smalti::engine

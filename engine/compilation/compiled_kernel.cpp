@@ -1,0 +1,57 @@
+#include "engine/compilation/compiled_kernel.h"
+
+#include <mutex>
+
+#include "codegen/generate.h"
+#include "engine/compilation/disk_cache.h"
+#include "engine/planning/kernel_cost.h"
+#include "engine/support/parallel.h"
+#include "ops/error.h"
+
+namespace smalti::engine {
+
+CompiledKernel describeProgram(int kernel, codegen::Program program,
+                               const codegen::Target& target) {
+  CompiledKernel compiled{kernel, std::move(program)};
+  compiled.digest = digestOf({compiled.program.name, codegen::toString(compiled.program)});
+  compiled.signature = codegen::signatureOf(compiled.program);
+  compiled.geometry = codegen::geometryOf(compiled.program, target);
+  return compiled;
+}
+
+Bucket writeBucket(const FusedModel& model, const codegen::Target& target,
+                   const SymbolValues& limits, const Settings& settings) {
+  Bucket bucket{limits, std::vector<CompiledKernel>(model.kernels.size())};
+  std::mutex callbackMutex;
+  parallelFor(model.kernels.size(), [&](size_t position) {
+    const codegen::Kernel& kernel = model.kernels[position];
+    inContextOf(kernel, [&] {
+      const codegen::Candidates candidates = codegen::candidates(kernel, target, limits);
+      size_t choice = 0;
+      if (settings.choose) {
+        const std::scoped_lock lock(callbackMutex);
+        choice = settings.choose(kernel, candidates.size());
+      }
+      SMALTI_CHECK(choice < candidates.size());
+      bucket.kernels[position] =
+          describeProgram(static_cast<int>(position), candidates[choice](), target);
+    });
+  });
+  return bucket;
+}
+
+Exprs blocksOf(const Bucket& bucket) {
+  Exprs blocks;
+  for (const CompiledKernel& kernel : bucket.kernels) blocks.push_back(kernel.geometry.blocks);
+  return blocks;
+}
+
+void inContextOf(const codegen::Kernel& kernel, const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const Error& error) {
+    throw Error(error.kind(), fmt::format("{}: {}", originsOf(kernel), error.what()));
+  }
+}
+
+}  // namespace smalti::engine

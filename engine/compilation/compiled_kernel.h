@@ -1,0 +1,47 @@
+#pragma once
+
+#include <functional>
+
+#include "codegen/compile.h"
+#include "engine/devices/device.h"
+#include "engine/fusion/lower_graph.h"
+#include "engine/settings.h"
+#include "ops/index_algebra.h"
+
+namespace smalti::engine {
+
+/// One program for one of a model's kernels, and all that launching it takes.
+struct CompiledKernel {
+  int kernel = 0;  ///< In FusedModel::kernels
+  codegen::Program program;
+  std::string digest;  ///< Of the program's text
+  codegen::Signature signature;
+  codegen::Geometry geometry;
+
+  /// Set by ProgramLoader.
+  std::shared_ptr<const Function> function;
+  /// Set by WeightStore: one for each of the signature's buffers, null unless it is a constant.
+  std::vector<Memory> constants;
+};
+
+/// A model's kernels, for all sizes up to `limits`.
+struct Bucket {
+  SymbolValues limits;
+  std::vector<CompiledKernel> kernels;
+  bool tuned = false;
+};
+
+/// Analyses `program`, and leaves it to be loaded.
+CompiledKernel describeProgram(int kernel, codegen::Program program, const codegen::Target& target);
+
+/// Writes a program for every kernel, in parallel. This needs no device.
+Bucket writeBucket(const FusedModel& model, const codegen::Target& target,
+                   const SymbolValues& limits, const Settings& settings);
+
+/// Each kernel's Geometry::blocks.
+Exprs blocksOf(const Bucket& bucket);
+
+/// Runs `work`, and puts the kernel's nodes in front of the message of any error.
+void inContextOf(const codegen::Kernel& kernel, const std::function<void()>& work);
+
+}  // namespace smalti::engine

@@ -1,0 +1,116 @@
+#include "engine/compilation/disk_cache.h"
+
+#include <fmt/core.h>
+#include <link.h>
+#include <unistd.h>
+#include <xxhash.h>
+
+#include <cstdlib>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <sstream>
+
+namespace smalti::engine {
+namespace {
+
+constexpr size_t digestLength = 32;
+
+/// The GNU build id among a segment's notes, or nothing.
+std::string_view buildIdIn(std::string_view notes, size_t alignment) {
+  const auto padded = [&](size_t bytes) { return (bytes + alignment - 1) / alignment * alignment; };
+  for (size_t at = 0; at + sizeof(ElfW(Nhdr)) <= notes.size();) {
+    ElfW(Nhdr) note;
+    std::memcpy(&note, notes.data() + at, sizeof note);
+    const size_t contents = padded(at + sizeof note + note.n_namesz);
+    if (note.n_type == NT_GNU_BUILD_ID) return notes.substr(contents, note.n_descsz);
+    at = padded(contents + note.n_descsz);
+  }
+  return {};
+}
+
+/// The linker's hash of the library or program that holds this function.
+std::string findBuildId() {
+  std::string result;
+  dl_iterate_phdr(
+      [](dl_phdr_info* object, size_t, void* found) {
+        const auto here = reinterpret_cast<uintptr_t>(&findBuildId);
+        bool holdsUs = false;
+        std::string_view id;
+        for (int i = 0; i < object->dlpi_phnum; ++i) {
+          const auto& segment = object->dlpi_phdr[i];
+          const uintptr_t start = object->dlpi_addr + segment.p_vaddr;
+          holdsUs |= segment.p_type == PT_LOAD && here >= start && here < start + segment.p_memsz;
+          if (segment.p_type == PT_NOTE && id.empty()) {
+            id = buildIdIn({reinterpret_cast<const char*>(start), segment.p_memsz},
+                           segment.p_align == 8 ? 8 : 4);
+          }
+        }
+        if (holdsUs) *static_cast<std::string*>(found) = id;
+        return static_cast<int>(holdsUs);
+      },
+      &result);
+  return result;
+}
+
+std::string environment(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+}  // namespace
+
+std::string digestOf(std::initializer_list<std::string_view> parts) {
+  std::string hashes;
+  for (const std::string_view part : parts) {
+    const XXH128_hash_t hash = XXH3_128bits(part.data(), part.size());
+    hashes.append(reinterpret_cast<const char*>(&hash), sizeof hash);
+  }
+  const XXH128_hash_t hash = XXH3_128bits(hashes.data(), hashes.size());
+  return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
+}
+
+DiskCache DiskCache::standard() {
+  for (const auto& [variable, below] : {std::pair{"SMALTI_CACHE_DIR", ""},
+                                        {"XDG_CACHE_HOME", "/smalti"},
+                                        {"HOME", "/.cache/smalti"}}) {
+    const std::string folder = environment(variable);
+    if (!folder.empty()) return DiskCache(folder + below + "/kernels");
+  }
+  return DiskCache("");
+}
+
+std::string DiskCache::pathOf(std::string_view key) const {
+  static const std::string buildId = findBuildId();
+  if (folder_.empty() || buildId.empty()) return {};
+  return folder_ + "/" + digestOf({buildId, key});
+}
+
+// An entry is the digest of its key and its bytes, and then the bytes.
+
+std::optional<std::string> DiskCache::read(std::string_view key) const {
+  std::ostringstream contents;
+  contents << std::ifstream(pathOf(key), std::ios::binary).rdbuf();
+  const std::string_view entry = contents.view();
+  if (entry.size() < digestLength) return std::nullopt;
+  const std::string_view bytes = entry.substr(digestLength);
+  if (!entry.starts_with(digestOf({key, bytes}))) return std::nullopt;
+  return std::string(bytes);
+}
+
+void DiskCache::write(std::string_view key, std::string_view bytes) const {
+  const std::string path = pathOf(key);
+  if (path.empty()) return;
+  std::error_code ignored;
+  std::filesystem::create_directories(folder_, ignored);
+  std::string draft = path + ".XXXXXX";
+  const int file = mkstemp(draft.data());
+  if (file < 0) return;
+  const std::string entry = digestOf({key, bytes}).append(bytes);
+  const bool whole = ::write(file, entry.data(), entry.size()) == std::ssize(entry);
+  if (close(file) != 0 || !whole || std::rename(draft.c_str(), path.c_str()) != 0) {
+    unlink(draft.c_str());
+  }
+}
+
+}  // namespace smalti::engine

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "engine/compilation/compiled_kernel.h"
+
+namespace smalti::engine {
+
+/// Puts on a device the constants that programs name, packed as they ask. Each form of a constant
+/// is made once, whichever buckets and candidates want it, and lives while any of them does.
+class WeightStore {
+ public:
+  explicit WeightStore(const Device& device) : device_(device) {}
+
+  /// Sets each kernel's `constants`. Those that are new share one allocation.
+  void bind(const FusedModel& model, std::span<CompiledKernel* const> kernels);
+
+  /// Makes later calls share nothing with earlier ones, so that those allocations can go.
+  void forget() { placed_.clear(); }
+
+  /// The bytes of the distinct constants that a bucket's programs name.
+  static int64_t bytesOf(const FusedModel& model, const Bucket& bucket);
+
+ private:
+  /// How one constant buffer is made.
+  struct Recipe {
+    ElementType type;
+    /// By the id with which `body` loads it. Without a body, the one value that is copied.
+    std::map<int, ValueId> sources;
+    Exprs axes;
+    Expr body;
+    int64_t bytes;
+    bool operator==(const Recipe&) const = default;
+  };
+  struct RecipeHash {
+    size_t operator()(const Recipe& recipe) const;
+  };
+
+  static std::optional<Recipe> recipeOf(const FusedModel& model, const CompiledKernel& kernel,
+                                        int buffer);
+  static Tensor make(const Graph& graph, const Recipe& recipe);
+  std::vector<Memory> place(const Graph& graph, const std::vector<const Recipe*>& recipes) const;
+
+  const Device& device_;
+  std::unordered_map<Recipe, std::weak_ptr<std::byte>, RecipeHash> placed_;
+};
+
+}  // namespace smalti::engine

@@ -1,0 +1,120 @@
+#include "engine/devices/cpu_device.h"
+
+#include <algorithm>
+#include <mutex>
+
+#include "codegen/compile.h"
+#include "engine/devices/host_device.h"
+#include "engine/devices/thread_pool.h"
+#include "engine/support/parallel.h"
+#include "ops/error.h"
+
+namespace smalti::engine {
+namespace {
+
+constexpr int mostThreads = 1024;
+/// About a microsecond of one core, which is what forking and joining cost.
+constexpr int64_t leastSharedWork = 48 << 10;
+
+struct CpuFunction : Function {
+  CpuFunction(std::string_view object, const std::string& name) : code(object, name) {}
+  codegen::HostCode code;
+};
+
+codegen::HostCode::Entry entryOf(const Launch& launch) {
+  return static_cast<const CpuFunction&>(*launch.function).code.entry();
+}
+
+bool isWorthSharing(const Launch& launch) {
+  return launch.blocks > 1 && launch.work >= leastSharedWork;
+}
+
+/// The same number of bytes for each of some threads. It only grows.
+struct Scratch {
+  Memory memory;
+  int64_t bytesEach = -1;
+
+  void reserve(const Device& device, std::span<const Launch> launches, int threads) {
+    int64_t bytes = 0;
+    for (const Launch& launch : launches) bytes = std::max(bytes, alignUp(launch.localBytes));
+    if (bytes <= bytesEach) return;
+    memory = device.allocate(bytes * threads, MemoryKind::Device);
+    bytesEach = bytes;
+  }
+  std::byte* of(int thread) const { return memory.get() + thread * bytesEach; }
+};
+
+class CpuDevice : public HostDevice {
+ public:
+  explicit CpuDevice(const codegen::Target& target) : target_(target), pool_(target.processors) {}
+
+  std::string name() const override { return "cpu"; }
+  const codegen::Target& target() const override { return target_; }
+
+  CompiledCode compile(const codegen::Program& program) const override {
+    return {codegen::compile(program, target_)};
+  }
+  std::shared_ptr<const Function> load(std::string_view code,
+                                       const codegen::Program& program) const override {
+    return std::make_shared<CpuFunction>(code, program.name);
+  }
+
+  void run(std::span<const Launch> launches) const override {
+    const FlushDenormals flush;
+    if (target_.processors > 1 && std::any_of(launches.begin(), launches.end(), isWorthSharing)) {
+      runShared(launches);
+      return;
+    }
+    thread_local Scratch scratch;
+    scratch.reserve(*this, launches, 1);
+    for (const Launch& launch : launches) {
+      entryOf(launch)(launch.words.data(), 0, launch.blocks, scratch.of(0));
+    }
+  }
+
+ private:
+  void runShared(std::span<const Launch> launches) const {
+    struct Call {
+      codegen::HostCode::Entry entry;
+      const uint64_t* arguments;
+      const Scratch* scratch;
+    };
+    const ThreadPool::Body body = [](const void* context, int thread, int64_t begin, int64_t end) {
+      const auto& call = *static_cast<const Call*>(context);
+      call.entry(call.arguments, begin, end, call.scratch->of(thread));
+    };
+
+    const std::scoped_lock lock(poolMutex_);
+    poolScratch_.reserve(*this, launches, target_.processors);
+    pool_.wake();
+    for (const Launch& launch : launches) {
+      const Call call{entryOf(launch), launch.words.data(), &poolScratch_};
+      if (isWorthSharing(launch)) {
+        pool_.run(launch.blocks, body, &call);
+      } else {
+        body(&call, 0, 0, launch.blocks);
+      }
+    }
+    pool_.rest();
+  }
+
+  codegen::Target target_;
+  mutable std::mutex poolMutex_;  ///< Sessions take turns, a run at a time
+  mutable Scratch poolScratch_;
+  mutable ThreadPool pool_;
+};
+
+}  // namespace
+
+std::shared_ptr<const Device> openCpu(int threads) {
+  if (threads < 0 || threads > mostThreads) {
+    ops::invalidInput("{} threads: the number must be from 1 to {}", threads, mostThreads);
+  }
+  return openCpu(codegen::hostTarget(threads > 0 ? threads : availableCores()));
+}
+
+std::shared_ptr<const Device> openCpu(const codegen::Target& target) {
+  return std::make_shared<CpuDevice>(target);
+}
+
+}  // namespace smalti::engine

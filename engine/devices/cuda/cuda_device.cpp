@@ -1,0 +1,155 @@
+#include "engine/devices/cuda/cuda_device.h"
+
+#include <algorithm>
+#include <array>
+
+#include "codegen/compile.h"
+#include "engine/devices/cuda/module.h"
+#include "engine/devices/cuda/queue.h"
+#include "ops/error.h"
+
+namespace smalti::engine {
+namespace cuda {
+namespace {
+
+CUdevice deviceAt(int ordinal) {
+  CUdevice device = 0;
+  SMALTI_CUDA(cuDeviceGet, &device, ordinal);
+  return device;
+}
+
+int attributeOf(CUdevice device, CUdevice_attribute attribute) {
+  int value = 0;
+  SMALTI_CUDA(cuDeviceGetAttribute, &value, attribute, device);
+  return value;
+}
+
+int capabilityOf(CUdevice device) {
+  return attributeOf(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) * 10 +
+         attributeOf(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+}
+
+int multiprocessorsOf(CUdevice device) {
+  return attributeOf(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+}
+
+std::string describe(CUdevice device) {
+  std::array<char, 256> name{};
+  SMALTI_CUDA(cuDeviceGetName, name.data(), name.size() - 1, device);
+  size_t bytes = 0;
+  SMALTI_CUDA(cuDeviceTotalMem, &bytes, device);
+  return fmt::format("{}, sm_{}, {} multiprocessors, {} GiB, CUDA {}.{}", name.data(),
+                     capabilityOf(device), multiprocessorsOf(device), bytes >> 30,
+                     driver().version / 1000, driver().version % 1000 / 10);
+}
+
+int deviceCount() {
+  if (!driver().problem.empty()) ops::unsupported("cannot use a CUDA device: {}", driver().problem);
+  int count = 0;
+  SMALTI_CUDA(cuDeviceGetCount, &count);
+  return count;
+}
+
+class CudaDevice : public Device {
+ public:
+  explicit CudaDevice(int ordinal)
+      : ordinal_(ordinal),
+        device_(deviceAt(ordinal)),
+        capability_(capabilityOf(device_)),
+        target_(codegen::nvidiaTarget(capability_, multiprocessorsOf(device_))),
+        context_(retainPrimaryContext(device_)) {}
+
+  std::string name() const override { return fmt::format("cuda:{}", ordinal_); }
+  const codegen::Target& target() const override { return target_; }
+
+  /// At the highest clocks, which a card under load does not hold.
+  Ceilings ceilings() const override {
+    const double cycles =
+        1e3 * attributeOf(device_, CU_DEVICE_ATTRIBUTE_CLOCK_RATE) * target_.processors;
+    const double transfers = 2e3 * attributeOf(device_, CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE);
+    const int float32PerCycle = capability_ <= 80 ? 128 : 256;
+    const int float16PerCycle = capability_ == 90 ? 4096 : capability_ == 80 ? 2048 : 0;
+    return {transfers * attributeOf(device_, CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 8,
+            cycles * float32PerCycle, cycles * float16PerCycle};
+  }
+
+  std::string codeFormat() const override {
+    return fmt::format("cuda {} sm_{}", driver().version, capability_);
+  }
+
+  CompiledCode compile(const codegen::Program& program) const override {
+    std::string ptx = codegen::compile(program, target_);
+    const Current current(context_);
+    return assemble(std::move(ptx), capability_, target_.processor.ends_with('a'));
+  }
+
+  std::shared_ptr<const Function> load(std::string_view code,
+                                       const codegen::Program& program) const override {
+    const int64_t sharedBytes = codegen::geometryOf(program, target_).localBytes;
+    const Current current(context_);
+    return loadKernel(context_, code, program.name, sharedBytes);
+  }
+
+  bool usesHostMemory() const override { return false; }
+
+  Memory allocate(int64_t bytes, MemoryKind kind) const override {
+    const Current current(context_);
+    const size_t size = std::max(bytes, memoryAlignment);
+    if (kind == MemoryKind::Pinned) {
+      void* pinned = nullptr;  // With unified addressing, the device's pointer is the same
+      check(driver().cuMemHostAlloc(&pinned, size, CU_MEMHOSTALLOC_DEVICEMAP),
+            fmt::format("pinning {} bytes", bytes));
+      return own(context_, static_cast<std::byte*>(pinned), driver().cuMemFreeHost);
+    }
+    CUdeviceptr address = 0;
+    check(driver().cuMemAlloc(&address, size),
+          fmt::format("allocating {} bytes on {}", bytes, name()));
+    return own(context_, reinterpret_cast<std::byte*>(address),
+               [](std::byte* memory) { driver().cuMemFree(devicePointer(memory)); });
+  }
+
+  void copy(std::byte* to, const std::byte* from, int64_t bytes) const override {
+    if (bytes == 0) return;
+    const Current current(context_);
+    SMALTI_CUDA(cuMemcpyAsync, devicePointer(to), devicePointer(from), bytes, CU_STREAM_PER_THREAD);
+    SMALTI_CUDA(cuStreamSynchronize, CU_STREAM_PER_THREAD);
+  }
+
+  std::optional<int64_t> bytesInUse() const override {
+    const Current current(context_);
+    size_t free = 0;
+    size_t total = 0;
+    SMALTI_CUDA(cuMemGetInfo, &free, &total);
+    return total - free;
+  }
+
+  std::unique_ptr<Queue> createQueue() const override {
+    return cuda::createQueue(context_, target_.dependentLaunch);
+  }
+
+ private:
+  int ordinal_;
+  CUdevice device_;
+  int capability_;
+  codegen::Target target_;
+  Context context_;
+};
+
+}  // namespace
+}  // namespace cuda
+
+std::vector<std::string> listCudaDevices() {
+  std::vector<std::string> lines;
+  const int count = cuda::driver().absent ? 0 : cuda::deviceCount();
+  for (int i = 0; i < count; ++i) lines.push_back(cuda::describe(cuda::deviceAt(i)));
+  return lines;
+}
+
+std::shared_ptr<const Device> openCuda(int ordinal) {
+  if (const int count = cuda::deviceCount(); ordinal >= count) {
+    ops::invalidInput("there is no device cuda:{}: this machine has {}", ordinal, count);
+  }
+  return std::make_shared<cuda::CudaDevice>(ordinal);
+}
+
+}  // namespace smalti::engine

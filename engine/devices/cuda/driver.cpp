@@ -1,0 +1,91 @@
+#include "engine/devices/cuda/driver.h"
+
+#include <dlfcn.h>
+
+#include "ops/error.h"
+
+namespace smalti::engine::cuda {
+namespace {
+
+std::string describe(const Driver& driver, CUresult result) {
+  const char* name = nullptr;
+  const char* meaning = nullptr;
+  if (driver.cuGetErrorName(result, &name) != CUDA_SUCCESS ||
+      driver.cuGetErrorString(result, &meaning) != CUDA_SUCCESS) {
+    return fmt::format("CUDA error {}", static_cast<int>(result));
+  }
+  return fmt::format("{} ({})", name, meaning);
+}
+
+Driver openDriver() {
+  Driver driver;
+  void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);  // Open for good
+  if (library == nullptr) {
+    driver.absent = true;
+    driver.problem = fmt::format("there is no NVIDIA driver ({})", dlerror());
+    return driver;
+  }
+  const auto find = [&](const char* name) {
+    void* function = dlsym(library, name);
+    if (function == nullptr) {
+      driver.problem = fmt::format("the NVIDIA driver lacks {}: it must be 570 or later", name);
+    }
+    return function;
+  };
+#define SMALTI_SPELL(name) #name
+#define SMALTI_FIND(name) \
+  driver.name = reinterpret_cast<decltype(driver.name)>(find(SMALTI_SPELL(name)));
+  SMALTI_CUDA_FUNCTIONS(SMALTI_FIND)
+#undef SMALTI_FIND
+#undef SMALTI_SPELL
+  if (!driver.problem.empty()) return driver;
+
+  CUresult result = driver.cuInit(0);
+  if (result == CUDA_SUCCESS) result = driver.cuDriverGetVersion(&driver.version);
+  if (result != CUDA_SUCCESS) {
+    driver.absent = result == CUDA_ERROR_NO_DEVICE || result == CUDA_ERROR_STUB_LIBRARY;
+    driver.problem = "the NVIDIA driver did not start: " + describe(driver, result);
+  }
+  return driver;
+}
+
+}  // namespace
+
+const Driver& driver() {
+  // Never destroyed, since a user's static Model may release its handles later than we would.
+  static const Driver& opened = *new Driver(openDriver());
+  return opened;
+}
+
+std::string toString(CUresult result) { return describe(driver(), result); }
+
+void check(CUresult result, std::string_view action) {
+  if (result != CUDA_SUCCESS) ops::internalError("{}: {}", action, toString(result));
+}
+
+Context retainPrimaryContext(CUdevice device) {
+  CUcontext context = nullptr;
+  SMALTI_CUDA(cuDevicePrimaryCtxRetain, &context, device);
+  return {context, [device](CUcontext) { driver().cuDevicePrimaryCtxRelease(device); }};
+}
+
+Current::Current(const Context& context) { SMALTI_CUDA(cuCtxPushCurrent, context.get()); }
+
+Current::~Current() {
+  CUcontext popped = nullptr;
+  driver().cuCtxPopCurrent(&popped);
+}
+
+Owned<CUstream> createStream(const Context& context) {
+  CUstream stream = nullptr;
+  SMALTI_CUDA(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
+  return own(context, stream, driver().cuStreamDestroy);
+}
+
+Owned<CUevent> createEvent(const Context& context, unsigned flags) {
+  CUevent event = nullptr;
+  SMALTI_CUDA(cuEventCreate, &event, flags);
+  return own(context, event, driver().cuEventDestroy);
+}
+
+}  // namespace smalti::engine::cuda

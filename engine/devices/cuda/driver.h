@@ -1,0 +1,93 @@
+#pragma once
+
+// NVIDIA's driver, opened at run time so that one binary also serves machines without it.
+
+#include <cuda.h>
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <type_traits>
+
+namespace smalti::engine::cuda {
+
+// cuda.h's macros turn these names into the versioned ones that the library exports.
+// clang-format off
+#define SMALTI_CUDA_FUNCTIONS(X)                                                                  \
+  X(cuInit) X(cuDriverGetVersion) X(cuGetErrorName) X(cuGetErrorString)                           \
+  X(cuDeviceGetCount) X(cuDeviceGet) X(cuDeviceGetName) X(cuDeviceGetAttribute)                   \
+  X(cuDeviceTotalMem) X(cuDevicePrimaryCtxRetain) X(cuDevicePrimaryCtxRelease)                    \
+  X(cuCtxPushCurrent) X(cuCtxPopCurrent)                                                          \
+  X(cuMemAlloc) X(cuMemFree) X(cuMemHostAlloc) X(cuMemFreeHost) X(cuMemGetInfo) X(cuMemcpyAsync)  \
+  X(cuLinkCreate) X(cuLinkAddData) X(cuLinkComplete) X(cuLinkDestroy)                             \
+  X(cuModuleLoadDataEx) X(cuModuleUnload) X(cuModuleGetFunction) X(cuFuncSetAttribute)            \
+  X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamSynchronize) X(cuStreamWaitEvent)                \
+  X(cuStreamBeginCapture) X(cuStreamEndCapture) X(cuStreamGetCaptureInfo)                         \
+  X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) X(cuEventSynchronize) X(cuEventElapsedTime) \
+  X(cuGraphInstantiate) X(cuGraphLaunch) X(cuGraphDestroy) X(cuGraphExecDestroy)                  \
+  X(cuGraphExecKernelNodeSetParams) X(cuLaunchKernelEx)                                           \
+  X(cuTensorMapEncodeTiled) X(cuTensorMapEncodeIm2col)
+// clang-format on
+
+struct Driver {
+#define SMALTI_DECLARE(name) decltype(&::name) name = nullptr;  // NOLINT
+  SMALTI_CUDA_FUNCTIONS(SMALTI_DECLARE)
+#undef SMALTI_DECLARE
+
+  int version = 0;  ///< 13000 for CUDA 13.0
+  /// Whether the machine simply has no NVIDIA GPU, as opposed to one that cannot be used.
+  bool absent = false;
+  /// Why there is no driver to call; empty if there is.
+  std::string problem;
+};
+
+/// Opens and initialises the driver, the first time.
+const Driver& driver();
+
+/// "CUDA_ERROR_OUT_OF_MEMORY (out of memory)"
+std::string toString(CUresult result);
+
+/// Throws an Internal error that starts with `action`, unless `result` is success.
+void check(CUresult result, std::string_view action);
+
+/// Calls a function of the driver and checks its result.
+#define SMALTI_CUDA(function, ...) \
+  ::smalti::engine::cuda::check(::smalti::engine::cuda::driver().function(__VA_ARGS__), #function)
+
+/// Owns one of the driver's handles, and keeps its context alive.
+template <class Handle>
+using Owned = std::shared_ptr<std::remove_pointer_t<Handle>>;
+
+using Context = Owned<CUcontext>;
+
+Context retainPrimaryContext(CUdevice device);
+
+/// Makes a context this thread's for a scope, and then gives the caller its own back.
+class Current {
+ public:
+  explicit Current(const Context& context);
+  ~Current();
+  Current(const Current&) = delete;
+};
+
+/// Takes ownership of `handle`. Releasing cannot report a failure; one that matters is sticky, and
+/// the next call in the context reports it.
+template <class Object, class Release>
+std::shared_ptr<Object> own(const Context& context, Object* handle, Release release) {
+  return {handle, [context, release](Object* object) {
+            if (driver().cuCtxPushCurrent(context.get()) != CUDA_SUCCESS) return;
+            release(object);
+            CUcontext popped = nullptr;
+            driver().cuCtxPopCurrent(&popped);
+          }};
+}
+
+// These two need `context` to be current.
+Owned<CUstream> createStream(const Context& context);
+Owned<CUevent> createEvent(const Context& context, unsigned flags = CU_EVENT_DISABLE_TIMING);
+
+inline CUdeviceptr devicePointer(const void* address) {
+  return reinterpret_cast<CUdeviceptr>(address);
+}
+
+}  // namespace smalti::engine::cuda

@@ -1,0 +1,26 @@
+#pragma once
+
+// From PTX to a function that can be launched. Both steps need a current context.
+
+#include "engine/devices/cuda/driver.h"
+#include "engine/devices/device.h"
+
+namespace smalti::engine::cuda {
+
+struct LoadedKernel : Function {
+  Owned<CUmodule> module;
+  CUfunction function = nullptr;
+  std::string advice;
+
+  std::string warning() const override { return advice; }
+};
+
+/// A cubin, where the driver can give us one to cache; otherwise `ptx` itself, which the driver
+/// compiles as it loads it and keeps in a cache of its own.
+CompiledCode assemble(std::string ptx, int capability, bool architectureSpecific);
+
+/// `code` is what `assemble` gave.
+std::shared_ptr<const Function> loadKernel(const Context& context, std::string_view code,
+                                           const std::string& name, int64_t sharedBytes);
+
+}  // namespace smalti::engine::cuda

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "engine/devices/cuda/driver.h"
+#include "engine/devices/launch.h"
+
+namespace smalti::engine::cuda {
+
+/// Writes the descriptor of a view that starts at `address`. Allocates nothing.
+void encodeTensorMap(CUtensorMap& descriptor, const BoundTensorMap& map, uint64_t address);
+
+}  // namespace smalti::engine::cuda

@@ -1,0 +1,120 @@
+#include "engine/devices/thread_pool.h"
+
+#include <xmmintrin.h>
+
+#include <algorithm>
+#include <chrono>
+
+namespace smalti::engine {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+/// Long enough to bridge back-to-back runs, since waking costs tens of microseconds.
+constexpr auto lingering = std::chrono::microseconds(100);
+
+/// Offers the core now and then, in case the thread that we wait for needs it. Says when it did.
+bool pause(int& spins) {
+  constexpr int spinsPerYield = 512;
+  _mm_pause();
+  if (++spins < spinsPerYield) return false;
+  spins = 0;
+  std::this_thread::yield();
+  return true;
+}
+
+}  // namespace
+
+FlushDenormals::FlushDenormals() : saved_(_mm_getcsr()) {
+  // Also rounds to nearest and masks every exception, whatever the caller had chosen.
+  constexpr unsigned defaults = 0x1F80, flushToZero = 0x8000, denormalsAreZero = 0x40;
+  _mm_setcsr(defaults | flushToZero | denormalsAreZero);
+}
+
+FlushDenormals::~FlushDenormals() { _mm_setcsr(saved_); }
+
+ThreadPool::ThreadPool(int threads) : shares_(threads) {
+  try {
+    for (int thread = 1; thread < threads; ++thread) {
+      workers_.emplace_back([this, thread] { serve(thread); });
+    }
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+ThreadPool::~ThreadPool() { stop(); }
+
+void ThreadPool::stop() {
+  stopping_ = true;
+  wake();
+  for (std::thread& worker : workers_) worker.join();
+}
+
+void ThreadPool::wake() {
+  awake_ = true;
+  ++generation_;
+  generation_.notify_all();
+}
+
+void ThreadPool::rest() { awake_ = false; }
+
+void ThreadPool::run(int64_t tasks, Body body, const void* context) {
+  const int64_t tasksPerUnit = tasks / (int64_t{1} << 30) + 1;
+  const int64_t units = (tasks + tasksPerUnit - 1) / tasksPerUnit;
+  const int64_t threads = std::ssize(shares_);
+  job_ = {body, context, tasks, tasksPerUnit};
+  unitsLeft_.store(units, std::memory_order_relaxed);
+  const auto boundary = [&](int64_t thread) {
+    return static_cast<uint32_t>((units * thread + threads - 1) / threads);
+  };
+  for (int64_t thread = 0; thread < threads; ++thread) {
+    shares_[thread].left.store({boundary(thread), boundary(thread + 1)}, std::memory_order_release);
+  }
+  ++generation_;
+  takePart(0);
+  for (int spins = 0; unitsLeft_.load(std::memory_order_acquire) != 0;) pause(spins);
+}
+
+void ThreadPool::takePart(int thread) {
+  int64_t done = 0;
+  for (size_t step = 0; step < shares_.size(); ++step) {
+    std::atomic<Range>& share = shares_[(thread + step) % shares_.size()].left;
+    for (Range left = share.load(); left.begin < left.end;) {
+      const uint32_t count = (left.end - left.begin + 2) / 3;
+      const Range part =
+          step == 0 ? Range{left.begin, left.begin + count} : Range{left.end - count, left.end};
+      const Range rest = step == 0 ? Range{part.end, left.end} : Range{left.begin, part.begin};
+      if (!share.compare_exchange_weak(left, rest)) continue;
+      job_.body(job_.context, thread, part.begin * job_.tasksPerUnit,
+                std::min(part.end * job_.tasksPerUnit, job_.tasks));
+      done += count;
+      left = rest;
+    }
+  }
+  if (done > 0) unitsLeft_.fetch_sub(done, std::memory_order_release);
+}
+
+uint32_t ThreadPool::awaitChange(uint32_t seen) {
+  Clock::time_point lastAwake = Clock::now();
+  for (int spins = 0; generation_.load() == seen;) {
+    if (!pause(spins)) continue;
+    if (awake_) {
+      lastAwake = Clock::now();
+    } else if (Clock::now() - lastAwake > lingering) {
+      generation_.wait(seen);
+    }
+  }
+  return generation_.load();
+}
+
+void ThreadPool::serve(int thread) {
+  const FlushDenormals flush;
+  for (uint32_t seen = 0; !stopping_;) {
+    seen = awaitChange(seen);
+    takePart(thread);
+  }
+}
+
+}  // namespace smalti::engine

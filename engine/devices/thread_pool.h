@@ -1,0 +1,74 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <thread>
+#include <vector>
+
+namespace smalti::engine {
+
+/// While one lives, this thread reads and writes denormal floats as zero. They can cost a hundred
+/// cycles an operation.
+class FlushDenormals {
+ public:
+  FlushDenormals();
+  ~FlushDenormals();
+  FlushDenormals(const FlushDenormals&) = delete;
+
+ private:
+  unsigned saved_;
+};
+
+/// Shares out short jobs. Each thread starts on its own contiguous share, so successive jobs meet
+/// the same caches, and then takes from the ends of the others'. A job waits only for the threads
+/// that took a part of it, never for one that is asleep or has lost its core.
+///
+/// One thread at a time may use a pool. Its workers flush denormals.
+class ThreadPool {
+ public:
+  /// Does the tasks [begin, end); `thread` is 0 for the caller. May not throw.
+  using Body = void (*)(const void* context, int thread, int64_t begin, int64_t end);
+
+  /// `threads` includes the caller.
+  explicit ThreadPool(int threads);
+  ~ThreadPool();
+
+  /// Workers spin from `wake` until shortly after `rest`, and sleep otherwise.
+  void wake();
+  void rest();
+
+  /// Returns when all the tasks are done.
+  void run(int64_t tasks, Body body, const void* context);
+
+ private:
+  /// Units of the job that nobody has taken yet.
+  struct alignas(8) Range {
+    uint32_t begin;
+    uint32_t end;
+  };
+  struct alignas(128) Share {
+    std::atomic<Range> left;
+  };
+  struct Job {
+    Body body;
+    const void* context;
+    int64_t tasks;
+    int64_t tasksPerUnit;
+  };
+
+  void serve(int thread);
+  uint32_t awaitChange(uint32_t seen);
+  void takePart(int thread);
+  void stop();
+
+  std::vector<Share> shares_;
+  /// Read only by a thread that holds a part of it, which keeps it from being replaced.
+  alignas(128) Job job_{};
+  std::atomic<uint32_t> generation_ = 0;
+  std::atomic<bool> awake_ = false;
+  std::atomic<bool> stopping_ = false;
+  alignas(128) std::atomic<int64_t> unitsLeft_ = 0;
+  std::vector<std::thread> workers_;
+};
+
+}  // namespace smalti::engine

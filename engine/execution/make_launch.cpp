@@ -1,0 +1,68 @@
+#include "engine/execution/make_launch.h"
+
+#include <algorithm>
+
+#include "engine/planning/kernel_cost.h"
+#include "ops/error.h"
+
+namespace smalti::engine {
+namespace {
+
+BoundTensorMap bindTensorMap(const codegen::TensorMap& map, const codegen::Signature& signature,
+                             const SymbolValues& symbols) {
+  const auto buffer =
+      std::find(signature.buffers.begin(), signature.buffers.end(), map.view.buffer);
+  SMALTI_CHECK(buffer != signature.buffers.end());
+  return {.type = map.type,
+          .word = static_cast<int>(buffer - signature.buffers.begin()),
+          .offset = evaluate(map.view.offset, symbols),
+          .extents = evaluate(map.view.extents, symbols),
+          .strides = evaluate(map.view.strides, symbols),
+          .swizzleBytes = map.swizzleBytes,
+          .box = map.box,
+          .lowerCorner = evaluate(map.lowerCorner, symbols),
+          .upperCorner = evaluate(map.upperCorner, symbols),
+          .windowStrides = map.windowStrides};
+}
+
+}  // namespace
+
+Launch makeLaunch(const FusedModel& model, const CompiledKernel& kernel,
+                  const SymbolValues& symbols, const Addresses& addresses, codegen::Fault* fault) {
+  const codegen::Kernel& source = model.kernels[kernel.kernel];
+  const KernelCost cost = costOf(source, symbols);
+  Launch launch{.function = kernel.function,
+                .label = fmt::format("{} for {}", kernel.program.name, originsOf(source)),
+                .blocks = evaluate(kernel.geometry.blocks, symbols),
+                .threads = kernel.geometry.threads,
+                .cluster = kernel.geometry.cluster,
+                .localBytes = kernel.geometry.localBytes,
+                .words = std::vector<uint64_t>(kernel.signature.buffers.size()),
+                .work = cost.operations + cost.bytes};
+  bindAddresses(launch, model, kernel, addresses);
+  if (kernel.signature.faults) launch.words.push_back(reinterpret_cast<uint64_t>(fault));
+  for (const Expr& symbol : kernel.signature.symbols) {
+    launch.words.push_back(evaluate(symbol, symbols));
+  }
+  for (const codegen::TensorMap& map : kernel.geometry.tensorMaps) {
+    launch.tensorMaps.push_back(bindTensorMap(map, kernel.signature, symbols));
+  }
+  return launch;
+}
+
+bool bindAddresses(Launch& launch, const FusedModel& model, const CompiledKernel& kernel,
+                   const Addresses& addresses) {
+  const std::vector<codegen::Buffer>& buffers = model.kernels[kernel.kernel].buffers;
+  bool changed = false;
+  for (size_t i = 0; i < kernel.constants.size(); ++i) {
+    const std::byte* address = kernel.constants[i]
+                                   ? kernel.constants[i].get()
+                                   : addresses[buffers[kernel.signature.buffers[i]].value];
+    SMALTI_CHECK(address != nullptr);
+    const auto word = reinterpret_cast<uint64_t>(address);
+    changed |= std::exchange(launch.words[i], word) != word;
+  }
+  return changed;
+}
+
+}  // namespace smalti::engine

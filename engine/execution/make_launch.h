@@ -1,0 +1,18 @@
+#pragma once
+
+#include "engine/compilation/compiled_kernel.h"
+
+namespace smalti::engine {
+
+/// Where each of a graph's values lies on the device, by ValueId; null for those that are nowhere.
+using Addresses = std::vector<std::byte*>;
+
+/// Evaluates a kernel's geometry and packs its arguments, for stream 0.
+Launch makeLaunch(const FusedModel& model, const CompiledKernel& kernel,
+                  const SymbolValues& symbols, const Addresses& addresses, codegen::Fault* fault);
+
+/// Brings a launch's addresses up to date, and says whether any changed. Allocates nothing.
+bool bindAddresses(Launch& launch, const FusedModel& model, const CompiledKernel& kernel,
+                   const Addresses& addresses);
+
+}  // namespace smalti::engine

@@ -1,0 +1,79 @@
+#pragma once
+
+// A Plan says, for one set of sizes, which kernels run on which streams and where their buffers
+// lie.
+//
+//   step 0  stream 0            writes a         arena:  a at 0, b at 256, c at 512, d at 0
+//   step 1  stream 0            reads a, writes b
+//   step 2  stream 1, after 0   reads a, writes c
+//   step 3  stream 0, after 2   reads b and c, writes d
+//
+// d may take a's bytes, since steps 0, 1 and 2 all happen before step 3. Had step 3 not waited for
+// step 2, it could not: coming later in the list is not enough.
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+namespace smalti::engine {
+
+/// A buffer that is not a constant.
+struct Slot {
+  int value;  ///< In the fused graph
+  int64_t bytes;
+  bool inArena = true;  ///< Otherwise it is an input or an output, and the caller places it
+  int64_t offset = 0;
+};
+
+struct Step {
+  int kernel;               ///< In the fused model
+  std::vector<int> reads;   ///< Slots
+  std::vector<int> writes;  ///< Slots
+  int64_t blocks = 1;
+  int stream = 0;
+  std::vector<int> after;  ///< Earlier steps, on other streams, that it waits for
+};
+
+struct Plan {
+  std::map<std::string, int64_t> symbols;
+  std::vector<Slot> slots;
+  /// Each also follows the earlier ones on its stream. To run them in this order is always right.
+  std::vector<Step> steps;
+  int streams = 1;
+  int64_t arenaBytes = 0;
+  /// The most arena bytes in use at once when the steps run in order: no arena can be smaller.
+  int64_t peakLiveBytes = 0;
+};
+
+/// Which steps are sure to have ended when another starts, as a vector clock for each step.
+class HappensBefore {
+ public:
+  explicit HappensBefore(int streams) : lastOnStream_(streams, -1) {}
+  explicit HappensBefore(const Plan& plan);
+
+  /// Appends the next step.
+  void add(const Step& step);
+
+  /// The last step on `stream` that happens before `step`, or -1.
+  int latestBefore(int step, int stream) const { return clocks_[step][stream]; }
+  bool operator()(int earlier, int later) const {
+    return earlier <= latestBefore(later, streams_[earlier]);
+  }
+
+ private:
+  std::vector<std::vector<int>> clocks_;
+  std::vector<int> streams_;
+  std::vector<int> lastOnStream_;
+};
+
+/// For each step, the earlier ones that write a slot that it uses, or use a slot that it writes.
+std::vector<std::vector<int>> dependenciesOf(const Plan& plan);
+
+/// Throws an Internal error unless every dependency happens before its step, and two slots share
+/// bytes only if every access to one happens before every access to the other.
+void verify(const Plan& plan);
+
+std::string toString(const Plan& plan);
+
+}  // namespace smalti::engine

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <list>
+
+namespace smalti::engine {
+
+/// A small cache that forgets the entry used longest ago. Entries never move, and finding one
+/// allocates nothing.
+template <class Entry>
+class Recent {
+ public:
+  explicit Recent(size_t capacity) : capacity_(capacity) {}
+
+  template <class Predicate>
+  Entry* find(const Predicate& matches) {
+    const auto found = std::find_if(entries_.begin(), entries_.end(), matches);
+    if (found == entries_.end()) return nullptr;
+    entries_.splice(entries_.begin(), entries_, found);
+    return &entries_.front();
+  }
+
+  Entry& add(Entry entry) {
+    if (entries_.size() == capacity_) entries_.pop_back();
+    return entries_.emplace_front(std::move(entry));
+  }
+
+  void clear() { entries_.clear(); }
+  size_t size() const { return entries_.size(); }
+  auto begin() { return entries_.begin(); }
+  auto end() { return entries_.end(); }
+
+ private:
+  size_t capacity_;
+  std::list<Entry> entries_;
+};
+
+}  // namespace smalti::engine

@@ -1,0 +1,22 @@
+#include "engine/support/text.h"
+
+#include <vector>
+
+namespace smalti::engine {
+
+std::string join(std::span<const std::string> parts, std::string_view separator) {
+  std::string text;
+  for (const std::string& part : parts) {
+    if (&part != parts.data()) text += separator;
+    text += part;
+  }
+  return text;
+}
+
+std::string listOf(std::span<const int64_t> numbers) {
+  std::vector<std::string> parts;
+  for (const int64_t number : numbers) parts.push_back(std::to_string(number));
+  return "[" + join(parts, ",") + "]";
+}
+
+}  // namespace smalti::engine

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace smalti::engine {
+
+std::string join(std::span<const std::string> parts, std::string_view separator = ", ");
+
+/// "[1,3,224,224]"
+std::string listOf(std::span<const int64_t> numbers);
+
+}  // namespace smalti::engine
