@@ -40,6 +40,15 @@ Bucket writeBucket(const FusedModel& model, const codegen::Target& target,
   return bucket;
 }
 
+Expr bufferBytesOf(const FusedModel& model, const CompiledKernel& kernel, int buffer) {
+  const codegen::ProgramBuffer& declared = kernel.program.buffers[buffer];
+  const auto* packed = std::get_if<codegen::Packed>(&declared.kind);
+  const Expr elements = packed != nullptr
+                            ? product(extentsOf(packed->axes))
+                            : model.kernels[kernel.kernel].buffers.at(buffer).elements;
+  return elements * bytesOf(declared.type);
+}
+
 Exprs blocksOf(const Bucket& bucket) {
   Exprs blocks;
   for (const CompiledKernel& kernel : bucket.kernels) blocks.push_back(kernel.geometry.blocks);

@@ -38,6 +38,9 @@ CompiledKernel describeProgram(int kernel, codegen::Program program, const codeg
 Bucket writeBucket(const FusedModel& model, const codegen::Target& target,
                    const SymbolValues& limits, const Settings& settings);
 
+/// The size of a program's buffer that is Bound or Packed.
+Expr bufferBytesOf(const FusedModel& model, const CompiledKernel& kernel, int buffer);
+
 /// Each kernel's Geometry::blocks.
 Exprs blocksOf(const Bucket& bucket);
 

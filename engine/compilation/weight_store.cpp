@@ -20,22 +20,18 @@ std::optional<WeightStore::Recipe> WeightStore::recipeOf(const FusedModel& model
   const std::vector<codegen::Buffer>& buffers = model.kernels[kernel.kernel].buffers;
   const codegen::ProgramBuffer& wanted = kernel.program.buffers[buffer];
   Recipe recipe{wanted.type};
-  Expr elements;
   if (const auto* packed = std::get_if<codegen::Packed>(&wanted.kind)) {
     recipe.axes = packed->axes;
     recipe.body = packed->body;
     for (const Expr& read : collect(packed->body, Op::Load)) {
       recipe.sources[read.id()] = buffers.at(read.id()).value;
     }
-    elements = product(extentsOf(packed->axes));
   } else if (buffers.at(buffer).constant) {
     recipe.sources[0] = buffers[buffer].value;
-    elements = buffers[buffer].elements;
   } else {
     return std::nullopt;
   }
-  SMALTI_CHECK(elements.integer());
-  recipe.bytes = *elements.integer() * ops::bytesOf(recipe.type);
+  recipe.bytes = evaluate(bufferBytesOf(model, kernel, buffer), {});
   return recipe;
 }
 

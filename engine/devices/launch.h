@@ -43,6 +43,7 @@ struct Launch {
   int64_t localBytes;
   /// One for each entry of the program's Signature, in its order.
   std::vector<uint64_t> words;
+  std::vector<int64_t> bufferBytes;  ///< For each of the Signature's buffers
   std::vector<BoundTensorMap> tensorMaps;
   /// Roughly, its operations plus its bytes: whether it is worth waking other threads for.
   int64_t work = 0;

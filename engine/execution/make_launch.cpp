@@ -39,6 +39,9 @@ Launch makeLaunch(const FusedModel& model, const CompiledKernel& kernel,
                 .localBytes = kernel.geometry.localBytes,
                 .words = std::vector<uint64_t>(kernel.signature.buffers.size()),
                 .work = cost.operations + cost.bytes};
+  for (const int buffer : kernel.signature.buffers) {
+    launch.bufferBytes.push_back(evaluate(bufferBytesOf(model, kernel, buffer), symbols));
+  }
   bindAddresses(launch, model, kernel, addresses);
   if (kernel.signature.faults) launch.words.push_back(reinterpret_cast<uint64_t>(fault));
   for (const Expr& symbol : kernel.signature.symbols) {

@@ -67,7 +67,8 @@ class HappensBefore {
   std::vector<int> lastOnStream_;
 };
 
-/// For each step, the earlier ones that write a slot that it uses, or use a slot that it writes.
+/// For each step, the earlier ones that write a slot that it reads, or read a slot that it writes.
+/// Steps that write the same slot write different parts of it, so they need no order.
 std::vector<std::vector<int>> dependenciesOf(const Plan& plan);
 
 /// Throws an Internal error unless every dependency happens before its step, and two slots share
