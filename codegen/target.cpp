@@ -67,6 +67,7 @@ Target nvidiaTarget(int capability, int multiprocessors) {
       .sharedBytes = (model->capability == capability ? model->sharedKibibytes : 48) * kibibyte};
   if (capability == 90) {
     target.processor = "sm_90a";
+    target.features = "+ptx81";  // For st.async
     target.largestCluster = 8;
     target.matrixUnit = MatrixUnit::Warpgroup;
     target.copyEngine = CopyEngine::TensorMap;

@@ -36,10 +36,12 @@ class CrewLowering {
     if (program_.crew.persistent) waitForPredecessor();
     forEachTask(thread_, thread_.team, program_.crew.teams, [&](Value ordinal) {
       ordinal_ = ordinal;
-      for (const Stream& stream : program_.streams) {
-        const Value steps = f_.convert(evaluate(thread_, stream.step.extent()), ordinal.type());
-        const Value before = f_.multiply(ordinal, steps);
-        cursors_.push_back({before, f_.allocate(before), f_.allocate(before)});
+      for (size_t stream = 0; stream < program_.streams.size(); ++stream) {
+        const Value steps = evaluate(thread_, program_.streams[stream].step.extent());
+        const Value before = f_.multiply(ordinal, f_.convert(steps, ordinal.type()));
+        const int stages = thread_.plan.streams[stream].stages;
+        cursors_.push_back(
+            {{thread_, stages, before}, {thread_, stages, before}, f_.allocate(thread_.word(0))});
       }
       // Leading statements that read only constants overlap the kernel before.
       const auto first = std::find_if(program_.body.begin(), program_.body.end(),
@@ -51,9 +53,10 @@ class CrewLowering {
   }
 
  private:
-  /// How many of a stream's tiles the block had before this task, has taken, and has given back.
+  /// The next tile of a stream to take and to give back, and the step of the former.
   struct Cursor {
-    Value before, taken, released;
+    RingCursor taken, released;
+    Value step;
   };
 
   bool isEarly(const Statement& statement) const {
@@ -141,26 +144,21 @@ class CrewLowering {
     }
   }
 
-  Value take(Value counter) {
-    const Value count = f_.read(counter);
-    f_.write(counter, f_.add(count, thread_.word(1)));
-    return count;
-  }
-
   void lower(const Advance&) {
     std::vector<int> computed;
     for (const Statement& statement : run_) {
       const int stream = std::get<Advance>(statement.kind()).stream;
       const StreamPlan& plan = thread_.plan.streams[stream];
-      const Value count = take(cursors_[stream].taken);
-      const Value stage = f_.remainder(count, thread_.word(plan.stages));
+      Cursor& cursor = cursors_[stream];
+      const RingCursor::Place place = cursor.taken.take();
       f_.write(thread_.memories[thread_.memoryOfStream(stream)].base,
                f_.add(thread_.sharedAddress(plan.start),
-                      f_.multiply(stage, thread_.word(plan.stageBytes()))));
+                      f_.multiply(place.stage, thread_.word(plan.stageBytes()))));
       if (plan.copier >= 0) {
-        waitForTile(thread_, stream, count);
+        waitForTile(thread_, stream, place);
       } else {
-        thread_.bind(program_.streams[stream].step, f_.subtract(count, cursors_[stream].before));
+        thread_.bind(program_.streams[stream].step, f_.read(cursor.step));
+        f_.write(cursor.step, f_.add(f_.read(cursor.step), thread_.word(1)));
         computed.push_back(stream);
       }
     }
@@ -169,7 +167,7 @@ class CrewLowering {
 
   void lower(const Release& release) {
     if (thread_.plan.streams[release.stream].copier < 0) return;
-    releaseTile(thread_, release.stream, take(cursors_[release.stream].released));
+    releaseTile(thread_, release.stream, cursors_[release.stream].released.take());
   }
 
   void lower(const Dot& dot) {

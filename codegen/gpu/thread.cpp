@@ -47,6 +47,8 @@ Thread::Thread(const Program& program, const Target& target, const BlockPlan& pl
                    ? word(0)
                    : f.castPointer(module.externalBytes("shared", Ptx::sharedSpace, 1024),
                                    module.integer(32));
+  // The assembler would otherwise read this address from a special register at every use.
+  if (plan.copiers > 0) sharedBase = ptx.uniform(sharedBase);
   for (const StreamPlan& stream : plan.streams) {
     memories.push_back(
         {stream.type, f.allocate(sharedAddress(stream.start)), true, false, stream.swizzleBytes});

@@ -14,17 +14,14 @@ using ir::Value;
 
 constexpr int barrierBytes = 8;
 
-/// The place in a ring of the tile that has `count` before it.
-struct Slot {
-  Slot(Thread& thread, const StreamPlan& plan, Value count) {
+/// A stage, with the addresses of its barriers.
+struct Slot : RingCursor::Place {
+  Slot(Thread& thread, const StreamPlan& plan, RingCursor::Place place) : Place(place) {
     ir::Function& f = thread.f;
-    const Value stages = thread.word(plan.stages);
-    stage = f.remainder(count, stages);
-    parity = f.bitAnd(f.divide(count, stages), thread.word(1));
     full = f.add(thread.sharedAddress(plan.barriers), f.multiply(stage, thread.word(barrierBytes)));
     empty = f.add(full, thread.word(plan.stages * barrierBytes));
   }
-  Value stage, parity, full, empty;
+  Value full, empty;
 };
 
 /// Where one copy starts, outermost first, and its im2col offsets.
@@ -122,7 +119,7 @@ void initialiseBarriers(Thread& thread) {
     inOneLaneOf(plan.crewWarps + stream.copier, [&] {
       thread.ptx.prefetchTensorMap(thread.tensorMaps[stream.copier]);
       for (int stage = 0; stage < stream.stages; ++stage) {
-        const Slot slot(thread, stream, thread.word(stage));
+        const Slot slot(thread, stream, {thread.word(stage)});
         thread.ptx.initialiseBarrier(slot.full, 1);
         thread.ptx.initialiseBarrier(slot.empty, crew.warps * stream.sharers);
       }
@@ -144,12 +141,11 @@ void produce(Thread& thread, int position, const TaskLoop& forEachTask) {
   const Stream& stream = thread.program.streams[position];
   const StreamPlan& plan = thread.plan.streams[position];
   f.ifThen(thread.ptx.elect(), [&] {
-    const Value count = f.allocate(thread.word(0));
+    RingCursor cursor(thread, plan.stages, thread.word(0));
     const auto nextFreeSlot = [&] {
-      const Slot slot(thread, plan, f.read(count));
+      const Slot slot(thread, plan, cursor.take());
       // The phase before a barrier's first counts as complete, so the first round does not wait.
       thread.ptx.waitForPhase(slot.empty, f.bitXor(slot.parity, thread.word(1)));
-      f.write(count, f.add(f.read(count), thread.word(1)));
       return slot;
     };
     if (!thread.program.buffers[viewOf(stream)->buffer].constant) thread.ptx.waitForPredecessor();
@@ -164,14 +160,14 @@ void produce(Thread& thread, int position, const TaskLoop& forEachTask) {
   });
 }
 
-void waitForTile(Thread& thread, int stream, Value count) {
-  const Slot slot(thread, thread.plan.streams[stream], count);
+void waitForTile(Thread& thread, int stream, RingCursor::Place place) {
+  const Slot slot(thread, thread.plan.streams[stream], place);
   thread.ptx.waitForPhase(slot.full, slot.parity);
 }
 
-void releaseTile(Thread& thread, int stream, Value count) {
+void releaseTile(Thread& thread, int stream, RingCursor::Place place) {
   const StreamPlan& plan = thread.plan.streams[stream];
-  const Slot slot(thread, plan, count);
+  const Slot slot(thread, plan, place);
   if (isReadByThreads(thread.program, thread.program.streams[stream])) thread.ptx.syncWarp();
   const Value sends = thread.f.less(thread.lane, thread.word(plan.sharers));
   if (plan.sharers == 1) return thread.ptx.arrive(slot.empty, sends);

@@ -1,12 +1,12 @@
 #pragma once
 
 // Streams on Hopper. Each has a producer warp of its own, which runs through the block's tasks
-// ahead of the crew and has the copy engine fill a ring of stages. The n-th tile of a block goes
-// to stage n % stages, in the phase n / stages of that stage's two barriers. A stream of constants
-// does not wait for the kernel before, so weights arrive while that one is still running.
+// ahead of the crew and has the copy engine fill a ring of stages. Each stage has a barrier that
+// says "full" and one that says "empty", whose phases count the rounds. A stream of constants does
+// not wait for the kernel before, so weights arrive while that one is still running.
 
 #include "codegen/compile.h"
-#include "codegen/gpu/thread.h"
+#include "codegen/gpu/ring.h"
 
 namespace smalti::codegen {
 
@@ -21,8 +21,8 @@ using TaskLoop = std::function<void(const std::function<void()>&)>;
 /// The whole life of a stream's producer warp.
 void produce(Thread& thread, int stream, const TaskLoop& forEachTask);
 
-/// The crew's side; `count` is the number of the block's tiles that came before.
-void waitForTile(Thread& thread, int stream, ir::Value count);
-void releaseTile(Thread& thread, int stream, ir::Value count);
+/// The crew's side.
+void waitForTile(Thread& thread, int stream, RingCursor::Place place);
+void releaseTile(Thread& thread, int stream, RingCursor::Place place);
 
 }  // namespace smalti::codegen
