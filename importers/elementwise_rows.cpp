@@ -1,0 +1,138 @@
+
+#include "importers/operator_table.h"
+#include "ops/operators/scalar_functions.h"
+#include "ops/operators/support.h"
+
+namespace smalti::importers {
+namespace {
+
+using N = const Node&;
+using X = const Exprs&;
+
+Array clip(N node) {
+  const auto bound = [&](std::string_view name, int position) {
+    if (node.has(name)) return Expr(node.real(name));
+    return node[position] ? onlyElement(node[position], name) : Expr();
+  };
+  const Expr low = bound("min", 1), high = bound("max", 2);
+  return elementwise({node[0]}, [&](X x) {
+    const Expr raised = low.defined() ? maximum(x[0], low) : x[0];
+    return high.defined() ? minimum(raised, high) : raised;
+  });
+}
+
+Expr erf(const Expr& x) {
+  return cast(apply(Op::Erf, {isFloat(x.type()) ? x : cast(x, ElementType::Float64)}), x.type());
+}
+
+Array mean(N node) {
+  const Array sum = applyRow(*findRow("Sum"), node)[0];
+  return elementwise({sum}, [&](X x) { return x[0] / node.inputs.size(); });
+}
+
+Array parametricRelu(N node) {
+  requireBroadcast(node[1], "slope", node[0].shape);
+  return elementwise(node.inputs, [](X x) { return where(x[0] < 0, x[0] * x[1], x[0]); });
+}
+
+Arrays dropout(N node) {
+  const bool trains = node[2] && node.size("training_mode") != 0;
+  if (trains && (!node[1] || node.reals("ratio") != Reals{0}))
+    unsupported("training mode needs random numbers");
+  const ElementType maskType = node.version < 10 ? node[0].type : ElementType::Bool;
+  return {node[0], node.builder.map(maskType, node[0].shape, [](X) { return boolean(true); })};
+}
+
+}  // namespace
+
+std::span<const Row> elementwiseRows() {
+  // clang-format off
+  static const Row rows[] = {
+    {"Add", Op::Add},
+    {"Sub", Op::Subtract},
+    {"Mul", Op::Multiply},
+    {"Div", Op::Divide},
+    {"Sum", Op::Add},
+    {"Min", Op::Minimum},
+    {"Max", Op::Maximum},
+    {"Mean", mean},
+    {"Pow", [](N, X x) { return power(x[0], x[1]); }},
+    {"Mod", [](N n, X x) { return n.flag("fmod") ? x[0] % x[1] : flooredRemainder(x[0], x[1]); }},
+    {"Neg", Op::Negate},
+    {"Abs", ops::abs},
+    {"Sign", sign},
+    {"Reciprocal", [](N, X x) { return 1.0 / x[0]; }},
+    {"Floor", Op::Floor},
+    {"Ceil", Op::Ceil},
+    {"Round", Op::RoundEven},
+    {"Clip", clip},
+
+    {"Sqrt", Op::Sqrt},
+    {"Exp", Op::Exp},
+    {"Log", Op::Log},
+    {"Erf", erf},
+    {"Sin", Op::Sin},
+    {"Cos", Op::Cos},
+    {"Tan", ops::tan},
+    {"Asin", ops::asin},
+    {"Acos", ops::acos},
+    {"Atan", ops::atan},
+    {"Sinh", ops::sinh},
+    {"Cosh", ops::cosh},
+    {"Tanh", Op::Tanh},
+    {"Asinh", ops::asinh},
+    {"Acosh", ops::acosh},
+    {"Atanh", ops::atanh},
+
+    {"Equal", Op::Equal},
+    {"Less", Op::Less},
+    {"LessOrEqual", Op::LessEqual},
+    {"Greater", [](N, X x) { return x[0] > x[1]; }},
+    {"GreaterOrEqual", [](N, X x) { return x[0] >= x[1]; }},
+    {"IsNaN", isNaN},
+    {"IsInf", [](N n, X x) {
+       return isInfinite(x[0], n.flag("detect_negative"), n.flag("detect_positive")); }},
+    {"Where", [](N, X x) { return where(x[0], x[1], x[2]); }},
+    {"And", Op::And},
+    {"Or", Op::Or},
+    {"Xor", Op::Xor},
+    {"Not", Op::Not},
+    {"BitwiseAnd", Op::And},
+    {"BitwiseOr", Op::Or},
+    {"BitwiseXor", Op::Xor},
+    {"BitwiseNot", Op::Not},
+    {"BitShift", [](N n, X x) {
+       const Op op = n.choice<Op>("direction", {{"LEFT", Op::ShiftLeft}, {"RIGHT", Op::ShiftRight}});
+       return apply(op, x); }},
+
+    {"Relu", [](N, X x) { return maximum(x[0], 0); }},
+    {"LeakyRelu", [](N n, X x) { return where(x[0] < 0, x[0] * n.real("alpha"), x[0]); }},
+    {"PRelu", parametricRelu},
+    {"ThresholdedRelu", [](N n, X x) { return where(x[0] > n.real("alpha"), x[0], 0); }},
+    {"Elu", [](N n, X x) { return elu(x[0], n.real("alpha")); }},
+    {"Selu", [](N n, X x) { return elu(x[0], n.real("alpha")) * n.real("gamma"); }},
+    {"Celu", [](N n, X x) {
+       return where(x[0] < 0, (exp(x[0] / n.real("alpha")) - 1) * n.real("alpha"), x[0]); }},
+    {"Gelu", [](N n, X x) {
+       return n.choice<UnaryRule>("approximate", {{"none", gelu}, {"tanh", tanhGelu}})(x[0]); }},
+    {"Sigmoid", sigmoid},
+    {"HardSigmoid", [](N n, X x) { return hardSigmoid(x[0], n.real("alpha"), n.real("beta")); }},
+    {"HardSwish", [](N, X x) { return x[0] * hardSigmoid(x[0], 1.0 / 6, 0.5); }},
+    {"Swish", [](N n, X x) { return x[0] * sigmoid(x[0] * n.real("alpha")); }},
+    {"SwiGLU", ByDefinition{}},
+    {"Mish", [](N, X x) { return x[0] * tanh(softplus(x[0])); }},
+    {"Softplus", softplus},
+    {"Softsign", [](N, X x) { return x[0] / (ops::abs(x[0]) + 1); }},
+    {"Shrink", [](N n, X x) { return shrink(x[0], n.real("bias"), n.real("lambd")); }},
+
+    {"Identity", [](N n) { return n[0]; }},
+    {"Dropout", dropout, {"ratio", "training_mode"}},
+    {"Cast", [](N n) { return convert(n[0], elementTypeOf(n.integer("to"))); }},
+    {"CastLike", [](N n) { return convert(n[0], n[1].type); }},
+    {"BitCast", [](N n) { return reinterpret(n[0], elementTypeOf(n.integer("to"))); }},
+  };
+  // clang-format on
+  return rows;
+}
+
+}  // namespace smalti::importers

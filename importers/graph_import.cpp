@@ -1,0 +1,238 @@
+// Walks a model's nodes in order, through function calls and the branches that are taken.
+
+#include <unordered_map>
+
+#include "importers/input_shapes.h"
+#include "importers/schemas.h"
+
+namespace smalti::importers {
+namespace {
+
+/// Counted after functions are expanded.
+constexpr int nodeLimit = 1'000'000;
+/// After this many restarts, what is learnt about the symbols stays as Requirements.
+constexpr int restartLimit = 32;
+
+/// The names that a graph or a function's body can see.
+struct Scope {
+  const Opsets& opsets;
+  /// The caller's, for references from within a function.
+  const Attributes& attributes;
+  /// Keeps the scope's messages alive, if they are the model's own.
+  std::shared_ptr<const void> owner;
+  int depth = 0;
+  /// The enclosing graph of a branch.
+  Scope* parent = nullptr;
+  std::unordered_map<std::string, Array> arrays;
+  /// These become arrays when they are first used.
+  std::unordered_map<std::string, const onnx::TensorProto*> initializers;
+
+  void define(const std::string& name, const Array& array) {
+    if (name.empty()) return;
+    if (initializers.contains(name) || !arrays.emplace(name, array).second)
+      invalidInput("\"{}\" is defined twice", name);
+  }
+
+  void addInitializers(const onnx::GraphProto& graph) {
+    if (graph.sparse_initializer_size() > 0) unsupported("sparse initializers are not supported");
+    for (const auto& tensor : graph.initializer()) initializers[tensor.name()] = &tensor;
+  }
+};
+
+Attributes attributesOf(const onnx::NodeProto& node, const Scope& scope) {
+  Attributes attributes;
+  for (const auto& attribute : node.attribute()) {
+    if (attribute.ref_attr_name().empty()) {
+      attributes[attribute.name()] = &attribute;
+    } else if (scope.attributes.contains(attribute.ref_attr_name())) {
+      attributes[attribute.name()] = scope.attributes.at(attribute.ref_attr_name());
+    }
+  }
+  return attributes;
+}
+
+class Importer {
+ public:
+  explicit Importer(const Model& model) : model_(model) {}
+
+  /// The graph; or nothing, if `mayRestart` and a requirement has changed `shapes`.
+  std::optional<Graph> run(InputShapes& shapes, const std::map<std::string, Tensor>& values,
+                           bool mayRestart) {
+    const onnx::GraphProto& graph = model_.proto->graph();
+    const Attributes none;
+    Scope scope{model_.opsets, none, model_.proto};
+    scope.addInitializers(graph);
+    for (const auto& [name, type, shape] : shapes.inputs()) {
+      const Array port = inContext(fmt::format("input \"{}\"", name),
+                                   [&] { return builder_.input(name, type, shape); });
+      const auto value = values.find(name);
+      if (value != values.end() && value->second.type() != type) {
+        invalidInput("input \"{}\" is {}, but the model takes {}", name,
+                     nameOf(value->second.type()), nameOf(type));
+      }
+      scope.define(name, value == values.end() ? port : builder_.constant(value->second));
+    }
+    size_t considered = 0;
+    for (const auto& node : graph.node()) {
+      importNode(node, scope);
+      const std::vector<Requirement>& requirements = builder_.graph().requirements;
+      while (mayRestart && considered < requirements.size()) {
+        if (shapes.absorb(requirements[considered++].condition)) return std::nullopt;
+      }
+    }
+    for (const auto& output : graph.output()) {
+      const Array array = find(output.name(), scope);
+      const ElementType declared = declarationOf(output, "output").type;
+      if (array.type != declared) {
+        invalidInput("output \"{}\" is declared as {}, but is {}", output.name(), nameOf(declared),
+                     nameOf(array.type));
+      }
+      builder_.output(output.name(), array);
+    }
+    return builder_.finish();
+  }
+
+ private:
+  Array find(const std::string& name, Scope& innermost) {
+    for (Scope* scope = &innermost; scope; scope = scope->parent) {
+      if (const auto found = scope->arrays.find(name); found != scope->arrays.end())
+        return found->second;
+      if (!scope->initializers.contains(name)) continue;
+      return scope->arrays[name] = inContext(fmt::format("initializer \"{}\"", name), [&] {
+               return builder_.constant(
+                   model_.tensors.read(*scope->initializers.at(name), scope->owner));
+             });
+    }
+    invalidInput("\"{}\" is not an input, an initializer or the output of an earlier node", name);
+  }
+
+  void importNode(const onnx::NodeProto& node, Scope& scope) {
+    if (++nodes_ > nodeLimit) unsupported("the model has more than {} nodes", nodeLimit);
+    if (scope.depth > nestingLimit)
+      unsupported("functions and subgraphs nest more than {} deep", nestingLimit);
+    const std::string origin = describe(node);
+    // The nodes of an operator's definition go by the operator's name.
+    if (scope.owner) builder_.setOrigin(origin);
+    inContext(scope.depth < 4 ? origin : "", [&] {
+      const Arrays outputs = call(node, scope);
+      for (int k = 0; k < node.output_size(); ++k) {
+        if (k < outputs.size()) {
+          scope.define(node.output(k), outputs[k]);
+        } else if (!node.output(k).empty()) {
+          unsupported("only its first {} outputs can be computed, not \"{}\"", outputs.size(),
+                      node.output(k));
+        }
+      }
+    });
+  }
+
+  Arrays call(const onnx::NodeProto& node, Scope& scope) {
+    const Callee callee = model_.calleeOf(node, scope.opsets);
+    Arrays inputs;
+    for (const auto& name : node.input())
+      inputs.push_back(name.empty() ? Array{} : find(name, scope));
+    Attributes attributes = attributesOf(node, scope);
+    if (callee.function)
+      return expand(*callee.function, node, inputs, attributes, scope.owner, scope.depth);
+
+    checkCall(*callee.schema, node, inputs);
+    addDefaults(*callee.schema, attributes);
+    if (std::holds_alternative<ByDefinition>(callee.row->rule)) {
+      return expand(definitionOf(*callee.schema, node, attributes, inputs), node, inputs,
+                    attributes, nullptr, scope.depth);
+    }
+    Node use{builder_, versionOf(*callee.schema), inputs, {}, node.output_size()};
+    for (int k = 0; k < inputs.size(); ++k) use.inputNames.push_back(inputName(*callee.schema, k));
+    if (std::holds_alternative<ByBranch>(callee.row->rule))
+      return takeBranch(use, attributes, scope);
+    for (const auto& [name, attribute] : attributes) {
+      if (auto value = valueOf(*attribute, scope)) use.attributes.emplace(name, std::move(*value));
+    }
+    return applyRow(*callee.row, use);
+  }
+
+  std::optional<Attribute> valueOf(const onnx::AttributeProto& attribute,
+                                   const Scope& scope) const {
+    using Proto = onnx::AttributeProto;
+    switch (attribute.type()) {
+      case Proto::INT: return attribute.i();
+      case Proto::FLOAT: return double{attribute.f()};
+      case Proto::STRING: return attribute.s();
+      case Proto::INTS: return Integers(attribute.ints().begin(), attribute.ints().end());
+      case Proto::FLOATS: return Reals(attribute.floats().begin(), attribute.floats().end());
+      case Proto::TENSOR: return model_.tensors.read(attribute.t(), scope.owner);
+      default: return std::nullopt;
+    }
+  }
+
+  Arrays expand(const onnx::FunctionProto& function, const onnx::NodeProto& node,
+                const Arrays& inputs, Attributes attributes,
+                const std::shared_ptr<const void>& owner, int depth) {
+    if (inputs.size() > function.input_size() || node.output_size() > function.output_size()) {
+      invalidInput("the function has only {} inputs and {} outputs", function.input_size(),
+                   function.output_size());
+    }
+    for (const auto& fallback : function.attribute_proto())
+      attributes.emplace(fallback.name(), &fallback);
+    const Opsets opsets = opsetsOf(function.opset_import());
+    Scope scope{opsets, attributes, owner, depth + 1};
+    for (int k = 0; k < function.input_size(); ++k)
+      scope.define(function.input(k), k < inputs.size() ? inputs[k] : Array{});
+    for (const auto& inner : function.node()) importNode(inner, scope);
+    Arrays outputs;
+    for (int k = 0; k < node.output_size(); ++k)
+      outputs.push_back(node.output(k).empty() ? Array{} : result(function.output(k), scope));
+    return outputs;
+  }
+
+  Arrays takeBranch(const Node& node, const Attributes& attributes, Scope& parent) {
+    const Expr condition = node.size("cond");
+    if (!condition.integer())
+      unsupported("the condition is {}, which needs the inputs' shapes to be pinned",
+                  toString(condition));
+    const auto taken = attributes.find(condition != 0 ? "then_branch" : "else_branch");
+    if (taken == attributes.end()) invalidInput("a branch is missing");
+    const onnx::GraphProto& branch = taken->second->g();
+    if (branch.output_size() != node.outputCount)
+      invalidInput("a branch has {} outputs, and the node {}", branch.output_size(),
+                   node.outputCount);
+    Scope scope{parent.opsets, parent.attributes, parent.owner, parent.depth + 1, &parent};
+    scope.addInitializers(branch);
+    for (const auto& inner : branch.node()) importNode(inner, scope);
+    Arrays outputs;
+    for (const auto& output : branch.output()) outputs.push_back(result(output.name(), scope));
+    return outputs;
+  }
+
+  Array result(const std::string& name, Scope& scope) {
+    Array array = find(name, scope);
+    if (!array) invalidInput("output \"{}\" is an omitted input", name);
+    return array;
+  }
+
+  const Model& model_;
+  GraphBuilder builder_;
+  int nodes_ = 0;
+};
+
+}  // namespace
+
+Graph importGraph(const Model& model, const Specialisation& specialisation) {
+  std::vector<Declaration> inputs;
+  std::vector<bool> ranked;
+  for (const auto* input : model.inputs()) {
+    inputs.push_back(declarationOf(*input, "input"));
+    ranked.push_back(input->type().tensor_type().has_shape());
+  }
+  InputShapes shapes(std::move(inputs), ranked, specialisation);
+  // What an operator requires of the symbols, such as length <= 512, simplifies everything before
+  // and after it. So start again whenever that is learnt; it is mostly in a model's first nodes.
+  for (int restarts = 0;; ++restarts) {
+    if (auto graph = Importer(model).run(shapes, specialisation.values, restarts < restartLimit)) {
+      verify(*graph);
+      return std::move(*graph);
+    }
+  }
+}
+
+}  // namespace smalti::importers

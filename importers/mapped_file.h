@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <memory>
+#include <string_view>
+
+namespace smalti::importers {
+
+/// A file in memory, for as long as a copy of `data` lives. Writes do not reach the file.
+struct MappedFile {
+  std::shared_ptr<std::byte> data;
+  size_t size = 0;
+
+  std::string_view text() const { return {reinterpret_cast<const char*>(data.get()), size}; }
+};
+
+/// An InvalidInput error, which does not name the file, for anything but a readable regular file.
+MappedFile mapFile(const std::filesystem::path& path);
+
+/// What a file is, judging by its first bytes, if it is something that gets mistaken for a model or
+/// its weights; else empty.
+std::string_view describeImpostor(std::string_view contents);
+
+}  // namespace smalti::importers

@@ -1,0 +1,76 @@
+#pragma once
+
+// The parts of the importer that see ONNX's messages.
+
+#include <onnx/onnx_pb.h>
+
+#include <map>
+#include <memory>
+#include <string>
+
+#include "importers/onnx_import.h"
+#include "importers/operator_table.h"
+#include "importers/tensor_reader.h"
+
+namespace onnx {
+class OpSchema;
+}
+
+namespace smalti::importers {
+
+/// Subgraphs and function calls may nest this deep.
+constexpr int nestingLimit = 64;
+
+/// The version of each domain; the default domain is "".
+using Opsets = std::map<std::string, int64_t>;
+Opsets opsetsOf(const google::protobuf::RepeatedPtrField<onnx::OperatorSetIdProto>& imports);
+
+/// What a node calls: a function of the model's own, or a standard operator.
+struct Callee {
+  const onnx::FunctionProto* function = nullptr;
+  const onnx::OpSchema* schema = nullptr;
+  const Row* row = nullptr;
+};
+
+struct Model {
+  Model(std::shared_ptr<const onnx::ModelProto> parsed,
+        const std::optional<std::filesystem::path>& file);
+
+  /// An Unsupported error if we cannot import the operator.
+  Callee calleeOf(const onnx::NodeProto& node, const Opsets& imported) const;
+  /// Without those that are initializers.
+  std::vector<const onnx::ValueInfoProto*> inputs() const;
+
+  std::shared_ptr<const onnx::ModelProto> proto;
+  TensorReader tensors;
+  Opsets opsets;
+  /// By domain, name and overload.
+  std::map<std::array<std::string, 3>, const onnx::FunctionProto*> functions;
+};
+
+/// `Conv "stem"`: the operator, and the name of the node or else of its first output.
+std::string describe(const onnx::NodeProto& node);
+/// The schema's name for the input at `position`.
+const std::string& inputName(const onnx::OpSchema& schema, int position);
+/// `role` is "input" or "output".
+Declaration declarationOf(const onnx::ValueInfoProto& info, std::string_view role);
+
+/// Runs `action`, putting `context` before the message of any Error.
+template <class Action>
+decltype(auto) inContext(std::string_view context, const Action& action) {
+  try {
+    return action();
+  } catch (const Error& error) {
+    if (context.empty()) throw;
+    throw Error(error.kind(), fmt::format("{}: {}", context, error.what()));
+  }
+}
+
+// graph_import.cpp
+Graph importGraph(const Model& model, const Specialisation& specialisation);
+
+// model_survey.cpp
+std::vector<std::string> findUnsupportedNodes(const Model& model);
+std::vector<std::string> findInputsNeededByValue(const Model& model);
+
+}  // namespace smalti::importers

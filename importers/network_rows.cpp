@@ -1,0 +1,233 @@
+// The layers of neural networks.
+
+#include "importers/operator_table.h"
+#include "ops/operators/reduction_axes.h"
+#include "ops/operators/scalar_functions.h"
+
+namespace smalti::importers {
+namespace {
+
+using N = const Node&;
+
+WindowOptions window(N node) {
+  using enum AutoPad;
+  return {node.integers("kernel_shape"),
+          node.integers("strides"),
+          node.integers("dilations"),
+          node.integers("pads"),
+          node.choice<AutoPad>("auto_pad", {{"NOTSET", Explicit},
+                                            {"", Explicit},
+                                            {"VALID", Valid},
+                                            {"SAME_UPPER", SameUpper},
+                                            {"SAME_LOWER", SameLower}}),
+          node.flag("ceil_mode")};
+}
+
+Array convTransposeNode(N node) {
+  return convTranspose(node[0], node[1], node[2], window(node), node.integer("group"),
+                       node.integers("output_padding"), node.integers("output_shape"));
+}
+
+Array globalPool(const Array& input, Reduction reduction) {
+  checkRank(input, "input", 2);
+  return reduce(input, reduction, axesFrom(2, input.rank()), true);
+}
+
+Array globalLpPool(N node) {
+  const int64_t order = node.integer("p");
+  if (order < 1) invalidInput("p is {}", order);
+  const Array wide = convert(node[0], computeType(node[0].type));
+  const Array sums =
+      globalPool(elementwise({wide}, [&](const Exprs& x) { return power(ops::abs(x[0]), order); }),
+                 Reduction::Sum);
+  return convert(elementwise({sums}, [&](const Exprs& x) { return power(x[0], 1.0 / order); }),
+                 node[0].type);
+}
+
+Array columnsToImageNode(N node) {
+  WindowOptions options = window(node);
+  options.kernel = node.integers("block_shape");
+  return columnsToImage(node[0], node.sizes("image_shape"), options);
+}
+
+/// Before opset 13 these run over all the dimensions from the axis on.
+template <Array (*Function)(const Array&, int64_t)>
+Array alongAxis(N node) {
+  const int axis = checkedAxis(node.axis(), node[0].rank());
+  if (node.version >= 13 || axis == node[0].rank() - 1) return Function(node[0], axis);
+  return reshape(Function(flattenAt(node[0], axis), 1), node[0].shape);
+}
+
+/// Statistics are computed in at least float32, whatever a stash_type allows.
+Array stashed(N node) {
+  const bool isDouble = node.type("stash_type", ElementType::Float32) == ElementType::Float64;
+  if (isDouble && node[0].type != ElementType::Float64)
+    unsupported("stash_type float64 needs a float64 input");
+  return node[0];
+}
+
+Arrays layerNormNode(N node) {
+  const Arrays results =
+      layerNorm(stashed(node), node[1], node[2], node.axis(), node.real("epsilon"));
+  const ElementType type = elementTypeOf(node.integer("stash_type"));
+  return {results[0], convert(results[1], type), convert(results[2], type)};
+}
+
+Arrays batchNormNode(N node) {
+  if (node.integer("spatial", 1) != 1) unsupported("spatial=0 is not supported");
+  const BatchNormParameters parameters{node[1], node[2], node[3], node[4], node.real("epsilon")};
+  if (node.flag("training_mode"))
+    return trainingBatchNorm(node[0], parameters, node.real("momentum"));
+  return {batchNorm(node[0], parameters)};
+}
+
+Array instanceNormNode(N node) {
+  checkRank(node[0], "input", 2);
+  return groupNorm(node[0], node[1], node[2], node[0].shape[1], node.real("epsilon"));
+}
+
+Interpolation interpolation(N node) {
+  using enum Interpolation;
+  return node.choice<Interpolation>("mode", {{"nearest", Nearest},
+                                             {"linear", Linear},
+                                             {"bilinear", Linear},
+                                             {"cubic", Cubic},
+                                             {"bicubic", Cubic}});
+}
+
+/// Upsample too.
+Array resizeNode(N node) {
+  using Coordinates = ResizeOptions::Coordinates;
+  using Rounding = ResizeOptions::Rounding;
+  using Aspect = ResizeOptions::Aspect;
+  ResizeOptions options{node.reals("scales"), node.sizes("sizes"),     node.integers("axes"),
+                        interpolation(node),  Coordinates::Asymmetric, Rounding::ByDirection};
+  if (node.version < 11) return resize(node[0], options);
+  options.coordinates = node.choice<Coordinates>(
+      "coordinate_transformation_mode", {{"half_pixel", Coordinates::HalfPixel},
+                                         {"half_pixel_symmetric", Coordinates::HalfPixelSymmetric},
+                                         {"pytorch_half_pixel", Coordinates::PyTorchHalfPixel},
+                                         {"align_corners", Coordinates::AlignCorners},
+                                         {"asymmetric", Coordinates::Asymmetric},
+                                         {"tf_half_pixel_for_nn", Coordinates::HalfPixelForNearest},
+                                         {"tf_crop_and_resize", Coordinates::Crop}});
+  options.rounding =
+      node.choice<Rounding>("nearest_mode", {{"round_prefer_floor", Rounding::HalfDown},
+                                             {"round_prefer_ceil", Rounding::HalfUp},
+                                             {"floor", Rounding::Down},
+                                             {"ceil", Rounding::Up}});
+  options.aspect =
+      node.choice<Aspect>("keep_aspect_ratio_policy", {{"stretch", Aspect::Stretch},
+                                                       {"not_larger", Aspect::NotLarger},
+                                                       {"not_smaller", Aspect::NotSmaller}});
+  if (options.coordinates == Coordinates::Crop) options.region = node.reals("roi");
+  options.outsideValue = node.real("extrapolation_value");
+  options.cubicCoefficient = node.real("cubic_coeff_a");
+  options.excludeOutside = node.flag("exclude_outside");
+  options.antialias = node.flag("antialias");
+  return resize(node[0], options);
+}
+
+Array gridSampleNode(N node) {
+  const auto padding = node.choice<PadMode>(
+      "padding_mode",
+      {{"zeros", PadMode::Constant}, {"border", PadMode::Edge}, {"reflection", PadMode::Reflect}});
+  return gridSample(node[0], node[1], interpolation(node), padding, node.flag("align_corners"));
+}
+
+Arrays attentionNode(N node) {
+  if (node.type("softmax_precision", node[0].type) == ElementType::Float64 &&
+      node[0].type != ElementType::Float64) {
+    unsupported("softmax_precision float64 needs float64 inputs");
+  }
+  return attention(node[0], node[1], node[2],
+                   {.mask = node[3],
+                    .pastKeys = node[4],
+                    .pastValues = node[5],
+                    .keyLengths = node[6],
+                    .queryHeads = node.integer("q_num_heads", 0),
+                    .keyHeads = node.integer("kv_num_heads", 0),
+                    .scale = node.has("scale") ? std::optional(node.real("scale")) : std::nullopt,
+                    .softcap = node.real("softcap"),
+                    .causal = node.flag("is_causal"),
+                    .leftWindow = node.integer("left_window_size", -1),
+                    .rightWindow = node.integer("right_window_size", -1),
+                    .exposedStage = node.integer("qk_matmul_output_mode")});
+}
+
+Quantisation quantisation(N node) {
+  return {node[1], node[2], node.integer("axis", 1), node.integer("block_size", 0)};
+}
+
+Array quantiseNode(N node) {
+  const ElementType type = node[2] ? node[2].type : node.type("output_dtype", ElementType::UInt8);
+  return quantise(node[0], quantisation(node), type, node.type("precision", node[1].type));
+}
+
+Array quantisedConvNode(N node) {
+  return quantisedConv(node[0], {node[1], node[2]}, node[3], {node[4], node[5]}, node[8],
+                       {node[6], node[7]}, window(node), node.integer("group"));
+}
+
+}  // namespace
+
+std::span<const Row> networkRows() {
+  // clang-format off
+  static const Row rows[] = {
+    {"MatMul", [](N n) { return matmul(n[0], n[1]); }},
+    {"Gemm", [](N n) {
+       return gemm(n[0], n[1], n[2], n.real("alpha"), n.real("beta"), n.flag("transA"),
+                   n.flag("transB")); }},
+    {"Einsum", [](N n) { return einsum(n.text("equation"), n.inputs); }},
+    {"Attention", attentionNode},
+    {"RotaryEmbedding", ByDefinition{}},
+
+    {"Conv", [](N n) { return conv(n[0], n[1], n[2], window(n), n.integer("group")); }},
+    {"ConvTranspose", convTransposeNode},
+    {"CausalConvWithState", ByDefinition{}},
+    {"Col2Im", columnsToImageNode, {"image_shape", "block_shape"}},
+    {"MaxPool", [](N n) { return maxPool(n[0], window(n), n.flag("storage_order")); }},
+    {"AveragePool", [](N n) { return averagePool(n[0], window(n), n.flag("count_include_pad")); }},
+    {"LpPool", [](N n) { return lpPool(n[0], window(n), n.integer("p")); }},
+    {"GlobalMaxPool", [](N n) { return globalPool(n[0], Reduction::Maximum); }},
+    {"GlobalAveragePool", [](N n) { return globalPool(n[0], Reduction::Mean); }},
+    {"GlobalLpPool", globalLpPool},
+    {"Resize", resizeNode, {"roi", "scales", "sizes"}},
+    {"Upsample", resizeNode, {"scales"}},
+    {"GridSample", gridSampleNode},
+    {"AffineGrid", ByDefinition{}, {"size"}},
+
+    {"Softmax", alongAxis<softmax>},
+    {"LogSoftmax", alongAxis<logSoftmax>},
+    {"Hardmax", alongAxis<hardmax>},
+    {"LayerNormalization", layerNormNode},
+    {"RMSNormalization", [](N n) { return rmsNorm(stashed(n), n[1], n.axis(), n.real("epsilon")); }},
+    {"GroupNormalization", [](N n) {
+       return groupNorm(stashed(n), n[1], n[2], n.integer("num_groups"), n.real("epsilon")); }},
+    {"InstanceNormalization", instanceNormNode},
+    {"BatchNormalization", batchNormNode},
+    {"MeanVarianceNormalization", ByDefinition{}},
+    {"LpNormalization", [](N n) { return lpNormalise(n[0], n.axis(), n.integer("p")); }},
+    {"LRN", [](N n) {
+       return localResponseNorm(n[0], n.integer("size"), n.real("alpha"), n.real("beta"),
+                                n.real("bias")); }},
+    {"NegativeLogLikelihoodLoss", ByDefinition{}},
+    {"SoftmaxCrossEntropyLoss", ByDefinition{}},
+
+    {"QuantizeLinear", quantiseNode},
+    {"DequantizeLinear", [](N n) {
+       return dequantise(n[0], quantisation(n), n.type("output_dtype", n[1].type)); }},
+    {"DynamicQuantizeLinear", ByDefinition{}},
+    {"MatMulInteger", [](N n) { return matmul(centred(n[0], n[2], -2), centred(n[1], n[3], -1)); }},
+    {"ConvInteger", [](N n) {
+       return conv(centred(n[0], n[2], 1), centred(n[1], n[3], 0), {}, window(n),
+                   n.integer("group")); }},
+    {"QLinearMatMul", [](N n) {
+       return quantisedMatmul(n[0], {n[1], n[2]}, n[3], {n[4], n[5]}, {n[6], n[7]}); }},
+    {"QLinearConv", quantisedConvNode},
+  };
+  // clang-format on
+  return rows;
+}
+
+}  // namespace smalti::importers

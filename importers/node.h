@@ -1,0 +1,69 @@
+#pragma once
+
+#include <initializer_list>
+#include <map>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "ops/graph_builder.h"
+
+namespace smalti::importers {
+
+using namespace ops;
+
+using Reals = std::vector<double>;
+using Attribute = std::variant<int64_t, double, std::string, Integers, Reals, Tensor>;
+
+/// One use of an ONNX operator, checked against its schema, without ONNX's types.
+struct Node {
+  GraphBuilder& builder;
+  /// The opset in which the operator last changed.
+  int version;
+  /// An omitted optional input is absent.
+  Arrays inputs;
+  /// As the schema names them.
+  std::vector<std::string> inputNames;
+  int outputCount;
+  /// With the schema's defaults.
+  std::map<std::string, Attribute, std::less<>> attributes;
+
+  /// Absent past the end.
+  const Array& operator[](int position) const;
+
+  bool has(std::string_view name) const { return attributes.contains(name); }
+  int64_t integer(std::string_view name) const;
+  double real(std::string_view name) const;
+  const std::string& text(std::string_view name) const;
+  const Tensor& tensor(std::string_view name) const;
+  /// These give `fallback`, false or an empty list for an attribute that is not there.
+  int64_t integer(std::string_view name, int64_t fallback) const;
+  bool flag(std::string_view name) const { return integer(name, 0) != 0; }
+  ElementType type(std::string_view name, ElementType fallback) const;
+
+  /// A list that is an attribute in some opsets and an input in others, under one name. An input
+  /// must be known when the model is compiled; only `sizes` may depend on symbols.
+  Exprs sizes(std::string_view name) const;
+  Integers integers(std::string_view name) const;
+  Reals reals(std::string_view name) const;
+  /// The same, for exactly one element.
+  Expr size(std::string_view name) const;
+  int64_t axis() const;
+
+  /// The meaning of a text attribute; the first choice if it is not there.
+  template <class Meaning>
+  Meaning choice(std::string_view name,
+                 std::initializer_list<std::pair<std::string_view, Meaning>> choices) const {
+    for (const auto& [spelling, meaning] : choices) {
+      if (!has(name) || text(name) == spelling) return meaning;
+    }
+    invalidInput("{} cannot be \"{}\"", name, text(name));
+  }
+};
+
+/// The type that ONNX numbers `code`. An Unsupported error for the types that we lack.
+ElementType elementTypeOf(int64_t code);
+
+}  // namespace smalti::importers

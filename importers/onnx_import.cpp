@@ -1,0 +1,128 @@
+#include "importers/onnx_import.h"
+
+#include <onnx/defs/parser.h>
+
+#include <algorithm>
+#include <climits>
+
+#include "importers/model.h"
+
+namespace smalti::importers {
+namespace {
+
+/// Protocol Buffers' own limit, applied to text too.
+constexpr int bracketLimit = 100;
+
+/// `what` is "model" or "tensor".
+template <class Message>
+std::shared_ptr<const Message> parseBinary(const MappedFile& file, std::string_view what) {
+  auto message = std::make_shared<Message>();
+  const bool fits = file.size <= INT_MAX;
+  const bool parsed = fits && message->ParseFromArray(file.data.get(), static_cast<int>(file.size));
+  const std::string_view impostor = describeImpostor(file.text());
+  if (parsed && impostor.empty()) return message;
+  if (!impostor.empty()) invalidInput("not an ONNX {}: the file is {}", what, impostor);
+  if (!fits)
+    invalidInput(
+        "an ONNX file holds at most 2 GB; larger models keep their weights as external data");
+  if (file.text().starts_with('\x08')) invalidInput("the {} is truncated or damaged", what);
+  invalidInput("not an ONNX {}", what);
+}
+
+/// ONNX's parser recurses without a limit.
+void checkNesting(std::string_view text) {
+  int depth = 0;
+  for (size_t i = 0; i < text.size(); ++i) {
+    if (text[i] == '#') i = std::min(text.find('\n', i), text.size() - 1);
+    if (text[i] == '"') {
+      for (++i; i < text.size() && text[i] != '"'; ++i) i += text[i] == '\\';
+      continue;
+    }
+    if (text[i] == '(' || text[i] == '{' || text[i] == '<') ++depth;
+    if (text[i] == ')' || text[i] == '}' || (text[i] == '>' && i > 0 && text[i - 1] != '='))
+      --depth;
+    if (depth > bracketLimit) invalidInput("brackets nest more than {} deep", bracketLimit);
+  }
+}
+
+std::shared_ptr<const onnx::ModelProto> parseText(std::string_view text) {
+  checkNesting(text);
+  auto model = std::make_shared<onnx::ModelProto>();
+  std::string failure;
+  try {
+    const onnx::Common::Status status = onnx::OnnxParser::Parse(*model, std::string(text));
+    if (status.IsOK()) return model;
+    failure = status.ErrorMessage();
+  } catch (const std::exception& error) {
+    failure = error.what();
+  }
+  std::replace(failure.begin(), failure.end(), '\n', ' ');
+  const std::string_view impostor = describeImpostor(text);
+  if (!impostor.empty()) invalidInput("not an ONNX model: the text is {}", impostor);
+  invalidInput("not in ONNX's text syntax: {:.400}", failure);
+}
+
+}  // namespace
+
+struct OnnxModel::Parsed {
+  Model model;
+  /// The file's name, or empty.
+  std::string name;
+};
+
+OnnxModel OnnxModel::fromFile(const std::filesystem::path& path) {
+  OnnxModel result;
+  inContext(path.string(), [&] {
+    const MappedFile file = mapFile(path);
+    const auto proto = path.extension() == ".onnxtxt"
+                           ? parseText(file.text())
+                           : parseBinary<onnx::ModelProto>(file, "model");
+    result.parsed_.reset(new Parsed{{proto, path}, path.string()});
+  });
+  return result;
+}
+
+OnnxModel OnnxModel::fromText(std::string_view text) {
+  OnnxModel result;
+  result.parsed_.reset(new Parsed{{parseText(text), std::nullopt}});
+  return result;
+}
+
+std::vector<Declaration> OnnxModel::inputs() const {
+  std::vector<Declaration> declarations;
+  inContext(parsed_->name, [&] {
+    for (const auto* input : parsed_->model.inputs())
+      declarations.push_back(declarationOf(*input, "input"));
+  });
+  return declarations;
+}
+
+std::vector<Declaration> OnnxModel::outputs() const {
+  std::vector<Declaration> declarations;
+  inContext(parsed_->name, [&] {
+    for (const auto& output : parsed_->model.proto->graph().output())
+      declarations.push_back(declarationOf(output, "output"));
+  });
+  return declarations;
+}
+
+std::vector<std::string> OnnxModel::unsupportedNodes() const {
+  return findUnsupportedNodes(parsed_->model);
+}
+
+std::vector<std::string> OnnxModel::inputsNeededByValue() const {
+  return findInputsNeededByValue(parsed_->model);
+}
+
+Graph OnnxModel::toGraph(const Specialisation& specialisation) const {
+  return inContext(parsed_->name, [&] { return importGraph(parsed_->model, specialisation); });
+}
+
+Tensor readTensorProto(const std::filesystem::path& path) {
+  return inContext(path.string(), [&] {
+    const auto proto = parseBinary<onnx::TensorProto>(mapFile(path), "tensor");
+    return TensorReader(path).read(*proto, proto);
+  });
+}
+
+}  // namespace smalti::importers

@@ -1,0 +1,43 @@
+#pragma once
+
+// ONNX's operators, one row each. To add one, write its function in ops/operators, a row and a
+// test.
+
+#include <span>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "importers/node.h"
+
+namespace smalti::importers {
+
+/// One element of the result from the inputs' elements, after broadcasting.
+using ScalarRule = Expr (*)(const Node&, const Exprs&);
+using UnaryRule = Expr (*)(const Expr&);
+using ArrayRule = Array (*)(const Node&);
+using ArraysRule = Arrays (*)(const Node&);
+/// The operator is replaced by the function body in its schema.
+struct ByDefinition {};
+/// The operator is replaced by the subgraph that its condition selects.
+struct ByBranch {};
+
+struct Row {
+  std::string_view name;
+  /// An Op is applied to the inputs from left to right.
+  std::variant<Op, UnaryRule, ScalarRule, ArrayRule, ArraysRule, ByDefinition, ByBranch> rule;
+  /// The inputs, by their names in the schema, that must be known when the model is compiled.
+  std::vector<std::string_view> knownInputs;
+};
+
+std::span<const Row> elementwiseRows();
+std::span<const Row> tensorRows();
+std::span<const Row> networkRows();
+
+/// The row of an operator of the default domain, or null.
+const Row* findRow(std::string_view name);
+
+/// The outputs of `node`, by any rule but the last two.
+Arrays applyRow(const Row& row, const Node& node);
+
+}  // namespace smalti::importers

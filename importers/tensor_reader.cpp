@@ -1,0 +1,181 @@
+#include "importers/tensor_reader.h"
+
+#include <onnx/onnx_pb.h>
+
+#include <algorithm>
+#include <bit>
+#include <cctype>
+#include <charconv>
+#include <cstring>
+
+#include "importers/node.h"
+
+namespace smalti::importers {
+namespace {
+
+namespace fs = std::filesystem;
+using Proto = onnx::TensorProto;
+using enum ElementType;
+
+static_assert(std::endian::native == std::endian::little, "ONNX's raw data is little-endian");
+
+constexpr std::pair<int, ElementType> typeCodes[] = {
+    {Proto::BOOL, Bool},       {Proto::INT8, Int8},         {Proto::INT16, Int16},
+    {Proto::INT32, Int32},     {Proto::INT64, Int64},       {Proto::UINT8, UInt8},
+    {Proto::UINT16, UInt16},   {Proto::UINT32, UInt32},     {Proto::UINT64, UInt64},
+    {Proto::FLOAT16, Float16}, {Proto::BFLOAT16, BFloat16}, {Proto::FLOAT, Float32},
+    {Proto::DOUBLE, Float64},
+};
+
+bool isInside(const fs::path& path, const fs::path& folder) {
+  return std::mismatch(folder.begin(), folder.end(), path.begin(), path.end()).first ==
+         folder.end();
+}
+
+/// A model must not make us read the user's other files. Links may lead within the model's folder,
+/// or within the folder that the model itself links to, as in a Hugging Face cache.
+fs::path confine(const fs::path& model, const std::string& location) {
+  const fs::path relative = fs::path(location).lexically_normal();
+  if (relative.empty() || relative.is_absolute() || *relative.begin() == ".." ||
+      location.find('\0') != std::string::npos) {
+    invalidInput("it must be a relative path inside the model's folder");
+  }
+  try {
+    const fs::path folder = fs::canonical(fs::absolute(model).parent_path());
+    fs::path target = fs::canonical(folder / relative);
+    if (!isInside(target, folder) && target.parent_path() != fs::canonical(model).parent_path()) {
+      invalidInput("it links to a file outside the model's folder");
+    }
+    return target;
+  } catch (const fs::filesystem_error& error) {
+    invalidInput("cannot read the file, which belongs beside the model: {}",
+                 error.code().message());
+  }
+}
+
+size_t parseSize(const onnx::StringStringEntryProto& entry) {
+  const std::string& text = entry.value();
+  size_t size = 0;
+  const auto [end, failure] = std::from_chars(text.data(), text.data() + text.size(), size);
+  if (failure != std::errc() || end != text.data() + text.size())
+    invalidInput("external data has the {} \"{}\"", entry.key(), text);
+  return size;
+}
+
+/// Elements that lie `width` bytes apart, each in the low bytes of its place.
+struct Storage {
+  const void* data;
+  size_t bytes;
+  int width;
+};
+
+template <class Number>
+Storage storageOf(const google::protobuf::RepeatedField<Number>& field) {
+  return {field.data(), field.size() * sizeof(Number), sizeof(Number)};
+}
+
+Storage storageOf(const Proto& proto, ElementType type) {
+  if (proto.has_raw_data())
+    return {proto.raw_data().data(), proto.raw_data().size(), bytesOf(type)};
+  switch (type) {
+    case Float32: return storageOf(proto.float_data());
+    case Float64: return storageOf(proto.double_data());
+    case Int64: return storageOf(proto.int64_data());
+    case UInt32:
+    case UInt64: return storageOf(proto.uint64_data());
+    default: return storageOf(proto.int32_data());
+  }
+}
+
+}  // namespace
+
+ElementType elementTypeOf(int64_t code) {
+  for (const auto& [known, type] : typeCodes) {
+    if (known == code) return type;
+  }
+  if (code <= 0 || code > Proto::DataType_MAX) invalidInput("{} is not an element type", code);
+  std::string name = Proto::DataType_Name(static_cast<int>(code));
+  for (char& letter : name) letter = static_cast<char>(std::tolower(letter));
+  unsupported("element type {} is not supported", name);
+}
+
+int codeOf(ElementType type) {
+  for (const auto& [code, known] : typeCodes) {
+    if (known == type) return code;
+  }
+  return Proto::UNDEFINED;
+}
+
+MappedFile TensorReader::fileAt(const std::string& location) const {
+  const std::lock_guard lock(mutex_);
+  if (const auto found = mapped_.find(location); found != mapped_.end()) return found->second;
+  try {
+    if (!file_) invalidInput("a model that is not a file has no folder");
+    return mapped_[location] = mapFile(confine(*file_, location));
+  } catch (const Error& error) {
+    throw Error(error.kind(), fmt::format("external data \"{}\": {}", location, error.what()));
+  }
+}
+
+MappedFile TensorReader::externalData(const Proto& proto) const {
+  std::string location;
+  size_t offset = 0;
+  std::optional<size_t> length;
+  for (const auto& entry : proto.external_data()) {
+    if (entry.key() == "location") location = entry.value();
+    if (entry.key() == "offset") offset = parseSize(entry);
+    if (entry.key() == "length") length = parseSize(entry);
+  }
+  const MappedFile file = fileAt(location);
+  const bool isShort = offset > file.size || length.value_or(0) > file.size - offset;
+  const std::string_view impostor = describeImpostor(file.text());
+  // Weights may begin with any short signature, but not with this one.
+  if (file.text().starts_with("version https://") && !impostor.empty())
+    invalidInput("external data \"{}\" is {}", location, impostor);
+  if (isShort) {
+    invalidInput(
+        "external data \"{}\" is truncated: it has {} bytes, and {} are needed from byte {}",
+        location, file.size, length.value_or(0), offset);
+  }
+  return {{file.data, file.data.get() + offset}, length.value_or(file.size - offset)};
+}
+
+Tensor TensorReader::read(const Proto& proto, const std::shared_ptr<const void>& owner) const {
+  const ElementType type = elementTypeOf(proto.data_type());
+  const Integers shape(proto.dims().begin(), proto.dims().end());
+  const int64_t elements = Tensor(type, shape, nullptr).elements();
+  if (proto.has_segment()) unsupported("tensors in segments are not supported");
+
+  Storage storage = storageOf(proto, type);
+  std::shared_ptr<const void> keeper = owner;
+  if (proto.data_location() == Proto::EXTERNAL) {
+    const MappedFile file = externalData(proto);
+    storage = {file.data.get(), std::min<size_t>(file.size, elements * bytesOf(type)),
+               bytesOf(type)};
+    keeper = file.data;
+  }
+  if (storage.bytes != elements * storage.width) {
+    invalidInput("{}{} needs {} elements, but has data for {}", nameOf(type),
+                 toString(Shape(shape.begin(), shape.end())), elements,
+                 1.0 * storage.bytes / storage.width);
+  }
+  auto* data = static_cast<std::byte*>(const_cast<void*>(storage.data));
+  const int width = bytesOf(type);
+  if (keeper && elements > 0 && type != Bool && storage.width == width &&
+      reinterpret_cast<uintptr_t>(data) % width == 0) {
+    return {type, shape, std::shared_ptr<std::byte>(keeper, data)};
+  }
+  Tensor tensor(type, shape);
+  if (storage.width == width) {
+    std::copy_n(data, storage.bytes, tensor.data());
+  } else {
+    for (int64_t i = 0; i < elements; ++i)
+      std::memcpy(tensor.data() + i * width, data + i * storage.width, width);
+  }
+  if (type == Bool) {
+    for (uint8_t& element : tensor.as<uint8_t>()) element = element != 0;
+  }
+  return tensor;
+}
+
+}  // namespace smalti::importers

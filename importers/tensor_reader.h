@@ -1,0 +1,40 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <mutex>
+#include <optional>
+
+#include "importers/mapped_file.h"
+#include "ops/tensor.h"
+
+namespace onnx {
+class TensorProto;
+}
+
+namespace smalti::importers {
+
+/// Reads the tensors of one file. Safe to use from several threads.
+class TensorReader {
+ public:
+  /// External data lies beside `file`; without one there can be none.
+  explicit TensorReader(std::optional<std::filesystem::path> file) : file_(std::move(file)) {}
+
+  /// If `owner` keeps `proto` alive, the tensor refers to its elements in place where it can.
+  ops::Tensor read(const onnx::TensorProto& proto, const std::shared_ptr<const void>& owner) const;
+
+  /// The bytes of a tensor whose data is external.
+  MappedFile externalData(const onnx::TensorProto& proto) const;
+
+ private:
+  MappedFile fileAt(const std::string& location) const;
+
+  std::optional<std::filesystem::path> file_;
+  mutable std::mutex mutex_;
+  mutable std::map<std::string, MappedFile> mapped_;
+};
+
+/// ONNX's number for a type. See elementTypeOf().
+int codeOf(ops::ElementType type);
+
+}  // namespace smalti::importers

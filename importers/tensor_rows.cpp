@@ -1,0 +1,148 @@
+// The operators that make, rearrange, index and reduce tensors.
+
+#include "importers/operator_table.h"
+#include "ops/operators/reduction_axes.h"
+
+namespace smalti::importers {
+namespace {
+
+using N = const Node&;
+using enum ElementType;
+
+template <class Element>
+Array constantOf(N node, ElementType type, const std::vector<Element>& elements, bool isScalar) {
+  const Tensor tensor(type, isScalar ? Integers{} : Integers{std::ssize(elements)});
+  if (type == Int64) {
+    std::copy(elements.begin(), elements.end(), tensor.as<int64_t>().begin());
+  } else {
+    std::copy(elements.begin(), elements.end(), tensor.as<float>().begin());
+  }
+  return node.builder.constant(tensor);
+}
+
+Array constant(N node) {
+  if (node.has("value")) return node.builder.constant(node.tensor("value"));
+  if (node.has("value_int"))
+    return constantOf(node, Int64, Integers{node.integer("value_int")}, true);
+  if (node.has("value_ints")) return constantOf(node, Int64, node.integers("value_ints"), false);
+  if (node.has("value_float"))
+    return constantOf(node, Float32, Reals{node.real("value_float")}, true);
+  if (node.has("value_floats")) return constantOf(node, Float32, node.reals("value_floats"), false);
+  unsupported("only dense numeric constants are supported");
+}
+
+Array constantOfShape(N node) {
+  return filled(
+      node.sizes("input"),
+      node.builder.constant(node.has("value") ? node.tensor("value") : Tensor(Float32, {})));
+}
+
+Array squeezeNode(N node) {
+  const Integers axes = node.integers("axes");
+  return squeeze(node[0], axes.empty() ? std::nullopt : std::optional(axes));
+}
+
+Arrays splitNode(N node) {
+  const Exprs sizes = node.sizes("split");
+  const int64_t parts =
+      sizes.empty() ? node.integer("num_outputs", node.outputCount) : std::ssize(sizes);
+  if (parts != node.outputCount) invalidInput("{} parts go to {} outputs", parts, node.outputCount);
+  return sizes.empty() ? splitEvenly(node[0], node.axis(), parts)
+                       : split(node[0], node.axis(), sizes);
+}
+
+Array padNode(N node) {
+  using enum PadMode;
+  const auto mode = node.choice<PadMode>(
+      "mode", {{"constant", Constant}, {"reflect", Reflect}, {"edge", Edge}, {"wrap", Wrap}});
+  Array value =
+      node.has("value") ? node.builder.literal(node[0].type, {}, {node.real("value")}) : node[2];
+  if (value && product(value.shape) == 0) value = {};
+  return pad(node[0], node.sizes("pads"), node.integers("axes"), mode, value);
+}
+
+bool channelsFirst(N node) { return node.choice<bool>("mode", {{"DCR", false}, {"CRD", true}}); }
+
+template <Reduction Kind>
+Array reduceNode(N node) {
+  Integers axes = node.integers("axes");
+  if (axes.empty() && !node.flag("noop_with_empty_axes")) axes = axesFrom(0, node[0].rank());
+  return reduce(node[0], Kind, axes, node.flag("keepdims"));
+}
+
+template <Combiner Kind>
+Array argNode(N node) {
+  return argExtreme(node[0], Kind, node.axis(), node.flag("keepdims"),
+                    node.flag("select_last_index"));
+}
+
+template <Combiner Kind>
+Array cumulativeNode(N node) {
+  return cumulative(node[0], Kind, node.axis(), node.flag("exclusive"), node.flag("reverse"));
+}
+
+}  // namespace
+
+std::span<const Row> tensorRows() {
+  // clang-format off
+  static const Row rows[] = {
+    {"Constant", constant},
+    {"ConstantOfShape", constantOfShape, {"input"}},
+    {"Shape", [](N n) { return shapeOf(n[0], n.integer("start", 0), n.integer("end", INT32_MAX)); }},
+    {"Size", [](N n) { return n.builder.literal(Int64, {}, {product(n[0].shape)}); }},
+    {"Range", [](N n) { return range(n[0], n[1], n[2]); }, {"start", "limit", "delta"}},
+    {"EyeLike", [](N n) { return eyeLike(n[0], n.type("dtype", n[0].type), n.integer("k")); }},
+    {"OneHot", [](N n) { return oneHot(n[0], n.size("depth"), n[2], n.axis()); }, {"depth"}},
+    {"HannWindow", ByDefinition{}, {"size"}},
+    {"HammingWindow", ByDefinition{}, {"size"}},
+    {"BlackmanWindow", ByDefinition{}, {"size"}},
+    {"If", ByBranch{}, {"cond"}},
+
+    {"Reshape", [](N n) { return reshape(n[0], n.sizes("shape"), n.flag("allowzero")); }, {"shape"}},
+    {"Flatten", [](N n) { return flattenAt(n[0], n.axis()); }},
+    {"Squeeze", squeezeNode, {"axes"}},
+    {"Unsqueeze", [](N n) { return unsqueeze(n[0], n.integers("axes")); }, {"axes"}},
+    {"Transpose", [](N n) { return transpose(n[0], n.integers("perm")); }},
+    {"Expand", [](N n) { return expand(n[0], n.sizes("shape")); }, {"shape"}},
+    {"Tile", [](N n) { return tile(n[0], n.sizes("repeats")); }, {"repeats"}},
+    {"DepthToSpace", [](N n) { return depthToSpace(n[0], n.integer("blocksize"), channelsFirst(n)); }},
+    {"SpaceToDepth", [](N n) { return spaceToDepth(n[0], n.integer("blocksize"), channelsFirst(n)); }},
+
+    {"Slice", [](N n) {
+       return slice(n[0], n.sizes("starts"), n.sizes("ends"), n.integers("axes"), n.integers("steps")); },
+     {"starts", "ends", "axes", "steps"}},
+    {"Split", splitNode, {"split"}},
+    {"Concat", [](N n) { return concat(n.inputs, n.axis()); }},
+    {"Pad", padNode, {"pads", "axes"}},
+    {"CenterCropPad", ByDefinition{}, {"shape"}},
+    {"Trilu", [](N n) { return triangle(n[0], n[1], n.flag("upper")); }},
+
+    {"Gather", [](N n) { return gather(n[0], n[1], n.axis()); }},
+    {"GatherElements", [](N n) { return gatherElements(n[0], n[1], n.axis()); }},
+    {"GatherND", [](N n) { return gatherNd(n[0], n[1], n.integer("batch_dims", 0)); }},
+    {"ReverseSequence", [](N n) {
+       return reverseSequence(n[0], n[1], n.integer("batch_axis"), n.integer("time_axis")); }},
+    {"TensorScatter", [](N n) {
+       const bool circular = n.choice<bool>("mode", {{"linear", false}, {"circular", true}});
+       return updateCache(n[0], n[1], n[2], n.axis(), circular); }},
+
+    {"ReduceSum", reduceNode<Reduction::Sum>, {"axes"}},
+    {"ReduceProd", reduceNode<Reduction::Product>, {"axes"}},
+    {"ReduceMin", reduceNode<Reduction::Minimum>, {"axes"}},
+    {"ReduceMax", reduceNode<Reduction::Maximum>, {"axes"}},
+    {"ReduceMean", reduceNode<Reduction::Mean>, {"axes"}},
+    {"ReduceL1", reduceNode<Reduction::L1>, {"axes"}},
+    {"ReduceL2", reduceNode<Reduction::L2>, {"axes"}},
+    {"ReduceSumSquare", reduceNode<Reduction::SumSquare>, {"axes"}},
+    {"ReduceLogSum", reduceNode<Reduction::LogSum>, {"axes"}},
+    {"ReduceLogSumExp", reduceNode<Reduction::LogSumExp>, {"axes"}},
+    {"ArgMin", argNode<Combiner::Minimum>},
+    {"ArgMax", argNode<Combiner::Maximum>},
+    {"CumSum", cumulativeNode<Combiner::Sum>, {"axis"}},
+    {"CumProd", cumulativeNode<Combiner::Product>, {"axis"}},
+  };
+  // clang-format on
+  return rows;
+}
+
+}  // namespace smalti::importers

@@ -1,0 +1,85 @@
+// Operators that make tensors out of sizes and positions.
+
+#include <cmath>
+
+#include "ops/operators/support.h"
+
+namespace smalti::ops {
+namespace {
+
+Array realRange(const Array& start, const Array& limit, const Array& step) {
+  GraphBuilder& builder = *start.builder;
+  const auto first = builder.constantOf(start), stride = builder.constantOf(step);
+  if (!first || !stride) unsupported("a range of floats needs a constant start and step");
+  const double from = first->realAt(0), by = stride->realAt(0);
+  if (by == 0) invalidInput("the step is zero");
+  Expr count;
+  if (const auto last = builder.constantOf(limit)) {
+    double steps = (last->realAt(0) - from) / by;
+    if (start.type != ElementType::Float64) steps = static_cast<float>(steps);
+    if (!(steps < 0x1p62)) invalidInput("the range has {} elements", steps);
+    count = static_cast<int64_t>(std::max(std::ceil(steps), 0.0));
+  } else {
+    const Array steps =
+        elementwise({limit}, [&](const Exprs& x) { return apply(Op::Ceil, {(x[0] - from) / by}); });
+    count = maximum(builder.sizesOf(convert(steps, ElementType::Int64), "the limit")[0], 0);
+  }
+  return builder.map(start.type, {count}, [&](const Exprs& i) {
+    return cast(i[0], computeType(start.type)) * by + from;
+  });
+}
+
+}  // namespace
+
+Array shapeOf(const Array& input, int64_t begin, int64_t end) {
+  const int64_t rank = input.rank();
+  const auto clamped = [&](int64_t axis) {
+    return std::clamp<int64_t>(axis < 0 ? axis + rank : axis, 0, rank);
+  };
+  const Exprs sizes = part(input.shape, clamped(begin), std::max(clamped(begin), clamped(end)));
+  return input.builder->literal(ElementType::Int64, {sizes.size()}, sizes);
+}
+
+Array filled(const Shape& shape, const Array& element) {
+  for (const Expr& size : shape) {
+    element.builder->require(size >= 0, "shape {} has a negative dimension", toString(shape));
+  }
+  const Expr value = onlyElement(element, "the value");
+  return element.builder->map(element.type, shape,
+                              [&](const Exprs&) -> const Expr& { return value; });
+}
+
+Array range(const Array& start, const Array& limit, const Array& step) {
+  GraphBuilder& builder = *start.builder;
+  for (const Array* operand : {&start, &limit, &step}) onlyElement(*operand, "an operand");
+  if (isFloat(start.type)) return realRange(start, limit, step);
+  const Expr from = builder.sizesOf(start, "the start")[0],
+             to = builder.sizesOf(limit, "the limit")[0];
+  const Expr by = builder.sizesOf(step, "the step")[0];
+  const bool falls = isTrue(by < 0);
+  builder.require(falls ? by < 0 : by > 0, "the step is {}", toString(by));
+  const Expr count = maximum(falls ? ceilDivide(from - to, -by) : ceilDivide(to - from, by), 0);
+  return builder.map(start.type, {count}, [&](const Exprs& i) { return from + i[0] * by; });
+}
+
+Array eyeLike(const Array& input, ElementType type, int64_t diagonal) {
+  checkRank(input, "input", 2, 2);
+  return input.builder->map(type, input.shape,
+                            [&](const Exprs& i) { return equal(i[1] - i[0], diagonal); });
+}
+
+Array oneHot(const Array& indices, const Expr& depth, const Array& values, int64_t axis) {
+  const int position = checkedAxis(axis, indices.rank() + 1);
+  requireShape(values, "values", {2});
+  indices.builder->require(depth >= 0, "the depth is {}", toString(depth));
+  return indices.builder->map(
+      values.type, inserted(indices.shape, position, depth), [&](const Exprs& i) {
+        const Expr hot = cast(indices(without(i, position)), ElementType::Int64);
+        const auto is = [&](const Expr& index) {
+          return equal(hot, cast(index, ElementType::Int64));
+        };
+        return where(is(i[position]) | is(i[position] - depth), values({1}), values({0}));
+      });
+}
+
+}  // namespace smalti::ops

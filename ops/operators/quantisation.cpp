@@ -1,0 +1,92 @@
+#include "ops/operators/support.h"
+
+namespace smalti::ops {
+namespace {
+
+using enum ElementType;
+
+/// The entry of a scale or zero point that applies at `indices` of an array of `shape`.
+Expr parameterAt(const Array& parameter, const Shape& shape, const Exprs& indices, int64_t axis,
+                 int64_t block = 0) {
+  constexpr std::string_view role = "the scale or zero point";
+  if (product(parameter.shape) == 1) return onlyElement(parameter, role);
+  if (block < 0) invalidInput("the block size is {}", block);
+  if (block == 0 && parameter.rank() > 1) {
+    requireBroadcast(parameter, role, shape);
+    return broadcastAt(parameter, indices);
+  }
+  const int position = checkedAxis(axis, static_cast<int>(shape.size()));
+  requireShape(parameter, role,
+               block ? replaced(shape, position, ceilDivide(shape[position], block))
+                     : Shape{shape[position]});
+  return parameter(block ? replaced(indices, position, indices[position] / block)
+                         : Exprs{indices[position]});
+}
+
+Expr zeroPointAt(const Quantisation& it, const Shape& shape, const Exprs& indices,
+                 ElementType type) {
+  return cast(it.zeroPoint ? parameterAt(it.zeroPoint, shape, indices, it.axis, it.block) : 0,
+              type);
+}
+
+/// A cast to an integer saturates.
+Expr rounded(const Expr& real, const Expr& zeroPoint, ElementType type) {
+  return cast(apply(Op::RoundEven, {real}) + zeroPoint, type);
+}
+
+Array requantised(const Array& sums, const Quantisation& left, const Quantisation& right,
+                  const Quantisation& result) {
+  const ElementType type = result.zeroPoint.type;
+  return sums.builder->map(type, sums.shape, [&](const Exprs& i) {
+    const auto scale = [&](const Quantisation& it) {
+      return parameterAt(it.scale, sums.shape, i, it.axis);
+    };
+    const Expr real = cast(sums(i), Float32) * (scale(left) * scale(right) / scale(result));
+    return rounded(real, zeroPointAt(result, sums.shape, i, Float32), type);
+  });
+}
+
+}  // namespace
+
+Array quantise(const Array& input, const Quantisation& it, ElementType type,
+               ElementType precision) {
+  if (!isInteger(type)) invalidInput("cannot quantise to {}", nameOf(type));
+  if (!isFloat(precision)) precision = Float32;
+  return input.builder->map(type, input.shape, [&](const Exprs& i) {
+    const Expr scale = parameterAt(it.scale, input.shape, i, it.axis, it.block);
+    const Expr quotient = cast(cast(input(i), precision) / cast(scale, precision), precision);
+    return rounded(quotient, zeroPointAt(it, input.shape, i, quotient.type()), type);
+  });
+}
+
+Array dequantise(const Array& input, const Quantisation& it, ElementType type) {
+  return input.builder->map(type, input.shape, [&](const Exprs& i) {
+    const Expr steps = cast(input(i), Int32) - zeroPointAt(it, input.shape, i, Int32);
+    return cast(steps, Float32) * parameterAt(it.scale, input.shape, i, it.axis, it.block);
+  });
+}
+
+Array centred(const Array& input, const Array& zeroPoint, int64_t axis) {
+  return input.builder->map(Int32, input.shape, [&](const Exprs& i) {
+    return cast(input(i), Int32) - zeroPointAt({{}, zeroPoint, axis}, input.shape, i, Int32);
+  });
+}
+
+Array quantisedMatmul(const Array& left, const Quantisation& ofLeft, const Array& right,
+                      const Quantisation& ofRight, const Quantisation& ofResult) {
+  const Array sums =
+      matmul(centred(left, ofLeft.zeroPoint, -2), centred(right, ofRight.zeroPoint, -1));
+  return requantised(sums, {ofLeft.scale, {}, -2}, {ofRight.scale, {}, -1},
+                     {ofResult.scale, ofResult.zeroPoint, -2});
+}
+
+Array quantisedConv(const Array& input, const Quantisation& ofInput, const Array& weight,
+                    const Quantisation& ofWeight, const Array& bias, const Quantisation& ofResult,
+                    const WindowOptions& options, int64_t groups) {
+  onlyElement(ofInput.scale, "the input's scale");
+  const Array sums = conv(centred(input, ofInput.zeroPoint, 1),
+                          centred(weight, ofWeight.zeroPoint, 0), bias, options, groups);
+  return requantised(sums, ofInput, {ofWeight.scale, {}, 1}, ofResult);
+}
+
+}  // namespace smalti::ops

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "ops/operators/support.h"
+
+namespace smalti::ops {
+
+/// How a window slides along one spatial dimension.
+struct Slide {
+  Expr input;
+  int64_t kernel, stride, dilation;
+  Expr before, after;  ///< Padding
+  Expr output;
+
+  /// From the first tap to the last.
+  int64_t span() const { return (kernel - 1) * dilation + 1; }
+  /// Where a tap of the window at `position` lies in the input.
+  Expr source(const Expr& position, const Expr& tap) const {
+    return position * stride + tap * dilation - before;
+  }
+};
+
+/// The checked options for each of `sizes`, with explicit padding only and no output size.
+std::vector<Slide> parseSlides(const Shape& sizes, const WindowOptions& options);
+/// The same, with automatic padding and output sizes worked out.
+std::vector<Slide> slidesOver(GraphBuilder& builder, const Shape& sizes,
+                              const WindowOptions& options);
+
+Shape outputsOf(const std::vector<Slide>& slides);
+Shape kernelsOf(const std::vector<Slide>& slides);
+
+}  // namespace smalti::ops
