@@ -195,6 +195,15 @@ void Ptx::sendToBlock(Value remoteAddress, const Values& words, Value remoteBarr
 
 void Ptx::prefetchTensorMap(Value map) { issue("prefetch.tensormap [$0]", {map}); }
 
+void Ptx::prefetchTensor(Value map, const Values& coordinates) {
+  Values operands = {map};
+  for (const Value value : coordinates)
+    operands.push_back(f_.convert(value, f_.module().integer(32)));
+  issue(fmt::format("cp.async.bulk.prefetch.tensor.{}d.L2.global [$0, {}]", coordinates.size(),
+                    group(1, coordinates.size())),
+        operands);
+}
+
 void Ptx::copyTensor(Value destination, Value map, const Values& coordinates, const Values& offsets,
                      Value barrier, int blocks) {
   const Type half = f_.module().integer(16);

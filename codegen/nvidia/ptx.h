@@ -61,6 +61,8 @@ class Ptx {
   void sendToBlock(Value remoteAddress, const Values& words, Value remoteBarrier, Value predicate);
 
   void prefetchTensorMap(Value map);
+  /// Brings a box into the L2 cache.
+  void prefetchTensor(Value map, const Values& coordinates);
   /// Coordinates and im2col offsets go innermost first. `blocks` is a multicast mask, or zero.
   void copyTensor(Value destination, Value map, const Values& coordinates, const Values& offsets,
                   Value barrier, int blocks);

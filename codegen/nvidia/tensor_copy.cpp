@@ -63,6 +63,18 @@ void copyTile(Thread& thread, const Stream& stream, const StreamPlan& plan, cons
   }
 }
 
+/// A block with one task starts while the kernel before it runs. That is the time to bring the
+/// weights that its stages cannot hold as far as the L2 cache.
+void prefetchLaterTiles(Thread& thread, const Stream& stream, const StreamPlan& plan) {
+  const Value steps = evaluate(thread, stream.step.extent());
+  thread.f.loop(
+      ir::constantLike(steps, plan.stages), steps, ir::constantLike(steps, 1), [&](Value step) {
+        thread.bind(stream.step, step);
+        thread.ptx.prefetchTensor(thread.tensorMaps[plan.copier],
+                                  innermostFirst(thread, coordinatesOf(stream, 0, 0).first));
+      });
+}
+
 bool isReadByThreads(const Program& program, const Stream& stream) {
   bool read = false;
   forEachStatement(program.body, [&](const Statement& statement) {
@@ -148,8 +160,13 @@ void produce(Thread& thread, int position, const TaskLoop& forEachTask) {
       thread.ptx.waitForPhase(slot.empty, f.bitXor(slot.parity, thread.word(1)));
       return slot;
     };
-    if (!thread.program.buffers[viewOf(stream)->buffer].constant) thread.ptx.waitForPredecessor();
+    const bool constant = thread.program.buffers[viewOf(stream)->buffer].constant;
+    if (!constant) thread.ptx.waitForPredecessor();
     forEachTask([&] {
+      if (constant && !thread.program.crew.persistent &&
+          std::holds_alternative<Box>(stream.source)) {
+        prefetchLaterTiles(thread, stream, plan);
+      }
       f.loop(evaluate(thread, stream.step.extent()), [&](Value step) {
         thread.bind(stream.step, step);
         copyTile(thread, stream, plan, nextFreeSlot());

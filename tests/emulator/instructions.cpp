@@ -87,6 +87,7 @@ constexpr Model threadModels[] = {
     {"st.global", storeGlobal},
     {"mapa.shared::cluster.u32", mapAddress},
     {"prefetch", ignore},
+    {"cp.async.bulk.prefetch", ignore},
     {"griddepcontrol.launch_dependents", ignore},
     {"griddepcontrol.wait", [](const Call& call) { call.thread.afterGridWait = true; }},
     {"fence.mbarrier_init.release.cluster", ignore},
