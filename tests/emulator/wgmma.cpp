@@ -313,8 +313,10 @@ void pinRegisters(const Call& call) {
     const auto bits = static_cast<uint32_t>(word);
     if ((bits & tagMask) != tokenTag) continue;
     const int64_t sequence = sequenceOf(bits, thread.matrixIssued);
-    if (sequence >= thread.matrixAwaited) continue;
-    word = redeem(warpgroupOf(thread), sequence, thread.index % warpgroupThreads, bits);
+    // An undefined value may hold a token that was spent long ago.
+    Warpgroup& group = warpgroupOf(thread);
+    if (sequence >= thread.matrixAwaited || !group.operations.contains(sequence)) continue;
+    word = redeem(group, sequence, thread.index % warpgroupThreads, bits);
   }
 }
 

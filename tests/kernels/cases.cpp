@@ -1,0 +1,303 @@
+#include "tests/kernels/cases.h"
+
+#include <fmt/core.h>
+
+namespace smalti::tests {
+namespace {
+
+using Text = std::string_view;
+
+/// A model with one float output, y.
+std::string model(Text inputs, Text body, Text constants = {}) {
+  return fmt::format("({}) => (float[] y) {} {{ {} }}", inputs,
+                     constants.empty() ? "" : fmt::format("<{}>", constants), body);
+}
+
+std::string dense(Text rows, int depth, int columns, Text activation = "Identity") {
+  return model(
+      fmt::format("float[{0},{1}] x, float[{1},{2}] W, float[{2}] B", rows, depth, columns),
+      fmt::format("p = MatMul(x, W) s = Add(p, B) y = {}(s)", activation));
+}
+
+std::string denseResidual(Text rows, int depth, int columns) {
+  return model(fmt::format("float[{0},{1}] x, float[{0},{2}] skip, float[{1},{2}] W, float[{2}] B",
+                           rows, depth, columns),
+               "p = MatMul(x, W) s = Add(p, B) y = Add(s, skip)");
+}
+
+std::string product(Text left, Text right) {
+  return model(fmt::format("float[{}] a, float[{}] b", left, right), "y = MatMul(a, b)");
+}
+
+std::string conv(Text input, int features, Text filter, Text attributes = "group = 1") {
+  return model(fmt::format("float[{0}] x, float[{1},{2}] W, float[{1}] B", input, features, filter),
+               fmt::format("c = Conv<{}>(x, W, B) y = Relu(c)", attributes));
+}
+
+/// The same between two pointwise convolutions, so that it meets the layouts of a network's inside.
+std::string innerConv(Text images, Text pixels, int channels, int features, Text filter,
+                      Text attributes) {
+  return model(
+      fmt::format("float[{0},8,{1}] x, float[{2},8,1,1] Before, float[{3},{4}] W, float[{3}] B, "
+                  "float[8,{3},1,1] After",
+                  images, pixels, channels, features, filter),
+      fmt::format("a = Conv(x, Before) c = Conv<{}>(a, W, B) r = Relu(c) y = Conv(r, After)",
+                  attributes));
+}
+
+/// `masking` makes `masked` from `scores`; `after` makes `weights` from `softmax`.
+std::string attention(Text batch, Text queries, Text keys, int depth, Text moreInputs = "",
+                      Text masking = "masked = Identity(scores)",
+                      Text after = "weights = Identity(softmax)") {
+  return model(
+      fmt::format("float[{0},{1},{3}] q, float[{0},{2},{3}] k, float[{0},{2},{3}] v{4}", batch,
+                  queries, keys, depth, moreInputs),
+      fmt::format("t = Transpose<perm = [0,1,3,2]>(k) p = MatMul(q, t) scores = Mul(p, scale) {} "
+                  "softmax = Softmax(masked) {} y = MatMul(weights, v)",
+                  masking, after),
+      fmt::format("float scale = {{{:.4f}}}, float zero = {{0}}, float never = {{-inf}}, "
+                  "float lowest = {{-3.4028234e38}}",
+                  12.0 / depth));
+}
+
+std::string causalAttention(Text batch, int length, int depth) {
+  return attention(batch, std::to_string(length), std::to_string(length), depth, "",
+                   fmt::format("from = Constant<value_int = 0>() to = Constant<value_int = {}>() "
+                               "by = Constant<value_int = 1>() last = Constant<value_ints = [1]>() "
+                               "key = Range(from, to, by) query = Unsqueeze(key, last) "
+                               "seen = LessOrEqual(key, query) masked = Where(seen, scores, never)",
+                               length));
+}
+
+std::string layerNorm(Text rows, int width) {
+  return model(fmt::format("float[{0},{1}] x, float[{0},{1}] skip, float[{1}] Scale, float[{1}] B",
+                           rows, width),
+               "s = Add(x, skip) y = LayerNormalization(s, Scale, B)");
+}
+
+std::string bertLayer(Text batch, Text length, int heads, int depth) {
+  return model(
+      fmt::format("float[{0},{1},{2}] x, bool[{0},1,1,{1}] keep, float[{2},{2}] Wq, float[{2}] Bq, "
+                  "float[{2},{2}] Wk, float[{2}] Bk, float[{2},{2}] Wv, float[{2}] Bv, "
+                  "float[{2},{2}] Wo, float[{2}] Bo, float[{2}] Scale1, float[{2}] B1, "
+                  "float[{2},{3}] Wup, float[{3}] Bup, float[{3},{2}] Wdown, float[{2}] Bdown, "
+                  "float[{2}] Scale2, float[{2}] B2",
+                  batch, length, heads * depth, 4 * heads * depth),
+      R"(q0 = MatMul(x, Wq) q1 = Add(q0, Bq) q2 = Reshape(q1, split) q = Transpose<perm = [0,2,1,3]>(q2)
+         k0 = MatMul(x, Wk) k1 = Add(k0, Bk) k2 = Reshape(k1, split) k = Transpose<perm = [0,2,3,1]>(k2)
+         v0 = MatMul(x, Wv) v1 = Add(v0, Bv) v2 = Reshape(v1, split) v = Transpose<perm = [0,2,1,3]>(v2)
+         p = MatMul(q, k) scores = Mul(p, scale) mask = Where(keep, zero, lowest)
+         masked = Add(scores, mask) weights = Softmax(masked) a0 = MatMul(weights, v)
+         a1 = Transpose<perm = [0,2,1,3]>(a0) a = Reshape(a1, join)
+         o0 = MatMul(a, Wo) o1 = Add(o0, Bo) o = Add(o1, x) n = LayerNormalization(o, Scale1, B1)
+         u0 = MatMul(n, Wup) u1 = Add(u0, Bup) u = Gelu(u1)
+         d0 = MatMul(u, Wdown) d1 = Add(d0, Bdown) d = Add(d1, n)
+         y = LayerNormalization(d, Scale2, B2))",
+      fmt::format("int64[4] split = {{0,0,{},{}}}, int64[3] join = {{0,0,{}}}, "
+                  "float scale = {{0.125}}, float zero = {{0}}, float lowest = {{-3.4028234e38}}",
+                  heads, depth, heads * depth));
+}
+
+/// A stem, a bottleneck with a strided shortcut, and a classifier.
+std::string resnet(Text images, int side, int width) {
+  return model(
+      fmt::format(
+          "float[{0},3,{1},{1}] x, float[{2},3,7,7] Stem, float[{2}] Scale, float[{2}] Shift, "
+          "float[{2}] Mean, float[{2}] Variance, float[{2},{2},1,1] W1, float[{2}] B1, "
+          "float[{2},{2},3,3] W2, float[{2}] B2, float[{3},{2},1,1] W3, float[{3}] B3, "
+          "float[{3},{2},1,1] Shortcut, float[{3},10] Classes",
+          images, side, width, 4 * width),
+      R"(s0 = Conv<strides = [2,2], pads = [3,3,3,3]>(x, Stem)
+         s1 = BatchNormalization(s0, Scale, Shift, Mean, Variance) s2 = Relu(s1)
+         s = MaxPool<kernel_shape = [3,3], strides = [2,2], pads = [1,1,1,1]>(s2)
+         a0 = Conv(s, W1, B1) a = Relu(a0)
+         b0 = Conv<strides = [2,2], pads = [1,1,1,1]>(a, W2, B2) b = Relu(b0)
+         c = Conv(b, W3, B3) skip = Conv<strides = [2,2]>(s, Shortcut) r0 = Add(c, skip) r = Relu(r0)
+         g = GlobalAveragePool(r) f = Flatten(g) y = Gemm(f, Classes))");
+}
+
+constexpr Text same = "pads = [1,1,1,1]";
+
+std::vector<Case> mapCases() {
+  return {
+      {"map_chain",
+       model("float[5,1027] a, float[5,1027] b",
+             "s = Add(a, b) t = Tanh(s) e = Erf(a) g = Sigmoid(b) m = Mul(t, e) y = Sub(m, g)")},
+      {"map_functions",
+       model("float[4,256] x",
+             "e = Exp(x) r = Sqrt(e) l = Log(r) p = Pow(e, x) s = Sin(x) c = Cos(l) "
+             "d = Div(s, e) y = Sum(l, p, c, d)")},
+      {"map_broadcast",
+       model("float[3,1,40] a, float[7,1] b, float[40] C", "m = Mul(a, b) y = Add(m, C)")},
+      {"map_scalar", model("float[1] x", "y = Neg(x)")},
+      {"map_types", R"((int64[3,50] i, uint8[3,50] u, float16[3,50] h, bool[50] c)
+          => (int32[] sum, bool[] less, float16[] picked) {
+          a = Cast<to = 6>(i) b = Cast<to = 6>(u) sum = Add(a, b) less = Less(a, b)
+          n = Cast<to = 10>(u) picked = Where(c, h, n) })"},
+      {"map_transpose", model("float[67,130] x", "y = Transpose(x)")},
+      {"map_permute", model("float[2,9,4,16] x", "t = Transpose<perm = [0,2,1,3]>(x) y = Relu(t)")},
+      {"map_gather", model("int64[3,11] ids, float[8,72] Table", "y = Gather(Table, ids)")},
+      {"map_concat",
+       model("float[3,5,8] a, float[3,1,8] b, float[3,14,8] c", "y = Concat<axis = 1>(a, b, c)")},
+      {"map_concat_inner", model("float[9,13] a, float[9,24] b", "y = Concat<axis = 1>(a, b)")},
+      {"map_slice_pad",
+       model("float[10,37] x", "s = Slice(x, starts, ends, axes, steps) y = Pad(s, pads)",
+             "int64[2] starts = {1,3}, int64[2] ends = {9,35}, int64[2] axes = {0,1}, "
+             "int64[2] steps = {2,1}, int64[4] pads = {1,2,0,3}")},
+      {"map_symbolic",
+       model("float[n,m] a, float[m] b", "y = Add(a, b)"),
+       {{{"n", 1}, {"m", 1}}, {{"n", 13}, {"m", 101}}}},
+  };
+}
+
+std::vector<Case> reduceCases() {
+  const auto over = [](Text shape, Text reduction, int axis) {
+    return model(fmt::format("float[{}] x", shape), fmt::format("y = {}(x, axes)", reduction),
+                 fmt::format("int64[1] axes = {{{}}}", axis));
+  };
+  return {
+      {"reduce_rows", over("37,300", "ReduceSum", 1)},
+      {"reduce_short_rows", over("301,3", "ReduceMin", 1)},
+      {"reduce_columns", over("130,72", "ReduceMax", 0)},
+      {"reduce_middle", over("3,50,17", "ReduceMean", 1)},
+      {"reduce_all", model("float[7,3001] x", "a = Abs(x) y = ReduceSum(a)")},
+      {"reduce_argmax", "(float[9,1000] x) => (int64[] y) { y = ArgMax<axis = 1>(x) }"},
+      {"reduce_softmax", model("float[21,197] x", "y = Softmax(x)")},
+      {"reduce_long_softmax", model("float[2,20011] x", "y = Softmax(x)")},
+      {"reduce_layer_norm", layerNorm("19", 768)},
+      {"reduce_odd_layer_norm", layerNorm("2,5", 50)},
+      {"reduce_max_pool",
+       model("float[2,24,13,11] x",
+             "y = MaxPool<kernel_shape = [3,3], strides = [2,2], pads = [1,1,1,1]>(x)")},
+      {"reduce_average_pool",
+       model("float[1,5,9,10] x", "y = AveragePool<kernel_shape = [3,2], pads = [1,0,1,1]>(x)")},
+      {"reduce_global_pool", model("float[2,40,7,7] x", "y = GlobalAveragePool(x)")},
+      {"reduce_symbolic",
+       model("float[n,m] x", "y = Softmax(x)"),
+       {{{"n", 3}, {"m", 1}}, {{"n", 10}, {"m", 333}}}},
+  };
+}
+
+std::vector<Case> matmulCases() {
+  return {
+      {"matmul_whole_tiles", dense("256", 128, 256)},
+      {"matmul_many_tiles", dense("700", 72, 392, "Relu")},
+      {"matmul_odd", dense("77", 45, 51)},
+      {"matmul_one_row", dense("1", 512, 200)},
+      {"matmul_one_column", dense("90", 64, 1)},
+      {"matmul_long_depth", dense("40", 3080, 96)},
+      {"matmul_gelu", dense("2,65", 192, 136, "Gelu")},
+      {"matmul_residual", denseResidual("130", 320, 128)},
+      {"matmul_chain", model("float[150,64] x, float[64,328] Up, float[328,72] Down",
+                             "u = MatMul(x, Up) r = Relu(u) y = MatMul(r, Down)")},
+      {"matmul_two_inputs", product("100,136", "136,88")},
+      {"matmul_batched", product("2,3,33,40", "2,3,40,72")},
+      {"matmul_broadcast_batch", product("3,1,20,19", "2,19,7")},
+      {"matmul_transposed", model("float[80,70] a, float[56,80] b, float[56] C",
+                                  "y = Gemm<transA = 1, transB = 1, alpha = 0.5>(a, b, C)")},
+      {"matmul_transposed_result", model("float[2,50,64] x, float[64,48] W",
+                                         "p = MatMul(x, W) y = Transpose<perm = [0,2,1]>(p)")},
+      {"matmul_float16", R"((float16[140,200] a, float16[200,136] b, float16[136,72] W)
+          => (float16[] y) { p = MatMul(a, b) y = MatMul(p, W) })"},
+      {"matmul_symbolic_rows",
+       denseResidual("n,m", 96, 80),
+       {{{"n", 1}, {"m", 3}}, {{"n", 3}, {"m", 67}}}},
+      {"matmul_symbolic_depth",
+       product("24,k", "k,n"),
+       {{{"k", 5}, {"n", 9}}, {{"k", 150}, {"n", 64}}}},
+  };
+}
+
+std::vector<Case> convCases() {
+  return {
+      {"conv_3x3", conv("2,64,9,9", 64, "64,3,3", same)},
+      {"conv_1x1", conv("2,96,7,7", 40, "96,1,1")},
+      {"conv_1d", conv("2,24,100", 32, "24,5", "pads = [2,2], strides = [2]")},
+      {"conv_3d", conv("1,16,4,5,6", 16, "16,3,3,3", "pads = [1,1,1,1,1,1]")},
+      {"conv_stem", conv("2,3,33,32", 64, "3,7,7", "pads = [3,3,3,3], strides = [2,2]")},
+      {"conv_patches", conv("2,3,48,32", 72, "3,16,16", "strides = [16,16]")},
+      {"conv_odd_channels", conv("1,5,10,11", 7, "5,3,3", same)},
+      {"conv_16_channels", innerConv("3", "12,12", 16, 24, "16,3,3", same)},
+      {"conv_24_channels", innerConv("1", "10,9", 24, 96, "24,3,3", same)},
+      {"conv_96_channels", innerConv("2", "7,7", 96, 64, "96,3,3", same)},
+      {"conv_long_depth", innerConv("1", "5,5", 256, 64, "256,3,3", same)},
+      {"conv_strided",
+       innerConv("3", "15,14", 64, 32, "64,3,3", "pads = [1,1,1,1], strides = [2,2]")},
+      {"conv_strided_1x1", innerConv("2", "14,13", 64, 128, "64,1,1", "strides = [2,2]")},
+      {"conv_lopsided",
+       innerConv("2", "9,14", 32, 32, "32,2,5", "pads = [0,3,1,1], strides = [1,2]")},
+      {"conv_dilated",
+       innerConv("2", "12,13", 32, 16, "32,3,3", "pads = [2,3,2,3], dilations = [2,3]")},
+      {"conv_grouped", innerConv("2", "8,8", 64, 96, "16,3,3", "pads = [1,1,1,1], group = 4")},
+      {"conv_depthwise", innerConv("2", "14,14", 96, 96, "1,3,3", "pads = [1,1,1,1], group = 96")},
+      {"conv_strided_depthwise",
+       conv("1,24,15,15", 24, "1,5,5", "pads = [2,2,2,2], strides = [2,2], group = 24")},
+      {"conv_symbolic",
+       innerConv("n", "h,w", 32, 32, "32,3,3", same),
+       {{{"n", 1}, {"h", 2}, {"w", 1}}, {{"n", 3}, {"h", 7}, {"w", 10}}}},
+  };
+}
+
+std::vector<Case> attentionCases() {
+  constexpr Text masks = ", bool[2,1,70,1] rows, bool[2,1,1,150] columns";
+  constexpr Text hide = "keep = And(rows, columns) masked = Where(keep, scores, never)";
+  return {
+      {"attention_7", attention("2,3", "7", "7", 32)},
+      {"attention_128", attention("1,2", "128", "128", 64)},
+      {"attention_197", attention("1,2", "197", "197", 64)},
+      {"attention_300", attention("1,1", "300", "300", 128)},
+      {"attention_one_query", attention("2,2", "1", "300", 64)},
+      {"attention_odd_depth", attention("1,2", "50", "77", 40)},
+      {"attention_bias",
+       attention("2,2", "49", "49", 32, ", float[2,49,49] bias", "masked = Add(scores, bias)")},
+      {"attention_undefined_rows", attention("2,1", "70", "150", 32, masks, hide)},
+      {"attention_zeroed_rows",
+       attention("2,1", "70", "150", 64, masks, hide,
+                 "undefined = IsNaN(softmax) weights = Where(undefined, zero, softmax)")},
+      {"attention_lowest_rows",
+       attention("2,1", "70", "150", 64, masks,
+                 "keep = And(rows, columns) mask = Where(keep, zero, lowest) "
+                 "masked = Add(scores, mask)")},
+      {"attention_causal", causalAttention("1,2", 300, 32)},
+      {"attention_symbolic",
+       attention("n,2", "m", "m", 64),
+       {{{"n", 1}, {"m", 1}}, {{"n", 2}, {"m", 131}}}},
+  };
+}
+
+std::vector<Case> blockCases() {
+  return {
+      {"block_resnet", resnet("2", 40, 32)},
+      {"block_bert", bertLayer("2", "40", 2, 64)},
+      {"block_symbolic_bert", bertLayer("n", "m", 3, 32), {{{"n", 3}, {"m", 21}}}},
+  };
+}
+
+}  // namespace
+
+const std::vector<Case>& smallCases() {
+  static const std::vector<Case> cases = [] {
+    std::vector<Case> all;
+    for (const auto group :
+         {mapCases, reduceCases, matmulCases, convCases, attentionCases, blockCases}) {
+      for (Case& each : group()) all.push_back(std::move(each));
+    }
+    return all;
+  }();
+  return cases;
+}
+
+const std::vector<Case>& largeCases() {
+  static const std::vector<Case> cases = {
+      {"matmul",
+       "(float16[4096,4096] a, float16[4096,4096] b) => (float16[] y) { y = MatMul(a, b) }"},
+      {"bert_one_sequence", bertLayer("1", "128", 12, 64)},
+      {"bert_batch", bertLayer("n", "m", 12, 64), {{{"n", 64}, {"m", 512}}}},
+      {"resnet_batch", resnet("64", 224, 64)},
+      {"late_conv", innerConv("1", "7,7", 512, 512, "512,3,3", same)},
+      {"causal_attention", causalAttention("4,16", 2048, 128)},
+  };
+  return cases;
+}
+
+}  // namespace smalti::tests

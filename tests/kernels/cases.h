@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "ops/index_algebra.h"
+
+namespace smalti::tests {
+
+struct Case {
+  std::string name;
+  std::string model;  ///< As modelOf takes it
+  /// The symbols' values in each run.
+  std::vector<ops::SymbolValues> sizes = {{}};
+};
+
+/// Small enough to emulate, with sizes that leave partial tiles.
+const std::vector<Case>& smallCases();
+
+/// The main templates at the sizes of real networks; these are only compiled.
+const std::vector<Case>& largeCases();
+
+}  // namespace smalti::tests

@@ -1,0 +1,3 @@
+add_library(smalti_test_support STATIC models.cpp checked_run.cpp)
+target_link_libraries(smalti_test_support PUBLIC smalti_engine)
+smalti_warnings(smalti_test_support)

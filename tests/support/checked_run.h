@@ -1,0 +1,28 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "engine/devices/device.h"
+#include "engine/settings.h"
+#include "ops/graph.h"
+
+namespace smalti::tests {
+
+struct CheckedRun {
+  /// The names of the programs that were loaded, separated by spaces.
+  std::string programs;
+  /// An error's message, or how the outputs differ; empty if all is well.
+  std::string failure;
+};
+
+/// Runs `graph` on `device` and compares its outputs with `expected`, which is usually what
+/// ops::interpret gives. The device's memory starts out as NaNs, so that what an earlier run left
+/// cannot stand in for a missing store.
+CheckedRun runAndCompare(const ops::Graph& graph, std::shared_ptr<const engine::Device> device,
+                         const std::vector<ops::Tensor>& inputs,
+                         const std::vector<ops::Tensor>& expected,
+                         const engine::Settings& settings = {});
+
+}  // namespace smalti::tests
