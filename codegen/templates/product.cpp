@@ -67,7 +67,7 @@ class ProductWriter {
   Program write() {
     const Exprs task = b_.tasks({count(product_.batch),
                                  ceilDivide(count(product_.rows), tiling_.rows * tiling_.stack),
-                                 ceilDivide(count(product_.columns), tiling_.columns)});
+                                 ceilDivide(places(), tiling_.columns)});
     const Expr part = tiling_.split > 1 ? b_.rank() : 0;
     matrix_ = task[0];
     firstRow_ = (task[1] * tiling_.stack + (tiling_.stack > 1 ? b_.rank() : 0)) * tiling_.rows;
@@ -146,6 +146,11 @@ class ProductWriter {
   Point depthAt(const Expr& position, const Expr& k) const {
     return tapAt(position).at(product_.depth, firstDepthAt(position) + k);
   }
+  /// The columns as the matrix unit sees them, padding included.
+  Expr places() const {
+    const int64_t group = shuffled_ ? interleavedColumns : 1;
+    return ceilDivide(count(product_.columns), group) * group;
+  }
   Expr columnAt(const Expr& place) const { return shuffled_ ? interleaved(place) : place; }
 
   Expr streamOperand(const Operand& operand, const Expr& firstRow, const Expr& firstColumn,
@@ -178,8 +183,7 @@ class ProductWriter {
   /// Weights are packed as [matrix][step][column][depth], so that every tile is one run of memory.
   Expr streamWeights(const Expr& j, const Expr& k) {
     const Expr steps = count(product_.taps) * chunks_;
-    const Expr columns =
-        ceilDivide(count(product_.columns), interleavedColumns) * interleavedColumns;
+    const Expr columns = places();
     const Exprs axes = {b_.newAxis(count(product_.batch)), b_.newAxis(steps), b_.newAxis(columns),
                         b_.newAxis(stepDepth_)};
     const Point point = Point()
