@@ -16,7 +16,7 @@ namespace cpu {
 namespace {
 
 /// A block of rows has at least this many tiles, however deep they are, to amortise each panel.
-constexpr int64_t fewestRowTiles = 4;
+constexpr int64_t fewestRowTiles = 8;
 /// Deeper sums are made in parts, since rounding errors grow with the length of a sum.
 constexpr int64_t longestSum = 4096;
 

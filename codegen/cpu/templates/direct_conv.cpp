@@ -12,7 +12,7 @@ namespace smalti::codegen::cpu {
 namespace {
 
 /// A band has at least this many row tiles, to amortise each panel of weights.
-constexpr int64_t fewestRowTiles = 4;
+constexpr int64_t fewestRowTiles = 8;
 
 /// Axes of the depth that are one stride apart in the patch, and so make one loop.
 struct Run {

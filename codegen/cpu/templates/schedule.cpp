@@ -87,7 +87,7 @@ Block chooseBlock(const Target& target, int64_t grids, const Side& rows, const S
 }
 
 int64_t roomFor(const Target& target, int64_t bytes) {
-  return std::max<int64_t>(target.level2Bytes / 2 / std::max<int64_t>(bytes, 1), 1);
+  return std::max<int64_t>(target.level2Bytes * 3 / 4 / std::max<int64_t>(bytes, 1), 1);
 }
 
 Share::Share(const Expr& units, int64_t size, const Expr& block)

@@ -110,7 +110,7 @@ class Winograd {
     const Target& target = problem_.target;
     const double transform = 3.0 * positions_ * tile_.rows / lanesOf(target, real);
     const int64_t room = roomFor(target, positions_ * tile_.rows * channels_ * bytesOf(real));
-    // Fewer than four row tiles to a panel would wait for the weights.
+    // With fewer row tiles to a panel, the products would wait for the weights.
     const Side rows{evaluate(rowTiles_, problem_.sizes), std::max<int64_t>(room, 5),
                     transform * channels_};
     const Side panels{panels_, panels_, panelBytes() * cyclesPerFarByte};
