@@ -1,10 +1,35 @@
 find_path(SMALTI_CUDA_INCLUDE cuda.h PATHS /usr/local/cuda/include REQUIRED)
 find_library(SMALTI_XXHASH xxhash REQUIRED)
 
+# The engine's inside, for the shared library and the tests: everything here but api/.
 smalti_folder_library(smalti_engine)
+file(GLOB api_sources CONFIGURE_DEPENDS api/*.cpp)
+get_target_property(engine_sources smalti_engine SOURCES)
+list(REMOVE_ITEM engine_sources ${api_sources})
+set_target_properties(smalti_engine PROPERTIES SOURCES "${engine_sources}")
 target_include_directories(smalti_engine SYSTEM PRIVATE ${SMALTI_CUDA_INCLUDE})
 target_link_libraries(smalti_engine
   PUBLIC smalti_ops smalti_importers smalti_codegen
   PRIVATE ${SMALTI_XXHASH} Threads::Threads ${CMAKE_DL_LIBS})
 # The disk cache tells builds apart by it.
 target_link_options(smalti_engine INTERFACE LINKER:--build-id)
+
+# libsmalti, which exports the public API and nothing else.
+add_library(smalti SHARED ${api_sources})
+add_library(smalti::smalti ALIAS smalti)
+smalti_warnings(smalti)
+target_compile_features(smalti PUBLIC cxx_std_20)
+target_include_directories(smalti PUBLIC
+  $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
+  $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_link_libraries(smalti PRIVATE smalti_engine)
+set(exports ${CMAKE_CURRENT_SOURCE_DIR}/api/libsmalti.map)
+target_link_options(smalti PRIVATE
+  LINKER:--version-script=${exports},--exclude-libs,ALL,--gc-sections,--no-undefined)
+set_target_properties(smalti PROPERTIES
+  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR} LINK_DEPENDS ${exports})
+
+install(TARGETS smalti EXPORT smalti)
+install(DIRECTORY include/ TYPE INCLUDE)
+install(EXPORT smalti NAMESPACE smalti:: FILE smalti-config.cmake
+  DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/smalti)

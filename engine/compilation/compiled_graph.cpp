@@ -37,16 +37,17 @@ CompiledGraph::CompiledGraph(Graph graph, std::shared_ptr<const Device> device, 
   checkSettings(settings_, target);
   model_ = lowerGraph(std::move(graph), target, settings_.precision);
   symbols_ = symbolsOf(model_.graph);
+  if (!settings_.compileAhead && !symbols_.empty()) return;
 
   std::vector<Bucket> buckets;
   for (const SymbolValues& limits : allBuckets(symbols_)) {
     buckets.push_back(writeBucket(model_, target, limits, settings_));
   }
-  complete_ = !buckets.empty();
+  const bool complete = !buckets.empty();
   install(std::move(buckets));
 
   // The device now has every form of the weights that it will ever need.
-  if (complete_ && !settings_.tune) {
+  if (complete && !settings_.tune) {
     for (Value& value : model_.graph.values) {
       if (auto* constant = std::get_if<Constant>(&value.definition)) constant->tensor = {};
     }

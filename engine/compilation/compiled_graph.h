@@ -18,8 +18,7 @@ struct Schedule {
 /// Throws unless a graph can be compiled for `target` with these settings.
 void checkSettings(const Settings& settings, const codegen::Target& target);
 
-/// A graph on a device, for every size. Any number of threads may share it. If each of the graph's
-/// symbols has an upper bound, every bucket is compiled at once; otherwise each at its first use.
+/// A graph on a device, for every size. Any number of threads may share it.
 class CompiledGraph {
  public:
   /// Picks a program for each kernel of the bucket that is being tuned.
@@ -31,8 +30,6 @@ class CompiledGraph {
   const FusedModel& model() const { return model_; }
   const Device& device() const { return *device_; }
   const Settings& settings() const { return settings_; }
-  /// Whether every bucket is compiled.
-  bool isComplete() const { return complete_; }
 
   std::shared_ptr<const Schedule> scheduleFor(const SymbolValues& symbols) const;
 
@@ -47,7 +44,6 @@ class CompiledGraph {
   Settings settings_;
   FusedModel model_;
   Exprs symbols_;
-  bool complete_ = false;
 
   mutable std::mutex mutex_;  ///< Guards the rest, which only remembers what can be made again
   mutable ProgramLoader loader_;

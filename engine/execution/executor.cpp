@@ -68,13 +68,17 @@ Executor::~Executor() {
 
 Fault* Executor::faults() const { return reinterpret_cast<Fault*>(faults_.get()); }
 
+Executor::Prepared* Executor::findPrepared(TensorViews inputs) {
+  return prepared_.find([&](const Prepared& prepared) {
+    const Shapes& shapes = prepared.inputShapes;
+    return std::equal(inputs.begin(), inputs.end(), shapes.begin(), shapes.end(), hasShape);
+  });
+}
+
 Executor::Prepared& Executor::prepare(TensorViews inputs) {
   const Graph& graph = graph_->model().graph;
   checkTypes(graph, graph.inputs, inputs, "input");
-  const auto matches = [&](const Prepared& prepared) {
-    return std::equal(inputs.begin(), inputs.end(), prepared.inputShapes.begin(), hasShape);
-  };
-  if (Prepared* known = prepared_.find(matches)) return *known;
+  if (Prepared* known = findPrepared(inputs)) return *known;
 
   Prepared prepared;
   for (const TensorView& input : inputs) {

@@ -29,6 +29,9 @@ class Executor {
 
   const CompiledGraph& graph() const { return *graph_; }
 
+  /// Whether it has lately met inputs of these shapes. Allocates nothing.
+  bool knows(TensorViews inputs) { return findPrepared(inputs) != nullptr; }
+
   /// Both check the inputs' types and shapes, and compile what those need.
   Shapes outputShapes(TensorViews inputs);
   std::shared_ptr<const Schedule> scheduleFor(TensorViews inputs);
@@ -65,6 +68,7 @@ class Executor {
     Reserve pinned;
   };
 
+  Prepared* findPrepared(TensorViews inputs);
   Prepared& prepare(TensorViews inputs);
   void checkOutputs(const Prepared& prepared, TensorViews outputs) const;
   void checkResident(TensorViews inputs, TensorViews outputs) const;

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <string>
+#include <variant>
+#include <vector>
+
+namespace smalti::cli {
+
+/// The command line, as typed. Each command reads the part that is its own.
+struct Arguments {
+  std::string command;
+  std::string model;
+  std::vector<std::string> folders;
+
+  // How to compile
+  std::string device = "auto";
+  std::string precision = "fp32";
+  int threads = 0;
+  int streams = 4;
+  std::vector<std::string> shapes;
+  bool tune = false;
+  std::string tuneLog;
+  bool stepByStep = false;
+
+  // Data
+  std::vector<std::string> inputs;
+  std::string output;
+  std::vector<double> mean;
+  std::vector<double> deviation;
+  std::string resize = "stretch";
+  std::string labels;
+
+  // bench
+  bool json = false;
+  bool profile = false;
+  std::string trace;
+  double seconds = 1;
+
+  // verify and compare
+  double relativeTolerance = 1e-3;
+  double absoluteTolerance = 1e-5;
+  double tolerance = 0;  ///< Zero takes one that suits the precision
+
+  // inspect
+  bool plan = false;
+  std::string emit;
+  std::string target;
+};
+
+/// The arguments, or the exit status if help, the version or an error has been printed instead.
+std::variant<Arguments, int> parseArguments(int count, char** words);
+
+}  // namespace smalti::cli

@@ -1,0 +1,123 @@
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+
+#include "commands.h"
+#include "figures.h"
+#include "inputs.h"
+#include "options.h"
+#include "outputs.h"
+#include "plan_text.h"
+#include "text.h"
+
+namespace smalti::cli {
+namespace {
+
+double now() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+double secondsOf(const std::function<void()>& work) {
+  const double start = now();
+  work();
+  return now() - start;
+}
+
+/// At least `least` measurements, and more while `seconds` last.
+std::vector<double> sample(size_t least, double seconds, const std::function<double()>& measure) {
+  constexpr size_t most = 1000000;
+  std::vector<double> samples;
+  const double end = now() + seconds;
+  while (samples.size() < least || (now() < end && samples.size() < most))
+    samples.push_back(measure());
+  return samples;
+}
+
+double quantile(std::vector<double> samples, double share) {
+  std::sort(samples.begin(), samples.end());
+  return samples[static_cast<size_t>(std::ceil(share * (samples.size() - 1)))];
+}
+
+/// A run's tensors, all in one kind of memory.
+struct Operands {
+  std::vector<Tensor> inputs;
+  std::vector<Tensor> outputs;
+};
+
+Operands copyToDevice(const Model& model, const Operands& host) {
+  Operands device;
+  for (const Tensor& input : host.inputs) {
+    model.copy(input, device.inputs.emplace_back(model.allocate(input.type(), input.shape())));
+  }
+  for (const Tensor& output : host.outputs) {
+    device.outputs.push_back(model.allocate(output.type(), output.shape()));
+  }
+  return device;
+}
+
+void timeOnDevice(Session& session, const Operands& device, double seconds, Figures& figures) {
+  const auto each = [&](int runs) {
+    return [&, runs] { return timeRuns(session, device.inputs, device.outputs, runs) / runs; };
+  };
+  // Warming up also shows whether a round of 20 would take too long.
+  constexpr double longestRound = 0.5;
+  const double estimate = sample(1, 0.2 * seconds, each(1)).back();
+  const int runs = static_cast<int>(std::clamp(longestRound / estimate, 1.0, 20.0));
+  figures.medianSeconds = quantile(sample(5, 0.5 * seconds, each(runs)), 0.5);
+  figures.p99Seconds = quantile(sample(5, 0.15 * seconds, each(1)), 0.99);
+}
+
+void printFigures(const Figures& figures) {
+  printLine("{} on {}", describePlan(figures.plan), figures.device);
+  printLine("median    {:.4g} ms, back to back with the data on the device",
+            figures.medianSeconds * 1e3);
+  printLine("p99       {:.4g} ms, one at a time", figures.p99Seconds * 1e3);
+  printLine("host      {:.4g} ms, from host memory to host memory", figures.hostSeconds * 1e3);
+  printLine("compile   {:.2f} s", figures.compileSeconds);
+  printLine("memory    {}{}", describeMemory(figures.plan),
+            figures.deviceBytes ? ", " + describeBytes(*figures.deviceBytes) + " used on the device"
+                                : "");
+}
+
+}  // namespace
+
+Status bench(const Arguments& arguments) {
+  Figures figures;
+  const double start = now();
+  const Model model = Model::load(arguments.model, optionsOf(arguments));
+  figures.compileSeconds = now() - start;
+  figures.device = model.device();
+  Operands host{inputsOf(arguments, model.inputs(), IfMissing::MakeUp)};
+  const OutputFolder folder(arguments.output, model.outputs());
+
+  Session session(model);
+  std::vector<Shape> shapes;
+  figures.compileSeconds += secondsOf([&] { shapes = session.outputShapes(host.inputs); });
+  for (size_t i = 0; i < shapes.size(); ++i)
+    host.outputs.emplace_back(model.outputs()[i].type, shapes[i]);
+  const Operands device = copyToDevice(model, host);
+  // No runs at all: this tunes and records.
+  figures.compileSeconds += secondsOf([&] { timeRuns(session, device.inputs, device.outputs, 0); });
+
+  timeOnDevice(session, device, arguments.seconds, figures);
+  figures.deviceBytes = deviceBytesUsed(model);
+  const auto throughHost = [&] {
+    return secondsOf([&] { session.run(host.inputs, host.outputs); });
+  };
+  figures.hostSeconds = quantile(sample(3, 0.15 * arguments.seconds, throughHost), 0.5);
+  folder.write(host.outputs);
+
+  figures.plan = arguments.profile || !arguments.trace.empty()
+                     ? profile(session, device.inputs, device.outputs)
+                     : planOf(session, device.inputs);
+  if (!arguments.trace.empty()) writeFile(arguments.trace, toTrace(figures.plan));
+  if (arguments.json) {
+    fmt::print("{}", toJson(figures, arguments.profile));
+    return Status::Done;
+  }
+  if (arguments.profile) printLine("{}", profileText(figures.plan));
+  printFigures(figures);
+  return Status::Done;
+}
+
+}  // namespace smalti::cli

@@ -1,0 +1,45 @@
+#include <smalti/tools.h>
+
+#include "commands.h"
+#include "inputs.h"
+#include "options.h"
+#include "text.h"
+
+namespace smalti::cli {
+namespace {
+
+double toleranceOf(const Arguments& arguments, const std::vector<Port>& outputs) {
+  if (arguments.tolerance > 0) return arguments.tolerance;
+  bool half = arguments.precision != "fp32";
+  bool brainFloat = arguments.precision == "bf16";
+  for (const Port& output : outputs) {
+    half |= output.type == ElementType::Float16;
+    brainFloat |= output.type == ElementType::BFloat16;
+  }
+  return brainFloat ? 8e-2 : half ? 1e-2 : 1e-4;
+}
+
+}  // namespace
+
+Status compare(const Arguments& arguments) {
+  Options options = optionsOf(arguments);
+  if (options.device == "auto") options.device = listDevices().size() > 1 ? "cuda:0" : "cpu";
+  const ModelInfo model = readModelInfo(arguments.model, options);
+  const std::vector<Tensor> inputs = inputsOf(arguments, model.inputs, IfMissing::MakeUp);
+  const double tolerance = toleranceOf(arguments, model.outputs);
+  const Comparison comparison = compareWithReference(arguments.model, options, inputs, tolerance);
+
+  announceDevice(arguments, options.device);
+  for (size_t i = 0; i < comparison.errors.size(); ++i) {
+    printLine("{}: relative L2 error {:.2e}", model.outputs[i].name, comparison.errors[i]);
+  }
+  if (comparison.divergence <= tolerance) {
+    printLine("agrees with the reference within {:g}", tolerance);
+    return Status::Done;
+  }
+  printLine("first diverges, by {:.2e}, at {}", comparison.divergence,
+            join(comparison.divergingNodes));
+  return Status::Failed;
+}
+
+}  // namespace smalti::cli

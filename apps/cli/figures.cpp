@@ -1,0 +1,78 @@
+#include "figures.h"
+
+#include <nlohmann/json.hpp>
+
+namespace smalti::cli {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+/// Names in a model need not be UTF-8.
+std::string dump(const Json& json) {
+  return json.dump(1, ' ', false, Json::error_handler_t::replace) + "\n";
+}
+
+Json toJson(const KernelReport& kernel) {
+  return {
+      {"program", kernel.program},
+      {"summary", kernel.summary},
+      {"nodes", kernel.nodes},
+      {"blocks", kernel.blocks},
+      {"stream", kernel.stream},
+      {"operations", kernel.operations},
+      {"bytes", kernel.bytes},
+      {"us", kernel.seconds * 1e6},
+      {"roofline_us", kernel.rooflineSeconds > 0 ? Json(kernel.rooflineSeconds * 1e6) : Json()}};
+}
+
+}  // namespace
+
+std::string toJson(const Figures& figures, bool withKernels) {
+  const PlanReport& plan = figures.plan;
+  Json json{{"device", figures.device},
+            {"sizes", plan.sizes},
+            {"median_ms", figures.medianSeconds * 1e3},
+            {"p99_ms", figures.p99Seconds * 1e3},
+            {"host_ms", figures.hostSeconds * 1e3},
+            {"compile_s", figures.compileSeconds},
+            {"kernels", plan.kernels.size()},
+            {"streams", plan.streams},
+            {"arena_bytes", plan.arenaBytes},
+            {"peak_live_bytes", plan.peakLiveBytes},
+            {"weight_bytes", plan.weightBytes},
+            {"device_bytes", figures.deviceBytes ? Json(*figures.deviceBytes) : Json()}};
+  if (withKernels) {
+    Json& kernels = json["profile"] = Json::array();
+    for (const KernelReport& kernel : plan.kernels) kernels.push_back(toJson(kernel));
+  }
+  return dump(json);
+}
+
+std::string toTrace(const PlanReport& plan) {
+  Json events = Json::array();
+  for (int stream = 0; stream < plan.streams; ++stream) {
+    events.push_back({{"ph", "M"},
+                      {"name", "thread_name"},
+                      {"pid", 1},
+                      {"tid", stream + 1},
+                      {"args", {{"name", "stream " + std::to_string(stream)}}}});
+  }
+  // In whole nanoseconds, or rounding would make neighbours overlap.
+  std::vector<int64_t> streamEnds(plan.streams), kernelEnds;
+  for (const KernelReport& kernel : plan.kernels) {
+    int64_t start = streamEnds[kernel.stream];
+    for (const int earlier : kernel.after) start = std::max(start, kernelEnds[earlier]);
+    const int64_t duration = std::llround(kernel.seconds * 1e9);
+    kernelEnds.push_back(streamEnds[kernel.stream] = start + duration + 1);
+    events.push_back({{"ph", "X"},
+                      {"name", kernel.program},
+                      {"pid", 1},
+                      {"tid", kernel.stream + 1},
+                      {"ts", start / 1e3},
+                      {"dur", duration / 1e3},
+                      {"args", toJson(kernel)}});
+  }
+  return dump({{"traceEvents", events}, {"displayTimeUnit", "ns"}});
+}
+
+}  // namespace smalti::cli

@@ -1,0 +1,28 @@
+#include "outputs.h"
+
+#include <algorithm>
+
+#include "text.h"
+
+namespace smalti::cli {
+
+OutputFolder::OutputFolder(const std::string& folder, const std::vector<Port>& ports) {
+  if (folder.empty()) return;
+  std::map<std::string, std::string> owners;
+  for (const Port& port : ports) {
+    std::string file = port.name + ".npy";
+    std::replace_if(file.begin(), file.end(), [](char c) { return c == '/' || c == '\0'; }, '_');
+    const std::string& owner = owners.emplace(file, port.name).first->second;
+    if (owner != port.name) {
+      invalidInput("outputs \"{}\" and \"{}\" would both be written to {}", owner, port.name, file);
+    }
+    files_.push_back(std::filesystem::path(folder) / file);
+  }
+  std::filesystem::create_directories(folder);
+}
+
+void OutputFolder::write(const std::vector<Tensor>& outputs) const {
+  for (size_t i = 0; i < files_.size(); ++i) outputs[i].write(files_[i]);
+}
+
+}  // namespace smalti::cli

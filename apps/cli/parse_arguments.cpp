@@ -1,0 +1,135 @@
+#include <CLI/CLI.hpp>
+
+#include "arguments.h"
+
+namespace smalti::cli {
+namespace {
+
+void addCompiling(CLI::App& command, Arguments& arguments) {
+  command.add_option("--device", arguments.device, "auto, cpu or cuda[:N]")->capture_default_str();
+  command
+      .add_option("--precision", arguments.precision, "What products' operands round to, on a GPU")
+      ->check(CLI::IsMember({"fp32", "tf32", "fp16", "bf16"}))
+      ->capture_default_str();
+  command.add_option("--threads", arguments.threads, "On the CPU; one for each core by default")
+      ->check(CLI::Range(1, 1024));
+  command.add_option("--streams", arguments.streams, "The most to use on a GPU")
+      ->check(CLI::Range(1, 16))
+      ->capture_default_str();
+  command
+      .add_option("--shape", arguments.shapes,
+                  "Pins an input, x=1x3x224x224, or limits it, ids=1..64x1..512")
+      ->type_name("NAME=SIZES")
+      ->allow_extra_args(false);
+}
+
+void addRunning(CLI::App& command, Arguments& arguments) {
+  addCompiling(command, arguments);
+  command.add_flag("--tune", arguments.tune,
+                   "Measures each kernel's schedules, and caches the choice");
+  command.add_option("--tune-log", arguments.tuneLog, "Tunes afresh, and writes every measurement")
+      ->type_name("FILE");
+  command.add_flag("--step-by-step", arguments.stepByStep,
+                   "Waits for each kernel, to name one that fails");
+}
+
+void addModel(CLI::App& command, Arguments& arguments) {
+  command.add_option("MODEL", arguments.model, "An .onnx or .onnxtxt file")->required();
+}
+
+void addInputs(CLI::App& command, Arguments& arguments) {
+  addModel(command, arguments);
+  command.add_option("-i,--input", arguments.inputs, "A .npy, .pb, PNG or JPEG file")
+      ->type_name("[NAME=]FILE")
+      ->allow_extra_args(false);
+  command
+      .add_option("--mean", arguments.mean,
+                  "Subtracted from an image's channels, once scaled to 0..1")
+      ->type_name("A,B,C")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+  command.add_option("--std", arguments.deviation, "Then divides them")
+      ->type_name("A,B,C")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+  command.add_option("--resize", arguments.resize, "How an image takes the input's proportions")
+      ->check(CLI::IsMember({"stretch", "crop"}))
+      ->capture_default_str();
+  addRunning(command, arguments);
+}
+
+void addCommands(CLI::App& app, Arguments& arguments) {
+  CLI::App& run = *app.add_subcommand("run", "Runs a model once");
+  addInputs(run, arguments);
+  run.add_option("-o,--output", arguments.output, "Gets NAME.npy for each output")
+      ->type_name("DIR");
+  run.add_option("--labels", arguments.labels, "Names the top classes; one name a line")
+      ->type_name("FILE");
+
+  CLI::App& bench = *app.add_subcommand("bench", "Times a model; inputs not given are made up");
+  addInputs(bench, arguments);
+  bench.add_option("-o,--output", arguments.output, "Gets NAME.npy for each output")
+      ->type_name("DIR");
+  bench.add_flag("--json", arguments.json, "Prints the figures as JSON");
+  bench.add_flag("--profile", arguments.profile, "Times each kernel too");
+  bench.add_option("--trace", arguments.trace, "Writes the kernels' timeline for Perfetto")
+      ->type_name("FILE");
+  bench.add_option("--seconds", arguments.seconds, "Roughly how long to measure")
+      ->check(CLI::Range(0.0, 3600.0))
+      ->capture_default_str();
+
+  CLI::App& verify = *app.add_subcommand("verify", "Checks ONNX test folders, found recursively");
+  verify.add_option("DIR", arguments.folders, "Holds model.onnx and test_data_set_*")->required();
+  verify.add_option("--rtol", arguments.relativeTolerance, "Relative tolerance of each element")
+      ->check(CLI::Range(0.0, 1e30))
+      ->capture_default_str();
+  verify.add_option("--atol", arguments.absoluteTolerance, "Absolute tolerance of each element")
+      ->check(CLI::Range(0.0, 1e30))
+      ->capture_default_str();
+  addRunning(verify, arguments);
+
+  CLI::App& inspect = *app.add_subcommand("inspect", "Shows a model's ports, plan or code");
+  addModel(inspect, arguments);
+  CLI::Option* plan = inspect.add_flag("--plan", arguments.plan,
+                                       "Lists kernels, streams, memory and refused fusions");
+  inspect.add_option("--emit", arguments.emit, "Prints one stage of compilation")
+      ->check(CLI::IsMember({"imported", "graph", "kernels", "tile", "llvm", "asm", "plan"}))
+      ->excludes(plan);
+  inspect.add_option("-o,--output", arguments.output, "Writes here; a plan named *.html is a page")
+      ->type_name("FILE");
+  inspect.add_option("--target", arguments.target,
+                     "Compiles for sm_90a, sm_80, x86-64-v3... with no such device");
+  addCompiling(inspect, arguments);
+
+  CLI::App& compare =
+      *app.add_subcommand("compare", "Checks a model against the reference interpreter");
+  addInputs(compare, arguments);
+  compare.add_option("--tolerance", arguments.tolerance, "The largest relative L2 error")
+      ->check(CLI::Range(1e-30, 1e30));
+
+  app.add_subcommand("devices", "Lists the devices");
+}
+
+}  // namespace
+
+std::variant<Arguments, int> parseArguments(int count, char** words) {
+  Arguments arguments;
+  CLI::App app("Smalti runs ONNX models as fused, generated kernels.", "smalti");
+  app.set_version_flag("--version", "smalti " SMALTI_VERSION);
+  app.require_subcommand(0, 1);
+  addCommands(app, arguments);
+  constexpr int wrongUsage = 2;
+  try {
+    app.parse(count, words);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : wrongUsage;
+  }
+  if (app.get_subcommands().empty()) {
+    std::cerr << app.help();
+    return wrongUsage;
+  }
+  arguments.command = app.get_subcommands().front()->get_name();
+  return arguments;
+}
+
+}  // namespace smalti::cli

@@ -1,0 +1,65 @@
+#include <smalti/session.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "commands.h"
+#include "inputs.h"
+#include "labels.h"
+#include "options.h"
+#include "outputs.h"
+#include "text.h"
+
+namespace smalti::cli {
+namespace {
+
+/// A few elements in full, and more by their statistics.
+std::string summarise(const Tensor& tensor) {
+  const int64_t elements = tensor.elements();
+  if (elements <= 8) {
+    std::vector<std::string> values;
+    for (int64_t i = 0; i < elements; ++i) values.push_back(fmt::format("{:.7g}", tensor.at(i)));
+    return elements == 0 ? "empty" : join(values, " ");
+  }
+  double least = NAN, most = NAN, sum = 0;
+  int64_t undefined = 0;
+  for (int64_t i = 0; i < elements; ++i) {
+    const double value = tensor.at(i);
+    least = std::fmin(least, value);
+    most = std::fmax(most, value);
+    sum += std::isnan(value) ? 0 : value;
+    undefined += std::isnan(value) ? 1 : 0;
+  }
+  return fmt::format("min {:.6g}, mean {:.6g}, max {:.6g}{}", least, sum / (elements - undefined),
+                     most, undefined > 0 ? fmt::format(", {} NaN", undefined) : "");
+}
+
+}  // namespace
+
+Status run(const Arguments& arguments) {
+  const auto labels =
+      arguments.labels.empty() ? std::vector<std::string>() : readLabels(arguments.labels);
+  const Model model = Model::load(arguments.model, optionsOf(arguments));
+  const std::vector<Tensor> inputs = inputsOf(arguments, model.inputs(), IfMissing::Refuse);
+  const OutputFolder folder(arguments.output, model.outputs());
+  const std::vector<Tensor> outputs = Session(model).run(inputs);
+  folder.write(outputs);
+
+  const auto isLabelled = [&](const Tensor& output) {
+    return !labels.empty() && holdsScores(output, labels.size());
+  };
+  if (!labels.empty() && std::none_of(outputs.begin(), outputs.end(), isLabelled)) {
+    std::vector<std::string> shapes;
+    for (const Tensor& output : outputs) shapes.push_back(describe(output));
+    invalidInput("{} has {} lines, and no output has that many classes: {}", arguments.labels,
+                 labels.size(), join(shapes));
+  }
+  announceDevice(arguments, model.device());
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    printLine("{} {}: {}", model.outputs()[i].name, describe(outputs[i]), summarise(outputs[i]));
+    if (isLabelled(outputs[i])) printTopClasses(outputs[i], labels);
+  }
+  return Status::Done;
+}
+
+}  // namespace smalti::cli

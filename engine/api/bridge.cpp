@@ -1,0 +1,129 @@
+#include "engine/api/bridge.h"
+
+#include <algorithm>
+
+namespace smalti::detail {
+namespace {
+
+ErrorKind toPublic(ops::ErrorKind kind) {
+  switch (kind) {
+    case ops::ErrorKind::InvalidInput: return ErrorKind::InvalidInput;
+    case ops::ErrorKind::Unsupported: return ErrorKind::Unsupported;
+    case ops::ErrorKind::Internal: break;
+  }
+  return ErrorKind::Internal;
+}
+
+/// The engine's types, in the order of the API's.
+constexpr ops::ElementType engineTypes[] = {
+    ops::ElementType::Bool,    ops::ElementType::Int8,     ops::ElementType::Int16,
+    ops::ElementType::Int32,   ops::ElementType::Int64,    ops::ElementType::UInt8,
+    ops::ElementType::UInt16,  ops::ElementType::UInt32,   ops::ElementType::UInt64,
+    ops::ElementType::Float16, ops::ElementType::BFloat16, ops::ElementType::Float32,
+    ops::ElementType::Float64};
+
+Dimension dimensionOf(const ops::Expr& size) {
+  if (size.integer()) return {*size.integer()};
+  const ops::Bounds bounds = size.bounds();
+  return {{std::max<int64_t>(bounds.low, 0),
+           bounds.high >= ops::Bounds::unbounded ? Range::unlimited : bounds.high},
+          size.op() == ops::Op::Symbol ? size.name() : ops::toString(size)};
+}
+
+ops::ElementType operandTypeOf(Precision precision) {
+  switch (precision) {
+    case Precision::Float32: return ops::ElementType::Float32;
+    case Precision::Float16: return ops::ElementType::Float16;
+    case Precision::BFloat16: return ops::ElementType::BFloat16;
+    case Precision::TensorFloat32: break;
+  }
+  ops::unsupported("this version has no tf32 kernels; use fp32, fp16 or bf16");
+}
+
+}  // namespace
+
+void rethrowPublicly(const std::filesystem::path& file) {
+  const auto inFile = [&](const std::string& message) {
+    return message.find(file.string()) != std::string::npos ? message
+                                                            : file.string() + ": " + message;
+  };
+  try {
+    throw;
+  } catch (const Error&) {
+    throw;
+  } catch (const ops::Error& error) {
+    throw Error(toPublic(error.kind()), inFile(error.what()));
+  } catch (const std::bad_alloc&) {
+    throw Error(ErrorKind::Internal, inFile("out of memory"));
+  } catch (const std::exception& error) {
+    throw Error(ErrorKind::Internal, inFile(error.what()));
+  }
+}
+
+ElementType toPublic(ops::ElementType type) {
+  const auto* found = std::find(std::begin(engineTypes), std::end(engineTypes), type);
+  SMALTI_CHECK(found != std::end(engineTypes));
+  return static_cast<ElementType>(found - engineTypes);
+}
+
+ops::ElementType toEngine(ElementType type) {
+  const auto position = static_cast<size_t>(type);
+  if (position >= std::size(engineTypes)) {
+    throw Error(ErrorKind::InvalidInput, fmt::format("there is no element type {}", position));
+  }
+  return engineTypes[position];
+}
+
+std::vector<Port> toPublic(const std::vector<importers::Declaration>& declarations) {
+  std::vector<Port> ports;
+  for (const importers::Declaration& declared : declarations) {
+    Port& port = ports.emplace_back(Port{declared.name, toPublic(declared.type)});
+    for (const ops::Expr& size : declared.shape) port.shape.push_back(dimensionOf(size));
+  }
+  return ports;
+}
+
+engine::Settings settingsOf(const Options& options) {
+  return {.precision = operandTypeOf(options.precision),
+          .streams = options.streams,
+          .stepByStep = options.stepByStep,
+          .tune = options.tune,
+          .tuneLog = options.onTuningLine,
+          .progress = options.onProgress,
+          .warn = options.onWarning};
+}
+
+importers::Specialisation limitsOf(const Options& options) {
+  importers::Specialisation limits;
+  for (const auto& [name, ranges] : options.shapes) {
+    std::vector<ops::Bounds>& shape = limits.shapes[name];
+    for (const Range& range : ranges) {
+      if (range.low < 0 || range.low > range.high || range.low >= ops::Bounds::unbounded ||
+          (range.low == 0 && range.high > 0)) {
+        ops::invalidInput(
+            "input \"{}\" cannot have sizes from {} to {}: a range goes up, from 1 or more", name,
+            range.low, range.high);
+      }
+      shape.push_back({range.low, std::min(range.high, ops::Bounds::unbounded)});
+    }
+  }
+  return limits;
+}
+
+const ops::Tensor& hostTensorOf(const Tensor& tensor) {
+  if (tensor.location() != Location::Host) {
+    throw Error(ErrorKind::InvalidInput, "the tensor is on a device; Model::copy can fetch it");
+  }
+  return Access::unwrap(tensor);
+}
+
+engine::TensorView viewOf(const Tensor& tensor, const engine::Device& device) {
+  const bool onDevice = tensor.location() == Location::Device;
+  if (onDevice && device.usesHostMemory()) {
+    ops::invalidInput("a tensor is in a GPU's memory, and the model runs on the CPU");
+  }
+  const ops::Tensor& inner = Access::unwrap(tensor);
+  return {inner.type(), inner.shape(), inner.data(), onDevice};
+}
+
+}  // namespace smalti::detail

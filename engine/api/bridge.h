@@ -1,0 +1,80 @@
+#pragma once
+
+// Between the public API's types and the engine's.
+
+// The engine's headers must be read first: they use ops' Tensor, Shape and Port unqualified, and
+// the API declares those names in the enclosing namespace.
+#include "engine/compilation/buckets.h"
+#include "engine/devices/cuda/cuda_device.h"
+#include "engine/devices/open_device.h"
+#include "engine/execution/compiled_model.h"
+#include "engine/find_divergence.h"
+#include "engine/planning/kernel_cost.h"
+#include "engine/planning/make_plan.h"
+#include "engine/support/parallel.h"
+#include "engine/support/text.h"
+#include "ops/error.h"
+
+#include "smalti/error.h"
+#include "smalti/tools.h"
+
+namespace smalti {
+
+struct Tensor::State {
+  ops::Tensor tensor;  ///< Its data may be a device's
+  Location location = Location::Host;
+};
+
+struct Model::State {
+  std::optional<int64_t> deviceBytesBefore;
+  engine::CompiledModel compiled;
+  std::vector<Port> inputs;
+  std::vector<Port> outputs;
+};
+
+struct Session::State {
+  static constexpr size_t mostExecutors = 4;
+
+  /// Points `inputs` at the tensors, and gives the executor that runs them.
+  engine::Executor& executorFor(const std::vector<Tensor>& tensors);
+  engine::TensorViews viewOutputs(const std::vector<Tensor>& tensors);
+
+  Model model;
+  engine::Recent<std::unique_ptr<engine::Executor>> executors{mostExecutors};
+  // Kept, so that a run allocates nothing.
+  std::vector<engine::TensorView> inputs;
+  std::vector<engine::TensorView> outputs;
+};
+
+namespace detail {
+
+struct Access {
+  static Tensor wrap(ops::Tensor tensor, Location location = Location::Host) {
+    return Tensor(std::make_shared<Tensor::State>(Tensor::State{std::move(tensor), location}));
+  }
+  static const ops::Tensor& unwrap(const Tensor& tensor) { return tensor.state_->tensor; }
+  static const auto& stateOf(const Model& model) { return *model.state_; }
+  static auto& stateOf(Session& session) { return *session.state_; }
+};
+
+/// Throws the exception being handled as a smalti::Error, whose message names `file` if one is
+/// given.
+[[noreturn]] void rethrowPublicly(const std::filesystem::path& file = {});
+
+ElementType toPublic(ops::ElementType type);
+ops::ElementType toEngine(ElementType type);
+std::vector<Port> toPublic(const std::vector<importers::Declaration>& declarations);
+
+engine::Settings settingsOf(const Options& options);
+importers::Specialisation limitsOf(const Options& options);
+
+/// Throws unless the tensor is in host memory.
+const ops::Tensor& hostTensorOf(const Tensor& tensor);
+/// Throws if the tensor claims to be on a device that has no memory of its own.
+engine::TensorView viewOf(const Tensor& tensor, const engine::Device& device);
+
+PlanReport reportOf(const engine::FusedModel& model, const codegen::Target& target,
+                    const engine::Bucket& bucket, const engine::Plan& plan);
+
+}  // namespace detail
+}  // namespace smalti

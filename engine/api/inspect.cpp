@@ -1,0 +1,191 @@
+// The tools that look at a model, or at the machine, without running anything.
+
+#include <algorithm>
+
+#include "engine/api/bridge.h"
+
+namespace smalti {
+
+using namespace detail;
+
+namespace {
+
+ops::Graph importGraph(const std::filesystem::path& path, const Options& options) {
+  const importers::OnnxModel model = importers::OnnxModel::fromFile(path);
+  if (const std::vector<std::string> names = model.inputsNeededByValue(); !names.empty()) {
+    ops::unsupported("its shapes depend on the values of {}, so only a run can compile it",
+                     engine::join(names));
+  }
+  return model.toGraph(limitsOf(options));
+}
+
+ops::SymbolValues symbolsFor(const ops::Graph& graph, const DryRun& dryRun) {
+  ops::SymbolValues values;
+  for (const ops::Expr& symbol : engine::symbolsOf(graph)) {
+    const auto size = dryRun.sizes.find(symbol.name());
+    if (size == dryRun.sizes.end()) ops::invalidInput("no size is given for \"{}\"", symbol.name());
+    values[symbol.name()] = std::clamp(size->second, symbol.bounds().low, symbol.bounds().high);
+  }
+  return values;
+}
+
+/// The stages of compiling, as far as they go without a device.
+struct Lowering {
+  Lowering(const std::filesystem::path& path, const Options& options, const DryRun& dryRun)
+      : settings(settingsOf(options)),
+        target(dryRun.target.empty() ? engine::openDevice(options.device, options.threads)->target()
+                                     : codegen::namedTarget(dryRun.target)) {
+    engine::checkSettings(settings, target);
+    model = engine::lowerGraph(importGraph(path, options), target, settings.precision);
+    symbols = symbolsFor(model.graph, dryRun);
+  }
+
+  engine::Bucket bucket() const {
+    const ops::SymbolValues limits = engine::bucketOf(engine::symbolsOf(model.graph), symbols);
+    return engine::writeBucket(model, target, limits, settings);
+  }
+
+  engine::Plan plan(const engine::Bucket& bucket) const {
+    return engine::makePlan(model, target, symbols, engine::blocksOf(bucket), settings.streams);
+  }
+
+  std::string heading(size_t kernel) const {
+    return fmt::format("kernel {}: {}", kernel, engine::summaryOf(model.kernels[kernel], symbols));
+  }
+
+  engine::Settings settings;
+  codegen::Target target;
+  engine::FusedModel model;
+  ops::SymbolValues symbols;
+};
+
+/// Each distinct program, under a comment that lists the kernels that use it.
+std::string printPrograms(const Lowering& lowering, Stage stage) {
+  const engine::Bucket bucket = lowering.bucket();
+  const bool isPtx = lowering.target.isGpu();
+  const char* comment = stage == Stage::Llvm ? ";" : stage == Stage::Tile || isPtx ? "//" : "#";
+  std::map<std::string, size_t> byDigest;
+  std::vector<const engine::CompiledKernel*> distinct;
+  std::vector<std::string> texts;
+  for (const engine::CompiledKernel& kernel : bucket.kernels) {
+    const auto [entry, isNew] = byDigest.emplace(kernel.digest, distinct.size());
+    if (isNew) {
+      distinct.push_back(&kernel);
+      texts.emplace_back();
+    }
+    texts[entry->second] += fmt::format("{} {}\n", comment, lowering.heading(kernel.kernel));
+  }
+  engine::parallelFor(distinct.size(), [&](size_t i) {
+    const codegen::Program& program = distinct[i]->program;
+    const auto form =
+        stage == Stage::Llvm ? codegen::CodeForm::LlvmIr : codegen::CodeForm::Assembly;
+    engine::inContextOf(lowering.model.kernels[distinct[i]->kernel], [&] {
+      texts[i] += stage == Stage::Tile ? codegen::toString(program)
+                                       : codegen::compile(program, lowering.target, form);
+    });
+  });
+  return engine::join(texts, "\n");
+}
+
+std::string printKernels(const Lowering& lowering) {
+  std::vector<std::string> texts;
+  for (const codegen::Kernel& kernel : lowering.model.kernels) {
+    texts.push_back(fmt::format("// {}\n{}", lowering.heading(texts.size()), toString(kernel)));
+  }
+  return engine::join(texts, "\n");
+}
+
+std::vector<BufferReport> buffersOf(const engine::Plan& plan) {
+  std::map<int, BufferReport> bySlot;
+  for (int position = 0; position < std::ssize(plan.steps); ++position) {
+    for (const auto* slots : {&plan.steps[position].reads, &plan.steps[position].writes}) {
+      for (const int used : *slots) {
+        const engine::Slot& slot = plan.slots[used];
+        if (!slot.inArena) continue;
+        const BufferReport first{slot.offset, slot.bytes, position};
+        bySlot.emplace(used, first).first->second.lastKernel = position;
+      }
+    }
+  }
+  std::vector<BufferReport> buffers;
+  for (const auto& [slot, buffer] : bySlot) buffers.push_back(buffer);
+  return buffers;
+}
+
+}  // namespace
+
+PlanReport detail::reportOf(const engine::FusedModel& model, const codegen::Target& target,
+                            const engine::Bucket& bucket, const engine::Plan& plan) {
+  PlanReport report{.target = target.processor,
+                    .sizes = plan.symbols,
+                    .buffers = buffersOf(plan),
+                    .refusals = model.refusals,
+                    .streams = plan.streams,
+                    .arenaBytes = plan.arenaBytes,
+                    .peakLiveBytes = plan.peakLiveBytes,
+                    .weightBytes = engine::WeightStore::bytesOf(model, bucket)};
+  for (const engine::Step& step : plan.steps) {
+    const codegen::Kernel& kernel = model.kernels[step.kernel];
+    const engine::KernelCost cost = engine::costOf(kernel, plan.symbols);
+    report.kernels.push_back({.program = bucket.kernels[step.kernel].program.name,
+                              .summary = engine::summaryOf(kernel, plan.symbols),
+                              .nodes = kernel.origins,
+                              .blocks = step.blocks,
+                              .stream = step.stream,
+                              .after = step.after,
+                              .operations = cost.operations,
+                              .bytes = cost.bytes});
+  }
+  return report;
+}
+
+std::vector<DeviceInfo> listDevices() try {
+  const codegen::Target cpu = codegen::hostTarget(engine::availableCores());
+  std::vector<DeviceInfo> devices{{"cpu", fmt::format("{}, {} cores, {}-bit vectors", cpu.processor,
+                                                      cpu.processors, cpu.vectorBytes * 8)}};
+  for (std::string& description : engine::listCudaDevices()) {
+    devices.push_back({fmt::format("cuda:{}", devices.size() - 1), std::move(description)});
+  }
+  return devices;
+} catch (...) {
+  rethrowPublicly();
+}
+
+ModelInfo readModelInfo(const std::filesystem::path& path, const Options& options) try {
+  const importers::OnnxModel model = importers::OnnxModel::fromFile(path);
+  const engine::Specialiser specialiser(model, limitsOf(options));
+  ModelInfo info{toPublic(specialiser.inputs()), toPublic(model.outputs()),
+                 model.unsupportedNodes()};
+  if (!info.unsupported.empty()) return info;
+  if (const std::optional<ops::Graph> graph = specialiser.generalGraph()) {
+    info.outputs = toPublic(engine::declarationsOf(*graph, graph->outputs));
+  }
+  return info;
+} catch (...) {
+  rethrowPublicly(path);
+}
+
+PlanReport planModel(const std::filesystem::path& path, const Options& options,
+                     const DryRun& dryRun) try {
+  const Lowering lowering(path, options, dryRun);
+  const engine::Bucket bucket = lowering.bucket();
+  return reportOf(lowering.model, lowering.target, bucket, lowering.plan(bucket));
+} catch (...) {
+  rethrowPublicly(path);
+}
+
+std::string printModel(const std::filesystem::path& path, const Options& options,
+                       const DryRun& dryRun, Stage stage) try {
+  if (stage == Stage::Imported) return ops::toString(importGraph(path, options));
+  const Lowering lowering(path, options, dryRun);
+  switch (stage) {
+    case Stage::Graph: return ops::toString(lowering.model.graph);
+    case Stage::Kernels: return printKernels(lowering);
+    case Stage::Plan: return engine::toString(lowering.plan(lowering.bucket()));
+    default: return printPrograms(lowering, stage);
+  }
+} catch (...) {
+  rethrowPublicly(path);
+}
+
+}  // namespace smalti

@@ -1,0 +1,90 @@
+// The tools that run a model.
+
+#include <algorithm>
+
+#include "engine/api/bridge.h"
+
+namespace smalti {
+
+using namespace detail;
+
+namespace {
+
+double rooflineOf(const KernelReport& report, ops::ElementType operandType,
+                  const engine::Ceilings& ceilings) {
+  const double rate =
+      ops::bytesOf(operandType) == 2 ? ceilings.float16Operations : ceilings.float32Operations;
+  if (rate == 0 || ceilings.bytes == 0) return 0;
+  return std::max(report.operations / rate, report.bytes / ceilings.bytes);
+}
+
+}  // namespace
+
+PlanReport planOf(Session& session, const std::vector<Tensor>& inputs) try {
+  auto& state = Access::stateOf(session);
+  engine::Executor& executor = state.executorFor(inputs);
+  const auto schedule = executor.scheduleFor(state.inputs);
+  const engine::CompiledGraph& graph = executor.graph();
+  return reportOf(graph.model(), graph.device().target(), *schedule->bucket, schedule->plan);
+} catch (...) {
+  rethrowPublicly();
+}
+
+PlanReport profile(Session& session, const std::vector<Tensor>& inputs,
+                   const std::vector<Tensor>& outputs) try {
+  auto& state = Access::stateOf(session);
+  engine::Executor& executor = state.executorFor(inputs);
+  const std::vector<double> seconds = executor.timeSteps(state.inputs, state.viewOutputs(outputs));
+  PlanReport report = planOf(session, inputs);
+  const auto schedule = executor.scheduleFor(state.inputs);
+  const engine::Ceilings ceilings = executor.graph().device().ceilings();
+  for (size_t i = 0; i < seconds.size(); ++i) {
+    const codegen::Kernel& kernel =
+        executor.graph().model().kernels[schedule->plan.steps[i].kernel];
+    report.kernels[i].seconds = seconds[i];
+    report.kernels[i].rooflineSeconds = rooflineOf(report.kernels[i], kernel.operandType, ceilings);
+  }
+  return report;
+} catch (...) {
+  rethrowPublicly();
+}
+
+double timeRuns(Session& session, const std::vector<Tensor>& inputs,
+                const std::vector<Tensor>& outputs, int runs) try {
+  auto& state = Access::stateOf(session);
+  engine::Executor& executor = state.executorFor(inputs);
+  return executor.time(state.inputs, state.viewOutputs(outputs), runs);
+} catch (...) {
+  rethrowPublicly();
+}
+
+std::optional<int64_t> deviceBytesUsed(const Model& model) try {
+  const auto& state = Access::stateOf(model);
+  if (!state.deviceBytesBefore) return std::nullopt;
+  return *state.compiled.device()->bytesInUse() - *state.deviceBytesBefore;
+} catch (...) {
+  rethrowPublicly();
+}
+
+Comparison compareWithReference(const std::filesystem::path& path, const Options& options,
+                                const std::vector<Tensor>& inputs, double tolerance) try {
+  const auto device = engine::openDevice(options.device, options.threads);
+  const engine::Specialiser specialiser(importers::OnnxModel::fromFile(path), limitsOf(options));
+  std::vector<ops::Tensor> tensors;
+  std::vector<engine::TensorView> views;
+  for (const Tensor& input : inputs) {
+    tensors.push_back(hostTensorOf(input));
+    views.push_back(viewOf(input, *device));
+  }
+  ops::Graph graph;
+  specialiser.specialise(views, *device, [&](const auto& specialisation) -> const ops::Graph& {
+    return graph = specialiser.model().toGraph(specialisation);
+  });
+  engine::Divergence found =
+      engine::findDivergence(graph, device, tensors, settingsOf(options), tolerance);
+  return {std::move(found.errors), std::move(found.origins), found.error};
+} catch (...) {
+  rethrowPublicly(path);
+}
+
+}  // namespace smalti

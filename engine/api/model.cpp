@@ -1,0 +1,54 @@
+#include "engine/api/bridge.h"
+
+namespace smalti {
+
+using namespace detail;
+
+Model::Model(std::shared_ptr<const State> state) : state_(std::move(state)) {}
+
+Model Model::load(const std::filesystem::path& path, const Options& options) try {
+  // The options first: what is wrong with them is not the file's fault.
+  engine::Settings settings = settingsOf(options);
+  const importers::Specialisation limits = limitsOf(options);
+  const auto device = engine::openDevice(options.device, options.threads);
+  engine::checkSettings(settings, device->target());
+  try {
+    const std::shared_ptr<State> state(
+        new State{device->bytesInUse(),
+                  {importers::OnnxModel::fromFile(path), limits, device, std::move(settings)}});
+    state->inputs = toPublic(state->compiled.inputs());
+    state->outputs = toPublic(state->compiled.outputs());
+    return Model(state);
+  } catch (...) {
+    rethrowPublicly(path);
+  }
+} catch (...) {
+  rethrowPublicly();
+}
+
+const std::vector<Port>& Model::inputs() const { return state_->inputs; }
+const std::vector<Port>& Model::outputs() const { return state_->outputs; }
+std::string Model::device() const { return state_->compiled.device()->name(); }
+
+Tensor Model::allocate(ElementType type, Shape shape) const try {
+  const engine::Device& device = *state_->compiled.device();
+  const int64_t bytes = ops::Tensor(toEngine(type), shape, nullptr).bytes();
+  return Access::wrap(
+      {toEngine(type), std::move(shape), device.allocate(bytes, engine::MemoryKind::Device)},
+      device.usesHostMemory() ? Location::Host : Location::Device);
+} catch (...) {
+  rethrowPublicly();
+}
+
+void Model::copy(const Tensor& from, const Tensor& to) const try {
+  if (from.type() != to.type() || from.shape() != to.shape()) {
+    ops::invalidInput("cannot copy {}{} to {}{}", nameOf(from.type()), engine::listOf(from.shape()),
+                      nameOf(to.type()), engine::listOf(to.shape()));
+  }
+  const engine::Device& device = *state_->compiled.device();
+  device.copy(viewOf(to, device).data, viewOf(from, device).data, from.bytes());
+} catch (...) {
+  rethrowPublicly();
+}
+
+}  // namespace smalti

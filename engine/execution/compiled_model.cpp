@@ -1,0 +1,78 @@
+#include "engine/execution/compiled_model.h"
+
+#include <algorithm>
+
+#include "engine/support/text.h"
+
+namespace smalti::engine {
+namespace {
+
+using importers::Declaration;
+using importers::Specialisation;
+
+constexpr size_t mostSpecialGraphs = 16;
+
+bool isLimited(const Declaration& input) {
+  return std::all_of(input.shape.begin(), input.shape.end(),
+                     [](const Expr& size) { return size.bounds().high < Bounds::unbounded; });
+}
+
+std::string keyOf(const Specialisation& specialisation) {
+  std::string key;
+  for (const auto& [name, shape] : specialisation.shapes) {
+    key += digestOf(
+        {name, {reinterpret_cast<const char*>(shape.data()), std::span(shape).size_bytes()}});
+  }
+  for (const auto& [name, tensor] : specialisation.values) {
+    const std::string_view elements(reinterpret_cast<const char*>(tensor.data()), tensor.bytes());
+    key += digestOf({name, listOf(tensor.shape()), elements});
+  }
+  return key;
+}
+
+}  // namespace
+
+CompiledModel::CompiledModel(const importers::OnnxModel& model, const Specialisation& limits,
+                             std::shared_ptr<const Device> device, Settings settings)
+    : device_(std::move(device)),
+      settings_(std::move(settings)),
+      specialiser_(std::in_place, model, limits),
+      generalKey_(keyOf(limits)),
+      inputs_(specialiser_->inputs()),
+      special_(mostSpecialGraphs) {
+  // The importer finds bounds of its own, such as a table's length; those ask for nothing.
+  settings_.compileAhead = std::all_of(inputs_.begin(), inputs_.end(), isLimited);
+  std::optional<Graph> graph = specialiser_->generalGraph();
+  if (!graph) {
+    outputs_ = model.outputs();
+    return;
+  }
+  outputs_ = declarationsOf(*graph, graph->outputs);
+  general_ = std::make_shared<CompiledGraph>(std::move(*graph), device_, settings_);
+  if (!specialiser_->hasFreeDimensions()) specialiser_.reset();
+}
+
+std::shared_ptr<const CompiledGraph> CompiledModel::compiled(
+    const Specialisation& specialisation) const {
+  const std::string key = keyOf(specialisation);
+  if (general_ && key == generalKey_) return general_;
+  const std::scoped_lock lock(mutex_);
+  if (auto* known = special_.find([&](const auto& entry) { return entry.first == key; })) {
+    return known->second;
+  }
+  auto graph = std::make_shared<CompiledGraph>(specialiser_->model().toGraph(specialisation),
+                                               device_, settings_);
+  return special_.add({key, std::move(graph)}).second;
+}
+
+std::shared_ptr<const CompiledGraph> CompiledModel::graphFor(TensorViews inputs) const {
+  if (!specialiser_) return general_;
+  std::shared_ptr<const CompiledGraph> graph;
+  specialiser_->specialise(inputs, *device_, [&](const Specialisation& specialisation) -> auto& {
+    graph = compiled(specialisation);
+    return graph->model().graph;
+  });
+  return graph;
+}
+
+}  // namespace smalti::engine

@@ -1,0 +1,38 @@
+#pragma once
+
+#include "engine/execution/specialiser.h"
+
+namespace smalti::engine {
+
+/// An ONNX model on a device. Any number of threads may share it.
+class CompiledModel {
+ public:
+  CompiledModel(const importers::OnnxModel& model, const importers::Specialisation& limits,
+                std::shared_ptr<const Device> device, Settings settings);
+
+  const Declarations& inputs() const { return inputs_; }
+  const Declarations& outputs() const { return outputs_; }
+  const std::shared_ptr<const Device>& device() const { return device_; }
+
+  /// The graph that runs these inputs.
+  std::shared_ptr<const CompiledGraph> graphFor(TensorViews inputs) const;
+  /// Whether that depends on more than their shapes.
+  bool needsValues() const { return specialiser_ && specialiser_->needsValues(); }
+
+ private:
+  std::shared_ptr<const CompiledGraph> compiled(
+      const importers::Specialisation& specialisation) const;
+
+  std::shared_ptr<const Device> device_;
+  Settings settings_;
+  std::optional<Specialiser> specialiser_;  ///< Dropped, with its weights, if it cannot be needed
+  std::shared_ptr<const CompiledGraph> general_;
+  std::string generalKey_;
+  Declarations inputs_;
+  Declarations outputs_;
+
+  mutable std::mutex mutex_;
+  mutable Recent<std::pair<std::string, std::shared_ptr<const CompiledGraph>>> special_;
+};
+
+}  // namespace smalti::engine

@@ -1,0 +1,92 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <limits>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "smalti/tensor.h"
+
+namespace smalti {
+
+/// The sizes that a dimension may have.
+struct Range {
+  static constexpr int64_t unlimited = std::numeric_limits<int64_t>::max();
+
+  Range(int64_t size) : low(size), high(size) {}
+  Range(int64_t low, int64_t high) : low(low), high(high) {}
+
+  int64_t low;
+  int64_t high;
+};
+
+struct Dimension {
+  Range sizes;
+  /// Empty for a fixed size. Dimensions with the same name have the same size.
+  std::string name;
+};
+
+/// An input or an output of a model.
+struct Port {
+  std::string name;
+  ElementType type;
+  std::vector<Dimension> shape;
+};
+
+/// What the Float32 operands of products may round to, so that a GPU can use its tensor cores.
+enum class Precision { Float32, TensorFloat32, Float16, BFloat16 };
+
+struct Options {
+  /// "cpu", "cuda", "cuda:N", or "auto" for the first GPU if there is one and else the CPU.
+  std::string device = "auto";
+  Precision precision = Precision::Float32;
+  /// On the CPU. Zero takes one for each core that the process may use.
+  int threads = 0;
+  /// The most that a GPU run spreads its kernels over.
+  int streams = 4;
+  /// Limits on inputs' dimensions, by input name. When every dimension has one, all the code is
+  /// compiled at load; otherwise the first run at a much different size compiles more.
+  std::map<std::string, std::vector<Range>> shapes;
+  /// Measures several schedules for each kernel, in the first run at such sizes, and remembers the
+  /// fastest in the disk cache.
+  bool tune = false;
+  /// For debugging: waits for each kernel in turn, so that an error names the one that failed.
+  bool stepByStep = false;
+
+  // These are called one at a time, from any thread, and may not use the model.
+  std::function<void(const std::string& activity, int done, int total)> onProgress;
+  std::function<void(const std::string& message)> onWarning;
+  /// Gets the tuner's measurements. With it, remembered choices are measured afresh.
+  std::function<void(const std::string& line)> onTuningLine;
+};
+
+/// A model compiled for a device. It is immutable: copies share it, and any number of threads may
+/// use it at once. Its memory is returned when the last copy, session and device tensor has gone.
+class SMALTI_API Model {
+ public:
+  /// `path` is an .onnx or an .onnxtxt file.
+  static Model load(const std::filesystem::path& path, const Options& options = {});
+
+  const std::vector<Port>& inputs() const;
+  const std::vector<Port>& outputs() const;
+  /// "cpu" or "cuda:N": what "auto" chose.
+  std::string device() const;
+
+  /// A tensor with no defined contents, where the device computes: on the CPU, in host memory.
+  Tensor allocate(ElementType type, Shape shape) const;
+  /// Copies between two tensors of one type and shape, wherever they are. It returns when that is
+  /// done, and does not wait for enqueued runs.
+  void copy(const Tensor& from, const Tensor& to) const;
+
+ private:
+  friend detail::Access;
+  struct State;
+  explicit Model(std::shared_ptr<const State> state);
+
+  std::shared_ptr<const State> state_;
+};
+
+}  // namespace smalti

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "smalti/model.h"
+#include "smalti/tensor.h"
+
+namespace smalti {
+
+/// Runs a model, for one thread at a time. It owns the working memory, and shares the model's code
+/// and weights. Inputs and outputs are in the order of the model's ports.
+class SMALTI_API Session {
+ public:
+  explicit Session(const Model& model);
+  Session(Session&&) noexcept;
+  Session& operator=(Session&&) noexcept;
+  /// Waits for enqueued runs.
+  ~Session();
+
+  /// Runs the model and returns new host tensors.
+  std::vector<Tensor> run(const std::vector<Tensor>& inputs);
+
+  /// The shapes of the outputs that `inputs` give. Compiles whatever running them will need.
+  std::vector<Shape> outputShapes(const std::vector<Tensor>& inputs);
+
+  /// Runs the model into the caller's tensors. At shapes that it has met lately, this allocates
+  /// nothing. An output may be one of the inputs, which then carries state from run to run.
+  void run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs);
+
+  /// Puts a run on the caller's `stream`, a cudaStream_t or CUstream, and returns at once. The
+  /// tensors must be in the device's memory, and live until the run ends. On the CPU, the run has
+  /// ended when this returns.
+  void enqueue(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs, void* stream);
+
+  /// Waits for enqueued runs, and throws if their data was bad: an index out of range, say.
+  void finish();
+
+ private:
+  friend detail::Access;
+  struct State;
+
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace smalti

@@ -1,0 +1,11 @@
+#pragma once
+
+// Smalti's C++ API. smalti/tools.h adds what inspecting and measuring a model takes.
+//
+//   smalti::Session session(smalti::Model::load("model.onnx"));
+//   std::vector<smalti::Tensor> outputs = session.run({smalti::Tensor::read("input.npy")});
+
+#include "smalti/error.h"
+#include "smalti/model.h"
+#include "smalti/session.h"
+#include "smalti/tensor.h"

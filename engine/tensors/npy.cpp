@@ -1,0 +1,252 @@
+#include "engine/tensors/npy.h"
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <charconv>
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+
+#include "engine/tensors/convert.h"
+#include "ops/error.h"
+
+namespace smalti::engine {
+namespace {
+
+using namespace ops;
+using File = std::unique_ptr<std::FILE, int (*)(std::FILE*)>;
+
+constexpr std::string_view magic = "\x93NUMPY";
+constexpr size_t longestHeader = 1 << 20;
+constexpr size_t largestRank = 64;
+
+/// NumPy's kind of a type, which its size completes: 'f' and 4.
+char kindOf(ElementType type) {
+  return isFloat(type) ? 'f' : isSigned(type) ? 'i' : isUnsigned(type) ? 'u' : 'b';
+}
+
+struct Header {
+  std::string description;  ///< "<f4"
+  bool columnMajor = false;
+  std::vector<int64_t> shape;
+};
+
+/// Reads a Python literal such as {'descr': '<f4', 'fortran_order': False, 'shape': (2, 3), }
+class HeaderParser {
+ public:
+  explicit HeaderParser(std::string_view text) : rest_(text) {}
+
+  Header parse() {
+    Header header;
+    bool hasShape = false;
+    expect("{");
+    while (!accept("}")) {
+      const std::string_view key = quoted();
+      expect(":");
+      if (key == "descr") {
+        if (accept("[")) invalidInput("it holds records with named fields, not numbers");
+        header.description = quoted();
+      } else if (key == "fortran_order") {
+        header.columnMajor = accept("True");
+        if (!header.columnMajor) expect("False");
+      } else if (key == "shape") {
+        header.shape = tuple();
+        hasShape = true;
+      } else {
+        refuse();
+      }
+      accept(",");
+    }
+    if (!hasShape || header.description.empty()) refuse();
+    return header;
+  }
+
+ private:
+  [[noreturn]] static void refuse() { invalidInput("its .npy header is damaged"); }
+
+  bool accept(std::string_view token) {
+    rest_.remove_prefix(std::min(rest_.find_first_not_of(" \t\r\n"), rest_.size()));
+    if (!rest_.starts_with(token)) return false;
+    rest_.remove_prefix(token.size());
+    return true;
+  }
+
+  void expect(std::string_view token) {
+    if (!accept(token)) refuse();
+  }
+
+  std::string_view quoted() {
+    const char quote = accept("\"") ? '"' : (expect("'"), '\'');
+    const size_t length = rest_.find(quote);
+    if (length == std::string_view::npos) refuse();
+    const std::string_view text = rest_.substr(0, length);
+    rest_.remove_prefix(length + 1);
+    return text;
+  }
+
+  std::vector<int64_t> tuple() {
+    std::vector<int64_t> sizes;
+    expect("(");
+    while (!accept(")")) {
+      const auto [end, error] =
+          std::from_chars(rest_.data(), rest_.data() + rest_.size(), sizes.emplace_back());
+      if (error != std::errc() || sizes.back() < 0 || sizes.size() > largestRank) refuse();
+      rest_.remove_prefix(end - rest_.data());
+      accept("L");  // Python 2's long integers
+      accept(",");
+    }
+    return sizes;
+  }
+
+  std::string_view rest_;
+};
+
+/// How the file stores an element: as one number, or as a real and an imaginary one.
+struct Encoding {
+  ElementType type;  ///< That we give it
+  int numberBytes;
+  int numbers;
+  bool bigEndian;
+};
+
+Encoding encodingOf(std::string_view description) {
+  std::string_view rest = description;
+  const bool bigEndian = rest.starts_with('>');
+  if (std::string_view("<>|=").find(rest[0]) != std::string_view::npos) rest.remove_prefix(1);
+  for (int i = 0; i < static_cast<int>(ElementType::Index); ++i) {
+    const auto type = static_cast<ElementType>(i);
+    if (type != ElementType::BFloat16 && rest == fmt::format("{}{}", kindOf(type), bytesOf(type))) {
+      return {type, bytesOf(type), 1, bigEndian};
+    }
+  }
+  if (rest == "f16") return {ElementType::Float64, 16, 1, bigEndian};
+  if (rest == "c8") return {ElementType::Float32, 4, 2, bigEndian};
+  if (rest == "c16") return {ElementType::Float64, 8, 2, bigEndian};
+  if (rest == "c32") return {ElementType::Float64, 16, 2, bigEndian};
+  invalidInput("it holds NumPy's type \"{}\", not numbers", description);
+}
+
+/// Grows with what is really there, whatever size a header claims.
+std::string readExactly(std::FILE* file, size_t bytes) {
+  std::string contents;
+  while (contents.size() < bytes) {
+    const size_t start = contents.size();
+    contents.resize(std::min(bytes, std::max<size_t>(2 * start, 1 << 20)));
+    const size_t count = std::fread(contents.data() + start, 1, contents.size() - start, file);
+    if (start + count < contents.size()) {
+      invalidInput("it is cut short: {} bytes are missing", bytes - start - count);
+    }
+  }
+  return contents;
+}
+
+Header readHeader(std::FILE* file) {
+  std::array<char, 8> start{};
+  const size_t count = std::fread(start.data(), 1, start.size(), file);
+  if (std::ferror(file) != 0) invalidInput("{}", std::strerror(errno));
+  const std::string_view opening(start.data(), count);
+  if (opening.starts_with("PK")) invalidInput("it is an .npz archive; save each array as .npy");
+  if (count < start.size() || !opening.starts_with(magic)) invalidInput("it is not a .npy file");
+  const int version = static_cast<uint8_t>(start[magic.size()]);
+  if (version < 1 || version > 3) unsupported("it is a .npy file of version {}", version);
+  uint32_t length = 0;
+  readExactly(file, version == 1 ? 2 : 4).copy(reinterpret_cast<char*>(&length), sizeof length);
+  if (length > longestHeader) invalidInput("its .npy header is over {} bytes", longestHeader);
+  return HeaderParser(readExactly(file, length)).parse();
+}
+
+template <class Number>
+void keepRealParts(const std::string& stored, const Encoding& encoding, Tensor& tensor) {
+  for (int64_t i = 0; i < tensor.elements(); ++i) {
+    std::array<Number, 2> parts{};
+    const size_t size = encoding.numbers * sizeof(Number);
+    std::memcpy(parts.data(), stored.data() + i * size, size);
+    tensor.set(i, static_cast<double>(parts[0]));
+    if (parts[1] != 0) invalidInput("element {} has an imaginary part", i);
+    if (tensor.realAt(i) != parts[0] && !std::isnan(parts[0])) {
+      invalidInput("element {} is a long double that float64 cannot hold", i);
+    }
+  }
+}
+
+Tensor decode(std::string& stored, const Encoding& encoding, const std::vector<int64_t>& shape) {
+  if (encoding.bigEndian) {
+    for (auto number = stored.begin(); number != stored.end(); number += encoding.numberBytes) {
+      std::reverse(number, number + encoding.numberBytes);
+    }
+  }
+  if (encoding.type == ElementType::Bool) {
+    for (char& truth : stored) truth = static_cast<char>(truth != 0);
+  }
+  Tensor tensor(encoding.type, shape);
+  if (encoding.numberBytes == 16) {
+    keepRealParts<long double>(stored, encoding, tensor);
+  } else if (encoding.numbers == 1) {
+    std::memcpy(tensor.data(), stored.data(), stored.size());
+  } else if (encoding.numberBytes == 8) {
+    keepRealParts<double>(stored, encoding, tensor);
+  } else {
+    keepRealParts<float>(stored, encoding, tensor);
+  }
+  return tensor;
+}
+
+Tensor toRowMajor(const Tensor& stored) {
+  const std::vector<int64_t>& shape = stored.shape();
+  const int size = bytesOf(stored.type());
+  Tensor tensor(stored.type(), shape);
+  for (int64_t from = 0, elements = stored.elements(); from < elements; ++from) {
+    int64_t to = 0;
+    int64_t rest = from;
+    for (const int64_t extent : shape) {
+      to = to * extent + rest % extent;
+      rest /= extent;
+    }
+    std::memcpy(tensor.data() + to * size, stored.data() + from * size, size);
+  }
+  return tensor;
+}
+
+}  // namespace
+
+Tensor readNpy(const std::string& path) try {
+  const File file(std::fopen(path.c_str(), "rb"), std::fclose);
+  if (!file) invalidInput("{}", std::strerror(errno));
+  const Header header = readHeader(file.get());
+  const Encoding encoding = encodingOf(header.description);
+  const int64_t elements = Tensor(encoding.type, header.shape, nullptr).elements();
+  std::string stored = readExactly(file.get(), elements * encoding.numbers * encoding.numberBytes);
+  const Tensor tensor = decode(stored, encoding, header.shape);
+  return header.columnMajor ? toRowMajor(tensor) : tensor;
+} catch (const Error& error) {
+  throw Error(error.kind(), fmt::format("{}: {}", path, error.what()));
+}
+
+void writeNpy(const std::string& path, const Tensor& tensor) {
+  if (tensor.type() == ElementType::BFloat16) {
+    writeNpy(path, convertExactly(tensor, ElementType::Float32));
+    return;
+  }
+  if (tensor.shape().size() > largestRank) unsupported("{}: NumPy's largest rank is 64", path);
+  std::string sizes;
+  for (const int64_t size : tensor.shape()) sizes += fmt::format("{}, ", size);
+  const int size = bytesOf(tensor.type());
+  std::string header = fmt::format("{{'descr': '{}{}{}', 'fortran_order': False, 'shape': ({}), }}",
+                                   size == 1 ? '|' : '<', kindOf(tensor.type()), size, sizes);
+  constexpr size_t preamble = magic.size() + 4;
+  header.append(63 - (preamble + header.size()) % 64, ' ').push_back('\n');
+  const std::string length{static_cast<char>(header.size()), static_cast<char>(header.size() >> 8)};
+  header = std::string(magic) + '\1' + '\0' + length + header;
+
+  File file(std::fopen(path.c_str(), "wb"), std::fclose);
+  if (!file) invalidInput("cannot write {}: {}", path, std::strerror(errno));
+  const size_t bytes = tensor.bytes();
+  if (std::fwrite(header.data(), 1, header.size(), file.get()) != header.size() ||
+      (bytes > 0 && std::fwrite(tensor.data(), 1, bytes, file.get()) != bytes) ||
+      std::fclose(file.release()) != 0) {
+    internalError("cannot write {}: {}", path, std::strerror(errno));
+  }
+}
+
+}  // namespace smalti::engine
