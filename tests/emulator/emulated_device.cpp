@@ -88,6 +88,8 @@ class EmulatedGpu : public engine::HostDevice {
 
   std::string name() const override { return "emulated " + target_.processor; }
   const codegen::Target& target() const override { return target_; }
+  /// So that inputs and outputs take the way that they take to a real GPU.
+  bool usesHostMemory() const override { return false; }
 
   engine::CompiledCode compile(const codegen::Program& program) const override {
     return {codegen::compile(program, target_, codegen::CodeForm::LlvmIr)};

@@ -84,8 +84,10 @@ class KernelTest : public testing::Test {
     };
     const CheckedRun run = runAndCompare(graph_, device_, inputs_, expected_,
                                          {.precision = machine_.precision, .choose = choose});
-    EXPECT_TRUE(run.failure.empty())
-        << "candidate " << candidate << " (" << run.programs << "): " << run.failure;
+    const std::string title = fmt::format("candidate_{}", candidate);
+    RecordProperty(title, run.programs);
+    if (!run.failure.empty())
+      ADD_FAILURE() << title << " (" << run.programs << "): " << run.failure;
     return most;
   }
 
