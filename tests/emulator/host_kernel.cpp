@@ -24,8 +24,8 @@ namespace {
 
 constexpr unsigned globalSpace = 1;
 constexpr unsigned sharedSpace = 3;
-/// Enough for the widest wgmma, whose 128 accumulators are both outputs and inputs.
-constexpr int mostOperands = 288;
+/// A thread's 255 registers, as both outputs and inputs.
+constexpr int mostOperands = 512;
 constexpr const char* entryName = "emulator.entry";
 
 template <class Object>

@@ -43,7 +43,7 @@ DevicePointer cuda() {
 std::vector<Machine> machines() {
   std::vector<Machine> all = {
       {"cpu", cpu, ElementType::Float32, 2},
-      {"sm90a_fp32", emulated<90, 3>, ElementType::Float32, 1},
+      {"sm90a_fp32", emulated<90, 3>, ElementType::Float32, 2},
       {"sm90a_fp16", emulated<90, 3>, ElementType::Float16, 3},
       {"sm90a_bf16", emulated<90, 132>, ElementType::BFloat16, 2},
       {"sm80_fp16", emulated<80, 4>, ElementType::Float16, 1},
@@ -51,6 +51,8 @@ std::vector<Machine> machines() {
   if (!engine::listCudaDevices().empty()) {
     all.push_back({"cuda_fp32", cuda, ElementType::Float32, everyCandidate});
     all.push_back({"cuda_fp16", cuda, ElementType::Float16, everyCandidate});
+    all.push_back({"cuda_fp16_persistent", [] { return withProcessors(cuda(), 4); },
+                   ElementType::Float16, everyCandidate});
     all.push_back({"cuda_bf16", cuda, ElementType::BFloat16, everyCandidate});
   }
   return all;

@@ -15,10 +15,37 @@ using namespace ops;
 
 namespace {
 
-/// Another device, with poisoned allocations and a record of what it loads.
-class WatchedDevice : public Device {
+class ForwardingDevice : public Device {
  public:
-  explicit WatchedDevice(std::shared_ptr<const Device> device) : device_(std::move(device)) {}
+  explicit ForwardingDevice(std::shared_ptr<const Device> device) : device_(std::move(device)) {}
+
+  std::string name() const override { return device_->name(); }
+  const codegen::Target& target() const override { return device_->target(); }
+  std::string codeFormat() const override { return device_->codeFormat(); }
+  CompiledCode compile(const codegen::Program& program) const override {
+    return device_->compile(program);
+  }
+  std::shared_ptr<const Function> load(std::string_view code,
+                                       const codegen::Program& program) const override {
+    return device_->load(code, program);
+  }
+  bool usesHostMemory() const override { return device_->usesHostMemory(); }
+  Memory allocate(int64_t bytes, MemoryKind kind) const override {
+    return device_->allocate(bytes, kind);
+  }
+  void copy(std::byte* to, const std::byte* from, int64_t bytes) const override {
+    device_->copy(to, from, bytes);
+  }
+  std::unique_ptr<Queue> createQueue() const override { return device_->createQueue(); }
+
+ private:
+  std::shared_ptr<const Device> device_;
+};
+
+/// Poisons its allocations and notes what it loads.
+class WatchedDevice : public ForwardingDevice {
+ public:
+  using ForwardingDevice::ForwardingDevice;
 
   const std::string& programs() const { return programs_; }
 
@@ -28,35 +55,40 @@ class WatchedDevice : public Device {
       const std::lock_guard lock(mutex_);
       programs_ += (programs_.empty() ? "" : " ") + program.name;
     }
-    return device_->load(code, program);
+    return ForwardingDevice::load(code, program);
   }
 
   Memory allocate(int64_t bytes, MemoryKind kind) const override {
-    Memory memory = device_->allocate(bytes, kind);
+    Memory memory = ForwardingDevice::allocate(bytes, kind);
     const std::vector poison(bytes, std::byte{0xff});
-    device_->copy(memory.get(), poison.data(), bytes);
+    copy(memory.get(), poison.data(), bytes);
     return memory;
   }
 
-  std::string name() const override { return device_->name(); }
-  const codegen::Target& target() const override { return device_->target(); }
-  std::string codeFormat() const override { return device_->codeFormat(); }
-  CompiledCode compile(const codegen::Program& program) const override {
-    return device_->compile(program);
-  }
-  bool usesHostMemory() const override { return device_->usesHostMemory(); }
-  void copy(std::byte* to, const std::byte* from, int64_t bytes) const override {
-    device_->copy(to, from, bytes);
-  }
-  std::unique_ptr<Queue> createQueue() const override { return device_->createQueue(); }
-
  private:
-  std::shared_ptr<const Device> device_;
   mutable std::mutex mutex_;
   mutable std::string programs_;
 };
 
+class SmallerDevice : public ForwardingDevice {
+ public:
+  SmallerDevice(const std::shared_ptr<const Device>& device, int processors)
+      : ForwardingDevice(device), target_(device->target()) {
+    target_.processors = processors;
+  }
+
+  const codegen::Target& target() const override { return target_; }
+
+ private:
+  codegen::Target target_;
+};
+
 }  // namespace
+
+std::shared_ptr<const Device> withProcessors(const std::shared_ptr<const Device>& gpu,
+                                             int processors) {
+  return std::make_shared<SmallerDevice>(gpu, processors);
+}
 
 CheckedRun runAndCompare(const Graph& graph, std::shared_ptr<const Device> device,
                          const std::vector<Tensor>& inputs, const std::vector<Tensor>& expected,

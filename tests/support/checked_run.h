@@ -10,6 +10,11 @@
 
 namespace smalti::tests {
 
+/// `gpu`, claiming to have fewer multiprocessors, so that small models get the persistent kernels
+/// of large ones.
+std::shared_ptr<const engine::Device> withProcessors(
+    const std::shared_ptr<const engine::Device>& gpu, int processors);
+
 struct CheckedRun {
   /// The names of the programs that were loaded, separated by spaces.
   std::string programs;
