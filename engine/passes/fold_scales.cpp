@@ -102,7 +102,7 @@ void foldScales(Graph& graph, const Arithmetic& arithmetic) {
   std::vector<bool> folded(graph.values.size());
   for (ValueId id = 0; id < graph.values.size(); ++id) {
     auto* map = std::get_if<Map>(&graph[id].definition);
-    if (!map) continue;
+    if (!map || isRoll(graph[id])) continue;
     const Expr inlined = replaceLoads(map->body, [&](const Expr& load) {
       return folded[load.id()] && isPlainLoad(load) ? inlineLoad(graph, load) : load;
     });

@@ -32,7 +32,7 @@ void inlineMaps(Graph& graph) {
   std::vector<bool> repeatable(graph.values.size());
   for (ValueId id = 0; id < graph.values.size(); ++id) {
     Value& value = graph[id];
-    if (!is<Map>(value) && !is<Reduce>(value)) continue;
+    if ((!is<Map>(value) && !is<Reduce>(value)) || isRoll(value)) continue;
     const double points =
         typicalSize(elementsOf(value) * product(extentsOf(innerAxesOf(value.definition))));
 
@@ -43,7 +43,7 @@ void inlineMaps(Graph& graph) {
       std::vector<ValueId> taken;
       const Expr inlined = replaceLoads(body, [&](const Expr& load) {
         const Value& source = graph[load.id()];
-        if (!is<Map>(source)) return load;
+        if (!is<Map>(source) || isRoll(source)) return load;
         const auto [first, last] = std::equal_range(loaded.begin(), loaded.end(), load.id());
         const bool windowed = is<Reduce>(value) && points > typicalSize(elementsOf(source));
         if (windowed || !readsOnce(source, load, last - first, points)) return load;

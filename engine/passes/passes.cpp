@@ -13,6 +13,8 @@ std::vector<std::string> runPasses(Graph& graph, const Arithmetic& arithmetic, R
     std::function<void(Graph&)> run;
   };
   const Pass passes[] = {
+      // First, while slices still load the value that they cut.
+      {"recogniseRolls", recogniseRolls},
       {"simplify", simplify},
       {"foldConstants", foldConstants},
       // Folding reveals uniform constants, such as a mask that is true everywhere.

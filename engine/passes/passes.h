@@ -33,6 +33,9 @@ using Refusals = std::vector<std::string>;
 std::vector<std::string> runPasses(Graph& graph, const Arithmetic& arithmetic, Refusals& refusals,
                                    int limit = std::numeric_limits<int>::max());
 
+/// Makes one Load of each roll, which ONNX spells as two slices of one value concatenated.
+void recogniseRolls(Graph& graph);
+
 /// Inlines views, uniform constants and cheap functions of position into their readers, merges
 /// equal values, and shrinks a Map to the dimensions along which it varies.
 void simplify(Graph& graph);

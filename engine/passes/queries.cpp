@@ -62,7 +62,10 @@ Exprs innerAxesOf(const Definition& definition) {
 }
 
 std::string labelOf(const Graph& graph, ValueId id) {
-  return graph[id].origins.empty() ? fmt::format("%{}", id) : graph[id].origins.front();
+  const std::vector<std::string>& origins = graph[id].origins;
+  if (origins.empty()) return fmt::format("%{}", id);
+  // A product takes in what follows it, and any other value what precedes it.
+  return isProduct(graph[id]) ? origins.front() : origins.back();
 }
 
 void addOrigins(Value& value, const std::vector<std::string>& origins) {
@@ -163,6 +166,25 @@ bool isPlainLoad(const Expr& expr) {
   return expr.op() == Op::Load && isTrue(expr.mask()) && !anyNode(expr, [&](const Expr& node) {
            return node != expr && (node.op() == Op::Load || node.op() == Op::CheckedIndex);
          });
+}
+
+bool isRoll(const Value& value) {
+  const auto* map = std::get_if<Map>(&value.definition);
+  if (!map || map->body.op() != Op::Load || map->body.indices().size() != value.shape.size()) {
+    return false;
+  }
+  const Exprs axes = asIndices(axesOf(value.shape));
+  int rotated = 0;
+  for (size_t dimension = 0; dimension < axes.size(); ++dimension) {
+    const Expr& index = map->body.indices()[dimension];
+    if (index == axes[dimension]) continue;
+    if (index.op() != Op::Modulo || index.operand(1) != value.shape[dimension] ||
+        !(index.operand(0) - axes[dimension]).integer()) {
+      return false;
+    }
+    ++rotated;
+  }
+  return rotated > 0;
 }
 
 Expr largestLoad(const Graph& graph, const Expr& root) {

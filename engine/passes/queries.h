@@ -73,6 +73,10 @@ bool isStatic(const Expr& root);
 /// An unmasked Load whose indices do not depend on data.
 bool isPlainLoad(const Expr& expr);
 
+/// A Map that rotates dimensions of its operand. Nothing is inlined into one, nor is it inlined:
+/// the planner can invert a rotation and a reshape in turn, but not once their digits are mixed.
+bool isRoll(const Value& value);
+
 /// The Load of the largest value that is not a Constant, if there is one.
 Expr largestLoad(const Graph& graph, const Expr& root);
 

@@ -23,29 +23,6 @@ bool isUniform(const Tensor& tensor) {
          std::memcmp(tensor.data(), tensor.data() + step, tensor.bytes() - step) == 0;
 }
 
-/// where(i < n - s, x[i + s], x[i + s - n]) is the view x[(i + s) % n].
-Expr joinRotation(const Graph& graph, const Expr& node) {
-  if (node.op() != Op::Select) return node;
-  const Expr& condition = node.operand(0);
-  const Expr& first = node.operand(1);
-  const Expr& second = node.operand(2);
-  if (first.op() != Op::Load || second.op() != Op::Load || first.id() != second.id() ||
-      first.mask() != condition || second.mask() != !condition) {
-    return node;
-  }
-  Exprs indices = indicesOf(first);
-  for (size_t dimension = 0; dimension < indices.size(); ++dimension) {
-    const Expr& extent = graph[first.id()].shape[dimension];
-    const Expr distance = indices[dimension] - second.indices()[dimension];
-    if (distance == extent) {
-      indices[dimension] = indices[dimension] % extent;
-    } else if (distance.integer() != 0) {
-      return node;
-    }
-  }
-  return graph.at(first.id(), std::move(indices));
-}
-
 /// Everything that determines a computed value.
 Exprs fingerprintOf(const Value& value) {
   const Definition& definition = value.definition;
@@ -82,7 +59,7 @@ class Simplifier {
 
   void run() {
     for (ValueId id = 0, end = graph_.values.size(); id < end; ++id) {
-      if (is<Input>(graph_[id])) continue;
+      if (is<Input>(graph_[id]) || isRoll(graph_[id])) continue;
       forEachBody(graph_[id].definition, [&](Expr& body) { body = simplified(body); });
       replaceIfTrivial(graph_[id]);
       if (is<Constant>(graph_[id])) continue;
@@ -104,11 +81,10 @@ class Simplifier {
   }
 
   Expr simplified(const Expr& body) const {
-    const Expr inlined = replaceLoads(body, [&](const Expr& load) {
+    return replaceLoads(body, [&](const Expr& load) {
       const Expr element = elementAt(load);
       return element.defined() && keepsChecks(load, element) ? element : load;
     });
-    return rewrite(inlined, [&](const Expr& node) { return joinRotation(graph_, node); });
   }
 
   /// What `load` reads, if that is no harder to compute.

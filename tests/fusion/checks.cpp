@@ -8,7 +8,9 @@
 #include <map>
 #include <random>
 
+#include "engine/devices/cpu_device.h"
 #include "engine/passes/queries.h"
+#include "engine/run_graph.h"
 #include "ops/error.h"
 #include "ops/interpreter.h"
 
@@ -112,6 +114,25 @@ double relativeError(const Tensor& actual, const Tensor& expected) {
   return std::sqrt(error / size);
 }
 
+void expectClose(const std::vector<Tensor>& actual, const std::vector<Tensor>& expected,
+                 double tolerance) {
+  ASSERT_EQ(actual.size(), expected.size());
+  for (size_t port = 0; port < expected.size(); ++port) {
+    ASSERT_EQ(actual[port].type(), expected[port].type());
+    ASSERT_EQ(actual[port].shape(), expected[port].shape());
+    EXPECT_LE(relativeError(actual[port], expected[port]), tolerance) << "output " << port;
+  }
+}
+
+std::vector<Tensor> randomInputs(const Graph& graph, const SymbolValues& symbols) {
+  std::vector<Tensor> inputs;
+  for (const Port& port : graph.inputs) {
+    const Value& input = graph[port.value];
+    inputs.push_back(randomTensor(input.type, evaluate(input.shape, symbols), inputs.size()));
+  }
+  return inputs;
+}
+
 }  // namespace
 
 Tensor randomTensor(ElementType type, const std::vector<int64_t>& shape, unsigned seed) {
@@ -141,20 +162,18 @@ std::string toString(const FusedModel& model) {
 
 void expectSameResults(const Graph& graph, const FusedModel& model, const SymbolValues& symbols,
                        double tolerance) {
-  std::vector<Tensor> inputs;
-  for (const Port& port : graph.inputs) {
-    const Value& input = graph[port.value];
-    inputs.push_back(randomTensor(input.type, evaluate(input.shape, symbols), inputs.size()));
-  }
-  const std::vector<Tensor> expected = interpret(graph, inputs);
+  SCOPED_TRACE(toString(model));
+  const std::vector<Tensor> inputs = randomInputs(graph, symbols);
   const Evaluator evaluator(model, inputs, symbols);
-  for (size_t port = 0; port < expected.size(); ++port) {
-    const Tensor actual = evaluator.read(model.graph.outputs[port].value);
-    ASSERT_EQ(actual.type(), expected[port].type());
-    ASSERT_EQ(actual.shape(), expected[port].shape());
-    EXPECT_LE(relativeError(actual, expected[port]), tolerance) << graph.outputs[port].name << "\n"
-                                                                << toString(model);
-  }
+  std::vector<Tensor> outputs;
+  for (const Port& port : model.graph.outputs) outputs.push_back(evaluator.read(port.value));
+  expectClose(outputs, interpret(graph, inputs), tolerance);
+}
+
+void expectSameResultsOnCpu(const Graph& graph, const SymbolValues& symbols, double tolerance) {
+  static const auto cpu = openCpu(2);
+  const std::vector<Tensor> inputs = randomInputs(graph, symbols);
+  expectClose(runGraph(graph, cpu, inputs), interpret(graph, inputs), tolerance);
 }
 
 }  // namespace smalti::engine

@@ -22,4 +22,7 @@ std::string toString(const FusedModel& model);
 void expectSameResults(const Graph& graph, const FusedModel& model, const SymbolValues& symbols,
                        double tolerance);
 
+/// The same comparison for the code that the engine generates for this machine's CPU.
+void expectSameResultsOnCpu(const Graph& graph, const SymbolValues& symbols, double tolerance);
+
 }  // namespace smalti::engine

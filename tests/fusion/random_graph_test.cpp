@@ -225,6 +225,14 @@ TEST(RandomGraphs, FuseToKernelsThatComputeTheSame) {
   }
 }
 
+TEST(RandomGraphs, RunOnTheCpu) {
+  for (unsigned seed = 0; seed < 100 && !HasFailure(); ++seed) {
+    const Graph graph = RandomGraph(seed).graph();
+    SCOPED_TRACE("seed " + std::to_string(seed) + "\n" + toString(graph));
+    expectSameResultsOnCpu(graph, {{"n", 1 + seed % 5}}, 1e-4);
+  }
+}
+
 /// A recursion over the depth would overflow the stack, and unbounded inlining would never end.
 TEST(DeepGraphs, AreCutIntoKernelsOfBoundedSize) {
   constexpr int depth = 10000;
