@@ -78,10 +78,17 @@ class Matmul {
       const Point columns =
           inTiles(matrix, contract_.columns, panel * tile_.columns + j, tile_.columns);
       const Expr start = packsRight_ ? (packedMatrix(matrix) * panels_ + panel) * panelSize : 0;
-      const Lookahead lookahead =
-          packsRight_ && !rowsOutside
-              ? Lookahead(right, start + panelSize, depth_, tile_.columns, block.rows, rowTile)
-              : Lookahead();
+      Lookahead lookahead;
+      if (packsRight_ && !rowsOutside) {
+        lookahead = {right, start + panelSize, depth_, tile_.columns, block.rows, rowTile};
+      } else if (rowsOutside && rowStride() == depth_) {
+        const Expr next = (rowTiles.first + rowTile + 1) * tile_.rows;
+        const Expr first = matrix.within(contract_.rows, next)
+                               .within(contract_.depth, 0)(contract_.left.operand(0));
+        lookahead = {contract_.left.id(), first, depth_, tile_.rows, block.columns, localPanel};
+      }
+      const Point point = columns.within(contract_.rows, rowOf(rowTiles.first + rowTile, i, rows_));
+      prefetchOutputs(b_, problem_.kernel, point, j);
       const Expr sums = b_.tile({i, j}, type_);
       b_.assign(sums, columns(contract_.bias));
       const Line rightAt = [&](const Expr& k) {
@@ -89,8 +96,7 @@ class Matmul {
         return b_.load(right, start + k * tile_.columns + j);
       };
       sumOverDepth(sums, [&](const Expr& k) { return left(rowTile, k); }, rightAt, lookahead);
-      const Expr row = rowOf(rowTiles.first + rowTile, i, rows_);
-      storeOutputs(b_, problem_.kernel, columns.within(contract_.rows, row), sums);
+      storeOutputs(b_, problem_.kernel, point, sums);
     };
     forEachTile(b_, rowTiles.count, panels.count, rowsOutside, multiply, [&](const Expr& panel) {
       if (!packsRight_ && !readsRightInPlace) stageRight(right, matrix, panels.first + panel);
@@ -126,12 +132,17 @@ class Matmul {
     return deepest_ == 1 || strideOf(Point().within(contract_.depth, k)(left.operand(0)), k) == 1;
   }
 
-  bool hasEvenRows() const {
+  /// Between the rows of a left operand that is read in place.
+  std::optional<Expr> rowStride() const {
+    if (stagesLeft_) return std::nullopt;
     const Expr row = axis(-1, rows_);
-    const auto stride =
-        strideOf(Point().within(contract_.rows, row)(contract_.left.operand(0)), row);
+    return strideOf(Point().within(contract_.rows, row)(contract_.left.operand(0)), row);
+  }
+
+  bool hasEvenRows() const {
+    const std::optional<Expr> stride = rowStride();
     // Rows that are a multiple of 2 KiB apart compete for the same few lines of the cache.
-    return rows_.integer() && stride && stride->integer() &&
+    return rows_.bounds().low >= mostTileRows && stride && stride->integer() &&
            *stride->integer() * bytesOf(type_) % 2048 != 0;
   }
 

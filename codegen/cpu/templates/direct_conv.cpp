@@ -88,6 +88,8 @@ class DirectConv {
       const Expr panel = panels.first + localPanel;
       const Expr row = rowOf(rowTile, i, pixels);
       const Point features = featuresOf(image, group, panel, j);
+      const Point point = features.within(pixelAxes_, lines.first * linePixels_ + row);
+      prefetchOutputs(b, problem_.kernel, point, j);
       const Expr sums = b.tile({i, j}, type_);
       b.assign(sums, features(conv_.bias));
       const Expr start = packed_ ? (group * panels_ + panel) * panelSize : 0;
@@ -107,8 +109,7 @@ class DirectConv {
                        },
                        lookahead.after(done));
                  });
-      storeOutputs(b, problem_.kernel, features.within(pixelAxes_, lines.first * linePixels_ + row),
-                   sums);
+      storeOutputs(b, problem_.kernel, point, sums);
     };
     forEachTile(b, ceilDivide(pixels, tile_.rows), panels.count, rowsOutside, multiply,
                 stageWeights);

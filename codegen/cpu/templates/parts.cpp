@@ -103,6 +103,22 @@ int64_t pitchFor(const Target& target, ElementType type, int64_t elements) {
   return pitch * bytesOf(type) % 1024 == 0 ? pitch + cacheLineBytes / bytesOf(type) : pitch;
 }
 
+void prefetchOutputs(Builder& b, const Kernel& kernel, const Point& point, const Expr& column) {
+  const auto prefetch = [&](int buffer, const Expr& offset) {
+    if (kernel.buffers[buffer].constant || contains(offset, kernel.result) ||
+        !collect(offset, Op::Load).empty())
+      return;
+    const int64_t line = cacheLineBytes / bytesOf(kernel.buffers[buffer].type);
+    for (int64_t first = 0; first < *column.extent().integer(); first += line) {
+      b.prefetch(buffer, substitute(point(offset), {column}, {first}));
+    }
+  };
+  for (const Output& output : kernel.outputs) {
+    prefetch(output.buffer, output.offset);
+    for (const Expr& read : collect(output.value, Op::Load)) prefetch(read.id(), read.operand(0));
+  }
+}
+
 void storeOutputs(Builder& b, const Kernel& kernel, const Point& point, const Expr& result) {
   for (const Output& output : kernel.outputs) {
     storeOutput(b, output, point.with(kernel.result, result));

@@ -11,8 +11,9 @@ namespace smalti::codegen::cpu {
 using Line = std::function<Expr(const Expr&)>;
 using Plane = std::function<Expr(const Expr&, const Expr&)>;
 
-/// Fetches the next panel of weights while this one is in use. Each of the `passes` over this
-/// panel fetches a part, so that memory is busy all the time and the multiply-adds never wait.
+/// Fetches the next panel of the streamed operand while this one is in use. Each of the `passes`
+/// over this panel fetches a part, so that memory is busy all the time and the multiply-adds never
+/// wait.
 struct Lookahead {
   Lookahead() = default;
   /// The next panel starts at `next` in `buffer`, and has `depth` rows of `columns`.
@@ -58,6 +59,10 @@ bool runsAlong(const Problem& problem, const Expr& operand, const Exprs& positio
 /// The distance between rows of `elements` in scratch memory: whole vectors, and never so round a
 /// number that the rows of a tile fall into one set of the cache.
 int64_t pitchFor(const Target& target, ElementType type, int64_t elements);
+
+/// Asks for the lines that the epilogue will load and store at `point`, so that they arrive while
+/// the tile is computed. `column` is the tile axis that runs along registers.
+void prefetchOutputs(Builder& b, const Kernel& kernel, const Point& point, const Expr& column);
 
 /// The fused epilogue, given the anchor's value at `point`.
 void storeOutputs(Builder& b, const Kernel& kernel, const Point& point, const Expr& result);

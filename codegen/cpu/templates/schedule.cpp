@@ -11,7 +11,7 @@ namespace {
 /// Stands for a symbolic size where a choice must hold for all sizes; every tile divides it.
 constexpr int64_t manyElements = 55440 * 64;
 constexpr int64_t mostRowPointers = 8;
-constexpr int64_t mostRows = 14;
+
 constexpr double cyclesPerTask = 400;
 
 /// Two multiply-adds and two loads start in a cycle, and a multiply-add takes four. Fewer than a
@@ -53,8 +53,8 @@ RegisterTile chooseTile(const Problem& problem, const Expr& rows, const Expr& co
     RegisterTile choice{};
     double least = INFINITY;
     for (int64_t vectors = fewestVectors; vectors <= mostVectors; ++vectors) {
-      const int64_t tallest =
-          std::min({registers / vectors - 1, evenlySpaced ? mostRows : mostRowPointers, height});
+      const int64_t tallest = std::min(
+          {registers / vectors - 1, evenlySpaced ? mostTileRows : mostRowPointers, height});
       for (int64_t tall = 1; tall <= tallest; ++tall) {
         const RegisterTile tile{tall, vectors * lanes, cyclesPerStep(tall, vectors)};
         const double cycles =
@@ -65,8 +65,10 @@ RegisterTile chooseTile(const Problem& problem, const Expr& rows, const Expr& co
     }
     return choice;
   };
-  const int64_t vectors =
-      best(std::max<int64_t>(rows.integer().value_or(manyElements), 1), 1, 4).columns / lanes;
+  // A tile that suits one image's rows suits a batch of them too.
+  const int64_t unit = std::max<int64_t>(knownMultiple(rows), 1);
+  const int64_t height = rows.integer() || unit >= mostTileRows ? unit : manyElements;
+  const int64_t vectors = best(height, 1, 4).columns / lanes;
   return best(std::max<int64_t>(evaluate(rows, problem.sizes), 1), vectors, vectors);
 }
 

@@ -7,6 +7,7 @@
 namespace smalti::codegen::cpu {
 
 constexpr int64_t cacheLineBytes = 64;
+constexpr int64_t mostTileRows = 14;
 /// What it costs to bring a byte from beyond the second-level cache, when it is prefetched.
 constexpr double cyclesPerFarByte = 0.06;
 
