@@ -6,6 +6,7 @@
 #include "codegen/tile/program.h"
 #include "engine/run_graph.h"
 #include "ops/error.h"
+#include "tests/support/forwarding_device.h"
 #include "tests/support/models.h"
 
 namespace smalti::tests {
@@ -14,33 +15,6 @@ using namespace engine;
 using namespace ops;
 
 namespace {
-
-class ForwardingDevice : public Device {
- public:
-  explicit ForwardingDevice(std::shared_ptr<const Device> device) : device_(std::move(device)) {}
-
-  std::string name() const override { return device_->name(); }
-  const codegen::Target& target() const override { return device_->target(); }
-  std::string codeFormat() const override { return device_->codeFormat(); }
-  CompiledCode compile(const codegen::Program& program) const override {
-    return device_->compile(program);
-  }
-  std::shared_ptr<const Function> load(std::string_view code,
-                                       const codegen::Program& program) const override {
-    return device_->load(code, program);
-  }
-  bool usesHostMemory() const override { return device_->usesHostMemory(); }
-  Memory allocate(int64_t bytes, MemoryKind kind) const override {
-    return device_->allocate(bytes, kind);
-  }
-  void copy(std::byte* to, const std::byte* from, int64_t bytes) const override {
-    device_->copy(to, from, bytes);
-  }
-  std::unique_ptr<Queue> createQueue() const override { return device_->createQueue(); }
-
- private:
-  std::shared_ptr<const Device> device_;
-};
 
 /// Poisons its allocations and notes what it loads.
 class WatchedDevice : public ForwardingDevice {

@@ -1,0 +1,36 @@
+#pragma once
+
+#include "engine/devices/device.h"
+
+namespace smalti::tests {
+
+/// Another device, for a test to override a part of.
+class ForwardingDevice : public engine::Device {
+ public:
+  explicit ForwardingDevice(std::shared_ptr<const engine::Device> device)
+      : device_(std::move(device)) {}
+
+  std::string name() const override { return device_->name(); }
+  const codegen::Target& target() const override { return device_->target(); }
+  std::string codeFormat() const override { return device_->codeFormat(); }
+  engine::CompiledCode compile(const codegen::Program& program) const override {
+    return device_->compile(program);
+  }
+  std::shared_ptr<const engine::Function> load(std::string_view code,
+                                               const codegen::Program& program) const override {
+    return device_->load(code, program);
+  }
+  bool usesHostMemory() const override { return device_->usesHostMemory(); }
+  engine::Memory allocate(int64_t bytes, engine::MemoryKind kind) const override {
+    return device_->allocate(bytes, kind);
+  }
+  void copy(std::byte* to, const std::byte* from, int64_t bytes) const override {
+    device_->copy(to, from, bytes);
+  }
+  std::unique_ptr<engine::Queue> createQueue() const override { return device_->createQueue(); }
+
+ private:
+  std::shared_ptr<const engine::Device> device_;
+};
+
+}  // namespace smalti::tests
