@@ -4,5 +4,5 @@ target_link_libraries(smalti_ops PUBLIC fmt::fmt PRIVATE Eigen3::Eigen Threads::
 # The interpreter's inner loops pack every weight at load. Lanes are raw memory of several types.
 set_source_files_properties(
   interpreter/lanes.cpp interpreter/box_evaluator.cpp interpreter/tabulate.cpp
-  PROPERTIES COMPILE_OPTIONS "-O2;-ftree-vectorize;-fno-strict-aliasing;-ffp-contract=off")
+  PROPERTIES COMPILE_OPTIONS "-O3;-fno-strict-aliasing;-ffp-contract=off")
 set_source_files_properties(interpreter/matrix_product.cpp PROPERTIES COMPILE_OPTIONS -O2)

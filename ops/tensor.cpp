@@ -1,5 +1,7 @@
 #include "ops/tensor.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cstdlib>
 #include <string>
@@ -31,6 +33,14 @@ void checkShape(ElementType type, const std::vector<int64_t>& shape) {
   }
 }
 
+/// Faulting in a large tensor 4 KB at a time takes as long as computing it.
+void preferHugePages(std::byte* block, int64_t bytes) {
+  constexpr int64_t hugePage = 2 << 20;
+  const int64_t skipped = -reinterpret_cast<uintptr_t>(block) % hugePage;
+  if (bytes - skipped < hugePage) return;
+  madvise(block + skipped, (bytes - skipped) / hugePage * hugePage, MADV_HUGEPAGE);
+}
+
 }  // namespace
 
 Tensor::Tensor(ElementType type, std::vector<int64_t> shape)
@@ -38,6 +48,7 @@ Tensor::Tensor(ElementType type, std::vector<int64_t> shape)
   // calloc gets large blocks from the system already zeroed, so they are not written twice.
   auto* block = static_cast<std::byte*>(std::calloc(bytes() + alignment, 1));
   if (!block) internalError("out of memory for tensor {}", describe(type_, shape_));
+  preferHugePages(block, bytes());
   const auto skipped = -reinterpret_cast<uintptr_t>(block) % alignment;
   data_.reset(block + skipped, [block](std::byte*) { std::free(block); });
 }

@@ -1,7 +1,7 @@
 #include "ops/interpreter/box_evaluator.h"
 
 #include <algorithm>
-#include <cstring>
+#include <numeric>
 #include <utility>
 
 #include "ops/error.h"
@@ -20,6 +20,19 @@ Expr offsetOf(const Expr& load, const Tensor& tensor) {
   return flatten(load.indices(), Shape(tensor.shape().begin(), tensor.shape().end()));
 }
 
+/// The sums of strides * positions over a box, with the first of `axes` moving fastest.
+template <class Entry>
+void fillTable(std::vector<Entry>& table, const Box& box, const std::vector<int>& axes,
+               const Sizes& strides) {
+  table.assign(box.lanes(), 0);
+  int64_t filled = 1;
+  for (int axis : axes) {
+    const int64_t end = filled * box.size[axis], stride = strides[axis];
+    for (int64_t i = filled; i < end; ++i) table[i] = table[i - filled] + stride;
+    filled = end;
+  }
+}
+
 }  // namespace
 
 int Box::lanes() const {
@@ -29,14 +42,19 @@ int Box::lanes() const {
 }
 
 void LinearIndex::resize(const Box& box) {
-  table.resize(box.lanes());
-  table[0] = 0;
-  int64_t filled = 1;
-  for (size_t axis = strides.size(); axis-- > 0;) {
-    const int64_t end = filled * box.size[axis], stride = strides[axis];
-    for (int64_t lane = filled; lane < end; ++lane) table[lane] = table[lane - filled] + stride;
-    filled = end;
+  std::vector<int> axes(strides.size());
+  std::iota(axes.rbegin(), axes.rend(), 0);
+  Sizes laneStrides(strides.size());
+  int lanes = run = 1;
+  for (int axis : axes) {
+    laneStrides[axis] = lanes;
+    lanes *= static_cast<int>(box.size[axis]);
+    if (run == laneStrides[axis] && strides[axis] == run) run = lanes;
   }
+  fillTable(table, box, axes, strides);
+  std::stable_sort(axes.begin(), axes.end(),
+                   [&](int a, int b) { return std::abs(strides[a]) < std::abs(strides[b]); });
+  fillTable(order, box, axes, laneStrides);
 }
 
 int64_t LinearIndex::firstIn(const Box& box) const {
@@ -127,11 +145,13 @@ int BoxEvaluator::stepFor(const Expr& node) {
   } else if (node.real()) {
     result = add({Step::Kind::Real, node});
   } else if (node.integer()) {
-    result = add({.kind = Step::Kind::Linear, .linear = {*node.integer(), Sizes(axes_.size())}});
+    result = add({.kind = Step::Kind::Linear,
+                  .node = node,
+                  .linear = {*node.integer(), Sizes(axes_.size())}});
   } else if (op == Op::Load) {
     result = add(loadStep(node, offsetOf(node, tensors_.at(node.id()))));
   } else if (isIndex && (op == Op::Axis || op == Op::Add || op == Op::Multiply)) {
-    Step linear{Step::Kind::Linear};
+    Step linear{Step::Kind::Linear, node};
     const Exprs rest = splitLinear(node, linear.linear);
     const bool hasLinearPart = rest.size() < termsOf(node).size();
     result = hasLinearPart ? chain(node, add(std::move(linear)), rest)
@@ -159,7 +179,10 @@ const void* BoxEvaluator::evaluate(const Box& box) {
       step.lanes.resize(count);
       if (step.kind == Step::Kind::Linear || step.kind == Step::Kind::Load) step.linear.resize(box);
     }
-    if (resized || (step.dependsOn & moved)) run(step, box, count);
+    if (!resized && !(step.dependsOn & moved)) continue;
+    run(step, box, count);
+    if (step.node.type() == ElementType::Bool)
+      step.trueLanes = std::reduce(step.lanes.begin(), step.lanes.end());
   }
   previous_ = box;
   return lanesOf(result_);
@@ -182,6 +205,10 @@ void BoxEvaluator::run(Step& step, const Box& box, int count) {
       return;
     case Step::Kind::Load: return runLoad(step, box, count);
     case Step::Kind::Operation:
+      if (step.node.op() == Op::Select && steps_[a].trueLanes % count == 0) {
+        step.lanes = steps_[steps_[a].trueLanes > 0 ? b : c].lanes;
+        return;
+      }
       return applyToLanes(step.node, lanes, {lanesOf(a), lanesOf(b), lanesOf(c)}, count);
   }
 }
@@ -192,7 +219,7 @@ void BoxEvaluator::runLoad(Step& step, const Box& box, int count) {
   const int64_t first = step.linear.firstIn(box), size = step.tensor.elements();
   const int64_t *rest = lanesOf(step.operands[0]), *mask = lanesOf(step.operands[1]);
   if (mask) {
-    const auto read = std::count(mask, mask + count, 1);
+    const auto read = steps_[step.operands[1]].trueLanes;
     if (read == 0) return std::fill(step.lanes.begin(), step.lanes.end(), 0);
     if (read == count) mask = nullptr;
   }
@@ -219,10 +246,12 @@ void BoxEvaluator::runLoad(Step& step, const Box& box, int count) {
   if (low < 0 || high >= size) internalError("{} is out of bounds", toString(step.node));
 
   void* lanes = step.lanes.data();
+  const LanePositions positions{first, offsets, count, rest || mask ? 1 : step.linear.run,
+                                step.linear.order.data()};
   if (lanesAreElements(type)) {
-    gather(bytes, lanes, step.tensor.data(), first, offsets, count);
+    gather(bytes, lanes, step.tensor.data(), positions);
   } else {
-    gather(bytes, elements_.data(), step.tensor.data(), first, offsets, count);
+    gather(bytes, elements_.data(), step.tensor.data(), positions);
     elementsToLanes(type, lanes, elements_.data(), count);
   }
   if (!mask) return;

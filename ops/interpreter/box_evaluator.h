@@ -37,6 +37,11 @@ struct LinearIndex {
   Sizes strides;
   /// The value in each lane, less that in the first.
   Sizes table;
+  /// The table rises by one within each run of this many lanes.
+  int run = 1;
+  /// The lanes along the smallest stride first. Rows that lie a power of two apart evict each other
+  /// from the cache, so each line must be finished with before the next is read.
+  std::vector<int> order;
 
   void resize(const Box& box);
   int64_t firstIn(const Box& box) const;
@@ -66,6 +71,8 @@ class BoxEvaluator {
     Tensor tensor;
     uint64_t dependsOn = 0;
     Sizes lanes;
+    /// For a Bool: how many lanes are true.
+    int trueLanes = 0;
   };
 
   int add(Step step);

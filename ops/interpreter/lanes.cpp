@@ -202,6 +202,17 @@ void withWordOf(int bytes, Function function) {
   function(uint64_t{});
 }
 
+template <class Function>
+void forEachRun(LanePositions positions, Function function) {
+  const auto [base, offsets, count, run, order] = positions;
+  if (run >= 8) {
+    for (int lane = 0; lane < count; lane += run) function(lane, base + offsets[lane], run);
+  } else {
+    for (int i = 0; i < count; ++i)
+      function(order[i], base + offsets[order[i]], std::integral_constant<int, 1>{});
+  }
+}
+
 }  // namespace
 
 void applyToLanes(const Expr& node, void* result, const LaneOperands& operands, int count) {
@@ -252,25 +263,30 @@ void lanesToElements(ElementType type, void* elements, const void* lanes, int co
   withNativeType(type, [=]<class T>(T) {
     const auto* from = static_cast<const LaneOf<T>*>(lanes);
     auto* __restrict to = static_cast<T*>(elements);
-    for (int i = 0; i < count; ++i) to[i] = convert<T>(from[i]);
+    for (int i = 0, end = count; i < end; ++i) to[i] = convert<T>(from[i]);
   });
 }
 
-void gather(int bytes, void* packed, const void* elements, int64_t base, const int64_t* offsets,
-            int count) {
+void gather(int bytes, void* packed, const void* elements, LanePositions from) {
   withWordOf(bytes, [=]<class T>(T) {
-    const auto* from = static_cast<const T*>(elements);
-    auto* __restrict to = static_cast<T*>(packed);
-    for (int i = 0; i < count; ++i) to[i] = from[base + offsets[i]];
+    const auto* source = static_cast<const T*>(elements);
+    auto* __restrict target = static_cast<T*>(packed);
+    // No hardware prefetcher follows a transpose; this lets its cache misses overlap.
+    for (int i = 0; i < from.count; i += 64 / sizeof(T))
+      __builtin_prefetch(source + from.base + from.offsets[from.order[i]], 0, 2);
+    forEachRun(from, [=](int lane, int64_t position, auto length) {
+      std::memcpy(target + lane, source + position, length * sizeof(T));
+    });
   });
 }
 
-void scatter(int bytes, void* elements, const void* packed, int64_t base, const int64_t* offsets,
-             int count) {
+void scatter(int bytes, void* elements, const void* packed, LanePositions to) {
   withWordOf(bytes, [=]<class T>(T) {
-    const auto* from = static_cast<const T*>(packed);
-    auto* __restrict to = static_cast<T*>(elements);
-    for (int i = 0; i < count; ++i) to[base + offsets[i]] = from[i];
+    const auto* source = static_cast<const T*>(packed);
+    auto* __restrict target = static_cast<T*>(elements);
+    forEachRun(to, [=](int lane, int64_t position, auto length) {
+      std::memcpy(target + position, source + lane, length * sizeof(T));
+    });
   });
 }
 

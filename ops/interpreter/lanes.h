@@ -21,11 +21,18 @@ void elementsToLanes(ElementType type, void* lanes, const void* elements, int co
 /// Rounds or wraps.
 void lanesToElements(ElementType type, void* elements, const void* lanes, int count);
 
-/// packed[i] = elements[base + offsets[i]]
-void gather(int bytes, void* packed, const void* elements, int64_t base, const int64_t* offsets,
-            int count);
-/// elements[base + offsets[i]] = packed[i]
-void scatter(int bytes, void* elements, const void* packed, int64_t base, const int64_t* offsets,
-             int count);
+/// The positions base + offsets[i], which rise by one within each `run` lanes.
+struct LanePositions {
+  int64_t base;
+  const int64_t* offsets;
+  int count;
+  int run;
+  /// The order in which to visit the lanes if the runs are short.
+  const int* order;
+};
+
+/// These copy elements of `bytes` each from and to the positions.
+void gather(int bytes, void* packed, const void* elements, LanePositions from);
+void scatter(int bytes, void* elements, const void* packed, LanePositions to);
 
 }  // namespace smalti::ops

@@ -12,9 +12,9 @@
 namespace smalti::ops {
 namespace {
 
-/// A box's registers stay in the first-level cache, and it spans whole cache lines of both the
+/// A box's registers stay in the nearest caches, and it spans whole cache lines of both the
 /// result and the largest operand, even in a transpose.
-constexpr int64_t boxLanes = 1024;
+constexpr int64_t boxLanes = 2048;
 constexpr int64_t contiguousResults = 32;
 
 /// At most `limit`. A divisor of `extent` is preferred: boxes of one size share their tables.
@@ -98,8 +98,8 @@ class BoxWriter {
       lanesToElements(result_.type(), elements_.data(), lanes, count);
       lanes = elements_.data();
     }
-    scatter(bytesOf(result_.type()), result_.data(), lanes, offset_.firstIn(box),
-            offset_.table.data(), count);
+    scatter(bytesOf(result_.type()), result_.data(), lanes,
+            {offset_.firstIn(box), offset_.table.data(), count, offset_.run, offset_.order.data()});
   }
 
  private:
