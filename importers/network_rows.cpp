@@ -135,6 +135,21 @@ Array gridSampleNode(N node) {
   return gridSample(node[0], node[1], interpolation(node), padding, node.flag("align_corners"));
 }
 
+Array regionAlignNode(N node) {
+  if (node.choice<bool>("mode", {{"avg", false}, {"max", true}}))
+    unsupported("mode max is not supported");
+  const bool halfPixel = node.choice<bool>("coordinate_transformation_mode",
+                                           {{"output_half_pixel", false}, {"half_pixel", true}});
+  return regionAlign(node[0], node[1], node[2],
+                     {node.integer("output_height"), node.integer("output_width"),
+                      node.integer("sampling_ratio"), node.real("spatial_scale"), halfPixel});
+}
+
+Array deformedConvNode(N node) {
+  return deformedConv(node[0], node[1], node[3], {node[2], node[4], node.integer("offset_group")},
+                      window(node), node.integer("group"));
+}
+
 Arrays attentionNode(N node) {
   if (node.type("softmax_precision", node[0].type) == ElementType::Float64 &&
       node[0].type != ElementType::Float64) {
@@ -184,6 +199,7 @@ std::span<const Row> networkRows() {
 
     {"Conv", [](N n) { return conv(n[0], n[1], n[2], window(n), n.integer("group")); }},
     {"ConvTranspose", convTransposeNode},
+    {"DeformConv", deformedConvNode},
     {"CausalConvWithState", ByDefinition{}},
     {"Col2Im", columnsToImageNode, {"image_shape", "block_shape"}},
     {"MaxPool", [](N n) { return maxPool(n[0], window(n), n.flag("storage_order")); }},
@@ -195,6 +211,7 @@ std::span<const Row> networkRows() {
     {"Resize", resizeNode, {"roi", "scales", "sizes"}},
     {"Upsample", resizeNode, {"scales"}},
     {"GridSample", gridSampleNode},
+    {"RoiAlign", regionAlignNode},
     {"AffineGrid", ByDefinition{}, {"size"}},
 
     {"Softmax", alongAxis<softmax>},

@@ -63,6 +63,34 @@ Array padNode(N node) {
 
 bool channelsFirst(N node) { return node.choice<bool>("mode", {{"DCR", false}, {"CRD", true}}); }
 
+std::optional<Combiner> scatterCombiner(N node) {
+  using enum Combiner;
+  return node.choice<std::optional<Combiner>>(
+      "reduction",
+      {{"none", std::nullopt}, {"add", Sum}, {"mul", Product}, {"min", Minimum}, {"max", Maximum}});
+}
+
+Array scatterElementsNode(N node) {
+  return scatterElements(node[0], node[1], node[2], node.axis(), scatterCombiner(node));
+}
+
+Arrays topKNode(N node) {
+  return topK(node[0], node.has("k") ? node.integer("k") : node.size("K"), node.axis(),
+              node.integer("largest", 1) != 0);
+}
+
+Array fourierNode(N node) {
+  return fourierTransform(node[0], node.has("axis") || node[2] ? node.axis() : -2,
+                          node[1] ? node.size("dft_length") : Expr(), node.flag("inverse"),
+                          node.flag("onesided"));
+}
+
+Array shortTimeFourierNode(N node) {
+  return shortTimeFourierTransform(node[0], node.size("frame_step"), node[2],
+                                   node[3] ? node.size("frame_length") : Expr(),
+                                   node.flag("onesided"));
+}
+
 template <Reduction Kind>
 Array reduceNode(N node) {
   Integers axes = node.integers("axes");
@@ -120,6 +148,9 @@ std::span<const Row> tensorRows() {
     {"Gather", [](N n) { return gather(n[0], n[1], n.axis()); }},
     {"GatherElements", [](N n) { return gatherElements(n[0], n[1], n.axis()); }},
     {"GatherND", [](N n) { return gatherNd(n[0], n[1], n.integer("batch_dims", 0)); }},
+    {"Scatter", scatterElementsNode},
+    {"ScatterElements", scatterElementsNode},
+    {"ScatterND", [](N n) { return scatterNd(n[0], n[1], n[2], scatterCombiner(n)); }},
     {"ReverseSequence", [](N n) {
        return reverseSequence(n[0], n[1], n.integer("batch_axis"), n.integer("time_axis")); }},
     {"TensorScatter", [](N n) {
@@ -140,6 +171,9 @@ std::span<const Row> tensorRows() {
     {"ArgMax", argNode<Combiner::Maximum>},
     {"CumSum", cumulativeNode<Combiner::Sum>, {"axis"}},
     {"CumProd", cumulativeNode<Combiner::Product>, {"axis"}},
+    {"TopK", topKNode, {"K"}},
+    {"DFT", fourierNode, {"dft_length", "axis"}},
+    {"STFT", shortTimeFourierNode, {"frame_step", "frame_length"}},
   };
   // clang-format on
   return rows;

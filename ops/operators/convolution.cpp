@@ -3,24 +3,6 @@
 namespace smalti::ops {
 namespace {
 
-WindowOptions withKernelOf(const Array& input, const Array& weight, WindowOptions options,
-                           int64_t groups) {
-  checkRank(input, "input", 3);
-  checkRank(weight, "weight", input.rank(), input.rank());
-  const auto sizes = staticSizes(weight.shape);
-  if (!sizes) unsupported("weight {} must have a constant shape", toString(weight.shape));
-  const Integers kernel(sizes->begin() + 2, sizes->end());
-  if (!options.kernel.empty() && options.kernel != kernel) {
-    invalidInput("kernel_shape {} is not that of weight {}",
-                 toString(Shape(options.kernel.begin(), options.kernel.end())),
-                 toString(weight.shape));
-  }
-  if (groups < 1 || sizes->front() % groups != 0)
-    invalidInput("{} groups do not divide weight {}", groups, toString(weight.shape));
-  options.kernel = kernel;
-  return options;
-}
-
 void checkChannels(const Array& input, const Expr& channels) {
   input.builder->require(equal(channels, input.shape[1]),
                          "weight has {} input channels, input {} has {}", toString(channels),

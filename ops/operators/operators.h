@@ -70,6 +70,13 @@ Array reverseSequence(const Array& input, const Array& lengths, int64_t batchAxi
 Array updateCache(const Array& cache, const Array& update, const Array& starts, int64_t axis,
                   bool circular);
 
+// scatter.cpp. Without a combiner the last update wins.
+
+Array scatterElements(const Array& data, const Array& indices, const Array& updates, int64_t axis,
+                      std::optional<Combiner> combiner);
+Array scatterNd(const Array& data, const Array& indices, const Array& updates,
+                std::optional<Combiner> combiner);
+
 // reductions.cpp
 
 enum class Reduction { Sum, Product, Minimum, Maximum, Mean, L1, L2, SumSquare, LogSum, LogSumExp };
@@ -78,7 +85,9 @@ Array reduce(const Array& input, Reduction reduction, const Integers& axes, bool
 Array argExtreme(const Array& input, Combiner combiner, int64_t axis, bool keepDimension,
                  bool last);
 Array hardmax(const Array& input, int64_t axis);
-/// Takes time quadratic in the length of the axis.
+/// These two take time quadratic in the length of the axis. The values, sorted, and their
+/// positions.
+Arrays topK(const Array& input, const Expr& count, int64_t axis, bool largest);
 Array cumulative(const Array& input, Combiner combiner, int64_t axis, bool exclusive, bool reverse);
 
 // normalisation.cpp. Statistics are Float32 even for 16-bit floats.
@@ -169,6 +178,28 @@ Array resize(const Array& input, const ResizeOptions& options);
 /// `padding` is Constant, for zeros, Edge or Reflect.
 Array gridSample(const Array& input, const Array& grid, Interpolation interpolation,
                  PadMode padding, bool alignCorners);
+
+struct RegionOptions {
+  int64_t height, width;
+  int64_t samples;  ///< In each direction of each bin
+  double scale;
+  bool halfPixel;
+};
+/// The average over each bin.
+Array regionAlign(const Array& input, const Array& regions, const Array& images,
+                  const RegionOptions& options);
+struct Deformation {
+  Array offsets, mask;
+  int64_t groups;
+};
+Array deformedConv(const Array& input, const Array& weight, const Array& bias,
+                   const Deformation& deformation, const WindowOptions& options, int64_t groups);
+
+// fourier.cpp. An undefined `length` is the default one.
+
+Array fourierTransform(const Array& input, int64_t axis, Expr length, bool inverse, bool oneSided);
+Array shortTimeFourierTransform(const Array& signal, const Expr& step, const Array& window,
+                                Expr length, bool oneSided);
 
 // quantisation.cpp
 

@@ -17,6 +17,24 @@ Integers checked(const Integers& values, std::string_view name, size_t count, in
 
 }  // namespace
 
+WindowOptions withKernelOf(const Array& input, const Array& weight, WindowOptions options,
+                           int64_t groups) {
+  checkRank(input, "input", 3);
+  checkRank(weight, "weight", input.rank(), input.rank());
+  const auto sizes = staticSizes(weight.shape);
+  if (!sizes) unsupported("weight {} must have a constant shape", toString(weight.shape));
+  const Integers kernel(sizes->begin() + 2, sizes->end());
+  if (!options.kernel.empty() && options.kernel != kernel) {
+    invalidInput("kernel_shape {} is not that of weight {}",
+                 toString(Shape(options.kernel.begin(), options.kernel.end())),
+                 toString(weight.shape));
+  }
+  if (groups < 1 || sizes->front() % groups != 0)
+    invalidInput("{} groups do not divide weight {}", groups, toString(weight.shape));
+  options.kernel = kernel;
+  return options;
+}
+
 std::vector<Slide> parseSlides(const Shape& sizes, const WindowOptions& options) {
   const size_t rank = sizes.size();
   const Integers kernel = checked(options.kernel, "the kernel's shape", rank, 1);

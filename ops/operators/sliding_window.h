@@ -19,6 +19,10 @@ struct Slide {
   }
 };
 
+/// Checks a convolution's weight, and takes the kernel's size from it.
+WindowOptions withKernelOf(const Array& input, const Array& weight, WindowOptions options,
+                           int64_t groups);
+
 /// The checked options for each of `sizes`, with explicit padding only and no output size.
 std::vector<Slide> parseSlides(const Shape& sizes, const WindowOptions& options);
 /// The same, with automatic padding and output sizes worked out.

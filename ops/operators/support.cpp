@@ -91,6 +91,13 @@ Expr onlyElement(const Array& array, std::string_view role) {
   return array(Exprs(array.shape.size(), 0));
 }
 
+void limitSearch(GraphBuilder& builder, const Expr& steps) {
+  const Expr isFeasible = steps <= int64_t{1} << 31;
+  if (isTrue(!isFeasible))
+    unsupported("it would take {} steps, and the limit is 2^31", toString(steps));
+  builder.require(isFeasible, "it would take {} steps, and the limit is 2^31", toString(steps));
+}
+
 Exprs join(Exprs first, const Exprs& second) {
   first.insert(first.end(), second.begin(), second.end());
   return first;
