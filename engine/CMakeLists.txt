@@ -1,5 +1,5 @@
 find_path(SMALTI_CUDA_INCLUDE cuda.h PATHS /usr/local/cuda/include REQUIRED)
-find_library(SMALTI_XXHASH xxhash REQUIRED)
+find_path(SMALTI_XXHASH_INCLUDE xxhash.h REQUIRED)
 
 # The engine's inside, for the shared library and the tests: everything here but api/.
 smalti_folder_library(smalti_engine)
@@ -7,10 +7,11 @@ file(GLOB api_sources CONFIGURE_DEPENDS api/*.cpp)
 get_target_property(engine_sources smalti_engine SOURCES)
 list(REMOVE_ITEM engine_sources ${api_sources})
 set_target_properties(smalti_engine PROPERTIES SOURCES "${engine_sources}")
-target_include_directories(smalti_engine SYSTEM PRIVATE ${SMALTI_CUDA_INCLUDE})
+target_include_directories(smalti_engine
+  SYSTEM PRIVATE ${SMALTI_CUDA_INCLUDE} ${SMALTI_XXHASH_INCLUDE})
 target_link_libraries(smalti_engine
   PUBLIC smalti_ops smalti_importers smalti_codegen
-  PRIVATE ${SMALTI_XXHASH} Threads::Threads ${CMAKE_DL_LIBS})
+  PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 # The disk cache tells builds apart by it.
 target_link_options(smalti_engine INTERFACE LINKER:--build-id)
 

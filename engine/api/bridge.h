@@ -32,7 +32,7 @@ struct Model::State {
   std::vector<Port> outputs;
 };
 
-struct Session::State {
+struct __attribute__((visibility("hidden"))) Session::State {
   static constexpr size_t mostExecutors = 4;
 
   /// Points `inputs` at the tensors, and gives the executor that runs them.

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 #include <link.h>
 #include <unistd.h>
+#define XXH_INLINE_ALL  // One less library for a user to have
 #include <xxhash.h>
 
 #include <cstdlib>

@@ -12,6 +12,9 @@ namespace {
 using importers::Declaration;
 using importers::Specialisation;
 
+/// An input that declares no rank looks like a scalar.
+bool mayLackRank(const Declaration& input) { return input.shape.empty(); }
+
 void applyLimits(Declarations& inputs, const std::string& name, const std::vector<Bounds>& limits) {
   const auto input = std::find_if(inputs.begin(), inputs.end(), [&](const Declaration& declared) {
     return declared.name == name;
@@ -20,6 +23,9 @@ void applyLimits(Declarations& inputs, const std::string& name, const std::vecto
     std::vector<std::string> names;
     for (const Declaration& declared : inputs) names.push_back('"' + declared.name + '"');
     invalidInput("a shape is given for \"{}\", and the model's inputs are {}", name, join(names));
+  }
+  for (size_t i = 0, rank = mayLackRank(*input) ? limits.size() : 0; i < rank; ++i) {
+    input->shape.push_back(symbol(fmt::format("{}[{}]", name, i)));
   }
   if (limits.size() != input->shape.size()) {
     invalidInput("a shape of rank {} is given for input \"{}\", which is {}", limits.size(), name,
@@ -63,8 +69,8 @@ Specialiser::Specialiser(importers::OnnxModel model, Specialisation limits)
 
 bool Specialiser::hasFreeDimensions() const {
   return std::any_of(inputs_.begin(), inputs_.end(), [](const Declaration& input) {
-    return std::any_of(input.shape.begin(), input.shape.end(),
-                       [](const Expr& size) { return !size.integer(); });
+    return mayLackRank(input) || std::any_of(input.shape.begin(), input.shape.end(),
+                                             [](const Expr& size) { return !size.integer(); });
   });
 }
 
@@ -100,6 +106,7 @@ Specialisation Specialiser::withValues(TensorViews inputs, const Device& device)
 
 bool Specialiser::fitsDeclarations(TensorViews inputs) const {
   for (size_t i = 0; i < inputs.size(); ++i) {
+    if (mayLackRank(inputs_[i])) continue;
     const Shape& declared = inputs_[i].shape;
     const std::span<const int64_t> shape = inputs[i].shape;
     if (!std::equal(declared.begin(), declared.end(), shape.begin(), shape.end(), admits))

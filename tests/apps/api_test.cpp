@@ -1,0 +1,181 @@
+#include <gtest/gtest.h>
+#include <smalti/smalti.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <fstream>
+#include <numeric>
+#include <thread>
+
+namespace {
+std::atomic<int64_t> allocations = 0;
+}  // namespace
+
+// Exported, so that the library's allocations come here too.
+#pragma GCC visibility push(default)
+[[gnu::noinline]] void* operator new(size_t bytes) {
+  ++allocations;
+  void* memory = std::malloc(bytes);
+  if (memory == nullptr) throw std::bad_alloc();
+  return memory;
+}
+[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
+[[gnu::noinline]] void operator delete(void* memory, size_t) noexcept { std::free(memory); }
+#pragma GCC visibility pop
+
+namespace smalti {
+namespace {
+
+using Floats = std::vector<float>;
+
+Model modelOf(const std::string& text, Options options = {}) {
+  const std::string path = testing::TempDir() + "smalti-" + std::to_string(getpid()) + ".onnxtxt";
+  std::ofstream(path) << R"(<ir_version: 9, opset_import: ["" : 20]> model )" << text;
+  options.device = "cpu";
+  options.threads = 2;
+  const Model model = Model::load(path, options);
+  std::filesystem::remove(path);
+  return model;
+}
+
+template <class Element>
+Tensor tensorOf(const Shape& shape, const std::vector<Element>& elements) {
+  const Tensor tensor(elementTypeOf<Element>(), shape);
+  std::copy(elements.begin(), elements.end(), tensor.as<Element>().begin());
+  return tensor;
+}
+
+Floats floatsOf(const Tensor& tensor) {
+  return {tensor.as<float>().begin(), tensor.as<float>().end()};
+}
+
+std::string errorOf(const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const Error& error) {
+    return (error.kind() == ErrorKind::InvalidInput ? "" : "not InvalidInput: ") +
+           std::string(error.what());
+  }
+  return "no error";
+}
+
+constexpr const char* gram =
+    "(float[n,2] x) => (float[n,n] y) { t = Transpose(x) y = MatMul(x, t) }";
+
+TEST(Api, DescribesItsPorts) {
+  const Model model = modelOf(gram, {.shapes = {{"x", {{1, 8}, 2}}}});
+  ASSERT_EQ(model.inputs().size(), 1);
+  const Port& input = model.inputs()[0];
+  EXPECT_EQ(input.name, "x");
+  EXPECT_EQ(input.type, ElementType::Float32);
+  EXPECT_EQ(input.shape[0].name, "n");
+  EXPECT_EQ(input.shape[0].sizes.high, 8);
+  EXPECT_EQ(input.shape[1].sizes.low, 2);
+  EXPECT_EQ(model.device(), "cpu");
+}
+
+TEST(Api, RangesCompileAtLoadAndRefuseOtherSizes) {
+  int compiled = 0;
+  Session session(modelOf(gram, {.shapes = {{"x", {{1, 40}, 2}}},
+                                 .onProgress = [&](const std::string&, int, int) { ++compiled; }}));
+  EXPECT_GT(std::exchange(compiled, 0), 0);
+  for (int64_t rows = 1; rows <= 40; ++rows) {
+    EXPECT_EQ(floatsOf(session.run({tensorOf({rows, 2}, Floats(2 * rows, 3))})[0]),
+              Floats(rows * rows, 18));
+  }
+  EXPECT_EQ(compiled, 0);
+  EXPECT_EQ(errorOf([&] { session.run({Tensor(ElementType::Float32, {41, 2})}); }),
+            "input \"x\" has shape [41,2], but the model takes [n,2] with n at most 40");
+}
+
+TEST(Api, ASteadyRunAllocatesNothing) {
+  Session session(modelOf(gram));
+  const std::vector first{Tensor(ElementType::Float32, {300, 2})};
+  const std::vector second{tensorOf({300, 2}, Floats(600, 1))};
+  const int64_t atStart = allocations;
+  const std::vector<Tensor> outputs = session.run(first);
+  const int64_t before = allocations;
+  session.run(second, outputs);
+  session.enqueue(second, outputs, nullptr);
+  session.finish();
+  EXPECT_EQ(allocations, before);
+  EXPECT_GT(before - atStart, 100) << "the count should see into the library";
+  EXPECT_EQ(outputs[0].at(300 * 300 - 1), 2);
+}
+
+TEST(Api, AnOutputMayBeAnInput) {
+  Session session(
+      modelOf("(float[2,2] x) => (float[2,2] y) { t = Transpose(x) y = MatMul(t, x) }"));
+  const std::vector state{tensorOf({2, 2}, Floats{1, 2, 0, 1})};
+  session.run(state, state);
+  session.run(state, state);
+  EXPECT_EQ(floatsOf(state[0]), (Floats{5, 12, 12, 29}));
+}
+
+TEST(Api, BorrowedMemoryNeedOnlyBeAlignedToItsElements) {
+  Session session(modelOf("(float[64] x) => (float[64] y) { y = Neg(x) }"));
+  Floats memory(131);
+  std::iota(memory.begin(), memory.end(), 0);
+  session.run({Tensor::borrow(ElementType::Float32, {64}, &memory[1])},
+              {Tensor::borrow(ElementType::Float32, {64}, &memory[66])});
+  EXPECT_EQ((Floats{memory[65], memory[66], memory[129], memory[130]}), (Floats{65, -1, -64, 130}));
+}
+
+TEST(Api, SpecialisesForEmptyInputsShapeValuesAndUnknownRanks) {
+  Session sums(
+      modelOf("(float[n,2] x) => (float[1,2] y) <int64[1] a = {0}> { y = ReduceSum(x, a) }"));
+  EXPECT_EQ(floatsOf(sums.run({Tensor(ElementType::Float32, {0, 2})})[0]), (Floats{0, 0}));
+  EXPECT_EQ(floatsOf(sums.run({tensorOf({2, 2}, Floats{1, 2, 3, 4})})[0]), (Floats{4, 6}));
+
+  Session reshapes(modelOf("(float[24] x, int64[2] s) => (float[a,b] y) { y = Reshape(x, s) }"));
+  for (const int64_t rows : {1, 2, 3, 4, 6, 8, 2}) {
+    const std::vector inputs{Tensor(ElementType::Float32, {24}),
+                             tensorOf<int64_t>({2}, {rows, -1})};
+    EXPECT_EQ(reshapes.run(inputs)[0].shape(), (Shape{rows, 24 / rows}));
+  }
+
+  Session adds(modelOf("(float[n] a, float[m] b) => (float[k] y) { y = Add(a, b) }"));
+  EXPECT_EQ(floatsOf(adds.run({tensorOf({2}, Floats{1, 2}), tensorOf({1}, Floats{10})})[0]),
+            (Floats{11, 12}));
+
+  Session unranked(modelOf("(float[] x) => (float[] y) { y = Neg(x) }"));
+  EXPECT_EQ(floatsOf(unranked.run({tensorOf({1, 2}, Floats{1, 2})})[0]), (Floats{-1, -2}));
+}
+
+TEST(Api, ThreadsShareAModel) {
+  const Model model = modelOf(gram);
+  std::vector<std::jthread> threads;
+  for (int thread = 1; thread <= 4; ++thread) {
+    threads.emplace_back([&model, thread] {
+      Session session(model);
+      for (int64_t rows = thread; rows < 400; rows += 13) {
+        const Tensor product = session.run({tensorOf({rows, 2}, Floats(2 * rows, thread))})[0];
+        EXPECT_EQ(floatsOf(product), Floats(rows * rows, 2 * thread * thread));
+      }
+    });
+  }
+}
+
+TEST(Api, RefusesWrongTensors) {
+  Session session(modelOf(gram));
+  const Tensor input(ElementType::Float32, {3, 2});
+  EXPECT_EQ(errorOf([&] { session.run({}); }), "the model has 1 inputs, and 0 were given");
+  EXPECT_EQ(errorOf([&] { session.run({input.convert(ElementType::Int8)}); }),
+            "input \"x\" is int8, and the model's is float32");
+  EXPECT_EQ(errorOf([&] { session.run({input}, {input}); }),
+            "output \"y\" has shape [3,2], and these inputs give [3,3]");
+  EXPECT_EQ(errorOf([&] {
+              session.run({Tensor::borrow(input.type(), {3, 2}, input.data(), Location::Device)});
+            }),
+            "a tensor is in a GPU's memory, and the model runs on the CPU");
+  EXPECT_EQ(errorOf([&] { input.as<double>(); }), "the tensor holds float32, not float64");
+  EXPECT_EQ(errorOf([&] { input.at(6); }), "a tensor of 6 elements has no element 6");
+  EXPECT_EQ(errorOf([] { Tensor::borrow(ElementType::Int8, {1}, nullptr); }),
+            "int8 elements cannot lie at address 0x0");
+  EXPECT_EQ(errorOf([] { Tensor(ElementType::Int8, {-1}); }),
+            "tensor int8[-1] has a negative dimension");
+}
+
+}  // namespace
+}  // namespace smalti

@@ -1,0 +1,244 @@
+"""The command line, the example and the installed files, as a user meets them."""
+
+import json
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.parser
+import pytest
+from PIL import Image
+
+ROOT = Path(__file__).parents[2]
+BUILD = ROOT / "build"
+DEMO = ROOT / "models/demo"
+HEADER = '<ir_version: 9, opset_import: ["" : 20]> model '
+NEGATE = "(float[n,3,k] x) => (float[n,3,k] y) { y = Neg(x) }"
+
+Done = subprocess.CompletedProcess[str]
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SMALTI_CACHE_DIR", str(BUILD / "test-cache"))
+
+
+def call(*words: object, status: int = 0) -> Done:
+    done = subprocess.run(
+        [str(word) for word in words], capture_output=True, text=True, check=False
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def smalti(command: str, *words: object, status: int = 0) -> Done:
+    device = [] if "--device" in words else ["--device", "cpu"]
+    return call(BUILD / "bin/smalti", command, *device, *words, status=status)
+
+
+def model(text: str) -> Path:
+    Path("model.onnxtxt").write_text(HEADER + text)
+    return Path("model.onnxtxt")
+
+
+@pytest.mark.parametrize(
+    "dtype", ["?", "i1", "<u2", ">i4", "<u8", ">f2", "<f4", ">f8", "g", "<c8", ">c16", "G"]
+)
+@pytest.mark.parametrize(("order", "version"), [("C", (1, 0)), ("F", (2, 0)), ("F", (3, 0))])
+def test_reads_every_kind_of_npy(dtype: str, order: str, version: tuple[int, int]) -> None:
+    values = (np.arange(24).reshape(2, 3, 4) % 5).astype(dtype, order=order)
+    with Path("x.npy").open("wb") as file:
+        np.lib.format.write_array(file, values, version)
+    smalti("run", model(NEGATE), "-i", "x.npy", "-o", "out")
+    np.testing.assert_array_equal(np.load("out/y.npy"), -values.real.astype("f4"), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("values", "complaint"),
+    [
+        (np.full((1, 3, 1), 0.1), "converting float64 to float32 would change element 0, 0.1"),
+        (np.full((1, 3, 1), 2**63 - 1), "would change element 0, 9223372036854775807"),
+        (np.full((1, 3, 1), 1j), "imaginary part"),
+        (np.array(["a"]), "not numbers"),
+        (np.array([None]), "not numbers"),
+        (np.zeros(1, "f4,f4"), "records"),
+        (np.zeros((1, 4, 1), "f4"), 'input "x" has shape [1,4,1], but the model takes [n,3,k]'),
+        (np.zeros(3, "f4"), 'input "x" has shape [3]'),
+    ],
+)
+def test_refuses_arrays_that_do_not_fit(values: np.ndarray, complaint: str) -> None:
+    np.save("x.npy", values)
+    assert complaint in smalti("run", model(NEGATE), "-i", "x.npy", status=2).stderr
+
+
+def test_refuses_damaged_npy_files() -> None:
+    np.save("x.npy", np.zeros((1, 3, 1), "f4"))
+    whole = Path("x.npy").read_bytes()
+    huge = whole.replace(b"(1, 3, 1), }" + b" " * 12, b"(1, 3, 1000000000000), }")
+    for damaged in [whole[:size] for size in (0, 5, 9, 40, len(whole) - 1)] + [huge]:
+        Path("x.npy").write_bytes(damaged)
+        assert "x.npy: " in smalti("run", model(NEGATE), "-i", "x.npy", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "complaint"),
+    [
+        ("", 2, 'input "x" float32[n,3,k] is missing'),
+        ("-i z=x.npy", 2, 'there is no input "z"'),
+        ("-i x=x.npy -i x=x.npy", 2, "given twice"),
+        ("-i x.npy -i x.npy", 2, "one input too many"),
+        ("-i absent.npy", 2, "absent.npy: No such file"),
+        ("-i x.npy -o x.npy", 2, "x.npy: "),
+        ("-i x.npy --mean 1", 2, "apply to PNG and JPEG"),
+        ("-i x.npy --shape x=1x3x", 2, "write NAME=1x3x224x224"),
+        ("-i x.npy --shape x=8..1x3x1", 2, "a range goes up"),
+        ("-i x.npy --shape z=1", 2, 'a shape is given for "z"'),
+        ("-i x.npy --shape x=1x3", 2, "rank 2"),
+        ("-i x.npy --shape x=1x4x1", 2, "but the model takes"),
+        ("-i x.npy --shape x=2x3x1", 2, "but the model takes [2,3,1]"),
+        ("-i x.npy --device tpu", 2, 'unknown device "tpu"'),
+        ("-i x.npy --device hip", 3, "cpu and cuda only"),
+        ("-i x.npy --precision fp16", 3, "needs a GPU"),
+        ("-i x.npy --precision tf32", 3, "no tf32"),
+        ("-i x.npy --threads 0", 2, "--threads"),
+        ("--wrong", 2, "--wrong"),
+    ],
+)
+def test_refuses_wrong_flags(flags: str, status: int, complaint: str) -> None:
+    np.save("x.npy", np.zeros((1, 3, 1), "f4"))
+    done = smalti("run", model(NEGATE), *flags.split(), status=status)
+    assert complaint in done.stderr
+    assert done.stdout == ""
+
+
+@pytest.mark.parametrize("command", ["run", "bench", "inspect", "compare"])
+def test_refuses_bad_models(command: str) -> None:
+    Path("cut.onnx").write_bytes((DEMO / "shapes.onnx").read_bytes()[:5000])
+    Path("text.onnx").write_text("not a model")
+    for name in ["absent.onnx", "cut.onnx", "text.onnx"]:
+        assert smalti(command, name, status=2).stderr.count(name) == 1
+    done = smalti(command, model("(float[n,2,2] x) => (float[n] y) { y = Det(x) }"), status=3)
+    assert "Det" in done.stdout + done.stderr
+
+
+def test_names_are_only_text() -> None:
+    graph = onnx.parser.parse_model(HEADER + "(float[2] x) => (float[2] y) { y = Neg(x) }")
+    graph.graph.output[0].name = graph.graph.node[0].output[0] = "../y\x1b"
+    graph.graph.input[0].name = graph.graph.node[0].input[0] = "a=b"
+    graph.graph.node[0].name = "<script>{}"
+    onnx.save(graph, "model.onnx")
+    np.save("c=d.npy", np.ones(2, "f4"))
+    assert smalti("run", "model.onnx", "-i", "a=b=c=d.npy", "-o", "out").stdout.startswith("../y? ")
+    assert np.load("out/.._y\x1b.npy").tolist() == [-1, -1]
+    smalti("inspect", "model.onnx", "--plan", "-o", "plan.html")
+    assert "&#60;script&#62;{}" in Path("plan.html").read_text()
+    assert "<script" not in Path("plan.html").read_text()
+
+
+@pytest.mark.parametrize(("shape", "channel"), [("1,3,2,5", 1), ("n,2,5,3", 3), ("3,2,5", 0)])
+def test_resizes_and_normalises_images(shape: str, channel: int) -> None:
+    image = Image.new("RGB", (50, 60), (0, 255, 0))
+    image.paste((255, 0, 51), (0, 20, 50, 40))
+    image.save("band.PNG")
+    identity = model(f"(float[{shape}] x) => (float[{shape}] y) {{ y = Identity(x) }}")
+    flags = ["--resize", "crop", "--mean", "0.5,0,0.1", "--std", "0.25,1,2"]
+    smalti("run", identity, "-i", "band.PNG", *flags, "-o", ".")
+    pixels = np.moveaxis(np.load("y.npy"), channel, -1).reshape(10, 3)
+    np.testing.assert_allclose(pixels, [[2, 0, 0.05]] * 10, atol=1e-6)
+
+
+def test_keeps_an_images_own_size_where_it_may() -> None:
+    pixels = np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)
+    Image.fromarray(pixels).save("x.png")
+    identity = model("(uint8[1,3,h,w] x) => (uint8[1,3,h,w] y) { y = Identity(x) }")
+    smalti("run", identity, "-i", "x.png", "-o", ".")
+    np.testing.assert_array_equal(np.load("y.npy")[0], pixels.transpose(2, 0, 1))
+    Path("x.png").write_bytes(Path("x.png").read_bytes()[:60])
+    assert "cannot decode" in smalti("run", identity, "-i", "x.png", status=2).stderr
+
+
+def test_classifies_the_sample_however_its_files_were_saved() -> None:
+    names = (DEMO / "labels.txt").read_text().splitlines()
+    Path("labels.txt").write_bytes(("\ufeff" + "\r\n".join(names) + "\r\n\r\n").encode())
+    Image.open(DEMO / "sample.png").convert("RGB").save("sample.jpg", quality=95)
+    run = ("run", DEMO / "shapes.onnx", "-i", "sample.jpg", "--labels", "labels.txt")
+    assert smalti(*run).stdout.splitlines()[1].split()[1] == "star"
+    Path("labels.txt").write_text("\n".join(["background", *names]))
+    assert "has 9 lines" in smalti(*run, status=2).stderr
+
+
+def test_verify_counts_folders() -> None:
+    x = np.arange(6, dtype="f4").reshape(1, 3, 2)
+    for name, y in {"good": -x, "deep/off": -x * 1.01, "nan": x * np.nan}.items():
+        data = Path("suite", name, "test_data_set_0")
+        data.mkdir(parents=True)
+        onnx.save(onnx.parser.parse_model(HEADER + NEGATE), data.parent / "model.onnx")
+        onnx.save_tensor(onnx.numpy_helper.from_array(x), data / "input_0.pb")
+        onnx.save_tensor(onnx.numpy_helper.from_array(y), data / "output_0.pb")
+    printed = smalti("verify", "suite", status=1).stdout
+    assert "differs in 5 of 6 elements, first at 1" in printed
+    assert printed.endswith("1 passed, 2 failed\n")
+    loose = smalti("verify", "suite/deep", "suite/good", "--rtol", "0.02")
+    assert loose.stdout.endswith("2 passed, 0 failed\n")
+    smalti("verify", "suite/good/test_data_set_0", status=2)
+
+
+def test_bench_reports_profiles_tunes_and_writes_outputs() -> None:
+    given = (DEMO / "shapes.onnx", "-i", DEMO / "sample.png")
+    flags = ["--json", "--profile", "--trace", "trace.json", "--tune-log", "tune.txt"]
+    figures = json.loads(smalti("bench", *given, *flags, "--seconds", 0, "-o", "bench").stdout)
+    assert min(figures[key] for key in ("median_ms", "p99_ms", "host_ms", "compile_s")) > 0
+    assert figures["peak_live_bytes"] <= figures["arena_bytes"] <= 1.2 * figures["peak_live_bytes"]
+    events = json.loads(Path("trace.json").read_text())["traceEvents"]
+    assert sum(event["ph"] == "X" for event in events) == len(figures["profile"])
+    assert len(figures["profile"]) == figures["kernels"]
+    log = Path("tune.txt").read_text()
+    assert "chose" in log
+    assert "MISMATCH" not in log
+    smalti("run", *given, "-o", "run")
+    outputs = [np.load(f"{folder}/probabilities.npy") for folder in ("bench", "run")]
+    np.testing.assert_allclose(*outputs, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("stage", "sign"),
+    [("graph", "Conv"), ("kernels", "Conv"), ("llvm", "ptx_kernel"), ("asm", "wgmma.mma_async")],
+)
+def test_inspects_gpu_code_without_a_gpu(stage: str, sign: str) -> None:
+    flags = ["--target", "sm_90a", "--precision", "fp16", "--emit", stage]
+    assert sign in smalti("inspect", DEMO / "shapes.onnx", *flags).stdout
+
+
+def test_compare_agrees_on_the_demo() -> None:
+    assert "agrees with the reference" in smalti("compare", DEMO / "shapes.onnx").stdout
+
+
+def test_runs_without_a_usable_cache(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv("SMALTI_CACHE_DIR", os.devnull)
+    np.save("x.npy", np.ones((1, 3, 1), "f4"))
+    assert smalti("run", model(NEGATE), "-i", "x.npy").stdout == "y float32[1,3,1]: -1 -1 -1\n"
+
+
+def test_the_example_builds_against_the_installed_library() -> None:
+    call("cmake", "--install", BUILD, "--prefix", "first")
+    prefix = Path("first").rename("moved").resolve()
+    assert call(prefix / "bin/smalti", "devices").stdout.startswith("cpu ")
+    exported = call("nm", "-DCj", "--defined-only", next(prefix.rglob("libsmalti.so"))).stdout
+    strays = [name for name in exported.splitlines() if not re.match(r"([a-z ]+ )?smalti::", name)]
+    assert strays == []
+    assert not re.search(r"llvm|onnx|smalti::(ops|engine|codegen|importers)", exported)
+
+    Path("CMakeLists.txt").write_text(f"""
+        cmake_minimum_required(VERSION 3.25)
+        project(user CXX)
+        find_package(smalti REQUIRED)
+        add_executable(classify "{ROOT}/apps/examples/classify.cpp")
+        target_link_libraries(classify smalti::smalti)""")
+    call("cmake", "-S", ".", "-B", "user", "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={prefix}")
+    call("cmake", "--build", "user")
+    np.save("x.npy", np.array([[[3], [1], [2]]], "f4"))
+    assert call("user/classify", model(NEGATE), "x.npy").stdout == "class 1\n"

@@ -1,0 +1,144 @@
+// What the CUDA device asks of the driver. Whether kernels compute the right values is for
+// tests/kernels.
+
+#include "engine/devices/cuda/cuda_device.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+
+#include "engine/devices/cuda/module.h"
+#include "engine/devices/cuda/tensor_map.h"
+#include "engine/execution/executor.h"
+#include "engine/run_graph.h"
+#include "fake_driver.h"
+#include "ops/error.h"
+#include "tests/support/models.h"
+
+namespace smalti::engine {
+namespace {
+
+using namespace tests;
+using Numbers = std::vector<int64_t>;
+
+constexpr std::string_view twoBranches = R"(
+  (float16[64,256] x, float16[256,256] A, float16[256,256] B, float16[256,256] C, float16[256,256] D,
+   float16[256,256] E) => (float16[] y) {
+    a = MatMul(x, A)  p = Relu(a)  b = MatMul(p, B)
+    s = Softmax(x)  c = MatMul(s, C)  q = Relu(c)  d = MatMul(q, D)
+    t = Transpose(d)  u = MatMul(t, b)  y = MatMul(u, E)
+  })";
+
+class Cuda : public testing::Test {
+ protected:
+  void SetUp() override {
+    setenv("SMALTI_CACHE_DIR", "/dev/null", 1);  // The fake's cubins must not reach a real driver
+    driver_ = {};
+  }
+  void TearDown() override { EXPECT_EQ(driver_.liveHandles, 0); }
+
+  FakeDriver& driver_ = fakeDriver();
+};
+
+TEST_F(Cuda, OneGraphHoldsThePlansEdgesAndTakesNewAddresses) {
+  const auto device = openCuda(0);
+  Executor executor(std::make_shared<CompiledGraph>(modelOf(twoBranches), device, Settings()));
+  const Numbers inputShape{64, 256}, outputShape{256, 256};
+  const Memory first = device->allocate(64 * 256 * 2, MemoryKind::Device);
+  const Memory second = device->allocate(64 * 256 * 2, MemoryKind::Device);
+  const Memory result = device->allocate(256 * 256 * 2, MemoryKind::Device);
+  const auto inputAt = [&](const Memory& memory) {
+    return std::array{TensorView{ElementType::Float16, inputShape, memory.get(), true}};
+  };
+  const std::array outputs{TensorView{ElementType::Float16, outputShape, result.get(), true}};
+  const auto usesOf = [&](const Memory& memory) {
+    int64_t uses = 0;
+    for (const CapturedKernel& kernel : driver_.graph) {
+      uses += std::ranges::count(kernel.words, reinterpret_cast<uint64_t>(memory.get()));
+    }
+    return uses;
+  };
+
+  executor.run(inputAt(first), outputs);
+  const auto schedule = executor.scheduleFor(inputAt(first));
+  const Plan& plan = schedule->plan;
+  EXPECT_GT(plan.streams, 1) << toString(plan);
+  ASSERT_EQ(driver_.graph.size(), plan.steps.size());
+  std::map<int, int> lastOnStream;
+  for (int i = 0; i < std::ssize(plan.steps); ++i) {
+    const Step& step = plan.steps[i];
+    std::set<int> follows(step.after.begin(), step.after.end());
+    if (lastOnStream.contains(step.stream)) follows.insert(lastOnStream[step.stream]);
+    lastOnStream[step.stream] = i;
+    EXPECT_EQ(driver_.graph[i].follows, follows);
+    EXPECT_EQ(driver_.graph[i].programmatic, step.after.empty() && !follows.empty());
+    EXPECT_EQ(driver_.graph[i].cluster, schedule->bucket->kernels[step.kernel].geometry.cluster);
+  }
+  const int64_t uses = usesOf(first);
+  EXPECT_GE(uses, 3) << "two kernels' pointers, and a tensor map";
+
+  executor.enqueue(inputAt(second), outputs, nullptr);
+  executor.finish();
+  EXPECT_EQ(usesOf(first), 0);
+  EXPECT_EQ(usesOf(second), uses);
+  EXPECT_EQ(driver_.captures, 1);
+  EXPECT_EQ(driver_.replays, 2);
+}
+
+TEST_F(Cuda, StepByStepNamesTheKernelThatFails) {
+  const Graph graph = modelOf("(float[4,64] x) => (float[] y) { y = Softmax(x) }");
+  driver_.kernelsFail = true;
+  try {
+    runGraph(graph, openCuda(0), inputsFor(graph), {.stepByStep = true});
+    FAIL();
+  } catch (const Error& error) {
+    EXPECT_NE(std::string(error.what()).find("for Softmax"), std::string::npos) << error.what();
+  }
+}
+
+TEST_F(Cuda, KernelsThatMoveRegistersAvoidTheLinker) {
+  const cuda::Context context = cuda::retainPrimaryContext(0);
+  const cuda::Current current(context);
+  EXPECT_EQ(cuda::assemble("setmaxnreg.inc", 90, true).bytes, "setmaxnreg.inc");
+  EXPECT_EQ(driver_.linked, 0);
+  EXPECT_EQ(cuda::assemble("ret", 90, true).warning, "");
+  EXPECT_EQ(driver_.linked, 1);
+}
+
+TEST_F(Cuda, TensorMapsGoInnermostFirst) {
+  const cuda::Context context = cuda::retainPrimaryContext(0);
+  const cuda::Current current(context);
+  CUtensorMap descriptor;
+  const auto hasLargeTensorBit = [&] { return (descriptor.opaque[1] >> 21 & 1) == 1; };
+
+  cuda::encodeTensorMap(
+      descriptor, {ElementType::Float16, 0, 0, {1, 5000, 40}, {3, 48, 1}, 64, {1, 128, 32}}, 256);
+  EXPECT_EQ(driver_.lastMap.extents, (Numbers{40, 5000, 1}));
+  EXPECT_EQ(driver_.lastMap.strides, (Numbers{96, 16}));
+  EXPECT_EQ(driver_.lastMap.box, (Numbers{32, 128, 1}));
+  EXPECT_EQ(driver_.lastMap.swizzle, CU_TENSOR_MAP_SWIZZLE_64B);
+  EXPECT_TRUE(hasLargeTensorBit());
+
+  cuda::encodeTensorMap(descriptor,
+                        {ElementType::Float16,
+                         0,
+                         0,
+                         {2, 7, 9, 64},
+                         {4032, 576, 64, 1},
+                         128,
+                         {128, 64},
+                         {-1, -2},
+                         {-3, -4},
+                         {2, 3}},
+                        256);
+  EXPECT_EQ(driver_.lastMap.extents, (Numbers{64, 9, 7, 2}));
+  EXPECT_EQ(driver_.lastMap.strides, (Numbers{128, 1152, 8064}));
+  EXPECT_EQ(driver_.lastMap.box, (Numbers{64, 128}));
+  EXPECT_EQ(driver_.lastMap.steps, (Numbers{1, 3, 2, 1}));
+  EXPECT_EQ(driver_.lastMap.lowerCorner, (Numbers{-2, -1}));
+  EXPECT_EQ(driver_.lastMap.upperCorner, (Numbers{-4, -3}));
+  EXPECT_FALSE(hasLargeTensorBit());
+}
+
+}  // namespace
+}  // namespace smalti::engine

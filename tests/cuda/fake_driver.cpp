@@ -1,0 +1,281 @@
+#include "fake_driver.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <mutex>
+#include <string_view>
+
+smalti::tests::FakeDriver& smalti::tests::fakeDriver() {
+  static FakeDriver driver;
+  return driver;
+}
+
+/// What work on a stream, or after an event, follows.
+struct Frontier {
+  bool capturing = false;
+  std::set<int> nodes;
+};
+
+// NOLINTBEGIN(readability-identifier-naming): cuda.h names these
+struct CUstream_st : Frontier {
+  CUgraphNode last = nullptr;
+};
+struct CUevent_st : Frontier {};
+struct CUgraph_st {};
+struct CUgraphExec_st {};
+struct CUlinkState_st {
+  std::string ptx;
+};
+struct CUfunc_st {
+  int parameters = 0;
+  unsigned sharedLimit = 48 << 10;
+};
+struct CUmod_st {
+  std::string ptx;
+  CUfunc_st function;
+};
+// NOLINTEND(readability-identifier-naming)
+
+namespace {
+
+using namespace smalti::tests;
+
+FakeDriver& state = fakeDriver();
+std::mutex mutex;
+thread_local int contextDepth = 0;
+std::set<CUstream> capturingStreams;
+
+CUresult require(bool condition) {
+  if (contextDepth == 0) return CUDA_ERROR_INVALID_CONTEXT;
+  return condition ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult count(int& counter, int change) {
+  const std::scoped_lock lock(mutex);
+  counter += change;
+  return require(true);
+}
+
+template <class Object>
+CUresult create(Object** handle) {
+  *handle = new Object;
+  return count(state.liveHandles, 1);
+}
+
+template <class Object>
+CUresult destroy(Object* handle) {
+  delete handle;
+  return count(state.liveHandles, -1);
+}
+
+template <class Value, class Given>
+CUresult give(Value* destination, Given value) {
+  *destination = value;
+  return CUDA_SUCCESS;
+}
+
+std::vector<uint64_t> wordsOf(CUfunction function, void** arguments) {
+  std::vector<uint64_t> words;
+  for (int i = 0; i < function->parameters; ++i)
+    words.push_back(*static_cast<uint64_t*>(arguments[i]));
+  return words;
+}
+
+CUresult encode(CUtensorMap* map, CUtensorMapDataType type, void* address, int64_t innerBox) {
+  const EncodedMap& asked = state.lastMap;
+  const int size = type == CU_TENSOR_MAP_DATA_TYPE_UINT16 ? 2 : 4;
+  map->opaque[0] = reinterpret_cast<uint64_t>(address);
+  map->opaque[1] = ~uint64_t{0};
+  return require(
+      reinterpret_cast<uintptr_t>(map) % 64 == 0 && map->opaque[0] % 16 == 0 &&
+      innerBox * size % 16 == 0 && innerBox * size <= 16 << asked.swizzle &&
+      std::ranges::all_of(asked.extents, [](int64_t extent) { return extent > 0; }) &&
+      std::ranges::all_of(asked.strides, [](int64_t stride) { return stride % 16 == 0; }));
+}
+
+}  // namespace
+
+CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
+CUresult cuDriverGetVersion(int* version) { return give(version, 13000); }
+CUresult cuGetErrorName(CUresult, const char**) { return CUDA_ERROR_INVALID_VALUE; }
+CUresult cuGetErrorString(CUresult, const char**) { return CUDA_ERROR_INVALID_VALUE; }
+CUresult cuDeviceGetCount(int* devices) { return give(devices, 1); }
+CUresult cuDeviceGet(CUdevice* device, int ordinal) { return give(device, ordinal); }
+CUresult cuDeviceGetName(char* name, int, CUdevice) { return give(name, 'X'); }
+CUresult cuDeviceTotalMem(size_t* bytes, CUdevice) { return give(bytes, size_t{80} << 30); }
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
+  return give(value, attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9
+                     : attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT   ? 132
+                                                                               : 0);
+}
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) {
+  ++state.liveHandles;
+  return give(context, reinterpret_cast<CUcontext>(&state));
+}
+CUresult cuDevicePrimaryCtxRelease(CUdevice) {
+  return give(&state.liveHandles, state.liveHandles - 1);
+}
+CUresult cuCtxPushCurrent(CUcontext) { return give(&contextDepth, contextDepth + 1); }
+CUresult cuCtxPopCurrent(CUcontext*) { return give(&contextDepth, contextDepth - 1); }
+
+CUresult cuMemHostAlloc(void** memory, size_t bytes, unsigned) {
+  *memory = std::aligned_alloc(256, (bytes + 255) / 256 * 256);
+  return bytes == 0 ? CUDA_ERROR_INVALID_VALUE : count(state.liveHandles, 1);
+}
+CUresult cuMemFreeHost(void* memory) {
+  std::free(memory);
+  return count(state.liveHandles, -1);
+}
+CUresult cuMemAlloc(CUdeviceptr* memory, size_t bytes) {
+  return cuMemHostAlloc(reinterpret_cast<void**>(memory), bytes, 0);
+}
+CUresult cuMemFree(CUdeviceptr memory) { return cuMemFreeHost(reinterpret_cast<void*>(memory)); }
+CUresult cuMemGetInfo(size_t* free, size_t* total) { return give(free, *total = 1); }
+CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream) {
+  std::memcpy(reinterpret_cast<void*>(to), reinterpret_cast<void*>(from), bytes);
+  return require(true);
+}
+
+CUresult cuLinkCreate(unsigned, CUjit_option*, void**, CUlinkState* linker) {
+  return create(linker);
+}
+CUresult cuLinkDestroy(CUlinkState linker) { return destroy(linker); }
+CUresult cuLinkAddData(CUlinkState linker, CUjitInputType, void* data, size_t bytes, const char*,
+                       unsigned, CUjit_option*, void**) {
+  linker->ptx.assign(static_cast<char*>(data), bytes);
+  return require(linker->ptx.ends_with('\0'));
+}
+CUresult cuLinkComplete(CUlinkState linker, void** cubin, size_t* bytes) {
+  *cubin = linker->ptx.data();
+  *bytes = linker->ptx.size();
+  return count(state.linked, 1);
+}
+CUresult cuModuleLoadDataEx(CUmodule* module, const void* image, unsigned, CUjit_option*, void**) {
+  const CUresult result = create(module);
+  (*module)->ptx = static_cast<const char*>(image);
+  return result;
+}
+CUresult cuModuleUnload(CUmodule module) { return destroy(module); }
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+  const std::string_view ptx = module->ptx;
+  const size_t entry = ptx.find(".entry " + std::string(name) + "(");
+  if (entry == std::string_view::npos) return CUDA_ERROR_NOT_FOUND;
+  const std::string_view list = ptx.substr(entry, ptx.find(')', entry) - entry);
+  module->function.parameters = 1 + std::ranges::count(list, ',');
+  return give(function, &module->function);
+}
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
+  function->sharedLimit = value;
+  return require(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES &&
+                 value <= 227 << 10);
+}
+
+CUresult cuStreamCreate(CUstream* stream, unsigned) { return create(stream); }
+CUresult cuStreamDestroy(CUstream stream) { return destroy(stream); }
+CUresult cuStreamSynchronize(CUstream stream) {
+  const bool runsKernels = stream != CU_STREAM_PER_THREAD;
+  return state.kernelsFail && runsKernels && stream->last != nullptr ? CUDA_ERROR_ILLEGAL_ADDRESS
+                                                                     : require(true);
+}
+CUresult cuEventCreate(CUevent* event, unsigned) { return create(event); }
+CUresult cuEventDestroy(CUevent event) { return destroy(event); }
+CUresult cuEventSynchronize(CUevent event) { return require(!event->capturing); }
+CUresult cuEventElapsedTime(float* milliseconds, CUevent, CUevent) {
+  return give(milliseconds, 0.1F);
+}
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+  static_cast<Frontier&>(*event) = stream != nullptr ? *stream : Frontier();
+  return require(true);
+}
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
+  if (!event->capturing) return require(stream == nullptr || !stream->capturing);
+  stream->capturing = true;
+  stream->nodes.insert(event->nodes.begin(), event->nodes.end());
+  capturingStreams.insert(stream);
+  return require(true);
+}
+
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
+  state.graph.clear();
+  stream->capturing = true;
+  capturingStreams = {stream};
+  return count(state.captures, 1);
+}
+CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
+  for (CUstream other : capturingStreams) {
+    if (!std::ranges::includes(stream->nodes, other->nodes))
+      return CUDA_ERROR_STREAM_CAPTURE_UNJOINED;
+  }
+  return create(graph);
+}
+CUresult cuStreamGetCaptureInfo(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t*,
+                                CUgraph*, const CUgraphNode** nodes, const CUgraphEdgeData**,
+                                size_t* size) {
+  *status = stream->capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+  *nodes = &stream->last;
+  return give(size, stream->nodes.size());
+}
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** arguments,
+                          void**) {
+  CUstream stream = config->hStream;
+  CapturedKernel kernel{.follows = stream->nodes, .words = wordsOf(function, arguments)};
+  for (unsigned i = 0; i < config->numAttrs; ++i) {
+    const CUlaunchAttribute& attribute = config->attrs[i];
+    if (attribute.id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) {
+      kernel.cluster = attribute.value.clusterDim.x;
+    } else {
+      kernel.programmatic = attribute.value.programmaticStreamSerializationAllowed == 1;
+    }
+  }
+  stream->last = reinterpret_cast<CUgraphNode>(state.graph.size() + 1);
+  if (stream->capturing) {
+    stream->nodes = {static_cast<int>(state.graph.size())};
+    state.graph.push_back(kernel);
+  }
+  return require(config->gridDimX > 0 && config->gridDimX % kernel.cluster == 0 &&
+                 config->blockDimX <= 1024 && config->sharedMemBytes <= function->sharedLimit);
+}
+CUresult cuGraphInstantiate(CUgraphExec* executable, CUgraph, unsigned long long) {
+  return create(executable);
+}
+CUresult cuGraphDestroy(CUgraph graph) { return destroy(graph); }
+CUresult cuGraphExecDestroy(CUgraphExec executable) { return destroy(executable); }
+CUresult cuGraphLaunch(CUgraphExec, CUstream) { return count(state.replays, 1); }
+CUresult cuGraphExecKernelNodeSetParams(CUgraphExec, CUgraphNode node,
+                                        const CUDA_KERNEL_NODE_PARAMS* parameters) {
+  state.graph.at(reinterpret_cast<size_t>(node) - 1).words =
+      wordsOf(parameters->func, parameters->kernelParams);
+  return require(true);
+}
+
+CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank,
+                                void* address, const cuuint64_t* extents, const cuuint64_t* strides,
+                                const cuuint32_t* box, const cuuint32_t* steps,
+                                CUtensorMapInterleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
+  state.lastMap = {{extents, extents + rank},
+                   {strides, strides + rank - 1},
+                   {box, box + rank},
+                   {steps, steps + rank},
+                   {},
+                   {},
+                   swizzle};
+  return *std::max_element(box, box + rank) > 256 ? CUDA_ERROR_INVALID_VALUE
+                                                  : encode(map, type, address, box[0]);
+}
+CUresult cuTensorMapEncodeIm2col(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank,
+                                 void* address, const cuuint64_t* extents,
+                                 const cuuint64_t* strides, const int* lower, const int* upper,
+                                 cuuint32_t channels, cuuint32_t pixels, const cuuint32_t* steps,
+                                 CUtensorMapInterleave, CUtensorMapSwizzle swizzle,
+                                 CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
+  state.lastMap = {{extents, extents + rank},
+                   {strides, strides + rank - 1},
+                   {channels, pixels},
+                   {steps, steps + rank},
+                   {lower, lower + rank - 2},
+                   {upper, upper + rank - 2},
+                   swizzle};
+  return pixels > 1024 ? CUDA_ERROR_INVALID_VALUE : encode(map, type, address, channels);
+}

@@ -1,0 +1,1 @@
+smalti_test_suite(engine_tests smalti_test_support)
