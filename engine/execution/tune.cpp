@@ -122,6 +122,27 @@ class Tuner {
     loader_.load(model_, written, [&](const std::string& failure) { alarm("FAILED " + failure); });
   }
 
+  /// Infinite for an entrant that is out of the contest.
+  double measure(const CompiledKernel& entrant, size_t position,
+                 const OutputChecker& checker) const {
+    try {
+      const Launch launch =
+          makeLaunch(model_, entrant, plan_.symbols, bench_.addresses, bench_.spareFault);
+      const std::string mismatch = checker.check(launch);
+      if (mismatch.empty()) {
+        const double seconds = bench_.time(launch);
+        log(fmt::format("  {} {} blocks={} us={:.2f}", position, entrant.program.name,
+                        launch.blocks, seconds * 1e6));
+        return seconds;
+      }
+      alarm(fmt::format("MISMATCH {}: {}", launch.label, mismatch));
+    } catch (const Error& error) {
+      alarm(fmt::format("FAILED {}", error.what()));
+      bench_.queue.finish();  // Throws if the failure took the device with it
+    }
+    return std::numeric_limits<double>::infinity();
+  }
+
   void hold(Contest& contest) {
     const codegen::Kernel& kernel = model_.kernels[contest.kernels[0]];
     std::vector<CompiledKernel*> loaded;
@@ -144,15 +165,7 @@ class Tuner {
     double best = std::numeric_limits<double>::infinity();
     for (CompiledKernel* entrant : loaded) {
       const size_t position = entrant - contest.entrants.data();
-      const Launch launch =
-          makeLaunch(model_, *entrant, plan_.symbols, bench_.addresses, bench_.spareFault);
-      if (const std::string mismatch = checker.check(launch); !mismatch.empty()) {
-        alarm(fmt::format("MISMATCH {}: {}", launch.label, mismatch));
-        continue;
-      }
-      const double seconds = bench_.time(launch);
-      log(fmt::format("  {} {} blocks={} us={:.2f}", position, entrant->program.name, launch.blocks,
-                      seconds * 1e6));
+      const double seconds = measure(*entrant, position, checker);
       if (seconds < best * margin) {
         best = seconds;
         contest.winner = position;

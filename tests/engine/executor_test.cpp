@@ -22,6 +22,12 @@ constexpr std::string_view perceptron = R"(
     a = MatMul(x, A)  p = Relu(a)  b = MatMul(p, B)  q = Relu(b)  c = MatMul(q, C)  y = Relu(c)
   })";
 
+/// The CPU has several schedules for this.
+constexpr std::string_view convolutions = R"(
+  (float[n,64,8,8] x, float[64,64,3,3] W) => (float[] y) {
+    r = Relu(x)  c = Conv <pads = [1, 1, 1, 1]> (r, W)  y = GlobalAveragePool(c)
+  })";
+
 /// The CPU, watched.
 class WatchedDevice : public HostDevice {
  public:
@@ -123,34 +129,40 @@ TEST_F(Execution, AFaultNamesItsNodeAndLeavesTheExecutorUsable) {
 
 TEST_F(Execution, TheTunerRefusesWrongCandidatesAndRemembersItsChoice) {
   // Every program but the first that runs does nothing, which is fast and wrong.
-  const Function* honest = nullptr;
+  const Graph graph = modelOf(convolutions);
+  std::string honest;
   device_->skips = [&](const Launch& launch) {
-    if (honest == nullptr) honest = launch.function.get();
-    return launch.function.get() != honest;
+    const std::string program = launch.label.substr(0, launch.label.find(' '));
+    if (launch.label.find("for Conv") == std::string::npos) return false;
+    if (honest.empty()) honest = program;
+    return program != honest;
   };
   std::string log;
-  {
-    Executor executor =
-        executorFor(graph_, {.tune = true, .tuneLog = [&](const auto& line) { log += line; }});
-    EXPECT_EQ(errorAt(executor, graph_, 48), "");
-    EXPECT_NE(log.find("kernel 0 x3 Contract"), std::string::npos) << log;
-    EXPECT_NE(log.find("MISMATCH"), std::string::npos) << log;
-    EXPECT_NE(log.find("chose 0"), std::string::npos) << log;
-    EXPECT_LT(device_->liveBytes, 2 * 3 * 64 * 64 * 4) << "the losers' weights should be gone";
-  }
-  device_->skips = {};
-  device_->loads = 0;
-  Executor again = executorFor(graph_, {.tune = true});
-  EXPECT_EQ(errorAt(again, graph_, 48), "");
-  EXPECT_EQ(device_->loads, 1);
+  Executor tuned =
+      executorFor(graph, {.tune = true, .tuneLog = [&](const auto& line) { log += line; }});
+  EXPECT_EQ(errorAt(tuned, graph, 1), "");
+  EXPECT_NE(log.find("MISMATCH"), std::string::npos) << log;
+  EXPECT_NE(log.find("chose 0"), std::string::npos) << log;
+
+  const int loadsToTune = device_->loads.exchange(0);
+  const int64_t bytesTuned = device_->liveBytes;
+  Executor plain = executorFor(graph);
+  EXPECT_EQ(errorAt(plain, graph, 1), "");
+  EXPECT_EQ(device_->liveBytes, 2 * bytesTuned) << "the losers' weights should be gone";
+  const int loadsToRun = device_->loads.exchange(0);
+  EXPECT_GT(loadsToTune, loadsToRun);
+
+  Executor again = executorFor(graph, {.tune = true});
+  EXPECT_EQ(errorAt(again, graph, 1), "");
+  EXPECT_EQ(device_->loads, loadsToRun);
 }
 
 TEST_F(Execution, TuningKeepsTheAnswer) {
+  const Graph graph = modelOf(convolutions);
+  const auto alarm = [](const std::string& message) { ADD_FAILURE() << message; };
   Executor executor =
-      executorFor(graph_, {.tune = true,
-                           .tuneLog = [](const auto&) {},
-                           .warn = [](const auto& message) { ADD_FAILURE() << message; }});
-  for (const int64_t rows : {100, 7, 90}) EXPECT_EQ(errorAt(executor, graph_, rows), "");
+      executorFor(graph, {.tune = true, .tuneLog = [](const auto&) {}, .warn = alarm});
+  for (const int64_t images : {4, 1, 3}) EXPECT_EQ(errorAt(executor, graph, images), "");
 }
 
 TEST_F(Execution, BisectionNamesTheNodeThatGoesWrong) {
