@@ -22,6 +22,9 @@ using ir::Value;
 using ir::Values;
 
 constexpr int scratchAlignment = 64;
+/// A stored value of more float operations than this is computed several pieces at a time.
+constexpr size_t longestPlainChain = 12;
+constexpr size_t interleavedPieces = 6;
 
 /// The parameters of HostCode::Entry.
 enum Parameter { Arguments, FirstTask, EndOfTasks, ScratchMemory };
@@ -36,6 +39,15 @@ std::vector<int64_t> scratchOffsets(const Program& program) {
                       (bytes + scratchAlignment - 1) / scratchAlignment * scratchAlignment);
   }
   return offsets;
+}
+
+/// Operands first.
+Exprs floatNodesOf(const Expr& root) {
+  Exprs nodes;
+  forEachNode(root, [&](const Expr& node) {
+    if (isFloat(node.type()) && node.op() != Op::Constant) nodes.push_back(node);
+  });
+  return nodes;
 }
 
 /// Lowers each statement piece by piece. Scalar indices always have 64 bits, as addresses do;
@@ -117,13 +129,41 @@ class Lowering {
     const Exprs loads = collect(store.value, Op::Load);
     const bool inPlace = std::any_of(loads.begin(), loads.end(),
                                      [&](const Expr& load) { return load.id() == store.buffer; });
-    if (inPlace) forEachPiece(parts, [&] { valueOf(piece_.of(parts[1])); });
-    forEachPiece(parts, [&] {
-      const Expr mask = piece_.of(parts[2]);
-      if (mask == boolean(false)) return;
-      const Value value = valueOf(piece_.of(parts[1]));
-      memory_.store(accessOf(store.buffer, piece_.of(parts[0]), mask, piece_.lanes), value);
-    });
+    const std::vector<Piece> pieces = registers_.piecesOf(parts);
+    const bool isLong = floatNodesOf(parts[1]).size() > longestPlainChain;
+    const size_t together = inPlace ? pieces.size() : isLong ? interleavedPieces : 1;
+    for (size_t first = 0; first < pieces.size(); first += together) {
+      const auto group =
+          std::span(pieces).subspan(first, std::min(together, pieces.size() - first));
+      const Values values = interleave(parts[1], group);
+      for (size_t i = 0; i < group.size(); ++i) {
+        piece_ = group[i];
+        const Expr mask = piece_.of(parts[2]);
+        if (mask == boolean(false)) continue;
+        memory_.store(accessOf(store.buffer, piece_.of(parts[0]), mask, piece_.lanes), values[i]);
+      }
+    }
+  }
+
+  /// Computes several pieces a step of each at a time. The processor does not look far enough
+  /// ahead to overlap long chains, such as an activation's, that come one after another.
+  Values interleave(const Expr& value, std::span<const Piece> pieces) {
+    std::vector<Exprs> chains;
+    size_t longest = 0;
+    for (const Piece& piece : pieces) {
+      const Expr result = piece.of(value);
+      chains.push_back(floatNodesOf(result));
+      chains.back().push_back(result);
+      longest = std::max(longest, chains.back().size());
+    }
+    Values values(pieces.size());
+    for (size_t step = 0; step < longest; ++step) {
+      for (size_t i = 0; i < pieces.size(); ++i) {
+        piece_ = pieces[i];
+        if (step < chains[i].size()) values[i] = valueOf(chains[i][step]);
+      }
+    }
+    return values;
   }
 
   void lower(const ReduceTile& reduce) {

@@ -27,6 +27,13 @@ Case make(const char* name, const Layer& layer, std::vector<SymbolValues> sizes 
   return {name, kernelOf(layer), std::move(sizes)};
 }
 
+/// With an activation, which takes another way out of the registers.
+Case activated(Case plain) {
+  Expr& value = plain.kernel.outputs[0].value;
+  value = value * apply(Op::Tanh, {value});
+  return plain;
+}
+
 std::vector<Case> cases() {
   using M = MatmulLayer;
   using C = ConvLayer;
@@ -37,6 +44,9 @@ std::vector<Case> cases() {
       {{"m", 37}, {"n", 21}}, {{"m", 1}, {"n", 1}}, {{"m", 16}, {"n", 5}}};
   return {
       make("matmul_ragged", M{77, 51, 45}),
+      activated(make("matmul_activated", M{m, 51, 45}, sizes)),
+      activated(make("depthwise_activated",
+                     C{.image = {5, 24}, .channels = 11, .features = 11, .groups = 11})),
       make("matmul_wide", M{13, 333, 1030}),
       make("matmul_tall", M{1001, 24, 3}),
       make("matmul_scalar", M{1, 1, 1}),

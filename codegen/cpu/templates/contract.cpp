@@ -96,7 +96,7 @@ class Matmul {
         return b_.load(right, start + k * tile_.columns + j);
       };
       sumOverDepth(sums, [&](const Expr& k) { return left(rowTile, k); }, rightAt, lookahead);
-      storeOutputs(b_, problem_.kernel, point, sums);
+      storeTile(b_, problem_.kernel, point, sums);
     };
     forEachTile(b_, rowTiles.count, panels.count, rowsOutside, multiply, [&](const Expr& panel) {
       if (!packsRight_ && !readsRightInPlace) stageRight(right, matrix, panels.first + panel);

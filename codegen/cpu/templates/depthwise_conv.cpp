@@ -109,7 +109,7 @@ Program depthwiseConv(const Problem& problem) {
     });
     pixel[0] = pixel[0] + lines.first;
     for (size_t d = 0; d < pixel.size(); ++d) point = point.with(pixelAxes[d], pixel[d]);
-    storeOutputs(b, kernel, point, sums);
+    storeTile(b, kernel, point, sums);
   };
 
   b.loop(product(band), [&](const Expr& line) {

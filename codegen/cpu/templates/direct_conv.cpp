@@ -109,7 +109,7 @@ class DirectConv {
                        },
                        lookahead.after(done));
                  });
-      storeOutputs(b, problem_.kernel, point, sums);
+      storeTile(b, problem_.kernel, point, sums);
     };
     forEachTile(b, ceilDivide(pixels, tile_.rows), panels.count, rowsOutside, multiply,
                 stageWeights);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "codegen/llvm/expand_math.h"
 #include "codegen/templates/traversal.h"
 #include "ops/expr_walk.h"
 
@@ -9,6 +10,8 @@ namespace smalti::codegen::cpu {
 namespace {
 
 constexpr int64_t unrolledSteps = 4;
+/// Elements: enough independent vectors to hide the latency of a polynomial.
+constexpr int64_t activatedTogether = 48;
 
 }  // namespace
 
@@ -123,6 +126,33 @@ void storeOutputs(Builder& b, const Kernel& kernel, const Point& point, const Ex
   for (const Output& output : kernel.outputs) {
     storeOutput(b, output, point.with(kernel.result, result));
   }
+}
+
+void storeTile(Builder& b, const Kernel& kernel, const Point& point, const Expr& sums) {
+  bool activates = false;
+  for (const Output& output : kernel.outputs) {
+    forEachNode(output.value,
+                [&](const Expr& node) { activates |= ir::isMathFunction(node.op()); });
+  }
+  const Expr& i = sums.operand(0);
+  const Expr& j = sums.operand(1);
+  const int64_t height = *i.extent().integer();
+  const int64_t width = *j.extent().integer();
+  int64_t together = std::min(divideUp(activatedTogether, width), height);
+  while (height % together != 0) ++together;
+  if (!activates || together == height) return storeOutputs(b, kernel, point, sums);
+
+  // An activation needs the registers that the tile fills, so it takes a few rows at a time.
+  const int parked = b.scratch(sums.type(), height * width);
+  b.store(parked, i * width + j, sums);
+  const auto [few, column] = b.arange(together, width);
+  b.loop(height / together, [&](const Expr& step) {
+    const Exprs place{step * together + few, column};
+    Point placed = point;
+    for (Expr& position : placed.to) position = substitute(position, {i, j}, place);
+    placed.valid = substitute(point.valid, {i, j}, place);
+    storeOutputs(b, kernel, placed, b.load(parked, place[0] * width + column));
+  });
 }
 
 }  // namespace smalti::codegen::cpu

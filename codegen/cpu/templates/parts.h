@@ -67,4 +67,7 @@ void prefetchOutputs(Builder& b, const Kernel& kernel, const Point& point, const
 /// The fused epilogue, given the anchor's value at `point`.
 void storeOutputs(Builder& b, const Kernel& kernel, const Point& point, const Expr& result);
 
+/// The same for a tile of accumulators over (rows, columns).
+void storeTile(Builder& b, const Kernel& kernel, const Point& point, const Expr& sums);
+
 }  // namespace smalti::codegen::cpu

@@ -23,8 +23,8 @@ constexpr int64_t fewestChannels = 16;
 /// Weights too large to stay in a cache between runs come from memory at about this rate.
 constexpr double cyclesPerWeightByte = 0.22;
 
-// Squares of four interpolate at 0, these, their negatives and infinity, which rounds several
-// times less than the usual 1 and 2. Squares of two use 0, 1, -1 and infinity.
+// Squares of four interpolate at 0, these, their negatives and infinity, which has half the
+// rounding error of the usual 1 and 2. Squares of two use 0, 1, -1 and infinity.
 constexpr double near = 0.625;
 constexpr double far = 1.5;
 
