@@ -88,6 +88,7 @@ class Matcher {
     it_.key = second.depth[0];
 
     Expr weight = withoutRounding(expanded(second.left), type_);
+    weight = withoutRounding(takeRowMask(weight), type_);
     if (const auto guarded = withoutNanGuard(weight)) {
       it_.zeroUndefinedRows = true;
       weight = withoutRounding(*guarded, type_);
@@ -153,6 +154,8 @@ class Matcher {
   }
 
   const Attention& attention() const { return it_; }
+  /// Where this is false, the result is zero in place of the Attention's.
+  const Expr& rowMask() const { return rowMask_; }
   const std::set<ValueId>& inlined() const { return inlined_; }
 
  private:
@@ -173,6 +176,21 @@ class Matcher {
       expr = next;
     }
     return expr;
+  }
+
+  /// Removes a choice between `weight` and zero that is the same for all keys.
+  Expr takeRowMask(const Expr& weight) {
+    if (weight.op() != Op::Select || contains(weight.operand(0), it_.key)) return weight;
+    const Expr& condition = weight.operand(0);
+    for (const Expr& load : collect(condition, Op::Load)) {
+      if (lineages_[load.id()].fromSumOfExp) return weight;
+    }
+    for (const int side : {1, 2}) {
+      if (weight.operand(3 - side).real() != 0) continue;
+      rowMask_ = side == 1 ? condition : !condition;
+      return weight.operand(side);
+    }
+    return weight;
   }
 
   bool reducesOverKeys(const Expr& load, Combiner combiner, const Expr& element) {
@@ -231,6 +249,7 @@ class Matcher {
   ElementType type_;
   Expr scores_;  ///< How many there are
   Expr bias_;
+  Expr rowMask_ = boolean(true);
   Attention it_;
   std::set<ValueId> inlined_;
 };
@@ -238,8 +257,8 @@ class Matcher {
 }  // namespace
 
 void recogniseAttention(Graph& graph, Refusals& refusals) {
-  const std::vector<Lineage> lineages = lineagesOf(graph);
-  const auto readers = readersOf(graph);
+  std::vector<Lineage> lineages = lineagesOf(graph);
+  auto readers = readersOf(graph);
   for (ValueId id = 0; id < graph.values.size(); ++id) {
     if (!is<Contract>(graph[id])) continue;
     Matcher matcher(graph, lineages, id);
@@ -250,6 +269,11 @@ void recogniseAttention(Graph& graph, Refusals& refusals) {
     }
     graph[id].definition = matcher.attention();
     for (const ValueId part : matcher.inlined()) addOrigins(graph[id], graph[part].origins);
+    if (isTrue(matcher.rowMask())) continue;
+    const Expr unmasked = graph.at(graph.add(graph[id]), axesOf(graph[id].shape));
+    graph[id].definition = Map{where(matcher.rowMask(), unmasked, 0.0)};
+    lineages.emplace_back();
+    readers.push_back({id});
   }
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
-// Runs an index map backwards. A Map over a < 6, b < 4 reads a [2,12] value at [a / 3, a % 3 * 4 +
-// b]. Which point of the Map reads the element [p, q]?
+// Runs an index map backwards. A Map over a < 6, b < 4 reads a [2,12] value at
+// [a / 3, a % 3 * 4 + b]. Which point of the Map reads the element [p, q]?
 //
 //   a / 3          = p       gives a its high digit, p * 3
 //   a % 3 * 4 + b  = q       gives b = q % 4, and a its low digit, q / 4

@@ -53,12 +53,15 @@ ElementType storedType(const Kernel& kernel, int output = 0) {
 
 const std::string encoderLayer = R"(
   g (float[B,S,16] x, int64[B,S] mask, float[16,16] wq, float[16,16] wk, float[16,16] wv,
-     float[16] wb, float[16,16] wo, float[16,32] w1, float[32,16] w2, float[16] wg) => (float[B,S,16] y)
-  <int64[4] heads = {0,0,2,8}, int64[3] flat = {0,0,16}, int64[2] middle = {1,2}, float root = {0.25},
+     float[16] wb, float[16,16] wo, float[16,32] w1, float[32,16] w2, float[16] wg)
+     => (float[B,S,16] y)
+  <int64[4] heads = {0,0,2,8}, int64[3] flat = {0,0,16}, int64[2] middle = {1,2},
+  float root = {0.25},
    float zero = {0}, float lowest = {-3.4e38}> {
     h = LayerNormalization(x, wg, wb)
     m0 = Cast<to=9>(mask)  m1 = Unsqueeze(m0, middle)  m = Where(m1, zero, lowest)
-    q0 = MatMul(h, wq)  q1 = Add(q0, wb)  q2 = Reshape(q1, heads)  q3 = Transpose<perm=[0,2,1,3]>(q2)
+    q0 = MatMul(h, wq)  q1 = Add(q0, wb)  q2 = Reshape(q1, heads)
+    q3 = Transpose<perm=[0,2,1,3]>(q2)
     k0 = MatMul(h, wk)  k2 = Reshape(k0, heads)  k3 = Transpose<perm=[0,2,3,1]>(k2)
     v0 = MatMul(h, wv)  v1 = Add(wb, v0)  v2 = Reshape(v1, heads)  v = Transpose<perm=[0,2,1,3]>(v2)
     q = Mul(q3, root)  k = Mul(k3, root)
@@ -111,10 +114,12 @@ const Case cases[] = {
     {"GroupNorm", R"(
       g (float[B,6,3,5] x, float[2] ws, float[2] wb) => (float[B,6,3,5] y)
       <int64[3] groups = {0,2,45}, int64[4] image = {0,6,3,5}> {
-        a = Reshape(x, groups)  n = InstanceNormalization(a, ws, wb)  b = Reshape(n, image)  y = Relu(b) })",
+        a = Reshape(x, groups)  n = InstanceNormalization(a, ws, wb)  b = Reshape(n, image)
+        y = Relu(b) })",
      "reductions"},
     {"EmbeddingsAndNorm", R"(
-      g (int64[B,S] ids, int64[B,S] kinds, float[9,6] w, float[2,6] wk, float[6] wg) => (float[B,S,6] y) {
+      g (int64[B,S] ids, int64[B,S] kinds, float[9,6] w, float[2,6] wk, float[6] wg)
+      => (float[B,S,6] y) {
         a = Gather(w, ids)  b = Gather(wk, kinds)  c = Add(a, b)  y = LayerNormalization(c, wg) })",
      "reductions"},
     {"SoftmaxAndArgMax", R"(
@@ -122,43 +127,57 @@ const Case cases[] = {
         p = Softmax<axis=1>(x)  best = ArgMax<axis=1>(p) })",
      "reductions"},
     {"Bottleneck", R"(
-      g (float[B,3,9,9] x, float[8,3,3,3] w0, float[8,8,1,1] w1, float[8,8,3,3] w2, float[8,8,1,1] w3)
+      g (float[B,3,9,9] x, float[8,3,3,3] w0, float[8,8,1,1] w1, float[8,8,3,3] w2,
+      float[8,8,1,1] w3)
         => (float[B,8,1,1] y) {
-        a = Conv<pads=[1,1,1,1]>(x, w0)  b = Relu(a)  c = MaxPool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(b)
+        a = Conv<pads=[1,1,1,1]>(x, w0)  b = Relu(a)
+        c = MaxPool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(b)
         d = Conv(c, w1)  e = Relu(d)  f = Conv<pads=[1,1,1,1]>(e, w2)  skip = Conv(c, w3)
         h = Add(f, skip)  i = Relu(h)  y = GlobalAveragePool(i) })",
      "conv reductions contract conv contract reductions"},
     {"SqueezeAndExcite", R"(
-      g (float[B,8,5,5] x, float[8,1,3,3] wd, float[8,8,1,1] ws, float[8,8,1,1] wp) => (float[B,8,3,3] y) {
+      g (float[B,8,5,5] x, float[8,1,3,3] wd, float[8,8,1,1] ws, float[8,8,1,1] wp)
+      => (float[B,8,3,3] y) {
         a = Conv<group=8>(x, wd)  s = Sigmoid(a)  b = Mul(a, s)  m = GlobalAveragePool(b)
         e = Conv(m, ws)  gate = Sigmoid(e)  c = Mul(gate, b)  y = Conv(c, wp) })",
      "conv reductions contract contract"},
     {"ConcatStoredByItsParts", R"(
-      g (float[B,3,6,6] x, float[8,3,3,3] w0, float[8,8,3,3] w1, float[8,16,3,3] w2) => (float[B,8,2,2] y) {
+      g (float[B,3,6,6] x, float[8,3,3,3] w0, float[8,8,3,3] w1, float[8,16,3,3] w2)
+      => (float[B,8,2,2] y) {
         a = Conv(x, w0)  b = Relu(a)  c = Conv<pads=[1,1,1,1]>(b, w1)  d = Tanh(c)
         e = Concat<axis=1>(b, d)  y = Conv(e, w2) })",
      "conv conv conv"},
     {"PatchEmbedding", R"(
-      g (float[B,3,9,8] x, float[8,3,4,4] w) => (float[B,8,2,2] y) { y = Conv<strides=[4,4]>(x, w) })",
+      g (float[B,3,9,8] x, float[8,3,4,4] w)
+      => (float[B,8,2,2] y) { y = Conv<strides=[4,4]>(x, w) })",
      "pointwise contract"},
     {"ReadsTwoElements", R"(
-      g (float[4,8] x, float[8,4] w) => (float[4,4] y) { a = MatMul(x, w)  t = Transpose(a)  y = Add(a, t) })",
+      g (float[4,8] x, float[8,4] w) => (float[4,4] y) { a = MatMul(x, w)  t = Transpose(a)
+      y = Add(a, t) })",
      "contract pointwise"},
     {"EqualValues", R"(
       g (float[B,8] x, float[8,4] w) => (float[B,4] y, float[B,4] z) {
         y = MatMul(x, w)  c = Cast<to=1>(x)  z = MatMul(c, w) })",
      "contract"},
     {"EmptyOperand", R"(
-      g (float[B,0] e, float[B,3] x) => (float[B,3] y, float[B,0] z) { y = Concat<axis=1>(e, x)  z = Relu(e) })",
+      g (float[B,0] e, float[B,3] x) => (float[B,3] y, float[B,0] z) { y = Concat<axis=1>(e, x)
+      z = Relu(e) })",
      "pointwise pointwise"},
     {"BooleanMask", attention("8"), "attention"},
     {"ScaleAfterTheScores", R"(
-      g (float[B,2,S,8] q, float[B,2,8,S] k, float[B,1,S,8] v, float[S,S] bias) => (float[B,2,S,8] y)
+      g (float[B,2,S,8] q, float[B,2,8,S] k, float[B,1,S,8] v, float[S,S] bias)
+      => (float[B,2,S,8] y)
       <float root = {2.83}, int64[1] last = {-1}> {
         s0 = MatMul(q, k)  s1 = Div(s0, root)  s2 = Tanh(s1)  s = Add(bias, s2)
         peak = ReduceMax(s, last)  d = Sub(s, peak)  e = Exp(d)  total = ReduceSum(e, last)
         r = Reciprocal(total)  p = Mul(e, r)  y = MatMul(p, v) })",
      "pointwise attention"},
+    {"MaskedRows", R"(
+      g (float[B,S,8] q, float[B,S,8] k, float[B,S,8] v, bool[B,S,1] hidden) => (float[B,S,8] y)
+      <float zero = {0}> {
+        t = Transpose<perm=[0,2,1]>(k)  s = MatMul(q, t)  p0 = Softmax(s)
+        p = Where(hidden, zero, p0)  y = MatMul(p, v) })",
+     "attention"},
     {"WideHeads", attention("264"), "contract reductions contract"},
 };
 
@@ -221,8 +240,10 @@ TEST(Attention, SaysWhyItIsRefused) {
 
 TEST(Weights, TakeBatchNormAndAreNotCopied) {
   const FusedModel model = onCpu(R"(
-    g (float[B,3,5,5] x, float[4,3,3,3] w, float[4] ws, float[4] wb, float[4] wm, float[4] wv) => (float[B,4,3,3] y) {
-      t = Transpose<perm=[0,1,3,2]>(w)  n = Neg(t)  a = Conv(x, n)  v = Abs(wv)  y = BatchNormalization(a, ws, wb, wm, v) })");
+    g (float[B,3,5,5] x, float[4,3,3,3] w, float[4] ws, float[4] wb, float[4] wm, float[4] wv)
+    => (float[B,4,3,3] y) {
+      t = Transpose<perm=[0,1,3,2]>(w)  n = Neg(t)  a = Conv(x, n)  v = Abs(wv)
+      y = BatchNormalization(a, ws, wb, wm, v) })");
   ASSERT_EQ(anchorsOf(model), "conv");
   const Kernel& kernel = model.kernels[0];
   EXPECT_EQ(kernel.outputs[0].value, kernel.result);
@@ -232,7 +253,8 @@ TEST(Weights, TakeBatchNormAndAreNotCopied) {
 
 TEST(Weights, DoNotTakeAScaleThatWouldUnderflow) {
   const FusedModel model = onGpu(R"(
-    g (float[B,8] x, float[8,8] w) => (float[B,8] y) <float tiny = {1e-8}> { a = MatMul(x, w)  y = Mul(a, tiny) })");
+    g (float[B,8] x, float[8,8] w) => (float[B,8] y) <float tiny = {1e-8}> { a = MatMul(x, w)
+    y = Mul(a, tiny) })");
   EXPECT_TRUE(isPlainLoad(std::get<Contract>(model.kernels.back().anchor).right));
 }
 
