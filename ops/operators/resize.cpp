@@ -21,6 +21,7 @@ struct Fraction {
   Expr numerator;
   Expr denominator = 1;  ///< Positive
 
+  Fraction times(const Expr& factor) const { return {numerator * factor, denominator}; }
   Expr floor() const { return numerator / denominator; }
   Expr ceil() const { return ceilDivide(numerator, denominator); }
   Expr real(ElementType type) const { return cast(numerator, type) / cast(denominator, type); }
@@ -67,6 +68,16 @@ void keepAspect(std::vector<ResizedAxis>& axes, bool notLarger) {
   }
 }
 
+/// ONNX's reference aligns the corners of the output's length before it is rounded; ONNX Runtime
+/// and PyTorch, after. Neither answer would be right for everyone.
+void requireWholeLength(GraphBuilder& builder, const ResizedAxis& axis) {
+  const Expr isWhole = equal(axis.input * axis.scale.numerator % axis.scale.denominator, 0);
+  constexpr std::string_view complaint =
+      "align_corners is ambiguous where a scale gives a fractional length; give sizes instead";
+  if (isTrue(!isWhole)) unsupported("{}", complaint);
+  builder.require(isWhole, "{}", complaint);
+}
+
 std::vector<ResizedAxis> resizedAxes(const Array& input, const ResizeOptions& options) {
   Integers listed = options.axes;
   for (int k = 0; k < input.rank() && options.axes.empty(); ++k) listed.push_back(k);
@@ -86,6 +97,8 @@ std::vector<ResizedAxis> resizedAxes(const Array& input, const ResizeOptions& op
       axis.scale = fractionOf(options.scales[k]);
       if (!isTrue(axis.scale.numerator > 0)) invalidInput("a scale is {}", options.scales[k]);
       axis.output = axis.input * axis.scale.numerator / axis.scale.denominator;
+      if (options.coordinates == Coordinates::AlignCorners)
+        requireWholeLength(*input.builder, axis);
     } else {
       axis.output = options.sizes[k];
       const Expr isSame = equal(axis.input, axis.output);
@@ -122,8 +135,7 @@ Fraction sourceOf(const ResizedAxis& axis, const Expr& i, Coordinates coordinate
       return {halfPixel + axis.input * up - axis.output * down, up * 2};
     case Coordinates::HalfPixelForNearest: return {halfPixel + up, up * 2};
     case Coordinates::Asymmetric: return {i * down, up};
-    // ONNX's reference divides by the output's length before it is rounded down.
-    case Coordinates::AlignCorners: return {i * last * down, maximum(axis.input * up - down, 1)};
+    case Coordinates::AlignCorners: return reduced(last, steps).times(i);
     case Coordinates::Crop: break;
   }
   const Expr start = axis.regionStart.numerator * axis.regionEnd.denominator;

@@ -1,0 +1,1 @@
+smalti_test_suite(importers_tests smalti_importers smalti_onnx)

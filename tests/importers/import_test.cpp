@@ -1,0 +1,138 @@
+// Symbols, specialisation and refusals.
+
+#include <gtest/gtest.h>
+
+#include "ops/interpreter.h"
+#include "tests/importers/support.h"
+
+namespace smalti::importers {
+namespace {
+
+using namespace ops;
+using Names = std::vector<std::string>;
+
+std::string outputShape(const Graph& graph) {
+  return toString(graph[graph.outputs[0].value].shape);
+}
+
+TEST(Symbols, APositionTableLeavesOneLoadAndBoundsTheLength) {
+  const Graph graph = modelOf(R"((int64[batch,length] ids, float[4,8] table) => (float y)
+      <int64[1,4] positions = {0, 1, 2, 3}, int64[1] zero = {0}, int64[1] one = {1}> {
+    length = Shape <start = 1> (ids)
+    used = Slice(positions, zero, length, one)
+    shape = Shape(ids)
+    all = Expand(used, shape)
+    y = Gather(table, all) })")
+                          .toGraph();
+  ASSERT_EQ(graph.values.size(), 3);
+  EXPECT_EQ(toString(std::get<Map>(graph[2].definition).body), "%1[i1, i2]");
+  EXPECT_EQ(outputShape(graph), "[batch,length,8]");
+  EXPECT_EQ(
+      errorOf([&] { bindSymbols(graph, {{1, 5}, {4, 8}}); }),
+      R"(invalid: input "ids" has shape [1,5], but the model takes [batch,length] with length at most 4)");
+}
+
+TEST(Symbols, UnnamedDimensionsAreUnifiedAndPinningIsExact) {
+  const OnnxModel model = modelOf("(float[?,3] a, float[n,3] b) => (float y) { y = Add(a, b) }");
+  const Graph graph = model.toGraph();
+  EXPECT_EQ(outputShape(graph), "[n,3]");
+  EXPECT_EQ(
+      errorOf([&] { bindSymbols(graph, {{1, 3}, {2, 3}}); }),
+      R"(invalid: input "b" has shape [2,3], but the model takes [n,3], and n is 1 in input "a")");
+  EXPECT_EQ(outputShape(model.toGraph({{{"a", {{1, 1}, {3, 3}}}}})), "[n,3]");
+  EXPECT_EQ(errorOf([&] { model.toGraph({{{"b", {{1, 8}, {4, 4}}}}}); }),
+            R"(invalid: input "b" has shape [1..8,4], but the model takes [n,3])");
+}
+
+TEST(Symbols, OtherAssumptionsAreRequirements) {
+  const Graph graph =
+      modelOf("(float[n] x) => (float y) <int64[2] s = {-1, 2}> { y = Reshape(x, s) }").toGraph();
+  EXPECT_EQ(bindSymbols(graph, {{6}}).at("n"), 6);
+  EXPECT_EQ(errorOf([&] { bindSymbols(graph, {{7}}); }),
+            R"(invalid: Reshape "y": cannot reshape [n] to [-1,2]; n is 7 in input "x")");
+}
+
+TEST(Import, LeavesLargeConstantsUnfoldedAndGivesWeightsNoBatchAxis) {
+  const Graph graph =
+      modelOf(
+          R"((float[b,s,100] x) => (float y) <float[2] v = {1, 2}, int64[3] e = {100, 50, 2}, int64[2] r = {100, 100}> {
+    big = Expand(v, e)  w = Reshape(big, r)  y = MatMul(x, w) })")
+          .toGraph();
+  const auto& product = std::get<Contract>(graph.values.back().definition);
+  EXPECT_EQ(toString(product.rows), "[i0,i1]");
+  EXPECT_TRUE(std::holds_alternative<Map>(graph[product.right.id()].definition));
+}
+
+TEST(Import, AsksForTheInputsThatDecideShapes) {
+  const OnnxModel model = modelOf(
+      R"((float[6] x, float[2] like, int64[1] rows, int64[1] given) => (float y) <int64[1] given = {1}> {
+      columns = Shape(like)  s = Concat <axis = 0> (rows, columns, given)  y = local.View(x, s) }
+      <domain: "local", opset_import: ["": 23]> View (a, b) => (c) { c = Reshape(a, b) })");
+  EXPECT_EQ(model.inputs().size(), 3);
+  EXPECT_EQ(model.inputsNeededByValue(), Names{"rows"});
+  EXPECT_EQ(
+      errorOf([&] { model.toGraph(); }),
+      R"(unsupported: View "y": Reshape "c": shape depends on data that is known only at run time)");
+  Tensor rows(ElementType::Int64, {1});
+  rows.set(0, 3);
+  const Graph graph = model.toGraph({.values = {{"rows", rows}}});
+  EXPECT_EQ(outputShape(graph), "[3,2,1]");
+  EXPECT_EQ(graph.inputs.size(), 3);
+}
+
+TEST(Import, ListsEveryUnsupportedNode) {
+  const OnnxModel model = modelOf(
+      "(float[2] x) => (float y) { a = NonZero(x)  b = other.Thing(x)  c = Cast <to = 17> (x)  y = "
+      "Relu(x) }");
+  EXPECT_EQ(model.unsupportedNodes(),
+            (Names{R"(NonZero "a": the operator is not supported)",
+                   R"(Thing "b": operators of the domain other are not supported)",
+                   R"(Cast "c": element type float8e4m3fn is not supported)"}));
+}
+
+TEST(Import, RefusesWithTheNodeAndTheShapes) {
+  // clang-format off
+  const std::pair<const char*, const char*> cases[] = {
+    {"(float[1,3,224,224] x, float[8,4,3,3] w) => (float y) { [stem] y = Conv(x, w) }",
+     R"(invalid: Conv "stem": weight has 4 input channels, input [1,3,224,224] has 3)"},
+    {"(float[2,3] x) => (float y) { y = MatMul(x, x) }",
+     R"(invalid: MatMul "y": cannot multiply [2,3] by [2,3])"},
+    {"(float[2] x, float[3] z) => (float y) { y = Add(x, z) }",
+     R"(invalid: Add "y": shapes [2] and [3] do not broadcast)"},
+    {"(float[2] x, int64[2] z) => (float y) { y = Add(x, z) }",
+     R"(invalid: Add "y": inputs "x" and "z" need one type, but are float32 and int64)"},
+    {"(int32[2] x) => (int32 y) { y = Sqrt(x) }", R"(invalid: Sqrt "y": input X cannot be int32)"},
+    {"(float[2] x) => (float y) { y = Softmax <axis = 1> (x) }",
+     R"(invalid: Softmax "y": axis 1 is out of range for rank 1)"},
+    {"(float[2] x) => (float y) <int64 i = {2}> { y = Gather(x, i) }",
+     R"(invalid: Gather "y": index 2 is out of range for a dimension of 2)"},
+    {"(float[2] x) => (float y) { y = Relu(y) }",
+     R"(invalid: Relu "y": "y" is not an input, an initializer or the output of an earlier node)"},
+    {"(float[2] x) => (int64 y) { y = Relu(x) }",
+     R"(invalid: output "y" is declared as int64, but is float32)"},
+    {"(float[2] x) => (float y) <float[2] w = {1}> { y = Add(x, w) }",
+     R"(invalid: Add "y": initializer "w": float32[2] needs 2 elements, but has data for 1)"},
+    {"(float[] x) => (float y) { y = Relu(x) }",
+     R"(unsupported: input "x" declares no rank, so its shape must be given)"},
+    {"(float[100000] x) => (float y) <int64 a = {0}> { y = CumSum(x, a) }",
+     R"(unsupported: CumSum "y": it would take 10000000000 steps, and the limit is 2^31)"},
+    {R"((float[2] x) => (float y) { y = local.F(x) }
+        <domain: "local", opset_import: ["local": 1]> F (a) => (b) { b = local.F(a) })",
+     R"(unsupported: F "y": F "b": F "b": F "b": functions and subgraphs nest more than 64 deep)"},
+  };
+  // clang-format on
+  for (const auto& test : cases)
+    EXPECT_EQ(errorOf([&] { modelOf(test.first).toGraph(); }), test.second);
+}
+
+TEST(Import, RefusesOpsetsThatItDoesNotKnow) {
+  constexpr std::string_view graph = "(float[2] x) => (float y) { y = Add(x, x) }";
+  EXPECT_EQ(errorOf([&] { modelOf(graph, 99).toGraph(); }),
+            R"(unsupported: Add "y": opset 99 is not supported; the newest is 28)");
+  EXPECT_EQ(
+      errorOf([&] { modelOf(graph, 6).toGraph(); }),
+      R"(unsupported: Add "y": its form in opset 6 is not supported; convert the model to opset 7 or later)");
+}
+
+}  // namespace
+}  // namespace smalti::importers

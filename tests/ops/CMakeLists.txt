@@ -1,0 +1,1 @@
+smalti_test_suite(ops_tests smalti_ops)
