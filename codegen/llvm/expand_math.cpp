@@ -28,6 +28,11 @@ struct Format {
     return apply(Op::ShiftRight, {bits, word(count)});
   }
 
+  /// x - n ln 2, for a whole n.
+  Expr lessLn2Times(const Expr& n, const Expr& x) const {
+    return multiplyAdd(n, real(-ln2Low), multiplyAdd(n, real(-ln2High), x));
+  }
+
   ElementType type;
   bool single = type == ElementType::Float32;
   ElementType wordType = single ? ElementType::UInt32 : ElementType::UInt64;
@@ -84,14 +89,37 @@ Expr exponential(const Expr& value, bool baseTwo = false) {
   const Expr rounder = format.real(format.rounder + 2 * format.bias);
   const Expr rounded = multiplyAdd(x, format.real(1 / unit), rounder);
   const Expr n = rounded - rounder;
-  const Expr r = baseTwo ? (x - n) * std::numbers::ln2
-                         : multiplyAdd(n, format.real(-format.ln2Low),
-                                       multiplyAdd(n, format.real(-format.ln2High), x));
+  const Expr r = baseTwo ? (x - n) * std::numbers::ln2 : format.lessLn2Times(n, x);
   // 2^n comes as two factors, since it may be out of range when the result is not.
   const Expr exponents = format.bitsOf(rounded);
   const Expr first = format.right(exponents, 1);
   return exponentialNearZero(r) * format.fromBits(format.left(first, format.fractionBits)) *
          format.fromBits(format.left(exponents - first, format.fractionBits));
+}
+
+/// A cheaper e^value, for a value of at most (bias + 1) ln 2. The power of two is one factor, so
+/// the last half step at either end of the normal numbers gives zero or infinity.
+Expr normalExponential(const Expr& value, bool splitLn2) {
+  const Format format(value);
+  const Expr x = maximum(value, -format.bias * std::numbers::ln2);
+  const Expr rounder = format.real(format.rounder + format.bias);
+  const Expr rounded = multiplyAdd(x, format.real(std::numbers::log2e), rounder);
+  const Expr n = rounded - rounder;
+  const Expr r =
+      splitLn2 ? format.lessLn2Times(n, x) : multiplyAdd(n, format.real(-std::numbers::ln2), x);
+  return exponentialNearZero(r) *
+         format.fromBits(format.left(format.bitsOf(rounded), format.fractionBits));
+}
+
+/// The exponential in 1 / (e^x + 1), if `node` is that.
+Expr exponentialOfLogistic(const Expr& node) {
+  if (node.op() != Op::Divide || node.operand(0).real() != 1 || node.operand(1).op() != Op::Add)
+    return {};
+  for (const int side : {0, 1}) {
+    const Exprs& terms = node.operand(1).operands();
+    if (terms[side].op() == Op::Exp && terms[1 - side].real() == 1) return terms[side];
+  }
+  return {};
 }
 
 /// A logarithm in two parts: x = 2^exponent * e^rest, with `rest` within ln 2 / 2 of zero. The
@@ -264,15 +292,7 @@ Expr power(const Expr& x, const Expr& y) {
 
 }  // namespace
 
-Expr softmaxWeight(const Expr& difference) {
-  const Format format(difference);
-  const Expr x = maximum(difference, -format.bias * std::numbers::ln2);
-  const Expr rounder = format.real(format.rounder + format.bias);
-  const Expr rounded = multiplyAdd(x, format.real(std::numbers::log2e), rounder);
-  const Expr r = multiplyAdd(rounded - rounder, format.real(-std::numbers::ln2), x);
-  return exponentialNearZero(r) *
-         format.fromBits(format.left(format.bitsOf(rounded), format.fractionBits));
-}
+Expr softmaxWeight(const Expr& difference) { return normalExponential(difference, false); }
 
 bool isMathFunction(Op op) { return op == Op::Power || (op >= Op::Exp && op <= Op::Erf); }
 
@@ -291,9 +311,18 @@ Expr expandMathNode(const Expr& node) {
 }
 
 Expr expandMath(const Expr& root, const std::function<bool(const Expr&)>& keep) {
-  return rewrite(root, [&](const Expr& node) {
-    return !isMathFunction(node.op()) || (keep && keep(node)) ? node : expandMathNode(node);
+  const auto expands = [&](const Expr& node) {
+    return isMathFunction(node.op()) && !(keep && keep(node));
+  };
+  // Where its exponential is not a normal number, a sigmoid is one or subnormal.
+  const Expr shortened = rewrite(root, [&](const Expr& node) {
+    const Expr power = exponentialOfLogistic(node);
+    if (!power.defined() || !expands(power)) return node;
+    const double largest = (Format(node).bias + 1) * std::numbers::ln2;
+    return 1.0 / (normalExponential(minimum(power.operand(0), largest), true) + 1.0);
   });
+  return rewrite(shortened,
+                 [&](const Expr& node) { return expands(node) ? expandMathNode(node) : node; });
 }
 
 }  // namespace smalti::codegen::ir

@@ -83,6 +83,22 @@ TEST(Math, FunctionsAreAccurateEverywhere) {
   }
 }
 
+TEST(Math, SigmoidIsAccurateWhereItIsNormal) {
+  Reals values = specials;
+  for (double x = -120; x < 120; x += 0.0071) values.push_back(x);
+  const Tensor x = tensorOf(Float32, values);
+  const Expr i = axis(0, x.elements());
+  const Expr body = 1.0 / (apply(Op::Exp, {-load(0, Float32, {i})}) + 1.0);
+  for (const Target& target : runnableTargets()) {
+    const Tensor y = mapOnHost(target, Float32, body, i, {x});
+    for (size_t at = 0; at < values.size(); ++at) {
+      const long double exact = 1 / (expl(-x.realAt(at)) + 1);
+      if (exact < 0x1p-126 && y.realAt(at) == 0) continue;
+      ASSERT_LE(ulps(y.realAt(at), exact, Float32), 4) << x.realAt(at);
+    }
+  }
+}
+
 TEST(Math, PowerFollowsC) {
   for (const ElementType type : {Float32, Float64}) {
     const std::vector<Tensor> pairs = pairsOf(type);

@@ -5,122 +5,206 @@
 
 #include "codegen/cpu/templates/conv.h"
 #include "codegen/cpu/templates/patch.h"
-#include "ops/error.h"
+#include "ops/expr_walk.h"
 
 namespace smalti::codegen::cpu {
 namespace {
 
-/// A task's channels: enough to use whole cache lines, and few enough to keep its patch small.
-constexpr int64_t mostChannelBytes = 256;
+/// Of each pixel in a Patch: enough to use whole cache lines, and few enough to keep it small.
+constexpr int64_t mostStagedBytes = 256;
+constexpr int64_t mostTilePixels = 8;
 constexpr int64_t mostUnrolledTaps = 7;
 
 /// The number of pixels that wastes least of a line, counting those that a tile loads beside them.
-int64_t tilePixels(int64_t width, int64_t most) {
+int64_t tilePixels(int64_t width) {
   int64_t best = 1;
   const auto cost = [&](int64_t pixels) { return divideUp(width, pixels) * (pixels + 2); };
-  for (int64_t pixels = 2; pixels <= std::min(width, most); ++pixels) {
+  for (int64_t pixels = 2; pixels <= std::min(width, mostTilePixels); ++pixels) {
     if (cost(pixels) <= cost(best)) best = pixels;
   }
   return best;
 }
 
-}  // namespace
-
-Program depthwiseConv(const Problem& problem) {
-  const auto& [kernel, target, sizes] = problem;
-  const Conv& conv = std::get<Conv>(kernel.anchor);
-  const ElementType type = kernel.result.type();
-  const int64_t lanes = std::min(lanesOf(target, type), conv.groups);
-  const int64_t vectors = divideUp(conv.groups, lanes);
-  const Exprs pixelAxes = pixelAxesOf(conv);
-  const Expr lineCount = pixelAxes[0].extent();
-  Exprs taps;
-  for (const Window& window : conv.windows) taps.push_back(window.tap);
-  const Expr lastTap = taps.back();
-  const Exprs outerTaps(taps.begin(), taps.end() - 1);
-
-  const int64_t mostVectors = std::max<int64_t>(mostChannelBytes / (lanes * bytesOf(type)), 1);
-  const auto patchBytes = [&](int64_t lines) {
-    return Patch(problem, lines, lanes, false).bytes();
-  };
-  const int64_t lineBytes = patchBytes(2) - patchBytes(1);
-  const int64_t linePixels = sizeOf({pixelAxes.begin() + 1, pixelAxes.end()}, sizes);
-  const Block block = chooseBlock(
-      target, sizeOf({conv.batch}, sizes),
-      {evaluate(lineCount, sizes), roomFor(target, 2 * lineBytes * std::min(vectors, mostVectors)),
-       4.0 * linePixels},
-      {vectors, mostVectors, (patchBytes(1) - lineBytes) * cyclesPerFarByte},
-      linePixels * sizeOf(taps, sizes) / 2.0 + lineBytes * cyclesPerFarByte);
-
-  Builder b(kernel, "depthwise_conv");
-  const Exprs task = b.tasks(
-      {conv.batch.extent(), ceilDivide(lineCount, block.rows), divideUp(vectors, block.columns)});
-  const Point image = Point().with(conv.batch, task[0]).with(conv.groupChannel, 0);
-  const Share lines(lineCount, block.rows, task[1]);
-  const Share channels(conv.groups, block.columns * lanes, task[2]);
-  Patch patch(problem, block.rows, block.columns * lanes, false);
-  patch.fill(b, image, lines, channels);
-
-  std::function<Expr(const Point& point, const Expr& vector, const Expr& j)> weight =
-      [&](const Point& point, const Expr&, const Expr&) { return point(conv.weight); };
-  if (isPackable(kernel, conv.weight)) {
-    Exprs axes{b.newAxis(vectors)};
-    axes.insert(axes.end(), taps.begin(), taps.end());
-    axes.push_back(b.newAxis(lanes));
-    const Point point = Point().with(conv.groupChannel, 0);
-    const int packed = b.pack(
-        type, axes, orZero(point.at({conv.feature}, axes[0] * lanes + axes.back()), conv.weight));
-    weight = [&, packed](const Point& at, const Expr& vector, const Expr& j) {
-      const Expr tap = at(flatten(taps, extentsOf(taps)));
-      return b.load(packed, (vector * product(extentsOf(taps)) + tap) * lanes + j);
-    };
+class DepthwiseConv {
+ public:
+  explicit DepthwiseConv(const Problem& problem)
+      : problem_(problem),
+        conv_(std::get<Conv>(problem.kernel.anchor)),
+        type_(problem.kernel.result.type()),
+        lanes_(std::min(lanesOf(problem.target, type_), conv_.groups)),
+        vectors_(divideUp(conv_.groups, lanes_)),
+        pixelAxes_(pixelAxesOf(conv_)),
+        b_(problem.kernel, "depthwise_conv") {
+    for (const Window& window : conv_.windows) taps_.push_back(window.tap);
+    // A copy pays for itself where each input is read many times, or most tiles meet an edge.
+    const Window& last = conv_.windows.back();
+    inPlace_ = isTrue(last.tap.extent() <= 3 * last.stride) &&
+               sizeOf({last.output}, problem.sizes) > 2 * mostTilePixels &&
+               conv_.input.op() == Op::Load && isTrue(conv_.input.mask()) &&
+               strideOf(conv_.input.operand(0), conv_.channel) == 1;
   }
 
-  Shape band = extentsOf(pixelAxes);
-  band[0] = lines.count;
-  const Expr width = band.back();
-  band.pop_back();
-  const int64_t widest = band.empty() ? block.rows : evaluate(width, sizes);
-  const auto [i, j] = b.arange(tilePixels(widest, 8), lanes);
+  Program write() {
+    const Block block = blockSize();
+    const Expr lineCount = pixelAxes_[0].extent();
+    const Exprs task = b_.tasks({conv_.batch.extent(), ceilDivide(lineCount, block.rows),
+                                 divideUp(vectors_, block.columns)});
+    image_ = Point().with(conv_.batch, task[0]).with(conv_.groupChannel, 0);
+    const Share lines(lineCount, block.rows, task[1]);
+    const Share vectors(vectors_, block.columns, task[2]);
+    firstLine_ = lines.first;
+    firstVector_ = vectors.first;
+    if (!inPlace_) {
+      patch_.emplace(problem_, block.rows, block.columns * lanes_, false);
+      patch_->fill(b_, image_, lines, {conv_.groups, block.columns * lanes_, task[2]});
+    }
+    if (isPackable(problem_.kernel, conv_.weight)) packWeights();
 
-  const auto convolve = [&](Exprs pixel, const Expr& localVector) {
-    const Expr vector = channels.first / lanes + localVector;
-    Point point = inTiles(image, {conv.feature}, vector * lanes + j, lanes);
-    const Expr corner = patch.offsetOf(pixel) + localVector * lanes + j;
-    const Expr sums = b.tile({i, j}, type);
-    b.assign(sums, point(conv.bias));
-    const auto addTap = [&](const Point& tap, const Expr& sum) {
-      Expr offset = corner;
-      for (size_t d = 0; d < taps.size(); ++d) offset = offset + tap(taps[d]) * patch.tapStride(d);
-      const Expr x = b.load(patch.buffer(), offset);
-      const Expr w = weight(tap, vector, j);
-      return isFloat(type) ? multiplyAdd(x, w, sum) : sum + x * w;
-    };
-    const int64_t length = *lastTap.extent().integer();
-    const int64_t unrolled = length <= mostUnrolledTaps ? length : 1;
-    b.loop(product(extentsOf(outerTaps)), [&](const Expr& outer) {
-      b.loop(length / unrolled, [&](const Expr& first) {
-        Expr sum = sums;
-        for (int64_t tap = 0; tap < unrolled; ++tap) {
-          sum = addTap(point.within(outerTaps, outer).with(lastTap, first + tap), sum);
-        }
-        b.assign(sums, sum);
-      });
-    });
-    pixel[0] = pixel[0] + lines.first;
-    for (size_t d = 0; d < pixel.size(); ++d) point = point.with(pixelAxes[d], pixel[d]);
-    storeTile(b, kernel, point, sums);
-  };
+    Shape band = extentsOf(pixelAxes_);
+    band[0] = lines.count;
+    const Expr width = band.back();
+    band.pop_back();
+    const int64_t widest = band.empty() ? block.rows : evaluate(width, problem_.sizes);
+    const auto [i, j] = b_.arange(tilePixels(widest), lanes_);
 
-  b.loop(product(band), [&](const Expr& line) {
-    b.loop(ceilDivide(width, i.extent()), [&](const Expr& tile) {
+    const auto convolveTile = [&](const Expr& line, const Expr& tile) {
       Exprs pixel = unflatten(line, band);
       pixel.push_back(rowOf(tile, i, width));
-      b.loop(ceilDivide(channels.count, lanes),
-             [&](const Expr& vector) { convolve(pixel, vector); });
+      pixel[0] = pixel[0] + lines.first;
+      const Expr interior = inPlace_ ? isInterior(pixel.back(), i) : boolean(true);
+      for (const bool edge : {false, true}) {
+        b_.when(edge ? !interior : interior, [&] {
+          b_.loop(vectors.count, [&](const Expr& vector) {
+            convolve(pixel, vectors.first + vector, b_.tile({i, j}, type_), edge);
+          });
+        });
+      }
+    };
+    b_.loop(product(band), [&](const Expr& line) {
+      b_.loop(ceilDivide(width, i.extent()), [&](const Expr& tile) { convolveTile(line, tile); });
     });
-  });
-  return b.finish(sizes);
-}
+    return b_.finish(problem_.sizes);
+  }
+
+ private:
+  Block blockSize() const {
+    const auto& [kernel, target, sizes] = problem_;
+    const int64_t taps = sizeOf(taps_, sizes);
+    const int64_t vectorBytes = lanes_ * bytesOf(type_);
+    // In place, a task takes as many channels as leave their weights in the first-level cache.
+    const int64_t most = std::clamp<int64_t>(
+        (inPlace_ ? target.level1Bytes / 4 / taps : mostStagedBytes) / vectorBytes, 1, vectors_);
+    const auto patchBytes = [&](int64_t lines) {
+      return Patch(problem_, lines, lanes_, false).bytes();
+    };
+    const int64_t lineBytes = patchBytes(2) - patchBytes(1);
+    const int64_t linePixels = sizeOf({pixelAxes_.begin() + 1, pixelAxes_.end()}, sizes);
+    const Side lines{sizeOf({pixelAxes_[0]}, sizes), roomFor(target, 2 * lineBytes * most),
+                     4.0 * linePixels};
+    const Side vectors{vectors_, most, (patchBytes(1) - lineBytes) * cyclesPerFarByte};
+    return chooseBlock(target, sizeOf({conv_.batch}, sizes), lines, vectors,
+                       linePixels * taps / 2.0 + lineBytes * cyclesPerFarByte);
+  }
+
+  void packWeights() {
+    Exprs axes{b_.newAxis(vectors_)};
+    axes.insert(axes.end(), taps_.begin(), taps_.end());
+    axes.push_back(b_.newAxis(lanes_));
+    const Point point =
+        Point().with(conv_.groupChannel, 0).at({conv_.feature}, axes[0] * lanes_ + axes.back());
+    weights_ = b_.pack(type_, axes, orZero(point, conv_.weight));
+  }
+
+  static Expr inputOf(const Window& window, const Expr& output, const Expr& tap) {
+    return output * window.stride + tap * window.dilation - window.padding;
+  }
+
+  static Expr isInside(const Window& window, const Expr& input) {
+    return (input >= 0) & (input < window.input.extent());
+  }
+
+  /// Whether a tile reads no padding along the last window.
+  Expr isInterior(const Expr& output, const Expr& i) const {
+    const Window& window = conv_.windows.back();
+    const Expr first = inputOf(window, substitute(output, {i}, {0}), 0);
+    const Expr last =
+        inputOf(window, substitute(output, {i}, {i.extent() - 1}), window.tap.extent() - 1);
+    return (first >= 0) & (last < window.input.extent());
+  }
+
+  /// `tap` gives the pixel, the feature and every tap.
+  Expr readInput(Point tap, bool edge) const {
+    if (!inPlace_) {
+      Exprs pixel;
+      Expr offset = tap(conv_.feature) - firstVector_ * lanes_;
+      for (size_t d = 0; d < taps_.size(); ++d) {
+        pixel.push_back(tap(pixelAxes_[d]) - (d == 0 ? firstLine_ : 0));
+        offset = offset + tap(taps_[d]) * patch_->tapStride(d);
+      }
+      return b_.load(patch_->buffer(), patch_->offsetOf(pixel) + offset);
+    }
+    for (const Window& window : conv_.windows) {
+      tap = tap.with(window.input, tap(inputOf(window, window.output, window.tap)));
+    }
+    if (edge) tap.valid = tap.valid & isInside(conv_.windows.back(), tap.to.back());
+    return tap.with(conv_.channel, tap(conv_.feature))(conv_.input);
+  }
+
+  void convolve(const Exprs& pixel, const Expr& vector, const Expr& sums, bool edge) {
+    const Expr& j = sums.operand(1);
+    Point point = inTiles(image_, {conv_.feature}, vector * lanes_ + j, lanes_);
+    for (size_t d = 0; d < pixel.size(); ++d) point = point.with(pixelAxes_[d], pixel[d]);
+    const auto addTap = [&](const Point& tap, const Expr& sum) {
+      const Expr packed =
+          vector * product(extentsOf(taps_)) + tap(flatten(taps_, extentsOf(taps_)));
+      const Expr w = weights_ ? b_.load(*weights_, packed * lanes_ + j) : tap(conv_.weight);
+      return isFloat(type_) ? multiplyAdd(readInput(tap, edge), w, sum)
+                            : sum + readInput(tap, edge) * w;
+    };
+    const Exprs outerTaps(taps_.begin(), taps_.end() - 1);
+    const int64_t length = *taps_.back().extent().integer();
+    const int64_t unrolled = length <= mostUnrolledTaps ? length : 1;
+
+    b_.assign(sums, point(conv_.bias));
+    b_.loop(product(extentsOf(outerTaps)), [&](const Expr& outer) {
+      const Point row = point.within(outerTaps, outer);
+      Expr inside = boolean(true);
+      for (size_t d = 0; inPlace_ && d < outerTaps.size(); ++d) {
+        const Window& window = conv_.windows[d];
+        inside = inside & isInside(window, row(inputOf(window, window.output, window.tap)));
+      }
+      b_.when(inside, [&] {
+        b_.loop(length / unrolled, [&](const Expr& first) {
+          Expr sum = sums;
+          for (int64_t tap = 0; tap < unrolled; ++tap) {
+            sum = addTap(row.with(taps_.back(), first + tap), sum);
+          }
+          b_.assign(sums, sum);
+        });
+      });
+    });
+    storeTile(b_, problem_.kernel, point, sums);
+  }
+
+  const Problem& problem_;
+  const Conv& conv_;
+  ElementType type_;
+  int64_t lanes_;
+  int64_t vectors_;
+  Exprs pixelAxes_;
+  Exprs taps_;
+  bool inPlace_;  ///< The input is read where it lies, and not from a Patch
+  Builder b_;
+
+  Point image_;
+  Expr firstLine_;
+  Expr firstVector_;
+  std::optional<Patch> patch_;
+  std::optional<int> weights_;  ///< Packed as [vector][taps][lane]
+};
+
+}  // namespace
+
+Program depthwiseConv(const Problem& problem) { return DepthwiseConv(problem).write(); }
 
 }  // namespace smalti::codegen::cpu
