@@ -67,10 +67,44 @@ Description describe(const Attention& attention) {
 }
 
 Description describeAnchor(const Kernel& kernel) {
-  return std::visit([](const auto& anchor) { return describe(anchor); }, kernel.anchor);
+  Description description =
+      std::visit([](const auto& anchor) { return describe(anchor); }, kernel.anchor);
+  if (const auto& sequel = kernel.sequel) {
+    description.parts.emplace_back(
+        fmt::format("then {} at {} = sum over {} of", toString(sequel->result),
+                    rangesOf({sequel->column}), rangesOf(sequel->summed)),
+        sequel->element);
+    description.parts.emplace_back("times", sequel->weight);
+    description.parts.emplace_back("plus", sequel->bias);
+  }
+  return description;
 }
 
 }  // namespace
+
+void forEachExpression(Kernel& kernel, const std::function<void(Expr&)>& visitor) {
+  std::visit(Overloaded{[](Pointwise&) {},
+                        [&](Reductions& anchor) {
+                          for (auto& step : anchor.steps) visitor(step.body);
+                        },
+                        [&]<class Primitive>(Primitive& anchor) {
+                          Definition definition = anchor;
+                          forEachBody(definition, visitor);
+                          anchor = std::get<Primitive>(definition);
+                        }},
+             kernel.anchor);
+  if (auto& sequel = kernel.sequel) {
+    for (Expr* part : {&sequel->element, &sequel->weight, &sequel->bias}) visitor(*part);
+  }
+  for (Output& output : kernel.outputs) {
+    visitor(output.offset);
+    visitor(output.value);
+  }
+}
+
+bool isOfSequel(const Kernel& kernel, const Output& output) {
+  return kernel.sequel && contains(output.value, kernel.sequel->result);
+}
 
 void verify(const Kernel& kernel) {
   const auto require = [&](bool holds, const char* rule) {
@@ -119,23 +153,28 @@ std::string toString(const Kernel& kernel) {
 
 Expr arithmeticOf(const Kernel& kernel) {
   const Expr points = product(extentsOf(kernel.axes));
-  return std::visit(
-      Overloaded{
-          [&](const Pointwise&) { return Expr(0); },
-          [&](const Reductions& anchor) {
-            return points * product(extentsOf(anchor.inner)) * anchor.steps.size();
-          },
-          [&](const Contract& anchor) { return points * product(extentsOf(anchor.depth)) * 2; },
-          [&](const Conv& anchor) {
-            Expr count = points * anchor.groupChannel.extent() * 2;
-            for (const Window& window : anchor.windows) count = count * window.tap.extent();
-            return count;
-          },
-          [&](const Attention& anchor) {
-            return product(extentsOf(anchor.batch)) * anchor.query.extent() * anchor.key.extent() *
-                   (anchor.depth.extent() + anchor.feature.extent()) * 2;
-          }},
-      kernel.anchor);
+  const Expr following = kernel.sequel ? points * kernel.sequel->column.extent() * 2 : 0;
+  return following +
+         std::visit(Overloaded{[&](const Pointwise&) { return Expr(0); },
+                               [&](const Reductions& anchor) {
+                                 return points * product(extentsOf(anchor.inner)) *
+                                        anchor.steps.size();
+                               },
+                               [&](const Contract& anchor) {
+                                 return points * product(extentsOf(anchor.depth)) * 2;
+                               },
+                               [&](const Conv& anchor) {
+                                 Expr count = points * anchor.groupChannel.extent() * 2;
+                                 for (const Window& window : anchor.windows)
+                                   count = count * window.tap.extent();
+                                 return count;
+                               },
+                               [&](const Attention& anchor) {
+                                 return product(extentsOf(anchor.batch)) * anchor.query.extent() *
+                                        anchor.key.extent() *
+                                        (anchor.depth.extent() + anchor.feature.extent()) * 2;
+                               }},
+                    kernel.anchor);
 }
 
 }  // namespace smalti::codegen

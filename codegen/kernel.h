@@ -11,6 +11,7 @@
 // Any operand may be any expression. One that is a strided load runs fastest, and one over
 // constants alone is computed once, in the arrangement that the template wants.
 
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -54,6 +55,19 @@ struct Reductions {
 
 using Anchor = std::variant<Pointwise, Reductions, Contract, Conv, Attention>;
 
+/// A second sum, which takes the results of a Contract or Conv while they are still on chip:
+/// bias + the sum over `summed` of element * weight. It is either another product, which sums the
+/// first one's columns, or the pooling of a depthwise Conv, which sums its pixels.
+struct Sequel {
+  Expr element;  ///< Over the kernel's axes and its `result`
+  Exprs summed;  ///< Some of the kernel's axes
+  Expr column;   ///< A new axis; of extent one in a pooling
+  Expr weight;   ///< Over `summed` and `column`, and constants alone; one in a pooling
+  Expr bias;     ///< Over `column`
+  /// A Variable. The outputs that contain it range over `column` and the axes not summed.
+  Expr result;
+};
+
 struct Kernel {
   std::vector<std::string> origins;
   std::vector<Buffer> buffers;
@@ -66,7 +80,15 @@ struct Kernel {
   ElementType operandType = ElementType::Float32;
   /// No buffer is both loaded and stored.
   std::vector<Output> outputs;
+  /// Only on a target with a matrix unit.
+  std::optional<Sequel> sequel;
 };
+
+/// Calls `visitor` on each expression that may hold Loads.
+void forEachExpression(Kernel& kernel, const std::function<void(Expr&)>& visitor);
+
+/// Whether an output is of the sequel's results rather than the anchor's.
+bool isOfSequel(const Kernel& kernel, const Output& output);
 
 /// Throws an Internal error if `kernel` breaks a rule of this file.
 void verify(const Kernel& kernel);

@@ -74,7 +74,9 @@ std::string summaryOf(const Kernel& kernel, const SymbolValues& symbols) {
                        points({attention.depth}), points({attention.feature}));
                  }},
       kernel.anchor);
-  return fmt::format("{} buffers={} outputs={}", anchor, kernel.buffers.size(),
+  const std::string sequel =
+      kernel.sequel ? fmt::format(" then={}", points({kernel.sequel->column})) : "";
+  return fmt::format("{}{} buffers={} outputs={}", anchor, sequel, kernel.buffers.size(),
                      kernel.outputs.size());
 }
 
