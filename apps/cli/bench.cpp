@@ -44,15 +44,47 @@ struct Operands {
   std::vector<Tensor> outputs;
 };
 
-Operands copyToDevice(const Model& model, const Operands& host) {
-  Operands device;
+Operands copyTo(Location location, const Model& model, const Operands& host) {
+  Operands copy;
   for (const Tensor& input : host.inputs) {
-    model.copy(input, device.inputs.emplace_back(model.allocate(input.type(), input.shape())));
+    model.copy(input,
+               copy.inputs.emplace_back(model.allocate(input.type(), input.shape(), location)));
   }
   for (const Tensor& output : host.outputs) {
-    device.outputs.push_back(model.allocate(output.type(), output.shape()));
+    copy.outputs.push_back(model.allocate(output.type(), output.shape(), location));
   }
-  return device;
+  return copy;
+}
+
+double timeBlocking(Session& session, const Operands& operands, double seconds) {
+  const auto once = [&] {
+    return secondsOf([&] { session.run(operands.inputs, operands.outputs); });
+  };
+  return quantile(sample(3, seconds, once), 0.5);
+}
+
+/// A request's share of a stream of them, each with outputs of its own.
+double timePipelined(Session& session, const std::vector<Operands>& requests, double seconds) {
+  constexpr int runs = 30;
+  const auto stream = [&] {
+    for (int run = 0; run < runs; ++run) {
+      const Operands& request = requests[run % requests.size()];
+      session.submit(request.inputs, request.outputs);
+    }
+    session.finish();
+  };
+  return quantile(sample(3, seconds, [&] { return secondsOf(stream) / runs; }), 0.5);
+}
+
+/// Leaves `host` with the outputs of a pipelined run, which is the likeliest to show a race.
+void timeTransfers(Session& session, const Model& model, const Operands& host, double seconds,
+                   Figures& figures) {
+  std::vector<Operands> pinned, pageable{host};
+  while (pinned.size() < 3) pinned.push_back(copyTo(Location::Pinned, model, host));
+  while (pageable.size() < 3) pageable.push_back(copyTo(Location::Host, model, host));
+  figures.transfers = {.pinnedSeconds = timeBlocking(session, pinned[0], seconds),
+                       .pinnedPipelinedSeconds = timePipelined(session, pinned, seconds),
+                       .pipelinedSeconds = timePipelined(session, pageable, seconds)};
 }
 
 void timeOnDevice(Session& session, const Operands& device, double seconds, Figures& figures) {
@@ -73,9 +105,15 @@ void printFigures(const Figures& figures) {
             figures.medianSeconds * 1e3);
   printLine("p99       {:.4g} ms, one at a time", figures.p99Seconds * 1e3);
   printLine("host      {:.4g} ms, from host memory to host memory", figures.hostSeconds * 1e3);
+  if (const auto& transfers = figures.transfers) {
+    printLine("pinned    {:.4g} ms, the same with pinned tensors", transfers->pinnedSeconds * 1e3);
+    printLine("pipelined {:.4g} ms for each of a stream of requests, and {:.4g} ms pinned",
+              transfers->pipelinedSeconds * 1e3, transfers->pinnedPipelinedSeconds * 1e3);
+  }
   printLine("compile   {:.2f} s", figures.compileSeconds);
   printLine("memory    {}{}", describeMemory(figures.plan),
-            figures.deviceBytes ? ", " + describeBytes(*figures.deviceBytes) + " used on the device"
+            figures.deviceBytes ? ", " + describeBytes(*figures.deviceBytes) +
+                                      " used on the device besides inputs and outputs"
                                 : "");
 }
 
@@ -95,16 +133,16 @@ Status bench(const Arguments& arguments) {
   figures.compileSeconds += secondsOf([&] { shapes = session.outputShapes(host.inputs); });
   for (size_t i = 0; i < shapes.size(); ++i)
     host.outputs.emplace_back(model.outputs()[i].type, shapes[i]);
-  const Operands device = copyToDevice(model, host);
+  const std::optional<int64_t> beforeTensors = deviceBytesUsed(model);
+  const Operands device = copyTo(Location::Device, model, host);
+  if (beforeTensors) figures.tensorBytes = *deviceBytesUsed(model) - *beforeTensors;
   // No runs at all: this tunes and records.
   figures.compileSeconds += secondsOf([&] { timeRuns(session, device.inputs, device.outputs, 0); });
 
   timeOnDevice(session, device, arguments.seconds, figures);
-  figures.deviceBytes = deviceBytesUsed(model);
-  const auto throughHost = [&] {
-    return secondsOf([&] { session.run(host.inputs, host.outputs); });
-  };
-  figures.hostSeconds = quantile(sample(3, 0.15 * arguments.seconds, throughHost), 0.5);
+  if (figures.tensorBytes) figures.deviceBytes = *deviceBytesUsed(model) - *figures.tensorBytes;
+  figures.hostSeconds = timeBlocking(session, host, 0.1 * arguments.seconds);
+  if (figures.tensorBytes) timeTransfers(session, model, host, 0.1 * arguments.seconds, figures);
   folder.write(host.outputs);
 
   figures.plan = arguments.profile || !arguments.trace.empty()

@@ -39,8 +39,14 @@ std::string toJson(const Figures& figures, bool withKernels) {
             {"streams", plan.streams},
             {"arena_bytes", plan.arenaBytes},
             {"peak_live_bytes", plan.peakLiveBytes},
-            {"weight_bytes", plan.weightBytes},
-            {"device_bytes", figures.deviceBytes ? Json(*figures.deviceBytes) : Json()}};
+            {"weight_bytes", plan.weightBytes}};
+  if (figures.deviceBytes) {
+    json["device_bytes"] = *figures.deviceBytes;
+    json["tensor_bytes"] = *figures.tensorBytes;
+    json["pinned_ms"] = figures.transfers->pinnedSeconds * 1e3;
+    json["pipelined_ms"] = figures.transfers->pipelinedSeconds * 1e3;
+    json["pinned_pipelined_ms"] = figures.transfers->pinnedPipelinedSeconds * 1e3;
+  }
   if (withKernels) {
     Json& kernels = json["profile"] = Json::array();
     for (const KernelReport& kernel : plan.kernels) kernels.push_back(toJson(kernel));

@@ -4,6 +4,13 @@
 
 namespace smalti::cli {
 
+/// Other ways from host memory to host memory; the time for each request.
+struct TransferFigures {
+  double pinnedSeconds;
+  double pinnedPipelinedSeconds;
+  double pipelinedSeconds;
+};
+
 /// What `bench` measures.
 struct Figures {
   std::string device;
@@ -11,7 +18,10 @@ struct Figures {
   double p99Seconds = 0;     ///< Of a run alone, likewise
   double hostSeconds = 0;    ///< The median of a run from host memory to host memory
   double compileSeconds = 0;
-  std::optional<int64_t> deviceBytes;
+  // Only a GPU has these three.
+  std::optional<int64_t> deviceBytes;  ///< Without `tensorBytes`
+  std::optional<int64_t> tensorBytes;  ///< What the inputs and outputs take there
+  std::optional<TransferFigures> transfers;
   PlanReport plan;
 };
 

@@ -111,7 +111,7 @@ importers::Specialisation limitsOf(const Options& options) {
 }
 
 const ops::Tensor& hostTensorOf(const Tensor& tensor) {
-  if (tensor.location() != Location::Host) {
+  if (tensor.location() == Location::Device) {
     throw Error(ErrorKind::InvalidInput, "the tensor is on a device; Model::copy can fetch it");
   }
   return Access::unwrap(tensor);
@@ -123,7 +123,8 @@ engine::TensorView viewOf(const Tensor& tensor, const engine::Device& device) {
     ops::invalidInput("a tensor is in a GPU's memory, and the model runs on the CPU");
   }
   const ops::Tensor& inner = Access::unwrap(tensor);
-  return {inner.type(), inner.shape(), inner.data(), onDevice};
+  return {inner.type(), inner.shape(), inner.data(), onDevice,
+          tensor.location() == Location::Pinned};
 }
 
 }  // namespace smalti::detail

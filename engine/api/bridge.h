@@ -6,6 +6,7 @@
 // the API declares those names in the enclosing namespace.
 #include "engine/compilation/buckets.h"
 #include "engine/devices/cuda/cuda_device.h"
+#include "engine/devices/host_device.h"
 #include "engine/devices/open_device.h"
 #include "engine/execution/compiled_model.h"
 #include "engine/find_divergence.h"
@@ -38,12 +39,17 @@ struct __attribute__((visibility("hidden"))) Session::State {
   /// Points `inputs` at the tensors, and gives the executor that runs them.
   engine::Executor& executorFor(const std::vector<Tensor>& tensors);
   engine::TensorViews viewOutputs(const std::vector<Tensor>& tensors);
+  /// Reuses the memory of an earlier result that the caller has dropped: its pages are mapped.
+  Tensor newOutput(ElementType type, Shape shape);
 
   Model model;
   engine::Recent<std::unique_ptr<engine::Executor>> executors{mostExecutors};
   // Kept, so that a run allocates nothing.
   std::vector<engine::TensorView> inputs;
   std::vector<engine::TensorView> outputs;
+  /// A loop holds one run's results while it makes the next.
+  engine::Recent<std::pair<engine::Memory, int64_t>> results{2 * model.outputs().size()};
+  uint64_t lastTicket = 0;
 };
 
 namespace detail {

@@ -30,12 +30,15 @@ const std::vector<Port>& Model::inputs() const { return state_->inputs; }
 const std::vector<Port>& Model::outputs() const { return state_->outputs; }
 std::string Model::device() const { return state_->compiled.device()->name(); }
 
-Tensor Model::allocate(ElementType type, Shape shape) const try {
+Tensor Model::allocate(ElementType type, Shape shape, Location location) const try {
   const engine::Device& device = *state_->compiled.device();
+  if (device.usesHostMemory()) location = Location::Host;
   const int64_t bytes = ops::Tensor(toEngine(type), shape, nullptr).bytes();
-  return Access::wrap(
-      {toEngine(type), std::move(shape), device.allocate(bytes, engine::MemoryKind::Device)},
-      device.usesHostMemory() ? Location::Host : Location::Device);
+  const auto kind =
+      location == Location::Pinned ? engine::MemoryKind::Pinned : engine::MemoryKind::Device;
+  const engine::Memory memory =
+      location == Location::Host ? engine::allocateHost(bytes) : device.allocate(bytes, kind);
+  return Access::wrap({toEngine(type), std::move(shape), memory}, location);
 } catch (...) {
   rethrowPublicly();
 }

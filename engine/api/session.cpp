@@ -1,3 +1,5 @@
+#include <atomic>
+
 #include "engine/api/bridge.h"
 
 namespace smalti {
@@ -19,20 +21,32 @@ void view(const std::vector<Tensor>& tensors, const Model& model,
 engine::Executor& Session::State::executorFor(const std::vector<Tensor>& tensors) {
   view(tensors, model, inputs);
   const engine::CompiledModel& compiled = Access::stateOf(model).compiled;
-  if (!compiled.needsValues()) {
-    const auto knowsThem = [&](const auto& executor) { return executor->knows(inputs); };
-    if (const auto* known = executors.find(knowsThem)) return **known;
-  }
+  engine::Executor* last = executors.size() > 0 ? executors.begin()->get() : nullptr;
+  if (last != nullptr && !compiled.needsValues() && last->knows(inputs)) return *last;
+
+  // Executors have queues of their own, and an input's value may be an earlier run's output.
+  if (last != nullptr && compiled.needsValues()) last->drain();
   auto graph = compiled.graphFor(inputs);
+  if (last != nullptr && &last->graph() != graph.get()) last->drain();
   const auto runsIt = [&](const auto& executor) { return &executor->graph() == graph.get(); };
   if (const auto* known = executors.find(runsIt)) return **known;
-  for (const auto& executor : executors) executor->finish();  // One may go, and its faults with it
+  if (executors.size() == mostExecutors) (*std::prev(executors.end()))->finish();  // It is to go
   return *executors.add(std::make_unique<engine::Executor>(std::move(graph)));
 }
 
 engine::TensorViews Session::State::viewOutputs(const std::vector<Tensor>& tensors) {
   view(tensors, model, outputs);
   return outputs;
+}
+
+Tensor Session::State::newOutput(ElementType type, Shape shape) {
+  const int64_t bytes = ops::Tensor(toEngine(type), shape, nullptr).bytes();
+  auto* result = results.find([&](const auto& earlier) {
+    return earlier.first.use_count() == 1 && earlier.second >= bytes && earlier.second <= 2 * bytes;
+  });
+  std::atomic_thread_fence(std::memory_order_acquire);  // Another thread may have dropped it
+  if (result == nullptr) result = &results.add({engine::allocateHost(bytes), bytes});
+  return Access::wrap({toEngine(type), std::move(shape), result->first});
 }
 
 Session::Session(const Model& model) : state_(new State{model}) {}
@@ -47,18 +61,38 @@ std::vector<Shape> Session::outputShapes(const std::vector<Tensor>& inputs) try 
   rethrowPublicly();
 }
 
-std::vector<Tensor> Session::run(const std::vector<Tensor>& inputs) {
+std::vector<Tensor> Session::run(const std::vector<Tensor>& inputs) try {
   std::vector<Tensor> outputs;
   for (Shape& shape : outputShapes(inputs)) {
-    outputs.emplace_back(state_->model.outputs()[outputs.size()].type, std::move(shape));
+    outputs.push_back(
+        state_->newOutput(state_->model.outputs()[outputs.size()].type, std::move(shape)));
   }
   run(inputs, outputs);
   return outputs;
+} catch (...) {
+  rethrowPublicly();
 }
 
 void Session::run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) try {
   engine::Executor& executor = state_->executorFor(inputs);
   executor.run(state_->inputs, state_->viewOutputs(outputs));
+} catch (...) {
+  rethrowPublicly();
+}
+
+Ticket Session::submit(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) try {
+  engine::Executor& executor = state_->executorFor(inputs);
+  executor.submit(state_->inputs, state_->viewOutputs(outputs), state_->lastTicket + 1);
+  return Ticket{++state_->lastTicket};
+} catch (...) {
+  rethrowPublicly();
+}
+
+void Session::wait(Ticket ticket) try {
+  const auto number = static_cast<uint64_t>(ticket);
+  if (number == 0 || number > state_->lastTicket)
+    ops::invalidInput("the session never gave ticket {}", number);
+  for (const auto& executor : state_->executors) executor->wait(number);
 } catch (...) {
   rethrowPublicly();
 }
@@ -72,7 +106,7 @@ void Session::enqueue(const std::vector<Tensor>& inputs, const std::vector<Tenso
 }
 
 void Session::finish() try {
-  for (const auto& executor : state_->executors) executor->finish();
+  for (const auto& executor : state_->executors) executor->finish();  // Only the first has work
 } catch (...) {
   rethrowPublicly();
 }

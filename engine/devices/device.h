@@ -61,6 +61,11 @@ class Queue {
   virtual void divert(ForeignStream stream, const std::function<void()>& work) = 0;
   /// The seconds that the device spends on what `work` enqueues. Waits for it.
   virtual double time(const std::function<void()>& work) = 0;
+  /// Makes later work wait for the work so far of another of the device's queues.
+  virtual void follow(Queue& leader) = 0;
+  /// Gives the end of the work so far a small number, for `await`, which waits for that point.
+  virtual void mark(size_t number) = 0;
+  virtual void await(size_t number) = 0;
   /// Waits for all the work so far.
   virtual void finish() = 0;
 };

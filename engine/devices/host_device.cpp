@@ -43,6 +43,9 @@ class HostQueue : public Queue {
     work();
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   }
+  void follow(Queue&) override {}
+  void mark(size_t) override {}
+  void await(size_t) override {}
   void finish() override {}
 
  private:
@@ -51,7 +54,7 @@ class HostQueue : public Queue {
 
 }  // namespace
 
-Memory HostDevice::allocate(int64_t bytes, MemoryKind) const {
+Memory allocateHost(int64_t bytes) {
   // Weights and arenas are streamed through whole, so they want few TLB entries.
   constexpr int64_t hugePage = 2 << 20;
   const bool huge = bytes >= hugePage;
@@ -62,6 +65,8 @@ Memory HostDevice::allocate(int64_t bytes, MemoryKind) const {
   if (huge) madvise(data, bytes, MADV_HUGEPAGE);  // Only a hint
   return {static_cast<std::byte*>(data), std::free};
 }
+
+Memory HostDevice::allocate(int64_t bytes, MemoryKind) const { return allocateHost(bytes); }
 
 void HostDevice::copy(std::byte* to, const std::byte* from, int64_t bytes) const {
   if (bytes > 0) std::memcpy(to, from, bytes);

@@ -4,6 +4,9 @@
 
 namespace smalti::engine {
 
+/// With no defined contents; in huge pages, if it is large and the system has them.
+Memory allocateHost(int64_t bytes);
+
 /// A device that computes in host memory and on the caller's time. It remains to give it `name`,
 /// `target`, `compile`, `load` and `run`.
 class HostDevice : public Device {

@@ -1,7 +1,6 @@
 #include "engine/execution/executor.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "engine/execution/tune.h"
 #include "engine/planning/kernel_cost.h"
@@ -15,21 +14,11 @@ namespace {
 using codegen::Fault;
 
 constexpr size_t mostPrepared = 64;
-
-int64_t sizeOf(const TensorView& tensor) {
-  int64_t bytes = bytesOf(tensor.type);
-  for (const int64_t extent : tensor.shape) bytes *= extent;
-  return bytes;
-}
+/// One being uploaded, one computed and one downloaded.
+constexpr size_t mostSubmitted = 3;
 
 bool hasShape(const TensorView& tensor, const std::vector<int64_t>& shape) {
   return std::equal(shape.begin(), shape.end(), tensor.shape.begin(), tensor.shape.end());
-}
-
-bool overlapsAny(const TensorView& tensor, TensorViews others) {
-  return std::any_of(others.begin(), others.end(), [&](const TensorView& other) {
-    return tensor.data < other.data + sizeOf(other) && other.data < tensor.data + sizeOf(tensor);
-  });
 }
 
 void checkTypes(const Graph& graph, const std::vector<Port>& ports, TensorViews tensors,
@@ -50,23 +39,37 @@ void checkTypes(const Graph& graph, const std::vector<Port>& ports, TensorViews 
 
 Executor::Executor(std::shared_ptr<const CompiledGraph> graph)
     : graph_(std::move(graph)), queue_(graph_->device().createQueue()), prepared_(mostPrepared) {
-  const FusedModel& model = graph_->model();
-  const size_t words = model.kernels.size() + 1;
-  faults_ = graph_->device().allocate(words * sizeof(Fault), MemoryKind::Pinned);
-  std::fill_n(faults(), words, Fault::None);
-  staging_.resize(model.graph.inputs.size() + model.graph.outputs.size());
-  places_.resize(staging_.size() + 1);
-  addresses_.resize(model.graph.values.size());
+  const Graph& fused = graph_->model().graph;
+  places_.resize(fused.inputs.size() + fused.outputs.size() + 2);
+  addresses_.resize(fused.values.size());
+  addFlight();
 }
 
 Executor::~Executor() {
   try {
-    queue_->finish();
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): nothing is running on a failed device
+    drain();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): there is nobody left to tell
   }
 }
 
-Fault* Executor::faults() const { return reinterpret_cast<Fault*>(faults_.get()); }
+Fault* Executor::faults() const { return reinterpret_cast<Fault*>(places_[places_.size() - 2]); }
+
+Executor::Flight& Executor::addFlight() {
+  const Device& device = graph_->device();
+  const size_t words = graph_->model().kernels.size() + 1;
+  const Memory faults = device.allocate(words * sizeof(Fault), MemoryKind::Pinned);
+  std::fill_n(reinterpret_cast<Fault*>(faults.get()), words, Fault::None);
+  return flights_.emplace_back(Flight{Lane(device, *queue_, !flights_.empty()), faults});
+}
+
+Executor::Flight& Executor::idleFlight() {
+  const auto isOlder = [](const Flight& a, const Flight& b) { return a.ticket < b.ticket; };
+  const auto oldest = std::min_element(flights_.begin() + 1, flights_.end(), isOlder);
+  if (oldest != flights_.end() && oldest->ticket == 0) return *oldest;
+  if (flights_.size() <= mostSubmitted) return addFlight();
+  land(*oldest);
+  return *oldest;
+}
 
 Executor::Prepared* Executor::findPrepared(TensorViews inputs) {
   return prepared_.find([&](const Prepared& prepared) {
@@ -107,56 +110,19 @@ void Executor::checkOutputs(const Prepared& prepared, TensorViews outputs) const
       invalidInput("output \"{}\" has shape {}, and these inputs give {}", graph.outputs[i].name,
                    listOf(outputs[i].shape), listOf(prepared.outputShapes[i]));
     }
-    if (overlapsAny(outputs[i], outputs.first(i))) {
+    if (outputs[i].overlapsAny(outputs.first(i))) {
       invalidInput("output \"{}\" shares memory with another output", graph.outputs[i].name);
     }
   }
 }
 
-bool Executor::isResident(const TensorView& tensor) const {
-  return tensor.onDevice || graph_->device().usesHostMemory();
-}
-
-void Executor::checkResident(TensorViews inputs, TensorViews outputs) const {
+void Executor::checkNotPageable(TensorViews inputs, TensorViews outputs) const {
+  const Device& device = graph_->device();
   for (const TensorViews tensors : {inputs, outputs}) {
     for (const TensorView& tensor : tensors) {
-      if (isResident(tensor)) continue;
-      invalidInput("only a blocking run takes host tensors; put them on {} first",
-                   graph_->device().name());
+      if (tensor.onDevice || tensor.pinned || device.usesHostMemory()) continue;
+      invalidInput("these tensors must be on {} or pinned; run and submit take any", device.name());
     }
-  }
-}
-
-std::byte* Executor::reserve(Reserve& reserve, int64_t bytes, MemoryKind kind) {
-  if (bytes > reserve.bytes) {
-    queue_->finish();
-    reserve = {};
-    reserve = {graph_->device().allocate(std::max(bytes, memoryAlignment), kind), bytes};
-  }
-  return reserve.memory.get();
-}
-
-std::byte* Executor::placeFor(size_t port, const TensorView& tensor, bool mustStage) {
-  const int64_t bytes = sizeOf(tensor);
-  const bool aligned = reinterpret_cast<uintptr_t>(tensor.data) % codegen::bufferAlignment == 0;
-  if (isResident(tensor) && aligned && bytes > 0 && !mustStage) return tensor.data;
-  if (!isResident(tensor)) reserve(staging_[port].pinned, bytes, MemoryKind::Pinned);
-  return reserve(staging_[port].device, bytes, MemoryKind::Device);
-}
-
-void Executor::upload(size_t port, const TensorView& input) {
-  const int64_t bytes = sizeOf(input);
-  if (isResident(input)) {
-    if (places_[port] != input.data) queue_->copy(places_[port], input.data, bytes);
-    return;
-  }
-  // In pieces, so that the device fetches one while the host pins the next.
-  constexpr int64_t piece = 512 << 10;
-  std::byte* pinned = staging_[port].pinned.memory.get();
-  for (int64_t offset = 0; offset < bytes; offset += piece) {
-    const int64_t size = std::min(piece, bytes - offset);
-    std::memcpy(pinned + offset, input.data + offset, size);
-    queue_->copy(places_[port] + offset, pinned + offset, size);
   }
 }
 
@@ -185,7 +151,8 @@ void Executor::bind(Prepared& prepared) {
     prepared.bound.clear();  // So that a failure part of the way leads to a new recording
     for (int i = 0; i < std::ssize(plan.steps); ++i) {
       Launch& launch = prepared.launches[i];
-      if (bindAddresses(launch, model, kernels[plan.steps[i].kernel], addresses_)) {
+      const int kernel = plan.steps[i].kernel;
+      if (bindAddresses(launch, model, kernels[kernel], addresses_, faults() + kernel)) {
         prepared.recording->rebind(i, launch);
       }
     }
@@ -198,20 +165,17 @@ Workbench Executor::workbench(const Prepared& prepared) {
           addresses_, prepared.launches,  faults() + graph_->model().kernels.size()};
 }
 
-Executor::Prepared& Executor::stage(TensorViews inputs, TensorViews outputs) {
+Executor::Prepared& Executor::stage(Flight& flight, TensorViews inputs, TensorViews outputs) {
   Prepared* prepared = &prepare(inputs);
   checkOutputs(*prepared, outputs);
-  size_t port = 0;
-  for (const TensorView& input : inputs) {
-    places_[port] = placeFor(port, input, false);
-    upload(port++, input);
+  for (Flight& other : flights_) {
+    if (&other != &flight && (other.lane.owes(inputs) || other.lane.owes(outputs))) land(other);
   }
-  for (const TensorView& output : outputs) {
-    places_[port] = placeFor(port, output, overlapsAny(output, inputs));
-    ++port;
-  }
+  flight.lane.bringIn(inputs, outputs, places_);
+  places_[places_.size() - 2] = flight.faults.get();
   while (true) {
-    places_.back() = reserve(arena_, prepared->schedule->plan.arenaBytes, MemoryKind::Device);
+    places_.back() = arena_.atLeast(prepared->schedule->plan.arenaBytes, graph_->device(),
+                                    MemoryKind::Device, *queue_);
     bind(*prepared);
     const Bucket& bucket = *prepared->schedule->bucket;
     if (!graph_->settings().tune || bucket.tuned) return *prepared;
@@ -225,51 +189,69 @@ Executor::Prepared& Executor::stage(TensorViews inputs, TensorViews outputs) {
   }
 }
 
-void Executor::start(TensorViews inputs, TensorViews outputs) {
-  stage(inputs, outputs).recording->replay();
-  size_t port = inputs.size();
-  for (const TensorView& output : outputs) {
-    std::byte* to = isResident(output) ? output.data : staging_[port].pinned.memory.get();
-    if (to != places_[port]) queue_->copy(to, places_[port], sizeOf(output));
-    ++port;
+void Executor::start(Flight& flight, TensorViews inputs, TensorViews outputs) {
+  stage(flight, inputs, outputs).recording->replay();
+  flight.lane.sendOut(outputs, places_);
+}
+
+void Executor::land(Flight& flight) {
+  const uint64_t ticket = std::exchange(flight.ticket, 0);
+  flight.lane.complete();
+  const std::vector<codegen::Kernel>& kernels = graph_->model().kernels;
+  auto* words = reinterpret_cast<Fault*>(flight.faults.get());
+  for (size_t kernel = 0; kernel < kernels.size(); ++kernel) {
+    if (words[kernel] == Fault::None) continue;
+    const bool division = std::exchange(words[kernel], Fault::None) == Fault::DivisionByZero;
+    unreported_.emplace(
+        ticket, fmt::format("{} in {}",
+                            division ? "an integer is divided by zero" : "an index is out of range",
+                            originsOf(kernels[kernel])));
   }
+}
+
+void Executor::report(uint64_t ticket) {
+  if (const auto fault = unreported_.extract(ticket)) invalidInput("{}", fault.mapped());
 }
 
 void Executor::run(TensorViews inputs, TensorViews outputs) {
-  start(inputs, outputs);
-  finish();
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    if (isResident(outputs[i])) continue;
-    std::copy_n(staging_[inputs.size() + i].pinned.memory.get(), sizeOf(outputs[i]),
-                outputs[i].data);
-  }
+  start(flights_[0], inputs, outputs);
+  land(flights_[0]);
+  report(0);
 }
 
 void Executor::enqueue(TensorViews inputs, TensorViews outputs, ForeignStream stream) {
-  checkResident(inputs, outputs);
-  const auto work = [&] { start(inputs, outputs); };
+  checkNotPageable(inputs, outputs);
+  const auto work = [&] { start(flights_[0], inputs, outputs); };
   queue_->divert(stream, std::cref(work));
 }
 
-void Executor::finish() {
-  queue_->finish();
-  const std::vector<codegen::Kernel>& kernels = graph_->model().kernels;
-  for (size_t kernel = 0; kernel < kernels.size(); ++kernel) {
-    const Fault fault = faults()[kernel];
-    if (fault == Fault::None) continue;
-    std::fill_n(faults(), kernels.size(), Fault::None);
-    invalidInput("{} in {}",
-                 fault == Fault::DivisionByZero ? "an integer is divided by zero"
-                                                : "an index is out of range",
-                 originsOf(kernels[kernel]));
+void Executor::submit(TensorViews inputs, TensorViews outputs, uint64_t ticket) {
+  Flight& flight = idleFlight();
+  start(flight, inputs, outputs);
+  flight.ticket = ticket;
+}
+
+void Executor::wait(uint64_t ticket) {
+  for (Flight& flight : flights_) {
+    if (flight.ticket == ticket) land(flight);
   }
+  report(ticket);
+}
+
+void Executor::drain() {
+  for (Flight& flight : flights_) land(flight);
+}
+
+void Executor::finish() {
+  drain();
+  if (!unreported_.empty()) report(unreported_.begin()->first);
 }
 
 double Executor::time(TensorViews inputs, TensorViews outputs, int runs) {
-  checkResident(inputs, outputs);
-  stage(inputs, outputs);
+  checkNotPageable(inputs, outputs);
+  stage(flights_[0], inputs, outputs);
   const double seconds = queue_->time([&] {
-    for (int run = 0; run < runs; ++run) start(inputs, outputs);
+    for (int run = 0; run < runs; ++run) start(flights_[0], inputs, outputs);
   });
   finish();
   return seconds;
@@ -277,7 +259,7 @@ double Executor::time(TensorViews inputs, TensorViews outputs, int runs) {
 
 std::vector<double> Executor::timeSteps(TensorViews inputs, TensorViews outputs) {
   // In the plan's order, so that each step finds the values that it meets in a real run.
-  const Workbench bench = workbench(stage(inputs, outputs));
+  const Workbench bench = workbench(stage(flights_[0], inputs, outputs));
   std::vector<double> seconds;
   for (const Launch& launch : bench.launches) seconds.push_back(bench.time(launch));
   finish();

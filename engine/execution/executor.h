@@ -1,21 +1,13 @@
 #pragma once
 
+#include <deque>
+
 #include "engine/compilation/compiled_graph.h"
+#include "engine/execution/lane.h"
 #include "engine/execution/make_launch.h"
 #include "engine/execution/workbench.h"
 
 namespace smalti::engine {
-
-/// A caller's dense row-major array.
-struct TensorView {
-  ElementType type;
-  std::span<const int64_t> shape;
-  std::byte* data;
-  bool onDevice = false;
-};
-
-using TensorViews = std::span<const TensorView>;
-using Shapes = std::vector<std::vector<int64_t>>;
 
 /// Runs a compiled graph, for one thread at a time. It owns a queue, an arena, and a recording for
 /// each set of sizes that it met lately; a run at such sizes allocates nothing.
@@ -37,8 +29,15 @@ class Executor {
   std::shared_ptr<const Schedule> scheduleFor(TensorViews inputs);
 
   void run(TensorViews inputs, TensorViews outputs);
-  /// Starts a run on tensors in the device's memory. `finish` reports any fault in their data.
+  /// Starts a run on tensors in device or pinned memory. `finish` reports any fault in their data.
   void enqueue(TensorViews inputs, TensorViews outputs, ForeignStream stream);
+  /// Starts a run whose transfers overlap other submitted runs' kernels. Tickets are positive and
+  /// increase. With too many runs under way, this first completes the oldest.
+  void submit(TensorViews inputs, TensorViews outputs, uint64_t ticket);
+  /// Completes a submitted run, if it is this executor's, and reports any fault in its data.
+  void wait(uint64_t ticket);
+  /// Completes every run. `finish` then reports the first fault that has not been reported.
+  void drain();
   void finish();
 
   /// The device's seconds for `runs` runs back to back, on tensors in its memory.
@@ -54,42 +53,40 @@ class Executor {
     std::shared_ptr<const Schedule> schedule;
     std::vector<Launch> launches;
     std::unique_ptr<Recording> recording;
-    /// The ports' addresses and the arena's, as the recording has them.
+    /// `places_`, as the recording has them.
     std::vector<std::byte*> bound;
   };
-  /// Memory that only grows.
-  struct Reserve {
-    Memory memory;
-    int64_t bytes = -1;
-  };
-  /// For a tensor that kernels cannot use where it is.
-  struct Staging {
-    Reserve device;
-    Reserve pinned;
+  /// What each of the runs that may be under way at once needs for itself.
+  struct Flight {
+    Lane lane;
+    Memory faults;        ///< A word for each kernel, and a spare one
+    uint64_t ticket = 0;  ///< Of the submitted run that it carries, if any
   };
 
   Prepared* findPrepared(TensorViews inputs);
   Prepared& prepare(TensorViews inputs);
   void checkOutputs(const Prepared& prepared, TensorViews outputs) const;
-  void checkResident(TensorViews inputs, TensorViews outputs) const;
-  bool isResident(const TensorView& tensor) const;
-  std::byte* reserve(Reserve& reserve, int64_t bytes, MemoryKind kind);
-  std::byte* placeFor(size_t port, const TensorView& tensor, bool mustStage);
-  void upload(size_t port, const TensorView& input);
+  void checkNotPageable(TensorViews inputs, TensorViews outputs) const;
   void bind(Prepared& prepared);
   Workbench workbench(const Prepared& prepared);
-  /// Does all of a run but the replay and what follows it.
-  Prepared& stage(TensorViews inputs, TensorViews outputs);
-  void start(TensorViews inputs, TensorViews outputs);
   codegen::Fault* faults() const;
+
+  Flight& addFlight();
+  Flight& idleFlight();
+  /// Does all of a run but the replay and what follows it.
+  Prepared& stage(Flight& flight, TensorViews inputs, TensorViews outputs);
+  void start(Flight& flight, TensorViews inputs, TensorViews outputs);
+  /// Waits for a flight's run, and keeps any fault for `wait` under its ticket.
+  void land(Flight& flight);
+  void report(uint64_t ticket);
 
   std::shared_ptr<const CompiledGraph> graph_;
   std::unique_ptr<Queue> queue_;
   Reserve arena_;
-  Memory faults_;                 ///< A word for each kernel, and a spare one
-  std::vector<Staging> staging_;  ///< For each input, then each output
-  std::vector<std::byte*>
-      places_;  ///< Where kernels find each of those in this run, then the arena
+  std::deque<Flight> flights_;  ///< The first is for all but submitted runs
+  std::map<uint64_t, std::string> unreported_;
+  /// Where kernels find each input and output in this run, then the fault words and the arena.
+  std::vector<std::byte*> places_;
   Addresses addresses_;
   Recent<Prepared> prepared_;
 };

@@ -31,19 +31,19 @@ Launch makeLaunch(const FusedModel& model, const CompiledKernel& kernel,
                   const SymbolValues& symbols, const Addresses& addresses, codegen::Fault* fault) {
   const codegen::Kernel& source = model.kernels[kernel.kernel];
   const KernelCost cost = costOf(source, symbols);
-  Launch launch{.function = kernel.function,
-                .label = fmt::format("{} for {}", kernel.program.name, originsOf(source)),
-                .blocks = evaluate(kernel.geometry.blocks, symbols),
-                .threads = kernel.geometry.threads,
-                .cluster = kernel.geometry.cluster,
-                .localBytes = kernel.geometry.localBytes,
-                .words = std::vector<uint64_t>(kernel.signature.buffers.size()),
-                .work = cost.operations + cost.bytes};
+  Launch launch{
+      .function = kernel.function,
+      .label = fmt::format("{} for {}", kernel.program.name, originsOf(source)),
+      .blocks = evaluate(kernel.geometry.blocks, symbols),
+      .threads = kernel.geometry.threads,
+      .cluster = kernel.geometry.cluster,
+      .localBytes = kernel.geometry.localBytes,
+      .words = std::vector<uint64_t>(kernel.signature.buffers.size() + kernel.signature.faults),
+      .work = cost.operations + cost.bytes};
   for (const int buffer : kernel.signature.buffers) {
     launch.bufferBytes.push_back(evaluate(bufferBytesOf(model, kernel, buffer), symbols));
   }
-  bindAddresses(launch, model, kernel, addresses);
-  if (kernel.signature.faults) launch.words.push_back(reinterpret_cast<uint64_t>(fault));
+  bindAddresses(launch, model, kernel, addresses, fault);
   for (const Expr& symbol : kernel.signature.symbols) {
     launch.words.push_back(evaluate(symbol, symbols));
   }
@@ -54,17 +54,20 @@ Launch makeLaunch(const FusedModel& model, const CompiledKernel& kernel,
 }
 
 bool bindAddresses(Launch& launch, const FusedModel& model, const CompiledKernel& kernel,
-                   const Addresses& addresses) {
+                   const Addresses& addresses, codegen::Fault* fault) {
   const std::vector<codegen::Buffer>& buffers = model.kernels[kernel.kernel].buffers;
   bool changed = false;
-  for (size_t i = 0; i < kernel.constants.size(); ++i) {
-    const std::byte* address = kernel.constants[i]
-                                   ? kernel.constants[i].get()
-                                   : addresses[buffers[kernel.signature.buffers[i]].value];
+  size_t position = 0;
+  const auto put = [&](const void* address) {
     SMALTI_CHECK(address != nullptr);
     const auto word = reinterpret_cast<uint64_t>(address);
-    changed |= std::exchange(launch.words[i], word) != word;
+    changed |= std::exchange(launch.words[position++], word) != word;
+  };
+  for (size_t i = 0; i < kernel.constants.size(); ++i) {
+    put(kernel.constants[i] ? kernel.constants[i].get()
+                            : addresses[buffers[kernel.signature.buffers[i]].value]);
   }
+  if (kernel.signature.faults) put(fault);
   return changed;
 }
 

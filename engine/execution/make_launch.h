@@ -13,6 +13,6 @@ Launch makeLaunch(const FusedModel& model, const CompiledKernel& kernel,
 
 /// Brings a launch's addresses up to date, and says whether any changed. Allocates nothing.
 bool bindAddresses(Launch& launch, const FusedModel& model, const CompiledKernel& kernel,
-                   const Addresses& addresses);
+                   const Addresses& addresses, codegen::Fault* fault);
 
 }  // namespace smalti::engine

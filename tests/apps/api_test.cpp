@@ -95,13 +95,23 @@ TEST(Api, ASteadyRunAllocatesNothing) {
   const std::vector second{tensorOf({300, 2}, Floats(600, 1))};
   const int64_t atStart = allocations;
   const std::vector<Tensor> outputs = session.run(first);
+  session.wait(session.submit(first, outputs));
   const int64_t before = allocations;
+  session.wait(session.submit(second, outputs));
   session.run(second, outputs);
   session.enqueue(second, outputs, nullptr);
   session.finish();
   EXPECT_EQ(allocations, before);
   EXPECT_GT(before - atStart, 100) << "the count should see into the library";
   EXPECT_EQ(outputs[0].at(300 * 300 - 1), 2);
+}
+
+TEST(Api, ResultsReuseMemoryOnlyOnceItIsDropped) {
+  Session session(modelOf(gram));
+  const Tensor kept = session.run({tensorOf({1, 2}, Floats{1, 2})})[0];
+  const void* dropped = session.run({tensorOf({1, 2}, Floats{3, 4})})[0].data();
+  EXPECT_EQ(session.run({tensorOf({1, 2}, Floats{5, 6})})[0].data(), dropped);
+  EXPECT_EQ(kept.at(0), 5);
 }
 
 TEST(Api, AnOutputMayBeAnInput) {

@@ -99,6 +99,19 @@ TEST_F(Execution, OldRecordingsFollowAnArenaThatGrew) {
   }
 }
 
+TEST_F(Execution, LargeHostTensorsPassThroughStagingInPieces) {
+  device_->discrete = true;
+  Executor executor = executorFor(graph_);
+  const Tensor state = inputsFor(graph_, {{"n", 9001}})[0];
+  Tensor expected = state;
+  for (int run = 0; run < 5; ++run) expected = interpret(graph_, {expected})[0];
+  for (int ticket = 1; ticket <= 5; ++ticket) {
+    executor.submit(std::array{viewOf(state)}, std::array{viewOf(state)}, ticket);
+  }
+  executor.wait(5);
+  EXPECT_EQ(difference(state, expected, 1e-5), "");
+}
+
 TEST_F(Execution, BucketsShareWeightsAndAllMemoryIsReturned) {
   {
     const CompiledGraph compiled(graph_, device_, {});

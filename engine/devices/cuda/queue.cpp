@@ -206,6 +206,23 @@ class CudaQueue : public Queue {
     return milliseconds / 1e3;
   }
 
+  void follow(Queue& leader) override {
+    const Current current(destination_.context);
+    cuda::follow(destination_.stream, static_cast<CudaQueue&>(leader).destination_.stream,
+                 handover_.get());
+  }
+
+  void mark(size_t number) override {
+    const Current current(destination_.context);
+    while (marks_.size() <= number) marks_.push_back(createEvent(destination_.context));
+    SMALTI_CUDA(cuEventRecord, marks_[number].get(), destination_.stream);
+  }
+
+  void await(size_t number) override {
+    const Current current(destination_.context);
+    check(driver().cuEventSynchronize(marks_[number].get()), runningKernels);
+  }
+
   void finish() override {
     const Current current(destination_.context);
     check(driver().cuStreamSynchronize(destination_.stream), runningKernels);
@@ -216,7 +233,7 @@ class CudaQueue : public Queue {
       "a kernel failed (a step-by-step run will name it)";
 
   void moveTo(CUstream stream) {
-    follow(stream, std::exchange(destination_.stream, stream), handover_.get());
+    cuda::follow(stream, std::exchange(destination_.stream, stream), handover_.get());
   }
 
   bool dependentLaunch_;
@@ -224,6 +241,7 @@ class CudaQueue : public Queue {
   Owned<CUevent> handover_;
   Owned<CUevent> started_;
   Owned<CUevent> ended_;
+  std::vector<Owned<CUevent>> marks_;
   Destination destination_;
 };
 

@@ -67,7 +67,7 @@ struct Options {
 /// use it at once. Its memory is returned when the last copy, session and device tensor has gone.
 class SMALTI_API Model {
  public:
-  /// `path` is an .onnx or an .onnxtxt file.
+  /// `path` is an .onnx or an .onnxtxt file, or a saved engine (see smalti/saved.h).
   static Model load(const std::filesystem::path& path, const Options& options = {});
 
   const std::vector<Port>& inputs() const;
@@ -75,8 +75,8 @@ class SMALTI_API Model {
   /// "cpu" or "cuda:N": what "auto" chose.
   std::string device() const;
 
-  /// A tensor with no defined contents, where the device computes: on the CPU, in host memory.
-  Tensor allocate(ElementType type, Shape shape) const;
+  /// A tensor with no defined contents. For a model on the CPU, every location is the host.
+  Tensor allocate(ElementType type, Shape shape, Location location = Location::Device) const;
   /// Copies between two tensors of one type and shape, wherever they are. It returns when that is
   /// done, and does not wait for enqueued runs.
   void copy(const Tensor& from, const Tensor& to) const;

@@ -8,6 +8,9 @@
 
 namespace smalti {
 
+/// Names a submitted run.
+enum class Ticket : uint64_t {};
+
 /// Runs a model, for one thread at a time. It owns the working memory, and shares the model's code
 /// and weights. Inputs and outputs are in the order of the model's ports.
 class SMALTI_API Session {
@@ -15,7 +18,7 @@ class SMALTI_API Session {
   explicit Session(const Model& model);
   Session(Session&&) noexcept;
   Session& operator=(Session&&) noexcept;
-  /// Waits for enqueued runs.
+  /// Waits for every run.
   ~Session();
 
   /// Runs the model and returns new host tensors.
@@ -28,12 +31,20 @@ class SMALTI_API Session {
   /// nothing. An output may be one of the inputs, which then carries state from run to run.
   void run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs);
 
+  /// Starts a run, whose transfers overlap the kernels of the runs submitted around it. They run in
+  /// order, and up to three are under way: a fourth call first completes the oldest. Leave the
+  /// tensors alive and untouched until the run has been waited for.
+  Ticket submit(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs);
+
+  /// Returns when that run's outputs are written, and throws if its data was bad.
+  void wait(Ticket ticket);
+
   /// Puts a run on the caller's `stream`, a cudaStream_t or CUstream, and returns at once. The
-  /// tensors must be in the device's memory, and live until the run ends. On the CPU, the run has
+  /// tensors must be on the device or pinned, and live until the run ends. On the CPU, the run has
   /// ended when this returns.
   void enqueue(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs, void* stream);
 
-  /// Waits for enqueued runs, and throws if their data was bad: an index out of range, say.
+  /// Waits for every run, and throws if one's data was bad: an index out of range, say.
   void finish();
 
  private:

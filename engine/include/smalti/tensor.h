@@ -48,6 +48,7 @@ using Shape = std::vector<int64_t>;
 
 enum class Location {
   Host,
+  Pinned,  ///< Page-locked host memory, which a GPU copies at full speed and by itself
   Device,  ///< The memory of the GPU that the model runs on
 };
 
@@ -72,7 +73,7 @@ class SMALTI_API Tensor {
   Location location() const;
   void* data() const;
 
-  // The rest are for host tensors.
+  // The rest are for tensors in host memory, pinned or not.
 
   /// Throws unless `Element` holds this tensor's type.
   template <class Element>
