@@ -11,6 +11,7 @@ Candidates candidates(const Kernel& kernel, const Target& target, const SymbolVa
   const bool gpu = target.isGpu();
   return std::visit(Overloaded{[&](const Pointwise&) { return pointwiseCandidates(problem); },
                                [&](const Reductions&) { return reductionCandidates(problem); },
+                               [&](const Recurrence&) { return recurrenceCandidates(problem); },
                                [&](const Contract&) {
                                  return gpu ? matmulCandidates(problem)
                                             : cpuContractCandidates(kernel, target, sizes);

@@ -6,6 +6,7 @@
 #include "ops/expr_walk.h"
 #include "ops/index_algebra.h"
 #include "ops/overloaded.h"
+#include "ops/recurrence.h"
 
 namespace smalti::codegen {
 namespace {
@@ -64,6 +65,23 @@ Description describe(const Attention& attention) {
            {"keys", attention.keys},
            {"values", attention.values},
            {"score", attention.score}}};
+}
+
+Description describe(const Recurrence& recurrence) {
+  return {"recurrence" + toString(recurrence) + "\n "};
+}
+
+/// The work of one task, leaving out what depends on data: a bound on that says little.
+Expr arithmeticOf(const std::vector<Recurrence::Step>& steps) {
+  const auto sizeOf = [](const Recurrence::Range& range) {
+    return collect(range.count, Op::Variable).empty() ? range.axis.extent() : Expr(1);
+  };
+  Expr sum = 0;
+  for (const Recurrence::Step& step : steps) {
+    const Expr terms = step.total ? sizeOf(step.total->terms) : Expr(0);
+    sum = sum + sizeOf(step.range) * (arithmeticOf(step.body) + terms * 2 + step.writes.size());
+  }
+  return sum;
 }
 
 Description describeAnchor(const Kernel& kernel) {
@@ -155,26 +173,27 @@ Expr arithmeticOf(const Kernel& kernel) {
   const Expr points = product(extentsOf(kernel.axes));
   const Expr following = kernel.sequel ? points * kernel.sequel->column.extent() * 2 : 0;
   return following +
-         std::visit(Overloaded{[&](const Pointwise&) { return Expr(0); },
-                               [&](const Reductions& anchor) {
-                                 return points * product(extentsOf(anchor.inner)) *
-                                        anchor.steps.size();
-                               },
-                               [&](const Contract& anchor) {
-                                 return points * product(extentsOf(anchor.depth)) * 2;
-                               },
-                               [&](const Conv& anchor) {
-                                 Expr count = points * anchor.groupChannel.extent() * 2;
-                                 for (const Window& window : anchor.windows)
-                                   count = count * window.tap.extent();
-                                 return count;
-                               },
-                               [&](const Attention& anchor) {
-                                 return product(extentsOf(anchor.batch)) * anchor.query.extent() *
-                                        anchor.key.extent() *
-                                        (anchor.depth.extent() + anchor.feature.extent()) * 2;
-                               }},
-                    kernel.anchor);
+         std::visit(
+             Overloaded{
+                 [&](const Pointwise&) { return Expr(0); },
+                 [&](const Reductions& anchor) {
+                   return points * product(extentsOf(anchor.inner)) * anchor.steps.size();
+                 },
+                 [&](const Contract& anchor) {
+                   return points * product(extentsOf(anchor.depth)) * 2;
+                 },
+                 [&](const Conv& anchor) {
+                   Expr count = points * anchor.groupChannel.extent() * 2;
+                   for (const Window& window : anchor.windows) count = count * window.tap.extent();
+                   return count;
+                 },
+                 [&](const Recurrence& anchor) { return points * arithmeticOf(anchor.steps); },
+                 [&](const Attention& anchor) {
+                   return product(extentsOf(anchor.batch)) * anchor.query.extent() *
+                          anchor.key.extent() * (anchor.depth.extent() + anchor.feature.extent()) *
+                          2;
+                 }},
+             kernel.anchor);
 }
 
 }  // namespace smalti::codegen

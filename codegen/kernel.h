@@ -53,7 +53,8 @@ struct Reductions {
   std::vector<Step> steps;
 };
 
-using Anchor = std::variant<Pointwise, Reductions, Contract, Conv, Attention>;
+/// A Recurrence writes its own value: the kernel's one output only names the buffer.
+using Anchor = std::variant<Pointwise, Reductions, Contract, Conv, Attention, Recurrence>;
 
 /// A second sum, which takes the results of a Contract or Conv while they are still on chip:
 /// bias + the sum over `summed` of element * weight. It is either another product, which sums the

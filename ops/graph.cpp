@@ -8,6 +8,7 @@
 #include "ops/expr_walk.h"
 #include "ops/index_algebra.h"
 #include "ops/overloaded.h"
+#include "ops/recurrence.h"
 
 namespace smalti::ops {
 namespace {
@@ -25,6 +26,10 @@ std::vector<Expr*> bodiesOf(Definition& definition) {
           [](Attention& attention) {
             return Bodies{&attention.queries, &attention.keys, &attention.values, &attention.score};
           },
+          [](Scan& scan) { return Bodies{&scan.body}; },
+          [](Sort& sort) { return Bodies{&sort.key}; },
+          [](Scatter& it) { return Bodies{&it.initial, &it.place, &it.element}; },
+          [](Recurrence& recurrence) { return ops::bodiesOf(recurrence); },
       },
       definition);
 }

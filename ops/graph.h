@@ -19,7 +19,8 @@ struct Constant {
   Tensor tensor;
 };
 
-using Definition = std::variant<Input, Constant, Map, Reduce, Contract, Conv, Attention>;
+using Definition = std::variant<Input, Constant, Map, Reduce, Contract, Conv, Attention, Scan, Sort,
+                                Scatter, Recurrence>;
 
 /// A tensor and how it is computed.
 struct Value {
@@ -68,7 +69,8 @@ void forEachBody(const Definition& definition, const std::function<void(const Ex
 /// The distinct values that a definition loads from, in order of first use.
 std::vector<ValueId> operandsOf(const Definition& definition);
 
-/// What `load` reads, given that its value is a Map: the body at the load's indices, under its mask.
+/// What `load` reads, given that its value is a Map: the body at the load's indices, under its
+/// mask.
 Expr inlineLoad(const Graph& graph, const Expr& load);
 
 /// Drops the values that no output needs, inputs aside, and puts the rest in dependency order. A

@@ -37,7 +37,10 @@ bool uses(const Expr& expr, Op op) { return !collect(expr, op).empty(); }
 
 /// Whether a value can be computed without the symbols' values.
 bool isStatic(const Value& value) {
+  if (std::holds_alternative<Recurrence>(value.definition)) return false;
   Exprs inner;
+  if (const auto* sort = std::get_if<Sort>(&value.definition)) inner = {sort->candidate};
+  if (const auto* scatter = std::get_if<Scatter>(&value.definition)) inner = {scatter->update};
   if (const auto* reduce = std::get_if<Reduce>(&value.definition)) inner = reduce->inner;
   if (const auto* contract = std::get_if<Contract>(&value.definition)) inner = contract->depth;
   if (const auto* conv = std::get_if<Conv>(&value.definition)) {

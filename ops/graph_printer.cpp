@@ -1,5 +1,6 @@
 #include "ops/error.h"
 #include "ops/graph.h"
+#include "ops/recurrence.h"
 
 namespace smalti::ops {
 namespace {
@@ -21,6 +22,11 @@ std::string part(std::string_view name, const Expr& body) {
   return fmt::format("\n    {} {}", name, toString(body));
 }
 
+std::string describe(Combiner combiner) {
+  constexpr const char* names[] = {"Sum", "Product", "Minimum", "Maximum"};
+  return names[static_cast<int>(combiner)];
+}
+
 std::string describe(const Input&) { return "Input"; }
 
 std::string describe(const Constant& constant) {
@@ -36,8 +42,7 @@ std::string describe(const Constant& constant) {
 std::string describe(const Map& map) { return "Map " + toString(map.body); }
 
 std::string describe(const Reduce& reduce) {
-  constexpr std::string_view names[] = {"Sum", "Product", "Minimum", "Maximum"};
-  return fmt::format("Reduce {} over {} of {}", names[static_cast<int>(reduce.combiner)],
+  return fmt::format("Reduce {} over {} of {}", describe(reduce.combiner),
                      withExtents(reduce.inner), toString(reduce.body));
 }
 
@@ -67,6 +72,24 @@ std::string describe(const Attention& attention) {
          part("queries", attention.queries) + part("keys", attention.keys) +
          part("values", attention.values) + part("score", attention.score);
 }
+
+std::string describe(const Scan& scan) {
+  return fmt::format("Scan {} along {} of {}", describe(scan.combiner), toString(scan.along),
+                     toString(scan.body));
+}
+
+std::string describe(const Sort& sort) {
+  return fmt::format("Sort {} by {}", withExtents({sort.candidate}), toString(sort.key));
+}
+
+std::string describe(const Scatter& it) {
+  return fmt::format("Scatter {} batch {} slice {} updates {}{}",
+                     it.combiner ? describe(*it.combiner) : "Last", toString(it.batch),
+                     toString(it.slice), withExtents({it.update}), it.ordered ? " ordered" : "") +
+         part("initial", it.initial) + part("place", it.place) + part("element", it.element);
+}
+
+std::string describe(const Recurrence& recurrence) { return "Recurrence" + toString(recurrence); }
 
 std::string describe(const Value& value) {
   std::string text = fmt::format("{}{}", nameOf(value.type), toString(value.shape));

@@ -114,6 +114,66 @@ class ValueChecker {
     checkBody("score", it.score, joined({it.batch, {it.query, it.key, it.product}}));
   }
 
+  void check(const Scan& scan) const {
+    expect(has(axes_, scan.along), "it is not along one of the value's axes");
+    checkBody("body", scan.body, axes_);
+  }
+
+  void check(const Sort& sort) const {
+    expect(value_.type == ElementType::Int32 && !axes_.empty(), "it is not rows of int32");
+    checkInner({sort.candidate});
+    checkTyped("key", sort.key, ElementType::UInt32,
+               joined({{axes_.begin(), axes_.end() - 1}, {sort.candidate}}));
+  }
+
+  void check(const Scatter& it) const {
+    expect(it.batch.size() + it.slice.size() <= axes_.size() &&
+               std::equal(it.batch.begin(), it.batch.end(), axes_.begin()) &&
+               std::equal(it.slice.rbegin(), it.slice.rend(), axes_.rbegin()),
+           "the axes are not [batch..., places..., slice...]");
+    checkInner({it.update});
+    checkBody("initial", it.initial, axes_);
+    checkTyped("place", it.place, ElementType::Index, joined({it.batch, {it.update}}));
+    checkBody("element", it.element, joined({it.batch, {it.update}, it.slice}));
+  }
+
+  void check(const Recurrence& recurrence) const {
+    expect(value_.layout.empty(), "a Recurrence is row-major");
+    for (const auto& local : recurrence.locals)
+      checkOverSymbols(local.elements, ElementType::Index, symbols_);
+    for (const auto& step : recurrence.steps) checkStep(recurrence, step, recurrence.tasks);
+  }
+
+  void checkStep(const Recurrence& recurrence, const Recurrence::Step& step, Exprs scope) const {
+    const auto checkPart = [&](std::string_view role, const Expr& body, ElementType type) {
+      Exprs known = scope;
+      for (const Expr& element : collect(body, Op::Variable)) {
+        const size_t id = element.id();
+        if (element.indices().size() != 1 || id > recurrence.locals.size()) continue;
+        const ElementType stored = id == 0 ? value_.type : recurrence.locals[id - 1].type;
+        if (element.type() == computeType(stored)) known.push_back(element);
+      }
+      checkTyped(role, body, type, known);
+    };
+    checkOverSymbols(step.range.axis.extent(), ElementType::Index, symbols_);
+    checkPart("a count", step.range.count, ElementType::Index);
+    if (step.total) checkPart("a count", step.total->terms.count, ElementType::Index);
+    scope.push_back(step.range.axis);
+    expect(step.body.empty() != step.writes.empty(), "a step is neither a loop nor a phase");
+    for (const auto& inner : step.body) checkStep(recurrence, inner, scope);
+    if (const auto& total = step.total) {
+      scope.push_back(total->terms.axis);
+      checkPart("a term", total->term, total->term.type());
+      scope.back() = variable(0, total->term.type());
+    }
+    for (const auto& [element, value, mask] : step.writes) {
+      expect(element.op() == Op::Variable && element.indices().size() == 1, "a write has no array");
+      checkPart("an element", element, element.type());
+      checkPart("a value", value, element.type());
+      checkPart("a mask", mask, ElementType::Bool);
+    }
+  }
+
   void checkCovers(const Exprs& axes) const {
     expect(std::is_permutation(axes.begin(), axes.end(), axes_.begin(), axes_.end()),
            "each of the value's axes needs exactly one role");
@@ -131,8 +191,13 @@ class ValueChecker {
   }
 
   void checkBody(std::string_view role, const Expr& body, const Exprs& scope) const {
+    checkTyped(role, body, computeType(value_.type), scope);
+  }
+
+  void checkTyped(std::string_view role, const Expr& body, ElementType type,
+                  const Exprs& scope) const {
     if (!body.defined()) internalError("{} is missing", role);
-    if (body.type() != computeType(value_.type)) {
+    if (body.type() != type) {
       internalError("{} is {}, in a value of {}", role, nameOf(body.type()), nameOf(value_.type));
     }
     forEachNode(body, [&](const Expr& node) {

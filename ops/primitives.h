@@ -13,6 +13,7 @@
 // Expressions have the computeType() of what they define.
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "ops/expr.h"
@@ -90,6 +91,74 @@ struct Attention {
   Expr score;    ///< Over batch, query, key and product: the scale, masks and biases
   /// A row whose softmax is NaN, as when every score is minus infinity, has weights of zero.
   bool zeroUndefinedRows = false;
+};
+
+/// The combination of `body` at every position up to and including this one along an axis.
+struct Scan {
+  Combiner combiner;
+  Expr along;  ///< One of the value's axes
+  Expr body;
+};
+
+/// Along the value's last axis, the first Int32 positions of `candidate` in the order of their
+/// keys. Equal keys keep their order.
+struct Sort {
+  Expr candidate;  ///< An inner axis, no shorter than the last
+  Expr key;        ///< A UInt32, over the value's other axes and `candidate`
+};
+
+/// `initial`, with each update in turn combined with the slice at its place, or replacing it. The
+/// value's axes are `batch`, then those that `place` counts in row-major order, then `slice`.
+struct Scatter {
+  Exprs batch;
+  Exprs slice;
+  Expr update;   ///< An inner axis
+  Expr initial;  ///< Over the value's axes
+  Expr place;    ///< An Index that is in range, over batch and update
+  Expr element;  ///< Over batch, update and slice
+  std::optional<Combiner> combiner;
+  bool ordered = false;  ///< A promise that no update's place is below that of the one before
+};
+
+/// State that independent tasks carry through steps, one after another; see recurrence.h. The state
+/// is in flat arrays, whose elements are Variables with an offset: Variable 0 is the value itself,
+/// in row-major order, and Variable k + 1 is `locals[k]`. An element is undefined until it is
+/// written, and no task touches one that another writes. Axis ids are unrelated to the value's.
+struct Recurrence {
+  /// The first `count` positions of an axis. The count may depend on data and on the state.
+  struct Range {
+    Expr axis;
+    Expr count;
+  };
+  /// A reduction at each point of a phase, whose result is the Variable without indices.
+  struct Total {
+    Combiner combiner;
+    Range terms;  ///< The same at every point
+    Expr term;
+  };
+  /// All three are evaluated whatever the mask; only the element's offset may then be out of range.
+  struct Write {
+    Expr element;
+    Expr value;
+    Expr mask;
+  };
+  /// A loop, which runs `body` at each position in turn; or, without a body, a phase, whose points
+  /// run in any order. A point reads before it writes, and touches no element that another writes.
+  struct Step {
+    Range range;
+    std::vector<Step> body;
+    std::optional<Total> total;
+    std::vector<Write> writes;
+  };
+  /// Private to a task.
+  struct Local {
+    ElementType type;
+    Expr elements;
+  };
+
+  Exprs tasks;
+  std::vector<Local> locals;
+  std::vector<Step> steps;
 };
 
 }  // namespace smalti::ops

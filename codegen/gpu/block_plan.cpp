@@ -91,6 +91,12 @@ BlockPlan planBlock(const Program& program, const Target& target) {
     staged.start = reserve(staged.stageBytes() * staged.stages, stageAlignment);
   }
 
+  for (const ProgramBuffer& buffer : program.buffers) {
+    const auto* scratch = std::get_if<Scratch>(&buffer.kind);
+    plan.scratch.push_back(
+        scratch ? reserve(scratch->elements * bytesOf(buffer.type), bufferAlignment) : -1);
+  }
+
   int64_t exchangeBytes = 0;
   int64_t inboxBytes = 0;
   Exprs products;

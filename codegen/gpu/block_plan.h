@@ -36,6 +36,7 @@ struct StreamPlan : Staging {
 struct BlockPlan {
   Distribution distribution;
   std::vector<StreamPlan> streams;
+  std::vector<int64_t> scratch;  ///< By buffer: where a Scratch starts
   int copiers = 0;
   int crewWarps = 0;  ///< Of all teams; the producer warps follow them
   int warps = 0;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "codegen/gpu/barriers.h"
 #include "codegen/gpu/evaluate.h"
 #include "codegen/gpu/plain_streams.h"
 #include "codegen/gpu/reduce.h"
@@ -29,7 +30,11 @@ Value taskCount(Thread& thread) {
 
 class CrewLowering {
  public:
-  explicit CrewLowering(Thread& thread) : thread_(thread), f_(thread.f), program_(thread.program) {}
+  explicit CrewLowering(Thread& thread)
+      : thread_(thread),
+        f_(thread.f),
+        program_(thread.program),
+        barriers_(placeBarriers(program_)) {}
 
   void run() {
     // A loop over tasks must not wait each time round.
@@ -82,6 +87,7 @@ class CrewLowering {
       const Statement& first = statements.front();
       const auto end = std::find_if(statements.begin() + 1, statements.end(),
                                     [&](const Statement& next) { return !joins(first, next); });
+      if (barriers_.contains(&first)) thread_.syncTeam();
       run_ = {statements.begin(), end};
       std::visit([&](const auto& kind) { lower(kind); }, first.kind());
       statements = {end, statements.end()};
@@ -89,7 +95,7 @@ class CrewLowering {
   }
 
   bool joins(const Statement& first, const Statement& next) const {
-    if (first.index() != next.index()) return false;
+    if (first.index() != next.index() || barriers_.contains(&next)) return false;
     return std::holds_alternative<Advance>(first.kind()) ||
            (std::holds_alternative<Store>(first.kind()) && axesOf(first) == axesOf(next));
   }
@@ -208,6 +214,7 @@ class CrewLowering {
   Thread& thread_;
   ir::Function& f_;
   const Program& program_;
+  const std::unordered_set<const Statement*> barriers_;
   Value ordinal_;
   std::vector<Cursor> cursors_;
   std::span<const Statement> run_;

@@ -178,7 +178,17 @@ class Evaluator {
     const int lanes = static_cast<int>(vector.members.size());
     const ir::Type type = ir::storageTypeOf(f_.module(), memory.type).withLanes(lanes);
     if (memory.shared) {
-      return loaded_[position] = f_.load(type, sharedPointer(vector), lanes * bytesOf(memory.type));
+      const auto read = [&] {
+        return f_.load(type, sharedPointer(vector), lanes * bytesOf(memory.type));
+      };
+      if (isTrue(vector.mask)) return loaded_[position] = read();
+      // Both are computed outside the branch, since later elements may use them too.
+      (*this)(vector.base);
+      const ir::Value mask = (*this)(vector.mask);
+      const ir::Value slot = f_.allocate(type);
+      f_.write(slot, ir::zero(type));
+      f_.ifThen(mask, [&] { f_.write(slot, read()); });
+      return loaded_[position] = f_.read(slot);
     }
     const auto [pointer, offset] = globalAddress(vector);
     const ir::Value mask = (*this)(vector.mask);

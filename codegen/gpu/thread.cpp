@@ -30,8 +30,8 @@ Thread::Thread(const Program& program, const Target& target, const BlockPlan& pl
       f(module, program.name, parametersOf(signature, plan, module)),
       ptx(f) {
   for (const ProgramBuffer& buffer : program.buffers) {
-    if (std::holds_alternative<Scratch>(buffer.kind)) unsupported("a GPU has no scratch buffers");
-    memories.push_back({buffer.type, {}, false, buffer.constant});
+    const bool shared = std::holds_alternative<Scratch>(buffer.kind);
+    memories.push_back({buffer.type, {}, shared, buffer.constant});
   }
   int next = 0;
   for (const int buffer : signature.buffers) memories[buffer].base = f.parameter(next++);
@@ -49,6 +49,10 @@ Thread::Thread(const Program& program, const Target& target, const BlockPlan& pl
                                    module.integer(32));
   // The assembler would otherwise read this address from a special register at every use.
   if (plan.copiers > 0) sharedBase = ptx.uniform(sharedBase);
+  for (size_t buffer = 0; buffer < memories.size(); ++buffer) {
+    if (memories[buffer].shared)
+      memories[buffer].base = f.allocate(sharedAddress(plan.scratch[buffer]));
+  }
   for (const StreamPlan& stream : plan.streams) {
     memories.push_back(
         {stream.type, f.allocate(sharedAddress(stream.start)), true, false, stream.swizzleBytes});

@@ -14,6 +14,7 @@ struct Problem {
 // For every target
 Candidates pointwiseCandidates(const Problem& problem);
 Candidates reductionCandidates(const Problem& problem);
+Candidates recurrenceCandidates(const Problem& problem);
 
 // For GPUs
 Candidates matmulCandidates(const Problem& problem);

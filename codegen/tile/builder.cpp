@@ -91,7 +91,7 @@ int Builder::pack(ElementType type, Exprs axes, Expr body) {
 }
 
 int Builder::scratch(ElementType type, int64_t elements) {
-  program_.buffers.push_back({type, false, Scratch{elements}});
+  program_.buffers.push_back({type, false, Scratch{elements}, true});
   return static_cast<int>(program_.buffers.size()) - 1;
 }
 

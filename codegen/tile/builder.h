@@ -48,6 +48,8 @@ class Builder {
   /// It is shared between sizes only if this call does not depend on them.
   int pack(ElementType type, Exprs axes, Expr body);
   int scratch(ElementType type, int64_t elements);
+  /// Lets a task load from one of the kernel's outputs, and store to an element of it again.
+  void keepInOrder(int buffer) { program_.buffers.at(buffer).ordered = true; }
   Expr load(int buffer, Expr offset, Expr mask = boolean(true)) const;
   /// `offset` must differ at each point of the tile axes that the statement contains.
   void store(int buffer, Expr offset, Expr value, Expr mask = boolean(true));

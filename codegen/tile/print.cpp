@@ -76,6 +76,7 @@ std::string toString(const Program& program) {
     text += fmt::format("  %{}: {} {}\n", position, nameOf(buffer.type),
                         scratch           ? fmt::format("scratch[{}]", scratch->elements)
                         : buffer.constant ? "constant"
+                        : buffer.ordered  ? "ordered buffer"
                                           : "buffer");
   }
   for (const Exprs& shape : program.tileShapes) {

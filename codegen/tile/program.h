@@ -141,7 +141,7 @@ struct Packed {
   Expr body;
 };
 
-/// Memory private to a task, with no defined contents at its start.
+/// Memory private to a task, with no defined contents at its start. On a GPU it is shared memory.
 struct Scratch {
   int64_t elements;
 };
@@ -153,6 +153,9 @@ struct ProgramBuffer {
   ElementType type;
   bool constant = false;
   std::variant<Bound, Packed, Scratch> kind;
+  /// A task's statements see what its earlier ones stored, whichever threads ran them. Scratch is
+  /// ordered. Any other buffer is only loaded, or has each element stored once.
+  bool ordered = false;
 };
 
 /// How a GPU gives threads to tasks. A CPU runs each task on one thread and ignores this.

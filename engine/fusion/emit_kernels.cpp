@@ -40,7 +40,7 @@ class Emitter {
 
   Kernel emit(const Arithmetic& arithmetic) {
     if (group_.result.defined()) {
-      emitProduct(arithmetic);
+      emitAnchor(arithmetic);
     } else {
       emitLoops();
     }
@@ -59,7 +59,7 @@ class Emitter {
   }
 
  private:
-  void emitProduct(const Arithmetic& arithmetic) {
+  void emitAnchor(const Arithmetic& arithmetic) {
     const Value& value = graph_[group_.members[0].value];
     Definition definition = value.definition;
     forEachBody(definition, [&](Expr& body) { body = lowered(body); });
@@ -67,6 +67,10 @@ class Emitter {
     if (const auto* it = std::get_if<Conv>(&definition)) kernel_.anchor = *it;
     if (const auto* it = std::get_if<Attention>(&definition)) kernel_.anchor = *it;
     kernel_.axes = group_.axes;
+    if (const auto* it = std::get_if<Recurrence>(&definition)) {
+      kernel_.anchor = *it;
+      kernel_.axes = it->tasks;
+    }
     kernel_.result = group_.result;
     kernel_.operandType = arithmetic.operandType(value.type);
   }

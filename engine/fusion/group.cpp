@@ -34,6 +34,8 @@ class Placer {
 
   std::variant<Placement, Obstacle> place() {
     if (group_.members.size() >= mostMembers) return Obstacle{"the kernel is full"};
+    if (is<Recurrence>(graph_[group_.members[0].value]))
+      return Obstacle{"a recurrence has no epilogue"};
     const Expr points = pointsOf(axes_);
     alongRow_ = points != pointsOf(group_.axes);
     if (alongRow_ && points != pointsOf(group_.axes) * pointsOf(group_.reductions.inner)) {

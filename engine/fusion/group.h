@@ -27,7 +27,7 @@ struct Member {
 
 struct Group {
   Exprs axes;
-  /// Defined if the first member is a Contract, Conv or Attention.
+  /// Defined if the first member is a Contract, Conv, Attention or Recurrence.
   Expr result;
   /// Without steps unless the group has a Reduce.
   codegen::Reductions reductions;

@@ -1,5 +1,6 @@
-// The planner is greedy, and visits each value once. A product starts a group. A Map or a Reduce
-// joins the latest group that it reads, or failing that an earlier one, and else starts its own.
+// The planner is greedy, and visits each value once. A product or a Recurrence starts a group. A
+// Map or a Reduce joins the latest group that it reads, or failing that an earlier one, and else
+// starts its own.
 //
 // Each group has a turn, and reads only from groups whose turns are earlier, so there is no cycle.
 // A group that nothing reads yet may take a later turn, to wait for a new member's operands.
@@ -64,7 +65,8 @@ class Planner {
       if (is<Input>(value) || is<Constant>(value)) continue;
       const std::vector<ValueId> operands = operandsOf(value.definition);
       Refusals reasons;
-      if (isProduct(value) || !(joinWhole(id, operands, reasons) || joinInPieces(id))) {
+      if (isProduct(value) || is<Recurrence>(value) ||
+          !(joinWhole(id, operands, reasons) || joinInPieces(id))) {
         slots_.push_back({startGroup(graph_, id), nextTurn_++});
         record(slots_.size() - 1, id, operands);
         refusals_.insert(refusals_.end(), reasons.begin(), reasons.end());

@@ -4,8 +4,14 @@
 namespace smalti::engine {
 
 void isolateOutputs(Graph& graph) {
+  std::vector<bool> taken(graph.values.size());
   for (Port& port : graph.outputs) {
     const Value& source = graph[port.value];
+    // No pass changes how a Recurrence is stored, and its copy would cost a kernel.
+    if (is<Recurrence>(source) && !taken[port.value]) {
+      taken[port.value] = true;
+      continue;
+    }
     const bool empty = elementsOf(source).integer() == 0;
     const Expr body = empty ? zeroOf(source.type) : graph.at(port.value, axesOf(source.shape));
     port.value =

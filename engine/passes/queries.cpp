@@ -52,6 +52,8 @@ Exprs innerAxesOf(const Definition& definition) {
   if (const auto* reduce = std::get_if<Reduce>(&definition)) return reduce->inner;
   if (const auto* contract = std::get_if<Contract>(&definition)) return contract->depth;
   if (const auto* it = std::get_if<Attention>(&definition)) return {it->key, it->depth};
+  if (const auto* sort = std::get_if<Sort>(&definition)) return {sort->candidate};
+  if (const auto* scatter = std::get_if<Scatter>(&definition)) return {scatter->update};
   Exprs inner;
   if (const auto* conv = std::get_if<Conv>(&definition)) {
     inner = {conv->channel, conv->groupChannel};

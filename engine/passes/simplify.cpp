@@ -41,6 +41,11 @@ Exprs fingerprintOf(const Value& value) {
       add({window.stride, window.dilation, window.padding});
   } else if (const auto* it = std::get_if<Attention>(&definition)) {
     add({it->query, it->feature, boolean(it->zeroUndefinedRows)});
+  } else if (const auto* scan = std::get_if<Scan>(&definition)) {
+    add({static_cast<int>(scan->combiner), scan->along});
+  } else if (const auto* scatter = std::get_if<Scatter>(&definition)) {
+    add({scatter->combiner ? static_cast<int>(*scatter->combiner) : -1, scatter->batch.size(),
+         scatter->slice.size()});
   }
   return print;
 }
@@ -62,7 +67,7 @@ class Simplifier {
       if (is<Input>(graph_[id]) || isRoll(graph_[id])) continue;
       forEachBody(graph_[id].definition, [&](Expr& body) { body = simplified(body); });
       replaceIfTrivial(graph_[id]);
-      if (is<Constant>(graph_[id])) continue;
+      if (is<Constant>(graph_[id]) || is<Recurrence>(graph_[id])) continue;
       if (!isFree(graph_[id]) && !shrink(id)) {
         const ValueId first = firstEqual(id);
         if (first != id) graph_[id].definition = Map{graph_.at(first, axesOf(graph_[id].shape))};

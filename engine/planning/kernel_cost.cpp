@@ -67,6 +67,9 @@ std::string summaryOf(const Kernel& kernel, const SymbolValues& symbols) {
                  [&](const Conv& conv) {
                    return fmt::format("Conv {} {}", type, summaryOf(conv, symbols));
                  },
+                 [&](const Recurrence& recurrence) {
+                   return fmt::format("Recurrence tasks={}", points(recurrence.tasks));
+                 },
                  [&](const Attention& attention) {
                    return fmt::format(
                        "Attention {} batch={} queries={} keys={} depth={} features={}", type,

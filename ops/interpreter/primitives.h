@@ -16,6 +16,14 @@ Tensor compute(const Value& value, const Conv& conv, const TensorSource& source,
                const SymbolValues& symbols);
 Tensor compute(const Value& value, const Attention& attention, const TensorSource& source,
                const SymbolValues& symbols);
+Tensor compute(const Value& value, const Scan& scan, const TensorSource& source,
+               const SymbolValues& symbols);
+Tensor compute(const Value& value, const Sort& sort, const TensorSource& source,
+               const SymbolValues& symbols);
+Tensor compute(const Value& value, const Scatter& it, const TensorSource& source,
+               const SymbolValues& symbols);
+Tensor compute(const Value& value, const Recurrence& recurrence, const TensorSource& source,
+               const SymbolValues& symbols);
 
 /// [batch,rows,depth] times [batch,columns,depth], of Float32, Float64 or Int64.
 Tensor multiplyMatrices(const Tensor& left, const Tensor& right);
