@@ -19,6 +19,8 @@ namespace {
 
 constexpr size_t mostPieces = 16;
 constexpr size_t mostCandidates = 4;
+/// Keeps a kernel's arguments within the 4 KB that every GPU driver accepts.
+constexpr size_t mostOperands = 200;
 
 /// The parts of a Map between the points at which its conditions on one axis change, as those of a
 /// concatenation do; none if it has no such axis.
@@ -83,6 +85,7 @@ class Planner {
   struct Slot {
     Group group;
     int turn;
+    size_t operands = 0;
     bool read = false;  ///< By another group
   };
 
@@ -90,7 +93,8 @@ class Planner {
     for (const int slot : candidatesFor(id, operands)) {
       const Wait wait = waitFor(slot, operands);
       Joined joined = wait == Wait::Never ? Obstacle{"it reads a value that is ready only later"}
-                                          : join(graph_, slots_[slot].group, id);
+                      : !hasRoom(slot, operands) ? Obstacle{"the kernel has too many operands"}
+                                                 : join(graph_, slots_[slot].group, id);
       if (const auto* obstacle = std::get_if<Obstacle>(&joined)) {
         reasons.push_back(fmt::format("{} does not join {}: {}", labelOf(graph_, id),
                                       labelOf(graph_, slots_[slot].group.members[0].value),
@@ -116,6 +120,7 @@ class Planner {
       const std::vector<int> candidates = candidatesFor(id, operands);
       if (candidates.empty() || waitFor(candidates[0], operands) != Wait::None) return false;
       const int slot = candidates[0];
+      if (!hasRoom(slot, operands)) return false;
       Group& group = grown.try_emplace(slot, slots_[slot].group).first->second;
       Joined joined = join(graph_, group, id, piece);
       if (std::holds_alternative<Obstacle>(joined)) return false;
@@ -143,6 +148,10 @@ class Planner {
     return slots;
   }
 
+  bool hasRoom(int slot, const std::vector<ValueId>& operands) const {
+    return slots_[slot].operands + operands.size() <= mostOperands;
+  }
+
   enum class Wait : uint8_t { None, LaterTurn, Never };
 
   /// What it takes for `operands` to be ready in a group.
@@ -161,6 +170,7 @@ class Planner {
 
   void record(int slot, ValueId id, const std::vector<ValueId>& operands) {
     writers_[id].push_back(slot);
+    slots_[slot].operands += operands.size();
     for (const ValueId operand : operands) {
       for (const int writer : writers_[operand]) slots_[writer].read |= writer != slot;
       if (is<Reduce>(graph_[id])) lastReduction_[operand] = slot;

@@ -46,7 +46,7 @@ void chooseLayouts(Graph& graph) {
   for (Value& value : graph.values) {
     for (const Operand& operand : streamedOperandsOf(graph, value.definition)) {
       const Expr& load = *operand.body;
-      if (!isPlainLoad(load) || settled[load.id()]) continue;
+      if (operand.transposable || !isPlainLoad(load) || settled[load.id()]) continue;
       Value& source = graph[load.id()];
       if (is<Contract>(source) || is<Conv>(source)) continue;
       source.layout = layoutFollowing(operand.axes(), indicesOf(load));

@@ -78,12 +78,14 @@ Exprs Operand::axes() const {
 
 std::vector<Operand> streamedOperandsOf(const Graph& graph, Definition& definition) {
   std::vector<Operand> operands;
-  const auto add = [&](Expr& body, const Exprs& batch, std::vector<Exprs> dimensions) {
-    if (!overConstants(graph, body)) operands.push_back({&body, batch, std::move(dimensions)});
+  const auto add = [&](Expr& body, const Exprs& batch, std::vector<Exprs> dimensions,
+                       bool transposable = false) {
+    if (overConstants(graph, body)) return;
+    operands.push_back({&body, batch, std::move(dimensions), transposable});
   };
   if (auto* contract = std::get_if<Contract>(&definition)) {
     add(contract->left, contract->batch, {contract->rows, contract->depth});
-    add(contract->right, contract->batch, {contract->columns, contract->depth});
+    add(contract->right, contract->batch, {contract->columns, contract->depth}, true);
   } else if (auto* conv = std::get_if<Conv>(&definition)) {
     std::vector<Exprs> image{{conv->batch}};
     Exprs filter;

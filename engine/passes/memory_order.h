@@ -27,6 +27,8 @@ struct Operand {
   Exprs batch;
   /// Outermost first. The axes of each count as one flattened dimension; the last is contiguous.
   std::vector<Exprs> dimensions;
+  /// Whether its two dimensions will do in either order.
+  bool transposable = false;
 
   Exprs axes() const;
 };

@@ -15,6 +15,7 @@ std::vector<std::string> runPasses(Graph& graph, const Arithmetic& arithmetic, R
   const Pass passes[] = {
       // First, while slices still load the value that they cut.
       {"recogniseRolls", recogniseRolls},
+      {"splitWideMaps", splitWideMaps},
       {"simplify", simplify},
       {"foldConstants", foldConstants},
       // Folding reveals uniform constants, such as a mask that is true everywhere.

@@ -33,6 +33,9 @@ using Refusals = std::vector<std::string>;
 std::vector<std::string> runPasses(Graph& graph, const Arithmetic& arithmetic, Refusals& refusals,
                                    int limit = std::numeric_limits<int>::max());
 
+/// Cuts a Map of very many operands, a long sum or concatenation, into a tree of smaller ones.
+void splitWideMaps(Graph& graph);
+
 /// Makes one Load of each roll, which ONNX spells as two slices of one value concatenated.
 void recogniseRolls(Graph& graph);
 

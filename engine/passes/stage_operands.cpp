@@ -59,13 +59,30 @@ class Stager {
       if (!isProduct(graph_[id])) continue;
       Value value = graph_[id];
       for (const Operand& operand : streamedOperandsOf(graph_, value.definition)) {
-        stage(value, operand);
+        stage(value, oriented(value, operand));
       }
       graph_[id] = std::move(value);
     }
   }
 
  private:
+  /// A transposable operand is taken the way that it lies in memory, unless only the other way can
+  /// be aligned.
+  Operand oriented(const Value& product, const Operand& operand) const {
+    if (!operand.transposable || !isPlainLoad(*operand.body)) return operand;
+    Operand transposed = operand;
+    std::swap(transposed.dimensions[0], transposed.dimensions[1]);
+    const Exprs& columns = transposed.dimensions[1];
+    const Exprs order = inMemoryOrder(varying(operand.axes()), graph_[operand.body->id()],
+                                      indicesOf(*operand.body));
+    const bool alongColumns = !order.empty() && containsAny(order.back(), columns);
+    const Operand& natural = alongColumns ? transposed : operand;
+    const Operand& other = alongColumns ? operand : transposed;
+    const ElementType type = arithmetic_.operandType(product.type);
+    const bool serves = isCopyFetchable(natural, type) || !isCopyFetchable(other, type);
+    return serves || isFetchableLoad(natural, *operand.body, type) ? natural : other;
+  }
+
   void stage(Value& product, const Operand& operand) {
     Expr& body = *operand.body;
     const ElementType type = arithmetic_.operandType(product.type);
@@ -106,14 +123,19 @@ class Stager {
            stridesOf(offsetOf(graph_[load.id()], indicesOf(load)), varying(operand.axes()));
   }
 
-  bool isAsGoodAsCopy(const Operand& operand, const Expr& load, ElementType type) const {
-    if (!isStrided(operand, load)) return false;
+  bool isFetchableLoad(const Operand& operand, const Expr& load, ElementType type) const {
     const Value& source = graph_[load.id()];
-    if (source.type == type && isFetchable(operand, offsetOf(source, indicesOf(load)), type)) {
-      return true;
-    }
+    return source.type == type && isFetchable(operand, offsetOf(source, indicesOf(load)), type);
+  }
+
+  static bool isCopyFetchable(const Operand& operand, ElementType type) {
     const Exprs axes = axesOfCopy(operand);
-    return !isFetchable(operand, flatten(axes, extentsOf(axes)), type);
+    return isFetchable(operand, flatten(axes, extentsOf(axes)), type);
+  }
+
+  bool isAsGoodAsCopy(const Operand& operand, const Expr& load, ElementType type) const {
+    return isStrided(operand, load) &&
+           (isFetchableLoad(operand, load, type) || !isCopyFetchable(operand, type));
   }
 
   /// A large value times a small gate along the depth, as in squeeze-and-excite, stays a prologue:

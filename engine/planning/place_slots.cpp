@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <functional>
 #include <limits>
+#include <map>
 #include <numeric>
 
 #include "engine/devices/device.h"
@@ -51,7 +52,26 @@ std::vector<Lifetime> lifetimesOf(const Plan& plan) {
   std::erase_if(lifetimes, [&](const Lifetime& life) {
     return !plan.slots[life.slot].inArena || life.bytes == 0 || life.lastStep < 0;
   });
+  std::stable_sort(lifetimes.begin(), lifetimes.end(),
+                   [](const Lifetime& a, const Lifetime& b) { return a.firstStep < b.firstStep; });
   return lifetimes;
+}
+
+/// For each lifetime, the position from which on it precedes them all.
+std::vector<int> horizonsOf(const std::vector<Lifetime>& lifetimes) {
+  std::vector<Lifetime> rest = lifetimes;  // Each stands for itself and all that follow
+  for (int life = std::ssize(rest) - 2; life >= 0; --life) {
+    std::vector<int>& ended = rest[life].knownEnded;
+    std::transform(ended.begin(), ended.end(), rest[life + 1].knownEnded.begin(), ended.begin(),
+                   [](int a, int b) { return std::min(a, b); });
+  }
+  std::vector<int> horizons;
+  for (int life = 0; life < std::ssize(rest); ++life) {
+    const auto mayMeet = [&](const Lifetime& later) { return !lifetimes[life].precedes(later); };
+    horizons.push_back(std::partition_point(rest.begin() + life + 1, rest.end(), mayMeet) -
+                       rest.begin());
+  }
+  return horizons;
 }
 
 int64_t peakOf(const std::vector<Lifetime>& lifetimes, size_t steps) {
@@ -96,16 +116,13 @@ Placement placeInOrder(const std::vector<Lifetime>& lifetimes,
   return placement;
 }
 
-}  // namespace
-
-void placeSlots(Plan& plan) {
-  const std::vector<Lifetime> lifetimes = lifetimesOf(plan);
-  plan.peakLiveBytes = peakOf(lifetimes, plan.steps.size());
-
+/// Searches for the smallest arena, in time proportional to the pairs that may be live together.
+Placement placeTightly(const std::vector<Lifetime>& lifetimes, const std::vector<int>& horizons,
+                       int64_t peak) {
   std::vector<std::vector<int>> rivals(lifetimes.size());
   for (int i = 0; i < std::ssize(lifetimes); ++i) {
-    for (int j = 0; j < i; ++j) {
-      if (lifetimes[j].precedes(lifetimes[i]) || lifetimes[i].precedes(lifetimes[j])) continue;
+    for (int j = i + 1; j < horizons[i]; ++j) {
+      if (lifetimes[i].precedes(lifetimes[j])) continue;
       rivals[i].push_back(j);
       rivals[j].push_back(i);
     }
@@ -119,14 +136,50 @@ void placeSlots(Plan& plan) {
                    [&](int a, int b) { return lifetimes[a].bytes > lifetimes[b].bytes; });
   Placement best = placeInOrder(lifetimes, rivals, order);
   constexpr int mostAttempts = 64;
-  for (int attempt = 0, highest = best.highest;
-       attempt < mostAttempts && best.bytes > plan.peakLiveBytes; ++attempt) {
+  for (int attempt = 0, highest = best.highest; attempt < mostAttempts && best.bytes > peak;
+       ++attempt) {
     const auto moved = std::find(order.begin(), order.end(), highest);
     std::rotate(order.begin(), moved, moved + 1);
     Placement placement = placeInOrder(lifetimes, rivals, order);
     highest = placement.highest;
     if (placement.bytes < best.bytes) best = std::move(placement);
   }
+  return best;
+}
+
+/// Gives each lifetime in turn the smallest free block that holds it, or else a new one.
+Placement placeQuickly(const std::vector<Lifetime>& lifetimes, const std::vector<int>& horizons) {
+  Placement placement;
+  using Blocks = std::multimap<int64_t, int64_t>;  // Offsets by size
+  Blocks free;
+  std::vector<Blocks> freedAt(lifetimes.size() + 1);
+  for (size_t life = 0; life < lifetimes.size(); ++life) {
+    free.merge(freedAt[life]);
+    auto block = free.lower_bound(lifetimes[life].bytes);
+    if (block == free.end()) {
+      block = free.emplace(lifetimes[life].bytes, placement.bytes);
+      placement.bytes += lifetimes[life].bytes;
+    }
+    placement.offsets.push_back(block->second);
+    freedAt[horizons[life]].insert(free.extract(block));
+  }
+  return placement;
+}
+
+}  // namespace
+
+void placeSlots(Plan& plan) {
+  const std::vector<Lifetime> lifetimes = lifetimesOf(plan);
+  plan.peakLiveBytes = peakOf(lifetimes, plan.steps.size());
+
+  // With thousands of slots live at once, the search would take quadratic time.
+  constexpr int64_t mostRivalsEach = 256;
+  const std::vector<int> horizons = horizonsOf(lifetimes);
+  int64_t pairs = 0;
+  for (int life = 0; life < std::ssize(horizons); ++life) pairs += horizons[life] - life - 1;
+  const Placement best = pairs <= mostRivalsEach * std::ssize(lifetimes)
+                             ? placeTightly(lifetimes, horizons, plan.peakLiveBytes)
+                             : placeQuickly(lifetimes, horizons);
 
   for (Slot& slot : plan.slots) slot.offset = 0;
   for (size_t i = 0; i < lifetimes.size(); ++i) {

@@ -1,6 +1,7 @@
 #include "engine/planning/plan.h"
 
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "engine/devices/device.h"
@@ -40,22 +41,34 @@ void verifyArena(const Plan& plan, const HappensBefore& before) {
     }
     return true;
   };
-  for (size_t i = 0; i < plan.slots.size(); ++i) {
+  std::vector<int> order;
+  for (int i = 0; i < std::ssize(plan.slots); ++i) {
     const Slot& slot = plan.slots[i];
     if (!slot.inArena) continue;
     if (slot.offset < 0 || slot.offset % memoryAlignment != 0 ||
         slot.offset + slot.bytes > plan.arenaBytes) {
       internalError("plan: %{} is misplaced at offset {}", slot.value, slot.offset);
     }
-    for (size_t j = 0; j < i; ++j) {
-      const Slot& other = plan.slots[j];
-      const bool overlap =
-          other.inArena && std::max(slot.offset, other.offset) <
-                               std::min(slot.offset + slot.bytes, other.offset + other.bytes);
-      if (overlap && !allBefore(i, j) && !allBefore(j, i)) {
-        internalError("plan: %{} and %{} share bytes while both are live", other.value, slot.value);
-      }
+    if (slot.bytes > 0 && !users[i].empty()) order.push_back(i);
+  }
+  std::sort(order.begin(), order.end(), [&](int a, int b) { return users[a][0] < users[b][0]; });
+
+  // Happening before is transitive, so a slot need only follow the last owners of its bytes.
+  std::map<int64_t, int> ownerFrom{{0, -1}};
+  const auto cutAt = [&](int64_t offset) {
+    return ownerFrom.emplace(offset, std::prev(ownerFrom.upper_bound(offset))->second).first;
+  };
+  for (const int i : order) {
+    const Slot& slot = plan.slots[i];
+    const auto first = cutAt(slot.offset);
+    const auto last = cutAt(slot.offset + slot.bytes);
+    for (auto range = first; range != last; ++range) {
+      if (range->second < 0 || allBefore(range->second, i)) continue;
+      internalError("plan: %{} and %{} share bytes while both are live",
+                    plan.slots[range->second].value, slot.value);
     }
+    ownerFrom.erase(std::next(first), last);
+    first->second = i;
   }
 }
 

@@ -1,2 +1,2 @@
-smalti_test_suite(fusion_tests smalti_engine)
-target_sources(fusion_tests PRIVATE checks.cpp)
+smalti_test_suite(fusion_tests smalti_test_support smalti_emulated_device)
+target_sources(fusion_tests PRIVATE checks.cpp random_model.cpp)

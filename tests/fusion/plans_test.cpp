@@ -1,5 +1,6 @@
 // What small models become. Every model is also run, on a CPU's plan and on a GPU's in 16 bits.
 
+#include <fmt/core.h>
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -151,6 +152,10 @@ const Case cases[] = {
       g (float[B,3,9,8] x, float[8,3,4,4] w)
       => (float[B,8,2,2] y) { y = Conv<strides=[4,4]>(x, w) })",
      "pointwise contract"},
+    {"RightOperandEitherWay", R"(
+      g (float[B,8] a, float[8,8] b) => (float[B,8] y, float[B,8] z) {
+        y = MatMul(a, b)  z = Gemm<transB=1>(a, b) })",
+     "contract contract"},
     {"ReadsTwoElements", R"(
       g (float[4,8] x, float[8,4] w) => (float[4,4] y) { a = MatMul(x, w)  t = Transpose(a)
       y = Add(a, t) })",
@@ -276,14 +281,32 @@ TEST(Layouts, AreChannelsLastBetweenConvolutions) {
 
 TEST(Passes, CanStopEarly) {
   const Graph original = parse(encoderLayer);
-  const auto attentionsAfter = [&](int limit) {
+  for (int limit = 0; limit < 10; ++limit) {
     Graph graph = original;
     Refusals refusals;
-    EXPECT_EQ(runPasses(graph, {}, refusals, limit).size(), limit);
-    return std::count_if(graph.values.begin(), graph.values.end(), is<Attention>);
-  };
-  EXPECT_EQ(attentionsAfter(4), 0);
-  EXPECT_EQ(attentionsAfter(5), 1);
+    const std::vector<std::string> ran = runPasses(graph, {}, refusals, limit);
+    EXPECT_EQ(ran.size(), limit);
+    EXPECT_EQ(std::count_if(graph.values.begin(), graph.values.end(), is<Attention>),
+              std::count(ran.begin(), ran.end(), "recogniseAttention"));
+  }
+}
+
+/// All the products are live at once, which also takes the memory planner's quick path.
+TEST(WideOperators, BecomeKernelsOfFewOperands) {
+  std::string nodes;
+  std::string names;
+  for (int level = 1; level <= 700; ++level) {
+    nodes += fmt::format("v{} = MatMul(v{}, turn)\n", level, level - 1);
+    names += fmt::format("{}v{}", level == 1 ? "" : ", ", level);
+  }
+  const Graph graph = parse(fmt::format(
+      "g (float[B,2] v0) => (float[] y, float[] z) <float[2,2] turn = {{0.6,0.8,-0.8,0.6}}> {{"
+      "{0} y = Concat<axis=0>({1})  z = Max({1}) }}",
+      nodes, names));
+  for (const Kernel& kernel : lowerGraph(graph, codegen::namedTarget("sm_90a"), Float32).kernels) {
+    ASSERT_LE(kernel.buffers.size(), 256);
+  }
+  expectSameResultsOnCpu(graph, {{"B", 3}}, 1e-4);
 }
 
 }  // namespace

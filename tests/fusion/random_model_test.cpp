@@ -1,0 +1,60 @@
+// Random ONNX models, compiled and run, against the interpreter. SMALTI_RANDOM_SEEDS=5000-20000
+// runs those seeds in place of the usual few.
+
+#include "tests/fusion/random_model.h"
+
+#include <gtest/gtest.h>
+
+#include <cstdlib>
+#include <sstream>
+
+#include "engine/devices/cpu_device.h"
+#include "ops/error.h"
+#include "ops/interpreter.h"
+#include "tests/emulator/emulated_device.h"
+#include "tests/support/checked_run.h"
+
+namespace smalti::tests {
+namespace {
+
+void checkModels(const std::shared_ptr<const engine::Device>& device, ops::ElementType precision,
+                 const RandomLimits& limits, unsigned usualCount) {
+  unsigned first = 0;
+  unsigned end = usualCount;
+  if (const char* range = std::getenv("SMALTI_RANDOM_SEEDS")) {
+    char dash = 0;
+    ASSERT_TRUE(std::istringstream(range) >> first >> dash >> end) << "expected FIRST-END";
+  }
+  for (unsigned seed = first; seed < end; ++seed) {
+    std::string text;
+    try {
+      const RandomModel model = randomModel(seed, limits);
+      text = model.text;
+      const CheckedRun run =
+          runAndCompare(model.graph, device, model.inputs, interpret(model.graph, model.inputs),
+                        {.precision = precision});
+      EXPECT_TRUE(run.failure.empty())
+          << "seed " << seed << ": " << run.failure << run.programs << "\n"
+          << text;
+    } catch (const ops::Error& error) {
+      ADD_FAILURE() << "seed " << seed << ": " << error.what() << "\n" << text;
+    }
+  }
+}
+
+TEST(RandomModels, OnTheCpu) {
+  checkModels(engine::openCpu(2), ops::ElementType::Float32, {}, 200);
+}
+
+TEST(RandomModels, OnAnEmulatedGpu) {
+  checkModels(emulator::openEmulatedGpu(codegen::namedTarget("sm_80")), ops::ElementType::Float32,
+              {.elements = 5000}, 20);
+}
+
+TEST(RandomModels, OnEmulatedTensorCores) {
+  checkModels(emulator::openEmulatedGpu(codegen::namedTarget("sm_90a")), ops::ElementType::Float16,
+              {.elements = 5000, .exactBits = 11}, 30);
+}
+
+}  // namespace
+}  // namespace smalti::tests
