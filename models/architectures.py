@@ -1,5 +1,7 @@
 """The zoo's networks as PyTorch modules, shared by the exporter and the PyTorch peers."""
 
+from dataclasses import dataclass
+
 import timm
 import torch
 import torchvision
@@ -7,16 +9,31 @@ import transformers
 from torch import nn
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
+# By the inputs' names. A string is a symbolic dimension.
+Shapes = dict[str, tuple[int | str, ...]]
 
-class FirstOutput(nn.Module):
-    """A Transformers model that takes one tensor and returns one."""
+TOKENS: Shapes = dict.fromkeys(["input_ids", "attention_mask"], ("batch", "length"))
 
-    def __init__(self, model: nn.Module) -> None:
+
+@dataclass(frozen=True)
+class Signed:
+    """A module with its signature."""
+
+    module: nn.Module
+    inputs: Shapes
+    outputs: tuple[str, ...] = ("output",)
+
+
+class Outputs(nn.Module):
+    """The first outputs of a Transformers model."""
+
+    def __init__(self, model: nn.Module, count: int = 1) -> None:
         super().__init__()
         self.model = model
+        self.count = count
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.model(x)[0]
+    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(self.model(*inputs)[: self.count])
 
 
 class Bert(nn.Module):
@@ -89,12 +106,87 @@ def untrained(name: str) -> nn.Module:
                 encoder_ffn_dim=3072,
                 attn_implementation="sdpa",
             )
-            return FirstOutput(WhisperEncoder(config))
+            return Outputs(WhisperEncoder(config))
     raise ValueError(f"no architecture is called {name}")
 
 
-def trained(repository: str) -> nn.Module:
-    """An image classifier with the weights of a Hugging Face repository."""
-    if repository.startswith("timm/"):
-        return timm.create_model(f"hf-hub:{repository}", pretrained=True)
-    return FirstOutput(transformers.AutoModelForImageClassification.from_pretrained(repository))
+class Step(nn.Module):
+    """A decoder's step: the logits of new tokens, and the grown cache of keys and values.
+
+    After the tokens come a mask, or an encoder's keys and values for each layer; then the cache.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids: torch.Tensor, *rest: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        if self.model.config.is_encoder_decoder:
+            source, past = self.cache(rest[: len(rest) // 2]), self.cache(rest[len(rest) // 2 :])
+            # The encoder's output is needed for its shape alone.
+            encoded = rest[0].transpose(1, 2).flatten(2)
+            logits = self.model(
+                decoder_input_ids=input_ids,
+                encoder_outputs=(encoded,),
+                past_key_values=transformers.EncoderDecoderCache(past, source),
+            ).logits
+        else:
+            past = self.cache(rest[1:])
+            logits = self.model(input_ids, attention_mask=rest[0], past_key_values=past).logits
+        return logits, *(x for layer in past.layers for x in (layer.keys, layer.values))
+
+    @staticmethod
+    def cache(tensors: tuple[torch.Tensor, ...]) -> transformers.DynamicCache:
+        cache = transformers.DynamicCache()
+        for keys, values in zip(tensors[::2], tensors[1::2], strict=True):
+            layer = transformers.DynamicLayer()
+            layer.lazy_initialization(keys, values)
+            layer.keys, layer.values = keys, values
+            cache.layers.append(layer)
+        return cache
+
+
+def _cache(prefix: str, layers: int, heads: int, length: int | str) -> Shapes:
+    names = (f"{prefix}.{i}.{kind}" for i in range(layers) for kind in ("key", "value"))
+    return dict.fromkeys(names, ("batch", heads, length, 64))
+
+
+def _step(model: nn.Module, context: Shapes, layers: int, heads: int) -> Signed:
+    inputs = {"input_ids": ("batch", "length"), **context, **_cache("past", layers, heads, "past")}
+    return Signed(Step(model), inputs, ("logits", *_cache("present", layers, heads, "total")))
+
+
+def trained(name: str, repository: str) -> Signed:
+    """One of the exports in `catalog.PUBLISHED`."""
+
+    def load(kind: str) -> nn.Module:
+        return getattr(transformers, kind).from_pretrained(repository)
+
+    image: Shapes = {"input": ("batch", 3, 224, 224)}
+    any_image: Shapes = {"input": ("batch", 3, "height", "width")}
+    match name:
+        case "resnet18" | "resnet50":
+            return Signed(timm.create_model(f"hf-hub:{repository}", pretrained=True), image)
+        case "vit_b16":
+            return Signed(Outputs(load("AutoModelForImageClassification")), image)
+        case "distilbert":
+            return Signed(Outputs(load("AutoModel")), TOKENS)
+        case "dinov2":
+            return Signed(Outputs(load("AutoModel")), any_image)
+        case "detr":
+            return Signed(
+                Outputs(load("DetrForObjectDetection"), 2), any_image, ("logits", "boxes")
+            )
+        case "gpt2":
+            return _step(load("GPT2LMHeadModel"), {"attention_mask": ("batch", "total")}, 12, 12)
+        case "t5_encoder":
+            return Signed(Outputs(load("T5EncoderModel")), TOKENS)
+        case "t5_decoder":
+            return _step(load("AutoModelForSeq2SeqLM"), _cache("source", 6, 8, "source"), 6, 8)
+        case "whisper_encoder":
+            return Signed(Outputs(load("WhisperModel").encoder), {"input": ("batch", 80, 3000)})
+        case "whisper_decoder":
+            return _step(load("AutoModelForSpeechSeq2Seq"), _cache("source", 4, 6, 1500), 4, 6)
+        case "wav2vec2":
+            return Signed(Outputs(load("Wav2Vec2ForCTC")), {"input": ("batch", "samples")})
+    raise ValueError(f"no export is called {name}")

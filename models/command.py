@@ -5,8 +5,11 @@ import subprocess
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import onnx
+from numpy.typing import NDArray
 
 from models.reference import relative_l2
 from models.samples import Tensors
@@ -33,7 +36,7 @@ class Smalti:
         """Runs the model once; returns the largest relative L2 error among its outputs."""
         with tempfile.TemporaryDirectory() as folder:
             self.call("run", "-o", folder, *flags)
-            files = {name: Path(folder, f"{name}.npy") for name in expected}
+            files = {name: Path(folder, f"{name.replace('/', '_')}.npy") for name in expected}
             if missing := [name for name, file in files.items() if not file.exists()]:
                 raise CommandError(f"run wrote no file for {', '.join(missing)}")
             return max(relative_l2(np.load(files[name]), expected[name]) for name in expected)
@@ -67,9 +70,16 @@ class Smalti:
         return done.stdout
 
 
+def read_tensor(file: Path) -> NDArray[Any]:
+    """An input file: .pb or .npy."""
+    if file.suffix == ".pb":
+        return onnx.numpy_helper.to_array(onnx.load_tensor(file))
+    return np.asarray(np.load(file, mmap_mode="r"))
+
+
 def shape_flags(inputs: dict[str, Path]) -> list[str]:
     """The `--shape` flags that pin a model to its input files' shapes."""
     flags = []
     for name, file in inputs.items():
-        flags += ["--shape", f"{name}={'x'.join(map(str, np.load(file, mmap_mode='r').shape))}"]
+        flags += ["--shape", f"{name}={'x'.join(map(str, read_tensor(file).shape))}"]
     return flags

@@ -1,4 +1,4 @@
-"""PyTorch modules to float32 ONNX graphs with a symbolic batch, and length where there is one."""
+"""PyTorch modules to float32 ONNX graphs with symbolic dimensions."""
 
 import io
 import re
@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from models import architectures
-from models.catalog import ARCHITECTURES, Network
+from models.architectures import Signed
+from models.catalog import ARCHITECTURES, Export
 
 # The root mean square of a layer's output for a unit input, by the layer's name. Quiet ends of
 # residual branches keep tokens apart and rounding errors from growing; loud queries and keys make
@@ -18,17 +19,30 @@ GAINS = {
     r"(query|key|q_proj|k_proj|qkv)$": 1.3,
 }
 
+# Exporters take a size of one, equal sizes, or a mask that hides nothing for a constant.
+EXAMPLE_SIZES = {
+    "batch": 2,
+    "length": 16,
+    "past": 5,
+    "total": 21,
+    "source": 9,
+    "height": 70,
+    "width": 98,
+    "samples": 4000,
+}
 
-def export_trained(network: Network) -> onnx.ModelProto:
-    assert network.repository is not None
-    return _export(architectures.trained(network.repository), network)
+
+def export_trained(name: str, source: Export) -> onnx.ModelProto:
+    return _export(architectures.trained(name, source.repository), source.torchscript)
 
 
 def export_untrained(name: str) -> onnx.ModelProto:
     torch.manual_seed(0)
     module = architectures.untrained(name)
     _randomize(module)
-    return _export(module, ARCHITECTURES[name])
+    shape = ARCHITECTURES[name].sample_shape
+    inputs = architectures.TOKENS if shape is None else {"input": ("batch", *shape)}
+    return _export(Signed(module, inputs), ARCHITECTURES[name].torchscript)
 
 
 @torch.no_grad()
@@ -49,26 +63,39 @@ def _randomize(module: nn.Module) -> None:
                 parameter.normal_(0, 1 if layer_name.endswith("word_embeddings") else 0.3)
 
 
-def _export(module: nn.Module, network: Network) -> onnx.ModelProto:
-    # Exporters take a size of one, or a mask that hides nothing, for a constant.
-    if network.sample_shape is None:
-        ids = torch.randint(1000, 30000, (2, 16))
-        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids).tril(12)}
-        axes = {0: "batch", 1: "length"}
-    else:
-        inputs = {"input": torch.randn(2, *network.sample_shape)}
-        axes = {0: "batch"}
-    arguments = (module.eval().requires_grad_(False), tuple(inputs.values()))
-    names = {"input_names": list(inputs), "output_names": ["output"]}
-    if network.torchscript:
+def _example(name: str, shape: tuple[int | str, ...]) -> torch.Tensor:
+    sizes = [EXAMPLE_SIZES[size] if isinstance(size, str) else size for size in shape]
+    match name:
+        case "input_ids":
+            return torch.randint(1000, 30000, sizes)
+        case "attention_mask":
+            return torch.ones(sizes, dtype=torch.int64).tril(12)
+    return torch.randn(sizes)
+
+
+def _export(signed: Signed, torchscript: bool) -> onnx.ModelProto:
+    examples = tuple(_example(name, shape) for name, shape in signed.inputs.items())
+    axes = {
+        name: {axis: size for axis, size in enumerate(shape) if isinstance(size, str)}
+        for name, shape in signed.inputs.items()
+    }
+    arguments = (signed.module.eval().requires_grad_(False), examples)
+    names = {"input_names": list(axes), "output_names": list(signed.outputs)}
+    if torchscript:
         file = io.BytesIO()
-        symbolic = dict.fromkeys([*inputs, "output"], axes)
         torch.onnx.export(
-            *arguments, file, **names, dynamo=False, opset_version=17, dynamic_axes=symbolic
+            *arguments, file, **names, dynamo=False, opset_version=17, dynamic_axes=axes
         )
         return onnx.load_from_string(file.getvalue())
+    shapes = torch.export.ShapesCollection()
+    for example, symbolic in zip(examples, axes.values(), strict=True):
+        shapes[example] = dict.fromkeys(symbolic, torch.export.Dim.DYNAMIC)
     program = torch.onnx.export(
-        *arguments, **names, dynamic_shapes=[axes] * len(inputs), verbose=False
+        *arguments, **names, dynamic_shapes=shapes.dynamic_shapes(*arguments), verbose=False
+    )
+    graph = program.model.graph
+    program.rename_axes(
+        {x.shape[axis].value: name for x in graph.inputs for axis, name in axes[x.name].items()}
     )
     model: onnx.ModelProto = program.model_proto
     for node in model.graph.node:

@@ -23,8 +23,10 @@ def run(session: onnxruntime.InferenceSession, inputs: Tensors) -> Tensors:
 
 
 def relative_l2(actual: NDArray[Any], expected: NDArray[Any]) -> float:
-    """|actual - expected| / |expected|; infinite if the shapes differ or a value is not finite."""
+    """|actual - expected| / |expected|; infinite for a wrong shape or integer, and for NaN."""
     if actual.shape != expected.shape or not np.isfinite(actual).all():
         return float("inf")
+    if expected.dtype.kind != "f":
+        return 0 if np.array_equal(actual, expected) else float("inf")
     wide = expected.astype(np.float64)
     return float(np.linalg.norm(actual - wide) / np.linalg.norm(wide))

@@ -4,6 +4,7 @@
     python -m models.benchmark --peers eager,compiled unet:1    measures PyTorch too
     python -m models.benchmark --device cpu --threads 1         beside ONNX Runtime
     python -m models.benchmark --flags=--tune --also=--profile bert_128:1
+    python -m models.benchmark --device cpu --zoo gpt2 piper    every data set of the zoo's folders
 
 Exits with 1 if any case fails or is wrong.
 """
@@ -16,10 +17,11 @@ import shlex
 import sys
 from pathlib import Path
 
-from models import catalog
+from models import catalog, zoo
 from models.benchmark import onnxruntime_peer, pytorch_peers, report
 from models.benchmark.cases import CPU_CASES, GPU_CASES, Case, Workload, prepare
 from models.command import DEFAULT_BINARY, CommandError, Smalti, shape_flags
+from models.data_sets import StoredDataSet, data_sets_in
 
 # The largest relative L2 error that counts as correct.
 TOLERANCES = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 8e-2}
@@ -33,6 +35,10 @@ def parse_arguments() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("cases", nargs="*", type=Case.parse, metavar="CASE", help=" ".join(GPU_CASES))
+    add(
+        "--zoo", nargs="+", default=[], choices=catalog.NAMES, metavar="NAME", help="see models.zoo"
+    )
+    add("--models", type=Path, default=catalog.MODELS, help="folder of the zoo's test folders")
     add("--smalti", type=Path, default=DEFAULT_BINARY, help="the binary (build/bin/smalti)")
     add("--device", default="cuda")
     add("--precision", choices=TOLERANCES, help="fp16 on a GPU and fp32 on the CPU, by default")
@@ -53,25 +59,29 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"{args.smalti} does not exist: run ./dev build, or give --smalti")
     if set(args.peers) - set(pytorch_peers.PEERS) or (args.peers and on_cpu):
         parser.error(f"--peers chooses among {', '.join(pytorch_peers.PEERS)}, on a GPU")
-    args.cases = args.cases or [Case.parse(text) for text in (CPU_CASES if on_cpu else GPU_CASES)]
+    if not args.cases and not args.zoo:
+        args.cases = [Case.parse(text) for text in (CPU_CASES if on_cpu else GPU_CASES)]
     args.precision = args.precision or ("fp32" if on_cpu else "fp16")
     args.out = args.out or args.work / "out"
     return args
 
 
-def measure_smalti(load: Workload, args: argparse.Namespace) -> report.Result:
+def measure_smalti(load: Workload | StoredDataSet, args: argparse.Namespace) -> report.Result:
     inputs = load.input_files()
     flags = ["--device", args.device, *args.flags]
     flags += ["--precision", args.precision] if args.precision != "fp32" else []
     flags += ["--threads", str(args.threads)] if args.device == "cpu" else []
     flags += [] if args.dynamic else shape_flags(inputs)
     smalti = Smalti(args.smalti, load.model, inputs, flags, args.timeout, args.out / "smalti.txt")
-    result = report.Result(str(load.case))
+    result = report.Result(load.name)
+    tolerance = TOLERANCES[args.precision]
+    if isinstance(load, StoredDataSet):
+        tolerance = max(tolerance, catalog.tolerance(load.model.parent.name))
     try:
         result.figures = smalti.bench()  # first, so that compile_s is not of a cache `run` filled
         result.error = smalti.error(load.expected())
-        if result.error > TOLERANCES[args.precision]:
-            result.failure = f"the error is over {TOLERANCES[args.precision]:g}"
+        if result.error > tolerance:
+            result.failure = f"the error is over {tolerance:g}"
         if args.also:
             smalti.call("bench", *args.also)
     except CommandError as error:
@@ -83,11 +93,13 @@ def main() -> int:
     args = parse_arguments()
     workloads = [Workload(case, args.work) for case in dict.fromkeys(args.cases)]
     prepare(workloads, args.graphs)
+    folders = [zoo.fetch(name, args.models, args.graphs) for name in args.zoo]
+    stored = [data_set for folder in folders for data_set in data_sets_in(folder)]
     if args.prepare:
         return 0
     args.out.mkdir(parents=True, exist_ok=True)
     measured = {}
-    if args.peers:
+    if args.peers and workloads:
         logs = args.work / "pytorch"
         logs.mkdir(exist_ok=True)
         cases = [load.case for load in workloads]
@@ -96,11 +108,12 @@ def main() -> int:
     peers = ("onnxruntime",) if args.device == "cpu" else pytorch_peers.PEERS
     print(report.header(peers), flush=True)
     results = []
-    for load in workloads:
+    loads: list[Workload | StoredDataSet] = [*workloads, *stored]
+    for load in loads:
         result = measure_smalti(load, args)
         if args.device == "cpu":
             result.measured_peers = {"onnxruntime": onnxruntime_peer.measure(load, args.threads)}
-        else:
+        elif isinstance(load, Workload):
             result.measured_peers = measured.get(load.case, {})
             if args.precision == "fp16":
                 result.recorded_peers = pytorch_peers.recorded(load.case)

@@ -72,6 +72,10 @@ class Workload:
     work: Path
 
     @property
+    def name(self) -> str:
+        return str(self.case)
+
+    @property
     def model(self) -> Path:
         return self.work / f"{self.case.architecture}.onnx"
 

@@ -53,6 +53,17 @@ def test_smalti_is_timed_beside_onnx_runtime(binary: Path, load: Workload) -> No
     assert f"Geometric mean speedup: {speedup:.2f}x" in done.stdout
 
 
+def test_each_data_set_of_a_zoo_folder_is_a_row(
+    binary: Path, load: Workload, graphs: Path, tmp_path: Path
+) -> None:
+    folders = ["--graphs", str(graphs), "--models", str(tmp_path / "models")]
+    done = benchmark(binary, load, *folders, "--zoo", "unet-random")
+    assert done.returncode == 0, done.stdout + done.stderr
+    results = json.loads((load.work / "out/results.json").read_text())
+    assert [result["case"] for result in results] == ["unet:9", "unet-random/0", "unet-random/1"]
+    assert all(result["measured_peers"]["onnxruntime"] > 0 for result in results)
+
+
 def test_a_wrong_answer_fails_and_has_no_speedup(binary: Path, load: Workload) -> None:
     np.savez(load.expected_file, output=1.001 * load.expected()["output"])
     done = benchmark(binary, load)

@@ -1,44 +1,98 @@
 """Real networks on the CPU: their answers against ONNX Runtime's, and how far they fuse."""
 
+import json
+import subprocess
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
-from huggingface_hub import hf_hub_download
 from onnx import numpy_helper
 
-from models import catalog, reference, zoo
+from models import catalog, light, reference, zoo
 from models.command import Smalti
+from models.data_sets import StoredDataSet, data_sets_in
+from models.samples import make_data_set
 
-pytestmark = pytest.mark.full
+# Small, and needing no PyTorch.
+QUICK = {
+    "all-MiniLM-L6-v2",
+    "light_shufflenet",
+    "light_squeezenet",
+    "magika",
+    "rapidocr_classifier",
+    "silero_vad",
+    "silero_vad_16k",
+    "silero_vad_sequence",
+}
 
 
 def fetch(name: str) -> Path:
-    if name in catalog.PUBLISHED and not (catalog.MODELS / name).exists():
-        repository = catalog.PUBLISHED[name].repository
-        try:
-            hf_hub_download(repository, "config.json")
-        except OSError as error:
-            pytest.skip(f"{repository} cannot be downloaded: {error}")
-    return zoo.fetch(name)
+    try:
+        return zoo.fetch(name)
+    except zoo.DownloadError as error:
+        pytest.skip(str(error))
 
 
 def on_cpu(binary: Path, model: Path, data_set: Path) -> Smalti:
-    inputs = {onnx.load_tensor(file).name: file for file in data_set.glob("input_*.pb")}
-    return Smalti(binary, model, inputs, ["--device", "cpu"])
+    return Smalti(binary, model, StoredDataSet(data_set).input_files(), ["--device", "cpu"])
 
 
-@pytest.mark.parametrize("name", catalog.NAMES)
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name in QUICK else pytest.param(name, marks=pytest.mark.full)
+        for name in catalog.NAMES
+    ],
+)
 def test_matches_onnx_runtime(name: str, binary: Path) -> None:
-    folder = fetch(name)
-    errors = []
-    for data_set in sorted(folder.glob("test_data_set_*")):
-        tensors = map(onnx.load_tensor, data_set.glob("output_*.pb"))
-        expected = {tensor.name: numpy_helper.to_array(tensor) for tensor in tensors}
-        errors.append(on_cpu(binary, folder / "model.onnx", data_set).error(expected))
-    assert max(errors) <= 1e-4, errors
+    data_sets = data_sets_in(fetch(name))
+    errors = [on_cpu(binary, x.model, x.folder).error(x.expected()) for x in data_sets]
+    assert max(errors) <= catalog.tolerance(name), errors
 
 
+@pytest.mark.parametrize("name", ["shufflenet", "squeezenet"])
+def test_a_light_network_tells_inputs_and_classes_apart(name: str) -> None:
+    model = light.refilled(name)
+    onnx.checker.check_model(model, full_check=True)
+    session = reference.open_session(model.SerializeToString())
+    (first,), (second,) = (
+        reference.run(session, make_data_set(model.graph, {}, seed=seed)).values()
+        for seed in (0, 1)
+    )
+    assert reference.relative_l2(first, second) > 10 * catalog.tolerance(f"light_{name}")
+    assert first.std() > 0.5 * np.abs(first).mean()
+
+
+def check_new_lengths(binary: Path, model: Path) -> None:
+    command = [binary.with_name("smalti_new_lengths"), model]
+    figures = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    assert 1 <= figures["rounds"] <= 8
+    # Less than 100 more plans would take; the allocator's own caches vary by some kilobytes.
+    assert figures["final_bytes"] - figures["halfway_bytes"] < 32 * 1024
+
+
+def test_200_lengths_need_few_compilations_and_no_more_memory(binary: Path, tmp_path: Path) -> None:
+    (tmp_path / "text.onnxtxt").write_text("""
+        <ir_version: 10, opset_import: ["" : 17]>
+        text (int64[batch, length] ids) => (float[batch, length, 4] y)
+            <float[2, 4] words = {1, 2, 3, 4, 8, 7, 6, 5}, float[4] scale = {1, 2, 1, 2}> {
+            x = Gather(words, ids)
+            keys = Transpose <perm = [0, 2, 1]> (x)
+            scores = MatMul(x, keys)
+            weights = Softmax(scores)
+            mixed = MatMul(weights, x)
+            y = LayerNormalization(mixed, scale)
+        }""")
+    check_new_lengths(binary, tmp_path / "text.onnxtxt")
+
+
+@pytest.mark.full
+def test_200_lengths_through_minilm(binary: Path) -> None:
+    check_new_lengths(binary, fetch("all-MiniLM-L6-v2") / "model.onnx")
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("architecture", catalog.ARCHITECTURES)
 def test_random_weights_leave_a_signal_to_check(architecture: str) -> None:
     folder = fetch(architecture + catalog.RANDOM_SUFFIX)
@@ -47,12 +101,14 @@ def test_random_weights_leave_a_signal_to_check(architecture: str) -> None:
     assert reference.relative_l2(output[1], output[0]) > 0.1
 
 
+@pytest.mark.full
 def test_resnet50_is_at_most_60_kernels(binary: Path) -> None:
     folder = fetch("resnet50-random")
     smalti = on_cpu(binary, folder / "model.onnx", folder / "test_data_set_0")
     assert smalti.bench()["kernels"] <= 60
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("exporter", ["dynamo", "torchscript"])
 def test_a_bert_layer_is_at_most_7_kernels(exporter: str, binary: Path, tmp_path: Path) -> None:
     folder = fetch(f"bert2_{exporter}-random")
