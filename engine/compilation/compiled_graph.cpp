@@ -7,7 +7,7 @@
 namespace smalti::engine {
 namespace {
 
-constexpr size_t mostSchedules = 256;
+constexpr size_t mostSchedules = 64;
 constexpr int mostStreams = 16;
 
 auto hasLimits(const SymbolValues& limits) {
