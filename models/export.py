@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from models import architectures
-from models.architectures import Signed
+from models.architectures import TOKENS, Shapes, Signed
 from models.catalog import ARCHITECTURES, Export
 
 # The root mean square of a layer's output for a unit input, by the layer's name. Quiet ends of
@@ -41,7 +41,7 @@ def export_untrained(name: str) -> onnx.ModelProto:
     module = architectures.untrained(name)
     _randomize(module)
     shape = ARCHITECTURES[name].sample_shape
-    inputs = architectures.TOKENS if shape is None else {"input": ("batch", *shape)}
+    inputs: Shapes = TOKENS if shape is None else {"input": ("batch", *shape)}
     return _export(Signed(module, inputs), ARCHITECTURES[name].torchscript)
 
 

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import onnx
 from numpy.typing import NDArray
-from PIL import Image, ImageDraw
 
 Tensors = dict[str, NDArray[Any]]
 
@@ -60,7 +59,7 @@ def _make(name: str, shape: list[int], padded: bool, random: np.random.Generator
             rows = [list(_text(sample[0], random).encode()) for _ in range(batch)]
             return np.array(rows)
         case "x":
-            return np.stack([_page(*sample, random=random) for _ in range(batch)])
+            return np.stack([_page(sample, random) for _ in range(batch)])
         case _ if len(sample) > 1 and not name.startswith(("past", "source")):
             return np.stack([_signal(sample, random) for _ in range(batch)])
     return random.standard_normal(shape)
@@ -70,12 +69,15 @@ def _text(length: int, random: np.random.Generator) -> str:
     return " ".join(random.choice(_WORDS.split(), length))[:length]
 
 
-def _page(channels: int, height: int, width: int, random: np.random.Generator) -> NDArray[Any]:
+def _page(shape: list[int], random: np.random.Generator) -> NDArray[Any]:
     """Lines of print, from -1 to 1. In noise, a reader finds nothing to get wrong."""
+    from PIL import Image, ImageDraw  # a benchmark machine may lack it
+
+    _, height, width = shape
     page = Image.new("L", (width, height), 255)
     for top in range(4, height, 64):
         ImageDraw.Draw(page).text((4, top), _text(width // 16, random), font_size=30)
-    return np.broadcast_to(np.asarray(page) / 127.5 - 1, (channels, height, width))
+    return np.broadcast_to(np.asarray(page) / 127.5 - 1, shape)
 
 
 def _signal(shape: list[int], random: np.random.Generator) -> NDArray[np.float32]:

@@ -52,7 +52,9 @@ double millisecondsOf(const std::function<void()>& work) {
 
 void measure(const char* path) {
   int rounds = 0;
-  smalti::Options options{.device = "cpu", .threads = 1};
+  smalti::Options options;
+  options.device = "cpu";
+  options.threads = 1;
   options.onProgress = [&](const std::string&, int done, int total) { rounds += done == total; };
   const smalti::Model model = smalti::Model::load(path, options);
   smalti::Session session(model);
