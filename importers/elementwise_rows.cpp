@@ -35,6 +35,20 @@ Array parametricRelu(N node) {
   return elementwise(node.inputs, [](X x) { return where(x[0] < 0, x[0] * x[1], x[0]); });
 }
 
+Array castTo(N node, ElementType type, const SmallFormat* format) {
+  if (!format) return convert(node[0], type);
+  using enum SmallRounding::Direction;
+  const auto direction = node.choice<SmallRounding::Direction>(
+      "round_mode", {{"up", Up}, {"down", Down}, {"nearest", Nearest}});
+  return convert(node[0], *format, {isFloat(type) && node.flag("saturate"), direction});
+}
+
+Array bitCast(N node) {
+  if (node[0].format || formatOf(node.integer("to")))
+    unsupported("the bits of float8 and smaller types cannot be reinterpreted");
+  return reinterpret(node[0], elementTypeOf(node.integer("to")));
+}
+
 Arrays dropout(N node) {
   const bool trains = node[2] && node.size("training_mode") != 0;
   if (trains && (!node[1] || node.reals("ratio") != Reals{0}))
@@ -127,9 +141,10 @@ std::span<const Row> elementwiseRows() {
 
     {"Identity", [](N n) { return n[0]; }},
     {"Dropout", dropout, {"ratio", "training_mode"}},
-    {"Cast", [](N n) { return convert(n[0], elementTypeOf(n.integer("to"))); }},
-    {"CastLike", [](N n) { return convert(n[0], n[1].type); }},
-    {"BitCast", [](N n) { return reinterpret(n[0], elementTypeOf(n.integer("to"))); }},
+    {"Cast", [](N n) { 
+       return castTo(n, elementTypeOf(n.integer("to")), formatOf(n.integer("to"))); }},
+    {"CastLike", [](N n) { return castTo(n, n[1].type, n[1].format); }},
+    {"BitCast", bitCast},
   };
   // clang-format on
   return rows;

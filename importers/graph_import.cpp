@@ -4,6 +4,7 @@
 
 #include "importers/input_shapes.h"
 #include "importers/schemas.h"
+#include "ops/operators/operators.h"
 
 namespace smalti::importers {
 namespace {
@@ -72,6 +73,15 @@ class Importer {
       }
       scope.define(name, value == values.end() ? port : builder_.constant(value->second));
     }
+    for (const auto* input : model_.inputs()) {
+      // The caller gives the carrier, which may hold other values.
+      if (const SmallFormat* format = formatOf(input->type().tensor_type().elem_type())) {
+        Array& array = scope.arrays.at(input->name());
+        // A power of two may be subnormal, which a device is free to read as zero.
+        array =
+            convert(array, *format, {.saturate = format->kind == SmallFormat::Kind::PowerOfTwo});
+      }
+    }
     size_t considered = 0;
     for (const auto& node : graph.node()) {
       importNode(node, scope);
@@ -98,10 +108,12 @@ class Importer {
       if (const auto found = scope->arrays.find(name); found != scope->arrays.end())
         return found->second;
       if (!scope->initializers.contains(name)) continue;
-      return scope->arrays[name] = inContext(fmt::format("initializer \"{}\"", name), [&] {
-               return builder_.constant(
-                   model_.tensors.read(*scope->initializers.at(name), scope->owner));
-             });
+      const onnx::TensorProto& proto = *scope->initializers.at(name);
+      Array array = inContext(fmt::format("initializer \"{}\"", name), [&] {
+        return builder_.constant(model_.tensors.read(proto, scope->owner));
+      });
+      array.format = formatOf(proto.data_type());
+      return scope->arrays[name] = array;
     }
     invalidInput("\"{}\" is not an input, an initializer or the output of an earlier node", name);
   }
@@ -148,7 +160,7 @@ class Importer {
     for (const auto& [name, attribute] : attributes) {
       if (auto value = valueOf(*attribute, scope)) use.attributes.emplace(name, std::move(*value));
     }
-    return applyRow(*callee.row, use);
+    return withFormats(applyRow(*callee.row, use), *callee.schema, attributes, inputs);
   }
 
   std::optional<Attribute> valueOf(const onnx::AttributeProto& attribute,

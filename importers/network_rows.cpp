@@ -176,7 +176,10 @@ Quantisation quantisation(N node) {
 
 Array quantiseNode(N node) {
   const ElementType type = node[2] ? node[2].type : node.type("output_dtype", ElementType::UInt8);
-  return quantise(node[0], quantisation(node), type, node.type("precision", node[1].type));
+  Quantisation target = quantisation(node);
+  target.format = node[2] ? node[2].format : formatOf(node.integer("output_dtype", 0));
+  target.saturate = node.integer("saturate", 1) != 0;
+  return quantise(node[0], target, type, node.type("precision", node[1].type));
 }
 
 Array quantisedConvNode(N node) {

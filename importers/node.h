@@ -63,7 +63,10 @@ struct Node {
   }
 };
 
-/// The type that ONNX numbers `code`. An Unsupported error for the types that we lack.
+/// The type that ONNX numbers `code`, or its carrier. An Unsupported error for the types that we
+/// lack.
 ElementType elementTypeOf(int64_t code);
+/// Null, unless elementTypeOf() gives a carrier.
+const SmallFormat* formatOf(int64_t code);
 
 }  // namespace smalti::importers

@@ -9,8 +9,12 @@ namespace {
 
 onnx::TypeProto typeOf(const Array& array) {
   onnx::TypeProto type;
-  if (array) type.mutable_tensor_type()->set_elem_type(codeOf(array.type));
+  if (array) type.mutable_tensor_type()->set_elem_type(codeOf(array.type, array.format));
   return type;
+}
+
+std::string_view typeName(const Array& array) {
+  return array.format ? array.format->name : nameOf(array.type);
 }
 
 }  // namespace
@@ -28,14 +32,35 @@ void checkCall(const onnx::OpSchema& schema, const onnx::NodeProto& node, const 
       invalidInput("input {} is missing", formal.GetName());
     if (!inputs[k]) continue;
     if (!formal.GetTypes().contains(onnx::Utils::DataTypeUtils::ToType(typeOf(inputs[k])))) {
-      invalidInput("input {} cannot be {}", formal.GetName(), nameOf(inputs[k].type));
+      invalidInput("input {} cannot be {}", formal.GetName(), typeName(inputs[k]));
     }
     const int first = firstWithConstraint.emplace(formal.GetTypeStr(), k).first->second;
-    if (inputs[first].type != inputs[k].type) {
+    if (typeName(inputs[first]) != typeName(inputs[k])) {
       invalidInput("inputs \"{}\" and \"{}\" need one type, but are {} and {}", node.input(first),
-                   node.input(k), nameOf(inputs[first].type), nameOf(inputs[k].type));
+                   node.input(k), typeName(inputs[first]), typeName(inputs[k]));
     }
   }
+}
+
+Arrays withFormats(Arrays outputs, const onnx::OpSchema& schema, const Attributes& attributes,
+                   const Arrays& inputs) {
+  const SmallFormat* chosen = nullptr;
+  for (const auto& [name, attribute] : attributes) {
+    if (name == "to" || name == "output_dtype") chosen = formatOf(attribute->i());
+    if (attribute->has_t()) chosen = formatOf(attribute->t().data_type());
+  }
+  const auto constraint = [](const auto& formals, size_t k) -> const std::string& {
+    return formals[std::min(k, formals.size() - 1)].GetTypeStr();
+  };
+  for (size_t out = 0; out < outputs.size(); ++out) {
+    const SmallFormat* format = chosen;
+    for (size_t in = 0; in < inputs.size(); ++in) {
+      if (inputs[in] && constraint(schema.inputs(), in) == constraint(schema.outputs(), out))
+        format = inputs[in].format;
+    }
+    outputs[out].format = format && format->carrier() == outputs[out].type ? format : nullptr;
+  }
+  return outputs;
 }
 
 void addDefaults(const onnx::OpSchema& schema, Attributes& attributes) {

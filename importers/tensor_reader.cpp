@@ -9,6 +9,7 @@
 #include <cstring>
 
 #include "importers/node.h"
+#include "ops/small_formats.h"
 
 namespace smalti::importers {
 namespace {
@@ -25,6 +26,22 @@ constexpr std::pair<int, ElementType> typeCodes[] = {
     {Proto::UINT16, UInt16},   {Proto::UINT32, UInt32},     {Proto::UINT64, UInt64},
     {Proto::FLOAT16, Float16}, {Proto::BFLOAT16, BFloat16}, {Proto::FLOAT, Float32},
     {Proto::DOUBLE, Float64},
+};
+
+using Kind = SmallFormat::Kind;
+constexpr std::pair<int, SmallFormat> formatCodes[] = {
+    {Proto::INT4, {"int4", Kind::Signed, 4}},
+    {Proto::INT2, {"int2", Kind::Signed, 2}},
+    {Proto::UINT4, {"uint4", Kind::Unsigned, 4}},
+    {Proto::UINT2, {"uint2", Kind::Unsigned, 2}},
+    {Proto::FLOAT8E4M3FN, {"float8e4m3fn", Kind::Finite, 8, 3, 7}},
+    {Proto::FLOAT8E4M3FNUZ, {"float8e4m3fnuz", Kind::UnsignedZero, 8, 3, 8}},
+    {Proto::FLOAT8E5M2, {"float8e5m2", Kind::Ieee, 8, 2, 15}},
+    {Proto::FLOAT8E5M2FNUZ, {"float8e5m2fnuz", Kind::UnsignedZero, 8, 2, 16}},
+    {Proto::FLOAT8E8M0, {"float8e8m0", Kind::PowerOfTwo, 8, 0, 127}},
+    {Proto::FLOAT6E2M3, {"float6e2m3", Kind::Numeric, 6, 3, 1}},
+    {Proto::FLOAT6E3M2, {"float6e3m2", Kind::Numeric, 6, 2, 3}},
+    {Proto::FLOAT4E2M1, {"float4e2m1", Kind::Numeric, 4, 1, 1}},
 };
 
 bool isInside(const fs::path& path, const fs::path& folder) {
@@ -87,9 +104,42 @@ Storage storageOf(const Proto& proto, ElementType type) {
   }
 }
 
+/// Codes are packed from the lowest bit up. int32_data holds a byte of them in each entry, or one
+/// code if they do not divide a byte.
+Tensor unpack(const SmallFormat& format, const Integers& shape, Storage storage) {
+  const int64_t elements = Tensor(format.carrier(), shape, nullptr).elements();
+  const int stride = storage.width > 1 && 8 % format.bits != 0 ? 8 : format.bits;
+  const int64_t bytes = (elements * stride + 7) / 8;
+  if (storage.bytes < bytes * storage.width) {
+    invalidInput("{} elements of {} need {} bytes, but have {}", elements, format.name, bytes,
+                 storage.bytes / storage.width);
+  }
+  const Tensor tensor(format.carrier(), shape);
+  Tensor table(format.carrier(), {1 << format.bits});
+  for (int code = 0; code < table.elements(); ++code) table.set(code, format.decode(code));
+  const auto byteAt = [&](int64_t k) {
+    return k < bytes ? static_cast<const uint8_t*>(storage.data)[k * storage.width] : 0;
+  };
+  const int width = bytesOf(format.carrier());
+  for (int64_t i = 0, bit = 0; i < elements; ++i, bit += stride) {
+    const int code =
+        (byteAt(bit / 8) | byteAt(bit / 8 + 1) << 8) >> bit % 8 & ((1 << format.bits) - 1);
+    std::copy_n(table.data() + code * width, width, tensor.data() + i * width);
+  }
+  return tensor;
+}
+
 }  // namespace
 
+const SmallFormat* formatOf(int64_t code) {
+  for (const auto& [known, format] : formatCodes) {
+    if (known == code) return &format;
+  }
+  return nullptr;
+}
+
 ElementType elementTypeOf(int64_t code) {
+  if (const SmallFormat* format = formatOf(code)) return format->carrier();
   for (const auto& [known, type] : typeCodes) {
     if (known == code) return type;
   }
@@ -99,7 +149,10 @@ ElementType elementTypeOf(int64_t code) {
   unsupported("element type {} is not supported", name);
 }
 
-int codeOf(ElementType type) {
+int codeOf(ElementType type, const SmallFormat* format) {
+  for (const auto& [code, known] : formatCodes) {
+    if (&known == format) return code;
+  }
   for (const auto& [code, known] : typeCodes) {
     if (known == type) return code;
   }
@@ -146,14 +199,17 @@ Tensor TensorReader::read(const Proto& proto, const std::shared_ptr<const void>&
   const int64_t elements = Tensor(type, shape, nullptr).elements();
   if (proto.has_segment()) unsupported("tensors in segments are not supported");
 
-  Storage storage = storageOf(proto, type);
+  const SmallFormat* format = formatOf(proto.data_type());
+  const ElementType stored = format ? UInt8 : type;
+  Storage storage = storageOf(proto, stored);
   std::shared_ptr<const void> keeper = owner;
   if (proto.data_location() == Proto::EXTERNAL) {
     const MappedFile file = externalData(proto);
-    storage = {file.data.get(), std::min<size_t>(file.size, elements * bytesOf(type)),
-               bytesOf(type)};
+    storage = {file.data.get(), std::min<size_t>(file.size, elements * bytesOf(stored)),
+               bytesOf(stored)};
     keeper = file.data;
   }
+  if (format) return unpack(*format, shape, storage);
   if (storage.bytes != elements * storage.width) {
     invalidInput("{}{} needs {} elements, but has data for {}", nameOf(type),
                  toString(Shape(shape.begin(), shape.end())), elements,

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "importers/mapped_file.h"
+#include "ops/small_formats.h"
 #include "ops/tensor.h"
 
 namespace onnx {
@@ -35,6 +36,6 @@ class TensorReader {
 };
 
 /// ONNX's number for a type. See elementTypeOf().
-int codeOf(ops::ElementType type);
+int codeOf(ops::ElementType type, const ops::SmallFormat* format = nullptr);
 
 }  // namespace smalti::importers

@@ -23,6 +23,7 @@
 namespace smalti::ops {
 
 class GraphBuilder;
+struct SmallFormat;
 
 /// A value of a graph under construction, or an absent optional operand.
 struct Array {
@@ -30,6 +31,8 @@ struct Array {
   ValueId id = -1;
   ElementType type = ElementType::Float32;
   Shape shape;
+  /// The format whose values `type` carries, if any. Operators leave it to their caller to set.
+  const SmallFormat* format = nullptr;
 
   explicit operator bool() const { return builder != nullptr; }
   int rank() const { return static_cast<int>(shape.size()); }

@@ -61,6 +61,9 @@ Agreement agreementOf(const Tensor& actual, const Tensor& expected, const Argume
     return std::memcmp(static_cast<const char*>(actual.data()) + i * size,
                        static_cast<const char*>(expected.data()) + i * size, size) == 0;
   };
+  // ONNX's own runner allows bfloat16 two units in the last place.
+  const double relativeTolerance =
+      std::max(arguments.relativeTolerance, actual.type() == ElementType::BFloat16 ? 0x1p-6 : 0);
   double differences = 0, sizes = 0;
   int64_t wrong = 0, first = 0;
   for (int64_t i = 0; i < elements; ++i) {
@@ -69,8 +72,7 @@ Agreement agreementOf(const Tensor& actual, const Tensor& expected, const Argume
     if (std::isfinite(wanted)) sizes += wanted * wanted;
     if (exact ? sameBits(i) : got == wanted || (std::isnan(got) && std::isnan(wanted))) continue;
     differences += (got - wanted) * (got - wanted);
-    const double allowed =
-        arguments.absoluteTolerance + arguments.relativeTolerance * std::abs(wanted);
+    const double allowed = arguments.absoluteTolerance + relativeTolerance * std::abs(wanted);
     const bool close = !exact && std::isfinite(wanted) && std::abs(got - wanted) <= allowed;
     if (!close && wrong++ == 0) first = i;
   }

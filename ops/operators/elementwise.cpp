@@ -18,9 +18,17 @@ Array elementwise(const Arrays& operands, const std::function<Expr(const Exprs&)
 }
 
 Array convert(const Array& input, ElementType type) {
-  if (input.type == type) return input;
+  if (input.type == type && !input.format) return input;
   return input.builder->map(type, input.shape,
                             [&](const Exprs& i) { return cast(input(i), type); });
+}
+
+Array convert(const Array& input, const SmallFormat& format, SmallRounding rounding) {
+  Array result = input.builder->map(format.carrier(), input.shape, [&](const Exprs& i) {
+    return roundTo(format, cast(input(i), input.type), rounding);
+  });
+  result.format = &format;
+  return result;
 }
 
 Array reinterpret(const Array& input, ElementType type) {

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "ops/graph_builder.h"
+#include "ops/small_formats.h"
 
 namespace smalti::ops {
 
@@ -20,6 +21,7 @@ namespace smalti::ops {
 /// the type of `function`, or else that type itself.
 Array elementwise(const Arrays& operands, const std::function<Expr(const Exprs&)>& function);
 Array convert(const Array& input, ElementType type);
+Array convert(const Array& input, const SmallFormat& format, SmallRounding rounding = {});
 Array reinterpret(const Array& input, ElementType type);
 
 // generators.cpp
@@ -29,6 +31,14 @@ Array filled(const Shape& shape, const Array& element);
 Array range(const Array& start, const Array& limit, const Array& step);
 Array eyeLike(const Array& input, ElementType type, int64_t diagonal);
 Array oneHot(const Array& indices, const Expr& depth, const Array& values, int64_t axis);
+
+enum class Distribution { Uniform, Normal };
+/// offset + scale * x, for x uniform in [0, 1) or standard normal. Every run draws the same
+/// numbers.
+Array randomNumbers(GraphBuilder& builder, ElementType type, const Shape& shape, double seed,
+                    Distribution distribution, double offset, double scale);
+Array melWeights(GraphBuilder& builder, ElementType type, int64_t bands, int64_t length,
+                 int64_t rate, double lowHertz, double highHertz);
 
 // views.cpp
 
@@ -119,6 +129,7 @@ Array matmul(const Array& left, const Array& right, std::optional<ElementType> t
 Array gemm(const Array& left, const Array& right, const Array& addend, double alpha, double beta,
            bool transposeLeft, bool transposeRight);
 Array einsum(std::string equation, const Arrays& operands);
+Array determinant(const Array& input);
 
 // convolution.cpp and pooling.cpp, over [batch, channel, spatial...]
 
@@ -208,12 +219,16 @@ struct Quantisation {
   Array scale, zeroPoint;
   int64_t axis = 1;
   int64_t block = 0;
+  /// Of the quantised values, if they have one.
+  const SmallFormat* format = nullptr;
+  bool saturate = true;
 };
 /// The division rounds to `precision`.
 Array quantise(const Array& input, const Quantisation& quantisation, ElementType type,
                ElementType precision);
 Array dequantise(const Array& input, const Quantisation& quantisation, ElementType type);
-/// The Int32 differences from a zero point, which has one entry or one per position on `axis`.
+/// The Int32 or Float32 differences from a zero point, which has one entry or one per position on
+/// `axis`.
 Array centred(const Array& input, const Array& zeroPoint, int64_t axis);
 /// Operands and result with their quantisations.
 Array quantisedMatmul(const Array& left, const Quantisation& ofLeft, const Array& right,
@@ -233,6 +248,7 @@ struct AttentionOptions {
   int64_t leftWindow = -1, rightWindow = -1;
   /// The fourth result: 0 the scaled products, 1 after the cap, 2 after the masks, 3 the weights.
   int64_t exposedStage = 0;
+  bool softmaxInFloat64 = false;
 };
 /// The result, all keys, all values and the exposed stage.
 Arrays attention(const Array& queries, const Array& keys, const Array& values,

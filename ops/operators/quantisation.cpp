@@ -5,6 +5,10 @@ namespace {
 
 using enum ElementType;
 
+ElementType exactTypeOf(const Array& quantised) {
+  return isFloat(quantised.type) ? Float32 : Int32;
+}
+
 /// The entry of a scale or zero point that applies at `indices` of an array of `shape`.
 Expr parameterAt(const Array& parameter, const Shape& shape, const Exprs& indices, int64_t axis,
                  int64_t block = 0) {
@@ -29,9 +33,11 @@ Expr zeroPointAt(const Quantisation& it, const Shape& shape, const Exprs& indice
               type);
 }
 
-/// A cast to an integer saturates.
-Expr rounded(const Expr& real, const Expr& zeroPoint, ElementType type) {
-  return cast(apply(Op::RoundEven, {real}) + zeroPoint, type);
+Expr rounded(const Expr& real, const Expr& zeroPoint, ElementType type, const Quantisation& it) {
+  const Expr shifted = (isFloat(type) ? real : apply(Op::RoundEven, {real})) + zeroPoint;
+  // A cast to an integer saturates.
+  return it.format ? roundTo(*it.format, shifted, {it.saturate || isInteger(type)})
+                   : cast(shifted, type);
 }
 
 Array requantised(const Array& sums, const Quantisation& left, const Quantisation& right,
@@ -42,7 +48,7 @@ Array requantised(const Array& sums, const Quantisation& left, const Quantisatio
       return parameterAt(it.scale, sums.shape, i, it.axis);
     };
     const Expr real = cast(sums(i), Float32) * (scale(left) * scale(right) / scale(result));
-    return rounded(real, zeroPointAt(result, sums.shape, i, Float32), type);
+    return rounded(real, zeroPointAt(result, sums.shape, i, Float32), type, result);
   });
 }
 
@@ -50,34 +56,37 @@ Array requantised(const Array& sums, const Quantisation& left, const Quantisatio
 
 Array quantise(const Array& input, const Quantisation& it, ElementType type,
                ElementType precision) {
-  if (!isInteger(type)) invalidInput("cannot quantise to {}", nameOf(type));
+  if (!isInteger(type) && !it.format) invalidInput("cannot quantise to {}", nameOf(type));
   if (!isFloat(precision)) precision = Float32;
   return input.builder->map(type, input.shape, [&](const Exprs& i) {
     const Expr scale = parameterAt(it.scale, input.shape, i, it.axis, it.block);
     const Expr quotient = cast(cast(input(i), precision) / cast(scale, precision), precision);
-    return rounded(quotient, zeroPointAt(it, input.shape, i, quotient.type()), type);
+    return rounded(quotient, zeroPointAt(it, input.shape, i, quotient.type()), type, it);
   });
 }
 
 Array dequantise(const Array& input, const Quantisation& it, ElementType type) {
   return input.builder->map(type, input.shape, [&](const Exprs& i) {
-    const Expr steps = cast(input(i), Int32) - zeroPointAt(it, input.shape, i, Int32);
+    const ElementType wide = exactTypeOf(input);
+    const Expr steps = cast(input(i), wide) - zeroPointAt(it, input.shape, i, wide);
     return cast(steps, Float32) * parameterAt(it.scale, input.shape, i, it.axis, it.block);
   });
 }
 
 Array centred(const Array& input, const Array& zeroPoint, int64_t axis) {
-  return input.builder->map(Int32, input.shape, [&](const Exprs& i) {
-    return cast(input(i), Int32) - zeroPointAt({{}, zeroPoint, axis}, input.shape, i, Int32);
+  const ElementType wide = exactTypeOf(input);
+  return input.builder->map(wide, input.shape, [&](const Exprs& i) {
+    return cast(input(i), wide) - zeroPointAt({{}, zeroPoint, axis}, input.shape, i, wide);
   });
 }
 
 Array quantisedMatmul(const Array& left, const Quantisation& ofLeft, const Array& right,
                       const Quantisation& ofRight, const Quantisation& ofResult) {
   const Array sums =
-      matmul(centred(left, ofLeft.zeroPoint, -2), centred(right, ofRight.zeroPoint, -1));
+      matmul(centred(left, ofLeft.zeroPoint, -2), centred(right, ofRight.zeroPoint, -1),
+             isFloat(left.type) ? Float32 : exactTypeOf(right));
   return requantised(sums, {ofLeft.scale, {}, -2}, {ofRight.scale, {}, -1},
-                     {ofResult.scale, ofResult.zeroPoint, -2});
+                     {ofResult.scale, ofResult.zeroPoint, -2, 0, ofResult.zeroPoint.format});
 }
 
 Array quantisedConv(const Array& input, const Quantisation& ofInput, const Array& weight,
