@@ -77,11 +77,15 @@ class CrewLowering {
 
   void waitForPredecessor() {
     if (!thread_.target.dependentLaunch) return;
+    // A kernel with no shared memory to speak of leaves room for the next to prefetch beside the
+    // one before.
+    const bool light = program_.streams.empty();
+    if (light) thread_.ptx.releaseSuccessor();
     thread_.ptx.waitForPredecessor();
-    thread_.ptx.releaseSuccessor();
+    if (!light) thread_.ptx.releaseSuccessor();
   }
 
-  /// Runs of Stores and of Advances are lowered together.
+  /// Runs of Stores, of Advances and of Dots are lowered together.
   void lower(std::span<const Statement> statements) {
     while (!statements.empty()) {
       const Statement& first = statements.front();
@@ -97,6 +101,7 @@ class CrewLowering {
   bool joins(const Statement& first, const Statement& next) const {
     if (first.index() != next.index() || barriers_.contains(&next)) return false;
     return std::holds_alternative<Advance>(first.kind()) ||
+           std::holds_alternative<Dot>(first.kind()) ||
            (std::holds_alternative<Store>(first.kind()) && axesOf(first) == axesOf(next));
   }
 
@@ -176,12 +181,15 @@ class CrewLowering {
     releaseTile(thread_, release.stream, cursors_[release.stream].released.take());
   }
 
-  void lower(const Dot& dot) {
-    if (!usesMatrixUnit(thread_.target, streamOf(program_, dot.right)->type)) {
-      return lowerDotToMultiplyAdds(thread_, dot);
+  void lower(const Dot& first) {
+    std::vector<Dot> dots;
+    for (const Statement& statement : run_) dots.push_back(std::get<Dot>(statement.kind()));
+    if (!usesMatrixUnit(thread_.target, streamOf(program_, first.right)->type)) {
+      for (const Dot& dot : dots) lowerDotToMultiplyAdds(thread_, dot);
+      return;
     }
-    lowerDotToWarpgroups(thread_, dot);
-    running_.push_back(dot.tile);
+    lowerDotsToWarpgroups(thread_, dots);
+    for (const Dot& dot : dots) running_.push_back(dot.tile);
   }
 
   void lower(const WaitForDots& wait) {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 #include <tuple>
-#include <unordered_set>
+#include <utility>
 
 #include "codegen/llvm/operations.h"
 #include "codegen/llvm/storage.h"
@@ -63,6 +63,47 @@ std::vector<Vector> mergeIntoVectors(const Thread& thread, const std::vector<Acc
   return vectors;
 }
 
+constexpr int quad = 4;
+
+/// Whether, over four neighbouring threads, the next four vectors are the pairs of 32 consecutive
+/// 16-bit elements, as they are in a product's tile.
+bool startsQuadRun(const Thread& thread, std::span<const Vector> vectors) {
+  const Vector& first = vectors[0];
+  const Memory& memory = thread.memories[first.memory];
+  if (vectors.size() < quad || memory.shared || bytesOf(memory.type) != 2) return false;
+  for (int next = 0; next < quad; ++next) {
+    const Vector& vector = vectors[next];
+    if (vector.members.size() != 2 || vector.memory != first.memory || vector.base != first.base ||
+        vector.mask != first.mask || vector.start != first.start + 8 * next) {
+      return false;
+    }
+  }
+  const Expr& self = thread.plan.distribution.thread;
+  const Expr member = axis(-4, quad);
+  const auto split = [&](const Expr& expr) {
+    return substitute(expr, {self}, {axis(-5, self.extent() / quad) * quad + member});
+  };
+  const Expr start = split(first.base) + first.start - member * 2;
+  return !contains(start, member) && !contains(split(first.mask), member) &&
+         collect(first.mask, Op::Variable).empty() && collect(start, Op::Variable).empty() &&
+         knownMultiple(start) % 8 == 0;
+}
+
+/// Gives each thread of a quad the vector that has its own position, from all four.
+ir::Value transposeQuad(Thread& thread, ir::Values words) {
+  ir::Function& f = thread.f;
+  for (ir::Value& word : words) word = f.bitcast(word, thread.lane.type());
+  for (const int bit : {1, 2}) {
+    const ir::Value upper = f.notEqual(f.bitAnd(thread.lane, thread.word(bit)), thread.word(0));
+    for (const int low : {0, 3 - bit}) {
+      const ir::Value got = thread.ptx.exchange(f.select(upper, words[low], words[low + bit]), bit);
+      words[low] = f.select(upper, got, words[low]);
+      words[low + bit] = f.select(upper, words[low + bit], got);
+    }
+  }
+  return f.gather(words);
+}
+
 class Evaluator {
  public:
   Evaluator(Thread& thread, const Exprs& roots) : thread_(thread), f_(thread.f) {
@@ -98,12 +139,15 @@ class Evaluator {
     return bytes / 4;
   }
 
-  void storeVector(const Vector& vector, const Exprs& elements) {
-    const Memory& memory = thread_.memories[vector.memory];
+  ir::Value pack(const Vector& vector, const Exprs& elements) {
     // Pairs convert to 16 bits in one instruction.
     ir::Values values;
     for (const Expr& element : elements) values.push_back((*this)(element));
-    const ir::Value stored = ir::toStorage(f_, f_.gather(values), memory.type);
+    return ir::toStorage(f_, f_.gather(values), thread_.memories[vector.memory].type);
+  }
+
+  void storeVector(const Vector& vector, ir::Value stored) {
+    const Memory& memory = thread_.memories[vector.memory];
     const ir::Value mask = (*this)(vector.mask);
     const int bytes = bytesOf(memory.type);
     if (!memory.shared) {
@@ -237,13 +281,23 @@ void store(Thread& thread, const std::vector<Write>& writes,
   const int64_t spareRegisters = thread.plan.accumulators > 128 ? 16 : 64;
   std::vector<int64_t> filled;
   int64_t inFlight = 0;
+  ir::Values packed;
   for (size_t next = 0; next < vectors.size(); ++next) {
     while (filled.size() <= next || (filled.size() < vectors.size() && inFlight < spareRegisters)) {
       inFlight += filled.emplace_back(evaluator.loadAhead(valuesOf(vectors[filled.size()])));
     }
     if (next == 0 && beforeWriting) beforeWriting();
-    evaluator.storeVector(vectors[next], valuesOf(vectors[next]));
     inFlight -= filled[next];
+    packed.push_back(evaluator.pack(vectors[next], valuesOf(vectors[next])));
+    const size_t first = next + 1 - packed.size();
+    if (packed.size() == 1 && !startsQuadRun(thread, std::span(vectors).subspan(first))) {
+      evaluator.storeVector(vectors[first], packed[0]);
+      packed.clear();
+    } else if (packed.size() == quad) {
+      Vector wide = vectors[first];
+      wide.base = wide.base + thread.plan.distribution.thread % quad * 6;
+      evaluator.storeVector(wide, transposeQuad(thread, std::exchange(packed, {})));
+    }
   }
 }
 

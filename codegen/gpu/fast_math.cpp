@@ -34,24 +34,6 @@ Expr erfByTanh(const Expr& u) {
   return tanhOf(x * multiplyAdd(square, high, 1.12814338 * scale));
 }
 
-/// t, if `value` is 1 + exp2(t).
-Expr exponentOfLogistic(const Expr& value) {
-  for (int side = 0; side < 2 && value.op() == Op::Add; ++side) {
-    if (value.operand(side).real() == 1 && value.operand(1 - side).op() == Op::Exp2) {
-      return value.operand(1 - side).operand(0);
-    }
-  }
-  return {};
-}
-
-Expr quotient(const Expr& dividend, const Expr& divisor, Accuracy accuracy) {
-  const Expr exponent = exponentOfLogistic(divisor);
-  if (accuracy == Accuracy::Product && exponent.defined()) {
-    return dividend * multiplyAdd(tanhOf(scaled(exponent, -std::numbers::ln2 / 2)), 0.5, 0.5);
-  }
-  return dividend * (1.0 / divisor);
-}
-
 }  // namespace
 
 Accuracy accuracyOf(const Program& program) {
@@ -64,7 +46,7 @@ Expr lowerFunctions(const Expr& root, Accuracy accuracy) {
     if (accuracy == Accuracy::Full || node.type() != ElementType::Float32) return node;
     switch (node.op()) {
       case Op::Exp: return apply(Op::Exp2, {scaled(node.operand(0), std::numbers::log2e)});
-      case Op::Divide: return quotient(node.operand(0), node.operand(1), accuracy);
+      case Op::Divide: return node.operand(0) * (1.0 / node.operand(1));
       case Op::Erf: return accuracy == Accuracy::Product ? erfByTanh(node.operand(0)) : node;
       default: return node;
     }

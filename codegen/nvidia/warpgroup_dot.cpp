@@ -58,7 +58,10 @@ int64_t heldAt(int64_t block, int64_t fragment, int64_t rowLength) {
 }
 
 /// An accumulator's layout, in pairs of 16-bit values, is that of a left operand in registers.
-Values packLeft(Thread& thread, const Dot& dot, ElementType type, int64_t blocks) {
+Values packLeft(Thread& thread, const Dot& dot) {
+  if (streamOf(thread.program, dot.left)) return {};
+  const ElementType type = streamOf(thread.program, dot.right)->type;
+  const int64_t blocks = thread.plan.distribution.countOf({dot.tile.operand(0)}) / 2;
   ir::Function& f = thread.f;
   const Values values =
       evaluate(thread, thread.atElements(dot.left, {dot.tile.operand(0), dot.depth}));
@@ -74,9 +77,7 @@ Values packLeft(Thread& thread, const Dot& dot, ElementType type, int64_t blocks
   return thread.ptx.pin(packed);
 }
 
-}  // namespace
-
-void lowerDotToWarpgroups(Thread& thread, const Dot& dot) {
+void issue(Thread& thread, const Dot& dot, const Values& registerLeft) {
   ir::Function& f = thread.f;
   const Distribution& distribution = thread.plan.distribution;
   const ElementType type = streamOf(thread.program, dot.right)->type;
@@ -86,25 +87,17 @@ void lowerDotToWarpgroups(Thread& thread, const Dot& dot) {
 
   const SharedOperand right(thread, dot.right, dot.depth, thread.word(0));
   std::optional<SharedOperand> sharedLeft;
-  Values registerLeft;
-  if (streamOf(thread.program, dot.left)) {
+  if (registerLeft.empty()) {
     const Value group = thread.program.crew.warps == 4
                             ? thread.word(0)
                             : f.divide(thread.warpInTeam, thread.word(4));
     sharedLeft.emplace(thread, dot.left, dot.depth,
                        f.multiply(group, thread.word(blocks * blockRows)));
-  } else {
-    registerLeft = packLeft(thread, dot, type, blocks);
   }
 
   Values held = thread.read(dot.tile);
-  if (isTrue(!dot.accumulate)) {
-    held.assign(held.size(), ir::poison(held[0].type()));
-  } else {
-    held = thread.ptx.pin(held);
-  }
+  if (isTrue(!dot.accumulate)) held.assign(held.size(), ir::poison(held[0].type()));
   const Value accumulate = evaluate(thread, dot.accumulate);
-  thread.ptx.fenceMatrixRegisters();
   for (int64_t step = 0; step < steps; ++step) {
     for (int64_t block = 0; block < blocks; ++block) {
       Values sums(2 * rowLength);
@@ -123,6 +116,20 @@ void lowerDotToWarpgroups(Thread& thread, const Dot& dot) {
   }
   thread.ptx.commitMatrixGroup();
   thread.write(dot.tile, held);
+}
+
+}  // namespace
+
+void lowerDotsToWarpgroups(Thread& thread, std::span<const Dot> dots) {
+  std::vector<Values> registerLefts;
+  for (const Dot& dot : dots) {
+    registerLefts.push_back(packLeft(thread, dot));
+    if (!isTrue(!dot.accumulate)) thread.write(dot.tile, thread.ptx.pin(thread.read(dot.tile)));
+  }
+  for (size_t next = 0; next < dots.size(); ++next) {
+    thread.ptx.fenceMatrixRegisters();
+    issue(thread, dots[next], registerLefts[next]);
+  }
 }
 
 }  // namespace smalti::codegen

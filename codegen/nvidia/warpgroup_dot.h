@@ -4,7 +4,8 @@
 
 namespace smalti::codegen {
 
-/// Issues a Dot as one group of wgmma instructions.
-void lowerDotToWarpgroups(Thread& thread, const Dot& dot);
+/// Issues each of successive Dots as one group of wgmma instructions. Their operands in registers
+/// are all prepared first, so none may be the tile of an earlier one.
+void lowerDotsToWarpgroups(Thread& thread, std::span<const Dot> dots);
 
 }  // namespace smalti::codegen

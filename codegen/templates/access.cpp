@@ -142,8 +142,10 @@ bool isCopyable(const Kernel& kernel, const View& view, ElementType type) {
   return aligned(view.offset);
 }
 
+Expr countOf(const Exprs& axes) { return product(extentsOf(axes)); }
+
 int64_t sizeOf(const Exprs& axes, const SymbolValues& sizes) {
-  return evaluate(product(extentsOf(axes)), sizes);
+  return evaluate(countOf(axes), sizes);
 }
 
 }  // namespace smalti::codegen

@@ -54,6 +54,8 @@ std::optional<View> asView(const Expr& operand, const std::vector<Exprs>& dimens
 /// Whether a view holds `type`, with contiguous rows that all start on an aligned address.
 bool isCopyable(const Kernel& kernel, const View& view, ElementType type);
 
+/// The number of points along `axes`.
+Expr countOf(const Exprs& axes);
 int64_t sizeOf(const Exprs& axes, const SymbolValues& sizes);
 
 constexpr int64_t divideUp(int64_t count, int64_t by) { return (count + by - 1) / by; }

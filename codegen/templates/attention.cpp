@@ -1,6 +1,7 @@
 // Attention on a GPU, in one pass over the keys. A task keeps a tile of queries, and for each of
 // its rows the largest score so far, the sum of the weights and the weighted sum of the values;
-// the last two are rescaled whenever the first grows.
+// the last two are rescaled whenever the first grows. While the threads turn one tile of scores
+// into weights, the matrix unit applies the previous tile's to the values.
 
 #include <algorithm>
 #include <cmath>
@@ -21,7 +22,13 @@ struct Schedule {
   int warps;
   int stages = 1;
   bool persistent = false;
+  /// More than one only if a task has a single tile of keys; each team then has its own stages.
+  int teams = 1;
 };
+
+int queryStagesOf(const Schedule& schedule) {
+  return schedule.teams > 1 ? schedule.stages : schedule.persistent ? 2 : 1;
+}
 
 struct Operands {
   explicit Operands(const Attention& anchor)
@@ -58,9 +65,9 @@ Program attention(const Problem& problem, const Schedule& schedule) {
   const Operands operands(anchor);
   const Expr& length = anchor.key.extent();
   Builder b(kernel,
-            fmt::format("attention_{}x{}_s{}{}", schedule.queries, schedule.keys, schedule.stages,
-                        schedule.persistent ? "_persistent" : ""),
-            {.warps = schedule.warps, .persistent = schedule.persistent});
+            fmt::format("attention_{}x{}_s{}_teams{}{}", schedule.queries, schedule.keys,
+                        schedule.stages, schedule.teams, schedule.persistent ? "_persistent" : ""),
+            {.warps = schedule.warps, .teams = schedule.teams, .persistent = schedule.persistent});
 
   const Exprs task = b.tasks(
       {product(extentsOf(anchor.batch)), ceilDivide(anchor.query.extent(), schedule.queries)});
@@ -72,12 +79,15 @@ Program attention(const Problem& problem, const Schedule& schedule) {
   const Point row = head.at({anchor.query}, firstQuery + i);
 
   const bool onePass = evaluate(length, problem.sizes) <= schedule.keys;
-  const Expr step = b.newAxis(onePass ? 1 : ceilDivide(length, schedule.keys));
-  const Placement atStep{head, step * schedule.keys, 0};
+  const auto streamAlongKeys = [&, j = j](const Operand& operand, const Expr& columns) {
+    const Expr step = b.newAxis(onePass ? 1 : ceilDivide(length, schedule.keys));
+    return streamTiles(b, kernel, operand, {head, step * schedule.keys, 0}, j, columns, step,
+                       schedule.stages);
+  };
   const Expr queries = streamTiles(b, kernel, operands.queries, {head, firstQuery, 0}, i, d,
-                                   b.newAxis(1), schedule.persistent ? 2 : 1);
-  const Expr keys = streamTiles(b, kernel, operands.keys, atStep, j, d, step, schedule.stages);
-  const Expr values = streamTiles(b, kernel, operands.values, atStep, j, f, step, schedule.stages);
+                                   b.newAxis(1), queryStagesOf(schedule));
+  const Expr keys = streamAlongKeys(operands.keys, d);
+  const Expr values = streamAlongKeys(operands.values, f);
 
   const ElementType type = kernel.result.type();
   const Expr minusInfinity = realConstant(type, -INFINITY);
@@ -89,49 +99,57 @@ Program attention(const Problem& problem, const Schedule& schedule) {
   const auto [core, scale] = factorScore(anchor.score);
   const double toExponent = scale * std::numbers::log2e;
 
-  const auto attend = [&, i = i, j = j, core = core](const Expr& firstKey, const Expr& inside) {
+  const Expr shrink = b.tile({i}, type);
+
+  const auto startScores = [&] { b.dot(scores, queries, keys, d, boolean(false)); };
+  // Waits for all but the last `pending` products, and turns the scores into weights.
+  const auto softmax = [&, j = j, core = core](const Expr& firstKey, const Expr& inside,
+                                               int pending) {
     // Rows past the last query only need to read in bounds, which most masks do anyway.
     Point point = (contains(core, anchor.query) ? row : head).within({anchor.key}, firstKey + j);
     point.valid = point.valid & inside;
-    b.advance(keys);
-    b.dot(scores, queries, keys, d, boolean(false));
-    if (!contains(core, anchor.query)) point = keepLoads(b, kernel, {core}, point);
-    b.waitForDots();
+    b.waitForDots(pending);
     b.release(keys);
     b.assign(scores, where(inside, point.with(anchor.product, scores)(core), minusInfinity));
 
     const Expr grown = b.keep(maximum(largest, b.reduce(Combiner::Maximum, scores, {j})));
     const Expr shift = b.keep(where(equal(grown, minusInfinity), zero, grown));
     // A mask may be the lowest float, which would overflow if it were scaled before the shift.
-    const auto weightOf = [&](const Expr& score) {
-      const bool unmasked = core == anchor.product && kernel.operandType == ElementType::Float16;
-      return apply(Op::Exp2, {unmasked ? multiplyAdd(score, toExponent, shift * -toExponent)
-                                       : (score - shift) * toExponent});
-    };
-    b.assign(scores, weightOf(scores));
-    if (!onePass) {
-      const Expr shrink = b.keep(apply(Op::Exp2, {(largest - shift) * toExponent}));
-      b.assign(total, total * shrink);
-      b.assign(mixed, mixed * shrink);
-      b.assign(largest, grown);
-    }
-    b.assign(total, total + b.reduce(Combiner::Sum, scores, {j}));
+    const bool unmasked = core == anchor.product && kernel.operandType == ElementType::Float16;
+    b.assign(scores,
+             apply(Op::Exp2, {unmasked ? multiplyAdd(scores, toExponent, shift * -toExponent)
+                                       : (scores - shift) * toExponent}));
+    b.assign(shrink, apply(Op::Exp2, {(largest - shift) * toExponent}));
+    b.assign(largest, grown);
+    b.assign(total, total * shrink + b.reduce(Combiner::Sum, scores, {j}));
+  };
+  const auto attend = [&, j = j](const Expr& tile, const Expr& inside) {
+    const Expr weights = b.keep(scores);
+    b.advance(keys);
     b.advance(values);
-    b.dot(mixed, scores, values, j, boolean(true));
+    startScores();
+    b.dot(mixed, weights, values, j, boolean(true));
+    softmax(tile * schedule.keys, inside, 1);
     b.waitForDots();
     b.release(values);
+    b.assign(mixed, mixed * shrink);
   };
 
   b.advance(queries);
-  if (onePass) {
-    attend(0, j < length);
-  } else {
+  b.advance(keys);
+  startScores();
+  softmax(0, j < length, 0);
+  if (!onePass) {
     const Expr whole = length / schedule.keys;
-    b.loop(whole, [&](const Expr& tile) { attend(tile * schedule.keys, boolean(true)); });
-    b.when(length % schedule.keys > 0,
-           [&, j = j] { attend(whole * schedule.keys, j < length % schedule.keys); });
+    const Expr rest = length % schedule.keys;
+    b.loop(whole - 1, [&](const Expr& before) { attend(before + 1, boolean(true)); });
+    b.when((whole > 0) & (rest > 0), [&, j = j] { attend(whole, j < rest); });
   }
   b.release(queries);
+  b.advance(values);
+  b.dot(mixed, scores, values, j, boolean(true));
+  b.waitForDots();
+  b.release(values);
 
   Expr result = mixed * b.keep(1.0 / total);
   if (anchor.zeroUndefinedRows || length.integer() == 0) result = where(total > zero, result, zero);
@@ -149,9 +167,12 @@ double estimate(const Problem& problem, const Schedule& schedule) {
   const int64_t rounds = divideUp(tasks, problem.target.processors);
   // A warpgroup alone leaves the matrix unit idle during its softmax; others fill the gaps.
   const double groups = schedule.warps / 4.0;
-  const double together = schedule.persistent || groups > 1 ? groups : std::min<double>(rounds, 2);
-  const double tile = (schedule.keys + 32) * groups * (5 + 7 / together);
-  return rounds * (steps * tile + (schedule.persistent ? 600 : 1500));
+  const double together = schedule.teams > 1 ? std::min<double>(rounds, schedule.teams)
+                          : schedule.persistent || groups > 1 ? groups
+                                                              : std::min<double>(rounds, 2);
+  const double tile = (schedule.keys + 32) * groups * (7 + 5 / together);
+  const double start = schedule.persistent ? 600 * groups : 3000 / (groups == 1 ? together : 1);
+  return rounds * (steps * tile + start) + (schedule.persistent ? 3000 : 0);
 }
 
 std::vector<Schedule> matrixSchedules(const Problem& problem) {
@@ -166,28 +187,35 @@ std::vector<Schedule> matrixSchedules(const Problem& problem) {
   const bool masked = !collect(anchor.score, Op::Load).empty();
 
   std::vector<Schedule> found;
+  const auto add = [&](const Schedule& schedule) {
+    const int64_t elements = schedule.queries * depth * queryStagesOf(schedule) +
+                             schedule.stages * schedule.keys * (depth + features);
+    const bool fits = 2 * elements + 4096 <= problem.target.sharedBytes;
+    if (fits) found.push_back(schedule);
+    return fits;
+  };
   std::vector<int64_t> widths = {roundUp(length, 16)};
   for (const int64_t width : {128, 96, 64, 32}) {
     if (width < widths[0]) widths.push_back(width);
   }
   for (const int64_t keys : widths) {
     for (const int groups : {1, 2, 3, 4}) {
-      const int64_t registers = keys * (masked ? 7 : 6) / 8 + features / 2 + 16;
+      const int64_t registers = keys * 3 / 4 + features / 2 + (masked ? 32 : 16);
       if (registers > (groups == 4 ? 112 : groups == 3 ? 160 : 224) || keys > 256) continue;
-      if (groups > 1 && (!copied || (groups - 1) * 64 >= sizeOf({anchor.query}, sizes))) continue;
-      for (const bool persistent : {false, true}) {
-        const int stages = keys >= length && !persistent ? 1 : groups > 1 && keys < length ? 3 : 2;
-        const int64_t bytes =
-            2 * (groups * 64 * depth * (persistent ? 2 : 1) + stages * keys * (depth + features));
-        if (bytes + 4096 > target.sharedBytes || (persistent && groups == 1)) continue;
-        found.push_back({groups * 64, keys, groups * 4, stages, persistent});
+      if (groups > 1 && !copied) continue;
+      if (groups > 1 && keys >= length && !add({64, keys, 4, groups * 2, true, groups})) {
+        add({64, keys, 4, groups, true, groups});
       }
+      if ((groups - 1) * 64 >= std::max<int64_t>(sizeOf({anchor.query}, sizes), 1)) continue;
+      const int stages = groups > 1 && keys < length ? 3 : 2;
+      add({groups * 64, keys, groups * 4, keys >= length ? 1 : stages});
+      if (groups > 1) add({groups * 64, keys, groups * 4, stages, true});
     }
   }
   std::stable_sort(found.begin(), found.end(), [&](const Schedule& left, const Schedule& right) {
     return estimate(problem, left) < estimate(problem, right);
   });
-  found.resize(std::min<size_t>(found.size(), 20));
+  found.resize(std::min(found.size(), shortList));
   return found;
 }
 

@@ -42,10 +42,10 @@ std::optional<View> imageOf(const Problem& problem, const Conv& conv, int64_t st
 
 Candidates convCandidates(const Problem& problem) {
   const auto& conv = std::get<Conv>(problem.kernel.anchor);
-  if (Candidates found = depthwiseCandidates(problem); !found.empty()) return found;
+  if (isUnrollableDepthwise(conv)) return depthwiseCandidates(problem);
 
   const Expr group = axis(groupId, conv.groups);
-  const Expr feature = axis(groupId + 1, conv.feature.extent() / conv.groups);
+  const Expr feature = axis(conv.feature.id(), conv.feature.extent() / conv.groups);
   const Point grouped = Point().with(conv.feature, group * feature.extent() + feature);
 
   Product product{{{group}, {conv.batch}, {feature}, {conv.groupChannel}}};

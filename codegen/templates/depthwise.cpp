@@ -13,116 +13,211 @@ namespace smalti::codegen {
 namespace {
 
 constexpr int64_t widestFilter = 16;
-constexpr int warps = 4;
+constexpr int64_t mostUnrolledProducts = 1024;
 
 struct Schedule {
   int64_t channels;  ///< Of one thread
   int64_t pixels;    ///< Of one thread, along the last dimension
+  // When pooling, a task takes a slice of the channels of one image, some strips at a time.
+  int64_t slice = 0;
+  int64_t strips = 0;
 };
 
-Program depthwise(const Problem& problem, const Schedule& schedule) {
-  const Kernel& kernel = problem.kernel;
-  const auto& conv = std::get<Conv>(kernel.anchor);
+const Conv& convOf(const Kernel& kernel) { return std::get<Conv>(kernel.anchor); }
+
+Expr packedWeight(Builder& b, const Kernel& kernel) {
+  const Conv& conv = convOf(kernel);
+  Expr weight = Point().with(conv.groupChannel, 0)(conv.weight);
+  if (!isPackable(kernel, weight)) return weight;
+  Exprs axes;
+  for (const Window& window : conv.windows) axes.push_back(window.tap);
+  axes.push_back(conv.feature);
+  return b.load(b.pack(kernel.operandType, axes, weight), flatten(axes, extentsOf(axes)));
+}
+
+/// The axes that count the strips of one image; the last is along a line.
+Exprs stripAxes(Builder& b, const Conv& conv, int64_t pixels) {
+  Exprs axes;
+  for (const Window& window : conv.windows) axes.push_back(window.output);
+  axes.back() = b.newAxis(ceilDivide(axes.back().extent(), pixels));
+  return axes;
+}
+
+/// Convolves the strip at `place`, and gives the point of each of its pixels, with its result.
+std::vector<Point> convolveStrip(Builder& b, const Kernel& kernel, const Schedule& schedule,
+                                 const Point& place, const Expr& strip, const Exprs& lanes) {
+  const Conv& conv = convOf(kernel);
   const Window& last = conv.windows.back();
   const std::span outer(conv.windows.begin(), conv.windows.end() - 1);
   const int64_t width = *last.tap.extent().integer();
-  Builder b(kernel, fmt::format("depthwise_{}x{}", schedule.pixels, schedule.channels), {warps});
-
-  Exprs places = {conv.batch};
-  Exprs outerTaps;
-  for (const Window& window : outer) {
-    places.push_back(window.output);
-    outerTaps.push_back(window.tap);
-  }
-  const Expr strip = b.newAxis(ceilDivide(last.output.extent(), schedule.pixels));
-  places.insert(places.end(), {strip, conv.feature});
-  const int64_t span = warps * problem.target.warpThreads * schedule.channels;
-  const Expr task = b.tasks({ceilDivide(product(extentsOf(places)), span)})[0];
-  const Expr lane = b.arange(span);
-  const Point place = Point().at(places, task * span + lane);
-  const Expr feature = place(conv.feature);
   const Expr firstPixel = place(strip) * schedule.pixels;
+  const Expr weight = packedWeight(b, kernel);
+  Exprs outerTaps;
+  for (const Window& window : outer) outerTaps.push_back(window.tap);
 
-  Exprs weightAxes = outerTaps;
-  weightAxes.insert(weightAxes.end(), {last.tap, conv.feature});
-  const Expr weight = isPackable(kernel, conv.weight)
-                          ? b.load(b.pack(kernel.operandType, weightAxes,
-                                          Point().with(conv.groupChannel, 0)(conv.weight)),
-                                   flatten(weightAxes, extentsOf(weightAxes)))
-                          : conv.weight;
-
-  const Expr bias = b.tile({lane}, place(conv.bias));
+  const Expr bias = b.tile(lanes, place(conv.bias));
   Exprs sums;
-  for (int64_t pixel = 0; pixel < schedule.pixels; ++pixel) sums.push_back(b.tile({lane}, bias));
+  for (int64_t pixel = 0; pixel < schedule.pixels; ++pixel) sums.push_back(b.tile(lanes, bias));
   const auto addLine = [&](const Expr& line) {
-    const Point tap = place.within(outerTaps, line).with(conv.groupChannel, 0);
-    Point input = place.with(conv.channel, feature);
+    const Point tap = place.within(outerTaps, line);
+    Point input = place.with(conv.channel, place(conv.feature));
     for (const Window& window : outer) {
       input = underTap(input, window, place(window.output), tap(window.tap));
     }
     Exprs weights;
     for (int64_t column = 0; column < width; ++column) {
-      weights.push_back(b.tile({lane}, tap.with(last.tap, column)(weight)));
+      weights.push_back(b.tile(lanes, tap.with(last.tap, column)(weight)));
     }
     std::map<int64_t, Expr> inputs;
+    Exprs updated = sums;
     for (int64_t pixel = 0; pixel < schedule.pixels; ++pixel) {
       for (int64_t column = 0; column < width; ++column) {
         Expr& kept = inputs[pixel * last.stride + column * last.dilation];
-        if (kept.defined()) continue;
-        kept = b.tile({lane}, underTap(input, last, firstPixel + pixel, column).orZero(conv.input));
+        if (!kept.defined()) {
+          kept =
+              b.tile(lanes, underTap(input, last, firstPixel + pixel, column).orZero(conv.input));
+        }
+        updated[pixel] = multiplyAdd(kept, weights[column], updated[pixel]);
       }
     }
-    for (int64_t pixel = 0; pixel < schedule.pixels; ++pixel) {
-      Expr sum = sums[pixel];
-      for (int64_t column = 0; column < width; ++column) {
-        sum =
-            multiplyAdd(inputs[pixel * last.stride + column * last.dilation], weights[column], sum);
-      }
-      b.assign(sums[pixel], sum);
-    }
+    for (int64_t pixel = 0; pixel < schedule.pixels; ++pixel) b.assign(sums[pixel], updated[pixel]);
   };
-  const int64_t lines = *product(extentsOf(outerTaps)).integer();
-  if (lines * width * schedule.pixels * schedule.channels <= 1024) {
+  const int64_t lines = *countOf(outerTaps).integer();
+  if (lines * width * schedule.pixels * schedule.channels <= mostUnrolledProducts) {
     for (int64_t line = 0; line < lines; ++line) addLine(line);
   } else {
     b.loop(lines, addLine);
   }
 
+  std::vector<Point> points;
   for (int64_t pixel = 0; pixel < schedule.pixels; ++pixel) {
-    const Point point =
-        place.at({last.output}, firstPixel + pixel).with(kernel.result, sums[pixel]);
+    points.push_back(place.at({last.output}, firstPixel + pixel).with(kernel.result, sums[pixel]));
+  }
+  return points;
+}
+
+Program depthwise(const Problem& problem, const Schedule& schedule) {
+  const Kernel& kernel = problem.kernel;
+  const Conv& conv = convOf(kernel);
+  const Crew crew;
+  Builder b(kernel, fmt::format("depthwise_{}x{}", schedule.pixels, schedule.channels), crew);
+  Exprs places = stripAxes(b, conv, schedule.pixels);
+  const Expr strip = places.back();
+  places.insert(places.begin(), conv.batch);
+  places.push_back(conv.feature);
+  const int64_t span = crew.warps * problem.target.warpThreads * schedule.channels;
+  const Expr task = b.tasks({ceilDivide(countOf(places), span)})[0];
+  const Expr lane = b.arange(span);
+  const Point place = Point().at(places, task * span + lane);
+  for (const Point& point : convolveStrip(b, kernel, schedule, place, strip, {lane})) {
     for (const Output& output : kernel.outputs) storeOutput(b, output, point);
   }
   return b.finish(problem.sizes);
 }
 
+int64_t threadsOf(const Schedule& schedule) {
+  return schedule.strips * schedule.slice / schedule.channels;
+}
+
+Program depthwiseAndPool(const Problem& problem, const Schedule& schedule) {
+  const Kernel& kernel = problem.kernel;
+  const Conv& conv = convOf(kernel);
+  const Sequel& pooling = *kernel.sequel;
+  Builder b(kernel,
+            fmt::format("depthwise_{}x{}_pool_{}x{}", schedule.pixels, schedule.channels,
+                        schedule.strips, schedule.slice),
+            {static_cast<int>(threadsOf(schedule) / problem.target.warpThreads)});
+  const Exprs strips = stripAxes(b, conv, schedule.pixels);
+  const Exprs task = b.tasks({conv.batch.extent(), ceilDivide(conv.groups, schedule.slice)});
+  const auto [s, c] = b.arange(schedule.strips, schedule.slice);
+  const Point plane =
+      Point().with(conv.batch, task[0]).at({conv.feature}, task[1] * schedule.slice + c);
+
+  const Expr partial = b.tile({s, c}, 0.0F);
+  b.loop(ceilDivide(countOf(strips), schedule.strips), [&, s = s, c = c](const Expr& round) {
+    const Point place = plane.at(strips, round * schedule.strips + s);
+    for (const Point& point : convolveStrip(b, kernel, schedule, place, strips.back(), {s, c})) {
+      const Expr element = b.tile({s, c}, point(pooling.element));
+      b.assign(partial, partial + where(point.valid, element, 0));
+      for (const Output& output : kernel.outputs) {
+        if (!isOfSequel(kernel, output))
+          storeOutput(b, output, point.with(pooling.element, element));
+      }
+    }
+  });
+  const Point pooled =
+      plane.with(pooling.column, 0).with(pooling.result, b.reduce(Combiner::Sum, partial, {s}));
+  for (const Output& output : kernel.outputs) {
+    if (isOfSequel(kernel, output)) storeOutput(b, output, pooled);
+  }
+  return b.finish(problem.sizes);
+}
+
+/// In clock cycles of an H100, roughly, for the busiest processor.
+double estimate(const Problem& problem, const Schedule& schedule) {
+  const Conv& conv = convOf(problem.kernel);
+  const Window& last = conv.windows.back();
+  const int64_t width = *last.tap.extent().integer();
+  int64_t strips = divideUp(sizeOf({last.output}, problem.sizes), schedule.pixels);
+  int64_t lines = 1;
+  for (const Window& window : std::span(conv.windows).first(conv.windows.size() - 1)) {
+    strips *= sizeOf({window.output}, problem.sizes);
+    lines *= *window.tap.extent().integer();
+  }
+  const int64_t images = sizeOf({conv.batch}, problem.sizes);
+  const bool pools = schedule.slice > 0;
+  const int64_t warps = pools ? threadsOf(schedule) / 32 : 4;
+  const int64_t blocks = pools ? images * divideUp(conv.groups, schedule.slice)
+                               : divideUp(images * strips * conv.groups / schedule.channels, 128);
+  const double rounds = pools ? divideUp(strips, schedule.strips) : 1;
+
+  const double loads = lines * ((schedule.pixels - 1) * last.stride + 2 * width);
+  const double instructions = 60 + loads * (2 + schedule.channels) +
+                              (lines * width + 8.0) * schedule.pixels * schedule.channels;
+  // A warp's load takes a cycle for each line of the cache that it touches.
+  const double touched = pools ? std::max<int64_t>(32 * schedule.channels / schedule.slice, 2) : 2;
+  const double busy = divideUp(blocks, problem.target.processors) * warps *
+                      std::max(instructions / 3.5, loads * touched);
+  const double serial =
+      divideUp(blocks * warps, problem.target.processors * 16) * (800 + 2 * instructions);
+  return rounds * (std::max(busy, serial) + std::min(busy, serial) / 3);
+}
+
 }  // namespace
 
-Candidates depthwiseCandidates(const Problem& problem) {
-  const auto& conv = std::get<Conv>(problem.kernel.anchor);
+bool isUnrollableDepthwise(const Conv& conv) {
   const auto small = [](const Window& window) {
     return window.tap.extent().integer().value_or(INT64_MAX) <= widestFilter;
   };
-  if (conv.windows.empty() || conv.feature.extent().integer() != conv.groups ||
-      conv.groupChannel.extent().integer() != 1 ||
-      !std::all_of(conv.windows.begin(), conv.windows.end(), small)) {
-    return {};
+  return !conv.windows.empty() && conv.feature.extent().integer() == conv.groups &&
+         conv.groupChannel.extent().integer() == 1 &&
+         std::all_of(conv.windows.begin(), conv.windows.end(), small);
+}
+
+Candidates depthwiseCandidates(const Problem& problem) {
+  const Conv& conv = convOf(problem.kernel);
+  const bool pools = problem.kernel.sequel.has_value();
+  const int64_t strip = sizeOf({conv.windows.back().output}, problem.sizes) % 7 == 0 ? 7 : 8;
+  std::vector<Schedule> schedules;
+  for (const int64_t channels : {4, 2, 1}) {
+    if (conv.groups % channels != 0 || (channels == 1 && conv.groups % 2 == 0)) continue;
+    for (const int64_t pixels : {strip, int64_t{4}, int64_t{2}}) {
+      if (!pools) schedules.push_back({channels, pixels});
+      for (int64_t slice = 8; pools && slice <= 128; slice *= 2) {
+        for (const int64_t threads : {128, 256, 512}) {
+          schedules.push_back({channels, pixels, slice, threads * channels / slice});
+        }
+      }
+    }
   }
-  // The most reuse that still leaves every processor a few hundred threads.
-  const int64_t line = evaluate(conv.windows.back().output.extent(), problem.sizes);
-  const int64_t share =
-      sizeOf(problem.kernel.axes, problem.sizes) / (problem.target.processors * 256);
-  const int64_t strip = line % 7 == 0 ? 7 : 8;
-  std::vector<Schedule> schedules = {{4, strip}, {8, 4}, {4, 4}, {2, strip},
-                                     {8, 2},     {4, 2}, {4, 1}, {2, 1}};
-  std::stable_partition(schedules.begin(), schedules.end(), [&](const Schedule& schedule) {
-    return schedule.channels * schedule.pixels <= std::max<int64_t>(share, 2) &&
-           schedule.pixels <= line;
-  });
+  std::stable_sort(schedules.begin(), schedules.end(),
+                   [&](const Schedule& left, const Schedule& right) {
+                     return estimate(problem, left) < estimate(problem, right);
+                   });
+  schedules.resize(std::min(schedules.size(), shortList));
   Candidates found;
-  for (Schedule schedule : schedules) {
-    schedule.channels = std::gcd(schedule.channels, conv.groups);
-    found.push_back([=] { return depthwise(problem, schedule); });
+  for (const Schedule& schedule : schedules) {
+    found.push_back([=] { return (pools ? depthwiseAndPool : depthwise)(problem, schedule); });
   }
   return found;
 }

@@ -4,8 +4,10 @@
 
 namespace smalti::codegen {
 
-/// None unless the kernel is a convolution in which each feature reads the one channel of its own
-/// index, with a filter small enough to unroll.
+/// Whether each feature reads the one channel of its own index, through a small filter.
+bool isUnrollableDepthwise(const Conv& conv);
+
+/// For a kernel whose Conv is that.
 Candidates depthwiseCandidates(const Problem& problem);
 
 }  // namespace smalti::codegen

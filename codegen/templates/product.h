@@ -24,23 +24,65 @@ enum class Feed : uint8_t {
   Computed,  ///< The crew fills the stages; this also covers a right operand that is computed
 };
 
-struct Tiling {
-  int64_t rows;
-  int64_t columns;
-  int warps = 4;
-  int teams = 1;
-  bool persistent = false;
-  int split = 1;  ///< Blocks of a cluster that each take a part of the depth
-  int stack = 1;  ///< Blocks of a cluster that take neighbouring rows and share the right operand
-  int stages = 1;
-};
+Feed feedOf(const Kernel& kernel, const Product& product);
 
 /// The depth of one step. It depends on no run-time size, since weights are packed by it.
 int64_t stepDepthOf(const Problem& problem, const Product& product);
 
-/// Best first, by a model of the time that each takes.
-std::vector<Tiling> tilingsOf(const Problem& problem, const Product& product, Feed feed);
+/// A load of the outputs' values, such as a residual, that a copy engine could fetch by tiles.
+Expr streamableEpilogueLoad(const Kernel& kernel, const Product& product, const Exprs& values);
+Exprs valuesOf(const std::vector<Output>& outputs);
+
+/// The matrix unit gives a thread two neighbouring columns in every eight. Weights are packed with
+/// their columns shuffled in each group of 32, so that those are eight neighbours: one 16-byte
+/// store. This is the column at a place in the packed order.
+Expr interleaved(const Expr& place);
+constexpr int64_t interleavedColumns = 32;
+
+/// The tiles of one band of a product's rows, as a task streams and multiplies them.
+class ProductBand {
+ public:
+  /// `i` is the tile axis of the rows.
+  ProductBand(Builder& b, const Problem& problem, const Product& product, Expr matrix,
+              Expr firstRow, Expr i);
+
+  /// The columns as the matrix unit sees them, padding included, and the steps of the whole sum.
+  static Expr placesOf(const Problem& problem, const Product& product);
+  static Expr stepsOf(const Problem& problem, const Product& product);
+
+  Expr columnAt(const Expr& place) const;
+  Point atColumn(const Expr& place) const;
+  Point atResult(const Expr& place) const;
+
+  /// Declares the streams of both operands. At each `step` they give the tiles at `position` in the
+  /// sum, for the columns from `firstPlace` along `j`.
+  void streamOperands(const Expr& step, const Expr& position, const Expr& firstPlace, const Expr& j,
+                      int stages);
+  /// Declares a stream of `load`, and gives its tile.
+  Expr streamEpilogue(const Expr& load, const Expr& step, const Expr& firstPlace, const Expr& j,
+                      int stages);
+
+  /// Adds the next `count` steps, from position `first`, to `sums`.
+  void multiply(const Expr& sums, const Expr& first, const Expr& count);
+
+ private:
+  Point tapAt(const Expr& position) const;
+  Expr firstDepthAt(const Expr& position) const;
+  View packWeights();
+
+  Builder& b_;
+  const Problem& problem_;
+  const Kernel& kernel_;
+  const Product& product_;
+  Expr matrix_, firstRow_, i_, k_;
+  Expr chunks_;  ///< The steps of one tap
+  Expr copiedLoad_;
+  Expr left_, right_;
+};
 
 Candidates productCandidates(const Problem& problem, const Product& product);
+
+/// For a kernel whose sequel is a second product.
+Candidates chainCandidates(const Problem& problem, const Product& product, const Sequel& sequel);
 
 }  // namespace smalti::codegen

@@ -1,22 +1,23 @@
 // The tilings that a product may take, and the model that ranks them.
 
+#include "codegen/templates/product_tiling.h"
+
 #include <algorithm>
+#include <cmath>
 
 #include "codegen/gpu/distribution.h"
-#include "codegen/templates/product.h"
 #include "ops/expr_walk.h"
 
 namespace smalti::codegen {
 namespace {
 
-/// How many tilings tuning tries.
-constexpr size_t shortList = 28;
 constexpr int mostStages = 12;
 
 /// A product at the sizes that it is tuned for.
 struct Sizes {
   int64_t batch, rows, columns, steps, stepDepth;
   bool fixedSteps;
+  bool streamable;            ///< Whether the epilogue has a load that could be streamed
   double epilogueBytes;       ///< Read and written for each result
   double epilogueOperations;  ///< For each result
 };
@@ -26,18 +27,17 @@ Sizes sizesOf(const Problem& problem, const Product& product) {
     return std::max<int64_t>(sizeOf(axes, problem.sizes), 1);
   };
   const int64_t depth = stepDepthOf(problem, product);
-  Sizes sizes{size(product.batch),
-              size(product.rows),
-              size(product.columns),
-              size(product.taps) * divideUp(size(product.depth), depth),
-              depth,
-              (ops::product(extentsOf(product.depth)) * ops::product(extentsOf(product.taps)))
-                      .integer()
-                      .value_or(0) > 0};
-  Exprs values;
+  Sizes sizes{
+      size(product.batch),
+      size(product.rows),
+      std::max<int64_t>(evaluate(ProductBand::placesOf(problem, product), problem.sizes), 1),
+      size(product.taps) * divideUp(size(product.depth), depth),
+      depth,
+      ProductBand::stepsOf(problem, product).integer().value_or(0) > 0};
+  const Exprs values = valuesOf(product.outputs);
+  sizes.streamable = streamableEpilogueLoad(problem.kernel, product, values).defined();
   for (const Output& output : product.outputs) {
     sizes.epilogueBytes += bytesOf(problem.kernel.buffers[output.buffer].type);
-    values.push_back(output.value);
   }
   forEachNode(values, [&](const Expr& node) {
     if (node.op() == Op::Load && containsAny(node, product.rows)) {
@@ -55,35 +55,44 @@ int64_t tasksOf(const Sizes& sizes, const Tiling& tiling) {
          divideUp(sizes.columns, tiling.columns);
 }
 
-/// In clock cycles of an H100.
+/// The time of things that overlap imperfectly: a little more than the longest.
+double overlapped(std::initializer_list<double> times) {
+  double sum = 0;
+  for (const double time : times) sum += std::pow(time, 4);
+  return std::pow(sum, 0.25);
+}
+
+/// In clock cycles. The constants are a least-squares fit to `--tune-log` timings on an H100.
 double estimate(const Target& target, const Sizes& sizes, const Tiling& tiling) {
   const double rows = tiling.rows, columns = tiling.columns, depth = sizes.stepDepth;
   const int64_t blocks = tasksOf(sizes, tiling) * tiling.split * tiling.stack;
-  const double active = std::min<int64_t>(blocks, target.processors);
-  const double waves = divideUp(blocks, target.processors);
+  // Large clusters leave some processors of each group unused.
+  const int64_t resident =
+      tiling.split > 2 ? divideUp(target.processors * 10, 11) : target.processors;
+  const double waves = divideUp(blocks, resident);
 
-  const double multiply = rows / 64 * depth / 16 * std::max(columns / 2 + 4, 16 + columns / 4);
-  const double bandwidth = std::min(50.0, 5200 / active);
-  const double copy = (rows + columns / tiling.stack) * depth * 2 / bandwidth;
-  const double latency = 900.0 / tiling.stages;
-  const double main = sizes.steps / tiling.split * std::max({multiply, copy, latency, 100.0});
-
-  const double results = rows * columns / tiling.split;
+  const double multiply = rows / 64 * depth / 16 * std::max(columns / 2 + 6, 16 + columns / 4);
+  const double copy =
+      (rows + columns * (tiling.stack > 1 ? 0.8 : 1)) * std::max(depth * 2, 110.0) / 67;
+  const double main = sizes.steps / tiling.split * overlapped({multiply, copy, 250});
+  const double bytes = sizes.epilogueBytes - (tiling.streamsEpilogue ? 1 : 0);
   const double epilogue =
-      300 + results * (sizes.epilogueBytes / 32 + (2 + sizes.epilogueOperations) / 100);
-  const double exchange = tiling.split > 1 ? 900 + rows * columns / 8 : 0;
-  if (tiling.teams == 1)
-    return waves * (main + epilogue + exchange + (tiling.persistent ? 0 : 200));
-  return (waves - 1) * std::max(main, (main + epilogue) / tiling.teams) + main + epilogue;
+      rows * columns / tiling.split * (bytes / 42 + (2 + sizes.epilogueOperations) / 500);
+  const double exchange =
+      tiling.split > 1 ? 420 + rows * columns * (1 - 1.0 / tiling.split) / 3.5 : 0;
+  if (tiling.teams == 1) return waves * (main + epilogue + exchange);
+  return (waves - 1) * overlapped({main, (main + epilogue) / tiling.teams}) + main + epilogue;
 }
 
 /// Gives a tiling as many stages as fit in `bytes` and are of use; false if too few fit.
 bool fitStages(Tiling& tiling, const Sizes& sizes, int64_t bytes) {
   const int64_t stageBytes = (tiling.rows + tiling.columns) * sizes.stepDepth * 2;
   const int64_t inbox = tiling.rows * tiling.columns * 4 / tiling.split * (tiling.split - 1);
+  const int64_t epilogue =
+      tiling.streamsEpilogue ? tiling.rows * tiling.columns * 2 * std::max(tiling.teams, 2) : 0;
   const int64_t useful =
       tiling.persistent || !sizes.fixedSteps ? mostStages : sizes.steps / tiling.split;
-  const int64_t fitting = (bytes - inbox - 2048) / stageBytes;
+  const int64_t fitting = (bytes - inbox - epilogue - 2048) / stageBytes;
   tiling.stages = static_cast<int>(std::min({fitting, useful, int64_t{mostStages}}));
   return tiling.stages >= std::min<int64_t>(useful, 3);
 }
@@ -125,6 +134,10 @@ void addPersistent(const Target& target, const Sizes& sizes, std::vector<Tiling>
     if (!suits(sizes, tiling) || !fitStages(tiling, sizes, target.sharedBytes)) continue;
     if (tasksOf(sizes, tiling) <= target.processors && !found.empty()) continue;
     found.push_back(tiling);
+    if (Tiling streamed = tiling; sizes.streamable) {
+      streamed.streamsEpilogue = true;
+      if (fitStages(streamed, sizes, target.sharedBytes)) found.push_back(streamed);
+    }
     tiling.stack = 2;
     if (sizes.steps >= 8 && target.largestCluster >= 2) found.push_back(tiling);
   }
@@ -132,15 +145,8 @@ void addPersistent(const Target& target, const Sizes& sizes, std::vector<Tiling>
 
 }  // namespace
 
-int64_t stepDepthOf(const Problem& problem, const Product& product) {
-  if (!usesMatrixUnit(problem.target, problem.kernel.operandType)) return 16;
-  const int64_t depth = ops::product(extentsOf(product.depth)).integer().value_or(64);
-  // Deep steps are more efficient, unless they are mostly padding.
-  if (depth <= 16) return 16;
-  return roundUp(depth, 64) * 4 <= roundUp(depth, 32) * 5 ? 64 : 32;
-}
-
-std::vector<Tiling> tilingsOf(const Problem& problem, const Product& product, Feed feed) {
+std::vector<Tiling> tilingsOf(const Problem& problem, const Product& product) {
+  const Feed feed = feedOf(problem.kernel, product);
   const Target& target = problem.target;
   const Sizes sizes = sizesOf(problem, product);
   std::vector<Tiling> found;

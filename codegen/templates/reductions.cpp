@@ -131,7 +131,7 @@ std::vector<Schedule> gpuSchedules(const Target& target, int64_t rows, int64_t l
   };
   if (rowsAdjacent) {
     // The widest tile that still makes a block for each processor, and its neighbours.
-    const int64_t best = std::clamp<int64_t>(powerOfTwoAbove(rows / target.processors) / 2, 8, 64);
+    const int64_t best = std::clamp<int64_t>(powerOfTwoAbove(rows / target.processors) / 2, 8, 32);
     for (const int64_t height : {best, best == 8 ? 16 : best / 2}) {
       const int64_t threads = std::clamp<int64_t>(powerOfTwoAbove(length * height / 32), 128, 512);
       add(height, std::min(threads * 32 / height, powerOfTwoAbove(length)), threads);
@@ -143,7 +143,7 @@ std::vector<Schedule> gpuSchedules(const Target& target, int64_t rows, int64_t l
   const int64_t perRow =
       std::max(fewest, std::min<int64_t>(powerOfTwoAbove(divideUp(length, 8)), 4));
   const bool scarce = rows * perRow < target.processors * 128;
-  for (const int64_t threads : {perRow, std::min<int64_t>(perRow * 2, 512)}) {
+  for (const int64_t threads : {std::min<int64_t>(perRow * 2, 512), perRow}) {
     const int64_t unit = length >= threads * 8 && length % (threads * 4) != 0 ? 8 : 4;
     const int64_t width = std::min(
         roundUp(length, threads * std::min(unit, powerOfTwoAbove(divideUp(length, threads)))),

@@ -11,6 +11,9 @@ struct Problem {
   const SymbolValues& sizes;
 };
 
+/// The most candidates that a template offers, and so that tuning times.
+constexpr size_t shortList = 24;
+
 // For every target
 Candidates pointwiseCandidates(const Problem& problem);
 Candidates reductionCandidates(const Problem& problem);

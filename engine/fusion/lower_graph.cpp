@@ -1,5 +1,6 @@
 #include "engine/fusion/lower_graph.h"
 
+#include "engine/fusion/chain_kernels.h"
 #include "engine/fusion/emit_kernels.h"
 #include "engine/fusion/plan_groups.h"
 #include "engine/passes/passes.h"
@@ -11,6 +12,7 @@ FusedModel lowerGraph(Graph graph, const codegen::Target& target, ElementType pr
   FusedModel model{std::move(graph)};
   runPasses(model.graph, arithmetic, model.refusals);
   model.kernels = emitKernels(model.graph, planGroups(model.graph, model.refusals), arithmetic);
+  chainKernels(model, target);
   return model;
 }
 

@@ -271,8 +271,37 @@ std::vector<Case> attentionCases() {
   };
 }
 
+/// Two products, with a residual and an activation between them. `keepsMiddle` makes a third
+/// kernel read what the first hands to the second.
+std::string backToBack(Text rows, int depth, int middle, int columns, bool keepsMiddle) {
+  return model(
+      fmt::format("float[{0},{1}] x, float[{1},{2}] Skip, float[{1},{2}] Up, float[{2}] B, "
+                  "float[{2},{3}] Down, float[{3}] C, float[{2},{3}] Other",
+                  rows, depth, middle, columns),
+      fmt::format("skip = MatMul(x, Skip) u = Gemm(x, Up, B) s = Add(u, skip) r = Relu(s) "
+                  "d = Gemm(r, Down, C) t = Tanh(d) {}",
+                  keepsMiddle ? "o = MatMul(r, Other) y = Add(t, o)" : "y = Identity(t)"));
+}
+
+std::string squeezeAndExcite(Text images, Text pixels, int channels, int filter, int stride) {
+  return model(
+      fmt::format("float[{0},{2},{1}] x, float[{2},1,{3},{3}] W, float[{2}] B, float[6,{2},1,1] S, "
+                  "float[{2},6,1,1] E, float[24,{2},1,1] P",
+                  images, pixels, channels, filter),
+      fmt::format(
+          "c = Conv<group = {0}, pads = [{1},{1},{1},{1}], strides = [{2},{2}]>(x, W, B) "
+          "g = Sigmoid(c) a = Mul(c, g) m = GlobalAveragePool(a) s = Conv(m, S) r = Relu(s) "
+          "e = Conv(r, E) gate = Sigmoid(e) gated = Mul(a, gate) y = Conv(gated, P)",
+          channels, filter / 2, stride));
+}
+
 std::vector<Case> blockCases() {
   return {
+      {"chain", backToBack("1000", 64, 256, 64, false)},
+      {"chain_kept", backToBack("801", 72, 208, 40, true)},
+      {"chain_tiny", backToBack("3", 200, 10, 300, false)},
+      {"block_squeeze", squeezeAndExcite("2", "14,14", 96, 3, 1)},
+      {"block_strided_squeeze", squeezeAndExcite("3", "19,10", 40, 5, 2)},
       {"block_resnet", resnet("2", 40, 32)},
       {"block_bert", bertLayer("2", "40", 2, 64)},
       {"block_symbolic_bert", bertLayer("n", "m", 3, 32), {{{"n", 3}, {"m", 21}}}},

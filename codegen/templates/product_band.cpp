@@ -1,0 +1,198 @@
+#include "codegen/gpu/distribution.h"
+#include "codegen/templates/product.h"
+#include "ops/expr_walk.h"
+
+namespace smalti::codegen {
+namespace {
+
+Operand leftOf(const Product& product, const Expr& element) {
+  return {element, product.batch, product.rows, product.depth};
+}
+
+Operand rightOf(const Product& product) {
+  return {product.right, product.batch, product.columns, product.depth};
+}
+
+bool hasWeights(const Kernel& kernel, const Product& product) {
+  const auto fixed = [](const Exprs& axes) { return countOf(axes).integer(); };
+  return isPackable(kernel, product.right) && fixed(product.columns) && fixed(product.depth) &&
+         fixed(product.taps) && fixed(product.batch);
+}
+
+bool isShuffled(const Problem& problem, const Product& product) {
+  return hasWeights(problem.kernel, product) &&
+         usesMatrixUnit(problem.target, problem.kernel.operandType);
+}
+
+/// The left operand if it is a load that can be copied, else such a load inside it.
+Expr copiedLoadOf(const Kernel& kernel, const Product& product) {
+  if (!product.taps.empty()) return {};
+  for (const Expr& read : collect(product.left, Op::Load)) {
+    if (isCopyable(kernel, leftOf(product, read))) return read;
+  }
+  return {};
+}
+
+}  // namespace
+
+Expr interleaved(const Expr& place) {
+  return place / 32 * 32 + place / 2 % 4 * 8 + place / 8 % 4 * 2 + place % 2;
+}
+
+Feed feedOf(const Kernel& kernel, const Product& product) {
+  const Operand right = rightOf(product);
+  const bool rightCopied = hasWeights(kernel, product) ||
+                           (product.taps.empty() &&
+                            (isCopyable(kernel, right) || isCopyable(kernel, right.transposed())));
+  const Expr copied = copiedLoadOf(kernel, product);
+  if (!rightCopied || !(product.image || copied.defined())) return Feed::Computed;
+  return product.image || copied == product.left ? Feed::Copied : Feed::Scaled;
+}
+
+int64_t stepDepthOf(const Problem& problem, const Product& product) {
+  if (!usesMatrixUnit(problem.target, problem.kernel.operandType)) return 16;
+  const int64_t depth = countOf(product.depth).integer().value_or(64);
+  // A step costs the copy engine the same however shallow it is, so padding is cheap.
+  return depth <= 16 ? 16 : depth <= 32 ? 32 : 64;
+}
+
+Expr streamableEpilogueLoad(const Kernel& kernel, const Product& product, const Exprs& values) {
+  Expr found;
+  forEachNode(values, [&](const Expr& node) {
+    if (node.op() == Op::Load && containsAny(node, product.rows) &&
+        isCopyable(kernel, {node, product.batch, product.rows, product.columns})) {
+      found = node;
+    }
+  });
+  return found;
+}
+
+Exprs valuesOf(const std::vector<Output>& outputs) {
+  Exprs values;
+  for (const Output& output : outputs) values.push_back(output.value);
+  return values;
+}
+
+ProductBand::ProductBand(Builder& b, const Problem& problem, const Product& product, Expr matrix,
+                         Expr firstRow, Expr i)
+    : b_(b),
+      problem_(problem),
+      kernel_(problem.kernel),
+      product_(product),
+      matrix_(std::move(matrix)),
+      firstRow_(std::move(firstRow)),
+      i_(std::move(i)),
+      k_(b.arange(stepDepthOf(problem, product))),
+      chunks_(ceilDivide(countOf(product.depth), k_.extent())),
+      copiedLoad_(copiedLoadOf(kernel_, product)) {}
+
+Expr ProductBand::placesOf(const Problem& problem, const Product& product) {
+  const int64_t group = isShuffled(problem, product) ? interleavedColumns : 1;
+  return ceilDivide(countOf(product.columns), group) * group;
+}
+
+Expr ProductBand::stepsOf(const Problem& problem, const Product& product) {
+  return countOf(product.taps) * ceilDivide(countOf(product.depth), stepDepthOf(problem, product));
+}
+
+Expr ProductBand::columnAt(const Expr& place) const {
+  return isShuffled(problem_, product_) ? interleaved(place) : place;
+}
+
+Point ProductBand::atColumn(const Expr& place) const {
+  return Point().within(product_.batch, matrix_).at(product_.columns, columnAt(place));
+}
+
+Point ProductBand::atResult(const Expr& place) const {
+  return atColumn(place).at(product_.rows, firstRow_ + i_);
+}
+
+Point ProductBand::tapAt(const Expr& position) const {
+  return Point().within(product_.batch, matrix_).within(product_.taps, position / chunks_);
+}
+
+Expr ProductBand::firstDepthAt(const Expr& position) const {
+  return position % chunks_ * k_.extent();
+}
+
+/// As [matrix and step][place][depth], so that every tile is one run of memory.
+View ProductBand::packWeights() {
+  const Expr steps = stepsOf(problem_, product_);
+  const Expr places = placesOf(problem_, product_);
+  const Expr& depth = k_.extent();
+  const Exprs axes = {b_.newAxis(countOf(product_.batch)), b_.newAxis(steps), b_.newAxis(places),
+                      b_.newAxis(depth)};
+  const Point point = Point()
+                          .within(product_.batch, axes[0])
+                          .within(product_.taps, axes[1] / chunks_)
+                          .at(product_.columns, columnAt(axes[2]))
+                          .at(product_.depth, firstDepthAt(axes[1]) + axes[3]);
+  return {b_.pack(kernel_.operandType, axes, point.orZero(product_.right)),
+          0,
+          {countOf(product_.batch) * steps, places, depth},
+          {places * depth, depth, 1}};
+}
+
+void ProductBand::streamOperands(const Expr& step, const Expr& position, const Expr& firstPlace,
+                                 const Expr& j, int stages) {
+  const Expr firstDepth = firstDepthAt(position);
+  const auto stream = [&](const Operand& operand, const Expr& firstRow, const Expr& firstColumn,
+                          const Expr& rows, const Expr& columns) {
+    return streamTiles(b_, kernel_, operand, {tapAt(position), firstRow, firstColumn}, rows,
+                       columns, step, stages);
+  };
+
+  if (product_.image) {
+    const Patches patches{*product_.image, product_.windows, firstRow_,
+                          unflatten(position / chunks_, extentsOf(product_.taps)),
+                          matrix_ * countOf(product_.depth) + firstDepth};
+    left_ = b_.stream(kernel_.operandType, i_, k_, step, stages, patches);
+  } else {
+    const Expr& element = copiedLoad_.defined() ? copiedLoad_ : product_.left;
+    left_ = stream(leftOf(product_, element), firstRow_, firstDepth, i_, k_);
+  }
+
+  const Operand right = rightOf(product_);
+  if (hasWeights(kernel_, product_)) {
+    const Exprs origin = {matrix_ * stepsOf(problem_, product_) + position, firstPlace, 0};
+    right_ = b_.stream(kernel_.operandType, j, k_, step, stages, Box{packWeights(), origin, 1});
+  } else if (!isCopyable(kernel_, right) && isCopyable(kernel_, right.transposed())) {
+    right_ = stream(right.transposed(), firstDepth, firstPlace, k_, j);
+  } else {
+    right_ = stream(right, firstPlace, firstDepth, j, k_);
+  }
+}
+
+Expr ProductBand::streamEpilogue(const Expr& load, const Expr& step, const Expr& firstPlace,
+                                 const Expr& j, int stages) {
+  return streamTiles(b_, kernel_, {load, product_.batch, product_.rows, product_.columns},
+                     {Point().within(product_.batch, matrix_), firstRow_, firstPlace}, i_, j, step,
+                     stages);
+}
+
+void ProductBand::multiply(const Expr& sums, const Expr& first, const Expr& count) {
+  // Each step's product runs while the next step's tiles are awaited, unless it holds registers.
+  const bool scaled = copiedLoad_.defined() && copiedLoad_ != product_.left;
+  const int pending = scaled ? 0 : 1;
+  const auto release = [&] {
+    b_.release(left_);
+    b_.release(right_);
+  };
+  b_.inTurn([&] {
+    b_.loop(count, [&](const Expr& step) {
+      const Point point = tapAt(first + step)
+                              .at(product_.depth, firstDepthAt(first + step) + k_)
+                              .at(product_.rows, firstRow_ + i_);
+      b_.advance(right_);
+      b_.advance(left_);
+      b_.dot(sums, scaled ? point.with(copiedLoad_, left_).orZero(product_.left) : left_, right_,
+             k_, boolean(true));
+      b_.waitForDots(pending);
+      b_.when(step >= pending, release);
+    });
+  });
+  b_.waitForDots();
+  b_.when((count > 0) & boolean(pending > 0), release);
+}
+
+}  // namespace smalti::codegen

@@ -1,0 +1,20 @@
+#pragma once
+
+// The bookkeeping of buffers, for passes that move work between kernels.
+
+#include "engine/fusion/lower_graph.h"
+
+namespace smalti::engine {
+
+/// The position of a buffer in a kernel, which gains it if need be.
+int positionOf(codegen::Kernel& kernel, const codegen::Buffer& buffer);
+
+/// Gives `kernel` the buffers of `other` too, and renumbers `other` to match.
+void adoptBuffers(codegen::Kernel& kernel, codegen::Kernel& other);
+
+bool readsWhatItStores(codegen::Kernel& kernel);
+
+/// Drops the stores that nothing reads, and then the buffers that a kernel no longer touches.
+void dropUnusedBuffers(FusedModel& model);
+
+}  // namespace smalti::engine
