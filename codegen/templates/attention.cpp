@@ -201,7 +201,7 @@ std::vector<Schedule> matrixSchedules(const Problem& problem) {
   for (const int64_t keys : widths) {
     for (const int groups : {1, 2, 3, 4}) {
       const int64_t registers = keys * 3 / 4 + features / 2 + (masked ? 32 : 16);
-      if (registers > (groups == 4 ? 112 : groups == 3 ? 160 : 224) || keys > 256) continue;
+      if (registers > (groups == 4 ? 80 : groups == 3 ? 160 : 224) || keys > 256) continue;
       if (groups > 1 && !copied) continue;
       if (groups > 1 && keys >= length && !add({64, keys, 4, groups * 2, true, groups})) {
         add({64, keys, 4, groups, true, groups});
