@@ -172,6 +172,7 @@ class Importer {
       case Proto::STRING: return attribute.s();
       case Proto::INTS: return Integers(attribute.ints().begin(), attribute.ints().end());
       case Proto::FLOATS: return Reals(attribute.floats().begin(), attribute.floats().end());
+      case Proto::STRINGS: return Texts(attribute.strings().begin(), attribute.strings().end());
       case Proto::TENSOR: return model_.tensors.read(attribute.t(), scope.owner);
       default: return std::nullopt;
     }

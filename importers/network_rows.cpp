@@ -1,6 +1,7 @@
 // The layers of neural networks.
 
 #include "importers/operator_table.h"
+#include "ops/operators/ordering.h"
 #include "ops/operators/reduction_axes.h"
 #include "ops/operators/scalar_functions.h"
 
@@ -206,6 +207,8 @@ std::span<const Row> networkRows() {
     {"CausalConvWithState", ByDefinition{}},
     {"Col2Im", columnsToImageNode, {"image_shape", "block_shape"}},
     {"MaxPool", [](N n) { return maxPool(n[0], window(n), n.flag("storage_order")); }},
+    {"MaxUnpool", [](N n) { return maxUnpool(n[0], n[1], window(n), n.sizes("output_shape")); },
+     {"output_shape"}},
     {"AveragePool", [](N n) { return averagePool(n[0], window(n), n.flag("count_include_pad")); }},
     {"LpPool", [](N n) { return lpPool(n[0], window(n), n.integer("p")); }},
     {"GlobalMaxPool", [](N n) { return globalPool(n[0], Reduction::Maximum); }},

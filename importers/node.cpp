@@ -41,6 +41,10 @@ ElementType Node::type(std::string_view name, ElementType fallback) const {
   return flag(name) ? elementTypeOf(integer(name)) : fallback;
 }
 
+Texts Node::texts(std::string_view name) const {
+  return has(name) ? attribute<Texts>(*this, name) : Texts();
+}
+
 Exprs Node::sizes(std::string_view name) const {
   if (has(name)) {
     const auto& values = attribute<Integers>(*this, name);

@@ -15,7 +15,8 @@ namespace smalti::importers {
 using namespace ops;
 
 using Reals = std::vector<double>;
-using Attribute = std::variant<int64_t, double, std::string, Integers, Reals, Tensor>;
+using Texts = std::vector<std::string>;
+using Attribute = std::variant<int64_t, double, std::string, Integers, Reals, Texts, Tensor>;
 
 /// One use of an ONNX operator, checked against its schema, without ONNX's types.
 struct Node {
@@ -41,6 +42,7 @@ struct Node {
   /// These give `fallback`, false or an empty list for an attribute that is not there.
   int64_t integer(std::string_view name, int64_t fallback) const;
   bool flag(std::string_view name) const { return integer(name, 0) != 0; }
+  Texts texts(std::string_view name) const;
   ElementType type(std::string_view name, ElementType fallback) const;
 
   /// A list that is an attribute in some opsets and an input in others, under one name. An input

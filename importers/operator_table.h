@@ -33,6 +33,7 @@ struct Row {
 std::span<const Row> elementwiseRows();
 std::span<const Row> tensorRows();
 std::span<const Row> networkRows();
+std::span<const Row> recurrentRows();
 
 /// The row of an operator of the default domain, or null.
 const Row* findRow(std::string_view name);

@@ -1,6 +1,7 @@
 // The operators that make, rearrange, index and reduce tensors.
 
 #include "importers/operator_table.h"
+#include "ops/operators/ordering.h"
 #include "ops/operators/reduction_axes.h"
 
 namespace smalti::importers {

@@ -26,6 +26,7 @@ std::vector<std::string> runPasses(Graph& graph, const Arithmetic& arithmetic, R
       {"foldScales", [&](Graph& it) { foldScales(it, arithmetic); }},
       {"simplify", simplify},
       {"mergeProjections", mergeProjections},
+      {"expandOrdering", [&](Graph& it) { expandOrdering(it, arithmetic); }},
       {"inlineMaps", inlineMaps},
       {"foldSubexpressions", foldSubexpressions},
       // The rest decide how values are stored. They add copies, which simplify would remove, and

@@ -15,7 +15,7 @@ using namespace ops;
 
 /// The types in which products are computed.
 struct Arithmetic {
-  bool matrixUnits = false;  ///< Whether 16-bit operands are worth having
+  bool matrixUnits = false;  ///< A GPU, on which 16-bit operands are worth having
   ElementType precision = ElementType::Float32;
 
   /// For a Contract, Conv or Attention of type `type`.
@@ -46,6 +46,9 @@ void simplify(Graph& graph);
 /// Computes the values that depend on constants alone. A Map that gives the weights of a product is
 /// inlined there instead, so that the only copy made is the one a template packs.
 void foldConstants(Graph& graph);
+
+/// Replaces each Scan, Sort and Scatter by an algorithm that suits the device.
+void expandOrdering(Graph& graph, const Arithmetic& arithmetic);
 
 /// Turns Contract, pointwise chain, softmax, Contract into one Attention.
 void recogniseAttention(Graph& graph, Refusals& refusals);

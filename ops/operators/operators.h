@@ -80,13 +80,6 @@ Array reverseSequence(const Array& input, const Array& lengths, int64_t batchAxi
 Array updateCache(const Array& cache, const Array& update, const Array& starts, int64_t axis,
                   bool circular);
 
-// scatter.cpp. Without a combiner the last update wins.
-
-Array scatterElements(const Array& data, const Array& indices, const Array& updates, int64_t axis,
-                      std::optional<Combiner> combiner);
-Array scatterNd(const Array& data, const Array& indices, const Array& updates,
-                std::optional<Combiner> combiner);
-
 // reductions.cpp
 
 enum class Reduction { Sum, Product, Minimum, Maximum, Mean, L1, L2, SumSquare, LogSum, LogSumExp };
@@ -95,10 +88,6 @@ Array reduce(const Array& input, Reduction reduction, const Integers& axes, bool
 Array argExtreme(const Array& input, Combiner combiner, int64_t axis, bool keepDimension,
                  bool last);
 Array hardmax(const Array& input, int64_t axis);
-/// These two take time quadratic in the length of the axis. The values, sorted, and their
-/// positions.
-Arrays topK(const Array& input, const Expr& count, int64_t axis, bool largest);
-Array cumulative(const Array& input, Combiner combiner, int64_t axis, bool exclusive, bool reverse);
 
 // normalisation.cpp. Statistics are Float32 even for 16-bit floats.
 

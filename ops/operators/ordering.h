@@ -10,7 +10,7 @@ namespace smalti::ops {
 // sorting.cpp
 
 Array cumulative(const Array& input, Combiner combiner, int64_t axis, bool exclusive, bool reverse);
-/// The Int64 positions of the first `count` elements of each row along the last axis, in sorted
+/// The Int32 positions of the first `count` elements of each row along the last axis, in sorted
 /// order. NaN is the largest, the two zeros are equal, and ties keep their order.
 Array sortedPositions(const Array& input, const Expr& count, bool descending);
 /// The values, sorted, and their positions.
@@ -34,6 +34,8 @@ struct Padded {
   Arrays results;
   Array count;
 };
+/// The Int32 positions at which a vector of Bool is true.
+Padded truePositions(const Array& flags);
 /// [rank, count]
 Padded nonZero(const Array& input);
 /// Along `axis`; without one, of the flattened input.
@@ -41,6 +43,9 @@ Padded compress(const Array& input, const Array& condition, std::optional<int64_
 /// The distinct slices along `axis` (without one, elements), their first positions, the slice that
 /// each position holds, and how often each occurs. The third is not padded.
 Padded unique(const Array& input, std::optional<int64_t> axis, bool sorted);
+
+// suppression.cpp
+
 /// [count, 3]. The three scalars may be absent.
 Padded nonMaxSuppression(const Array& boxes, const Array& scores, const Array& mostPerClass,
                          const Array& overlapThreshold, const Array& scoreThreshold, bool centred);

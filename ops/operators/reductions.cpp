@@ -73,48 +73,4 @@ Array hardmax(const Array& input, int64_t axis) {
   });
 }
 
-Arrays topK(const Array& input, const Expr& count, int64_t axis, bool largest) {
-  GraphBuilder& builder = *input.builder;
-  const int position = checkedAxis(axis, input.rank());
-  const Expr& length = input.shape[position];
-  builder.require((count >= 0) & (count <= length), "cannot take {} from axis {} of {}",
-                  toString(count), position, toString(input.shape));
-  limitSearch(builder, product(input.shape) * length);
-  // An element's rank is how many come before it. NaN is the largest, and ties keep their order.
-  const Array ranks =
-      builder.reduce(ElementType::Int32, input.shape, Combiner::Sum, {length},
-                     [&](const Exprs& i, const Exprs& k) {
-                       const Expr own = cast(input(i), input.type),
-                                  other = cast(input(replaced(i, position, k[0])), input.type);
-                       const auto exceeds = [&](const Expr& a, const Expr& b) {
-                         return isFloat(input.type) ? (!(a <= b)) & (!isNaN(b)) : a > b;
-                       };
-                       const auto precedes = [&](const Expr& a, const Expr& b) {
-                         return largest ? exceeds(a, b) : exceeds(b, a);
-                       };
-                       return precedes(other, own) | ((k[0] < i[position]) & !precedes(own, other));
-                     });
-  const Array indices =
-      builder.reduce(ElementType::Int64, replaced(input.shape, position, count), Combiner::Maximum,
-                     {length}, [&](const Exprs& i, const Exprs& k) {
-                       const Expr isNext = equal(ranks(replaced(i, position, k[0])),
-                                                 cast(i[position], ElementType::Int32));
-                       return where(isNext, cast(k[0], ElementType::Int64), 0);
-                     });
-  return {gatherElements(input, indices, axis), indices};
-}
-
-Array cumulative(const Array& input, Combiner combiner, int64_t axis, bool exclusive,
-                 bool reverse) {
-  const int position = checkedAxis(axis, input.rank());
-  const Expr& length = input.shape[position];
-  limitSearch(*input.builder, product(input.shape) * length);
-  return input.builder->reduce(
-      input.type, input.shape, combiner, {length}, [&](const Exprs& i, const Exprs& k) {
-        const Expr behind = reverse ? k[0] - i[position] : i[position] - k[0];
-        return where(behind >= (exclusive ? 1 : 0), input(replaced(i, position, k[0])),
-                     identityOf(combiner, input.type));
-      });
-}
-
 }  // namespace smalti::ops

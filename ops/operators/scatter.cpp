@@ -1,59 +1,36 @@
-// Scatters, turned inside out: each element of the result looks for the updates that name it.
+// Operators that write at positions which come from data.
 
+#include "ops/operators/ordering.h"
 #include "ops/operators/positions.h"
+#include "ops/operators/sliding_window.h"
 
 namespace smalti::ops {
 namespace {
 
-using enum ElementType;
-
-/// `winner` numbers an update in [0, count), or is negative.
-Expr updatedOrKept(const Expr& winner, const Expr& count, const GraphBuilder::MapBody& update,
-                   const Expr& kept) {
-  return where(winner >= 0, update({clamp(cast(winner, Index), 0, count - 1)}), kept);
-}
-
-/// Combines with each element the updates, numbered in [0, count), that `name` it. Whether one does
-/// depends on the first `depth` indices only.
-Array scatterBySearch(const Array& data, int depth, const Expr& count,
-                      std::optional<Combiner> combiner, const GraphBuilder::ReduceBody& names,
-                      const GraphBuilder::ReduceBody& update) {
+/// Scatters over the dimensions of `data` from `begin` up to `end`, in whose place `updates` has
+/// `rows`. `targetOf` is given the indices of `updates` as far as those.
+Array scatterRows(const Array& data, int begin, int end, const Shape& rows, const Array& updates,
+                  std::optional<Combiner> combiner,
+                  const std::function<Exprs(const Exprs&)>& targetOf) {
   GraphBuilder& builder = *data.builder;
-  if (count == 0) return data;
-  const Shape searched = combiner ? data.shape : part(data.shape, 0, depth);
-  limitSearch(builder, product(searched) * count);
-  if (combiner) {
-    const Array totals = builder.reduce(
-        computeType(data.type), searched, *combiner, {count}, [&](const Exprs& i, const Exprs& k) {
-          return where(names(i, k), update(i, k), identityOf(*combiner, data.type));
-        });
-    return elementwise({data, totals},
-                       [&](const Exprs& x) { return combine(*combiner, x[0], x[1]); });
-  }
-  const Array winners = builder.reduce(
-      Int32, searched, Combiner::Maximum, {count},
-      [&](const Exprs& i, const Exprs& k) { return where(names(i, k), cast(k[0], Int32), -1); });
-  return builder.map(data.type, data.shape, [&](const Exprs& i) {
-    return updatedOrKept(
-        winners(part(i, 0, depth)), count, [&](const Exprs& k) { return update(i, k); }, data(i));
-  });
+  if (product(updates.shape) == 0) return data;
+  const Shape places = part(data.shape, begin, end);
+  requireCountable(builder, product(rows));
+  requireCountable(builder, product(places));
+  const Exprs axes = axesOf(data.shape);
+  Scatter scatter{part(axes, 0, begin), part(axes, end), axis(data.rank(), product(rows)),
+                  data(axes)};
+  const Exprs source = join(scatter.batch, unflatten(scatter.update, rows));
+  scatter.place = flatten(targetOf(source), places);
+  scatter.element = updates(join(source, scatter.slice));
+  scatter.combiner = combiner;
+  return builder.add(data.type, data.shape, std::move(scatter));
 }
 
-/// For each position in `sizes`, the last row of `indices` that names it, or -1.
-Tensor invert(const Tensor& indices, const Integers& sizes) {
-  Tensor winners(Int64, sizes);
-  std::fill_n(winners.as<int64_t>().begin(), winners.elements(), -1);
-  for (int64_t row = 0, next = 0; next < indices.elements(); ++row) {
-    int64_t offset = 0;
-    for (int64_t size : sizes) {
-      const int64_t index = indices.integerAt(next++);
-      if (index < -size || index >= size)
-        invalidInput("index {} is out of range for a dimension of {}", index, size);
-      offset = offset * size + (index < 0 ? index + size : index);
-    }
-    winners.as<int64_t>()[offset] = row;
-  }
-  return winners;
+/// Whether `array` may vary along a dimension: an expanded one does not.
+bool variesAlong(const Array& array, int dimension) {
+  const auto* map = std::get_if<Map>(&array.builder->graph()[array.id].definition);
+  return !map || contains(map->body, axesOf(array.shape)[dimension]);
 }
 
 }  // namespace
@@ -68,59 +45,78 @@ Array scatterElements(const Array& data, const Array& indices, const Array& upda
     data.builder->require(indices.shape[k] <= data.shape[k], "indices {} are larger than data {}",
                           toString(indices.shape), toString(data.shape));
   }
-  const auto covered = [&](const Exprs& i) {
-    Expr inside = boolean(true);
-    for (int k = 0; k < data.rank(); ++k)
-      inside = k == position ? inside : inside & (i[k] < indices.shape[k]);
-    return inside;
+  int begin = 0, end = data.rank();
+  while (begin < position && indices.shape[begin] == data.shape[begin]) ++begin;
+  while (end - 1 > position && indices.shape[end - 1] == data.shape[end - 1] &&
+         !variesAlong(indices, end - 1)) {
+    --end;
+  }
+  const auto targetOf = [&](const Exprs& i) {
+    const Expr target =
+        Positions(indices).at(join(i, Exprs(data.rank() - end, 0)), data.shape[position]);
+    return part(replaced(i, position, target), begin);
   };
-  const Positions positions(indices);
-  return scatterBySearch(
-      data, data.rank(), indices.shape[position], combiner,
-      [&](const Exprs& i, const Exprs& k) {
-        const Expr target = positions.at(replaced(i, position, k[0]), data.shape[position]);
-        return covered(i) & guard(equal(target, i[position]), covered(i));
-      },
-      [&](const Exprs& i, const Exprs& k) {
-        return guard(updates(replaced(i, position, k[0])), covered(i));
-      });
+  return scatterRows(data, begin, end, part(indices.shape, begin, end), updates, combiner,
+                     targetOf);
 }
 
 Array scatterNd(const Array& data, const Array& indices, const Array& updates,
                 std::optional<Combiner> combiner) {
-  GraphBuilder& builder = *data.builder;
   checkRank(indices, "indices", 1);
   if (!indices.shape.back().integer())
     unsupported("the last dimension of indices {} must be constant", toString(indices.shape));
-  const int64_t depth = *indices.shape.back().integer();
-  if (depth > data.rank())
+  if (*indices.shape.back().integer() > data.rank())
     invalidInput("indices {} do not fit data {}", toString(indices.shape), toString(data.shape));
+  const int depth = static_cast<int>(*indices.shape.back().integer());
   const Shape rows = without(indices.shape, indices.rank() - 1);
   requireShape(updates, "updates", join(rows, part(data.shape, depth)));
-  const auto update = [&](const Exprs& i, const Exprs& k) {
-    return updates(join(unflatten(k[0], rows), part(i, depth)));
-  };
-
-  // An assignment to a slice is exported with constant indices, which need no search.
-  const auto sizes = staticSizes(part(data.shape, 0, depth));
-  if (const auto known = builder.constantOf(indices);
-      known && known->elements() > 0 && sizes && !combiner) {
-    const Array winners = builder.constant(invert(*known, *sizes));
-    return builder.map(data.type, data.shape, [&](const Exprs& i) {
-      return updatedOrKept(
-          winners(part(i, 0, depth)), product(rows), [&](const Exprs& k) { return update(i, k); },
-          data(i));
-    });
-  }
   const Positions positions(indices);
-  const auto names = [&](const Exprs& i, const Exprs& k) {
-    Expr matches = boolean(true);
-    for (int d = 0; d < depth; ++d)
-      matches =
-          matches & equal(positions.at(join(unflatten(k[0], rows), {d}), data.shape[d]), i[d]);
-    return matches;
+  const auto targetOf = [&](const Exprs& i) {
+    Exprs target;
+    for (int d = 0; d < depth; ++d) target.push_back(positions.at(join(i, {d}), data.shape[d]));
+    return target;
   };
-  return scatterBySearch(data, static_cast<int>(depth), product(rows), combiner, names, update);
+  GraphBuilder& builder = *data.builder;
+  const Shape places = part(data.shape, 0, depth);
+  if (combiner || product(rows) == 0 || !staticSizes(places) || !builder.constantOf(indices))
+    return scatterRows(data, 0, depth, rows, updates, combiner, targetOf);
+
+  // An assignment to a slice is exported with constant indices. Which update each place takes is
+  // then a constant too, and what is left is a Map, which fuses.
+  const Array none = builder.map(ElementType::Int32, places, [](const Exprs&) { return -1; });
+  const Array numbers =
+      builder.map(ElementType::Int32, rows, [&](const Exprs& i) { return flatten(i, rows); });
+  const Array winners = scatterRows(none, 0, depth, rows, numbers, {}, targetOf);
+  return builder.map(data.type, data.shape, [&](const Exprs& i) {
+    const Expr winner = winners(part(i, 0, depth));
+    const Expr row = clamp(cast(winner, ElementType::Index), 0, product(rows) - 1);
+    return where(winner >= 0, updates(join(unflatten(row, rows), part(i, depth))), data(i));
+  });
+}
+
+Array maxUnpool(const Array& input, const Array& offsets, const WindowOptions& options,
+                const Shape& shape) {
+  GraphBuilder& builder = *input.builder;
+  checkRank(input, "input", 3);
+  requireShape(offsets, "indices", input.shape);
+  Shape implied = part(input.shape, 0, 2);
+  for (const Slide& slide : parseSlides(part(input.shape, 2), options))
+    implied.push_back((slide.input - 1) * slide.stride + slide.kernel - slide.before - slide.after);
+  const Array zeros = builder.map(input.type, {product(implied)}, [](const Exprs&) { return 0; });
+  const Array spread = reshape(
+      scatterRows(zeros, 0, 1, input.shape, input, {},
+                  [&](const Exprs& i) { return Exprs{checkedIndex(offsets(i), zeros.shape[0])}; }),
+      implied);
+  if (shape.empty()) return spread;
+  if (shape.size() != implied.size())
+    invalidInput("output_shape {} has the wrong rank", toString(shape));
+  Exprs pads(shape.size(), 0);
+  for (size_t k = 0; k < shape.size(); ++k) {
+    builder.require(shape[k] >= implied[k], "output_shape {} is smaller than {}", toString(shape),
+                    toString(implied));
+    pads.push_back(shape[k] - implied[k]);
+  }
+  return pad(spread, pads, {}, PadMode::Constant, {});
 }
 
 }  // namespace smalti::ops

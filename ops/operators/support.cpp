@@ -91,11 +91,10 @@ Expr onlyElement(const Array& array, std::string_view role) {
   return array(Exprs(array.shape.size(), 0));
 }
 
-void limitSearch(GraphBuilder& builder, const Expr& steps) {
-  const Expr isFeasible = steps <= int64_t{1} << 31;
-  if (isTrue(!isFeasible))
-    unsupported("it would take {} steps, and the limit is 2^31", toString(steps));
-  builder.require(isFeasible, "it would take {} steps, and the limit is 2^31", toString(steps));
+void requireCountable(GraphBuilder& builder, const Expr& size) {
+  const Expr fits = size < INT32_MAX;
+  if (isTrue(!fits)) unsupported("it has {} positions, and the limit is 2^31 - 2", toString(size));
+  builder.require(fits, "it has {} positions, and the limit is 2^31 - 2", toString(size));
 }
 
 Exprs join(Exprs first, const Exprs& second) {

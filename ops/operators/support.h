@@ -29,8 +29,8 @@ Expr broadcastAt(const Array& array, const Exprs& indices);
 /// The element of an array that has exactly one.
 Expr onlyElement(const Array& array, std::string_view role);
 
-/// For operators that compare each element with many others: refuses more than 2^31 `steps`.
-void limitSearch(GraphBuilder& builder, const Expr& steps);
+/// Sorts and scatters number positions with an Int32.
+void requireCountable(GraphBuilder& builder, const Expr& size);
 
 Exprs join(Exprs first, const Exprs& second);
 /// The items from `begin` up to `end`, or up to the last.

@@ -114,8 +114,8 @@ TEST(Import, RefusesWithTheNodeAndTheShapes) {
      R"(invalid: Add "y": initializer "w": float32[2] needs 2 elements, but has data for 1)"},
     {"(float[] x) => (float y) { y = Relu(x) }",
      R"(unsupported: input "x" declares no rank, so its shape must be given)"},
-    {"(float[100000] x) => (float y) <int64 a = {0}> { y = CumSum(x, a) }",
-     R"(unsupported: CumSum "y": it would take 10000000000 steps, and the limit is 2^31)"},
+    {"(float[3000000000] x) => (float y) <int64[1] k = {1}> { y, i = TopK(x, k) }",
+     R"(unsupported: TopK "y": it has 3000000000 positions, and the limit is 2^31 - 2)"},
     {R"((float[2] x) => (float y) { y = local.F(x) }
         <domain: "local", opset_import: ["local": 1]> F (a) => (b) { b = local.F(a) })",
      R"(unsupported: F "y": F "b": F "b": F "b": functions and subgraphs nest more than 64 deep)"},
