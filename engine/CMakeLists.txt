@@ -6,12 +6,17 @@ smalti_folder_library(smalti_engine)
 file(GLOB api_sources CONFIGURE_DEPENDS api/*.cpp)
 get_target_property(engine_sources smalti_engine SOURCES)
 list(REMOVE_ITEM engine_sources ${api_sources})
+add_custom_command(OUTPUT manifest.pb.cc manifest.pb.h DEPENDS saved/manifest.proto
+  COMMAND protobuf::protoc -I ${CMAKE_CURRENT_SOURCE_DIR}/saved --cpp_out . manifest.proto)
+list(APPEND engine_sources ${CMAKE_CURRENT_BINARY_DIR}/manifest.pb.cc)
 set_target_properties(smalti_engine PROPERTIES SOURCES "${engine_sources}")
 target_include_directories(smalti_engine
-  SYSTEM PRIVATE ${SMALTI_CUDA_INCLUDE} ${SMALTI_XXHASH_INCLUDE})
+  SYSTEM PRIVATE ${SMALTI_CUDA_INCLUDE} ${SMALTI_XXHASH_INCLUDE} ${CMAKE_CURRENT_BINARY_DIR})
+# Loading a saved engine hashes all its weights.
+set_source_files_properties(compilation/disk_cache.cpp PROPERTIES COMPILE_OPTIONS -O2)
 target_link_libraries(smalti_engine
   PUBLIC smalti_ops smalti_importers smalti_codegen
-  PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+  PRIVATE protobuf::libprotobuf-lite Threads::Threads ${CMAKE_DL_LIBS})
 # The disk cache tells builds apart by it.
 target_link_options(smalti_engine INTERFACE LINKER:--build-id)
 

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <functional>
+#include <memory>
 #include <string>
 
 #include "ops/element_type.h"
@@ -11,6 +12,8 @@ struct Kernel;
 }
 
 namespace smalti::engine {
+
+class Archive;
 
 /// How a graph is compiled and run. The engine calls one callback at a time.
 struct Settings {
@@ -30,6 +33,8 @@ struct Settings {
   std::function<size_t(const codegen::Kernel& kernel, size_t count)> choose;
   std::function<void(const std::string& activity, int done, int total)> progress;
   std::function<void(const std::string& message)> warn;
+  /// The saved engine that is being read or written, if any.
+  std::shared_ptr<Archive> archive;
 };
 
 }  // namespace smalti::engine

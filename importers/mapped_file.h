@@ -2,7 +2,9 @@
 
 #include <cstddef>
 #include <filesystem>
+#include <map>
 #include <memory>
+#include <string>
 #include <string_view>
 
 namespace smalti::importers {
@@ -14,6 +16,9 @@ struct MappedFile {
 
   std::string_view text() const { return {reinterpret_cast<const char*>(data.get()), size}; }
 };
+
+/// A model in memory: the ModelProto under the name "", and its external data by location.
+using ModelFiles = std::map<std::string, MappedFile>;
 
 /// An InvalidInput error, which does not name the file, for anything but a readable regular file.
 MappedFile mapFile(const std::filesystem::path& path);

@@ -35,8 +35,10 @@ Opsets opsetsOf(const google::protobuf::RepeatedPtrField<onnx::OperatorSetIdProt
 }
 
 Model::Model(std::shared_ptr<const onnx::ModelProto> parsed,
-             const std::optional<std::filesystem::path>& file)
-    : proto(std::move(parsed)), tensors(file), opsets(opsetsOf(proto->opset_import())) {
+             const std::optional<std::filesystem::path>& file, ModelFiles files)
+    : proto(std::move(parsed)),
+      tensors(file, std::move(files)),
+      opsets(opsetsOf(proto->opset_import())) {
   if (!proto->has_graph() || opsets.empty()) {
     invalidInput("the model has no {}: it is truncated, or is not ONNX",
                  proto->has_graph() ? "opset" : "graph");

@@ -34,7 +34,7 @@ struct Callee {
 
 struct Model {
   Model(std::shared_ptr<const onnx::ModelProto> parsed,
-        const std::optional<std::filesystem::path>& file);
+        const std::optional<std::filesystem::path>& file, ModelFiles files = {});
 
   /// An Unsupported error if we cannot import the operator.
   Callee calleeOf(const onnx::NodeProto& node, const Opsets& imported) const;
@@ -68,6 +68,9 @@ decltype(auto) inContext(std::string_view context, const Action& action) {
 
 // graph_import.cpp
 Graph importGraph(const Model& model, const Specialisation& specialisation);
+
+// model_files.cpp
+ModelFiles splitIntoFiles(const Model& model);
 
 // model_survey.cpp
 std::vector<std::string> findUnsupportedNodes(const Model& model);

@@ -88,6 +88,20 @@ OnnxModel OnnxModel::fromText(std::string_view text) {
   return result;
 }
 
+OnnxModel OnnxModel::fromFiles(const ModelFiles& files, const std::string& name) {
+  OnnxModel result;
+  inContext(name, [&] {
+    const auto proto =
+        parseBinary<onnx::ModelProto>(files.contains("") ? files.at("") : MappedFile(), "model");
+    result.parsed_.reset(new Parsed{{proto, std::nullopt, files}, name});
+  });
+  return result;
+}
+
+ModelFiles OnnxModel::toFiles() const {
+  return inContext(parsed_->name, [&] { return splitIntoFiles(parsed_->model); });
+}
+
 std::vector<Declaration> OnnxModel::inputs() const {
   std::vector<Declaration> declarations;
   inContext(parsed_->name, [&] {

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "importers/mapped_file.h"
 #include "ops/graph.h"
 
 namespace smalti::importers {
@@ -33,6 +34,10 @@ class OnnxModel {
   static OnnxModel fromFile(const std::filesystem::path& path);
   /// Parses ONNX's text syntax.
   static OnnxModel fromText(std::string_view text);
+  /// Reads what `toFiles` gave. `name` is for messages.
+  static OnnxModel fromFiles(const ModelFiles& files, const std::string& name);
+  /// The whole model, with each large tensor as external data in a file of its own.
+  ModelFiles toFiles() const;
 
   /// Without the initializers that are also listed as inputs.
   std::vector<Declaration> inputs() const;

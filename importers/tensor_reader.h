@@ -18,8 +18,9 @@ namespace smalti::importers {
 /// Reads the tensors of one file. Safe to use from several threads.
 class TensorReader {
  public:
-  /// External data lies beside `file`; without one there can be none.
-  explicit TensorReader(std::optional<std::filesystem::path> file) : file_(std::move(file)) {}
+  /// External data is among `files`, or lies beside `file`.
+  explicit TensorReader(std::optional<std::filesystem::path> file, ModelFiles files = {})
+      : file_(std::move(file)), mapped_(std::move(files)) {}
 
   /// If `owner` keeps `proto` alive, the tensor refers to its elements in place where it can.
   ops::Tensor read(const onnx::TensorProto& proto, const std::shared_ptr<const void>& owner) const;

@@ -41,6 +41,10 @@ struct Arguments {
   double absoluteTolerance = 1e-5;
   double tolerance = 0;  ///< Zero takes one that suits the precision
 
+  // build
+  std::vector<std::string> targets = {"native"};
+  bool compact = false;
+
   // inspect
   bool plan = false;
   std::string emit;

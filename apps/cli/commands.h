@@ -18,6 +18,7 @@ Status run(const Arguments& arguments);
 Status bench(const Arguments& arguments);
 Status verify(const Arguments& arguments);
 Status inspect(const Arguments& arguments);
+Status build(const Arguments& arguments);
 Status compare(const Arguments& arguments);
 
 }  // namespace smalti::cli

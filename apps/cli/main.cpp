@@ -20,6 +20,7 @@ Status dispatch(const Arguments& arguments) {
   if (arguments.command == "verify") return verify(arguments);
   if (arguments.command == "inspect") return inspect(arguments);
   if (arguments.command == "compare") return compare(arguments);
+  if (arguments.command == "build") return build(arguments);
   return devices();
 }
 

@@ -34,7 +34,7 @@ void addRunning(CLI::App& command, Arguments& arguments) {
 }
 
 void addModel(CLI::App& command, Arguments& arguments) {
-  command.add_option("MODEL", arguments.model, "An .onnx or .onnxtxt file")->required();
+  command.add_option("MODEL", arguments.model, "An .onnx, .onnxtxt or .smalti file")->required();
 }
 
 void addInputs(CLI::App& command, Arguments& arguments) {
@@ -106,6 +106,20 @@ void addCommands(CLI::App& app, Arguments& arguments) {
   addInputs(compare, arguments);
   compare.add_option("--tolerance", arguments.tolerance, "The largest relative L2 error")
       ->check(CLI::Range(1e-30, 1e30));
+
+  CLI::App& build = *app.add_subcommand("build", "Saves an engine that loads without compiling");
+  addInputs(build, arguments);
+  build.add_option("-o,--output", arguments.output, "The engine, named *.smalti")
+      ->type_name("FILE")
+      ->required();
+  build
+      .add_option("--target", arguments.targets,
+                  "native, or sm_90a, sm_80, x86-64-v3... with no such device")
+      ->type_name("T[,T...]")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+  build.add_flag("--compact", arguments.compact,
+                 "Leaves out the packed weights: smaller, and slower to load");
 
   app.add_subcommand("devices", "Lists the devices");
 }

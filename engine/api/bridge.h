@@ -12,11 +12,13 @@
 #include "engine/find_divergence.h"
 #include "engine/planning/kernel_cost.h"
 #include "engine/planning/make_plan.h"
+#include "engine/saved/saved_engine.h"
 #include "engine/support/parallel.h"
 #include "engine/support/text.h"
 #include "ops/error.h"
 
 #include "smalti/error.h"
+#include "smalti/saved.h"
 #include "smalti/tools.h"
 
 namespace smalti {

@@ -10,13 +10,13 @@ using namespace detail;
 
 namespace {
 
-ops::Graph importGraph(const std::filesystem::path& path, const Options& options) {
-  const importers::OnnxModel model = importers::OnnxModel::fromFile(path);
+ops::Graph importGraph(const engine::Source& source) {
+  const importers::OnnxModel& model = source.model;
   if (const std::vector<std::string> names = model.inputsNeededByValue(); !names.empty()) {
     ops::unsupported("its shapes depend on the values of {}, so only a run can compile it",
                      engine::join(names));
   }
-  return model.toGraph(limitsOf(options));
+  return model.toGraph(source.limits);
 }
 
 ops::SymbolValues symbolsFor(const ops::Graph& graph, const DryRun& dryRun) {
@@ -36,7 +36,9 @@ struct Lowering {
         target(dryRun.target.empty() ? engine::openDevice(options.device, options.threads)->target()
                                      : codegen::namedTarget(dryRun.target)) {
     engine::checkSettings(settings, target);
-    model = engine::lowerGraph(importGraph(path, options), target, settings.precision);
+    const engine::Source source = engine::openSource(path, limitsOf(options), settings);
+    if (target.isGpu()) settings.precision = source.settings.precision;
+    model = engine::lowerGraph(importGraph(source), target, settings.precision);
     symbols = symbolsFor(model.graph, dryRun);
   }
 
@@ -152,8 +154,9 @@ std::vector<DeviceInfo> listDevices() try {
 }
 
 ModelInfo readModelInfo(const std::filesystem::path& path, const Options& options) try {
-  const importers::OnnxModel model = importers::OnnxModel::fromFile(path);
-  const engine::Specialiser specialiser(model, limitsOf(options));
+  const engine::Source source = engine::openSource(path, limitsOf(options));
+  const importers::OnnxModel& model = source.model;
+  const engine::Specialiser specialiser(model, source.limits);
   ModelInfo info{toPublic(specialiser.inputs()), toPublic(model.outputs()),
                  model.unsupportedNodes()};
   if (!info.unsupported.empty()) return info;
@@ -176,7 +179,8 @@ PlanReport planModel(const std::filesystem::path& path, const Options& options,
 
 std::string printModel(const std::filesystem::path& path, const Options& options,
                        const DryRun& dryRun, Stage stage) try {
-  if (stage == Stage::Imported) return ops::toString(importGraph(path, options));
+  if (stage == Stage::Imported)
+    return ops::toString(importGraph(engine::openSource(path, limitsOf(options))));
   const Lowering lowering(path, options, dryRun);
   switch (stage) {
     case Stage::Graph: return ops::toString(lowering.model.graph);

@@ -69,7 +69,9 @@ std::optional<int64_t> deviceBytesUsed(const Model& model) try {
 Comparison compareWithReference(const std::filesystem::path& path, const Options& options,
                                 const std::vector<Tensor>& inputs, double tolerance) try {
   const auto device = engine::openDevice(options.device, options.threads);
-  const engine::Specialiser specialiser(importers::OnnxModel::fromFile(path), limitsOf(options));
+  const engine::Source source =
+      engine::openSource(path, limitsOf(options), settingsOf(options), device);
+  const engine::Specialiser specialiser(source.model, source.limits);
   std::vector<ops::Tensor> tensors;
   std::vector<engine::TensorView> views;
   for (const Tensor& input : inputs) {
@@ -81,7 +83,7 @@ Comparison compareWithReference(const std::filesystem::path& path, const Options
     return graph = specialiser.model().toGraph(specialisation);
   });
   engine::Divergence found =
-      engine::findDivergence(graph, device, tensors, settingsOf(options), tolerance);
+      engine::findDivergence(graph, source.device, tensors, source.settings, tolerance);
   return {std::move(found.errors), std::move(found.origins), found.error};
 } catch (...) {
   rethrowPublicly(path);

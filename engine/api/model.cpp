@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "engine/api/bridge.h"
 
 namespace smalti {
@@ -13,9 +15,9 @@ Model Model::load(const std::filesystem::path& path, const Options& options) try
   const auto device = engine::openDevice(options.device, options.threads);
   engine::checkSettings(settings, device->target());
   try {
-    const std::shared_ptr<State> state(
-        new State{device->bytesInUse(),
-                  {importers::OnnxModel::fromFile(path), limits, device, std::move(settings)}});
+    const engine::Source source = engine::openSource(path, limits, std::move(settings), device);
+    const std::shared_ptr<State> state(new State{
+        device->bytesInUse(), {source.model, source.limits, source.device, source.settings}});
     state->inputs = toPublic(state->compiled.inputs());
     state->outputs = toPublic(state->compiled.outputs());
     return Model(state);
@@ -24,6 +26,17 @@ Model Model::load(const std::filesystem::path& path, const Options& options) try
   }
 } catch (...) {
   rethrowPublicly();
+}
+
+void buildEngine(const std::filesystem::path& model, const std::filesystem::path& engine,
+                 const Options& options, const BuildOptions& build) try {
+  engine::Source source = engine::openSource(model, limitsOf(options), settingsOf(options));
+  if (std::count(build.targets.begin(), build.targets.end(), "native") > 0) {
+    source.device = engine::openDevice(options.device, options.threads);
+  }
+  engine::saveEngine(source, build.targets, build.packWeights, engine);
+} catch (...) {
+  rethrowPublicly(model);
 }
 
 const std::vector<Port>& Model::inputs() const { return state_->inputs; }

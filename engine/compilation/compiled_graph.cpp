@@ -30,7 +30,7 @@ CompiledGraph::CompiledGraph(Graph graph, std::shared_ptr<const Device> device, 
     : device_(std::move(device)),
       settings_(std::move(settings)),
       loader_(*device_, settings_),
-      weights_(*device_),
+      weights_(*device_, settings_.archive.get()),
       buckets_(mostBuckets),
       schedules_(mostSchedules) {
   const codegen::Target& target = device_->target();

@@ -1,14 +1,36 @@
 #include "engine/compilation/compiled_kernel.h"
 
+#include <charconv>
 #include <mutex>
 
 #include "codegen/generate.h"
+#include "engine/compilation/archive.h"
 #include "engine/compilation/disk_cache.h"
 #include "engine/planning/kernel_cost.h"
 #include "engine/support/parallel.h"
 #include "ops/error.h"
 
 namespace smalti::engine {
+
+std::string keyOf(const codegen::Target& target) {
+  return fmt::format("{} {} {} {} {} {} {} {} {} {} {} {} {}", target.processor, target.features,
+                     target.processors, target.vectorBytes, target.vectorRegisters,
+                     target.level1Bytes, target.level2Bytes, target.warpThreads, target.sharedBytes,
+                     target.largestCluster, static_cast<int>(target.matrixUnit),
+                     static_cast<int>(target.copyEngine), target.dependentLaunch);
+}
+
+std::string choiceKeyOf(const codegen::Kernel& kernel, const codegen::Target& target,
+                        const SymbolValues& limits, const CompiledKernel& favourite, size_t count) {
+  return fmt::format("choice {} {} {} {}", keyOf(target), favourite.digest,
+                     summaryOf(kernel, limits), count);
+}
+
+std::optional<size_t> parseChoice(const std::optional<std::string>& stored, size_t count) {
+  size_t choice = count;
+  if (stored) std::from_chars(stored->data(), stored->data() + stored->size(), choice);
+  return choice < count ? std::optional(choice) : std::nullopt;
+}
 
 CompiledKernel describeProgram(int kernel, codegen::Program program,
                                const codegen::Target& target) {
@@ -33,8 +55,14 @@ Bucket writeBucket(const FusedModel& model, const codegen::Target& target,
         choice = settings.choose(kernel, candidates.size());
       }
       SMALTI_CHECK(choice < candidates.size());
-      bucket.kernels[position] =
-          describeProgram(static_cast<int>(position), candidates[choice](), target);
+      CompiledKernel& compiled = bucket.kernels[position];
+      compiled = describeProgram(static_cast<int>(position), candidates[choice](), target);
+      // The tuner must start from the favourites; without it, a saved engine's choices stand.
+      if (!settings.archive || settings.tune) return;
+      const std::string key = choiceKeyOf(kernel, target, limits, compiled, candidates.size());
+      const size_t tuned =
+          parseChoice(settings.archive->findChoice(key), candidates.size()).value_or(choice);
+      if (tuned != choice) compiled = describeProgram(compiled.kernel, candidates[tuned](), target);
     });
   });
   return bucket;

@@ -31,6 +31,15 @@ struct Bucket {
   bool tuned = false;
 };
 
+/// Everything in a target, for the keys of what is cached or saved.
+std::string keyOf(const codegen::Target& target);
+
+/// The key of the tuner's choice among `count` candidates, the first of which is `favourite`.
+std::string choiceKeyOf(const codegen::Kernel& kernel, const codegen::Target& target,
+                        const SymbolValues& limits, const CompiledKernel& favourite, size_t count);
+/// The position that is stored under such a key, if it is one.
+std::optional<size_t> parseChoice(const std::optional<std::string>& stored, size_t count);
+
 /// Analyses `program`, and leaves it to be loaded.
 CompiledKernel describeProgram(int kernel, codegen::Program program, const codegen::Target& target);
 

@@ -1,7 +1,9 @@
 #include "engine/compilation/disk_cache.h"
 
+#include <fcntl.h>
 #include <fmt/core.h>
 #include <link.h>
+#include <sys/stat.h>
 #include <unistd.h>
 #define XXH_INLINE_ALL  // One less library for a user to have
 #include <xxhash.h>
@@ -10,6 +12,7 @@
 #include <cstring>
 #include <filesystem>
 #include <fstream>
+#include <map>
 #include <sstream>
 
 namespace smalti::engine {
@@ -81,10 +84,15 @@ DiskCache DiskCache::standard() {
   return DiskCache("");
 }
 
+const std::string& buildDigest() {
+  static const std::string id = findBuildId();
+  static const std::string digest = id.empty() ? "" : digestOf({id});
+  return digest;
+}
+
 std::string DiskCache::pathOf(std::string_view key) const {
-  static const std::string buildId = findBuildId();
-  if (folder_.empty() || buildId.empty()) return {};
-  return folder_ + "/" + digestOf({buildId, key});
+  if (folder_.empty() || buildDigest().empty()) return {};
+  return folder_ + "/" + digestOf({buildDigest(), key});
 }
 
 // An entry is the digest of its key and its bytes, and then the bytes.
@@ -96,6 +104,7 @@ std::optional<std::string> DiskCache::read(std::string_view key) const {
   if (entry.size() < digestLength) return std::nullopt;
   const std::string_view bytes = entry.substr(digestLength);
   if (!entry.starts_with(digestOf({key, bytes}))) return std::nullopt;
+  utimensat(AT_FDCWD, pathOf(key).c_str(), nullptr, 0);  // Marks it as used
   return std::string(bytes);
 }
 
@@ -111,6 +120,30 @@ void DiskCache::write(std::string_view key, std::string_view bytes) const {
   const bool whole = ::write(file, entry.data(), entry.size()) == std::ssize(entry);
   if (close(file) != 0 || !whole || std::rename(draft.c_str(), path.c_str()) != 0) {
     unlink(draft.c_str());
+  }
+  if (path.ends_with("00")) trim();
+}
+
+void DiskCache::trim() const {
+  // A killed writer's draft is never used, and so goes in its turn.
+  std::multimap<std::pair<int64_t, int64_t>, std::pair<std::string, int64_t>> byLastUse;
+  int64_t total = 0;
+  std::error_code error;
+  for (std::filesystem::directory_iterator file(folder_, error), end; !error && file != end;
+       file.increment(error)) {
+    const std::string stem = file->path().stem();
+    const bool isOurs = stem.size() == digestLength &&
+                        stem.find_first_not_of("0123456789abcdef") == std::string::npos;
+    struct stat status{};
+    if (!isOurs || lstat(file->path().c_str(), &status) != 0) continue;
+    const int64_t bytes = (status.st_size / 4096 + 1) * 4096;
+    byLastUse.insert({{status.st_mtim.tv_sec, status.st_mtim.tv_nsec}, {file->path(), bytes}});
+    total += bytes;
+  }
+  for (const auto& [time, entry] : byLastUse) {
+    if (total <= mostBytes_) return;
+    unlink(entry.first.c_str());
+    total -= entry.second;
   }
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <initializer_list>
 #include <optional>
 #include <string>
@@ -10,13 +11,17 @@ namespace smalti::engine {
 /// A 128-bit hash of a list of texts, in hexadecimal.
 std::string digestOf(std::initializer_list<std::string_view> parts);
 
+/// Tells this build of the engine from every other; empty if the linker left no means to.
+const std::string& buildDigest();
+
 /// Bytes by key, kept between processes, any number of which may share a folder. Only this very
 /// build of the engine finds what it wrote. Nothing here fails: a damaged entry is a missing one,
 /// and a folder that cannot be written stays empty.
 class DiskCache {
  public:
   /// An empty `folder` keeps nothing.
-  explicit DiskCache(std::string folder) : folder_(std::move(folder)) {}
+  explicit DiskCache(std::string folder, int64_t mostBytes = 512 << 20)
+      : folder_(std::move(folder)), mostBytes_(mostBytes) {}
 
   /// In $SMALTI_CACHE_DIR, or else in smalti/ in the user's cache folder.
   static DiskCache standard();
@@ -24,11 +29,15 @@ class DiskCache {
   std::optional<std::string> read(std::string_view key) const;
   void write(std::string_view key, std::string_view bytes) const;
 
+  /// Over its size, removes the entries used longest ago. One write in 256 calls this.
+  void trim() const;
+
  private:
   /// Empty if nothing can be kept.
   std::string pathOf(std::string_view key) const;
 
   std::string folder_;
+  int64_t mostBytes_;
 };
 
 }  // namespace smalti::engine

@@ -2,38 +2,40 @@
 
 #include <mutex>
 
+#include "engine/compilation/archive.h"
 #include "engine/support/parallel.h"
 #include "ops/error.h"
 
 namespace smalti::engine {
-namespace {
 
-std::string keyOf(const Device& device) {
-  const codegen::Target& target = device.target();
-  return fmt::format("{} {} {} {} {} {} {} {} {} {} {} {} {} {}", device.codeFormat(),
-                     target.processor, target.features, target.processors, target.vectorBytes,
-                     target.vectorRegisters, target.level1Bytes, target.level2Bytes,
-                     target.warpThreads, target.sharedBytes, target.largestCluster,
-                     static_cast<int>(target.matrixUnit), static_cast<int>(target.copyEngine),
-                     target.dependentLaunch);
+std::string ProgramLoader::codeFor(const CompiledKernel& kernel, const std::string& key,
+                                   std::string& warning) const {
+  const std::string format = device_.codeFormat();
+  if (std::optional<std::string> cached = diskCache_.read(format + key)) return std::move(*cached);
+  CompiledCode compiled = device_.compile(kernel.program);
+  if (!format.empty()) diskCache_.write(format + key, compiled.bytes);
+  warning += compiled.warning;
+  return std::move(compiled.bytes);
 }
-
-}  // namespace
-
-ProgramLoader::ProgramLoader(const Device& device, const Settings& settings)
-    : device_(device), settings_(settings), deviceKey_(keyOf(device)) {}
 
 std::shared_ptr<const Function> ProgramLoader::loadOne(const CompiledKernel& kernel,
                                                        std::string& warning) const {
-  const std::string key = fmt::format("code {} {}", deviceKey_, kernel.digest);
-  std::optional<std::string> code = diskCache_.read(key);
-  if (!code) {
-    CompiledCode compiled = device_.compile(kernel.program);
-    diskCache_.write(key, compiled.bytes);
-    code = std::move(compiled.bytes);
-    warning = std::move(compiled.warning);
+  const std::string key = fmt::format("code {} {}", keyOf(device_.target()), kernel.digest);
+  Archive* archive = settings_.archive.get();
+  std::shared_ptr<const Function> function;
+  if (const auto saved = archive != nullptr ? archive->find(key) : std::nullopt) {
+    try {
+      function = device_.load(saved->text(), kernel.program);
+    } catch (const Error& error) {  // A cubin from a toolkit that is newer than the driver, say
+      warning =
+          fmt::format("compiling afresh, since the saved code does not load: {}", error.what());
+    }
   }
-  std::shared_ptr<const Function> function = device_.load(*code, kernel.program);
+  if (!function) {
+    const std::string code = codeFor(kernel, key, warning);
+    if (archive != nullptr) archive->keep(key, code);
+    function = device_.load(code, kernel.program);
+  }
   warning += function->warning();
   return function;
 }

@@ -11,23 +11,23 @@ namespace smalti::engine {
 /// cache. A function stays loaded while a CompiledKernel holds it.
 class ProgramLoader {
  public:
-  ProgramLoader(const Device& device, const Settings& settings);
+  ProgramLoader(const Device& device, const Settings& settings)
+      : device_(device), settings_(settings) {}
 
   /// Sets each kernel's `function`. Given `onFailure`, a program that cannot be compiled is
   /// reported to it and left without one; otherwise its error is thrown.
   void load(const FusedModel& model, std::span<CompiledKernel* const> kernels,
             const std::function<void(const std::string&)>& onFailure = {});
 
-  /// Names the device's code and everything in its target, for the keys of the disk cache.
-  const std::string& deviceKey() const { return deviceKey_; }
   const DiskCache& diskCache() const { return diskCache_; }
 
  private:
+  std::string codeFor(const CompiledKernel& kernel, const std::string& key,
+                      std::string& warning) const;
   std::shared_ptr<const Function> loadOne(const CompiledKernel& kernel, std::string& warning) const;
 
   const Device& device_;
   const Settings& settings_;
-  std::string deviceKey_;
   DiskCache diskCache_ = DiskCache::standard();
   std::map<std::string, std::weak_ptr<const Function>> loaded_;  ///< By digest
 };

@@ -2,12 +2,21 @@
 
 #include <unordered_set>
 
+#include "engine/compilation/archive.h"
+#include "engine/compilation/disk_cache.h"
 #include "engine/support/parallel.h"
 #include "ops/error.h"
 #include "ops/expr_walk.h"
 #include "ops/interpreter.h"
 
 namespace smalti::engine {
+namespace {
+
+std::string_view bytesIn(const Tensor& tensor) {
+  return {reinterpret_cast<const char*>(tensor.data()), static_cast<size_t>(tensor.bytes())};
+}
+
+}  // namespace
 
 size_t WeightStore::RecipeHash::operator()(const Recipe& recipe) const {
   size_t hash = recipe.body.defined() ? recipe.body.hash() : 0;
@@ -35,33 +44,52 @@ std::optional<WeightStore::Recipe> WeightStore::recipeOf(const FusedModel& model
   return recipe;
 }
 
-Tensor WeightStore::make(const Graph& graph, const Recipe& recipe) {
-  const auto source = [&](int id) {
-    const Value& value = graph[recipe.sources.at(id)];
-    SMALTI_CHECK(std::holds_alternative<Constant>(value.definition) && value.layout.empty());
-    return std::get<Constant>(value.definition).tensor;
-  };
-  Tensor tensor =
-      recipe.body.defined() ? tabulate(recipe.type, recipe.axes, recipe.body, source) : source(0);
-  SMALTI_CHECK(tensor.type() == recipe.type && tensor.bytes() == recipe.bytes);
-  return tensor;
+Tensor WeightStore::sourceOf(const Graph& graph, const Recipe& recipe, int id) {
+  const Value& value = graph[recipe.sources.at(id)];
+  SMALTI_CHECK(std::holds_alternative<Constant>(value.definition) && value.layout.empty());
+  return std::get<Constant>(value.definition).tensor;
+}
+
+std::string WeightStore::archiveKeyOf(const Graph& graph, const Recipe& recipe) const {
+  if (archive_ == nullptr || !recipe.body.defined()) return {};
+  std::string key =
+      fmt::format("weights {} {} {} {} {}", nameOf(recipe.type), toString(recipe.axes),
+                  toString(extentsOf(recipe.axes)), recipe.body.hash(), toString(recipe.body));
+  for (const auto& [id, value] : recipe.sources) {
+    const Tensor source = sourceOf(graph, recipe, id);
+    key += digestOf({nameOf(source.type()), bytesIn(source)});
+  }
+  return key;
+}
+
+Memory WeightStore::findMade(const Graph& graph, const Recipe& recipe,
+                             const std::string& key) const {
+  if (!recipe.body.defined()) {
+    const auto owner = std::make_shared<Tensor>(sourceOf(graph, recipe, 0));
+    SMALTI_CHECK(owner->type() == recipe.type && owner->bytes() == recipe.bytes);
+    return {owner, owner->data()};
+  }
+  const auto saved = key.empty() ? std::nullopt : archive_->find(key);
+  return saved && saved->size == recipe.bytes ? saved->data : nullptr;
 }
 
 std::vector<Memory> WeightStore::place(const Graph& graph,
                                        const std::vector<const Recipe*>& recipes) const {
+  std::vector<std::string> keys(recipes.size());
   std::vector<Memory> memories(recipes.size());
+  parallelFor(recipes.size(), [&](size_t i) {
+    keys[i] = archiveKeyOf(graph, *recipes[i]);
+    memories[i] = findMade(graph, *recipes[i], keys[i]);
+  });
+
   std::vector<std::pair<size_t, int64_t>> copies;  // A recipe and its offset
   int64_t bytes = 0;
   for (size_t i = 0; i < recipes.size(); ++i) {
-    // The CPU reads a large table, such as an embedding, where the model has it.
+    // The CPU reads what is large where the model or the archive has it.
     constexpr int64_t leastBorrowed = 1 << 20;
-    if (device_.usesHostMemory() && !recipes[i]->body.defined() &&
-        recipes[i]->bytes >= leastBorrowed) {
-      const auto owner = std::make_shared<Tensor>(make(graph, *recipes[i]));
-      if (reinterpret_cast<uintptr_t>(owner->data()) % codegen::bufferAlignment == 0) {
-        memories[i] = Memory(owner, owner->data());
-        continue;
-      }
+    if (device_.usesHostMemory() && memories[i] && recipes[i]->bytes >= leastBorrowed &&
+        reinterpret_cast<uintptr_t>(memories[i].get()) % codegen::bufferAlignment == 0) {
+      continue;
     }
     copies.emplace_back(i, bytes);
     bytes += alignUp(std::max<int64_t>(recipes[i]->bytes, 1));
@@ -70,10 +98,18 @@ std::vector<Memory> WeightStore::place(const Graph& graph,
 
   const Memory allocation = device_.allocate(bytes, MemoryKind::Device);
   parallelFor(copies.size(), [&](size_t position) {
-    const auto [i, offset] = copies[position];
-    const Tensor tensor = make(graph, *recipes[i]);
-    memories[i] = Memory(allocation, allocation.get() + offset);
-    device_.copy(memories[i].get(), tensor.data(), tensor.bytes());
+    const size_t i = copies[position].first;
+    const Recipe& recipe = *recipes[i];
+    const Memory destination(allocation, allocation.get() + copies[position].second);
+    if (const Memory made = std::exchange(memories[i], destination); made || recipe.bytes == 0) {
+      device_.copy(destination.get(), made.get(), recipe.bytes);
+      return;
+    }
+    const Tensor packed = tabulate(recipe.type, recipe.axes, recipe.body,
+                                   [&](int id) { return sourceOf(graph, recipe, id); });
+    SMALTI_CHECK(packed.bytes() == recipe.bytes);
+    device_.copy(destination.get(), packed.data(), recipe.bytes);
+    if (!keys[i].empty()) archive_->keep(keys[i], bytesIn(packed));
   });
   return memories;
 }

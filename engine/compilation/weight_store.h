@@ -10,7 +10,8 @@ namespace smalti::engine {
 /// is made once, whichever buckets and candidates want it, and lives while any of them does.
 class WeightStore {
  public:
-  explicit WeightStore(const Device& device) : device_(device) {}
+  /// Packed forms are looked for in `archive`, which may be null, and offered to it.
+  WeightStore(const Device& device, Archive* archive) : device_(device), archive_(archive) {}
 
   /// Sets each kernel's `constants`. Those that are new share one allocation.
   void bind(const FusedModel& model, std::span<CompiledKernel* const> kernels);
@@ -38,10 +39,15 @@ class WeightStore {
 
   static std::optional<Recipe> recipeOf(const FusedModel& model, const CompiledKernel& kernel,
                                         int buffer);
-  static Tensor make(const Graph& graph, const Recipe& recipe);
+  static Tensor sourceOf(const Graph& graph, const Recipe& recipe, int id);
+  /// Empty if the archive has no part in it.
+  std::string archiveKeyOf(const Graph& graph, const Recipe& recipe) const;
+  /// The bytes, if they are in the model or the archive; else null.
+  Memory findMade(const Graph& graph, const Recipe& recipe, const std::string& key) const;
   std::vector<Memory> place(const Graph& graph, const std::vector<const Recipe*>& recipes) const;
 
   const Device& device_;
+  Archive* archive_;
   std::unordered_map<Recipe, std::weak_ptr<std::byte>, RecipeHash> placed_;
 };
 

@@ -46,7 +46,8 @@ struct Scratch {
 
 class CpuDevice : public HostDevice {
  public:
-  explicit CpuDevice(const codegen::Target& target) : target_(target), pool_(target.processors) {}
+  CpuDevice(codegen::Target target, int threads)
+      : target_(std::move(target)), threads_(threads), pool_(threads) {}
 
   std::string name() const override { return "cpu"; }
   const codegen::Target& target() const override { return target_; }
@@ -61,7 +62,7 @@ class CpuDevice : public HostDevice {
 
   void run(std::span<const Launch> launches) const override {
     const FlushDenormals flush;
-    if (target_.processors > 1 && std::any_of(launches.begin(), launches.end(), isWorthSharing)) {
+    if (threads_ > 1 && std::any_of(launches.begin(), launches.end(), isWorthSharing)) {
       runShared(launches);
       return;
     }
@@ -85,7 +86,7 @@ class CpuDevice : public HostDevice {
     };
 
     const std::scoped_lock lock(poolMutex_);
-    poolScratch_.reserve(*this, launches, target_.processors);
+    poolScratch_.reserve(*this, launches, threads_);
     pool_.wake();
     for (const Launch& launch : launches) {
       const Call call{entryOf(launch), launch.words.data(), &poolScratch_};
@@ -99,6 +100,7 @@ class CpuDevice : public HostDevice {
   }
 
   codegen::Target target_;
+  int threads_;
   mutable std::mutex poolMutex_;  ///< Sessions take turns, a run at a time
   mutable Scratch poolScratch_;
   mutable ThreadPool pool_;
@@ -113,8 +115,8 @@ std::shared_ptr<const Device> openCpu(int threads) {
   return openCpu(codegen::hostTarget(threads > 0 ? threads : availableCores()));
 }
 
-std::shared_ptr<const Device> openCpu(const codegen::Target& target) {
-  return std::make_shared<CpuDevice>(target);
+std::shared_ptr<const Device> openCpu(const codegen::Target& target, int threads) {
+  return std::make_shared<CpuDevice>(target, threads > 0 ? threads : target.processors);
 }
 
 }  // namespace smalti::engine

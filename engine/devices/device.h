@@ -92,7 +92,8 @@ class Device {
   virtual const codegen::Target& target() const = 0;
   virtual Ceilings ceilings() const { return {}; }
 
-  /// Tells what `compile` makes from what other devices make for the same target, in the cache.
+  /// Tells what `compile` makes from what other devices make for the same target, in the disk
+  /// cache. Empty if it should not be cached.
   virtual std::string codeFormat() const { return name(); }
   virtual CompiledCode compile(const codegen::Program& program) const = 0;
   /// `code` is what `compile` made of this program, perhaps in another process.

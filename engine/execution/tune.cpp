@@ -1,6 +1,5 @@
 #include "engine/execution/tune.h"
 
-#include <charconv>
 #include <limits>
 
 #include "codegen/generate.h"
@@ -71,9 +70,8 @@ class Tuner {
       const int position = plan_.steps[step].kernel;
       const codegen::Kernel& kernel = model_.kernels[position];
       codegen::Candidates candidates = codegen::candidates(kernel, target_, bucket_.limits);
-      const std::string key =
-          fmt::format("choice {} {} {} {}", loader_.deviceKey(), bucket_.kernels[position].digest,
-                      summaryOf(kernel, bucket_.limits), candidates.size());
+      const std::string key = choiceKeyOf(kernel, target_, bucket_.limits,
+                                          bucket_.kernels[position], candidates.size());
       const auto [entry, isNew] = byKey.emplace(key, contests_.size());
       if (isNew) contests_.push_back({key, step, {}, std::move(candidates)});
       contests_[entry->second].kernels.push_back(position);
@@ -84,12 +82,10 @@ class Tuner {
   bool recall(Contest& contest) const {
     if (settings_.tuneLog) return false;
     if (contest.candidates.size() == 1) return true;
-    const std::string stored = loader_.diskCache().read(contest.key).value_or("");
-    size_t winner = contest.candidates.size();
-    std::from_chars(stored.data(), stored.data() + stored.size(), winner);
-    if (winner >= contest.candidates.size()) return false;
-    contest.winner = winner;
-    return true;
+    const auto stored =
+        parseChoice(loader_.diskCache().read(contest.key), contest.candidates.size());
+    contest.winner = stored.value_or(0);
+    return stored.has_value();
   }
 
   /// All at once, which keeps every core busy.

@@ -242,3 +242,69 @@ def test_the_example_builds_against_the_installed_library() -> None:
     call("cmake", "--build", "user")
     np.save("x.npy", np.array([[[3], [1], [2]]], "f4"))
     assert call("user/classify", model(NEGATE), "x.npy").stdout == "class 1\n"
+
+
+def test_a_saved_engine_compiles_nothing(monkeypatch: pytest.MonkeyPatch) -> None:
+    onnx.save(
+        onnx.load(DEMO / "shapes.onnx"), "split.onnx", save_as_external_data=True, location="data"
+    )
+    flags = ["--target", "sm_70,sm_90a,x86-64", "--precision", "fp16"]
+    assert smalti("build", "split.onnx", *flags, "-o", "all.smalti").stderr == ""
+    smalti("build", "split.onnx", "--target", "sm_80", "--compact", "-o", "gpu.smalti")
+    smalti("build", "split.onnx", "--tune", "-o", "tuned.smalti")
+    Path("data").unlink()
+    assert Path("gpu.smalti").stat().st_size < Path("all.smalti").stat().st_size
+    assert b".target sm_70" in Path("all.smalti").read_bytes()
+    assert "float16" in smalti("inspect", "all.smalti", "--plan", "--target", "sm_90a").stdout
+
+    monkeypatch.setenv("SMALTI_CACHE_DIR", "cache")
+    given = ("-i", DEMO / "sample.png", "--labels", DEMO / "labels.txt")
+    for engine in ["all.smalti", "tuned.smalti"]:
+        done = smalti("run", engine, *given)
+        assert (done.stdout.splitlines()[1].split()[1], done.stderr) == ("star", "")
+    assert not Path("cache").exists()
+    done = smalti("run", "gpu.smalti", *given)
+    assert done.stdout.splitlines()[1].split()[1] == "star"
+    assert "compiling afresh: the engine was built for sm_80" in done.stderr
+
+
+def test_a_saved_engine_keeps_its_ranges(monkeypatch: pytest.MonkeyPatch) -> None:
+    assert "no code is saved" in smalti("build", model(NEGATE), "-o", "free.smalti").stderr
+    smalti("build", "free.smalti", "--shape", "x=1..5x3x1..20", "-o", "ranged.smalti")
+    monkeypatch.setenv("SMALTI_CACHE_DIR", "cache")
+    for rows, status in [(1, 0), (5, 0), (6, 2)]:
+        np.save("x.npy", np.ones((rows, 3, 17), "f4"))
+        smalti("run", "ranged.smalti", "-i", "x.npy", status=status)
+    assert not Path("cache").exists()
+
+
+def test_refuses_damaged_engines_and_leaves_no_half_written_one() -> None:
+    smalti("build", DEMO / "shapes.onnx", "-o", "good.smalti")
+    whole = Path("good.smalti").read_bytes()
+    flipped = [
+        whole[:i] + bytes([whole[i] ^ 1]) + whole[i + 1 :]
+        for i in (0, 23, 40, 4100, len(whole) - 1)
+    ]
+    for damaged in [b"", whole[:20], whole[:5000], whole[:-1], *flipped]:
+        Path("bad.smalti").write_bytes(damaged)
+        assert "bad.smalti: " in smalti("inspect", "bad.smalti", status=2).stderr
+    Path("bad.smalti").write_bytes(whole[:8] + b"\2" + whole[9:])
+    assert "format 2" in smalti("inspect", "bad.smalti", status=3).stderr
+
+    smalti(
+        "build",
+        model("(float[2,2] x) => (float[] y) { y = Unknown(x) }"),
+        "-o",
+        "good.smalti",
+        status=3,
+    )
+    smalti("build", DEMO / "shapes.onnx", "--target", "sm_90a:0", "-o", "good.smalti", status=2)
+    assert [path.read_bytes() for path in Path().glob("good*")] == [whole]
+
+
+def test_opens_the_first_releases_engine() -> None:
+    """The file holds y = x @ arange(1024).reshape(32, 32), for 1 to 4 rows. Never remake it."""
+    np.save("x.npy", np.eye(3, 32, dtype="f4"))
+    done = smalti("run", Path(__file__).with_name("format-1.smalti"), "-i", "x.npy", "-o", ".")
+    assert "saved by another build" in done.stderr
+    np.testing.assert_array_equal(np.load("y.npy"), np.arange(96).reshape(3, 32))

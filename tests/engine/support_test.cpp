@@ -83,6 +83,25 @@ TEST(DiskCache, ADamagedEntryIsAMissingOne) {
   std::filesystem::remove_all(folder);
 }
 
+TEST(DiskCache, ForgetsWhatWasUsedLongestAgoAndNothingElse) {
+  namespace fs = std::filesystem;
+  const fs::path folder = testing::TempDir() + "smalti-trim-" + std::to_string(getpid());
+  const DiskCache cache(folder, 2 * 4096);
+  for (const char* key : {"a", "b", "c", "d"}) DiskCache(folder).write(key, key);
+  const fs::path draft = folder / (std::string(32, 'f') + ".killed");
+  std::ofstream(draft) << "half";
+  std::ofstream(folder / "notes.txt") << "a user's";
+  for (const fs::path file : fs::directory_iterator(folder)) {
+    fs::last_write_time(file, fs::last_write_time(file) - std::chrono::hours(1));
+  }
+  cache.read("a");
+  cache.read("c");
+  cache.trim();
+  EXPECT_TRUE(cache.read("a") && cache.read("c") && fs::exists(folder / "notes.txt"));
+  EXPECT_FALSE(cache.read("b") || cache.read("d") || fs::exists(draft));
+  fs::remove_all(folder);
+}
+
 TEST(Buckets, CoverEverySizeWithFewRungs) {
   const Exprs symbols{symbol("batch", {1, 3}), symbol("length", {2, 384})};
   const std::vector<SymbolValues> all = allBuckets(symbols);

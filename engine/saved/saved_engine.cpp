@@ -1,0 +1,235 @@
+#include "engine/saved/saved_engine.h"
+
+#include <charconv>
+#include <set>
+
+#include "engine/compilation/archive.h"
+#include "engine/devices/cpu_device.h"
+#include "engine/execution/compiled_model.h"
+#include "engine/saved/absent_device.h"
+#include "engine/saved/saved_file.h"
+#include "engine/support/text.h"
+#include "ops/error.h"
+
+namespace smalti::engine {
+namespace {
+
+using importers::MappedFile;
+using saved::Manifest;
+
+constexpr std::string_view native = "native";
+
+codegen::Target targetNamed(std::string_view name) {
+  const size_t colon = name.find(':');
+  codegen::Target target = codegen::namedTarget(name.substr(0, colon));
+  if (colon == std::string_view::npos) return target;
+  const char* end = name.data() + name.size();
+  const auto [last, error] = std::from_chars(name.data() + colon + 1, end, target.processors);
+  if (error != std::errc() || last != end || target.processors < 1 || target.processors > 1024) {
+    invalidInput("target \"{}\": the number of processors must be from 1 to 1024", name);
+  }
+  return target;
+}
+
+// Reading
+
+class SavedProducts : public Archive {
+ public:
+  explicit SavedProducts(std::map<std::string, MappedFile> products)
+      : products_(std::move(products)) {}
+
+  std::optional<MappedFile> find(const std::string& key) const override {
+    const auto found = products_.find(digestOf({key}));
+    return found != products_.end() ? std::optional(found->second) : std::nullopt;
+  }
+  void keep(const std::string&, std::string_view) override {}
+  std::optional<std::string> findChoice(const std::string& key) override {
+    const std::optional<MappedFile> choice = find(key);
+    return choice ? std::optional(std::string(choice->text())) : std::nullopt;
+  }
+
+ private:
+  std::map<std::string, MappedFile> products_;
+};
+
+bool hasFeaturesOf(const codegen::Target& host, const codegen::Target& target) {
+  const std::string present = "," + host.features + ",";
+  for (std::string_view rest = target.features; !rest.empty();) {
+    const std::string_view feature = rest.substr(0, rest.find(','));
+    if (present.find(fmt::format(",{},", feature)) == std::string::npos) return false;
+    rest.remove_prefix(std::min(feature.size() + 1, rest.size()));
+  }
+  return true;
+}
+
+/// `device` if there is code for it; else the same CPU with the widest saved target that it can
+/// run.
+std::shared_ptr<const Device> deviceForCode(const Manifest& manifest,
+                                            const std::shared_ptr<const Device>& device) {
+  const codegen::Target& actual = device->target();
+  std::optional<codegen::Target> best;
+  for (const saved::Target& entry : manifest.targets()) {
+    if (entry.key() == keyOf(actual)) return device;
+    if (entry.name() == native || actual.isGpu()) continue;
+    const codegen::Target target = targetNamed(entry.name());
+    if (target.architecture == actual.architecture && hasFeaturesOf(actual, target) &&
+        (!best || target.vectorBytes > best->vectorBytes)) {
+      best = target;
+    }
+  }
+  return best ? openCpu(*best, actual.processors) : nullptr;
+}
+
+void adoptOptions(const Manifest& manifest, Source& source) {
+  for (const saved::InputShape& shape : manifest.shapes()) {
+    std::vector<Bounds> limits;
+    for (int i = 0; i < std::min(shape.low_size(), shape.high_size()); ++i) {
+      const Bounds& bounds = limits.emplace_back(Bounds{shape.low(i), shape.high(i)});
+      if (bounds.low < 0 || bounds.low > bounds.high || bounds.high > Bounds::unbounded)
+        invalidInput("the saved engine has impossible shapes");
+    }
+    source.limits.shapes.emplace(shape.input(), limits);
+  }
+  const bool onCpu = source.device && !source.device->target().isGpu();
+  if (onCpu || source.settings.precision != ElementType::Float32) return;
+  for (const ElementType type :
+       {ElementType::Float32, ElementType::Float16, ElementType::BFloat16}) {
+    if (manifest.precision() != nameOf(type)) continue;
+    source.settings.precision = type;
+    return;
+  }
+  unsupported("this release does not have the precision \"{}\"", manifest.precision());
+}
+
+void adoptProducts(const saved::Reader& file, Source& source) {
+  const Manifest& manifest = file.manifest();
+  const bool sameBuild = manifest.build() == buildDigest() && !buildDigest().empty();
+  if (const auto device = sameBuild ? deviceForCode(manifest, source.device) : nullptr) {
+    source.device = device;
+    source.settings.archive = std::make_shared<SavedProducts>(file.blobsOf(manifest.products()));
+    return;
+  }
+  if (!source.settings.warn) return;
+  std::vector<std::string> names;
+  for (const saved::Target& target : manifest.targets()) names.push_back(target.name());
+  const codegen::Target& actual = source.device->target();
+  source.settings.warn(
+      sameBuild ? fmt::format("compiling afresh: the engine was built for {}, and this is {}:{}",
+                              join(names), actual.processor, actual.processors)
+                : "compiling afresh: the engine was saved by another build of Smalti");
+}
+
+// Writing
+
+class Recorder : public Archive {
+ public:
+  Recorder(saved::Writer& file, Manifest& manifest, bool packWeights, bool withChoices)
+      : file_(file), manifest_(manifest), packWeights_(packWeights), withChoices_(withChoices) {}
+
+  std::optional<MappedFile> find(const std::string&) const override { return std::nullopt; }
+
+  void keep(const std::string& key, std::string_view bytes) override {
+    if (key.starts_with("weights") && !packWeights_) return;
+    const uint32_t blob = file_.add(bytes);
+    const std::scoped_lock lock(mutex_);
+    ++counts_[key.substr(0, key.find(' '))];
+    if (!kept_.insert(key).second) return;
+    saved::Entry& entry = *manifest_.add_products();
+    entry.set_key(digestOf({key}));
+    entry.set_blob(blob);
+  }
+
+  std::optional<std::string> findChoice(const std::string& key) override {
+    std::optional<std::string> choice = withChoices_ ? cache_.read(key) : std::nullopt;
+    if (choice) keep(key, *choice);
+    return choice;
+  }
+
+  /// How many entries whose keys start with the word `kind` have been offered.
+  int countOf(const std::string& kind) { return counts_[kind]; }
+
+ private:
+  saved::Writer& file_;
+  Manifest& manifest_;
+  bool packWeights_;
+  bool withChoices_;
+  DiskCache cache_ = DiskCache::standard();
+  std::mutex mutex_;
+  std::set<std::string> kept_;
+  std::map<std::string, int> counts_;
+};
+
+Manifest manifestOf(const Source& source, saved::Writer& file) {
+  Manifest manifest;
+  for (const auto& [name, bytes] : source.model.toFiles()) {
+    saved::Entry& entry = *manifest.add_model();
+    entry.set_key(name);
+    entry.set_blob(file.add(bytes.text()));
+  }
+  manifest.set_precision(std::string(nameOf(source.settings.precision)));
+  for (const auto& [input, limits] : source.limits.shapes) {
+    saved::InputShape& shape = *manifest.add_shapes();
+    shape.set_input(input);
+    for (const Bounds& bounds : limits) {
+      shape.add_low(bounds.low);
+      shape.add_high(bounds.high);
+    }
+  }
+  manifest.set_build(buildDigest());
+  return manifest;
+}
+
+}  // namespace
+
+Source openSource(const std::filesystem::path& path, importers::Specialisation limits,
+                  Settings settings, std::shared_ptr<const Device> device) {
+  Source source{{}, std::move(limits), std::move(settings), std::move(device)};
+  if (path.extension() != ".smalti") {
+    source.model = importers::OnnxModel::fromFile(path);
+    return source;
+  }
+  const saved::Reader file(path);
+  source.model = importers::OnnxModel::fromFiles(file.blobsOf(file.manifest().model()), path);
+  adoptOptions(file.manifest(), source);
+  if (source.device) adoptProducts(file, source);
+  return source;
+}
+
+void saveEngine(const Source& source, const std::vector<std::string>& targets, bool packWeights,
+                const std::filesystem::path& path) {
+  if (path.extension() != ".smalti")
+    invalidInput("{}: a saved engine's name must end in .smalti", path.string());
+  std::vector<codegen::Target> machines;
+  for (const std::string& name : targets) {
+    machines.push_back(name == native ? source.device->target() : targetNamed(name));
+  }
+  saved::Writer file(path);
+  Manifest manifest = manifestOf(source, file);
+  for (size_t i = 0; i < targets.size(); ++i) {
+    saved::Target& entry = *manifest.add_targets();
+    entry.set_name(targets[i]);
+    entry.set_key(keyOf(machines[i]));
+
+    const auto recorder =
+        std::make_shared<Recorder>(file, manifest, packWeights, source.settings.tune);
+    Settings settings = source.settings;
+    settings.archive = recorder;
+    settings.tune = false;
+    if (!machines[i].isGpu()) settings.precision = ElementType::Float32;
+    const CompiledModel compiled(source.model, source.limits, absentDevice(machines[i]), settings);
+
+    if (!settings.warn) continue;
+    if (recorder->countOf("code") == 0) {
+      settings.warn(
+          fmt::format("no code is saved for {}, since what to compile depends on the inputs; limit "
+                      "every dimension of their shapes",
+                      targets[i]));
+    } else if (source.settings.tune && recorder->countOf("choice") == 0) {
+      settings.warn(
+          fmt::format("{} is saved untuned: the cache has no measurements of it", targets[i]));
+    }
+  }
+  file.finish(std::move(manifest));
+}
+
+}  // namespace smalti::engine

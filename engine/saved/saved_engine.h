@@ -1,0 +1,35 @@
+#pragma once
+
+// A saved engine is a model, its options, and all that compiling it for some targets produced.
+// Loading takes the usual way through the engine, and finds each product instead of making it; so
+// another device, or another release, only takes longer.
+
+#include <filesystem>
+
+#include "engine/devices/device.h"
+#include "engine/settings.h"
+#include "importers/onnx_import.h"
+
+namespace smalti::engine {
+
+/// All that a CompiledModel is made from.
+struct Source {
+  importers::OnnxModel model;
+  importers::Specialisation limits;
+  Settings settings;
+  /// Null if the caller only wants to read the model.
+  std::shared_ptr<const Device> device;
+};
+
+/// Reads an ONNX file or, if the name ends in ".smalti", a saved engine. The latter adds its shapes
+/// and precision where the caller gave none, and may put a CPU that runs its code in place of
+/// `device`.
+Source openSource(const std::filesystem::path& path, importers::Specialisation limits,
+                  Settings settings = {}, std::shared_ptr<const Device> device = nullptr);
+
+/// Each target is a name for codegen::namedTarget, perhaps with ":N" for its processors, or
+/// "native" for the source's device. With Settings::tune, choices in the disk cache are saved too.
+void saveEngine(const Source& source, const std::vector<std::string>& targets, bool packWeights,
+                const std::filesystem::path& path);
+
+}  // namespace smalti::engine
