@@ -91,7 +91,7 @@ TEST(DiskCache, ForgetsWhatWasUsedLongestAgoAndNothingElse) {
   const fs::path draft = folder / (std::string(32, 'f') + ".killed");
   std::ofstream(draft) << "half";
   std::ofstream(folder / "notes.txt") << "a user's";
-  for (const fs::path file : fs::directory_iterator(folder)) {
+  for (const fs::directory_entry& file : fs::directory_iterator(folder)) {
     fs::last_write_time(file, fs::last_write_time(file) - std::chrono::hours(1));
   }
   cache.read("a");
