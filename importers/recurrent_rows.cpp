@@ -92,11 +92,13 @@ Arrays recurrentNode(N node, Cell cell, const Texts& defaults) {
 }  // namespace
 
 std::span<const Row> recurrentRows() {
+  // clang-format off
   static const Row rows[] = {
-      {"RNN", [](N n) { return recurrentNode(n, Cell::Plain, {"tanh"}); }},
-      {"GRU", [](N n) { return recurrentNode(n, Cell::Gru, {"sigmoid", "tanh"}); }},
-      {"LSTM", [](N n) { return recurrentNode(n, Cell::Lstm, {"sigmoid", "tanh", "tanh"}); }},
+    {"RNN", [](N n) { return recurrentNode(n, Cell::Plain, {"tanh"}); }},
+    {"GRU", [](N n) { return recurrentNode(n, Cell::Gru, {"sigmoid", "tanh"}); }},
+    {"LSTM", [](N n) { return recurrentNode(n, Cell::Lstm, {"sigmoid", "tanh", "tanh"}); }},
   };
+  // clang-format on
   return rows;
 }
 
