@@ -49,6 +49,15 @@ class Export:
 
 
 @dataclass(frozen=True)
+class Part:
+    """The nodes of another network between some of its values, fed with what they are there."""
+
+    whole: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Network:
     """A published network, and the inputs that it is tested on."""
 
@@ -98,10 +107,23 @@ def _kokoro(phonemes: int) -> DataSet:
     random = np.random.default_rng(0)
     return {
         "input_ids": np.pad(random.integers(43, 69, phonemes), 1)[None],
-        "style": random.normal(0, 0.1, (1, 256)),
+        "style": random.normal(0, 0.02, (1, 256)),
         "speed": np.ones(1),
     }
 
+
+# Kokoro's vocoder reads the phases of a spectrum, which jump by a whole turn when rounding changes
+# the sign of a zero. Its waveform cannot be compared, so the parts on either side of them are.
+_PITCH = "/decoder/decoder/Unsqueeze_output_0"
+_FEATURES = "/decoder/decoder/decode.3/Div_4_output_0"
+_SPECTRUM = "/decoder/decoder/generator/Transpose_3_output_0"
+_POLAR_SPECTRUM = "/decoder/decoder/generator/Concat_3_output_0"
+
+PARTS = {
+    "kokoro_prosody": Part("kokoro", ("input_ids", "style", "speed"), (_PITCH, _FEATURES)),
+    "kokoro_excitation": Part("kokoro", (_PITCH,), (_SPECTRUM,)),
+    "kokoro_vocoder": Part("kokoro", ("style", _FEATURES, _POLAR_SPECTRUM), ("waveform",)),
+}
 
 PUBLISHED = {
     "all-MiniLM-L6-v2": Network(
@@ -202,11 +224,11 @@ STRIPPED = [
     "wav2vec2",
 ]
 
-NAMES = [*PUBLISHED, *(name + RANDOM_SUFFIX for name in [*ARCHITECTURES, *STRIPPED])]
+NAMES = [*PUBLISHED, *PARTS, *(name + RANDOM_SUFFIX for name in [*ARCHITECTURES, *STRIPPED])]
 
 
 def data_sets(name: str) -> tuple[DataSet, ...]:
-    """Those of one of `NAMES`."""
+    """Those of one of `NAMES` that is not a part."""
     stem = name.removesuffix(RANDOM_SUFFIX)
     if name in PUBLISHED or stem in STRIPPED:
         return PUBLISHED[stem].data_sets
@@ -215,4 +237,4 @@ def data_sets(name: str) -> tuple[DataSet, ...]:
 
 def tolerance(name: str) -> float:
     """The largest relative L2 error in float32. Trained weights amplify rounding more."""
-    return 1e-3 if name in PUBLISHED else 1e-4
+    return 1e-4 if name.endswith(RANDOM_SUFFIX) else 1e-3

@@ -16,7 +16,9 @@ import onnx
 from onnx import numpy_helper
 
 from models import calibration, catalog, light, reference, weightless
-from models.samples import DataSet, make_data_set
+from models.command import read_tensor
+from models.data_sets import data_sets_in
+from models.samples import Tensors, make_data_set
 
 
 class DownloadError(Exception):
@@ -84,7 +86,29 @@ def _download_wheel(requirement: str) -> Path:
     return next(folder.glob("*.whl"))
 
 
-def write_test_folder(model: onnx.ModelProto, data_sets: tuple[DataSet, ...], folder: Path) -> None:
+def cut_out(part: catalog.Part, whole: Path) -> tuple[onnx.ModelProto, list[Tensors]]:
+    """A part of the network in a test folder, and its inputs in each data set."""
+    model = onnx.load(whole / "model.onnx")
+    graph = model.graph
+    ports = {value.name for value in [*graph.input, *graph.output]}
+    inner = [name for name in part.inputs + part.outputs if name not in ports]
+    graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, inner))
+    session = reference.open_session(model.SerializeToString())
+    runs = []
+    for data_set in data_sets_in(whole):
+        inputs = {name: read_tensor(file) for name, file in data_set.input_files().items()}
+        runs.append(inputs | reference.run(session, inputs))
+
+    for value in graph.output[len(graph.output) - len(inner) :]:
+        sizes = zip(*(run[value.name].shape for run in runs), strict=True)
+        shape = [size[0] if len(set(size)) == 1 else None for size in sizes]
+        value.type.CopyFrom(onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, shape))
+    del graph.value_info[:]
+    model = onnx.utils.Extractor(model).extract_model(list(part.inputs), list(part.outputs))
+    return model, [{name: run[name] for name in part.inputs} for run in runs]
+
+
+def write_test_folder(model: onnx.ModelProto, data_sets: list[Tensors], folder: Path) -> None:
     """Writes model.onnx and its data sets. The folder appears whole or not at all."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as staging:
@@ -92,10 +116,9 @@ def write_test_folder(model: onnx.ModelProto, data_sets: tuple[DataSet, ...], fo
         staged.mkdir()
         onnx.save(model, staged / "model.onnx")
         session = reference.open_session(staged / "model.onnx")
-        for number, given in enumerate(data_sets):
+        for number, inputs in enumerate(data_sets):
             data_set = staged / f"test_data_set_{number}"
             data_set.mkdir()
-            inputs = make_data_set(model.graph, given, seed=number)
             for kind, tensors in (("input", inputs), ("output", reference.run(session, inputs))):
                 for index, (name, array) in enumerate(tensors.items()):
                     tensor = numpy_helper.from_array(array, name)
@@ -106,12 +129,16 @@ def write_test_folder(model: onnx.ModelProto, data_sets: tuple[DataSet, ...], fo
 def fetch(name: str, models: Path = catalog.MODELS, graphs: Path = catalog.WEIGHTLESS) -> Path:
     """The test folder of one of `catalog.NAMES`, made first if it is missing."""
     folder = models / name
-    if not folder.exists():
-        if name in catalog.PUBLISHED:
-            model = published(name)
-        else:
-            model = refilled(name.removesuffix(catalog.RANDOM_SUFFIX), graphs)
-        write_test_folder(model, catalog.data_sets(name), folder)
+    if folder.exists():
+        return folder
+    if part := catalog.PARTS.get(name):
+        model, inputs = cut_out(part, fetch(part.whole, models, graphs))
+    else:
+        stem = name.removesuffix(catalog.RANDOM_SUFFIX)
+        model = published(name) if name in catalog.PUBLISHED else refilled(stem, graphs)
+        sizes = enumerate(catalog.data_sets(name))
+        inputs = [make_data_set(model.graph, given, seed=number) for number, given in sizes]
+    write_test_folder(model, inputs, folder)
     return folder
 
 
@@ -128,7 +155,7 @@ def main() -> None:
         "--graphs", type=Path, default=catalog.WEIGHTLESS, help="folder of weightless graphs"
     )
     args = parser.parse_args()
-    if args.weightless and any(name in catalog.PUBLISHED for name in args.names):
+    if args.weightless and not all(name.endswith(catalog.RANDOM_SUFFIX) for name in args.names):
         parser.error(f"--weightless takes the names that end in {catalog.RANDOM_SUFFIX}")
     try:
         for name in args.names:
