@@ -31,8 +31,12 @@ Array mean(N node) {
 }
 
 Array parametricRelu(N node) {
-  requireBroadcast(node[1], "slope", node[0].shape);
-  return elementwise(node.inputs, [](X x) { return where(x[0] < 0, x[0] * x[1], x[0]); });
+  Array slope = node[1];
+  if (node.flag("__per_channel") && slope.rank() == 1 && node[0].rank() > 2) {
+    slope = reshape(slope, replaced(Shape(node[0].rank() - 1, 1), 0, slope.shape[0]));
+  }
+  requireBroadcast(slope, "slope", node[0].shape);
+  return elementwise({node[0], slope}, [](X x) { return where(x[0] < 0, x[0] * x[1], x[0]); });
 }
 
 Array castTo(N node, ElementType type, const SmallFormat* format) {
@@ -49,12 +53,43 @@ Array bitCast(N node) {
   return reinterpret(node[0], elementTypeOf(node.integer("to")));
 }
 
+Array random(N node, ElementType type, const Shape& shape, Distribution distribution, double offset,
+             double scale) {
+  double seed = 0;
+  if (node.has("seed"))
+    seed = std::holds_alternative<double>(node.attributes.at("seed")) ? node.real("seed")
+                                                                      : node.integer("seed");
+  return randomNumbers(node.builder, type, shape, seed, distribution, offset, scale);
+}
+
+/// Like the input, if there is one.
+template <Distribution Kind>
+Array randomNode(N node) {
+  const bool isNormal = Kind == Distribution::Normal;
+  const double offset = node.real(isNormal ? "mean" : "low");
+  return random(node, node.type("dtype", node[0].type),
+                node[0] ? node[0].shape : node.sizes("shape"), Kind, offset,
+                isNormal ? node.real("scale") : node.real("high") - offset);
+}
+
+Array uniformLike(N node) {
+  return random(node, computeType(node[0].type), node[0].shape, Distribution::Uniform, 0, 1);
+}
+
+Array bernoulli(N node) {
+  return convert(elementwise({uniformLike(node), node[0]}, [](X x) { return x[0] < x[1]; }),
+                 node.type("dtype", node[0].type));
+}
+
 Arrays dropout(N node) {
-  const bool trains = node[2] && node.size("training_mode") != 0;
-  if (trains && (!node[1] || node.reals("ratio") != Reals{0}))
-    unsupported("training mode needs random numbers");
-  const ElementType maskType = node.version < 10 ? node[0].type : ElementType::Bool;
-  return {node[0], node.builder.map(maskType, node[0].shape, [](X) { return boolean(true); })};
+  if (!node[2] || node.size("training_mode") == 0) {
+    const ElementType maskType = node.version < 10 ? node[0].type : ElementType::Bool;
+    return {node[0], node.builder.map(maskType, node[0].shape, [](X) { return boolean(true); })};
+  }
+  const Expr ratio = cast(node[1] ? onlyElement(node[1], "ratio") : 0.5, computeType(node[0].type));
+  const Array kept = elementwise({uniformLike(node)}, [&](X x) { return x[0] >= ratio; });
+  return {elementwise({node[0], kept}, [&](X x) { return where(x[1], x[0] / (1 - ratio), 0); }),
+          kept};
 }
 
 }  // namespace
@@ -140,7 +175,12 @@ std::span<const Row> elementwiseRows() {
     {"Shrink", [](N n, X x) { return shrink(x[0], n.real("bias"), n.real("lambd")); }},
 
     {"Identity", [](N n) { return n[0]; }},
-    {"Dropout", dropout, {"ratio", "training_mode"}},
+    {"Dropout", dropout, {"training_mode"}},
+    {"Bernoulli", bernoulli},
+    {"RandomUniform", randomNode<Distribution::Uniform>},
+    {"RandomUniformLike", randomNode<Distribution::Uniform>},
+    {"RandomNormal", randomNode<Distribution::Normal>},
+    {"RandomNormalLike", randomNode<Distribution::Normal>},
     {"Cast", [](N n) { 
        return castTo(n, elementTypeOf(n.integer("to")), formatOf(n.integer("to"))); }},
     {"CastLike", [](N n) { return castTo(n, n[1].type, n[1].format); }},

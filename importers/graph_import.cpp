@@ -128,11 +128,10 @@ class Importer {
     inContext(scope.depth < 4 ? origin : "", [&] {
       const Arrays outputs = call(node, scope);
       for (int k = 0; k < node.output_size(); ++k) {
-        if (k < outputs.size()) {
+        if (k < outputs.size() && outputs[k]) {
           scope.define(node.output(k), outputs[k]);
         } else if (!node.output(k).empty()) {
-          unsupported("only its first {} outputs can be computed, not \"{}\"", outputs.size(),
-                      node.output(k));
+          unsupported("its output \"{}\" cannot be computed", node.output(k));
         }
       }
     });
@@ -187,7 +186,8 @@ class Importer {
     }
     for (const auto& fallback : function.attribute_proto())
       attributes.emplace(fallback.name(), &fallback);
-    const Opsets opsets = opsetsOf(function.opset_import());
+    Opsets opsets = opsetsOf(function.opset_import());
+    opsets.insert(model_.opsets.begin(), model_.opsets.end());
     Scope scope{opsets, attributes, owner, depth + 1};
     for (int k = 0; k < function.input_size(); ++k)
       scope.define(function.input(k), k < inputs.size() ? inputs[k] : Array{});

@@ -1,21 +1,105 @@
 #include "importers/model.h"
 
+#include <onnx/checker.h>
+#include <onnx/defs/attr_proto_util.h>
 #include <onnx/defs/schema.h>
+#include <onnx/version_converter/convert.h>
 
 #include <algorithm>
 #include <set>
+#include <sstream>
 
+#include "importers/contrib_rows.h"
 #include "importers/input_shapes.h"
 
 namespace smalti::importers {
 namespace {
 
-/// Opset 7 introduced NumPy's broadcasting. Older models load if their operators did not change.
+/// Opset 7 introduced NumPy's broadcasting. ONNX's version converter brings older models up to it.
 constexpr int oldestOpset = 7;
 /// The last one against which the operator table was checked.
 constexpr int newestOpset = 28;
 
 std::string canonicalDomain(const std::string& domain) { return domain == "ai.onnx" ? "" : domain; }
+
+bool isSuperseded(const std::string& name, int64_t opset) {
+  using Registry = onnx::OpSchemaRegistry;
+  return opset > 0 && opset < oldestOpset &&
+         Registry::Schema(name, static_cast<int>(opset)) != Registry::Schema(name, oldestOpset);
+}
+
+std::shared_ptr<const onnx::ModelProto> modernised(std::shared_ptr<const onnx::ModelProto> model) {
+  const int64_t opset = opsetsOf(model->opset_import())[""];
+  const auto& nodes = model->graph().node();
+  if (std::none_of(nodes.begin(), nodes.end(),
+                   [&](const auto& node) { return isSuperseded(node.op_type(), opset); }))
+    return model;
+  try {
+    onnx::checker::check_model(*model);  // The converter assumes a valid model.
+    auto modern = std::make_shared<onnx::ModelProto>(
+        onnx::version_conversion::ConvertVersion(*model, oldestOpset));
+    // The converter forgets that a list of slopes used to run over the channels. Schemas let
+    // attributes that begin with two underscores pass.
+    for (auto& node : *modern->mutable_graph()->mutable_node()) {
+      if (node.op_type() == "PRelu")
+        *node.add_attribute() = onnx::MakeAttribute("__per_channel", int64_t{1});
+    }
+    return modern;
+  } catch (const std::exception& error) {
+    const std::string_view reason = error.what();
+    unsupported("opset {} could not be converted to {}: {}", opset, oldestOpset,
+                reason.substr(0, reason.find('\n')));
+  }
+}
+
+onnx::OpSchema schemaOf(const ContribRow& contrib) {
+  using Schema = onnx::OpSchema;
+  Schema schema;
+  schema.SetName(std::string(contrib.row.name)).SinceVersion(1).AllowUncheckedAttributes();
+  const std::pair<std::string_view, std::vector<std::string>> constraints[] = {
+      {"FG", {"tensor(float)", "tensor(float16)", "tensor(bfloat16)", "tensor(double)"}},
+      {"ABY", {"tensor(int8)", "tensor(uint8)"}},
+      {"I", {"tensor(int32)"}},
+      {"J", {"tensor(int32)", "tensor(int64)"}},
+      {"QXZO", Schema::all_tensor_types_ir10()}};
+  for (const auto& [letters, types] : constraints) {
+    for (char letter : letters) schema.TypeConstraint(std::string(1, letter), types, "");
+  }
+  std::istringstream inputs{std::string(contrib.inputs)};
+  int position = 0;
+  for (std::string input; inputs >> input;) {
+    const size_t colon = input.find(':');
+    schema.Input(position++, input.substr(0, colon), "", input.substr(colon + 1, 1),
+                 input.back() == '?' ? Schema::Optional : Schema::Single);
+  }
+  schema.Output(0, "outputs", "", "O", Schema::Variadic, false).Finalize();
+  return schema;
+}
+
+std::optional<Callee> contribCalleeOf(const onnx::NodeProto& node) {
+  static const auto known = [] {
+    std::map<std::string_view, std::pair<const ContribRow*, onnx::OpSchema>> byName;
+    for (const auto rows : {contribRows(), contribAttentionRows()}) {
+      for (const ContribRow& row : rows)
+        byName.emplace(row.row.name, std::pair(&row, schemaOf(row)));
+    }
+    return byName;
+  }();
+  const auto found = known.find(node.op_type());
+  if (found == known.end()) return std::nullopt;
+  const auto& [contrib, schema] = found->second;
+  for (const auto& attribute : node.attribute()) {
+    const auto& refused = contrib->refusedFlags;
+    const bool isSet = attribute.i() > 0 || !attribute.ref_attr_name().empty();
+    if (isSet && std::count(refused.begin(), refused.end(), attribute.name()))
+      unsupported("attribute {} is not supported", attribute.name());
+  }
+  for (int k = 0; k < node.input_size() && k < schema.inputs().size(); ++k) {
+    if (!node.input(k).empty() && schema.inputs()[k].GetTypeStr() == "X")
+      unsupported("input {} is not supported", inputName(schema, k));
+  }
+  return Callee{nullptr, &schema, &contrib->row};
+}
 
 Expr dimensionOf(const onnx::TensorShapeProto::Dimension& dimension, const std::string& tensor,
                  int position) {
@@ -36,7 +120,7 @@ Opsets opsetsOf(const google::protobuf::RepeatedPtrField<onnx::OperatorSetIdProt
 
 Model::Model(std::shared_ptr<const onnx::ModelProto> parsed,
              const std::optional<std::filesystem::path>& file, ModelFiles files)
-    : proto(std::move(parsed)),
+    : proto(modernised(std::move(parsed))),
       tensors(file, std::move(files)),
       opsets(opsetsOf(proto->opset_import())) {
   if (!proto->has_graph() || opsets.empty()) {
@@ -57,6 +141,16 @@ Callee Model::calleeOf(const onnx::NodeProto& node, const Opsets& imported) cons
   const auto local = functions.find({domain, node.op_type(), node.overload()});
   const Row* row = domain.empty() ? findRow(node.op_type()) : nullptr;
   if (local != functions.end() && !row) return {local->second};
+  // ONNX Runtime put one of its operators in the default domain.
+  if (domain == "com.microsoft" ||
+      (domain.empty() && node.op_type() == "SimplifiedLayerNormalization")) {
+    if (const auto callee = contribCalleeOf(node)) return *callee;
+    unsupported("this operator of the domain {} is not supported", domain);
+  }
+  if (domain == "ai.onnx.preview" && findRow(node.op_type())) {
+    if (const auto* schema = onnx::OpSchemaRegistry::Schema(node.op_type(), domain))
+      return {nullptr, schema, findRow(node.op_type())};
+  }
   if (!domain.empty()) unsupported("operators of the domain {} are not supported", domain);
   if (!row) unsupported("the operator is not supported");
 
@@ -67,8 +161,7 @@ Callee Model::calleeOf(const onnx::NodeProto& node, const Opsets& imported) cons
   const onnx::OpSchema* schema = onnx::OpSchemaRegistry::Schema(node.op_type(), opset);
   if (!schema && local != functions.end()) return {local->second};
   if (!schema) invalidInput("opset {} does not have this operator", opset);
-  if (opset < oldestOpset &&
-      schema != onnx::OpSchemaRegistry::Schema(node.op_type(), oldestOpset)) {
+  if (isSuperseded(node.op_type(), opset)) {
     unsupported("its form in opset {} is not supported; convert the model to opset {} or later",
                 opset, oldestOpset);
   }

@@ -152,23 +152,21 @@ Array deformedConvNode(N node) {
 }
 
 Arrays attentionNode(N node) {
-  if (node.type("softmax_precision", node[0].type) == ElementType::Float64 &&
-      node[0].type != ElementType::Float64) {
-    unsupported("softmax_precision float64 needs float64 inputs");
-  }
-  return attention(node[0], node[1], node[2],
-                   {.mask = node[3],
-                    .pastKeys = node[4],
-                    .pastValues = node[5],
-                    .keyLengths = node[6],
-                    .queryHeads = node.integer("q_num_heads", 0),
-                    .keyHeads = node.integer("kv_num_heads", 0),
-                    .scale = node.has("scale") ? std::optional(node.real("scale")) : std::nullopt,
-                    .softcap = node.real("softcap"),
-                    .causal = node.flag("is_causal"),
-                    .leftWindow = node.integer("left_window_size", -1),
-                    .rightWindow = node.integer("right_window_size", -1),
-                    .exposedStage = node.integer("qk_matmul_output_mode")});
+  return attention(
+      node[0], node[1], node[2],
+      {.mask = node[3],
+       .pastKeys = node[4],
+       .pastValues = node[5],
+       .keyLengths = node[6],
+       .queryHeads = node.integer("q_num_heads", 0),
+       .keyHeads = node.integer("kv_num_heads", 0),
+       .scale = node.has("scale") ? std::optional(node.real("scale")) : std::nullopt,
+       .softcap = node.real("softcap"),
+       .causal = node.flag("is_causal"),
+       .leftWindow = node.integer("left_window_size", -1),
+       .rightWindow = node.integer("right_window_size", -1),
+       .exposedStage = node.integer("qk_matmul_output_mode"),
+       .softmaxInFloat64 = node.type("softmax_precision", node[0].type) == ElementType::Float64});
 }
 
 Quantisation quantisation(N node) {
@@ -198,7 +196,9 @@ std::span<const Row> networkRows() {
        return gemm(n[0], n[1], n[2], n.real("alpha"), n.real("beta"), n.flag("transA"),
                    n.flag("transB")); }},
     {"Einsum", [](N n) { return einsum(n.text("equation"), n.inputs); }},
+    {"Det", [](N n) { return determinant(n[0]); }},
     {"Attention", attentionNode},
+    {"FlexAttention", ByDefinition{}},
     {"RotaryEmbedding", ByDefinition{}},
 
     {"Conv", [](N n) { return conv(n[0], n[1], n[2], window(n), n.integer("group")); }},

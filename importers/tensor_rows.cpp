@@ -38,6 +38,20 @@ Array constantOfShape(N node) {
       node.builder.constant(node.has("value") ? node.tensor("value") : Tensor(Float32, {})));
 }
 
+Array melWeightsNode(N node) {
+  const auto only = [&](std::string_view name) {
+    const Reals values = node.reals(name);
+    if (values.size() != 1) invalidInput("{} has {} elements, but needs one", name, values.size());
+    return values[0];
+  };
+  const auto count = [&](std::string_view name) {
+    return static_cast<int64_t>(std::clamp(only(name), -1e15, 1e15));
+  };
+  return melWeights(node.builder, node.type("output_datatype", Float32), count("num_mel_bins"),
+                    count("dft_length"), count("sample_rate"), only("lower_edge_hertz"),
+                    only("upper_edge_hertz"));
+}
+
 Array squeezeNode(N node) {
   const Integers axes = node.integers("axes");
   return squeeze(node[0], axes.empty() ? std::nullopt : std::optional(axes));
@@ -122,6 +136,8 @@ std::span<const Row> tensorRows() {
     {"Range", [](N n) { return range(n[0], n[1], n[2]); }, {"start", "limit", "delta"}},
     {"EyeLike", [](N n) { return eyeLike(n[0], n.type("dtype", n[0].type), n.integer("k")); }},
     {"OneHot", [](N n) { return oneHot(n[0], n.size("depth"), n[2], n.axis()); }, {"depth"}},
+    {"MelWeightMatrix", melWeightsNode,
+     {"num_mel_bins", "dft_length", "sample_rate", "lower_edge_hertz", "upper_edge_hertz"}},
     {"HannWindow", ByDefinition{}, {"size"}},
     {"HammingWindow", ByDefinition{}, {"size"}},
     {"BlackmanWindow", ByDefinition{}, {"size"}},

@@ -102,7 +102,8 @@ Arrays attention(const Array& queries, const Array& keys, const Array& values,
         options.mask ? withMask(capped(i), options.mask, capped.shape, i) : capped(i);
     return where(isVisible(i, q.shape[2], options), score, masked);
   });
-  const Array shares = softmax(scores, -1);
+  const Array shares =
+      softmax(options.softmaxInFloat64 ? convert(scores, ElementType::Float64) : scores, -1);
   const bool mayHideRows = options.mask || options.keyLengths || options.leftWindow >= 0;
   const Array weights = builder.map(v.type, shares.shape, [&](const Exprs& i) {
     return mayHideRows ? where(isNaN(shares(i)), 0.0, shares(i)) : shares(i);

@@ -214,6 +214,42 @@ Array gemm(const Array& left, const Array& right, const Array& addend, double al
   });
 }
 
+// Gaussian elimination with partial pivoting, a column at a time.
+Array determinant(const Array& input) {
+  constexpr int64_t sizeLimit = 64;
+  GraphBuilder& builder = *input.builder;
+  checkRank(input, "input", 2);
+  const Shape batch = part(input.shape, 0, input.rank() - 2);
+  const int64_t size = input.shape.back().integer().value_or(sizeLimit + 1);
+  if (size > sizeLimit)
+    unsupported("the matrices of {} need a constant size of at most {}", toString(input.shape),
+                sizeLimit);
+  requireShape(input, "input", join(batch, {size, size}));
+  const ElementType wide = computeType(input.type);
+  Array rest = input, total = builder.map(wide, batch, [](const Exprs&) { return Expr(1); });
+  for (int64_t left = size; left > 0; --left) {
+    const Array sizes = builder.map(wide, join(batch, {left}), [&](const Exprs& i) {
+      return apply(Op::Abs, {rest(join(i, {0}))});
+    });
+    const Array pivots = argExtreme(sizes, Combiner::Maximum, -1, false, false);
+    const auto pivotRow = [&](const Exprs& b) {
+      return clamp(cast(pivots(b), ElementType::Index), 0, left - 1);
+    };
+    const auto pivot = [&](const Exprs& b) { return rest(join(b, {pivotRow(b), 0})); };
+    total = builder.map(wide, batch, [&](const Exprs& b) {
+      return total(b) * where(pivotRow(b) < 1, pivot(b), -pivot(b));
+    });
+    rest = builder.map(wide, join(batch, {left - 1, left - 1}), [&](const Exprs& i) {
+      const Exprs b = part(i, 0, batch.size());
+      const Expr below = i[batch.size()] + 1, row = where(equal(below, pivotRow(b)), 0, below),
+                 column = i.back() + 1;
+      const Expr factor = where(equal(pivot(b), 0.0), 0.0, rest(join(b, {row, 0})) / pivot(b));
+      return rest(join(b, {row, column})) - factor * rest(join(b, {pivotRow(b), column}));
+    });
+  }
+  return convert(total, input.type);
+}
+
 Array einsum(std::string equation, const Arrays& operands) {
   std::erase(equation, ' ');
   const size_t arrow = equation.find("->");

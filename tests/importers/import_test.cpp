@@ -129,9 +129,6 @@ TEST(Import, RefusesOpsetsThatItDoesNotKnow) {
   constexpr std::string_view graph = "(float[2] x) => (float y) { y = Add(x, x) }";
   EXPECT_EQ(errorOf([&] { modelOf(graph, 99).toGraph(); }),
             R"(unsupported: Add "y": opset 99 is not supported; the newest is 28)");
-  EXPECT_EQ(
-      errorOf([&] { modelOf(graph, 6).toGraph(); }),
-      R"(unsupported: Add "y": its form in opset 6 is not supported; convert the model to opset 7 or later)");
 }
 
 }  // namespace

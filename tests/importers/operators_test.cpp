@@ -76,6 +76,11 @@ const Case cases[] = {
    {1, 1, 5}, {1, 1, 3}, {0.5, 2, 3.5}},
   {"ResizeLinearly", R"((float[n] x) => (float y) <float[1] s = {2}> {
      y = Resize <mode = "linear"> (x, , s) })", {2}, {4}, {0, 0.25, 0.75, 1}},
+  {"DeterminantPivots", R"((float[n] x) => (float y)
+     <float[3,3] m = {0, 2, 0, 0, 0, 4, 8, 1, 1}> { s = Add(m, x)  y = Det(s) })", {1}, {}, {64}},
+  {"SmallFloatsRoundToEvenAndSaturate", R"((float[n] x) => (float y) <float k = {168}> {
+     m = Mul(x, k)  e = Cast <to = 17> (m)  t = Transpose(e)  c = CastLike(m, t)
+     y = Cast <to = 1> (c) })", {4}, {4}, {0, 160, 320, 448}},
   {"MatMulOverNothing", R"((float[2,0] x) => (float y) <float[0,1] w = {}> { y = MatMul(x, w) })",
    {2, 0}, {2, 1}, {0, 0}},
   {"EinsumOfThree", R"((float[n,n] x) => (float y) {
@@ -110,6 +115,32 @@ TEST_P(Operators, GiveTheExpectedValuesAtSymbolicAndPinnedShapes) {
 
 INSTANTIATE_TEST_SUITE_P(, Operators, testing::ValuesIn(cases),
                          [](const auto& info) { return info.param.name; });
+
+TEST(RandomNumbers, HaveTheirMomentsAndDifferBetweenNodes) {
+  constexpr int count = 100000;
+  const Graph graph = modelOf(R"(() => (float a, float b, float u) {
+    a = RandomNormal <shape = [100000], mean = 1.0, scale = 2.0> ()
+    b = RandomNormalLike(a)
+    u = RandomUniformLike <low = 2.0, high = 8.0> (a) })")
+                          .toGraph();
+  const std::vector<Tensor> drawn = interpret(graph, {});
+  const double means[] = {1, 0, 5}, deviations[] = {2, 1, std::sqrt(3)};
+  const auto standard = [&](int k, int i) {
+    return (drawn[k].realAt(i) - means[k]) / deviations[k];
+  };
+  for (int k = 0; k < 3; ++k) {
+    double sum = 0, squares = 0, withNeighbour = 0, withOther = 0;
+    for (int i = 0; i < count; ++i) {
+      sum += standard(k, i);
+      squares += standard(k, i) * standard(k, i);
+      withNeighbour += standard(k, i) * standard(k, (i + 1) % count);
+      withOther += standard(k, i) * standard((k + 1) % 3, i);
+    }
+    // Each mean has a standard error of at most 0.0045.
+    for (double total : {sum, squares - count, withNeighbour, withOther})
+      EXPECT_NEAR(total / count, 0, 0.02) << k;
+  }
+}
 
 TEST(ScalarFunctions, KeepTheirRelativeAccuracyAtEveryScale) {
   const std::pair<const char*, double (*)(double)> functions[] = {

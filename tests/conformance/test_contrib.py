@@ -1,0 +1,126 @@
+"""ONNX Runtime's own operators, and opsets older than 7, against their owners' results."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx import helper, numpy_helper
+
+from models.command import DEFAULT_BINARY
+from tests.conformance.node_tests import write_data_set
+
+RANDOM = np.random.default_rng(0)
+SCALE = np.array(0.02, np.float32)
+ZERO = np.array(120, np.uint8)
+
+
+def reals(*shape: int) -> np.ndarray:
+    return RANDOM.normal(0, 0.5, shape).astype(np.float32)
+
+
+def codes(*shape: int) -> np.ndarray:
+    return RANDOM.integers(0, 256, shape, np.uint8)
+
+
+def ints(values: object) -> np.ndarray:
+    return np.array(values, np.int32)
+
+
+TOKENS = reals(2, 3, 32)
+ANGLES = [reals(16, 8), reals(16, 8)]
+PADDING = ints([[1, 1, 1], [1, 1, 0]])
+BYTES = [codes(2, 3, 4, 4), SCALE, ZERO]
+HEADS = {"num_heads": 2}
+GROUPED = {"num_heads": 2, "kv_num_heads": 1}
+BLOCKS = {"K": 32, "N": 5, "block_size": 16}
+PAST = [reals(2, 1, 4, 16), reals(2, 1, 4, 16)]
+
+# Operator, inputs, the outputs to compare ("x") or omit ("-"), attributes.
+# fmt: off
+CASES = [
+    ("Gelu", [TOKENS], "x", {}),
+    ("BiasGelu", [TOKENS, reals(32)], "x", {}),
+    ("FastGelu", [TOKENS, reals(32)], "x", {}),
+    ("QuickGelu", [TOKENS], "x", {}),
+    ("FusedMatMul", [TOKENS, reals(4, 32)], "x", {"transB": 1, "alpha": 0.5}),
+    ("SimplifiedLayerNormalization", [TOKENS, reals(32)], "x", {}),
+    ("SkipLayerNormalization", [TOKENS, reals(3, 32), reals(32), reals(32), reals(32)], "x--x", {}),
+    ("SkipSimplifiedLayerNormalization", [TOKENS, reals(2, 3, 32), reals(32)], "x--x", {}),
+    ("EmbedLayerNormalization", [PADDING * 3, PADDING, reals(5, 8), reals(4, 8), reals(2, 8),
+                                 reals(8), reals(8), PADDING], "xxx", {}),
+    ("MatMulNBits", [TOKENS, codes(5, 2, 8), reals(10)], "x", BLOCKS | {"bits": 4}),
+    ("MatMulNBits", [TOKENS, codes(5, 2, 8), reals(5, 2), codes(5), None, reals(5)], "x",
+     BLOCKS | {"bits": 4}),
+    ("MatMulNBits", [TOKENS, codes(5, 2, 16), reals(5, 2) / 16], "x", BLOCKS | {"bits": 8}),
+    ("GatherBlockQuantized", [codes(4, 16), ints([3, -4]), reals(4, 2), codes(4, 1)], "x",
+     {"block_size": 16}),
+    ("MatMulIntegerToFloat", [codes(3, 8), codes(8, 4), SCALE, reals(4) / 64, ZERO, codes(4),
+                              reals(4)], "x", {}),
+    ("DynamicQuantizeMatMul", [TOKENS, codes(32, 4), SCALE, ZERO, reals(4)], "x", {}),
+    ("QGemm", [codes(3, 8), SCALE, ZERO, codes(4, 8), SCALE, ZERO, ints([1, -900, 3, 70]),
+               SCALE * 7, ZERO], "x", {"transB": 1}),
+    ("QLinearAdd", [*BYTES, codes(4), SCALE * 0.77, ZERO, SCALE * 1.913, ZERO], "x", {}),
+    ("QLinearMul", [*BYTES, codes(4), SCALE, ZERO, SCALE * 1.913, ZERO], "x", {}),
+    ("QLinearSigmoid", [*BYTES, SCALE, ZERO], "x", {}),
+    ("QLinearGlobalAveragePool", [*BYTES, SCALE * 0.913, ZERO], "x", {}),
+    ("RotaryEmbedding", [TOKENS, np.array([5]), *ANGLES], "x", {}),
+    ("RotaryEmbedding", [TOKENS, PADDING.astype(np.int64) * 7, reals(16, 4), reals(16, 4)], "x",
+     HEADS | {"rotary_embedding_dim": 8, "interleaved": 1}),
+    ("Attention", [TOKENS, reals(32, 48), reals(48), ints([3, 2])], "x", HEADS),
+    ("Attention", [TOKENS, reals(32, 48), reals(48), None, reals(2, 2, 2, 4, 8)], "xx",
+     HEADS | {"unidirectional": 1}),
+    ("QAttention", [codes(2, 3, 8), codes(8, 12), reals(12), SCALE, SCALE / 4, PADDING, ZERO, ZERO],
+     "x", HEADS),
+    ("MultiHeadAttention", [TOKENS, reals(2, 3, 32), reals(2, 3, 16), reals(80), PADDING,
+                            reals(1, 2, 3, 3)], "x", HEADS | {"scale": 0.5}),
+    ("GroupQueryAttention", [reals(2, 3, 64), None, None, None, None, ints([2, 2]), ints(3),
+                             *ANGLES], "xxx", GROUPED | {"do_rotary": 1, "local_window_size": 2}),
+    ("GroupQueryAttention", [reals(2, 1, 32), reals(2, 1, 16), reals(2, 1, 16), *PAST, ints([4, 2]),
+                             ints(5), *ANGLES], "xxx", GROUPED | {"do_rotary": 1, "softcap": 0.5}),
+]
+# fmt: on
+
+
+def verify(folder: Path, cache: Path) -> None:
+    binary = os.environ.get("SMALTI_BINARY", DEFAULT_BINARY)
+    command = [binary, "verify", "--device", os.environ.get("SMALTI_TEST_DEVICE", "cpu"), folder]
+    environment = os.environ | {"SMALTI_CACHE_DIR": str(cache)}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    failures = [line for line in result.stdout.splitlines() if line.startswith("FAIL")]
+    assert (result.returncode, failures) == (0, []), result.stderr
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case[0])
+def test_an_operator_agrees_with_onnx_runtime(case: tuple, tmp_path: Path) -> None:
+    operator, inputs, wanted, attributes = case
+    names = ["" if array is None else f"x{k}" for k, array in enumerate(inputs)]
+    results = [f"y{k}" if mark == "x" else "" for k, mark in enumerate(wanted)]
+    domain = "" if operator == "SimplifiedLayerNormalization" else "com.microsoft"
+    first_type = helper.np_dtype_to_tensor_dtype(inputs[0].dtype)
+    graph = helper.make_graph(
+        [helper.make_node(operator, names, results, domain=domain, **attributes)],
+        operator,
+        [helper.make_tensor_value_info("x0", first_type, inputs[0].shape)],
+        [helper.make_empty_tensor_value_info(name) for name in results if name],
+        [
+            numpy_helper.from_array(np.asarray(array), name)
+            for array, name in zip(inputs[1:], names[1:], strict=True)
+            if name
+        ],
+    )
+    opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
+    expected = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x0": inputs[0]})
+    for output, array in zip(model.graph.output, expected, strict=True):
+        output.type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(array.dtype)
+    onnx.save(model, tmp_path / "model.onnx")
+    write_data_set(tmp_path / "test_data_set_0", inputs[:1], expected)
+    verify(tmp_path, tmp_path / "cache")
+
+
+def test_pytorchs_opset_6_exports_pass(tmp_path: Path) -> None:
+    verify(Path(onnx.__file__).parent / "backend/test/data/pytorch-converted", tmp_path)
