@@ -45,17 +45,29 @@ Definition sortByInsertion(const Value& value, const Sort& sort, const Expr& row
   return r.finish();
 }
 
-/// Four counting sorts, by the key's bytes from the lowest up.
+/// Four counting sorts, by the key's bytes from the lowest up. Candidates with the largest key,
+/// which is how those that do not matter are marked, are set aside first.
 Definition sortByDigits(const Value& value, const Sort& sort, const Expr& rows) {
   constexpr int digits = 256;
   const Expr &length = sort.candidate.extent(), &kept = value.shape.back();
   RecurrenceBuilder r(Int32, {rows});
   const RecurrenceArray items = r.local(UInt64, length * 2), places = r.local(Int32, digits);
   const Expr placed = r.local(Int32, 1)[0];
-  r.phase(length, [&](const Expr& k) { r.write(items[k], sortItem(value, sort, r.task(0), k)); });
+  const RecurrenceArray aside = r.local(Int32, length);
+  const Expr taken = r.local(Int32, 1)[0];
+  r.once([&] { r.write(taken, 0); });
+  r.loop(length, [&](const Expr& k) {
+    r.once([&] {
+      const Expr item = sortItem(value, sort, r.task(0), k), next = checkedIndex(taken, length);
+      r.write(items[next], item);
+      r.write(aside[k - next], k);
+      r.write(taken, taken + cast(apply(Op::ShiftRight, {item, 32}) < UINT32_MAX, Int32));
+    });
+  });
+  const Expr count = checkedIndex(taken, length + 1);
   r.loop(4, [&](const Expr& pass) {
     const auto forEachItem = [&](const std::function<void(const Expr&, const Expr&)>& body) {
-      r.loop(length, [&](const Expr& k) {
+      r.loop({count, length}, [&](const Expr& k) {
         r.once([&] {
           const Expr item = items[pass % 2 * length + k];
           const Expr shifted = apply(Op::ShiftRight, {item, cast(pass * 8 + 32, UInt64)});
@@ -78,7 +90,10 @@ Definition sortByDigits(const Value& value, const Sort& sort, const Expr& rows) 
       r.write(items[(1 - pass % 2) * length + checkedIndex(place, length)], item);
     });
   });
-  r.phase(kept, [&](const Expr& k) { r.write(r.result()[r.task(0) * kept + k], items[k]); });
+  const auto result = [&](const Expr& k) { return r.result()[r.task(0) * kept + k]; };
+  r.phase({minimum(count, kept), kept}, [&](const Expr& k) { r.write(result(k), items[k]); });
+  r.phase({maximum(kept - count, 0), kept},
+          [&](const Expr& k) { r.write(result(count + k), aside[k]); });
   return r.finish();
 }
 

@@ -91,11 +91,12 @@ def scatter_nd(places: int, count: int, width: int, reduction: str) -> Operator:
     return Operator(name, "ScatterND", inputs, {}, {"reduction": reduction})
 
 
-def suppression(count: int, classes: int, most: int) -> Operator:
+def suppression(count: int, classes: int, most: int, least: float = -np.inf) -> Operator:
     corners = random.uniform(0, 600, (1, count, 2))
     boxes = np.concatenate([corners, corners + random.uniform(30, 200, corners.shape)], axis=2)
     inputs = {"boxes": boxes.astype(np.float32), "scores": normal(1, classes, count)}
     constants = {"most": np.array([most]), "overlap": np.array([0.5], np.float32)}
+    constants["least"] = np.array([least], np.float32)
     return Operator(f"nms_{classes}x{count}_most{most}", "NonMaxSuppression", inputs, constants)
 
 
@@ -125,6 +126,7 @@ def operators() -> list[Operator]:
         scatter_nd(10000, 50000, 64, "add"),
         suppression(4000, 1, 300),
         suppression(1000, 20, 1000),
+        suppression(8400, 80, 100, least=2.5),
         lstm(128, 1, 256, 2),
         lstm(64, 32, 128, 1),
     ]
@@ -148,11 +150,15 @@ def pytorch_ms(operator: Operator) -> float:
         method = x.index_add if operator.attributes["reduction"] == "add" else x.index_copy
         call = partial(method, 0, rest[0][:, 0], rest[1])
     elif operator.op == "NonMaxSuppression":
-        classes, count = rest[0].shape[1:]
-        boxes, scores = x[0].repeat(classes, 1), rest[0].flatten()
-        labels = torch.arange(classes).repeat_interleave(count).cuda()
-        call = partial(torchvision.ops.batched_nms, boxes, scores, labels, 0.5)
-        call = partial(torchvision.ops.nms, boxes, scores, 0.5) if classes == 1 else call
+        least = float(operator.constants["least"][0])
+
+        def call() -> object:
+            labels, positions = (rest[0][0] > least).nonzero(as_tuple=True)
+            scores = rest[0][0, labels, positions]
+            return torchvision.ops.batched_nms(x[0, positions], scores, labels, 0.5)
+
+        if rest[0].shape[1] == 1:
+            call = partial(torchvision.ops.nms, x[0], rest[0][0, 0], 0.5)
     else:
         both = operator.attributes["direction"] == "bidirectional"
         call = partial(torch.nn.LSTM(x.shape[2], x.shape[2], bidirectional=both).cuda(), x)
@@ -212,13 +218,14 @@ def main() -> int:
                 print(f"{operator.name:42}{failure}", flush=True)
                 continue
             figures = smalti.bench("--seconds", str(SECONDS))
+            own = figures["host_ms" if on_cpu else "median_ms"]  # timed as the peer is
             if on_cpu:
                 peer = median_ms(
                     partial(reference.open_session(smalti.model).run, None, operator.inputs)
                 )
             else:
                 peer = pytorch_ms(operator)
-            row = f"{operator.name:42}{figures['median_ms']:9.4f}{peer:14.4f}{figures['kernels']:9}"
+            row = f"{operator.name:42}{own:9.4f}{peer:14.4f}{figures['kernels']:9}"
             print(row, flush=True)
     return 1 if any(failure for _, failure in ready) else 0
 

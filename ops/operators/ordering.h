@@ -10,6 +10,8 @@ namespace smalti::ops {
 // sorting.cpp
 
 Array cumulative(const Array& input, Combiner combiner, int64_t axis, bool exclusive, bool reverse);
+/// An unsigned integer of 32 or 64 bits that sorts as `x` does.
+Expr sortKey(const Expr& x);
 /// The Int32 positions of the first `count` elements of each row along the last axis, in sorted
 /// order. NaN is the largest, the two zeros are equal, and ties keep their order.
 Array sortedPositions(const Array& input, const Expr& count, bool descending);

@@ -5,12 +5,10 @@
 #include "ops/operators/support.h"
 
 namespace smalti::ops {
-namespace {
 
 using enum ElementType;
 
-/// An unsigned integer of 32 or 64 bits that sorts as `x` does.
-Expr keyOf(const Expr& x) {
+Expr sortKey(const Expr& x) {
   const bool wide = bytesOf(x.type()) == 8;
   const ElementType signedType = wide ? Int64 : Int32, keyType = wide ? UInt64 : UInt32;
   if (!isFloat(x.type()) && !isSigned(x.type())) return cast(x, keyType);
@@ -23,8 +21,6 @@ Expr keyOf(const Expr& x) {
   }
   return bitcast(apply(Op::Xor, {integer, identityOf(Combiner::Maximum, signedType)}), keyType);
 }
-
-}  // namespace
 
 Array cumulative(const Array& input, Combiner combiner, int64_t axis, bool exclusive,
                  bool reverse) {
@@ -50,7 +46,7 @@ Array sortedPositions(const Array& input, const Expr& count, bool descending) {
   const Expr candidate = axis(input.rank(), length);
   const Exprs row = part(axesOf(input.shape), 0, last);
   const auto keyAt = [&](const Expr& position) {
-    const Expr key = keyOf(cast(input(join(row, {position})), input.type));
+    const Expr key = sortKey(cast(input(join(row, {position})), input.type));
     return descending ? !key : key;
   };
   const auto sort = [&](const Expr& kept, const Expr& key) {

@@ -34,21 +34,21 @@ Expr bit(const Expr& position) {
   return apply(Op::ShiftLeft, {integerConstant(UInt32, 1), cast(position, UInt32)});
 }
 
-/// [images, classes, 4, boxes]
-Array sortedCorners(const Array& boxes, const Array& order, bool centred) {
-  return boxes.builder->map(Float32, inserted(order.shape, 2, 4), [&](const Exprs& i) {
-    const Expr box = checkedIndex(order(without(i, 2)), boxes.shape[1]);
-    const Expr first = boxes({i[0], box, i[2] % 2}), second = boxes({i[0], box, i[2] % 2 + 2});
-    if (centred) return where(i[2] < 2, first - second / 2, first + second / 2);
-    return where(i[2] < 2, minimum(first, second), maximum(first, second));
-  });
+Corners cornersOf(const Array& boxes, const Expr& image, const Expr& box, bool centred) {
+  Corners corners;
+  for (int k = 0; k < 2; ++k) {
+    const Expr first = boxes({image, box, k}), second = boxes({image, box, k + 2});
+    corners[k] = centred ? first - second / 2 : minimum(first, second);
+    corners[k + 2] = centred ? first + second / 2 : maximum(first, second);
+  }
+  return corners;
 }
 
 /// For each image and class: the number of boxes kept, then `capacity` places for their positions
-/// in `corners`, then as many for the bits of each of their coordinates.
-Array keepBoxes(const Array& corners, const Array& candidates, const Expr& capacity,
-                const Expr& limit, const Expr& threshold) {
-  const Expr& length = corners.shape[3];
+/// in `order`, then as many for the bits of each of their coordinates.
+Array keepBoxes(const Array& boxes, bool centred, const Array& order, const Array& candidates,
+                const Expr& capacity, const Expr& limit, const Expr& threshold) {
+  const Expr& length = order.shape[2];
   const Shape shape = join(candidates.shape, {capacity * 5 + 1});
   RecurrenceBuilder r(Int32, candidates.shape);
   const auto result = [&](const Expr& k) {
@@ -60,15 +60,20 @@ Array keepBoxes(const Array& corners, const Array& candidates, const Expr& capac
   const Expr kept = r.local(Int32, 1)[0], survivors = r.local(UInt32, 1)[0];
   const Expr keptNext = r.local(Int32, 1)[0];
   const RecurrenceArray beaten = r.local(Int32, group), rivals = r.local(UInt32, group);
+  const RecurrenceArray corners = r.local(Float32, 4 * group);
   const Expr count = checkedIndex(candidates(r.tasks()), length + 1);
 
   const auto takeGroup = [&](const Expr& first) {
     const auto candidate = [&](const Expr& k) {
-      Corners box;
-      for (int side = 0; side < 4; ++side)
-        box[side] = guard(corners(join(r.tasks(), {side, first + k})), first + k < length);
-      return box;
+      return Corners{corners[k], corners[k + group], corners[k + 2 * group],
+                     corners[k + 3 * group]};
     };
+    r.phase(group, [&](const Expr& k) {
+      const Expr box = checkedIndex(order(join(r.tasks(), {first + k})), length);
+      const Corners read = cornersOf(boxes, r.task(0), box, centred);
+      for (int side = 0; side < 4; ++side)
+        r.write(candidate(k)[side], guard(read[side], first + k < length));
+    });
     r.phase(group, [&](const Expr& k) {
       const auto byKept = [&](const Expr& slot) {
         Corners box;
@@ -112,7 +117,7 @@ Array keepBoxes(const Array& corners, const Array& candidates, const Expr& capac
   r.loop({ceilDivide(count, group), ceilDivide(length, group)},
          [&](const Expr& step) { r.when(kept < limit, [&] { takeGroup(step * group); }); });
   r.once([&] { r.write(result(0), kept); });
-  return corners.builder->add(Int32, shape, r.finish());
+  return boxes.builder->add(Int32, shape, r.finish());
 }
 
 }  // namespace
@@ -138,12 +143,12 @@ Padded nonMaxSuppression(const Array& boxes, const Array& scores, const Array& m
   const Array candidates =
       builder.reduce(Int32, tasks, Combiner::Sum, {length},
                      [&](const Exprs& i, const Exprs& k) { return isCandidate(join(i, k)); });
-  const Array keys = builder.map(Float32, scores.shape, [&](const Exprs& i) {
-    return where(isCandidate(i), scores(i), identityOf(Combiner::Maximum, Float32));
+  const Array keys = builder.map(UInt32, scores.shape, [&](const Exprs& i) {
+    return where(isCandidate(i), !sortKey(scores(i)), UINT32_MAX);
   });
-  const Array order = sortedPositions(keys, length, true);
+  const Array order = sortedPositions(keys, length, false);
   const Array kept =
-      keepBoxes(sortedCorners(boxes, order, centred), candidates, capacity,
+      keepBoxes(boxes, centred, order, candidates, capacity,
                 cast(clamp(most, 0, cast(capacity, Int64)), Int32),
                 overlapThreshold ? onlyElement(overlapThreshold, "iou_threshold") : Expr(0));
 

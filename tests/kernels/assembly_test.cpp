@@ -77,8 +77,7 @@ class AssemblyTest : public testing::Test {
 
   void TestBody() override {
     const Target target = namedTarget(build_.target);
-    const engine::FusedModel fused =
-        engine::lowerGraph(modelOf(case_.model), target, build_.precision);
+    const engine::FusedModel fused = engine::lowerGraph(case_.graph(), target, build_.precision);
     ASSERT_FALSE(fused.kernels.empty());
     for (const Kernel& kernel : fused.kernels) {
       const Candidates choices = candidates(kernel, target, case_.sizes.front());

@@ -2,6 +2,9 @@
 
 #include <fmt/core.h>
 
+#include "ops/operators/ordering.h"
+#include "tests/support/models.h"
+
 namespace smalti::tests {
 namespace {
 
@@ -295,6 +298,70 @@ std::string squeezeAndExcite(Text images, Text pixels, int channels, int filter,
           channels, filter / 2, stride));
 }
 
+std::string topK(Text input, int count, Text attributes = "largest = 1",
+                 Text keys = "Identity(x)") {
+  return fmt::format(
+      "({} x) => (float[] y, int64[] i) <int64[1] k = {{{}}}> "
+      "{{ s = {} v, i = TopK<{}>(s, k) y = Cast<to = 1>(v) }}",
+      input, count, keys, attributes);
+}
+
+std::string cumSum(Text input, int axis, Text attributes = "reverse = 0") {
+  return model(fmt::format("{} x", input),
+               fmt::format("s = CumSum<{}>(x, a) y = Cast<to = 1>(s)", attributes),
+               fmt::format("int64 a = {{{}}}", axis));
+}
+
+/// Indices are below 8, so many are equal.
+std::string scatter(Text data, Text indices, Text updates, Text node) {
+  return model(fmt::format("float[{}] x, int64[{}] i, float[{}] u", data, indices, updates),
+               fmt::format("y = {}(x, i, u)", node));
+}
+
+std::string recurrent(Text node, int directions, int gates, int units) {
+  return model(fmt::format("float[n,m,12] x, float[{0},{1},12] W, float[{0},{1},{2}] R, "
+                           "float[{0},{3}] B, int32[m] lengths",
+                           directions, gates * units, units, 2 * gates * units),
+               fmt::format("y = {}(x, W, R, B, lengths)", node));
+}
+
+/// The boxes kept, with zeros for the padding.
+ops::Graph suppression() {
+  using namespace ops;
+  GraphBuilder builder;
+  const Array boxes = builder.input("boxes", ElementType::Float32, {2, symbol("n"), 4});
+  const Array scores = builder.input("scores", ElementType::Float32, {2, 2, symbol("n")});
+  const Padded kept =
+      nonMaxSuppression(boxes, scores, builder.literal(ElementType::Int64, {}, {40}),
+                        builder.literal(ElementType::Float32, {}, {0.3}),
+                        builder.literal(ElementType::Float32, {}, {-1}), false);
+  builder.output("y", builder.map(ElementType::Int64, kept.results[0].shape, [&](const Exprs& i) {
+    return where(cast(i[0], ElementType::Int64) < kept.count({}), kept.results[0](i), 0);
+  }));
+  return builder.finish();
+}
+
+std::vector<Case> orderCases() {
+  return {
+      {"scan_short", cumSum("float[70,9]", 1, "exclusive = 1")},
+      {"scan_columns", cumSum("float[2,45,11]", 1, "reverse = 1, exclusive = 1")},
+      {"scan_symbolic", cumSum("int64[2,n]", 1), {{{"n", 1}}, {{"n", 2500}}}},
+      {"sort_short_rows", topK("float[5,1,20]", 3, "largest = 0, axis = 0", "Sqrt(x)")},
+      {"sort_few_of_many", topK("float[2,4200]", 10)},
+      {"sort_ties", topK("float[2300]", 2300, "largest = 1", "Round(x)")},
+      {"sort_wide_keys", topK("double[3,100]", 70)},
+      {"sort_symbolic", topK("int32[n]", 3), {{{"n", 3}}, {{"n", 2100}}}},
+      {"scatter_last_wins", scatter("3,9,4", "3,30,3", "3,30,3", "ScatterElements<axis = 1>")},
+      {"scatter_crowded", scatter("8", "2200", "2200", "ScatterElements<reduction = \"add\">")},
+      {"scatter_slices",
+       scatter("8,9,5", "n,2", "n,5", "ScatterND<reduction = \"max\">"),
+       {{{"n", 50}}}},
+      {"lstm", recurrent("LSTM<direction = \"bidirectional\">", 2, 4, 20), {{{"n", 7}, {"m", 2}}}},
+      {"gru", recurrent("GRU<direction = \"reverse\">", 1, 3, 16), {{{"n", 8}, {"m", 3}}}},
+      {"suppression", "", {{{"n", 100}}}, suppression},
+  };
+}
+
 std::vector<Case> blockCases() {
   return {
       {"chain", backToBack("1000", 64, 256, 64, false)},
@@ -310,11 +377,13 @@ std::vector<Case> blockCases() {
 
 }  // namespace
 
+ops::Graph Case::graph() const { return build ? build() : modelOf(model); }
+
 const std::vector<Case>& smallCases() {
   static const std::vector<Case> cases = [] {
     std::vector<Case> all;
     for (const auto group :
-         {mapCases, reduceCases, matmulCases, convCases, attentionCases, blockCases}) {
+         {mapCases, reduceCases, matmulCases, convCases, attentionCases, orderCases, blockCases}) {
       for (Case& each : group()) all.push_back(std::move(each));
     }
     return all;

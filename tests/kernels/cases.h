@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "ops/graph.h"
 #include "ops/index_algebra.h"
 
 namespace smalti::tests {
@@ -12,6 +13,10 @@ struct Case {
   std::string model;  ///< As modelOf takes it
   /// The symbols' values in each run.
   std::vector<ops::SymbolValues> sizes = {{}};
+  /// In place of `model`, for what is only part of an ONNX operator.
+  ops::Graph (*build)() = nullptr;
+
+  ops::Graph graph() const;
 };
 
 /// Small enough to emulate, with sizes that leave partial tiles.

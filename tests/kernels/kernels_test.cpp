@@ -64,7 +64,7 @@ class KernelTest : public testing::Test {
 
   void TestBody() override {
     device_ = machine_.open();
-    graph_ = modelOf(case_.model);
+    graph_ = case_.graph();
     for (const SymbolValues& sizes : case_.sizes) {
       inputs_ = inputsFor(graph_, sizes);
       expected_ = interpret(graph_, inputs_);
