@@ -60,7 +60,11 @@ Array fourierTransform(const Array& input, int64_t axis, Expr length, bool inver
 
 Array shortTimeFourierTransform(const Array& signal, const Expr& step, const Array& window,
                                 Expr length, bool oneSided) {
-  checkRank(signal, "signal", 3, 3);
+  checkRank(signal, "signal", 2, 3);
+  if (signal.rank() == 2) {  // PyTorch leaves out a real signal's last dimension
+    const Array real = reshape(signal, {signal.shape[0], signal.shape[1], 1});
+    return shortTimeFourierTransform(real, step, window, length, oneSided);
+  }
   if (window) checkRank(window, "window", 1, 1);
   if (!length.defined()) length = window ? window.shape[0] : signal.shape[1];
   if (window) requireShape(window, "window", {length});

@@ -54,6 +54,9 @@ const Case cases[] = {
      y = ScatterND(x, i, u) })", {4}, {4}, {0, 9, 2, 8}},
   {"TopKKeepsTiesInOrder", R"((float[n] x) => (int64 y) <float two = {2}, int64[1] k = {3}> {
      m = Mod <fmod = 1> (x, two)  v, y = TopK(m, k) })", {5}, {3}, {1, 3, 0}},
+  {"ShortTimeFourierTransformOfRankTwo", R"((float[1,n] x) => (float y)
+     <int64 step = {2}, int64 length = {1}> {
+     y = STFT(x, step, , length) })", {1, 5}, {1, 3, 1, 2}, {0, 0, 2, 0, 4, 0}},
   {"OldSoftmaxSpansTrailingAxes", R"((float[1,2,2] x) => (float y) <float zero = {0}> {
      z = Mul(x, zero)  y = Softmax(z) })", {1, 2, 2}, {1, 2, 2}, {0.25, 0.25, 0.25, 0.25}, 11},
   {"OldClipAndOmittedInputs", R"((float[n] x) => (float y) { y = Clip <max = 1.0> (x) })",
