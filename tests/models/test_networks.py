@@ -23,7 +23,7 @@ QUICK = {
     "rapidocr_classifier",
     "silero_vad",
     "silero_vad_16k",
-    "rapidocr_recogniser",
+    "silero_vad_sequence",
 }
 
 
