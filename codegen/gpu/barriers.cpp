@@ -40,8 +40,12 @@ Pending place(const Program& program, const Statements& statements, Pending pend
               std::unordered_set<const Statement*>& barriers) {
   for (const Statement& statement : statements) {
     const Pending own = accessesOf(program, statement);
-    if (meet(own.loaded, pending.stored) || meet(own.stored, pending.stored) ||
-        meet(own.stored, pending.loaded)) {
+    // One wait before a loop is cheaper than one in it.
+    Pending all = own;
+    if (const auto* loop = std::get_if<Loop>(&statement.kind()))
+      forEachStatement(loop->body, [&](const Statement& it) { all.add(accessesOf(program, it)); });
+    if (meet(all.loaded, pending.stored) || meet(all.stored, pending.stored) ||
+        meet(all.stored, pending.loaded)) {
       barriers.insert(&statement);
     }
     if (barriers.contains(&statement)) pending = {};
