@@ -6,20 +6,28 @@
 namespace smalti::engine {
 namespace {
 
-/// Whether the windows lie side by side inside the input, as a 1x1 filter's or a patch's do.
-bool tilesItsInput(const Conv& conv) {
-  return conv.groups == 1 &&
-         std::all_of(conv.windows.begin(), conv.windows.end(), [](const Window& it) {
-           return it.tap.extent().integer() == it.stride && (it.dilation == 1 || it.stride == 1) &&
-                  it.padding.integer() == 0 &&
-                  isTrue(it.output.extent() <= it.input.extent() / it.stride);
-         });
+bool readsAnInput(const Graph& graph, const Conv& conv) {
+  const Expr source = largestLoad(graph, conv.input);
+  return source.defined() && is<Input>(graph[source.id()]);
+}
+
+/// Whether the windows lie side by side inside the input, as a 1x1 filter's or a patch's do. Those
+/// over a computed value must also cover it, or its kernel could not store the patches.
+bool tilesItsInput(const Graph& graph, const Conv& conv) {
+  const bool mayLeaveAMargin = readsAnInput(graph, conv);
+  const auto tiles = [&](const Window& it) {
+    const Expr& outputs = it.output.extent();
+    return it.tap.extent().integer() == it.stride && (it.dilation == 1 || it.stride == 1) &&
+           it.padding.integer() == 0 &&
+           (mayLeaveAMargin ? isTrue(outputs <= it.input.extent() / it.stride)
+                            : outputs * it.stride == it.input.extent());
+  };
+  return conv.groups == 1 && std::all_of(conv.windows.begin(), conv.windows.end(), tiles);
 }
 
 Contract asContract(const Graph& graph, const Conv& conv) {
   // The depth runs in the order in which the input will lie in memory.
-  const Expr source = largestLoad(graph, conv.input);
-  const bool channelsFirst = source.defined() && is<Input>(graph[source.id()]);
+  const bool channelsFirst = readsAnInput(graph, conv);
   Exprs summed;
   for (const Window& window : conv.windows) summed.push_back(window.tap);
   summed = varying(summed);
@@ -59,7 +67,7 @@ void assignRoles(const Graph& graph, Contract& contract) {
 void normalisePrimitives(Graph& graph) {
   for (Value& value : graph.values) {
     Definition& definition = value.definition;
-    if (const auto* conv = std::get_if<Conv>(&definition); conv && tilesItsInput(*conv)) {
+    if (const auto* conv = std::get_if<Conv>(&definition); conv && tilesItsInput(graph, *conv)) {
       definition = asContract(graph, *conv);
     }
     if (auto* contract = std::get_if<Contract>(&definition)) assignRoles(graph, *contract);

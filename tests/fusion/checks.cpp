@@ -71,9 +71,24 @@ class Evaluator {
         define(step.result, Reduce{step.combiner, inner, substitute(step.body, variables, loads)});
       }
     }
+    Exprs sequelAxes = kernel.axes;
+    if (const auto& sequel = kernel.sequel) {
+      for (const Expr& summed : sequel->summed) std::erase(sequelAxes, summed);
+      sequelAxes.push_back(sequel->column);
+      const Shape shape = extentsOf(sequelAxes);
+      const Exprs summed = axesOf(extentsOf(sequel->summed), shape.size());
+      const Expr term =
+          substitute(substitute(sequel->element, variables, loads) * sequel->weight,
+                     joined({sequelAxes, sequel->summed}), joined({axesOf(shape), summed}));
+      variables.push_back(sequel->result);
+      loads.push_back(sequel->bias + load(kernel.buffers.size() + results.size(), term.type(),
+                                          {flatten(sequelAxes, shape)}));
+      results.push_back(
+          compute({term.type(), shape, Reduce{Combiner::Sum, summed, term}}, source, symbols_));
+    }
     for (const codegen::Output& output : kernel.outputs) {
-      const Exprs axes =
-          containsAny(output.offset, inner) ? joined({kernel.axes, inner}) : kernel.axes;
+      Exprs axes = isOfSequel(kernel, output) ? sequelAxes : kernel.axes;
+      if (containsAny(output.offset, inner)) axes = joined({axes, inner});
       const codegen::Buffer& buffer = kernel.buffers[output.buffer];
       const Expr offset = cast(output.offset, ElementType::Int64);
       store(buffer, tabulate(ElementType::Int64, axes, offset, source, symbols_),

@@ -152,6 +152,10 @@ const Case cases[] = {
       g (float[B,3,9,8] x, float[8,3,4,4] w)
       => (float[B,8,2,2] y) { y = Conv<strides=[4,4]>(x, w) })",
      "pointwise contract"},
+    {"PatchesThatLeaveAMargin", R"(
+      g (float[B,3,7] x, float[8,3,3] w0, float[8,8,2] w1) => (float[B,8,2] y) {
+        a = Conv(x, w0)  y = Conv<strides=[2]>(a, w1) })",
+     "conv conv"},
     {"RightOperandEitherWay", R"(
       g (float[B,8] a, float[8,8] b) => (float[B,8] y, float[B,8] z) {
         y = MatMul(a, b)  z = Gemm<transB=1>(a, b) })",

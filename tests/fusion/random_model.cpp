@@ -349,6 +349,7 @@ class Generator {
       return Wire{node("{}<keepdims={}>({}, {})", op, below(3) ? 1 : 0, x.name, integers(axes)),
                   x.type, range};
     };
+    if (below(5) == 0) return order(x, axes[0]);
     const int kind = below(x.type == "float" ? 6 : 2);
     if (kind == 0)
       return count > 0 ? std::optional(reduced(pickName({"ReduceMax", "ReduceMin"}), x.range))
@@ -363,6 +364,24 @@ class Generator {
         node("LayerNormalization<axis={}, epsilon=0.5>({}, {})", axes[0], x.name, scale.name),
         "float",
         {x.range.size * 8, 0}};
+  }
+
+  std::optional<Wire> order(const Wire& x, int axis) {
+    if (!isExact(x)) return std::nullopt;
+    const int extent = evaluate(extentAt(x, axis), symbols_);
+    if (below(2)) {
+      const std::string along = node("Constant<value_int={}>()", axis);
+      return Wire{
+          node("CumSum<exclusive={}, reverse={}>({}, {})", below(2), below(2), x.name, along),
+          x.type,
+          {x.range.size * extent, x.range.grain}};
+    }
+    const std::string count = integers({1 + below(std::min(extent, 40))});
+    const std::string name = fmt::format("v{}", names_++);
+    nodes_ += fmt::format("  {0}, {0}at = TopK<axis={1}, largest={2}>({3}, {4})\n", name, axis,
+                          below(2), x.name, count);
+    return below(2) ? Wire{name, x.type, x.range}
+                    : Wire{name + "at", "int64", {static_cast<double>(extent), 1}};
   }
 
   static Range sumOfProducts(const Range& a, const Range& b, double terms) {

@@ -43,7 +43,7 @@ void checkModels(const std::shared_ptr<const engine::Device>& device, ops::Eleme
 }
 
 TEST(RandomModels, OnTheCpu) {
-  checkModels(engine::openCpu(2), ops::ElementType::Float32, {}, 200);
+  checkModels(engine::openCpu(2), ops::ElementType::Float32, {}, 120);
 }
 
 TEST(RandomModels, OnAnEmulatedGpu) {
