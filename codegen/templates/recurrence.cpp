@@ -1,6 +1,8 @@
 // A Recurrence, step for step: its locals are scratch, its loops are loops, and each phase sweeps
 // tiles over its points. On a CPU the points run along vectors. On a GPU each thread takes a point,
 // and the threads that are left over share the terms of its total.
+//
+// A CPU also runs several tasks in step, as the rows of each tile, if they can share weights.
 
 #include <algorithm>
 #include <bit>
@@ -37,11 +39,32 @@ int64_t parallelismOf(const std::vector<Step>& steps, const SymbolValues& sizes)
   return most;
 }
 
+/// Whether tasks that differ along `task` take the same steps, and if so whether any total reads a
+/// constant that is the same for all of them.
+std::optional<bool> shareWeights(const Kernel& kernel, const std::vector<Step>& steps,
+                                 const Expr& task) {
+  const auto isFixed = [&](const Recurrence::Range& range) {
+    return !contains(range.count, task) && collect(range.count, Op::Variable).empty();
+  };
+  bool share = false;
+  for (const Step& step : steps) {
+    const std::optional<bool> inner = shareWeights(kernel, step.body, task);
+    if (!inner || !isFixed(step.range) || (step.total && !isFixed(step.total->terms)))
+      return std::nullopt;
+    share |= *inner;
+    if (!step.total) continue;
+    for (const Expr& read : collect(step.total->term, Op::Load))
+      share |= isPackable(kernel, read) && !contains(read, task);
+  }
+  return share;
+}
+
 /// Successive positions of a range that one statement handles.
 struct Lanes {
   Exprs axes;
   Expr position = 0;
   int64_t width = 1;
+  Expr member;  ///< The tile axis over tasks that run in step, if several do
 };
 
 /// `expr` with those of its reads masked that differ between lanes. The others stay broadcasts.
@@ -60,19 +83,30 @@ Expr guardLanes(const Expr& expr, const Lanes& lanes, const Expr& valid) {
 
 class RecurrenceWriter {
  public:
-  RecurrenceWriter(const Problem& problem, int64_t threads)
+  RecurrenceWriter(const Problem& problem, int64_t threads, int64_t members)
       : problem_(problem),
         threads_(threads),
         gpu_(problem.target.isGpu()),
         b_(problem.kernel, gpu_ ? fmt::format("recurrence_t{}", threads) : "recurrence",
-           {gpu_ ? static_cast<int>(threads / problem.target.warpThreads) : 1}) {}
+           {gpu_ ? static_cast<int>(threads / problem.target.warpThreads) : 1}),
+        members_(members),
+        member_(b_.newAxis(members)) {}
 
   Program write(const Recurrence& recurrence) {
     buffers_ = {problem_.kernel.outputs[0].buffer};
     b_.keepInOrder(buffers_[0]);
-    for (const auto& [type, elements] : recurrence.locals)
-      buffers_.push_back(b_.scratch(type, mostOf(elements, problem_.sizes)));
-    write(recurrence.steps, {recurrence.tasks, b_.tasks(extentsOf(recurrence.tasks))});
+    starts_ = {0};
+    for (const auto& [type, elements] : recurrence.locals) {
+      buffers_.push_back(b_.scratch(type, members_ * mostOf(elements, problem_.sizes)));
+      starts_.push_back(member_ * mostOf(elements, problem_.sizes));
+    }
+    Shape grid = extentsOf(recurrence.tasks);
+    if (members_ > 1) grid.back() = ceilDivide(grid.back(), members_);
+    Exprs task = b_.tasks(grid);
+    // Members to spare repeat the last task.
+    if (members_ > 1)
+      task.back() = minimum(task.back() * members_ + member_, recurrence.tasks.back().extent() - 1);
+    write(recurrence.steps, {recurrence.tasks, task});
     return b_.finish(problem_.sizes);
   }
 
@@ -88,15 +122,20 @@ class RecurrenceWriter {
     }
   }
 
-  void writePhase(const Step& phase, const Expr& count, const Point& outer) {
+  void writePhase(const Step& phase, const Expr& count, Point outer) {
     const std::array<Lanes, 2> tile = gpu_ ? gpuTile(phase) : cpuTile(phase);
     const Lanes& points = tile[0];
     const Lanes& terms = tile[1];
+    if (points.member.defined()) {
+      for (Expr& position : outer.to) position = substitute(position, {member_}, {points.member});
+      outer = outer.with(member_, points.member);
+    }
     const Expr length = phase.total ? countOf(phase.total->terms, outer) : Expr();
     cover(count, points, [&](const Expr& position, const Expr& valid) {
       Point point = outer.with(phase.range.axis, position);
       if (const auto& total = phase.total) {
         Exprs axes = points.axes;
+        if (points.member.defined()) axes.insert(axes.begin(), points.member);
         axes.insert(axes.end(), terms.axes.begin(), terms.axes.end());
         const Expr partial = b_.tile(axes, total->term.type());
         b_.assign(partial, identityOf(total->combiner, partial.type()));
@@ -121,7 +160,8 @@ class RecurrenceWriter {
       readNow(parts);
       auto part = parts.begin();
       for (const auto& write : phase.writes) {
-        b_.store(buffers_[write.element.id()], part[0], part[1], part[2] & valid);
+        b_.store(buffers_[write.element.id()], point(starts_[write.element.id()]) + part[0],
+                 part[1], part[2] & valid);
         part += 3;
       }
     });
@@ -131,7 +171,11 @@ class RecurrenceWriter {
   std::array<Lanes, 2> cpuTile(const Step& phase) {
     const int64_t vector = problem_.target.vectorBytes / 4;
     const int64_t width =
-        std::min(widthFor(phase.range, problem_.sizes), vector * (phase.total ? 8 : 1));
+        std::min(widthFor(phase.range, problem_.sizes), vector * (phase.total ? 8 / members_ : 1));
+    if (members_ > 1) {
+      const auto [member, lane] = b_.arange(members_, width);
+      return {Lanes{{lane}, lane, width, member}, Lanes()};
+    }
     return {width == 1 ? Lanes() : along(b_.arange(width)), Lanes()};
   }
 
@@ -216,7 +260,7 @@ class RecurrenceWriter {
   Expr withLoads(const Expr& expr) const {
     return rewrite(expr, [&](const Expr& node) {
       if (node.op() != Op::Variable || node.indices().empty()) return node;
-      return b_.load(buffers_[node.id()], node.operand(0));
+      return b_.load(buffers_[node.id()], starts_[node.id()] + node.operand(0));
     });
   }
 
@@ -224,7 +268,11 @@ class RecurrenceWriter {
   int64_t threads_;
   bool gpu_;
   Builder b_;
-  std::vector<int> buffers_;  ///< Of the recurrence's arrays
+  int64_t members_;
+  Expr member_;  ///< Stands for each phase's Lanes::member
+  /// Where the recurrence's arrays are.
+  std::vector<int> buffers_;
+  Exprs starts_;
   std::unordered_map<Expr, int> packed_;
 };
 
@@ -238,7 +286,11 @@ Candidates recurrenceCandidates(const Problem& problem) {
     const int64_t most = sizeOf(recurrence.tasks, sizes) < 2 * target.processors ? 1024 : 256;
     const int64_t threads =
         std::clamp<int64_t>(parallelismOf(recurrence.steps, sizes), target.warpThreads, most);
-    return RecurrenceWriter(problem, threads).write(recurrence);
+    const Exprs& tasks = recurrence.tasks;
+    const bool inStep = !target.isGpu() && !tasks.empty() && sizeOf({tasks.back()}, sizes) > 2 &&
+                        divideUp(sizeOf(tasks, sizes), 4) >= target.processors &&
+                        shareWeights(kernel, recurrence.steps, tasks.back()).value_or(false);
+    return RecurrenceWriter(problem, threads, inStep ? 4 : 1).write(recurrence);
   }};
 }
 

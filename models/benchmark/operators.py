@@ -79,14 +79,14 @@ def cumsum(rows: int, length: int) -> Operator:
 
 def scatter_elements(rows: int, places: int, count: int) -> Operator:
     indices = random.integers(0, places, (rows, count))
-    inputs = {"x": normal(rows, places), "i": indices, "u": normal(rows, count)}
+    inputs: Tensors = {"x": normal(rows, places), "i": indices, "u": normal(rows, count)}
     name = f"scatter_add_{rows}x{count}_in_{places}"
     return Operator(name, "ScatterElements", inputs, {}, {"axis": 1, "reduction": "add"})
 
 
 def scatter_nd(places: int, count: int, width: int, reduction: str) -> Operator:
     indices = random.choice(places, (count, 1), replace=reduction != "none")
-    inputs = {"x": normal(places, width), "i": indices, "u": normal(count, width)}
+    inputs: Tensors = {"x": normal(places, width), "i": indices, "u": normal(count, width)}
     name = f"scatter_nd_{reduction}_{count}x{width}_in_{places}"
     return Operator(name, "ScatterND", inputs, {}, {"reduction": reduction})
 

@@ -358,6 +358,10 @@ std::vector<Case> orderCases() {
        {{{"n", 50}}}},
       {"lstm", recurrent("LSTM<direction = \"bidirectional\">", 2, 4, 20), {{{"n", 7}, {"m", 2}}}},
       {"gru", recurrent("GRU<direction = \"reverse\">", 1, 3, 16), {{{"n", 8}, {"m", 3}}}},
+      {"rnn_batch",
+       model("float[3,m,5] x, float[2,21,5] W, float[2,21,21] R",
+             "y = RNN<direction = \"bidirectional\">(x, W, R)"),
+       {{{"m", 7}}}},
       {"suppression", "", {{{"n", 100}}}, suppression},
   };
 }
