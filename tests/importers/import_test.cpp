@@ -80,6 +80,20 @@ TEST(Import, AsksForTheInputsThatDecideShapes) {
   EXPECT_EQ(graph.inputs.size(), 3);
 }
 
+TEST(Import, ToleratesWhatExportersWrite) {
+  // A dimension of -1, an unused input, stale shapes, and outputs that are not computed or repeat.
+  const Graph graph =
+      modelOf(R"((float[-1] x, int64[2] unused) => (float[7] y, float x, float[1] c, float[7] y)
+      <float[1] c = {5}, int64[9,9] t> { t = Neg(x)  y = Add(t, c) })")
+          .toGraph();
+  Tensor x(ElementType::Float32, {2});
+  x.set(1, 3);
+  std::vector<double> lasts;
+  for (const Tensor& output : interpret(graph, {x, Tensor(ElementType::Int64, {2})}))
+    lasts.push_back(output.realAt(output.elements() - 1));
+  EXPECT_EQ(lasts, (std::vector<double>{2, 3, 5, 2}));
+}
+
 TEST(Import, ListsEveryUnsupportedNode) {
   const OnnxModel model = modelOf(
       "(float[2] x) => (float y) { a = NonZero(x)  b = other.Thing(x)  c = Cast <to = 14> (x)  y = "

@@ -79,7 +79,7 @@ const Case cases[] = {
    {1, 1, 5}, {1, 1, 3}, {0.5, 2, 3.5}},
   {"ResizeLinearly", R"((float[n] x) => (float y) <float[1] s = {2}> {
      y = Resize <mode = "linear"> (x, , s) })", {2}, {4}, {0, 0.25, 0.75, 1}},
-  {"DeterminantPivots", R"((float[n] x) => (float y)
+  {"DeterminantPivots", R"((float[1] x) => (float y)
      <float[3,3] m = {0, 2, 0, 0, 0, 4, 8, 1, 1}> { s = Add(m, x)  y = Det(s) })", {1}, {}, {64}},
   {"SmallFloatsRoundToEvenAndSaturate", R"((float[n] x) => (float y) <float k = {168}> {
      m = Mul(x, k)  e = Cast <to = 17> (m)  t = Transpose(e)  c = CastLike(m, t)
