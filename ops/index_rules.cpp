@@ -120,7 +120,7 @@ bool isBare(const Term& term, Op op) {
 Expr floorDivide(const Expr& dividend, const Expr& by) {
   const Polynomial divisor(by);
   const auto [quotient, rest] = takeMultiples(Polynomial(dividend), divisor);
-  const Expr whole = quotient.toExpr();
+  Expr whole = quotient.toExpr();
   if (rest.terms().empty() || provedWithin(rest, divisor)) return whole;
   // (f * high + low) / (f * c) == high / c
   if (const auto digits = splitLowDigit(rest, divisor)) {

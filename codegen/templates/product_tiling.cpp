@@ -74,7 +74,8 @@ double estimate(const Target& target, const Sizes& sizes, const Tiling& tiling) 
   const double multiply = rows / 64 * depth / 16 * std::max(columns / 2 + 6, 16 + columns / 4);
   const double copy =
       (rows + columns * (tiling.stack > 1 ? 0.8 : 1)) * std::max(depth * 2, 110.0) / 67;
-  const double main = sizes.steps / tiling.split * overlapped({multiply, copy, 250});
+  const int64_t steps = sizes.steps / tiling.split;
+  const double main = steps * overlapped({multiply, copy, 250});
   const double bytes = sizes.epilogueBytes - (tiling.streamsEpilogue ? 1 : 0);
   const double epilogue =
       rows * columns / tiling.split * (bytes / 42 + (2 + sizes.epilogueOperations) / 500);
