@@ -9,8 +9,6 @@
 namespace smalti::importers {
 namespace {
 
-/// Counted after functions are expanded.
-constexpr int nodeLimit = 1'000'000;
 /// After this many restarts, what is learnt about the symbols stays as Requirements.
 constexpr int restartLimit = 32;
 
@@ -40,21 +38,9 @@ struct Scope {
   }
 };
 
-Attributes attributesOf(const onnx::NodeProto& node, const Scope& scope) {
-  Attributes attributes;
-  for (const auto& attribute : node.attribute()) {
-    if (attribute.ref_attr_name().empty()) {
-      attributes[attribute.name()] = &attribute;
-    } else if (scope.attributes.contains(attribute.ref_attr_name())) {
-      attributes[attribute.name()] = scope.attributes.at(attribute.ref_attr_name());
-    }
-  }
-  return attributes;
-}
-
 class Importer {
  public:
-  explicit Importer(const Model& model) : model_(model) {}
+  Importer(const Model& model, GraphBuilder& builder) : model_(model), builder_(builder) {}
 
   /// The graph; or nothing, if `mayRestart` and a requirement has changed `shapes`.
   std::optional<Graph> run(InputShapes& shapes, const std::map<std::string, Tensor>& values,
@@ -63,7 +49,9 @@ class Importer {
     const Attributes none;
     Scope scope{model_.opsets, none, model_.proto};
     scope.addInitializers(graph);
-    for (const auto& [name, type, shape] : shapes.inputs()) {
+    for (const Declaration& input : shapes.inputs()) {
+      if (!input.isPlain()) unsupported("input \"{}\" is not a tensor of numbers", input.name);
+      const auto& [name, type, shape] = std::tie(input.name, input.type, input.shape);
       const Array port = inContext(fmt::format("input \"{}\"", name),
                                    [&] { return builder_.input(name, type, shape); });
       const auto value = values.find(name);
@@ -102,7 +90,6 @@ class Importer {
     return builder_.finish();
   }
 
- private:
   Array find(const std::string& name, Scope& innermost) {
     for (Scope* scope = &innermost; scope; scope = scope->parent) {
       if (const auto found = scope->arrays.find(name); found != scope->arrays.end())
@@ -137,15 +124,18 @@ class Importer {
     });
   }
 
+ private:
   Arrays call(const onnx::NodeProto& node, Scope& scope) {
     const Callee callee = model_.calleeOf(node, scope.opsets);
     Arrays inputs;
     for (const auto& name : node.input())
       inputs.push_back(name.empty() ? Array{} : find(name, scope));
-    Attributes attributes = attributesOf(node, scope);
+    Attributes attributes = attributesOf(node, scope.attributes);
     if (callee.function)
       return expand(*callee.function, node, inputs, attributes, scope.owner, scope.depth);
 
+    if (std::holds_alternative<BySegments>(callee.row->rule))
+      unsupported("it needs the host, so the model is not one graph");
     checkCall(*callee.schema, node, inputs);
     addDefaults(*callee.schema, attributes);
     if (std::holds_alternative<ByDefinition>(callee.row->rule)) {
@@ -224,11 +214,42 @@ class Importer {
   }
 
   const Model& model_;
-  GraphBuilder builder_;
+  GraphBuilder& builder_;
   int nodes_ = 0;
 };
 
 }  // namespace
+
+Attributes attributesOf(const onnx::NodeProto& node, const Attributes& ofCaller) {
+  Attributes attributes;
+  for (const auto& attribute : node.attribute()) {
+    if (attribute.ref_attr_name().empty()) {
+      attributes[attribute.name()] = &attribute;
+    } else if (ofCaller.contains(attribute.ref_attr_name())) {
+      attributes[attribute.name()] = ofCaller.at(attribute.ref_attr_name());
+    }
+  }
+  return attributes;
+}
+
+Arrays importCall(const Model& model, GraphBuilder& builder, const onnx::NodeProto& node,
+                  const Opsets& opsets, const Attributes& ofCaller, const Arrays& inputs) {
+  Scope outer{opsets, ofCaller, model.proto};
+  for (int k = 0; k < node.input_size(); ++k) outer.arrays[node.input(k)] = inputs[k];
+  Scope scope{opsets, ofCaller, model.proto, 0, &outer};
+  Importer(model, builder).importNode(node, scope);
+  Arrays outputs;
+  for (const auto& name : node.output()) outputs.push_back(scope.arrays[name]);
+  return outputs;
+}
+
+Array importInitializer(const Model& model, GraphBuilder& builder,
+                        const onnx::TensorProto& tensor) {
+  const Attributes none;
+  Scope scope{model.opsets, none, model.proto};
+  scope.initializers[tensor.name()] = &tensor;
+  return Importer(model, builder).find(tensor.name(), scope);
+}
 
 Graph importGraph(const Model& model, const Specialisation& specialisation) {
   std::vector<Declaration> inputs;
@@ -241,7 +262,9 @@ Graph importGraph(const Model& model, const Specialisation& specialisation) {
   // What an operator requires of the symbols, such as length <= 512, simplifies everything before
   // and after it. So start again whenever that is learnt; it is mostly in a model's first nodes.
   for (int restarts = 0;; ++restarts) {
-    if (auto graph = Importer(model).run(shapes, specialisation.values, restarts < restartLimit)) {
+    GraphBuilder builder;
+    if (auto graph =
+            Importer(model, builder).run(shapes, specialisation.values, restarts < restartLimit)) {
       verify(*graph);
       return std::move(*graph);
     }

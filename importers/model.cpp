@@ -193,10 +193,17 @@ Declaration declarationOf(const onnx::ValueInfoProto& info, std::string_view rol
   return inContext(fmt::format("{} \"{}\"", role, info.name()), [&] {
     if (info.type().value_case() == onnx::TypeProto::VALUE_NOT_SET)
       invalidInput("it declares no type");
-    if (!info.type().has_tensor_type())
-      unsupported("sequences, maps, optionals and sparse tensors are not supported");
-    const auto& tensor = info.type().tensor_type();
-    Declaration declaration{info.name(), elementTypeOf(tensor.elem_type())};
+    Declaration declaration{.name = info.name(), .optional = info.type().has_optional_type()};
+    const auto& held = declaration.optional ? info.type().optional_type().elem_type() : info.type();
+    declaration.sequence = held.has_sequence_type();
+    const auto& element = declaration.sequence ? held.sequence_type().elem_type() : held;
+    if (!element.has_tensor_type())
+      unsupported("maps, sparse tensors and sequences of anything but tensors are not supported");
+    const auto& tensor = element.tensor_type();
+    declaration.ranked = tensor.has_shape();
+    declaration.format = formatOf(tensor.elem_type());
+    declaration.text = tensor.elem_type() == onnx::TensorProto::STRING;
+    declaration.type = declaration.text ? ElementType::Int64 : elementTypeOf(tensor.elem_type());
     for (int k = 0; k < tensor.shape().dim_size(); ++k)
       declaration.shape.push_back(dimensionOf(tensor.shape().dim(k), info.name(), k));
     return declaration;

@@ -8,6 +8,7 @@
 #include <memory>
 #include <string>
 
+#include "importers/context.h"
 #include "importers/onnx_import.h"
 #include "importers/operator_table.h"
 #include "importers/tensor_reader.h"
@@ -20,6 +21,8 @@ namespace smalti::importers {
 
 /// Subgraphs and function calls may nest this deep.
 constexpr int nestingLimit = 64;
+/// Counted after functions are expanded.
+constexpr int nodeLimit = 1'000'000;
 
 /// The version of each domain; the default domain is "".
 using Opsets = std::map<std::string, int64_t>;
@@ -55,24 +58,18 @@ const std::string& inputName(const onnx::OpSchema& schema, int position);
 /// `role` is "input" or "output".
 Declaration declarationOf(const onnx::ValueInfoProto& info, std::string_view role);
 
-/// Runs `action`, putting `context` before the message of any Error.
-template <class Action>
-decltype(auto) inContext(std::string_view context, const Action& action) {
-  try {
-    return action();
-  } catch (const Error& error) {
-    if (context.empty()) throw;
-    throw Error(error.kind(), fmt::format("{}: {}", context, error.what()));
-  }
-}
-
 // graph_import.cpp
 Graph importGraph(const Model& model, const Specialisation& specialisation);
 
 // model_files.cpp
 ModelFiles splitIntoFiles(const Model& model);
 
+// script_writer.cpp
+std::shared_ptr<Script> writeScript(const Model& model);
+
 // model_survey.cpp
+/// Compiling for each value of a short list is reasonable; for each image it is not.
+bool isShortList(const onnx::ValueInfoProto& input);
 std::vector<std::string> findUnsupportedNodes(const Model& model);
 std::vector<std::string> findInputsNeededByValue(const Model& model);
 

@@ -10,6 +10,10 @@ namespace {
 
 using Nodes = google::protobuf::RepeatedPtrField<onnx::NodeProto>;
 
+void checkType(int64_t code) {
+  if (code != onnx::TensorProto::STRING) elementTypeOf(code);
+}
+
 class UnsupportedNodes {
  public:
   explicit UnsupportedNodes(const Model& model) : model_(model) {
@@ -35,7 +39,7 @@ class UnsupportedNodes {
   void visit(const onnx::GraphProto& graph, const Opsets& opsets) {
     for (const auto& tensor : graph.initializer()) {
       note(fmt::format("initializer \"{}\"", tensor.name()),
-           [&] { elementTypeOf(tensor.data_type()); });
+           [&] { checkType(tensor.data_type()); });
     }
     visit(graph.node(), opsets);
   }
@@ -47,8 +51,8 @@ class UnsupportedNodes {
         if (callee.function && seen_.insert(callee.function).second)
           called_.push_back(callee.function);
         for (const auto& attribute : node.attribute()) {
-          if (attribute.has_t()) elementTypeOf(attribute.t().data_type());
-          if (callee.row && attribute.name() == "to") elementTypeOf(attribute.i());
+          if (attribute.has_t()) checkType(attribute.t().data_type());
+          if (callee.row && attribute.name() == "to") checkType(attribute.i());
         }
       });
       for (const auto& attribute : node.attribute()) {
@@ -128,7 +132,8 @@ class KnownValues {
   std::map<std::pair<const onnx::FunctionProto*, std::vector<bool>>, std::vector<bool>> functions_;
 };
 
-/// Compiling for each value of a short list is reasonable; for each image it is not.
+}  // namespace
+
 bool isShortList(const onnx::ValueInfoProto& input) {
   const auto& shape = input.type().tensor_type().shape();
   double elements = 1;
@@ -138,8 +143,6 @@ bool isShortList(const onnx::ValueInfoProto& input) {
   }
   return elements <= GraphBuilder::symbolicLimit;
 }
-
-}  // namespace
 
 std::vector<std::string> findUnsupportedNodes(const Model& model) {
   return UnsupportedNodes(model).found;

@@ -1,11 +1,13 @@
 #include "importers/onnx_import.h"
 
 #include <onnx/defs/parser.h>
+#include <onnx/onnx-data.pb.h>
 
 #include <algorithm>
 #include <climits>
 
 #include "importers/model.h"
+#include "importers/script.h"
 
 namespace smalti::importers {
 namespace {
@@ -130,6 +132,46 @@ std::vector<std::string> OnnxModel::inputsNeededByValue() const {
 
 Graph OnnxModel::toGraph(const Specialisation& specialisation) const {
   return inContext(parsed_->name, [&] { return importGraph(parsed_->model, specialisation); });
+}
+
+std::shared_ptr<const Script> OnnxModel::toScript() const {
+  const auto script = inContext(parsed_->name, [&] { return writeScript(parsed_->model); });
+  if (script) script->owners.push_back(parsed_);
+  return script;
+}
+
+StoredValue readValueProto(const std::filesystem::path& path, bool sequence, bool optional,
+                           StringTable& strings) {
+  StoredValue stored;
+  const auto addTensor = [&](const onnx::TensorProto& proto,
+                             const std::shared_ptr<const void>& owner) {
+    if (proto.data_type() != onnx::TensorProto::STRING) {
+      stored.tensors.emplace_back(TensorReader(path).read(proto, owner), false);
+      return;
+    }
+    const std::vector<std::string> texts(proto.string_data().begin(), proto.string_data().end());
+    stored.tensors.emplace_back(
+        numberStrings({proto.dims().begin(), proto.dims().end()}, texts, strings), true);
+  };
+  const auto addSequence = [&](const onnx::SequenceProto& proto) {
+    if (proto.elem_type() > onnx::SequenceProto::TENSOR) invalidInput("not a sequence of tensors");
+    stored.isSequence = true;
+    for (const auto& tensor : proto.tensor_values()) addTensor(tensor, nullptr);
+  };
+  inContext(path.string(), [&] {
+    const MappedFile file = mapFile(path);
+    if (optional) {
+      const auto proto = parseBinary<onnx::OptionalProto>(file, "optional");
+      if (proto->has_tensor_value()) addTensor(proto->tensor_value(), proto);
+      if (proto->has_sequence_value()) addSequence(proto->sequence_value());
+    } else if (sequence) {
+      addSequence(*parseBinary<onnx::SequenceProto>(file, "sequence"));
+    } else {
+      const auto proto = parseBinary<onnx::TensorProto>(file, "tensor");
+      addTensor(*proto, proto);
+    }
+  });
+  return stored;
 }
 
 Tensor readTensorProto(const std::filesystem::path& path) {

@@ -10,14 +10,33 @@
 #include "importers/mapped_file.h"
 #include "ops/graph.h"
 
+namespace smalti::ops {
+struct SmallFormat;
+}
+
 namespace smalti::importers {
+
+class StringTable;
+struct Script;
 
 /// An input or output as the model declares it.
 struct Declaration {
   std::string name;
   ops::ElementType type;
   ops::Shape shape;
+  bool ranked = true;
+  /// The format whose values `type` carries, if any.
+  const ops::SmallFormat* format = nullptr;
+  /// Strings are numbered, and `type` is that of their numbers: see script.h.
+  bool text = false;
+  /// A sequence of such tensors, and one that may be absent.
+  bool sequence = false;
+  bool optional = false;
+
+  bool isPlain() const { return !text && !sequence && !optional; }
 };
+
+using Declarations = std::vector<Declaration>;
 
 /// What the caller fixes, by input name, before a model becomes a graph.
 struct Specialisation {
@@ -52,6 +71,10 @@ class OnnxModel {
 
   ops::Graph toGraph(const Specialisation& specialisation = {}) const;
 
+  /// Null for a model that `toGraph` serves. Any other has loops, sequences, optionals or strings,
+  /// or computes a shape or a condition from data.
+  std::shared_ptr<const Script> toScript() const;
+
  private:
   struct Parsed;
   std::shared_ptr<const Parsed> parsed_;
@@ -59,5 +82,15 @@ class OnnxModel {
 
 /// Reads a serialised TensorProto: a .pb file of ONNX's test folders.
 ops::Tensor readTensorProto(const std::filesystem::path& path);
+
+struct StoredValue {
+  bool isSequence = false;
+  /// Each with whether it holds the numbers of strings. None, for an empty optional.
+  std::vector<std::pair<ops::Tensor, bool>> tensors;
+};
+
+/// Reads an OptionalProto, a SequenceProto or else a TensorProto, of numbers or strings.
+StoredValue readValueProto(const std::filesystem::path& path, bool sequence, bool optional,
+                           StringTable& strings);
 
 }  // namespace smalti::importers

@@ -21,11 +21,14 @@ using ArraysRule = Arrays (*)(const Node&);
 struct ByDefinition {};
 /// The operator is replaced by the subgraph that its condition selects.
 struct ByBranch {};
+/// The operator needs the host, and becomes instructions of a Script.
+struct BySegments {};
 
 struct Row {
   std::string_view name;
   /// An Op is applied to the inputs from left to right.
-  std::variant<Op, UnaryRule, ScalarRule, ArrayRule, ArraysRule, ByDefinition, ByBranch> rule;
+  std::variant<Op, UnaryRule, ScalarRule, ArrayRule, ArraysRule, ByDefinition, ByBranch, BySegments>
+      rule;
   /// The inputs, by their names in the schema, that must be known when the model is compiled.
   std::vector<std::string_view> knownInputs;
 };
@@ -38,7 +41,7 @@ std::span<const Row> recurrentRows();
 /// The row of an operator of the default domain, or null.
 const Row* findRow(std::string_view name);
 
-/// The outputs of `node`, by any rule but the last two.
+/// The outputs of `node`, by any rule but the last three.
 Arrays applyRow(const Row& row, const Node& node);
 
 }  // namespace smalti::importers

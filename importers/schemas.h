@@ -24,4 +24,14 @@ onnx::FunctionProto definitionOf(const onnx::OpSchema& schema, const onnx::NodeP
 /// The opset in which the operator last changed.
 int versionOf(const onnx::OpSchema& schema);
 
+// graph_import.cpp
+
+/// A node's attributes, with its references to those of a function's caller resolved.
+Attributes attributesOf(const onnx::NodeProto& node, const Attributes& ofCaller);
+
+/// Adds one node to a graph, and gives an array for each output that has a name.
+Arrays importCall(const Model& model, GraphBuilder& builder, const onnx::NodeProto& node,
+                  const Opsets& opsets, const Attributes& ofCaller, const Arrays& inputs);
+Array importInitializer(const Model& model, GraphBuilder& builder, const onnx::TensorProto& tensor);
+
 }  // namespace smalti::importers

@@ -54,11 +54,12 @@ std::vector<std::optional<std::string>> filesOf(const Arguments& arguments,
   return files;
 }
 
-Tensor readInput(const std::string& path, const Port& port, const Arguments& arguments) {
+Value readInput(const std::string& path, const Port& port, const Arguments& arguments) {
   if (isImage(path)) return readImage(path, port, arguments);
-  const Tensor tensor = Tensor::read(path);
+  Value value = readValue(path, port);
+  if (!std::holds_alternative<Tensor>(value)) return value;
   try {
-    return tensor.convert(port.type);
+    return std::get<Tensor>(value).convert(port.type);
   } catch (const Error& error) {
     throw Error(error.kind(), fmt::format("{}: {}; input \"{}\" is {}, so save it as that", path,
                                           error.what(), port.name, nameOf(port.type)));
@@ -107,34 +108,52 @@ std::map<std::string, int64_t> typicalSizes(const std::vector<Port>& ports,
   return known;
 }
 
-std::vector<Tensor> inputsOf(const Arguments& arguments, const std::vector<Port>& ports,
-                             IfMissing ifMissing) {
+std::vector<Value> valuesOf(const Arguments& arguments, const std::vector<Port>& ports,
+                            IfMissing ifMissing) {
   const std::vector<std::optional<std::string>> files = filesOf(arguments, ports);
   const auto holdsImage = [](const auto& file) { return file && isImage(*file); };
   if (!(arguments.mean.empty() && arguments.deviation.empty()) &&
       std::none_of(files.begin(), files.end(), holdsImage)) {
     invalidInput("--mean and --std apply to PNG and JPEG inputs, and there is none");
   }
-  std::map<size_t, Tensor> given;
+  std::map<size_t, Value> given;
   std::map<std::string, int64_t> sizes;
   for (size_t i = 0; i < ports.size(); ++i) {
-    if (!files[i] && ifMissing == IfMissing::Refuse) {
+    if (!files[i] && ports[i].optional) {
+      given[i] = {};
+    } else if (!files[i] &&
+               (ifMissing == IfMissing::Refuse || ports[i].type == ElementType::String)) {
       invalidInput("input \"{0}\" {1} is missing: give it with -i {0}=FILE", ports[i].name,
                    describe(ports[i]));
     }
     if (!files[i]) continue;
-    const Shape& shape =
-        given.emplace(i, readInput(*files[i], ports[i], arguments)).first->second.shape();
+    const auto* tensor =
+        std::get_if<Tensor>(&(given[i] = readInput(*files[i], ports[i], arguments)));
+    const Shape shape = tensor != nullptr ? tensor->shape() : Shape();
     for (size_t j = 0; j < std::min(shape.size(), ports[i].shape.size()); ++j) {
       sizes.emplace(ports[i].shape[j].name, shape[j]);
     }
   }
   sizes = typicalSizes(ports, sizes);
-  std::vector<Tensor> inputs;
+  std::vector<Value> inputs;
   for (size_t i = 0; i < ports.size(); ++i) {
-    inputs.push_back(files[i] ? given.at(i) : makeUp(ports[i], sizes, i));
+    inputs.push_back(given.contains(i) ? given.at(i) : makeUp(ports[i], sizes, i));
   }
   return inputs;
+}
+
+std::vector<Tensor> inputsOf(const Arguments& arguments, const std::vector<Port>& ports,
+                             IfMissing ifMissing) {
+  std::vector<Tensor> tensors;
+  for (const Value& value : valuesOf(arguments, ports, ifMissing)) {
+    const Port& port = ports[tensors.size()];
+    if (port.sequence || !std::holds_alternative<Tensor>(value))
+      throw Error(
+          ErrorKind::Unsupported,
+          fmt::format("input \"{}\" is not a tensor, so only run and verify take it", port.name));
+    tensors.push_back(std::get<Tensor>(value));
+  }
+  return tensors;
 }
 
 }  // namespace smalti::cli

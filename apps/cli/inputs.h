@@ -1,6 +1,6 @@
 #pragma once
 
-#include <smalti/model.h>
+#include <smalti/value.h>
 
 #include "arguments.h"
 
@@ -8,7 +8,11 @@ namespace smalti::cli {
 
 enum class IfMissing { Refuse, MakeUp };
 
-/// A tensor for each port, from the -i flags: named ones by name, and the rest in order.
+/// A value for each port, from the -i flags: named ones by name, and the rest in order. An optional
+/// one that is not given is absent.
+std::vector<Value> valuesOf(const Arguments& arguments, const std::vector<Port>& ports,
+                            IfMissing ifMissing);
+/// The same, for a command that takes only tensors.
 std::vector<Tensor> inputsOf(const Arguments& arguments, const std::vector<Port>& ports,
                              IfMissing ifMissing);
 

@@ -21,8 +21,15 @@ OutputFolder::OutputFolder(const std::string& folder, const std::vector<Port>& p
   std::filesystem::create_directories(folder);
 }
 
-void OutputFolder::write(const std::vector<Tensor>& outputs) const {
-  for (size_t i = 0; i < files_.size(); ++i) outputs[i].write(files_[i]);
+void OutputFolder::write(const std::vector<Value>& outputs) const {
+  for (size_t i = 0; i < files_.size(); ++i) {
+    if (const auto* tensor = std::get_if<Tensor>(&outputs[i])) tensor->write(files_[i]);
+    const auto* sequence = std::get_if<Sequence>(&outputs[i]);
+    if (sequence == nullptr) continue;
+    std::filesystem::create_directories(files_[i]);
+    for (size_t k = 0; k < sequence->size(); ++k)
+      (*sequence)[k].write(files_[i] / fmt::format("{}.npy", k));
+  }
 }
 
 }  // namespace smalti::cli

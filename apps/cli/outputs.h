@@ -1,6 +1,6 @@
 #pragma once
 
-#include <smalti/model.h>
+#include <smalti/value.h>
 
 namespace smalti::cli {
 
@@ -10,7 +10,11 @@ class OutputFolder {
   /// Makes the folder, so that a bad one is refused before the run.
   OutputFolder(const std::string& folder, const std::vector<Port>& ports);
 
-  void write(const std::vector<Tensor>& outputs) const;
+  /// A tensor goes to NAME.npy, and a sequence to the folder NAME.npy as 0.npy, 1.npy and so on.
+  void write(const std::vector<Value>& outputs) const;
+  void write(const std::vector<Tensor>& outputs) const {
+    write(std::vector<Value>(outputs.begin(), outputs.end()));
+  }
 
  private:
   std::vector<std::filesystem::path> files_;

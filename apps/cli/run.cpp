@@ -16,6 +16,11 @@ namespace {
 /// A few elements in full, and more by their statistics.
 std::string summarise(const Tensor& tensor) {
   const int64_t elements = tensor.elements();
+  if (tensor.type() == ElementType::String && elements > 0) {
+    const auto shown = tensor.strings().first(std::min<int64_t>(elements, 8));
+    return fmt::format("\"{}\"{}", join({shown.begin(), shown.end()}, "\" \""),
+                       elements > 8 ? " ..." : "");
+  }
   if (elements <= 8) {
     std::vector<std::string> values;
     for (int64_t i = 0; i < elements; ++i) values.push_back(fmt::format("{:.7g}", tensor.at(i)));
@@ -40,24 +45,29 @@ Status run(const Arguments& arguments) {
   const auto labels =
       arguments.labels.empty() ? std::vector<std::string>() : readLabels(arguments.labels);
   const Model model = Model::load(arguments.model, optionsOf(arguments));
-  const std::vector<Tensor> inputs = inputsOf(arguments, model.inputs(), IfMissing::Refuse);
+  const std::vector<Value> inputs = valuesOf(arguments, model.inputs(), IfMissing::Refuse);
   const OutputFolder folder(arguments.output, model.outputs());
-  const std::vector<Tensor> outputs = Session(model).run(inputs);
+  const std::vector<Value> outputs = Session(model).runValues(inputs);
   folder.write(outputs);
 
-  const auto isLabelled = [&](const Tensor& output) {
-    return !labels.empty() && holdsScores(output, labels.size());
+  const auto isLabelled = [&](const Value& output) {
+    const auto* tensor = std::get_if<Tensor>(&output);
+    return !labels.empty() && tensor != nullptr && holdsScores(*tensor, labels.size());
   };
   if (!labels.empty() && std::none_of(outputs.begin(), outputs.end(), isLabelled)) {
     std::vector<std::string> shapes;
-    for (const Tensor& output : outputs) shapes.push_back(describe(output));
+    for (const Value& output : outputs) shapes.push_back(describe(output));
     invalidInput("{} has {} lines, and no output has that many classes: {}", arguments.labels,
                  labels.size(), join(shapes));
   }
   announceDevice(arguments, model.device());
   for (size_t i = 0; i < outputs.size(); ++i) {
-    printLine("{} {}: {}", model.outputs()[i].name, describe(outputs[i]), summarise(outputs[i]));
-    if (isLabelled(outputs[i])) printTopClasses(outputs[i], labels);
+    const bool isTensor = std::holds_alternative<Tensor>(outputs[i]);
+    if (!isTensor) printLine("{} {}", model.outputs()[i].name, describe(outputs[i]));
+    for (const Tensor& tensor : tensorsIn(outputs[i]))
+      printLine("{} {}: {}", isTensor ? model.outputs()[i].name : " ", describe(tensor),
+                summarise(tensor));
+    if (isLabelled(outputs[i])) printTopClasses(std::get<Tensor>(outputs[i]), labels);
   }
   return Status::Done;
 }

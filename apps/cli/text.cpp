@@ -62,7 +62,20 @@ std::string describe(const Port& port) {
                         ? name
                         : fmt::format("{}={}..{}", name, range.low, range.high));
   }
-  return fmt::format("{}[{}]", nameOf(port.type), join(sizes, ","));
+  return fmt::format("{}{}{}[{}]", port.optional ? "optional " : "",
+                     port.sequence ? "sequence of " : "", nameOf(port.type), join(sizes, ","));
+}
+
+std::string describe(const Value& value) {
+  if (const auto* tensor = std::get_if<Tensor>(&value)) return describe(*tensor);
+  const auto* sequence = std::get_if<Sequence>(&value);
+  return sequence != nullptr ? fmt::format("sequence of {}", sequence->size()) : "absent";
+}
+
+std::vector<Tensor> tensorsIn(const Value& value) {
+  if (const auto* tensor = std::get_if<Tensor>(&value)) return {*tensor};
+  const auto* sequence = std::get_if<Sequence>(&value);
+  return sequence != nullptr ? *sequence : Sequence();
 }
 
 std::string describeBytes(int64_t bytes) {

@@ -4,7 +4,7 @@
 
 #include <fmt/core.h>
 #include <smalti/error.h>
-#include <smalti/model.h>
+#include <smalti/value.h>
 
 namespace smalti::cli {
 
@@ -33,6 +33,8 @@ std::string join(const std::vector<std::string>& parts, std::string_view separat
 std::string describe(const Tensor& tensor);
 /// "float32[batch=1..64,1000]"
 std::string describe(const Port& port);
+std::string describe(const Value& value);
+std::vector<Tensor> tensorsIn(const Value& value);
 /// "9.6 MB"
 std::string describeBytes(int64_t bytes);
 

@@ -35,14 +35,16 @@ std::set<fs::path> dataSetsOf(const fs::path& test) {
   return sets;
 }
 
-std::vector<Tensor> readNumbered(const fs::path& set, std::string_view role, size_t count) {
+std::vector<Value> readNumbered(const fs::path& set, std::string_view role,
+                                const std::vector<Port>& ports) {
+  const size_t count = ports.size();
   const auto file = [&](size_t i) { return set / fmt::format("{}_{}.pb", role, i); };
   if (fs::exists(file(count))) {
     invalidInput("{} is one too many: the model has {} {}s", file(count).string(), count, role);
   }
-  std::vector<Tensor> tensors;
-  for (size_t i = 0; i < count; ++i) tensors.push_back(Tensor::read(file(i)));
-  return tensors;
+  std::vector<Value> values;
+  for (size_t i = 0; i < count; ++i) values.push_back(readValue(file(i), ports[i]));
+  return values;
 }
 
 struct Agreement {
@@ -53,6 +55,14 @@ struct Agreement {
 Agreement agreementOf(const Tensor& actual, const Tensor& expected, const Arguments& arguments) {
   if (actual.type() != expected.type() || actual.shape() != expected.shape()) {
     return {INFINITY, fmt::format("is {}, not {}", describe(actual), describe(expected))};
+  }
+  if (actual.type() == ElementType::String) {
+    const std::span<std::string> strings = actual.strings();
+    const auto [got, wanted] =
+        std::mismatch(strings.begin(), strings.end(), expected.strings().begin());
+    if (got == strings.end()) return {};
+    return {INFINITY, fmt::format("differs first at {}: \"{}\", not \"{}\"", got - strings.begin(),
+                                  *got, *wanted)};
   }
   const bool exact = nameOf(actual.type()).find("float") == std::string_view::npos;
   const int64_t elements = actual.elements();
@@ -82,14 +92,25 @@ Agreement agreementOf(const Tensor& actual, const Tensor& expected, const Argume
                              elements, first, actual.at(first), expected.at(first))};
 }
 
+Agreement agreementOf(const Value& actual, const Value& expected, const Arguments& arguments) {
+  const std::vector<Tensor> got = tensorsIn(actual), wanted = tensorsIn(expected);
+  if (actual.index() != expected.index() || got.size() != wanted.size())
+    return {INFINITY, fmt::format("is {}, not {}", describe(actual), describe(expected))};
+  Agreement worst;
+  for (size_t i = 0; i < got.size() && worst.mismatch.empty(); ++i) {
+    const auto [error, mismatch] = agreementOf(got[i], wanted[i], arguments);
+    worst = {std::max(error, worst.error), mismatch};
+  }
+  return worst;
+}
+
 /// The first mismatch, or else the largest error.
 Agreement runTest(const Model& model, const fs::path& test, const Arguments& arguments) {
   Session session(model);
   Agreement worst;
   for (const fs::path& set : dataSetsOf(test)) {
-    const std::vector<Tensor> expected = readNumbered(set, "output", model.outputs().size());
-    const std::vector<Tensor> actual =
-        session.run(readNumbered(set, "input", model.inputs().size()));
+    const std::vector<Value> expected = readNumbered(set, "output", model.outputs());
+    const std::vector<Value> actual = session.runValues(readNumbered(set, "input", model.inputs()));
     for (size_t i = 0; i < actual.size(); ++i) {
       const Agreement agreement = agreementOf(actual[i], expected[i], arguments);
       if (!agreement.mismatch.empty()) {

@@ -67,6 +67,8 @@ ElementType toPublic(ops::ElementType type) {
 }
 
 ops::ElementType toEngine(ElementType type) {
+  if (type == ElementType::String)
+    throw Error(ErrorKind::InvalidInput, "strings are given, where numbers are needed");
   const auto position = static_cast<size_t>(type);
   if (position >= std::size(engineTypes)) {
     throw Error(ErrorKind::InvalidInput, fmt::format("there is no element type {}", position));
@@ -77,7 +79,12 @@ ops::ElementType toEngine(ElementType type) {
 std::vector<Port> toPublic(const std::vector<importers::Declaration>& declarations) {
   std::vector<Port> ports;
   for (const importers::Declaration& declared : declarations) {
-    Port& port = ports.emplace_back(Port{declared.name, toPublic(declared.type)});
+    Port& port =
+        ports.emplace_back(Port{declared.name,
+                                declared.text ? ElementType::String : toPublic(declared.type),
+                                {},
+                                declared.sequence,
+                                declared.optional});
     for (const ops::Expr& size : declared.shape) port.shape.push_back(dimensionOf(size));
   }
   return ports;
@@ -111,6 +118,7 @@ importers::Specialisation limitsOf(const Options& options) {
 }
 
 const ops::Tensor& hostTensorOf(const Tensor& tensor) {
+  toEngine(tensor.type());  // Refuses strings
   if (tensor.location() == Location::Device) {
     throw Error(ErrorKind::InvalidInput, "the tensor is on a device; Model::copy can fetch it");
   }
@@ -123,7 +131,7 @@ engine::TensorView viewOf(const Tensor& tensor, const engine::Device& device) {
     ops::invalidInput("a tensor is in a GPU's memory, and the model runs on the CPU");
   }
   const ops::Tensor& inner = Access::unwrap(tensor);
-  return {inner.type(), inner.shape(), inner.data(), onDevice,
+  return {toEngine(tensor.type()), inner.shape(), inner.data(), onDevice,
           tensor.location() == Location::Pinned};
 }
 

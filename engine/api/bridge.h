@@ -13,6 +13,7 @@
 #include "engine/planning/kernel_cost.h"
 #include "engine/planning/make_plan.h"
 #include "engine/saved/saved_engine.h"
+#include "engine/segments/runner.h"
 #include "engine/support/parallel.h"
 #include "engine/support/text.h"
 #include "ops/error.h"
@@ -26,6 +27,7 @@ namespace smalti {
 struct Tensor::State {
   ops::Tensor tensor;  ///< Its data may be a device's
   Location location = Location::Host;
+  std::optional<std::vector<std::string>> strings;  ///< With these, `tensor` is only a shape
 };
 
 struct Model::State {
@@ -44,7 +46,16 @@ struct __attribute__((visibility("hidden"))) Session::State {
   /// Reuses the memory of an earlier result that the caller has dropped: its pages are mapped.
   Tensor newOutput(ElementType type, Shape shape);
 
+  // For a model that has segments.
+  bool hasSegments() const;
+  engine::Contents runSegments(const std::vector<Value>& values,
+                               const engine::Runner::Observer& observer = {});
+  std::vector<Value> runValues(const std::vector<Value>& values);
+  std::vector<Tensor> runTensors(const std::vector<Tensor>& tensors);
+  void runInto(const std::vector<Tensor>& tensors, const std::vector<Tensor>& into);
+
   Model model;
+  std::optional<engine::Runner> runner;
   engine::Recent<std::unique_ptr<engine::Executor>> executors{mostExecutors};
   // Kept, so that a run allocates nothing.
   std::vector<engine::TensorView> inputs;
@@ -76,7 +87,10 @@ std::vector<Port> toPublic(const std::vector<importers::Declaration>& declaratio
 engine::Settings settingsOf(const Options& options);
 importers::Specialisation limitsOf(const Options& options);
 
-/// Throws unless the tensor is in host memory.
+/// A .pb file.
+Value readProto(const std::filesystem::path& path, bool sequence, bool optional);
+
+/// Throws unless the tensor is of numbers, in host memory.
 const ops::Tensor& hostTensorOf(const Tensor& tensor);
 /// Throws if the tensor claims to be on a device that has no memory of its own.
 engine::TensorView viewOf(const Tensor& tensor, const engine::Device& device);

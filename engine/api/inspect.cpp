@@ -12,6 +12,8 @@ namespace {
 
 ops::Graph importGraph(const engine::Source& source) {
   const importers::OnnxModel& model = source.model;
+  if (model.toScript())
+    ops::unsupported("it runs in segments that depend on its data, so only a run can compile it");
   if (const std::vector<std::string> names = model.inputsNeededByValue(); !names.empty()) {
     ops::unsupported("its shapes depend on the values of {}, so only a run can compile it",
                      engine::join(names));
@@ -159,7 +161,7 @@ ModelInfo readModelInfo(const std::filesystem::path& path, const Options& option
   const engine::Specialiser specialiser(model, source.limits);
   ModelInfo info{toPublic(specialiser.inputs()), toPublic(model.outputs()),
                  model.unsupportedNodes()};
-  if (!info.unsupported.empty()) return info;
+  if (!info.unsupported.empty() || specialiser.script()) return info;
   if (const std::optional<ops::Graph> graph = specialiser.generalGraph()) {
     info.outputs = toPublic(engine::declarationsOf(*graph, graph->outputs));
   }

@@ -19,6 +19,8 @@ void view(const std::vector<Tensor>& tensors, const Model& model,
 }  // namespace
 
 engine::Executor& Session::State::executorFor(const std::vector<Tensor>& tensors) {
+  if (hasSegments())
+    ops::unsupported("the host takes part in this model's runs, so they cannot be enqueued");
   view(tensors, model, inputs);
   const engine::CompiledModel& compiled = Access::stateOf(model).compiled;
   engine::Executor* last = executors.size() > 0 ? executors.begin()->get() : nullptr;
@@ -55,6 +57,11 @@ Session& Session::operator=(Session&&) noexcept = default;
 Session::~Session() = default;
 
 std::vector<Shape> Session::outputShapes(const std::vector<Tensor>& inputs) try {
+  if (state_->hasSegments()) {
+    std::vector<Shape> shapes;
+    for (const Tensor& output : state_->runTensors(inputs)) shapes.push_back(output.shape());
+    return shapes;
+  }
   engine::Executor& executor = state_->executorFor(inputs);
   return executor.outputShapes(state_->inputs);
 } catch (...) {
@@ -62,6 +69,7 @@ std::vector<Shape> Session::outputShapes(const std::vector<Tensor>& inputs) try 
 }
 
 std::vector<Tensor> Session::run(const std::vector<Tensor>& inputs) try {
+  if (state_->hasSegments()) return state_->runTensors(inputs);
   std::vector<Tensor> outputs;
   for (Shape& shape : outputShapes(inputs)) {
     outputs.push_back(
@@ -74,6 +82,7 @@ std::vector<Tensor> Session::run(const std::vector<Tensor>& inputs) try {
 }
 
 void Session::run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) try {
+  if (state_->hasSegments()) return state_->runInto(inputs, outputs);
   engine::Executor& executor = state_->executorFor(inputs);
   executor.run(state_->inputs, state_->viewOutputs(outputs));
 } catch (...) {
@@ -81,6 +90,10 @@ void Session::run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& 
 }
 
 Ticket Session::submit(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) try {
+  if (state_->hasSegments()) {
+    state_->runInto(inputs, outputs);
+    return Ticket{++state_->lastTicket};
+  }
   engine::Executor& executor = state_->executorFor(inputs);
   executor.submit(state_->inputs, state_->viewOutputs(outputs), state_->lastTicket + 1);
   return Ticket{++state_->lastTicket};

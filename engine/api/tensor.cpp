@@ -16,12 +16,19 @@ void checkPosition(const Tensor& tensor, int64_t position) {
 
 }  // namespace
 
-std::string_view nameOf(ElementType type) { return ops::nameOf(toEngine(type)); }
+std::string_view nameOf(ElementType type) {
+  return type == ElementType::String ? "string" : ops::nameOf(toEngine(type));
+}
 
 Tensor::Tensor(std::shared_ptr<State> state) : state_(std::move(state)) {}
 
-Tensor::Tensor(ElementType type, Shape shape) try
-    : Tensor(Access::wrap({toEngine(type), std::move(shape)})) {
+Tensor::Tensor(ElementType type, Shape shape) try : state_(std::make_shared<State>()) {
+  if (type != ElementType::String) {
+    state_->tensor = {toEngine(type), std::move(shape)};
+  } else {
+    state_->tensor = {ops::ElementType::Bool, std::move(shape), nullptr};
+    state_->strings.emplace(elements());
+  }
 } catch (...) {
   rethrowPublicly();
 }
@@ -39,16 +46,18 @@ Tensor Tensor::borrow(ElementType type, Shape shape, void* data, Location locati
 }
 
 Tensor Tensor::read(const std::filesystem::path& path) try {
-  return Access::wrap(path.extension() == ".pb" ? importers::readTensorProto(path)
-                                                : engine::readNpy(path));
+  if (path.extension() == ".pb") return std::get<Tensor>(readProto(path, false, false));
+  return Access::wrap(engine::readNpy(path));
 } catch (...) {
   rethrowPublicly(path);
 }
 
-ElementType Tensor::type() const { return toPublic(state_->tensor.type()); }
+ElementType Tensor::type() const {
+  return state_->strings ? ElementType::String : toPublic(state_->tensor.type());
+}
 const Shape& Tensor::shape() const { return state_->tensor.shape(); }
 int64_t Tensor::elements() const { return state_->tensor.elements(); }
-int64_t Tensor::bytes() const { return state_->tensor.bytes(); }
+int64_t Tensor::bytes() const { return state_->strings ? 0 : state_->tensor.bytes(); }
 Location Tensor::location() const { return state_->location; }
 void* Tensor::data() const { return state_->tensor.data(); }
 
@@ -58,6 +67,12 @@ void* Tensor::hostData(ElementType wanted) const {
                 fmt::format("the tensor holds {}, not {}", nameOf(type()), nameOf(wanted)));
   }
   return hostTensorOf(*this).data();
+}
+
+std::span<std::string> Tensor::strings() const {
+  if (state_->strings) return *state_->strings;
+  throw Error(ErrorKind::InvalidInput,
+              fmt::format("the tensor holds {}, not strings", nameOf(type())));
 }
 
 double Tensor::at(int64_t position) const {
@@ -71,12 +86,14 @@ void Tensor::set(int64_t position, double value) {
 }
 
 Tensor Tensor::convert(ElementType type) const try {
+  if (type == ElementType::String && state_->strings) return *this;
   return Access::wrap(engine::convertExactly(hostTensorOf(*this), toEngine(type)));
 } catch (...) {
   rethrowPublicly();
 }
 
 void Tensor::write(const std::filesystem::path& path) const try {
+  if (state_->strings) ops::unsupported("strings cannot be written to a .npy file");
   engine::writeNpy(path, hostTensorOf(*this));
 } catch (...) {
   rethrowPublicly(path);

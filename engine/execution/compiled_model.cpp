@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "engine/segments/segmented_model.h"
 #include "engine/support/text.h"
 
 namespace smalti::engine {
@@ -40,6 +41,11 @@ CompiledModel::CompiledModel(const importers::OnnxModel& model, const Specialisa
       generalKey_(keyOf(limits)),
       inputs_(specialiser_->inputs()),
       special_(mostSpecialGraphs) {
+  if (auto script = specialiser_->script()) {
+    outputs_ = model.outputs();
+    segmented_ = std::make_shared<SegmentedModel>(script, inputs_, outputs_, device_, settings_);
+    return;
+  }
   // The importer finds bounds of its own, such as a table's length; those ask for nothing.
   settings_.compileAhead = std::all_of(inputs_.begin(), inputs_.end(), isLimited);
   std::optional<Graph> graph = specialiser_->generalGraph();

@@ -4,6 +4,8 @@
 
 namespace smalti::engine {
 
+class SegmentedModel;
+
 /// An ONNX model on a device. Any number of threads may share it.
 class CompiledModel {
  public:
@@ -13,6 +15,9 @@ class CompiledModel {
   const Declarations& inputs() const { return inputs_; }
   const Declarations& outputs() const { return outputs_; }
   const std::shared_ptr<const Device>& device() const { return device_; }
+
+  /// Null for a model that is one graph, for which the rest are.
+  const SegmentedModel* segmented() const { return segmented_.get(); }
 
   /// The graph that runs these inputs.
   std::shared_ptr<const CompiledGraph> graphFor(TensorViews inputs) const;
@@ -27,6 +32,7 @@ class CompiledModel {
   Settings settings_;
   std::optional<Specialiser> specialiser_;  ///< Dropped, with its weights, if it cannot be needed
   std::shared_ptr<const CompiledGraph> general_;
+  std::shared_ptr<const SegmentedModel> segmented_;
   std::string generalKey_;
   Declarations inputs_;
   Declarations outputs_;

@@ -74,6 +74,14 @@ bool Specialiser::hasFreeDimensions() const {
   });
 }
 
+std::shared_ptr<const importers::Script> Specialiser::script() const try {
+  return model_.toScript();
+} catch (const Error& error) {
+  const std::vector<std::string> nodes = model_.unsupportedNodes();
+  if (error.kind() != ErrorKind::Unsupported || nodes.empty()) throw;
+  unsupported("{}", join(nodes, "\n"));
+}
+
 std::optional<Graph> Specialiser::generalGraph() const {
   if (!needsValues()) {
     try {

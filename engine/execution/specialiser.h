@@ -5,7 +5,7 @@
 
 namespace smalti::engine {
 
-using Declarations = std::vector<importers::Declaration>;
+using importers::Declarations;
 
 Declarations declarationsOf(const Graph& graph, const std::vector<Port>& ports);
 
@@ -21,6 +21,9 @@ class Specialiser {
   const Declarations& inputs() const { return inputs_; }
   bool needsValues() const { return !byValue_.empty(); }
   bool hasFreeDimensions() const;
+
+  /// Null, unless the model must run in segments; then the functions below do not serve it.
+  std::shared_ptr<const importers::Script> script() const;
 
   /// The graph for most inputs, unless none can be made before some are seen.
   std::optional<Graph> generalGraph() const;

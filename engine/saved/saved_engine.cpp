@@ -219,7 +219,10 @@ void saveEngine(const Source& source, const std::vector<std::string>& targets, b
     const CompiledModel compiled(source.model, source.limits, absentDevice(machines[i]), settings);
 
     if (!settings.warn) continue;
-    if (recorder->countOf("code") == 0) {
+    if (compiled.segmented() != nullptr) {
+      settings.warn(fmt::format(
+          "no code is saved for {}, since what to compile depends on the data", targets[i]));
+    } else if (recorder->countOf("code") == 0) {
       settings.warn(
           fmt::format("no code is saved for {}, since what to compile depends on the inputs; limit "
                       "every dimension of their shapes",

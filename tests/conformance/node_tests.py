@@ -11,6 +11,7 @@ import textwrap
 import warnings
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -18,7 +19,7 @@ from onnx import numpy_helper
 from onnx.backend.test.case import node
 
 ROOT = Path(__file__).parents[2]
-FOLDER = ROOT / "build" / f"node-tests-{onnx.__version__}"
+FOLDER = ROOT / "build" / f"node-cases-{onnx.__version__}"
 PAGE = ROOT / "docs/operators.md"
 MARKER = "<!-- The rest is written by `python -m tests.conformance.node_tests`. -->\n"
 
@@ -35,15 +36,23 @@ ROUNDED = exceptions("rounded")
 RANDOM = exceptions("random")
 
 
-def write_data_set(folder: Path, inputs: list[object], outputs: list[object]) -> None:
-    """Sequences and optionals are left out: their models are refused before any file is read."""
+def serialise(value: Any, declared: onnx.TypeProto) -> bytes:
+    if declared.HasField("optional_type"):
+        return numpy_helper.from_optional(value).SerializeToString()
+    if declared.HasField("sequence_type"):
+        return numpy_helper.from_list(value).SerializeToString()
+    if isinstance(value, onnx.TensorProto):
+        return value.SerializeToString()
+    return numpy_helper.from_array(np.asarray(value)).SerializeToString()
+
+
+def write_data_set(
+    folder: Path, graph: onnx.GraphProto, inputs: list[object], outputs: list[object]
+) -> None:
     folder.mkdir()
-    for role, values in (("input", inputs), ("output", outputs)):
-        for number, value in enumerate(values):
-            is_array = isinstance(value, np.ndarray | np.generic)
-            tensor = numpy_helper.from_array(np.asarray(value)) if is_array else value
-            if isinstance(tensor, onnx.TensorProto):
-                onnx.save_tensor(tensor, folder / f"{role}_{number}.pb")
+    for role, ports, values in (("input", graph.input, inputs), ("output", graph.output, outputs)):
+        for number, (port, value) in enumerate(zip(ports, values, strict=False)):
+            (folder / f"{role}_{number}.pb").write_bytes(serialise(value, port.type))
 
 
 def generate() -> list[str]:
@@ -58,7 +67,8 @@ def generate() -> list[str]:
             folder.mkdir(parents=True)
             onnx.save(case.model, folder / "model.onnx")
             for number, (inputs, outputs) in enumerate(case.data_sets):
-                write_data_set(folder / f"test_data_set_{number}", inputs, outputs)
+                data_set = folder / f"test_data_set_{number}"
+                write_data_set(data_set, case.model.graph, inputs, outputs)
         partial.rename(FOLDER)
     return sorted(folder.name for folder in FOLDER.iterdir())
 

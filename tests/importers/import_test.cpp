@@ -96,10 +96,11 @@ TEST(Import, ToleratesWhatExportersWrite) {
 
 TEST(Import, ListsEveryUnsupportedNode) {
   const OnnxModel model = modelOf(
-      "(float[2] x) => (float y) { a = NonZero(x)  b = other.Thing(x)  c = Cast <to = 14> (x)  y = "
+      "(float[2] x) => (float y) { a = ImageDecoder(x)  b = other.Thing(x)  c = Cast <to = 14> (x) "
+      " y = "
       "Relu(x) }");
   EXPECT_EQ(model.unsupportedNodes(),
-            (Names{R"(NonZero "a": the operator is not supported)",
+            (Names{R"(ImageDecoder "a": the operator is not supported)",
                    R"(Thing "b": operators of the domain other are not supported)",
                    R"(Cast "c": element type complex64 is not supported)"}));
 }

@@ -34,6 +34,9 @@ struct Port {
   std::string name;
   ElementType type;
   std::vector<Dimension> shape;
+  /// Whether it is a sequence of such tensors, and whether it may be absent: see smalti/value.h.
+  bool sequence = false;
+  bool optional = false;
 };
 
 /// What the Float32 operands of products may round to, so that a GPU can use its tensor cores.

@@ -5,6 +5,7 @@
 
 #include "smalti/model.h"
 #include "smalti/tensor.h"
+#include "smalti/value.h"
 
 namespace smalti {
 
@@ -24,7 +25,11 @@ class SMALTI_API Session {
   /// Runs the model and returns new host tensors.
   std::vector<Tensor> run(const std::vector<Tensor>& inputs);
 
-  /// The shapes of the outputs that `inputs` give. Compiles whatever running them will need.
+  /// The same for any model, and the only way to run one whose ports are not all tensors.
+  std::vector<Value> runValues(const std::vector<Value>& inputs);
+
+  /// The shapes of the outputs that `inputs` give. Compiles whatever running them will need; and
+  /// runs a model whose shapes or control flow depend on data.
   std::vector<Shape> outputShapes(const std::vector<Tensor>& inputs);
 
   /// Runs the model into the caller's tensors. At shapes that it has met lately, this allocates

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <memory>
 #include <span>
+#include <string>
 #include <string_view>
 #include <type_traits>
 #include <vector>
@@ -26,6 +27,7 @@ enum class ElementType {
   BFloat16,
   Float32,
   Float64,
+  String,  ///< In host memory only: see Tensor::strings
 };
 
 /// As NumPy spells it: "float32".
@@ -82,7 +84,10 @@ class SMALTI_API Tensor {
             static_cast<size_t>(elements())};
   }
 
-  /// One element of any type, by its row-major position. `set` rounds.
+  /// The elements of a String tensor, which has no `data` and no `bytes`.
+  std::span<std::string> strings() const;
+
+  /// One element of any other type, by its row-major position. `set` rounds.
   double at(int64_t position) const;
   void set(int64_t position, double value);
 

@@ -1,0 +1,156 @@
+// Sequences, optionals and strings, and the runs of models that have segments.
+
+#include <algorithm>
+
+#include "engine/api/bridge.h"
+
+namespace smalti {
+
+using namespace detail;
+
+namespace {
+
+Tensor textOf(const ops::Tensor& numbers, const importers::StringTable& table) {
+  Tensor text(ElementType::String, numbers.shape());
+  std::vector<std::string> strings = importers::stringsOf(numbers, table);
+  std::move(strings.begin(), strings.end(), text.strings().begin());
+  return text;
+}
+
+engine::Content contentOf(const Value& value, const Port& port, engine::Workspace& workspace) {
+  const auto datumOf = [&](const Tensor& tensor) -> engine::Datum {
+    if (tensor.type() != port.type) {
+      ops::invalidInput("input \"{}\" is {}, and the model's is {}", port.name,
+                        nameOf(tensor.type()), nameOf(port.type));
+    }
+    if (port.type == ElementType::String)
+      return {importers::numberStrings(tensor.shape(), tensor.strings(), workspace.strings())};
+    return {Access::unwrap(tensor), viewOf(tensor, workspace.device()).onDevice};
+  };
+  if (const auto* tensor = std::get_if<Tensor>(&value)) return datumOf(*tensor);
+  if (std::holds_alternative<std::monostate>(value)) return {};
+  engine::Sequence sequence;
+  for (const Tensor& tensor : std::get<Sequence>(value)) sequence.push_back(datumOf(tensor));
+  return sequence;
+}
+
+/// In new host memory.
+Value valueOf(const engine::Content& content, const Port& port, engine::Workspace& workspace) {
+  const auto tensorOf = [&](const engine::Datum& datum) {
+    if (port.type == ElementType::String)
+      return textOf(workspace.onHost(datum), workspace.strings());
+    Tensor copy(port.type, datum.tensor.shape());
+    workspace.device().copy(static_cast<std::byte*>(copy.data()), datum.tensor.data(),
+                            copy.bytes());
+    return copy;
+  };
+  if (const auto* datum = std::get_if<engine::Datum>(&content)) return tensorOf(*datum);
+  if (std::holds_alternative<std::monostate>(content)) return {};
+  Sequence sequence;
+  for (const engine::Datum& datum : std::get<engine::Sequence>(content))
+    sequence.push_back(tensorOf(datum));
+  return sequence;
+}
+
+std::vector<Tensor> tensorsOf(const std::vector<Value>& values, const std::vector<Port>& ports,
+                              std::string_view role) {
+  if (values.size() != ports.size())
+    ops::invalidInput("the model has {} {}s, and {} were given", ports.size(), role, values.size());
+  std::vector<Tensor> tensors;
+  for (const Value& value : values) {
+    if (!std::holds_alternative<Tensor>(value)) {
+      ops::invalidInput("{} \"{}\" is a sequence or an empty optional, where a tensor is needed",
+                        role, ports[tensors.size()].name);
+    }
+    tensors.push_back(std::get<Tensor>(value));
+  }
+  return tensors;
+}
+
+}  // namespace
+
+Value detail::readProto(const std::filesystem::path& path, bool sequence, bool optional) {
+  importers::StringTable table;
+  const importers::StoredValue stored = importers::readValueProto(path, sequence, optional, table);
+  Sequence tensors;
+  for (const auto& [tensor, isText] : stored.tensors)
+    tensors.push_back(isText ? textOf(tensor, table) : Access::wrap(tensor));
+  return stored.isSequence ? Value(tensors) : tensors.empty() ? Value() : Value(tensors[0]);
+}
+
+Value readValue(const std::filesystem::path& path, const Port& port) try {
+  if (path.extension() != ".pb") return Tensor::read(path);
+  return readProto(path, port.sequence, port.optional);
+} catch (...) {
+  rethrowPublicly(path);
+}
+
+bool Session::State::hasSegments() const {
+  return Access::stateOf(model).compiled.segmented() != nullptr;
+}
+
+engine::Contents Session::State::runSegments(const std::vector<Value>& values,
+                                             const engine::Runner::Observer& observer) {
+  const std::vector<Port>& ports = model.inputs();
+  if (values.size() != ports.size())
+    ops::invalidInput("the model has {} inputs, and {} were given", ports.size(), values.size());
+  if (!runner) runner.emplace(*Access::stateOf(model).compiled.segmented());
+  runner->workspace().strings().clear();
+  engine::Contents contents;
+  for (const Value& value : values)
+    contents.push_back(contentOf(value, ports[contents.size()], runner->workspace()));
+  return runner->run(std::move(contents), observer);
+}
+
+std::vector<Value> Session::State::runValues(const std::vector<Value>& values) {
+  std::vector<Value> made;
+  for (const engine::Content& content : runSegments(values))
+    made.push_back(valueOf(content, model.outputs()[made.size()], runner->workspace()));
+  return made;
+}
+
+std::vector<Tensor> Session::State::runTensors(const std::vector<Tensor>& tensors) {
+  return tensorsOf(runValues({tensors.begin(), tensors.end()}), model.outputs(), "output");
+}
+
+void Session::State::runInto(const std::vector<Tensor>& tensors, const std::vector<Tensor>& into) {
+  const std::vector<Port>& ports = model.outputs();
+  if (into.size() != ports.size())
+    ops::invalidInput("the model has {} outputs, and {} were given", ports.size(), into.size());
+  engine::Contents made = runSegments({tensors.begin(), tensors.end()});
+  engine::Workspace& workspace = runner->workspace();
+  // An input may come out as it went in, while another output is to lie over it.
+  for (size_t i = 0; i < into.size(); ++i) {
+    const ops::Tensor& result = engine::datumOf(made[i]).tensor;
+    if (into[i].type() != ports[i].type || into[i].shape() != result.shape()) {
+      ops::invalidInput("output \"{}\" is {}{}, and these inputs give {}{}", ports[i].name,
+                        nameOf(into[i].type()), engine::listOf(into[i].shape()),
+                        nameOf(ports[i].type), engine::listOf(result.shape()));
+    }
+    const auto isResult = [&](const Tensor& input) { return input.data() == result.data(); };
+    if (std::none_of(tensors.begin(), tensors.end(), isResult)) continue;
+    const engine::Datum copy = workspace.allocate(result.type(), result.shape(), true);
+    workspace.device().copy(copy.tensor.data(), result.data(), result.bytes());
+    made[i] = copy;
+  }
+  for (size_t i = 0; i < into.size(); ++i) {
+    const engine::Datum& result = engine::datumOf(made[i]);
+    if (ports[i].type == ElementType::String) {
+      const Tensor text = textOf(workspace.onHost(result), workspace.strings());
+      std::move(text.strings().begin(), text.strings().end(), into[i].strings().begin());
+    } else {
+      workspace.device().copy(viewOf(into[i], workspace.device()).data, result.tensor.data(),
+                              result.tensor.bytes());
+    }
+  }
+}
+
+std::vector<Value> Session::runValues(const std::vector<Value>& inputs) try {
+  if (state_->hasSegments()) return state_->runValues(inputs);
+  const std::vector<Tensor> outputs = run(tensorsOf(inputs, state_->model.inputs(), "input"));
+  return {outputs.begin(), outputs.end()};
+} catch (...) {
+  rethrowPublicly();
+}
+
+}  // namespace smalti
