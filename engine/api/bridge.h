@@ -50,8 +50,10 @@ struct __attribute__((visibility("hidden"))) Session::State {
   bool hasSegments() const;
   engine::Contents runSegments(const std::vector<Value>& values,
                                const engine::Runner::Observer& observer = {});
-  std::vector<Value> runValues(const std::vector<Value>& values);
-  std::vector<Tensor> runTensors(const std::vector<Tensor>& tensors);
+  std::vector<Value> runValues(const std::vector<Value>& values,
+                               const engine::Runner::Observer& observer = {});
+  std::vector<Tensor> runTensors(const std::vector<Tensor>& tensors,
+                                 const engine::Runner::Observer& observer = {});
   void runInto(const std::vector<Tensor>& tensors, const std::vector<Tensor>& into);
 
   Model model;

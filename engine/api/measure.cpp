@@ -2,8 +2,13 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <set>
 
+#include "engine/tensors/convert.h"
+#include "ops/interpreter.h"
+
+// Last, since it brings in the API's names.
 #include "engine/api/bridge.h"
 
 namespace smalti {
@@ -45,7 +50,7 @@ PlanReport profile(engine::Executor& executor, engine::TensorViews inputs,
 PlanReport reportOnSegments(Session& session, const std::vector<Tensor>& inputs, bool timed) {
   PlanReport whole;
   std::set<const engine::Executor*> seen;
-  const auto add = [&](engine::Executor& executor, engine::TensorViews in,
+  const auto add = [&](const engine::Segment&, engine::Executor& executor, engine::TensorViews in,
                        engine::TensorViews out) {
     if (!seen.insert(&executor).second) return;
     const PlanReport part = timed ? profile(executor, in, out) : planOf(executor, in);
@@ -64,6 +69,47 @@ PlanReport reportOnSegments(Session& session, const std::vector<Tensor>& inputs,
   };
   Access::stateOf(session).runSegments({inputs.begin(), inputs.end()}, add);
   return whole;
+}
+
+/// The reference is a run in which the interpreter's results replace each segment's.
+Comparison compareSegments(const Model& model, const std::vector<Tensor>& inputs,
+                           const engine::Settings& settings, double tolerance) {
+  const auto& device = Access::stateOf(model).compiled.device();
+  const auto fetch = [&](const engine::TensorView& view) {
+    ops::Tensor copy(view.type, {view.shape.begin(), view.shape.end()});
+    device->copy(copy.data(), view.data, copy.bytes());
+    return copy;
+  };
+  engine::Divergence first;
+  const auto interpret = [&](const engine::Segment& segment, engine::Executor&,
+                             engine::TensorViews in, engine::TensorViews out) {
+    std::vector<ops::Tensor> given;
+    for (const engine::TensorView& view : in) given.push_back(fetch(view));
+    const std::vector<ops::Tensor> expected = ops::interpret(segment.source, given);
+    for (size_t i = 0; i < out.size(); ++i) {
+      if (first.errors.empty() && engine::relativeError(fetch(out[i]), expected[i]) > tolerance)
+        first = engine::findDivergence(segment.source, device, given, settings, tolerance);
+      device->copy(out[i].data, expected[i].data(), expected[i].bytes());
+    }
+  };
+  Session session(model);
+  const std::vector<Tensor> actual = session.run(inputs);
+  const std::vector<Tensor> expected = Access::stateOf(session).runTensors(inputs, interpret);
+  Comparison comparison;
+  for (size_t i = 0; i < actual.size(); ++i) {
+    const Tensor &got = actual[i], &wanted = expected[i];
+    double error = got.shape() == wanted.shape() ? 0 : INFINITY;
+    if (error == 0 && got.type() != ElementType::String) {
+      error = engine::relativeError(hostTensorOf(got), hostTensorOf(wanted));
+    } else if (error == 0 && !std::ranges::equal(got.strings(), wanted.strings())) {
+      error = INFINITY;
+    }
+    comparison.divergence = std::max(comparison.divergence, comparison.errors.emplace_back(error));
+  }
+  if (comparison.divergence <= tolerance) return comparison;
+  if (first.origins.empty())
+    first = {{}, {"no one segment: small errors add up"}, comparison.divergence};
+  return {comparison.errors, first.origins, first.error};
 }
 
 }  // namespace
@@ -116,6 +162,8 @@ Comparison compareWithReference(const std::filesystem::path& path, const Options
   const engine::Source source =
       engine::openSource(path, limitsOf(options), settingsOf(options), device);
   const engine::Specialiser specialiser(source.model, source.limits);
+  if (specialiser.script())
+    return compareSegments(Model::load(path, options), inputs, source.settings, tolerance);
   std::vector<ops::Tensor> tensors;
   std::vector<engine::TensorView> views;
   for (const Tensor& input : inputs) {

@@ -102,15 +102,18 @@ engine::Contents Session::State::runSegments(const std::vector<Value>& values,
   return runner->run(std::move(contents), observer);
 }
 
-std::vector<Value> Session::State::runValues(const std::vector<Value>& values) {
+std::vector<Value> Session::State::runValues(const std::vector<Value>& values,
+                                             const engine::Runner::Observer& observer) {
   std::vector<Value> made;
-  for (const engine::Content& content : runSegments(values))
+  for (const engine::Content& content : runSegments(values, observer))
     made.push_back(valueOf(content, model.outputs()[made.size()], runner->workspace()));
   return made;
 }
 
-std::vector<Tensor> Session::State::runTensors(const std::vector<Tensor>& tensors) {
-  return tensorsOf(runValues({tensors.begin(), tensors.end()}), model.outputs(), "output");
+std::vector<Tensor> Session::State::runTensors(const std::vector<Tensor>& tensors,
+                                               const engine::Runner::Observer& observer) {
+  return tensorsOf(runValues({tensors.begin(), tensors.end()}, observer), model.outputs(),
+                   "output");
 }
 
 void Session::State::runInto(const std::vector<Tensor>& tensors, const std::vector<Tensor>& into) {

@@ -141,7 +141,7 @@ Sequence Runner::runGraph(const std::shared_ptr<const Segment>& segment,
   for (const Datum& output : outputs) outputViews.push_back(viewOf(output));
   Executor& executor = executors_.try_emplace(segment, segment->graph).first->second;
   executor.run(inputViews, outputViews);
-  if (observer) observer(executor, inputViews, outputViews);
+  if (observer) observer(*segment, executor, inputViews, outputViews);
   return outputs;
 }
 

@@ -8,8 +8,9 @@ namespace smalti::engine {
 /// Runs a segmented model, for one thread at a time. The model outlives it.
 class Runner {
  public:
-  /// Called after each graph has run, with its tensors.
-  using Observer = std::function<void(Executor&, TensorViews inputs, TensorViews outputs)>;
+  /// Called after each graph has run, with its tensors. It may change the outputs.
+  using Observer =
+      std::function<void(const Segment&, Executor&, TensorViews inputs, TensorViews outputs)>;
 
   explicit Runner(const SegmentedModel& model);
 

@@ -42,6 +42,7 @@ bool Segment::admits(const std::function<const Integers*(const Assumption&)>& nu
       if (symbols.emplace(name, std::abs(number)).first->second != std::abs(number)) return false;
     }
   }
+  const std::vector<Requirement>& requirements = source.requirements;
   return std::all_of(requirements.begin(), requirements.end(), [&](const Requirement& requirement) {
     return evaluate(requirement.condition, symbols) != 0;
   });

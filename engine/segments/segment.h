@@ -48,7 +48,6 @@ struct Result {
 
 struct Segment {
   std::vector<Assumption> operands;
-  std::vector<Requirement> requirements;
   /// For each input of the graph, its slot; or noSlot for an empty one that only binds a symbol.
   std::vector<SlotId> inputs;
   std::vector<Result> results;
@@ -58,6 +57,8 @@ struct Segment {
   int next = 0;
   /// Null if the host can work out every result.
   std::shared_ptr<const CompiledGraph> graph;
+  /// As it was traced. Its large constants are the model's own.
+  Graph source;
 
   /// Whether the numbers of each operand, which `numbersOf` gives or else returns null, fit the
   /// pattern and the requirements. If so `symbols` has their values.

@@ -65,17 +65,16 @@ std::shared_ptr<const Segment> SegmentedModel::segmentFor(int position, const Co
   for (const Experience::Generality generality : {Widest, OnesAndRealsFixed, Exact}) {
     try {
       experience.beginAttempt(generality);
-      Trace made = trace(*script_, position, slots, workspace, experience);
-      SMALTI_CHECK(made.segment.next != position || !made.segment.results.empty());
-      if (!made.segment.admits(numbersOf, symbols)) continue;
-      if (!made.graph.outputs.empty()) {
-        made.segment.graph =
-            std::make_shared<CompiledGraph>(std::move(made.graph), device_, settings_);
+      Segment made = trace(*script_, position, slots, workspace, experience);
+      SMALTI_CHECK(made.next != position || !made.results.empty());
+      if (!made.admits(numbersOf, symbols)) continue;
+      if (!made.source.outputs.empty()) {
+        made.graph = std::make_shared<CompiledGraph>(made.source, device_, settings_);
       }
       // Each holds its own copy of the weights.
-      std::erase_if(segments, [&](const auto& old) { return made.segment.supersedes(*old); });
+      std::erase_if(segments, [&](const auto& old) { return made.supersedes(*old); });
       if (segments.size() == mostSegments) segments.pop_back();
-      return segments.emplace_front(std::make_shared<Segment>(std::move(made.segment)));
+      return segments.emplace_front(std::make_shared<Segment>(std::move(made)));
     } catch (const Error& error) {
       if (error.kind() == ErrorKind::Internal || experience.symbols().empty()) throw;
     }

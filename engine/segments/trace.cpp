@@ -56,7 +56,7 @@ class Tracer {
          Experience& experience)
       : script_(script), slots_(slots), workspace_(workspace), experience_(experience) {}
 
-  Trace run(int start) {
+  Segment run(int start) {
     next_ = start;
     while (next_ < std::ssize(script_.instructions)) {
       const int position = next_++;
@@ -77,10 +77,9 @@ class Tracer {
       builder_.input(name, Bool, {symbol(name), 0});
       segment_.inputs.push_back(noSlot);
     }
-    Graph graph = builder_.finish();
-    verify(graph);
-    segment_.requirements = graph.requirements;
-    return {std::move(segment_), std::move(graph)};
+    segment_.source = builder_.finish();
+    verify(segment_.source);
+    return std::move(segment_);
   }
 
  private:
@@ -373,8 +372,8 @@ class Tracer {
 
 }  // namespace
 
-Trace trace(const Script& script, int start, const Contents& slots, const Workspace& workspace,
-            Experience& experience) {
+Segment trace(const Script& script, int start, const Contents& slots, const Workspace& workspace,
+              Experience& experience) {
   return Tracer(script, slots, workspace, experience).run(start);
 }
 

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 #include <smalti/smalti.h>
+#include <smalti/tools.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -54,14 +55,14 @@ std::string textOf(const Value& value) {
 class Segments : public testing::Test {
  protected:
   void load(const std::string& text) {
-    const std::string path = testing::TempDir() + "smalti-" + std::to_string(getpid()) + ".onnxtxt";
     std::ofstream(path) << R"(<ir_version: 9, opset_import: ["" : 20, "local" : 1]> model )"
                         << text;
     Options options{.threads = 2};
     options.onProgress = [this](const std::string&, int, int) { ++compiled; };
     session.emplace(Model::load(path, options));
-    std::filesystem::remove(path);
   }
+
+  void TearDown() override { std::filesystem::remove(path); }
 
   /// The outputs, or the error.
   std::string run(const std::vector<Value>& inputs) try {
@@ -73,6 +74,7 @@ class Segments : public testing::Test {
     return error.what();
   }
 
+  std::string path = testing::TempDir() + "smalti-" + std::to_string(getpid()) + ".onnxtxt";
   std::optional<Session> session;
   int compiled = 0;
 };
@@ -240,6 +242,18 @@ TEST_F(Segments, BadModelsAreRefusedAtLoad) {
   EXPECT_THROW(load(R"((int64 n) => (int64 y) {
     y = Loop(n, "", n) <body = g (int64 i, bool go) => (bool go, int64 i) { j = Neg(i) }> })"),
                Error);
+}
+
+TEST_F(Segments, TheReferenceNamesTheNodeInALoopThatDiverges) {
+  load(R"((int64 trips, float[64] x) => (float[64] y) {
+    y = Loop(trips, "", x) <body = g (int64 i, bool go, float[] u) => (bool go, float[] v) {
+      v = Erf(u) }> })");
+  Tensor x(Float32, {64});
+  for (int64_t i = 0; i < x.elements(); ++i) x.set(i, static_cast<double>(i) / 16 - 2);
+  EXPECT_LE(compareWithReference(path, {}, {count(3), x}, 1e-5).divergence, 1e-5);
+  // No approximation of erf is exact.
+  EXPECT_EQ(compareWithReference(path, {}, {count(3), x}, 0).divergingNodes,
+            std::vector<std::string>{R"(Erf "v")"});
 }
 
 TEST_F(Segments, OutputsMayLieOverInputs) {
