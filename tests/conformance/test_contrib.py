@@ -118,7 +118,7 @@ def test_an_operator_agrees_with_onnx_runtime(case: tuple, tmp_path: Path) -> No
     for output, array in zip(model.graph.output, expected, strict=True):
         output.type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(array.dtype)
     onnx.save(model, tmp_path / "model.onnx")
-    write_data_set(tmp_path / "test_data_set_0", inputs[:1], expected)
+    write_data_set(tmp_path / "test_data_set_0", model.graph, inputs[:1], expected)
     verify(tmp_path, tmp_path / "cache")
 
 
