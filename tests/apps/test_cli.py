@@ -121,8 +121,10 @@ def test_refuses_bad_models(command: str) -> None:
     Path("text.onnx").write_text("not a model")
     for name in ["absent.onnx", "cut.onnx", "text.onnx"]:
         assert smalti(command, name, status=2).stderr.count(name) == 1
-    done = smalti(command, model("(float[n,2,2] x) => (float[n] y) { y = Det(x) }"), status=3)
-    assert "Det" in done.stdout + done.stderr
+    done = smalti(
+        command, model("(uint8[n] x) => (uint8[h,w,3] y) { y = ImageDecoder(x) }"), status=3
+    )
+    assert "ImageDecoder" in done.stdout + done.stderr
 
 
 def test_names_are_only_text() -> None:

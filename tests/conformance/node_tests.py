@@ -11,7 +11,6 @@ import textwrap
 import warnings
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
@@ -36,7 +35,7 @@ ROUNDED = exceptions("rounded")
 RANDOM = exceptions("random")
 
 
-def serialise(value: Any, declared: onnx.TypeProto) -> bytes:
+def serialise(value: object, declared: onnx.TypeProto) -> bytes:
     if declared.HasField("optional_type"):
         return numpy_helper.from_optional(value).SerializeToString()
     if declared.HasField("sequence_type"):
