@@ -11,8 +11,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <numeric>
-#include <random>
 
 namespace {
 
@@ -21,8 +19,8 @@ constexpr int longest = 200;
 /// The first half has both the shortest and the longest, so the second needs no new code or arena.
 std::vector<int> lengthsInOrder() {
   std::vector<int> lengths(longest);
-  std::iota(lengths.begin(), lengths.end(), 1);
-  std::shuffle(lengths.begin(), lengths.end(), std::mt19937(0));
+  constexpr int stride = 77;  // Coprime with `longest`, so that each length comes once
+  for (int i = 0; i < longest; ++i) lengths[i] = i * stride % longest + 1;
   std::stable_partition(lengths.begin(), lengths.end(),
                         [](int length) { return length <= 16 || length == longest; });
   return lengths;
