@@ -11,6 +11,10 @@
 namespace smalti::ops {
 namespace {
 
+/// Far above any real size, and low enough that repeated squaring is refused at once.
+constexpr size_t highestDegree = 32;
+constexpr size_t mostProducts = 4096;
+
 /// Axes come in the order of their ids, so that offsets print as one would write them.
 bool atomBefore(const Expr& left, const Expr& right) {
   const auto key = [](const ExprNode& node) {
@@ -106,6 +110,14 @@ Polynomial Polynomial::operator-(const Polynomial& other) const {
 }
 
 Polynomial Polynomial::operator*(const Polynomial& other) const {
+  const auto degreeOf = [](const std::vector<Term>& terms) {
+    return terms.empty() ? 0 : terms.front().atoms.size();
+  };
+  if (degreeOf(terms_) + degreeOf(other.terms_) > highestDegree ||
+      terms_.size() * other.terms_.size() > mostProducts) {
+    unsupported("a size is a polynomial of more than degree {} or {} terms", highestDegree,
+                mostProducts);
+  }
   Polynomial product;
   for (const Term& left : terms_) {
     for (const Term& right : other.terms_) {

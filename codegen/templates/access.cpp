@@ -144,8 +144,12 @@ bool isCopyable(const Kernel& kernel, const View& view, ElementType type) {
 
 Expr countOf(const Exprs& axes) { return product(extentsOf(axes)); }
 
+int64_t mostOf(const Expr& size, const SymbolValues& sizes) {
+  return std::max<int64_t>(boundsWithin(size, sizes).high, 1);
+}
+
 int64_t sizeOf(const Exprs& axes, const SymbolValues& sizes) {
-  return evaluate(countOf(axes), sizes);
+  return mostOf(countOf(axes), sizes);
 }
 
 }  // namespace smalti::codegen

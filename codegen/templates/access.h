@@ -56,6 +56,10 @@ bool isCopyable(const Kernel& kernel, const View& view, ElementType type);
 
 /// The number of points along `axes`.
 Expr countOf(const Exprs& axes);
+/// The most that a size can be while no symbol exceeds `sizes`, and at least one. That need not be
+/// its value there: a size such as `200 - n` shrinks as its symbol grows.
+int64_t mostOf(const Expr& size, const SymbolValues& sizes);
+/// The same, for the points along `axes`.
 int64_t sizeOf(const Exprs& axes, const SymbolValues& sizes);
 
 constexpr int64_t divideUp(int64_t count, int64_t by) { return (count + by - 1) / by; }

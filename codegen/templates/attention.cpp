@@ -78,7 +78,7 @@ Program attention(const Problem& problem, const Schedule& schedule) {
   const Expr f = b.arange(paddedExtent(anchor.feature));
   const Point row = head.at({anchor.query}, firstQuery + i);
 
-  const bool onePass = evaluate(length, problem.sizes) <= schedule.keys;
+  const bool onePass = mostOf(length, problem.sizes) <= schedule.keys;
   const auto streamAlongKeys = [&, j = j](const Operand& operand, const Expr& columns) {
     const Expr step = b.newAxis(onePass ? 1 : ceilDivide(length, schedule.keys));
     return streamTiles(b, kernel, operand, {head, step * schedule.keys, 0}, j, columns, step,
@@ -183,7 +183,7 @@ std::vector<Schedule> matrixSchedules(const Problem& problem) {
                       isCopyable(kernel, operands.queries) && isCopyable(kernel, operands.keys) &&
                       isCopyable(kernel, operands.values);
   const int64_t depth = paddedExtent(anchor.depth), features = paddedExtent(anchor.feature);
-  const int64_t length = std::max<int64_t>(sizeOf({anchor.key}, sizes), 1);
+  const int64_t length = sizeOf({anchor.key}, sizes);
   const bool masked = !collect(anchor.score, Op::Load).empty();
 
   std::vector<Schedule> found;
@@ -206,7 +206,7 @@ std::vector<Schedule> matrixSchedules(const Problem& problem) {
       if (groups > 1 && keys >= length && !add({64, keys, 4, groups * 2, true, groups})) {
         add({64, keys, 4, groups, true, groups});
       }
-      if ((groups - 1) * 64 >= std::max<int64_t>(sizeOf({anchor.query}, sizes), 1)) continue;
+      if ((groups - 1) * 64 >= sizeOf({anchor.query}, sizes)) continue;
       const int stages = groups > 1 && keys < length ? 3 : 2;
       add({groups * 64, keys, groups * 4, keys >= length ? 1 : stages});
       if (groups > 1) add({groups * 64, keys, groups * 4, stages, true});

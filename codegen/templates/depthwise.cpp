@@ -133,7 +133,7 @@ Program depthwiseAndPool(const Problem& problem, const Schedule& schedule) {
   const Point plane =
       Point().with(conv.batch, task[0]).at({conv.feature}, task[1] * schedule.slice + c);
 
-  const Expr partial = b.tile({s, c}, 0.0F);
+  const Expr partial = b.tile({s, c}, realConstant(pooling.element.type(), 0));
   b.loop(ceilDivide(countOf(strips), schedule.strips), [&, s = s, c = c](const Expr& round) {
     const Point place = plane.at(strips, round * schedule.strips + s);
     for (const Point& point : convolveStrip(b, kernel, schedule, place, strips.back(), {s, c})) {

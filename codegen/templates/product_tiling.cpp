@@ -23,17 +23,14 @@ struct Sizes {
 };
 
 Sizes sizesOf(const Problem& problem, const Product& product) {
-  const auto size = [&](const Exprs& axes) {
-    return std::max<int64_t>(sizeOf(axes, problem.sizes), 1);
-  };
+  const auto size = [&](const Exprs& axes) { return sizeOf(axes, problem.sizes); };
   const int64_t depth = stepDepthOf(problem, product);
-  Sizes sizes{
-      size(product.batch),
-      size(product.rows),
-      std::max<int64_t>(evaluate(ProductBand::placesOf(problem, product), problem.sizes), 1),
-      size(product.taps) * divideUp(size(product.depth), depth),
-      depth,
-      ProductBand::stepsOf(problem, product).integer().value_or(0) > 0};
+  Sizes sizes{size(product.batch),
+              size(product.rows),
+              mostOf(ProductBand::placesOf(problem, product), problem.sizes),
+              size(product.taps) * divideUp(size(product.depth), depth),
+              depth,
+              ProductBand::stepsOf(problem, product).integer().value_or(0) > 0};
   const Exprs values = valuesOf(product.outputs);
   sizes.streamable = streamableEpilogueLoad(problem.kernel, product, values).defined();
   for (const Output& output : product.outputs) {

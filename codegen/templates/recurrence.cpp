@@ -20,10 +20,6 @@ using Step = Recurrence::Step;
 /// Neighbouring terms that a GPU thread takes together: 32 bytes of weights.
 constexpr int64_t termRun = 8;
 
-int64_t mostOf(const Expr& size, const SymbolValues& sizes) {
-  return std::max<int64_t>(boundsWithin(size, sizes).high, 1);
-}
-
 int64_t widthFor(const Recurrence::Range& range, const SymbolValues& sizes) {
   return std::bit_ceil<uint64_t>(mostOf(range.axis.extent(), sizes));
 }

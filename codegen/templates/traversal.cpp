@@ -32,7 +32,7 @@ Program onCpu(const Problem& problem, const std::string& name, const Order& orde
               const PointWork& work) {
   const Expr rows = product(extentsOf(order.rows));
   const Expr columns = product(extentsOf(order.columns));
-  const int64_t length = std::max<int64_t>(evaluate(columns, problem.sizes), 1);
+  const int64_t length = mostOf(columns, problem.sizes);
   const int64_t vector = problem.target.vectorBytes / 4;
   const int64_t width = std::min<int64_t>(std::bit_ceil<uint64_t>(length),
                                           length % (4 * vector) == 0 ? 4 * vector : 2 * vector);

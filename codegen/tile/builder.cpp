@@ -113,8 +113,7 @@ Expr Builder::tile(Exprs axes, ElementType type) {
 }
 
 Expr Builder::tile(Exprs axes, Expr initial) {
-  const bool literal = initial.op() == Op::Constant && initial.type() == ElementType::Float64;
-  Expr result = tile(std::move(axes), literal ? ElementType::Float32 : initial.type());
+  Expr result = tile(std::move(axes), initial.type());
   assign(result, std::move(initial));
   return result;
 }

@@ -6,7 +6,7 @@
 //   Expr task = b.tasks({ceilDivide(rows, 16)})[0];
 //   auto [i, j] = b.arange(16, 64);
 //   Expr row = task * 16 + i;
-//   Expr sums = b.tile({i, j}, 0.0f);
+//   Expr sums = b.tile({i, j}, realConstant(ElementType::Float32, 0));
 //   b.loop(ceilDivide(columns, 64), [&](const Expr& step) {
 //     Expr column = step * 64 + j;
 //     b.assign(sums, sums + b.load(0, row * columns + column, (row < rows) & (column < columns)));
@@ -55,7 +55,7 @@ class Builder {
   void store(int buffer, Expr offset, Expr value, Expr mask = boolean(true));
   void prefetch(int buffer, Expr offset);
 
-  /// A tile in registers over `axes`, which may be none. A literal gives a Float32.
+  /// A tile in registers over `axes`, which may be none.
   Expr tile(Exprs axes, Expr initial);
   /// The same, with no value yet.
   Expr tile(Exprs axes, ElementType type);

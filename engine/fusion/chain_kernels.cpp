@@ -43,7 +43,7 @@ std::optional<Dense> asDense(const Kernel& kernel) {
     return Dense{it->rows, it->columns, typicalCount(it->depth)};
   }
   const auto* conv = std::get_if<Conv>(&kernel.anchor);
-  if (!conv || conv->groups != 1) return std::nullopt;
+  if (!conv || conv->groups != 1 || isUnrollableDepthwise(*conv)) return std::nullopt;
   Exprs rows = {conv->batch}, depth = {conv->groupChannel};
   for (const Window& window : conv->windows) {
     rows.push_back(window.output);

@@ -51,6 +51,12 @@ TEST(IndexAlgebra, ProvesBoundsOverSymbols) {
   EXPECT_THROW(evaluate(length * length, {{"length", int64_t{1} << 40}}), Error);
 }
 
+TEST(IndexAlgebra, RefusesRepeatedSquaring) {
+  Expr size = symbol("size");
+  for (int round = 0; round < 5; ++round) size = size * size;
+  EXPECT_THROW(size * size, Error);
+}
+
 TEST(IndexAlgebra, AgreesWithIntegersOnRandomExpressions) {
   std::mt19937 random(1);
   const auto pick = [&](int count) { return static_cast<int64_t>(random() % count); };

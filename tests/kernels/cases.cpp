@@ -286,6 +286,13 @@ std::string backToBack(Text rows, int depth, int middle, int columns, bool keeps
                   keepsMiddle ? "o = MatMul(r, Other) y = Add(t, o)" : "y = Identity(t)"));
 }
 
+/// `body` reads `t`, which has 200 - n rows: more at n = 65 than at its bucket's limit.
+std::string shrinking(Text body, Text moreInputs = "") {
+  return model(fmt::format("float[n] a, float[1,200,16] x{}", moreInputs),
+               fmt::format("from = Shape(a) t = Slice(x, from, end, axis) {}", body),
+               "int64[1] end = {200}, int64[1] axis = {1}");
+}
+
 std::string squeezeAndExcite(Text images, Text pixels, int channels, int filter, int stride) {
   return model(
       fmt::format("float[{0},{2},{1}] x, float[{2},1,{3},{3}] W, float[{2}] B, float[6,{2},1,1] S, "
@@ -368,6 +375,24 @@ std::vector<Case> orderCases() {
 
 std::vector<Case> blockCases() {
   return {
+      {"chain_after_one_channel",
+       model("float[1,1,8,8] x, float[1,1,3,3] W, float[4,1,1,1] U",
+             "c = Conv<dilations = [2,2]>(x, W) r = Relu(c) y = Conv(r, U)")},
+      {"float64_products", model("float[1,4,8,8] x, float[4,1,3,3] w, float[6,5] u",
+                                 "a = Cast<to = 11>(x) b = Cast<to = 11>(w) d = Cast<to = 11>(u) "
+                                 "c = Conv<group = 4>(a, b) p = MatMul(c, d) y = Cast<to = 1>(p)")},
+      {"shrinking_matmul",
+       shrinking("u = Transpose<perm = [0,2,1]>(t) y = MatMul(u, t)"),
+       {{{"n", 65}}}},
+      {"shrinking_softmax", shrinking("y = Softmax<axis = 1>(t)"), {{{"n", 65}}}},
+      {"shrinking_conv",
+       shrinking("u = Transpose<perm = [0,2,1]>(t) y = Conv(u, W)", ", float[8,16,3] W"),
+       {{{"n", 65}}}},
+      {"shrinking_attention",
+       shrinking(
+           "u = Transpose<perm = [0,2,1]>(t) p = MatMul(q, u) w = Softmax(p) y = MatMul(w, t)",
+           ", float[1,9,16] q"),
+       {{{"n", 65}}}},
       {"chain", backToBack("1000", 64, 256, 64, false)},
       {"chain_kept", backToBack("801", 72, 208, 40, true)},
       {"chain_tiny", backToBack("3", 200, 10, 300, false)},

@@ -78,9 +78,7 @@ class BlockedAttention {
   }
 
  private:
-  int64_t size(const Expr& extent) const {
-    return std::max<int64_t>(evaluate(extent, problem_.sizes), 1);
-  }
+  int64_t size(const Expr& extent) const { return mostOf(extent, problem_.sizes); }
   Expr number(double value) const { return realConstant(type_, value); }
 
   /// The rows that fill up the last tile repeat the last query.

@@ -44,7 +44,7 @@ class Matmul {
         rows_(product(extentsOf(contract_.rows))),
         columns_(product(extentsOf(contract_.columns))),
         depth_(product(extentsOf(contract_.depth))),
-        deepest_(evaluate(depth_, problem.sizes)),
+        deepest_(mostOf(depth_, problem.sizes)),
         packsRight_(isPackable(problem.kernel, contract_.right) && columns_.integer() &&
                     depth_.integer()),
         stagesLeft_(!isReadInPlace()),
@@ -105,7 +105,7 @@ class Matmul {
   }
 
  private:
-  int64_t size(const Expr& extent) const { return evaluate(extent, problem_.sizes); }
+  int64_t size(const Expr& extent) const { return mostOf(extent, problem_.sizes); }
 
   void sumOverDepth(const Expr& sums, const Line& left, const Line& right,
                     const Lookahead& lookahead) {

@@ -64,7 +64,7 @@ class DepthwiseConv {
     band[0] = lines.count;
     const Expr width = band.back();
     band.pop_back();
-    const int64_t widest = band.empty() ? block.rows : evaluate(width, problem_.sizes);
+    const int64_t widest = band.empty() ? block.rows : mostOf(width, problem_.sizes);
     const auto [i, j] = b_.arange(tilePixels(widest), lanes_);
 
     const auto convolveTile = [&](const Expr& line, const Expr& tile) {

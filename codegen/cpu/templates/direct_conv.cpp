@@ -117,7 +117,7 @@ class DirectConv {
   }
 
  private:
-  int64_t size(const Expr& extent) const { return evaluate(extent, problem_.sizes); }
+  int64_t size(const Expr& extent) const { return mostOf(extent, problem_.sizes); }
   int64_t panelBytes() const { return size(depth_) * tile_.columns * bytesOf(type_); }
   Patch patchFor(int64_t lines) const { return {problem_, lines, size(channels_), planar_}; }
 

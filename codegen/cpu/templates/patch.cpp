@@ -27,7 +27,7 @@ Patch::Patch(const Problem& problem, int64_t lines, int64_t channels, bool plana
     const Window& window = conv_.windows[d];
     strides_[d] = elements_;
     const Expr span = spanOf(window, d == 0 ? lines : window.output.extent());
-    elements_ *= std::max<int64_t>(evaluate(span, problem.sizes), 1);
+    elements_ *= mostOf(span, problem.sizes);
   }
   channelStride_ = planar ? elements_ : 1;
   if (planar) elements_ *= channels;

@@ -69,7 +69,7 @@ RegisterTile chooseTile(const Problem& problem, const Expr& rows, const Expr& co
   const int64_t unit = std::max<int64_t>(knownMultiple(rows), 1);
   const int64_t height = rows.integer() || unit >= mostTileRows ? unit : manyElements;
   const int64_t vectors = best(height, 1, 4).columns / lanes;
-  return best(std::max<int64_t>(evaluate(rows, problem.sizes), 1), vectors, vectors);
+  return best(mostOf(rows, problem.sizes), vectors, vectors);
 }
 
 Block chooseBlock(const Target& target, int64_t grids, const Side& rows, const Side& columns,

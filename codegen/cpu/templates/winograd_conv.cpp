@@ -111,7 +111,7 @@ class Winograd {
     const double transform = 3.0 * positions_ * tile_.rows / lanesOf(target, real);
     const int64_t room = roomFor(target, positions_ * tile_.rows * channels_ * bytesOf(real));
     // With fewer row tiles to a panel, the products would wait for the weights.
-    const Side rows{evaluate(rowTiles_, problem_.sizes), std::max<int64_t>(room, 5),
+    const Side rows{mostOf(rowTiles_, problem_.sizes), std::max<int64_t>(room, 5),
                     transform * channels_};
     const Side panels{panels_, panels_, panelBytes() * cyclesPerFarByte};
     return chooseBlock(target, 1, rows, panels,
@@ -150,7 +150,7 @@ class Winograd {
         const Expr start = (panel * positions_ + position) * slab;
         b.loop(rowTiles.count, [&](const Expr& rowTile) {
           const Expr row = rowTile * tile_.rows + i;
-          const Expr sums = b.tile({i, j}, 0.0);
+          const Expr sums = b.tile({i, j}, realConstant(ElementType::Float32, 0));
           accumulate(
               b, sums, channels_,
               [&](const Expr& k) { return b.load(inputs.buffer, inputs.at(position, row, k)); },
