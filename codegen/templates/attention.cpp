@@ -172,7 +172,7 @@ double estimate(const Problem& problem, const Schedule& schedule) {
                                                               : std::min<double>(rounds, 2);
   const double tile = (schedule.keys + 32) * groups * (7 + 5 / together);
   const double start = schedule.persistent ? 600 * groups : 3000 / (groups == 1 ? together : 1);
-  return rounds * (steps * tile + start) + (schedule.persistent ? 3000 : 0);
+  return rounds * (steps * tile + start) + (schedule.teams > 1 ? 3000 : 0);
 }
 
 std::vector<Schedule> matrixSchedules(const Problem& problem) {

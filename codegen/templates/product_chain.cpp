@@ -130,7 +130,7 @@ Candidates chainCandidates(const Problem& problem, const Product& product, const
 
   std::vector<Schedule> schedules;
   const int64_t widest = roundUp(divideUp(second, divideUp(second, 256)), interleavedColumns);
-  for (const int64_t chunk : {128, 64, 32}) {
+  for (const int64_t chunk : {64, 128, 32}) {
     if (chunk >= places + 32 || (chunk == 32 && places > 32)) continue;
     for (const int64_t height : {192, 256, 128}) {
       const int64_t registers = chunk * 3 / 4 + widest / 2 + 24;

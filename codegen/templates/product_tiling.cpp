@@ -12,6 +12,7 @@ namespace smalti::codegen {
 namespace {
 
 constexpr int mostStages = 12;
+constexpr double longestSharedCycles = 8000;
 
 /// A product at the sizes that it is tuned for.
 struct Sizes {
@@ -68,18 +69,22 @@ double estimate(const Target& target, const Sizes& sizes, const Tiling& tiling) 
       tiling.split > 2 ? divideUp(target.processors * 10, 11) : target.processors;
   const double waves = divideUp(blocks, resident);
 
-  const double multiply = rows / 64 * depth / 16 * std::max(columns / 2 + 6, 16 + columns / 4);
-  const double copy =
-      (rows + columns * (tiling.stack > 1 ? 0.8 : 1)) * std::max(depth * 2, 110.0) / 67;
+  const double multiply = rows / 64 * depth / 16 * std::max(columns / 2, 16 + columns / 4) *
+                          (tiling.stack > 1 ? 1.07 : 1);
+  const double lines = rows + columns * (tiling.stack > 1 ? 0.73 : 1);
   const int64_t steps = sizes.steps / tiling.split;
-  const double main = steps * overlapped({multiply, copy, 250});
-  const double bytes = sizes.epilogueBytes - (tiling.streamsEpilogue ? 1 : 0);
+  const double main = steps * overlapped({multiply, lines * 0.8, 180});
+  const double bytes = sizes.epilogueBytes - (tiling.streamsEpilogue ? 0.5 : 0);
   const double epilogue =
-      rows * columns / tiling.split * (bytes / 42 + (2 + sizes.epilogueOperations) / 500);
+      rows * columns / tiling.split * (bytes / 24 + (2 + sizes.epilogueOperations) / 250);
   const double exchange =
-      tiling.split > 1 ? 420 + rows * columns * (1 - 1.0 / tiling.split) / 3.5 : 0;
-  if (tiling.teams == 1) return waves * (main + epilogue + exchange);
-  return (waves - 1) * overlapped({main, (main + epilogue) / tiling.teams}) + main + epilogue;
+      tiling.split > 1 ? 270 + rows * columns * (1 - 1.0 / tiling.split) / 4 : 0;
+  const double busy =
+      tiling.teams == 1
+          ? waves * (main + epilogue + exchange)
+          : (waves - 1) * overlapped({main, (main + epilogue) / tiling.teams}) + main + epilogue;
+  const double cacheBytesPerCycle = 48.0 * target.processors;
+  return overlapped({busy, blocks * steps * lines * depth * 2 / cacheBytesPerCycle});
 }
 
 /// Gives a tiling as many stages as fit in `bytes` and are of use; false if too few fit.
@@ -110,8 +115,11 @@ void addSingleWave(const Target& target, const Sizes& sizes, std::vector<Tiling>
                              columns % (8 * split) == 0 && split <= target.largestCluster;
         const int64_t most = (split > 1 ? 1 : 2) * target.processors;
         if ((split > 1 && !divides) || tasksOf(sizes, tiling) * split > most) continue;
-        // With half the shared memory, the next kernel can start beside this one.
-        if (suits(sizes, tiling) && (fitStages(tiling, sizes, target.sharedBytes / 2) ||
+        // With half the shared memory the next kernel can start beside this one. But two blocks of
+        // this one may then share a processor while another idles, which a long kernel cannot
+        // afford.
+        const bool shares = estimate(target, sizes, tiling) < longestSharedCycles;
+        if (suits(sizes, tiling) && ((shares && fitStages(tiling, sizes, target.sharedBytes / 2)) ||
                                      fitStages(tiling, sizes, target.sharedBytes))) {
           found.push_back(tiling);
         }

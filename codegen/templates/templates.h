@@ -12,7 +12,7 @@ struct Problem {
 };
 
 /// The most candidates that a template offers, and so that tuning times.
-constexpr size_t shortList = 24;
+constexpr size_t shortList = 12;
 
 // For every target
 Candidates pointwiseCandidates(const Problem& problem);
