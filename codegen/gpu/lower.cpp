@@ -71,7 +71,9 @@ std::string compileForGpu(const Program& program, const Target& target, CodeForm
                     [&] { lowerProducers(thread); });
   }
   thread.f.finish();
-  return module.emit(form);
+  // Hoisting out of loops is left to the assembler, which knows how many registers are spare.
+  return module.emit(form,
+                     "sroa,early-cse,instcombine<no-verify-fixpoint>,simplifycfg,early-cse,adce");
 }
 
 Geometry gpuGeometry(const Program& program, const Target& target) {

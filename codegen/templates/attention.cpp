@@ -59,6 +59,8 @@ Score factorScore(const Expr& score) {
   return {score};
 }
 
+bool isMasked(const Attention& anchor) { return factorScore(anchor.score).core != anchor.product; }
+
 Program attention(const Problem& problem, const Schedule& schedule) {
   const Kernel& kernel = problem.kernel;
   const auto& anchor = std::get<Attention>(kernel.anchor);
@@ -115,7 +117,7 @@ Program attention(const Problem& problem, const Schedule& schedule) {
     const Expr grown = b.keep(maximum(largest, b.reduce(Combiner::Maximum, scores, {j})));
     const Expr shift = b.keep(where(equal(grown, minusInfinity), zero, grown));
     // A mask may be the lowest float, which would overflow if it were scaled before the shift.
-    const bool unmasked = core == anchor.product && kernel.operandType == ElementType::Float16;
+    const bool unmasked = !isMasked(anchor) && kernel.operandType == ElementType::Float16;
     b.assign(scores,
              apply(Op::Exp2, {unmasked ? multiplyAdd(scores, toExponent, shift * -toExponent)
                                        : (scores - shift) * toExponent}));
@@ -158,21 +160,29 @@ Program attention(const Problem& problem, const Schedule& schedule) {
   return b.finish(problem.sizes);
 }
 
-/// In clock cycles of an H100, roughly: the slowest processor's share of the padded scores.
+/// The share of a thread's registers that tiles of `keys` scores need, among `groups` warpgroups.
+double registerLoad(const Attention& anchor, int64_t keys, int groups) {
+  const int64_t needed =
+      keys * 3 / 4 + paddedExtent(anchor.feature) / 2 + (isMasked(anchor) ? 32 : 16);
+  return static_cast<double>(needed) / (groups == 4 ? 80 : groups == 3 ? 160 : 224);
+}
+
+/// In clock cycles, for the busiest processor. The constants are fitted to timings on an H100.
 double estimate(const Problem& problem, const Schedule& schedule) {
   const auto& anchor = std::get<Attention>(problem.kernel.anchor);
   const int64_t tasks = sizeOf(anchor.batch, problem.sizes) *
                         divideUp(sizeOf({anchor.query}, problem.sizes), schedule.queries);
   const int64_t steps = divideUp(sizeOf({anchor.key}, problem.sizes), schedule.keys);
   const int64_t rounds = divideUp(tasks, problem.target.processors);
-  // A warpgroup alone leaves the matrix unit idle during its softmax; others fill the gaps.
-  const double groups = schedule.warps / 4.0;
-  const double together = schedule.teams > 1 ? std::min<double>(rounds, schedule.teams)
-                          : schedule.persistent || groups > 1 ? groups
-                                                              : std::min<double>(rounds, 2);
-  const double tile = (schedule.keys + 32) * groups * (7 + 5 / together);
-  const double start = schedule.persistent ? 600 * groups : 3000 / (groups == 1 ? together : 1);
-  return rounds * (steps * tile + start) + (schedule.teams > 1 ? 3000 : 0);
+  // A warpgroup alone leaves units idle at every wait; others fill the gaps.
+  const int groups = schedule.warps / 4;
+  const double together = groups * std::min<double>(rounds, schedule.teams);
+  const double crowding = registerLoad(anchor, schedule.keys, groups) > 0.85 ? 1.05 : 1;
+  const double tile =
+      (schedule.keys + (isMasked(anchor) ? 32 : 12)) * groups * (5 + 5.5 / together) * crowding;
+  constexpr double start = 5000;
+  return rounds * (steps * tile + (schedule.persistent ? 300 * groups : start)) +
+         (schedule.persistent ? start : 0);
 }
 
 std::vector<Schedule> matrixSchedules(const Problem& problem) {
@@ -184,7 +194,6 @@ std::vector<Schedule> matrixSchedules(const Problem& problem) {
                       isCopyable(kernel, operands.values);
   const int64_t depth = paddedExtent(anchor.depth), features = paddedExtent(anchor.feature);
   const int64_t length = sizeOf({anchor.key}, sizes);
-  const bool masked = !collect(anchor.score, Op::Load).empty();
 
   std::vector<Schedule> found;
   const auto add = [&](const Schedule& schedule) {
@@ -200,8 +209,7 @@ std::vector<Schedule> matrixSchedules(const Problem& problem) {
   }
   for (const int64_t keys : widths) {
     for (const int groups : {1, 2, 3, 4}) {
-      const int64_t registers = keys * 3 / 4 + features / 2 + (masked ? 32 : 16);
-      if (registers > (groups == 4 ? 80 : groups == 3 ? 160 : 224) || keys > 256) continue;
+      if (registerLoad(anchor, keys, groups) > 1 || keys > 256) continue;
       if (groups > 1 && !copied) continue;
       if (groups > 1 && keys >= length && !add({64, keys, 4, groups * 2, true, groups})) {
         add({64, keys, 4, groups, true, groups});

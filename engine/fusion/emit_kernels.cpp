@@ -73,6 +73,10 @@ class Emitter {
     }
     kernel_.result = group_.result;
     kernel_.operandType = arithmetic.operandType(value.type);
+    // Heads too shallow for one matrix instruction gain nothing from rounding their weights.
+    const auto* attention = std::get_if<Attention>(&definition);
+    if (attention && isTrue(attention->depth.extent() < 16))
+      kernel_.operandType = computeType(value.type);
   }
 
   /// Renumbers the axes so that the last is the one along which memory is contiguous: that of the
