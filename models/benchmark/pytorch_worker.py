@@ -89,10 +89,12 @@ def cudnn_fused_resnet(net: nn.Module) -> Forward:
 
 
 def compiled(architecture: str, module: nn.Module, inputs: list[torch.Tensor]) -> Forward:
-    # Autotuning EfficientNet, or Triton's convolutions for ResNet-50, takes over nine minutes.
+    # Autotuning EfficientNet, or Triton's convolutions for ResNet-50, takes over nine minutes. The
+    # other networks with as many distinct layers are compiled without it too.
+    untuned = ("efficientnet_b0", "convnext_tiny", "swin_tiny", "unet")
     options = {
         "freezing": True,
-        "max_autotune": architecture != "efficientnet_b0",
+        "max_autotune": architecture not in untuned,
         "max_autotune_conv_backends": "ATEN" if architecture == "resnet50" else "ATEN,TRITON",
     }
     forward: Forward = torch.compile(module, dynamic=False, options=options)
