@@ -43,4 +43,5 @@ template <class... Args>
 
 /// Checks an invariant of our own, in every build.
 #define SMALTI_CHECK(condition) \
-  ((condition) ? void() : ::smalti::ops::internalError("{}:{}: {}", __FILE_NAME__, __LINE__, #condition))
+  ((condition) ? void()         \
+               : ::smalti::ops::internalError("{}:{}: {}", __FILE_NAME__, __LINE__, #condition))

@@ -133,7 +133,7 @@ Expr inlineLoad(const Graph& graph, const Expr& load) {
   const Exprs indices(load.indices().begin(), load.indices().end());
   Expr element = substitute(map->body, axesOf(value.shape), indices);
   if (isTrue(load.mask())) return element;
-  const Expr guarded = guard(element, load.mask());
+  Expr guarded = guard(element, load.mask());
   if (element.op() == Op::Load) return guarded;  // It is already zero where it is masked.
   return where(load.mask(), guarded, identityOf(Combiner::Sum, element.type()));
 }

@@ -38,7 +38,7 @@ std::optional<Expr> slopeOf(const Expr& expr, const Expr& x) {
   const auto slope = slopeOf(operands[side], x);
   if (!slope) return std::nullopt;
   switch (expr.op()) {
-    case Op::Add: return *slope;
+    case Op::Add: return slope;
     case Op::Subtract: return side == 0 ? *slope : -*slope;
     case Op::Negate: return -*slope;
     case Op::Multiply: return *slope * operands[1 - side];

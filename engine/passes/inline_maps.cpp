@@ -48,7 +48,7 @@ void inlineMaps(Graph& graph) {
         const bool windowed = is<Reduce>(value) && points > typicalSize(elementsOf(source));
         if (windowed || !readsOnce(source, load, last - first, points)) return load;
         if (readers[load.id()].size() > 1 && !repeatable[load.id()]) return load;
-        const Expr element = inlineLoad(graph, load);
+        Expr element = inlineLoad(graph, load);
         if (!keepsChecks(load, element)) return load;
         taken.push_back(load.id());
         return element;

@@ -80,7 +80,7 @@ class Guess {
           std::max_element(parts_.begin(), parts_.end(),
                            [](const Part& a, const Part& b) { return a.size < b.size; });
       if (largest == parts_.end() || largest->index.op() == Op::Axis) break;
-      const Part part = *largest;
+      const Part part = std::move(*largest);
       parts_.erase(largest);
       if (!equate(part.index, part.value)) return std::nullopt;
     }

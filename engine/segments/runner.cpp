@@ -106,7 +106,7 @@ int Runner::runSegment(int position, const Observer& observer) {
   for (const Result& result : segment->results) {
     Sequence data;
     for (const Leftover& piece : result.pieces) data.push_back(datumOf(piece, outputs, symbols));
-    contents.push_back(result.isSequence ? Content(std::move(data))
+    contents.push_back(result.isSequence ? Content(data)
                        : data.empty()    ? read(result.source)
                                          : Content(std::move(data[0])));
   }

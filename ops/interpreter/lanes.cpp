@@ -39,6 +39,7 @@ struct Loop {
   template <class Function>
   void fill(Function function) const {
     auto* __restrict lanes = static_cast<LaneOf<decltype(function(0))>*>(result);
+    // NOLINTNEXTLINE(bugprone-signed-char-misuse): an Int8 is meant to keep its sign
     for (int i = 0, end = count; i < end; ++i) lanes[i] = function(i);
   }
 };

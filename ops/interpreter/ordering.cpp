@@ -27,9 +27,9 @@ Number combined(Combiner combiner, Number a, Number b) {
 /// the tensor that it gives to the value's type.
 template <class Work>
 Tensor inWidestType(const Value& value, const SymbolValues& symbols, const Work& work) {
-  const Tensor wide = isFloat(value.type)    ? work(Float64, double{})
-                      : value.type == UInt64 ? work(UInt64, uint64_t{})
-                                             : work(Int64, int64_t{});
+  Tensor wide = isFloat(value.type)    ? work(Float64, double{})
+                : value.type == UInt64 ? work(UInt64, uint64_t{})
+                                       : work(Int64, int64_t{});
   const Exprs axes = axesOf(value.shape);
   return tabulate(value.type, axes, load(0, wide.type(), axes), [&](int) { return wide; }, symbols);
 }
@@ -144,7 +144,7 @@ Tensor compute(const Value& value, const Scan& scan, const TensorSource& source,
   const int64_t stride =
       evaluate(product(std::span(value.shape).subspan(scan.along.id() + 1)), symbols);
   return inWidestType(value, symbols, [&]<class Number>(ElementType type, Number) {
-    const Tensor result = tabulate(type, axesOf(value.shape), scan.body, source, symbols);
+    Tensor result = tabulate(type, axesOf(value.shape), scan.body, source, symbols);
     const std::span<Number> x = result.as<Number>();
     for (int64_t i = 0; i < result.elements(); ++i) {
       if (i / stride % length > 0) x[i] = combined(scan.combiner, x[i - stride], x[i]);
@@ -178,7 +178,7 @@ Tensor compute(const Value& value, const Scatter& it, const TensorSource& source
   const int64_t width = evaluate(product(extentsOf(it.slice)), symbols);
   const int64_t span = evaluate(product(std::span(value.shape).subspan(it.batch.size())), symbols);
   return inWidestType(value, symbols, [&]<class Number>(ElementType type, Number) {
-    const Tensor result = tabulate(type, axesOf(value.shape), it.initial, source, symbols);
+    Tensor result = tabulate(type, axesOf(value.shape), it.initial, source, symbols);
     const Tensor updates = tabulate(type, joined(rows, it.slice), it.element, source, symbols);
     for (int64_t i = 0; i < updates.elements(); ++i) {
       const int64_t row = i / width;

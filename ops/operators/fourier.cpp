@@ -20,7 +20,7 @@ Array fourierMatrix(GraphBuilder& builder, ElementType type, const Shape& shape,
     const Expr quarters =
         (i[0] * i[2] * (inverse ? 4 : -4) + (i[1] - i[3]) * length) % (length * 4);
     const Expr folded = minimum(quarters, length * 4 - quarters);
-    const Expr cosine =
+    Expr cosine =
         apply(Op::Sin, {cast(length - folded, real) / cast(length, real) * (std::numbers::pi / 2)});
     if (!inverse) return cosine;
     // A one-sided spectrum leaves out the mirror image of all but its end points.

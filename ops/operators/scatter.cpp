@@ -103,7 +103,7 @@ Array maxUnpool(const Array& input, const Array& offsets, const WindowOptions& o
   for (const Slide& slide : parseSlides(part(input.shape, 2), options))
     implied.push_back((slide.input - 1) * slide.stride + slide.kernel - slide.before - slide.after);
   const Array zeros = builder.map(input.type, {product(implied)}, [](const Exprs&) { return 0; });
-  const Array spread = reshape(
+  Array spread = reshape(
       scatterRows(zeros, 0, 1, input.shape, input, {},
                   [&](const Exprs& i) { return Exprs{checkedIndex(offsets(i), zeros.shape[0])}; }),
       implied);

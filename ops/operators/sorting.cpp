@@ -33,7 +33,7 @@ Array cumulative(const Array& input, Combiner combiner, int64_t axis, bool exclu
   const Expr source = axes[position] - (exclusive ? 1 : 0);
   const Expr body = guardedWhere(source >= 0, input(mirrored(replaced(axes, position, source))),
                                  identityOf(combiner, computeType(input.type)));
-  const Array totals = builder.add(input.type, input.shape, Scan{combiner, axes[position], body});
+  Array totals = builder.add(input.type, input.shape, Scan{combiner, axes[position], body});
   if (!reverse) return totals;
   return builder.map(input.type, input.shape, [&](const Exprs& i) { return totals(mirrored(i)); });
 }

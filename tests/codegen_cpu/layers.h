@@ -16,7 +16,7 @@ struct MatmulLayer {
   Expr batch = 1;
   bool constantRight = true;
   bool transposed = false;  ///< Both operands
-ElementType type = ElementType::Float32;
+  ElementType type = ElementType::Float32;
 };
 
 struct ConvLayer {

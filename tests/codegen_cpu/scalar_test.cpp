@@ -85,7 +85,7 @@ TEST(Math, FunctionsAreAccurateEverywhere) {
 
 TEST(Math, SigmoidIsAccurateWhereItIsNormal) {
   Reals values = specials;
-  for (double x = -120; x < 120; x += 0.0071) values.push_back(x);
+  for (int step = -17000; step < 17000; ++step) values.push_back(step * 0.0071);
   const Tensor x = tensorOf(Float32, values);
   const Expr i = axis(0, x.elements());
   const Expr body = 1.0 / (apply(Op::Exp, {-load(0, Float32, {i})}) + 1.0);

@@ -32,7 +32,7 @@ float coarseTanh(float value) {
 /// The registers that a load or store moves, and the bytes that each takes in memory.
 std::pair<std::span<const Operand>, int> elementsOf(const Call& call, const Operand& data) {
   const std::string& opcode = call.instruction().opcode;
-  const int bits = std::atoi(opcode.c_str() + opcode.rfind('.') + 2);
+  const int bits = std::stoi(opcode.substr(opcode.rfind('.') + 2));
   return {data.isList() ? std::span(data.parts) : std::span(&data, 1), bits / 8};
 }
 

@@ -405,8 +405,8 @@ class Generator {
     for (size_t next = 0; next < rank; ++next) order.push_back(next);
     std::swap(order[rank - 1], order[rank - 2]);
     const std::string keys = node("Transpose<perm={}>({})", listOf(order), x.name);
-    const Wire scores{node("MatMul({}, {})", x.name, keys), "float",
-                      sumOfProducts(x.range, x.range, terms)};
+    Wire scores{node("MatMul({}, {})", x.name, keys), "float",
+                sumOfProducts(x.range, x.range, terms)};
     const Expr& length = x.shape[rank - 2];
     if (below(3) == 0) return scores;
     if (!isExact(scores) ||
@@ -460,7 +460,7 @@ class Generator {
     if (elementsOf(shape) > limits_.elements) return std::nullopt;
     const Wire w = leaf(shape);
     const std::string bias = below(2) ? ", " + leaf({each * groups}).name : "";
-    const double terms = elementsOf(shape) / (each * groups) + 1;
+    const double terms = static_cast<double>(elementsOf(shape)) / (each * groups) + 1;
     return Wire{
         node("{}<{}, dilations={}, group={}>({}, {}{})", kind == 3 ? "ConvTranspose" : "Conv",
              window, listOf(dilations), groups, x.name, w.name, bias),
