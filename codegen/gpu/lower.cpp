@@ -35,7 +35,7 @@ void declareLimits(Thread& thread) {
   const int halved = registersPerLane / ((2 * plan.warps + 3) / 4);
   const bool pairs = 2 * plan.sharedBytes <= thread.target.sharedBytes &&
                      plan.accumulators * 3 / 2 + workingRegisters <= halved;
-  if (plan.copiers > 0) thread.f.addAttribute("nvvm.minctasm", pairs ? "2" : "1");
+  if (plan.accumulators > 0) thread.f.addAttribute("nvvm.minctasm", pairs ? "2" : "1");
 }
 
 void lowerProducers(Thread& thread) {

@@ -35,7 +35,7 @@ std::optional<Expr> slopeOf(const Expr& expr, const Expr& x) {
   const auto hasX = [&](const Expr& operand) { return contains(operand, x); };
   if (std::count_if(operands.begin(), operands.end(), hasX) != 1) return std::nullopt;
   const auto side = std::find_if(operands.begin(), operands.end(), hasX) - operands.begin();
-  const auto slope = slopeOf(operands[side], x);
+  auto slope = slopeOf(operands[side], x);
   if (!slope) return std::nullopt;
   switch (expr.op()) {
     case Op::Add: return slope;

@@ -108,7 +108,7 @@ int Runner::runSegment(int position, const Observer& observer) {
     for (const Leftover& piece : result.pieces) data.push_back(datumOf(piece, outputs, symbols));
     contents.push_back(result.isSequence ? Content(data)
                        : data.empty()    ? read(result.source)
-                                         : Content(std::move(data[0])));
+                                         : Content(data[0]));
   }
   for (const SlotId slot : segment->consumed) slots_[slot] = {};
   for (size_t k = 0; k < contents.size(); ++k)

@@ -310,3 +310,7 @@ def test_opens_the_first_releases_engine() -> None:
     done = smalti("run", Path(__file__).with_name("format-1.smalti"), "-i", "x.npy", "-o", ".")
     assert "saved by another build" in done.stderr
     np.testing.assert_array_equal(np.load("y.npy"), np.arange(96).reshape(3, 32))
+
+
+def test_the_readme_shows_the_example_that_is_compiled():
+    assert (ROOT / "apps/examples/classify.cpp").read_text() in (ROOT / "README.md").read_text()

@@ -208,7 +208,7 @@ TEST(Attention, ReadsSlicesOfOneProjectionAndOneSmallMask) {
   const Kernel& kernel = model.kernels[3];
   const auto& it = std::get<Attention>(kernel.anchor);
   EXPECT_TRUE(it.zeroUndefinedRows);
-  EXPECT_EQ(kernel.operandType, Float16);
+  EXPECT_EQ(kernel.operandType, Float32);  // Its heads are too shallow for a matrix instruction
   for (const Expr& operand : {it.queries, it.keys, it.values}) {
     ASSERT_TRUE(isPlainLoad(operand));
     EXPECT_EQ(operand.id(), it.queries.id());
@@ -225,7 +225,7 @@ TEST(Attention, ReadsSlicesOfOneProjectionAndOneSmallMask) {
 
 TEST(Attention, OfHalfFloatsKeepsTheirTypeOnAGpu) {
   const Graph graph = parse(R"(
-    g (float16[B,4,S,8] q, float16[B,4,S,8] k, float16[B,4,S,8] v) => (float16[B,4,S,8] y) {
+    g (float16[B,4,S,16] q, float16[B,4,S,16] k, float16[B,4,S,16] v) => (float16[B,4,S,16] y) {
       y = Attention<is_causal=1>(q, k, v) })");
   for (const char* name : {"sm_90a", "x86-64-v3"}) {
     const codegen::Target target = codegen::namedTarget(name);
