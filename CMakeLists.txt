@@ -5,6 +5,7 @@ option(SMALTI_BUILD_TESTS "Build the test suites" ${PROJECT_IS_TOP_LEVEL})
 
 include(GNUInstallDirs)
 include(cmake/toolchain.cmake)
+include(cmake/sanitize.cmake)
 include(cmake/onnx.cmake)
 include(cmake/llvm.cmake)
 

@@ -28,6 +28,7 @@ function(smalti_warnings target)
     -Wall -Wextra -Werror -Wno-missing-field-initializers -Wno-sign-compare
     # GCC 12 reports these two inside libstdc++'s own variant, optional and string.
     $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-restrict>)
+  smalti_sanitize(${target})
 endfunction()
 
 # Declares the static library of every source file in and below the current folder.

@@ -32,7 +32,10 @@ target_include_directories(smalti PUBLIC
 target_link_libraries(smalti PRIVATE smalti_engine)
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/api/libsmalti.map)
 target_link_options(smalti PRIVATE
-  LINKER:--version-script=${exports},--exclude-libs,ALL,--gc-sections,--no-undefined)
+  LINKER:--version-script=${exports},--exclude-libs,ALL,--gc-sections)
+if(NOT SMALTI_SANITIZE)  # The sanitizers' runtime is in the program.
+  target_link_options(smalti PRIVATE LINKER:--no-undefined)
+endif()
 set_target_properties(smalti PROPERTIES
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR} LINK_DEPENDS ${exports})
 

@@ -1,5 +1,6 @@
 // Walks a model's nodes in order, through function calls and the branches that are taken.
 
+#include <algorithm>
 #include <unordered_map>
 
 #include "importers/input_shapes.h"
@@ -22,6 +23,7 @@ struct Scope {
   int depth = 0;
   /// The enclosing graph of a branch.
   Scope* parent = nullptr;
+  const NodeList* nodes = nullptr;
   std::unordered_map<std::string, Array> arrays;
   /// These become arrays when they are first used.
   std::unordered_map<std::string, const onnx::TensorProto*> initializers;
@@ -48,6 +50,7 @@ class Importer {
     const onnx::GraphProto& graph = model_.proto->graph();
     const Attributes none;
     Scope scope{model_.opsets, none, model_.proto};
+    scope.nodes = &graph.node();
     scope.addInitializers(graph);
     for (const Declaration& input : shapes.inputs()) {
       if (!input.isPlain()) unsupported("input \"{}\" is not a tensor of numbers", input.name);
@@ -102,6 +105,8 @@ class Importer {
       array.format = formatOf(proto.data_type());
       return scope->arrays[name] = array;
     }
+    for (const Scope* scope = &innermost; scope; scope = scope->parent)
+      checkNotProducedLater(name, scope->nodes);
     invalidInput("\"{}\" is not an input, an initializer or the output of an earlier node", name);
   }
 
@@ -178,7 +183,7 @@ class Importer {
       attributes.emplace(fallback.name(), &fallback);
     Opsets opsets = opsetsOf(function.opset_import());
     opsets.insert(model_.opsets.begin(), model_.opsets.end());
-    Scope scope{opsets, attributes, owner, depth + 1};
+    Scope scope{opsets, attributes, owner, depth + 1, nullptr, &function.node()};
     for (int k = 0; k < function.input_size(); ++k)
       scope.define(function.input(k), k < inputs.size() ? inputs[k] : Array{});
     for (const auto& inner : function.node()) importNode(inner, scope);
@@ -199,7 +204,8 @@ class Importer {
     if (branch.output_size() != node.outputCount)
       invalidInput("a branch has {} outputs, and the node {}", branch.output_size(),
                    node.outputCount);
-    Scope scope{parent.opsets, parent.attributes, parent.owner, parent.depth + 1, &parent};
+    Scope scope{parent.opsets,    parent.attributes, parent.owner,
+                parent.depth + 1, &parent,           &branch.node()};
     scope.addInitializers(branch);
     for (const auto& inner : branch.node()) importNode(inner, scope);
     Arrays outputs;
@@ -219,6 +225,17 @@ class Importer {
 };
 
 }  // namespace
+
+void checkNotProducedLater(const std::string& name, const NodeList* nodes) {
+  if (nodes == nullptr || name.empty()) return;
+  for (const auto& node : *nodes) {
+    if (std::count(node.output().begin(), node.output().end(), name) == 0) continue;
+    invalidInput(
+        "\"{}\" is read before {} produces it: the graph has a cycle, or its nodes are out of "
+        "order",
+        name, describe(node));
+  }
+}
 
 Attributes attributesOf(const onnx::NodeProto& node, const Attributes& ofCaller) {
   Attributes attributes;

@@ -127,6 +127,9 @@ Model::Model(std::shared_ptr<const onnx::ModelProto> parsed,
     invalidInput("the model has no {}: it is truncated, or is not ONNX",
                  proto->has_graph() ? "opset" : "graph");
   }
+  for (const auto& input : proto->graph().input()) {
+    if (input.name().empty()) invalidInput("an input of the graph has no name");
+  }
   for (const auto& function : proto->functions()) {
     functions[{canonicalDomain(function.domain()), function.name(), function.overload()}] =
         &function;

@@ -26,6 +26,12 @@ int versionOf(const onnx::OpSchema& schema);
 
 // graph_import.cpp
 
+using NodeList = google::protobuf::RepeatedPtrField<onnx::NodeProto>;
+
+/// For a name that is read and not yet defined: an InvalidInput error if one of `nodes`, which may
+/// be null, is still to produce it.
+void checkNotProducedLater(const std::string& name, const NodeList* nodes);
+
 /// A node's attributes, with its references to those of a function's caller resolved.
 Attributes attributesOf(const onnx::NodeProto& node, const Attributes& ofCaller);
 

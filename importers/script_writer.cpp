@@ -57,6 +57,8 @@ SlotId find(const std::string& name, const Frame& innermost) {
     if (const auto found = frame->names.find(name); found != frame->names.end())
       return found->second;
   }
+  for (const Frame* frame = &innermost; frame != nullptr; frame = frame->parent)
+    checkNotProducedLater(name, frame->nodes);
   invalidInput("\"{}\" is not an input, an initializer or the output of an earlier node", name);
 }
 
@@ -200,6 +202,7 @@ void ScriptWriter::writeModel() {
   const onnx::GraphProto& graph = model_.proto->graph();
   Frame frame{std::make_shared<Opsets>(model_.opsets), std::make_shared<Attributes>()};
   frame.graph = &graph;
+  frame.nodes = &graph.node();
   addInitializers(frame);
   for (const auto* input : model_.inputs()) {
     const Declaration declared = declarationOf(*input, "input");
@@ -243,6 +246,7 @@ Slots ScriptWriter::writeFunction(const Call& call) {
     attributes->emplace(fallback.name(), &fallback);
   Frame frame{std::make_shared<Opsets>(opsetsOf(function.opset_import())), attributes,
               call.frame.depth + 1};
+  frame.nodes = &function.node();
   for (int k = 0; k < function.input_size(); ++k) define(frame, function.input(k), call[k]);
   for (const auto& node : function.node()) writeNode(node, frame);
   Slots outputs;
@@ -269,6 +273,7 @@ Slots ScriptWriter::writeSubgraph(const Call& call, const std::string& attribute
                                   const Slots& inputs) {
   const onnx::GraphProto& graph = subgraphOf(call, attribute);
   Frame frame{call.frame.opsets, call.frame.attributes, call.frame.depth + 1, &call.frame, &graph};
+  frame.nodes = &graph.node();
   addInitializers(frame);
   // Old models list initializers as further inputs.
   const auto isGiven = [&](const auto& input) { return !frame.names.contains(input.name()); };

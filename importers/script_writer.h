@@ -19,6 +19,7 @@ struct Frame {
   const Frame* parent = nullptr;
   /// Null in a function.
   const onnx::GraphProto* graph = nullptr;
+  const NodeList* nodes = nullptr;
   std::unordered_map<std::string, SlotId> names;
 };
 

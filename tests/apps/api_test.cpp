@@ -14,9 +14,13 @@ std::atomic<int64_t> allocations = 0;
 
 // Exported, so that the library's allocations come here too.
 #pragma GCC visibility push(default)
-[[gnu::noinline]] void* operator new(size_t bytes) {
+// Both forms, since AddressSanitizer checks that each is freed by its partner.
+[[gnu::noinline]] void* operator new(size_t bytes, const std::nothrow_t&) noexcept {
   ++allocations;
-  void* memory = std::malloc(bytes);
+  return std::malloc(bytes);
+}
+[[gnu::noinline]] void* operator new(size_t bytes) {
+  void* memory = operator new(bytes, std::nothrow);
   if (memory == nullptr) throw std::bad_alloc();
   return memory;
 }

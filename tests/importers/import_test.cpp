@@ -121,8 +121,9 @@ TEST(Import, RefusesWithTheNodeAndTheShapes) {
      R"(invalid: Softmax "y": axis 1 is out of range for rank 1)"},
     {"(float[2] x) => (float y) <int64 i = {2}> { y = Gather(x, i) }",
      R"(invalid: Gather "y": index 2 is out of range for a dimension of 2)"},
-    {"(float[2] x) => (float y) { y = Relu(y) }",
-     R"(invalid: Relu "y": "y" is not an input, an initializer or the output of an earlier node)"},
+    {"(float[2] x) => (float y) { y = Relu(z) }",
+     R"(invalid: Relu "y": "z" is not an input, an initializer or the output of an earlier node)"},
+    {R"((int4[3] "") => () {})", "invalid: an input of the graph has no name"},
     {"(float[2] x) => (int64 y) { y = Relu(x) }",
      R"(invalid: output "y" is declared as int64, but is float32)"},
     {"(float[2] x) => (float y) <float[2] w = {1}> { y = Add(x, w) }",
@@ -138,6 +139,25 @@ TEST(Import, RefusesWithTheNodeAndTheShapes) {
   // clang-format on
   for (const auto& test : cases)
     EXPECT_EQ(errorOf([&] { modelOf(test.first).toGraph(); }), test.second);
+}
+
+TEST(Import, SaysWhenNodesAreInACycleOrOutOfOrder) {
+  // clang-format off
+  const std::string bodies[] = {
+    "{ y = Relu(t)  t = Neg(y) }",
+    R"(<bool c = {1}> { y = If(c) <then_branch = a () => (float u) { u = Relu(t) },
+                                   else_branch = b () => (float v) { v = Relu(t) }>  t = Neg(x) })",
+    R"({ y = local.F(x) }
+       <domain: "local", opset_import: ["": 23]> F (a) => (b) { b = Relu(t)  t = Neg(a) })"};
+  // clang-format on
+  const char* expected =
+      R"("t" is read before Neg "t" produces it: the graph has a cycle, or its nodes are out of order)";
+  for (const std::string& body : bodies) {
+    const OnnxModel graph = modelOf("(float[2] x) => (float y) " + body);
+    EXPECT_PRED_FORMAT2(testing::IsSubstring, expected, errorOf([&] { graph.toGraph(); }));
+    const OnnxModel script = modelOf("(float[2] x, string[1] s) => (float y) " + body);
+    EXPECT_PRED_FORMAT2(testing::IsSubstring, expected, errorOf([&] { script.toScript(); }));
+  }
 }
 
 TEST(Import, RefusesOpsetsThatItDoesNotKnow) {
