@@ -312,5 +312,5 @@ def test_opens_the_first_releases_engine() -> None:
     np.testing.assert_array_equal(np.load("y.npy"), np.arange(96).reshape(3, 32))
 
 
-def test_the_readme_shows_the_example_that_is_compiled():
+def test_the_readme_shows_the_example_that_is_compiled() -> None:
     assert (ROOT / "apps/examples/classify.cpp").read_text() in (ROOT / "README.md").read_text()
