@@ -12,9 +12,6 @@ namespace {
 
 /// The period of the widest swizzle.
 constexpr int64_t stageAlignment = 1024;
-constexpr int barrierBytes = 8;
-
-int64_t lengthOf(const Expr& position) { return *position.extent().integer(); }
 
 int64_t paddedColumns(const Staging& staging) {
   return staging.columns + bufferAlignment / bytesOf(staging.type);

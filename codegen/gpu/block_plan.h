@@ -24,6 +24,8 @@ struct Staging {
   Expr offsetOf(const Expr& row, const Expr& column) const;
 };
 
+constexpr int barrierBytes = 8;
+
 struct StreamPlan : Staging {
   /// Which producer warp and tensor map copy it; none if the crew fills it itself.
   int copier = -1;

@@ -15,8 +15,6 @@ constexpr int threadId = -2;
 /// Sixteen bytes of a 16-bit type.
 constexpr int64_t longestRun = 8;
 
-int64_t lengthOf(const Expr& position) { return *position.extent().integer(); }
-
 /// `threads` threads, `stride` apart, take turns at runs of `run` positions.
 Spread inTurns(const Expr& thread, int64_t length, int64_t stride, int64_t threads, int64_t run) {
   SMALTI_CHECK(length % (threads * run) == 0);

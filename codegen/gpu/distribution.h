@@ -19,6 +19,9 @@
 
 namespace smalti::codegen {
 
+/// The extent of a tile axis, which is a constant.
+inline int64_t lengthOf(const Expr& position) { return *position.extent().integer(); }
+
 struct Spread {
   Expr first = 0;
   std::vector<int64_t> offsets;

@@ -12,8 +12,6 @@ namespace {
 
 using ir::Value;
 
-constexpr int barrierBytes = 8;
-
 /// A stage, with the addresses of its barriers.
 struct Slot : RingCursor::Place {
   Slot(Thread& thread, const StreamPlan& plan, RingCursor::Place place) : Place(place) {

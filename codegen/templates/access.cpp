@@ -16,7 +16,7 @@ Point Point::within(const Exprs& axes, const Expr& position) const {
 
 Point Point::at(const Exprs& axes, const Expr& position) const {
   Point point = within(axes, position);
-  point.valid = valid & (position < product(extentsOf(axes)));
+  point.valid = valid & (position < countOf(axes));
   return point;
 }
 
@@ -113,7 +113,7 @@ std::optional<View> asView(const Expr& operand, const std::vector<Exprs>& dimens
   if (operand.op() != Op::Load || !isTrue(operand.mask())) return std::nullopt;
   View view{operand.id(), operand.operand(0)};
   for (const Exprs& axes : dimensions) {
-    view.extents.push_back(product(extentsOf(axes)));
+    view.extents.push_back(countOf(axes));
     const Expr position = axis(-1, view.extents.back());
     view.offset = substitute(view.offset, axes, unflatten(position, extentsOf(axes)));
     const auto stride = strideOf(view.offset, position);

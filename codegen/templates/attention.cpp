@@ -71,8 +71,8 @@ Program attention(const Problem& problem, const Schedule& schedule) {
                         schedule.stages, schedule.teams, schedule.persistent ? "_persistent" : ""),
             {.warps = schedule.warps, .teams = schedule.teams, .persistent = schedule.persistent});
 
-  const Exprs task = b.tasks(
-      {product(extentsOf(anchor.batch)), ceilDivide(anchor.query.extent(), schedule.queries)});
+  const Exprs task =
+      b.tasks({countOf(anchor.batch), ceilDivide(anchor.query.extent(), schedule.queries)});
   const Point head = Point().within(anchor.batch, task[0]);
   const Expr firstQuery = task[1] * schedule.queries;
   const auto [i, j] = b.arange(schedule.queries, schedule.keys);

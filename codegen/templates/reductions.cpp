@@ -37,7 +37,7 @@ Expr identityTile(Builder& b, const Exprs& axes, const Reductions::Step& step) {
 
 void reduceInEachLane(Builder& b, const Kernel& kernel, const Exprs& inner, Point row,
                       const Exprs& lanes) {
-  const Expr length = product(extentsOf(inner));
+  const Expr length = countOf(inner);
   const auto loopAlongRow = [&](const std::function<void(const Point&)>& body) {
     b.loop(length, [&](const Expr& position) { body(row.within(inner, position)); });
   };
@@ -77,12 +77,12 @@ Program reduceAcrossLanes(const Problem& problem, const Exprs& outer, const Expr
   const Kernel& kernel = problem.kernel;
   Builder b(kernel, fmt::format("reduce_{}x{}_w{}", schedule.rows, schedule.width, schedule.warps),
             {schedule.warps});
-  const Expr task = b.tasks({ceilDivide(product(extentsOf(outer)), schedule.rows)})[0];
+  const Expr task = b.tasks({ceilDivide(countOf(outer), schedule.rows)})[0];
   const auto tile = schedule.rowsAdjacent ? b.arange(schedule.width, schedule.rows)
                                           : b.arange(schedule.rows, schedule.width);
   const Expr& i = tile[schedule.rowsAdjacent ? 1 : 0];
   const Expr& j = tile[schedule.rowsAdjacent ? 0 : 1];
-  const Expr length = product(extentsOf(inner));
+  const Expr length = countOf(inner);
   Point row = Point().at(outer, task * schedule.rows + i);
 
   const bool resident = problem.target.isGpu() && sizeOf(inner, problem.sizes) <= schedule.width;

@@ -18,7 +18,7 @@ struct Order {
 /// Takes as columns as many of the innermost axes as every offset treats as one.
 Order mergeInnermost(const Exprs& axes, const Exprs& offsets) {
   const auto actAsOne = [&](const Exprs& columns) {
-    const Expr position = axis(-1, product(extentsOf(columns)));
+    const Expr position = axis(-1, countOf(columns));
     const Point point = Point().within(columns, position);
     return std::all_of(offsets.begin(), offsets.end(),
                        [&](const Expr& offset) { return strideOf(point(offset), position); });
@@ -30,8 +30,8 @@ Order mergeInnermost(const Exprs& axes, const Exprs& offsets) {
 
 Program onCpu(const Problem& problem, const std::string& name, const Order& order, int64_t cost,
               const PointWork& work) {
-  const Expr rows = product(extentsOf(order.rows));
-  const Expr columns = product(extentsOf(order.columns));
+  const Expr rows = countOf(order.rows);
+  const Expr columns = countOf(order.columns);
   const int64_t length = mostOf(columns, problem.sizes);
   const int64_t vector = problem.target.vectorBytes / 4;
   const int64_t width = std::min<int64_t>(std::bit_ceil<uint64_t>(length),
@@ -63,8 +63,8 @@ Program onGpu(const Problem& problem, const std::string& name, const Order& orde
   const int64_t height = warps * problem.target.warpThreads / across;
   const int64_t width = run * across;
   Builder b(problem.kernel, fmt::format("{}_{}x{}_w{}", name, height, width, warps), {warps});
-  const Exprs task = b.tasks({ceilDivide(product(extentsOf(order.rows)), height),
-                              ceilDivide(product(extentsOf(order.columns)), width)});
+  const Exprs task =
+      b.tasks({ceilDivide(countOf(order.rows), height), ceilDivide(countOf(order.columns), width)});
   const auto [i, j] = b.arange(height, width);
   work(b, Point().at(order.rows, task[0] * height + i).at(order.columns, task[1] * width + j),
        {i, j});
