@@ -95,22 +95,44 @@ Description describeAnchor(const Kernel& kernel) {
     description.parts.emplace_back("times", sequel->weight);
     description.parts.emplace_back("plus", sequel->bias);
   }
+  for (const auto& step : kernel.rowSums) {
+    description.parts.emplace_back(fmt::format("{} = row sum of", toString(step.result)),
+                                   step.body);
+  }
+  if (const auto& prequel = kernel.prequel) {
+    const Description first = describeAnchor(prequelOf(kernel));
+    description.heading += fmt::format(" after {} at {},", first.heading, rangesOf(prequel->axes));
+    for (const auto& [name, expr] : first.parts)
+      description.parts.emplace_back("first " + name, expr);
+    description.parts.emplace_back(
+        fmt::format("keep %{}[{}] =", prequel->output.buffer, toString(prequel->output.offset)),
+        prequel->output.value);
+  }
   return description;
+}
+
+void forEachExpression(Anchor& anchor, const std::function<void(Expr&)>& visitor) {
+  std::visit(Overloaded{[](Pointwise&) {},
+                        [&](Reductions& reductions) {
+                          for (auto& step : reductions.steps) visitor(step.body);
+                        },
+                        [&]<class Primitive>(Primitive& primitive) {
+                          Definition definition = primitive;
+                          forEachBody(definition, visitor);
+                          primitive = std::get<Primitive>(definition);
+                        }},
+             anchor);
 }
 
 }  // namespace
 
 void forEachExpression(Kernel& kernel, const std::function<void(Expr&)>& visitor) {
-  std::visit(Overloaded{[](Pointwise&) {},
-                        [&](Reductions& anchor) {
-                          for (auto& step : anchor.steps) visitor(step.body);
-                        },
-                        [&]<class Primitive>(Primitive& anchor) {
-                          Definition definition = anchor;
-                          forEachBody(definition, visitor);
-                          anchor = std::get<Primitive>(definition);
-                        }},
-             kernel.anchor);
+  forEachExpression(kernel.anchor, visitor);
+  if (auto& prequel = kernel.prequel) {
+    forEachExpression(prequel->anchor, visitor);
+    visitor(prequel->output.value);
+  }
+  for (auto& step : kernel.rowSums) visitor(step.body);
   if (auto& sequel = kernel.sequel) {
     for (Expr* part : {&sequel->element, &sequel->weight, &sequel->bias}) visitor(*part);
   }
@@ -122,6 +144,15 @@ void forEachExpression(Kernel& kernel, const std::function<void(Expr&)>& visitor
 
 bool isOfSequel(const Kernel& kernel, const Output& output) {
   return kernel.sequel && contains(output.value, kernel.sequel->result);
+}
+
+bool isOnChip(const Kernel& kernel, int buffer) {
+  return kernel.prequel && kernel.prequel->output.buffer == buffer;
+}
+
+Kernel prequelOf(const Kernel& kernel) {
+  const auto& [axes, anchor, result, output] = kernel.prequel.value();
+  return {kernel.origins, kernel.buffers, axes, anchor, result, kernel.operandType, {output}};
 }
 
 void verify(const Kernel& kernel) {
@@ -172,7 +203,7 @@ std::string toString(const Kernel& kernel) {
 Expr arithmeticOf(const Kernel& kernel) {
   const Expr points = product(extentsOf(kernel.axes));
   const Expr following = kernel.sequel ? points * kernel.sequel->column.extent() * 2 : 0;
-  return following +
+  return following + (kernel.prequel ? arithmeticOf(prequelOf(kernel)) : 0) +
          std::visit(
              Overloaded{
                  [&](const Pointwise&) { return Expr(0); },

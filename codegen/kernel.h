@@ -69,6 +69,15 @@ struct Sequel {
   Expr result;
 };
 
+/// A product whose results are never stored. The anchor is a depthwise Conv or a pooling, and finds
+/// them on chip when it loads from `output`'s buffer, which is [image, lines, columns, channels].
+struct Prequel {
+  Exprs axes;
+  Anchor anchor;  ///< A Contract or Conv
+  Expr result;
+  Output output;
+};
+
 struct Kernel {
   std::vector<std::string> origins;
   std::vector<Buffer> buffers;
@@ -81,8 +90,12 @@ struct Kernel {
   ElementType operandType = ElementType::Float32;
   /// No buffer is both loaded and stored.
   std::vector<Output> outputs;
-  /// Only on a target with a matrix unit.
+  // These three are only for a target with a matrix unit.
   std::optional<Sequel> sequel;
+  std::optional<Prequel> prequel;
+  /// Sums over a Contract's depth, for each row, of functions of its left operand alone: the
+  /// statistics of a norm. An output that does not contain `result` ranges over the rows.
+  std::vector<Reductions::Step> rowSums;
 };
 
 /// Calls `visitor` on each expression that may hold Loads.
@@ -90,6 +103,12 @@ void forEachExpression(Kernel& kernel, const std::function<void(Expr&)>& visitor
 
 /// Whether an output is of the sequel's results rather than the anchor's.
 bool isOfSequel(const Kernel& kernel, const Output& output);
+
+/// Whether a buffer is the prequel's, and so takes no memory.
+bool isOnChip(const Kernel& kernel, int buffer);
+
+/// The prequel as a kernel of its own, with the same buffers.
+Kernel prequelOf(const Kernel& kernel);
 
 /// Throws an Internal error if `kernel` breaks a rule of this file.
 void verify(const Kernel& kernel);

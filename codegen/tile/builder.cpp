@@ -99,9 +99,11 @@ Expr Builder::load(int buffer, Expr offset, Expr mask) const {
   return ops::load(buffer, program_.buffers.at(buffer).type, {std::move(offset)}, std::move(mask));
 }
 
-void Builder::store(int buffer, Expr offset, Expr value, Expr mask) {
+void Builder::store(int buffer, Expr offset, Expr value, Expr mask,
+                    std::optional<Filling> filling) {
   value = as(program_.buffers.at(buffer).type, value);
-  statements_.emplace_back(Store{buffer, std::move(offset), std::move(value), std::move(mask)});
+  statements_.emplace_back(
+      Store{buffer, std::move(offset), std::move(value), std::move(mask), std::move(filling)});
 }
 
 void Builder::prefetch(int buffer, Expr offset) {
@@ -191,8 +193,8 @@ void Builder::dot(const Expr& tile, Expr left, Expr right, Expr depth, Expr accu
 
 void Builder::waitForDots(int pending) { statements_.emplace_back(WaitForDots{pending}); }
 
-void Builder::sumAcrossCluster(const Expr& share, const Expr& whole) {
-  statements_.emplace_back(SumAcrossCluster{share, whole});
+void Builder::sumAcrossCluster(const Expr& share, const Expr& whole, Exprs totals) {
+  statements_.emplace_back(SumAcrossCluster{share, whole, std::move(totals)});
 }
 
 Exprs Builder::tileAxesOf(const Expr& value) const {

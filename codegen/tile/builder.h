@@ -52,7 +52,8 @@ class Builder {
   void keepInOrder(int buffer) { program_.buffers.at(buffer).ordered = true; }
   Expr load(int buffer, Expr offset, Expr mask = boolean(true)) const;
   /// `offset` must differ at each point of the tile axes that the statement contains.
-  void store(int buffer, Expr offset, Expr value, Expr mask = boolean(true));
+  void store(int buffer, Expr offset, Expr value, Expr mask = boolean(true),
+             std::optional<Filling> filling = {});
   void prefetch(int buffer, Expr offset);
 
   /// A tile in registers over `axes`, which may be none.
@@ -74,7 +75,7 @@ class Builder {
   void release(const Expr& stream);
   void dot(const Expr& tile, Expr left, Expr right, Expr depth, Expr accumulate);
   void waitForDots(int pending = 0);
-  void sumAcrossCluster(const Expr& share, const Expr& whole);
+  void sumAcrossCluster(const Expr& share, const Expr& whole, Exprs totals = {});
   void inTurn(const std::function<void()>& body);
 
   /// The verified program, valid while no symbol exceeds its entry in `limits`.

@@ -18,8 +18,9 @@ std::string lineOf(const Statement& statement) {
             return fmt::format("{} = {}", toString(s.tile), toString(s.value));
           },
           [](const Store& s) {
-            return fmt::format("store %{}[{}]{} = {}", s.buffer, toString(s.offset),
-                               isTrue(s.mask) ? "" : " if " + toString(s.mask), toString(s.value));
+            return fmt::format("{} %{}[{}]{} = {}", s.filling ? "fill" : "store", s.buffer,
+                               toString(s.offset), isTrue(s.mask) ? "" : " if " + toString(s.mask),
+                               toString(s.value));
           },
           [&](const ReduceTile& s) {
             return fmt::format("{} = {} over {} of {}", toString(s.tile),
@@ -40,8 +41,8 @@ std::string lineOf(const Statement& statement) {
           },
           [](const WaitForDots& s) { return fmt::format("wait for all dots but {}", s.pending); },
           [](const SumAcrossCluster& s) {
-            return fmt::format("{} = share of the cluster's {}", toString(s.share),
-                               toString(s.whole));
+            return fmt::format("{} = share of the cluster's {}, adding up {}", toString(s.share),
+                               toString(s.whole), toString(s.totals));
           },
           [](const InTurn&) { return std::string("in turn:"); }},
       statement.kind());

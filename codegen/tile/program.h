@@ -20,11 +20,37 @@ struct Assign {
   Expr value;  ///< Computed whole before the tile changes
 };
 
+/// A strided array inside a buffer, outermost dimension first. Only `offset` may not be assumed
+/// to be zero; all three are over symbols alone.
+struct View {
+  int buffer = 0;
+  Expr offset;
+  Exprs extents;
+  Exprs strides;
+};
+
+/// A tile of a view, zero outside it: columns run along its last dimension and rows along
+/// `rowDimension`, from `origin`.
+struct Box {
+  View view;
+  Exprs origin;
+  int rowDimension = 0;
+};
+
+/// Where each element of a tile lies in a box that the tile fills.
+struct Filling {
+  Box box;
+  Expr row;     ///< A tile axis
+  Expr column;  ///< A permutation of another
+};
+
 struct Store {
   int buffer;
   Expr offset;
   Expr value;
   Expr mask;
+  /// The same elements again, for a target whose copy engine can write them.
+  std::optional<Filling> filling;
 };
 
 /// Combines `value` over the tile axes `over`, in a fixed order.
@@ -49,23 +75,6 @@ struct When {
 struct Prefetch {
   int buffer;
   Expr offset;
-};
-
-/// A strided array inside a buffer, outermost dimension first. Only `offset` may not be assumed
-/// to be zero; all three are over symbols alone.
-struct View {
-  int buffer = 0;
-  Expr offset;
-  Exprs extents;
-  Exprs strides;
-};
-
-/// A tile of a view, zero outside it: columns run along its last dimension and rows along
-/// `rowDimension`, from `origin`.
-struct Box {
-  View view;
-  Exprs origin;
-  int rowDimension = 0;
 };
 
 /// One filter tap of a convolution over a view [image, windows..., channel]. Rows are successive
@@ -120,6 +129,7 @@ struct WaitForDots {
 struct SumAcrossCluster {
   Expr share;
   Expr whole;
+  Exprs totals;  ///< Tiles over the same rows, which are added up in place for every block
 };
 
 /// The part of a task that teams run one at a time, in the order of their tasks.

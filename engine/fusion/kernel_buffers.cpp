@@ -30,6 +30,8 @@ void renumber(Kernel& kernel, Kernel& owner) {
   });
   for (Output& output : kernel.outputs)
     output.buffer = positionOf(owner, kernel.buffers[output.buffer]);
+  if (auto& prequel = kernel.prequel)
+    prequel->output.buffer = positionOf(owner, kernel.buffers[prequel->output.buffer]);
   kernel.buffers = owner.buffers;
 }
 

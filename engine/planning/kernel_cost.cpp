@@ -42,7 +42,9 @@ std::string summaryOf(const Conv& conv, const SymbolValues& symbols) {
 KernelCost costOf(const Kernel& kernel, const SymbolValues& symbols) {
   const int64_t most = mostReads(kernel, symbols);
   int64_t bytes = 0;
-  for (const Buffer& buffer : kernel.buffers) {
+  for (int position = 0; position < kernel.buffers.size(); ++position) {
+    const Buffer& buffer = kernel.buffers[position];
+    if (isOnChip(kernel, position)) continue;
     bytes += std::min(evaluate(buffer.elements, symbols), most) * bytesOf(buffer.type);
   }
   return {evaluate(arithmeticOf(kernel), symbols), bytes};

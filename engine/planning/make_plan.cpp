@@ -22,7 +22,7 @@ Plan serialPlan(const FusedModel& model, const SymbolValues& symbols, const Expr
     if (step.blocks <= 0) continue;
     for (int i = 0; i < std::ssize(kernel.buffers); ++i) {
       const codegen::Buffer& buffer = kernel.buffers[i];
-      if (buffer.constant) continue;
+      if (buffer.constant || isOnChip(kernel, i)) continue;
       const int64_t elements = evaluate(buffer.elements, symbols);
       if (elements < 0 || elements > largestBuffer / bytesOf(buffer.type)) {
         invalidInput("{}: a tensor cannot have {} elements", originsOf(kernel), elements);
