@@ -11,7 +11,7 @@ function(llvm_query result)
 endfunction()
 
 llvm_query(llvm_includes --includedir)
-llvm_query(llvm_libraries --libfiles x86 nvptx orcjit passes irreader)
+llvm_query(llvm_libraries --libfiles x86 aarch64 nvptx amdgpu spirv orcjit passes irreader)
 list(FILTER llvm_libraries EXCLUDE REGEX "Polly")
 
 find_package(ZLIB REQUIRED)

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <vector>
 
 #include "codegen/llvm/messages.h"
 #include "ops/error.h"
@@ -23,25 +24,78 @@ constexpr NvidiaModel nvidiaModels[] = {{70, 96, 80},   {75, 64, 40},    {80, 16
                                         {86, 99, 84},   {87, 163, 16},   {89, 99, 128},
                                         {90, 227, 132}, {100, 227, 148}, {120, 99, 170}};
 
-Target x86Target(std::string processor, std::string features, int threads) {
-  Target target{.processor = std::move(processor),
+struct AmdModel {
+  std::string_view processor;
+  MatrixUnit matrixUnit;
+  int sharedKibibytes;
+  /// Of a typical card. On RDNA, HIP counts pairs of compute units, which a block may span.
+  int multiprocessors;
+};
+
+constexpr AmdModel amdModels[] = {
+    {"gfx90a", MatrixUnit::Cdna, 64, 104},  {"gfx942", MatrixUnit::Cdna, 64, 304},
+    {"gfx950", MatrixUnit::Cdna, 160, 256}, {"gfx1100", MatrixUnit::Rdna3, 64, 48},
+    {"gfx1101", MatrixUnit::Rdna3, 64, 30}, {"gfx1102", MatrixUnit::Rdna3, 64, 16},
+    {"gfx1103", MatrixUnit::Rdna3, 64, 6},  {"gfx1150", MatrixUnit::Rdna3, 64, 8},
+    {"gfx1151", MatrixUnit::Rdna3, 64, 20}, {"gfx1200", MatrixUnit::Rdna4, 64, 16},
+    {"gfx1201", MatrixUnit::Rdna4, 64, 32}};
+
+Target cpuTarget(Architecture architecture, std::string processor, std::string features,
+                 int threads) {
+  Target target{.architecture = architecture,
+                .processor = std::move(processor),
                 .features = std::move(features),
                 .processors = std::max(threads, 1)};
-  const auto has = [&](const char* feature) {
-    return (target.features + ",").find(feature) != std::string::npos;
+  const auto has = [&](std::string_view feature) {
+    return (target.features + ",").find(fmt::format("+{},", feature)) != std::string::npos;
   };
-  const bool avx512 = has("+avx512f,") && has("+avx512vl,");
-  target.vectorBytes = avx512 ? 64 : has("+avx,") ? 32 : 16;
-  target.vectorRegisters = avx512 ? 32 : 16;
-  target.level1Bytes = 32 * kibibyte;
-  target.level2Bytes = (avx512 ? 1024 : 256) * kibibyte;
+  const auto unit = [](bool tiles, bool vector) {
+    return tiles ? DotUnit::Tiles : vector ? DotUnit::Vector : DotUnit::None;
+  };
+  const bool arm = architecture == Architecture::Arm;
+  const bool avx512 = has("avx512f") && has("avx512vl");
+  target.vectorBytes = avx512 ? 64 : has("avx") ? 32 : 16;
+  target.vectorRegisters = avx512 || arm ? 32 : 16;
+  target.level1Bytes = (arm ? 64 : 32) * kibibyte;
+  target.level2Bytes = (avx512 ? 1024 : arm ? 512 : 256) * kibibyte;
+  target.byteDots = unit(has("amx-int8"), has("avx512vnni") || has("avxvnni") || has("dotprod"));
+  target.bfloatDots = unit(has("amx-bf16"), has("avx512bf16") || has("bf16"));
   return target;
+}
+
+std::vector<std::pair<std::string, Target>> namedTargets() {
+  using enum Architecture;
+  const std::string level3 = "+sse4.1,+avx,+avx2,+fma,+f16c";
+  const std::string level4 = level3 + ",+avx512f,+avx512vl,+avx512bw,+avx512dq";
+  Target sapphire = cpuTarget(
+      X86, "sapphirerapids", level4 + ",+avx512vnni,+avx512bf16,+amx-tile,+amx-int8,+amx-bf16", 16);
+  sapphire.level1Bytes = 48 * kibibyte;
+  sapphire.level2Bytes = 2048 * kibibyte;
+
+  std::vector<std::pair<std::string, Target>> all;
+  const auto add = [&](const Target& target) { all.emplace_back(target.processor, target); };
+  add(cpuTarget(X86, "x86-64", "+sse2", 4));
+  add(cpuTarget(X86, "x86-64-v3", level3, 8));
+  add(cpuTarget(X86, "x86-64-v4", level4, 16));
+  add(sapphire);
+  all.emplace_back("aarch64", cpuTarget(Arm, "generic", "+neon", 4));
+  for (const NvidiaModel& model : nvidiaModels) {
+    add(nvidiaTarget(model.capability, model.multiprocessors));
+  }
+  for (const AmdModel& model : amdModels) add(amdTarget(model.processor, model.multiprocessors));
+  add(spirvTarget(32));
+  return all;
 }
 
 }  // namespace
 
 Target hostTarget(int threads) {
-  Target target = x86Target(ir::takeMessage(LLVMGetHostCPUName()),
+#ifdef __aarch64__
+  constexpr Architecture architecture = Architecture::Arm;
+#else
+  constexpr Architecture architecture = Architecture::X86;
+#endif
+  Target target = cpuTarget(architecture, ir::takeMessage(LLVMGetHostCPUName()),
                             ir::takeMessage(LLVMGetHostCPUFeatures()), threads);
   // Some virtual machines do not describe their caches.
   target.level1Bytes = std::max(target.level1Bytes, sysconf(_SC_LEVEL1_DCACHE_SIZE));
@@ -49,8 +103,8 @@ Target hostTarget(int threads) {
   return target;
 }
 
-Target nvidiaTarget(int capability, int multiprocessors) {
-  // PTX for an earlier model runs on a later one, and every card allows 48 KiB.
+Target nvidiaTarget(int capability, int multiprocessors, int64_t sharedBytes) {
+  // PTX for an earlier model runs on a later one.
   const NvidiaModel* model = nullptr;
   for (const NvidiaModel& known : nvidiaModels) {
     if (known.capability <= capability) model = &known;
@@ -59,35 +113,62 @@ Target nvidiaTarget(int capability, int multiprocessors) {
     ops::unsupported("NVIDIA compute capability {}.{} is too old; 7.0 is the earliest supported",
                      capability / 10, capability % 10);
   }
-  Target target{
-      .architecture = Architecture::Nvidia,
-      .processor = fmt::format("sm_{}", model->capability),
-      .processors = multiprocessors,
-      .warpThreads = 32,
-      .sharedBytes = (model->capability == capability ? model->sharedKibibytes : 48) * kibibyte};
+  Target target{.architecture = Architecture::Nvidia,
+                .processor = fmt::format("sm_{}", model->capability),
+                .processors = multiprocessors,
+                .warpThreads = 32,
+                .sharedBytes = model->capability == capability ? model->sharedKibibytes * kibibyte
+                                                               : sharedBytes,
+                .matrixUnit = capability >= 80   ? MatrixUnit::Ampere
+                              : capability >= 75 ? MatrixUnit::Turing
+                                                 : MatrixUnit::None,
+                .asynchronousCopies = capability >= 80,
+                .dependentLaunch = capability >= 90,
+                .approximateTanh = capability >= 75};
+  if (model->capability == 75) target.features = "+ptx70";  // For tanh.approx and ldmatrix
   if (capability == 90) {
     target.processor = "sm_90a";
     target.features = "+ptx81";  // For st.async
     target.largestCluster = 8;
     target.matrixUnit = MatrixUnit::Warpgroup;
     target.copyEngine = CopyEngine::TensorMap;
-    target.dependentLaunch = true;
   }
   return target;
 }
 
-Target namedTarget(std::string_view name) {
-  const std::string level3 = "+sse4.1,+avx,+avx2,+fma,+f16c";
-  if (name == "x86-64") return x86Target("x86-64", "+sse2", 4);
-  if (name == "x86-64-v3") return x86Target("x86-64-v3", level3, 8);
-  if (name == "x86-64-v4") {
-    return x86Target("x86-64-v4", level3 + ",+avx512f,+avx512vl,+avx512bw,+avx512dq", 16);
+Target amdTarget(std::string_view processor, int multiprocessors) {
+  std::string names;
+  for (const AmdModel& model : amdModels) {
+    if (model.processor == processor) {
+      return {.architecture = Architecture::Amd,
+              .processor = std::string(processor),
+              .processors = multiprocessors,
+              .warpThreads = model.matrixUnit == MatrixUnit::Cdna ? 64 : 32,
+              .sharedBytes = model.sharedKibibytes * kibibyte,
+              .matrixUnit = model.matrixUnit};
+    }
+    names += fmt::format("{}{}", names.empty() ? "" : ", ", model.processor);
   }
-  std::string names = "x86-64, x86-64-v3, x86-64-v4";
-  for (const NvidiaModel& model : nvidiaModels) {
-    Target target = nvidiaTarget(model.capability, model.multiprocessors);
-    if (target.processor == name) return target;
-    names += ", " + target.processor;
+  ops::unsupported("the AMD GPU {} is not supported; those that are: {}", processor, names);
+}
+
+Target spirvTarget(int computeUnits) {
+  return {.architecture = Architecture::Spirv,
+          .processor = "spirv",
+          .processors = computeUnits,
+          .warpThreads = 32,
+          .largestBlock = 256,
+          .sharedBytes = 32 * kibibyte,
+          .shuffles = false,
+          .float16 = false,
+          .float64 = false};
+}
+
+Target namedTarget(std::string_view name) {
+  std::string names;
+  for (const auto& [known, target] : namedTargets()) {
+    if (known == name) return target;
+    names += (names.empty() ? "" : ", ") + known;
   }
   ops::invalidInput("unknown target \"{}\"; the targets are {}", name, names);
 }

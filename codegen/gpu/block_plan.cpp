@@ -43,7 +43,7 @@ int64_t exchangeBytesOf(const Statement& statement, const Program& program, cons
                         const BlockPlan& plan) {
   const Distribution& distribution = plan.distribution;
   if (const auto* reduce = std::get_if<ReduceTile>(&statement.kind())) {
-    if (distribution.threadBitsOf(reduce->over) < target.warpThreads) return 0;
+    if (distribution.threadBitsOf(reduce->over) < shuffledLanes(target)) return 0;
     return distribution.countOf(reduce->tile.operands()) * lengthOf(distribution.thread) *
            std::max(bytesOf(reduce->tile.type()), 4);
   }
@@ -127,6 +127,10 @@ BlockPlan planBlock(const Program& program, const Target& target) {
   SMALTI_CHECK(plan.copiers <= 4);
   plan.movesRegisters = plan.copiers > 0 && plan.crewWarps >= 8 && plan.accumulators > 64;
   plan.warps = plan.crewWarps + (plan.movesRegisters ? 4 : plan.copiers);
+  if (plan.warps * target.warpThreads > target.largestBlock) {
+    unsupported("{} needs {} threads, and a block has {}", program.name,
+                plan.warps * target.warpThreads, target.largestBlock);
+  }
   return plan;
 }
 

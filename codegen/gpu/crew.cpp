@@ -21,7 +21,7 @@ using ir::Value;
 constexpr int firstTurnBarrier = 8;
 
 Value clusterCount(Thread& thread) {
-  return thread.f.divide(thread.ptx.blockCount(), thread.word(thread.program.crew.cluster));
+  return thread.f.divide(thread.vendor->blockCount(), thread.word(thread.program.crew.cluster));
 }
 
 Value taskCount(Thread& thread) {
@@ -151,7 +151,7 @@ class CrewLowering {
     const Exprs offsets =
         thread_.atElements(hint.offset * bytesOf(memory.type), tileAxesOf(program_, {hint.offset}));
     for (const Value offset : evaluate(thread_, offsets)) {
-      thread_.ptx.prefetchGlobal(f_.advance(memory.base, offset));
+      thread_.vendor->prefetchGlobal(f_.advance(memory.base, offset));
     }
   }
 
@@ -234,7 +234,8 @@ class CrewLowering {
 
 void forEachTask(Thread& thread, Value first, int stride, const std::function<void(Value)>& body) {
   ir::Function& f = thread.f;
-  const Value start = f.divide(thread.ptx.blockIndex(), thread.word(thread.program.crew.cluster));
+  const Value start =
+      f.divide(thread.vendor->blockIndex(), thread.word(thread.program.crew.cluster));
   if (!thread.program.crew.persistent) {
     thread.bind(thread.program.task, start);
     return body(thread.word(0));

@@ -117,7 +117,7 @@ void Distribution::spreadInRuns(const Exprs& axes) {
 }
 
 bool usesMatrixUnit(const Target& target, ElementType type) {
-  return target.matrixUnit != MatrixUnit::None && type != computeType(type);
+  return target.matrixUnit == MatrixUnit::Warpgroup && type != computeType(type);
 }
 
 Distribution distribute(const Program& program, const Target& target) {

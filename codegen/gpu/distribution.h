@@ -22,6 +22,9 @@ namespace smalti::codegen {
 /// The extent of a tile axis, which is a constant.
 inline int64_t lengthOf(const Expr& position) { return *position.extent().integer(); }
 
+/// How many neighbouring threads can pass values to each other without shared memory.
+inline int shuffledLanes(const Target& target) { return target.shuffles ? target.warpThreads : 1; }
+
 struct Spread {
   Expr first = 0;
   std::vector<int64_t> offsets;

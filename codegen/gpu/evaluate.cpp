@@ -70,6 +70,7 @@ constexpr int quad = 4;
 bool startsQuadRun(const Thread& thread, std::span<const Vector> vectors) {
   const Vector& first = vectors[0];
   const Memory& memory = thread.memories[first.memory];
+  if (!thread.target.shuffles) return false;
   if (vectors.size() < quad || memory.shared || bytesOf(memory.type) != 2) return false;
   for (int next = 0; next < quad; ++next) {
     const Vector& vector = vectors[next];
@@ -96,7 +97,8 @@ ir::Value transposeQuad(Thread& thread, ir::Values words) {
   for (const int bit : {1, 2}) {
     const ir::Value upper = f.notEqual(f.bitAnd(thread.lane, thread.word(bit)), thread.word(0));
     for (const int low : {0, 3 - bit}) {
-      const ir::Value got = thread.ptx.exchange(f.select(upper, words[low], words[low + bit]), bit);
+      const ir::Value got =
+          thread.vendor->exchange(f.select(upper, words[low], words[low + bit]), bit);
       words[low] = f.select(upper, got, words[low]);
       words[low + bit] = f.select(upper, words[low + bit], got);
     }
@@ -152,7 +154,7 @@ class Evaluator {
     const int bytes = bytesOf(memory.type);
     if (!memory.shared) {
       const auto [pointer, offset] = globalAddress(vector);
-      return thread_.ptx.storeGlobal(stored, pointer, offset, mask);
+      return thread_.vendor->storeGlobal(stored, pointer, offset, mask);
     }
     f_.ifThen(mask, [&, pointer = sharedPointer(vector)] {
       f_.store(stored, pointer, bytes * stored.lanes());
@@ -176,13 +178,13 @@ class Evaluator {
       default: break;
     }
     if (const auto function = hardwareFunctionOf(node, thread_.accuracy)) {
-      return thread_.ptx.approximate(function->name, (*this)(function->operand));
+      return thread_.vendor->approximate(function->kind, (*this)(function->operand));
     }
     ir::Values operands;
     for (const Expr& operand : node.operands()) operands.push_back((*this)(operand));
     if (const Fault fault = ir::faultOf(node); fault != Fault::None) {
-      thread_.ptx.storeGlobal(thread_.word(static_cast<int>(fault)), thread_.faultWord, 0,
-                              ir::emitFaultCondition(f_, node, operands));
+      thread_.vendor->storeGlobal(thread_.word(static_cast<int>(fault)), thread_.faultWord, 0,
+                                  ir::emitFaultCondition(f_, node, operands));
     }
     return ir::emitOperation(f_, node, std::move(operands));
   }
@@ -236,7 +238,8 @@ class Evaluator {
     }
     const auto [pointer, offset] = globalAddress(vector);
     const ir::Value mask = (*this)(vector.mask);
-    return loaded_[position] = thread_.ptx.loadGlobal(type, pointer, offset, mask, memory.constant);
+    return loaded_[position] =
+               thread_.vendor->loadGlobal(type, pointer, offset, mask, memory.constant);
   }
 
   Thread& thread_;

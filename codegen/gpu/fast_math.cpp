@@ -36,9 +36,9 @@ Expr erfByTanh(const Expr& u) {
 
 }  // namespace
 
-Accuracy accuracyOf(const Program& program) {
+Accuracy accuracyOf(const Program& program, const Target& target) {
   if (!program.narrowResults) return Accuracy::Full;
-  return program.streams.empty() ? Accuracy::Narrow : Accuracy::Product;
+  return program.streams.empty() || !target.approximateTanh ? Accuracy::Narrow : Accuracy::Product;
 }
 
 Expr lowerFunctions(const Expr& root, Accuracy accuracy) {
@@ -57,12 +57,13 @@ Expr lowerFunctions(const Expr& root, Accuracy accuracy) {
 
 std::optional<HardwareFunction> hardwareFunctionOf(const Expr& node, Accuracy accuracy) {
   if (node.type() != ElementType::Float32) return std::nullopt;
-  if (node.op() == Op::Exp2) return {{"ex2", node.operand(0)}};
-  if (node.op() == Op::Tanh && accuracy == Accuracy::Product) return {{"tanh", node.operand(0)}};
+  if (node.op() == Op::Exp2) return {{Approximation::Exp2, node.operand(0)}};
+  if (node.op() == Op::Tanh && accuracy == Accuracy::Product)
+    return {{Approximation::Tanh, node.operand(0)}};
   if (node.op() == Op::Divide && accuracy != Accuracy::Full && node.operand(0).real() == 1) {
     const Expr& divisor = node.operand(1);
-    if (divisor.op() == Op::Sqrt) return {{"rsqrt", divisor.operand(0)}};
-    return {{"rcp", divisor}};
+    if (divisor.op() == Op::Sqrt) return {{Approximation::ReciprocalRoot, divisor.operand(0)}};
+    return {{Approximation::Reciprocal, divisor}};
   }
   return std::nullopt;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "codegen/target.h"
 #include "codegen/tile/program.h"
 
 namespace smalti::codegen {
@@ -13,13 +14,15 @@ enum class Accuracy : uint8_t {
   Product,
 };
 
-Accuracy accuracyOf(const Program& program);
+Accuracy accuracyOf(const Program& program, const Target& target);
 
 /// Rewrites functions into arithmetic and the nodes that `hardwareFunctionOf` names.
 Expr lowerFunctions(const Expr& root, Accuracy accuracy);
 
+enum class Approximation : uint8_t { Exp2, Reciprocal, ReciprocalRoot, Tanh };
+
 struct HardwareFunction {
-  const char* name;
+  Approximation kind;
   Expr operand;
 };
 

@@ -58,13 +58,13 @@ void lowerReduce(Thread& thread, const ReduceTile& reduce) {
     totals.push_back(combineAll(thread, reduce, std::span(values).subspan(start, length)));
   }
   const unsigned bits = distribution.threadBitsOf(reduce.over);
-  for (int bit = 1; bit < thread.target.warpThreads; bit *= 2) {
+  for (int bit = 1; bit < shuffledLanes(thread.target); bit *= 2) {
     if ((bits & bit) == 0) continue;
     for (ir::Value& total : totals) {
-      total = combineAll(thread, reduce, ir::Values{total, thread.ptx.exchange(total, bit)});
+      total = combineAll(thread, reduce, ir::Values{total, thread.vendor->exchange(total, bit)});
     }
   }
-  if (const unsigned warpBits = bits & -thread.target.warpThreads) {
+  if (const unsigned warpBits = bits & -shuffledLanes(thread.target)) {
     combineAcrossWarps(thread, reduce, warpBits, totals);
   }
   thread.write(reduce.tile, totals);

@@ -12,7 +12,7 @@ constexpr int tensorMapBytes = 128;
 
 ir::Types parametersOf(const Signature& signature, const BlockPlan& plan, ir::Module& module) {
   ir::Types types(signature.buffers.size() + (signature.faults ? 1 : 0),
-                  module.pointer(Ptx::globalSpace));
+                  module.pointer(globalSpace));
   types.insert(types.end(), signature.symbols.size(), module.integer(64));
   types.insert(types.end(), plan.copiers, module.pointer());
   return types;
@@ -26,8 +26,9 @@ Thread::Thread(const Program& program, const Target& target, const BlockPlan& pl
       target(target),
       plan(plan),
       signature(signatureOf(program)),
-      accuracy(accuracyOf(program)),
+      accuracy(accuracyOf(program, target)),
       f(module, program.name, parametersOf(signature, plan, module)),
+      vendor(createVendor(f, plan)),
       ptx(f) {
   for (const ProgramBuffer& buffer : program.buffers) {
     const bool shared = std::holds_alternative<Scratch>(buffer.kind);
@@ -43,12 +44,7 @@ Thread::Thread(const Program& program, const Target& target, const BlockPlan& pl
     tensorMaps.push_back(f.parameter(next));
   }
 
-  sharedBase = plan.sharedBytes == 0
-                   ? word(0)
-                   : f.castPointer(module.externalBytes("shared", Ptx::sharedSpace, 1024),
-                                   module.integer(32));
-  // The assembler would otherwise read this address from a special register at every use.
-  if (plan.copiers > 0) sharedBase = ptx.uniform(sharedBase);
+  sharedBase = vendor->sharedBase();
   for (size_t buffer = 0; buffer < memories.size(); ++buffer) {
     if (memories[buffer].shared)
       memories[buffer].base = f.allocate(sharedAddress(plan.scratch[buffer]));
@@ -59,14 +55,14 @@ Thread::Thread(const Program& program, const Target& target, const BlockPlan& pl
   }
   memories.push_back({ElementType::Float32, f.allocate(sharedAddress(plan.exchange)), true});
 
-  const ir::Value index = ptx.threadIndex();
+  const ir::Value index = vendor->threadIndex();
   const Crew& crew = program.crew;
   lane = f.remainder(index, word(target.warpThreads));
   warp = f.divide(index, word(target.warpThreads));
-  if (!program.streams.empty()) warp = ptx.uniform(warp);
+  if (!program.streams.empty()) warp = vendor->uniform(warp);
   team = crew.teams == 1 ? word(0) : f.divide(warp, word(crew.warps));
   warpInTeam = crew.teams == 1 ? warp : f.remainder(warp, word(crew.warps));
-  rank = f.remainder(ptx.blockIndex(), word(crew.cluster));
+  rank = f.remainder(vendor->blockIndex(), word(crew.cluster));
   bind(program.rank, rank);
   bind(plan.distribution.thread,
        crew.teams == 1 ? index : f.remainder(index, word(crew.warps * target.warpThreads)));
@@ -82,16 +78,12 @@ Thread::Thread(const Program& program, const Target& target, const BlockPlan& pl
 
 ir::Value Thread::word(int64_t value) const { return ir::constant(f.module().integer(32), value); }
 
-ir::Value Thread::sharedPointer(ir::Value address) {
-  return f.castPointer(address, f.module().pointer(Ptx::sharedSpace));
-}
-
 void Thread::bind(const Expr& position, ir::Value value) {
   bindings[position] = f.convert(value, f.module().index());
 }
 
 void Thread::syncTeam() {
-  ptx.barrier(f.add(team, word(1)), program.crew.warps * target.warpThreads);
+  vendor->barrier(f.add(team, word(1)), program.crew.warps * target.warpThreads);
 }
 
 const ir::Values& Thread::registersOf(const Expr& tile) { return tiles_.at(tile.id()).slots; }

@@ -5,7 +5,7 @@
 #include <map>
 
 #include "codegen/gpu/block_plan.h"
-#include "codegen/gpu/fast_math.h"
+#include "codegen/gpu/vendor.h"
 #include "codegen/nvidia/ptx.h"
 
 namespace smalti::codegen {
@@ -37,6 +37,8 @@ class Thread {
   const Signature signature;
   const Accuracy accuracy;
   ir::Function f;
+  const std::unique_ptr<Vendor> vendor;
+  /// For what only NVIDIA has: a plan asks for that only where the target's properties allow it.
   Ptx ptx;
 
   /// The values of symbols, and of the axes in scope.
@@ -50,7 +52,7 @@ class Thread {
 
   ir::Value word(int64_t value) const;
   ir::Value sharedAddress(int64_t offset) { return f.add(sharedBase, word(offset)); }
-  ir::Value sharedPointer(ir::Value address);
+  ir::Value sharedPointer(ir::Value address) const { return vendor->sharedPointer(address); }
   int memoryOfStream(int stream) const { return static_cast<int>(program.buffers.size()) + stream; }
   int exchangeMemory() const { return static_cast<int>(memories.size()) - 1; }
   void bind(const Expr& position, ir::Value value);

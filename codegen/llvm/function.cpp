@@ -39,6 +39,15 @@ Value contractible(Value value) {
   return value;
 }
 
+LLVMCallConv conventionOf(Architecture architecture) {
+  switch (architecture) {
+    case Architecture::Nvidia: return LLVMPTXKernelCallConv;
+    case Architecture::Amd: return LLVMAMDGPUKERNELCallConv;
+    case Architecture::Spirv: return LLVMSPIRKERNELCallConv;
+    default: return LLVMCCallConv;
+  }
+}
+
 bool isPointer(Type type) { return LLVMGetTypeKind(type.scalar().handle) == LLVMPointerTypeKind; }
 
 bool isAggregate(Type type) {
@@ -54,9 +63,7 @@ Function::Function(Module& module, const std::string& name, const Types& paramet
                                 functionType(module.voidType(), parameters))),
       builder_(LLVMCreateBuilderInContext(module.context_)),
       slots_(LLVMCreateBuilderInContext(module.context_)) {
-  if (module.target().architecture == Architecture::Nvidia) {
-    LLVMSetFunctionCallConv(function_, LLVMPTXKernelCallConv);
-  }
+  LLVMSetFunctionCallConv(function_, conventionOf(module.target().architecture));
   addAttribute("nounwind");
   LLVMPositionBuilderAtEnd(slots_, newBlock());
   LLVMBasicBlockRef body = newBlock();
@@ -246,6 +253,12 @@ void Function::maskedStore(Value value, Value pointers, int alignment, Value mas
   const char* name = pointers.type().isVector() ? "llvm.masked.scatter" : "llvm.masked.store";
   const Value call = intrinsic(name, {value, pointers, mask}, {value.type(), pointers.type()});
   alignOperand(call, 1, alignment);
+}
+
+void Function::fence(std::string_view scope, bool releases) {
+  LLVMBuildFenceSyncScope(builder_,
+                          releases ? LLVMAtomicOrderingRelease : LLVMAtomicOrderingAcquire,
+                          LLVMGetSyncScopeID(module_.context_, scope.data(), scope.size()), "");
 }
 
 Value Function::allocate(Type type) { return {LLVMBuildAlloca(slots_, type.handle, "")}; }

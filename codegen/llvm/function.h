@@ -83,6 +83,8 @@ class Function {
   /// for each lane, or the first lane's alone if the lanes are adjacent.
   Value maskedLoad(Type type, Value pointers, int alignment, Value mask);
   void maskedStore(Value value, Value pointers, int alignment, Value mask);
+  /// Releases earlier accesses to the threads of `scope`, such as "workgroup", or acquires theirs.
+  void fence(std::string_view scope, bool releases);
 
   /// A mutable variable, which optimisation turns into registers.
   Value allocate(Type type);

@@ -17,8 +17,14 @@ namespace smalti::codegen::ir {
 namespace {
 
 const char* tripleOf(const Target& target) {
-  return target.architecture == Architecture::Nvidia ? "nvptx64-nvidia-cuda"
-                                                     : "x86_64-unknown-linux-gnu";
+  switch (target.architecture) {
+    case Architecture::X86: return "x86_64-unknown-linux-gnu";
+    case Architecture::Arm: return "aarch64-unknown-linux-gnu";
+    case Architecture::Nvidia: return "nvptx64-nvidia-cuda";
+    case Architecture::Amd: return "amdgcn-amd-amdhsa";
+    case Architecture::Spirv: return "spirv64v1.2-unknown-unknown";
+  }
+  internalError("unknown architecture");
 }
 
 LLVMTargetMachineRef createMachine(const Target& target) {
@@ -28,9 +34,10 @@ LLVMTargetMachineRef createMachine(const Target& target) {
   if (LLVMGetTargetFromTriple(tripleOf(target), &backEnd, &message)) {
     internalError("LLVM: {}", takeMessage(message));
   }
-  return LLVMCreateTargetMachine(backEnd, tripleOf(target), target.processor.c_str(),
-                                 target.features.c_str(), LLVMCodeGenLevelDefault, LLVMRelocPIC,
-                                 LLVMCodeModelSmall);
+  const char* processor =
+      target.architecture == Architecture::Spirv ? "" : target.processor.c_str();
+  return LLVMCreateTargetMachine(backEnd, tripleOf(target), processor, target.features.c_str(),
+                                 LLVMCodeGenLevelDefault, LLVMRelocPIC, LLVMCodeModelSmall);
 }
 
 void recordDiagnostic(LLVMDiagnosticInfoRef diagnostic, void* errors) {
@@ -51,15 +58,18 @@ void initialiseLlvm() {
   std::call_once(once, [] {
     // LLVM ends the process if this handler returns.
     LLVMInstallFatalErrorHandler([](const char* reason) { internalError("LLVM: {}", reason); });
-    LLVMInitializeX86TargetInfo();
-    LLVMInitializeX86Target();
-    LLVMInitializeX86TargetMC();
-    LLVMInitializeX86AsmPrinter();
+#define SMALTI_REGISTER(BackEnd)         \
+  LLVMInitialize##BackEnd##TargetInfo(); \
+  LLVMInitialize##BackEnd##Target();     \
+  LLVMInitialize##BackEnd##TargetMC();   \
+  LLVMInitialize##BackEnd##AsmPrinter()
+    SMALTI_REGISTER(X86);
+    SMALTI_REGISTER(AArch64);
+    SMALTI_REGISTER(NVPTX);
+    SMALTI_REGISTER(AMDGPU);
+    SMALTI_REGISTER(SPIRV);
+#undef SMALTI_REGISTER
     LLVMInitializeX86AsmParser();
-    LLVMInitializeNVPTXTargetInfo();
-    LLVMInitializeNVPTXTarget();
-    LLVMInitializeNVPTXTargetMC();
-    LLVMInitializeNVPTXAsmPrinter();
     const char* const options[] = {"smalti", "-nvptx-short-ptr"};
     LLVMParseCommandLineOptions(std::size(options), options, "");
   });
@@ -179,15 +189,21 @@ Value Module::externalBytes(const std::string& name, int addressSpace, int align
   return {global};
 }
 
+void Module::setFlag(std::string_view name, int value) {
+  LLVMAddModuleFlag(module_, LLVMModuleFlagBehaviorError, name.data(), name.size(),
+                    LLVMValueAsMetadata(constant(integer(32), value).handle));
+}
+
 std::string Module::text() const { return takeMessage(LLVMPrintModuleToString(module_)); }
 
 std::string Module::emit(CodeForm form, const std::string& passes) {
   verify();
   damaged_ = true;
   optimise(passes);
-  std::string code = form == CodeForm::LlvmIr
-                         ? text()
-                         : machineCode(form == CodeForm::Loadable && !target_.isGpu());
+  std::string code =
+      form == CodeForm::LlvmIr
+          ? text()
+          : machineCode(form == CodeForm::Loadable && target_.architecture != Architecture::Nvidia);
   damaged_ = false;
   if (!errors_.empty()) internalError("LLVM: {}", errors_);
   return code;

@@ -96,6 +96,9 @@ class Module {
   /// The address of an external array of no length, as dynamic shared memory is declared.
   Value externalBytes(const std::string& name, int addressSpace, int alignment);
 
+  /// An entry of llvm.module.flags.
+  void setFlag(std::string_view name, int value);
+
   /// Enough for code that is already unrolled and vectorised.
   static constexpr const char* usualPasses =
       "sroa,early-cse,instcombine<no-verify-fixpoint>,simplifycfg,loop-mssa(licm),early-cse,adce";

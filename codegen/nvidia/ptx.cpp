@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "codegen/gpu/vendor.h"
 #include "ops/error.h"
 
 namespace smalti::codegen {
@@ -12,7 +13,7 @@ using ir::Value;
 using ir::Values;
 
 char constraintOf(Type type, const ir::Module& module) {
-  if (type == module.pointer() || type == module.pointer(Ptx::globalSpace)) return 'l';
+  if (type == module.pointer() || type == module.pointer(globalSpace)) return 'l';
   if (type.isFloat()) return 'f';
   return type.bits() == 1 ? 'b' : type.bits() == 16 ? 'h' : type.bits() == 32 ? 'r' : 'l';
 }
@@ -70,27 +71,13 @@ Values Ptx::issue(const std::string& text, const Values& operands, Value predica
   return results;
 }
 
-Value Ptx::threadIndex() { return f_.intrinsic("llvm.nvvm.read.ptx.sreg.tid.x"); }
-Value Ptx::blockIndex() { return f_.intrinsic("llvm.nvvm.read.ptx.sreg.ctaid.x"); }
-Value Ptx::blockCount() { return f_.intrinsic("llvm.nvvm.read.ptx.sreg.nctaid.x"); }
-
 Value Ptx::uniform(Value value) {
   return issue("shfl.sync.idx.b32 $0, $1, 0, 31, -1", {value}, {}, {value.type()})[0];
 }
 
-Value Ptx::exchange(Value value, int bits) {
-  const ir::Module& module = f_.module();
-  const Type type = value.type();
-  const Type narrow = module.integer(32);
-  if (type.bits() == 64) {
-    const Value halves = f_.bitcast(value, narrow.withLanes(2));
-    return f_.bitcast(
-        f_.gather({exchange(f_.extract(halves, 0), bits), exchange(f_.extract(halves, 1), bits)}),
-        type);
-  }
-  if (type.bits() < 32) return f_.convert(exchange(f_.convert(value, narrow), bits), type);
-  const std::string text = fmt::format("shfl.sync.bfly.b32 $0, $1, {}, 31, -1", bits);
-  return f_.bitcast(issue(text, {f_.bitcast(value, narrow)}, {}, {narrow})[0], type);
+Value Ptx::exchange(Value word, int bits) {
+  return issue(fmt::format("shfl.sync.bfly.b32 $0, $1, {}, 31, -1", bits), {word}, {},
+               {word.type()})[0];
 }
 
 Value Ptx::elect() { return issue("elect.sync _|$0, -1", {}, {}, {f_.module().boolean()})[0]; }

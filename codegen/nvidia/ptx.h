@@ -14,18 +14,12 @@ class Ptx {
   using Value = ir::Value;
   using Values = ir::Values;
 
-  static constexpr int globalSpace = 1;
-  static constexpr int sharedSpace = 3;
-
   explicit Ptx(ir::Function& f) : f_(f) {}
 
-  Value threadIndex();
-  Value blockIndex();
-  Value blockCount();
   /// Lane 0's value, which the assembler then knows to be the same across the warp.
   Value uniform(Value value);
-  /// The value of the lane whose index differs in `bits`; any scalar type.
-  Value exchange(Value value, int bits);
+  /// The word of the lane whose index differs in `bits`.
+  Value exchange(Value word, int bits);
   /// True in one lane of the warp.
   Value elect();
   void syncWarp();

@@ -13,11 +13,13 @@
 namespace smalti::engine {
 
 std::string keyOf(const codegen::Target& target) {
-  return fmt::format("{} {} {} {} {} {} {} {} {} {} {} {} {}", target.processor, target.features,
-                     target.processors, target.vectorBytes, target.vectorRegisters,
+  return fmt::format("{} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {}", target.processor,
+                     target.features, target.processors, target.vectorBytes, target.vectorRegisters,
                      target.level1Bytes, target.level2Bytes, target.warpThreads, target.sharedBytes,
                      target.largestCluster, static_cast<int>(target.matrixUnit),
-                     static_cast<int>(target.copyEngine), target.dependentLaunch);
+                     static_cast<int>(target.copyEngine), target.dependentLaunch,
+                     target.largestBlock, target.shuffles, target.float16, target.float64,
+                     target.tensorFloat32);
 }
 
 std::string choiceKeyOf(const codegen::Kernel& kernel, const codegen::Target& target,

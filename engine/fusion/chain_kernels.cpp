@@ -137,7 +137,7 @@ std::optional<Kernel> chain(Kernel first, Kernel second, const Target& target) {
 }  // namespace
 
 void chainKernels(FusedModel& model, const Target& target) {
-  if (target.matrixUnit == MatrixUnit::None) return;
+  if (target.matrixUnit != MatrixUnit::Warpgroup) return;
   std::vector<Kernel> kernels;
   for (Kernel& next : model.kernels) {
     auto chained = kernels.empty() ? std::nullopt : chain(kernels.back(), next, target);

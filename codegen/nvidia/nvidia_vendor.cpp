@@ -1,0 +1,92 @@
+#include "codegen/nvidia/nvidia_vendor.h"
+
+#include "codegen/nvidia/ptx.h"
+
+namespace smalti::codegen {
+namespace {
+
+/// Each of a processor's four schedulers has this many registers for every lane.
+constexpr int registersPerLane = 512;
+/// What a crew's thread needs besides its accumulators, going by the built-in templates.
+constexpr int workingRegisters = 40;
+
+class NvidiaVendor : public Vendor {
+ public:
+  NvidiaVendor(ir::Function& f, const BlockPlan& plan) : Vendor(f, plan), ptx_(f) {}
+
+  void declareLimits() override {
+    const Target& target = f_.module().target();
+    f_.addAttribute("nvvm.maxntid", std::to_string(plan_.warps * target.warpThreads));
+    if (plan_.movesRegisters) {
+      f_.addAttribute("nvvm.maxnreg", std::to_string(registerBudgetOf(plan_).atLaunch));
+      return;
+    }
+    // A block that leaves room for another lets the next kernel start, and prefetch, beside it.
+    const int halved = registersPerLane / ((2 * plan_.warps + 3) / 4);
+    const bool pairs = 2 * plan_.sharedBytes <= target.sharedBytes &&
+                       plan_.accumulators * 3 / 2 + workingRegisters <= halved;
+    if (plan_.accumulators > 0) f_.addAttribute("nvvm.minctasm", pairs ? "2" : "1");
+  }
+
+  std::string emit(CodeForm form) override {
+    // Hoisting out of loops is left to the assembler, which knows how many registers are spare.
+    return f_.module().emit(
+        form, "sroa,early-cse,instcombine<no-verify-fixpoint>,simplifycfg,early-cse,adce");
+  }
+
+  Value threadIndex() override { return f_.intrinsic("llvm.nvvm.read.ptx.sreg.tid.x"); }
+  Value blockIndex() override { return f_.intrinsic("llvm.nvvm.read.ptx.sreg.ctaid.x"); }
+  Value blockCount() override { return f_.intrinsic("llvm.nvvm.read.ptx.sreg.nctaid.x"); }
+  Value uniform(Value word) override { return ptx_.uniform(word); }
+  void barrier(Value group, int threads) override { ptx_.barrier(group, threads); }
+
+  Value sharedBase() override {
+    ir::Module& module = f_.module();
+    if (plan_.sharedBytes == 0) return ir::constant(module.integer(32), 0);
+    const Value base =
+        f_.castPointer(module.externalBytes("shared", sharedSpace, 1024), module.integer(32));
+    // The assembler would otherwise read this address from a special register at every use.
+    return plan_.copiers > 0 ? uniform(base) : base;
+  }
+
+  Value sharedPointer(Value address) override {
+    return f_.castPointer(address, f_.module().pointer(sharedSpace));
+  }
+
+  Value loadGlobal(ir::Type type, Value pointer, int64_t offset, Value predicate,
+                   bool constant) override {
+    return ptx_.loadGlobal(type, pointer, offset, predicate, constant);
+  }
+
+  void storeGlobal(Value value, Value pointer, int64_t offset, Value predicate) override {
+    ptx_.storeGlobal(value, pointer, offset, predicate);
+  }
+
+  void prefetchGlobal(Value pointer) override { ptx_.prefetchGlobal(pointer); }
+
+  Value approximate(Approximation function, Value operand) override {
+    constexpr const char* names[] = {"ex2", "rcp", "rsqrt", "tanh"};
+    return ptx_.approximate(names[static_cast<int>(function)], operand);
+  }
+
+ protected:
+  Value exchangeWord(Value word, int bits) override { return ptx_.exchange(word, bits); }
+
+ private:
+  Ptx ptx_;
+};
+
+}  // namespace
+
+RegisterBudget registerBudgetOf(const BlockPlan& plan) {
+  const int groups = plan.warps / 4;
+  const int atLaunch = registersPerLane / groups / 8 * 8;
+  const int producer = groups == 3 ? 40 : 32;
+  return {atLaunch, producer, (atLaunch * groups - producer) / (groups - 1) / 8 * 8};
+}
+
+std::unique_ptr<Vendor> createNvidiaVendor(ir::Function& f, const BlockPlan& plan) {
+  return std::make_unique<NvidiaVendor>(f, plan);
+}
+
+}  // namespace smalti::codegen
