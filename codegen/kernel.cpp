@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/custom.h"
 #include "ops/error.h"
 #include "ops/expr_walk.h"
 #include "ops/index_algebra.h"
@@ -69,6 +70,13 @@ Description describe(const Attention& attention) {
 
 Description describe(const Recurrence& recurrence) {
   return {"recurrence" + toString(recurrence) + "\n "};
+}
+
+Description describe(const Custom& custom) {
+  Description description{"custom" + toString(custom.call->routines[0]) + "\n "};
+  for (size_t k = 0; k < custom.operands.size(); ++k)
+    description.parts.emplace_back(fmt::format("operand{}", k), custom.operands[k]);
+  return description;
 }
 
 /// The work of one task, leaving out what depends on data: a bound on that says little.
@@ -219,6 +227,7 @@ Expr arithmeticOf(const Kernel& kernel) {
                    return count;
                  },
                  [&](const Recurrence& anchor) { return points * arithmeticOf(anchor.steps); },
+                 [&](const Custom& anchor) { return ops::arithmeticOf(anchor.call->routines[0]); },
                  [&](const Attention& anchor) {
                    return product(extentsOf(anchor.batch)) * anchor.query.extent() *
                           anchor.key.extent() * (anchor.depth.extent() + anchor.feature.extent()) *

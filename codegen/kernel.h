@@ -53,8 +53,9 @@ struct Reductions {
   std::vector<Step> steps;
 };
 
-/// A Recurrence writes its own value: the kernel's one output only names the buffer.
-using Anchor = std::variant<Pointwise, Reductions, Contract, Conv, Attention, Recurrence>;
+/// A Recurrence writes its own value: the kernel's one output only names the buffer. A Custom
+/// with several outputs has no epilogue, and the value of its output k is the Variable k + 1.
+using Anchor = std::variant<Pointwise, Reductions, Contract, Conv, Attention, Recurrence, Custom>;
 
 /// A second sum, which takes the results of a Contract or Conv while they are still on chip:
 /// bias + the sum over `summed` of element * weight. It is either another product, which sums the

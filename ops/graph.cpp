@@ -30,6 +30,11 @@ std::vector<Expr*> bodiesOf(Definition& definition) {
           [](Sort& sort) { return Bodies{&sort.key}; },
           [](Scatter& it) { return Bodies{&it.initial, &it.place, &it.element}; },
           [](Recurrence& recurrence) { return ops::bodiesOf(recurrence); },
+          [](Custom& custom) {
+            Bodies bodies;
+            for (Expr& operand : custom.operands) bodies.push_back(&operand);
+            return bodies;
+          },
       },
       definition);
 }

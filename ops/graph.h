@@ -20,7 +20,7 @@ struct Constant {
 };
 
 using Definition = std::variant<Input, Constant, Map, Reduce, Contract, Conv, Attention, Scan, Sort,
-                                Scatter, Recurrence>;
+                                Scatter, Recurrence, Custom>;
 
 /// A tensor and how it is computed.
 struct Value {

@@ -38,6 +38,7 @@ bool uses(const Expr& expr, Op op) { return !collect(expr, op).empty(); }
 /// Whether a value can be computed without the symbols' values.
 bool isStatic(const Value& value) {
   if (std::holds_alternative<Recurrence>(value.definition)) return false;
+  if (std::holds_alternative<Custom>(value.definition)) return false;
   Exprs inner;
   if (const auto* sort = std::get_if<Sort>(&value.definition)) inner = {sort->candidate};
   if (const auto* scatter = std::get_if<Scatter>(&value.definition)) inner = {scatter->update};

@@ -1,3 +1,4 @@
+#include "ops/custom.h"
 #include "ops/error.h"
 #include "ops/graph.h"
 #include "ops/recurrence.h"
@@ -90,6 +91,13 @@ std::string describe(const Scatter& it) {
 }
 
 std::string describe(const Recurrence& recurrence) { return "Recurrence" + toString(recurrence); }
+
+std::string describe(const Custom& custom) {
+  std::string text = fmt::format("Custom output {}", custom.output);
+  for (size_t k = 0; k < custom.operands.size(); ++k)
+    text += part(fmt::format("operand{}", k), custom.operands[k]);
+  return text + toString(custom.call->routines[0]);
+}
 
 std::string describe(const Value& value) {
   std::string text = fmt::format("{}{}", nameOf(value.type), toString(value.shape));

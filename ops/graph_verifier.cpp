@@ -2,6 +2,7 @@
 #include <initializer_list>
 #include <numeric>
 
+#include "ops/custom.h"
 #include "ops/error.h"
 #include "ops/expr_walk.h"
 #include "ops/graph.h"
@@ -142,6 +143,16 @@ class ValueChecker {
     for (const auto& local : recurrence.locals)
       checkOverSymbols(local.elements, ElementType::Index, symbols_);
     for (const auto& step : recurrence.steps) checkStep(recurrence, step, recurrence.tasks);
+  }
+
+  void check(const Custom& custom) const {
+    const CustomCall& call = *custom.call;
+    expect(call.outputs.at(custom.output).shape == value_.shape, "the call has another shape");
+    expect(call.operands.size() == custom.operands.size(), "the call has other operands");
+    for (size_t k = 0; k < call.operands.size(); ++k) {
+      checkTyped("an operand", custom.operands[k], computeType(call.operands[k].type),
+                 axesOf(call.operands[k].shape));
+    }
   }
 
   void checkStep(const Recurrence& recurrence, const Recurrence::Step& step, Exprs scope) const {

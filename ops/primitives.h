@@ -161,4 +161,14 @@ struct Recurrence {
   std::vector<Step> steps;
 };
 
+struct CustomCall;
+
+/// One output of a user's operator; see custom.h. The others have the same call and operands.
+struct Custom {
+  std::shared_ptr<const CustomCall> call;
+  int output = 0;
+  /// An element of each of the call's operands, over the axesOf() that operand's shape.
+  Exprs operands;
+};
+
 }  // namespace smalti::ops

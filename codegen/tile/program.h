@@ -93,7 +93,7 @@ struct Patches {
 struct Stream {
   Expr tile;  ///< A Variable over (rows, columns): the tile taken last
   ElementType type;
-  Expr step;  ///< An Axis that counts the tiles of one task; its extent is the same for all
+  Expr step;  ///< An Axis that counts a task's tiles: the same number, if it is persistent
   int depth;
   /// Over the task and `step`. An Expr, over the tile's axes too, is computed element by element.
   std::variant<Expr, Box, Patches> source;

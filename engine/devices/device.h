@@ -45,7 +45,7 @@ class Recording {
   virtual void replay() = 0;
 };
 
-/// A caller's own stream: a CUstream.
+/// A caller's own stream: a CUstream, a hipStream_t or a cl_command_queue.
 using ForeignStream = void*;
 
 /// Runs work in order, possibly after the call that asked for it has returned. One thread at a
@@ -102,6 +102,10 @@ class Device {
 
   /// Whether its memory is the host's.
   virtual bool usesHostMemory() const = 0;
+  /// Whether kernels take host memory in place, as an integrated GPU's do.
+  virtual bool reachesHostMemory() const { return usesHostMemory(); }
+  /// The most bytes that one allocation may have, however many are free.
+  virtual int64_t largestAllocation() const { return INT64_MAX; }
   /// With no defined contents.
   virtual Memory allocate(int64_t bytes, MemoryKind kind) const = 0;
   /// Between any two of host and device memory; done when it returns. Not ordered with any queue.

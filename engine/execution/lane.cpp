@@ -80,7 +80,7 @@ Lane::Lane(const Device& device, Queue& compute, bool overlaps)
       transfers_(overlaps ? *ownQueue_ : compute) {}
 
 bool Lane::isResident(const TensorView& tensor) const {
-  return tensor.onDevice || device_.usesHostMemory();
+  return tensor.onDevice || device_.reachesHostMemory();
 }
 
 std::byte* Lane::placeFor(Staging& staging, const TensorView& tensor, bool mustStage) {

@@ -73,6 +73,10 @@ class Emitter {
     }
     kernel_.result = group_.result;
     kernel_.operandType = arithmetic.operandType(value.type);
+    if (const auto* it = std::get_if<Custom>(&definition)) {
+      kernel_.anchor = *it;
+      kernel_.operandType = arithmetic.operandType(ElementType::Float32);
+    }
     // Heads too shallow for one matrix instruction gain nothing from rounding their weights.
     const auto* attention = std::get_if<Attention>(&definition);
     if (attention && isTrue(attention->depth.extent() < 16))

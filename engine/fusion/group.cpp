@@ -36,6 +36,8 @@ class Placer {
     if (group_.members.size() >= mostMembers) return Obstacle{"the kernel is full"};
     if (is<Recurrence>(graph_[group_.members[0].value]))
       return Obstacle{"a recurrence has no epilogue"};
+    if (!takesEpilogue(graph_[group_.members[0].value]))
+      return Obstacle{"an operator with several outputs has no epilogue"};
     const Expr points = pointsOf(axes_);
     alongRow_ = points != pointsOf(group_.axes);
     if (alongRow_ && points != pointsOf(group_.axes) * pointsOf(group_.reductions.inner)) {
@@ -184,7 +186,8 @@ Group startGroup(const Graph& graph, ValueId id) {
   } else {
     group.axes = axes;
     // Variable 0 is an Attention's product.
-    group.result = variable(1, value.type);
+    const auto* custom = std::get_if<Custom>(&value.definition);
+    group.result = variable(1 + (custom ? custom->output : 0), value.type);
     group.members.push_back({id, asIndices(axes), group.result});
   }
   return group;

@@ -27,7 +27,7 @@ struct Member {
 
 struct Group {
   Exprs axes;
-  /// Defined if the first member is a Contract, Conv, Attention or Recurrence.
+  /// Defined if the first member is a Contract, Conv, Attention, Recurrence or Custom.
   Expr result;
   /// Without steps unless the group has a Reduce.
   codegen::Reductions reductions;

@@ -66,8 +66,9 @@ class Planner {
       const Value& value = graph_[id];
       if (is<Input>(value) || is<Constant>(value)) continue;
       const std::vector<ValueId> operands = operandsOf(value.definition);
+      if (joinSibling(id, operands)) continue;
       Refusals reasons;
-      if (isProduct(value) || is<Recurrence>(value) ||
+      if (isProduct(value) || isOpaque(value) ||
           !(joinWhole(id, operands, reasons) || joinInPieces(id))) {
         slots_.push_back({startGroup(graph_, id), nextTurn_++});
         record(slots_.size() - 1, id, operands);
@@ -88,6 +89,20 @@ class Planner {
     size_t operands = 0;
     bool read = false;  ///< By another group
   };
+
+  /// The outputs of one call of a user's operator are one kernel.
+  bool joinSibling(ValueId id, const std::vector<ValueId>& operands) {
+    const auto* custom = std::get_if<Custom>(&graph_[id].definition);
+    for (int slot = 0; custom != nullptr && slot < std::ssize(slots_); ++slot) {
+      std::vector<Member>& members = slots_[slot].group.members;
+      const auto* first = std::get_if<Custom>(&graph_[members[0].value].definition);
+      if (!first || first->call != custom->call || first->operands != custom->operands) continue;
+      members.push_back(startGroup(graph_, id).members[0]);
+      record(slot, id, operands);
+      return true;
+    }
+    return false;
+  }
 
   bool joinWhole(ValueId id, const std::vector<ValueId>& operands, Refusals& reasons) {
     for (const int slot : candidatesFor(id, operands)) {

@@ -37,7 +37,7 @@ Exprs naturalOrder(const Graph& graph, const Value& value) {
 
 void chooseLayouts(Graph& graph) {
   std::vector<bool> settled(graph.values.size());
-  for (ValueId id = 0; id < graph.values.size(); ++id) settled[id] = is<Recurrence>(graph[id]);
+  for (ValueId id = 0; id < graph.values.size(); ++id) settled[id] = isOpaque(graph[id]);
   for (const Port& port : graph.inputs) settled[port.value] = true;
   for (const Port& port : graph.outputs) settled[port.value] = true;
 

@@ -39,7 +39,7 @@ class ConstantFolder {
   }
 
   bool isKnown(const Value& value) const {
-    bool known = !is<Input>(value) && !is<Recurrence>(value);
+    bool known = !is<Input>(value) && !isOpaque(value);
     for (const Expr& position : joined({axesOf(value.shape), innerAxesOf(value.definition)})) {
       known = known && isStatic(position);
     }

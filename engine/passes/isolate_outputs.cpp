@@ -7,8 +7,8 @@ void isolateOutputs(Graph& graph) {
   std::vector<bool> taken(graph.values.size());
   for (Port& port : graph.outputs) {
     const Value& source = graph[port.value];
-    // No pass changes how a Recurrence is stored, and its copy would cost a kernel.
-    if (is<Recurrence>(source) && !taken[port.value]) {
+    // No pass changes how such a value is stored, and its copy would cost a kernel.
+    if (!takesEpilogue(source) && !taken[port.value]) {
       taken[port.value] = true;
       continue;
     }

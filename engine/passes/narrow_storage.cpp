@@ -113,7 +113,7 @@ void narrowStorage(Graph& graph, const Arithmetic& arithmetic) {
     const auto* reduce = std::get_if<Reduce>(&value.definition);
     if (value.type != ElementType::Float32 || (reduce && !picksAnElement(*reduce))) continue;
     downstream[id] = isProduct(value);
-    if (is<Recurrence>(value)) kept[id] = true;
+    if (isOpaque(value)) kept[id] = true;
     for (const ValueId operand : operandsOf(value.definition)) {
       if (downstream[operand]) downstream[id] = true;
       if (reduce && graph[operand].type != narrow) kept[id] = true;

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <unordered_map>
 
+#include "ops/custom.h"
 #include "ops/error.h"
 
 namespace smalti::engine {
@@ -44,6 +45,13 @@ bool anyNode(const Expr& root, const std::function<bool(const Expr&)>& test) {
 
 bool isProduct(const Value& value) {
   return is<Contract>(value) || is<Conv>(value) || is<Attention>(value);
+}
+
+bool isOpaque(const Value& value) { return is<Recurrence>(value) || is<Custom>(value); }
+
+bool takesEpilogue(const Value& value) {
+  const auto* custom = std::get_if<Custom>(&value.definition);
+  return custom ? custom->call->outputs.size() == 1 : !is<Recurrence>(value);
 }
 
 Expr elementsOf(const Value& value) { return product(value.shape); }

@@ -23,6 +23,12 @@ bool is(const Value& value) {
 /// A Contract, Conv or Attention.
 bool isProduct(const Value& value);
 
+/// A Recurrence or a Custom: no pass sees how it is computed, and it stays row-major.
+bool isOpaque(const Value& value);
+
+/// Whether the kernel that computes it can go on to compute its readers.
+bool takesEpilogue(const Value& value);
+
 Expr elementsOf(const Value& value);
 
 /// The axes that a definition sums or reduces over.

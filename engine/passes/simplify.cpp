@@ -67,7 +67,7 @@ class Simplifier {
       if (is<Input>(graph_[id]) || isRoll(graph_[id])) continue;
       forEachBody(graph_[id].definition, [&](Expr& body) { body = simplified(body); });
       replaceIfTrivial(graph_[id]);
-      if (is<Constant>(graph_[id]) || is<Recurrence>(graph_[id])) continue;
+      if (is<Constant>(graph_[id]) || isOpaque(graph_[id])) continue;
       if (!isFree(graph_[id]) && !shrink(id)) {
         const ValueId first = firstEqual(id);
         if (first != id) graph_[id].definition = Map{graph_.at(first, axesOf(graph_[id].shape))};

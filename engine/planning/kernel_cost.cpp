@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "engine/support/text.h"
+#include "ops/custom.h"
 #include "ops/error.h"
 #include "ops/overloaded.h"
 
@@ -71,6 +72,9 @@ std::string summaryOf(const Kernel& kernel, const SymbolValues& symbols) {
                  },
                  [&](const Recurrence& recurrence) {
                    return fmt::format("Recurrence tasks={}", points(recurrence.tasks));
+                 },
+                 [&](const Custom& custom) {
+                   return fmt::format("Custom tasks={}", points(custom.call->routines[0].tasks));
                  },
                  [&](const Attention& attention) {
                    return fmt::format(

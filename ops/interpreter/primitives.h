@@ -24,6 +24,8 @@ Tensor compute(const Value& value, const Scatter& it, const TensorSource& source
                const SymbolValues& symbols);
 Tensor compute(const Value& value, const Recurrence& recurrence, const TensorSource& source,
                const SymbolValues& symbols);
+Tensor compute(const Value& value, const Custom& custom, const TensorSource& source,
+               const SymbolValues& symbols);
 
 /// [batch,rows,depth] times [batch,columns,depth], of Float32, Float64 or Int64.
 Tensor multiplyMatrices(const Tensor& left, const Tensor& right);
