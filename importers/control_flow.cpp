@@ -194,16 +194,48 @@ Slots ScriptWriter::scanOnce(const Call& call, const Slots& inputs) {
   return outputs;
 }
 
+/// Scans the first `length` steps, and pads what it collects with zeros.
+Slots ScriptWriter::scanPrefix(const Call& call, Slots inputs, SlotId length) {
+  const std::string origin = describe(call.node);
+  const auto resized = [&](SlotId tensor, SlotId steps, bool shortens) {
+    Instruction instruction{Opcode::Compute, {tensor, steps}, {}, origin};
+    instruction.known = {steps};
+    instruction.build = [=](GraphBuilder& builder, const Arrays& operands) {
+      return inContext(origin, [&] {
+        const Array& whole = operands[0];
+        checkRank(whole, "a scanned input", 1);
+        onlyElement(operands[1], "an entry of sequence_lens");
+        const Expr size = builder.sizesOf(operands[1], "sequence_lens")[0];
+        if (shortens) {
+          builder.require(within(size, whole.shape[0] + 1),
+                          "sequence_lens does not fit the inputs");
+        }
+        return Arrays{pad(whole, {0, size - whole.shape[0]}, {0}, PadMode::Constant, {})};
+      });
+    };
+    return emit(std::move(instruction), {isText(tensor)})[0];
+  };
+  const int64_t count = call.instruction(Opcode::Compute).integer("num_scan_inputs");
+  if (count < 1 || count > std::ssize(inputs)) return scanOnce(call, inputs);  // Which refuses it
+  const Slots scanned(inputs.end() - count, inputs.end());
+  const size_t carried = inputs.size() - count;
+  const SlotId longest = commonExtent(call, scanned, Integers(count));
+  for (size_t k = carried; k < inputs.size(); ++k) inputs[k] = resized(inputs[k], length, true);
+  Slots outputs = scanOnce(call, inputs);
+  for (size_t k = carried; k < outputs.size(); ++k)
+    outputs[k] = resized(outputs[k], longest, false);
+  return outputs;
+}
+
 Slots ScriptWriter::writeScan(const Call& call) {
   if (versionOf(*call.callee.schema) > 8) return scanOnce(call, call.inputs);
   // In opset 8 every input and output has a batch axis.
-  if (call[0] != noSlot)
-    unsupported("sequence_lens is not supported; convert the model to opset 9");
   const Slots inputs(call.inputs.begin() + 1, call.inputs.end());
   const auto scanRow = [&](SlotId counter, SlotId, const Slots&) {
     Slots row;
     for (const SlotId input : inputs) row.push_back(sliceAt(call, input, 0, counter, false));
-    return scanOnce(call, row);
+    if (call[0] == noSlot) return scanOnce(call, row);
+    return scanPrefix(call, row, sliceAt(call, call[0], 0, counter, false));
   };
   const std::vector<bool> reversed(subgraphOf(call, "body").output_size());
   Slots outputs = writeRepetition(

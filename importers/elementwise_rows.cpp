@@ -1,5 +1,5 @@
-
 #include "importers/operator_table.h"
+#include "ops/operators/random.h"
 #include "ops/operators/scalar_functions.h"
 #include "ops/operators/support.h"
 
@@ -53,13 +53,12 @@ Array bitCast(N node) {
   return reinterpret(node[0], elementTypeOf(node.integer("to")));
 }
 
-Array random(N node, ElementType type, const Shape& shape, Distribution distribution, double offset,
-             double scale) {
-  double seed = 0;
+Array keyOf(N node) {
+  std::optional<double> seed;
   if (node.has("seed"))
     seed = std::holds_alternative<double>(node.attributes.at("seed")) ? node.real("seed")
                                                                       : node.integer("seed");
-  return randomNumbers(node.builder, type, shape, seed, distribution, offset, scale);
+  return drawKey(*node.generator, seed);
 }
 
 /// Like the input, if there is one.
@@ -67,18 +66,26 @@ template <Distribution Kind>
 Array randomNode(N node) {
   const bool isNormal = Kind == Distribution::Normal;
   const double offset = node.real(isNormal ? "mean" : "low");
-  return random(node, node.type("dtype", node[0].type),
-                node[0] ? node[0].shape : node.sizes("shape"), Kind, offset,
-                isNormal ? node.real("scale") : node.real("high") - offset);
+  return randomNumbers(keyOf(node), node.type("dtype", node[0].type),
+                       node[0] ? node[0].shape : node.sizes("shape"), Kind, offset,
+                       isNormal ? node.real("scale") : node.real("high") - offset);
 }
 
 Array uniformLike(N node) {
-  return random(node, computeType(node[0].type), node[0].shape, Distribution::Uniform, 0, 1);
+  return randomNumbers(keyOf(node), computeType(node[0].type), node[0].shape, Distribution::Uniform,
+                       0, 1);
 }
 
 Array bernoulli(N node) {
   return convert(elementwise({uniformLike(node), node[0]}, [](X x) { return x[0] < x[1]; }),
                  node.type("dtype", node[0].type));
+}
+
+Array multinomialNode(N node) {
+  const ElementType type = node.type("dtype", ElementType::Int32);
+  if (type != ElementType::Int32 && type != ElementType::Int64)
+    invalidInput("classes cannot be {}", nameOf(type));
+  return convert(multinomial(keyOf(node), node[0], node.integer("sample_size")), type);
 }
 
 Arrays dropout(N node) {
@@ -177,6 +184,7 @@ std::span<const Row> elementwiseRows() {
     {"Identity", [](N n) { return n[0]; }},
     {"Dropout", dropout, {"training_mode"}},
     {"Bernoulli", bernoulli},
+    {"Multinomial", multinomialNode},
     {"RandomUniform", randomNode<Distribution::Uniform>},
     {"RandomUniformLike", randomNode<Distribution::Uniform>},
     {"RandomNormal", randomNode<Distribution::Normal>},

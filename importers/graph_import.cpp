@@ -33,16 +33,15 @@ struct Scope {
     if (initializers.contains(name) || !arrays.emplace(name, array).second)
       invalidInput("\"{}\" is defined twice", name);
   }
-
-  void addInitializers(const onnx::GraphProto& graph) {
-    if (graph.sparse_initializer_size() > 0) unsupported("sparse initializers are not supported");
-    for (const auto& tensor : graph.initializer()) initializers[tensor.name()] = &tensor;
-  }
 };
 
 class Importer {
  public:
-  Importer(const Model& model, GraphBuilder& builder) : model_(model), builder_(builder) {}
+  Importer(const Model& model, GraphBuilder& builder, Array generator = {})
+      : model_(model), builder_(builder), generator_(std::move(generator)) {}
+
+  /// After the draws so far.
+  const Array& generator() const { return generator_; }
 
   /// The graph; or nothing, if `mayRestart` and a requirement has changed `shapes`.
   std::optional<Graph> run(InputShapes& shapes, const std::map<std::string, Tensor>& values,
@@ -51,7 +50,7 @@ class Importer {
     const Attributes none;
     Scope scope{model_.opsets, none, model_.proto};
     scope.nodes = &graph.node();
-    scope.addInitializers(graph);
+    addInitializers(graph, scope);
     for (const Declaration& input : shapes.inputs()) {
       if (!input.isPlain()) unsupported("input \"{}\" is not a tensor of numbers", input.name);
       const auto& [name, type, shape] = std::tie(input.name, input.type, input.shape);
@@ -73,6 +72,8 @@ class Importer {
             convert(array, *format, {.saturate = format->kind == SmallFormat::Kind::PowerOfTwo});
       }
     }
+    if (const auto& port = model_.generator)
+      generator_ = builder_.input(port->name, port->type, port->shape);
     size_t considered = 0;
     for (const auto& node : graph.node()) {
       importNode(node, scope);
@@ -90,6 +91,7 @@ class Importer {
       }
       builder_.output(output.name(), array);
     }
+    if (model_.generator) builder_.output(model_.generator->name, generator_);
     return builder_.finish();
   }
 
@@ -130,6 +132,12 @@ class Importer {
   }
 
  private:
+  void addInitializers(const onnx::GraphProto& graph, Scope& scope) {
+    for (const auto& tensor : graph.initializer()) scope.initializers[tensor.name()] = &tensor;
+    for (const auto& sparse : graph.sparse_initializer())
+      scope.define(sparse.values().name(), builder_.constant(model_.tensors.read(sparse)));
+  }
+
   Arrays call(const onnx::NodeProto& node, Scope& scope) {
     const Callee callee = model_.calleeOf(node, scope.opsets);
     Arrays inputs;
@@ -147,7 +155,7 @@ class Importer {
       return expand(definitionOf(*callee.schema, node, attributes, inputs), node, inputs,
                     attributes, nullptr, scope.depth);
     }
-    Node use{builder_, versionOf(*callee.schema), inputs, {}, node.output_size()};
+    Node use{builder_, versionOf(*callee.schema), inputs, {}, node.output_size(), {}, &generator_};
     for (int k = 0; k < inputs.size(); ++k) use.inputNames.push_back(inputName(*callee.schema, k));
     if (std::holds_alternative<ByBranch>(callee.row->rule))
       return takeBranch(use, attributes, scope);
@@ -168,6 +176,7 @@ class Importer {
       case Proto::FLOATS: return Reals(attribute.floats().begin(), attribute.floats().end());
       case Proto::STRINGS: return Texts(attribute.strings().begin(), attribute.strings().end());
       case Proto::TENSOR: return model_.tensors.read(attribute.t(), scope.owner);
+      case Proto::SPARSE_TENSOR: return model_.tensors.read(attribute.sparse_tensor());
       default: return std::nullopt;
     }
   }
@@ -206,7 +215,7 @@ class Importer {
                    node.outputCount);
     Scope scope{parent.opsets,    parent.attributes, parent.owner,
                 parent.depth + 1, &parent,           &branch.node()};
-    scope.addInitializers(branch);
+    addInitializers(branch, scope);
     for (const auto& inner : branch.node()) importNode(inner, scope);
     Arrays outputs;
     for (const auto& output : branch.output()) outputs.push_back(result(output.name(), scope));
@@ -221,6 +230,7 @@ class Importer {
 
   const Model& model_;
   GraphBuilder& builder_;
+  Array generator_;
   int nodes_ = 0;
 };
 
@@ -254,9 +264,12 @@ Arrays importCall(const Model& model, GraphBuilder& builder, const onnx::NodePro
   Scope outer{opsets, ofCaller, model.proto};
   for (int k = 0; k < node.input_size(); ++k) outer.arrays[node.input(k)] = inputs[k];
   Scope scope{opsets, ofCaller, model.proto, 0, &outer};
-  Importer(model, builder).importNode(node, scope);
+  const bool draws = std::ssize(inputs) > node.input_size();
+  Importer importer(model, builder, draws ? inputs.back() : Array());
+  importer.importNode(node, scope);
   Arrays outputs;
   for (const auto& name : node.output()) outputs.push_back(scope.arrays[name]);
+  if (draws) outputs.push_back(importer.generator());
   return outputs;
 }
 

@@ -130,6 +130,10 @@ Model::Model(std::shared_ptr<const onnx::ModelProto> parsed,
   for (const auto& input : proto->graph().input()) {
     if (input.name().empty()) invalidInput("an input of the graph has no name");
   }
+  for (const auto& output : proto->graph().output()) {
+    if (output.name().empty()) invalidInput("an output of the graph has no name");
+  }
+  if (drawsRandomNumbers(*proto)) generator = Declaration{"", ElementType::UInt64, {2}};
   for (const auto& function : proto->functions()) {
     functions[{canonicalDomain(function.domain()), function.name(), function.overload()}] =
         &function;
@@ -174,6 +178,8 @@ Callee Model::calleeOf(const onnx::NodeProto& node, const Opsets& imported) cons
 std::vector<const onnx::ValueInfoProto*> Model::inputs() const {
   std::set<std::string_view> initialized;
   for (const auto& tensor : proto->graph().initializer()) initialized.insert(tensor.name());
+  for (const auto& sparse : proto->graph().sparse_initializer())
+    initialized.insert(sparse.values().name());
   std::vector<const onnx::ValueInfoProto*> found;
   for (const auto& input : proto->graph().input()) {
     if (!initialized.contains(input.name())) found.push_back(&input);

@@ -49,6 +49,8 @@ struct Model {
   Opsets opsets;
   /// By domain, name and overload.
   std::map<std::array<std::string, 3>, const onnx::FunctionProto*> functions;
+  /// The last input and output, if the model draws random numbers.
+  std::optional<Declaration> generator;
 };
 
 /// `Conv "stem"`: the operator, and the name of the node or else of its first output.
@@ -70,6 +72,9 @@ std::shared_ptr<Script> writeScript(const Model& model);
 // model_survey.cpp
 /// Compiling for each value of a short list is reasonable; for each image it is not.
 bool isShortList(const onnx::ValueInfoProto& input);
+/// Whether the operator is one that can draw random numbers.
+bool mayDraw(const onnx::NodeProto& node);
+bool drawsRandomNumbers(const onnx::ModelProto& model);
 std::vector<std::string> findUnsupportedNodes(const Model& model);
 std::vector<std::string> findInputsNeededByValue(const Model& model);
 

@@ -132,7 +132,53 @@ class KnownValues {
   std::map<std::pair<const onnx::FunctionProto*, std::vector<bool>>, std::vector<bool>> functions_;
 };
 
+bool isFalse(const onnx::TensorProto& tensor) {
+  return tensor.data_type() == onnx::TensorProto::BOOL &&
+         tensor.data_location() == onnx::TensorProto::DEFAULT &&
+         (tensor.has_raw_data() ? tensor.raw_data() == std::string(1, '\0')
+                                : tensor.int32_data_size() == 1 && tensor.int32_data(0) == 0);
+}
+
+bool draws(const onnx::GraphProto& graph);
+
+/// Exporters leave Dropouts in with a constant training_mode, whose name is then among
+/// `falsehoods`.
+bool draws(const Nodes& nodes, std::set<std::string_view> falsehoods = {}) {
+  for (const auto& node : nodes) {
+    if (mayDraw(node) && !(node.op_type() == "Dropout" && falsehoods.contains(node.input(2))))
+      return true;
+    for (const auto& attribute : node.attribute()) {
+      if (node.op_type() == "Constant" && node.output_size() == 1 && isFalse(attribute.t()))
+        falsehoods.insert(node.output(0));
+      if (attribute.has_g() && draws(attribute.g())) return true;
+    }
+  }
+  return false;
+}
+
+bool draws(const onnx::GraphProto& graph) {
+  std::set<std::string_view> falsehoods;
+  for (const auto& tensor : graph.initializer()) {
+    if (isFalse(tensor)) falsehoods.insert(tensor.name());
+  }
+  return draws(graph.node(), std::move(falsehoods));
+}
+
 }  // namespace
+
+bool mayDraw(const onnx::NodeProto& node) {
+  const std::string& name = node.op_type();
+  return name.starts_with("Random") || name == "Bernoulli" || name == "Multinomial" ||
+         (name == "Dropout" && node.input_size() > 2 && !node.input(2).empty());
+}
+
+bool drawsRandomNumbers(const onnx::ModelProto& model) {
+  const auto drawsByDefault = [](const auto& attribute) { return draws(attribute.g()); };
+  return draws(model.graph()) || std::ranges::any_of(model.functions(), [&](const auto& function) {
+           return draws(function.node()) ||
+                  std::ranges::any_of(function.attribute_proto(), drawsByDefault);
+         });
+}
 
 bool isShortList(const onnx::ValueInfoProto& input) {
   const auto& shape = input.type().tensor_type().shape();

@@ -60,22 +60,38 @@ Array alongAxis(N node) {
 }
 
 /// Statistics are computed in at least float32, whatever a stash_type allows.
-Array stashed(N node) {
+Array stashed(N node, int position) {
   const bool isDouble = node.type("stash_type", ElementType::Float32) == ElementType::Float64;
-  if (isDouble && node[0].type != ElementType::Float64)
-    unsupported("stash_type float64 needs a float64 input");
-  return node[0];
+  return isDouble && node[position] ? convert(node[position], ElementType::Float64)
+                                    : node[position];
 }
 
 Arrays layerNormNode(N node) {
-  const Arrays results =
-      layerNorm(stashed(node), node[1], node[2], node.axis(), node.real("epsilon"));
+  const Arrays results = layerNorm(stashed(node, 0), stashed(node, 1), stashed(node, 2),
+                                   node.axis(), node.real("epsilon"));
   const ElementType type = elementTypeOf(node.integer("stash_type"));
-  return {results[0], convert(results[1], type), convert(results[2], type)};
+  return {convert(results[0], node[0].type), convert(results[1], type), convert(results[2], type)};
+}
+
+Array rmsNormNode(N node) {
+  return convert(rmsNorm(stashed(node, 0), stashed(node, 1), node.axis(), node.real("epsilon")),
+                 node[1].type);
+}
+
+Array groupNormNode(N node) {
+  return convert(groupNorm(stashed(node, 0), stashed(node, 1), stashed(node, 2),
+                           node.integer("num_groups"), node.real("epsilon")),
+                 node[0].type);
 }
 
 Arrays batchNormNode(N node) {
-  if (node.integer("spatial", 1) != 1) unsupported("spatial=0 is not supported");
+  if (node.integer("spatial", 1) == 0) {
+    // Each feature has parameters of its own, as if it were a channel.
+    const auto flat = [&](int k) { return reshape(node[k], {-1}); };
+    const Array features = batchNorm(flattenAt(node[0], 1),
+                                     {flat(1), flat(2), flat(3), flat(4), node.real("epsilon")});
+    return {reshape(features, node[0].shape)};
+  }
   const BatchNormParameters parameters{node[1], node[2], node[3], node[4], node.real("epsilon")};
   if (node.flag("training_mode"))
     return trainingBatchNorm(node[0], parameters, node.real("momentum"));
@@ -137,13 +153,18 @@ Array gridSampleNode(N node) {
 }
 
 Array regionAlignNode(N node) {
-  if (node.choice<bool>("mode", {{"avg", false}, {"max", true}}))
-    unsupported("mode max is not supported");
   const bool halfPixel = node.choice<bool>("coordinate_transformation_mode",
                                            {{"output_half_pixel", false}, {"half_pixel", true}});
   return regionAlign(node[0], node[1], node[2],
                      {node.integer("output_height"), node.integer("output_width"),
-                      node.integer("sampling_ratio"), node.real("spatial_scale"), halfPixel});
+                      node.real("spatial_scale"), node.integer("sampling_ratio"), halfPixel,
+                      node.choice<bool>("mode", {{"avg", false}, {"max", true}})});
+}
+
+Array maxRegionPoolNode(N node) {
+  const Integers bins = node.integers("pooled_shape");
+  if (bins.size() != 2) invalidInput("pooled_shape has {} entries, but needs 2", bins.size());
+  return maxRegionPool(node[0], node[1], {bins[0], bins[1], node.real("spatial_scale")});
 }
 
 Array deformedConvNode(N node) {
@@ -218,15 +239,15 @@ std::span<const Row> networkRows() {
     {"Upsample", resizeNode, {"scales"}},
     {"GridSample", gridSampleNode},
     {"RoiAlign", regionAlignNode},
+    {"MaxRoiPool", maxRegionPoolNode},
     {"AffineGrid", ByDefinition{}, {"size"}},
 
     {"Softmax", alongAxis<softmax>},
     {"LogSoftmax", alongAxis<logSoftmax>},
     {"Hardmax", alongAxis<hardmax>},
     {"LayerNormalization", layerNormNode},
-    {"RMSNormalization", [](N n) { return rmsNorm(stashed(n), n[1], n.axis(), n.real("epsilon")); }},
-    {"GroupNormalization", [](N n) {
-       return groupNorm(stashed(n), n[1], n[2], n.integer("num_groups"), n.real("epsilon")); }},
+    {"RMSNormalization", rmsNormNode},
+    {"GroupNormalization", groupNormNode},
     {"InstanceNormalization", instanceNormNode},
     {"BatchNormalization", batchNormNode},
     {"MeanVarianceNormalization", ByDefinition{}},

@@ -30,6 +30,8 @@ struct Node {
   int outputCount;
   /// With the schema's defaults.
   std::map<std::string, Attribute, std::less<>> attributes;
+  /// Which a random operator advances: see ops/operators/random.h.
+  Array* generator = nullptr;
 
   /// Absent past the end.
   const Array& operator[](int position) const;

@@ -110,6 +110,7 @@ std::vector<Declaration> OnnxModel::inputs() const {
     for (const auto* input : parsed_->model.inputs())
       declarations.push_back(declarationOf(*input, "input"));
   });
+  if (const auto& generator = parsed_->model.generator) declarations.push_back(*generator);
   return declarations;
 }
 
@@ -119,6 +120,7 @@ std::vector<Declaration> OnnxModel::outputs() const {
     for (const auto& output : parsed_->model.proto->graph().output())
       declarations.push_back(declarationOf(output, "output"));
   });
+  if (const auto& generator = parsed_->model.generator) declarations.push_back(*generator);
   return declarations;
 }
 

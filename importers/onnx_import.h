@@ -34,6 +34,9 @@ struct Declaration {
   bool optional = false;
 
   bool isPlain() const { return !text && !sequence && !optional; }
+  /// A model that draws random numbers has one more input and output, the last of each, for their
+  /// generator: see ops/operators/random.h. No other port lacks a name.
+  bool isGenerator() const { return name.empty(); }
 };
 
 using Declarations = std::vector<Declaration>;

@@ -35,7 +35,8 @@ void checkNotProducedLater(const std::string& name, const NodeList* nodes);
 /// A node's attributes, with its references to those of a function's caller resolved.
 Attributes attributesOf(const onnx::NodeProto& node, const Attributes& ofCaller);
 
-/// Adds one node to a graph, and gives an array for each output that has a name.
+/// Adds one node to a graph, and gives an array for each output that has a name. An input beyond
+/// those of the node is the random generator, whose next state then follows the outputs.
 Arrays importCall(const Model& model, GraphBuilder& builder, const onnx::NodeProto& node,
                   const Opsets& opsets, const Attributes& ofCaller, const Arrays& inputs);
 Array importInitializer(const Model& model, GraphBuilder& builder, const onnx::TensorProto& tensor);

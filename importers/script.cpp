@@ -25,6 +25,7 @@ void findLifetimes(Script& script) {
       if (slot != noSlot) script.slots[slot].first = position;
     }
   }
+  for (const SlotId slot : script.inputs) script.slots[slot].first = -1;
   for (int position = 0; position < end; ++position) {
     eachSlot(position, [&](SlotInfo& slot) { slot.last = position; });
     const Instruction& instruction = script.instructions[position];

@@ -78,6 +78,9 @@ enum class Opcode : uint8_t {
   TfIdfVectorizer,  ///< A pool of strings has become "pool_int64s"
   Print,            ///< A Cast to strings
   Parse,            ///< A Cast from strings to the type of the second input
+  Rank,             ///< Numbers that sort as the strings do
+
+  ImageDecoder,
 };
 
 /// An attribute. One number or string is a list of one.
@@ -93,7 +96,7 @@ struct Instruction {
     Data,
     Arithmetic,  ///< The inputs' elements, by an operator with which models compute shapes
     Sizes,       ///< The inputs' shapes alone
-    Chance,
+    Chance,      ///< The random generator, which is the last input and output
   };
 
   Opcode opcode;

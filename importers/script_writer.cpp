@@ -26,8 +26,6 @@ Flow flowOf(std::string_view name) {
                                 "Transpose",  "Unsqueeze", "Where", "CastLike", "GreaterOrEqual",
                                 "LessOrEqual"};
   if (name == "Shape" || name == "Size") return Flow::Sizes;
-  if (name.starts_with("Random") || name == "Bernoulli" || name == "Multinomial")
-    return Flow::Chance;
   return arithmetic.contains(name) ? Flow::Arithmetic : Flow::Data;
 }
 
@@ -47,7 +45,8 @@ std::optional<Opcode> hostOpcodeOf(std::string_view name) {
       {"StringSplit", StringSplit},
       {"StringNormalizer", StringNormalizer},
       {"RegexFullMatch", RegexFullMatch},
-      {"TfIdfVectorizer", TfIdfVectorizer}};
+      {"TfIdfVectorizer", TfIdfVectorizer},
+      {"ImageDecoder", ImageDecoder}};
   const auto found = opcodes.find(name);
   return found == opcodes.end() ? std::nullopt : std::optional(found->second);
 }
@@ -99,12 +98,18 @@ Arrays compact(const std::string& name, const Instruction& call, Arrays inputs) 
   inputs.resize(5);
   const auto axis =
       call["axis"].integers.empty() ? std::nullopt : std::optional(call.integer("axis"));
-  Padded padded = name == "NonZero"    ? nonZero(inputs[0])
-                  : name == "Compress" ? compress(inputs[0], inputs[1], axis)
-                  : name == "Unique"
-                      ? unique(inputs[0], axis, call.integer("sorted", 1) != 0)
-                      : nonMaxSuppression(inputs[0], inputs[1], inputs[2], inputs[3], inputs[4],
-                                          call.integer("center_point_box") != 0);
+  Padded padded =
+      name == "NonZero"    ? nonZero(inputs[0])
+      : name == "Compress" ? compress(inputs[0], inputs[1], axis)
+      : name == "Unique"
+          ? unique(inputs[1] ? inputs[1] : inputs[0], axis, call.integer("sorted", 1) != 0)
+          : nonMaxSuppression(inputs[0], inputs[1], inputs[2], inputs[3], inputs[4],
+                              call.integer("center_point_box") != 0);
+  if (name == "Unique" && inputs[1]) {
+    // That was of the strings' ranks.
+    const Array strings = axis ? inputs[0] : reshape(inputs[0], {product(inputs[0].shape)});
+    padded.results[0] = gather(strings, padded.results[1], axis.value_or(0));
+  }
   padded.results.push_back(padded.count);
   return padded.results;
 }
@@ -144,7 +149,7 @@ int ScriptWriter::append(Instruction instruction) {
 }
 
 Slots ScriptWriter::emit(Instruction instruction, const std::vector<bool>& areText) {
-  int depth = instruction.build && instruction.flow != Flow::Chance ? 1 : INT32_MAX;
+  int depth = instruction.build ? 1 : INT32_MAX;
   for (const SlotId slot : instruction.inputs) {
     if (slot == noSlot) continue;
     depth = std::max(depth, script_.isConstant(slot) ? constantDepth_[slot] + 1 : INT32_MAX);
@@ -192,8 +197,8 @@ SlotId ScriptWriter::scalar(ElementType type, int64_t value) {
 }
 
 void ScriptWriter::addInitializers(Frame& frame) {
-  if (frame.graph->sparse_initializer_size() > 0)
-    unsupported("sparse initializers are not supported");
+  for (const auto& sparse : frame.graph->sparse_initializer())
+    frame.names[sparse.values().name()] = constant(model_.tensors.read(sparse));
   for (const auto& tensor : frame.graph->initializer())
     frame.names[tensor.name()] = constant(tensor);
 }
@@ -209,6 +214,7 @@ void ScriptWriter::writeModel() {
     isBeyondGraphs_ |= !declared.isPlain();
     define(frame, input->name(), script_.inputs.emplace_back(newSlot(declared.text)));
   }
+  if (model_.generator) generator_ = script_.inputs.emplace_back(newSlot());
   for (const auto& node : graph.node()) writeNode(node, frame);
   for (const auto& output : graph.output()) {
     const Declaration declared = declarationOf(output, "output");
@@ -218,6 +224,7 @@ void ScriptWriter::writeModel() {
                    declared.text ? "string" : nameOf(declared.type));
     }
   }
+  if (model_.generator) script_.outputs.push_back(generator_);
 }
 
 void ScriptWriter::writeNode(const onnx::NodeProto& node, Frame& frame) {
@@ -330,7 +337,13 @@ Slots ScriptWriter::writeOperator(const Call& call) {
     if (call[k] != noSlot && std::count(known.begin(), known.end(), formal) > 0)
       instruction.known.push_back(call[k]);
   }
-  return emit(std::move(instruction), textOutputs(call));
+  if (!model_.generator || !mayDraw(call.node))
+    return emit(std::move(instruction), textOutputs(call));
+  instruction.flow = Flow::Chance;
+  instruction.inputs.push_back(generator_);
+  Slots outputs = emit(std::move(instruction), textOutputs(call));
+  script_.instructions.back().outputs.push_back(generator_);
+  return outputs;
 }
 
 /// An output holds strings if the schema gives it the type of an input that does.
@@ -353,9 +366,8 @@ std::vector<bool> ScriptWriter::textOutputs(const Call& call) const {
                    isText(call[k]) ? "be" : "but be");
   }
   const Instruction options = call.instruction(Opcode::Compute);
-  const bool sorts = schema.Name() == "Unique" && options.integer("sorted", 1) != 0;
-  if (sorts || (call.attributes.contains("reduction") && options.text("reduction") != "none"))
-    unsupported("it cannot sort or combine strings");
+  if (call.attributes.contains("reduction") && options.text("reduction") != "none")
+    unsupported("it cannot combine strings");
   for (size_t k = 0; k < outputs.size(); ++k)
     outputs[k] = byConstraint[formalAt(schema.outputs(), k).GetTypeStr()];
   return outputs;
@@ -385,6 +397,8 @@ Slots ScriptWriter::writeCompaction(const Call& call) {
       return compact(node.op_type(), options, inputs);
     });
   };
+  if (name == "Unique" && isText(call[0]))
+    instruction.inputs.push_back(emit(call.instruction(Opcode::Rank), {false})[0]);
   std::vector<bool> areText = textOutputs(call);
   areText.resize(name == "Unique" ? 5 : 2);
   Slots outputs = emit(std::move(instruction), areText);
@@ -415,8 +429,8 @@ Slots ScriptWriter::writeHostStep(const Call& call, Opcode opcode) {
       invalidInput("the input and the pool must both be strings, or both integers");
     for (const std::string& text : instruction["pool_strings"].texts)
       instruction.parameters["pool_int64s"].integers.push_back(script_.strings.numberOf(text));
-  } else if (opcode >= StringConcat && !onText) {
-    invalidInput("it takes only strings");
+  } else if (opcode >= StringConcat && onText == (opcode == ImageDecoder)) {
+    invalidInput("it takes {} strings", onText ? "no" : "only");
   }
   if (opcode == StringConcat || opcode == SequenceConstruct || opcode == SequenceInsert) {
     for (int k = 1; k < (opcode == SequenceInsert ? 2 : std::ssize(call.inputs)); ++k) {

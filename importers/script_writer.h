@@ -94,6 +94,7 @@ class ScriptWriter {
   SlotId commonExtent(const Call& call, const Slots& tensors, const Integers& axes);
   SlotId sliceAt(const Call& call, SlotId tensor, int64_t axis, SlotId counter, bool backwards);
   Slots scanOnce(const Call& call, const Slots& inputs);
+  Slots scanPrefix(const Call& call, Slots inputs, SlotId length);
   Slots writeIf(const Call& call);
   Slots writeLoop(const Call& call);
   Slots writeScan(const Call& call);
@@ -104,6 +105,7 @@ class ScriptWriter {
   /// By slot: whether it holds strings, and the longest chain of constants that leads to it.
   std::vector<bool> isText_;
   std::vector<int> constantDepth_;
+  SlotId generator_ = noSlot;
   bool isBeyondGraphs_ = false;
   int nodes_ = 0;
 };

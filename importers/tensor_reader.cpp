@@ -234,4 +234,27 @@ Tensor TensorReader::read(const Proto& proto, const std::shared_ptr<const void>&
   return tensor;
 }
 
+Tensor TensorReader::read(const onnx::SparseTensorProto& proto) const {
+  const Tensor values = read(proto.values(), nullptr);
+  Tensor dense(values.type(), {proto.dims().begin(), proto.dims().end()});
+  if (values.elements() == 0) return dense;
+  // Each value has either an offset or coordinates.
+  const Tensor indices = read(proto.indices(), nullptr);
+  const Integers extents = indices.shape().size() == 1 ? Integers{dense.elements()} : dense.shape();
+  if (indices.type() != Int64 || indices.elements() != values.elements() * std::ssize(extents))
+    invalidInput("a sparse tensor's indices do not fit its {} values", values.elements());
+  const int width = bytesOf(values.type());
+  const int64_t* index = indices.as<int64_t>().data();
+  for (int64_t i = 0; i < values.elements(); ++i) {
+    int64_t offset = 0;
+    for (const int64_t extent : extents) {
+      if (*index < 0 || *index >= extent)
+        invalidInput("a sparse tensor's index {} is out of range", *index);
+      offset = offset * extent + *index++;
+    }
+    std::copy_n(values.data() + i * width, width, dense.data() + offset * width);
+  }
+  return dense;
+}
+
 }  // namespace smalti::importers

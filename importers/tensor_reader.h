@@ -10,8 +10,9 @@
 #include "ops/tensor.h"
 
 namespace onnx {
+class SparseTensorProto;
 class TensorProto;
-}
+}  // namespace onnx
 
 namespace smalti::importers {
 
@@ -24,6 +25,8 @@ class TensorReader {
 
   /// If `owner` keeps `proto` alive, the tensor refers to its elements in place where it can.
   ops::Tensor read(const onnx::TensorProto& proto, const std::shared_ptr<const void>& owner) const;
+  /// With its zeros filled in.
+  ops::Tensor read(const onnx::SparseTensorProto& proto) const;
 
   /// The bytes of a tensor whose data is external.
   MappedFile externalData(const onnx::TensorProto& proto) const;

@@ -29,7 +29,8 @@ Array constant(N node) {
   if (node.has("value_float"))
     return constantOf(node, Float32, Reals{node.real("value_float")}, true);
   if (node.has("value_floats")) return constantOf(node, Float32, node.reals("value_floats"), false);
-  unsupported("only dense numeric constants are supported");
+  if (node.has("sparse_value")) return node.builder.constant(node.tensor("sparse_value"));
+  invalidInput("it has no value");
 }
 
 Array constantOfShape(N node) {
@@ -216,6 +217,7 @@ std::span<const Row> tensorRows() {
     {"StringNormalizer", BySegments{}},
     {"RegexFullMatch", BySegments{}},
     {"TfIdfVectorizer", BySegments{}},
+    {"ImageDecoder", BySegments{}},
   };
   // clang-format on
   return rows;

@@ -28,6 +28,12 @@ std::string portsText(const ModelInfo& model) {
   return text;
 }
 
+PlanReport planOfRun(const Arguments& arguments, const Options& options) {
+  const Model model = Model::load(arguments.model, options);
+  Session session(model);
+  return planOf(session, inputsOf(arguments, model.inputs(), IfMissing::MakeUp));
+}
+
 }  // namespace
 
 Status inspect(const Arguments& arguments) {
@@ -38,13 +44,18 @@ Status inspect(const Arguments& arguments) {
     return Status::Unsupported;
   }
   const DryRun dryRun{arguments.target, typicalSizes(model.inputs)};
+  const auto plan = [&] {
+    const bool runs =
+        arguments.target.empty() && (model.plannedByRuns || !arguments.inputs.empty());
+    return runs ? planOfRun(arguments, options) : planModel(arguments.model, options, dryRun);
+  };
   std::string text = portsText(model);
   if (!arguments.emit.empty()) {
     text = printModel(arguments.model, options, dryRun, stageOf(arguments.emit));
   } else if (arguments.output.ends_with(".html")) {
-    text = planPage(planModel(arguments.model, options, dryRun), arguments.model);
+    text = planPage(plan(), arguments.model);
   } else if (arguments.plan) {
-    text += "\n" + planText(planModel(arguments.model, options, dryRun));
+    text += "\n" + planText(plan());
   }
   if (arguments.output.empty()) {
     fmt::print("{}", printable(text));

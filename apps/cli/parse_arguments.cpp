@@ -37,11 +37,13 @@ void addModel(CLI::App& command, Arguments& arguments) {
   command.add_option("MODEL", arguments.model, "An .onnx, .onnxtxt or .smalti file")->required();
 }
 
-void addInputs(CLI::App& command, Arguments& arguments) {
-  addModel(command, arguments);
-  command.add_option("-i,--input", arguments.inputs, "A .npy, .pb, PNG or JPEG file")
+CLI::Option* addInputFiles(CLI::App& command, Arguments& arguments) {
+  return command.add_option("-i,--input", arguments.inputs, "A .npy, .pb, PNG or JPEG file")
       ->type_name("[NAME=]FILE")
       ->allow_extra_args(false);
+}
+
+void addImages(CLI::App& command, Arguments& arguments) {
   command
       .add_option("--mean", arguments.mean,
                   "Subtracted from an image's channels, once scaled to 0..1")
@@ -55,6 +57,12 @@ void addInputs(CLI::App& command, Arguments& arguments) {
   command.add_option("--resize", arguments.resize, "How an image takes the input's proportions")
       ->check(CLI::IsMember({"stretch", "crop"}))
       ->capture_default_str();
+}
+
+void addInputs(CLI::App& command, Arguments& arguments) {
+  addModel(command, arguments);
+  addInputFiles(command, arguments);
+  addImages(command, arguments);
   addRunning(command, arguments);
 }
 
@@ -99,6 +107,7 @@ void addCommands(CLI::App& app, Arguments& arguments) {
       ->type_name("FILE");
   inspect.add_option("--target", arguments.target,
                      "Compiles for sm_90a, sm_80, x86-64-v3... with no such device");
+  addInputFiles(inspect, arguments)->excludes("--emit", "--target");
   addCompiling(inspect, arguments);
 
   CLI::App& compare =

@@ -13,6 +13,9 @@ namespace {
 
 /// Rows up to this long are unrolled, which puts all their loads in flight at once.
 constexpr int64_t longestUnrolledRow = 16;
+/// A lane adds up a longer row in blocks of this length: added one by one, 4,099 exponentials were
+/// off by 2e-5.
+constexpr int64_t longestRunningSum = 256;
 /// The elements of a row that one GPU thread can keep in registers for several passes.
 constexpr int64_t residentPerThread = 32;
 
@@ -36,7 +39,7 @@ Expr identityTile(Builder& b, const Exprs& axes, const Reductions::Step& step) {
 }
 
 void reduceInEachLane(Builder& b, const Kernel& kernel, const Exprs& inner, Point row,
-                      const Exprs& lanes) {
+                      const Exprs& lanes, bool isLong) {
   const Expr length = countOf(inner);
   const auto loopAlongRow = [&](const std::function<void(const Point&)>& body) {
     b.loop(length, [&](const Expr& position) { body(row.within(inner, position)); });
@@ -49,6 +52,14 @@ void reduceInEachLane(Builder& b, const Kernel& kernel, const Exprs& inner, Poin
         value = combine(step.combiner, value, row.within(inner, position)(step.body));
       }
       b.assign(total, value);
+    } else if (isLong && step.combiner == Combiner::Sum && isFloat(step.body.type())) {
+      b.loop(ceilDivide(length, longestRunningSum), [&](const Expr& block) {
+        const Expr first = block * longestRunningSum, partial = identityTile(b, lanes, step);
+        b.loop(minimum(length - first, longestRunningSum), [&](const Expr& position) {
+          b.assign(partial, partial + row.within(inner, first + position)(step.body));
+        });
+        b.assign(total, total + partial);
+      });
     } else {
       loopAlongRow([&](const Point& point) {
         b.assign(total, combine(step.combiner, total, point(step.body)));
@@ -175,8 +186,9 @@ Candidates reductionCandidates(const Problem& problem) {
   const bool enoughRows = !target.isGpu() || rows >= int64_t{target.processors} * 2048;
   if (length <= longestUnrolledRow || (rowsAdjacent && enoughRows)) {
     return traversals(problem, "reduce_lanes", offsets, std::max<int64_t>(length, 1),
-                      [problem, inner](Builder& b, const Point& point, const Exprs& lanes) {
-                        reduceInEachLane(b, problem.kernel, inner, point, lanes);
+                      [=](Builder& b, const Point& point, const Exprs& lanes) {
+                        reduceInEachLane(b, problem.kernel, inner, point, lanes,
+                                         length > longestRunningSum);
                       });
   }
   const std::vector<Schedule> schedules =

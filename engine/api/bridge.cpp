@@ -79,6 +79,7 @@ ops::ElementType toEngine(ElementType type) {
 std::vector<Port> toPublic(const std::vector<importers::Declaration>& declarations) {
   std::vector<Port> ports;
   for (const importers::Declaration& declared : declarations) {
+    if (declared.isGenerator()) continue;
     Port& port =
         ports.emplace_back(Port{declared.name,
                                 declared.text ? ElementType::String : toPublic(declared.type),

@@ -17,6 +17,7 @@
 #include "engine/support/parallel.h"
 #include "engine/support/text.h"
 #include "ops/error.h"
+#include "ops/operators/random.h"
 
 #include "smalti/error.h"
 #include "smalti/saved.h"
@@ -35,6 +36,8 @@ struct Model::State {
   engine::CompiledModel compiled;
   std::vector<Port> inputs;
   std::vector<Port> outputs;
+
+  bool hasGenerator() const { return compiled.inputs().size() > inputs.size(); }
 };
 
 struct __attribute__((visibility("hidden"))) Session::State {
@@ -57,6 +60,8 @@ struct __attribute__((visibility("hidden"))) Session::State {
   void runInto(const std::vector<Tensor>& tensors, const std::vector<Tensor>& into);
 
   Model model;
+  /// Of random numbers, on the device. It follows the caller's inputs and outputs in every run.
+  std::optional<Tensor> generator;
   std::optional<engine::Runner> runner;
   engine::Recent<std::unique_ptr<engine::Executor>> executors{mostExecutors};
   // Kept, so that a run allocates nothing.

@@ -161,7 +161,9 @@ ModelInfo readModelInfo(const std::filesystem::path& path, const Options& option
   const engine::Specialiser specialiser(model, source.limits);
   ModelInfo info{toPublic(specialiser.inputs()), toPublic(model.outputs()),
                  model.unsupportedNodes()};
-  if (!info.unsupported.empty() || specialiser.script()) return info;
+  if (!info.unsupported.empty()) return info;
+  info.plannedByRuns = specialiser.script() || specialiser.needsValues();
+  if (info.plannedByRuns) return info;
   if (const std::optional<ops::Graph> graph = specialiser.generalGraph()) {
     info.outputs = toPublic(engine::declarationsOf(*graph, graph->outputs));
   }

@@ -92,9 +92,11 @@ Comparison compareSegments(const Model& model, const std::vector<Tensor>& inputs
       device->copy(out[i].data, expected[i].data(), expected[i].bytes());
     }
   };
-  Session session(model);
+  Session session(model), twin(model);
+  if (const auto& generator = Access::stateOf(session).generator)
+    model.copy(*generator, *Access::stateOf(twin).generator);
   const std::vector<Tensor> actual = session.run(inputs);
-  const std::vector<Tensor> expected = Access::stateOf(session).runTensors(inputs, interpret);
+  const std::vector<Tensor> expected = Access::stateOf(twin).runTensors(inputs, interpret);
   Comparison comparison;
   for (size_t i = 0; i < actual.size(); ++i) {
     const Tensor &got = actual[i], &wanted = expected[i];
@@ -166,16 +168,18 @@ Comparison compareWithReference(const std::filesystem::path& path, const Options
     return compareSegments(Model::load(path, options), inputs, source.settings, tolerance);
   std::vector<ops::Tensor> tensors;
   std::vector<engine::TensorView> views;
-  for (const Tensor& input : inputs) {
-    tensors.push_back(hostTensorOf(input));
-    views.push_back(viewOf(input, *device));
-  }
+  for (const Tensor& input : inputs) tensors.push_back(hostTensorOf(input));
+  const bool draws = !specialiser.inputs().empty() && specialiser.inputs().back().isGenerator();
+  if (draws) tensors.push_back(ops::newGenerator());
+  for (const ops::Tensor& tensor : tensors)
+    views.push_back({tensor.type(), tensor.shape(), tensor.data()});
   ops::Graph graph;
   specialiser.specialise(views, *device, [&](const auto& specialisation) -> const ops::Graph& {
     return graph = specialiser.model().toGraph(specialisation);
   });
   engine::Divergence found =
       engine::findDivergence(graph, source.device, tensors, source.settings, tolerance);
+  if (draws) found.errors.pop_back();
   return {std::move(found.errors), std::move(found.origins), found.error};
 } catch (...) {
   rethrowPublicly(path);

@@ -16,12 +16,22 @@ void view(const std::vector<Tensor>& tensors, const Model& model,
   }
 }
 
+void addGenerator(const Tensor& generator, const std::vector<Port>& ports, std::string_view role,
+                  std::vector<engine::TensorView>& views) {
+  if (views.size() != ports.size())
+    ops::invalidInput("the model has {} {}s, and {} were given", ports.size(), role, views.size());
+  const ops::Tensor& words = Access::unwrap(generator);
+  views.push_back(
+      {words.type(), words.shape(), words.data(), generator.location() == Location::Device});
+}
+
 }  // namespace
 
 engine::Executor& Session::State::executorFor(const std::vector<Tensor>& tensors) {
   if (hasSegments())
     ops::unsupported("the host takes part in this model's runs, so they cannot be enqueued");
   view(tensors, model, inputs);
+  if (generator) addGenerator(*generator, model.inputs(), "input", inputs);
   const engine::CompiledModel& compiled = Access::stateOf(model).compiled;
   engine::Executor* last = executors.size() > 0 ? executors.begin()->get() : nullptr;
   if (last != nullptr && !compiled.needsValues() && last->knows(inputs)) return *last;
@@ -38,6 +48,7 @@ engine::Executor& Session::State::executorFor(const std::vector<Tensor>& tensors
 
 engine::TensorViews Session::State::viewOutputs(const std::vector<Tensor>& tensors) {
   view(tensors, model, outputs);
+  if (generator) addGenerator(*generator, model.outputs(), "output", outputs);
   return outputs;
 }
 
@@ -51,7 +62,13 @@ Tensor Session::State::newOutput(ElementType type, Shape shape) {
   return Access::wrap({toEngine(type), std::move(shape), result->first});
 }
 
-Session::Session(const Model& model) : state_(new State{model}) {}
+Session::Session(const Model& model) : state_(new State{model}) {
+  if (!Access::stateOf(model).hasGenerator()) return;
+  const Tensor fresh = Access::wrap(ops::newGenerator());
+  state_->generator = model.allocate(fresh.type(), fresh.shape());
+  model.copy(fresh, *state_->generator);
+}
+
 Session::Session(Session&&) noexcept = default;
 Session& Session::operator=(Session&&) noexcept = default;
 Session::~Session() = default;
@@ -63,7 +80,9 @@ std::vector<Shape> Session::outputShapes(const std::vector<Tensor>& inputs) try 
     return shapes;
   }
   engine::Executor& executor = state_->executorFor(inputs);
-  return executor.outputShapes(state_->inputs);
+  std::vector<Shape> shapes = executor.outputShapes(state_->inputs);
+  if (state_->generator) shapes.pop_back();
+  return shapes;
 } catch (...) {
   rethrowPublicly();
 }

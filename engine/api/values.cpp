@@ -99,7 +99,16 @@ engine::Contents Session::State::runSegments(const std::vector<Value>& values,
   engine::Contents contents;
   for (const Value& value : values)
     contents.push_back(contentOf(value, ports[contents.size()], runner->workspace()));
-  return runner->run(std::move(contents), observer);
+  if (!generator) return runner->run(std::move(contents), observer);
+
+  const ops::Tensor& words = Access::unwrap(*generator);
+  contents.emplace_back(engine::Datum{words, generator->location() == Location::Device});
+  contents = runner->run(std::move(contents), observer);
+  const std::byte* advanced = engine::datumOf(contents.back()).tensor.data();
+  if (advanced != words.data())
+    runner->workspace().device().copy(words.data(), advanced, words.bytes());
+  contents.pop_back();
+  return contents;
 }
 
 std::vector<Value> Session::State::runValues(const std::vector<Value>& values,

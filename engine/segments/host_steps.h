@@ -1,6 +1,6 @@
 #pragma once
 
-// The instructions that need no kernel: those on sequences, optionals and strings.
+// The instructions that need no kernel: those on sequences, optionals, strings and image files.
 
 #include "engine/segments/workspace.h"
 
@@ -14,6 +14,7 @@ using HostStep = std::function<Contents(Contents& inputs, Workspace& workspace)>
 /// The instruction outlives the step. The first is for opcodes before Opcode::StringConcat.
 HostStep sequenceStep(const Instruction& instruction);
 HostStep stringStep(const Instruction& instruction);
+HostStep imageStep(const Instruction& instruction);
 
 /// `position`, which may count from the end, among `count` places in a sequence of `size`.
 int64_t placeOf(int64_t position, int64_t size, int64_t count);

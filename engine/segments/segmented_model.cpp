@@ -25,6 +25,7 @@ SegmentedModel::SegmentedModel(std::shared_ptr<const Script> script, importers::
     HostStep& step = hostSteps_.emplace_back();
     if (instruction.opcode <= Opcode::Repeat || instruction.opcode == Opcode::SequenceAt) continue;
     step = inContext(instruction.origin, [&] {
+      if (instruction.opcode == Opcode::ImageDecoder) return imageStep(instruction);
       return instruction.opcode < Opcode::StringConcat ? sequenceStep(instruction)
                                                        : stringStep(instruction);
     });

@@ -255,6 +255,18 @@ Contents parse(Contents& inputs, Workspace& workspace) {
   return {Datum{numbers}};
 }
 
+Contents rank(Contents& inputs, Workspace& workspace) {
+  const Strings strings = stringsOf(inputs[0], workspace);
+  Strings sorted = strings;
+  std::sort(sorted.begin(), sorted.end());
+  const Tensor ranks(Int64, shapeOf(inputs[0]));
+  std::transform(strings.begin(), strings.end(), ranks.as<int64_t>().begin(),
+                 [&](const std::string& text) {
+                   return std::lower_bound(sorted.begin(), sorted.end(), text) - sorted.begin();
+                 });
+  return {Datum{ranks, false, datumOf(inputs[0]).provenance}};
+}
+
 }  // namespace
 
 HostStep stringStep(const Instruction& instruction) {
@@ -265,6 +277,7 @@ HostStep stringStep(const Instruction& instruction) {
     case Opcode::RegexFullMatch: return matcher(instruction);
     case Opcode::TfIdfVectorizer: return GramCounter(instruction);
     case Opcode::Print: return print;
+    case Opcode::Rank: return rank;
     default: SMALTI_CHECK(instruction.opcode == Opcode::Parse); return parse;
   }
 }

@@ -1,7 +1,6 @@
 // Operators that make tensors out of sizes and positions.
 
 #include <cmath>
-#include <numbers>
 
 #include "ops/operators/support.h"
 
@@ -61,43 +60,6 @@ Array range(const Array& start, const Array& limit, const Array& step) {
   builder.require(falls ? by < 0 : by > 0, "the step is {}", toString(by));
   const Expr count = maximum(falls ? ceilDivide(from - to, -by) : ceilDivide(to - from, by), 0);
   return builder.map(start.type, {count}, [&](const Exprs& i) { return from + i[0] * by; });
-}
-
-Array randomNumbers(GraphBuilder& builder, ElementType type, const Shape& shape, double seed,
-                    Distribution distribution, double offset, double scale) {
-  using enum ElementType;
-  if (!isFloat(type)) invalidInput("random numbers cannot be {}", nameOf(type));
-  const auto word = [](uint64_t bits) {
-    return integerConstant(UInt64, static_cast<int64_t>(bits));
-  };
-  // SplitMix64: a counter, scrambled. Each element has two counts, and each operator its own
-  // origin.
-  const auto scrambled = [&](Expr x) {
-    x = (x + 1) * word(0x9E3779B97F4A7C15);
-    const auto folded = [&](int shift) {
-      return apply(Op::Xor, {x, apply(Op::ShiftRight, {x, shift})});
-    };
-    x = folded(30) * word(0xBF58476D1CE4E5B9);
-    x = folded(27) * word(0x94D049BB133111EB);
-    return folded(31);
-  };
-  const Expr origin = word(Expr(seed).hash() + Expr(builder.graph().values.size()).hash());
-  const ElementType real = computeType(type);
-  // As many bits as `type` holds, so that rounding never gives 1.
-  const int bits = distribution == Distribution::Normal || type == Float32 ? 24
-                   : type == Float64                                       ? 53
-                   : type == Float16                                       ? 11
-                                                                           : 8;
-  return builder.map(type, shape, [&](const Exprs& i) {
-    const auto uniform = [&](int count) {
-      const Expr random = scrambled(cast(flatten(i, shape) * 2 + count, UInt64) + origin);
-      return cast(apply(Op::ShiftRight, {random, 64 - bits}), real) * std::ldexp(1.0, -bits);
-    };
-    if (distribution == Distribution::Uniform) return uniform(0) * scale + offset;
-    // Box and Muller's transform.
-    const Expr radius = apply(Op::Sqrt, {apply(Op::Log, {1.0 - uniform(0)}) * -2.0});
-    return radius * apply(Op::Cos, {uniform(1) * (2 * std::numbers::pi)}) * scale + offset;
-  });
 }
 
 Array melWeights(GraphBuilder& builder, ElementType type, int64_t bands, int64_t length,

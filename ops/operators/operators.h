@@ -31,12 +31,6 @@ Array filled(const Shape& shape, const Array& element);
 Array range(const Array& start, const Array& limit, const Array& step);
 Array eyeLike(const Array& input, ElementType type, int64_t diagonal);
 Array oneHot(const Array& indices, const Expr& depth, const Array& values, int64_t axis);
-
-enum class Distribution { Uniform, Normal };
-/// offset + scale * x, for x uniform in [0, 1) or standard normal. Every run draws the same
-/// numbers.
-Array randomNumbers(GraphBuilder& builder, ElementType type, const Shape& shape, double seed,
-                    Distribution distribution, double offset, double scale);
 Array melWeights(GraphBuilder& builder, ElementType type, int64_t bands, int64_t length,
                  int64_t rate, double lowHertz, double highHertz);
 
@@ -181,13 +175,15 @@ Array gridSample(const Array& input, const Array& grid, Interpolation interpolat
 
 struct RegionOptions {
   int64_t height, width;
-  int64_t samples;  ///< In each direction of each bin
   double scale;
-  bool halfPixel;
+  int64_t samples = 0;  ///< In each direction of each bin; zero for about one a pixel
+  bool halfPixel = false;
+  bool takesMaximum = false;  ///< Of the weighted pixels round the samples, instead of the average
 };
-/// The average over each bin.
 Array regionAlign(const Array& input, const Array& regions, const Array& images,
                   const RegionOptions& options);
+/// MaxRoiPool, which uses the first three options.
+Array maxRegionPool(const Array& input, const Array& regions, const RegionOptions& options);
 struct Deformation {
   Array offsets, mask;
   int64_t groups;

@@ -68,16 +68,6 @@ void keepAspect(std::vector<ResizedAxis>& axes, bool notLarger) {
   }
 }
 
-/// ONNX's reference aligns the corners of the output's length before it is rounded; ONNX Runtime
-/// and PyTorch, after. Neither answer would be right for everyone.
-void requireWholeLength(GraphBuilder& builder, const ResizedAxis& axis) {
-  const Expr isWhole = equal(axis.input * axis.scale.numerator % axis.scale.denominator, 0);
-  constexpr std::string_view complaint =
-      "align_corners is ambiguous where a scale gives a fractional length; give sizes instead";
-  if (isTrue(!isWhole)) unsupported("{}", complaint);
-  builder.require(isWhole, "{}", complaint);
-}
-
 std::vector<ResizedAxis> resizedAxes(const Array& input, const ResizeOptions& options) {
   Integers listed = options.axes;
   for (int k = 0; k < input.rank() && options.axes.empty(); ++k) listed.push_back(k);
@@ -97,8 +87,6 @@ std::vector<ResizedAxis> resizedAxes(const Array& input, const ResizeOptions& op
       axis.scale = fractionOf(options.scales[k]);
       if (!isTrue(axis.scale.numerator > 0)) invalidInput("a scale is {}", options.scales[k]);
       axis.output = axis.input * axis.scale.numerator / axis.scale.denominator;
-      if (options.coordinates == Coordinates::AlignCorners)
-        requireWholeLength(*input.builder, axis);
     } else {
       axis.output = options.sizes[k];
       const Expr isSame = equal(axis.input, axis.output);

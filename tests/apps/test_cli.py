@@ -121,10 +121,8 @@ def test_refuses_bad_models(command: str) -> None:
     Path("text.onnx").write_text("not a model")
     for name in ["absent.onnx", "cut.onnx", "text.onnx"]:
         assert smalti(command, name, status=2).stderr.count(name) == 1
-    done = smalti(
-        command, model("(uint8[n] x) => (uint8[h,w,3] y) { y = ImageDecoder(x) }"), status=3
-    )
-    assert "ImageDecoder" in done.stdout + done.stderr
+    done = smalti(command, model("(uint8[n] x) => (uint8[h,w,3] y) { y = Unheard(x) }"), status=3)
+    assert "Unheard" in done.stdout + done.stderr
 
 
 def test_names_are_only_text() -> None:
@@ -213,6 +211,12 @@ def test_bench_reports_profiles_tunes_and_writes_outputs() -> None:
 def test_inspects_gpu_code_without_a_gpu(stage: str, sign: str) -> None:
     flags = ["--target", "sm_90a", "--precision", "fp16", "--emit", stage]
     assert sign in smalti("inspect", DEMO / "shapes.onnx", *flags).stdout
+
+
+def test_plans_a_model_whose_shapes_depend_on_data() -> None:
+    np.save("x.npy", np.array([0, 3, 0, 5], "f4"))
+    path = model("(float[n] x) => (int64[1,k] y) { y = NonZero(x) }")
+    assert "NonZero" in smalti("inspect", path, "--plan", "-i", "x.npy").stdout
 
 
 def test_compare_agrees_on_the_demo() -> None:

@@ -32,7 +32,9 @@ def exceptions(kind: str) -> dict[str, str]:
 
 REFUSED = exceptions("refused")
 ROUNDED = exceptions("rounded")
+DIFFERING = exceptions("differs")
 RANDOM = exceptions("random")
+EXCEPTED = REFUSED | ROUNDED | DIFFERING | RANDOM
 
 
 def serialise(value: object, declared: onnx.TypeProto) -> bytes:
@@ -86,15 +88,17 @@ def operator_table() -> str:
             cases[nodes[0].op_type].append(name)
     imported = imported_operators()
     standard = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
-    passed = len(names) - len(REFUSED) - len(ROUNDED) - len(RANDOM)
+    passed = len(names) - len(EXCEPTED)
     summary = (
         f"{len(imported & standard)} of the {len(standard)} operators of ONNX {onnx.__version__}"
         f" are imported. Of its {len(names)} node tests, {passed} ({passed / len(names):.1%}) pass"
         f" on the CPU, {len(ROUNDED)} more pass at a wider tolerance, {len(RANDOM)} expect NumPy's"
-        f" random numbers and {len(REFUSED)} are refused."
+        f" random numbers, {len(DIFFERING)} differ as the table above says and {len(REFUSED)} are"
+        " refused."
     )
-    missing = f"Not imported: {', '.join(sorted(standard - imported))}."
-    lines = ["", textwrap.fill(summary, 100), "", textwrap.fill(missing, 100), ""]
+    if missing := sorted(standard - imported):
+        summary += f" Not imported: {', '.join(missing)}."
+    lines = ["", textwrap.fill(summary, 100), ""]
     lines += ["| Operator | Node tests that run | The others are refused for |", "|---|---|---|"]
     for operator in sorted(imported):
         refused = [REFUSED[name] for name in cases[operator] if name in REFUSED]

@@ -44,14 +44,20 @@ def verify(tmp_path: Path) -> Verify:
 
 
 def test_the_cases_pass_at_onnxs_tolerances(verify: Verify) -> None:
-    excepted = node_tests.REFUSED | node_tests.ROUNDED | node_tests.RANDOM
-    names = [name for name in node_tests.generate() if name not in excepted]
+    names = [name for name in node_tests.generate() if name not in node_tests.EXCEPTED]
     assert verify(names, "--rtol=1e-3", "--atol=1e-7") == ({0}, {})
 
 
 @pytest.mark.parametrize("name", node_tests.ROUNDED)
 def test_a_rounded_case_is_within_its_tolerance(verify: Verify, name: str) -> None:
     assert verify([name], node_tests.ROUNDED[name].split()[0]) == ({0}, {})
+
+
+@pytest.mark.parametrize("name", node_tests.DIFFERING)
+def test_a_differing_case_is_within_its_error(verify: Verify, name: str) -> None:
+    _, failures = verify([name])
+    error = failures[name].rpartition("relative L2 error ")[2]
+    assert float(error) <= float(node_tests.DIFFERING[name].split()[0])
 
 
 @pytest.mark.parametrize("name", node_tests.RANDOM)

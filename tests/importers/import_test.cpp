@@ -96,11 +96,11 @@ TEST(Import, ToleratesWhatExportersWrite) {
 
 TEST(Import, ListsEveryUnsupportedNode) {
   const OnnxModel model = modelOf(
-      "(float[2] x) => (float y) { a = ImageDecoder(x)  b = other.Thing(x)  c = Cast <to = 14> (x) "
+      "(float[2] x) => (float y) { a = Unheard(x)  b = other.Thing(x)  c = Cast <to = 14> (x) "
       " y = "
       "Relu(x) }");
   EXPECT_EQ(model.unsupportedNodes(),
-            (Names{R"(ImageDecoder "a": the operator is not supported)",
+            (Names{R"(Unheard "a": the operator is not supported)",
                    R"(Thing "b": operators of the domain other are not supported)",
                    R"(Cast "c": element type complex64 is not supported)"}));
 }

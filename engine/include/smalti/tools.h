@@ -22,6 +22,9 @@ struct ModelInfo {
   std::vector<Port> outputs;
   /// Every node that this version cannot run, with the reason.
   std::vector<std::string> unsupported;
+  /// Whether its kernels depend on its inputs' values, so that `planOf` serves it and `planModel`
+  /// and `printModel` do not.
+  bool plannedByRuns = false;
 };
 
 /// Reads a model without compiling it. Of `options`, only the shapes matter.
