@@ -82,7 +82,7 @@ class UNet(nn.Module):
 def untrained(name: str) -> nn.Module:
     """One of `catalog.ARCHITECTURES`, with its library's initial weights."""
     match name:
-        case "resnet50" | "efficientnet_b0":
+        case "resnet50" | "efficientnet_b0" | "mobilenet_v3_large":
             return torchvision.models.get_model(name)
         case "vit_b16":
             return timm.create_model("vit_base_patch16_224")

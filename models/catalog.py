@@ -204,6 +204,7 @@ ARCHITECTURES = {
     "bert2_torchscript": Architecture(None, torchscript=True),
     "resnet50": Architecture(IMAGE, torchscript=True),
     "efficientnet_b0": Architecture(IMAGE, torchscript=True),
+    "mobilenet_v3_large": Architecture(IMAGE, torchscript=True),
     "vit_b16": Architecture(IMAGE),
     "bert": Architecture(None),
     "minilm": Architecture(None),

@@ -18,13 +18,15 @@ import sys
 from pathlib import Path
 
 from models import catalog, zoo
-from models.benchmark import onnxruntime_peer, pytorch_peers, report
+from models.benchmark import pytorch_peers, report
 from models.benchmark.cases import CPU_CASES, GPU_CASES, Case, Workload, prepare
+from models.benchmark.cpu_engines import Engine, Job
 from models.command import DEFAULT_BINARY, CommandError, Smalti, shape_flags
 from models.data_sets import StoredDataSet, data_sets_in
 
 # The largest relative L2 error that counts as correct.
 TOLERANCES = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 8e-2}
+PEER_SECONDS = 2.0
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -112,7 +114,8 @@ def main() -> int:
     for load in loads:
         result = measure_smalti(load, args)
         if args.device == "cpu":
-            result.measured_peers = {"onnxruntime": onnxruntime_peer.measure(load, args.threads)}
+            with Engine("onnxruntime", Job(load.model, load.input_files(), args.threads)) as peer:
+                result.measured_peers = {peer.name: 1000 * peer.median_seconds(PEER_SECONDS)}
         elif isinstance(load, Workload):
             result.measured_peers = measured.get(load.case, {})
             if args.precision == "fp16":

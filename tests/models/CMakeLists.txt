@@ -1,4 +1,6 @@
-# The tests here are pytest's. test_networks.py runs this benchmark for its counts.
-add_executable(smalti_new_lengths ${PROJECT_SOURCE_DIR}/models/benchmark/new_lengths.cpp)
-smalti_warnings(smalti_new_lengths)
-target_link_libraries(smalti_new_lengths PRIVATE smalti::smalti fmt::fmt)
+# The tests here are pytest's. These are the benchmarks' programs, which they run too.
+foreach(name new_lengths timer)
+  add_executable(smalti_${name} ${PROJECT_SOURCE_DIR}/models/benchmark/${name}.cpp)
+  smalti_warnings(smalti_${name})
+  target_link_libraries(smalti_${name} PRIVATE smalti::smalti fmt::fmt)
+endforeach()

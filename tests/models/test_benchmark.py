@@ -4,11 +4,13 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 from models import reference
 from models.benchmark import report
 from models.benchmark.cases import CPU_CASES, GPU_CASES, Case, Workload, prepare
+from models.command import read_tensor
 
 ROOT = Path(__file__).parents[2]
 
@@ -70,6 +72,28 @@ def test_a_wrong_answer_fails_and_has_no_speedup(binary: Path, load: Workload) -
     assert done.returncode == 1
     assert "unet:9: the error is over 0.0001" in done.stdout
     assert "Geometric mean" not in done.stdout
+
+
+def test_the_cpu_benchmark_reports_time_memory_and_starts_and_refuses_wrong_answers(
+    binary: Path, graphs: Path, tmp_path: Path
+) -> None:
+    command = [sys.executable, "-m", "models.benchmark.cpu", "unet-random", "--threads=1"]
+    command += ["--rounds=1", "--seconds=0", f"--timer={binary.with_name('smalti_timer')}"]
+    command += [f"--graphs={graphs}", f"--models={tmp_path}", f"--json={tmp_path / 'rows.json'}"]
+    command += ["--peers", "onnxruntime"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
+    (row,) = json.loads((tmp_path / "rows.json").read_text())
+    speedup = row["milliseconds"]["onnxruntime"] / row["milliseconds"]["smalti"]
+    assert f"geometric mean speedup {speedup:.2f}x" in done.stdout
+    weights = (tmp_path / "unet-random/model.onnx").stat().st_size / 1e6
+    assert min(row["peak_megabytes"].values()) > weights
+    assert row["cold_start_seconds"] > 0 and row["cached_start_seconds"] > 0
+
+    file = tmp_path / "unet-random/test_data_set_0/output_0.pb"
+    onnx.save_tensor(onnx.numpy_helper.from_array(1.001 * read_tensor(file), "output"), file)
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert done.returncode == 1
+    assert "smalti's error is 1.0e-03" in done.stdout and "geometric mean" not in done.stdout
 
 
 def test_a_slow_process_is_ended(binary: Path, load: Workload) -> None:
