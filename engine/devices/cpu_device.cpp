@@ -1,12 +1,10 @@
 #include "engine/devices/cpu_device.h"
 
 #include <algorithm>
-#include <mutex>
 
 #include "codegen/compile.h"
+#include "engine/devices/crews.h"
 #include "engine/devices/host_device.h"
-#include "engine/devices/thread_pool.h"
-#include "engine/support/parallel.h"
 #include "ops/error.h"
 
 namespace smalti::engine {
@@ -29,25 +27,16 @@ bool isWorthSharing(const Launch& launch) {
   return launch.blocks > 1 && launch.work >= leastSharedWork;
 }
 
-/// The same number of bytes for each of some threads. It only grows.
-struct Scratch {
-  Memory memory;
-  int64_t bytesEach = -1;
-
-  void reserve(const Device& device, std::span<const Launch> launches, int threads) {
-    int64_t bytes = 0;
-    for (const Launch& launch : launches) bytes = std::max(bytes, alignUp(launch.localBytes));
-    if (bytes <= bytesEach) return;
-    memory = device.allocate(bytes * threads, MemoryKind::Device);
-    bytesEach = bytes;
-  }
-  std::byte* of(int thread) const { return memory.get() + thread * bytesEach; }
-};
+bool isWorthWaking(std::span<const Launch> launches) {
+  int64_t work = 0;
+  for (const Launch& launch : launches) work += isWorthSharing(launch) ? launch.work : 0;
+  return work >= leastWakingWork;
+}
 
 class CpuDevice : public HostDevice {
  public:
   CpuDevice(codegen::Target target, int threads)
-      : target_(std::move(target)), threads_(threads), pool_(threads) {}
+      : target_(std::move(target)), threads_(threads), crews_(Crews::ofThisThread()) {}
 
   std::string name() const override { return "cpu"; }
   const codegen::Target& target() const override { return target_; }
@@ -62,12 +51,12 @@ class CpuDevice : public HostDevice {
 
   void run(std::span<const Launch> launches) const override {
     const FlushDenormals flush;
-    if (threads_ > 1 && std::any_of(launches.begin(), launches.end(), isWorthSharing)) {
+    if (threads_ > 1 && isWorthWaking(launches)) {
       runShared(launches);
       return;
     }
     thread_local Scratch scratch;
-    scratch.reserve(*this, launches, 1);
+    scratch.reserve(launches, 1);
     for (const Launch& launch : launches) {
       entryOf(launch)(launch.words.data(), 0, launch.blocks, scratch.of(0));
     }
@@ -85,25 +74,22 @@ class CpuDevice : public HostDevice {
       call.entry(call.arguments, begin, end, call.scratch->of(thread));
     };
 
-    const std::scoped_lock lock(poolMutex_);
-    poolScratch_.reserve(*this, launches, threads_);
-    pool_.wake();
+    Crews::Turn turn(*crews_, threads_);
+    Crew& crew = turn.crew();
+    crew.scratch.reserve(launches, threads_);
     for (const Launch& launch : launches) {
-      const Call call{entryOf(launch), launch.words.data(), &poolScratch_};
+      const Call call{entryOf(launch), launch.words.data(), &crew.scratch};
       if (isWorthSharing(launch)) {
-        pool_.run(launch.blocks, body, &call);
+        crew.pool.run(launch.blocks, body, &call);
       } else {
         body(&call, 0, 0, launch.blocks);
       }
     }
-    pool_.rest();
   }
 
   codegen::Target target_;
   int threads_;
-  mutable std::mutex poolMutex_;  ///< Sessions take turns, a run at a time
-  mutable Scratch poolScratch_;
-  mutable ThreadPool pool_;
+  std::shared_ptr<Crews> crews_;
 };
 
 }  // namespace

@@ -1,7 +1,5 @@
 #include "engine/devices/thread_pool.h"
 
-#include <xmmintrin.h>
-
 #include <algorithm>
 #include <chrono>
 
@@ -13,10 +11,28 @@ using Clock = std::chrono::steady_clock;
 /// Long enough to bridge back-to-back runs, since waking costs tens of microseconds.
 constexpr auto lingering = std::chrono::microseconds(100);
 
+#ifdef __aarch64__
+/// FPCR: flushes to zero, rounds to nearest and traps nothing.
+constexpr uint64_t kernelsFloatMode = 1 << 24;
+uint64_t floatMode() {
+  uint64_t mode = 0;
+  asm volatile("mrs %0, fpcr" : "=r"(mode));
+  return mode;
+}
+void setFloatMode(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode)); }
+void relax() { asm volatile("isb"); }
+#else
+/// MXCSR: flushes results and operands to zero, rounds to nearest and masks every exception.
+constexpr uint64_t kernelsFloatMode = 0x8000 | 0x40 | 0x1F80;
+uint64_t floatMode() { return __builtin_ia32_stmxcsr(); }
+void setFloatMode(uint64_t mode) { __builtin_ia32_ldmxcsr(mode); }
+void relax() { __builtin_ia32_pause(); }
+#endif
+
 /// Offers the core now and then, in case the thread that we wait for needs it. Says when it did.
 bool pause(int& spins) {
   constexpr int spinsPerYield = 512;
-  _mm_pause();
+  relax();
   if (++spins < spinsPerYield) return false;
   spins = 0;
   std::this_thread::yield();
@@ -25,18 +41,13 @@ bool pause(int& spins) {
 
 }  // namespace
 
-FlushDenormals::FlushDenormals() : saved_(_mm_getcsr()) {
-  // Also rounds to nearest and masks every exception, whatever the caller had chosen.
-  constexpr unsigned defaults = 0x1F80, flushToZero = 0x8000, denormalsAreZero = 0x40;
-  _mm_setcsr(defaults | flushToZero | denormalsAreZero);
-}
+FlushDenormals::FlushDenormals() : saved_(floatMode()) { setFloatMode(kernelsFloatMode); }
+FlushDenormals::~FlushDenormals() { setFloatMode(saved_); }
 
-FlushDenormals::~FlushDenormals() { _mm_setcsr(saved_); }
-
-ThreadPool::ThreadPool(int threads) : shares_(threads) {
+ThreadPool::ThreadPool(int threads, const Processors& processors) : shares_(threads) {
   try {
     for (int thread = 1; thread < threads; ++thread) {
-      workers_.emplace_back([this, thread] { serve(thread); });
+      confine(workers_.emplace_back([this, thread] { serve(thread); }), processors);
     }
   } catch (...) {
     stop();

@@ -5,6 +5,8 @@
 #include <thread>
 #include <vector>
 
+#include "engine/support/cores.h"
+
 namespace smalti::engine {
 
 /// While one lives, this thread reads and writes denormal floats as zero. They can cost a hundred
@@ -16,7 +18,7 @@ class FlushDenormals {
   FlushDenormals(const FlushDenormals&) = delete;
 
  private:
-  unsigned saved_;
+  uint64_t saved_;
 };
 
 /// Shares out short jobs. Each thread starts on its own contiguous share, so successive jobs meet
@@ -29,8 +31,8 @@ class ThreadPool {
   /// Does the tasks [begin, end); `thread` is 0 for the caller. May not throw.
   using Body = void (*)(const void* context, int thread, int64_t begin, int64_t end);
 
-  /// `threads` includes the caller.
-  explicit ThreadPool(int threads);
+  /// `threads` includes the caller. The others stay on `processors`.
+  explicit ThreadPool(int threads, const Processors& processors = allowedProcessors());
   ~ThreadPool();
 
   /// Workers spin from `wake` until shortly after `rest`, and sleep otherwise.

@@ -3,11 +3,9 @@
 #include <cstddef>
 #include <functional>
 
-namespace smalti::engine {
+#include "engine/support/cores.h"
 
-/// The cores that this process may keep busy: those of its affinity mask, with hardware threads of
-/// one core counted once, and no more than its container's quota.
-int availableCores();
+namespace smalti::engine {
 
 /// Calls `body` for each number below `count`, on threads made for the purpose: this is for
 /// compiling, not for running. After an exception no more calls start, and it is thrown again here.
