@@ -28,7 +28,7 @@ bool isSuperseded(const std::string& name, int64_t opset) {
          Registry::Schema(name, static_cast<int>(opset)) != Registry::Schema(name, oldestOpset);
 }
 
-std::shared_ptr<const onnx::ModelProto> modernised(std::shared_ptr<const onnx::ModelProto> model) {
+std::shared_ptr<onnx::ModelProto> modernised(std::shared_ptr<onnx::ModelProto> model) {
   const int64_t opset = opsetsOf(model->opset_import())[""];
   const auto& nodes = model->graph().node();
   if (std::none_of(nodes.begin(), nodes.end(),
@@ -118,10 +118,10 @@ Opsets opsetsOf(const google::protobuf::RepeatedPtrField<onnx::OperatorSetIdProt
   return opsets;
 }
 
-Model::Model(std::shared_ptr<const onnx::ModelProto> parsed,
+Model::Model(std::shared_ptr<onnx::ModelProto> parsed,
              const std::optional<std::filesystem::path>& file, ModelFiles files)
-    : proto(modernised(std::move(parsed))),
-      tensors(file, std::move(files)),
+    : proto(parsed = modernised(parsed)),
+      tensors(file, detachWeights(*parsed, std::move(files))),
       opsets(opsetsOf(proto->opset_import())) {
   if (!proto->has_graph() || opsets.empty()) {
     invalidInput("the model has no {}: it is truncated, or is not ONNX",

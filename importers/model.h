@@ -36,8 +36,8 @@ struct Callee {
 };
 
 struct Model {
-  Model(std::shared_ptr<const onnx::ModelProto> parsed,
-        const std::optional<std::filesystem::path>& file, ModelFiles files = {});
+  Model(std::shared_ptr<onnx::ModelProto> parsed, const std::optional<std::filesystem::path>& file,
+        ModelFiles files = {});
 
   /// An Unsupported error if we cannot import the operator.
   Callee calleeOf(const onnx::NodeProto& node, const Opsets& imported) const;
@@ -64,6 +64,8 @@ Declaration declarationOf(const onnx::ValueInfoProto& info, std::string_view rol
 Graph importGraph(const Model& model, const Specialisation& specialisation);
 
 // model_files.cpp
+/// `files`, and the large initializers, which become external data that can be freed one by one.
+ModelFiles detachWeights(onnx::ModelProto& proto, ModelFiles files);
 ModelFiles splitIntoFiles(const Model& model);
 
 // script_writer.cpp

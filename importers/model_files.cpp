@@ -5,6 +5,34 @@ namespace {
 
 using Proto = onnx::TensorProto;
 
+MappedFile fileOf(std::string bytes) {
+  const auto owner = std::make_shared<std::string>(std::move(bytes));
+  return {{owner, reinterpret_cast<std::byte*>(owner->data())}, owner->size()};
+}
+
+void referTo(const std::string& location, Proto& tensor) {
+  tensor.clear_raw_data();
+  tensor.clear_external_data();
+  tensor.set_data_location(Proto::EXTERNAL);
+  onnx::StringStringEntryProto& entry = *tensor.add_external_data();
+  entry.set_key("location");
+  entry.set_value(location);
+}
+
+/// External data may be longer than its tensor, so one with too many bytes stays to be refused.
+bool isLargeAndWhole(const Proto& tensor) {
+  constexpr size_t leastDetached = 64 << 10;
+  static const std::map<int, double> widths{{Proto::FLOAT, 4},
+                                            {Proto::FLOAT16, 2},
+                                            {Proto::BFLOAT16, 2},
+                                            {Proto::INT8, 1},
+                                            {Proto::UINT8, 1}};
+  double bytes = widths.contains(tensor.data_type()) ? widths.at(tensor.data_type()) : 0;
+  for (const int64_t size : tensor.dims()) bytes *= size;
+  return tensor.data_location() != Proto::EXTERNAL && bytes >= leastDetached &&
+         bytes == tensor.raw_data().size();
+}
+
 /// Moves tensors' bytes out of a model and into files of their own.
 class Splitter {
  public:
@@ -22,11 +50,6 @@ class Splitter {
   }
 
  private:
-  static MappedFile fileOf(std::string bytes) {
-    const auto owner = std::make_shared<std::string>(std::move(bytes));
-    return {{owner, reinterpret_cast<std::byte*>(owner->data())}, owner->size()};
-  }
-
   void visit(Proto& tensor) {
     constexpr size_t leastMoved = 4096;
     const bool external = tensor.data_location() == Proto::EXTERNAL;
@@ -34,12 +57,7 @@ class Splitter {
     const std::string location = std::to_string(files_.size());
     files_[location] = external ? model_.tensors.externalData(tensor)
                                 : fileOf(std::move(*tensor.mutable_raw_data()));
-    tensor.clear_raw_data();
-    tensor.clear_external_data();
-    tensor.set_data_location(Proto::EXTERNAL);
-    onnx::StringStringEntryProto& entry = *tensor.add_external_data();
-    entry.set_key("location");
-    entry.set_value(location);
+    referTo(location, tensor);
   }
 
   void visit(onnx::SparseTensorProto& tensor) {
@@ -70,6 +88,17 @@ class Splitter {
 };
 
 }  // namespace
+
+ModelFiles detachWeights(onnx::ModelProto& proto, ModelFiles files) {
+  if (!proto.has_graph()) return files;
+  for (Proto& tensor : *proto.mutable_graph()->mutable_initializer()) {
+    if (!isLargeAndWhole(tensor)) continue;
+    const std::string location = '\0' + std::to_string(files.size());  // Which no file can have
+    files[location] = fileOf(std::move(*tensor.mutable_raw_data()));
+    referTo(location, tensor);
+  }
+  return files;
+}
 
 ModelFiles splitIntoFiles(const Model& model) { return Splitter(model).split(); }
 

@@ -1,10 +1,12 @@
 #include "importers/onnx_import.h"
 
+#include <google/protobuf/io/zero_copy_stream_impl.h>
 #include <onnx/defs/parser.h>
 #include <onnx/onnx-data.pb.h>
 
 #include <algorithm>
 #include <climits>
+#include <fstream>
 
 #include "importers/model.h"
 #include "importers/script.h"
@@ -15,12 +17,23 @@ namespace {
 /// Protocol Buffers' own limit, applied to text too.
 constexpr int bracketLimit = 100;
 
-/// `what` is "model" or "tensor".
+bool parseFromDisk(google::protobuf::MessageLite& message, const std::filesystem::path& path) {
+  constexpr int piece = 256 << 10;
+  std::ifstream file(path, std::ios::binary);
+  google::protobuf::io::IstreamInputStream pieces(&file, piece);
+  return message.ParseFromZeroCopyStream(&pieces) && file.eof();
+}
+
+/// `what` is "model" or "tensor". Given the file's `path`, this reads it in pieces, so that its
+/// pages are not resident beside their copy.
 template <class Message>
-std::shared_ptr<const Message> parseBinary(const MappedFile& file, std::string_view what) {
+std::shared_ptr<Message> parseBinary(const MappedFile& file, std::string_view what,
+                                     const std::filesystem::path& path = {}) {
   auto message = std::make_shared<Message>();
   const bool fits = file.size <= INT_MAX;
-  const bool parsed = fits && message->ParseFromArray(file.data.get(), static_cast<int>(file.size));
+  const bool parsed =
+      fits && (path.empty() ? message->ParseFromArray(file.data.get(), static_cast<int>(file.size))
+                            : parseFromDisk(*message, path));
   const std::string_view impostor = describeImpostor(file.text());
   if (parsed && impostor.empty()) return message;
   if (!impostor.empty()) invalidInput("not an ONNX {}: the file is {}", what, impostor);
@@ -47,7 +60,7 @@ void checkNesting(std::string_view text) {
   }
 }
 
-std::shared_ptr<const onnx::ModelProto> parseText(std::string_view text) {
+std::shared_ptr<onnx::ModelProto> parseText(std::string_view text) {
   checkNesting(text);
   auto model = std::make_shared<onnx::ModelProto>();
   std::string failure;
@@ -78,7 +91,7 @@ OnnxModel OnnxModel::fromFile(const std::filesystem::path& path) {
     const MappedFile file = mapFile(path);
     const auto proto = path.extension() == ".onnxtxt"
                            ? parseText(file.text())
-                           : parseBinary<onnx::ModelProto>(file, "model");
+                           : parseBinary<onnx::ModelProto>(file, "model", path);
     result.parsed_.reset(new Parsed{{proto, path}, path.string()});
   });
   return result;

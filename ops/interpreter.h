@@ -25,6 +25,10 @@ using TensorSource = std::function<Tensor(int id)>;
 Tensor tabulate(ElementType type, const Exprs& axes, const Expr& body, const TensorSource& source,
                 const SymbolValues& symbols = {});
 
+/// The same, into a tensor of that shape and of the type wanted.
+void tabulateInto(const Tensor& result, const Exprs& axes, const Expr& body,
+                  const TensorSource& source, const SymbolValues& symbols = {});
+
 /// One value, from the values that it loads.
 Tensor compute(const Value& value, const TensorSource& source, const SymbolValues& symbols = {});
 

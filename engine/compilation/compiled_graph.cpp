@@ -43,24 +43,27 @@ CompiledGraph::CompiledGraph(Graph graph, std::shared_ptr<const Device> device, 
   for (const SymbolValues& limits : allBuckets(symbols_)) {
     buckets.push_back(writeBucket(model_, target, limits, settings_));
   }
-  const bool complete = !buckets.empty();
-  install(std::move(buckets));
-
-  // The device now has every form of the weights that it will ever need.
-  if (complete && !settings_.tune) {
-    for (Value& value : model_.graph.values) {
-      if (auto* constant = std::get_if<Constant>(&value.definition)) constant->tensor = {};
-    }
+  if (buckets.empty() || settings_.tune) {
+    install(std::move(buckets));
+    return;
   }
+  // The device gets every form of the weights that it will ever need, so each original can go as
+  // soon as it has been read, and the two are never whole side by side.
+  const auto drop = [&](ValueId id) {
+    if (auto* constant = std::get_if<Constant>(&model_.graph[id].definition)) constant->tensor = {};
+  };
+  install(std::move(buckets), drop);
+  for (ValueId id = 0; id < std::ssize(model_.graph.values); ++id) drop(id);
 }
 
-void CompiledGraph::install(std::vector<Bucket> buckets) const {
+void CompiledGraph::install(std::vector<Bucket> buckets,
+                            const WeightStore::OnSpent& onSpent) const {
   std::vector<CompiledKernel*> kernels;
   for (Bucket& bucket : buckets) {
     for (CompiledKernel& kernel : bucket.kernels) kernels.push_back(&kernel);
   }
   loader_.load(model_, kernels);
-  weights_.bind(model_, kernels);
+  weights_.bind(model_, kernels, onSpent);
   for (Bucket& bucket : buckets) {
     auto installed = std::make_shared<const Bucket>(std::move(bucket));
     if (auto* replaced = buckets_.find(hasLimits(installed->limits))) {

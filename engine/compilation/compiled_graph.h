@@ -38,7 +38,7 @@ class CompiledGraph {
 
  private:
   /// Compiles the programs and places the weights of new buckets.
-  void install(std::vector<Bucket> buckets) const;
+  void install(std::vector<Bucket> buckets, const WeightStore::OnSpent& onSpent = {}) const;
 
   std::shared_ptr<const Device> device_;
   Settings settings_;

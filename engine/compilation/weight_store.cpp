@@ -1,5 +1,6 @@
 #include "engine/compilation/weight_store.h"
 
+#include <atomic>
 #include <unordered_set>
 
 #include "engine/compilation/archive.h"
@@ -73,8 +74,22 @@ Memory WeightStore::findMade(const Graph& graph, const Recipe& recipe,
   return saved && saved->size == recipe.bytes ? saved->data : nullptr;
 }
 
+void WeightStore::pack(const Graph& graph, const Recipe& recipe, const std::string& key,
+                       const Memory& destination) const {
+  const std::vector<int64_t> shape = evaluate(extentsOf(recipe.axes), {});
+  const bool inPlace = device_.usesHostMemory();
+  const Tensor packed =
+      inPlace ? Tensor(recipe.type, shape, destination) : Tensor(recipe.type, shape);
+  SMALTI_CHECK(packed.bytes() == recipe.bytes);
+  tabulateInto(packed, recipe.axes, recipe.body,
+               [&](int id) { return sourceOf(graph, recipe, id); });
+  if (!inPlace) device_.copy(destination.get(), packed.data(), recipe.bytes);
+  if (!key.empty()) archive_->keep(key, bytesIn(packed));
+}
+
 std::vector<Memory> WeightStore::place(const Graph& graph,
-                                       const std::vector<const Recipe*>& recipes) const {
+                                       const std::vector<const Recipe*>& recipes,
+                                       const OnSpent& onSpent) const {
   std::vector<std::string> keys(recipes.size());
   std::vector<Memory> memories(recipes.size());
   parallelFor(recipes.size(), [&](size_t i) {
@@ -83,6 +98,7 @@ std::vector<Memory> WeightStore::place(const Graph& graph,
   });
 
   std::vector<std::pair<size_t, int64_t>> copies;  // A recipe and its offset
+  std::vector<std::atomic<int>> readers(graph.values.size());
   int64_t bytes = 0;
   for (size_t i = 0; i < recipes.size(); ++i) {
     // The CPU reads what is large where the model or the archive has it.
@@ -92,6 +108,7 @@ std::vector<Memory> WeightStore::place(const Graph& graph,
       continue;
     }
     copies.emplace_back(i, bytes);
+    for (const auto& [id, value] : recipes[i]->sources) ++readers[value];
     bytes += alignUp(std::max<int64_t>(recipes[i]->bytes, 1));
   }
   if (copies.empty()) return memories;
@@ -103,18 +120,18 @@ std::vector<Memory> WeightStore::place(const Graph& graph,
     const Memory destination(allocation, allocation.get() + copies[position].second);
     if (const Memory made = std::exchange(memories[i], destination); made || recipe.bytes == 0) {
       device_.copy(destination.get(), made.get(), recipe.bytes);
-      return;
+    } else {
+      pack(graph, recipe, keys[i], destination);
     }
-    const Tensor packed = tabulate(recipe.type, recipe.axes, recipe.body,
-                                   [&](int id) { return sourceOf(graph, recipe, id); });
-    SMALTI_CHECK(packed.bytes() == recipe.bytes);
-    device_.copy(destination.get(), packed.data(), recipe.bytes);
-    if (!keys[i].empty()) archive_->keep(keys[i], bytesIn(packed));
+    for (const auto& [id, value] : recipe.sources) {
+      if (--readers[value] == 0 && onSpent) onSpent(value);
+    }
   });
   return memories;
 }
 
-void WeightStore::bind(const FusedModel& model, std::span<CompiledKernel* const> kernels) {
+void WeightStore::bind(const FusedModel& model, std::span<CompiledKernel* const> kernels,
+                       const OnSpent& onSpent) {
   std::erase_if(placed_, [](const auto& entry) { return entry.second.expired(); });
   std::unordered_map<Recipe, std::vector<Memory*>, RecipeHash> waiting;
   std::vector<const Recipe*> missing;
@@ -130,7 +147,7 @@ void WeightStore::bind(const FusedModel& model, std::span<CompiledKernel* const>
       entry->second.push_back(&kernel->constants[i]);
     }
   }
-  const std::vector<Memory> memories = place(model.graph, missing);
+  const std::vector<Memory> memories = place(model.graph, missing, onSpent);
   for (size_t i = 0; i < missing.size(); ++i) {
     placed_[*missing[i]] = memories[i];
     for (Memory* user : waiting.at(*missing[i])) *user = memories[i];

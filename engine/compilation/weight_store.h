@@ -13,8 +13,12 @@ class WeightStore {
   /// Packed forms are looked for in `archive`, which may be null, and offered to it.
   WeightStore(const Device& device, Archive* archive) : device_(device), archive_(archive) {}
 
+  /// Hears, from any thread, of a constant that the rest of a call to `bind` will not read.
+  using OnSpent = std::function<void(ValueId)>;
+
   /// Sets each kernel's `constants`. Those that are new share one allocation.
-  void bind(const FusedModel& model, std::span<CompiledKernel* const> kernels);
+  void bind(const FusedModel& model, std::span<CompiledKernel* const> kernels,
+            const OnSpent& onSpent = {});
 
   /// Makes later calls share nothing with earlier ones, so that those allocations can go.
   void forget() { placed_.clear(); }
@@ -44,7 +48,10 @@ class WeightStore {
   std::string archiveKeyOf(const Graph& graph, const Recipe& recipe) const;
   /// The bytes, if they are in the model or the archive; else null.
   Memory findMade(const Graph& graph, const Recipe& recipe, const std::string& key) const;
-  std::vector<Memory> place(const Graph& graph, const std::vector<const Recipe*>& recipes) const;
+  void pack(const Graph& graph, const Recipe& recipe, const std::string& key,
+            const Memory& destination) const;
+  std::vector<Memory> place(const Graph& graph, const std::vector<const Recipe*>& recipes,
+                            const OnSpent& onSpent) const;
 
   const Device& device_;
   Archive* archive_;

@@ -33,16 +33,16 @@ std::string keyOf(const Specialisation& specialisation) {
 
 }  // namespace
 
-CompiledModel::CompiledModel(const importers::OnnxModel& model, const Specialisation& limits,
+CompiledModel::CompiledModel(importers::OnnxModel model, const Specialisation& limits,
                              std::shared_ptr<const Device> device, Settings settings)
     : device_(std::move(device)),
       settings_(std::move(settings)),
-      specialiser_(std::in_place, model, limits),
+      specialiser_(std::in_place, std::move(model), limits),
       generalKey_(keyOf(limits)),
       inputs_(specialiser_->inputs()),
       special_(mostSpecialGraphs) {
   if (auto script = specialiser_->script()) {
-    outputs_ = model.outputs();
+    outputs_ = specialiser_->model().outputs();
     segmented_ = std::make_shared<SegmentedModel>(script, inputs_, outputs_, device_, settings_);
     return;
   }
@@ -50,12 +50,12 @@ CompiledModel::CompiledModel(const importers::OnnxModel& model, const Specialisa
   settings_.compileAhead = std::all_of(inputs_.begin(), inputs_.end(), isLimited);
   std::optional<Graph> graph = specialiser_->generalGraph();
   if (!graph) {
-    outputs_ = model.outputs();
+    outputs_ = specialiser_->model().outputs();
     return;
   }
   outputs_ = declarationsOf(*graph, graph->outputs);
-  general_ = std::make_shared<CompiledGraph>(std::move(*graph), device_, settings_);
   if (!specialiser_->hasFreeDimensions()) specialiser_.reset();
+  general_ = std::make_shared<CompiledGraph>(std::move(*graph), device_, settings_);
 }
 
 std::shared_ptr<const CompiledGraph> CompiledModel::compiled(

@@ -9,7 +9,9 @@ class SegmentedModel;
 /// An ONNX model on a device. Any number of threads may share it.
 class CompiledModel {
  public:
-  CompiledModel(const importers::OnnxModel& model, const importers::Specialisation& limits,
+  /// Give it the only copy of `model`, and weights that it needs no more are freed as it packs
+  /// them.
+  CompiledModel(importers::OnnxModel model, const importers::Specialisation& limits,
                 std::shared_ptr<const Device> device, Settings settings);
 
   const Declarations& inputs() const { return inputs_; }

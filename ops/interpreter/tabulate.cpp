@@ -154,10 +154,16 @@ void reduceBoxes(Combiner combiner, Total identity, const BoxEvaluator& prototyp
 
 Tensor tabulate(ElementType type, const Exprs& axes, const Expr& body, const TensorSource& source,
                 const SymbolValues& symbols) {
-  const Sizes extents = evaluate(extentsOf(axes), symbols);
-  Tensor result(type, extents);
-  if (result.elements() == 0) return result;
+  Tensor result(type, evaluate(extentsOf(axes), symbols));
+  tabulateInto(result, axes, body, source, symbols);
+  return result;
+}
 
+void tabulateInto(const Tensor& result, const Exprs& axes, const Expr& body,
+                  const TensorSource& source, const SymbolValues& symbols) {
+  if (result.elements() == 0) return;
+  const Sizes& extents = result.shape();
+  const ElementType type = result.type();
   const bool storeRoundsAlike = body.op() == Op::Narrow && body.narrowType() == type;
   const Expr stored = storeRoundsAlike ? body.operand(0) : cast(body, computeType(type));
   const BoxEvaluator prototype(axes, stored, source, symbols);
@@ -172,7 +178,6 @@ Tensor tabulate(ElementType type, const Exprs& axes, const Expr& body, const Ten
       writer.store(box, evaluator.evaluate(box));
     }
   });
-  return result;
 }
 
 Tensor compute(const Value& value, const Reduce& reduce, const TensorSource& source,

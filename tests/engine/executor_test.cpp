@@ -90,6 +90,27 @@ TEST_F(Execution, EqualLayersAndNearSizesShareOneProgram) {
   EXPECT_EQ(device_->loads, 1);
 }
 
+TEST_F(Execution, EachWeightIsFreedWhenItsLastFormHasBeenPacked) {
+  const Graph graph = modelOf(R"((float[3,64] x, float[64,64] A, float[64,64] B) => (float[] y) {
+    a = MatMul(x, A)  b = MatMul(a, B)  t = Transpose(A)  y = MatMul(b, t) })");
+  Graph copy = graph;
+  std::atomic<int> freed = 0;
+  for (Value& value : copy.values) {
+    auto* constant = std::get_if<Constant>(&value.definition);
+    if (constant == nullptr) continue;
+    const Tensor own(value.type, constant->tensor.shape());
+    std::copy_n(constant->tensor.data(), own.bytes(), own.data());
+    const auto spoil = [own, &freed](std::byte* data) {
+      std::fill_n(data, own.bytes(), std::byte{0xFF});
+      ++freed;
+    };
+    constant->tensor = {own.type(), own.shape(), {own.data(), spoil}};
+  }
+  Executor executor(std::make_shared<CompiledGraph>(std::move(copy), device_, Settings()));
+  EXPECT_EQ(freed, 2);
+  EXPECT_EQ(errorAt(executor, graph, 3), "");
+}
+
 TEST_F(Execution, OldRecordingsFollowAnArenaThatGrew) {
   for (const bool discrete : {false, true}) {
     device_->discrete = discrete;
