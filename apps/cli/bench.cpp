@@ -125,6 +125,7 @@ Status bench(const Arguments& arguments) {
   const Model model = Model::load(arguments.model, optionsOf(arguments));
   figures.compileSeconds = now() - start;
   figures.device = model.device();
+  announceDevice(arguments, model);
   Operands host{inputsOf(arguments, model.inputs(), IfMissing::MakeUp)};
   const OutputFolder folder(arguments.output, model.outputs());
 

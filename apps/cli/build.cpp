@@ -12,7 +12,7 @@ Status build(const Arguments& arguments) {
   const Options options = optionsOf(arguments);
   if (options.tune) {
     const Model model = Model::load(arguments.model, options);
-    announceDevice(arguments, model.device());
+    announceDevice(arguments, model);
     Session(model).run(inputsOf(arguments, model.inputs(), IfMissing::MakeUp));
   }
   buildEngine(arguments.model, arguments.output, options, {arguments.targets, !arguments.compact});

@@ -29,7 +29,7 @@ Status compare(const Arguments& arguments) {
   const double tolerance = toleranceOf(arguments, model.outputs);
   const Comparison comparison = compareWithReference(arguments.model, options, inputs, tolerance);
 
-  announceDevice(arguments, options.device);
+  if (arguments.device == "auto") printNotice("using " + options.device);
   for (size_t i = 0; i < comparison.errors.size(); ++i) {
     printLine("{}: relative L2 error {:.2e}", model.outputs[i].name, comparison.errors[i]);
   }

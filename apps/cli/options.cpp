@@ -1,5 +1,7 @@
 #include "options.h"
 
+#include <smalti/tools.h>
+
 #include <charconv>
 #include <fstream>
 #include <optional>
@@ -74,8 +76,9 @@ Options optionsOf(const Arguments& arguments) {
   return options;
 }
 
-void announceDevice(const Arguments& arguments, const std::string& device) {
-  if (arguments.device == "auto") printNotice("using " + device);
+void announceDevice(const Arguments& arguments, const Model& model) {
+  if (arguments.device == "auto")
+    printNotice("using " + model.device() + ": " + deviceReason(model));
 }
 
 }  // namespace smalti::cli

@@ -9,7 +9,7 @@ namespace smalti::cli {
 /// Starts the tuning log, if one is asked for.
 Options optionsOf(const Arguments& arguments);
 
-/// Says which device "auto" chose.
-void announceDevice(const Arguments& arguments, const std::string& device);
+/// Says which device "auto" chose, and why.
+void announceDevice(const Arguments& arguments, const Model& model);
 
 }  // namespace smalti::cli

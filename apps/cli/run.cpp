@@ -60,7 +60,7 @@ Status run(const Arguments& arguments) {
     invalidInput("{} has {} lines, and no output has that many classes: {}", arguments.labels,
                  labels.size(), join(shapes));
   }
-  announceDevice(arguments, model.device());
+  announceDevice(arguments, model);
   for (size_t i = 0; i < outputs.size(); ++i) {
     const bool isTensor = std::holds_alternative<Tensor>(outputs[i]);
     if (!isTensor) printLine("{} {}", model.outputs()[i].name, describe(outputs[i]));

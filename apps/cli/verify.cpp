@@ -136,9 +136,9 @@ Status verify(const Arguments& arguments) {
   std::multiset<Status> failures;
   for (const fs::path& test : tests) {
     try {
-      const bool first = !model;
+      const std::string before = model ? model->device() : "";
       model = Model::load(test / "model.onnx", options);
-      if (first) announceDevice(arguments, model->device());
+      if (model->device() != before) announceDevice(arguments, *model);
       const auto [error, mismatch] = runTest(*model, test, arguments);
       if (!mismatch.empty()) failures.insert(Status::Failed);
       printLine("{} {}: {}relative L2 error {:.1e}", mismatch.empty() ? "ok  " : "FAIL",

@@ -4,6 +4,7 @@
 
 // The engine's headers must be read first: they use ops' Tensor, Shape and Port unqualified, and
 // the API declares those names in the enclosing namespace.
+#include "engine/choose_device.h"
 #include "engine/compilation/buckets.h"
 #include "engine/devices/cuda/cuda_device.h"
 #include "engine/devices/host_device.h"
@@ -36,6 +37,7 @@ struct Model::State {
   engine::CompiledModel compiled;
   std::vector<Port> inputs;
   std::vector<Port> outputs;
+  std::string deviceReason;
 
   bool hasGenerator() const { return compiled.inputs().size() > inputs.size(); }
 };

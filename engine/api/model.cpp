@@ -12,12 +12,18 @@ Model Model::load(const std::filesystem::path& path, const Options& options) try
   // The options first: what is wrong with them is not the file's fault.
   engine::Settings settings = settingsOf(options);
   const importers::Specialisation limits = limitsOf(options);
-  const auto device = engine::openDevice(options.device, options.threads);
+  auto device = engine::openDevice(options.device, options.threads);
   engine::checkSettings(settings, device->target());
   try {
-    const engine::Source source = engine::openSource(path, limits, std::move(settings), device);
-    const std::shared_ptr<State> state(new State{
-        device->bytesInUse(), {source.model, source.limits, source.device, source.settings}});
+    engine::Source source = engine::openSource(path, limits, std::move(settings), device);
+    device.reset();
+    const std::string reason = options.device == "auto"
+                                   ? engine::settleDevice(source, options.threads)
+                                   : "it was asked for";
+    const std::shared_ptr<State> state(
+        new State{source.device->bytesInUse(),
+                  {std::move(source.model), source.limits, source.device, source.settings}});
+    state->deviceReason = reason;
     state->inputs = toPublic(state->compiled.inputs());
     state->outputs = toPublic(state->compiled.outputs());
     return Model(state);
@@ -42,6 +48,8 @@ void buildEngine(const std::filesystem::path& model, const std::filesystem::path
 const std::vector<Port>& Model::inputs() const { return state_->inputs; }
 const std::vector<Port>& Model::outputs() const { return state_->outputs; }
 std::string Model::device() const { return state_->compiled.device()->name(); }
+
+std::string deviceReason(const Model& model) { return Access::stateOf(model).deviceReason; }
 
 Tensor Model::allocate(ElementType type, Shape shape, Location location) const try {
   const engine::Device& device = *state_->compiled.device();

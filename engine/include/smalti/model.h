@@ -43,7 +43,7 @@ struct Port {
 enum class Precision { Float32, TensorFloat32, Float16, BFloat16 };
 
 struct Options {
-  /// "cpu", "cuda", "cuda:N", or "auto" for the first GPU if there is one and else the CPU.
+  /// "cpu", "cuda", "cuda:N", or "auto" for the first GPU or the CPU, whichever should be faster.
   std::string device = "auto";
   Precision precision = Precision::Float32;
   /// On the CPU. Zero takes one for each core that the process may use.

@@ -17,6 +17,9 @@ struct DeviceInfo {
 /// The CPU, and then each GPU.
 SMALTI_API std::vector<DeviceInfo> listDevices();
 
+/// Why a model is on its device, for people: what "auto" weighed.
+SMALTI_API std::string deviceReason(const Model& model);
+
 struct ModelInfo {
   std::vector<Port> inputs;
   std::vector<Port> outputs;

@@ -1,0 +1,78 @@
+#include "engine/choose_device.h"
+
+#include <gtest/gtest.h>
+
+#include "engine/devices/cpu_device.h"
+#include "ops/error.h"
+#include "tests/support/forwarding_device.h"
+
+namespace smalti::engine {
+namespace {
+
+/// As much of an H100 as the choice looks at.
+class FastGpu : public tests::ForwardingDevice {
+ public:
+  FastGpu() : ForwardingDevice(openCpu(1)) {}
+  std::string name() const override { return "cuda:0"; }
+  const codegen::Target& target() const override { return target_; }
+  Ceilings ceilings() const override { return {3.3e12, 66e12, 990e12}; }
+
+ private:
+  codegen::Target target_ = codegen::namedTarget("sm_90a");
+};
+
+Source sourceOf(const std::string& graph, importers::Specialisation limits = {}) {
+  const std::string heading = R"(<ir_version: 10, opset_import: ["" : 20]> model )";
+  return {importers::OnnxModel::fromText(heading + graph),
+          std::move(limits),
+          {},
+          std::make_shared<FastGpu>()};
+}
+
+DeviceChoice choose(const Source& source, int threads = 16) {
+  codegen::Target cpu = codegen::namedTarget("x86-64-v4");
+  cpu.processors = threads;
+  return chooseDevice(source, cpu, *source.device);
+}
+
+const std::string layer =
+    "(float[n,64] x, float[64,64] w) => (float[] y) { a = MatMul(x, w)  y = Relu(a) }";
+const std::string squares = "(float[n,n] x) => (float[] y) { a = MatMul(x, x)  y = MatMul(a, a) }";
+
+importers::Specialisation upTo(int64_t size) { return {{{"x", {{1, size}, {1, size}}}}}; }
+
+TEST(ChooseDevice, KeepsASmallPerceptronOnTheCpuAndSaysWhy) {
+  Source source = sourceOf(layer);
+  const std::string reason = settleDevice(source, 2);
+  EXPECT_EQ(source.device->name(), "cpu");
+  EXPECT_NE(reason.find("us on the CPU"), std::string::npos) << reason;
+  EXPECT_NE(reason.find("us on cuda:0"), std::string::npos) << reason;
+  EXPECT_EQ(settleDevice(source, 2), "no GPU was found");
+}
+
+TEST(ChooseDevice, WeighsAModelAtItsLimitsAndOnTheThreadsGiven) {
+  EXPECT_TRUE(choose(sourceOf(squares, upTo(64))).takesCpu);
+  EXPECT_FALSE(choose(sourceOf(squares, upTo(2048))).takesCpu);
+  EXPECT_TRUE(choose(sourceOf(squares, upTo(160)), 16).takesCpu);
+  EXPECT_FALSE(choose(sourceOf(squares, upTo(160)), 1).takesCpu);
+}
+
+TEST(ChooseDevice, CountsTransfers) {
+  EXPECT_TRUE(choose(sourceOf("(float[4096,4096] x) => (float[] y) { y = Relu(x) }")).takesCpu);
+}
+
+TEST(ChooseDevice, TakesTheGpuForItsPrecisions) {
+  Source source = sourceOf(layer);
+  source.settings.precision = ops::ElementType::Float16;
+  EXPECT_FALSE(choose(source).takesCpu);
+}
+
+TEST(ChooseDevice, KeepsASmallModelThatTheHostSteersOnTheCpu) {
+  const DeviceChoice choice = choose(sourceOf(R"(
+    (float[n] x) => (int64[] y) { y = NonZero(x) })"));
+  EXPECT_TRUE(choice.takesCpu);
+  EXPECT_NE(choice.reason.find("depends on its data"), std::string::npos) << choice.reason;
+}
+
+}  // namespace
+}  // namespace smalti::engine
