@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <functional>
+#include <limits>
 #include <memory>
 #include <string>
 
@@ -35,6 +36,9 @@ struct Settings {
   std::function<void(const std::string& message)> warn;
   /// The saved engine that is being read or written, if any.
   std::shared_ptr<Archive> archive;
+  /// As the API's Options have them.
+  int64_t mostRunBytes = std::numeric_limits<int64_t>::max();
+  std::function<bool()> mayCompile;
 };
 
 }  // namespace smalti::engine

@@ -137,6 +137,14 @@ std::vector<Declaration> OnnxModel::outputs() const {
   return declarations;
 }
 
+Metadata OnnxModel::metadata() const {
+  const onnx::ModelProto& proto = *parsed_->model.proto;
+  Metadata metadata{proto.producer_name(), proto.graph().name(), proto.domain(), proto.doc_string(),
+                    proto.model_version()};
+  for (const auto& entry : proto.metadata_props()) metadata.properties[entry.key()] = entry.value();
+  return metadata;
+}
+
 std::vector<std::string> OnnxModel::unsupportedNodes() const {
   return findUnsupportedNodes(parsed_->model);
 }

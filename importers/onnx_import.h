@@ -49,6 +49,15 @@ struct Specialisation {
   std::map<std::string, ops::Tensor> values;
 };
 
+struct Metadata {
+  std::string producer;
+  std::string graphName;
+  std::string domain;
+  std::string description;
+  int64_t version = 0;
+  std::map<std::string, std::string> properties;
+};
+
 /// A parsed ONNX model. Copies share it, and it is safe to use from several threads.
 class OnnxModel {
  public:
@@ -64,6 +73,7 @@ class OnnxModel {
   /// Without the initializers that are also listed as inputs.
   std::vector<Declaration> inputs() const;
   std::vector<Declaration> outputs() const;
+  Metadata metadata() const;
 
   /// Every node that we cannot import, with the reason.
   std::vector<std::string> unsupportedNodes() const;

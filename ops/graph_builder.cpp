@@ -168,7 +168,11 @@ Array GraphBuilder::add(ElementType type, const Shape& shape, Definition definit
   checkShape(shape);
   if (isEmpty(shape)) definition = Map{integerConstant(type, 0)};
   Value value{type, shape, std::move(definition)};
-  if (hasAtMost(shape, formulaOf(value).defined() ? symbolicLimit : foldLimit) && isStatic(value)) {
+  // A formula has no elements in memory, so nothing else bounds a reduction over one.
+  const auto* reduction = std::get_if<Reduce>(&value.definition);
+  const bool brief = reduction == nullptr || hasAtMost(extentsOf(reduction->inner), 1 << 24);
+  if (hasAtMost(shape, formulaOf(value).defined() ? symbolicLimit : foldLimit) && brief &&
+      isStatic(value)) {
     const auto isConstant = [&](ValueId id) {
       return std::holds_alternative<Constant>(graph_[id].definition);
     };

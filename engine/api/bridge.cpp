@@ -98,7 +98,9 @@ engine::Settings settingsOf(const Options& options) {
           .tune = options.tune,
           .tuneLog = options.onTuningLine,
           .progress = options.onProgress,
-          .warn = options.onWarning};
+          .warn = options.onWarning,
+          .mostRunBytes = options.mostRunBytes,
+          .mayCompile = options.mayCompile};
 }
 
 importers::Specialisation limitsOf(const Options& options) {

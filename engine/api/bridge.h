@@ -37,6 +37,7 @@ struct Model::State {
   engine::CompiledModel compiled;
   std::vector<Port> inputs;
   std::vector<Port> outputs;
+  Metadata metadata;
   std::string deviceReason;
 
   bool hasGenerator() const { return compiled.inputs().size() > inputs.size(); }
@@ -81,6 +82,7 @@ struct Access {
     return Tensor(std::make_shared<Tensor::State>(Tensor::State{std::move(tensor), location}));
   }
   static const ops::Tensor& unwrap(const Tensor& tensor) { return tensor.state_->tensor; }
+  static Model compile(engine::Source source, const Options& options);
   static const auto& stateOf(const Model& model) { return *model.state_; }
   static auto& stateOf(Session& session) { return *session.state_; }
 };

@@ -1,5 +1,7 @@
 #include <algorithm>
 
+#include "engine/prove_rows.h"
+
 #include "engine/api/bridge.h"
 
 namespace smalti {
@@ -8,6 +10,20 @@ using namespace detail;
 
 Model::Model(std::shared_ptr<const State> state) : state_(std::move(state)) {}
 
+Model Access::compile(engine::Source source, const Options& options) {
+  const std::string reason =
+      options.device == "auto" ? engine::settleDevice(source, options.threads) : "it was asked for";
+  auto [producer, graphName, domain, description, version, properties] = source.model.metadata();
+  const std::shared_ptr<Model::State> state(
+      new Model::State{source.device->bytesInUse(),
+                       {std::move(source.model), source.limits, source.device, source.settings}});
+  state->deviceReason = reason;
+  state->inputs = toPublic(state->compiled.inputs());
+  state->outputs = toPublic(state->compiled.outputs());
+  state->metadata = {producer, graphName, domain, description, version, properties};
+  return Model(state);
+}
+
 Model Model::load(const std::filesystem::path& path, const Options& options) try {
   // The options first: what is wrong with them is not the file's fault.
   engine::Settings settings = settingsOf(options);
@@ -15,21 +31,23 @@ Model Model::load(const std::filesystem::path& path, const Options& options) try
   auto device = engine::openDevice(options.device, options.threads);
   engine::checkSettings(settings, device->target());
   try {
-    engine::Source source = engine::openSource(path, limits, std::move(settings), device);
-    device.reset();
-    const std::string reason = options.device == "auto"
-                                   ? engine::settleDevice(source, options.threads)
-                                   : "it was asked for";
-    const std::shared_ptr<State> state(
-        new State{source.device->bytesInUse(),
-                  {std::move(source.model), source.limits, source.device, source.settings}});
-    state->deviceReason = reason;
-    state->inputs = toPublic(state->compiled.inputs());
-    state->outputs = toPublic(state->compiled.outputs());
-    return Model(state);
+    engine::Source source =
+        engine::openSource(path, limits, std::move(settings), std::move(device));
+    return Access::compile(std::move(source), options);
   } catch (...) {
     rethrowPublicly(path);
   }
+} catch (...) {
+  rethrowPublicly();
+}
+
+Model Model::fromBytes(std::span<const std::byte> onnx, const Options& options) try {
+  // Parsing copies all that it keeps, and writes nothing.
+  const importers::MappedFile file{{engine::Memory(), const_cast<std::byte*>(onnx.data())},
+                                   onnx.size()};
+  return Access::compile({importers::OnnxModel::fromFiles({{"", file}}, ""), limitsOf(options),
+                          settingsOf(options), engine::openDevice(options.device, options.threads)},
+                         options);
 } catch (...) {
   rethrowPublicly();
 }
@@ -48,6 +66,14 @@ void buildEngine(const std::filesystem::path& model, const std::filesystem::path
 const std::vector<Port>& Model::inputs() const { return state_->inputs; }
 const std::vector<Port>& Model::outputs() const { return state_->outputs; }
 std::string Model::device() const { return state_->compiled.device()->name(); }
+const Metadata& Model::metadata() const { return state_->metadata; }
+
+bool Model::rowsAreIndependent() const try {
+  std::optional<ops::Graph> graph = state_->compiled.symbolicGraph();
+  return graph && engine::proveRowsIndependent(std::move(*graph));
+} catch (...) {
+  rethrowPublicly();
+}
 
 std::string deviceReason(const Model& model) { return Access::stateOf(model).deviceReason; }
 

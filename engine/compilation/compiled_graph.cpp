@@ -1,5 +1,6 @@
 #include "engine/compilation/compiled_graph.h"
 
+#include "engine/compilation/admission.h"
 #include "engine/compilation/buckets.h"
 #include "engine/planning/make_plan.h"
 #include "ops/error.h"
@@ -35,6 +36,8 @@ CompiledGraph::CompiledGraph(Graph graph, std::shared_ptr<const Device> device, 
       schedules_(mostSchedules) {
   const codegen::Target& target = device_->target();
   checkSettings(settings_, target);
+  admitConstants(settings_, graph);
+  admitCompilation(settings_);
   model_ = lowerGraph(std::move(graph), target, settings_.precision);
   symbols_ = symbolsOf(model_.graph);
   if (!settings_.compileAhead && !symbols_.empty()) return;
@@ -82,10 +85,13 @@ std::shared_ptr<const Schedule> CompiledGraph::scheduleFor(const SymbolValues& s
   const codegen::Target& target = device_->target();
   const SymbolValues limits = bucketOf(symbols_, symbols);
   if (buckets_.find(hasLimits(limits)) == nullptr) {
+    admitRun(settings_, model_.graph, symbols, 0);
+    admitCompilation(settings_);
     install({writeBucket(model_, target, limits, settings_)});
   }
   const std::shared_ptr<const Bucket> bucket = *buckets_.find(hasLimits(limits));
   Plan plan = makePlan(model_, target, symbols, blocksOf(*bucket), settings_.streams);
+  admitRun(settings_, model_.graph, symbols, plan.arenaBytes);
   return schedules_.add(std::make_shared<const Schedule>(Schedule{bucket, std::move(plan)}));
 }
 

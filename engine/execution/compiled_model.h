@@ -25,6 +25,10 @@ class CompiledModel {
   std::shared_ptr<const CompiledGraph> graphFor(TensorViews inputs) const;
   /// Whether that depends on more than their shapes.
   bool needsValues() const { return specialiser_ && specialiser_->needsValues(); }
+  /// The graph for most inputs as it is imported, if it has free dimensions.
+  std::optional<Graph> symbolicGraph() const {
+    return general_ && specialiser_ ? specialiser_->generalGraph() : std::nullopt;
+  }
 
  private:
   std::shared_ptr<const CompiledGraph> compiled(

@@ -58,6 +58,11 @@ struct Options {
   bool tune = false;
   /// For debugging: waits for each kernel in turn, so that an error names the one that failed.
   bool stepByStep = false;
+  /// Inputs whose outputs and intermediate tensors would take more memory are refused as invalid.
+  int64_t mostRunBytes = Range::unlimited;
+  /// Asked before anything is compiled, on the thread that loads or runs the model, so perhaps on
+  /// several at once. False fails that call as unsupported.
+  std::function<bool()> mayCompile;
 
   // These are called one at a time, from any thread, and may not use the model.
   std::function<void(const std::string& activity, int done, int total)> onProgress;
@@ -66,17 +71,34 @@ struct Options {
   std::function<void(const std::string& line)> onTuningLine;
 };
 
+/// What a model's file says about itself.
+struct Metadata {
+  std::string producer;
+  std::string graphName;
+  std::string domain;
+  std::string description;
+  int64_t version = 0;
+  std::map<std::string, std::string> properties;
+};
+
 /// A model compiled for a device. It is immutable: copies share it, and any number of threads may
 /// use it at once. Its memory is returned when the last copy, session and device tensor has gone.
 class SMALTI_API Model {
  public:
   /// `path` is an .onnx or an .onnxtxt file, or a saved engine (see smalti/saved.h).
   static Model load(const std::filesystem::path& path, const Options& options = {});
+  /// The same for the contents of an .onnx file that has no external data.
+  static Model fromBytes(std::span<const std::byte> onnx, const Options& options = {});
 
   const std::vector<Port>& inputs() const;
   const std::vector<Port>& outputs() const;
   /// "cpu" or "cuda:N": what "auto" chose.
   std::string device() const;
+  const Metadata& metadata() const;
+
+  /// Whether the graph proves that inputs may be joined along their first dimension, run as one,
+  /// and the outputs split along theirs, with no change beyond rounding. It reads the whole graph.
+  bool rowsAreIndependent() const;
 
   /// A tensor with no defined contents. For a model on the CPU, every location is the host.
   Tensor allocate(ElementType type, Shape shape, Location location = Location::Device) const;

@@ -1,0 +1,114 @@
+// What a server asks of the API: whether it may batch, and limits on what a stranger's inputs cost.
+
+#include <gmock/gmock.h>
+#include <smalti/smalti.h>
+#include <unistd.h>
+
+#include <fstream>
+
+namespace smalti {
+namespace {
+
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+Model modelOf(const std::string& text, Options options = {}) {
+  const std::string path = testing::TempDir() + "serving-" + std::to_string(getpid()) + ".onnxtxt";
+  std::ofstream(path) << R"(<ir_version: 9, opset_import: ["" : 20]> model )" << text;
+  options.device = "cpu";
+  const Model model = Model::load(path, options);
+  std::filesystem::remove(path);
+  return model;
+}
+
+/// `body` makes y from x, whose first dimension is n.
+bool independent(const std::string& x, const std::string& body) {
+  return modelOf("(float[" + x + "] x) => (float[] y) {" + body + "}").rowsAreIndependent();
+}
+
+std::string integers(const std::string& name, const std::string& values) {
+  const auto count = std::count(values.begin(), values.end(), ',') + 1;
+  return name + " = Constant <value = int64[" + std::to_string(count) + "] {" + values + "}> ()\n";
+}
+
+TEST(Rows, AreIndependentThroughViewsProductsAndNorms) {
+  EXPECT_TRUE(independent("n,4", "y = Softmax(x)"));
+  EXPECT_TRUE(independent("n,s,4", "t = Transpose <perm = [0,2,1]> (x)  y = MatMul(x, t)"));
+  EXPECT_TRUE(independent("n,2,6,6", "y = MaxPool <kernel_shape = [3,3], pads = [1,1,1,1]> (x)"));
+  EXPECT_TRUE(independent(
+      "n,1,6", "w = Constant <value = float[1,1,3] {1,2,3}> ()  y = Conv <pads = [1,1]> (x, w)"));
+  EXPECT_TRUE(independent("n,9", integers("k", "3") + "y, i = TopK(x, k)"));
+  EXPECT_TRUE(independent("n,9", "a = Constant <value_int = 1> ()  y = CumSum(x, a)"));
+  // The rows as the outer part of a dimension, and as the inner.
+  const std::string flattened = integers("f", "-1,4") + R"(
+      r = Reshape(t, f)  m = Softmax(r)  d = Shape(t)  u = Reshape(m, d))";
+  EXPECT_TRUE(independent("n,s,4", "t = Identity(x)" + flattened + " y = Identity(u)"));
+  EXPECT_TRUE(independent("n,s,4", "t = Transpose <perm = [1,0,2]> (x)" + flattened +
+                                       " y = Transpose <perm = [1,0,2]> (u)"));
+}
+
+TEST(Rows, AreIndependentInARecurrentLayerUnlessTheyAreItsTime) {
+  const std::string weights = "w = Constant <value = float[1,1,1] {2}> ()\n";
+  EXPECT_TRUE(independent("n,5,1", weights + "y = RNN <hidden_size = 1, layout = 1> (x, w, w)"));
+  EXPECT_FALSE(independent("n,5,1", weights + "y = RNN <hidden_size = 1> (x, w, w)"));
+}
+
+TEST(Rows, AreNotIndependentIfOneReadsAnother) {
+  EXPECT_FALSE(independent("n,4", "y = Softmax <axis = 0> (x)"));
+  EXPECT_FALSE(
+      independent("n,4", "q, scale, zero = DynamicQuantizeLinear(x)  y = Cast <to = 1> (q)"));
+  EXPECT_FALSE(independent("n,4", "a = Constant <value_int = 0> ()  y = CumSum(x, a)"));
+  EXPECT_FALSE(independent("n,4", "t = Transpose(x)  p = MatMul(x, t)  y = MatMul(p, x)"));
+  EXPECT_FALSE(independent("n,4", "t = Transpose(x)  d = Shape(x)  y = Reshape(t, d)"));
+  EXPECT_FALSE(independent("n,4", integers("a", "0") + integers("b", "1") +
+                                      "first = Slice(x, a, b, a)  y = Sub(x, first)"));
+  EXPECT_FALSE(independent("n", "i = Cast <to = 7> (x)  y = Gather(x, i)"));
+  EXPECT_FALSE(independent("n", "k = Shape(x)  y, i = TopK(x, k)"));
+}
+
+TEST(Rows, AreNotIndependentIfTheirPlaceOrNumberMatters) {
+  EXPECT_FALSE(independent("n,4", "r = RandomUniformLike(x)  y = Add(x, r)"));
+  EXPECT_FALSE(independent("n,4", "s = Size(x)  f = Cast <to = 1> (s)  y = Div(x, f)"));
+  EXPECT_FALSE(independent("n,4", "y = Trilu(x)"));
+}
+
+TEST(Rows, MustBeTheFirstDimensionOfEveryPort) {
+  EXPECT_FALSE(independent("2,4", "y = Neg(x)"));
+  EXPECT_FALSE(independent("n,4", "y = Transpose(x)"));
+  EXPECT_FALSE(independent("n,4", "y = NonZero(x)"));
+  EXPECT_FALSE(modelOf("(float[n,4] x, float[4] b) => (float[n,4] y) { y = Add(x, b) }")
+                   .rowsAreIndependent());
+}
+
+TEST(Limits, ARunThatNeedsTooMuchMemoryIsRefused) {
+  const auto tooMuch = ThrowsMessage<Error>(HasSubstr("a run's limit is 100000"));
+  const std::string square = "t = Transpose(x)  p = MatMul(x, t)";
+  for (const std::string rest : {" y = Neg(p) }", " q = MatMul(p, p)  y = MatMul(q, x) }"}) {
+    Session session(
+        modelOf("(float[n,2] x) => (float[] y) {" + square + rest, {.mostRunBytes = 100000}));
+    EXPECT_THAT([&] { session.run({Tensor(ElementType::Float32, {200, 2})}); }, tooMuch);
+    EXPECT_EQ(session.run({Tensor(ElementType::Float32, {20, 2})})[0].shape()[0], 20);
+  }
+
+  Session session(modelOf("(int64[1] s) => (float y) { c = ConstantOfShape(s)  y = ReduceSum(c) }",
+                          {.mostRunBytes = 100000}));
+  Tensor size(ElementType::Int64, {1});
+  size.set(0, 1e12);
+  EXPECT_THAT([&] { session.run({size}); }, tooMuch);
+}
+
+TEST(Limits, CompilingCanBeRefused) {
+  bool allowed = true;
+  Session session(modelOf("(float[n] x) => (float[n] y) { y = Neg(x) }",
+                          {.mayCompile = [&] { return allowed; }}));
+  const auto runAt = [&](int64_t size) { session.run({Tensor(ElementType::Float32, {size})}); };
+  runAt(20);
+  allowed = false;
+  runAt(30);  // The same bucket
+  EXPECT_THAT([&] { runAt(300); }, ThrowsMessage<Error>(HasSubstr("compiling is refused")));
+  allowed = true;
+  runAt(300);
+}
+
+}  // namespace
+}  // namespace smalti
