@@ -15,6 +15,7 @@
 #include "engine/planning/make_plan.h"
 #include "engine/saved/saved_engine.h"
 #include "engine/segments/runner.h"
+#include "engine/state/state_keeper.h"
 #include "engine/support/parallel.h"
 #include "engine/support/text.h"
 #include "ops/error.h"
@@ -37,18 +38,24 @@ struct Model::State {
   engine::CompiledModel compiled;
   std::vector<Port> inputs;
   std::vector<Port> outputs;
+  std::vector<Port> states;
   Metadata metadata;
   std::string deviceReason;
 
-  bool hasGenerator() const { return compiled.inputs().size() > inputs.size(); }
+  bool hasGenerator() const { return compiled.inputs().size() > inputs.size() + states.size(); }
 };
 
 struct __attribute__((visibility("hidden"))) Session::State {
   static constexpr size_t mostExecutors = 4;
 
-  /// Points `inputs` at the tensors, and gives the executor that runs them.
+  explicit State(const Model& model);
+
+  /// Points `inputs` at the tensors and the states, and gives the executor that runs them.
   engine::Executor& executorFor(const std::vector<Tensor>& tensors);
-  engine::TensorViews viewOutputs(const std::vector<Tensor>& tensors);
+  /// The same for the outputs. It may point `inputs` elsewhere, but does not move that list.
+  engine::TensorViews viewOutputs(engine::Executor& executor, const std::vector<Tensor>& tensors);
+  size_t stateNamed(std::string_view name) const;
+  void drain();
   /// Reuses the memory of an earlier result that the caller has dropped: its pages are mapped.
   Tensor newOutput(ElementType type, Shape shape);
 
@@ -65,6 +72,7 @@ struct __attribute__((visibility("hidden"))) Session::State {
   Model model;
   /// Of random numbers, on the device. It follows the caller's inputs and outputs in every run.
   std::optional<Tensor> generator;
+  engine::StateKeeper states;  ///< It outlives the runs, which the members below wait for
   std::optional<engine::Runner> runner;
   engine::Recent<std::unique_ptr<engine::Executor>> executors{mostExecutors};
   // Kept, so that a run allocates nothing.

@@ -130,7 +130,7 @@ PlanReport profile(Session& session, const std::vector<Tensor>& inputs,
   auto& state = Access::stateOf(session);
   if (state.hasSegments()) return reportOnSegments(session, inputs, true);
   engine::Executor& executor = state.executorFor(inputs);
-  return profile(executor, state.inputs, state.viewOutputs(outputs));
+  return profile(executor, state.inputs, state.viewOutputs(executor, outputs));
 } catch (...) {
   rethrowPublicly();
 }
@@ -145,7 +145,7 @@ double timeRuns(Session& session, const std::vector<Tensor>& inputs,
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   }
   engine::Executor& executor = state.executorFor(inputs);
-  return executor.time(state.inputs, state.viewOutputs(outputs), runs);
+  return executor.time(state.inputs, state.viewOutputs(executor, outputs), runs);
 } catch (...) {
   rethrowPublicly();
 }

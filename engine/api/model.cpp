@@ -14,12 +14,19 @@ Model Access::compile(engine::Source source, const Options& options) {
   const std::string reason =
       options.device == "auto" ? engine::settleDevice(source, options.threads) : "it was asked for";
   auto [producer, graphName, domain, description, version, properties] = source.model.metadata();
-  const std::shared_ptr<Model::State> state(
-      new Model::State{source.device->bytesInUse(),
-                       {std::move(source.model), source.limits, source.device, source.settings}});
+  const std::shared_ptr<Model::State> state(new Model::State{
+      source.device->bytesInUse(),
+      {std::move(source.model), source.limits, source.device, source.settings, options.state}});
   state->deviceReason = reason;
-  state->inputs = toPublic(state->compiled.inputs());
-  state->outputs = toPublic(state->compiled.outputs());
+  const engine::CompiledModel& compiled = state->compiled;
+  const std::vector<Port> inputs = toPublic(compiled.inputs());
+  state->inputs = withoutStates(inputs, compiled.states(), &engine::StateBinding::input);
+  state->outputs =
+      withoutStates(toPublic(compiled.outputs()), compiled.states(), &engine::StateBinding::output);
+  for (const engine::StateBinding& binding : compiled.states()) {
+    Port& port = state->states.emplace_back(inputs[binding.input]);
+    if (binding.grows) port.shape[*binding.grows].sizes.low = 0;
+  }
   state->metadata = {producer, graphName, domain, description, version, properties};
   return Model(state);
 }
@@ -65,10 +72,12 @@ void buildEngine(const std::filesystem::path& model, const std::filesystem::path
 
 const std::vector<Port>& Model::inputs() const { return state_->inputs; }
 const std::vector<Port>& Model::outputs() const { return state_->outputs; }
+const std::vector<Port>& Model::states() const { return state_->states; }
 std::string Model::device() const { return state_->compiled.device()->name(); }
 const Metadata& Model::metadata() const { return state_->metadata; }
 
 bool Model::rowsAreIndependent() const try {
+  if (!states().empty()) return false;
   std::optional<ops::Graph> graph = state_->compiled.symbolicGraph();
   return graph && engine::proveRowsIndependent(std::move(*graph));
 } catch (...) {

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <atomic>
 
 #include "engine/api/bridge.h"
@@ -27,11 +28,14 @@ void addGenerator(const Tensor& generator, const std::vector<Port>& ports, std::
 
 }  // namespace
 
+Session::State::State(const Model& model) : model(model), states(Access::stateOf(model).compiled) {}
+
 engine::Executor& Session::State::executorFor(const std::vector<Tensor>& tensors) {
   if (hasSegments())
     ops::unsupported("the host takes part in this model's runs, so they cannot be enqueued");
   view(tensors, model, inputs);
   if (generator) addGenerator(*generator, model.inputs(), "input", inputs);
+  states.addInputs(inputs);
   const engine::CompiledModel& compiled = Access::stateOf(model).compiled;
   engine::Executor* last = executors.size() > 0 ? executors.begin()->get() : nullptr;
   if (last != nullptr && !compiled.needsValues() && last->knows(inputs)) return *last;
@@ -46,10 +50,23 @@ engine::Executor& Session::State::executorFor(const std::vector<Tensor>& tensors
   return *executors.add(std::make_unique<engine::Executor>(std::move(graph)));
 }
 
-engine::TensorViews Session::State::viewOutputs(const std::vector<Tensor>& tensors) {
+engine::TensorViews Session::State::viewOutputs(engine::Executor& executor,
+                                                const std::vector<Tensor>& tensors) {
   view(tensors, model, outputs);
   if (generator) addGenerator(*generator, model.outputs(), "output", outputs);
+  if (!model.states().empty()) states.addOutputs(executor, inputs, outputs);
   return outputs;
+}
+
+size_t Session::State::stateNamed(std::string_view name) const {
+  const std::vector<Port>& ports = model.states();
+  const auto found = std::ranges::find(ports, name, &Port::name);
+  if (found == ports.end()) ops::invalidInput("the model has no state \"{}\"", name);
+  return found - ports.begin();
+}
+
+void Session::State::drain() {
+  for (const auto& executor : executors) executor->drain();
 }
 
 Tensor Session::State::newOutput(ElementType type, Shape shape) {
@@ -62,7 +79,7 @@ Tensor Session::State::newOutput(ElementType type, Shape shape) {
   return Access::wrap({toEngine(type), std::move(shape), result->first});
 }
 
-Session::Session(const Model& model) : state_(new State{model}) {
+Session::Session(const Model& model) : state_(new State(model)) {
   if (!Access::stateOf(model).hasGenerator()) return;
   const Tensor fresh = Access::wrap(ops::newGenerator());
   state_->generator = model.allocate(fresh.type(), fresh.shape());
@@ -80,16 +97,22 @@ std::vector<Shape> Session::outputShapes(const std::vector<Tensor>& inputs) try 
     return shapes;
   }
   engine::Executor& executor = state_->executorFor(inputs);
-  std::vector<Shape> shapes = executor.outputShapes(state_->inputs);
-  if (state_->generator) shapes.pop_back();
+  std::vector<Shape> shapes = withoutStates(executor.outputShapes(state_->inputs),
+                                            Access::stateOf(state_->model).compiled.states(),
+                                            &engine::StateBinding::output);
+  shapes.resize(state_->model.outputs().size());
   return shapes;
 } catch (...) {
   rethrowPublicly();
 }
 
 std::vector<Tensor> Session::run(const std::vector<Tensor>& inputs) try {
-  if (state_->hasSegments()) return state_->runTensors(inputs);
   std::vector<Tensor> outputs;
+  if (state_->hasSegments()) {
+    outputs = state_->runTensors(inputs);
+    state_->states.advance();
+    return outputs;
+  }
   for (Shape& shape : outputShapes(inputs)) {
     outputs.push_back(
         state_->newOutput(state_->model.outputs()[outputs.size()].type, std::move(shape)));
@@ -103,7 +126,8 @@ std::vector<Tensor> Session::run(const std::vector<Tensor>& inputs) try {
 void Session::run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) try {
   if (state_->hasSegments()) return state_->runInto(inputs, outputs);
   engine::Executor& executor = state_->executorFor(inputs);
-  executor.run(state_->inputs, state_->viewOutputs(outputs));
+  executor.run(state_->inputs, state_->viewOutputs(executor, outputs));
+  state_->states.advance();
 } catch (...) {
   rethrowPublicly();
 }
@@ -114,7 +138,8 @@ Ticket Session::submit(const std::vector<Tensor>& inputs, const std::vector<Tens
     return Ticket{++state_->lastTicket};
   }
   engine::Executor& executor = state_->executorFor(inputs);
-  executor.submit(state_->inputs, state_->viewOutputs(outputs), state_->lastTicket + 1);
+  executor.submit(state_->inputs, state_->viewOutputs(executor, outputs), state_->lastTicket + 1);
+  state_->states.advance();
   return Ticket{++state_->lastTicket};
 } catch (...) {
   rethrowPublicly();
@@ -132,13 +157,36 @@ void Session::wait(Ticket ticket) try {
 void Session::enqueue(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,
                       void* stream) try {
   engine::Executor& executor = state_->executorFor(inputs);
-  executor.enqueue(state_->inputs, state_->viewOutputs(outputs), stream);
+  executor.enqueue(state_->inputs, state_->viewOutputs(executor, outputs), stream);
+  state_->states.advance();
 } catch (...) {
   rethrowPublicly();
 }
 
 void Session::finish() try {
   for (const auto& executor : state_->executors) executor->finish();  // Only the first has work
+} catch (...) {
+  rethrowPublicly();
+}
+
+void Session::resetStates() try {
+  state_->drain();
+  state_->states.reset();
+} catch (...) {
+  rethrowPublicly();
+}
+
+Tensor Session::readState(std::string_view name) try {
+  state_->drain();
+  return Access::wrap(state_->states.read(state_->stateNamed(name)));
+} catch (...) {
+  rethrowPublicly();
+}
+
+void Session::writeState(std::string_view name, const Tensor& value) try {
+  state_->drain();
+  state_->states.write(state_->stateNamed(name),
+                       viewOf(value, *Access::stateOf(state_->model).compiled.device()));
 } catch (...) {
   rethrowPublicly();
 }

@@ -67,6 +67,23 @@ std::vector<Tensor> tensorsOf(const std::vector<Value>& values, const std::vecto
   return tensors;
 }
 
+void addStates(engine::Contents& contents, engine::StateKeeper& keeper,
+               const engine::StateBindings& bindings) {
+  if (bindings.empty()) return;
+  std::vector<engine::TensorView> views(contents.size());  // The keeper needs only their shapes
+  for (size_t i = 0; i < contents.size(); ++i) {
+    if (const auto* datum = std::get_if<engine::Datum>(&contents[i]))
+      views[i].shape = datum->tensor.shape();
+  }
+  keeper.addInputs(views);
+  for (const engine::StateBinding& binding : bindings) {
+    const engine::TensorView& view = views[binding.input];
+    const ops::Tensor held(view.type, {view.shape.begin(), view.shape.end()},
+                           {engine::Memory(), view.data});
+    contents.insert(contents.begin() + binding.input, engine::Datum{held, view.onDevice});
+  }
+}
+
 }  // namespace
 
 Value detail::readProto(const std::filesystem::path& path, bool sequence, bool optional) {
@@ -99,11 +116,20 @@ engine::Contents Session::State::runSegments(const std::vector<Value>& values,
   engine::Contents contents;
   for (const Value& value : values)
     contents.push_back(contentOf(value, ports[contents.size()], runner->workspace()));
-  if (!generator) return runner->run(std::move(contents), observer);
+  if (generator) {
+    contents.emplace_back(
+        engine::Datum{Access::unwrap(*generator), generator->location() == Location::Device});
+  }
+  const engine::StateBindings& bindings = Access::stateOf(model).compiled.states();
+  addStates(contents, states, bindings);
+  contents = runner->run(std::move(contents), observer);
+  for (size_t which = 0; which < bindings.size(); ++which)
+    states.copyOutput(which, engine::datumOf(contents[bindings[which].output]).tensor);
+  if (!bindings.empty())
+    contents = withoutStates(contents, bindings, &engine::StateBinding::output);
+  if (!generator) return contents;
 
   const ops::Tensor& words = Access::unwrap(*generator);
-  contents.emplace_back(engine::Datum{words, generator->location() == Location::Device});
-  contents = runner->run(std::move(contents), observer);
   const std::byte* advanced = engine::datumOf(contents.back()).tensor.data();
   if (advanced != words.data())
     runner->workspace().device().copy(words.data(), advanced, words.bytes());
@@ -155,10 +181,15 @@ void Session::State::runInto(const std::vector<Tensor>& tensors, const std::vect
                               result.tensor.bytes());
     }
   }
+  states.advance();
 }
 
 std::vector<Value> Session::runValues(const std::vector<Value>& inputs) try {
-  if (state_->hasSegments()) return state_->runValues(inputs);
+  if (state_->hasSegments()) {
+    std::vector<Value> outputs = state_->runValues(inputs);
+    state_->states.advance();
+    return outputs;
+  }
   const std::vector<Tensor> outputs = run(tensorsOf(inputs, state_->model.inputs(), "input"));
   return {outputs.begin(), outputs.end()};
 } catch (...) {

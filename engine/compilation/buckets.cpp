@@ -44,6 +44,16 @@ SymbolValues bucketOf(const Exprs& symbols, const SymbolValues& values) {
   return limits;
 }
 
+SymbolValues roomFor(const Exprs& symbols, const SymbolValues& values) {
+  SymbolValues limits;
+  for (const Expr& symbol : symbols) {
+    int64_t room = 4096;
+    while (room < values.at(symbol.name())) room *= 4;
+    limits[symbol.name()] = std::min(room, symbol.bounds().high);
+  }
+  return limits;
+}
+
 std::vector<SymbolValues> allBuckets(const Exprs& symbols) {
   std::vector<SymbolValues> buckets(1);
   for (const Expr& symbol : symbols) {

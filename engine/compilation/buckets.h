@@ -22,6 +22,9 @@ Exprs symbolsOf(const Graph& graph);
 /// The bucket that serves `values`. No limit is above its symbol's upper bound.
 SymbolValues bucketOf(const Exprs& symbols, const SymbolValues& values);
 
+/// The limits of a bucket with room for sizes that grow from `values` for a long time.
+SymbolValues roomFor(const Exprs& symbols, const SymbolValues& values);
+
 /// Every bucket there is, or none if a symbol has no upper bound or there are over `mostBuckets`.
 std::vector<SymbolValues> allBuckets(const Exprs& symbols);
 

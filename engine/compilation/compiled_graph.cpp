@@ -15,6 +15,20 @@ auto hasLimits(const SymbolValues& limits) {
   return [&limits](const auto& bucket) { return bucket->limits == limits; };
 }
 
+/// Whether a plan for large sizes serves smaller ones: no buffer is then larger, nor empty.
+bool onlyGrows(const FusedModel& model, const Exprs& symbols) {
+  SymbolValues least;
+  for (const Expr& symbol : symbols) least[symbol.name()] = symbol.bounds().low;
+  const SymbolValues limits = roomFor(symbols, least);
+  for (const codegen::Kernel& kernel : model.kernels) {
+    for (const codegen::Buffer& buffer : kernel.buffers) {
+      const Bounds bounds = boundsWithin(buffer.elements, limits);
+      if (bounds.low < 1 || bounds.high != evaluate(buffer.elements, limits)) return false;
+    }
+  }
+  return true;
+}
+
 }  // namespace
 
 void checkSettings(const Settings& settings, const codegen::Target& target) {
@@ -27,11 +41,13 @@ void checkSettings(const Settings& settings, const codegen::Target& target) {
   }
 }
 
-CompiledGraph::CompiledGraph(Graph graph, std::shared_ptr<const Device> device, Settings settings)
+CompiledGraph::CompiledGraph(Graph graph, std::shared_ptr<const Device> device, Settings settings,
+                             StateUse use)
     : device_(std::move(device)),
       settings_(std::move(settings)),
+      use_(std::move(use)),
       loader_(*device_, settings_),
-      weights_(*device_, settings_.archive.get()),
+      weights_(*device_, settings_.archive.get(), use_.weights),
       buckets_(mostBuckets),
       schedules_(mostSchedules) {
   const codegen::Target& target = device_->target();
@@ -40,13 +56,14 @@ CompiledGraph::CompiledGraph(Graph graph, std::shared_ptr<const Device> device, 
   admitCompilation(settings_);
   model_ = lowerGraph(std::move(graph), target, settings_.precision);
   symbols_ = symbolsOf(model_.graph);
+  use_.lengthens = use_.lengthens && onlyGrows(model_, symbols_);
   if (!settings_.compileAhead && !symbols_.empty()) return;
 
   std::vector<Bucket> buckets;
   for (const SymbolValues& limits : allBuckets(symbols_)) {
     buckets.push_back(writeBucket(model_, target, limits, settings_));
   }
-  if (buckets.empty() || settings_.tune) {
+  if (buckets.empty() || settings_.tune || use_.weights) {
     install(std::move(buckets));
     return;
   }
@@ -77,7 +94,8 @@ void CompiledGraph::install(std::vector<Bucket> buckets,
   }
 }
 
-std::shared_ptr<const Schedule> CompiledGraph::scheduleFor(const SymbolValues& symbols) const {
+std::shared_ptr<const Schedule> CompiledGraph::scheduleFor(const SymbolValues& sizes) const {
+  const SymbolValues symbols = use_.lengthens ? roomFor(symbols_, sizes) : sizes;
   const std::scoped_lock lock(mutex_);
   const auto matches = [&](const auto& schedule) { return schedule->plan.symbols == symbols; };
   if (const auto* known = schedules_.find(matches)) return *known;

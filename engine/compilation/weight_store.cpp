@@ -1,6 +1,7 @@
 #include "engine/compilation/weight_store.h"
 
 #include <atomic>
+#include <mutex>
 #include <unordered_set>
 
 #include "engine/compilation/archive.h"
@@ -18,6 +19,61 @@ std::string_view bytesIn(const Tensor& tensor) {
 }
 
 }  // namespace
+
+/// Graphs number their values differently, but their constants lie at the same addresses.
+class WeightStore::Commons {
+ public:
+  Memory find(const Graph& graph, const Recipe& recipe) {
+    const std::scoped_lock lock(mutex_);
+    const Entry wanted = entryOf(graph, recipe);
+    const auto [first, last] = entries_.equal_range(wanted.address());
+    for (auto entry = first; entry != last; ++entry) {
+      const Entry& held = entry->second;
+      if (held.recipe == wanted.recipe &&
+          std::ranges::equal(held.sources, wanted.sources, {}, &Tensor::data, &Tensor::data)) {
+        return held.memory.lock();
+      }
+    }
+    return nullptr;
+  }
+
+  void add(const Graph& graph, const Recipe& recipe, const Memory& memory) {
+    const std::scoped_lock lock(mutex_);
+    Entry entry = entryOf(graph, recipe);
+    entry.memory = memory;
+    entries_.emplace(entry.address(), std::move(entry));
+  }
+
+  void dropExpired() {
+    const std::scoped_lock lock(mutex_);
+    std::erase_if(entries_, [](const auto& entry) { return entry.second.memory.expired(); });
+  }
+
+ private:
+  struct Entry {
+    Recipe recipe;
+    std::vector<Tensor> sources;  ///< Held, so that no other tensor takes their addresses
+    std::weak_ptr<std::byte> memory;
+
+    const std::byte* address() const { return sources.empty() ? nullptr : sources[0].data(); }
+  };
+
+  static Entry entryOf(const Graph& graph, const Recipe& recipe) {
+    Entry entry{recipe};
+    for (auto& [id, value] : entry.recipe.sources) {
+      entry.sources.push_back(sourceOf(graph, recipe, id));
+      value = static_cast<int>(entry.sources.back().type());
+    }
+    return entry;
+  }
+
+  std::mutex mutex_;
+  std::unordered_multimap<const std::byte*, Entry> entries_;
+};
+
+std::shared_ptr<WeightStore::Commons> WeightStore::makeCommons() {
+  return std::make_shared<Commons>();
+}
 
 size_t WeightStore::RecipeHash::operator()(const Recipe& recipe) const {
   size_t hash = recipe.body.defined() ? recipe.body.hash() : 0;
@@ -133,6 +189,7 @@ std::vector<Memory> WeightStore::place(const Graph& graph,
 void WeightStore::bind(const FusedModel& model, std::span<CompiledKernel* const> kernels,
                        const OnSpent& onSpent) {
   std::erase_if(placed_, [](const auto& entry) { return entry.second.expired(); });
+  if (commons_) commons_->dropExpired();
   std::unordered_map<Recipe, std::vector<Memory*>, RecipeHash> waiting;
   std::vector<const Recipe*> missing;
   for (CompiledKernel* kernel : kernels) {
@@ -141,6 +198,8 @@ void WeightStore::bind(const FusedModel& model, std::span<CompiledKernel* const>
       const std::optional<Recipe> recipe = recipeOf(model, *kernel, kernel->signature.buffers[i]);
       if (!recipe) continue;
       kernel->constants[i] = placed_[*recipe].lock();
+      if (!kernel->constants[i] && commons_)
+        kernel->constants[i] = commons_->find(model.graph, *recipe);
       if (kernel->constants[i]) continue;
       const auto [entry, isNew] = waiting.try_emplace(*recipe);
       if (isNew) missing.push_back(&entry->first);
@@ -150,6 +209,7 @@ void WeightStore::bind(const FusedModel& model, std::span<CompiledKernel* const>
   const std::vector<Memory> memories = place(model.graph, missing, onSpent);
   for (size_t i = 0; i < missing.size(); ++i) {
     placed_[*missing[i]] = memories[i];
+    if (commons_) commons_->add(model.graph, *missing[i], memories[i]);
     for (Memory* user : waiting.at(*missing[i])) *user = memories[i];
   }
 }

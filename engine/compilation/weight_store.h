@@ -10,8 +10,13 @@ namespace smalti::engine {
 /// is made once, whichever buckets and candidates want it, and lives while any of them does.
 class WeightStore {
  public:
+  /// What the stores of several graphs of one model have placed, so that each finds the others'.
+  class Commons;
+  static std::shared_ptr<Commons> makeCommons();
+
   /// Packed forms are looked for in `archive`, which may be null, and offered to it.
-  WeightStore(const Device& device, Archive* archive) : device_(device), archive_(archive) {}
+  WeightStore(const Device& device, Archive* archive, std::shared_ptr<Commons> commons = nullptr)
+      : device_(device), archive_(archive), commons_(std::move(commons)) {}
 
   /// Hears, from any thread, of a constant that the rest of a call to `bind` will not read.
   using OnSpent = std::function<void(ValueId)>;
@@ -55,6 +60,7 @@ class WeightStore {
 
   const Device& device_;
   Archive* archive_;
+  std::shared_ptr<Commons> commons_;
   std::unordered_map<Recipe, std::weak_ptr<std::byte>, RecipeHash> placed_;
 };
 

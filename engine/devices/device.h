@@ -39,7 +39,7 @@ enum class MemoryKind : uint8_t {
 class Recording {
  public:
   virtual ~Recording() = default;
-  /// Gives one launch other addresses for later replays; all else in it is as recorded.
+  /// Gives one launch other words, blocks and tensor maps for later replays; the rest is as it was.
   virtual void rebind(int position, const Launch& launch) = 0;
   /// Starts the launches on the queue that made this.
   virtual void replay() = 0;

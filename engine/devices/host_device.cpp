@@ -17,9 +17,7 @@ class HostRecording : public Recording {
   HostRecording(const HostDevice& device, std::span<const Launch> launches)
       : device_(device), launches_(launches.begin(), launches.end()) {}
 
-  void rebind(int position, const Launch& launch) override {
-    launches_[position].words = launch.words;
-  }
+  void rebind(int position, const Launch& launch) override { launches_[position] = launch; }
   void replay() override { device_.run(launches_); }
 
  private:

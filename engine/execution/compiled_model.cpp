@@ -2,7 +2,10 @@
 
 #include <algorithm>
 
+#include "engine/passes/passes.h"
 #include "engine/segments/segmented_model.h"
+#include "engine/state/grow_in_place.h"
+#include "engine/state/pin_step.h"
 #include "engine/support/text.h"
 
 namespace smalti::engine {
@@ -34,7 +37,8 @@ std::string keyOf(const Specialisation& specialisation) {
 }  // namespace
 
 CompiledModel::CompiledModel(importers::OnnxModel model, const Specialisation& limits,
-                             std::shared_ptr<const Device> device, Settings settings)
+                             std::shared_ptr<const Device> device, Settings settings,
+                             const StateNames& states)
     : device_(std::move(device)),
       settings_(std::move(settings)),
       specialiser_(std::in_place, std::move(model), limits),
@@ -43,39 +47,54 @@ CompiledModel::CompiledModel(importers::OnnxModel model, const Specialisation& l
       special_(mostSpecialGraphs) {
   if (auto script = specialiser_->script()) {
     outputs_ = specialiser_->model().outputs();
+    states_ = bindStates(states, inputs_, outputs_);
     segmented_ = std::make_shared<SegmentedModel>(script, inputs_, outputs_, device_, settings_);
     return;
   }
   // The importer finds bounds of its own, such as a table's length; those ask for nothing.
   settings_.compileAhead = std::all_of(inputs_.begin(), inputs_.end(), isLimited);
   std::optional<Graph> graph = specialiser_->generalGraph();
-  if (!graph) {
-    outputs_ = specialiser_->model().outputs();
-    return;
-  }
-  outputs_ = declarationsOf(*graph, graph->outputs);
+  outputs_ = graph ? declarationsOf(*graph, graph->outputs) : specialiser_->model().outputs();
+  states_ = bindStates(states, graph ? declarationsOf(*graph, graph->inputs) : inputs_, outputs_);
+  if (arrangeCaches() || !graph) return;
   if (!specialiser_->hasFreeDimensions()) specialiser_.reset();
   general_ = std::make_shared<CompiledGraph>(std::move(*graph), device_, settings_);
 }
 
-std::shared_ptr<const CompiledGraph> CompiledModel::compiled(
-    const Specialisation& specialisation) const {
+bool CompiledModel::arrangeCaches() {
+  const Arithmetic arithmetic{device_->target().isGpu(), settings_.precision};
+  for (StateBinding& state : states_) {
+    if (!state.grows) continue;
+    const auto growing = state.layout.begin() + *state.grows;
+    std::rotate(state.layout.begin(), growing, growing + 1);
+    if (state.type == ElementType::Float32) state.type = arithmetic.operandType(state.type);
+    if (!weights_) weights_ = WeightStore::makeCommons();
+    settings_.compileAhead = false;
+  }
+  return weights_ != nullptr;
+}
+
+std::shared_ptr<const CompiledGraph> CompiledModel::compiled(const Specialisation& specialisation,
+                                                             bool isStep) const {
   const std::string key = keyOf(specialisation);
   if (general_ && key == generalKey_) return general_;
   const std::scoped_lock lock(mutex_);
   if (auto* known = special_.find([&](const auto& entry) { return entry.first == key; })) {
     return known->second;
   }
-  auto graph = std::make_shared<CompiledGraph>(specialiser_->model().toGraph(specialisation),
-                                               device_, settings_);
+  Graph source = specialiser_->model().toGraph(specialisation);
+  StateUse use{.lengthens = isStep, .weights = weights_};
+  if (weights_) use.appends = growInPlace(source, states_);
+  auto graph = std::make_shared<CompiledGraph>(std::move(source), device_, settings_, use);
   return special_.add({key, std::move(graph)}).second;
 }
 
 std::shared_ptr<const CompiledGraph> CompiledModel::graphFor(TensorViews inputs) const {
   if (!specialiser_) return general_;
   std::shared_ptr<const CompiledGraph> graph;
-  specialiser_->specialise(inputs, *device_, [&](const Specialisation& specialisation) -> auto& {
-    graph = compiled(specialisation);
+  specialiser_->specialise(inputs, *device_, [&](Specialisation specialisation) -> auto& {
+    const bool isStep = pinStep(specialisation, inputs_, states_, inputs);
+    graph = compiled(specialisation, isStep);
     return graph->model().graph;
   });
   return graph;

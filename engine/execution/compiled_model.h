@@ -1,6 +1,7 @@
 #pragma once
 
 #include "engine/execution/specialiser.h"
+#include "engine/state/bindings.h"
 
 namespace smalti::engine {
 
@@ -12,10 +13,13 @@ class CompiledModel {
   /// Give it the only copy of `model`, and weights that it needs no more are freed as it packs
   /// them.
   CompiledModel(importers::OnnxModel model, const importers::Specialisation& limits,
-                std::shared_ptr<const Device> device, Settings settings);
+                std::shared_ptr<const Device> device, Settings settings,
+                const StateNames& states = {});
 
+  /// Both include the ports of the states.
   const Declarations& inputs() const { return inputs_; }
   const Declarations& outputs() const { return outputs_; }
+  const StateBindings& states() const { return states_; }
   const std::shared_ptr<const Device>& device() const { return device_; }
 
   /// Null for a model that is one graph, for which the rest are.
@@ -31,8 +35,10 @@ class CompiledModel {
   }
 
  private:
-  std::shared_ptr<const CompiledGraph> compiled(
-      const importers::Specialisation& specialisation) const;
+  std::shared_ptr<const CompiledGraph> compiled(const importers::Specialisation& specialisation,
+                                                bool isStep) const;
+  /// Decides how the states that grow are stored, and says whether there are any.
+  bool arrangeCaches();
 
   std::shared_ptr<const Device> device_;
   Settings settings_;
@@ -42,6 +48,8 @@ class CompiledModel {
   std::string generalKey_;
   Declarations inputs_;
   Declarations outputs_;
+  StateBindings states_;
+  std::shared_ptr<WeightStore::Commons> weights_;  ///< Only if a state grows
 
   mutable std::mutex mutex_;
   mutable Recent<std::pair<std::string, std::shared_ptr<const CompiledGraph>>> special_;

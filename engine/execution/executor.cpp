@@ -78,6 +78,18 @@ Executor::Prepared* Executor::findPrepared(TensorViews inputs) {
   });
 }
 
+bool Executor::knows(TensorViews inputs) {
+  if (findPrepared(inputs) != nullptr) return true;
+  const Graph& graph = graph_->model().graph;
+  const auto admits = [](const Expr& size, int64_t given) {
+    return given >= size.bounds().low && given <= size.bounds().high;
+  };
+  const auto takes = [&](const Port& port, const TensorView& input) {
+    return std::ranges::equal(graph[port.value].shape, input.shape, admits);
+  };
+  return graph_->lengthens() && std::ranges::equal(graph.inputs, inputs, takes);
+}
+
 Executor::Prepared& Executor::prepare(TensorViews inputs) {
   const Graph& graph = graph_->model().graph;
   checkTypes(graph, graph.inputs, inputs, "input");
@@ -87,19 +99,35 @@ Executor::Prepared& Executor::prepare(TensorViews inputs) {
   for (const TensorView& input : inputs) {
     prepared.inputShapes.emplace_back(input.shape.begin(), input.shape.end());
   }
-  const SymbolValues symbols = bindSymbols(graph, prepared.inputShapes);
+  prepared.symbols = bindSymbols(graph, prepared.inputShapes);
   for (const Port& output : graph.outputs) {
-    prepared.outputShapes.push_back(evaluate(graph[output.value].shape, symbols));
+    prepared.outputShapes.push_back(evaluate(graph[output.value].shape, prepared.symbols));
   }
-  prepared.schedule = graph_->scheduleFor(symbols);
+  prepared.schedule = graph_->scheduleFor(prepared.symbols);
+  const auto sameSchedule = [&](const Prepared& it) { return it.schedule == prepared.schedule; };
+  if (Prepared* roomy = prepared_.find(sameSchedule)) {
+    roomy->inputShapes = std::move(prepared.inputShapes);
+    roomy->outputShapes = std::move(prepared.outputShapes);
+    roomy->symbols = std::move(prepared.symbols);
+    roomy->resized = true;
+    return *roomy;
+  }
   if (prepared_.size() == mostPrepared) queue_->finish();  // The one that goes may be running
   return prepared_.add(std::move(prepared));
 }
 
-Shapes Executor::outputShapes(TensorViews inputs) { return prepare(inputs).outputShapes; }
+const Shapes& Executor::outputShapes(TensorViews inputs) { return prepare(inputs).outputShapes; }
+
+Schedule Executor::exactSchedule(const Prepared& prepared) {
+  Schedule exact = *prepared.schedule;
+  exact.plan.symbols = prepared.symbols;
+  return exact;
+}
 
 std::shared_ptr<const Schedule> Executor::scheduleFor(TensorViews inputs) {
-  return prepare(inputs).schedule;
+  const Prepared& prepared = prepare(inputs);
+  return graph_->lengthens() ? std::make_shared<Schedule>(exactSchedule(prepared))
+                             : prepared.schedule;
 }
 
 void Executor::checkOutputs(const Prepared& prepared, TensorViews outputs) const {
@@ -135,7 +163,7 @@ void Executor::bind(Prepared& prepared) {
   for (const Slot& slot : plan.slots) {
     if (slot.inArena) addresses_[slot.value] = places_.back() + slot.offset;
   }
-  if (prepared.bound == places_) return;
+  if (prepared.bound == places_ && !prepared.resized) return;
 
   const std::vector<CompiledKernel>& kernels = prepared.schedule->bucket->kernels;
   if (prepared.bound.empty()) {
@@ -143,6 +171,7 @@ void Executor::bind(Prepared& prepared) {
     for (const Step& step : plan.steps) {
       Launch& launch = prepared.launches.emplace_back(makeLaunch(
           model, kernels[step.kernel], plan.symbols, addresses_, faults() + step.kernel));
+      if (graph_->lengthens()) bindSizes(launch, model, kernels[step.kernel], prepared.symbols);
       launch.stream = step.stream;
       launch.after = step.after;
     }
@@ -152,17 +181,21 @@ void Executor::bind(Prepared& prepared) {
     for (int i = 0; i < std::ssize(plan.steps); ++i) {
       Launch& launch = prepared.launches[i];
       const int kernel = plan.steps[i].kernel;
-      if (bindAddresses(launch, model, kernels[kernel], addresses_, faults() + kernel)) {
+      const bool resized =
+          prepared.resized && bindSizes(launch, model, kernels[kernel], prepared.symbols);
+      if (bindAddresses(launch, model, kernels[kernel], addresses_, faults() + kernel) || resized) {
         prepared.recording->rebind(i, launch);
       }
     }
   }
   prepared.bound = places_;
+  prepared.resized = false;
 }
 
-Workbench Executor::workbench(const Prepared& prepared) {
-  return {*graph_,    *prepared.schedule, *queue_,
-          addresses_, prepared.launches,  faults() + graph_->model().kernels.size()};
+Workbench Executor::workbench(const Prepared& prepared, const Schedule& exact) {
+  return {*graph_,           exact,
+          *queue_,           addresses_,
+          prepared.launches, faults() + graph_->model().kernels.size()};
 }
 
 Executor::Prepared& Executor::stage(Flight& flight, TensorViews inputs, TensorViews outputs) {
@@ -181,7 +214,7 @@ Executor::Prepared& Executor::stage(Flight& flight, TensorViews inputs, TensorVi
     if (!graph_->settings().tune || bucket.tuned) return *prepared;
 
     graph_->retune(bucket.limits, [&](ProgramLoader& loader, WeightStore& weights) {
-      return tune(workbench(*prepared), loader, weights);
+      return tune(workbench(*prepared, exactSchedule(*prepared)), loader, weights);
     });
     queue_->finish();
     prepared_.clear();
@@ -259,7 +292,9 @@ double Executor::time(TensorViews inputs, TensorViews outputs, int runs) {
 
 std::vector<double> Executor::timeSteps(TensorViews inputs, TensorViews outputs) {
   // In the plan's order, so that each step finds the values that it meets in a real run.
-  const Workbench bench = workbench(stage(flights_[0], inputs, outputs));
+  const Prepared& prepared = stage(flights_[0], inputs, outputs);
+  const Schedule exact = exactSchedule(prepared);
+  const Workbench bench = workbench(prepared, exact);
   std::vector<double> seconds;
   for (const Launch& launch : bench.launches) seconds.push_back(bench.time(launch));
   finish();

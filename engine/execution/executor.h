@@ -10,7 +10,8 @@
 namespace smalti::engine {
 
 /// Runs a compiled graph, for one thread at a time. It owns a queue, an arena, and a recording for
-/// each set of sizes that it met lately; a run at such sizes allocates nothing.
+/// each set of sizes that it met lately; a run at such sizes allocates nothing. A graph that
+/// lengthens has one recording for many sizes, whose kernels' arguments are updated.
 ///
 /// Inputs and outputs are in the order of the graph's ports. Kernels use them in place if they can,
 /// and else a copy: so an output may lie over an input, which makes that input a state.
@@ -21,11 +22,12 @@ class Executor {
 
   const CompiledGraph& graph() const { return *graph_; }
 
-  /// Whether it has lately met inputs of these shapes. Allocates nothing.
-  bool knows(TensorViews inputs) { return findPrepared(inputs) != nullptr; }
+  /// Whether it has lately met inputs of these shapes, or shorter ones if the graph lengthens.
+  /// Allocates nothing.
+  bool knows(TensorViews inputs);
 
   /// Both check the inputs' types and shapes, and compile what those need.
-  Shapes outputShapes(TensorViews inputs);
+  const Shapes& outputShapes(TensorViews inputs);
   std::shared_ptr<const Schedule> scheduleFor(TensorViews inputs);
 
   void run(TensorViews inputs, TensorViews outputs);
@@ -50,7 +52,10 @@ class Executor {
   struct Prepared {
     Shapes inputShapes;
     Shapes outputShapes;
+    SymbolValues symbols;
+    /// If the graph lengthens, it is for larger sizes, and runs at other sizes share all below.
     std::shared_ptr<const Schedule> schedule;
+    bool resized = false;  ///< Since the recording was bound
     std::vector<Launch> launches;
     std::unique_ptr<Recording> recording;
     /// `places_`, as the recording has them.
@@ -68,7 +73,8 @@ class Executor {
   void checkOutputs(const Prepared& prepared, TensorViews outputs) const;
   void checkNotPageable(TensorViews inputs, TensorViews outputs) const;
   void bind(Prepared& prepared);
-  Workbench workbench(const Prepared& prepared);
+  Workbench workbench(const Prepared& prepared, const Schedule& exact);
+  static Schedule exactSchedule(const Prepared& prepared);
   codegen::Fault* faults() const;
 
   Flight& addFlight();

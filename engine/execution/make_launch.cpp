@@ -1,6 +1,7 @@
 #include "engine/execution/make_launch.h"
 
 #include <algorithm>
+#include <tuple>
 
 #include "engine/planning/kernel_cost.h"
 #include "ops/error.h"
@@ -51,6 +52,30 @@ Launch makeLaunch(const FusedModel& model, const CompiledKernel& kernel,
     launch.tensorMaps.push_back(bindTensorMap(map, kernel.signature, symbols));
   }
   return launch;
+}
+
+bool bindSizes(Launch& launch, const FusedModel& model, const CompiledKernel& kernel,
+               const SymbolValues& symbols) {
+  const codegen::Signature& signature = kernel.signature;
+  const codegen::Geometry& geometry = kernel.geometry;
+  if (signature.symbols.empty() && geometry.blocks.integer() && geometry.tensorMaps.empty())
+    return false;
+  launch.blocks = evaluate(geometry.blocks, symbols);
+  auto word = launch.words.end() - std::ssize(signature.symbols);
+  for (const Expr& symbol : signature.symbols) *word++ = evaluate(symbol, symbols);
+  for (size_t i = 0; i < signature.buffers.size(); ++i) {
+    if (kernel.constants[i]) continue;
+    const codegen::Buffer& buffer = model.kernels[kernel.kernel].buffers[signature.buffers[i]];
+    launch.bufferBytes[i] = evaluate(buffer.elements, symbols) * bytesOf(buffer.type);
+  }
+  bool changed = !signature.symbols.empty() || !geometry.blocks.integer();
+  for (size_t i = 0; i < geometry.tensorMaps.size(); ++i) {
+    const BoundTensorMap map = bindTensorMap(geometry.tensorMaps[i], signature, symbols);
+    const BoundTensorMap old = std::exchange(launch.tensorMaps[i], map);
+    changed |= std::tie(old.offset, old.extents, old.strides, old.lowerCorner, old.upperCorner) !=
+               std::tie(map.offset, map.extents, map.strides, map.lowerCorner, map.upperCorner);
+  }
+  return changed;
 }
 
 bool bindAddresses(Launch& launch, const FusedModel& model, const CompiledKernel& kernel,

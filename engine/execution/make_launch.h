@@ -15,4 +15,8 @@ Launch makeLaunch(const FusedModel& model, const CompiledKernel& kernel,
 bool bindAddresses(Launch& launch, const FusedModel& model, const CompiledKernel& kernel,
                    const Addresses& addresses, codegen::Fault* fault);
 
+/// Gives a launch other sizes within its bucket, and says whether that may have changed it.
+bool bindSizes(Launch& launch, const FusedModel& model, const CompiledKernel& kernel,
+               const SymbolValues& symbols);
+
 }  // namespace smalti::engine

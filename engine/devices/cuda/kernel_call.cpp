@@ -22,6 +22,8 @@ KernelCall::KernelCall(const Launch& launch)
 
 void KernelCall::rebind(const Launch& launch) {
   std::copy(launch.words.begin(), launch.words.end(), launch_.words.begin());
+  launch_.blocks = launch.blocks;
+  launch_.tensorMaps = launch.tensorMaps;
   encodeTensorMaps();
 }
 

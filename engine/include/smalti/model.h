@@ -53,6 +53,10 @@ struct Options {
   /// Limits on inputs' dimensions, by input name. When every dimension has one, all the code is
   /// compiled at load; otherwise the first run at a much different size compiles more.
   std::map<std::string, std::vector<Range>> shapes;
+  /// By input name, the output from which that input takes its value in the next run. Each session
+  /// then keeps it on the device as a state, and the two leave the model's inputs and outputs. A
+  /// `*` in both names stands for the same text: {"past_key_values.*", "present.*"}.
+  std::map<std::string, std::string> state;
   /// Measures several schedules for each kernel, in the first run at such sizes, and remembers the
   /// fastest in the disk cache.
   bool tune = false;
@@ -92,6 +96,8 @@ class SMALTI_API Model {
 
   const std::vector<Port>& inputs() const;
   const std::vector<Port>& outputs() const;
+  /// The inputs that Options::state binds.
+  const std::vector<Port>& states() const;
   /// "cpu" or "cuda:N": what "auto" chose.
   std::string device() const;
   const Metadata& metadata() const;

@@ -33,7 +33,7 @@ class SMALTI_API Session {
   std::vector<Shape> outputShapes(const std::vector<Tensor>& inputs);
 
   /// Runs the model into the caller's tensors. At shapes that it has met lately, this allocates
-  /// nothing. An output may be one of the inputs, which then carries state from run to run.
+  /// nothing. An output may be one of the inputs.
   void run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs);
 
   /// Starts a run, whose transfers overlap the kernels of the runs submitted around it. They run in
@@ -51,6 +51,16 @@ class SMALTI_API Session {
 
   /// Waits for every run, and throws if one's data was bad: an index out of range, say.
   void finish();
+
+  // States: see Options::state. Each run renews them, unless it throws. These wait for every run.
+
+  /// Makes every state zeros, as it is at first; a cache, whose length runs increase, is empty. Any
+  /// other free dimension takes its size from the next run's inputs: that of the same name, or else
+  /// the first of the first input.
+  void resetStates();
+  /// A copy in host memory. `name` is that of one of Model::states.
+  Tensor readState(std::string_view name);
+  void writeState(std::string_view name, const Tensor& value);
 
  private:
   friend detail::Access;

@@ -94,7 +94,7 @@ SMALTI_API PlanReport profile(Session& session, const std::vector<Tensor>& input
                               const std::vector<Tensor>& outputs);
 
 /// The seconds that `runs` runs take back to back, by the device's clock. The tensors must be in
-/// the device's memory.
+/// the device's memory. Like `profile`, it leaves the session's states as they were.
 SMALTI_API double timeRuns(Session& session, const std::vector<Tensor>& inputs,
                            const std::vector<Tensor>& outputs, int runs);
 

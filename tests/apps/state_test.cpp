@@ -1,0 +1,144 @@
+#include <gtest/gtest.h>
+#include <smalti/smalti.h>
+#include <unistd.h>
+
+#include <fstream>
+#include <numeric>
+
+namespace smalti {
+namespace {
+
+using Floats = std::vector<float>;
+
+Model modelOf(const std::string& text, const std::map<std::string, std::string>& state) {
+  const std::string path = testing::TempDir() + "state-" + std::to_string(getpid()) + ".onnxtxt";
+  std::ofstream(path) << R"(<ir_version: 9, opset_import: ["" : 20]> model )" << text;
+  const std::shared_ptr<void> removal(nullptr, [&](void*) { std::filesystem::remove(path); });
+  return Model::load(path, {.device = "cpu", .threads = 2, .state = state});
+}
+
+Tensor tensorOf(const Shape& shape, const Floats& elements) {
+  const Tensor tensor(ElementType::Float32, shape);
+  std::copy(elements.begin(), elements.end(), tensor.as<float>().begin());
+  return tensor;
+}
+
+Floats floatsOf(const Tensor& tensor) {
+  return {tensor.as<float>().begin(), tensor.as<float>().end()};
+}
+
+std::string errorOf(const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const Error& error) {
+    return error.kind() == ErrorKind::InvalidInput ? error.what() : "not InvalidInput";
+  }
+  return "no error";
+}
+
+constexpr const char* accumulator =
+    "(float[?,2] sum, float[n,2] x) => (float[?,2] next, float[n,2] y)"
+    "{ next = Add(sum, x) y = Neg(next) }";
+
+constexpr const char* history = R"(
+    (float[b,n] x, float[b,p] past_0) => (float[b,t] present_0, float[b] y) <int64[1] last = {1}> {
+      present_0 = Concat<axis = 1>(past_0, x)
+      y = ReduceSum<keepdims = 0>(present_0, last)
+    })";
+
+TEST(State, LeavesThePortsAndCarriesFromRunToRun) {
+  const Model model = modelOf(accumulator, {{"sum", "next"}});
+  ASSERT_EQ(model.inputs().size(), 1);
+  ASSERT_EQ(model.outputs().size(), 1);
+  EXPECT_EQ(model.outputs()[0].name, "y");
+  EXPECT_EQ(model.states()[0].name, "sum");
+
+  Session session(model), other(model);
+  const Tensor x = tensorOf({2, 2}, {1, 2, 3, 4});
+  session.run({x});
+  EXPECT_EQ(session.outputShapes({x}), (std::vector<Shape>{{2, 2}}));
+  EXPECT_EQ(floatsOf(session.run({x})[0]), (Floats{-2, -4, -6, -8}));
+  EXPECT_EQ(floatsOf(other.run({x})[0]), (Floats{-1, -2, -3, -4}));
+  EXPECT_EQ(floatsOf(session.readState("sum")), (Floats{2, 4, 6, 8}));
+
+  session.resetStates();
+  EXPECT_EQ(floatsOf(session.run({tensorOf({1, 2}, {5, 6})})[0]), (Floats{-5, -6}));
+  session.writeState("sum", tensorOf({1, 2}, {10, 20}));
+  const Tensor y(ElementType::Float32, {1, 2}), one = tensorOf({1, 2}, {1, 1});
+  for (int run = 0; run < 5; ++run) session.submit({one}, {y});
+  session.finish();
+  EXPECT_EQ(floatsOf(y), (Floats{-15, -25}));
+}
+
+TEST(State, ACacheStartsEmptyAndGrowsPastItsRoom) {
+  Session session(modelOf(history, {{"past_*", "present_*"}}));
+  EXPECT_EQ(session.readState("past_0").shape(), (Shape{1, 0}));
+  EXPECT_EQ(floatsOf(session.run({tensorOf({2, 3}, {0, 1, 2, 600, 601, 602})})[0]),
+            (Floats{3, 1803}));
+  EXPECT_EQ(floatsOf(session.run({tensorOf({2, 2}, {3, 4, 603, 604})})[0]), (Floats{10, 3010}));
+  for (int position = 5; position < 600; ++position) {
+    const auto at = static_cast<float>(position), sum = at * (at + 1) / 2;
+    ASSERT_EQ(floatsOf(session.run({tensorOf({2, 1}, {at, at + 600})})[0]),
+              (Floats{sum, sum + 600 * (at + 1)}));
+  }
+  Floats all(1200);
+  std::iota(all.begin(), all.end(), 0);
+  const Tensor cache = session.readState("past_0");
+  EXPECT_EQ(cache.shape(), (Shape{2, 600}));
+  EXPECT_EQ(floatsOf(cache), all);
+
+  session.writeState("past_0", tensorOf({2, 2}, {1, 2, 3, 4}));
+  EXPECT_EQ(floatsOf(session.run({tensorOf({2, 1}, {10, 20})})[0]), (Floats{13, 27}));
+}
+
+TEST(State, ACacheThatIsRewrittenIsNotAppendedTo) {
+  Session session(modelOf(R"(
+      (float[b,n] x, float[b,p] past) => (float[b,t] present, float[b,t] y) {
+        present = Concat<axis = 1>(x, past)
+        y = Identity(present)
+      })",
+                          {{"past", "present"}}));
+  session.run({tensorOf({2, 1}, {1, 2})});
+  session.run({tensorOf({2, 1}, {3, 4})});
+  EXPECT_EQ(floatsOf(session.run({tensorOf({2, 1}, {5, 6})})[0]), (Floats{5, 3, 1, 6, 4, 2}));
+}
+
+TEST(State, IsKeptByAModelInSegments) {
+  Session session(modelOf(R"(
+      (float[p] past, float[n] x) => (float[t] present, float[t] y) <float zero = {0}> {
+        positive = Greater(x, zero)
+        kept = Compress<axis = 0>(x, positive)
+        present = Concat<axis = 0>(past, kept)
+        y = Neg(present)
+      })",
+                          {{"past", "present"}}));
+  session.run({tensorOf({3}, {1, -2, 3})});
+  EXPECT_EQ(session.outputShapes({tensorOf({1}, {9})}), (std::vector<Shape>{{3}}));
+  EXPECT_EQ(floatsOf(session.run({tensorOf({2}, {-4, 5})})[0]), (Floats{-1, -3, -5}));
+}
+
+TEST(State, ARefusedRunChangesNothing) {
+  Session session(modelOf(history, {{"past_0", "present_0"}}));
+  session.run({tensorOf({2, 1}, {1, 2})});
+  EXPECT_EQ(errorOf([&] { session.run({tensorOf({3, 1}, {1, 2, 3})}); }),
+            "b is 3 in input \"x\", and 2 in state \"past_0\" until that is reset");
+  EXPECT_EQ(errorOf([&] { session.run({}); }), "the model has 1 inputs, and 0 were given");
+  EXPECT_EQ(errorOf([&] { session.readState("x"); }), "the model has no state \"x\"");
+  EXPECT_EQ(errorOf([&] { session.writeState("past_0", tensorOf({1}, {1})); }),
+            "state \"past_0\" is float32[b,p], and float32[1] is given");
+  EXPECT_EQ(floatsOf(session.run({tensorOf({2, 1}, {3, 4})})[0]), (Floats{4, 6}));
+}
+
+TEST(State, BadBindingsAreNamed) {
+  const auto refusal = [](const std::map<std::string, std::string>& state) {
+    return errorOf([&] { modelOf(history, state); });
+  };
+  EXPECT_TRUE(refusal({{"cache_*", "present_*"}})
+                  .ends_with("no input \"cache_*\" with an output \"present_*\" to be a state"));
+  EXPECT_TRUE(refusal({{"past_0", "y"}}).ends_with("and output \"y\" is float32[b]"));
+  EXPECT_TRUE(
+      refusal({{"past_0", "present_0"}, {"x", "present_0"}}).ends_with("bound twice as a state"));
+}
+
+}  // namespace
+}  // namespace smalti
