@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(smalti VERSION 0.1.0 LANGUAGES C CXX)
 
 option(SMALTI_BUILD_TESTS "Build the test suites" ${PROJECT_IS_TOP_LEVEL})
+option(SMALTI_BUILD_PYTHON "Build the Python package" ${PROJECT_IS_TOP_LEVEL})
 
 include(GNUInstallDirs)
 include(cmake/toolchain.cmake)

@@ -19,3 +19,7 @@ install(TARGETS smalti_cli)
 add_executable(smalti_example examples/classify.cpp)
 smalti_warnings(smalti_example)
 target_link_libraries(smalti_example PRIVATE smalti::smalti)
+
+if(SMALTI_BUILD_PYTHON)
+  add_subdirectory(python)
+endif()

@@ -1,0 +1,161 @@
+#include "arrays.h"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+
+namespace smalti::python {
+namespace {
+
+/// The slow ways are in Python.
+nb::object helper(const char* name) { return nb::module_::import_("smalti._arrays").attr(name); }
+
+bool isNumpy(nb::handle object) {
+  static const nb::handle type =
+      nb::object(nb::module_::import_("numpy").attr("ndarray")).release();
+  return object.type().is(type);
+}
+
+nb::dlpack::dtype dtypeOf(ElementType type) {
+  using enum nb::dlpack::dtype_code;
+  const auto of = [](nb::dlpack::dtype_code code, uint8_t bits) {
+    return nb::dlpack::dtype{static_cast<uint8_t>(code), bits, 1};
+  };
+  switch (type) {
+    case ElementType::Bool: return of(Bool, 8);
+    case ElementType::Int8: return of(Int, 8);
+    case ElementType::Int16: return of(Int, 16);
+    case ElementType::Int32: return of(Int, 32);
+    case ElementType::Int64: return of(Int, 64);
+    case ElementType::UInt8: return of(UInt, 8);
+    case ElementType::UInt16: return of(UInt, 16);
+    case ElementType::UInt32: return of(UInt, 32);
+    case ElementType::UInt64: return of(UInt, 64);
+    case ElementType::Float16: return of(Float, 16);
+    case ElementType::BFloat16: return of(Bfloat, 16);
+    case ElementType::Float32: return of(Float, 32);
+    case ElementType::Float64: return of(Float, 64);
+    case ElementType::String: break;
+  }
+  throw Error(ErrorKind::InvalidInput, "DLPack has no strings");
+}
+
+/// The N of "cuda:N", or -1 for any other device.
+int cudaOrdinalOf(const Model& model) {
+  const std::string device = model.device();
+  return device.starts_with("cuda:") ? std::stoi(device.substr(5)) : -1;
+}
+
+[[noreturn]] void refuse(const Port& port, const std::string& reason) {
+  throw Error(ErrorKind::InvalidInput, '"' + port.name + "\" " + reason);
+}
+
+template <class Framework>
+nb::object share(const Tensor& tensor, nb::dlpack::dtype dtype, int deviceType, int ordinal) {
+  const nb::capsule owner(new Tensor(tensor),
+                          [](void* owned) noexcept { delete static_cast<Tensor*>(owned); });
+  const Shape& shape = tensor.shape();
+  return nb::ndarray<Framework>(tensor.data(), shape.size(),
+                                reinterpret_cast<const size_t*>(shape.data()), owner, nullptr,
+                                dtype, deviceType, ordinal)
+      .cast();
+}
+
+nb::object arrayOf(const Tensor& tensor) {
+  if (tensor.type() == ElementType::String) {
+    const std::span<std::string> strings = tensor.strings();
+    return helper("string_array")(std::vector(strings.begin(), strings.end()), tensor.shape());
+  }
+  const bool foreign = tensor.type() == ElementType::BFloat16;  // To NumPy
+  nb::object array = share<nb::numpy>(
+      tensor, dtypeOf(foreign ? ElementType::UInt16 : tensor.type()), nb::device::cpu::value, 0);
+  return foreign ? array.attr("view")(helper("dtype_of")("bfloat16")) : array;
+}
+
+}  // namespace
+
+Tensor Borrower::borrow(Array array, const Port& port) {
+  const int kind = array.device_type();
+  const bool onHost = kind == nb::device::cpu::value || kind == nb::device::cuda_host::value;
+  if (!onHost && (kind != nb::device::cuda::value || array.device_id() != cudaOrdinalOf(model_)))
+    refuse(port, "is in the memory of a device other than the model's, " + model_.device());
+  void* data = const_cast<void*>(array.data());
+  if (!onHost && array.size() > 0) someDeviceByte_ = data;
+  Tensor tensor = Tensor::borrow(port.type, {array.shape_ptr(), array.shape_ptr() + array.ndim()},
+                                 data, onHost ? Location::Host : Location::Device);
+  arrays_.push_back(std::move(array));
+  return tensor;
+}
+
+Tensor Borrower::readTensor(nb::handle object, const Port& port) {
+  if (port.type == ElementType::String) {
+    const nb::object flattened = helper("flatten_strings")(object, port.name);
+    Tensor tensor(port.type, nb::cast<Shape>(flattened[0]));
+    auto strings = tensor.strings().begin();
+    for (const nb::handle item : flattened[1]) {
+      const auto text = nb::borrow<nb::bytes>(item);
+      *strings++ = {text.c_str(), text.size()};
+    }
+    return tensor;
+  }
+
+  const nb::dlpack::dtype dtype = dtypeOf(port.type);
+  Array array;
+  if (isNumpy(object) && nb::try_cast(object, array, false) && array.dtype() == dtype &&
+      reinterpret_cast<uintptr_t>(array.data()) % array.itemsize() == 0) {
+    return borrow(std::move(array), port);
+  }
+  const nb::object dense = helper("readable")(object, port.name, nameOf(port.type));
+  if (!nb::try_cast(dense, array, false)) refuse(port, "must be contiguous, in row-major order");
+  // The helper has checked a NumPy array's type.
+  if (!isNumpy(dense) && array.dtype() != dtype)
+    refuse(port, "must hold " + std::string(nameOf(port.type)));
+  return borrow(std::move(array), port);
+}
+
+Value Borrower::read(nb::handle object, const Port& port) {
+  if (object.is_none() && port.optional) return {};
+  if (!port.sequence) return readTensor(object, port);
+  Sequence sequence;
+  for (const nb::handle item : object) sequence.push_back(readTensor(item, port));
+  return sequence;
+}
+
+Tensor Borrower::writable(nb::handle object, const Port& port) {
+  const nb::object exported = helper("writable")(object, port.name, nameOf(port.type));
+  nb::ndarray<nb::c_contig> array;
+  if (!nb::try_cast(exported, array, false))
+    refuse(port, "must be writable and contiguous, in row-major order");
+  if (!isNumpy(exported) && array.dtype() != dtypeOf(port.type))
+    refuse(port, "must hold " + std::string(nameOf(port.type)));
+  return borrow(Array(array), port);
+}
+
+void Borrower::waitForMakers() const {
+  if (someDeviceByte_ == nullptr) return;
+  // Each maker has ordered CUDA's legacy default stream after its work, and a copy follows that.
+  uint8_t byte = 0;
+  model_.copy(Tensor::borrow(ElementType::UInt8, {}, someDeviceByte_, Location::Device),
+              Tensor::borrow(ElementType::UInt8, {}, &byte));
+}
+
+nb::object toNumpy(const Value& value) {
+  if (const auto* tensor = std::get_if<Tensor>(&value)) return arrayOf(*tensor);
+  if (std::holds_alternative<std::monostate>(value)) return nb::none();
+  nb::list arrays;
+  for (const Tensor& tensor : std::get<Sequence>(value)) arrays.append(arrayOf(tensor));
+  return arrays;
+}
+
+nb::object toDlpack(const Tensor& tensor, const Model& model) {
+  const nb::dlpack::dtype dtype = dtypeOf(tensor.type());
+  if (tensor.location() != Location::Device)
+    return share<nb::array_api>(tensor, dtype, nb::device::cpu::value, 0);
+  const int ordinal = cudaOrdinalOf(model);
+  if (ordinal < 0) throw Error(ErrorKind::Unsupported, "DLPack is for the CPU and CUDA devices");
+  return share<nb::array_api>(tensor, dtype, nb::device::cuda::value, ordinal);
+}
+
+}  // namespace smalti::python

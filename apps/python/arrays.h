@@ -1,0 +1,43 @@
+#pragma once
+
+// Between Python's arrays and Smalti's tensors. All of it needs the GIL.
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <smalti/smalti.h>
+
+namespace smalti::python {
+
+namespace nb = nanobind;
+
+/// Turns a call's arguments into tensors, and keeps the memory that they borrow alive.
+class Borrower {
+ public:
+  explicit Borrower(const Model& model) : model_(model) {}
+
+  /// Copies only what is not a dense array already.
+  Value read(nb::handle object, const Port& port);
+  Tensor readTensor(nb::handle object, const Port& port);
+  /// Never copies, so that a run can write the caller's array.
+  Tensor writable(nb::handle object, const Port& port);
+
+  /// Returns when the arrays' makers have finished with them on the GPU. It needs no GIL.
+  void waitForMakers() const;
+
+ private:
+  using Array = nb::ndarray<nb::ro, nb::c_contig>;
+
+  Tensor borrow(Array array, const Port& port);
+
+  const Model& model_;
+  std::vector<Array> arrays_;
+  void* someDeviceByte_ = nullptr;
+};
+
+/// A NumPy array that shares the elements; a list of them for a sequence; or None.
+nb::object toNumpy(const Value& value);
+
+/// An object with `__dlpack__` that shares the elements, wherever they are.
+nb::object toDlpack(const Tensor& tensor, const Model& model);
+
+}  // namespace smalti::python

@@ -1,0 +1,46 @@
+import enum
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from numpy.typing import NDArray
+
+# Name, element type, shape, whether it is a sequence, whether it is optional
+_Port = tuple[str, str, list[int | str], bool, bool]
+
+version: str
+
+def devices() -> list[tuple[str, str]]: ...
+
+class Precision(enum.Enum):
+    fp32 = 0
+    tf32 = 1
+    fp16 = 2
+    bf16 = 3
+
+class Model:
+    @staticmethod
+    def load(
+        source: str | bytes | os.PathLike[str],
+        device: str,
+        precision: Precision,
+        threads: int,
+        shapes: dict[str, list[tuple[int, int]]],
+        state: dict[str, str],
+        tune: bool,
+        /,
+    ) -> Model: ...
+    def device(self) -> str: ...
+    def inputs(self) -> list[_Port]: ...
+    def outputs(self) -> list[_Port]: ...
+    def states(self) -> list[_Port]: ...
+    def metadata(self) -> tuple[str, str, str, str, int, dict[str, str]]: ...
+
+class Runner:
+    def __init__(self, model: Model, /) -> None: ...
+    def run(self, names: Iterable[str] | None, feed: dict[str, Any], /) -> list[Any]: ...
+    def run_dlpack(self, names: Iterable[str] | None, feed: dict[str, Any], /) -> list[Any]: ...
+    def run_into(self, outputs: dict[str, Any], feed: dict[str, Any], /) -> None: ...
+    def reset_states(self) -> None: ...
+    def read_state(self, name: str, /) -> NDArray[Any]: ...
+    def write_state(self, name: str, value: object, /) -> None: ...
