@@ -23,3 +23,7 @@ target_link_libraries(smalti_example PRIVATE smalti::smalti)
 if(SMALTI_BUILD_PYTHON)
   add_subdirectory(python)
 endif()
+
+add_library(example_plugin MODULE examples/plugin.cpp)
+smalti_warnings(example_plugin)
+target_link_libraries(example_plugin PRIVATE smalti::smalti)

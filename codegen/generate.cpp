@@ -1,8 +1,7 @@
 #include "codegen/generate.h"
 
 #include "codegen/cpu/templates.h"
-#include "codegen/templates/templates.h"
-#include "ops/error.h"
+#include "codegen/templates/custom.h"
 #include "ops/overloaded.h"
 
 namespace smalti::codegen {
@@ -13,7 +12,7 @@ Candidates candidates(const Kernel& kernel, const Target& target, const SymbolVa
   return std::visit(Overloaded{[&](const Pointwise&) { return pointwiseCandidates(problem); },
                                [&](const Reductions&) { return reductionCandidates(problem); },
                                [&](const Recurrence&) { return recurrenceCandidates(problem); },
-                               [&](const Custom&) -> Candidates { unsupported("custom kernels"); },
+                               [&](const Custom&) { return customCandidates(problem); },
                                [&](const Contract&) {
                                  return gpu ? matmulCandidates(problem)
                                             : cpuContractCandidates(kernel, target, sizes);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "importers/custom_operators.h"
 #include "importers/input_shapes.h"
 #include "importers/schemas.h"
 #include "ops/operators/operators.h"
@@ -147,6 +148,13 @@ class Importer {
     if (callee.function)
       return expand(*callee.function, node, inputs, attributes, scope.owner, scope.depth);
 
+    if (const CustomRule* rule = findCustomOperator(node.domain(), node.op_type())) {
+      const auto version = scope.opsets.find(node.domain());
+      if (version == scope.opsets.end())
+        invalidInput("the model imports no opset for the domain {}", node.domain());
+      Node use{builder_, static_cast<int>(version->second), inputs, {}, node.output_size()};
+      return (*rule)(withAttributes(use, attributes, scope));
+    }
     if (std::holds_alternative<BySegments>(callee.row->rule))
       unsupported("it needs the host, so the model is not one graph");
     checkCall(*callee.schema, node, inputs);
@@ -159,10 +167,15 @@ class Importer {
     for (int k = 0; k < inputs.size(); ++k) use.inputNames.push_back(inputName(*callee.schema, k));
     if (std::holds_alternative<ByBranch>(callee.row->rule))
       return takeBranch(use, attributes, scope);
+    return withFormats(applyRow(*callee.row, withAttributes(use, attributes, scope)),
+                       *callee.schema, attributes, inputs);
+  }
+
+  const Node& withAttributes(Node& use, const Attributes& attributes, const Scope& scope) const {
     for (const auto& [name, attribute] : attributes) {
       if (auto value = valueOf(*attribute, scope)) use.attributes.emplace(name, std::move(*value));
     }
-    return withFormats(applyRow(*callee.row, use), *callee.schema, attributes, inputs);
+    return use;
   }
 
   std::optional<Attribute> valueOf(const onnx::AttributeProto& attribute,

@@ -10,6 +10,7 @@
 #include <sstream>
 
 #include "importers/contrib_rows.h"
+#include "importers/custom_operators.h"
 #include "importers/input_shapes.h"
 
 namespace smalti::importers {
@@ -101,6 +102,13 @@ std::optional<Callee> contribCalleeOf(const onnx::NodeProto& node) {
   return Callee{nullptr, &schema, &contrib->row};
 }
 
+/// A user's operator checks its own call, so its schema allows any.
+Callee customCallee() {
+  static const ContribRow any{{"", ArraysRule()}, "inputs:Z?"};
+  static const onnx::OpSchema schema = schemaOf(any);
+  return {nullptr, &schema, &any.row};
+}
+
 Expr dimensionOf(const onnx::TensorShapeProto::Dimension& dimension, const std::string& tensor,
                  int position) {
   if (dimension.has_dim_value() && dimension.dim_value() >= 0) return dimension.dim_value();
@@ -145,6 +153,7 @@ Model::Model(std::shared_ptr<onnx::ModelProto> parsed,
 
 Callee Model::calleeOf(const onnx::NodeProto& node, const Opsets& imported) const {
   const std::string domain = canonicalDomain(node.domain());
+  if (findCustomOperator(domain, node.op_type())) return customCallee();
   const auto local = functions.find({domain, node.op_type(), node.overload()});
   const Row* row = domain.empty() ? findRow(node.op_type()) : nullptr;
   if (local != functions.end() && !row) return {local->second};
@@ -158,7 +167,10 @@ Callee Model::calleeOf(const onnx::NodeProto& node, const Opsets& imported) cons
     if (const auto* schema = onnx::OpSchemaRegistry::Schema(node.op_type(), domain))
       return {nullptr, schema, findRow(node.op_type())};
   }
-  if (!domain.empty()) unsupported("operators of the domain {} are not supported", domain);
+  if (domain.starts_with("ai.onnx."))
+    unsupported("operators of the domain {} are not supported", domain);
+  if (!domain.empty())
+    unsupported("no plugin has registered this operator of the domain {}", domain);
   if (!row) unsupported("the operator is not supported");
 
   if (!imported.contains("")) invalidInput("the model imports no opset for the default domain");

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <set>
 
+#include "importers/custom_operators.h"
 #include "ops/operators/ordering.h"
 #include "ops/operators/support.h"
 
@@ -295,7 +296,9 @@ Slots ScriptWriter::writeSubgraph(const Call& call, const std::string& attribute
 }
 
 Slots ScriptWriter::writeOperator(const Call& call) {
-  const std::string& name = call.node.op_type();
+  // A user's operator may have any name, and is none of those below.
+  const bool isCustom = findCustomOperator(call.node.domain(), call.node.op_type()) != nullptr;
+  const std::string name = isCustom ? "" : call.node.op_type();
   const auto& rule = call.callee.row->rule;
   if (std::holds_alternative<BySegments>(rule) || std::holds_alternative<ByBranch>(rule)) {
     isBeyondGraphs_ |= name != "If";

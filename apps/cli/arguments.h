@@ -18,6 +18,7 @@ struct Arguments {
   int threads = 0;
   int streams = 4;
   std::vector<std::string> shapes;
+  std::vector<std::string> plugins;
   bool tune = false;
   std::string tuneLog;
   bool stepByStep = false;

@@ -1,3 +1,4 @@
+#include <smalti/kernel.h>
 #include <smalti/tools.h>
 
 #include <cstdio>
@@ -25,6 +26,7 @@ Status dispatch(const Arguments& arguments) {
 }
 
 Status execute(const Arguments& arguments) try {
+  for (const std::string& plugin : arguments.plugins) loadPlugin(plugin);
   const Status status = dispatch(arguments);
   if (std::fflush(stdout) != 0)
     throw Error(ErrorKind::Internal, "cannot write the standard output");

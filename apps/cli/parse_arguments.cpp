@@ -21,6 +21,9 @@ void addCompiling(CLI::App& command, Arguments& arguments) {
                   "Pins an input, x=1x3x224x224, or limits it, ids=1..64x1..512")
       ->type_name("NAME=SIZES")
       ->allow_extra_args(false);
+  command.add_option("--plugin", arguments.plugins, "A shared library of your own operators")
+      ->type_name("FILE")
+      ->allow_extra_args(false);
 }
 
 void addRunning(CLI::App& command, Arguments& arguments) {

@@ -101,7 +101,7 @@ TEST(Import, ListsEveryUnsupportedNode) {
       "Relu(x) }");
   EXPECT_EQ(model.unsupportedNodes(),
             (Names{R"(Unheard "a": the operator is not supported)",
-                   R"(Thing "b": operators of the domain other are not supported)",
+                   R"(Thing "b": no plugin has registered this operator of the domain other)",
                    R"(Cast "c": element type complex64 is not supported)"}));
 }
 

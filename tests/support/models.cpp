@@ -62,9 +62,10 @@ double rootMeanSquare(const Tensor& tensor) {
 }  // namespace
 
 Graph modelOf(std::string_view text) {
-  Graph graph = importers::OnnxModel::fromText(
-                    fmt::format(R"(<ir_version: 10, opset_import: ["": 20]> model {})", text))
-                    .toGraph();
+  Graph graph =
+      importers::OnnxModel::fromText(
+          fmt::format(R"(<ir_version: 10, opset_import: ["": 20, "example": 3]> model {})", text))
+          .toGraph();
   std::erase_if(graph.inputs, [&](const Port& port) {
     if (!std::isupper(static_cast<unsigned char>(port.name.front()))) return false;
     graph[port.value].definition = Constant{weightFor(port, graph[port.value])};

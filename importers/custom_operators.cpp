@@ -1,0 +1,35 @@
+#include "importers/custom_operators.h"
+
+#include <mutex>
+
+namespace smalti::importers {
+namespace {
+
+struct Registry {
+  std::mutex mutex;
+  std::map<std::pair<std::string, std::string>, CustomRule> rules;
+};
+
+/// Never destroyed, since a rule's code is a plugin's.
+Registry& registry() {
+  static Registry& shared = *new Registry;
+  return shared;
+}
+
+}  // namespace
+
+void addCustomOperator(const std::string& domain, const std::string& name, CustomRule rule) {
+  if (domain.empty() || domain == "ai.onnx" || domain.starts_with("ai.onnx."))
+    invalidInput("cannot register \"{}\": the domain \"{}\" is ONNX's own", name, domain);
+  const std::scoped_lock lock(registry().mutex);
+  if (!registry().rules.try_emplace({domain, name}, std::move(rule)).second)
+    invalidInput("\"{}\" of the domain \"{}\" is already registered", name, domain);
+}
+
+const CustomRule* findCustomOperator(const std::string& domain, const std::string& name) {
+  const std::scoped_lock lock(registry().mutex);
+  const auto found = registry().rules.find({domain, name});
+  return found == registry().rules.end() ? nullptr : &found->second;
+}
+
+}  // namespace smalti::importers
