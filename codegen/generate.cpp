@@ -8,6 +8,7 @@ namespace smalti::codegen {
 
 Candidates candidates(const Kernel& kernel, const Target& target, const SymbolValues& sizes) {
   const Problem problem{kernel, target, sizes};
+  if (kernel.prequel) return afterProductCandidates(problem);
   const bool gpu = target.isGpu();
   return std::visit(Overloaded{[&](const Pointwise&) { return pointwiseCandidates(problem); },
                                [&](const Reductions&) { return reductionCandidates(problem); },

@@ -68,6 +68,12 @@ Expr Staging::offsetOf(const Expr& row, const Expr& column) const {
   return (column / panelColumns() * rows + row) * panelColumns() + column % panelColumns();
 }
 
+int64_t wordsSentBy(const SumAcrossCluster& sum, const Distribution& distribution) {
+  int64_t words = distribution.countOf(sum.share.operands());
+  for (const Expr& tile : sum.totals) words += distribution.countOf(tile.operands());
+  return (words + packetWords - 1) / packetWords * packetWords;
+}
+
 Staging stagingOfLeft(const Dot& dot, const BlockPlan& plan) {
   return {dot.left.type(), lengthOf(dot.tile.operand(0)), lengthOf(dot.depth), 0, 1, plan.exchange};
 }
@@ -101,7 +107,7 @@ BlockPlan planBlock(const Program& program, const Target& target) {
     exchangeBytes = std::max(exchangeBytes, exchangeBytesOf(statement, program, target, plan));
     if (const auto* sum = std::get_if<SumAcrossCluster>(&statement.kind())) {
       SMALTI_CHECK(inboxBytes == 0 && !crew.persistent);
-      inboxBytes = lengthOf(sum->whole.operand(0)) * lengthOf(sum->share.operand(1)) *
+      inboxBytes = wordsSentBy(*sum, plan.distribution) * lengthOf(plan.distribution.thread) *
                    (crew.cluster - 1) * bytesOf(sum->whole.type());
     }
     const auto* dot = std::get_if<Dot>(&statement.kind());

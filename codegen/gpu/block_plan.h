@@ -53,6 +53,11 @@ struct BlockPlan {
 
 BlockPlan planBlock(const Program& program, const Target& target);
 
+/// A SumAcrossCluster sends whole packets of 32-bit words: this many from each thread to each
+/// block.
+constexpr int packetWords = 4;
+int64_t wordsSentBy(const SumAcrossCluster& sum, const Distribution& distribution);
+
 /// How a Dot without a matrix unit lays out a left operand that is not a stream.
 Staging stagingOfLeft(const Dot& dot, const BlockPlan& plan);
 

@@ -1,6 +1,7 @@
 #include "codegen/gpu/crew.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "codegen/gpu/barriers.h"
 #include "codegen/gpu/evaluate.h"
@@ -105,6 +106,16 @@ class CrewLowering {
            (std::holds_alternative<Store>(first.kind()) && axesOf(first) == axesOf(next));
   }
 
+  bool loadsByColumn(const Exprs& axes) const {
+    bool found = false;
+    for (const Statement& statement : run_) {
+      for (const Expr& read : collect(std::get<Store>(statement.kind()).value, Op::Load)) {
+        found |= tileAxesOf(program_, {read.operand(0)}) == Exprs{axes[1]};
+      }
+    }
+    return found && thread_.plan.accumulators > 0;
+  }
+
   Exprs axesOf(const Statement& statement) const {
     return tileAxesOf(program_, expressionsOf(statement));
   }
@@ -119,14 +130,21 @@ class CrewLowering {
     const Distribution& distribution = thread_.plan.distribution;
     // Element by element, so that what the outputs share is not held for long.
     std::vector<Write> writes(distribution.countOf(axes) * run_.size());
+    // And down a few columns at a time, if the rows would all hold on to what they load alike.
+    const int64_t count = distribution.countOf(axes);
+    const int64_t width = axes.size() == 2 ? distribution.countOf({axes[1]}) : 1;
+    const int64_t band = width > 1 && loadsByColumn(axes) ? std::gcd(width, 8) : width;
+    const auto turnOf = [&](int64_t element) {
+      return (element % width / band * (count / width) + element / width) * band + element % band;
+    };
     for (size_t output = 0; output < run_.size(); ++output) {
       const auto& next = std::get<Store>(run_[output].kind());
       const Exprs offsets = thread_.atElements(next.offset, axes);
       const Exprs values = thread_.atElements(next.value, axes);
       const Exprs masks = thread_.atElements(next.mask & distribution.ownerOf(axes), axes);
       for (size_t element = 0; element < values.size(); ++element) {
-        writes[element * run_.size() + output] = {next.buffer, offsets[element], values[element],
-                                                  masks[element]};
+        writes[turnOf(element) * run_.size() + output] = {next.buffer, offsets[element],
+                                                          values[element], masks[element]};
       }
     }
     std::erase_if(writes, [](const Write& write) { return isTrue(!write.mask); });

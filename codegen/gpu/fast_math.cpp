@@ -34,6 +34,30 @@ Expr erfByTanh(const Expr& u) {
   return tanhOf(x * multiplyAdd(square, high, 1.12814338 * scale));
 }
 
+/// a * (tanh(u) + 1), which ends a GELU, as one multiply-add.
+Expr multiplyOutTanh(const Expr& node) {
+  for (int side = 0; side < 2; ++side) {
+    const Expr &sum = node.operand(side), &factor = node.operand(1 - side);
+    if (sum.op() == Op::Add && sum.operand(0).op() == Op::Tanh && sum.operand(1).real() == 1) {
+      return multiplyAdd(factor, sum.operand(0), factor);
+    }
+  }
+  return node;
+}
+
+/// x / (1 + exp(-x)) by one hardware function instead of two, if `node` is that.
+Expr siluByTanh(const Expr& node) {
+  for (int side = 0; node.op() == Op::Multiply && side < 2; ++side) {
+    const Expr& x = node.operand(side);
+    if (x.type() != ElementType::Float32 || node.operand(1 - side).op() != Op::Divide ||
+        node.operand(1 - side) != 1.0 / (apply(Op::Exp, {-x}) + 1.0))
+      continue;
+    const Expr half = x * 0.5;
+    return multiplyAdd(half, tanhOf(half), half);
+  }
+  return node;
+}
+
 }  // namespace
 
 Accuracy accuracyOf(const Program& program, const Target& target) {
@@ -42,11 +66,13 @@ Accuracy accuracyOf(const Program& program, const Target& target) {
 }
 
 Expr lowerFunctions(const Expr& root, Accuracy accuracy) {
-  const Expr cheaper = rewrite(root, [&](const Expr& node) {
+  const Expr fused = accuracy == Accuracy::Product ? rewrite(root, siluByTanh) : root;
+  const Expr cheaper = rewrite(fused, [&](const Expr& node) {
     if (accuracy == Accuracy::Full || node.type() != ElementType::Float32) return node;
     switch (node.op()) {
       case Op::Exp: return apply(Op::Exp2, {scaled(node.operand(0), std::numbers::log2e)});
       case Op::Divide: return node.operand(0) * (1.0 / node.operand(1));
+      case Op::Multiply: return multiplyOutTanh(node);
       case Op::Erf: return accuracy == Accuracy::Product ? erfByTanh(node.operand(0)) : node;
       default: return node;
     }

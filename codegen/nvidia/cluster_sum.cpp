@@ -1,23 +1,32 @@
 #include "codegen/nvidia/cluster_sum.h"
 
+#include <algorithm>
+#include <utility>
+
 #include "ops/error.h"
 
 namespace smalti::codegen {
 
 void lowerClusterSum(Thread& thread, const SumAcrossCluster& sum) {
   using ir::Value;
-  constexpr int packetWords = 4;
   constexpr int packetBytes = 16;
   ir::Function& f = thread.f;
   const Distribution& distribution = thread.plan.distribution;
   const int blocks = thread.program.crew.cluster;
   const int64_t threads = *distribution.thread.extent().integer();
   const int64_t rowLength = distribution.countOf({sum.share.operand(1)});
-  const int64_t count = distribution.countOf(sum.share.operands());
-  SMALTI_CHECK(count % packetWords == 0 && sum.whole.type() == ElementType::Float32);
+  const int64_t shared = distribution.countOf(sum.share.operands());
+  const int64_t count = wordsSentBy(sum, distribution);
+  SMALTI_CHECK(sum.whole.type() == ElementType::Float32);
 
   const ir::Values whole = thread.read(sum.whole);
+  // After its share, every block is sent the same words.
+  ir::Values common;
+  for (const Expr& tile : sum.totals)
+    std::ranges::copy(thread.read(tile), std::back_inserter(common));
+  common.resize(count - shared, ir::zero(whole[0].type()));
   const auto shareOf = [&](int rank, int64_t element) {
+    if (element >= shared) return common[element - shared];
     return whole[(element / rowLength * blocks + rank) * rowLength + element % rowLength];
   };
   // The inbox holds [how many ranks back the sender is - 1][packet][thread].
@@ -58,7 +67,13 @@ void lowerClusterSum(Thread& thread, const SumAcrossCluster& sum) {
       }
     }
   }
-  thread.write(sum.share, totals);
+  auto next = totals.begin();
+  const auto receive = [&](const Expr& tile) {
+    const auto first = std::exchange(next, next + distribution.countOf(tile.operands()));
+    thread.write(tile, {first, next});
+  };
+  receive(sum.share);
+  std::ranges::for_each(sum.totals, receive);
 }
 
 }  // namespace smalti::codegen

@@ -64,6 +64,10 @@ void copyTile(Thread& thread, const Stream& stream, const StreamPlan& plan, cons
 /// A block with one task starts while the kernel before it runs. That is the time to bring the
 /// weights that its stages cannot hold as far as the L2 cache.
 void prefetchLaterTiles(Thread& thread, const Stream& stream, const StreamPlan& plan) {
+  // A stream that is longer than its weights goes round them, and has soon fetched them all.
+  if (isTrue(stream.step.extent() * plan.rows * plan.columns >
+             product(viewOf(stream)->extents) * 2))
+    return;
   const Value steps = evaluate(thread, stream.step.extent());
   thread.f.loop(
       ir::constantLike(steps, plan.stages), steps, ir::constantLike(steps, 1), [&](Value step) {

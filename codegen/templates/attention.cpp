@@ -61,6 +61,10 @@ Score factorScore(const Expr& score) {
 
 bool isMasked(const Attention& anchor) { return factorScore(anchor.score).core != anchor.product; }
 
+bool masksOnlyKeys(const Attention& anchor) {
+  return isMasked(anchor) && !contains(anchor.score, anchor.query);
+}
+
 Program attention(const Problem& problem, const Schedule& schedule) {
   const Kernel& kernel = problem.kernel;
   const auto& anchor = std::get<Attention>(kernel.anchor);
@@ -102,45 +106,59 @@ Program attention(const Problem& problem, const Schedule& schedule) {
   const double toExponent = scale * std::numbers::log2e;
 
   const Expr shrink = b.tile({i}, type);
+  const Expr lostBefore = b.tile({i}, zero);
+  const bool hasSpareRegisters =
+      problem.target.matrixUnit == MatrixUnit::Warpgroup && kernel.operandType != type;
 
   const auto startScores = [&] { b.dot(scores, queries, keys, d, boolean(false)); };
-  // Waits for all but the last `pending` products, and turns the scores into weights.
-  const auto softmax = [&, j = j, core = core](const Expr& firstKey, const Expr& inside,
-                                               int pending) {
+  // Where the scores of a tile of keys are. A mask of keys is fetched now, ahead of the product.
+  const auto placeScores = [&, j = j, core = core](const Expr& firstKey, const Expr& inside) {
     // Rows past the last query only need to read in bounds, which most masks do anyway.
     Point point = (contains(core, anchor.query) ? row : head).within({anchor.key}, firstKey + j);
     point.valid = point.valid & inside;
+    return masksOnlyKeys(anchor) && hasSpareRegisters ? keepLoads(b, kernel, {core}, point) : point;
+  };
+  // Waits for all but the last `pending` products, and turns the scores into weights.
+  const auto softmax = [&, j = j, core = core](const Point& point, const Expr& inside,
+                                               int pending) {
     b.waitForDots(pending);
     b.release(keys);
     b.assign(scores, where(inside, point.with(anchor.product, scores)(core), minusInfinity));
 
     const Expr grown = b.keep(maximum(largest, b.reduce(Combiner::Maximum, scores, {j})));
     const Expr shift = b.keep(where(equal(grown, minusInfinity), zero, grown));
-    // A mask may be the lowest float, which would overflow if it were scaled before the shift.
-    const bool unmasked = !isMasked(anchor) && kernel.operandType == ElementType::Float16;
-    b.assign(scores,
-             apply(Op::Exp2, {unmasked ? multiplyAdd(scores, toExponent, shift * -toExponent)
-                                       : (scores - shift) * toExponent}));
-    b.assign(shrink, apply(Op::Exp2, {(largest - shift) * toExponent}));
+    // One multiply-add shifts and scales. What rounding `offset` loses multiplies all of a row's
+    // weights alike, and cancels. A row that is all mask so far, perhaps the lowest float, would
+    // lose too much; it is left unscaled, as its scores are equal or far apart.
+    const Expr factor = b.keep(
+        where(apply(Op::Abs, {shift}) < 0x1p26 / toExponent, realConstant(type, toExponent), 1));
+    const Expr offset = b.keep(-shift * factor);
+    const Expr lost = b.keep(multiplyAdd(shift, factor, offset));
+    b.assign(scores, apply(Op::Exp2, {multiplyAdd(scores, factor, offset)}));
+    b.assign(shrink,
+             apply(Op::Exp2, {multiplyAdd(largest - shift, toExponent, lost - lostBefore)}));
+    b.assign(lostBefore, lost);
     b.assign(largest, grown);
     b.assign(total, total * shrink + b.reduce(Combiner::Sum, scores, {j}));
   };
   const auto attend = [&, j = j](const Expr& tile, const Expr& inside) {
+    const Point point = placeScores(tile * schedule.keys, inside);
     const Expr weights = b.keep(scores);
     b.advance(keys);
     b.advance(values);
     startScores();
     b.dot(mixed, weights, values, j, boolean(true));
-    softmax(tile * schedule.keys, inside, 1);
+    softmax(point, inside, 1);
     b.waitForDots();
     b.release(values);
     b.assign(mixed, mixed * shrink);
   };
 
+  const Point first = placeScores(0, j < length);
   b.advance(queries);
   b.advance(keys);
   startScores();
-  softmax(0, j < length, 0);
+  softmax(first, j < length, 0);
   if (!onePass) {
     const Expr whole = length / schedule.keys;
     const Expr rest = length % schedule.keys;
@@ -162,8 +180,10 @@ Program attention(const Problem& problem, const Schedule& schedule) {
 
 /// The share of a thread's registers that tiles of `keys` scores need, among `groups` warpgroups.
 double registerLoad(const Attention& anchor, int64_t keys, int groups) {
-  const int64_t needed =
-      keys * 3 / 4 + paddedExtent(anchor.feature) / 2 + (isMasked(anchor) ? 32 : 16);
+  const int64_t needed = keys * 3 / 4 + paddedExtent(anchor.feature) / 2 +
+                         (masksOnlyKeys(anchor) ? keys / 4 + 20
+                          : isMasked(anchor)    ? 32
+                                                : 16);
   return static_cast<double>(needed) / (groups == 4 ? 80 : groups == 3 ? 160 : 224);
 }
 

@@ -40,10 +40,11 @@ std::optional<View> imageOf(const Problem& problem, const Conv& conv, int64_t st
 
 }  // namespace
 
-Candidates convCandidates(const Problem& problem) {
+Product productOf(const Problem& problem) {
+  if (const auto* contract = std::get_if<Contract>(&problem.kernel.anchor)) {
+    return {*contract, {}, problem.kernel.outputs};
+  }
   const auto& conv = std::get<Conv>(problem.kernel.anchor);
-  if (isUnrollableDepthwise(conv)) return depthwiseCandidates(problem);
-
   const Expr group = axis(groupId, conv.groups);
   const Expr feature = axis(conv.feature.id(), conv.feature.extent() / conv.groups);
   const Point grouped = Point().with(conv.feature, group * feature.extent() + feature);
@@ -63,7 +64,13 @@ Candidates convCandidates(const Problem& problem) {
   }
   product.windows = conv.windows;
   product.image = imageOf(problem, conv, stepDepthOf(problem, product));
-  return productCandidates(problem, product);
+  return product;
+}
+
+Candidates convCandidates(const Problem& problem) {
+  if (isUnrollableDepthwise(std::get<Conv>(problem.kernel.anchor)))
+    return depthwiseCandidates(problem);
+  return productCandidates(problem, productOf(problem));
 }
 
 }  // namespace smalti::codegen

@@ -1,100 +1,25 @@
-// Depthwise convolution on a GPU. It has too little arithmetic for the matrix unit: each thread
-// takes a few channels of a strip of pixels, and reuses every input across the strip's windows.
+// Depthwise convolution on a GPU. It has too little arithmetic for the matrix unit.
 
 #include "codegen/templates/depthwise.h"
 
 #include <algorithm>
 #include <numeric>
 
-#include "codegen/templates/access.h"
+#include "codegen/templates/strip.h"
 #include "ops/error.h"
 
 namespace smalti::codegen {
 namespace {
 
 constexpr int64_t widestFilter = 16;
-constexpr int64_t mostUnrolledProducts = 1024;
 
-struct Schedule {
-  int64_t channels;  ///< Of one thread
-  int64_t pixels;    ///< Of one thread, along the last dimension
+struct Schedule : Strip {
   // When pooling, a task takes a slice of the channels of one image, some strips at a time.
   int64_t slice = 0;
   int64_t strips = 0;
 };
 
 const Conv& convOf(const Kernel& kernel) { return std::get<Conv>(kernel.anchor); }
-
-Expr packedWeight(Builder& b, const Kernel& kernel) {
-  const Conv& conv = convOf(kernel);
-  Expr weight = Point().with(conv.groupChannel, 0)(conv.weight);
-  if (!isPackable(kernel, weight)) return weight;
-  Exprs axes;
-  for (const Window& window : conv.windows) axes.push_back(window.tap);
-  axes.push_back(conv.feature);
-  return b.load(b.pack(kernel.operandType, axes, weight), flatten(axes, extentsOf(axes)));
-}
-
-/// The axes that count the strips of one image; the last is along a line.
-Exprs stripAxes(Builder& b, const Conv& conv, int64_t pixels) {
-  Exprs axes;
-  for (const Window& window : conv.windows) axes.push_back(window.output);
-  axes.back() = b.newAxis(ceilDivide(axes.back().extent(), pixels));
-  return axes;
-}
-
-/// Convolves the strip at `place`, and gives the point of each of its pixels, with its result.
-std::vector<Point> convolveStrip(Builder& b, const Kernel& kernel, const Schedule& schedule,
-                                 const Point& place, const Expr& strip, const Exprs& lanes) {
-  const Conv& conv = convOf(kernel);
-  const Window& last = conv.windows.back();
-  const std::span outer(conv.windows.begin(), conv.windows.end() - 1);
-  const int64_t width = *last.tap.extent().integer();
-  const Expr firstPixel = place(strip) * schedule.pixels;
-  const Expr weight = packedWeight(b, kernel);
-  Exprs outerTaps;
-  for (const Window& window : outer) outerTaps.push_back(window.tap);
-
-  const Expr bias = b.tile(lanes, place(conv.bias));
-  Exprs sums;
-  for (int64_t pixel = 0; pixel < schedule.pixels; ++pixel) sums.push_back(b.tile(lanes, bias));
-  const auto addLine = [&](const Expr& line) {
-    const Point tap = place.within(outerTaps, line);
-    Point input = place.with(conv.channel, place(conv.feature));
-    for (const Window& window : outer) {
-      input = underTap(input, window, place(window.output), tap(window.tap));
-    }
-    Exprs weights;
-    for (int64_t column = 0; column < width; ++column) {
-      weights.push_back(b.tile(lanes, tap.with(last.tap, column)(weight)));
-    }
-    std::map<int64_t, Expr> inputs;
-    Exprs updated = sums;
-    for (int64_t pixel = 0; pixel < schedule.pixels; ++pixel) {
-      for (int64_t column = 0; column < width; ++column) {
-        Expr& kept = inputs[pixel * last.stride + column * last.dilation];
-        if (!kept.defined()) {
-          kept =
-              b.tile(lanes, underTap(input, last, firstPixel + pixel, column).orZero(conv.input));
-        }
-        updated[pixel] = multiplyAdd(kept, weights[column], updated[pixel]);
-      }
-    }
-    for (int64_t pixel = 0; pixel < schedule.pixels; ++pixel) b.assign(sums[pixel], updated[pixel]);
-  };
-  const int64_t lines = *countOf(outerTaps).integer();
-  if (lines * width * schedule.pixels * schedule.channels <= mostUnrolledProducts) {
-    for (int64_t line = 0; line < lines; ++line) addLine(line);
-  } else {
-    b.loop(lines, addLine);
-  }
-
-  std::vector<Point> points;
-  for (int64_t pixel = 0; pixel < schedule.pixels; ++pixel) {
-    points.push_back(place.at({last.output}, firstPixel + pixel).with(kernel.result, sums[pixel]));
-  }
-  return points;
-}
 
 Program depthwise(const Problem& problem, const Schedule& schedule) {
   const Kernel& kernel = problem.kernel;
@@ -109,7 +34,8 @@ Program depthwise(const Problem& problem, const Schedule& schedule) {
   const Expr task = b.tasks({ceilDivide(countOf(places), span)})[0];
   const Expr lane = b.arange(span);
   const Point place = Point().at(places, task * span + lane);
-  for (const Point& point : convolveStrip(b, kernel, schedule, place, strip, {lane})) {
+  for (const Point& point :
+       convolveStrip(b, kernel, schedule, place, strip, {lane}, readerOf(conv))) {
     for (const Output& output : kernel.outputs) storeOutput(b, output, point);
   }
   return b.finish(problem.sizes);
@@ -122,7 +48,6 @@ int64_t threadsOf(const Schedule& schedule) {
 Program depthwiseAndPool(const Problem& problem, const Schedule& schedule) {
   const Kernel& kernel = problem.kernel;
   const Conv& conv = convOf(kernel);
-  const Sequel& pooling = *kernel.sequel;
   Builder b(kernel,
             fmt::format("depthwise_{}x{}_pool_{}x{}", schedule.pixels, schedule.channels,
                         schedule.strips, schedule.slice),
@@ -133,23 +58,12 @@ Program depthwiseAndPool(const Problem& problem, const Schedule& schedule) {
   const Point plane =
       Point().with(conv.batch, task[0]).at({conv.feature}, task[1] * schedule.slice + c);
 
-  const Expr partial = b.tile({s, c}, realConstant(pooling.element.type(), 0));
+  PlaneWriter writer(b, kernel, s, c);
   b.loop(ceilDivide(countOf(strips), schedule.strips), [&, s = s, c = c](const Expr& round) {
     const Point place = plane.at(strips, round * schedule.strips + s);
-    for (const Point& point : convolveStrip(b, kernel, schedule, place, strips.back(), {s, c})) {
-      const Expr element = b.tile({s, c}, point(pooling.element));
-      b.assign(partial, partial + where(point.valid, element, 0));
-      for (const Output& output : kernel.outputs) {
-        if (!isOfSequel(kernel, output))
-          storeOutput(b, output, point.with(pooling.element, element));
-      }
-    }
+    writer.write(convolveStrip(b, kernel, schedule, place, strips.back(), {s, c}, readerOf(conv)));
   });
-  const Point pooled =
-      plane.with(pooling.column, 0).with(pooling.result, b.reduce(Combiner::Sum, partial, {s}));
-  for (const Output& output : kernel.outputs) {
-    if (isOfSequel(kernel, output)) storeOutput(b, output, pooled);
-  }
+  writer.finish(plane);
   return b.finish(problem.sizes);
 }
 
@@ -202,10 +116,10 @@ Candidates depthwiseCandidates(const Problem& problem) {
   for (const int64_t channels : {4, 2, 1}) {
     if (conv.groups % channels != 0 || (channels == 1 && conv.groups % 2 == 0)) continue;
     for (const int64_t pixels : {strip, int64_t{4}, int64_t{2}}) {
-      if (!pools) schedules.push_back({channels, pixels});
+      if (!pools) schedules.push_back({{channels, pixels}});
       for (int64_t slice = 8; pools && slice <= 128; slice *= 2) {
         for (const int64_t threads : {128, 256, 512}) {
-          schedules.push_back({channels, pixels, slice, threads * channels / slice});
+          schedules.push_back({{channels, pixels}, slice, threads * channels / slice});
         }
       }
     }

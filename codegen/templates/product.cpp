@@ -19,6 +19,26 @@ std::string nameOf(const Problem& problem, const Product& product, const Tiling&
                      tiling.persistent ? "_persistent" : "");
 }
 
+bool isOfRows(const Kernel& kernel, const Product& product, const Output& output) {
+  return !kernel.rowSums.empty() && !contains(output.value, kernel.result) &&
+         !containsAny(output.offset, product.columns);
+}
+
+/// `value` at `point`. A load that is the same down a `column` is not masked row by row, so that
+/// one serves all the rows.
+Expr sharingColumnLoads(const Product& product, const Expr& value, const Point& point,
+                        const Point& column) {
+  Exprs masked, shared;
+  for (const Expr& read : collect(value, Op::Load)) {
+    if (containsAny(read, product.rows) || !collect(read, Op::Variable).empty() ||
+        point(read).op() != Op::Load)
+      continue;
+    masked.push_back(point(read));
+    shared.push_back(column(read));
+  }
+  return substitute(point(value), masked, shared);
+}
+
 Program multiply(const Problem& problem, const Product& product, const Tiling& tiling) {
   const Kernel& kernel = problem.kernel;
   Builder b(kernel, nameOf(problem, product, tiling),
@@ -42,7 +62,8 @@ Program multiply(const Problem& problem, const Product& product, const Tiling& t
 
   const int64_t width = tiling.columns / tiling.split;
   const Expr share = tiling.split > 1 ? b.tile({i, b.arange(width)}, sums.type()) : sums;
-  Point result = band.atResult(firstPlace + part * width + share.operand(1));
+  const Expr place = firstPlace + part * width + share.operand(1);
+  Point result = band.atResult(place);
   const Exprs values = valuesOf(product.outputs);
   Expr streamed;
   if (tiling.streamsEpilogue) {
@@ -53,14 +74,34 @@ Program multiply(const Problem& problem, const Product& product, const Tiling& t
     result = keepLoads(b, kernel, values, result);
   }
 
-  band.multiply(sums, part * steps, steps);
-  if (tiling.split > 1) b.sumAcrossCluster(share, sums);
+  const Exprs rowSums = band.multiply(sums, part * steps, steps);
+  if (tiling.split > 1) b.sumAcrossCluster(share, sums, rowSums);
+  // Every task of a band has its rows' sums, and the first stores what follows from them.
+  Point row = Point().at(product.rows, firstRow + i);
+  row.valid = row.valid & equal(task[2], 0) & equal(part, 0);
+  for (size_t index = 0; index < rowSums.size(); ++index) {
+    row = row.with(kernel.rowSums[index].result, rowSums[index]);
+    result = result.with(kernel.rowSums[index].result, rowSums[index]);
+  }
 
   if (streamed.defined()) b.advance(streamed);
-  for (const Output& output : product.outputs)
-    storeOutput(b, output, result.with(kernel.result, share));
+  bool narrow = true;
+  for (const Output& output : product.outputs) {
+    const ElementType type = kernel.buffers[output.buffer].type;
+    if (isOfRows(kernel, product, output)) {
+      storeOutput(b, output, row);
+    } else {
+      const Point point = result.with(kernel.result, share);
+      b.store(output.buffer, point(output.offset),
+              sharingColumnLoads(product, output.value, point, band.atColumn(place)), point.valid);
+      narrow &= type != computeType(type);
+    }
+  }
   if (streamed.defined()) b.release(streamed);
-  return b.finish(problem.sizes);
+  Program program = b.finish(problem.sizes);
+  // Statistics of 16-bit values are no better than those, however they are stored.
+  program.narrowResults = narrow;
+  return program;
 }
 
 }  // namespace
@@ -75,8 +116,7 @@ Candidates productCandidates(const Problem& problem, const Product& product) {
 }
 
 Candidates matmulCandidates(const Problem& problem) {
-  return productCandidates(problem,
-                           {std::get<Contract>(problem.kernel.anchor), {}, problem.kernel.outputs});
+  return productCandidates(problem, productOf(problem));
 }
 
 }  // namespace smalti::codegen

@@ -17,6 +17,9 @@ struct Product : Contract {
   std::vector<Window> windows;
 };
 
+/// For a kernel whose anchor is a Contract or a Conv.
+Product productOf(const Problem& problem);
+
 /// How a product's left operand reaches the matrix unit.
 enum class Feed : uint8_t {
   Copied,
@@ -50,6 +53,9 @@ class ProductBand {
   static Expr placesOf(const Problem& problem, const Product& product);
   static Expr stepsOf(const Problem& problem, const Product& product);
 
+  /// For a task that takes several bands in turn: its streams have declared them all.
+  void moveTo(Expr firstRow) { firstRow_ = std::move(firstRow); }
+
   Expr columnAt(const Expr& place) const;
   Point atColumn(const Expr& place) const;
   Point atResult(const Expr& place) const;
@@ -62,13 +68,15 @@ class ProductBand {
   Expr streamEpilogue(const Expr& load, const Expr& step, const Expr& firstPlace, const Expr& j,
                       int stages);
 
-  /// Adds the next `count` steps, from position `first`, to `sums`.
-  void multiply(const Expr& sums, const Expr& first, const Expr& count);
+  /// Adds the next `count` steps, from position `first`, to `sums`. Gives the kernel's row sums
+  /// over those steps.
+  Exprs multiply(const Expr& sums, const Expr& first, const Expr& count);
 
  private:
   Point tapAt(const Expr& position) const;
   Expr firstDepthAt(const Expr& position) const;
   View packWeights();
+  void addRowTerms(const Exprs& partial, const Expr& part);
 
   Builder& b_;
   const Problem& problem_;

@@ -5,6 +5,9 @@
 namespace smalti::codegen {
 namespace {
 
+/// A row of the matrix unit's results lies in this many neighbouring threads.
+constexpr int64_t threadsInRow = 4;
+
 Operand leftOf(const Product& product, const Expr& element) {
   return {element, product.batch, product.rows, product.depth};
 }
@@ -170,7 +173,27 @@ Expr ProductBand::streamEpilogue(const Expr& load, const Expr& step, const Expr&
                      stages);
 }
 
-void ProductBand::multiply(const Expr& sums, const Expr& first, const Expr& count) {
+/// The threads that share a row each add up one `part` of a step, while the matrix unit works.
+void ProductBand::addRowTerms(const Exprs& partial, const Expr& part) {
+  const int64_t run = lengthOf(k_) / lengthOf(part);
+  for (size_t index = 0; index < partial.size(); ++index) {
+    Expr sum = partial[index];
+    for (int64_t next = 0; next < run; ++next) {
+      const Expr element = substitute(left_, {k_}, {part * run + next});
+      const Expr term = substitute(kernel_.rowSums[index].body, {product_.left}, {element});
+      sum = term.op() == Op::Multiply ? multiplyAdd(term.operand(0), term.operand(1), sum)
+                                      : sum + term;
+    }
+    b_.assign(partial[index], sum);
+  }
+}
+
+Exprs ProductBand::multiply(const Expr& sums, const Expr& first, const Expr& count) {
+  const Expr part = kernel_.rowSums.empty() ? Expr() : b_.arange(threadsInRow);
+  Exprs rowSums;
+  for (const auto& step : kernel_.rowSums) {
+    rowSums.push_back(b_.tile({i_, part}, realConstant(step.result.type(), 0)));
+  }
   // Each step's product runs while the next step's tiles are awaited, unless it holds registers.
   const bool scaled = copiedLoad_.defined() && copiedLoad_ != product_.left;
   const int pending = scaled ? 0 : 1;
@@ -187,12 +210,15 @@ void ProductBand::multiply(const Expr& sums, const Expr& first, const Expr& coun
       b_.advance(left_);
       b_.dot(sums, scaled ? point.with(copiedLoad_, left_).orZero(product_.left) : left_, right_,
              k_, boolean(true));
+      if (part.defined()) addRowTerms(rowSums, part);
       b_.waitForDots(pending);
       b_.when(step >= pending, release);
     });
   });
+  for (Expr& sum : rowSums) sum = b_.reduce(Combiner::Sum, sum, {part});
   b_.waitForDots();
   b_.when((count > 0) & boolean(pending > 0), release);
+  return rowSums;
 }
 
 }  // namespace smalti::codegen

@@ -18,6 +18,7 @@ constexpr double longestSharedCycles = 8000;
 struct Sizes {
   int64_t batch, rows, columns, steps, stepDepth;
   bool fixedSteps;
+  int64_t rowSums;
   bool streamable;            ///< Whether the epilogue has a load that could be streamed
   double epilogueBytes;       ///< Read and written for each result
   double epilogueOperations;  ///< For each result
@@ -33,15 +34,19 @@ Sizes sizesOf(const Problem& problem, const Product& product) {
               depth,
               ProductBand::stepsOf(problem, product).integer().value_or(0) > 0};
   const Exprs values = valuesOf(product.outputs);
+  sizes.rowSums = roundUp(std::ssize(problem.kernel.rowSums), 2);
   sizes.streamable = streamableEpilogueLoad(problem.kernel, product, values).defined();
   for (const Output& output : product.outputs) {
+    if (!containsAny(output.offset, product.columns)) continue;
     sizes.epilogueBytes += bytesOf(problem.kernel.buffers[output.buffer].type);
   }
   forEachNode(values, [&](const Expr& node) {
-    if (node.op() == Op::Load && containsAny(node, product.rows)) {
+    if (node.op() == Op::Load && containsAny(node, product.rows) &&
+        containsAny(node, product.columns)) {
       sizes.epilogueBytes += bytesOf(problem.kernel.buffers[node.id()].type);
     }
-    if (isFloat(node.type()) && node.op() >= Op::Add) {
+    if (isFloat(node.type()) && node.op() >= Op::Add &&
+        (contains(node, problem.kernel.result) || containsAny(node, product.columns))) {
       sizes.epilogueOperations += node.op() >= Op::Sqrt ? 6 : 1;
     }
   });
@@ -90,7 +95,9 @@ double estimate(const Target& target, const Sizes& sizes, const Tiling& tiling) 
 /// Gives a tiling as many stages as fit in `bytes` and are of use; false if too few fit.
 bool fitStages(Tiling& tiling, const Sizes& sizes, int64_t bytes) {
   const int64_t stageBytes = (tiling.rows + tiling.columns) * sizes.stepDepth * 2;
-  const int64_t inbox = tiling.rows * tiling.columns * 4 / tiling.split * (tiling.split - 1);
+  const int64_t inbox =
+      (tiling.rows * tiling.columns * 4 / tiling.split + tiling.rows * sizes.rowSums * 16) *
+      (tiling.split - 1);
   const int64_t epilogue =
       tiling.streamsEpilogue ? tiling.rows * tiling.columns * 2 * std::max(tiling.teams, 2) : 0;
   const int64_t useful =

@@ -1,6 +1,8 @@
 // Chains of reductions. Either each lane works through a row of its own, as suits pooling, or the
 // lanes share rows, as suits norms and long sums.
 
+#include "codegen/templates/reductions.h"
+
 #include <algorithm>
 #include <bit>
 
@@ -36,44 +38,6 @@ Expr identityTile(Builder& b, const Exprs& axes, const Reductions::Step& step) {
   Expr total = b.tile(axes, step.body.type());
   b.assign(total, identityOf(step.combiner, step.body.type()));
   return total;
-}
-
-void reduceInEachLane(Builder& b, const Kernel& kernel, const Exprs& inner, Point row,
-                      const Exprs& lanes, bool isLong) {
-  const Expr length = countOf(inner);
-  const auto loopAlongRow = [&](const std::function<void(const Point&)>& body) {
-    b.loop(length, [&](const Expr& position) { body(row.within(inner, position)); });
-  };
-  for (const auto& step : anchorOf(kernel).steps) {
-    const Expr total = identityTile(b, lanes, step);
-    if (length.integer() && *length.integer() <= longestUnrolledRow) {
-      Expr value = total;
-      for (int64_t position = 0; position < *length.integer(); ++position) {
-        value = combine(step.combiner, value, row.within(inner, position)(step.body));
-      }
-      b.assign(total, value);
-    } else if (isLong && step.combiner == Combiner::Sum && isFloat(step.body.type())) {
-      b.loop(ceilDivide(length, longestRunningSum), [&](const Expr& block) {
-        const Expr first = block * longestRunningSum, partial = identityTile(b, lanes, step);
-        b.loop(minimum(length - first, longestRunningSum), [&](const Expr& position) {
-          b.assign(partial, partial + row.within(inner, first + position)(step.body));
-        });
-        b.assign(total, total + partial);
-      });
-    } else {
-      loopAlongRow([&](const Point& point) {
-        b.assign(total, combine(step.combiner, total, point(step.body)));
-      });
-    }
-    row = row.with(step.result, total);
-  }
-  for (const Output& output : kernel.outputs) {
-    if (isAlongRow(kernel, output)) {
-      loopAlongRow([&](const Point& point) { storeOutput(b, output, point); });
-    } else {
-      storeOutput(b, output, row);
-    }
-  }
 }
 
 struct Schedule {
@@ -168,6 +132,44 @@ std::vector<Schedule> gpuSchedules(const Target& target, int64_t rows, int64_t l
 }
 
 }  // namespace
+
+void reduceInEachLane(Builder& b, const Kernel& kernel, const Exprs& inner, Point row,
+                      const Exprs& lanes, bool isLong) {
+  const Expr length = countOf(inner);
+  const auto loopAlongRow = [&](const std::function<void(const Point&)>& body) {
+    b.loop(length, [&](const Expr& position) { body(row.within(inner, position)); });
+  };
+  for (const auto& step : anchorOf(kernel).steps) {
+    const Expr total = identityTile(b, lanes, step);
+    if (length.integer() && *length.integer() <= longestUnrolledRow) {
+      Expr value = total;
+      for (int64_t position = 0; position < *length.integer(); ++position) {
+        value = combine(step.combiner, value, row.within(inner, position)(step.body));
+      }
+      b.assign(total, value);
+    } else if (isLong && step.combiner == Combiner::Sum && isFloat(step.body.type())) {
+      b.loop(ceilDivide(length, longestRunningSum), [&](const Expr& block) {
+        const Expr first = block * longestRunningSum, partial = identityTile(b, lanes, step);
+        b.loop(minimum(length - first, longestRunningSum), [&](const Expr& position) {
+          b.assign(partial, partial + row.within(inner, first + position)(step.body));
+        });
+        b.assign(total, total + partial);
+      });
+    } else {
+      loopAlongRow([&](const Point& point) {
+        b.assign(total, combine(step.combiner, total, point(step.body)));
+      });
+    }
+    row = row.with(step.result, total);
+  }
+  for (const Output& output : kernel.outputs) {
+    if (isAlongRow(kernel, output)) {
+      loopAlongRow([&](const Point& point) { storeOutput(b, output, point); });
+    } else {
+      storeOutput(b, output, row);
+    }
+  }
+}
 
 Candidates reductionCandidates(const Problem& problem) {
   const auto& [kernel, target, sizes] = problem;

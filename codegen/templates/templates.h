@@ -23,5 +23,7 @@ Candidates recurrenceCandidates(const Problem& problem);
 Candidates matmulCandidates(const Problem& problem);
 Candidates convCandidates(const Problem& problem);
 Candidates attentionCandidates(const Problem& problem);
+/// For a kernel with a prequel. There are none if too few lines of its results fit on chip.
+Candidates afterProductCandidates(const Problem& problem);
 
 }  // namespace smalti::codegen

@@ -4,6 +4,7 @@
 
 #include "codegen/templates/access.h"
 #include "codegen/templates/depthwise.h"
+#include "engine/fusion/dense.h"
 #include "engine/fusion/kernel_buffers.h"
 #include "engine/passes/queries.h"
 
@@ -23,36 +24,6 @@ struct Handover {
   Exprs theirSummed;
   Expr load;
 };
-
-double typicalCount(const Exprs& axes) { return typicalSize(countOf(axes)); }
-
-/// A product with weights for its right operand, as rows, columns and depth.
-struct Dense {
-  Exprs rows;
-  Exprs columns;
-  double depth;
-};
-
-std::optional<Dense> asDense(const Kernel& kernel) {
-  const auto fixed = [](const Exprs& axes) { return countOf(axes).integer().value_or(0) > 0; };
-  if (const auto* it = std::get_if<Contract>(&kernel.anchor)) {
-    if (!varying(it->batch).empty() || !fixed(it->columns) || !fixed(it->depth) ||
-        !isPackable(kernel, it->right)) {
-      return std::nullopt;
-    }
-    return Dense{it->rows, it->columns, typicalCount(it->depth)};
-  }
-  const auto* conv = std::get_if<Conv>(&kernel.anchor);
-  if (!conv || conv->groups != 1 || isUnrollableDepthwise(*conv)) return std::nullopt;
-  Exprs rows = {conv->batch}, depth = {conv->groupChannel};
-  for (const Window& window : conv->windows) {
-    rows.push_back(window.output);
-    depth.push_back(window.tap);
-  }
-  if (!fixed({conv->feature}) || !fixed(depth) || !isPackable(kernel, conv->weight))
-    return std::nullopt;
-  return Dense{rows, {conv->feature}, typicalCount(depth)};
-}
 
 /// Measured on an H100. Every band of rows streams all the weights, so a chain pays where rows are
 /// many and weights few, or where everything is so small that only launches count.
@@ -80,7 +51,6 @@ std::optional<Kernel> join(Kernel first, const Kernel& second, const Handover& h
       countOf(handover.summed) != countOf(handover.theirSummed)) {
     return std::nullopt;
   }
-  const auto flat = [](const Exprs& axes) { return flatten(axes, extentsOf(axes)); };
   const Expr column = axis(sequelId, countOf(columns));
   const Expr total = variable(sequelId, result.type());
   const Point place = Point()
@@ -138,17 +108,9 @@ std::optional<Kernel> chain(Kernel first, Kernel second, const Target& target) {
 
 void chainKernels(FusedModel& model, const Target& target) {
   if (target.matrixUnit != MatrixUnit::Warpgroup) return;
-  std::vector<Kernel> kernels;
-  for (Kernel& next : model.kernels) {
-    auto chained = kernels.empty() ? std::nullopt : chain(kernels.back(), next, target);
-    if (chained) {
-      kernels.back() = std::move(*chained);
-    } else {
-      kernels.push_back(std::move(next));
-    }
-  }
-  model.kernels = std::move(kernels);
-  dropUnusedBuffers(model);
+  joinNeighbours(model, [&](const Kernel& first, const Kernel& second) {
+    return chain(first, second, target);
+  });
 }
 
 }  // namespace smalti::engine

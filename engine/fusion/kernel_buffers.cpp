@@ -35,6 +35,22 @@ void renumber(Kernel& kernel, Kernel& owner) {
   kernel.buffers = owner.buffers;
 }
 
+void dropUnusedBuffers(FusedModel& model) {
+  std::vector<bool> needed(model.graph.values.size());
+  for (const Port& port : model.graph.outputs) needed[port.value] = true;
+  for (auto kernel = model.kernels.rbegin(); kernel != model.kernels.rend(); ++kernel) {
+    std::erase_if(kernel->outputs, [&](const Output& output) {
+      return !needed[kernel->buffers[output.buffer].value];
+    });
+    if (kernel->outputs.empty()) continue;
+    Kernel compact;
+    renumber(*kernel, compact);
+    for (const Buffer& buffer : kernel->buffers) needed[buffer.value] = true;
+    codegen::verify(*kernel);
+  }
+  std::erase_if(model.kernels, [](const Kernel& kernel) { return kernel.outputs.empty(); });
+}
+
 }  // namespace
 
 int positionOf(Kernel& kernel, const Buffer& buffer) {
@@ -53,20 +69,17 @@ bool readsWhatItStores(Kernel& kernel) {
                      [&](const Output& output) { return loaded.contains(output.buffer); });
 }
 
-void dropUnusedBuffers(FusedModel& model) {
-  std::vector<bool> needed(model.graph.values.size());
-  for (const Port& port : model.graph.outputs) needed[port.value] = true;
-  for (auto kernel = model.kernels.rbegin(); kernel != model.kernels.rend(); ++kernel) {
-    std::erase_if(kernel->outputs, [&](const Output& output) {
-      return !needed[kernel->buffers[output.buffer].value];
-    });
-    if (kernel->outputs.empty()) continue;
-    Kernel compact;
-    renumber(*kernel, compact);
-    for (const Buffer& buffer : kernel->buffers) needed[buffer.value] = true;
-    codegen::verify(*kernel);
+void joinNeighbours(FusedModel& model, const Joiner& join) {
+  std::vector<Kernel> kernels;
+  for (Kernel& next : model.kernels) {
+    if (auto joined = kernels.empty() ? std::nullopt : join(kernels.back(), next)) {
+      kernels.back() = std::move(*joined);
+    } else {
+      kernels.push_back(std::move(next));
+    }
   }
-  std::erase_if(model.kernels, [](const Kernel& kernel) { return kernel.outputs.empty(); });
+  model.kernels = std::move(kernels);
+  dropUnusedBuffers(model);
 }
 
 }  // namespace smalti::engine

@@ -1,7 +1,9 @@
 #include "engine/fusion/lower_graph.h"
 
+#include "engine/fusion/absorb_row_sums.h"
 #include "engine/fusion/chain_kernels.h"
 #include "engine/fusion/emit_kernels.h"
+#include "engine/fusion/keep_on_chip.h"
 #include "engine/fusion/plan_groups.h"
 #include "engine/passes/passes.h"
 
@@ -13,6 +15,8 @@ FusedModel lowerGraph(Graph graph, const codegen::Target& target, ElementType pr
   runPasses(model.graph, arithmetic, model.refusals);
   model.kernels = emitKernels(model.graph, planGroups(model.graph, model.refusals), arithmetic);
   chainKernels(model, target);
+  keepProductsOnChip(model, target);
+  absorbRowSums(model, target);
   return model;
 }
 

@@ -35,6 +35,7 @@ std::vector<std::string> runPasses(Graph& graph, const Arithmetic& arithmetic, R
       {"chooseLayouts", chooseLayouts},
       {"widenChannels", [&](Graph& it) { widenChannels(it, arithmetic); }},
       {"narrowStorage", [&](Graph& it) { narrowStorage(it, arithmetic); }},
+      {"foldNorms", [&](Graph& it) { foldNorms(it, arithmetic); }},
       {"stageOperands", [&](Graph& it) { stageOperands(it, arithmetic); }},
   };
 

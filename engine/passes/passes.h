@@ -83,6 +83,10 @@ void widenChannels(Graph& graph, const Arithmetic& arithmetic);
 /// Stores the Float32 values downstream of a product in the type of its operands.
 void narrowStorage(Graph& graph, const Arithmetic& arithmetic);
 
+/// Folds a layer or RMS norm of a 16-bit value into the products that read it, leaving only its
+/// statistics.
+void foldNorms(Graph& graph, const Arithmetic& arithmetic);
+
 /// Copies each operand of a product that a copy engine could not fetch into a form that it can.
 void stageOperands(Graph& graph, const Arithmetic& arithmetic);
 

@@ -46,6 +46,7 @@ class Evaluator {
   };
 
   void run(const Kernel& kernel) {
+    if (kernel.prequel) run(prequelOf(kernel));
     // The anchor's results are tensors too, numbered after the buffers.
     std::vector<Tensor> results;
     Exprs variables;
@@ -71,6 +72,10 @@ class Evaluator {
         define(step.result, Reduce{step.combiner, inner, substitute(step.body, variables, loads)});
       }
     }
+    for (const auto& step : kernel.rowSums) {
+      define(step.result,
+             Reduce{step.combiner, std::get<Contract>(kernel.anchor).depth, step.body});
+    }
     Exprs sequelAxes = kernel.axes;
     if (const auto& sequel = kernel.sequel) {
       for (const Expr& summed : sequel->summed) std::erase(sequelAxes, summed);
@@ -88,12 +93,17 @@ class Evaluator {
     }
     for (const codegen::Output& output : kernel.outputs) {
       Exprs axes = isOfSequel(kernel, output) ? sequelAxes : kernel.axes;
+      Expr value = substitute(output.value, variables, loads);
+      if (!kernel.rowSums.empty() && !contains(output.value, kernel.result)) {
+        const auto& contract = std::get<Contract>(kernel.anchor);
+        axes = contract.rows;
+        value = substitute(value, contract.columns, Exprs(contract.columns.size(), 0));
+      }
       if (containsAny(output.offset, inner)) axes = joined({axes, inner});
       const codegen::Buffer& buffer = kernel.buffers[output.buffer];
       const Expr offset = cast(output.offset, ElementType::Int64);
       store(buffer, tabulate(ElementType::Int64, axes, offset, source, symbols_),
-            tabulate(buffer.type, axes, substitute(output.value, variables, loads), source,
-                     symbols_));
+            tabulate(buffer.type, axes, value, source, symbols_));
     }
   }
 

@@ -283,6 +283,49 @@ TEST(Layouts, AreChannelsLastBetweenConvolutions) {
   EXPECT_FALSE(has(std::get<codegen::Reductions>(pooling.anchor).steps[0].body, Op::Exp));
 }
 
+/// `x` is offset by `mean`, and its first row is the same throughout.
+std::string normBetweenProducts(const std::string& rows, double mean,
+                                const std::string& more = "") {
+  return fmt::format(R"(
+    g (float[{0},128] x, float[128,128] w1, float[128,200] w2, float[200,128] w3, float[128] wg,
+       float[128] wb) => (float[{0},128] y{2}) <float mean = {{{1:.1f}}}, float zero = {{0}}, int64[1] first = {{0}}> {{
+      c = CumSum<exclusive=1>(x, first)  p = MatMul(c, w1)  s = Add(p, mean)
+      n = LayerNormalization<epsilon=1e-12>(s, wg, wb)
+      u = MatMul(n, w2)  r = Relu(u)  d = MatMul(r, w3)  y = Add(d, n) }})",
+                     rows, mean, more);
+}
+
+TEST(Norms, FoldIntoTheProductsBesideThem) {
+  const FusedModel few = onGpu(normBetweenProducts("6", 30));
+  EXPECT_TRUE(anchorsOf(few).ends_with("contract contract contract")) << toString(few);
+  EXPECT_EQ(few.kernels.end()[-2].rowSums.size(), 2);
+
+  const FusedModel many = onGpu(normBetweenProducts("600", 0));
+  ASSERT_TRUE(anchorsOf(many).ends_with("contract reductions contract contract")) << toString(many);
+  for (const auto& output : many.kernels.end()[-3].outputs) {
+    EXPECT_EQ(many.kernels.end()[-3].buffers[output.buffer].elements, Expr(600));
+  }
+}
+
+TEST(Norms, StayWholeIfTheyAreStoredAnyway) {
+  const FusedModel model = onGpu(normBetweenProducts("6", 0, ", float[6,128] n"));
+  EXPECT_TRUE(anchorsOf(model).ends_with("contract reductions contract contract"))
+      << toString(model);
+}
+
+TEST(Prequels, AreProductsThatOnlyWindowsRead) {
+  const auto block = [](const char* more) {
+    return onGpu(fmt::format(R"(
+      g (float[B,8,9,9] x, float[40,8,1,1] w1, float[40,1,3,3] w2) => (float[B,40,7,7] y{}) {{
+        a = Conv(x, w1)  r = Relu(a)  y = Conv<group=40>(r, w2) }})",
+                             more));
+  };
+  const FusedModel alone = block("");
+  ASSERT_EQ(anchorsOf(alone), "pointwise conv");
+  EXPECT_TRUE(alone.kernels[1].prequel.has_value());
+  EXPECT_EQ(anchorsOf(block(", float[B,40,9,9] r")), "pointwise contract conv");
+}
+
 TEST(Passes, CanStopEarly) {
   const Graph original = parse(encoderLayer);
   for (int limit = 0; limit < 10; ++limit) {

@@ -267,6 +267,13 @@ std::vector<Case> attentionCases() {
        attention("2,1", "70", "150", 64, masks,
                  "keep = And(rows, columns) mask = Where(keep, zero, lowest) "
                  "masked = Add(scores, mask)")},
+      {"attention_masked_keys",
+       attention(
+           "2,1", "70", "300", 64, ", float[2,1,1,300] m",
+           "vast = Constant<value_floats = [-100.0, -3e38]>() two = Constant<value_ints = "
+           "[2,1,1,1]>() "
+           "each = Reshape(vast, two) keep = Greater(m, zero) some = Where(keep, zero, lowest) "
+           "mask = Min(some, each) masked = Add(scores, mask)")},
       {"attention_causal", causalAttention("1,2", 300, 32)},
       {"attention_symbolic",
        attention("n,2", "m", "m", 64),
@@ -303,6 +310,31 @@ std::string squeezeAndExcite(Text images, Text pixels, int channels, int filter,
           "g = Sigmoid(c) a = Mul(c, g) m = GlobalAveragePool(a) s = Conv(m, S) r = Relu(s) "
           "e = Conv(r, E) gate = Sigmoid(e) gated = Mul(a, gate) y = Conv(gated, P)",
           channels, filter / 2, stride));
+}
+
+/// An inverted residual block: a product widens the channels for a depthwise convolution.
+std::string invertedResidual(Text images, Text pixels, int channels, int filter, Text attributes,
+                             bool squeezes) {
+  return model(
+      fmt::format(
+          "float[{0},24,{1}] x, float[{2},24,1,1] Up, float[{2}] A, float[{2},1,{3},{3}] W, "
+          "float[{2}] B, float[16,{2},1,1] Down",
+          images, pixels, channels, filter),
+      fmt::format("u = Conv(x, Up, A) g = Sigmoid(u) a = Mul(u, g) "
+                  "c = Conv<group = {}, {}>(a, W, B) r = Relu(c) {} y = Conv(s, Down)",
+                  channels, attributes,
+                  squeezes ? "m = GlobalAveragePool(r) s = Mul(r, m)" : "s = Identity(r)"));
+}
+
+/// A norm between two products, whose result is also the residual of a third.
+std::string normBetween(Text rows, int width, int columns, Text norm) {
+  return model(fmt::format("float[{0},64] x, float[64,{1}] W, float[{1}] Scale0, float[{1}] Scale, "
+                           "float[{1}] B, float[{1},{2}] Up, float[{2},{1}] Down",
+                           rows, width, columns),
+               fmt::format("p = MatMul(x, W) s = Add(p, Scale0) {} u = MatMul(n, Up) g = Gelu(u) "
+                           "d = MatMul(g, Down) y = Add(d, n)",
+                           norm),
+               "int64[1] last = {-1}, float small = {1e-5}, float two = {2}");
 }
 
 std::string topK(Text input, int count, Text attributes = "largest = 1",
@@ -396,6 +428,27 @@ std::vector<Case> blockCases() {
       {"chain", backToBack("1000", 64, 256, 64, false)},
       {"chain_kept", backToBack("801", 72, 208, 40, true)},
       {"chain_tiny", backToBack("3", 200, 10, 300, false)},
+      {"norm_folded",
+       normBetween("n,m", 200, 136, "n = LayerNormalization(s, Scale, B)"),
+       {{{"n", 3}, {"m", 131}}}},
+      {"norm_folded_few", normBetween("3,131", 200, 136, "n = LayerNormalization(s, Scale, B)")},
+      {"norm_folded_deep", normBetween("70", 1536, 96, "n = LayerNormalization(s, Scale, B)")},
+      {"norm_folded_rms",
+       normBetween("2,40", 768, 96,
+                   "q = Pow(s, two) m = ReduceMean(q, last) e = Add(m, small) r = Sqrt(e) "
+                   "t = Div(s, r) n = Mul(Scale, t)")},
+      {"on_chip_depthwise",
+       invertedResidual("n", "37,30", 72, 3, "pads = [1,1,1,1]", false),
+       {{{"n", 2}}}},
+      {"on_chip_lopsided",
+       invertedResidual("2", "21,17", 40, 3, "pads = [0,3,2,0], strides = [2,1], dilations = [2,3]",
+                        false)},
+      {"on_chip_squeeze",
+       invertedResidual("2", "45,28", 96, 5, "pads = [2,2,2,2], strides = [2,2]", true)},
+      {"on_chip_small_squeeze", invertedResidual("3", "7,7", 136, 5, "pads = [2,2,2,2]", true)},
+      {"on_chip_average", model("float[5,16,39,42] x, float[40,16,3,3] W, float[8,40,1,1] V",
+                                "c = Conv(x, W) r = Tanh(c) a = AveragePool<kernel_shape = [3,2], "
+                                "strides = [1,2], pads = [1,0,1,1]>(r) y = Conv(a, V)")},
       {"block_squeeze", squeezeAndExcite("2", "14,14", 96, 3, 1)},
       {"block_strided_squeeze", squeezeAndExcite("3", "19,10", 40, 5, 2)},
       {"block_resnet", resnet("2", 40, 32)},
