@@ -4,22 +4,25 @@ find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_library(SMALTI_STB NAMES libstb.a stb REQUIRED)
 
+add_library(smalti_apps_common STATIC common/flags.cpp)
+smalti_warnings(smalti_apps_common)
+target_link_libraries(smalti_apps_common PUBLIC smalti::smalti)
+
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
 add_executable(smalti_cli ${cli_sources})
 smalti_warnings(smalti_cli)
 target_link_libraries(smalti_cli PRIVATE
-  smalti::smalti fmt::fmt CLI11::CLI11 nlohmann_json::nlohmann_json ${SMALTI_STB})
-file(RELATIVE_PATH libraries ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
-set_target_properties(smalti_cli PROPERTIES OUTPUT_NAME smalti INSTALL_RPATH $ORIGIN/${libraries})
+  smalti_apps_common fmt::fmt CLI11::CLI11 nlohmann_json::nlohmann_json ${SMALTI_STB})
+set_target_properties(smalti_cli PROPERTIES OUTPUT_NAME smalti)
 set_source_files_properties(cli/parse_arguments.cpp PROPERTIES
   COMPILE_DEFINITIONS SMALTI_VERSION="${PROJECT_VERSION}"
   COMPILE_OPTIONS -O0)  # CLI11 is large, and runs once
-install(TARGETS smalti_cli)
 
 add_executable(smalti_example examples/classify.cpp)
 smalti_warnings(smalti_example)
 target_link_libraries(smalti_example PRIVATE smalti::smalti)
 
+add_subdirectory(server)
 if(SMALTI_BUILD_PYTHON)
   add_subdirectory(python)
 endif()

@@ -25,7 +25,8 @@ endif()
 
 function(smalti_warnings target)
   target_compile_options(${target} PRIVATE
-    -Wall -Wextra -Werror -Wno-missing-field-initializers -Wno-sign-compare
+    -Wall -Wextra $<$<BOOL:${SMALTI_WERROR}>:-Werror>
+    -Wno-missing-field-initializers -Wno-sign-compare
     # GCC 12 reports these two inside libstdc++'s own variant, optional and string.
     $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-restrict>)
   smalti_sanitize(${target})

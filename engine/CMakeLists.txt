@@ -1,4 +1,5 @@
-find_path(SMALTI_CUDA_INCLUDE cuda.h PATHS /usr/local/cuda/include REQUIRED)
+find_path(SMALTI_CUDA_INCLUDE cuda.h PATHS /usr/local/cuda/include
+  PATH_SUFFIXES nvidia/cu13/include REQUIRED)  # As in NVIDIA's Python package
 find_path(SMALTI_XXHASH_INCLUDE xxhash.h REQUIRED)
 find_library(SMALTI_RE2 re2 REQUIRED)
 
@@ -37,9 +38,4 @@ if(NOT SMALTI_SANITIZE)  # The sanitizers' runtime is in the program.
   target_link_options(smalti PRIVATE LINKER:--no-undefined)
 endif()
 set_target_properties(smalti PROPERTIES
-  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR} LINK_DEPENDS ${exports})
-
-install(TARGETS smalti EXPORT smalti)
-install(DIRECTORY include/ TYPE INCLUDE)
-install(EXPORT smalti NAMESPACE smalti:: FILE smalti-config.cmake
-  DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/smalti)
+  SOVERSION ${PROJECT_VERSION_MAJOR} LINK_DEPENDS ${exports})

@@ -16,14 +16,9 @@ target_link_libraries(smalti_python PRIVATE smalti::smalti)
 target_compile_definitions(smalti_python PRIVATE SMALTI_VERSION="${PROJECT_VERSION}")
 
 set(package ${PROJECT_BINARY_DIR}/python/smalti)
-set_target_properties(smalti_python PROPERTIES OUTPUT_NAME _native
-  LIBRARY_OUTPUT_DIRECTORY ${package} INSTALL_RPATH $ORIGIN/${CMAKE_INSTALL_LIBDIR})
+set_target_properties(smalti_python PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package})
 file(MAKE_DIRECTORY ${package})
 file(GLOB modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/smalti smalti/*.*)
 foreach(module ${modules})
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/smalti/${module} ${package}/${module} SYMBOLIC)
 endforeach()
-
-if(SKBUILD)
-  install(TARGETS smalti_python DESTINATION .)
-endif()

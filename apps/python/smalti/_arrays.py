@@ -16,7 +16,8 @@ def dtype_of(element: str) -> np.dtype[Any]:
         return np.dtype(element)
     import ml_dtypes
 
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
 
 def _exportable(array: NDArray[Any], name: str, element: str) -> NDArray[Any]:

@@ -1,6 +1,6 @@
 """Smalti as an ONNX backend, for `onnx.backend.test.BackendTest`. It needs the onnx package."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,7 +47,9 @@ class BackendRep(base.BackendRep):
             port.name: _as_carrier(feed[port.name], port) for port in ports if port.name in feed
         }
         results = self.session.run(None, feed)
-        named = base.namedtupledict("Outputs", [output.name for output in self._outputs])
+        named: Callable[..., tuple[Any, ...]] = base.namedtupledict(
+            "Outputs", [output.name for output in self._outputs]
+        )
         return named(*map(_as_declared, results, self._outputs))
 
 

@@ -1,0 +1,19 @@
+#pragma once
+
+// The JSON that describes the server and its models, in the forms that Triton's clients read.
+
+#include "repository.h"
+
+namespace smalti::server {
+
+bool isUtf8(std::string_view text);
+/// As a JSON string. What is not UTF-8 is replaced.
+std::string jsonString(std::string_view text);
+
+std::string serverMetadata();
+std::string modelMetadata(const ServedModel& model, const ServedModels& versions);
+std::string modelConfiguration(const ServedModel& model, const Settings& settings);
+std::string modelStatistics(const ServedModels& models);
+std::string repositoryIndex(const ServedModels& models);
+
+}  // namespace smalti::server

@@ -1,0 +1,51 @@
+#pragma once
+
+// HTTP's messages, as far as the routes care.
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "memory_budget.h"
+
+namespace smalti::server {
+
+/// The header by which KServe's binary extension parts a body's JSON from its tensors.
+constexpr std::string_view jsonLengthHeader = "Inference-Header-Content-Length";
+
+/// It lives until its response has been sent.
+struct Request {
+  explicit Request(MemoryBudget& budget) : memory(budget) {}
+
+  std::string method;
+  std::string target;
+  // Headers; empty if they are absent.
+  std::string authorization;
+  std::string contentEncoding;
+  std::string jsonLength;
+  std::string fetchSite;
+
+  std::string body;
+  /// Covers the body, and whatever is made of it.
+  MemoryBudget::Share memory;
+};
+
+struct Response {
+  Status status = Status::Ok;
+  std::string text;
+  std::string_view contentType = "application/json";
+  /// Lines of the header, each with its CRLF.
+  std::string headers;
+  /// These follow the text, and are not copied.
+  std::vector<std::string_view> attachments;
+  std::shared_ptr<const void> owner;  ///< Of the attachments
+};
+
+/// Answers a request, once and from any thread. `make` runs later on one of the server's threads,
+/// and may throw.
+using Reply = std::function<void(std::function<Response()> make)>;
+
+}  // namespace smalti::server

@@ -1,0 +1,103 @@
+#include "repository.h"
+
+#include <charconv>
+#include <set>
+
+#include "documents.h"
+#include "log.h"
+
+namespace smalti::server {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// By name and version.
+using Files = std::map<std::pair<std::string, uint64_t>, fs::path>;
+
+template <class... Args>
+[[noreturn]] void invalid(fmt::format_string<Args...> format, Args&&... args) {
+  throw Error(ErrorKind::InvalidInput, fmt::format(format, std::forward<Args>(args)...));
+}
+
+bool isModel(const fs::path& path) {
+  const fs::path extension = path.extension();
+  return extension == ".onnx" || extension == ".onnxtxt" || extension == ".smalti";
+}
+
+void add(Files& files, const std::string& name, uint64_t version, const fs::path& path) {
+  if (!isUtf8(name)) invalid("{}: a model's name must be UTF-8", path.string());
+  const auto [entry, isNew] = files.emplace(std::pair(name, version), path);
+  if (!isNew) {
+    invalid("{} and {} are both version {} of \"{}\"", entry->second.string(), path.string(),
+            version, name);
+  }
+}
+
+void addVersions(Files& files, const fs::path& folder) {
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    const std::string number = entry.path().filename();
+    const char* end = number.data() + number.size();
+    uint64_t version = 0;
+    const auto [last, error] = std::from_chars(number.data(), end, version);
+    if (error != std::errc() || last != end || !entry.is_directory()) continue;
+    const size_t before = files.size();
+    for (const fs::path& path : fs::directory_iterator(entry)) {
+      if (path.stem() == "model" && isModel(path)) add(files, folder.filename(), version, path);
+    }
+    if (files.size() == before) log("{} has no model.onnx", entry.path().string());
+  }
+}
+
+Files findFiles(const fs::path& folder) {
+  Files files;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    const fs::path& path = entry.path();
+    if (path.filename().string().starts_with('.')) continue;
+    if (entry.is_directory()) {
+      addVersions(files, path);
+    } else if (isModel(path)) {
+      add(files, path.stem(), 1, path);
+    }
+  }
+  if (files.empty()) invalid("{} has no NAME.onnx or NAME/VERSION/model.onnx", folder.string());
+  return files;
+}
+
+}  // namespace
+
+Repository::Repository(const Settings& settings, MemoryBudget& budget) {
+  const Files files = findFiles(settings.folder);
+  for (const auto& entry : settings.shapes) {
+    const auto isNamed = [&](const auto& file) { return file.first.first == entry.first; };
+    if (std::ranges::none_of(files, isNamed))
+      invalid("--shape names \"{}\", and there is no such model", entry.first);
+  }
+  for (const auto& [key, path] : files) {
+    const ServedModel& model = *models_.emplace_back(std::make_unique<ServedModel>(
+        key.first, std::to_string(key.second), path, settings, budget));
+    std::string devices;
+    for (const std::string& device :
+         std::set(model.workerDevices().begin(), model.workerDevices().end())) {
+      devices += ' ' + device;
+    }
+    log("{} version {}: on{}, {}", model.name(), model.version(), devices,
+        model.mostBatchRows() > 0 ? fmt::format("in batches of up to {}", model.mostBatchRows())
+                                  : "not batched, since its rows are not proved independent");
+  }
+}
+
+ServedModels Repository::all() const {
+  ServedModels models;
+  for (const auto& model : models_) models.push_back(model.get());
+  return models;
+}
+
+ServedModels Repository::versionsOf(std::string_view name) const {
+  ServedModels versions;
+  for (const auto& model : models_) {
+    if (model->name() == name) versions.push_back(model.get());
+  }
+  return versions;
+}
+
+}  // namespace smalti::server

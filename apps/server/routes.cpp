@@ -1,0 +1,196 @@
+#include "routes.h"
+
+#include <strings.h>
+
+#include <charconv>
+
+#include "assets.h"
+#include "documents.h"
+#include "inference.h"
+#include "log.h"
+#include "metrics.h"
+
+namespace smalti::server {
+namespace {
+
+std::string_view pathOf(const Request& request) {
+  return std::string_view(request.target).substr(0, request.target.find('?'));
+}
+
+/// The parts between slashes, with their %XX decoded. They are only ever compared with names.
+std::vector<std::string> segmentsOf(std::string_view path) {
+  std::vector<std::string> segments(1);
+  for (size_t i = 0; i < path.size(); ++i) {
+    if (path[i] == '/') {
+      segments.emplace_back();
+      continue;
+    }
+    auto byte = static_cast<uint8_t>(path[i]);
+    if (byte == '%') {
+      const char* digits = path.data() + i + 1;
+      if ((i += 2) >= path.size() ||
+          std::from_chars(digits, digits + 2, byte, 16).ptr != digits + 2)
+        badRequest("a % in the path lacks its two hexadecimal digits");
+    }
+    segments.back() += static_cast<char>(byte);
+  }
+  return segments;
+}
+
+/// Its time does not tell how much of the token was right.
+bool bears(std::string_view authorization, std::string_view token) {
+  constexpr std::string_view scheme = "Bearer ";
+  if (authorization.size() != scheme.size() + token.size()) return false;
+  int difference = strncasecmp(authorization.data(), scheme.data(), scheme.size());  // NOLINT
+  for (size_t i = 0; i < token.size(); ++i)
+    difference |= authorization[scheme.size() + i] ^ token[i];
+  return difference == 0;
+}
+
+/// What probes and a browser need before they can have a token. None of it tells of the models.
+std::optional<Response> openResponse(std::string_view path) {
+  const auto text = [](std::string_view contents, std::string_view type = "application/json") {
+    return Response{.text = std::string(contents), .contentType = type};
+  };
+  if (path == "/v2/health/live") return text(R"({"live":true})");
+  if (path == "/v2/health/ready") return text(R"({"ready":true})");
+  if (path == "/openapi.json") return text(openApiJson);
+  if (path == "/page.js") return text(pageScript, "text/javascript; charset=utf-8");
+  if (path != "/") return std::nullopt;
+  Response page = text(pageHtml, "text/html; charset=utf-8");
+  page.headers =
+      "Content-Security-Policy: default-src 'self'; style-src 'unsafe-inline'; img-src data:; "
+      "frame-ancestors 'none'\r\n";
+  return page;
+}
+
+struct WrongMethod : Refusal {
+  explicit WrongMethod(std::string_view allowed)
+      : Refusal(Status::WrongMethod, "this path takes {}", allowed), allowed(allowed) {}
+  std::string_view allowed;
+};
+
+void expect(const Request& request, std::string_view method) {
+  if (request.method != method) throw WrongMethod(method);
+}
+
+Response errorResponse(Status status, std::string_view message, std::string headers = {}) {
+  if (status == Status::Unauthorised) headers = "WWW-Authenticate: Bearer\r\n";
+  if (status == Status::Busy) headers = "Retry-After: 1\r\n";
+  if (status == Status::Failed) log("{}", message);
+  return {.status = status,
+          .text = fmt::format(R"({{"error":{}}})", jsonString(message)),
+          .headers = std::move(headers)};
+}
+
+Response responseOf(const std::function<Response()>& make) try {
+  return make();
+} catch (const WrongMethod& refusal) {
+  return errorResponse(refusal.status, refusal.what(),
+                       fmt::format("Allow: {}\r\n", refusal.allowed));
+} catch (const Refusal& refusal) {
+  return errorResponse(refusal.status, refusal.what());
+} catch (const Error& error) {
+  return errorResponse(error.kind() == ErrorKind::Internal ? Status::Failed : Status::BadRequest,
+                       error.what());
+} catch (const std::exception& error) {
+  return errorResponse(Status::Failed, error.what());
+}
+
+void infer(ServedModel& model, Request& request, const Limits& limits, const Reply& reply) {
+  Inference inference = readInference(request, model, limits);
+  model.submit(std::move(inference.inputs),
+               [&model, &request, reply, wishes = std::move(inference.wishes)](Outcome outcome) {
+                 reply([&model, &request, wishes, outcome = std::move(outcome)] {
+                   return writeInference(model, wishes, outcome, request.memory);
+                 });
+               });
+}
+
+}  // namespace
+
+void Routes::screen(const Request& request) const {
+  // Or any page that the user visits could have the browser run a model on localhost.
+  if (request.method != "GET" && request.fetchSite.ends_with("-site"))
+    throw Refusal(Status::Forbidden, "another site's pages may not use this server");
+  if (settings_.token.empty() || bears(request.authorization, settings_.token)) return;
+  if (!openResponse(pathOf(request)))
+    throw Refusal(Status::Unauthorised, "the request needs the header Authorization: Bearer TOKEN");
+}
+
+void Routes::handle(Request& request, const Reply& reply) try {
+  if (std::optional<Response> response = route(request, reply))
+    reply([response = std::move(*response)] { return response; });
+} catch (...) {
+  reply([failure = std::current_exception()]() -> Response { std::rethrow_exception(failure); });
+}
+
+Response Routes::conclude(const std::function<Response()>& make) {
+  Response response = responseOf(make);
+  const std::scoped_lock lock(mutex_);
+  ++responses_[static_cast<int>(response.status)];
+  return response;
+}
+
+std::optional<Response> Routes::route(Request& request, const Reply& reply) {
+  const std::string_view path = pathOf(request);
+  const auto answer = [&](Response response) {
+    expect(request, "GET");
+    return response;
+  };
+  constexpr std::string_view models = "/v2/models/";
+  if (path == "/v2/models/stats" && repository_.versionsOf("stats").empty())
+    return answer({.text = modelStatistics(repository_.all())});
+  if (path.starts_with(models))
+    return routeModel(segmentsOf(path.substr(models.size())), request, reply);
+  if (std::optional<Response> open = openResponse(path)) return answer(std::move(*open));
+  if (path == "/v2" || path == "/v2/") return answer({.text = serverMetadata()});
+  if (path == "/metrics") return answer(metrics());
+  if (path == "/v2/repository/index") {
+    expect(request, "POST");
+    return Response{.text = repositoryIndex(repository_.all())};
+  }
+  if (path.starts_with("/v2/repository/models/"))
+    badRequest("models are loaded when the server starts, and stay");
+  throw Refusal(Status::NotFound, "there is no such path; /openapi.json lists them");
+}
+
+std::optional<Response> Routes::routeModel(Path path, Request& request, const Reply& reply) {
+  const std::string& name = path[0];
+  ServedModels chosen = repository_.versionsOf(name);
+  if (chosen.empty()) throw Refusal(Status::NotFound, "there is no model \"{}\"", name);
+  path = path.subspan(1);
+  if (path.size() >= 2 && path[0] == "versions") {
+    std::erase_if(chosen, [&](const ServedModel* model) { return model->version() != path[1]; });
+    if (chosen.empty())
+      throw Refusal(Status::NotFound, R"(model "{}" has no version "{}")", name, path[1]);
+    path = path.subspan(2);
+  }
+  ServedModel& model = *chosen.back();
+
+  const auto asks = [&](std::string_view action, std::string_view method) {
+    const bool matches = action.empty() ? path.empty() : path.size() == 1 && path[0] == action;
+    if (matches) expect(request, method);
+    return matches;
+  };
+  if (asks("infer", "POST")) {
+    infer(model, request, settings_.limits, reply);
+    return std::nullopt;
+  }
+  if (asks("", "GET")) return Response{.text = modelMetadata(model, repository_.versionsOf(name))};
+  if (asks("config", "GET")) return Response{.text = modelConfiguration(model, settings_)};
+  if (asks("stats", "GET")) return Response{.text = modelStatistics(chosen)};
+  if (asks("ready", "GET"))
+    return Response{.text = fmt::format(R"({{"name":{},"ready":true}})", jsonString(name))};
+  throw Refusal(Status::NotFound, "a model has /infer, /config, /stats and /ready");
+}
+
+Response Routes::metrics() {
+  std::unique_lock lock(mutex_);
+  const std::map<int, int64_t> responses = responses_;
+  lock.unlock();
+  return {.text = metricsText(repository_.all(), responses, budget_.held()),
+          .contentType = "text/plain; version=0.0.4; charset=utf-8"};
+}
+
+}  // namespace smalti::server

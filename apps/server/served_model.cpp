@@ -1,0 +1,180 @@
+#include "served_model.h"
+
+#include <smalti/tools.h>
+
+#include <algorithm>
+
+#include "log.h"
+
+namespace smalti::server {
+namespace {
+
+/// Whether the run on this thread has been refused a compilation.
+thread_local bool compilationRefused = false;
+
+std::string_view kindOf(std::string_view device) { return device.substr(0, device.find(':')); }
+
+int64_t mostRowsOf(const Model& model, const Settings& settings) {
+  if (!model.rowsAreIndependent()) return 0;
+  return std::min(settings.mostBatchRows, model.outputs()[0].shape[0].sizes.high);
+}
+
+/// The first dimension that the inputs share, or zero.
+int64_t rowsOf(const std::vector<Tensor>& inputs) {
+  const auto firstOf = [](const Tensor& input) {
+    return input.shape().empty() ? 0 : input.shape()[0];
+  };
+  const auto [least, most] = std::ranges::minmax(inputs, {}, firstOf);
+  return firstOf(least) == firstOf(most) ? firstOf(most) : 0;
+}
+
+}  // namespace
+
+ServedModel::ServedModel(std::string name, std::string version, const std::filesystem::path& file,
+                         const Settings& settings, MemoryBudget& budget)
+    : name_(std::move(name)),
+      version_(std::move(version)),
+      mostCompilations_(settings.limits.compilations),
+      copies_(loadCopies(file, settings)),
+      mostBatchRows_(mostRowsOf(copies_[0], settings)),
+      queue_(settings.limits.queueLength, mostBatchRows_,
+             std::chrono::microseconds(settings.batchDelayMicroseconds)) {
+  loaded_ = true;
+  std::vector<Worker> workers;
+  for (const Model& copy : copies_) {
+    // On a GPU, one worker's copies overlap the other's kernels.
+    const int count = settings.workers > 0 ? settings.workers : copy.device() == "cpu" ? 1 : 2;
+    const auto pool = std::make_shared<BlockPool>(copy, budget);
+    for (int i = 0; i < count; ++i) {
+      workers.emplace_back(copy, pool, budget, mostBatchRows_);
+      workerDevices_.push_back(copy.device());
+    }
+  }
+  for (Worker& worker : workers) {
+    threads_.emplace_back([this, worker = std::move(worker)](const std::stop_token& stop) mutable {
+      const std::stop_callback closer(stop, [this] { queue_.close(); });
+      while (true) {
+        const std::vector<Job> jobs = queue_.takeBatch();
+        if (jobs.empty()) return;
+        serve(worker, jobs);
+      }
+    });
+  }
+}
+
+ServedModel::~ServedModel() = default;
+
+std::vector<Model> ServedModel::loadCopies(const std::filesystem::path& file,
+                                           const Settings& settings) {
+  Options options{.precision = settings.precision, .threads = settings.threads};
+  if (settings.shapes.contains(name_)) options.shapes = settings.shapes.at(name_);
+  options.tune = settings.tune;
+  options.mostRunBytes = settings.limits.runBytes;
+  options.mayCompile = [this] { return mayCompile(); };
+  options.onWarning = [this](const std::string& message) { log("{}: {}", name_, message); };
+
+  std::vector<Model> copies;
+  const auto loadOn = [&](const std::string& device) {
+    options.device = device;
+    copies.push_back(Model::load(file, options));
+  };
+  for (const std::string& device : settings.devices) {
+    loadOn(device);
+    if (device != "auto") continue;
+    const std::string chosen = copies.back().device();
+    for (const DeviceInfo& other : listDevices()) {
+      if (other.name != chosen && kindOf(other.name) == kindOf(chosen)) loadOn(other.name);
+    }
+  }
+  for (const auto* ports : {&copies[0].inputs(), &copies[0].outputs()}) {
+    for (const Port& port : *ports) {
+      if (!port.sequence && !port.optional) continue;
+      throw Error(ErrorKind::Unsupported,
+                  fmt::format("{}: \"{}\" is a sequence or optional, and KServe has only tensors",
+                              file.string(), port.name));
+    }
+  }
+  return copies;
+}
+
+bool ServedModel::mayCompile() {
+  const std::scoped_lock lock(mutex_);
+  if (!loaded_) return true;
+  const Clock::time_point now = Clock::now();
+  const Clock::time_point paid = std::max(compilationsPaid_, now) + Limits::betweenCompilations;
+  compilationRefused = paid > now + mostCompilations_ * Limits::betweenCompilations;
+  if (compilationRefused) return false;
+  compilationsPaid_ = paid;
+  ++statistics_.compilations;
+  return true;
+}
+
+void ServedModel::submit(std::vector<Tensor> inputs, std::function<void(Outcome)> done) {
+  const int64_t rows = mostBatchRows_ > 0 ? rowsOf(inputs) : 0;
+  queue_.push({std::move(inputs), std::move(done), rows});
+}
+
+/// A batch that fails is halved until each job that is at fault stands alone.
+void ServedModel::serve(Worker& worker, std::span<const Job> jobs) {
+  Run run;
+  std::exception_ptr failure;
+  compilationRefused = false;
+  try {
+    run = worker.run(jobs);
+  } catch (...) {
+    failure = std::current_exception();
+  }
+
+  if (!failure) {
+    count(jobs, run);
+    for (size_t i = 0; i < jobs.size(); ++i) jobs[i].done(std::move(run.outcomes[i]));
+  } else if (jobs.size() > 1) {
+    serve(worker, jobs.first(jobs.size() / 2));
+    serve(worker, jobs.subspan(jobs.size() / 2));
+  } else {
+    if (compilationRefused) {
+      failure = std::make_exception_ptr(Refusal(
+          Status::Busy, "these inputs need new code, and the model has had its {} compilations",
+          mostCompilations_));
+    }
+    {
+      const std::scoped_lock lock(mutex_);
+      statistics_.failure.add(Clock::now() - jobs[0].arrival);
+    }
+    jobs[0].done({.failure = std::move(failure)});
+  }
+}
+
+void ServedModel::count(std::span<const Job> jobs, const Run& run) {
+  const auto addTo = [&](Phases& phases) {
+    phases.input.add(run.joined - run.began);
+    phases.infer.add(run.computed - run.joined);
+    phases.output.add(run.ended - run.computed);
+  };
+  const std::scoped_lock lock(mutex_);
+  int64_t rows = 0;
+  for (const Job& job : jobs) {
+    rows += std::max<int64_t>(job.rows, 1);
+    statistics_.success.add(run.ended - job.arrival);
+    statistics_.queue.add(run.began - job.arrival);
+    addTo(statistics_.phases);
+    const double seconds = std::chrono::duration<double>(run.ended - job.arrival).count();
+    const auto& bounds = Statistics::latencyBounds;
+    ++statistics_.latencies[std::ranges::lower_bound(bounds, seconds) - bounds.begin()];
+  }
+  statistics_.rows += rows;
+  ++statistics_.runs;
+  // A client chooses its own size, and must not grow the map.
+  if (rows <= std::max<int64_t>(mostBatchRows_, 1)) addTo(statistics_.runsByRows[rows]);
+  statistics_.lastRunMilliseconds =
+      std::chrono::system_clock::now().time_since_epoch() / std::chrono::milliseconds(1);
+}
+
+Statistics ServedModel::statistics() const {
+  const std::scoped_lock lock(mutex_);
+  Statistics statistics = statistics_;
+  statistics.waiting = queue_.size();
+  return statistics;
+}
+
+}  // namespace smalti::server

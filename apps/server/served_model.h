@@ -1,0 +1,55 @@
+#pragma once
+
+#include <thread>
+
+#include "statistics.h"
+#include "worker.h"
+
+namespace smalti::server {
+
+/// One version of a model: its copy on each device, its queue and its workers. Any number of
+/// threads may use it.
+class ServedModel {
+ public:
+  ServedModel(std::string name, std::string version, const std::filesystem::path& file,
+              const Settings& settings, MemoryBudget& budget);
+  /// Finishes the jobs that wait.
+  ~ServedModel();
+
+  const std::string& name() const { return name_; }
+  const std::string& version() const { return version_; }
+  const std::vector<Port>& inputs() const { return copies_[0].inputs(); }
+  const std::vector<Port>& outputs() const { return copies_[0].outputs(); }
+  /// The device of each worker.
+  const std::vector<std::string>& workerDevices() const { return workerDevices_; }
+  /// Zero for a model whose rows are not proved to be independent.
+  int64_t mostBatchRows() const { return mostBatchRows_; }
+  Statistics statistics() const;
+
+  /// Throws a Refusal if the queue is full, and otherwise calls `done` later: see Job.
+  void submit(std::vector<Tensor> inputs, std::function<void(Outcome)> done);
+
+ private:
+  std::vector<Model> loadCopies(const std::filesystem::path& file, const Settings& settings);
+  bool mayCompile();
+  void serve(Worker& worker, std::span<const Job> jobs);
+  void count(std::span<const Job> jobs, const Run& run);
+
+  const std::string name_;
+  const std::string version_;
+  const int mostCompilations_;
+
+  mutable std::mutex mutex_;  ///< Guards these three
+  Statistics statistics_;
+  bool loaded_ = false;
+  /// When the compilations so far would have ended, had they come at the steady rate.
+  Clock::time_point compilationsPaid_;
+
+  const std::vector<Model> copies_;
+  const int64_t mostBatchRows_;
+  JobQueue queue_;
+  std::vector<std::string> workerDevices_;
+  std::vector<std::jthread> threads_;
+};
+
+}  // namespace smalti::server

@@ -1,0 +1,103 @@
+#include "settings.h"
+
+#include <smalti/error.h>
+
+#include <CLI/CLI.hpp>
+
+#include "../common/flags.h"
+
+namespace smalti::server {
+namespace {
+
+[[noreturn]] void refuse(const std::string& message) {
+  throw Error(ErrorKind::InvalidInput, message);
+}
+
+/// A file, and not a flag, since any user of a machine can read the flags.
+std::string readToken(const std::string& path) {
+  std::ifstream file(path);
+  std::string token, more;
+  file >> token >> more;
+  if (token.starts_with("\xEF\xBB\xBF")) token.erase(0, 3);
+  const auto isVisible = [](char letter) { return letter > ' ' && letter < 127; };
+  if (token.empty() || !more.empty() || !std::ranges::all_of(token, isVisible))
+    refuse(path + ": a token file holds one word of ASCII");
+  return token;
+}
+
+void addLimits(CLI::App& app, Limits& limits) {
+  const auto bytes = [&](const char* name, int64_t& limit, const char* help) {
+    app.add_option(name, limit, help)
+        ->transform(CLI::AsSizeValue(false).description("SIZE, as 64MiB"))
+        ->check(CLI::Range(int64_t{1}, int64_t{1} << 50).description(""))
+        ->group("Limits");
+  };
+  const auto count = [&](const char* name, int& limit, int least, const char* help) {
+    app.add_option(name, limit, help)->check(CLI::Range(least, 1'000'000))->group("Limits");
+  };
+  bytes("--max-body", limits.bodyBytes, "A request's body, also after it is decompressed");
+  bytes("--max-tensor", limits.tensorBytes, "One input");
+  bytes("--max-run-memory", limits.runBytes, "One run's outputs and intermediate tensors");
+  bytes("--max-memory", limits.memoryBytes, "All the requests and responses under way");
+  count("--max-queue", limits.queueLength, 1, "Requests that wait for one model");
+  count("--max-connections", limits.connections, 1, "Open connections");
+  count("--max-compilations", limits.compilations, 0,
+        "Compilations for new shapes of one model, in a burst; 0 allows none");
+  app.add_option("--client-timeout", limits.clientSeconds, "Seconds to wait for a client")
+      ->check(CLI::Range(0.01, 86400.0))
+      ->group("Limits");
+}
+
+}  // namespace
+
+std::variant<Settings, int> parseSettings(int count, char** words) {
+  Settings settings;
+  std::string folder, tokenFile, precision = "fp32";
+  std::vector<std::string> shapes;
+
+  CLI::App app("Serves ONNX models over the KServe v2 HTTP protocol", "smalti-serve");
+  app.set_version_flag("--version", SMALTI_VERSION);
+  app.option_defaults()->always_capture_default();
+  app.add_option("DIR", folder, "Holds NAME.onnx or NAME/VERSION/model.onnx")
+      ->required()
+      ->check(CLI::ExistingDirectory);
+  app.add_option("--host", settings.host, "The address to listen on");
+  app.add_option("--port", settings.port, "0 takes a free one");
+  app.add_option("--token-file", tokenFile, "Holds the bearer token that requests must have")
+      ->check(CLI::ExistingFile);
+  app.add_option("--device", settings.devices, "auto takes every GPU, or else the CPU")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+  app.add_option("--precision", precision)->check(CLI::IsMember({"fp32", "tf32", "fp16", "bf16"}));
+  app.add_option("--threads", settings.threads,
+                 "For each model on the CPU; 0 is one for each core");
+  app.add_option("--shape", shapes, "MODEL/INPUT=1..64x1..512 limits an input's dimensions")
+      ->allow_extra_args(false);
+  app.add_flag("--tune", settings.tune, "Time each kernel's schedules, and keep the fastest");
+  app.add_option("--workers", settings.workers,
+                 "Sessions for each model and device; 0 is two on a GPU and one on the CPU")
+      ->check(CLI::Range(0, 256));
+  app.add_option("--max-batch", settings.mostBatchRows, "The most rows to join; 1 joins none")
+      ->check(CLI::Range(1, 65536));
+  app.add_option("--batch-delay-us", settings.batchDelayMicroseconds,
+                 "The longest that a request waits for others to join it")
+      ->check(CLI::Range(0, 10'000'000));
+  addLimits(app, settings.limits);
+  try {
+    app.parse(count, words);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : 2;
+  }
+
+  settings.folder = folder;
+  settings.precision = precisionOf(precision);
+  if (app.count("--token-file") > 0) settings.token = readToken(tokenFile);
+  for (const std::string& shape : shapes) {
+    const size_t slash = shape.find('/');
+    if (slash == std::string::npos) refuse("--shape " + shape + ": start with MODEL/");
+    addShape(settings.shapes[shape.substr(0, slash)], shape.substr(slash + 1));
+  }
+  return settings;
+}
+
+}  // namespace smalti::server
