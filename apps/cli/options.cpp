@@ -20,6 +20,8 @@ Options optionsOf(const Arguments& arguments) {
       .onProgress = drawProgress,
       .onWarning = [](const std::string& message) { printNotice("warning: " + message); }};
   for (const std::string& shape : arguments.shapes) addShape(options.shapes, shape);
+  if (!arguments.target.empty() && arguments.command != "inspect")
+    options.device += "@" + arguments.target;
   if (!arguments.tuneLog.empty()) {
     writeFile(arguments.tuneLog, "");
     // A line at a time, so that the log outlives a kernel that hangs.

@@ -36,6 +36,11 @@ void addRunning(CLI::App& command, Arguments& arguments) {
                    "Waits for each kernel, to name one that fails");
 }
 
+void addTarget(CLI::App& command, Arguments& arguments) {
+  command.add_option("--target", arguments.target,
+                     "Runs an earlier NVIDIA GPU's code on this one: sm_80, sm_75...");
+}
+
 void addModel(CLI::App& command, Arguments& arguments) {
   command.add_option("MODEL", arguments.model, "An .onnx, .onnxtxt or .smalti file")->required();
 }
@@ -133,6 +138,7 @@ void addCommands(CLI::App& app, Arguments& arguments) {
   build.add_flag("--compact", arguments.compact,
                  "Leaves out the packed weights: smaller, and slower to load");
 
+  for (CLI::App* command : {&run, &bench, &verify, &compare}) addTarget(*command, arguments);
   app.add_subcommand("devices", "Lists the devices");
 }
 

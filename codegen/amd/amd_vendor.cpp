@@ -31,6 +31,8 @@ class AmdVendor : public Vendor {
     f_.module().setFlag("amdhsa_code_object_version", 500);
     f_.addAttribute("amdgpu-flat-work-group-size", fmt::format("{0},{0}", threads()));
     f_.addAttribute("uniform-work-group-size", "true");
+    // Sums stay in ordinary registers, where the rest of the kernel needs them.
+    f_.addAttribute("amdgpu-agpr-alloc", "0");
     for (const char* unused :
          {"implicitarg-ptr", "queue-ptr", "dispatch-id", "workitem-id-y", "workitem-id-z",
           "workgroup-id-y", "workgroup-id-z", "hostcall-ptr", "heap-ptr", "default-queue",
@@ -40,7 +42,10 @@ class AmdVendor : public Vendor {
   }
 
   std::string emit(CodeForm form) override {
-    const std::string code = f_.module().emit(form);
+    const std::string code =
+        f_.module().emit(form,
+                         "sroa,early-cse,instcombine<no-verify-fixpoint>,simplifycfg,reassociate,"
+                         "loop-mssa(licm),early-cse,adce");
     return form == CodeForm::Loadable ? link(code) : code;
   }
 
@@ -68,6 +73,27 @@ class AmdVendor : public Vendor {
     SMALTI_CHECK(function != Approximation::Tanh);
     constexpr const char* names[] = {"llvm.amdgcn.exp2", "llvm.amdgcn.rcp", "llvm.amdgcn.rsq"};
     return f_.intrinsic(names[static_cast<int>(function)], {operand}, {operand.type()});
+  }
+
+  Values multiplyMatrices(const MatrixInstruction& instruction, const Values& left,
+                          const Values& right, const Values& sums) override {
+    const auto operand = [&](Value piece) {
+      if (instruction.operand != ElementType::BFloat16) return piece;
+      return f_.bitcast(piece, f_.module().integer(16).withLanes(piece.lanes()));
+    };
+    Values operands = {operand(right[0]), operand(left[0]), f_.gather(sums)};
+    ir::Types overloads;
+    if (instruction.unit == MatrixUnit::Cdna) {
+      // No broadcasting between blocks or lanes.
+      operands.insert(operands.end(), 3, ir::constant(f_.module().integer(32), 0));
+    } else {
+      overloads = {operands[2].type(), operands[0].type()};
+    }
+    const Value vector =
+        f_.intrinsic(fmt::format("llvm.amdgcn.{}", instruction.name), operands, overloads);
+    Values results;
+    for (int lane = 0; lane < vector.lanes(); ++lane) results.push_back(f_.extract(vector, lane));
+    return results;
   }
 
  protected:

@@ -16,6 +16,8 @@ struct Staging {
   int swizzleBytes = 0;
   int stages = 1;
   int64_t start = 0;
+  /// With a swizzle: it is the tile's transpose that is stored so.
+  bool transposed = false;
 
   int64_t panelColumns() const { return swizzleBytes / bytesOf(type); }
   int64_t panelBytes() const { return rows * swizzleBytes; }
@@ -26,7 +28,16 @@ struct Staging {
 
 constexpr int barrierBytes = 8;
 
+/// How a stream's tiles reach their stages.
+enum class Fetch : uint8_t {
+  ByProducer,        ///< A warp of its own drives the copy engine
+  OnDemand,          ///< The crew computes each when it advances, while a wgmma reads the last
+  Asynchronous,      ///< The crew starts copies, several tiles ahead
+  ThroughRegisters,  ///< The crew loads, or computes, one tile ahead
+};
+
 struct StreamPlan : Staging {
+  Fetch fetch = Fetch::OnDemand;
   /// Which producer warp and tensor map copy it; none if the crew fills it itself.
   int copier = -1;
   /// The blocks of a cluster that each copy a share of the rows into all of their memories.
@@ -40,7 +51,12 @@ struct BlockPlan {
   std::vector<StreamPlan> streams;
   std::vector<int64_t> scratch;  ///< By buffer: where a Scratch starts
   int copiers = 0;
-  int crewWarps = 0;  ///< Of all teams; the producer warps follow them
+  /// Where the target has no such clusters, one block holds all of a cluster's crews: this many,
+  /// each with `rankBytes` of shared memory. All must then take the same branches and loops.
+  int ranks = 1;
+  int64_t rankBytes = 0;
+  int cluster = 1;    ///< In blocks
+  int crewWarps = 0;  ///< Of all teams and ranks; the producer warps follow them
   int warps = 0;
   /// Whether the producers hand their registers to the crew, which needs a whole warpgroup of them.
   bool movesRegisters = false;
@@ -49,6 +65,9 @@ struct BlockPlan {
   int64_t clusterInbox = 0;
   int64_t clusterBarrier = 0;
   int64_t sharedBytes = 0;
+
+  /// Whether the crew runs ahead on any stream.
+  bool prefetches() const;
 };
 
 BlockPlan planBlock(const Program& program, const Target& target);

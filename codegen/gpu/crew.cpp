@@ -4,9 +4,12 @@
 #include <numeric>
 
 #include "codegen/gpu/barriers.h"
+#include "codegen/gpu/block_sum.h"
 #include "codegen/gpu/evaluate.h"
 #include "codegen/gpu/plain_streams.h"
+#include "codegen/gpu/prefetcher.h"
 #include "codegen/gpu/reduce.h"
+#include "codegen/gpu/warp_dot.h"
 #include "codegen/nvidia/cluster_sum.h"
 #include "codegen/nvidia/tensor_copy.h"
 #include "codegen/nvidia/warpgroup_dot.h"
@@ -22,7 +25,7 @@ using ir::Value;
 constexpr int firstTurnBarrier = 8;
 
 Value clusterCount(Thread& thread) {
-  return thread.f.divide(thread.vendor->blockCount(), thread.word(thread.program.crew.cluster));
+  return thread.f.divide(thread.vendor->blockCount(), thread.word(thread.plan.cluster));
 }
 
 Value taskCount(Thread& thread) {
@@ -54,6 +57,7 @@ class CrewLowering {
                                       [&](const Statement& next) { return !isEarly(next); });
       lower({program_.body.begin(), first});
       if (!program_.crew.persistent) waitForPredecessor();
+      if (thread_.plan.prefetches()) prefetcher_.emplace(thread_);
       lower({first, program_.body.end()});
     });
   }
@@ -92,17 +96,28 @@ class CrewLowering {
       const Statement& first = statements.front();
       const auto end = std::find_if(statements.begin() + 1, statements.end(),
                                     [&](const Statement& next) { return !joins(first, next); });
+      if (!std::holds_alternative<Dot>(first.kind())) refill();
       if (barriers_.contains(&first)) thread_.syncTeam();
       run_ = {statements.begin(), end};
       std::visit([&](const auto& kind) { lower(kind); }, first.kind());
       statements = {end, statements.end()};
     }
+    refill();
+  }
+
+  /// A Dot that follows an Advance does this itself, once it is under way.
+  void refill() {
+    if (prefetcher_) prefetcher_->refill();
   }
 
   bool joins(const Statement& first, const Statement& next) const {
     if (first.index() != next.index() || barriers_.contains(&next)) return false;
-    return std::holds_alternative<Advance>(first.kind()) ||
-           std::holds_alternative<Dot>(first.kind()) ||
+    if (const auto* advance = std::get_if<Advance>(&next.kind())) {
+      return std::none_of(&first, &next, [&](const Statement& earlier) {
+        return std::get<Advance>(earlier.kind()).stream == advance->stream;
+      });
+    }
+    return std::holds_alternative<Dot>(first.kind()) ||
            (std::holds_alternative<Store>(first.kind()) && axesOf(first) == axesOf(next));
   }
 
@@ -174,10 +189,14 @@ class CrewLowering {
   }
 
   void lower(const Advance&) {
-    std::vector<int> computed;
+    std::vector<int> computed, prefetched;
     for (const Statement& statement : run_) {
       const int stream = std::get<Advance>(statement.kind()).stream;
       const StreamPlan& plan = thread_.plan.streams[stream];
+      if (plan.fetch == Fetch::Asynchronous || plan.fetch == Fetch::ThroughRegisters) {
+        prefetched.push_back(stream);
+        continue;
+      }
       Cursor& cursor = cursors_[stream];
       const RingCursor::Place place = cursor.taken.take();
       f_.write(thread_.memories[thread_.memoryOfStream(stream)].base,
@@ -192,6 +211,7 @@ class CrewLowering {
       }
     }
     if (!computed.empty()) fillStages(thread_, computed);
+    if (!prefetched.empty()) prefetcher_->advance(prefetched);
   }
 
   void lower(const Release& release) {
@@ -202,7 +222,12 @@ class CrewLowering {
   void lower(const Dot& first) {
     std::vector<Dot> dots;
     for (const Statement& statement : run_) dots.push_back(std::get<Dot>(statement.kind()));
-    if (!usesMatrixUnit(thread_.target, streamOf(program_, first.right)->type)) {
+    const ElementType type = streamOf(program_, first.right)->type;
+    if (matrixInstructionOf(thread_.target, type)) {
+      return lowerDotsToWarps(thread_, dots, [&] { refill(); });
+    }
+    refill();
+    if (!usesWarpgroups(thread_.target, type)) {
       for (const Dot& dot : dots) lowerDotToMultiplyAdds(thread_, dot);
       return;
     }
@@ -221,7 +246,9 @@ class CrewLowering {
     }
   }
 
-  void lower(const SumAcrossCluster& sum) { lowerClusterSum(thread_, sum); }
+  void lower(const SumAcrossCluster& sum) {
+    (thread_.plan.ranks > 1 ? lowerSumInBlock : lowerClusterSum)(thread_, sum);
+  }
 
   void lower(const InTurn& turn) {
     const int twoTeams = 2 * program_.crew.warps * thread_.target.warpThreads;
@@ -243,6 +270,7 @@ class CrewLowering {
   const std::unordered_set<const Statement*> barriers_;
   Value ordinal_;
   std::vector<Cursor> cursors_;
+  std::optional<Prefetcher> prefetcher_;
   std::span<const Statement> run_;
   /// The tiles of the Dots not yet waited for, oldest first.
   Exprs running_;
@@ -252,8 +280,7 @@ class CrewLowering {
 
 void forEachTask(Thread& thread, Value first, int stride, const std::function<void(Value)>& body) {
   ir::Function& f = thread.f;
-  const Value start =
-      f.divide(thread.vendor->blockIndex(), thread.word(thread.program.crew.cluster));
+  const Value start = f.divide(thread.vendor->blockIndex(), thread.word(thread.plan.cluster));
   if (!thread.program.crew.persistent) {
     thread.bind(thread.program.task, start);
     return body(thread.word(0));

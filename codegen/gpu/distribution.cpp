@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <numeric>
+#include <tuple>
 
 #include "codegen/tile/analysis.h"
 #include "ops/error.h"
@@ -36,6 +37,81 @@ Spread warpgroupRows(const Expr& thread, int64_t length) {
     spread.offsets.insert(spread.offsets.end(), {block, block + 8});
   }
   return spread;
+}
+
+/// How one Dot spreads its axes. That of the depth is for a left operand in registers.
+struct DotSpreads {
+  Spread rows, columns, depth;
+};
+
+DotSpreads overWarpgroups(const Expr& thread, const Dot& dot) {
+  return {warpgroupRows(thread, lengthOf(dot.tile.operand(0))),
+          inTurns(thread, lengthOf(dot.tile.operand(1)), 1, 4, 2),
+          inTurns(thread, lengthOf(dot.depth), 1, 4, 2)};
+}
+
+/// Each warp takes a rectangle, `across` of which lie side by side.
+DotSpreads overWarps(const Expr& thread, const Dot& dot, const MatrixInstruction& instruction,
+                     int across) {
+  const int lines = instruction.lines, parts = instruction.parts;
+  const int lanes = lines * parts;
+  const int64_t down = lengthOf(thread) / lanes / across;
+  const int64_t height = lengthOf(dot.tile.operand(0)) / down;
+  const int64_t width = lengthOf(dot.tile.operand(1)) / across;
+  SMALTI_CHECK(lengthOf(dot.tile.operand(0)) % (down * instruction.rows) == 0);
+  const int lineStride = instruction.partsAdjacent ? parts : 1;
+  const int partStride = instruction.partsAdjacent ? 1 : lines;
+
+  DotSpreads spreads{
+      inTurns(thread, height, lineStride, lines, 1),
+      inTurns(thread, width, partStride, parts, instruction.columnRun()),
+      inTurns(thread, lengthOf(dot.depth), partStride, parts, instruction.columnRun())};
+  spreads.rows.first = spreads.rows.first + thread / lanes / across * height;
+  spreads.rows.threadBits |= -(lanes * across);
+  spreads.columns.first = spreads.columns.first + thread / lanes % across * width;
+  spreads.columns.threadBits |= (across - 1) * lanes;
+  return spreads;
+}
+
+/// Sixteen threads share a row. Shared memory serves a warp's 16-byte loads twice as fast if lanes
+/// that differ in bit 0, or in bit 1, want the same: so one of those bits goes to each operand.
+DotSpreads overThreads(const Expr& thread, const Dot& dot, int cluster, bool streamsLeft) {
+  constexpr unsigned columnBits = 0b11101;
+  const auto columns = [&](int64_t length, int64_t run) {
+    Spread spread = inTurns(thread, length, 1, 16, run);
+    return Spread{(thread / 4 % 8 * 2 + thread % 2) * run, spread.offsets, columnBits};
+  };
+  const Spread rows = inTurns(thread, lengthOf(dot.tile.operand(0)), 16, lengthOf(thread) / 16, 1);
+  const int64_t width = lengthOf(dot.tile.operand(1));
+  const bool columnsAdjacent = dot.right.operand(0) == dot.depth;
+  const int64_t run = std::gcd(width / 16 / cluster, bufferAlignment / bytesOf(dot.tile.type()));
+  return {{thread / 32 * 2 + thread / 2 % 2, rows.offsets, ~columnBits},
+          columns(width, columnsAdjacent && width % (16 * cluster) == 0 ? run : 1),
+          streamsLeft ? Spread() : columns(lengthOf(dot.depth), 1)};
+}
+
+bool needsWholeRows(const Program& program, const Dot& one) {
+  bool needs = false;
+  forEachStatement(program.body, [&](const Statement& statement) {
+    const auto* dot = std::get_if<Dot>(&statement.kind());
+    needs |= dot ? dot->tile.operands() != one.tile.operands()
+                 : std::holds_alternative<SumAcrossCluster>(statement.kind());
+  });
+  return needs;
+}
+
+DotSpreads spreadsOf(const Dot& dot, const Program& program, const Target& target,
+                     const Expr& thread) {
+  const ElementType type = streamOf(program, dot.right)->type;
+  if (usesWarpgroups(target, type)) return overWarpgroups(thread, dot);
+  const MatrixInstruction* instruction = matrixInstructionOf(target, type);
+  if (!instruction)
+    return overThreads(thread, dot, program.crew.cluster, streamOf(program, dot.left) != nullptr);
+  return overWarps(thread, dot, *instruction,
+                   needsWholeRows(program, dot)
+                       ? 1
+                       : columnWarpsOf(*instruction, lengthOf(dot.tile.operand(0)),
+                                       lengthOf(dot.tile.operand(1)), program.crew.warps));
 }
 
 }  // namespace
@@ -116,8 +192,18 @@ void Distribution::spreadInRuns(const Exprs& axes) {
   }
 }
 
-bool usesMatrixUnit(const Target& target, ElementType type) {
-  return target.matrixUnit == MatrixUnit::Warpgroup && type != computeType(type);
+int columnWarpsOf(const MatrixInstruction& instruction, int64_t rows, int64_t columns, int warps) {
+  int best = 1;
+  int64_t least = INT64_MAX;
+  for (int across = 1; warps % across == 0; across *= 2) {
+    const int down = warps / across;
+    if (rows % (down * instruction.rows) != 0 || columns % (across * instruction.lines) != 0)
+      continue;
+    // With whole groups of 32 columns, a thread stores 16 bytes at a time.
+    const int64_t cost = rows / down + columns / across + (columns / across % 32 == 0 ? 0 : 32);
+    if (cost < least) std::tie(best, least) = std::pair(across, cost);
+  }
+  return best;
 }
 
 Distribution distribute(const Program& program, const Target& target) {
@@ -129,16 +215,10 @@ Distribution distribute(const Program& program, const Target& target) {
   const Expr& thread = result.thread;
   forEachStatement(program.body, [&](const Statement& statement) {
     if (const auto* dot = std::get_if<Dot>(&statement.kind())) {
-      const bool matrix = usesMatrixUnit(target, streamOf(program, dot->right)->type);
-      const auto across = [&](const Expr& columns) {
-        return matrix ? inTurns(thread, lengthOf(columns), 1, 4, 2)
-                      : inTurns(thread, lengthOf(columns), 1, 16, 1);
-      };
-      const Expr& rows = dot->tile.operand(0);
-      result.spreads[rows] = matrix ? warpgroupRows(thread, lengthOf(rows))
-                                    : inTurns(thread, lengthOf(rows), 16, threads / 16, 1);
-      result.spreads[dot->tile.operand(1)] = across(dot->tile.operand(1));
-      if (!streamOf(program, dot->left)) result.spreads[dot->depth] = across(dot->depth);
+      DotSpreads spreads = spreadsOf(*dot, program, target, thread);
+      result.spreads[dot->tile.operand(0)] = std::move(spreads.rows);
+      result.spreads[dot->tile.operand(1)] = std::move(spreads.columns);
+      if (!streamOf(program, dot->left)) result.spreads[dot->depth] = std::move(spreads.depth);
     }
     if (const auto* sum = std::get_if<SumAcrossCluster>(&statement.kind())) {
       Spread share = result.spreads.at(sum->whole.operand(1));

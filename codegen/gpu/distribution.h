@@ -14,7 +14,7 @@
 
 #include <unordered_map>
 
-#include "codegen/target.h"
+#include "codegen/gpu/matrix_instruction.h"
 #include "codegen/tile/program.h"
 
 namespace smalti::codegen {
@@ -49,8 +49,9 @@ struct Distribution {
   void spreadInRuns(const Exprs& axes);
 };
 
-/// Whether a product of streams of `type` runs on the target's matrix unit.
-bool usesMatrixUnit(const Target& target, ElementType type);
+/// How many of a crew's warps lie side by side in a product's tile, so that each loads least. A
+/// program with several products, or with a SumAcrossCluster, gives every warp whole rows instead.
+int columnWarpsOf(const MatrixInstruction& instruction, int64_t rows, int64_t columns, int warps);
 
 Distribution distribute(const Program& program, const Target& target);
 

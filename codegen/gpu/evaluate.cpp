@@ -148,6 +148,20 @@ class Evaluator {
     return ir::toStorage(f_, f_.gather(values), thread_.memories[vector.memory].type);
   }
 
+  /// The same, leaving as they are elements that are loaded from memory of the same type.
+  ir::Value packUnchanged(const Vector& vector, const Exprs& elements) {
+    ir::Values values;
+    for (const Expr& element : elements) {
+      if (element.op() != Op::Load ||
+          thread_.memories[element.id()].type != thread_.memories[vector.memory].type) {
+        return pack(vector, elements);
+      }
+      const auto [position, lane] = places_.at(element);
+      values.push_back(f_.extract(loadVector(position), lane));
+    }
+    return f_.gather(values);
+  }
+
   void storeVector(const Vector& vector, ir::Value stored) {
     const Memory& memory = thread_.memories[vector.memory];
     const ir::Value mask = (*this)(vector.mask);
@@ -159,6 +173,32 @@ class Evaluator {
     f_.ifThen(mask, [&, pointer = sharedPointer(vector)] {
       f_.store(stored, pointer, bytes * stored.lanes());
     });
+  }
+
+  Address globalAddress(const Vector& vector) {
+    const Memory& memory = thread_.memories[vector.memory];
+    const ir::Value base =
+        f_.convert((*this)(vector.base), f_.module().integer(64), ir::Sign::Signed);
+    const ir::Value pointer =
+        f_.advance(memory.base, f_.multiply(base, ir::constantLike(base, bytesOf(memory.type))));
+    const int64_t bytes = vector.start * bytesOf(memory.type);
+    if (std::abs(bytes) < INT32_MAX) return {pointer, bytes};
+    return {f_.advance(pointer, bytes), 0};
+  }
+
+  Address sharedAddress(const Vector& vector) {
+    const Memory& memory = thread_.memories[vector.memory];
+    const int bytes = bytesOf(memory.type);
+    // The swizzle repeats every eight rows, so whole repeats stay out of it, as a displacement.
+    const int64_t period = std::max(memory.swizzleBytes * 8, 1);
+    const int64_t within = vector.start * bytes % period;
+    const ir::Value base = f_.convert((*this)(vector.base), f_.module().integer(32));
+    ir::Value offset = f_.add(f_.multiply(base, thread_.word(bytes)), thread_.word(within));
+    if (memory.swizzleBytes != 0) {
+      offset = f_.bitXor(offset, f_.bitAnd(f_.shiftRight(offset, thread_.word(3)),
+                                           thread_.word(memory.swizzleBytes - 16)));
+    }
+    return {f_.add(f_.read(memory.base), offset), vector.start * bytes - within};
   }
 
  private:
@@ -189,32 +229,9 @@ class Evaluator {
     return ir::emitOperation(f_, node, std::move(operands));
   }
 
-  /// A pointer, and a displacement that fits in the instruction.
-  std::pair<ir::Value, int64_t> globalAddress(const Vector& vector) {
-    const Memory& memory = thread_.memories[vector.memory];
-    const ir::Value base =
-        f_.convert((*this)(vector.base), f_.module().integer(64), ir::Sign::Signed);
-    const ir::Value pointer =
-        f_.advance(memory.base, f_.multiply(base, ir::constantLike(base, bytesOf(memory.type))));
-    const int64_t bytes = vector.start * bytesOf(memory.type);
-    if (std::abs(bytes) < INT32_MAX) return {pointer, bytes};
-    return {f_.advance(pointer, bytes), 0};
-  }
-
   ir::Value sharedPointer(const Vector& vector) {
-    const Memory& memory = thread_.memories[vector.memory];
-    const int bytes = bytesOf(memory.type);
-    // The swizzle repeats every eight rows, so whole repeats stay out of it, as a displacement.
-    const int64_t period = std::max(memory.swizzleBytes * 8, 1);
-    const int64_t within = vector.start * bytes % period;
-    const ir::Value base = f_.convert((*this)(vector.base), f_.module().integer(32));
-    ir::Value offset = f_.add(f_.multiply(base, thread_.word(bytes)), thread_.word(within));
-    if (memory.swizzleBytes != 0) {
-      offset = f_.bitXor(offset, f_.bitAnd(f_.shiftRight(offset, thread_.word(3)),
-                                           thread_.word(memory.swizzleBytes - 16)));
-    }
-    return f_.advance(thread_.sharedPointer(f_.add(f_.read(memory.base), offset)),
-                      vector.start * bytes - within);
+    const auto [address, offset] = sharedAddress(vector);
+    return f_.advance(thread_.sharedPointer(address), offset);
   }
 
   ir::Value loadVector(int position) {
@@ -251,6 +268,29 @@ class Evaluator {
   std::unordered_map<Expr, ir::Value> values_;
 };
 
+std::vector<Vector> vectorsOf(const Thread& thread, const std::vector<Write>& writes) {
+  std::vector<Access> accesses;
+  for (const Write& write : writes) accesses.push_back({write.memory, write.offset, write.mask});
+  return mergeIntoVectors(thread, accesses);
+}
+
+Exprs expressionsOf(const std::vector<Write>& writes) {
+  Exprs roots;
+  for (const Write& write : writes)
+    roots.insert(roots.end(), {write.offset, write.value, write.mask});
+  return roots;
+}
+
+Exprs valuesOf(const Vector& vector, const std::vector<Write>& writes) {
+  Exprs values;
+  for (const int member : vector.members) values.push_back(writes[member].value);
+  return values;
+}
+
+Vector elementAt(int memory, const Expr& offset) {
+  return {memory, offset - constantTerm(offset), constantTerm(offset)};
+}
+
 }  // namespace
 
 ir::Values evaluate(Thread& thread, const Exprs& elements) {
@@ -266,19 +306,8 @@ ir::Value evaluate(Thread& thread, const Expr& scalar) {
 
 void store(Thread& thread, const std::vector<Write>& writes,
            const std::function<void()>& beforeWriting) {
-  std::vector<Access> accesses;
-  Exprs roots;
-  for (const Write& write : writes) {
-    accesses.push_back({write.memory, write.offset, write.mask});
-    roots.insert(roots.end(), {write.offset, write.value, write.mask});
-  }
-  Evaluator evaluator(thread, roots);
-  const std::vector<Vector> vectors = mergeIntoVectors(thread, accesses);
-  const auto valuesOf = [&](const Vector& vector) {
-    Exprs values;
-    for (const int member : vector.members) values.push_back(writes[member].value);
-    return values;
-  };
+  Evaluator evaluator(thread, expressionsOf(writes));
+  const std::vector<Vector> vectors = vectorsOf(thread, writes);
 
   // The assembler cannot lift a load above a store that may alias it, so we do.
   const int64_t spareRegisters = thread.plan.accumulators > 128 ? 16 : 64;
@@ -287,11 +316,12 @@ void store(Thread& thread, const std::vector<Write>& writes,
   ir::Values packed;
   for (size_t next = 0; next < vectors.size(); ++next) {
     while (filled.size() <= next || (filled.size() < vectors.size() && inFlight < spareRegisters)) {
-      inFlight += filled.emplace_back(evaluator.loadAhead(valuesOf(vectors[filled.size()])));
+      inFlight +=
+          filled.emplace_back(evaluator.loadAhead(valuesOf(vectors[filled.size()], writes)));
     }
     if (next == 0 && beforeWriting) beforeWriting();
     inFlight -= filled[next];
-    packed.push_back(evaluator.pack(vectors[next], valuesOf(vectors[next])));
+    packed.push_back(evaluator.pack(vectors[next], valuesOf(vectors[next], writes)));
     const size_t first = next + 1 - packed.size();
     if (packed.size() == 1 && !startsQuadRun(thread, std::span(vectors).subspan(first))) {
       evaluator.storeVector(vectors[first], packed[0]);
@@ -302,6 +332,31 @@ void store(Thread& thread, const std::vector<Write>& writes,
       evaluator.storeVector(wide, transposeQuad(thread, std::exchange(packed, {})));
     }
   }
+}
+
+ir::Values computeVectors(Thread& thread, const std::vector<Write>& writes) {
+  Evaluator evaluator(thread, expressionsOf(writes));
+  ir::Values packed;
+  for (const Vector& vector : vectorsOf(thread, writes)) {
+    packed.push_back(evaluator.packUnchanged(vector, valuesOf(vector, writes)));
+  }
+  return packed;
+}
+
+void storeVectors(Thread& thread, const std::vector<Write>& writes,
+                  const std::function<ir::Value(size_t)>& valueOf) {
+  Evaluator evaluator(thread, expressionsOf(writes));
+  size_t next = 0;
+  for (const Vector& vector : vectorsOf(thread, writes))
+    evaluator.storeVector(vector, valueOf(next++));
+}
+
+Address globalAddressOf(Thread& thread, int memory, const Expr& offset) {
+  return Evaluator(thread, {offset}).globalAddress(elementAt(memory, offset));
+}
+
+Address sharedAddressOf(Thread& thread, int memory, const Expr& offset) {
+  return Evaluator(thread, {offset}).sharedAddress(elementAt(memory, offset));
 }
 
 }  // namespace smalti::codegen

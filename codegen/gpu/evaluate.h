@@ -21,4 +21,20 @@ ir::Value evaluate(Thread& thread, const Expr& scalar);
 void store(Thread& thread, const std::vector<Write>& writes,
            const std::function<void()>& beforeWriting = {});
 
+/// The same in two halves, between which the values may wait in registers: each vector as it will
+/// be stored, and then its store. A vector that is only copied needs no instruction after its load.
+ir::Values computeVectors(Thread& thread, const std::vector<Write>& writes);
+void storeVectors(Thread& thread, const std::vector<Write>& writes,
+                  const std::function<ir::Value(size_t vector)>& valueOf);
+
+/// A global pointer or a shared address, and a displacement in bytes that fits in an instruction.
+struct Address {
+  ir::Value base;
+  int64_t offset;
+};
+
+/// Of the element at `offset` in a memory.
+Address globalAddressOf(Thread& thread, int memory, const Expr& offset);
+Address sharedAddressOf(Thread& thread, int memory, const Expr& offset);
+
 }  // namespace smalti::codegen

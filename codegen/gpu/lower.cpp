@@ -47,9 +47,9 @@ Geometry gpuGeometry(const Program& program, const Target& target) {
   const BlockPlan plan = planBlock(program, target);
   const Crew& crew = program.crew;
   const Expr& tasks = program.task.extent();
-  const int resident = std::max(target.processors / crew.cluster, 1);
-  Geometry geometry{(crew.persistent ? minimum(tasks, resident) : tasks) * crew.cluster,
-                    plan.warps * target.warpThreads, crew.cluster, plan.sharedBytes};
+  const int resident = std::max(target.processors / plan.cluster, 1);
+  Geometry geometry{(crew.persistent ? minimum(tasks, resident) : tasks) * plan.cluster,
+                    plan.warps * target.warpThreads, plan.cluster, plan.sharedBytes};
   for (int stream = 0; stream < plan.streams.size(); ++stream) {
     if (plan.streams[stream].copier < 0) continue;
     geometry.tensorMaps.push_back(tensorMapOf(program.streams[stream], plan.streams[stream]));

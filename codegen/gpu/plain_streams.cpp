@@ -1,5 +1,7 @@
 #include "codegen/gpu/plain_streams.h"
 
+#include <numeric>
+
 #include "codegen/gpu/evaluate.h"
 #include "codegen/tile/analysis.h"
 #include "ops/expr_walk.h"
@@ -21,17 +23,15 @@ void addWrites(Thread& thread, int memory, const Staging& staging, const Exprs& 
 
 void fillStages(Thread& thread, const std::vector<int>& streams) {
   std::vector<Write> writes;
-  bool forMatrixUnit = false;
   for (const int position : streams) {
     const Stream& stream = thread.program.streams[position];
     Distribution filling{thread.plan.distribution.thread};
     filling.spreadInRuns(stream.tile.operands());
     addWrites(thread, thread.memoryOfStream(position), thread.plan.streams[position],
               stream.tile.operands(), elementOf(stream), filling, writes);
-    forMatrixUnit |= usesMatrixUnit(thread.target, stream.type);
   }
   store(thread, writes, [&] { thread.syncTeam(); });
-  if (forMatrixUnit) thread.ptx.fenceAsyncProxy();
+  thread.ptx.fenceAsyncProxy();
   thread.syncTeam();
 }
 
@@ -48,24 +48,41 @@ void lowerDotToMultiplyAdds(Thread& thread, const Dot& dot) {
     thread.syncTeam();
     left = load(thread.exchangeMemory(), staging.type, {staging.offsetOf(axes[0], dot.depth)});
   }
-  const auto update = [&](const Expr& value) {
-    thread.write(dot.tile, evaluate(thread, thread.atElements(value, axes)));
-  };
-  update(where(dot.accumulate, dot.tile, 0));
+  thread.write(dot.tile,
+               evaluate(thread, thread.atElements(where(dot.accumulate, dot.tile, 0), axes)));
 
-  // Four steps of depth at a time, which makes the loads vectors.
-  constexpr int unrolled = 4;
+  // Sixteen bytes of depth at a time, which makes the loads vectors.
+  const int64_t unrolled = std::gcd(lengthOf(dot.depth), 16);
+  const int64_t run = std::gcd(unrolled, bufferAlignment / bytesOf(dot.tile.type()));
   const Expr chunk = axis(-3, dot.depth.extent() / unrolled);
-  Expr sum = dot.tile;
-  for (int step = 0; step < unrolled; ++step) {
-    const auto at = [&](const Expr& operand) {
-      return substitute(operand, {dot.depth}, {chunk * unrolled + step});
-    };
-    sum = multiplyAdd(at(left), at(dot.right), sum);
-  }
+  // By line, then by depth.
+  const auto valuesOf = [&](const Expr& operand, const Expr& lines, int64_t first) {
+    Exprs elements;
+    for (const Exprs& line : thread.plan.distribution.elements({lines})) {
+      for (int64_t step = first; step < first + run; ++step) {
+        elements.push_back(substitute(thread.lowered(operand), {lines, dot.depth},
+                                      {line[0], chunk * unrolled + step}));
+      }
+    }
+    return evaluate(thread, elements);
+  };
   thread.f.loop(evaluate(thread, chunk.extent()), [&](ir::Value counter) {
     thread.bind(chunk, counter);
-    update(sum);
+    ir::Values sums = thread.read(dot.tile);
+    for (int64_t first = 0; first < unrolled; first += run) {
+      const ir::Values rows = valuesOf(left, axes[0], first);
+      const ir::Values columns = valuesOf(dot.right, axes[1], first);
+      const size_t width = columns.size() / run;
+      for (int64_t step = 0; step < run; ++step) {
+        for (size_t index = 0; index < sums.size(); ++index) {
+          sums[index] = thread.f.intrinsic(
+              "llvm.fmuladd",
+              {rows[index / width * run + step], columns[index % width * run + step], sums[index]},
+              {sums[index].type()});
+        }
+      }
+    }
+    thread.write(dot.tile, sums);
   });
 }
 

@@ -6,7 +6,8 @@
 
 namespace smalti::codegen {
 
-/// Computes the next tile of each of `streams`, whose steps are bound, into its current stage.
+/// Computes the next tile of each of `streams`, whose steps are bound, into its current stage,
+/// where a wgmma may read it.
 void fillStages(Thread& thread, const std::vector<int>& streams);
 
 void lowerDotToMultiplyAdds(Thread& thread, const Dot& dot);

@@ -45,6 +45,24 @@ Thread::Thread(const Program& program, const Target& target, const BlockPlan& pl
   }
 
   sharedBase = vendor->sharedBase();
+  const ir::Value index = vendor->threadIndex();
+  const Crew& crew = program.crew;
+  lane = f.remainder(index, word(target.warpThreads));
+  warp = f.divide(index, word(target.warpThreads));
+  if (!program.streams.empty()) warp = vendor->uniform(warp);
+  team = crew.teams == 1 ? word(0) : f.divide(warp, word(crew.warps));
+  const bool alone = crew.teams * plan.ranks == 1;
+  warpInTeam = alone ? warp : f.remainder(warp, word(crew.warps));
+  if (plan.ranks == 1) {
+    rank = f.remainder(vendor->blockIndex(), word(crew.cluster));
+  } else {
+    rank = f.divide(warp, word(crew.warps));
+    sharedBase = f.add(sharedBase, f.multiply(rank, word(plan.rankBytes)));
+  }
+  bind(program.rank, rank);
+  bind(plan.distribution.thread,
+       alone ? index : f.remainder(index, word(crew.warps * target.warpThreads)));
+
   for (size_t buffer = 0; buffer < memories.size(); ++buffer) {
     if (memories[buffer].shared)
       memories[buffer].base = f.allocate(sharedAddress(plan.scratch[buffer]));
@@ -54,18 +72,6 @@ Thread::Thread(const Program& program, const Target& target, const BlockPlan& pl
         {stream.type, f.allocate(sharedAddress(stream.start)), true, false, stream.swizzleBytes});
   }
   memories.push_back({ElementType::Float32, f.allocate(sharedAddress(plan.exchange)), true});
-
-  const ir::Value index = vendor->threadIndex();
-  const Crew& crew = program.crew;
-  lane = f.remainder(index, word(target.warpThreads));
-  warp = f.divide(index, word(target.warpThreads));
-  if (!program.streams.empty()) warp = vendor->uniform(warp);
-  team = crew.teams == 1 ? word(0) : f.divide(warp, word(crew.warps));
-  warpInTeam = crew.teams == 1 ? warp : f.remainder(warp, word(crew.warps));
-  rank = f.remainder(vendor->blockIndex(), word(crew.cluster));
-  bind(program.rank, rank);
-  bind(plan.distribution.thread,
-       crew.teams == 1 ? index : f.remainder(index, word(crew.warps * target.warpThreads)));
 
   forEachStatement(program.body, [&](const Statement& statement) {
     const Expr tile = tileDefinedBy(statement);
@@ -83,7 +89,8 @@ void Thread::bind(const Expr& position, ir::Value value) {
 }
 
 void Thread::syncTeam() {
-  vendor->barrier(f.add(team, word(1)), program.crew.warps * target.warpThreads);
+  vendor->barrier(f.add(plan.ranks > 1 ? rank : team, word(1)),
+                  program.crew.warps * target.warpThreads);
 }
 
 const ir::Values& Thread::registersOf(const Expr& tile) { return tiles_.at(tile.id()).slots; }

@@ -47,6 +47,15 @@ void Vendor::storeGlobal(Value value, Value pointer, int64_t offset, Value predi
             [&] { f_.store(value, f_.advance(pointer, offset), bytesOf(value.type())); });
 }
 
+ir::Values Vendor::multiplyMatrices(const MatrixInstruction& instruction, const Values&,
+                                    const Values&, const Values&) {
+  internalError("{} has no instruction {}", f_.module().target().processor, instruction.name);
+}
+
+ir::Values Vendor::loadMatrices(Value, int64_t, int, bool) {
+  internalError("{} cannot load matrices", f_.module().target().processor);
+}
+
 std::unique_ptr<Vendor> createVendor(ir::Function& f, const BlockPlan& plan) {
   const Target& target = f.module().target();
   switch (target.architecture) {

@@ -1,6 +1,7 @@
 #include "codegen/nvidia/nvidia_vendor.h"
 
 #include "codegen/nvidia/ptx.h"
+#include "ops/error.h"
 
 namespace smalti::codegen {
 namespace {
@@ -29,9 +30,13 @@ class NvidiaVendor : public Vendor {
   }
 
   std::string emit(CodeForm form) override {
-    // Hoisting out of loops is left to the assembler, which knows how many registers are spare.
+    // Hoisting out of loops is left to the assembler, which knows how many registers are spare. But
+    // it does not regroup the sums in a stream's addresses, most of which are the same at each
+    // step.
     return f_.module().emit(
-        form, "sroa,early-cse,instcombine<no-verify-fixpoint>,simplifycfg,early-cse,adce");
+        form,
+        fmt::format("sroa,early-cse,instcombine<no-verify-fixpoint>,simplifycfg,{}early-cse,adce",
+                    plan_.prefetches() ? "reassociate,loop-mssa(licm)," : ""));
   }
 
   Value threadIndex() override { return f_.intrinsic("llvm.nvvm.read.ptx.sreg.tid.x"); }
@@ -68,6 +73,25 @@ class NvidiaVendor : public Vendor {
     constexpr const char* names[] = {"ex2", "rcp", "rsqrt", "tanh"};
     return ptx_.approximate(names[static_cast<int>(function)], operand);
   }
+
+  Values multiplyMatrices(const MatrixInstruction& instruction, const Values& left,
+                          const Values& right, const Values& sums) override {
+    const auto inRegisters = [&](Values pieces) {
+      if (instruction.operand == ElementType::Float64) return pieces;
+      for (Value& piece : pieces) {
+        piece = instruction.rounds ? ptx_.roundToTensorFloat(piece)
+                                   : f_.bitcast(piece, f_.module().integer(32));
+      }
+      return pieces;
+    };
+    return ptx_.multiplyInWarp(instruction.name, inRegisters(left), inRegisters(right), sums);
+  }
+
+  Values loadMatrices(Value address, int64_t offset, int count, bool transposed) override {
+    return ptx_.loadMatrices(address, offset, count, transposed);
+  }
+
+  bool loadsMatrices() const override { return true; }
 
  protected:
   Value exchangeWord(Value word, int bits) override { return ptx_.exchange(word, bits); }

@@ -14,7 +14,7 @@ using ir::Values;
 
 char constraintOf(Type type, const ir::Module& module) {
   if (type == module.pointer() || type == module.pointer(globalSpace)) return 'l';
-  if (type.isFloat()) return 'f';
+  if (type.isFloat()) return type.bits() == 64 ? 'd' : 'f';
   return type.bits() == 1 ? 'b' : type.bits() == 16 ? 'h' : type.bits() == 32 ? 'r' : 'l';
 }
 
@@ -124,6 +124,42 @@ void Ptx::storeGlobal(Value value, Value pointer, int64_t offset, Value predicat
 }
 
 void Ptx::prefetchGlobal(Value pointer) { issue("prefetch.global.L2 [$0]", {pointer}); }
+
+void Ptx::startCopy(Value address, int64_t offset, Value pointer, int64_t pointerOffset,
+                    Value bytes, Value predicate) {
+  const std::string text =
+      fmt::format("cp.async.cg.shared.global [$0+{}], [$1+{}], 16", offset, pointerOffset);
+  if (bytes.integer() == 16) {
+    issue(text, {address, pointer}, predicate);
+  } else {
+    issue(text + ", $2", {address, pointer, bytes}, predicate);
+  }
+}
+
+void Ptx::commitCopies() { issue("cp.async.commit_group"); }
+void Ptx::waitForCopies(int pending) { issue(fmt::format("cp.async.wait_group {}", pending)); }
+
+Values Ptx::loadMatrices(Value address, int64_t offset, int count, bool transposed) {
+  return issue(fmt::format("ldmatrix.sync.aligned.m8n8.x{}{}.shared.b16 {}, [${}+{}]", count,
+                           transposed ? ".trans" : "", group(0, count), count, offset),
+               {address}, {}, ir::Types(count, address.type()));
+}
+
+Values Ptx::multiplyInWarp(std::string_view name, const Values& left, const Values& right,
+                           const Values& sums) {
+  const size_t count = sums.size();
+  Values operands = left;
+  operands.insert(operands.end(), right.begin(), right.end());
+  return issue(fmt::format("mma.sync.aligned.{0} {1}, {2}, {3}, {1}", name, group(0, count),
+                           group(count, left.size()), group(count + left.size(), right.size())),
+               operands, {}, typesOf(sums), sums);
+}
+
+Value Ptx::roundToTensorFloat(Value word) {
+  const ir::Module& module = f_.module();
+  return f_.assembly(module.integer(32), "cvt.rna.tf32.f32 $0, $1;", "=r,f",
+                     {f_.bitcast(word, module.real(ElementType::Float32))});
+}
 
 void Ptx::waitForPredecessor() { issue("griddepcontrol.wait"); }
 void Ptx::releaseSuccessor() { issue("griddepcontrol.launch_dependents"); }

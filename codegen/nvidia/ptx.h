@@ -34,6 +34,19 @@ class Ptx {
   void storeGlobal(Value value, Value pointer, int64_t offset, Value predicate);
   void prefetchGlobal(Value pointer);
 
+  /// cp.async: 16 bytes to shared memory, of which those after the first `bytes` are zeros.
+  void startCopy(Value address, int64_t offset, Value pointer, int64_t pointerOffset, Value bytes,
+                 Value predicate);
+  /// Ends a group of those, and waits until only the latest `pending` groups may be unfinished.
+  void commitCopies();
+  void waitForCopies(int pending);
+
+  Values loadMatrices(Value address, int64_t offset, int count, bool transposed);
+  /// One mma.sync, whose shape and types are `name`.
+  Values multiplyInWarp(std::string_view name, const Values& left, const Values& right,
+                        const Values& sums);
+  Value roundToTensorFloat(Value word);
+
   /// Waits for the kernel before this one, and lets the one after it start.
   void waitForPredecessor();
   void releaseSuccessor();

@@ -247,16 +247,69 @@ std::vector<Schedule> matrixSchedules(const Problem& problem) {
   return found;
 }
 
+/// Where the crew fetches for itself. Several blocks on a processor hide each other's softmax.
+std::vector<Schedule> warpSchedules(const Problem& problem) {
+  const auto& [kernel, target, sizes] = problem;
+  const auto& anchor = std::get<Attention>(kernel.anchor);
+  const bool matrix = usesMatrixUnit(target, kernel.operandType);
+  const int64_t depth = paddedExtent(anchor.depth), features = paddedExtent(anchor.feature);
+  const int64_t length = roundUp(sizeOf({anchor.key}, sizes), 16);
+  const int64_t bytes = bytesOf(kernel.operandType), sumBytes = bytesOf(kernel.result.type());
+
+  const int64_t registers = isMasked(anchor) ? 160 : 180;
+
+  const auto fits = [&](const Schedule& schedule) {
+    const int64_t padding = matrix ? 0 : bufferAlignment;
+    const int64_t tile = schedule.keys * ((depth + features) * bytes + 2 * padding);
+    const int64_t weights = matrix ? 0 : schedule.queries * (schedule.keys * sumBytes + padding);
+    const int64_t shared =
+        schedule.queries * (depth * bytes + padding) + schedule.stages * tile + weights + 512;
+    const int64_t scores = schedule.keys * (schedule.keys < length ? 7 : 5) / 4;
+    const int64_t held = schedule.queries * (scores + features) * sumBytes +
+                         (target.asynchronousCopies ? 0 : 2 * tile);
+    return shared <= target.sharedBytes &&
+           held / 4 / (schedule.warps * target.warpThreads) <= registers;
+  };
+  // In multiply-adds of the busiest warp. Taller tiles load the keys less often for each query.
+  const auto cost = [&](const Schedule& schedule) {
+    const int64_t tasks =
+        sizeOf(anchor.batch, sizes) * divideUp(sizeOf({anchor.query}, sizes), schedule.queries);
+    const int64_t steps = divideUp(length, schedule.keys);
+    const double together = divideUp(tasks, target.processors) * schedule.warps / 4.0;
+    const double rows = 1.0 * schedule.queries / schedule.warps + 4 + 8.0 / schedule.warps;
+    return (together + 1) * rows * (steps * (schedule.keys + 16) + 64);
+  };
+
+  const auto warpsOf = [&](int threads) { return threads / problem.target.warpThreads; };
+  const std::vector<Schedule> shapes =
+      matrix ? std::vector<Schedule>{{128, 64, 4}, {128, 48, 4}, {128, 32, 4}, {64, 256, 4},
+                                     {64, 128, 4}, {64, 64, 4},  {64, 32, 4},  {32, 256, 2},
+                                     {32, 64, 2},  {16, 32, 1}}
+             : std::vector<Schedule>{{64, 64, warpsOf(256)}, {32, 32, warpsOf(128)}};
+  std::vector<Schedule> found;
+  for (Schedule schedule : shapes) {
+    schedule.keys = std::min(schedule.keys, length);
+    schedule.stages = schedule.keys < length ? 2 : 1;
+    if (!fits(schedule)) schedule.stages = 1;
+    const auto isSame = [&](const Schedule& other) {
+      return other.queries == schedule.queries && other.keys == schedule.keys;
+    };
+    if (fits(schedule) && std::none_of(found.begin(), found.end(), isSame))
+      found.push_back(schedule);
+  }
+  if (found.empty()) found.push_back({16, 16, matrix ? 1 : warpsOf(128)});
+  std::stable_sort(found.begin(), found.end(), [&](const Schedule& left, const Schedule& right) {
+    return cost(left) < cost(right);
+  });
+  return found;
+}
+
 }  // namespace
 
 Candidates attentionCandidates(const Problem& problem) {
-  const auto& anchor = std::get<Attention>(problem.kernel.anchor);
-  const int64_t rowBytes = (paddedExtent(anchor.depth) + paddedExtent(anchor.feature)) *
-                           bytesOf(problem.kernel.operandType);
-  const std::vector<Schedule> schedules =
-      usesMatrixUnit(problem.target, problem.kernel.operandType)
-          ? matrixSchedules(problem)
-          : std::vector<Schedule>{rowBytes <= 512 ? Schedule{64, 64, 8} : Schedule{16, 16, 4}};
+  const std::vector<Schedule> schedules = usesWarpgroups(problem.target, problem.kernel.operandType)
+                                              ? matrixSchedules(problem)
+                                              : warpSchedules(problem);
   Candidates found;
   for (const Schedule& schedule : schedules) {
     found.push_back([=] { return attention(problem, schedule); });

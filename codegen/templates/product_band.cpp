@@ -23,8 +23,16 @@ bool hasWeights(const Kernel& kernel, const Product& product) {
 }
 
 bool isShuffled(const Problem& problem, const Product& product) {
+  const ElementType type = problem.kernel.operandType;
+  const MatrixInstruction* instruction = matrixInstructionOf(problem.target, type);
   return hasWeights(problem.kernel, product) &&
-         usesMatrixUnit(problem.target, problem.kernel.operandType);
+         (instruction ? instruction->columnRun() == 2 : usesWarpgroups(problem.target, type));
+}
+
+/// Multiply-adds take their weights by depth, so that a thread's columns are neighbours.
+bool isPackedByDepth(const Problem& problem, const Product& product) {
+  return hasWeights(problem.kernel, product) &&
+         !usesMatrixUnit(problem.target, problem.kernel.operandType);
 }
 
 /// The left operand if it is a load that can be copied, else such a load inside it.
@@ -56,7 +64,10 @@ int64_t stepDepthOf(const Problem& problem, const Product& product) {
   if (!usesMatrixUnit(problem.target, problem.kernel.operandType)) return 16;
   const int64_t depth = countOf(product.depth).integer().value_or(64);
   // A step costs the copy engine the same however shallow it is, so padding is cheap.
-  return depth <= 16 ? 16 : depth <= 32 ? 32 : 64;
+  return std::min(depth <= 16   ? 16
+                  : depth <= 32 ? 32
+                                : 64,
+                  128 / bytesOf(problem.kernel.operandType));
 }
 
 Expr streamableEpilogueLoad(const Kernel& kernel, const Product& product, const Exprs& values) {
@@ -90,7 +101,10 @@ ProductBand::ProductBand(Builder& b, const Problem& problem, const Product& prod
       copiedLoad_(copiedLoadOf(kernel_, product)) {}
 
 Expr ProductBand::placesOf(const Problem& problem, const Product& product) {
-  const int64_t group = isShuffled(problem, product) ? interleavedColumns : 1;
+  const int64_t group = isShuffled(problem, product) ? interleavedColumns
+                        : isPackedByDepth(problem, product)
+                            ? bufferAlignment / bytesOf(problem.kernel.operandType)
+                            : 1;
   return ceilDivide(countOf(product.columns), group) * group;
 }
 
@@ -118,22 +132,24 @@ Expr ProductBand::firstDepthAt(const Expr& position) const {
   return position % chunks_ * k_.extent();
 }
 
-/// As [matrix and step][place][depth], so that every tile is one run of memory.
+/// As [matrix and step][place][depth], so that every tile is one run of memory, unless by depth.
 View ProductBand::packWeights() {
   const Expr steps = stepsOf(problem_, product_);
   const Expr places = placesOf(problem_, product_);
   const Expr& depth = k_.extent();
-  const Exprs axes = {b_.newAxis(countOf(product_.batch)), b_.newAxis(steps), b_.newAxis(places),
-                      b_.newAxis(depth)};
+  Exprs axes = {b_.newAxis(countOf(product_.batch)), b_.newAxis(steps), b_.newAxis(places),
+                b_.newAxis(depth)};
   const Point point = Point()
                           .within(product_.batch, axes[0])
                           .within(product_.taps, axes[1] / chunks_)
                           .at(product_.columns, columnAt(axes[2]))
                           .at(product_.depth, firstDepthAt(axes[1]) + axes[3]);
+  if (isPackedByDepth(problem_, product_)) std::swap(axes[2], axes[3]);
+  const Expr &rows = axes[2].extent(), &columns = axes[3].extent();
   return {b_.pack(kernel_.operandType, axes, point.orZero(product_.right)),
           0,
-          {countOf(product_.batch) * steps, places, depth},
-          {places * depth, depth, 1}};
+          {countOf(product_.batch) * steps, rows, columns},
+          {rows * columns, columns, 1}};
 }
 
 void ProductBand::streamOperands(const Expr& step, const Expr& position, const Expr& firstPlace,
@@ -157,8 +173,13 @@ void ProductBand::streamOperands(const Expr& step, const Expr& position, const E
 
   const Operand right = rightOf(product_);
   if (hasWeights(kernel_, product_)) {
-    const Exprs origin = {matrix_ * stepsOf(problem_, product_) + position, firstPlace, 0};
-    right_ = b_.stream(kernel_.operandType, j, k_, step, stages, Box{packWeights(), origin, 1});
+    const Expr slab = matrix_ * stepsOf(problem_, product_) + position;
+    const auto packed = [&](const Expr& rows, const Expr& columns, const Exprs& origin) {
+      return b_.stream(kernel_.operandType, rows, columns, step, stages,
+                       Box{packWeights(), origin, 1});
+    };
+    right_ = isPackedByDepth(problem_, product_) ? packed(k_, j, {slab, 0, firstPlace})
+                                                 : packed(j, k_, {slab, firstPlace, 0});
   } else if (!isCopyable(kernel_, right) && isCopyable(kernel_, right.transposed())) {
     right_ = stream(right.transposed(), firstDepth, firstPlace, k_, j);
   } else {

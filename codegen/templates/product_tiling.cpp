@@ -9,20 +9,6 @@
 #include "ops/expr_walk.h"
 
 namespace smalti::codegen {
-namespace {
-
-constexpr int mostStages = 12;
-constexpr double longestSharedCycles = 8000;
-
-/// A product at the sizes that it is tuned for.
-struct Sizes {
-  int64_t batch, rows, columns, steps, stepDepth;
-  bool fixedSteps;
-  int64_t rowSums;
-  bool streamable;            ///< Whether the epilogue has a load that could be streamed
-  double epilogueBytes;       ///< Read and written for each result
-  double epilogueOperations;  ///< For each result
-};
 
 Sizes sizesOf(const Problem& problem, const Product& product) {
   const auto size = [&](const Exprs& axes) { return sizeOf(axes, problem.sizes); };
@@ -58,12 +44,16 @@ int64_t tasksOf(const Sizes& sizes, const Tiling& tiling) {
          divideUp(sizes.columns, tiling.columns);
 }
 
-/// The time of things that overlap imperfectly: a little more than the longest.
 double overlapped(std::initializer_list<double> times) {
   double sum = 0;
   for (const double time : times) sum += std::pow(time, 4);
   return std::pow(sum, 0.25);
 }
+
+namespace {
+
+constexpr int mostStages = 12;
+constexpr double longestSharedCycles = 8000;
 
 /// In clock cycles. The constants are a least-squares fit to `--tune-log` timings on an H100.
 double estimate(const Target& target, const Sizes& sizes, const Tiling& tiling) {
@@ -159,19 +149,12 @@ void addPersistent(const Target& target, const Sizes& sizes, std::vector<Tiling>
 }  // namespace
 
 std::vector<Tiling> tilingsOf(const Problem& problem, const Product& product) {
-  const Feed feed = feedOf(problem.kernel, product);
   const Target& target = problem.target;
+  if (!usesWarpgroups(target, problem.kernel.operandType)) return warpTilingsOf(problem, product);
+  const Feed feed = feedOf(problem.kernel, product);
   const Sizes sizes = sizesOf(problem, product);
   std::vector<Tiling> found;
-  if (!usesMatrixUnit(target, problem.kernel.operandType)) {
-    const bool wide = bytesOf(problem.kernel.operandType) > 4;
-    for (const Tiling& tiling : {Tiling{128, 128, 8}, Tiling{64, 64, 4}, Tiling{16, 32, 4}}) {
-      const bool fills = tasksOf(sizes, tiling) >= target.processors && suits(sizes, tiling);
-      if (tiling.rows == 16 || (fills && !(wide && tiling.rows == 128))) found.push_back(tiling);
-    }
-    return found;
-  }
-  if (feed == Feed::Computed || target.copyEngine == CopyEngine::None) {
+  if (feed == Feed::Computed) {
     const int64_t columns = std::min<int64_t>(roundUp(sizes.columns, 32), 128);
     return {{.rows = 64, .columns = columns, .stages = 2},
             {.rows = 128, .columns = columns, .warps = 8, .stages = 2}};

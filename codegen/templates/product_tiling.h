@@ -19,5 +19,23 @@ struct Tiling {
 
 /// Best first, by a model of the time that each takes.
 std::vector<Tiling> tilingsOf(const Problem& problem, const Product& product);
+/// The same, where products do not run on warpgroups.
+std::vector<Tiling> warpTilingsOf(const Problem& problem, const Product& product);
+
+/// A product at the sizes that it is tuned for.
+struct Sizes {
+  int64_t batch, rows, columns, steps, stepDepth;
+  bool fixedSteps;
+  int64_t rowSums;
+  bool streamable;            ///< Whether the epilogue has a load that could be streamed
+  double epilogueBytes;       ///< Read and written for each result
+  double epilogueOperations;  ///< For each result
+};
+
+Sizes sizesOf(const Problem& problem, const Product& product);
+int64_t tasksOf(const Sizes& sizes, const Tiling& tiling);
+
+/// The time of things that overlap imperfectly: a little more than the longest.
+double overlapped(std::initializer_list<double> times);
 
 }  // namespace smalti::codegen

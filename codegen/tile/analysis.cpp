@@ -61,6 +61,11 @@ const View* viewOf(const Stream& stream) {
   return nullptr;
 }
 
+Expr firstColumnOf(const Stream& stream) {
+  const auto* box = std::get_if<Box>(&stream.source);
+  return box ? box->origin.back() : std::get<Patches>(stream.source).firstChannel;
+}
+
 Exprs expressionsOf(const Stream& stream) {
   Exprs roots = {stream.tile, stream.step.extent(), elementOf(stream)};
   const auto add = [&](const Exprs& more) { roots.insert(roots.end(), more.begin(), more.end()); };

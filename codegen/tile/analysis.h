@@ -21,6 +21,9 @@ Exprs windowOrigin(const Patches& patches, const Expr& row);
 /// The view that a stream copies from, unless its tiles are computed.
 const View* viewOf(const Stream& stream);
 
+/// Where such a stream's tile starts along the view's last dimension.
+Expr firstColumnOf(const Stream& stream);
+
 Exprs expressionsOf(const Stream& stream);
 /// Every expression that a running program evaluates, its count of tasks included.
 Exprs expressionsOf(const Program& program);

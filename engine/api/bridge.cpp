@@ -32,12 +32,10 @@ Dimension dimensionOf(const ops::Expr& size) {
 
 ops::ElementType operandTypeOf(Precision precision) {
   switch (precision) {
-    case Precision::Float32: return ops::ElementType::Float32;
     case Precision::Float16: return ops::ElementType::Float16;
     case Precision::BFloat16: return ops::ElementType::BFloat16;
-    case Precision::TensorFloat32: break;
+    default: return ops::ElementType::Float32;  // tf32 is a property of the target
   }
-  ops::unsupported("this version has no tf32 kernels; use fp32, fp16 or bf16");
 }
 
 }  // namespace
@@ -89,6 +87,15 @@ std::vector<Port> toPublic(const std::vector<importers::Declaration>& declaratio
     for (const ops::Expr& size : declared.shape) port.shape.push_back(dimensionOf(size));
   }
   return ports;
+}
+
+std::shared_ptr<const engine::Device> deviceOf(const Options& options) {
+  const bool rounds = options.precision == Precision::TensorFloat32;
+  auto device = engine::openDevice(options.device, options.threads, rounds);
+  if (rounds && !device->target().isGpu()) {
+    ops::unsupported("precision tf32 needs a GPU; the CPU computes in the model's own types");
+  }
+  return device;
 }
 
 engine::Settings settingsOf(const Options& options) {

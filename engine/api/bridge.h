@@ -103,6 +103,7 @@ ElementType toPublic(ops::ElementType type);
 ops::ElementType toEngine(ElementType type);
 std::vector<Port> toPublic(const std::vector<importers::Declaration>& declarations);
 
+std::shared_ptr<const engine::Device> deviceOf(const Options& options);
 engine::Settings settingsOf(const Options& options);
 importers::Specialisation limitsOf(const Options& options);
 

@@ -35,8 +35,9 @@ ops::SymbolValues symbolsFor(const ops::Graph& graph, const DryRun& dryRun) {
 struct Lowering {
   Lowering(const std::filesystem::path& path, const Options& options, const DryRun& dryRun)
       : settings(settingsOf(options)),
-        target(dryRun.target.empty() ? engine::openDevice(options.device, options.threads)->target()
+        target(dryRun.target.empty() ? deviceOf(options)->target()
                                      : codegen::namedTarget(dryRun.target)) {
+    target.tensorFloat32 = options.precision == Precision::TensorFloat32 && target.isGpu();
     engine::checkSettings(settings, target);
     const engine::Source source = engine::openSource(path, limitsOf(options), settings);
     if (target.isGpu()) settings.precision = source.settings.precision;

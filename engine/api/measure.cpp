@@ -160,7 +160,7 @@ std::optional<int64_t> deviceBytesUsed(const Model& model) try {
 
 Comparison compareWithReference(const std::filesystem::path& path, const Options& options,
                                 const std::vector<Tensor>& inputs, double tolerance) try {
-  const auto device = engine::openDevice(options.device, options.threads);
+  const auto device = deviceOf(options);
   const engine::Source source =
       engine::openSource(path, limitsOf(options), settingsOf(options), device);
   const engine::Specialiser specialiser(source.model, source.limits);

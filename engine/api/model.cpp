@@ -35,7 +35,7 @@ Model Model::load(const std::filesystem::path& path, const Options& options) try
   // The options first: what is wrong with them is not the file's fault.
   engine::Settings settings = settingsOf(options);
   const importers::Specialisation limits = limitsOf(options);
-  auto device = engine::openDevice(options.device, options.threads);
+  auto device = deviceOf(options);
   engine::checkSettings(settings, device->target());
   try {
     engine::Source source =
@@ -63,9 +63,10 @@ void buildEngine(const std::filesystem::path& model, const std::filesystem::path
                  const Options& options, const BuildOptions& build) try {
   engine::Source source = engine::openSource(model, limitsOf(options), settingsOf(options));
   if (std::count(build.targets.begin(), build.targets.end(), "native") > 0) {
-    source.device = engine::openDevice(options.device, options.threads);
+    source.device = deviceOf(options);
   }
-  engine::saveEngine(source, build.targets, build.packWeights, engine);
+  engine::saveEngine(source, build.targets, build.packWeights, engine,
+                     options.precision == Precision::TensorFloat32);
 } catch (...) {
   rethrowPublicly(model);
 }

@@ -8,7 +8,16 @@
 
 namespace smalti::engine {
 
-std::shared_ptr<const Device> openDevice(std::string_view name, int cpuThreads) {
+std::shared_ptr<const Device> openDevice(std::string_view name, int cpuThreads,
+                                         bool tensorFloat32) {
+  std::string_view target;
+  if (const size_t at = name.find('@'); at != name.npos) {
+    target = name.substr(at + 1);
+    name = name.starts_with("auto@") ? "cuda" : name.substr(0, at);
+    if (!name.starts_with("cuda")) {
+      ops::invalidInput("only a cuda device can run another target's code, and not \"{}\"", name);
+    }
+  }
   if (name == "auto") name = listCudaDevices().empty() ? "cpu" : "cuda";
   if (name == "cpu") return openCpu(cpuThreads);
 
@@ -20,7 +29,7 @@ std::shared_ptr<const Device> openDevice(std::string_view name, int cpuThreads) 
     const auto [last, error] = std::from_chars(name.data() + kind.size() + 1, end, ordinal);
     wellFormed = error == std::errc() && last == end && ordinal >= 0;
   }
-  if (wellFormed && kind == "cuda") return openCuda(ordinal);
+  if (wellFormed && kind == "cuda") return openCuda(ordinal, target, tensorFloat32);
   if (wellFormed && (kind == "hip" || kind == "opencl")) {
     ops::unsupported("device \"{}\": this version runs on cpu and cuda only", name);
   }

@@ -196,12 +196,13 @@ Source openSource(const std::filesystem::path& path, importers::Specialisation l
 }
 
 void saveEngine(const Source& source, const std::vector<std::string>& targets, bool packWeights,
-                const std::filesystem::path& path) {
+                const std::filesystem::path& path, bool tensorFloat32) {
   if (path.extension() != ".smalti")
     invalidInput("{}: a saved engine's name must end in .smalti", path.string());
   std::vector<codegen::Target> machines;
   for (const std::string& name : targets) {
     machines.push_back(name == native ? source.device->target() : targetNamed(name));
+    machines.back().tensorFloat32 = tensorFloat32 && machines.back().isGpu();
   }
   saved::Writer file(path);
   Manifest manifest = manifestOf(source, file);

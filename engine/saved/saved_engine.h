@@ -30,6 +30,6 @@ Source openSource(const std::filesystem::path& path, importers::Specialisation l
 /// Each target is a name for codegen::namedTarget, perhaps with ":N" for its processors, or
 /// "native" for the source's device. With Settings::tune, choices in the disk cache are saved too.
 void saveEngine(const Source& source, const std::vector<std::string>& targets, bool packWeights,
-                const std::filesystem::path& path);
+                const std::filesystem::path& path, bool tensorFloat32 = false);
 
 }  // namespace smalti::engine

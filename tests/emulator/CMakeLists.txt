@@ -5,7 +5,7 @@ list(FILTER sources EXCLUDE REGEX "(_test|emulated_device)\\.cpp$")
 add_library(smalti_emulator STATIC ${sources})
 target_link_libraries(smalti_emulator PUBLIC smalti_ops PRIVATE smalti_llvm Boost::context)
 smalti_warnings(smalti_emulator)
-set_source_files_properties(wgmma.cpp PROPERTIES COMPILE_OPTIONS -O3)
+set_source_files_properties(wgmma.cpp warp_matrices.cpp PROPERTIES COMPILE_OPTIONS -O3)
 
 add_library(smalti_emulated_device STATIC emulated_device.cpp)
 target_link_libraries(smalti_emulated_device PUBLIC smalti_engine PRIVATE smalti_emulator)

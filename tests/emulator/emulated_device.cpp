@@ -42,12 +42,13 @@ class EmulatedFunction : public engine::Function {
     faults_ = signature.faults;
   }
 
-  void run(const engine::Launch& launch, bool dependent, uint64_t seed) const {
+  void run(const engine::Launch& launch, const codegen::Target& target, uint64_t seed) const {
     Launch emulated{.blocks = launch.blocks,
                     .threads = launch.threads,
+                    .warpThreads = target.warpThreads,
                     .cluster = launch.cluster,
                     .sharedBytes = launch.localBytes,
-                    .dependent = dependent,
+                    .dependent = target.dependentLaunch,
                     .seed = seed};
     auto word = launch.words.begin();
     for (size_t buffer = 0; buffer < constant_.size(); ++buffer) {
@@ -102,8 +103,7 @@ class EmulatedGpu : public engine::HostDevice {
 
   void run(std::span<const engine::Launch> launches) const override {
     for (const engine::Launch& launch : launches) {
-      static_cast<const EmulatedFunction&>(*launch.function)
-          .run(launch, target_.dependentLaunch, nextSeed_++);
+      static_cast<const EmulatedFunction&>(*launch.function).run(launch, target_, nextSeed_++);
     }
   }
 

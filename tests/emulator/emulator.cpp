@@ -15,8 +15,8 @@ void verifyGeometry(const HostKernel& kernel, const Launch& launch) {
                   launch.blocks, launch.threads, launch.sharedBytes, launch.cluster, rule);
   };
   require(launch.blocks > 0 && launch.blocks <= INT32_MAX, "the grid is empty or too large");
-  require(launch.threads > 0 && launch.threads <= 1024 && launch.threads % warpThreads == 0,
-          "a block is 1 to 32 whole warps");
+  require(launch.threads > 0 && launch.threads <= 1024 && launch.threads % launch.warpThreads == 0,
+          "a block is whole warps, of at most 1024 threads in all");
   require(launch.cluster > 0 && launch.cluster <= 8 && launch.blocks % launch.cluster == 0,
           "the grid is whole clusters of at most 8 blocks");
   require(launch.sharedBytes <= mostSharedBytes, "a block has at most 227 KiB");
@@ -64,6 +64,7 @@ void runGrid(const HostKernel& kernel, const Launch& launch) {
                     .launch = launch,
                     .randomState = (launch.seed * clusters + index + 1) * 0x9e3779b97f4a7c15U,
                     .liveThreads = launch.cluster * launch.threads};
+    cluster.dispatchPacket[3] = launch.blocks * launch.threads;
     for (int rank = 0; rank < launch.cluster; ++rank) {
       cluster.blocks.emplace_back(cluster, index * launch.cluster + rank);
     }

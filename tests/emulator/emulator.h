@@ -1,7 +1,7 @@
 #pragma once
 
-// Runs the lowered LLVM IR of an NVIDIA kernel on the CPU, thread by thread, and is as unkind as
-// the hardware may be: docs/testing.md lists what it models and checks.
+// Runs the lowered LLVM IR of an NVIDIA or AMD kernel on the CPU, thread by thread, and is as
+// unkind as the hardware may be: docs/testing.md lists what it models and checks.
 //
 //   EmulatedKernel kernel(compile(program, target, CodeForm::LlvmIr));
 //   kernel.run({.blocks = 4, .threads = 128, .buffers = {{input, 512}, {output, 512}}});
@@ -41,6 +41,7 @@ struct TensorMapDescriptor {
 struct Launch {
   int64_t blocks = 1;
   int threads = 32;
+  int warpThreads = 32;
   int cluster = 1;
   int64_t sharedBytes = 0;
   /// The kernel's parameters, in this order.

@@ -150,8 +150,9 @@ class Retargeter {
       if (function_) internalError("the module defines more than one function");
       function_ = at;
     }
-    if (!function_ || LLVMGetFunctionCallConv(function_) != LLVMPTXKernelCallConv) {
-      internalError("the module defines no ptx_kernel");
+    const unsigned convention = function_ ? LLVMGetFunctionCallConv(function_) : 0;
+    if (convention != LLVMPTXKernelCallConv && convention != LLVMAMDGPUKERNELCallConv) {
+      internalError("the module defines no ptx_kernel or amdgpu_kernel");
     }
   }
 
@@ -167,6 +168,8 @@ class Retargeter {
   void readDeclaration() {
     kernel_.name = textOf(LLVMGetValueName2, function_);
     kernel_.requiredThreads = launchBound("nvvm.reqntid");
+    if (const auto size = launchBound("amdgpu-flat-work-group-size"))
+      kernel_.requiredThreads = size;
     kernel_.mostThreads = launchBound("nvvm.maxntid");
     kernel_.requiredCluster = launchBound("nvvm.cluster_dim");
     kernel_.fewestResidentBlocks = launchBound("nvvm.minctasm");
@@ -250,6 +253,7 @@ class Retargeter {
     if (constexpr std::string_view prefix = "llvm.nvvm.read.ptx."; name.starts_with(prefix)) {
       return rewriteAssembly(call, fmt::format("{} $0;", name.substr(prefix.size())), "=r");
     }
+    if (name.starts_with("llvm.amdgcn.")) return rewriteIntrinsic(call, name.substr(5));
     if (LLVMIsAMemIntrinsic(call)) {
       LLVMValueRef bytes = LLVMBuildZExtOrBitCast(builder_, LLVMGetOperand(call, 2), word_, "");
       redirect(call, 0, bytes, true, 1);
@@ -269,16 +273,35 @@ class Retargeter {
       } else if (!constraint.starts_with('~')) {
         const bool tied = std::isdigit(constraint.front());
         const int slot = tied ? std::stoi(std::string(constraint)) : outputs + inputs;
-        LLVMValueRef value = LLVMGetOperand(call, inputs++);
-        if (LLVMGetTypeKind(LLVMTypeOf(value)) == LLVMIntegerTypeKind) {
-          const bool isSigned = constraint == "n" && LLVMGetIntTypeWidth(LLVMTypeOf(value)) > 1;
-          value = LLVMBuildIntCast2(builder_, value, word_, isSigned, "");
-        }
-        LLVMSetAlignment(LLVMBuildStore(builder_, value, registerAt(slot)), 8);
+        pass(LLVMGetOperand(call, inputs++), slot, constraint == "n");
       }
     }
     SMALTI_CHECK(outputs + inputs <= mostOperands);
-    Instruction instruction = parseInstruction(text);
+    replaceByModel(call, parseInstruction(text), outputs);
+  }
+
+  /// As an instruction whose first operand is the result, if there is one. Each has room for a
+  /// vector of 32 bytes.
+  void rewriteIntrinsic(LLVMValueRef call, std::string_view name) {
+    constexpr int words = 4;
+    const int outputs = LLVMGetTypeKind(LLVMTypeOf(call)) == LLVMVoidTypeKind ? 0 : 1;
+    Instruction instruction{.opcode = std::string(name)};
+    for (int operand = 0; operand < outputs + LLVMGetNumArgOperands(call); ++operand) {
+      instruction.operands.push_back({{operand * words}});
+      if (operand >= outputs) pass(LLVMGetOperand(call, operand - outputs), operand * words, false);
+    }
+    replaceByModel(call, std::move(instruction), outputs);
+  }
+
+  void pass(LLVMValueRef value, int slot, bool isSigned) {
+    if (LLVMGetTypeKind(LLVMTypeOf(value)) == LLVMIntegerTypeKind) {
+      value = LLVMBuildIntCast2(builder_, value, word_,
+                                isSigned && LLVMGetIntTypeWidth(LLVMTypeOf(value)) > 1, "");
+    }
+    LLVMSetAlignment(LLVMBuildStore(builder_, value, registerAt(slot)), 8);
+  }
+
+  void replaceByModel(LLVMValueRef call, Instruction instruction, int outputs) {
     const Handler handler = handlerOf(instruction);
     const AssemblySite& site = kernel_.assemblySites_.emplace_back(
         AssemblySite{position_, std::move(instruction), handler, outputs});
@@ -292,7 +315,9 @@ class Retargeter {
     LLVMTypeRef type = LLVMTypeOf(call);
     if (outputs == 0) return;
     if (LLVMGetTypeKind(type) != LLVMStructTypeKind) {
-      return LLVMReplaceAllUsesWith(call, LLVMBuildLoad2(builder_, type, registerAt(0), ""));
+      LLVMValueRef result = LLVMBuildLoad2(builder_, type, registerAt(0), "");
+      LLVMSetAlignment(result, 8);
+      return LLVMReplaceAllUsesWith(call, result);
     }
     const auto result = [&](int slot) {
       return LLVMBuildLoad2(builder_, LLVMStructGetTypeAtIndex(type, slot), registerAt(slot), "");
@@ -396,9 +421,9 @@ HostKernel::HostKernel(std::string ir) : ir_(std::move(ir)) {
   const bool broken = LLVMVerifyModule(parsed, LLVMReturnStatusAction, &message);
   if (const std::string complaint = taken(message); broken) internalError("{}", complaint);
 
-  Retargeter(*this, parsed).run();
   LLVMSetTarget(parsed, LLVMOrcLLJITGetTripleString(jit));
   LLVMSetDataLayout(parsed, LLVMOrcLLJITGetDataLayoutStr(jit));
+  Retargeter(*this, parsed).run();
   check(LLVMOrcLLJITAddLLVMIRModule(
       jit, LLVMOrcLLJITGetMainJITDylib(jit),
       LLVMOrcCreateNewThreadSafeModule(module.release(), contextOwner.get())));

@@ -1,8 +1,8 @@
 #pragma once
 
 // A GPU kernel's IR, compiled for this machine. Arithmetic and control flow run natively. Each
-// inline-assembly call becomes a call of execute(), and each access to global or shared memory
-// first asks locate() where its bytes are.
+// inline-assembly call or GPU intrinsic becomes a call of execute(), and each access to global or
+// shared memory first asks locate() where its bytes are.
 
 #include <cstdint>
 #include <deque>

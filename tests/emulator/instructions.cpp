@@ -62,6 +62,31 @@ void storeGlobal(const Call& call) {
   }
 }
 
+/// Its bytes land as late as they may: when its own thread waits for them.
+void startCopy(const Call& call) {
+  constexpr int size = SharedMemory::chunkBytes;
+  Thread& thread = call.thread;
+  const uint32_t read = call.operandCount() > 3 ? call.integer(call[3]) : size;
+  if (call.integer(call[2]) != size || read > size) internalError("reads {} of 16 bytes", read);
+  ThreadCopy copy{thread.copyGroups, ownAddress(thread, call.integer(call[0][0]), size),
+                  std::vector<std::byte>(size)};
+  if (read > 0) {
+    std::memcpy(copy.data.data(),
+                globalBytes(thread, call.word(call[1][0]), read, size, GlobalAccess::Read), read);
+  }
+  thread.block->shared.beginCopy(copy.address, size);
+  thread.copies.push_back(std::move(copy));
+}
+
+void waitForCopies(const Call& call) {
+  Thread& thread = call.thread;
+  std::erase_if(thread.copies, [&](const ThreadCopy& copy) {
+    const bool lands = copy.group < thread.copyGroups - call.integer(call[0]);
+    if (lands) thread.block->shared.endCopy(copy.address, copy.data);
+    return lands;
+  });
+}
+
 void mapAddress(const Call& call) {
   const uint32_t rank = call.integer(call[2]);
   if (rank >= call.thread.cluster().blocks.size()) internalError("no block has rank {}", rank);
@@ -85,6 +110,19 @@ constexpr Model threadModels[] = {
     {"tanh.approx.f32", approximate<coarseTanh>},
     {"ld.global", loadGlobal},
     {"st.global", storeGlobal},
+    {"cp.async.cg.shared.global", startCopy},
+    {"cp.async.commit_group", [](const Call& call) { ++call.thread.copyGroups; }},
+    {"cp.async.wait_group", waitForCopies},
+    {"amdgcn.workitem.id.x", [](const Call& call) { call.set(call[0], call.thread.index); }},
+    {"amdgcn.workgroup.id.x",
+     [](const Call& call) { call.set(call[0], call.thread.block->index); }},
+    {"amdgcn.dispatch.ptr",
+     [](const Call& call) {
+       call.set(call[0], reinterpret_cast<uintptr_t>(&call.thread.cluster().dispatchPacket));
+     }},
+    {"amdgcn.exp2.f32", approximate<exp2f>},
+    {"amdgcn.rcp.f32", approximate<reciprocal>},
+    {"amdgcn.rsq.f32", approximate<reciprocalRoot>},
     {"mapa.shared::cluster.u32", mapAddress},
     {"prefetch", ignore},
     {"cp.async.bulk.prefetch", ignore},
@@ -100,8 +138,8 @@ constexpr Model threadModels[] = {
 Handler handlerOf(const Instruction& instruction) {
   const std::string opcode = instruction.opcode + '.';
   for (const std::span<const Model> models :
-       {std::span<const Model>(threadModels), synchronisationModels(), copyModels(),
-        matrixModels()}) {
+       {std::span<const Model>(threadModels), synchronisationModels(), copyModels(), matrixModels(),
+        warpMatrixModels()}) {
     for (const Model& model : models) {
       if (opcode.starts_with(model.name) && opcode[model.name.size()] == '.') return model.handler;
     }

@@ -24,7 +24,7 @@ bool tryToEndMeeting(Warp& warp) {
 }  // namespace
 
 void Signal::wakeAll() {
-  for (Thread* thread : sleepers) thread->warp->ready |= 1U << thread->lane();
+  for (Thread* thread : sleepers) thread->warp->ready |= thread->laneBit();
   sleepers.clear();
 }
 
@@ -53,15 +53,17 @@ Block::Block(Cluster& cluster, int64_t index)
       liveThreads(cluster.launch.threads),
       shared(cluster.launch.sharedBytes),
       threads(liveThreads),
-      warps(liveThreads / warpThreads),
+      warps(liveThreads / cluster.launch.warpThreads),
       warpgroups(liveThreads / warpgroupThreads) {
+  const int lanes = cluster.launch.warpThreads;
+  const uint64_t all = ~uint64_t{0} >> (widestWarp - lanes);
   for (int position = 0; position < std::ssize(threads); ++position) {
-    threads[position] = {.block = this, .warp = &warps[position / warpThreads], .index = position};
+    threads[position] = {.block = this, .warp = &warps[position / lanes], .index = position};
   }
   for (int position = 0; position < std::ssize(warps); ++position) {
-    warps[position] = {.threads = std::span(threads).subspan(position * warpThreads, warpThreads),
-                       .live = ~0U,
-                       .ready = ~0U,
+    warps[position] = {.threads = std::span(threads).subspan(position * lanes, lanes),
+                       .live = all,
+                       .ready = all,
                        .registers = initialRegisters(cluster.kernel, liveThreads)};
   }
 }
@@ -147,14 +149,14 @@ bool meetWarp(const Call& call) {
   Warp& warp = *thread.warp;
   if (warp.arrived != 0 && warp.meetingAt != &call.site) {
     const bool aligned = call.instruction().has(".aligned") || call.instruction().has("bar.sync") ||
-                         call.instruction().has("bar.arrive");
+                         call.instruction().has("bar.arrive") || call.instruction().has("amdgcn.");
     if (aligned || warp.meetingAt->instruction.opcode != call.instruction().opcode) {
       internalError("the warp has diverged: other lanes are at {}",
                     thread.cluster().kernel.describe(warp.meetingAt->position));
     }
   }
   warp.meetingAt = &call.site;
-  warp.arrived |= 1U << thread.lane();
+  warp.arrived |= thread.laneBit();
   warp.meeting.afterGridWait |= thread.afterGridWait;
   const int64_t meeting = warp.meetings;
   bool last = false;

@@ -17,7 +17,9 @@ namespace smalti::emulator {
 
 using ops::internalError;
 
+/// NVIDIA's; Launch::warpThreads is that of the kernel at hand.
 constexpr int warpThreads = 32;
+constexpr int widestWarp = 64;
 constexpr int warpgroupThreads = 128;
 /// A shared address holds its block's rank from this bit up, as the hardware's do.
 constexpr int rankShift = 24;
@@ -35,19 +37,25 @@ struct Signal {
   void wakeAll();
 };
 
+/// The operands of a warp's matrix instruction, as [i][k] and [j][k].
+struct Factors {
+  std::array<std::array<double, 16>, 16> a, b;
+};
+
 struct Warp {
   std::span<Thread> threads;
-  uint32_t live = 0;   ///< A bit for each lane that has not exited
-  uint32_t ready = 0;  ///< ... that can run
+  uint64_t live = 0;   ///< A bit for each lane that has not exited
+  uint64_t ready = 0;  ///< ... that can run
   int registers = 0;   ///< Of each thread
 
   // The lanes meet at every instruction with `.sync`.
   Signal meeting;
-  uint32_t arrived = 0;
+  uint64_t arrived = 0;
   const AssemblySite* meetingAt = nullptr;
   int64_t meetings = 0;
   /// What shuffles exchange, by the parity of the meeting.
-  std::array<std::array<uint32_t, warpThreads>, 2> exchanged{};
+  std::array<std::array<uint32_t, widestWarp>, 2> exchanged{};
+  std::array<Factors, 2> factors;
   /// The round of the named barrier at which the warp arrived last.
   int64_t barrierRound = 0;
 };
@@ -86,6 +94,13 @@ struct Warpgroup {
   int64_t retired = 0;
 };
 
+/// A cp.async that its thread has not waited for.
+struct ThreadCopy {
+  int64_t group;
+  uint32_t address;
+  std::vector<std::byte> data;
+};
+
 struct Thread {
   Block* block = nullptr;
   Warp* warp = nullptr;
@@ -103,8 +118,12 @@ struct Thread {
   int64_t matrixAwaited = 0;
   std::vector<int64_t> matrixGroupEnds;
 
-  int lane() const { return index % warpThreads; }
-  bool exited() const { return !(warp->live >> lane() & 1); }
+  std::vector<ThreadCopy> copies;
+  int64_t copyGroups = 0;
+
+  int lane() const { return static_cast<int>(this - warp->threads.data()); }
+  uint64_t laneBit() const { return uint64_t{1} << lane(); }
+  bool exited() const { return !(warp->live & laneBit()); }
   Cluster& cluster() const;
 };
 
@@ -147,6 +166,8 @@ struct Cluster {
   int liveThreads = 0;
   ClusterBarrier barrier;
   std::vector<Copy> copies;
+  /// The start of HSA's dispatch packet, whose fourth word is the grid's size in threads.
+  std::array<uint32_t, 4> dispatchPacket{};
   uint32_t time = 0;  ///< Orders shared stores and proxy fences
 
   /// A number in [0, count).
@@ -190,6 +211,10 @@ class Call {
     return sum;
   }
   int32_t integer(const Operand& scalar) const { return static_cast<int32_t>(word(scalar)); }
+  /// Of a register, or of an intrinsic's vector.
+  std::byte* bytes(const Operand& operand) const {
+    return reinterpret_cast<std::byte*>(registers + operand.registers.at(0));
+  }
   /// Does nothing to the sink.
   void set(const Operand& scalar, uint64_t value) const {
     if (!scalar.registers.empty()) registers[scalar.registers.front()] = value;
@@ -223,6 +248,10 @@ struct Model {
 std::span<const Model> synchronisationModels();
 std::span<const Model> copyModels();
 std::span<const Model> matrixModels();
+std::span<const Model> warpMatrixModels();
+
+/// The value of a float16 or a bfloat16.
+float widen(uint16_t bits, bool bfloat);
 
 /// Throws if the driver would refuse to encode `map`.
 void verify(const TensorMapDescriptor& map);

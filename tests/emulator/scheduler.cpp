@@ -48,7 +48,8 @@ thread_local fiber* schedulerOfRunning = nullptr;
 void finishThread(Thread& thread) {
   Cluster& cluster = thread.cluster();
   if (thread.matrixAwaited < thread.matrixIssued) internalError("exits with a wgmma in flight");
-  thread.warp->live &= ~(1U << thread.lane());
+  if (!thread.copies.empty()) internalError("exits with a cp.async in flight");
+  thread.warp->live &= ~thread.laneBit();
   if (thread.warp->arrived == thread.warp->live) thread.warp->meeting.wakeAll();
   --thread.block->liveThreads;
   --cluster.liveThreads;
@@ -100,9 +101,9 @@ class Scheduler {
 
   void runWarp(Warp& warp) {
     while (warp.ready != 0) {
-      const int start = cluster_.random(warpThreads);
-      const int lane = (start + std::countr_zero(std::rotr(warp.ready, start))) % warpThreads;
-      warp.ready &= ~(1U << lane);
+      const int start = cluster_.random(warp.threads.size());
+      const int lane = (start + std::countr_zero(std::rotr(warp.ready, start))) % widestWarp;
+      warp.ready &= ~warp.threads[lane].laneBit();
       resume(warp.threads[lane]);
     }
   }

@@ -26,35 +26,44 @@ void elect(const Call& call) {
   call.set(call[0][1], call.thread.lane() == leader);
 }
 
-template <bool Butterfly>
-void shuffle(const Call& call) {
-  requireWholeWarp(call, call[4]);
-  if (call.integer(call[3]) != warpThreads - 1) internalError("segments are not modelled");
+void readLane(const Call& call, const Operand& value, int source) {
   Warp& warp = *call.thread.warp;
-  const int lane = call.thread.lane();
-  const int source = ((Butterfly ? lane : 0) ^ call.integer(call[2])) & (warpThreads - 1);
   if (warp.threads[source].exited()) internalError("reads lane {}, which has exited", source);
   auto& values = warp.exchanged[warp.meetings % 2];
-  values[lane] = call.integer(call[1]);
+  values[call.thread.lane()] = call.integer(value);
   meetWarp(call);
   call.set(call[0], values[source]);
 }
 
+/// Its first operand is four times the lane to read.
+void permuteBackward(const Call& call) {
+  readLane(call, call[2], call.word(call[1]) / 4 % call.thread.warp->threads.size());
+}
+
+template <bool Butterfly>
+void shuffle(const Call& call) {
+  requireWholeWarp(call, call[4]);
+  if (call.integer(call[3]) != warpThreads - 1) internalError("segments are not modelled");
+  const int lane = Butterfly ? call.thread.lane() : 0;
+  readLane(call, call[1], (lane ^ call.integer(call[2])) & (warpThreads - 1));
+}
+
 void arriveAsWarp(const Thread& thread, NamedBarrier& barrier, int id, int threads) {
-  if (threads <= 0 || threads % warpThreads != 0) {
+  const int lanes = std::ssize(thread.warp->threads);
+  if (threads <= 0 || threads % lanes != 0) {
     internalError("a barrier cannot count {} threads", threads);
   }
   if (barrier.warps != 0 && barrier.expectedThreads != threads) {
     internalError("counts {} threads at barrier {}, where another warp counted {}", threads, id,
                   barrier.expectedThreads);
   }
-  const uint32_t warp = 1U << thread.index / warpThreads;
+  const uint32_t warp = 1U << thread.index / lanes;
   if (barrier.warps & warp) internalError("arrives twice in one round of barrier {}", id);
   thread.warp->barrierRound = barrier.round;
   barrier.expectedThreads = threads;
   barrier.warps |= warp;
   barrier.afterGridWait |= thread.afterGridWait;
-  if (std::popcount(barrier.warps) * warpThreads < threads) return;
+  if (std::popcount(barrier.warps) * lanes < threads) return;
   barrier.warps = 0;
   ++barrier.round;
   barrier.wakeAll();
@@ -64,7 +73,7 @@ template <bool Waits>
 void namedBarrier(const Call& call) {
   Thread& thread = call.thread;
   Block& block = *thread.block;
-  const uint32_t id = call.integer(call[0]);
+  const uint32_t id = call.operandCount() > 0 ? call.integer(call[0]) : 0;
   if (id >= block.namedBarriers.size()) internalError("there is no barrier {}", id);
   NamedBarrier& barrier = block.namedBarriers[id];
   const int threads = call.operandCount() > 1 ? call.integer(call[1]) : std::ssize(block.threads);
@@ -74,7 +83,7 @@ void namedBarrier(const Call& call) {
       barrier, thread, [&] { return barrier.round > thread.warp->barrierRound; },
       [&] {
         return fmt::format("barrier {} ({} of {} threads have arrived)", id,
-                           std::popcount(barrier.warps) * warpThreads, threads);
+                           std::popcount(barrier.warps) * thread.warp->threads.size(), threads);
       });
 }
 
@@ -183,6 +192,9 @@ constexpr Model models[] = {
     {"mbarrier.arrive", arriveAtMbarrier},
     {"mbarrier.try_wait.parity", tryToWaitForMbarrier},
     {"setmaxnreg", setRegisters},
+    {"amdgcn.s.barrier", namedBarrier<true>},
+    {"amdgcn.ds.bpermute", permuteBackward},
+    {"amdgcn.readfirstlane", [](const Call& call) { readLane(call, call[1], 0); }},
 };
 
 }  // namespace

@@ -78,15 +78,6 @@ uint32_t redeem(Warpgroup& group, int64_t sequence, int thread, uint32_t token) 
   return source.accumulators[thread * source.registers() + token % (1 << registerBits)];
 }
 
-float widen(uint16_t bits, bool bfloat) {
-  if (bfloat) return std::bit_cast<float>(uint32_t{bits} << 16);
-  const uint32_t magnitude = bits & 0x7fff;
-  const float value = magnitude > 0x7c00    ? NAN
-                      : magnitude == 0x7c00 ? INFINITY
-                                            : std::bit_cast<float>(magnitude << 13) * 0x1p112F;
-  return bits & 0x8000 ? -value : value;
-}
-
 /// Where a thread's accumulator `index` lies. The 16-bit halves of a left operand in registers lie
 /// the same way.
 std::pair<int, int> rowAndColumnOf(int thread, int index) {
@@ -329,6 +320,15 @@ constexpr Model models[] = {
 };
 
 }  // namespace
+
+float widen(uint16_t bits, bool bfloat) {
+  if (bfloat) return std::bit_cast<float>(uint32_t{bits} << 16);
+  const uint32_t magnitude = bits & 0x7fff;
+  const float value = magnitude > 0x7c00    ? NAN
+                      : magnitude == 0x7c00 ? INFINITY
+                                            : std::bit_cast<float>(magnitude << 13) * 0x1p112F;
+  return bits & 0x8000 ? -value : value;
+}
 
 std::span<const Model> matrixModels() { return models; }
 

@@ -1,18 +1,14 @@
-// Assembles the main templates with ptxas, which reports ruinous code only in its verbose log.
+// Assembles the main templates with ptxas, which reports ruinous code only in its verbose log, and
+// links them for AMD.
 
-#include <fcntl.h>
 #include <gtest/gtest.h>
-#include <spawn.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
-#include <filesystem>
-#include <fstream>
+#include <algorithm>
 #include <set>
-#include <sstream>
 
 #include "codegen/compile.h"
 #include "codegen/generate.h"
+#include "codegen/run_tool.h"
 #include "engine/fusion/lower_graph.h"
 #include "ops/error.h"
 #include "tests/kernels/cases.h"
@@ -24,41 +20,17 @@ namespace {
 
 using namespace codegen;
 
-struct Assembly {
-  bool succeeded;
-  std::string log;
-};
-
-Assembly assemble(const std::string& ptx, const Target& target) {
-  const std::string stem = fmt::format("{}smalti-ptxas-{}", testing::TempDir(), getpid());
-  const std::string source = stem + ".ptx";
-  const std::string log = stem + ".log";
-  std::ofstream(source) << ptx;
-
-  const char* arguments[] = {SMALTI_PTXAS, "-v",        "-arch",        target.processor.c_str(),
-                             "-o",         "/dev/null", source.c_str(), nullptr};
-  posix_spawn_file_actions_t actions;
-  posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, log.c_str(),
-                                   O_WRONLY | O_CREAT | O_TRUNC, 0600);
-  pid_t child = 0;
-  const int error =
-      posix_spawn(&child, arguments[0], &actions, nullptr, const_cast<char**>(arguments), environ);
-  posix_spawn_file_actions_destroy(&actions);
-  int status = 0;
-  if (error != 0 || waitpid(child, &status, 0) != child)
-    internalError("cannot run {}", arguments[0]);
-
-  std::ostringstream text;
-  text << std::ifstream(log).rdbuf();
-  std::filesystem::remove(source);
-  std::filesystem::remove(log);
-  return {status == 0, text.str()};
+ToolResult assemble(const std::string& ptx, const Target& target) {
+  // CUDA 13 has no sm_70, whose PTX any later model takes.
+  const std::string processor = target.processor == "sm_70" ? "sm_75" : target.processor;
+  const auto result = runTool({SMALTI_PTXAS, "-v", "-arch", processor}, ptx, ".ptx");
+  if (!result) internalError("cannot run {}", SMALTI_PTXAS);
+  return *result;
 }
 
 /// The C75xx notes say that wgmma was serialised, that a wait or a fence was injected, or that
 /// setmaxnreg was ignored.
-bool isClean(const Assembly& assembly) {
+bool isClean(const ToolResult& assembly) {
   const auto says = [&](const char* text) { return assembly.log.find(text) != std::string::npos; };
   return assembly.succeeded && says(" 0 bytes spill stores, 0 bytes spill loads") &&
          !says("(C75") && !says("serialized");
@@ -69,6 +41,8 @@ struct Build {
   const char* target;
   ElementType precision;
   size_t candidates;
+  /// If given, only a product and an attention are built, and their code must have this.
+  const char* instruction = nullptr;
 };
 
 class AssemblyTest : public testing::Test {
@@ -87,25 +61,61 @@ class AssemblyTest : public testing::Test {
         check(choices[choice](), kernel, target);
       }
     }
+    if (build_.instruction) {
+      EXPECT_TRUE(code_.find(build_.instruction) != code_.npos);
+    }
   }
 
  private:
   void check(const Program& program, const Kernel& kernel, const Target& target) {
     if (!checked_.insert(toString(program)).second) return;
-    const Assembly assembly = assemble(compile(program, target, CodeForm::Assembly), target);
-    EXPECT_TRUE(isClean(assembly)) << program.name << " of " << kernel.origins.front() << ":\n"
-                                   << assembly.log;
+    SCOPED_TRACE(program.name + " of " + kernel.origins.front());
+    const std::string text = compile(program, target, CodeForm::Assembly);
+    code_ += text;
+    if (target.architecture == Architecture::Nvidia) {
+      const ToolResult assembly = assemble(text, target);
+      EXPECT_TRUE(isClean(assembly)) << assembly.log;
+      return;
+    }
+    EXPECT_TRUE(text.find(".private_segment_fixed_size: 0\n") != text.npos) << "it spills";
+    EXPECT_TRUE(text.find("hidden_") == text.npos) << "it has hidden arguments";
+    // A shared object (type 3) for HSA (64), with version 5's ABI (3).
+    const std::string object = compile(program, target);
+    EXPECT_EQ(object.substr(0, 9), "\177ELF\2\1\1\100\3");
+    EXPECT_EQ(object.at(16), 3);
+    EXPECT_TRUE(object.find(program.name + ".kd") != object.npos);
   }
 
   Build build_;
   const Case& case_;
   std::set<std::string> checked_;
+  std::string code_;
 };
 
 const bool registered = [] {
-  for (const Build& build : {Build{"ptxas_sm90a_fp16", "sm_90a", ElementType::Float16, 2},
-                             Build{"ptxas_sm80_fp32", "sm_80", ElementType::Float32, 1}}) {
+  using enum ElementType;
+  const Build builds[] = {
+      {"ptxas_sm90a_fp16", "sm_90a", Float16, 2},
+      {"ptxas_sm80_fp16", "sm_80", Float16, 1},
+      {"ptxas_sm80_fp32", "sm_80", Float32, 1},
+      {"ptxas_sm70_fp16", "sm_70", Float16, 1, "fma.rn"},
+      {"ptxas_sm75_fp16", "sm_75", Float16, 1, "m16n8k8"},
+      {"ptxas_sm86_bf16", "sm_86", BFloat16, 1, "m16n8k16"},
+      {"ptxas_sm87_fp16", "sm_87", Float16, 1, "m16n8k16"},
+      {"ptxas_sm89_fp16", "sm_89", Float16, 1, "m16n8k16"},
+      {"ptxas_sm100_fp16", "sm_100", Float16, 1, "m16n8k16"},
+      {"ptxas_sm120_fp16", "sm_120", Float16, 1, "m16n8k16"},
+      {"link_gfx90a_fp32", "gfx90a", Float32, 1, "v_mfma_f32_16x16x"},
+      {"link_gfx942_fp16", "gfx942", Float16, 1, "v_mfma_f32_16x16x16"},
+      {"link_gfx950_bf16", "gfx950", BFloat16, 1, "v_mfma_f32_16x16x16"},
+      {"link_gfx1100_fp16", "gfx1100", Float16, 1, "v_wmma_f32_16x16x16"},
+      {"link_gfx1151_bf16", "gfx1151", BFloat16, 1, "v_wmma_f32_16x16x16"},
+      {"link_gfx1201_fp16", "gfx1201", Float16, 1, "v_wmma_f32_16x16x16"},
+  };
+  for (const Build& build : builds) {
     for (const Case& tested : largeCases()) {
+      if (build.instruction && tested.name != "matmul" && tested.name != "causal_attention")
+        continue;
       testing::RegisterTest(build.name.c_str(), tested.name.c_str(), nullptr, nullptr, __FILE__,
                             __LINE__, [build, &tested] { return new AssemblyTest(build, tested); });
     }
@@ -135,7 +145,7 @@ TEST(Ptxas, TouchingAnAccumulatorInFlightIsCaught) {
   };
   const Target target = namedTarget("sm_90a");
   EXPECT_TRUE(isClean(assemble(kernelWith(""), target)));
-  const Assembly touched = assemble(kernelWith("add.f32 d0, d0, d1;"), target);
+  const ToolResult touched = assemble(kernelWith("add.f32 d0, d0, d1;"), target);
   EXPECT_TRUE(touched.succeeded && !isClean(touched)) << touched.log;
 }
 

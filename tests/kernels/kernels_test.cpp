@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "engine/devices/cpu_device.h"
 #include "engine/devices/cuda/cuda_device.h"
@@ -22,17 +23,26 @@ using DevicePointer = std::shared_ptr<const engine::Device>;
 
 struct Machine {
   std::string name;
-  DevicePointer (*open)();
+  std::function<DevicePointer()> open;
   ElementType precision;
   size_t candidates;  ///< How many of each kernel's to try
+  bool fewCases = false;
 };
+
+constexpr std::string_view fewCases[] = {"matmul_deep_split",   "matmul_odd",
+                                         "matmul_two_inputs",   "conv_24_channels",
+                                         "attention_odd_depth", "float64_products"};
 
 DevicePointer cpu() { return engine::openCpu(3); }
 
 /// Few multiprocessors make persistent blocks take several tasks; many make kernels split theirs.
-template <int Capability, int Multiprocessors>
-DevicePointer emulated() {
-  return emulator::openEmulatedGpu(codegen::nvidiaTarget(Capability, Multiprocessors));
+Machine emulated(std::string name, const char* targetName, int multiprocessors,
+                 ElementType precision, size_t candidates) {
+  codegen::Target target = codegen::namedTarget(targetName);
+  target.processors = multiprocessors;
+  target.tensorFloat32 = name.ends_with("tf32");
+  return {std::move(name), [target] { return emulator::openEmulatedGpu(target); }, precision,
+          candidates};
 }
 
 DevicePointer cuda() {
@@ -41,14 +51,39 @@ DevicePointer cuda() {
 }
 
 std::vector<Machine> machines() {
+  using enum ElementType;
   std::vector<Machine> all = {
-      {"cpu", cpu, ElementType::Float32, 2},
-      {"sm90a_fp32", emulated<90, 3>, ElementType::Float32, 2},
-      {"sm90a_fp16", emulated<90, 3>, ElementType::Float16, 3},
-      {"sm90a_bf16", emulated<90, 132>, ElementType::BFloat16, 2},
-      {"sm80_fp16", emulated<80, 4>, ElementType::Float16, 1},
+      {"cpu", cpu, Float32, 2},
+      emulated("sm90a_fp32", "sm_90a", 3, Float32, 2),
+      emulated("sm90a_fp16", "sm_90a", 3, Float16, 3),
+      emulated("sm90a_bf16", "sm_90a", 132, BFloat16, 2),
+      emulated("sm80_fp16", "sm_80", 4, Float16, 1),
+      emulated("gfx942_fp16", "gfx942", 4, Float16, 1),
+      emulated("gfx1100_fp16", "gfx1100", 4, Float16, 1),
   };
+  // Each further row of the table of matrix instructions, and each size of shared memory.
+  for (Machine machine : {
+           emulated("sm70_fp16", "sm_70", 80, Float16, 1),
+           emulated("sm75_fp16", "sm_75", 4, Float16, 1),
+           emulated("sm80_tf32", "sm_80", 4, Float32, 1),
+           emulated("sm120_bf16", "sm_120", 170, BFloat16, 1),
+           emulated("gfx90a_fp32", "gfx90a", 104, Float32, 1),
+           emulated("gfx950_bf16", "gfx950", 256, BFloat16, 1),
+           emulated("gfx1151_bf16", "gfx1151", 20, BFloat16, 1),
+           emulated("gfx1201_fp16", "gfx1201", 4, Float16, 1),
+           emulated("gfx1201_fp32", "gfx1201", 32, Float32, 1),
+       }) {
+    machine.fewCases = std::getenv("SMALTI_TEST_EVERY_CASE") == nullptr;
+    all.push_back(machine);
+  }
   if (!engine::listCudaDevices().empty()) {
+    for (const std::string target : {"sm_70", "sm_75", "sm_80"}) {
+      if (cuda()->target().matrixUnit != codegen::MatrixUnit::Warpgroup) break;
+      all.push_back({"cuda_" + target, [target] { return engine::openCuda(0, target); }, Float16,
+                     everyCandidate});
+    }
+    all.push_back(
+        {"cuda_tf32", [] { return engine::openCuda(0, {}, true); }, Float32, everyCandidate});
     all.push_back({"cuda_fp32", cuda, ElementType::Float32, everyCandidate});
     all.push_back({"cuda_fp16", cuda, ElementType::Float16, everyCandidate});
     all.push_back({"cuda_fp16_persistent", [] { return withProcessors(cuda(), 4); },
@@ -105,6 +140,7 @@ class KernelTest : public testing::Test {
 const bool registered = [] {
   for (const Machine& machine : machines()) {
     for (const Case& tested : smallCases()) {
+      if (machine.fewCases && std::ranges::count(fewCases, tested.name) == 0) continue;
       testing::RegisterTest(machine.name.c_str(), tested.name.c_str(), nullptr, nullptr, __FILE__,
                             __LINE__,
                             [machine, &tested] { return new KernelTest(machine, tested); });

@@ -22,13 +22,13 @@ struct Sabotage {
   std::string from;  ///< Replaced everywhere in the IR
   std::string to;
   std::string symptom;
+  codegen::Target target = codegen::nvidiaTarget(90, 3);
 };
 
 class SabotagedGpu : public ForwardingDevice {
  public:
   explicit SabotagedGpu(const Sabotage& sabotage)
-      : ForwardingDevice(emulator::openEmulatedGpu(codegen::nvidiaTarget(90, 3))),
-        sabotage_(sabotage) {}
+      : ForwardingDevice(emulator::openEmulatedGpu(sabotage.target)), sabotage_(sabotage) {}
 
   std::shared_ptr<const engine::Function> load(std::string_view code,
                                                const codegen::Program& program) const override {
@@ -46,8 +46,13 @@ class SabotagedGpu : public ForwardingDevice {
 TEST(Sabotage, IsNoticed) {
   using enum ElementType;
   constexpr const char* noEffect = "prefetch";
+  const codegen::Target ampere = codegen::nvidiaTarget(80, 3);
   const Sabotage sabotages[] = {
-      {"matmul_odd", Float32, "bar.sync", noEffect, "far off"},
+      {"matmul_odd", Float32, "bar.sync", noEffect, "far off", codegen::nvidiaTarget(70, 1)},
+      {"matmul_many_tiles", Float16, "bar.sync", noEffect, "far off", ampere},
+      {"matmul_many_tiles", Float16, "cp.async.wait_group", noEffect, "has not landed", ampere},
+      {"matmul_many_tiles", Float16, "call void @llvm.amdgcn.s.barrier()", "fence acquire ;",
+       "far off", codegen::amdTarget("gfx942", 3)},
       {"reduce_long_softmax", Float32, "bar.sync", noEffect, "far off"},
       {"map_chain", Float32, "griddepcontrol.wait", noEffect, "griddepcontrol.wait must come"},
       {"matmul_many_tiles", Float16, "bar.sync", noEffect, "barrier"},

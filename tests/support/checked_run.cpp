@@ -68,13 +68,15 @@ CheckedRun runAndCompare(const Graph& graph, std::shared_ptr<const Device> devic
                          const std::vector<Tensor>& inputs, const std::vector<Tensor>& expected,
                          const Settings& settings) {
   const auto watched = std::make_shared<WatchedDevice>(std::move(device));
+  // tf32 has the digits of a Float16.
+  const ElementType precision =
+      watched->target().tensorFloat32 ? ElementType::Float16 : settings.precision;
   std::string failure;
   try {
     const std::vector<Tensor> outputs = runGraph(graph, watched, inputs, settings);
     SMALTI_CHECK(outputs.size() == expected.size());
     for (size_t port = 0; port < outputs.size(); ++port) {
-      const double tolerance =
-          std::max(toleranceOf(settings.precision), toleranceOf(expected[port].type()));
+      const double tolerance = std::max(toleranceOf(precision), toleranceOf(expected[port].type()));
       const std::string how = difference(outputs[port], expected[port], tolerance);
       if (!how.empty()) failure += fmt::format("output {} {}\n", graph.outputs[port].name, how);
     }

@@ -50,13 +50,30 @@ int deviceCount() {
   return count;
 }
 
+codegen::Target targetOf(CUdevice device, std::string_view name, bool tensorFloat32) {
+  const codegen::Target own = codegen::nvidiaTarget(
+      capabilityOf(device), multiprocessorsOf(device),
+      attributeOf(device, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN));
+  codegen::Target target = name.empty() || name == own.processor ? own : codegen::namedTarget(name);
+  // Code for sm_90a runs on no other model.
+  const bool runs = target.processor == own.processor ||
+                    (target.architecture == own.architecture && !name.ends_with('a') &&
+                     std::stoi(target.processor.substr(3)) <= capabilityOf(device));
+  if (!runs)
+    ops::invalidInput("this GPU is an {}, and cannot run code for {}", own.processor, name);
+  target.processors = own.processors;
+  target.sharedBytes = std::min(target.sharedBytes, own.sharedBytes);
+  target.tensorFloat32 = tensorFloat32;
+  return target;
+}
+
 class CudaDevice : public Device {
  public:
-  explicit CudaDevice(int ordinal)
+  CudaDevice(int ordinal, std::string_view target, bool tensorFloat32)
       : ordinal_(ordinal),
         device_(deviceAt(ordinal)),
         capability_(capabilityOf(device_)),
-        target_(codegen::nvidiaTarget(capability_, multiprocessorsOf(device_))),
+        target_(targetOf(device_, target, tensorFloat32)),
         context_(retainPrimaryContext(device_)) {}
 
   std::string name() const override { return fmt::format("cuda:{}", ordinal_); }
@@ -145,11 +162,11 @@ std::vector<std::string> listCudaDevices() {
   return lines;
 }
 
-std::shared_ptr<const Device> openCuda(int ordinal) {
+std::shared_ptr<const Device> openCuda(int ordinal, std::string_view target, bool tensorFloat32) {
   if (const int count = cuda::deviceCount(); ordinal >= count) {
     ops::invalidInput("there is no device cuda:{}: this machine has {}", ordinal, count);
   }
-  return std::make_shared<cuda::CudaDevice>(ordinal);
+  return std::make_shared<cuda::CudaDevice>(ordinal, target, tensorFloat32);
 }
 
 }  // namespace smalti::engine
