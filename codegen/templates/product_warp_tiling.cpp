@@ -152,10 +152,8 @@ class Model {
           sizes_.fixedSteps && sizes_.steps % tiling.split == 0 &&
           tiling.columns % (unit * tiling.split) == 0 &&
           (!instruction_ || tiling.rows % (instruction_->rows * tiling.warps) == 0);
-      // Blocks of a cluster exchange only Float32, in fours.
-      const bool packs = sumBytes_ == 4 &&
-                         tiling.rows * tiling.columns / tiling.split / threadsOf(tiling) % 4 == 0;
-      if (!divides || (ranksInBlock(tiling) == 1 && !packs) ||
+      // Blocks of a cluster exchange only Float32.
+      if (!divides || (ranksInBlock(tiling) == 1 && sumBytes_ != 4) ||
           tasksOf(sizes_, tiling) > 3 * target_.processors) {
         return false;
       }

@@ -14,19 +14,18 @@ from tests.conformance import node_tests
 DEVICE = os.environ.get("SMALTI_TEST_DEVICE", "cpu")
 UNSUPPORTED = 3
 Verify = Callable[..., tuple[set[int], dict[str, str]]]
+BINARY = Path(os.environ.get("SMALTI_BINARY", DEFAULT_BINARY)).resolve()
 
 
-@pytest.fixture
-def verify(tmp_path: Path) -> Verify:
+def verifier(binary: Path, device: str, cache: Path) -> Verify:
     """Runs cases on all cores. Gives the exit statuses, and the message of each failed case."""
     node_tests.generate()
-    binary = Path(os.environ.get("SMALTI_BINARY", DEFAULT_BINARY)).resolve()
 
     def run_shard(arguments: list[str]) -> subprocess.CompletedProcess[str]:
         return subprocess.run(
-            [binary, "verify", "--device", DEVICE, *arguments],
+            [binary, "verify", "--device", device, *arguments],
             cwd=node_tests.FOLDER,
-            env=os.environ | {"SMALTI_CACHE_DIR": str(tmp_path)},
+            env=os.environ | {"SMALTI_CACHE_DIR": str(cache)},
             stdout=subprocess.PIPE,
             text=True,
             timeout=1800,
@@ -43,9 +42,21 @@ def verify(tmp_path: Path) -> Verify:
     return run
 
 
+@pytest.fixture
+def verify(tmp_path: Path) -> Verify:
+    return verifier(BINARY, DEVICE, tmp_path)
+
+
 def test_the_cases_pass_at_onnxs_tolerances(verify: Verify) -> None:
     names = [name for name in node_tests.generate() if name not in node_tests.EXCEPTED]
     assert verify(names, "--rtol=1e-3", "--atol=1e-7") == ({0}, {})
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("target", ["sm_80", "gfx942", "gfx1100"])
+def test_the_cases_pass_on_an_emulated_gpu(target: str, tmp_path: Path) -> None:
+    emulated = verifier(BINARY.with_name("smalti_emulated"), target, tmp_path)
+    test_the_cases_pass_at_onnxs_tolerances(emulated)
 
 
 @pytest.mark.parametrize("name", node_tests.ROUNDED)

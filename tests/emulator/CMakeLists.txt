@@ -1,7 +1,7 @@
 find_package(Boost 1.74 REQUIRED COMPONENTS context)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-list(FILTER sources EXCLUDE REGEX "(_test|emulated_device)\\.cpp$")
+list(FILTER sources EXCLUDE REGEX "(_test|emulated_device|emulated_command)\\.cpp$")
 add_library(smalti_emulator STATIC ${sources})
 target_link_libraries(smalti_emulator PUBLIC smalti_ops PRIVATE smalti_llvm Boost::context)
 smalti_warnings(smalti_emulator)
@@ -10,5 +10,11 @@ set_source_files_properties(wgmma.cpp warp_matrices.cpp PROPERTIES COMPILE_OPTIO
 add_library(smalti_emulated_device STATIC emulated_device.cpp)
 target_link_libraries(smalti_emulated_device PUBLIC smalti_engine PRIVATE smalti_emulator)
 smalti_warnings(smalti_emulated_device)
+
+# The command line over the emulator, for the full tier.
+add_executable(smalti_emulated EXCLUDE_FROM_ALL emulated_command.cpp
+  $<TARGET_OBJECTS:smalti_cli> $<TARGET_OBJECTS:smalti_apps_common> $<TARGET_OBJECTS:smalti>)
+target_link_libraries(smalti_emulated PRIVATE smalti_emulated_device ${SMALTI_STB})
+smalti_warnings(smalti_emulated)
 
 smalti_test_suite(emulator_tests smalti_emulator)

@@ -10,7 +10,7 @@ import pytest
 from onnx import numpy_helper
 
 from models import catalog, light, reference, zoo
-from models.command import Smalti
+from models.command import Smalti, shape_flags
 from models.data_sets import StoredDataSet, data_sets_in
 from models.samples import make_data_set
 
@@ -132,3 +132,24 @@ def test_a_bert_layer_is_at_most_7_kernels(exporter: str, binary: Path, tmp_path
         for path in (folder / "model.onnx", tmp_path / "one_layer.onnx")
     )
     assert 0 < two_layers - one_layer <= 7
+
+
+GPU_TARGETS = {
+    "nvidia": "sm_70,sm_75,sm_80,sm_86,sm_87,sm_89,sm_90a,sm_100,sm_120",
+    "amd": "gfx90a,gfx942,gfx950,gfx1100,gfx1151,gfx1201",
+}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("vendor", GPU_TARGETS)
+@pytest.mark.parametrize("name", ["resnet50", "bert", "vit_b16"])
+def test_builds_for_every_gpu(name: str, vendor: str, binary: Path, tmp_path: Path) -> None:
+    folder = fetch(name + catalog.RANDOM_SUFFIX)
+    inputs = StoredDataSet(folder / "test_data_set_0").input_files()
+    flags = ["--precision", "fp16", "--target", GPU_TARGETS[vendor], *shape_flags(inputs)]
+    engine, log = tmp_path / "model.smalti", tmp_path / "log"
+    Smalti(binary, folder / "model.onnx", {}, flags, log=log).call(
+        "build", "--compact", "-o", str(engine)
+    )
+    assert "no code is saved" not in log.read_text()
+    engine.unlink()
