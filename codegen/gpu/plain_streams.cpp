@@ -19,6 +19,11 @@ void addWrites(Thread& thread, int memory, const Staging& staging, const Exprs& 
   }
 }
 
+ir::Value addProduct(ir::Function& f, ir::Value sum, ir::Value left, ir::Value right) {
+  return sum.type().isFloat() ? f.intrinsic("llvm.fmuladd", {left, right, sum}, {sum.type()})
+                              : f.add(sum, f.multiply(left, right));
+}
+
 }  // namespace
 
 void fillStages(Thread& thread, const std::vector<int>& streams) {
@@ -75,10 +80,8 @@ void lowerDotToMultiplyAdds(Thread& thread, const Dot& dot) {
       const size_t width = columns.size() / run;
       for (int64_t step = 0; step < run; ++step) {
         for (size_t index = 0; index < sums.size(); ++index) {
-          sums[index] = thread.f.intrinsic(
-              "llvm.fmuladd",
-              {rows[index / width * run + step], columns[index % width * run + step], sums[index]},
-              {sums[index].type()});
+          sums[index] = addProduct(thread.f, sums[index], rows[index / width * run + step],
+                                   columns[index % width * run + step]);
         }
       }
     }

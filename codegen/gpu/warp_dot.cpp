@@ -44,10 +44,16 @@ class WarpDot {
     const int parts = instruction_.depthParts();
     const bool inRegisters = !streamOf(thread.program, dot.left);
     const bool inWords = thread.vendor->loadsMatrices() && bytes <= 4;
-    run_ = instruction_.repeatsOperands ? instruction_.depth
-           : inRegisters                ? instruction_.columnRun()
-           : inWords ? 4 / bytes
-                     : std::gcd(lengthOf(dot.depth) / parts, bufferAlignment / bytes);
+    if (instruction_.repeatsOperands) {
+      run_ = instruction_.depth;
+    } else if (inRegisters) {
+      run_ = instruction_.columnRun();
+    } else if (inWords || instruction_.depthRun == 1) {
+      // The instruction's own order. Wide types then add up as multiply-adds would.
+      run_ = instruction_.depthRun;
+    } else {
+      run_ = std::gcd(lengthOf(dot.depth) / parts, bufferAlignment / bytes);
+    }
     byMatrices_ = inWords && run_ * bytes == 4;
     slice_ = std::max<int64_t>(instruction_.depth, run_ * parts * (byMatrices_ ? 2 : 1));
     SMALTI_CHECK(lengthOf(dot.depth) % slice_ == 0);

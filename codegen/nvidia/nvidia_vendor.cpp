@@ -43,7 +43,10 @@ class NvidiaVendor : public Vendor {
   Value blockIndex() override { return f_.intrinsic("llvm.nvvm.read.ptx.sreg.ctaid.x"); }
   Value blockCount() override { return f_.intrinsic("llvm.nvvm.read.ptx.sreg.nctaid.x"); }
   Value uniform(Value word) override { return ptx_.uniform(word); }
-  void barrier(Value group, int threads) override { ptx_.barrier(group, threads); }
+  void barrier(Value group, int threads) override {
+    if (plan_.prefetches() && threads == f_.module().target().warpThreads) return ptx_.syncWarp();
+    ptx_.barrier(group, threads);
+  }
 
   Value sharedBase() override {
     ir::Module& module = f_.module();

@@ -11,6 +11,7 @@ namespace smalti::codegen {
 namespace {
 
 constexpr int mostStages = 8;
+constexpr int64_t shallowestSplit = 128;
 constexpr int64_t threadRegisters = 255;
 constexpr int64_t processorRegisters = 65536;
 
@@ -149,11 +150,11 @@ class Model {
     if (tiling.split > 1) {
       const int64_t unit = instruction_ ? instruction_->lines : 16;
       const bool divides =
-          sizes_.fixedSteps && sizes_.steps % tiling.split == 0 &&
-          tiling.columns % (unit * tiling.split) == 0 &&
+          sizes_.fixedSteps && sizes_.steps * sizes_.stepDepth >= shallowestSplit &&
+          sizes_.steps % tiling.split == 0 && tiling.columns % (unit * tiling.split) == 0 &&
           (!instruction_ || tiling.rows % (instruction_->rows * tiling.warps) == 0);
       // Blocks of a cluster exchange only Float32.
-      if (!divides || (ranksInBlock(tiling) == 1 && sumBytes_ != 4) ||
+      if (!divides || (ranksInBlock(tiling) == 1 && computeType(type_) != ElementType::Float32) ||
           tasksOf(sizes_, tiling) > 3 * target_.processors) {
         return false;
       }

@@ -39,9 +39,10 @@ Factors& factorsOf(const Call& call) {
   return warp.factors[warp.meetings % 2];
 }
 
-double sumOf(const Factors& factors, int i, int j, int depth) {
-  double sum = 0;
-  for (int k = 0; k < depth; ++k) sum += factors.a[i][k] * factors.b[j][k];
+/// A chain of multiply-adds. How the hardware rounds the sums of narrow operands is not modelled.
+template <class Sum>
+Sum accumulate(Sum sum, const Factors& factors, int i, int j, int depth) {
+  for (int k = 0; k < depth; ++k) sum = static_cast<Sum>(sum + factors.a[i][k] * factors.b[j][k]);
   return sum;
 }
 
@@ -66,8 +67,8 @@ void mma(const Call& call) {
   meetWarp(call);
   using Sum = std::conditional_t<Operands == Format::Double, double, float>;
   for (int index = 0; index < 2 * halves; ++index) {
-    const Sum sum = elementOf<Sum>(call.bytes(call[3][index]), 0) +
-                    sumOf(factors, group + index / 2 * 8, member * 2 + index % 2, Depth);
+    const Sum sum = accumulate(elementOf<Sum>(call.bytes(call[3][index]), 0), factors,
+                               group + index / 2 * 8, member * 2 + index % 2, Depth);
     std::memcpy(call.bytes(call[0][index]), &sum, sizeof sum);
   }
 }
@@ -120,8 +121,8 @@ void multiplyInWave(const Call& call, int lanes, int depth, int elements, int (*
   }
   using Sum = std::conditional_t<Operands == Format::Double, double, float>;
   for (int index = 0; index < 256 / lanes; ++index) {
-    const Sum sum = elementOf<Sum>(call.bytes(call[3]), index) +
-                    sumOf(factors, rowOf(index, part), line, depth);
+    const Sum sum = accumulate(elementOf<Sum>(call.bytes(call[3]), index), factors,
+                               rowOf(index, part), line, depth);
     std::memcpy(call.bytes(call[0]) + index * sizeof sum, &sum, sizeof sum);
   }
 }

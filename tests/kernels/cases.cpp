@@ -191,6 +191,7 @@ std::vector<Case> matmulCases() {
       {"matmul_scaled_input", model("float[3,100,136] x, float[3,1,136] gate, float[136,160] W",
                                     "g = Mul(x, gate) y = MatMul(g, W)")},
       {"matmul_odd", dense("77", 45, 51)},
+      {"matmul_integers", "(int32[20,256] a, int32[256,40] b) => (int32[] y) { y = MatMul(a, b) }"},
       {"matmul_one_row", dense("1", 512, 200)},
       {"matmul_one_column", dense("90", 64, 1)},
       {"matmul_long_depth", dense("40", 3080, 96)},
