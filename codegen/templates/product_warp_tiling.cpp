@@ -49,8 +49,9 @@ class Model {
     if (!isLegal(tiling)) return std::nullopt;
     const int64_t steps = sizes_.fixedSteps ? sizes_.steps / split : mostStages;
     std::optional<Tiling> best;
-    for (tiling.stages = 1; tiling.stages <= std::min<int64_t>(steps, copied_ ? mostStages : 2);
-         ++tiling.stages) {
+    // Asynchronous copies need a stage to land in while another is read.
+    for (tiling.stages = copied_ && steps > 1 ? 2 : 1;
+         tiling.stages <= std::min<int64_t>(steps, copied_ ? mostStages : 2); ++tiling.stages) {
       if (residentBlocks(tiling) > 0 && (!best || estimate(tiling) <= estimate(*best)))
         best = tiling;
     }
@@ -72,20 +73,22 @@ class Model {
     const double reads = instruction_ ? tiling.warps * (high + wide) * depth * bytesOf(type_) / 128
                                       : tiling.warps * (high + wide) * depth * sumBytes_ / 8;
     const double shared = reads + stepBytes / 128;
-    const double fetch = stepBytes / 40;
+    const double fetch = stepBytes / 55;
     const double epilogue = rows * columns / tiling.split *
-                            (sizes_.epilogueBytes / 24 + (2 + sizes_.epilogueOperations) / 128);
-    const double busy = crews * (steps * overlapped({multiply, shared, fetch}) + epilogue);
+                            (sizes_.epilogueBytes / 21 + (2 + sizes_.epilogueOperations) / 128);
+    const double exchange = tiling.split > 1 ? rows * columns / 8.5 : 0;
+    const double busy = crews * (48 * tiling.warps + steps * overlapped({multiply, shared, fetch}) +
+                                 epilogue + exchange);
 
     // A crew alone has at most a quarter of a processor for each warp, and waits for memory.
     const double share = 4.0 / std::min(tiling.warps, 4);
-    const double issue = stepBytes / 128 * share;
+    const double issue = stepBytes / 217 * share;
     const int ahead = copied_ ? std::max(tiling.stages - 1, 1) : 1;
-    const double step = overlapped({80 + multiply * share + issue + reads / 2,
-                                    tiling.stages < steps ? 700.0 / ahead : 0}) +
-                        (tiling.stages == 1 ? 60 : 0);
-    const double exchange = tiling.split > 1 ? 150 + rows * columns / 32 * share : 0;
-    const double alone = 1200 + steps * step + epilogue * share + exchange;
+    const double step = overlapped({132 + multiply * share + issue + reads / 8,
+                                    tiling.stages < steps ? 565.0 / ahead : 0}) +
+                        (tiling.stages == 1 && steps > 1 ? 60 : 0);
+    const double start = 1190 + 0.3 * tiling.stages * issue + (tiling.split > 1 ? 170 : 0);
+    const double alone = start + steps * step + (epilogue + exchange) * share;
     return overlapped({busy, divideUp(blocks, residentBlocks(tiling)) * alone});
   }
 
@@ -142,11 +145,9 @@ class Model {
 
   bool isLegal(const Tiling& tiling) const {
     if (threadsOf(tiling) * ranksInBlock(tiling) > target_.largestBlock) return false;
+    if (tiling.columns >= roundUp(sizes_.columns, 32) + 32) return false;
     // A tile that is half empty is only of use if there is none smaller.
-    if ((tiling.rows > 16 && tiling.rows >= 2 * sizes_.rows) ||
-        (tiling.columns > 32 && tiling.columns >= 2 * sizes_.columns)) {
-      return false;
-    }
+    if (tiling.rows > 16 && tiling.rows >= 2 * sizes_.rows) return false;
     if (tiling.split > 1) {
       const int64_t unit = instruction_ ? instruction_->lines : 16;
       const bool divides =
