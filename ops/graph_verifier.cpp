@@ -81,8 +81,8 @@ class ValueChecker {
       expect(std::is_sorted(list->begin(), list->end(), before), "axes are out of order");
     }
     checkInner(product.depth);
-    checkBody("left", product.left, joined({product.batch, product.rows, product.depth}));
-    checkBody("right", product.right, joined({product.batch, product.columns, product.depth}));
+    checkOperand("left", product.left, joined({product.batch, product.rows, product.depth}));
+    checkOperand("right", product.right, joined({product.batch, product.columns, product.depth}));
     checkBody("bias", product.bias, product.columns);
   }
 
@@ -100,8 +100,8 @@ class ValueChecker {
     expect(conv.groups > 0 && conv.channel.extent() == conv.groupChannel.extent() * conv.groups &&
                knownMultiple(conv.feature.extent()) % conv.groups == 0,
            "the groups do not divide the channels and features");
-    checkBody("input", conv.input, joined({{conv.batch, conv.channel}, inputs}));
-    checkBody("weight", conv.weight, joined({{conv.feature, conv.groupChannel}, taps}));
+    checkOperand("input", conv.input, joined({{conv.batch, conv.channel}, inputs}));
+    checkOperand("weight", conv.weight, joined({{conv.feature, conv.groupChannel}, taps}));
     checkBody("bias", conv.bias, {conv.feature});
   }
 
@@ -203,6 +203,15 @@ class ValueChecker {
 
   void checkBody(std::string_view role, const Expr& body, const Exprs& scope) const {
     checkTyped(role, body, computeType(value_.type), scope);
+  }
+
+  void checkOperand(std::string_view role, const Expr& body, const Exprs& scope) const {
+    using enum ElementType;
+    const bool isByte =
+        body.defined() &&
+        ((body.type() == Int8 && value_.type == Int32) ||
+         (body.type() == UInt8 && (value_.type == Int32 || value_.type == Float32)));
+    checkTyped(role, body, isByte ? body.type() : computeType(value_.type), scope);
   }
 
   void checkTyped(std::string_view role, const Expr& body, ElementType type,

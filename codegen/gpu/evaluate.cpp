@@ -66,12 +66,12 @@ std::vector<Vector> mergeIntoVectors(const Thread& thread, const std::vector<Acc
 constexpr int quad = 4;
 
 /// Whether, over four neighbouring threads, the next four vectors are the pairs of 32 consecutive
-/// 16-bit elements, as they are in a product's tile.
+/// elements of 16 bits or 8, as they are in a product's tile.
 bool startsQuadRun(const Thread& thread, std::span<const Vector> vectors) {
   const Vector& first = vectors[0];
   const Memory& memory = thread.memories[first.memory];
   if (!thread.target.shuffles) return false;
-  if (vectors.size() < quad || memory.shared || bytesOf(memory.type) != 2) return false;
+  if (vectors.size() < quad || memory.shared || bytesOf(memory.type) > 2) return false;
   for (int next = 0; next < quad; ++next) {
     const Vector& vector = vectors[next];
     if (vector.members.size() != 2 || vector.memory != first.memory || vector.base != first.base ||
@@ -93,7 +93,8 @@ bool startsQuadRun(const Thread& thread, std::span<const Vector> vectors) {
 /// Gives each thread of a quad the vector that has its own position, from all four.
 ir::Value transposeQuad(Thread& thread, ir::Values words) {
   ir::Function& f = thread.f;
-  for (ir::Value& word : words) word = f.bitcast(word, thread.lane.type());
+  const ir::Type pair = f.module().integer(words[0].type().bits() * 2);
+  for (ir::Value& word : words) word = f.convert(f.bitcast(word, pair), thread.lane.type());
   for (const int bit : {1, 2}) {
     const ir::Value upper = f.notEqual(f.bitAnd(thread.lane, thread.word(bit)), thread.word(0));
     for (const int low : {0, 3 - bit}) {
@@ -103,6 +104,7 @@ ir::Value transposeQuad(Thread& thread, ir::Values words) {
       words[low + bit] = f.select(upper, words[low + bit], got);
     }
   }
+  for (ir::Value& word : words) word = f.convert(word, pair);
   return f.gather(words);
 }
 
@@ -142,6 +144,7 @@ class Evaluator {
   }
 
   ir::Value pack(const Vector& vector, const Exprs& elements) {
+    if (const ir::Value bytes = packBytes(elements); bytes.defined()) return bytes;
     // Pairs convert to 16 bits in one instruction.
     ir::Values values;
     for (const Expr& element : elements) values.push_back((*this)(element));
@@ -202,6 +205,30 @@ class Evaluator {
   }
 
  private:
+  /// A vector of `elements`, if they are all floats rounded to bytes and the vendor can do that.
+  ir::Value packBytes(const Exprs& elements) {
+    const auto first = byteRoundingOf(elements[0]);
+    if (!first) return {};
+    ir::Values reals, words;
+    for (const Expr& element : elements) {
+      const auto rounding = byteRoundingOf(element);
+      if (!rounding || rounding->kind != first->kind) return {};
+      reals.push_back((*this)(rounding->real));
+    }
+    const int count = static_cast<int>(reals.size());
+    if (count == 1) reals.push_back(reals[0]);
+    for (auto next = reals.begin(); next < reals.end(); next += std::clamp(count, 2, 4)) {
+      if (!words
+               .emplace_back(
+                   thread_.vendor->packBytes(first->kind, {next, next + std::clamp(count, 2, 4)}))
+               .defined())
+        return {};
+    }
+    const ir::Type type = f_.module().integer(8).withLanes(count);
+    return f_.bitcast(
+        count < 4 ? f_.convert(words[0], f_.module().integer(8 * count)) : f_.gather(words), type);
+  }
+
   ir::Value emit(const Expr& node) {
     switch (node.op()) {
       case Op::Constant: return ir::emitConstant(f_.module(), node);
@@ -220,6 +247,7 @@ class Evaluator {
     if (const auto function = hardwareFunctionOf(node, thread_.accuracy)) {
       return thread_.vendor->approximate(function->kind, (*this)(function->operand));
     }
+    if (const ir::Value byte = packBytes({node}); byte.defined()) return byte;
     ir::Values operands;
     for (const Expr& operand : node.operands()) operands.push_back((*this)(operand));
     if (const Fault fault = ir::faultOf(node); fault != Fault::None) {

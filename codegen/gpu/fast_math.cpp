@@ -1,10 +1,12 @@
 #include "codegen/gpu/fast_math.h"
 
+#include <bit>
 #include <cmath>
 #include <numbers>
 
 #include "codegen/llvm/expand_math.h"
 #include "ops/expr_walk.h"
+#include "ops/float8.h"
 
 namespace smalti::codegen {
 namespace {
@@ -58,6 +60,22 @@ Expr siluByTanh(const Expr& node) {
   return node;
 }
 
+/// A byte, perhaps less a zero point, as a float. The instruction for that is a slow one, so the
+/// byte is put into the mantissa of a constant.
+Expr widenByte(const Expr& node) {
+  if (node.op() != Op::Cast || node.type() != ElementType::Float32) return node;
+  const Expr& steps = node.operand(0);
+  const auto zero = steps.op() == Op::Subtract ? steps.operand(1).integer() : 0;
+  const Expr& wide = steps.op() == Op::Subtract ? steps.operand(0) : steps;
+  if (!zero || std::abs(*zero) > 255 || wide.op() != Op::Cast ||
+      wide.type() != ElementType::Int32 || wide.operand(0).type() != ElementType::UInt8) {
+    return node;
+  }
+  constexpr float anchor = 0x1p23F;
+  return bitcast(wide | std::bit_cast<int32_t>(anchor), ElementType::Float32) -
+         (double{anchor} + *zero);
+}
+
 }  // namespace
 
 Accuracy accuracyOf(const Program& program, const Target& target) {
@@ -68,6 +86,7 @@ Accuracy accuracyOf(const Program& program, const Target& target) {
 Expr lowerFunctions(const Expr& root, Accuracy accuracy) {
   const Expr fused = accuracy == Accuracy::Product ? rewrite(root, siluByTanh) : root;
   const Expr cheaper = rewrite(fused, [&](const Expr& node) {
+    if (node.op() == Op::Cast) return widenByte(node);
     if (accuracy == Accuracy::Full || node.type() != ElementType::Float32) return node;
     switch (node.op()) {
       case Op::Exp: return apply(Op::Exp2, {scaled(node.operand(0), std::numbers::log2e)});
@@ -91,6 +110,20 @@ std::optional<HardwareFunction> hardwareFunctionOf(const Expr& node, Accuracy ac
     if (divisor.op() == Op::Sqrt) return {{Approximation::ReciprocalRoot, divisor.operand(0)}};
     return {{Approximation::Reciprocal, divisor}};
   }
+  return std::nullopt;
+}
+
+std::optional<ByteRounding> byteRoundingOf(const Expr& node) {
+  if (const Expr real = realOfCode(node); real.defined()) return {{ByteKind::Float8, real}};
+  if (node.op() != Op::Cast || !isInteger(node.type()) || bytesOf(node.type()) != 1 ||
+      node.operand(0).type() != ElementType::Float32) {
+    return std::nullopt;
+  }
+  const ByteKind kind = isSigned(node.type()) ? ByteKind::Signed : ByteKind::Unsigned;
+  const Expr& whole = node.operand(0);
+  if (whole.op() == Op::RoundEven) return {{kind, whole.operand(0)}};
+  const double zero = whole.op() == Op::Add ? whole.operand(1).real().value_or(0.5) : 0.5;
+  if (zero == std::floor(zero) && whole.operand(0).op() == Op::RoundEven) return {{kind, whole}};
   return std::nullopt;
 }
 

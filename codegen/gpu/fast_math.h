@@ -28,4 +28,14 @@ struct HardwareFunction {
 
 std::optional<HardwareFunction> hardwareFunctionOf(const Expr& node, Accuracy accuracy);
 
+enum class ByteKind : uint8_t { Signed, Unsigned, Float8 };
+
+/// A Float32 that is rounded to the nearest byte of a kind, saturating.
+struct ByteRounding {
+  ByteKind kind;
+  Expr real;
+};
+
+std::optional<ByteRounding> byteRoundingOf(const Expr& node);
+
 }  // namespace smalti::codegen

@@ -42,7 +42,8 @@ constexpr MatrixInstruction instructions[] = {
 }  // namespace
 
 bool usesWarpgroups(const Target& target, ElementType type) {
-  return target.matrixUnit == Warpgroup && type != computeType(type);
+  return target.matrixUnit == Warpgroup &&
+         (type != computeType(type) || type == Int8 || type == UInt8);
 }
 
 const MatrixInstruction* matrixInstructionOf(const Target& target, ElementType type) {

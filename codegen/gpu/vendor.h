@@ -63,6 +63,10 @@ class Vendor {
   virtual Values loadMatrices(Value address, int64_t offset, int count, bool transposed);
   virtual bool loadsMatrices() const { return false; }
 
+  /// A word of two or four Float32s as bytes, the first lowest; nothing if no instruction makes
+  /// one.
+  virtual Value packBytes(ByteKind /*kind*/, const Values& /*reals*/) { return {}; }
+
  protected:
   virtual Value exchangeWord(Value word, int bits) = 0;
 

@@ -17,7 +17,7 @@ void lowerClusterSum(Thread& thread, const SumAcrossCluster& sum) {
   const int64_t rowLength = distribution.countOf({sum.share.operand(1)});
   const int64_t shared = distribution.countOf(sum.share.operands());
   const int64_t count = wordsSentBy(sum, distribution);
-  SMALTI_CHECK(sum.whole.type() == ElementType::Float32);
+  SMALTI_CHECK(bytesOf(sum.whole.type()) == 4);
 
   const ir::Values whole = thread.read(sum.whole);
   // After its share, every block is sent the same words.

@@ -96,6 +96,23 @@ class NvidiaVendor : public Vendor {
 
   bool loadsMatrices() const override { return true; }
 
+  Value packBytes(ByteKind kind, const Values& reals) override {
+    const MatrixUnit unit = f_.module().target().matrixUnit;
+    const ir::Type word = f_.module().integer(32);
+    if (kind == ByteKind::Float8) {
+      if (unit != MatrixUnit::Warpgroup) return {};
+      const Value low = ptx_.packFloat8(reals[0], reals[1]);
+      return f_.bitcast(
+          f_.gather({low, reals.size() > 2 ? ptx_.packFloat8(reals[2], reals[3]) : low}), word);
+    }
+    if (unit == MatrixUnit::None) return {};
+    const ElementType type = kind == ByteKind::Signed ? ElementType::Int8 : ElementType::UInt8;
+    const bool hasUpper = reals.size() > 2;
+    return ptx_.packIntegers(
+        type, reals[0], reals[1],
+        hasUpper ? ptx_.packIntegers(type, reals[2], reals[3], ir::zero(word)) : ir::zero(word));
+  }
+
  protected:
   Value exchangeWord(Value word, int bits) override { return ptx_.exchange(word, bits); }
 

@@ -99,6 +99,20 @@ std::pair<int, Type> Ptx::registersFor(Type type) const {
   return {std::max(bits / 32, 1), f_.module().integer(bits >= 32 ? 32 : 16)};
 }
 
+Value Ptx::packIntegers(ElementType type, Value low, Value high, Value above) {
+  // The assembler makes one instruction of these three.
+  const auto rounded = [&](Value real) {
+    return issue("cvt.rni.s32.f32 $0, $1", {real}, {}, {above.type()})[0];
+  };
+  return issue(fmt::format("cvt.pack.sat.{}8.s32.b32 $0, $1, $2, $3", isSigned(type) ? 's' : 'u'),
+               {rounded(high), rounded(low), above}, {}, {above.type()})[0];
+}
+
+Value Ptx::packFloat8(Value low, Value high) {
+  return issue("cvt.rn.satfinite.e4m3x2.f32 $0, $1, $2", {high, low}, {},
+               {f_.module().integer(16)})[0];
+}
+
 Value Ptx::loadGlobal(Type type, Value pointer, int64_t offset, Value predicate, bool constant) {
   const auto [count, unit] = registersFor(type);
   // Only constants may use the non-coherent path, which can run ahead of waitForPredecessor.
@@ -254,15 +268,24 @@ void Ptx::waitForMatrixGroups(int pending) {
   issue(fmt::format("wgmma.wait_group.sync.aligned {}", pending));
 }
 
-Values Ptx::multiplyMatrices(ElementType type, const Values& sums, const Values& left, Value right,
-                             Value accumulate, bool transposeRight) {
+Values Ptx::multiplyMatrices(ElementType leftType, ElementType rightType, const Values& sums,
+                             const Values& left, Value right, Value accumulate,
+                             bool transposeRight) {
   const size_t count = sums.size();
   const bool inRegisters = left.size() > 1;
-  const std::string text = fmt::format(
-      "wgmma.mma_async.sync.aligned.m64n{0}k16.f32.{1}.{1} {2}, {3}, ${4}, ${5}, 1, 1, {6}{7}",
-      count * 2, type == ElementType::Float16 ? "f16" : "bf16", group(0, count),
+  const bool isFloat = sums[0].type().isFloat(), ofBytes = bytesOf(rightType) == 1;
+  const auto nameOf = [&](ElementType type) {
+    if (!ofBytes) return type == ElementType::Float16 ? "f16" : "bf16";
+    return isFloat ? "e4m3" : isSigned(type) ? "s8" : "u8";
+  };
+  std::string text = fmt::format(
+      "wgmma.mma_async.sync.aligned.m64n{}k{}.{}32.{}.{} {}, {}, ${}, ${}", count * 2,
+      ofBytes ? 32 : 16, isFloat ? 'f' : 's', nameOf(leftType), nameOf(rightType), group(0, count),
       inRegisters ? group(count, left.size()) : fmt::format("${}", count), count + left.size(),
-      count + left.size() + 1, inRegisters ? "" : "0, ", transposeRight ? 1 : 0);
+      count + left.size() + 1);
+  if (isFloat) text += ", 1, 1";
+  SMALTI_CHECK(!ofBytes || !(inRegisters || transposeRight));
+  if (!ofBytes) text += fmt::format(", {}{}", inRegisters ? "" : "0, ", transposeRight ? 1 : 0);
   Values operands = left;
   operands.insert(operands.end(), {right, accumulate});
   return issue(text, operands, {}, typesOf(sums), sums);

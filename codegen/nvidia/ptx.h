@@ -29,6 +29,11 @@ class Ptx {
   /// "ex2", "rcp", "rsqrt" or "tanh".
   Value approximate(std::string_view function, Value operand);
 
+  /// Two Float32s as the low half of a word, rounded and saturated to bytes; `above` moves up.
+  Value packIntegers(ElementType type, Value low, Value high, Value above);
+  /// The same as e4m3 codes, in 16 bits.
+  Value packFloat8(Value low, Value high);
+
   /// Up to 16 bytes. A load gives zero where `predicate` is false.
   Value loadGlobal(ir::Type type, Value pointer, int64_t offset, Value predicate, bool constant);
   void storeGlobal(Value value, Value pointer, int64_t offset, Value predicate);
@@ -77,9 +82,9 @@ class Ptx {
   void fenceMatrixRegisters();
   void commitMatrixGroup();
   void waitForMatrixGroups(int pending);
-  /// One wgmma. `left` is a descriptor, or four registers.
-  Values multiplyMatrices(ElementType type, const Values& sums, const Values& left, Value right,
-                          Value accumulate, bool transposeRight);
+  /// One wgmma. `left` is a descriptor, or four registers. Bytes with float sums are e4m3 codes.
+  Values multiplyMatrices(ElementType leftType, ElementType rightType, const Values& sums,
+                          const Values& left, Value right, Value accumulate, bool transposeRight);
   /// The same values, which LLVM can no longer move across this point.
   Values pin(const Values& values);
 

@@ -11,7 +11,7 @@ using ir::Value;
 using ir::Values;
 
 constexpr int blockRows = 64;
-constexpr int stepDepth = 16;
+constexpr int stepBytes = 32;
 
 /// A stream's current stage, as matrix descriptors address it.
 class SharedOperand {
@@ -83,6 +83,9 @@ void issue(Thread& thread, const Dot& dot, const Values& registerLeft) {
   const ElementType type = streamOf(thread.program, dot.right)->type;
   const int64_t blocks = distribution.countOf({dot.tile.operand(0)}) / 2;
   const int64_t rowLength = distribution.countOf({dot.tile.operand(1)});
+  const int stepDepth = stepBytes / bytesOf(type);
+  const ElementType leftType =
+      registerLeft.empty() ? streamOf(thread.program, dot.left)->type : type;
   const int64_t steps = *dot.depth.extent().integer() / stepDepth;
 
   const SharedOperand right(thread, dot.right, dot.depth, thread.word(0));
@@ -107,9 +110,9 @@ void issue(Thread& thread, const Dot& dot, const Values& registerLeft) {
       const Values left = sharedLeft
                               ? Values{sharedLeft->descriptor(block * blockRows, step * stepDepth)}
                               : Values(registers, registers + 4);
-      sums = thread.ptx.multiplyMatrices(type, sums, left, right.descriptor(0, step * stepDepth),
-                                         step == 0 ? accumulate : ir::constantLike(accumulate, 1),
-                                         right.transposed());
+      sums = thread.ptx.multiplyMatrices(
+          leftType, type, sums, left, right.descriptor(0, step * stepDepth),
+          step == 0 ? accumulate : ir::constantLike(accumulate, 1), right.transposed());
       for (int next = 0; next < sums.size(); ++next)
         held[heldAt(block, next, rowLength)] = sums[next];
     }

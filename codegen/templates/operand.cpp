@@ -13,13 +13,26 @@ Exprs batchInUse(const Operand& operand) {
   return used;
 }
 
+/// Beside bytes, each operand keeps its own type.
+ElementType typeOf(const Kernel& kernel, const Operand& operand) {
+  const Expr& element = operand.element;
+  if (bytesOf(kernel.operandType) > 1) return kernel.operandType;
+  const bool isNarrowLoad = element.op() == Op::Load &&
+                            bytesOf(kernel.buffers[element.id()].type) == 2 &&
+                            isFloat(element.type());
+  if (isNarrowLoad) return kernel.buffers[element.id()].type;
+  return element.type() == ElementType::Int8 || element.type() == ElementType::UInt8
+             ? element.type()
+             : kernel.operandType;
+}
+
 std::optional<View> copyableView(const Kernel& kernel, const Operand& operand) {
   std::vector<Exprs> dimensions;
   for (const Expr& position : batchInUse(operand)) dimensions.push_back({position});
   dimensions.insert(dimensions.end(), {operand.rows, operand.columns});
   auto view = asView(operand.element, dimensions);
   const bool fits = view && dimensions.size() <= highestRank;
-  return fits && isCopyable(kernel, *view, kernel.operandType) ? view : std::nullopt;
+  return fits && isCopyable(kernel, *view, typeOf(kernel, operand)) ? view : std::nullopt;
 }
 
 }  // namespace
@@ -35,11 +48,12 @@ Expr streamTiles(Builder& b, const Kernel& kernel, const Operand& operand, const
     for (const Expr& position : batchInUse(operand)) box.origin.push_back(place.batch(position));
     box.rowDimension = static_cast<int>(box.origin.size());
     box.origin.insert(box.origin.end(), {place.firstRow, place.firstColumn});
-    return b.stream(kernel.operandType, rows, columns, step, depth, box);
+    return b.stream(typeOf(kernel, operand), rows, columns, step, depth, box);
   }
   const Point point = place.batch.at(operand.rows, place.firstRow + rows)
                           .at(operand.columns, place.firstColumn + columns);
-  return b.stream(kernel.operandType, rows, columns, step, depth, point.orZero(operand.element));
+  return b.stream(typeOf(kernel, operand), rows, columns, step, depth,
+                  point.orZero(operand.element));
 }
 
 }  // namespace smalti::codegen

@@ -94,7 +94,8 @@ Program multiply(const Problem& problem, const Product& product, const Tiling& t
       const Point point = result.with(kernel.result, share);
       b.store(output.buffer, point(output.offset),
               sharingColumnLoads(product, output.value, point, band.atColumn(place)), point.valid);
-      narrow &= type != computeType(type);
+      narrow &=
+          type != computeType(type) || (bytesOf(type) == 1 && bytesOf(kernel.operandType) <= 2);
     }
   }
   if (streamed.defined()) b.release(streamed);

@@ -1,3 +1,6 @@
+#include <algorithm>
+#include <bit>
+
 #include "codegen/gpu/distribution.h"
 #include "codegen/templates/product.h"
 #include "ops/expr_walk.h"
@@ -20,6 +23,10 @@ bool hasWeights(const Kernel& kernel, const Product& product) {
   const auto fixed = [](const Exprs& axes) { return countOf(axes).integer(); };
   return isPackable(kernel, product.right) && fixed(product.columns) && fixed(product.depth) &&
          fixed(product.taps) && fixed(product.batch);
+}
+
+ElementType weightTypeOf(const Kernel& kernel, const Product& product) {
+  return bytesOf(kernel.operandType) == 1 ? product.right.type() : kernel.operandType;
 }
 
 bool isShuffled(const Problem& problem, const Product& product) {
@@ -62,12 +69,11 @@ Feed feedOf(const Kernel& kernel, const Product& product) {
 
 int64_t stepDepthOf(const Problem& problem, const Product& product) {
   if (!usesMatrixUnit(problem.target, problem.kernel.operandType)) return 16;
-  const int64_t depth = countOf(product.depth).integer().value_or(64);
+  const int bytes = bytesOf(problem.kernel.operandType);
+  const int64_t depth = countOf(product.depth).integer().value_or(128);
   // A step costs the copy engine the same however shallow it is, so padding is cheap.
-  return std::min(depth <= 16   ? 16
-                  : depth <= 32 ? 32
-                                : 64,
-                  128 / bytesOf(problem.kernel.operandType));
+  return std::min<int64_t>(std::bit_ceil<uint64_t>(std::max<int64_t>({depth, 16, 32 / bytes})),
+                           128 / bytes);
 }
 
 Expr streamableEpilogueLoad(const Kernel& kernel, const Product& product, const Exprs& values) {
@@ -146,7 +152,7 @@ View ProductBand::packWeights() {
                           .at(product_.depth, firstDepthAt(axes[1]) + axes[3]);
   if (isPackedByDepth(problem_, product_)) std::swap(axes[2], axes[3]);
   const Expr &rows = axes[2].extent(), &columns = axes[3].extent();
-  return {b_.pack(kernel_.operandType, axes, point.orZero(product_.right)),
+  return {b_.pack(weightTypeOf(kernel_, product_), axes, point.orZero(product_.right)),
           0,
           {countOf(product_.batch) * steps, rows, columns},
           {rows * columns, columns, 1}};
@@ -175,7 +181,7 @@ void ProductBand::streamOperands(const Expr& step, const Expr& position, const E
   if (hasWeights(kernel_, product_)) {
     const Expr slab = matrix_ * stepsOf(problem_, product_) + position;
     const auto packed = [&](const Expr& rows, const Expr& columns, const Exprs& origin) {
-      return b_.stream(kernel_.operandType, rows, columns, step, stages,
+      return b_.stream(weightTypeOf(kernel_, product_), rows, columns, step, stages,
                        Box{packWeights(), origin, 1});
     };
     right_ = isPackedByDepth(problem_, product_) ? packed(k_, j, {slab, 0, firstPlace})

@@ -152,7 +152,9 @@ std::vector<Tiling> tilingsOf(const Problem& problem, const Product& product) {
   const Target& target = problem.target;
   if (!usesWarpgroups(target, problem.kernel.operandType)) return warpTilingsOf(problem, product);
   const Feed feed = feedOf(problem.kernel, product);
-  const Sizes sizes = sizesOf(problem, product);
+  Sizes sizes = sizesOf(problem, product);
+  // To the matrix unit and the copy engine, two bytes are as one 16-bit number.
+  sizes.stepDepth = sizes.stepDepth * bytesOf(problem.kernel.operandType) / 2;
   std::vector<Tiling> found;
   if (feed == Feed::Computed) {
     const int64_t columns = std::min<int64_t>(roundUp(sizes.columns, 32), 128);

@@ -1,5 +1,6 @@
 #include "engine/fusion/lower_graph.h"
 
+#include "codegen/gpu/matrix_instruction.h"
 #include "engine/fusion/absorb_row_sums.h"
 #include "engine/fusion/chain_kernels.h"
 #include "engine/fusion/emit_kernels.h"
@@ -10,7 +11,8 @@
 namespace smalti::engine {
 
 FusedModel lowerGraph(Graph graph, const codegen::Target& target, ElementType precision) {
-  const Arithmetic arithmetic{target.isGpu(), precision};
+  const Arithmetic arithmetic{target.isGpu(), precision, usesMatrixUnit(target, ElementType::Int8),
+                              target.matrixUnit == codegen::MatrixUnit::Warpgroup};
   FusedModel model{std::move(graph)};
   runPasses(model.graph, arithmetic, model.refusals);
   model.kernels = emitKernels(model.graph, planGroups(model.graph, model.refusals), arithmetic);

@@ -52,6 +52,8 @@ class ConstantFolder {
       const Value& source = graph_[load.id()];
       if (!is<Map>(source) || typicalSize(elementsOf(source)) < fewestElements) return load;
       const Expr element = inlineLoad(graph_, load);
+      // Weights that the model itself quantises become what a quantised file would hold.
+      if (bytesOf(source.type) == 1 && has(element, Op::RoundEven)) return load;
       return keepsChecks(load, element) ? element : load;
     });
     if (isManageable(inlined)) body = inlined;
@@ -59,11 +61,8 @@ class ConstantFolder {
 
   void materialise(ValueId id) {
     if (!known_[id] || is<Constant>(graph_[id])) return;
-    const auto source = [&](int operand) {
-      return std::get<Constant>(graph_[operand].definition).tensor;
-    };
     try {
-      graph_[id].definition = Constant{compute(graph_[id], source)};
+      graph_[id].definition = Constant{compute(graph_[id], constantsOf(graph_))};
     } catch (const Error& error) {
       throw Error(error.kind(), fmt::format("{}: {}", labelOf(graph_, id), error.what()));
     }

@@ -129,10 +129,8 @@ class NormFolder {
     norm.x = largestLoad(graph_, body);
     if (body.type() != wide || !norm.x.defined() || !isPlainLoad(norm.x)) return std::nullopt;
     const Value& source = graph_[norm.x.id()];
-    const std::vector<ValueId> operands = operandsOf(source.definition);
-    const bool followsProduct = isProduct(source) || std::ranges::any_of(operands, [&](ValueId it) {
-                                  return is<Map>(source) && isProduct(graph_[it]);
-                                });
+    const bool followsProduct =
+        isProduct(source) || (is<Map>(source) && readsProduct(graph_, source));
     if (!followsProduct || source.type == computeType(source.type)) return std::nullopt;
 
     Expr deviation = norm.x;
@@ -158,13 +156,9 @@ class NormFolder {
     return norm.squares.defined() ? std::optional(norm) : std::nullopt;
   }
 
-  TensorSource constants() const {
-    return [this](int id) { return std::get<Constant>(graph_[id].definition).tensor; };
-  }
-
   /// Whether 16-bit weights can take the gain. A few small gains matter little beside the others.
   bool keepsRange(const Expr& gain) const {
-    const Tensor gains = tabulate(wide, {along_}, gain, constants());
+    const Tensor gains = tabulate(wide, {along_}, gain, constantsOf(graph_));
     float largest = 0;
     for (const float each : gains.as<float>()) {
       if (std::isnan(each)) return false;
@@ -180,7 +174,7 @@ class NormFolder {
       // Only as the residual of another product, for anything else would have to store it.
       const Exprs loads = collect(map->body, Op::Load);
       return isManageable(map->body) && std::ranges::all_of(loads, isPlainLoad) &&
-             std::ranges::any_of(loads, [&](const Expr& it) { return isProduct(graph_[it.id()]); });
+             readsProduct(graph_, value);
     }
     const auto* contract = std::get_if<Contract>(&value.definition);
     if (!contract || !isPlainLoad(contract->left) || contract->left.id() != id_ ||
@@ -245,11 +239,11 @@ class NormFolder {
     const Contract sums{{},          {axes[0]}, columns, {depth}, left, placed(contract.right),
                         zeroOf(wide)};
     const ValueId bare =
-        graph_.add({wide, shape, Constant{compute({wide, shape, sums}, constants())}});
+        graph_.add({wide, shape, Constant{compute({wide, shape, sums}, constantsOf(graph_))}});
     const Expr biased =
         graph_.at(bare, asIndices(axes)) + where(axes[0] < 1, 0, placed(contract.bias));
     const ValueId id =
-        graph_.add({wide, shape, Constant{tabulate(wide, axes, biased, constants())}});
+        graph_.add({wide, shape, Constant{tabulate(wide, axes, biased, constantsOf(graph_))}});
     return {graph_.at(id, joined({{0}, asIndices(contract.columns)})),
             graph_.at(id, joined({{1}, asIndices(contract.columns)}))};
   }

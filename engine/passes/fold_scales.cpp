@@ -51,9 +51,7 @@ std::optional<Expr> slopeOf(const Expr& expr, const Expr& x) {
 /// Whether weights that suit `operandType` still do when scaled by `slope`.
 bool keepsRange(const Graph& graph, const Expr& slope, ElementType operandType) {
   const double limit = operandType == ElementType::Float16 ? 0x1p6 : 0x1p40;
-  const Tensor slopes = tabulate(slope.type(), collect(slope, Op::Axis), slope, [&](int id) {
-    return std::get<Constant>(graph[id].definition).tensor;
-  });
+  const Tensor slopes = tabulate(slope.type(), collect(slope, Op::Axis), slope, constantsOf(graph));
   for (int64_t position = 0; position < slopes.elements(); ++position) {
     const double size = std::abs(slopes.realAt(position));
     if (size != 0 && !(size >= 1 / limit && size <= limit)) return false;

@@ -16,6 +16,32 @@ bool isWorthRepeating(const Graph& graph, const Expr& body) {
          treeSize(body) <= largestRepeated;
 }
 
+/// A DequantizeLinear, which is a few instructions, of what takes a quarter of the memory.
+bool dequantises(const Graph& graph, const Value& value) {
+  const Expr& body = std::get<Map>(value.definition).body;
+  const Expr bytes = largestLoad(graph, body);
+  return isFloat(value.type) && bytes.defined() && isInteger(bytes.type()) &&
+         bytesOf(bytes.type()) == 1 && body.op() == Op::Multiply &&
+         isCentredByte(body.operand(0).op() == Op::Cast ? body.operand(0).operand(0) : body) &&
+         overConstants(graph, body.operand(1));
+}
+
+/// Whether `source` is a better thing to store than the wide sums of the quantised product that it
+/// reads. Those are stored if `reader` does not become that product's epilogue.
+bool narrowsSums(const Graph& graph, const Value& source, const Value& reader) {
+  const auto isQuantised = [&](ValueId id) {
+    return isProduct(graph[id]) &&
+           (graph[id].type == ElementType::Int32 || byteOperandOf(graph[id]));
+  };
+  if (std::ranges::none_of(operandsOf(source.definition), isQuantised)) return false;
+  const auto bringsProduct = [&](ValueId id) {
+    return isProduct(graph[id]) ||
+           (is<Map>(graph[id]) && bytesOf(graph[id].type) > 1 && readsProduct(graph, graph[id]));
+  };
+  return bytesOf(source.type) == 1 || is<Reduce>(reader) ||
+         std::ranges::count_if(operandsOf(reader.definition), bringsProduct) > 1;
+}
+
 /// Whether a body over `points` points reads each element of `source` about once. A broadcast, a
 /// pooling window or a stencil does not, and would repeat the work.
 bool readsOnce(const Value& source, const Expr& load, int loadsOfSource, double points) {
@@ -46,8 +72,12 @@ void inlineMaps(Graph& graph) {
         if (!is<Map>(source) || isRoll(source)) return load;
         const auto [first, last] = std::equal_range(loaded.begin(), loaded.end(), load.id());
         const bool windowed = is<Reduce>(value) && points > typicalSize(elementsOf(source));
-        if (windowed || !readsOnce(source, load, last - first, points)) return load;
-        if (readers[load.id()].size() > 1 && !repeatable[load.id()]) return load;
+        const bool shared = readers[load.id()].size() > 1 && !repeatable[load.id()];
+        if (!dequantises(graph, source) &&
+            (windowed || shared || !readsOnce(source, load, last - first, points) ||
+             narrowsSums(graph, source, value))) {
+          return load;
+        }
         Expr element = inlineLoad(graph, load);
         if (!keepsChecks(load, element)) return load;
         taken.push_back(load.id());

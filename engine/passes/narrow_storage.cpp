@@ -111,9 +111,12 @@ void narrowStorage(Graph& graph, const Arithmetic& arithmetic) {
   for (ValueId id = 0; id < graph.values.size(); ++id) {
     Value& value = graph[id];
     const auto* reduce = std::get_if<Reduce>(&value.definition);
-    if (value.type != ElementType::Float32 || (reduce && !picksAnElement(*reduce))) continue;
+    const bool isFloat32 = value.type == ElementType::Float32;
+    const bool isQuantised =
+        value.type == ElementType::Int8 || value.type == ElementType::UInt8 || byteOperandOf(value);
+    if (!(isFloat32 || isQuantised) || (reduce && !picksAnElement(*reduce))) continue;
     downstream[id] = isProduct(value);
-    if (isOpaque(value)) kept[id] = true;
+    if (isOpaque(value) || isQuantised) kept[id] = true;
     for (const ValueId operand : operandsOf(value.definition)) {
       if (downstream[operand]) downstream[id] = true;
       if (reduce && graph[operand].type != narrow) kept[id] = true;

@@ -26,8 +26,13 @@ std::vector<std::string> runPasses(Graph& graph, const Arithmetic& arithmetic, R
       {"foldScales", [&](Graph& it) { foldScales(it, arithmetic); }},
       {"simplify", simplify},
       {"mergeProjections", mergeProjections},
+      {"preferUnsignedBytes", preferUnsignedBytes},
+      {"multiplyInIntegers", [&](Graph& it) { multiplyInIntegers(it, arithmetic); }},
+      {"feedBytes", [&](Graph& it) { feedBytes(it, arithmetic); }},
+      {"multiplyInFloat8", [&](Graph& it) { multiplyInFloat8(it, arithmetic); }},
       {"expandOrdering", [&](Graph& it) { expandOrdering(it, arithmetic); }},
       {"inlineMaps", inlineMaps},
+      {"foldRequantisation", foldRequantisation},
       {"foldSubexpressions", foldSubexpressions},
       // The rest decide how values are stored. They add copies, which simplify would remove, and
       // which the planner turns into stores of the kernel that computes the original.

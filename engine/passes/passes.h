@@ -17,6 +17,8 @@ using namespace ops;
 struct Arithmetic {
   bool matrixUnits = false;  ///< A GPU, on which 16-bit operands are worth having
   ElementType precision = ElementType::Float32;
+  bool multipliesBytes = false;  ///< Whether quantised products are faster in integers
+  bool multipliesFloat8 = false;
 
   /// For a Contract, Conv or Attention of type `type`.
   ElementType operandType(ElementType type) const {
@@ -63,6 +65,26 @@ void foldScales(Graph& graph, const Arithmetic& arithmetic);
 
 /// Merges the Contracts that project one operand for attention into one, read in slices.
 void mergeProjections(Graph& graph);
+
+/// Stores as a UInt8 what a model quantises to an Int8 with the lowest zero point, as it does after
+/// a ReLU. Its zero is then the byte zero.
+void preferUnsignedBytes(Graph& graph);
+
+/// Makes each product of dequantised bytes by dequantised weights one of integers.
+void multiplyInIntegers(Graph& graph, const Arithmetic& arithmetic);
+
+/// Whether an Int32 is a loaded byte, less a zero point of the same type or none: the operands that
+/// this leaves.
+bool isCentredByte(const Expr& value);
+
+/// On a GPU, takes the zero points out of such a product, and leaves it bare bytes by Int8 weights.
+void feedBytes(Graph& graph, const Arithmetic& arithmetic);
+
+/// Makes each product of dequantised float8e4m3fn operands one of their codes.
+void multiplyInFloat8(Graph& graph, const Arithmetic& arithmetic);
+
+/// Takes the division of a QuantizeLinear that follows a product into the scales before it.
+void foldRequantisation(Graph& graph);
 
 /// Inlines a Map into the Maps and Reduces that read it, where that repeats no costly work.
 void inlineMaps(Graph& graph);

@@ -54,6 +54,23 @@ bool takesEpilogue(const Value& value) {
   return custom ? custom->call->outputs.size() == 1 : !is<Recurrence>(value);
 }
 
+bool readsProduct(const Graph& graph, const Value& value) {
+  return std::ranges::any_of(operandsOf(value.definition),
+                             [&](ValueId id) { return isProduct(graph[id]); });
+}
+
+std::optional<ElementType> byteOperandOf(const Value& value) {
+  const auto* contract = std::get_if<Contract>(&value.definition);
+  const auto* conv = std::get_if<Conv>(&value.definition);
+  if (!contract && !conv) return std::nullopt;
+  const ElementType type = (contract ? contract->left : conv->input).type();
+  return type != computeType(value.type) ? std::optional(type) : std::nullopt;
+}
+
+std::function<Tensor(int)> constantsOf(const Graph& graph) {
+  return [&graph](int id) { return std::get<Constant>(graph[id].definition).tensor; };
+}
+
 Expr elementsOf(const Value& value) { return product(value.shape); }
 
 Exprs innerAxesOf(const Definition& definition) {

@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <initializer_list>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -28,6 +29,11 @@ bool isOpaque(const Value& value);
 
 /// Whether the kernel that computes it can go on to compute its readers.
 bool takesEpilogue(const Value& value);
+
+bool readsProduct(const Graph& graph, const Value& value);
+
+/// The type of the left operand of a Contract or Conv, if that is bytes which it widens itself.
+std::optional<ElementType> byteOperandOf(const Value& value);
 
 Expr elementsOf(const Value& value);
 
@@ -72,6 +78,9 @@ bool isCheap(const Expr& root);
 
 /// Whether every Load in it reads a Constant.
 bool overConstants(const Graph& graph, const Expr& root);
+
+/// Gives the tensors of a graph's Constants.
+std::function<Tensor(int)> constantsOf(const Graph& graph);
 
 /// Whether it has no symbol, not even in the extent of an axis.
 bool isStatic(const Expr& root);

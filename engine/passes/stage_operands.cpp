@@ -78,14 +78,14 @@ class Stager {
     const bool alongColumns = !order.empty() && containsAny(order.back(), columns);
     const Operand& natural = alongColumns ? transposed : operand;
     const Operand& other = alongColumns ? operand : transposed;
-    const ElementType type = arithmetic_.operandType(product.type);
+    const ElementType type = byteOperandOf(product).value_or(arithmetic_.operandType(product.type));
     const bool serves = isCopyFetchable(natural, type) || !isCopyFetchable(other, type);
     return serves || isFetchableLoad(natural, *operand.body, type) ? natural : other;
   }
 
   void stage(Value& product, const Operand& operand) {
     Expr& body = *operand.body;
-    const ElementType type = arithmetic_.operandType(product.type);
+    const ElementType type = byteOperandOf(product).value_or(arithmetic_.operandType(product.type));
     if (const auto* contract = std::get_if<Contract>(&product.definition);
         contract && &body == &contract->left && takeGate(product, operand, type)) {
       return;

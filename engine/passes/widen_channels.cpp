@@ -17,16 +17,15 @@
 namespace smalti::engine {
 namespace {
 
-/// 16 bytes of a 16-bit type.
-constexpr int64_t alignedChannels = 8;
+int64_t alignedChannelsOf(ElementType type) { return 16 / bytesOf(type); }
 
-bool needsWidening(const Conv& conv) {
+bool needsWidening(const Conv& conv, ElementType type) {
   const auto simple = [](const Window& window) {
     const auto taps = window.tap.extent().integer();
     return taps && window.dilation == 1 && window.stride <= *taps;
   };
   return conv.groups == 1 && !conv.windows.empty() &&
-         conv.channel.extent().integer().value_or(0) % alignedChannels != 0 &&
+         conv.channel.extent().integer().value_or(0) % alignedChannelsOf(type) != 0 &&
          std::all_of(conv.windows.begin(), conv.windows.end(), simple);
 }
 
@@ -49,7 +48,8 @@ Conv widen(Graph& graph, const Conv& conv, const Value& value, ElementType type)
     taps.push_back(ceilDivide(window.tap.extent(), window.stride));
     shape.push_back(window.output.extent() + taps.back() - 1);
   }
-  const int64_t unit = alignedChannels / std::gcd(alignedChannels, *product(cell).integer());
+  const int64_t aligned = alignedChannelsOf(type);
+  const int64_t unit = aligned / std::gcd(aligned, *product(cell).integer());
   cell.push_back(ceilDivide(conv.channel.extent(), unit) * unit);
   const Expr pixel = product(cell);
   shape.back() = shape.back() * pixel;
@@ -72,7 +72,13 @@ Conv widen(Graph& graph, const Conv& conv, const Value& value, ElementType type)
     tapAxes.push_back(conv.windows[index].tap);
     source[index] = source[index] - conv.windows[index].padding;
   }
-  const Expr element = paddedAt(conv.input, joined({inputAxes, {conv.channel}}), source);
+  // An image that has only been quantised or padded is copied once, not twice.
+  Expr input = conv.input;
+  while (bytesOf(type) == 1 && isPlainLoad(input) && is<Map>(graph[input.id()]) &&
+         !readsProduct(graph, graph[input.id()])) {
+    input = inlineLoad(graph, input);
+  }
+  const Expr element = paddedAt(input, joined({inputAxes, {conv.channel}}), source);
   const ValueId copy = graph.add({type, shape, Map{element}, value.origins});
 
   Conv wide = conv;
@@ -104,8 +110,8 @@ void widenChannels(Graph& graph, const Arithmetic& arithmetic) {
   for (ValueId id = 0, end = graph.values.size(); id < end; ++id) {
     const Value value = graph[id];
     const auto* conv = std::get_if<Conv>(&value.definition);
-    const ElementType type = arithmetic.operandType(value.type);
-    if (!conv || type == computeType(type) || !needsWidening(*conv)) continue;
+    const ElementType type = byteOperandOf(value).value_or(arithmetic.operandType(value.type));
+    if (!conv || type == computeType(value.type) || !needsWidening(*conv, type)) continue;
     Conv wide = widen(graph, *conv, value, type);
     graph[id].definition = std::move(wide);
   }

@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "ops/expr_walk.h"
+#include "ops/float8.h"
 #include "ops/interpreter/primitives.h"
 
 namespace smalti::ops {
@@ -35,7 +36,7 @@ class Workspace {
   /// `body` as a tensor of rank three, each dimension of which runs over a list of axes.
   Tensor matrices(const Exprs& batch, const Exprs& rows, const Exprs& columns,
                   const Expr& body) const {
-    const Tensor tensor = tabulate(type_, batch + rows + columns, body);
+    const Tensor tensor = tabulate(type_, batch + rows + columns, widenedOperand(body, type_));
     return {type_,
             {count(batch), count(rows), count(columns)},
             std::shared_ptr<std::byte>(std::make_shared<Tensor>(tensor), tensor.data())};
@@ -105,7 +106,8 @@ Tensor compute(const Value& value, const Conv& conv, const TensorSource& source,
   }
   const Exprs inputAxes = Exprs{conv.batch, conv.channel} + inputs;
   const Exprs depth = Exprs{conv.groupChannel} + taps;
-  const Tensor input = space.tabulate(space.type(), inputAxes, conv.input);
+  const Tensor input =
+      space.tabulate(space.type(), inputAxes, widenedOperand(conv.input, space.type()));
 
   int freeId = 0;
   for (const Expr& used : inputAxes + depth + outputs) freeId = std::max(freeId, used.id() + 1);

@@ -1,5 +1,6 @@
 // What compiled code calls, and the instructions that involve one thread alone.
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -93,6 +94,37 @@ void mapAddress(const Call& call) {
   call.set(call[0], rank << rankShift | (call.integer(call[1]) & ((1 << rankShift) - 1)));
 }
 
+float realAt(const Call& call, int position) {
+  return std::bit_cast<float>(call.integer(call[position]));
+}
+
+void roundToInteger(const Call& call) {
+  const double real = std::isnan(realAt(call, 1)) ? 0 : std::nearbyint(realAt(call, 1));
+  call.set(call[0], static_cast<uint32_t>(
+                        static_cast<int32_t>(std::clamp<double>(real, INT32_MIN, INT32_MAX))));
+}
+
+template <int Lowest>
+void packIntegers(const Call& call) {
+  const auto byte = [&](int position) {
+    return static_cast<uint8_t>(std::clamp(call.integer(call[position]), Lowest, Lowest + 255));
+  };
+  call.set(call[0], static_cast<uint32_t>(call.integer(call[3])) << 16 | byte(1) << 8 | byte(2));
+}
+
+void packFloat8(const Call& call) {
+  const auto codeOf = [](float real) {
+    if (std::isnan(real)) return 0x7f;
+    int code = 0;
+    for (; code < 0x7e; ++code) {
+      const float middle = (widenFloat8(code) + widenFloat8(code + 1)) / 2;
+      if (std::abs(real) < middle || (std::abs(real) == middle && code % 2 == 0)) break;
+    }
+    return code | (std::signbit(real) ? 0x80 : 0);
+  };
+  call.set(call[0], codeOf(realAt(call, 1)) << 8 | codeOf(realAt(call, 2)));
+}
+
 void ignore(const Call&) {}
 
 constexpr Model threadModels[] = {
@@ -108,6 +140,10 @@ constexpr Model threadModels[] = {
     {"rsqrt.approx.ftz.f32", approximate<reciprocalRoot>},
     {"sqrt.approx.ftz.f32", approximate<sqrtf>},
     {"tanh.approx.f32", approximate<coarseTanh>},
+    {"cvt.rni.s32.f32", roundToInteger},
+    {"cvt.pack.sat.s8.s32.b32", packIntegers<-128>},
+    {"cvt.pack.sat.u8.s32.b32", packIntegers<0>},
+    {"cvt.rn.satfinite.e4m3x2.f32", packFloat8},
     {"ld.global", loadGlobal},
     {"st.global", storeGlobal},
     {"cp.async.cg.shared.global", startCopy},
@@ -134,6 +170,14 @@ constexpr Model threadModels[] = {
 };
 
 }  // namespace
+
+float widenFloat8(uint8_t code) {
+  const int exponent = code >> 3 & 15, mantissa = code & 7;
+  const float size = (code & 0x7f) == 0x7f ? NAN
+                     : exponent == 0       ? mantissa / 512.0F
+                                           : static_cast<float>((8 + mantissa) << exponent) / 1024;
+  return code & 0x80 ? -size : size;
+}
 
 Handler handlerOf(const Instruction& instruction) {
   const std::string opcode = instruction.opcode + '.';

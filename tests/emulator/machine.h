@@ -253,6 +253,9 @@ std::span<const Model> warpMatrixModels();
 /// The value of a float16 or a bfloat16.
 float widen(uint16_t bits, bool bfloat);
 
+/// The number that an e4m3 code stands for.
+float widenFloat8(uint8_t code);
+
 /// Throws if the driver would refuse to encode `map`.
 void verify(const TensorMapDescriptor& map);
 /// Writes a copy's bytes and tells its barrier.

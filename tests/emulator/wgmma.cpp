@@ -19,6 +19,7 @@ namespace smalti::emulator {
 namespace {
 
 constexpr int rows = 64;
+/// In 16-bit elements, or pairs of bytes.
 constexpr int depth = 16;
 
 /// What every thread must agree on.
@@ -37,6 +38,9 @@ struct MatrixOperation {
   Operands operands;
   int columns;
   bool bfloat;
+  /// For bytes: what each code of the left operand, and of the right, stands for.
+  std::array<float (*)(uint8_t), 2> decoders{};
+  bool integers = false;
   std::array<int, warpgroupThreads / warpThreads> lanesIssued{};
   int threadsIssued = 0;
   std::vector<float> left;       ///< [depth][rows]
@@ -142,9 +146,9 @@ void requireProxyFence(const Thread& reader, uint32_t address, SharedMemory::Wri
 
 /// Gives [depth][extent].
 std::vector<float> claim(const Thread& thread, MatrixOperation& operation,
-                         const SharedMatrix& matrix, int extent) {
+                         const SharedMatrix& matrix, int extent, float (*decode)(uint8_t)) {
   SharedMemory& shared = thread.block->shared;
-  std::vector<float> values(depth * extent);
+  std::vector<float> values((decode ? 2 : 1) * depth * extent);
   const int step = matrix.outerMajor() ? 1 : extent;
   for (int outer = 0; outer < extent; outer += matrix.outerMajor() ? 8 : 1) {
     for (int k = 0; k < depth; k += matrix.outerMajor() ? 1 : 8) {
@@ -154,7 +158,10 @@ std::vector<float> claim(const Thread& thread, MatrixOperation& operation,
       std::array<uint16_t, 8> elements;
       std::memcpy(elements.data(), shared.read(address, sizeof elements), sizeof elements);
       for (int index = 0; index < 8; ++index) {
-        values[k * extent + outer + index * step] = widen(elements[index], operation.bfloat);
+        const int place = k * extent + outer + index * step;
+        const uint16_t element = elements[index];
+        values[place] = decode ? decode(element & 0xff) : widen(element, operation.bfloat);
+        if (decode) values[depth * extent + place] = decode(element >> 8);
       }
     }
   }
@@ -163,16 +170,21 @@ std::vector<float> claim(const Thread& thread, MatrixOperation& operation,
 
 void claimOperands(const Call& call, MatrixOperation& operation) {
   const Operands& operands = operation.operands;
-  if (call.operandCount() != (operands.left ? 8 : 7)) internalError("wrong number of operands");
-  if (call.integer(call[4]) != 1 || call.integer(call[5]) != 1) {
+  const auto [ofLeft, ofRight] = operation.decoders;
+  if (ofLeft && !operands.left) internalError("bytes in registers are not modelled");
+  if (call.operandCount() != (operation.integers ? 4 : ofLeft ? 6 : operands.left ? 8 : 7)) {
+    internalError("wrong number of operands");
+  }
+  if (!operation.integers && (call.integer(call[4]) != 1 || call.integer(call[5]) != 1)) {
     internalError("negated operands are not modelled");
   }
   if (operands.left) {
-    operation.left =
-        claim(call.thread, operation, {*operands.left, call.integer(call[6]) != 0}, rows);
+    const bool transposed = !ofLeft && call.integer(call[6]) != 0;
+    operation.left = claim(call.thread, operation, {*operands.left, transposed}, rows, ofLeft);
   }
-  const bool transposed = call.integer(call[call.operandCount() - 1]) != 0;
-  operation.right = claim(call.thread, operation, {operands.right, transposed}, operation.columns);
+  const bool transposed = !ofRight && call.integer(call[call.operandCount() - 1]) != 0;
+  operation.right =
+      claim(call.thread, operation, {operands.right, transposed}, operation.columns, ofRight);
 }
 
 void multiply(Warpgroup& group, MatrixOperation& operation) {
@@ -180,7 +192,7 @@ void multiply(Warpgroup& group, MatrixOperation& operation) {
   std::vector<float> product(rows * columns);
   for (int row = 0; row < rows; ++row) {
     float* sums = &product[row * columns];
-    for (int k = 0; k < depth; ++k) {
+    for (int k = 0; k * rows < operation.left.size(); ++k) {
       const float left = operation.left[k * rows + row];
       const float* right = &operation.right[k * columns];
       for (int column = 0; column < columns; ++column) sums[column] += left * right[column];
@@ -192,8 +204,9 @@ void multiply(Warpgroup& group, MatrixOperation& operation) {
       uint32_t old = operation.operands.accumulates ? *accumulator : 0;
       if (isToken(old)) old = redeem(group, sequenceOf(old, group.executed), thread, old);
       const auto [row, column] = rowAndColumnOf(thread, index);
-      *accumulator =
-          std::bit_cast<uint32_t>(std::bit_cast<float>(old) + product[row * columns + column]);
+      const float sum = product[row * columns + column];  // Exact, for 32 pairs of bytes
+      *accumulator = operation.integers ? old + static_cast<int32_t>(sum)
+                                        : std::bit_cast<uint32_t>(std::bit_cast<float>(old) + sum);
     }
   }
   ++group.executed;
@@ -210,14 +223,26 @@ std::shared_ptr<MatrixOperation> startOperation(const Call& call, const Operands
   const Instruction& instruction = call.instruction();
   const int columns = std::ssize(call[0].parts) * 2;
   const bool bfloat = instruction.has(".bf16.bf16");
-  if (columns % 8 != 0 || columns > 256 ||
-      !instruction.has(fmt::format(".m64n{0}k16.f32.{1}.{1}", columns, bfloat ? "bf16" : "f16"))) {
+  const auto is = [&](std::string_view rest) {
+    return instruction.has(fmt::format(".m64n{}{}", columns, rest));
+  };
+  constexpr auto asSigned = +[](uint8_t code) -> float { return static_cast<int8_t>(code); };
+  constexpr auto asUnsigned = +[](uint8_t code) -> float { return code; };
+  std::array<float (*)(uint8_t), 2> decoders{};
+  if (is("k32.s32.s8.s8")) decoders = {asSigned, asSigned};
+  if (is("k32.s32.u8.s8")) decoders = {asUnsigned, asSigned};
+  const bool integers = decoders[0] != nullptr;
+  if (is("k32.f32.e4m3.e4m3")) decoders = {widenFloat8, widenFloat8};
+  if (columns % (integers && columns > 32 ? 16 : 8) != 0 || columns > 256 ||
+      !(decoders[0] || is("k16.f32.bf16.bf16") || is("k16.f32.f16.f16"))) {
     internalError("with {} accumulators, this shape and type are not modelled", columns / 2);
   }
   return std::make_shared<MatrixOperation>(
       MatrixOperation{.operands = operands,
                       .columns = columns,
                       .bfloat = bfloat,
+                      .decoders = decoders,
+                      .integers = integers,
                       .left = std::vector<float>(depth * rows),
                       .accumulators = std::vector<uint32_t>(rows * columns)});
 }

@@ -465,8 +465,8 @@ ops::Graph Case::graph() const { return build ? build() : modelOf(model); }
 const std::vector<Case>& smallCases() {
   static const std::vector<Case> cases = [] {
     std::vector<Case> all;
-    for (const auto group :
-         {mapCases, reduceCases, matmulCases, convCases, attentionCases, orderCases, blockCases}) {
+    for (const auto group : {mapCases, reduceCases, matmulCases, convCases, attentionCases,
+                             orderCases, blockCases, quantisedCases}) {
       for (Case& each : group()) all.push_back(std::move(each));
     }
     return all;

@@ -19,6 +19,9 @@ struct Case {
   ops::Graph graph() const;
 };
 
+/// Those of the small cases that multiply bytes.
+std::vector<Case> quantisedCases();
+
 /// Small enough to emulate, with sizes that leave partial tiles.
 const std::vector<Case>& smallCases();
 

@@ -1,0 +1,99 @@
+// Between two quantised products a model scales, adds a bias, clips at zero, divides, rounds and
+// adds a zero point. All but the rounding is one multiply-add:
+//
+//   byte(round(max(sums * scale[j] + bias[j], 0) / step))
+//   byte(round(sums * (scale[j] / step) + bias[j] / step))
+//
+// A result within a few ulps of a tie may then round the other way, as it may after any other
+// reordering of the product's sum. A value that does not come from a sum is divided exactly.
+
+#include <algorithm>
+#include <cmath>
+
+#include "engine/passes/passes.h"
+#include "engine/passes/queries.h"
+#include "ops/float8.h"
+
+namespace smalti::engine {
+namespace {
+
+using enum ElementType;
+
+class Folder {
+ public:
+  explicit Folder(const Graph& graph) : graph_(graph), summed_(graph.values.size()) {
+    for (ValueId id = 0; id < graph.values.size(); ++id) {
+      const std::vector<ValueId> operands = operandsOf(graph[id].definition);
+      summed_[id] = isProduct(graph[id]) ||
+                    std::ranges::any_of(operands, [&](ValueId it) { return summed_[it]; });
+    }
+  }
+
+  Expr operator()(const Expr& node) const {
+    if (const Expr real = realOfCode(node); real.defined()) return encodeFloat8(undivided(real, 0));
+    if (node.op() != Op::Cast || (node.type() != Int8 && node.type() != UInt8)) return node;
+    const Expr& whole = node.operand(0);
+    const bool shifted = whole.op() == Op::Add && whole.operand(1).real();
+    const Expr& rounded = shifted ? whole.operand(0) : whole;
+    if (rounded.op() != Op::RoundEven || !isFoldable(rounded.operand(0))) return node;
+
+    const double zero = shifted ? *whole.operand(1).real() : 0;
+    // An odd one would turn ties the other way.
+    const double inside = std::fmod(zero, 2) == 0 ? zero : 0;
+    Expr real = undivided(rounded.operand(0), inside);
+    const double lowest = (node.type() == Int8 ? INT8_MIN : 0) - (zero - inside);
+    if (real.op() == Op::Maximum && real.operand(1).real().value_or(INFINITY) <= lowest)
+      real = Expr(real.operand(0));
+    return cast(apply(Op::RoundEven, {real}) + (zero - inside), node.type());
+  }
+
+ private:
+  bool isFoldable(const Expr& quotient) const {
+    if (quotient.op() != Op::Divide || quotient.type() != Float32) return false;
+    const double step = quotient.operand(1).real().value_or(0);
+    return step > 0x1p-60 && step < 0x1p60 &&
+           std::ranges::any_of(
+               collect(quotient, Op::Load), [&](const Expr& it) { return summed_[it.id()]; });
+  }
+
+  Expr undivided(const Expr& quotient, double shift) const {
+    if (!isFoldable(quotient)) return quotient + shift;
+    return affine(quotient.operand(0), 1 / *quotient.operand(1).real(), shift);
+  }
+
+  bool isConstant(const Expr& expr) const { return overConstants(graph_, expr) && isStatic(expr); }
+
+  /// value * factor + shift, for a positive factor, with both taken into its constants.
+  Expr affine(const Expr& value, double factor, double shift) const {
+    const bool binary = value.operands().size() == 2 && !isConstant(value);
+    if (binary &&
+        (value.op() == Op::Add || value.op() == Op::Maximum || value.op() == Op::Minimum)) {
+      const int last = isConstant(value.operand(0)) ? 0 : 1;
+      const bool adds = value.op() == Op::Add;
+      if (adds || isConstant(value.operand(last))) {
+        return apply(value.op(), {affine(value.operand(1 - last), factor, adds ? 0 : shift),
+                                  affine(value.operand(last), factor, shift)});
+      }
+    }
+    for (int side = 0; binary && value.op() == Op::Multiply && side < 2; ++side) {
+      if (isConstant(value.operand(side)))
+        return value.operand(1 - side) * (value.operand(side) * factor) + shift;
+    }
+    return value * factor + shift;
+  }
+
+  const Graph& graph_;
+  std::vector<bool> summed_;  ///< Whether a value comes from a product
+};
+
+}  // namespace
+
+void foldRequantisation(Graph& graph) {
+  const Folder folder(graph);
+  for (Value& value : graph.values) {
+    if (auto* map = std::get_if<Map>(&value.definition))
+      map->body = rewrite(map->body, std::cref(folder));
+  }
+}
+
+}  // namespace smalti::engine
