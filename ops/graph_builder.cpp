@@ -177,7 +177,12 @@ Array GraphBuilder::add(ElementType type, const Shape& shape, Definition definit
       return std::holds_alternative<Constant>(graph_[id].definition);
     };
     const std::vector<ValueId> operands = operandsOf(value.definition);
-    if (std::all_of(operands.begin(), operands.end(), isConstant)) {
+    // A product must see that its weights are quantised, however few they are.
+    const bool dequantises =
+        isFloat(type) && shape.size() > 1 && std::ranges::any_of(operands, [&](ValueId id) {
+          return isInteger(graph_[id].type) && bytesOf(graph_[id].type) == 1;
+        });
+    if (!dequantises && std::all_of(operands.begin(), operands.end(), isConstant)) {
       return constant(
           compute(value, [&](int id) { return std::get<Constant>(graph_[id].definition).tensor; }));
     }

@@ -123,8 +123,11 @@ std::optional<ByteRounding> byteRoundingOf(const Expr& node) {
   const Expr& whole = node.operand(0);
   if (whole.op() == Op::RoundEven) return {{kind, whole.operand(0)}};
   const double zero = whole.op() == Op::Add ? whole.operand(1).real().value_or(0.5) : 0.5;
-  if (zero == std::floor(zero) && whole.operand(0).op() == Op::RoundEven) return {{kind, whole}};
-  return std::nullopt;
+  if (zero != std::floor(zero) || std::abs(zero) > 255 || whole.operand(0).op() != Op::RoundEven)
+    return std::nullopt;
+  // Adding this rounds whatever does not saturate, sooner than the instruction for it.
+  constexpr double anchor = 0x1.8p23;
+  return {{kind, (whole.operand(0).operand(0) + anchor) - (anchor - zero)}};
 }
 
 }  // namespace smalti::codegen

@@ -1,5 +1,7 @@
 #include "codegen/gpu/lower.h"
 
+#include <algorithm>
+
 #include "codegen/gpu/crew.h"
 #include "codegen/nvidia/nvidia_vendor.h"
 #include "codegen/nvidia/tensor_copy.h"
@@ -21,11 +23,21 @@ void lowerProducers(Thread& thread) {
   }
 }
 
+/// Only the wgmma of integers, whose signs may differ, asks for a driver as new as this PTX
+/// version.
+Target withFeaturesOf(const Program& program, Target target) {
+  if (target.matrixUnit == MatrixUnit::Warpgroup &&
+      std::ranges::count(program.streams, ElementType::Int8, &Stream::type) > 0) {
+    target.features = "+ptx84";
+  }
+  return target;
+}
+
 }  // namespace
 
 std::string compileForGpu(const Program& program, const Target& target, CodeForm form) {
   const BlockPlan plan = planBlock(program, target);
-  ir::Module module(target, program.wideIndices ? 64 : 32);
+  ir::Module module(withFeaturesOf(program, target), program.wideIndices ? 64 : 32);
   Thread thread(program, target, plan, module);
   thread.vendor->declareLimits();
   initialiseBarriers(thread);

@@ -3,9 +3,9 @@
     python -m models.benchmark.quantised resnet50:64=int8 bert_384:32=fp8
     python -m models.benchmark.quantised resnet50:64=onnxruntime     its int8 quantiser, not ours
 
-Last-bit differences flip roundings, so two right engines disagree about a quantised network. What is
-checked is that Smalti is no farther from the float32 original than ONNX Runtime is on the same file.
-Exits with 1 if it is.
+Last-bit differences flip roundings, so two right engines disagree about a quantised network. What
+is checked is that Smalti is no farther from the float32 original than ONNX Runtime is on the same
+file. Exits with 1 if it is.
 """
 
 import argparse

@@ -482,6 +482,8 @@ const std::vector<Case>& largeCases() {
       {"bert_batch", bertLayer("n", "m", 12, 64), {{{"n", 64}, {"m", 512}}}},
       {"resnet_batch", resnet("64", 224, 64)},
       {"late_conv", innerConv("1", "7,7", 512, 512, "512,3,3", same)},
+      {"int8", quantisedCases().front().model},
+      {"float8", quantisedCases().back().model},
       {"causal_attention", causalAttention("4,16", 2048, 128)},
   };
   return cases;

@@ -44,7 +44,8 @@ std::string block(Text images, int channels, int width, Text zero,
           rounded("V", "tiny", "s0") + rounded("B", "fine", "s0") +
           fmt::format("a0 = Conv<{}>(xq, Wq, Bq) a = Relu(a0) ", attributes) +
           rounded("a", "fine", zero) + "m = MaxPool<kernel_shape = [2,2]>(aq) " +
-          rounded("m", "fine", zero) + "b0 = Conv<pads = [1,1,1,1]>(mq, Uq) b = Relu(b0) " +
+          rounded("m", "fine", zero) +
+          "b0 = Conv<pads = [2,2,2,2], dilations = [2,2]>(mq, Uq) b = Relu(b0) " +
           rounded("b", "fine", zero) + "c = Conv(bq, Vq) " + rounded("c", "coarse", "s6") +
           "d0 = Add(cq, mq) d = Relu(d0) " + rounded("d", "coarse", zero) + "y = Identity(dq)");
 }
@@ -53,11 +54,11 @@ std::string block(Text images, int channels, int width, Text zero,
 
 std::vector<Case> quantisedCases() {
   return {
+      {"int8_block", block("3", 32, 64, "u0")},
       {"int8_symmetric", dense("300", 400, 200, "s0", "s0")},
       {"int8_zero_points", dense("n", 272, 72, "u37", "u37"), {{{"n", 1}}, {{"n", 131}}}},
       {"int8_deep", dense("20", 3072, 96, "s6", "u128")},
       {"int8_odd", dense("33", 45, 7, "u128", "s6")},
-      {"int8_block", block("3", 32, 64, "u0")},
       {"int8_signed_block", block("2", 3, 48, "lowest", "pads = [1,0,1,2], strides = [2,2]")},
       {"int8_offset_block", block("1", 24, 40, "u37")},
       {"int8_dynamic", model("float[70,96] x, float[96,40] W",
