@@ -1,7 +1,10 @@
 #include "codegen/generate.h"
 
 #include "codegen/cpu/templates.h"
+#include "codegen/cpu/templates/quantised_contract.h"
 #include "codegen/templates/custom.h"
+#include "codegen/templates/few_rows.h"
+#include "codegen/templates/single_query.h"
 #include "ops/overloaded.h"
 
 namespace smalti::codegen {
@@ -10,6 +13,10 @@ Candidates candidates(const Kernel& kernel, const Target& target, const SymbolVa
   const Problem problem{kernel, target, sizes};
   if (kernel.prequel) return afterProductCandidates(problem);
   const bool gpu = target.isGpu();
+  if (const auto* it = std::get_if<Attention>(&kernel.anchor); it && isSingleQuery(*it))
+    return singleQueryCandidates(problem);
+  if (gpu && asFewRows(kernel)) return fewRowsCandidates(problem);
+  if (!gpu && isQuantisedContract(kernel)) return cpuQuantisedContractCandidates(problem);
   return std::visit(Overloaded{[&](const Pointwise&) { return pointwiseCandidates(problem); },
                                [&](const Reductions&) { return reductionCandidates(problem); },
                                [&](const Recurrence&) { return recurrenceCandidates(problem); },

@@ -146,21 +146,84 @@ class Step(nn.Module):
         return cache
 
 
-def _cache(prefix: str, layers: int, heads: int, length: int | str) -> Shapes:
+def _cache(prefix: str, layers: int, heads: int, length: int | str, width: int = 64) -> Shapes:
     names = (f"{prefix}.{i}.{kind}" for i in range(layers) for kind in ("key", "value"))
-    return dict.fromkeys(names, ("batch", heads, length, 64))
+    return dict.fromkeys(names, ("batch", heads, length, width))
 
 
-def _step(model: nn.Module, context: Shapes, layers: int, heads: int) -> Signed:
-    inputs = {"input_ids": ("batch", "length"), **context, **_cache("past", layers, heads, "past")}
+def _step(model: nn.Module, context: Shapes, layers: int, heads: int, width: int = 64) -> Signed:
+    past = _cache("past", layers, heads, "past", width)
+    inputs = {"input_ids": ("batch", "length"), **context, **past}
     return Signed(Step(model), inputs, ("logits", *_cache("present", layers, heads, "total")))
+
+
+def language_model_step(model: nn.Module) -> Signed:
+    """The step of any of Transformers' causal language models."""
+    config = model.config
+    heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
+    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    mask: Shapes = {"attention_mask": ("batch", "total")}
+    return _step(model, mask, config.num_hidden_layers, heads, width)
+
+
+class WhisperSource(nn.Module):
+    """Whisper's encoder, and from its output the keys and values of each layer of the decoder."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model.model
+
+    def forward(self, features: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        encoded = self.model.encoder(features)[0]
+        attentions = [layer.encoder_attn for layer in self.model.decoder.layers]
+        return tuple(
+            project(encoded).unflatten(2, (attention.num_heads, -1)).transpose(1, 2)
+            for attention in attentions
+            for project in (attention.k_proj, attention.v_proj)
+        )
+
+
+def _whisper_context(model: nn.Module) -> Shapes:
+    config = model.config
+    layers, heads = config.decoder_layers, config.decoder_attention_heads
+    return _cache("source", layers, heads, config.max_source_positions)
+
+
+def whisper_source(model: nn.Module) -> Signed:
+    features = ("batch", model.config.num_mel_bins, 2 * model.config.max_source_positions)
+    return Signed(WhisperSource(model), {"input": features}, tuple(_whisper_context(model)))
+
+
+def whisper_step(model: nn.Module) -> Signed:
+    layers, heads = model.config.decoder_layers, model.config.decoder_attention_heads
+    return _step(model, _whisper_context(model), layers, heads)
+
+
+def llama_1b() -> nn.Module:
+    """Llama 3.2 1B in float16. Its parameters have memory and no values."""
+    config = transformers.LlamaConfig(
+        vocab_size=128256,
+        hidden_size=2048,
+        intermediate_size=8192,
+        num_hidden_layers=16,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        rms_norm_eps=1e-5,
+        max_position_embeddings=131072,
+        tie_word_embeddings=True,
+    )
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(config).half()
+    model.to_empty(device="cpu").tie_weights()
+    model.model.rotary_emb = type(model.model.rotary_emb)(config)
+    return model
 
 
 def trained(name: str, repository: str) -> Signed:
     """One of the exports in `catalog.PUBLISHED`."""
 
     def load(kind: str) -> nn.Module:
-        return getattr(transformers, kind).from_pretrained(repository)
+        return getattr(transformers, kind).from_pretrained(repository, dtype=torch.float32)
 
     image: Shapes = {"input": ("batch", 3, 224, 224)}
     any_image: Shapes = {"input": ("batch", 3, "height", "width")}
@@ -177,8 +240,8 @@ def trained(name: str, repository: str) -> Signed:
             return Signed(
                 Outputs(load("DetrForObjectDetection"), 2), any_image, ("logits", "boxes")
             )
-        case "gpt2":
-            return _step(load("GPT2LMHeadModel"), {"attention_mask": ("batch", "total")}, 12, 12)
+        case "gpt2" | "smollm2":
+            return language_model_step(load("AutoModelForCausalLM"))
         case "t5_encoder":
             return Signed(Outputs(load("T5EncoderModel")), TOKENS)
         case "t5_decoder":
@@ -186,7 +249,7 @@ def trained(name: str, repository: str) -> Signed:
         case "whisper_encoder":
             return Signed(Outputs(load("WhisperModel").encoder), {"input": ("batch", 80, 3000)})
         case "whisper_decoder":
-            return _step(load("AutoModelForSpeechSeq2Seq"), _cache("source", 4, 6, 1500), 4, 6)
+            return whisper_step(load("AutoModelForSpeechSeq2Seq"))
         case "wav2vec2":
             return Signed(Outputs(load("Wav2Vec2ForCTC")), {"input": ("batch", "samples")})
     raise ValueError(f"no export is called {name}")

@@ -183,6 +183,10 @@ PUBLISHED = {
         Export("openai-community/gpt2"),
         _sizes("batch length past total", (1, 1, 63, 64), (1, 32, 0, 32), (2, 3, 17, 20)),
     ),
+    "smollm2": Network(
+        Export("HuggingFaceTB/SmolLM2-135M-Instruct", torchscript=True),
+        _sizes("batch length past total", (1, 1, 63, 64), (2, 3, 17, 20)),
+    ),
     "t5_encoder": Network(Export("google-t5/t5-small", torchscript=True), TOKENS[:2]),
     "t5_decoder": Network(
         Export("google-t5/t5-small", torchscript=True),

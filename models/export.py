@@ -4,6 +4,7 @@ import io
 import re
 
 import onnx
+import onnx_ir
 import torch
 from torch import nn
 
@@ -33,7 +34,7 @@ EXAMPLE_SIZES = {
 
 
 def export_trained(name: str, source: Export) -> onnx.ModelProto:
-    return _export(architectures.trained(name, source.repository), source.torchscript)
+    return to_onnx(architectures.trained(name, source.repository), source.torchscript)
 
 
 def export_untrained(name: str) -> onnx.ModelProto:
@@ -42,7 +43,17 @@ def export_untrained(name: str) -> onnx.ModelProto:
     _randomize(module)
     shape = ARCHITECTURES[name].sample_shape
     inputs: Shapes = TOKENS if shape is None else {"input": ("batch", *shape)}
-    return _export(Signed(module, inputs), ARCHITECTURES[name].torchscript)
+    return to_onnx(Signed(module, inputs), ARCHITECTURES[name].torchscript)
+
+
+def export_llama_1b() -> onnx.ModelProto:
+    """Each of its matrices is external data that does not exist."""
+    torch.manual_seed(0)
+    module = architectures.llama_1b()
+    for parameter in module.parameters():
+        if parameter.dim() == 1:
+            nn.init.normal_(parameter, 1, 0.1)
+    return to_onnx(architectures.language_model_step(module), torchscript=False, weightless=True)
 
 
 @torch.no_grad()
@@ -63,18 +74,19 @@ def _randomize(module: nn.Module) -> None:
                 parameter.normal_(0, 1 if layer_name.endswith("word_embeddings") else 0.3)
 
 
-def _example(name: str, shape: tuple[int | str, ...]) -> torch.Tensor:
+def _example(name: str, shape: tuple[int | str, ...], real: torch.dtype) -> torch.Tensor:
     sizes = [EXAMPLE_SIZES[size] if isinstance(size, str) else size for size in shape]
     match name:
         case "input_ids":
             return torch.randint(1000, 30000, sizes)
         case "attention_mask":
             return torch.ones(sizes, dtype=torch.int64).tril(12)
-    return torch.randn(sizes)
+    return torch.randn(sizes, dtype=real)
 
 
-def _export(signed: Signed, torchscript: bool) -> onnx.ModelProto:
-    examples = tuple(_example(name, shape) for name, shape in signed.inputs.items())
+def to_onnx(signed: Signed, torchscript: bool, weightless: bool = False) -> onnx.ModelProto:
+    real = next(signed.module.parameters()).dtype
+    examples = tuple(_example(name, shape, real) for name, shape in signed.inputs.items())
     axes = {
         name: {axis: size for axis, size in enumerate(shape) if isinstance(size, str)}
         for name, shape in signed.inputs.items()
@@ -97,6 +109,12 @@ def _export(signed: Signed, torchscript: bool) -> onnx.ModelProto:
     program.rename_axes(
         {x.shape[axis].value: name for x in graph.inputs for axis, name in axes[x.name].items()}
     )
+    matrices = [x for x in graph.initializers.values() if weightless and len(x.shape) == 2]
+    for matrix in matrices:
+        # A reference to data that is nowhere, since a message cannot hold it all.
+        matrix.const_value = onnx_ir.ExternalTensor(
+            "absent", None, None, matrix.dtype, shape=matrix.shape, name=matrix.name
+        )
     model: onnx.ModelProto = program.model_proto
     for node in model.graph.node:
         del node.metadata_props[:]  # Python stack traces, which outweigh the graph

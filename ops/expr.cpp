@@ -266,7 +266,11 @@ Expr cast(const Expr& value, ElementType type) {
 
 Expr bitcast(const Expr& value, ElementType type) {
   if (value.type() == type) return value;
-  SMALTI_CHECK(bytesOf(type) == bytesOf(value.type()) && type != Index && value.type() != Index);
+  // A Float16 is computed as a Float32, which may therefore stand opposite a UInt16.
+  if (type == Float16) type = Float32;
+  const bool ofHalf = std::minmax({type, value.type()}) == std::minmax({UInt16, Float32});
+  SMALTI_CHECK(ofHalf || bytesOf(type) == bytesOf(value.type()));
+  SMALTI_CHECK(type != Index && value.type() != Index);
   return intern({Op::Bitcast, type, {value}});
 }
 

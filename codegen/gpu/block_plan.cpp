@@ -135,6 +135,7 @@ BlockPlan planBlock(const Program& program, const Target& target) {
   BlockPlan plan{distribute(program, target)};
   const Crew& crew = program.crew;
   (crew.cluster > target.largestCluster ? plan.ranks : plan.cluster) = crew.cluster;
+  plan.fewBlocks = isTrue(program.task.extent() * 2 <= target.processors * 3);
   const auto reserve = [&](int64_t bytes, int64_t alignment) {
     const int64_t start = (plan.sharedBytes + alignment - 1) / alignment * alignment;
     plan.sharedBytes = start + bytes;

@@ -60,6 +60,7 @@ struct BlockPlan {
   int warps = 0;
   /// Whether the producers hand their registers to the crew, which needs a whole warpgroup of them.
   bool movesRegisters = false;
+  bool fewBlocks = false;    ///< Hardly more than one for each processor
   int64_t accumulators = 0;  ///< Registers of each thread that Dots write
   int64_t exchange = 0;      ///< Where threads pass values: reductions, and a Dot's left operand
   int64_t clusterInbox = 0;

@@ -70,10 +70,9 @@ class CrewLowering {
   };
 
   bool isEarly(const Statement& statement) const {
-    if (const auto* hint = std::get_if<Prefetch>(&statement.kind())) {
-      return program_.buffers[hint->buffer].constant;
-    }
-    bool early = std::holds_alternative<Assign>(statement.kind());
+    // A hint reads nothing, whatever buffer it names.
+    bool early = std::holds_alternative<Assign>(statement.kind()) ||
+                 std::holds_alternative<Prefetch>(statement.kind());
     forEachNode(expressionsOf(statement), [&](const Expr& node) {
       early &= node.op() != Op::Load || program_.buffers[node.id()].constant;
     });

@@ -157,6 +157,17 @@ Value isWithinExtent(Function& f, const Expr& node, const Values& operands) {
                 f.convert(operands[1], wide, Sign::Signed), Sign::Unsigned);
 }
 
+/// A Float32 that meets a UInt16 stands for a Float16.
+Value reinterpret(Function& f, Value value, ElementType from, ElementType to) {
+  constexpr ElementType half = ElementType::Float16;
+  if (bytesOf(from) < bytesOf(to)) {
+    const Type stored = storageTypeOf(f.module(), half).withLanes(value.lanes());
+    return fromStorage(f, f.bitcast(value, stored), half);
+  }
+  if (bytesOf(from) > bytesOf(to)) value = toStorage(f, value, half);
+  return f.bitcast(value, computeTypeOf(f.module(), to).withLanes(value.lanes()));
+}
+
 }  // namespace
 
 Value emitConstant(const Module& module, const Expr& node) {
@@ -212,8 +223,7 @@ Value emitOperation(Function& f, const Expr& node, Values operands) {
     case Op::Select: return f.select(a, b, operands[2]);
     case Op::Cast: return convert(f, a, type, node.type());
     case Op::Narrow: return fromStorage(f, toStorage(f, a, node.narrowType()), node.narrowType());
-    case Op::Bitcast:
-      return f.bitcast(a, computeTypeOf(f.module(), node.type()).withLanes(a.lanes()));
+    case Op::Bitcast: return reinterpret(f, a, type, node.type());
     case Op::Negate: return f.negate(a);
     case Op::Abs:
       if (isFloat(type)) return call(f, "llvm.fabs", {a});

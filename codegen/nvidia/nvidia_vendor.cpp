@@ -27,6 +27,8 @@ class NvidiaVendor : public Vendor {
     const bool pairs = 2 * plan_.sharedBytes <= target.sharedBytes &&
                        plan_.accumulators * 3 / 2 + workingRegisters <= halved;
     if (plan_.accumulators > 0) f_.addAttribute("nvvm.minctasm", pairs ? "2" : "1");
+    // Told nothing, the assembler saves registers by issuing loads late. A small grid has them all.
+    if (plan_.accumulators == 0 && plan_.fewBlocks) f_.addAttribute("nvvm.minctasm", "1");
   }
 
   std::string emit(CodeForm form) override {

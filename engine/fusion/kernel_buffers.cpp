@@ -35,22 +35,6 @@ void renumber(Kernel& kernel, Kernel& owner) {
   kernel.buffers = owner.buffers;
 }
 
-void dropUnusedBuffers(FusedModel& model) {
-  std::vector<bool> needed(model.graph.values.size());
-  for (const Port& port : model.graph.outputs) needed[port.value] = true;
-  for (auto kernel = model.kernels.rbegin(); kernel != model.kernels.rend(); ++kernel) {
-    std::erase_if(kernel->outputs, [&](const Output& output) {
-      return !needed[kernel->buffers[output.buffer].value];
-    });
-    if (kernel->outputs.empty()) continue;
-    Kernel compact;
-    renumber(*kernel, compact);
-    for (const Buffer& buffer : kernel->buffers) needed[buffer.value] = true;
-    codegen::verify(*kernel);
-  }
-  std::erase_if(model.kernels, [](const Kernel& kernel) { return kernel.outputs.empty(); });
-}
-
 }  // namespace
 
 int positionOf(Kernel& kernel, const Buffer& buffer) {
@@ -67,6 +51,22 @@ bool readsWhatItStores(Kernel& kernel) {
   const std::set<int> loaded = loadedBy(kernel);
   return std::any_of(kernel.outputs.begin(), kernel.outputs.end(),
                      [&](const Output& output) { return loaded.contains(output.buffer); });
+}
+
+void dropUnusedBuffers(FusedModel& model) {
+  std::vector<bool> needed(model.graph.values.size());
+  for (const Port& port : model.graph.outputs) needed[port.value] = true;
+  for (auto kernel = model.kernels.rbegin(); kernel != model.kernels.rend(); ++kernel) {
+    std::erase_if(kernel->outputs, [&](const Output& output) {
+      return !needed[kernel->buffers[output.buffer].value];
+    });
+    if (kernel->outputs.empty()) continue;
+    Kernel compact;
+    renumber(*kernel, compact);
+    for (const Buffer& buffer : kernel->buffers) needed[buffer.value] = true;
+    codegen::verify(*kernel);
+  }
+  std::erase_if(model.kernels, [](const Kernel& kernel) { return kernel.outputs.empty(); });
 }
 
 void joinNeighbours(FusedModel& model, const Joiner& join) {

@@ -14,12 +14,14 @@ void adoptBuffers(codegen::Kernel& kernel, codegen::Kernel& other);
 
 bool readsWhatItStores(codegen::Kernel& kernel);
 
+/// Drops the stores that nothing reads, and then the buffers that a kernel no longer touches.
+void dropUnusedBuffers(FusedModel& model);
+
 /// Gives one kernel for a kernel and the next, or nothing.
 using Joiner =
     std::function<std::optional<codegen::Kernel>(const codegen::Kernel&, const codegen::Kernel&)>;
 
-/// Joins what it can, and then drops the stores that nothing reads and the buffers that a kernel no
-/// longer touches.
+/// Joins what it can, and then drops the unused buffers.
 void joinNeighbours(FusedModel& model, const Joiner& join);
 
 }  // namespace smalti::engine

@@ -4,6 +4,7 @@
 #include "engine/fusion/absorb_row_sums.h"
 #include "engine/fusion/chain_kernels.h"
 #include "engine/fusion/emit_kernels.h"
+#include "engine/fusion/fuse_decoding.h"
 #include "engine/fusion/keep_on_chip.h"
 #include "engine/fusion/plan_groups.h"
 #include "engine/passes/passes.h"
@@ -16,6 +17,7 @@ FusedModel lowerGraph(Graph graph, const codegen::Target& target, ElementType pr
   FusedModel model{std::move(graph)};
   runPasses(model.graph, arithmetic, model.refusals);
   model.kernels = emitKernels(model.graph, planGroups(model.graph, model.refusals), arithmetic);
+  fuseDecoding(model, target);
   chainKernels(model, target);
   keepProductsOnChip(model, target);
   absorbRowSums(model, target);

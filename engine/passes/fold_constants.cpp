@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "codegen/templates/quantised.h"
 #include "engine/passes/passes.h"
 #include "engine/passes/queries.h"
 #include "ops/error.h"
@@ -24,6 +25,8 @@ class ConstantFolder {
           inlinePending(body, typicalSize(elementsOf(value)));
         } else if (packs && isKnown(body)) {
           inlinePending(body, 0);
+        } else {
+          inlineQuantisedTables(body);
         }
         for (const Expr& load : collect(body, Op::Load)) materialise(load.id());
       });
@@ -57,6 +60,21 @@ class ConstantFolder {
       return keepsChecks(load, element) ? element : load;
     });
     if (isManageable(inlined)) body = inlined;
+  }
+
+  /// A gather from quantised embeddings unpacks only the rows that it reads.
+  void inlineQuantisedTables(Expr& body) const {
+    if (!has(body, Op::CheckedIndex)) return;
+    body = replaceLoads(body, [&](const Expr& load) {
+      const auto* map = std::get_if<Map>(&graph_[load.id()].definition);
+      const Exprs axes = axesOf(graph_[load.id()].shape);
+      if (!map || !known_[load.id()] || !has(load, Op::CheckedIndex) || axes.empty() ||
+          !codegen::asQuantised(map->body, axes.back())) {
+        return load;
+      }
+      const Expr element = inlineLoad(graph_, load);
+      return keepsChecks(load, element) ? element : load;
+    });
   }
 
   void materialise(ValueId id) {

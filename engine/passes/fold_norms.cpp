@@ -177,6 +177,7 @@ class NormFolder {
              readsProduct(graph_, value);
     }
     const auto* contract = std::get_if<Contract>(&value.definition);
+    if (hasFewRows(graph_, value)) return false;  // Its kernel takes the norm as it is
     if (!contract || !isPlainLoad(contract->left) || contract->left.id() != id_ ||
         arithmetic_.operandType(value.type) != graph_[norm.x.id()].type) {
       return false;

@@ -13,15 +13,17 @@ constexpr int64_t columnMultiple = 8;
 
 const Contract& contractOf(const Value& value) { return std::get<Contract>(value.definition); }
 
-/// A slice cannot be an epilogue, so merging pays only where no epilogue follows.
+/// A slice cannot be an epilogue, so merging pays only where no epilogue follows; or in a decoder's
+/// step, whose attention also stores the new keys and values.
 bool isProjection(const Graph& graph, ValueId id, const std::vector<ValueId>& readers) {
   const auto* contract = std::get_if<Contract>(&graph[id].definition);
+  const auto isStep = [&](ValueId reader) { return isSingleQuery(graph[reader]); };
+  const auto attends = [&](ValueId reader) { return is<Attention>(graph[reader]); };
   return contract && contract->batch.empty() && contract->columns.size() == 1 &&
          contract->columns[0].extent().integer().value_or(1) % columnMultiple == 0 &&
          overConstants(graph, contract->right) && overConstants(graph, contract->bias) &&
-         std::all_of(readers.begin(), readers.end(), [&](ValueId reader) {
-           return reader != outputPort && is<Attention>(graph[reader]);
-         });
+         std::ranges::count(readers, outputPort) == 0 &&
+         (std::ranges::all_of(readers, attends) || std::ranges::any_of(readers, isStep));
 }
 
 bool areSiblings(const Value& a, const Value& b) {

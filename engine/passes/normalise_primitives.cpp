@@ -71,6 +71,12 @@ void normalisePrimitives(Graph& graph) {
       definition = asContract(graph, *conv);
     }
     if (auto* contract = std::get_if<Contract>(&definition)) assignRoles(graph, *contract);
+    if (const auto* contract = std::get_if<Contract>(&definition);
+        contract && varying(contract->depth).empty() && isFloat(value.type) &&
+        contract->left.type() == computeType(value.type)) {
+      const Expr term = multiplyAdd(contract->left, contract->right, contract->bias);
+      definition = Map{substitute(term, contract->depth, asIndices(contract->depth))};
+    }
     if (const auto* reduce = std::get_if<Reduce>(&definition);
         reduce && varying(reduce->inner).empty()) {
       definition = Map{substitute(reduce->body, reduce->inner, asIndices(reduce->inner))};

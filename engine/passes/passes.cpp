@@ -25,6 +25,7 @@ std::vector<std::string> runPasses(Graph& graph, const Arithmetic& arithmetic, R
       {"normalisePrimitives", normalisePrimitives},
       {"foldScales", [&](Graph& it) { foldScales(it, arithmetic); }},
       {"simplify", simplify},
+      {"inlineCaches", inlineCaches},
       {"mergeProjections", mergeProjections},
       {"preferUnsignedBytes", preferUnsignedBytes},
       {"multiplyInIntegers", [&](Graph& it) { multiplyInIntegers(it, arithmetic); }},
@@ -34,6 +35,7 @@ std::vector<std::string> runPasses(Graph& graph, const Arithmetic& arithmetic, R
       {"inlineMaps", inlineMaps},
       {"foldRequantisation", foldRequantisation},
       {"foldSubexpressions", foldSubexpressions},
+      {"keepWeightsPacked", [&](Graph& it) { keepWeightsPacked(it, arithmetic); }},
       // The rest decide how values are stored. They add copies, which simplify would remove, and
       // which the planner turns into stores of the kernel that computes the original.
       {"isolateOutputs", isolateOutputs},

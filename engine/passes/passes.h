@@ -56,12 +56,16 @@ void expandOrdering(Graph& graph, const Arithmetic& arithmetic);
 void recogniseAttention(Graph& graph, Refusals& refusals);
 
 /// Gives each value the simplest primitive that expresses it: a Conv whose windows tile its input
-/// is a Contract, and a Reduce over one element is a Map. A Contract gets its constant on the
-/// right, and counts as rows the batch axes that its right operand ignores.
+/// is a Contract, and a Reduce or Contract over one element is a Map. A Contract gets its constant
+/// on the right, and counts as rows the batch axes that its right operand ignores.
 void normalisePrimitives(Graph& graph);
 
 /// Folds constant scales and shifts of a product's columns into its weights and bias.
 void foldScales(Graph& graph, const Arithmetic& arithmetic);
+
+/// Inlines into an Attention of one query the Maps that lead to its operands: the concatenation of
+/// a cache with a new key, and rotary embeddings.
+void inlineCaches(Graph& graph);
 
 /// Merges the Contracts that project one operand for attention into one, read in slices.
 void mergeProjections(Graph& graph);
@@ -91,6 +95,10 @@ void inlineMaps(Graph& graph);
 
 /// Computes the parts of bodies that depend on constants alone.
 void foldSubexpressions(Graph& graph);
+
+/// Keeps 4-bit weights, and 8-bit ones in blocks, as codes. Where a matrix unit needs them as
+/// floats, a kernel unpacks them in each run.
+void keepWeightsPacked(Graph& graph, const Arithmetic& arithmetic);
 
 /// Gives each output port a copy of its own, which frees the layout and type of the original.
 void isolateOutputs(Graph& graph);

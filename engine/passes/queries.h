@@ -35,6 +35,10 @@ bool readsProduct(const Graph& graph, const Value& value);
 /// The type of the left operand of a Contract or Conv, if that is bytes which it widens itself.
 std::optional<ElementType> byteOperandOf(const Value& value);
 
+/// An Attention of one query, and a Contract of a few rows with large weights: a decoder's step.
+bool isSingleQuery(const Value& value);
+bool hasFewRows(const Graph& graph, const Value& value);
+
 Expr elementsOf(const Value& value);
 
 /// The axes that a definition sums or reduces over.

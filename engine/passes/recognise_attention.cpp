@@ -46,6 +46,34 @@ std::vector<Lineage> lineagesOf(const Graph& graph) {
   return lineages;
 }
 
+/// Rewrites sizes by what the graph requires, so that a mask of `total` keys is as large as the
+/// scores of `past + length`.
+class EqualSizes {
+ public:
+  explicit EqualSizes(const Graph& graph) {
+    for (const Requirement& requirement : graph.requirements) {
+      const Expr& condition = requirement.condition;
+      if (condition.op() != Op::Equal || condition.operand(0).type() != ElementType::Index)
+        continue;
+      const Expr difference = (*this)(condition.operand(0) - condition.operand(1));
+      for (const Expr& size : collect(difference, Op::Symbol)) {
+        const Expr value =
+            contains(size - difference, size) ? size + difference : size - difference;
+        if (contains(value, size) || !isTrue(value > 0)) continue;
+        symbols_.push_back(size);
+        values_.push_back(value);
+        break;
+      }
+    }
+  }
+
+  Expr operator()(const Expr& size) const { return substitute(size, symbols_, values_); }
+
+ private:
+  Exprs symbols_;
+  Exprs values_;
+};
+
 /// Rounding the probabilities to their own type is what an Attention does anyway.
 Expr withoutRounding(const Expr& expr, ElementType type) {
   return expr.op() == Op::Narrow && expr.narrowType() == type ? expr.operand(0) : expr;
@@ -74,8 +102,9 @@ std::optional<std::pair<Expr, Expr>> asQuotient(const Expr& expr) {
 
 class Matcher {
  public:
-  Matcher(const Graph& graph, const std::vector<Lineage>& lineages, ValueId id)
-      : graph_(graph), lineages_(lineages), id_(id), type_(graph[id].type) {}
+  Matcher(const Graph& graph, const std::vector<Lineage>& lineages, const EqualSizes& sizes,
+          ValueId id)
+      : graph_(graph), lineages_(lineages), sizes_(sizes), id_(id), type_(graph[id].type) {}
 
   /// Whether the Contract multiplies a softmax over its depth by something.
   bool matchSoftmax() {
@@ -84,7 +113,7 @@ class Matcher {
         !isPlainLoad(second.left) || !lineages_[second.left.id()].fromSumOfExp) {
       return false;
     }
-    scores_ = elementsOf(graph_[second.left.id()]);
+    scores_ = sizes_(elementsOf(graph_[second.left.id()]));
     it_.key = second.depth[0];
 
     Expr weight = withoutRounding(expanded(second.left), type_);
@@ -166,7 +195,7 @@ class Matcher {
         const Value& source = graph_[load.id()];
         const Lineage& lineage = lineages_[load.id()];
         if (!is<Map>(source) || !lineage.fromAnchor || !isPlainLoad(load) ||
-            !(lineage.fromSumOfExp || elementsOf(source) == scores_)) {
+            !(lineage.fromSumOfExp || sizes_(elementsOf(source)) == scores_)) {
           return load;
         }
         inlined_.insert(load.id());
@@ -211,7 +240,8 @@ class Matcher {
   bool takeFirstProduct(const Expr& load) {
     const Value& source = graph_[load.id()];
     const auto* first = std::get_if<Contract>(&source.definition);
-    if (!first || first->depth.size() != 1 || !isPlainLoad(load) || elementsOf(source) != scores_) {
+    if (!first || first->depth.size() != 1 || !isPlainLoad(load) ||
+        sizes_(elementsOf(source)) != scores_) {
       return false;
     }
     it_.depth = axis(it_.key.id() + 1, first->depth[0].extent());
@@ -245,6 +275,7 @@ class Matcher {
 
   const Graph& graph_;
   const std::vector<Lineage>& lineages_;
+  const EqualSizes& sizes_;
   ValueId id_;
   ElementType type_;
   Expr scores_;  ///< How many there are
@@ -259,9 +290,10 @@ class Matcher {
 void recogniseAttention(Graph& graph, Refusals& refusals) {
   std::vector<Lineage> lineages = lineagesOf(graph);
   auto readers = readersOf(graph);
+  const EqualSizes sizes(graph);
   for (ValueId id = 0; id < graph.values.size(); ++id) {
     if (!is<Contract>(graph[id])) continue;
-    Matcher matcher(graph, lineages, id);
+    Matcher matcher(graph, lineages, sizes, id);
     if (!matcher.matchSoftmax()) continue;
     if (const auto reason = matcher.matchProducts(readers)) {
       refusals.push_back(fmt::format("{} is not attention: {}", labelOf(graph, id), *reason));

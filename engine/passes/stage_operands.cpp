@@ -56,7 +56,7 @@ class Stager {
 
   void run() {
     for (ValueId id = 0, end = graph_.values.size(); id < end; ++id) {
-      if (!isProduct(graph_[id])) continue;
+      if (!isProduct(graph_[id]) || isSingleQuery(graph_[id])) continue;
       Value value = graph_[id];
       for (const Operand& operand : streamedOperandsOf(graph_, value.definition)) {
         stage(value, oriented(value, operand));

@@ -31,6 +31,21 @@ Expr elementOf(const Graph& graph, ValueId present, ValueId past) {
   return element;
 }
 
+/// Replaces each of `starts`, which are CheckedIndex nodes, under whatever masks it occurs.
+Expr withStartsKnown(const Expr& root, const Exprs& starts, const Exprs& known) {
+  const auto unmasked = [](const Expr& node) {
+    if (node.op() != Op::Load && node.op() != Op::CheckedIndex) return node;
+    Exprs operands = node.operands();
+    operands.back() = boolean(true);
+    return withOperands(node, std::move(operands));
+  };
+  return rewrite(root, [&](const Expr& node) {
+    if (node.op() != Op::CheckedIndex) return node;
+    const auto found = std::ranges::find(starts, rewrite(node, unmasked));
+    return found == starts.end() ? node : known[found - starts.begin()];
+  });
+}
+
 /// How the present is the past and more.
 struct Append {
   Expr count;
@@ -54,7 +69,7 @@ class Rewriter {
 
     const std::optional<Append> append = findAppend(element, shape, past, grows);
     if (append && append->start.defined()) {
-      element = substitute(element, {append->start}, {length});
+      element = withStartsKnown(element, {append->start}, {length});
       assumeStart(*append, length, shape[grows]);
     }
     if (append) shape[grows] = append->count;
@@ -75,7 +90,8 @@ class Rewriter {
   void finish() {
     if (starts_.empty()) return;
     for (Value& value : graph_.values)
-      forEachBody(value.definition, [&](Expr& body) { body = substitute(body, starts_, ends_); });
+      forEachBody(value.definition,
+                  [&](Expr& body) { body = withStartsKnown(body, starts_, ends_); });
     std::vector<std::pair<Shape, Expr>> checks;
     for (size_t which = 0; which < starts_.size(); ++which) {
       const Exprs axes = collect(starts_[which], Op::Axis);
@@ -116,7 +132,7 @@ class Rewriter {
     for (const Expr& start : collect(element, Op::CheckedIndex)) {
       // Its extent leaves room for the new part.
       const Expr count = shape[grows] + 1 - start.operand(1);
-      if (isTrue(count > 0) && keepsPast(substitute(element, {start}, {length})))
+      if (isTrue(count > 0) && keepsPast(withStartsKnown(element, {start}, {length})))
         return Append{count, start};
     }
     return std::nullopt;

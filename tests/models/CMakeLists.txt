@@ -4,3 +4,8 @@ foreach(name new_lengths timer)
   smalti_warnings(smalti_${name})
   target_link_libraries(smalti_${name} PRIVATE smalti::smalti fmt::fmt)
 endforeach()
+
+# models/benchmark/decoders.py runs this one.
+add_executable(smalti_decode_steps ${PROJECT_SOURCE_DIR}/models/benchmark/decode_steps.cpp)
+smalti_warnings(smalti_decode_steps)
+target_link_libraries(smalti_decode_steps PRIVATE smalti::smalti fmt::fmt)

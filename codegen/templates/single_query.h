@@ -1,0 +1,42 @@
+#pragma once
+
+// Attention for one query, as in a decoder's step. Its operands may be any expressions, so a cache
+// is read where it lies, and the newest key and value where their product left them.
+
+#include "codegen/templates/templates.h"
+
+namespace smalti::codegen {
+
+inline bool isSingleQuery(const Attention& attention) {
+  return attention.query.extent().integer() == 1;
+}
+
+/// The most query heads that one task serves from one reading of the keys.
+constexpr int64_t largestHeadGroup = 8;
+
+/// The batch axes that a task takes whole: those that the keys and values ignore, if they are few.
+Exprs groupAxesOf(const Attention& attention);
+
+/// The number of keys that come straight from a cache; any that follow are new.
+Expr cachedKeysOf(const Attention& attention);
+
+/// A kernel may divide the keys into shares, which a later kernel combines. It then has one more
+/// axis than its anchor, the last, and its outputs use these Variables in place of its result.
+struct ShareOfKeys {
+  explicit ShareOfKeys(ElementType type)
+      : largest(variable(2, type)), total(variable(3, type)), mixed(variable(4, type)) {}
+
+  /// exp(score - largest), and zero if both are minus infinity.
+  static Expr weightOf(const Expr& score, const Expr& largest);
+  /// From the sums over all the keys.
+  static Expr resultOf(const Attention& attention, const Expr& mixed, const Expr& total);
+
+  Expr largest;  ///< Of the scores; minus infinity for an empty share
+  Expr total;    ///< The sum of exp(score - largest)
+  Expr mixed;    ///< The sum of exp(score - largest) * values
+};
+
+/// For every target.
+Candidates singleQueryCandidates(const Problem& problem);
+
+}  // namespace smalti::codegen

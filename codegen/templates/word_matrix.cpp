@@ -1,0 +1,147 @@
+#include "codegen/templates/word_matrix.h"
+
+#include <cmath>
+
+#include "codegen/templates/access.h"
+
+namespace smalti::codegen {
+namespace {
+
+using enum ElementType;
+
+constexpr int64_t chunkSize = WordMatrix::groupColumns * WordMatrix::chunkWords;
+constexpr int64_t wordsPerLine = 32;
+constexpr int mantissaBits = 23;
+
+Expr shiftedLeft(const Expr& word, int bits) {
+  return bits == 0 ? word : apply(Op::ShiftLeft, {word, bits});
+}
+
+Expr shiftedRight(const Expr& word, int bits) {
+  return bits == 0 ? word : apply(Op::ShiftRight, {word, bits});
+}
+
+/// As the low bits of a UInt32.
+Expr bitsOf(const Expr& value, ElementType type) {
+  if (type == Float16) return cast(bitcast(value, UInt16), UInt32);
+  return shiftedRight(bitcast(cast(value, type), UInt32), 32 - 8 * bytesOf(type));
+}
+
+Expr floatIn(const Expr& word, int element, ElementType type) {
+  if (type == Float16) return bitcast(cast(shiftedRight(word, 16 * element), UInt16), Float16);
+  if (type == Float32) return bitcast(word, Float32);
+  return bitcast(element == 0 ? shiftedLeft(word, 16) : word & 0xffff0000, Float32);
+}
+
+/// The code less `zero`. Under the right exponent a code is a float where it lies, and the
+/// subtraction takes that power of two away again: no conversion, and hardly a shift.
+Expr centredCode(const Expr& word, int element, int bits, const Expr& zero, bool zeroIsWhole) {
+  const int inPlace = mantissaBits / bits;
+  const int place = element % inPlace * bits;
+  const int64_t exponent = int64_t{127 + mantissaBits - place} << mantissaBits;
+  const Expr field = shiftedRight(word, element * bits - place) & (((1 << bits) - 1) << place);
+  const Expr raised = bitcast(field | exponent, Float32);
+  const double power = std::ldexp(1, mantissaBits - place);
+  return zeroIsWhole ? raised - (zero + power) : raised - power - zero;
+}
+
+/// The narrowest of UInt8, Float16 and Float32 that is known to hold every value.
+ElementType narrowestFor(const Kernel& kernel, const Expr& value) {
+  if (value.op() == Op::Select) {
+    const ElementType first = narrowestFor(kernel, value.operand(1));
+    return first == narrowestFor(kernel, value.operand(2)) ? first : Float32;
+  }
+  if (value.op() == Op::Cast) {
+    const Expr& inner = value.operand(0);
+    if (inner.type() == UInt8) return UInt8;
+    return inner.type() == Int32 && narrowestFor(kernel, inner) == UInt8 ? UInt8 : Float32;
+  }
+  return value.op() == Op::Load && kernel.buffers[value.id()].type == Float16 ? Float16 : Float32;
+}
+
+Expr widened(const Expr& entry) {
+  return entry.type() == UInt16 ? bitcast(entry, Float16) : cast(entry, Float32);
+}
+
+}  // namespace
+
+int WordMatrix::perWordOf(const Kernel& kernel, const Expr& weights, const Expr& depth) {
+  const auto quantised = asQuantised(weights, depth);
+  return quantised ? quantised->perWord() : 4 / bytesOf(kernel.operandType);
+}
+
+WordMatrix::WordMatrix(Builder& b, const Kernel& kernel, const Expr& weights, const Exprs& columns,
+                       const Expr& depth)
+    : type_(kernel.operandType),
+      quantised_(asQuantised(weights, depth)),
+      perWord_(perWordOf(kernel, weights, depth)),
+      chunks_(divideUp(*depth.extent().integer(), chunkLength())) {
+  const Expr group = b.newAxis(roundUp(*countOf(columns).integer(), mostColumns) / groupColumns);
+  const Expr chunk = b.newAxis(chunks_), column = b.newAxis(groupColumns);
+  const Expr word = b.newAxis(chunkWords);
+  const Point top = Point().at(columns, group * groupColumns + column);
+  Expr packed;
+  for (int element = 0; element < perWord_; ++element) {
+    const Point point = top.at({depth}, (chunk * chunkWords + word) * perWord_ + element);
+    const Expr bits =
+        quantised_ ? point.orZero(quantised_->code) : bitsOf(point.orZero(weights), type_);
+    packed = element == 0 ? bits : packed | shiftedLeft(bits, element * 32 / perWord_);
+  }
+  words_ = b.pack(UInt32, {group, chunk, column, word}, packed);
+  if (!quantised_) return;
+
+  blocks_ = divideUp(chunks_ * chunkLength(), quantised_->block);
+  const auto tableOf = [&](const Expr& value) -> Table {
+    if (value.op() == Op::Constant) return {value};
+    const Expr block = b.newAxis(blocks_);
+    const ElementType type = narrowestFor(kernel, value);
+    const Expr entry = top.at({depth}, block * quantised_->block).orZero(value);
+    const Expr stored = type == Float16 ? bitcast(entry, UInt16) : cast(entry, type);
+    return {{}, b.pack(stored.type(), {group, block, column}, stored)};
+  };
+  zeros_ = tableOf(quantised_->zero);
+  scales_ = tableOf(quantised_->scale);
+}
+
+std::array<Expr, WordMatrix::parts> WordMatrix::load(const Builder& b, const Expr& column,
+                                                     const Expr& chunk, const Expr& word) const {
+  const Expr group = column / groupColumns, member = column % groupColumns;
+  const Expr inside = chunk < chunks_;
+  const Expr words =
+      b.load(words_, (group * chunks_ + chunk) * chunkSize + member * chunkWords + word, inside);
+  if (!quantised_) return {words, 0, 1};
+  const Expr block = (chunk * chunkWords + word) * perWord_ / quantised_->block;
+  const auto entryOf = [&](const Table& table) {
+    if (table.buffer < 0) return table.constant;
+    return b.load(table.buffer, (group * blocks_ + block) * groupColumns + member, inside);
+  };
+  return {words, entryOf(zeros_), entryOf(scales_)};
+}
+
+Expr WordMatrix::addProducts(Expr sum, std::span<const Expr> loaded, const Exprs& left) const {
+  if (!quantised_) {
+    for (int element = 0; element < perWord_; ++element)
+      sum = multiplyAdd(left[element], floatIn(loaded[0], element, type_), sum);
+    return sum;
+  }
+  const Expr zero = widened(loaded[1]);
+  const double known = zero.real().value_or(NAN);
+  const bool whole =
+      loaded[1].type() == UInt8 || (known == std::round(known) && known >= 0 && known < 256);
+  Expr unscaled;
+  for (int element = 0; element < perWord_; ++element) {
+    const Expr code = centredCode(loaded[0], element, quantised_->bits, zero, whole);
+    unscaled = element == 0 ? left[0] * code : multiplyAdd(left[element], code, unscaled);
+  }
+  return multiplyAdd(unscaled, widened(loaded[2]), sum);
+}
+
+void WordMatrix::prefetch(Builder& b, const Expr& column, int64_t firstChunk, int64_t endChunk,
+                          const Expr& thread) const {
+  const Expr start = column / groupColumns * chunks_ * chunkSize;
+  const int64_t end = endChunk * chunkSize, stride = *thread.extent().integer() * wordsPerLine;
+  for (int64_t offset = firstChunk * chunkSize; offset < end; offset += stride)
+    b.prefetch(words_, start + minimum(offset + thread * wordsPerLine, end - 1));
+}
+
+}  // namespace smalti::codegen

@@ -1,0 +1,2 @@
+smalti_test_suite(decoder_tests smalti_test_support smalti_emulated_device)
+target_sources(decoder_tests PRIVATE model_text.cpp)
