@@ -242,7 +242,7 @@ def trained(name: str, repository: str) -> Signed:
             )
         case "gpt2" | "smollm2":
             return language_model_step(load("AutoModelForCausalLM"))
-        case "t5_encoder":
+        case "t5_encoder" | "flan_t5_encoder":
             return Signed(Outputs(load("T5EncoderModel")), TOKENS)
         case "t5_decoder":
             return _step(load("AutoModelForSeq2SeqLM"), _cache("source", 6, 8, "source"), 6, 8)

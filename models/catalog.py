@@ -58,10 +58,18 @@ class Part:
 
 
 @dataclass(frozen=True)
+class Altered:
+    """Another network, some of whose values go through more operators, each with a constant."""
+
+    whole: str
+    steps: dict[str, tuple[tuple[str, float | None], ...]]
+
+
+@dataclass(frozen=True)
 class Network:
     """A published network, and the inputs that it is tested on."""
 
-    source: HubFile | WheelFile | Light | Export
+    source: HubFile | WheelFile | Light | Export | Altered
     data_sets: tuple[DataSet, ...]
 
 
@@ -112,12 +120,17 @@ def _kokoro(phonemes: int) -> DataSet:
     }
 
 
-# Kokoro's vocoder reads the phases of a spectrum, which jump by a whole turn when rounding changes
-# the sign of a zero. Its waveform cannot be compared, so the parts on either side of them are.
+# Kokoro's vocoder reads the phases of a spectrum, many of whose bins hold only rounding errors. So
+# it is compared in parts that leave the phases out, and whole with the phases made steady.
 _PITCH = "/decoder/decoder/Unsqueeze_output_0"
 _FEATURES = "/decoder/decoder/decode.3/Div_4_output_0"
 _SPECTRUM = "/decoder/decoder/generator/Transpose_3_output_0"
+_REAL_PART = "/decoder/decoder/generator/Gather_4_output_0"
 _POLAR_SPECTRUM = "/decoder/decoder/generator/Concat_3_output_0"
+_STEADYING: dict[str, tuple[tuple[str, float | None], ...]] = {
+    _PITCH: (("Div", 16), ("Round", None), ("Mul", 16)),
+    _REAL_PART: (("Add", 2),),
+}
 
 PARTS = {
     "kokoro_prosody": Part("kokoro", ("input_ids", "style", "speed"), (_PITCH, _FEATURES)),
@@ -138,6 +151,7 @@ PUBLISHED = {
         HubFile("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
         (_kokoro(12), _kokoro(5)),
     ),
+    "kokoro_steady": Network(Altered("kokoro", _STEADYING), (_kokoro(12), _kokoro(5))),
     "silero_vad": Network(
         WheelFile(_SILERO, "silero_vad/data/silero_vad.onnx"),
         (_silero(1, 576, 16000), _silero(3, 288, 8000)),
@@ -188,6 +202,7 @@ PUBLISHED = {
         _sizes("batch length past total", (1, 1, 63, 64), (2, 3, 17, 20)),
     ),
     "t5_encoder": Network(Export("google-t5/t5-small", torchscript=True), TOKENS[:2]),
+    "flan_t5_encoder": Network(Export("google/flan-t5-small", torchscript=True), TOKENS),
     "t5_decoder": Network(
         Export("google-t5/t5-small", torchscript=True),
         _sizes("batch length past source", (1, 1, 31, 128), (2, 3, 5, 37)),

@@ -12,6 +12,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import onnx
 from onnx import numpy_helper
 
@@ -58,11 +59,28 @@ def published(name: str) -> onnx.ModelProto:
                 return onnx.load_from_string(wheel.read(file))
         case catalog.Light(network):
             return light.refilled(network)
+        case catalog.Altered(whole, steps):
+            model = published(whole)
+            for value, operators in steps.items():
+                for operator, constant in operators:
+                    _apply(model.graph, value, operator, constant)
+            return model
         case catalog.Export(repository) as source:
             _download(repository, "model.safetensors")
             from models import export  # needs PyTorch
 
             return export.export_trained(name, source)
+
+
+def _apply(graph: onnx.GraphProto, value: str, operator: str, constant: float | None) -> None:
+    """Puts an operator between a value and its readers."""
+    position = next(i for i, node in enumerate(graph.node) if node.output[0] == value)
+    inputs = [f"{value}/before_{operator}"]
+    graph.node[position].output[0] = inputs[0]
+    if constant is not None:
+        inputs.append(f"{value}/{operator}_constant")
+        graph.initializer.append(numpy_helper.from_array(np.array(constant, np.float32), inputs[1]))
+    graph.node.insert(position + 1, onnx.helper.make_node(operator, inputs, [value]))
 
 
 def _download(repository: str, file: str) -> str:
