@@ -6,6 +6,7 @@
 #include <memory>
 #include <string>
 
+#include "engine/wide_nodes.h"
 #include "ops/element_type.h"
 
 namespace smalti::codegen {
@@ -20,6 +21,7 @@ class Archive;
 struct Settings {
   /// As lowerGraph takes it.
   ops::ElementType precision = ops::ElementType::Float32;
+  WideNodes wide;
   /// The most streams that a GPU's plan may use.
   int streams = 4;
   /// Compiles every bucket at once if each symbol has an upper bound, rather than at first use.

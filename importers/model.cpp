@@ -199,9 +199,12 @@ std::vector<const onnx::ValueInfoProto*> Model::inputs() const {
   return found;
 }
 
+const std::string& nodeName(const onnx::NodeProto& node) {
+  return node.name().empty() && node.output_size() > 0 ? node.output(0) : node.name();
+}
+
 std::string describe(const onnx::NodeProto& node) {
-  return fmt::format("{} \"{}\"", node.op_type(),
-                     node.name().empty() && node.output_size() > 0 ? node.output(0) : node.name());
+  return fmt::format("{} \"{}\"", node.op_type(), nodeName(node));
 }
 
 const std::string& inputName(const onnx::OpSchema& schema, int position) {

@@ -53,7 +53,9 @@ struct Model {
   std::optional<Declaration> generator;
 };
 
-/// `Conv "stem"`: the operator, and the name of the node or else of its first output.
+/// The name of the node, or else of its first output.
+const std::string& nodeName(const onnx::NodeProto& node);
+/// `Conv "stem"`: the operator, and that name.
 std::string describe(const onnx::NodeProto& node);
 /// The schema's name for the input at `position`.
 const std::string& inputName(const onnx::OpSchema& schema, int position);
@@ -78,6 +80,7 @@ bool isShortList(const onnx::ValueInfoProto& input);
 bool mayDraw(const onnx::NodeProto& node);
 bool drawsRandomNumbers(const onnx::ModelProto& model);
 std::vector<std::string> findUnsupportedNodes(const Model& model);
+std::set<std::string> findNodesNamed(const Model& model, const std::vector<std::string>& patterns);
 std::vector<std::string> findInputsNeededByValue(const Model& model);
 
 }  // namespace smalti::importers

@@ -1,23 +1,10 @@
 #include "importers/model.h"
+#include "importers/proto_tensors.h"
 
 namespace smalti::importers {
 namespace {
 
 using Proto = onnx::TensorProto;
-
-MappedFile fileOf(std::string bytes) {
-  const auto owner = std::make_shared<std::string>(std::move(bytes));
-  return {{owner, reinterpret_cast<std::byte*>(owner->data())}, owner->size()};
-}
-
-void referTo(const std::string& location, Proto& tensor) {
-  tensor.clear_raw_data();
-  tensor.clear_external_data();
-  tensor.set_data_location(Proto::EXTERNAL);
-  onnx::StringStringEntryProto& entry = *tensor.add_external_data();
-  entry.set_key("location");
-  entry.set_value(location);
-}
 
 /// External data may be longer than its tensor, so one with too many bytes stays to be refused.
 bool isLargeAndWhole(const Proto& tensor) {
@@ -33,60 +20,6 @@ bool isLargeAndWhole(const Proto& tensor) {
          bytes == tensor.raw_data().size();
 }
 
-/// Moves tensors' bytes out of a model and into files of their own.
-class Splitter {
- public:
-  explicit Splitter(const Model& model) : model_(model) {}
-
-  ModelFiles split() {
-    onnx::ModelProto copy = *model_.proto;
-    visit(*copy.mutable_graph());
-    for (auto& function : *copy.mutable_functions()) {
-      for (auto& node : *function.mutable_node()) visit(node);
-      for (auto& attribute : *function.mutable_attribute_proto()) visit(attribute);
-    }
-    files_[""] = fileOf(copy.SerializeAsString());
-    return std::move(files_);
-  }
-
- private:
-  void visit(Proto& tensor) {
-    constexpr size_t leastMoved = 4096;
-    const bool external = tensor.data_location() == Proto::EXTERNAL;
-    if (!external && tensor.raw_data().size() < leastMoved) return;
-    const std::string location = std::to_string(files_.size());
-    files_[location] = external ? model_.tensors.externalData(tensor)
-                                : fileOf(std::move(*tensor.mutable_raw_data()));
-    referTo(location, tensor);
-  }
-
-  void visit(onnx::SparseTensorProto& tensor) {
-    visit(*tensor.mutable_values());
-    visit(*tensor.mutable_indices());
-  }
-
-  void visit(onnx::AttributeProto& attribute) {
-    if (attribute.has_t()) visit(*attribute.mutable_t());
-    if (attribute.has_sparse_tensor()) visit(*attribute.mutable_sparse_tensor());
-    if (attribute.has_g()) visit(*attribute.mutable_g());
-    for (auto& tensor : *attribute.mutable_tensors()) visit(tensor);
-    for (auto& graph : *attribute.mutable_graphs()) visit(graph);
-  }
-
-  void visit(onnx::NodeProto& node) {
-    for (auto& attribute : *node.mutable_attribute()) visit(attribute);
-  }
-
-  void visit(onnx::GraphProto& graph) {
-    for (auto& tensor : *graph.mutable_initializer()) visit(tensor);
-    for (auto& tensor : *graph.mutable_sparse_initializer()) visit(tensor);
-    for (auto& node : *graph.mutable_node()) visit(node);
-  }
-
-  const Model& model_;
-  ModelFiles files_;
-};
-
 }  // namespace
 
 ModelFiles detachWeights(onnx::ModelProto& proto, ModelFiles files) {
@@ -100,6 +33,20 @@ ModelFiles detachWeights(onnx::ModelProto& proto, ModelFiles files) {
   return files;
 }
 
-ModelFiles splitIntoFiles(const Model& model) { return Splitter(model).split(); }
+ModelFiles splitIntoFiles(const Model& model) {
+  ModelFiles files;
+  onnx::ModelProto copy = *model.proto;
+  forEachTensor(copy, [&](Proto& tensor) {
+    constexpr size_t leastMoved = 4096;
+    const bool external = tensor.data_location() == Proto::EXTERNAL;
+    if (!external && tensor.raw_data().size() < leastMoved) return;
+    const std::string location = std::to_string(files.size());
+    files[location] = external ? model.tensors.externalData(tensor)
+                               : fileOf(std::move(*tensor.mutable_raw_data()));
+    referTo(location, tensor);
+  });
+  files[""] = fileOf(copy.SerializeAsString());
+  return files;
+}
 
 }  // namespace smalti::importers

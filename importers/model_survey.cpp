@@ -1,5 +1,7 @@
 // What can be told about a model without importing it.
 
+#include <fnmatch.h>
+
 #include <algorithm>
 #include <set>
 
@@ -164,7 +166,30 @@ bool draws(const onnx::GraphProto& graph) {
   return draws(graph.node(), std::move(falsehoods));
 }
 
+void addNodesNamed(const Nodes& nodes, const std::string& pattern, std::set<std::string>& found) {
+  for (const auto& node : nodes) {
+    const std::string& name = nodeName(node);
+    if (name == pattern || fnmatch(pattern.c_str(), name.c_str(), FNM_NOESCAPE) == 0)
+      found.insert(describe(node));
+    for (const auto& attribute : node.attribute())
+      addNodesNamed(attribute.g().node(), pattern, found);
+  }
+}
+
 }  // namespace
+
+std::set<std::string> findNodesNamed(const Model& model, const std::vector<std::string>& patterns) {
+  std::set<std::string> all;
+  for (const std::string& pattern : patterns) {
+    std::set<std::string> found;
+    addNodesNamed(model.proto->graph().node(), pattern, found);
+    for (const auto& function : model.proto->functions())
+      addNodesNamed(function.node(), pattern, found);
+    if (found.empty()) invalidInput("it has no node named \"{}\"", pattern);
+    all.merge(found);
+  }
+  return all;
+}
 
 bool mayDraw(const onnx::NodeProto& node) {
   const std::string& name = node.op_type();

@@ -149,6 +149,10 @@ std::vector<std::string> OnnxModel::unsupportedNodes() const {
   return findUnsupportedNodes(parsed_->model);
 }
 
+std::set<std::string> OnnxModel::nodesNamed(const std::vector<std::string>& patterns) const {
+  return inContext(parsed_->name, [&] { return findNodesNamed(parsed_->model, patterns); });
+}
+
 std::vector<std::string> OnnxModel::inputsNeededByValue() const {
   return findInputsNeededByValue(parsed_->model);
 }

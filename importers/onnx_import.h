@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -77,6 +78,9 @@ class OnnxModel {
 
   /// Every node that we cannot import, with the reason.
   std::vector<std::string> unsupportedNodes() const;
+  /// As messages spell them, the nodes whose name, or else first output, is one of these, in which
+  /// `*` and `?` are a shell's wildcards. One that names no node is an InvalidInput error.
+  std::set<std::string> nodesNamed(const std::vector<std::string>& patterns) const;
 
   /// The inputs that `toGraph` needs in Specialisation::values; for most models, none. They
   /// remain ports of the graph.

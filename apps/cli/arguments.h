@@ -22,6 +22,8 @@ struct Arguments {
   bool tune = false;
   std::string tuneLog;
   bool stepByStep = false;
+  std::vector<std::string> wideNodes;
+  std::string samples;
 
   // Data
   std::vector<std::string> inputs;
@@ -45,6 +47,10 @@ struct Arguments {
   // build
   std::vector<std::string> targets = {"native"};
   bool compact = false;
+
+  // quantize
+  std::string format;
+  std::string checks;
 
   // inspect
   bool plan = false;

@@ -19,6 +19,7 @@ Status bench(const Arguments& arguments);
 Status verify(const Arguments& arguments);
 Status inspect(const Arguments& arguments);
 Status build(const Arguments& arguments);
+Status quantize(const Arguments& arguments);
 Status compare(const Arguments& arguments);
 
 }  // namespace smalti::cli

@@ -54,18 +54,6 @@ std::vector<std::optional<std::string>> filesOf(const Arguments& arguments,
   return files;
 }
 
-Value readInput(const std::string& path, const Port& port, const Arguments& arguments) {
-  if (isImage(path)) return readImage(path, port, arguments);
-  Value value = readValue(path, port);
-  if (!std::holds_alternative<Tensor>(value)) return value;
-  try {
-    return std::get<Tensor>(value).convert(port.type);
-  } catch (const Error& error) {
-    throw Error(error.kind(), fmt::format("{}: {}; input \"{}\" is {}, so save it as that", path,
-                                          error.what(), port.name, nameOf(port.type)));
-  }
-}
-
 /// Values that are valid for what the port's name suggests, and the same every time.
 Tensor makeUp(const Port& port, const std::map<std::string, int64_t>& sizes, unsigned seed) {
   Shape shape;
@@ -96,6 +84,25 @@ Tensor makeUp(const Port& port, const std::map<std::string, int64_t>& sizes, uns
 
 }  // namespace
 
+Value readInput(const std::string& path, const Port& port, const Arguments& arguments) {
+  if (isImage(path)) return readImage(path, port, arguments);
+  Value value = readValue(path, port);
+  if (!std::holds_alternative<Tensor>(value)) return value;
+  try {
+    return std::get<Tensor>(value).convert(port.type);
+  } catch (const Error& error) {
+    throw Error(error.kind(), fmt::format("{}: {}; input \"{}\" is {}, so save it as that", path,
+                                          error.what(), port.name, nameOf(port.type)));
+  }
+}
+
+Tensor tensorFor(const Port& port, const Value& value) {
+  if (!port.sequence && std::holds_alternative<Tensor>(value)) return std::get<Tensor>(value);
+  throw Error(
+      ErrorKind::Unsupported,
+      fmt::format("input \"{}\" is not a tensor, so only run and verify take it", port.name));
+}
+
 std::map<std::string, int64_t> typicalSizes(const std::vector<Port>& ports,
                                             std::map<std::string, int64_t> known) {
   for (const Port& port : ports) {
@@ -112,7 +119,7 @@ std::vector<Value> valuesOf(const Arguments& arguments, const std::vector<Port>&
                             IfMissing ifMissing) {
   const std::vector<std::optional<std::string>> files = filesOf(arguments, ports);
   const auto holdsImage = [](const auto& file) { return file && isImage(*file); };
-  if (!(arguments.mean.empty() && arguments.deviation.empty()) &&
+  if (!(arguments.mean.empty() && arguments.deviation.empty()) && arguments.samples.empty() &&
       std::none_of(files.begin(), files.end(), holdsImage)) {
     invalidInput("--mean and --std apply to PNG and JPEG inputs, and there is none");
   }
@@ -145,14 +152,8 @@ std::vector<Value> valuesOf(const Arguments& arguments, const std::vector<Port>&
 std::vector<Tensor> inputsOf(const Arguments& arguments, const std::vector<Port>& ports,
                              IfMissing ifMissing) {
   std::vector<Tensor> tensors;
-  for (const Value& value : valuesOf(arguments, ports, ifMissing)) {
-    const Port& port = ports[tensors.size()];
-    if (port.sequence || !std::holds_alternative<Tensor>(value))
-      throw Error(
-          ErrorKind::Unsupported,
-          fmt::format("input \"{}\" is not a tensor, so only run and verify take it", port.name));
-    tensors.push_back(std::get<Tensor>(value));
-  }
+  for (const Value& value : valuesOf(arguments, ports, ifMissing))
+    tensors.push_back(tensorFor(ports[tensors.size()], value));
   return tensors;
 }
 

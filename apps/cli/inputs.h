@@ -6,6 +6,11 @@
 
 namespace smalti::cli {
 
+/// A .npy, .pb or image file, converted for the port.
+Value readInput(const std::string& path, const Port& port, const Arguments& arguments);
+/// Refuses a sequence or an empty optional.
+Tensor tensorFor(const Port& port, const Value& value);
+
 enum class IfMissing { Refuse, MakeUp };
 
 /// A value for each port, from the -i flags: named ones by name, and the rest in order. An optional

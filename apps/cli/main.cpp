@@ -22,6 +22,7 @@ Status dispatch(const Arguments& arguments) {
   if (arguments.command == "inspect") return inspect(arguments);
   if (arguments.command == "compare") return compare(arguments);
   if (arguments.command == "build") return build(arguments);
+  if (arguments.command == "quantize") return quantize(arguments);
   return devices();
 }
 

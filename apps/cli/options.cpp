@@ -5,9 +5,16 @@
 #include <fstream>
 
 #include "../common/flags.h"
+#include "samples.h"
 #include "text.h"
 
 namespace smalti::cli {
+
+std::map<std::string, std::vector<Range>> shapesOf(const Arguments& arguments) {
+  std::map<std::string, std::vector<Range>> shapes;
+  for (const std::string& shape : arguments.shapes) addShape(shapes, shape);
+  return shapes;
+}
 
 Options optionsOf(const Arguments& arguments) {
   Options options{
@@ -19,7 +26,9 @@ Options optionsOf(const Arguments& arguments) {
       .stepByStep = arguments.stepByStep,
       .onProgress = drawProgress,
       .onWarning = [](const std::string& message) { printNotice("warning: " + message); }};
-  for (const std::string& shape : arguments.shapes) addShape(options.shapes, shape);
+  options.shapes = shapesOf(arguments);
+  options.wideNodes = arguments.wideNodes;
+  options.samples = samplesIn(arguments.samples, arguments);
   if (!arguments.target.empty() && arguments.command != "inspect")
     options.device += "@" + arguments.target;
   if (!arguments.tuneLog.empty()) {

@@ -6,7 +6,10 @@
 
 namespace smalti::cli {
 
-/// Starts the tuning log, if one is asked for.
+/// What the --shape flags say.
+std::map<std::string, std::vector<Range>> shapesOf(const Arguments& arguments);
+
+/// Reads the samples, and starts the tuning log, if those are asked for.
 Options optionsOf(const Arguments& arguments);
 
 /// Says which device "auto" chose, and why.

@@ -6,12 +6,17 @@
 
 namespace smalti::cli {
 
+std::string fileStemOf(const Port& port) {
+  std::string stem = port.name;
+  std::replace_if(stem.begin(), stem.end(), [](char c) { return c == '/' || c == '\0'; }, '_');
+  return stem;
+}
+
 OutputFolder::OutputFolder(const std::string& folder, const std::vector<Port>& ports) {
   if (folder.empty()) return;
   std::map<std::string, std::string> owners;
   for (const Port& port : ports) {
-    std::string file = port.name + ".npy";
-    std::replace_if(file.begin(), file.end(), [](char c) { return c == '/' || c == '\0'; }, '_');
+    const std::string file = fileStemOf(port) + ".npy";
     const std::string& owner = owners.emplace(file, port.name).first->second;
     if (owner != port.name) {
       invalidInput("outputs \"{}\" and \"{}\" would both be written to {}", owner, port.name, file);

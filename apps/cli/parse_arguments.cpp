@@ -5,17 +5,10 @@
 namespace smalti::cli {
 namespace {
 
-void addCompiling(CLI::App& command, Arguments& arguments) {
+void addMachine(CLI::App& command, Arguments& arguments) {
   command.add_option("--device", arguments.device, "auto, cpu or cuda[:N]")->capture_default_str();
-  command
-      .add_option("--precision", arguments.precision, "What products' operands round to, on a GPU")
-      ->check(CLI::IsMember({"fp32", "tf32", "fp16", "bf16"}))
-      ->capture_default_str();
   command.add_option("--threads", arguments.threads, "On the CPU; one for each core by default")
       ->check(CLI::Range(1, 1024));
-  command.add_option("--streams", arguments.streams, "The most to use on a GPU")
-      ->check(CLI::Range(1, 16))
-      ->capture_default_str();
   command
       .add_option("--shape", arguments.shapes,
                   "Pins an input, x=1x3x224x224, or limits it, ids=1..64x1..512")
@@ -24,6 +17,26 @@ void addCompiling(CLI::App& command, Arguments& arguments) {
   command.add_option("--plugin", arguments.plugins, "A shared library of your own operators")
       ->type_name("FILE")
       ->allow_extra_args(false);
+  command.add_option("--wide", arguments.wideNodes, "A node that stays float32; * is a wildcard")
+      ->type_name("NODE")
+      ->allow_extra_args(false);
+}
+
+void addCompiling(CLI::App& command, Arguments& arguments) {
+  addMachine(command, arguments);
+  command
+      .add_option("--precision", arguments.precision, "What products' operands round to, on a GPU")
+      ->check(CLI::IsMember({"fp32", "tf32", "fp16", "bf16"}))
+      ->capture_default_str();
+  command.add_option("--streams", arguments.streams, "The most to use on a GPU")
+      ->check(CLI::Range(1, 16))
+      ->capture_default_str();
+}
+
+void addSamples(
+    CLI::App& command, Arguments& arguments,
+    const std::string& purpose = "Typical inputs: what they overflow in fp16 stays float32") {
+  command.add_option("--samples", arguments.samples, purpose)->type_name("DIR");
 }
 
 void addRunning(CLI::App& command, Arguments& arguments) {
@@ -71,6 +84,7 @@ void addInputs(CLI::App& command, Arguments& arguments) {
   addModel(command, arguments);
   addInputFiles(command, arguments);
   addImages(command, arguments);
+  addSamples(command, arguments);
   addRunning(command, arguments);
 }
 
@@ -116,6 +130,8 @@ void addCommands(CLI::App& app, Arguments& arguments) {
   inspect.add_option("--target", arguments.target,
                      "Compiles for sm_90a, sm_80, x86-64-v3... with no such device");
   addInputFiles(inspect, arguments)->excludes("--emit", "--target");
+  addImages(inspect, arguments);
+  addSamples(inspect, arguments);
   addCompiling(inspect, arguments);
 
   CLI::App& compare =
@@ -139,6 +155,21 @@ void addCommands(CLI::App& app, Arguments& arguments) {
                  "Leaves out the packed weights: smaller, and slower to load");
 
   for (CLI::App* command : {&run, &bench, &verify, &compare}) addTarget(*command, arguments);
+
+  CLI::App& quantize = *app.add_subcommand("quantize", "Writes a quantized ONNX model");
+  addModel(quantize, arguments);
+  quantize.add_option("--to", arguments.format, "The type of the weights")
+      ->check(CLI::IsMember({"int8", "fp8", "int4"}))
+      ->required();
+  quantize.add_option("-o,--output", arguments.output, "The new model")
+      ->type_name("FILE")
+      ->required();
+  addSamples(quantize, arguments, "Typical inputs to calibrate on: a file or a folder for each");
+  quantize.add_option("--check", arguments.checks, "Other inputs, on which to measure the error")
+      ->type_name("DIR");
+  addImages(quantize, arguments);
+  addMachine(quantize, arguments);
+
   app.add_subcommand("devices", "Lists the devices");
 }
 

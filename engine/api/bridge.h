@@ -107,6 +107,15 @@ std::shared_ptr<const engine::Device> deviceOf(const Options& options);
 engine::Settings settingsOf(const Options& options);
 importers::Specialisation limitsOf(const Options& options);
 
+/// Puts in the source's settings the nodes that the options name, or that their samples overflow.
+void widen(engine::Source& source, const Options& options);
+/// Reports progress, and names the sample in any error.
+void forEachSample(const Options& options, const std::string& activity,
+                   const std::function<void(const std::vector<Tensor>&)>& visit);
+/// What a model's graph takes in the interpreter: the host tensors, and any random generator.
+std::vector<ops::Tensor> referenceInputs(const engine::Specialiser& specialiser,
+                                         const std::vector<Tensor>& inputs);
+
 /// A .pb file.
 Value readProto(const std::filesystem::path& path, bool sequence, bool optional);
 

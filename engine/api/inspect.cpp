@@ -39,9 +39,11 @@ struct Lowering {
                                      : codegen::namedTarget(dryRun.target)) {
     target.tensorFloat32 = options.precision == Precision::TensorFloat32 && target.isGpu();
     engine::checkSettings(settings, target);
-    const engine::Source source = engine::openSource(path, limitsOf(options), settings);
+    engine::Source source = engine::openSource(path, limitsOf(options), settings);
+    widen(source, options);
     if (target.isGpu()) settings.precision = source.settings.precision;
-    model = engine::lowerGraph(importGraph(source), target, settings.precision);
+    model =
+        engine::lowerGraph(importGraph(source), target, settings.precision, source.settings.wide);
     symbols = symbolsFor(model.graph, dryRun);
   }
 

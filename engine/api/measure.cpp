@@ -161,16 +161,14 @@ std::optional<int64_t> deviceBytesUsed(const Model& model) try {
 Comparison compareWithReference(const std::filesystem::path& path, const Options& options,
                                 const std::vector<Tensor>& inputs, double tolerance) try {
   const auto device = deviceOf(options);
-  const engine::Source source =
-      engine::openSource(path, limitsOf(options), settingsOf(options), device);
+  engine::Source source = engine::openSource(path, limitsOf(options), settingsOf(options), device);
+  widen(source, options);
   const engine::Specialiser specialiser(source.model, source.limits);
   if (specialiser.script())
-    return compareSegments(Model::load(path, options), inputs, source.settings, tolerance);
-  std::vector<ops::Tensor> tensors;
+    return compareSegments(Access::compile(source, {.device = device->name()}), inputs,
+                           source.settings, tolerance);
+  const std::vector<ops::Tensor> tensors = referenceInputs(specialiser, inputs);
   std::vector<engine::TensorView> views;
-  for (const Tensor& input : inputs) tensors.push_back(hostTensorOf(input));
-  const bool draws = !specialiser.inputs().empty() && specialiser.inputs().back().isGenerator();
-  if (draws) tensors.push_back(ops::newGenerator());
   for (const ops::Tensor& tensor : tensors)
     views.push_back({tensor.type(), tensor.shape(), tensor.data()});
   ops::Graph graph;
@@ -179,7 +177,7 @@ Comparison compareWithReference(const std::filesystem::path& path, const Options
   });
   engine::Divergence found =
       engine::findDivergence(graph, source.device, tensors, source.settings, tolerance);
-  if (draws) found.errors.pop_back();
+  if (tensors.size() > inputs.size()) found.errors.pop_back();  // The generator's
   return {std::move(found.errors), std::move(found.origins), found.error};
 } catch (...) {
   rethrowPublicly(path);

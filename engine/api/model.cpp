@@ -11,6 +11,7 @@ using namespace detail;
 Model::Model(std::shared_ptr<const State> state) : state_(std::move(state)) {}
 
 Model Access::compile(engine::Source source, const Options& options) {
+  widen(source, options);
   const std::string reason =
       options.device == "auto" ? engine::settleDevice(source, options.threads) : "it was asked for";
   auto [producer, graphName, domain, description, version, properties] = source.model.metadata();
@@ -62,6 +63,7 @@ Model Model::fromBytes(std::span<const std::byte> onnx, const Options& options) 
 void buildEngine(const std::filesystem::path& model, const std::filesystem::path& engine,
                  const Options& options, const BuildOptions& build) try {
   engine::Source source = engine::openSource(model, limitsOf(options), settingsOf(options));
+  widen(source, options);
   if (std::count(build.targets.begin(), build.targets.end(), "native") > 0) {
     source.device = deviceOf(options);
   }

@@ -54,7 +54,7 @@ CompiledGraph::CompiledGraph(Graph graph, std::shared_ptr<const Device> device, 
   checkSettings(settings_, target);
   admitConstants(settings_, graph);
   admitCompilation(settings_);
-  model_ = lowerGraph(std::move(graph), target, settings_.precision);
+  model_ = lowerGraph(std::move(graph), target, settings_.precision, settings_.wide);
   symbols_ = symbolsOf(model_.graph);
   use_.lengthens = use_.lengthens && onlyGrows(model_, symbols_);
   if (!settings_.compileAhead && !symbols_.empty()) return;

@@ -72,7 +72,7 @@ class Emitter {
       kernel_.axes = it->tasks;
     }
     kernel_.result = group_.result;
-    kernel_.operandType = byteOperandOf(value).value_or(arithmetic.operandType(value.type));
+    kernel_.operandType = byteOperandOf(value).value_or(arithmetic.operandType(value));
     if (const auto* it = std::get_if<Custom>(&definition)) {
       kernel_.anchor = *it;
       kernel_.operandType = arithmetic.operandType(ElementType::Float32);

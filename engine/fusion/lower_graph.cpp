@@ -11,9 +11,10 @@
 
 namespace smalti::engine {
 
-FusedModel lowerGraph(Graph graph, const codegen::Target& target, ElementType precision) {
+FusedModel lowerGraph(Graph graph, const codegen::Target& target, ElementType precision,
+                      const WideNodes& wide) {
   const Arithmetic arithmetic{target.isGpu(), precision, usesMatrixUnit(target, ElementType::Int8),
-                              target.matrixUnit == codegen::MatrixUnit::Warpgroup};
+                              target.matrixUnit == codegen::MatrixUnit::Warpgroup, wide};
   FusedModel model{std::move(graph)};
   runPasses(model.graph, arithmetic, model.refusals);
   model.kernels = emitKernels(model.graph, planGroups(model.graph, model.refusals), arithmetic);

@@ -5,6 +5,7 @@
 
 #include "codegen/kernel.h"
 #include "codegen/target.h"
+#include "engine/wide_nodes.h"
 #include "ops/graph.h"
 
 namespace smalti::engine {
@@ -25,6 +26,7 @@ struct FusedModel {
 
 /// Simplifies a graph, chooses its layouts and fuses it. `precision` is Float32 to compute in the
 /// model's own types, or the 16-bit float to which Float32 operands of products may round.
-FusedModel lowerGraph(Graph graph, const codegen::Target& target, ElementType precision);
+FusedModel lowerGraph(Graph graph, const codegen::Target& target, ElementType precision,
+                      const WideNodes& wide = {});
 
 }  // namespace smalti::engine

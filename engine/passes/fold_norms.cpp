@@ -179,7 +179,7 @@ class NormFolder {
     const auto* contract = std::get_if<Contract>(&value.definition);
     if (hasFewRows(graph_, value)) return false;  // Its kernel takes the norm as it is
     if (!contract || !isPlainLoad(contract->left) || contract->left.id() != id_ ||
-        arithmetic_.operandType(value.type) != graph_[norm.x.id()].type) {
+        arithmetic_.operandType(value) != graph_[norm.x.id()].type) {
       return false;
     }
     Exprs indices = indicesOf(contract->left);

@@ -98,7 +98,15 @@ bool picksAnElement(const Reduce& reduce) {
   return picks;
 }
 
+bool isAmong(const Value& value, const std::set<std::string>& nodes) {
+  return std::ranges::any_of(value.origins, [&](const auto& node) { return nodes.contains(node); });
+}
+
 }  // namespace
+
+ElementType Arithmetic::operandType(const Value& product) const {
+  return isAmong(product, wide.whole) ? computeType(product.type) : operandType(product.type);
+}
 
 void narrowStorage(Graph& graph, const Arithmetic& arithmetic) {
   const ElementType narrow = arithmetic.operandType(ElementType::Float32);
@@ -117,6 +125,8 @@ void narrowStorage(Graph& graph, const Arithmetic& arithmetic) {
     if (!(isFloat32 || isQuantised) || (reduce && !picksAnElement(*reduce))) continue;
     downstream[id] = isProduct(value);
     if (isOpaque(value) || isQuantised) kept[id] = true;
+    if (isAmong(value, arithmetic.wide.results) || isAmong(value, arithmetic.wide.whole))
+      kept[id] = true;
     for (const ValueId operand : operandsOf(value.definition)) {
       if (downstream[operand]) downstream[id] = true;
       if (reduce && graph[operand].type != narrow) kept[id] = true;

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "engine/wide_nodes.h"
 #include "ops/graph.h"
 
 namespace smalti::engine {
@@ -19,12 +20,15 @@ struct Arithmetic {
   ElementType precision = ElementType::Float32;
   bool multipliesBytes = false;  ///< Whether quantised products are faster in integers
   bool multipliesFloat8 = false;
+  WideNodes wide;
 
   /// For a Contract, Conv or Attention of type `type`.
   ElementType operandType(ElementType type) const {
     if (!matrixUnits) return computeType(type);
     return type == ElementType::Float32 ? precision : type;
   }
+  /// For this one, which may be among the wide nodes.
+  ElementType operandType(const Value& product) const;
 };
 
 /// Why each fusion that was considered did not happen.
@@ -119,5 +123,7 @@ void foldNorms(Graph& graph, const Arithmetic& arithmetic);
 
 /// Copies each operand of a product that a copy engine could not fetch into a form that it can.
 void stageOperands(Graph& graph, const Arithmetic& arithmetic);
+/// What the origin of such a copy starts with.
+constexpr std::string_view stagedOrigin = "operand of ";
 
 }  // namespace smalti::engine

@@ -81,7 +81,7 @@ void keepWeightsPacked(Graph& graph, const Arithmetic& arithmetic) {
     } else if (arithmetic.matrixUnits && !hasFewRows(graph, graph[id])) {
       const Exprs axes = joined({contract->columns, contract->depth});
       const Shape shape = extentsOf(axes);
-      const ValueId unpacked = graph.add({arithmetic.operandType(graph[id].type),
+      const ValueId unpacked = graph.add({arithmetic.operandType(graph[id]),
                                           shape,
                                           Map{substitute(weights, axes, axesOf(shape))},
                                           {"the weights of " + labelOf(graph, id)}});

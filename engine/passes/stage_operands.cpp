@@ -78,14 +78,14 @@ class Stager {
     const bool alongColumns = !order.empty() && containsAny(order.back(), columns);
     const Operand& natural = alongColumns ? transposed : operand;
     const Operand& other = alongColumns ? operand : transposed;
-    const ElementType type = byteOperandOf(product).value_or(arithmetic_.operandType(product.type));
+    const ElementType type = byteOperandOf(product).value_or(arithmetic_.operandType(product));
     const bool serves = isCopyFetchable(natural, type) || !isCopyFetchable(other, type);
     return serves || isFetchableLoad(natural, *operand.body, type) ? natural : other;
   }
 
   void stage(Value& product, const Operand& operand) {
     Expr& body = *operand.body;
-    const ElementType type = byteOperandOf(product).value_or(arithmetic_.operandType(product.type));
+    const ElementType type = byteOperandOf(product).value_or(arithmetic_.operandType(product));
     if (const auto* contract = std::get_if<Contract>(&product.definition);
         contract && &body == &contract->left && takeGate(product, operand, type)) {
       return;
@@ -104,7 +104,7 @@ class Stager {
     if (found == copies_.end() || graph_[found->second].shape != shape ||
         graph_[found->second].type != type) {
       const ValueId id = graph_.add(copy);
-      graph_[id].origins = {"operand of " +
+      graph_[id].origins = {std::string(stagedOrigin) +
                             (product.origins.empty() ? "a product" : product.origins[0])};
       found = copies_.insert_or_assign(element, id).first;
     }

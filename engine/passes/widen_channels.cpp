@@ -110,7 +110,7 @@ void widenChannels(Graph& graph, const Arithmetic& arithmetic) {
   for (ValueId id = 0, end = graph.values.size(); id < end; ++id) {
     const Value value = graph[id];
     const auto* conv = std::get_if<Conv>(&value.definition);
-    const ElementType type = byteOperandOf(value).value_or(arithmetic.operandType(value.type));
+    const ElementType type = byteOperandOf(value).value_or(arithmetic.operandType(value));
     if (!conv || type == computeType(value.type) || !needsWidening(*conv, type)) continue;
     Conv wide = widen(graph, *conv, value, type);
     graph[id].definition = std::move(wide);

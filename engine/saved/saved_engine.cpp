@@ -90,6 +90,9 @@ void adoptOptions(const Manifest& manifest, Source& source) {
     }
     source.limits.shapes.emplace(shape.input(), limits);
   }
+  WideNodes& wide = source.settings.wide;
+  wide.results.insert(manifest.wide_results().begin(), manifest.wide_results().end());
+  wide.whole.insert(manifest.wide_nodes().begin(), manifest.wide_nodes().end());
   const bool onCpu = source.device && !source.device->target().isGpu();
   if (onCpu || source.settings.precision != ElementType::Float32) return;
   for (const ElementType type :
@@ -167,6 +170,8 @@ Manifest manifestOf(const Source& source, saved::Writer& file) {
     entry.set_blob(file.add(bytes.text()));
   }
   manifest.set_precision(std::string(nameOf(source.settings.precision)));
+  for (const std::string& node : source.settings.wide.results) manifest.add_wide_results(node);
+  for (const std::string& node : source.settings.wide.whole) manifest.add_wide_nodes(node);
   for (const auto& [input, limits] : source.limits.shapes) {
     saved::InputShape& shape = *manifest.add_shapes();
     shape.set_input(input);

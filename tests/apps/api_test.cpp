@@ -127,6 +127,16 @@ TEST(Api, AnOutputMayBeAnInput) {
   EXPECT_EQ(floatsOf(state[0]), (Floats{5, 12, 12, 29}));
 }
 
+TEST(Api, RunningOutOfMemoryLeavesTheSessionUsable) {
+  Session session(modelOf(R"((float[1] x, int64[1] n) => (float[k] y) { y = Expand(x, n) })"));
+  const auto run = [&](int64_t count) {
+    return session.run({tensorOf<float>({1}, {7}), tensorOf<int64_t>({1}, {count})});
+  };
+  const std::string error = errorOf([&] { run(int64_t{1} << 43); });
+  EXPECT_NE(error.find("memory"), std::string::npos) << error;
+  EXPECT_EQ(floatsOf(run(2)[0]), (Floats{7, 7}));
+}
+
 TEST(Api, BorrowedMemoryNeedOnlyBeAlignedToItsElements) {
   Session session(modelOf("(float[64] x) => (float[64] y) { y = Neg(x) }"));
   Floats memory(131);

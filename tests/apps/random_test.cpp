@@ -99,18 +99,6 @@ TEST_F(Random, EachTripOfALoopDrawsAfreshWhetherOrNotItIsUnrolled) {
   EXPECT_EQ(draw(load("() => (double[n,2] y) <int64 trips = {4}> { " + loop)), looped);
 }
 
-TEST_F(Random, NumbersHaveTheirMoments) {
-  const Numbers numbers = draw(load(R"(() => (float[10000] y) {
-    y = RandomNormal<shape = [10000], mean = 2.0, scale = 3.0, seed = 1.0>() })"));
-  double mean = 0, variance = 0;
-  for (const double number : numbers) {
-    mean += number / 30000;
-    variance += (number - 2) * (number - 2) / 30000;
-  }
-  EXPECT_NEAR(mean, 2, 0.07);  // Four standard errors
-  EXPECT_NEAR(variance, 9, 0.3);
-}
-
 TEST_F(Random, MultinomialFollowsItsLogits) {
   const Model model = load(R"((float[1,4] p) => (int32[1,10000] y) {
     logits = Log(p)

@@ -126,7 +126,7 @@ TEST(RandomNumbers, HaveTheirMomentsAndDifferBetweenNodes) {
     b = RandomNormalLike(a)
     u = RandomUniformLike <low = 2.0, high = 8.0> (a) })")
                           .toGraph();
-  const std::vector<Tensor> drawn = interpret(graph, {});
+  const std::vector<Tensor> drawn = interpret(graph, {Tensor(ElementType::UInt64, {2})});
   const double means[] = {1, 0, 5}, deviations[] = {2, 1, std::sqrt(3)};
   const auto standard = [&](int k, int i) {
     return (drawn[k].realAt(i) - means[k]) / deviations[k];

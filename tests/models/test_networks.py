@@ -1,6 +1,7 @@
 """Real networks on the CPU: their answers against ONNX Runtime's, and how far they fuse."""
 
 import json
+import os
 import subprocess
 from pathlib import Path
 
@@ -43,7 +44,7 @@ def on_cpu(binary: Path, model: Path, data_set: Path) -> Smalti:
     [
         name if name in QUICK else pytest.param(name, marks=pytest.mark.full)
         for name in catalog.NAMES
-        if name != "kokoro"  # compared in parts
+        if name != "kokoro"  # compared in parts, and as kokoro_steady
     ],
 )
 def test_matches_onnx_runtime(name: str, binary: Path) -> None:
@@ -153,3 +154,19 @@ def test_builds_for_every_gpu(name: str, vendor: str, binary: Path, tmp_path: Pa
     )
     assert "no code is saved" not in log.read_text()
     engine.unlink()
+
+
+@pytest.mark.full
+def test_int8_minilm_keeps_its_embeddings_of_other_sentences(binary: Path) -> None:
+    from models import embedding_accuracy  # needs a tokenizer
+
+    fetch("all-MiniLM-L6-v2")
+    assert min(embedding_accuracy.measure("int8", binary).in_smalti) >= 0.99
+
+
+@pytest.mark.full
+def test_flan_t5_needs_its_wide_nodes_in_fp16(binary: Path) -> None:
+    environment = os.environ | {"SMALTI_FLAN_T5": str(fetch("flan_t5_encoder") / "model.onnx")}
+    command = [binary.with_name("fusion_tests"), "--gtest_filter=Overflow.FlanT5"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert "[       OK ] Overflow.FlanT5" in done.stdout, done.stdout

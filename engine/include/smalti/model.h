@@ -67,6 +67,12 @@ struct Options {
   /// Asked before anything is compiled, on the thread that loads or runs the model, so perhaps on
   /// several at once. False fails that call as unsupported.
   std::function<bool()> mayCompile;
+  /// The nodes that compute and store float32 in spite of a 16-bit precision, by name or else by
+  /// first output. `*` and `?` are wildcards.
+  std::vector<std::string> wideNodes;
+  /// Typical values of all the file's inputs, in host memory. With Precision::Float16, the tensors
+  /// that these take near the end of its range stay float32, and `onWarning` lists them.
+  std::vector<std::vector<Tensor>> samples;
 
   // These are called one at a time, from any thread, and may not use the model.
   std::function<void(const std::string& activity, int done, int total)> onProgress;

@@ -1,0 +1,42 @@
+#include <smalti/quantize.h>
+#include <smalti/tools.h>
+
+#include "commands.h"
+#include "options.h"
+#include "samples.h"
+#include "text.h"
+
+namespace smalti::cli {
+
+Status quantize(const Arguments& arguments) {
+  const QuantizedType type = arguments.format == "int8"  ? QuantizedType::Int8
+                             : arguments.format == "fp8" ? QuantizedType::Float8
+                                                         : QuantizedType::Int4;
+  if (arguments.samples.empty() && type != QuantizedType::Int4)
+    invalidInput("--to {} needs --samples DIR, to find the activations' ranges", arguments.format);
+  Options options = optionsOf(arguments);
+  // Before the long part, so that a bad folder is refused at once.
+  const Samples checks = samplesIn(arguments.checks, arguments);
+
+  const QuantizeReport report = quantizeModel(arguments.model, arguments.output, type, options);
+  printLine("{}: {}, with {} of {} nodes in {}", arguments.output,
+            describeBytes(std::filesystem::file_size(arguments.output)),
+            report.quantizedNodes.size(), report.quantizedNodes.size() + report.keptNodes.size(),
+            arguments.format);
+  for (const std::string& node : report.keptNodes) printLine("  kept {}", node);
+
+  if (!checks.empty()) options.samples = checks;
+  if (options.samples.empty()) {
+    printLine("its error is not known: give inputs with --samples or --check");
+    return Status::Done;
+  }
+  options.wideNodes.clear();
+  const std::vector<OutputError> errors = compareModels(arguments.model, arguments.output, options);
+  printLine("against the original, on {} {}:", options.samples.size(),
+            checks.empty() ? "samples that it was calibrated on" : "other samples");
+  for (const auto& [name, error, cosine] : errors)
+    printLine("  {}: relative L2 error {:.1e}, lowest cosine {:.4f}", name, error, cosine);
+  return Status::Done;
+}
+
+}  // namespace smalti::cli

@@ -1,0 +1,115 @@
+// Options::wideNodes and Options::samples, as the nodes that a narrow precision spares.
+
+#include "engine/find_overflows.h"
+#include "importers/context.h"
+
+// Last, since it brings in the API's names.
+#include "engine/api/bridge.h"
+
+namespace smalti::detail {
+namespace {
+
+using Observer = std::function<void(const std::vector<Tensor>& sample)>;
+
+/// The host's steps are done by a run on the CPU.
+Observer observerOfSegments(const engine::Source& source, const Options& options,
+                            engine::Overflows& found) {
+  const auto session = std::make_shared<Session>(
+      Access::compile({source.model, source.limits, {}, engine::openDevice("cpu", options.threads)},
+                      {.device = "cpu"}));
+  const auto observe = [&found](const engine::Segment& segment, engine::Executor&,
+                                engine::TensorViews inputs, engine::TensorViews) {
+    std::vector<ops::Tensor> tensors;
+    for (const engine::TensorView& input : inputs) {
+      tensors.emplace_back(input.type, ops::Integers(input.shape.begin(), input.shape.end()),
+                           engine::Memory(engine::Memory(), input.data));
+    }
+    engine::OverflowFinder(segment.source).observe(tensors, found);
+  };
+  return [=](const std::vector<Tensor>& sample) {
+    Access::stateOf(*session).runValues({sample.begin(), sample.end()}, observe);
+  };
+}
+
+Observer observerOfGraph(const engine::Specialiser& specialiser, engine::Overflows& found) {
+  // The passes run once for each graph, which most samples share.
+  return [&, graph = ops::Graph(), made = std::optional<importers::Specialisation>(),
+          finder = std::optional<engine::OverflowFinder>(),
+          host = engine::openDevice("cpu", 1)](const std::vector<Tensor>& sample) mutable {
+    const std::vector<ops::Tensor> inputs = referenceInputs(specialiser, sample);
+    std::vector<engine::TensorView> views;
+    for (const ops::Tensor& input : inputs)
+      views.push_back({input.type(), input.shape(), input.data()});
+    specialiser.specialise(views, *host, [&](const auto& wanted) -> const ops::Graph& {
+      if (made && made->shapes == wanted.shapes && wanted.values.empty()) return graph;
+      graph = specialiser.model().toGraph(wanted);
+      made = wanted;
+      finder.reset();
+      return graph;
+    });
+    if (!finder) finder.emplace(graph);
+    finder->observe(inputs, found);
+  };
+}
+
+std::string describe(const engine::Overflows& found) {
+  std::string text = fmt::format(
+      "{} nodes stay float32, since the samples take them near or beyond float16's 65504:",
+      found.peaks.size());
+  for (const auto& [node, peak] : found.peaks) {
+    text += fmt::format("\n  {}: {} {:.3g}", node,
+                        found.nodes.whole.contains(node) ? "an operand reaches" : "reaches", peak);
+  }
+  return text;
+}
+
+}  // namespace
+
+std::vector<ops::Tensor> referenceInputs(const engine::Specialiser& specialiser,
+                                         const std::vector<Tensor>& inputs) {
+  const std::vector<Port> ports = toPublic(specialiser.inputs());
+  if (inputs.size() != ports.size())
+    ops::invalidInput("the model has {} inputs, and {} were given", ports.size(), inputs.size());
+  std::vector<ops::Tensor> tensors;
+  for (const Port& port : ports) {
+    const Tensor& input = inputs[tensors.size()];
+    if (input.type() != port.type) {
+      ops::invalidInput("input \"{}\" is {}, and the model's is {}", port.name,
+                        nameOf(input.type()), nameOf(port.type));
+    }
+    tensors.push_back(hostTensorOf(input));
+  }
+  if (specialiser.inputs().size() > ports.size()) tensors.push_back(ops::newGenerator());
+  return tensors;
+}
+
+void forEachSample(const Options& options, const std::string& activity,
+                   const std::function<void(const std::vector<Tensor>&)>& visit) {
+  const int count = static_cast<int>(options.samples.size());
+  for (int done = 0; done < count; ++done) {
+    const std::string context = fmt::format("sample {} of {}", done + 1, count);
+    try {
+      importers::inContext(context, [&] { visit(options.samples[done]); });
+    } catch (const Error& error) {
+      throw Error(error.kind(), fmt::format("{}: {}", context, error.what()));
+    }
+    if (options.onProgress) options.onProgress(activity, done + 1, count);
+  }
+}
+
+void widen(engine::Source& source, const Options& options) {
+  engine::WideNodes& wide = source.settings.wide;
+  wide.whole.merge(source.model.nodesNamed(options.wideNodes));
+  if (source.settings.precision != ops::ElementType::Float16 || options.samples.empty()) return;
+
+  const engine::Specialiser specialiser(source.model, source.limits);
+  engine::Overflows found;
+  forEachSample(options, "checking ranges",
+                specialiser.script() ? observerOfSegments(source, options, found)
+                                     : observerOfGraph(specialiser, found));
+  if (!found.peaks.empty() && options.onWarning) options.onWarning(describe(found));
+  wide.results.merge(found.nodes.results);
+  wide.whole.merge(found.nodes.whole);
+}
+
+}  // namespace smalti::detail

@@ -1,0 +1,86 @@
+#include "engine/find_overflows.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "engine/passes/passes.h"
+#include "engine/passes/queries.h"
+#include "ops/interpreter.h"
+
+namespace smalti::engine {
+namespace {
+
+using enum ElementType;
+
+/// Of the finite elements: Float16 has the others too.
+double peakOf(const Tensor& tensor) {
+  float peak = 0;
+  for (const float element : tensor.as<float>()) {
+    if (std::isfinite(element)) peak = std::max(peak, std::abs(element));
+  }
+  return peak;
+}
+
+/// What a product rounds.
+Exprs factorsOf(const Definition& definition) {
+  if (const auto* it = std::get_if<Contract>(&definition)) return {it->left, it->right};
+  if (const auto* it = std::get_if<Conv>(&definition)) return {it->input, it->weight};
+  if (const auto* it = std::get_if<Attention>(&definition))
+    return {it->queries, it->keys, it->values};
+  return {};
+}
+
+}  // namespace
+
+OverflowFinder::OverflowFinder(Graph graph) : graph_(std::move(graph)) {
+  for (const Value& value : graph_.values) {
+    if (value.type == Float16) narrowByDesign_.insert(value.origins.begin(), value.origins.end());
+  }
+  Refusals ignored;
+  runPasses(graph_, {.matrixUnits = true, .precision = Float16}, ignored);
+  for (ValueId id = 0; id < graph_.values.size(); ++id) {
+    Value& value = graph_[id];
+    narrowed_.push_back(value.type == Float16 && !is<Input>(value) && !is<Constant>(value) &&
+                        !narrowByDesign_.contains(labelOf(graph_, id)));
+    if (narrowed_.back()) value.type = Float32;
+  }
+}
+
+void OverflowFinder::observe(const std::vector<Tensor>& inputs, Overflows& found) {
+  std::vector<std::vector<int64_t>> shapes;
+  for (const Tensor& input : inputs) shapes.push_back(input.shape());
+  const SymbolValues symbols = bindSymbols(graph_, shapes);
+  const auto inspect = [&](ValueId id, const Tensor& result, const TensorSource& source) {
+    const auto check = [&](const Tensor& tensor, std::set<std::string>& nodes) {
+      const double peak = peakOf(tensor);
+      if (peak <= limit) return;
+      double& known = found.peaks[*nodes.insert(labelOf(graph_, id)).first];
+      known = std::max(known, peak);
+    };
+    // A copy that is made for a product is checked as its factor.
+    if (narrowed_[id] && !labelOf(graph_, id).starts_with(stagedOrigin))
+      check(result, found.nodes.results);
+    if (graph_[id].type != Float32) return;
+    for (const Expr& factor : factorsOf(graph_[id].definition)) {
+      if (hasSeenWeights_ && overConstants(graph_, factor)) continue;
+      check(tabulate(Float32, collect(factor, Op::Axis), factor, source, symbols),
+            found.nodes.whole);
+    }
+  };
+
+  std::vector<Tensor> tensors(graph_.values.size());
+  for (size_t i = 0; i < inputs.size(); ++i) tensors[graph_.inputs[i].value] = inputs[i];
+  const TensorSource source = [&](int id) { return tensors[id]; };
+  const auto readers = readersOf(graph_);
+  for (ValueId id = 0; id < graph_.values.size(); ++id) {
+    if (is<Input>(graph_[id])) continue;
+    tensors[id] = compute(graph_[id], source, symbols);
+    inspect(id, tensors[id], source);
+    for (const ValueId operand : operandsOf(graph_[id].definition)) {
+      if (std::ranges::max(readers[operand]) == id) tensors[operand] = {};
+    }
+  }
+  hasSeenWeights_ = true;
+}
+
+}  // namespace smalti::engine

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <set>
+#include <string>
+
+namespace smalti::engine {
+
+/// The nodes that a narrow precision spares, as Value::origins spells them.
+struct WideNodes {
+  /// Their results are stored as Float32.
+  std::set<std::string> results;
+  /// So are these nodes', and their products do not round their operands either.
+  std::set<std::string> whole;
+};
+
+}  // namespace smalti::engine

@@ -1,0 +1,258 @@
+#include "importers/model_editor.h"
+
+#include <onnx/inliner/inliner.h>
+#include <onnx/version_converter/convert.h>
+
+#include <algorithm>
+#include <climits>
+#include <cstring>
+#include <fstream>
+#include <random>
+
+#include "importers/proto_tensors.h"
+
+namespace smalti::importers {
+namespace {
+
+namespace fs = std::filesystem;
+using Proto = onnx::TensorProto;
+using Visitor = std::function<void(const std::string& name)>;
+
+void forEachRead(const onnx::NodeProto& node, const Visitor& visit) {
+  std::ranges::for_each(node.input(), visit);
+  for (const auto& attribute : node.attribute()) {
+    for (const auto& inner : attribute.g().node()) forEachRead(inner, visit);
+    for (const auto& output : attribute.g().output()) visit(output.name());
+  }
+}
+
+void collectNames(const onnx::GraphProto& graph, std::set<std::string>& names) {
+  for (const auto& input : graph.input()) names.insert(input.name());
+  for (const auto& tensor : graph.initializer()) names.insert(tensor.name());
+  for (const auto& node : graph.node()) {
+    names.insert(node.name());
+    names.insert(node.output().begin(), node.output().end());
+    for (const auto& attribute : node.attribute()) collectNames(attribute.g(), names);
+  }
+}
+
+template <class Messages, class Predicate>
+void eraseIf(Messages& messages, const Predicate& predicate) {
+  messages.erase(std::remove_if(messages.begin(), messages.end(), predicate), messages.end());
+}
+
+/// ONNX's converter knows nothing of the operator that ONNX Runtime put in the default domain.
+void moveStrayOperator(onnx::GraphProto& graph, const std::string& domain) {
+  for (auto& node : *graph.mutable_node()) {
+    if (node.op_type() == "SimplifiedLayerNormalization") node.set_domain(domain);
+    for (auto& attribute : *node.mutable_attribute()) {
+      if (attribute.has_g()) moveStrayOperator(*attribute.mutable_g(), domain);
+    }
+  }
+}
+
+/// A file under another name until it is complete.
+class Draft {
+ public:
+  explicit Draft(const fs::path& path)
+      : path_(path), draft_(fmt::format("{}.{:08x}", path.string(), std::random_device()())) {
+    if (exists(path) && !is_regular_file(path))
+      invalidInput("cannot write {}: it is not a regular file", path.string());
+    file.open(draft_, std::ios::binary);
+    if (!file) invalidInput("cannot write {}: {}", path.string(), std::strerror(errno));
+  }
+  ~Draft() { std::remove(draft_.c_str()); }
+
+  void publish() {
+    file.close();
+    if (!file || std::rename(draft_.c_str(), path_.c_str()) != 0)
+      internalError("cannot write {}: {}", path_.string(), std::strerror(errno));
+  }
+
+  std::ofstream file;
+
+ private:
+  fs::path path_;
+  fs::path draft_;
+};
+
+}  // namespace
+
+ModelEditor::ModelEditor(const OnnxModel& model) : files_(model.toFiles()) {
+  const MappedFile& file = files_.at("");
+  SMALTI_CHECK(proto_.ParseFromArray(file.data.get(), static_cast<int>(file.size)));
+  try {
+    if (proto_.functions_size() > 0) onnx::inliner::InlineLocalFunctions(proto_);
+  } catch (const std::exception& error) {
+    unsupported("its functions could not be inlined: {}", error.what());
+  }
+  // An initializer that is also an input could be replaced by the caller, and so is no weight.
+  std::set<std::string_view> initialized;
+  for (const auto& tensor : graph().initializer()) initialized.insert(tensor.name());
+  eraseIf(*graph().mutable_input(),
+          [&](const auto& input) { return initialized.contains(input.name()); });
+  proto_.set_ir_version(std::max<int64_t>(proto_.ir_version(), onnx::IR_VERSION_2019_1_22));
+  graph().clear_value_info();
+  collectNames(graph(), names_);
+}
+
+void ModelEditor::raiseOpset(int wanted) {
+  if (opset() >= wanted) return;
+  if (graph().sparse_initializer_size() > 0 || proto_.functions_size() > 0) {
+    unsupported("it needs opset {}, and ONNX's converter would lose its {}", wanted,
+                proto_.functions_size() > 0 ? "functions" : "sparse initializers");
+  }
+  onnx::ModelProto source = proto_;
+  constexpr const char* asideDomain = "aside";
+  moveStrayOperator(*source.mutable_graph(), asideDomain);
+  onnx::OperatorSetIdProto& aside = *source.add_opset_import();
+  aside.set_domain(asideDomain);
+  aside.set_version(1);
+  onnx::ModelProto converted;
+  try {
+    converted = onnx::version_conversion::ConvertVersion(source, wanted);
+  } catch (const std::exception& error) {
+    const std::string_view reason = error.what();
+    unsupported("opset {} could not be converted to {}: {}", opset(), wanted,
+                reason.substr(0, reason.find('\n')));
+  }
+  eraseIf(*converted.mutable_opset_import(),
+          [&](const auto& entry) { return entry.domain() == asideDomain; });
+  onnx::GraphProto& result = *converted.mutable_graph();
+  moveStrayOperator(result, "");
+  // The converter writes down the shapes that it has inferred.
+  *result.mutable_input() = graph().input();
+  *result.mutable_output() = graph().output();
+  result.clear_value_info();
+  // The first formats to have int4, float8 and opset 13.
+  const int64_t format = wanted >= 21   ? onnx::IR_VERSION_2024_3_25
+                         : wanted >= 19 ? onnx::IR_VERSION_2023_5_5
+                                        : onnx::IR_VERSION_2020_5_8;
+  converted.set_ir_version(std::max(proto_.ir_version(), format));
+  proto_ = std::move(converted);
+  collectNames(graph(), names_);
+}
+
+std::map<std::string, ModelEditor::Weight> ModelEditor::weights() const {
+  const TensorReader reader(std::nullopt, files_);
+  std::map<std::string, Weight> weights;
+  const auto add = [&](const std::string& name, const Proto& tensor) {
+    const bool isReal = tensor.data_type() == Proto::FLOAT || tensor.data_type() == Proto::FLOAT16;
+    if (!isReal || tensor.dims_size() < 2) return;
+    weights[name] = {inContext(fmt::format("initializer \"{}\"", name),
+                               [&] { return reader.read(tensor, nullptr); })};
+  };
+  for (const auto& tensor : graph().initializer()) add(tensor.name(), tensor);
+  for (const auto& node : graph().node()) {
+    if (node.output_size() != 1 || !node.domain().empty()) continue;
+    const onnx::AttributeProto& first =
+        node.attribute_size() > 0 ? node.attribute(0) : onnx::AttributeProto::default_instance();
+    if (node.op_type() == "Constant") add(node.output(0), first.t());
+    const auto source = node.input_size() == 1 ? weights.find(node.input(0)) : weights.end();
+    if (source == weights.end()) continue;
+    const auto& [stored, isTransposed] = source->second;
+    if (node.op_type() == "Identity") weights[node.output(0)] = source->second;
+    if (node.op_type() == "Transpose" && stored.shape().size() == 2) {
+      const bool swaps = first.ints_size() == 0 || first.ints(0) == 1;
+      weights[node.output(0)] = {stored, isTransposed != swaps};
+    }
+  }
+  return weights;
+}
+
+std::map<std::string, int> ModelEditor::readCounts() const {
+  std::map<std::string, int> counts;
+  for (const auto& node : graph().node())
+    forEachRead(node, [&](const std::string& name) { ++counts[name]; });
+  for (const auto& output : graph().output()) ++counts[output.name()];
+  return counts;
+}
+
+std::string ModelEditor::newName(const std::string& hint) {
+  std::string name = hint;
+  for (int number = 2; !names_.insert(name).second; ++number)
+    name = fmt::format("{}_{}", hint, number);
+  return name;
+}
+
+std::string ModelEditor::addConstant(const std::string& hint, const Tensor& tensor) {
+  return addConstant(hint, codeOf(tensor.type()), tensor.shape(),
+                     std::string(reinterpret_cast<const char*>(tensor.data()), tensor.bytes()));
+}
+
+std::string ModelEditor::addConstant(const std::string& hint, int type, const Integers& shape,
+                                     std::string bytes) {
+  Proto& tensor = *graph().add_initializer();
+  tensor.set_name(newName(hint));
+  tensor.set_data_type(type);
+  tensor.mutable_dims()->Add(shape.begin(), shape.end());
+  tensor.set_raw_data(std::move(bytes));
+  return tensor.name();
+}
+
+std::string ModelEditor::addNode(const std::string& hint, const std::string& operation,
+                                 const std::vector<std::string>& inputs,
+                                 const std::vector<onnx::AttributeProto>& attributes) {
+  onnx::NodeProto& node = *graph().add_node();
+  node.set_op_type(operation);
+  node.mutable_input()->Add(inputs.begin(), inputs.end());
+  node.mutable_attribute()->Add(attributes.begin(), attributes.end());
+  node.add_output(newName(hint));
+  return node.output(0);
+}
+
+void ModelEditor::prune() {
+  std::set<std::string> needed;
+  for (const auto& output : graph().output()) needed.insert(output.name());
+  const auto isIdle = [&](const onnx::NodeProto& node) {
+    return std::ranges::none_of(
+        node.output(), [&](const auto& name) { return !name.empty() && needed.contains(name); });
+  };
+  for (auto node = graph().node().rbegin(); node != graph().node().rend(); ++node) {
+    if (!isIdle(*node)) forEachRead(*node, [&](const std::string& name) { needed.insert(name); });
+  }
+  eraseIf(*graph().mutable_node(), isIdle);
+  eraseIf(*graph().mutable_initializer(),
+          [&](const Proto& tensor) { return !needed.contains(tensor.name()); });
+}
+
+OnnxModel ModelEditor::model() const {
+  ModelFiles files = files_;
+  files[""] = fileOf(proto_.SerializeAsString());
+  return OnnxModel::fromFiles(files, "");
+}
+
+void ModelEditor::write(const fs::path& path) const {
+  const TensorReader reader(std::nullopt, files_);
+  onnx::ModelProto whole = proto_;
+  forEachTensor(whole, [&](Proto& tensor) {
+    if (tensor.data_location() != Proto::EXTERNAL) return;
+    tensor.set_raw_data(std::string(reader.externalData(tensor).text()));
+    tensor.clear_external_data();
+    tensor.clear_data_location();
+  });
+  Draft draft(path);
+  if (whole.ByteSizeLong() > INT_MAX) {
+    constexpr int64_t page = 4096;
+    const std::string location = path.filename().string() + ".data";
+    Draft data(path.parent_path() / location);
+    int64_t offset = 0;
+    forEachTensor(whole, [&](Proto& tensor) {
+      const int64_t length = std::ssize(tensor.raw_data());
+      if (length < page) return;
+      data.file.seekp(offset).write(tensor.raw_data().data(), length);
+      referTo(location, tensor);
+      for (const auto& [key, number] : {std::pair("offset", offset), {"length", length}}) {
+        onnx::StringStringEntryProto& entry = *tensor.add_external_data();
+        entry.set_key(key);
+        entry.set_value(std::to_string(number));
+      }
+      offset += (length + page - 1) / page * page;
+    });
+    data.publish();
+  }
+  if (!whole.SerializeToOstream(&draft.file)) internalError("cannot write {}", path.string());
+  draft.publish();
+}
+
+}  // namespace smalti::importers

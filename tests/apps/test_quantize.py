@@ -1,0 +1,143 @@
+"""`smalti quantize`, and the --samples and --wide flags."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.parser
+import onnxruntime
+import pytest
+from onnx import numpy_helper
+from test_cli import DEMO, scratch, smalti  # noqa: F401
+
+from models.reference import relative_l2
+
+RANDOM = np.random.default_rng(0)
+# Half a step of uniform noise, over a few layers.
+ERRORS = {"int8": 0.03, "fp8": 0.1, "int4": 0.2}
+
+
+def save(graph: str, opset: int = 11, dtype: str = "f4", **shapes: tuple[int, ...]) -> None:
+    model = onnx.parser.parse_model(f'<ir_version: 7, opset_import: ["" : {opset}]> m {graph}')
+    for name, shape in shapes.items():
+        weight = RANDOM.normal(0, 0.2, shape).astype(dtype)
+        model.graph.initializer.append(numpy_helper.from_array(weight, name))
+    onnx.save(model, "model.onnx")
+
+
+def write_samples(folder: str, arrays: np.ndarray) -> None:
+    Path(folder).mkdir()
+    for number, array in enumerate(arrays):
+        np.save(f"{folder}/{number}.npy", array)
+
+
+def in_onnx_runtime(path: str, x: np.ndarray) -> np.ndarray:
+    options = onnxruntime.SessionOptions()
+    # Or its int8 products saturate, on a CPU without VNNI.
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    return onnxruntime.InferenceSession(path, options).run(None, {"x": x})[0]
+
+
+def check(kind: str, samples: np.ndarray, *flags: str) -> str:
+    """Quantizes on all samples but one, and expects the error on that one to be as reported."""
+    write_samples("samples", samples[1:])
+    write_samples("other", samples[:1])
+    folders = ["--samples", "samples", "--check", "other"]
+    report = smalti("quantize", "model.onnx", "--to", kind, "-o", "q.onnx", *folders, *flags).stdout
+    onnx.checker.check_model("q.onnx", full_check=True)
+    error = relative_l2(*(in_onnx_runtime(path, samples[0]) for path in ("q.onnx", "model.onnx")))
+    assert 0 < error < ERRORS[kind]
+    assert float(re.findall(r"L2 error (\S+),", report)[0]) == pytest.approx(error, rel=0.15)
+    return report
+
+
+@pytest.mark.parametrize("kind", ERRORS)
+def test_every_kind_of_weight(kind: str) -> None:
+    graph = """(float[n,8,6,6] x) => (float[n,9] y) {
+        c = Conv<pads = [1, 1, 1, 1]>(x, C)  r = Add(c, x)  d = Conv<group = 8>(r, D)
+        f = Flatten(d)  g = Gemm<transB = 1>(f, G)  p = Relu(g)  a = MatMul(p, A)
+        t = Transpose(B)  y = MatMul(a, t) }"""
+    save(graph, C=(8, 8, 3, 3), D=(8, 1, 3, 3), G=(45, 128), A=(45, 33), B=(9, 33))
+    report = check(kind, RANDOM.normal(size=(17, 8, 8, 6, 6)).astype("f4"))
+    assert f"with {3 if kind == 'int4' else 4} of 5 nodes" in report
+    assert 'kept Conv "d"' in report
+    assert not {"G", "A", "B"} & {tensor.name for tensor in onnx.load("q.onnx").graph.initializer}
+
+
+def test_a_table_shrinks_and_a_named_node_is_spared() -> None:
+    graph = """(int64[n] x) => (float[n,8] y) {
+        e = Gather(E, x)  a = MatMul(e, A)  y = MatMul(a, B) }"""
+    save(graph, 18, E=(4096, 64), A=(64, 8), B=(8, 8))
+    assert 'kept MatMul "y"' in check("int8", RANDOM.integers(0, 4096, (5, 99)), "--wide", "y*")
+    assert Path("q.onnx").stat().st_size < 0.3 * Path("model.onnx").stat().st_size
+
+
+def test_a_huge_channel_does_not_drown_the_others() -> None:
+    graph = "(float[n,64] x) => (float[n,8] y) { y = MatMul(x, A) }"
+    save(graph, A=(64, 8))
+    model, samples = onnx.load("model.onnx"), RANDOM.normal(size=(9, 50, 64)).astype("f4")
+    weight = numpy_helper.to_array(model.graph.initializer[0]).copy()
+    weight[3] /= 30
+    samples[..., 3] *= 30
+    model.graph.initializer[0].CopyFrom(numpy_helper.from_array(weight, "A"))
+    onnx.save(model, "model.onnx")
+    check("int8", samples)
+
+
+def test_float16_weights() -> None:
+    save("(float16[n,64] x) => (float16[n,8] y) { y = MatMul(x, A) }", 17, "f2", A=(64, 8))
+    check("int4", RANDOM.normal(size=(3, 20, 64)).astype("f2"))
+
+
+def test_calibrates_on_images() -> None:
+    Path("images").mkdir()
+    Path("images/a.png").write_bytes((DEMO / "sample.png").read_bytes())
+    Path("images/notes.txt").write_text("passed over")
+    flags = ["--to", "int8", "--samples", "images", "-o", "q.onnx"]
+    report = smalti("quantize", DEMO / "shapes.onnx", *flags).stdout
+    assert float(re.findall(r"lowest cosine (\S+)", report)[0]) > 0.999
+
+
+def test_refuses_what_it_cannot_do_and_loses_nothing() -> None:
+    save("(float[n,4] x) => (float[n,8] y) { y = MatMul(x, A) }", A=(4, 8))
+    before = Path("model.onnx").read_bytes()
+    write_samples("empty", np.zeros(0))
+    write_samples("wrong", np.zeros((2, 3, 5), "f4"))
+    write_samples("nan", np.full((1, 3, 4), np.nan, "f4"))
+    for flags, status, text in [
+        ("--to int8 -o q.onnx", 2, "needs --samples"),
+        ("--to int8 -o q.onnx --samples absent", 2, "absent"),
+        ("--to int8 -o q.onnx --samples empty", 2, "empty has no"),
+        ("--to int8 -o q.onnx --samples wrong", 2, "sample 1 of 2"),
+        ("--to int8 -o q.onnx --samples nan", 2, "not finite"),
+        ("--to int4 -o q.onnx --wide z", 2, 'no node named "z"'),
+        ("--to int4 -o q.onnx --wide y", 3, "left to quantize"),
+        ("--to int4 -o absent/q.onnx", 2, "cannot write"),
+        ("--to int4 -o ./model.onnx", 2, "cannot replace the original"),
+    ]:
+        assert text in smalti("quantize", "model.onnx", *flags.split(), status=status).stderr
+    assert not list(Path().glob("q.onnx*"))
+    assert Path("model.onnx").read_bytes() == before
+
+
+@pytest.mark.parametrize("tail", ["y = MatMul(r, B)", "p = MatMul(r, B)  y = Unique(p)"])
+def test_samples_find_what_overflows_fp16(tail: str) -> None:
+    save(
+        f"(float[n,32] x) => (float[] y) {{ a = MatMul(x, A)  r = Relu(a)  {tail} }}",
+        A=(32, 32),
+        B=(32, 32),
+    )
+    write_samples("quiet", np.ones((1, 2, 32), "f4"))
+    write_samples("loud", np.full((1, 2, 32), 1e4, "f4"))
+    flags = ["--target", "sm_90a", "--precision", "fp16", "-o", "e.smalti", "--samples"]
+    assert "stay float32" not in smalti("build", "model.onnx", *flags, "quiet").stderr
+    assert 'Relu "r": reaches' in smalti("build", "model.onnx", *flags, "loud").stderr
+
+
+def test_a_saved_engine_remembers_its_wide_nodes() -> None:
+    save("(float[64,32] x) => (float[] y) { y = MatMul(x, A) }", A=(32, 32))
+    target = ["--target", "sm_90a", "--precision", "fp16"]
+    smalti("build", "model.onnx", *target, "--wide", "y", "-o", "e.smalti")
+    assert "float16" in smalti("inspect", "model.onnx", *target, "--emit", "kernels").stdout
+    assert "float16" not in smalti("inspect", "e.smalti", *target, "--emit", "kernels").stdout
