@@ -76,18 +76,30 @@ class AmdVendor : public Vendor {
   }
 
   Values multiplyMatrices(const MatrixInstruction& instruction, const Values& left,
-                          const Values& right, const Values& sums) override {
+                          const Values& right, const Values& sums, bool unsignedLeft) override {
+    const ir::Module& module = f_.module();
+    const bool cdna = instruction.unit == MatrixUnit::Cdna;
+    const bool bytes = instruction.operand == ElementType::Int8;
     const auto operand = [&](Value piece) {
-      if (instruction.operand != ElementType::BFloat16) return piece;
-      return f_.bitcast(piece, f_.module().integer(16).withLanes(piece.lanes()));
+      const int lanes = piece.lanes();
+      if (instruction.operand == ElementType::BFloat16) {
+        return f_.bitcast(piece, module.integer(16).withLanes(lanes));
+      }
+      if (!bytes) return piece;
+      return f_.bitcast(piece,
+                        cdna ? module.integer(8 * lanes) : module.integer(32).withLanes(lanes / 4));
     };
     Values operands = {operand(right[0]), operand(left[0]), f_.gather(sums)};
-    ir::Types overloads;
-    if (instruction.unit == MatrixUnit::Cdna) {
+    const ir::Types overloads =
+        cdna ? ir::Types() : ir::Types{operands[2].type(), operands[0].type()};
+    if (cdna) {
       // No broadcasting between blocks or lanes.
-      operands.insert(operands.end(), 3, ir::constant(f_.module().integer(32), 0));
-    } else {
-      overloads = {operands[2].type(), operands[0].type()};
+      operands.insert(operands.end(), 3, ir::constant(module.integer(32), 0));
+    } else if (bytes) {
+      // Whether each operand is signed, and whether the sums saturate.
+      const auto flag = [&](bool value) { return ir::constant(module.boolean(), value ? 1 : 0); };
+      operands = {flag(true),  operands[0], flag(!unsignedLeft),
+                  operands[1], operands[2], flag(false)};
     }
     const Value vector =
         f_.intrinsic(fmt::format("llvm.amdgcn.{}", instruction.name), operands, overloads);

@@ -17,8 +17,8 @@ namespace smalti::codegen {
 
 struct MatrixInstruction {
   MatrixUnit unit;
-  ops::ElementType operand;
-  const char* name;  ///< Without its vendor's prefix
+  ops::ElementType operand;  ///< Beside an Int8, the left operand may also be a UInt8
+  const char* name;          ///< Without its vendor's prefix
   int rows;
   int lines;  ///< Also its columns
   int parts;
@@ -32,6 +32,10 @@ struct MatrixInstruction {
   bool stridesSums = false;
   /// Whether every part of a line holds all of its depth.
   bool repeatsOperands = false;
+  /// Whether it takes no UInt8, for which the lowering then makes up.
+  bool signedOnly = false;
+  /// If only one of the unit's processors has it. The first row that fits is taken.
+  const char* processor = nullptr;
 
   int columnRun() const { return lines / parts; }
   int depthParts() const { return repeatsOperands ? 1 : parts; }

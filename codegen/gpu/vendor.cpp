@@ -48,7 +48,7 @@ void Vendor::storeGlobal(Value value, Value pointer, int64_t offset, Value predi
 }
 
 ir::Values Vendor::multiplyMatrices(const MatrixInstruction& instruction, const Values&,
-                                    const Values&, const Values&) {
+                                    const Values&, const Values&, bool) {
   internalError("{} has no instruction {}", f_.module().target().processor, instruction.name);
 }
 

@@ -57,7 +57,7 @@ class Vendor {
   /// One instruction. The operands are in pieces of its `depthRun`, by depth and then by line, and
   /// the sums are by line and then by column.
   virtual Values multiplyMatrices(const MatrixInstruction& instruction, const Values& left,
-                                  const Values& right, const Values& sums);
+                                  const Values& right, const Values& sums, bool unsignedLeft);
   /// Loads `count` matrices of 8 rows of 16 bytes from shared memory, a word of each into every
   /// lane, as an instruction's operands lie. Each eight lanes give the addresses of one's rows.
   virtual Values loadMatrices(Value address, int64_t offset, int count, bool transposed);

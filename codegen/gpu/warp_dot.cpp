@@ -63,6 +63,12 @@ class WarpDot {
   void multiply(const std::function<void()>& meanwhile) {
     Values sums = evaluate(
         thread_, thread_.atElements(where(dot_.accumulate, dot_.tile, 0), dot_.tile.operands()));
+    // Where a UInt8 u cannot be multiplied, u - 128 is, with one more row that is all -128. That
+    // row's sums are what the others lack, negated.
+    const bool shifts = unsignedLeft() && instruction_.signedOnly;
+    const size_t count = sums.size(), width = columns_.offsets.size();
+    if (shifts) sums.resize(count + width, ir::zero(sums[0].type()));
+
     // Loaded matrices are compact enough to be fetched a slice ahead.
     const int64_t ahead = byMatrices_ ? slice_ : 0;
     std::deque<std::pair<Fragments, Fragments>> operands;
@@ -71,14 +77,29 @@ class WarpDot {
       for (; loaded <= depth + ahead && loaded < lengthOf(dot_.depth); loaded += slice_) {
         operands.push_back({loadLeft(loaded), loadRight(loaded)});
       }
+      if (shifts) shiftToSigned(operands.front().first);
       multiplySlice(operands.front().first, operands.front().second, sums);
       operands.pop_front();
       if (depth == 0 && meanwhile) meanwhile();
     }
+    for (size_t index = 0; shifts && index < count; ++index) {
+      sums[index] = f_.subtract(sums[index], sums[count + index % width]);
+    }
+    sums.resize(count);
     thread_.write(dot_.tile, sums);
   }
 
  private:
+  bool unsignedLeft() const { return dot_.left.type() == ElementType::UInt8; }
+
+  void shiftToSigned(Fragments& left) {
+    const Value shift = ir::constantLike(left[0][0], -128);
+    for (Values& line : left) {
+      for (Value& piece : line) piece = f_.bitXor(piece, shift);
+    }
+    left.emplace_back(left[0].size(), shift);
+  }
+
   size_t piecesIn(int64_t depth) const {
     return depth / instruction_.depthParts() / instruction_.depthRun;
   }
@@ -100,7 +121,8 @@ class WarpDot {
             rightPieces.push_back(right[column][piece]);
           }
           for (size_t index = 0; index < lines * run; ++index) block.push_back(sumAt(index));
-          block = thread_.vendor->multiplyMatrices(instruction_, leftPieces, rightPieces, block);
+          block = thread_.vendor->multiplyMatrices(instruction_, leftPieces, rightPieces, block,
+                                                   unsignedLeft() && !instruction_.signedOnly);
           for (size_t index = 0; index < lines * run; ++index) sumAt(index) = block[index];
         }
       }

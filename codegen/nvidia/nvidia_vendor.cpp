@@ -80,7 +80,7 @@ class NvidiaVendor : public Vendor {
   }
 
   Values multiplyMatrices(const MatrixInstruction& instruction, const Values& left,
-                          const Values& right, const Values& sums) override {
+                          const Values& right, const Values& sums, bool unsignedLeft) override {
     const auto inRegisters = [&](Values pieces) {
       if (instruction.operand == ElementType::Float64) return pieces;
       for (Value& piece : pieces) {
@@ -89,7 +89,9 @@ class NvidiaVendor : public Vendor {
       }
       return pieces;
     };
-    return ptx_.multiplyInWarp(instruction.name, inRegisters(left), inRegisters(right), sums);
+    std::string name = instruction.name;
+    if (unsignedLeft) name.replace(name.find(".s8"), 3, ".u8");
+    return ptx_.multiplyInWarp(name, inRegisters(left), inRegisters(right), sums);
   }
 
   Values loadMatrices(Value address, int64_t offset, int count, bool transposed) override {

@@ -40,7 +40,7 @@ class Model {
         sizes_(sizesOf(problem, product)),
         feed_(feedOf(problem.kernel, product)),
         copied_(target_.asynchronousCopies && feed_ != Feed::Computed),
-        sumBytes_(bytesOf(computeType(type_))) {}
+        sumBytes_(bytesOf(problem.kernel.result.type())) {}
 
   /// With the number of stages that suits it best, if the target can run it at all.
   std::optional<Tiling> complete(const TileShape& shape, int split) const {
@@ -114,7 +114,8 @@ class Model {
   /// For each thread, roughly.
   int64_t registersOf(const Tiling& tiling) const {
     const auto [high, wide] = warpTileOf(tiling);
-    const int64_t sums = tiling.rows * tiling.columns * sumBytes_ / 4 / threadsOf(tiling);
+    const int64_t sums =
+        tiling.rows * tiling.columns * std::max(sumBytes_, 4) / 4 / threadsOf(tiling);
     const int64_t staged =
         (tiling.rows + tiling.columns) * sizes_.stepDepth * bytesOf(type_) / 4 / threadsOf(tiling);
     int64_t operands = (high + wide / 4) * sumBytes_;

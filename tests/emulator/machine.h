@@ -39,7 +39,7 @@ struct Signal {
 
 /// The operands of a warp's matrix instruction, as [i][k] and [j][k].
 struct Factors {
-  std::array<std::array<double, 16>, 16> a, b;
+  std::array<std::array<double, 32>, 16> a, b;
 };
 
 struct Warp {

@@ -11,7 +11,11 @@
 namespace smalti::emulator {
 namespace {
 
-enum class Format { Half, Bfloat, TensorFloat, Float, Double };
+enum class Format { Signed, Unsigned, Half, Bfloat, TensorFloat, Float, Double };
+
+template <Format Operands>
+using SumOf = std::conditional_t<Operands <= Format::Unsigned, int32_t,
+                                 std::conditional_t<Operands == Format::Double, double, float>>;
 
 template <class Type>
 Type elementOf(const void* data, int index) {
@@ -22,6 +26,8 @@ Type elementOf(const void* data, int index) {
 
 double decode(Format format, const void* data, int index) {
   switch (format) {
+    case Format::Signed: return elementOf<int8_t>(data, index);
+    case Format::Unsigned: return elementOf<uint8_t>(data, index);
     case Format::Half:
     case Format::Bfloat: return widen(elementOf<uint16_t>(data, index), format == Format::Bfloat);
     case Format::TensorFloat:
@@ -46,9 +52,9 @@ Sum accumulate(Sum sum, const Factors& factors, int i, int j, int depth) {
   return sum;
 }
 
-template <Format Operands, int Depth>
+template <Format Operands, int Depth, Format Left = Operands>
 void mma(const Call& call) {
-  constexpr int inRegister = Operands == Format::Half || Operands == Format::Bfloat ? 2 : 1;
+  constexpr int inRegister = Operands <= Format::Unsigned ? 4 : Operands <= Format::Bfloat ? 2 : 1;
   const int group = call.thread.lane() / 4, member = call.thread.lane() % 4;
   const int halves = std::ssize(call[0].parts) / 2;  // Of the rows
   SMALTI_CHECK(call[2].parts.size() == Depth / 4 / inRegister &&
@@ -58,14 +64,14 @@ void mma(const Call& call) {
     const auto depthOf = [&](int turn) { return (turn * 4 + member) * inRegister + element; };
     for (int index = 0; index < call[1].parts.size(); ++index) {
       factors.a[group + index % halves * 8][depthOf(index / halves)] =
-          decode(Operands, call.bytes(call[1][index]), element);
+          decode(Left, call.bytes(call[1][index]), element);
     }
     for (int index = 0; index < call[2].parts.size(); ++index) {
       factors.b[group][depthOf(index)] = decode(Operands, call.bytes(call[2][index]), element);
     }
   }
   meetWarp(call);
-  using Sum = std::conditional_t<Operands == Format::Double, double, float>;
+  using Sum = SumOf<Operands>;
   for (int index = 0; index < 2 * halves; ++index) {
     const Sum sum = accumulate(elementOf<Sum>(call.bytes(call[3][index]), 0), factors,
                                group + index / 2 * 8, member * 2 + index % 2, Depth);
@@ -103,25 +109,32 @@ template <Format Operands>
 void multiplyInWave(const Call& call, int lanes, int depth, int elements, int (*depthOf)(int, int),
                     int (*rowOf)(int, int)) {
   if (std::ssize(call.thread.warp->threads) != lanes) internalError("needs waves of {}", lanes);
+  // A WMMA of bytes says before each operand whether it is signed.
+  const bool flagged = Operands == Format::Signed && lanes == 32;
+  if (flagged && call.integer(call[6]) != 0) internalError("saturation is not modelled");
+  const auto element = [&](int operand, int index) {
+    const bool isUnsigned = flagged && call.integer(call[2 * operand - 1]) == 0;
+    return decode(isUnsigned ? Format::Unsigned : Operands,
+                  call.bytes(call[flagged ? 2 * operand : operand]), index);
+  };
   const int line = call.thread.lane() % 16, part = call.thread.lane() / 16;
   const bool repeats = elements == depth;
   Factors& factors = factorsOf(call);
   for (int index = 0; index < elements && !(repeats && part > 0); ++index) {
-    factors.a[line][depthOf(index, part)] = decode(Operands, call.bytes(call[1]), index);
-    factors.b[line][depthOf(index, part)] = decode(Operands, call.bytes(call[2]), index);
+    factors.a[line][depthOf(index, part)] = element(1, index);
+    factors.b[line][depthOf(index, part)] = element(2, index);
   }
   meetWarp(call);
   for (int index = 0; index < elements && repeats; ++index) {
-    const auto differs = [&](double first, const Operand& own) {
-      return std::bit_cast<uint64_t>(first) !=
-             std::bit_cast<uint64_t>(decode(Operands, call.bytes(own), index));
+    const auto differs = [&](double first, int operand) {
+      return std::bit_cast<uint64_t>(first) != std::bit_cast<uint64_t>(element(operand, index));
     };
-    if (differs(factors.a[line][index], call[1]) || differs(factors.b[line][index], call[2]))
+    if (differs(factors.a[line][index], 1) || differs(factors.b[line][index], 2))
       internalError("lanes 16 to 31 must repeat the operands of lanes 0 to 15");
   }
-  using Sum = std::conditional_t<Operands == Format::Double, double, float>;
+  using Sum = SumOf<Operands>;
   for (int index = 0; index < 256 / lanes; ++index) {
-    const Sum sum = accumulate(elementOf<Sum>(call.bytes(call[3]), index), factors,
+    const Sum sum = accumulate(elementOf<Sum>(call.bytes(call[flagged ? 5 : 3]), index), factors,
                                rowOf(index, part), line, depth);
     std::memcpy(call.bytes(call[0]) + index * sizeof sum, &sum, sizeof sum);
   }
@@ -149,7 +162,10 @@ void wmmaOfGfx11(const Call& call) {
 template <Format Operands>
 void wmmaOfGfx12(const Call& call) {
   multiplyInWave<Operands>(
-      call, 32, 16, 8, [](int index, int part) { return index / 4 * 8 + part * 4 + index % 4; },
+      call, 32, 16, 8,
+      [](int index, int part) {
+        return Operands == Format::Signed ? part * 8 + index : index / 4 * 8 + part * 4 + index % 4;
+      },
       [](int index, int part) { return 8 * part + index; });
 }
 
@@ -162,6 +178,14 @@ constexpr Model models[] = {
     {"mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32", mma<TensorFloat, 8>},
     {"mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64", mma<Double, 4>},
     {"mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64", mma<Double, 8>},
+    {"mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32", mma<Signed, 16>},
+    {"mma.sync.aligned.m8n8k16.row.col.s32.u8.s8.s32", mma<Signed, 16, Unsigned>},
+    {"mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32", mma<Signed, 32>},
+    {"mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32", mma<Signed, 32, Unsigned>},
+    {"amdgcn.mfma.i32.16x16x16i8", mfma<Signed, 16>},
+    {"amdgcn.mfma.i32.16x16x32.i8", mfma<Signed, 32>},
+    {"amdgcn.wmma.i32.16x16x16.iu8.v8i32.v4i32", wmmaOfGfx11<Signed>},
+    {"amdgcn.wmma.i32.16x16x16.iu8.v8i32.v2i32", wmmaOfGfx12<Signed>},
     {"ldmatrix.sync.aligned.m8n8", loadMatrices},
     {"cvt.rna.tf32.f32", roundToTensorFloat},
     {"amdgcn.mfma.f32.16x16x16f16", mfma<Half, 16>},

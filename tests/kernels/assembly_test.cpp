@@ -41,7 +41,7 @@ struct Build {
   const char* target;
   ElementType precision;
   size_t candidates;
-  /// If given, only a product and an attention are built, and their code must have this.
+  /// If given, the code must have this, and of the large cases only two are built.
   const char* instruction = nullptr;
 };
 
@@ -92,6 +92,11 @@ class AssemblyTest : public testing::Test {
   std::string code_;
 };
 
+void add(const Build& build, const Case& tested) {
+  testing::RegisterTest(build.name.c_str(), tested.name.c_str(), nullptr, nullptr, __FILE__,
+                        __LINE__, [build, &tested] { return new AssemblyTest(build, tested); });
+}
+
 const bool registered = [] {
   using enum ElementType;
   const Build builds[] = {
@@ -116,9 +121,24 @@ const bool registered = [] {
     for (const Case& tested : largeCases()) {
       if (build.instruction && tested.name != "matmul" && tested.name != "causal_attention")
         continue;
-      testing::RegisterTest(build.name.c_str(), tested.name.c_str(), nullptr, nullptr, __FILE__,
-                            __LINE__, [build, &tested] { return new AssemblyTest(build, tested); });
+      add(build, tested);
     }
+  }
+  // The rows of the table of matrix instructions that those leave out.
+  const std::pair<Build, std::string_view> rows[] = {
+      {{"ptxas_sm75", "sm_75", Float32, 1, "m8n8k16.row.col.s32.u8"}, "int8_zero_points"},
+      {{"ptxas_sm80", "sm_80", Float32, 1, "m16n8k32.row.col.s32.u8"}, "int8_zero_points"},
+      {{"link_gfx90a", "gfx90a", Float32, 1, "v_mfma_i32_16x16x16i8"}, "int8_zero_points"},
+      {{"link_gfx942", "gfx942", Float32, 1, "v_mfma_i32_16x16x32_i8"}, "int8_zero_points"},
+      {{"link_gfx1100", "gfx1100", Float32, 1, "v_wmma_i32_16x16x16_iu8"}, "int8_zero_points"},
+      {{"link_gfx1201", "gfx1201", Float32, 1, "v_wmma_i32_16x16x16_iu8"}, "int8_zero_points"},
+      {{"ptxas_sm80", "sm_80", Float32, 1, "m8n8k4.row.col.f64"}, "matmul_float64"},
+      {{"ptxas_sm90a", "sm_90a", Float32, 1, "m16n8k8.row.col.f64"}, "matmul_float64"},
+      {{"link_gfx942", "gfx942", Float32, 1, "v_mfma_f64_16x16x4"}, "matmul_float64"},
+      {{"link_gfx942", "gfx942", Float32, 1, "v_mfma_f32_16x16x4"}, "matmul_odd"},
+  };
+  for (const auto& [build, name] : rows) {
+    add(build, *std::ranges::find(smallCases(), name, &Case::name));
   }
   return true;
 }();

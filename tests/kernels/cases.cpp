@@ -192,6 +192,10 @@ std::vector<Case> matmulCases() {
                                     "g = Mul(x, gate) y = MatMul(g, W)")},
       {"matmul_odd", dense("77", 45, 51)},
       {"matmul_integers", "(int32[20,256] a, int32[256,40] b) => (int32[] y) { y = MatMul(a, b) }"},
+      {"matmul_wrapping_bytes", R"((uint8[20,64] a, uint8[64,40] b) => (uint8[] y)
+           { y = Einsum<equation = "ik,kj->ij">(a, b) })"},
+      {"matmul_float64",
+       "(double[70,136] a, double[136,72] b) => (double[] y) { y = MatMul(a, b) }"},
       {"matmul_one_row", dense("1", 512, 200)},
       {"matmul_one_column", dense("90", 64, 1)},
       {"matmul_long_depth", dense("40", 3080, 96)},

@@ -29,9 +29,9 @@ struct Machine {
   bool fewCases = false;
 };
 
-constexpr std::string_view fewCases[] = {"matmul_deep_split",   "matmul_odd",
-                                         "matmul_two_inputs",   "conv_24_channels",
-                                         "attention_odd_depth", "float64_products"};
+constexpr std::string_view fewCases[] = {
+    "matmul_deep_split",   "matmul_odd",     "matmul_two_inputs", "conv_24_channels",
+    "attention_odd_depth", "matmul_float64", "int8_zero_points",  "int8_odd"};
 
 DevicePointer cpu() { return engine::openCpu(3); }
 
