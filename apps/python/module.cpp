@@ -6,6 +6,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
+#include <smalti/kernel.h>
 #include <smalti/tools.h>
 
 #include <algorithm>
@@ -224,6 +225,7 @@ void define(nb::module_& module) {
   nb::set_leak_warnings(false);  // A session may well live until the process ends
   nb::register_exception_translator(raise);
   module.attr("version") = SMALTI_VERSION;
+  module.def("load_plugin", loadPlugin, "Loads a shared library of custom operators, for good.");
   module.def("devices", [] {
     std::vector<std::pair<std::string, std::string>> devices;
     for (const auto& [name, description] : listDevices()) devices.emplace_back(name, description);

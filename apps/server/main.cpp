@@ -1,3 +1,5 @@
+#include <smalti/kernel.h>
+
 #include <csignal>
 
 #include "http_server.h"
@@ -10,6 +12,7 @@ namespace {
 void serve(const Settings& settings) {
   MemoryBudget budget(settings.limits.memoryBytes);
   HttpServer server(settings, budget);  // It outlives the workers, which reply through it
+  for (const std::string& plugin : settings.plugins) loadPlugin(plugin);
   const Repository repository(settings, budget);
   Routes routes(repository, settings, budget);
   if (!server.isLoopback() && settings.token.empty())

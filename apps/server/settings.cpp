@@ -73,6 +73,8 @@ std::variant<Settings, int> parseSettings(int count, char** words) {
                  "For each model on the CPU; 0 is one for each core");
   app.add_option("--shape", shapes, "MODEL/INPUT=1..64x1..512 limits an input's dimensions")
       ->allow_extra_args(false);
+  app.add_option("--plugin", settings.plugins, "A shared library of custom operators")
+      ->allow_extra_args(false);
   app.add_flag("--tune", settings.tune, "Time each kernel's schedules, and keep the fastest");
   app.add_option("--workers", settings.workers,
                  "Sessions for each model and device; 0 is two on a GPU and one on the CPU")

@@ -39,6 +39,7 @@ struct Settings {
   /// Empty if none is needed.
   std::string token;
 
+  std::vector<std::string> plugins;
   std::vector<std::string> devices = {"auto"};
   Precision precision = Precision::Float32;
   int threads = 0;

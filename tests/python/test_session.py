@@ -15,7 +15,8 @@ import pytest
 
 import smalti
 
-DEMO = Path(__file__).parents[2] / "models/demo/shapes.onnx"
+ROOT = Path(__file__).parents[2]
+DEMO = ROOT / "models/demo/shapes.onnx"
 ADD = "(float[n,3] a, float[n,3] b) => (float[n,3] sum, float[n,3] less) {\
     sum = Add(a, b)  less = Sub(a, b) }"
 A = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -45,8 +46,7 @@ def test_changing_the_import_is_enough() -> None:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
         session = ort.InferenceSession(str(DEMO), options, providers=["CPUExecutionProvider"])
         ports = [(p.name, p.type, p.shape) for p in session.get_inputs() + session.get_outputs()]
-        shape = [3 if isinstance(size, str) else size for size in ports[0][2]]
-        pixels = np.random.default_rng(0).random(shape, np.float32)
+        pixels = np.random.default_rng(0).random(ports[0][2], np.float32)
         facts = ports, session.get_providers(), session.get_modelmeta().graph_name
         return facts, session.run(None, {ports[0][0]: pixels})[0]
 
@@ -148,6 +148,13 @@ def test_refuses_what_it_cannot_load() -> None:
         smalti.InferenceSession(Path("absent.onnx"))
     with pytest.warns(match="Dml.* is not available"), pytest.raises(smalti.Unsupported):
         smalti.InferenceSession(DEMO, providers=["DmlExecutionProvider"])
+
+
+def test_loads_a_plugin() -> None:
+    smalti.load_plugin(ROOT / "build/lib/libexample_plugin.so")
+    session = smalti.InferenceSession(ROOT / "apps/examples/plugin.onnxtxt", device="cpu")
+    feed = {"x": np.ones((1, 96), np.float32), "w": np.zeros((96, 40), np.float32)}
+    np.testing.assert_allclose(session.run(None, feed)[0], np.full((1, 40), 1 / 40), rtol=1e-6)
 
 
 def test_limits_shapes() -> None:

@@ -18,6 +18,7 @@ from tests.server.harness import (
     LOOK_UP,
     NEGATE,
     PROGRAM,
+    ROOT,
     TWICE,
     Server,
     serving,
@@ -154,6 +155,13 @@ def test_a_name_stays_text(server: Server) -> None:
         server.call("/metrics").body.decode()
     )
     assert server.call("/v2/models/%FF%0D%0A").refuses(404, 'no model "\ufffd\r\n"')
+
+
+def test_loads_a_plugin(tmp_path: Path) -> None:
+    (tmp_path / "m.onnxtxt").symlink_to(ROOT / "apps/examples/plugin.onnxtxt")
+    with serving(tmp_path, "--plugin", ROOT / "build/lib/libexample_plugin.so") as server:
+        inputs = tensor([1] * 96, [1, 96]), tensor([0] * 96 * 40, [96, 40], name="w")
+        assert server.infer("m", *inputs).data == pytest.approx([1 / 40] * 40)
 
 
 def sized(size: object) -> dict:

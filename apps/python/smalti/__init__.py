@@ -8,6 +8,7 @@ session = ort.InferenceSession("model.onnx")
 
 from smalti import _native
 from smalti._errors import Error, InvalidInput, Unsupported
+from smalti._native import load_plugin
 from smalti._onnxruntime import (
     ExecutionMode,
     GraphOptimizationLevel,
@@ -38,6 +39,7 @@ __all__ = [
     "disable_telemetry_events",
     "get_available_providers",
     "get_device",
+    "load_plugin",
     "set_default_logger_severity",
 ]
 

@@ -10,6 +10,7 @@ _Port = tuple[str, str, list[int | str], bool, bool]
 
 version: str
 
+def load_plugin(library: str | os.PathLike[str], /) -> None: ...
 def devices() -> list[tuple[str, str]]: ...
 
 class Precision(enum.Enum):

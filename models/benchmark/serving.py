@@ -1,0 +1,152 @@
+"""What the server and the Python package add to a run, and what batching gains.
+
+    python -m models.benchmark.serving overhead
+    python -m models.benchmark.serving batching MINILM.onnx --device cuda --precision fp16
+
+Both need wrk, and the first also the package, as by PYTHONPATH=build/python.
+"""
+
+import argparse
+import contextlib
+import json
+import re
+import statistics
+import subprocess
+import tempfile
+import timeit
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx.parser
+from numpy.typing import NDArray
+
+from models.command import DEFAULT_BINARY
+
+TINY = """<ir_version: 9, opset_import: ["" : 20]> tiny (float[n,4] x) => (float[n,4] y) {
+    sum = Add(x, x)  y = Relu(sum) }"""
+
+# The body comes from a file, since it is binary.
+SCRIPT = """
+function init(arguments)
+  wrk.method = "POST"
+  wrk.body = io.open(arguments[1], "rb"):read("*a")
+  wrk.headers["Inference-Header-Content-Length"] = arguments[2]
+end
+function done(summary, latency)
+  io.write(string.format('{"per_second": %f, "median_us": %d, "p99_us": %d, "errors": %d}\\n',
+    summary.requests / summary.duration * 1e6, latency:percentile(50), latency:percentile(99),
+    summary.errors.status + summary.errors.read + summary.errors.write + summary.errors.connect))
+end
+"""
+
+
+@contextlib.contextmanager
+def serving(program: Path, folder: Path, *flags: str) -> Iterator[str]:
+    """Yields the server's URL."""
+    command = [str(program), str(folder), "--port", "0", *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            log = ""
+            for line in process.stderr or []:
+                log += line
+                if listening := re.search(r"listening on (\S+)", line):
+                    yield listening[1]
+                    return
+            raise RuntimeError(log)
+        finally:
+            process.terminate()
+
+
+def encode(inputs: dict[str, NDArray[Any]]) -> tuple[bytes, bytes]:
+    """A request's JSON, and the binary tensors that follow it."""
+    described = [
+        {
+            "name": name,
+            "datatype": array.dtype.name.upper().replace("FLOAT", "FP"),
+            "shape": array.shape,
+            "parameters": {"binary_data_size": array.nbytes},
+        }
+        for name, array in inputs.items()
+    ]
+    head = json.dumps({"inputs": described, "parameters": {"binary_data_output": True}})
+    return head.encode(), b"".join(array.tobytes() for array in inputs.values())
+
+
+def load(url: str, inputs: dict[str, NDArray[Any]], clients: int, seconds: int) -> dict[str, float]:
+    head, tensors = encode(inputs)
+    with tempfile.TemporaryDirectory() as name:
+        script, body = Path(name, "post.lua"), Path(name, "body")
+        script.write_text(SCRIPT)
+        body.write_bytes(head + tensors)
+        flags = [f"-c{clients}", f"-t{min(clients, 6)}", f"-d{seconds}", f"-s{script}"]
+        command = ["wrk", *flags, url, "--", str(body), str(len(head))]
+        output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    figures: dict[str, float] = json.loads(output.splitlines()[-1])
+    if figures.pop("errors"):
+        raise RuntimeError(output)
+    return figures
+
+
+def overhead(arguments: argparse.Namespace, folder: Path) -> None:
+    import onnxruntime
+
+    import smalti
+
+    model = folder / "tiny.onnx"
+    onnx.save(onnx.parser.parse_model(TINY), model)
+    feed = {"x": np.ones((1, 4), np.float32)}
+    providers = ["CPUExecutionProvider"]
+    timers = {
+        engine.__name__: timeit.Timer(
+            "run(None, feed)",
+            globals={"run": engine.InferenceSession(model, providers=providers).run, "feed": feed},
+        )
+        for engine in (smalti, onnxruntime)
+    }
+    # In turn, so that both meet the same machine.
+    rounds = [[timer.timeit(200) / 200 for timer in timers.values()] for _ in range(500)]
+    for name, times in zip(timers, zip(*rounds, strict=True), strict=True):
+        print(f"{name}: {statistics.median(times) * 1e6:.2f} us a call")
+    with serving(arguments.program, folder, "--device", "cpu", "--shape", "tiny/x=1x4") as url:
+        print("a round trip:", load(f"{url}/v2/models/tiny/infer", feed, 1, arguments.seconds))
+
+
+def batching(arguments: argparse.Namespace, folder: Path) -> None:
+    names = [port.name for port in onnx.load(arguments.model).graph.input]
+    flags = ["--device", arguments.device, "--precision", arguments.precision]
+    for tokens in arguments.tokens:
+        (folder / f"{tokens}.onnx").symlink_to(arguments.model.resolve())
+        flags += [f"--shape={tokens}/{name}=1..{arguments.rows}x{tokens}" for name in names]
+    for rows, clients in ((1, [1, 256]), (arguments.rows, [256])):
+        with serving(arguments.program, folder, *flags, f"--max-batch={rows}") as url:
+            for tokens in arguments.tokens:
+                inputs = {name: np.ones((1, tokens), np.int64) for name in names}
+                for count in clients:
+                    figures = load(
+                        f"{url}/v2/models/{tokens}/infer", inputs, count, arguments.seconds
+                    )
+                    print(f"{tokens} tokens, --max-batch {rows}, {count} clients: {figures}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--program", type=Path, default=DEFAULT_BINARY.with_name("smalti-serve"))
+    parser.add_argument("--seconds", type=int, default=3, help="for each figure")
+    commands = parser.add_subparsers(required=True)
+    commands.add_parser("overhead").set_defaults(measure=overhead)
+    batched = commands.add_parser("batching")
+    batched.set_defaults(measure=batching)
+    batched.add_argument("model", type=Path, help="one whose inputs are int64 [batch, tokens]")
+    batched.add_argument("--device", default="auto")
+    batched.add_argument("--precision", default="fp32")
+    batched.add_argument("--tokens", type=int, nargs="+", default=[32, 128])
+    batched.add_argument("--rows", type=int, default=64, help="the most in a batch")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        arguments.measure(arguments, Path(folder))
+
+
+if __name__ == "__main__":
+    main()
