@@ -103,6 +103,7 @@ Description describeAnchor(const Kernel& kernel) {
     description.parts.emplace_back("times", sequel->weight);
     description.parts.emplace_back("plus", sequel->bias);
   }
+  if (kernel.sparse) description.heading += " sparse";
   for (const auto& step : kernel.rowSums) {
     description.parts.emplace_back(fmt::format("{} = row sum of", toString(step.result)),
                                    step.body);

@@ -88,6 +88,7 @@ struct Kernel {
   /// A Variable without indices that stands for the value of a Contract, Conv or Attention.
   Expr result;
   /// The type to which such an anchor may round its operands; it accumulates in `result`'s type.
+  /// For a product of bytes, that of the left one.
   ElementType operandType = ElementType::Float32;
   /// No buffer is both loaded and stored.
   std::vector<Output> outputs;
@@ -97,6 +98,8 @@ struct Kernel {
   /// Sums over a Contract's depth, for each row, of functions of its left operand alone: the
   /// statistics of a norm. An output that does not contain `result` ranges over the rows.
   std::vector<Reductions::Step> rowSums;
+  /// Whether a Contract's weights are known to have two zeros in every four along the depth.
+  bool sparse = false;
 };
 
 /// Calls `visitor` on each expression that may hold Loads.

@@ -269,8 +269,8 @@ void Ptx::waitForMatrixGroups(int pending) {
 }
 
 Values Ptx::multiplyMatrices(ElementType leftType, ElementType rightType, const Values& sums,
-                             const Values& left, Value right, Value accumulate,
-                             bool transposeRight) {
+                             const Values& left, Value right, Value accumulate, bool transposeRight,
+                             const Sparsity& sparsity) {
   const size_t count = sums.size();
   const bool inRegisters = left.size() > 1;
   const bool isFloat = sums[0].type().isFloat(), ofBytes = bytesOf(rightType) == 1;
@@ -278,16 +278,20 @@ Values Ptx::multiplyMatrices(ElementType leftType, ElementType rightType, const 
     if (!ofBytes) return type == ElementType::Float16 ? "f16" : "bf16";
     return isFloat ? "e4m3" : isSigned(type) ? "s8" : "u8";
   };
-  std::string text = fmt::format(
-      "wgmma.mma_async.sync.aligned.m64n{}k{}.{}32.{}.{} {}, {}, ${}, ${}", count * 2,
-      ofBytes ? 32 : 16, isFloat ? 'f' : 's', nameOf(leftType), nameOf(rightType), group(0, count),
-      inRegisters ? group(count, left.size()) : fmt::format("${}", count), count + left.size(),
-      count + left.size() + 1);
+  const bool sparse = sparsity.selections.defined();
+  const size_t next = count + left.size();
+  std::string text =
+      fmt::format("wgmma.mma_async{}.sync.aligned.m64n{}k{}.{}32.{}.{} {}, {}, ${}, {}${}",
+                  sparse ? ".sp" : "", count * 2, ofBytes || sparse ? 32 : 16, isFloat ? 'f' : 's',
+                  nameOf(leftType), nameOf(rightType), group(0, count),
+                  inRegisters ? group(count, left.size()) : fmt::format("${}", count), next,
+                  sparse ? fmt::format("${}, {}, ", next + 2, sparsity.pair) : "", next + 1);
   if (isFloat) text += ", 1, 1";
   SMALTI_CHECK(!ofBytes || !(inRegisters || transposeRight));
   if (!ofBytes) text += fmt::format(", {}{}", inRegisters ? "" : "0, ", transposeRight ? 1 : 0);
   Values operands = left;
   operands.insert(operands.end(), {right, accumulate});
+  if (sparse) operands.push_back(sparsity.selections);
   return issue(text, operands, {}, typesOf(sums), sums);
 }
 

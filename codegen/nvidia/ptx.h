@@ -82,9 +82,14 @@ class Ptx {
   void fenceMatrixRegisters();
   void commitMatrixGroup();
   void waitForMatrixGroups(int pending);
+  struct Sparsity {
+    Value selections;  ///< None for a dense left operand
+    int pair;          ///< Which two threads of four supply them
+  };
   /// One wgmma. `left` is a descriptor, or four registers. Bytes with float sums are e4m3 codes.
   Values multiplyMatrices(ElementType leftType, ElementType rightType, const Values& sums,
-                          const Values& left, Value right, Value accumulate, bool transposeRight);
+                          const Values& left, Value right, Value accumulate, bool transposeRight,
+                          const Sparsity& sparsity);
   /// The same values, which LLVM can no longer move across this point.
   Values pin(const Values& values);
 

@@ -3,6 +3,7 @@
 #include "codegen/gpu/evaluate.h"
 #include "codegen/llvm/storage.h"
 #include "codegen/tile/analysis.h"
+#include "ops/error.h"
 
 namespace smalti::codegen {
 namespace {
@@ -77,7 +78,21 @@ Values packLeft(Thread& thread, const Dot& dot) {
   return thread.ptx.pin(packed);
 }
 
-void issue(Thread& thread, const Dot& dot, const Values& registerLeft) {
+/// For each block of rows, a word with the selections of the thread's two. The first two threads
+/// of a row serve one instruction, and the other two the next.
+Values packSelections(Thread& thread, const Dot& dot) {
+  if (!dot.selection.defined()) return {};
+  const Exprs halves =
+      thread.atElements(cast(dot.selection, ElementType::UInt32), dot.selection.operands());
+  SMALTI_CHECK(lengthOf(dot.depth) == 64 &&
+               halves.size() == thread.plan.distribution.countOf({dot.tile.operand(0)}));
+  Exprs words;
+  for (size_t next = 0; next < halves.size(); next += 2)
+    words.push_back(halves[next] | halves[next + 1] * 0x10000);
+  return thread.ptx.pin(evaluate(thread, words));
+}
+
+void issue(Thread& thread, const Dot& dot, const Values& registerLeft, const Values& selections) {
   ir::Function& f = thread.f;
   const Distribution& distribution = thread.plan.distribution;
   const ElementType type = streamOf(thread.program, dot.right)->type;
@@ -86,7 +101,8 @@ void issue(Thread& thread, const Dot& dot, const Values& registerLeft) {
   const int stepDepth = stepBytes / bytesOf(type);
   const ElementType leftType =
       registerLeft.empty() ? streamOf(thread.program, dot.left)->type : type;
-  const int64_t steps = *dot.depth.extent().integer() / stepDepth;
+  const int rightDepth = stepDepth * (selections.empty() ? 1 : 2);
+  const int64_t steps = lengthOf(dot.depth) / rightDepth;
 
   const SharedOperand right(thread, dot.right, dot.depth, thread.word(0));
   std::optional<SharedOperand> sharedLeft;
@@ -110,9 +126,11 @@ void issue(Thread& thread, const Dot& dot, const Values& registerLeft) {
       const Values left = sharedLeft
                               ? Values{sharedLeft->descriptor(block * blockRows, step * stepDepth)}
                               : Values(registers, registers + 4);
+      const Ptx::Sparsity sparsity{selections.empty() ? Value() : selections[block],
+                                   static_cast<int>(step)};
       sums = thread.ptx.multiplyMatrices(
-          leftType, type, sums, left, right.descriptor(0, step * stepDepth),
-          step == 0 ? accumulate : ir::constantLike(accumulate, 1), right.transposed());
+          leftType, type, sums, left, right.descriptor(0, step * rightDepth),
+          step == 0 ? accumulate : ir::constantLike(accumulate, 1), right.transposed(), sparsity);
       for (int next = 0; next < sums.size(); ++next)
         held[heldAt(block, next, rowLength)] = sums[next];
     }
@@ -124,14 +142,15 @@ void issue(Thread& thread, const Dot& dot, const Values& registerLeft) {
 }  // namespace
 
 void lowerDotsToWarpgroups(Thread& thread, std::span<const Dot> dots) {
-  std::vector<Values> registerLefts;
+  std::vector<Values> registerLefts, selections;
   for (const Dot& dot : dots) {
     registerLefts.push_back(packLeft(thread, dot));
+    selections.push_back(packSelections(thread, dot));
     if (!isTrue(!dot.accumulate)) thread.write(dot.tile, thread.ptx.pin(thread.read(dot.tile)));
   }
   for (size_t next = 0; next < dots.size(); ++next) {
     thread.ptx.fenceMatrixRegisters();
-    issue(thread, dots[next], registerLefts[next]);
+    issue(thread, dots[next], registerLefts[next], selections[next]);
   }
 }
 

@@ -113,6 +113,12 @@ Candidates productCandidates(const Problem& problem, const Product& product) {
   for (const Tiling& tiling : tilingsOf(problem, product)) {
     found.push_back([=] { return multiply(problem, product, tiling); });
   }
+  if (problem.kernel.sparse) {
+    const Candidates sparse = sparseCandidates(problem, product);
+    found.resize(std::min(found.size(), shortList - sparse.size()));
+    found.insert(isSparseFaster(problem, product) ? found.begin() : found.end(), sparse.begin(),
+                 sparse.end());
+  }
   return found;
 }
 

@@ -90,6 +90,10 @@ class ProductBand {
 
 Candidates productCandidates(const Problem& problem, const Product& product);
 
+/// For a kernel whose weights are sparse, and whether to prefer them.
+Candidates sparseCandidates(const Problem& problem, const Product& product);
+bool isSparseFaster(const Problem& problem, const Product& product);
+
 /// For a kernel whose sequel is a second product.
 Candidates chainCandidates(const Problem& problem, const Product& product, const Sequel& sequel);
 

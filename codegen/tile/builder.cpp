@@ -99,11 +99,9 @@ Expr Builder::load(int buffer, Expr offset, Expr mask) const {
   return ops::load(buffer, program_.buffers.at(buffer).type, {std::move(offset)}, std::move(mask));
 }
 
-void Builder::store(int buffer, Expr offset, Expr value, Expr mask,
-                    std::optional<Filling> filling) {
+void Builder::store(int buffer, Expr offset, Expr value, Expr mask) {
   value = as(program_.buffers.at(buffer).type, value);
-  statements_.emplace_back(
-      Store{buffer, std::move(offset), std::move(value), std::move(mask), std::move(filling)});
+  statements_.emplace_back(Store{buffer, std::move(offset), std::move(value), std::move(mask)});
 }
 
 void Builder::prefetch(int buffer, Expr offset) {
@@ -186,9 +184,10 @@ void Builder::release(const Expr& stream) {
   statements_.emplace_back(Release{positionOfStream(stream)});
 }
 
-void Builder::dot(const Expr& tile, Expr left, Expr right, Expr depth, Expr accumulate) {
-  statements_.emplace_back(
-      Dot{tile, std::move(left), std::move(right), std::move(depth), std::move(accumulate)});
+void Builder::dot(const Expr& tile, Expr left, Expr right, Expr depth, Expr accumulate,
+                  Expr selection) {
+  statements_.emplace_back(Dot{tile, std::move(left), std::move(right), std::move(depth),
+                               std::move(accumulate), std::move(selection)});
 }
 
 void Builder::waitForDots(int pending) { statements_.emplace_back(WaitForDots{pending}); }

@@ -52,8 +52,7 @@ class Builder {
   void keepInOrder(int buffer) { program_.buffers.at(buffer).ordered = true; }
   Expr load(int buffer, Expr offset, Expr mask = boolean(true)) const;
   /// `offset` must differ at each point of the tile axes that the statement contains.
-  void store(int buffer, Expr offset, Expr value, Expr mask = boolean(true),
-             std::optional<Filling> filling = {});
+  void store(int buffer, Expr offset, Expr value, Expr mask = boolean(true));
   void prefetch(int buffer, Expr offset);
 
   /// A tile in registers over `axes`, which may be none.
@@ -73,7 +72,8 @@ class Builder {
               std::variant<Expr, Box, Patches> source);
   void advance(const Expr& stream);
   void release(const Expr& stream);
-  void dot(const Expr& tile, Expr left, Expr right, Expr depth, Expr accumulate);
+  void dot(const Expr& tile, Expr left, Expr right, Expr depth, Expr accumulate,
+           Expr selection = {});
   void waitForDots(int pending = 0);
   void sumAcrossCluster(const Expr& share, const Expr& whole, Exprs totals = {});
   void inTurn(const std::function<void()>& body);

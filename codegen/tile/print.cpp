@@ -18,9 +18,8 @@ std::string lineOf(const Statement& statement) {
             return fmt::format("{} = {}", toString(s.tile), toString(s.value));
           },
           [](const Store& s) {
-            return fmt::format("{} %{}[{}]{} = {}", s.filling ? "fill" : "store", s.buffer,
-                               toString(s.offset), isTrue(s.mask) ? "" : " if " + toString(s.mask),
-                               toString(s.value));
+            return fmt::format("store %{}[{}]{} = {}", s.buffer, toString(s.offset),
+                               isTrue(s.mask) ? "" : " if " + toString(s.mask), toString(s.value));
           },
           [&](const ReduceTile& s) {
             return fmt::format("{} = {} over {} of {}", toString(s.tile),
@@ -35,9 +34,10 @@ std::string lineOf(const Statement& statement) {
           [](const Advance& s) { return fmt::format("advance stream {}", s.stream); },
           [](const Release& s) { return fmt::format("release stream {}", s.stream); },
           [](const Dot& s) {
-            return fmt::format("{} = dot over {} of {} and {}, accumulating if {}",
+            return fmt::format("{} = dot over {} of {} and {}, accumulating if {}{}",
                                toString(s.tile), toString(s.depth), toString(s.left),
-                               toString(s.right), toString(s.accumulate));
+                               toString(s.right), toString(s.accumulate),
+                               s.selection.defined() ? ", selecting " + toString(s.selection) : "");
           },
           [](const WaitForDots& s) { return fmt::format("wait for all dots but {}", s.pending); },
           [](const SumAcrossCluster& s) {

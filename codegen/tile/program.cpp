@@ -26,7 +26,11 @@ Exprs expressionsOf(const Statement& statement) {
                         [](const Loop& s) { return Exprs{s.counter, s.counter.extent()}; },
                         [](const When& s) { return Exprs{s.condition}; },
                         [](const Prefetch& s) { return Exprs{s.offset}; },
-                        [](const Dot& s) { return Exprs{s.tile, s.left, s.right, s.accumulate}; },
+                        [](const Dot& s) {
+                          Exprs all{s.tile, s.left, s.right, s.accumulate};
+                          if (s.selection.defined()) all.push_back(s.selection);
+                          return all;
+                        },
                         [](const SumAcrossCluster& s) { return Exprs{s.share, s.whole}; },
                         [](const auto&) { return Exprs(); },
                     },

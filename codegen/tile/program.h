@@ -20,37 +20,11 @@ struct Assign {
   Expr value;  ///< Computed whole before the tile changes
 };
 
-/// A strided array inside a buffer, outermost dimension first. Only `offset` may not be assumed
-/// to be zero; all three are over symbols alone.
-struct View {
-  int buffer = 0;
-  Expr offset;
-  Exprs extents;
-  Exprs strides;
-};
-
-/// A tile of a view, zero outside it: columns run along its last dimension and rows along
-/// `rowDimension`, from `origin`.
-struct Box {
-  View view;
-  Exprs origin;
-  int rowDimension = 0;
-};
-
-/// Where each element of a tile lies in a box that the tile fills.
-struct Filling {
-  Box box;
-  Expr row;     ///< A tile axis
-  Expr column;  ///< A permutation of another
-};
-
 struct Store {
   int buffer;
   Expr offset;
   Expr value;
   Expr mask;
-  /// The same elements again, for a target whose copy engine can write them.
-  std::optional<Filling> filling;
 };
 
 /// Combines `value` over the tile axes `over`, in a fixed order.
@@ -75,6 +49,23 @@ struct When {
 struct Prefetch {
   int buffer;
   Expr offset;
+};
+
+/// A strided array inside a buffer, outermost dimension first. Only `offset` may not be assumed
+/// to be zero; all three are over symbols alone.
+struct View {
+  int buffer = 0;
+  Expr offset;
+  Exprs extents;
+  Exprs strides;
+};
+
+/// A tile of a view, zero outside it: columns run along its last dimension and rows along
+/// `rowDimension`, from `origin`.
+struct Box {
+  View view;
+  Exprs origin;
+  int rowDimension = 0;
 };
 
 /// One filter tap of a convolution over a view [image, windows..., channel]. Rows are successive
@@ -111,12 +102,16 @@ struct Release {
 /// Starts tile(rows, columns) = the sum over `depth` of left * right, added to the tile's old
 /// value where `accumulate` is true. `right` is a stream's tile; `left` is one too, or any
 /// expression. The tile may not be touched, except by further Dots, until a WaitForDots.
+/// Bytes have Int32 sums, or are float8e4m3fn codes and have Float32 sums.
 struct Dot {
   Expr tile;
   Expr left;
   Expr right;
   Expr depth;
   Expr accumulate;
+  /// Only on warpgroups. `left` then holds two of every four depths, and these UInt16s, over the
+  /// rows and an axis of sixteens of depths, say which: two bits for each, the first lowest.
+  Expr selection;
 };
 
 /// Waits until only the latest `pending` Dots may still be running.

@@ -4,6 +4,7 @@
 #include "engine/fusion/absorb_row_sums.h"
 #include "engine/fusion/chain_kernels.h"
 #include "engine/fusion/emit_kernels.h"
+#include "engine/fusion/find_sparse_weights.h"
 #include "engine/fusion/fuse_decoding.h"
 #include "engine/fusion/keep_on_chip.h"
 #include "engine/fusion/plan_groups.h"
@@ -22,6 +23,7 @@ FusedModel lowerGraph(Graph graph, const codegen::Target& target, ElementType pr
   chainKernels(model, target);
   keepProductsOnChip(model, target);
   absorbRowSums(model, target);
+  findSparseWeights(model, target);
   return model;
 }
 

@@ -41,6 +41,8 @@ struct MatrixOperation {
   /// For bytes: what each code of the left operand, and of the right, stands for.
   std::array<float (*)(uint8_t), 2> decoders{};
   bool integers = false;
+  /// For a sparse left operand, [row]: two bits for each element, its place among four depths.
+  std::vector<uint32_t> selections;
   std::array<int, warpgroupThreads / warpThreads> lanesIssued{};
   int threadsIssued = 0;
   std::vector<float> left;       ///< [depth][rows]
@@ -146,12 +148,13 @@ void requireProxyFence(const Thread& reader, uint32_t address, SharedMemory::Wri
 
 /// Gives [depth][extent].
 std::vector<float> claim(const Thread& thread, MatrixOperation& operation,
-                         const SharedMatrix& matrix, int extent, float (*decode)(uint8_t)) {
+                         const SharedMatrix& matrix, int extent, float (*decode)(uint8_t),
+                         int depths = depth) {
   SharedMemory& shared = thread.block->shared;
-  std::vector<float> values((decode ? 2 : 1) * depth * extent);
+  std::vector<float> values((decode ? 2 : 1) * depths * extent);
   const int step = matrix.outerMajor() ? 1 : extent;
   for (int outer = 0; outer < extent; outer += matrix.outerMajor() ? 8 : 1) {
-    for (int k = 0; k < depth; k += matrix.outerMajor() ? 1 : 8) {
+    for (int k = 0; k < depths; k += matrix.outerMajor() ? 1 : 8) {
       const uint32_t address = matrix.address(outer, k);
       requireProxyFence(thread, address, shared.beginMatrixRead(address));
       operation.chunks.push_back(address);
@@ -172,19 +175,24 @@ void claimOperands(const Call& call, MatrixOperation& operation) {
   const Operands& operands = operation.operands;
   const auto [ofLeft, ofRight] = operation.decoders;
   if (ofLeft && !operands.left) internalError("bytes in registers are not modelled");
-  if (call.operandCount() != (operation.integers ? 4 : ofLeft ? 6 : operands.left ? 8 : 7)) {
+  const int skipped = operation.selections.empty() ? 0 : 2;
+  if (call.operandCount() - skipped != (operation.integers ? 4
+                                        : ofLeft           ? 6
+                                        : operands.left    ? 8
+                                                           : 7)) {
     internalError("wrong number of operands");
   }
-  if (!operation.integers && (call.integer(call[4]) != 1 || call.integer(call[5]) != 1)) {
+  if (!operation.integers &&
+      (call.integer(call[4 + skipped]) != 1 || call.integer(call[5 + skipped]) != 1)) {
     internalError("negated operands are not modelled");
   }
   if (operands.left) {
-    const bool transposed = !ofLeft && call.integer(call[6]) != 0;
+    const bool transposed = !ofLeft && call.integer(call[6 + skipped]) != 0;
     operation.left = claim(call.thread, operation, {*operands.left, transposed}, rows, ofLeft);
   }
   const bool transposed = !ofRight && call.integer(call[call.operandCount() - 1]) != 0;
-  operation.right =
-      claim(call.thread, operation, {operands.right, transposed}, operation.columns, ofRight);
+  operation.right = claim(call.thread, operation, {operands.right, transposed}, operation.columns,
+                          ofRight, skipped > 0 ? 2 * depth : depth);
 }
 
 void multiply(Warpgroup& group, MatrixOperation& operation) {
@@ -194,7 +202,13 @@ void multiply(Warpgroup& group, MatrixOperation& operation) {
     float* sums = &product[row * columns];
     for (int k = 0; k * rows < operation.left.size(); ++k) {
       const float left = operation.left[k * rows + row];
-      const float* right = &operation.right[k * columns];
+      int place = k;
+      if (!operation.selections.empty()) {
+        const uint32_t four = operation.selections[row] >> k / 2 * 4;
+        if ((four & 3) >= (four >> 2 & 3)) internalError("a selection's places are not in order");
+        place = k / 2 * 4 + static_cast<int>(four >> k % 2 * 2 & 3);
+      }
+      const float* right = &operation.right[place * columns];
       for (int column = 0; column < columns; ++column) sums[column] += left * right[column];
     }
   }
@@ -222,7 +236,7 @@ Warpgroup& warpgroupOf(const Thread& thread) {
 std::shared_ptr<MatrixOperation> startOperation(const Call& call, const Operands& operands) {
   const Instruction& instruction = call.instruction();
   const int columns = std::ssize(call[0].parts) * 2;
-  const bool bfloat = instruction.has(".bf16.bf16");
+  const bool bfloat = instruction.has(".bf16.bf16"), sparse = instruction.has(".sp.");
   const auto is = [&](std::string_view rest) {
     return instruction.has(fmt::format(".m64n{}{}", columns, rest));
   };
@@ -234,7 +248,8 @@ std::shared_ptr<MatrixOperation> startOperation(const Call& call, const Operands
   const bool integers = decoders[0] != nullptr;
   if (is("k32.f32.e4m3.e4m3")) decoders = {widenFloat8, widenFloat8};
   if (columns % (integers && columns > 32 ? 16 : 8) != 0 || columns > 256 ||
-      !(decoders[0] || is("k16.f32.bf16.bf16") || is("k16.f32.f16.f16"))) {
+      !(decoders[0] ||
+        is(fmt::format("k{0}.f32.{1}.{1}", sparse ? 32 : 16, bfloat ? "bf16" : "f16")))) {
     internalError("with {} accumulators, this shape and type are not modelled", columns / 2);
   }
   return std::make_shared<MatrixOperation>(
@@ -243,6 +258,7 @@ std::shared_ptr<MatrixOperation> startOperation(const Call& call, const Operands
                       .bfloat = bfloat,
                       .decoders = decoders,
                       .integers = integers,
+                      .selections = std::vector<uint32_t>(sparse ? rows : 0),
                       .left = std::vector<float>(depth * rows),
                       .accumulators = std::vector<uint32_t>(rows * columns)});
 }
@@ -251,9 +267,10 @@ void issue(const Call& call) {
   Thread& thread = call.thread;
   Warpgroup& group = warpgroupOf(thread);
   if (!thread.matrixFenced) internalError("wgmma.fence must come first");
+  const bool sparse = call.instruction().has(".sp.");
   const Operands operands{&call.site,
                           call[1].isList() ? std::nullopt : std::optional(call.word(call[1])),
-                          call.word(call[2]), call.word(call[3]) != 0};
+                          call.word(call[2]), call.word(call[sparse ? 5 : 3]) != 0};
   const int64_t sequence = thread.matrixIssued++;
   std::shared_ptr<MatrixOperation>& slot = group.operations[sequence];
   if (!slot) slot = startOperation(call, operands);
@@ -268,6 +285,12 @@ void issue(const Call& call) {
     const auto [row, k] = rowAndColumnOf(member, index);
     operation.left[k * rows + row] =
         widen(call.word(call[1][index / 2]) >> index % 2 * 16, operation.bfloat);
+  }
+  if (sparse && member % 4 / 2 == call.integer(call[4])) {
+    for (const int half : {0, 1}) {
+      operation.selections[rowAndColumnOf(member, half * 2).first] |=
+          (call.word(call[3]) >> half * 16 & 0xffff) << member % 2 * 16;
+    }
   }
   uint32_t* inputs = &operation.accumulators[member * operation.registers()];
   for (int index = 0; index < operation.registers(); ++index) {
@@ -339,6 +362,7 @@ void pinRegisters(const Call& call) {
 constexpr Model models[] = {
     {"wgmma.fence.sync.aligned", fence},
     {"wgmma.mma_async.sync.aligned", issue},
+    {"wgmma.mma_async.sp.sync.aligned", issue},
     {"wgmma.commit_group.sync.aligned", commit},
     {"wgmma.wait_group.sync.aligned", waitForGroups},
     {"", pinRegisters},

@@ -28,6 +28,19 @@ std::string denseResidual(Text rows, int depth, int columns) {
                "p = MatMul(x, W) s = Add(p, B) y = Add(s, skip)");
 }
 
+/// Of every four weights along the depth, only the two largest are left, and those only if large.
+std::string sparse(Text rows, int depth, int columns) {
+  return model(
+      fmt::format("float[{0},{1}] x, float[{2},4,{3}] W, float[{3}] B", rows, depth, depth / 4,
+                  columns),
+      "top, at = TopK<axis = 1>(W, two) second = ReduceMin(top, one) least = Max(second, zero) "
+      "keep = GreaterOrEqual(W, least) kept = Where(keep, W, zero) w = Reshape(kept, shape) "
+      "p = MatMul(x, w) s = Add(p, B) y = Relu(s)",
+      fmt::format("int64[1] two = {{2}}, int64[1] one = {{1}}, float zero = {{0}}, int64[2] shape "
+                  "= {{{},{}}}",
+                  depth, columns));
+}
+
 std::string product(Text left, Text right) {
   return model(fmt::format("float[{}] a, float[{}] b", left, right), "y = MatMul(a, b)");
 }
@@ -190,6 +203,7 @@ std::vector<Case> matmulCases() {
       {"matmul_deep_split", dense("70", 1536, 192)},
       {"matmul_scaled_input", model("float[3,100,136] x, float[3,1,136] gate, float[136,160] W",
                                     "g = Mul(x, gate) y = MatMul(g, W)")},
+      {"matmul_sparse", sparse("n", 1544, 440), {{{"n", 200}}}},
       {"matmul_odd", dense("77", 45, 51)},
       {"matmul_integers", "(int32[20,256] a, int32[256,40] b) => (int32[] y) { y = MatMul(a, b) }"},
       {"matmul_wrapping_bytes", R"((uint8[20,64] a, uint8[64,40] b) => (uint8[] y)
@@ -485,6 +499,7 @@ const std::vector<Case>& largeCases() {
       {"bert_one_sequence", bertLayer("1", "128", 12, 64)},
       {"bert_batch", bertLayer("n", "m", 12, 64), {{{"n", 64}, {"m", 512}}}},
       {"resnet_batch", resnet("64", 224, 64)},
+      {"sparse", sparse("4096", 1536, 1024)},
       {"late_conv", innerConv("1", "7,7", 512, 512, "512,3,3", same)},
       {"int8", quantisedCases().front().model},
       {"float8", quantisedCases().back().model},
