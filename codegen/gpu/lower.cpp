@@ -23,13 +23,14 @@ void lowerProducers(Thread& thread) {
   }
 }
 
-/// Only the wgmma of integers, whose signs may differ, asks for a driver as new as this PTX
-/// version.
+/// Only sparse wgmma, and that of integers whose signs may differ, ask for a driver as new as this.
 Target withFeaturesOf(const Program& program, Target target) {
-  if (target.matrixUnit == MatrixUnit::Warpgroup &&
-      std::ranges::count(program.streams, ElementType::Int8, &Stream::type) > 0) {
-    target.features = "+ptx84";
-  }
+  bool recent = std::ranges::count(program.streams, ElementType::Int8, &Stream::type) > 0;
+  forEachStatement(program.body, [&](const Statement& statement) {
+    const auto* dot = std::get_if<Dot>(&statement.kind());
+    recent |= dot && dot->selection.defined();
+  });
+  if (recent && target.matrixUnit == MatrixUnit::Warpgroup) target.features = "+ptx84";
   return target;
 }
 
