@@ -32,12 +32,37 @@ Exprs factorsOf(const Definition& definition) {
 
 }  // namespace
 
-OverflowFinder::OverflowFinder(Graph graph) : graph_(std::move(graph)) {
-  for (const Value& value : graph_.values) {
+OverflowFinder::OverflowFinder(Graph graph) : imported_(std::move(graph)) {
+  for (const Value& value : imported_.values) {
     if (value.type == Float16) narrowByDesign_.insert(value.origins.begin(), value.origins.end());
   }
+  runPassesSparing({});
+}
+
+void OverflowFinder::observe(const std::vector<Tensor>& inputs, Overflows& found) {
+  const auto note = [&](const Overflows& seen, std::set<std::string> WideNodes::* kind) {
+    for (const std::string& node : seen.nodes.*kind) {
+      (found.nodes.*kind).insert(node);
+      found.peaks[node] = std::max(found.peaks[node], seen.peaks.at(node));
+    }
+  };
+  // Wide results change what products read: a norm is folded into one only if its input is narrow.
+  Overflows seen = measure(inputs);
+  while (!std::ranges::includes(spared_, seen.nodes.results)) {
+    note(seen, &WideNodes::results);
+    runPassesSparing(found.nodes.results);
+    seen = measure(inputs);
+  }
+  note(seen, &WideNodes::whole);
+}
+
+void OverflowFinder::runPassesSparing(const std::set<std::string>& results) {
+  spared_ = results;
+  graph_ = imported_;
+  narrowed_.clear();
+  hasSeenWeights_ = false;
   Refusals ignored;
-  runPasses(graph_, {.matrixUnits = true, .precision = Float16}, ignored);
+  runPasses(graph_, {.matrixUnits = true, .precision = Float16, .wide = {results}}, ignored);
   for (ValueId id = 0; id < graph_.values.size(); ++id) {
     Value& value = graph_[id];
     narrowed_.push_back(value.type == Float16 && !is<Input>(value) && !is<Constant>(value) &&
@@ -46,7 +71,8 @@ OverflowFinder::OverflowFinder(Graph graph) : graph_(std::move(graph)) {
   }
 }
 
-void OverflowFinder::observe(const std::vector<Tensor>& inputs, Overflows& found) {
+Overflows OverflowFinder::measure(const std::vector<Tensor>& inputs) {
+  Overflows found;
   std::vector<std::vector<int64_t>> shapes;
   for (const Tensor& input : inputs) shapes.push_back(input.shape());
   const SymbolValues symbols = bindSymbols(graph_, shapes);
@@ -81,6 +107,7 @@ void OverflowFinder::observe(const std::vector<Tensor>& inputs, Overflows& found
     }
   }
   hasSeenWeights_ = true;
+  return found;
 }
 
 }  // namespace smalti::engine

@@ -26,7 +26,12 @@ class OverflowFinder {
   void observe(const std::vector<ops::Tensor>& inputs, Overflows& found);
 
  private:
-  ops::Graph graph_;
+  void runPassesSparing(const std::set<std::string>& results);
+  Overflows measure(const std::vector<ops::Tensor>& inputs);
+
+  ops::Graph imported_;
+  ops::Graph graph_;  ///< After the passes
+  std::set<std::string> spared_;
   std::vector<bool> narrowed_;            ///< By value. Here they have their Float32 type back.
   std::set<std::string> narrowByDesign_;  ///< The nodes that the model itself makes Float16
   bool hasSeenWeights_ = false;
