@@ -170,7 +170,7 @@ std::vector<Memory> WeightStore::place(const Graph& graph,
   if (copies.empty()) return memories;
 
   const Memory allocation = device_.allocate(bytes, MemoryKind::Device);
-  parallelFor(copies.size(), [&](size_t position) {
+  const auto make = [&](size_t position) {
     const size_t i = copies[position].first;
     const Recipe& recipe = *recipes[i];
     const Memory destination(allocation, allocation.get() + copies[position].second);
@@ -182,7 +182,14 @@ std::vector<Memory> WeightStore::place(const Graph& graph,
     for (const auto& [id, value] : recipe.sources) {
       if (--readers[value] == 0 && onSpent) onSpent(value);
     }
-  });
+  };
+  // On a CPU each is in memory twice while it is made, so few are made at a time. A large one has
+  // several threads to itself.
+  const int64_t mostAtOnce = device_.usesHostMemory() ? 8 << 20 : INT64_MAX;
+  for (size_t first = 0, end = 0; first < copies.size(); first = end) {
+    while (end < copies.size() && copies[end].second - copies[first].second < mostAtOnce) ++end;
+    parallelFor(end - first, [&](size_t position) { make(first + position); });
+  }
   return memories;
 }
 

@@ -11,8 +11,6 @@ namespace smalti::engine {
 namespace {
 
 constexpr int mostThreads = 1024;
-/// About a microsecond of one core, which is what forking and joining cost.
-constexpr int64_t leastSharedWork = 48 << 10;
 
 struct CpuFunction : Function {
   CpuFunction(std::string_view object, const std::string& name) : code(object, name) {}
@@ -23,13 +21,15 @@ codegen::HostCode::Entry entryOf(const Launch& launch) {
   return static_cast<const CpuFunction&>(*launch.function).code.entry();
 }
 
-bool isWorthSharing(const Launch& launch) {
-  return launch.blocks > 1 && launch.work >= leastSharedWork;
+/// Forking and joining take about a microsecond on 2 threads and three on 16, and a core does
+/// 50,000 of Launch::work in one.
+bool isWorthSharing(const Launch& launch, int threads) {
+  return launch.blocks > 1 && launch.work >= (32 + 8 * std::min(threads, 32)) << 10;
 }
 
-bool isWorthWaking(std::span<const Launch> launches) {
+bool isWorthWaking(std::span<const Launch> launches, int threads) {
   int64_t work = 0;
-  for (const Launch& launch : launches) work += isWorthSharing(launch) ? launch.work : 0;
+  for (const Launch& launch : launches) work += isWorthSharing(launch, threads) ? launch.work : 0;
   return work >= leastWakingWork;
 }
 
@@ -51,7 +51,7 @@ class CpuDevice : public HostDevice {
 
   void run(std::span<const Launch> launches) const override {
     const FlushDenormals flush;
-    if (threads_ > 1 && isWorthWaking(launches)) {
+    if (threads_ > 1 && isWorthWaking(launches, threads_)) {
       runShared(launches);
       return;
     }
@@ -79,7 +79,7 @@ class CpuDevice : public HostDevice {
     crew.scratch.reserve(launches, threads_);
     for (const Launch& launch : launches) {
       const Call call{entryOf(launch), launch.words.data(), &crew.scratch};
-      if (isWorthSharing(launch)) {
+      if (isWorthSharing(launch, threads_)) {
         crew.pool.run(launch.blocks, body, &call);
       } else {
         body(&call, 0, 0, launch.blocks);

@@ -4,9 +4,9 @@
 
 namespace smalti::engine {
 
-/// A run with less Launch::work to share than this, some 25 us of one core, takes no lock and wakes
-/// no thread: that could take as long again.
-constexpr int64_t leastWakingWork = 3 << 20;
+/// A run with less Launch::work to share than this, some 60 us of one core, takes no lock and wakes
+/// no thread: sharing 28 us among 16 threads made it 43.
+constexpr int64_t leastWakingWork = 6 << 20;
 
 /// This machine's CPU. Zero `threads` takes one for each core that the process may use.
 std::shared_ptr<const Device> openCpu(int threads = 0);

@@ -2,10 +2,11 @@
 
     python -m models.benchmark.cpu                        nine networks, on one thread and on all
     python -m models.benchmark.cpu --threads 4 bert-random
+    python -m models.benchmark.cpu all-MiniLM-L6-v2 --quantised model_quantized.onnx
 
 The engines take turns, a round each. A figure is the median run of an engine's fastest round, so
 that another program's burst of work counts against none of them. Exits with 1 if Smalti fails or
-is wrong.
+is wrong: on a quantised file, if it is clearly farther than the first peer from the original.
 """
 
 import argparse
@@ -24,6 +25,7 @@ import numpy as np
 from models import catalog, zoo
 from models.benchmark import cpu_worker
 from models.benchmark.cpu_engines import SMALTI, Engine, Job, installed_peers
+from models.benchmark.quantised import MARGIN
 from models.command import DEFAULT_BINARY, CommandError, read_tensor
 from models.data_sets import StoredDataSet, data_sets_in
 from models.reference import relative_l2
@@ -52,6 +54,7 @@ class Row:
     peak_megabytes: dict[str, float] = field(default_factory=dict)
     errors: dict[str, float] = field(default_factory=dict)  # relative L2
     failures: dict[str, str] = field(default_factory=dict)
+    cold_peak_megabytes: float | None = None  # Smalti's when it also compiles
     cold_start_seconds: float | None = None
     cached_start_seconds: float | None = None
 
@@ -74,6 +77,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--threads", type=int, action="append", help="may be repeated; 1 and all by default")
     add("--peers", nargs="*", default=installed_peers(), choices=cpu_worker.PEERS)
     add("--precision", default="fp32", choices=["fp32", "bf16"], help="of Smalti and OpenVINO")
+    add("--quantised", type=Path, metavar="FILE", help="runs in place of the one network")
     add("--rounds", type=int, default=5)
     add("--seconds", type=float, default=0.3, help="of each engine in each round")
     add("--timer", type=Path, default=DEFAULT_BINARY.with_name("smalti_timer"))
@@ -87,6 +91,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"the zoo has no {', '.join(sorted(unknown))}")
     if min(args.rounds, *args.threads or [1]) < 1:
         parser.error("--rounds and --threads count from 1")
+    if args.quantised and (len(args.networks) != 1 or not args.peers):
+        parser.error("--quantised needs one network and a peer")
     args.threads = args.threads or sorted({1, len(os.sched_getaffinity(0))})
     return args
 
@@ -96,7 +102,7 @@ def start_smalti(row: Row, job: Job, timer: Path) -> Engine:
     with tempfile.TemporaryDirectory() as cache:
         with Engine(SMALTI, job, timer, Path(cache)) as cold:
             row.cold_start_seconds = cold.start_seconds
-            row.peak_megabytes[SMALTI] = cold.peak_bytes() / 1e6
+            row.cold_peak_megabytes = cold.peak_bytes() / 1e6
         cached = Engine(SMALTI, job, timer, Path(cache))
     row.cached_start_seconds = cached.start_seconds
     return cached
@@ -110,18 +116,20 @@ def error_of(engine: Engine, data_set: StoredDataSet) -> float:
 
 def measure(network: str, threads: int, args: argparse.Namespace) -> Row:
     data_set = data_sets_in(zoo.fetch(network, args.models, args.graphs))[0]
-    job = Job(data_set.model, data_set.input_files(), threads, args.precision)
+    job = Job(args.quantised or data_set.model, data_set.input_files(), threads, args.precision)
     tolerance = BFLOAT_TOLERANCE if args.precision == "bf16" else catalog.tolerance(network)
     row = Row(network, threads)
     with ExitStack() as stack:
         engines = []
-        for name in [SMALTI, *args.peers]:
+        for name in [*args.peers, SMALTI]:
             try:
                 engine = start_smalti(row, job, args.timer) if name == SMALTI else Engine(name, job)
             except CommandError as error:
                 row.failures[name] = str(error)
                 continue
             row.errors[name] = error_of(stack.enter_context(engine), data_set)
+            if args.quantised:
+                tolerance = MARGIN * next(iter(row.errors.values()))
             if row.errors[name] <= tolerance:
                 engines.append(engine)
             else:
@@ -129,14 +137,13 @@ def measure(network: str, threads: int, args: argparse.Namespace) -> Row:
         rounds = [[it.median_seconds(args.seconds) for it in engines] for _ in range(args.rounds)]
         for engine, medians in zip(engines, zip(*rounds, strict=True), strict=True):
             row.milliseconds[engine.name] = 1000 * min(medians)
-            earlier = row.peak_megabytes.get(engine.name, 0)
-            row.peak_megabytes[engine.name] = max(earlier, engine.peak_bytes() / 1e6)
+            row.peak_megabytes[engine.name] = engine.peak_bytes() / 1e6
     return row
 
 
 def header(engines: list[str]) -> str:
     titles = ["threads", *(f"{engine} ms" for engine in engines), "speedup", "error"]
-    titles += [*(f"{engine} MB" for engine in engines), "cold s", "cached s"]
+    titles += [*(f"{engine} MB" for engine in engines), "cold MB", "cold s", "cached s"]
     return f"| network | {' | '.join(titles)} |\n|---|{'--:|' * len(titles)}"
 
 
@@ -144,6 +151,7 @@ def line(row: Row, engines: list[str]) -> str:
     cells = [(row.milliseconds.get(engine), "{:.4g}") for engine in engines]
     cells += [(row.speedup, "{:.2f}x"), (row.errors.get(SMALTI), "{:.0e}")]
     cells += [(row.peak_megabytes.get(engine), "{:.0f}") for engine in engines]
+    cells += [(row.cold_peak_megabytes, "{:.0f}")]
     cells += [(row.cold_start_seconds, "{:.2f}"), (row.cached_start_seconds, "{:.2f}")]
     texts = ["" if value is None else pattern.format(value) for value, pattern in cells]
     return f"| {row.network} | {row.threads} | {' | '.join(texts)} |"

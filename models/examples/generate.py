@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import smalti
 import torch
 import transformers
 
+import smalti
 from models import architectures
 from models.examples import hub
 

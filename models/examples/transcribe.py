@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import smalti
 import soundfile
 import soxr
 import torch
 import transformers
 
+import smalti
 from models import architectures
 from models.examples import hub
 

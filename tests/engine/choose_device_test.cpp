@@ -53,8 +53,8 @@ TEST(ChooseDevice, KeepsASmallPerceptronOnTheCpuAndSaysWhy) {
 TEST(ChooseDevice, WeighsAModelAtItsLimitsAndOnTheThreadsGiven) {
   EXPECT_TRUE(choose(sourceOf(squares, upTo(64))).takesCpu);
   EXPECT_FALSE(choose(sourceOf(squares, upTo(2048))).takesCpu);
-  EXPECT_TRUE(choose(sourceOf(squares, upTo(160)), 16).takesCpu);
-  EXPECT_FALSE(choose(sourceOf(squares, upTo(160)), 1).takesCpu);
+  EXPECT_TRUE(choose(sourceOf(squares, upTo(176)), 16).takesCpu);
+  EXPECT_FALSE(choose(sourceOf(squares, upTo(176)), 1).takesCpu);
 }
 
 TEST(ChooseDevice, CountsTransfers) {

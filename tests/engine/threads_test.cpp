@@ -116,13 +116,13 @@ TEST(CpuDevice, StartsThreadsOnlyForWorkThatRepaysThem) {
   const auto device = openCpu(11);
   runGraph(graph, device, inputsFor(graph, {{"n", 64}}));
   EXPECT_LT(threadsOfThisProcess(), 11);
-  runGraph(graph, device, inputsFor(graph, {{"n", 1024}}));
+  runGraph(graph, device, inputsFor(graph, {{"n", 2048}}));
   EXPECT_GE(threadsOfThisProcess(), 11);
 }
 
 TEST(CpuDevice, NeitherUsesNorChangesTheCallersFloatingPointMode) {
   const Graph graph = modelOf("(float[n] x) => (float[] y) { e = Exp(x)  y = Div(x, e) }");
-  const std::vector<Tensor> inputs = inputsFor(graph, {{"n", 1 << 19}});
+  const std::vector<Tensor> inputs = inputsFor(graph, {{"n", 1 << 20}});
   const auto device = openCpu(3);
   Executor executor(std::make_shared<CompiledGraph>(graph, device, Settings()));
   const Tensor nearest(ElementType::Float32, inputs[0].shape());
