@@ -11,8 +11,8 @@ namespace smalti::codegen {
 
 Candidates candidates(const Kernel& kernel, const Target& target, const SymbolValues& sizes) {
   const Problem problem{kernel, target, sizes};
-  if (kernel.prequel) return afterProductCandidates(problem);
   const bool gpu = target.isGpu();
+  if (gpu && kernel.prequel) return afterProductCandidates(problem);
   if (const auto* it = std::get_if<Attention>(&kernel.anchor); it && isSingleQuery(*it))
     return singleQueryCandidates(problem);
   if (gpu && asFewRows(kernel)) return fewRowsCandidates(problem);

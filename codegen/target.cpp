@@ -1,6 +1,7 @@
 #include "codegen/target.h"
 
 #include <llvm-c/TargetMachine.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -87,6 +88,19 @@ std::vector<std::pair<std::string, Target>> namedTargets() {
   return all;
 }
 
+std::string hostFeatures() {
+  std::string features = ir::takeMessage(LLVMGetHostCPUFeatures());
+#ifdef __x86_64__
+  // Linux lets a process use AMX only once it has asked.
+  constexpr int requestPermission = 0x1023, tileData = 18;
+  size_t amx = features.find("+amx");
+  if (amx != std::string::npos && syscall(SYS_arch_prctl, requestPermission, tileData) != 0) {
+    for (; amx != std::string::npos; amx = features.find("+amx")) features[amx] = '-';
+  }
+#endif
+  return features;
+}
+
 }  // namespace
 
 Target hostTarget(int threads) {
@@ -95,8 +109,8 @@ Target hostTarget(int threads) {
 #else
   constexpr Architecture architecture = Architecture::X86;
 #endif
-  Target target = cpuTarget(architecture, ir::takeMessage(LLVMGetHostCPUName()),
-                            ir::takeMessage(LLVMGetHostCPUFeatures()), threads);
+  Target target =
+      cpuTarget(architecture, ir::takeMessage(LLVMGetHostCPUName()), hostFeatures(), threads);
   // Some virtual machines do not describe their caches.
   target.level1Bytes = std::max(target.level1Bytes, sysconf(_SC_LEVEL1_DCACHE_SIZE));
   target.level2Bytes = std::max(256 * kibibyte, sysconf(_SC_LEVEL2_CACHE_SIZE));

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <unordered_map>
 
+#include "codegen/cpu/lower_dots.h"
 #include "codegen/cpu/memory.h"
 #include "codegen/cpu/registers.h"
 #include "codegen/llvm/expand_math.h"
@@ -60,6 +61,7 @@ class Lowering {
         program_(program),
         registers_(f, program),
         memory_(f),
+        dots_(f, program, registers_, std::bind_front(&Lowering::addressOf, this)),
         laneIndex_(module_.integer(program.wideIndices ? 64 : 32)) {}
 
   void run() {
@@ -67,6 +69,7 @@ class Lowering {
     const Value one = constant(module_.index(), 1);
     f_.loop(f_.parameter(FirstTask), f_.parameter(EndOfTasks), one,
             [&](Value task) { lowerLoopBody(program_.task, task, program_.body); });
+    dots_.finish();
   }
 
  private:
@@ -115,7 +118,11 @@ class Lowering {
     f_.ifThen(valueOf(ir::expandMath(when.condition)), [&] { lower(when.body); });
   }
 
+  void lower(const Dot& dot) { dots_.lower(dot); }
+  void lower(const WaitForDots&) {}
+
   void lower(const Assign& assign) {
+    if (dots_.isInMatrix(assign.tile)) return dots_.lower(assign);
     const Expr value = ir::expandMath(assign.value);
     std::vector<std::pair<Expr, Value>> results;
     forEachPiece({assign.tile},
@@ -124,6 +131,7 @@ class Lowering {
   }
 
   void lower(const Store& store) {
+    if (dots_.isInMatrix(store.value)) return dots_.lower(store);
     const Exprs parts{ir::expandMath(store.offset), ir::expandMath(store.value),
                       ir::expandMath(store.mask)};
     const Exprs loads = collect(store.value, Op::Load);
@@ -208,7 +216,7 @@ class Lowering {
 
   template <class Other>
   void lower(const Other&) {
-    unsupported("{}: streams, dots and clusters do not run on a CPU", program_.name);
+    unsupported("{}: streams and clusters do not run on a CPU", program_.name);
   }
 
   void forEachPiece(const Exprs& exprs, const std::function<void()>& body) {
@@ -248,7 +256,9 @@ class Lowering {
       case Op::Constant: return emitConstant(module_, expr);
       case Op::Symbol:
       case Op::Axis: return leaf(expr);
-      case Op::Variable: return registers_.read(expr, piece_);
+      case Op::Variable:
+        SMALTI_CHECK(!dots_.isInMatrix(expr));
+        return registers_.read(expr, piece_);
       case Op::Load: {
         const int lanes = variesByLane(expr) ? piece_.lanes : 1;
         return memory_.load(accessOf(expr.id(), expr.indices()[0], expr.mask(), lanes));
@@ -299,7 +309,8 @@ class Lowering {
     Access access{.type = program_.buffers[buffer].type,
                   .lanes = lanes,
                   .mask = valueOf(mask),
-                  .invariant = !stored_[buffer]};
+                  .invariant = !stored_[buffer],
+                  .isScratch = std::holds_alternative<Scratch>(program_.buffers[buffer].kind)};
     const int bytes = bytesOf(access.type);
     Expr uniform = 0;
     Expr varying = 0;
@@ -339,6 +350,7 @@ class Lowering {
   const Program& program_;
   Registers registers_;
   Memory memory_;
+  DotLowering dots_;
   ir::Type laneIndex_;
 
   Values buffers_;

@@ -76,8 +76,18 @@ Value Memory::load(const Access& access) {
   return fromStorage(f_, stored, access.type);
 }
 
+Value Memory::toStorage(const Access& access, Value value) {
+  const ir::Module& module = f_.module();
+  if (access.isScratch && access.type == ElementType::BFloat16 && value.lanes() == 16 &&
+      module.has("avx512bf16")) {
+    return f_.bitcast(f_.intrinsic("llvm.x86.avx512bf16.cvtneps2bf16.512", {value}),
+                      module.integer(16).withLanes(16));
+  }
+  return ir::toStorage(f_, value, access.type);
+}
+
 void Memory::store(const Access& access, Value value) {
-  const Value stored = f_.splat(toStorage(f_, value, access.type), access.lanes);
+  const Value stored = f_.splat(toStorage(access, value), access.lanes);
   const int bytes = bytesOf(access.type);
   const auto storeEveryLane = [&] {
     if (isAdjacent(access)) return f_.store(stored, access.pointer, bytes);

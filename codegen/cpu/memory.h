@@ -17,6 +17,7 @@ struct Access {
   ir::Value offsets;
   ir::Value mask;          ///< A scalar or a vector
   bool invariant = false;  ///< The program never stores to this buffer
+  bool isScratch = false;  ///< So a store may flush subnormals, as arithmetic on them would
 };
 
 class Memory {
@@ -36,6 +37,7 @@ class Memory {
   ir::Value loadOrZero(const Access& access, ir::Type type, ir::Value pointer, ir::Value mask);
   ir::Value pointerOfLane(const Access& access, int lane);
   ir::Value pointersOfLanes(const Access& access);
+  ir::Value toStorage(const Access& access, ir::Value value);
   bool gathersInHardware(const Access& access) const;
 
   ir::Function& f_;

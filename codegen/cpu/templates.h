@@ -12,4 +12,11 @@ Candidates cpuConvCandidates(const Kernel& kernel, const Target& target, const S
 Candidates cpuAttentionCandidates(const Kernel& kernel, const Target& target,
                                   const SymbolValues& sizes);
 
+/// Whether it is a Float32 product by weights, whose operands may be BFloat16.
+bool cpuRoundsOperands(const Kernel& kernel);
+
+/// Whether a depthwise Conv that has been given a prequel, or a pooling for its sequel, has a
+/// template, and is faster for it.
+bool cpuGainsByNeighbours(const Kernel& kernel, const Target& target);
+
 }  // namespace smalti::codegen

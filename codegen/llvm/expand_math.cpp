@@ -242,6 +242,13 @@ Expr errorFunction(const Expr& x) {
   return clamp(where(square > 36.0, x, near), -1, 1);
 }
 
+/// GELU divides by the root of two. To multiply instead costs half a unit in the last place, which
+/// erf does not magnify.
+Expr withoutDivision(const Expr& x) {
+  const double divisor = x.op() == Op::Divide ? x.operand(1).real().value_or(0) : 0;
+  return divisor >= 1 && divisor <= 2 ? x.operand(0) * (1 / divisor) : x;
+}
+
 /// The exponents that models use, where a few operations are as accurate.
 Expr powerByConstant(const Expr& x, double y) {
   const Format format(x);
@@ -304,7 +311,7 @@ Expr expandMathNode(const Expr& node) {
     case Op::Sin: return sine(node.operand(0), 0);
     case Op::Cos: return sine(node.operand(0), 1);
     case Op::Tanh: return hyperbolicTangent(node.operand(0));
-    case Op::Erf: return errorFunction(node.operand(0));
+    case Op::Erf: return errorFunction(withoutDivision(node.operand(0)));
     case Op::Power: return power(node.operand(0), node.operand(1));
     default: return node;
   }

@@ -22,10 +22,12 @@ Value call(Function& f, std::string_view name, const Values& operands) {
   return f.intrinsic(name, operands, {operands[0].type()});
 }
 
+bool isX86(const Function& f) { return f.module().target().architecture == Architecture::X86; }
+
 Value isNan(Function& f, Value value) { return f.notEqual(value, value); }
 
 Value extremum(Function& f, bool largest, ElementType type, Value left, Value right) {
-  if (isFloat(type) && f.module().target().isGpu()) {
+  if (isFloat(type) && !isX86(f)) {
     return call(f, largest ? "llvm.maximum" : "llvm.minimum", {left, right});
   }
   // This is x86's own instruction, which gives `left` if either is NaN. Beside a constant, as in a
@@ -110,7 +112,7 @@ Value shift(Function& f, Op op, Sign sign, Value value, Value count) {
 
 Value saturate(Function& f, Value value, Type type, Sign sign) {
   const bool hasSign = sign == Sign::Signed;
-  if (f.module().target().isGpu()) {
+  if (!isX86(f)) {
     return f.intrinsic(hasSign ? "llvm.fptosi.sat" : "llvm.fptoui.sat", {value},
                        {type, value.type()});
   }
@@ -119,6 +121,13 @@ Value saturate(Function& f, Value value, Type type, Sign sign) {
   const auto highest = static_cast<int64_t>(~uint64_t{0} >> (64 - digits));
   const Value above = floatConstant(value.type(), std::ldexp(1.0, digits));
   const Value lowest = hasSign ? f.negate(above) : zero(value.type());
+  if (type.bits() < 32) {  // Floats hold its limits, so two instructions clamp, as in quantising.
+    const Value top = floatConstant(value.type(), static_cast<double>(highest));
+    if (hasSign) value = f.select(isNan(f, value), zero(value.type()), value);
+    value = f.select(f.less(lowest, value), value, lowest);
+    value = f.select(f.less(value, top), value, top);
+    return f.convert(f.convert(value, f.module().integer(32), Sign::Signed), type);
+  }
   Value result = f.convert(value, type, sign);
   result = f.select(f.less(value, above), result, constant(type, highest));
   result = f.select(f.less(lowest, value), result, constant(type, hasSign ? ~highest : 0));
@@ -133,7 +142,7 @@ Value convert(Function& f, Value value, ElementType from, ElementType to) {
 }
 
 Value roundToInteger(Function& f, Op op, Value value) {
-  if (f.module().target().isGpu() || f.module().has("sse4.1")) {
+  if (!isX86(f) || f.module().has("sse4.1")) {
     return call(f,
                 op == Op::Floor  ? "llvm.floor"
                 : op == Op::Ceil ? "llvm.ceil"

@@ -69,7 +69,9 @@ class Bits {
 };
 
 bool convertsInHardware(const Module& module, ElementType type) {
-  return module.target().isGpu() || (type == ElementType::Float16 && module.has("f16c"));
+  const bool convertsHalves =
+      module.has("f16c") || module.target().architecture == Architecture::Arm;
+  return module.target().isGpu() || (type == ElementType::Float16 && convertsHalves);
 }
 
 }  // namespace

@@ -1,5 +1,7 @@
 #include "engine/compilation/compiled_graph.h"
 
+#include <malloc.h>
+
 #include "engine/compilation/admission.h"
 #include "engine/compilation/buckets.h"
 #include "engine/planning/make_plan.h"
@@ -32,9 +34,15 @@ bool onlyGrows(const FusedModel& model, const Exprs& symbols) {
 }  // namespace
 
 void checkSettings(const Settings& settings, const codegen::Target& target) {
-  if (settings.precision != ElementType::Float32 && !target.isGpu()) {
-    unsupported("precision {} needs a GPU; the CPU computes in the model's own types",
-                nameOf(settings.precision));
+  const bool hasIt =
+      settings.precision == ElementType::Float32 || target.isGpu() ||
+      (settings.precision == ElementType::BFloat16 && target.bfloatDots != codegen::DotUnit::None);
+  if (!hasIt) {
+    unsupported("precision {} needs a GPU{}; this CPU computes in the model's own types",
+                nameOf(settings.precision),
+                settings.precision == ElementType::BFloat16
+                    ? ", or a CPU with AMX or other bfloat16 instructions"
+                    : "");
   }
   if (settings.streams < 1 || settings.streams > mostStreams) {
     invalidInput("{} streams: the number must be from 1 to {}", settings.streams, mostStreams);
@@ -83,6 +91,7 @@ void CompiledGraph::install(std::vector<Bucket> buckets,
     for (CompiledKernel& kernel : bucket.kernels) kernels.push_back(&kernel);
   }
   loader_.load(model_, kernels);
+  malloc_trim(0);  // What the compiler freed is in pieces too small for weights
   weights_.bind(model_, kernels, onSpent);
   for (Bucket& bucket : buckets) {
     auto installed = std::make_shared<const Bucket>(std::move(bucket));

@@ -82,12 +82,7 @@ std::optional<Kernel> join(const Kernel& before, const Kernel& after, const Targ
 
 void keepProductsOnChip(FusedModel& model, const Target& target) {
   if (target.matrixUnit != MatrixUnit::Warpgroup) return;
-  // A value's kernel counts as one user, and an output port as another.
-  std::vector<int> users(model.graph.values.size());
-  for (const Port& port : model.graph.outputs) ++users[port.value];
-  for (const Kernel& kernel : model.kernels) {
-    for (const Buffer& buffer : kernel.buffers) ++users[buffer.value];
-  }
+  const std::vector<int> users = countUsers(model);
   joinNeighbours(model, [&](const Kernel& before, const Kernel& after) {
     const ValueId value = before.buffers[before.outputs[0].buffer].value;
     return users[value] == 2 ? join(before, after, target) : std::nullopt;

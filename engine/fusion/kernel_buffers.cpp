@@ -69,6 +69,15 @@ void dropUnusedBuffers(FusedModel& model) {
   std::erase_if(model.kernels, [](const Kernel& kernel) { return kernel.outputs.empty(); });
 }
 
+std::vector<int> countUsers(const FusedModel& model) {
+  std::vector<int> users(model.graph.values.size());
+  for (const Port& port : model.graph.outputs) ++users[port.value];
+  for (const Kernel& kernel : model.kernels) {
+    for (const Buffer& buffer : kernel.buffers) ++users[buffer.value];
+  }
+  return users;
+}
+
 void joinNeighbours(FusedModel& model, const Joiner& join) {
   std::vector<Kernel> kernels;
   for (Kernel& next : model.kernels) {

@@ -17,6 +17,9 @@ bool readsWhatItStores(codegen::Kernel& kernel);
 /// Drops the stores that nothing reads, and then the buffers that a kernel no longer touches.
 void dropUnusedBuffers(FusedModel& model);
 
+/// For each value: its own kernel, those that read it, and its output ports.
+std::vector<int> countUsers(const FusedModel& model);
+
 /// Gives one kernel for a kernel and the next, or nothing.
 using Joiner =
     std::function<std::optional<codegen::Kernel>(const codegen::Kernel&, const codegen::Kernel&)>;

@@ -4,6 +4,7 @@
 //   sum(float(x - zero) * scale * float(w - zeros[j]) * scales[j]) + bias[j]
 //   float(sum((x - zero) * (w - zeros[j]))) * (scale * scales[j]) + bias[j]
 
+#include <algorithm>
 #include <optional>
 #include <utility>
 
@@ -19,8 +20,28 @@ using enum ElementType;
 /// A sum of this many products of differences of bytes still fits in an Int32.
 constexpr int64_t deepestSum = INT32_MAX / (255 * 255);
 
+/// An image's few channels took a CPU longer to lay out as rows than to multiply as floats.
+constexpr int64_t fewestCpuChannels = 4;
+
 Expr bytesOfFloat(const Expr& value) {
   return value.op() == Op::Cast && isCentredByte(value.operand(0)) ? value.operand(0) : Expr();
+}
+
+/// Weights that were quantised to seven bits, for the sake of older x86, with a clamp that changes
+/// none of them and tells the CPU's templates so.
+Expr withRange(const Graph& graph, const Expr& steps) {
+  constexpr int limit = 64;
+  if (steps.op() == Op::Select) {
+    return where(steps.operand(0), withRange(graph, steps.operand(1)),
+                 withRange(graph, steps.operand(2)));
+  }
+  if (steps.op() != Op::Cast || steps.operand(0).op() != Op::Load ||
+      steps.operand(0).type() != Int8)
+    return steps;
+  const auto weights = constantsOf(graph)(steps.operand(0).id()).as<int8_t>();
+  const bool small =
+      std::ranges::all_of(weights, [](int8_t it) { return it >= -limit && it <= limit; });
+  return small ? minimum(maximum(steps, -limit), limit) : steps;
 }
 
 }  // namespace
@@ -40,6 +61,7 @@ bool isCentredByte(const Expr& value) {
 
 void multiplyInIntegers(Graph& graph, const Arithmetic& arithmetic) {
   if (!arithmetic.multipliesBytes) return;
+  const bool onCpu = !arithmetic.matrixUnits;
   for (ValueId id = 0, end = graph.values.size(); id < end; ++id) {
     Value value = graph[id];
     const std::optional<ProductParts> parts = partsOf(value.definition);
@@ -50,9 +72,12 @@ void multiplyInIntegers(Graph& graph, const Arithmetic& arithmetic) {
     const Expr left = inlineLoad(graph, *parts->left);
     if (isCentredByte(left)) {
       *parts->left = left;
+      if (onCpu) *parts->right = withRange(graph, *parts->right);
       graph[id] = std::move(value);
       continue;
     }
+    const auto* conv = std::get_if<Conv>(&value.definition);
+    if (onCpu && conv && isTrue(conv->channel.extent() < fewestCpuChannels)) continue;
     if (computeType(value.type) != Float32 ||
         !isTrue(product(extentsOf(parts->depth)) <= deepestSum))
       continue;
@@ -61,7 +86,7 @@ void multiplyInIntegers(Graph& graph, const Arithmetic& arithmetic) {
     if (!inputs || !weights) continue;
 
     *parts->left = inputs->steps;
-    *parts->right = weights->steps;
+    *parts->right = onCpu ? withRange(graph, weights->steps) : weights->steps;
     const Expr bias = std::exchange(*parts->bias, zeroOf(Int32));
     value.type = Int32;
     const Expr sums = graph.at(graph.add(value), asIndices(axesOf(value.shape)));

@@ -85,6 +85,7 @@ class Stager {
 
   void stage(Value& product, const Operand& operand) {
     Expr& body = *operand.body;
+    if (!arithmetic_.matrixUnits && isCentredByte(body)) return;  // A CPU copies it anyway
     const ElementType type = byteOperandOf(product).value_or(arithmetic_.operandType(product));
     if (const auto* contract = std::get_if<Contract>(&product.definition);
         contract && &body == &contract->left && takeGate(product, operand, type)) {

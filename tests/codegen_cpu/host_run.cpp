@@ -9,14 +9,23 @@
 #include "codegen/templates/access.h"
 #include "ops/error.h"
 #include "ops/interpreter.h"
+#include "tests/codegen_cpu/qemu_run.h"
 
 namespace smalti::testing {
 
 std::vector<Target> runnableTargets() {
-  std::vector<Target> targets{namedTarget("x86-64")};
+  std::vector<Target> targets{namedTarget("aarch64"), namedTarget("x86-64")};
   if (__builtin_cpu_supports("x86-64-v3")) targets.push_back(namedTarget("x86-64-v3"));
   if (__builtin_cpu_supports("x86-64-v4")) targets.push_back(namedTarget("x86-64-v4"));
+  if (hostTarget(1).bfloatDots == DotUnit::Tiles) targets.push_back(namedTarget("sapphirerapids"));
   return targets;
+}
+
+Target laterArmTarget() {
+  Target target = namedTarget("aarch64");
+  target.features += ",+dotprod,+bf16";
+  target.byteDots = target.bfloatDots = DotUnit::Vector;
+  return target;
 }
 
 Tensor guardedTensor(ElementType type, int64_t elements) {
@@ -34,7 +43,10 @@ Tensor guardedTensor(ElementType type, int64_t elements) {
 
 HostRun::HostRun(const Program& program, const Target& target, std::vector<Tensor> buffers,
                  const SymbolValues& sizes)
-    : code_(compile(program, target), program.name), buffers_(std::move(buffers)) {
+    : name_(program.name),
+      object_(compile(program, target)),
+      emulated_(target.architecture == Architecture::Arm),
+      buffers_(std::move(buffers)) {
   const Geometry geometry = geometryOf(program, target);
   tasks_ = evaluate(geometry.blocks, sizes);
   scratch_ = guardedTensor(ElementType::UInt8, geometry.localBytes);
@@ -46,16 +58,24 @@ HostRun::HostRun(const Program& program, const Target& target, std::vector<Tenso
       buffers_[position] =
           tabulate(buffer.type, packed->axes, packed->body, [&](int id) { return buffers_[id]; });
     }
-    arguments_.push_back(reinterpret_cast<uint64_t>(buffers_[position].data()));
+    arguments_.push_back(buffers_[position]);
   }
-  if (signature.faults) arguments_.push_back(reinterpret_cast<uint64_t>(fault_.data()));
-  for (const Expr& symbol : signature.symbols) arguments_.push_back(evaluate(symbol, sizes));
+  if (signature.faults) arguments_.push_back(fault_);
+  for (const Expr& symbol : signature.symbols) symbols_.push_back(evaluate(symbol, sizes));
 }
 
 Fault HostRun::run() {
-  for (int64_t task = tasks_; task-- > 0;) {
-    code_.entry()(arguments_.data(), task, task + 1, scratch_.data());
+  if (emulated_) {
+    runUnderQemu(object_, name_, arguments_, symbols_, scratch_, tasks_);
+    return fault_.as<Fault>()[0];
   }
+  const HostCode code(object_, name_);
+  std::vector<uint64_t> words;
+  for (const Tensor& argument : arguments_)
+    words.push_back(reinterpret_cast<uint64_t>(argument.data()));
+  words.insert(words.end(), symbols_.begin(), symbols_.end());
+  for (int64_t task = tasks_; task-- > 0;)
+    code.entry()(words.data(), task, task + 1, scratch_.data());
   return fault_.as<Fault>()[0];
 }
 

@@ -9,8 +9,12 @@ namespace smalti::testing {
 
 using namespace codegen;
 
-/// The named x86 targets whose code this machine can run.
+/// The named targets whose code this machine can run: AArch64, under QEMU, and then its own from
+/// the oldest to the newest.
 std::vector<Target> runnableTargets();
+
+/// AArch64 with the dot products of bytes and of bfloat16s.
+Target laterArmTarget();
 
 /// One-dimensional, with every bit set, and ending where an unmapped page begins.
 Tensor guardedTensor(ElementType type, int64_t elements);
@@ -26,11 +30,14 @@ class HostRun {
   Fault run();
 
  private:
-  HostCode code_;
+  std::string name_;
+  std::string object_;
+  bool emulated_;
   std::vector<Tensor> buffers_;
   Tensor scratch_;
   Tensor fault_{ElementType::UInt32, {1}};
-  std::vector<uint64_t> arguments_;
+  std::vector<Tensor> arguments_;
+  std::vector<int64_t> symbols_;
   int64_t tasks_;
 };
 

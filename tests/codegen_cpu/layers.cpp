@@ -93,6 +93,31 @@ Kernel kernelOf(const AttentionLayer& layer) {
   return kernel;
 }
 
+Kernel quantised(Kernel kernel, const Quantisation& quantisation) {
+  const Buffer output = kernel.buffers.back();
+  kernel.buffers.pop_back();
+  const auto centre = [&](Expr& read, ElementType type, std::optional<int> zero,
+                          const Exprs& axes) {
+    kernel.buffers[read.id()].type = type;
+    read = cast(load(read.id(), type, {read.operand(0)}), ElementType::Int32);
+    if (zero == 0) return;
+    read =
+        read - cast(zero ? *zero : operand(kernel, type, axes, !axes.empty()), ElementType::Int32);
+  };
+  auto* conv = std::get_if<Conv>(&kernel.anchor);
+  auto* contract = std::get_if<Contract>(&kernel.anchor);
+  centre(conv ? conv->input : contract->left, quantisation.left, quantisation.leftZero, {});
+  centre(conv ? conv->weight : contract->right, quantisation.right, quantisation.rightZero,
+         conv ? Exprs{conv->feature} : contract->columns);
+  if (const auto limit = quantisation.rightLimit) {
+    Expr& weights = conv ? conv->weight : contract->right;
+    weights = minimum(maximum(weights, -*limit), *limit);
+  }
+  kernel.outputs[0].buffer = kernel.buffers.size();
+  kernel.buffers.push_back(output);
+  return kernel;
+}
+
 std::vector<Tensor> buffersFor(const Kernel& kernel, const SymbolValues& sizes) {
   std::vector<Tensor> buffers;
   uint64_t state = 1;
@@ -104,6 +129,10 @@ std::vector<Tensor> buffersFor(const Kernel& kernel, const SymbolValues& sizes) 
       state = state * 6364136223846793005 + 1442695040888963407;
       const double unit = static_cast<double>(state >> 40) / (1 << 23) - 1;
       tensor.set(i, isFloat(buffer.type) ? unit : static_cast<int>(unit * 100));
+      // Half of all bytes are at an end of their range, where a sum of two products can saturate.
+      constexpr uint8_t ends[] = {0, 127, 128, 255};
+      if (bytesOf(buffer.type) == 1)
+        tensor.as<uint8_t>()[i] = state >> 63 ? state >> 40 : ends[state >> 40 & 3];
     }
   }
   return buffers;
@@ -117,6 +146,10 @@ std::vector<double> expectedOutput(const Kernel& kernel, const std::vector<Tenso
         if constexpr (std::is_constructible_v<Definition, Kind>) value.definition = anchor;
       },
       kernel.anchor);
+  forEachBody(value.definition, [&](Expr& body) {
+    const bool isOperand = body.op() == Op::Load && body.id() < 2;
+    if (isOperand) body = cast(body, kernel.operandType);
+  });
   const int resultId = buffers.size();
   Tensor result;
   const TensorSource source = [&](int id) { return id == resultId ? result : buffers[id]; };

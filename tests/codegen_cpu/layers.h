@@ -50,6 +50,18 @@ Kernel kernelOf(const MatmulLayer& layer);
 Kernel kernelOf(const ConvLayer& layer);
 Kernel kernelOf(const AttentionLayer& layer);
 
+/// An Int32 product with its operands made bytes of these types, less these zero points. A zero
+/// point of no value is read from a buffer: one in all on the left, and one for each column on the
+/// right.
+struct Quantisation {
+  ElementType left = ElementType::UInt8;
+  std::optional<int> leftZero;
+  ElementType right = ElementType::Int8;
+  std::optional<int> rightZero = 0;
+  std::optional<int> rightLimit;  ///< Clamps the weights to plus or minus this
+};
+Kernel quantised(Kernel kernel, const Quantisation& quantisation);
+
 /// Seeded inputs, and an output of NaNs.
 std::vector<Tensor> buffersFor(const Kernel& kernel, const SymbolValues& sizes);
 

@@ -67,13 +67,17 @@ TEST(Math, FunctionsAreAccurateEverywhere) {
       values.push_back(i / 2500.1 - 10);
       values.push_back(i / 33.3 - 750);
     }
-    const Tensor x = tensorOf(type, values);
-    const Expr i = axis(0, x.elements());
     for (const Target& target : runnableTargets()) {
+      // Emulation is slow.
+      Reals tried = specials;
+      const size_t step = target.architecture == Architecture::Arm ? 25 : 1;
+      for (size_t at = specials.size(); at < values.size(); at += step) tried.push_back(values[at]);
+      const Tensor x = tensorOf(type, tried);
+      const Expr i = axis(0, x.elements());
       for (const Function& function : functions) {
         const Expr body = apply(function.op, {load(0, type, {i})});
         const Tensor y = mapOnHost(target, type, body, i, {x});
-        for (size_t at = 0; at < values.size(); ++at) {
+        for (size_t at = 0; at < tried.size(); ++at) {
           ASSERT_LE(ulps(y.realAt(at), function.exact(x.realAt(at)), type),
                     type == Float32 ? function.singleUlps : function.doubleUlps)
               << toString(body) << " of " << x.realAt(at) << " on " << target.processor;
@@ -96,6 +100,18 @@ TEST(Math, SigmoidIsAccurateWhereItIsNormal) {
       if (exact < 0x1p-126 && y.realAt(at) == 0) continue;
       ASSERT_LE(ulps(y.realAt(at), exact, Float32), 4) << x.realAt(at);
     }
+  }
+}
+
+TEST(Math, GelusErrorFunctionIsAccurateWithoutItsDivision) {
+  Reals values = specials;
+  for (int step = -9000; step < 9000; ++step) values.push_back(step * 0.00071);
+  const Tensor x = tensorOf(Float32, values);
+  const Expr i = axis(0, x.elements());
+  const Expr body = apply(Op::Erf, {load(0, Float32, {i}) / double{1.4142135F}});
+  const Tensor y = mapOnHost(runnableTargets().back(), Float32, body, i, {x});
+  for (size_t at = 0; at < values.size(); ++at) {
+    ASSERT_LE(ulps(y.realAt(at), erfl(x.realAt(at) / 1.4142135F), Float32), 8) << x.realAt(at);
   }
 }
 

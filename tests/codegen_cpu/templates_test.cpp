@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cfloat>
 #include <cmath>
 #include <sstream>
@@ -32,6 +33,18 @@ Case activated(Case plain) {
   Expr& value = plain.kernel.outputs[0].value;
   value = value * apply(Op::Tanh, {value});
   return plain;
+}
+
+Case inBFloat(Case plain) {
+  plain.kernel.operandType = BFloat16;
+  return plain;
+}
+
+template <class Layer>
+Case inBytes(const char* name, Layer layer, const Quantisation& quantisation,
+             std::vector<SymbolValues> sizes = {{}}) {
+  layer.type = Int32;
+  return {name, quantised(kernelOf(layer), quantisation), std::move(sizes)};
 }
 
 std::vector<Case> cases() {
@@ -108,6 +121,22 @@ std::vector<Case> cases() {
       make("depthwise_long",
            C{.image = {30 * m}, .channels = 9, .features = 9, .taps = 9, .stride = 3, .groups = 9},
            sizes),
+      inBFloat(make("bfloat_matmul", M{77, 51, 141})),
+      inBFloat(activated(make("bfloat_activated", M{m, 64, 45}, sizes))),
+      inBFloat(make("bfloat_two_rows", M{2, 40, 64})),
+      inBFloat(make("bfloat_conv",
+                    C{.image = {9, 7}, .channels = 19, .features = 33, .stride = 2, .batch = 2})),
+      inBFloat(make("bfloat_stem",
+                    C{.image = {m, n}, .channels = 3, .features = 8, .channelsLast = false},
+                    sizes)),
+      make("bfloat_stored", M{.rows = 14, .columns = 19, .depth = 23, .type = BFloat16}),
+      inBytes("bytes_matmul", M{m, 51, 141}, {}, sizes),
+      inBytes("bytes_seven_bits", M{4, 24, 300}, {.rightLimit = 64}),
+      inBytes("bytes_past_seven_bits", M{4, 24, 300}, {.rightLimit = 65}),
+      inBytes("bytes_one_row", M{1, 4, 67}, {.leftZero = 0}),
+      inBytes("bytes_signed", M{35, 32, 64}, {Int8, -3, UInt8, 128}),
+      inBytes("bytes_uneven_weights", M{9, 19, 35}, {UInt8, {}, UInt8, {}}),
+      inBytes("bytes_conv", C{.image = {9, 7}, .channels = 19, .features = 33}, {Int8, {}}),
       make("attention_ragged", A{23, 45, 20}),
       make("attention_one_query", A{1, 600, 64}),
       make("attention_one_ragged_query", A{1, m, 21}, sizes),
@@ -122,7 +151,11 @@ std::vector<Case> cases() {
 
 /// Of the largest error, relative to the largest element.
 double toleranceOf(ElementType type) {
-  return type == Float32 ? 4e-6 : type == Float16 ? 1e-3 : type == Float64 ? 1e-13 : 0;
+  return type == Float32    ? 4e-6
+         : type == Float16  ? 1e-3
+         : type == BFloat16 ? 8e-3
+         : type == Float64  ? 1e-13
+                            : 0;
 }
 
 void expectClose(const Tensor& actual, const std::vector<double>& expected) {
@@ -140,11 +173,26 @@ TEST_P(Templates, MatchTheInterpreter) {
   const auto& [name, kernel, sizes] = GetParam();
   std::vector<std::pair<Target, Target>> plannedAndRun;
   for (const Target& target : runnableTargets()) plannedAndRun.emplace_back(target, target);
-  // AVX-512's schedules are checked even where only narrower registers can run them.
-  if (Target& best = plannedAndRun.back().second; best.vectorBytes < 64) {
-    plannedAndRun.emplace_back(namedTarget("x86-64-v4"), Target(best));
+  // The schedules for AVX-512 and AMX are checked even where only plainer instructions can run
+  // them.
+  const Target best = plannedAndRun.back().second;
+  if (best.vectorBytes < 64) plannedAndRun.emplace_back(namedTarget("x86-64-v4"), best);
+  plannedAndRun[1].first.processors = 1;
+  if (std::ranges::any_of(
+          kernel.buffers,
+          [](const Buffer& it) { return it.type == BFloat16 || bytesOf(it.type) == 1; }) ||
+      kernel.operandType == BFloat16) {
+    Target withoutTiles = namedTarget("sapphirerapids");
+    withoutTiles.byteDots = withoutTiles.bfloatDots = DotUnit::Vector;
+    plannedAndRun.emplace_back(withoutTiles, best);
+    plannedAndRun.emplace_back(laterArmTarget(), laterArmTarget());
+    if (best.bfloatDots == DotUnit::None)
+      plannedAndRun.emplace_back(namedTarget("sapphirerapids"), best);
   }
-  plannedAndRun.front().first.processors = 1;
+  if (kernel.operandType == BFloat16) {
+    std::erase_if(plannedAndRun,
+                  [](const auto& it) { return it.first.bfloatDots == DotUnit::None; });
+  }
   for (const auto& [planned, target] : plannedAndRun) {
     for (const auto& candidate : candidates(kernel, planned, sizes.front())) {
       const Program program = candidate();
@@ -209,6 +257,36 @@ TEST(MicroKernels, StayInRegisters) {
         EXPECT_GT(occurrences(loop, fullWidth), 0);
       }
       EXPECT_GT(microKernels, 0) << program.name << " on " << name;
+    }
+  }
+}
+
+TEST(MicroKernels, UseEachTargetsDotProducts) {
+  Kernel bfloats = kernelOf(MatmulLayer{128, 256, 512});
+  bfloats.operandType = BFloat16;
+  const MatmulLayer layer{.rows = 128, .columns = 256, .depth = 512, .type = Int32};
+  const Kernel bytes = quantised(kernelOf(layer), {});
+  const Kernel sevenBits = quantised(kernelOf(layer), {.rightLimit = 64});
+  Target withoutTiles = namedTarget("sapphirerapids");
+  withoutTiles.byteDots = withoutTiles.bfloatDots = DotUnit::Vector;
+  const std::tuple<const Kernel&, Target, const char*> expectations[] = {
+      {bfloats, namedTarget("sapphirerapids"), "tdpbf16ps"},
+      {bfloats, withoutTiles, "vdpbf16ps"},
+      {bfloats, laterArmTarget(), "bfdot"},
+      {bytes, namedTarget("sapphirerapids"), "tdpbusd"},
+      {bytes, withoutTiles, "vpdpbusd"},
+      {bytes, namedTarget("x86-64-v3"), "vpmaddwd"},
+      {sevenBits, namedTarget("x86-64-v3"), "vpmaddubsw"},
+      {bytes, laterArmTarget(), "sdot"}};
+  const SymbolValues sizes;
+  for (const auto& [kernel, target, instruction] : expectations) {
+    const std::string assembly =
+        compile(candidates(kernel, target, sizes).front()(), target, CodeForm::Assembly);
+    EXPECT_GT(occurrences(assembly, instruction), 0) << instruction;
+    for (const std::string& loop : innermostLoops(assembly)) {
+      if (occurrences(loop, instruction) > 0) {
+        EXPECT_EQ(occurrences(loop, "(%rsp)"), 0) << loop;
+      }
     }
   }
 }

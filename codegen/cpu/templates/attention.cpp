@@ -33,7 +33,7 @@ class BlockedAttention {
         depth_(attention_.depth.extent()),
         features_(attention_.feature.extent()),
         // Two vectors divide the usual head sizes.
-        tile_(chooseTile(problem, queries_, 2 * lanes_, true)),
+        tile_(chooseTile(problem, queries_, 2 * lanes_, {.evenRows = true})),
         keyBlock_(
             roundUp(divideUp(size(keys_), divideUp(size(keys_), mostKeysInBlock)), tile_.columns)),
         queryPitch_(pitchFor(problem.target, type_, size(depth_))),

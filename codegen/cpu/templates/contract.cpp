@@ -20,21 +20,6 @@ constexpr int64_t fewestRowTiles = 8;
 /// Deeper sums are made in parts, since rounding errors grow with the length of a sum.
 constexpr int64_t longestSum = 4096;
 
-/// Orders each list of axes as memory does, so that flattening it leaves a plain stride.
-Contract inMemoryOrder(const Problem& problem, Contract contract) {
-  const Expr& stored = problem.kernel.outputs.front().offset;
-  const Exprs loads = collect(contract.left, Op::Load);
-  const auto order = [&](Exprs& axes, const Expr& offset) {
-    const Exprs moving = codegen::inMemoryOrder(axes, offset, problem.sizes);
-    std::erase_if(axes, [](const Expr& position) { return position.extent().integer() != 1; });
-    axes.insert(axes.end(), moving.begin(), moving.end());
-  };
-  order(contract.columns, stored);
-  order(contract.rows, loads.empty() ? stored : loads.back().operand(0));
-  if (!loads.empty()) order(contract.depth, loads.back().operand(0));
-  return contract;
-}
-
 class Matmul {
  public:
   Matmul(const Problem& problem, const Contract& contract)
@@ -48,7 +33,8 @@ class Matmul {
         packsRight_(isPackable(problem.kernel, contract_.right) && columns_.integer() &&
                     depth_.integer()),
         stagesLeft_(!isReadInPlace()),
-        tile_(chooseTile(problem, rows_, columns_, stagesLeft_ || hasEvenRows())),
+        tile_(chooseTile(problem, rows_, columns_,
+                         {.evenRows = stagesLeft_ || hasEvenRows(), .narrowsLastPanel = true})),
         rowTiles_(ceilDivide(rows_, tile_.rows)),
         panels_(ceilDivide(columns_, tile_.columns)),
         b_(problem.kernel, fmt::format("matmul_{}x{}", tile_.rows, tile_.columns)) {}
@@ -65,41 +51,53 @@ class Matmul {
     const Point matrix = Point().within(contract_.batch, task[0]);
     const Share rowTiles(rowTiles_, block.rows, task[1]);
     const Share panels(panels_, block.columns, task[2]);
-    const auto [i, j] = b_.arange(tile_.rows, tile_.columns);
 
-    const Plane left = leftOperand(matrix, rowTiles, block.rows, i);
+    // Where rows are outside, a row tile is staged just before its use, and never leaves the cache.
+    if (stagesLeft_)
+      staged_ = b_.scratch(type_, (rowsOutside ? 1 : block.rows) * tile_.rows * pitch());
+    if (stagesLeft_ && !rowsOutside) {
+      b_.loop(rowTiles.count,
+              [&](const Expr& slot) { stageLeft(matrix, rowTiles.first + slot, slot); });
+    }
     const int right = packsRight_ ? packRight() : b_.scratch(type_, deepest_ * tile_.columns);
     const bool readsRightInPlace =
         !packsRight_ && block.rows == 1 &&
         runsAlong(problem_, contract_.right, contract_.columns, contract_.depth);
-    const Expr panelSize = depth_ * tile_.columns;
-    const auto multiply = [&](const Expr& rowTile, const Expr& localPanel) {
-      const Expr panel = panels.first + localPanel;
-      const Point columns =
-          inTiles(matrix, contract_.columns, panel * tile_.columns + j, tile_.columns);
-      const Expr start = packsRight_ ? (packedMatrix(matrix) * panels_ + panel) * panelSize : 0;
-      Lookahead lookahead;
-      if (packsRight_ && !rowsOutside) {
-        lookahead = {right, start + panelSize, depth_, tile_.columns, block.rows, rowTile};
-      } else if (rowsOutside && rowStride() == depth_) {
-        const Expr next = (rowTiles.first + rowTile + 1) * tile_.rows;
-        const Expr first = matrix.within(contract_.rows, next)
-                               .within(contract_.depth, 0)(contract_.left.operand(0));
-        lookahead = {contract_.left.id(), first, depth_, tile_.rows, block.columns, localPanel};
-      }
-      const Point point = columns.within(contract_.rows, rowOf(rowTiles.first + rowTile, i, rows_));
-      prefetchOutputs(b_, problem_.kernel, point, j);
-      const Expr sums = b_.tile({i, j}, type_);
-      b_.assign(sums, columns(contract_.bias));
-      const Line rightAt = [&](const Expr& k) {
-        if (readsRightInPlace) return rightElement(matrix, panel, k, j);
-        return b_.load(right, start + k * tile_.columns + j);
-      };
-      sumOverDepth(sums, [&](const Expr& k) { return left(rowTile, k); }, rightAt, lookahead);
-      storeTile(b_, problem_.kernel, point, sums);
+    const auto startOf = [&](const Expr& panel) {
+      return packsRight_ ? (packedMatrix(matrix) * panels_ + panel) * depth_ * tile_.columns : 0;
     };
-    forEachTile(b_, rowTiles.count, panels.count, rowsOutside, multiply, [&](const Expr& panel) {
-      if (!packsRight_ && !readsRightInPlace) stageRight(right, matrix, panels.first + panel);
+    const auto multiply = [&](const Expr& localRowTile, const Expr& localPanel) {
+      const Expr rowTile = rowTiles.first + localRowTile;
+      Lookahead lookahead;
+      if (rowsOutside) {
+        lookahead = fetchRows(matrix, rowTile + 1, block.columns, localPanel);
+      } else if (packsRight_) {
+        const Expr next = startOf(nextPanel(panels.first + localPanel, panels, block));
+        lookahead = {right, next, depth_, tile_.columns, block.rows, localRowTile};
+      }
+      forPanel(b_, tile_, columns_, panels.first + localPanel, [&](const PanelTile& tile) {
+        const Expr row = rowOf(rowTile, tile.i, rows_);
+        const Line leftAt = [&](const Expr& k) {
+          if (!stagesLeft_) return leftElement(matrix, row, k);
+          return b_.load(staged_, stagedAt(rowsOutside ? 0 : localRowTile, tile.i, k));
+        };
+        Point columns = matrix.within(contract_.columns, tile.panel * tile_.columns + tile.j);
+        columns.valid = tile.inside;
+        const Line rightAt = [&](const Expr& k) {
+          if (readsRightInPlace) return orZero(columns.within(contract_.depth, k), contract_.right);
+          return b_.load(right, startOf(tile.panel) + k * tile_.columns + tile.j);
+        };
+        const Point point = columns.within(contract_.rows, row);
+        prefetchOutputs(b_, problem_.kernel, point, tile.j);
+        const Expr sums = b_.tile({tile.i, tile.j}, type_);
+        b_.assign(sums, columns(contract_.bias));
+        sumOverDepth(sums, leftAt, rightAt, lookahead);
+        storeTile(b_, problem_.kernel, point, sums);
+      });
+    };
+    forEachTile(b_, rowTiles.count, panels.count, rowsOutside, multiply, [&](const Expr& outer) {
+      if (rowsOutside && stagesLeft_) stageLeft(matrix, rowTiles.first + outer, 0);
+      if (!packsRight_ && !readsRightInPlace) stageRight(right, matrix, panels.first + outer);
     });
     return b_.finish(problem_.sizes);
   }
@@ -132,15 +130,25 @@ class Matmul {
     return deepest_ == 1 || strideOf(Point().within(contract_.depth, k)(left.operand(0)), k) == 1;
   }
 
-  /// Between the rows of a left operand that is read in place.
-  std::optional<Expr> rowStride() const {
-    if (stagesLeft_) return std::nullopt;
+  /// Between the rows of one of the left operand's loads.
+  std::optional<Expr> rowStride(const Expr& read) const {
     const Expr row = axis(-1, rows_);
-    return strideOf(Point().within(contract_.rows, row)(contract_.left.operand(0)), row);
+    return strideOf(Point().within(contract_.rows, row)(read.operand(0)), row);
+  }
+
+  /// Fetches a row tile of the left operand, if that is one piece of memory.
+  Lookahead fetchRows(const Point& matrix, const Expr& rowTile, int64_t passes,
+                      const Expr& pass) const {
+    const Expr read = mainLoad(contract_.left);
+    if (!read.defined() || collect(read, Op::Load).size() > 1 || rowStride(read) != depth_)
+      return {};
+    const Point first =
+        matrix.within(contract_.rows, rowTile * tile_.rows).within(contract_.depth, 0);
+    return {read.id(), first(read.operand(0)), depth_, tile_.rows, passes, pass};
   }
 
   bool hasEvenRows() const {
-    const std::optional<Expr> stride = rowStride();
+    const std::optional<Expr> stride = rowStride(contract_.left);
     // Rows that are a multiple of 2 KiB apart compete for the same few lines of the cache.
     return rows_.bounds().low >= mostTileRows && stride && stride->integer() &&
            *stride->integer() * bytesOf(type_) % 2048 != 0;
@@ -149,42 +157,30 @@ class Matmul {
   Block blockSize(bool rowsOutside) const {
     const double fetch = deepest_ * bytesOf(type_) * cyclesPerFarByte;
     const int64_t room = roomFor(problem_.target, deepest_ * tile_.rows * bytesOf(type_));
-    const Side rows{size(rowTiles_),
-                    rowsOutside && !stagesLeft_ ? size(rowTiles_) : std::max(room, fewestRowTiles),
+    const Side rows{size(rowTiles_), rowsOutside ? size(rowTiles_) : std::max(room, fewestRowTiles),
                     tile_.rows * fetch * (stagesLeft_ ? 2 : 1)};
     const Side panels{size(panels_), size(panels_), tile_.columns * fetch * (packsRight_ ? 1 : 3)};
     return chooseBlock(problem_.target, sizeOf(contract_.batch, problem_.sizes), rows, panels,
                        deepest_ * tile_.cyclesPerStep);
   }
 
-  /// The left operand's rows `i`, by a task's row tile and the depth.
-  Plane leftOperand(const Point& matrix, const Share& rowTiles, int64_t mostTiles, const Expr& i) {
-    const auto element = [=, this](const Expr& row, const Expr& k) {
-      return matrix.within(contract_.rows, row).within(contract_.depth, k)(contract_.left);
-    };
-    if (!stagesLeft_) {
-      return [=, this](const Expr& rowTile, const Expr& k) {
-        return element(rowOf(rowTiles.first + rowTile, i, rows_), k);
-      };
-    }
-    const int64_t pitch = pitchFor(problem_.target, type_, deepest_);
-    const int staged = b_.scratch(type_, mostTiles * tile_.rows * pitch);
-    const auto place = [=, this](const Expr& rowTile, const Expr& row, const Expr& k) {
-      return (rowTile * tile_.rows + row) * pitch + k;
-    };
-    const bool down = runsAlong(problem_, contract_.left, contract_.rows, contract_.depth);
-    b_.loop(rowTiles.count, [&](const Expr& rowTile) {
-      const Expr source = rowOf(rowTiles.first + rowTile, i, rows_);
-      stage(
-          b_, problem_.target, staged, tile_.rows, depth_, down,
-          [&](const Expr& row, const Expr& k) { return place(rowTile, row, k); },
-          [&](const Expr& row, const Expr& k) {
-            return element(substitute(source, {i}, {row}), k);
-          });
-    });
-    return [=, this](const Expr& rowTile, const Expr& k) {
-      return b_.load(staged, place(rowTile, i, k));
-    };
+  Expr leftElement(const Point& matrix, const Expr& row, const Expr& k) const {
+    return matrix.within(contract_.rows, row).within(contract_.depth, k)(contract_.left);
+  }
+
+  int64_t pitch() const { return pitchFor(problem_.target, type_, deepest_); }
+  Expr stagedAt(const Expr& slot, const Expr& i, const Expr& k) const {
+    return (slot * tile_.rows + i) * pitch() + k;
+  }
+
+  void stageLeft(const Point& matrix, const Expr& rowTile, const Expr& slot) {
+    stage(
+        b_, problem_.target, staged_, tile_.rows, depth_,
+        runsAlong(problem_, contract_.left, contract_.rows, contract_.depth),
+        [&](const Expr& i, const Expr& k) { return stagedAt(slot, i, k); },
+        [&](const Expr& i, const Expr& k) {
+          return leftElement(matrix, rowOf(rowTile, i, tile_.rows, rows_), k);
+        });
   }
 
   Expr rightElement(const Point& matrix, const Expr& panel, const Expr& k, const Expr& j) const {
@@ -234,9 +230,24 @@ class Matmul {
   Expr rowTiles_;
   Expr panels_;
   Builder b_;
+  int staged_ = 0;  ///< The left operand's scratch buffer
 };
 
 }  // namespace
+
+Contract inMemoryOrder(const Problem& problem, Contract contract) {
+  const Expr& stored = problem.kernel.outputs.front().offset;
+  const Expr read = mainLoad(contract.left);
+  const auto order = [&](Exprs& axes, const Expr& offset) {
+    const Exprs moving = codegen::inMemoryOrder(axes, offset, problem.sizes);
+    std::erase_if(axes, [](const Expr& position) { return position.extent().integer() != 1; });
+    axes.insert(axes.end(), moving.begin(), moving.end());
+  };
+  order(contract.columns, stored);
+  order(contract.rows, read.defined() ? read.operand(0) : stored);
+  if (read.defined()) order(contract.depth, read.operand(0));
+  return contract;
+}
 
 Program matmul(const Problem& problem, const Contract& contract) {
   return Matmul(problem, contract).write();
@@ -247,7 +258,10 @@ Program matmul(const Problem& problem, const Contract& contract) {
 Candidates cpuContractCandidates(const Kernel& kernel, const Target& target,
                                  const SymbolValues& sizes) {
   const Problem problem{kernel, target, sizes};
-  return {[=] { return cpu::matmul(problem, std::get<Contract>(problem.kernel.anchor)); }};
+  const Contract& contract = std::get<Contract>(kernel.anchor);
+  if (Candidates narrow = cpu::narrowProduct(problem, contract, boolean(true)); !narrow.empty())
+    return narrow;
+  return {[=] { return cpu::matmul(problem, contract); }};
 }
 
 }  // namespace smalti::codegen

@@ -10,23 +10,33 @@
 namespace smalti::codegen {
 namespace {
 
-/// A convolution with one tap and no padding is a matrix product.
-std::optional<Contract> asContract(const Conv& conv) {
-  if (conv.groups != 1) return std::nullopt;
-  Contract contract{.rows = {conv.batch}, .columns = {conv.feature}, .depth = {conv.channel}};
+/// A convolution of one group as a matrix product, whose left operand is zero except where
+/// `inside`.
+struct Unfolded {
+  Contract contract;
+  Expr inside;
+};
+
+Unfolded unfold(const Conv& conv) {
+  Contract contract{.rows = {conv.batch}, .columns = {conv.feature}};
   Point point = Point().with(conv.groupChannel, conv.channel);
+  Expr inside = boolean(true);
   for (const Window& window : conv.windows) {
-    if (window.tap.extent().integer() != 1 || window.padding.integer() != 0 ||
+    const Expr tap = window.tap.extent().integer() == 1 ? 0 : window.tap;
+    const Expr input = window.output * window.stride + tap * window.dilation - window.padding;
+    if (window.padding.integer() != 0 ||
         !isTrue(cpu::spanOf(window, window.output.extent()) <= window.input.extent())) {
-      return std::nullopt;
+      inside = inside & (input >= 0) & (input < window.input.extent());
     }
     contract.rows.push_back(window.output);
-    point = point.with(window.input, window.output * window.stride).with(window.tap, 0);
+    if (tap == window.tap) contract.depth.push_back(tap);
+    point = point.with(window.input, input).with(window.tap, tap);
   }
+  contract.depth.push_back(conv.channel);
   contract.left = point(conv.input);
   contract.right = point(conv.weight);
   contract.bias = conv.bias;
-  return contract;
+  return {contract, inside};
 }
 
 bool isDepthwise(const Conv& conv) {
@@ -46,12 +56,30 @@ SymbolValues typicalSizes(const Conv& conv, SymbolValues sizes) {
 
 }  // namespace
 
+bool cpuRoundsOperands(const Kernel& kernel) {
+  const auto* contract = std::get_if<Contract>(&kernel.anchor);
+  const auto* conv = std::get_if<Conv>(&kernel.anchor);
+  return (contract || (conv && conv->groups == 1)) &&
+         kernel.result.type() == ElementType::Float32 &&
+         isPackable(kernel, contract ? contract->right : conv->weight);
+}
+
+bool cpuGainsByNeighbours(const Kernel& kernel, const Target& target) {
+  const auto* conv = std::get_if<Conv>(&kernel.anchor);
+  return conv && isDepthwise(*conv) && cpu::gainsByNeighbours(kernel, target);
+}
+
 Candidates cpuConvCandidates(const Kernel& kernel, const Target& target,
                              const SymbolValues& sizes) {
   const Problem problem{kernel, target, sizes};
   const Conv& conv = std::get<Conv>(kernel.anchor);
-  if (const auto contract = asContract(conv)) {
-    return {[=] { return cpu::matmul(problem, *contract); }};
+  if (conv.groups == 1) {
+    const Unfolded unfolded = unfold(conv);
+    Candidates narrow = cpu::narrowProduct(problem, unfolded.contract, unfolded.inside);
+    if (!narrow.empty()) return narrow;
+    if (unfolded.contract.depth.size() == 1 && isTrue(unfolded.inside)) {
+      return {[=] { return cpu::matmul(problem, unfolded.contract); }};
+    }
   }
   if (isDepthwise(conv)) return {[=] { return cpu::depthwiseConv(problem); }};
   const auto direct = [=] { return cpu::directConv(problem); };

@@ -14,6 +14,8 @@ double directConvCycles(const Problem& problem);
 
 /// One whose groups have a single channel and a single feature.
 Program depthwiseConv(const Problem& problem);
+/// See cpuGainsByNeighbours.
+bool gainsByNeighbours(const Kernel& kernel, const Target& target);
 
 /// Whether it is a dense 3x3 of stride one in Float32, with constant weights and enough channels.
 bool suitsWinograd(const Problem& problem);

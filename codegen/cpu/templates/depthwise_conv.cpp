@@ -1,10 +1,15 @@
 // Depthwise convolutions. A tile is a vector of channels at several neighbouring pixels of a line.
 // The taps along that line make one statement, so an input that several pixels read is loaded once.
+//
+// The kernel may have its neighbours in it. With a prequel, a task computes its input instead of
+// copying it. With a pooling, a task takes whole planes, and sums them while they are in its cache.
 
 #include <algorithm>
 
 #include "codegen/cpu/templates/conv.h"
+#include "codegen/cpu/templates/expansion.h"
 #include "codegen/cpu/templates/patch.h"
+#include "codegen/templates/traversal.h"
 #include "ops/expr_walk.h"
 
 namespace smalti::codegen::cpu {
@@ -14,6 +19,10 @@ namespace {
 constexpr int64_t mostStagedBytes = 256;
 constexpr int64_t mostTilePixels = 8;
 constexpr int64_t mostUnrolledTaps = 7;
+constexpr int64_t pooledTogether = 7;
+/// Of the input, for a task to hold whole planes.
+constexpr int64_t mostPooledPixels = 1024;
+constexpr int64_t typicalLines = 56;
 
 /// The number of pixels that wastes least of a line, counting those that a tile loads beside them.
 int64_t tilePixels(int64_t width) {
@@ -34,18 +43,22 @@ class DepthwiseConv {
         lanes_(std::min(lanesOf(problem.target, type_), conv_.groups)),
         vectors_(divideUp(conv_.groups, lanes_)),
         pixelAxes_(pixelAxesOf(conv_)),
+        unpooled_(problem.kernel),
         b_(problem.kernel, "depthwise_conv") {
     for (const Window& window : conv_.windows) taps_.push_back(window.tap);
+    if (problem.kernel.prequel) expansion_.emplace(problem);
+    std::erase_if(unpooled_.outputs,
+                  [&](const Output& it) { return isOfSequel(problem.kernel, it); });
     // A copy pays for itself where each input is read many times, or most tiles meet an edge.
     const Window& last = conv_.windows.back();
-    inPlace_ = isTrue(last.tap.extent() <= 3 * last.stride) &&
+    inPlace_ = !expansion_ && isTrue(last.tap.extent() <= 3 * last.stride) &&
                sizeOf({last.output}, problem.sizes) > 2 * mostTilePixels &&
                conv_.input.op() == Op::Load && isTrue(conv_.input.mask()) &&
                strideOf(conv_.input.operand(0), conv_.channel) == 1;
   }
 
   Program write() {
-    const Block block = blockSize();
+    const Block block = expansion_ ? expandedBlockSize() : blockSize();
     const Expr lineCount = pixelAxes_[0].extent();
     const Exprs task = b_.tasks({conv_.batch.extent(), ceilDivide(lineCount, block.rows),
                                  divideUp(vectors_, block.columns)});
@@ -54,8 +67,12 @@ class DepthwiseConv {
     const Share vectors(vectors_, block.columns, task[2]);
     firstLine_ = lines.first;
     firstVector_ = vectors.first;
-    if (!inPlace_) {
-      patch_.emplace(problem_, block.rows, block.columns * lanes_, false);
+    if (!inPlace_) patch_.emplace(problem_, block.rows, block.columns * lanes_, false);
+    if (expansion_) {
+      const int64_t width = expansion_->panelChannels();
+      expansion_->fill(b_, *patch_, task[0], lines,
+                       {divideUp(conv_.groups, width), block.columns * lanes_ / width, task[2]});
+    } else if (!inPlace_) {
       patch_->fill(b_, image_, lines, {conv_.groups, block.columns * lanes_, task[2]});
     }
     if (isPackable(problem_.kernel, conv_.weight)) packWeights();
@@ -83,6 +100,8 @@ class DepthwiseConv {
     b_.loop(product(band), [&](const Expr& line) {
       b_.loop(ceilDivide(width, i.extent()), [&](const Expr& tile) { convolveTile(line, tile); });
     });
+    if (problem_.kernel.sequel)
+      b_.loop(vectors.count, [&](const Expr& vector) { pool(vectors.first + vector); });
     return b_.finish(problem_.sizes);
   }
 
@@ -99,11 +118,65 @@ class DepthwiseConv {
     };
     const int64_t lineBytes = patchBytes(2) - patchBytes(1);
     const int64_t linePixels = sizeOf({pixelAxes_.begin() + 1, pixelAxes_.end()}, sizes);
-    const Side lines{sizeOf({pixelAxes_[0]}, sizes), roomFor(target, 2 * lineBytes * most),
-                     4.0 * linePixels};
     const Side vectors{vectors_, most, (patchBytes(1) - lineBytes) * cyclesPerFarByte};
-    return chooseBlock(target, sizeOf({conv_.batch}, sizes), lines, vectors,
-                       linePixels * taps / 2.0 + lineBytes * cyclesPerFarByte);
+    return blockOf(roomFor(target, 2 * lineBytes * most), 4.0 * linePixels, vectors,
+                   linePixels * taps / 2.0 + lineBytes * cyclesPerFarByte);
+  }
+
+  /// Each band computes again the lines that it shares with the next.
+  Block expandedBlockSize() const {
+    const auto& [kernel, target, sizes] = problem_;
+    const Window& down = conv_.windows[0];
+    const int64_t width = expansion_->panelChannels();
+    const int64_t lineBytes =
+        Patch(problem_, 2, width, false).bytes() - Patch(problem_, 1, width, false).bytes();
+    // Lines come before channels in the cache.
+    const int64_t most =
+        std::clamp<int64_t>(mostStagedBytes / bytesOf(type_) / width, 1,
+                            roomFor(target, 3 * lineBytes * sizeOf({down.output}, sizes) / 2));
+    const int64_t sharedLines = std::max<int64_t>(mostOf(spanOf(down, 1), sizes) - down.stride, 0);
+    const Side panels{divideUp(conv_.groups, width), most,
+                      sharedLines * expansion_->cyclesPerLine() + expansion_->cyclesPerPanel()};
+    const double convolving =
+        sizeOf({pixelAxes_[1]}, sizes) * sizeOf(taps_, sizes) * 0.5 * width / lanes_;
+    Block block = blockOf(roomFor(target, 3 * lineBytes * most / 2),
+                          expansion_->cyclesPerFetchedLine() * down.stride, panels,
+                          convolving + down.stride * expansion_->cyclesPerLine());
+    block.columns *= width / lanes_;
+    return block;
+  }
+
+  Block blockOf(int64_t mostLines, double cyclesPerLine, const Side& channels,
+                double cyclesPerCell) const {
+    const int64_t images = sizeOf({conv_.batch}, problem_.sizes);
+    const int64_t lines = sizeOf({pixelAxes_[0]}, problem_.sizes);
+    if (!problem_.kernel.sequel) {
+      return chooseBlock(problem_.target, images, {lines, mostLines, cyclesPerLine}, channels,
+                         cyclesPerCell);
+    }
+    Block block = chooseBlock(problem_.target, images, {1, 1, lines * cyclesPerLine}, channels,
+                              lines * cyclesPerCell);
+    block.rows = lines;
+    return block;
+  }
+
+  /// Reads back a vector of channels of the output that holds what is pooled.
+  void pool(const Expr& vector) {
+    const Sequel& sequel = *problem_.kernel.sequel;
+    const Output& source = *std::ranges::find(unpooled_.outputs, sequel.element, &Output::value);
+    b_.keepInOrder(source.buffer);
+    const auto [i, j] = b_.arange(pooledTogether, lanes_);
+    const Point channels = inTiles(image_, {conv_.feature}, vector * lanes_ + j, lanes_);
+    const Expr sums = b_.tile({i, j}, cast(0, type_));
+    sweep(b_, countOf(pixelAxes_), i, [&](const Expr& pixel, const Expr& exists) {
+      const Point point = channels.within(pixelAxes_, pixel);
+      b_.assign(sums, sums + b_.load(source.buffer, point(source.offset), point.valid & exists));
+    });
+    const Expr total = b_.reduce(Combiner::Sum, sums, {i});
+    for (const Output& output : problem_.kernel.outputs) {
+      if (!isOfSequel(problem_.kernel, output)) continue;
+      storeOutput(b_, output, channels.with(sequel.column, 0).with(sequel.result, total));
+    }
   }
 
   void packWeights() {
@@ -183,7 +256,7 @@ class DepthwiseConv {
         });
       });
     });
-    storeTile(b_, problem_.kernel, point, sums);
+    storeTile(b_, unpooled_, point, sums);
   }
 
   const Problem& problem_;
@@ -194,6 +267,8 @@ class DepthwiseConv {
   Exprs pixelAxes_;
   Exprs taps_;
   bool inPlace_;  ///< The input is read where it lies, and not from a Patch
+  std::optional<Expansion> expansion_;
+  Kernel unpooled_;  ///< Without the outputs of the pooling
   Builder b_;
 
   Point image_;
@@ -206,5 +281,28 @@ class DepthwiseConv {
 }  // namespace
 
 Program depthwiseConv(const Problem& problem) { return DepthwiseConv(problem).write(); }
+
+bool gainsByNeighbours(const Kernel& kernel, const Target& target) {
+  const Conv& conv = std::get<Conv>(kernel.anchor);
+  const int64_t lanes = lanesOf(target, kernel.result.type());
+  const auto isPlain = [](const Window& window) {
+    return window.padding.integer().value_or(-1) >= 0;
+  };
+  if (conv.windows.size() != 2 || !std::ranges::all_of(conv.windows, isPlain) ||
+      conv.groups < lanes || (kernel.prequel && !Expansion::suits(kernel))) {
+    return false;
+  }
+  const Window& down = conv.windows[0];
+  const int64_t slices = divideUp(conv.groups, kernel.prequel ? 2 * lanes : lanes) *
+                         std::max<int64_t>(conv.batch.extent().bounds().low, 1);
+  const int64_t bands = divideUp(target.processors * 3, slices * 4);
+  if (kernel.sequel) {
+    const Expr plane = countOf({down.input, conv.windows[1].input});
+    return bands == 1 && plane.bounds().high <= mostPooledPixels &&
+           isTrue(countOf(pixelAxesOf(conv)) > 0);
+  }
+  const int64_t repeatedLines = (bands - 1) * (*spanOf(down, 1).integer() - down.stride);
+  return repeatedLines * 8 <= down.input.extent().integer().value_or(typicalLines);
+}
 
 }  // namespace smalti::codegen::cpu

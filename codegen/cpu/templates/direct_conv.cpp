@@ -34,7 +34,7 @@ class DirectConv {
         features_(conv_.feature.extent() / conv_.groups),
         planar_(channels_.integer().value_or(INT64_MAX) < lanesOf(problem.target, type_) &&
                 runsAlong(problem, conv_.input, {conv_.windows.back().input}, {conv_.channel})),
-        tile_(chooseTile(problem, lines_ * linePixels_, features_, false)),
+        tile_(chooseTile(problem, lines_ * linePixels_, features_, {.narrowsLastPanel = true})),
         panels_(ceilDivide(features_, tile_.columns)) {
     for (const Window& window : conv_.windows) depthAxes_.push_back(window.tap);
     depthAxes_.insert(planar_ ? depthAxes_.begin() : depthAxes_.end(), conv_.groupChannel);
@@ -81,23 +81,23 @@ class DirectConv {
 
     const bool rowsOutside = packed_ && size(lines_ * linePixels_) > size(features_) &&
                              block.columns <= roomFor(problem_.target, panelBytes());
-    const auto [i, j] = b.arange(tile_.rows, tile_.columns);
     const Expr pixels = lines.count * linePixels_;
     const Expr panelSize = depth_ * tile_.columns;
-    const auto multiply = [&](const Expr& rowTile, const Expr& localPanel) {
-      const Expr panel = panels.first + localPanel;
+    const auto multiply = [&](const Expr& rowTile, const Expr& next, const PanelTile& tile) {
+      const auto& [i, j, panel, inside] = tile;
       const Expr row = rowOf(rowTile, i, pixels);
-      const Point features = featuresOf(image, group, panel, j);
+      Point features = featuresOf(image, group, panel, j);
+      features.valid = inside;
       const Point point = features.within(pixelAxes_, lines.first * linePixels_ + row);
       prefetchOutputs(b, problem_.kernel, point, j);
       const Expr sums = b.tile({i, j}, type_);
       b.assign(sums, features(conv_.bias));
       const Expr start = packed_ ? (group * panels_ + panel) * panelSize : 0;
       const int64_t passes = divideUp(block.rows * size(linePixels_), tile_.rows);
-      const Lookahead lookahead =
-          packed_ && !rowsOutside
-              ? Lookahead(weights, start + panelSize, depth_, tile_.columns, passes, rowTile)
-              : Lookahead();
+      const Lookahead lookahead = packed_ && !rowsOutside
+                                      ? Lookahead(weights, (group * panels_ + next) * panelSize,
+                                                  depth_, tile_.columns, passes, rowTile)
+                                      : Lookahead();
       const Expr corner = patch.offsetOf(unflatten(row, extentsOf(pixelAxes_)));
       forEachRun(b, runsOf(patch), corner, 0,
                  [&](const Run& run, const Expr& at, const Expr& done) {
@@ -111,7 +111,13 @@ class DirectConv {
                  });
       storeTile(b, problem_.kernel, point, sums);
     };
-    forEachTile(b, ceilDivide(pixels, tile_.rows), panels.count, rowsOutside, multiply,
+    const auto inPanel = [&](const Expr& rowTile, const Expr& localPanel) {
+      const Expr panel = panels.first + localPanel;
+      forPanel(b, tile_, features_, panel, [&](const PanelTile& tile) {
+        multiply(rowTile, nextPanel(panel, panels, block), tile);
+      });
+    };
+    forEachTile(b, ceilDivide(pixels, tile_.rows), panels.count, rowsOutside, inPanel,
                 stageWeights);
     return b.finish(problem_.sizes);
   }

@@ -13,6 +13,15 @@ constexpr int64_t unrolledSteps = 4;
 /// Elements: enough independent vectors to hide the latency of a polynomial.
 constexpr int64_t activatedTogether = 48;
 
+/// How many of the rows of `sums` an epilogue takes at a time, if it takes a few.
+int64_t rowsTogether(const Expr& sums) {
+  const int64_t height = *sums.operand(0).extent().integer();
+  int64_t together =
+      std::min(divideUp(activatedTogether, *sums.operand(1).extent().integer()), height);
+  while (height % together != 0) ++together;
+  return together;
+}
+
 }  // namespace
 
 Lookahead::Lookahead(int buffer, const Expr& next, const Expr& depth, int64_t columns,
@@ -27,13 +36,21 @@ Lookahead Lookahead::after(const Expr& steps) const {
   return later;
 }
 
+void Lookahead::fetch(Builder& b, const Expr& first, int64_t steps, ElementType type) const {
+  const int64_t line = cacheLineBytes / bytesOf(type);
+  for (int64_t ahead = 0; ahead < steps * elementsPerStep; ahead += line) {
+    b.prefetch(buffer, after(first).offset + ahead);
+  }
+}
+
+Expr nextPanel(const Expr& panel, const Share& panels, const Block& block) {
+  return block.runsOn ? panel + 1 : minimum(panel + 1, panels.first + panels.count - 1);
+}
+
 void accumulate(Builder& b, const Expr& sums, const Expr& depth, const Line& left,
                 const Line& right, const Lookahead& lookahead) {
   const auto run = [&](const Expr& first, int64_t steps) {
-    const int64_t line = cacheLineBytes / bytesOf(sums.type());
-    for (int64_t ahead = 0; ahead < steps * lookahead.elementsPerStep; ahead += line) {
-      b.prefetch(lookahead.buffer, lookahead.after(first).offset + ahead);
-    }
+    lookahead.fetch(b, first, steps, sums.type());
     for (int64_t step = 0; step < steps; ++step) {
       const Expr x = left(first + step);
       const Expr y = right(first + step);
@@ -47,10 +64,26 @@ void accumulate(Builder& b, const Expr& sums, const Expr& depth, const Line& lef
 }
 
 Expr rowOf(const Expr& tile, const Expr& i, const Expr& rows) {
-  const Expr& height = i.extent();
+  return rowOf(tile, i, i.extent(), rows);
+}
+
+Expr rowOf(const Expr& tile, const Expr& i, const Expr& height, const Expr& rows) {
   if (isTrue(equal(rows % height, 0))) return tile * height + i;
   if (isTrue(height <= rows)) return minimum(tile * height, rows - height) + i;
   return minimum(tile * height + i, rows - 1);
+}
+
+void forPanel(Builder& b, const RegisterTile& tile, const Expr& columns, const Expr& panel,
+              const std::function<void(const PanelTile&)>& body) {
+  const auto write = [&](int64_t width, const Expr& number, const Expr& existing) {
+    const auto [i, j] = b.arange(tile.rows, width);
+    body({i, j, number, j < existing});
+  };
+  if (isTrue(equal(columns % tile.columns, 0))) return write(tile.columns, panel, tile.columns);
+  if (!columns.integer()) return write(tile.columns, panel, columns - panel * tile.columns);
+  const int64_t whole = *columns.integer() / tile.columns, rest = *columns.integer() % tile.columns;
+  if (whole > 0) b.when(panel < whole, [&] { write(tile.columns, panel, tile.columns); });
+  b.when(panel >= whole, [&] { write(roundUp(rest, tile.lanes), whole, rest); });
 }
 
 Point inTiles(const Point& point, const Exprs& axes, const Expr& position, int64_t width) {
@@ -64,14 +97,15 @@ Expr orZero(const Point& point, const Expr& value) {
 
 void forEachTile(Builder& b, const Expr& rowTiles, const Expr& panels, bool rowsOutside,
                  const std::function<void(const Expr&, const Expr&)>& body,
-                 const std::function<void(const Expr&)>& enterPanel) {
+                 const std::function<void(const Expr&)>& enter) {
   if (rowsOutside) {
     return b.loop(rowTiles, [&](const Expr& rowTile) {
+      enter(rowTile);
       b.loop(panels, [&](const Expr& panel) { body(rowTile, panel); });
     });
   }
   b.loop(panels, [&](const Expr& panel) {
-    if (enterPanel) enterPanel(panel);
+    enter(panel);
     b.loop(rowTiles, [&](const Expr& rowTile) { body(rowTile, panel); });
   });
 }
@@ -91,18 +125,27 @@ void stage(Builder& b, const Target& target, int buffer, const Expr& rows, const
   });
 }
 
+Expr mainLoad(const Expr& operand) {
+  Expr main;
+  for (const Expr& read : collect(operand, Op::Load)) {
+    if (!main.defined() || collect(read, Op::Axis).size() >= collect(main, Op::Axis).size())
+      main = read;
+  }
+  return main;
+}
+
 bool runsAlong(const Problem& problem, const Expr& operand, const Exprs& position,
                const Exprs& other) {
-  const Exprs loads = collect(operand, Op::Load);
-  if (loads.empty()) return false;
+  const Expr read = mainLoad(operand);
+  if (!read.defined()) return false;
   Exprs axes = position;
   axes.insert(axes.end(), other.begin(), other.end());
-  axes = inMemoryOrder(axes, loads.back().operand(0), problem.sizes);
+  axes = inMemoryOrder(axes, read.operand(0), problem.sizes);
   return !axes.empty() && containsAny(axes.back(), position);
 }
 
 int64_t pitchFor(const Target& target, ElementType type, int64_t elements) {
-  const int64_t pitch = roundUp(elements, lanesOf(target, type));
+  const int64_t pitch = roundUp(elements, target.vectorBytes / bytesOf(type));
   return pitch * bytesOf(type) % 1024 == 0 ? pitch + cacheLineBytes / bytesOf(type) : pitch;
 }
 
@@ -134,15 +177,20 @@ void storeTile(Builder& b, const Kernel& kernel, const Point& point, const Expr&
     forEachNode(output.value,
                 [&](const Expr& node) { activates |= ir::isMathFunction(node.op()); });
   }
+  // An activation needs the registers that the tile fills.
+  if (!activates || sums.operand(0).extent() == rowsTogether(sums)) {
+    return storeOutputs(b, kernel, point, sums);
+  }
+  storeThroughScratch(b, kernel, point, sums, {});
+}
+
+void storeThroughScratch(Builder& b, const Kernel& kernel, const Point& point, const Expr& sums,
+                         const Expr& addend) {
   const Expr& i = sums.operand(0);
   const Expr& j = sums.operand(1);
   const int64_t height = *i.extent().integer();
   const int64_t width = *j.extent().integer();
-  int64_t together = std::min(divideUp(activatedTogether, width), height);
-  while (height % together != 0) ++together;
-  if (!activates || together == height) return storeOutputs(b, kernel, point, sums);
-
-  // An activation needs the registers that the tile fills, so it takes a few rows at a time.
+  const int64_t together = rowsTogether(sums);
   const int parked = b.scratch(sums.type(), height * width);
   b.store(parked, i * width + j, sums);
   const auto [few, column] = b.arange(together, width);
@@ -151,7 +199,9 @@ void storeTile(Builder& b, const Kernel& kernel, const Point& point, const Expr&
     Point placed = point;
     for (Expr& position : placed.to) position = substitute(position, {i, j}, place);
     placed.valid = substitute(point.valid, {i, j}, place);
-    storeOutputs(b, kernel, placed, b.load(parked, place[0] * width + column));
+    const Expr sum = b.load(parked, place[0] * width + column);
+    storeOutputs(b, kernel, placed,
+                 addend.defined() ? sum + substitute(addend, {i, j}, place) : sum);
   });
 }
 

@@ -20,11 +20,17 @@ struct Lookahead {
   Lookahead(int buffer, const Expr& next, const Expr& depth, int64_t columns, int64_t passes,
             const Expr& pass);
   Lookahead after(const Expr& steps) const;
+  /// Asks for the part that falls to `steps` steps from `first` on. The buffer holds `type`.
+  void fetch(Builder& b, const Expr& first, int64_t steps, ElementType type) const;
 
   int buffer = 0;
   Expr offset;
   int64_t elementsPerStep = 0;
 };
+
+/// The panel to fetch during `panel`, one of a task's `panels`: itself, if the next is another
+/// thread's.
+Expr nextPanel(const Expr& panel, const Share& panels, const Block& block);
 
 /// The micro-kernel: adds left(k) * right(k) to the tile `sums`, for each k below `depth`.
 void accumulate(Builder& b, const Expr& sums, const Expr& depth, const Line& left,
@@ -33,6 +39,20 @@ void accumulate(Builder& b, const Expr& sums, const Expr& depth, const Line& lef
 /// Row `i` of tile number `tile`. A tile that would overhang the end of `rows` repeats earlier
 /// rows instead, so it needs no mask, and stores what is already there.
 Expr rowOf(const Expr& tile, const Expr& i, const Expr& rows);
+Expr rowOf(const Expr& tile, const Expr& i, const Expr& height, const Expr& rows);
+
+/// The tile axes for one panel.
+struct PanelTile {
+  Expr i;
+  Expr j;
+  Expr panel;
+  Expr inside;  ///< Whether column `j` exists
+};
+
+/// Calls `body` for panel number `panel` of `columns`. A last panel that is known to be partial has
+/// code of its own, with only the vectors that it needs, so the others have no masks.
+void forPanel(Builder& b, const RegisterTile& tile, const Expr& columns, const Expr& panel,
+              const std::function<void(const PanelTile&)>& body);
 
 /// `point` at `position` of `axes`, which are walked in whole tiles of `width`: masked only if
 /// the last tile can overhang.
@@ -41,18 +61,21 @@ Point inTiles(const Point& point, const Exprs& axes, const Expr& position, int64
 /// `value` at `point`, and zero where the point is not valid.
 Expr orZero(const Point& point, const Expr& value);
 
-/// Loops over row tiles and panels, in either order. `enterPanel` runs before a panel's tiles, and
-/// only if panels are outside.
+/// Loops over row tiles and panels, in either order. `enter` runs first at each step of the outer
+/// loop.
 void forEachTile(Builder& b, const Expr& rowTiles, const Expr& panels, bool rowsOutside,
                  const std::function<void(const Expr& rowTile, const Expr& panel)>& body,
-                 const std::function<void(const Expr& panel)>& enterPanel = {});
+                 const std::function<void(const Expr& outer)>& enter);
 
 /// Stores source(row, column) at place(row, column) of `buffer`. Vectors run along the rows'
 /// index if `down`, else along the columns'.
 void stage(Builder& b, const Target& target, int buffer, const Expr& rows, const Expr& columns,
            bool down, const Plane& place, const Plane& source);
 
-/// Whether the first load of `operand` moves less along `position` than along `other`.
+/// The load of `operand` that varies along the most axes; nothing if it has no load.
+Expr mainLoad(const Expr& operand);
+
+/// Whether that load moves less along `position` than along `other`.
 bool runsAlong(const Problem& problem, const Expr& operand, const Exprs& position,
                const Exprs& other);
 
@@ -69,5 +92,10 @@ void storeOutputs(Builder& b, const Kernel& kernel, const Point& point, const Ex
 
 /// The same for a tile of accumulators over (rows, columns).
 void storeTile(Builder& b, const Kernel& kernel, const Point& point, const Expr& sums);
+
+/// The same for the sums plus `addend`, if there is one, by way of scratch memory and a few rows at
+/// a time.
+void storeThroughScratch(Builder& b, const Kernel& kernel, const Point& point, const Expr& sums,
+                         const Expr& addend);
 
 }  // namespace smalti::codegen::cpu

@@ -26,7 +26,9 @@ Patch::Patch(const Problem& problem, int64_t lines, int64_t channels, bool plana
   for (size_t d = strides_.size(); d-- > 0;) {
     const Window& window = conv_.windows[d];
     strides_[d] = elements_;
-    const Expr span = spanOf(window, d == 0 ? lines : window.output.extent());
+    Expr span = spanOf(window, d == 0 ? lines : window.output.extent());
+    if (d > 0 && problem.kernel.prequel)
+      span = maximum(span, window.padding + window.input.extent());
     elements_ *= mostOf(span, problem.sizes);
   }
   channelStride_ = planar ? elements_ : 1;
@@ -45,6 +47,27 @@ Expr Patch::offsetOf(const Exprs& pixel) const {
     offset = offset + pixel[d] * (conv_.windows[d].stride * strides_[d]);
   }
   return offset;
+}
+
+void Patch::clearPadding(Builder& b, const Share& lines) {
+  const ElementType type = problem_.kernel.result.type();
+  buffer_ = b.scratch(type, elements_);
+  const Window& down = conv_.windows[0];
+  const Window& across = conv_.windows[1];
+  const Expr lane = b.arange(lanesOf(problem_.target, type));
+  const Expr span = spanOf(across, across.output.extent());
+  b.loop(spanOf(down, lines.count), [&](const Expr& line) {
+    const auto clear = [&](const Expr& begin, const Expr& end) {
+      sweep(b, maximum(end - begin, 0) * strides_[1], lane,
+            [&](const Expr& element, const Expr& mask) {
+              b.store(buffer_, line * strides_[0] + begin * strides_[1] + element, 0, mask);
+            });
+    };
+    const Expr input = lines.first * down.stride + line - down.padding;
+    b.when((input < 0) | (input >= down.input.extent()), [&] { clear(0, span); });
+    clear(0, across.padding);
+    clear(across.padding + across.input.extent(), span);
+  });
 }
 
 void Patch::fill(Builder& b, const Point& image, const Share& lines, const Share& channels) {

@@ -20,8 +20,13 @@ class Patch {
   /// Copies it for the image that `image` names.
   void fill(Builder& b, const Point& image, const Share& lines, const Share& channels);
 
+  /// Instead, writes only the padding of a patch with two windows, for the caller to fill the rest.
+  /// It has room for whole lines of the input.
+  void clearPadding(Builder& b, const Share& lines);
+
   /// The offset of the first tap of an output pixel, whose line counts from the band's first.
   Expr offsetOf(const Exprs& pixel) const;
+  int64_t stride(int window) const { return strides_[window]; }
   int64_t tapStride(int window) const;
   int64_t channelStride() const { return channelStride_; }
   int buffer() const { return buffer_; }

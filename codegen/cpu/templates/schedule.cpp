@@ -16,9 +16,11 @@ constexpr double cyclesPerTask = 400;
 
 /// Two multiply-adds and two loads start in a cycle, and a multiply-add takes four. Fewer than a
 /// dozen accumulators leave no slack for a late load, and the panel comes from a slower cache.
-double cyclesPerStep(int64_t rows, int64_t vectors) {
+/// Before AVX-512 a broadcast is an instruction of its own, of which Zen 3 managed 4 in 3 cycles.
+double cyclesPerStep(const Target& target, int64_t rows, int64_t vectors) {
   const double accumulators = rows * vectors;
-  const double busiest = std::max({accumulators / 2, (rows + vectors) / 2.0, 4.0});
+  const double loading = rows * (target.vectorBytes < 64 ? 0.75 : 0.5) + vectors * 0.5;
+  const double busiest = std::max({accumulators / 2, loading, 4.0});
   return busiest + 0.06 * rows + 0.15 * vectors + (accumulators < 12 ? 0.15 : 0);
 }
 
@@ -40,11 +42,13 @@ int64_t lanesOf(const Target& target, ElementType type) {
 }
 
 RegisterTile chooseTile(const Problem& problem, const Expr& rows, const Expr& columns,
-                        bool evenlySpaced) {
+                        const TileNeeds& needs) {
   const Target& target = problem.target;
 
   // Without fused multiply-adds, a product needs a register of its own.
-  const int64_t registers = target.vectorRegisters - (target.vectorBytes < 32 ? 2 : 1);
+  const int64_t registers =
+      target.vectorRegisters - 1 -
+      std::max<int64_t>(needs.spareRegisters, target.vectorBytes < 32 ? 1 : 0);
   const int64_t width = std::max<int64_t>(columns.integer().value_or(manyElements), 1);
   int64_t lanes = lanesOf(target, problem.kernel.result.type());
   // A shorter vector does the same work without a mask.
@@ -54,11 +58,14 @@ RegisterTile chooseTile(const Problem& problem, const Expr& rows, const Expr& co
     double least = INFINITY;
     for (int64_t vectors = fewestVectors; vectors <= mostVectors; ++vectors) {
       const int64_t tallest = std::min(
-          {registers / vectors - 1, evenlySpaced ? mostTileRows : mostRowPointers, height});
+          {registers / vectors - 1, needs.evenRows ? mostTileRows : mostRowPointers, height});
       for (int64_t tall = 1; tall <= tallest; ++tall) {
-        const RegisterTile tile{tall, vectors * lanes, cyclesPerStep(tall, vectors)};
+        const RegisterTile tile{tall, vectors * lanes, lanes, cyclesPerStep(target, tall, vectors)};
+        const int64_t rest = divideUp(width % tile.columns, lanes);
+        const double last = cyclesPerStep(target, tall, needs.narrowsLastPanel ? rest : vectors);
+        const int64_t wholePanels = width / tile.columns;
         const double cycles =
-            tile.cyclesPerStep * divideUp(height, tall) * divideUp(width, tile.columns);
+            (tile.cyclesPerStep * wholePanels + (rest > 0 ? last : 0)) * divideUp(height, tall);
         if (cycles < least) choice = tile;
         least = std::min(least, cycles);
       }
@@ -68,13 +75,13 @@ RegisterTile chooseTile(const Problem& problem, const Expr& rows, const Expr& co
   // A tile that suits one image's rows suits a batch of them too.
   const int64_t unit = std::max<int64_t>(knownMultiple(rows), 1);
   const int64_t height = rows.integer() || unit >= mostTileRows ? unit : manyElements;
-  const int64_t vectors = best(height, 1, 4).columns / lanes;
+  const int64_t vectors = needs.vectors > 0 ? needs.vectors : best(height, 1, 4).columns / lanes;
   return best(mostOf(rows, problem.sizes), vectors, vectors);
 }
 
 Block chooseBlock(const Target& target, int64_t grids, const Side& rows, const Side& columns,
                   double cyclesPerCell) {
-  Block best{1, 1, INFINITY};
+  Block best{1, 1, INFINITY, false};
   for (const int64_t height : evenSizes(rows)) {
     for (const int64_t width : evenSizes(columns)) {
       const int64_t tasks = grids * divideUp(rows.units, height) * divideUp(columns.units, width);
@@ -82,7 +89,8 @@ Block chooseBlock(const Target& target, int64_t grids, const Side& rows, const S
                           width * columns.cyclesPerUnit + cyclesPerCell * height * width;
       // Threads run at different speeds, so the last one ends part of a task after the others.
       const double rounds = divideUp(tasks, target.processors) + (target.processors > 1 ? 0.2 : 0);
-      if (rounds * task < best.cycles) best = {height, width, rounds * task};
+      if (rounds * task < best.cycles)
+        best = {height, width, rounds * task, tasks > target.processors};
     }
   }
   return best;

@@ -19,14 +19,24 @@ int64_t lanesOf(const Target& target, ElementType type);
 struct RegisterTile {
   int64_t rows;
   int64_t columns;
+  int64_t lanes;  ///< The last panel may be narrower by a multiple of this
   double cyclesPerStep;
 };
 
+struct TileNeeds {
+  /// The rows are a constant distance apart, and need no address register each.
+  bool evenRows = false;
+  /// The template goes through forPanel.
+  bool narrowsLastPanel = false;
+  /// For products that are not added by the instruction that makes them.
+  int64_t spareRegisters = 0;
+  int64_t vectors = 0;  ///< Across the tile; zero for any number
+};
+
 /// The fastest tile for a product of that many rows and columns. Its width does not depend on
-/// `problem.sizes`, so neither do weights that are packed for it. `evenlySpaced` says that the
-/// rows are a constant distance apart, and need no address register each.
+/// `problem.sizes`, so neither do weights that are packed for it.
 RegisterTile chooseTile(const Problem& problem, const Expr& rows, const Expr& columns,
-                        bool evenlySpaced);
+                        const TileNeeds& needs);
 
 /// One side of a grid of work.
 struct Side {
@@ -40,6 +50,8 @@ struct Block {
   int64_t rows;
   int64_t columns;
   double cycles;  ///< Until the last thread ends
+  /// Whether a thread that ends a task usually goes on to the columns that follow.
+  bool runsOn;
 };
 
 /// Cuts each of `grids` equal grids into blocks, so that the threads end soonest.

@@ -102,7 +102,7 @@ class Winograd {
         grid_{conv_.batch.extent(), ceilDivide(conv_.windows[0].output.extent(), outputs),
               ceilDivide(conv_.windows[1].output.extent(), outputs)},
         squares_(product(grid_)),
-        tile_(chooseTile(problem, squares_, conv_.feature.extent(), true)),
+        tile_(chooseTile(problem, squares_, conv_.feature.extent(), {.evenRows = true})),
         rowTiles_(ceilDivide(squares_, tile_.rows)),
         panels_(divideUp(*conv_.feature.extent().integer(), tile_.columns)) {}
 

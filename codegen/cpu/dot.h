@@ -1,0 +1,66 @@
+#pragma once
+
+// A Dot on a CPU. Both operands are loads of elements narrower than the sums, and neighbours along
+// the depth share a 32-bit word. For bfloat16s, with k < 2:
+//
+//   sums(i, j) += left[i * pitch + k] * right[j * 2 + k]
+//
+// That is one instruction for each register of sums. A deeper Dot finds each further pair a whole
+// row of the right operand on. One whose left rows are 64 bytes goes to AMX, where there is that:
+// its 32x32 sums then stay in the unit, so they can only be set to zero and stored whole.
+
+#include "codegen/llvm/function.h"
+
+namespace smalti::codegen::cpu {
+
+constexpr int wordBytes = 4;
+constexpr int matrixRowBytes = 64;
+/// The rows, and the columns, of the sums that AMX holds.
+constexpr int matrixSide = 32;
+
+/// The instructions that multiply a left operand of `type`.
+DotUnit dotUnitOf(const Target& target, ElementType type);
+
+/// The bytes that the target's instructions take on the left. On the right they take Int8.
+ElementType leftByteOf(const Target& target);
+
+/// Of an integer type of up to 32 bits.
+Bounds rangeOf(ElementType type);
+/// Of an Int32 expression: the range of a byte, of a difference of two or of a clamp, or else its
+/// type's.
+Bounds rangeOf(const Expr& value);
+
+/// Without VNNI, x86 adds pairs of products of bytes in 16 bits, and saturates. Whether the target
+/// has that instruction and these weights are too small to saturate it.
+bool addsPairsOfBytes(const Target& target, const Expr& weights);
+
+struct DotOperand {
+  ir::Value address;
+  ElementType type;
+};
+
+/// `sums` plus, in each lane, the products of the word at `left` and that lane's elements at
+/// `right`, which are widened first if they are narrower than the word's. `inPairs` is from
+/// addsPairsOfBytes.
+ir::Value addDots(ir::Function& f, ir::Value sums, const DotOperand& left, const DotOperand& right,
+                  bool inPairs);
+
+/// AMX, from where it is made until `release`. Strides are in bytes.
+class MatrixTiles {
+ public:
+  explicit MatrixTiles(ir::Function& f);
+  void release();
+
+  void zeroSums();
+  void addProducts(ElementType leftType, ir::Value left, int64_t leftStride, ir::Value right,
+                   int64_t rightStride);
+  void storeSums(ir::Value to, int64_t stride);
+
+ private:
+  ir::Value tile(int number) const;
+  void move(const char* instruction, int number, ir::Value first, int64_t offset, int64_t stride);
+
+  ir::Function& f_;
+};
+
+}  // namespace smalti::codegen::cpu
