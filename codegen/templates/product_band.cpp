@@ -68,9 +68,12 @@ Feed feedOf(const Kernel& kernel, const Product& product) {
 }
 
 int64_t stepDepthOf(const Problem& problem, const Product& product) {
-  if (!usesMatrixUnit(problem.target, problem.kernel.operandType)) return 16;
   const int bytes = bytesOf(problem.kernel.operandType);
   const int64_t depth = countOf(product.depth).integer().value_or(128);
+  if (!usesMatrixUnit(problem.target, problem.kernel.operandType)) {
+    // Each tap of a filter over an image's few channels would be mostly padding.
+    return product.taps.empty() ? 16 : std::clamp<int64_t>(std::bit_ceil<uint64_t>(depth), 4, 16);
+  }
   // A step costs the copy engine the same however shallow it is, so padding is cheap.
   return std::min<int64_t>(std::bit_ceil<uint64_t>(std::max<int64_t>({depth, 16, 32 / bytes})),
                            128 / bytes);

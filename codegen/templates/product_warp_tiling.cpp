@@ -28,8 +28,9 @@ constexpr TileShape matrixShapes[] = {
 
 /// In warps of 32 threads.
 constexpr TileShape multiplyAddShapes[] = {{128, 128, 8}, {64, 128, 4}, {128, 64, 8}, {64, 64, 4},
-                                           {128, 32, 8},  {32, 64, 2},  {32, 64, 4},  {32, 32, 2},
-                                           {16, 64, 2},   {16, 32, 4},  {16, 32, 2}};
+                                           {128, 32, 8},  {32, 128, 4}, {16, 128, 4}, {32, 64, 2},
+                                           {32, 64, 4},   {32, 32, 2},  {16, 64, 2},  {16, 32, 4},
+                                           {16, 32, 2}};
 
 class Model {
  public:
@@ -62,21 +63,26 @@ class Model {
   double estimate(const Tiling& tiling) const {
     const double rows = tiling.rows, columns = tiling.columns, depth = sizes_.stepDepth;
     const double stepBytes = (rows + columns) * depth * bytesOf(type_);
-    const double steps = sizes_.steps / tiling.split;
+    const int64_t count = sizes_.steps / tiling.split;
+    const double steps = count;
+    // Large clusters leave some processors of each group unused.
+    const bool clustered = tiling.split > ranksInBlock(tiling);
+    const int64_t processors =
+        clustered && tiling.split > 2 ? divideUp(target_.processors * 10, 11) : target_.processors;
     const int64_t blocks =
-        divideUp(tasksOf(sizes_, tiling) * tiling.split / ranksInBlock(tiling), target_.processors);
+        divideUp(tasksOf(sizes_, tiling) * tiling.split / ranksInBlock(tiling), processors);
     const double crews = blocks * ranksInBlock(tiling);
 
     // What one step of one crew takes of each of the processor's units.
     const auto [high, wide] = warpTileOf(tiling);
     const double multiply = rows * columns * depth / multipliesPerCycle();
     const double reads = instruction_ ? tiling.warps * (high + wide) * depth * bytesOf(type_) / 128
-                                      : tiling.warps * (high + wide) * depth * sumBytes_ / 8;
+                                      : tiling.warps * (high + wide) * depth * sumBytes_ / 4.8;
     const double shared = reads + stepBytes / 128;
     const double fetch = stepBytes / 55;
     const double epilogue = rows * columns / tiling.split *
                             (sizes_.epilogueBytes / 21 + (2 + sizes_.epilogueOperations) / 128);
-    const double exchange = tiling.split > 1 ? rows * columns / 8.5 : 0;
+    const double exchange = tiling.split > 1 ? rows * columns / 8.5 + (clustered ? 520 : 0) : 0;
     const double busy = crews * (48 * tiling.warps + steps * overlapped({multiply, shared, fetch}) +
                                  epilogue + exchange);
 
@@ -99,7 +105,7 @@ class Model {
   }
 
   double multipliesPerCycle() const {
-    return instruction_ ? (sumBytes_ == 8 ? 100 : 2600.0 / bytesOf(type_)) : 400.0 / sumBytes_;
+    return instruction_ ? (sumBytes_ == 8 ? 100 : 2600.0 / bytesOf(type_)) : 464.0 / sumBytes_;
   }
 
   /// The rows and columns that a warp loads at each depth; for multiply-adds, that a thread does.
