@@ -14,7 +14,7 @@ Candidates candidates(const Kernel& kernel, const Target& target, const SymbolVa
   const bool gpu = target.isGpu();
   if (gpu && kernel.prequel) return afterProductCandidates(problem);
   if (const auto* it = std::get_if<Attention>(&kernel.anchor); it && isSingleQuery(*it))
-    return singleQueryCandidates(problem);
+    return gpu ? singleQueryCandidates(problem) : cpuSingleQueryCandidates(problem);
   if (gpu && asFewRows(kernel)) return fewRowsCandidates(problem);
   if (!gpu && isQuantisedContract(kernel)) return cpuQuantisedContractCandidates(problem);
   return std::visit(Overloaded{[&](const Pointwise&) { return pointwiseCandidates(problem); },

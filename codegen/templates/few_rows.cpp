@@ -227,12 +227,12 @@ std::vector<Schedule> schedulesOf(const Problem& problem, const FewRows& form) {
   // Every block reads the whole left operand, so it takes more columns where they are narrow.
   int64_t width = WordMatrix::groupColumns;
   while (width < WordMatrix::mostColumns && width * products < perWord * knob("FR_WIDE", 4) &&
-         columns / width >= target.processors * knob("FR_MIN", 4)) {
+         columns / width >= target.processors * knob("FR_MIN", 2)) {
     width *= 2;
   }
   const bool isLong =
       chunks >= 64 && columns / width <= target.processors * 2 && lengthOf({form.depth}) > 4096;
-  add(width, isLong ? knob("FR_LONG", 16) : knob("FR_SLICES", 8), knob("FR_VECTORS", 8));
+  add(width, isLong ? knob("FR_LONG", 8) : knob("FR_SLICES", 4), knob("FR_VECTORS", 8));
   for (const int64_t other : {WordMatrix::groupColumns, 2 * WordMatrix::groupColumns}) {
     for (const int64_t slices : {4, 16}) add(other, slices, 4);
   }

@@ -3,6 +3,7 @@
 // Attention for one query, as in a decoder's step. Its operands may be any expressions, so a cache
 // is read where it lies, and the newest key and value where their product left them.
 
+#include "codegen/templates/access.h"
 #include "codegen/templates/templates.h"
 
 namespace smalti::codegen {
@@ -36,7 +37,38 @@ struct ShareOfKeys {
   Expr mixed;    ///< The sum of exp(score - largest) * values
 };
 
-/// For every target.
+/// Some of the keys and values, as expressions over the axis `key`.
+struct KeyRange {
+  Expr keys, values;
+  Expr key;
+  Expr original;  ///< The anchor's axis, which the score uses
+  Expr first, end;
+
+  Point at(const Point& task, const Expr& position) const;
+};
+
+/// One share of the keys, for a group of heads. The new keys, which cost more to compute, go to the
+/// last share.
+struct SingleQueryTask {
+  /// Declares the program's tasks. Each share of the cache is a multiple of `multiple` keys.
+  SingleQueryTask(Builder& b, const Kernel& kernel, int64_t multiple);
+
+  /// Given what ShareOfKeys describes, at positions in the group and the features.
+  void storeOutputs(Builder& b, const Expr& member, const Expr& feature, const Expr& largest,
+                    const Expr& total, const Expr& mixed) const;
+
+  const Kernel& kernel;
+  const Attention& anchor;
+  Exprs group;
+  int64_t members;
+  Exprs shareAxes;  ///< One, or none
+  Point point;
+  Expr isLast;
+  KeyRange old;
+  KeyRange fresh;
+};
+
 Candidates singleQueryCandidates(const Problem& problem);
+Candidates cpuSingleQueryCandidates(const Problem& problem);
 
 }  // namespace smalti::codegen

@@ -35,14 +35,26 @@ Expr floatIn(const Expr& word, int element, ElementType type) {
 
 /// The code less `zero`. Under the right exponent a code is a float where it lies, and the
 /// subtraction takes that power of two away again: no conversion, and hardly a shift.
-Expr centredCode(const Expr& word, int element, int bits, const Expr& zero, bool zeroIsWhole) {
-  const int inPlace = mantissaBits / bits;
-  const int place = element % inPlace * bits;
-  const int64_t exponent = int64_t{127 + mantissaBits - place} << mantissaBits;
+Expr centredCode(const Expr& word, int element, int bits, const Exprs& exponents, const Expr& zero,
+                 bool zeroIsWhole) {
+  const size_t slot = element % exponents.size();
+  const int place = static_cast<int>(slot) * bits;
   const Expr field = shiftedRight(word, element * bits - place) & (((1 << bits) - 1) << place);
-  const Expr raised = bitcast(field | exponent, Float32);
+  const Expr raised = bitcast(field | exponents[slot], Float32);
   const double power = std::ldexp(1, mantissaBits - place);
   return zeroIsWhole ? raised - (zero + power) : raised - power - zero;
+}
+
+/// Those exponents, for each code that fits in a mantissa. They are loaded, since an instruction
+/// has room for one literal: it can then both mask a code and raise it.
+Exprs loadExponents(Builder& b, int bits) {
+  const Expr slot = b.newAxis(mantissaBits / bits);
+  const Expr exponent = shiftedLeft(cast(127 + mantissaBits - slot * bits, UInt32), mantissaBits);
+  const int table = b.pack(UInt32, {slot}, exponent);
+  Exprs exponents;
+  for (int each = 0; each < mantissaBits / bits; ++each)
+    exponents.push_back(b.keep(b.load(table, each)));
+  return exponents;
 }
 
 /// The narrowest of UInt8, Float16 and Float32 that is known to hold every value.
@@ -90,6 +102,7 @@ WordMatrix::WordMatrix(Builder& b, const Kernel& kernel, const Expr& weights, co
   words_ = b.pack(UInt32, {group, chunk, column, word}, packed);
   if (!quantised_) return;
 
+  exponents_ = loadExponents(b, quantised_->bits);
   blocks_ = divideUp(chunks_ * chunkLength(), quantised_->block);
   const auto tableOf = [&](const Expr& value) -> Table {
     if (value.op() == Op::Constant) return {value};
@@ -130,7 +143,7 @@ Expr WordMatrix::addProducts(Expr sum, std::span<const Expr> loaded, const Exprs
       loaded[1].type() == UInt8 || (known == std::round(known) && known >= 0 && known < 256);
   Expr unscaled;
   for (int element = 0; element < perWord_; ++element) {
-    const Expr code = centredCode(loaded[0], element, quantised_->bits, zero, whole);
+    const Expr code = centredCode(loaded[0], element, quantised_->bits, exponents_, zero, whole);
     unscaled = element == 0 ? left[0] * code : multiplyAdd(left[element], code, unscaled);
   }
   return multiplyAdd(unscaled, widened(loaded[2]), sum);

@@ -54,6 +54,7 @@ class WordMatrix {
   int64_t chunks_;
   int64_t blocks_ = 0;
   int words_;
+  Exprs exponents_;
   Table zeros_;
   Table scales_;
 };

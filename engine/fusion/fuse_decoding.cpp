@@ -178,12 +178,14 @@ void takeAppends(FusedModel& model, size_t position) {
       continue;
     }
     const auto fits = [&](const Buffer& buffer) {
-      if (!storesTo(other, buffer.value))
-        return buffer.constant || (touches(host, buffer.value) && !storesTo(host, buffer.value));
       const auto hasIt = [&](const Kernel& it) { return touches(it, buffer.value); };
-      return std::ranges::count_if(kernels, hasIt) == 1;
+      const auto storesIt = [&](const Kernel& it) { return storesTo(it, buffer.value); };
+      if (storesIt(other)) return std::ranges::count_if(kernels, hasIt) == 1;
+      return std::none_of(kernels.begin() + position, kernels.end(), storesIt);
     };
-    if (!std::ranges::all_of(other.buffers, fits)) continue;
+    const auto isShared = [&](const Buffer& it) { return !it.constant && touches(host, it.value); };
+    if (std::ranges::none_of(other.buffers, isShared) || !std::ranges::all_of(other.buffers, fits))
+      continue;
     adoptBuffers(host, other);
     const Point place = Point().within(other.axes, flat(axes));
     for (const Output& output : std::exchange(other, {}).outputs)

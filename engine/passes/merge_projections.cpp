@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "codegen/templates/quantised.h"
 #include "engine/passes/passes.h"
 #include "engine/passes/queries.h"
 
@@ -26,9 +27,15 @@ bool isProjection(const Graph& graph, ValueId id, const std::vector<ValueId>& re
          (std::ranges::all_of(readers, attends) || std::ranges::any_of(readers, isStep));
 }
 
+/// Of the codes in which its weights are kept; zero for floats.
+int bitsOf(const Contract& contract) {
+  if (!codegen::staysPacked(contract.right, contract.depth)) return 0;
+  return codegen::asQuantised(contract.right, contract.depth[0])->bits;
+}
+
 bool areSiblings(const Value& a, const Value& b) {
-  return a.type == b.type && contractOf(a).rows == contractOf(b).rows &&
-         contractOf(a).depth == contractOf(b).depth;
+  return a.type == b.type && bitsOf(contractOf(a)) == bitsOf(contractOf(b)) &&
+         contractOf(a).rows == contractOf(b).rows && contractOf(a).depth == contractOf(b).depth;
 }
 
 /// Appends the merged Contract, and makes each sibling a view of it.
