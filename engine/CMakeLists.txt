@@ -1,5 +1,6 @@
 find_path(SMALTI_CUDA_INCLUDE cuda.h PATHS /usr/local/cuda/include
   PATH_SUFFIXES nvidia/cu13/include REQUIRED)  # As in NVIDIA's Python package
+find_path(SMALTI_OPENCL_INCLUDE CL/cl.h REQUIRED)
 find_path(SMALTI_XXHASH_INCLUDE xxhash.h REQUIRED)
 find_library(SMALTI_RE2 re2 REQUIRED)
 
@@ -13,7 +14,7 @@ add_custom_command(OUTPUT manifest.pb.cc manifest.pb.h DEPENDS saved/manifest.pr
 list(APPEND engine_sources ${CMAKE_CURRENT_BINARY_DIR}/manifest.pb.cc)
 set_target_properties(smalti_engine PROPERTIES SOURCES "${engine_sources}")
 target_include_directories(smalti_engine
-  SYSTEM PRIVATE ${SMALTI_CUDA_INCLUDE} ${SMALTI_XXHASH_INCLUDE} ${CMAKE_CURRENT_BINARY_DIR})
+  SYSTEM PRIVATE ${SMALTI_CUDA_INCLUDE} ${SMALTI_OPENCL_INCLUDE} ${SMALTI_XXHASH_INCLUDE} ${CMAKE_CURRENT_BINARY_DIR})
 # Loading a saved engine hashes all its weights.
 set_source_files_properties(compilation/disk_cache.cpp PROPERTIES COMPILE_OPTIONS -O2)
 target_link_libraries(smalti_engine

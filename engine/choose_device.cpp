@@ -99,6 +99,9 @@ DeviceChoice chooseDevice(const Source& source, const codegen::Target& cpu, cons
   const Specialiser specialiser(source.model, source.limits);
   std::optional<Graph> graph = specialiser.script() ? std::nullopt : specialiser.generalGraph();
   if (!graph) return chooseBySize(source.model);
+  const auto isFloat64 = [](const Value& value) { return value.type == ElementType::Float64; };
+  if (!gpu.target().float64 && std::ranges::any_of(graph->values, isFloat64))
+    return {true, fmt::format("the model uses float64, which {} lacks", gpu.name())};
 
   const FusedModel model = lowerGraph(std::move(*graph), cpu, ElementType::Float32);
   const SymbolValues sizes = typicalSizes(model.graph, source.limits);

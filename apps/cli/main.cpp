@@ -11,7 +11,7 @@ namespace {
 
 Status devices() {
   for (const DeviceInfo& device : listDevices())
-    printLine("{:<8}{}", device.name, device.description);
+    printLine("{:<10}{}", device.name, device.description);
   return Status::Done;
 }
 

@@ -6,7 +6,8 @@ namespace smalti::cli {
 namespace {
 
 void addMachine(CLI::App& command, Arguments& arguments) {
-  command.add_option("--device", arguments.device, "auto, cpu or cuda[:N]")->capture_default_str();
+  command.add_option("--device", arguments.device, "auto, cpu, cuda[:N], hip[:N] or opencl[:N]")
+      ->capture_default_str();
   command.add_option("--threads", arguments.threads, "On the CPU; one for each core by default")
       ->check(CLI::Range(1, 1024));
   command

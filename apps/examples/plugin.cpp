@@ -40,7 +40,7 @@ void matmul(Kernel& k) {
   k.require(a.size(1) == b.size(0), "the inner sizes differ");
   Array c = k.output(a.type(), {a.size(0), b.size(1)});
 
-  const int64_t rows = 128, columns = k.choose({256, 128}), depth = k.choose({64, 32});
+  const int64_t rows = 128, columns = k.choose({256, 128}), depth = k.choose({64, 32, 16});
   Tile i = k.arange(rows), j = k.arange(columns), d = k.arange(depth);
   Tile row = k.task(ceilDivide(c.size(0), rows)) * rows + i;
   Tile column = k.task(ceilDivide(c.size(1), columns)) * columns + j;

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <tuple>
 
+#include "codegen/spirv/spirv_vendor.h"
 #include "codegen/tile/analysis.h"
 #include "ops/error.h"
 #include "ops/index_algebra.h"
@@ -115,6 +116,11 @@ DotSpreads spreadsOf(const Dot& dot, const Program& program, const Target& targe
 }
 
 }  // namespace
+
+int shuffledLanes(const Target& target) {
+  if (!target.shuffles) return 1;
+  return target.architecture == Architecture::Spirv ? subgroupThreads : target.warpThreads;
+}
 
 std::vector<Exprs> Distribution::elements(const Exprs& axes) const {
   std::vector<Exprs> found = {{}};

@@ -23,7 +23,7 @@ namespace smalti::codegen {
 inline int64_t lengthOf(const Expr& position) { return *position.extent().integer(); }
 
 /// How many neighbouring threads can pass values to each other without shared memory.
-inline int shuffledLanes(const Target& target) { return target.shuffles ? target.warpThreads : 1; }
+int shuffledLanes(const Target& target);
 
 struct Spread {
   Expr first = 0;

@@ -83,7 +83,7 @@ Accuracy accuracyOf(const Program& program, const Target& target) {
   return program.streams.empty() || !target.approximateTanh ? Accuracy::Narrow : Accuracy::Product;
 }
 
-Expr lowerFunctions(const Expr& root, Accuracy accuracy) {
+Expr lowerFunctions(const Expr& root, Accuracy accuracy, const Target& target) {
   const Expr fused = accuracy == Accuracy::Product ? rewrite(root, siluByTanh) : root;
   const Expr cheaper = rewrite(fused, [&](const Expr& node) {
     if (node.op() == Op::Cast) return widenByte(node);
@@ -96,8 +96,11 @@ Expr lowerFunctions(const Expr& root, Accuracy accuracy) {
       default: return node;
     }
   });
-  return ir::expandMath(
-      cheaper, [&](const Expr& node) { return hardwareFunctionOf(node, accuracy).has_value(); });
+  return ir::expandMath(cheaper, [&](const Expr& node) {
+    const bool inLibrary = target.architecture == Architecture::Spirv &&
+                           node.type() == ElementType::Float32 && ir::expandsThroughFloat64(node);
+    return inLibrary || hardwareFunctionOf(node, accuracy).has_value();
+  });
 }
 
 std::optional<HardwareFunction> hardwareFunctionOf(const Expr& node, Accuracy accuracy) {

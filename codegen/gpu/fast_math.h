@@ -16,8 +16,9 @@ enum class Accuracy : uint8_t {
 
 Accuracy accuracyOf(const Program& program, const Target& target);
 
-/// Rewrites functions into arithmetic and the nodes that `hardwareFunctionOf` names.
-Expr lowerFunctions(const Expr& root, Accuracy accuracy);
+/// Rewrites functions into arithmetic and the nodes that `hardwareFunctionOf` names. OpenCL's own
+/// library keeps those that would need Float64, which its device may lack.
+Expr lowerFunctions(const Expr& root, Accuracy accuracy, const Target& target);
 
 enum class Approximation : uint8_t { Exp2, Reciprocal, ReciprocalRoot, Tanh };
 

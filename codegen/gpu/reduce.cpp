@@ -64,8 +64,10 @@ void lowerReduce(Thread& thread, const ReduceTile& reduce) {
       total = combineAll(thread, reduce, ir::Values{total, thread.vendor->exchange(total, bit)});
     }
   }
-  if (const unsigned warpBits = bits & -shuffledLanes(thread.target)) {
-    combineAcrossWarps(thread, reduce, warpBits, totals);
+  // Without shuffles it takes two rounds, or each thread would read the whole block's totals.
+  for (const unsigned round : {15U, ~15U}) {
+    if (const unsigned warpBits = bits & round & -shuffledLanes(thread.target))
+      combineAcrossWarps(thread, reduce, warpBits, totals);
   }
   thread.write(reduce.tile, totals);
 }

@@ -10,11 +10,21 @@ namespace {
 
 constexpr int tensorMapBytes = 128;
 
+/// Whether an address comes as a buffer and an offset: see spirv_vendor.h.
+bool takesOffsets(const Target& target) { return target.architecture == Architecture::Spirv; }
+
+int addressesIn(const Signature& signature) {
+  return static_cast<int>(signature.buffers.size()) + (signature.faults ? 1 : 0);
+}
+
 ir::Types parametersOf(const Signature& signature, const BlockPlan& plan, ir::Module& module) {
-  ir::Types types(signature.buffers.size() + (signature.faults ? 1 : 0),
-                  module.pointer(globalSpace));
+  ir::Types types(addressesIn(signature), module.pointer(globalSpace));
   types.insert(types.end(), signature.symbols.size(), module.integer(64));
   types.insert(types.end(), plan.copiers, module.pointer());
+  if (takesOffsets(module.target())) {
+    types.insert(types.end(), addressesIn(signature), module.integer(64));
+    types.push_back(module.pointer(sharedSpace));
+  }
   return types;
 }
 
@@ -35,8 +45,14 @@ Thread::Thread(const Program& program, const Target& target, const BlockPlan& pl
     memories.push_back({buffer.type, {}, shared, buffer.constant});
   }
   int next = 0;
-  for (const int buffer : signature.buffers) memories[buffer].base = f.parameter(next++);
-  if (signature.faults) faultWord = f.parameter(next++);
+  const auto address = [&](int position) {
+    const int offset =
+        addressesIn(signature) + static_cast<int>(signature.symbols.size()) + position;
+    return takesOffsets(target) ? f.advance(f.parameter(position), f.parameter(offset))
+                                : f.parameter(position);
+  };
+  for (const int buffer : signature.buffers) memories[buffer].base = address(next++);
+  if (signature.faults) faultWord = address(next++);
   for (const Expr& size : signature.symbols) bind(size, f.parameter(next++));
   for (; tensorMaps.size() < plan.copiers; ++next) {
     f.passByValue(next, tensorMapBytes, 64);
@@ -115,7 +131,7 @@ void Thread::write(const Expr& tile, const ir::Values& values) {
 }
 
 Expr Thread::lowered(const Expr& value) const {
-  return rewrite(lowerFunctions(value, accuracy), [&](const Expr& node) {
+  return rewrite(lowerFunctions(value, accuracy, target), [&](const Expr& node) {
     const Stream* stream = streamOf(program, node);
     if (!stream) return node;
     const int position = static_cast<int>(stream - program.streams.data());

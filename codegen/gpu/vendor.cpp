@@ -2,6 +2,7 @@
 
 #include "codegen/amd/amd_vendor.h"
 #include "codegen/nvidia/nvidia_vendor.h"
+#include "codegen/spirv/spirv_vendor.h"
 #include "ops/error.h"
 
 namespace smalti::codegen {
@@ -61,6 +62,7 @@ std::unique_ptr<Vendor> createVendor(ir::Function& f, const BlockPlan& plan) {
   switch (target.architecture) {
     case Architecture::Nvidia: return createNvidiaVendor(f, plan);
     case Architecture::Amd: return createAmdVendor(f, plan);
+    case Architecture::Spirv: return createSpirvVendor(f, plan);
     default: unsupported("this version generates no code for {}", target.processor);
   }
 }

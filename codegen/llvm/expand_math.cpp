@@ -303,6 +303,12 @@ Expr softmaxWeight(const Expr& difference) { return normalExponential(difference
 
 bool isMathFunction(Op op) { return op == Op::Power || (op >= Op::Exp && op <= Op::Erf); }
 
+bool expandsThroughFloat64(const Expr& node) {
+  if (node.op() != Op::Power) return node.op() == Op::Sin || node.op() == Op::Cos;
+  const auto exponent = node.operand(1).real();
+  return !exponent || !powerByConstant(node.operand(0), *exponent).defined();
+}
+
 Expr expandMathNode(const Expr& node) {
   switch (node.op()) {
     case Op::Exp: return exponential(node.operand(0));

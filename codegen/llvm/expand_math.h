@@ -14,6 +14,9 @@ namespace smalti::codegen::ir {
 /// Whether `op` is one of those functions.
 bool isMathFunction(ops::Op op);
 
+/// Whether a node is one of those whose expansion computes in Float64, whatever its type.
+bool expandsThroughFloat64(const ops::Expr& node);
+
 /// One such node in terms of its operands and plain arithmetic; any other node as it is.
 ops::Expr expandMathNode(const ops::Expr& node);
 

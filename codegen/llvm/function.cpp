@@ -77,6 +77,7 @@ Function::~Function() {
 }
 
 Value Function::parameter(int position) const { return {LLVMGetParam(function_, position)}; }
+int Function::parameterCount() const { return static_cast<int>(LLVMCountParams(function_)); }
 void Function::finish() { LLVMBuildRetVoid(builder_); }
 
 LLVMBasicBlockRef Function::newBlock() {
@@ -99,6 +100,15 @@ void Function::addAttribute(std::string_view name, std::string_view value) {
 
 void Function::addParameterAttribute(int position, std::string_view name, std::string_view value) {
   addAttributeAt(position + 1, name, value);
+}
+
+void Function::addMetadata(std::string_view name, const std::vector<int>& numbers) {
+  std::vector<LLVMMetadataRef> items;
+  for (const int number : numbers)
+    items.push_back(LLVMValueAsMetadata(constant(module_.integer(32), number).handle));
+  LLVMGlobalSetMetadata(function_,
+                        LLVMGetMDKindIDInContext(module_.context_, name.data(), name.size()),
+                        LLVMMDNodeInContext2(module_.context_, items.data(), items.size()));
 }
 
 void Function::passByValue(int position, int bytes, int alignment) {
@@ -337,6 +347,21 @@ Value Function::intrinsic(std::string_view name, const Values& operands, const T
                          arguments.size(), "")};
 }
 
+Value Function::call(Type result, const std::string& name, const Values& operands,
+                     Effects effects) {
+  Types parameters;
+  for (const Value operand : operands) parameters.push_back(operand.type());
+  LLVMTypeRef type = functionType(result, parameters);
+  LLVMValueRef callee = LLVMGetNamedFunction(module_.module_, name.c_str());
+  if (callee == nullptr) callee = LLVMAddFunction(module_.module_, name.c_str(), type);
+  auto arguments = handlesOf(operands);
+  LLVMValueRef made =
+      LLVMBuildCall2(builder_, type, callee, arguments.data(), arguments.size(), "");
+  LLVMSetFunctionCallConv(callee, LLVMSPIRFUNCCallConv);
+  LLVMSetInstructionCallConv(made, LLVMSPIRFUNCCallConv);
+  return withEffects({made}, effects);
+}
+
 Value Function::assembly(Type result, std::string_view text, std::string_view constraints,
                          const Values& operands, Effects effects) {
   Types parameters;
@@ -346,19 +371,23 @@ Value Function::assembly(Type result, std::string_view text, std::string_view co
       LLVMGetInlineAsm(type, text.data(), text.size(), constraints.data(), constraints.size(),
                        effects.sideEffects, false, LLVMInlineAsmDialectATT, false);
   auto arguments = handlesOf(operands);
-  LLVMValueRef call =
-      LLVMBuildCall2(builder_, type, callee, arguments.data(), arguments.size(), "");
+  effects.sideEffects |= constraints.find("~{memory}") != std::string_view::npos;
+  return withEffects(
+      {LLVMBuildCall2(builder_, type, callee, arguments.data(), arguments.size(), "")}, effects);
+}
+
+Value Function::withEffects(Value call, Effects effects) {
   const auto mark = [&](std::string_view name) {
-    LLVMAddCallSiteAttribute(call, LLVMAttributeFunctionIndex,
+    LLVMAddCallSiteAttribute(call.handle, LLVMAttributeFunctionIndex,
                              LLVMCreateEnumAttribute(module_.context_, attributeKind(name), 0));
   };
   mark("nounwind");
   if (effects.convergent) mark("convergent");
-  if (!effects.sideEffects && constraints.find("~{memory}") == std::string_view::npos) {
+  if (!effects.sideEffects) {
     mark("memory");  // With the value 0, this is memory(none).
     mark("willreturn");
   }
-  return {call};
+  return call;
 }
 
 void Function::ifThen(Value condition, const std::function<void()>& body,

@@ -15,7 +15,7 @@ namespace smalti::codegen::ir {
 /// How integers are read; floats ignore it.
 enum class Sign : uint8_t { Unsigned, Signed };
 
-/// What inline assembly does besides computing its result from its operands.
+/// What inline assembly or a call does besides computing its result from its operands.
 struct Effects {
   bool sideEffects = false;  ///< Never removed, merged or reordered with other side effects
   bool convergent = false;   ///< Involves other threads, so is never moved under a condition
@@ -34,6 +34,7 @@ class Function {
 
   Module& module() const { return module_; }
   Value parameter(int position) const;
+  int parameterCount() const;
   /// Ends the function.
   void finish();
 
@@ -41,6 +42,8 @@ class Function {
   /// string ("nvvm.reqntid" with its value).
   void addAttribute(std::string_view name, std::string_view value = {});
   void addParameterAttribute(int position, std::string_view name, std::string_view value = {});
+  /// A list of 32-bit integers, such as "reqd_work_group_size".
+  void addMetadata(std::string_view name, const std::vector<int>& numbers);
   /// Makes a pointer parameter stand for `bytes` bytes that are passed by value.
   void passByValue(int position, int bytes, int alignment);
 
@@ -107,6 +110,8 @@ class Function {
 
   /// `overloads` are the types that LLVM appends to the name: {float} for "llvm.fabs.f32".
   Value intrinsic(std::string_view name, const Values& operands = {}, const Types& overloads = {});
+  /// Of one of OpenCL C's built-in functions, by its mangled name.
+  Value call(Type result, const std::string& name, const Values& operands, Effects effects = {});
   /// Several outputs make a structure.
   Value assembly(Type result, std::string_view text, std::string_view constraints,
                  const Values& operands, Effects effects = {});
@@ -120,6 +125,7 @@ class Function {
 
  private:
   LLVMOpaqueBasicBlock* newBlock();
+  Value withEffects(Value call, Effects effects);
   void addAttributeAt(unsigned place, std::string_view name, std::string_view value);
   void alignOperand(Value call, int position, int alignment);
   Value binary(int opcode, Value left, Value right);

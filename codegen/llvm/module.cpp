@@ -11,6 +11,7 @@
 #include <mutex>
 
 #include "codegen/llvm/messages.h"
+#include "codegen/llvm/spirv_turn.h"
 #include "ops/error.h"
 
 namespace smalti::codegen::ir {
@@ -34,10 +35,12 @@ LLVMTargetMachineRef createMachine(const Target& target) {
   if (LLVMGetTargetFromTriple(tripleOf(target), &backEnd, &message)) {
     internalError("LLVM: {}", takeMessage(message));
   }
-  const char* processor =
-      target.architecture == Architecture::Spirv ? "" : target.processor.c_str();
+  const bool spirv = target.architecture == Architecture::Spirv;
+  const char* processor = spirv ? "" : target.processor.c_str();
+  // Optimising, SPIR-V's back end drops a truncation before `x % 2`. The driver optimises anyway.
+  const LLVMCodeGenOptLevel level = spirv ? LLVMCodeGenLevelNone : LLVMCodeGenLevelDefault;
   return LLVMCreateTargetMachine(backEnd, tripleOf(target), processor, target.features.c_str(),
-                                 LLVMCodeGenLevelDefault, LLVMRelocPIC, LLVMCodeModelSmall);
+                                 level, LLVMRelocPIC, LLVMCodeModelSmall);
 }
 
 void recordDiagnostic(LLVMDiagnosticInfoRef diagnostic, void* errors) {
@@ -70,7 +73,7 @@ void initialiseLlvm() {
     SMALTI_REGISTER(SPIRV);
 #undef SMALTI_REGISTER
     LLVMInitializeX86AsmParser();
-    const char* const options[] = {"smalti", "-nvptx-short-ptr"};
+    const char* const options[] = {"smalti", "-nvptx-short-ptr", "-spirv-ext=+SPV_INTEL_subgroups"};
     LLVMParseCommandLineOptions(std::size(options), options, "");
   });
 }
@@ -225,6 +228,8 @@ void Module::optimise(const std::string& passes) {
 }
 
 std::string Module::machineCode(bool object) {
+  std::optional<SpirvTurn> turn;
+  if (target_.architecture == Architecture::Spirv) turn.emplace();
   char* message = nullptr;
   LLVMMemoryBufferRef buffer = nullptr;
   if (LLVMTargetMachineEmitToMemoryBuffer(

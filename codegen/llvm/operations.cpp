@@ -24,10 +24,17 @@ Value call(Function& f, std::string_view name, const Values& operands) {
 
 bool isX86(const Function& f) { return f.module().target().architecture == Architecture::X86; }
 
+/// The intrinsics for extrema and saturation are slow on x86, and SPIR-V's back end gives
+/// them OpenCL's meaning for NaNs.
+bool avoidsIntrinsics(const Function& f) {
+  const Architecture architecture = f.module().target().architecture;
+  return architecture == Architecture::X86 || architecture == Architecture::Spirv;
+}
+
 Value isNan(Function& f, Value value) { return f.notEqual(value, value); }
 
 Value extremum(Function& f, bool largest, ElementType type, Value left, Value right) {
-  if (isFloat(type) && !isX86(f)) {
+  if (isFloat(type) && !avoidsIntrinsics(f)) {
     return call(f, largest ? "llvm.maximum" : "llvm.minimum", {left, right});
   }
   // This is x86's own instruction, which gives `left` if either is NaN. Beside a constant, as in a
@@ -112,7 +119,7 @@ Value shift(Function& f, Op op, Sign sign, Value value, Value count) {
 
 Value saturate(Function& f, Value value, Type type, Sign sign) {
   const bool hasSign = sign == Sign::Signed;
-  if (!isX86(f)) {
+  if (!avoidsIntrinsics(f)) {
     return f.intrinsic(hasSign ? "llvm.fptosi.sat" : "llvm.fptoui.sat", {value},
                        {type, value.type()});
   }
@@ -219,7 +226,10 @@ Value emitOperation(Function& f, const Expr& node, Values operands) {
       return isFloat(type) ? floatRemainder(f, a, b) : divideIntegers(f, op, sign, a, b);
     case Op::FloorDivide:
     case Op::Modulo: return divideIndices(f, node, a, b);
-    case Op::MultiplyAdd: return call(f, "llvm.fmuladd", operands);
+    case Op::MultiplyAdd:  // SPIR-V's back end would take the other apart
+      return call(
+          f, f.module().target().architecture == Architecture::Spirv ? "llvm.fma" : "llvm.fmuladd",
+          operands);
     case Op::Less: return f.less(a, b, sign);
     case Op::LessEqual: return f.lessEqual(a, b, sign);
     case Op::Equal: return f.equal(a, b);
@@ -241,6 +251,10 @@ Value emitOperation(Function& f, const Expr& node, Values operands) {
     case Op::Ceil:
     case Op::RoundEven: return isFloat(type) ? roundToInteger(f, op, a) : a;
     case Op::Sqrt: return call(f, "llvm.sqrt", {a});
+    // Only a target with a math library is left with these.
+    case Op::Sin: return call(f, "llvm.sin", {a});
+    case Op::Cos: return call(f, "llvm.cos", {a});
+    case Op::Power: return call(f, "llvm.pow", operands);
     default: internalError("no instruction computes {}", toString(node));
   }
 }

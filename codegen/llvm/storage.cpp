@@ -68,10 +68,16 @@ class Bits {
   Type real_;
 };
 
+/// Whether a 16-bit float is stored as LLVM's own type, rather than as its bits.
+bool hasType(const Target& target, ElementType type) {
+  if (type == ElementType::Float16) return target.isGpu() && target.float16;
+  return target.isGpu() && target.architecture != Architecture::Spirv;
+}
+
 bool convertsInHardware(const Module& module, ElementType type) {
   const bool convertsHalves =
       module.has("f16c") || module.target().architecture == Architecture::Arm;
-  return module.target().isGpu() || (type == ElementType::Float16 && convertsHalves);
+  return hasType(module.target(), type) || (type == ElementType::Float16 && convertsHalves);
 }
 
 }  // namespace
@@ -85,7 +91,7 @@ Type computeTypeOf(const Module& module, ElementType type) {
 Type storageTypeOf(const Module& module, ElementType type) {
   if (type == ElementType::Bool) return module.integer(8);
   if (type == computeType(type)) return computeTypeOf(module, type);
-  return module.target().isGpu() ? module.real(type) : module.integer(16);
+  return hasType(module.target(), type) ? module.real(type) : module.integer(16);
 }
 
 Value fromStorage(Function& f, Value stored, ElementType type) {

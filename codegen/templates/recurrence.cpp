@@ -279,7 +279,8 @@ Candidates recurrenceCandidates(const Problem& problem) {
     const auto& [kernel, target, sizes] = problem;
     const auto& recurrence = std::get<Recurrence>(kernel.anchor);
     // Few tasks need all the threads that a block can have; many wait less in smaller blocks.
-    const int64_t most = sizeOf(recurrence.tasks, sizes) < 2 * target.processors ? 1024 : 256;
+    const int64_t most =
+        sizeOf(recurrence.tasks, sizes) < 2 * target.processors ? target.largestBlock : 256;
     const int64_t threads =
         std::clamp<int64_t>(parallelismOf(recurrence.steps, sizes), target.warpThreads, most);
     const Exprs& tasks = recurrence.tasks;

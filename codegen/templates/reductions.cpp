@@ -100,6 +100,7 @@ int64_t powerOfTwoAbove(int64_t count) { return std::bit_ceil<uint64_t>(count); 
 
 std::vector<Schedule> gpuSchedules(const Target& target, int64_t rows, int64_t length,
                                    bool rowsAdjacent) {
+  const int64_t most = std::min(512, target.largestBlock);
   std::vector<Schedule> found;
   const auto add = [&](int64_t height, int64_t width, int64_t threads) {
     found.push_back({height, width, static_cast<int>(threads / target.warpThreads), rowsAdjacent});
@@ -108,17 +109,17 @@ std::vector<Schedule> gpuSchedules(const Target& target, int64_t rows, int64_t l
     // The widest tile that still makes a block for each processor, and its neighbours.
     const int64_t best = std::clamp<int64_t>(powerOfTwoAbove(rows / target.processors) / 2, 8, 32);
     for (const int64_t height : {best, best == 8 ? 16 : best / 2}) {
-      const int64_t threads = std::clamp<int64_t>(powerOfTwoAbove(length * height / 32), 128, 512);
+      const int64_t threads = std::clamp<int64_t>(powerOfTwoAbove(length * height / 32), 128, most);
       add(height, std::min(threads * 32 / height, powerOfTwoAbove(length)), threads);
     }
     return found;
   }
   const int64_t fewest =
-      std::min<int64_t>(powerOfTwoAbove(divideUp(length, residentPerThread)), 512);
+      std::min<int64_t>(powerOfTwoAbove(divideUp(length, residentPerThread)), most);
   const int64_t perRow =
       std::max(fewest, std::min<int64_t>(powerOfTwoAbove(divideUp(length, 8)), 4));
   const bool scarce = rows * perRow < target.processors * 128;
-  for (const int64_t threads : {std::min<int64_t>(perRow * 2, 512), perRow}) {
+  for (const int64_t threads : {std::min<int64_t>(perRow * 2, most), perRow}) {
     const int64_t unit = length >= threads * 8 && length % (threads * 4) != 0 ? 8 : 4;
     const int64_t width = std::min(
         roundUp(length, threads * std::min(unit, powerOfTwoAbove(divideUp(length, threads)))),

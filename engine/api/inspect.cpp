@@ -150,8 +150,9 @@ std::vector<DeviceInfo> listDevices() try {
   const codegen::Target cpu = codegen::hostTarget(engine::availableCores());
   std::vector<DeviceInfo> devices{{"cpu", fmt::format("{}, {} cores, {}-bit vectors", cpu.processor,
                                                       cpu.processors, cpu.vectorBytes * 8)}};
-  for (std::string& description : engine::listCudaDevices()) {
-    devices.push_back({fmt::format("cuda:{}", devices.size() - 1), std::move(description)});
+  for (const auto& [name, gpu] : engine::listGpus()) {
+    devices.push_back(
+        {name, gpu.description + (gpu.obstacle.empty() ? "" : "; unusable: " + gpu.obstacle)});
   }
   return devices;
 } catch (...) {

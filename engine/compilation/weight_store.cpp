@@ -153,9 +153,14 @@ std::vector<Memory> WeightStore::place(const Graph& graph,
     memories[i] = findMade(graph, *recipes[i], keys[i]);
   });
 
-  std::vector<std::pair<size_t, int64_t>> copies;  // A recipe and its offset
+  struct Copy {
+    size_t recipe, allocation;
+    int64_t offset;
+  };
+  std::vector<Copy> copies;
+  std::vector<int64_t> sizes;  // One allocation, unless the device limits their size
   std::vector<std::atomic<int>> readers(graph.values.size());
-  int64_t bytes = 0;
+  const int64_t largest = device_.largestAllocation();
   for (size_t i = 0; i < recipes.size(); ++i) {
     // The CPU reads what is large where the model or the archive has it.
     constexpr int64_t leastBorrowed = 1 << 20;
@@ -163,17 +168,20 @@ std::vector<Memory> WeightStore::place(const Graph& graph,
         reinterpret_cast<uintptr_t>(memories[i].get()) % codegen::bufferAlignment == 0) {
       continue;
     }
-    copies.emplace_back(i, bytes);
+    const int64_t bytes = alignUp(std::max<int64_t>(recipes[i]->bytes, 1));
+    if (sizes.empty() || bytes > largest - sizes.back()) sizes.push_back(0);
+    copies.push_back({i, sizes.size() - 1, std::exchange(sizes.back(), sizes.back() + bytes)});
     for (const auto& [id, value] : recipes[i]->sources) ++readers[value];
-    bytes += alignUp(std::max<int64_t>(recipes[i]->bytes, 1));
   }
-  if (copies.empty()) return memories;
 
-  const Memory allocation = device_.allocate(bytes, MemoryKind::Device);
+  std::vector<Memory> allocations;
+  for (const int64_t bytes : sizes)
+    allocations.push_back(device_.allocate(bytes, MemoryKind::Device));
   const auto make = [&](size_t position) {
-    const size_t i = copies[position].first;
+    const size_t i = copies[position].recipe;
+    const Memory& allocation = allocations[copies[position].allocation];
     const Recipe& recipe = *recipes[i];
-    const Memory destination(allocation, allocation.get() + copies[position].second);
+    const Memory destination(allocation, allocation.get() + copies[position].offset);
     if (const Memory made = std::exchange(memories[i], destination); made || recipe.bytes == 0) {
       device_.copy(destination.get(), made.get(), recipe.bytes);
     } else {
@@ -187,7 +195,7 @@ std::vector<Memory> WeightStore::place(const Graph& graph,
   // several threads to itself.
   const int64_t mostAtOnce = device_.usesHostMemory() ? 8 << 20 : INT64_MAX;
   for (size_t first = 0, end = 0; first < copies.size(); first = end) {
-    while (end < copies.size() && copies[end].second - copies[first].second < mostAtOnce) ++end;
+    while (end < copies.size() && copies[end].offset - copies[first].offset < mostAtOnce) ++end;
     parallelFor(end - first, [&](size_t position) { make(first + position); });
   }
   return memories;

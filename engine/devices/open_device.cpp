@@ -4,21 +4,26 @@
 
 #include "engine/devices/cpu_device.h"
 #include "engine/devices/cuda/cuda_device.h"
+#include "engine/devices/hip/hip_device.h"
+#include "engine/devices/opencl/opencl_device.h"
 #include "ops/error.h"
 
 namespace smalti::engine {
 
 std::shared_ptr<const Device> openDevice(std::string_view name, int cpuThreads,
                                          bool tensorFloat32) {
-  std::string_view target;
-  if (const size_t at = name.find('@'); at != name.npos) {
-    target = name.substr(at + 1);
-    name = name.starts_with("auto@") ? "cuda" : name.substr(0, at);
-    if (!name.starts_with("cuda")) {
-      ops::invalidInput("only a cuda device can run another target's code, and not \"{}\"", name);
-    }
+  const size_t at = name.find('@');
+  const std::string_view target = at == name.npos ? "" : name.substr(at + 1);
+  name = name.substr(0, at);
+  const bool portable = target == "spirv";
+  if (name == "auto" && target.empty())
+    return openDevice(firstUsableDevice(), cpuThreads, tensorFloat32);
+  if (name == "auto") name = portable ? "opencl" : "cuda";
+  if (!target.empty() && !name.starts_with(portable ? "opencl" : "cuda")) {
+    ops::invalidInput(
+        "only a cuda device can run another target's code, or an opencl one spirv, and not \"{}\"",
+        name);
   }
-  if (name == "auto") name = listCudaDevices().empty() ? "cpu" : "cuda";
   if (name == "cpu") return openCpu(cpuThreads);
 
   const std::string_view kind = name.substr(0, name.find(':'));
@@ -30,10 +35,11 @@ std::shared_ptr<const Device> openDevice(std::string_view name, int cpuThreads,
     wellFormed = error == std::errc() && last == end && ordinal >= 0;
   }
   if (wellFormed && kind == "cuda") return openCuda(ordinal, target, tensorFloat32);
-  if (wellFormed && (kind == "hip" || kind == "opencl")) {
-    ops::unsupported("device \"{}\": this version runs on cpu and cuda only", name);
-  }
-  ops::invalidInput("unknown device \"{}\": give auto, cpu, cuda or cuda:N", name);
+  if (wellFormed && kind == "hip") return openHip(ordinal, tensorFloat32);
+  if (wellFormed && kind == "opencl")
+    return openOpenCl(ordinal,
+                      portable ? std::optional(codegen::namedTarget(target)) : std::nullopt);
+  ops::invalidInput("unknown device \"{}\": give auto, cpu, cuda[:N], hip[:N] or opencl[:N]", name);
 }
 
 }  // namespace smalti::engine

@@ -1,11 +1,13 @@
 #pragma once
 
 #include "engine/devices/device.h"
+#include "engine/devices/found_gpu.h"
 
 namespace smalti::engine {
 
-/// `name` is "auto", "cpu", "cuda" or "cuda:N". "auto" is the first GPU, or else the CPU.
-/// An NVIDIA GPU's name may end with the target whose code it is to run: "cuda@sm_80".
+/// `name` is "auto", "cpu", or "cuda", "hip" or "opencl", perhaps with ":N". "auto" is the first
+/// GPU that can be used, or else the CPU. The name of an NVIDIA or OpenCL device may end with the
+/// target whose code it is to run: "cuda@sm_80", "opencl@spirv".
 std::shared_ptr<const Device> openDevice(std::string_view name, int cpuThreads,
                                          bool tensorFloat32 = false);
 

@@ -5,6 +5,7 @@
 
 #include "engine/compilation/archive.h"
 #include "engine/devices/cpu_device.h"
+#include "engine/devices/opencl/opencl_device.h"
 #include "engine/execution/compiled_model.h"
 #include "engine/saved/absent_device.h"
 #include "engine/saved/saved_file.h"
@@ -63,21 +64,25 @@ bool hasFeaturesOf(const codegen::Target& host, const codegen::Target& target) {
 }
 
 /// `device` if there is code for it; else the same CPU with the widest saved target that it can
-/// run.
+/// run, or the same OpenCL device with the saved SPIR-V.
 std::shared_ptr<const Device> deviceForCode(const Manifest& manifest,
                                             const std::shared_ptr<const Device>& device) {
   const codegen::Target& actual = device->target();
+  const bool portable = actual.architecture == codegen::Architecture::Spirv;
   std::optional<codegen::Target> best;
   for (const saved::Target& entry : manifest.targets()) {
     if (entry.key() == keyOf(actual)) return device;
-    if (entry.name() == native || actual.isGpu()) continue;
+    if (entry.name() == native || (actual.isGpu() && !portable)) continue;
     const codegen::Target target = targetNamed(entry.name());
     if (target.architecture == actual.architecture && hasFeaturesOf(actual, target) &&
         (!best || target.vectorBytes > best->vectorBytes)) {
       best = target;
     }
   }
-  return best ? openCpu(*best, actual.processors) : nullptr;
+  if (!best) return nullptr;
+  const std::string name = device->name();
+  return portable ? openOpenCl(std::stoi(name.substr(name.find(':') + 1)), best)
+                  : openCpu(*best, actual.processors);
 }
 
 void adoptOptions(const Manifest& manifest, Source& source) {

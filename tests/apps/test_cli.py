@@ -101,7 +101,7 @@ def test_refuses_damaged_npy_files() -> None:
         ("-i x.npy --shape x=1x4x1", 2, "but the model takes"),
         ("-i x.npy --shape x=2x3x1", 2, "but the model takes [2,3,1]"),
         ("-i x.npy --device tpu", 2, 'unknown device "tpu"'),
-        ("-i x.npy --device hip", 3, "cpu and cuda only"),
+        ("-i x.npy --device hip:x", 2, "cuda[:N], hip[:N] or opencl[:N]"),
         ("-i x.npy --precision fp16", 3, "needs a GPU"),
         ("-i x.npy --precision tf32", 3, "needs a GPU"),
         ("-i x.npy --device cpu --target sm_80", 2, "only a cuda device"),

@@ -5,6 +5,7 @@
 
 #include "engine/devices/cpu_device.h"
 #include "engine/devices/cuda/cuda_device.h"
+#include "engine/devices/opencl/opencl_device.h"
 #include "ops/error.h"
 #include "ops/interpreter.h"
 #include "tests/emulator/emulated_device.h"
@@ -194,6 +195,15 @@ TEST_P(Custom, Hopper) {
 }
 
 TEST_P(Custom, Ampere) { checkOn(emulator::openEmulatedGpu(codegen::nvidiaTarget(80, 3))); }
+
+TEST_P(Custom, Cdna) { checkOn(emulator::openEmulatedGpu(codegen::amdTarget("gfx942", 3))); }
+TEST_P(Custom, Rdna) { checkOn(emulator::openEmulatedGpu(codegen::amdTarget("gfx1100", 3))); }
+
+TEST_P(Custom, OpenCl) {
+  const std::vector<engine::FoundGpu> found = engine::listOpenClDevices();
+  if (found.empty() || !found[0].obstacle.empty()) GTEST_SKIP() << "no OpenCL device takes SPIR-V";
+  checkOn(engine::openOpenCl(0));
+}
 
 TEST_P(Custom, Cuda) {
   if (engine::listCudaDevices().empty()) GTEST_SKIP() << "there is no NVIDIA GPU";

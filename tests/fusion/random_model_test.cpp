@@ -9,6 +9,7 @@
 #include <sstream>
 
 #include "engine/devices/cpu_device.h"
+#include "engine/devices/opencl/opencl_device.h"
 #include "ops/error.h"
 #include "ops/interpreter.h"
 #include "tests/emulator/emulated_device.h"
@@ -44,6 +45,12 @@ void checkModels(const std::shared_ptr<const engine::Device>& device, ops::Eleme
 
 TEST(RandomModels, OnTheCpu) {
   checkModels(engine::openCpu(2), ops::ElementType::Float32, {}, 120);
+}
+
+TEST(RandomModels, OnOpenCl) {
+  const std::vector<engine::FoundGpu> found = engine::listOpenClDevices();
+  if (found.empty() || !found[0].obstacle.empty()) GTEST_SKIP() << "no OpenCL device takes SPIR-V";
+  checkModels(engine::openOpenCl(0), ops::ElementType::Float32, {.elements = 5000}, 4);
 }
 
 TEST(RandomModels, OnAnEmulatedGpu) {

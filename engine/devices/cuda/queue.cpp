@@ -3,21 +3,41 @@
 #include <map>
 
 #include "engine/devices/cuda/kernel_call.h"
+#include "engine/devices/stream_queue.h"
 #include "ops/error.h"
 
 namespace smalti::engine::cuda {
 namespace {
 
-/// Where a queue's work goes at present.
-struct Destination {
-  Context context;
-  CUstream stream;
+/// For StreamQueue.
+struct Api {
+  using Context = cuda::Context;
+  using Current = cuda::Current;
+  using Stream = CUstream;
+  using Event = CUevent;
+
+  static Owned<Stream> createStream(const Context& context) { return cuda::createStream(context); }
+  static Owned<Event> createEvent(const Context& context, bool timed) {
+    return cuda::createEvent(context, timed ? CU_EVENT_DEFAULT : CU_EVENT_DISABLE_TIMING);
+  }
+  static void record(Event event, Stream stream) { SMALTI_CUDA(cuEventRecord, event, stream); }
+  static void waitFor(Stream stream, Event event) {
+    SMALTI_CUDA(cuStreamWaitEvent, stream, event, 0);
+  }
+  static void await(Event event) { check(driver().cuEventSynchronize(event), runningKernels); }
+  static void await(Stream stream) { check(driver().cuStreamSynchronize(stream), runningKernels); }
+  static float millisecondsBetween(Event start, Event end) {
+    float milliseconds = 0;
+    SMALTI_CUDA(cuEventElapsedTime, &milliseconds, start, end);
+    return milliseconds;
+  }
+  static void copy(std::byte* to, const std::byte* from, int64_t bytes, Stream stream) {
+    SMALTI_CUDA(cuMemcpyAsync, devicePointer(to), devicePointer(from), bytes, stream);
+  }
 };
 
-void follow(CUstream follower, CUstream leader, CUevent event) {
-  SMALTI_CUDA(cuEventRecord, event, leader);
-  SMALTI_CUDA(cuStreamWaitEvent, follower, event, 0);
-}
+using Streams = StreamQueue<Api>;
+using Destination = Streams::Destination;
 
 /// Builds a graph by launching on streams of its own while the driver captures them.
 class Capture {
@@ -62,7 +82,7 @@ class Capture {
 
   Owned<CUgraph> end() {
     for (const auto& [number, lane] : lanes_) {
-      if (number != 0) follow(origin(), lane.stream.get(), fork_.get());
+      if (number != 0) Streams::chain(origin(), lane.stream.get(), fork_.get());
     }
     capturing_ = false;
     CUgraph graph = nullptr;
@@ -81,7 +101,7 @@ class Capture {
   /// Draws the other streams into the capture while it is empty, so that this adds no edge.
   void fork() {
     for (const auto& [number, lane] : lanes_) {
-      if (number != 0) follow(lane.stream.get(), origin(), fork_.get());
+      if (number != 0) Streams::chain(lane.stream.get(), origin(), fork_.get());
     }
   }
 
@@ -159,90 +179,21 @@ class StepByStepRecording : public Recording {
   std::vector<KernelCall> calls_;
 };
 
-class CudaQueue : public Queue {
+class CudaQueue : public Streams {
  public:
   CudaQueue(const Context& context, bool dependentLaunch)
-      : dependentLaunch_(dependentLaunch),
-        stream_(createStream(context)),
-        handover_(createEvent(context)),
-        started_(createEvent(context, CU_EVENT_DEFAULT)),
-        ended_(createEvent(context, CU_EVENT_DEFAULT)),
-        destination_{context, stream_.get()} {}
+      : Streams(context), dependentLaunch_(dependentLaunch) {}
 
   std::unique_ptr<Recording> record(std::span<const Launch> launches, bool stepByStep) override {
-    const Current current(destination_.context);
+    const Current current(destination().context);
     if (stepByStep || launches.empty()) {
-      return std::make_unique<StepByStepRecording>(destination_, launches);
+      return std::make_unique<StepByStepRecording>(destination(), launches);
     }
-    return std::make_unique<GraphRecording>(destination_, launches, dependentLaunch_);
-  }
-
-  void copy(std::byte* to, const std::byte* from, int64_t bytes) override {
-    if (bytes == 0) return;
-    const Current current(destination_.context);
-    SMALTI_CUDA(cuMemcpyAsync, devicePointer(to), devicePointer(from), bytes, destination_.stream);
-  }
-
-  void divert(ForeignStream stream, const std::function<void()>& work) override {
-    const Current current(destination_.context);
-    moveTo(static_cast<CUstream>(stream));
-    try {
-      work();
-    } catch (...) {
-      moveTo(stream_.get());
-      throw;
-    }
-    moveTo(stream_.get());
-  }
-
-  double time(const std::function<void()>& work) override {
-    const Current current(destination_.context);
-    SMALTI_CUDA(cuEventRecord, started_.get(), destination_.stream);
-    work();
-    SMALTI_CUDA(cuEventRecord, ended_.get(), destination_.stream);
-    check(driver().cuEventSynchronize(ended_.get()), runningKernels);
-    float milliseconds = 0;
-    SMALTI_CUDA(cuEventElapsedTime, &milliseconds, started_.get(), ended_.get());
-    return milliseconds / 1e3;
-  }
-
-  void follow(Queue& leader) override {
-    const Current current(destination_.context);
-    cuda::follow(destination_.stream, static_cast<CudaQueue&>(leader).destination_.stream,
-                 handover_.get());
-  }
-
-  void mark(size_t number) override {
-    const Current current(destination_.context);
-    while (marks_.size() <= number) marks_.push_back(createEvent(destination_.context));
-    SMALTI_CUDA(cuEventRecord, marks_[number].get(), destination_.stream);
-  }
-
-  void await(size_t number) override {
-    const Current current(destination_.context);
-    check(driver().cuEventSynchronize(marks_[number].get()), runningKernels);
-  }
-
-  void finish() override {
-    const Current current(destination_.context);
-    check(driver().cuStreamSynchronize(destination_.stream), runningKernels);
+    return std::make_unique<GraphRecording>(destination(), launches, dependentLaunch_);
   }
 
  private:
-  static constexpr std::string_view runningKernels =
-      "a kernel failed (a step-by-step run will name it)";
-
-  void moveTo(CUstream stream) {
-    cuda::follow(stream, std::exchange(destination_.stream, stream), handover_.get());
-  }
-
   bool dependentLaunch_;
-  Owned<CUstream> stream_;
-  Owned<CUevent> handover_;
-  Owned<CUevent> started_;
-  Owned<CUevent> ended_;
-  std::vector<Owned<CUevent>> marks_;
-  Destination destination_;
 };
 
 }  // namespace

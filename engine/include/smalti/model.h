@@ -43,7 +43,7 @@ struct Port {
 enum class Precision { Float32, TensorFloat32, Float16, BFloat16 };
 
 struct Options {
-  /// "cpu", "cuda", "cuda:N", or "auto" for the first GPU or the CPU, whichever should be faster.
+  /// "cpu", "cuda[:N]", "hip[:N]", "opencl[:N]", or "auto" for the faster of the CPU and first GPU.
   std::string device = "auto";
   Precision precision = Precision::Float32;
   /// On the CPU. Zero takes one for each core that the process may use.
@@ -104,7 +104,7 @@ class SMALTI_API Model {
   const std::vector<Port>& outputs() const;
   /// The inputs that Options::state binds.
   const std::vector<Port>& states() const;
-  /// "cpu" or "cuda:N": what "auto" chose.
+  /// Such as "cpu" or "cuda:0": what "auto" chose.
   std::string device() const;
   const Metadata& metadata() const;
 

@@ -44,7 +44,7 @@ class SMALTI_API Session {
   /// Returns when that run's outputs are written, and throws if its data was bad.
   void wait(Ticket ticket);
 
-  /// Puts a run on the caller's `stream`, a cudaStream_t or CUstream, and returns at once. The
+  /// Puts a run on the caller's `stream`, a CUstream or hipStream_t, and returns at once. The
   /// tensors must be on the device or pinned, and live until the run ends. On the CPU, the run has
   /// ended when this returns.
   void enqueue(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs, void* stream);

@@ -1,0 +1,127 @@
+#include "engine/devices/hip/hip_device.h"
+
+#include <algorithm>
+
+#include "codegen/compile.h"
+#include "engine/devices/hip/queue.h"
+#include "ops/error.h"
+
+namespace smalti::engine {
+namespace hip {
+namespace {
+
+/// hipHostMallocPortable, Mapped and Coherent: a kernel's write shows without a synchronisation.
+constexpr unsigned pinnedFlags = 0x1 | 0x2 | 0x40000000;
+constexpr uintptr_t streamPerThread = 2;
+
+Properties propertiesOf(int ordinal) {
+  Properties properties{};
+  SMALTI_HIP(hipGetDevicePropertiesR0600, &properties, ordinal);
+  properties.name.back() = properties.architecture.back() = '\0';
+  return properties;
+}
+
+/// Code that names no features loads whichever the device has.
+std::string_view processorOf(const Properties& properties) {
+  const std::string_view identifier = properties.architecture.data();
+  return identifier.substr(0, identifier.find(':'));
+}
+
+codegen::Target targetOf(const Properties& properties) {
+  codegen::Target target = codegen::amdTarget(processorOf(properties), properties.multiprocessors);
+  target.sharedBytes = std::min<int64_t>(target.sharedBytes, properties.sharedBytes);
+  return target;
+}
+
+class HipDevice : public Device {
+ public:
+  HipDevice(int ordinal, bool tensorFloat32)
+      : ordinal_(ordinal), target_(targetOf(propertiesOf(ordinal))) {
+    target_.tensorFloat32 = tensorFloat32;
+  }
+
+  std::string name() const override { return fmt::format("hip:{}", ordinal_); }
+  const codegen::Target& target() const override { return target_; }
+  std::string codeFormat() const override { return "hip"; }
+
+  CompiledCode compile(const codegen::Program& program) const override {
+    return {codegen::compile(program, target_)};
+  }
+
+  std::shared_ptr<const Function> load(std::string_view code,
+                                       const codegen::Program& program) const override {
+    const Current current(ordinal_);
+    auto kernel = std::make_shared<LoadedKernel>();
+    kernel->image = code;
+    Module module = nullptr;
+    SMALTI_HIP(hipModuleLoadData, &module, kernel->image.data());
+    kernel->module = own(module, runtime().hipModuleUnload);
+    SMALTI_HIP(hipModuleGetFunction, &kernel->entry, module, program.name.c_str());
+    return kernel;
+  }
+
+  bool usesHostMemory() const override { return false; }
+
+  Memory allocate(int64_t bytes, MemoryKind kind) const override {
+    const Current current(ordinal_);
+    const size_t size = std::max(bytes, memoryAlignment);
+    const bool pinned = kind == MemoryKind::Pinned;
+    void* memory = nullptr;
+    check(pinned ? runtime().hipHostMalloc(&memory, size, pinnedFlags)
+                 : runtime().hipMalloc(&memory, size),
+          fmt::format("{} {} bytes on {}", pinned ? "pinning" : "allocating", bytes, name()));
+    return own(static_cast<std::byte*>(memory), pinned ? runtime().hipHostFree : runtime().hipFree);
+  }
+
+  void copy(std::byte* to, const std::byte* from, int64_t bytes) const override {
+    if (bytes == 0) return;
+    const Current current(ordinal_);
+    const auto stream = reinterpret_cast<Stream>(streamPerThread);
+    Api::copy(to, from, bytes, stream);
+    SMALTI_HIP(hipStreamSynchronize, stream);
+  }
+
+  std::optional<int64_t> bytesInUse() const override {
+    const Current current(ordinal_);
+    size_t free = 0, total = 0;
+    SMALTI_HIP(hipMemGetInfo, &free, &total);
+    return total - free;
+  }
+
+  std::unique_ptr<Queue> createQueue() const override { return hip::createQueue(ordinal_); }
+
+ private:
+  int ordinal_;
+  codegen::Target target_;
+};
+
+}  // namespace
+}  // namespace hip
+
+std::vector<FoundGpu> listHipDevices() {
+  std::vector<FoundGpu> found;
+  const hip::Runtime& runtime = hip::runtime();
+  for (int ordinal = 0; ordinal < runtime.devices; ++ordinal) {
+    const hip::Properties properties = hip::propertiesOf(ordinal);
+    found.push_back({fmt::format("{}, {}, {} multiprocessors, {} GiB, HIP {}.{}",
+                                 properties.name.data(), hip::processorOf(properties),
+                                 properties.multiprocessors, properties.globalBytes >> 30,
+                                 runtime.version / 10'000'000, runtime.version / 100'000 % 100)});
+    try {
+      hip::targetOf(properties);
+    } catch (const ops::Error& error) {
+      found.back().obstacle = error.what();
+    }
+  }
+  return found;
+}
+
+std::shared_ptr<const Device> openHip(int ordinal, bool tensorFloat32) {
+  const hip::Runtime& runtime = hip::runtime();
+  if (!runtime.problem.empty()) ops::unsupported("cannot use a HIP device: {}", runtime.problem);
+  if (ordinal >= runtime.devices)
+    ops::invalidInput("there is no device hip:{}: this machine has {}", ordinal, runtime.devices);
+  return std::make_shared<hip::HipDevice>(ordinal, tensorFloat32);
+}
+
+}  // namespace smalti::engine

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "engine/devices/device.h"
+#include "engine/devices/found_gpu.h"
+
+namespace smalti::engine {
+
+/// Each AMD GPU, by ordinal; none where there is no runtime.
+std::vector<FoundGpu> listHipDevices();
+
+std::shared_ptr<const Device> openHip(int ordinal, bool tensorFloat32 = false);
+
+}  // namespace smalti::engine
