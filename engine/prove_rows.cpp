@@ -73,7 +73,7 @@ class Prover {
 
   /// The stride, if `index` is such a position.
   std::optional<Expr> strideOfRow(const Expr& index) const {
-    const std::optional<Expr> stride = strideOf(index, row_);
+    std::optional<Expr> stride = strideOf(index, row_);
     if (!stride || !isFree(*stride) || stride->bounds().low < 1) return std::nullopt;
     const Expr outer = index / (rows_ * *stride), inner = index % *stride;
     if (!areFree({outer, inner}) || (outer * rows_ + row_) * *stride + inner != index) return {};

@@ -52,8 +52,8 @@ class Ingress:
 
 def build(arguments: dict[str, str]) -> object:
     gpus, threads = float(arguments.get("gpus", 0)), int(arguments.get("threads", 1))
-    replicas = Replica.options(
+    replicas = Replica.options(  # type: ignore[attr-defined]
         num_replicas=int(arguments.get("replicas", 2)),
         ray_actor_options={"num_cpus": threads, "num_gpus": gpus},
     ).bind(arguments["model"], "cuda" if gpus else "cpu", threads)
-    return Ingress.bind(replicas)
+    return Ingress.bind(replicas)  # type: ignore[attr-defined]

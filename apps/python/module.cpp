@@ -186,7 +186,7 @@ Model load(nb::handle source, const std::string& device, Precision precision, in
 
 /// Text from a model's file, which need not be UTF-8.
 nb::object textOf(std::string_view text) {
-  return nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
+  return nb::steal(PyUnicode_DecodeUTF8(text.data(), text.size(), "replace"));
 }
 
 nb::list describe(const Ports& ports) {

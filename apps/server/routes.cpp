@@ -28,8 +28,8 @@ std::vector<std::string> segmentsOf(std::string_view path) {
     auto byte = static_cast<uint8_t>(path[i]);
     if (byte == '%') {
       const char* digits = path.data() + i + 1;
-      if ((i += 2) >= path.size() ||
-          std::from_chars(digits, digits + 2, byte, 16).ptr != digits + 2)
+      i += 2;
+      if (i >= path.size() || std::from_chars(digits, digits + 2, byte, 16).ptr != digits + 2)
         badRequest("a % in the path lacks its two hexadecimal digits");
     }
     segments.back() += static_cast<char>(byte);
