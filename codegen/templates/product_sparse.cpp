@@ -37,9 +37,9 @@ class Quad {
     }
   }
 
-  /// Of the first or the second that is kept, as a UInt16. They differ, and cover all but zeros.
+  /// Of the first or the second that is kept, as a UInt32. They differ, and cover all but zeros.
   Expr position(int which) const {
-    const auto number = [](int value) { return integerConstant(ElementType::UInt16, value); };
+    const auto number = [](int value) { return integerConstant(ElementType::UInt32, value); };
     if (which == 0) return where(isZero(0), where(isZero(1), number(2), number(1)), number(0));
     const Expr third = isZero(3) & !(isZero(0) & isZero(1));
     return where(third, where(isZero(0) | isZero(1), number(2), number(1)), number(3));
@@ -67,17 +67,17 @@ View packKept(Builder& b, const Kernel& kernel, const Product& product, const Ex
   return {buffer, 0, {steps, places, stepDepth / 2}, {places * stepDepth / 2, stepDepth / 2, 1}};
 }
 
-/// As [step][four features][word][feature], so that a thread loads its own at once.
+/// As [step][four features][word][pair of features], so that a thread loads its own at once.
 int packSelections(Builder& b, const Product& product, const Expr& steps, const Expr& places) {
   const Exprs axes = {b.newAxis(steps), b.newAxis(places / 4), b.newAxis(stepDepth / wordDepth),
-                      b.newAxis(4)};
-  Expr word = integerConstant(ElementType::UInt16, 0);
-  for (int next = 0; next < wordDepth / 4; ++next) {
-    const Quad quad(product, axes[1] * 4 + axes[3],
-                    axes[0] * stepDepth + axes[2] * wordDepth + next * 4);
-    word = word + (quad.position(0) + quad.position(1) * 4) * (1 << 4 * next);
+                      b.newAxis(2)};
+  Expr pair = integerConstant(ElementType::UInt32, 0);
+  for (int next = 0; next < 8; ++next) {
+    const Quad quad(product, axes[1] * 4 + axes[3] * 2 + next / 4,
+                    axes[0] * stepDepth + axes[2] * wordDepth + next % 4 * 4);
+    pair = pair + (quad.position(0) + quad.position(1) * 4) * (1 << 4 * next);
   }
-  return b.pack(ElementType::UInt16, axes, word);
+  return b.pack(ElementType::UInt32, axes, pair);
 }
 
 Program multiply(const Problem& problem, const Product& product, const Schedule& schedule) {
@@ -108,20 +108,22 @@ Program multiply(const Problem& problem, const Product& product, const Schedule&
                   {matrix, firstRow, step * stepDepth}, i, k, step, stages);
   const int selections = packSelections(b, product, steps, places);
   const auto selectionAt = [&](const Expr& position) {
-    return b.load(selections,
-                  ((position * places / 4 + feature / 4) * word.extent() + word) * 4 + feature % 4);
+    return b.load(selections, ((position * places / 4 + feature / 4) * word.extent() + word) * 2 +
+                                  feature / 2 % 2);
   };
 
   const Point column = matrix.at(product.columns, feature);
   const Expr sums = b.tile({f, i}, column.orZero(product.bias));
   const Expr ahead = b.keep(selectionAt(0));
   b.loop(steps, [&](const Expr& position) {
-    const Expr selection = b.keep(ahead);
+    // Nothing touches what is fetched ahead until the next step.
+    const Expr selection = b.keep(cast(
+        apply(Op::ShiftRight, {ahead, cast(feature % 2 * 16, ahead.type())}), ElementType::UInt16));
     b.assign(ahead, selectionAt(minimum(position + 1, steps - 1)));
     b.advance(weights);
     b.advance(inputs);
     b.dot(sums, weights, inputs, k, boolean(true), selection);
-    b.waitForDots();
+    b.waitForDots();  // The next step would overwrite this one's selection
     b.release(weights);
     b.release(inputs);
   });

@@ -46,6 +46,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--precision", choices=TOLERANCES, help="fp16 on a GPU and fp32 on the CPU, by default")
     add("--threads", type=int, default=len(os.sched_getaffinity(0)), help="of both, on the CPU")
     add("--dynamic", action="store_true", help="leave batch and length symbolic")
+    add("--ragged", action="store_true", help="mask up to three quarters of a sequence")
     add("--flags", type=shlex.split, default=[], help="more flags for `run` and `bench`")
     add("--also", type=shlex.split, help="flags of one more `bench`, whose output goes to --out")
     add("--timeout", type=float, default=120, help="seconds for each Smalti process")
@@ -93,7 +94,7 @@ def measure_smalti(load: Workload | StoredDataSet, args: argparse.Namespace) -> 
 
 def main() -> int:
     args = parse_arguments()
-    workloads = [Workload(case, args.work) for case in dict.fromkeys(args.cases)]
+    workloads = [Workload(case, args.work, args.ragged) for case in dict.fromkeys(args.cases)]
     prepare(workloads, args.graphs)
     folders = [zoo.fetch(name, args.models, args.graphs) for name in args.zoo]
     stored = [data_set for folder in folders for data_set in data_sets_in(folder)]

@@ -70,6 +70,7 @@ class Workload:
 
     case: Case
     work: Path
+    ragged: bool = False  # whether a mask hides the ends of sequences
 
     @property
     def name(self) -> str:
@@ -81,7 +82,7 @@ class Workload:
 
     @property
     def folder(self) -> Path:
-        return self.work / self.case.file_name
+        return self.work / (self.case.file_name + ("-ragged" if self.ragged else ""))
 
     @property
     def expected_file(self) -> Path:
@@ -116,7 +117,7 @@ def _write_data(load: Workload, threads: int) -> None:
     case = load.case
     distinct = min(case.batch, DISTINCT_SAMPLES)
     order = np.random.default_rng(0).permutation(case.batch) % distinct
-    samples = make_inputs(onnx.load(load.model).graph, distinct, case.length)
+    samples = make_inputs(onnx.load(load.model).graph, distinct, case.length, padded=load.ragged)
     outputs = reference.run(reference.open_session(load.model, threads), samples)
     load.folder.mkdir(exist_ok=True)
     for name, array in samples.items():

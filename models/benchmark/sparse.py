@@ -23,7 +23,11 @@ TOLERANCE = 1e-3
 
 def pruned(weights: NDArray[Any]) -> NDArray[Any]:
     fours = weights.reshape(-1, 4, weights.shape[1])
-    return np.where(np.abs(fours).argsort(1).argsort(1) < 2, 0, fours).reshape(weights.shape)
+    patterns = np.array(
+        [[not code >> bit & 1 for bit in range(4)] for code in (3, 5, 6, 9, 10, 12)]
+    )
+    kept = patterns[np.random.default_rng(1).integers(6, size=fours[:, 0].shape)]
+    return np.asarray(fours * kept.transpose(0, 2, 1)).reshape(weights.shape)
 
 
 def measure(
