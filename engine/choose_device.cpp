@@ -25,6 +25,7 @@ constexpr double gpuShareOfPeak = 0.3;
 constexpr double linkBytesPerSecond = 8e9;
 constexpr double coreOperationsPerVectorByte = 1.8e9;
 constexpr double coreBytesPerSecond = 40e9;
+constexpr double wakingThreads = 8e-6;
 constexpr double forkAndJoin = 2e-6;
 constexpr double shareOfThreads = 0.5;
 /// For a driver that does not say: an integrated GPU's.
@@ -41,9 +42,9 @@ double secondsOf(const KernelCost& cost, const Rates& rates) {
 double cpuSeconds(const std::vector<KernelCost>& costs, const codegen::Target& target) {
   const Rates one{0, 0, coreOperationsPerVectorByte * target.vectorBytes, coreBytesPerSecond};
   const double cores = std::max(1.0, shareOfThreads * target.processors);
-  const Rates all{0, forkAndJoin, one.operations * cores, one.bytes * cores};
+  const Rates all{wakingThreads, forkAndJoin, one.operations * cores, one.bytes * cores};
   int64_t work = 0;
-  double alone = 0, shared = 0;
+  double alone = 0, shared = all.run;
   for (const KernelCost& cost : costs) {
     work += cost.operations + cost.bytes;
     alone += secondsOf(cost, one);

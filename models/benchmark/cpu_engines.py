@@ -63,7 +63,9 @@ class Engine:
         self.name = name
         self._folder = tempfile.TemporaryDirectory()
         folder = Path(self._folder.name)
-        command = [timer.absolute()] if timer else [sys.executable, cpu_worker.__file__, name]
+        command: list[str | Path] = [sys.executable, cpu_worker.__file__, name]
+        if timer:
+            command = [timer.absolute()]
         command += [job.model, str(job.threads), job.precision, folder]
         for position, (input_name, file) in enumerate(job.inputs.items()):
             np.save(folder / f"input{position}.npy", read_tensor(file))

@@ -70,8 +70,8 @@ TEST(DepthwiseOnCpu, TakesInBothNeighboursOnSmallImages) {
 }
 
 TEST(DepthwiseOnCpu, ExpandsLargeImagesInBands) {
-  for (const Graph& graph : {blockOf("1,4,61,40", 40, "3,3", "pads = [1,1,1,1], strides = [2,2]"),
-                             blockOf("1,4,70,23", 24, "5,3", "pads = [9,0,9,1]")}) {
+  for (const Graph& graph : {blockOf("1,4,61,40", 48, "3,3", "pads = [1,1,1,1], strides = [2,2]"),
+                             blockOf("1,4,70,23", 32, "5,3", "pads = [9,0,9,1]")}) {
     EXPECT_EQ(neighboursIn(graph, targetOf(3)), Neighbours(true, false));
     expectRight(graph, targetOf(3));
   }

@@ -292,6 +292,11 @@ bool gainsByNeighbours(const Kernel& kernel, const Target& target) {
       conv.groups < lanes || (kernel.prequel && !Expansion::suits(kernel))) {
     return false;
   }
+  // Threads that split 72 channels shared lines of the cache, and 16 of them took 1.8 times as
+  // long.
+  if (target.processors > 2 && conv.groups * bytesOf(kernel.result.type()) % cacheLineBytes != 0) {
+    return false;
+  }
   const Window& down = conv.windows[0];
   const int64_t slices = divideUp(conv.groups, kernel.prequel ? 2 * lanes : lanes) *
                          std::max<int64_t>(conv.batch.extent().bounds().low, 1);
