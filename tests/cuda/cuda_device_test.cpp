@@ -96,6 +96,17 @@ TEST_F(Cuda, StepByStepNamesTheKernelThatFails) {
   }
 }
 
+TEST_F(Cuda, ACardRunsAnEarlierCardsCodeAndNoOther) {
+  const codegen::Target earlier = openCuda(0, "sm_80")->target();
+  EXPECT_EQ(earlier.processor, "sm_80");
+  EXPECT_EQ(earlier.processors, 132);
+  EXPECT_FALSE(earlier.dependentLaunch);
+  EXPECT_EQ(openCuda(0, "sm_90a")->target().processor, "sm_90a");
+  for (const char* name : {"sm_100", "gfx942", "x86-64", "sm_8"}) {
+    EXPECT_THROW(openCuda(0, name), Error) << name;
+  }
+}
+
 TEST_F(Cuda, KernelsThatMoveRegistersAvoidTheLinker) {
   const cuda::Context context = cuda::retainPrimaryContext(0);
   const cuda::Current current(context);
