@@ -77,6 +77,13 @@ class Sampler {
   double margin_;   ///< From the centre of an outermost pixel to the coordinate -1 or 1
 };
 
+Shape pooledShape(const Array& input, const Array& regions, const RegionOptions& options) {
+  if (std::min(options.height, options.width) < 0 ||
+      std::max(options.height, options.width) > INT32_MAX)
+    invalidInput("a region cannot have {} by {} bins", options.height, options.width);
+  return {regions.shape[0], input.shape[1], options.height, options.width};
+}
+
 /// The samples in each bin of a region: a number of rows and of columns.
 struct SampleGrid {
   std::function<Exprs(const Expr& region)> counts;  ///< Floats that depend on data
@@ -138,7 +145,7 @@ Array regionAlign(const Array& input, const Array& regions, const Array& images,
   const ElementType type = computeType(input.type);
   const Combiner combiner = options.takesMaximum ? Combiner::Maximum : Combiner::Sum;
   const Sampler sampler(input, type, Interpolation::Linear, PadMode::Edge, true, combiner);
-  const Shape shape{images.shape[0], input.shape[1], options.height, options.width};
+  const Shape shape = pooledShape(input, regions, options);
 
   // A region is x1, y1, x2, y2; k is 0 for rows and 1 for columns.
   const auto edge = [&](const Expr& region, int position) {
@@ -192,7 +199,7 @@ Array maxRegionPool(const Array& input, const Array& regions, const RegionOption
   GraphBuilder& builder = *input.builder;
   const ElementType type = computeType(input.type);
   const Sampler sampler(input, type, Interpolation::Nearest, PadMode::Edge, true);
-  const Shape shape{regions.shape[0], input.shape[1], options.height, options.width};
+  const Shape shape = pooledShape(input, regions, options);
 
   // A region is its image, x1, y1, x2, y2; k is 0 for rows and 1 for columns.
   const auto pixel = [&](const Expr& region, int position) {

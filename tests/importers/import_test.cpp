@@ -110,6 +110,8 @@ TEST(Import, RefusesWithTheNodeAndTheShapes) {
   const std::pair<const char*, const char*> cases[] = {
     {"(float[1,3,224,224] x, float[8,4,3,3] w) => (float y) { [stem] y = Conv(x, w) }",
      R"(invalid: Conv "stem": weight has 4 input channels, input [1,3,224,224] has 3)"},
+    {"(float[1,3,h,w] x, float[n,5] r) => (float y) { y = MaxRoiPool <pooled_shape = [2, -2]> (x, r) }",
+     R"(invalid: MaxRoiPool "y": a region cannot have 2 by -2 bins)"},
     {"(float[2,3] x) => (float y) { y = MatMul(x, x) }",
      R"(invalid: MatMul "y": cannot multiply [2,3] by [2,3])"},
     {"(float[2] x, float[3] z) => (float y) { y = Add(x, z) }",
