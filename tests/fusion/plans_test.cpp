@@ -288,8 +288,11 @@ std::string normBetweenProducts(const std::string& rows, double mean,
                                 const std::string& more = "") {
   return fmt::format(R"(
     g (float[{0},128] x, float[128,128] w1, float[128,200] w2, float[200,128] w3, float[128] wg,
-       float[128] wb) => (float[{0},128] y{2}) <float mean = {{{1:.1f}}}, float zero = {{0}}, int64[1] first = {{0}}> {{
-      c = CumSum<exclusive=1>(x, first)  p = MatMul(c, w1)  s = Add(p, mean)
+       float[128] wb) => (float[{0},128] y{2})
+    <float mean = {{{1:.1f}}}, float zero = {{0}}, float one = {{1}}, float rows = {{{0}}},
+     int64[1] last = {{1}}> {{
+      i = Range(zero, rows, one)  k = Min(i, one)  g = Unsqueeze(k, last)  c = Mul(x, g)
+      p = MatMul(c, w1)  s = Add(p, mean)
       n = LayerNormalization<epsilon=1e-12>(s, wg, wb)
       u = MatMul(n, w2)  r = Relu(u)  d = MatMul(r, w3)  y = Add(d, n) }})",
                      rows, mean, more);
