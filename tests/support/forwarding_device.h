@@ -21,6 +21,8 @@ class ForwardingDevice : public engine::Device {
     return device_->load(code, program);
   }
   bool usesHostMemory() const override { return device_->usesHostMemory(); }
+  bool reachesHostMemory() const override { return device_->reachesHostMemory(); }
+  int64_t largestAllocation() const override { return device_->largestAllocation(); }
   engine::Memory allocate(int64_t bytes, engine::MemoryKind kind) const override {
     return device_->allocate(bytes, kind);
   }
