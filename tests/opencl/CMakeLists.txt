@@ -1,2 +1,3 @@
 smalti_test_suite(opencl_tests smalti_test_support)
-target_sources(opencl_tests PRIVATE ../kernels/cases.cpp)
+file(GLOB cases CONFIGURE_DEPENDS ../kernels/*cases.cpp)
+target_sources(opencl_tests PRIVATE ${cases})
