@@ -51,13 +51,13 @@ int main(int count, char** words) try {
   smalti::Session session(model);
   {
     const std::vector<smalti::Tensor> outputs = session.run(inputs);
-    std::cout << "ready" << std::endl;
+    std::cout << "ready\n" << std::flush;
     for (size_t i = 0; i < outputs.size(); ++i) {
       outputs[i].write(fmt::format("{}/{}.npy", arguments.at(3), i));
     }
   }
   for (double seconds = 0; std::cin >> seconds;) {
-    std::cout << medianRun(session, inputs, seconds) << std::endl;
+    std::cout << medianRun(session, inputs, seconds) << "\n" << std::flush;
   }
 } catch (const std::exception& error) {
   fmt::print(stderr, "{}\n", error.what());

@@ -97,8 +97,8 @@ void runUnderQemu(const std::string& object, const std::string& name,
       "program", outputOf({"ld.lld-22", "--defsym=kernel=" + name, folder.write("start.o", start)},
                           object, ".o"));
   const std::string memory = folder.write("memory", image);
-  const int status =
-      std::system(fmt::format("qemu-aarch64 -cpu max '{}' <> '{}'", program, memory).c_str());
+  const std::string command = fmt::format("qemu-aarch64 -cpu max '{}' <> '{}'", program, memory);
+  const int status = std::system(command.c_str());  // NOLINT(bugprone-command-processor)
   if (status != 0) internalError("{} under qemu-aarch64 ended with status {}", name, status);
 
   std::ifstream after(memory, std::ios::binary);
