@@ -4,9 +4,13 @@
 
 namespace smalti::engine {
 
+/// How floats were made into the bytes of a tensor. The least error can move such a byte one step.
+enum class Quantised { No, ToIntegers, ToFloat8 };
+
 /// Where `actual` first departs from `expected` by more than reordering a sum of `operandType`
 /// products can explain, in words; empty if nowhere.
-std::string findMismatch(const Tensor& actual, const Tensor& expected, ElementType operandType);
+std::string findMismatch(const Tensor& actual, const Tensor& expected, ElementType operandType,
+                         Quantised quantised = Quantised::No);
 
 /// Compares what programs for one step write with what the step's own program writes.
 class OutputChecker {
@@ -27,6 +31,7 @@ class OutputChecker {
     Memory poison;    ///< Shows the elements that a program fails to write
     Tensor expected;
     Tensor actual;
+    Quantised quantised;
   };
 
   void runPoisoned(const Launch& launch, Tensor Watched::* destination) const;

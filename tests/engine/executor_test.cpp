@@ -223,5 +223,21 @@ TEST(FindMismatch, SeesOneWrongElementAmongManyButNotRounding) {
             "element 70000 of 100000 is 1.5, not 1");
 }
 
+TEST(FindMismatch, LetsAQuantisedByteMoveOneStep) {
+  const auto agree = [](int got, int wanted, Quantised quantised) {
+    Tensor actual(ElementType::UInt8, {1}), expected(ElementType::UInt8, {1});
+    actual.set(0, got);
+    expected.set(0, wanted);
+    return findMismatch(actual, expected, ElementType::UInt8, quantised).empty();
+  };
+  EXPECT_FALSE(agree(201, 200, Quantised::No));
+  EXPECT_TRUE(agree(201, 200, Quantised::ToIntegers));
+  EXPECT_FALSE(agree(202, 200, Quantised::ToIntegers));
+  EXPECT_TRUE(agree(0x39, 0x38, Quantised::ToFloat8));
+  EXPECT_FALSE(agree(0x3a, 0x38, Quantised::ToFloat8));
+  EXPECT_TRUE(agree(0x80, 0x01, Quantised::ToFloat8));   // -0 and the least above it
+  EXPECT_FALSE(agree(0xff, 0xfe, Quantised::ToFloat8));  // NaN, as if nothing were stored
+}
+
 }  // namespace
 }  // namespace smalti::engine
