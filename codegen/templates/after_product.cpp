@@ -39,12 +39,13 @@ int64_t spanOf(const Window& window, int64_t outputs) {
   return (outputs - 1) * window.stride + (lengthOf(window.tap) - 1) * window.dilation + 1;
 }
 
+bool isFixed(const Window& window) {
+  return window.input.extent().integer() && window.output.extent().integer() &&
+         window.padding.integer() >= 0;
+}
+
 std::optional<Footprint> footprintOf(const Conv& conv) {
-  const auto fixed = [](const Window& window) {
-    return window.input.extent().integer() && window.output.extent().integer() &&
-           window.padding.integer() >= 0;
-  };
-  if (conv.windows.size() != 2 || !std::ranges::all_of(conv.windows, fixed)) return std::nullopt;
+  if (conv.windows.size() != 2 || !std::ranges::all_of(conv.windows, isFixed)) return std::nullopt;
   const Window &down = conv.windows[0], &across = conv.windows[1];
   const int64_t width = lengthOf(across.input);
   return Footprint{{conv.batch},
@@ -251,7 +252,7 @@ Program pool(const Problem& problem, const Footprint& footprint, const Schedule&
   const Expr firstPixel =
       maximum(plane(footprint.firstPixel) + task[1] * schedule.lines * footprint.lineStep, 0);
   Patch patch(b, problem, schedule, firstChannel, 1, pixelsOf(kernel, footprint, schedule),
-              [&](const Expr&) { return firstPixel; });
+              [firstPixel](const Expr&) { return firstPixel; });
   const int scratch = b.scratch(kernel.operandType, patchElementsOf(kernel, footprint, schedule));
   patch.fill(0, scratch, [&](const Expr& pixel) { return pixel * schedule.slice; });
 
@@ -336,6 +337,9 @@ Candidates afterProductCandidates(const Problem& problem) {
       conv ? footprintOf(*conv) : footprintOf(kernel, std::get<Reductions>(kernel.anchor));
   if (!footprint) return {};
   const Kernel first = prequelOf(kernel);
+  // Whether its patches can be copied must not depend on the sizes of a run.
+  const auto* firstConv = std::get_if<Conv>(&first.anchor);
+  if (firstConv && !std::ranges::all_of(firstConv->windows, isFixed)) return {};
   const Problem before{first, problem.target, problem.sizes};
   const Product product = productOf(before);
   if (feedOf(first, product) != Feed::Copied) return {};

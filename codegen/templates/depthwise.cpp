@@ -103,7 +103,9 @@ bool isUnrollableDepthwise(const Conv& conv) {
   const auto small = [](const Window& window) {
     return window.tap.extent().integer().value_or(INT64_MAX) <= widestFilter;
   };
-  return !conv.windows.empty() && conv.feature.extent().integer() == conv.groups &&
+  // Bytes for the matrix unit may have one channel and one feature too.
+  return conv.input.type() == conv.bias.type() && !conv.windows.empty() &&
+         conv.feature.extent().integer() == conv.groups &&
          conv.groupChannel.extent().integer() == 1 &&
          std::all_of(conv.windows.begin(), conv.windows.end(), small);
 }

@@ -17,9 +17,15 @@ constexpr int firstSumId = 810;
 /// costs about as much as a launch for 200 rows, and for 12,000 thrice what their own kernel takes.
 constexpr double mostRows = 512;
 
-/// A function of the operand alone that is zero where it is, as it is in a tile's padding.
+/// A function of the operand alone that is zero where it is, as it is in a tile's padding. Its type
+/// must be that of the product's sums, with which it is exchanged when the depth is split.
 bool isSummable(const Expr& term, const Expr& operand) {
-  return substitute(term, {operand}, {zeroOf(operand.type())}).real() == 0;
+  const auto at = [&](const Expr& value) { return substitute(term, {operand}, {value}); };
+  const Expr argument = variable(firstSumId - 1, operand.type());
+  const Expr function = at(argument);
+  return term.type() == operand.type() && at(zeroOf(operand.type())).real() == 0 &&
+         !has(function, Op::Axis) && !has(function, Op::Load) &&
+         collect(function, Op::Variable) == Exprs{argument};
 }
 
 std::optional<Kernel> absorb(const Kernel& first, const Kernel& second) {

@@ -63,6 +63,9 @@ std::optional<Kernel> join(const Kernel& before, const Kernel& after, const Targ
       output.offset != flat(joined({dense->rows, dense->columns}))) {
     return std::nullopt;
   }
+  // The joined kernel has one type for both sets of weights.
+  if (std::holds_alternative<Conv>(kernel.anchor) && kernel.operandType != first.operandType)
+    return std::nullopt;
   if (!isWorthKeeping(*dense, kernel, target)) return std::nullopt;
   int uses = 0;
   forEachExpression(kernel, [&](Expr& expr) {

@@ -86,6 +86,25 @@ std::vector<bool> findScores(const Graph& graph) {
   return scores;
 }
 
+/// The integer sums of products, and the Maps of them that no scale has yet made small.
+std::vector<bool> findUnscaledSums(const Graph& graph) {
+  std::vector<bool> unscaled(graph.values.size());
+  for (ValueId id = 0; id < graph.values.size(); ++id) {
+    unscaled[id] = isProduct(graph[id]) && isInteger(graph[id].type);
+    const auto* map = std::get_if<Map>(&graph[id].definition);
+    if (!map || bytesOf(graph[id].type) == 1) continue;
+    bool reads = false, scales = false;
+    forEachNode(map->body, [&](const Expr& node) {
+      const Op op = node.op();
+      reads |= op == Op::Load && unscaled[node.id()];
+      scales |=
+          isFloat(node.type()) && (op == Op::Multiply || op == Op::MultiplyAdd || op == Op::Divide);
+    });
+    unscaled[id] = reads && !scales;
+  }
+  return unscaled;
+}
+
 /// Whether a Reduce returns one of the elements that it loads, as max pooling does. Any other is a
 /// statistic.
 bool picksAnElement(const Reduce& reduce) {
@@ -114,6 +133,7 @@ void narrowStorage(Graph& graph, const Arithmetic& arithmetic) {
   HugeValues huge(graph, narrow == ElementType::Float16 ? 0x1.ffcp15 : 0x1.fep127);
   std::vector<bool> kept = findScores(graph);
   for (const Port& port : graph.outputs) kept[port.value] = true;
+  const std::vector<bool> unscaled = findUnscaledSums(graph);
 
   std::vector<bool> downstream(graph.values.size());
   for (ValueId id = 0; id < graph.values.size(); ++id) {
@@ -124,7 +144,7 @@ void narrowStorage(Graph& graph, const Arithmetic& arithmetic) {
         value.type == ElementType::Int8 || value.type == ElementType::UInt8 || byteOperandOf(value);
     if (!(isFloat32 || isQuantised) || (reduce && !picksAnElement(*reduce))) continue;
     downstream[id] = isProduct(value);
-    if (isOpaque(value) || isQuantised) kept[id] = true;
+    if (isOpaque(value) || isQuantised || unscaled[id]) kept[id] = true;
     if (isAmong(value, arithmetic.wide.results) || isAmong(value, arithmetic.wide.whole))
       kept[id] = true;
     for (const ValueId operand : operandsOf(value.definition)) {

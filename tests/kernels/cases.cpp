@@ -456,6 +456,18 @@ std::vector<Case> blockCases() {
        normBetween("2,40", 768, 96,
                    "q = Pow(s, two) m = ReduceMean(q, last) e = Add(m, small) r = Sqrt(e) "
                    "t = Div(s, r) n = Mul(Scale, t)")},
+      {"row_sums_of_another_operand",
+       "(float16[40,64] x, float16[40,64] other, float16[64,24] W) => (float16[] y) "
+       "<int64[1] last = {-1}, float zero = {0}> { z = Cast<to = 10>(zero) c = Greater(x, z) "
+       "t = Where(c, other, z) s = ReduceSum(t, last) p = MatMul(x, W) y = Add(p, s) }"},
+      {"row_sums_in_float64",
+       "(float16[40,1536] x, float16[1536,24] W) => (double[] s, float16[] y) <int64[1] last = "
+       "{-1}> { d = Cast<to = 11>(x) s = ReduceSum(d, last) y = MatMul(x, W) }"},
+      {"on_chip_symbolic_volume",
+       model("float[1,16,n,23,23] x, float[16,16,2,2,2] W, float[8,16,1,1,1] V",
+             "c = Conv<strides = [2,1,1]>(x, W) "
+             "m = MaxPool<kernel_shape = [2,2,2], strides = [2,2,2]>(c) y = Conv(m, V)"),
+       {{{"n", 5}}}},
       {"on_chip_depthwise",
        invertedResidual("n", "37,30", 72, 3, "pads = [1,1,1,1]", false),
        {{{"n", 2}}}},

@@ -136,6 +136,17 @@ class KernelTest : public testing::Test {
   std::vector<Tensor> expected_;
 };
 
+TEST(WideNode, KeepsItsWeightsAfterANarrowProduct) {
+  const Graph graph = modelOf(R"((float[2,16,5,6] x, float[24,16,1,1] U, float[24,1,3,3] W)
+      => (float[] y) <float huge = {1e6}>
+      { w = Mul(W, huge) a = Conv(x, U) r = Relu(a) y = Conv<group = 24>(r, w) })");
+  const std::vector<Tensor> inputs = inputsFor(graph, {});
+  const engine::Settings settings{.precision = ElementType::Float16,
+                                  .wide = {.whole = {R"(Conv "y")"}}};
+  const DevicePointer device = emulator::openEmulatedGpu(codegen::namedTarget("sm_90a"));
+  EXPECT_EQ(runAndCompare(graph, device, inputs, interpret(graph, inputs), settings).failure, "");
+}
+
 /// Tests are named MACHINE.CASE.
 const bool registered = [] {
   for (const Machine& machine : machines()) {

@@ -65,6 +65,13 @@ std::vector<Case> quantisedCases() {
                              "c, s, z = DynamicQuantizeLinear(x) w = QuantizeLinear(W, tiny, u37) "
                              "p = MatMulInteger(c, w, z, u37) "
                              "f = Cast<to = 1>(p) y = Mul(f, s)")},
+      {"int8_unscaled_sums",
+       model("float[70,96] x, float[96,40] W",
+             "c = QuantizeLinear(x, fine, u128) w = QuantizeLinear(W, tiny, u37) "
+             "p = MatMulInteger(c, w) f = Cast<to = 1>(p) m = ReduceMax(f) y = Div(f, m)")},
+      {"int8_one_channel", model("float[2,1,9,9] x, float[8,1,3,3] W",
+                                 rounded("x", "fine", "u37") + rounded("W", "tiny", "u37") +
+                                     "y = Conv<dilations = [2,2], pads = [1,1,1,1]>(xq, Wq)")},
       {"int8_operator", model("uint8[2,16,9,9] x, float[24,16,3,3] W",
                               "w = QuantizeLinear(W, tiny, s6) y = QLinearConv<pads = "
                               "[1,1,1,1]>(x, coarse, u37, w, tiny, s6, coarse, u128)",
