@@ -249,10 +249,10 @@ Program pool(const Problem& problem, const Footprint& footprint, const Schedule&
   const Point plane =
       Point().within(footprint.images, task[0]).at({footprint.channel}, firstChannel + c);
 
-  const Expr firstPixel =
+  Expr firstPixel =
       maximum(plane(footprint.firstPixel) + task[1] * schedule.lines * footprint.lineStep, 0);
   Patch patch(b, problem, schedule, firstChannel, 1, pixelsOf(kernel, footprint, schedule),
-              [firstPixel](const Expr&) { return firstPixel; });
+              [&](const Expr&) { return firstPixel; });
   const int scratch = b.scratch(kernel.operandType, patchElementsOf(kernel, footprint, schedule));
   patch.fill(0, scratch, [&](const Expr& pixel) { return pixel * schedule.slice; });
 
