@@ -18,11 +18,11 @@ Registry& registry() {
 
 }  // namespace
 
-void addCustomOperator(const std::string& domain, const std::string& name, CustomRule rule) {
+void addCustomOperator(const std::string& domain, const std::string& name, const CustomRule& rule) {
   if (domain.empty() || domain == "ai.onnx" || domain.starts_with("ai.onnx."))
     invalidInput("cannot register \"{}\": the domain \"{}\" is ONNX's own", name, domain);
   const std::scoped_lock lock(registry().mutex);
-  if (!registry().rules.try_emplace({domain, name}, std::move(rule)).second)
+  if (!registry().rules.try_emplace({domain, name}, rule).second)
     invalidInput("\"{}\" of the domain \"{}\" is already registered", name, domain);
 }
 

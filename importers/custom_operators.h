@@ -13,7 +13,7 @@ namespace smalti::importers {
 using CustomRule = std::function<Arrays(const Node&)>;
 
 /// An InvalidInput error if the operator is already registered, or the domain is ONNX's.
-void addCustomOperator(const std::string& domain, const std::string& name, CustomRule rule);
+void addCustomOperator(const std::string& domain, const std::string& name, const CustomRule& rule);
 
 /// Null if there is none. A rule lives as long as the process.
 const CustomRule* findCustomOperator(const std::string& domain, const std::string& name);

@@ -192,7 +192,8 @@ double Kernel::real(const std::string& name, std::optional<double> fallback) con
   return attribute(name, fallback, [&](const auto& node) { return node.real(name); });
 }
 
-std::string Kernel::text(const std::string& name, std::optional<std::string> fallback) const {
+std::string Kernel::text(const std::string& name,
+                         const std::optional<std::string>& fallback) const {
   return attribute(name, fallback, [&](const auto& node) { return node.text(name); });
 }
 

@@ -45,7 +45,8 @@ ops::Arrays Tracer::import(const std::string& name, const std::function<void(Ker
       invalidInput("the kernel's outputs depend on its choices");
     made->outputs = std::move(tracer.outputs);
     made->routines.push_back(std::move(tracer.routine));
-    while (!choices.empty() && ++choices.back().taken == choices.back().count) choices.pop_back();
+    while (!choices.empty() && choices.back().taken + 1 == choices.back().count) choices.pop_back();
+    if (!choices.empty()) ++choices.back().taken;
   } while (!choices.empty());
 
   if (std::ssize(made->outputs) < node.outputCount) {
@@ -151,7 +152,8 @@ Exprs Tracer::axesOf(const Exprs& roots) const {
   Exprs axes = ops::axesIn(roots, routine.axes);
   int64_t elements = 1;
   for (const Expr& position : axes) {
-    if ((elements *= *position.extent().integer()) <= largestTile) continue;
+    elements *= *position.extent().integer();
+    if (elements <= largestTile) continue;
     invalidInput("a tile of {} has more than {} elements", toString(ops::extentsOf(axes)),
                  largestTile);
   }

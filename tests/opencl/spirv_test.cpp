@@ -40,7 +40,9 @@ void check(const Graph& graph, const SymbolValues& sizes, const Target& target,
   }
 }
 
-constexpr const char* validate = R"(spirv-val --target-env opencl2.2 "$1")";
+/// The second also refuses what only an extension allows, such as Float16.
+constexpr const char* validate = R"(spirv-val --target-env spv1.2 "$1")";
+constexpr const char* validateAsCore = R"(spirv-val --target-env opencl2.2 "$1")";
 constexpr const char* compileForIntel =
     R"(ocloc compile -spirv_input -device tgllp -file "$1" -out_dir "$3.d")";
 
@@ -54,7 +56,7 @@ TEST(Spirv, EveryCaseIsValid) {
 TEST(Spirv, TheMainTemplatesAreValidForTheLeastDevice) {
   for (const Case& tested : largeCases()) {
     check(tested.graph(), tested.sizes.front(), namedTarget("spirv"), ElementType::Float32,
-          validate);
+          validateAsCore);
   }
 }
 

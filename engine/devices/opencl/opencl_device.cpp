@@ -99,8 +99,8 @@ class OpenClDevice : public Device {
     if (size == 0) return {std::move(spirv)};
     std::string binary(size, '\0');
     char* bytes = binary.data();
-    SMALTI_OPENCL(clGetProgramInfo, built.get(), CL_PROGRAM_BINARIES, sizeof bytes, &bytes,
-                  nullptr);
+    SMALTI_OPENCL(clGetProgramInfo, built.get(), CL_PROGRAM_BINARIES, sizeof bytes,
+                  static_cast<void*>(&bytes), nullptr);
     return {std::move(binary)};
   }
 

@@ -119,7 +119,8 @@ class KernelCall {
   template <class Argument>
   void set(size_t position, const Argument& argument) {
     // NOLINTNEXTLINE(bugprone-sizeof-expression): a buffer is passed as its handle
-    SMALTI_OPENCL(clSetKernelArg, kernel_.get(), position, sizeof argument, &argument);
+    SMALTI_OPENCL(clSetKernelArg, kernel_.get(), position, sizeof argument,
+                  static_cast<const void*>(&argument));
   }
 
   void setPlace(size_t word, const Place& place) {

@@ -191,7 +191,7 @@ class SMALTI_API Kernel {
   // The node's attributes. One that is missing, and has no fallback, is an error.
   int64_t integer(const std::string& name, std::optional<int64_t> fallback = {}) const;
   double real(const std::string& name, std::optional<double> fallback = {}) const;
-  std::string text(const std::string& name, std::optional<std::string> fallback = {}) const;
+  std::string text(const std::string& name, const std::optional<std::string>& fallback = {}) const;
   // These are empty if they are missing.
   std::vector<int64_t> integers(const std::string& name) const;
   std::vector<double> reals(const std::string& name) const;
