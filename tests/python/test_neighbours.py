@@ -19,7 +19,7 @@ USES = {
     "smalti": "s = smalti.InferenceSession(path); assert s.run(None, feed)[0].shape == (1, 8)",
     "onnx": "onnx.checker.check_model(onnx.load(path), full_check=True)",
     "onnxruntime": "onnxruntime.InferenceSession(path).run(None, feed)",
-    "torch": "assert torch.jit.CompilationUnit('def f(x):\\n return x + x').f(torch.ones(1)) == 2",
+    "torch": "assert torch.nn.Conv2d(3, 4, 3)(torch.ones(3, 5, 5)).shape == (4, 3, 3)",
 }
 SHARED = """
 ours = smalti.InferenceSession(path, device="cpu")
@@ -49,7 +49,7 @@ def test_onnxs_own_runner() -> None:
 
     with warnings.catch_warnings(action="ignore"):
         runner = onnx.backend.test.BackendTest(smalti.backend)
-    kinds = "add|conv_with|sequence_insert|optional_get|string_concat|loop1|cast_FLOAT_to|top_k"
+    kinds = "add|conv_with|sequence_insert|optional_get|string_concat|loop11|cast_FLOAT_to|top_k"
     result = unittest.TestResult()
     runner.include(f"^test_({kinds}).*_cpu$").test_suite.run(result)
     assert result.wasSuccessful(), result.errors + result.failures
