@@ -90,10 +90,9 @@ def save_filled(model: onnx.ModelProto, path: Path) -> None:
     def write(piece: tuple[int, int, float]) -> None:
         offset, count, deviation = piece
         words = np.random.PCG64(offset).random_raw((count + 3) // 4).view(np.uint16)[:count]
-        if deviation > 0:
-            reach = deviation * 3**0.5
-            words = np.linspace(-reach, reach, 1 << 16).astype(np.float16)[words]
-        os.pwrite(file.fileno(), words.data, offset)
+        reach = deviation * 3**0.5
+        halves = np.linspace(-reach, reach, 1 << 16).astype(np.float16).view(np.uint16)
+        os.pwrite(file.fileno(), (halves[words] if deviation > 0 else words).data, offset)
 
     with data.open("wb") as file, ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         list(pool.map(write, pieces))

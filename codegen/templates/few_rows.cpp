@@ -21,13 +21,12 @@ constexpr int64_t mostRows = 4;
 constexpr int64_t mostQuantisedRows = 8;
 /// Smaller products cost only their launch, and may be chained.
 constexpr int64_t fewestWeights = 1 << 17;
-constexpr int threadsPerSlice = 32;
+constexpr int64_t threadsPerSlice = 32;
 
 struct Schedule {
   int64_t columns;
   int64_t slices;  ///< Of the depth, each with threads of its own
   int64_t ahead;   ///< The steps whose weights are in registers
-  int64_t hinted;  ///< The further steps that are asked into the cache at the start
 };
 
 int64_t lengthOf(const Exprs& axes) { return *countOf(axes).integer(); }
@@ -41,8 +40,7 @@ class Writer {
         schedule_(schedule),
         threads_(schedule.slices * threadsPerSlice),
         b_(kernel_,
-           fmt::format("few_rows_{}x{}_a{}_h{}", schedule.columns, schedule.slices, schedule.ahead,
-                       schedule.hinted),
+           fmt::format("few_rows_{}x{}_a{}", schedule.columns, schedule.slices, schedule.ahead),
            {.warps = static_cast<int>(threads_ / problem.target.warpThreads)}),
         task_(b_.tasks({ceilDivide(countOf(form.columns), schedule.columns)})[0]),
         tile_(b_.arange({schedule.slices, schedule.columns, WordMatrix::chunkWords})),
@@ -115,19 +113,13 @@ class Writer {
     return parts;
   }
 
-  /// Asks for the constants that registers have no room for.
+  /// Asks the cache for the left operand's constants, such as a norm's gains.
   void hint() {
     const Expr thread = b_.arange(threads_);
     const Expr& depth = form_.depth.extent();
     const Point spread = rows_[0].point.within({form_.depth}, thread * depth / threads_);
     for (const Expr& read : collect(form_.left, Op::Load)) {
       if (isPackable(kernel_, read)) b_.prefetch(read.id(), spread(read.operand(0)));
-    }
-    const int64_t first = schedule_.ahead * schedule_.slices;
-    for (const WordMatrix& matrix : matrices_) {
-      const int64_t end = std::min(first + schedule_.hinted * schedule_.slices, matrix.chunks());
-      for (int64_t column = 0; column < schedule_.columns; column += WordMatrix::groupColumns)
-        matrix.prefetch(b_, task_ * schedule_.columns + column, first, end, thread);
     }
   }
 
@@ -201,11 +193,7 @@ class Writer {
   std::vector<Row> rows_;
 };
 
-int64_t knob(const char* name, int64_t otherwise) {
-  const char* text = getenv(name);
-  return text ? atoi(text) : otherwise;
-}
-
+/// The first was measured on an H100, over whole steps of a decoder.
 std::vector<Schedule> schedulesOf(const Problem& problem, const FewRows& form) {
   const Target& target = problem.target;
   const int perWord = WordMatrix::perWordOf(problem.kernel, form.weights[0], form.depth);
@@ -220,19 +208,17 @@ std::vector<Schedule> schedulesOf(const Problem& problem, const FewRows& form) {
     const int64_t steps = divideUp(chunks, slices);
     const int64_t perStep = products * width / WordMatrix::groupColumns;
     const int64_t ahead = std::clamp<int64_t>(vectors / perStep, 1, steps);
-    const bool oneWave = columns / width <= target.processors * knob("FR_WAVE", 4);
-    found.push_back(
-        {width, slices, ahead, oneWave ? std::min(steps - ahead, knob("FR_HINT", 0)) : 0});
+    found.push_back({width, slices, ahead});
   };
-  // Every block reads the whole left operand, so it takes more columns where they are narrow.
+  // Every block reads the whole left operand, so it takes more columns where they are few bytes.
   int64_t width = WordMatrix::groupColumns;
-  while (width < WordMatrix::mostColumns && width * products < perWord * knob("FR_WIDE", 4) &&
-         columns / width >= target.processors * knob("FR_MIN", 2)) {
+  while (width < WordMatrix::mostColumns && width * products < int64_t{4} * perWord &&
+         columns / width >= int64_t{2} * target.processors) {
     width *= 2;
   }
-  const bool isLong =
-      chunks >= 64 && columns / width <= target.processors * 2 && lengthOf({form.depth}) > 4096;
-  add(width, isLong ? knob("FR_LONG", 8) : knob("FR_SLICES", 4), knob("FR_VECTORS", 8));
+  // A thread stages about 32 elements of a row.
+  const auto slicesOfRow = std::bit_floor<uint64_t>(lengthOf({form.depth}) / threadsPerSlice / 32);
+  add(width, std::clamp<int64_t>(slicesOfRow, 4, 16), 8);
   for (const int64_t other : {WordMatrix::groupColumns, 2 * WordMatrix::groupColumns}) {
     for (const int64_t slices : {4, 16}) add(other, slices, 4);
   }

@@ -215,8 +215,7 @@ Candidates singleQueryCandidates(const Problem& problem) {
     // A thread holds 8 elements of a key, and a key has at least 4 threads.
     const int64_t lanes = threads / std::max<int64_t>(widthOf(anchor) / 8, 4);
     const int warps = std::max(threads / target.warpThreads, 1);
-    const int first = getenv("SQ_UNROLL") ? atoi(getenv("SQ_UNROLL")) : 4;
-    for (const int unrolled : {first, 2}) schedules.push_back({warps, lanes, unrolled});
+    for (const int unrolled : {4, 2}) schedules.push_back({warps, lanes, unrolled});
   }
   Candidates found;
   for (const Schedule& schedule : schedules)

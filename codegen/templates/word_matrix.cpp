@@ -10,7 +10,6 @@ namespace {
 using enum ElementType;
 
 constexpr int64_t chunkSize = WordMatrix::groupColumns * WordMatrix::chunkWords;
-constexpr int64_t wordsPerLine = 32;
 constexpr int mantissaBits = 23;
 
 Expr shiftedLeft(const Expr& word, int bits) {
@@ -147,14 +146,6 @@ Expr WordMatrix::addProducts(Expr sum, std::span<const Expr> loaded, const Exprs
     unscaled = element == 0 ? left[0] * code : multiplyAdd(left[element], code, unscaled);
   }
   return multiplyAdd(unscaled, widened(loaded[2]), sum);
-}
-
-void WordMatrix::prefetch(Builder& b, const Expr& column, int64_t firstChunk, int64_t endChunk,
-                          const Expr& thread) const {
-  const Expr start = column / groupColumns * chunks_ * chunkSize;
-  const int64_t end = endChunk * chunkSize, stride = *thread.extent().integer() * wordsPerLine;
-  for (int64_t offset = firstChunk * chunkSize; offset < end; offset += stride)
-    b.prefetch(words_, start + minimum(offset + thread * wordsPerLine, end - 1));
 }
 
 }  // namespace smalti::codegen

@@ -37,9 +37,6 @@ class WordMatrix {
                                const Expr& word) const;
   /// `sum` and the products of `left`, perWord() values, with the weights that `loaded` holds.
   Expr addProducts(Expr sum, std::span<const Expr> loaded, const Exprs& left) const;
-  /// Asks the cache for some chunks of the group that starts at `column`. `thread` is a tile axis.
-  void prefetch(Builder& b, const Expr& column, int64_t firstChunk, int64_t endChunk,
-                const Expr& thread) const;
 
  private:
   /// A zero point or a scale, in the narrowest form that holds it.

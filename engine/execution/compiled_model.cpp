@@ -56,6 +56,14 @@ CompiledModel::CompiledModel(importers::OnnxModel model, const Specialisation& l
   std::optional<Graph> graph = specialiser_->generalGraph();
   outputs_ = graph ? declarationsOf(*graph, graph->outputs) : specialiser_->model().outputs();
   states_ = bindStates(states, graph ? declarationsOf(*graph, graph->inputs) : inputs_, outputs_);
+  // A state must start at the sizes that its operators need, which an export may have left open.
+  for (const StateBinding& state : states_) {
+    Shape& declared = inputs_[state.input].shape;
+    for (size_t k = 0; graph && k < declared.size(); ++k) {
+      const Expr& needed = (*graph)[graph->inputs[state.input].value].shape[k];
+      if (needed.integer()) declared[k] = needed;
+    }
+  }
   if (arrangeCaches() || !graph) return;
   if (!specialiser_->hasFreeDimensions()) specialiser_.reset();
   general_ = std::make_shared<CompiledGraph>(std::move(*graph), device_, settings_);

@@ -196,8 +196,7 @@ void takeAppends(FusedModel& model, size_t position) {
 int64_t sharesFor(const Attention& attention, const Target& target) {
   const auto tasks = countOf(taskAxesOf(attention)).integer();
   if (tasks.value_or(0) == 0) return 1;
-  const int64_t most = getenv("SQ_SHARES") ? atoi(getenv("SQ_SHARES")) : mostShares;
-  const int64_t shares = std::min({target.processors * (most > 16 ? 2 : 1) / *tasks, most,
+  const int64_t shares = std::min({target.processors / *tasks, mostShares,
                                    attention.key.extent().bounds().high / fewestKeysInShare});
   if (shares < 4) return 1;
   return shares + (cachedKeysOf(attention) != attention.key.extent() ? 1 : 0);

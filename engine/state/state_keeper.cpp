@@ -66,7 +66,7 @@ Tensor StateKeeper::read(size_t which) const {
   device_.copy(stored.data(), held.current.memory.get(), stored.bytes());
   const Exprs axes = axesOf({held.shape.begin(), held.shape.end()});
   return tabulate(declared, axes, load(0, binding.type, inLayout(axes, binding)),
-                  [&](int) { return stored; });
+                  [&](int) -> const Tensor& { return stored; });
 }
 
 void StateKeeper::write(size_t which, const TensorView& value) {
@@ -83,7 +83,7 @@ void StateKeeper::write(size_t which, const TensorView& value) {
   device_.copy(given.data(), value.data, given.bytes());
   const Exprs axes = axesOf({value.shape.begin(), value.shape.end()});
   const Tensor stored = tabulate(binding.type, inLayout(axes, binding), load(0, value.type, axes),
-                                 [&](int) { return given; });
+                                 [&](int) -> const Tensor& { return given; });
   Held& held = held_[which];
   device_.copy(reserve(held.current, stored.bytes()), stored.data(), stored.bytes());
   held.shape = given.shape();

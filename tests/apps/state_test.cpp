@@ -103,6 +103,17 @@ TEST(State, ACacheThatIsRewrittenIsNotAppendedTo) {
   EXPECT_EQ(floatsOf(session.run({tensorOf({2, 1}, {5, 6})})[0]), (Floats{5, 3, 1, 6, 4, 2}));
 }
 
+TEST(State, StartsAtTheWidthThatTheModelNeeds) {
+  Session session(modelOf(R"(
+      (float[n,2] x, float[p,width] past) => (float[t,width] present, float[t,width] y) {
+        present = Concat<axis = 0>(past, x)
+        y = Neg(present)
+      })",
+                          {{"past", "present"}}));
+  session.run({tensorOf({1, 2}, {1, 2})});
+  EXPECT_EQ(floatsOf(session.run({tensorOf({1, 2}, {3, 4})})[0]), (Floats{-1, -2, -3, -4}));
+}
+
 TEST(State, IsKeptByAModelInSegments) {
   Session session(modelOf(R"(
       (float[p] past, float[n] x) => (float[t] present, float[t] y) <float zero = {0}> {

@@ -4,8 +4,8 @@ import itertools
 
 import numpy as np
 import pytest
-import smalti
 
+import smalti
 from models import reference
 from tests.models.test_networks import fetch
 

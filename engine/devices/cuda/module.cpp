@@ -91,10 +91,6 @@ std::shared_ptr<const Function> loadKernel(const Context& context, std::string_v
     SMALTI_CUDA(cuFuncSetAttribute, kernel->function,
                 CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, static_cast<int>(sharedBytes));
   }
-  if (const char* share = getenv("SQ_CARVE")) {
-    SMALTI_CUDA(cuFuncSetAttribute, kernel->function,
-                CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, atoi(share));
-  }
   kernel->advice = options.advice();
   return kernel;
 }
