@@ -68,7 +68,9 @@ double estimate(const Target& target, const Sizes& sizes, const Tiling& tiling) 
                           (tiling.stack > 1 ? 1.07 : 1);
   const double lines = rows + columns * (tiling.stack > 1 ? 0.73 : 1);
   const int64_t steps = sizes.steps / tiling.split;
-  const double main = steps * overlapped({multiply, lines * 0.8, 180});
+  // A long sum runs no faster than its stages can be refilled.
+  const double refill = tiling.stages > 1 && steps > 3 * tiling.stages ? 1100.0 / tiling.stages : 0;
+  const double main = steps * overlapped({multiply, lines * 0.8, 180, refill});
   const double bytes = sizes.epilogueBytes - (tiling.streamsEpilogue ? 0.5 : 0);
   const double epilogue =
       rows * columns / tiling.split * (bytes / 24 + (2 + sizes.epilogueOperations) / 250);

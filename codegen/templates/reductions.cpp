@@ -99,7 +99,7 @@ Program reduceAcrossLanes(const Problem& problem, const Exprs& outer, const Expr
 int64_t powerOfTwoAbove(int64_t count) { return std::bit_ceil<uint64_t>(count); }
 
 std::vector<Schedule> gpuSchedules(const Target& target, int64_t rows, int64_t length,
-                                   bool rowsAdjacent) {
+                                   bool rowsAdjacent, bool storesRows) {
   const int64_t most = std::min(512, target.largestBlock);
   std::vector<Schedule> found;
   const auto add = [&](int64_t height, int64_t width, int64_t threads) {
@@ -129,6 +129,9 @@ std::vector<Schedule> gpuSchedules(const Target& target, int64_t rows, int64_t l
       add(block / threads, width, block);
     }
   }
+  // Many rows that are only read go twice as fast on an H100 with few threads each, in large
+  // blocks.
+  if (!storesRows && !scarce) std::ranges::reverse(found);
   return found;
 }
 
@@ -194,8 +197,10 @@ Candidates reductionCandidates(const Problem& problem) {
                                          length > longestRunningSum);
                       });
   }
+  const bool storesRows = std::ranges::any_of(
+      kernel.outputs, [&](const Output& it) { return isAlongRow(problem.kernel, it); });
   const std::vector<Schedule> schedules =
-      target.isGpu() ? gpuSchedules(target, rows, length, rowsAdjacent)
+      target.isGpu() ? gpuSchedules(target, rows, length, rowsAdjacent, storesRows)
                      : std::vector<Schedule>{{1, target.vectorBytes, 1, false}};
   Candidates found;
   for (const Schedule& schedule : schedules) {
