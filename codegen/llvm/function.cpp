@@ -209,7 +209,11 @@ Value Function::convert(Value value, Type type, Sign sign) {
   } else if (to.bits() > from.bits()) {
     opcode = isSigned ? LLVMSExt : LLVMZExt;
   }
-  return {LLVMBuildCast(builder_, opcode, value.handle, to.handle, "")};
+  LLVMValueRef converted = LLVMBuildCast(builder_, opcode, value.handle, to.handle, "");
+  // SPIR-V's back end merges a truncation with an extension that follows, and loses the widths.
+  const bool shields = opcode == LLVMTrunc && to.bits() < 32 && !value.isConstant() &&
+                       module_.target().architecture == Architecture::Spirv;
+  return {shields ? LLVMBuildFreeze(builder_, converted, "") : converted};
 }
 
 Value Function::bitcast(Value value, Type type) {

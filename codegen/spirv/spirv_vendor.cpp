@@ -22,10 +22,11 @@ class SpirvVendor : public Vendor {
   }
 
   /// The driver optimises it again. Instruction combining would make integers of widths that
-  /// SPIR-V does not have.
+  /// SPIR-V does not have, and speculation would select vectors by a scalar, which 1.2 cannot.
   std::string emit(CodeForm form) override {
     if (exchanges_) f_.addMetadata("intel_reqd_sub_group_size", {subgroupThreads});
-    return f_.module().emit(form, "sroa,early-cse,instsimplify,simplifycfg,early-cse,adce");
+    return f_.module().emit(
+        form, "sroa,early-cse,instsimplify,simplifycfg<no-speculate-blocks>,early-cse,adce");
   }
 
   Value threadIndex() override { return position("_Z12get_local_idj"); }

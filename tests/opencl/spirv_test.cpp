@@ -60,6 +60,13 @@ TEST(Spirv, TheMainTemplatesAreValidForTheLeastDevice) {
   }
 }
 
+TEST(Spirv, IntegersKeepTheirWidths) {
+  const Graph graph = modelOf(R"((int64[9] x, int32[9] w) => (int32[] y, int64[] z) {
+    a = Cast<to = 2>(x)  y = Cast<to = 6>(a)  b = Cast<to = 5>(w)  z = Cast<to = 7>(b)
+  })");
+  check(graph, {}, tigerLake(), ElementType::Float32, validate);
+}
+
 TEST(Spirv, AModuleOwesNothingToThoseBeforeOrBesideIt) {
   const Target target = tigerLake();
   const Graph graph =
