@@ -176,6 +176,9 @@ bool proveRowsIndependent(Graph graph) {
   if (graph.inputs.empty()) return false;
   const Shape first = graph[graph.inputs[0].value].shape;
   if (first.empty() || first[0].op() != Op::Symbol) return false;
+  // A lone row would get another graph, of which nothing is proved. After a Squeeze without axes,
+  // that one's dimensions are not even the same.
+  if (first[0].bounds().low > 1) return false;
   // Exporters index masks by a range over the rows, which must be inlined to be seen through.
   simplify(graph);
   tidy(graph);

@@ -70,6 +70,10 @@ TEST(Rows, AreNotIndependentIfTheirPlaceOrNumberMatters) {
   EXPECT_FALSE(independent("n,4", "r = RandomUniformLike(x)  y = Add(x, r)"));
   EXPECT_FALSE(independent("n,4", "s = Size(x)  f = Cast <to = 1> (s)  y = Div(x, f)"));
   EXPECT_FALSE(independent("n,4", "y = Trilu(x)"));
+  // One row gives a scalar; and with s = 1, the softmax is over the rows.
+  EXPECT_FALSE(independent("n,1", "y = Squeeze(x)"));
+  EXPECT_FALSE(independent("n,s", "q = Squeeze(x)  y = Softmax(q)"));
+  EXPECT_TRUE(independent("n,1", integers("a", "1") + "y = Squeeze(x, a)"));
 }
 
 TEST(Rows, MustBeTheFirstDimensionOfEveryPort) {
