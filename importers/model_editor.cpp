@@ -1,5 +1,6 @@
 #include "importers/model_editor.h"
 
+#include <onnx/defs/attr_proto_util.h>
 #include <onnx/inliner/inliner.h>
 #include <onnx/version_converter/convert.h>
 
@@ -48,6 +49,62 @@ void moveStrayOperator(onnx::GraphProto& graph, const std::string& domain) {
     for (auto& attribute : *node.mutable_attribute()) {
       if (attribute.has_g()) moveStrayOperator(*attribute.mutable_g(), domain);
     }
+  }
+}
+
+/// The value of an initializer or a Constant of `graph` itself.
+const Proto* constantNamed(const onnx::GraphProto& graph, const std::string& name) {
+  for (const auto& tensor : graph.initializer()) {
+    if (tensor.name() == name) return &tensor;
+  }
+  for (const auto& node : graph.node()) {
+    if (node.op_type() != "Constant" || node.output_size() != 1 || node.output(0) != name) continue;
+    if (node.attribute_size() == 1 && node.attribute(0).has_t()) return &node.attribute(0).t();
+  }
+  return nullptr;
+}
+
+/// Opset 10 takes the pixel below where it enlarges, and the one above where it shrinks.
+std::string oldNearestMode(const onnx::GraphProto& graph, const onnx::NodeProto& resize,
+                           const TensorReader& reader) {
+  if (const Proto* constant = constantNamed(graph, resize.input(2))) {
+    const Tensor scales = reader.read(*constant, nullptr);
+    bool enlarges = false, shrinks = false;
+    for (int64_t k = 0; k < scales.elements(); ++k) {
+      enlarges |= scales.realAt(k) > 1;
+      shrinks |= scales.realAt(k) < 1;
+    }
+    if (!enlarges || !shrinks) return shrinks ? "ceil" : "floor";
+  }
+  unsupported(
+      "{}: no later opset rounds as opset 10 does, unless the scales are constant and go one way; "
+      "export the model at opset 11 or later",
+      describe(resize));
+}
+
+/// ONNX's converter changes what Upsample, Resize, Hardmax and GroupNormalization compute. `graph`
+/// is its result for a model of opset `from`.
+void keepMeanings(onnx::GraphProto& graph, int from, const TensorReader& reader) {
+  for (auto& node : *graph.mutable_node()) {
+    bool isNearest = true, isAlongLastAxis = false;
+    for (auto& attribute : *node.mutable_attribute()) {
+      if (attribute.has_g()) keepMeanings(*attribute.mutable_g(), from, reader);
+      if (attribute.name() == "mode") isNearest = attribute.s() == "nearest";
+      if (attribute.name() == "axis") isAlongLastAxis = attribute.i() == -1;
+    }
+    if (node.op_type() == "Hardmax" && from < 13 && !isAlongLastAxis) {
+      unsupported(
+          "{}: ONNX's converter would change its axes; export the model at opset 13 or later",
+          describe(node));
+    }
+    if (node.op_type() == "GroupNormalization")
+      unsupported("{}: its form before opset 21 is deprecated", describe(node));
+    if (node.op_type() != "Resize" || from > 10 || node.input_size() < 3) continue;
+    *node.add_attribute() =
+        onnx::MakeAttribute("coordinate_transformation_mode", std::string("asymmetric"));
+    if (!isNearest) continue;
+    *node.add_attribute() = onnx::MakeAttribute(
+        "nearest_mode", from < 10 ? std::string("floor") : oldNearestMode(graph, node, reader));
   }
 }
 
@@ -120,6 +177,7 @@ void ModelEditor::raiseOpset(int wanted) {
           [&](const auto& entry) { return entry.domain() == asideDomain; });
   onnx::GraphProto& result = *converted.mutable_graph();
   moveStrayOperator(result, "");
+  keepMeanings(result, opset(), TensorReader(std::nullopt, files_));
   // The converter writes down the shapes that it has inferred.
   *result.mutable_input() = graph().input();
   *result.mutable_output() = graph().output();

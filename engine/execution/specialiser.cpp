@@ -138,6 +138,7 @@ void Specialiser::specialise(TensorViews inputs, const Device& device,
     if (first.kind() == ErrorKind::Internal || !hasFreeDimensions() || !fitsDeclarations(inputs))
       throw;
     for (size_t i = 0; i < shapes.size(); ++i) {
+      if (inputs_[i].isGenerator()) continue;
       std::vector<Bounds>& pinned = specialisation.shapes[inputs_[i].name] = {};
       for (const int64_t size : shapes[i]) pinned.push_back({size, size});
     }

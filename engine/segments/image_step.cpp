@@ -7,7 +7,7 @@
 #define STBI_ONLY_BMP
 #define STBI_ONLY_JPEG
 #define STBI_ONLY_PNG
-#define STBI_ONLY_PNM
+#include <re2/re2.h>
 #include <stb/stb_image.h>
 
 #include <algorithm>
@@ -23,12 +23,13 @@ using namespace std::string_view_literals;
 
 constexpr int64_t mostPixels = int64_t{1} << 28;
 
-/// ONNX lists these formats too.
+/// These would otherwise pass for damaged files. ONNX lists all but GIF.
 void refuseOtherFormats(std::string_view bytes) {
   constexpr std::pair<std::string_view, std::string_view> signatures[] = {
       {"II*\0"sv, "TIFF"},
       {"MM\0*"sv, "TIFF"},
       {"RIFF", "WebP"},
+      {"GIF8", "GIF"},
       {"\0\0\0\x0CjP  "sv, "JPEG 2000"},
       {"\xFF\x4F\xFF\x51", "JPEG 2000"},
       {"P1", "PBM"},
@@ -41,6 +42,34 @@ void refuseOtherFormats(std::string_view bytes) {
   }
 }
 
+void checkSize(int64_t width, int64_t height) {
+  if (std::abs(width * height) > mostPixels)
+    unsupported("the image is {} by {}, and the limit is 2^28 pixels", width, height);
+}
+
+/// Binary PGM and PPM. stb_image 2.27 misreads 16-bit ones, ignores the value that stands for
+/// white, and leaves the pixels of a short file unwritten.
+std::optional<Tensor> decodeNetpbm(re2::StringPiece bytes) {
+  static const RE2 header(fmt::format(R"(P([56]){0}(\d+){0}(\d+){0}(\d+)\s)", R"((?:\s|#.*\n)+)"),
+                          RE2::Latin1);
+  int kind = 0, width = 0, height = 0;
+  uint16_t white = 0;
+  if (!RE2::Consume(&bytes, header, &kind, &width, &height, &white) || white == 0)
+    return std::nullopt;
+  checkSize(width, height);
+  const size_t copies = kind == 5 ? 3 : 1, sampleBytes = white > 255 ? 2 : 1;
+  if (bytes.size() < int64_t{width} * height * 3 / copies * sampleBytes) return std::nullopt;
+  Tensor image(ElementType::UInt8, {height, width, 3});
+  const std::span<uint8_t> samples = image.as<uint8_t>();
+  for (size_t i = 0; i < samples.size(); ++i) {
+    int value = 0;
+    for (const uint8_t byte : bytes.substr(i / copies * sampleBytes, sampleBytes))
+      value = value << 8 | byte;
+    samples[i] = std::min((value * 255 + white / 2) / white, 255);
+  }
+  return image;
+}
+
 /// [height, width, 3]. As ONNX specifies, a damaged file gives no pixels.
 Tensor decodeRgb(const Tensor& file) {
   if (file.type() != ElementType::UInt8 || file.shape().size() != 1)
@@ -48,13 +77,14 @@ Tensor decodeRgb(const Tensor& file) {
   if (file.bytes() > INT_MAX) unsupported("an image file holds at most 2 GB");
   const auto* bytes = reinterpret_cast<const stbi_uc*>(file.data());
   const int size = static_cast<int>(file.bytes());
-  refuseOtherFormats({reinterpret_cast<const char*>(bytes), static_cast<size_t>(size)});
+  const std::string_view text(reinterpret_cast<const char*>(bytes), size);
+  refuseOtherFormats(text);
+  if (const std::optional<Tensor> image = decodeNetpbm(text)) return *image;
 
   int width = 0, height = 0, channels = 0;
   stbi_uc* pixels = nullptr;
   if (size > 0 && stbi_info_from_memory(bytes, size, &width, &height, &channels) != 0) {
-    if (std::abs(int64_t{width} * height) > mostPixels)
-      unsupported("the image is {} by {}, and the limit is 2^28 pixels", width, height);
+    checkSize(width, height);
     pixels = stbi_load_from_memory(bytes, size, &width, &height, &channels, 3);
   }
   if (pixels == nullptr) return {ElementType::UInt8, {0, 0, 3}};

@@ -90,6 +90,26 @@ def test_float16_weights() -> None:
     check("int4", RANDOM.normal(size=(3, 20, 64)).astype("f2"))
 
 
+@pytest.mark.parametrize(
+    ("opset", "node", "scale"),
+    [(9, 'Upsample<mode = "linear">', 2), (9, "Upsample", 3), (10, "Resize", 0.75)],
+)
+def test_an_old_resize_keeps_its_meaning(opset: int, node: str, scale: float) -> None:
+    graph = f"""(float[1,2,8,16] x) => (float[1,2,h,8] y) <float[4] s = {{1, 1, {scale}, 1}}> {{
+        r = {node}(x, s)  y = MatMul(r, A) }}"""
+    save(graph, opset, A=(16, 8))
+    check("int8", RANDOM.normal(size=(9, 1, 2, 8, 16)).astype("f4"))
+
+
+@pytest.mark.parametrize(
+    ("opset", "node"), [(11, "Hardmax(x)"), (18, "GroupNormalization<num_groups = 2>(x, S, S)")]
+)
+def test_refuses_what_a_later_opset_would_change(opset: int, node: str) -> None:
+    graph = f"(float[2,4,4] x) => (float[2,4,8] y) {{ h = {node}  y = MatMul(h, A) }}"
+    save(graph, opset, A=(4, 8), S=(2,))
+    assert '"h": ' in smalti("quantize", "model.onnx", "--to=int4", "-oq.onnx", status=3).stderr
+
+
 def test_calibrates_on_images() -> None:
     Path("images").mkdir()
     Path("images/a.png").write_bytes((DEMO / "sample.png").read_bytes())

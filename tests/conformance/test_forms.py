@@ -128,6 +128,11 @@ def test_a_long_sum_across_rows_keeps_its_digits(tmp_path: Path) -> None:
     check(parse(11, graph), [terms], [np.full((1, 8), 100_000.3, "f")], tmp_path)
 
 
+def test_a_random_model_takes_an_empty_batch(tmp_path: Path) -> None:
+    graph = "(float[n,4] x) => (float[n,4] y) { y = RandomUniformLike(x) }"
+    check(parse(18, graph), [np.zeros((0, 4), "f")], [np.zeros((0, 4), "f")], tmp_path)
+
+
 DECODER = '(uint8[n] x) => (uint8[h,w,c] y) { y = ImageDecoder<pixel_format = "%s">(x) }'
 
 
@@ -141,6 +146,20 @@ def test_a_png_is_decoded_in_each_layout(layout: str, tmp_path: Path) -> None:
     check(parse(20, DECODER % layout), [np.array(file.getbuffer())], [expected], tmp_path)
 
 
-def test_a_damaged_image_has_no_pixels(tmp_path: Path) -> None:
-    file = np.frombuffer(b"\x89PNG\r\n\x1a\n\0\0", np.uint8)
+@pytest.mark.parametrize(
+    ("content", "row"),
+    [
+        (b"P5\n# caf\xe9\n2 1\n15\n\x0f\x07", [[255] * 3, [119] * 3]),
+        (b"P5 2 1 65535 \xff\xff\x10\x10", [[255] * 3, [16] * 3]),
+        (b"P6 1 1 1023 \x03\xff\x00\x00\x01\x00", [[255, 0, 64]]),
+    ],
+)
+def test_pgm_and_ppm_are_scaled_to_bytes(content: bytes, row: list, tmp_path: Path) -> None:
+    file = np.frombuffer(content, np.uint8)
+    check(parse(20, DECODER % "RGB"), [file], [np.array([row], np.uint8)], tmp_path)
+
+
+@pytest.mark.parametrize("content", [b"\x89PNG\r\n\x1a\n\0\0", b"P6 4 4 255 abc"])
+def test_a_damaged_image_has_no_pixels(content: bytes, tmp_path: Path) -> None:
+    file = np.frombuffer(content, np.uint8)
     check(parse(20, DECODER % "RGB"), [file], [np.zeros((0, 0, 3), np.uint8)], tmp_path)
