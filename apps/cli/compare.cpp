@@ -22,14 +22,14 @@ double toleranceOf(const Arguments& arguments, const std::vector<Port>& outputs)
 }  // namespace
 
 Status compare(const Arguments& arguments) {
-  Options options = optionsOf(arguments);
-  if (options.device == "auto") options.device = listDevices().size() > 1 ? "cuda:0" : "cpu";
+  const Options options = optionsOf(arguments);
   const ModelInfo model = readModelInfo(arguments.model, options);
   const std::vector<Tensor> inputs = inputsOf(arguments, model.inputs, IfMissing::MakeUp);
   const double tolerance = toleranceOf(arguments, model.outputs);
   const Comparison comparison = compareWithReference(arguments.model, options, inputs, tolerance);
 
-  if (arguments.device == "auto") printNotice("using " + options.device);
+  if (options.device == "auto")
+    printNotice(listDevices().size() > 1 ? "using the first usable GPU, or else cpu" : "using cpu");
   for (size_t i = 0; i < comparison.errors.size(); ++i) {
     printLine("{}: relative L2 error {:.2e}", model.outputs[i].name, comparison.errors[i]);
   }

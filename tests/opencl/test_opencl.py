@@ -65,3 +65,8 @@ def test_the_demo_runs_from_the_cache_and_from_a_saved_engine(tmp_path: Path) ->
     assert classify(model, "opencl") == answer
     assert cached() == binaries
     assert classify(model, "cpu") == answer
+
+
+def test_compare_needs_no_cuda_beside_another_device() -> None:
+    done = smalti("compare", DEMO / "shapes.onnx")
+    assert done.returncode == 0, done.stderr
