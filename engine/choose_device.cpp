@@ -28,7 +28,9 @@ constexpr double coreBytesPerSecond = 40e9;
 constexpr double wakingThreads = 8e-6;
 constexpr double forkAndJoin = 2e-6;
 constexpr double shareOfThreads = 0.5;
-/// For a driver that does not say: an integrated GPU's.
+/// For a driver that does not say: one of AMD's multiprocessors, from the cards' specifications,
+/// and otherwise a whole integrated GPU.
+constexpr Ceilings amdMultiprocessor{.bytes = 15e9, .float32Operations = 0.25e12};
 constexpr Ceilings modestCeilings{.bytes = 50e9, .float32Operations = 1e12};
 
 /// Up to this size, a model that the host must steer spends its time on trips to a GPU.
@@ -53,8 +55,15 @@ double cpuSeconds(const std::vector<KernelCost>& costs, const codegen::Target& t
   return work < leastWakingWork ? alone : shared;
 }
 
+Ceilings peakOf(const Device& gpu) {
+  if (const Ceilings known = gpu.ceilings(); known.bytes > 0) return known;
+  if (gpu.target().architecture != codegen::Architecture::Amd) return modestCeilings;
+  const int count = gpu.target().processors;
+  return {count * amdMultiprocessor.bytes, count * amdMultiprocessor.float32Operations};
+}
+
 double gpuSeconds(const std::vector<KernelCost>& costs, int64_t portBytes, const Device& gpu) {
-  const Ceilings peak = gpu.ceilings().bytes > 0 ? gpu.ceilings() : modestCeilings;
+  const Ceilings peak = peakOf(gpu);
   const Rates rates{gpuRoundTrip + portBytes / linkBytesPerSecond, gpuLaunch,
                     gpuShareOfPeak * peak.float32Operations, gpuShareOfPeak * peak.bytes};
   double seconds = rates.run;
@@ -125,7 +134,10 @@ std::string settleDevice(Source& source, int threads) {
   if (!source.device->target().isGpu()) return "no GPU was found";
   std::shared_ptr<const Device> cpu = openCpu(threads);
   DeviceChoice choice = chooseDevice(source, cpu->target(), *source.device);
-  if (choice.takesCpu) source.device = std::move(cpu);
+  if (choice.takesCpu) {
+    source.device = std::move(cpu);
+    adoptSavedCode(source);
+  }
   return std::move(choice.reason);
 }
 

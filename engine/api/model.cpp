@@ -14,6 +14,7 @@ Model Access::compile(engine::Source source, const Options& options) {
   widen(source, options);
   const std::string reason =
       options.device == "auto" ? engine::settleDevice(source, options.threads) : "it was asked for";
+  engine::warnOfMissingCode(source);
   auto [producer, graphName, domain, description, version, properties] = source.model.metadata();
   const std::shared_ptr<Model::State> state(new Model::State{
       source.device->bytesInUse(),
@@ -54,7 +55,7 @@ Model Model::fromBytes(std::span<const std::byte> onnx, const Options& options) 
   const importers::MappedFile file{{engine::Memory(), const_cast<std::byte*>(onnx.data())},
                                    onnx.size()};
   return Access::compile({importers::OnnxModel::fromFiles({{"", file}}, ""), limitsOf(options),
-                          settingsOf(options), engine::openDevice(options.device, options.threads)},
+                          settingsOf(options), deviceOf(options)},
                          options);
 } catch (...) {
   rethrowPublicly();

@@ -63,8 +63,9 @@ bool hasFeaturesOf(const codegen::Target& host, const codegen::Target& target) {
   return true;
 }
 
-/// `device` if there is code for it; else the same CPU with the widest saved target that it can
-/// run, or the same OpenCL device with the saved SPIR-V.
+/// `device` if there is code for it; else the same CPU with its own code for another number of
+/// threads, or with the widest saved target that it can run; or the same OpenCL device with the
+/// saved SPIR-V.
 std::shared_ptr<const Device> deviceForCode(const Manifest& manifest,
                                             const std::shared_ptr<const Device>& device) {
   const codegen::Target& actual = device->target();
@@ -72,6 +73,10 @@ std::shared_ptr<const Device> deviceForCode(const Manifest& manifest,
   std::optional<codegen::Target> best;
   for (const saved::Target& entry : manifest.targets()) {
     if (entry.key() == keyOf(actual)) return device;
+    codegen::Target resized = actual;
+    resized.processors = entry.processors();
+    if (!actual.isGpu() && entry.key() == keyOf(resized))
+      return openCpu(resized, actual.processors);
     if (entry.name() == native || (actual.isGpu() && !portable)) continue;
     const codegen::Target target = targetNamed(entry.name());
     if (target.architecture == actual.architecture && hasFeaturesOf(actual, target) &&
@@ -109,22 +114,8 @@ void adoptOptions(const Manifest& manifest, Source& source) {
   unsupported("this release does not have the precision \"{}\"", manifest.precision());
 }
 
-void adoptProducts(const saved::Reader& file, Source& source) {
-  const Manifest& manifest = file.manifest();
-  const bool sameBuild = manifest.build() == buildDigest() && !buildDigest().empty();
-  if (const auto device = sameBuild ? deviceForCode(manifest, source.device) : nullptr) {
-    source.device = device;
-    source.settings.archive = std::make_shared<SavedProducts>(file.blobsOf(manifest.products()));
-    return;
-  }
-  if (!source.settings.warn) return;
-  std::vector<std::string> names;
-  for (const saved::Target& target : manifest.targets()) names.push_back(target.name());
-  const codegen::Target& actual = source.device->target();
-  source.settings.warn(
-      sameBuild ? fmt::format("compiling afresh: the engine was built for {}, and this is {}:{}",
-                              join(names), actual.processor, actual.processors)
-                : "compiling afresh: the engine was saved by another build of Smalti");
+bool isOfThisBuild(const Manifest& manifest) {
+  return manifest.build() == buildDigest() && !buildDigest().empty();
 }
 
 // Writing
@@ -198,11 +189,35 @@ Source openSource(const std::filesystem::path& path, importers::Specialisation l
     source.model = importers::OnnxModel::fromFile(path);
     return source;
   }
-  const saved::Reader file(path);
+  source.file = std::make_shared<saved::Reader>(path);
+  const saved::Reader& file = *source.file;
   source.model = importers::OnnxModel::fromFiles(file.blobsOf(file.manifest().model()), path);
   adoptOptions(file.manifest(), source);
-  if (source.device) adoptProducts(file, source);
+  if (source.device) adoptSavedCode(source);
   return source;
+}
+
+void adoptSavedCode(Source& source) {
+  if (!source.file || !isOfThisBuild(source.file->manifest())) return;
+  const Manifest& manifest = source.file->manifest();
+  if (const auto device = deviceForCode(manifest, source.device)) {
+    source.device = device;
+    source.settings.archive =
+        std::make_shared<SavedProducts>(source.file->blobsOf(manifest.products()));
+  }
+}
+
+void warnOfMissingCode(const Source& source) {
+  if (!source.file || source.settings.archive || !source.settings.warn) return;
+  const Manifest& manifest = source.file->manifest();
+  std::vector<std::string> names;
+  for (const saved::Target& target : manifest.targets()) names.push_back(target.name());
+  const codegen::Target& actual = source.device->target();
+  source.settings.warn(
+      isOfThisBuild(manifest)
+          ? fmt::format("compiling afresh: the engine was built for {}, and this is {}:{}",
+                        join(names), actual.processor, actual.processors)
+          : "compiling afresh: the engine was saved by another build of Smalti");
 }
 
 void saveEngine(const Source& source, const std::vector<std::string>& targets, bool packWeights,
@@ -220,6 +235,7 @@ void saveEngine(const Source& source, const std::vector<std::string>& targets, b
     saved::Target& entry = *manifest.add_targets();
     entry.set_name(targets[i]);
     entry.set_key(keyOf(machines[i]));
+    entry.set_processors(machines[i].processors);
 
     const auto recorder =
         std::make_shared<Recorder>(file, manifest, packWeights, source.settings.tune);

@@ -12,6 +12,10 @@
 
 namespace smalti::engine {
 
+namespace saved {
+class Reader;
+}
+
 /// All that a CompiledModel is made from.
 struct Source {
   importers::OnnxModel model;
@@ -19,6 +23,8 @@ struct Source {
   Settings settings;
   /// Null if the caller only wants to read the model.
   std::shared_ptr<const Device> device;
+  /// Null unless the model is a saved engine's.
+  std::shared_ptr<const saved::Reader> file;
 };
 
 /// Reads an ONNX file or, if the name ends in ".smalti", a saved engine. The latter adds its shapes
@@ -26,6 +32,12 @@ struct Source {
 /// `device`.
 Source openSource(const std::filesystem::path& path, importers::Specialisation limits,
                   Settings settings = {}, std::shared_ptr<const Device> device = nullptr);
+
+/// Looks for saved code as openSource does, for a source whose device has changed since.
+void adoptSavedCode(Source& source);
+
+/// Warns if the source is a saved engine with no code for its device.
+void warnOfMissingCode(const Source& source);
 
 /// Each target is a name for codegen::namedTarget, perhaps with ":N" for its processors, or
 /// "native" for the source's device. With Settings::tune, choices in the disk cache are saved too.

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include "engine/devices/cpu_device.h"
+#include "engine/saved/absent_device.h"
 #include "ops/error.h"
 #include "tests/support/forwarding_device.h"
 
@@ -50,11 +51,37 @@ TEST(ChooseDevice, KeepsASmallPerceptronOnTheCpuAndSaysWhy) {
   EXPECT_EQ(settleDevice(source, 2), "no GPU was found");
 }
 
+TEST(ChooseDevice, FindsTheSavedCodeOfTheCpuThatItTakesOnAnyNumberOfThreads) {
+  const std::string path = testing::TempDir() + "chosen.smalti";
+  Source original = sourceOf(squares, upTo(2));
+  original.device = openCpu(2);
+  saveEngine(original, {"native"}, true, path);
+
+  for (const int threads : {2, 1}) {
+    const Settings settings{.warn = [](const std::string& text) { ADD_FAILURE() << text; }};
+    Source source = openSource(path, {}, settings, std::make_shared<FastGpu>());
+    settleDevice(source, threads);
+    warnOfMissingCode(source);
+    EXPECT_NE(source.settings.archive, nullptr);
+    EXPECT_EQ(source.device->name(), "cpu");
+    EXPECT_EQ(source.device->target().processors, 2);
+  }
+  std::filesystem::remove(path);
+}
+
 TEST(ChooseDevice, WeighsAModelAtItsLimitsAndOnTheThreadsGiven) {
   EXPECT_TRUE(choose(sourceOf(squares, upTo(64))).takesCpu);
   EXPECT_FALSE(choose(sourceOf(squares, upTo(2048))).takesCpu);
   EXPECT_TRUE(choose(sourceOf(squares, upTo(176)), 16).takesCpu);
   EXPECT_FALSE(choose(sourceOf(squares, upTo(176)), 1).takesCpu);
+}
+
+TEST(ChooseDevice, TellsALargeAmdCardFromAnIntegratedOne) {
+  Source source = sourceOf(squares, upTo(2048));
+  source.device = absentDevice(codegen::namedTarget("gfx942"));
+  EXPECT_FALSE(choose(source).takesCpu);
+  source.device = absentDevice(codegen::namedTarget("gfx1103"));
+  EXPECT_TRUE(choose(source).takesCpu);
 }
 
 TEST(ChooseDevice, CountsTransfers) {
