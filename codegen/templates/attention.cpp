@@ -107,8 +107,9 @@ Program attention(const Problem& problem, const Schedule& schedule) {
 
   const Expr shrink = b.tile({i}, type);
   const Expr lostBefore = b.tile({i}, zero);
-  const bool hasSpareRegisters =
-      problem.target.matrixUnit == MatrixUnit::Warpgroup && kernel.operandType != type;
+  const bool hasSpareRegisters = length.integer() &&
+                                 problem.target.matrixUnit == MatrixUnit::Warpgroup &&
+                                 kernel.operandType != type;
 
   const auto startScores = [&] { b.dot(scores, queries, keys, d, boolean(false)); };
   // Where the scores of a tile of keys are. A mask of keys is fetched now, ahead of the product.

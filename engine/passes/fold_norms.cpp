@@ -47,7 +47,8 @@ class NormFolder {
     rows_.pop_back();
   }
 
-  void fold(const std::vector<ValueId>& readers) {
+  void fold(const std::vector<std::vector<ValueId>>& allReaders) {
+    const std::vector<ValueId>& readers = allReaders[id_];
     const auto norm = recognise();
     if (!norm || !keepsRange(norm->gain) ||
         !std::all_of(readers.begin(), readers.end(),
@@ -64,8 +65,13 @@ class NormFolder {
 
     for (const ValueId reader : readers) {
       if (auto* map = std::get_if<Map>(&graph_[reader].definition)) {
+        const bool unshifted =
+            norm->shift.defined() && moveShift(map->body, norm->shift, allReaders);
         map->body = replaceLoads(map->body, [&](const Expr& load) {
-          return load.id() == id_ ? inlineLoad(graph_, load) : load;
+          if (load.id() != id_) return load;
+          return unshifted
+                     ? substitute(normal * norm->gain, axesOf(graph_[id_].shape), indicesOf(load))
+                     : inlineLoad(graph_, load);
         });
       } else {
         foldInto(reader, *norm, scale);
@@ -197,6 +203,24 @@ class NormFolder {
            overConstants(graph_, contract->bias) && isStatic(contract->bias);
   }
 
+  /// If `body` is the norm plus a product that nothing else reads, gives that product's bias the
+  /// shift, for which its epilogue would have no registers.
+  bool moveShift(const Expr& body, const Expr& shift,
+                 const std::vector<std::vector<ValueId>>& readers) {
+    if (body.op() != Op::Add || !std::ranges::all_of(body.operands(), isPlainLoad)) return false;
+    const int side = body.operand(0).id() == id_ ? 0 : 1;
+    const Expr& sums = body.operand(1 - side);
+    Value& value = graph_[sums.id()];
+    auto* contract = std::get_if<Contract>(&value.definition);
+    if (!contract || readers[sums.id()].size() != 1 || computeType(value.type) != wide ||
+        value.shape != graph_[id_].shape || contract->columns != Exprs{along_} ||
+        sums.indices().back() != body.operand(side).indices().back()) {
+      return false;
+    }
+    contract->bias = contract->bias + shift;
+    return true;
+  }
+
   /// A value with one element for each row, and the Load of it.
   Expr addForRows(const std::function<Definition(const Exprs& axes)>& define) {
     const Shape shape = extentsOf(rows_);
@@ -287,7 +311,7 @@ void foldNorms(Graph& graph, const Arithmetic& arithmetic) {
     if (!is<Map>(graph[id]) || graph[id].shape.empty()) continue;
     const auto isContract = [&](ValueId it) { return it != outputPort && is<Contract>(graph[it]); };
     if (graph[id].shape.back().integer() > 1 && std::ranges::any_of(readers[id], isContract)) {
-      NormFolder(graph, arithmetic, id).fold(readers[id]);
+      NormFolder(graph, arithmetic, id).fold(readers);
     }
   }
 }

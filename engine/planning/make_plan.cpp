@@ -25,7 +25,7 @@ Plan serialPlan(const FusedModel& model, const SymbolValues& symbols, const Expr
       if (buffer.constant || isOnChip(kernel, i)) continue;
       const int64_t elements = evaluate(buffer.elements, symbols);
       if (elements < 0 || elements > largestBuffer / bytesOf(buffer.type)) {
-        invalidInput("{}: a tensor cannot have {} elements", originsOf(kernel), elements);
+        invalidInput("{}: no memory holds a tensor of {} elements", originsOf(kernel), elements);
       }
       const auto [slot, isNew] = slots.emplace(buffer.value, plan.slots.size());
       if (isNew) plan.slots.push_back({buffer.value, elements * bytesOf(buffer.type)});

@@ -132,8 +132,11 @@ TEST(Api, RunningOutOfMemoryLeavesTheSessionUsable) {
   const auto run = [&](int64_t count) {
     return session.run({tensorOf<float>({1}, {7}), tensorOf<int64_t>({1}, {count})});
   };
-  const std::string error = errorOf([&] { run(int64_t{1} << 43); });
-  EXPECT_NE(error.find("memory"), std::string::npos) << error;
+  // The first fails to be allocated, and the second is refused before that.
+  for (const int power : {41, 43}) {
+    const std::string error = errorOf([&] { run(int64_t{1} << power); });
+    EXPECT_NE(error.find("memory"), std::string::npos) << error;
+  }
   EXPECT_EQ(floatsOf(run(2)[0]), (Floats{7, 7}));
 }
 
