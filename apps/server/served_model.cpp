@@ -83,7 +83,13 @@ std::vector<Model> ServedModel::loadCopies(const std::filesystem::path& file,
     if (device != "auto") continue;
     const std::string chosen = copies.back().device();
     for (const DeviceInfo& other : listDevices()) {
-      if (other.name != chosen && kindOf(other.name) == kindOf(chosen)) loadOn(other.name);
+      if (other.name == chosen || kindOf(other.name) != kindOf(chosen)) continue;
+      try {
+        loadOn(other.name);
+      } catch (const Error& error) {  // Such as a Ryzen's own graphics, beside a card
+        if (error.kind() != ErrorKind::Unsupported) throw;
+        log("{}: leaving out {}: {}", name_, other.name, error.what());
+      }
     }
   }
   for (const auto* ports : {&copies[0].inputs(), &copies[0].outputs()}) {
