@@ -223,3 +223,8 @@ def test_releases_the_gil() -> None:
     finally:
         sys.setswitchinterval(interval)
         thread.join()
+
+
+def test_bytes_are_given_their_precision() -> None:
+    with pytest.raises(smalti.Unsupported, match="tf32 needs a GPU"):
+        session_of("(float[n] x) => (float[n] y) { y = Neg(x) }", precision="tf32")
