@@ -73,6 +73,11 @@ TEST(Rows, AreNotIndependentIfTheirPlaceOrNumberMatters) {
   // One row gives a scalar; and with s = 1, the softmax is over the rows.
   EXPECT_FALSE(independent("n,1", "y = Squeeze(x)"));
   EXPECT_FALSE(independent("n,s", "q = Squeeze(x)  y = Softmax(q)"));
+  EXPECT_FALSE(independent("n,2,s",
+                           "d = Shape(x)  f = Flatten <axis = 2> (x)  q = Squeeze(f)  p = "
+                           "Softmax(q)  y = Reshape(p, d)"));
+  EXPECT_TRUE(independent(
+      "n,2,s", "d = Shape(x)  f = Flatten <axis = 2> (x)  p = Softmax(f)  y = Reshape(p, d)"));
   EXPECT_TRUE(independent("n,1", integers("a", "1") + "y = Squeeze(x, a)"));
 }
 
