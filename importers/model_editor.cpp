@@ -98,7 +98,7 @@ void keepMeanings(onnx::GraphProto& graph, int from, const TensorReader& reader)
           describe(node));
     }
     if (node.op_type() == "GroupNormalization")
-      unsupported("{}: its form before opset 21 is deprecated", describe(node));
+      unsupported("{}: its form before opset 21 cannot be converted", describe(node));
     if (node.op_type() != "Resize" || from > 10 || node.input_size() < 3) continue;
     *node.add_attribute() =
         onnx::MakeAttribute("coordinate_transformation_mode", std::string("asymmetric"));

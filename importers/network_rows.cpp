@@ -79,9 +79,16 @@ Array rmsNormNode(N node) {
 }
 
 Array groupNormNode(N node) {
-  return convert(groupNorm(stashed(node, 0), stashed(node, 1), stashed(node, 2),
-                           node.integer("num_groups"), node.real("epsilon")),
-                 node[0].type);
+  const int64_t groups = node.integer("num_groups");
+  const auto perChannel = [&](int position) {
+    Array given = stashed(node, position);
+    if (node.version >= 21 || node[0].rank() < 2 || groups < 1) return given;
+    // The first version has one for each group.
+    return reshape(expand(reshape(given, {groups, 1}), {groups, node[0].shape[1] / groups}), {-1});
+  };
+  return convert(
+      groupNorm(stashed(node, 0), perChannel(1), perChannel(2), groups, node.real("epsilon")),
+      node[0].type);
 }
 
 Arrays batchNormNode(N node) {

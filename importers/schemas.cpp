@@ -21,7 +21,9 @@ std::string_view typeName(const Array& array) {
 
 void checkCall(const onnx::OpSchema& schema, const onnx::NodeProto& node, const Arrays& inputs) {
   try {
-    schema.Verify(node);
+    // GroupNormalization-18 was deprecated only after models had been saved with it.
+    const bool wasValid = schema.Deprecated() && schema.Name() == "GroupNormalization";
+    (wasValid ? *onnx::OpSchemaRegistry::Schema(schema.Name()) : schema).Verify(node);
   } catch (const std::exception& error) {
     invalidInput("{}", error.what());
   }

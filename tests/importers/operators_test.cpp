@@ -38,6 +38,10 @@ const Case cases[] = {
      y = Slice(x, s, e, a, t) })", {6}, {3}, {4, 2, 0}},
   {"SliceClampsAConstantEnd", R"((float[n] x) => (float y) {
      y = Slice <starts = [1], ends = [77]> (x) })", {3}, {2}, {1, 2}, 9},
+  {"GroupNormScalesEachGroupBeforeOpset21", R"((float[1,4,1] x) => (float y)
+     <float[2] s = {2, 3}, float[2] b = {10, 20}> {
+     y = GroupNormalization <num_groups = 2, epsilon = 0.0> (x, s, b) })", {1, 4, 1}, {1, 4, 1},
+     {8, 12, 17, 23}, 18},
   {"GatherConstantNegativeIndices", R"((float[4] x) => (float y) <int64[3] i = {-1, 0, 2}> {
      y = Gather(x, i) })", {4}, {3}, {3, 0, 2}},
   {"GatherWrapsIndicesFromData", R"((int64[n] x) => (float y)
