@@ -288,8 +288,9 @@ std::optional<Rated> rate(const Problem& problem, const Footprint& footprint, Sc
                              threadsOf(problem, schedule) * schedule.channels * 4 + 2048;
   const int64_t bands = divideUp(lengthOf(footprint.line), schedule.lines);
   const int64_t bandsOfTask = kernel.sequel ? bands : 1;
-  const int64_t tasks = sizeOf(footprint.images, sizes) * bands / bandsOfTask *
-                        divideUp(lengthOf(footprint.channel), schedule.slice);
+  // A double, since the planner asks whether anything fits with no limit on the images.
+  const double tasks = static_cast<double>(sizeOf(footprint.images, sizes)) * bands / bandsOfTask *
+                       divideUp(lengthOf(footprint.channel), schedule.slice);
   const int64_t strips = schedule.lines * divideUp(lengthOf(footprint.column), schedule.pixels);
   const double rounds = divideUp(strips, stripsAtOnce(problem, schedule));
   const double perTerm = schedule.pixels == 1 ? 3 : 1.54;
@@ -315,10 +316,10 @@ std::optional<Rated> rate(const Problem& problem, const Footprint& footprint, Sc
       const double alone = bandsOfTask * (instructions * std::max(schedule.warps / 4.0, 1.23) +
                                           tiles * steps * 250) +
                            1700;
-      const int64_t each = divideUp(tasks, target.processors);
+      const double each = std::ceil(tasks / target.processors);
       const double busy =
           each * bandsOfTask * std::hypot(instructions * schedule.warps / 4, copies);
-      const double serial = divideUp(each, together) * alone;
+      const double serial = std::ceil(each / together) * alone;
       const double cycles = std::max(busy, serial) + std::min(busy, serial) * 0.14;
       schedule.rows = rows;
       schedule.stages = static_cast<int>(stages);

@@ -14,6 +14,7 @@ from PIL import Image
 
 ROOT = Path(__file__).parents[2]
 BUILD = ROOT / "build"
+BINARY = os.environ.get("SMALTI_BINARY", BUILD / "bin/smalti")
 DEMO = ROOT / "models/demo"
 HEADER = '<ir_version: 9, opset_import: ["" : 20]> model '
 NEGATE = "(float[n,3,k] x) => (float[n,3,k] y) { y = Neg(x) }"
@@ -37,7 +38,7 @@ def call(*words: object, status: int = 0) -> Done:
 
 def smalti(command: str, *words: object, status: int = 0) -> Done:
     device = [] if "--device" in words else ["--device", "cpu"]
-    return call(BUILD / "bin/smalti", command, *device, *words, status=status)
+    return call(BINARY, command, *device, *words, status=status)
 
 
 def model(text: str) -> Path:
