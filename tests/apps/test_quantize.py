@@ -149,7 +149,7 @@ def test_samples_find_what_overflows_fp16(tail: str) -> None:
         B=(32, 32),
     )
     write_samples("quiet", np.ones((1, 2, 32), "f4"))
-    write_samples("loud", np.full((1, 2, 32), 1e4, "f4"))
+    write_samples("loud", np.full((1, 2, 32), 1e5, "f4"))
     flags = ["--target", "sm_90a", "--precision", "fp16", "-o", "e.smalti", "--samples"]
     assert "stay float32" not in smalti("build", "model.onnx", *flags, "quiet").stderr
     assert 'Relu "r": reaches' in smalti("build", "model.onnx", *flags, "loud").stderr
