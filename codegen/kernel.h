@@ -92,7 +92,7 @@ struct Kernel {
   ElementType operandType = ElementType::Float32;
   /// No buffer is both loaded and stored.
   std::vector<Output> outputs;
-  // These three are only for a target with a matrix unit.
+  // Fusion sets these four only for a target that has a template for them.
   std::optional<Sequel> sequel;
   std::optional<Prequel> prequel;
   /// Sums over a Contract's depth, for each row, of functions of its left operand alone: the

@@ -10,7 +10,7 @@
 //     %3 [rows]   = Reduce Sum over j of %2[i,j]
 //     %4 [rows,n] = Map %2[i,j] / %3[i]
 //
-// Expressions have the computeType() of what they define.
+// Expressions have the computeType() of what they define, but for byte factors: see float8.h.
 
 #include <cstdint>
 #include <optional>
