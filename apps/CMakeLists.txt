@@ -15,7 +15,6 @@ target_link_libraries(smalti_cli PRIVATE
   smalti_apps_common fmt::fmt CLI11::CLI11 nlohmann_json::nlohmann_json ${SMALTI_STB})
 set_target_properties(smalti_cli PROPERTIES OUTPUT_NAME smalti)
 set_source_files_properties(cli/parse_arguments.cpp PROPERTIES
-  COMPILE_DEFINITIONS SMALTI_VERSION="${PROJECT_VERSION}"
   COMPILE_OPTIONS -O0)  # CLI11 is large, and runs once
 
 add_executable(smalti_example examples/classify.cpp)

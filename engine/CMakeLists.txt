@@ -38,5 +38,8 @@ target_link_options(smalti PRIVATE
 if(NOT SMALTI_SANITIZE)  # The sanitizers' runtime is in the program.
   target_link_options(smalti PRIVATE LINKER:--no-undefined)
 endif()
+set_source_files_properties(api/version.cpp PROPERTIES
+  COMPILE_DEFINITIONS SMALTI_VERSION="${PROJECT_VERSION}")
+# A minor version may add members to the API's structs, so programs are compiled again for it.
 set_target_properties(smalti PROPERTIES
-  SOVERSION ${PROJECT_VERSION_MAJOR} LINK_DEPENDS ${exports})
+  SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR} LINK_DEPENDS ${exports})

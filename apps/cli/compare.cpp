@@ -19,6 +19,14 @@ double toleranceOf(const Arguments& arguments, const std::vector<Port>& outputs)
   return brainFloat ? 8e-2 : half ? 1e-2 : 1e-4;
 }
 
+/// What "auto" means where no speed is weighed.
+std::string firstUsableDevice() {
+  for (const DeviceInfo& device : listDevices()) {
+    if (!device.isCpu && device.obstacle.empty()) return device.name;
+  }
+  return "cpu";
+}
+
 }  // namespace
 
 Status compare(const Arguments& arguments) {
@@ -28,8 +36,7 @@ Status compare(const Arguments& arguments) {
   const double tolerance = toleranceOf(arguments, model.outputs);
   const Comparison comparison = compareWithReference(arguments.model, options, inputs, tolerance);
 
-  if (options.device == "auto")
-    printNotice(listDevices().size() > 1 ? "using the first usable GPU, or else cpu" : "using cpu");
+  if (options.device == "auto") printNotice("using " + firstUsableDevice());
   for (size_t i = 0; i < comparison.errors.size(); ++i) {
     printLine("{}: relative L2 error {:.2e}", model.outputs[i].name, comparison.errors[i]);
   }

@@ -10,8 +10,10 @@ namespace smalti::cli {
 namespace {
 
 Status devices() {
-  for (const DeviceInfo& device : listDevices())
-    printLine("{:<10}{}", device.name, device.description);
+  for (const DeviceInfo& device : listDevices()) {
+    printLine("{:<10}{}{}{}", device.name, device.description,
+              device.obstacle.empty() ? "" : "; unusable: ", device.obstacle);
+  }
   return Status::Done;
 }
 

@@ -1,3 +1,5 @@
+#include <smalti/version.h>
+
 #include <CLI/CLI.hpp>
 
 #include "arguments.h"
@@ -179,7 +181,7 @@ void addCommands(CLI::App& app, Arguments& arguments) {
 std::variant<Arguments, int> parseArguments(int count, char** words) {
   Arguments arguments;
   CLI::App app("Smalti runs ONNX models as fused, generated kernels.", "smalti");
-  app.set_version_flag("--version", "smalti " SMALTI_VERSION);
+  app.set_version_flag("--version", "smalti " + std::string(version()));
   app.require_subcommand(0, 1);
   addCommands(app, arguments);
   constexpr int wrongUsage = 2;

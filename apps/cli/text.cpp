@@ -62,6 +62,7 @@ std::string describe(const Port& port) {
                         ? name
                         : fmt::format("{}={}..{}", name, range.low, range.high));
   }
+  if (!port.ranked) sizes = {"..."};
   return fmt::format("{}{}{}[{}]", port.optional ? "optional " : "",
                      port.sequence ? "sequence of " : "", nameOf(port.type), join(sizes, ","));
 }

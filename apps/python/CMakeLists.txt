@@ -13,7 +13,6 @@ nanobind_add_module(smalti_python BACKEND_MODULE nanobind_backend NOMINSIZE NB_S
   arrays.cpp module.cpp)
 smalti_warnings(smalti_python)
 target_link_libraries(smalti_python PRIVATE smalti::smalti)
-target_compile_definitions(smalti_python PRIVATE SMALTI_VERSION="${PROJECT_VERSION}")
 
 set(package ${PROJECT_BINARY_DIR}/python/smalti)
 set_target_properties(smalti_python PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package})

@@ -224,11 +224,13 @@ void raise(const std::exception_ptr& thrown, void*) {
 void define(nb::module_& module) {
   nb::set_leak_warnings(false);  // A session may well live until the process ends
   nb::register_exception_translator(raise);
-  module.attr("version") = SMALTI_VERSION;
+  module.attr("version") = version();
   module.def("load_plugin", loadPlugin, "Loads a shared library of custom operators, for good.");
   module.def("devices", [] {
-    std::vector<std::pair<std::string, std::string>> devices;
-    for (const auto& [name, description] : listDevices()) devices.emplace_back(name, description);
+    nb::list devices;
+    for (const DeviceInfo& it : listDevices())
+      devices.append(
+          nb::make_tuple(it.name, textOf(it.description), it.isCpu, textOf(it.obstacle)));
     return devices;
   });
   nb::enum_<Precision>(module, "Precision")

@@ -16,6 +16,4 @@ target_include_directories(smalti_serve PRIVATE .)
 target_link_libraries(smalti_serve PRIVATE
   smalti_apps_common Boost::headers fmt::fmt nlohmann_json::nlohmann_json CLI11::CLI11
   ZLIB::ZLIB Threads::Threads)
-set_source_files_properties(settings.cpp documents.cpp PROPERTIES
-  COMPILE_DEFINITIONS SMALTI_VERSION="${PROJECT_VERSION}")
 set_source_files_properties(settings.cpp PROPERTIES COMPILE_OPTIONS -O0)  # CLI11 runs once

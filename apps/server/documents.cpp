@@ -84,7 +84,7 @@ std::string jsonString(std::string_view text) { return textOf(text); }
 
 std::string serverMetadata() {
   return textOf({{"name", "smalti"},
-                 {"version", SMALTI_VERSION},
+                 {"version", version()},
                  {"extensions",
                   {"binary_tensor_data", "classification", "model_configuration", "statistics"}}});
 }

@@ -170,7 +170,7 @@ class TensorReader {
 
   /// The model checks shapes too, but only after the queue, and perhaps by trying to compile them.
   void checkFits(const Shape& shape, const Port& port) {
-    if (port.shape.empty()) return;  // It may declare no rank
+    if (!port.ranked) return;
     if (shape.size() != port.shape.size())
       badRequest("it has {} dimensions, and {} are given", port.shape.size(), shape.size());
     for (size_t i = 0; i < shape.size(); ++i) {

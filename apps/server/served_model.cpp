@@ -83,7 +83,7 @@ std::vector<Model> ServedModel::loadCopies(const std::filesystem::path& file,
     if (device != "auto") continue;
     const std::string chosen = copies.back().device();
     for (const DeviceInfo& other : listDevices()) {
-      if (other.name == chosen || kindOf(other.name) != kindOf(chosen)) continue;
+      if (other.name == chosen || other.isCpu || kindOf(other.name) != kindOf(chosen)) continue;
       try {
         loadOn(other.name);
       } catch (const Error& error) {  // Such as a Ryzen's own graphics, beside a card

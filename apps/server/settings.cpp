@@ -1,6 +1,6 @@
 #include "settings.h"
 
-#include <smalti/error.h>
+#include <smalti/version.h>
 
 #include <CLI/CLI.hpp>
 
@@ -56,7 +56,7 @@ std::variant<Settings, int> parseSettings(int count, char** words) {
   std::vector<std::string> shapes;
 
   CLI::App app("Serves ONNX models over the KServe v2 HTTP protocol", "smalti-serve");
-  app.set_version_flag("--version", "smalti-serve " SMALTI_VERSION);
+  app.set_version_flag("--version", "smalti-serve " + std::string(version()));
   app.option_defaults()->always_capture_default();
   app.add_option("DIR", folder, "Holds NAME.onnx or NAME/VERSION/model.onnx")
       ->required()

@@ -83,7 +83,8 @@ std::vector<Port> toPublic(const std::vector<importers::Declaration>& declaratio
                                 declared.text ? ElementType::String : toPublic(declared.type),
                                 {},
                                 declared.sequence,
-                                declared.optional});
+                                declared.optional,
+                                declared.ranked || !declared.shape.empty()});
     for (const ops::Expr& size : declared.shape) port.shape.push_back(dimensionOf(size));
   }
   return ports;

@@ -148,12 +148,11 @@ PlanReport detail::reportOf(const engine::FusedModel& model, const codegen::Targ
 
 std::vector<DeviceInfo> listDevices() try {
   const codegen::Target cpu = codegen::hostTarget(engine::availableCores());
-  std::vector<DeviceInfo> devices{{"cpu", fmt::format("{}, {} cores, {}-bit vectors", cpu.processor,
-                                                      cpu.processors, cpu.vectorBytes * 8)}};
-  for (const auto& [name, gpu] : engine::listGpus()) {
-    devices.push_back(
-        {name, gpu.description + (gpu.obstacle.empty() ? "" : "; unusable: " + gpu.obstacle)});
-  }
+  const std::string description = fmt::format("{}, {} cores, {}-bit vectors", cpu.processor,
+                                              cpu.processors, cpu.vectorBytes * 8);
+  std::vector<DeviceInfo> devices{{"cpu", description, true}};
+  for (const auto& [name, gpu] : engine::listGpus())
+    devices.push_back({name, gpu.description, gpu.isCpu, gpu.obstacle});
   return devices;
 } catch (...) {
   rethrowPublicly();

@@ -79,11 +79,13 @@ Tensor Session::State::newOutput(ElementType type, Shape shape) {
   return Access::wrap({toEngine(type), std::move(shape), result->first});
 }
 
-Session::Session(const Model& model) : state_(new State(model)) {
+Session::Session(const Model& model) try : state_(new State(model)) {
   if (!Access::stateOf(model).hasGenerator()) return;
   const Tensor fresh = Access::wrap(ops::newGenerator());
   state_->generator = model.allocate(fresh.type(), fresh.shape());
   model.copy(fresh, *state_->generator);
+} catch (...) {
+  rethrowPublicly();
 }
 
 Session::Session(Session&&) noexcept = default;

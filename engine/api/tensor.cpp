@@ -94,6 +94,7 @@ Tensor Tensor::convert(ElementType type) const try {
 
 void Tensor::write(const std::filesystem::path& path) const try {
   if (state_->strings) ops::unsupported("strings cannot be written to a .npy file");
+  if (path.extension() == ".pb") ops::unsupported("a tensor is written as .npy, and not as .pb");
   engine::writeNpy(path, hostTensorOf(*this));
 } catch (...) {
   rethrowPublicly(path);

@@ -1,12 +1,12 @@
-#include <gtest/gtest.h>
-#include <smalti/smalti.h>
-#include <unistd.h>
+#include <gmock/gmock.h>
+#include <smalti/tools.h>
 
 #include <atomic>
 #include <cstdlib>
-#include <fstream>
 #include <numeric>
 #include <thread>
+
+#include "small_models.h"
 
 namespace {
 std::atomic<int64_t> allocations = 0;
@@ -31,39 +31,6 @@ std::atomic<int64_t> allocations = 0;
 namespace smalti {
 namespace {
 
-using Floats = std::vector<float>;
-
-Model modelOf(const std::string& text, Options options = {}) {
-  const std::string path = testing::TempDir() + "smalti-" + std::to_string(getpid()) + ".onnxtxt";
-  std::ofstream(path) << R"(<ir_version: 9, opset_import: ["" : 20]> model )" << text;
-  options.device = "cpu";
-  options.threads = 2;
-  const Model model = Model::load(path, options);
-  std::filesystem::remove(path);
-  return model;
-}
-
-template <class Element>
-Tensor tensorOf(const Shape& shape, const std::vector<Element>& elements) {
-  const Tensor tensor(elementTypeOf<Element>(), shape);
-  std::copy(elements.begin(), elements.end(), tensor.as<Element>().begin());
-  return tensor;
-}
-
-Floats floatsOf(const Tensor& tensor) {
-  return {tensor.as<float>().begin(), tensor.as<float>().end()};
-}
-
-std::string errorOf(const std::function<void()>& work) {
-  try {
-    work();
-  } catch (const Error& error) {
-    return (error.kind() == ErrorKind::InvalidInput ? "" : "not InvalidInput: ") +
-           std::string(error.what());
-  }
-  return "no error";
-}
-
 constexpr const char* gram =
     "(float[n,2] x) => (float[n,n] y) { t = Transpose(x) y = MatMul(x, t) }";
 
@@ -77,6 +44,33 @@ TEST(Api, DescribesItsPorts) {
   EXPECT_EQ(input.shape[0].sizes.high, 8);
   EXPECT_EQ(input.shape[1].sizes.low, 2);
   EXPECT_EQ(model.device(), "cpu");
+}
+
+TEST(Api, TellsAnUnknownRankFromAScalar) {
+  const std::string text = "(float[] x, float s) => (float[] y) { y = Add(x, s) }";
+  const Model model = modelOf(text);
+  EXPECT_FALSE(model.inputs()[0].ranked);
+  EXPECT_TRUE(model.inputs()[1].ranked);
+  EXPECT_FALSE(model.outputs()[0].ranked);
+
+  const Model limited = modelOf(text, {.shapes = {{"x", {3}}}});
+  EXPECT_TRUE(limited.inputs()[0].ranked);
+  EXPECT_TRUE(limited.outputs()[0].ranked);
+  EXPECT_EQ(limited.outputs()[0].shape.at(0).sizes, Range(3));
+}
+
+TEST(Api, ListsTheCpuFirst) {
+  const DeviceInfo first = listDevices().at(0);
+  EXPECT_EQ(first.name, "cpu");
+  EXPECT_TRUE(first.isCpu);
+  EXPECT_EQ(first.obstacle, "");
+}
+
+TEST(Api, WritesNoFileThatItCouldNotRead) {
+  const std::string path = testing::TempDir() + "smalti-tensor.pb";
+  EXPECT_THAT(errorOf([&] { tensorOf<float>({1}, {1}).write(path); }, ErrorKind::Unsupported),
+              testing::EndsWith("a tensor is written as .npy, and not as .pb"));
+  EXPECT_FALSE(std::filesystem::exists(path));
 }
 
 TEST(Api, RangesCompileAtLoadAndRefuseOtherSizes) {
@@ -133,10 +127,9 @@ TEST(Api, RunningOutOfMemoryLeavesTheSessionUsable) {
     return session.run({tensorOf<float>({1}, {7}), tensorOf<int64_t>({1}, {count})});
   };
   // The first fails to be allocated, and the second is refused before that.
-  for (const int power : {41, 43}) {
-    const std::string error = errorOf([&] { run(int64_t{1} << power); });
-    EXPECT_NE(error.find("memory"), std::string::npos) << error;
-  }
+  using testing::HasSubstr;
+  EXPECT_THAT(errorOf([&] { run(int64_t{1} << 41); }, ErrorKind::Internal), HasSubstr("memory"));
+  EXPECT_THAT([&] { run(int64_t{1} << 43); }, testing::ThrowsMessage<Error>(HasSubstr("memory")));
   EXPECT_EQ(floatsOf(run(2)[0]), (Floats{7, 7}));
 }
 

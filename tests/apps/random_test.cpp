@@ -1,13 +1,11 @@
 // Random operators, on the best device that there is.
 
-#include <gtest/gtest.h>
-#include <smalti/smalti.h>
 #include <smalti/tools.h>
-#include <unistd.h>
 
 #include <cmath>
-#include <fstream>
 #include <set>
+
+#include "small_models.h"
 
 namespace smalti {
 namespace {
@@ -30,10 +28,7 @@ size_t distinct(const Numbers& numbers) { return std::set(numbers.begin(), numbe
 
 class Random : public testing::Test {
  protected:
-  Model load(const std::string& text) {
-    std::ofstream(path) << R"(<ir_version: 9, opset_import: ["" : 20]> model )" << text;
-    return Model::load(path);
-  }
+  Model load(const std::string& text) { return Model::load(file.write(text)); }
 
   /// The first output of three runs in a new session, end to end.
   static Numbers draw(const Model& model, const std::vector<Tensor>& inputs = {}) {
@@ -46,9 +41,7 @@ class Random : public testing::Test {
     return all;
   }
 
-  void TearDown() override { std::filesystem::remove(path); }
-
-  std::string path = testing::TempDir() + "smalti-random-" + std::to_string(getpid()) + ".onnxtxt";
+  ModelFile file;
 };
 
 TEST_F(Random, WithoutASeedEveryNodeRunAndSessionDiffers) {
@@ -60,7 +53,7 @@ TEST_F(Random, WithoutASeedEveryNodeRunAndSessionDiffers) {
   EXPECT_EQ(model.outputs().size(), 1);
   EXPECT_EQ(distinct(draw(model)), 24);
   EXPECT_NE(draw(model), draw(model));
-  EXPECT_LE(compareWithReference(path, {}, {}, 1e-6).errors.at(0), 1e-6);
+  EXPECT_LE(compareWithReference(file.path(), {}, {}, 1e-6).errors.at(0), 1e-6);
 }
 
 TEST_F(Random, ASeedFixesEachSessionsSequence) {
@@ -95,7 +88,7 @@ TEST_F(Random, EachTripOfALoopDrawsAfreshWhetherOrNotItIsUnrolled) {
   const Numbers looped = draw(model, {count(4)});
   EXPECT_EQ(distinct(looped), 24);
   EXPECT_TRUE(draw(model, {count(0)}).empty());
-  EXPECT_LE(compareWithReference(path, {}, {count(4)}, 1e-6).errors.at(0), 1e-6);
+  EXPECT_LE(compareWithReference(file.path(), {}, {count(4)}, 1e-6).errors.at(0), 1e-6);
   EXPECT_EQ(draw(load("() => (double[n,2] y) <int64 trips = {4}> { " + loop)), looped);
 }
 
@@ -115,7 +108,7 @@ TEST_F(Random, ADropoutThatIsOffNeedsNoGenerator) {
   const Model model = load(R"((float[4] x) => (float[4] y) <bool off = {0}> {
     kept = Dropout(x, "", off)
     y = Relu(kept) })");
-  EXPECT_EQ(planModel(path, {}, {}).kernels.size(), 1);
+  EXPECT_EQ(planModel(file.path(), {}, {}).kernels.size(), 1);
 }
 
 }  // namespace

@@ -1,13 +1,11 @@
 // Models that run in segments: control flow, sequences, optionals, strings, data-dependent shapes.
 
-#include <gtest/gtest.h>
-#include <smalti/smalti.h>
 #include <smalti/tools.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <fstream>
 #include <sstream>
+
+#include "small_models.h"
 
 namespace smalti {
 namespace {
@@ -55,14 +53,10 @@ std::string textOf(const Value& value) {
 class Segments : public testing::Test {
  protected:
   void load(const std::string& text) {
-    std::ofstream(path) << R"(<ir_version: 9, opset_import: ["" : 20, "local" : 1]> model )"
-                        << text;
     Options options{.threads = 2};
     options.onProgress = [this](const std::string&, int, int) { ++compiled; };
-    session.emplace(Model::load(path, options));
+    session.emplace(Model::load(file.write(text), options));
   }
-
-  void TearDown() override { std::filesystem::remove(path); }
 
   /// The outputs, or the error.
   std::string run(const std::vector<Value>& inputs) try {
@@ -74,7 +68,7 @@ class Segments : public testing::Test {
     return error.what();
   }
 
-  std::string path = testing::TempDir() + "smalti-" + std::to_string(getpid()) + ".onnxtxt";
+  ModelFile file;
   std::optional<Session> session;
   int compiled = 0;
 };
@@ -250,9 +244,9 @@ TEST_F(Segments, TheReferenceNamesTheNodeInALoopThatDiverges) {
       v = Erf(u) }> })");
   Tensor x(Float32, {64});
   for (int64_t i = 0; i < x.elements(); ++i) x.set(i, static_cast<double>(i) / 16 - 2);
-  EXPECT_LE(compareWithReference(path, {}, {count(3), x}, 1e-5).divergence, 1e-5);
+  EXPECT_LE(compareWithReference(file.path(), {}, {count(3), x}, 1e-5).divergence, 1e-5);
   // No approximation of erf is exact.
-  EXPECT_EQ(compareWithReference(path, {}, {count(3), x}, 0).divergingNodes,
+  EXPECT_EQ(compareWithReference(file.path(), {}, {count(3), x}, 0).divergingNodes,
             std::vector<std::string>{R"(Erf "v")"});
 }
 

@@ -1,25 +1,14 @@
 // What a server asks of the API: whether it may batch, and limits on what a stranger's inputs cost.
 
 #include <gmock/gmock.h>
-#include <smalti/smalti.h>
-#include <unistd.h>
 
-#include <fstream>
+#include "small_models.h"
 
 namespace smalti {
 namespace {
 
 using testing::HasSubstr;
 using testing::ThrowsMessage;
-
-Model modelOf(const std::string& text, Options options = {}) {
-  const std::string path = testing::TempDir() + "serving-" + std::to_string(getpid()) + ".onnxtxt";
-  std::ofstream(path) << R"(<ir_version: 9, opset_import: ["" : 20]> model )" << text;
-  options.device = "cpu";
-  const Model model = Model::load(path, options);
-  std::filesystem::remove(path);
-  return model;
-}
 
 /// `body` makes y from x, whose first dimension is n.
 bool independent(const std::string& x, const std::string& body) {

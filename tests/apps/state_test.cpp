@@ -1,40 +1,9 @@
-#include <gtest/gtest.h>
-#include <smalti/smalti.h>
-#include <unistd.h>
-
-#include <fstream>
 #include <numeric>
+
+#include "small_models.h"
 
 namespace smalti {
 namespace {
-
-using Floats = std::vector<float>;
-
-Model modelOf(const std::string& text, const std::map<std::string, std::string>& state) {
-  const std::string path = testing::TempDir() + "state-" + std::to_string(getpid()) + ".onnxtxt";
-  std::ofstream(path) << R"(<ir_version: 9, opset_import: ["" : 20]> model )" << text;
-  const std::shared_ptr<void> removal(nullptr, [&](void*) { std::filesystem::remove(path); });
-  return Model::load(path, {.device = "cpu", .threads = 2, .state = state});
-}
-
-Tensor tensorOf(const Shape& shape, const Floats& elements) {
-  const Tensor tensor(ElementType::Float32, shape);
-  std::copy(elements.begin(), elements.end(), tensor.as<float>().begin());
-  return tensor;
-}
-
-Floats floatsOf(const Tensor& tensor) {
-  return {tensor.as<float>().begin(), tensor.as<float>().end()};
-}
-
-std::string errorOf(const std::function<void()>& work) {
-  try {
-    work();
-  } catch (const Error& error) {
-    return error.kind() == ErrorKind::InvalidInput ? error.what() : "not InvalidInput";
-  }
-  return "no error";
-}
 
 constexpr const char* accumulator =
     "(float[?,2] sum, float[n,2] x) => (float[?,2] next, float[n,2] y)"
@@ -47,7 +16,7 @@ constexpr const char* history = R"(
     })";
 
 TEST(State, LeavesThePortsAndCarriesFromRunToRun) {
-  const Model model = modelOf(accumulator, {{"sum", "next"}});
+  const Model model = modelOf(accumulator, {.state = {{"sum", "next"}}});
   ASSERT_EQ(model.inputs().size(), 1);
   ASSERT_EQ(model.outputs().size(), 1);
   EXPECT_EQ(model.outputs()[0].name, "y");
@@ -71,7 +40,7 @@ TEST(State, LeavesThePortsAndCarriesFromRunToRun) {
 }
 
 TEST(State, ACacheStartsEmptyAndGrowsPastItsRoom) {
-  Session session(modelOf(history, {{"past_*", "present_*"}}));
+  Session session(modelOf(history, {.state = {{"past_*", "present_*"}}}));
   EXPECT_EQ(session.readState("past_0").shape(), (Shape{1, 0}));
   EXPECT_EQ(floatsOf(session.run({tensorOf({2, 3}, {0, 1, 2, 600, 601, 602})})[0]),
             (Floats{3, 1803}));
@@ -97,7 +66,7 @@ TEST(State, ACacheThatIsRewrittenIsNotAppendedTo) {
         present = Concat<axis = 1>(x, past)
         y = Identity(present)
       })",
-                          {{"past", "present"}}));
+                          {.state = {{"past", "present"}}}));
   session.run({tensorOf({2, 1}, {1, 2})});
   session.run({tensorOf({2, 1}, {3, 4})});
   EXPECT_EQ(floatsOf(session.run({tensorOf({2, 1}, {5, 6})})[0]), (Floats{5, 3, 1, 6, 4, 2}));
@@ -109,7 +78,7 @@ TEST(State, StartsAtTheWidthThatTheModelNeeds) {
         present = Concat<axis = 0>(past, x)
         y = Neg(present)
       })",
-                          {{"past", "present"}}));
+                          {.state = {{"past", "present"}}}));
   session.run({tensorOf({1, 2}, {1, 2})});
   EXPECT_EQ(floatsOf(session.run({tensorOf({1, 2}, {3, 4})})[0]), (Floats{-1, -2, -3, -4}));
 }
@@ -122,14 +91,14 @@ TEST(State, IsKeptByAModelInSegments) {
         present = Concat<axis = 0>(past, kept)
         y = Neg(present)
       })",
-                          {{"past", "present"}}));
+                          {.state = {{"past", "present"}}}));
   session.run({tensorOf({3}, {1, -2, 3})});
   EXPECT_EQ(session.outputShapes({tensorOf({1}, {9})}), (std::vector<Shape>{{3}}));
   EXPECT_EQ(floatsOf(session.run({tensorOf({2}, {-4, 5})})[0]), (Floats{-1, -3, -5}));
 }
 
 TEST(State, ARefusedRunChangesNothing) {
-  Session session(modelOf(history, {{"past_0", "present_0"}}));
+  Session session(modelOf(history, {.state = {{"past_0", "present_0"}}}));
   session.run({tensorOf({2, 1}, {1, 2})});
   EXPECT_EQ(errorOf([&] { session.run({tensorOf({3, 1}, {1, 2, 3})}); }),
             "b is 3 in input \"x\", and 2 in state \"past_0\" until that is reset");
@@ -142,7 +111,7 @@ TEST(State, ARefusedRunChangesNothing) {
 
 TEST(State, BadBindingsAreNamed) {
   const auto refusal = [](const std::map<std::string, std::string>& state) {
-    return errorOf([&] { modelOf(history, state); });
+    return errorOf([&] { modelOf(history, {.state = state}); });
   };
   EXPECT_TRUE(refusal({{"cache_*", "present_*"}})
                   .ends_with("no input \"cache_*\" with an output \"present_*\" to be a state"));

@@ -45,5 +45,5 @@ __all__ = [
 
 
 def devices() -> dict[str, str]:
-    """What each device is, by its name: the CPU, and then each GPU."""
-    return dict(_native.devices())
+    """What each device that can be used is, by its name: "cpu", and then the drivers'."""
+    return {name: text for name, text, _, obstacle in _native.devices() if not obstacle}

@@ -11,7 +11,9 @@ _Port = tuple[str, str, list[int | str], bool, bool]
 version: str
 
 def load_plugin(library: str | os.PathLike[str], /) -> None: ...
-def devices() -> list[tuple[str, str]]: ...
+
+# Name, description, whether it is a CPU, why it cannot be used
+def devices() -> list[tuple[str, str, bool, str]]: ...
 
 class Precision(enum.Enum):
     fp32 = 0

@@ -90,9 +90,9 @@ def provider_of(device: str) -> str:
 
 
 def get_available_providers() -> list[str]:
-    """One for each kind of device on this machine, the CPU's last."""
-    cpu, *gpus = (provider_of(name) for name, _ in _native.devices())
-    return [*dict.fromkeys(gpus), cpu]
+    """One for each kind of GPU that can be used, and then the CPU's."""
+    gpus = [name for name, _, is_cpu, obstacle in _native.devices() if not is_cpu and not obstacle]
+    return list(dict.fromkeys(map(provider_of, [*gpus, "cpu"])))
 
 
 def get_device() -> str:

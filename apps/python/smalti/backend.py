@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
-from smalti import InferenceSession, InvalidInput, NodeArg, _native
+from smalti import InferenceSession, InvalidInput, NodeArg, devices
 from smalti._arrays import dtype_of
 
 
@@ -68,7 +68,7 @@ class Backend(base.Backend):
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        names = [name for name, _ in _native.devices()]
+        names = devices()
         return device.lower() in names or f"{device.lower()}:0" in names
 
 

@@ -176,6 +176,7 @@ class SMALTI_API Array {
 class SMALTI_API Kernel {
  public:
   Kernel(const Kernel&) = delete;
+  Kernel& operator=(const Kernel&) = delete;
 
   /// Counts those that are omitted before the last.
   int inputCount() const;

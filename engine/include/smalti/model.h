@@ -18,6 +18,7 @@ struct Range {
 
   Range(int64_t size) : low(size), high(size) {}
   Range(int64_t low, int64_t high) : low(low), high(high) {}
+  bool operator==(const Range&) const = default;
 
   int64_t low;
   int64_t high;
@@ -37,6 +38,8 @@ struct Port {
   /// Whether it is a sequence of such tensors, and whether it may be absent: see smalti/value.h.
   bool sequence = false;
   bool optional = false;
+  /// False if the number of its dimensions is not known before a run. `shape` is then empty.
+  bool ranked = true;
 };
 
 /// What the Float32 operands of products may round to, so that a GPU can use its tensor cores.
@@ -44,6 +47,7 @@ enum class Precision { Float32, TensorFloat32, Float16, BFloat16 };
 
 struct Options {
   /// "cpu", "cuda[:N]", "hip[:N]", "opencl[:N]", or "auto" for the faster of the CPU and first GPU.
+  /// "cuda@sm_80" runs an earlier card's code.
   std::string device = "auto";
   Precision precision = Precision::Float32;
   /// On the CPU. Zero takes one for each core that the process may use.

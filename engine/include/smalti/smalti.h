@@ -9,3 +9,5 @@
 #include "smalti/model.h"
 #include "smalti/session.h"
 #include "smalti/tensor.h"
+#include "smalti/value.h"
+#include "smalti/version.h"

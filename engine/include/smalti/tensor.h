@@ -9,7 +9,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "smalti/export.h"
+#include "smalti/error.h"
 
 namespace smalti {
 
@@ -91,10 +91,11 @@ class SMALTI_API Tensor {
   double at(int64_t position) const;
   void set(int64_t position, double value);
 
-  /// The same values as `type`. Throws if any would change.
+  /// The same values as `type`. Throws if any would change. Its own type shares the elements.
   Tensor convert(ElementType type) const;
 
-  /// Writes a .npy file. NumPy has no BFloat16, so that is written as Float32.
+  /// Writes a .npy file. NumPy has no BFloat16, so that is written as Float32. A name that ends in
+  /// ".pb", which `read` would take for another format, is refused.
   void write(const std::filesystem::path& path) const;
 
  private:

@@ -1,7 +1,7 @@
 #pragma once
 
 // Looking inside a model and measuring it: what `smalti inspect`, `bench` and `compare` are made
-// of.
+// of. The reports tell what this version does: their text and numbers change as it improves.
 
 #include <optional>
 
@@ -12,9 +12,12 @@ namespace smalti {
 struct DeviceInfo {
   std::string name;  ///< For Options::device
   std::string description;
+  /// Also for a CPU that an OpenCL driver offers, which "auto" never takes.
+  bool isCpu = false;
+  std::string obstacle;  ///< Why it cannot be used; empty if it can
 };
 
-/// The CPU, and then each GPU.
+/// "cpu", and then every device that a driver offers, in the order that "auto" prefers them.
 SMALTI_API std::vector<DeviceInfo> listDevices();
 
 /// Why a model is on its device, for people: what "auto" weighed.
