@@ -52,10 +52,26 @@ int cudaOrdinalOf(const Model& model) {
   throw Error(ErrorKind::InvalidInput, '"' + port.name + "\" " + reason);
 }
 
+[[noreturn]] void refuseDevice(const Port& port, const Model& model) {
+  refuse(port, "is in the memory of a device other than the model's, " + model.device());
+}
+
+/// What an OrtValue holds, or else the object itself.
+nb::object contentsOf(nb::handle object) {
+  return isNumpy(object) ? nb::borrow(object) : nb::getattr(object, "_smalti_contents", object);
+}
+
+template <class Predicate>
+ElementType findNumberType(const Predicate& matches) {
+  for (int number = 0; number < static_cast<int>(ElementType::String); ++number) {
+    if (matches(static_cast<ElementType>(number))) return static_cast<ElementType>(number);
+  }
+  throw Error(ErrorKind::Unsupported, "a GPU's tensor cannot have that element type");
+}
+
 template <class Framework>
-nb::object share(const Tensor& tensor, nb::dlpack::dtype dtype, int deviceType, int ordinal) {
-  const nb::capsule owner(new Tensor(tensor),
-                          [](void* owned) noexcept { delete static_cast<Tensor*>(owned); });
+nb::object share(const Tensor& tensor, nb::handle owner, nb::dlpack::dtype dtype, int deviceType,
+                 int ordinal) {
   const Shape& shape = tensor.shape();
   return nb::ndarray<Framework>(tensor.data(), shape.size(),
                                 reinterpret_cast<const size_t*>(shape.data()), owner, nullptr,
@@ -69,18 +85,58 @@ nb::object arrayOf(const Tensor& tensor) {
     return helper("string_array")(std::vector(strings.begin(), strings.end()), tensor.shape());
   }
   const bool foreign = tensor.type() == ElementType::BFloat16;  // To NumPy
-  nb::object array = share<nb::numpy>(
-      tensor, dtypeOf(foreign ? ElementType::UInt16 : tensor.type()), nb::device::cpu::value, 0);
+  const nb::capsule owner(new Tensor(tensor),
+                          [](void* owned) noexcept { delete static_cast<Tensor*>(owned); });
+  nb::object array =
+      share<nb::numpy>(tensor, owner, dtypeOf(foreign ? ElementType::UInt16 : tensor.type()),
+                       nb::device::cpu::value, 0);
   return foreign ? array.attr("view")(helper("dtype_of")("bfloat16")) : array;
 }
 
 }  // namespace
 
+ElementType typeNamed(std::string_view name) {
+  return findNumberType([&](ElementType type) { return nameOf(type) == name; });
+}
+
+Buffer Buffer::adopt(const Model& model, nb::handle capsule) {
+  nb::ndarray<nb::c_contig> array;
+  if (!nb::try_cast(capsule, array, false))
+    throw Error(ErrorKind::InvalidInput, "the tensor must be contiguous, in row-major order");
+  const ElementType type =
+      findNumberType([&](ElementType it) { return dtypeOf(it) == array.dtype(); });
+  const Shape shape(array.shape_ptr(), array.shape_ptr() + array.ndim());
+  return {model, Tensor::borrow(type, shape, array.data(), Location::Device), array};
+}
+
+Tensor Buffer::read() const {
+  const nb::gil_scoped_release release;
+  Tensor copy(tensor.type(), tensor.shape());
+  model.copy(tensor, copy);
+  return copy;
+}
+
+void Buffer::write(nb::handle object) const {
+  Borrower borrower(model);
+  const Tensor source = borrower.readTensor(object, {"the source", tensor.type()});
+  const nb::gil_scoped_release release;
+  model.copy(source, tensor);
+}
+
+Tensor Borrower::borrowBuffer(nb::handle buffer, const Port& port) {
+  const Tensor& tensor = nb::cast<const Buffer&>(buffer).tensor;
+  if (tensor.type() != port.type) refuse(port, "must hold " + std::string(nameOf(port.type)));
+  if (tensor.location() == Location::Device && tensor.elements() > 0)
+    someDeviceByte_ = tensor.data();
+  buffers_.push_back(nb::borrow(buffer));
+  return tensor;
+}
+
 Tensor Borrower::borrow(Array array, const Port& port) {
   const int kind = array.device_type();
   const bool onHost = kind == nb::device::cpu::value || kind == nb::device::cuda_host::value;
   if (!onHost && (kind != nb::device::cuda::value || array.device_id() != cudaOrdinalOf(model_)))
-    refuse(port, "is in the memory of a device other than the model's, " + model_.device());
+    refuseDevice(port, model_);
   void* data = const_cast<void*>(array.data());
   if (!onHost && array.size() > 0) someDeviceByte_ = data;
   Tensor tensor = Tensor::borrow(port.type, {array.shape_ptr(), array.shape_ptr() + array.ndim()},
@@ -89,7 +145,8 @@ Tensor Borrower::borrow(Array array, const Port& port) {
   return tensor;
 }
 
-Tensor Borrower::readTensor(nb::handle object, const Port& port) {
+Tensor Borrower::readTensor(nb::handle given, const Port& port) {
+  const nb::object object = contentsOf(given);
   if (port.type == ElementType::String) {
     const nb::object flattened = helper("flatten_strings")(object, port.name);
     Tensor tensor(port.type, nb::cast<Shape>(flattened[0]));
@@ -107,6 +164,10 @@ Tensor Borrower::readTensor(nb::handle object, const Port& port) {
       reinterpret_cast<uintptr_t>(array.data()) % array.itemsize() == 0) {
     return borrow(std::move(array), port);
   }
+  if (nb::isinstance<Buffer>(object)) {
+    const auto& buffer = nb::cast<const Buffer&>(object);
+    return buffer.model.device() == model_.device() ? borrowBuffer(object, port) : buffer.read();
+  }
   const nb::object dense = helper("readable")(object, port.name, nameOf(port.type));
   if (!nb::try_cast(dense, array, false)) refuse(port, "must be contiguous, in row-major order");
   // The helper has checked a NumPy array's type.
@@ -115,7 +176,9 @@ Tensor Borrower::readTensor(nb::handle object, const Port& port) {
   return borrow(std::move(array), port);
 }
 
-Value Borrower::read(nb::handle object, const Port& port) {
+Value Borrower::read(nb::handle given, const Port& port) {
+  if (!port.optional && !port.sequence) return readTensor(given, port);
+  const nb::object object = contentsOf(given);
   if (object.is_none() && port.optional) return {};
   if (!port.sequence) return readTensor(object, port);
   Sequence sequence;
@@ -123,7 +186,13 @@ Value Borrower::read(nb::handle object, const Port& port) {
   return sequence;
 }
 
-Tensor Borrower::writable(nb::handle object, const Port& port) {
+Tensor Borrower::writable(nb::handle given, const Port& port) {
+  const nb::object object = contentsOf(given);
+  if (nb::isinstance<Buffer>(object)) {
+    if (nb::cast<const Buffer&>(object).model.device() != model_.device())
+      refuseDevice(port, model_);
+    return borrowBuffer(object, port);
+  }
   const nb::object exported = helper("writable")(object, port.name, nameOf(port.type));
   nb::ndarray<nb::c_contig> array;
   if (!nb::try_cast(exported, array, false))
@@ -149,13 +218,14 @@ nb::object toNumpy(const Value& value) {
   return arrays;
 }
 
-nb::object toDlpack(const Tensor& tensor, const Model& model) {
+nb::object toDlpack(nb::handle buffer) {
+  const auto& [model, tensor, lender] = nb::cast<const Buffer&>(buffer);
   const nb::dlpack::dtype dtype = dtypeOf(tensor.type());
   if (tensor.location() != Location::Device)
-    return share<nb::array_api>(tensor, dtype, nb::device::cpu::value, 0);
+    return share<nb::array_api>(tensor, buffer, dtype, nb::device::cpu::value, 0);
   const int ordinal = cudaOrdinalOf(model);
   if (ordinal < 0) throw Error(ErrorKind::Unsupported, "DLPack is for the CPU and CUDA devices");
-  return share<nb::array_api>(tensor, dtype, nb::device::cuda::value, ordinal);
+  return share<nb::array_api>(tensor, buffer, dtype, nb::device::cuda::value, ordinal);
 }
 
 }  // namespace smalti::python

@@ -12,6 +12,7 @@
 #include <algorithm>
 #include <mutex>
 #include <numeric>
+#include <optional>
 
 #include "arrays.h"
 
@@ -30,18 +31,18 @@ size_t positionOf(const Ports& ports, nb::handle name, const std::string& role) 
   throw Error(ErrorKind::InvalidInput, ports.empty() ? message + " none" : message);
 }
 
-/// What `make` makes of the entry for each port, in the ports' order.
+/// What `make` makes of the entry for each input, in the order of the ports.
 template <class Make>
-auto inOrder(const nb::dict& given, const Ports& ports, const std::string& role, const Make& make) {
+auto inOrder(const nb::dict& given, const Ports& ports, const Make& make) {
   std::vector<nb::object> objects(ports.size());
   for (const auto [name, object] : given)
-    objects[positionOf(ports, name, role)] = nb::borrow(object);
+    objects[positionOf(ports, name, "input")] = nb::borrow(object);
   std::vector<decltype(make(nb::handle(), ports[0]))> made;
   made.reserve(ports.size());
   for (const Port& port : ports) {
     const nb::handle object = objects[made.size()];
     if (!object && !port.optional)
-      throw Error(ErrorKind::InvalidInput, role + " \"" + port.name + "\" is missing");
+      throw Error(ErrorKind::InvalidInput, "input \"" + port.name + "\" is missing");
     made.push_back(make(object ? object : nb::handle(Py_None), port));
   }
   return made;
@@ -57,7 +58,7 @@ class Runner {
     const std::vector<size_t> wanted = positionsOf(names);
     Borrower borrower(model_);
     const std::vector<Value> inputs =
-        inOrder(feed, model_.inputs(), "input",
+        inOrder(feed, model_.inputs(),
                 [&](nb::handle object, const Port& port) { return borrower.read(object, port); });
     std::vector<Value> outputs;
     withSession(borrower, [&](Session& session) { outputs = session.runValues(inputs); });
@@ -66,28 +67,44 @@ class Runner {
     return arrays;
   }
 
-  nb::list runDlpack(nb::handle names, const nb::dict& feed) {
-    const std::vector<size_t> wanted = positionsOf(names);
+  /// `places` says by name where each wanted output goes: into an array, with None into a new one,
+  /// or with True into a new Buffer. Those are returned, in that order.
+  nb::list runPlaced(const nb::dict& places, const nb::dict& feed) {
+    const Ports& ports = model_.outputs();
     Borrower borrower(model_);
     const std::vector<Tensor> inputs = tensorsOf(feed, borrower);
+    std::vector<std::optional<Tensor>> given(ports.size());
+    std::vector<Location> locations(ports.size(), Location::Device);  // Also of those not wanted
+    for (const auto [name, place] : places) {
+      const size_t position = positionOf(ports, name, "output");
+      if (place.is_none()) {
+        locations[position] = Location::Host;
+      } else if (!place.is(Py_True)) {
+        given[position] = borrower.writable(place, ports[position]);
+      }
+    }
+
     std::vector<Tensor> outputs;
     withSession(borrower, [&](Session& session) {
-      for (Shape& shape : session.outputShapes(inputs))
-        outputs.push_back(model_.allocate(model_.outputs()[outputs.size()].type, std::move(shape)));
+      const bool allGiven = std::ranges::all_of(given, &std::optional<Tensor>::has_value);
+      const auto shapes = allGiven ? std::vector<Shape>() : session.outputShapes(inputs);
+      for (size_t i = 0; i < ports.size(); ++i) {
+        outputs.push_back(given[i] ? *given[i]
+                          : ports[i].type == ElementType::String
+                              ? Tensor(ElementType::String, shapes[i])
+                              : model_.allocate(ports[i].type, shapes[i], locations[i]));
+      }
       session.run(inputs, outputs);
     });
-    nb::list arrays;
-    for (const size_t position : wanted) arrays.append(toDlpack(outputs[position], model_));
-    return arrays;
-  }
 
-  void runInto(const nb::dict& into, const nb::dict& feed) {
-    Borrower borrower(model_);
-    const std::vector<Tensor> inputs = tensorsOf(feed, borrower);
-    const std::vector<Tensor> outputs = inOrder(
-        into, model_.outputs(), "output",
-        [&](nb::handle object, const Port& port) { return borrower.writable(object, port); });
-    withSession(borrower, [&](Session& session) { session.run(inputs, outputs); });
+    nb::list made;
+    for (const auto [name, place] : places) {
+      const Tensor& output = outputs[positionOf(ports, name, "output")];
+      made.append(place.is_none()     ? toNumpy(output)
+                  : place.is(Py_True) ? nb::cast(Buffer{model_, output})
+                                      : nb::borrow(place));
+    }
+    return made;
   }
 
   void resetStates() {
@@ -123,7 +140,7 @@ class Runner {
   }
 
   std::vector<Tensor> tensorsOf(const nb::dict& feed, Borrower& borrower) const {
-    return inOrder(feed, model_.inputs(), "input", [&](nb::handle object, const Port& port) {
+    return inOrder(feed, model_.inputs(), [&](nb::handle object, const Port& port) {
       return borrower.readTensor(object, port);
     });
   }
@@ -238,18 +255,37 @@ void define(nb::module_& module) {
       .value("tf32", Precision::TensorFloat32)
       .value("fp16", Precision::Float16)
       .value("bf16", Precision::BFloat16);
+  nb::class_<Buffer>(module, "Buffer")
+      .def_prop_ro("device", [](const Buffer& it) { return it.model.device(); })
+      .def_prop_ro("element", [](const Buffer& it) { return nameOf(it.tensor.type()); })
+      .def_prop_ro("shape", [](const Buffer& it) { return it.tensor.shape(); })
+      .def_prop_ro("address",
+                   [](const Buffer& it) { return reinterpret_cast<uintptr_t>(it.tensor.data()); })
+      .def("read", [](const Buffer& it) { return toNumpy(it.read()); })
+      .def("write", &Buffer::write)
+      .def("dlpack", [](nb::handle_t<Buffer> it) { return toDlpack(it); });
   nb::class_<Model>(module, "Model")
       .def_static("load", load)
       .def("device", &Model::device)
       .def("inputs", [](const Model& model) { return describe(model.inputs()); })
       .def("outputs", [](const Model& model) { return describe(model.outputs()); })
       .def("states", [](const Model& model) { return describe(model.states()); })
-      .def("metadata", [](const Model& model) { return describe(model.metadata()); });
+      .def("metadata", [](const Model& model) { return describe(model.metadata()); })
+      .def("allocate",
+           [](const Model& model, std::string_view element, const Shape& shape) {
+             return Buffer{model, model.allocate(typeNamed(element), shape)};
+           })
+      .def("borrow",
+           [](const Model& model, std::string_view element, const Shape& shape, uintptr_t address) {
+             void* data = reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
+             return Buffer{model,
+                           Tensor::borrow(typeNamed(element), shape, data, Location::Device)};
+           })
+      .def("adopt", Buffer::adopt);
   nb::class_<Runner>(module, "Runner")
       .def(nb::init<Model>())
       .def("run", &Runner::run, nb::arg().none(), nb::arg())
-      .def("run_dlpack", &Runner::runDlpack, nb::arg().none(), nb::arg())
-      .def("run_into", &Runner::runInto)
+      .def("run_placed", &Runner::runPlaced)
       .def("reset_states", &Runner::resetStates)
       .def("read_state", &Runner::readState)
       .def("write_state", &Runner::writeState);

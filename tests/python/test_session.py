@@ -8,27 +8,11 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-import onnx
-import onnx.parser
 import onnxruntime
 import pytest
 
 import smalti
-
-ROOT = Path(__file__).parents[2]
-DEMO = ROOT / "models/demo/shapes.onnx"
-ADD = "(float[n,3] a, float[n,3] b) => (float[n,3] sum, float[n,3] less) {\
-    sum = Add(a, b)  less = Sub(a, b) }"
-A = np.arange(6, dtype=np.float32).reshape(2, 3)
-
-
-def serialised(text: str) -> bytes:
-    header = '<ir_version: 9, opset_import: ["" : 20]> model '
-    return onnx.parser.parse_model(header + text).SerializeToString()
-
-
-def session_of(text: str, **options: Any) -> smalti.InferenceSession:  # noqa: ANN401
-    return smalti.InferenceSession(serialised(text), device="cpu", **options)
+from tests.python.small_models import ADD, DEMO, ROOT, A, session_of
 
 
 class Foreign:
@@ -146,8 +130,6 @@ def test_refuses_what_it_cannot_load() -> None:
         smalti.InferenceSession(b"<html>")
     with pytest.raises(smalti.InvalidInput, match=r"absent\.onnx"):
         smalti.InferenceSession(Path("absent.onnx"))
-    with pytest.warns(match="Dml.* is not available"), pytest.raises(smalti.Unsupported):
-        smalti.InferenceSession(DEMO, providers=["DmlExecutionProvider"])
 
 
 def test_loads_a_plugin() -> None:

@@ -7,40 +7,50 @@ session = ort.InferenceSession("model.onnx")
 """
 
 from smalti import _native
+from smalti._binding import IOBinding
 from smalti._errors import Error, InvalidInput, Unsupported
 from smalti._native import load_plugin
 from smalti._onnxruntime import (
     ExecutionMode,
+    ExecutionOrder,
     GraphOptimizationLevel,
     ModelMetadata,
     NodeArg,
     RunOptions,
     SessionOptions,
     disable_telemetry_events,
-    get_available_providers,
-    get_device,
+    preload_dlls,
     set_default_logger_severity,
+    set_default_logger_verbosity,
 )
+from smalti._providers import get_all_providers, get_available_providers, get_device
 from smalti._session import InferenceSession
+from smalti._values import OrtValue
 
 __version__ = _native.version
 __all__ = [
     "Error",
     "ExecutionMode",
+    "ExecutionOrder",
     "GraphOptimizationLevel",
+    "IOBinding",
     "InferenceSession",
     "InvalidInput",
     "ModelMetadata",
     "NodeArg",
+    "OrtValue",
     "RunOptions",
     "SessionOptions",
     "Unsupported",
     "devices",
     "disable_telemetry_events",
+    "get_all_providers",
     "get_available_providers",
     "get_device",
     "load_plugin",
+    "preload_dlls",
     "set_default_logger_severity",
+    "set_default_logger_verbosity",
 ]
 
 

@@ -7,11 +7,13 @@ from numpy.typing import NDArray
 
 from smalti._errors import InvalidInput
 
-_DLPACK_CUDA = 2
+DLPACK_CUDA = 2
 _LEGACY_DEFAULT_STREAM = 1
 
 
 def dtype_of(element: str) -> np.dtype[Any]:
+    if element == "string":
+        return np.dtype(object)
     if element != "bfloat16":
         return np.dtype(element)
     import ml_dtypes
@@ -26,9 +28,9 @@ def _exportable(array: NDArray[Any], name: str, element: str) -> NDArray[Any]:
     return array.view(np.uint16) if element == "bfloat16" else array
 
 
-def _capsule(tensor: Any, name: str) -> object:  # noqa: ANN401
+def capsule_of(tensor: Any, name: str) -> object:  # noqa: ANN401
     try:
-        if tensor.__dlpack_device__()[0] == _DLPACK_CUDA:
+        if tensor.__dlpack_device__()[0] == DLPACK_CUDA:
             return tensor.__dlpack__(stream=_LEGACY_DEFAULT_STREAM)
         return tensor.__dlpack__()
     except BufferError as error:
@@ -41,7 +43,7 @@ def readable(value: object, name: str, element: str) -> object:
         dense = np.require(value, value.dtype.newbyteorder("="), ["C", "A", "E"])
         return _exportable(dense, name, element)
     if hasattr(value, "__dlpack__"):
-        return _capsule(value, name)
+        return capsule_of(value, name)
     if not isinstance(value, list | tuple | int | float):
         raise InvalidInput(f'"{name}" is a {type(value).__name__}, where an array is needed')
     try:
@@ -58,7 +60,7 @@ def writable(value: object, name: str, element: str) -> object:
     if isinstance(value, np.ndarray):
         return _exportable(np.asarray(value), name, element)
     if hasattr(value, "__dlpack__"):
-        return _capsule(value, name)
+        return capsule_of(value, name)
     raise InvalidInput(f'"{name}" is a {type(value).__name__}, where an array is needed')
 
 

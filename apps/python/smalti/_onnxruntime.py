@@ -1,34 +1,27 @@
-"""The names that programs written for ONNX Runtime use beside InferenceSession."""
+"""The descriptions and the options that programs written for ONNX Runtime use."""
 
 import enum
-import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-from smalti import _native
-from smalti._errors import Unsupported
-
-Provider = str | tuple[str, Mapping[str, Any]]
-
-# The first for each kind of device is the one that is reported.
-_PROVIDERS = {
-    "CPUExecutionProvider": "cpu",
-    "CUDAExecutionProvider": "cuda",
-    "TensorrtExecutionProvider": "cuda",
-    "ROCMExecutionProvider": "hip",
-    "MIGraphXExecutionProvider": "hip",
-    "OpenCLExecutionProvider": "opencl",
-}
+from smalti._errors import InvalidInput
 
 
-@dataclass(frozen=True)
 class NodeArg:
-    """An input or an output. A free dimension is given by its name."""
+    """An input or an output."""
 
-    name: str
-    type: str
-    shape: list[int | str]
+    def __init__(self, name: str, type: str, shape: Sequence[int | str | None]) -> None:
+        self.name = name
+        self.type = type
+        self._shape = tuple(shape)
+
+    @property
+    def shape(self) -> list[int | str | None]:
+        """A free dimension is its name, or None if it has none. The list is the caller's."""
+        return list(self._shape)
+
+    def __repr__(self) -> str:
+        return f"NodeArg(name={self.name!r}, type={self.type!r}, shape={self.shape})"
 
 
 @dataclass(frozen=True)
@@ -54,27 +47,70 @@ class ExecutionMode(enum.IntEnum):
     ORT_PARALLEL = 1
 
 
+class ExecutionOrder(enum.IntEnum):
+    DEFAULT = 0
+    PRIORITY_BASED = 1
+    MEMORY_EFFICIENT = 2
+
+
 @dataclass
-class SessionOptions:
-    """`intra_op_num_threads` is obeyed. The rest tune ONNX Runtime's own workings."""
+class _Options:
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    _entries: dict[str, str] = field(default_factory=dict)
+
+    def _entry(self, key: str) -> str:
+        if key not in self._entries:
+            raise InvalidInput(f"the options have no entry {key!r}")
+        return self._entries[key]
+
+
+@dataclass
+class SessionOptions(_Options):
+    """The threads of one operator and the sizes of named dimensions are obeyed.
+
+    A session warns if it is asked for a profile or an optimised model, since it writes neither.
+    The rest tune ONNX Runtime's own workings, and are only kept.
+    """
 
     intra_op_num_threads: int = 0
     inter_op_num_threads: int = 0
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
     execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
     enable_cpu_mem_arena: bool = True
     enable_mem_pattern: bool = True
-    log_severity_level: int = -1
+    enable_mem_reuse: bool = True
+    use_deterministic_compute: bool = False
+    use_per_session_threads: bool = True
+    enable_profiling: bool = False
+    profile_file_prefix: str = "onnxruntime_profile_"
+    optimized_model_filepath: str = ""
+    _sizes: dict[str, int] = field(default_factory=dict)
 
-    def add_session_config_entry(self, key: str, value: str) -> None:
-        """Has no effect."""
+    def add_free_dimension_override_by_name(self, name: str, size: int, /) -> None:
+        self._sizes[name] = size
+
+    def add_session_config_entry(self, key: str, value: str, /) -> None:
+        self._entries[key] = value
+
+    def get_session_config_entry(self, key: str, /) -> str:
+        return self._entry(key)
 
 
 @dataclass
-class RunOptions:
-    """Has no effect."""
+class RunOptions(_Options):
+    """`terminate` refuses a run that has not begun. The rest are only kept."""
 
-    log_severity_level: int = -1
+    terminate: bool = False
+    only_execute_path_to_fetches: bool = False
+
+    def add_run_config_entry(self, key: str, value: str, /) -> None:
+        self._entries[key] = value
+
+    def get_run_config_entry(self, key: str, /) -> str:
+        return self._entry(key)
 
 
 def disable_telemetry_events() -> None:
@@ -85,41 +121,27 @@ def set_default_logger_severity(level: int) -> None:
     """Smalti has no log."""
 
 
-def provider_of(device: str) -> str:
-    return next(name for name, kind in _PROVIDERS.items() if kind == device.partition(":")[0])
+def set_default_logger_verbosity(level: int) -> None:
+    """Smalti has no log."""
 
 
-def get_available_providers() -> list[str]:
-    """One for each kind of GPU that can be used, and then the CPU's."""
-    gpus = [name for name, _, is_cpu, obstacle in _native.devices() if not is_cpu and not obstacle]
-    return list(dict.fromkeys(map(provider_of, [*gpus, "cpu"])))
+def preload_dlls(
+    cuda: bool = True, cudnn: bool = True, msvc: bool = True, directory: str | None = None
+) -> None:
+    """Smalti needs no library but the GPU's driver."""
 
 
-def get_device() -> str:
-    return "GPU" if len(get_available_providers()) > 1 else "CPU"
-
-
-def device_of(providers: Sequence[Provider], options: Sequence[Mapping[str, Any]]) -> str:
-    """The device of the first provider that this machine has. It warns of each one before that."""
-    for position, provider in enumerate(providers):
-        if isinstance(provider, str):
-            provider = (provider, options[position] if position < len(options) else {})
-        name, settings = provider
-        kind = _PROVIDERS.get(name)
-        if kind == "cpu":
-            return kind
-        if kind is not None and provider_of(kind) in get_available_providers():
-            return f"{kind}:{settings.get('device_id', 0)}"
-        warnings.warn(f"{name} is not available", stacklevel=3)
-    raise Unsupported(f"none of the providers is among {get_available_providers()}")
-
-
-def describe(
-    name: str, element: str, shape: list[int | str], sequence: bool, optional: bool
-) -> NodeArg:
+def type_of(element: str, sequence: bool = False, optional: bool = False) -> str:
+    """As ONNX spells it: "seq(tensor(float))"."""
     spelling = f"tensor({ {'float32': 'float', 'float64': 'double'}.get(element, element) })"
     if sequence:
         spelling = f"seq({spelling})"
-    if optional:
-        spelling = f"optional({spelling})"
-    return NodeArg(name, spelling, shape)
+    return f"optional({spelling})" if optional else spelling
+
+
+def describe(
+    name: str, element: str, shape: Sequence[int | str], sequence: bool, optional: bool
+) -> NodeArg:
+    # The library calls a dimension that has no name after its place: "x[0]".
+    sizes = [None if isinstance(size, str) and size.endswith("]") else size for size in shape]
+    return NodeArg(name, type_of(element, sequence, optional), sizes)

@@ -1,22 +1,49 @@
 import copy
+import functools
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Self
+import traceback
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Literal, Self, TypeVar
 
 from numpy.typing import NDArray
 
 from smalti import _native
-from smalti._errors import InvalidInput
-from smalti._onnxruntime import (
-    ModelMetadata,
-    NodeArg,
-    Provider,
-    RunOptions,
-    SessionOptions,
-    describe,
-    device_of,
-    provider_of,
-)
+from smalti._binding import IOBinding
+from smalti._errors import Error, InvalidInput
+from smalti._onnxruntime import ModelMetadata, NodeArg, RunOptions, SessionOptions, describe
+from smalti._providers import Provider, load_on_first, provider_of
+from smalti._values import OrtValue
+
+_Ranges = dict[str, list[tuple[int, int]]]
+_UserData = TypeVar("_UserData")
+_UNLIMITED = 2**63 - 1
+
+
+@functools.cache
+def _background() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(thread_name_prefix="smalti")
+
+
+def _check(options: RunOptions | None) -> None:
+    if options is not None and options.terminate:
+        raise Error("the run's options say to terminate")
+
+
+def _pinned(model: _native.Model, sizes: Mapping[str, int]) -> _Ranges:
+    """Limits for the inputs that have a dimension named in `sizes`."""
+
+    def range_of(size: int | str) -> tuple[int, int]:
+        size = sizes.get(size, size) if isinstance(size, str) else size
+        return (1, _UNLIMITED) if isinstance(size, str) else (size, size)
+
+    return {
+        name: list(map(range_of, shape))
+        for name, _, shape, _, _ in model.inputs()
+        if any(size in sizes for size in shape)
+    }
 
 
 class InferenceSession:
@@ -35,6 +62,8 @@ class InferenceSession:
         shapes: Mapping[str, Sequence[int | tuple[int, int]]] | None = None,
         state: Mapping[str, str] | None = None,
         tune: bool = False,
+        disabled_optimizers: Iterable[str] | None = None,
+        enable_fallback: bool = True,
     ) -> None:
         """Loads an .onnx, .onnxtxt or .smalti file, or the bytes of an .onnx file.
 
@@ -47,31 +76,59 @@ class InferenceSession:
         state: by input, the output from which it takes its value in the next run. A `*` in both
             names stands for the same text. The two leave the session's inputs and outputs.
         tune: whether to time each kernel's schedules, and keep the fastest.
+        disabled_optimizers, enable_fallback: ONNX Runtime's, and without effect.
         """
         if not isinstance(path_or_bytes, str | bytes | os.PathLike):
             raise TypeError(f"a model is a path or bytes, not a {type(path_or_bytes).__name__}")
         if precision not in _native.Precision.__members__:
             raise InvalidInput(f"precision {precision!r}: give fp32, tf32, fp16 or bf16")
-        if device is None:
-            device = device_of(providers, provider_options or []) if providers else "auto"
-        if threads is None:
-            threads = sess_options.intra_op_num_threads if sess_options else 0
-        ranges = {
+        options = self._options = sess_options or SessionOptions()
+        if options.enable_profiling or options.optimized_model_filepath:
+            warnings.warn(
+                "Smalti writes no profile and no optimised model: "
+                "see `smalti bench --profile` and `smalti build`",
+                stacklevel=2,
+            )
+        # Libraries read this, by ONNX Runtime's name.
+        self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
+        # For set_providers, which may come after a change of folder.
+        self._source = (
+            path_or_bytes if isinstance(path_or_bytes, bytes) else Path(path_or_bytes).absolute()
+        )
+        self._precision = _native.Precision[precision]
+        self._threads = options.intra_op_num_threads if threads is None else threads
+        self._ranges = {
             name: [size if isinstance(size, tuple) else (size, size) for size in shape]
             for name, shape in (shapes or {}).items()
         }
-        self._model = _native.Model.load(
-            path_or_bytes,
-            device,
-            _native.Precision[precision],
-            threads,
-            ranges,
-            dict(state or {}),
-            tune,
-        )
-        self._runner = _native.Runner(self._model)
-        self._inputs = [describe(*port) for port in self._model.inputs()]
-        self._outputs = [describe(*port) for port in self._model.outputs()]
+        self._state = dict(state or {})
+        self._tune = tune
+        self._load(device, providers, provider_options)
+
+    def _load(
+        self,
+        device: str | None,
+        providers: Sequence[Provider] | None,
+        provider_options: Sequence[Mapping[str, Any]] | None,
+    ) -> None:
+        if device is None and providers:
+            model = load_on_first(providers, provider_options, self._compile)
+        else:
+            model = self._compile("auto" if device is None else device)
+        self._model = model
+        self._runner = _native.Runner(model)
+        self._inputs = [describe(*port) for port in model.inputs()]
+        self._outputs = [describe(*port) for port in model.outputs()]
+
+    def _compile(self, device: str) -> _native.Model:
+        def load(ranges: _Ranges) -> _native.Model:
+            settings = self._precision, self._threads, ranges, self._state, self._tune
+            return _native.Model.load(self._source, device, *settings)
+
+        model = load(self._ranges)
+        # The options may be ONNX Runtime's own. A model with free dimensions has no code yet.
+        pinned = _pinned(model, getattr(self._options, "_sizes", {}))
+        return load(pinned | self._ranges) if pinned.keys() - self._ranges.keys() else model
 
     @property
     def device(self) -> str:
@@ -83,11 +140,40 @@ class InferenceSession:
     def get_outputs(self) -> list[NodeArg]:
         return list(self._outputs)
 
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """None are: an initializer is compiled in."""
+        return []
+
+    def get_session_options(self) -> SessionOptions:
+        return self._options
+
     def get_modelmeta(self) -> ModelMetadata:
         return ModelMetadata(*self._model.metadata())
 
     def get_providers(self) -> list[str]:
         return [provider_of(self.device)]
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        ordinal = self.device.partition(":")[2]
+        return {provider_of(self.device): {"device_id": ordinal} if ordinal else {}}
+
+    def set_providers(
+        self,
+        providers: Sequence[Provider] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+    ) -> None:
+        """Loads the model again, with new states. If that fails, the session is as it was."""
+        self._load(None, providers, provider_options)
+
+    def disable_fallback(self) -> None:
+        """Has no effect: a run never moves to another device."""
+
+    def enable_fallback(self) -> None:
+        """Has no effect."""
+
+    def end_profiling(self) -> str:
+        """The name of no file, as ONNX Runtime gives when it has written no profile."""
+        return ""
 
     def run(
         self,
@@ -97,21 +183,69 @@ class InferenceSession:
     ) -> list[Any]:
         """The named outputs, or all of them, as NumPy arrays.
 
-        An input is a NumPy array, nested lists, or any tensor with `__dlpack__`, on the host or the
-        model's GPU. A sequence is a list of arrays, and an empty optional is None.
+        An input is a NumPy array, nested lists, an OrtValue, or any tensor with `__dlpack__`, on
+        the host or the model's GPU. A sequence is a list of arrays, and an empty optional is None.
         """
+        if run_options is not None:
+            _check(run_options)
         feed = input_feed if type(input_feed) is dict else dict(input_feed)
         return self._runner.run(output_names, feed)
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], _UserData, str], object],
+        user_data: _UserData,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Another thread runs it, and calls back with the outputs, or else an error's message."""
+
+        def work(feed: dict[str, Any]) -> None:
+            try:
+                outputs, message = self.run(output_names, feed, run_options), ""
+            except Exception as error:
+                outputs, message = [], str(error)
+            try:
+                callback(outputs, user_data, message)
+            except Exception:
+                traceback.print_exc()  # Nobody waits for it
+
+        _background().submit(work, dict(input_feed))
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        """As `run`. The outputs are on the host."""
+        return list(map(OrtValue, self.run(output_names, input_dict_ort_values, run_options)))
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(
+        self, iobinding: IOBinding, run_options: RunOptions | None = None
+    ) -> None:
+        _check(run_options)
+        iobinding._run(self._runner, self.device)
 
     def run_dlpack(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]
     ) -> list[Any]:
         """As `run`, but the outputs stay on the model's device, for any `from_dlpack`."""
-        return self._runner.run_dlpack(output_names, dict(input_feed))
+        names = output_names or [port.name for port in self._outputs]
+        places = dict.fromkeys(names, True)
+        made = dict(zip(places, self._runner.run_placed(places, dict(input_feed)), strict=True))
+        return [made[name].dlpack() for name in names]
 
     def run_into(self, outputs: Mapping[str, Any], input_feed: Mapping[str, Any]) -> None:
-        """Writes every output into the caller's array, on the host or the model's GPU."""
-        self._runner.run_into(dict(outputs), dict(input_feed))
+        """Writes those outputs into the caller's arrays, on the host or the model's GPU."""
+        for name, array in outputs.items():
+            if array is None or array is True:
+                raise InvalidInput(f'"{name}" is {array}, where an array is needed')
+        self._runner.run_placed(dict(outputs), dict(input_feed))
 
     def get_states(self) -> list[NodeArg]:
         return [describe(*port) for port in self._model.states()]
