@@ -141,6 +141,9 @@ engine::TensorView viewOf(const Tensor& tensor, const engine::Device& device) {
   if (onDevice && device.usesHostMemory()) {
     ops::invalidInput("a tensor is in a GPU's memory, and the model runs on the CPU");
   }
+  const engine::Device* home = Access::deviceOf(tensor);
+  if (home != nullptr && home != &device && home->name() != device.name())
+    ops::invalidInput("a tensor is on {}, and the model runs on {}", home->name(), device.name());
   const ops::Tensor& inner = Access::unwrap(tensor);
   return {toEngine(tensor.type()), inner.shape(), inner.data(), onDevice,
           tensor.location() == Location::Pinned};

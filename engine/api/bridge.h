@@ -31,6 +31,7 @@ struct Tensor::State {
   ops::Tensor tensor;  ///< Its data may be a device's
   Location location = Location::Host;
   std::optional<std::vector<std::string>> strings;  ///< With these, `tensor` is only a shape
+  std::shared_ptr<const engine::Device> device;     ///< Set if Model::allocate took it from a GPU
 };
 
 struct Model::State {
@@ -86,8 +87,13 @@ struct __attribute__((visibility("hidden"))) Session::State {
 namespace detail {
 
 struct Access {
-  static Tensor wrap(ops::Tensor tensor, Location location = Location::Host) {
-    return Tensor(std::make_shared<Tensor::State>(Tensor::State{std::move(tensor), location}));
+  static Tensor wrap(ops::Tensor tensor, Location location = Location::Host,
+                     std::shared_ptr<const engine::Device> device = {}) {
+    return Tensor(std::make_shared<Tensor::State>(
+        Tensor::State{std::move(tensor), location, {}, std::move(device)}));
+  }
+  static const engine::Device* deviceOf(const Tensor& tensor) {
+    return tensor.state_->device.get();
   }
   static const ops::Tensor& unwrap(const Tensor& tensor) { return tensor.state_->tensor; }
   static Model compile(engine::Source source, const Options& options);
@@ -121,7 +127,7 @@ Value readProto(const std::filesystem::path& path, bool sequence, bool optional)
 
 /// Throws unless the tensor is of numbers, in host memory.
 const ops::Tensor& hostTensorOf(const Tensor& tensor);
-/// Throws if the tensor claims to be on a device that has no memory of its own.
+/// Throws if the tensor is in the memory of a GPU other than `device`.
 engine::TensorView viewOf(const Tensor& tensor, const engine::Device& device);
 
 PlanReport reportOf(const engine::FusedModel& model, const codegen::Target& target,

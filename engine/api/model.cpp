@@ -98,7 +98,8 @@ Tensor Model::allocate(ElementType type, Shape shape, Location location) const t
       location == Location::Pinned ? engine::MemoryKind::Pinned : engine::MemoryKind::Device;
   const engine::Memory memory =
       location == Location::Host ? engine::allocateHost(bytes) : device.allocate(bytes, kind);
-  return Access::wrap({toEngine(type), std::move(shape), memory}, location);
+  return Access::wrap({toEngine(type), std::move(shape), memory}, location,
+                      location == Location::Device ? state_->compiled.device() : nullptr);
 } catch (...) {
   rethrowPublicly();
 }

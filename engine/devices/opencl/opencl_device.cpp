@@ -70,6 +70,16 @@ std::vector<bool> writtenBy(const codegen::Program& program) {
   return written;
 }
 
+/// The models on a device share a context, so that each can take the others' tensors.
+std::shared_ptr<Context> contextOf(cl_device_id device) {
+  static std::mutex mutex;
+  static std::map<cl_device_id, std::weak_ptr<Context>> contexts;
+  const std::scoped_lock lock(mutex);
+  std::shared_ptr<Context> context = contexts[device].lock();
+  if (!context) contexts[device] = context = std::make_shared<Context>(device);
+  return context;
+}
+
 class OpenClDevice : public Device {
  public:
   OpenClDevice(int ordinal, const std::optional<codegen::Target>& target)
@@ -77,7 +87,7 @@ class OpenClDevice : public Device {
         device_(loader().devices[ordinal]),
         target_(target ? *target : targetOf(device_)),
         sharesMemory_(numberOf<cl_bool>(device_, CL_DEVICE_HOST_UNIFIED_MEMORY) != CL_FALSE),
-        context_(std::make_shared<Context>(device_)),
+        context_(contextOf(device_)),
         copies_(context_->createQueue()) {}
 
   std::string name() const override { return fmt::format("opencl:{}", ordinal_); }

@@ -116,7 +116,8 @@ class SMALTI_API Model {
   /// and the outputs split along theirs, with no change beyond rounding. It reads the whole graph.
   bool rowsAreIndependent() const;
 
-  /// A tensor with no defined contents. For a model on the CPU, every location is the host.
+  /// A tensor with no defined contents. For a model on the CPU, every location is the host. Any
+  /// model on the same device may use it.
   Tensor allocate(ElementType type, Shape shape, Location location = Location::Device) const;
   /// Copies between two tensors of one type and shape, wherever they are. It returns when that is
   /// done, and does not wait for enqueued runs.
