@@ -2,14 +2,18 @@
 
 #include <zlib.h>
 
+#include <cctype>
+
 #include "settings.h"
 
 namespace smalti::server {
 
 void decompress(Request& request, int64_t mostBytes) {
-  const std::string& encoding = request.contentEncoding;
+  std::string encoding = request.contentEncoding;
+  for (char& letter : encoding)
+    letter = static_cast<char>(std::tolower(static_cast<uint8_t>(letter)));
   if (encoding.empty() || encoding == "identity") return;
-  if (encoding != "gzip" && encoding != "deflate")
+  if (encoding != "gzip" && encoding != "x-gzip" && encoding != "deflate")
     throw Refusal(Status::WrongEncoding, "the content encodings are gzip and deflate");
   if (request.body.size() > UINT32_MAX)
     throw Refusal(Status::TooLarge, "a compressed body is limited to 4 GiB");

@@ -143,6 +143,7 @@ class HttpServer::Connection : public std::enable_shared_from_this<Connection> {
       if (late_) return abandon({Status::TooSlow, "the request took too long to arrive"});
       if (error) return close();
       if (phase_ == Phase::Lingering) return read();
+      if (!hasBegun()) enter(Phase::Reading);  // The time for which it was idle does not count
       buffer_.commit(got);
       advance();
     });
@@ -191,6 +192,8 @@ class HttpServer::Connection : public std::enable_shared_from_this<Connection> {
     request_->contentEncoding = header[http::field::content_encoding];
     request_->jsonLength = header[jsonLengthHeader];
     request_->fetchSite = header["Sec-Fetch-Site"];
+    request_->origin = header[http::field::origin];
+    request_->host = header[http::field::host];
     if (header.count(http::field::transfer_encoding) > 0 && !parser_->chunked())
       badRequest("the only transfer encoding is chunked");
     server_.routes->screen(*request_);

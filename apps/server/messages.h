@@ -27,6 +27,8 @@ struct Request {
   std::string contentEncoding;
   std::string jsonLength;
   std::string fetchSite;
+  std::string origin;
+  std::string host;
 
   std::string body;
   /// Covers the body, and whatever is made of it.

@@ -292,6 +292,27 @@ Json parse(std::string_view text) try {
   badRequest("the body is not JSON: {:.300}", message.substr(message.find(' ') + 1));
 }
 
+/// The JSON that a raw request, whose body is only the elements of one input, goes without.
+Json describeRaw(const ServedModel& model, int64_t bytes) {
+  const std::vector<Port>& ports = model.inputs();
+  if (ports.size() != 1 || !ports[0].ranked || ports[0].type == ElementType::String)
+    badRequest("a body without JSON needs a model with one input, of numbers and of a known rank");
+  Shape shape;
+  for (const Dimension& dimension : ports[0].shape)
+    shape.push_back(dimension.sizes.low == dimension.sizes.high ? dimension.sizes.low : -1);
+  if (model.mostBatchRows() > 0 && std::ranges::count(shape, -1) > 1) shape[0] = 1;
+  if (std::ranges::count(shape, -1) > 1)
+    badRequest("a body without JSON cannot give the sizes of several free dimensions");
+  int64_t size = bytes / bytesOf(ports[0].type);
+  for (const int64_t other : shape) size /= std::max<int64_t>(other, 1);
+  std::ranges::replace(shape, -1, size);
+  const Json input = {{"name", ports[0].name},
+                      {"datatype", datatypeOf(ports[0].type)},
+                      {"shape", shape},
+                      {"parameters", {{"binary_data_size", static_cast<uint64_t>(bytes)}}}};
+  return {{"inputs", Json::array({input})}, {"parameters", {{"binary_data_output", true}}}};
+}
+
 }  // namespace
 
 Inference readInference(Request& request, const ServedModel& model, const Limits& limits) {
@@ -301,7 +322,9 @@ Inference readInference(Request& request, const ServedModel& model, const Limits
       std::string_view(body).substr(0, jsonLengthOf(request.jsonLength, body.size()));
   const JsonSurvey survey = surveyJson(text);
   request.memory.hold(survey.treeBytes);
-  const Json document = parse(survey.repaired ? std::string_view(*survey.repaired) : text);
+  const bool isRaw = text.empty() && !request.jsonLength.empty();
+  const Json document = isRaw ? describeRaw(model, std::ssize(body))
+                              : parse(survey.repaired ? std::string_view(*survey.repaired) : text);
   refuseExtensions(document);
   const TensorReader reader(std::string_view(body).substr(text.size()), request.memory, limits);
   Inference inference{.wishes = readWishes(document, model.outputs())};

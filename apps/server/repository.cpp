@@ -35,6 +35,8 @@ void add(Files& files, const std::string& name, uint64_t version, const fs::path
 
 void addVersions(Files& files, const fs::path& folder) {
   for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    if (isModel(entry))
+      log("{} is not served: its place is NAME/VERSION/model.onnx", entry.path().string());
     const std::string number = entry.path().filename();
     const char* end = number.data() + number.size();
     uint64_t version = 0;
@@ -42,7 +44,10 @@ void addVersions(Files& files, const fs::path& folder) {
     if (error != std::errc() || last != end || !entry.is_directory()) continue;
     const size_t before = files.size();
     for (const fs::path& path : fs::directory_iterator(entry)) {
-      if (path.stem() == "model" && isModel(path)) add(files, folder.filename(), version, path);
+      if (path.stem() != "model" || !isModel(path)) continue;
+      // Triton keeps a model that has external data in a folder of its own name.
+      add(files, folder.filename(), version,
+          fs::is_directory(path) ? path / path.filename() : path);
     }
     if (files.size() == before) log("{} has no model.onnx", entry.path().string());
   }

@@ -14,7 +14,18 @@ namespace smalti::server {
 namespace {
 
 std::string_view pathOf(const Request& request) {
-  return std::string_view(request.target).substr(0, request.target.find('?'));
+  const std::string_view path =
+      std::string_view(request.target).substr(0, request.target.find('?'));
+  constexpr std::string_view scheme = "http://";  // As a client writes to a proxy
+  if (!path.starts_with(scheme)) return path;
+  const size_t slash = path.find('/', scheme.size());
+  return slash == path.npos ? "/" : path.substr(slash);
+}
+
+/// Browsers send Sec-Fetch-Site only over TLS and to loopback, and Origin with every POST.
+bool isFromAnotherSite(const Request& request) {
+  if (!request.fetchSite.empty()) return request.fetchSite.ends_with("-site");
+  return !request.origin.empty() && !request.origin.ends_with("://" + request.host);
 }
 
 /// The parts between slashes, with their %XX decoded. They are only ever compared with names.
@@ -111,7 +122,7 @@ void infer(ServedModel& model, Request& request, const Limits& limits, const Rep
 
 void Routes::screen(const Request& request) const {
   // Or any page that the user visits could have the browser run a model on localhost.
-  if (request.method != "GET" && request.fetchSite.ends_with("-site"))
+  if (request.method != "GET" && isFromAnotherSite(request))
     throw Refusal(Status::Forbidden, "another site's pages may not use this server");
   if (settings_.token.empty() || bears(request.authorization, settings_.token)) return;
   if (!openResponse(pathOf(request)))

@@ -8,7 +8,9 @@ Both need wrk, and the first also the package, as by PYTHONPATH=build/python.
 
 import argparse
 import contextlib
+import itertools
 import json
+import os
 import re
 import statistics
 import subprocess
@@ -80,7 +82,8 @@ def load(url: str, inputs: dict[str, NDArray[Any]], clients: int, seconds: int) 
         script, body = Path(name, "post.lua"), Path(name, "body")
         script.write_text(SCRIPT)
         body.write_bytes(head + tensors)
-        flags = [f"-c{clients}", f"-t{min(clients, 6)}", f"-d{seconds}", f"-s{script}"]
+        threads = min(clients, max(len(os.sched_getaffinity(0)) // 2, 1))
+        flags = [f"-c{clients}", f"-t{threads}", f"-d{seconds}", f"-s{script}"]
         command = ["wrk", *flags, url, "--", str(body), str(len(head))]
         output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     figures: dict[str, float] = json.loads(output.splitlines()[-1])
@@ -119,15 +122,20 @@ def batching(arguments: argparse.Namespace, folder: Path) -> None:
     for tokens in arguments.tokens:
         (folder / f"{tokens}.onnx").symlink_to(arguments.model.resolve())
         flags += [f"--shape={tokens}/{name}=1..{arguments.rows}x{tokens}" for name in names]
+    flags += [f"--workers={arguments.workers}"]
     for rows, clients in ((1, [1, 256]), (arguments.rows, [256])):
         with serving(arguments.program, folder, *flags, f"--max-batch={rows}") as url:
-            for tokens in arguments.tokens:
+            for tokens, count in itertools.product(arguments.tokens, clients):
                 inputs = {name: np.ones((1, tokens), np.int64) for name in names}
-                for count in clients:
-                    figures = load(
-                        f"{url}/v2/models/{tokens}/infer", inputs, count, arguments.seconds
-                    )
-                    print(f"{tokens} tokens, --max-batch {rows}, {count} clients: {figures}")
+                path = f"{url}/v2/models/{tokens}/infer"
+                rates = [
+                    round(load(path, inputs, count, arguments.seconds)["per_second"])
+                    for _ in range(arguments.samples if count > 1 else 1)
+                ]
+                print(
+                    f"{tokens} tokens, --max-batch {rows}, {count} clients: "
+                    f"{statistics.median(rates)} a second, the median of {rates}"
+                )
 
 
 def main() -> None:
@@ -143,6 +151,8 @@ def main() -> None:
     batched.add_argument("--precision", default="fp32")
     batched.add_argument("--tokens", type=int, nargs="+", default=[32, 128])
     batched.add_argument("--rows", type=int, default=64, help="the most in a batch")
+    batched.add_argument("--workers", type=int, default=0, help="as the server's flag")
+    batched.add_argument("--samples", type=int, default=5, help="for each figure of many clients")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         arguments.measure(arguments, Path(folder))

@@ -76,6 +76,7 @@ def answer_on(connection: socket.socket) -> Answer:
 class Server:
     process: subprocess.Popen[bytes]
     port: int
+    log: Callable[[], str]
 
     def connect(self) -> socket.socket:
         return socket.create_connection(("127.0.0.1", self.port), timeout=120)
@@ -114,7 +115,7 @@ def serving(folder: Path, *flags: object, program: Path = PROGRAM) -> Iterator[S
             wait_until(lambda: process.poll() is not None or "listening on" in log())
             listening = re.search(r"listening on http://127\.0\.0\.1:(\d+)", log())
             assert listening, log()
-            yield Server(process, int(listening[1]))
+            yield Server(process, int(listening[1]), log)
             process.terminate()
             assert process.wait(120) == 0, log()
         finally:

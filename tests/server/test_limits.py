@@ -86,6 +86,8 @@ def test_speaks_the_rest_of_http(small: Server) -> None:
         last = b"HEAD /v2 HTTP/1.1\r\nConnection: close\r\n\r\n"
         connection.sendall(head(len(BODY)) + BODY + last)
         received = connection.makefile("rb").read()
+    assert small.call(f"http://127.0.0.1:{small.port}{INFER}?a=/", BODY).data == [2]
+    assert small.call(INFER, gzip.compress(BODY), {"Content-Encoding": "X-GZip"}).data == [2]
     assert received.count(b"200 OK") == 2
     assert received.endswith(b"\r\n\r\n")
 
@@ -151,6 +153,16 @@ def test_needs_the_token_for_all_but_health_and_the_page(folder: Path) -> None:
 def test_refuses_another_sites_page(small: Server) -> None:
     assert small.call(INFER, BODY, {"Sec-Fetch-Site": "cross-site"}).refuses(403, "another site")
     assert small.call(INFER, BODY, {"Sec-Fetch-Site": "same-origin"}).data == [2]
+    # Over plain HTTP to another machine, a browser tells only the page's origin.
+    for origin in (
+        "http://elsewhere.test",
+        "http://gpu.test:8001",
+        "http://my.gpu.test:8000",
+        "null",
+    ):
+        headers = {"Host": "gpu.test:8000", "Origin": origin}
+        assert small.call(INFER, BODY, headers).refuses(403, "another site")
+    assert small.call(INFER, BODY, headers | {"Origin": "http://gpu.test:8000"}).data == [2]
 
 
 def test_sigterm_drains(folder: Path) -> None:

@@ -20,6 +20,7 @@ from tests.server.harness import (
     PROGRAM,
     ROOT,
     TWICE,
+    Answer,
     Server,
     serving,
     tensor,
@@ -127,6 +128,28 @@ def test_takes_nested_scalar_and_empty_tensors(server: Server) -> None:
     assert server.infer("pair", *inputs, outputs=[{"name": "less"}]).data == [4, 5]
 
 
+def test_takes_a_body_of_raw_elements(server: Server) -> None:
+    def raw(model: str, data: bytes) -> Answer:
+        return server.call(f"/v2/models/{model}/infer", data, {JSON_LENGTH: "0"})
+
+    answer = raw("twice", struct.pack("<3f", 1, 2, 3))
+    length = int(answer.headers[JSON_LENGTH])
+    assert json.loads(answer.body[:length])["outputs"][0]["shape"] == [1, 3]
+    assert answer.body[length:] == struct.pack("<3f", 2, 4, 6)
+    assert raw("look-up", struct.pack("<2q", 3, 0)).body.endswith(struct.pack("<2f", 13, 10))
+    assert raw("twice", bytes(13)).refuses(400, "takes 12 bytes, and 13 are given")
+    assert raw("pair", bytes(8)).refuses(400, "one input")
+
+
+def test_finds_models_where_triton_does(tmp_path: Path) -> None:
+    write_models(tmp_path, {"large/1/model.onnxtxt/model": TWICE, "loose/model": TWICE})
+    with serving(tmp_path) as server:
+        assert [model["name"] for model in server.call("/v2/repository/index", b"").json] == [
+            "large"
+        ]
+        assert "loose/model.onnxtxt is not served" in server.log()
+
+
 def test_classifies(server: Server) -> None:
     outputs = [{"name": "y", "parameters": {"classification": 2}}]
     answer = server.infer("twice", tensor([1, 3, 2, 6, 5, 4], [2, 3]), outputs=outputs)
@@ -205,6 +228,8 @@ def test_names_what_is_wrong(server: Server, body: object, words: str) -> None:
 def test_refuses_other_mistakes(server: Server) -> None:
     assert server.infer("INT8", tensor([128, 0], [2], "INT8")).refuses(400, "128 is out of range")
     assert server.infer("INT8", tensor([0] * 3, [3], "INT8")).refuses(400, "must be 2")
+    inputs = tensor([1], [1], name="b"), tensor([5, 6], [2], name="a")
+    assert server.infer("pair", *inputs).refuses(400, '"b": it has 0 dimensions, and 1 are given')
     assert server.infer("look-up", tensor([4], [1], "INT64")).refuses(400, "index is out of range")
     body = json.dumps({"inputs": [sized(4)]}).encode()
     assert server.call(INFER, body, {JSON_LENGTH: "999"}).refuses(400, JSON_LENGTH)
