@@ -52,7 +52,6 @@ const Expr* weightsOf(const Definition& definition) {
 }  // namespace
 
 void foldSubexpressions(Graph& graph) {
-  const auto source = [&](int id) { return std::get<Constant>(graph[id].definition).tensor; };
   std::unordered_map<Expr, Expr> tables;
   const auto tableFor = [&](const Expr& part) {
     Exprs axes = collect(part, Op::Axis);
@@ -61,7 +60,7 @@ void foldSubexpressions(Graph& graph) {
     if (!worthTabulating(graph, part, axes)) return part;
     Expr& table = tables[part];
     if (!table.defined()) {
-      const Tensor tensor = tabulate(part.type(), axes, part, source);
+      const Tensor tensor = tabulate(part.type(), axes, part, constantsOf(graph));
       table = graph.at(graph.add({part.type(), extentsOf(axes), Constant{tensor}}), axes);
     }
     return table;

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <unordered_map>
-#include <utility>
 
 #include "engine/passes/passes.h"
 #include "engine/passes/product_parts.h"
@@ -92,14 +91,7 @@ void multiplyInFloat8(Graph& graph, const Arithmetic& arithmetic) {
     }
     const auto weights =
         inputs ? asScaled(*parts->right, parts->columns, std::ref(encoder)) : std::nullopt;
-    if (!weights) continue;
-
-    *parts->left = inputs->steps;
-    *parts->right = weights->steps;
-    const Expr bias = std::exchange(*parts->bias, zeroOf(Float32));
-    value.type = Float32;
-    const Expr sums = graph.at(graph.add(value), asIndices(axesOf(value.shape)));
-    graph[id].definition = Map{sums * (inputs->scale * weights->scale) + bias};
+    if (weights) multiplySteps(graph, id, *inputs, *weights, Float32);
   }
 }
 

@@ -82,15 +82,10 @@ void multiplyInIntegers(Graph& graph, const Arithmetic& arithmetic) {
         !isTrue(product(extentsOf(parts->depth)) <= deepestSum))
       continue;
     const auto inputs = asScaled(left, parts->rows, bytesOfFloat);
-    const auto weights = asScaled(*parts->right, parts->columns, bytesOfFloat);
+    auto weights = asScaled(*parts->right, parts->columns, bytesOfFloat);
     if (!inputs || !weights) continue;
-
-    *parts->left = inputs->steps;
-    *parts->right = onCpu ? withRange(graph, weights->steps) : weights->steps;
-    const Expr bias = std::exchange(*parts->bias, zeroOf(Int32));
-    value.type = Int32;
-    const Expr sums = graph.at(graph.add(value), asIndices(axesOf(value.shape)));
-    graph[id].definition = Map{cast(sums, Float32) * (inputs->scale * weights->scale) + bias};
+    if (onCpu) weights->steps = withRange(graph, weights->steps);
+    multiplySteps(graph, id, *inputs, *weights, Int32);
   }
 }
 

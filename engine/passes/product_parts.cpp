@@ -1,6 +1,7 @@
 #include "engine/passes/product_parts.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "engine/passes/queries.h"
 
@@ -49,6 +50,18 @@ std::optional<Scaled> asScaled(const Expr& value, const Exprs& scaleAxes,
     }
   }
   return std::nullopt;
+}
+
+void multiplySteps(Graph& graph, ValueId id, const Scaled& left, const Scaled& right,
+                   ElementType sumType) {
+  Value product = graph[id];
+  product.type = sumType;
+  const ProductParts parts = *partsOf(product.definition);
+  *parts.left = left.steps;
+  *parts.right = right.steps;
+  const Expr bias = std::exchange(*parts.bias, zeroOf(sumType));
+  const Expr sums = graph.at(graph.add(product), asIndices(axesOf(product.shape)));
+  graph[id].definition = Map{cast(sums, ElementType::Float32) * (left.scale * right.scale) + bias};
 }
 
 }  // namespace smalti::engine

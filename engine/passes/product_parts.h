@@ -38,4 +38,9 @@ struct Scaled {
 std::optional<Scaled> asScaled(const Expr& value, const Exprs& scaleAxes,
                                const std::function<Expr(const Expr&)>& stepsOf);
 
+/// Redefines the product `id` as the sums, in `sumType`, of the products of its operands' steps,
+/// followed by a Map that scales them and adds the bias.
+void multiplySteps(Graph& graph, ValueId id, const Scaled& left, const Scaled& right,
+                   ElementType sumType);
+
 }  // namespace smalti::engine
