@@ -42,10 +42,17 @@ Place placeOf(const Tracer& tracer, const ops::Shape& shape, const std::vector<T
 
 const importers::Node& nodeOf(const Tracer& tracer) { return tracer.call.node; }
 
+/// The node, once it is noted that the operator knows the attribute `name`.
+const importers::Node& nodeAskedFor(Tracer& tracer, const std::string& name) {
+  tracer.call.attributesAskedFor.insert(name);
+  return nodeOf(tracer);
+}
+
 template <class Value, class Read>
 Value attribute(const std::string& name, const std::optional<Value>& fallback, const Read& read) {
-  return traced([&](const Tracer& tracer) -> Value {
-    return fallback && !nodeOf(tracer).has(name) ? *fallback : read(nodeOf(tracer));
+  return traced([&](Tracer& tracer) -> Value {
+    const importers::Node& node = nodeAskedFor(tracer, name);
+    return fallback && !node.has(name) ? *fallback : read(node);
   });
 }
 
@@ -198,11 +205,11 @@ std::string Kernel::text(const std::string& name,
 }
 
 std::vector<int64_t> Kernel::integers(const std::string& name) const {
-  return traced([&](Tracer& tracer) { return nodeOf(tracer).integers(name); });
+  return traced([&](Tracer& tracer) { return nodeAskedFor(tracer, name).integers(name); });
 }
 
 std::vector<double> Kernel::reals(const std::string& name) const {
-  return traced([&](Tracer& tracer) { return nodeOf(tracer).reals(name); });
+  return traced([&](Tracer& tracer) { return nodeAskedFor(tracer, name).reals(name); });
 }
 
 int64_t Kernel::choose(const std::vector<int64_t>& options) {

@@ -1,5 +1,7 @@
 #include "engine/api/tracer.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -29,6 +31,16 @@ void checkStores(const Tracer& tracer) {
   }
 }
 
+/// A misspelt attribute would otherwise leave the kernel with its fallback. ONNX reserves names
+/// that start with two underscores for tools' own notes.
+void checkAttributes(const Call& call) {
+  for (const auto& [name, value] : call.node.attributes) {
+    if (call.attributesAskedFor.contains(name) || name.starts_with("__")) continue;
+    invalidInput("attribute {} is unknown: the operator reads [{}]", name,
+                 fmt::join(call.attributesAskedFor, ", "));
+  }
+}
+
 }  // namespace
 
 ops::Arrays Tracer::import(const std::string& name, const std::function<void(Kernel&)>& define,
@@ -49,6 +61,7 @@ ops::Arrays Tracer::import(const std::string& name, const std::function<void(Ker
     if (!choices.empty()) ++choices.back().taken;
   } while (!choices.empty());
 
+  checkAttributes(call);
   if (std::ssize(made->outputs) < node.outputCount) {
     invalidInput("the node has {} outputs, and the kernel {}", node.outputCount,
                  made->outputs.size());

@@ -3,6 +3,8 @@
 // Records one run of a user's function as an ops::Routine. Every rule of the public language is
 // checked here, so that what a device is later given is valid.
 
+#include <set>
+
 #include "importers/node.h"
 #include "ops/custom.h"
 
@@ -38,6 +40,7 @@ struct ArrayState {
 struct Call {
   const importers::Node& node;
   ops::Arrays operands;
+  std::set<std::string> attributesAskedFor;
 };
 
 class Tracer {

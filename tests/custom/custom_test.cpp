@@ -273,5 +273,19 @@ TEST(CustomFaults, AreNamed) {
   EXPECT_THROW(registerOperator("example", "Cube", cube), Error);
 }
 
+TEST(CustomFaults, IncludeAMisspeltAttribute) {
+  registerOperator("example", "Fill", [](Kernel& k) {
+    k.output(ElementType::Float32, {}).store({}, k.real("value", 0.0) + k.reals("more").size());
+  });
+  const auto fill = [](const std::string& attributes) {
+    return modelOf("(float[4] x) => (float y) { y = example.Fill<" + attributes + ">(x) }");
+  };
+  const ops::Graph graph = fill("value = 3.0, more = [1.0], __note = 1");
+  EXPECT_EQ(ops::interpret(graph, inputsFor(graph))[0].realAt(0), 4);
+  EXPECT_THAT([&] { fill("valeu = 3.0"); },
+              testing::ThrowsMessage<ops::Error>(
+                  HasSubstr("attribute valeu is unknown: the operator reads [more, value]")));
+}
+
 }  // namespace
 }  // namespace smalti::tests
