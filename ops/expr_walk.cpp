@@ -5,13 +5,14 @@
 #include <unordered_set>
 
 #include "ops/error.h"
+#include "ops/walk_memory.h"
 
 namespace smalti::ops {
 namespace {
 
-using Rewritten = std::unordered_map<const ExprNode*, Expr>;
+using Rewritten = std::pmr::unordered_map<const ExprNode*, Expr>;
 
-void visit(const Expr& node, std::unordered_set<const ExprNode*>& seen,
+void visit(const Expr& node, std::pmr::unordered_set<const ExprNode*>& seen,
            const std::function<void(const Expr&)>& visitor) {
   if (!seen.insert(&node.node()).second) return;
   if (node.op() != Op::Axis) {
@@ -36,7 +37,8 @@ const Expr& rebuild(const Expr& node, Rewritten& done,
 }  // namespace
 
 void forEachNode(std::span<const Expr> roots, const std::function<void(const Expr&)>& visitor) {
-  std::unordered_set<const ExprNode*> seen;
+  WalkMemory memory;
+  std::pmr::unordered_set<const ExprNode*> seen(memory.resource());
   for (const Expr& root : roots) visit(root, seen, visitor);
 }
 
@@ -63,13 +65,15 @@ bool containsAny(const Expr& root, std::span<const Expr> parts) {
 }
 
 Expr rewrite(const Expr& root, const std::function<Expr(const Expr&)>& rule) {
-  Rewritten done;
+  WalkMemory memory;
+  Rewritten done(memory.resource());
   return rebuild(root, done, rule);
 }
 
 Expr substitute(const Expr& root, const Exprs& from, const Exprs& to) {
   SMALTI_CHECK(from.size() == to.size());
-  Rewritten done;
+  WalkMemory memory;
+  Rewritten done(memory.resource());
   for (size_t position = 0; position < from.size(); ++position) {
     done.emplace(&from[position].node(), to[position]);
   }

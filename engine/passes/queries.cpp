@@ -6,6 +6,7 @@
 
 #include "ops/custom.h"
 #include "ops/error.h"
+#include "ops/walk_memory.h"
 
 namespace smalti::engine {
 namespace {
@@ -22,7 +23,8 @@ constexpr Size limit{.nodes = 400, .tree = 20000, .indexTree = 400};
 
 Size measure(const Expr& root) {
   Size size;
-  std::unordered_map<const ExprNode*, double> trees;
+  WalkMemory memory;
+  std::pmr::unordered_map<const ExprNode*, double> trees(memory.resource());
   forEachNode(root, [&](const Expr& node) {
     size.tree = 1;
     if (node.op() != Op::Axis) {
@@ -229,7 +231,8 @@ Expr largestLoad(const Graph& graph, const Expr& root) {
 }
 
 Expr replaceLoads(const Expr& root, const std::function<Expr(const Expr&)>& rule) {
-  std::unordered_map<const ExprNode*, Expr> done;
+  WalkMemory memory;
+  std::pmr::unordered_map<const ExprNode*, Expr> done(memory.resource());
   forEachNode(root, [&](const Expr& node) {
     Expr rebuilt = node;
     if (node.op() != Op::Axis) {
