@@ -3,6 +3,7 @@ find_path(SMALTI_CUDA_INCLUDE cuda.h PATHS /usr/local/cuda/include
 find_path(SMALTI_OPENCL_INCLUDE CL/cl.h REQUIRED)
 find_path(SMALTI_XXHASH_INCLUDE xxhash.h REQUIRED)
 find_library(SMALTI_RE2 re2 REQUIRED)
+find_library(SMALTI_WEBP NAMES libwebp.a webp REQUIRED)
 
 # The engine's inside, for the shared library and the tests: everything here but api/.
 smalti_folder_library(smalti_engine)
@@ -19,7 +20,7 @@ target_include_directories(smalti_engine
 set_source_files_properties(compilation/disk_cache.cpp PROPERTIES COMPILE_OPTIONS -O2)
 target_link_libraries(smalti_engine
   PUBLIC smalti_ops smalti_importers smalti_codegen
-  PRIVATE protobuf::libprotobuf-lite ${SMALTI_RE2} Threads::Threads ${CMAKE_DL_LIBS})
+  PRIVATE protobuf::libprotobuf-lite ${SMALTI_RE2} ${SMALTI_WEBP} Threads::Threads ${CMAKE_DL_LIBS})
 # The disk cache tells builds apart by it.
 target_link_options(smalti_engine INTERFACE LINKER:--build-id)
 
