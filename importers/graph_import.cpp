@@ -85,7 +85,8 @@ class Importer {
     }
     for (const auto& output : graph.output()) {
       const Array array = find(output.name(), scope);
-      const ElementType declared = declarationOf(output, "output").type;
+      const ElementType declared =
+          hasType(output) ? declarationOf(output, "output").type : array.type;
       if (array.type != declared) {
         invalidInput("output \"{}\" is declared as {}, but is {}", output.name(), nameOf(declared),
                      nameOf(array.type));

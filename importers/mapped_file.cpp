@@ -71,6 +71,7 @@ std::string_view describeImpostor(std::string_view contents) {
     return "a safetensors file, which holds weights but no graph";
   if (from(4).starts_with("TFL3")) return "a TensorFlow Lite model";
   if (from(4).starts_with("ORTM")) return "in ONNX Runtime's own format";
+  if (contents.starts_with("\xEF\xBB\xBF")) contents.remove_prefix(3);
   for (const auto& [signature, description] : signatures) {
     if (from(contents.find_first_not_of(" \t\r\n")).starts_with(signature)) return description;
   }

@@ -118,6 +118,24 @@ Expr dimensionOf(const onnx::TensorShapeProto::Dimension& dimension, const std::
   return symbol(isNamed ? name : anonymousDimension(tensor, position));
 }
 
+/// People append a bare name to a model's outputs to see an intermediate value. If the model is not
+/// one graph, such an output stays as it is, and is refused.
+void inferOutputTypes(const Model& model, onnx::GraphProto& graph) {
+  if (std::ranges::all_of(graph.output(), hasType)) return;
+  Graph imported;
+  try {
+    imported = importGraph(model, {});
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::Unsupported) throw;
+    return;
+  }
+  for (int k = 0; k < graph.output_size(); ++k) {
+    if (hasType(graph.output(k))) continue;
+    const ElementType type = imported[imported.outputs[k].value].type;
+    graph.mutable_output(k)->mutable_type()->mutable_tensor_type()->set_elem_type(codeOf(type));
+  }
+}
+
 }  // namespace
 
 Opsets opsetsOf(const google::protobuf::RepeatedPtrField<onnx::OperatorSetIdProto>& imports) {
@@ -149,6 +167,7 @@ Model::Model(std::shared_ptr<onnx::ModelProto> parsed,
   for (const auto& tensor : proto->graph().initializer()) {
     if (tensor.data_location() == onnx::TensorProto::EXTERNAL) tensors.externalData(tensor);
   }
+  inferOutputTypes(*this, *parsed->mutable_graph());
 }
 
 Callee Model::calleeOf(const onnx::NodeProto& node, const Opsets& imported) const {
@@ -213,10 +232,13 @@ const std::string& inputName(const onnx::OpSchema& schema, int position) {
   return formals.empty() ? none : formals[std::min<size_t>(position, formals.size() - 1)].GetName();
 }
 
+bool hasType(const onnx::ValueInfoProto& info) {
+  return info.type().value_case() != onnx::TypeProto::VALUE_NOT_SET;
+}
+
 Declaration declarationOf(const onnx::ValueInfoProto& info, std::string_view role) {
   return inContext(fmt::format("{} \"{}\"", role, info.name()), [&] {
-    if (info.type().value_case() == onnx::TypeProto::VALUE_NOT_SET)
-      invalidInput("it declares no type");
+    if (!hasType(info)) invalidInput("it declares no type");
     Declaration declaration{.name = info.name(), .optional = info.type().has_optional_type()};
     const auto& held = declaration.optional ? info.type().optional_type().elem_type() : info.type();
     declaration.sequence = held.has_sequence_type();

@@ -59,6 +59,7 @@ const std::string& nodeName(const onnx::NodeProto& node);
 std::string describe(const onnx::NodeProto& node);
 /// The schema's name for the input at `position`.
 const std::string& inputName(const onnx::OpSchema& schema, int position);
+bool hasType(const onnx::ValueInfoProto& info);
 /// `role` is "input" or "output".
 Declaration declarationOf(const onnx::ValueInfoProto& info, std::string_view role);
 

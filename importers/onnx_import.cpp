@@ -41,6 +41,11 @@ std::shared_ptr<Message> parseBinary(const MappedFile& file, std::string_view wh
     invalidInput(
         "an ONNX file holds at most 2 GB; larger models keep their weights as external data");
   if (file.text().starts_with('\x08')) invalidInput("the {} is truncated or damaged", what);
+  const std::string_view start = file.text().substr(0, 60);
+  if (std::ranges::all_of(start, [](uint8_t it) { return std::isprint(it) || std::isspace(it); })) {
+    invalidInput("not an ONNX {}: the file is text, which starts \"{}\"", what,
+                 start.substr(0, start.find_first_of("\r\n")));
+  }
   invalidInput("not an ONNX {}", what);
 }
 

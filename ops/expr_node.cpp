@@ -86,7 +86,8 @@ Bounds deriveBounds(const ExprFields& node, const std::function<Bounds(const Exp
     case Op::Constant: return {saturate(node.payload), saturate(node.payload)};
     case Op::Symbol: return node.bounds;
     case Op::Axis: return below(of(0));
-    case Op::CheckedIndex:
+    // An index with one possible value would be replaced by it, and so go unchecked.
+    case Op::CheckedIndex: return of(1).high == 1 ? Bounds{0, 1} : below(of(1));
     case Op::Modulo: return below(of(1));
     case Op::FloorDivide: return quotientBounds(of(0), of(1));
     case Op::Add:

@@ -35,11 +35,30 @@ bool hasAtMost(const Shape& shape, int64_t elements) {
 
 bool uses(const Expr& expr, Op op) { return !collect(expr, op).empty(); }
 
+/// Whether `element` checks all that `index` does. One that is the same at every index does not.
+bool keepsChecks(const Expr& index, const Expr& element) {
+  return std::ranges::all_of(collect(index, Op::CheckedIndex),
+                             [&](const Expr& check) { return contains(element, check); });
+}
+
+void addAxes(const std::vector<Recurrence::Step>& steps, Exprs& axes) {
+  for (const Recurrence::Step& step : steps) {
+    axes.push_back(step.range.axis);
+    if (step.total) axes.push_back(step.total->terms.axis);
+    addAxes(step.body, axes);
+  }
+}
+
 /// Whether a value can be computed without the symbols' values.
 bool isStatic(const Value& value) {
-  if (std::holds_alternative<Recurrence>(value.definition)) return false;
   if (std::holds_alternative<Custom>(value.definition)) return false;
   Exprs inner;
+  if (const auto* recurrence = std::get_if<Recurrence>(&value.definition)) {
+    const auto isFixed = [](const auto& local) { return local.elements.integer().has_value(); };
+    if (!std::ranges::all_of(recurrence->locals, isFixed)) return false;
+    inner = recurrence->tasks;
+    addAxes(recurrence->steps, inner);
+  }
   if (const auto* sort = std::get_if<Sort>(&value.definition)) inner = {sort->candidate};
   if (const auto* scatter = std::get_if<Scatter>(&value.definition)) inner = {scatter->update};
   if (const auto* reduce = std::get_if<Reduce>(&value.definition)) inner = reduce->inner;
@@ -170,7 +189,8 @@ Array GraphBuilder::add(ElementType type, const Shape& shape, Definition definit
   Value value{type, shape, std::move(definition)};
   // A formula has no elements in memory, so nothing else bounds a reduction over one.
   const auto* reduction = std::get_if<Reduce>(&value.definition);
-  const bool brief = reduction == nullptr || hasAtMost(extentsOf(reduction->inner), 1 << 24);
+  const bool brief = reduction ? hasAtMost(extentsOf(reduction->inner), 1 << 24)
+                               : !std::holds_alternative<Recurrence>(value.definition);
   if (hasAtMost(shape, formulaOf(value).defined() ? symbolicLimit : foldLimit) && brief &&
       isStatic(value)) {
     const auto isConstant = [&](ValueId id) {
@@ -211,8 +231,11 @@ std::optional<Exprs> GraphBuilder::symbolicElements(const Shape& shape, const Ex
 Expr GraphBuilder::at(const Array& array, const Exprs& indices) const {
   SMALTI_CHECK(indices.size() == array.shape.size());
   if (isEmpty(array.shape)) return integerConstant(array.type, 0);
-  if (formulas_[array.id].defined())
-    return substitute(formulas_[array.id], axesOf(array.shape), indices);
+  if (formulas_[array.id].defined()) {
+    Expr element = substitute(formulas_[array.id], axesOf(array.shape), indices);
+    if (std::ranges::all_of(indices, [&](const Expr& it) { return keepsChecks(it, element); }))
+      return element;
+  }
   if (const auto* constant = std::get_if<Constant>(&graph_[array.id].definition)) {
     const int64_t position = flatten(indices, array.shape).integer().value_or(-1);
     if (position >= 0 && position < constant->tensor.elements())

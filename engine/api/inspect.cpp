@@ -161,9 +161,15 @@ std::vector<DeviceInfo> listDevices() try {
 ModelInfo readModelInfo(const std::filesystem::path& path, const Options& options) try {
   const engine::Source source = engine::openSource(path, limitsOf(options));
   const importers::OnnxModel& model = source.model;
+  ModelInfo info{.unsupported = model.unsupportedNodes()};
+  // A port that cannot be described is in that list, and must not hide the rest of it.
+  const auto isPort = [](const std::string& it) {
+    return it.starts_with("input \"") || it.starts_with("output \"");
+  };
+  if (std::ranges::any_of(info.unsupported, isPort)) return info;
   const engine::Specialiser specialiser(model, source.limits);
-  ModelInfo info{toPublic(specialiser.inputs()), toPublic(model.outputs()),
-                 model.unsupportedNodes()};
+  info.inputs = toPublic(specialiser.inputs());
+  info.outputs = toPublic(model.outputs());
   if (!info.unsupported.empty()) return info;
   info.plannedByRuns = specialiser.script() || specialiser.needsValues();
   if (info.plannedByRuns) return info;

@@ -145,8 +145,11 @@ void Specialiser::specialise(TensorViews inputs, const Device& device,
     try {
       bindSymbols(make(specialisation), shapes);
     } catch (const Error& second) {
-      // Of two complaints about the sizes, the first names the input.
-      const bool clearer = first.kind() == ErrorKind::InvalidInput && second.kind() == first.kind();
+      // Of two complaints about the sizes, the first names the input. Of an empty one, it says only
+      // that a symbol is never zero.
+      const bool clearer =
+          first.kind() == ErrorKind::InvalidInput && second.kind() == first.kind() &&
+          std::ranges::none_of(shapes, [](auto& it) { return std::ranges::count(it, 0) > 0; });
       throw Error(clearer ? first : second);
     }
   }

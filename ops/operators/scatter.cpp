@@ -102,21 +102,17 @@ Array maxUnpool(const Array& input, const Array& offsets, const WindowOptions& o
   Shape implied = part(input.shape, 0, 2);
   for (const Slide& slide : parseSlides(part(input.shape, 2), options))
     implied.push_back((slide.input - 1) * slide.stride + slide.kernel - slide.before - slide.after);
-  const Array zeros = builder.map(input.type, {product(implied)}, [](const Exprs&) { return 0; });
-  Array spread = reshape(
+  if (!shape.empty() && shape.size() != implied.size())
+    invalidInput("output_shape {} has the wrong rank", toString(shape));
+  // MaxPool's indices count in its input, whose shape `shape` is there to give.
+  const Shape& unpooled = shape.empty() ? implied : shape;
+  for (const Expr& size : unpooled)
+    builder.require(size >= 0, "shape {} has a negative dimension", toString(unpooled));
+  const Array zeros = builder.map(input.type, {product(unpooled)}, [](const Exprs&) { return 0; });
+  return reshape(
       scatterRows(zeros, 0, 1, input.shape, input, {},
                   [&](const Exprs& i) { return Exprs{checkedIndex(offsets(i), zeros.shape[0])}; }),
-      implied);
-  if (shape.empty()) return spread;
-  if (shape.size() != implied.size())
-    invalidInput("output_shape {} has the wrong rank", toString(shape));
-  Exprs pads(shape.size(), 0);
-  for (size_t k = 0; k < shape.size(); ++k) {
-    builder.require(shape[k] >= implied[k], "output_shape {} is smaller than {}", toString(shape),
-                    toString(implied));
-    pads.push_back(shape[k] - implied[k]);
-  }
-  return pad(spread, pads, {}, PadMode::Constant, {});
+      unpooled);
 }
 
 }  // namespace smalti::ops

@@ -31,6 +31,9 @@ void checkRank(const Array& array, std::string_view role, int lowest, int highes
 Expr sameSize(GraphBuilder& builder, const Expr& first, const Expr& second,
               const std::function<std::string()>& complaint) {
   if (first == second) return first;
+  // A symbol stands for no empty size, which a pinned dimension may have.
+  if ((first == 0 || second == 0) && !staticSizes({first, second}) && isTrue(!equal(first, second)))
+    unsupported("{}, unless the inputs' shapes are pinned", complaint());
   builder.require(equal(first, second), "{}", complaint());
   const auto complexity = [](const Expr& size) {
     int nodes = 0;

@@ -127,6 +127,12 @@ def test_refuses_bad_models(command: str) -> None:
     assert "Unheard" in done.stdout + done.stderr
 
 
+def test_inspect_lists_nodes_beside_a_port_that_is_unsupported() -> None:
+    classifier = model("(float[2] x) => (seq(map(int64, float)) y) { s = Odd(x)  y = Odder(s) }")
+    lines = smalti("inspect", classifier, status=3).stdout.splitlines()
+    assert [line.split()[1] for line in lines] == ["output", "Odd", "Odder"]
+
+
 def test_names_are_only_text() -> None:
     graph = onnx.parser.parse_model(HEADER + "(float[2] x) => (float[2] y) { y = Neg(x) }")
     graph.graph.output[0].name = graph.graph.node[0].output[0] = "../y\x1b"
@@ -159,8 +165,17 @@ def test_keeps_an_images_own_size_where_it_may() -> None:
     identity = model("(uint8[1,3,h,w] x) => (uint8[1,3,h,w] y) { y = Identity(x) }")
     smalti("run", identity, "-i", "x.png", "-o", ".")
     np.testing.assert_array_equal(np.load("y.npy")[0], pixels.transpose(2, 0, 1))
-    Path("x.png").write_bytes(Path("x.png").read_bytes()[:60])
-    assert "cannot decode" in smalti("run", identity, "-i", "x.png", status=2).stderr
+
+
+@pytest.mark.parametrize("name", ["x.png", "x.jpg", "progressive.jpg"])
+def test_refuses_an_image_that_is_cut_short(name: str) -> None:
+    pixels = np.random.default_rng(0).integers(0, 256, (24, 24, 3), np.uint8)
+    Image.fromarray(pixels).save(name, progressive="progressive" in name)
+    whole = Path(name).read_bytes()
+    identity = model("(uint8[1,3,h,w] x) => (uint8[1,3,h,w] y) { y = Identity(x) }")
+    for length in (20, 60, len(whole) * 3 // 4, len(whole) - 20):
+        Path(name).write_bytes(whole[:length])
+        assert "cannot decode" in smalti("run", identity, "-i", name, status=2).stderr
 
 
 def test_classifies_the_sample_however_its_files_were_saved() -> None:

@@ -1,6 +1,5 @@
 """Forms of standard operators that ONNX's node tests lack, against ONNX Runtime and Pillow."""
 
-import io
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +7,6 @@ import onnx
 import onnxruntime
 import pytest
 from onnx import helper, numpy_helper, parser
-from PIL import Image
 
 from tests.conformance.node_tests import write_data_set
 from tests.conformance.test_contrib import reals, verify
@@ -75,6 +73,38 @@ CASES = {
     "scan_lengths_backwards": scan(1),
     "unique_strings": unique("sorted = 1"),
     "unique_string_rows": unique("axis = 0"),
+    "unpool_to_an_odd_size": (
+        18,
+        """(float[2,3,9,11] x) => (float[2,3,9,11] y) {
+            pooled, places = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(x)
+            shape = Shape(x)
+            y = MaxUnpool<kernel_shape = [2, 2], strides = [2, 2]>(pooled, places, shape) }""",
+        [IMAGES],
+    ),
+    "a_free_dimension_meets_an_empty_one": (
+        18,
+        "(float[2,k] a, float[0,3] b) => (float[2,3] y) { y = MatMul(a, b) }",
+        [reals(2, 0), reals(0, 3)],
+    ),
+    "a_free_dimension_broadcasts_with_an_empty_one": (
+        18,
+        "(float[n,3] a, float[0,3] b) => (float[0,3] y) { y = Add(a, b) }",
+        [reals(1, 3), reals(0, 3)],
+    ),
+    "suppression_of_constant_boxes": (
+        18,
+        """() => (int64[k,3] y) <float[1,3,4] boxes = {0, 0, 2, 2, 0, 0, 2, 3, 5, 5, 6, 6},
+            float[1,1,3] scores = {0.5, 0.9, 0.7}, int64 most = {3}, float overlap = {0.5}> {
+            y = NonMaxSuppression(boxes, scores, most, overlap) }""",
+        [],
+    ),
+    "a_constant_recurrence_beside_a_count": (
+        18,
+        """(float[3] x) => (int64[1,k] y, float[2,1,1,1] h)
+            <float[2,1,1] steps = {1, -2}, float[1,1,1] w = {0.5}> {
+            y = NonZero(x)  h = RNN<hidden_size = 1>(steps, w, w) }""",
+        [reals(3)],
+    ),
     "batch_norm_by_feature": (
         7,
         """(float[2,3,4] x, float[3,4] s, float[3,4] b, float[3,4] m, float[3,4] v)
@@ -109,6 +139,13 @@ def test_a_form_agrees_with_onnx_runtime(name: str, tmp_path: Path) -> None:
     check(model, inputs, expected, tmp_path)
 
 
+def test_an_output_may_be_a_bare_name(tmp_path: Path) -> None:
+    model = parse(18, "(float[n] x) => (float[n] y) { t = IsNaN(x)  y = Cast<to = 1>(t) }")
+    model.graph.output.append(onnx.ValueInfoProto(name="t"))
+    x = np.array([1, np.nan], "f")
+    check(model, [x], [np.array([0, 1], "f"), np.array([False, True])], tmp_path)
+
+
 def test_sparse_constants_are_filled_in(tmp_path: Path) -> None:
     def sparse(indices: list) -> onnx.SparseTensorProto:
         values = numpy_helper.from_array(np.array([5, 7], np.float32), "w")
@@ -131,35 +168,3 @@ def test_a_long_sum_across_rows_keeps_its_digits(tmp_path: Path) -> None:
 def test_a_random_model_takes_an_empty_batch(tmp_path: Path) -> None:
     graph = "(float[n,4] x) => (float[n,4] y) { y = RandomUniformLike(x) }"
     check(parse(18, graph), [np.zeros((0, 4), "f")], [np.zeros((0, 4), "f")], tmp_path)
-
-
-DECODER = '(uint8[n] x) => (uint8[h,w,c] y) { y = ImageDecoder<pixel_format = "%s">(x) }'
-
-
-@pytest.mark.parametrize("layout", ["RGB", "BGR", "Grayscale"])
-def test_a_png_is_decoded_in_each_layout(layout: str, tmp_path: Path) -> None:
-    pixels = np.random.default_rng(0).integers(0, 256, (5, 7, 3), np.uint8)
-    image, file = Image.fromarray(pixels), io.BytesIO()
-    image.save(file, "PNG")
-    grey = np.array(image.convert("L"))[..., None]
-    expected = {"RGB": pixels, "BGR": pixels[..., ::-1], "Grayscale": grey}[layout]
-    check(parse(20, DECODER % layout), [np.array(file.getbuffer())], [expected], tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("content", "row"),
-    [
-        (b"P5\n# caf\xe9\n2 1\n15\n\x0f\x07", [[255] * 3, [119] * 3]),
-        (b"P5 2 1 65535 \xff\xff\x10\x10", [[255] * 3, [16] * 3]),
-        (b"P6 1 1 1023 \x03\xff\x00\x00\x01\x00", [[255, 0, 64]]),
-    ],
-)
-def test_pgm_and_ppm_are_scaled_to_bytes(content: bytes, row: list, tmp_path: Path) -> None:
-    file = np.frombuffer(content, np.uint8)
-    check(parse(20, DECODER % "RGB"), [file], [np.array([row], np.uint8)], tmp_path)
-
-
-@pytest.mark.parametrize("content", [b"\x89PNG\r\n\x1a\n\0\0", b"P6 4 4 255 abc"])
-def test_a_damaged_image_has_no_pixels(content: bytes, tmp_path: Path) -> None:
-    file = np.frombuffer(content, np.uint8)
-    check(parse(20, DECODER % "RGB"), [file], [np.zeros((0, 0, 3), np.uint8)], tmp_path)

@@ -66,7 +66,9 @@ TEST_F(Files, SaysWhatAFileIsInsteadOfAModel) {
   expectRefusal(write("m.onnx", "version https://git-lfs.github.com/spec/v1\n"), "git lfs pull");
   expectRefusal(write("m.onnx", "\n<!DOCTYPE html>"), "a web page");
   expectRefusal(write("m.onnx", "PK\x03\x04"), "PyTorch checkpoint");
-  expectRefusal(write("m.onnx", "hello, world"), "not an ONNX model");
+  expectRefusal(write("m.onnx", "\xEF\xBB\xBF<html>"), "a web page");
+  expectRefusal(write("m.onnx", "Entry not found\n"), R"(text, which starts "Entry not found")");
+  expectRefusal(write("m.onnx", "\xFE\xED"), "not an ONNX model");
   expectRefusal(write("m.onnx", "\x08", int64_t{1} << 31), "at most 2 GB");
   expectRefusal(write("m.onnxtxt", "hello, world"), "text syntax");
   expectRefusal(write("m.onnxtxt", std::string(100000, '(')), "nest more than 100 deep");
