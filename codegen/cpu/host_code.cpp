@@ -14,7 +14,7 @@ namespace {
 /// One for the process, never destroyed, since code may be released during static destruction.
 LLVMOrcLLJITRef linker() {
   static LLVMOrcLLJITRef jit = [] {
-    ir::initialiseLlvm();
+    ir::initialiseLlvm(hostTarget(1).architecture);
     LLVMOrcLLJITRef created = nullptr;
     ir::throwIfFailed(LLVMOrcCreateLLJIT(&created, nullptr));
     return created;

@@ -29,7 +29,7 @@ const char* tripleOf(const Target& target) {
 }
 
 LLVMTargetMachineRef createMachine(const Target& target) {
-  initialiseLlvm();
+  initialiseLlvm(target.architecture);
   LLVMTargetRef backEnd = nullptr;
   char* message = nullptr;
   if (LLVMGetTargetFromTriple(tripleOf(target), &backEnd, &message)) {
@@ -56,26 +56,38 @@ Value inEveryLane(Type type, LLVMValueRef scalar) {
 
 }  // namespace
 
-void initialiseLlvm() {
+void initialiseLlvm(Architecture architecture) {
   static std::once_flag once;
   std::call_once(once, [] {
     // LLVM ends the process if this handler returns.
     LLVMInstallFatalErrorHandler([](const char* reason) { internalError("LLVM: {}", reason); });
-#define SMALTI_REGISTER(BackEnd)         \
-  LLVMInitialize##BackEnd##TargetInfo(); \
-  LLVMInitialize##BackEnd##Target();     \
-  LLVMInitialize##BackEnd##TargetMC();   \
-  LLVMInitialize##BackEnd##AsmPrinter()
-    SMALTI_REGISTER(X86);
-    SMALTI_REGISTER(AArch64);
-    SMALTI_REGISTER(NVPTX);
-    SMALTI_REGISTER(AMDGPU);
-    SMALTI_REGISTER(SPIRV);
-#undef SMALTI_REGISTER
+    // All at once, since the list of back ends is read without a lock.
+    LLVMInitializeX86TargetInfo();
+    LLVMInitializeAArch64TargetInfo();
+    LLVMInitializeNVPTXTargetInfo();
+    LLVMInitializeAMDGPUTargetInfo();
+    LLVMInitializeSPIRVTargetInfo();
     LLVMInitializeX86AsmParser();
     const char* const options[] = {"smalti", "-nvptx-short-ptr", "-spirv-ext=+SPV_INTEL_subgroups"};
     LLVMParseCommandLineOptions(std::size(options), options, "");
   });
+#define SMALTI_REGISTER(BackEnd)             \
+  {                                          \
+    static std::once_flag registered;        \
+    return std::call_once(registered, [] {   \
+      LLVMInitialize##BackEnd##Target();     \
+      LLVMInitialize##BackEnd##TargetMC();   \
+      LLVMInitialize##BackEnd##AsmPrinter(); \
+    });                                      \
+  }
+  switch (architecture) {
+    case Architecture::X86: SMALTI_REGISTER(X86)
+    case Architecture::Arm: SMALTI_REGISTER(AArch64)
+    case Architecture::Nvidia: SMALTI_REGISTER(NVPTX)
+    case Architecture::Amd: SMALTI_REGISTER(AMDGPU)
+    case Architecture::Spirv: SMALTI_REGISTER(SPIRV)
+  }
+#undef SMALTI_REGISTER
 }
 
 bool Type::isVector() const { return LLVMGetTypeKind(handle) == LLVMVectorTypeKind; }

@@ -127,7 +127,7 @@ class Module {
   bool damaged_ = false;
 };
 
-/// Registers the targets and the handler of fatal errors; only the first call does anything.
-void initialiseLlvm();
+/// Registers the handler of fatal errors and one back end, unless an earlier call has.
+void initialiseLlvm(Architecture architecture);
 
 }  // namespace smalti::codegen::ir

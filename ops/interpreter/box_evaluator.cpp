@@ -165,24 +165,47 @@ int BoxEvaluator::stepFor(const Expr& node) {
   return result;
 }
 
-const void* BoxEvaluator::evaluate(const Box& box) {
+void BoxEvaluator::resize(const Box& box) {
   const int count = box.lanes();
-  const bool resized = !previous_ || previous_->size != box.size;
-  uint64_t moved = 0;
-  for (size_t axis = 0; axis < axes_.size() && !resized; ++axis) {
-    if (box.origin[axis] != previous_->origin[axis]) moved |= bitOf(axis);
+  uint64_t spanned = 0;
+  for (size_t axis = 0; axis < axes_.size(); ++axis) {
+    if (box.size[axis] > 1) spanned |= bitOf(axis);
   }
   offsets_.resize(count);
   elements_.resize(count);
   for (Step& step : steps_) {
-    if (resized) {
-      step.lanes.resize(count);
-      if (step.kind == Step::Kind::Linear || step.kind == Step::Kind::Load) step.linear.resize(box);
+    step.lanes.resize(count);
+    if (step.kind == Step::Kind::Linear || step.kind == Step::Kind::Load) step.linear.resize(box);
+    step.uniform = step.kind != Step::Kind::Load && !(step.dependsOn & spanned);
+    step.readWhole = false;
+    for (const int operand : step.operands) {
+      if (operand != none && !step.uniform) steps_[operand].readWhole = true;
     }
+  }
+  steps_[result_].readWhole = true;
+}
+
+const void* BoxEvaluator::evaluate(const Box& box) {
+  const int count = box.lanes();
+  const bool resized = !previous_ || previous_->size != box.size;
+  if (resized) resize(box);
+  uint64_t moved = 0;
+  for (size_t axis = 0; axis < axes_.size() && !resized; ++axis) {
+    if (box.origin[axis] != previous_->origin[axis]) moved |= bitOf(axis);
+  }
+  for (Step& step : steps_) {
     if (!resized && !(step.dependsOn & moved)) continue;
-    run(step, box, count);
-    if (step.node.type() == ElementType::Bool)
-      step.trueLanes = std::reduce(step.lanes.begin(), step.lanes.end());
+    run(step, box, step.uniform ? 1 : count);
+    if (step.uniform && step.readWhole) {
+      const auto repeat = [=](auto* lanes) { std::fill_n(lanes, count, +*lanes); };
+      void* lanes = step.lanes.data();
+      step.node.type() == ElementType::Float32 ? repeat(static_cast<int32_t*>(lanes))
+                                               : repeat(static_cast<int64_t*>(lanes));
+    }
+    if (step.node.type() == ElementType::Bool) {
+      step.trueLanes =
+          step.uniform ? step.lanes[0] * count : std::reduce(step.lanes.begin(), step.lanes.end());
+    }
   }
   previous_ = box;
   return lanesOf(result_);
@@ -200,13 +223,14 @@ void BoxEvaluator::run(Step& step, const Box& box, int count) {
       }
       return;
     case Step::Kind::Linear:
-      std::transform(step.linear.table.begin(), step.linear.table.end(), step.lanes.begin(),
+      std::transform(step.linear.table.begin(), step.linear.table.begin() + count,
+                     step.lanes.begin(),
                      [first = step.linear.firstIn(box)](int64_t more) { return first + more; });
       return;
     case Step::Kind::Load: return runLoad(step, box, count);
     case Step::Kind::Operation:
       if (step.node.op() == Op::Select && steps_[a].trueLanes % count == 0) {
-        step.lanes = steps_[steps_[a].trueLanes > 0 ? b : c].lanes;
+        std::copy_n(lanesOf(steps_[a].trueLanes > 0 ? b : c), count, step.lanes.begin());
         return;
       }
       return applyToLanes(step.node, lanes, {lanesOf(a), lanesOf(b), lanesOf(c)}, count);

@@ -9,7 +9,8 @@
 //   step 1  load %1 at  j               table 0, 1, 2, ..., 0, 1, ...           depends on j
 //   step 2  multiply 0, 1                                                       depends on i, j
 //
-// and a step is repeated only when an axis that it depends on has moved since the previous box.
+// and a step is repeated only when an axis that it depends on has moved since the previous box. One
+// that is the same all over a box is computed in one lane.
 
 #include <array>
 #include <cstdint>
@@ -73,6 +74,8 @@ class BoxEvaluator {
     Sizes lanes;
     /// For a Bool: how many lanes are true.
     int trueLanes = 0;
+    bool uniform = false;    ///< It depends on no axis along which the box extends
+    bool readWhole = false;  ///< By the caller, or by a step that is not uniform
   };
 
   int add(Step step);
@@ -83,6 +86,7 @@ class BoxEvaluator {
   /// Combines `first`, unless it is `none`, and `rest` two at a time, as `node` does.
   int chain(const Expr& node, int first, const Exprs& rest);
 
+  void resize(const Box& box);
   void run(Step& step, const Box& box, int count);
   void runLoad(Step& step, const Box& box, int count);
   const int64_t* lanesOf(int step) const {

@@ -49,30 +49,44 @@ Sizes chooseTile(const Sizes& extents, const Sizes& readStrides) {
   return tile;
 }
 
-/// The boxes that cover the axes [begin, end), in row-major order.
-struct Grid {
-  const Sizes& extents;
-  const Sizes& tile;
-  size_t begin, end;
-
-  int64_t along(size_t axis) const { return (extents[axis] + tile[axis] - 1) / tile[axis]; }
+/// The boxes that cover the axes [begin, end).
+class Grid {
+ public:
+  /// They come in row-major order, except that axes with no `readStrides` move fastest, so that
+  /// what one box has read serves the next.
+  Grid(const Sizes& extents, const Sizes& tile, size_t begin, size_t end,
+       const Sizes& readStrides = {})
+      : extents_(extents), tile_(tile), fastestFirst_(end - begin) {
+    std::iota(fastestFirst_.rbegin(), fastestFirst_.rend(), begin);
+    if (readStrides.empty()) return;
+    std::ranges::stable_partition(fastestFirst_,
+                                  [&](size_t axis) { return readStrides[axis] == 0; });
+  }
 
   int64_t boxes() const {
     int64_t count = 1;
-    for (size_t axis = begin; axis < end; ++axis) count *= along(axis);
+    for (const size_t axis : fastestFirst_) count *= along(axis);
     return count;
   }
 
   /// Moves those axes of `box`, and returns how many positions they span.
   int place(int64_t number, Box& box) const {
     int64_t positions = 1;
-    for (size_t axis = end; axis-- > begin; number /= along(axis)) {
-      box.origin[axis] = number % along(axis) * tile[axis];
-      box.size[axis] = std::min(tile[axis], extents[axis] - box.origin[axis]);
+    for (const size_t axis : fastestFirst_) {
+      box.origin[axis] = number % along(axis) * tile_[axis];
+      box.size[axis] = std::min(tile_[axis], extents_[axis] - box.origin[axis]);
       positions *= box.size[axis];
+      number /= along(axis);
     }
     return static_cast<int>(positions);
   }
+
+ private:
+  int64_t along(size_t axis) const { return (extents_[axis] + tile_[axis] - 1) / tile_[axis]; }
+
+  const Sizes& extents_;
+  const Sizes& tile_;
+  std::vector<size_t> fastestFirst_;
 };
 
 /// Stores lanes at the positions that the leading axes of a box span.
@@ -168,7 +182,7 @@ void tabulateInto(const Tensor& result, const Exprs& axes, const Expr& body,
   const Expr stored = storeRoundsAlike ? body.operand(0) : cast(body, computeType(type));
   const BoxEvaluator prototype(axes, stored, source, symbols);
   const Sizes tile = chooseTile(extents, prototype.dominantStrides());
-  const Grid grid{extents, tile, 0, extents.size()};
+  const Grid grid{extents, tile, 0, extents.size(), prototype.dominantStrides()};
   inParallel(grid.boxes(), 2.0 * result.elements(), [&](int64_t begin, int64_t end) {
     BoxEvaluator evaluator = prototype;
     BoxWriter writer(result);

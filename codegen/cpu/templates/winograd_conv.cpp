@@ -203,8 +203,9 @@ class Winograd {
       }
       return sum;
     };
-    return b.pack(real, axes, transform(axes[1], [&](int y) {
-                    return transform(axes[2], [&](int x) {
+    // The sums down the columns are inside, where a row of positions shares them.
+    return b.pack(real, axes, transform(axes[2], [&](int x) {
+                    return transform(axes[1], [&](int y) {
                       return orZero(
                           point.with(conv_.windows[0].tap, y).with(conv_.windows[1].tap, x),
                           conv_.weight);

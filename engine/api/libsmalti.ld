@@ -1,0 +1,17 @@
+/* Puts side by side the code that every process runs once: the constructors of LLVM's options, the
+   registration of its passes, and ONNX's schemas. Left in their own files they are spread over
+   25 MB, of which the system maps 64 KB or more at each touch. See support/start_up_pages.h. */
+SECTIONS {
+  .text.start : {
+    *(.text.startup .text.startup.* .text._ZN4llvm2cl* .text._ZNK4llvm2cl*)
+    *(.text._ZNSt17_Function_handler*_M_manager*)
+    *(.text.LLVMInitialize* .text._ZN4llvm*initialize*PassRegistryE .text._ZL*initialize*PassRegistryE)
+    *onnx.a:defs.cc.o(.text .text.*)
+    *onnx.a:old.cc.o(.text .text.*)
+    HIDDEN(smaltiStartUpEnd = .);
+  }
+} INSERT BEFORE .text;
+
+SECTIONS {
+  .rodata.strings : { *(.rodata.str* .rodata.cst*) }
+} INSERT BEFORE .rodata;
