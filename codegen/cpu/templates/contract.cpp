@@ -45,12 +45,17 @@ class Matmul {
     const bool rowsOutside = packsRight_ && size(rows_) > size(columns_) &&
                              size(panels_) <= roomFor(problem_.target, panelBytes);
     const Block block = blockSize(rowsOutside);
+    const bool stages = !packsRight_ || (stagesLeft_ && !rowsOutside);
+    const Block piece =
+        stages ? block : choosePiece(problem_.target, block, rowsOutside, cyclesPerCell());
     const Exprs task =
         b_.tasks({product(extentsOf(contract_.batch)), ceilDivide(rowTiles_, block.rows),
-                  ceilDivide(panels_, block.columns)});
+                  ceilDivide(panels_, block.columns), divideUp(block.columns, piece.columns),
+                  divideUp(block.rows, piece.rows)});
     const Point matrix = Point().within(contract_.batch, task[0]);
-    const Share rowTiles(rowTiles_, block.rows, task[1]);
-    const Share panels(panels_, block.columns, task[2]);
+    const Share blockPanels(panels_, block.columns, task[2]);
+    const Share panels = blockPanels.part(piece.columns, task[3]);
+    const Share rowTiles = Share(rowTiles_, block.rows, task[1]).part(piece.rows, task[4]);
 
     // Where rows are outside, a row tile is staged just before its use, and never leaves the cache.
     if (stagesLeft_)
@@ -72,8 +77,9 @@ class Matmul {
       if (rowsOutside) {
         lookahead = fetchRows(matrix, rowTile + 1, block.columns, localPanel);
       } else if (packsRight_) {
-        const Expr next = startOf(nextPanel(panels.first + localPanel, panels, block));
-        lookahead = {right, next, depth_, tile_.columns, block.rows, localRowTile};
+        const Expr next = startOf(nextPanel(panels.first + localPanel, blockPanels, block));
+        lookahead = {right,         next,       depth_,
+                     tile_.columns, block.rows, task[4] * piece.rows + localRowTile};
       }
       forPanel(b_, tile_, columns_, panels.first + localPanel, [&](const PanelTile& tile) {
         const Expr row = rowOf(rowTile, tile.i, rows_);
@@ -161,8 +167,10 @@ class Matmul {
                     tile_.rows * fetch * (stagesLeft_ ? 2 : 1)};
     const Side panels{size(panels_), size(panels_), tile_.columns * fetch * (packsRight_ ? 1 : 3)};
     return chooseBlock(problem_.target, sizeOf(contract_.batch, problem_.sizes), rows, panels,
-                       deepest_ * tile_.cyclesPerStep);
+                       cyclesPerCell());
   }
+
+  double cyclesPerCell() const { return deepest_ * tile_.cyclesPerStep; }
 
   Expr leftElement(const Point& matrix, const Expr& row, const Expr& k) const {
     return matrix.within(contract_.rows, row).within(contract_.depth, k)(contract_.left);

@@ -13,6 +13,10 @@ constexpr int64_t manyElements = 55440 * 64;
 constexpr int64_t mostRowPointers = 8;
 
 constexpr double cyclesPerTask = 400;
+constexpr double cyclesPerPiece = 8000;
+constexpr int64_t mostPieces = 16;
+/// The rows over which a thread wants to use a panel that it has fetched.
+constexpr int64_t rowsPerFetch = 48;
 
 /// Two multiply-adds and two loads start in a cycle, and a multiply-add takes four. Fewer than a
 /// dozen accumulators leave no slack for a late load, and the panel comes from a slower cache.
@@ -53,7 +57,8 @@ RegisterTile chooseTile(const Problem& problem, const Expr& rows, const Expr& co
   int64_t lanes = lanesOf(target, problem.kernel.result.type());
   // A shorter vector does the same work without a mask.
   if (lanes % width == 0) lanes = width;
-  const auto best = [&](int64_t height, int64_t fewestVectors, int64_t mostVectors) {
+  const auto best = [&](int64_t height, int64_t fewestVectors, int64_t mostVectors,
+                        int waitingThreads) {
     RegisterTile choice{};
     double least = INFINITY;
     for (int64_t vectors = fewestVectors; vectors <= mostVectors; ++vectors) {
@@ -64,8 +69,12 @@ RegisterTile chooseTile(const Problem& problem, const Expr& rows, const Expr& co
         const int64_t rest = divideUp(width % tile.columns, lanes);
         const double last = cyclesPerStep(target, tall, needs.narrowsLastPanel ? rest : vectors);
         const int64_t wholePanels = width / tile.columns;
+        // The other threads wait for half a panel on average, which tells against wide ones.
+        const double waiting = waitingThreads * tile.cyclesPerStep / 2 *
+                               std::min(height, rowsPerFetch) / static_cast<double>(tall);
         const double cycles =
-            (tile.cyclesPerStep * wholePanels + (rest > 0 ? last : 0)) * divideUp(height, tall);
+            (tile.cyclesPerStep * wholePanels + (rest > 0 ? last : 0)) * divideUp(height, tall) +
+            waiting;
         if (cycles < least) choice = tile;
         least = std::min(least, cycles);
       }
@@ -75,8 +84,11 @@ RegisterTile chooseTile(const Problem& problem, const Expr& rows, const Expr& co
   // A tile that suits one image's rows suits a batch of them too.
   const int64_t unit = std::max<int64_t>(knownMultiple(rows), 1);
   const int64_t height = rows.integer() || unit >= mostTileRows ? unit : manyElements;
-  const int64_t vectors = needs.vectors > 0 ? needs.vectors : best(height, 1, 4).columns / lanes;
-  return best(mostOf(rows, problem.sizes), vectors, vectors);
+  // With more rows than columns, the threads share out the rows instead.
+  const int waitingThreads = needs.narrowsLastPanel && height < width ? target.processors - 1 : 0;
+  const int64_t vectors =
+      needs.vectors > 0 ? needs.vectors : best(height, 1, 4, waitingThreads).columns / lanes;
+  return best(mostOf(rows, problem.sizes), vectors, vectors, 0);
 }
 
 Block chooseBlock(const Target& target, int64_t grids, const Side& rows, const Side& columns,
@@ -96,6 +108,24 @@ Block chooseBlock(const Target& target, int64_t grids, const Side& rows, const S
   return best;
 }
 
+Block choosePiece(const Target& target, const Block& block, bool rowsOutside,
+                  double cyclesPerCell) {
+  Block piece = block;
+  if (target.processors == 1) return piece;
+  const int64_t cells = std::max<int64_t>(std::ceil(cyclesPerPiece / std::max(cyclesPerCell, 1.0)),
+                                          block.rows * block.columns / mostPieces);
+  const auto evenly = [](int64_t units, int64_t least) {
+    return divideUp(units, std::max<int64_t>(units / least, 1));
+  };
+  if (rowsOutside) {
+    piece.rows = evenly(block.rows, divideUp(cells, block.columns));
+  } else {
+    piece.rows = evenly(block.rows, cells);
+    piece.columns = evenly(block.columns, divideUp(cells, block.rows));
+  }
+  return piece;
+}
+
 int64_t roomFor(const Target& target, int64_t bytes) {
   return std::max<int64_t>(target.level2Bytes * 3 / 4 / std::max<int64_t>(bytes, 1), 1);
 }
@@ -103,5 +133,10 @@ int64_t roomFor(const Target& target, int64_t bytes) {
 Share::Share(const Expr& units, int64_t size, const Expr& block)
     : first(block * size),
       count(isTrue(equal(units % size, 0)) ? size : minimum(size, units - first)) {}
+
+Share Share::part(int64_t size, const Expr& number) const {
+  const Share local(count, size, number);
+  return {first + local.first, maximum(local.count, 0)};
+}
 
 }  // namespace smalti::codegen::cpu

@@ -58,6 +58,12 @@ struct Block {
 Block chooseBlock(const Target& target, int64_t grids, const Side& rows, const Side& columns,
                   double cyclesPerCell);
 
+/// The part of a block that makes one task, where a block has nothing to stage and so can be cut
+/// for free. A thread goes through its block's pieces in order, and one that ends early takes
+/// pieces from the others: threads that share cores differ in speed by a third or more. A piece is
+/// whole along the inner loop unless it is one step of the outer.
+Block choosePiece(const Target& target, const Block& block, bool rowsOutside, double cyclesPerCell);
+
 /// How many things of `bytes` each may stay in the second-level cache while others stream past.
 int64_t roomFor(const Target& target, int64_t bytes);
 
@@ -66,6 +72,9 @@ struct Share {
   Share(Expr first, Expr count) : first(std::move(first)), count(std::move(count)) {}
   /// Block number `block` of `units`, in blocks of `size`.
   Share(const Expr& units, int64_t size, const Expr& block);
+  /// The same within this share. It may be empty.
+  Share part(int64_t size, const Expr& number) const;
+
   Expr first;
   Expr count;
 };

@@ -22,6 +22,8 @@ constexpr ElementType real = ElementType::Float32;
 constexpr int64_t fewestChannels = 16;
 /// Weights too large to stay in a cache between runs come from memory at about this rate.
 constexpr double cyclesPerWeightByte = 0.22;
+/// More threads than this are taken to share the bandwidth of these.
+constexpr int mostStreamingThreads = 16;
 
 // Squares of four interpolate at 0, these, their negatives and infinity, which has half the
 // rounding error of the usual 1 and 2. Squares of two use 0, 1, -1 and infinity.
@@ -119,9 +121,10 @@ class Winograd {
   }
 
   double cycles() const {
-    const double streaming =
-        panels_ * panelBytes() * cyclesPerWeightByte / std::min(problem_.target.processors, 8);
-    return std::max(blockSize().cycles, streaming);
+    const Block block = blockSize();
+    const double panelsOfThread = std::max<double>(
+        block.columns, 1.0 * panels_ / std::min(problem_.target.processors, mostStreamingThreads));
+    return std::max(block.cycles, panelsOfThread * panelBytes() * cyclesPerWeightByte);
   }
 
   Program write() const {
