@@ -46,6 +46,11 @@ MappedFile mapFile(const std::filesystem::path& path) {
           size};
 }
 
+std::string_view withoutByteOrderMark(std::string_view text) {
+  constexpr std::string_view mark = "\xEF\xBB\xBF";
+  return text.substr(text.starts_with(mark) ? mark.size() : 0);
+}
+
 std::string_view describeImpostor(std::string_view contents) {
   constexpr std::pair<std::string_view, std::string_view> signatures[] = {
       {"version https://git-lfs", "a Git LFS pointer; `git lfs pull` fetches the real file"},
@@ -53,6 +58,7 @@ std::string_view describeImpostor(std::string_view contents) {
       {"<!doctype", "a web page; download the raw file instead"},
       {"<html", "a web page; download the raw file instead"},
       {"<?xml", "an XML document"},
+      {"\xff\xfe", "UTF-16 text; text must be saved as UTF-8"},
       {"PK\x03\x04", "a zip archive, such as a PyTorch checkpoint"},
       {"\x1f\x8b", "a gzip archive"},
       {"\x80\x02", "a Python pickle, such as a PyTorch checkpoint"},
@@ -71,7 +77,7 @@ std::string_view describeImpostor(std::string_view contents) {
     return "a safetensors file, which holds weights but no graph";
   if (from(4).starts_with("TFL3")) return "a TensorFlow Lite model";
   if (from(4).starts_with("ORTM")) return "in ONNX Runtime's own format";
-  if (contents.starts_with("\xEF\xBB\xBF")) contents.remove_prefix(3);
+  contents = withoutByteOrderMark(contents);
   for (const auto& [signature, description] : signatures) {
     if (from(contents.find_first_not_of(" \t\r\n")).starts_with(signature)) return description;
   }

@@ -27,4 +27,6 @@ MappedFile mapFile(const std::filesystem::path& path);
 /// its weights; else empty.
 std::string_view describeImpostor(std::string_view contents);
 
+std::string_view withoutByteOrderMark(std::string_view text);
+
 }  // namespace smalti::importers

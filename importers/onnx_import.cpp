@@ -3,6 +3,7 @@
 #include <google/protobuf/io/zero_copy_stream_impl.h>
 #include <onnx/defs/parser.h>
 #include <onnx/onnx-data.pb.h>
+#include <strings.h>
 
 #include <algorithm>
 #include <climits>
@@ -65,12 +66,20 @@ void checkNesting(std::string_view text) {
   }
 }
 
-std::shared_ptr<onnx::ModelProto> parseText(std::string_view text) {
+/// Without the byte-order mark and the line ends that some editors save.
+std::string plainText(std::string_view saved) {
+  std::string text(withoutByteOrderMark(saved));
+  if (text.find('\n') == std::string::npos) std::ranges::replace(text, '\r', '\n');
+  return text;
+}
+
+std::shared_ptr<onnx::ModelProto> parseText(std::string_view saved) {
+  const std::string text = plainText(saved);
   checkNesting(text);
   auto model = std::make_shared<onnx::ModelProto>();
   std::string failure;
   try {
-    const onnx::Common::Status status = onnx::OnnxParser::Parse(*model, std::string(text));
+    const onnx::Common::Status status = onnx::OnnxParser::Parse(*model, text);
     if (status.IsOK()) return model;
     failure = status.ErrorMessage();
   } catch (const std::exception& error) {
@@ -94,7 +103,7 @@ OnnxModel OnnxModel::fromFile(const std::filesystem::path& path) {
   OnnxModel result;
   inContext(path.string(), [&] {
     const MappedFile file = mapFile(path);
-    const auto proto = path.extension() == ".onnxtxt"
+    const auto proto = strcasecmp(path.extension().c_str(), ".onnxtxt") == 0
                            ? parseText(file.text())
                            : parseBinary<onnx::ModelProto>(file, "model", path);
     result.parsed_.reset(new Parsed{{proto, path}, path.string()});

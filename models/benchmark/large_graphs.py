@@ -84,7 +84,8 @@ def prepare(kind: str, nodes: int, folder: Path, binary: Path) -> tuple[Smalti, 
     onnx.save(model, folder / "model.onnx")
     np.save(folder / "x.npy", x)
     command = Smalti(binary, folder / "model.onnx", {"x": folder / "x.npy"}, ["--device", "cpu"])
-    return command, {"y": np.asarray(ReferenceEvaluator(model).run(None, {"x": x})[0])}
+    (y,) = ReferenceEvaluator(model).run(None, {"x": x})
+    return command, {"y": np.asarray(y)}
 
 
 def children_seconds() -> float:

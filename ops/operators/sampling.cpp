@@ -41,9 +41,11 @@ class Sampler {
     const Expr& size = input_.shape[indices.size()];
     const Expr last = cast(size - 1, type_);
     Expr x = point[indices.size() - 2];
-    if (interpolation_ != Interpolation::Cubic) x = padded(x, last);
+    // The others pad whole positions, so that a tie is rounded before it is reflected.
+    const bool padsFirst = interpolation_ == Interpolation::Linear;
+    if (padsFirst) x = padded(x, last);
     const auto element = [&](const Expr& whole) {
-      const Expr place = interpolation_ == Interpolation::Cubic ? padded(whole, last) : whole;
+      const Expr place = padsFirst ? whole : padded(whole, last);
       const Expr index =
           clamp(cast(cast(place, ElementType::Int32), ElementType::Index), 0, size - 1);
       const Expr exists =

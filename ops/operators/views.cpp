@@ -61,7 +61,7 @@ Array reshape(const Array& input, Exprs sizes, bool allowZero) {
     builder.require(known > 0, "{}", complaint);
     *inferred = elements / known;
   }
-  builder.require(equal(product(sizes), elements), "{}", complaint);
+  sameSize(builder, product(sizes), elements, [&] { return std::string(complaint); });
   return view(input, sizes);
 }
 

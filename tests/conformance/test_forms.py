@@ -86,6 +86,12 @@ CASES = {
         "(float[2,k] a, float[0,3] b) => (float[2,3] y) { y = MatMul(a, b) }",
         [reals(2, 0), reals(0, 3)],
     ),
+    "a_free_dimension_is_reshaped_to_an_empty_one": (
+        18,
+        """(float[n,3] x) => (float[3,0] y) <int64[2] shape = {3, 0}> {
+            y = Reshape<allowzero = 1>(x, shape) }""",
+        [reals(0, 3)],
+    ),
     "a_free_dimension_broadcasts_with_an_empty_one": (
         18,
         "(float[n,3] a, float[0,3] b) => (float[0,3] y) { y = Add(a, b) }",
@@ -104,6 +110,12 @@ CASES = {
             <float[2,1,1] steps = {1, -2}, float[1,1,1] w = {0.5}> {
             y = NonZero(x)  h = RNN<hidden_size = 1>(steps, w, w) }""",
         [reals(3)],
+    ),
+    "grid_ties_round_before_they_reflect": (
+        20,
+        """(float[1,1,1,4] x, float[1,1,17,2] g) => (float[1,1,1,17] y) {
+            y = GridSample<mode = "nearest", padding_mode = "reflection">(x, g) }""",
+        [reals(1, 1, 1, 4), np.linspace([-4, 0], [4, 0], 17, dtype="f")[None, None]],
     ),
     "batch_norm_by_feature": (
         7,

@@ -77,6 +77,17 @@ TEST_F(Files, SaysWhatAFileIsInsteadOfAModel) {
   }
 }
 
+TEST_F(Files, ReadsTextHoweverItWasSaved) {
+  for (const char* end : {"\n", "\r\n", "\r"}) {
+    expectWeights(write(
+        "M.ONNXTXT",
+        fmt::format(
+            "\xEF\xBB\xBF# A note{}{}", end,
+            R"(<ir_version: 10, opset_import: ["": 20]> g () => (float[2] y) <float[2] y = {1.5, -2}> {})")));
+  }
+  expectRefusal(write("m.onnxtxt", "\xFF\xFE<"), "saved as UTF-8");
+}
+
 TEST_F(Files, ReadsExternalDataAtAnyOffset) {
   for (const int64_t offset : {int64_t{0}, int64_t{3}, int64_t{5} << 30}) {
     write("data/w.bin", weightBytes, offset);
