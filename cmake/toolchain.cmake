@@ -17,7 +17,11 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 
-find_program(CMAKE_CXX_COMPILER_LAUNCHER ccache)
+# Not in the cache, where it would also reach a project that includes this one.
+find_program(SMALTI_CCACHE ccache)
+if(SMALTI_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${SMALTI_CCACHE})
+endif()
 find_program(SMALTI_MOLD mold)
 if(SMALTI_MOLD)
   add_link_options(-fuse-ld=mold)

@@ -1,6 +1,7 @@
 """Each way to install Smalti works outside the checkout, on the demo model.
 
-Two of them build the last commit, from nothing unless ccache has it.
+Two of them build the last commit. So that ccache has their objects from `./dev build`, they
+compile as that does: in the sources' own build/, with its options and its copies of ONNX and CUDA.
 """
 
 import os
@@ -30,6 +31,7 @@ def elsewhere(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SMALTI_CACHE_DIR", str(tmp_path / "kernels"))
     monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.setenv("CCACHE_BASEDIR", str(tmp_path))
     image = Image.open(DEMO / "sample.png").convert("RGB").resize((32, 32))
     np.save("pixels.npy", np.asarray(image, np.float32).transpose(2, 0, 1)[None] / 255)
 
@@ -43,6 +45,12 @@ def package(pattern: str) -> Path:
     (path,) = ROOT.glob(f"build/packages/{pattern}")
     assert path.stat().st_size < 50_000_000
     return path
+
+
+def options_of_the_build() -> list[str]:
+    cache = (ROOT / "build/CMakeCache.txt").read_text()
+    options = re.findall(r"^SMALTI_(?:ONNX_DIR|CUDA_INCLUDE|WERROR):.*", cache, re.MULTILINE)
+    return [f"-D{option}" for option in options]
 
 
 def check_programs(folder: Path) -> None:
@@ -71,9 +79,9 @@ def check_consumer(lines: str, *flags: str) -> None:
     assert call("user/classify", DEMO / "shapes.onnx", "pixels.npy") == f"class {STAR}\n"
 
 
-def check_pip(requirement: object) -> None:
+def check_pip(*arguments: object) -> None:
     call(sys.executable, "-m", "venv", "venv")
-    call("venv/bin/pip", "install", "--no-compile", requirement)
+    call("venv/bin/pip", "install", "--no-compile", *arguments)
     assert call("venv/bin/python", "-c", CLASSIFY, DEMO / "shapes.onnx") == f"{STAR}\n"
     prefix = Path("venv").resolve()
     check_programs(prefix / "bin")
@@ -96,13 +104,19 @@ def test_the_wheel() -> None:
     check_pip(package("*.whl"))
 
 
-def test_pip_from_git() -> None:
-    check_pip(f"git+{ROOT.as_uri()}")
+def test_pip_from_git(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    for name, value in {"TMPDIR": str(tmp_path), "CC": "cc", "CXX": "c++"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("CMAKE_ARGS", " ".join(options_of_the_build()))
+    check_pip(f"git+{ROOT.as_uri()}", "--config-settings=build-dir=build")
 
 
-def test_fetch_content() -> None:
+def test_fetch_content(tmp_path: Path) -> None:
     commit = call("git", "-C", ROOT, "rev-parse", "HEAD").strip()
     lines = f"""include(FetchContent)
-        FetchContent_Declare(smalti GIT_REPOSITORY "{ROOT.as_uri()}" GIT_TAG {commit})
-        FetchContent_MakeAvailable(smalti)"""
-    check_consumer(lines, f"-DPython3_EXECUTABLE={sys.executable}")
+        FetchContent_Declare(smalti GIT_REPOSITORY "{ROOT.as_uri()}" GIT_TAG {commit}
+          SOURCE_DIR "{tmp_path}/smalti" BINARY_DIR "{tmp_path}/smalti/build")
+        set(CMAKE_CXX_COMPILER_LAUNCHER env -C "{tmp_path}/smalti/build" ccache)
+        FetchContent_MakeAvailable(smalti)
+        unset(CMAKE_CXX_COMPILER_LAUNCHER)"""
+    check_consumer(lines, *options_of_the_build())
