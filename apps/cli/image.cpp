@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "../common/lower_case.h"
 #include "text.h"
 
 namespace smalti::cli {
@@ -106,9 +107,7 @@ std::vector<double> perChannel(const std::vector<double>& given, double otherwis
 }  // namespace
 
 bool isImage(const std::string& path) {
-  std::string ending = std::filesystem::path(path).extension();
-  for (char& letter : ending)
-    letter = static_cast<char>(std::tolower(static_cast<uint8_t>(letter)));
+  const std::string ending = lowerCase(std::filesystem::path(path).extension());
   return ending == ".png" || ending == ".jpg" || ending == ".jpeg";
 }
 

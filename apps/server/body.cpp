@@ -2,16 +2,13 @@
 
 #include <zlib.h>
 
-#include <cctype>
-
+#include "../common/lower_case.h"
 #include "settings.h"
 
 namespace smalti::server {
 
 void decompress(Request& request, int64_t mostBytes) {
-  std::string encoding = request.contentEncoding;
-  for (char& letter : encoding)
-    letter = static_cast<char>(std::tolower(static_cast<uint8_t>(letter)));
+  const std::string encoding = lowerCase(request.contentEncoding);
   if (encoding.empty() || encoding == "identity") return;
   if (encoding != "gzip" && encoding != "x-gzip" && encoding != "deflate")
     throw Refusal(Status::WrongEncoding, "the content encodings are gzip and deflate");

@@ -3,6 +3,7 @@
 #include <charconv>
 #include <set>
 
+#include "../common/lower_case.h"
 #include "documents.h"
 #include "log.h"
 
@@ -20,7 +21,7 @@ template <class... Args>
 }
 
 bool isModel(const fs::path& path) {
-  const fs::path extension = path.extension();
+  const std::string extension = lowerCase(path.extension());
   return extension == ".onnx" || extension == ".onnxtxt" || extension == ".smalti";
 }
 

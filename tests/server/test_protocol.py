@@ -15,6 +15,7 @@ import pytest
 
 from tests.server.harness import (
     AWKWARD_NAME,
+    DEMO,
     LOOK_UP,
     NEGATE,
     PROGRAM,
@@ -143,9 +144,11 @@ def test_takes_a_body_of_raw_elements(server: Server) -> None:
 
 def test_finds_models_where_triton_does(tmp_path: Path) -> None:
     write_models(tmp_path, {"large/1/model.onnxtxt/model": TWICE, "loose/model": TWICE})
+    (tmp_path / "SHAPES.ONNX").symlink_to(DEMO / "shapes.onnx")
     with serving(tmp_path) as server:
         assert [model["name"] for model in server.call("/v2/repository/index", b"").json] == [
-            "large"
+            "SHAPES",
+            "large",
         ]
         assert "loose/model.onnxtxt is not served" in server.log()
 

@@ -59,10 +59,11 @@ function exampleOf({ name, datatype, shape }) {
 }
 
 async function chooseModel() {
-  const { name, version } = models[find("#models").selectedIndex];
+  const chosen = find("#models").selectedIndex;
+  const { name, version } = models[chosen];
   const path = `v2/models/${encodeURIComponent(name)}/versions/${version}`;
   const metadata = await call(path);
-  if (models[find("#models").selectedIndex].name !== name) return;
+  if (find("#models").selectedIndex !== chosen) return;
   current = { path, ...metadata };
   const rowsOf = (role, ports) =>
     ports.map((port) => {
