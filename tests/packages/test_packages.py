@@ -115,7 +115,8 @@ def test_fetch_content(tmp_path: Path) -> None:
     commit = call("git", "-C", ROOT, "rev-parse", "HEAD").strip()
     lines = f"""include(FetchContent)
         FetchContent_Declare(smalti GIT_REPOSITORY "{ROOT.as_uri()}" GIT_TAG {commit}
-          SOURCE_DIR "{tmp_path}/smalti" BINARY_DIR "{tmp_path}/smalti/build")
+          SOURCE_DIR "{tmp_path}/smalti" BINARY_DIR "{tmp_path}/smalti/build"
+          PATCH_COMMAND mkdir -p build)
         set(CMAKE_CXX_COMPILER_LAUNCHER env -C "{tmp_path}/smalti/build" ccache)
         FetchContent_MakeAvailable(smalti)
         unset(CMAKE_CXX_COMPILER_LAUNCHER)"""
