@@ -137,6 +137,8 @@ std::vector<Case> cases() {
       inBytes("bytes_signed", M{35, 32, 64}, {Int8, -3, UInt8, 128}),
       inBytes("bytes_uneven_weights", M{9, 19, 35}, {UInt8, {}, UInt8, {}}),
       inBytes("bytes_conv", C{.image = {9, 7}, .channels = 19, .features = 33}, {Int8, {}}),
+      inBytes("bytes_winograd_uneven", C{.image = {m, n}, .channels = 32, .features = 16},
+              {UInt8, {}, UInt8, {}}, sizes),
       make("attention_ragged", A{23, 45, 20}),
       make("attention_one_query", A{1, 600, 64}),
       make("attention_one_ragged_query", A{1, m, 21}, sizes),
@@ -160,9 +162,12 @@ double toleranceOf(ElementType type) {
 
 void expectClose(const Tensor& actual, const std::vector<double>& expected) {
   double largest = 0;
-  for (const double value : expected) largest = std::fmax(largest, std::abs(value));
+  for (const double value : expected) {
+    if (std::isfinite(value)) largest = std::max(largest, std::abs(value));
+  }
   for (size_t i = 0; i < expected.size(); ++i) {
     if (std::isnan(expected[i]) && std::isnan(actual.realAt(i))) continue;
+    if (actual.realAt(i) == expected[i]) continue;
     ASSERT_NEAR(actual.realAt(i), expected[i], largest * toleranceOf(actual.type())) << "at " << i;
   }
 }
@@ -208,6 +213,52 @@ TEST_P(Templates, MatchTheInterpreter) {
 
 INSTANTIATE_TEST_SUITE_P(Cpu, Templates, ::testing::ValuesIn(cases()),
                          [](const auto& info) { return info.param.name; });
+
+/// For each candidate on the widest target that runs here.
+void expectInterpreters(const Kernel& kernel, const std::function<void(std::vector<Tensor>&)>& edit,
+                        const Target& planned = runnableTargets().back()) {
+  const SymbolValues sizes;
+  for (const auto& candidate : candidates(kernel, planned, sizes)) {
+    const Program program = candidate();
+    SCOPED_TRACE(program.name);
+    std::vector<Tensor> buffers = buffersFor(kernel, sizes);
+    edit(buffers);
+    EXPECT_EQ(HostRun(program, runnableTargets().back(), buffers, sizes).run(), Fault::None);
+    expectClose(buffers.back(), expectedOutput(kernel, buffers, sizes));
+  }
+}
+
+TEST(Winograd, KeepsInfinitiesAndNansToTheOutputsThatReadThem) {
+  constexpr int width = 14, channels = 19;
+  const ConvLayer layer{.image = {13, width}, .channels = channels, .features = 43};
+  expectInterpreters(kernelOf(layer), [&](std::vector<Tensor>& buffers) {
+    const auto set = [&](int y, int x, int channel, double value) {
+      buffers[0].set((y * width + x) * channels + channel, value);
+    };
+    set(0, 0, 0, NAN);
+    set(5, 6, 18, INFINITY);
+    set(5, 7, 3, -INFINITY);
+    set(3, 11, 9, INFINITY);
+    set(12, 13, 7, NAN);
+  });
+}
+
+TEST(Winograd, IsExactForTheLargestSumsOfBytes) {
+  // The most channels that it takes, and one more.
+  for (const auto& [channels, count] : {std::pair{1827, 3}, {1828, 1}}) {
+    const ConvLayer layer{.image = {4, 4}, .channels = channels, .features = 16, .type = Int32};
+    const Kernel kernel = quantised(kernelOf(layer), {.leftZero = 0});
+    Target target = runnableTargets().back();
+    target.byteDots = DotUnit::None;
+    const SymbolValues sizes;
+    ASSERT_EQ(candidates(kernel, target, sizes).size(), count);
+    const auto toEnds = [](std::vector<Tensor>& buffers) {
+      std::ranges::fill(buffers[0].as<uint8_t>(), 255);
+      std::ranges::fill(buffers[1].as<int8_t>(), -128);
+    };
+    expectInterpreters(kernel, toEnds, target);
+  }
+}
 
 /// The basic blocks of `assembly` that branch to their own start.
 std::vector<std::string> innermostLoops(const std::string& assembly) {

@@ -2,6 +2,9 @@
 
 #include <gmock/gmock.h>
 
+#include <cmath>
+
+#include "engine/devices/cpu_device.h"
 #include "ops/error.h"
 #include "ops/interpreter.h"
 #include "tests/decoders/model_text.h"
@@ -77,6 +80,20 @@ TEST(PackedWeights, MatMulNBits) {
     text.line("y = Relu(" + text.product("x", 200, 45, bits) + ")");
     checkStaysPacked(text.finish(fmt::format("(float[{},200] x) => (float[] y)", rows)).toGraph(),
                      bits, *rows != 'n');
+  }
+}
+
+TEST(PackedWeights, HugeAndInfiniteActivationsOnTheCpu) {
+  ModelText text;
+  text.line("y = Identity(" + text.product("x", 200, 45, 4) + ")");
+  const Graph graph = text.finish("(float[1,200] x) => (float[] y)").toGraph();
+  for (const double large : {3e38, -HUGE_VAL}) {
+    std::vector<Tensor> inputs = inputsFor(graph, {});
+    inputs[0].set(70, large);
+    const CheckedRun run =
+        runAndCompare(graph, engine::openCpu(1), inputs, interpret(graph, inputs));
+    EXPECT_THAT(run.programs, HasSubstr("contract_4bit"));
+    EXPECT_EQ(run.failure, "") << large;
   }
 }
 

@@ -13,5 +13,7 @@ Candidates narrowProduct(const Problem& problem, Contract contract, const Expr& 
 
 /// The kernel, with `contract` for its anchor.
 Program matmul(const Problem& problem, const Contract& contract);
+/// For a product without a batch for which that has a candidate.
+double narrowProductCycles(const Problem& problem, const Contract& contract);
 
 }  // namespace smalti::codegen::cpu

@@ -73,22 +73,26 @@ Candidates cpuConvCandidates(const Kernel& kernel, const Target& target,
                              const SymbolValues& sizes) {
   const Problem problem{kernel, target, sizes};
   const Conv& conv = std::get<Conv>(kernel.anchor);
+  if (isDepthwise(conv)) return {[=] { return cpu::depthwiseConv(problem); }};
+  const SymbolValues typical = typicalSizes(conv, sizes);
+  const Problem model{kernel, target, typical};
+  const std::vector<int> squares = cpu::winogradSquares(problem);
+  std::multimap<double, Candidates::value_type> byCost;
   if (conv.groups == 1) {
     const Unfolded unfolded = unfold(conv);
-    Candidates narrow = cpu::narrowProduct(problem, unfolded.contract, unfolded.inside);
-    if (!narrow.empty()) return narrow;
-    if (unfolded.contract.depth.size() == 1 && isTrue(unfolded.inside)) {
+    const auto& [contract, inside] = unfolded;
+    Candidates narrow = cpu::narrowProduct(problem, contract, inside);
+    if (!narrow.empty()) {
+      if (squares.empty() || isFloat(kernel.result.type())) return narrow;
+      byCost.emplace(cpu::narrowProductCycles(model, contract), narrow.front());
+    } else if (contract.depth.size() == 1 && isTrue(inside)) {
       return {[=] { return cpu::matmul(problem, unfolded.contract); }};
     }
   }
-  if (isDepthwise(conv)) return {[=] { return cpu::depthwiseConv(problem); }};
   const auto direct = [=] { return cpu::directConv(problem); };
-  if (!cpu::suitsWinograd(problem)) return {direct};
-
-  const SymbolValues typical = typicalSizes(conv, sizes);
-  const Problem model{kernel, target, typical};
-  std::multimap<double, Candidates::value_type> byCost{{cpu::directConvCycles(model), direct}};
-  for (const int outputs : {2, 4}) {
+  if (squares.empty()) return {direct};
+  if (byCost.empty()) byCost.emplace(cpu::directConvCycles(model), direct);
+  for (const int outputs : squares) {
     byCost.emplace(cpu::winogradConvCycles(model, outputs),
                    [=] { return cpu::winogradConv(problem, outputs); });
   }

@@ -17,9 +17,10 @@ Program depthwiseConv(const Problem& problem);
 /// See cpuGainsByNeighbours.
 bool gainsByNeighbours(const Kernel& kernel, const Target& target);
 
-/// Whether it is a dense 3x3 of stride one in Float32, with constant weights and enough channels.
-bool suitsWinograd(const Problem& problem);
-/// Such a one, computed in squares of `outputs` pixels a side: 2 or 4.
+/// The sides of the squares of outputs in which Winograd's algorithm can compute it. There are some
+/// for a dense 3x3 of stride one, in Float32 or quantised, with constant weights and enough
+/// channels.
+std::vector<int> winogradSquares(const Problem& problem);
 Program winogradConv(const Problem& problem, int outputs);
 double winogradConvCycles(const Problem& problem, int outputs);
 

@@ -21,7 +21,6 @@ namespace {
 constexpr int64_t fewestMatrixRows = 5;
 /// Four instructions of 16 cycles, whose operands the second-level cache supplies at half the rate.
 constexpr double cyclesPerMatrixStep = 128;
-constexpr int64_t unrolledSteps = 4;
 
 class NarrowProduct {
  public:
@@ -77,6 +76,8 @@ class NarrowProduct {
     return b_.finish(problem_.sizes);
   }
 
+  double cycles() const { return blockSize().cycles; }
+
  private:
   int64_t size(const Expr& extent) const { return mostOf(extent, problem_.sizes); }
   bool isShifted() const { return operands_.shift != cast(0, type_); }
@@ -91,7 +92,7 @@ class NarrowProduct {
                                     .narrowsLastPanel = true,
                                     .spareRegisters = inOneStep ? 0 : group_ / 2,
                                     .vectors = hasMatrix_ ? 2 : 0});
-    tile.cyclesPerStep /= group_;
+    tile.cyclesPerStep /= inOneStep ? group_ : 2;
     return tile;
   }
 
@@ -148,32 +149,16 @@ class NarrowProduct {
     storeLeft(ones_, b_.arange(group_), 1, boolean(true));
   }
 
-  /// Adds left(k) * the panel's weights at k to `sums`, `step` of the depth at a time.
-  void accumulate(const Expr& sums, const Expr& panel, int64_t step, const Plane& left,
-                  const Lookahead& lookahead) {
-    const Expr k = b_.arange(step);
-    const Expr& j = sums.operand(1);
-    const Expr inGroups = (k / group_ * tile_.columns + j) * group_ + k % group_;
-    const auto run = [&](const Expr& first, int64_t steps) {
-      lookahead.fetch(b_, first, steps * step, operands_.rightType);
-      for (int64_t done = 0; done < steps * step; done += step) {
-        const Expr start = (panel * paddedDepth_ + first + done) * tile_.columns;
-        b_.dot(sums, left(first + done, k), b_.load(right_, start + inGroups), k, boolean(true));
-      }
-    };
-    const int64_t unrolled = step == group_ ? unrolledSteps : 1;
-    const int64_t rounds = paddedDepth_ / (unrolled * step);
-    b_.assign(sums, 0);
-    b_.loop(rounds, [&](const Expr& round) { run(round * (unrolled * step), unrolled); });
-    run(rounds * unrolled * step, paddedDepth_ / step % unrolled);
-    b_.waitForDots();
+  DotPanel weightsOf(const Expr& panel) const {
+    return {right_,       operands_.rightType, panel * paddedDepth_ * tile_.columns,
+            paddedDepth_, tile_.columns,       group_};
   }
 
   void sumColumns(const Expr& panel) {
     const auto [i, j] = b_.arange(1, tile_.columns);
     const Expr sums = b_.tile({i, j}, type_);
-    accumulate(sums, panel, group_, [&](const Expr&, const Expr& k) { return b_.load(ones_, k); },
-               {});
+    const Line ones = [&](const Expr& k) { return b_.load(ones_, k % group_); };
+    sumDots(b_, sums, ones, weightsOf(panel), group_, {});
     b_.store(columnSums_, j, sums);
   }
 
@@ -187,10 +172,8 @@ class NarrowProduct {
     if (!usesMatrix_) prefetchOutputs(b_, problem_.kernel, point, j);
     const Expr sums = b_.tile({i, j}, type_);
     const Expr row = (localRowTile * tile_.rows + i) * pitch_;
-    accumulate(
-        sums, panel, usesMatrix_ ? matrixDepth_ : group_,
-        [&](const Expr& first, const Expr& k) { return b_.load(left_, row + first + k); },
-        lookahead);
+    const Line left = [&](const Expr& k) { return b_.load(left_, row + k); };
+    sumDots(b_, sums, left, weightsOf(panel), usesMatrix_ ? matrixDepth_ : group_, lookahead);
     Expr addend = point(contract_.bias);
     if (isShifted()) addend = addend - point(operands_.shift) * b_.load(columnSums_, j);
     if (usesMatrix_) return storeThroughScratch(b_, problem_.kernel, point, sums, addend);
@@ -236,6 +219,11 @@ Candidates narrowProduct(const Problem& problem, Contract contract, const Expr& 
   const auto operands = narrowOperands(problem, contract.left, contract.right, contract.depth);
   if (!operands) return {};
   return {[=] { return NarrowProduct(problem, contract, inside, *operands).write(); }};
+}
+
+double narrowProductCycles(const Problem& problem, const Contract& contract) {
+  const auto operands = narrowOperands(problem, contract.left, contract.right, contract.depth);
+  return NarrowProduct(problem, contract, boolean(true), operands.value()).cycles();
 }
 
 }  // namespace smalti::codegen::cpu

@@ -1,6 +1,7 @@
 #include "codegen/cpu/templates/parts.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "codegen/llvm/expand_math.h"
 #include "codegen/templates/traversal.h"
@@ -61,6 +62,31 @@ void accumulate(Builder& b, const Expr& sums, const Expr& depth, const Line& lef
   b.loop(depth / unrolledSteps, [&](const Expr& k) { run(k * unrolledSteps, unrolledSteps); });
   b.loop(depth % unrolledSteps,
          [&](const Expr& k) { run(depth / unrolledSteps * unrolledSteps + k, 1); });
+}
+
+void sumDots(Builder& b, const Expr& sums, const Line& left, const DotPanel& right, int64_t step,
+             const Lookahead& lookahead) {
+  const Expr k = b.arange(step);
+  const Expr inGroups =
+      (k / right.group * right.columns + sums.operand(1)) * right.group + k % right.group;
+  const auto run = [&](const Expr& first, int64_t steps) {
+    lookahead.fetch(b, first, steps * step, right.type);
+    for (int64_t done = 0; done < steps * step; done += step) {
+      const Expr start = right.start + (first + done) * right.columns;
+      b.dot(sums, left(first + done + k), b.load(right.buffer, start + inGroups), k, boolean(true));
+    }
+  };
+  const int64_t unrolled = step == right.group ? unrolledSteps : 1;
+  const int64_t rounds = right.depth / (unrolled * step);
+  b.assign(sums, 0);
+  b.loop(rounds, [&](const Expr& round) { run(round * (unrolled * step), unrolled); });
+  run(rounds * unrolled * step, right.depth / step % unrolled);
+  b.waitForDots();
+}
+
+void unlessFinite(Builder& b, const Expr& values, const std::function<void()>& body) {
+  const Expr total = b.reduce(Combiner::Sum, values, values.operands());
+  b.when(!(apply(Op::Abs, {total}) < realConstant(total.type(), INFINITY)), body);
 }
 
 Expr rowOf(const Expr& tile, const Expr& i, const Expr& rows) {

@@ -36,6 +36,24 @@ Expr nextPanel(const Expr& panel, const Share& panels, const Block& block);
 void accumulate(Builder& b, const Expr& sums, const Expr& depth, const Line& left,
                 const Line& right, const Lookahead& lookahead = {});
 
+/// Weights for the instructions of dot.h: [depth / group][columns][group] from `start` on.
+struct DotPanel {
+  int buffer;
+  ElementType type;
+  Expr start;
+  int64_t depth;
+  int64_t columns;
+  int64_t group;
+};
+
+/// The micro-kernel for narrow operands: sets `sums` to those of left(k) * the weights at k,
+/// `step` of the depth at a time.
+void sumDots(Builder& b, const Expr& sums, const Line& left, const DotPanel& right, int64_t step,
+             const Lookahead& lookahead);
+
+/// Runs `body` if the tile `values` holds an infinity or a NaN, or its sum overflows.
+void unlessFinite(Builder& b, const Expr& values, const std::function<void()>& body);
+
 /// Row `i` of tile number `tile`. A tile that would overhang the end of `rows` repeats earlier
 /// rows instead, so it needs no mask, and stores what is already there.
 Expr rowOf(const Expr& tile, const Expr& i, const Expr& rows);

@@ -5,12 +5,15 @@
 //
 // A code is masked out of its word and converted where it lies, with no shift; x has been divided
 // by that power of two instead. So a weight costs a mask, a conversion and a multiply-add.
+//
+// The two sums on the right overflow sooner than the one on the left, and an infinite x makes their
+// difference a NaN. A tile that is not finite is therefore computed again as the left side says.
 
 #include "codegen/cpu/templates/quantised_contract.h"
 
 #include <algorithm>
 
-#include "codegen/templates/access.h"
+#include "codegen/cpu/templates/parts.h"
 #include "codegen/templates/quantised.h"
 #include "ops/error.h"
 
@@ -109,12 +112,12 @@ Program quantisedContract(const Problem& problem, const Schedule& schedule) {
   const Expr &i = tile[0], &j = tile[1];
   const auto multiply = [&](const Expr& panel, const Expr& column) {
     const Expr sums = b.tile(tile, realConstant(Float32, 0));
+    const auto entryOf = [&](int table, const Expr& same, const Expr& block) {
+      return table < 0 ? same : b.load(table, (panel * blocks + block) * width + column);
+    };
     b.loop(blocks, [&](const Expr& block) {
-      const auto entryOf = [&](int table, const Expr& same) {
-        return table < 0 ? same : b.load(table, (panel * blocks + block) * width + column);
-      };
-      const Expr partial =
-          b.tile(tile, -entryOf(packed.zeros, weights.zero) * b.load(leftSums, i * blocks + block));
+      const Expr partial = b.tile(
+          tile, -entryOf(packed.zeros, weights.zero, block) * b.load(leftSums, i * blocks + block));
       b.loop(wordsPerBlock, [&](const Expr& word) {
         const Expr start = ((panel * blocks + block) * wordsPerBlock + word) * width;
         for (int64_t line = 0; line < width && schedule.rows == 1; line += wordsPerLine)
@@ -126,7 +129,22 @@ Program quantisedContract(const Problem& problem, const Schedule& schedule) {
                                         codeInPlace(words, element, weights), partial));
         }
       });
-      b.assign(sums, multiplyAdd(partial, entryOf(packed.scales, weights.scale), sums));
+      b.assign(sums, multiplyAdd(partial, entryOf(packed.scales, weights.scale, block), sums));
+    });
+    cpu::unlessFinite(b, sums, [&] {
+      b.assign(sums, 0);
+      b.loop(countOf(anchor.depth), [&](const Expr& at) {
+        const Expr block = at / weights.block;
+        const Expr word = panel * blocks * wordsPerBlock + at / weights.perWord();
+        const Expr place = cast(at % weights.perWord() * weights.bits, UInt32);
+        const Expr code =
+            apply(Op::ShiftRight, {b.load(packed.words, word * width + column), place}) &
+            ((1 << weights.bits) - 1);
+        const Expr weight = (cast(code, Float32) - entryOf(packed.zeros, weights.zero, block)) *
+                            entryOf(packed.scales, weights.scale, block);
+        b.assign(sums,
+                 multiplyAdd(rowAt(i).within(anchor.depth, at).orZero(anchor.left), weight, sums));
+      });
     });
     const Point point = rowAt(i).at(anchor.columns, panel * width + column);
     const Point result = point.with(kernel.result, b.keep(sums + point(anchor.bias)));
