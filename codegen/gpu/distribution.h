@@ -15,12 +15,10 @@
 #include <unordered_map>
 
 #include "codegen/gpu/matrix_instruction.h"
+#include "codegen/tile/length.h"
 #include "codegen/tile/program.h"
 
 namespace smalti::codegen {
-
-/// The extent of a tile axis, which is a constant.
-inline int64_t lengthOf(const Expr& position) { return *position.extent().integer(); }
 
 /// How many neighbouring threads can pass values to each other without shared memory.
 int shuffledLanes(const Target& target);

@@ -9,6 +9,7 @@
 #include "codegen/templates/product.h"
 #include "codegen/templates/reductions.h"
 #include "codegen/templates/strip.h"
+#include "codegen/tile/length.h"
 #include "ops/error.h"
 #include "ops/expr_walk.h"
 
@@ -32,8 +33,6 @@ struct Footprint {
   int64_t terms;               ///< Of one window
   Expr firstPixel;             ///< Under the first window of the image; may lie before the image
 };
-
-int64_t lengthOf(const Expr& position) { return position.extent().integer().value(); }
 
 int64_t spanOf(const Window& window, int64_t outputs) {
   return (outputs - 1) * window.stride + (lengthOf(window.tap) - 1) * window.dilation + 1;

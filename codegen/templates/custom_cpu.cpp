@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "codegen/templates/custom.h"
+#include "codegen/tile/length.h"
 
 namespace smalti::codegen {
 namespace {
@@ -27,8 +28,6 @@ class CpuWriter : public RoutineWriter {
   struct Lanes {
     Expr along, lane;
   };
-
-  static int64_t lengthOf(const Expr& position) { return *position.extent().integer(); }
 
   Lanes lanesFor(const Exprs& axes) {
     if (axes.empty()) return {};

@@ -7,6 +7,7 @@
 
 #include "codegen/compile.h"
 #include "codegen/templates/custom.h"
+#include "codegen/tile/length.h"
 #include "ops/error.h"
 #include "ops/expr_walk.h"
 
@@ -20,8 +21,6 @@ constexpr int mostCopiedStreams = 4;
 constexpr int mostWarps = 8;
 constexpr int64_t elementsPerThread = 8;
 constexpr size_t highestViewRank = 5;
-
-int64_t lengthOf(const Expr& position) { return *position.extent().integer(); }
 
 bool readsTiles(const Expr& operand) { return !collect(operand, Op::Variable).empty(); }
 

@@ -6,8 +6,8 @@
 #include "codegen/templates/access.h"
 #include "codegen/templates/depthwise.h"
 #include "engine/fusion/dense.h"
+#include "engine/fusion/join_kernels.h"
 #include "engine/fusion/kernel_buffers.h"
-#include "engine/passes/queries.h"
 
 namespace smalti::engine {
 namespace {
@@ -20,12 +20,7 @@ constexpr double deepestProduct = 256;
 /// The one Load with which `kernel` slides windows over `channels` channels, if it does that.
 Expr windowLoadOf(const Kernel& kernel, const Expr& channels) {
   if (const auto* conv = std::get_if<Conv>(&kernel.anchor)) {
-    Exprs order = {conv->batch};
-    for (const Window& window : conv->windows) order.push_back(window.input);
-    order.push_back(conv->channel);
-    const bool plain = isUnrollableDepthwise(*conv) && conv->channel.extent() == channels &&
-                       isPlainLoad(conv->input) && conv->input.operand(0) == flat(order);
-    return plain ? conv->input : Expr();
+    return isUnrollableDepthwise(*conv) ? imageLoadOf(*conv, channels) : Expr();
   }
   const auto& pooling = std::get<Reductions>(kernel.anchor);
   const Exprs loads = collect(pooling.steps[0].body, Op::Load);
@@ -55,30 +50,18 @@ std::optional<Kernel> join(const Kernel& before, const Kernel& after, const Targ
   }
   Kernel first = before, kernel = after;
   adoptBuffers(kernel, first);
-  const Output& output = first.outputs[0];
-  const Expr load = windowLoadOf(kernel, countOf(dense->columns));
-  if (!load.defined() || load.id() != output.buffer ||
-      first.operandType == computeType(first.operandType) ||
-      kernel.buffers[output.buffer].type != first.operandType ||
-      output.offset != flat(joined({dense->rows, dense->columns}))) {
+  if (first.operandType == computeType(first.operandType) ||
+      kernel.buffers[first.outputs[0].buffer].type != first.operandType) {
     return std::nullopt;
   }
   // The joined kernel has one type for both sets of weights.
   if (std::holds_alternative<Conv>(kernel.anchor) && kernel.operandType != first.operandType)
     return std::nullopt;
   if (!isWorthKeeping(*dense, kernel, target)) return std::nullopt;
-  int uses = 0;
-  forEachExpression(kernel, [&](Expr& expr) {
-    uses += std::ranges::count(collect(expr, Op::Load), output.buffer, &Expr::id);
-  });
-  if (uses != 1) return std::nullopt;
-
-  kernel.prequel = {first.axes, first.anchor, first.result, output};
-  kernel.operandType = first.operandType;
-  kernel.origins.insert(kernel.origins.begin(), first.origins.begin(), first.origins.end());
+  auto both = withPrequel(first, dense->rows, dense->columns, kernel,
+                          windowLoadOf(kernel, countOf(dense->columns)));
   const SymbolValues anySizes;
-  if (afterProductCandidates({kernel, target, anySizes}).empty()) return std::nullopt;
-  return kernel;
+  return both && !afterProductCandidates({*both, target, anySizes}).empty() ? both : std::nullopt;
 }
 
 }  // namespace

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "ops/expr.h"
+
+namespace smalti::codegen {
+
+/// The extent of a tile axis, which is a constant.
+inline int64_t lengthOf(const ops::Expr& position) { return position.extent().integer().value(); }
+
+}  // namespace smalti::codegen
