@@ -64,8 +64,9 @@ Ceilings peakOf(const Device& gpu) {
 
 double gpuSeconds(const std::vector<KernelCost>& costs, int64_t portBytes, const Device& gpu) {
   const Ceilings peak = peakOf(gpu);
-  const Rates rates{gpuRoundTrip + portBytes / linkBytesPerSecond, gpuLaunch,
-                    gpuShareOfPeak * peak.float32Operations, gpuShareOfPeak * peak.bytes};
+  const double transfers = gpu.reachesHostMemory() ? 0 : portBytes / linkBytesPerSecond;
+  const Rates rates{gpuRoundTrip + transfers, gpuLaunch, gpuShareOfPeak * peak.float32Operations,
+                    gpuShareOfPeak * peak.bytes};
   double seconds = rates.run;
   for (const KernelCost& cost : costs) seconds += secondsOf(cost, rates);
   return seconds;

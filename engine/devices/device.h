@@ -102,8 +102,10 @@ class Device {
 
   /// Whether its memory is the host's.
   virtual bool usesHostMemory() const = 0;
-  /// Whether kernels take host memory in place, as an integrated GPU's do.
+  /// Whether kernels take any host memory in place, as some integrated GPUs' do.
   virtual bool reachesHostMemory() const { return usesHostMemory(); }
+  /// Whether they take at least pinned memory so, as every integrated GPU's do.
+  virtual bool isIntegrated() const { return reachesHostMemory(); }
   /// The most bytes that one allocation may have, however many are free.
   virtual int64_t largestAllocation() const { return INT64_MAX; }
   /// With no defined contents.

@@ -80,7 +80,7 @@ Lane::Lane(const Device& device, Queue& compute, bool overlaps)
       transfers_(overlaps ? *ownQueue_ : compute) {}
 
 bool Lane::isResident(const TensorView& tensor) const {
-  return tensor.onDevice || device_.reachesHostMemory();
+  return tensor.onDevice || (tensor.pinned ? device_.isIntegrated() : device_.reachesHostMemory());
 }
 
 std::byte* Lane::placeFor(Staging& staging, const TensorView& tensor, bool mustStage) {
@@ -143,7 +143,12 @@ void Lane::sendOut(TensorViews outputs, std::span<std::byte* const> places) {
   if (ownQueue_) transfers_.follow(compute_);
   arrivals_.clear();
   for (size_t i = 0; i < outputs.size(); ++i) {
-    if (!isResident(outputs[i])) download(staging_[first + i], outputs[i]);
+    if (!isResident(outputs[i])) {
+      download(staging_[first + i], outputs[i]);
+    } else if (!outputs[i].onDevice && !device_.reachesHostMemory()) {
+      // Another run may borrow the same memory as pageable, and have the host read it.
+      arrivals_.push_back({outputs[i].data, nullptr, outputs[i].bytes()});
+    }
   }
 }
 

@@ -8,6 +8,7 @@
 #include "engine/fusion/dense.h"
 #include "engine/fusion/join_kernels.h"
 #include "engine/fusion/kernel_buffers.h"
+#include "ops/expr_walk.h"
 
 namespace smalti::engine {
 namespace {

@@ -85,6 +85,24 @@ TEST_F(Cuda, OneGraphHoldsThePlansEdgesAndTakesNewAddresses) {
   EXPECT_EQ(driver_.replays, 2);
 }
 
+TEST_F(Cuda, OnlyAnIntegratedGpuTakesHostTensorsInPlace) {
+  const Numbers shape{64};
+  for (const int kind : {0, 1, 2, 3}) {
+    driver_.integrated = kind / 2 == 1;
+    driver_.readsPageable = kind % 2 == 1;
+    const auto device = openCuda(0);
+    Executor executor(std::make_shared<CompiledGraph>(
+        modelOf("(float[64] x) => (float[] y) { y = Neg(x) }"), device, Settings()));
+    const Tensor x(ElementType::Float32, shape);
+    const Memory y = device->allocate(x.bytes(), MemoryKind::Pinned);
+    executor.run(std::array{TensorView{x.type(), shape, x.data()}},
+                 std::array{TensorView{x.type(), shape, y.get(), false, true}});
+    const std::vector<uint64_t>& words = driver_.graph.at(0).words;
+    EXPECT_EQ(words[0] == reinterpret_cast<uint64_t>(x.data()), kind == 3) << kind;
+    EXPECT_EQ(words[1] == reinterpret_cast<uint64_t>(y.get()), driver_.integrated) << kind;
+  }
+}
+
 TEST_F(Cuda, StepByStepNamesTheKernelThatFails) {
   const Graph graph = modelOf("(float[4,64] x) => (float[] y) { y = Softmax(x) }");
   driver_.kernelsFail = true;

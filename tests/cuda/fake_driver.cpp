@@ -105,9 +105,13 @@ CUresult cuDeviceGet(CUdevice* device, int ordinal) { return give(device, ordina
 CUresult cuDeviceGetName(char* name, int, CUdevice) { return give(name, 'X'); }
 CUresult cuDeviceTotalMem(size_t* bytes, CUdevice) { return give(bytes, size_t{80} << 30); }
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
-  return give(value, attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9
-                     : attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT   ? 132
-                                                                               : 0);
+  switch (attribute) {
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return give(value, 9);
+    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return give(value, 132);
+    case CU_DEVICE_ATTRIBUTE_INTEGRATED: return give(value, state.integrated);
+    case CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS: return give(value, state.readsPageable);
+    default: return give(value, 0);
+  }
 }
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) {
   ++state.liveHandles;

@@ -167,6 +167,8 @@ int hipGetDevicePropertiesR0600(char* properties, int device) {
   put(properties, 288, size_t{192} << 30);
   put(properties, 296, size_t{64} << 10);
   put(properties, 388, 304);
+  put(properties, 396, int{state.integrated});
+  put(properties, 672, int{state.readsPageable});
   std::strcpy(properties + 1160, devices[device].architecture);
   return Success;
 }

@@ -24,6 +24,8 @@ struct FakeRuntime {
   std::vector<LaunchedKernel> kernels;
   std::set<int> finished;  ///< The kernels that the host has waited for
   bool kernelsFail = false;
+  bool integrated = false;
+  bool readsPageable = false;
   /// What a kernel does, when something waits for it.
   std::function<void(const LaunchedKernel&)> body;
 };

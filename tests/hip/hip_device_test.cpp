@@ -68,6 +68,33 @@ TEST_F(Hip, TransfersAreOrderedWithTheKernel) {
   EXPECT_TRUE(std::ranges::equal(y.as<float>(), inputs[0].as<float>(), {}, std::negate()));
 }
 
+TEST_F(Hip, OnlyAnIntegratedGpuTakesHostTensorsInPlace) {
+  const std::vector<int64_t> shape{64};
+  runtime_.body = [](const LaunchedKernel& kernel) {
+    *reinterpret_cast<float*>(kernel.words[1]) = 1 + *reinterpret_cast<float*>(kernel.words[0]);
+  };
+  for (const int kind : {0, 1, 2, 3}) {
+    runtime_.integrated = kind / 2 == 1;
+    runtime_.readsPageable = kind % 2 == 1;
+    const auto device = openHip(1);
+    Executor executor(std::make_shared<CompiledGraph>(
+        modelOf("(float[64] x) => (float[] y) { y = Neg(x) }"), device, Settings()));
+    const Tensor x(ElementType::Float32, shape), z(ElementType::Float32, shape);
+    const Memory y = device->allocate(x.bytes(), MemoryKind::Pinned);
+    const auto viewOf = [&](std::byte* data, bool pinned) {
+      return std::array{TensorView{x.type(), shape, data, false, pinned}};
+    };
+    // The second run reads the first one's output, and is not told that it is pinned.
+    executor.submit(viewOf(x.data(), false), viewOf(y.get(), true), 1);
+    const std::vector<uint64_t> words = runtime_.kernels.back().words;
+    executor.submit(viewOf(y.get(), false), viewOf(z.data(), false), 2);
+    executor.finish();
+    EXPECT_EQ(z.realAt(0), 2) << kind;
+    EXPECT_EQ(words[0] == reinterpret_cast<uint64_t>(x.data()), kind == 3) << kind;
+    EXPECT_EQ(words[1] == reinterpret_cast<uint64_t>(y.get()), runtime_.integrated) << kind;
+  }
+}
+
 TEST_F(Hip, StreamsHoldThePlansEdgesAndTakeNewAddresses) {
   const auto device = openHip(0);
   const Graph graph = modelOf(R"(

@@ -22,6 +22,7 @@ class ForwardingDevice : public engine::Device {
   }
   bool usesHostMemory() const override { return device_->usesHostMemory(); }
   bool reachesHostMemory() const override { return device_->reachesHostMemory(); }
+  bool isIntegrated() const override { return device_->isIntegrated(); }
   int64_t largestAllocation() const override { return device_->largestAllocation(); }
   engine::Memory allocate(int64_t bytes, engine::MemoryKind kind) const override {
     return device_->allocate(bytes, kind);

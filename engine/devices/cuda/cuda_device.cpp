@@ -73,6 +73,8 @@ class CudaDevice : public Device {
       : ordinal_(ordinal),
         device_(deviceAt(ordinal)),
         capability_(capabilityOf(device_)),
+        integrated_(attributeOf(device_, CU_DEVICE_ATTRIBUTE_INTEGRATED) != 0),
+        readsPageable_(attributeOf(device_, CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS) != 0),
         target_(targetOf(device_, target, tensorFloat32)),
         context_(retainPrimaryContext(device_)) {}
 
@@ -108,6 +110,8 @@ class CudaDevice : public Device {
   }
 
   bool usesHostMemory() const override { return false; }
+  bool reachesHostMemory() const override { return integrated_ && readsPageable_; }
+  bool isIntegrated() const override { return integrated_; }
 
   Memory allocate(int64_t bytes, MemoryKind kind) const override {
     const Current current(context_);
@@ -148,6 +152,8 @@ class CudaDevice : public Device {
   int ordinal_;
   CUdevice device_;
   int capability_;
+  bool integrated_;
+  bool readsPageable_;  ///< A discrete card may too, but slowly
   codegen::Target target_;
   Context context_;
 };

@@ -35,8 +35,11 @@ codegen::Target targetOf(const Properties& properties) {
 
 class HipDevice : public Device {
  public:
-  HipDevice(int ordinal, bool tensorFloat32)
-      : ordinal_(ordinal), target_(targetOf(propertiesOf(ordinal))) {
+  HipDevice(int ordinal, const Properties& properties, bool tensorFloat32)
+      : ordinal_(ordinal),
+        integrated_(properties.integrated != 0),
+        readsPageable_(properties.pageableMemoryAccess != 0),
+        target_(targetOf(properties)) {
     target_.tensorFloat32 = tensorFloat32;
   }
 
@@ -61,6 +64,8 @@ class HipDevice : public Device {
   }
 
   bool usesHostMemory() const override { return false; }
+  bool reachesHostMemory() const override { return integrated_ && readsPageable_; }
+  bool isIntegrated() const override { return integrated_; }
 
   Memory allocate(int64_t bytes, MemoryKind kind) const override {
     const Current current(ordinal_);
@@ -92,6 +97,8 @@ class HipDevice : public Device {
 
  private:
   int ordinal_;
+  bool integrated_;
+  bool readsPageable_;
   codegen::Target target_;
 };
 
@@ -121,7 +128,7 @@ std::shared_ptr<const Device> openHip(int ordinal, bool tensorFloat32) {
   if (!runtime.problem.empty()) ops::unsupported("cannot use a HIP device: {}", runtime.problem);
   if (ordinal >= runtime.devices)
     ops::invalidInput("there is no device hip:{}: this machine has {}", ordinal, runtime.devices);
-  return std::make_shared<hip::HipDevice>(ordinal, tensorFloat32);
+  return std::make_shared<hip::HipDevice>(ordinal, hip::propertiesOf(ordinal), tensorFloat32);
 }
 
 }  // namespace smalti::engine

@@ -27,11 +27,16 @@ struct Properties {
   size_t sharedBytes;
   std::array<std::byte, 84> limits;
   int multiprocessors;
-  std::array<std::byte, 768> abilities;
+  int hasTimeLimit;
+  int integrated;
+  std::array<std::byte, 272> textureLimits;
+  int pageableMemoryAccess;
+  std::array<std::byte, 484> abilities;
   std::array<char, 256> architecture;  ///< With its features: "gfx942:sramecc+:xnack-"
   std::array<std::byte, 56> rest;
 };
 static_assert(offsetof(Properties, multiprocessors) == 388 &&
+              offsetof(Properties, pageableMemoryAccess) == 672 &&
               offsetof(Properties, architecture) == 1160 && sizeof(Properties) == 1472);
 
 // clang-format off
