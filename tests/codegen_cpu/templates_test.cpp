@@ -228,6 +228,15 @@ void expectInterpreters(const Kernel& kernel, const std::function<void(std::vect
   }
 }
 
+TEST(Tasks, CoverAProductOnAnyNumberOfThreads) {
+  // Deep enough for a piece to be one panel or one tile of rows, of which the last block has fewer.
+  for (const MatmulLayer& layer : {MatmulLayer{24, 16 * 23, 2100}, {6 * 23, 16, 2100}}) {
+    Target target = runnableTargets().back();
+    for (target.processors = 2; target.processors <= 32; target.processors *= 2)
+      expectInterpreters(kernelOf(layer), [](std::vector<Tensor>&) {}, target);
+  }
+}
+
 TEST(Winograd, KeepsInfinitiesAndNansToTheOutputsThatReadThem) {
   constexpr int width = 14, channels = 19;
   const ConvLayer layer{.image = {13, width}, .channels = channels, .features = 43};

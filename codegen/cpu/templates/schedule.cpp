@@ -135,8 +135,7 @@ Share::Share(const Expr& units, int64_t size, const Expr& block)
       count(isTrue(equal(units % size, 0)) ? size : minimum(size, units - first)) {}
 
 Share Share::part(int64_t size, const Expr& number) const {
-  const Share local(count, size, number);
-  return {first + local.first, maximum(local.count, 0)};
+  return {first + number * size, maximum(minimum(size, count - number * size), 0)};
 }
 
 }  // namespace smalti::codegen::cpu
