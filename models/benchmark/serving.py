@@ -3,7 +3,7 @@
     python -m models.benchmark.serving overhead
     python -m models.benchmark.serving batching MINILM.onnx --device cuda --precision fp16
 
-Both need wrk, and the first also the package, as by PYTHONPATH=build/python.
+The first needs the package, as in `./dev python`.
 """
 
 import argparse
@@ -28,20 +28,6 @@ from models.command import DEFAULT_BINARY
 
 TINY = """<ir_version: 9, opset_import: ["" : 20]> tiny (float[n,4] x) => (float[n,4] y) {
     sum = Add(x, x)  y = Relu(sum) }"""
-
-# The body comes from a file, since it is binary.
-SCRIPT = """
-function init(arguments)
-  wrk.method = "POST"
-  wrk.body = io.open(arguments[1], "rb"):read("*a")
-  wrk.headers["Inference-Header-Content-Length"] = arguments[2]
-end
-function done(summary, latency)
-  io.write(string.format('{"per_second": %f, "median_us": %d, "p99_us": %d, "errors": %d}\\n',
-    summary.requests / summary.duration * 1e6, latency:percentile(50), latency:percentile(99),
-    summary.errors.status + summary.errors.read + summary.errors.write + summary.errors.connect))
-end
-"""
 
 
 @contextlib.contextmanager
@@ -76,19 +62,24 @@ def encode(inputs: dict[str, NDArray[Any]]) -> tuple[bytes, bytes]:
     return head.encode(), b"".join(array.tobytes() for array in inputs.values())
 
 
-def load(url: str, inputs: dict[str, NDArray[Any]], clients: int, seconds: int) -> dict[str, float]:
+def load(
+    arguments: argparse.Namespace,
+    url: str,
+    model: str,
+    inputs: dict[str, NDArray[Any]],
+    clients: int,
+) -> dict[str, int]:
+    """What clients.cpp measures, on up to half the cores."""
     head, tensors = encode(inputs)
-    with tempfile.TemporaryDirectory() as name:
-        script, body = Path(name, "post.lua"), Path(name, "body")
-        script.write_text(SCRIPT)
-        body.write_bytes(head + tensors)
-        threads = min(clients, max(len(os.sched_getaffinity(0)) // 2, 1))
-        flags = [f"-c{clients}", f"-t{threads}", f"-d{seconds}", f"-s{script}"]
-        command = ["wrk", *flags, url, "--", str(body), str(len(head))]
-        output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    figures: dict[str, float] = json.loads(output.splitlines()[-1])
-    if figures.pop("errors"):
-        raise RuntimeError(output)
+    header = (
+        f"POST /v2/models/{model}/infer HTTP/1.1\r\nHost: localhost\r\n"
+        f"Inference-Header-Content-Length: {len(head)}\r\n"
+        f"Content-Length: {len(head) + len(tensors)}\r\n\r\n"
+    )
+    threads = min(clients, max(len(os.sched_getaffinity(0)) // 2, 1))
+    words = arguments.clients, url.rpartition(":")[2], clients, threads, arguments.seconds
+    output = subprocess.check_output(list(map(str, words)), input=header.encode() + head + tensors)
+    figures: dict[str, int] = json.loads(output)
     return figures
 
 
@@ -113,7 +104,7 @@ def overhead(arguments: argparse.Namespace, folder: Path) -> None:
     for name, times in zip(timers, zip(*rounds, strict=True), strict=True):
         print(f"{name}: {statistics.median(times) * 1e6:.2f} us a call")
     with serving(arguments.program, folder, "--device", "cpu", "--shape", "tiny/x=1x4") as url:
-        print("a round trip:", load(f"{url}/v2/models/tiny/infer", feed, 1, arguments.seconds))
+        print("a round trip:", load(arguments, url, "tiny", feed, 1))
 
 
 def batching(arguments: argparse.Namespace, folder: Path) -> None:
@@ -127,9 +118,8 @@ def batching(arguments: argparse.Namespace, folder: Path) -> None:
         with serving(arguments.program, folder, *flags, f"--max-batch={rows}") as url:
             for tokens, count in itertools.product(arguments.tokens, clients):
                 inputs = {name: np.ones((1, tokens), np.int64) for name in names}
-                path = f"{url}/v2/models/{tokens}/infer"
                 rates = [
-                    round(load(path, inputs, count, arguments.seconds)["per_second"])
+                    load(arguments, url, str(tokens), inputs, count)["per_second"]
                     for _ in range(arguments.samples if count > 1 else 1)
                 ]
                 print(
@@ -141,7 +131,8 @@ def batching(arguments: argparse.Namespace, folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--program", type=Path, default=DEFAULT_BINARY.with_name("smalti-serve"))
-    parser.add_argument("--seconds", type=int, default=3, help="for each figure")
+    parser.add_argument("--clients", type=Path, default=DEFAULT_BINARY.with_name("smalti_clients"))
+    parser.add_argument("--seconds", type=int, default=3, help="for each sample")
     commands = parser.add_subparsers(required=True)
     commands.add_parser("overhead").set_defaults(measure=overhead)
     batched = commands.add_parser("batching")

@@ -1,15 +1,19 @@
 """Many keep-alive clients, one request in ten of them malformed."""
 
+import argparse
 import asyncio
 import json
 import os
 import re
 import struct
+import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from tests.server.harness import Server, serving, write_models
+from models.benchmark.serving import load
+from tests.server.harness import ROOT, TWICE, Server, serving, write_models
 
 CLIENTS = 256
 # Each answer depends on its own request's every number.
@@ -78,3 +82,14 @@ def test_memory_is_flat_over_100_000_requests(tmp_path: Path) -> None:
         assert server.statistics("m")["inference_stats"]["success"]["count"] == 90_000
     print("resident MiB:", [round(size / 2**20, 1) for size in resident])
     assert resident[-1] - resident[0] < 4 * 2**20  # 52 bytes for each request
+
+
+def test_the_benchmarks_clients_count_only_right_answers(tmp_path: Path) -> None:
+    arguments = argparse.Namespace(clients=ROOT / "build/bin/smalti_clients", seconds=1)
+    feed = {"x": np.ones((1, 100_000), np.float32)}  # Its response takes several reads
+    with serving(write_models(tmp_path, {"m": TWICE}), "--shape", "m/x=1..4x100000") as server:
+        url = f"http://127.0.0.1:{server.port}"
+        counted = load(arguments, url, "m", feed, 3)["per_second"]
+        assert 0 < counted <= server.statistics("m")["inference_stats"]["success"]["count"] - 3
+        with pytest.raises(subprocess.CalledProcessError):
+            load(arguments, url, "absent", feed, 1)
