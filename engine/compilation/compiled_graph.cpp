@@ -5,7 +5,7 @@
 #include "engine/compilation/admission.h"
 #include "engine/compilation/buckets.h"
 #include "engine/planning/make_plan.h"
-#include "engine/support/start_up_pages.h"
+#include "engine/support/idle_pages.h"
 #include "ops/error.h"
 
 namespace smalti::engine {
@@ -91,8 +91,9 @@ void CompiledGraph::install(std::vector<Bucket> buckets,
   for (Bucket& bucket : buckets) {
     for (CompiledKernel& kernel : bucket.kernels) kernels.push_back(&kernel);
   }
-  releaseStartUpPages();
+  releaseIdlePages();
   loader_.load(model_, kernels);
+  releaseIdlePages();
   malloc_trim(0);  // What the compiler freed is in pieces too small for weights
   weights_.bind(model_, kernels, onSpent);
   for (Bucket& bucket : buckets) {

@@ -1,5 +1,7 @@
 #include "engine/compilation/weight_store.h"
 
+#include <malloc.h>
+
 #include <atomic>
 #include <mutex>
 #include <unordered_set>
@@ -193,10 +195,14 @@ std::vector<Memory> WeightStore::place(const Graph& graph,
   };
   // On a CPU each is in memory twice while it is made, so few are made at a time. A large one has
   // several threads to itself.
-  const int64_t mostAtOnce = device_.usesHostMemory() ? 8 << 20 : INT64_MAX;
+  const int64_t mostAtOnce = device_.usesHostMemory() ? 4 << 20 : INT64_MAX;
   for (size_t first = 0, end = 0; first < copies.size(); first = end) {
     while (end < copies.size() && copies[end].offset - copies[first].offset < mostAtOnce) ++end;
     parallelFor(end - first, [&](size_t position) { make(first + position); });
+    // Small originals are freed into the heap. To trim that is slow in some processes.
+    constexpr size_t mostTrims = 8;
+    if (onSpent && end * mostTrims / copies.size() > first * mostTrims / copies.size())
+      malloc_trim(0);
   }
   return memories;
 }
