@@ -16,4 +16,4 @@ SECTIONS {
 
 SECTIONS {
   .rodata.strings : { *(.rodata.str* .rodata.cst*) }
-} INSERT BEFORE .rodata;
+} INSERT AFTER .rodata;

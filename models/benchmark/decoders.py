@@ -25,11 +25,10 @@ from models.command import DEFAULT_BINARY
 from models.samples import Tensors
 
 LLAMAS = ["llama_1b", "llama_1b_int4"]
-# The largest relative L2 error that counts as correct, for 16-bit floats and for ONNX Runtime's
-# rounding of activations to 8 bits.
+# The largest relative L2 error that counts as correct, with 16-bit floats.
 TOLERANCE = 1e-2
-ROUNDED_TOLERANCE = 1e-1
 PEER_RUNS = 64
+PEER_PROVIDERS = ["CPUExecutionProvider"]
 
 
 def model_of(case: str, args: argparse.Namespace) -> Path:
@@ -64,22 +63,40 @@ def step_inputs(graph: onnx.GraphProto, context: int, head_width: int) -> Tensor
     return inputs
 
 
-def run_peer(model: Path, inputs: Tensors, threads: int, timed: bool) -> tuple[Any, float | None]:
-    """ONNX Runtime's logits on the CPU, and the milliseconds of a step."""
+def expected_logits(model: Path, inputs: Tensors, threads: int) -> Any:
+    """ONNX Runtime's on the CPU, without the rounding of activations that a file may allow."""
+    exact = onnx.load(model, load_external_data=False)
+    for node in exact.graph.node:
+        for attribute in node.attribute:
+            if attribute.name == "accuracy_level":
+                attribute.i = 0
+    options = peer_options(threads)
+    # Otherwise it would first widen and pack every weight.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    options.add_session_config_entry(
+        "session.model_external_initializers_file_folder_path", str(model.absolute().parent)
+    )
+    session = onnxruntime.InferenceSession(exact.SerializeToString(), options, PEER_PROVIDERS)
+    return session.run(None, inputs)[0]
+
+
+def peer_options(threads: int) -> onnxruntime.SessionOptions:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 3
-    if not timed:  # Otherwise it would first widen and pack every weight.
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.add_session_config_entry("session.disable_prepacking", "1")
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-    logits = session.run(None, inputs)[0]
+    return options
+
+
+def peer_milliseconds(model: Path, inputs: Tensors, threads: int) -> float:
+    """Of a step of ONNX Runtime on the file as it is."""
+    session = onnxruntime.InferenceSession(model, peer_options(threads), PEER_PROVIDERS)
     seconds = []
-    for _ in range(PEER_RUNS if timed else 0):
+    for _ in range(PEER_RUNS):
         start = time.perf_counter()
         session.run(None, inputs)
         seconds.append(time.perf_counter() - start)
-    return logits, 1000 * statistics.median(seconds) if timed else None
+    return 1000 * statistics.median(seconds)
 
 
 def measure(case: str, args: argparse.Namespace) -> dict[str, Any]:
@@ -92,10 +109,10 @@ def measure(case: str, args: argparse.Namespace) -> dict[str, Any]:
         np.save(folder / f"{name}.npy", array)
     command = [args.program, model, args.device, folder, str(args.threads)]
     figures = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    expected, peer_ms = run_peer(model, inputs, args.threads, timed=args.device == "cpu")
-    rounds = any(a.name == "accuracy_level" and a.i == 4 for n in graph.node for a in n.attribute)
+    expected = expected_logits(model, inputs, args.threads)
+    peer_ms = peer_milliseconds(model, inputs, args.threads) if args.device == "cpu" else None
     error = reference.relative_l2(np.load(folder / "logits.npy"), expected)
-    correct = error <= (ROUNDED_TOLERANCE if rounds else TOLERANCE)
+    correct = error <= TOLERANCE
     return {"case": case, **figures, "onnxruntime_ms": peer_ms, "error": error, "correct": correct}
 
 
