@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime
+from numpy.typing import NDArray
 
 from models import catalog, decoders, reference
 from models.command import DEFAULT_BINARY
@@ -63,7 +64,7 @@ def step_inputs(graph: onnx.GraphProto, context: int, head_width: int) -> Tensor
     return inputs
 
 
-def expected_logits(model: Path, inputs: Tensors, threads: int) -> Any:
+def expected_logits(model: Path, inputs: Tensors, threads: int) -> NDArray[Any]:
     """ONNX Runtime's on the CPU, without the rounding of activations that a file may allow."""
     exact = onnx.load(model, load_external_data=False)
     for node in exact.graph.node:
@@ -78,7 +79,7 @@ def expected_logits(model: Path, inputs: Tensors, threads: int) -> Any:
         "session.model_external_initializers_file_folder_path", str(model.absolute().parent)
     )
     session = onnxruntime.InferenceSession(exact.SerializeToString(), options, PEER_PROVIDERS)
-    return session.run(None, inputs)[0]
+    return np.asarray(session.run(None, inputs)[0])
 
 
 def peer_options(threads: int) -> onnxruntime.SessionOptions:
