@@ -35,9 +35,11 @@ Value addInPairs(ir::Function& f, Value sums, Value left, Value right) {
     left = multiply({"ssse3.pmadd.ub.sw.128", "avx2.pmadd.ub.sw", "avx512.pmaddubs.w.512"});
     right = constantLike(left, 1);
   }
-  sums = f.add(sums, multiply({"sse2.pmadd.wd", "avx2.pmadd.wd", "avx512.pmaddw.d.512"}));
-  // Hidden from LLVM, which would gather the products of several steps and spill them.
-  return f.assembly(sums.type(), "", "=v,0", {sums});
+  const Value products = multiply({"sse2.pmadd.wd", "avx2.pmadd.wd", "avx512.pmaddw.d.512"});
+  // Added in place and hidden from LLVM, which would gather the products of several steps, or move
+  // the sums between registers, and spill.
+  return f.assembly(sums.type(), f.module().has("avx") ? "vpaddd $2, $0, $0" : "paddd $2, $0",
+                    "=v,0,v", {sums, products});
 }
 
 /// No value if the target has no such instruction at this width.

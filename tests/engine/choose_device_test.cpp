@@ -17,6 +17,9 @@ class FastGpu : public tests::ForwardingDevice {
   std::string name() const override { return "cuda:0"; }
   const codegen::Target& target() const override { return target_; }
   Ceilings ceilings() const override { return {3.3e12, 66e12, 990e12}; }
+  bool reachesHostMemory() const override { return integrated; }
+
+  bool integrated = false;
 
  private:
   codegen::Target target_ = codegen::namedTarget("sm_90a");
@@ -85,7 +88,12 @@ TEST(ChooseDevice, TellsALargeAmdCardFromAnIntegratedOne) {
 }
 
 TEST(ChooseDevice, CountsTransfers) {
-  EXPECT_TRUE(choose(sourceOf("(float[4096,4096] x) => (float[] y) { y = Relu(x) }")).takesCpu);
+  Source source = sourceOf("(float[4096,4096] x) => (float[] y) { y = Relu(x) }");
+  EXPECT_TRUE(choose(source).takesCpu);
+  const auto sharing = std::make_shared<FastGpu>();
+  sharing->integrated = true;
+  source.device = sharing;
+  EXPECT_FALSE(choose(source).takesCpu);
 }
 
 TEST(ChooseDevice, TakesTheGpuForItsPrecisions) {
