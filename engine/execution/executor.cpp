@@ -90,25 +90,29 @@ bool Executor::knows(TensorViews inputs) {
   return graph_->lengthens() && std::ranges::equal(graph.inputs, inputs, takes);
 }
 
+Executor::Sizes Executor::sizesFor(Shapes inputShapes) const {
+  const Graph& graph = graph_->model().graph;
+  Sizes sizes{.inputShapes = std::move(inputShapes)};
+  sizes.symbols = bindSymbols(graph, sizes.inputShapes);
+  for (const Port& output : graph.outputs) {
+    sizes.outputShapes.push_back(evaluate(graph[output.value].shape, sizes.symbols));
+  }
+  return sizes;
+}
+
 Executor::Prepared& Executor::prepare(TensorViews inputs) {
   const Graph& graph = graph_->model().graph;
   checkTypes(graph, graph.inputs, inputs, "input");
   if (Prepared* known = findPrepared(inputs)) return *known;
 
-  Prepared prepared;
-  for (const TensorView& input : inputs) {
-    prepared.inputShapes.emplace_back(input.shape.begin(), input.shape.end());
-  }
-  prepared.symbols = bindSymbols(graph, prepared.inputShapes);
-  for (const Port& output : graph.outputs) {
-    prepared.outputShapes.push_back(evaluate(graph[output.value].shape, prepared.symbols));
-  }
+  Shapes shapes;
+  for (const TensorView& input : inputs)
+    shapes.emplace_back(input.shape.begin(), input.shape.end());
+  Prepared prepared{sizesFor(std::move(shapes))};
   prepared.schedule = graph_->scheduleFor(prepared.symbols);
   const auto sameSchedule = [&](const Prepared& it) { return it.schedule == prepared.schedule; };
   if (Prepared* roomy = prepared_.find(sameSchedule)) {
-    roomy->inputShapes = std::move(prepared.inputShapes);
-    roomy->outputShapes = std::move(prepared.outputShapes);
-    roomy->symbols = std::move(prepared.symbols);
+    static_cast<Sizes&>(*roomy) = std::move(prepared);
     roomy->resized = true;
     return *roomy;
   }
@@ -222,9 +226,43 @@ Executor::Prepared& Executor::stage(Flight& flight, TensorViews inputs, TensorVi
   }
 }
 
-void Executor::start(Flight& flight, TensorViews inputs, TensorViews outputs) {
-  stage(flight, inputs, outputs).recording->replay();
+Executor::Prepared& Executor::start(Flight& flight, TensorViews inputs, TensorViews outputs) {
+  Prepared& prepared = stage(flight, inputs, outputs);
+  prepared.recording->replay();
   flight.lane.sendOut(outputs, places_);
+  return prepared;
+}
+
+void Executor::anticipate(Prepared& prepared, TensorViews inputs, TensorViews outputs) {
+  Shapes next = std::exchange(prepared.lastRun, prepared.inputShapes);
+  if (next.empty() || next == prepared.inputShapes) return;
+  for (size_t i = 0; i < next.size(); ++i) {
+    for (size_t k = 0; k < next[i].size(); ++k) {
+      if (next[i][k] > inputs[i].shape[k]) return;
+      next[i][k] = 2 * inputs[i].shape[k] - next[i][k];
+    }
+  }
+  Sizes sizes;
+  try {
+    sizes = sizesFor(std::move(next));
+  } catch (const Error&) {
+    return;  // The model has reached its longest
+  }
+  for (const auto& [name, room] : prepared.schedule->plan.symbols) {
+    if (sizes.symbols.at(name) > room) return;
+  }
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const TensorView& output = outputs[i];
+    const auto precedes = [&](const TensorView& it) { return it.data + it.bytes() == output.data; };
+    std::byte*& place = places_[inputs.size() + i];
+    if (place == output.data && output.bytes() % codegen::bufferAlignment == 0 &&
+        std::ranges::any_of(inputs, precedes)) {
+      place += output.bytes();
+    }
+  }
+  static_cast<Sizes&>(prepared) = std::move(sizes);
+  prepared.resized = true;
+  bind(prepared);
 }
 
 void Executor::land(Flight& flight) {
@@ -247,7 +285,9 @@ void Executor::report(uint64_t ticket) {
 }
 
 void Executor::run(TensorViews inputs, TensorViews outputs) {
-  start(flights_[0], inputs, outputs);
+  Prepared& prepared = start(flights_[0], inputs, outputs);
+  if (graph_->lengthens() && !graph_->device().usesHostMemory())
+    anticipate(prepared, inputs, outputs);
   land(flights_[0]);
   report(0);
 }

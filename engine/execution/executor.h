@@ -48,11 +48,13 @@ class Executor {
   std::vector<double> timeSteps(TensorViews inputs, TensorViews outputs);
 
  private:
-  /// What is kept for one set of sizes.
-  struct Prepared {
+  struct Sizes {
     Shapes inputShapes;
     Shapes outputShapes;
     SymbolValues symbols;
+  };
+  /// What is kept for one set of sizes.
+  struct Prepared : Sizes {
     /// If the graph lengthens, it is for larger sizes, and runs at other sizes share all below.
     std::shared_ptr<const Schedule> schedule;
     bool resized = false;  ///< Since the recording was bound
@@ -60,6 +62,7 @@ class Executor {
     std::unique_ptr<Recording> recording;
     /// `places_`, as the recording has them.
     std::vector<std::byte*> bound;
+    Shapes lastRun;  ///< Its inputs' shapes, if the graph lengthens
   };
   /// What each of the runs that may be under way at once needs for itself.
   struct Flight {
@@ -70,6 +73,8 @@ class Executor {
 
   Prepared* findPrepared(TensorViews inputs);
   Prepared& prepare(TensorViews inputs);
+  /// Throws if the shapes are not the model's.
+  Sizes sizesFor(Shapes inputShapes) const;
   void checkOutputs(const Prepared& prepared, TensorViews outputs) const;
   void checkNotPageable(TensorViews inputs, TensorViews outputs) const;
   void bind(Prepared& prepared);
@@ -81,7 +86,10 @@ class Executor {
   Flight& idleFlight();
   /// Does all of a run but the replay and what follows it.
   Prepared& stage(Flight& flight, TensorViews inputs, TensorViews outputs);
-  void start(Flight& flight, TensorViews inputs, TensorViews outputs);
+  Prepared& start(Flight& flight, TensorViews inputs, TensorViews outputs);
+  /// While a step runs, binds its recording for the likeliest next one: the inputs lengthen as they
+  /// just did, and what was appended to an input is appended to again.
+  void anticipate(Prepared& prepared, TensorViews inputs, TensorViews outputs);
   /// Waits for a flight's run, and keeps any fault for `wait` under its ticket.
   void land(Flight& flight);
   void report(uint64_t ticket);

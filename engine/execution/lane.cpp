@@ -1,6 +1,7 @@
 #include "engine/execution/lane.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <mutex>
 
@@ -65,10 +66,12 @@ class HostCopier {
 
 std::byte* Reserve::atLeast(int64_t bytes, const Device& device, MemoryKind kind, Queue& user) {
   if (bytes > bytes_) {
+    // What has grown once, such as a decoder's mask, is likely to go on.
+    const int64_t room = alignUp(memory_ ? bytes + std::min<int64_t>(bytes, 1 << 20) : bytes);
     user.finish();
     *this = {};
-    memory_ = device.allocate(std::max(bytes, memoryAlignment), kind);
-    bytes_ = bytes;
+    memory_ = device.allocate(std::max(room, memoryAlignment), kind);
+    bytes_ = room;
   }
   return data();
 }
@@ -81,6 +84,32 @@ Lane::Lane(const Device& device, Queue& compute, bool overlaps)
 
 bool Lane::isResident(const TensorView& tensor) const {
   return tensor.onDevice || (tensor.pinned ? device_.isIntegrated() : device_.reachesHostMemory());
+}
+
+bool Lane::goesInParcel(const TensorView& input) const {
+  constexpr int64_t largest = 32 << 10;
+  return !isResident(input) && !input.pinned && input.bytes() <= largest;
+}
+
+void Lane::sendParcel(TensorViews inputs, std::span<std::byte*> places) {
+  int64_t total = 0;
+  for (size_t port = 0; port < inputs.size(); ++port) {
+    if (!goesInParcel(inputs[port])) continue;
+    const auto needed = std::bit_ceil<uint64_t>(std::max(inputs[port].bytes(), memoryAlignment));
+    total += staging_[port].parcelBytes = std::max<int64_t>(staging_[port].parcelBytes, needed);
+  }
+  if (total == 0) return;
+  std::byte* pinned = parcel_.pinned.atLeast(total, device_, MemoryKind::Pinned, transfers_);
+  std::byte* device = parcel_.device.atLeast(total, device_, MemoryKind::Device, transfers_);
+  int64_t offset = 0, used = 0;
+  for (size_t port = 0; port < inputs.size(); ++port) {
+    if (!goesInParcel(inputs[port])) continue;
+    std::copy_n(inputs[port].data, inputs[port].bytes(), pinned + offset);
+    places[port] = device + offset;
+    used = offset + inputs[port].bytes();
+    offset += staging_[port].parcelBytes;
+  }
+  if (used > 0) transfers_.copy(device, pinned, used);
 }
 
 std::byte* Lane::placeFor(Staging& staging, const TensorView& tensor, bool mustStage) {
@@ -121,10 +150,13 @@ void Lane::download(const Staging& staging, const TensorView& output) {
 
 void Lane::bringIn(TensorViews inputs, TensorViews outputs, std::span<std::byte*> places) {
   staging_.resize(inputs.size() + outputs.size());
+  sendParcel(inputs, places);
   size_t port = 0;
   for (const TensorView& input : inputs) {
-    places[port] = placeFor(staging_[port], input, false);
-    if (places[port] != input.data) upload(staging_[port], input);
+    if (!goesInParcel(input)) {
+      places[port] = placeFor(staging_[port], input, false);
+      if (places[port] != input.data) upload(staging_[port], input);
+    }
     ++port;
   }
   for (const TensorView& output : outputs) {

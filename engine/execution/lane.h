@@ -23,8 +23,8 @@ class Reserve {
 ///   host    pin piece 0 | pin 1    | pin 2    |                       | unpin 0  | unpin 1
 ///   device              | upload 0 | upload 1 | upload 2 | kernels | 0 | 1
 ///
-/// A lane that overlaps has a queue of its own for the host's tensors, so that they move while
-/// another lane's kernels run.
+/// Small inputs in pageable memory travel together, as one parcel. A lane that overlaps has a queue
+/// of its own for the host's tensors, so that they move while another lane's kernels run.
 class Lane {
  public:
   Lane(const Device& device, Queue& compute, bool overlaps);
@@ -43,6 +43,7 @@ class Lane {
   struct Staging {
     Reserve device;
     Reserve pinned;
+    int64_t parcelBytes = 0;  ///< Its room there: a power of two, so that places seldom move
   };
   /// A piece of a host output that is on its way.
   struct Arrival {
@@ -52,6 +53,8 @@ class Lane {
   };
 
   bool isResident(const TensorView& tensor) const;
+  bool goesInParcel(const TensorView& input) const;
+  void sendParcel(TensorViews inputs, std::span<std::byte*> places);
   std::byte* placeFor(Staging& staging, const TensorView& tensor, bool mustStage);
   void upload(const Staging& staging, const TensorView& input);
   void download(const Staging& staging, const TensorView& output);
@@ -60,7 +63,8 @@ class Lane {
   Queue& compute_;
   std::unique_ptr<Queue> ownQueue_;
   Queue& transfers_;
-  std::vector<Staging> staging_;   ///< For each input, then each output
+  std::vector<Staging> staging_;  ///< For each input, then each output
+  Staging parcel_;
   std::vector<Arrival> arrivals_;  ///< Each is followed by the mark with its position
 };
 

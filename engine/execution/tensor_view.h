@@ -26,8 +26,9 @@ struct TensorView {
     return data < start + size && start < data + bytes();
   }
   bool overlapsAny(std::span<const TensorView> others) const {
+    const int64_t size = bytes();
     for (const TensorView& other : others) {
-      if (overlaps(other.data, other.bytes())) return true;
+      if (other.overlaps(data, size)) return true;
     }
     return false;
   }
