@@ -75,7 +75,9 @@ bool CompiledModel::arrangeCaches() {
     if (!state.grows) continue;
     const auto growing = state.layout.begin() + *state.grows;
     std::rotate(state.layout.begin(), growing, growing + 1);
-    if (state.type == ElementType::Float32) state.type = arithmetic.operandType(state.type);
+    // A product that is kept wide may be the attention that reads it.
+    if (state.type == ElementType::Float32 && settings_.wide.whole.empty())
+      state.type = arithmetic.operandType(state.type);
     if (!weights_) weights_ = WeightStore::makeCommons();
     settings_.compileAhead = false;
   }

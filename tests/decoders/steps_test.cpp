@@ -2,10 +2,13 @@
 
 #include <gmock/gmock.h>
 
+#include <atomic>
+
 #include "engine/state/state_keeper.h"
 #include "ops/error.h"
 #include "ops/interpreter.h"
 #include "tests/decoders/model_text.h"
+#include "tests/support/forwarding_device.h"
 #include "tests/support/models.h"
 
 namespace smalti::tests {
@@ -98,10 +101,11 @@ importers::OnnxModel layerOf(Spelling spelling, int bits) {
 /// A session, beside the interpreter that is given the whole cache each time.
 class Conversation {
  public:
-  Conversation(const importers::OnnxModel& source, const Machine& machine, int64_t batch)
+  Conversation(const importers::OnnxModel& source, const Machine& machine, int64_t batch,
+               const WideNodes& wide = {})
       : source_(source),
         machine_(machine),
-        model_(source, {}, machine.device, {.precision = machine.precision},
+        model_(source, {}, machine.device, {.precision = machine.precision, .wide = wide},
                {{"past_*", "present_*"}}),
         keeper_(model_),
         batch_(batch),
@@ -113,6 +117,8 @@ class Conversation {
     cache_ = {made[3], made[4]};
     for (const size_t which : {0, 1}) keeper_.write(which, viewOf(cache_[which]));
   }
+
+  ElementType cacheType() const { return model_.states()[0].type; }
 
   /// Gives the schedule of the run. The mask hides `hiddenKey`.
   std::shared_ptr<const Schedule> say(int64_t tokens, int64_t hiddenKey = -1) {
@@ -131,8 +137,8 @@ class Conversation {
     keeper_.addInputs(in);
     if (!executor_ || !executor_->knows(in)) executor_.emplace(model_.graphFor(in));
     keeper_.addOutputs(*executor_, in, out);
-    executor_->run(in, out);
     auto schedule = executor_->scheduleFor(in);
+    executor_->run(in, out);
     keeper_.advance();
     EXPECT_TRUE(executor_->graph().appendsTo(0) && executor_->graph().appendsTo(1));
 
@@ -191,6 +197,36 @@ void checkSteps(Spelling spelling, int bits) {
 TEST(Steps, OfOptimum) { checkSteps(Spelling::Optimum, 0); }
 TEST(Steps, OfOnnxAttention) { checkSteps(Spelling::OnnxAttention, 8); }
 TEST(Steps, OfGroupQueryAttention) { checkSteps(Spelling::GroupQueryAttention, 4); }
+
+TEST(Steps, AllocateNothingAndMayGoBack) {
+  struct CountingDevice : ForwardingDevice {
+    using ForwardingDevice::ForwardingDevice;
+    Memory allocate(int64_t bytes, MemoryKind kind) const override {
+      ++allocations;
+      return ForwardingDevice::allocate(bytes, kind);
+    }
+    mutable std::atomic<int> allocations = 0;
+  };
+  const importers::OnnxModel source = layerOf(Spelling::Optimum, 0);
+  const auto device = std::make_shared<CountingDevice>(machines()[1].device);
+  const Machine machine{"counted", device, machines()[1].precision};
+  Conversation conversation(source, machine, 1);
+  conversation.startAt(40);
+  conversation.say(1);
+  const int allocations = device->allocations;
+  for (int step = 0; step < 3; ++step) conversation.say(1);
+  conversation.startAt(43);  // Not the step for which the executor has got ready
+  conversation.say(1);
+  EXPECT_EQ(device->allocations, allocations);
+}
+
+TEST(Steps, KeepTheCacheWideForAWideAttention) {
+  const importers::OnnxModel source = layerOf(Spelling::OnnxAttention, 0);
+  EXPECT_EQ(Conversation(source, machines()[1], 1).cacheType(), ElementType::Float16);
+  Conversation conversation(source, machines()[1], 1, {.whole = source.nodesNamed({"mixed"})});
+  EXPECT_EQ(conversation.cacheType(), ElementType::Float32);
+  for (const int64_t tokens : {3, 1}) conversation.say(tokens);
+}
 
 TEST(Steps, FollowPromptsInABatch) {
   for (const Spelling spelling : {Spelling::OnnxAttention, Spelling::GroupQueryAttention}) {
