@@ -32,6 +32,7 @@ struct TensorMap {
   Exprs lowerCorner;
   Exprs upperCorner;
   std::vector<int> windowStrides;
+  bool rounds = false;  ///< Whether a copy rounds Float32s to tf32
 };
 
 /// How to launch a program. Finding it takes no compilation.

@@ -43,14 +43,17 @@ void planPrefetching(const Stream& stream, const Target& target, StreamPlan& pla
 }
 
 /// Whether a stream's depth runs down its rows, where an instruction wants runs of it that no load
-/// can gather.
+/// can gather; or along them, where multiply-adds want the opposite.
 bool needsTransposing(const Stream& stream, const Program& program, const Target& target) {
   const MatrixInstruction* instruction = matrixInstructionOf(target, stream.type);
-  if (!instruction || instruction->depthRun <= 2) return false;
+  const bool wantsRuns = instruction && instruction->depthRun > 2;
   bool needs = false;
   forEachStatement(program.body, [&](const Statement& statement) {
     const auto* dot = std::get_if<Dot>(&statement.kind());
-    needs |= dot && streamOf(program, dot->right) == &stream && dot->right.operand(0) == dot->depth;
+    if (!dot) return;
+    needs |= streamOf(program, dot->right) == &stream && wantsRuns &&
+             dot->right.operand(0) == dot->depth;
+    needs |= streamOf(program, dot->left) == &stream && wantsLeftByDepth(*dot, program, target);
   });
   return needs;
 }
@@ -58,13 +61,13 @@ bool needsTransposing(const Stream& stream, const Program& program, const Target
 StreamPlan planStream(const Stream& stream, const Program& program, const Target& target) {
   StreamPlan plan{
       {stream.type, lengthOf(stream.tile.operand(0)), lengthOf(stream.tile.operand(1))}};
+  plan.transposed = needsTransposing(stream, program, target);
   if (usesMatrixUnit(target, stream.type)) {
-    plan.transposed = needsTransposing(stream, program, target);
     const int64_t length = plan.transposed ? plan.rows : plan.columns;
     plan.swizzleBytes = static_cast<int>(std::gcd(length * bytesOf(stream.type), 128));
     SMALTI_CHECK(plan.swizzleBytes >= 32 && plan.rows % 8 == 0);
   }
-  if (!usesWarpgroups(target, stream.type)) {
+  if (!usesWarpgroups(program, target, stream.type)) {
     planPrefetching(stream, target, plan);
     return plan;
   }
@@ -104,6 +107,7 @@ int64_t exchangeBytesOf(const Statement& statement, const Program& program, cons
 }  // namespace
 
 int64_t Staging::stageBytes() const {
+  if (transposed && swizzleBytes == 0) return Staging{type, columns, rows}.stageBytes();
   const int64_t bytes = rows * (swizzleBytes == 0 ? paddedColumns(*this) : columns) * bytesOf(type);
   const int64_t unit = swizzleBytes == 0 ? bufferAlignment : swizzleBytes * 8;
   return (bytes + unit - 1) / unit * unit;
@@ -146,8 +150,9 @@ BlockPlan planBlock(const Program& program, const Target& target) {
     StreamPlan& staged = plan.streams.emplace_back(planStream(stream, program, target));
     if (staged.copier >= 0) staged.copier = plan.copiers++;
     SMALTI_CHECK(staged.copier >= 0 || crew.teams == 1);
-    staged.start = reserve(staged.stageBytes() * staged.stages,
-                           usesWarpgroups(target, stream.type) ? stageAlignment : bankPeriod);
+    staged.start =
+        reserve(staged.stageBytes() * staged.stages,
+                usesWarpgroups(program, target, stream.type) ? stageAlignment : bankPeriod);
   }
 
   for (const ProgramBuffer& buffer : program.buffers) {

@@ -16,7 +16,7 @@ struct Staging {
   int swizzleBytes = 0;
   int stages = 1;
   int64_t start = 0;
-  /// With a swizzle: it is the tile's transpose that is stored so.
+  /// Whether it is the tile's transpose that is stored so.
   bool transposed = false;
 
   int64_t panelColumns() const { return swizzleBytes / bytesOf(type); }

@@ -6,6 +6,7 @@
 #include "codegen/gpu/barriers.h"
 #include "codegen/gpu/block_sum.h"
 #include "codegen/gpu/evaluate.h"
+#include "codegen/gpu/multiply_adds.h"
 #include "codegen/gpu/plain_streams.h"
 #include "codegen/gpu/prefetcher.h"
 #include "codegen/gpu/reduce.h"
@@ -45,6 +46,7 @@ class CrewLowering {
     if (program_.crew.persistent) waitForPredecessor();
     forEachTask(thread_, thread_.team, program_.crew.teams, [&](Value ordinal) {
       ordinal_ = ordinal;
+      multiplyAdds_.emplace(thread_);
       for (size_t stream = 0; stream < program_.streams.size(); ++stream) {
         const Value steps = evaluate(thread_, program_.streams[stream].step.extent());
         const Value before = f_.multiply(ordinal, f_.convert(steps, ordinal.type()));
@@ -222,19 +224,19 @@ class CrewLowering {
     std::vector<Dot> dots;
     for (const Statement& statement : run_) dots.push_back(std::get<Dot>(statement.kind()));
     const ElementType type = streamOf(program_, first.right)->type;
-    if (matrixInstructionOf(thread_.target, type)) {
-      return lowerDotsToWarps(thread_, dots, [&] { refill(); });
+    if (usesWarpgroups(program_, thread_.target, type)) {
+      refill();
+      lowerDotsToWarpgroups(thread_, dots);
+      for (const Dot& dot : dots) running_.push_back(dot.tile);
+    } else if (matrixInstructionOf(thread_.target, type)) {
+      lowerDotsToWarps(thread_, dots, [&] { refill(); });
+    } else {
+      for (const Dot& dot : dots) multiplyAdds_->start(dot, [&] { refill(); });
     }
-    refill();
-    if (!usesWarpgroups(thread_.target, type)) {
-      for (const Dot& dot : dots) lowerDotToMultiplyAdds(thread_, dot);
-      return;
-    }
-    lowerDotsToWarpgroups(thread_, dots);
-    for (const Dot& dot : dots) running_.push_back(dot.tile);
   }
 
   void lower(const WaitForDots& wait) {
+    if (wait.pending == 0) multiplyAdds_->finish();
     if (running_.empty()) return;
     thread_.ptx.waitForMatrixGroups(wait.pending);
     while (running_.size() > wait.pending) {
@@ -270,6 +272,7 @@ class CrewLowering {
   Value ordinal_;
   std::vector<Cursor> cursors_;
   std::optional<Prefetcher> prefetcher_;
+  std::optional<MultiplyAdds> multiplyAdds_;
   std::span<const Statement> run_;
   /// The tiles of the Dots not yet waited for, oldest first.
   Exprs running_;

@@ -16,6 +16,7 @@ namespace {
 constexpr int threadId = -2;
 /// Sixteen bytes of a 16-bit type.
 constexpr int64_t longestRun = 8;
+constexpr int floatsInVector = 4;
 
 /// `threads` threads, `stride` apart, take turns at runs of `run` positions.
 Spread inTurns(const Expr& thread, int64_t length, int64_t stride, int64_t threads, int64_t run) {
@@ -76,17 +77,19 @@ DotSpreads overWarps(const Expr& thread, const Dot& dot, const MatrixInstruction
 
 /// Sixteen threads share a row. Shared memory serves a warp's 16-byte loads twice as fast if lanes
 /// that differ in bit 0, or in bit 1, want the same: so one of those bits goes to each operand.
-DotSpreads overThreads(const Expr& thread, const Dot& dot, int cluster, bool streamsLeft) {
+DotSpreads overThreads(const Expr& thread, const Dot& dot, int cluster, bool streamsLeft,
+                       int rowRun) {
   constexpr unsigned columnBits = 0b11101;
   const auto columns = [&](int64_t length, int64_t run) {
     Spread spread = inTurns(thread, length, 1, 16, run);
     return Spread{(thread / 4 % 8 * 2 + thread % 2) * run, spread.offsets, columnBits};
   };
-  const Spread rows = inTurns(thread, lengthOf(dot.tile.operand(0)), 16, lengthOf(thread) / 16, 1);
+  const Spread rows =
+      inTurns(thread, lengthOf(dot.tile.operand(0)), 16, lengthOf(thread) / 16, rowRun);
   const int64_t width = lengthOf(dot.tile.operand(1));
   const bool columnsAdjacent = dot.right.operand(0) == dot.depth;
   const int64_t run = std::gcd(width / 16 / cluster, bufferAlignment / bytesOf(dot.tile.type()));
-  return {{thread / 32 * 2 + thread / 2 % 2, rows.offsets, ~columnBits},
+  return {{(thread / 32 * 2 + thread / 2 % 2) * rowRun, rows.offsets, ~columnBits},
           columns(width, columnsAdjacent && width % (16 * cluster) == 0 ? run : 1),
           streamsLeft ? Spread() : columns(lengthOf(dot.depth), 1)};
 }
@@ -104,10 +107,12 @@ bool needsWholeRows(const Program& program, const Dot& one) {
 DotSpreads spreadsOf(const Dot& dot, const Program& program, const Target& target,
                      const Expr& thread) {
   const ElementType type = streamOf(program, dot.right)->type;
-  if (usesWarpgroups(target, type)) return overWarpgroups(thread, dot);
+  if (usesWarpgroups(program, target, type)) return overWarpgroups(thread, dot);
   const MatrixInstruction* instruction = matrixInstructionOf(target, type);
-  if (!instruction)
-    return overThreads(thread, dot, program.crew.cluster, streamOf(program, dot.left) != nullptr);
+  if (!instruction) {
+    return overThreads(thread, dot, program.crew.cluster, streamOf(program, dot.left) != nullptr,
+                       wantsLeftByDepth(dot, program, target) ? floatsInVector : 1);
+  }
   return overWarps(thread, dot, *instruction,
                    needsWholeRows(program, dot)
                        ? 1
@@ -210,6 +215,16 @@ int columnWarpsOf(const MatrixInstruction& instruction, int64_t rows, int64_t co
     if (cost < least) std::tie(best, least) = std::pair(across, cost);
   }
   return best;
+}
+
+bool wantsLeftByDepth(const Dot& dot, const Program& program, const Target& target) {
+  constexpr int64_t fewestSums = 64;
+  const Stream* left = streamOf(program, dot.left);
+  const int64_t threads = int64_t{program.crew.warps} * target.warpThreads;
+  const int64_t rows = lengthOf(dot.tile.operand(0)), columns = lengthOf(dot.tile.operand(1));
+  return left && left->type == ElementType::Float32 && !usesMatrixUnit(target, left->type) &&
+         dot.left.operand(1) == dot.depth && rows * columns >= fewestSums * threads &&
+         rows % (threads / 16 * floatsInVector) == 0;
 }
 
 Distribution distribute(const Program& program, const Target& target) {

@@ -20,6 +20,11 @@
 
 namespace smalti::codegen {
 
+/// Whether a program's products of `type` run on Hopper's asynchronous instruction.
+inline bool usesWarpgroups(const Program& program, const Target& target, ElementType type) {
+  return program.crew.tensorFloatGroups || usesWarpgroups(target, type);
+}
+
 /// How many neighbouring threads can pass values to each other without shared memory.
 int shuffledLanes(const Target& target);
 
@@ -50,6 +55,11 @@ struct Distribution {
 /// How many of a crew's warps lie side by side in a product's tile, so that each loads least. A
 /// program with several products, or with a SumAcrossCluster, gives every warp whole rows instead.
 int columnWarpsOf(const MatrixInstruction& instruction, int64_t rows, int64_t columns, int warps);
+
+/// Whether a Dot of multiply-adds has so many sums in each thread that its left operand is worth
+/// staging by depth, although that takes it through registers. Both operands then arrive as vectors
+/// of one depth, which the assembler spreads over the register banks with few conflicts.
+bool wantsLeftByDepth(const Dot& dot, const Program& program, const Target& target);
 
 Distribution distribute(const Program& program, const Target& target);
 

@@ -60,6 +60,11 @@ Expr siluByTanh(const Expr& node) {
   return node;
 }
 
+Expr byReciprocal(const Expr& node) {
+  if (node.op() != Op::Divide || node.type() != ElementType::Float32) return node;
+  return node.operand(0) * (1.0 / node.operand(1));
+}
+
 /// A byte, perhaps less a zero point, as a float. The instruction for that is a slow one, so the
 /// byte is put into the mantissa of a constant.
 Expr widenByte(const Expr& node) {
@@ -79,6 +84,8 @@ Expr widenByte(const Expr& node) {
 }  // namespace
 
 Accuracy accuracyOf(const Program& program, const Target& target) {
+  // An exact division calls a routine, and any call makes the assembler serialise wgmma.
+  if (program.crew.tensorFloatGroups) return Accuracy::Narrow;
   if (!program.narrowResults) return Accuracy::Full;
   return program.streams.empty() || !target.approximateTanh ? Accuracy::Narrow : Accuracy::Product;
 }
@@ -90,17 +97,18 @@ Expr lowerFunctions(const Expr& root, Accuracy accuracy, const Target& target) {
     if (accuracy == Accuracy::Full || node.type() != ElementType::Float32) return node;
     switch (node.op()) {
       case Op::Exp: return apply(Op::Exp2, {scaled(node.operand(0), std::numbers::log2e)});
-      case Op::Divide: return node.operand(0) * (1.0 / node.operand(1));
+      case Op::Divide: return byReciprocal(node);
       case Op::Multiply: return multiplyOutTanh(node);
       case Op::Erf: return accuracy == Accuracy::Product ? erfByTanh(node.operand(0)) : node;
       default: return node;
     }
   });
-  return ir::expandMath(cheaper, [&](const Expr& node) {
+  const Expr expanded = ir::expandMath(cheaper, [&](const Expr& node) {
     const bool inLibrary = target.architecture == Architecture::Spirv &&
                            node.type() == ElementType::Float32 && ir::expandsThroughFloat64(node);
     return inLibrary || hardwareFunctionOf(node, accuracy).has_value();
   });
+  return accuracy == Accuracy::Full ? expanded : rewrite(expanded, byReciprocal);
 }
 
 std::optional<HardwareFunction> hardwareFunctionOf(const Expr& node, Accuracy accuracy) {

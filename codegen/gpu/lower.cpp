@@ -66,6 +66,8 @@ Geometry gpuGeometry(const Program& program, const Target& target) {
   for (int stream = 0; stream < plan.streams.size(); ++stream) {
     if (plan.streams[stream].copier < 0) continue;
     geometry.tensorMaps.push_back(tensorMapOf(program.streams[stream], plan.streams[stream]));
+    // wgmma would only cut off the low bits.
+    geometry.tensorMaps.back().rounds = crew.tensorFloatGroups;
   }
   return geometry;
 }

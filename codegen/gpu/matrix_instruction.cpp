@@ -57,6 +57,10 @@ bool usesWarpgroups(const Target& target, ElementType type) {
          (type != computeType(type) || type == Int8 || type == UInt8);
 }
 
+bool hasTensorFloatGroups(const Target& target) {
+  return target.matrixUnit == Warpgroup && target.tensorFloat32;
+}
+
 const MatrixInstruction* matrixInstructionOf(const Target& target, ElementType type) {
   for (const MatrixInstruction& instruction : instructions) {
     if (instruction.unit == target.matrixUnit &&

@@ -50,6 +50,9 @@ struct MatrixInstruction {
 /// Whether products of `type` run on Hopper's asynchronous instruction, which is not in the table.
 bool usesWarpgroups(const Target& target, ops::ElementType type);
 
+/// Whether that instruction can also take Float32s: see Crew::tensorFloatGroups.
+bool hasTensorFloatGroups(const Target& target);
+
 /// The instruction for products of `type`, if they run on one of the table's.
 const MatrixInstruction* matrixInstructionOf(const Target& target, ops::ElementType type);
 

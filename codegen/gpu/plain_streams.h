@@ -1,15 +1,17 @@
 #pragma once
 
-// Streams and Dots with no special hardware: the crew fills shared memory and multiplies out of it.
+// Tiles that the crew itself puts into shared memory.
 
 #include "codegen/gpu/thread.h"
 
 namespace smalti::codegen {
 
+/// Adds this thread's part of storing `value`, a tile over two `axes`, in a stage.
+void addWrites(Thread& thread, int memory, const Staging& staging, const Exprs& axes,
+               const Expr& value, const Distribution& distribution, std::vector<Write>& writes);
+
 /// Computes the next tile of each of `streams`, whose steps are bound, into its current stage,
 /// where a wgmma may read it.
 void fillStages(Thread& thread, const std::vector<int>& streams);
-
-void lowerDotToMultiplyAdds(Thread& thread, const Dot& dot);
 
 }  // namespace smalti::codegen

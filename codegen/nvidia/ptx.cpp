@@ -273,22 +273,23 @@ Values Ptx::multiplyMatrices(ElementType leftType, ElementType rightType, const 
                              const Sparsity& sparsity) {
   const size_t count = sums.size();
   const bool inRegisters = left.size() > 1;
-  const bool isFloat = sums[0].type().isFloat(), ofBytes = bytesOf(rightType) == 1;
+  const bool isFloat = sums[0].type().isFloat(), transposes = bytesOf(rightType) == 2;
   const auto nameOf = [&](ElementType type) {
-    if (!ofBytes) return type == ElementType::Float16 ? "f16" : "bf16";
+    if (type == ElementType::Float32) return "tf32";
+    if (transposes) return type == ElementType::Float16 ? "f16" : "bf16";
     return isFloat ? "e4m3" : isSigned(type) ? "s8" : "u8";
   };
   const bool sparse = sparsity.selections.defined();
   const size_t next = count + left.size();
   std::string text =
       fmt::format("wgmma.mma_async{}.sync.aligned.m64n{}k{}.{}32.{}.{} {}, {}, ${}, {}${}",
-                  sparse ? ".sp" : "", count * 2, ofBytes || sparse ? 32 : 16, isFloat ? 'f' : 's',
-                  nameOf(leftType), nameOf(rightType), group(0, count),
+                  sparse ? ".sp" : "", count * 2, (sparse ? 64 : 32) / bytesOf(rightType),
+                  isFloat ? 'f' : 's', nameOf(leftType), nameOf(rightType), group(0, count),
                   inRegisters ? group(count, left.size()) : fmt::format("${}", count), next,
                   sparse ? fmt::format("${}, {}, ", next + 2, sparsity.pair) : "", next + 1);
   if (isFloat) text += ", 1, 1";
-  SMALTI_CHECK(!ofBytes || !(inRegisters || transposeRight));
-  if (!ofBytes) text += fmt::format(", {}{}", inRegisters ? "" : "0, ", transposeRight ? 1 : 0);
+  SMALTI_CHECK(transposes || !(inRegisters || transposeRight));
+  if (transposes) text += fmt::format(", {}{}", inRegisters ? "" : "0, ", transposeRight ? 1 : 0);
   Values operands = left;
   operands.insert(operands.end(), {right, accumulate});
   if (sparse) operands.push_back(sparsity.selections);

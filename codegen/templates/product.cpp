@@ -12,11 +12,12 @@ std::string nameOf(const Problem& problem, const Product& product, const Tiling&
   const auto option = [](const char* word, int value) {
     return value > 1 ? fmt::format("_{}{}", word, value) : "";
   };
-  return fmt::format("{}_{}x{}x{}_w{}_s{}{}{}{}{}{}", product.taps.empty() ? "matmul" : "conv",
+  return fmt::format("{}_{}x{}x{}_w{}_s{}{}{}{}{}{}{}", product.taps.empty() ? "matmul" : "conv",
                      tiling.rows, tiling.columns, stepDepthOf(problem, product), tiling.warps,
                      tiling.stages, option("teams", tiling.teams), option("split", tiling.split),
                      option("stack", tiling.stack), tiling.streamsEpilogue ? "_streamed" : "",
-                     tiling.persistent ? "_persistent" : "");
+                     tiling.persistent ? "_persistent" : "",
+                     tiling.tensorFloatGroups ? "_groups" : "");
 }
 
 bool isOfRows(const Kernel& kernel, const Product& product, const Output& output) {
@@ -42,7 +43,8 @@ Expr sharingColumnLoads(const Product& product, const Expr& value, const Point& 
 Program multiply(const Problem& problem, const Product& product, const Tiling& tiling) {
   const Kernel& kernel = problem.kernel;
   Builder b(kernel, nameOf(problem, product, tiling),
-            {tiling.warps, tiling.teams, tiling.split * tiling.stack, tiling.persistent});
+            {tiling.warps, tiling.teams, tiling.split * tiling.stack, tiling.persistent,
+             tiling.tensorFloatGroups});
   const Exprs task = b.tasks({countOf(product.batch),
                               ceilDivide(countOf(product.rows), tiling.rows * tiling.stack),
                               ceilDivide(ProductBand::placesOf(problem, product), tiling.columns)});

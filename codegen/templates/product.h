@@ -29,6 +29,9 @@ enum class Feed : uint8_t {
 
 Feed feedOf(const Kernel& kernel, const Product& product);
 
+/// Whether both operands are copied with their depth along the rows of a tile.
+bool isCopiedAlongDepth(const Kernel& kernel, const Product& product);
+
 /// The depth of one step. It depends on no run-time size, since weights are packed by it.
 int64_t stepDepthOf(const Problem& problem, const Product& product);
 

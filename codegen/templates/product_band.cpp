@@ -67,6 +67,11 @@ Feed feedOf(const Kernel& kernel, const Product& product) {
   return product.image || copied == product.left ? Feed::Copied : Feed::Scaled;
 }
 
+bool isCopiedAlongDepth(const Kernel& kernel, const Product& product) {
+  return feedOf(kernel, product) == Feed::Copied &&
+         (hasWeights(kernel, product) || isCopyable(kernel, rightOf(product)));
+}
+
 int64_t stepDepthOf(const Problem& problem, const Product& product) {
   const int bytes = bytesOf(problem.kernel.operandType);
   const int64_t depth = countOf(product.depth).integer().value_or(128);

@@ -152,11 +152,15 @@ void addPersistent(const Target& target, const Sizes& sizes, std::vector<Tiling>
 
 std::vector<Tiling> tilingsOf(const Problem& problem, const Product& product) {
   const Target& target = problem.target;
-  if (!usesWarpgroups(target, problem.kernel.operandType)) return warpTilingsOf(problem, product);
+  const ElementType type = problem.kernel.operandType;
+  const bool tensorFloats = type == ElementType::Float32 && hasTensorFloatGroups(target) &&
+                            isCopiedAlongDepth(problem.kernel, product);
+  if (!tensorFloats && !usesWarpgroups(target, type)) return warpTilingsOf(problem, product);
   const Feed feed = feedOf(problem.kernel, product);
   Sizes sizes = sizesOf(problem, product);
-  // To the matrix unit and the copy engine, two bytes are as one 16-bit number.
-  sizes.stepDepth = sizes.stepDepth * bytesOf(problem.kernel.operandType) / 2;
+  // To the matrix unit and the copy engine, any two bytes are as one 16-bit number.
+  sizes.stepDepth = sizes.stepDepth * bytesOf(type) / 2;
+  sizes.streamable &= !tensorFloats;  // A copy would round it
   std::vector<Tiling> found;
   if (feed == Feed::Computed) {
     const int64_t columns = std::min<int64_t>(roundUp(sizes.columns, 32), 128);
@@ -176,6 +180,7 @@ std::vector<Tiling> tilingsOf(const Problem& problem, const Product& product) {
     return estimate(target, sizes, left) < estimate(target, sizes, right);
   });
   found.resize(std::min(found.size(), shortList));
+  for (Tiling& tiling : found) tiling.tensorFloatGroups = tensorFloats;
   return found;
 }
 

@@ -15,6 +15,7 @@ struct Tiling {
   int stages = 1;
   /// Whether the copy engine fetches the epilogue's largest load, into a stage for each team.
   bool streamsEpilogue = false;
+  bool tensorFloatGroups = false;  ///< As in Crew
 };
 
 /// Best first, by a model of the time that each takes.

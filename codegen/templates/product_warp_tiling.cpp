@@ -27,10 +27,10 @@ constexpr TileShape matrixShapes[] = {
     {32, 32, 1},   {16, 64, 1},   {16, 32, 1},   {16, 16, 1}};
 
 /// In warps of 32 threads.
-constexpr TileShape multiplyAddShapes[] = {{128, 128, 8}, {64, 128, 4}, {128, 64, 8}, {64, 64, 4},
-                                           {128, 32, 8},  {32, 128, 4}, {16, 128, 4}, {32, 64, 2},
-                                           {32, 64, 4},   {32, 32, 2},  {16, 64, 2},  {16, 32, 4},
-                                           {16, 32, 2}};
+constexpr TileShape multiplyAddShapes[] = {{128, 128, 4}, {128, 128, 8}, {64, 128, 4}, {128, 64, 8},
+                                           {64, 64, 4},   {128, 32, 8},  {32, 128, 4}, {16, 128, 4},
+                                           {32, 64, 2},   {32, 64, 4},   {32, 32, 2},  {16, 64, 2},
+                                           {16, 32, 4},   {16, 32, 2}};
 
 class Model {
  public:
@@ -80,7 +80,8 @@ class Model {
                                       : tiling.warps * (high + wide) * depth * sumBytes_ / 4.8;
     const double shared = reads + stepBytes / 128;
     const double fetch = stepBytes / 55;
-    const double epilogue = rows * columns / tiling.split *
+    const double exposure = !instruction_ && sumsOf(tiling) >= 64 ? 1.25 : 1;
+    const double epilogue = exposure * rows * columns / tiling.split *
                             (sizes_.epilogueBytes / 21 + (2 + sizes_.epilogueOperations) / 128);
     const double exchange = tiling.split > 1 ? rows * columns / 8.5 + (clustered ? 520 : 0) : 0;
     const double busy = crews * (48 * tiling.warps + steps * overlapped({multiply, shared, fetch}) +
@@ -100,6 +101,9 @@ class Model {
 
  private:
   int64_t threadsOf(const Tiling& tiling) const { return tiling.warps * target_.warpThreads; }
+  int64_t sumsOf(const Tiling& tiling) const {
+    return tiling.rows * tiling.columns / threadsOf(tiling);
+  }
   int ranksInBlock(const Tiling& tiling) const {
     return tiling.split > target_.largestCluster ? tiling.split : 1;
   }
@@ -155,6 +159,12 @@ class Model {
     if (tiling.columns >= roundUp(sizes_.columns, 32) + 32) return false;
     // A tile that is half empty is only of use if there is none smaller.
     if (tiling.rows > 16 && tiling.rows >= 2 * sizes_.rows) return false;
+    // So many multiply-adds to a thread leave too few warps to hide a tile's start and end. They
+    // lost on every layer of ResNet-50 and BERT, and gain 2% at 4096 cubed.
+    if (!instruction_ && sumsOf(tiling) > 64 &&
+        (!copied_ || sizes_.steps < 256 || tasksOf(sizes_, tiling) < 6 * target_.processors)) {
+      return false;
+    }
     if (tiling.split > 1) {
       const int64_t unit = instruction_ ? instruction_->lines : 16;
       const bool divides =

@@ -169,6 +169,9 @@ struct Crew {
   int teams = 1;            ///< Sets of such warps in a block, which take its tasks in rotation
   int cluster = 1;          ///< Blocks that run each task together, told apart by Program::rank
   bool persistent = false;  ///< One block per processor loops over tasks, prefetching across them
+  /// Whether tf32 products run on Hopper's warpgroups, as narrower ones always do. Every stream
+  /// must then be a Dot's operand, and a view whose columns are the depth.
+  bool tensorFloatGroups = false;
 };
 
 struct Program {

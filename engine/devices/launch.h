@@ -29,6 +29,7 @@ struct BoundTensorMap {
   std::vector<int64_t> lowerCorner;
   std::vector<int64_t> upperCorner;
   std::vector<int> windowStrides;
+  bool rounds = false;
 
   bool isIm2col() const { return !windowStrides.empty(); }
 };

@@ -23,7 +23,8 @@ BoundTensorMap bindTensorMap(const codegen::TensorMap& map, const codegen::Signa
           .box = map.box,
           .lowerCorner = evaluate(map.lowerCorner, symbols),
           .upperCorner = evaluate(map.upperCorner, symbols),
-          .windowStrides = map.windowStrides};
+          .windowStrides = map.windowStrides,
+          .rounds = map.rounds};
 }
 
 }  // namespace

@@ -31,9 +31,12 @@ void roundOperandsOnCpu(FusedModel& model, const Arithmetic& arithmetic) {
 
 FusedModel lowerGraph(Graph graph, const codegen::Target& target, ElementType precision,
                       const WideNodes& wide) {
-  const Arithmetic arithmetic{target.isGpu(), precision,
+  const Arithmetic arithmetic{target.isGpu(),
+                              precision,
                               !target.isGpu() || usesMatrixUnit(target, ElementType::Int8),
-                              target.matrixUnit == codegen::MatrixUnit::Warpgroup, wide};
+                              target.matrixUnit == codegen::MatrixUnit::Warpgroup,
+                              wide,
+                              hasTensorFloatGroups(target)};
   FusedModel model{std::move(graph)};
   runPasses(model.graph, arithmetic, model.refusals);
   model.kernels = emitKernels(model.graph, planGroups(model.graph, model.refusals), arithmetic);

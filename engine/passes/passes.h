@@ -21,6 +21,7 @@ struct Arithmetic {
   bool multipliesBytes = false;  ///< Whether quantised products are faster in integers
   bool multipliesFloat8 = false;
   WideNodes wide;
+  bool float32AlongDepth = false;  ///< Whether Float32 products are faster so, even after a copy
 
   /// For a Contract, Conv or Attention of type `type`.
   ElementType operandType(ElementType type) const {

@@ -69,7 +69,12 @@ class Stager {
   /// A transposable operand is taken the way that it lies in memory, unless only the other way can
   /// be aligned.
   Operand oriented(const Value& product, const Operand& operand) const {
+    const ElementType type = byteOperandOf(product).value_or(arithmetic_.operandType(product));
     if (!operand.transposable || !isPlainLoad(*operand.body)) return operand;
+    if (type == ElementType::Float32 && arithmetic_.float32AlongDepth && is<Contract>(product) &&
+        isCopyFetchable(operand, type)) {
+      return operand;
+    }
     Operand transposed = operand;
     std::swap(transposed.dimensions[0], transposed.dimensions[1]);
     const Exprs& columns = transposed.dimensions[1];
@@ -78,7 +83,6 @@ class Stager {
     const bool alongColumns = !order.empty() && containsAny(order.back(), columns);
     const Operand& natural = alongColumns ? transposed : operand;
     const Operand& other = alongColumns ? operand : transposed;
-    const ElementType type = byteOperandOf(product).value_or(arithmetic_.operandType(product));
     const bool serves = isCopyFetchable(natural, type) || !isCopyFetchable(other, type);
     return serves || isFetchableLoad(natural, *operand.body, type) ? natural : other;
   }

@@ -20,6 +20,16 @@ Coordinates integersOf(const Call& call, const Operand& list) {
   return values;
 }
 
+/// To the nearest, with ties to even. Infinities and NaNs stay as they are.
+void roundToTensorFloats(std::span<std::byte> bytes) {
+  for (size_t at = 0; at < bytes.size(); at += sizeof(float)) {
+    uint32_t bits = 0;
+    std::memcpy(&bits, &bytes[at], sizeof bits);
+    if ((bits >> 23 & 0xff) != 0xff) bits = (bits + 0xfff + (bits >> 13 & 1)) & ~0x1fffU;
+    std::memcpy(&bytes[at], &bits, sizeof bits);
+  }
+}
+
 /// Appends the run of the innermost dimension that starts at `position`, with zeros outside the
 /// tensor.
 void appendRow(const Thread& thread, const TensorMapDescriptor& map, const Coordinates& position,
@@ -38,6 +48,7 @@ void appendRow(const Thread& thread, const TensorMapDescriptor& map, const Coord
   std::memcpy(&rows[start + (first - position[0]) * map.elementBytes],
               globalBytes(thread, address + first * map.elementBytes, bytes, 1, GlobalAccess::Read),
               bytes);
+  if (map.rounds) roundToTensorFloats(std::span(rows).subspan(start));
 }
 
 std::vector<std::byte> readBox(const Thread& thread, const TensorMapDescriptor& map,

@@ -26,7 +26,8 @@ TensorMapDescriptor encode(const engine::Launch& launch, const engine::BoundTens
                                  .box = reversed(map.box),
                                  .lowerCorner = reversed(map.lowerCorner),
                                  .upperCorner = reversed(map.upperCorner),
-                                 .windowStrides = reversed(map.windowStrides)};
+                                 .windowStrides = reversed(map.windowStrides),
+                                 .rounds = map.rounds};
   for (int64_t& stride : descriptor.strideBytes) stride *= descriptor.elementBytes;
   return descriptor;
 }

@@ -34,6 +34,7 @@ struct TensorMapDescriptor {
   std::vector<int64_t> lowerCorner;
   std::vector<int64_t> upperCorner;
   std::vector<int> windowStrides;
+  bool rounds = false;  ///< Whether its type is tf32
 
   bool isIm2col() const { return !lowerCorner.empty(); }
 };

@@ -19,7 +19,7 @@ namespace smalti::emulator {
 namespace {
 
 constexpr int rows = 64;
-/// In 16-bit elements, or pairs of bytes.
+/// In 16-bit elements, pairs of bytes or halves of a tf32.
 constexpr int depth = 16;
 
 /// What every thread must agree on.
@@ -41,6 +41,7 @@ struct MatrixOperation {
   /// For bytes: what each code of the left operand, and of the right, stands for.
   std::array<float (*)(uint8_t), 2> decoders{};
   bool integers = false;
+  bool tensorFloats = false;
   /// For a sparse left operand, [row]: two bits for each element, its place among four depths.
   std::vector<uint32_t> selections;
   std::array<int, warpgroupThreads / warpThreads> lanesIssued{};
@@ -151,7 +152,7 @@ std::vector<float> claim(const Thread& thread, MatrixOperation& operation,
                          const SharedMatrix& matrix, int extent, float (*decode)(uint8_t),
                          int depths = depth) {
   SharedMemory& shared = thread.block->shared;
-  std::vector<float> values((decode ? 2 : 1) * depths * extent);
+  std::vector<float> values((decode ? 2 : 1) * depths * extent / (operation.tensorFloats ? 2 : 1));
   const int step = matrix.outerMajor() ? 1 : extent;
   for (int outer = 0; outer < extent; outer += matrix.outerMajor() ? 8 : 1) {
     for (int k = 0; k < depths; k += matrix.outerMajor() ? 1 : 8) {
@@ -163,6 +164,12 @@ std::vector<float> claim(const Thread& thread, MatrixOperation& operation,
       for (int index = 0; index < 8; ++index) {
         const int place = k * extent + outer + index * step;
         const uint16_t element = elements[index];
+        if (operation.tensorFloats) {
+          if (index % 2 == 1) continue;
+          const uint32_t bits = uint32_t{elements[index + 1]} << 16 | (element & 0xe000);
+          values[(k + index) / 2 * extent + outer] = std::bit_cast<float>(bits);
+          continue;
+        }
         values[place] = decode ? decode(element & 0xff) : widen(element, operation.bfloat);
         if (decode) values[depth * extent + place] = decode(element >> 8);
       }
@@ -174,10 +181,11 @@ std::vector<float> claim(const Thread& thread, MatrixOperation& operation,
 void claimOperands(const Call& call, MatrixOperation& operation) {
   const Operands& operands = operation.operands;
   const auto [ofLeft, ofRight] = operation.decoders;
-  if (ofLeft && !operands.left) internalError("bytes in registers are not modelled");
+  const bool halves = !ofLeft && !operation.tensorFloats;
+  if (!halves && !operands.left) internalError("only 16-bit floats are modelled in registers");
   const int skipped = operation.selections.empty() ? 0 : 2;
   if (call.operandCount() - skipped != (operation.integers ? 4
-                                        : ofLeft           ? 6
+                                        : !halves          ? 6
                                         : operands.left    ? 8
                                                            : 7)) {
     internalError("wrong number of operands");
@@ -187,10 +195,10 @@ void claimOperands(const Call& call, MatrixOperation& operation) {
     internalError("negated operands are not modelled");
   }
   if (operands.left) {
-    const bool transposed = !ofLeft && call.integer(call[6 + skipped]) != 0;
+    const bool transposed = halves && call.integer(call[6 + skipped]) != 0;
     operation.left = claim(call.thread, operation, {*operands.left, transposed}, rows, ofLeft);
   }
-  const bool transposed = !ofRight && call.integer(call[call.operandCount() - 1]) != 0;
+  const bool transposed = halves && call.integer(call[call.operandCount() - 1]) != 0;
   operation.right = claim(call.thread, operation, {operands.right, transposed}, operation.columns,
                           ofRight, skipped > 0 ? 2 * depth : depth);
 }
@@ -247,8 +255,9 @@ std::shared_ptr<MatrixOperation> startOperation(const Call& call, const Operands
   if (is("k32.s32.u8.s8")) decoders = {asUnsigned, asSigned};
   const bool integers = decoders[0] != nullptr;
   if (is("k32.f32.e4m3.e4m3")) decoders = {widenFloat8, widenFloat8};
+  const bool tensorFloats = is("k8.f32.tf32.tf32");
   if (columns % (integers && columns > 32 ? 16 : 8) != 0 || columns > 256 ||
-      !(decoders[0] ||
+      !(decoders[0] || tensorFloats ||
         is(fmt::format("k{0}.f32.{1}.{1}", sparse ? 32 : 16, bfloat ? "bf16" : "f16")))) {
     internalError("with {} accumulators, this shape and type are not modelled", columns / 2);
   }
@@ -258,6 +267,7 @@ std::shared_ptr<MatrixOperation> startOperation(const Call& call, const Operands
                       .bfloat = bfloat,
                       .decoders = decoders,
                       .integers = integers,
+                      .tensorFloats = tensorFloats,
                       .selections = std::vector<uint32_t>(sparse ? rows : 0),
                       .left = std::vector<float>(depth * rows),
                       .accumulators = std::vector<uint32_t>(rows * columns)});

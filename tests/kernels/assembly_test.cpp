@@ -50,7 +50,8 @@ class AssemblyTest : public testing::Test {
   AssemblyTest(Build build, const Case& tested) : build_(std::move(build)), case_(tested) {}
 
   void TestBody() override {
-    const Target target = namedTarget(build_.target);
+    Target target = namedTarget(build_.target);
+    target.tensorFloat32 = build_.name.ends_with("tf32");
     const engine::FusedModel fused = engine::lowerGraph(case_.graph(), target, build_.precision);
     ASSERT_FALSE(fused.kernels.empty());
     for (const Kernel& kernel : fused.kernels) {
@@ -134,6 +135,7 @@ const bool registered = [] {
       {{"link_gfx1201", "gfx1201", Float32, 1, "v_wmma_i32_16x16x16_iu8"}, "int8_zero_points"},
       {{"ptxas_sm80", "sm_80", Float32, 1, "m8n8k4.row.col.f64"}, "matmul_float64"},
       {{"ptxas_sm90a", "sm_90a", Float32, 1, "m16n8k8.row.col.f64"}, "matmul_float64"},
+      {{"ptxas_sm90a_tf32", "sm_90a", Float32, 1, "k8.f32.tf32.tf32"}, "matmul_gelu"},
       {{"link_gfx942", "gfx942", Float32, 1, "v_mfma_f64_16x16x4"}, "matmul_float64"},
       {{"link_gfx942", "gfx942", Float32, 1, "v_mfma_f32_16x16x4"}, "matmul_odd"},
   };

@@ -66,6 +66,7 @@ std::vector<Machine> machines() {
            emulated("sm70_fp16", "sm_70", 80, Float16, 1),
            emulated("sm75_fp16", "sm_75", 4, Float16, 1),
            emulated("sm80_tf32", "sm_80", 4, Float32, 1),
+           emulated("sm90a_tf32", "sm_90a", 3, Float32, 3),
            emulated("sm120_bf16", "sm_120", 170, BFloat16, 1),
            emulated("gfx90a_fp32", "gfx90a", 104, Float32, 1),
            emulated("gfx950_bf16", "gfx950", 256, BFloat16, 1),
@@ -145,6 +146,16 @@ TEST(WideNode, KeepsItsWeightsAfterANarrowProduct) {
                                   .wide = {.whole = {R"(Conv "y")"}}};
   const DevicePointer device = emulator::openEmulatedGpu(codegen::namedTarget("sm_90a"));
   EXPECT_EQ(runAndCompare(graph, device, inputs, interpret(graph, inputs), settings).failure, "");
+}
+
+TEST(LongProduct, TakesTheLargestTilesOfMultiplyAdds) {
+  const Graph graph =
+      modelOf("(float[250,4092] x, float[4092,380] W) => (float[] y) { y = MatMul(x, W) }");
+  const std::vector<Tensor> inputs = inputsFor(graph, {});
+  const DevicePointer device = emulator::openEmulatedGpu(codegen::nvidiaTarget(90, 1));
+  const CheckedRun run = runAndCompare(graph, device, inputs, interpret(graph, inputs), {});
+  EXPECT_EQ(run.failure, "");
+  EXPECT_NE(run.programs.find("128x128x16_w4"), std::string::npos) << run.programs;
 }
 
 /// Tests are named MACHINE.CASE.

@@ -21,9 +21,10 @@ std::array<To, largestRank> innermostFirst(const std::vector<From>& values) {
   return reversed;
 }
 
-/// Copies only move bits, and fill with zeros.
-CUtensorMapDataType dataTypeOf(ops::ElementType type) {
-  switch (ops::bytesOf(type)) {
+/// Unless they round, copies only move bits, and fill with zeros.
+CUtensorMapDataType dataTypeOf(const BoundTensorMap& map) {
+  if (map.rounds) return CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
+  switch (ops::bytesOf(map.type)) {
     case 1: return CU_TENSOR_MAP_DATA_TYPE_UINT8;
     case 2: return CU_TENSOR_MAP_DATA_TYPE_UINT16;
     case 4: return CU_TENSOR_MAP_DATA_TYPE_UINT32;
@@ -73,14 +74,14 @@ void encodeTensorMap(CUtensorMap& descriptor, const BoundTensorMap& map, uint64_
     const cuuint32_t pixels = map.box[0];
     const cuuint32_t channels = map.box[1];
     result = driver().cuTensorMapEncodeIm2col(
-        &descriptor, dataTypeOf(map.type), rank, start, extents.data(), outerStrides,
+        &descriptor, dataTypeOf(map), rank, start, extents.data(), outerStrides,
         innermostFirst<int>(map.lowerCorner).data(), innermostFirst<int>(map.upperCorner).data(),
         channels, pixels, steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzleOf(map.swizzleBytes),
         CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   } else {
     SMALTI_CHECK(map.box.size() == rank);
     result = driver().cuTensorMapEncodeTiled(
-        &descriptor, dataTypeOf(map.type), rank, start, extents.data(), outerStrides,
+        &descriptor, dataTypeOf(map), rank, start, extents.data(), outerStrides,
         innermostFirst<cuuint32_t>(map.box).data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
         swizzleOf(map.swizzleBytes), CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
