@@ -5,10 +5,8 @@
 
 #include <gtest/gtest.h>
 
-#include <cstdlib>
-#include <sstream>
-
 #include "engine/devices/cpu_device.h"
+#include "engine/devices/cuda/cuda_device.h"
 #include "engine/devices/opencl/opencl_device.h"
 #include "ops/error.h"
 #include "ops/interpreter.h"
@@ -20,12 +18,7 @@ namespace {
 
 void checkModels(const std::shared_ptr<const engine::Device>& device, ops::ElementType precision,
                  const RandomLimits& limits, unsigned usualCount) {
-  unsigned first = 0;
-  unsigned end = usualCount;
-  if (const char* range = std::getenv("SMALTI_RANDOM_SEEDS")) {
-    char dash = 0;
-    ASSERT_TRUE(std::istringstream(range) >> first >> dash >> end) << "expected FIRST-END";
-  }
+  const auto [first, end] = randomSeeds(usualCount);
   for (unsigned seed = first; seed < end; ++seed) {
     std::string text;
     try {
@@ -45,6 +38,12 @@ void checkModels(const std::shared_ptr<const engine::Device>& device, ops::Eleme
 
 TEST(RandomModels, OnTheCpu) {
   checkModels(engine::openCpu(2), ops::ElementType::Float32, {}, 120);
+}
+
+TEST(RandomModels, OnCuda) {
+  if (engine::listCudaDevices().empty()) GTEST_SKIP() << "no NVIDIA GPU";
+  checkModels(engine::openCuda(0), ops::ElementType::Float32, {}, 60);
+  checkModels(engine::openCuda(0), ops::ElementType::Float16, {.exactBits = 11}, 60);
 }
 
 TEST(RandomModels, OnOpenCl) {

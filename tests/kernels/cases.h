@@ -19,6 +19,13 @@ struct Case {
   ops::Graph graph() const;
 };
 
+/// A zero point is named for its type and value: u0, u37, u128, s0, s6 or lowest.
+std::string quantisedDense(std::string_view rows, int depth, int columns,
+                           std::string_view inputZero, std::string_view weightZero);
+/// A residual block, with every tensor quantised.
+std::string quantisedBlock(std::string_view images, int channels, int width, std::string_view zero,
+                           std::string_view attributes = "pads = [1,1,1,1]");
+
 /// Those of the small cases that multiply bytes.
 std::vector<Case> quantisedCases();
 

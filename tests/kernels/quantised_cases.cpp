@@ -26,16 +26,16 @@ std::string model(Text inputs, Text body, Text output = "float[] y") {
   return fmt::format("({}) => ({}) {} {{ {} }}", inputs, output, constants, body);
 }
 
-std::string dense(Text rows, int depth, int columns, Text inputZero, Text weightZero) {
+}  // namespace
+
+std::string quantisedDense(Text rows, int depth, int columns, Text inputZero, Text weightZero) {
   return model(
       fmt::format("float[{0},{1}] x, float[{1},{2}] W, float[{2}] B", rows, depth, columns),
       rounded("x", "fine", inputZero) + rounded("W", "tiny", weightZero) +
           "p = MatMul(xq, Wq) y = Add(p, B)");
 }
 
-/// A residual block, with every tensor quantised.
-std::string block(Text images, int channels, int width, Text zero,
-                  Text attributes = "pads = [1,1,1,1]") {
+std::string quantisedBlock(Text images, int channels, int width, Text zero, Text attributes) {
   return model(
       fmt::format("float[{0},{1},13,12] x, float[{2},{1},3,2] W, float[{2}] B, float[{2},{2},3,3] "
                   "U, float[{2},{2},1,1] V",
@@ -50,17 +50,16 @@ std::string block(Text images, int channels, int width, Text zero,
           "d0 = Add(cq, mq) d = Relu(d0) " + rounded("d", "coarse", zero) + "y = Identity(dq)");
 }
 
-}  // namespace
-
 std::vector<Case> quantisedCases() {
   return {
-      {"int8_block", block("3", 32, 64, "u0")},
-      {"int8_symmetric", dense("300", 400, 200, "s0", "s0")},
-      {"int8_zero_points", dense("n", 272, 72, "u37", "u37"), {{{"n", 1}}, {{"n", 131}}}},
-      {"int8_deep", dense("20", 3072, 96, "s6", "u128")},
-      {"int8_odd", dense("33", 45, 7, "u128", "s6")},
-      {"int8_signed_block", block("2", 3, 48, "lowest", "pads = [1,0,1,2], strides = [2,2]")},
-      {"int8_offset_block", block("1", 24, 40, "u37")},
+      {"int8_block", quantisedBlock("3", 32, 64, "u0")},
+      {"int8_symmetric", quantisedDense("300", 400, 200, "s0", "s0")},
+      {"int8_zero_points", quantisedDense("n", 272, 72, "u37", "u37"), {{{"n", 1}}, {{"n", 131}}}},
+      {"int8_deep", quantisedDense("20", 3072, 96, "s6", "u128")},
+      {"int8_odd", quantisedDense("33", 45, 7, "u128", "s6")},
+      {"int8_signed_block",
+       quantisedBlock("2", 3, 48, "lowest", "pads = [1,0,1,2], strides = [2,2]")},
+      {"int8_offset_block", quantisedBlock("1", 24, 40, "u37")},
       {"int8_dynamic", model("float[70,96] x, float[96,40] W",
                              "c, s, z = DynamicQuantizeLinear(x) w = QuantizeLinear(W, tiny, u37) "
                              "p = MatMulInteger(c, w, z, u37) "

@@ -1,7 +1,9 @@
 #include "tests/support/checked_run.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <mutex>
+#include <sstream>
 
 #include "codegen/tile/program.h"
 #include "engine/run_graph.h"
@@ -62,6 +64,15 @@ class SmallerDevice : public ForwardingDevice {
 std::shared_ptr<const Device> withProcessors(const std::shared_ptr<const Device>& gpu,
                                              int processors) {
   return std::make_shared<SmallerDevice>(gpu, processors);
+}
+
+std::pair<unsigned, unsigned> randomSeeds(unsigned usualCount) {
+  std::pair<unsigned, unsigned> seeds{0, usualCount};
+  const char* range = std::getenv("SMALTI_RANDOM_SEEDS");
+  char dash = 0;
+  if (range != nullptr && !(std::istringstream(range) >> seeds.first >> dash >> seeds.second))
+    invalidInput("SMALTI_RANDOM_SEEDS is not FIRST-END");
+  return seeds;
 }
 
 CheckedRun runAndCompare(const Graph& graph, std::shared_ptr<const Device> device,

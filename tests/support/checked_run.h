@@ -15,6 +15,10 @@ namespace smalti::tests {
 std::shared_ptr<const engine::Device> withProcessors(
     const std::shared_ptr<const engine::Device>& gpu, int processors);
 
+/// The first seed of a random test, and the one after its last: the usual few, unless the
+/// environment has a range, as in SMALTI_RANDOM_SEEDS=5000-20000.
+std::pair<unsigned, unsigned> randomSeeds(unsigned usualCount);
+
 struct CheckedRun {
   /// The names of the programs that were loaded, separated by spaces.
   std::string programs;
