@@ -16,6 +16,14 @@ bool isAdjacent(const Access& access) {
 
 bool isAlwaysTrue(Value mask) { return mask.integer().value_or(0) != 0; }
 
+/// A mask that LLVM cannot see into. Where it finds just one lane true in a store that narrows
+/// integers, LLVM 22 stores that lane at its full width, over its neighbours.
+Value hidden(ir::Function& f, Value mask) {
+  const ir::Type bits = f.module().integer(mask.lanes()), word = f.module().integer(64);
+  const Value wide = f.convert(f.bitcast(mask, bits), word, ir::Sign::Unsigned);
+  return f.bitcast(f.convert(f.assembly(word, "", "=r,0", {wide}), bits), mask.type());
+}
+
 }  // namespace
 
 Memory::Memory(ir::Function& f) : f_(f) {
@@ -95,17 +103,17 @@ void Memory::store(const Access& access, Value value) {
       f_.store(f_.extract(stored, lane), pointerOfLane(access, lane), bytes);
     }
   };
-  const auto storeSomeLanes = [&] {
+  const auto storeSomeLanes = [&](Value mask) {
     f_.maskedStore(stored, isAdjacent(access) ? access.pointer : pointersOfLanes(access), bytes,
-                   access.mask);
+                   mask);
   };
   if (access.mask.lanes() == 1) {
     f_.ifThen(access.mask, storeEveryLane);
   } else if (f_.module().has("avx512f")) {
-    storeSomeLanes();
+    storeSomeLanes(stored.type().isFloat() ? access.mask : hidden(f_, access.mask));
   } else {
     // Without mask registers a masked store is slow, and most masks are full.
-    f_.ifThen(all(access.mask), storeEveryLane, storeSomeLanes);
+    f_.ifThen(all(access.mask), storeEveryLane, [&] { storeSomeLanes(access.mask); });
   }
 }
 

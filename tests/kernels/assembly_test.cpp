@@ -1,7 +1,7 @@
 // Assembles the main templates with ptxas, which reports ruinous code only in its verbose log, and
 // links them for AMD.
 
-#include <gtest/gtest.h>
+#include <gmock/gmock.h>
 
 #include <algorithm>
 #include <set>
@@ -144,6 +144,20 @@ const bool registered = [] {
   }
   return true;
 }();
+
+// Its results are checked only where the tests run on AVX-512.
+TEST(Avx512, StoresALoneByteAsAByte) {
+  const Target target = namedTarget("sapphirerapids");
+  const Case& tested = *std::ranges::find(smallCases(), "int8_lone_channel", &Case::name);
+  const engine::FusedModel fused = engine::lowerGraph(tested.graph(), target, ElementType::Float32);
+  const Kernel& first = *std::ranges::find_if(fused.kernels, [](const Kernel& kernel) {
+    return std::holds_alternative<Conv>(kernel.anchor);
+  });
+  const std::string code = compile(candidates(first, target, {})[0](), target, CodeForm::Assembly);
+  EXPECT_THAT(code, testing::ContainsRegex("vpmovdb\t%zmm[0-9]+, [^{\n]*\\) [{]%k"));
+  EXPECT_THAT(code,
+              testing::Not(testing::ContainsRegex("vmov(ss|d)\t%xmm[0-9]+, [-0-9]*\\(%r[^s]")));
+}
 
 TEST(Ptxas, TouchingAnAccumulatorInFlightIsCaught) {
   const auto kernelWith = [](std::string_view inFlight) {

@@ -60,6 +60,7 @@ std::vector<Case> quantisedCases() {
       {"int8_signed_block",
        quantisedBlock("2", 3, 48, "lowest", "pads = [1,0,1,2], strides = [2,2]")},
       {"int8_offset_block", quantisedBlock("1", 24, 40, "u37")},
+      {"int8_lone_channel", quantisedBlock("1", 8, 33, "s6")},
       {"int8_dynamic", model("float[70,96] x, float[96,40] W",
                              "c, s, z = DynamicQuantizeLinear(x) w = QuantizeLinear(W, tiny, u37) "
                              "p = MatMulInteger(c, w, z, u37) "
