@@ -108,16 +108,21 @@ void checkLayers(unsigned usualCount, const std::function<Machine(Dice&)>& rando
 
 TEST(RandomLayers, OnTheCpu) {
   checkLayers(24, [](Dice& dice) {
+    const codegen::Target target = codegen::hostTarget(dice.size(1, 64));
+    const bool rounds = target.bfloatDots != codegen::DotUnit::None && dice.below(3) == 0;
     // Two threads take the tasks that were cut for any number.
-    return Machine{engine::openCpu(codegen::hostTarget(dice.size(1, 64)), 2), ElementType::Float32};
+    return Machine{engine::openCpu(target, 2),
+                   rounds ? ElementType::BFloat16 : ElementType::Float32};
   });
 }
 
 TEST(RandomLayers, OnCuda) {
   if (engine::listCudaDevices().empty()) GTEST_SKIP() << "no NVIDIA GPU";
   const auto plain = engine::openCuda(0), rounding = engine::openCuda(0, {}, true);
+  const bool isHopper = plain->target().matrixUnit == codegen::MatrixUnit::Warpgroup;
+  const auto earlier = isHopper ? engine::openCuda(0, "sm_80") : plain;
   checkLayers(24, [&](Dice& dice) {
-    const auto [device, precision] = dice.pick<Machine>({{plain, ElementType::Float16},
+    const auto [device, precision] = dice.pick<Machine>({{earlier, ElementType::Float16},
                                                          {plain, ElementType::Float16},
                                                          {plain, ElementType::BFloat16},
                                                          {plain, ElementType::Float32},
