@@ -104,6 +104,7 @@ std::string describe(double seconds) {
 
 DeviceChoice chooseDevice(const Source& source, const codegen::Target& cpu, const Device& gpu) {
   if (source.settings.archive) return {false, "the saved engine has code for it"};
+  if (source.tensorFloat32) return {false, "tf32 needs a GPU"};
   if (source.settings.precision != ElementType::Float32) {
     return {false, fmt::format("{} is fastest there", nameOf(source.settings.precision))};
   }

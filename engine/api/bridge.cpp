@@ -99,6 +99,18 @@ std::shared_ptr<const engine::Device> deviceOf(const Options& options) {
   return device;
 }
 
+engine::Source sourceOf(const std::filesystem::path& path, const Options& options,
+                        std::shared_ptr<const engine::Device> device) {
+  engine::Source source =
+      engine::openSource(path, limitsOf(options), settingsOf(options), std::move(device),
+                         options.precision == Precision::TensorFloat32);
+  if (source.tensorFloat32 && source.device && !source.device->target().tensorFloat32) {
+    source.device = engine::openDevice(options.device, options.threads, true);
+    engine::adoptSavedCode(source);
+  }
+  return source;
+}
+
 engine::Settings settingsOf(const Options& options) {
   return {.precision = operandTypeOf(options.precision),
           .streams = options.streams,

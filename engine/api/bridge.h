@@ -111,6 +111,9 @@ std::vector<Port> toPublic(const std::vector<importers::Declaration>& declaratio
 
 std::shared_ptr<const engine::Device> deviceOf(const Options& options);
 engine::Settings settingsOf(const Options& options);
+/// `device` is deviceOf(options), or null. It is opened again if a saved engine asks for tf32.
+engine::Source sourceOf(const std::filesystem::path& path, const Options& options,
+                        std::shared_ptr<const engine::Device> device = nullptr);
 importers::Specialisation limitsOf(const Options& options);
 
 /// Puts in the source's settings the nodes that the options name, or that their samples overflow.

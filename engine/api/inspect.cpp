@@ -37,9 +37,9 @@ struct Lowering {
       : settings(settingsOf(options)),
         target(dryRun.target.empty() ? deviceOf(options)->target()
                                      : codegen::namedTarget(dryRun.target)) {
-    target.tensorFloat32 = options.precision == Precision::TensorFloat32 && target.isGpu();
     engine::checkSettings(settings, target);
-    engine::Source source = engine::openSource(path, limitsOf(options), settings);
+    engine::Source source = sourceOf(path, options);
+    target.tensorFloat32 = source.tensorFloat32 && target.isGpu();
     widen(source, options);
     if (target.isGpu()) settings.precision = source.settings.precision;
     model =

@@ -160,8 +160,8 @@ std::optional<int64_t> deviceBytesUsed(const Model& model) try {
 
 Comparison compareWithReference(const std::filesystem::path& path, const Options& options,
                                 const std::vector<Tensor>& inputs, double tolerance) try {
-  const auto device = deviceOf(options);
-  engine::Source source = engine::openSource(path, limitsOf(options), settingsOf(options), device);
+  engine::Source source = sourceOf(path, options, deviceOf(options));
+  const auto device = source.device;
   widen(source, options);
   const engine::Specialiser specialiser(source.model, source.limits);
   if (specialiser.script())

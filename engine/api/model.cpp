@@ -35,14 +35,11 @@ Model Access::compile(engine::Source source, const Options& options) {
 
 Model Model::load(const std::filesystem::path& path, const Options& options) try {
   // The options first: what is wrong with them is not the file's fault.
-  engine::Settings settings = settingsOf(options);
-  const importers::Specialisation limits = limitsOf(options);
+  limitsOf(options);  // Only to check them
   auto device = deviceOf(options);
-  engine::checkSettings(settings, device->target());
+  engine::checkSettings(settingsOf(options), device->target());
   try {
-    engine::Source source =
-        engine::openSource(path, limits, std::move(settings), std::move(device));
-    return Access::compile(std::move(source), options);
+    return Access::compile(sourceOf(path, options, std::move(device)), options);
   } catch (...) {
     rethrowPublicly(path);
   }
@@ -63,13 +60,12 @@ Model Model::fromBytes(std::span<const std::byte> onnx, const Options& options) 
 
 void buildEngine(const std::filesystem::path& model, const std::filesystem::path& engine,
                  const Options& options, const BuildOptions& build) try {
-  engine::Source source = engine::openSource(model, limitsOf(options), settingsOf(options));
+  engine::Source source = sourceOf(model, options);
   widen(source, options);
   if (std::count(build.targets.begin(), build.targets.end(), "native") > 0) {
     source.device = deviceOf(options);
   }
-  engine::saveEngine(source, build.targets, build.packWeights, engine,
-                     options.precision == Precision::TensorFloat32);
+  engine::saveEngine(source, build.targets, build.packWeights, engine);
 } catch (...) {
   rethrowPublicly(model);
 }

@@ -19,6 +19,7 @@ using importers::MappedFile;
 using saved::Manifest;
 
 constexpr std::string_view native = "native";
+constexpr std::string_view tensorFloatName = "tf32";
 
 codegen::Target targetNamed(std::string_view name) {
   const size_t colon = name.find(':');
@@ -105,6 +106,8 @@ void adoptOptions(const Manifest& manifest, Source& source) {
   wide.whole.insert(manifest.wide_nodes().begin(), manifest.wide_nodes().end());
   const bool onCpu = source.device && !source.device->target().isGpu();
   if (onCpu || source.settings.precision != ElementType::Float32) return;
+  source.tensorFloat32 |= manifest.precision() == tensorFloatName;
+  if (source.tensorFloat32) return;
   for (const ElementType type :
        {ElementType::Float32, ElementType::Float16, ElementType::BFloat16}) {
     if (manifest.precision() != nameOf(type)) continue;
@@ -165,7 +168,8 @@ Manifest manifestOf(const Source& source, saved::Writer& file) {
     entry.set_key(name);
     entry.set_blob(file.add(bytes.text()));
   }
-  manifest.set_precision(std::string(nameOf(source.settings.precision)));
+  manifest.set_precision(
+      std::string(source.tensorFloat32 ? tensorFloatName : nameOf(source.settings.precision)));
   for (const std::string& node : source.settings.wide.results) manifest.add_wide_results(node);
   for (const std::string& node : source.settings.wide.whole) manifest.add_wide_nodes(node);
   for (const auto& [input, limits] : source.limits.shapes) {
@@ -183,8 +187,9 @@ Manifest manifestOf(const Source& source, saved::Writer& file) {
 }  // namespace
 
 Source openSource(const std::filesystem::path& path, importers::Specialisation limits,
-                  Settings settings, std::shared_ptr<const Device> device) {
+                  Settings settings, std::shared_ptr<const Device> device, bool tensorFloat32) {
   Source source{{}, std::move(limits), std::move(settings), std::move(device)};
+  source.tensorFloat32 = tensorFloat32;
   if (path.extension() != ".smalti") {
     source.model = importers::OnnxModel::fromFile(path);
     return source;
@@ -221,13 +226,13 @@ void warnOfMissingCode(const Source& source) {
 }
 
 void saveEngine(const Source& source, const std::vector<std::string>& targets, bool packWeights,
-                const std::filesystem::path& path, bool tensorFloat32) {
+                const std::filesystem::path& path) {
   if (path.extension() != ".smalti")
     invalidInput("{}: a saved engine's name must end in .smalti", path.string());
   std::vector<codegen::Target> machines;
   for (const std::string& name : targets) {
     machines.push_back(name == native ? source.device->target() : targetNamed(name));
-    machines.back().tensorFloat32 = tensorFloat32 && machines.back().isGpu();
+    machines.back().tensorFloat32 = source.tensorFloat32 && machines.back().isGpu();
   }
   saved::Writer file(path);
   Manifest manifest = manifestOf(source, file);

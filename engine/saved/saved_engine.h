@@ -25,13 +25,16 @@ struct Source {
   std::shared_ptr<const Device> device;
   /// Null unless the model is a saved engine's.
   std::shared_ptr<const saved::Reader> file;
+  /// Whether a GPU is to round Float32 operands to tf32, as the caller or a saved engine asks.
+  bool tensorFloat32 = false;
 };
 
 /// Reads an ONNX file or, if the name ends in ".smalti", a saved engine. The latter adds its shapes
 /// and precision where the caller gave none, and may put a CPU that runs its code in place of
 /// `device`.
 Source openSource(const std::filesystem::path& path, importers::Specialisation limits,
-                  Settings settings = {}, std::shared_ptr<const Device> device = nullptr);
+                  Settings settings = {}, std::shared_ptr<const Device> device = nullptr,
+                  bool tensorFloat32 = false);
 
 /// Looks for saved code as openSource does, for a source whose device has changed since.
 void adoptSavedCode(Source& source);
@@ -42,6 +45,6 @@ void warnOfMissingCode(const Source& source);
 /// Each target is a name for codegen::namedTarget, perhaps with ":N" for its processors, or
 /// "native" for the source's device. With Settings::tune, choices in the disk cache are saved too.
 void saveEngine(const Source& source, const std::vector<std::string>& targets, bool packWeights,
-                const std::filesystem::path& path, bool tensorFloat32 = false);
+                const std::filesystem::path& path);
 
 }  // namespace smalti::engine

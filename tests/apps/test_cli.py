@@ -291,6 +291,17 @@ def test_a_saved_engine_compiles_nothing(monkeypatch: pytest.MonkeyPatch) -> Non
     assert "compiling afresh: the engine was built for sm_80" in done.stderr
 
 
+def test_a_saved_engine_keeps_tf32_unless_told_otherwise() -> None:
+    for name in ["tf32", "fp16"]:
+        flags = ["--target", "sm_80", "--precision", name]
+        smalti("build", DEMO / "shapes.onnx", *flags, "-o", f"{name}.smalti")
+    emit = ("--target", "sm_80", "--emit", "asm")
+    assert ".tf32.tf32" in smalti("inspect", "tf32.smalti", *emit).stdout
+    assert ".tf32.tf32" in smalti("inspect", "fp16.smalti", *emit, "--precision", "tf32").stdout
+    assert ".tf32" not in smalti("inspect", "tf32.smalti", *emit, "--precision", "fp16").stdout
+    smalti("run", "tf32.smalti", "-i", DEMO / "sample.png", "--device", "cpu")
+
+
 def test_a_saved_engine_keeps_its_ranges(monkeypatch: pytest.MonkeyPatch) -> None:
     assert "no code is saved" in smalti("build", model(NEGATE), "-o", "free.smalti").stderr
     smalti("build", "free.smalti", "--shape", "x=1..5x3x1..20", "-o", "ranged.smalti")
