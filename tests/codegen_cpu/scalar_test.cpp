@@ -1,6 +1,9 @@
 // Scalar operations and functions, as generated code computes them.
 
 #include <gtest/gtest.h>
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/lsan_interface.h>
+#endif
 
 #include <bit>
 #include <cmath>
@@ -221,6 +224,10 @@ TEST(Faults, AreReportedOnlyForBadData) {
 }
 
 TEST(Llvm, ItsErrorsAreExceptions) {
+#ifdef __SANITIZE_ADDRESS__
+  // LLVM is built without exceptions, so one that passes through it leaves its message unfreed.
+  const __lsan::ScopedDisabler expectsLeaks;
+#endif
   const auto emit = [](const char* intrinsic) {
     ir::Module module(namedTarget("sm_90a"), 32);
     ir::Function f(module, "kernel", {module.pointer(1)});
