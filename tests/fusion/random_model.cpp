@@ -158,7 +158,10 @@ class Generator {
           wires_.push_back(*wire);
       }
     } catch (const Error& error) {
-      if (error.kind() != ErrorKind::InvalidInput) {
+      // A step that is valid only if a symbol is zero is as useless here as an invalid one.
+      const bool needsZero =
+          std::string_view(error.what()).ends_with("unless the inputs' shapes are pinned");
+      if (error.kind() != ErrorKind::InvalidInput && !needsZero) {
         throw Error(error.kind(), fmt::format("{}\n{}", error.what(), textFor({x})));
       }
     }
