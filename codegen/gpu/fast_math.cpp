@@ -65,6 +65,18 @@ Expr byReciprocal(const Expr& node) {
   return node.operand(0) * (1.0 / node.operand(1));
 }
 
+/// Where a quotient is rounded up or down, a whole one must be exact: 41 * (1 / 41) is less than 1.
+Expr keepingWholeQuotients(const Expr& node) {
+  const bool steps = node.op() == Op::Floor || node.op() == Op::Ceil ||
+                     (node.op() == Op::Cast && isInteger(node.type()));
+  if (!steps) return node;
+  const Expr& quotient = node.operand(0);
+  if (quotient.op() != Op::Divide || quotient.type() != ElementType::Float32) return node;
+  const Expr whole = apply(Op::RoundEven, {quotient});
+  const Expr isWhole = equal(whole * quotient.operand(1), quotient.operand(0));
+  return withOperands(node, {where(isWhole, whole, quotient)});
+}
+
 /// A byte, perhaps less a zero point, as a float. The instruction for that is a slow one, so the
 /// byte is put into the mantissa of a constant.
 Expr widenByte(const Expr& node) {
@@ -91,7 +103,8 @@ Accuracy accuracyOf(const Program& program, const Target& target) {
 }
 
 Expr lowerFunctions(const Expr& root, Accuracy accuracy, const Target& target) {
-  const Expr fused = accuracy == Accuracy::Product ? rewrite(root, siluByTanh) : root;
+  const Expr guarded = accuracy == Accuracy::Full ? root : rewrite(root, keepingWholeQuotients);
+  const Expr fused = accuracy == Accuracy::Product ? rewrite(guarded, siluByTanh) : guarded;
   const Expr cheaper = rewrite(fused, [&](const Expr& node) {
     if (node.op() == Op::Cast) return widenByte(node);
     if (accuracy == Accuracy::Full || node.type() != ElementType::Float32) return node;

@@ -20,6 +20,10 @@ std::vector<Case> mapCases() {
        model("float[4,256] x",
              "e = Exp(x) r = Sqrt(e) l = Log(r) p = Pow(e, x) s = Sin(x) c = Cos(l) "
              "d = Div(s, e) y = Sum(l, p, c, d)")},
+      {"map_whole_quotients", R"((int32[4,64] i, int32[4,64] j) => (float16[] y) <float k = {41}> {
+          a = Cast<to = 1>(i) c = Cast<to = 1>(j) b = Add(c, k) p = Mul(a, b) q = Div(p, b)
+          f = Floor(q) u = Ceil(q) t = Cast<to = 6>(q) r = Cast<to = 1>(t) s = Sum(f, u, r)
+          y = Cast<to = 10>(s) })"},
       {"map_broadcast",
        model("float[3,1,40] a, float[7,1] b, float[40] C", "m = Mul(a, b) y = Add(m, C)")},
       {"map_scalar", model("float[1] x", "y = Neg(x)")},
