@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <set>
 
+#include "../common/lower_case.h"
 #include "image.h"
 #include "inputs.h"
 #include "options.h"
@@ -17,17 +18,48 @@ namespace {
 namespace fs = std::filesystem;
 
 bool isData(const fs::path& file) {
-  return isImage(file) || file.extension() == ".npy" || file.extension() == ".pb";
+  const std::string ending = lowerCase(file.extension());
+  return isImage(file) || ending == ".npy" || ending == ".pb";
 }
 
-/// Without the hidden files that desktops and notebooks leave.
+/// Without the hidden files that desktops, archivers and notebooks leave.
 std::set<fs::path> entriesOf(const fs::path& folder) {
   std::set<fs::path> entries;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
-    if (entry.path().filename().string().starts_with('.')) continue;
+    const std::string name = entry.path().filename();
+    if (name.starts_with('.') || name == "__MACOSX") continue;
     if (entry.is_directory() || isData(entry.path())) entries.insert(entry.path());
   }
   return entries;
+}
+
+/// For a model of one input, a folder of images is a class of samples, as in ImageNet.
+std::vector<fs::path> samplesAmong(const std::set<fs::path>& entries,
+                                   const std::vector<Port>& ports) {
+  std::vector<fs::path> samples;
+  for (const fs::path& entry : entries) {
+    std::set<fs::path> images;
+    if (ports.size() == 1 && is_directory(entry)) images = entriesOf(entry);
+    const auto isOther = [&](const fs::path& file) {
+      return !isImage(file) || file.stem() == fileStemOf(ports[0]);
+    };
+    if (images.empty() || std::ranges::any_of(images, isOther)) {
+      samples.push_back(entry);
+    } else {
+      samples.insert(samples.end(), images.begin(), images.end());
+    }
+  }
+  return samples;
+}
+
+/// The engine would notice too, but only in its turn, and it knows a sample by its number.
+void checkShape(const fs::path& file, const Tensor& tensor, const Port& port) {
+  const auto admits = [](const Dimension& dimension, int64_t size) {
+    return !dimension.name.empty() || size == dimension.sizes.low;
+  };
+  if (!port.ranked || std::ranges::equal(port.shape, tensor.shape(), admits)) return;
+  invalidInput("{} is {}, and input \"{}\" is {}", file.string(), describe(tensor), port.name,
+               describe(port));
 }
 
 std::vector<fs::path> filesOf(const fs::path& sample, const std::vector<Port>& ports) {
@@ -60,11 +92,13 @@ Samples samplesIn(const std::string& folder, const Arguments& arguments) {
   const std::vector<Port> ports =
       readModelInfo(arguments.model, {.shapes = shapesOf(arguments)}).inputs;
   Samples samples;
-  for (const fs::path& entry : entries) {
+  for (const fs::path& entry : samplesAmong(entries, ports)) {
     std::vector<Tensor>& sample = samples.emplace_back();
-    for (const fs::path& file : filesOf(entry, ports))
-      sample.push_back(
-          tensorFor(ports[sample.size()], readInput(file, ports[sample.size()], arguments)));
+    for (const fs::path& file : filesOf(entry, ports)) {
+      const Port& port = ports[sample.size()];
+      checkShape(file, sample.emplace_back(tensorFor(port, readInput(file, port, arguments))),
+                 port);
+    }
   }
   return samples;
 }

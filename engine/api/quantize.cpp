@@ -1,3 +1,5 @@
+#include <strings.h>
+
 #include <cmath>
 
 #include "importers/quantiser.h"
@@ -78,6 +80,10 @@ QuantizeReport quantizeModel(const std::filesystem::path& model,
     ops::invalidInput("sample inputs are needed, to find the ranges of its activations");
   if (exists(output) && equivalent(model, output))
     ops::invalidInput("the quantized model cannot replace the original");
+  for (const char* ending : {".onnxtxt", ".smalti"}) {
+    if (strcasecmp(output.extension().c_str(), ending) == 0)
+      ops::invalidInput("the quantized model is binary ONNX, so its name cannot end in {}", ending);
+  }
   const importers::OnnxModel original = engine::openSource(model, {}).model;
   if (const std::vector<std::string> nodes = original.unsupportedNodes(); !nodes.empty())
     ops::unsupported("{}", engine::join(nodes, "\n"));

@@ -111,12 +111,14 @@ def test_refuses_what_a_later_opset_would_change(opset: int, node: str) -> None:
 
 
 def test_calibrates_on_images() -> None:
-    Path("images").mkdir()
-    Path("images/a.png").write_bytes((DEMO / "sample.png").read_bytes())
+    for name in ["a.png", "stars/a.png", "stars/b.PNG", "__MACOSX/stars/._a.png"]:
+        Path("images", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("images", name).write_bytes((DEMO / "sample.png").read_bytes())
     Path("images/notes.txt").write_text("passed over")
     flags = ["--to", "int8", "--samples", "images", "-o", "q.onnx"]
     report = smalti("quantize", DEMO / "shapes.onnx", *flags).stdout
     assert float(re.findall(r"lowest cosine (\S+)", report)[0]) > 0.999
+    assert "on 3 samples" in report
 
 
 def test_refuses_what_it_cannot_do_and_loses_nothing() -> None:
@@ -129,7 +131,9 @@ def test_refuses_what_it_cannot_do_and_loses_nothing() -> None:
         ("--to int8 -o q.onnx", 2, "needs --samples"),
         ("--to int8 -o q.onnx --samples absent", 2, "absent"),
         ("--to int8 -o q.onnx --samples empty", 2, "empty has no"),
-        ("--to int8 -o q.onnx --samples wrong", 2, "sample 1 of 2"),
+        ("--to int8 -o q.onnx --samples wrong", 2, "wrong/0.npy is float32[3,5]"),
+        ("--to int4 -o q.onnx --check wrong", 2, "wrong/0.npy is float32[3,5]"),
+        ("--to int4 -o q.onnxtxt", 2, "cannot end in .onnxtxt"),
         ("--to int8 -o q.onnx --samples nan", 2, "not finite"),
         ("--to int4 -o q.onnx --wide z", 2, 'no node named "z"'),
         ("--to int4 -o q.onnx --wide y", 3, "left to quantize"),
