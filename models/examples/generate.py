@@ -71,8 +71,14 @@ def main() -> None:
     else:
         prompt = tokenizer(args.prompt or tokenizer.bos_token)["input_ids"]
 
+    config = transformers.AutoConfig.from_pretrained(args.model)
+    positions = getattr(config, "max_position_embeddings", len(prompt) + args.tokens)
+    if len(prompt) > positions:
+        parser.error(f"the prompt has {len(prompt)} tokens, and the model takes {positions}")
+
     streamer = transformers.TextStreamer(tokenizer)
-    for token in itertools.islice(greedy(session, prompt), args.tokens):
+    count = min(args.tokens, positions - len(prompt) + 1)
+    for token in itertools.islice(greedy(session, prompt), count):
         if token == tokenizer.eos_token_id:
             break
         streamer.put(np.array([token]))
