@@ -55,6 +55,8 @@ struct __attribute__((visibility("hidden"))) Session::State {
   engine::Executor& executorFor(const std::vector<Tensor>& tensors);
   /// The same for the outputs. It may point `inputs` elsewhere, but does not move that list.
   engine::TensorViews viewOutputs(engine::Executor& executor, const std::vector<Tensor>& tensors);
+  /// Runs on the executor, and renews the states.
+  void runOn(engine::Executor& executor, const std::vector<Tensor>& into);
   size_t stateNamed(std::string_view name) const;
   void drain();
   /// Reuses the memory of an earlier result that the caller has dropped: its pages are mapped.
@@ -74,6 +76,7 @@ struct __attribute__((visibility("hidden"))) Session::State {
   /// Of random numbers, on the device. It follows the caller's inputs and outputs in every run.
   std::optional<Tensor> generator;
   engine::StateKeeper states;  ///< It outlives the runs, which the members below wait for
+  bool padded = false;  ///< Whether a run since the last reset has found padding in the caches
   std::optional<engine::Runner> runner;
   engine::Recent<std::unique_ptr<engine::Executor>> executors{mostExecutors};
   // Kept, so that a run allocates nothing.

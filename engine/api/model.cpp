@@ -29,6 +29,9 @@ Model Access::compile(engine::Source source, const Options& options) {
     Port& port = state->states.emplace_back(inputs[binding.input]);
     if (binding.grows) port.shape[*binding.grows].sizes.low = 0;
   }
+  const auto grows = [](const engine::StateBinding& it) { return it.grows.has_value(); };
+  if (source.settings.archive && options.onWarning && std::ranges::any_of(compiled.states(), grows))
+    options.onWarning("compiling afresh: a saved engine holds no code for a model's caches");
   state->metadata = {producer, graphName, domain, description, version, properties};
   return Model(state);
 }

@@ -38,11 +38,14 @@ engine::Executor& Session::State::executorFor(const std::vector<Tensor>& tensors
   states.addInputs(inputs);
   const engine::CompiledModel& compiled = Access::stateOf(model).compiled;
   engine::Executor* last = executors.size() > 0 ? executors.begin()->get() : nullptr;
-  if (last != nullptr && !compiled.needsValues() && last->knows(inputs)) return *last;
+  if (last != nullptr && !compiled.needsValues() && last->graph().isPadded() == padded &&
+      last->knows(inputs)) {
+    return *last;
+  }
 
   // Executors have queues of their own, and an input's value may be an earlier run's output.
   if (last != nullptr && compiled.needsValues()) last->drain();
-  auto graph = compiled.graphFor(inputs);
+  auto graph = compiled.graphFor(inputs, padded);
   if (last != nullptr && &last->graph() != graph.get()) last->drain();
   const auto runsIt = [&](const auto& executor) { return &executor->graph() == graph.get(); };
   if (const auto* known = executors.find(runsIt)) return **known;
@@ -56,6 +59,11 @@ engine::TensorViews Session::State::viewOutputs(engine::Executor& executor,
   if (generator) addGenerator(*generator, model.outputs(), "output", outputs);
   if (!model.states().empty()) states.addOutputs(executor, inputs, outputs);
   return outputs;
+}
+
+void Session::State::runOn(engine::Executor& executor, const std::vector<Tensor>& into) {
+  executor.run(inputs, viewOutputs(executor, into));
+  states.advance();
 }
 
 size_t Session::State::stateNamed(std::string_view name) const {
@@ -128,8 +136,27 @@ std::vector<Tensor> Session::run(const std::vector<Tensor>& inputs) try {
 void Session::run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) try {
   if (state_->hasSegments()) return state_->runInto(inputs, outputs);
   engine::Executor& executor = state_->executorFor(inputs);
-  executor.run(state_->inputs, state_->viewOutputs(executor, outputs));
-  state_->states.advance();
+  try {
+    state_->runOn(executor, outputs);
+  } catch (const ops::Error& error) {
+    // Only a run can tell that the caches are padded. It leaves them as they were, so it may be
+    // repeated on a graph that allows for that, unless it has written over its inputs.
+    view(inputs, state_->model, state_->inputs);
+    view(outputs, state_->model, state_->outputs);
+    const auto isInput = [&](const auto& output) { return output.overlapsAny(state_->inputs); };
+    if (error.kind() != ops::ErrorKind::InvalidInput ||
+        !Access::stateOf(state_->model).compiled.needsFullCaches(executor.graph()) ||
+        std::ranges::any_of(state_->outputs, isInput)) {
+      throw;
+    }
+    state_->padded = true;
+    try {
+      state_->runOn(state_->executorFor(inputs), outputs);
+    } catch (...) {
+      state_->padded = false;
+      throw;
+    }
+  }
 } catch (...) {
   rethrowPublicly();
 }
@@ -174,6 +201,7 @@ void Session::finish() try {
 void Session::resetStates() try {
   state_->drain();
   state_->states.reset();
+  state_->padded = false;
 } catch (...) {
   rethrowPublicly();
 }

@@ -24,6 +24,7 @@ struct StateUse {
   std::vector<bool> appends;
   /// Whether each run is a little longer than the last. A schedule then has room for many sizes.
   bool lengthens = false;
+  bool padded = false;  ///< Whether it is for caches that some sequence does not fill
   std::shared_ptr<WeightStore::Commons> weights;
 };
 
@@ -42,6 +43,7 @@ class CompiledGraph {
   const Settings& settings() const { return settings_; }
   bool appendsTo(size_t state) const { return state < use_.appends.size() && use_.appends[state]; }
   bool lengthens() const { return use_.lengthens; }
+  bool isPadded() const { return use_.padded; }
 
   /// If the graph lengthens, the plan's symbols may exceed `sizes`.
   std::shared_ptr<const Schedule> scheduleFor(const SymbolValues& sizes) const;

@@ -85,26 +85,27 @@ bool CompiledModel::arrangeCaches() {
 }
 
 std::shared_ptr<const CompiledGraph> CompiledModel::compiled(const Specialisation& specialisation,
-                                                             bool isStep) const {
-  const std::string key = keyOf(specialisation);
+                                                             bool isStep, bool padded) const {
+  const std::string key = keyOf(specialisation) + (padded ? " padded" : "");
   if (general_ && key == generalKey_) return general_;
   const std::scoped_lock lock(mutex_);
   if (auto* known = special_.find([&](const auto& entry) { return entry.first == key; })) {
     return known->second;
   }
   Graph source = specialiser_->model().toGraph(specialisation);
-  StateUse use{.lengthens = isStep, .weights = weights_};
-  if (weights_) use.appends = growInPlace(source, states_);
+  StateUse use{.lengthens = isStep, .padded = padded, .weights = weights_};
+  if (weights_) use.appends = growInPlace(source, states_, padded);
   auto graph = std::make_shared<CompiledGraph>(std::move(source), device_, settings_, use);
   return special_.add({key, std::move(graph)}).second;
 }
 
-std::shared_ptr<const CompiledGraph> CompiledModel::graphFor(TensorViews inputs) const {
+std::shared_ptr<const CompiledGraph> CompiledModel::graphFor(TensorViews inputs,
+                                                             bool padded) const {
   if (!specialiser_) return general_;
   std::shared_ptr<const CompiledGraph> graph;
   specialiser_->specialise(inputs, *device_, [&](Specialisation specialisation) -> auto& {
     const bool isStep = pinStep(specialisation, inputs_, states_, inputs);
-    graph = compiled(specialisation, isStep);
+    graph = compiled(specialisation, isStep, padded);
     return graph->model().graph;
   });
   return graph;

@@ -25,8 +25,12 @@ class CompiledModel {
   /// Null for a model that is one graph, for which the rest are.
   const SegmentedModel* segmented() const { return segmented_.get(); }
 
-  /// The graph that runs these inputs.
-  std::shared_ptr<const CompiledGraph> graphFor(TensorViews inputs) const;
+  /// The graph that runs these inputs. For `padded`, see growInPlace.
+  std::shared_ptr<const CompiledGraph> graphFor(TensorViews inputs, bool padded = false) const;
+  /// Whether a run of that graph fails if the caches are padded.
+  bool needsFullCaches(const CompiledGraph& graph) const {
+    return graph.model().graph.outputs.size() > outputs_.size();
+  }
   /// Whether that depends on more than their shapes.
   bool needsValues() const { return specialiser_ && specialiser_->needsValues(); }
   /// The graph for most inputs as it is imported, if it has free dimensions.
@@ -36,7 +40,7 @@ class CompiledModel {
 
  private:
   std::shared_ptr<const CompiledGraph> compiled(const importers::Specialisation& specialisation,
-                                                bool isStep) const;
+                                                bool isStep, bool padded) const;
   /// Decides how the states that grow are stored, and says whether there are any.
   bool arrangeCaches();
 

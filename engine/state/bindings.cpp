@@ -51,8 +51,14 @@ std::optional<int> growingDimension(const Declaration& input, const Declaration&
     const auto hasIt = [&](const Declaration& other) {
       return std::count(other.shape.begin(), other.shape.end(), size) > 0;
     };
-    if (size.integer() || size == next || std::any_of(ordinary.begin(), ordinary.end(), hasIt))
-      continue;
+    if (size.integer() || size == next) continue;
+    if (const auto other = std::ranges::find_if(ordinary, hasIt); other != ordinary.end()) {
+      if (next != size * 2) continue;
+      invalidInput(
+          "state \"{}\" and input \"{}\", which lengthens it, both call their length {}; export "
+          "the model with a name for each",
+          input.name, other->name, toString(size));
+    }
     const bool unnamed = size.name() == importers::anonymousDimension(input.name, k);
     if (!unnamed || (next.op() != Op::Symbol && !next.integer())) return k;
   }

@@ -56,7 +56,7 @@ struct Append {
 
 class Rewriter {
  public:
-  explicit Rewriter(Graph& graph) : graph_(graph) {}
+  Rewriter(Graph& graph, bool padded) : graph_(graph), padded_(padded) {}
 
   bool rewrite(const StateBinding& binding) {
     const ValueId past = graph_.inputs[binding.input].value;
@@ -129,6 +129,7 @@ class Rewriter {
       return substitute(body, axesOf(shape), earlier) == graph_.at(past, asIndices(earlier));
     };
     if (keepsPast(element)) return Append{shape[grows] - length};
+    if (padded_) return std::nullopt;
     for (const Expr& start : collect(element, Op::CheckedIndex)) {
       // Its extent leaves room for the new part.
       const Expr count = shape[grows] + 1 - start.operand(1);
@@ -155,14 +156,15 @@ class Rewriter {
   }
 
   Graph& graph_;
+  bool padded_;
   Exprs starts_;
   Exprs ends_;
 };
 
 }  // namespace
 
-std::vector<bool> growInPlace(Graph& graph, const StateBindings& bindings) {
-  Rewriter rewriter(graph);
+std::vector<bool> growInPlace(Graph& graph, const StateBindings& bindings, bool padded) {
+  Rewriter rewriter(graph, padded);
   std::vector<bool> appends;
   for (const StateBinding& binding : bindings)
     appends.push_back(binding.grows && rewriter.rewrite(binding));

@@ -201,8 +201,20 @@ void StateKeeper::copyOutput(size_t which, const Tensor& value) {
   held.appended = false;
 }
 
+bool StateKeeper::isLeftOut(size_t which) const {
+  const Held& held = held_[which];
+  if (held.shape.empty() || held.nextShape.empty() || held.shape[0] == 0 || held.nextShape[0] > 0)
+    return false;
+  const Expr& batch = model_.inputs()[bindings_[which].input].shape[0];
+  return std::ranges::any_of(ordinary_, [&](const importers::Declaration& input) {
+    return !input.shape.empty() && input.shape[0] == batch;
+  });
+}
+
 void StateKeeper::advance() {
-  for (Held& held : held_) {
+  for (size_t which = 0; which < held_.size(); ++which) {
+    if (isLeftOut(which)) continue;
+    Held& held = held_[which];
     if (!held.appended) std::swap(held.current, held.spare);
     held.shape = held.nextShape;
     held.started = true;

@@ -27,6 +27,8 @@ class StateKeeper {
                   std::vector<TensorView>& outputs);
   /// In place of that, for a run that has left a state's next value elsewhere.
   void copyOutput(size_t which, const Tensor& value);
+  /// A state whose next value has lost its whole batch stays as it is. That is how Optimum's merged
+  /// decoders say that the encoder's keys and values have not changed.
   void advance();
 
  private:
@@ -46,6 +48,7 @@ class StateKeeper {
 
   std::vector<int64_t> firstShape(size_t which, TensorViews ordinaryInputs) const;
   std::optional<int64_t> sizeNamed(const Expr& name, TensorViews ordinaryInputs) const;
+  bool isLeftOut(size_t which) const;
   std::byte* reserve(Room& room, int64_t bytes, int64_t kept = 0) const;
   TensorView viewOf(ElementType type, std::span<const int64_t> shape, std::byte* data) const;
 

@@ -1,3 +1,5 @@
+#include <smalti/saved.h>
+
 #include <numeric>
 
 #include "small_models.h"
@@ -95,6 +97,51 @@ TEST(State, IsKeptByAModelInSegments) {
   session.run({tensorOf({3}, {1, -2, 3})});
   EXPECT_EQ(session.outputShapes({tensorOf({1}, {9})}), (std::vector<Shape>{{3}}));
   EXPECT_EQ(floatsOf(session.run({tensorOf({2}, {-4, 5})})[0]), (Floats{-1, -3, -5}));
+}
+
+TEST(State, StaysWhereAMergedDecoderLeavesItOut) {
+  Session session(modelOf(R"(
+      (float[b,s] source, bool[1] cached, float[b,p] past) => (float[b,p] present, float[b,p] y) {
+        present, y = If(cached) <
+          then_branch = step () => (float[0,1] none, float[b,p] kept) {
+            none = Constant<value = float[0,1] {}>()
+            kept = Identity(past)
+          },
+          else_branch = prompt () => (float[b,s] keys, float[b,s] made) {
+            keys = Neg(source)
+            made = Neg(source)
+          }>
+      })",
+                          {.state = {{"past", "present"}}}));
+  session.run({tensorOf({1, 2}, {1, 2}), tensorOf<bool>({1}, {false})});
+  for (int step = 0; step < 3; ++step) {
+    EXPECT_EQ(floatsOf(session.run({tensorOf({1, 1}, {0}), tensorOf<bool>({1}, {true})})[0]),
+              (Floats{-1, -2}));
+  }
+}
+
+TEST(State, ACacheIsNotGivenTheLengthOfWhatIsAppended) {
+  constexpr const char* text =
+      "(float[n] x, float[n] past) => (float[n] present) { present = Concat<axis = 0>(past, x) }";
+  EXPECT_TRUE(errorOf([&] {
+                modelOf(text, {.state = {{"past", "present"}}});
+              }).ends_with("both call their length n; export the model with a name for each"));
+}
+
+TEST(State, ASavedEngineSaysThatItsCodeIsNotForCaches) {
+  const ModelFile file;
+  const std::string engine = file.path() + ".smalti";
+  Options options{.device = "cpu",
+                  .shapes = {{"x", {{1, 1}, {1, 2}}}, {"past_0", {{1, 1}, {1, 2}}}}};
+  buildEngine(file.write(history), engine, options);
+  std::string warnings;
+  options.state = {{"past_0", "present_0"}};
+  options.onWarning = [&](const std::string& message) { warnings += message; };
+  Session session(Model::load(engine, options));
+  std::filesystem::remove(engine);
+  EXPECT_EQ(warnings, "compiling afresh: a saved engine holds no code for a model's caches");
+  session.run({tensorOf({1, 2}, {1, 2})});
+  EXPECT_EQ(floatsOf(session.run({tensorOf({1, 1}, {4})})[0]), Floats{7});
 }
 
 TEST(State, ARefusedRunChangesNothing) {

@@ -240,7 +240,7 @@ TEST(Steps, FollowPromptsInABatch) {
   }
 }
 
-TEST(Steps, OfGroupQueryAttentionRefusePadding) {
+TEST(Steps, OfGroupQueryAttentionNoticePadding) {
   const importers::OnnxModel source = layerOf(Spelling::GroupQueryAttention, 4);
   Conversation conversation(source, machines()[0], 1);
   conversation.startAt(4);

@@ -8,6 +8,7 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+import onnx.parser
 import onnxruntime
 import pytest
 
@@ -173,6 +174,32 @@ def test_keeps_states() -> None:
     np.testing.assert_array_equal(session.read_state("b"), 100 * A)
     session.reset_states()
     np.testing.assert_array_equal(session.run(None, {"a": A})[0], A)
+
+
+def test_steps_after_a_padded_prompt_of_group_query_attention() -> None:
+    model = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["" : 20, "com.microsoft" : 1]> model
+        (float[b,n,64] x, int32[b,t] mask, float[b,1,p,16] past_k, float[b,1,p,16] past_v)
+        => (float[b,n,32] y, float[b,1,t,16] present_k, float[b,1,t,16] present_v)
+        <int64[1] along = {1}, int32 one = {1}> {
+          lengths = ReduceSum<keepdims = 0>(mask, along)  lasts = Sub(lengths, one)
+          width = Shape<start = 1>(mask)  total = Cast<to = 6>(width)
+          y, present_k, present_v = com.microsoft.GroupQueryAttention
+            <num_heads = 2, kv_num_heads = 1>(x, "", "", past_k, past_v, lasts, total)
+        }""").SerializeToString()
+    session = smalti.InferenceSession(model, device="cpu", state={"past_*": "present_*"})
+    peer = onnxruntime.InferenceSession(model)
+    random = np.random.default_rng(0)
+    for prompt in ([[1, 1, 0, 0], [1, 1, 1, 1]], [[1, 1, 1, 1], [1, 1, 1, 1]]):
+        session.reset_states()
+        mask, tokens = np.array(prompt, np.int32), 4
+        keys = values = np.zeros((2, 1, 0, 16), np.float32)
+        for _ in range(4):
+            feed = {"x": random.normal(size=(2, tokens, 64)).astype(np.float32), "mask": mask}
+            y, keys, values = peer.run(None, feed | {"past_k": keys, "past_v": values})
+            real = mask[:, -tokens:] > 0
+            np.testing.assert_allclose(session.run(None, feed)[0][real], y[real], atol=1e-5)
+            mask, tokens = np.pad(mask, [(0, 0), (0, 1)], constant_values=1), 1
 
 
 def test_threads_share_a_session() -> None:
