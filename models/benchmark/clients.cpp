@@ -5,8 +5,7 @@
 // Each sends the request, reads all of the response and sends again. After a quarter of a second to
 // warm up, it counts for that many seconds, and prints JSON. Any status but 200 ends it.
 //
-// wrk and its like read 8 KB at a time, with which a large tensor costs them as much of the
-// machine as it costs the server.
+// wrk reads 8 KB at a time, and so takes more of the machine for a large tensor.
 
 #include <arpa/inet.h>
 #include <fmt/core.h>

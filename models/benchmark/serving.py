@@ -113,7 +113,7 @@ def batching(arguments: argparse.Namespace, folder: Path) -> None:
     for tokens in arguments.tokens:
         (folder / f"{tokens}.onnx").symlink_to(arguments.model.resolve())
         flags += [f"--shape={tokens}/{name}=1..{arguments.rows}x{tokens}" for name in names]
-    flags += [f"--workers={arguments.workers}"]
+    flags += [f"--workers={arguments.workers}", f"--batch-delay-us={arguments.delay}"]
     for rows, clients in ((1, [1, 256]), (arguments.rows, [256])):
         with serving(arguments.program, folder, *flags, f"--max-batch={rows}") as url:
             for tokens, count in itertools.product(arguments.tokens, clients):
@@ -124,7 +124,7 @@ def batching(arguments: argparse.Namespace, folder: Path) -> None:
                 ]
                 print(
                     f"{tokens} tokens, --max-batch {rows}, {count} clients: "
-                    f"{statistics.median(rates)} a second, the median of {rates}"
+                    f"{statistics.median(rates):.0f} a second, the median of {rates}"
                 )
 
 
@@ -143,6 +143,7 @@ def main() -> None:
     batched.add_argument("--tokens", type=int, nargs="+", default=[32, 128])
     batched.add_argument("--rows", type=int, default=64, help="the most in a batch")
     batched.add_argument("--workers", type=int, default=0, help="as the server's flag")
+    batched.add_argument("--delay", type=int, default=0, help="the server's --batch-delay-us")
     batched.add_argument("--samples", type=int, default=5, help="for each figure of many clients")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
