@@ -18,13 +18,14 @@ auto hasLimits(const SymbolValues& limits) {
   return [&limits](const auto& bucket) { return bucket->limits == limits; };
 }
 
-/// Whether a plan for large sizes serves smaller ones: no buffer is then larger, nor empty.
+/// Whether a plan for large sizes serves smaller ones: no buffer is then larger, nor newly empty.
 bool onlyGrows(const FusedModel& model, const Exprs& symbols) {
   SymbolValues least;
   for (const Expr& symbol : symbols) least[symbol.name()] = symbol.bounds().low;
   const SymbolValues limits = roomFor(symbols, least);
   for (const codegen::Kernel& kernel : model.kernels) {
     for (const codegen::Buffer& buffer : kernel.buffers) {
+      if (buffer.elements.integer()) continue;
       const Bounds bounds = boundsWithin(buffer.elements, limits);
       if (bounds.low < 1 || bounds.high != evaluate(buffer.elements, limits)) return false;
     }

@@ -98,6 +98,8 @@ importers::OnnxModel layerOf(Spelling spelling, int bits) {
        float[b,2,t,64] present_v))");
 }
 
+TensorView viewOf(const Tensor& tensor) { return {tensor.type(), tensor.shape(), tensor.data()}; }
+
 /// A session, beside the interpreter that is given the whole cache each time.
 class Conversation {
  public:
@@ -156,10 +158,6 @@ class Conversation {
   }
 
  private:
-  static TensorView viewOf(const Tensor& tensor) {
-    return {tensor.type(), tensor.shape(), tensor.data()};
-  }
-
   const importers::OnnxModel& source_;
   const Machine& machine_;
   CompiledModel model_;
@@ -226,6 +224,32 @@ TEST(Steps, KeepTheCacheWideForAWideAttention) {
   Conversation conversation(source, machines()[1], 1, {.whole = source.nodesNamed({"mixed"})});
   EXPECT_EQ(conversation.cacheType(), ElementType::Float32);
   for (const int64_t tokens : {3, 1}) conversation.say(tokens);
+}
+
+TEST(Steps, OfAMergedExportAppendUnderOnePlan) {
+  const auto source = importers::OnnxModel::fromText(R"(
+      <ir_version: 9, opset_import: ["" : 20]>
+      merged (float[b,n] x, bool[1] cached, float[b,p] past, float[b,e] past_encoded)
+          => (float[b,t] present, float[b,e] present_encoded) {
+        present, present_encoded = If(cached) <
+          then_branch = step () => (float[] longer, float[] none) {
+            longer = Concat<axis = 1>(past, x)
+            none = Constant<value = float[0,1] {}>()
+          },
+          else_branch = prompt () => (float[] first, float[] encoded) {
+            first = Identity(x)
+            encoded = Neg(x)
+          }>
+      })");
+  const CompiledModel model(source, {}, machines()[0].device, {},
+                            {{"past", "present"}, {"past_encoded", "present_encoded"}});
+  const Tensor x(ElementType::Float32, {1, 1}), past(ElementType::Float32, {1, 5});
+  Tensor cached(ElementType::Bool, {1});
+  cached.set(0, 1);
+  const std::array inputs{viewOf(x), viewOf(cached), viewOf(past), viewOf(past)};
+  const auto step = model.graphFor(inputs);
+  EXPECT_TRUE(step->appendsTo(0));
+  EXPECT_TRUE(step->lengthens());
 }
 
 TEST(Steps, FollowPromptsInABatch) {
