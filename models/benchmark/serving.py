@@ -107,11 +107,25 @@ def overhead(arguments: argparse.Namespace, folder: Path) -> None:
         print("a round trip:", load(arguments, url, "tiny", feed, 1))
 
 
+def pool_tokens(graph: onnx.GraphProto) -> None:
+    """Makes the only output the mean of the first over its tokens: one embedding for each text."""
+    tokens = graph.output[0]
+    graph.initializer.append(onnx.numpy_helper.from_array(np.array([1]), "token_axis"))
+    graph.node.append(
+        onnx.helper.make_node("ReduceMean", [tokens.name, "token_axis"], ["pooled"], keepdims=0)
+    )
+    tokens.name = "pooled"
+    del tokens.type.tensor_type.shape.dim[1], graph.output[1:]
+
+
 def batching(arguments: argparse.Namespace, folder: Path) -> None:
-    names = [port.name for port in onnx.load(arguments.model).graph.input]
+    model = onnx.load(arguments.model)
+    if arguments.pooled:
+        pool_tokens(model.graph)
+    names = [port.name for port in model.graph.input]
     flags = ["--device", arguments.device, "--precision", arguments.precision]
     for tokens in arguments.tokens:
-        (folder / f"{tokens}.onnx").symlink_to(arguments.model.resolve())
+        onnx.save(model, folder / f"{tokens}.onnx")
         flags += [f"--shape={tokens}/{name}=1..{arguments.rows}x{tokens}" for name in names]
     flags += [f"--workers={arguments.workers}", f"--batch-delay-us={arguments.delay}"]
     for rows, clients in ((1, [1, 256]), (arguments.rows, [256])):
@@ -141,6 +155,7 @@ def main() -> None:
     batched.add_argument("--device", default="auto")
     batched.add_argument("--precision", default="fp32")
     batched.add_argument("--tokens", type=int, nargs="+", default=[32, 128])
+    batched.add_argument("--pooled", action="store_true", help="average tokens; from opset 18")
     batched.add_argument("--rows", type=int, default=64, help="the most in a batch")
     batched.add_argument("--workers", type=int, default=0, help="as the server's flag")
     batched.add_argument("--delay", type=int, default=0, help="the server's --batch-delay-us")
