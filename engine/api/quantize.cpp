@@ -1,5 +1,3 @@
-#include <strings.h>
-
 #include <cmath>
 
 #include "importers/quantiser.h"
@@ -81,7 +79,7 @@ QuantizeReport quantizeModel(const std::filesystem::path& model,
   if (exists(output) && equivalent(model, output))
     ops::invalidInput("the quantized model cannot replace the original");
   for (const char* ending : {".onnxtxt", ".smalti"}) {
-    if (strcasecmp(output.extension().c_str(), ending) == 0)
+    if (engine::hasEnding(output.native(), ending))
       ops::invalidInput("the quantized model is binary ONNX, so its name cannot end in {}", ending);
   }
   const importers::OnnxModel original = engine::openSource(model, {}).model;

@@ -46,7 +46,8 @@ Tensor Tensor::borrow(ElementType type, Shape shape, void* data, Location locati
 }
 
 Tensor Tensor::read(const std::filesystem::path& path) try {
-  if (path.extension() == ".pb") return std::get<Tensor>(readProto(path, false, false));
+  if (engine::hasEnding(path.native(), ".pb"))
+    return std::get<Tensor>(readProto(path, false, false));
   return Access::wrap(engine::readNpy(path));
 } catch (...) {
   rethrowPublicly(path);
@@ -94,7 +95,8 @@ Tensor Tensor::convert(ElementType type) const try {
 
 void Tensor::write(const std::filesystem::path& path) const try {
   if (state_->strings) ops::unsupported("strings cannot be written to a .npy file");
-  if (path.extension() == ".pb") ops::unsupported("a tensor is written as .npy, and not as .pb");
+  if (engine::hasEnding(path.native(), ".pb"))
+    ops::unsupported("a tensor is written as .npy, and not as .pb");
   engine::writeNpy(path, hostTensorOf(*this));
 } catch (...) {
   rethrowPublicly(path);

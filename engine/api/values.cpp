@@ -96,7 +96,7 @@ Value detail::readProto(const std::filesystem::path& path, bool sequence, bool o
 }
 
 Value readValue(const std::filesystem::path& path, const Port& port) try {
-  if (path.extension() != ".pb") return Tensor::read(path);
+  if (!engine::hasEnding(path.native(), ".pb")) return Tensor::read(path);
   return readProto(path, port.sequence, port.optional);
 } catch (...) {
   rethrowPublicly(path);

@@ -190,7 +190,7 @@ Source openSource(const std::filesystem::path& path, importers::Specialisation l
                   Settings settings, std::shared_ptr<const Device> device, bool tensorFloat32) {
   Source source{{}, std::move(limits), std::move(settings), std::move(device)};
   source.tensorFloat32 = tensorFloat32;
-  if (path.extension() != ".smalti") {
+  if (!hasEnding(path.native(), ".smalti")) {
     source.model = importers::OnnxModel::fromFile(path);
     return source;
   }
@@ -227,7 +227,7 @@ void warnOfMissingCode(const Source& source) {
 
 void saveEngine(const Source& source, const std::vector<std::string>& targets, bool packWeights,
                 const std::filesystem::path& path) {
-  if (path.extension() != ".smalti")
+  if (!hasEnding(path.native(), ".smalti"))
     invalidInput("{}: a saved engine's name must end in .smalti", path.string());
   std::vector<codegen::Target> machines;
   for (const std::string& name : targets) {

@@ -1,5 +1,7 @@
 #include "engine/support/text.h"
 
+#include <strings.h>
+
 #include <vector>
 
 namespace smalti::engine {
@@ -11,6 +13,11 @@ std::string join(std::span<const std::string> parts, std::string_view separator)
     text += part;
   }
   return text;
+}
+
+bool hasEnding(std::string_view name, std::string_view ending) {
+  return name.size() >= ending.size() &&
+         strncasecmp(name.data() + name.size() - ending.size(), ending.data(), ending.size()) == 0;
 }
 
 std::string listOf(std::span<const int64_t> numbers) {

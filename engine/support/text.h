@@ -9,6 +9,9 @@ namespace smalti::engine {
 
 std::string join(std::span<const std::string> parts, std::string_view separator = ", ");
 
+/// Whether a file's name ends so, in capitals or not.
+bool hasEnding(std::string_view name, std::string_view ending);
+
 /// "[1,3,224,224]"
 std::string listOf(std::span<const int64_t> numbers);
 

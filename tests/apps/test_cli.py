@@ -302,6 +302,14 @@ def test_a_saved_engine_keeps_tf32_unless_told_otherwise() -> None:
     smalti("run", "tf32.smalti", "-i", DEMO / "sample.png", "--device", "cpu")
 
 
+def test_endings_may_be_in_capitals() -> None:
+    smalti("build", model(NEGATE), "--shape", "x=1x3x2", "-o", "NEGATE.SMALTI")
+    x = np.arange(6, dtype="f4").reshape(1, 3, 2)
+    Path("X.PB").write_bytes(onnx.numpy_helper.from_array(x).SerializeToString())
+    smalti("run", "NEGATE.SMALTI", "-i", "X.PB", "-o", "out")
+    assert np.array_equal(np.load("out/y.npy"), -x)
+
+
 def test_a_saved_engine_keeps_its_ranges(monkeypatch: pytest.MonkeyPatch) -> None:
     assert "no code is saved" in smalti("build", model(NEGATE), "-o", "free.smalti").stderr
     smalti("build", "free.smalti", "--shape", "x=1..5x3x1..20", "-o", "ranged.smalti")
