@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <atomic>
 
 #include "engine/devices/cpu_device.h"
@@ -45,6 +46,8 @@ class WatchedDevice : public HostDevice {
   }
   Memory allocate(int64_t bytes, MemoryKind kind) const override {
     const Memory memory = HostDevice::allocate(bytes, kind);
+    // NaNs, so that what an earlier run left cannot stand in for a skipped kernel.
+    std::fill_n(memory.get(), bytes, std::byte{0xff});
     liveBytes += bytes;
     return {memory.get(), [this, memory, bytes](std::byte*) { liveBytes -= bytes; }};
   }
