@@ -8,7 +8,8 @@ namespace smalti::codegen {
 /// How exact a program's Float32 functions must be.
 enum class Accuracy : uint8_t {
   Full,
-  /// Results are rounded to 16 bits, or come from tf32s: the hardware's exponential and reciprocal will do.
+  /// Results are rounded to 16 bits, or come from tf32s: the hardware's exponential and reciprocal
+  /// will do.
   Narrow,
   /// So were the operands that they came from: the hardware's tanh, good to 2^-11, will too.
   Product,
