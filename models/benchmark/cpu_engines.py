@@ -48,7 +48,7 @@ class Job:
                 read_tensor(self.inputs[port.name]).shape,
                 strict=False,
             )
-            if dimension.dim_param
+            if dimension.dim_param not in ("", "?")  # Paddle2ONNX calls any free dimension "?"
         }
 
 
