@@ -14,7 +14,7 @@ namespace {
 using ir::Value;
 using ir::Values;
 
-/// Twice as many depths in a row overflow an H100's instruction cache, which cost 10%.
+/// Twice as many depths in a row were 2 to 18% slower on an H100.
 constexpr int64_t mostUnrolled = 16;
 /// With this many sums, a thread has registers to spare for starting copies between multiply-adds.
 constexpr size_t sumsOfRoomyThread = 128;
