@@ -10,6 +10,13 @@
 namespace smalti::codegen {
 
 Candidates candidates(const Kernel& kernel, const Target& target, const SymbolValues& sizes) {
+  if (kernel.numerics.wide && target.tensorFloat32) {
+    const auto plain = std::make_shared<Target>(target);
+    plain->tensorFloat32 = false;
+    Candidates found = candidates(kernel, *plain, sizes);
+    for (auto& write : found) write = [plain, write] { return write(); };  // Keeps its target alive
+    return found;
+  }
   const Problem problem{kernel, target, sizes};
   const bool gpu = target.isGpu();
   if (gpu && kernel.prequel) return afterProductCandidates(problem);

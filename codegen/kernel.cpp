@@ -65,7 +65,8 @@ Description describe(const Attention& attention) {
           {{"queries", attention.queries},
            {"keys", attention.keys},
            {"values", attention.values},
-           {"score", attention.score}}};
+           {"score", attention.score},
+           {"hidden", attention.hidden}}};
 }
 
 Description describe(const Recurrence& recurrence) {
@@ -104,6 +105,7 @@ Description describeAnchor(const Kernel& kernel) {
     description.parts.emplace_back("plus", sequel->bias);
   }
   if (kernel.sparse) description.heading += " sparse";
+  if (kernel.numerics.exact) description.heading += " exact";
   for (const auto& step : kernel.rowSums) {
     description.parts.emplace_back(fmt::format("{} = row sum of", toString(step.result)),
                                    step.body);

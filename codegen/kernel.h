@@ -98,8 +98,12 @@ struct Kernel {
   /// Sums over a Contract's depth, for each row, of functions of its left operand alone: the
   /// statistics of a norm. An output that does not contain `result` ranges over the rows.
   std::vector<Reductions::Step> rowSums;
-  /// Whether a Contract's weights are known to have two zeros in every four along the depth.
+  /// Whether a Contract's weights are known to have two zeros in every four along the depth, and
+  /// a weight other than zero at each depth in each tile of columns.
   bool sparse = false;
+  /// Those of the anchor's value; `narrowed` if any rounding to Float16 here is the engine's
+  /// choice.
+  Numerics numerics;
 };
 
 /// Calls `visitor` on each expression that may hold Loads.

@@ -69,6 +69,7 @@ Expr foldReals(Op op, ElementType type, double left, double right) {
     case Op::Less: return boolean(left < right);
     case Op::LessEqual: return boolean(left <= right);
     case Op::Equal: return boolean(left == right);
+    case Op::Exact: return result(left);
     case Op::Negate: return result(-left);
     case Op::Abs: return result(std::abs(left));
     case Op::Floor: return result(std::floor(left));
@@ -132,6 +133,7 @@ Expr simplify(Op op, ElementType type, const Exprs& operands) {
   if (left.integer() && right.integer()) {
     return foldIntegers(op, type, *left.integer(), *right.integer());
   }
+  if (op == Op::Exact && (left.op() == Op::Exact || !isFloat(type))) return left;
   if (type == Bool) return simplifyLogic(op, left, right);
   if ((op == Op::Multiply || op == Op::Divide) && isNumber(right, 1)) return left;
   if (op == Op::Multiply && isNumber(left, 1)) return right;
@@ -323,6 +325,8 @@ Expr multiplyAdd(const Expr& left, const Expr& right, const Expr& addend) {
   if (!isFloat(left.type()) && !isFloat(right.type())) return left * right + addend;
   return apply(Op::MultiplyAdd, {left, right, addend});
 }
+
+Expr exact(const Expr& value) { return apply(Op::Exact, {value}); }
 
 Expr where(const Expr& condition, const Expr& ifTrue, const Expr& ifFalse) {
   return select({condition, ifTrue, ifFalse});

@@ -60,6 +60,8 @@ enum class Op : uint8_t {
   Narrow,   ///< Rounds a Float32 to the 16-bit float narrowType(), and stays a Float32
   Bitcast,  ///< Between types of one width
 
+  /// Its operand, a float whose own operation is neither approximated nor fused with another
+  Exact,
   Negate,
   Abs,
   Floor,
@@ -153,7 +155,7 @@ Expr load(int tensor, ElementType type, Exprs indices, Expr mask = boolean(true)
 /// `mask` is true, makes the run fail.
 Expr checkedIndex(Expr integer, Expr extent, Expr mask = boolean(true));
 
-/// Any operation whose type follows from its operands: Add to Select, and Negate onward.
+/// Any operation whose type follows from its operands: Add to Select, and Exact onward.
 Expr apply(Op op, Exprs operands);
 /// To a 16-bit float, this rounds: the result is a Narrow, of type Float32.
 Expr cast(const Expr& value, ElementType type);
@@ -180,6 +182,7 @@ Expr equal(const Expr& left, const Expr& right);
 Expr minimum(const Expr& left, const Expr& right);
 Expr maximum(const Expr& left, const Expr& right);
 Expr multiplyAdd(const Expr& left, const Expr& right, const Expr& addend);
+Expr exact(const Expr& value);
 Expr where(const Expr& condition, const Expr& ifTrue, const Expr& ifFalse);
 Expr ceilDivide(const Expr& dividend, const Expr& divisor);
 

@@ -37,6 +37,7 @@ Spelling spellingOf(Op op) {
     case Op::ShiftLeft: return {"shl"};
     case Op::ShiftRight: return {"shr"};
     case Op::Select: return {"where"};
+    case Op::Exact: return {"exact"};
     case Op::Negate: return {"neg"};
     case Op::Abs: return {"abs"};
     case Op::Floor: return {"floor"};

@@ -21,8 +21,8 @@ void visit(const Expr& node, std::pmr::unordered_set<const ExprNode*>& seen,
   visitor(node);
 }
 
-const Expr& rebuild(const Expr& node, Rewritten& done,
-                    const std::function<Expr(const Expr&)>& rule) {
+template <class Rule>
+const Expr& rebuild(const Expr& node, Rewritten& done, const Rule& rule) {
   if (const auto found = done.find(&node.node()); found != done.end()) return found->second;
   Expr rebuilt = node;
   if (node.op() != Op::Axis && !node.operands().empty()) {
@@ -31,7 +31,7 @@ const Expr& rebuild(const Expr& node, Rewritten& done,
     for (const Expr& operand : node.operands()) operands.push_back(rebuild(operand, done, rule));
     if (operands != node.operands()) rebuilt = withOperands(node, std::move(operands));
   }
-  return done[&node.node()] = rule ? rule(rebuilt) : rebuilt;
+  return done[&node.node()] = rule(node, rebuilt);
 }
 
 }  // namespace
@@ -67,6 +67,12 @@ bool containsAny(const Expr& root, std::span<const Expr> parts) {
 Expr rewrite(const Expr& root, const std::function<Expr(const Expr&)>& rule) {
   WalkMemory memory;
   Rewritten done(memory.resource());
+  return rebuild(root, done, [&](const Expr&, const Expr& rebuilt) { return rule(rebuilt); });
+}
+
+Expr rewrite(const Expr& root, const std::function<Expr(const Expr&, const Expr&)>& rule) {
+  WalkMemory memory;
+  Rewritten done(memory.resource());
   return rebuild(root, done, rule);
 }
 
@@ -77,7 +83,7 @@ Expr substitute(const Expr& root, const Exprs& from, const Exprs& to) {
   for (size_t position = 0; position < from.size(); ++position) {
     done.emplace(&from[position].node(), to[position]);
   }
-  return rebuild(root, done, {});
+  return rebuild(root, done, [](const Expr&, const Expr& rebuilt) { return rebuilt; });
 }
 
 Expr guard(const Expr& root, const Expr& condition) {

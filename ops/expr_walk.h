@@ -25,6 +25,10 @@ bool containsAny(const Expr& root, std::span<const Expr> parts);
 /// and returns it or a replacement, which is not rewritten again.
 Expr rewrite(const Expr& root, const std::function<Expr(const Expr&)>& rule);
 
+/// The same, for a rule that also needs to know which node of `root` it is looking at.
+Expr rewrite(const Expr& root,
+             const std::function<Expr(const Expr& original, const Expr& rebuilt)>& rule);
+
 /// Replaces each `from[i]`, which may be any subexpression, by `to[i]`, all at once.
 Expr substitute(const Expr& root, const Exprs& from, const Exprs& to);
 

@@ -24,7 +24,8 @@ std::vector<Expr*> bodiesOf(Definition& definition) {
           [](Contract& product) { return Bodies{&product.left, &product.right, &product.bias}; },
           [](Conv& conv) { return Bodies{&conv.input, &conv.weight, &conv.bias}; },
           [](Attention& attention) {
-            return Bodies{&attention.queries, &attention.keys, &attention.values, &attention.score};
+            return Bodies{&attention.queries, &attention.keys, &attention.values, &attention.score,
+                          &attention.hidden};
           },
           [](Scan& scan) { return Bodies{&scan.body}; },
           [](Sort& sort) { return Bodies{&sort.key}; },

@@ -22,6 +22,17 @@ struct Constant {
 using Definition = std::variant<Input, Constant, Map, Reduce, Contract, Conv, Attention, Scan, Sort,
                                 Scatter, Recurrence, Custom>;
 
+/// What a value permits, beyond what its expressions say. docs/numerics.md states the contract.
+struct Numerics {
+  /// It could be exact where it reaches a discontinuous operator, so it is computed as written.
+  bool exact = false;
+  /// It is a product that an operator uses inside, not one of the model's own GEMMs or
+  /// convolutions, so no precision narrows its operands.
+  bool wide = false;
+  /// Its 16-bit type is the engine's choice and not the model's, so an overflow is an error.
+  bool narrowed = false;
+};
+
 /// A tensor and how it is computed.
 struct Value {
   ElementType type;
@@ -32,6 +43,7 @@ struct Value {
   /// The dimensions as memory holds them, outermost first; empty for row-major. The logical shape
   /// never changes for it.
   std::vector<int> layout;
+  Numerics numerics;
 };
 
 /// A named input or output.

@@ -108,7 +108,7 @@ Expr formulaOf(const Value& value) {
     ++nodes;
     readsData |= node.op() == Op::Load || node.op() == Op::CheckedIndex;
   });
-  return readsData || nodes > formulaNodeLimit ? Expr() : map->body;
+  return readsData || nodes > formulaNodeLimit ? Expr() : cast(map->body, value.type);
 }
 
 }  // namespace

@@ -65,6 +65,8 @@ class GraphBuilder {
                const ReduceBody& body);
   /// Any primitive. Small values computed from constants become Constants.
   Array add(ElementType type, const Shape& shape, Definition definition);
+  /// Marks a product as one that an operator uses inside: see Numerics::wide.
+  void keepWide(const Array& product) { graph_[product.id].numerics.wide = true; }
   void output(const std::string& name, const Array& array);
 
   /// An InvalidInput error if `condition` is false, and a Requirement if that depends on symbols.

@@ -71,7 +71,8 @@ std::string describe(const Attention& attention) {
                      toString(attention.feature), withExtents({attention.key, attention.depth}),
                      attention.zeroUndefinedRows ? " zeroing undefined rows" : "") +
          part("queries", attention.queries) + part("keys", attention.keys) +
-         part("values", attention.values) + part("score", attention.score);
+         part("values", attention.values) + part("score", attention.score) +
+         (isTrue(!attention.hidden) ? "" : part("hidden", attention.hidden));
 }
 
 std::string describe(const Scan& scan) {
@@ -104,6 +105,8 @@ std::string describe(const Value& value) {
   if (!value.layout.empty()) {
     text += " layout " + toString(Exprs(value.layout.begin(), value.layout.end()));
   }
+  if (value.numerics.exact) text += " exact";
+  if (value.numerics.wide) text += " wide";
   std::string definition =
       std::visit([](const auto& it) { return describe(it); }, value.definition);
   std::string origins;

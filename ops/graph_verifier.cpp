@@ -113,6 +113,7 @@ class ValueChecker {
     checkBody("keys", it.keys, joined({it.batch, {it.key, it.depth}}));
     checkBody("values", it.values, joined({it.batch, {it.key, it.feature}}));
     checkBody("score", it.score, joined({it.batch, {it.query, it.key, it.product}}));
+    checkBody("hidden", cast(it.hidden, it.score.type()), joined({it.batch, {it.query}}));
   }
 
   void check(const Scan& scan) const {

@@ -37,6 +37,8 @@ Expr identityOf(Combiner combiner, ElementType type) {
 
 Expr combine(Combiner combiner, const Expr& left, const Expr& right) {
   const bool logical = left.type() == ElementType::Bool;
+  if (combiner == Combiner::Sum && isFloat(right.type()) && right.op() == Op::Multiply)
+    return multiplyAdd(right.operand(0), right.operand(1), left);
   switch (combiner) {
     case Combiner::Sum: return logical ? left | right : left + right;
     case Combiner::Product: return logical ? left & right : left * right;
@@ -44,6 +46,10 @@ Expr combine(Combiner combiner, const Expr& left, const Expr& right) {
     case Combiner::Maximum: return logical ? left | right : maximum(left, right);
   }
   internalError("unknown combiner");
+}
+
+Expr Attention::isZeroed(const Expr& total) const {
+  return hidden | (boolean(zeroUndefinedRows) & !(total > 0)) | equal(key.extent(), 0);
 }
 
 }  // namespace smalti::ops

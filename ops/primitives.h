@@ -29,6 +29,7 @@ enum class Combiner : uint8_t { Sum, Product, Minimum, Maximum };
 
 /// What a reduction over no elements gives.
 Expr identityOf(Combiner combiner, ElementType type);
+/// A sum takes a `right` that is a product of floats in one multiply-add.
 Expr combine(Combiner combiner, const Expr& left, const Expr& right);
 
 /// Pooling, means and the statistics of norms. An arg-max is a Maximum and then a Minimum over
@@ -91,6 +92,12 @@ struct Attention {
   Expr score;    ///< Over batch, query, key and product: the scale, masks and biases
   /// A row whose softmax is NaN, as when every score is minus infinity, has weights of zero.
   bool zeroUndefinedRows = false;
+  /// So has a row where this is true, over batch and query. Zero times a NaN is still NaN.
+  Expr hidden = boolean(false);
+
+  bool mayZeroRows() const { return zeroUndefinedRows || !isTrue(!hidden); }
+  /// Whether a row's weights are zero, given their sum before they were normalised.
+  Expr isZeroed(const Expr& total) const;
 };
 
 /// The combination of `body` at every position up to and including this one along an axis.

@@ -104,6 +104,16 @@ int64_t exchangeBytesOf(const Statement& statement, const Program& program, cons
   return 0;
 }
 
+/// The tile of a Dot, or the one to which a statement adds one of the `known` such tiles.
+Expr accumulatorOf(const Statement& statement, const Exprs& known) {
+  if (const auto* dot = std::get_if<Dot>(&statement.kind())) return dot->tile;
+  const auto* assign = std::get_if<Assign>(&statement.kind());
+  const bool promotes = assign && assign->value.op() == Op::Add &&
+                        assign->value.operand(0) == assign->tile &&
+                        std::ranges::count(known, assign->value.operand(1)) > 0;
+  return promotes ? assign->tile : Expr();
+}
+
 }  // namespace
 
 int64_t Staging::stageBytes() const {
@@ -175,10 +185,10 @@ BlockPlan planBlock(const Program& program, const Target& target) {
                      lengthOf(plan.distribution.thread) * bytesOf(sum->whole.type());
       }
     }
-    const auto* dot = std::get_if<Dot>(&statement.kind());
-    if (dot && std::find(products.begin(), products.end(), dot->tile) == products.end()) {
-      products.push_back(dot->tile);
-      plan.accumulators += plan.distribution.countOf(dot->tile.operands());
+    const Expr tile = accumulatorOf(statement, products);
+    if (tile.defined() && std::ranges::count(products, tile) == 0) {
+      products.push_back(tile);
+      plan.accumulators += plan.distribution.countOf(tile.operands());
     }
   });
   SMALTI_CHECK(exchangeBytes == 0 || crew.teams == 1);

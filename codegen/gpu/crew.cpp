@@ -177,7 +177,13 @@ class CrewLowering {
   }
 
   void lower(const When& when) {
-    f_.ifThen(evaluate(thread_, when.condition), [&] { lower(when.body); });
+    Value any;
+    const Exprs axes = tileAxesOf(program_, {when.condition});
+    for (const Value holds :
+         evaluate(thread_,
+                  axes.empty() ? Exprs{when.condition} : thread_.atElements(when.condition, axes)))
+      any = any.defined() ? f_.bitOr(any, holds) : holds;
+    f_.ifThen(any, [&] { lower(when.body); });
   }
 
   void lower(const Prefetch& hint) {

@@ -5,8 +5,10 @@
 #include <tuple>
 #include <utility>
 
+#include "codegen/gpu/range_check.h"
 #include "codegen/llvm/operations.h"
 #include "codegen/llvm/storage.h"
+#include "codegen/tile/analysis.h"
 #include "ops/error.h"
 #include "ops/expr_walk.h"
 #include "ops/index_algebra.h"
@@ -110,7 +112,7 @@ ir::Value transposeQuad(Thread& thread, ir::Values words) {
 
 class Evaluator {
  public:
-  Evaluator(Thread& thread, const Exprs& roots) : thread_(thread), f_(thread.f) {
+  Evaluator(Thread& thread, const Exprs& roots) : thread_(thread), f_(thread.f), range_(thread) {
     std::vector<Access> accesses;
     forEachNode(roots, [&](const Expr& node) {
       if (node.op() != Op::Load) return;
@@ -148,8 +150,18 @@ class Evaluator {
     // Pairs convert to 16 bits in one instruction.
     ir::Values values;
     for (const Expr& element : elements) values.push_back((*this)(element));
-    return ir::toStorage(f_, f_.gather(values), thread_.memories[vector.memory].type);
+    const ElementType type = thread_.memories[vector.memory].type;
+    const auto isCopied = [&](const Expr& it) {
+      return it.op() == Op::Load && thread_.memories[it.id()].type == type;
+    };
+    if (thread_.program.checksStores && type == ElementType::Float16 &&
+        !std::ranges::all_of(elements, isCopied))
+      range_.add(values, (*this)(vector.mask));
+    return ir::toStorage(f_, f_.gather(values), type);
   }
+
+  /// Ends the work of pack().
+  void reportOverflow() { range_.report(); }
 
   /// The same, leaving as they are elements that are loaded from memory of the same type.
   ir::Value packUnchanged(const Vector& vector, const Exprs& elements) {
@@ -250,10 +262,8 @@ class Evaluator {
     if (const ir::Value byte = packBytes({node}); byte.defined()) return byte;
     ir::Values operands;
     for (const Expr& operand : node.operands()) operands.push_back((*this)(operand));
-    if (const Fault fault = ir::faultOf(node); fault != Fault::None) {
-      thread_.vendor->storeGlobal(thread_.word(static_cast<int>(fault)), thread_.faultWord, 0,
-                                  ir::emitFaultCondition(f_, node, operands));
-    }
+    if (const Fault fault = ir::faultOf(node); fault != Fault::None)
+      thread_.report(fault, ir::emitFaultCondition(f_, node, operands));
     return ir::emitOperation(f_, node, std::move(operands));
   }
 
@@ -289,6 +299,7 @@ class Evaluator {
 
   Thread& thread_;
   ir::Function& f_;
+  RangeCheck range_;
   Exprs loads_;
   std::vector<Vector> vectors_;
   ir::Values loaded_;
@@ -328,6 +339,18 @@ ir::Values evaluate(Thread& thread, const Exprs& elements) {
   return values;
 }
 
+ir::Values evaluateLeftOperand(Thread& thread, const Dot& dot) {
+  const ir::Values values =
+      evaluate(thread, thread.atElements(dot.left, {dot.tile.operand(0), dot.depth}));
+  if (thread.program.checksOperands &&
+      streamOf(thread.program, dot.right)->type == ElementType::Float16) {
+    RangeCheck range(thread);
+    range.add(values);
+    range.report();
+  }
+  return values;
+}
+
 ir::Value evaluate(Thread& thread, const Expr& scalar) {
   return evaluate(thread, Exprs{scalar})[0];
 }
@@ -360,6 +383,7 @@ void store(Thread& thread, const std::vector<Write>& writes,
       evaluator.storeVector(wide, transposeQuad(thread, std::exchange(packed, {})));
     }
   }
+  evaluator.reportOverflow();
 }
 
 ir::Values computeVectors(Thread& thread, const std::vector<Write>& writes) {
@@ -368,6 +392,7 @@ ir::Values computeVectors(Thread& thread, const std::vector<Write>& writes) {
   for (const Vector& vector : vectorsOf(thread, writes)) {
     packed.push_back(evaluator.packUnchanged(vector, valuesOf(vector, writes)));
   }
+  evaluator.reportOverflow();
   return packed;
 }
 

@@ -15,6 +15,8 @@ namespace smalti::codegen {
 
 ir::Values evaluate(Thread& thread, const Exprs& elements);
 ir::Value evaluate(Thread& thread, const Expr& scalar);
+/// This thread's elements of a Dot's left operand, by row and then by depth, to be rounded.
+ir::Values evaluateLeftOperand(Thread& thread, const Dot& dot);
 
 /// Performs the writes, with their loads issued as far ahead as registers allow. `beforeWriting`
 /// is called before the first of them.

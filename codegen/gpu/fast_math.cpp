@@ -5,6 +5,7 @@
 #include <numbers>
 
 #include "codegen/llvm/expand_math.h"
+#include "codegen/tile/analysis.h"
 #include "ops/expr_walk.h"
 #include "ops/float8.h"
 
@@ -47,15 +48,17 @@ Expr multiplyOutTanh(const Expr& node) {
   return node;
 }
 
-/// x / (1 + exp(-x)) by one hardware function instead of two, if `node` is that.
+/// x / (1 + exp(-x)) by one hardware function instead of two, if `node` is that, or adds to it.
 Expr siluByTanh(const Expr& node) {
-  for (int side = 0; node.op() == Op::Multiply && side < 2; ++side) {
+  if (node.op() != Op::Multiply && node.op() != Op::MultiplyAdd) return node;
+  for (int side = 0; side < 2; ++side) {
     const Expr& x = node.operand(side);
     if (x.type() != ElementType::Float32 || node.operand(1 - side).op() != Op::Divide ||
         node.operand(1 - side) != 1.0 / (apply(Op::Exp, {-x}) + 1.0))
       continue;
     const Expr half = x * 0.5;
-    return multiplyAdd(half, tanhOf(half), half);
+    return multiplyAdd(half, tanhOf(half),
+                       node.op() == Op::Multiply ? half : half + node.operand(2));
   }
   return node;
 }
@@ -65,16 +68,49 @@ Expr byReciprocal(const Expr& node) {
   return node.operand(0) * (1.0 / node.operand(1));
 }
 
-/// Where a quotient is rounded up or down, a whole one must be exact: 41 * (1 / 41) is less than 1.
-Expr keepingWholeQuotients(const Expr& node) {
-  const bool steps = node.op() == Op::Floor || node.op() == Op::Ceil ||
-                     (node.op() == Op::Cast && isInteger(node.type()));
-  if (!steps) return node;
-  const Expr& quotient = node.operand(0);
-  if (quotient.op() != Op::Divide || quotient.type() != ElementType::Float32) return node;
-  const Expr whole = apply(Op::RoundEven, {quotient});
-  const Expr isWhole = equal(whole * quotient.operand(1), quotient.operand(0));
-  return withOperands(node, {where(isWhole, whole, quotient)});
+/// The hardware's exponential flushes subnormal results, so it gives only their roots.
+Expr exponential(const Expr& x) {
+  const Expr root = apply(Op::Exp2, {scaled(x, std::numbers::log2e / 2)});
+  return root * root;
+}
+
+/// Its reciprocal does so too, and flushes subnormal operands, so an extreme divisor is scaled
+/// first.
+Expr quotient(const Expr& dividend, const Expr& divisor) {
+  if (divisor.op() == Op::Sqrt) return dividend * (1.0 / divisor);
+  const Expr size = apply(Op::Abs, {divisor});
+  const Expr scale =
+      where(size > 0x1p126, 0.25, where(size < 0x1p-126, 0x1p24, realConstant(size.type(), 1)));
+  return dividend * scale * (1.0 / (divisor * scale));
+}
+
+/// A sigmoid, which needs neither precaution, if `node` is one.
+Expr sigmoidByHardware(const Expr& node) {
+  const Expr power = ir::exponentialOfLogistic(node);
+  if (!power.defined() || node.type() != ElementType::Float32) return node;
+  return 1.0 / (apply(Op::Exp2, {scaled(power.operand(0), std::numbers::log2e)}) + 1.0);
+}
+
+bool isHardwareSigmoid(const Expr& quotient) {
+  const Expr& divisor = quotient.operand(1);
+  return divisor.op() == Op::Add && divisor.operand(0).op() == Op::Exp2 &&
+         divisor.operand(1).real() == 1;
+}
+
+/// Whether the program has a fenced operation that a lower accuracy would approximate.
+bool hasExactFunctions(const Program& program) {
+  bool found = false;
+  forEachNode(expressionsOf(program), [&](const Expr& node) {
+    if (node.op() != Op::Exact) return;
+    found |= node.operand(0).op() == Op::Divide || ir::isMathFunction(node.operand(0).op());
+  });
+  return found;
+}
+
+/// One step of Newton's method. A zero or an infinity is left as it is.
+Expr corrected(const Expr& estimate, const Expr& residue, const Expr& slope) {
+  const Expr step = residue / slope;
+  return where(apply(Op::Abs, {step}) < apply(Op::Abs, {estimate}), estimate + step, estimate);
 }
 
 /// A byte, perhaps less a zero point, as a float. The instruction for that is a slow one, so the
@@ -96,21 +132,32 @@ Expr widenByte(const Expr& node) {
 }  // namespace
 
 Accuracy accuracyOf(const Program& program, const Target& target) {
+  if (hasExactFunctions(program)) return Accuracy::Full;
   // An exact division calls a routine, and any call makes the assembler serialise wgmma.
   if (program.crew.tensorFloatGroups) return Accuracy::Narrow;
   if (!program.narrowResults) return Accuracy::Full;
   return program.streams.empty() || !target.approximateTanh ? Accuracy::Narrow : Accuracy::Product;
 }
 
+Expr refinedQuotient(const Expr& dividend, const Expr& divisor, const Expr& estimate) {
+  return corrected(estimate, multiplyAdd(-estimate, divisor, dividend), divisor);
+}
+
+Expr refinedRoot(const Expr& square, const Expr& estimate) {
+  return corrected(estimate, multiplyAdd(-estimate, estimate, square), estimate * 2.0);
+}
+
 Expr lowerFunctions(const Expr& root, Accuracy accuracy, const Target& target) {
-  const Expr guarded = accuracy == Accuracy::Full ? root : rewrite(root, keepingWholeQuotients);
-  const Expr fused = accuracy == Accuracy::Product ? rewrite(guarded, siluByTanh) : guarded;
+  Expr fused = accuracy == Accuracy::Product ? rewrite(root, siluByTanh) : root;
+  if (accuracy != Accuracy::Full) fused = rewrite(fused, sigmoidByHardware);
   const Expr cheaper = rewrite(fused, [&](const Expr& node) {
     if (node.op() == Op::Cast) return widenByte(node);
     if (accuracy == Accuracy::Full || node.type() != ElementType::Float32) return node;
     switch (node.op()) {
-      case Op::Exp: return apply(Op::Exp2, {scaled(node.operand(0), std::numbers::log2e)});
-      case Op::Divide: return byReciprocal(node);
+      case Op::Exp: return exponential(node.operand(0));
+      case Op::Divide:
+        return isHardwareSigmoid(node) ? byReciprocal(node)
+                                       : quotient(node.operand(0), node.operand(1));
       case Op::Multiply: return multiplyOutTanh(node);
       case Op::Erf: return accuracy == Accuracy::Product ? erfByTanh(node.operand(0)) : node;
       default: return node;
@@ -121,7 +168,14 @@ Expr lowerFunctions(const Expr& root, Accuracy accuracy, const Target& target) {
                            node.type() == ElementType::Float32 && ir::expandsThroughFloat64(node);
     return inLibrary || hardwareFunctionOf(node, accuracy).has_value();
   });
-  return accuracy == Accuracy::Full ? expanded : rewrite(expanded, byReciprocal);
+  if (accuracy != Accuracy::Full) return rewrite(expanded, byReciprocal);
+  if (target.architecture != Architecture::Spirv) return expanded;
+  // OpenCL lets a device be off by a few units in these, and Intel's Gen12LP is.
+  return rewrite(expanded, [](const Expr& node) {
+    if (node.type() != ElementType::Float32) return node;
+    if (node.op() == Op::Sqrt) return refinedRoot(node.operand(0), node);
+    return node.op() == Op::Divide ? refinedQuotient(node.operand(0), node.operand(1), node) : node;
+  });
 }
 
 std::optional<HardwareFunction> hardwareFunctionOf(const Expr& node, Accuracy accuracy) {

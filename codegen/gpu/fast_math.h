@@ -7,6 +7,7 @@ namespace smalti::codegen {
 
 /// How exact a program's Float32 functions must be.
 enum class Accuracy : uint8_t {
+  /// Also for any program with a function under Op::Exact.
   Full,
   /// Results are rounded to 16 bits, or come from tf32s: the hardware's exponential and reciprocal
   /// will do.
@@ -20,6 +21,11 @@ Accuracy accuracyOf(const Program& program, const Target& target);
 /// Rewrites functions into arithmetic and the nodes that `hardwareFunctionOf` names. OpenCL's own
 /// library keeps those that would need Float64, which its device may lack.
 Expr lowerFunctions(const Expr& root, Accuracy accuracy, const Target& target);
+
+/// From an `estimate` that is off by a few units in the last place, a result that is exact wherever
+/// the true one is a float.
+Expr refinedQuotient(const Expr& dividend, const Expr& divisor, const Expr& estimate);
+Expr refinedRoot(const Expr& square, const Expr& estimate);
 
 enum class Approximation : uint8_t { Exp2, Reciprocal, ReciprocalRoot, Tanh };
 

@@ -23,8 +23,10 @@ void lowerProducers(Thread& thread) {
   }
 }
 
-/// Only sparse wgmma, and that of integers whose signs may differ, ask for a driver as new as this.
-Target withFeaturesOf(const Program& program, Target target) {
+/// `target` as this program uses it.
+Target targetFor(const Program& program, Target target) {
+  if (program.wideOperands) target.tensorFloat32 = false;
+  // Only sparse wgmma, and that of integers whose signs may differ, ask for a newer driver.
   bool recent = std::ranges::count(program.streams, ElementType::Int8, &Stream::type) > 0;
   forEachStatement(program.body, [&](const Statement& statement) {
     const auto* dot = std::get_if<Dot>(&statement.kind());
@@ -36,9 +38,10 @@ Target withFeaturesOf(const Program& program, Target target) {
 
 }  // namespace
 
-std::string compileForGpu(const Program& program, const Target& target, CodeForm form) {
+std::string compileForGpu(const Program& program, const Target& machine, CodeForm form) {
+  const Target target = targetFor(program, machine);
   const BlockPlan plan = planBlock(program, target);
-  ir::Module module(withFeaturesOf(program, target), program.wideIndices ? 64 : 32);
+  ir::Module module(target, program.wideIndices ? 64 : 32);
   Thread thread(program, target, plan, module);
   thread.vendor->declareLimits();
   initialiseBarriers(thread);
@@ -56,7 +59,8 @@ std::string compileForGpu(const Program& program, const Target& target, CodeForm
   return thread.vendor->emit(form);
 }
 
-Geometry gpuGeometry(const Program& program, const Target& target) {
+Geometry gpuGeometry(const Program& program, const Target& machine) {
+  const Target target = targetFor(program, machine);
   const BlockPlan plan = planBlock(program, target);
   const Crew& crew = program.crew;
   const Expr& tasks = program.task.extent();

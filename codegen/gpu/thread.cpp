@@ -109,6 +109,10 @@ void Thread::syncTeam() {
                   program.crew.warps * target.warpThreads);
 }
 
+void Thread::report(Fault fault, ir::Value happened) {
+  vendor->storeGlobal(word(static_cast<int>(fault)), faultWord, 0, happened);
+}
+
 const ir::Values& Thread::registersOf(const Expr& tile) { return tiles_.at(tile.id()).slots; }
 
 ir::Value Thread::registerAt(const Expr& element) {

@@ -57,6 +57,8 @@ class Thread {
   int exchangeMemory() const { return static_cast<int>(memories.size()) - 1; }
   void bind(const Expr& position, ir::Value value);
   void syncTeam();
+  /// Makes the run fail if `happened` is true.
+  void report(Fault fault, ir::Value happened);
 
   /// The slots of the elements that this thread holds of a tile.
   const ir::Values& registersOf(const Expr& tile);

@@ -146,8 +146,7 @@ class WarpDot {
   }
 
   Fragments packLeft() {
-    const Values values =
-        evaluate(thread_, thread_.atElements(dot_.left, {dot_.tile.operand(0), dot_.depth}));
+    const Values values = evaluateLeftOperand(thread_, dot_);
     if (!instruction_.repeatsOperands) {
       return inPieces(values, rows_.offsets.size(), instruction_.depthRun, false);
     }

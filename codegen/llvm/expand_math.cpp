@@ -111,17 +111,6 @@ Expr normalExponential(const Expr& value, bool splitLn2) {
          format.fromBits(format.left(format.bitsOf(rounded), format.fractionBits));
 }
 
-/// The exponential in 1 / (e^x + 1), if `node` is that.
-Expr exponentialOfLogistic(const Expr& node) {
-  if (node.op() != Op::Divide || node.operand(0).real() != 1 || node.operand(1).op() != Op::Add)
-    return {};
-  for (const int side : {0, 1}) {
-    const Exprs& terms = node.operand(1).operands();
-    if (terms[side].op() == Op::Exp && terms[1 - side].real() == 1) return terms[side];
-  }
-  return {};
-}
-
 /// A logarithm in two parts: x = 2^exponent * e^rest, with `rest` within ln 2 / 2 of zero. The
 /// exponent is an infinity or NaN where the logarithm is.
 struct Logarithm {
@@ -300,6 +289,16 @@ Expr power(const Expr& x, const Expr& y) {
 }  // namespace
 
 Expr softmaxWeight(const Expr& difference) { return normalExponential(difference, false); }
+
+Expr exponentialOfLogistic(const Expr& node) {
+  if (node.op() != Op::Divide || node.operand(0).real() != 1 || node.operand(1).op() != Op::Add)
+    return {};
+  for (const int side : {0, 1}) {
+    const Exprs& terms = node.operand(1).operands();
+    if (terms[side].op() == Op::Exp && terms[1 - side].real() == 1) return terms[side];
+  }
+  return {};
+}
 
 bool isMathFunction(Op op) { return op == Op::Power || (op >= Op::Exp && op <= Op::Erf); }
 

@@ -11,6 +11,9 @@
 
 namespace smalti::codegen::ir {
 
+/// The exponential in 1 / (e^x + 1), if `node` is that.
+ops::Expr exponentialOfLogistic(const ops::Expr& node);
+
 /// Whether `op` is one of those functions.
 bool isMathFunction(ops::Op op);
 

@@ -32,13 +32,6 @@ void checkSameType(Value left, Value right) {
                 takeMessage(LLVMPrintValueToString(right.handle)));
 }
 
-Value contractible(Value value) {
-  if (LLVMIsAInstruction(value.handle)) {
-    LLVMSetFastMathFlags(value.handle, LLVMFastMathAllowContract);
-  }
-  return value;
-}
-
 LLVMCallConv conventionOf(Architecture architecture) {
   switch (architecture) {
     case Architecture::Nvidia: return LLVMPTXKernelCallConv;
@@ -125,18 +118,15 @@ Value Function::binary(int opcode, Value left, Value right) {
 }
 
 Value Function::add(Value left, Value right) {
-  return left.type().isFloat() ? contractible(binary(LLVMFAdd, left, right))
-                               : binary(LLVMAdd, left, right);
+  return binary(left.type().isFloat() ? LLVMFAdd : LLVMAdd, left, right);
 }
 
 Value Function::subtract(Value left, Value right) {
-  return left.type().isFloat() ? contractible(binary(LLVMFSub, left, right))
-                               : binary(LLVMSub, left, right);
+  return binary(left.type().isFloat() ? LLVMFSub : LLVMSub, left, right);
 }
 
 Value Function::multiply(Value left, Value right) {
-  return left.type().isFloat() ? contractible(binary(LLVMFMul, left, right))
-                               : binary(LLVMMul, left, right);
+  return binary(left.type().isFloat() ? LLVMFMul : LLVMMul, left, right);
 }
 
 Value Function::negate(Value value) {

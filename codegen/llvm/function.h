@@ -47,7 +47,7 @@ class Function {
   /// Makes a pointer parameter stand for `bytes` bytes that are passed by value.
   void passByValue(int position, int bytes, int alignment);
 
-  /// Integers wrap. Floats may be contracted into multiply-adds, and are otherwise exact.
+  /// Integers wrap. Floats are rounded as written: LLVM is never left to fuse them.
   Value add(Value left, Value right);
   Value subtract(Value left, Value right);
   Value multiply(Value left, Value right);

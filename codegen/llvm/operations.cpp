@@ -243,6 +243,7 @@ Value emitOperation(Function& f, const Expr& node, Values operands) {
     case Op::Cast: return convert(f, a, type, node.type());
     case Op::Narrow: return fromStorage(f, toStorage(f, a, node.narrowType()), node.narrowType());
     case Op::Bitcast: return reinterpret(f, a, type, node.type());
+    case Op::Exact: return a;
     case Op::Negate: return f.negate(a);
     case Op::Abs:
       if (isFloat(type)) return call(f, "llvm.fabs", {a});

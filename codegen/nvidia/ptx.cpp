@@ -89,8 +89,8 @@ void Ptx::arriveAtBarrier(Value id, int threads) {
 }
 
 Value Ptx::approximate(std::string_view function, Value operand) {
-  const std::string text =
-      fmt::format("{}.approx{}.f32 $0, $1;", function, function == "tanh" ? "" : ".ftz");
+  const bool flushes = function == "ex2" || function == "rcp";
+  const std::string text = fmt::format("{}.approx{}.f32 $0, $1;", function, flushes ? ".ftz" : "");
   return f_.assembly(operand.type(), text, "=f,f", {operand});
 }
 

@@ -64,8 +64,7 @@ Values packLeft(Thread& thread, const Dot& dot) {
   const ElementType type = streamOf(thread.program, dot.right)->type;
   const int64_t blocks = thread.plan.distribution.countOf({dot.tile.operand(0)}) / 2;
   ir::Function& f = thread.f;
-  const Values values =
-      evaluate(thread, thread.atElements(dot.left, {dot.tile.operand(0), dot.depth}));
+  const Values values = evaluateLeftOperand(thread, dot);
   const int64_t rowLength = std::ssize(values) / (2 * blocks);
   Values packed;
   for (int64_t block = 0; block < blocks; ++block) {

@@ -133,14 +133,21 @@ Program attention(const Problem& problem, const Schedule& schedule) {
     // lose too much; it is left unscaled, as its scores are equal or far apart.
     const Expr factor = b.keep(
         where(apply(Op::Abs, {shift}) < 0x1p26 / toExponent, realConstant(type, toExponent), 1));
-    const Expr offset = b.keep(-shift * factor);
+    // CDNA 2's MFMA flushes subnormal Float16s, so weights are scaled up, if the offset is fine
+    // enough to keep them in range.
+    const Expr boost =
+        problem.target.matrixUnit == MatrixUnit::Cdna && kernel.operandType == ElementType::Float16
+            ? where(apply(Op::Abs, {shift}) < 0x1p20 / toExponent, realConstant(type, 14), 0)
+            : zero;
+    const Expr offset =
+        b.keep(boost == zero ? -shift * factor : multiplyAdd(-shift, factor, boost));
     const Expr lost = b.keep(multiplyAdd(shift, factor, offset));
     b.assign(scores, apply(Op::Exp2, {multiplyAdd(scores, factor, offset)}));
     b.assign(shrink,
              apply(Op::Exp2, {multiplyAdd(largest - shift, toExponent, lost - lostBefore)}));
     b.assign(lostBefore, lost);
     b.assign(largest, grown);
-    b.assign(total, total * shrink + b.reduce(Combiner::Sum, scores, {j}));
+    b.assign(total, multiplyAdd(total, shrink, b.reduce(Combiner::Sum, scores, {j})));
   };
   const auto attend = [&, j = j](const Expr& tile, const Expr& inside) {
     const Point point = placeScores(tile * schedule.keys, inside);
@@ -172,8 +179,20 @@ Program attention(const Problem& problem, const Schedule& schedule) {
   b.waitForDots();
   b.release(values);
 
-  Expr result = mixed * b.keep(1.0 / total);
-  if (anchor.zeroUndefinedRows || length.integer() == 0) result = where(total > zero, result, zero);
+  const Expr zeroed = b.keep(row(anchor.isZeroed(total)));
+  if (anchor.mayZeroRows()) {
+    // Weights of zero still carry a NaN in the values to the result, but NaN weights hide whether
+    // there is one. Only such rows go through the values again.
+    const Expr spoilt = zeroed & !equal(total, total);
+    b.when(spoilt, [&] {
+      b.assign(mixed, where(spoilt, zero, mixed));
+      b.loop(length, [&](const Expr& key) {
+        const Point value = head.with(anchor.key, key).at({anchor.feature}, f);
+        b.assign(mixed, where(spoilt, mixed + value.orZero(anchor.values) * zero, mixed));
+      });
+    });
+  }
+  const Expr result = mixed * b.keep(where(zeroed, zero, 1.0 / total));
   const Point point = row.at({anchor.feature}, f).with(kernel.result, result);
   for (const Output& output : kernel.outputs) storeOutput(b, output, point);
   return b.finish(problem.sizes);

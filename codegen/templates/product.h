@@ -35,6 +35,9 @@ bool isCopiedAlongDepth(const Kernel& kernel, const Product& product);
 /// The depth of one step. It depends on no run-time size, since weights are packed by it.
 int64_t stepDepthOf(const Problem& problem, const Product& product);
 
+/// Whether partial sums leave the tensor cores now and then, which doubles a tile's registers.
+bool promotesSums(const Problem& problem, const Product& product);
+
 /// A load of the outputs' values, such as a residual, that a copy engine could fetch by tiles.
 Expr streamableEpilogueLoad(const Kernel& kernel, const Product& product, const Exprs& values);
 Exprs valuesOf(const std::vector<Output>& outputs);
@@ -93,6 +96,8 @@ class ProductBand {
 
 Candidates productCandidates(const Problem& problem, const Product& product);
 
+/// Two warpgroups take 128 each.
+constexpr int64_t sparseTileColumns = 256;
 /// For a kernel whose weights are sparse, and whether to prefer them.
 Candidates sparseCandidates(const Problem& problem, const Product& product);
 bool isSparseFaster(const Problem& problem, const Product& product);

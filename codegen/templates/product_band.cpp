@@ -11,6 +11,10 @@ namespace {
 /// A row of the matrix unit's results lies in this many neighbouring threads.
 constexpr int64_t threadsInRow = 4;
 
+/// Hopper's tensor cores truncate a running sum of float8 products to about 14 bits. Over this much
+/// of K that loses about as much as rounding the result to Float16.
+constexpr int64_t longestFloat8Sum = 1024;
+
 Operand leftOf(const Product& product, const Expr& element) {
   return {element, product.batch, product.rows, product.depth};
 }
@@ -82,6 +86,13 @@ int64_t stepDepthOf(const Problem& problem, const Product& product) {
   // A step costs the copy engine the same however shallow it is, so padding is cheap.
   return std::min<int64_t>(std::bit_ceil<uint64_t>(std::max<int64_t>({depth, 16, 32 / bytes})),
                            128 / bytes);
+}
+
+bool promotesSums(const Problem& problem, const Product& product) {
+  const Kernel& kernel = problem.kernel;
+  return bytesOf(kernel.operandType) == 1 && isFloat(kernel.result.type()) &&
+         !isTrue(ProductBand::stepsOf(problem, product) * stepDepthOf(problem, product) <=
+                 longestFloat8Sum);
 }
 
 Expr streamableEpilogueLoad(const Kernel& kernel, const Product& product, const Exprs& values) {
@@ -236,18 +247,28 @@ Exprs ProductBand::multiply(const Expr& sums, const Expr& first, const Expr& cou
     b_.release(left_);
     b_.release(right_);
   };
+  const auto takeStep = [&](const Expr& step, const Expr& tile, const Expr& accumulate) {
+    const Point point = tapAt(first + step)
+                            .at(product_.depth, firstDepthAt(first + step) + k_)
+                            .at(product_.rows, firstRow_ + i_);
+    b_.advance(right_);
+    b_.advance(left_);
+    b_.dot(tile, scaled ? point.with(copiedLoad_, left_).orZero(product_.left) : left_, right_, k_,
+           accumulate);
+    if (part.defined()) addRowTerms(rowSums, part);
+    b_.waitForDots(pending);
+    b_.when(step >= pending, release);
+  };
   b_.inTurn([&] {
-    b_.loop(count, [&](const Expr& step) {
-      const Point point = tapAt(first + step)
-                              .at(product_.depth, firstDepthAt(first + step) + k_)
-                              .at(product_.rows, firstRow_ + i_);
-      b_.advance(right_);
-      b_.advance(left_);
-      b_.dot(sums, scaled ? point.with(copiedLoad_, left_).orZero(product_.left) : left_, right_,
-             k_, boolean(true));
-      if (part.defined()) addRowTerms(rowSums, part);
-      b_.waitForDots(pending);
-      b_.when(step >= pending, release);
+    if (!promotesSums(problem_, product_))
+      return b_.loop(count, [&](const Expr& step) { takeStep(step, sums, boolean(true)); });
+    const int64_t run = longestFloat8Sum / lengthOf(k_);
+    const Expr partial = b_.tile(sums.operands(), realConstant(sums.type(), 0));
+    b_.loop(ceilDivide(count, run), [&](const Expr& round) {
+      b_.loop(minimum(count - round * run, run),
+              [&](const Expr& step) { takeStep(round * run + step, partial, step > 0); });
+      b_.waitForDots();
+      b_.assign(sums, sums + partial);
     });
   });
   for (Expr& sum : rowSums) sum = b_.reduce(Combiner::Sum, sum, {part});

@@ -12,8 +12,7 @@ namespace {
 constexpr int64_t stepDepth = 64;
 /// The depths that 16 bits of a selection cover.
 constexpr int64_t wordDepth = 16;
-/// Two warpgroups take 128 each.
-constexpr int64_t features = 256;
+constexpr int64_t features = sparseTileColumns;
 
 struct Schedule {
   int64_t inputs;
@@ -82,7 +81,7 @@ int packSelections(Builder& b, const Product& product, const Expr& steps, const 
 
 Program multiply(const Problem& problem, const Product& product, const Schedule& schedule) {
   const Kernel& kernel = problem.kernel;
-  const int stages = static_cast<int>((problem.target.sharedBytes - 2048) /
+  const int stages = static_cast<int>((problem.target.sharedBytes - 3072) /
                                       ((features + 2 * schedule.inputs) * stepDepth));
   Builder b(
       kernel,
@@ -107,25 +106,44 @@ Program multiply(const Problem& problem, const Product& product, const Schedule&
       streamTiles(b, kernel, {product.left, product.batch, product.rows, product.depth},
                   {matrix, firstRow, step * stepDepth}, i, k, step, stages);
   const int selections = packSelections(b, product, steps, places);
-  const auto selectionAt = [&](const Expr& position) {
-    return b.load(selections, ((position * places / 4 + feature / 4) * word.extent() + word) * 2 +
+  const auto pairAt = [&](const Expr& position, const Expr& which) {
+    return b.load(selections, ((position * places / 4 + feature / 4) * word.extent() + which) * 2 +
                                   feature / 2 % 2);
+  };
+  const auto bitsOf = [](const Expr& pair, const Expr& first) {
+    return apply(Op::ShiftRight, {pair, cast(first, pair.type())});
   };
 
   const Point column = matrix.at(product.columns, feature);
   const Expr sums = b.tile({f, i}, column.orZero(product.bias));
-  const Expr ahead = b.keep(selectionAt(0));
+  const Expr ahead = b.keep(pairAt(0, word));
   b.loop(steps, [&](const Expr& position) {
     // Nothing touches what is fetched ahead until the next step.
-    const Expr selection = b.keep(cast(
-        apply(Op::ShiftRight, {ahead, cast(feature % 2 * 16, ahead.type())}), ElementType::UInt16));
-    b.assign(ahead, selectionAt(minimum(position + 1, steps - 1)));
+    const Expr selection = b.keep(cast(bitsOf(ahead, feature % 2 * 16), ElementType::UInt16));
+    b.assign(ahead, pairAt(minimum(position + 1, steps - 1), word));
     b.advance(weights);
     b.advance(inputs);
     b.dot(sums, weights, inputs, k, boolean(true), selection);
     b.waitForDots();  // The next step would overwrite this one's selection
     b.release(weights);
     b.release(inputs);
+  });
+
+  // A skipped weight is a zero, and zero times a NaN or an infinity is NaN. Some feature of the
+  // tile keeps each depth, so the sums show whether there is such an input.
+  const Expr zero = realConstant(sums.type(), 0),
+             probe = b.reduce(Combiner::Sum, sums * zero, {f, i});
+  b.when(!equal(probe, probe), [&, i = i] {
+    b.loop(countOf(product.depth), [&](const Expr& depth) {
+      const Expr quad = bitsOf(pairAt(depth / stepDepth, depth % stepDepth / wordDepth),
+                               feature % 2 * 16 + depth % wordDepth / 4 * 4);
+      const Expr within = cast(depth % 4, quad.type());
+      const Expr kept = b.keep(equal(quad & 3, within) | equal(bitsOf(quad, 2) & 3, within));
+      const Point input =
+          matrix.within(product.depth, depth)
+              .within(product.rows, minimum(firstRow + i, countOf(product.rows) - 1));
+      b.assign(sums, where(kept, sums, multiplyAdd(input(product.left), zero, sums)));
+    });
   });
   const Point result = column.at(product.rows, firstRow + i).with(kernel.result, sums);
   for (const Output& output : product.outputs) storeOutput(b, output, result);

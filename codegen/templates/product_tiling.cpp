@@ -175,6 +175,12 @@ std::vector<Tiling> tilingsOf(const Problem& problem, const Product& product) {
       return tiling.rows * (tiling.columns + 64) / tiling.warps > (tiling.teams == 3 ? 3072 : 5120);
     });
   }
+  if (promotesSums(problem, product)) {
+    std::erase_if(found, [](const Tiling& tiling) {
+      const int64_t sums = tiling.rows * tiling.columns / (tiling.warps * 32);
+      return sums > (tiling.warps * tiling.teams > 8 ? 48 : 96);
+    });
+  }
   if (found.empty()) found.push_back({.rows = 64, .columns = 32, .stages = 4});
   std::stable_sort(found.begin(), found.end(), [&](const Tiling& left, const Tiling& right) {
     return estimate(target, sizes, left) < estimate(target, sizes, right);

@@ -14,9 +14,7 @@ Expr ShareOfKeys::weightOf(const Expr& score, const Expr& largest) {
 }
 
 Expr ShareOfKeys::resultOf(const Attention& attention, const Expr& mixed, const Expr& total) {
-  const Expr result = mixed * (1.0 / total);
-  const bool zeroes = attention.zeroUndefinedRows || attention.key.extent().integer() == 0;
-  return zeroes ? where(total > 0, result, 0) : result;
+  return mixed * where(attention.isZeroed(total), 0, 1.0 / total);
 }
 
 Exprs groupAxesOf(const Attention& attention) {
@@ -83,8 +81,10 @@ void SingleQueryTask::storeOutputs(Builder& b, const Expr& member, const Expr& f
                                    const Expr& largest, const Expr& total,
                                    const Expr& mixed) const {
   const ShareOfKeys share(kernel.result.type());
-  const Point row = point.within(group, member)
-                        .with(kernel.result, ShareOfKeys::resultOf(anchor, mixed, total))
+  const Point head = point.within(group, member);
+  Attention placed = anchor;
+  placed.hidden = head(anchor.hidden);
+  const Point row = head.with(kernel.result, ShareOfKeys::resultOf(placed, mixed, total))
                         .with(share.largest, largest)
                         .with(share.total, total)
                         .with(share.mixed, mixed);

@@ -151,11 +151,11 @@ class Writer {
       }
       grown = b_.keep(grown);
       const Expr shrink = b_.keep(ShareOfKeys::weightOf(it.largest, grown));
-      Expr total = it.total * shrink, mixed = it.mixed * shrink;
+      Expr total = it.total * shrink, mixed = it.mixed * weightOfValues(anchor_, shrink);
       for (int64_t turn = 0; turn < count; ++turn) {
         const Expr weight = b_.keep(ShareOfKeys::weightOf(scores[turn], grown));
         total = total + weight;
-        mixed = multiplyAdd(weight, turns[turn].values, mixed);
+        mixed = multiplyAdd(weightOfValues(anchor_, weight), turns[turn].values, mixed);
       }
       b_.assign(it.total, total);
       b_.assign(it.mixed, mixed);
@@ -186,7 +186,8 @@ class Writer {
       const Expr slot = member * lanes + lane;
       const Expr weight = b_.keep(ShareOfKeys::weightOf(b_.load(largests, slot), largest));
       b_.assign(total, multiplyAdd(weight, b_.load(totals, slot), total));
-      b_.assign(mixed, multiplyAdd(weight, b_.load(mixeds, slot * width_ + element), mixed));
+      b_.assign(mixed, multiplyAdd(weightOfValues(anchor_, weight),
+                                   b_.load(mixeds, slot * width_ + element), mixed));
     }
     task_.storeOutputs(b_, member, element, largest, total, mixed);
   }

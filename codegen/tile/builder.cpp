@@ -53,6 +53,11 @@ Expr as(ElementType type, const Expr& value) {
 Builder::Builder(const Kernel& kernel, std::string name, Crew crew) : nextId_(firstTileId) {
   program_.name = std::move(name);
   program_.crew = crew;
+  program_.wideOperands = kernel.numerics.wide;
+  program_.checksStores = kernel.numerics.narrowed;
+  // A softmax's weights are small.
+  program_.checksOperands =
+      kernel.numerics.narrowed && !std::holds_alternative<Attention>(kernel.anchor);
   program_.rank = newAxis(crew.cluster);
   program_.task = newAxis(1);
   for (const Buffer& buffer : kernel.buffers) {

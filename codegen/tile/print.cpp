@@ -67,10 +67,11 @@ uint64_t fingerprintOf(const Program& program) {
 std::string toString(const Program& program) {
   const Crew& crew = program.crew;
   std::string text = fmt::format(
-      "program {}: task {}, {} warps, {} teams, cluster of {}{}{}{}{}, expressions {:016x}\n",
+      "program {}: task {}, {} warps, {} teams, cluster of {}{}{}{}{}{}{}, expressions {:016x}\n",
       program.name, rangeOf(program.task), crew.warps, crew.teams, crew.cluster,
       crew.persistent ? ", persistent" : "", crew.tensorFloatGroups ? ", warpgroups" : "",
       program.wideIndices ? ", wide indices" : "", program.narrowResults ? ", narrow results" : "",
+      program.wideOperands ? ", wide operands" : "", program.checksStores ? ", checked range" : "",
       fingerprintOf(program));
   for (int position = 0; position < program.buffers.size(); ++position) {
     const ProgramBuffer& buffer = program.buffers[position];

@@ -38,7 +38,7 @@ Exprs expressionsOf(const Statement& statement) {
 }
 
 Signature signatureOf(const Program& program) {
-  Signature signature;
+  Signature signature{.faults = program.checksStores};
   std::set<int> used;
   forEachNode(expressionsOf(program), [&](const Expr& node) {
     if (node.op() == Op::Symbol) signature.symbols.push_back(node);
@@ -114,8 +114,12 @@ class Verifier {
   }
 
   void checkRules(const When& when) const {
-    require(tileAxesOf(program_, {when.condition}).empty(), "a condition varies within a tile",
-            when.condition);
+    if (tileAxesOf(program_, {when.condition}).empty()) return;
+    forEachStatement(when.body, [&](const Statement& statement) {
+      require(std::holds_alternative<Assign>(statement.kind()) ||
+                  std::holds_alternative<Loop>(statement.kind()),
+              "threads that part ways do more than assign", when.condition);
+    });
   }
 
   void checkRules(const auto&) const {}

@@ -40,8 +40,11 @@ struct Loop {
   Statements body;
 };
 
+/// On a GPU the condition may vary within a tile, to guard rare work. A thread then runs the body
+/// if it holds for any of its elements, so the body may only assign, and must leave the others
+/// alone.
 struct When {
-  Expr condition;  ///< Contains no tile axis
+  Expr condition;
   Statements body;
 };
 
@@ -189,6 +192,11 @@ struct Program {
   bool wideIndices = true;
   /// Whether every float result is rounded to 16 bits, so that functions need only be that good.
   bool narrowResults = false;
+  /// Whether Float32 products keep their operands whole, even if the target allows tf32.
+  bool wideOperands = false;
+  /// Whether it is a Fault for a finite number to become infinite as it is stored in Float16, and
+  /// as a Dot rounds its left operand so.
+  bool checksStores = false, checksOperands = false;
 };
 
 /// What a launch passes, in this order: the buffers' addresses, the fault word's if `faults`, then
@@ -200,7 +208,7 @@ struct Signature {
   Exprs symbols;
 };
 
-enum class Fault : uint32_t { None, IndexOutOfRange, DivisionByZero };
+enum class Fault : uint32_t { None, IndexOutOfRange, DivisionByZero, Overflow };
 
 Signature signatureOf(const Program& program);
 

@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "engine/passes/memory_order.h"
+#include "engine/passes/numerics.h"
 #include "engine/passes/queries.h"
 
 namespace smalti::engine {
@@ -27,6 +28,14 @@ std::vector<bool> findStored(const Graph& graph, const std::vector<Group>& group
   return stored;
 }
 
+/// `element` without a rounding that its store would only repeat.
+Expr unrounded(const Value& value, const Expr& element) {
+  for (const Expr& operand : element.operands()) {
+    if (operand.type() == element.type() && asStored(value, operand) == element) return operand;
+  }
+  return element;
+}
+
 class Emitter {
  public:
   Emitter(const Graph& graph, const Group& group, const std::vector<bool>& stored)
@@ -45,7 +54,7 @@ class Emitter {
       emitLoops();
     }
     for (const Member* member : stores_) {
-      const Expr value = lowered(member->element);
+      const Expr value = lowered(unrounded(graph_[member->value], member->element));
       const Expr offset = lowered(offsetOf(graph_[member->value], member->position));
       kernel_.outputs.push_back({bufferOf(member->value), offset, value});
     }
@@ -72,6 +81,7 @@ class Emitter {
       kernel_.axes = it->tasks;
     }
     kernel_.result = group_.result;
+    kernel_.numerics = {value.numerics.exact, value.numerics.wide};
     kernel_.operandType = byteOperandOf(value).value_or(arithmetic.operandType(value));
     if (const auto* it = std::get_if<Custom>(&definition)) {
       kernel_.anchor = *it;

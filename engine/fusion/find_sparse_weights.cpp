@@ -1,6 +1,7 @@
 #include "engine/fusion/find_sparse_weights.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "codegen/templates/product.h"
 #include "engine/fusion/dense.h"
@@ -11,20 +12,49 @@ namespace {
 
 using namespace codegen;
 
-/// Whether the first `columns` columns have at most two weights in every four.
-bool isSparse(const Graph& graph, const Kernel& kernel, const Expr& columns) {
+/// For each of the first `columns` columns and each four weights along its depth, a bit for each
+/// that is not zero.
+Tensor patternOf(const Graph& graph, const Kernel& kernel, const Expr& columns) {
   const auto& contract = std::get<Contract>(kernel.anchor);
   const Exprs axes = axesOf({columns, ceilDivide(countOf(contract.depth), 4)});
   const Point column = Point().within(contract.batch, 0).within(contract.columns, axes[0]);
-  Expr zeros = integerConstant(ElementType::UInt8, 0);
+  Expr bits = integerConstant(ElementType::UInt8, 0);
   for (int next = 0; next < 4; ++next) {
     const Expr weight = column.at(contract.depth, axes[1] * 4 + next).orZero(contract.right);
-    zeros = zeros + cast(equal(weight, 0), ElementType::UInt8);
+    bits = bits + cast(!equal(weight, 0), ElementType::UInt8) * (1 << next);
   }
-  const Tensor counts = tabulate(ElementType::UInt8, axes, zeros, [&](int buffer) {
+  return tabulate(ElementType::UInt8, axes, bits, [&](int buffer) {
     return std::get<Constant>(graph[kernel.buffers[buffer].value].definition).tensor;
   });
-  return std::ranges::min(counts.as<uint8_t>()) >= 2;
+}
+
+bool hasTwoInFour(const Tensor& pattern) {
+  return std::ranges::all_of(pattern.as<uint8_t>(),
+                             [](uint8_t it) { return std::popcount(it) <= 2; });
+}
+
+/// Whether each tile of columns reads every input, as it must to notice a NaN among them.
+bool readsEveryInput(const Tensor& pattern, int64_t depth) {
+  const int64_t columns = pattern.shape()[0], quads = pattern.shape()[1];
+  const std::span<const uint8_t> bits = pattern.as<uint8_t>();
+  for (int64_t first = 0; first < columns; first += sparseTileColumns) {
+    std::vector<uint8_t> read(quads);
+    for (int64_t column = first; column < std::min(first + sparseTileColumns, columns); ++column) {
+      for (int64_t quad = 0; quad < quads; ++quad) read[quad] |= bits[column * quads + quad];
+    }
+    int64_t count = 0;
+    for (const uint8_t each : read) count += std::popcount(each);
+    if (count < depth) return false;
+  }
+  return true;
+}
+
+bool isSparse(const Graph& graph, const Kernel& kernel) {
+  // One column shows most weights to be dense.
+  if (!hasTwoInFour(patternOf(graph, kernel, 1))) return false;
+  const auto& contract = std::get<Contract>(kernel.anchor);
+  const Tensor pattern = patternOf(graph, kernel, countOf(contract.columns));
+  return hasTwoInFour(pattern) && readsEveryInput(pattern, *countOf(contract.depth).integer());
 }
 
 }  // namespace
@@ -33,12 +63,9 @@ void findSparseWeights(FusedModel& model, const Target& target) {
   if (target.matrixUnit != MatrixUnit::Warpgroup) return;
   for (Kernel& kernel : model.kernels) {
     const auto* contract = std::get_if<Contract>(&kernel.anchor);
-    // One column shows most weights to be dense.
     kernel.sparse = contract && bytesOf(kernel.operandType) == 2 && isFloat(kernel.operandType) &&
                     !kernel.sequel && kernel.rowSums.empty() && asDense(kernel) &&
-                    feedOf(kernel, {*contract}) == Feed::Copied &&
-                    isSparse(model.graph, kernel, 1) &&
-                    isSparse(model.graph, kernel, countOf(contract->columns));
+                    feedOf(kernel, {*contract}) == Feed::Copied && isSparse(model.graph, kernel);
   }
 }
 

@@ -7,6 +7,7 @@
 #include "codegen/templates/few_rows.h"
 #include "codegen/templates/single_query.h"
 #include "engine/fusion/kernel_buffers.h"
+#include "engine/passes/numerics.h"
 #include "engine/passes/queries.h"
 
 namespace smalti::engine {
@@ -62,7 +63,7 @@ std::optional<Kernel> asSum(const Kernel& product) {
 }
 
 /// Two products of one operand, the second of which may read the first's results.
-std::optional<Kernel> sideBySide(Kernel first, Kernel second) {
+std::optional<Kernel> sideBySide(const Graph& graph, Kernel first, Kernel second) {
   auto& steps = std::get<Reductions>(first.anchor).steps;
   adoptBuffers(first, second);
   const auto& other = std::get<Reductions>(second.anchor);
@@ -76,7 +77,7 @@ std::optional<Kernel> sideBySide(Kernel first, Kernel second) {
   steps.push_back({Combiner::Sum, other.steps[0].body, to[0]});
   for (const Output& output : first.outputs) {
     from.push_back(load(output.buffer, output.value.type(), {output.offset}));
-    to.push_back(output.value);
+    to.push_back(asRead(graph[first.buffers[output.buffer].value], output.value, true));
   }
   for (const Output& output : second.outputs)
     first.outputs.push_back({output.buffer, output.offset, substitute(output.value, from, to)});
@@ -118,8 +119,9 @@ void fuseProducts(FusedModel& model) {
   for (Kernel& kernel : kernels) {
     if (auto sum = asSum(kernel)) kernel = std::move(*sum);
   }
-  joinNeighbours(model, [](const Kernel& first, const Kernel& second) {
-    return asFewRows(first) && asFewRows(second) ? sideBySide(first, second) : std::nullopt;
+  joinNeighbours(model, [&](const Kernel& first, const Kernel& second) {
+    return asFewRows(first) && asFewRows(second) ? sideBySide(model.graph, first, second)
+                                                 : std::nullopt;
   });
   // A norm that no other kernel reads is then left with nothing to store.
   for (auto kernel = kernels.begin(); kernel != kernels.end(); ++kernel) {
@@ -235,7 +237,7 @@ Kernel divideKeys(Graph& graph, Kernel& kernel, int64_t shares) {
   for (int64_t which = 0; which < shares; ++which) {
     const Expr weight = ShareOfKeys::weightOf(of(largests, which), largest);
     total = multiplyAdd(weight, of(totals, which), total);
-    mixed = multiplyAdd(weight, of(mixeds, which), mixed);
+    mixed = multiplyAdd(weightOfValues(anchor, weight), of(mixeds, which), mixed);
   }
   for (Output& output : finished) {
     output.value =

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "engine/passes/numerics.h"
 #include "engine/passes/queries.h"
 #include "engine/passes/solve_indices.h"
 
@@ -29,8 +30,14 @@ struct Placement {
 
 class Placer {
  public:
-  Placer(const Graph& graph, const Group& group, const Exprs& axes, const Expr& body)
-      : graph_(graph), group_(group), axes_(axes), body_(body), loads_(collect(body, Op::Load)) {}
+  Placer(const Graph& graph, const Readers& readers, const Group& group, const Exprs& axes,
+         const Expr& body)
+      : graph_(graph),
+        readers_(readers),
+        group_(group),
+        axes_(axes),
+        body_(body),
+        loads_(collect(body, Op::Load)) {}
 
   std::variant<Placement, Obstacle> place() {
     if (group_.members.size() >= mostMembers) return Obstacle{"the kernel is full"};
@@ -53,7 +60,9 @@ class Placer {
       const Member* member = group_.find(load.id());
       if (!member) return load;
       elsewhere |= !sameElement(indicesOf(load), member->position, graph_[load.id()].shape);
-      return where(load.mask(), member->element, zeroOf(load.type()));
+      const bool shared = readers_[load.id()].size() > 1;
+      return where(load.mask(), asRead(graph_[load.id()], member->element, shared),
+                   zeroOf(load.type()));
     });
     if (elsewhere) return Obstacle{"it also reads elements that other threads compute"};
     if (!isManageable(element)) return Obstacle{"its expression would grow too large"};
@@ -111,6 +120,7 @@ class Placer {
   }
 
   const Graph& graph_;
+  const Readers& readers_;
   const Group& group_;
   const Exprs& axes_;
   const Expr& body_;
@@ -142,12 +152,12 @@ Joined reducePointwise(const Graph& graph, const Group& group, ValueId id,
   return rows;
 }
 
-Joined joinReduce(const Graph& graph, const Group& group, ValueId id) {
+Joined joinReduce(const Graph& graph, const Readers& readers, const Group& group, ValueId id) {
   if (group.result.defined()) return Obstacle{"a reduction cannot be the epilogue of a product"};
   const auto& reduce = std::get<Reduce>(graph[id].definition);
   const Exprs outer = axesOf(graph[id].shape);
   const Exprs all = joined({outer, reduce.inner});
-  const auto placed = Placer(graph, group, all, reduce.body).place();
+  const auto placed = Placer(graph, readers, group, all, reduce.body).place();
   if (const auto* obstacle = std::get_if<Obstacle>(&placed)) return *obstacle;
   const auto& placement = std::get<Placement>(placed);
   if (group.reductions.steps.empty()) return reducePointwise(graph, group, id, placement);
@@ -193,14 +203,16 @@ Group startGroup(const Graph& graph, ValueId id) {
   return group;
 }
 
-Joined join(const Graph& graph, const Group& group, ValueId id) {
-  if (is<Reduce>(graph[id])) return joinReduce(graph, group, id);
+Joined join(const Graph& graph, const Readers& readers, const Group& group, ValueId id) {
+  if (is<Reduce>(graph[id])) return joinReduce(graph, readers, group, id);
   const Exprs axes = axesOf(graph[id].shape);
-  return join(graph, group, id, {axes, asIndices(axes), std::get<Map>(graph[id].definition).body});
+  return join(graph, readers, group, id,
+              {axes, asIndices(axes), std::get<Map>(graph[id].definition).body});
 }
 
-Joined join(const Graph& graph, const Group& group, ValueId id, const Piece& piece) {
-  const auto placed = Placer(graph, group, piece.axes, piece.body).place();
+Joined join(const Graph& graph, const Readers& readers, const Group& group, ValueId id,
+            const Piece& piece) {
+  const auto placed = Placer(graph, readers, group, piece.axes, piece.body).place();
   if (const auto* obstacle = std::get_if<Obstacle>(&placed)) return *obstacle;
   const auto& placement = std::get<Placement>(placed);
   Group larger = group;

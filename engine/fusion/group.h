@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "codegen/kernel.h"
+#include "engine/passes/queries.h"
 
 namespace smalti::engine {
 
@@ -56,9 +57,10 @@ Group startGroup(const Graph& graph, ValueId id);
 
 /// `group` with the Map or Reduce `id` added. The caller sees to it that whatever else the value
 /// reads is ready.
-Joined join(const Graph& graph, const Group& group, ValueId id);
+Joined join(const Graph& graph, const Readers& readers, const Group& group, ValueId id);
 
 /// `group` with one piece of the Map `id` added.
-Joined join(const Graph& graph, const Group& group, ValueId id, const Piece& piece);
+Joined join(const Graph& graph, const Readers& readers, const Group& group, ValueId id,
+            const Piece& piece);
 
 }  // namespace smalti::engine

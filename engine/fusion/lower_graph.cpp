@@ -21,9 +21,21 @@ namespace {
 void roundOperandsOnCpu(FusedModel& model, const Arithmetic& arithmetic) {
   const auto isWide = [&](const std::string& node) { return arithmetic.wide.whole.contains(node); };
   for (codegen::Kernel& kernel : model.kernels) {
-    if (codegen::cpuRoundsOperands(kernel) && std::ranges::none_of(kernel.origins, isWide)) {
+    if (codegen::cpuRoundsOperands(kernel) && !kernel.numerics.wide &&
+        std::ranges::none_of(kernel.origins, isWide)) {
       kernel.operandType = arithmetic.precision;
     }
+  }
+}
+
+/// Has each kernel report an overflow of Float16, unless it stores the model's own Float16 values:
+/// those may become infinite, as a mask does.
+void checkRanges(FusedModel& model) {
+  for (codegen::Kernel& kernel : model.kernels) {
+    kernel.numerics.narrowed = std::ranges::none_of(kernel.outputs, [&](const codegen::Output& it) {
+      const Value& value = model.graph[kernel.buffers[it.buffer].value];
+      return value.type == ElementType::Float16 && !value.numerics.narrowed;
+    });
   }
 }
 
@@ -47,6 +59,7 @@ FusedModel lowerGraph(Graph graph, const codegen::Target& target, ElementType pr
   keepProductsOnChip(model, target);
   absorbRowSums(model, target);
   findSparseWeights(model, target);
+  if (target.isGpu() && precision == ElementType::Float16) checkRanges(model);
   return model;
 }
 

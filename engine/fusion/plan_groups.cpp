@@ -57,6 +57,7 @@ class Planner {
  public:
   Planner(const Graph& graph, Refusals& refusals)
       : graph_(graph),
+        readers_(readersOf(graph)),
         refusals_(refusals),
         writers_(graph.values.size()),
         lastReduction_(graph.values.size(), -1) {}
@@ -109,7 +110,7 @@ class Planner {
       const Wait wait = waitFor(slot, operands);
       Joined joined = wait == Wait::Never ? Obstacle{"it reads a value that is ready only later"}
                       : !hasRoom(slot, operands) ? Obstacle{"the kernel has too many operands"}
-                                                 : join(graph_, slots_[slot].group, id);
+                                                 : join(graph_, readers_, slots_[slot].group, id);
       if (const auto* obstacle = std::get_if<Obstacle>(&joined)) {
         reasons.push_back(fmt::format("{} does not join {}: {}", labelOf(graph_, id),
                                       labelOf(graph_, slots_[slot].group.members[0].value),
@@ -137,7 +138,7 @@ class Planner {
       const int slot = candidates[0];
       if (!hasRoom(slot, operands)) return false;
       Group& group = grown.try_emplace(slot, slots_[slot].group).first->second;
-      Joined joined = join(graph_, group, id, piece);
+      Joined joined = join(graph_, readers_, group, id, piece);
       if (std::holds_alternative<Obstacle>(joined)) return false;
       group = std::get<Group>(std::move(joined));
       slotsAndOperands.emplace_back(slot, operands);
@@ -193,6 +194,7 @@ class Planner {
   }
 
   const Graph& graph_;
+  const Readers readers_;
   Refusals& refusals_;
   std::vector<Slot> slots_;
   int nextTurn_ = 0;

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "codegen/templates/quantised.h"
+#include "engine/passes/numerics.h"
 #include "engine/passes/passes.h"
 #include "engine/passes/queries.h"
 #include "ops/error.h"
@@ -57,7 +58,7 @@ class ConstantFolder {
       const Expr element = inlineLoad(graph_, load);
       // Weights that the model itself quantises become what a quantised file would hold.
       if (bytesOf(source.type) == 1 && has(element, Op::RoundEven)) return load;
-      return keepsChecks(load, element) ? element : load;
+      return keepsChecks(load, element) ? asRead(source, element, false) : load;
     });
     if (isManageable(inlined)) body = inlined;
   }

@@ -47,7 +47,7 @@ class NormFolder {
     rows_.pop_back();
   }
 
-  void fold(const std::vector<std::vector<ValueId>>& allReaders) {
+  void fold(const Readers& allReaders) {
     const std::vector<ValueId>& readers = allReaders[id_];
     const auto norm = recognise();
     if (!norm || !keepsRange(norm->gain) ||
@@ -205,8 +205,7 @@ class NormFolder {
 
   /// If `body` is the norm plus a product that nothing else reads, gives that product's bias the
   /// shift, for which its epilogue would have no registers.
-  bool moveShift(const Expr& body, const Expr& shift,
-                 const std::vector<std::vector<ValueId>>& readers) {
+  bool moveShift(const Expr& body, const Expr& shift, const Readers& readers) {
     if (body.op() != Op::Add || !std::ranges::all_of(body.operands(), isPlainLoad)) return false;
     const int side = body.operand(0).id() == id_ ? 0 : 1;
     const Expr& sums = body.operand(1 - side);

@@ -5,11 +5,11 @@
 //   byte(round(sums * (scale[j] / step) + bias[j] / step))
 //
 // A result within a few ulps of a tie may then round the other way, as it may after any other
-// reordering of the product's sum. A value that does not come from a sum is divided exactly.
+// reordering of the product's sum. A quotient that could be exact is fenced, and so is left alone.
 
-#include <algorithm>
 #include <cmath>
 
+#include "engine/passes/numerics.h"
 #include "engine/passes/passes.h"
 #include "engine/passes/queries.h"
 #include "ops/float8.h"
@@ -21,13 +21,7 @@ using enum ElementType;
 
 class Folder {
  public:
-  explicit Folder(const Graph& graph) : graph_(graph), summed_(graph.values.size()) {
-    for (ValueId id = 0; id < graph.values.size(); ++id) {
-      const std::vector<ValueId> operands = operandsOf(graph[id].definition);
-      summed_[id] = isProduct(graph[id]) ||
-                    std::ranges::any_of(operands, [&](ValueId it) { return summed_[it]; });
-    }
-  }
+  explicit Folder(const Graph& graph) : graph_(graph) {}
 
   Expr operator()(const Expr& node) const {
     if (const Expr real = realOfCode(node); real.defined()) return encodeFloat8(undivided(real, 0));
@@ -51,9 +45,7 @@ class Folder {
   bool isFoldable(const Expr& quotient) const {
     if (quotient.op() != Op::Divide || quotient.type() != Float32) return false;
     const double step = quotient.operand(1).real().value_or(0);
-    return step > 0x1p-60 && step < 0x1p60 &&
-           std::ranges::any_of(
-               collect(quotient, Op::Load), [&](const Expr& it) { return summed_[it.id()]; });
+    return step > 0x1p-60 && step < 0x1p60;
   }
 
   Expr undivided(const Expr& quotient, double shift) const {
@@ -62,6 +54,11 @@ class Folder {
   }
 
   bool isConstant(const Expr& expr) const { return overConstants(graph_, expr) && isStatic(expr); }
+
+  /// A mask's -3.4e38 cannot: it would become infinite, and zero times that is NaN.
+  bool takesFactor(const Expr& expr, double factor) const {
+    return isConstant(expr) && largestMagnitudeOf(graph_, expr) * factor < largestOf(Float32);
+  }
 
   /// value * factor + shift, for a positive factor, with both taken into its constants.
   Expr affine(const Expr& value, double factor, double shift) const {
@@ -76,14 +73,13 @@ class Folder {
       }
     }
     for (int side = 0; binary && value.op() == Op::Multiply && side < 2; ++side) {
-      if (isConstant(value.operand(side)))
+      if (takesFactor(value.operand(side), factor))
         return value.operand(1 - side) * (value.operand(side) * factor) + shift;
     }
     return value * factor + shift;
   }
 
   const Graph& graph_;
-  std::vector<bool> summed_;  ///< Whether a value comes from a product
 };
 
 }  // namespace

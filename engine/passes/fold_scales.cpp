@@ -2,6 +2,7 @@
 #include <cmath>
 #include <optional>
 
+#include "engine/passes/numerics.h"
 #include "engine/passes/passes.h"
 #include "engine/passes/queries.h"
 #include "engine/passes/solve_indices.h"
@@ -18,7 +19,7 @@ struct Linear {
 };
 
 std::optional<Linear> asLinear(Value& value) {
-  if (!isFloat(value.type)) return std::nullopt;
+  if (!isFloat(value.type) || value.numerics.exact) return std::nullopt;
   if (auto* it = std::get_if<Contract>(&value.definition)) {
     return Linear{it->columns, &it->right, &it->bias};
   }
@@ -49,14 +50,17 @@ std::optional<Expr> slopeOf(const Expr& expr, const Expr& x) {
 }
 
 /// Whether weights that suit `operandType` still do when scaled by `slope`.
-bool keepsRange(const Graph& graph, const Expr& slope, ElementType operandType) {
+bool keepsRange(const Graph& graph, const Expr& weights, const Expr& slope,
+                ElementType operandType) {
   const double limit = operandType == ElementType::Float16 ? 0x1p6 : 0x1p40;
   const Tensor slopes = tabulate(slope.type(), collect(slope, Op::Axis), slope, constantsOf(graph));
+  double steepest = 0;
   for (int64_t position = 0; position < slopes.elements(); ++position) {
     const double size = std::abs(slopes.realAt(position));
     if (size != 0 && !(size >= 1 / limit && size <= limit)) return false;
+    steepest = std::max(steepest, size);
   }
-  return true;
+  return steepest <= 1 || steepest * largestMagnitudeOf(graph, weights) < largestOf(operandType);
 }
 
 /// Folds the Map `id` into the product that it reads with `load`, and leaves it a view of that.
@@ -79,8 +83,9 @@ bool fold(Graph& graph, ValueId id, const Expr& load, const Arithmetic& arithmet
 
   const auto slope = slopeOf(body, x);
   if (!slope) return false;
-  if (slope->real() != 1 && !(overConstants(graph, *linear->weights) &&
-                              keepsRange(graph, *slope, arithmetic.operandType(source.type)))) {
+  if (slope->real() != 1 &&
+      !(overConstants(graph, *linear->weights) && isStatic(*linear->weights) &&
+        keepsRange(graph, *linear->weights, *slope, arithmetic.operandType(source)))) {
     return false;
   }
   const Expr weights = *linear->weights * *slope;

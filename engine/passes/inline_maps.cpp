@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "engine/passes/numerics.h"
 #include "engine/passes/passes.h"
 #include "engine/passes/queries.h"
 
@@ -78,10 +79,11 @@ void inlineMaps(Graph& graph) {
              narrowsSums(graph, source, value))) {
           return load;
         }
-        Expr element = inlineLoad(graph, load);
+        const Expr element = inlineLoad(graph, load);
         if (!keepsChecks(load, element)) return load;
         taken.push_back(load.id());
-        return element;
+        const bool copied = readers[load.id()].size() > 1 || last - first > 1;
+        return asRead(source, copied ? withoutFusing(element) : element, copied);
       });
       if (!isManageable(inlined)) return;
       body = inlined;

@@ -3,6 +3,7 @@
 #include <optional>
 #include <unordered_set>
 
+#include "engine/passes/numerics.h"
 #include "engine/passes/passes.h"
 #include "engine/passes/queries.h"
 
@@ -124,13 +125,14 @@ bool isAmong(const Value& value, const std::set<std::string>& nodes) {
 }  // namespace
 
 ElementType Arithmetic::operandType(const Value& product) const {
-  return isAmong(product, wide.whole) ? computeType(product.type) : operandType(product.type);
+  const bool spared = product.numerics.wide || isAmong(product, wide.whole);
+  return spared ? computeType(product.type) : operandType(product.type);
 }
 
 void narrowStorage(Graph& graph, const Arithmetic& arithmetic) {
   const ElementType narrow = arithmetic.operandType(ElementType::Float32);
   if (narrow == ElementType::Float32) return;
-  HugeValues huge(graph, narrow == ElementType::Float16 ? 0x1.ffcp15 : 0x1.fep127);
+  HugeValues huge(graph, largestOf(narrow));
   std::vector<bool> kept = findScores(graph);
   for (const Port& port : graph.outputs) kept[port.value] = true;
   const std::vector<bool> unscaled = findUnscaledSums(graph);
@@ -143,15 +145,19 @@ void narrowStorage(Graph& graph, const Arithmetic& arithmetic) {
     const bool isQuantised =
         value.type == ElementType::Int8 || value.type == ElementType::UInt8 || byteOperandOf(value);
     if (!(isFloat32 || isQuantised) || (reduce && !picksAnElement(*reduce))) continue;
-    downstream[id] = isProduct(value);
-    if (isOpaque(value) || isQuantised || unscaled[id]) kept[id] = true;
+    downstream[id] = isProduct(value) && !value.numerics.wide;
+    if (isOpaque(value) || isQuantised || unscaled[id] || value.numerics.exact ||
+        value.numerics.wide)
+      kept[id] = true;
     if (isAmong(value, arithmetic.wide.results) || isAmong(value, arithmetic.wide.whole))
       kept[id] = true;
     for (const ValueId operand : operandsOf(value.definition)) {
       if (downstream[operand]) downstream[id] = true;
       if (reduce && graph[operand].type != narrow) kept[id] = true;
     }
-    if (downstream[id] && !kept[id] && !huge.contains(id)) value.type = narrow;
+    if (!downstream[id] || kept[id] || huge.contains(id)) continue;
+    value.type = narrow;
+    value.numerics.narrowed = true;
   }
 }
 

@@ -17,6 +17,8 @@ std::vector<std::string> runPasses(Graph& graph, const Arithmetic& arithmetic, R
       {"recogniseRolls", recogniseRolls},
       {"splitWideMaps", splitWideMaps},
       {"simplify", simplify},
+      // Before any pass that changes a rounding.
+      {"markExactValues", markExactValues},
       {"foldConstants", foldConstants},
       // Folding reveals uniform constants, such as a mask that is true everywhere.
       {"simplify", simplify},
@@ -44,6 +46,8 @@ std::vector<std::string> runPasses(Graph& graph, const Arithmetic& arithmetic, R
       {"narrowStorage", [&](Graph& it) { narrowStorage(it, arithmetic); }},
       {"foldNorms", [&](Graph& it) { foldNorms(it, arithmetic); }},
       {"stageOperands", [&](Graph& it) { stageOperands(it, arithmetic); }},
+      // Last, since the others look for products and sums.
+      {"fuseMultiplyAdds", fuseMultiplyAdds},
   };
 
   std::vector<std::string> ran;

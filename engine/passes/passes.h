@@ -50,6 +50,9 @@ void recogniseRolls(Graph& graph);
 /// equal values, and shrinks a Map to the dimensions along which it varies.
 void simplify(Graph& graph);
 
+/// Sets Numerics::exact, and fences the operations in such values with Op::Exact.
+void markExactValues(Graph& graph);
+
 /// Computes the values that depend on constants alone. A Map that gives the weights of a product is
 /// inlined there instead, so that the only copy made is the one a template packs.
 void foldConstants(Graph& graph);
@@ -126,5 +129,8 @@ void foldNorms(Graph& graph, const Arithmetic& arithmetic);
 void stageOperands(Graph& graph, const Arithmetic& arithmetic);
 /// What the origin of such a copy starts with.
 constexpr std::string_view stagedOrigin = "operand of ";
+
+/// Makes a multiply-add of each sum with a product that nothing else reads.
+void fuseMultiplyAdds(Graph& graph);
 
 }  // namespace smalti::engine

@@ -84,7 +84,9 @@ void keepWeightsPacked(Graph& graph, const Arithmetic& arithmetic) {
       const ValueId unpacked = graph.add({arithmetic.operandType(graph[id]),
                                           shape,
                                           Map{substitute(weights, axes, axesOf(shape))},
-                                          {"the weights of " + labelOf(graph, id)}});
+                                          {"the weights of " + labelOf(graph, id)},
+                                          {},
+                                          {.narrowed = true}});
       std::get<Contract>(graph[id].definition).right = graph.at(unpacked, asIndices(axes));
     }
   }

@@ -103,8 +103,8 @@ void addOrigins(Value& value, const std::vector<std::string>& origins) {
   }
 }
 
-std::vector<std::vector<ValueId>> readersOf(const Graph& graph) {
-  std::vector<std::vector<ValueId>> readers(graph.values.size());
+Readers readersOf(const Graph& graph) {
+  Readers readers(graph.values.size());
   for (ValueId id = 0; id < graph.values.size(); ++id) {
     for (const ValueId operand : operandsOf(graph[id].definition)) readers[operand].push_back(id);
   }
@@ -231,19 +231,9 @@ Expr largestLoad(const Graph& graph, const Expr& root) {
 }
 
 Expr replaceLoads(const Expr& root, const std::function<Expr(const Expr&)>& rule) {
-  WalkMemory memory;
-  std::pmr::unordered_map<const ExprNode*, Expr> done(memory.resource());
-  forEachNode(root, [&](const Expr& node) {
-    Expr rebuilt = node;
-    if (node.op() != Op::Axis) {
-      Exprs operands;
-      for (const Expr& operand : node.operands()) operands.push_back(done.at(&operand.node()));
-      if (operands != node.operands()) rebuilt = withOperands(node, std::move(operands));
-    }
-    const bool loads = node.op() == Op::Load && rebuilt.op() == Op::Load;
-    done[&node.node()] = loads ? rule(rebuilt) : rebuilt;
+  return rewrite(root, [&](const Expr& node, const Expr& rebuilt) {
+    return node.op() == Op::Load && rebuilt.op() == Op::Load ? rule(rebuilt) : rebuilt;
   });
-  return done.at(&root.node());
 }
 
 bool keepsChecks(const Expr& load, const Expr& element) {

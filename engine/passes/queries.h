@@ -53,7 +53,8 @@ void addOrigins(Value& value, const std::vector<std::string>& origins);
 constexpr ValueId outputPort = -1;
 
 /// The distinct readers of each value, in order.
-std::vector<std::vector<ValueId>> readersOf(const Graph& graph);
+using Readers = std::vector<std::vector<ValueId>>;
+Readers readersOf(const Graph& graph);
 
 Exprs joined(std::initializer_list<Exprs> lists);
 

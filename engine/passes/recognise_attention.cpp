@@ -7,6 +7,7 @@
 // the keys, and `score` is any function of one element of the first Contract.
 
 #include <algorithm>
+#include <cmath>
 #include <optional>
 #include <set>
 
@@ -20,6 +21,8 @@ namespace {
 /// The templates keep a row of queries and a row of results in registers.
 constexpr int64_t widestHead = 256;
 constexpr int longestChain = 32;
+/// The usual factor is at least the inverse root of the widest head.
+constexpr int largestScaleExponent = 4;
 
 /// What is known about each value from the Maps that lead to it.
 struct Lineage {
@@ -117,7 +120,7 @@ class Matcher {
     it_.key = second.depth[0];
 
     Expr weight = withoutRounding(expanded(second.left), type_);
-    weight = withoutRounding(takeRowMask(weight), type_);
+    weight = withoutRounding(takeHiddenRows(weight), type_);
     if (const auto guarded = withoutNanGuard(weight)) {
       it_.zeroUndefinedRows = true;
       weight = withoutRounding(*guarded, type_);
@@ -132,7 +135,7 @@ class Matcher {
   }
 
   /// Completes the Attention, or says why there is none.
-  std::optional<std::string> matchProducts(const std::vector<std::vector<ValueId>>& readers) {
+  std::optional<std::string> matchProducts(const Readers& readers) {
     const auto& second = std::get<Contract>(graph_[id_].definition);
     it_.query = second.rows.back();
     it_.feature = second.columns.back();
@@ -183,8 +186,6 @@ class Matcher {
   }
 
   const Attention& attention() const { return it_; }
-  /// Where this is false, the result is zero in place of the Attention's.
-  const Expr& rowMask() const { return rowMask_; }
   const std::set<ValueId>& inlined() const { return inlined_; }
 
  private:
@@ -208,7 +209,7 @@ class Matcher {
   }
 
   /// Removes a choice between `weight` and zero that is the same for all keys.
-  Expr takeRowMask(const Expr& weight) {
+  Expr takeHiddenRows(const Expr& weight) {
     if (weight.op() != Op::Select || contains(weight.operand(0), it_.key)) return weight;
     const Expr& condition = weight.operand(0);
     for (const Expr& load : collect(condition, Op::Load)) {
@@ -216,7 +217,7 @@ class Matcher {
     }
     for (const int side : {1, 2}) {
       if (weight.operand(3 - side).real() != 0) continue;
-      rowMask_ = side == 1 ? condition : !condition;
+      it_.hidden = side == 1 ? !condition : condition;
       return weight.operand(side);
     }
     return weight;
@@ -267,7 +268,10 @@ class Matcher {
       const int side = body.op() == Op::Multiply && isPlainLoad(body.operand(1)) ? 1 : 0;
       const Expr& factor = body.operand(1 - side);
       if (!isPlainLoad(body.operand(side)) || has(factor, Op::Load) || has(factor, Op::Axis)) break;
-      scale = apply(body.op(), {scale, factor});
+      const Expr larger = apply(body.op(), {scale, factor});
+      // A factor far from one may be what keeps the product of queries and keys in range.
+      if (std::abs(std::logb(larger.real().value_or(1))) > largestScaleExponent) break;
+      scale = larger;
       operand = body.operand(side);
     }
     return scale;
@@ -280,7 +284,6 @@ class Matcher {
   ElementType type_;
   Expr scores_;  ///< How many there are
   Expr bias_;
-  Expr rowMask_ = boolean(true);
   Attention it_;
   std::set<ValueId> inlined_;
 };
@@ -288,8 +291,8 @@ class Matcher {
 }  // namespace
 
 void recogniseAttention(Graph& graph, Refusals& refusals) {
-  std::vector<Lineage> lineages = lineagesOf(graph);
-  auto readers = readersOf(graph);
+  const std::vector<Lineage> lineages = lineagesOf(graph);
+  const auto readers = readersOf(graph);
   const EqualSizes sizes(graph);
   for (ValueId id = 0; id < graph.values.size(); ++id) {
     if (!is<Contract>(graph[id])) continue;
@@ -301,11 +304,6 @@ void recogniseAttention(Graph& graph, Refusals& refusals) {
     }
     graph[id].definition = matcher.attention();
     for (const ValueId part : matcher.inlined()) addOrigins(graph[id], graph[part].origins);
-    if (isTrue(matcher.rowMask())) continue;
-    const Expr unmasked = graph.at(graph.add(graph[id]), axesOf(graph[id].shape));
-    graph[id].definition = Map{where(matcher.rowMask(), unmasked, 0.0)};
-    lineages.emplace_back();
-    readers.push_back({id});
   }
 }
 

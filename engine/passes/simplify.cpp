@@ -2,6 +2,7 @@
 #include <cstring>
 #include <unordered_map>
 
+#include "engine/passes/numerics.h"
 #include "engine/passes/passes.h"
 #include "engine/passes/queries.h"
 
@@ -31,6 +32,7 @@ Exprs fingerprintOf(const Value& value) {
     print.emplace_back(items.size());
     print.insert(print.end(), items.begin(), items.end());
   };
+  add({boolean(value.numerics.exact), boolean(value.numerics.wide)});
   add(value.shape);
   add(innerAxesOf(definition));
   forEachBody(definition, [&](const Expr& body) { print.push_back(body); });
@@ -78,10 +80,14 @@ class Simplifier {
 
  private:
   /// Whether a value costs no more to compute in each reader than to load.
-  static bool isFree(const Value& value) {
+  bool isFree(const Value& value) const {
     const auto* map = std::get_if<Map>(&value.definition);
     if (!map) return false;
-    if (isPlainLoad(map->body)) return treeSize(map->body) <= largestView;
+    if (isPlainLoad(map->body)) {
+      const bool rounds =
+          value.type != computeType(value.type) && value.type != graph_[map->body.id()].type;
+      return !rounds && treeSize(map->body) <= largestView;
+    }
     return !has(map->body, Op::Load) && isCheap(map->body) && treeSize(map->body) <= largestPattern;
   }
 
@@ -96,7 +102,11 @@ class Simplifier {
   Expr elementAt(const Expr& load) const {
     const Value& source = graph_[load.id()];
     if (elementsOf(source).integer() == 0) return zeroOf(load.type());
-    if (load.id() < free_.size() && free_[load.id()]) return inlineLoad(graph_, load);
+    if (load.id() < free_.size() && free_[load.id()]) {
+      const Expr element = inlineLoad(graph_, load);
+      return element.op() == Op::Load || element.op() == Op::Constant ? element
+                                                                      : asStored(source, element);
+    }
     const auto* constant = std::get_if<Constant>(&source.definition);
     if (!constant || !isTrue(load.mask())) return {};
     const auto offset = flatten(load.indices(), source.shape).integer();

@@ -102,7 +102,8 @@ class Stager {
 
     const Exprs axes = axesOfCopy(operand);
     const Shape shape = extentsOf(axes);
-    const Value copy{type, shape, Map{substitute(body, axes, axesOf(shape))}};
+    const Value copy{type, shape, Map{substitute(body, axes, axesOf(shape))},
+                     {},   {},    {.narrowed = true}};
     // Several products may want the same copy.
     const auto& element = std::get<Map>(copy.definition).body;
     auto found = copies_.find(element);
@@ -168,7 +169,7 @@ class Stager {
 
   Graph& graph_;
   const Arithmetic& arithmetic_;
-  std::vector<std::vector<ValueId>> readers_;
+  Readers readers_;
   std::unordered_map<Expr, ValueId> copies_;
 };
 

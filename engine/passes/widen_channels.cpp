@@ -1,12 +1,13 @@
-// A 7x7 filter of stride 2 over an RGB image has pixels of 6 bytes, which no copy engine can fetch
-// and which would leave the matrix unit nearly empty. Three steps make it a 4x1 filter of stride 1
-// over 64 channels:
+// A 7x7 filter of stride 2 over an RGB image has pixels of 6 bytes, which TMA cannot fetch and
+// which would leave the tensor cores nearly empty. Three steps make it a 1x1 filter over 168
+// channels:
 //
-//   each 2x2 cell of the padded image becomes one pixel     4x4 over 12 channels
-//   a zero channel is added to each of the cell's pixels    4x4 over 16 channels
-//   four pixels of a line are read as one, overlapping      4x1 over 64 channels
+//   each pixel takes in the 7 lines that an output line reads     1x7 over 21 channels
+//   zero channels are added                                       1x7 over 24 channels
+//   seven pixels of a line are read as one, overlapping           1x1 over 168 channels
 //
-// The first two are a copy of the image; the third is only a view of that copy.
+// The first two are a copy of the image; the third is only a view of that copy. No weight of zero
+// is added over a real element, where it would spread a NaN to outputs that never read it.
 
 #include <algorithm>
 #include <numeric>
@@ -16,6 +17,10 @@
 
 namespace smalti::engine {
 namespace {
+
+/// A pixel takes in lines up to this many channels. The copy grows with them, and a line of wider
+/// pixels fills the pipeline's steps anyway.
+constexpr int64_t widestPixel = 32;
 
 int64_t alignedChannelsOf(ElementType type) { return 16 / bytesOf(type); }
 
@@ -29,78 +34,86 @@ bool needsWidening(const Conv& conv, ElementType type) {
          std::all_of(conv.windows.begin(), conv.windows.end(), simple);
 }
 
-/// `body` with each axis at its position, and zero where one is out of range.
-Expr paddedAt(const Expr& body, const Exprs& axes, const Exprs& positions) {
-  Expr inside = boolean(true);
+/// `body` with each axis at its position, and zero where one is out of range or `inside` is false.
+Expr paddedAt(const Expr& body, const Exprs& axes, const Exprs& positions, Expr inside) {
   for (size_t index = 0; index < axes.size(); ++index) {
     inside = inside & (positions[index] >= 0) & (positions[index] < axes[index].extent());
   }
   return guardedWhere(inside, substitute(body, axes, positions), zeroOf(body.type()));
 }
 
+/// The input positions that a window's outputs read, padding included.
+Expr spanOf(const Window& window) {
+  return (window.output.extent() - 1) * window.stride + window.tap.extent();
+}
+
 Conv widen(Graph& graph, const Conv& conv, const Value& value, ElementType type) {
-  const size_t rank = conv.windows.size();
-  Shape cell;
-  Shape taps;
-  Shape shape = {conv.batch.extent()};
-  for (const Window& window : conv.windows) {
-    cell.emplace_back(window.stride);
-    taps.push_back(ceilDivide(window.tap.extent(), window.stride));
-    shape.push_back(window.output.extent() + taps.back() - 1);
+  const Window& line = conv.windows.back();
+  const size_t others = conv.windows.size() - 1;
+  // The taps of each other window that a pixel holds, all or one, and then the channels.
+  Shape held(others, 1);
+  held.push_back(conv.channel.extent());
+  for (size_t index = others; index-- > 0;) {
+    const Expr& taps = conv.windows[index].tap.extent();
+    if (isTrue(product(held) * taps <= widestPixel)) held[index] = taps;
   }
   const int64_t aligned = alignedChannelsOf(type);
-  const int64_t unit = aligned / std::gcd(aligned, *product(cell).integer());
-  cell.push_back(ceilDivide(conv.channel.extent(), unit) * unit);
-  const Expr pixel = product(cell);
-  shape.back() = shape.back() * pixel;
+  const int64_t unit = aligned / std::gcd(aligned, line.stride);
+  const Expr pixel = ceilDivide(product(held), unit) * unit;
+  const auto isHeld = [&](size_t index) { return held[index] == conv.windows[index].tap.extent(); };
 
-  // Along a line, a position names a cell, a pixel in it and a channel.
-  const auto positionsAt = [&](Exprs cells, const Expr& alongLine) {
-    cells.back() = alongLine / pixel;
-    Exprs positions = unflatten(alongLine % pixel, cell);
-    for (size_t index = 0; index < rank; ++index) {
-      positions[index] = positions[index] + cells[index] * cell[index];
-    }
-    return positions;
-  };
-
-  const Exprs copyAxes = axesOf(shape);
-  Exprs inputAxes, tapAxes;
-  Exprs source = positionsAt({copyAxes.begin() + 1, copyAxes.end()}, copyAxes.back());
-  for (size_t index = 0; index < rank; ++index) {
-    inputAxes.push_back(conv.windows[index].input);
-    tapAxes.push_back(conv.windows[index].tap);
-    source[index] = source[index] - conv.windows[index].padding;
+  Shape shape = {conv.batch.extent()};
+  for (size_t index = 0; index < others; ++index) {
+    const Window& window = conv.windows[index];
+    shape.push_back(isHeld(index) ? window.output.extent() : spanOf(window));
   }
+  shape.push_back(ceilDivide(spanOf(line), line.stride) * line.stride * pixel);
+
+  Conv wide = conv;
+  wide.channel = axis(conv.channel.id(), line.tap.extent() * pixel);
+  wide.groupChannel = axis(conv.groupChannel.id(), wide.channel.extent());
+  const Exprs copyAxes = axesOf(shape);
+  const Expr ofCopy = copyAxes.back() % pixel, ofFilter = wide.groupChannel % pixel;
+  const Exprs inCopy = unflatten(ofCopy, held), inFilter = unflatten(ofFilter, held);
+  Exprs inputAxes, source, tapAxes, taps, indices = {conv.batch};
+  for (size_t index = 0; index <= others; ++index) {
+    const Window& window = conv.windows[index];
+    const bool keepsTaps = index < others && !isHeld(index);
+    const Window& widened = wide.windows[index] = {
+        window.output,
+        axis(window.input.id(), keepsTaps ? spanOf(window) : window.output.extent()),
+        axis(window.tap.id(), keepsTaps ? window.tap.extent() : 1),
+        keepsTaps ? window.stride : 1,
+        1,
+        0};
+    const Expr& position = copyAxes[index + 1];
+    inputAxes.push_back(window.input);
+    tapAxes.push_back(window.tap);
+    if (index == others) {
+      source.push_back(position / pixel - window.padding);
+      taps.push_back(wide.groupChannel / pixel);
+      indices.push_back(widened.input * window.stride * pixel + wide.channel);
+    } else {
+      source.push_back((keepsTaps ? position : position * window.stride + inCopy[index]) -
+                       window.padding);
+      taps.push_back(keepsTaps ? widened.tap : inFilter[index]);
+      indices.push_back(widened.input);
+    }
+  }
+
   // An image that has only been quantised or padded is copied once, not twice.
   Expr input = conv.input;
   while (bytesOf(type) == 1 && isPlainLoad(input) && is<Map>(graph[input.id()]) &&
          !readsProduct(graph, graph[input.id()])) {
     input = inlineLoad(graph, input);
   }
-  const Expr element = paddedAt(input, joined({inputAxes, {conv.channel}}), source);
-  const ValueId copy = graph.add({type, shape, Map{element}, value.origins});
-
-  Conv wide = conv;
-  wide.channel = axis(conv.channel.id(), taps.back() * pixel);
-  wide.groupChannel = axis(conv.groupChannel.id(), taps.back() * pixel);
-  Exprs indices = {conv.batch};
-  Exprs wideTaps;
-  for (size_t index = 0; index < rank; ++index) {
-    Window& window = wide.windows[index];
-    const bool last = index + 1 == rank;
-    window = {window.output,
-              axis(window.input.id(), last ? window.output.extent() : shape[index + 1]),
-              axis(window.tap.id(), last ? 1 : taps[index]),
-              1,
-              1,
-              0};
-    indices.push_back(last ? window.input * pixel + wide.channel : window.input);
-    wideTaps.push_back(window.tap);
-  }
+  const Expr element = paddedAt(input, joined({inputAxes, {conv.channel}}),
+                                joined({source, {inCopy.back()}}), ofCopy < product(held));
+  const ValueId copy =
+      graph.add({type, shape, Map{element}, value.origins, {}, {.narrowed = true}});
   wide.input = graph.at(copy, indices);
   wide.weight = paddedAt(conv.weight, joined({tapAxes, {conv.groupChannel}}),
-                         positionsAt(wideTaps, wide.groupChannel));
+                         joined({taps, {inFilter.back()}}), ofFilter < product(held));
   return wide;
 }
 

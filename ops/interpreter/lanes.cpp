@@ -69,6 +69,7 @@ void applyReal(Op op, const Loop<T>& loop) {
     case Op::Remainder: return loop([](T a, T b) { return std::fmod(a, b); });
     case Op::Power: return loop([](T a, T b) { return std::pow(a, b); });
     case Op::MultiplyAdd: return loop([](T a, T b, T c) { return std::fma(a, b, c); });
+    case Op::Exact: return loop([](T a) { return a; });
     case Op::Negate: return loop([](T a) { return -a; });
     case Op::Abs: return loop([](T a) { return std::abs(a); });
     case Op::Floor: return loop([](T a) { return std::floor(a); });

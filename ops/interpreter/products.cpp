@@ -68,14 +68,15 @@ class Workspace {
   std::vector<Tensor> temporaries_;
 };
 
-void softmaxRows(Tensor& scores, bool zeroUndefinedRows) {
+void softmaxRows(Tensor& scores, bool zeroUndefinedRows, const Tensor& hidden) {
   std::vector<double> row(scores.shape()[2]);
   for (int64_t first = 0; first < scores.elements(); first += std::ssize(row)) {
     for (size_t i = 0; i < row.size(); ++i) row[i] = scores.realAt(first + i);
     const double peak = *std::max_element(row.begin(), row.end());
     for (double& score : row) score = std::exp(score - peak);
     const double total = std::accumulate(row.begin(), row.end(), 0.0);
-    const bool isZeroed = zeroUndefinedRows && std::isnan(total);
+    const bool isZeroed =
+        (zeroUndefinedRows && std::isnan(total)) || hidden.integerAt(first / std::ssize(row)) != 0;
     for (size_t i = 0; i < row.size(); ++i) scores.set(first + i, isZeroed ? 0 : row[i] / total);
   }
 }
@@ -138,7 +139,8 @@ Tensor compute(const Value& value, const Attention& it, const TensorSource& sour
   const Expr score = substitute(it.score, {it.product},
                                 {space.read(products, it.batch + Exprs{it.query, it.key})});
   Tensor weights = space.matrices(it.batch, {it.query}, {it.key}, score);
-  softmaxRows(weights, it.zeroUndefinedRows);
+  softmaxRows(weights, it.zeroUndefinedRows,
+              space.tabulate(ElementType::Bool, it.batch + Exprs{it.query}, it.hidden));
   const Tensor sums =
       multiplyMatrices(weights, space.matrices(it.batch, {it.feature}, {it.key}, it.values));
   return space.tabulate(value.type, axesOf(value.shape),

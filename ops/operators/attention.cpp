@@ -31,8 +31,8 @@ Array repeatHeads(const Array& input, const Expr& heads) {
   });
 }
 
-/// A mask that is shorter than the keys hides the rest.
-Expr withMask(const Expr& score, const Array& mask, const Shape& shape, const Exprs& i) {
+/// What a mask adds to a score. One that is shorter than the keys hides the rest.
+Expr biasOf(const Array& mask, ElementType type, const Shape& shape, const Exprs& i) {
   checkRank(mask, "the mask", 1, 4);
   const Expr& covered = mask.shape.back();
   requireBroadcast(mask, "the mask", replaced(shape, 3, covered));
@@ -40,8 +40,20 @@ Expr withMask(const Expr& score, const Array& mask, const Shape& shape, const Ex
                         toString(mask.shape), toString(shape));
   const Expr isCovered = i[3] < covered;
   const Expr element = guard(broadcastAt(mask, i), isCovered);
-  if (mask.type == ElementType::Bool) return where(isCovered & element, score, masked);
-  return where(isCovered, score + cast(element, score.type()), masked);
+  if (mask.type == ElementType::Bool)
+    return where(isCovered & element, realConstant(type, 0), masked);
+  return where(isCovered, cast(element, type), masked);
+}
+
+/// For each query, whether `bias` hides every key. It has size one where the bias does not vary.
+Array hiddenRows(GraphBuilder& builder, const Shape& scores, const Expr& bias) {
+  const Exprs axes = axesOf(scores);
+  Shape shape = part(scores, 0, 3);
+  for (int k = 0; k < 3; ++k) {
+    if (!contains(bias, axes[k])) shape[k] = 1;
+  }
+  return builder.reduce(ElementType::Bool, shape, Combiner::Minimum, {scores[3]},
+                        [&](const Exprs&, const Exprs&) { return equal(bias, masked); });
 }
 
 /// Whether the query at i[2] may see the key at i[3].
@@ -97,16 +109,19 @@ Arrays attention(const Array& queries, const Array& keys, const Array& values,
   const Array capped = options.softcap <= 0 ? scaled : elementwise({scaled}, [&](const Exprs& x) {
     return tanh(x[0] / options.softcap) * options.softcap;
   });
-  const Array scores = builder.map(wide, capped.shape, [&](const Exprs& i) {
-    const Expr score =
-        options.mask ? withMask(capped(i), options.mask, capped.shape, i) : capped(i);
-    return where(isVisible(i, q.shape[2], options), score, masked);
-  });
+  const Exprs axes = axesOf(capped.shape);
+  const Expr bias =
+      where(isVisible(axes, q.shape[2], options),
+            options.mask ? biasOf(options.mask, wide, capped.shape, axes) : realConstant(wide, 0),
+            masked);
+  const Array scores =
+      builder.map(wide, capped.shape, [&](const Exprs& i) { return capped(i) + bias; });
   const Array shares =
       softmax(options.softmaxInFloat64 ? convert(scores, ElementType::Float64) : scores, -1);
   const bool mayHideRows = options.mask || options.keyLengths || options.leftWindow >= 0;
+  const Array hidden = mayHideRows ? hiddenRows(builder, scores.shape, bias) : Array();
   const Array weights = builder.map(v.type, shares.shape, [&](const Exprs& i) {
-    return mayHideRows ? where(isNaN(shares(i)), 0.0, shares(i)) : shares(i);
+    return hidden ? where(broadcastAt(hidden, part(i, 0, 3)), 0.0, shares(i)) : shares(i);
   });
   Array result = matmul(weights, repeatHeads(v, q.shape[1]), q.type);
   if (queries.rank() == 3) {

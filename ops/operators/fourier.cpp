@@ -11,10 +11,9 @@ namespace {
 constexpr int64_t lengthLimit = 8192;
 
 /// [input position, input part, output position, output part]
-Array fourierMatrix(GraphBuilder& builder, ElementType type, const Shape& shape, const Expr& length,
+Array fourierMatrix(GraphBuilder& builder, ElementType real, const Shape& shape, const Expr& length,
                     bool inverse, bool oneSided) {
-  const ElementType real = computeType(type);
-  return builder.map(type, shape, [&](const Exprs& i) {
+  return builder.map(real, shape, [&](const Exprs& i) {
     // The angle in quarter turns times `length`. Each imaginary unit is one quarter turn, and the
     // imaginary part is the real part a quarter turn earlier.
     const Expr quarters =
@@ -48,14 +47,18 @@ Array fourierTransform(const Array& input, int64_t axis, Expr length, bool inver
   const Expr bins = oneSided ? length / 2 + 1 : length;
   const Expr inputs = minimum(size, inverse ? bins : length), outputs = inverse ? length : bins;
   const Expr outputParts = inverse && oneSided ? 1 : 2;
-  const Array matrix = fourierMatrix(builder, input.type, {inputs, parts, outputs, outputParts},
-                                     length, inverse, oneSided);
-  const Array used = builder.map(input.type, replaced(input.shape, position, inputs), input);
+  const ElementType real = computeType(input.type);
+  const Array matrix = fourierMatrix(builder, real, {inputs, parts, outputs, outputParts}, length,
+                                     inverse, oneSided);
+  const Array used = builder.map(real, replaced(input.shape, position, inputs), input);
   const Shape before = part(input.shape, 0, position),
               after = part(input.shape, position + 1, last);
   const Array sums = einsum(
       "anbp,npkq->akbq", {reshape(used, {product(before), inputs, product(after), parts}), matrix});
-  return reshape(sums, replaced(replaced(input.shape, position, outputs), last, outputParts));
+  builder.keepWide(sums);
+  return convert(
+      reshape(sums, replaced(replaced(input.shape, position, outputs), last, outputParts)),
+      input.type);
 }
 
 Array shortTimeFourierTransform(const Array& signal, const Expr& step, const Array& window,

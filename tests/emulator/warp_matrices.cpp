@@ -114,8 +114,10 @@ void multiplyInWave(const Call& call, int lanes, int depth, int elements, int (*
   if (flagged && call.integer(call[6]) != 0) internalError("saturation is not modelled");
   const auto element = [&](int operand, int index) {
     const bool isUnsigned = flagged && call.integer(call[2 * operand - 1]) == 0;
-    return decode(isUnsigned ? Format::Unsigned : Operands,
-                  call.bytes(call[flagged ? 2 * operand : operand]), index);
+    const double value = decode(isUnsigned ? Format::Unsigned : Operands,
+                                call.bytes(call[flagged ? 2 * operand : operand]), index);
+    // MI200's MFMA flushes subnormals. Later ones have the same instruction, so all do here.
+    return Operands == Format::Half && lanes == 64 && std::abs(value) < 0x1p-14 ? 0 : value;
   };
   const int line = call.thread.lane() % 16, part = call.thread.lane() / 16;
   const bool repeats = elements == depth;

@@ -215,7 +215,7 @@ TEST(Attention, ReadsSlicesOfOneProjectionAndOneSmallMask) {
     EXPECT_EQ(kernel.buffers[operand.id()].type, Float16);
   }
   const Expr mask = collect(it.score, Op::Load).at(0);
-  EXPECT_EQ(it.score, it.product * 0.0625 + mask);
+  EXPECT_EQ(it.score, multiplyAdd(it.product, 0.0625, mask));
   EXPECT_EQ(kernel.buffers[mask.id()].type, Float32);
   EXPECT_EQ(evaluate(kernel.buffers[mask.id()].elements, {{"B", 3}, {"S", 5}}), 15);
   ASSERT_EQ(kernel.outputs.size(), 1);

@@ -228,7 +228,7 @@ class BlockedAttention {
         for (int64_t first = 0; first < tile_.columns; first += lanes_) {
           const Expr place = r * scorePitch_ + panel * tile_.columns + first + lane;
           const Expr weights = b_.keep(ir::softmaxWeight(b_.load(scores_, place) - shift));
-          b_.store(scores_, place, weights);
+          b_.store(scores_, place, weightOfValues(attention_, weights));
           b_.assign(sums, sums + weights);
         }
       });
@@ -240,7 +240,8 @@ class BlockedAttention {
     const auto [i, j] = b_.arange(tile_.rows, tile_.columns);
     b_.loop(ceilDivide(features_, tile_.columns), [&](const Expr& panel) {
       const Expr place = (firstRow + i) * totalPitch_ + panel * tile_.columns + j;
-      const Expr totals = b_.tile({i, j}, b_.load(totals_, place) * b_.load(rescales_, i));
+      const Expr totals = b_.tile(
+          {i, j}, b_.load(totals_, place) * weightOfValues(attention_, b_.load(rescales_, i)));
       accumulate(
           b_, totals, keys.count,
           [&](const Expr& key) { return b_.load(scores_, i * scorePitch_ + key); },
@@ -255,14 +256,13 @@ class BlockedAttention {
   void finishRow(const Expr& row) {
     const Expr lane = b_.arange(lanes_);
     const Expr sum = b_.reduce(Combiner::Sum, b_.load(weightSums_, row * lanes_ + lane), {lane});
-    const Expr scale = b_.keep(number(1) / sum);
-    const Expr zeroed = attention_.zeroUndefinedRows ? !(sum > 0.0) : equal(keys_, 0);
+    const Point query = head_.with(attention_.query, firstQuery_ + row);
+    const Expr scale = b_.keep(where(query(attention_.isZeroed(sum)), number(0), number(1) / sum));
     sweep(b_, features_, lane, [&](const Expr& feature, const Expr& inside) {
-      Point point =
-          head_.with(attention_.query, firstQuery_ + row).with(attention_.feature, feature);
+      Point point = query.with(attention_.feature, feature);
       point.valid = inside;
       const Expr total = b_.load(totals_, row * totalPitch_ + feature);
-      storeOutputs(b_, problem_.kernel, point, where(zeroed, number(0), total * scale));
+      storeOutputs(b_, problem_.kernel, point, total * scale);
     });
   }
 

@@ -52,9 +52,10 @@ Program singleQuery(const Problem& problem) {
       const Expr total = b.reduce(Combiner::Sum, weights, {j});
       b.store(largests, member, largest);
       b.store(totals, member, multiplyAdd(b.load(totals, member), shrink, total));
-      b.store(scores, member * blockKeys + j, weights);
+      b.store(scores, member * blockKeys + j, weightOfValues(anchor, weights));
 
-      const Expr mixed = b.tile({f}, b.load(mixeds, member * features + f) * shrink);
+      const Expr mixed =
+          b.tile({f}, b.load(mixeds, member * features + f) * weightOfValues(anchor, shrink));
       b.loop(count, [&](const Expr& key) {
         const Point value = range.at(task.point, first + key).at({anchor.feature}, f);
         b.assign(mixed, multiplyAdd(b.load(scores, member * blockKeys + key),

@@ -7,6 +7,7 @@
 // Quantised operands are transformed into 16-bit integers, which are multiplied in pairs.
 
 #include <algorithm>
+#include <cmath>
 
 #include "codegen/cpu/dot.h"
 #include "codegen/cpu/templates/conv.h"
@@ -25,6 +26,9 @@ constexpr int64_t fewestChannels = 16;
 constexpr double cyclesPerWeightByte = 0.22;
 /// More threads than this are taken to share the bandwidth of these.
 constexpr int mostStreamingThreads = 16;
+/// How far a square's sum of magnitudes may exceed its least. The ratio is about 300 for normal
+/// numbers; at this one, a small output is off by up to 1e-4 of its neighbours' usual size.
+constexpr double widestSpread = 0x1p13;
 
 /// value(index), for an index below `count` that is not known yet.
 Expr chosenBy(const Expr& index, int count, const std::function<Expr(int)>& value) {
@@ -134,9 +138,8 @@ class Winograd {
       });
       b.loop(squares.count, [&](const Expr& row) {
         const Exprs place = unflatten(squares.first + row, grid_);
-        const Expr corners = transformOutput(b, products, row, place, panel, lane);
-        if (type_ == Float32)
-          unlessFinite(b, corners, [&] { convolveDirectly(b, filters, place, panel); });
+        const Expr trusted = transformOutput(b, products, row, place, panel, lane);
+        b.when(!trusted, [&] { convolveDirectly(b, place, panel); });
       });
     });
     return b.finish(problem_.sizes);
@@ -221,19 +224,24 @@ class Winograd {
     });
   }
 
-  /// Gives sums of the square's corners, which between them depend on every product.
+  /// Gives whether the outputs can be trusted. Each has an error in proportion to the square's
+  /// largest, even if it never reads the input that made that large, or infinite.
   Expr transformOutput(Builder& b, const Slabs& products, const Expr& row, const Exprs& place,
                        const Expr& panel, const Expr& lane) const {
-    const Expr corners = b.tile({lane}, cast(0, type_));
+    const bool rounds = isFloat(type_);
+    const Expr total = b.tile({lane}, cast(0, type_)), floor = b.tile({lane}, cast(0, type_));
     b.loop(tile_.columns / lane.extent(), [&](const Expr& vector) {
       const Expr column = vector * lane.extent() + lane;
       const Point features = featuresAt(Point().with(conv_.batch, place[0]), panel, column);
       const Expr bias = b.keep(features(conv_.bias));
+      const Expr least = b.tile({lane}, identityOf(Combiner::Minimum, type_));
       const auto read = [&](int y, int x) {
         return b.load(products.buffer, products.at(y * side_ + x, row, column));
       };
       transformSquare(b, side_, transforms_.ofProducts, read, [&](int y, int x, const Expr& value) {
-        if (y % (outputs_ - 1) == 0 && x % (outputs_ - 1) == 0) b.assign(corners, corners + value);
+        const Expr result = b.keep(unscaled(transforms_, value) + bias),
+                   size = apply(Op::Abs, {result});
+        if (rounds) b.assign(total, total + size);
         Point point = features;
         Expr inside = boolean(true);
         for (const int d : {0, 1}) {
@@ -244,24 +252,29 @@ class Winograd {
           if (within > 0) inside = inside & (position < output.extent());
         }
         b.when(inside, [&] {
-          storeOutputs(b, problem_.kernel, point, unscaled(transforms_, value) + bias);
+          if (rounds) b.assign(least, where(size < least, size, least));
+          storeOutputs(b, problem_.kernel, point, result);
         });
       });
+      if (rounds) b.assign(floor, where(least > floor, least, floor));
     });
-    return corners;
+    if (!rounds) return boolean(true);
+    // One feature may be small at a pixel by chance; all of them only if its window is.
+    const Expr largest = b.reduce(Combiner::Sum, total, {lane});
+    const Expr allowed = b.reduce(Combiner::Sum, floor, {lane}) * widestSpread;
+    return (largest <= allowed) & (largest < INFINITY);
   }
 
-  /// The transforms would spread an infinity or a NaN over the whole square, so such a square is
-  /// computed again, a line at a time. The filter is recovered from its transform, to keep no copy.
-  void convolveDirectly(Builder& b, int filters, const Exprs& place, const Expr& panel) const {
+  /// Computes a square again, a line at a time, from the filters as the model has them.
+  void convolveDirectly(Builder& b, const Exprs& place, const Expr& panel) const {
     const int64_t lanes = lanesOf(problem_.target, type_);
     const auto [x, lane] = b.arange(outputs_, lanes);
-    const auto term = [&](const Expr& tap, int which) {
-      const auto of = [&](int known) { return termsOfTap(transforms_, known)[which]; };
-      return std::pair{
-          chosenBy(tap, 3, [&](int known) { return Expr(of(known).position); }),
-          chosenBy(tap, 3, [&](int known) { return realConstant(type_, of(known).factor); })};
-    };
+    const Exprs axes{b.newAxis(panels_), b.newAxis(9), b.newAxis(channels_),
+                     b.newAxis(tile_.columns)};
+    const Point packed = featuresAt({}, axes[0], axes[3])
+                             .within({conv_.windows[0].tap, conv_.windows[1].tap}, axes[1])
+                             .with(conv_.groupChannel, axes[2]);
+    const int filters = b.pack(type_, axes, orZero(packed, conv_.weight));
     const Expr top = place[1] * outputs_;
     const Expr lines = minimum(conv_.windows[0].output.extent() - top, outputs_);
     b.loop(tile_.columns / lanes * lines, [&](const Expr& step) {
@@ -273,13 +286,8 @@ class Winograd {
       const Expr sums = b.tile({x, lane}, point(conv_.bias));
       b.loop(9, [&](const Expr& tap) {
         b.loop(channels_, [&](const Expr& channel) {
-          Expr weight = realConstant(type_, 0);
-          for (const int corner : {0, 1, 2, 3}) {
-            const auto [down, downFactor] = term(tap / 3, corner / 2);
-            const auto [across, acrossFactor] = term(tap % 3, corner % 2);
-            const Expr at = filtersAt(panel, down * side_ + across) + channel * tile_.columns;
-            weight = weight + b.load(filters, at + column) * (downFactor * acrossFactor);
-          }
+          const Expr weight =
+              b.load(filters, flatten(Exprs{panel, tap, channel, column}, extentsOf(axes)));
           b.assign(sums,
                    multiplyAdd(inputAt(place, y + tap / 3, x + tap % 3, channel), weight, sums));
         });
@@ -319,7 +327,7 @@ std::vector<int> winogradSquares(const Problem& problem) {
     return {};
   }
   const ElementType type = problem.kernel.result.type();
-  if (type == Float32) return {2, 4};
+  if (type == Float32 && !problem.kernel.numerics.exact) return {2, 4};
   // Instructions for bytes gain as much with no transforms.
   if (type == Int32 && problem.target.byteDots == DotUnit::None && suitsIntegers(conv))
     return {2, 3};

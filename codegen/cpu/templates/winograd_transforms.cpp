@@ -89,15 +89,6 @@ Expr unscaled(const WinogradTransforms& transforms, const Expr& output) {
   return apply(Op::ShiftRight, {transforms.scale == 6 ? output * inverseOfNine : output, 2});
 }
 
-std::array<TapTerm, 2> termsOfTap(const WinogradTransforms& transforms, int tap) {
-  const auto& filter = transforms.filter;
-  // Positions 1 and 2 differ only in the sign of the middle tap; the ends each have one tap alone.
-  if (tap == 1) return {{{1, 0.5 / filter[1][1]}, {2, 0.5 / filter[2][1]}}};
-  const int end = tap == 0 ? 0 : std::ssize(filter) - 1;
-  const TapTerm half{end, 0.5 / filter[end][tap]};
-  return {half, half};
-}
-
 void transformSquare(Builder& b, int side, WinogradTransforms::Transform transform,
                      const std::function<Expr(int y, int x)>& read,
                      const std::function<void(int y, int x, const Expr& value)>& write) {

@@ -31,13 +31,6 @@ WinogradTransforms winogradTransforms(ElementType type, int outputs);
 /// An output of a square, less the scale of both its dimensions. An integer must be below 2^29.
 Expr unscaled(const WinogradTransforms& transforms, const Expr& output);
 
-/// A filter's tap from what G made of it: the sum of two positions times their factors.
-struct TapTerm {
-  int position;
-  double factor;
-};
-std::array<TapTerm, 2> termsOfTap(const WinogradTransforms& transforms, int tap);
-
 /// Applies `transform` down the columns of a square and then along its rows.
 void transformSquare(Builder& b, int side, WinogradTransforms::Transform transform,
                      const std::function<Expr(int y, int x)>& read,

@@ -1,0 +1,215 @@
+// Finds the values that could be exact where they reach a discontinuous operator. In
+//
+//   Floor(MatMul(x, identity) / 41)
+//
+// a whole x = 82 must give 2, and 82 * (1 / 41) is just under 2. So the quotient and the product
+// are marked, and are then computed as written. With learned weights in place of the identity the
+// sum has a rounding error whatever we do, so nothing is marked and every speed trick stays.
+//
+// A forward sweep finds what is never exact. A backward one starts at each discontinuous operator,
+// and marks what it reads until it meets such a value.
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "engine/passes/passes.h"
+#include "engine/passes/queries.h"
+#include "ops/float8.h"
+
+namespace smalti::engine {
+namespace {
+
+/// A filter or a table that somebody designed has few distinct magnitudes; 16 is a 5x5 binomial's
+/// 6, with room to spare.
+constexpr size_t mostDesignedMagnitudes = 16;
+constexpr int64_t sampledElements = 256;
+/// Numbers with no more bits than this after the point can have exact products in Float32.
+constexpr int mostExactFractionBits = 12;
+
+/// What a number depends on.
+struct Lineage {
+  bool learned = false;     ///< A constant of many distinct magnitudes
+  bool fractional = false;  ///< A constant with a long fraction, since it was last made whole
+  bool summed = false;      ///< A product by learned weights, which may be integers
+  bool inexact = false;     ///< It has a rounding error, however it is computed
+  bool guarded = false;     ///< It is something plus a positive constant, as under a norm's root
+
+  Lineage operator|(const Lineage& other) const {
+    return {learned || other.learned, fractional || other.fractional, summed || other.summed,
+            inexact || other.inexact};
+  }
+  Lineage madeWhole() const { return {.learned = learned, .summed = summed}; }
+};
+
+Lineage lineageOfNumbers(const std::set<double>& magnitudes) {
+  if (magnitudes.empty()) return {};
+  const int bits = mostExactFractionBits - std::min(std::ilogb(*magnitudes.rbegin()) + 1, 0);
+  const auto isLong = [&](double size) { return std::fmod(std::ldexp(size, bits), 1) != 0; };
+  return {magnitudes.size() > mostDesignedMagnitudes, std::ranges::any_of(magnitudes, isLong)};
+}
+
+void addMagnitude(std::set<double>& magnitudes, double number) {
+  if (std::isfinite(number) && number != 0) magnitudes.insert(std::abs(number));
+}
+
+Lineage lineageOfConstant(const Tensor& tensor) {
+  // A large prime, so that the samples follow no row or column.
+  constexpr int64_t stride = 1'000'000'007;
+  std::set<double> magnitudes;
+  for (int64_t next = 0; next < std::min(tensor.elements(), sampledElements); ++next)
+    addMagnitude(magnitudes, tensor.realAt(next * stride % tensor.elements()));
+  return lineageOfNumbers(magnitudes);
+}
+
+/// A test for a NaN or an infinity, which no rounding changes.
+bool testsForSpecialValue(const Expr& comparison) {
+  const Exprs& sides = comparison.operands();
+  return sides[0] == sides[1] || std::ranges::any_of(sides, [](const Expr& side) {
+           return !std::isfinite(side.real().value_or(0));
+         });
+}
+
+/// Whether the least change in an operand can change the result by a step.
+bool isDiscontinuous(const Expr& node) {
+  switch (node.op()) {
+    case Op::Less:
+    case Op::LessEqual:
+    case Op::Equal: return !testsForSpecialValue(node);
+    case Op::Cast: return !isFloat(node.type());
+    case Op::Bitcast:
+    case Op::Remainder:
+    case Op::Floor:
+    case Op::Ceil:
+    case Op::RoundEven: return true;
+    default: return false;
+  }
+}
+
+/// Whether a pass or a lowering might otherwise approximate it, or fuse a product into it.
+bool needsFence(const Expr& node) {
+  if (node.op() == Op::Add || node.op() == Op::Subtract) {
+    // A zero point is added to a whole number, and the quantised passes look for that.
+    return std::ranges::count(node.operands(), Op::RoundEven, &Expr::op) == 0;
+  }
+  return node.op() == Op::Divide || node.op() == Op::Power || node.op() > Op::Sqrt;
+}
+
+/// The operands that carry a node's number, without indices and conditions.
+std::span<const Expr> numbersIn(const Expr& node) {
+  if (node.type() == ElementType::Index || node.op() <= Op::CheckedIndex) return {};
+  return std::span(node.operands()).subspan(node.op() == Op::Select ? 1 : 0);
+}
+
+class Marker {
+ public:
+  explicit Marker(Graph& graph) : graph_(graph) {}
+
+  void run() {
+    for (const Value& value : graph_.values) values_.push_back(lineageOf(value));
+    for (ValueId id = graph_.values.size(); id-- > 0;) {
+      Value& value = graph_[id];
+      forEachBody(value.definition, [&](Expr& body) { body = fenced(body, value.numerics.exact); });
+      auto* reduce = std::get_if<Reduce>(&value.definition);
+      if (reduce && reduce->combiner == Combiner::Sum && value.numerics.exact)
+        reduce->body = exact(reduce->body);
+    }
+  }
+
+ private:
+  Lineage lineageOf(const Value& value) {
+    if (const auto* constant = std::get_if<Constant>(&value.definition))
+      return lineageOfConstant(constant->tensor);
+    std::vector<Lineage> bodies;
+    forEachBody(value.definition, [&](const Expr& body) {
+      forEachNode(body, [&](const Expr& node) { nodes_[node] = lineageOf(node); });
+      bodies.push_back(nodes_.at(body));
+    });
+    if (is<Map>(value)) return bodies[0];
+    Lineage all;
+    for (const Lineage& body : bodies) all = all | body;
+    // A Scatter's result holds some elements of each of its operands.
+    if (is<Scatter>(value)) all.inexact = bodies.front().inexact && bodies.back().inexact;
+    if (!is<Contract>(value) && !is<Conv>(value)) return all;
+    for (const Lineage& factor : {bodies[0], bodies[1]}) {
+      all.summed |= factor.learned && (factor.fractional || !isFloat(value.type));
+      all.inexact |= factor.learned && factor.fractional && !factor.summed;
+    }
+    return all;
+  }
+
+  Lineage lineageOf(const Expr& node) const {
+    if (node.op() == Op::Load) return values_[node.id()];
+    if (node.real()) {
+      std::set<double> magnitude;
+      addMagnitude(magnitude, *node.real());
+      return lineageOfNumbers(magnitude);
+    }
+    if (node.type() == ElementType::Bool) return {};
+    const std::span<const Expr> numbers = numbersIn(node);
+    Lineage all;
+    for (const Expr& number : numbers) all = all | nodes_.at(number);
+    switch (node.op()) {
+      case Op::Minimum:
+      case Op::Maximum:
+      case Op::Select:
+        all.inexact = std::ranges::all_of(numbers, [&](auto& it) { return nodes_.at(it).inexact; });
+        return all;
+      case Op::Multiply:
+      case Op::MultiplyAdd:
+      case Op::Divide:
+        // Such as a quantised product's sums, or a ReLU's results, times a scale.
+        for (int side = 0; side < 2 && isFloat(node.type()); ++side)
+          all.inexact |= nodes_.at(numbers[side]).summed && nodes_.at(numbers[1 - side]).fractional;
+        return all;
+      case Op::Add:
+        all.guarded = std::ranges::any_of(numbers, [](auto& it) { return it.real() > 0.0; });
+        return all;
+      case Op::Narrow: return nodes_.at(numbers[0]);
+      default: return isDiscontinuous(node) ? all.madeWhole() : all;
+    }
+  }
+
+  /// `body` with its exact operations fenced. Marks the values that those read.
+  Expr fenced(const Expr& body, bool isExact) {
+    std::unordered_set<Expr> marked;
+    const auto mark = [&](const Expr& node) {
+      if (isFloat(node.type()) && !nodes_.at(node).inexact) marked.insert(node);
+    };
+    // A rounding to float8 is one discontinuous step, which the quantised passes look for.
+    const Expr real = realOfRounded(body);
+    const Expr& root = real.defined() ? real : body;
+    if (isExact || real.defined()) mark(root);
+
+    Exprs nodes;
+    forEachNode(root, [&](const Expr& node) { nodes.push_back(node); });
+    for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) {
+      if (isDiscontinuous(*node)) {
+        std::ranges::for_each(node->operands(), mark);
+      } else if (marked.contains(*node)) {
+        std::ranges::for_each(numbersIn(*node), mark);
+        if (node->op() == Op::Load) graph_[node->id()].numerics.exact = true;
+      }
+      // These turn to NaN just below zero.
+      const bool hasEdge =
+          node->op() == Op::Sqrt || node->op() == Op::Log || node->op() == Op::Power;
+      if (hasEdge && !nodes_.at(node->operand(0)).guarded) mark(node->operand(0));
+    }
+    if (marked.empty()) return body;
+    return rewrite(body, [&](const Expr& node, const Expr& rebuilt) {
+      return marked.contains(node) && needsFence(node) ? exact(rebuilt) : rebuilt;
+    });
+  }
+
+  Graph& graph_;
+  std::vector<Lineage> values_;
+  std::unordered_map<Expr, Lineage> nodes_;
+};
+
+}  // namespace
+
+void markExactValues(Graph& graph) { Marker(graph).run(); }
+
+}  // namespace smalti::engine

@@ -1,0 +1,1 @@
+smalti_test_suite(numerics_tests smalti_test_support smalti_emulated_device)

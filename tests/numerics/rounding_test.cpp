@@ -1,0 +1,150 @@
+// One value has one rounding, and no speed trick changes an exact decision.
+
+#include <gmock/gmock.h>
+
+#include <cmath>
+#include <numeric>
+
+#include "codegen/gpu/fast_math.h"
+#include "engine/fusion/lower_graph.h"
+#include "ops/error.h"
+#include "tests/numerics/machines.h"
+
+namespace smalti::tests {
+namespace {
+
+using enum ElementType;
+using namespace testing;
+
+class Rounding : public OnMachine {};
+INSTANTIATE_TEST_SUITE_P(Numerics, Rounding, ValuesIn(everyMachine()), OnMachine::nameOf);
+
+std::vector<double> multiplesOf(double step, int count) {
+  std::vector<double> multiples(count);
+  for (int next = 0; next < count; ++next) multiples[next] = step * next;
+  return multiples;
+}
+
+TEST_P(Rounding, SoftmaxOfAProductStaysWithinOne) {
+  EXPECT_THAT(
+      resultOf("(float[1,3] x) => (float[] y) <float c = {1e10}> { m = Mul(x, c) y = Softmax(m) }",
+               {{0.1, 0.2, 0.3}}),
+      ElementsAre(0, 0, 1));
+}
+
+TEST_P(Rounding, EveryReaderSeesTheSameValue) {
+  for (const char* type : {"float", "float16", "bfloat16", "double"}) {
+    for (const char* value :
+         {"m = Mul(x, c)", "m = Mul(x, z)", "p = Mul(x, z) m = Add(p, c)",
+          "p = Mul(x, c) q = Mul(z, c) m = Add(p, q)", "p = Exp(x) m = Mul(p, c)"}) {
+      const std::string model = fmt::format(
+          "({0}[9,70] x, {0}[9,70] z) => ({0}[] y, {0}[] least) <float wide = {{1.3}}, int64[1] "
+          "last = {{1}}> {{"
+          "c = CastLike(wide, x) {1} least = ReduceMin(m, last) gap = Sub(m, least) y = "
+          "ReduceMin(gap, last) }}",
+          type, value);
+      EXPECT_THAT(resultOf(model, {}), Each(0)) << model;
+    }
+  }
+}
+
+TEST_P(Rounding, EqualProductsCancel) {
+  EXPECT_THAT(
+      resultOf(
+          "(float[40] x, float[40] z) => (float[] y) { p = Mul(x, x) q = Mul(z, z) y = Sub(p, q) }",
+          {multiplesOf(0.1, 40), multiplesOf(0.1, 40)}),
+      Each(0));
+}
+
+TEST_P(Rounding, TopKFilterKeepsItsBest) {
+  EXPECT_THAT(
+      resultOf(
+          R"((float16[1,4] x) => (float16[] p) <float t32 = {1.3}, float out32 = {-inf}, int64[1] k = {1}> {
+      t = Cast<to = 10>(t32) out = Cast<to = 10>(out32) scaled = Mul(x, t) best, at = TopK(scaled, k)
+      drop = Less(scaled, best) kept = Where(drop, out, scaled) p = Softmax(kept) })",
+          {{1, 2, 5, 3}}),
+      ElementsAre(0, 0, 1, 0));
+}
+
+TEST_P(Rounding, LearnedLogitsEqualTheirOwnMaximum) {
+  EXPECT_THAT(
+      resultOf(
+          R"((float[9,32] x, float[32,40] W) => (bool[] y) <float t = {1.3}, int64[1] k = {1}> {
+      logits = MatMul(x, W) bent = Tanh(logits) scaled = Mul(bent, t) best, at = TopK(scaled, k)
+      same = Equal(scaled, best) y = ReduceMax(same, k) })",
+          {}),
+      Each(1));
+}
+
+TEST_P(Rounding, Float16IsRoundedBeforeADecision) {
+  // 2047.5 is a tie, which goes to 2048.
+  EXPECT_THAT(
+      resultOf("(float16[1] x, float16[1] z) => (float16[] y) { s = Add(x, z) y = Floor(s) }",
+               {{2047}, {0.5}}),
+      ElementsAre(2048));
+}
+
+TEST_P(Rounding, WholeQuotientsStayWhole) {
+  for (const char* step : {"y = Floor(q)", "p = Add(q, one) f = Floor(p) y = Sub(f, one)",
+                           "i = Cast<to = 6>(q) y = Cast<to = 1>(i)"}) {
+    const std::string model = fmt::format(R"((float[24,2] x) => (float16[] half)
+        <float[2,2] w = {{1, 0, 0, 1}}, float c = {{41}}, float one = {{1}}> {{
+        a = MatMul(x, w) q = Div(a, c) {} half = Cast<to = 10>(y) }})",
+                                          step);
+    EXPECT_EQ(resultOf(model, {multiplesOf(41, 48)}), multiplesOf(1, 48)) << step;
+  }
+}
+
+TEST_P(Rounding, AProductIsRoundedBeforeASumThatDecides) {
+  // 10 * 0.7f rounds up to 7.
+  EXPECT_THAT(resultOf(R"((float[8] x) => (float[] y) <float c = {0.7}, float seven = {7}> {
+      p = Mul(x, c) d = Sub(p, seven) y = Floor(d) })",
+                       {{10}}),
+              Each(0));
+}
+
+TEST_P(Rounding, ASumOfAMaskIsExact) {
+  std::vector<double> mask(256, 1);
+  for (int line = 3; line < 12; ++line) std::fill_n(mask.begin() + line * 16 + 5, 9, 0);
+  const std::vector<double> holes = resultOf(R"((float[1,16,16,16] m) => (bool[] holes)
+      <int64[4] shape = {16, 16, 3, 3}, float zero = {0}> {
+      ones = ConstantOfShape<value = float[1] {1}>(shape) s = Conv<pads = [1, 1, 1, 1]>(m, ones)
+      holes = Equal(s, zero) })",
+                                             {mask});
+  EXPECT_EQ(std::reduce(holes.begin(), holes.end()), 16 * 7 * 7);
+}
+
+TEST_P(Rounding, AFourierBasisIsNeverNarrowed) {
+  const Graph graph = modelOf("(float[3,96,1] x) => (float[] y) { y = DFT(x) }");
+  const std::vector<Tensor> inputs = inputsFor(graph);
+  EXPECT_EQ(difference(run(graph, inputs)[0], interpret(graph, inputs)[0], toleranceOf(Float32)),
+            "");
+}
+
+TEST(LearnedWeights, KeepEverySpeedTrickBeforeADecision) {
+  const engine::FusedModel model = engine::lowerGraph(
+      modelOf(
+          R"((float[1,16,8,8] x, float[16,16,3,3] W) => (uint8[] y) <float c = {41}, float step = {0.03}> {
+        s = Conv(x, W) d = Div(s, c) r = Relu(d) y = QuantizeLinear(r, step) })"),
+      codegen::hostTarget(1), Float32);
+  for (const codegen::Kernel& kernel : model.kernels) {
+    EXPECT_FALSE(kernel.numerics.exact);
+    for (const codegen::Output& output : kernel.outputs)
+      EXPECT_THAT(toString(output.value),
+                  AllOf(Not(HasSubstr("exact")), Not(HasSubstr("f/")), Not(HasSubstr(")/"))));
+  }
+}
+
+TEST(InexactDivision, IsRefinedToWholeQuotientsAndRoots) {
+  const Expr i = axis(0, 2000), j = axis(1, 300);
+  const Expr whole = cast(i, Float32), divisor = cast(j + 1, Float32);
+  for (const double error : {-0x1p-22, 0.0, 0x1p-22}) {
+    const Expr estimate = whole * (1 + error);
+    const Expr right = equal(codegen::refinedQuotient(whole * divisor, divisor, estimate), whole) &
+                       equal(codegen::refinedRoot(whole * whole, estimate), whole);
+    EXPECT_EQ(std::ranges::min(tabulate(Bool, {i, j}, right, {}).as<uint8_t>()), 1) << error;
+  }
+}
+
+}  // namespace
+}  // namespace smalti::tests
