@@ -114,6 +114,9 @@ class Device {
   virtual void copy(std::byte* to, const std::byte* from, int64_t bytes) const = 0;
   /// The bytes of its own memory that the driver has handed out, to anyone.
   virtual std::optional<int64_t> bytesInUse() const { return std::nullopt; }
+  /// The error, such as an illegal address in any library's kernel, after which the device can run
+  /// nothing more in this process; empty while it works. Waits for no kernel.
+  virtual std::string failure() const { return {}; }
 
   /// The device outlives it.
   virtual std::unique_ptr<Queue> createQueue() const = 0;

@@ -114,6 +114,15 @@ TEST_F(Cuda, StepByStepNamesTheKernelThatFails) {
   }
 }
 
+TEST_F(Cuda, OnlyAStickyErrorIsAFailureOfTheDevice) {
+  const auto device = openCuda(0);
+  driver_.memoryIsFull = true;
+  EXPECT_THROW(device->allocate(1, MemoryKind::Device), Error);
+  EXPECT_EQ(device->failure(), "");
+  driver_.contextIsDead = true;
+  EXPECT_EQ(device->failure(), "cuStreamQuery: CUDA error 700");
+}
+
 TEST_F(Cuda, ACardRunsAnEarlierCardsCodeAndNoOther) {
   const codegen::Target earlier = openCuda(0, "sm_80")->target();
   EXPECT_EQ(earlier.processor, "sm_80");

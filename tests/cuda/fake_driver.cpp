@@ -48,6 +48,7 @@ std::set<CUstream> capturingStreams;
 
 CUresult require(bool condition) {
   if (contextDepth == 0) return CUDA_ERROR_INVALID_CONTEXT;
+  if (state.contextIsDead) return CUDA_ERROR_ILLEGAL_ADDRESS;
   return condition ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
@@ -132,6 +133,7 @@ CUresult cuMemFreeHost(void* memory) {
   return count(state.liveHandles, -1);
 }
 CUresult cuMemAlloc(CUdeviceptr* memory, size_t bytes) {
+  if (state.memoryIsFull) return CUDA_ERROR_OUT_OF_MEMORY;
   return cuMemHostAlloc(reinterpret_cast<void**>(memory), bytes, 0);
 }
 CUresult cuMemFree(CUdeviceptr memory) { return cuMemFreeHost(reinterpret_cast<void*>(memory)); }
@@ -177,6 +179,7 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
 
 CUresult cuStreamCreate(CUstream* stream, unsigned) { return create(stream); }
 CUresult cuStreamDestroy(CUstream stream) { return destroy(stream); }
+CUresult cuStreamQuery(CUstream) { return require(true); }
 CUresult cuStreamSynchronize(CUstream stream) {
   const bool runsKernels = stream != CU_STREAM_PER_THREAD;
   return state.kernelsFail && runsKernels && stream->last != nullptr ? CUDA_ERROR_ILLEGAL_ADDRESS

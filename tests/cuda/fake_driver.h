@@ -31,6 +31,8 @@ struct FakeDriver {
   std::vector<CapturedKernel> graph;  ///< The last one captured, with any later parameters
   EncodedMap lastMap;
   bool kernelsFail = false;
+  bool contextIsDead = false;
+  bool memoryIsFull = false;
   bool integrated = false;
   bool readsPageable = false;
 };

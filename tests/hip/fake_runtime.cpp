@@ -255,6 +255,11 @@ int hipStreamCreateWithFlags(Frontier** stream, unsigned flags) {
   return flags == 1 ? create(stream, {}) : InvalidValue;  // A blocking one would stall its user's
 }
 int hipStreamDestroy(Frontier* stream) { return destroy(stream); }
+int hipStreamQuery(Frontier* stream) {
+  const std::scoped_lock lock(mutex);
+  if (!streamOf(stream)) return InvalidHandle;
+  return state.kernelsFail && !state.finished.empty() ? LaunchFailure : Success;
+}
 int hipStreamSynchronize(Frontier* stream) {
   const std::scoped_lock lock(mutex);
   return complete(streamOf(stream));

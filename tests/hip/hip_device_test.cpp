@@ -151,10 +151,12 @@ TEST_F(Hip, AKernelReportsBadDataAndStepByStepNamesOneThatFails) {
   };
   EXPECT_THAT([&] { runGraph(graph, openHip(0), inputsFor(graph)); },
               ThrowsMessage<Error>(HasSubstr("out of range")));
+  EXPECT_EQ(openHip(0)->failure(), "") << "bad data does the device no harm";
   runtime_.body = {};
   runtime_.kernelsFail = true;
   EXPECT_THAT([&] { runGraph(graph, openHip(0), inputsFor(graph), {.stepByStep = true}); },
               ThrowsMessage<Error>(AllOf(HasSubstr("Gather"), HasSubstr("hipErrorLaunchFailure"))));
+  EXPECT_THAT(openHip(0)->failure(), HasSubstr("hipErrorLaunchFailure"));
 }
 
 TEST_F(Hip, AQueueTimesItsWork) {

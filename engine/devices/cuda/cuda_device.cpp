@@ -76,7 +76,10 @@ class CudaDevice : public Device {
         integrated_(attributeOf(device_, CU_DEVICE_ATTRIBUTE_INTEGRATED) != 0),
         readsPageable_(attributeOf(device_, CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS) != 0),
         target_(targetOf(device_, target, tensorFloat32)),
-        context_(retainPrimaryContext(device_)) {}
+        context_(retainPrimaryContext(device_)) {
+    const Current current(context_);
+    idleStream_ = createStream(context_);
+  }
 
   std::string name() const override { return fmt::format("cuda:{}", ordinal_); }
   const codegen::Target& target() const override { return target_; }
@@ -144,6 +147,15 @@ class CudaDevice : public Device {
     return total - free;
   }
 
+  /// Once a context has a sticky error, the driver gives it for every stream.
+  std::string failure() const override try {
+    const Current current(context_);
+    SMALTI_CUDA(cuStreamQuery, idleStream_.get());
+    return {};
+  } catch (const ops::Error& error) {
+    return error.what();
+  }
+
   std::unique_ptr<Queue> createQueue() const override {
     return cuda::createQueue(context_, target_.dependentLaunch);
   }
@@ -156,6 +168,7 @@ class CudaDevice : public Device {
   bool readsPageable_;  ///< A discrete card may too, but slowly
   codegen::Target target_;
   Context context_;
+  Owned<CUstream> idleStream_;
 };
 
 }  // namespace

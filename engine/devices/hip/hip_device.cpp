@@ -41,6 +41,8 @@ class HipDevice : public Device {
         readsPageable_(properties.pageableMemoryAccess != 0),
         target_(targetOf(properties)) {
     target_.tensorFloat32 = tensorFloat32;
+    const Current current(ordinal_);
+    idleStream_ = Api::createStream(ordinal_);
   }
 
   std::string name() const override { return fmt::format("hip:{}", ordinal_); }
@@ -93,6 +95,14 @@ class HipDevice : public Device {
     return total - free;
   }
 
+  std::string failure() const override try {
+    const Current current(ordinal_);
+    SMALTI_HIP(hipStreamQuery, idleStream_.get());
+    return {};
+  } catch (const ops::Error& error) {
+    return error.what();
+  }
+
   std::unique_ptr<Queue> createQueue() const override { return hip::createQueue(ordinal_); }
 
  private:
@@ -100,6 +110,7 @@ class HipDevice : public Device {
   bool integrated_;
   bool readsPageable_;
   codegen::Target target_;
+  std::shared_ptr<OpaqueStream> idleStream_;
 };
 
 }  // namespace

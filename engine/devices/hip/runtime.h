@@ -54,7 +54,7 @@ static_assert(offsetof(Properties, multiprocessors) == 388 &&
   X(hipStreamSynchronize, Stream) X(hipStreamWaitEvent, Stream, Event, unsigned)                   \
   X(hipEventCreateWithFlags, Event*, unsigned) X(hipEventDestroy, Event)                           \
   X(hipEventRecord, Event, Stream) X(hipEventSynchronize, Event)                                   \
-  X(hipEventElapsedTime, float*, Event, Event)
+  X(hipEventElapsedTime, float*, Event, Event) X(hipStreamQuery, Stream)
 // clang-format on
 
 struct Runtime {
