@@ -7,6 +7,7 @@
 
 #include <algorithm>
 
+#include "codegen/tile/builder.h"
 #include "engine/devices/cuda/module.h"
 #include "engine/devices/cuda/tensor_map.h"
 #include "engine/execution/executor.h"
@@ -35,7 +36,13 @@ class Cuda : public testing::Test {
     setenv("SMALTI_CACHE_DIR", "/dev/null", 1);  // The fake's cubins must not reach a real driver
     driver_ = {};
   }
-  void TearDown() override { EXPECT_EQ(driver_.liveHandles, 0); }
+  void TearDown() override {
+    EXPECT_EQ(driver_.liveHandles, 0);
+    EXPECT_EQ(driver_.threatsToCaptures, 0);
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+    cuThreadExchangeStreamCaptureMode(&mode);
+    EXPECT_EQ(mode, CU_STREAM_CAPTURE_MODE_GLOBAL) << "the caller's mode is not its own again";
+  }
 
   FakeDriver& driver_ = fakeDriver();
 };
@@ -53,7 +60,7 @@ TEST_F(Cuda, OneGraphHoldsThePlansEdgesAndTakesNewAddresses) {
   const std::array outputs{TensorView{ElementType::Float16, outputShape, result.get(), true}};
   const auto usesOf = [&](const Memory& memory) {
     int64_t uses = 0;
-    for (const CapturedKernel& kernel : driver_.graph) {
+    for (const KernelNode& kernel : driver_.graph) {
       uses += std::ranges::count(kernel.words, reinterpret_cast<uint64_t>(memory.get()));
     }
     return uses;
@@ -71,7 +78,7 @@ TEST_F(Cuda, OneGraphHoldsThePlansEdgesAndTakesNewAddresses) {
     if (lastOnStream.contains(step.stream)) follows.insert(lastOnStream[step.stream]);
     lastOnStream[step.stream] = i;
     EXPECT_EQ(driver_.graph[i].follows, follows);
-    EXPECT_EQ(driver_.graph[i].programmatic, step.after.empty() && !follows.empty());
+    EXPECT_EQ(driver_.graph[i].overlaps, step.after.empty() ? follows : std::set<int>());
     EXPECT_EQ(driver_.graph[i].cluster, schedule->bucket->kernels[step.kernel].geometry.cluster);
   }
   const int64_t uses = usesOf(first);
@@ -81,8 +88,25 @@ TEST_F(Cuda, OneGraphHoldsThePlansEdgesAndTakesNewAddresses) {
   executor.finish();
   EXPECT_EQ(usesOf(first), 0);
   EXPECT_EQ(usesOf(second), uses);
-  EXPECT_EQ(driver_.captures, 1);
+  EXPECT_EQ(driver_.graphs, 1);
   EXPECT_EQ(driver_.replays, 2);
+}
+
+TEST_F(Cuda, AGraphKeepsClustersAndHasOnlyPlainEdgesForAnEarlierCard) {
+  const auto device = openCuda(0, "sm_80");
+  const codegen::Program program = codegen::Builder({}, "kernel").finish({});
+  const auto function = device->load(device->compile(program).bytes, program);
+  std::vector launches(3, Launch{function, "kernel", 8, 32, 1, 0, {0}});
+  launches[1].cluster = 4;
+  const auto queue = device->createQueue();
+  queue->record(launches, false);
+  queue->record(launches, true)->replay();
+  for (const int i : {0, 1, 2}) {
+    EXPECT_EQ(driver_.graph.at(i).cluster, launches[i].cluster);
+    EXPECT_EQ(driver_.launched.at(i).cluster, launches[i].cluster);
+    EXPECT_EQ(driver_.graph[i].follows, i == 0 ? std::set<int>() : std::set{i - 1});
+    EXPECT_TRUE(driver_.graph[i].overlaps.empty());
+  }
 }
 
 TEST_F(Cuda, OnlyAnIntegratedGpuTakesHostTensorsInPlace) {

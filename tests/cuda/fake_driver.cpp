@@ -4,24 +4,20 @@
 #include <cstdlib>
 #include <cstring>
 #include <mutex>
+#include <span>
 #include <string_view>
+#include <utility>
 
 smalti::tests::FakeDriver& smalti::tests::fakeDriver() {
   static FakeDriver driver;
   return driver;
 }
 
-/// What work on a stream, or after an event, follows.
-struct Frontier {
-  bool capturing = false;
-  std::set<int> nodes;
-};
-
 // NOLINTBEGIN(readability-identifier-naming): cuda.h names these
-struct CUstream_st : Frontier {
-  CUgraphNode last = nullptr;
+struct CUstream_st {
+  bool hasKernels = false;
 };
-struct CUevent_st : Frontier {};
+struct CUevent_st {};
 struct CUgraph_st {};
 struct CUgraphExec_st {};
 struct CUlinkState_st {
@@ -44,7 +40,7 @@ using namespace smalti::tests;
 FakeDriver& state = fakeDriver();
 std::mutex mutex;
 thread_local int contextDepth = 0;
-std::set<CUstream> capturingStreams;
+thread_local CUstreamCaptureMode captureMode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
 CUresult require(bool condition) {
   if (contextDepth == 0) return CUDA_ERROR_INVALID_CONTEXT;
@@ -58,6 +54,11 @@ CUresult count(int& counter, int change) {
   return require(true);
 }
 
+/// For a call that a capture in the global mode forbids to a thread in that mode.
+void noteUnsafeCall() {
+  count(state.threatsToCaptures, captureMode == CU_STREAM_CAPTURE_MODE_GLOBAL ? 1 : 0);
+}
+
 template <class Object>
 CUresult create(Object** handle) {
   *handle = new Object;
@@ -66,6 +67,7 @@ CUresult create(Object** handle) {
 
 template <class Object>
 CUresult destroy(Object* handle) {
+  noteUnsafeCall();
   delete handle;
   return count(state.liveHandles, -1);
 }
@@ -82,6 +84,12 @@ std::vector<uint64_t> wordsOf(CUfunction function, void** arguments) {
     words.push_back(*static_cast<uint64_t*>(arguments[i]));
   return words;
 }
+
+CUresult requireFit(CUfunction function, unsigned blocks, unsigned threads, unsigned sharedBytes) {
+  return require(blocks > 0 && threads <= 1024 && sharedBytes <= function->sharedLimit);
+}
+
+int positionOf(CUgraphNode node) { return static_cast<int>(reinterpret_cast<size_t>(node) - 1); }
 
 CUresult encode(CUtensorMap* map, CUtensorMapDataType type, void* address, int64_t innerBox) {
   const EncodedMap& asked = state.lastMap;
@@ -123,12 +131,17 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice) {
 }
 CUresult cuCtxPushCurrent(CUcontext) { return give(&contextDepth, contextDepth + 1); }
 CUresult cuCtxPopCurrent(CUcontext*) { return give(&contextDepth, contextDepth - 1); }
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  return give(mode, std::exchange(captureMode, *mode));
+}
 
 CUresult cuMemHostAlloc(void** memory, size_t bytes, unsigned) {
+  noteUnsafeCall();
   *memory = std::aligned_alloc(256, (bytes + 255) / 256 * 256);
   return bytes == 0 ? CUDA_ERROR_INVALID_VALUE : count(state.liveHandles, 1);
 }
 CUresult cuMemFreeHost(void* memory) {
+  noteUnsafeCall();
   std::free(memory);
   return count(state.liveHandles, -1);
 }
@@ -179,69 +192,73 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
 
 CUresult cuStreamCreate(CUstream* stream, unsigned) { return create(stream); }
 CUresult cuStreamDestroy(CUstream stream) { return destroy(stream); }
-CUresult cuStreamQuery(CUstream) { return require(true); }
+CUresult cuStreamQuery(CUstream stream) { return cuStreamSynchronize(stream); }
 CUresult cuStreamSynchronize(CUstream stream) {
-  const bool runsKernels = stream != CU_STREAM_PER_THREAD;
-  return state.kernelsFail && runsKernels && stream->last != nullptr ? CUDA_ERROR_ILLEGAL_ADDRESS
-                                                                     : require(true);
+  noteUnsafeCall();
+  const bool fails = state.kernelsFail && stream != CU_STREAM_PER_THREAD && stream->hasKernels;
+  return fails ? CUDA_ERROR_ILLEGAL_ADDRESS : require(true);
 }
 CUresult cuEventCreate(CUevent* event, unsigned) { return create(event); }
 CUresult cuEventDestroy(CUevent event) { return destroy(event); }
-CUresult cuEventSynchronize(CUevent event) { return require(!event->capturing); }
+CUresult cuEventSynchronize(CUevent) {
+  noteUnsafeCall();
+  return require(true);
+}
 CUresult cuEventElapsedTime(float* milliseconds, CUevent, CUevent) {
   return give(milliseconds, 0.1F);
 }
-CUresult cuEventRecord(CUevent event, CUstream stream) {
-  static_cast<Frontier&>(*event) = stream != nullptr ? *stream : Frontier();
-  return require(true);
-}
-CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
-  if (!event->capturing) return require(stream == nullptr || !stream->capturing);
-  stream->capturing = true;
-  stream->nodes.insert(event->nodes.begin(), event->nodes.end());
-  capturingStreams.insert(stream);
-  return require(true);
-}
+CUresult cuEventRecord(CUevent, CUstream) { return require(true); }
+CUresult cuStreamWaitEvent(CUstream, CUevent, unsigned) { return require(true); }
 
-CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
-  state.graph.clear();
-  stream->capturing = true;
-  capturingStreams = {stream};
-  return count(state.captures, 1);
-}
-CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
-  for (CUstream other : capturingStreams) {
-    if (!std::ranges::includes(stream->nodes, other->nodes))
-      return CUDA_ERROR_STREAM_CAPTURE_UNJOINED;
-  }
-  return create(graph);
-}
-CUresult cuStreamGetCaptureInfo(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t*,
-                                CUgraph*, const CUgraphNode** nodes, const CUgraphEdgeData**,
-                                size_t* size) {
-  *status = stream->capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
-  *nodes = &stream->last;
-  return give(size, stream->nodes.size());
-}
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** arguments,
                           void**) {
-  CUstream stream = config->hStream;
-  CapturedKernel kernel{.follows = stream->nodes, .words = wordsOf(function, arguments)};
-  for (unsigned i = 0; i < config->numAttrs; ++i) {
-    const CUlaunchAttribute& attribute = config->attrs[i];
-    if (attribute.id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) {
-      kernel.cluster = attribute.value.clusterDim.x;
-    } else {
-      kernel.programmatic = attribute.value.programmaticStreamSerializationAllowed == 1;
+  KernelNode& kernel = state.launched.emplace_back();
+  kernel.blocks = config->gridDimX;
+  kernel.words = wordsOf(function, arguments);
+  for (const CUlaunchAttribute& attribute : std::span(config->attrs, config->numAttrs)) {
+    if (attribute.id != CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) return CUDA_ERROR_INVALID_VALUE;
+    kernel.cluster = attribute.value.clusterDim.x;
+  }
+  config->hStream->hasKernels = true;
+  if (kernel.blocks % kernel.cluster != 0) return CUDA_ERROR_INVALID_CLUSTER_SIZE;
+  return requireFit(function, config->gridDimX, config->blockDimX, config->sharedMemBytes);
+}
+
+CUresult cuGraphCreate(CUgraph* graph, unsigned flags) {
+  state.graph.clear();
+  ++state.graphs;
+  return flags == 0 ? create(graph) : CUDA_ERROR_INVALID_VALUE;
+}
+CUresult cuGraphAddKernelNode(CUgraphNode* node, CUgraph, const CUgraphNode* earlier, size_t edges,
+                              const CUDA_KERNEL_NODE_PARAMS* parameters) {
+  KernelNode& kernel = state.graph.emplace_back();
+  for (CUgraphNode one : std::span(earlier, edges)) kernel.follows.insert(positionOf(one));
+  *node = reinterpret_cast<CUgraphNode>(state.graph.size());
+  return cuGraphExecKernelNodeSetParams(nullptr, *node, parameters);
+}
+CUresult cuGraphKernelNodeSetAttribute(CUgraphNode node, CUkernelNodeAttrID attribute,
+                                       const CUkernelNodeAttrValue* value) {
+  KernelNode& kernel = state.graph.at(positionOf(node));
+  kernel.cluster = value->clusterDim.x;
+  return require(attribute == CU_KERNEL_NODE_ATTRIBUTE_CLUSTER_DIMENSION &&
+                 kernel.blocks % kernel.cluster == 0 && value->clusterDim.y == 1 &&
+                 value->clusterDim.z == 1);
+}
+CUresult cuGraphAddDependencies(CUgraph, const CUgraphNode* from, const CUgraphNode* to,
+                                const CUgraphEdgeData* edges, size_t count) {
+  for (size_t i = 0; i < count; ++i) {
+    KernelNode& kernel = state.graph.at(positionOf(to[i]));
+    const CUgraphEdgeData edge = edges != nullptr ? edges[i] : CUgraphEdgeData{};
+    const bool programmatic = edge.type == CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC;
+    const int port =
+        programmatic ? CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC : CU_GRAPH_KERNEL_NODE_PORT_DEFAULT;
+    if (!kernel.follows.insert(positionOf(from[i])).second || edge.from_port != port ||
+        edge.to_port != 0 || std::ranges::count(edge.reserved, 0) != std::ssize(edge.reserved)) {
+      return CUDA_ERROR_INVALID_VALUE;
     }
+    if (programmatic) kernel.overlaps.insert(positionOf(from[i]));
   }
-  stream->last = reinterpret_cast<CUgraphNode>(state.graph.size() + 1);
-  if (stream->capturing) {
-    stream->nodes = {static_cast<int>(state.graph.size())};
-    state.graph.push_back(kernel);
-  }
-  return require(config->gridDimX > 0 && config->gridDimX % kernel.cluster == 0 &&
-                 config->blockDimX <= 1024 && config->sharedMemBytes <= function->sharedLimit);
+  return require(true);
 }
 CUresult cuGraphInstantiate(CUgraphExec* executable, CUgraph, unsigned long long) {
   return create(executable);
@@ -251,9 +268,12 @@ CUresult cuGraphExecDestroy(CUgraphExec executable) { return destroy(executable)
 CUresult cuGraphLaunch(CUgraphExec, CUstream) { return count(state.replays, 1); }
 CUresult cuGraphExecKernelNodeSetParams(CUgraphExec, CUgraphNode node,
                                         const CUDA_KERNEL_NODE_PARAMS* parameters) {
-  state.graph.at(reinterpret_cast<size_t>(node) - 1).words =
-      wordsOf(parameters->func, parameters->kernelParams);
-  return require(true);
+  KernelNode& kernel = state.graph.at(positionOf(node));
+  kernel.blocks = parameters->gridDimX;
+  kernel.words = wordsOf(parameters->func, parameters->kernelParams);
+  if (kernel.blocks % kernel.cluster != 0) return CUDA_ERROR_INVALID_CLUSTER_SIZE;
+  return requireFit(parameters->func, parameters->gridDimX, parameters->blockDimX,
+                    parameters->sharedMemBytes);
 }
 
 CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank,

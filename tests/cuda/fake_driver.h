@@ -1,7 +1,7 @@
 #pragma once
 
 // A stand-in for NVIDIA's driver that runs nothing. It holds callers to the rules in cuda.h, and
-// keeps what they asked for.
+// keeps what they asked for. It has no stream capture, so the engine cannot come to use that.
 
 #include <cuda.h>
 
@@ -11,9 +11,10 @@
 
 namespace smalti::tests {
 
-struct CapturedKernel {
+struct KernelNode {
   std::set<int> follows;
-  bool programmatic = false;
+  std::set<int> overlaps;  ///< Those of them whose edge is programmatic
+  unsigned blocks = 0;
   unsigned cluster = 1;
   std::vector<uint64_t> words;  ///< The first word of each parameter that the PTX declares
 };
@@ -25,10 +26,12 @@ struct EncodedMap {
 
 struct FakeDriver {
   int liveHandles = 0;
-  int captures = 0;
+  int threatsToCaptures = 0;  ///< Calls that would have ruined another thread's stream capture
+  int graphs = 0;
   int replays = 0;
   int linked = 0;
-  std::vector<CapturedKernel> graph;  ///< The last one captured, with any later parameters
+  std::vector<KernelNode> graph;     ///< The last one made, with any later parameters
+  std::vector<KernelNode> launched;  ///< Outside any graph
   EncodedMap lastMap;
   bool kernelsFail = false;
   bool contextIsDead = false;

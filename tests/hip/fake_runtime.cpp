@@ -38,6 +38,12 @@ constexpr struct {
 FakeRuntime& state = fakeRuntime();
 std::recursive_mutex mutex;
 thread_local int currentDevice = 0;
+thread_local int captureMode = 0;
+
+/// For a call that a capture in hipStreamCaptureModeGlobal forbids to a thread in that mode.
+void noteUnsafeCall() {
+  if (captureMode == 0) ++state.threatsToCaptures;
+}
 
 /// A copy or a kernel that has been asked for.
 struct Work {
@@ -98,6 +104,7 @@ void enqueue(Frontier& stream, Work work) {
 }
 
 int complete(const Frontier* frontier) {
+  noteUnsafeCall();
   if (frontier == nullptr) return InvalidHandle;
   bool ranKernels = false;
   for (const int position : frontier->works) {
@@ -111,6 +118,7 @@ int complete(const Frontier* frontier) {
 
 int allocate(void** memory, size_t bytes, bool pinned) {
   const std::scoped_lock lock(mutex);
+  noteUnsafeCall();
   if (posix_memalign(memory, 256, bytes) != 0) return InvalidValue;
   std::memset(*memory, 0xAB, bytes);
   allocations[static_cast<char*>(*memory)] = {bytes, pinned};
@@ -120,6 +128,7 @@ int allocate(void** memory, size_t bytes, bool pinned) {
 
 int release(void* memory, bool pinned) {
   const std::scoped_lock lock(mutex);
+  noteUnsafeCall();
   const auto found = allocations.find(static_cast<char*>(memory));
   if (found == allocations.end() || found->second.pinned != pinned) return InvalidValue;
   allocations.erase(found);
@@ -159,6 +168,8 @@ int hipSetDevice(int device) {
   if (device < 0 || device >= std::ssize(devices)) return InvalidDevice;
   return currentDevice = device, Success;
 }
+
+int hipThreadExchangeStreamCaptureMode(int* mode) { return std::swap(*mode, captureMode), Success; }
 
 int hipGetDevicePropertiesR0600(char* properties, int device) {
   if (device < 0 || device >= std::ssize(devices)) return InvalidDevice;

@@ -21,6 +21,7 @@ struct LaunchedKernel {
 
 struct FakeRuntime {
   int liveHandles = 0;
+  int threatsToCaptures = 0;  ///< Calls that would have ruined another thread's stream capture
   std::vector<LaunchedKernel> kernels;
   std::set<int> finished;  ///< The kernels that the host has waited for
   bool kernelsFail = false;

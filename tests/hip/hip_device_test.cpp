@@ -34,6 +34,7 @@ class Hip : public testing::Test {
     hipGetDevice(&device);
     EXPECT_EQ(device, 2) << "the caller's device is not its own again";
     EXPECT_EQ(runtime_.liveHandles, 0);
+    EXPECT_EQ(runtime_.threatsToCaptures, 0);
     EXPECT_EQ(runtime_.finished.size(), runtime_.kernels.size());
   }
 

@@ -69,6 +69,12 @@ Context retainPrimaryContext(CUdevice device) {
   return {context, [device](CUcontext) { driver().cuDevicePrimaryCtxRelease(device); }};
 }
 
+CaptureMode::CaptureMode(CUstreamCaptureMode mode) : other_(mode) {
+  driver().cuThreadExchangeStreamCaptureMode(&other_);
+}
+
+CaptureMode::~CaptureMode() { driver().cuThreadExchangeStreamCaptureMode(&other_); }
+
 Current::Current(const Context& context) { SMALTI_CUDA(cuCtxPushCurrent, context.get()); }
 
 Current::~Current() {

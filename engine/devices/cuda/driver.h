@@ -22,11 +22,11 @@ namespace smalti::engine::cuda {
   X(cuLinkCreate) X(cuLinkAddData) X(cuLinkComplete) X(cuLinkDestroy)                             \
   X(cuModuleLoadDataEx) X(cuModuleUnload) X(cuModuleGetFunction) X(cuFuncSetAttribute)            \
   X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamQuery) X(cuStreamSynchronize)                    \
-  X(cuStreamWaitEvent)                                                                            \
-  X(cuStreamBeginCapture) X(cuStreamEndCapture) X(cuStreamGetCaptureInfo)                         \
+  X(cuStreamWaitEvent) X(cuThreadExchangeStreamCaptureMode) X(cuLaunchKernelEx)                   \
   X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) X(cuEventSynchronize) X(cuEventElapsedTime) \
-  X(cuGraphInstantiate) X(cuGraphLaunch) X(cuGraphDestroy) X(cuGraphExecDestroy)                  \
-  X(cuGraphExecKernelNodeSetParams) X(cuLaunchKernelEx)                                           \
+  X(cuGraphCreate) X(cuGraphAddKernelNode) X(cuGraphKernelNodeSetAttribute)                       \
+  X(cuGraphAddDependencies) X(cuGraphDestroy) X(cuGraphInstantiate) X(cuGraphLaunch)              \
+  X(cuGraphExecKernelNodeSetParams) X(cuGraphExecDestroy)                                         \
   X(cuTensorMapEncodeTiled) X(cuTensorMapEncodeIm2col)
 // clang-format on
 
@@ -63,12 +63,28 @@ using Context = Owned<CUcontext>;
 
 Context retainPrimaryContext(CUdevice device);
 
-/// Makes a context this thread's for a scope, and then gives the caller its own back.
+/// Sets, for a scope, which stream captures forbid this thread to allocate, free or wait. By default
+/// any thread's does, and is ruined by the attempt.
+class CaptureMode {
+ public:
+  explicit CaptureMode(CUstreamCaptureMode mode);
+  ~CaptureMode();
+  CaptureMode(const CaptureMode&) = delete;
+
+ private:
+  CUstreamCaptureMode other_;
+};
+
+/// Makes a context this thread's for a scope, and then gives the caller its own back. What it does
+/// meanwhile is no part of another thread's stream capture.
 class Current {
  public:
   explicit Current(const Context& context);
   ~Current();
   Current(const Current&) = delete;
+
+ private:
+  CaptureMode mode_{CU_STREAM_CAPTURE_MODE_THREAD_LOCAL};
 };
 
 /// Takes ownership of `handle`. Releasing cannot report a failure; one that matters is sticky, and
@@ -76,6 +92,8 @@ class Current {
 template <class Object, class Release>
 std::shared_ptr<Object> own(const Context& context, Object* handle, Release release) {
   return {handle, [context, release](Object* object) {
+            // A garbage collector may get here in a thread that is capturing.
+            const CaptureMode mode(CU_STREAM_CAPTURE_MODE_RELAXED);
             if (driver().cuCtxPushCurrent(context.get()) != CUDA_SUCCESS) return;
             release(object);
             CUcontext popped = nullptr;

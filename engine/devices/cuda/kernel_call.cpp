@@ -1,7 +1,6 @@
 #include "engine/devices/cuda/kernel_call.h"
 
 #include <algorithm>
-#include <array>
 #include <limits>
 
 #include "engine/devices/cuda/module.h"
@@ -36,42 +35,54 @@ void KernelCall::encodeTensorMaps() try {
   ops::internalError("{}: {}", launch_.label, error.what());
 }
 
-CUfunction KernelCall::function() const {
-  return static_cast<const LoadedKernel&>(*launch_.function).function;
-}
-
-void KernelCall::start(CUstream stream, bool early) {
-  std::array<CUlaunchAttribute, 2> attributes{};
-  CUlaunchConfig config{};
-  config.gridDimX = launch_.blocks;
-  config.blockDimX = launch_.threads;
-  config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1;
-  config.sharedMemBytes = launch_.localBytes;
-  config.hStream = stream;
-  config.attrs = attributes.data();
-  if (launch_.cluster > 1) {
-    CUlaunchAttribute& cluster = attributes[config.numAttrs++];
-    cluster.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-    cluster.value.clusterDim.x = launch_.cluster;
-    cluster.value.clusterDim.y = cluster.value.clusterDim.z = 1;
-  }
-  if (early) {
-    CUlaunchAttribute& dependent = attributes[config.numAttrs++];
-    dependent.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-    dependent.value.programmaticStreamSerializationAllowed = 1;
-  }
-  check(driver().cuLaunchKernelEx(&config, function(), arguments_.data(), nullptr), "launching");
-}
-
-void KernelCall::update(CUgraphExec graph, CUgraphNode node) {
+CUDA_KERNEL_NODE_PARAMS KernelCall::parameters() {
   CUDA_KERNEL_NODE_PARAMS parameters{};
-  parameters.func = function();
+  parameters.func = static_cast<const LoadedKernel&>(*launch_.function).function;
   parameters.gridDimX = launch_.blocks;
   parameters.blockDimX = launch_.threads;
   parameters.gridDimY = parameters.gridDimZ = parameters.blockDimY = parameters.blockDimZ = 1;
   parameters.sharedMemBytes = launch_.localBytes;
   parameters.kernelParams = arguments_.data();
-  check(driver().cuGraphExecKernelNodeSetParams(graph, node, &parameters), "rebinding");
+  return parameters;
+}
+
+CUlaunchAttribute KernelCall::clusterAttribute() const {
+  CUlaunchAttribute cluster{};
+  cluster.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+  cluster.value.clusterDim = {static_cast<unsigned>(launch_.cluster), 1, 1};
+  return cluster;
+}
+
+void KernelCall::start(CUstream stream) {
+  const CUDA_KERNEL_NODE_PARAMS call = parameters();
+  CUlaunchAttribute cluster = clusterAttribute();
+  const CUlaunchConfig config{.gridDimX = call.gridDimX,
+                              .gridDimY = call.gridDimY,
+                              .gridDimZ = call.gridDimZ,
+                              .blockDimX = call.blockDimX,
+                              .blockDimY = call.blockDimY,
+                              .blockDimZ = call.blockDimZ,
+                              .sharedMemBytes = call.sharedMemBytes,
+                              .hStream = stream,
+                              .attrs = &cluster,
+                              .numAttrs = launch_.cluster > 1 ? 1U : 0U};
+  check(driver().cuLaunchKernelEx(&config, call.func, call.kernelParams, nullptr), "launching");
+}
+
+CUgraphNode KernelCall::addTo(CUgraph graph) {
+  const CUDA_KERNEL_NODE_PARAMS call = parameters();
+  CUgraphNode node = nullptr;
+  check(driver().cuGraphAddKernelNode(&node, graph, nullptr, 0, &call), "recording");
+  if (launch_.cluster > 1) {
+    const CUlaunchAttribute cluster = clusterAttribute();
+    check(driver().cuGraphKernelNodeSetAttribute(node, cluster.id, &cluster.value), "recording");
+  }
+  return node;
+}
+
+void KernelCall::update(CUgraphExec graph, CUgraphNode node) {
+  const CUDA_KERNEL_NODE_PARAMS call = parameters();
+  check(driver().cuGraphExecKernelNodeSetParams(graph, node, &call), "rebinding");
 }
 
 void KernelCall::check(CUresult result, std::string_view action) const {

@@ -16,17 +16,19 @@ class KernelCall {
   /// Takes other addresses. Allocates nothing.
   void rebind(const Launch& launch);
 
-  /// With `early`, the kernel may start before the one ahead of it on `stream` has ended.
-  void start(CUstream stream, bool early);
+  void start(CUstream stream);
 
-  /// Gives this call's arguments to the node that captured it.
+  /// Adds a node that has no edges yet.
+  CUgraphNode addTo(CUgraph graph);
+  /// Gives this call's arguments to that node, in a graph instantiated from its own.
   void update(CUgraphExec graph, CUgraphNode node);
 
   void check(CUresult result, std::string_view action) const;
 
  private:
   void encodeTensorMaps();
-  CUfunction function() const;
+  CUDA_KERNEL_NODE_PARAMS parameters();
+  CUlaunchAttribute clusterAttribute() const;
 
   Launch launch_;
   std::vector<CUtensorMap> tensorMaps_;

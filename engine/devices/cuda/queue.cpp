@@ -1,6 +1,7 @@
 #include "engine/devices/cuda/queue.h"
 
 #include <map>
+#include <utility>
 
 #include "engine/devices/cuda/kernel_call.h"
 #include "engine/devices/stream_queue.h"
@@ -39,99 +40,39 @@ struct Api {
 using Streams = StreamQueue<Api>;
 using Destination = Streams::Destination;
 
-/// Builds a graph by launching on streams of its own while the driver captures them.
-class Capture {
- public:
-  Capture(const Context& context, std::span<const Launch> launches, bool dependentLaunch)
-      : context_(context), dependentLaunch_(dependentLaunch), fork_(createEvent(context)) {
-    lanes_[0].stream = createStream(context);
-    for (const Launch& launch : launches) {
-      Lane& lane = lanes_[launch.stream];
-      if (!lane.stream) lane.stream = createStream(context);
-      for (const int awaited : launch.after) ended_[awaited] = createEvent(context);
-    }
-    SMALTI_CUDA(cuStreamBeginCapture, origin(), CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
-  }
-  Capture(const Capture&) = delete;
+/// The later kernel starts when the earlier has ended.
+constexpr CUgraphEdgeData plainEdge{};
+/// It may start when the earlier one says so, and itself waits for that one's results.
+constexpr CUgraphEdgeData programmaticEdge{.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC,
+                                           .type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC};
 
-  ~Capture() {
-    if (!capturing_) return;
-    CUgraph abandoned = nullptr;
-    if (driver().cuStreamEndCapture(origin(), &abandoned) == CUDA_SUCCESS) {
-      driver().cuGraphDestroy(abandoned);
-    }
-  }
+Owned<CUgraph> createGraph(const Context& context) {
+  CUgraph graph = nullptr;
+  SMALTI_CUDA(cuGraphCreate, &graph, 0);
+  return own(context, graph, driver().cuGraphDestroy);
+}
 
-  /// Takes the launches in order.
-  CUgraphNode add(KernelCall& call) {
-    if (added_ == 0) fork();
-    const Launch& launch = call.launch();
-    Lane& lane = lanes_.at(launch.stream);
-    CUstream stream = lane.stream.get();
-    for (const int awaited : launch.after) {
-      SMALTI_CUDA(cuStreamWaitEvent, stream, ended_.at(awaited).get(), 0);
-    }
-    // A kernel's own wait is only promised to cover the kernel ahead of it on its stream.
-    call.start(stream, dependentLaunch_ && lane.used && launch.after.empty());
-    lane.used = true;
-    if (const auto event = ended_.find(added_++); event != ended_.end()) {
-      SMALTI_CUDA(cuEventRecord, event->second.get(), stream);
-    }
-    return lastNode(stream);
-  }
-
-  Owned<CUgraph> end() {
-    for (const auto& [number, lane] : lanes_) {
-      if (number != 0) Streams::chain(origin(), lane.stream.get(), fork_.get());
-    }
-    capturing_ = false;
-    CUgraph graph = nullptr;
-    SMALTI_CUDA(cuStreamEndCapture, origin(), &graph);
-    return own(context_, graph, driver().cuGraphDestroy);
-  }
-
- private:
-  struct Lane {
-    Owned<CUstream> stream;
-    bool used = false;
-  };
-
-  CUstream origin() const { return lanes_.at(0).stream.get(); }
-
-  /// Draws the other streams into the capture while it is empty, so that this adds no edge.
-  void fork() {
-    for (const auto& [number, lane] : lanes_) {
-      if (number != 0) Streams::chain(lane.stream.get(), origin(), fork_.get());
-    }
-  }
-
-  static CUgraphNode lastNode(CUstream stream) {
-    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-    const CUgraphNode* nodes = nullptr;
-    const CUgraphEdgeData* edges = nullptr;
-    size_t count = 0;
-    SMALTI_CUDA(cuStreamGetCaptureInfo, stream, &status, nullptr, nullptr, &nodes, &edges, &count);
-    SMALTI_CHECK(status == CU_STREAM_CAPTURE_STATUS_ACTIVE && count == 1);
-    return nodes[0];
-  }
-
-  Context context_;
-  bool dependentLaunch_;
-  Owned<CUevent> fork_;
-  std::map<int, Lane> lanes_;
-  std::map<int, Owned<CUevent>> ended_;  ///< By the position of a launch that another stream awaits
-  int added_ = 0;
-  bool capturing_ = true;
-};
-
+/// The graph is built node by node. A stream capture would forbid every other thread to wait for
+/// the device while it lasts, as PyTorch's `synchronize` and `empty_cache` do.
 class GraphRecording : public Recording {
  public:
   GraphRecording(const Destination& destination, std::span<const Launch> launches,
                  bool dependentLaunch)
-      : destination_(destination), calls_(launches.begin(), launches.end()) {
-    Capture capture(destination.context, launches, dependentLaunch);
-    for (KernelCall& call : calls_) nodes_.push_back(capture.add(call));
-    graph_ = capture.end();
+      : destination_(destination),
+        calls_(launches.begin(), launches.end()),
+        graph_(createGraph(destination.context)) {
+    std::map<int, CUgraphNode> lastOnStream;
+    for (KernelCall& call : calls_) {
+      const Launch& launch = call.launch();
+      CUgraphNode node = nodes_.emplace_back(call.addTo(graph_.get()));
+      const auto follow = [&](CUgraphNode earlier, const CUgraphEdgeData& edge) {
+        SMALTI_CUDA(cuGraphAddDependencies, graph_.get(), &earlier, &node, &edge, 1);
+      };
+      // A kernel's own wait is only promised to cover the kernel ahead of it on its stream.
+      if (CUgraphNode ahead = std::exchange(lastOnStream[launch.stream], node))
+        follow(ahead, dependentLaunch && launch.after.empty() ? programmaticEdge : plainEdge);
+      for (const int awaited : launch.after) follow(nodes_[awaited], plainEdge);
+    }
     CUgraphExec executable = nullptr;
     SMALTI_CUDA(cuGraphInstantiate, &executable, graph_.get(), 0);
     executable_ = own(destination.context, executable, driver().cuGraphExecDestroy);
@@ -169,7 +110,7 @@ class StepByStepRecording : public Recording {
   void replay() override {
     const Current current(destination_.context);
     for (KernelCall& call : calls_) {
-      call.start(destination_.stream, false);
+      call.start(destination_.stream);
       call.check(driver().cuStreamSynchronize(destination_.stream), "running");
     }
   }

@@ -70,6 +70,12 @@ void check(Status status, std::string_view action) {
   if (status != success) ops::internalError("{}: {}", action, runtime().hipGetErrorName(status));
 }
 
+CaptureMode::CaptureMode(int mode) : other_(mode) {
+  runtime().hipThreadExchangeStreamCaptureMode(&other_);
+}
+
+CaptureMode::~CaptureMode() { runtime().hipThreadExchangeStreamCaptureMode(&other_); }
+
 Current::Current(int ordinal) {
   SMALTI_HIP(hipGetDevice, &before_);
   SMALTI_HIP(hipSetDevice, ordinal);

@@ -54,7 +54,8 @@ static_assert(offsetof(Properties, multiprocessors) == 388 &&
   X(hipStreamSynchronize, Stream) X(hipStreamWaitEvent, Stream, Event, unsigned)                   \
   X(hipEventCreateWithFlags, Event*, unsigned) X(hipEventDestroy, Event)                           \
   X(hipEventRecord, Event, Stream) X(hipEventSynchronize, Event)                                   \
-  X(hipEventElapsedTime, float*, Event, Event) X(hipStreamQuery, Stream)
+  X(hipEventElapsedTime, float*, Event, Event) X(hipStreamQuery, Stream)                           \
+  X(hipThreadExchangeStreamCaptureMode, int*)
 // clang-format on
 
 struct Runtime {
@@ -78,7 +79,23 @@ void check(Status status, std::string_view action);
 #define SMALTI_HIP(function, ...) \
   ::smalti::engine::hip::check(::smalti::engine::hip::runtime().function(__VA_ARGS__), #function)
 
-/// Makes a device this thread's for a scope, and then gives the caller its own back.
+/// Sets, for a scope, which stream captures forbid this thread to allocate, free or wait. By default
+/// any thread's does, and is ruined by the attempt.
+class CaptureMode {
+ public:
+  static constexpr int threadLocal = 1;
+  static constexpr int relaxed = 2;
+
+  explicit CaptureMode(int mode);
+  ~CaptureMode();
+  CaptureMode(const CaptureMode&) = delete;
+
+ private:
+  int other_;
+};
+
+/// Makes a device this thread's for a scope, and then gives the caller its own back. What it does
+/// meanwhile is no part of another thread's stream capture.
 class Current {
  public:
   explicit Current(int ordinal);
@@ -86,13 +103,18 @@ class Current {
   Current(const Current&) = delete;
 
  private:
+  CaptureMode mode_{CaptureMode::threadLocal};
   int before_ = 0;
 };
 
 /// Takes ownership of `handle`. Releasing needs no current device, and cannot report a failure.
 template <class Object, class Handle>
 std::shared_ptr<Object> own(Object* handle, Status (*release)(Handle)) {
-  return {handle, [release](Object* object) { release(object); }};
+  return {handle, [release](Object* object) {
+            // A garbage collector may get here in a thread that is capturing.
+            const CaptureMode mode(CaptureMode::relaxed);
+            release(object);
+          }};
 }
 
 /// For StreamQueue. A device's ordinal stands for its context.
