@@ -118,6 +118,11 @@ class Device {
   /// nothing more in this process; empty while it works. Waits for no kernel.
   virtual std::string failure() const { return {}; }
 
+  /// Waits for all that this process has given it, on any stream.
+  virtual void finish() const {}
+  /// Waits for one stream of the caller's.
+  virtual void await(ForeignStream stream) const;
+
   /// The device outlives it.
   virtual std::unique_ptr<Queue> createQueue() const = 0;
 };

@@ -90,6 +90,9 @@ TEST_F(Cuda, OneGraphHoldsThePlansEdgesAndTakesNewAddresses) {
   EXPECT_EQ(usesOf(second), uses);
   EXPECT_EQ(driver_.graphs, 1);
   EXPECT_EQ(driver_.replays, 2);
+  EXPECT_EQ(driver_.deviceWaits, 0) << "a run waits for other libraries' work";
+  device->finish();
+  EXPECT_EQ(driver_.deviceWaits, 1);
 }
 
 TEST_F(Cuda, AGraphKeepsClustersAndHasOnlyPlainEdgesForAnEarlierCard) {

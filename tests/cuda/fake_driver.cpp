@@ -131,6 +131,7 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice) {
 }
 CUresult cuCtxPushCurrent(CUcontext) { return give(&contextDepth, contextDepth + 1); }
 CUresult cuCtxPopCurrent(CUcontext*) { return give(&contextDepth, contextDepth - 1); }
+CUresult cuCtxSynchronize() { return count(state.deviceWaits, 1); }
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
   return give(mode, std::exchange(captureMode, *mode));
 }

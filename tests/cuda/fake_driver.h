@@ -29,6 +29,7 @@ struct FakeDriver {
   int threatsToCaptures = 0;  ///< Calls that would have ruined another thread's stream capture
   int graphs = 0;
   int replays = 0;
+  int deviceWaits = 0;
   int linked = 0;
   std::vector<KernelNode> graph;     ///< The last one made, with any later parameters
   std::vector<KernelNode> launched;  ///< Outside any graph

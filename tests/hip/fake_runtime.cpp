@@ -275,6 +275,12 @@ int hipStreamSynchronize(Frontier* stream) {
   const std::scoped_lock lock(mutex);
   return complete(streamOf(stream));
 }
+int hipDeviceSynchronize() {
+  const std::scoped_lock lock(mutex);
+  Frontier all;
+  for (int position = 0; position < std::ssize(works); ++position) all.works.insert(position);
+  return complete(&all);
+}
 int hipStreamWaitEvent(Frontier* stream, Frontier* event, unsigned flags) {
   const std::scoped_lock lock(mutex);
   if (!streamOf(stream) || !handles.contains(event) || flags != 0) return InvalidValue;

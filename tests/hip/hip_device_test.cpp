@@ -160,6 +160,21 @@ TEST_F(Hip, AKernelReportsBadDataAndStepByStepNamesOneThatFails) {
   EXPECT_THAT(openHip(0)->failure(), HasSubstr("hipErrorLaunchFailure"));
 }
 
+TEST_F(Hip, TheDeviceWaitsForOneStreamOrForAll) {
+  const auto device = openHip(1);
+  const Memory memory = device->allocate(3, MemoryKind::Pinned);
+  std::byte* bytes = memory.get();
+  bytes[0] = std::byte{7};
+  const auto first = device->createQueue(), second = device->createQueue();
+  first->divert(nullptr, [&] { first->copy(bytes + 1, bytes, 1); });
+  second->copy(bytes + 2, bytes, 1);
+  device->await(nullptr);
+  EXPECT_EQ(bytes[1], bytes[0]);
+  EXPECT_NE(bytes[2], bytes[0]);
+  device->finish();
+  EXPECT_EQ(bytes[2], bytes[0]);
+}
+
 TEST_F(Hip, AQueueTimesItsWork) {
   const auto device = openHip(1);
   const Memory memory = device->allocate(512, MemoryKind::Device);

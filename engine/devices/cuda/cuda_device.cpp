@@ -156,6 +156,16 @@ class CudaDevice : public Device {
     return error.what();
   }
 
+  void finish() const override {
+    const Current current(context_);
+    SMALTI_CUDA(cuCtxSynchronize);
+  }
+
+  void await(ForeignStream stream) const override {
+    const Current current(context_);
+    SMALTI_CUDA(cuStreamSynchronize, static_cast<CUstream>(stream));
+  }
+
   std::unique_ptr<Queue> createQueue() const override {
     return cuda::createQueue(context_, target_.dependentLaunch);
   }

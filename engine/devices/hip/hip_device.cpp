@@ -103,6 +103,16 @@ class HipDevice : public Device {
     return error.what();
   }
 
+  void finish() const override {
+    const Current current(ordinal_);
+    SMALTI_HIP(hipDeviceSynchronize);
+  }
+
+  void await(ForeignStream stream) const override {
+    const Current current(ordinal_);
+    SMALTI_HIP(hipStreamSynchronize, static_cast<Stream>(stream));
+  }
+
   std::unique_ptr<Queue> createQueue() const override { return hip::createQueue(ordinal_); }
 
  private:

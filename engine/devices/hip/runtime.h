@@ -55,7 +55,7 @@ static_assert(offsetof(Properties, multiprocessors) == 388 &&
   X(hipEventCreateWithFlags, Event*, unsigned) X(hipEventDestroy, Event)                           \
   X(hipEventRecord, Event, Stream) X(hipEventSynchronize, Event)                                   \
   X(hipEventElapsedTime, float*, Event, Event) X(hipStreamQuery, Stream)                           \
-  X(hipThreadExchangeStreamCaptureMode, int*)
+  X(hipThreadExchangeStreamCaptureMode, int*) X(hipDeviceSynchronize, void)
 // clang-format on
 
 struct Runtime {
