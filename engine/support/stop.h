@@ -1,0 +1,48 @@
+#pragma once
+
+// Stops a run from outside. The API call that makes a run puts a StopCheck on its stack, and
+// whatever may take long on that thread calls checkStop between its steps.
+
+#include <chrono>
+#include <functional>
+#include <stdexcept>
+#include <stop_token>
+
+namespace smalti::engine {
+
+/// It is no ops::Error, so nothing takes it for a fault of the model or tries another way.
+class Stopped : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// While one lives, it is its thread's. The token and the callback outlive it.
+class StopCheck {
+ public:
+  using Time = std::chrono::steady_clock::time_point;
+
+  /// Throws Stopped if the run may not even start.
+  StopCheck(const std::stop_token& token, Time deadline, const std::function<bool()>& shouldStop);
+  ~StopCheck() { current_ = outer_; }
+  StopCheck(const StopCheck&) = delete;
+
+  /// Throws Stopped if the calling thread's run is to end. It costs a few nanoseconds.
+  friend void checkStop();
+
+ private:
+  void check();
+
+  static constinit inline thread_local StopCheck* current_ = nullptr;
+
+  const std::stop_token& token_;
+  const Time deadline_;
+  const std::function<bool()>& shouldStop_;
+  Time nextPoll_ = Time::max();
+  StopCheck* const outer_ = current_;
+};
+
+inline void checkStop() {
+  if (StopCheck::current_ != nullptr) StopCheck::current_->check();
+}
+
+}  // namespace smalti::engine
