@@ -5,6 +5,7 @@
 #include "codegen/compile.h"
 #include "engine/devices/crews.h"
 #include "engine/devices/host_device.h"
+#include "engine/support/stop.h"
 #include "ops/error.h"
 
 namespace smalti::engine {
@@ -58,6 +59,7 @@ class CpuDevice : public HostDevice {
     thread_local Scratch scratch;
     scratch.reserve(launches, 1);
     for (const Launch& launch : launches) {
+      checkStop();
       entryOf(launch)(launch.words.data(), 0, launch.blocks, scratch.of(0));
     }
   }
@@ -78,6 +80,7 @@ class CpuDevice : public HostDevice {
     Crew& crew = turn.crew();
     crew.scratch.reserve(launches, threads_);
     for (const Launch& launch : launches) {
+      checkStop();
       const Call call{entryOf(launch), launch.words.data(), &crew.scratch};
       if (isWorthSharing(launch, threads_)) {
         crew.pool.run(launch.blocks, body, &call);
