@@ -51,7 +51,7 @@ class CpuDevice : public HostDevice {
   }
 
   void run(std::span<const Launch> launches) const override {
-    const FlushDenormals flush;
+    const StandardFloatMode mode;
     if (threads_ > 1 && isWorthWaking(launches, threads_)) {
       runShared(launches);
       return;

@@ -12,8 +12,8 @@ using Clock = std::chrono::steady_clock;
 constexpr auto lingering = std::chrono::microseconds(100);
 
 #ifdef __aarch64__
-/// FPCR: flushes to zero, rounds to nearest and traps nothing.
-constexpr uint64_t kernelsFloatMode = 1 << 24;
+/// FPCR, with FZ, FZ16, the rounding mode and every trap clear.
+constexpr uint64_t standardFloatMode = 0;
 uint64_t floatMode() {
   uint64_t mode = 0;
   asm volatile("mrs %0, fpcr" : "=r"(mode));
@@ -22,8 +22,8 @@ uint64_t floatMode() {
 void setFloatMode(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode)); }
 void relax() { asm volatile("isb"); }
 #else
-/// MXCSR: flushes results and operands to zero, rounds to nearest and masks every exception.
-constexpr uint64_t kernelsFloatMode = 0x8000 | 0x40 | 0x1F80;
+/// MXCSR, with every exception masked, and FTZ, DAZ and the rounding mode clear.
+constexpr uint64_t standardFloatMode = 0x1F80;
 uint64_t floatMode() { return __builtin_ia32_stmxcsr(); }
 void setFloatMode(uint64_t mode) { __builtin_ia32_ldmxcsr(mode); }
 void relax() { __builtin_ia32_pause(); }
@@ -41,8 +41,8 @@ bool pause(int& spins) {
 
 }  // namespace
 
-FlushDenormals::FlushDenormals() : saved_(floatMode()) { setFloatMode(kernelsFloatMode); }
-FlushDenormals::~FlushDenormals() { setFloatMode(saved_); }
+StandardFloatMode::StandardFloatMode() : saved_(floatMode()) { setFloatMode(standardFloatMode); }
+StandardFloatMode::~StandardFloatMode() { setFloatMode(saved_); }
 
 ThreadPool::ThreadPool(int threads, const Processors& processors) : shares_(threads) {
   try {
@@ -121,7 +121,7 @@ uint32_t ThreadPool::awaitChange(uint32_t seen) {
 }
 
 void ThreadPool::serve(int thread) {
-  const FlushDenormals flush;
+  const StandardFloatMode mode;
   for (uint32_t seen = 0; !stopping_;) {
     seen = awaitChange(seen);
     takePart(thread);

@@ -9,13 +9,13 @@
 
 namespace smalti::engine {
 
-/// While one lives, this thread reads and writes denormal floats as zero. They can cost a hundred
-/// cycles an operation.
-class FlushDenormals {
+/// While one lives, this thread rounds to nearest, keeps subnormals and traps nothing, whatever mode
+/// the caller or another library has set.
+class StandardFloatMode {
  public:
-  FlushDenormals();
-  ~FlushDenormals();
-  FlushDenormals(const FlushDenormals&) = delete;
+  StandardFloatMode();
+  ~StandardFloatMode();
+  StandardFloatMode(const StandardFloatMode&) = delete;
 
  private:
   uint64_t saved_;
@@ -25,7 +25,7 @@ class FlushDenormals {
 /// the same caches, and then takes from the ends of the others'. A job waits only for the threads
 /// that took a part of it, never for one that is asleep or has lost its core.
 ///
-/// One thread at a time may use a pool. Its workers flush denormals.
+/// One thread at a time may use a pool. Its workers are in the StandardFloatMode.
 class ThreadPool {
  public:
   /// Does the tasks [begin, end); `thread` is 0 for the caller. May not throw.

@@ -39,15 +39,28 @@ TEST(ThreadPool, CountsTasksPast32Bits) {
   EXPECT_EQ(total, tasks);
 }
 
-TEST(FlushDenormals, GivesTheCallerItsModeBack) {
+/// As loading a library that was built with -ffast-math does.
+void flushSubnormals() {
+#ifdef __aarch64__
+  asm volatile("msr fpcr, %0" : : "r"(uint64_t{1} << 24));
+#else
+  __builtin_ia32_ldmxcsr(__builtin_ia32_stmxcsr() | 0x8040);
+#endif
+}
+
+TEST(StandardFloatMode, KeepsSubnormalsAndGivesTheCallerItsModeBack) {
   volatile float tiny = 1e-40F;
-  volatile float doubled = 0;
-  {
-    const FlushDenormals flush;
-    doubled = tiny * 2;
-  }
-  EXPECT_TRUE(doubled == 0);
-  EXPECT_TRUE(tiny * 2 > 0);
+  volatile float inside = 0, after = 1;
+  std::jthread([&] {
+    flushSubnormals();
+    {
+      const StandardFloatMode mode;
+      inside = tiny * 2;
+    }
+    after = tiny * 2;
+  }).join();
+  EXPECT_TRUE(inside == 2 * 1e-40F);
+  EXPECT_TRUE(after == 0);
 }
 
 TEST(ParallelFor, ThrowsTheLowestItemsError) {

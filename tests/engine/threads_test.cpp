@@ -120,6 +120,14 @@ TEST(CpuDevice, StartsThreadsOnlyForWorkThatRepaysThem) {
   EXPECT_GE(threadsOfThisProcess(), 11);
 }
 
+TEST(CpuDevice, KeepsSubnormalsOnEveryThread) {
+  const Graph graph = modelOf("(float[n] a, float[n] b) => (float[] y) { y = Add(a, b) }");
+  const Tensor tiny(ElementType::Float32, {1 << 20});
+  std::ranges::fill(tiny.as<float>(), 1e-40F);
+  const Tensor y = runGraph(graph, openCpu(3), {tiny, tiny})[0];
+  EXPECT_EQ(std::ranges::count(y.as<float>(), 2 * 1e-40F), 1 << 20);
+}
+
 TEST(CpuDevice, NeitherUsesNorChangesTheCallersFloatingPointMode) {
   const Graph graph = modelOf("(float[n] x) => (float[] y) { e = Exp(x)  y = Div(x, e) }");
   const std::vector<Tensor> inputs = inputsFor(graph, {{"n", 1 << 20}});
