@@ -4,6 +4,18 @@ namespace smalti {
 
 using namespace detail;
 
+std::vector<DeviceInfo> listDevices() try {
+  const codegen::Target cpu = codegen::hostTarget(engine::availableCores());
+  const std::string description = fmt::format("{}, {} cores, {}-bit vectors", cpu.processor,
+                                              cpu.processors, cpu.vectorBytes * 8);
+  std::vector<DeviceInfo> devices{{"cpu", description, true}};
+  for (const auto& [name, gpu] : engine::listGpus())
+    devices.push_back({name, gpu.description, gpu.isCpu, gpu.obstacle});
+  return devices;
+} catch (...) {
+  rethrowPublicly();
+}
+
 void waitForDevice(const Model& model) try {
   Access::stateOf(model).compiled.device()->finish();
 } catch (...) {

@@ -1,4 +1,4 @@
-// The tools that look at a model, or at the machine, without running anything.
+// The tools that look at a model without running anything.
 
 #include <algorithm>
 
@@ -144,18 +144,6 @@ PlanReport detail::reportOf(const engine::FusedModel& model, const codegen::Targ
                               .bytes = cost.bytes});
   }
   return report;
-}
-
-std::vector<DeviceInfo> listDevices() try {
-  const codegen::Target cpu = codegen::hostTarget(engine::availableCores());
-  const std::string description = fmt::format("{}, {} cores, {}-bit vectors", cpu.processor,
-                                              cpu.processors, cpu.vectorBytes * 8);
-  std::vector<DeviceInfo> devices{{"cpu", description, true}};
-  for (const auto& [name, gpu] : engine::listGpus())
-    devices.push_back({name, gpu.description, gpu.isCpu, gpu.obstacle});
-  return devices;
-} catch (...) {
-  rethrowPublicly();
 }
 
 ModelInfo readModelInfo(const std::filesystem::path& path, const Options& options) try {
