@@ -51,6 +51,8 @@ void rethrowPublicly(const std::filesystem::path& file) {
     throw;
   } catch (const ops::Error& error) {
     throw Error(toPublic(error.kind()), inFile(error.what()));
+  } catch (const engine::Stopped& stop) {
+    throw Error(ErrorKind::Stopped, stop.what());
   } catch (const std::bad_alloc&) {
     throw Error(ErrorKind::Internal, inFile("out of memory"));
   } catch (const std::exception& error) {

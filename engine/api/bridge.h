@@ -17,6 +17,7 @@
 #include "engine/segments/runner.h"
 #include "engine/state/state_keeper.h"
 #include "engine/support/parallel.h"
+#include "engine/support/stop.h"
 #include "engine/support/text.h"
 #include "ops/error.h"
 #include "ops/operators/random.h"
@@ -57,6 +58,9 @@ struct __attribute__((visibility("hidden"))) Session::State {
   engine::TensorViews viewOutputs(engine::Executor& executor, const std::vector<Tensor>& tensors);
   /// Runs on the executor, and renews the states.
   void runOn(engine::Executor& executor, const std::vector<Tensor>& into);
+  /// These two are for a model that is one graph.
+  std::vector<Shape> outputShapes(const std::vector<Tensor>& tensors);
+  void runGraph(const std::vector<Tensor>& tensors, const std::vector<Tensor>& into);
   size_t stateNamed(std::string_view name) const;
   void drain();
   /// Reuses the memory of an earlier result that the caller has dropped: its pages are mapped.
@@ -85,6 +89,7 @@ struct __attribute__((visibility("hidden"))) Session::State {
   /// A loop holds one run's results while it makes the next.
   engine::Recent<std::pair<engine::Memory, int64_t>> results{2 * model.outputs().size()};
   uint64_t lastTicket = 0;
+  std::unique_ptr<engine::Queue> waiter;  ///< For the caller's streams; made at first use
 };
 
 namespace detail {
@@ -107,6 +112,11 @@ struct Access {
 /// Throws the exception being handled as a smalti::Error, whose message names `file` if one is
 /// given.
 [[noreturn]] void rethrowPublicly(const std::filesystem::path& file = {});
+
+/// The calling thread's runs obey the options while the result lives.
+[[nodiscard]] inline engine::StopCheck obey(const RunOptions& options) {
+  return {options.stopToken, options.deadline, options.shouldStop};
+}
 
 ElementType toPublic(ops::ElementType type);
 ops::ElementType toEngine(ElementType type);

@@ -50,7 +50,7 @@ engine::Executor& Session::State::executorFor(const std::vector<Tensor>& tensors
   const auto runsIt = [&](const auto& executor) { return &executor->graph() == graph.get(); };
   if (const auto* known = executors.find(runsIt)) return **known;
   if (executors.size() == mostExecutors) (*std::prev(executors.end()))->finish();  // It is to go
-  return *executors.add(std::make_unique<engine::Executor>(std::move(graph)));
+  return *executors.add(std::make_unique<engine::Executor>(std::move(graph), states.spoilage()));
 }
 
 engine::TensorViews Session::State::viewOutputs(engine::Executor& executor,
@@ -64,6 +64,40 @@ engine::TensorViews Session::State::viewOutputs(engine::Executor& executor,
 void Session::State::runOn(engine::Executor& executor, const std::vector<Tensor>& into) {
   executor.run(inputs, viewOutputs(executor, into));
   states.advance();
+}
+
+std::vector<Shape> Session::State::outputShapes(const std::vector<Tensor>& tensors) {
+  engine::Executor& executor = executorFor(tensors);
+  std::vector<Shape> shapes =
+      withoutStates(executor.outputShapes(inputs), Access::stateOf(model).compiled.states(),
+                    &engine::StateBinding::output);
+  shapes.resize(model.outputs().size());
+  return shapes;
+}
+
+void Session::State::runGraph(const std::vector<Tensor>& tensors, const std::vector<Tensor>& into) {
+  engine::Executor& executor = executorFor(tensors);
+  try {
+    runOn(executor, into);
+  } catch (const ops::Error& error) {
+    // Only a run can tell that the caches are padded. It leaves them as they were, so it may be
+    // repeated on a graph that allows for that, unless it has written over its inputs.
+    view(tensors, model, inputs);
+    view(into, model, outputs);
+    const auto isInput = [&](const auto& output) { return output.overlapsAny(inputs); };
+    if (error.kind() != ops::ErrorKind::InvalidInput ||
+        !Access::stateOf(model).compiled.needsFullCaches(executor.graph()) ||
+        std::ranges::any_of(outputs, isInput)) {
+      throw;
+    }
+    padded = true;
+    try {
+      runOn(executorFor(tensors), into);
+    } catch (...) {
+      padded = false;
+      throw;
+    }
+  }
 }
 
 size_t Session::State::stateNamed(std::string_view name) const {
@@ -100,68 +134,46 @@ Session::Session(Session&&) noexcept = default;
 Session& Session::operator=(Session&&) noexcept = default;
 Session::~Session() = default;
 
-std::vector<Shape> Session::outputShapes(const std::vector<Tensor>& inputs) try {
-  if (state_->hasSegments()) {
-    std::vector<Shape> shapes;
-    for (const Tensor& output : state_->runTensors(inputs)) shapes.push_back(output.shape());
-    return shapes;
-  }
-  engine::Executor& executor = state_->executorFor(inputs);
-  std::vector<Shape> shapes = withoutStates(executor.outputShapes(state_->inputs),
-                                            Access::stateOf(state_->model).compiled.states(),
-                                            &engine::StateBinding::output);
-  shapes.resize(state_->model.outputs().size());
+std::vector<Shape> Session::outputShapes(const std::vector<Tensor>& inputs,
+                                         const RunOptions& options) try {
+  const engine::StopCheck stop = obey(options);
+  if (!state_->hasSegments()) return state_->outputShapes(inputs);
+  std::vector<Shape> shapes;
+  for (const Tensor& output : state_->runTensors(inputs)) shapes.push_back(output.shape());
   return shapes;
 } catch (...) {
   rethrowPublicly();
 }
 
-std::vector<Tensor> Session::run(const std::vector<Tensor>& inputs) try {
+std::vector<Tensor> Session::run(const std::vector<Tensor>& inputs, const RunOptions& options) try {
+  const engine::StopCheck stop = obey(options);
   std::vector<Tensor> outputs;
   if (state_->hasSegments()) {
     outputs = state_->runTensors(inputs);
     state_->states.advance();
     return outputs;
   }
-  for (Shape& shape : outputShapes(inputs)) {
+  for (Shape& shape : state_->outputShapes(inputs)) {
     outputs.push_back(
         state_->newOutput(state_->model.outputs()[outputs.size()].type, std::move(shape)));
   }
-  run(inputs, outputs);
+  state_->runGraph(inputs, outputs);
   return outputs;
 } catch (...) {
   rethrowPublicly();
 }
 
-void Session::run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) try {
-  if (state_->hasSegments()) return state_->runInto(inputs, outputs);
-  engine::Executor& executor = state_->executorFor(inputs);
-  try {
-    state_->runOn(executor, outputs);
-  } catch (const ops::Error& error) {
-    // Only a run can tell that the caches are padded. It leaves them as they were, so it may be
-    // repeated on a graph that allows for that, unless it has written over its inputs.
-    view(inputs, state_->model, state_->inputs);
-    view(outputs, state_->model, state_->outputs);
-    const auto isInput = [&](const auto& output) { return output.overlapsAny(state_->inputs); };
-    if (error.kind() != ops::ErrorKind::InvalidInput ||
-        !Access::stateOf(state_->model).compiled.needsFullCaches(executor.graph()) ||
-        std::ranges::any_of(state_->outputs, isInput)) {
-      throw;
-    }
-    state_->padded = true;
-    try {
-      state_->runOn(state_->executorFor(inputs), outputs);
-    } catch (...) {
-      state_->padded = false;
-      throw;
-    }
-  }
+void Session::run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,
+                  const RunOptions& options) try {
+  const engine::StopCheck stop = obey(options);
+  state_->hasSegments() ? state_->runInto(inputs, outputs) : state_->runGraph(inputs, outputs);
 } catch (...) {
   rethrowPublicly();
 }
 
-Ticket Session::submit(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) try {
+Ticket Session::submit(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,
+                       const RunOptions& options) try {
+  const engine::StopCheck stop = obey(options);
   if (state_->hasSegments()) {
     state_->runInto(inputs, outputs);
     return Ticket{++state_->lastTicket};
@@ -184,10 +196,23 @@ void Session::wait(Ticket ticket) try {
 }
 
 void Session::enqueue(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,
-                      void* stream) try {
+                      void* stream, const RunOptions& options) try {
+  const engine::StopCheck stop = obey(options);
+  // The host is about to read inputs that the stream may still be writing.
+  if (!state_->hasSegments() && Access::stateOf(state_->model).compiled.needsValues())
+    synchronize(stream);
   engine::Executor& executor = state_->executorFor(inputs);
   executor.enqueue(state_->inputs, state_->viewOutputs(executor, outputs), stream);
   state_->states.advance();
+} catch (...) {
+  rethrowPublicly();
+}
+
+void Session::synchronize(void* stream) try {
+  std::unique_ptr<engine::Queue>& waiter = state_->waiter;
+  if (!waiter) waiter = Access::stateOf(state_->model).compiled.device()->createQueue();
+  waiter->divert(stream, [] {});
+  waiter->finish();
 } catch (...) {
   rethrowPublicly();
 }
@@ -219,6 +244,10 @@ void Session::writeState(std::string_view name, const Tensor& value) try {
                        viewOf(value, *Access::stateOf(state_->model).compiled.device()));
 } catch (...) {
   rethrowPublicly();
+}
+
+std::string deviceFailure(const Model& model) {
+  return Access::stateOf(model).compiled.device()->failure();
 }
 
 }  // namespace smalti

@@ -184,13 +184,16 @@ void Session::State::runInto(const std::vector<Tensor>& tensors, const std::vect
   states.advance();
 }
 
-std::vector<Value> Session::runValues(const std::vector<Value>& inputs) try {
+std::vector<Value> Session::runValues(const std::vector<Value>& inputs,
+                                      const RunOptions& options) try {
   if (state_->hasSegments()) {
+    const engine::StopCheck stop = obey(options);
     std::vector<Value> outputs = state_->runValues(inputs);
     state_->states.advance();
     return outputs;
   }
-  const std::vector<Tensor> outputs = run(tensorsOf(inputs, state_->model.inputs(), "input"));
+  const std::vector<Tensor> outputs =
+      run(tensorsOf(inputs, state_->model.inputs(), "input"), options);
   return {outputs.begin(), outputs.end()};
 } catch (...) {
   rethrowPublicly();

@@ -4,6 +4,7 @@
 
 #include "engine/execution/tune.h"
 #include "engine/planning/kernel_cost.h"
+#include "engine/support/stop.h"
 #include "engine/support/text.h"
 #include "ops/error.h"
 #include "ops/interpreter.h"
@@ -35,10 +36,20 @@ void checkTypes(const Graph& graph, const std::vector<Port>& ports, TensorViews 
   }
 }
 
+std::string describe(Fault fault, const codegen::Kernel& kernel) {
+  const bool division = fault == Fault::DivisionByZero;
+  return fmt::format("{} in {}",
+                     division ? "an integer is divided by zero" : "an index is out of range",
+                     originsOf(kernel));
+}
+
 }  // namespace
 
-Executor::Executor(std::shared_ptr<const CompiledGraph> graph)
-    : graph_(std::move(graph)), queue_(graph_->device().createQueue()), prepared_(mostPrepared) {
+Executor::Executor(std::shared_ptr<const CompiledGraph> graph, Spoilage* spoilage)
+    : graph_(std::move(graph)),
+      spoilage_(spoilage),
+      queue_(graph_->device().createQueue()),
+      prepared_(mostPrepared) {
   const Graph& fused = graph_->model().graph;
   places_.resize(fused.inputs.size() + fused.outputs.size() + 2);
   addresses_.resize(fused.values.size());
@@ -208,6 +219,7 @@ Executor::Prepared& Executor::stage(Flight& flight, TensorViews inputs, TensorVi
   for (Flight& other : flights_) {
     if (&other != &flight && (other.lane.owes(inputs) || other.lane.owes(outputs))) land(other);
   }
+  if (spoilage_ != nullptr) spoilage_->check();
   flight.lane.bringIn(inputs, outputs, places_);
   places_[places_.size() - 2] = flight.faults.get();
   while (true) {
@@ -226,11 +238,15 @@ Executor::Prepared& Executor::stage(Flight& flight, TensorViews inputs, TensorVi
   }
 }
 
-Executor::Prepared& Executor::start(Flight& flight, TensorViews inputs, TensorViews outputs) {
+Executor::Prepared& Executor::start(Flight& flight, TensorViews inputs, TensorViews outputs) try {
   Prepared& prepared = stage(flight, inputs, outputs);
   prepared.recording->replay();
   flight.lane.sendOut(outputs, places_);
   return prepared;
+} catch (const Stopped&) {
+  // Or the next run would answer for the kernels that did run.
+  if (flight.order == 0) takeFault(flight);
+  throw;
 }
 
 void Executor::anticipate(Prepared& prepared, TensorViews inputs, TensorViews outputs) {
@@ -265,19 +281,31 @@ void Executor::anticipate(Prepared& prepared, TensorViews inputs, TensorViews ou
   bind(prepared);
 }
 
-void Executor::land(Flight& flight) {
-  const uint64_t ticket = std::exchange(flight.ticket, 0);
-  flight.lane.complete();
+std::string Executor::takeFault(Flight& flight) const {
   const std::vector<codegen::Kernel>& kernels = graph_->model().kernels;
-  auto* words = reinterpret_cast<Fault*>(flight.faults.get());
-  for (size_t kernel = 0; kernel < kernels.size(); ++kernel) {
-    if (words[kernel] == Fault::None) continue;
-    const bool division = std::exchange(words[kernel], Fault::None) == Fault::DivisionByZero;
-    unreported_.emplace(
-        ticket, fmt::format("{} in {}",
-                            division ? "an integer is divided by zero" : "an index is out of range",
-                            originsOf(kernels[kernel])));
+  const std::span words(reinterpret_cast<Fault*>(flight.faults.get()), kernels.size());
+  const auto first = std::ranges::find_if(words, [](Fault word) { return word != Fault::None; });
+  if (first == words.end()) return {};
+  std::string fault = describe(*first, kernels[first - words.begin()]);
+  std::ranges::fill(words, Fault::None);
+  return fault;
+}
+
+void Executor::land(Flight& flight) {
+  const uint64_t order = std::exchange(flight.order, 0);
+  const uint64_t ticket = std::exchange(flight.ticket, 0);
+  const bool renewedStates = spoilage_ != nullptr && order != 0;
+  for (Flight& other : flights_) {
+    if (renewedStates && other.order != 0 && other.order < order) land(other);  // It may spoil this
   }
+  flight.lane.complete();
+  std::string fault = takeFault(flight);
+  if (renewedStates && *spoilage_) {
+    fault = spoilage_->message;
+  } else if (renewedStates && !fault.empty()) {
+    spoilage_->blame(fault);
+  }
+  if (!fault.empty()) unreported_.emplace(ticket, std::move(fault));
 }
 
 void Executor::report(uint64_t ticket) {
@@ -285,23 +313,31 @@ void Executor::report(uint64_t ticket) {
 }
 
 void Executor::run(TensorViews inputs, TensorViews outputs) {
-  Prepared& prepared = start(flights_[0], inputs, outputs);
+  Flight& flight = flights_[0];
+  for (Flight& other : flights_) {  // Those whose fault words or states this run shares
+    if (other.order != 0 && (&other == &flight || spoilage_ != nullptr)) land(other);
+  }
+  Prepared& prepared = start(flight, inputs, outputs);
   if (graph_->lengthens() && !graph_->device().usesHostMemory())
     anticipate(prepared, inputs, outputs);
-  land(flights_[0]);
-  report(0);
+  flight.lane.complete();
+  if (const std::string fault = takeFault(flight); !fault.empty()) invalidInput("{}", fault);
 }
 
 void Executor::enqueue(TensorViews inputs, TensorViews outputs, ForeignStream stream) {
   checkNotPageable(inputs, outputs);
-  const auto work = [&] { start(flights_[0], inputs, outputs); };
+  Flight& flight = flights_[0];
+  const auto work = [&] { start(flight, inputs, outputs); };
   queue_->divert(stream, std::cref(work));
+  if (flight.order == 0) flight.order = ++lastOrder_;
+  if (graph_->device().usesHostMemory()) land(flight);
 }
 
 void Executor::submit(TensorViews inputs, TensorViews outputs, uint64_t ticket) {
   Flight& flight = idleFlight();
   start(flight, inputs, outputs);
   flight.ticket = ticket;
+  flight.order = ++lastOrder_;
 }
 
 void Executor::wait(uint64_t ticket) {

@@ -5,6 +5,7 @@
 #include "engine/compilation/compiled_graph.h"
 #include "engine/execution/lane.h"
 #include "engine/execution/make_launch.h"
+#include "engine/execution/spoilage.h"
 #include "engine/execution/workbench.h"
 
 namespace smalti::engine {
@@ -17,7 +18,8 @@ namespace smalti::engine {
 /// and else a copy: so an output may lie over an input, which makes that input a state.
 class Executor {
  public:
-  explicit Executor(std::shared_ptr<const CompiledGraph> graph);
+  /// Give it `spoilage`, which outlives it, if each run starts from the states that the last left.
+  explicit Executor(std::shared_ptr<const CompiledGraph> graph, Spoilage* spoilage = nullptr);
   ~Executor();
 
   const CompiledGraph& graph() const { return *graph_; }
@@ -69,6 +71,8 @@ class Executor {
     Lane lane;
     Memory faults;        ///< A word for each kernel, and a spare one
     uint64_t ticket = 0;  ///< Of the submitted run that it carries, if any
+    /// Its place among the submitted and enqueued runs, from 1; or zero if it carries none.
+    uint64_t order = 0;
   };
 
   Prepared* findPrepared(TensorViews inputs);
@@ -90,14 +94,18 @@ class Executor {
   /// While a step runs, binds its recording for the likeliest next one: the inputs lengthen as they
   /// just did, and what was appended to an input is appended to again.
   void anticipate(Prepared& prepared, TensorViews inputs, TensorViews outputs);
+  /// Clears the fault words of a flight that has ended, and describes the first that was set.
+  std::string takeFault(Flight& flight) const;
   /// Waits for a flight's run, and keeps any fault for `wait` under its ticket.
   void land(Flight& flight);
   void report(uint64_t ticket);
 
   std::shared_ptr<const CompiledGraph> graph_;
+  Spoilage* spoilage_;
   std::unique_ptr<Queue> queue_;
   Reserve arena_;
   std::deque<Flight> flights_;  ///< The first is for all but submitted runs
+  uint64_t lastOrder_ = 0;
   std::map<uint64_t, std::string> unreported_;
   /// Where kernels find each input and output in this run, then the fault words and the arena.
   std::vector<std::byte*> places_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "engine/support/stop.h"
 #include "engine/support/text.h"
 #include "ops/native_type.h"
 
@@ -83,6 +84,7 @@ Contents Runner::run(Contents inputs, const Observer& observer) {
     slots_[script_.inputs[i]] = std::move(inputs[i]);
   }
   for (int position = 0; position < std::ssize(script_.instructions);) {
+    checkStop();
     const Instruction& instruction = script_.instructions[position];
     position = instruction.opcode == Opcode::Compute
                    ? runSegment(position, observer)

@@ -55,11 +55,18 @@ StateKeeper::StateKeeper(const CompiledModel& model)
 
 void StateKeeper::reset() {
   for (Held& held : held_) held.started = false;
+  forgetSpoilage();
+}
+
+void StateKeeper::forgetSpoilage() {
+  spoilage_ = {};
+  for (Held& held : held_) held.mended = false;
 }
 
 Tensor StateKeeper::read(size_t which) const {
   const StateBinding& binding = bindings_[which];
   const Held& held = held_[which];
+  if (!held.mended) spoilage_.check();
   const ElementType declared = model_.inputs()[binding.input].type;
   if (!held.started) return {declared, firstShape(which, {})};
   const Tensor stored(binding.type, inLayout(held.shape, binding));
@@ -88,6 +95,8 @@ void StateKeeper::write(size_t which, const TensorView& value) {
   device_.copy(reserve(held.current, stored.bytes()), stored.data(), stored.bytes());
   held.shape = given.shape();
   held.started = true;
+  held.mended = static_cast<bool>(spoilage_);
+  if (std::ranges::all_of(held_, &Held::mended)) forgetSpoilage();
 }
 
 std::optional<int64_t> StateKeeper::sizeNamed(const Expr& name, TensorViews ordinaryInputs) const {

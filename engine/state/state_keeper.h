@@ -13,6 +13,9 @@ class StateKeeper {
  public:
   explicit StateKeeper(const CompiledModel& model);
 
+  /// For the executors that run on these states; null if there are none.
+  Spoilage* spoilage() { return held_.empty() ? nullptr : &spoilage_; }
+
   // No run may be under way during these three. `which` is a position in the model's bindings.
 
   void reset();
@@ -38,6 +41,7 @@ class StateKeeper {
   };
   struct Held {
     bool started = false;  ///< Otherwise it is zeros, of whatever shape the next run needs
+    bool mended = false;   ///< Written since the states were spoilt
     std::vector<int64_t> shape;
     Room current;
     Room spare;
@@ -49,6 +53,7 @@ class StateKeeper {
   std::vector<int64_t> firstShape(size_t which, TensorViews ordinaryInputs) const;
   std::optional<int64_t> sizeNamed(const Expr& name, TensorViews ordinaryInputs) const;
   bool isLeftOut(size_t which) const;
+  void forgetSpoilage();
   std::byte* reserve(Room& room, int64_t bytes, int64_t kept = 0) const;
   TensorView viewOf(ElementType type, std::span<const int64_t> shape, std::byte* data) const;
 
@@ -59,6 +64,7 @@ class StateKeeper {
   std::vector<size_t> byOutput_;  ///< Positions in `bindings_`, in the order of their outputs
   std::vector<Held> held_;
   std::vector<Room> checks_;
+  Spoilage spoilage_;
 };
 
 }  // namespace smalti::engine

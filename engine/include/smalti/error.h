@@ -11,6 +11,7 @@ enum class ErrorKind {
   InvalidInput,  ///< A model, a tensor or an option is wrong.
   Unsupported,   ///< It is valid, and this version or this machine cannot run it.
   Internal,      ///< A bug in Smalti, or a failure of the driver or the machine.
+  Stopped,       ///< The caller stopped the run: see RunOptions.
 };
 
 /// The one exception that the library throws.

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <chrono>
+#include <functional>
 #include <memory>
+#include <stop_token>
 #include <vector>
 
 #include "smalti/model.h"
@@ -11,6 +14,17 @@ namespace smalti {
 
 /// Names a submitted run.
 enum class Ticket : uint64_t {};
+
+/// Ways to stop one run, which then throws ErrorKind::Stopped and leaves the states as they were.
+/// They are checked when it starts, between CPU kernels and on each trip of a loop; not while it
+/// compiles, nor between the kernels of one graph on a GPU.
+struct RunOptions {
+  /// Any thread cancels the run by calling `request_stop` on this token's std::stop_source.
+  std::stop_token stopToken;
+  std::chrono::steady_clock::time_point deadline = std::chrono::steady_clock::time_point::max();
+  /// Called about every 50 ms, on the thread that started the run. It may not run a model.
+  std::function<bool()> shouldStop;
+};
 
 /// Runs a model, for one thread at a time. It owns the working memory, and shares the model's code
 /// and weights. Inputs and outputs are in the order of the model's ports.
@@ -23,36 +37,49 @@ class SMALTI_API Session {
   ~Session();
 
   /// Runs the model and returns new host tensors.
-  std::vector<Tensor> run(const std::vector<Tensor>& inputs);
+  std::vector<Tensor> run(const std::vector<Tensor>& inputs, const RunOptions& options = {});
 
   /// The same for any model, and the only way to run one whose ports are not all tensors.
-  std::vector<Value> runValues(const std::vector<Value>& inputs);
+  std::vector<Value> runValues(const std::vector<Value>& inputs, const RunOptions& options = {});
 
   /// The shapes of the outputs that `inputs` give. Compiles whatever running them will need; and
   /// runs a model whose shapes or control flow depend on data.
-  std::vector<Shape> outputShapes(const std::vector<Tensor>& inputs);
+  std::vector<Shape> outputShapes(const std::vector<Tensor>& inputs,
+                                  const RunOptions& options = {});
 
   /// Runs the model into the caller's tensors. At shapes that it has met lately, this allocates
   /// nothing. An output may be one of the inputs.
-  void run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs);
+  void run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,
+           const RunOptions& options = {});
+  /// With this, `run(inputs, {})` means no outputs rather than no options.
+  void run(const std::vector<Tensor>& inputs, std::initializer_list<Tensor> outputs) {
+    run(inputs, std::vector<Tensor>(outputs));
+  }
 
   /// Starts a run, whose transfers overlap the kernels of the runs submitted around it. They run in
   /// order, and up to three are under way: a fourth call first completes the oldest. Leave the
   /// tensors alive and untouched until the run has been waited for.
-  Ticket submit(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs);
+  Ticket submit(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,
+                const RunOptions& options = {});
 
   /// Returns when that run's outputs are written, and throws if its data was bad.
   void wait(Ticket ticket);
 
   /// Puts a run on the caller's `stream`, a CUstream or hipStream_t, and returns at once. The
   /// tensors must be on the device or pinned, and live until the run ends. On the CPU, the run has
-  /// ended when this returns.
-  void enqueue(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs, void* stream);
+  /// ended when this returns. If an input's values decide a shape, this first waits for `stream`.
+  void enqueue(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs, void* stream,
+               const RunOptions& options = {});
+
+  /// Waits for the work so far on the caller's `stream`, so that any run may read what that writes.
+  void synchronize(void* stream);
 
   /// Waits for every run, and throws if one's data was bad: an index out of range, say.
   void finish();
 
-  // States: see Options::state. Each run renews them, unless it throws. These wait for every run.
+  // States: see Options::state. Each run renews them, unless it throws. Bad data in a
+  // submitted or enqueued run spoils them: later runs fail until they are reset or all written.
+  // These wait for every run.
 
   /// Makes every state zeros, as it is at first; a cache, whose length runs increase, is empty. Any
   /// other free dimension takes its size from the next run's inputs: that of the same name, or else
@@ -68,5 +95,9 @@ class SMALTI_API Session {
 
   std::unique_ptr<State> state_;
 };
+
+/// Empty while the model's device works. Otherwise it is the error after which a GPU runs nothing
+/// more in this process. Any thread may ask, and it waits for no run.
+SMALTI_API std::string deviceFailure(const Model& model);
 
 }  // namespace smalti
