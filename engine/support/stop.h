@@ -21,9 +21,10 @@ class StopCheck {
  public:
   using Time = std::chrono::steady_clock::time_point;
 
-  /// Throws Stopped if the run may not even start.
+  /// Throws Stopped if the run may not even start. It refuses a run from inside another's callback,
+  /// which could wait for ever for the cores that the other holds.
   StopCheck(const std::stop_token& token, Time deadline, const std::function<bool()>& shouldStop);
-  ~StopCheck() { current_ = outer_; }
+  ~StopCheck() { current_ = nullptr; }
   StopCheck(const StopCheck&) = delete;
 
   /// Throws Stopped if the calling thread's run is to end. It costs a few nanoseconds.
@@ -38,7 +39,6 @@ class StopCheck {
   const Time deadline_;
   const std::function<bool()>& shouldStop_;
   Time nextPoll_ = Time::max();
-  StopCheck* const outer_ = current_;
 };
 
 inline void checkStop() {
