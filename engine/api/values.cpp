@@ -10,9 +10,8 @@ using namespace detail;
 
 namespace {
 
-Tensor textOf(const ops::Tensor& numbers, const importers::StringTable& table) {
-  Tensor text(ElementType::String, numbers.shape());
-  std::vector<std::string> strings = importers::stringsOf(numbers, table);
+Tensor textOf(const Shape& shape, std::vector<std::string> strings) {
+  Tensor text(ElementType::String, shape);
   std::move(strings.begin(), strings.end(), text.strings().begin());
   return text;
 }
@@ -38,7 +37,7 @@ engine::Content contentOf(const Value& value, const Port& port, engine::Workspac
 Value valueOf(const engine::Content& content, const Port& port, engine::Workspace& workspace) {
   const auto tensorOf = [&](const engine::Datum& datum) {
     if (port.type == ElementType::String)
-      return textOf(workspace.onHost(datum), workspace.strings());
+      return textOf(datum.tensor.shape(), workspace.stringsOf(datum));
     Tensor copy(port.type, datum.tensor.shape());
     workspace.device().copy(static_cast<std::byte*>(copy.data()), datum.tensor.data(),
                             copy.bytes());
@@ -47,8 +46,11 @@ Value valueOf(const engine::Content& content, const Port& port, engine::Workspac
   if (const auto* datum = std::get_if<engine::Datum>(&content)) return tensorOf(*datum);
   if (std::holds_alternative<std::monostate>(content)) return {};
   Sequence sequence;
-  for (const engine::Datum& datum : std::get<engine::Sequence>(content))
+  double bytes = 0;  // The run may have held one tensor for all of them
+  for (const engine::Datum& datum : std::get<engine::Sequence>(content)) {
+    workspace.admitTotal(bytes += static_cast<double>(datum.tensor.bytes()));
     sequence.push_back(tensorOf(datum));
+  }
   return sequence;
 }
 
@@ -91,7 +93,8 @@ Value detail::readProto(const std::filesystem::path& path, bool sequence, bool o
   const importers::StoredValue stored = importers::readValueProto(path, sequence, optional, table);
   Sequence tensors;
   for (const auto& [tensor, isText] : stored.tensors)
-    tensors.push_back(isText ? textOf(tensor, table) : Access::wrap(tensor));
+    tensors.push_back(isText ? textOf(tensor.shape(), importers::stringsOf(tensor, table))
+                             : Access::wrap(tensor));
   return stored.isSequence ? Value(tensors) : tensors.empty() ? Value() : Value(tensors[0]);
 }
 
@@ -112,7 +115,7 @@ engine::Contents Session::State::runSegments(const std::vector<Value>& values,
   if (values.size() != ports.size())
     ops::invalidInput("the model has {} inputs, and {} were given", ports.size(), values.size());
   if (!runner) runner.emplace(*Access::stateOf(model).compiled.segmented());
-  runner->workspace().strings().clear();
+  runner->workspace().beginRun();
   engine::Contents contents;
   for (const Value& value : values)
     contents.push_back(contentOf(value, ports[contents.size()], runner->workspace()));
@@ -174,8 +177,7 @@ void Session::State::runInto(const std::vector<Tensor>& tensors, const std::vect
   for (size_t i = 0; i < into.size(); ++i) {
     const engine::Datum& result = engine::datumOf(made[i]);
     if (ports[i].type == ElementType::String) {
-      const Tensor text = textOf(workspace.onHost(result), workspace.strings());
-      std::move(text.strings().begin(), text.strings().end(), into[i].strings().begin());
+      std::ranges::move(workspace.stringsOf(result), into[i].strings().begin());
     } else {
       workspace.device().copy(viewOf(into[i], workspace.device()).data, result.tensor.data(),
                               result.tensor.bytes());

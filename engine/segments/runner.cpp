@@ -62,14 +62,25 @@ Datum datumOf(const Leftover& piece, const Sequence& outputs, const SymbolValues
 }  // namespace
 
 Runner::Runner(const SegmentedModel& model)
-    : model_(model), script_(model.script()), workspace_(model.device(), script_.strings) {}
+    : model_(model),
+      script_(model.script()),
+      workspace_(model.device(), script_.strings, model.settings().mostRunBytes) {}
 
 const Content& Runner::read(SlotId slot) const {
   static const Content nothing;
   return slot == noSlot ? nothing : script_.isConstant(slot) ? model_.constant(slot) : slots_[slot];
 }
 
-Contents Runner::run(Contents inputs, const Observer& observer) {
+Contents Runner::run(Contents inputs, const Observer& observer) try {
+  return runScript(std::move(inputs), observer);
+} catch (...) {
+  // A loop that was stopped or refused may have gathered far more than any good run will need.
+  slots_.clear();
+  workspace_.trim();
+  throw;
+}
+
+Contents Runner::runScript(Contents inputs, const Observer& observer) {
   SMALTI_CHECK(inputs.size() == script_.inputs.size());
   std::erase_if(executors_, [](const auto& entry) { return entry.first.expired(); });
   slots_.assign(script_.slots.size(), {});
@@ -142,6 +153,8 @@ Sequence Runner::runGraph(const std::shared_ptr<const Segment>& segment,
   }
   for (const Datum& output : outputs) outputViews.push_back(viewOf(output));
   Executor& executor = executors_.try_emplace(segment, segment->graph).first->second;
+  if (workspace_.isLimited())
+    workspace_.admit(static_cast<double>(executor.scheduleFor(inputViews)->plan.arenaBytes));
   executor.run(inputViews, outputViews);
   if (observer) observer(*segment, executor, inputViews, outputViews);
   return outputs;
@@ -186,6 +199,12 @@ int Runner::runOnHost(int position) {
   if (instruction.opcode != Opcode::Move) {
     contents.resize(std::max<size_t>(contents.size(), 3));
     contents = model_.hostStep(position)(contents, workspace_);
+  }
+  if (instruction.opcode >= Opcode::StringConcat) {  // These steps allocate for themselves
+    for (Content& content : contents) {
+      Tensor& made = std::get<Datum>(content).tensor;
+      made = workspace_.adopt(made);
+    }
   }
   for (size_t k = 0; k < instruction.outputs.size(); ++k)
     slots_[instruction.outputs[k]] = std::move(contents[k]);

@@ -22,6 +22,7 @@ class Runner {
 
  private:
   const Content& read(SlotId slot) const;
+  Contents runScript(Contents inputs, const Observer& observer);
   /// These return the position of the next instruction.
   int runSegment(int position, const Observer& observer);
   int runOnHost(int position);

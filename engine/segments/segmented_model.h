@@ -17,6 +17,7 @@ class SegmentedModel {
   const importers::Declarations& inputs() const { return inputs_; }
   const importers::Declarations& outputs() const { return outputs_; }
   const std::shared_ptr<const Device>& device() const { return device_; }
+  const Settings& settings() const { return settings_; }
   const HostStep& hostStep(int position) const { return hostSteps_[position]; }
 
   /// In host memory.

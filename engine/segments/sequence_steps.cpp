@@ -17,6 +17,11 @@ int64_t productOf(const Integers& shape, size_t begin, size_t end) {
                          std::multiplies<>());
 }
 
+/// A sequence takes memory of its own, even if it holds one tensor many times.
+void admitOneMore(const Sequence& sequence, const Workspace& workspace) {
+  workspace.admit(static_cast<double>((sequence.size() + 1) * 2 * sizeof(Datum)));
+}
+
 void insert(Sequence& sequence, int64_t place, const Datum& element) {
   if (!sequence.empty() && sequence[0].tensor.type() != element.tensor.type()) {
     invalidInput("a sequence of {} cannot hold {}", nameOf(sequence[0].tensor.type()),
@@ -41,6 +46,7 @@ Content edit(const Instruction& instruction, Contents& inputs, Workspace& worksp
   const int64_t place =
       placeOf(isThere(position) ? workspace.integerOf(position) : count - 1, size, count);
   if (inserts) {
+    admitOneMore(sequence, workspace);
     insert(sequence, place, datumOf(inputs[1]));
   } else {
     sequence.erase(sequence.begin() + place);
@@ -77,6 +83,7 @@ Content splitUp(const Instruction& instruction, Contents& inputs, Workspace& wor
     partShape[axis] = size;
     if (!split && instruction.integer("keepdims", 1) == 0)
       partShape.erase(partShape.begin() + axis);
+    admitOneMore(parts, workspace);
     Datum& part = parts.emplace_back(workspace.allocate(whole.tensor.type(), partShape, true));
     part.provenance = {.varyingSizes = 0, .format = whole.provenance.format};
     workspace.copyRows(part.tensor.data(), size * unit, whole.tensor.data() + start * unit,

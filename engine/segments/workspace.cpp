@@ -8,6 +8,11 @@
 namespace smalti::engine {
 namespace {
 
+// What the host spends on each beyond its bytes: alignment, shared pointers and a table's entry. A
+// loop may keep millions of small ones.
+constexpr int64_t tensorOverhead = 192;
+constexpr int64_t stringOverhead = 96;
+
 [[noreturn]] void refuse(std::string_view wanted, const Content& content) {
   constexpr std::string_view kinds[] = {"an empty optional", "a tensor", "a sequence"};
   invalidInput("{} is needed, and {} is given", wanted, kinds[content.index()]);
@@ -31,19 +36,81 @@ Datum scalarOf(ElementType type, int64_t value) {
   return scalar;
 }
 
-Workspace::Workspace(std::shared_ptr<const Device> device, const importers::StringTable& constants)
-    : device_(std::move(device)), queue_(device_->createQueue()), strings_(&constants) {}
+Workspace::Workspace(std::shared_ptr<const Device> device, const importers::StringTable& constants,
+                     int64_t mostBytes)
+    : device_(std::move(device)),
+      queue_(device_->createQueue()),
+      strings_(&constants),
+      mostBytes_(mostBytes) {}
+
+void Workspace::admitTotal(double bytes) const {
+  if (!isLimited() || bytes <= static_cast<double>(mostBytes_)) return;
+  invalidInput("these inputs need at least {:.0f} bytes of memory, and a run's limit is {}", bytes,
+               mostBytes_);
+}
+
+void Workspace::beginRun() {
+  strings_.clear();
+  textBytes_ = lastText_ = 0;
+}
+
+void Workspace::trim() {
+  spare_.clear();
+  spareBytes_ = 0;
+}
+
+Tensor Workspace::adopt(const Tensor& tensor) {
+  if (!isLimited()) return tensor;
+  const int64_t cost = tensor.bytes() + tensorOverhead;
+  admit(static_cast<double>(cost));
+  heldBytes_ += cost;
+  const Memory lent(tensor.data(), [this, tensor, cost](std::byte*) { heldBytes_ -= cost; });
+  return {tensor.type(), tensor.shape(), lent};
+}
 
 Datum Workspace::allocate(ElementType type, Integers shape, bool onDevice) {
-  if (!onDevice && !device_->usesHostMemory()) return {Tensor(type, std::move(shape))};
+  if (!onDevice && !device_->usesHostMemory()) return {adopt(Tensor(type, std::move(shape)))};
   const int64_t needed = std::max(Tensor(type, shape, nullptr).bytes(), memoryAlignment);
+  const int64_t cost = needed + tensorOverhead;
+  admit(static_cast<double>(cost));
   const auto bytes = static_cast<int64_t>(std::bit_ceil<uint64_t>(needed));
-  auto spare = spare_.find(bytes);
-  if (spare == spare_.end())
-    spare = spare_.emplace(bytes, device_->allocate(bytes, MemoryKind::Device));
-  const Memory memory = spare_.extract(spare).mapped();
-  const Memory lent(memory.get(), [=, this](std::byte*) { spare_.emplace(bytes, memory); });
+  Memory memory;
+  if (auto spare = spare_.extract(bytes)) {
+    memory = std::move(spare.mapped());
+    spareBytes_ -= bytes + tensorOverhead;
+  } else {
+    if (heldBytes_ + spareBytes_ > mostBytes_ - cost) trim();
+    memory = device_->allocate(bytes, MemoryKind::Device);
+  }
+  heldBytes_ += cost;
+  const Memory lent(memory.get(), [this, memory, bytes, cost](std::byte*) {
+    heldBytes_ -= cost;
+    spareBytes_ += bytes + tensorOverhead;
+    spare_.emplace(bytes, memory);
+  });
   return {{type, std::move(shape), lent}, !device_->usesHostMemory()};
+}
+
+Datum Workspace::textOf(const Integers& shape, std::span<const std::string> strings) {
+  const Tensor numbers = importers::numberStrings(shape, strings, strings_);
+  for (const int64_t number : numbers.as<int64_t>()) {
+    if (number <= lastText_) continue;  // The table numbers new strings in order
+    lastText_ = number;
+    textBytes_ += std::ssize(strings_[number]) + stringOverhead;
+  }
+  admit(0);
+  return {numbers};
+}
+
+std::vector<std::string> Workspace::stringsOf(const Datum& text) const {
+  const Tensor numbers = onHost(text);
+  if (isLimited() && numbers.type() == ElementType::Int64) {
+    double bytes = 0;
+    for (const int64_t number : numbers.as<int64_t>())
+      bytes += static_cast<double>(sizeof(std::string) + strings_[number].size());
+    admit(bytes);
+  }
+  return importers::stringsOf(numbers, strings_);
 }
 
 Tensor Workspace::onHost(const Datum& datum) const {

@@ -45,13 +45,31 @@ Sequence& sequenceOf(Content& content);
 /// A host tensor of one element.
 Datum scalarOf(ElementType type, int64_t value);
 
-/// One session's. It outlives the data that it allocates.
+/// One session's. It outlives the data that it allocates, and counts their memory: whatever would
+/// take a run past `mostBytes` throws an InvalidInput error.
 class Workspace {
  public:
-  Workspace(std::shared_ptr<const Device> device, const importers::StringTable& constants);
+  Workspace(std::shared_ptr<const Device> device, const importers::StringTable& constants,
+            int64_t mostBytes);
 
   const Device& device() const { return *device_; }
   importers::StringTable& strings() { return strings_; }
+
+  bool isLimited() const { return mostBytes_ < INT64_MAX; }
+  /// Throws unless the run may take so much more than it holds. A double cannot overflow.
+  void admit(double bytes) const {
+    admitTotal(static_cast<double>(heldBytes_ + textBytes_) + bytes);
+  }
+  void admitTotal(double bytes) const;
+  /// Counts a host tensor that was allocated elsewhere, for as long as the result lives.
+  Tensor adopt(const Tensor& tensor);
+  /// Between a tensor of strings' numbers and the strings themselves.
+  Datum textOf(const Integers& shape, std::span<const std::string> strings);
+  std::vector<std::string> stringsOf(const Datum& text) const;
+  /// Forgets the strings of the last run.
+  void beginRun();
+  /// Frees the memory that is kept for reuse.
+  void trim();
 
   /// With no defined contents. Memory is kept for reuse, since a GPU's is slow to allocate.
   Datum allocate(ElementType type, Integers shape, bool onDevice);
@@ -72,6 +90,12 @@ class Workspace {
   std::unique_ptr<Queue> queue_;
   importers::StringTable strings_;
   std::multimap<int64_t, Memory> spare_;  ///< By size
+
+  int64_t mostBytes_;
+  int64_t heldBytes_ = 0;
+  int64_t spareBytes_ = 0;
+  int64_t textBytes_ = 0;
+  int64_t lastText_ = 0;  ///< The highest number among the strings that are counted
 };
 
 }  // namespace smalti::engine
