@@ -51,7 +51,8 @@ Precision precisionOf(const std::string& name) {
   return name == "fp16"   ? Precision::Float16
          : name == "bf16" ? Precision::BFloat16
          : name == "tf32" ? Precision::TensorFloat32
-                          : Precision::Float32;
+         : name == "fp32" ? Precision::Float32
+                          : Precision::Default;
 }
 
 }  // namespace smalti

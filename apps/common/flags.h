@@ -9,7 +9,7 @@ namespace smalti {
 /// Adds "NAME=1x3x224x224" or "NAME=1..64x1..512", or throws.
 void addShape(std::map<std::string, std::vector<Range>>& shapes, const std::string& flag);
 
-/// "fp32", "tf32", "fp16" or "bf16"
+/// "fp32", "tf32", "fp16" or "bf16"; empty if the flag is not given.
 Precision precisionOf(const std::string& name);
 
 }  // namespace smalti

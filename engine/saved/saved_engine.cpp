@@ -104,6 +104,9 @@ void adoptOptions(const Manifest& manifest, Source& source) {
   WideNodes& wide = source.settings.wide;
   wide.results.insert(manifest.wide_results().begin(), manifest.wide_results().end());
   wide.whole.insert(manifest.wide_nodes().begin(), manifest.wide_nodes().end());
+}
+
+void adoptPrecision(const Manifest& manifest, Source& source) {
   const bool onCpu = source.device && !source.device->target().isGpu();
   if (onCpu || source.settings.precision != ElementType::Float32) return;
   source.tensorFloat32 |= manifest.precision() == tensorFloatName;
@@ -187,7 +190,8 @@ Manifest manifestOf(const Source& source, saved::Writer& file) {
 }  // namespace
 
 Source openSource(const std::filesystem::path& path, importers::Specialisation limits,
-                  Settings settings, std::shared_ptr<const Device> device, bool tensorFloat32) {
+                  Settings settings, std::shared_ptr<const Device> device, bool tensorFloat32,
+                  bool takesSavedPrecision) {
   Source source{{}, std::move(limits), std::move(settings), std::move(device)};
   source.tensorFloat32 = tensorFloat32;
   if (!hasEnding(path.native(), ".smalti")) {
@@ -198,6 +202,7 @@ Source openSource(const std::filesystem::path& path, importers::Specialisation l
   const saved::Reader& file = *source.file;
   source.model = importers::OnnxModel::fromFiles(file.blobsOf(file.manifest().model()), path);
   adoptOptions(file.manifest(), source);
+  if (takesSavedPrecision) adoptPrecision(file.manifest(), source);
   if (source.device) adoptSavedCode(source);
   return source;
 }

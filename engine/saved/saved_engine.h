@@ -30,11 +30,11 @@ struct Source {
 };
 
 /// Reads an ONNX file or, if the name ends in ".smalti", a saved engine. The latter adds its shapes
-/// and precision where the caller gave none, and may put a CPU that runs its code in place of
-/// `device`.
+/// where the caller gave none, and its precision if `takesSavedPrecision`. It may put a CPU that
+/// runs its code in place of `device`.
 Source openSource(const std::filesystem::path& path, importers::Specialisation limits,
                   Settings settings = {}, std::shared_ptr<const Device> device = nullptr,
-                  bool tensorFloat32 = false);
+                  bool tensorFloat32 = false, bool takesSavedPrecision = true);
 
 /// Looks for saved code as openSource does, for a source whose device has changed since.
 void adoptSavedCode(Source& source);

@@ -43,13 +43,14 @@ struct Port {
 };
 
 /// What the Float32 operands of products may round to, so that a GPU can use its tensor cores.
-enum class Precision { Float32, TensorFloat32, Float16, BFloat16 };
+/// Default is the precision that a saved engine was built with, and otherwise Float32.
+enum class Precision { Float32, TensorFloat32, Float16, BFloat16, Default };
 
 struct Options {
   /// "cpu", "cuda[:N]", "hip[:N]", "opencl[:N]", or "auto" for the faster of the CPU and first GPU.
   /// "cuda@sm_80" runs an earlier card's code.
   std::string device = "auto";
-  Precision precision = Precision::Float32;
+  Precision precision = Precision::Default;
   /// On the CPU. Zero takes one for each core that the process may use.
   int threads = 0;
   /// The most that a GPU run spreads its kernels over.
