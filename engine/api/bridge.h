@@ -56,6 +56,8 @@ struct __attribute__((visibility("hidden"))) Session::State {
   engine::Executor& executorFor(const std::vector<Tensor>& tensors);
   /// The same for the outputs. It may point `inputs` elsewhere, but does not move that list.
   engine::TensorViews viewOutputs(engine::Executor& executor, const std::vector<Tensor>& tensors);
+  /// `executorFor` reads the inputs whose values decide shapes, which `stream` may yet be writing.
+  void awaitShapeInputs(engine::ForeignStream stream);
   /// Runs on the executor, and renews the states.
   void runOn(engine::Executor& executor, const std::vector<Tensor>& into);
   /// These two are for a model that is one graph.

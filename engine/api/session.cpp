@@ -53,6 +53,14 @@ engine::Executor& Session::State::executorFor(const std::vector<Tensor>& tensors
   return *executors.add(std::make_unique<engine::Executor>(std::move(graph), states.spoilage()));
 }
 
+void Session::State::awaitShapeInputs(engine::ForeignStream stream) {
+  const engine::CompiledModel& compiled = Access::stateOf(model).compiled;
+  if (hasSegments() || !compiled.needsValues()) return;
+  if (!waiter) waiter = compiled.device()->createQueue();
+  waiter->divert(stream, [] {});
+  waiter->finish();
+}
+
 engine::TensorViews Session::State::viewOutputs(engine::Executor& executor,
                                                 const std::vector<Tensor>& tensors) {
   view(tensors, model, outputs);
@@ -198,21 +206,10 @@ void Session::wait(Ticket ticket) try {
 void Session::enqueue(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,
                       void* stream, const RunOptions& options) try {
   const engine::StopCheck stop = obey(options);
-  // The host is about to read inputs that the stream may still be writing.
-  if (!state_->hasSegments() && Access::stateOf(state_->model).compiled.needsValues())
-    synchronize(stream);
+  state_->awaitShapeInputs(stream);
   engine::Executor& executor = state_->executorFor(inputs);
   executor.enqueue(state_->inputs, state_->viewOutputs(executor, outputs), stream);
   state_->states.advance();
-} catch (...) {
-  rethrowPublicly();
-}
-
-void Session::synchronize(void* stream) try {
-  std::unique_ptr<engine::Queue>& waiter = state_->waiter;
-  if (!waiter) waiter = Access::stateOf(state_->model).compiled.device()->createQueue();
-  waiter->divert(stream, [] {});
-  waiter->finish();
 } catch (...) {
   rethrowPublicly();
 }

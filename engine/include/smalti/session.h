@@ -71,9 +71,6 @@ class SMALTI_API Session {
   void enqueue(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs, void* stream,
                const RunOptions& options = {});
 
-  /// Waits for the work so far on the caller's `stream`, so that any run may read what that writes.
-  void synchronize(void* stream);
-
   /// Waits for every run, and throws if one's data was bad: an index out of range, say.
   void finish();
 
