@@ -103,9 +103,9 @@ std::shared_ptr<const engine::Device> deviceOf(const Options& options) {
 
 engine::Source sourceOf(const std::filesystem::path& path, const Options& options,
                         std::shared_ptr<const engine::Device> device) {
-  engine::Source source =
-      engine::openSource(path, limitsOf(options), settingsOf(options), std::move(device),
-                         options.precision == Precision::TensorFloat32);
+  engine::Source source = engine::openSource(
+      path, limitsOf(options), settingsOf(options), std::move(device),
+      options.precision == Precision::TensorFloat32, options.precision == Precision::Default);
   if (source.tensorFloat32 && source.device && !source.device->target().tensorFloat32) {
     source.device = engine::openDevice(options.device, options.threads, true);
     engine::adoptSavedCode(source);
