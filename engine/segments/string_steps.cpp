@@ -20,14 +20,10 @@ using enum ElementType;
 using Strings = std::vector<std::string>;
 
 Strings stringsOf(const Content& content, Workspace& workspace) {
-  return importers::stringsOf(workspace.onHost(datumOf(content)), workspace.strings());
+  return workspace.stringsOf(datumOf(content));
 }
 
 const Integers& shapeOf(const Content& content) { return datumOf(content).tensor.shape(); }
-
-Datum textOf(const Integers& shape, const Strings& strings, Workspace& workspace) {
-  return {importers::numberStrings(shape, strings, workspace.strings())};
-}
 
 Contents concatenate(Contents& inputs, Workspace& workspace) {
   Integers left = shapeOf(inputs[0]), right = shapeOf(inputs[1]), shape;
@@ -45,10 +41,16 @@ Contents concatenate(Contents& inputs, Workspace& workspace) {
     return source;
   };
   const Strings heads = stringsOf(inputs[0], workspace), tails = stringsOf(inputs[1], workspace);
-  Strings joined(Tensor(Int64, shape, nullptr).elements());
-  for (int64_t i = 0; i < std::ssize(joined); ++i)
-    joined[i] = heads[sourceOf(i, left)] + tails[sourceOf(i, right)];
-  return {textOf(shape, joined, workspace)};
+  const int64_t count = Tensor(Int64, shape, nullptr).elements();
+  double bytes = static_cast<double>(count) * sizeof(std::string);
+  workspace.admit(bytes);
+  Strings joined(count);
+  for (int64_t i = 0; i < count; ++i) {
+    const std::string &head = heads[sourceOf(i, left)], &tail = tails[sourceOf(i, right)];
+    workspace.admit(bytes += static_cast<double>(head.size() + tail.size()));
+    joined[i] = head + tail;
+  }
+  return {workspace.textOf(shape, joined)};
 }
 
 /// Without a delimiter, at runs of white space. After `most` cuts, the rest is one piece.
@@ -78,12 +80,13 @@ HostStep splitter(const Instruction& instruction) {
           piecesOf(text, instruction.text("delimiter"), instruction.integer("maxsplit", -1)));
       counts.as<int64_t>()[rows.size() - 1] = std::ssize(rows.back());
       width = std::max(width, rows.back().size());
+      workspace.admit(static_cast<double>(rows.size() * width * sizeof(std::string)));
     }
     Strings padded(rows.size() * width);
     for (size_t i = 0; i < rows.size(); ++i)
       std::move(rows[i].begin(), rows[i].end(), padded.begin() + i * width);
     shape.push_back(static_cast<int64_t>(width));
-    return {textOf(shape, padded, workspace), Datum{counts}};
+    return {workspace.textOf(shape, padded), Datum{counts}};
   };
 }
 
@@ -133,7 +136,7 @@ HostStep normaliser(const Instruction& instruction) {
     }
     if (kept.empty()) kept.emplace_back();
     shape.back() = std::ssize(kept);
-    return {textOf(shape, kept, workspace)};
+    return {workspace.textOf(shape, kept)};
   };
 }
 
@@ -188,6 +191,7 @@ class GramCounter {
     if (shape.size() > 2 || (items.type() != Int32 && items.type() != Int64))
       invalidInput("the input cannot be {}{}", nameOf(items.type()), listOf(shape));
     const int64_t length = std::exchange(shape.back(), width_);
+    workspace.admit(static_cast<double>(Tensor(Float32, shape, nullptr).bytes()));
     const Tensor result(Float32, shape);
     const std::span<float> counts = result.as<float>();
     Integers gram;
@@ -233,7 +237,7 @@ Contents print(Contents& inputs, Workspace& workspace) {
                       : type == Float64  ? fmt::format("{}", real)
                                          : fmt::format("{}", static_cast<float>(real)));
   }
-  return {textOf(numbers.shape(), strings, workspace)};
+  return {workspace.textOf(numbers.shape(), strings)};
 }
 
 Contents parse(Contents& inputs, Workspace& workspace) {

@@ -95,6 +95,62 @@ TEST(Limits, ARunThatNeedsTooMuchMemoryIsRefused) {
   EXPECT_THAT([&] { session.run({size}); }, tooMuch);
 }
 
+TEST(Limits, WhatALoopGathersCounts) {
+  const auto loop = [](const std::string& first, const std::string& type, const std::string& step) {
+    return "(int64 n, float[8] x) => (" + type + " y) <bool t = {1}> { first = " + first +
+           " y = Loop(n, t, first) <body = b (int64 i, bool c, " + type + " v) => (bool d, " +
+           type + " w) { d = Identity(c) " + step + " }> }";
+  };
+  const std::string list = "seq(float[8])";
+  const std::string scanOutput = R"(
+      (int64 n, float[8] x) => (float[?,8] z) <bool t = {1}> {
+        y, z = Loop(n, t, x) <body = b (int64 i, bool c, float[8] v) => (bool d, float[8] w, float[8] u) {
+          d = Identity(c)  w = Sin(v)  u = Neg(w) }> })";
+  for (const std::string& text :
+       {scanOutput, loop("SequenceConstruct(x)", list, "s = Sin(x)  w = SequenceInsert(v, s)"),
+        loop("SequenceConstruct(x)", list, "w = SequenceInsert(v, x)"),
+        loop("Identity(x)", "float[?]", "w = Concat <axis = 0> (v, v)"),
+        loop("Cast <to = 8> (x)", "string[8]", "w = StringConcat(v, v)")}) {
+    Session session(modelOf(text, {.mostRunBytes = 1'000'000}));
+    const auto run = [&](int64_t trips) {
+      session.runValues({tensorOf<int64_t>({}, {trips}), Tensor(ElementType::Float32, {8})});
+    };
+    EXPECT_THAT(errorOf([&] { run(INT64_MAX); }), HasSubstr("a run's limit is 1000000")) << text;
+    for (int again = 0; again < 200; ++again) run(10);  // Nothing of a run counts against the next
+  }
+}
+
+TEST(Limits, ALoopThatKeepsLittleMayRunLong) {
+  Session session(modelOf(R"(
+      (int64 n, float[4096] x) => (float[4096] y) <bool t = {1}> {
+        y = Loop(n, t, x) <body = b (int64 i, bool c, float[4096] v) => (bool d, float[4096] w) {
+          d = Identity(c)  w = Add(v, x) }> })",
+                          {.mostRunBytes = 100000}));
+  const Tensor ones = tensorOf({4096}, Floats(4096, 1));
+  EXPECT_EQ(session.run({tensorOf<int64_t>({}, {999}), ones})[0].at(7), 1000);
+}
+
+TEST(Limits, CopiesOfOneStringOrTensorCount) {
+  const auto refusal = [](const std::string& text, const std::vector<Value>& inputs) {
+    return errorOf([&] { Session(modelOf(text, {.mostRunBytes = 1'000'000})).runValues(inputs); });
+  };
+  const auto strings = [](const Shape& shape, size_t length) {
+    const Tensor tensor(ElementType::String, shape);
+    std::ranges::fill(tensor.strings(), std::string(length, 'a'));
+    return tensor;
+  };
+  const auto tooMuch = HasSubstr("a run's limit");
+  EXPECT_THAT(refusal("(string[1] x, int64[1] n) => (string[?] y) { y = Tile(x, n) }",
+                      {strings({1}, 10000), tensorOf<int64_t>({1}, {1000})}),
+              tooMuch);
+  EXPECT_THAT(refusal("(string[n,1] a, string[m] b) => (string[n,m] y) { y = StringConcat(a, b) }",
+                      {strings({1000, 1}, 10), strings({1000}, 10)}),
+              tooMuch);
+  EXPECT_THAT(refusal("(float[n] x) => (seq(float[n]) y) { y = SequenceConstruct(x, x, x) }",
+                      {Tensor(ElementType::Float32, {100000})}),
+              tooMuch);
+}
+
 TEST(Limits, CompilingCanBeRefused) {
   bool allowed = true;
   Session session(modelOf("(float[n] x) => (float[n] y) { y = Neg(x) }",
