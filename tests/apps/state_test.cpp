@@ -156,6 +156,72 @@ TEST(State, ARefusedRunChangesNothing) {
   EXPECT_EQ(floatsOf(session.run({tensorOf({2, 1}, {3, 4})})[0]), (Floats{4, 6}));
 }
 
+class SpoiltStates : public testing::Test {
+ protected:
+  static std::vector<Tensor> at(int64_t index) { return {tensorOf<int64_t>({1}, {index})}; }
+  static bool asksForReset(const std::function<void()>& work) {
+    return errorOf(work).starts_with(
+        "the states must be reset, since an earlier run failed: an index is out of range");
+  }
+  static bool isBad(const std::function<void()>& work) {
+    return errorOf(work).starts_with("an index is out of range");
+  }
+
+  Session session_{modelOf(R"(
+      (int64[1] i, float[1] a, float[1] b) => (float[1] y, float[1] a2, float[1] b2)
+      <float[2] table = {1, 10}> { g = Gather(table, i)  a2 = Add(a, g)  b2 = Sub(b, g)  y = Sub(a2, b2) })",
+                           {.state = {{"a", "a2"}, {"b", "b2"}}})};
+  const std::vector<Tensor> good_ = at(0), bad_ = at(2), y_{Tensor(ElementType::Float32, {1})};
+};
+
+TEST_F(SpoiltStates, AreNotLeftByRun) {
+  session_.run(good_);
+  EXPECT_TRUE(isBad([&] { session_.run(bad_); }));
+  EXPECT_EQ(floatsOf(session_.run(good_)[0]), Floats{4});
+}
+
+TEST_F(SpoiltStates, FailEveryLaterTicketAndNoEarlierOne) {
+  for (int before = 0; before < 3; ++before) {  // So that the bad run meets each lane
+    for (int run = 0; run < before; ++run) session_.submit(good_, y_);
+    const std::vector<Tensor> second{tensorOf({1}, {0})}, third{tensorOf({1}, {0})};
+    const Ticket earlier = session_.submit(good_, y_), bad = session_.submit(bad_, second),
+                 later = session_.submit(good_, third);
+    EXPECT_TRUE(asksForReset([&] { session_.wait(later); }));
+    session_.wait(earlier);
+    EXPECT_TRUE(isBad([&] { session_.wait(bad); }));
+    EXPECT_TRUE(asksForReset([&] { session_.submit(good_, y_); }));
+    session_.resetStates();
+    EXPECT_EQ(floatsOf(session_.run(good_)[0]), Floats{2});
+  }
+}
+
+TEST_F(SpoiltStates, AreRefusedEvenIfNobodyWaited) {
+  session_.submit(bad_, y_);
+  EXPECT_TRUE(asksForReset([&] { session_.run(good_); }));
+  session_.resetStates();
+  session_.enqueue(bad_, y_, nullptr);
+  EXPECT_TRUE(asksForReset([&] { session_.enqueue(good_, y_, nullptr); }));
+  EXPECT_TRUE(asksForReset([&] { session_.readState("a"); }));
+  session_.resetStates();
+  EXPECT_EQ(floatsOf(session_.run(good_)[0]), Floats{2});
+  EXPECT_TRUE(isBad([&] { session_.finish(); }));
+}
+
+TEST_F(SpoiltStates, AreMendedByWritingThemAll) {
+  session_.enqueue(bad_, y_, nullptr);
+  session_.writeState("a", tensorOf({1}, {100}));
+  EXPECT_TRUE(asksForReset([&] { session_.run(good_); }));
+  session_.writeState("b", tensorOf({1}, {50}));
+  EXPECT_EQ(floatsOf(session_.run(good_)[0]), Floats{52});
+}
+
+TEST(State, MayBeTheOnlyOutput) {
+  Session session(modelOf("(float[1] x, float[1] sum) => (float[1] next) { next = Add(sum, x) }",
+                          {.state = {{"sum", "next"}}}));
+  session.run({tensorOf({1}, {3})}, {});
+  EXPECT_EQ(floatsOf(session.readState("sum")), Floats{3});
+}
+
 TEST(State, BadBindingsAreNamed) {
   const auto refusal = [](const std::map<std::string, std::string>& state) {
     return errorOf([&] { modelOf(history, {.state = state}); });
