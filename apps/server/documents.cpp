@@ -130,8 +130,13 @@ std::string modelStatistics(const ServedModels& models) {
 
 std::string repositoryIndex(const ServedModels& models) {
   Json index = Json::array();
-  for (const ServedModel* model : models)
-    index.push_back({{"name", model->name()}, {"version", model->version()}, {"state", "READY"}});
+  for (const ServedModel* model : models) {
+    const std::string failure = model->failure();
+    index.push_back({{"name", model->name()},
+                     {"version", model->version()},
+                     {"state", failure.empty() ? "READY" : "UNAVAILABLE"}});
+    if (!failure.empty()) index.back()["reason"] = failure;
+  }
   return textOf(index);
 }
 

@@ -2,6 +2,7 @@
 
 #include "http_server.h"
 
+#include <poll.h>
 #include <smalti/error.h>
 #include <sys/resource.h>
 
@@ -85,12 +86,11 @@ class HttpServer::Connection : public std::enable_shared_from_this<Connection> {
   enum class Phase { Reading, Handling, Writing, Lingering, Closed };
 
   static constexpr size_t readBytes = 32 << 10;
+  /// How often it looks whether the client of a request that is being handled is still there.
+  static constexpr auto glanceInterval = 50ms;
+  static constexpr std::string_view responseStart = "HTTP/1.1 ";
 
   bool hasBegun() const { return parser_->got_some() || buffer_.size() > 0; }
-
-  static Clock::duration seconds(double count) {
-    return std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(count));
-  }
 
   void enter(Phase phase, size_t bytes = 0) {
     phase_ = phase;
@@ -98,26 +98,63 @@ class HttpServer::Connection : public std::enable_shared_from_this<Connection> {
                 seconds(server_.limits.clientSeconds + bytes / Limits::slowestBytesPerSecond);
   }
 
-  /// A request moves the deadline, and leaves the timer alone.
+  Clock::time_point nextWatch() const {
+    const Clock::duration interval =
+        phase_ == Phase::Handling ? glanceInterval : seconds(server_.limits.clientSeconds);
+    return std::min(deadline_, Clock::now() + interval);
+  }
+
+  /// A request moves the deadline, and seldom needs to touch the timer.
   void watch() {
-    timer_.expires_at(std::min(deadline_, Clock::now() + seconds(server_.limits.clientSeconds)));
+    timer_.expires_at(nextWatch());
     timer_.async_wait([this, self = shared_from_this()](error_code cancelled) {
       if (cancelled || phase_ == Phase::Closed) return;
+      if (phase_ == Phase::Handling && hasClientLeft()) return close();
       if (Clock::now() < deadline_) return watch();
-      if (phase_ == Phase::Reading && hasBegun() && !late_) {
+      if (phase_ == Phase::Handling) {
+        timeOut();
+      } else if (phase_ == Phase::Reading && hasBegun() && !late_) {
         late_ = true;
         error_code ignored;
         std::ignore = socket_.shutdown(tcp::socket::shutdown_receive, ignored);  // Ends the read
-      } else if (phase_ != Phase::Handling) {
+        enter(phase_);
+      } else {
         return close();
       }
-      enter(phase_);
       watch();
     });
   }
 
+  /// A client that has only shut down its sending side still wants the answer. To tell it from one
+  /// that has closed, this sends a byte of the response early, which the latter meets with a reset.
+  bool hasClientLeft() {
+    pollfd state{.fd = socket_.native_handle(), .events = POLLRDHUP};
+    if (poll(&state, 1, 0) <= 0) return false;
+    if ((state.revents & (POLLERR | POLLHUP)) != 0) return true;
+    if (sentEarly_ < responseStart.size() &&
+        send(state.fd, &responseStart[sentEarly_], 1, MSG_DONTWAIT | MSG_NOSIGNAL) == 1) {
+      ++sentEarly_;
+    }
+    return false;
+  }
+
+  void cancelWork() {
+    if (request_->cancel) request_->cancel();
+  }
+
+  void timeOut() {
+    cancelWork();
+    const std::chrono::duration<double> limit = request_->timeout;
+    respond([&]() -> Response {
+      throw Refusal(Status::TimedOut, "the request was not done within its {:g} s", limit.count());
+    });
+  }
+
   void close() {
-    phase_ = Phase::Closed;
+    if (std::exchange(phase_, Phase::Closed) == Phase::Handling) {
+      cancelWork();
+      request_.reset();
+    }
     error_code ignored;
     std::ignore = socket_.close(ignored);
     timer_.cancel();
@@ -165,14 +202,27 @@ class HttpServer::Connection : public std::enable_shared_from_this<Connection> {
     }
     if (!parser_->is_done()) return read();
 
-    enter(Phase::Handling);
-    request_->body = std::move(parser_->get().body());
-    keepAlive_ = parser_->keep_alive();
-    server_.routes->handle(*request_, [self = shared_from_this()](std::function<Response()> make) {
-      self->post([make = std::move(make)](Connection& connection) { connection.respond(make); });
-    });
+    handOver();
   } catch (...) {
     abandon(std::current_exception());
+  }
+
+  void handOver() {
+    const Clock::time_point arrival = Clock::now();
+    phase_ = Phase::Handling;
+    request_->body = std::move(parser_->get().body());
+    keepAlive_ = parser_->keep_alive();
+    server_.routes->handle(*request_, [self = shared_from_this(),
+                                       number = ++requests_](std::function<Response()> make) {
+      self->post([number, make = std::move(make)](Connection& it) { it.takeReply(number, make); });
+    });
+    deadline_ = request_->cancel ? arrival + request_->timeout : Clock::time_point::max();
+    if (request_->cancel && nextWatch() < timer_.expiry()) watch();
+  }
+
+  void takeReply(uint64_t number, const std::function<Response()>& make) {
+    if (number != requests_ || phase_ != Phase::Handling) return;  // That request was cancelled
+    Clock::now() < deadline_ ? respond(make) : timeOut();
   }
 
   Refusal refusalOf(error_code error) const {
@@ -194,6 +244,7 @@ class HttpServer::Connection : public std::enable_shared_from_this<Connection> {
     request_->fetchSite = header["Sec-Fetch-Site"];
     request_->origin = header[http::field::origin];
     request_->host = header[http::field::host];
+    if (header.count(http::field::host) > 1) badRequest("there is more than one Host header");
     if (header.count(http::field::transfer_encoding) > 0 && !parser_->chunked())
       badRequest("the only transfer encoding is chunked");
     server_.routes->screen(*request_);
@@ -222,10 +273,11 @@ class HttpServer::Connection : public std::enable_shared_from_this<Connection> {
     for (const std::string_view attachment : response_.attachments) bytes += attachment.size();
     const auto status = static_cast<unsigned>(response_.status);
     header_ = fmt::format(
-        "HTTP/1.1 {} {}\r\nContent-Type: {}\r\nContent-Length: {}\r\nConnection: {}\r\n"
+        "{}{} {}\r\nContent-Type: {}\r\nContent-Length: {}\r\nConnection: {}\r\n"
         "X-Content-Type-Options: nosniff\r\n{}\r\n",
-        status, std::string_view(http::obsolete_reason(http::int_to_status(status))),
-        response_.contentType, bytes, keepAlive_ ? "keep-alive" : "close", response_.headers);
+        responseStart.substr(std::exchange(sentEarly_, 0)), status,
+        std::string_view(http::obsolete_reason(http::int_to_status(status))), response_.contentType,
+        bytes, keepAlive_ ? "keep-alive" : "close", response_.headers);
 
     std::vector<asio::const_buffer> pieces = {asio::buffer(header_), asio::buffer(response_.text)};
     for (const std::string_view attachment : response_.attachments)
@@ -255,11 +307,13 @@ class HttpServer::Connection : public std::enable_shared_from_this<Connection> {
   State& server_;
   Socket socket_;
   Timer timer_;
-  Phase phase_ = Phase::Handling;
+  Phase phase_ = Phase::Reading;
   Clock::time_point deadline_;
   bool late_ = false;
   bool keepAlive_ = false;
   bool headOnly_ = false;
+  uint64_t requests_ = 0;
+  size_t sentEarly_ = 0;  ///< Of `responseStart`
 
   boost::beast::flat_buffer buffer_;
   std::optional<http::request_parser<http::string_body>> parser_;

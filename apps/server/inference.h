@@ -23,6 +23,7 @@ struct Wishes {
 struct Inference {
   std::vector<Tensor> inputs;  ///< In the model's order, of its types
   Wishes wishes;
+  Clock::duration timeout;
 };
 
 /// Throws a Refusal for anything wrong. It drops the request's body.

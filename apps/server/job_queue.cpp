@@ -59,6 +59,15 @@ std::vector<Job> JobQueue::takeBatch() {
   return taken;
 }
 
+std::list<Job> JobQueue::takeCancelled() {
+  const std::scoped_lock lock(mutex_);
+  Jobs taken;
+  for (auto job = jobs_.begin(); job != jobs_.end();) {
+    if (const auto it = job++; it->isCancelled()) taken.splice(taken.end(), jobs_, it);
+  }
+  return taken;
+}
+
 void JobQueue::close() {
   const std::scoped_lock lock(mutex_);
   closed_ = true;

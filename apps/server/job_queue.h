@@ -5,6 +5,7 @@
 #include <condition_variable>
 #include <list>
 #include <mutex>
+#include <stop_token>
 
 #include "settings.h"
 
@@ -19,11 +20,14 @@ struct Outcome {
 
 struct Job {
   std::vector<Tensor> inputs;
-  /// Called once, on a worker's thread, which it must not hold up.
+  /// Called once, on a worker's thread, which it must not hold up; or never, if it is cancelled.
   std::function<void(Outcome)> done;
+  std::stop_token cancellation;
   /// The first dimension of every input, if it may be joined with others; or else zero.
   int64_t rows = 0;
   Clock::time_point arrival = Clock::now();
+
+  bool isCancelled() const { return cancellation.stop_requested(); }
 };
 
 /// The requests that wait for one model. Any number of threads may use it.
@@ -38,6 +42,9 @@ class JobQueue {
   /// The oldest job, and those that can join it, once they fill a batch or it has waited for the
   /// delay. Empty only when the queue is closed and has none left.
   std::vector<Job> takeBatch();
+
+  /// Takes out the jobs that are cancelled.
+  std::list<Job> takeCancelled();
 
   void close();
   int64_t size() const;

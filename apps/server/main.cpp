@@ -14,7 +14,9 @@ void serve(const Settings& settings) {
   HttpServer server(settings, budget);  // It outlives the workers, which reply through it
   for (const std::string& plugin : settings.plugins) loadPlugin(plugin);
   const Repository repository(settings, budget);
-  Routes routes(repository, settings, budget);
+  std::vector<std::string> hosts = settings.allowedHosts;
+  hosts.push_back(hosts.empty() && !server.isLoopback() ? "*" : settings.host);
+  Routes routes(repository, settings, budget, AllowedHosts(hosts));
   if (!server.isLoopback() && settings.token.empty())
     log("warning: anyone who can reach this machine can use the models; see --token-file");
   server.run(routes, [&] { log("listening on {}", server.url()); });

@@ -10,13 +10,14 @@
 #include <vector>
 
 #include "memory_budget.h"
+#include "settings.h"
 
 namespace smalti::server {
 
 /// The header by which KServe's binary extension parts a body's JSON from its tensors.
 constexpr std::string_view jsonLengthHeader = "Inference-Header-Content-Length";
 
-/// It lives until its response has been sent.
+/// It lives until its response has been sent, or its client has left.
 struct Request {
   explicit Request(MemoryBudget& budget) : memory(budget) {}
 
@@ -33,6 +34,11 @@ struct Request {
   std::string body;
   /// Covers the body, and whatever is made of it.
   MemoryBudget::Share memory;
+
+  // Routes sets these when it leaves the reply to a model.
+  Clock::duration timeout{};
+  /// Drops the work. The request is then answered without its Reply, which is ignored.
+  std::function<void()> cancel;
 };
 
 struct Response {

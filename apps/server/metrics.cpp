@@ -41,7 +41,8 @@ std::string metricsText(const ServedModels& models, const std::map<int, int64_t>
     sample("", fmt::format("status=\"{}\"", status), count);
   declare("held_bytes", "gauge", "Memory of the requests and responses under way.");
   sample("", "", heldBytes);
-  declare("request_failures_total", "counter", "Requests that the model's run refused or failed.");
+  declare("request_failures_total", "counter",
+          "Requests that failed in a run, timed out or were dropped.");
   forEachModel([](const Statistics& it) { return it.failure.count; });
   declare("rows_total", "counter", "Rows computed.");
   forEachModel(&Statistics::rows);

@@ -276,6 +276,13 @@ Wishes readWishes(const Json& document, const std::vector<Port>& ports) {
   return wishes;
 }
 
+/// The parameter is in microseconds, and can only shorten the server's limit. Zero leaves that.
+Clock::duration timeoutOf(const Json& document, const Limits& limits) {
+  const Json* timeout = parameterOf(document, "timeout", Json::value_t::number_unsigned);
+  const double asked = timeout != nullptr ? timeout->get<double>() / 1e6 : 0;
+  return seconds(asked > 0 ? std::min(asked, limits.requestSeconds) : limits.requestSeconds);
+}
+
 size_t jsonLengthOf(const std::string& header, size_t bodyBytes) {
   if (header.empty()) return bodyBytes;
   size_t length = 0;
@@ -327,7 +334,8 @@ Inference readInference(Request& request, const ServedModel& model, const Limits
                               : parse(survey.repaired ? std::string_view(*survey.repaired) : text);
   refuseExtensions(document);
   const TensorReader reader(std::string_view(body).substr(text.size()), request.memory, limits);
-  Inference inference{.wishes = readWishes(document, model.outputs())};
+  Inference inference{.wishes = readWishes(document, model.outputs()),
+                      .timeout = timeoutOf(document, limits)};
   inference.inputs = readInputs(document, model.inputs(), reader);
   request.memory.release(survey.treeBytes + std::ssize(body));
   return inference;

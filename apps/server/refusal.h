@@ -19,6 +19,7 @@ enum class Status {
   HeaderTooLarge = 431,
   Failed = 500,
   Busy = 503,
+  TimedOut = 504,
 };
 
 /// Why a request is not served. The client gets the message.

@@ -6,6 +6,7 @@
 #include "../common/lower_case.h"
 #include "documents.h"
 #include "log.h"
+#include "version_policy.h"
 
 namespace smalti::server {
 namespace {
@@ -54,6 +55,19 @@ void addVersions(Files& files, const fs::path& folder) {
   }
 }
 
+void applyVersionPolicies(Files& files, const fs::path& folder) {
+  std::map<std::string, Versions> present;
+  for (const auto& [key, path] : files) present[key.first].insert(key.second);
+  for (const auto& [name, versions] : present) {
+    const Versions served = versionsToServe(folder / name / "config.pbtxt", versions);
+    for (const uint64_t version : versions) {
+      if (served.contains(version)) continue;
+      log("{} version {}: left out by the version_policy in config.pbtxt", name, version);
+      files.erase({name, version});
+    }
+  }
+}
+
 Files findFiles(const fs::path& folder) {
   Files files;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
@@ -66,6 +80,7 @@ Files findFiles(const fs::path& folder) {
     }
   }
   if (files.empty()) invalid("{} has no NAME.onnx or NAME/VERSION/model.onnx", folder.string());
+  applyVersionPolicies(files, folder);
   return files;
 }
 

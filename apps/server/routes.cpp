@@ -110,17 +110,23 @@ Response responseOf(const std::function<Response()>& make) try {
 
 void infer(ServedModel& model, Request& request, const Limits& limits, const Reply& reply) {
   Inference inference = readInference(request, model, limits);
-  model.submit(std::move(inference.inputs),
-               [&model, &request, reply, wishes = std::move(inference.wishes)](Outcome outcome) {
-                 reply([&model, &request, wishes, outcome = std::move(outcome)] {
-                   return writeInference(model, wishes, outcome, request.memory);
-                 });
-               });
+  request.timeout = inference.timeout;
+  request.cancel = model.submit(
+      std::move(inference.inputs),
+      [&model, &request, reply, wishes = std::move(inference.wishes)](Outcome outcome) {
+        reply([&model, &request, wishes, outcome = std::move(outcome)] {
+          return writeInference(model, wishes, outcome, request.memory);
+        });
+      });
 }
 
 }  // namespace
 
 void Routes::screen(const Request& request) const {
+  if (!hosts_.admits(request.host)) {
+    throw Refusal(Status::Forbidden, "this server is not \"{:.255}\"; see --allowed-host",
+                  request.host);
+  }
   // Or any page that the user visits could have the browser run a model on localhost.
   if (request.method != "GET" && isFromAnotherSite(request))
     throw Refusal(Status::Forbidden, "another site's pages may not use this server");
@@ -154,6 +160,7 @@ std::optional<Response> Routes::route(Request& request, const Reply& reply) {
     return answer({.text = modelStatistics(repository_.all())});
   if (path.starts_with(models))
     return routeModel(segmentsOf(path.substr(models.size())), request, reply);
+  if (path == "/v2/health/live" || path == "/v2/health/ready") checkHealth();
   if (std::optional<Response> open = openResponse(path)) return answer(std::move(*open));
   if (path == "/v2" || path == "/v2/") return answer({.text = serverMetadata()});
   if (path == "/metrics") return answer(metrics());
@@ -191,9 +198,21 @@ std::optional<Response> Routes::routeModel(Path path, Request& request, const Re
   if (asks("", "GET")) return Response{.text = modelMetadata(model, repository_.versionsOf(name))};
   if (asks("config", "GET")) return Response{.text = modelConfiguration(model, settings_)};
   if (asks("stats", "GET")) return Response{.text = modelStatistics(chosen)};
-  if (asks("ready", "GET"))
+  if (asks("ready", "GET")) {
+    if (const std::string failure = model.failure(); !failure.empty())
+      throw Refusal(Status::Busy, "{}", failure);
     return Response{.text = fmt::format(R"({{"name":{},"ready":true}})", jsonString(name))};
+  }
   throw Refusal(Status::NotFound, "a model has /infer, /config, /stats and /ready");
+}
+
+void Routes::checkHealth() {
+  for (const ServedModel* model : repository_.all()) {
+    const std::string failure = model->failure();
+    if (failure.empty()) continue;
+    std::call_once(failureLogged_, [&] { log("{}", failure); });
+    throw Refusal(Status::Busy, "a GPU has failed, and the server must be restarted");
+  }
 }
 
 Response Routes::metrics() {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "hosts.h"
 #include "messages.h"
 #include "repository.h"
 
@@ -8,8 +9,9 @@ namespace smalti::server {
 /// What each path means. Any number of threads may use it.
 class Routes {
  public:
-  Routes(const Repository& repository, const Settings& settings, const MemoryBudget& budget)
-      : repository_(repository), settings_(settings), budget_(budget) {}
+  Routes(const Repository& repository, const Settings& settings, const MemoryBudget& budget,
+         AllowedHosts hosts)
+      : repository_(repository), settings_(settings), budget_(budget), hosts_(std::move(hosts)) {}
 
   /// Throws a Refusal for a request that is not allowed in, before its body is read.
   void screen(const Request& request) const;
@@ -27,10 +29,14 @@ class Routes {
   std::optional<Response> route(Request& request, const Reply& reply);
   std::optional<Response> routeModel(Path path, Request& request, const Reply& reply);
   Response metrics();
+  /// Throws a Refusal if a GPU has failed for good, since only a new process can use it again.
+  void checkHealth();
 
   const Repository& repository_;
   const Settings& settings_;
   const MemoryBudget& budget_;
+  const AllowedHosts hosts_;
+  std::once_flag failureLogged_;
   std::mutex mutex_;
   std::map<int, int64_t> responses_;  ///< By status
 };

@@ -92,6 +92,12 @@ std::vector<Model> ServedModel::loadCopies(const std::filesystem::path& file,
       }
     }
   }
+  if (!copies[0].states().empty()) {
+    throw Error(ErrorKind::Unsupported,
+                fmt::format("{}: the engine has states, which would pass from one request to the "
+                            "next; build it without Options::state",
+                            file.string()));
+  }
   for (const auto* ports : {&copies[0].inputs(), &copies[0].outputs()}) {
     for (const Port& port : *ports) {
       if (!port.sequence && !port.optional) continue;
@@ -115,9 +121,15 @@ bool ServedModel::mayCompile() {
   return true;
 }
 
-void ServedModel::submit(std::vector<Tensor> inputs, std::function<void(Outcome)> done) {
+std::function<void()> ServedModel::submit(std::vector<Tensor> inputs,
+                                          std::function<void(Outcome)> done) {
   const int64_t rows = mostBatchRows_ > 0 ? rowsOf(inputs) : 0;
-  queue_.push({std::move(inputs), std::move(done), rows});
+  const std::stop_source source;
+  queue_.push({std::move(inputs), std::move(done), source.get_token(), rows});
+  return [this, source] {
+    source.request_stop();
+    for (const Job& job : queue_.takeCancelled()) countFailure(job);
+  };
 }
 
 /// A batch that fails is halved until each job that is at fault stands alone.
@@ -134,6 +146,8 @@ void ServedModel::serve(Worker& worker, std::span<const Job> jobs) {
   if (!failure) {
     count(jobs, run);
     for (size_t i = 0; i < jobs.size(); ++i) jobs[i].done(std::move(run.outcomes[i]));
+  } else if (std::ranges::all_of(jobs, &Job::isCancelled)) {
+    for (const Job& job : jobs) countFailure(job);
   } else if (jobs.size() > 1) {
     serve(worker, jobs.first(jobs.size() / 2));
     serve(worker, jobs.subspan(jobs.size() / 2));
@@ -143,10 +157,7 @@ void ServedModel::serve(Worker& worker, std::span<const Job> jobs) {
           Status::Busy, "these inputs need new code, and the model has had its {} compilations",
           mostCompilations_));
     }
-    {
-      const std::scoped_lock lock(mutex_);
-      statistics_.failure.add(Clock::now() - jobs[0].arrival);
-    }
+    countFailure(jobs[0]);
     jobs[0].done({.failure = std::move(failure)});
   }
 }
@@ -164,9 +175,9 @@ void ServedModel::count(std::span<const Job> jobs, const Run& run) {
     statistics_.success.add(run.ended - job.arrival);
     statistics_.queue.add(run.began - job.arrival);
     addTo(statistics_.phases);
-    const double seconds = std::chrono::duration<double>(run.ended - job.arrival).count();
+    const double latency = std::chrono::duration<double>(run.ended - job.arrival).count();
     const auto& bounds = Statistics::latencyBounds;
-    ++statistics_.latencies[std::ranges::lower_bound(bounds, seconds) - bounds.begin()];
+    ++statistics_.latencies[std::ranges::lower_bound(bounds, latency) - bounds.begin()];
   }
   statistics_.rows += rows;
   ++statistics_.runs;
@@ -174,6 +185,19 @@ void ServedModel::count(std::span<const Job> jobs, const Run& run) {
   if (rows <= std::max<int64_t>(mostBatchRows_, 1)) addTo(statistics_.runsByRows[rows]);
   statistics_.lastRunMilliseconds =
       std::chrono::system_clock::now().time_since_epoch() / std::chrono::milliseconds(1);
+}
+
+void ServedModel::countFailure(const Job& job) {
+  const std::scoped_lock lock(mutex_);
+  statistics_.failure.add(Clock::now() - job.arrival);
+}
+
+std::string ServedModel::failure() const {
+  for (const Model& copy : copies_) {
+    const std::string failure = deviceFailure(copy);
+    if (!failure.empty()) return fmt::format("{} has failed: {}", copy.device(), failure);
+  }
+  return {};
 }
 
 Statistics ServedModel::statistics() const {

@@ -25,15 +25,19 @@ class ServedModel {
   /// Zero for a model whose rows are not proved to be independent.
   int64_t mostBatchRows() const { return mostBatchRows_; }
   Statistics statistics() const;
+  /// Empty unless a GPU that it runs on has failed for good; then it says how.
+  std::string failure() const;
 
-  /// Throws a Refusal if the queue is full, and otherwise calls `done` later: see Job.
-  void submit(std::vector<Tensor> inputs, std::function<void(Outcome)> done);
+  /// Throws a Refusal if the queue is full, and otherwise calls `done` later: see Job. Returns a
+  /// function that cancels the job, whether it waits or runs.
+  std::function<void()> submit(std::vector<Tensor> inputs, std::function<void(Outcome)> done);
 
  private:
   std::vector<Model> loadCopies(const std::filesystem::path& file, const Settings& settings);
   bool mayCompile();
   void serve(Worker& worker, std::span<const Job> jobs);
   void count(std::span<const Job> jobs, const Run& run);
+  void countFailure(const Job& job);
 
   const std::string name_;
   const std::string version_;

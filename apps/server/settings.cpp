@@ -43,16 +43,18 @@ void addLimits(CLI::App& app, Limits& limits) {
   count("--max-connections", limits.connections, 1, "Open connections");
   count("--max-compilations", limits.compilations, 0,
         "Compilations for new shapes of one model, in a burst; 0 allows none");
-  app.add_option("--client-timeout", limits.clientSeconds, "Seconds to wait for a client")
-      ->check(CLI::Range(0.01, 86400.0))
-      ->group("Limits");
+  const auto time = [&](const char* name, double& limit, const char* help) {
+    app.add_option(name, limit, help)->check(CLI::Range(0.01, 86400.0))->group("Limits");
+  };
+  time("--client-timeout", limits.clientSeconds, "Seconds to wait for a client");
+  time("--request-timeout", limits.requestSeconds, "Seconds for a request to queue and run");
 }
 
 }  // namespace
 
 std::variant<Settings, int> parseSettings(int count, char** words) {
   Settings settings;
-  std::string folder, tokenFile, precision = "fp32";
+  std::string folder, tokenFile, precision;
   std::vector<std::string> shapes;
 
   CLI::App app("Serves ONNX models over the KServe v2 HTTP protocol", "smalti-serve");
@@ -63,6 +65,10 @@ std::variant<Settings, int> parseSettings(int count, char** words) {
       ->check(CLI::ExistingDirectory);
   app.add_option("--host", settings.host, "The address to listen on");
   app.add_option("--port", settings.port, "0 takes a free one");
+  app.add_option("--allowed-host", settings.allowedHosts,
+                 "A name that requests may have in Host, such as a proxy's; * allows any")
+      ->delimiter(',')
+      ->allow_extra_args(false);
   app.add_option("--token-file", tokenFile, "Holds the bearer token that requests must have")
       ->check(CLI::ExistingFile);
   app.add_option("--device", settings.devices, "auto takes every GPU, or else the CPU")
@@ -94,6 +100,10 @@ std::variant<Settings, int> parseSettings(int count, char** words) {
   settings.folder = folder;
   settings.precision = precisionOf(precision);
   if (app.count("--token-file") > 0) settings.token = readToken(tokenFile);
+  for (const std::string& host : settings.allowedHosts) {
+    if (host != "*" && host.find_first_of("*/") != std::string::npos)
+      refuse("--allowed-host " + host + ": give one whole name, such as models.example.com, or *");
+  }
   for (const std::string& shape : shapes) {
     const size_t slash = shape.find('/');
     if (slash == std::string::npos) refuse("--shape " + shape + ": start with MODEL/");

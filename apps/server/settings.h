@@ -11,6 +11,10 @@ using Clock = std::chrono::steady_clock;
 
 constexpr int64_t mebibyte = 1 << 20;
 
+inline Clock::duration seconds(double count) {
+  return std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(count));
+}
+
 /// What clients may cost. docs/serving.md gives the answer to going over each.
 struct Limits {
   static constexpr int headerBytes = 16 << 10;
@@ -30,18 +34,22 @@ struct Limits {
   /// For each model, in a burst.
   int compilations = 256;
   double clientSeconds = 30;
+  /// From a request's arrival to its outputs.
+  double requestSeconds = 300;
 };
 
 struct Settings {
   std::filesystem::path folder;
   std::string host = "127.0.0.1";
   uint16_t port = 8000;
+  /// For the Host header, besides loopback's. With none, only a server on loopback checks it.
+  std::vector<std::string> allowedHosts;
   /// Empty if none is needed.
   std::string token;
 
   std::vector<std::string> plugins;
   std::vector<std::string> devices = {"auto"};
-  Precision precision = Precision::Float32;
+  Precision precision = Precision::Default;
   int threads = 0;
   bool tune = false;
   /// By model, and then by input.

@@ -1,5 +1,6 @@
 #include "worker.h"
 
+#include <algorithm>
 #include <bit>
 #include <cstring>
 
@@ -13,6 +14,11 @@ std::byte* rowOf(const Tensor& tensor, int64_t row) {
 Shape withRows(Shape shape, int64_t rows) {
   shape[0] = rows;
   return shape;
+}
+
+RunOptions untilCancelled(std::span<const Job> jobs) {
+  if (jobs.size() == 1) return {.stopToken = jobs[0].cancellation};
+  return {.shouldStop = [jobs] { return std::ranges::all_of(jobs, &Job::isCancelled); }};
 }
 
 }  // namespace
@@ -57,7 +63,7 @@ void Worker::runJoined(std::span<const Job> jobs, Run& run) {
 
   const BlockPool::Tensors outputs =
       pool_->take(model_.outputs(), session_.outputShapes(inputs.tensors));
-  session_.run(inputs.tensors, outputs.tensors);
+  session_.run(inputs.tensors, outputs.tensors, untilCancelled(jobs));
   run.computed = Clock::now();
 
   int64_t row = 0;
@@ -73,7 +79,7 @@ void Worker::runJoined(std::span<const Job> jobs, Run& run) {
 
 void Worker::runAlone(const Job& job, Run& run) {
   run.joined = run.began;
-  std::vector<Tensor> outputs = session_.run(job.inputs);
+  std::vector<Tensor> outputs = session_.run(job.inputs, untilCancelled({&job, 1}));
   run.computed = Clock::now();
   const auto memory = std::make_shared<MemoryBudget::Share>(budget_);
   for (const Tensor& output : outputs) memory->hold(output.bytes());

@@ -18,6 +18,7 @@ class Worker {
          int64_t mostRows);
 
   /// Runs jobs that can be joined as one, or any single job. If it throws, that is for all of them.
+  /// It stops once all of them are cancelled.
   Run run(std::span<const Job> jobs);
 
  private:

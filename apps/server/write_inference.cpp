@@ -52,6 +52,13 @@ void appendData(std::string& text, const Tensor& tensor) {
   });
 }
 
+/// Whether the first dimension counts examples. One that is declared as 1 holds a single example,
+/// whose classes Triton's clients expect as a flat list from a model that is not batched.
+bool hasRows(const ServedModel& model, const Port& port, const Tensor& scores) {
+  if (model.mostBatchRows() > 0) return true;
+  return scores.shape().size() > 1 && (port.shape.empty() || port.shape[0].sizes != Range(1));
+}
+
 /// "SCORE:INDEX" for the highest scores of each row, or of the whole tensor.
 Tensor classify(const Tensor& scores, int64_t count, bool byRow) {
   const int64_t rows = byRow ? scores.shape()[0] : 1;
@@ -102,15 +109,15 @@ Response writeInference(const ServedModel& model, const Wishes& wishes, const Ou
   text += R"("outputs":[)";
 
   for (const Wishes::Output& wish : wishes.outputs) {
+    const Port& port = model.outputs()[wish.position];
     Tensor tensor = outcome.outputs[wish.position];
     if (wish.classes > 0) {
       memory.hold(tensor.elements() * 2 * bytesOf(ElementType::String));
-      tensor = classify(tensor, wish.classes, model.mostBatchRows() > 0);
+      tensor = classify(tensor, wish.classes, hasRows(model, port, tensor));
     }
     if (&wish != wishes.outputs.data()) text += ',';
-    text += fmt::format(R"({{"name":{},"datatype":"{}","shape":[{}],)",
-                        jsonString(model.outputs()[wish.position].name), datatypeOf(tensor.type()),
-                        fmt::join(tensor.shape(), ","));
+    text += fmt::format(R"({{"name":{},"datatype":"{}","shape":[{}],)", jsonString(port.name),
+                        datatypeOf(tensor.type()), fmt::join(tensor.shape(), ","));
     if (wish.binary) {
       if (tensor.type() == ElementType::String) tensor = pack(tensor);
       text += fmt::format(R"("parameters":{{"binary_data_size":{}}}}})", tensor.bytes());

@@ -104,9 +104,11 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(folder: Path, *flags: object, program: Path = PROGRAM) -> Iterator[Server]:
+def serving(
+    folder: Path, *flags: object, program: Path = PROGRAM, cache: Path = ROOT / "build/test-cache"
+) -> Iterator[Server]:
     """Ends it with SIGTERM, after which it must exit with 0."""
-    environment = os.environ | {"SMALTI_CACHE_DIR": str(ROOT / "build/test-cache")}
+    environment = os.environ | {"SMALTI_CACHE_DIR": str(cache)}
     command = [str(word) for word in (program, folder, "--port", 0, "--device", "cpu", *flags)]
     with tempfile.NamedTemporaryFile("a") as file:
         log = Path(file.name).read_text

@@ -31,6 +31,7 @@ def folder(tmp_path: Path) -> Path:
 def small(folder: Path) -> Iterator[Server]:
     fill = "(int64[1] x) => (float[k] y) { y = ConstantOfShape(x) }"
     flags = "--max-body", "100KiB", "--max-tensor", "1KiB", "--max-run-memory", "1MiB"
+    flags += "--allowed-host", "gpu.test,Proxy.test:443"
     with serving(write_models(folder, {"fill": fill}), *flags) as server:
         yield server
         assert server.infer("m", ONE).data == [2]
@@ -163,6 +164,37 @@ def test_refuses_another_sites_page(small: Server) -> None:
         headers = {"Host": "gpu.test:8000", "Origin": origin}
         assert small.call(INFER, BODY, headers).refuses(403, "another site")
     assert small.call(INFER, BODY, headers | {"Origin": "http://gpu.test:8000"}).data == [2]
+
+
+def test_refuses_a_foreign_host(folder: Path) -> None:
+    with serving(folder) as server:
+        own = "localhost", "LOCALHOST.:80", "app.localhost:1", "127.0.0.2:8000", "[::1]:8000", ""
+        for host in own:
+            assert server.call(INFER, BODY, {"Host": host}).data == [2], host
+        for host in (
+            "rebound.test:8000",
+            "localhost.rebound.test",
+            "127.0.0.1.rebound.test",
+            "localhost:80@rebound.test",
+            "notlocalhost",
+            "192.0.2.1",
+            "0.0.0.0",
+            "*",
+        ):
+            same_origin = {"Host": host, "Origin": f"http://{host}"}
+            assert server.call(INFER, BODY, same_origin).refuses(403, "--allowed-host")
+            for path in "/", "/v2/models/m", "/metrics":
+                assert server.call(path, headers={"Host": host}).refuses(403, host)
+        with server.connect() as connection:
+            connection.sendall(head(0, "Host: localhost", "Host: rebound.test"))
+            assert answer_on(connection).refuses(400, "more than one Host")
+
+
+def test_answers_to_the_hosts_that_are_allowed(small: Server, folder: Path) -> None:
+    statuses = {"proxy.test": 200, "GPU.test:1": 200, "localhost": 200, "my.gpu.test": 403}
+    assert {it: small.call("/v2", headers={"Host": it}).status for it in statuses} == statuses
+    with serving(folder, "--allowed-host", "*") as server:
+        assert server.call("/v2", headers={"Host": "any.test"}).status == 200
 
 
 def test_sigterm_drains(folder: Path) -> None:

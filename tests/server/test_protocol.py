@@ -159,6 +159,23 @@ def test_classifies(server: Server) -> None:
     assert answer.data == ["6.000000:1", "4.000000:2", "12.000000:0", "10.000000:1"]
 
 
+def test_classifies_each_row_of_a_model_that_is_not_batched(tmp_path: Path) -> None:
+    shapes = {"two": "2,3", "one": "1,6", "flat": "6"}
+    models = {k: f"(float[{v}] x) => (float[{v}] y) {{ y = Abs(x) }}" for k, v in shapes.items()}
+    models["free"] = "(float[n,k] x) => (float[n,k] y) { y = Trilu(x) }"
+    outputs = [{"name": "y", "parameters": {"classification": 1}}]
+    with serving(write_models(tmp_path, models)) as server:
+        for model, shape, expected in [
+            ("two", [2, 3], ([2, 1], ["3.000000:1", "6.000000:0"])),
+            ("free", [2, 3], ([2, 1], ["3.000000:1", "5.000000:1"])),
+            ("free", [1, 6], ([1, 1], ["6.000000:3"])),
+            ("one", [1, 6], ([1], ["6.000000:3"])),
+            ("flat", [6], ([1], ["6.000000:3"])),
+        ]:
+            answer = server.infer(model, tensor([1, 3, 2, 6, 5, 4], shape), outputs=outputs)
+            assert (answer.json["outputs"][0]["shape"], answer.data) == expected
+
+
 def test_takes_compressed_and_chunked_bodies(server: Server) -> None:
     body = json.dumps({"inputs": [tensor(list(range(50_000)), [1, 50_000])]}).encode()
     for encoding, encoded in {
@@ -252,6 +269,7 @@ def test_refuses_other_mistakes(server: Server) -> None:
         ({"a": TWICE, "a/1/model": TWICE}, [], 2, 'both version 1 of "a"'),
         ({"a": TWICE}, ["--shape", "b/x=1x1"], 2, 'names "b"'),
         ({"a": TWICE}, ["--max-body", "much"], 2, "--max-body"),
+        ({"a": TWICE}, ["--allowed-host", "*.test"], 2, "one whole name"),
         ({"a": TWICE}, ["--token-file", "/dev/null"], 2, "one word"),
         ({"a": "(float[1] x) => (seq(float[1]) y) { y = SequenceConstruct(x) }"}, [], 3, "KServe"),
     ],
