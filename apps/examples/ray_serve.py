@@ -6,8 +6,14 @@
 Every node needs the smalti package and the model's path. Add `gpus=1` for a GPU in each replica.
 """
 
+import atexit
+import os
+import shutil
+import tempfile
+from pathlib import Path
 from typing import Any
 
+import ray
 from ray import serve
 from ray.exceptions import RayActorError
 from starlette.concurrency import run_in_threadpool
@@ -50,7 +56,28 @@ class Ingress:
             return await self.run(feed, attempts - 1)
 
 
+def keep_ray_inside() -> None:
+    """Keeps a cluster that this process goes on to start from contacting anything outside it.
+
+    Even with its statistics off, Ray asks the clouds' metadata services where it runs, unless it
+    finds this file. So it gets a home folder that has the file, and links to all in the real one.
+    """
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    launch_record = "ray_bootstrap_config.yaml"
+    if (Path.home() / launch_record).exists():
+        return
+    home = Path(tempfile.mkdtemp(prefix="ray-home-"))
+    atexit.register(shutil.rmtree, home)
+    (home / launch_record).write_text("{}")
+    for entry in Path.home().glob("*"):
+        if entry.name != launch_record:
+            (home / entry.name).symlink_to(entry)
+    os.environ["HOME"] = str(home)
+
+
 def build(arguments: dict[str, str]) -> object:
+    if not ray.is_initialized():  # `serve run` starts a cluster next, unless it finds one
+        keep_ray_inside()
     gpus, threads = float(arguments.get("gpus", 0)), int(arguments.get("threads", 1))
     replicas = Replica.options(  # type: ignore[attr-defined]
         num_replicas=int(arguments.get("replicas", 2)),

@@ -1,9 +1,14 @@
 """The Ray Serve example, on a local cluster."""
 
+import http.server
 import json
 import os
 import signal
 import socket
+import subprocess
+import sys
+import tempfile
+import threading
 import urllib.error
 import urllib.request
 from collections.abc import Iterator
@@ -67,3 +72,55 @@ def test_no_request_is_lost_when_a_replica_is_killed(url: str) -> None:
     with pytest.raises(urllib.error.HTTPError) as refusal:
         ask(url, {"z": [[1]]})
     assert (refusal.value.code, "no input 'z'" in json.load(refusal.value)["error"]) == (400, True)
+
+
+@pytest.fixture
+def proxy() -> Iterator[tuple[str, list[str]]]:
+    """Its address, and what it has been asked for. It refuses everything."""
+    asked = []
+
+    class Recorder(http.server.BaseHTTPRequestHandler):
+        def log_request(self, *_: object) -> None:
+            asked.append(self.requestline)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Recorder) as server:
+        threading.Thread(target=server.serve_forever).start()
+        yield f"http://127.0.0.1:{server.server_port}", asked
+        server.shutdown()
+
+
+def test_the_documented_command_contacts_nothing_outside(
+    tmp_path: Path, proxy: tuple[str, list[str]]
+) -> None:
+    address, asked = proxy
+    home = tmp_path / "home"
+    home.mkdir()
+    write_models(home, {"twice": TWICE})
+    command = [Path(sys.executable).with_name("serve"), "run", "--non-blocking", "ray_serve:build"]
+    with tempfile.TemporaryDirectory() as short:  # For the paths of Ray's sockets
+        environment = os.environ | {
+            "HOME": str(home),
+            "PYTHONPATH": str(ROOT / "build/python"),
+            "RAY_TMPDIR": short,
+            # A cluster of its own, on loopback. Whatever it asked of others would go to the proxy.
+            "RAY_ADDRESS": "local",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "http_proxy": address,
+            "https_proxy": address,
+            "no_proxy": "127.0.0.1,localhost",
+        }
+        arguments = [f"model={home}/twice.onnxtxt", "replicas=1"]
+        done = subprocess.run(
+            command + arguments,
+            cwd=ROOT / "apps/examples",
+            env=environment,
+            capture_output=True,
+            text=True,
+            timeout=600,
+            check=True,
+        )
+        log = Path(short, "ray/session_latest/logs/dashboard.log").read_text()
+    assert "is ready" in done.stdout + done.stderr
+    assert "Usage reporting is disabled" in log  # Which follows the point at which it would ask
+    assert asked == []
+    assert [path.name for path in home.iterdir()] == ["twice.onnxtxt"]
