@@ -1,6 +1,11 @@
 #pragma once
 
 // Loads and stores of one vector's worth of elements.
+//
+// LLVM miscompiles masked accesses that it splits, widens or simplifies. It has loaded the
+// all-false half of a split one without its mask, and stored a lone true lane at twice its width.
+// So it gets a masked access only where the target has that instruction, for exactly one register,
+// and never sees what the mask holds. Any other access is made of plain loads and stores.
 
 #include "codegen/llvm/function.h"
 
@@ -35,13 +40,28 @@ class Memory {
 
  private:
   ir::Value loadOrZero(const Access& access, ir::Type type, ir::Value pointer, ir::Value mask);
+  ir::Value loadByLane(const Access& access);
+  ir::Value loadByRegister(const Access& access);
+  ir::Value loadRegister(const Access& part);
+  void storeByLane(const Access& access, ir::Value stored, ir::Value mask);
+  void storeByRegister(const Access& access, ir::Value stored);
+
+  bool hasMaskRegisters() const;
+  bool hasMaskedInstruction(const Access& access) const;
+  /// `access` as one or two that each fill a register. The lanes that this adds are masked off.
+  std::vector<Access> registersOf(const Access& access);
+  ir::Value opaqueMask(const Access& part);
+
+  ir::Type storedType(const Access& access) const;
   ir::Value pointerOfLane(const Access& access, int lane);
-  ir::Value pointersOfLanes(const Access& access);
+  /// What a masked instruction takes: the first lane's pointer if they are adjacent, else them all.
+  ir::Value pointersOf(const Access& access);
   ir::Value toStorage(const Access& access, ir::Value value);
-  bool gathersInHardware(const Access& access) const;
 
   ir::Function& f_;
-  ir::Value zeros_;  ///< What a load under a false mask reads instead, which saves a branch
+  // What a load under a false mask reads instead, and what a store writes. Each saves a branch.
+  ir::Value zeros_;
+  ir::Value sink_;
 };
 
 }  // namespace smalti::codegen::cpu

@@ -32,13 +32,13 @@ Tensor guardedTensor(ElementType type, int64_t elements) {
   const int64_t page = sysconf(_SC_PAGESIZE);
   const int64_t bytes = elements * bytesOf(type);
   const int64_t usable = roundUp(bytes, page);
-  void* pages =
-      mmap(nullptr, usable + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  const int64_t whole = page + usable + page;
+  void* pages = mmap(nullptr, whole, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   SMALTI_CHECK(pages != MAP_FAILED);
-  auto* end = static_cast<std::byte*>(pages) + usable;
-  SMALTI_CHECK(mprotect(end, page, PROT_NONE) == 0);
-  std::memset(pages, 0xFF, usable);
-  return {type, {elements}, {end - bytes, [=](std::byte*) { munmap(pages, usable + page); }}};
+  auto* begin = static_cast<std::byte*>(pages) + page;
+  SMALTI_CHECK(mprotect(begin, usable, PROT_READ | PROT_WRITE) == 0);
+  std::memset(begin, 0xFF, usable);
+  return {type, {elements}, {begin + usable - bytes, [=](std::byte*) { munmap(pages, whole); }}};
 }
 
 HostRun::HostRun(const Program& program, const Target& target, std::vector<Tensor> buffers,

@@ -16,7 +16,8 @@ std::vector<Target> runnableTargets();
 /// AArch64 with the dot products of bytes and of bfloat16s.
 Target laterArmTarget();
 
-/// One-dimensional, with every bit set, and ending where an unmapped page begins.
+/// One-dimensional, with every bit set, and ending where an unmapped page begins. If it is of whole
+/// pages, it also begins where one ends.
 Tensor guardedTensor(ElementType type, int64_t elements);
 
 /// A program with its weights packed and its code loaded.

@@ -70,8 +70,8 @@ struct Folder {
 void runUnderQemu(const std::string& object, const std::string& name,
                   const std::vector<Tensor>& arguments, const std::vector<int64_t>& symbols,
                   const Tensor& scratch, int64_t tasks) {
-  std::string image(page, '\0');
-  std::vector<uint64_t> guards;
+  std::string image(2 * page, '\0');
+  std::vector<uint64_t> guards{imageAddress + page};
   const auto place = [&](const void* data, int64_t bytes) {
     image.append(roundUp(bytes, page) - bytes, '\xFF');
     const uint64_t address = imageAddress + image.size();
