@@ -4,6 +4,10 @@ find_path(SMALTI_OPENCL_INCLUDE CL/cl.h REQUIRED)
 find_path(SMALTI_XXHASH_INCLUDE xxhash.h REQUIRED)
 find_library(SMALTI_RE2 re2 REQUIRED)
 find_library(SMALTI_WEBP NAMES libwebp.a webp REQUIRED)
+find_library(SMALTI_WEBP_DEMUX NAMES libwebpdemux.a webpdemux REQUIRED)
+# Shared, and so bundled by the packages: Debian's static ones cannot go into a shared library.
+find_library(SMALTI_JPEG jpeg REQUIRED)
+find_library(SMALTI_PNG png REQUIRED)
 
 # The engine's inside, for the shared library and the tests: everything here but api/.
 smalti_folder_library(smalti_engine)
@@ -20,7 +24,8 @@ target_include_directories(smalti_engine
 set_source_files_properties(compilation/disk_cache.cpp PROPERTIES COMPILE_OPTIONS -O2)
 target_link_libraries(smalti_engine
   PUBLIC smalti_ops smalti_importers smalti_codegen
-  PRIVATE protobuf::libprotobuf-lite ${SMALTI_RE2} ${SMALTI_WEBP} Threads::Threads ${CMAKE_DL_LIBS})
+  PRIVATE protobuf::libprotobuf-lite ${SMALTI_RE2} ${SMALTI_JPEG} ${SMALTI_PNG}
+    ${SMALTI_WEBP_DEMUX} ${SMALTI_WEBP} Threads::Threads ${CMAKE_DL_LIBS})
 # The disk cache tells builds apart by it.
 target_link_options(smalti_engine INTERFACE LINKER:--build-id)
 

@@ -1,75 +1,67 @@
 """ImageDecoder, against Pillow."""
 
-import io
-from pathlib import Path
+from collections.abc import Callable
 
 import numpy as np
 import onnx
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image
 
-from tests.conformance.node_tests import write_data_set
-from tests.conformance.test_contrib import verify
-from tests.conformance.test_forms import parse
+import smalti
+from tests.conformance.image_files import FILES, LEVELS, pixels_of, png, saved
+from tests.python.conftest import kernel_cache  # noqa: F401
 
-PICTURE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (9, 12, 3), np.uint8))
-NO_PIXELS = np.zeros((0, 0, 3), np.uint8)
-
-
-def saved(mode: str, kind: str, **options: bool) -> bytes:
-    file = io.BytesIO()
-    PICTURE.convert(mode).save(file, kind, **options)
-    return file.getvalue()
+Decoder = Callable[[bytes], np.ndarray]
 
 
-EXACT = {
-    "png": saved("RGB", "PNG"),
-    "png_palette": saved("P", "PNG"),
-    "bmp": saved("RGB", "BMP"),
-    "bmp_palette": saved("P", "BMP"),
-    "webp": saved("RGB", "WEBP"),
-    "webp_lossless": saved("RGBA", "WEBP", lossless=True),
-    "pbm": saved("1", "PPM"),
-    "pgm": saved("L", "PPM"),
-    "ppm": saved("RGB", "PPM"),
-    "pgm_of_16_levels": b"P5\n# caf\xe9\n2 1\n15\n\x0f\x07",
-    "ppm_of_10_bits": b"P6 1 1 1023 \x03\xff\x00\x00\x01\x00",
-    "pbm_as_text": b"P1\r\n# four\r\n2 2\r\n10\r\n0 1",
-    "pgm_as_text": b"P2 2 1 200\n100  199\n",
-    "ppm_as_text": b"P3\n1 2\n255\n1 2 3 # first\n40 50 255\n",
-}
-ROUNDED = {"jpeg": saved("RGB", "JPEG"), "jpeg_progressive": saved("RGB", "JPEG", progressive=True)}
+def decoder_to(layout: str) -> Decoder:
+    model = onnx.parser.parse_model(f"""<ir_version: 9, opset_import: ["" : 20]>
+        model (uint8[n] x) => (uint8[h,w,c] y) {{ y = ImageDecoder<pixel_format = "{layout}">(x) }}
+    """)
+    session = smalti.InferenceSession(model.SerializeToString(), device="cpu", threads=1)
+    return lambda file: session.run(None, {"x": np.frombuffer(file, np.uint8)})[0]
 
 
-def check(cases: list[tuple[bytes, np.ndarray]], folder: Path, layout: str = "RGB") -> None:
-    node = f'y = ImageDecoder<pixel_format = "{layout}">(x)'
-    model = parse(20, f"(uint8[n] x) => (uint8[h,w,c] y) {{ {node} }}")
-    onnx.save(model, folder / "model.onnx")
-    for number, (file, pixels) in enumerate(cases):
-        data_set = folder / f"test_data_set_{number}"
-        write_data_set(data_set, model.graph, [np.frombuffer(file, np.uint8)], [pixels])
-    verify(folder, folder / "cache")
+@pytest.fixture
+def decode() -> Decoder:
+    return decoder_to("RGB")
 
 
-@pytest.mark.parametrize("name", EXACT)
-def test_a_format_is_decoded(name: str, tmp_path: Path) -> None:
-    check([(EXACT[name], np.array(Image.open(io.BytesIO(EXACT[name])).convert("RGB")))], tmp_path)
+@pytest.mark.parametrize("name", FILES)
+def test_a_format_is_decoded(name: str, decode: Decoder) -> None:
+    np.testing.assert_array_equal(decode(FILES[name]), pixels_of(FILES[name], "RGB"), strict=True)
 
 
-def test_16_bits_are_scaled_to_bytes(tmp_path: Path) -> None:
-    pixels = np.array([[[255] * 3, [16] * 3]], np.uint8)
-    check([(b"P5 2 1 65535 \xff\xff\x10\x10", pixels)], tmp_path)
+def test_16_bits_become_bytes(decode: Decoder) -> None:
+    assert decode(b"P5 2 1 65535 \xff\xff\x10\x10").tolist() == [[[255] * 3, [16] * 3]]
+    deep = png(LEVELS[..., :3].astype(np.uint16) * 256 + LEVELS[..., 1:])
+    np.testing.assert_array_equal(decode(deep), pixels_of(deep, "RGB"), strict=True)
 
 
-@pytest.mark.parametrize(
-    ("layout", "pixels"),
-    [("BGR", np.array(PICTURE)[..., ::-1]), ("Grayscale", np.atleast_3d(PICTURE.convert("L")))],
-)
-def test_a_layout_is_followed(layout: str, pixels: np.ndarray, tmp_path: Path) -> None:
-    check([(EXACT["png"], pixels)], tmp_path, layout)
+def test_a_layout_is_followed() -> None:
+    file = FILES["png"]
+    np.testing.assert_array_equal(decoder_to("BGR")(file), pixels_of(file, "RGB")[..., ::-1])
+    np.testing.assert_array_equal(decoder_to("Grayscale")(file), pixels_of(file, "L"))
 
 
-@pytest.mark.parametrize("name", EXACT | ROUNDED)
-def test_a_file_cut_short_anywhere_has_no_pixels(name: str, tmp_path: Path) -> None:
-    file = (EXACT | ROUNDED)[name]
-    check([(file[:length], NO_PIXELS) for length in range(len(file))], tmp_path)
+def test_orientation_is_not_applied(decode: Decoder) -> None:
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    np.testing.assert_array_equal(decode(saved("RGB", "JPEG", exif=exif)), decode(FILES["jpeg"]))
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_file_cut_short_anywhere_has_no_pixels(name: str, decode: Decoder) -> None:
+    assert {decode(FILES[name][:length]).shape for length in range(len(FILES[name]))} == {(0, 0, 3)}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_damaged_file_gives_an_image_or_a_refusal(name: str, decode: Decoder) -> None:
+    random = np.random.default_rng(0)
+    for _ in range(200):
+        file = np.frombuffer(FILES[name], np.uint8).copy()
+        file[random.integers(len(file))] ^= 1 << int(random.integers(8))
+        try:
+            assert decode(file.tobytes()).shape[2] == 3
+        except smalti.Unsupported as error:
+            assert "cannot decode" in str(error)

@@ -1,0 +1,36 @@
+#pragma once
+
+// Image files, for the ImageDecoder operator and the public API. A file may be hostile.
+
+#include <optional>
+#include <string_view>
+
+#include "ops/tensor.h"
+
+namespace smalti::engine {
+
+/// What becomes of samples that have more than 8 bits.
+enum class Depth { Bytes, Kept };
+
+struct Image {
+  /// [height, width, channels] of UInt8 or UInt16, whose greatest value is white. The channels are
+  /// grey or RGB, and then alpha if the file has any.
+  ops::Tensor pixels;
+  /// EXIF's number for how the pixels are stored; 1 is upright.
+  int orientation = 1;
+};
+
+struct ImageFormat {
+  std::string_view name;
+  /// Null for a format that we only recognise.
+  Image (*decode)(std::string_view file, Depth depth) = nullptr;
+};
+
+/// By a file's first 32 bytes.
+std::optional<ImageFormat> imageFormatOf(std::string_view file);
+
+/// A file that is damaged, cut short or no image is an InvalidInput error. One that is too large,
+/// or in a format that we only recognise, is Unsupported.
+Image decodeImage(std::string_view file, Depth depth);
+
+}  // namespace smalti::engine
