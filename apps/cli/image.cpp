@@ -1,27 +1,23 @@
 #include "image.h"
 
-#include <stb/stb_image.h>
+#include <smalti/image.h>
 #include <stb/stb_image_resize.h>
 
 #include <algorithm>
+#include <array>
+#include <climits>
 #include <cmath>
+#include <fstream>
 
 #include "../common/lower_case.h"
+#include "inputs.h"
 #include "text.h"
 
 namespace smalti::cli {
 namespace {
 
 constexpr int64_t mostFileBytes = 1000'000'000;
-constexpr int64_t mostPixels = int64_t{1} << 27;
-
-/// Rows of pixels, with a byte for each channel.
-struct Image {
-  int width = 0;
-  int height = 0;
-  int channels = 0;
-  std::vector<uint8_t> bytes;
-};
+constexpr int64_t mostPixels = int64_t{1} << 28;
 
 /// Which of a port's dimensions hold what.
 struct Layout {
@@ -46,46 +42,39 @@ Layout layoutOf(const Port& port, const std::string& path) {
       path, port.name, describe(port));
 }
 
-Image decode(const std::string& path, int channels) {
+/// [height, width, channels], of uint8 or uint16.
+Tensor decode(const std::string& path, int channels) {
   const std::string file = readFile(path, mostFileBytes);
-  if (!file.starts_with("\x89PNG") && !file.starts_with("\xFF\xD8")) {
-    invalidInput("{}: it is neither a PNG nor a JPEG image", path);
+  try {
+    return decodeImage(std::as_bytes(std::span(file)), channels);
+  } catch (const Error& error) {
+    throw Error(error.kind(), fmt::format("{}: {}", path, error.what()));
   }
-  const auto* data = reinterpret_cast<const stbi_uc*>(file.data());
-  const int size = static_cast<int>(file.size());
-  Image image{.channels = channels};
-  int stored = 0;
-  if (stbi_info_from_memory(data, size, &image.width, &image.height, &stored) != 0 &&
-      int64_t{image.width} * image.height > mostPixels) {
-    invalidInput("{}: {}x{} is over {} pixels", path, image.width, image.height, mostPixels);
-  }
-  const std::unique_ptr<stbi_uc, void (*)(void*)> pixels(
-      stbi_load_from_memory(data, size, &image.width, &image.height, &stored, channels),
-      stbi_image_free);
-  if (!pixels) {
-    const char* reason = stbi_failure_reason();
-    invalidInput("{}: cannot decode the image ({})", path, reason != nullptr ? reason : "damaged");
-  }
-  image.bytes.assign(pixels.get(), pixels.get() + int64_t{image.width} * image.height * channels);
-  return image;
 }
 
 /// With `crop`, from the largest centred part that has the new proportions.
-Image resize(const Image& image, int width, int height, bool crop) {
-  if (width == image.width && height == image.height) return image;
-  int partWidth = image.width;
-  int partHeight = image.height;
+Tensor resize(const Tensor& image, int64_t width, int64_t height, bool crop) {
+  const int64_t oldHeight = image.shape()[0], oldWidth = image.shape()[1];
+  if (width == oldWidth && height == oldHeight) return image;
+  int64_t partWidth = oldWidth;
+  int64_t partHeight = oldHeight;
   if (crop) {
-    partWidth = std::clamp<int64_t>(int64_t{image.height} * width / height, 1, image.width);
-    partHeight = std::clamp<int64_t>(int64_t{image.width} * height / width, 1, image.height);
+    partWidth = std::clamp<int64_t>(oldHeight * width / height, 1, oldWidth);
+    partHeight = std::clamp<int64_t>(oldWidth * height / width, 1, oldHeight);
   }
-  const int64_t rowBytes = int64_t{image.width} * image.channels;
-  const uint8_t* part = image.bytes.data() + (image.height - partHeight) / 2 * rowBytes +
-                        (image.width - partWidth) / 2 * image.channels;
-  Image resized{width, height, image.channels};
-  resized.bytes.resize(int64_t{width} * height * image.channels);
-  if (stbir_resize_uint8(part, partWidth, partHeight, static_cast<int>(rowBytes),
-                         resized.bytes.data(), width, height, 0, image.channels) == 0) {
+  const int64_t channels = image.shape()[2], rowBytes = image.bytes() / oldHeight;
+  Tensor resized(image.type(), {height, width, channels});
+  // stb_image_resize keeps its offsets in ints.
+  if (std::max(image.bytes(), resized.bytes()) > INT_MAX)
+    throw Error(ErrorKind::Unsupported, "an image of 2 GiB or more cannot be resized");
+  const std::byte* part = static_cast<const std::byte*>(image.data()) +
+                          (oldHeight - partHeight) / 2 * rowBytes +
+                          (oldWidth - partWidth) / 2 * (rowBytes / oldWidth);
+  const auto type = image.type() == ElementType::UInt8 ? STBIR_TYPE_UINT8 : STBIR_TYPE_UINT16;
+  if (stbir_resize(part, partWidth, partHeight, rowBytes, resized.data(), width, height, 0, type,
+                   channels, STBIR_ALPHA_CHANNEL_NONE, 0, STBIR_EDGE_CLAMP, STBIR_EDGE_CLAMP,
+                   STBIR_FILTER_DEFAULT, STBIR_FILTER_DEFAULT, STBIR_COLORSPACE_LINEAR,
+                   nullptr) == 0) {
     throw std::bad_alloc();
   }
   return resized;
@@ -104,17 +93,33 @@ std::vector<double> perChannel(const std::vector<double>& given, double otherwis
   return given.size() > 1 ? given : std::vector(channels, given.empty() ? otherwise : given[0]);
 }
 
+/// Nothing for a pipe, which can be read only once.
+std::optional<ImageFormat> formatOf(const std::string& path) {
+  std::error_code ignored;
+  if (!std::filesystem::is_regular_file(path, ignored)) return std::nullopt;
+  std::array<char, 32> start{};
+  std::ifstream(path, std::ios::binary).read(start.data(), start.size());
+  return imageFormatOf(std::as_bytes(std::span(start)));
+}
+
+bool hasImageEnding(const std::string& path) {
+  constexpr std::array endings{".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp"};
+  return std::ranges::count(endings, lowerCase(std::filesystem::path(path).extension())) > 0;
+}
+
 }  // namespace
 
-bool isImage(const std::string& path) {
-  const std::string ending = lowerCase(std::filesystem::path(path).extension());
-  return ending == ".png" || ending == ".jpg" || ending == ".jpeg";
+bool isImage(const std::string& path) { return hasImageEnding(path) || formatOf(path); }
+
+bool isImageToRead(const std::string& path) {
+  const std::optional<ImageFormat> format = formatOf(path);
+  return hasImageEnding(path) || (format && format->decodable);
 }
 
 Tensor readImage(const std::string& path, const Port& port, const Arguments& arguments) {
   const Layout layout = layoutOf(port, path);
   const int channels = static_cast<int>(port.shape[layout.channel].sizes.low);
-  const bool scaled = nameOf(port.type).find("float") != std::string_view::npos;
+  const bool scaled = isFloat(port.type);
   if (!scaled && !(arguments.mean.empty() && arguments.deviation.empty())) {
     invalidInput("--mean and --std are for floats, and input \"{}\" is {}", port.name,
                  describe(port));
@@ -122,10 +127,10 @@ Tensor readImage(const std::string& path, const Port& port, const Arguments& arg
   const std::vector<double> mean = perChannel(arguments.mean, 0, channels, "--mean");
   const std::vector<double> deviation = perChannel(arguments.deviation, 1, channels, "--std");
 
-  const Image original = decode(path, channels);
+  const Tensor original = decode(path, channels);
   Shape shape(port.shape.size(), 1);
-  shape[layout.row] = original.height;
-  shape[layout.row + 1] = original.width;
+  shape[layout.row] = original.shape()[0];
+  shape[layout.row + 1] = original.shape()[1];
   for (size_t i = 0; i < shape.size(); ++i) {
     shape[i] = std::clamp(shape[i], port.shape[i].sizes.low, port.shape[i].sizes.high);
   }
@@ -134,7 +139,8 @@ Tensor readImage(const std::string& path, const Port& port, const Arguments& arg
   if (height < 1 || width < 1 || height > mostPixels / width) {
     invalidInput("{}: an image cannot be resized to {}x{}", path, width, height);
   }
-  const Image image = resize(original, width, height, arguments.resize == "crop");
+  const Tensor image = resize(original, width, height, arguments.resize == "crop");
+  const double white = image.type() == ElementType::UInt8 ? UINT8_MAX : UINT16_MAX;
 
   // A fixed batch gets the image in each of its places.
   Tensor tensor(port.type, shape);
@@ -143,8 +149,16 @@ Tensor readImage(const std::string& path, const Port& port, const Arguments& arg
     const bool planar = layout.channel < layout.row;
     const int64_t channel = planar ? i / pixels % channels : i % channels;
     const int64_t pixel = planar ? i % pixels : i / channels % pixels;
-    const double value = image.bytes[pixel * channels + channel];
-    tensor.set(i, scaled ? (value / 255 - mean[channel]) / deviation[channel] : value);
+    const double value = image.at(pixel * channels + channel);
+    if (scaled) {
+      tensor.set(i, (value / white - mean[channel]) / deviation[channel]);
+    } else if (port.type == ElementType::UInt8) {
+      tensor.set(i, std::round(value / white * UINT8_MAX));
+    } else if (port.type == ElementType::Int16 && value > INT16_MAX) {
+      invalidInput("{} has the level {}, and input \"{}\" is int16", path, value, port.name);
+    } else {
+      tensor.set(i, value);
+    }
   }
   return tensor;
 }

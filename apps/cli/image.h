@@ -6,11 +6,14 @@
 
 namespace smalti::cli {
 
-/// By its name's ending.
+/// By its first bytes, or else by its name, so that a damaged image is reported as one.
 bool isImage(const std::string& path);
+/// The same, but for the formats that Smalti does not decode.
+bool isImageToRead(const std::string& path);
 
-/// A PNG or JPEG file as a tensor for `port`, whose channels may come first or last. It is resized
-/// to the port; floats are scaled to 0..1 and normalised, and integers stay 0..255.
+/// An image file as a tensor for `port`, whose channels may come first or last. It is resized to
+/// the port. Floats are scaled to 0..1 and normalised, and integers keep the file's levels, but for
+/// the 16 bits that uint8 cannot hold.
 Tensor readImage(const std::string& path, const Port& port, const Arguments& arguments);
 
 }  // namespace smalti::cli

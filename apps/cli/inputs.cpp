@@ -1,6 +1,7 @@
 #include "inputs.h"
 
 #include <algorithm>
+#include <cmath>
 #include <optional>
 #include <random>
 
@@ -67,7 +68,7 @@ Tensor makeUp(const Port& port, const std::map<std::string, int64_t>& sizes, uns
   std::function<double(int64_t)> element = [](int64_t) { return 1; };
   if (suggests("mask") || port.type == ElementType::Bool) {
     // Nothing is masked.
-  } else if (nameOf(port.type).find("float") != std::string_view::npos) {
+  } else if (isFloat(port.type)) {
     element = [&](int64_t) { return normal(random); };
   } else if (suggests("type") || suggests("segment")) {
     element = [](int64_t) { return 0; };
@@ -82,14 +83,30 @@ Tensor makeUp(const Port& port, const std::map<std::string, int64_t>& sizes, uns
   return tensor;
 }
 
+/// A float may round, as NumPy's default of float64 must. No other value may change.
+Tensor convert(const Tensor& tensor, ElementType type) {
+  if (tensor.type() == type || !isFloat(tensor.type()) || !isFloat(type))
+    return tensor.convert(type);
+  Tensor rounded(type, tensor.shape());
+  for (int64_t i = 0, elements = tensor.elements(); i < elements; ++i) {
+    const double value = tensor.at(i);
+    rounded.set(i, value);
+    if (std::isfinite(value) && !std::isfinite(rounded.at(i)))
+      invalidInput("{} cannot hold element {}, {}", nameOf(type), i, value);
+  }
+  return rounded;
+}
+
 }  // namespace
+
+bool isFloat(ElementType type) { return nameOf(type).find("float") != std::string_view::npos; }
 
 Value readInput(const std::string& path, const Port& port, const Arguments& arguments) {
   if (isImage(path)) return readImage(path, port, arguments);
   Value value = readValue(path, port);
   if (!std::holds_alternative<Tensor>(value)) return value;
   try {
-    return std::get<Tensor>(value).convert(port.type);
+    return convert(std::get<Tensor>(value), port.type);
   } catch (const Error& error) {
     throw Error(error.kind(), fmt::format("{}: {}; input \"{}\" is {}, so save it as that", path,
                                           error.what(), port.name, nameOf(port.type)));
@@ -118,11 +135,6 @@ std::map<std::string, int64_t> typicalSizes(const std::vector<Port>& ports,
 std::vector<Value> valuesOf(const Arguments& arguments, const std::vector<Port>& ports,
                             IfMissing ifMissing) {
   const std::vector<std::optional<std::string>> files = filesOf(arguments, ports);
-  const auto holdsImage = [](const auto& file) { return file && isImage(*file); };
-  if (!(arguments.mean.empty() && arguments.deviation.empty()) && arguments.samples.empty() &&
-      std::none_of(files.begin(), files.end(), holdsImage)) {
-    invalidInput("--mean and --std apply to PNG and JPEG inputs, and there is none");
-  }
   std::map<size_t, Value> given;
   std::map<std::string, int64_t> sizes;
   for (size_t i = 0; i < ports.size(); ++i) {

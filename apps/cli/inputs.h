@@ -6,6 +6,8 @@
 
 namespace smalti::cli {
 
+bool isFloat(ElementType type);
+
 /// A .npy, .pb or image file, converted for the port.
 Value readInput(const std::string& path, const Port& port, const Arguments& arguments);
 /// Refuses a sequence or an empty optional.

@@ -19,7 +19,7 @@ namespace fs = std::filesystem;
 
 bool isData(const fs::path& file) {
   const std::string ending = lowerCase(file.extension());
-  return isImage(file) || ending == ".npy" || ending == ".pb";
+  return isImageToRead(file) || ending == ".npy" || ending == ".pb";
 }
 
 /// Without the hidden files that desktops, archivers and notebooks leave.
@@ -87,8 +87,7 @@ std::vector<fs::path> filesOf(const fs::path& sample, const std::vector<Port>& p
 Samples samplesIn(const std::string& folder, const Arguments& arguments) {
   if (folder.empty()) return {};
   const std::set<fs::path> entries = entriesOf(folder);
-  if (entries.empty())
-    invalidInput("{} has no .npy, .pb, PNG or JPEG files, and no folders", folder);
+  if (entries.empty()) invalidInput("{} has no .npy, .pb or image files, and no folders", folder);
   const std::vector<Port> ports =
       readModelInfo(arguments.model, {.shapes = shapesOf(arguments)}).inputs;
   Samples samples;
