@@ -2,6 +2,7 @@
 
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -10,11 +11,13 @@
 #include <smalti/tools.h>
 
 #include <algorithm>
-#include <mutex>
 #include <numeric>
 #include <optional>
 
 #include "arrays.h"
+#include "interruption.h"
+#include "load.h"
+#include "session_pool.h"
 
 namespace smalti::python {
 namespace {
@@ -48,20 +51,21 @@ auto inOrder(const nb::dict& given, const Ports& ports, const Make& make) {
   return made;
 }
 
-/// A model that any number of threads may run. Each borrows a session for its call; but states
-/// belong to one session, so with them the threads take turns.
+/// A model that any number of threads may run.
 class Runner {
  public:
-  explicit Runner(Model model) : model_(std::move(model)) {}
+  explicit Runner(Model model) : model_(std::move(model)), sessions_(model_) {}
 
-  nb::list run(nb::handle names, const nb::dict& feed) {
+  nb::list run(nb::handle names, const nb::dict& feed, nb::handle runOptions) {
     const std::vector<size_t> wanted = positionsOf(names);
     Borrower borrower(model_);
     const std::vector<Value> inputs =
         inOrder(feed, model_.inputs(),
                 [&](nb::handle object, const Port& port) { return borrower.read(object, port); });
     std::vector<Value> outputs;
-    withSession(borrower, [&](Session& session) { outputs = session.runValues(inputs); });
+    withSession(borrower, runOptions, [&](Session& session, const RunOptions& options) {
+      outputs = session.runValues(inputs, options);
+    });
     nb::list arrays;
     for (const size_t position : wanted) arrays.append(toNumpy(outputs[position]));
     return arrays;
@@ -69,7 +73,7 @@ class Runner {
 
   /// `places` says by name where each wanted output goes: into an array, with None into a new one,
   /// or with True into a new Buffer. Those are returned, in that order.
-  nb::list runPlaced(const nb::dict& places, const nb::dict& feed) {
+  nb::list runPlaced(const nb::dict& places, const nb::dict& feed, nb::handle runOptions) {
     const Ports& ports = model_.outputs();
     Borrower borrower(model_);
     const std::vector<Tensor> inputs = tensorsOf(feed, borrower);
@@ -85,16 +89,16 @@ class Runner {
     }
 
     std::vector<Tensor> outputs;
-    withSession(borrower, [&](Session& session) {
+    withSession(borrower, runOptions, [&](Session& session, const RunOptions& options) {
       const bool allGiven = std::ranges::all_of(given, &std::optional<Tensor>::has_value);
-      const auto shapes = allGiven ? std::vector<Shape>() : session.outputShapes(inputs);
+      const auto shapes = allGiven ? std::vector<Shape>() : session.outputShapes(inputs, options);
       for (size_t i = 0; i < ports.size(); ++i) {
         outputs.push_back(given[i] ? *given[i]
                           : ports[i].type == ElementType::String
                               ? Tensor(ElementType::String, shapes[i])
                               : model_.allocate(ports[i].type, shapes[i], locations[i]));
       }
-      session.run(inputs, outputs);
+      session.run(inputs, outputs, options);
     });
 
     nb::list made;
@@ -145,61 +149,31 @@ class Runner {
     });
   }
 
-  /// Calls `work` without the GIL.
   template <class Work>
   void withSession(const Borrower& borrower, const Work& work) {
-    const nb::gil_scoped_release release;
-    borrower.waitForMakers();
-    std::unique_lock lock(mutex_);
-    if (idle_.empty()) idle_.emplace_back(model_);
-    if (!model_.states().empty()) return work(idle_.back());
+    withSession(borrower, Py_None, [&](Session& session, const RunOptions&) { work(session); });
+  }
 
-    Session session = std::move(idle_.back());
-    idle_.pop_back();
-    lock.unlock();
-    const auto giveBack = [&] {
-      lock.lock();
-      idle_.push_back(std::move(session));
-    };
+  /// Calls `work` without the GIL, and with the options by which Python can stop it.
+  template <class Work>
+  void withSession(const Borrower& borrower, nb::handle runOptions, const Work& work) {
+    Interruption interruption(runOptions);
+    SessionPool::Loan loan(sessions_);
     try {
-      work(session);
+      const nb::gil_scoped_release release;
+      borrower.waitForMakers();
+      const RunOptions options = interruption.options();
+      work(loan.open(options), options);
     } catch (const Error& error) {
-      if (error.kind() != ErrorKind::Internal) giveBack();
+      if (error.kind() == ErrorKind::Stopped) interruption.raise();
+      if (error.kind() == ErrorKind::Internal) loan.discard();
       throw;
     }
-    giveBack();
   }
 
   Model model_;
-  std::mutex mutex_;
-  std::vector<Session> idle_;
+  SessionPool sessions_;
 };
-
-using Ranges = std::vector<std::pair<int64_t, int64_t>>;
-
-Model load(nb::handle source, const std::string& device, Precision precision, int threads,
-           const std::map<std::string, Ranges>& shapes,
-           const std::map<std::string, std::string>& state, bool tune) {
-  Options options{.device = device, .precision = precision, .threads = threads};
-  options.state = state;
-  options.tune = tune;
-  // From any of the compiler's threads, where Python's warnings could neither be traced nor raised.
-  options.onWarning = [](const std::string& message) {
-    std::fprintf(stderr, "smalti: warning: %s\n", message.c_str());
-  };
-  for (const auto& [name, ranges] : shapes) {
-    std::vector<Range>& shape = options.shapes[name];
-    for (const auto& [low, high] : ranges) shape.emplace_back(low, high);
-  }
-  if (nb::bytes bytes; nb::try_cast(source, bytes)) {
-    const std::span onnx(static_cast<const std::byte*>(bytes.data()), bytes.size());
-    const nb::gil_scoped_release release;
-    return Model::fromBytes(onnx, options);
-  }
-  const auto path = nb::cast<std::filesystem::path>(source);
-  const nb::gil_scoped_release release;
-  return Model::load(path, options);
-}
 
 /// Text from a model's file, which need not be UTF-8.
 nb::object textOf(std::string_view text) {
@@ -265,7 +239,8 @@ void define(nb::module_& module) {
       .def("write", &Buffer::write)
       .def("dlpack", [](nb::handle_t<Buffer> it) { return toDlpack(it); });
   nb::class_<Model>(module, "Model")
-      .def_static("load", load)
+      .def_static("load", load, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(),
+                  nb::arg(), nb::arg(), nb::arg().none())
       .def("device", &Model::device)
       .def("inputs", [](const Model& model) { return describe(model.inputs()); })
       .def("outputs", [](const Model& model) { return describe(model.outputs()); })
@@ -281,11 +256,19 @@ void define(nb::module_& module) {
              return Buffer{model,
                            Tensor::borrow(typeNamed(element), shape, data, Location::Device)};
            })
-      .def("adopt", Buffer::adopt);
+      .def("adopt", Buffer::adopt)
+      .def("wait_for_device", waitForDevice, nb::call_guard<nb::gil_scoped_release>())
+      .def(
+          "wait_for_stream",
+          [](const Model& model, uintptr_t stream) {
+            // NOLINTNEXTLINE(performance-no-int-to-ptr)
+            waitForStream(model, reinterpret_cast<void*>(stream));
+          },
+          nb::call_guard<nb::gil_scoped_release>());
   nb::class_<Runner>(module, "Runner")
       .def(nb::init<Model>())
-      .def("run", &Runner::run, nb::arg().none(), nb::arg())
-      .def("run_placed", &Runner::runPlaced)
+      .def("run", &Runner::run, nb::arg().none(), nb::arg(), nb::arg().none())
+      .def("run_placed", &Runner::runPlaced, nb::arg(), nb::arg(), nb::arg().none())
       .def("reset_states", &Runner::resetStates)
       .def("read_state", &Runner::readState)
       .def("write_state", &Runner::writeState);

@@ -30,9 +30,11 @@ def test_goes_on_to_the_next_provider_and_says_so() -> None:
         session = smalti.InferenceSession(DEMO, providers=[*absent, CPU])
     assert session.get_provider_options() == {CPU: {}}
     assert [warning.filename for warning in warned] == [__file__] * 2
-    assert "no GPU cuda:99" in str(warned[1].message)
+    assert str(warned[1].message).startswith(f"{CUDA}: ")
 
-    with pytest.raises(smalti.Unsupported, match=r"DmlExecutionProvider: .*; CUDA.*cuda:99"):
+    with pytest.raises(
+        smalti.Unsupported, match=r"DmlExecutionProvider: .*; CUDAExecutionProvider: "
+    ):
         session.set_providers(absent)
     assert session.run(None, {"image": np.zeros((1, 3, 32, 32), "f4")})[0].shape == (1, 8)
     with pytest.raises(smalti.InvalidInput, match="providers is a list"):
@@ -49,14 +51,19 @@ def test_offers_only_real_gpus_that_can_be_used(monkeypatch: pytest.MonkeyPatch)
 
 
 def test_passes_over_a_gpu_that_cannot_run_the_model() -> None:
-    def load(device: str) -> str:
+    def load(device: str, request: object) -> str:
         if device != "cpu":
             raise smalti.Unsupported("it lacks float64")
         return device
 
-    with pytest.MonkeyPatch.context() as patch, pytest.warns(match="it lacks float64; using CPU"):
-        patch.setattr(smalti._native, "devices", lambda: [("cuda:1", "", False, "")])
-        assert smalti._providers.load_on_first([CUDA, CPU], [{"device_id": "1"}, {}], load) == "cpu"
+    with pytest.warns(match="it lacks float64; using CPU"):
+        requests = smalti._providers.requests_of([CUDA, CPU], [{"device_id": "1"}, {}], {})
+        assert smalti._providers.load_on_first(requests, load)[0] == "cpu"
+
+
+def test_does_not_take_a_broken_model_for_a_missing_device() -> None:
+    with pytest.raises(smalti.InvalidInput, match="not an ONNX model"):
+        smalti.InferenceSession(b"text", providers=[(CUDA, {"device_id": 99}), CPU])
 
 
 def test_sets_providers_from_another_folder(monkeypatch: pytest.MonkeyPatch) -> None:

@@ -9,6 +9,7 @@ session = ort.InferenceSession("model.onnx")
 from smalti import _native
 from smalti._binding import IOBinding
 from smalti._errors import Error, InvalidInput, Unsupported
+from smalti._foreign_options import watch_onnxruntime as _watch_onnxruntime
 from smalti._native import load_plugin
 from smalti._onnxruntime import (
     ExecutionMode,
@@ -16,13 +17,12 @@ from smalti._onnxruntime import (
     GraphOptimizationLevel,
     ModelMetadata,
     NodeArg,
-    RunOptions,
-    SessionOptions,
     disable_telemetry_events,
     preload_dlls,
     set_default_logger_severity,
     set_default_logger_verbosity,
 )
+from smalti._options import RunOptions, SessionOptions
 from smalti._providers import get_all_providers, get_available_providers, get_device
 from smalti._session import InferenceSession
 from smalti._values import OrtValue
@@ -52,6 +52,8 @@ __all__ = [
     "set_default_logger_severity",
     "set_default_logger_verbosity",
 ]
+
+_watch_onnxruntime()
 
 
 def devices() -> dict[str, str]:

@@ -1,28 +1,40 @@
 """IOBinding: a run's inputs, and the places of its outputs, given ahead of it."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from smalti import _native
 from smalti._errors import InvalidInput
-from smalti._values import ElementType, OrtValue, device_of
+from smalti._options import RunOptions
+from smalti._values import ElementType, OrtValue, device_of, memory_of
+
+if TYPE_CHECKING:
+    from smalti._session import InferenceSession
+
+_LONGEST_SHAPE = 8
 
 
 class IOBinding:
-    """For `InferenceSession.run_with_iobinding`. It refers to what it is given, without a copy."""
+    """For `InferenceSession.run_with_iobinding`.
 
-    def __init__(self, session: object) -> None:
+    It refers to what it is given, except where ONNX Runtime copies an input as it is bound.
+    """
+
+    def __init__(self, session: "InferenceSession") -> None:
         """Any session may run it."""
+        self._session = session
         self._inputs: dict[str, object] = {}
         # A tensor to write, or the device on which each run makes a new one.
         self._outputs: dict[str, OrtValue | str] = {}
         self._results: list[OrtValue] | None = None
 
     def bind_cpu_input(self, name: str, arr_on_cpu: object) -> None:
-        self._inputs[name] = arr_on_cpu
+        self._bind_input(name, arr_on_cpu)
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
-        self._inputs[name] = ortvalue
+        self._bind_input(name, ortvalue)
 
     def bind_input(
         self,
@@ -35,7 +47,13 @@ class IOBinding:
     ) -> None:
         """The memory at `buffer_ptr` must hold that many elements, and outlive the runs."""
         device = device_of(device_type, device_id)
-        self._inputs[name] = OrtValue._at(device, element_type, shape, buffer_ptr)
+        self._bind_input(name, OrtValue._at(device, element_type, shape, buffer_ptr))
+
+    def _bind_input(self, name: str, value: Any) -> None:  # noqa: ANN401
+        request = self._session._request
+        if request and request.kind != "cpu" and _goes_to_gpu(value):
+            value = np.array(value if isinstance(value, np.ndarray) else value.numpy(), order="C")
+        self._inputs[name] = value
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
         self._outputs[name] = ortvalue
@@ -66,10 +84,18 @@ class IOBinding:
         self._results = None
 
     def synchronize_inputs(self) -> None:
-        """Has nothing to do: a run waits for the work on the GPU's default stream."""
+        """Waits for every stream of the session's GPU, and of those that hold inputs."""
+        self._synchronize(self._inputs.values())
 
     def synchronize_outputs(self) -> None:
-        """Has nothing to do: a run returns when its outputs are written."""
+        """The same for outputs. A run has already waited for its own work."""
+        self._synchronize(self._outputs.values())
+
+    def _synchronize(self, bound: Iterable[object]) -> None:
+        self._session._model.wait_for_device()
+        devices = {value._device for value in bound if isinstance(value, OrtValue)}
+        for device in devices - {"cpu", self._session.device}:
+            memory_of(device).wait_for_device()
 
     def get_outputs(self) -> list[OrtValue]:
         """Those of the last run, in the order in which they were first bound."""
@@ -83,15 +109,24 @@ class IOBinding:
             for value in self.get_outputs()
         ]
 
-    def _run(self, runner: _native.Runner, device: str) -> None:
+    def _run(self, runner: _native.Runner, device: str, options: RunOptions | None) -> None:
         if not self._outputs:
             raise InvalidInput("the binding has no output")
         places = {name: _place_of(target, device) for name, target in self._outputs.items()}
         if all(place is None for place in places.values()):
-            made = runner.run(list(places), self._inputs)  # This also takes and gives sequences
+            made = runner.run(list(places), self._inputs, options)  # This also has sequences
         else:
-            made = runner.run_placed(places, self._inputs)
+            made = runner.run_placed(places, self._inputs, options)
         self._results = list(map(_deliver, made, self._outputs.values()))
+
+
+def _goes_to_gpu(value: Any) -> bool:  # noqa: ANN401
+    """Whether a GPU provider of ONNX Runtime's copies it: any host tensor but a list of sizes."""
+    if hasattr(value, "device_name") and value.is_tensor() and value.device_name() == "cpu":
+        value = value.numpy()  # From our OrtValue, or from ONNX Runtime's
+    if not isinstance(value, np.ndarray):
+        return False
+    return value.dtype.kind != "i" or value.ndim > 1 or value.size > _LONGEST_SHAPE
 
 
 def _place_of(target: OrtValue | str, device: str) -> OrtValue | bool | None:

@@ -1,10 +1,8 @@
-"""The descriptions and the options that programs written for ONNX Runtime use."""
+"""The descriptions and the enumerations that programs written for ONNX Runtime use."""
 
 import enum
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-
-from smalti._errors import InvalidInput
+from dataclasses import dataclass
 
 
 class NodeArg:
@@ -51,66 +49,6 @@ class ExecutionOrder(enum.IntEnum):
     DEFAULT = 0
     PRIORITY_BASED = 1
     MEMORY_EFFICIENT = 2
-
-
-@dataclass
-class _Options:
-    log_severity_level: int = -1
-    log_verbosity_level: int = 0
-    logid: str = ""
-    _entries: dict[str, str] = field(default_factory=dict)
-
-    def _entry(self, key: str) -> str:
-        if key not in self._entries:
-            raise InvalidInput(f"the options have no entry {key!r}")
-        return self._entries[key]
-
-
-@dataclass
-class SessionOptions(_Options):
-    """The threads of one operator and the sizes of named dimensions are obeyed.
-
-    A session warns if it is asked for a profile or an optimised model, since it writes neither.
-    The rest tune ONNX Runtime's own workings, and are only kept.
-    """
-
-    intra_op_num_threads: int = 0
-    inter_op_num_threads: int = 0
-    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
-    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
-    execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
-    enable_cpu_mem_arena: bool = True
-    enable_mem_pattern: bool = True
-    enable_mem_reuse: bool = True
-    use_deterministic_compute: bool = False
-    use_per_session_threads: bool = True
-    enable_profiling: bool = False
-    profile_file_prefix: str = "onnxruntime_profile_"
-    optimized_model_filepath: str = ""
-    _sizes: dict[str, int] = field(default_factory=dict)
-
-    def add_free_dimension_override_by_name(self, name: str, size: int, /) -> None:
-        self._sizes[name] = size
-
-    def add_session_config_entry(self, key: str, value: str, /) -> None:
-        self._entries[key] = value
-
-    def get_session_config_entry(self, key: str, /) -> str:
-        return self._entry(key)
-
-
-@dataclass
-class RunOptions(_Options):
-    """`terminate` refuses a run that has not begun. The rest are only kept."""
-
-    terminate: bool = False
-    only_execute_path_to_fetches: bool = False
-
-    def add_run_config_entry(self, key: str, value: str, /) -> None:
-        self._entries[key] = value
-
-    def get_run_config_entry(self, key: str, /) -> str:
-        return self._entry(key)
 
 
 def disable_telemetry_events() -> None:

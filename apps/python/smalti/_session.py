@@ -2,7 +2,6 @@ import copy
 import functools
 import os
 import traceback
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,9 +12,11 @@ from numpy.typing import NDArray
 from smalti import _native
 from smalti._binding import IOBinding
 from smalti._errors import Error, InvalidInput
-from smalti._onnxruntime import ModelMetadata, NodeArg, RunOptions, SessionOptions, describe
-from smalti._providers import Provider, load_on_first, provider_of
-from smalti._values import OrtValue
+from smalti._foreign_options import check_run_options, own_session_options
+from smalti._onnxruntime import ModelMetadata, NodeArg, describe
+from smalti._options import RunOptions, SessionOptions
+from smalti._providers import Provider, Request, load_on_first, provider_of, requests_of
+from smalti._values import OrtValue, memory_of
 
 _Ranges = dict[str, list[tuple[int, int]]]
 _UserData = TypeVar("_UserData")
@@ -27,9 +28,7 @@ def _background() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(thread_name_prefix="smalti")
 
 
-def _check(options: RunOptions | None) -> None:
-    if options is not None and options.terminate:
-        raise Error("the run's options say to terminate")
+os.register_at_fork(after_in_child=_background.cache_clear)  # A child has none of its threads
 
 
 def _pinned(model: _native.Model, sizes: Mapping[str, int]) -> _Ranges:
@@ -57,45 +56,44 @@ class InferenceSession:
         provider_options: Sequence[Mapping[str, Any]] | None = None,
         *,
         device: str | None = None,
-        precision: Literal["fp32", "tf32", "fp16", "bf16"] = "fp32",
+        precision: Literal["fp32", "tf32", "fp16", "bf16"] | None = None,
         threads: int | None = None,
         shapes: Mapping[str, Sequence[int | tuple[int, int]]] | None = None,
         state: Mapping[str, str] | None = None,
         tune: bool = False,
         disabled_optimizers: Iterable[str] | None = None,
         enable_fallback: bool = True,
+        read_config_from_model: bool = False,
     ) -> None:
         """Loads an .onnx, .onnxtxt or .smalti file, or the bytes of an .onnx file.
 
         The first four parameters are ONNX Runtime's, and the rest take precedence.
 
         device: "cpu", "cuda:1" and so on. With no providers either, it is "auto".
-        precision: what float32 operands of products may round to.
+        precision: what float32 operands of products may round to; by default "fp32", or what a
+            saved engine was built with.
         threads: on the CPU; by default one for each core.
         shapes: by input, each dimension's size, or its least and greatest.
         state: by input, the output from which it takes its value in the next run. A `*` in both
             names stands for the same text. The two leave the session's inputs and outputs.
         tune: whether to time each kernel's schedules, and keep the fastest.
-        disabled_optimizers, enable_fallback: ONNX Runtime's, and without effect.
+        disabled_optimizers, enable_fallback, read_config_from_model: ONNX Runtime's. They change
+            no result, and have no effect.
         """
         if not isinstance(path_or_bytes, str | bytes | os.PathLike):
             raise TypeError(f"a model is a path or bytes, not a {type(path_or_bytes).__name__}")
-        if precision not in _native.Precision.__members__:
+        if precision is not None and precision not in _native.Precision.__members__:
             raise InvalidInput(f"precision {precision!r}: give fp32, tf32, fp16 or bf16")
-        options = self._options = sess_options or SessionOptions()
-        if options.enable_profiling or options.optimized_model_filepath:
-            warnings.warn(
-                "Smalti writes no profile and no optimised model: "
-                "see `smalti bench --profile` and `smalti build`",
-                stacklevel=2,
-            )
+        self._given_options = sess_options or SessionOptions()
+        options = self._options = own_session_options(self._given_options)
+        options._check()
         # Libraries read this, by ONNX Runtime's name.
         self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
         # For set_providers, which may come after a change of folder.
         self._source = (
             path_or_bytes if isinstance(path_or_bytes, bytes) else Path(path_or_bytes).absolute()
         )
-        self._precision = _native.Precision[precision]
+        self._precision = precision
         self._threads = options.intra_op_num_threads if threads is None else threads
         self._ranges = {
             name: [size if isinstance(size, tuple) else (size, size) for size in shape]
@@ -111,24 +109,57 @@ class InferenceSession:
         providers: Sequence[Provider] | None,
         provider_options: Sequence[Mapping[str, Any]] | None,
     ) -> None:
-        if device is None and providers:
-            model = load_on_first(providers, provider_options, self._compile)
+        options = self._options
+        self._check_cancellation()
+        requests = requests_of(providers or options._providers, provider_options, options._entries)
+        request: Request | None
+        if device is None and requests:
+            model, request = load_on_first(requests, self._compile)
         else:
-            model = self._compile("auto" if device is None else device)
+            device = "auto" if device is None else device
+            request = next((it for it in requests if it.kind and device.startswith(it.kind)), None)
+            if request:
+                request.check()
+            model = self._compile(device, request)
+        self._check_cancellation()
+        # Inputs may be on a stream's GPU even if the model is not.
+        self._streams = [
+            (model if it is request else memory_of(it.device), it.stream)
+            for it in requests
+            if it.stream and (it is request or it.is_present)
+        ]
         self._model = model
+        self._request = request
         self._runner = _native.Runner(model)
         self._inputs = [describe(*port) for port in model.inputs()]
         self._outputs = [describe(*port) for port in model.outputs()]
 
-    def _compile(self, device: str) -> _native.Model:
+    def _check_cancellation(self) -> None:
+        if self._options._load_cancelled:
+            raise Error("the session's options say to cancel loading")
+
+    def _compile(self, device: str, request: Request | None) -> _native.Model:
+        name = self._precision or (request.precision if request else None)
+        precision = _native.Precision[name] if name else None
+        overrides = self._options._overrides()
+
         def load(ranges: _Ranges) -> _native.Model:
-            settings = self._precision, self._threads, ranges, self._state, self._tune
+            settings = precision, self._threads, ranges, self._state, self._tune, overrides
             return _native.Model.load(self._source, device, *settings)
 
         model = load(self._ranges)
-        # The options may be ONNX Runtime's own. A model with free dimensions has no code yet.
-        pinned = _pinned(model, getattr(self._options, "_sizes", {}))
+        # A model with free dimensions has no code yet.
+        pinned = _pinned(model, self._options._sizes)
         return load(pinned | self._ranges) if pinned.keys() - self._ranges.keys() else model
+
+    def _prepare(self, options: RunOptions | None = None) -> None:
+        """Comes before anything reads a call's tensors."""
+        if options is not None:
+            check_run_options(options)
+            if options.terminate:
+                raise Error("the run's options say to terminate")
+        for model, stream in self._streams:
+            model.wait_for_stream(stream)
 
     @property
     def device(self) -> str:
@@ -145,7 +176,7 @@ class InferenceSession:
         return []
 
     def get_session_options(self) -> SessionOptions:
-        return self._options
+        return self._given_options
 
     def get_modelmeta(self) -> ModelMetadata:
         return ModelMetadata(*self._model.metadata())
@@ -155,7 +186,8 @@ class InferenceSession:
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         ordinal = self.device.partition(":")[2]
-        return {provider_of(self.device): {"device_id": ordinal} if ordinal else {}}
+        settings = self._request.settings if self._request else {}
+        return {provider_of(self.device): settings | ({"device_id": ordinal} if ordinal else {})}
 
     def set_providers(
         self,
@@ -186,10 +218,10 @@ class InferenceSession:
         An input is a NumPy array, nested lists, an OrtValue, or any tensor with `__dlpack__`, on
         the host or the model's GPU. A sequence is a list of arrays, and an empty optional is None.
         """
-        if run_options is not None:
-            _check(run_options)
+        if run_options is not None or self._streams:
+            self._prepare(run_options)
         feed = input_feed if type(input_feed) is dict else dict(input_feed)
-        return self._runner.run(output_names, feed)
+        return self._runner.run(output_names, feed, run_options)
 
     def run_async(
         self,
@@ -228,24 +260,35 @@ class InferenceSession:
     def run_with_iobinding(
         self, iobinding: IOBinding, run_options: RunOptions | None = None
     ) -> None:
-        _check(run_options)
-        iobinding._run(self._runner, self.device)
+        self._prepare(run_options)
+        iobinding._run(self._runner, self.device, run_options)
 
     def run_dlpack(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: RunOptions | None = None,
     ) -> list[Any]:
         """As `run`, but the outputs stay on the model's device, for any `from_dlpack`."""
         names = output_names or [port.name for port in self._outputs]
         places = dict.fromkeys(names, True)
-        made = dict(zip(places, self._runner.run_placed(places, dict(input_feed)), strict=True))
+        self._prepare(run_options)
+        buffers = self._runner.run_placed(places, dict(input_feed), run_options)
+        made = dict(zip(places, buffers, strict=True))
         return [made[name].dlpack() for name in names]
 
-    def run_into(self, outputs: Mapping[str, Any], input_feed: Mapping[str, Any]) -> None:
+    def run_into(
+        self,
+        outputs: Mapping[str, Any],
+        input_feed: Mapping[str, Any],
+        run_options: RunOptions | None = None,
+    ) -> None:
         """Writes those outputs into the caller's arrays, on the host or the model's GPU."""
         for name, array in outputs.items():
             if array is None or array is True:
                 raise InvalidInput(f'"{name}" is {array}, where an array is needed')
-        self._runner.run_placed(dict(outputs), dict(input_feed))
+        self._prepare(run_options)
+        self._runner.run_placed(dict(outputs), dict(input_feed), run_options)
 
     def get_states(self) -> list[NodeArg]:
         return [describe(*port) for port in self._model.states()]
@@ -258,6 +301,7 @@ class InferenceSession:
         return self._runner.read_state(name)
 
     def write_state(self, name: str, value: object) -> None:
+        self._prepare()
         self._runner.write_state(name, value)
 
     def with_new_states(self) -> Self:

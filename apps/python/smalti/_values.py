@@ -36,7 +36,7 @@ _ONNX_NUMBERS = {
 }
 
 
-def _element_of(given: ElementType) -> str:
+def element_of(given: ElementType) -> str:
     """As the native module names it."""
     if isinstance(given, int):
         element = {number: name for name, number in _ONNX_NUMBERS.items()}.get(given)
@@ -52,9 +52,9 @@ def device_of(device_type: str, device_id: int) -> str:
 
 
 @functools.cache
-def _memory_of(device: str) -> _native.Model:
+def memory_of(device: str) -> _native.Model:
     path = Path(__file__).with_name("_memory.onnxtxt")
-    return _native.Model.load(path, device, _native.Precision.fp32, 1, {}, {}, False)
+    return _native.Model.load(path, device, None, 1, {}, {}, False, None)
 
 
 class OrtValue:
@@ -74,7 +74,7 @@ class OrtValue:
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, array: NDArray[Any], /, element_type: int) -> Self:
         """Takes the array's bits for another type of the same size."""
-        dtype = dtype_of(_element_of(element_type))
+        dtype = dtype_of(element_of(element_type))
         if dtype.itemsize != array.itemsize:
             raise InvalidInput(f"{array.dtype} and {dtype} differ in size")
         return cls.ortvalue_from_numpy(array.view(dtype))
@@ -88,10 +88,10 @@ class OrtValue:
         device_id: int = 0,
     ) -> Self:
         """With no defined contents."""
-        device, element = device_of(device_type, device_id), _element_of(element_type)
+        device, element = device_of(device_type, device_id), element_of(element_type)
         if device == "cpu":
             return cls(np.empty(shape, dtype_of(element)))
-        return cls(_memory_of(device).allocate(element, shape))
+        return cls(memory_of(device).allocate(element, shape))
 
     @classmethod
     def from_dlpack(cls, tensor: Any, /) -> Self:  # noqa: ANN401
@@ -99,13 +99,13 @@ class OrtValue:
         kind, ordinal = tensor.__dlpack_device__()
         if kind != DLPACK_CUDA:
             return cls(np.from_dlpack(tensor))
-        return cls(_memory_of(f"cuda:{ordinal}").adopt(capsule_of(tensor, "the tensor")))
+        return cls(memory_of(f"cuda:{ordinal}").adopt(capsule_of(tensor, "the tensor")))
 
     @classmethod
     def _copied_to(cls, device: str, value: NDArray[Any]) -> Self:
         if device == "cpu":
             return cls(value)
-        buffer = _memory_of(device).allocate(_element_of(value.dtype), value.shape)
+        buffer = memory_of(device).allocate(element_of(value.dtype), value.shape)
         buffer.write(value)
         return cls(buffer)
 
@@ -114,12 +114,12 @@ class OrtValue:
         cls, device: str, element_type: ElementType, shape: Sequence[int], address: int
     ) -> Self:
         """Refers to the caller's memory."""
-        element, shape = _element_of(element_type), [int(size) for size in shape]
+        element, shape = element_of(element_type), [int(size) for size in shape]
         count = math.prod(shape)
         if element == "string" or min(shape, default=0) < 0 or (count > 0 and address == 0):
             raise InvalidInput(f"{element}{shape} cannot lie at address {address:#x}")
         if device != "cpu":
-            return cls(_memory_of(device).borrow(element, shape, address))
+            return cls(memory_of(device).borrow(element, shape, address))
         dtype = dtype_of(element)
         memory = (ctypes.c_byte * (count * dtype.itemsize)).from_address(address)
         return cls(np.frombuffer(memoryview(memory), dtype).reshape(shape))
@@ -133,7 +133,7 @@ class OrtValue:
     @property
     def _element(self) -> str:
         tensor = self._tensor
-        return tensor.element if isinstance(tensor, _native.Buffer) else _element_of(tensor.dtype)
+        return tensor.element if isinstance(tensor, _native.Buffer) else element_of(tensor.dtype)
 
     @property
     def _device(self) -> str:
