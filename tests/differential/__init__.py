@@ -1,0 +1,5 @@
+"""Random ONNX models, run in Smalti and held to the standard. docs/testing.md describes it."""
+
+import os
+
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Each worker has one core

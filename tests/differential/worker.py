@@ -1,0 +1,63 @@
+"""A process that tries cases, and is replaced when one crashes or hangs it."""
+
+import multiprocessing
+import signal
+import traceback
+from multiprocessing.connection import Connection
+
+from tests.differential.case import Case
+from tests.differential.generate import generate
+from tests.differential.trial import Engine, Outcome, Verdict, try_case
+
+# A seed and the subject that it must draw, if any; or a case that is already made.
+Task = tuple[int, str | None] | Case
+
+
+def serve(connection: Connection, engine: Engine) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    while (task := connection.recv()) is not None:
+        try:
+            outcome = try_case(task if isinstance(task, Case) else generate(*task), engine)
+        except Exception as error:
+            outcome = Outcome(Verdict.BROKEN, f"{error!r} at {traceback.format_tb(error.__traceback__)[-1].split(chr(10))[0]}")
+        connection.send(outcome)
+
+
+class Worker:
+    def __init__(self, engine: Engine, patience: float) -> None:
+        self.engine, self.patience = engine, patience
+        self.start()
+
+    def start(self) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.connection, theirs = context.Pipe()
+        self.process = context.Process(target=serve, args=(theirs, self.engine), daemon=True)
+        self.process.start()
+        theirs.close()
+
+    def stop(self) -> None:
+        self.process.kill()
+        self.process.join()
+        self.connection.close()
+
+    def attempt(self, task: Task) -> Outcome:
+        try:
+            self.connection.send(task)
+            answered = self.connection.poll(self.patience)
+            outcome = (
+                self.connection.recv()
+                if answered
+                else Outcome(Verdict.HANG, f"no answer in {self.patience:g} s")
+            )
+        except (EOFError, ConnectionError):
+            self.process.join()
+            outcome = Outcome(
+                Verdict.CRASH, f"the process ended with status {self.process.exitcode}"
+            )
+        # An error on a GPU may have spoilt its context.
+        if outcome.verdict in (Verdict.CRASH, Verdict.HANG) or (
+            outcome.verdict == Verdict.ERROR and self.engine.device != "cpu"
+        ):
+            self.stop()
+            self.start()
+        return outcome
