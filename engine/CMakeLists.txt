@@ -22,6 +22,8 @@ target_include_directories(smalti_engine
   SYSTEM PRIVATE ${SMALTI_CUDA_INCLUDE} ${SMALTI_OPENCL_INCLUDE} ${SMALTI_XXHASH_INCLUDE} ${CMAKE_CURRENT_BINARY_DIR})
 # Loading a saved engine hashes all its weights.
 set_source_files_properties(compilation/disk_cache.cpp PROPERTIES COMPILE_OPTIONS -O2)
+# Compiling for fp16 looks through them for the largest.
+set_source_files_properties(passes/numerics.cpp PROPERTIES COMPILE_OPTIONS -O3)
 target_link_libraries(smalti_engine
   PUBLIC smalti_ops smalti_importers smalti_codegen
   PRIVATE protobuf::libprotobuf-lite ${SMALTI_RE2} ${SMALTI_JPEG} ${SMALTI_PNG}

@@ -1,36 +1,15 @@
 #include "engine/find_overflows.h"
 
 #include <algorithm>
-#include <cmath>
 
+#include "engine/passes/numerics.h"
 #include "engine/passes/passes.h"
 #include "engine/passes/queries.h"
 #include "ops/interpreter.h"
 
 namespace smalti::engine {
-namespace {
 
 using enum ElementType;
-
-/// Of the finite elements: Float16 has the others too.
-double peakOf(const Tensor& tensor) {
-  float peak = 0;
-  for (const float element : tensor.as<float>()) {
-    if (std::isfinite(element)) peak = std::max(peak, std::abs(element));
-  }
-  return peak;
-}
-
-/// What a product rounds.
-Exprs factorsOf(const Definition& definition) {
-  if (const auto* it = std::get_if<Contract>(&definition)) return {it->left, it->right};
-  if (const auto* it = std::get_if<Conv>(&definition)) return {it->input, it->weight};
-  if (const auto* it = std::get_if<Attention>(&definition))
-    return {it->queries, it->keys, it->values};
-  return {};
-}
-
-}  // namespace
 
 OverflowFinder::OverflowFinder(Graph graph) : imported_(std::move(graph)) {
   for (const Value& value : imported_.values) {
@@ -78,7 +57,7 @@ Overflows OverflowFinder::measure(const std::vector<Tensor>& inputs) {
   const SymbolValues symbols = bindSymbols(graph_, shapes);
   const auto inspect = [&](ValueId id, const Tensor& result, const TensorSource& source) {
     const auto check = [&](const Tensor& tensor, std::set<std::string>& nodes) {
-      const double peak = peakOf(tensor);
+      const double peak = largestFiniteIn(tensor);
       if (peak <= limit) return;
       double& known = found.peaks[*nodes.insert(labelOf(graph_, id)).first];
       known = std::max(known, peak);

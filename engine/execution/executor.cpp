@@ -37,6 +37,13 @@ void checkTypes(const Graph& graph, const std::vector<Port>& ports, TensorViews 
 }
 
 std::string describe(Fault fault, const codegen::Kernel& kernel) {
+  if (fault == Fault::Overflow) {
+    return fmt::format(
+        "a number overflows float16 in {}: keep those nodes in float32 with --wide "
+        "(Options::wideNodes), "
+        "find all such nodes with --samples, or use bf16",
+        originsOf(kernel));
+  }
   const bool division = fault == Fault::DivisionByZero;
   return fmt::format("{} in {}",
                      division ? "an integer is divided by zero" : "an index is out of range",

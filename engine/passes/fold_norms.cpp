@@ -12,6 +12,7 @@
 #include <cmath>
 #include <optional>
 
+#include "engine/passes/numerics.h"
 #include "engine/passes/passes.h"
 #include "engine/passes/queries.h"
 #include "ops/interpreter.h"
@@ -200,7 +201,10 @@ class NormFolder {
            varying(contract->batch).empty() && isStatic(contract->right) &&
            std::ranges::all_of(contract->columns, isStatic) &&
            std::ranges::all_of(collect(contract->right, Op::Load), holdsFloats) &&
-           overConstants(graph_, contract->bias) && isStatic(contract->bias);
+           overConstants(graph_, contract->bias) && isStatic(contract->bias) &&
+           // Centring at most doubles a weight.
+           2 * largestMagnitudeOf(graph_, norm.gain) * largestMagnitudeOf(graph_, contract->right) <
+               largestOf(arithmetic_.operandType(value));
   }
 
   /// If `body` is the norm plus a product that nothing else reads, gives that product's bias the

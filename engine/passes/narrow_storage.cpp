@@ -6,6 +6,7 @@
 #include "engine/passes/numerics.h"
 #include "engine/passes/passes.h"
 #include "engine/passes/queries.h"
+#include "engine/support/parallel.h"
 
 namespace smalti::engine {
 namespace {
@@ -127,6 +128,18 @@ bool isAmong(const Value& value, const std::set<std::string>& nodes) {
 ElementType Arithmetic::operandType(const Value& product) const {
   const bool spared = product.numerics.wide || isAmong(product, wide.whole);
   return spared ? computeType(product.type) : operandType(product.type);
+}
+
+void spareHugeWeights(Graph& graph, const Arithmetic& arithmetic) {
+  if (arithmetic.operandType(ElementType::Float32) != ElementType::Float16) return;
+  parallelFor(graph.values.size(), [&](size_t id) {
+    Value& value = graph[id];
+    if (value.type != ElementType::Float32) return;
+    for (const Expr& factor : factorsOf(value.definition)) {
+      if (overConstants(graph, factor) && isStatic(factor))
+        value.numerics.wide |= largestMagnitudeOf(graph, factor) > largestOf(ElementType::Float16);
+    }
+  });
 }
 
 void narrowStorage(Graph& graph, const Arithmetic& arithmetic) {

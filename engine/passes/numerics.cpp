@@ -1,6 +1,7 @@
 #include "engine/passes/numerics.h"
 
 #include <algorithm>
+#include <bit>
 #include <cfloat>
 #include <cmath>
 
@@ -15,18 +16,6 @@ using enum ElementType;
 
 /// A larger expression is bounded from its parts, to spare a copy of a layer's weights.
 constexpr double largestTabulated = 1 << 16;
-
-double largestFiniteIn(const Tensor& tensor) {
-  double largest = 0;
-  withNativeType(tensor.type(), [&]<class T>(T) {
-    const auto* elements = reinterpret_cast<const T*>(tensor.data());
-    for (int64_t next = 0, end = tensor.elements(); next < end; ++next) {
-      const double size = std::abs(convert<double>(elements[next]));
-      if (size > largest && std::isfinite(size)) largest = size;
-    }
-  });
-  return largest;
-}
 
 }  // namespace
 
@@ -48,12 +37,32 @@ Expr withoutFusing(const Expr& element) {
                  [](const Expr& node) { return node.op() == Op::Multiply ? exact(node) : node; });
 }
 
+double largestFiniteIn(const Tensor& tensor) {
+  if (tensor.type() == Float32) {  // Most weights. As integers, their magnitudes vectorise.
+    constexpr auto infinity = std::bit_cast<int32_t>(INFINITY);
+    int32_t largest = 0;
+    for (const int32_t bits : tensor.as<int32_t>()) {
+      const int32_t size = bits & INT32_MAX;
+      largest = std::max(largest, size < infinity ? size : 0);
+    }
+    return std::bit_cast<float>(largest);
+  }
+  double largest = 0;
+  withNativeType(tensor.type(), [&]<class T>(T) {
+    for (const T element : tensor.as<T>()) {
+      const double size = std::abs(convert<double>(element));
+      if (size > largest && std::isfinite(size)) largest = size;
+    }
+  });
+  return largest;
+}
+
 double largestMagnitudeOf(const Graph& graph, const Expr& constant) {
+  if (isInteger(constant.type()) && bytesOf(constant.type()) == 1) return UINT8_MAX;
   if (constant.op() == Op::Load) return largestFiniteIn(constantsOf(graph)(constant.id()));
   const Exprs axes = collect(constant, Op::Axis);
   const auto of = [&](int operand) { return largestMagnitudeOf(graph, constant.operand(operand)); };
   if (typicalSize(product(extentsOf(axes))) > largestTabulated) {
-    if (isInteger(constant.type()) && bytesOf(constant.type()) == 1) return UINT8_MAX;
     switch (constant.op()) {
       case Op::Add:
       case Op::Subtract: return of(0) + of(1);

@@ -18,6 +18,8 @@ Expr asRead(const Value& value, const Expr& element, bool shared);
 /// `element`, made to give the same bits in each reader that it is copied into.
 Expr withoutFusing(const Expr& element);
 
+double largestFiniteIn(const Tensor& tensor);
+
 /// A bound on the magnitudes of an expression over constants and static axes; NaNs and infinities
 /// in those constants aside.
 double largestMagnitudeOf(const Graph& graph, const Expr& constant);

@@ -22,9 +22,10 @@ std::vector<std::string> runPasses(Graph& graph, const Arithmetic& arithmetic, R
       {"foldConstants", foldConstants},
       // Folding reveals uniform constants, such as a mask that is true everywhere.
       {"simplify", simplify},
-      // The next three match one operator at a time, so they come before inlineMaps.
+      // The next four match one operator at a time, so they come before inlineMaps.
       {"recogniseAttention", [&](Graph& it) { recogniseAttention(it, refusals); }},
       {"normalisePrimitives", normalisePrimitives},
+      {"spareHugeWeights", [&](Graph& it) { spareHugeWeights(it, arithmetic); }},
       {"foldScales", [&](Graph& it) { foldScales(it, arithmetic); }},
       {"simplify", simplify},
       {"inlineCaches", inlineCaches},

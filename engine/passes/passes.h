@@ -68,6 +68,9 @@ void recogniseAttention(Graph& graph, Refusals& refusals);
 /// on the right, and counts as rows the batch axes that its right operand ignores.
 void normalisePrimitives(Graph& graph);
 
+/// Sets Numerics::wide on each product whose weights would overflow the precision.
+void spareHugeWeights(Graph& graph, const Arithmetic& arithmetic);
+
 /// Folds constant scales and shifts of a product's columns into its weights and bias.
 void foldScales(Graph& graph, const Arithmetic& arithmetic);
 

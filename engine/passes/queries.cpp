@@ -49,6 +49,14 @@ bool isProduct(const Value& value) {
   return is<Contract>(value) || is<Conv>(value) || is<Attention>(value);
 }
 
+Exprs factorsOf(const Definition& definition) {
+  if (const auto* it = std::get_if<Contract>(&definition)) return {it->left, it->right};
+  if (const auto* it = std::get_if<Conv>(&definition)) return {it->input, it->weight};
+  if (const auto* it = std::get_if<Attention>(&definition))
+    return {it->queries, it->keys, it->values};
+  return {};
+}
+
 bool isOpaque(const Value& value) { return is<Recurrence>(value) || is<Custom>(value); }
 
 bool takesEpilogue(const Value& value) {

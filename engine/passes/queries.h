@@ -24,6 +24,9 @@ bool is(const Value& value) {
 /// A Contract, Conv or Attention.
 bool isProduct(const Value& value);
 
+/// The operands that a product rounds; none for any other value.
+Exprs factorsOf(const Definition& definition);
+
 /// A Recurrence or a Custom: no pass sees how it is computed, and it stays row-major.
 bool isOpaque(const Value& value);
 

@@ -79,8 +79,12 @@ class Rewriter {
     for (const Expr& position : axesOf(stored)) indices[binding.layout[position.id()]] = position;
     if (append) indices[grows] = indices[grows] + length;
 
-    port.value = graph_.add({binding.type, stored, Map{substitute(element, axes, indices)},
-                             graph_[port.value].origins});
+    port.value = graph_.add({binding.type,
+                             stored,
+                             Map{substitute(element, axes, indices)},
+                             graph_[port.value].origins,
+                             {},
+                             {.narrowed = binding.type != graph_[past].type}});
     graph_[past].type = binding.type;
     if (grows != 0) graph_[past].layout = binding.layout;
     return append.has_value();

@@ -161,13 +161,19 @@ TEST_P(HalfPrecision, AnOverflowNamesTheNodeAndTheRemedy) {
         .failure;
   };
   for (const char* steps : {"v = Mul(x, c) big = MatMul(v, W) y = Tanh(big)",
-                            "big = MatMul(x, W) r = Relu(big) s = Mul(r, c) y = MatMul(s, V)",
-                            "w = Mul(W, c) v = Mul(w, c) y = MatMul(x, v)"}) {
+                            "big = MatMul(x, W) r = Relu(big) s = Mul(r, c) y = MatMul(s, V)"}) {
     EXPECT_THAT(failureOf(steps, 6e4),
                 AllOf(HasSubstr("float16"), HasSubstr("MatMul"), HasSubstr("--wide")))
         << steps;
     EXPECT_EQ(failureOf(steps, 1.5), "") << steps;
   }
+}
+
+TEST_P(HalfPrecision, WeightsThatWouldOverflowStayFloat32) {
+  const Graph graph = modelOf(
+      "(float[40,64] x, float[64,64] W) => (float[] y) <float c = {1e9}> { w = Mul(W, c) y = "
+      "MatMul(x, w) }");
+  expectAsInterpreted(graph, inputsFor(graph));
 }
 
 TEST_P(HalfPrecision, ManySmallAttentionWeightsCount) {
