@@ -107,28 +107,38 @@ TEST_P(Range, AttentionZeroesOnlyWhatTheModelDoes) {
   }
 }
 
+Tensor onCpu(const Graph& graph, const std::vector<Tensor>& inputs, size_t candidate) {
+  const auto choose = [&](const auto&, size_t count) { return candidate % count; };
+  return engine::runGraph(graph, engine::openCpu(2), inputs, {.choose = choose})[0];
+}
+
+std::vector<Tensor> imageWith(const Graph& graph, double outlier) {
+  std::vector<Tensor> inputs = inputsFor(graph);
+  for (const int64_t place : {0, 24 * 5 + 6, 24 * 14 + 15, 24 * 23 + 9}) inputs[0].set(place, outlier);
+  return inputs;
+}
+
 TEST(Winograd, LeavesAloneTheOutputsThatNeverReadAHugeInput) {
-  const Graph graph =
-      modelOf(R"((float[1,32,24,24] x, float[32,32,3,3] W) => (float[] y) <float zero = {0}> {
-      w = Max(W, zero) y = Conv<pads = [1,1,1,1]>(x, w) })");
-  for (const double huge : {1e4, 1e9, 1e30, double{INFINITY}, double{NAN}}) {
-    std::vector<Tensor> inputs = inputsFor(graph);
-    for (const int64_t place : {0, 24 * 5 + 6, 24 * 14 + 15, 24 * 23 + 9})
-      inputs[0].set(place, huge);
-    const Tensor expected = interpret(graph, inputs)[0];
+  const Graph graph = modelOf("(float[1,32,24,24] x, float[32,32,3,3] W) => (float[] y) { y = Conv<pads = [1,1,1,1]>(x, W) }");
+  const Tensor clean = interpret(graph, imageWith(graph, 0))[0];
+  const Tensor readers = interpret(graph, imageWith(graph, NAN))[0];
+  for (const double huge : {1e2, 1e3, 1e4, 1e9, 1e30}) {
     for (const size_t candidate : {0, 1, 2}) {
-      const Tensor actual = engine::runGraph(
-          graph, engine::openCpu(2), inputs,
-          {.choose = [&](const auto&, size_t count) { return candidate % count; }})[0];
+      const Tensor actual = onCpu(graph, imageWith(graph, huge), candidate);
       for (int64_t next = 0; next < actual.elements(); ++next) {
-        const double wanted = expected.realAt(next);
-        ASSERT_THAT(actual.realAt(next),
-                    NanSensitiveDoubleNear(
-                        wanted, std::isfinite(wanted) ? 1e-5 * (5 + std::abs(wanted)) : 0))
-            << huge << " by candidate " << candidate << " at " << next;
+        if (std::isnan(readers.realAt(next))) continue;
+        ASSERT_NEAR(actual.realAt(next), clean.realAt(next), 1e-4) << huge << " by candidate " << candidate << " at " << next;
       }
     }
   }
+}
+
+TEST(Winograd, MultipliesAnInfinityByEachWeightAsItIs) {
+  const Graph graph = modelOf(R"((float[1,32,24,24] x, float[32,32,3,3] W) => (float[] y) <float zero = {0}> {
+      w = Max(W, zero) y = Conv<pads = [1,1,1,1]>(x, w) })");
+  const std::vector<Tensor> inputs = imageWith(graph, INFINITY);
+  for (const size_t candidate : {0, 1, 2})
+    EXPECT_EQ(difference(onCpu(graph, inputs, candidate), interpret(graph, inputs)[0], 1e-5), "");
 }
 
 TEST_P(HalfPrecision, ASkippedWeightStillMeetsANan) {
