@@ -3,9 +3,12 @@
 #include <algorithm>
 
 #include "engine/devices/cpu_device.h"
+#include "engine/devices/found_gpu.h"
 #include "engine/execution/specialiser.h"
 #include "engine/planning/kernel_cost.h"
+#include "engine/support/text.h"
 #include "ops/error.h"
+#include "ops/expr_walk.h"
 
 namespace smalti::engine {
 namespace {
@@ -100,22 +103,46 @@ std::string describe(double seconds) {
                         : fmt::format("{:.3g} ms", seconds * 1e3);
 }
 
+/// Also where no tensor has that type, as in a Pow or a Resize of integers.
+bool computesInFloat64(std::vector<codegen::Kernel> kernels) {
+  bool found = false;
+  for (codegen::Kernel& kernel : kernels) {
+    forEachExpression(kernel, [&](const Expr& root) {
+      forEachNode(root, [&](const Expr& node) { found |= node.type() == ElementType::Float64; });
+    });
+  }
+  return found;
+}
+
+std::string whyNoGpu() {
+  const std::vector<std::string> reasons = openFirstGpu(false).passedOver;
+  return reasons.empty() ? "no GPU was found" : join(reasons, "; ");
+}
+
 }  // namespace
 
 DeviceChoice chooseDevice(const Source& source, const codegen::Target& cpu, const Device& gpu) {
-  if (source.settings.archive) return {false, "the saved engine has code for it"};
+  const DeviceChoice forSavedCode{false, "the saved engine has code for it"};
+  if (source.settings.archive && gpu.target().float64) return forSavedCode;
   if (source.tensorFloat32) return {false, "tf32 needs a GPU"};
   if (source.settings.precision != ElementType::Float32) {
     return {false, fmt::format("{} is fastest there", nameOf(source.settings.precision))};
   }
+  if (const std::string obstacle = gpu.obstacleToCompiling(); !obstacle.empty())
+    return {true, fmt::format("{} cannot be used: {}", gpu.name(), obstacle)};
   const Specialiser specialiser(source.model, source.limits);
   std::optional<Graph> graph = specialiser.script() ? std::nullopt : specialiser.generalGraph();
-  if (!graph) return chooseBySize(source.model);
-  const auto isFloat64 = [](const Value& value) { return value.type == ElementType::Float64; };
-  if (!gpu.target().float64 && std::ranges::any_of(graph->values, isFloat64))
-    return {true, fmt::format("the model uses float64, which {} lacks", gpu.name())};
+  if (!graph && gpu.target().float64) return chooseBySize(source.model);
+  if (!graph) {
+    return {true, fmt::format("the model's work depends on its data, and may need float64, which "
+                              "{} lacks",
+                              gpu.name())};
+  }
 
   const FusedModel model = lowerGraph(std::move(*graph), cpu, ElementType::Float32);
+  if (!gpu.target().float64 && computesInFloat64(model.kernels))
+    return {true, fmt::format("the model uses float64, which {} lacks", gpu.name())};
+  if (source.settings.archive) return forSavedCode;
   const SymbolValues sizes = typicalSizes(model.graph, source.limits);
   std::vector<KernelCost> costs;
   for (const codegen::Kernel& kernel : model.kernels) costs.push_back(costOf(kernel, sizes));
@@ -133,7 +160,7 @@ DeviceChoice chooseDevice(const Source& source, const codegen::Target& cpu, cons
 }
 
 std::string settleDevice(Source& source, int threads) {
-  if (!source.device->target().isGpu()) return "no GPU was found";
+  if (!source.device->target().isGpu()) return whyNoGpu();
   std::shared_ptr<const Device> cpu = openCpu(threads);
   DeviceChoice choice = chooseDevice(source, cpu->target(), *source.device);
   if (choice.takesCpu) {

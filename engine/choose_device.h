@@ -16,8 +16,8 @@ struct DeviceChoice {
 /// as 128.
 DeviceChoice chooseDevice(const Source& source, const codegen::Target& cpu, const Device& gpu);
 
-/// If the source's device is a GPU on which its model would be slower, puts a CPU of `threads` in
-/// its place. Says why it has the device that it then has.
+/// If the source's device is a GPU on which its model would fail or be slower, puts a CPU of
+/// `threads` in its place. Says why it has the device that it then has.
 std::string settleDevice(Source& source, int threads);
 
 }  // namespace smalti::engine

@@ -10,7 +10,7 @@ namespace smalti::cli {
 namespace {
 
 Status devices() {
-  for (const DeviceInfo& device : listDevices()) {
+  for (const DeviceInfo& device : listDevices(/*mayStartCuda=*/true)) {
     printLine("{:<10}{}{}{}", device.name, device.description,
               device.obstacle.empty() ? "" : "; unusable: ", device.obstacle);
   }

@@ -4,12 +4,12 @@ namespace smalti {
 
 using namespace detail;
 
-std::vector<DeviceInfo> listDevices() try {
+std::vector<DeviceInfo> listDevices(bool mayStartCuda) try {
   const codegen::Target cpu = codegen::hostTarget(engine::availableCores());
   const std::string description = fmt::format("{}, {} cores, {}-bit vectors", cpu.processor,
                                               cpu.processors, cpu.vectorBytes * 8);
   std::vector<DeviceInfo> devices{{"cpu", description, true}};
-  for (const auto& [name, gpu] : engine::listGpus())
+  for (const auto& [name, gpu] : engine::listGpus(mayStartCuda))
     devices.push_back({name, gpu.description, gpu.isCpu, gpu.obstacle});
   return devices;
 } catch (...) {

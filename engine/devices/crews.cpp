@@ -1,9 +1,11 @@
 #include "engine/devices/crews.h"
 
 #include <algorithm>
+#include <condition_variable>
 #include <map>
 
 #include "engine/devices/host_device.h"
+#include "ops/fork.h"
 
 namespace smalti::engine {
 
@@ -15,8 +17,32 @@ void Scratch::reserve(std::span<const Launch> launches, int threads) {
   bytesEach_ = bytes;
 }
 
+struct Crews::Supply {
+  ops::Process process;
+  std::mutex mutex;
+  std::condition_variable changed;
+  int busyThreads = 0;
+  uint64_t asked = 0;
+  uint64_t admitted = 0;
+  std::list<Crew> idle;  ///< The last to be used comes first, since it may still be awake
+};
+
+Crews::Crews(Processors processors, int cores)
+    : processors_(std::move(processors)), cores_(cores), supply_(new Supply) {}
+
+Crews::~Crews() {
+  if (Supply* supply = supply_; supply->process.isCurrent()) delete supply;
+}
+
+Crews::Supply& Crews::supply() {
+  Supply* known = supply_;
+  if (known->process.isCurrent()) return *known;
+  auto fresh = std::make_unique<Supply>();
+  return supply_.compare_exchange_strong(known, fresh.get()) ? *fresh.release() : *known;
+}
+
 std::shared_ptr<Crews> Crews::ofThisThread() {
-  static std::mutex mutex;
+  static ops::ForkSafeMutex mutex;
   static std::map<Processors, std::weak_ptr<Crews>> known;
   const Processors processors = allowedProcessors();
   const std::scoped_lock lock(mutex);
@@ -25,31 +51,31 @@ std::shared_ptr<Crews> Crews::ofThisThread() {
   return crews;
 }
 
-Crews::Turn::Turn(Crews& crews, int threads) : crews_(crews) {
-  std::unique_lock lock(crews.mutex_);
-  const uint64_t place = crews.asked_++;
-  crews.changed_.wait(lock, [&] {
-    return crews.admitted_ == place &&
-           (crews.busyThreads_ == 0 || crews.busyThreads_ + threads <= crews.cores_);
+Crews::Turn::Turn(Crews& crews, int threads) : supply_(crews.supply()) {
+  std::unique_lock lock(supply_.mutex);
+  const uint64_t place = supply_.asked++;
+  supply_.changed.wait(lock, [&] {
+    return supply_.admitted == place &&
+           (supply_.busyThreads == 0 || supply_.busyThreads + threads <= crews.cores_);
   });
-  if (++crews.admitted_ != crews.asked_) crews.changed_.notify_all();
-  const auto idle = std::ranges::find(crews.idle_, threads, &Crew::threads);
-  if (idle != crews.idle_.end()) {
-    held_.splice(held_.end(), crews.idle_, idle);
+  if (++supply_.admitted != supply_.asked) supply_.changed.notify_all();
+  const auto idle = std::ranges::find(supply_.idle, threads, &Crew::threads);
+  if (idle != supply_.idle.end()) {
+    held_.splice(held_.end(), supply_.idle, idle);
   } else {
     held_.emplace_back(threads, crews.processors_);
   }
-  crews.busyThreads_ += threads;
+  supply_.busyThreads += threads;
   lock.unlock();
   crew().pool.wake();
 }
 
 Crews::Turn::~Turn() {
   crew().pool.rest();
-  const std::scoped_lock lock(crews_.mutex_);
-  crews_.busyThreads_ -= crew().threads;
-  crews_.idle_.splice(crews_.idle_.begin(), held_);
-  crews_.changed_.notify_all();
+  const std::scoped_lock lock(supply_.mutex);
+  supply_.busyThreads -= crew().threads;
+  supply_.idle.splice(supply_.idle.begin(), held_);
+  supply_.changed.notify_all();
 }
 
 }  // namespace smalti::engine

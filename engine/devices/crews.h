@@ -4,9 +4,8 @@
 // another's time slices, so all the models of a process draw on one supply: with 16 cores, four
 // runs of four threads go side by side, and a fifth waits until one of them ends.
 
-#include <condition_variable>
+#include <atomic>
 #include <list>
-#include <mutex>
 
 #include "engine/devices/device.h"
 #include "engine/devices/thread_pool.h"
@@ -32,12 +31,15 @@ struct Crew {
   Scratch scratch;
 };
 
-/// The crews that run on one set of processors. Any thread may use it.
+/// The crews that run on one set of processors. Any thread may use it, also after a fork.
 class Crews {
+  struct Supply;
+
  public:
   /// Those of the calling thread's affinity mask. They end with their last user.
   static std::shared_ptr<Crews> ofThisThread();
-  Crews(Processors processors, int cores) : processors_(std::move(processors)), cores_(cores) {}
+  Crews(Processors processors, int cores);
+  ~Crews();
 
   /// A crew that is awake, and the holder's alone.
   class Turn {
@@ -49,19 +51,18 @@ class Crews {
     Crew& crew() { return held_.front(); }
 
    private:
-    Crews& crews_;
+    Supply& supply_;
     std::list<Crew> held_;
   };
 
  private:
+  /// This process's own.
+  Supply& supply();
+
   const Processors processors_;
   const int cores_;
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  int busyThreads_ = 0;
-  uint64_t asked_ = 0;
-  uint64_t admitted_ = 0;
-  std::list<Crew> idle_;  ///< The last to be used comes first, since it may still be awake
+  /// Owned. A child abandons its parent's, whose threads it can neither use nor join.
+  std::atomic<Supply*> supply_;
 };
 
 }  // namespace smalti::engine

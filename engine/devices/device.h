@@ -13,6 +13,7 @@
 
 #include "codegen/target.h"
 #include "engine/devices/launch.h"
+#include "ops/fork.h"
 
 namespace smalti::codegen {
 struct Program;
@@ -95,6 +96,8 @@ class Device {
   /// Tells what `compile` makes from what other devices make for the same target, in the disk
   /// cache. Empty if it should not be cached.
   virtual std::string codeFormat() const { return name(); }
+  /// Why `compile` can make nothing on this machine; empty if it can. Saved code still loads.
+  virtual std::string obstacleToCompiling() const { return {}; }
   virtual CompiledCode compile(const codegen::Program& program) const = 0;
   /// `code` is what `compile` made of this program, perhaps in another process.
   virtual std::shared_ptr<const Function> load(std::string_view code,
@@ -118,6 +121,9 @@ class Device {
   /// nothing more in this process; empty while it works. Waits for no kernel.
   virtual std::string failure() const { return {}; }
 
+  /// Throws in a forked child that cannot use it. Its other functions do too, but that child may
+  /// not touch its pinned memory either.
+  virtual void checkProcess() const {}
   /// Waits for all that this process has given it, on any stream.
   virtual void finish() const {}
   /// Waits for one stream of the caller's.
@@ -126,5 +132,8 @@ class Device {
   /// The device outlives it.
   virtual std::unique_ptr<Queue> createQueue() const = 0;
 };
+
+/// No GPU's driver works in the child of the process that started it, so this throws there.
+void checkDriversProcess(std::string_view driver, ops::Process starter);
 
 }  // namespace smalti::engine

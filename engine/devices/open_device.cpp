@@ -12,12 +12,15 @@ namespace smalti::engine {
 
 std::shared_ptr<const Device> openDevice(std::string_view name, int cpuThreads,
                                          bool tensorFloat32) {
+  const ops::ForkDelay delay;
   const size_t at = name.find('@');
   const std::string_view target = at == name.npos ? "" : name.substr(at + 1);
   name = name.substr(0, at);
   const bool portable = target == "spirv";
-  if (name == "auto" && target.empty())
-    return openDevice(firstUsableDevice(), cpuThreads, tensorFloat32);
+  if (name == "auto" && target.empty()) {
+    const FirstGpu first = openFirstGpu(tensorFloat32);
+    return first.device ? first.device : openCpu(cpuThreads);
+  }
   if (name == "auto") name = portable ? "opencl" : "cuda";
   if (!target.empty() && !name.starts_with(portable ? "opencl" : "cuda")) {
     ops::invalidInput(

@@ -9,8 +9,8 @@
 
 namespace smalti::engine {
 
-/// While one lives, this thread rounds to nearest, keeps subnormals and traps nothing, whatever mode
-/// the caller or another library has set.
+/// While one lives, this thread rounds to nearest, keeps subnormals and traps nothing, whatever
+/// mode the caller or another library has set.
 class StandardFloatMode {
  public:
   StandardFloatMode();

@@ -8,9 +8,12 @@
 #include <thread>
 #include <vector>
 
+#include "ops/fork.h"
+
 namespace smalti::engine {
 
 void parallelFor(size_t count, const std::function<void(size_t)>& body) {
+  const ops::ForkDelay delay;
   static const size_t mostThreads =
       std::min<size_t>(allowedProcessors().size(), quotaInCores().value_or(INT_MAX));
   std::atomic<size_t> next = 0;
@@ -18,6 +21,7 @@ void parallelFor(size_t count, const std::function<void(size_t)>& body) {
   std::exception_ptr failure;
   size_t failed = count;
   const auto work = [&] {
+    const ops::ForkDelay helpersOwn;  // So that a driver's fork in `body` does not wait for us
     for (size_t item = next++; item < count; item = next++) {
       try {
         body(item);

@@ -1,8 +1,11 @@
 #include "fake_driver.h"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <algorithm>
-#include <cstdlib>
 #include <cstring>
+#include <map>
 #include <mutex>
 #include <span>
 #include <string_view>
@@ -39,6 +42,8 @@ using namespace smalti::tests;
 
 FakeDriver& state = fakeDriver();
 std::mutex mutex;
+pid_t starter = 0;
+std::map<void*, size_t> allocations;
 thread_local int contextDepth = 0;
 thread_local CUstreamCaptureMode captureMode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
@@ -105,17 +110,26 @@ CUresult encode(CUtensorMap* map, CUtensorMapDataType type, void* address, int64
 
 }  // namespace
 
-CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
+bool smalti::tests::fakeDriverHasStarted() { return starter != 0; }
+
+CUresult cuInit(unsigned) {
+  if (starter == 0 && state.startResult == CUDA_SUCCESS) starter = getpid();
+  return starter == 0 || starter == getpid() ? state.startResult : CUDA_ERROR_NOT_INITIALIZED;
+}
 CUresult cuDriverGetVersion(int* version) { return give(version, 13000); }
 CUresult cuGetErrorName(CUresult, const char**) { return CUDA_ERROR_INVALID_VALUE; }
 CUresult cuGetErrorString(CUresult, const char**) { return CUDA_ERROR_INVALID_VALUE; }
-CUresult cuDeviceGetCount(int* devices) { return give(devices, 1); }
+CUresult cuDeviceGetCount(int* devices) {
+  return starter == getpid() ? give(devices, state.cards.size()) : CUDA_ERROR_NOT_INITIALIZED;
+}
 CUresult cuDeviceGet(CUdevice* device, int ordinal) { return give(device, ordinal); }
 CUresult cuDeviceGetName(char* name, int, CUdevice) { return give(name, 'X'); }
 CUresult cuDeviceTotalMem(size_t* bytes, CUdevice) { return give(bytes, size_t{80} << 30); }
-CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
+  const int capability = state.cards.at(device).capability;
   switch (attribute) {
-    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return give(value, 9);
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return give(value, capability / 10);
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return give(value, capability % 10);
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return give(value, 132);
     case CU_DEVICE_ATTRIBUTE_INTEGRATED: return give(value, state.integrated);
     case CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS: return give(value, state.readsPageable);
@@ -123,6 +137,7 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
   }
 }
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) {
+  if (state.memoryIsFull) return CUDA_ERROR_OUT_OF_MEMORY;
   ++state.liveHandles;
   return give(context, reinterpret_cast<CUcontext>(&state));
 }
@@ -136,15 +151,22 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
   return give(mode, std::exchange(captureMode, *mode));
 }
 
+/// A forked child does not have it.
 CUresult cuMemHostAlloc(void** memory, size_t bytes, unsigned) {
   noteUnsafeCall();
-  *memory = std::aligned_alloc(256, (bytes + 255) / 256 * 256);
-  return bytes == 0 ? CUDA_ERROR_INVALID_VALUE : count(state.liveHandles, 1);
+  *memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (madvise(*memory, bytes, MADV_DONTFORK) != 0 || bytes == 0) return CUDA_ERROR_INVALID_VALUE;
+  const CUresult result = count(state.liveHandles, 1);
+  const std::scoped_lock lock(mutex);
+  allocations[*memory] = bytes;
+  return result;
 }
 CUresult cuMemFreeHost(void* memory) {
   noteUnsafeCall();
-  std::free(memory);
-  return count(state.liveHandles, -1);
+  const CUresult result = count(state.liveHandles, -1);
+  const std::scoped_lock lock(mutex);
+  munmap(memory, allocations.extract(memory).mapped());
+  return result;
 }
 CUresult cuMemAlloc(CUdeviceptr* memory, size_t bytes) {
   if (state.memoryIsFull) return CUDA_ERROR_OUT_OF_MEMORY;

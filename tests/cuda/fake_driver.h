@@ -24,7 +24,16 @@ struct EncodedMap {
   CUtensorMapSwizzle swizzle;
 };
 
+struct FakeCard {
+  std::string name;
+  std::string uuid;
+  int capability;
+  bool permitted = true;  ///< Only NVML heeds this
+};
+
 struct FakeDriver {
+  std::vector<FakeCard> cards{{"H100", "GPU-1", 90}};
+  CUresult startResult = CUDA_SUCCESS;
   int liveHandles = 0;
   int threatsToCaptures = 0;  ///< Calls that would have ruined another thread's stream capture
   int graphs = 0;
@@ -42,5 +51,6 @@ struct FakeDriver {
 };
 
 FakeDriver& fakeDriver();
+bool fakeDriverHasStarted();
 
 }  // namespace smalti::tests

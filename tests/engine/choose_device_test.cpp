@@ -2,7 +2,10 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
+
 #include "engine/devices/cpu_device.h"
+#include "engine/devices/found_gpu.h"
 #include "engine/saved/absent_device.h"
 #include "ops/error.h"
 #include "tests/support/forwarding_device.h"
@@ -51,7 +54,28 @@ TEST(ChooseDevice, KeepsASmallPerceptronOnTheCpuAndSaysWhy) {
   EXPECT_EQ(source.device->name(), "cpu");
   EXPECT_NE(reason.find("us on the CPU"), std::string::npos) << reason;
   EXPECT_NE(reason.find("us on cuda:0"), std::string::npos) << reason;
+}
+
+TEST(ChooseDevice, SaysWhenThereIsNoGpu) {
+  if (std::ranges::any_of(listGpus(true), [](const auto& it) { return !it.second.isCpu; }))
+    GTEST_SKIP() << "this machine has one";
+  Source source = sourceOf(layer);
+  source.device = openCpu(2);
   EXPECT_EQ(settleDevice(source, 2), "no GPU was found");
+}
+
+TEST(ChooseDevice, TakesTheCpuForFloat64ThatTheGpuLacks) {
+  const auto lacksFloat64 = [](const std::string& graph) {
+    Source source = sourceOf(graph);
+    source.device = absentDevice(codegen::namedTarget("spirv"));
+    const DeviceChoice choice = choose(source);
+    return choice.takesCpu && choice.reason.find("float64") != std::string::npos;
+  };
+  EXPECT_TRUE(lacksFloat64("(double[9] x) => (double[] y) { y = Neg(x) }"));
+  EXPECT_TRUE(lacksFloat64("(double[9,2] x) => (double[] y) { y = Transpose(x) }"));
+  EXPECT_TRUE(lacksFloat64("(int32[9] x, float[9] e) => (int32[] y) { y = Pow(x, e) }"));
+  EXPECT_TRUE(lacksFloat64("(double[n] x) => (int64[] y) { y = NonZero(x) }"));
+  EXPECT_FALSE(lacksFloat64(layer));
 }
 
 TEST(ChooseDevice, FindsTheSavedCodeOfTheCpuThatItTakesOnAnyNumberOfThreads) {

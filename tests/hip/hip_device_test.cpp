@@ -8,11 +8,13 @@
 
 #include <algorithm>
 
+#include "engine/choose_device.h"
 #include "engine/devices/open_device.h"
 #include "engine/execution/executor.h"
 #include "engine/run_graph.h"
 #include "fake_runtime.h"
 #include "ops/error.h"
+#include "tests/support/child_process.h"
 #include "tests/support/models.h"
 
 namespace smalti::engine {
@@ -173,6 +175,33 @@ TEST_F(Hip, TheDeviceWaitsForOneStreamOrForAll) {
   EXPECT_NE(bytes[2], bytes[0]);
   device->finish();
   EXPECT_EQ(bytes[2], bytes[0]);
+}
+
+TEST_F(Hip, AutoTakesTheCpuWhereTheLinkerFails) {
+  inNewProcess([] {
+    setenv("PATH", "/no/such/folder", 1);
+    setenv("ROCM_PATH", "/no/such/folder", 1);
+    EXPECT_THAT(listHipDevices().at(0).obstacle, HasSubstr("ld.lld"));
+    Source source{importers::OnnxModel::fromText(R"(<ir_version: 10, opset_import: ["" : 20]>
+        model (float[4096,4096] x) => (float[] y) { y = MatMul(x, x) })"),
+                  {},
+                  {},
+                  openHip(0)};
+    EXPECT_THAT(settleDevice(source, 1), AllOf(HasSubstr("hip:0 cannot"), HasSubstr("ld.lld")));
+    EXPECT_EQ(source.device->name(), "cpu");
+    const Graph graph = source.model.toGraph();
+    EXPECT_THAT([&] { CompiledGraph(graph, openHip(0), Settings()); },
+                ThrowsMessage<Error>(HasSubstr("ld.lld")));
+  });
+}
+
+TEST_F(Hip, AChildRefusesItsParentsDeviceAndLeavesItsHandlesAlone) {
+  auto device = openHip(0);
+  inForkedChild([&] {
+    EXPECT_THAT([&] { device->createQueue(); }, ThrowsMessage<Error>(HasSubstr("was forked")));
+    device.reset();
+    EXPECT_EQ(runtime_.liveHandles, 1);
+  });
 }
 
 TEST_F(Hip, AQueueTimesItsWork) {

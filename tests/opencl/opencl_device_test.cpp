@@ -130,7 +130,7 @@ TEST_F(OpenCl, RefusesFloat64OnlyWhereTheModelHasIt) {
 }
 
 TEST_F(OpenCl, AutoTakesOnlyAGpuThatTakesSpirv) {
-  if (listGpus()[0].first != "opencl:0") GTEST_SKIP() << "auto prefers another GPU";
+  if (listGpus(true)[0].first != "opencl:0") GTEST_SKIP() << "auto prefers another GPU";
   answer(CL_DEVICE_TYPE, cl_device_type{CL_DEVICE_TYPE_CPU});
   EXPECT_EQ(openDevice("auto", 1)->name(), "cpu");
   answer(CL_DEVICE_TYPE, cl_device_type{CL_DEVICE_TYPE_GPU});

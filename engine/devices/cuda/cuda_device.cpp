@@ -5,7 +5,9 @@
 
 #include "codegen/compile.h"
 #include "engine/devices/cuda/module.h"
+#include "engine/devices/cuda/nvml.h"
 #include "engine/devices/cuda/queue.h"
+#include "engine/support/text.h"
 #include "ops/error.h"
 
 namespace smalti::engine {
@@ -33,18 +35,34 @@ int multiprocessorsOf(CUdevice device) {
   return attributeOf(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
 }
 
-std::string describe(CUdevice device) {
+std::string versionText() {
+  return fmt::format("CUDA {}.{}", library().version / 1000, library().version % 1000 / 10);
+}
+
+std::string obstacleOf(int capability) {
+  return obstacleTo([&] { codegen::nvidiaTarget(capability, 1, 0); });
+}
+
+FoundGpu describe(CUdevice device) {
   std::array<char, 256> name{};
   SMALTI_CUDA(cuDeviceGetName, name.data(), name.size() - 1, device);
   size_t bytes = 0;
   SMALTI_CUDA(cuDeviceTotalMem, &bytes, device);
-  return fmt::format("{}, sm_{}, {} multiprocessors, {} GiB, CUDA {}.{}", name.data(),
-                     capabilityOf(device), multiprocessorsOf(device), bytes >> 30,
-                     driver().version / 1000, driver().version % 1000 / 10);
+  return {fmt::format("{}, sm_{}, {} multiprocessors, {} GiB, {}", name.data(),
+                      capabilityOf(device), multiprocessorsOf(device), bytes >> 30, versionText()),
+          obstacleOf(capabilityOf(device))};
+}
+
+/// A GPU that is one of `cards`.
+FoundGpu describe(const std::vector<Card>& cards) {
+  std::vector<std::string> models;
+  for (const Card& card : cards)
+    models.push_back(fmt::format("{}, sm_{}", card.name, card.capability));
+  return {fmt::format("{}, {}", join(models, " or "), versionText()),
+          obstacleOf(std::ranges::max(cards, {}, &Card::capability).capability)};
 }
 
 int deviceCount() {
-  if (!driver().problem.empty()) ops::unsupported("cannot use a CUDA device: {}", driver().problem);
   int count = 0;
   SMALTI_CUDA(cuDeviceGetCount, &count);
   return count;
@@ -156,6 +174,8 @@ class CudaDevice : public Device {
     return error.what();
   }
 
+  void checkProcess() const override { driver(); }
+
   void finish() const override {
     const Current current(context_);
     SMALTI_CUDA(cuCtxSynchronize);
@@ -184,14 +204,26 @@ class CudaDevice : public Device {
 }  // namespace
 }  // namespace cuda
 
-std::vector<std::string> listCudaDevices() {
-  std::vector<std::string> lines;
-  const int count = cuda::driver().absent ? 0 : cuda::deviceCount();
-  for (int i = 0; i < count; ++i) lines.push_back(cuda::describe(cuda::deviceAt(i)));
-  return lines;
+std::vector<FoundGpu> listCudaDevices() {
+  std::vector<FoundGpu> found;
+  if (cuda::driver().absent) return found;
+  if (!cuda::driver().problem.empty()) ops::unsupported("{}", cuda::driver().problem);
+  const int count = cuda::deviceCount();
+  for (int i = 0; i < count; ++i) found.push_back(cuda::describe(cuda::deviceAt(i)));
+  return found;
+}
+
+std::optional<std::vector<FoundGpu>> listCudaDevicesWithoutStarting() {
+  const auto visible = cuda::awaitsStart() ? cuda::visibleCards() : std::nullopt;
+  if (!visible) return std::nullopt;
+  std::vector<FoundGpu> found;
+  for (const std::vector<cuda::Card>& cards : *visible) found.push_back(cuda::describe(cards));
+  return found;
 }
 
 std::shared_ptr<const Device> openCuda(int ordinal, std::string_view target, bool tensorFloat32) {
+  if (const std::string& problem = cuda::driver().problem; !problem.empty())
+    ops::unsupported("cannot use a CUDA device: {}", problem);
   if (const int count = cuda::deviceCount(); ordinal >= count) {
     ops::invalidInput("there is no device cuda:{}: this machine has {}", ordinal, count);
   }

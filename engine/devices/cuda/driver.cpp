@@ -2,6 +2,9 @@
 
 #include <dlfcn.h>
 
+#include <atomic>
+
+#include "engine/devices/device.h"
 #include "ops/error.h"
 
 namespace smalti::engine::cuda {
@@ -17,7 +20,7 @@ std::string describe(const Driver& driver, CUresult result) {
   return fmt::format("{} ({})", name, meaning);
 }
 
-Driver openDriver() {
+Driver openLibrary() {
   Driver driver;
   void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);  // Open for good
   if (library == nullptr) {
@@ -38,23 +41,43 @@ Driver openDriver() {
   SMALTI_CUDA_FUNCTIONS(SMALTI_FIND)
 #undef SMALTI_FIND
 #undef SMALTI_SPELL
-  if (!driver.problem.empty()) return driver;
+  if (driver.problem.empty()) driver.cuDriverGetVersion(&driver.version);
+  return driver;
+}
 
-  CUresult result = driver.cuInit(0);
-  if (result == CUDA_SUCCESS) result = driver.cuDriverGetVersion(&driver.version);
+std::atomic<bool> triedToStart = false;
+
+Driver start(Driver driver) {
+  triedToStart = true;
+  driver.starter = {};
+  const CUresult result = driver.problem.empty() ? driver.cuInit(0) : CUDA_SUCCESS;
   if (result != CUDA_SUCCESS) {
     driver.absent = result == CUDA_ERROR_NO_DEVICE || result == CUDA_ERROR_STUB_LIBRARY;
     driver.problem = "the NVIDIA driver did not start: " + describe(driver, result);
   }
+  if (result == CUDA_ERROR_NOT_INITIALIZED)
+    driver.problem += ", as happens in a process forked from one that had started CUDA";
   return driver;
 }
 
 }  // namespace
 
+const Driver& library() {
+  static const Driver& opened = *new Driver(openLibrary());
+  return opened;
+}
+
 const Driver& driver() {
   // Never destroyed, since a user's static Model may release its handles later than we would.
-  static const Driver& opened = *new Driver(openDriver());
-  return opened;
+  static const Driver& started = *new Driver(start(library()));
+  if (started.problem.empty()) checkDriversProcess("CUDA", started.starter);
+  return started;
+}
+
+bool awaitsStart() {
+  int count = 0;
+  return !triedToStart && library().problem.empty() &&
+         library().cuDeviceGetCount(&count) == CUDA_ERROR_NOT_INITIALIZED;
 }
 
 std::string toString(CUresult result) { return describe(driver(), result); }
@@ -66,7 +89,9 @@ void check(CUresult result, std::string_view action) {
 Context retainPrimaryContext(CUdevice device) {
   CUcontext context = nullptr;
   SMALTI_CUDA(cuDevicePrimaryCtxRetain, &context, device);
-  return {context, [device](CUcontext) { driver().cuDevicePrimaryCtxRelease(device); }};
+  return {context, [device, owner = ops::Process()](CUcontext) {
+            if (owner.isCurrent()) driver().cuDevicePrimaryCtxRelease(device);
+          }};
 }
 
 CaptureMode::CaptureMode(CUstreamCaptureMode mode) : other_(mode) {

@@ -9,6 +9,8 @@
 #include <string_view>
 #include <type_traits>
 
+#include "ops/fork.h"
+
 namespace smalti::engine::cuda {
 
 // cuda.h's macros turn these names into the versioned ones that the library exports.
@@ -40,10 +42,15 @@ struct Driver {
   bool absent = false;
   /// Why there is no driver to call; empty if there is.
   std::string problem;
+  ops::Process starter;
 };
 
-/// Opens and initialises the driver, the first time.
+/// Opens the driver, the first time, and does not start it.
+const Driver& library();
+/// Starts it too. Throws in a child of the process that did.
 const Driver& driver();
+/// Whether there is a driver that nothing in this process has started or, of ours, tried to.
+bool awaitsStart();
 
 /// "CUDA_ERROR_OUT_OF_MEMORY (out of memory)"
 std::string toString(CUresult result);
@@ -63,8 +70,8 @@ using Context = Owned<CUcontext>;
 
 Context retainPrimaryContext(CUdevice device);
 
-/// Sets, for a scope, which stream captures forbid this thread to allocate, free or wait. By default
-/// any thread's does, and is ruined by the attempt.
+/// Sets, for a scope, which stream captures forbid this thread to allocate, free or wait. By
+/// default any thread's does, and is ruined by the attempt.
 class CaptureMode {
  public:
   explicit CaptureMode(CUstreamCaptureMode mode);
@@ -91,7 +98,8 @@ class Current {
 /// the next call in the context reports it.
 template <class Object, class Release>
 std::shared_ptr<Object> own(const Context& context, Object* handle, Release release) {
-  return {handle, [context, release](Object* object) {
+  return {handle, [context, release, owner = ops::Process()](Object* object) {
+            if (!owner.isCurrent()) return;
             // A garbage collector may get here in a thread that is capturing.
             const CaptureMode mode(CU_STREAM_CAPTURE_MODE_RELAXED);
             if (driver().cuCtxPushCurrent(context.get()) != CUDA_SUCCESS) return;

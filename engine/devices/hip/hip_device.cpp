@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "codegen/compile.h"
+#include "codegen/tile/builder.h"
 #include "engine/devices/hip/queue.h"
 #include "ops/error.h"
 
@@ -33,6 +34,11 @@ codegen::Target targetOf(const Properties& properties) {
   return target;
 }
 
+/// The linker is another program, which may be missing or too old for our code objects.
+void linkEmptyKernel(const codegen::Target& target) {
+  codegen::compile(codegen::Builder({}, "empty").finish({}), target);
+}
+
 class HipDevice : public Device {
  public:
   HipDevice(int ordinal, const Properties& properties, bool tensorFloat32)
@@ -48,6 +54,10 @@ class HipDevice : public Device {
   std::string name() const override { return fmt::format("hip:{}", ordinal_); }
   const codegen::Target& target() const override { return target_; }
   std::string codeFormat() const override { return "hip"; }
+
+  std::string obstacleToCompiling() const override {
+    return obstacleTo([&] { linkEmptyKernel(target_); });
+  }
 
   CompiledCode compile(const codegen::Program& program) const override {
     return {codegen::compile(program, target_)};
@@ -103,6 +113,8 @@ class HipDevice : public Device {
     return error.what();
   }
 
+  void checkProcess() const override { runtime(); }
+
   void finish() const override {
     const Current current(ordinal_);
     SMALTI_HIP(hipDeviceSynchronize);
@@ -129,17 +141,14 @@ class HipDevice : public Device {
 std::vector<FoundGpu> listHipDevices() {
   std::vector<FoundGpu> found;
   const hip::Runtime& runtime = hip::runtime();
+  if (!runtime.absent && !runtime.problem.empty()) ops::unsupported("{}", runtime.problem);
   for (int ordinal = 0; ordinal < runtime.devices; ++ordinal) {
     const hip::Properties properties = hip::propertiesOf(ordinal);
     found.push_back({fmt::format("{}, {}, {} multiprocessors, {} GiB, HIP {}.{}",
                                  properties.name.data(), hip::processorOf(properties),
                                  properties.multiprocessors, properties.globalBytes >> 30,
                                  runtime.version / 10'000'000, runtime.version / 100'000 % 100)});
-    try {
-      hip::targetOf(properties);
-    } catch (const ops::Error& error) {
-      found.back().obstacle = error.what();
-    }
+    found.back().obstacle = obstacleTo([&] { hip::linkEmptyKernel(hip::targetOf(properties)); });
   }
   return found;
 }

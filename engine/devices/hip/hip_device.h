@@ -5,7 +5,7 @@
 
 namespace smalti::engine {
 
-/// Each AMD GPU, by ordinal; none where there is no runtime.
+/// Each AMD GPU, by ordinal; none where there is no runtime. Throws if there is one that fails.
 std::vector<FoundGpu> listHipDevices();
 
 std::shared_ptr<const Device> openHip(int ordinal, bool tensorFloat32 = false);

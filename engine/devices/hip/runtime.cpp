@@ -13,6 +13,8 @@ namespace {
 constexpr unsigned streamNonBlocking = 1;
 constexpr unsigned eventDisableTiming = 2;
 constexpr int memcpyDefault = 4;
+constexpr Status noDevice = 100;
+constexpr Status invalidDevice = 101;
 
 /// One that the process already has comes first, such as PyTorch's own: its streams and memory
 /// mean nothing to another. ROCm's packages do not always tell the loader of their folder.
@@ -33,6 +35,7 @@ Runtime openRuntime() {
   Runtime runtime;
   void* library = openLibrary();
   if (library == nullptr) {
+    runtime.absent = true;
     runtime.problem = "there is no HIP runtime (libamdhip64.so.6 or 7, from ROCm 6 or later)";
     return runtime;
   }
@@ -52,6 +55,7 @@ Runtime openRuntime() {
   if (status == success) status = runtime.hipGetDeviceCount(&runtime.devices);
   if (status != success) {
     runtime.devices = 0;
+    runtime.absent = status == noDevice || status == invalidDevice;
     runtime.problem =
         fmt::format("the HIP runtime did not start: {}", runtime.hipGetErrorName(status));
   }
@@ -63,6 +67,7 @@ Runtime openRuntime() {
 const Runtime& runtime() {
   // Never destroyed, since a user's static Model may release its handles later than we would.
   static const Runtime& opened = *new Runtime(openRuntime());
+  if (opened.problem.empty()) checkDriversProcess("HIP", opened.starter);
   return opened;
 }
 

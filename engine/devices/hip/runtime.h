@@ -9,6 +9,8 @@
 #include <string>
 #include <string_view>
 
+#include "ops/fork.h"
+
 namespace smalti::engine::hip {
 
 using Status = int;
@@ -66,11 +68,14 @@ struct Runtime {
 
   int version = 0;  ///< 60342134 for HIP 6.3.42134
   int devices = 0;
+  /// Whether the machine simply has no AMD GPU, as opposed to one that cannot be used.
+  bool absent = false;
   /// Why there is no device; empty if there is.
   std::string problem;
+  ops::Process starter;
 };
 
-/// Opens and initialises the runtime, the first time.
+/// Opens and initialises the runtime, the first time. Throws in a child of the process that did.
 const Runtime& runtime();
 
 /// Throws an Internal error that starts with `action`, unless `status` is success.
@@ -79,8 +84,8 @@ void check(Status status, std::string_view action);
 #define SMALTI_HIP(function, ...) \
   ::smalti::engine::hip::check(::smalti::engine::hip::runtime().function(__VA_ARGS__), #function)
 
-/// Sets, for a scope, which stream captures forbid this thread to allocate, free or wait. By default
-/// any thread's does, and is ruined by the attempt.
+/// Sets, for a scope, which stream captures forbid this thread to allocate, free or wait. By
+/// default any thread's does, and is ruined by the attempt.
 class CaptureMode {
  public:
   static constexpr int threadLocal = 1;
@@ -110,7 +115,8 @@ class Current {
 /// Takes ownership of `handle`. Releasing needs no current device, and cannot report a failure.
 template <class Object, class Handle>
 std::shared_ptr<Object> own(Object* handle, Status (*release)(Handle)) {
-  return {handle, [release](Object* object) {
+  return {handle, [release, owner = ops::Process()](Object* object) {
+            if (!owner.isCurrent()) return;
             // A garbage collector may get here in a thread that is capturing.
             const CaptureMode mode(CaptureMode::relaxed);
             release(object);

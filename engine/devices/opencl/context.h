@@ -4,7 +4,6 @@
 // a range of this process's addresses that holds nothing. Any other address is the host's.
 
 #include <map>
-#include <mutex>
 
 #include "engine/devices/device.h"
 #include "engine/devices/opencl/loader.h"
@@ -43,7 +42,7 @@ class Context : public std::enable_shared_from_this<Context> {
 
   cl_device_id device_;
   Owned<cl_context> context_;
-  mutable std::mutex mutex_;
+  mutable ops::ForkSafeMutex mutex_;
   std::map<const std::byte*, Allocation, std::greater<>> allocations_;
 };
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <map>
 
+#include "engine/devices/device.h"
 #include "ops/error.h"
 
 namespace smalti::engine::opencl {
@@ -59,6 +60,7 @@ Loader openLoader() {
 const Loader& loader() {
   // Never destroyed, since a user's static Model may release its handles later than we would.
   static const Loader& opened = *new Loader(openLoader());
+  if (opened.problem.empty()) checkDriversProcess("OpenCL", opened.starter);
   return opened;
 }
 

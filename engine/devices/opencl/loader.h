@@ -13,6 +13,8 @@
 #include <type_traits>
 #include <vector>
 
+#include "ops/fork.h"
+
 namespace smalti::engine::opencl {
 
 // clang-format off
@@ -37,9 +39,11 @@ struct Loader {
   std::vector<cl_device_id> devices;
   /// Why there are none; empty if there are.
   std::string problem;
+  ops::Process starter;
 };
 
-/// Opens the loader, and through it every driver, the first time.
+/// Opens the loader, and through it every driver, the first time. Throws in a child of the process
+/// that did.
 const Loader& loader();
 
 /// Throws an Internal error that starts with `action`, unless `status` is success.
@@ -53,6 +57,13 @@ void check(cl_int status, std::string_view action);
 template <class Handle>
 using Owned = std::shared_ptr<std::remove_pointer_t<Handle>>;
 
+template <class Handle>
+Owned<Handle> own(Handle handle, cl_int (*release)(Handle)) {
+  return {handle, [release, owner = ops::Process()](Handle object) {
+            if (owner.isCurrent()) release(object);
+          }};
+}
+
 /// Calls a function whose last parameter is its status, and takes ownership of what it makes.
 template <class Handle, class... Parameters, class... Arguments>
 Owned<Handle> create(std::string_view action, Handle (*make)(Parameters...),
@@ -60,7 +71,7 @@ Owned<Handle> create(std::string_view action, Handle (*make)(Parameters...),
   cl_int status = CL_SUCCESS;
   Handle handle = make(arguments..., &status);
   check(status, action);
-  return {handle, release};
+  return own(handle, release);
 }
 
 /// The bytes of a device's property; none if it does not have that one.

@@ -145,6 +145,8 @@ class OpenClDevice : public Device {
     SMALTI_OPENCL(clFinish, copies_.get());
   }
 
+  void checkProcess() const override { loader(); }
+
   std::unique_ptr<Queue> createQueue() const override { return opencl::createQueue(*context_); }
 
  private:

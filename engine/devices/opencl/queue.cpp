@@ -214,7 +214,7 @@ class OpenClQueue : public Queue {
   Owned<cl_event> now() {
     cl_event event = nullptr;
     SMALTI_OPENCL(clEnqueueMarkerWithWaitList, queue_.get(), 0, nullptr, &event);
-    Owned<cl_event> owned(event, loader().clReleaseEvent);
+    Owned<cl_event> owned = own(event, loader().clReleaseEvent);
     SMALTI_OPENCL(clFlush, queue_.get());
     return owned;
   }

@@ -18,7 +18,11 @@ struct DeviceInfo {
 };
 
 /// "cpu", and then every device that a driver offers, in the order that "auto" prefers them.
-SMALTI_API std::vector<DeviceInfo> listDevices();
+///
+/// A process cannot use CUDA if it is forked from one that has started it. So until something has,
+/// and unless `mayStartCuda`, NVIDIA's GPUs are described more briefly, and OpenCL's devices are
+/// left out if one of those can be used.
+SMALTI_API std::vector<DeviceInfo> listDevices(bool mayStartCuda = false);
 
 /// Why a model is on its device, for people: what "auto" weighed.
 SMALTI_API std::string deviceReason(const Model& model);
