@@ -67,7 +67,9 @@ std::optional<ToolResult> runTool(std::vector<std::string> words, std::string_vi
   if (error != 0) return std::nullopt;
   int status = 0;
   const bool succeeded = TEMP_FAILURE_RETRY(waitpid(child, &status, 0)) == child && status == 0;
-  return ToolResult{succeeded, contentsOf(output), contentsOf(log)};
+  std::string printed = contentsOf(log);
+  printed.erase(printed.find_last_not_of('\n') + 1);
+  return ToolResult{succeeded, contentsOf(output), std::move(printed)};
 }
 
 }  // namespace smalti::codegen

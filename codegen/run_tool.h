@@ -10,7 +10,7 @@ namespace smalti::codegen {
 struct ToolResult {
   bool succeeded;
   std::string output;
-  std::string log;  ///< All that it printed
+  std::string log;  ///< All that it printed, without the last newline
 };
 
 /// Runs an assembler or a linker as `words... INPUT -o OUTPUT`, on files in a temporary folder.
