@@ -59,14 +59,16 @@ Description describe(const Conv& conv) {
 }
 
 Description describe(const Attention& attention) {
-  return {fmt::format("attention query {} key {} depth {}{}", rangesOf({attention.query}),
-                      rangesOf({attention.key}), rangesOf({attention.depth}),
-                      attention.zeroUndefinedRows ? " zeroing undefined rows" : ""),
-          {{"queries", attention.queries},
-           {"keys", attention.keys},
-           {"values", attention.values},
-           {"score", attention.score},
-           {"hidden", attention.hidden}}};
+  Description description{
+      fmt::format("attention query {} key {} depth {}{}", rangesOf({attention.query}),
+                  rangesOf({attention.key}), rangesOf({attention.depth}),
+                  attention.zeroUndefinedRows ? " zeroing undefined rows" : ""),
+      {{"queries", attention.queries},
+       {"keys", attention.keys},
+       {"values", attention.values},
+       {"score", attention.score}}};
+  if (!isTrue(!attention.hidden)) description.parts.emplace_back("hidden", attention.hidden);
+  return description;
 }
 
 Description describe(const Recurrence& recurrence) {

@@ -145,6 +145,7 @@ Expr simplify(Op op, ElementType type, const Exprs& operands) {
 
 Expr select(Exprs operands) {
   const ElementType type = unify(std::span(operands).subspan(1));
+  for (Expr& operand : operands) operand = canonical(operand);
   const Expr& condition = operands[0];
   SMALTI_CHECK(condition.type() == Bool);
   if (condition.integer()) return operands[isTrue(condition) ? 1 : 2];
