@@ -133,7 +133,7 @@ Expr simplify(Op op, ElementType type, const Exprs& operands) {
   if (left.integer() && right.integer()) {
     return foldIntegers(op, type, *left.integer(), *right.integer());
   }
-  if (op == Op::Exact && (left.op() == Op::Exact || !isFloat(type))) return left;
+  if (op == Op::Exact && left.op() == Op::Exact) return left;
   if (type == Bool) return simplifyLogic(op, left, right);
   if ((op == Op::Multiply || op == Op::Divide) && isNumber(right, 1)) return left;
   if (op == Op::Multiply && isNumber(left, 1)) return right;
@@ -327,7 +327,7 @@ Expr multiplyAdd(const Expr& left, const Expr& right, const Expr& addend) {
   return apply(Op::MultiplyAdd, {left, right, addend});
 }
 
-Expr exact(const Expr& value) { return apply(Op::Exact, {value}); }
+Expr exact(const Expr& value) { return isFloat(value.type()) ? apply(Op::Exact, {value}) : value; }
 
 Expr where(const Expr& condition, const Expr& ifTrue, const Expr& ifFalse) {
   return select({condition, ifTrue, ifFalse});

@@ -15,9 +15,10 @@ float flushed(float value) {
 }
 
 /// The `.ftz` approximations, whose errors of an ulp or two are not modelled.
-template <float (*Function)(float)>
+template <float (*Function)(float), bool Flushes = true>
 void approximate(const Call& call) {
-  const float result = flushed(Function(flushed(std::bit_cast<float>(call.integer(call[1])))));
+  const float operand = std::bit_cast<float>(call.integer(call[1]));
+  const float result = Flushes ? flushed(Function(flushed(operand))) : Function(operand);
   call.set(call[0], std::bit_cast<uint32_t>(result));
 }
 
@@ -137,7 +138,7 @@ constexpr Model threadModels[] = {
     {"ex2.approx.ftz.f32", approximate<exp2f>},
     {"lg2.approx.ftz.f32", approximate<log2f>},
     {"rcp.approx.ftz.f32", approximate<reciprocal>},
-    {"rsqrt.approx.ftz.f32", approximate<reciprocalRoot>},
+    {"rsqrt.approx.f32", approximate<reciprocalRoot, false>},
     {"sqrt.approx.ftz.f32", approximate<sqrtf>},
     {"tanh.approx.f32", approximate<coarseTanh>},
     {"cvt.rni.s32.f32", roundToInteger},

@@ -1,6 +1,6 @@
 // fp16 on an emulated Hopper, with and without the nodes that samples show to overflow.
 
-#include <gtest/gtest.h>
+#include <gmock/gmock.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -10,6 +10,7 @@
 #include "engine/run_graph.h"
 #include "engine/tensors/convert.h"
 #include "importers/onnx_import.h"
+#include "ops/error.h"
 #include "ops/interpreter.h"
 #include "tests/emulator/emulated_device.h"
 #include "tests/support/models.h"
@@ -55,7 +56,8 @@ TEST(Overflow, AHugeResultStaysWideAndItsProductStaysFast) {
   const engine::WideNodes wide = overflowsOf(graph, inputs);
   EXPECT_TRUE(wide.results.contains(R"(Mul "loud")"));
   EXPECT_EQ(narrowProducts(graph, wide), 2);
-  EXPECT_GT(errorOf(graph, inputs, {}), 1);
+  EXPECT_THAT([&] { errorOf(graph, inputs, {}); },
+              testing::ThrowsMessage<Error>(testing::HasSubstr(R"(Mul "loud")")));
   EXPECT_LT(errorOf(graph, inputs, wide), toleranceOf(Float16));
 }
 
@@ -98,11 +100,11 @@ TEST(Overflow, FlanT5) {
   // "I live by the sea." and "Is the sky blue? Answer yes or no."
   const engine::WideNodes wide = overflowsOf(graph, inputsOf({27, 619, 57, 8, 2805, 5, 1}));
   const auto other = inputsOf({27, 7, 8, 5796, 1692, 58, 11801, 4273, 42, 150, 5, 1});
-  const double before = errorOf(graph, other, {}), after = errorOf(graph, other, wide);
+  EXPECT_THROW(errorOf(graph, other, {}), Error);
+  const double error = errorOf(graph, other, wide);
   std::cout << wide.results.size() << " wide results and " << wide.whole.size()
-            << " wide products take the error from " << before << " to " << after << '\n';
-  EXPECT_GT(before, 0.1);
-  EXPECT_LT(after, 1e-2);
+            << " wide products leave an error of " << error << '\n';
+  EXPECT_LT(error, 1e-2);
 }
 
 }  // namespace

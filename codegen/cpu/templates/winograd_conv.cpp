@@ -28,7 +28,7 @@ constexpr double cyclesPerWeightByte = 0.22;
 constexpr int mostStreamingThreads = 16;
 /// How far a square's sum of magnitudes may exceed its least. The ratio is about 300 for normal
 /// numbers; at this one, a small output is off by up to 1e-4 of its neighbours' usual size.
-constexpr double widestSpread = 0x1p13;
+constexpr double widestSpread = 0x1p12;
 
 /// value(index), for an index below `count` that is not known yet.
 Expr chosenBy(const Expr& index, int count, const std::function<Expr(int)>& value) {
