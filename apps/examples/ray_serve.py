@@ -6,10 +6,7 @@
 Every node needs the smalti package and the model's path. Add `gpus=1` for a GPU in each replica.
 """
 
-import atexit
 import os
-import shutil
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -60,19 +57,12 @@ def keep_ray_inside() -> None:
     """Keeps a cluster that this process goes on to start from contacting anything outside it.
 
     Even with its statistics off, Ray asks the clouds' metadata services where it runs, unless it
-    finds this file. So it gets a home folder that has the file, and links to all in the real one.
+    finds the file that its cluster launcher leaves. So this leaves one that says nothing.
     """
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    launch_record = "ray_bootstrap_config.yaml"
-    if (Path.home() / launch_record).exists():
-        return
-    home = Path(tempfile.mkdtemp(prefix="ray-home-"))
-    atexit.register(shutil.rmtree, home)
-    (home / launch_record).write_text("{}")
-    for entry in Path.home().glob("*"):
-        if entry.name != launch_record:
-            (home / entry.name).symlink_to(entry)
-    os.environ["HOME"] = str(home)
+    launch_record = Path.home() / "ray_bootstrap_config.yaml"
+    if not launch_record.exists():
+        launch_record.write_text("{}\n")
 
 
 def build(arguments: dict[str, str]) -> object:
