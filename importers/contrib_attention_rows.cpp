@@ -18,21 +18,6 @@ int64_t headCount(N node, std::string_view name = "num_heads") {
   return node.integer(name);
 }
 
-/// From [batch, position, head * feature] to [batch, head, position, feature], unless it is so
-/// already.
-Array splitHeads(const Array& input, const Expr& heads) {
-  if (input.rank() == 5) unsupported("packed operands of rank 5 are not supported");
-  checkRank(input, "an operand", 3, 4);
-  if (input.rank() == 4) return input;
-  return transpose(reshape(input, {input.shape[0], input.shape[1], heads, input.shape[2] / heads}),
-                   {0, 2, 1, 3});
-}
-
-Array mergeHeads(const Array& input) {
-  return reshape(transpose(input, {0, 2, 1, 3}),
-                 {input.shape[0], input.shape[2], input.shape[1] * input.shape[3]});
-}
-
 Array plusBias(const Array& input, const Array& bias) {
   return bias ? elementwise({input, bias}, [](X x) { return x[0] + x[1]; }) : input;
 }
@@ -40,27 +25,6 @@ Array plusBias(const Array& input, const Array& bias) {
 std::optional<double> scaleOf(N node) {
   return node.has("scale") && node.real("scale") != 0 ? std::optional(node.real("scale"))
                                                       : std::nullopt;
-}
-
-/// Turns pairs of the first 2 * `pairs` features by the angles of the row that `position` gives.
-Array rotated(const Array& input, const GraphBuilder::MapBody& position, const Array& cosines,
-              const Array& sines, const Expr& pairs, bool interleaved) {
-  checkRank(cosines, "cos_cache", 2, 2);
-  requireShape(sines, "sin_cache", cosines.shape);
-  input.builder->require((pairs > 0) & (pairs <= cosines.shape[1]) & (pairs * 2 <= input.shape[3]) &
-                             (cosines.shape[0] > 0),
-                         "cos_cache {} does not fit heads {}", toString(cosines.shape),
-                         toString(input.shape));
-  return input.builder->map(input.type, input.shape, [&](X i) {
-    const Expr pair = interleaved ? i[3] / 2 : i[3] % pairs,
-               side = interleaved ? i[3] % 2 : i[3] / pairs;
-    const Expr partner =
-        input(replaced(i, 3, interleaved ? pair * 2 + 1 - side : pair + (1 - side) * pairs));
-    const Exprs angle{checkedIndex(position(i), cosines.shape[0]), pair};
-    const Expr turned =
-        input(i) * cosines(angle) + where(side < 1, -partner, partner) * sines(angle);
-    return guardedWhere(i[3] < pairs * 2, turned, input(i));
-  });
 }
 
 /// A single id is that of the first position.
@@ -74,6 +38,7 @@ Expr positionFrom(const Array& ids, const Array& input, X i) {
 Array rotaryEmbedding(N node) {
   checkRank(node[0], "input", 3, 4);
   checkRank(node[2], "cos_cache", 2, 2);
+  node.assume("scale", 1.0);
   const Expr pairs = node.flag("rotary_embedding_dim") ? node.integer("rotary_embedding_dim") / 2
                                                        : node[2].shape[1];
   const Expr heads = node.flag("num_heads") ? headCount(node)
@@ -106,21 +71,31 @@ Expr isUnpadded(const Array& mask, const Shape& scores, X i) {
 /// Operands are split into heads. The merged result, all keys and all values.
 Arrays attendWithPadding(N node, const Arrays& operands, const Array& mask, const Array& bias,
                          const Array& pastKeys, const Array& pastValues) {
-  AttentionOptions options{.mask = bias,
-                           .pastKeys = pastKeys,
-                           .pastValues = pastValues,
-                           .scale = scaleOf(node),
-                           .causal = node.flag("unidirectional")};
+  AttentionOptions options{
+      .mask = bias, .pastKeys = pastKeys, .pastValues = pastValues, .scale = scaleOf(node)};
   if (pastKeys) checkRank(pastKeys, "the past", 4, 4);
   const Shape scores =
       replaced(operands[0].shape, 3, operands[1].shape[2] + (pastKeys ? pastKeys.shape[2] : 0));
   if (bias) requireBroadcast(bias, "attention_bias", scores);
+  const ElementType wide = computeType(operands[0].type);
+  const double filter = node.real("mask_filter_value", -10000);
   if (mask) {
-    const ElementType wide = computeType(operands[0].type);
-    const double filter = node.has("mask_filter_value") ? node.real("mask_filter_value") : -10000;
     options.mask = node.builder.map(wide, bias ? scores : replaced(scores, 1, 1), [&](X i) {
       const Expr penalty = where(isUnpadded(mask, scores, i), 0, realConstant(wide, filter));
       return bias ? penalty + broadcastAt(bias, i) : penalty;
+    });
+  }
+  // In ONNX Runtime the last query sees every key, also where there are more new keys than queries.
+  const Expr &queries = scores[2], spare = operands[1].shape[2] - queries;
+  const bool looksBack = node.flag("unidirectional") && queries != 1;
+  options.causal = looksBack && isTrue(spare <= 0);
+  if (looksBack && !options.causal) {
+    const Array given = options.mask;
+    const Expr past = pastKeys ? pastKeys.shape[2] : 0;
+    options.mask = node.builder.map(wide, given ? scores : part(scores, 2), [&](X i) {
+      const Expr &query = i[i.size() - 2], &key = i.back();
+      return where((key <= past + query) | (query + 1 >= queries),
+                   given ? broadcastAt(given, i) : realConstant(wide, 0), -INFINITY);
     });
   }
   const Arrays results = attention(operands[0], operands[1], operands[2], options);
@@ -145,6 +120,7 @@ Arrays multiHeadAttention(N node) {
 Arrays attendToProjection(N node, const Array& projected, const Array& mask, const Array& bias,
                           const Array& past) {
   checkRank(projected, "the projected input", 3, 3);
+  node.ignore({"rotary_embedding_dim"});  // Without do_rotary
   const Exprs widths = node.has("qkv_hidden_sizes") ? node.sizes("qkv_hidden_sizes")
                                                     : Exprs(3, projected.shape[2] / 3);
   if (widths.size() != 3) invalidInput("qkv_hidden_sizes needs 3 entries");
@@ -171,7 +147,13 @@ Arrays quantisedAttention(N node) {
 /// Each sequence's new keys follow its own past ones, in a cache that may have room to spare.
 Arrays groupQueryAttention(N node) {
   GraphBuilder& builder = node.builder;
-  if (node.integer("causal", 1) != 1) unsupported("causal=0 is not supported");
+  node.assume("causal", int64_t{1});
+  node.assume("smooth_softmax", int64_t{-1});
+  node.assume("k_quant_type", std::string("NONE"));
+  node.assume("v_quant_type", std::string("NONE"));
+  node.ignore({"kv_cache_bit_width", "qk_norm_epsilon"});  // Without a quantised cache or norms
+  if (!node.flag("do_rotary"))
+    node.ignore({"rotary_interleaved", "cos_cache", "sin_cache", "position_ids"});
   const int64_t heads = headCount(node), keyHeads = headCount(node, "kv_num_heads");
   if (bool(node[1]) != bool(node[2])) invalidInput("key and value go together");
   Arrays operands =
@@ -194,8 +176,8 @@ Arrays groupQueryAttention(N node) {
   for (int k = 0; k < 2 && node.flag("do_rotary"); ++k) {
     if (!node[7] || !node[8]) invalidInput("do_rotary needs cos_cache and sin_cache");
     checkRank(node[7], "cos_cache", 2, 2);
-    const auto position = [&](X i) {
-      return node[9] ? positionFrom(node[9], operands[k], i) : start(i) + i[2];
+    const auto position = [&, &ids = node[9]](X i) {
+      return ids ? positionFrom(ids, operands[k], i) : start(i) + i[2];
     };
     operands[k] = rotated(operands[k], position, node[7], node[8], node[7].shape[1],
                           node.flag("rotary_interleaved"));
@@ -217,13 +199,14 @@ Arrays groupQueryAttention(N node) {
   if (bias) requireBroadcast(bias, "attention_bias", replaced(scores, 3, total));
   const Array mask = builder.map(bias ? computeType(bias.type) : Bool, scores, [&](X i) {
     const Expr distance = start(i) + i[2] - i[3];
-    Expr visible = window > 0 ? within(distance, window) : distance >= 0;
+    Expr visible = window >= 0 ? within(distance, window) : distance >= 0;
+    // The padding after a prompt is hidden from itself too.
+    if (length != 1) visible = visible & (cast(i[3], Int32) <= lasts({i[0]}));
     return bias ? guardedWhere(visible & (i[3] < total), broadcastAt(bias, i), -INFINITY) : visible;
   });
-  const Arrays results = attention(operands[0], operands[1], operands[2],
-                                   {.mask = mask,
-                                    .scale = scaleOf(node),
-                                    .softcap = node.has("softcap") ? node.real("softcap") : 0});
+  const Arrays results =
+      attention(operands[0], operands[1], operands[2],
+                {.mask = mask, .scale = scaleOf(node), .softcap = node.real("softcap", 0)});
   return {mergeHeads(results[0]), operands[1], operands[2]};
 }
 

@@ -10,10 +10,6 @@ using N = const Node&;
 using X = const Exprs&;
 using enum ElementType;
 
-double realOr(N node, std::string_view name, double fallback) {
-  return node.has(name) ? node.real(name) : fallback;
-}
-
 /// Absent operands are left out.
 Array sumOf(const Arrays& terms) {
   Array sum = terms.front();
@@ -25,22 +21,23 @@ Array sumOf(const Arrays& terms) {
 
 template <UnaryRule Function>
 Array withBias(N node) {
-  return elementwise({sumOf(node.inputs)}, [](X x) { return Function(x[0]); });
+  return elementwise({sumOf({node[0], node[1]})}, [](X x) { return Function(x[0]); });
 }
 
 Arrays skipLayerNorm(N node) {
   const Array sum = sumOf({node[0], node[1], node[4]});
-  Arrays results = layerNorm(sum, node[2], node[3], -1, realOr(node, "epsilon", 1e-12));
+  Arrays results = layerNorm(sum, node[2], node[3], -1, node.real("epsilon", 1e-12));
   results.push_back(sum);
   return results;
 }
 
 Arrays skipRmsNorm(N node) {
   const Array sum = sumOf({node[0], node[1], node[3]});
-  return {rmsNorm(sum, node[2], -1, realOr(node, "epsilon", 1e-12)), {}, {}, sum};
+  return {rmsNorm(sum, node[2], -1, node.real("epsilon", 1e-12)), {}, {}, sum};
 }
 
 Arrays embedLayerNorm(N node) {
+  node.ignore({"mask_index_type"});  // Only for ONNX Runtime's shape inference
   checkRank(node[0], "input_ids", 2, 2);
   const Shape& shape = node[0].shape;
   const Array positions =
@@ -52,7 +49,7 @@ Arrays embedLayerNorm(N node) {
   const Array lengths = node.builder.reduce(
       Int32, {shape[0]}, Combiner::Sum, {shape[1]},
       [&](X i, X k) { return node[7] ? equal(node[7]({i[0], k[0]}), 1) : boolean(false); });
-  return {layerNorm(sum, node[5], node[6], -1, realOr(node, "epsilon", 1e-12))[0], lengths, sum};
+  return {layerNorm(sum, node[5], node[6], -1, node.real("epsilon", 1e-12))[0], lengths, sum};
 }
 
 Array transposedIf(const Array& input, bool swaps) {
@@ -65,7 +62,7 @@ Array transposedIf(const Array& input, bool swaps) {
 Array fusedMatmul(N node) {
   const Array sums = matmul(transposedIf(node[0], node.flag("transA")),
                             transposedIf(node[1], node.flag("transB")));
-  return elementwise({sums}, [&](X x) { return x[0] * realOr(node, "alpha", 1); });
+  return elementwise({sums}, [&](X x) { return x[0] * node.real("alpha", 1); });
 }
 
 int checkedBits(N node) {
@@ -91,6 +88,7 @@ Array matmulNBits(N node) {
   const int64_t depth = node.integer("K"), columns = node.integer("N"),
                 block = node.integer("block_size");
   const int bits = checkedBits(node);
+  node.ignore({"accuracy_level"});  // It permits rounding A, and does not ask for it
   if (std::min({depth, columns, block}) < 1 || block % 8 != 0)
     invalidInput("K, N and block_size are {}, {} and {}", depth, columns, block);
   if (node[1].type != UInt8) unsupported("B must be uint8");
@@ -130,6 +128,8 @@ Array gatherBlockQuantised(N node) {
       requireShape(zeros, "zero_points",
                    replaced(scales.shape, last, ceilDivide(scales.shape[last] * bits, 8)));
     zeros = zeros ? unpacked(zeros, bits, scales.shape[last]) : midpoints(scales, bits);
+  } else {
+    node.assume("bits", int64_t{4});
   }
   const Quantisation quantisation{scales, zeros, node.integer("quantize_axis", 1),
                                   node.integer("block_size", 128)};
@@ -142,20 +142,10 @@ Array matmulIntegerToFloat(N node) {
                             node[2], node[3], node[6]);
 }
 
-/// The left operand is quantised as DynamicQuantizeLinear does it.
 Array dynamicQuantiseMatmul(N node) {
-  const Integers all = axesFrom(0, node[0].rank());
-  const Array low = reduce(node[0], Reduction::Minimum, all, false),
-              high = reduce(node[0], Reduction::Maximum, all, false);
-  const Array scale = elementwise({low, high}, [](X x) {
-    const Expr range = maximum(x[1], 0) - minimum(x[0], 0);
-    return where(range > 0, range / 255, 1);
-  });
-  const Array zero = elementwise({low, scale}, [](X x) {
-    return cast(apply(Op::RoundEven, {-minimum(x[0], 0) / x[1]}), UInt8);
-  });
-  const Array left = centred(quantise(node[0], {scale, zero}, UInt8, Float32), zero, 0);
-  return dequantisedProduct(matmul(left, centred(node[1], node[3], -1)), scale, node[2], node[4]);
+  const Arrays left = quantiseDynamically(node[0]);
+  return dequantisedProduct(matmul(centred(left[0], left[2], 0), centred(node[1], node[3], -1)),
+                            left[1], node[2], node[4]);
 }
 
 Array quantisedGemm(N node) {
@@ -163,7 +153,7 @@ Array quantisedGemm(N node) {
   const Array right = centred(transposedIf(node[3], node.flag("transB")), node[5], 1);
   const Array sums =
       dequantisedProduct(gemm(left, right, node[6], 1, 1, false, false), node[1], node[4], {});
-  Array real = elementwise({sums}, [&](X x) { return x[0] * realOr(node, "alpha", 1); });
+  Array real = elementwise({sums}, [&](X x) { return x[0] * node.real("alpha", 1); });
   if (!node[7]) return real;
   return quantise(real, {node[7], node[8]}, node[8] ? node[8].type : node[0].type, Float32);
 }
@@ -215,12 +205,10 @@ std::span<const ContribRow> contribRows() {
     {{"Gelu", gelu}, "X:F"},
     {{"BiasGelu", withBias<gelu>}, "A:F B:F"},
     {{"FastGelu", withBias<tanhGelu>}, "X:F bias:F?"},
-    {{"QuickGelu", [](N n, X x) { return x[0] * sigmoid(x[0] * realOr(n, "alpha", 1.702)); }}, "X:F"},
+    {{"QuickGelu", [](N n, X x) { return x[0] * sigmoid(x[0] * n.real("alpha", 1.702)); }}, "X:F"},
     {{"FusedMatMul", fusedMatmul}, "A:F B:F", {"transBatchA", "transBatchB"}},
 
-    {{"SimplifiedLayerNormalization", [](N n) {
-        return rmsNorm(n[0], n[1], n.integer("axis", -1), realOr(n, "epsilon", 1e-5)); }},
-     "X:F scale:G"},
+    {{"SimplifiedLayerNormalization", findRow("RMSNormalization")->rule}, "X:F scale:G"},
     {{"SkipLayerNormalization", skipLayerNorm}, "input:F skip:F gamma:F beta:F? bias:F?"},
     {{"SkipSimplifiedLayerNormalization", skipRmsNorm}, "input:F skip:F gamma:F bias:F?"},
     {{"EmbedLayerNormalization", embedLayerNorm},

@@ -1,4 +1,4 @@
-// If, Loop, Scan and SequenceMap, as jumps. script.h opens with an example.
+// If, Loop, Scan, SequenceMap and LinearAttention, as jumps. script.h opens with an example.
 
 #include <algorithm>
 
@@ -33,6 +33,32 @@ const onnx::ValueInfoProto* infoOf(const Call& call, int output) {
     }
   }
   return nullptr;
+}
+
+/// Of the first six of `inputs`, which are the node's.
+LinearAttention linearAttentionOf(const Instruction& call, const Arrays& inputs) {
+  const std::vector<double>& scale = call["scale"].reals;
+  return {inputs[0],
+          inputs[1],
+          inputs[2],
+          inputs[4],
+          inputs[5],
+          call.integer("q_num_heads"),
+          call.integer("kv_num_heads"),
+          scale.empty() || scale[0] == 0 ? std::nullopt : std::optional(scale[0])};
+}
+
+void checkUpdateRule(const Call& call) {
+  const std::string rule = call.attributes.contains("update_rule")
+                               ? call.attributes.at("update_rule")->s()
+                               : "gated_delta";
+  const bool decays = rule == "gated" || rule == "gated_delta",
+             corrects = rule == "delta" || rule == "gated_delta";
+  if (!decays && !corrects && rule != "linear") invalidInput("update_rule cannot be \"{}\"", rule);
+  if (decays != (call[4] != noSlot))
+    invalidInput("update_rule \"{}\" {} decay", rule, decays ? "needs" : "takes no");
+  if (corrects != (call[5] != noSlot))
+    invalidInput("update_rule \"{}\" {} beta", rule, corrects ? "needs" : "takes no");
 }
 
 }  // namespace
@@ -112,9 +138,27 @@ SlotId ScriptWriter::stack(const Call& call, SlotId sequence, int64_t axis,
     }
     empty = constant(Tensor(element.type, shape));
   }
+  return stack(call, sequence, axis, empty);
+}
+
+SlotId ScriptWriter::stack(const Call& call, SlotId sequence, int64_t axis, SlotId empty) {
   Instruction join{Opcode::Join, {sequence, empty}, {}, describe(call.node)};
   join.parameters = {{"axis", {{axis}}}, {"new_axis", {{1}}}};
   return emit(std::move(join), {isText(sequence)})[0];
+}
+
+/// A loop's counter and first condition have the rank that the body declares, as in ONNX Runtime.
+SlotId ScriptWriter::asDeclared(const Call& call, SlotId single,
+                                const onnx::ValueInfoProto& declared) {
+  const int rank = declared.type().tensor_type().shape().dim_size();
+  if (rank == 0) return single;
+  Instruction instruction{Opcode::Compute, {single}, {}, describe(call.node)};
+  instruction.flow = Instruction::Flow::Arithmetic;
+  instruction.build = [shape = Shape(rank, 1), origin = instruction.origin](GraphBuilder&,
+                                                                            const Arrays& inputs) {
+    return inContext(origin, [&] { return Arrays{reshape(inputs[0], shape)}; });
+  };
+  return emit(std::move(instruction), {false})[0];
 }
 
 Slots ScriptWriter::writeLoop(const Call& call) {
@@ -124,12 +168,16 @@ Slots ScriptWriter::writeLoop(const Call& call) {
   const int carried = static_cast<int>(initial.size());
   if (body.output_size() <= carried)
     invalidInput("the body has {} outputs, and needs {}", body.output_size(), carried + 1);
+  if (body.input_size() < carried + 2)
+    invalidInput("body has {} inputs, and is given {}", body.input_size(), carried + 2);
+  const SlotId first =
+      asDeclared(call, call[1] == noSlot ? scalar(ElementType::Bool, 1) : call[1], body.input(1));
   const auto trip = [&](SlotId counter, SlotId condition, const Slots& state) {
-    return writeSubgraph(call, "body", joined({counter, condition}, state));
+    return writeSubgraph(call, "body",
+                         joined({asDeclared(call, counter, body.input(0)), condition}, state));
   };
-  Slots outputs =
-      writeRepetition(call, {call[0], call[1] == noSlot ? scalar(ElementType::Bool, 1) : call[1],
-                             initial, std::vector<bool>(body.output_size() - 1 - carried), trip});
+  Slots outputs = writeRepetition(
+      call, {call[0], first, initial, std::vector<bool>(body.output_size() - 1 - carried), trip});
   for (int k = carried; k < std::ssize(outputs); ++k)
     outputs[k] = stack(call, outputs[k], 0, body.output(k + 1), k);
   return outputs;
@@ -257,6 +305,38 @@ Slots ScriptWriter::writeSequenceMap(const Call& call) {
   const SlotId length = emit(call.instruction(Opcode::SequenceLength), {false})[0];
   const std::vector<bool> reversed(subgraphOf(call, "body").output_size());
   return writeRepetition(call, {length, noSlot, {}, reversed, trip});
+}
+
+Slots ScriptWriter::writeLinearAttention(const Call& call) {
+  checkUpdateRule(call);
+  Instruction options = call.instruction(Opcode::Compute);
+  options.inputs.resize(6, noSlot);
+  // A Compute of the node's inputs and `more`.
+  const auto compute = [&](const Slots& more, int outputs, const auto& work) {
+    Instruction instruction{Opcode::Compute, joined(options.inputs, more), {}, options.origin};
+    instruction.build = [options, work](GraphBuilder&, const Arrays& inputs) {
+      return inContext(options.origin,
+                       [&] { return work(linearAttentionOf(options, inputs), inputs); });
+    };
+    return emit(std::move(instruction), std::vector<bool>(outputs));
+  };
+  const Slots start = compute({}, 2,
+                              [&node = call.node, &schema = *call.callee.schema](
+                                  const LinearAttention& layer, const Arrays& inputs) {
+                                checkCall(schema, node, inputs);
+                                return startLinearAttention(layer, inputs[3]);
+                              });
+  const auto trip = [&](SlotId counter, SlotId, const Slots& state) {
+    return compute({state[0], counter}, 2, [](const LinearAttention& layer, const Arrays& inputs) {
+      return stepLinearAttention(layer, inputs[6], inputs[7]);
+    });
+  };
+  const Slots last = writeRepetition(
+      call, {commonExtent(call, {call[0]}, {1}), noSlot, {start[0]}, {false}, trip});
+  const Slots present = compute({last[0]}, 1, [](const LinearAttention&, const Arrays& inputs) {
+    return Arrays{convert(inputs[6], inputs[inputs[3] ? 3 : 0].type)};
+  });
+  return {stack(call, last[1], 1, start[1]), present[0]};
 }
 
 }  // namespace smalti::importers

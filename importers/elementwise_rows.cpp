@@ -40,6 +40,7 @@ Array parametricRelu(N node) {
 }
 
 Array castTo(N node, ElementType type, const SmallFormat* format) {
+  node.ignore({"saturate", "round_mode"});  // They concern only some of the small floats
   if (!format) return convert(node[0], type);
   using enum SmallRounding::Direction;
   const auto direction = node.choice<SmallRounding::Direction>(
@@ -90,6 +91,7 @@ Array multinomialNode(N node) {
 
 Arrays dropout(N node) {
   if (!node[2] || node.size("training_mode") == 0) {
+    node.ignore({"ratio", "seed"});
     const ElementType maskType = node.version < 10 ? node[0].type : ElementType::Bool;
     return {node[0], node.builder.map(maskType, node[0].shape, [](X) { return boolean(true); })};
   }
@@ -175,7 +177,7 @@ std::span<const Row> elementwiseRows() {
     {"HardSigmoid", [](N n, X x) { return hardSigmoid(x[0], n.real("alpha"), n.real("beta")); }},
     {"HardSwish", [](N, X x) { return x[0] * hardSigmoid(x[0], 1.0 / 6, 0.5); }},
     {"Swish", [](N n, X x) { return x[0] * sigmoid(x[0] * n.real("alpha")); }},
-    {"SwiGLU", ByDefinition{}},
+    {"SwiGLU", [](N n, X x) { return x[0] * sigmoid(x[0] * n.real("alpha")) * x[1]; }},
     {"Mish", [](N, X x) { return x[0] * tanh(softplus(x[0])); }},
     {"Softplus", softplus},
     {"Softsign", [](N, X x) { return x[0] / (ops::abs(x[0]) + 1); }},

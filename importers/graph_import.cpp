@@ -19,10 +19,8 @@ struct Scope {
   const Opsets& opsets;
   /// The caller's, for references from within a function.
   const Attributes& attributes;
-  /// Keeps the scope's messages alive, if they are the model's own.
-  std::shared_ptr<const void> owner;
   int depth = 0;
-  /// The enclosing graph of a branch.
+  /// The graph round a subgraph.
   Scope* parent = nullptr;
   const NodeList* nodes = nullptr;
   std::unordered_map<std::string, Array> arrays;
@@ -49,7 +47,7 @@ class Importer {
                            bool mayRestart) {
     const onnx::GraphProto& graph = model_.proto->graph();
     const Attributes none;
-    Scope scope{model_.opsets, none, model_.proto};
+    Scope scope{model_.opsets, none};
     scope.nodes = &graph.node();
     addInitializers(graph, scope);
     for (const Declaration& input : shapes.inputs()) {
@@ -104,7 +102,7 @@ class Importer {
       if (!scope->initializers.contains(name)) continue;
       const onnx::TensorProto& proto = *scope->initializers.at(name);
       Array array = inContext(fmt::format("initializer \"{}\"", name), [&] {
-        return builder_.constant(model_.tensors.read(proto, scope->owner));
+        return builder_.constant(model_.tensors.read(proto, model_.proto));
       });
       array.format = formatOf(proto.data_type());
       return scope->arrays[name] = array;
@@ -119,8 +117,7 @@ class Importer {
     if (scope.depth > nestingLimit)
       unsupported("functions and subgraphs nest more than {} deep", nestingLimit);
     const std::string origin = describe(node);
-    // The nodes of an operator's definition go by the operator's name.
-    if (scope.owner) builder_.setOrigin(origin);
+    builder_.setOrigin(origin);
     inContext(scope.depth < 4 ? origin : "", [&] {
       const Arrays outputs = call(node, scope);
       for (int k = 0; k < node.output_size(); ++k) {
@@ -146,41 +143,41 @@ class Importer {
     for (const auto& name : node.input())
       inputs.push_back(name.empty() ? Array{} : find(name, scope));
     Attributes attributes = attributesOf(node, scope.attributes);
-    if (callee.function)
-      return expand(*callee.function, node, inputs, attributes, scope.owner, scope.depth);
+    if (callee.function) return expand(*callee.function, node, inputs, attributes, scope.depth);
 
     if (const CustomRule* rule = findCustomOperator(node.domain(), node.op_type())) {
       const auto version = scope.opsets.find(node.domain());
       if (version == scope.opsets.end())
         invalidInput("the model imports no opset for the domain {}", node.domain());
       Node use{builder_, static_cast<int>(version->second), inputs, {}, node.output_size()};
-      return (*rule)(withAttributes(use, attributes, scope));
+      addAttributes(use, node, attributes, scope);
+      Arrays outputs = (*rule)(use);
+      checkAllRead(attributes, use);
+      return outputs;
     }
     if (std::holds_alternative<BySegments>(callee.row->rule))
       unsupported("it needs the host, so the model is not one graph");
     checkCall(*callee.schema, node, inputs);
     addDefaults(*callee.schema, attributes);
-    if (std::holds_alternative<ByDefinition>(callee.row->rule)) {
-      return expand(definitionOf(*callee.schema, node, attributes, inputs), node, inputs,
-                    attributes, nullptr, scope.depth);
-    }
     Node use{builder_, versionOf(*callee.schema), inputs, {}, node.output_size(), {}, &generator_};
     for (int k = 0; k < inputs.size(); ++k) use.inputNames.push_back(inputName(*callee.schema, k));
-    if (std::holds_alternative<ByBranch>(callee.row->rule))
-      return takeBranch(use, attributes, scope);
-    return withFormats(applyRow(*callee.row, withAttributes(use, attributes, scope)),
-                       *callee.schema, attributes, inputs);
+    addAttributes(use, node, attributes, scope);
+    if (std::holds_alternative<ByBranch>(callee.row->rule)) return takeBranch(use);
+    const Arrays outputs = applyRow(*callee.row, use);
+    checkAllRead(*callee.schema, attributes, use);
+    return withFormats(outputs, *callee.schema, attributes, inputs);
   }
 
-  const Node& withAttributes(Node& use, const Attributes& attributes, const Scope& scope) const {
+  void addAttributes(Node& use, const onnx::NodeProto& node, const Attributes& attributes,
+                     Scope& scope) {
     for (const auto& [name, attribute] : attributes) {
-      if (auto value = valueOf(*attribute, scope)) use.attributes.emplace(name, std::move(*value));
+      if (auto value = valueOf(*attribute, node, scope))
+        use.attributes.emplace(name, std::move(*value));
     }
-    return use;
   }
 
   std::optional<Attribute> valueOf(const onnx::AttributeProto& attribute,
-                                   const Scope& scope) const {
+                                   const onnx::NodeProto& node, Scope& scope) {
     using Proto = onnx::AttributeProto;
     switch (attribute.type()) {
       case Proto::INT: return attribute.i();
@@ -189,15 +186,20 @@ class Importer {
       case Proto::INTS: return Integers(attribute.ints().begin(), attribute.ints().end());
       case Proto::FLOATS: return Reals(attribute.floats().begin(), attribute.floats().end());
       case Proto::STRINGS: return Texts(attribute.strings().begin(), attribute.strings().end());
-      case Proto::TENSOR: return model_.tensors.read(attribute.t(), scope.owner);
+      case Proto::TENSOR: return model_.tensors.read(attribute.t(), model_.proto);
       case Proto::SPARSE_TENSOR: return model_.tensors.read(attribute.sparse_tensor());
+      case Proto::GRAPH:
+        return [this, &attribute, &node, &scope](const Arrays& inputs) {
+          Arrays outputs = importSubgraph(attribute, inputs, scope);
+          builder_.setOrigin(describe(node));
+          return outputs;
+        };
       default: return std::nullopt;
     }
   }
 
   Arrays expand(const onnx::FunctionProto& function, const onnx::NodeProto& node,
-                const Arrays& inputs, Attributes attributes,
-                const std::shared_ptr<const void>& owner, int depth) {
+                const Arrays& inputs, Attributes attributes, int depth) {
     if (inputs.size() > function.input_size() || node.output_size() > function.output_size()) {
       invalidInput("the function has only {} inputs and {} outputs", function.input_size(),
                    function.output_size());
@@ -206,7 +208,7 @@ class Importer {
       attributes.emplace(fallback.name(), &fallback);
     Opsets opsets = opsetsOf(function.opset_import());
     opsets.insert(model_.opsets.begin(), model_.opsets.end());
-    Scope scope{opsets, attributes, owner, depth + 1, nullptr, &function.node()};
+    Scope scope{opsets, attributes, depth + 1, nullptr, &function.node()};
     for (int k = 0; k < function.input_size(); ++k)
       scope.define(function.input(k), k < inputs.size() ? inputs[k] : Array{});
     for (const auto& inner : function.node()) importNode(inner, scope);
@@ -216,23 +218,31 @@ class Importer {
     return outputs;
   }
 
-  Arrays takeBranch(const Node& node, const Attributes& attributes, Scope& parent) {
+  static Arrays takeBranch(const Node& node) {
     const Expr condition = node.size("cond");
     if (!condition.integer())
       unsupported("the condition is {}, which needs the inputs' shapes to be pinned",
                   toString(condition));
-    const auto taken = attributes.find(condition != 0 ? "then_branch" : "else_branch");
-    if (taken == attributes.end()) invalidInput("a branch is missing");
-    const onnx::GraphProto& branch = taken->second->g();
-    if (branch.output_size() != node.outputCount)
-      invalidInput("a branch has {} outputs, and the node {}", branch.output_size(),
-                   node.outputCount);
-    Scope scope{parent.opsets,    parent.attributes, parent.owner,
-                parent.depth + 1, &parent,           &branch.node()};
-    addInitializers(branch, scope);
-    for (const auto& inner : branch.node()) importNode(inner, scope);
+    Arrays outputs = node.subgraph(condition != 0 ? "then_branch" : "else_branch")({});
+    if (std::ssize(outputs) != node.outputCount)
+      invalidInput("a branch has {} outputs, and the node {}", outputs.size(), node.outputCount);
+    return outputs;
+  }
+
+  Arrays importSubgraph(const onnx::AttributeProto& attribute, const Arrays& inputs,
+                        Scope& parent) {
+    const onnx::GraphProto& graph = attribute.g();
+    // Old models list initializers as further inputs.
+    if (graph.input_size() < std::ssize(inputs)) {
+      invalidInput("{} has {} inputs, and is given {}", attribute.name(), graph.input_size(),
+                   inputs.size());
+    }
+    Scope scope{parent.opsets, parent.attributes, parent.depth + 1, &parent, &graph.node()};
+    addInitializers(graph, scope);
+    for (int k = 0; k < std::ssize(inputs); ++k) scope.define(graph.input(k).name(), inputs[k]);
+    for (const auto& inner : graph.node()) importNode(inner, scope);
     Arrays outputs;
-    for (const auto& output : branch.output()) outputs.push_back(result(output.name(), scope));
+    for (const auto& output : graph.output()) outputs.push_back(result(output.name(), scope));
     return outputs;
   }
 
@@ -275,9 +285,9 @@ Attributes attributesOf(const onnx::NodeProto& node, const Attributes& ofCaller)
 
 Arrays importCall(const Model& model, GraphBuilder& builder, const onnx::NodeProto& node,
                   const Opsets& opsets, const Attributes& ofCaller, const Arrays& inputs) {
-  Scope outer{opsets, ofCaller, model.proto};
+  Scope outer{opsets, ofCaller};
   for (int k = 0; k < node.input_size(); ++k) outer.arrays[node.input(k)] = inputs[k];
-  Scope scope{opsets, ofCaller, model.proto, 0, &outer};
+  Scope scope{opsets, ofCaller, 0, &outer};
   const bool draws = std::ssize(inputs) > node.input_size();
   Importer importer(model, builder, draws ? inputs.back() : Array());
   importer.importNode(node, scope);
@@ -290,7 +300,7 @@ Arrays importCall(const Model& model, GraphBuilder& builder, const onnx::NodePro
 Array importInitializer(const Model& model, GraphBuilder& builder,
                         const onnx::TensorProto& tensor) {
   const Attributes none;
-  Scope scope{model.opsets, none, model.proto};
+  Scope scope{model.opsets, none};
   scope.initializers[tensor.name()] = &tensor;
   return Importer(model, builder).find(tensor.name(), scope);
 }

@@ -73,6 +73,8 @@ onnx::OpSchema schemaOf(const ContribRow& contrib) {
     schema.Input(position++, input.substr(0, colon), "", input.substr(colon + 1, 1),
                  input.back() == '?' ? Schema::Optional : Schema::Single);
   }
+  for (const std::string_view flag : contrib.refusedFlags)
+    schema.Attr(std::string(flag), "", onnx::AttributeProto::INT, int64_t{0});
   schema.Output(0, "outputs", "", "O", Schema::Variadic, false).Finalize();
   return schema;
 }
@@ -107,6 +109,28 @@ Callee customCallee() {
   static const ContribRow any{{"", ArraysRule()}, "inputs:Z?"};
   static const onnx::OpSchema schema = schemaOf(any);
   return {nullptr, &schema, &any.row};
+}
+
+bool refersTo(const google::protobuf::RepeatedPtrField<onnx::NodeProto>& nodes,
+              const std::string& name) {
+  return std::ranges::any_of(nodes, [&](const auto& node) {
+    return std::ranges::any_of(node.attribute(), [&](const auto& attribute) {
+      return attribute.ref_attr_name() == name || refersTo(attribute.g().node(), name);
+    });
+  });
+}
+
+/// A misspelt attribute would otherwise leave the function with its default.
+Callee functionCallee(const onnx::FunctionProto& function, const onnx::NodeProto& node) {
+  for (const auto& attribute : node.attribute()) {
+    const std::string& name = attribute.name();
+    const auto isNamed = [&](const auto& declared) { return declared.name() == name; };
+    if (std::ranges::count(function.attribute(), name) == 0 &&
+        std::ranges::none_of(function.attribute_proto(), isNamed) && !isToolsNote(name) &&
+        !refersTo(function.node(), name))
+      invalidInput("the function has no attribute {}", name);
+  }
+  return {&function};
 }
 
 Expr dimensionOf(const onnx::TensorShapeProto::Dimension& dimension, const std::string& tensor,
@@ -175,7 +199,7 @@ Callee Model::calleeOf(const onnx::NodeProto& node, const Opsets& imported) cons
   if (findCustomOperator(domain, node.op_type())) return customCallee();
   const auto local = functions.find({domain, node.op_type(), node.overload()});
   const Row* row = domain.empty() ? findRow(node.op_type()) : nullptr;
-  if (local != functions.end() && !row) return {local->second};
+  if (local != functions.end() && !row) return functionCallee(*local->second, node);
   // ONNX Runtime put one of its operators in the default domain.
   if (domain == "com.microsoft" ||
       (domain.empty() && node.op_type() == "SimplifiedLayerNormalization")) {
@@ -197,7 +221,7 @@ Callee Model::calleeOf(const onnx::NodeProto& node, const Opsets& imported) cons
     unsupported("opset {} is not supported; the newest is {}", imported.at(""), newestOpset);
   const int opset = static_cast<int>(std::max<int64_t>(imported.at(""), 0));
   const onnx::OpSchema* schema = onnx::OpSchemaRegistry::Schema(node.op_type(), opset);
-  if (!schema && local != functions.end()) return {local->second};
+  if (!schema && local != functions.end()) return functionCallee(*local->second, node);
   if (!schema) invalidInput("opset {} does not have this operator", opset);
   if (isSuperseded(node.op_type(), opset)) {
     unsupported("its form in opset {} is not supported; convert the model to opset {} or later",

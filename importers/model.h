@@ -59,6 +59,8 @@ const std::string& nodeName(const onnx::NodeProto& node);
 std::string describe(const onnx::NodeProto& node);
 /// The schema's name for the input at `position`.
 const std::string& inputName(const onnx::OpSchema& schema, int position);
+/// ONNX reserves attributes whose names start with two underscores for tools' own use.
+inline bool isToolsNote(std::string_view attribute) { return attribute.starts_with("__"); }
 bool hasType(const onnx::ValueInfoProto& info);
 /// `role` is "input" or "output".
 Declaration declarationOf(const onnx::ValueInfoProto& info, std::string_view role);

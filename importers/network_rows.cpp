@@ -73,8 +73,10 @@ Arrays layerNormNode(N node) {
   return {convert(results[0], node[0].type), convert(results[1], type), convert(results[2], type)};
 }
 
+/// SimplifiedLayerNormalization too.
 Array rmsNormNode(N node) {
-  return convert(rmsNorm(stashed(node, 0), stashed(node, 1), node.axis(), node.real("epsilon")),
+  return convert(rmsNorm(stashed(node, 0), stashed(node, 1), node.integer("axis", -1),
+                         node.real("epsilon", 1e-5)),
                  node[1].type);
 }
 
@@ -92,6 +94,7 @@ Array groupNormNode(N node) {
 }
 
 Arrays batchNormNode(N node) {
+  if (!node.flag("training_mode")) node.ignore({"momentum"});
   if (node.integer("spatial", 1) == 0) {
     // Each feature has parameters of its own, as if it were a channel.
     const auto flat = [&](int k) { return reshape(node[k], {-1}); };
@@ -108,6 +111,32 @@ Arrays batchNormNode(N node) {
 Array instanceNormNode(N node) {
   checkRank(node[0], "input", 2);
   return groupNorm(node[0], node[1], node[2], node[0].shape[1], node.real("epsilon"));
+}
+
+Array meanVarianceNormNode(N node) {
+  const Integers axes = node.integers("axes");
+  return meanVarianceNorm(node[0], axes.empty() ? axesFrom(0, node[0].rank()) : axes);
+}
+
+Array lossOf(N node, const Array& logProbabilities) {
+  LossOptions options;
+  if (node[2]) options.weights = convert(node[2], logProbabilities.type);
+  if (node.has("ignore_index")) options.ignoredClass = node.integer("ignore_index");
+  options.reduction = node.choice<std::optional<Reduction>>(
+      "reduction", {{"mean", Reduction::Mean}, {"sum", Reduction::Sum}, {"none", std::nullopt}});
+  return convert(negativeLogLikelihood(logProbabilities, node[1], options), node[0].type);
+}
+
+Arrays crossEntropyNode(N node) {
+  const Array logProbabilities = logSoftmax(convert(node[0], computeType(node[0].type)), 1);
+  return {lossOf(node, logProbabilities), convert(logProbabilities, node[0].type)};
+}
+
+Arrays causalConvNode(N node) {
+  Arrays results = causalConv(node[0], node[1], node[2], node[3]);
+  if (node.choice<bool>("activation", {{"none", false}, {"silu", true}, {"swish", true}}))
+    results[0] = elementwise({results[0]}, [](const Exprs& x) { return x[0] * sigmoid(x[0]); });
+  return results;
 }
 
 Interpolation interpolation(N node) {
@@ -145,6 +174,7 @@ Array resizeNode(N node) {
                                                        {"not_larger", Aspect::NotLarger},
                                                        {"not_smaller", Aspect::NotSmaller}});
   if (options.coordinates == Coordinates::Crop) options.region = node.reals("roi");
+  node.ignore({"roi"});  // In the other modes
   options.outsideValue = node.real("extrapolation_value");
   options.cubicCoefficient = node.real("cubic_coeff_a");
   options.excludeOutside = node.flag("exclude_outside");
@@ -179,24 +209,6 @@ Array deformedConvNode(N node) {
                       window(node), node.integer("group"));
 }
 
-Arrays attentionNode(N node) {
-  return attention(
-      node[0], node[1], node[2],
-      {.mask = node[3],
-       .pastKeys = node[4],
-       .pastValues = node[5],
-       .keyLengths = node[6],
-       .queryHeads = node.integer("q_num_heads", 0),
-       .keyHeads = node.integer("kv_num_heads", 0),
-       .scale = node.has("scale") ? std::optional(node.real("scale")) : std::nullopt,
-       .softcap = node.real("softcap"),
-       .causal = node.flag("is_causal"),
-       .leftWindow = node.integer("left_window_size", -1),
-       .rightWindow = node.integer("right_window_size", -1),
-       .exposedStage = node.integer("qk_matmul_output_mode"),
-       .softmaxInFloat64 = node.type("softmax_precision", node[0].type) == ElementType::Float64});
-}
-
 Quantisation quantisation(N node) {
   return {node[1], node[2], node.integer("axis", 1), node.integer("block_size", 0)};
 }
@@ -205,6 +217,9 @@ Array quantiseNode(N node) {
   const ElementType type = node[2] ? node[2].type : node.type("output_dtype", ElementType::UInt8);
   Quantisation target = quantisation(node);
   target.format = node[2] ? node[2].format : formatOf(node.integer("output_dtype", 0));
+  if (const int64_t asked = node.integer("output_dtype", 0);
+      asked != 0 && (elementTypeOf(asked) != type || formatOf(asked) != target.format))
+    invalidInput("output_dtype is not the type of the zero point");
   target.saturate = node.integer("saturate", 1) != 0;
   return quantise(node[0], target, type, node.type("precision", node[1].type));
 }
@@ -225,14 +240,11 @@ std::span<const Row> networkRows() {
                    n.flag("transB")); }},
     {"Einsum", [](N n) { return einsum(n.text("equation"), n.inputs); }},
     {"Det", [](N n) { return determinant(n[0]); }},
-    {"Attention", attentionNode},
-    {"FlexAttention", ByDefinition{}},
-    {"RotaryEmbedding", ByDefinition{}},
 
     {"Conv", [](N n) { return conv(n[0], n[1], n[2], window(n), n.integer("group")); }},
     {"ConvTranspose", convTransposeNode},
     {"DeformConv", deformedConvNode},
-    {"CausalConvWithState", ByDefinition{}},
+    {"CausalConvWithState", causalConvNode},
     {"Col2Im", columnsToImageNode, {"image_shape", "block_shape"}},
     {"MaxPool", [](N n) { return maxPool(n[0], window(n), n.flag("storage_order")); }},
     {"MaxUnpool", [](N n) { return maxUnpool(n[0], n[1], window(n), n.sizes("output_shape")); },
@@ -247,7 +259,8 @@ std::span<const Row> networkRows() {
     {"GridSample", gridSampleNode},
     {"RoiAlign", regionAlignNode},
     {"MaxRoiPool", maxRegionPoolNode},
-    {"AffineGrid", ByDefinition{}, {"size"}},
+    {"AffineGrid", [](N n) { return affineGrid(n[0], n.sizes("size"), n.flag("align_corners")); },
+     {"size"}},
 
     {"Softmax", alongAxis<softmax>},
     {"LogSoftmax", alongAxis<logSoftmax>},
@@ -257,18 +270,18 @@ std::span<const Row> networkRows() {
     {"GroupNormalization", groupNormNode},
     {"InstanceNormalization", instanceNormNode},
     {"BatchNormalization", batchNormNode},
-    {"MeanVarianceNormalization", ByDefinition{}},
+    {"MeanVarianceNormalization", meanVarianceNormNode},
     {"LpNormalization", [](N n) { return lpNormalise(n[0], n.axis(), n.integer("p")); }},
     {"LRN", [](N n) {
        return localResponseNorm(n[0], n.integer("size"), n.real("alpha"), n.real("beta"),
                                 n.real("bias")); }},
-    {"NegativeLogLikelihoodLoss", ByDefinition{}},
-    {"SoftmaxCrossEntropyLoss", ByDefinition{}},
+    {"NegativeLogLikelihoodLoss", [](N n) { return lossOf(n, n[0]); }},
+    {"SoftmaxCrossEntropyLoss", crossEntropyNode},
 
     {"QuantizeLinear", quantiseNode},
     {"DequantizeLinear", [](N n) {
        return dequantise(n[0], quantisation(n), n.type("output_dtype", n[1].type)); }},
-    {"DynamicQuantizeLinear", ByDefinition{}},
+    {"DynamicQuantizeLinear", [](N n) { return quantiseDynamically(n[0]); }},
     {"MatMulInteger", [](N n) { return matmul(centred(n[0], n[2], -2), centred(n[1], n[3], -1)); }},
     {"ConvInteger", [](N n) {
        return conv(centred(n[0], n[2], 1), centred(n[1], n[3], 0), {}, window(n),

@@ -7,8 +7,8 @@ namespace {
 
 template <class Kind>
 const Kind& attribute(const Node& node, std::string_view name) {
+  if (!node.has(name)) invalidInput("attribute {} is missing", name);
   const auto found = node.attributes.find(name);
-  if (found == node.attributes.end()) invalidInput("attribute {} is missing", name);
   if (!std::holds_alternative<Kind>(found->second))
     invalidInput("attribute {} has the wrong type", name);
   return std::get<Kind>(found->second);
@@ -23,7 +23,20 @@ const Array& inputNamed(const Node& node, std::string_view name) {
 
 const Array& Node::operator[](int position) const {
   static const Array absent;
+  inputsRead.insert(position);
   return position < inputs.size() ? inputs[position] : absent;
+}
+
+void Node::ignore(std::initializer_list<std::string_view> names) const {
+  for (const std::string_view name : names) {
+    attributesRead.emplace(name);
+    inputNamed(*this, name);
+  }
+}
+
+bool Node::has(std::string_view name) const {
+  attributesRead.emplace(name);
+  return attributes.contains(name);
 }
 
 int64_t Node::integer(std::string_view name) const { return attribute<int64_t>(*this, name); }
@@ -32,6 +45,13 @@ const std::string& Node::text(std::string_view name) const {
   return attribute<std::string>(*this, name);
 }
 const Tensor& Node::tensor(std::string_view name) const { return attribute<Tensor>(*this, name); }
+const Subgraph& Node::subgraph(std::string_view name) const {
+  return attribute<Subgraph>(*this, name);
+}
+
+double Node::real(std::string_view name, double fallback) const {
+  return has(name) ? real(name) : fallback;
+}
 
 int64_t Node::integer(std::string_view name, int64_t fallback) const {
   return has(name) ? integer(name) : fallback;

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <functional>
 #include <initializer_list>
 #include <map>
+#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -16,9 +18,15 @@ using namespace ops;
 
 using Reals = std::vector<double>;
 using Texts = std::vector<std::string>;
-using Attribute = std::variant<int64_t, double, std::string, Integers, Reals, Texts, Tensor>;
+/// Adds a graph's nodes to the one being built, and gives its outputs.
+using Subgraph = std::function<Arrays(const Arrays& inputs)>;
+using Attribute =
+    std::variant<int64_t, double, std::string, Integers, Reals, Texts, Tensor, Subgraph>;
 
 /// One use of an ONNX operator, checked against its schema, without ONNX's types.
+///
+/// It notes what the operator's rule asks for. The importer then refuses any other optional input,
+/// and any other attribute that is not at its default, so no rule can drop one by oversight.
 struct Node {
   GraphBuilder& builder;
   /// The opset in which the operator last changed.
@@ -32,17 +40,31 @@ struct Node {
   std::map<std::string, Attribute, std::less<>> attributes;
   /// Which a random operator advances: see ops/operators/random.h.
   Array* generator = nullptr;
+  mutable std::set<std::string, std::less<>> attributesRead;
+  mutable std::set<int> inputsRead;
 
   /// Absent past the end.
   const Array& operator[](int position) const;
 
-  bool has(std::string_view name) const { return attributes.contains(name); }
+  /// Accepts attributes and inputs that cannot change this node's results.
+  void ignore(std::initializer_list<std::string_view> names) const;
+  /// Accepts an attribute at the one value that the rule implements.
+  template <class Kind>
+  void assume(std::string_view name, const Kind& value) const {
+    const auto found = attributes.find(name);
+    const Kind* given = found == attributes.end() ? nullptr : std::get_if<Kind>(&found->second);
+    if (given && *given == value) ignore({name});
+  }
+
+  bool has(std::string_view name) const;
   int64_t integer(std::string_view name) const;
   double real(std::string_view name) const;
   const std::string& text(std::string_view name) const;
   const Tensor& tensor(std::string_view name) const;
+  const Subgraph& subgraph(std::string_view name) const;
   /// These give `fallback`, false or an empty list for an attribute that is not there.
   int64_t integer(std::string_view name, int64_t fallback) const;
+  double real(std::string_view name, double fallback) const;
   bool flag(std::string_view name) const { return integer(name, 0) != 0; }
   Texts texts(std::string_view name) const;
   ElementType type(std::string_view name, ElementType fallback) const;

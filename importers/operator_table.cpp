@@ -20,7 +20,8 @@ Expr applyToAll(Op op, std::span<const Expr> operands) {
 const Row* findRow(std::string_view name) {
   static const auto rows = [] {
     std::unordered_map<std::string_view, const Row*> byName;
-    for (const auto table : {elementwiseRows(), tensorRows(), networkRows(), recurrentRows()}) {
+    for (const auto table :
+         {elementwiseRows(), tensorRows(), networkRows(), attentionRows(), recurrentRows()}) {
       for (const Row& row : table) byName.emplace(row.name, &row);
     }
     return byName;

@@ -1,5 +1,6 @@
 #include "importers/schemas.h"
 
+#include <fmt/ranges.h>
 #include <onnx/defs/schema.h>
 
 #include <algorithm>
@@ -15,6 +16,26 @@ onnx::TypeProto typeOf(const Array& array) {
 
 std::string_view typeName(const Array& array) {
   return array.format ? array.format->name : nameOf(array.type);
+}
+
+bool isUnread(const std::string& attribute, const Node& use) {
+  return !use.attributesRead.contains(attribute) && !isToolsNote(attribute);
+}
+
+bool isUnread(int input, const Node& use) {
+  return use.inputs[input] && !use.inputsRead.contains(input);
+}
+
+bool isDefault(const onnx::OpSchema& schema, const std::string& name,
+               const onnx::AttributeProto& given) {
+  const auto found = schema.attributes().find(name);
+  if (found == schema.attributes().end()) return false;
+  const onnx::AttributeProto& usual = found->second.default_value;
+  return usual.has_type() && given.type() == usual.type() && given.i() == usual.i() &&
+         given.f() == usual.f() && given.s() == usual.s() &&
+         std::ranges::equal(given.ints(), usual.ints()) &&
+         std::ranges::equal(given.floats(), usual.floats()) &&
+         std::ranges::equal(given.strings(), usual.strings());
 }
 
 }  // namespace
@@ -71,39 +92,27 @@ void addDefaults(const onnx::OpSchema& schema, Attributes& attributes) {
   }
 }
 
-onnx::FunctionProto definitionOf(const onnx::OpSchema& schema, const onnx::NodeProto& node,
-                                 const Attributes& attributes, const Arrays& inputs) {
-  // Each body states its opset, so the newest serves whatever the model's is.
-  if (schema.HasFunction()) return *schema.GetFunction();
-  if (!schema.HasContextDependentFunction())
-    unsupported("version {} of the operator is not supported", schema.since_version());
-  onnx::NodeProto call = node;
-  call.clear_attribute();
+void checkAllRead(const onnx::OpSchema& schema, const Attributes& attributes, const Node& use) {
   for (const auto& [name, attribute] : attributes) {
-    *call.add_attribute() = *attribute;
-    call.mutable_attribute()->rbegin()->set_name(name);
+    if (isUnread(name, use) && !isDefault(schema, name, *attribute))
+      unsupported("attribute {} is not supported", name);
   }
-  std::vector<onnx::TypeProto> types;
-  for (const Array& input : inputs) {
-    types.push_back(typeOf(input));
-    if (!input) continue;
-    auto& shape = *types.back().mutable_tensor_type()->mutable_shape();
-    for (const Expr& size : input.shape) {
-      auto& dimension = *shape.add_dim();
-      if (size.integer()) dimension.set_dim_value(*size.integer());
-    }
+  for (int k = 0; k < std::ssize(use.inputs) && k < std::ssize(schema.inputs()); ++k) {
+    if (schema.inputs()[k].GetOption() == onnx::OpSchema::Optional && isUnread(k, use))
+      unsupported("input {} is not supported", inputName(schema, k));
   }
-  onnx::FunctionProto function;
-  bool built = false;
-  try {
-    built = schema.BuildContextDependentFunction(
-        onnx::FunctionBodyBuildContextImpl(call, types), function,
-        schema.context_dependent_function_opset_versions().back());
-  } catch (const std::exception& error) {
-    invalidInput("{}", error.what());
+}
+
+void checkAllRead(const Attributes& attributes, const Node& use) {
+  for (const auto& [name, attribute] : attributes) {
+    if (!isUnread(name, use)) continue;
+    invalidInput("attribute {} is unknown: the operator reads [{}]", name,
+                 fmt::join(use.attributesRead, ", "));
   }
-  if (!built) invalidInput("the operator is not defined for these attributes and inputs");
-  return function;
+  // A first input may be there only to place the node in the graph.
+  for (int k = 1; k < std::ssize(use.inputs); ++k) {
+    if (isUnread(k, use)) invalidInput("input {} is given, but the operator never asks for it", k);
+  }
 }
 
 int versionOf(const onnx::OpSchema& schema) { return schema.since_version(); }

@@ -17,9 +17,11 @@ Arrays withFormats(Arrays outputs, const onnx::OpSchema& schema, const Attribute
 
 void addDefaults(const onnx::OpSchema& schema, Attributes& attributes);
 
-/// The function that defines the operator for this call.
-onnx::FunctionProto definitionOf(const onnx::OpSchema& schema, const onnx::NodeProto& node,
-                                 const Attributes& attributes, const Arrays& inputs);
+/// An Unsupported error if the rule that was given `use` left out an optional input, or one of
+/// `attributes` that is not at its default.
+void checkAllRead(const onnx::OpSchema& schema, const Attributes& attributes, const Node& use);
+/// The same for a user's operator. It has no schema, so what it does not read is invalid.
+void checkAllRead(const Attributes& attributes, const Node& use);
 
 /// The opset in which the operator last changed.
 int versionOf(const onnx::OpSchema& schema);

@@ -125,6 +125,7 @@ Instruction Call::instruction(Opcode opcode) const {
                  {attribute->floats().begin(), attribute->floats().end()},
                  {attribute->strings().begin(), attribute->strings().end()}};
     if (attribute->type() == onnx::AttributeProto::INT) parameter.integers = {attribute->i()};
+    if (attribute->type() == onnx::AttributeProto::FLOAT) parameter.reals = {attribute->f()};
     if (attribute->type() == onnx::AttributeProto::STRING) parameter.texts = {attribute->s()};
   }
   return made;
@@ -263,20 +264,6 @@ Slots ScriptWriter::writeFunction(const Call& call) {
   return outputs;
 }
 
-/// For an operator that ONNX defines by a function that loops, and that is the same for all types.
-Slots ScriptWriter::writeDefinition(Call call) {
-  GraphBuilder builder;
-  const Array any = builder.constant(Tensor(ElementType::Float32, {}));
-  Arrays given;
-  for (const SlotId input : call.inputs) given.push_back(input == noSlot ? Array() : any);
-  addDefaults(*call.callee.schema, call.attributes);
-  const auto function = std::make_shared<const onnx::FunctionProto>(
-      definitionOf(*call.callee.schema, call.node, call.attributes, given));
-  script_.owners.push_back(function);
-  call.callee.function = function.get();
-  return writeFunction(call);
-}
-
 Slots ScriptWriter::writeSubgraph(const Call& call, const std::string& attribute,
                                   const Slots& inputs) {
   const onnx::GraphProto& graph = subgraphOf(call, attribute);
@@ -307,7 +294,7 @@ Slots ScriptWriter::writeOperator(const Call& call) {
     if (name == "Loop") return writeLoop(call);
     if (name == "Scan") return writeScan(call);
     if (name == "SequenceMap") return writeSequenceMap(call);
-    if (name == "LinearAttention") return writeDefinition(call);
+    if (name == "LinearAttention") return writeLinearAttention(call);
     if (const auto opcode = hostOpcodeOf(name)) return writeHostStep(call, *opcode);
     if (!name.starts_with("Optional")) return writeCompaction(call);
     if (call[0] != noSlot) return {call[0]};

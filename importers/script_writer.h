@@ -67,7 +67,6 @@ class ScriptWriter {
   void addInitializers(Frame& frame);
   void writeNode(const onnx::NodeProto& node, Frame& frame);
   Slots writeFunction(const Call& call);
-  Slots writeDefinition(Call call);
   Slots writeSubgraph(const Call& call, const std::string& attribute, const Slots& inputs);
   Slots writeOperator(const Call& call);
   std::vector<bool> textOutputs(const Call& call) const;
@@ -88,6 +87,8 @@ class ScriptWriter {
     std::function<Slots(SlotId counter, SlotId condition, const Slots& carried)> body;
   };
   Slots writeRepetition(const Call& call, const Repetition& repetition);
+  /// `empty` is the result for no trips, or noSlot.
+  SlotId stack(const Call& call, SlotId sequence, int64_t axis, SlotId empty);
   /// `declared` is the body's account of the tensors; `output` the node's output that this makes.
   SlotId stack(const Call& call, SlotId sequence, int64_t axis,
                const onnx::ValueInfoProto& declared, int output);
@@ -96,9 +97,11 @@ class ScriptWriter {
   Slots scanOnce(const Call& call, const Slots& inputs);
   Slots scanPrefix(const Call& call, Slots inputs, SlotId length);
   Slots writeIf(const Call& call);
+  SlotId asDeclared(const Call& call, SlotId single, const onnx::ValueInfoProto& declared);
   Slots writeLoop(const Call& call);
   Slots writeScan(const Call& call);
   Slots writeSequenceMap(const Call& call);
+  Slots writeLinearAttention(const Call& call);
 
   const Model& model_;
   Script& script_;

@@ -53,6 +53,17 @@ Array melWeightsNode(N node) {
                     only("upper_edge_hertz"));
 }
 
+Array rangeNode(N node) {
+  node.ignore({"stash_type"});  // 16-bit floats are computed in float32
+  return range(node[0], node[1], node[2]);
+}
+
+template <Taper Kind>
+Array windowNode(N node) {
+  return cosineWindow(node.builder, node.type("output_datatype", Float32), Kind, node.size("size"),
+                      node.flag("periodic"));
+}
+
 Array squeezeNode(N node) {
   const Integers axes = node.integers("axes");
   return squeeze(node[0], axes.empty() ? std::nullopt : std::optional(axes));
@@ -62,6 +73,7 @@ Arrays splitNode(N node) {
   const Exprs sizes = node.sizes("split");
   const int64_t parts =
       sizes.empty() ? node.integer("num_outputs", node.outputCount) : std::ssize(sizes);
+  node.assume("num_outputs", parts);
   if (parts != node.outputCount) invalidInput("{} parts go to {} outputs", parts, node.outputCount);
   return sizes.empty() ? splitEvenly(node[0], node.axis(), parts)
                        : split(node[0], node.axis(), sizes);
@@ -91,6 +103,7 @@ Array scatterElementsNode(N node) {
 }
 
 Arrays topKNode(N node) {
+  node.ignore({"sorted"});  // Without it any order will do
   return topK(node[0], node.has("k") ? node.integer("k") : node.size("K"), node.axis(),
               node.integer("largest", 1) != 0);
 }
@@ -110,7 +123,7 @@ Array shortTimeFourierNode(N node) {
 template <Reduction Kind>
 Array reduceNode(N node) {
   Integers axes = node.integers("axes");
-  if (axes.empty() && !node.flag("noop_with_empty_axes")) axes = axesFrom(0, node[0].rank());
+  if (!node.flag("noop_with_empty_axes") && axes.empty()) axes = axesFrom(0, node[0].rank());
   return reduce(node[0], Kind, axes, node.flag("keepdims"));
 }
 
@@ -134,14 +147,14 @@ std::span<const Row> tensorRows() {
     {"ConstantOfShape", constantOfShape, {"input"}},
     {"Shape", [](N n) { return shapeOf(n[0], n.integer("start", 0), n.integer("end", INT32_MAX)); }},
     {"Size", [](N n) { return n.builder.literal(Int64, {}, {product(n[0].shape)}); }},
-    {"Range", [](N n) { return range(n[0], n[1], n[2]); }, {"start", "limit", "delta"}},
+    {"Range", rangeNode, {"start", "limit", "delta"}},
     {"EyeLike", [](N n) { return eyeLike(n[0], n.type("dtype", n[0].type), n.integer("k")); }},
     {"OneHot", [](N n) { return oneHot(n[0], n.size("depth"), n[2], n.axis()); }, {"depth"}},
     {"MelWeightMatrix", melWeightsNode,
      {"num_mel_bins", "dft_length", "sample_rate", "lower_edge_hertz", "upper_edge_hertz"}},
-    {"HannWindow", ByDefinition{}, {"size"}},
-    {"HammingWindow", ByDefinition{}, {"size"}},
-    {"BlackmanWindow", ByDefinition{}, {"size"}},
+    {"HannWindow", windowNode<Taper::Hann>, {"size"}},
+    {"HammingWindow", windowNode<Taper::Hamming>, {"size"}},
+    {"BlackmanWindow", windowNode<Taper::Blackman>, {"size"}},
     {"If", ByBranch{}, {"cond"}},
 
     {"Reshape", [](N n) { return reshape(n[0], n.sizes("shape"), n.flag("allowzero")); }, {"shape"}},
@@ -160,7 +173,8 @@ std::span<const Row> tensorRows() {
     {"Split", splitNode, {"split"}},
     {"Concat", [](N n) { return concat(n.inputs, n.axis()); }},
     {"Pad", padNode, {"pads", "axes"}},
-    {"CenterCropPad", ByDefinition{}, {"shape"}},
+    {"CenterCropPad", [](N n) { return centreCropOrPad(n[0], n.sizes("shape"), n.integers("axes")); },
+     {"shape"}},
     {"Trilu", [](N n) { return triangle(n[0], n[1], n.flag("upper")); }},
 
     {"Gather", [](N n) { return gather(n[0], n[1], n.axis()); }},

@@ -90,8 +90,18 @@ HostStep splitter(const Instruction& instruction) {
   };
 }
 
+/// The last letter whose case the locale `name` changes. The C locale knows only ASCII; that of any
+/// language has Unicode's simple mappings, except for those that have a dotless i.
+wint_t lastLetterOf(const std::string& name) {
+  if (name == "C" || name == "POSIX") return 'z';
+  if (!RE2::FullMatch(name, R"(|C\..*|[a-z]{2}|[a-z]{2,3}[-_.].*)") ||
+      RE2::FullMatch(name, "(az|crh|ku|tr|tt)([-_.].*)?"))
+    unsupported("locale \"{}\" is not supported", name);
+  return WCHAR_MAX;
+}
+
 /// By Unicode's simple mappings, whatever the process's locale. Bytes that are not UTF-8 stay.
-std::string inCase(std::string_view text, bool upper) {
+std::string inCase(std::string_view text, bool upper, wint_t lastLetter) {
   static const locale_t unicode = newlocale(LC_CTYPE_MASK, "C.UTF-8", nullptr);
   if (unicode == nullptr) internalError("the system lacks the locale C.UTF-8");
   std::string changed;
@@ -105,7 +115,8 @@ std::string inCase(std::string_view text, bool upper) {
     if (read == 0 || read > text.size()) {
       read = 1;
     } else {
-      const wint_t mapped = upper ? std::towupper(letter) : std::towlower(letter);
+      wint_t mapped = letter;
+      if (mapped <= lastLetter) mapped = upper ? std::towupper(mapped) : std::towlower(mapped);
       written = std::wcrtomb(bytes, static_cast<wchar_t>(mapped), &state);
     }
     changed.append(bytes, written <= MB_LEN_MAX ? written : 0);
@@ -120,8 +131,11 @@ HostStep normaliser(const Instruction& instruction) {
   const bool changes = action == "UPPER" || action == "LOWER";
   if (!changes && !action.empty() && action != "NONE")
     invalidInput("case_change_action cannot be \"{}\"", action);
-  const auto keyOf = [exact = instruction.integer("is_case_sensitive") != 0](const auto& text) {
-    return exact ? text : inCase(text, false);
+  const bool exact =
+      instruction.integer("is_case_sensitive") != 0 || instruction["stopwords"].texts.empty();
+  const wint_t lastLetter = changes || !exact ? lastLetterOf(instruction.text("locale")) : 0;
+  const auto keyOf = [=](const auto& text) {
+    return exact ? text : inCase(text, false, lastLetter);
   };
   std::set<std::string> stopWords;
   for (const std::string& word : instruction["stopwords"].texts) stopWords.insert(keyOf(word));
@@ -132,7 +146,7 @@ HostStep normaliser(const Instruction& instruction) {
     Strings kept;
     for (const std::string& text : stringsOf(inputs[0], workspace)) {
       if (!stopWords.contains(keyOf(text)))
-        kept.push_back(changes ? inCase(text, action == "UPPER") : text);
+        kept.push_back(changes ? inCase(text, action == "UPPER", lastLetter) : text);
     }
     if (kept.empty()) kept.emplace_back();
     shape.back() = std::ssize(kept);

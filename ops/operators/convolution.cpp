@@ -49,14 +49,17 @@ std::vector<Slide> transposedSlides(const Array& input, const WindowOptions& opt
     const Expr full = (slide.input - 1) * slide.stride + slide.span() + outputPadding[k];
     slide.output = full - slide.before - slide.after;
     if (isSized || options.autoPad == AutoPad::SameUpper || options.autoPad == AutoPad::SameLower) {
+      // Padding is never negative, so a kernel shorter than the stride leaves the output short.
       slide.output = isSized ? outputSizes[outputSizes.size() - slides.size() + k]
-                             : slide.input * slide.stride;
+                             : minimum(slide.input * slide.stride, full);
       const Expr total = maximum(full - slide.output, 0);
       slide.before = (options.autoPad == AutoPad::SameUpper ? total : total + 1) / 2;
+      slide.after = total - slide.before;
     }
     input.builder->require(slide.output > 0, "input {} gives an output of size {}",
                            toString(input.shape), toString(slide.output));
   }
+  if (!isSized) checkPads(*input.builder, slides, options);
   return slides;
 }
 
@@ -69,6 +72,18 @@ Array conv(const Array& input, const Array& weight, const Array& bias, const Win
   if (bias) requireShape(bias, "bias", {weight.shape[0]});
   return slideOver(input, weight, bias, slidesOver(*input.builder, part(input.shape, 2), complete),
                    groups);
+}
+
+Arrays causalConv(const Array& input, const Array& weight, const Array& bias, const Array& past) {
+  checkRank(input, "input", 3, 3);
+  const Expr kept = withKernelOf(input, weight, {}, 1).kernel[0] - 1;
+  const Expr &channels = weight.shape[0], &length = input.shape[2];
+  requireShape(weight, "weight", {input.shape[1], 1, weight.shape[2]});
+  if (past) requireShape(past, "past_state", replaced(input.shape, 2, kept));
+  const Array whole =
+      past ? concat({past, input}, 2) : pad(input, {kept, 0}, {2}, PadMode::Constant, {});
+  return {product(input.shape) == 0 ? input : conv(whole, weight, bias, {}, *channels.integer()),
+          split(whole, 2, {length, kept})[1]};
 }
 
 // Outputs whose positions are equal modulo the stride, a phase, are reached by the same taps. So

@@ -1,6 +1,7 @@
 // Operators that make tensors out of sizes and positions.
 
 #include <cmath>
+#include <numbers>
 
 #include "ops/operators/support.h"
 
@@ -84,6 +85,47 @@ Array melWeights(GraphBuilder& builder, ElementType type, int64_t bands, int64_t
         where(bin < centre, (bin - left) / (centre - left), (right - bin) / (right - centre));
     return cast(where(equal(bin, centre), 1.0, where((bin > left) & (bin < right), slope, 0.0)),
                 type);
+  });
+}
+
+Array cosineWindow(GraphBuilder& builder, ElementType type, Taper taper, const Expr& size,
+                   bool periodic) {
+  builder.require(size >= 0, "the size is {}", toString(size));
+  const ElementType real = type == ElementType::Float64 ? type : ElementType::Float32;
+  const Expr period = periodic ? size : size - 1;
+  // Written in the square of a sine, the windows have no terms that cancel.
+  return builder.map(type, {size}, [&](const Exprs& i) {
+    const Expr phase = cast(minimum(i[0], period - i[0]), real) / cast(maximum(period, 1), real);
+    const Expr sine = apply(Op::Sin, {phase * std::numbers::pi});
+    const Expr hann = where(period > 0, sine * sine, 1.0);
+    return cast(taper == Taper::Hann      ? hann
+                : taper == Taper::Hamming ? (hann * 21.0 + 2.0) / 23.0
+                                          : hann * (hann * 16.0 + 9.0) / 25.0,
+                type);
+  });
+}
+
+Array affineGrid(const Array& theta, const Shape& size, bool alignCorners) {
+  if (size.size() != 4 && size.size() != 5)
+    invalidInput("size is {}, but needs 4 or 5 entries", toString(size));
+  const Shape pixels = part(size, 2);
+  const int rank = static_cast<int>(pixels.size());
+  requireShape(theta, "theta", {size[0], rank, rank + 1});
+  for (const Expr& extent : pixels)
+    theta.builder->require(extent >= 0, "size {} has a negative entry", toString(size));
+  const ElementType real = computeType(theta.type);
+  // In [-1, 1]. A single pixel is both corners, and ONNX Runtime takes it for the last.
+  const auto coordinate = [&](const Expr& pixel, const Expr& extent) {
+    const Expr steps = alignCorners ? maximum(extent - 1, 1) : extent;
+    return cast(pixel * 2 + 1 - extent + where(boolean(alignCorners) & (extent < 2), 1, 0), real) /
+           cast(steps, real);
+  };
+  return theta.builder->map(theta.type, join(join({size[0]}, pixels), {rank}), [&](const Exprs& i) {
+    Expr sum = theta({i[0], i.back(), rank});
+    // The columns of theta are x, y and z, so they begin with the innermost dimension.
+    for (int k = 0; k < rank; ++k)
+      sum = sum + theta({i[0], i.back(), k}) * coordinate(i[rank - k], pixels[rank - 1 - k]);
+    return sum;
   });
 }
 

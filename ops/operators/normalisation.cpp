@@ -138,6 +138,24 @@ Arrays trainingBatchNorm(const Array& input, const BatchNormParameters& it, doub
           elementwise({it.variance, moments.variance}, blend)};
 }
 
+Array meanVarianceNorm(const Array& input, const Integers& axes) {
+  constexpr double epsilon = 1e-9;
+  const ReductionAxes over(input, axes);
+  // So small an epsilon hides no rounding of the mean, and equal elements would give 1 or -1.
+  // Measured from the first of them, they are all exactly zero.
+  const Array offsets =
+      input.builder->map(computeType(input.type), input.shape, [&](const Exprs& i) {
+        Exprs first = i;
+        for (const int axis : checkedAxes(axes, input.rank())) first[axis] = 0;
+        return input(i) - input(first);
+      });
+  const Moments moments = momentsOf(offsets, over);
+  return input.builder->map(input.type, input.shape, [&](const Exprs& i) {
+    const Exprs group = over.resultOf(i);
+    return (offsets(i) - moments.mean(group)) / (sqrt(moments.variance(group)) + epsilon);
+  });
+}
+
 Array lpNormalise(const Array& input, int64_t axis, int64_t order) {
   if (order != 1 && order != 2) invalidInput("p is {}, but must be 1 or 2", order);
   const ReductionAxes over(input, {axis});

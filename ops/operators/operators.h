@@ -33,6 +33,11 @@ Array eyeLike(const Array& input, ElementType type, int64_t diagonal);
 Array oneHot(const Array& indices, const Expr& depth, const Array& values, int64_t axis);
 Array melWeights(GraphBuilder& builder, ElementType type, int64_t bands, int64_t length,
                  int64_t rate, double lowHertz, double highHertz);
+enum class Taper { Hann, Hamming, Blackman };
+Array cosineWindow(GraphBuilder& builder, ElementType type, Taper taper, const Expr& size,
+                   bool periodic);
+/// `size` is that of the images: [batch, channel, spatial...].
+Array affineGrid(const Array& theta, const Shape& size, bool alignCorners);
 
 // views.cpp
 
@@ -62,6 +67,8 @@ enum class PadMode { Constant, Reflect, Edge, Wrap };
 /// `pads` holds the amounts before each of `axes` (by default all) and then those after.
 Array pad(const Array& input, const Exprs& pads, const Integers& axes, PadMode mode,
           const Array& value);
+/// Crops or pads each of `axes`, by default all, round its centre.
+Array centreCropOrPad(const Array& input, const Exprs& sizes, const Integers& axes);
 Array triangle(const Array& input, const Array& diagonal, bool upper);
 
 // indexing.cpp
@@ -101,8 +108,20 @@ Array batchNorm(const Array& input, const BatchNormParameters& parameters);
 /// With the batch's own statistics: the result, the running mean and the running variance.
 Arrays trainingBatchNorm(const Array& input, const BatchNormParameters& parameters,
                          double momentum);
+Array meanVarianceNorm(const Array& input, const Integers& axes);
 Array lpNormalise(const Array& input, int64_t axis, int64_t order);
 Array localResponseNorm(const Array& input, int64_t size, double alpha, double beta, double bias);
+
+// losses.cpp. Sums are Float32 even for 16-bit floats.
+
+struct LossOptions {
+  Array weights;  ///< One for each class
+  std::optional<int64_t> ignoredClass;
+  /// Sum or Mean; without one, each target has its own loss.
+  std::optional<Reduction> reduction;
+};
+Array negativeLogLikelihood(const Array& logProbabilities, const Array& targets,
+                            const LossOptions& options);
 
 // products.cpp
 
@@ -128,6 +147,9 @@ Array conv(const Array& input, const Array& weight, const Array& bias, const Win
 Array convTranspose(const Array& input, const Array& weight, const Array& bias,
                     const WindowOptions& options, int64_t groups, Integers outputPadding,
                     const Integers& outputSizes);
+/// A depthwise convolution over [batch, channel, time] that continues from `past`, or from zeros.
+/// The result, and the past of the next call.
+Arrays causalConv(const Array& input, const Array& weight, const Array& bias, const Array& past);
 /// The maxima, and their offsets in the input.
 Arrays maxPool(const Array& input, const WindowOptions& options, bool columnMajorOffsets);
 Array averagePool(const Array& input, const WindowOptions& options, bool countPadding);
@@ -211,6 +233,8 @@ struct Quantisation {
 /// The division rounds to `precision`.
 Array quantise(const Array& input, const Quantisation& quantisation, ElementType type,
                ElementType precision);
+/// To UInt8, over a range that holds the input and zero: the codes, the scale and the zero point.
+Arrays quantiseDynamically(const Array& input);
 Array dequantise(const Array& input, const Quantisation& quantisation, ElementType type);
 /// The Int32 or Float32 differences from a zero point, which has one entry or one per position on
 /// `axis`.
@@ -221,6 +245,31 @@ Array quantisedMatmul(const Array& left, const Quantisation& ofLeft, const Array
 Array quantisedConv(const Array& input, const Quantisation& ofInput, const Array& weight,
                     const Quantisation& ofWeight, const Array& bias, const Quantisation& ofResult,
                     const WindowOptions& options, int64_t groups);
+
+// heads.cpp
+
+/// From [batch, position, head * feature] to [batch, head, position, feature], unless it is so
+/// already.
+Array splitHeads(const Array& input, const Expr& heads);
+Array mergeHeads(const Array& input);
+/// A rotary embedding of split heads: turns pairs of the first 2 * `pairs` features by the angles
+/// of the row that `position` gives for an element.
+Array rotated(const Array& input, const GraphBuilder::MapBody& position, const Array& cosines,
+              const Array& sines, const Expr& pairs, bool interleaved);
+
+// linear_attention.cpp
+
+/// Each is [batch, position, head * feature]; `decays` and `rates` are there if the rule has them.
+struct LinearAttention {
+  Array queries, keys, values, decays, rates;
+  int64_t queryHeads, keyHeads;
+  std::optional<double> scale;
+};
+/// Checks the operands. The Float32 state [batch, head, key feature, value feature] to begin with,
+/// and the result for no positions.
+Arrays startLinearAttention(const LinearAttention& layer, const Array& past);
+/// The state after the token at `position`, and that token's result.
+Arrays stepLinearAttention(const LinearAttention& layer, const Array& state, const Array& position);
 
 // attention.cpp
 

@@ -9,7 +9,7 @@ class Pool {
   Pool(const Array& input, const WindowOptions& options) : input_(input) {
     checkRank(input, "input", 3);
     if (options.kernel.empty()) invalidInput("kernel_shape is empty");
-    slides_ = slidesOver(*input.builder, part(input.shape, 2), options);
+    slides_ = slidesOver(*input.builder, part(input.shape, 2), options, true);
   }
 
   /// Combines `term(result's indices, input's indices)` over each window's taps inside the input.

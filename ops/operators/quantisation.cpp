@@ -1,4 +1,4 @@
-#include "ops/operators/support.h"
+#include "ops/operators/reduction_axes.h"
 
 namespace smalti::ops {
 namespace {
@@ -63,6 +63,20 @@ Array quantise(const Array& input, const Quantisation& it, ElementType type,
     const Expr quotient = cast(cast(input(i), precision) / cast(scale, precision), precision);
     return rounded(quotient, zeroPointAt(it, input.shape, i, quotient.type()), type, it);
   });
+}
+
+Arrays quantiseDynamically(const Array& input) {
+  const Integers all = axesFrom(0, input.rank());
+  const Array low = reduce(input, Reduction::Minimum, all, false),
+              high = reduce(input, Reduction::Maximum, all, false);
+  const Array scale = elementwise({low, high}, [](const Exprs& x) {
+    const Expr step = (maximum(x[1], 0) - minimum(x[0], 0)) / 255;
+    return where(equal(step, 0), 1, step);
+  });
+  const Array zero = elementwise({low, scale}, [](const Exprs& x) {
+    return cast(apply(Op::RoundEven, {-minimum(x[0], 0) / x[1]}), UInt8);
+  });
+  return {quantise(input, {scale, zero}, UInt8, Float32), scale, zero};
 }
 
 Array dequantise(const Array& input, const Quantisation& it, ElementType type) {

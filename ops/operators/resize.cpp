@@ -16,6 +16,8 @@ using Rounding = ResizeOptions::Rounding;
 /// Axes are interpolated in one Map while it has at most this many Loads.
 constexpr int64_t loadsPerPass = 16;
 constexpr int64_t tapLimit = 512;
+/// Of the fractions that scales are taken for.
+constexpr int64_t denominatorLimit = 4096;
 
 struct Fraction {
   Expr numerator;
@@ -37,12 +39,33 @@ Fraction reduced(const Expr& numerator, const Expr& denominator) {
 /// The simplest fraction that a float stands for: 0.6f is 3/5.
 Fraction fractionOf(double value) {
   if (!(std::abs(value) < 1e9)) invalidInput("a scale or a region holds {}", value);
-  for (int64_t denominator = 1; denominator <= 4096; ++denominator) {
+  for (int64_t denominator = 1; denominator <= denominatorLimit; ++denominator) {
     const int64_t numerator = std::llround(value * denominator);
     if (static_cast<float>(1.0 * numerator / denominator) == static_cast<float>(value))
       return {numerator, denominator};
   }
   return reduced(std::llround(value * 0x1p24), 1 << 24);
+}
+
+/// The product is rounded to float32 before it is floored, as in ONNX Runtime: 10 * 0.7f is 7, and
+/// 100 * 0.53f is 52. A symbolic length is assumed to be one at which `fraction` gives the same.
+Expr scaledLength(GraphBuilder& builder, const Expr& length, double scale,
+                  const Fraction& fraction) {
+  if (const auto known = length.integer()) {
+    const float rounded = static_cast<float>(*known) * static_cast<float>(scale);
+    // Float32 does not have every integer beyond this.
+    if (std::max<double>(rounded, *known) < 0x1p24) return static_cast<int64_t>(rounded);
+  }
+  const Expr scaled = fraction.times(length).floor();
+  const bool isExact = std::fmod(scale * denominatorLimit, 1) == 0;
+  if (length.integer() || isExact) return scaled;
+  // Rounding lifts a product that is short of an integer by 2^-25 of it, and none short by 2^-24.
+  const int shift = 23 - std::ilogb(scale);
+  const Expr exact = length * std::llround(std::ldexp(scale, shift)), unit = int64_t{1} << shift;
+  builder.require(equal((exact + exact / (1 << 25)) / unit, scaled) &
+                      equal((exact + exact / (1 << 24)) / unit, scaled),
+                  "a scale of {} needs the input's shape to be pinned", static_cast<float>(scale));
+  return scaled;
 }
 
 struct ResizedAxis {
@@ -86,7 +109,7 @@ std::vector<ResizedAxis> resizedAxes(const Array& input, const ResizeOptions& op
     if (options.sizes.empty()) {
       axis.scale = fractionOf(options.scales[k]);
       if (!isTrue(axis.scale.numerator > 0)) invalidInput("a scale is {}", options.scales[k]);
-      axis.output = axis.input * axis.scale.numerator / axis.scale.denominator;
+      axis.output = scaledLength(*input.builder, axis.input, options.scales[k], axis.scale);
     } else {
       axis.output = options.sizes[k];
       const Expr isSame = equal(axis.input, axis.output);

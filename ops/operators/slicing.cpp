@@ -194,6 +194,20 @@ Array pad(const Array& input, const Exprs& pads, const Integers& axes, PadMode m
   });
 }
 
+Array centreCropOrPad(const Array& input, const Exprs& sizes, const Integers& axes) {
+  const std::vector<int> positions = axesOrFirst(axes, input.rank(), input.rank());
+  if (sizes.size() != positions.size())
+    invalidInput("shape {} needs {} entries", toString(sizes), positions.size());
+  Exprs before, after;
+  for (size_t k = 0; k < sizes.size(); ++k) {
+    // Of an odd amount, the larger part is at the end.
+    const Expr growth = sizes[k] - input.shape[positions[k]];
+    before.push_back(maximum(growth, 0) / 2 - maximum(-growth, 0) / 2);
+    after.push_back(growth - before.back());
+  }
+  return pad(input, join(before, after), axes, PadMode::Constant, {});
+}
+
 Array triangle(const Array& input, const Array& diagonal, bool upper) {
   checkRank(input, "input", 2);
   const Expr shift = diagonal ? onlyElement(diagonal, "k") : integerConstant(ElementType::Int64, 0);

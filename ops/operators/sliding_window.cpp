@@ -49,7 +49,7 @@ std::vector<Slide> parseSlides(const Shape& sizes, const WindowOptions& options)
 }
 
 std::vector<Slide> slidesOver(GraphBuilder& builder, const Shape& sizes,
-                              const WindowOptions& options) {
+                              const WindowOptions& options, bool mayOverhang) {
   std::vector<Slide> slides = parseSlides(sizes, options);
   for (Slide& slide : slides) {
     if (options.autoPad == AutoPad::SameUpper || options.autoPad == AutoPad::SameLower) {
@@ -59,18 +59,34 @@ std::vector<Slide> slidesOver(GraphBuilder& builder, const Shape& sizes,
       slide.after = total - slide.before;
       continue;
     }
-    const bool roundsUp = options.roundUp && options.autoPad == AutoPad::Explicit;
-    const Expr travel =
-        slide.input + slide.before + slide.after - slide.span() + (roundsUp ? slide.stride - 1 : 0);
+    const Expr travel = slide.input + slide.before + slide.after - slide.span() +
+                        (options.roundUp ? slide.stride - 1 : 0);
+    // Rounding down, ONNX's shape inference and ONNX Runtime both round toward zero.
+    if (mayOverhang && isTrue((travel < 0) & (travel > -2 * slide.stride))) {
+      slide.output = where(boolean(!options.roundUp) & (travel > -slide.stride), 1, 0);
+      continue;
+    }
     builder.require(travel >= 0, "a window of {} does not fit in {}", toString(kernelsOf(slides)),
                     toString(sizes));
     slide.output = travel / slide.stride + 1;
     // Rounding up adds no window that starts in the padding.
-    if (roundsUp && isTrue(slide.after + slide.stride > slide.span())) {
+    if (options.roundUp && isTrue(slide.after + slide.stride > slide.span())) {
       slide.output = minimum(slide.output, ceilDivide(slide.input + slide.before, slide.stride));
     }
   }
+  checkPads(builder, slides, options);
   return slides;
+}
+
+void checkPads(GraphBuilder& builder, const std::vector<Slide>& slides,
+               const WindowOptions& options) {
+  if (std::ranges::all_of(options.pads, [](int64_t amount) { return amount == 0; })) return;
+  const Integers pads = checked(options.pads, "pads", 2 * slides.size(), 0);
+  for (size_t k = 0; k < slides.size(); ++k) {
+    builder.require(
+        equal(slides[k].before, pads[k]) & equal(slides[k].after, pads[slides.size() + k]),
+        "pads {} contradict auto_pad", toString(Shape(pads.begin(), pads.end())));
+  }
 }
 
 Shape outputsOf(const std::vector<Slide>& slides) {

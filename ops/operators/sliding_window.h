@@ -25,9 +25,13 @@ WindowOptions withKernelOf(const Array& input, const Array& weight, WindowOption
 
 /// The checked options for each of `sizes`, with explicit padding only and no output size.
 std::vector<Slide> parseSlides(const Shape& sizes, const WindowOptions& options);
-/// The same, with automatic padding and output sizes worked out.
+/// The same, with automatic padding and output sizes worked out. Only a pooling's window may
+/// overhang the padded input.
 std::vector<Slide> slidesOver(GraphBuilder& builder, const Shape& sizes,
-                              const WindowOptions& options);
+                              const WindowOptions& options, bool mayOverhang = false);
+/// Beside automatic padding, explicit pads must be zeros or repeat it.
+void checkPads(GraphBuilder& builder, const std::vector<Slide>& slides,
+               const WindowOptions& options);
 
 Shape outputsOf(const std::vector<Slide>& slides);
 Shape kernelsOf(const std::vector<Slide>& slides);

@@ -81,6 +81,22 @@ CASES = [
                              *ANGLES], "xxx", GROUPED | {"do_rotary": 1, "local_window_size": 2}),
     ("GroupQueryAttention", [reals(2, 1, 32), reals(2, 1, 16), reals(2, 1, 16), *PAST, ints([4, 2]),
                              ints(5), *ANGLES], "xxx", GROUPED | {"do_rotary": 1, "softcap": 0.5}),
+    # Fewer or more queries than new keys, with and without a past and a mask.
+    *[("MultiHeadAttention", [reals(2, queries, 16), reals(2, keys, 16), reals(2, keys, 16), *rest],
+       "xxx" if len(rest) > 2 else "x", {"num_heads": 1, "unidirectional": 1})
+      for queries, keys, rest in [(1, 4, []), (3, 5, []), (3, 2, []), (2, 3, [None, PADDING]),
+                                  (1, 3, [None] * 3 + PAST), (2, 3, [None] * 3 + PAST)]],
+    ("GroupQueryAttention", [reals(2, 3, 64), None, None, None, None, ints([2, 1]), ints(3)], "xxx",
+     GROUPED),
+    # What exporters write, and that changes nothing.
+    ("GroupQueryAttention", [reals(2, 3, 64), None, None, None, None, ints([2, 2]), ints(3),
+                             *ANGLES], "xxx",
+     GROUPED | {"do_rotary": 0, "rotary_interleaved": 1, "smooth_softmax": -1, "qk_output": 0,
+                "local_window_size": -1, "k_quant_type": "NONE", "causal": 1}),
+    ("MatMulNBits", [TOKENS, codes(5, 2, 8), reals(10)], "x", BLOCKS | {"accuracy_level": 1}),
+    ("SimplifiedLayerNormalization", [TOKENS, reals(32)], "x", {"axis": -1, "stash_type": 1}),
+    ("Attention", [TOKENS, reals(32, 48), reals(48)], "x",
+     HEADS | {"mask_filter_value": -1e30, "do_rotary": 0, "past_present_share_buffer": 0}),
 ]
 # fmt: on
 

@@ -56,3 +56,13 @@ def test_an_empty_input_is_not_blamed_for_its_size(tmp_path: Path) -> None:
     graph = "(float[n] x, int64[1] i) => (float[1] y) { y = Gather(x, i) }"
     done = run(graph, [np.zeros(0, "f"), np.array([0])], tmp_path)
     assert 'Gather "y": cannot index an empty axis' in done.stderr
+
+
+@pytest.mark.parametrize("locale", ["tr_TR.UTF-8", "az", "no such locale"])
+def test_a_locale_that_is_not_obeyed_is_refused(locale: str, tmp_path: Path) -> None:
+    graph = f"""(int64[1] x) => (int64[1] y) {{ text = Cast<to = 8>(x)
+        upper = StringNormalizer<case_change_action = "UPPER", locale = "{locale}">(text)
+        y = Cast<to = 7>(upper) }}"""
+    done = run(graph, [np.array([1])], tmp_path)
+    assert done.returncode == 3
+    assert f'StringNormalizer "upper": locale "{locale}" is not supported' in done.stderr

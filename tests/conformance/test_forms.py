@@ -24,6 +24,7 @@ BOXES = np.array(
     np.float32,
 )
 OWNERS = np.array([1, 0, 1, 0, 1])
+VALID = 'strides = [2], auto_pad = "VALID", ceil_mode = 1'
 
 
 def align(attributes: str) -> tuple:
@@ -38,6 +39,30 @@ def resize(mode: str) -> tuple:
         y = Resize<mode = "{mode}", coordinate_transformation_mode = "align_corners">
             (x, "", s) }}"""
     return 19, text, [IMAGES]
+
+
+def scale(factor: float, length: int, declared: object = "w") -> tuple:
+    text = f"""(float[1,{declared}] x) => (float[1,p] y) <float[2] s = {{1, {factor}}}> {{
+        y = Resize<mode = "linear">(x, "", s) }}"""
+    return 19, text, [np.linspace(0, 1, length, dtype="f")[None]]
+
+
+def pool(node: str, length: int) -> tuple:
+    return 22, f"(float[1,2,w] x) => (float[1,2,p] y) {{ y = {node}(x) }}", [reals(1, 2, length)]
+
+
+def count(trips: int, condition: str) -> tuple:
+    text = f"""(int64 n) => (int64[] y, int64[] rank) {{
+        y, rank = Loop(n, "") <body = trip (int64[1] i, bool{condition} c)
+            => (bool{condition} d, int64[1] o, int64 r) {{
+            d = Identity(c)  o = Identity(i)  s = Shape(c)  r = Size(s) }}> }}"""
+    return 17, text, [np.array(trips)]
+
+
+def upper(locale: str) -> tuple:
+    text = f"""(string[2] x) => (string[2] y) {{
+        y = StringNormalizer<case_change_action = "UPPER", locale = "{locale}">(x) }}"""
+    return 10, text, [np.array(["café", "iz"], object)]
 
 
 def scan(direction: int) -> tuple:
@@ -69,6 +94,41 @@ CASES = {
     ),
     "resize_linear_fractional": resize("linear"),
     "resize_cubic_fractional": resize("cubic"),
+    "resize_rounds_up_to_a_length": scale(0.7, 10),
+    "resize_falls_short_of_a_length": scale(0.53, 100),
+    "resize_falls_short_of_a_fixed_length": scale(0.59, 100, 100),
+    "resize_is_clear_of_a_length": scale(0.53, 101),
+    "valid_max_pool_rounds_up": pool(f"MaxPool<kernel_shape = [2], {VALID}>", 5),
+    "valid_average_rounds_up": pool(f"AveragePool<kernel_shape = [2], {VALID}>", 5),
+    "valid_pool_starts_no_window_outside": pool(f"LpPool<kernel_shape = [1], {VALID}>", 6),
+    "pool_overhangs": pool("MaxPool<kernel_shape = [3], strides = [2]>", 2),
+    "average_overhangs": pool("AveragePool<kernel_shape = [3], strides = [2]>", 2),
+    "rounded_pool_does_not_fit": pool(f"MaxPool<kernel_shape = [3], {VALID}>", 1),
+    "pool_does_not_fit": pool("MaxPool<kernel_shape = [4], strides = [2]>", 1),
+    "pads_repeat_auto_pad": pool(
+        'MaxPool<kernel_shape = [3], auto_pad = "SAME_UPPER", pads = [1, 1]>', 5
+    ),
+    "transposed_kernel_below_its_stride": (
+        22,
+        """(float[1,1,n] x, float[1,1,2] w) => (float[1,1,p] y) {
+            y = ConvTranspose<strides = [3], auto_pad = "SAME_UPPER">(x, w) }""",
+        [reals(1, 1, 4), reals(1, 1, 2)],
+    ),
+    "counter_of_rank_one": count(3, ""),
+    "counter_and_condition_of_rank_one": count(11, "[1]"),
+    "case_in_ascii": upper("C"),
+    "case_in_unicode": upper("C.UTF-8"),
+    "attributes_without_effect": (
+        21,
+        """(float[1,2,4] x) => (float16[1,2,1] y)
+            <float[2] c = {1, 2}, float half = {0.5}, int64[1] k = {1}, float[3] s = {1, 1, 2},
+             float[6] roi = {0, 0, 0, 1, 1, 1}> {
+            b = BatchNormalization<momentum = 0.5>(x, c, c, c, c)  d = Dropout<seed = 3>(b, half)
+            r = Resize(d, roi, s)  t, i = TopK<sorted = 0>(r, k)
+            m = ReduceSum<noop_with_empty_axes = 1>(t, k)  e = Add(t, m)
+            y = Cast<to = 10>(e) }""",
+        [reals(1, 2, 4)],
+    ),
     "scan_lengths": scan(0),
     "scan_lengths_backwards": scan(1),
     "unique_strings": unique("sorted = 1"),
