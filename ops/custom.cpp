@@ -155,6 +155,27 @@ Expr arithmeticOf(const Routine& routine, const Steps& steps) {
   return sum;
 }
 
+/// Whether `index` takes every value below `size`, as `task * 64 + lane` does: its axes are the
+/// digits of a number, each with a stride no larger than what the lower ones count to.
+bool countsUpTo(Expr index, const Expr& size) {
+  Expr reach = 1;
+  while (index != 0) {
+    const Exprs digits = collect(index, Op::Axis);
+    const auto next = std::ranges::find_if(digits, [&](const Expr& digit) {
+      const auto stride = strideOf(index, digit);
+      return stride && collect(*stride, Op::Axis).empty() &&
+             isTrue((*stride > 0) & (*stride <= reach));
+    });
+    if (next == digits.end()) return false;
+    const Expr stride = *strideOf(index, *next);
+    index = index - *next * stride;
+    // The algebra cannot tell that ceilDivide(size, 64) * 64 >= size.
+    if (index == 0 && isTrue(next->extent() >= ceilDivide(size, stride))) return true;
+    reach = reach + (next->extent() - 1) * stride;
+  }
+  return isTrue(reach >= size);
+}
+
 /// With its ids counted from zero.
 std::string spell(const Expr& expr) {
   const std::function<Expr(const Expr&)> renumber = [&](const Expr& node) {
@@ -217,6 +238,18 @@ Expr isInside(std::span<const Expr> indices, const Shape& shape) {
     inside = inside & (indices[dimension] >= 0) & (indices[dimension] < shape[dimension]);
   }
   return inside;
+}
+
+bool reachesEveryElement(const Exprs& indices, const Shape& shape, const Expr& mask) {
+  if (product(shape) == 0) return true;
+  Exprs used, inside;
+  for (size_t dimension = 0; dimension < shape.size(); ++dimension) {
+    const Expr& index = indices[dimension];
+    if (containsAny(index, used) || !countsUpTo(index, shape[dimension])) return false;
+    for (const Expr& digit : collect(index, Op::Axis)) used.push_back(digit);
+    inside.push_back(index < shape[dimension]);
+  }
+  return isTrue(substitute(mask, inside, Exprs(inside.size(), boolean(true))));
 }
 
 const Steps* bodyOf(const Step& step) {

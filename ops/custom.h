@@ -89,10 +89,16 @@ struct CustomCall {
   std::vector<Array> outputs;
   /// Ways to compute the same outputs, the preferred first.
   std::vector<Routine> routines;
+  /// Unless it is proved that every element of every output is stored.
+  bool leavesGaps = false;
 };
 
 /// Whether `indices` name an element. A Load's mask includes this.
 Expr isInside(std::span<const Expr> indices, const Shape& shape);
+
+/// A proof that, as their axes take all their positions, `indices` name each element of `shape`
+/// with `mask` true. The axes' extents must not depend on one another.
+bool reachesEveryElement(const Exprs& indices, const Shape& shape, const Expr& mask);
 
 /// The steps nested in one, if it nests any.
 const Routine::Steps* bodyOf(const Routine::Step& step);

@@ -42,16 +42,10 @@ Place placeOf(const Tracer& tracer, const ops::Shape& shape, const std::vector<T
 
 const importers::Node& nodeOf(const Tracer& tracer) { return tracer.call.node; }
 
-/// The node, once it is noted that the operator knows the attribute `name`.
-const importers::Node& nodeAskedFor(Tracer& tracer, const std::string& name) {
-  tracer.call.attributesAskedFor.insert(name);
-  return nodeOf(tracer);
-}
-
 template <class Value, class Read>
 Value attribute(const std::string& name, const std::optional<Value>& fallback, const Read& read) {
   return traced([&](Tracer& tracer) -> Value {
-    const importers::Node& node = nodeAskedFor(tracer, name);
+    const importers::Node& node = nodeOf(tracer);
     return fallback && !node.has(name) ? *fallback : read(node);
   });
 }
@@ -134,6 +128,8 @@ void Array::store(const std::vector<Tile>& indices, const Tile& value, const Til
     const ArrayState& array = tracer.open(*this);
     if (array.input) invalidInput("an input is stored to");
     auto [position, valid] = placeOf(tracer, array.shape, indices, mask);
+    if (tracer.fills(position, array.shape, tracer.conditionOf(mask)))
+      tracer.filledOutputs.insert(array.output);
     if (product(array.shape).integer() == 0) return;
     Exprs parts = position;
     parts.push_back(valid);
@@ -205,11 +201,11 @@ std::string Kernel::text(const std::string& name,
 }
 
 std::vector<int64_t> Kernel::integers(const std::string& name) const {
-  return traced([&](Tracer& tracer) { return nodeAskedFor(tracer, name).integers(name); });
+  return traced([&](Tracer& tracer) { return nodeOf(tracer).integers(name); });
 }
 
 std::vector<double> Kernel::reals(const std::string& name) const {
-  return traced([&](Tracer& tracer) { return nodeAskedFor(tracer, name).reals(name); });
+  return traced([&](Tracer& tracer) { return nodeOf(tracer).reals(name); });
 }
 
 int64_t Kernel::choose(const std::vector<int64_t>& options) {
@@ -248,7 +244,8 @@ void Kernel::loop(const Tile& count, const std::function<void(Tile)>& body) {
           "loop up to a limit and use `when`");
     }
     const Expr counter = tracer.newAxis(ops::maximum(steps, steps.bounds().high > 0 ? 0 : 1));
-    Routine::Steps inner = tracer.record([&] { body(tracer.wrap(counter + 0)); });
+    const bool isUniform = isTrue(steps > 0) && collect(steps, ops::Op::Axis).empty();
+    Routine::Steps inner = tracer.record([&] { body(tracer.wrap(counter + 0)); }, isUniform);
     if (steps.bounds().high > 0) return tracer.add(Routine::Loop{counter, std::move(inner)});
     // The body is traced all the same, so that its faults do not depend on the sizes.
     tracer.add(Routine::When{ops::boolean(false), {Routine::Loop{counter, std::move(inner)}}});

@@ -1,7 +1,5 @@
 #include "engine/api/tracer.h"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
 #include <utility>
 
@@ -31,16 +29,6 @@ void checkStores(const Tracer& tracer) {
   }
 }
 
-/// A misspelt attribute would otherwise leave the kernel with its fallback. ONNX reserves names
-/// that start with two underscores for tools' own notes.
-void checkAttributes(const Call& call) {
-  for (const auto& [name, value] : call.node.attributes) {
-    if (call.attributesAskedFor.contains(name) || name.starts_with("__")) continue;
-    invalidInput("attribute {} is unknown: the operator reads [{}]", name,
-                 fmt::join(call.attributesAskedFor, ", "));
-  }
-}
-
 }  // namespace
 
 ops::Arrays Tracer::import(const std::string& name, const std::function<void(Kernel&)>& define,
@@ -56,12 +44,13 @@ ops::Arrays Tracer::import(const std::string& name, const std::function<void(Ker
     if (!made->routines.empty() && tracer.outputs != made->outputs)
       invalidInput("the kernel's outputs depend on its choices");
     made->outputs = std::move(tracer.outputs);
+    for (int output = 0; output < std::ssize(made->outputs); ++output)
+      made->leavesGaps |= !isTrue(tracer.hasTasks) || !tracer.filledOutputs.contains(output);
     made->routines.push_back(std::move(tracer.routine));
     while (!choices.empty() && choices.back().taken + 1 == choices.back().count) choices.pop_back();
     if (!choices.empty()) ++choices.back().taken;
   } while (!choices.empty());
 
-  checkAttributes(call);
   if (std::ssize(made->outputs) < node.outputCount) {
     invalidInput("the node has {} outputs, and the kernel {}", node.outputCount,
                  made->outputs.size());
@@ -85,7 +74,7 @@ void Tracer::run(const std::function<void(Kernel&)>& define) {
   const std::unique_ptr<Tracer, std::function<void(Tracer*)>> restore(
       this, [outer = std::exchange(running, this)](Tracer*) { running = outer; });
   Kernel kernel;
-  routine.body = record([&] { define(kernel); });
+  routine.body = record([&] { define(kernel); }, true);
   if (!isTrue(hasTasks)) routine.body = {Routine::When{hasTasks, std::move(routine.body)}};
   checkStores(*this);
   simplify(routine);
@@ -173,8 +162,13 @@ Exprs Tracer::axesOf(const Exprs& roots) const {
   return axes;
 }
 
-Routine::Steps Tracer::record(const std::function<void()>& body) {
-  blocks_.push_back(std::make_shared<Block>());
+bool Tracer::fills(const Exprs& indices, const ops::Shape& shape, const Expr& mask) const {
+  const auto isRectangular = [](const auto& block) { return block->runsAtEveryPoint; };
+  return std::ranges::all_of(blocks_, isRectangular) && reachesEveryElement(indices, shape, mask);
+}
+
+Routine::Steps Tracer::record(const std::function<void()>& body, bool runsAtEveryPoint) {
+  blocks_.push_back(std::make_shared<Block>(Block{.runsAtEveryPoint = runsAtEveryPoint}));
   const std::unique_ptr<Block, std::function<void(Block*)>> block(
       blocks_.back().get(), [this](Block*) { blocks_.pop_back(); });
   body();

@@ -16,6 +16,8 @@ namespace smalti::tile {
 /// The body of a kernel, a loop or a `when`.
 struct Block {
   ops::Routine::Steps steps;
+  /// Whether it is sure to run, and as often wherever it is reached.
+  bool runsAtEveryPoint = false;
 };
 
 struct TileState {
@@ -40,7 +42,6 @@ struct ArrayState {
 struct Call {
   const importers::Node& node;
   ops::Arrays operands;
-  std::set<std::string> attributesAskedFor;
 };
 
 class Tracer {
@@ -73,7 +74,9 @@ class Tracer {
   /// The tile axes that occur in `roots`, which must not make too large a tile.
   ops::Exprs axesOf(const ops::Exprs& roots) const;
   void add(ops::Routine::Step step) { blocks_.back()->steps.push_back(std::move(step)); }
-  ops::Routine::Steps record(const std::function<void()>& body);
+  ops::Routine::Steps record(const std::function<void()>& body, bool runsAtEveryPoint = false);
+  /// Whether a store at this point is proved to write all of an array of `shape`.
+  bool fills(const ops::Exprs& indices, const ops::Shape& shape, const ops::Expr& mask) const;
   /// Throws unless no loop or `when` is open.
   void requireOutermost(std::string_view what) const;
   int64_t choose(const std::vector<int64_t>& options);
@@ -81,6 +84,7 @@ class Tracer {
   Call& call;
   ops::Routine routine;
   std::vector<ops::CustomCall::Array> outputs;
+  std::set<int> filledOutputs;
   /// A grid is never empty; where the user's would be, its tasks do nothing.
   ops::Expr hasTasks = ops::boolean(true);
 

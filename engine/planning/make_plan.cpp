@@ -5,6 +5,7 @@
 #include "engine/planning/assign_streams.h"
 #include "engine/planning/kernel_cost.h"
 #include "engine/planning/place_slots.h"
+#include "ops/custom.h"
 #include "ops/error.h"
 
 namespace smalti::engine {
@@ -20,6 +21,8 @@ Plan serialPlan(const FusedModel& model, const SymbolValues& symbols, const Expr
     const codegen::Kernel& kernel = model.kernels[position];
     Step step{.kernel = position, .blocks = evaluate(blocks[position], symbols)};
     if (step.blocks <= 0) continue;
+    const auto* custom = std::get_if<Custom>(&kernel.anchor);
+    step.overwrites = custom != nullptr && custom->call->leavesGaps;
     for (int i = 0; i < std::ssize(kernel.buffers); ++i) {
       const codegen::Buffer& buffer = kernel.buffers[i];
       if (buffer.constant || isOnChip(kernel, i)) continue;

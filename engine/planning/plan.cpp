@@ -101,7 +101,10 @@ std::vector<std::vector<int>> dependenciesOf(const Plan& plan) {
     const Step& step = plan.steps[position];
     std::set<int> needed;
     for (const int slot : step.reads) needed.insert(writers[slot].begin(), writers[slot].end());
-    for (const int slot : step.writes) needed.insert(readers[slot].begin(), readers[slot].end());
+    for (const int slot : step.writes) {
+      needed.insert(readers[slot].begin(), readers[slot].end());
+      if (step.overwrites) needed.insert(writers[slot].begin(), writers[slot].end());
+    }
     for (const int slot : step.reads) readers[slot].push_back(position);
     for (const int slot : step.writes) writers[slot].push_back(position);
     dependencies.emplace_back(needed.begin(), needed.end());

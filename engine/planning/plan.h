@@ -32,7 +32,8 @@ struct Step {
   std::vector<int> writes;  ///< Slots
   int64_t blocks = 1;
   int stream = 0;
-  std::vector<int> after;  ///< Earlier steps, on other streams, that it waits for
+  std::vector<int> after;   ///< Earlier steps, on other streams, that it waits for
+  bool overwrites = false;  ///< Whether it may write what an earlier step wrote
 };
 
 struct Plan {
@@ -68,7 +69,8 @@ class HappensBefore {
 };
 
 /// For each step, the earlier ones that write a slot that it reads, or read a slot that it writes.
-/// Steps that write the same slot write different parts of it, so they need no order.
+/// Steps that write the same slot write different parts of it, so they need no order, unless
+/// the later one overwrites.
 std::vector<std::vector<int>> dependenciesOf(const Plan& plan);
 
 /// Throws an Internal error unless every dependency happens before its step, and two slots share

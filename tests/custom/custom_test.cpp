@@ -6,6 +6,7 @@
 #include "engine/devices/cpu_device.h"
 #include "engine/devices/cuda/cuda_device.h"
 #include "engine/devices/opencl/opencl_device.h"
+#include "ops/custom.h"
 #include "ops/error.h"
 #include "ops/interpreter.h"
 #include "tests/emulator/emulated_device.h"
@@ -79,6 +80,14 @@ void integers(Kernel& k) {
   k.output(ElementType::Int32, x.shape()).store({j}, (x(j) * 300 / y(j) + (x(j) << 2)) ^ !y(j));
 }
 
+/// Stores only the positive elements, and in a second output only every other one.
+void gaps(Kernel& k) {
+  Array x = k.input(0);
+  Tile j = k.task(ceilDivide(x.size(0), 32)) * 32 + k.arange(32);
+  k.output(x.type(), x.shape()).store({j}, x(j), x(j) > 0);
+  if (k.integer("both", 0) != 0) k.output(x.type(), {x.size(0), 2}).store({j, 0}, x(j));
+}
+
 const bool registered = [] {
   smaltiRegisterOperators();
   registerOperator("example", "LookUp", lookUp);
@@ -86,6 +95,7 @@ const bool registered = [] {
   registerOperator("example", "Cube", cube);
   registerOperator("example", "Fibonacci", fibonacci);
   registerOperator("example", "Integers", integers);
+  registerOperator("example", "Gaps", gaps);
   return true;
 }();
 
@@ -94,6 +104,8 @@ struct Case {
   std::vector<ops::SymbolValues> sizes = {{}};
   /// Part of the names of the programs that Hopper runs.
   std::string programs;
+  /// Whether it stores every element, without which the interpreter refuses it.
+  bool isComplete = true;
 };
 
 const Case cases[] = {
@@ -147,6 +159,18 @@ const Case cases[] = {
      "  b = Cast<to = 9>(w)  n = Not(b)  z = Cast<to = 6>(n)  d = Add(w, z)  q = Div(m, d)"
      "  i = Cast<to = 6>(b)  r = Mul(q, i)  f = Constant<value = int32 {4}>()  s = Mul(a, f)"
      "  t = Add(r, s)  y = BitwiseXor(t, z)"},
+    {.name = "unstored_with_epilogue",
+     .signature = "(float[n] x) => (float[] y)",
+     .custom = "g = example.Gaps(x)  e = Exp(g)  y = Add(e, x)",
+     .standard = "g = Relu(x)  e = Exp(g)  y = Add(e, x)",
+     .sizes = {{{"n", 70}}},
+     .isComplete = false},
+    {.name = "unstored_in_two_outputs",
+     .signature = "(float[70] x) => (float[] y, float[] z)",
+     .custom = "g, z = example.Gaps<both = 1>(x)  y = Softmax(g)",
+     .standard = "g = Relu(x)  y = Softmax(g)  a = Constant<value_ints = [1]>()"
+                 "  c = Unsqueeze(x, a)  p = Constant<value_ints = [0,0,0,1]>()  z = Pad(c, p)",
+     .isComplete = false},
 };
 
 class Custom : public testing::TestWithParam<Case> {
@@ -176,6 +200,7 @@ class Custom : public testing::TestWithParam<Case> {
 };
 
 TEST_P(Custom, Reference) {
+  if (!GetParam().isComplete) GTEST_SKIP() << "the interpreter reports the unstored elements";
   check([](const auto& graph, const auto& inputs, const auto& expected) {
     CheckedRun run;
     const std::vector<ops::Tensor> actual = ops::interpret(graph, inputs);
@@ -183,6 +208,15 @@ TEST_P(Custom, Reference) {
       run.failure += difference(actual[port], expected[port], toleranceOf(actual[port].type()));
     return run;
   });
+}
+
+TEST_P(Custom, IsClearedOnlyIfItLeavesGaps) {
+  for (const ops::Value& value :
+       modelOf(GetParam().signature + "{" + GetParam().custom + "}").values) {
+    if (const auto* custom = std::get_if<ops::Custom>(&value.definition)) {
+      EXPECT_EQ(custom->call->leavesGaps, !GetParam().isComplete);
+    }
+  }
 }
 
 TEST_P(Custom, Cpu) { checkOn(engine::openCpu(2)); }
@@ -285,6 +319,42 @@ TEST(CustomFaults, IncludeAMisspeltAttribute) {
   EXPECT_THAT([&] { fill("valeu = 3.0"); },
               testing::ThrowsMessage<ops::Error>(
                   HasSubstr("attribute valeu is unknown: the operator reads [more, value]")));
+  EXPECT_THAT([&] { fill("body = g () => (float z) { z = Identity(x) }"); },
+              testing::ThrowsMessage<ops::Error>(HasSubstr("attribute body is unknown")));
+}
+
+TEST(CustomFaults, IncludeAnInputThatIsNotAskedFor) {
+  EXPECT_THAT([] { modelOf("(float[4] x) => (float[] y) { y = example.Snake(x, x) }"); },
+              testing::ThrowsMessage<ops::Error>(HasSubstr("input 1 is given, but")));
+}
+
+TEST(CustomGaps, AreAssumedUnlessEveryElementIsProvedStored) {
+  const auto leavesGaps = [](const std::function<void(Kernel&, const Array& y)>& body) {
+    static int count = 0;
+    const std::string name = "Gappy" + std::to_string(count++);
+    registerOperator("example", name, [body](Kernel& k) {
+      body(k, k.output(ElementType::Float32, k.input(0).shape()));
+    });
+    const ops::Graph graph =
+        modelOf("(float[n,8] x) => (float[] y) { y = example." + name + "(x) }");
+    return std::get<ops::Custom>(graph[graph.outputs[0].value].definition).call->leavesGaps;
+  };
+  // NOLINTNEXTLINE(bugprone-macro-parentheses)
+#define GAPS(...)                            \
+  leavesGaps([](Kernel& k, const Array& y) { \
+    Tile row = k.task(y.size(0));            \
+    __VA_ARGS__;                             \
+  })
+  EXPECT_FALSE(GAPS(Tile j = k.arange(16); y.store({row, j}, 1, j < y.size(1))));
+  EXPECT_FALSE(GAPS(k.loop(4, [&](const Tile& s) { y.store({row, s * 2 + k.arange(2)}, 1); })));
+  EXPECT_TRUE(GAPS(y.store({row, k.arange(4)}, 1)));
+  EXPECT_TRUE(GAPS(y.store({row, k.arange(8) * 2}, 1)));
+  EXPECT_TRUE(GAPS(y.store({row + 1, k.arange(8)}, 1)));
+  EXPECT_TRUE(GAPS(y.store({row, row}, 1)));
+  EXPECT_TRUE(GAPS(Tile j = k.arange(8); y.store({row, j}, 1, j < 7)));
+  EXPECT_TRUE(GAPS(k.when(row > 0, [&] { y.store({row, k.arange(8)}, 1); })));
+  EXPECT_TRUE(GAPS(k.loop(row, [&](const Tile&) { y.store({row, k.arange(8)}, 1); })));
+  EXPECT_TRUE(GAPS(k.task(y.size(0) / 2); y.store({row, k.arange(8)}, 1)));
 }
 
 }  // namespace
