@@ -11,14 +11,14 @@ import numpy as np
 import smalti
 from tests.differential.case import Case, is_float
 from tests.differential.judge import complaint, enclose
-from tests.differential.judge.bounds import Bounds
+from tests.differential.judge.bounds import Bounds, absolute, rounded
 from tests.differential.judge.defects import onnxruntime_defect
 from tests.differential.judge.witnesses import Declined, run_onnxruntime
 
 
 class Verdict(Enum):
     RIGHT = "right"
-    DISPUTED = "disputed"  # Right by one of the standard and ONNX Runtime, which disagree
+    DISPUTED = "disputed"  # Right by the standard, but ONNX Runtime's answer is not
     UNJUDGED = "unjudged"  # No witness can say
     REFUSED = "refused"
     WRONG = "wrong"
@@ -37,6 +37,11 @@ class Outcome:
     detail: str = ""
 
 
+def threads_for(case: Case) -> int:
+    """Schedules depend on the number, so it varies. Shrinking a case does not change it."""
+    return 1 + case.opset % 3
+
+
 @dataclass(frozen=True)
 class Engine:
     """How to run Smalti."""
@@ -51,8 +56,7 @@ class Engine:
         )
 
     def run(self, case: Case) -> list[np.ndarray]:
-        threads = 1 + len(case.model.graph.node) % 3  # Schedules depend on it
-        options = {"device": self.device, "threads": threads}
+        options = {"device": self.device, "threads": threads_for(case)}
         if not self.target:
             return smalti.InferenceSession(case.model.SerializeToString(), **options).run(
                 None, case.feed
@@ -76,46 +80,59 @@ class Engine:
             return smalti.InferenceSession(saved, **options).run(None, case.feed)
 
 
-def examine(case: Case, outputs: list[np.ndarray]) -> tuple[dict[str, Bounds], dict[str, str]]:
+def examine(case: Case, outputs: list[np.ndarray]) -> tuple[dict[str, Bounds], list[str]]:
     """The bounds of the outputs, and a complaint of each that is outside them."""
     observed = dict(zip(case.outputs, outputs, strict=True))
     allowed = enclose(case, observed)
-    complaints = {name: complaint(name, observed[name], it) for name, it in allowed.items()}
-    return allowed, {name: it for name, it in complaints.items() if it}
+    complaints = (complaint(name, observed[name], it) for name, it in allowed.items())
+    return allowed, list(filter(None, complaints))
 
 
-def alike(ours: np.ndarray, theirs: np.ndarray, allowed: Bounds) -> bool:
-    """Whether two results are as close as two right ones would be."""
-    if ours.shape != theirs.shape or ours.dtype != theirs.dtype:
-        return False
-    centre = Bounds.of(theirs)
-    if is_float(ours.dtype):
-        width = np.nan_to_num(allowed.high - allowed.low)
-        width = width if width.shape == ours.shape else np.median(width) if width.size else 0
-        centre = Bounds(centre.low - width, centre.high + width, ours.dtype)
-    same_shape = allowed.shape == ours.shape
-    return bool((centre.admits(ours) | (same_shape and allowed.admits(ours))).all())
+def interpreter_objection(case: Case, engine: Engine) -> str | None:
+    """The interpreter must be within the bounds too, so it is no further off than they are wide."""
+    allowed, tolerance = enclose(case, {}), 1e-30
+    for it in allowed.values():
+        if not it.known.all():
+            tolerance = max(tolerance, relative_width(it))
+    if len(allowed) < len(case.outputs) or tolerance > 0.1:
+        return None
+    with TemporaryDirectory() as folder:
+        case.save(Path(folder))
+        inputs = [f"--input={name}={folder}/{name}.pb" for name in case.feed]
+        flags = ["--device=cpu", f"--threads={threads_for(case)}", f"--tolerance={tolerance}"]
+        compared = engine.command("compare", f"{folder}/model.onnx", *inputs, *flags)
+    if compared.returncode == 0:
+        return None
+    return f"against the interpreter, {compared.stdout + compared.stderr or 'a crash'}".strip()
 
 
-def judge(case: Case, outputs: list[np.ndarray]) -> Outcome:
+def relative_width(allowed: Bounds) -> float:
+    """The largest relative L2 distance between two right results."""
+    if not is_float(allowed.dtype):
+        return np.inf
+    stored = allowed.map(lambda it: rounded(it, allowed.dtype))
+    width = np.where(stored.known, 0, stored.high - stored.low)
+    least = np.nan_to_num(absolute(stored).low, posinf=0)
+    return np.nan_to_num(np.linalg.norm(width) / np.linalg.norm(least), nan=np.inf)
+
+
+def judge(case: Case, outputs: list[np.ndarray], engine: Engine) -> Outcome:
     allowed, complaints = examine(case, outputs)
+    if not complaints and engine.device == "cpu" and not engine.target:
+        complaints = list(filter(None, [interpreter_objection(case, engine)]))
+        if complaints:
+            return Outcome(Verdict.WRONG, complaints[0])
     try:
         if reason := onnxruntime_defect(case):
             raise Declined(reason)
-        theirs = run_onnxruntime(case.model, case.feed)
+        _, objections = examine(case, run_onnxruntime(case.model, case.feed))
+        testimony = f"in ONNX Runtime, {objections[0]}" if objections else "ONNX Runtime is right"
     except Declined:
-        theirs = None
-    for name, ours, their in zip(
-        case.outputs, outputs, theirs or [None] * len(outputs), strict=True
-    ):
-        if name in complaints and (their is None or not alike(ours, their, allowed[name])):
-            return Outcome(Verdict.WRONG, complaints[name])
+        objections, testimony = [], "ONNX Runtime cannot say"
     if complaints:
-        return Outcome(Verdict.DISPUTED, f"as in ONNX Runtime, {next(iter(complaints.values()))}")
-    if theirs and (objections := examine(case, theirs)[1]):
-        return Outcome(
-            Verdict.DISPUTED, f"in ONNX Runtime alone, {next(iter(objections.values()))}"
-        )
+        return Outcome(Verdict.WRONG, f"{complaints[0]}; {testimony}")
+    if objections:
+        return Outcome(Verdict.DISPUTED, testimony)
     return Outcome(Verdict.RIGHT if allowed else Verdict.UNJUDGED)
 
 
@@ -127,4 +144,4 @@ def try_case(case: Case, engine: Engine) -> Outcome:
     except smalti.Error as error:
         return Outcome(Verdict.ERROR, str(error))
     with np.errstate(all="ignore"):
-        return judge(case, outputs)
+        return judge(case, outputs, engine)

@@ -19,7 +19,10 @@ def serve(connection: Connection, engine: Engine) -> None:
         try:
             outcome = try_case(task if isinstance(task, Case) else generate(*task), engine)
         except Exception as error:
-            outcome = Outcome(Verdict.BROKEN, f"{error!r} at {traceback.format_tb(error.__traceback__)[-1].split(chr(10))[0]}")
+            outcome = Outcome(
+                Verdict.BROKEN,
+                f"{error!r} at {traceback.format_tb(error.__traceback__)[-1].split(chr(10))[0]}",
+            )
         connection.send(outcome)
 
 

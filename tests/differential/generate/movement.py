@@ -152,6 +152,8 @@ def pad(g: Draft, operator: str):
 @draws("CenterCropPad")
 def centre(g: Draft, operator: str):
     x = g.operand(operator, 1, 4, empty=False)
+    if x.dtype == STRING:
+        raise Misfit("strings have no zero")
     axes = g.maybe(g.axes(x.rank))
     return g.node(operator, x, shape=g.several(len(axes or x.shape), 1, 12), axes=axes)
 

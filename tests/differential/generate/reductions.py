@@ -119,9 +119,12 @@ def standardise(g: Draft, operator: str):
 
 @draws("LRN")
 def local_norm(g: Draft, operator: str):
-    x = g.tensor(g.type(operator), g.several(4, 1, 7), data.ORDINARY)
+    size, shape = g.between(1, 5), g.several(4, 1, 7)
+    if size % 2 == 0:  # Only the reference takes such a size, and only so is it right
+        shape[0] = shape[1]
+    x = g.tensor(g.type(operator), shape, data.ORDINARY)
     numbers = {"alpha": g.maybe(0.01), "beta": g.maybe(0.5), "bias": g.maybe(2.0)}
-    return g.node(operator, x, size=g.between(1, 5), **numbers)
+    return g.node(operator, x, size=size, **numbers)
 
 
 @draws("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss")

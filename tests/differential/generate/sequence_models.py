@@ -22,13 +22,18 @@ def recur(g: Draft, operator: str):
     layout = g.maybe(0, 0, 1) if g.opset >= 14 else None
     state = (batch, ways, hidden) if layout else (ways, batch, hidden)
     functions = [g.pick(["Sigmoid", "Tanh", "Softsign"]) for _ in range(max(gates - 1, 1) * ways)]
+    rare = {
+        "sequence_lens": g.maybe(g.leaf(g.several(batch, 1, steps), INT32)),
+        "activations": g.maybe(None, functions),
+        "clip": g.maybe(None, 0.7),
+        "input_forget": g.maybe(None, 0, 1),
+    }
     return g.node(
         operator,
         gentle(g, dtype, *((batch, steps) if layout else (steps, batch)), width),
         gentle(g, dtype, ways, gates * hidden, width, constant=0.85),
         gentle(g, dtype, ways, gates * hidden, hidden, constant=0.85),
         B=g.maybe(gentle(g, dtype, ways, 2 * gates * hidden, constant=0.85)),
-        sequence_lens=g.maybe(g.leaf(g.several(batch, 1, steps), INT32)),
         initial_h=g.maybe(gentle(g, dtype, *state)),
         initial_c=g.maybe(gentle(g, dtype, *state)),
         P=g.maybe(None, gentle(g, dtype, ways, 3 * hidden)),
@@ -36,10 +41,8 @@ def recur(g: Draft, operator: str):
         hidden_size=hidden,
         direction=direction,
         layout=layout,
-        activations=g.maybe(None, functions),
-        clip=g.maybe(None, 0.7),
-        input_forget=g.maybe(None, 0, 1),
         linear_before_reset=g.maybe(0, 1),
+        **({} if layout else rare),  # No witness has both
     )
 
 

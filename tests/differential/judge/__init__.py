@@ -1,11 +1,9 @@
 """Says whether outputs are right, by carrying bounds through the graph node by node."""
 
-from dataclasses import replace
-
 import numpy as np
 import onnx
 
-from tests.differential.case import FLOAT32, FLOAT64, STORED, Case, is_float, reads_of
+from tests.differential.case import FLOAT32, FLOAT64, Case, is_float, reads_of
 from tests.differential.judge import (  # noqa: F401  Each registers its rules
     bounds,
     exact_rules,
@@ -22,10 +20,11 @@ DISCONTINUOUS = """ArgMax ArgMin Ceil Equal Floor Greater GreaterOrEqual Hardmax
 TRANSPARENT = f"""{exact_rules.MOVES} Abs Add AveragePool Cast Clip Conv ConvTranspose CumSum
     DequantizeLinear Div Einsum Gemm GlobalAveragePool MatMul Max MaxPool Min Mul Neg Reciprocal
     ReduceMax ReduceMean ReduceMin ReduceSum Relu Sqrt Sub Sum Where""".split()
+FOLDABLE = f"{exact_rules.MOVES} Add BatchNormalization Div Mul Neg Sub Sum".split()
 # The rules that take integers too. For the other operators, integers leave no room for error.
 ANY_TYPE = f"""{exact_rules.MOVES} ArgMax ArgMin BitCast Cast CastLike ConstantOfShape ConvInteger
     DequantizeLinear Equal EyeLike Greater GreaterOrEqual If Less LessOrEqual Loop MatMulInteger Max
-    MaxPool Min NonZero QLinearConv QLinearMatMul ReduceMax ReduceMin Shape Size TopK Where""".split()
+    MaxPool Min NonZero OneHot QLinearConv QLinearMatMul ReduceMax ReduceMin Shape Size TopK Where""".split()
 # For operators without a rule, in roundings of the largest input or result.
 NORMWISE_ERROR = 256
 
@@ -97,20 +96,20 @@ def enclose(case: Case, observed: dict[str, np.ndarray]) -> dict[str, Bounds]:
     whatever else reads it is held to that very result."""
     leaves, types = case.constants() | case.feed, case.types()
     values = {name: Bounds.of(array) for name, array in leaves.items()}
-    strict, found, makers = computed_as_written(case), {}, {}
+    strict, found, makers, terms = computed_as_written(case), {}, {}, {}
     for node in case.model.graph.node:
         if not values.keys() >= set(reads_of(node)):
             continue
-        step = Step(
-            node, case.opset, values, [types[it] for it in node.output], node.output[0] in strict
-        )
+        depth = max(terms.get(it, 0) for it in node.input) if node.op_type in FOLDABLE else 0
+        made = [types[it] for it in node.output]
+        step = Step(node, case.opset, values, made, node.output[0] in strict, depth)
         try:
             with np.errstate(all="ignore"):
                 results = apply_rule(step)
         except Undecided:
             continue
         for name, result in zip(node.output, results, strict=True):
-            makers[name] = node
+            makers[name], terms[name] = node, step.terms
             values[name] = found[name] = distance_from_extreme(node, makers, result)
             seen = observed.get(name)
             if seen is not None and not result.exact and complaint(name, seen, result) is None:

@@ -1,28 +1,61 @@
-"""Where a witness is known to contradict the standard, and why."""
+"""Where a witness is known to contradict the standard, and how."""
 
+import numpy as np
 import onnx
 
-from tests.differential.case import FLOAT16, Case, attributes_of
+from tests.differential.case import FLOAT16, FLOAT64, INT8, STRING, Case, attributes_of
 
 
-def reference_defect(node: onnx.NodeProto, opset: int, feed: dict) -> str | None:
-    given = attributes_of(node)
+def reference_defect(node: onnx.NodeProto, feed: dict[str, np.ndarray]) -> str | None:
+    """ONNX Runtime then evaluates the node in the reference's place."""
+    given, first = attributes_of(node), feed[node.input[0]]
     match node.op_type:
+        case "GRU" | "LSTM" | "RNN" if given.keys() & {"activations", "clip", "input_forget"}:
+            return "it ignores these attributes"
+        case "GRU" | "LSTM" | "RNN" if any(node.input[4:5]):
+            return "it ignores sequence_lens"
         case "Loop":
             return "it stacks scalars as columns, and ignores the counter's declared shape"
-        case "GRU" | "LSTM" | "RNN" if given.keys() & {
-            "activations",
-            "clip",
-            "input_forget",
-        } or any(node.input[4:5]):
-            return "it ignores activations, clip, input_forget and sequence_lens"
-        case "LRN":
+        case "LRN" if first.shape[0] != first.shape[1]:
             return "it loops over the batch in place of the channels"
+        case "Resize" if given.get("coordinate_transformation_mode") == "align_corners":
+            return "it aligns to a fractional length, which the output does not have"
+        case "Resize" if given.get("coordinate_transformation_mode") == "pytorch_half_pixel":
+            return "it puts a lone pixel at -0.5, where the text says 0"
+        case "Resize" if given.get("coordinate_transformation_mode") == "half_pixel_symmetric":
+            return "it takes the wrong pixels for a coordinate within a rounding of a whole number"
+        case "RoiAlign" if given.get("mode") == "max":
+            return "a sample outside the image repeats the one before it, and is not zero"
+        case "Shape" if min(given.values(), default=0) < -first.ndim:
+            return "it does not clamp an axis before the first"
+        case "Unique" if given.get("sorted") == 0:
+            return "it sorts a lone output, and gathers the others along the wrong axis"
     return None
 
 
 def onnxruntime_defect(case: Case) -> str | None:
-    nodes, types = case.model.graph.node, case.types()
-    if any(types.get(name) == FLOAT16 for node in nodes for name in node.input):
-        return "it computes float16 in float32, and leaves out the rounding between nodes"
+    """Its answer is then no reason to doubt the bounds."""
+    computed = case.types()
+    types = computed | {name: it.dtype for name, it in (case.constants() | case.feed).items()}
+    for node in case.model.graph.node:
+        given, read = attributes_of(node), [types[it] for it in node.input if it]
+        if any(computed.get(it) == FLOAT16 for it in node.input):
+            return "it computes float16 in float32, and leaves out the rounding between nodes"
+        match node.op_type:
+            case "AveragePool" | "LpPool" | "MaxPool" if (
+                "dilations" in given and "SAME" in given.get("auto_pad", "")
+            ):
+                return "it pads as if there were no dilations"
+            case "ConvInteger" | "MatMulInteger" | "QLinearConv" | "QLinearMatMul" if INT8 in read:
+                return "without VNNI its sums of two products saturate at 16 bits"
+            case "Gather" if read[0] == STRING:
+                return "it copies only the first string of each slice"
+            case "Gelu" | "HardSwish" | "Shrink" if read[0] == FLOAT64:
+                return "its constants are float32"
+            case "MeanVarianceNormalization":
+                return "its variance cancels, and it has no epsilon"
+            case "Sigmoid":
+                return "its error is absolute, so small results are lost"
+            case "StringSplit":
+                return "it finds no part in an empty string, and trims the last part"
     return None

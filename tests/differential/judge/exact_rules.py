@@ -10,7 +10,7 @@ from tests.differential.judge.bounds import Bounds
 from tests.differential.judge.step import Step, Undecided, rule
 
 MOVES = """CenterCropPad Compress Concat DepthToSpace Dropout Expand Flatten Gather GatherElements
-    GatherND Identity MaxUnpool OneHot Pad Reshape ReverseSequence Slice SpaceToDepth Split Squeeze
+    GatherND Identity MaxUnpool Pad Reshape ReverseSequence Slice SpaceToDepth Split Squeeze
     TensorScatter Tile Transpose Trilu Unsqueeze"""
 
 
@@ -64,6 +64,14 @@ def choose(step: Step, condition: Bounds, a: Bounds, b: Bounds) -> Bounds:
     if condition.known.all():
         return Bounds(ends[0], ends[1], a.dtype, condition.exact and a.exact and b.exact)
     return bounds.hull(ends, a.dtype)
+
+
+@rule("OneHot")
+def one_hot(step: Step, positions: Bounds, depth: Bounds, values: Bounds) -> Bounds:
+    """The reference does arithmetic on the values, so it is given 0 and 1."""
+    arrays = (positions.low, depth.low, np.array([0, 1]))
+    (marks,) = step.evaluate(dict(zip(step.node.input, arrays, strict=True)))
+    return values.map(lambda it: it[marks])
 
 
 def verdict(surely: np.ndarray, possibly: np.ndarray, *operands: Bounds) -> Bounds:

@@ -19,16 +19,17 @@ def biased(step: Step, sums: Bounds, bias: Bounds | None) -> Bounds:
     """The bias is one more term, which may come first."""
     if not bias:
         return stored(step, sums)
-    result = bounds.add(sums, bias if sums.exact else loosen(bias, 4))
+    result = bounds.add(sums, bias)
     fits = np.array_equal(bounds.rounded(result.low, step.dtype), result.low, equal_nan=True)
     fits = fits and np.array_equal(bounds.rounded(sums.low, step.dtype), sums.low, equal_nan=True)
     if sums.exact and bias.exact and fits and step.as_written:
         return replace(result, exact=True)
-    return loosen(bounds.add(loosen(sums, 2), loosen(bias, 4)), 2)
+    return loosen(bounds.add(loosen(sums, 2), step.as_bias(bias)), 2)
 
 
 def products(step: Step, function, terms: int, *operands: Bounds, spill: bool = False) -> Bounds:
     """A product need be exact only where that matters, since scales are folded into its weights."""
+    step.terms = terms
     operands = (replace(it, exact=it.exact and step.as_written) for it in operands)
     return summed(function, terms, *operands, spill=spill)
 

@@ -36,8 +36,13 @@ def add(step: Step, *inputs: Bounds) -> Bounds:
             magnitude > bounds.largest(step.dtype)
         )
         return loosen(result.map(lambda it: it / len(inputs) if step.operator == "Mean" else it), 2)
-    result = reduce(bounds.subtract if step.operator == "Sub" else bounds.add, inputs)
+    combine = bounds.subtract if step.operator == "Sub" else bounds.add
+    result = reduce(combine, inputs)
     settled = step.settle(result, *inputs)
+    if step.terms and not settled.exact:
+        settled = loosen(
+            reduce(combine, [step.as_bias(it) if it.exact else it for it in inputs]), 2
+        )
     # A mask such as -3.4e38 swallows a score whole, however the sum is ordered.
     swallowed = result.known & reduce(
         np.logical_or, [abs(result.low) == it.magnitude for it in inputs]

@@ -34,6 +34,7 @@ class Step:
     values: dict[str, Bounds]
     types: list[np.dtype]  # Of the outputs
     as_written: bool  # Whether arithmetic on exact values must be rounded just as the model says
+    terms: int  # Of the product that this node computes, or that it could be folded into
 
     def __post_init__(self) -> None:
         self.operator, self.dtype = self.node.op_type, self.types[0]
@@ -47,9 +48,14 @@ class Step:
     def evaluate(self, arrays: dict[str, np.ndarray]) -> list[np.ndarray]:
         """The node's outputs by the standard."""
         try:
-            return witnesses.evaluate(self.node, self.opset, arrays, self.types)
+            return witnesses.evaluate(self.node, self.opset, arrays)
         except witnesses.Declined as error:
             raise Undecided(f"{self.operator}: {error}") from error
+
+    def as_bias(self, x: Bounds) -> Bounds:
+        """A product's sum may start from its bias, and is then rounded at that size for each term."""
+        slack = (self.terms + 4) * bounds.unit(bounds.working_type(x.dtype)) * x.magnitude
+        return bounds.loosen(bounds.widen(x, slack), 2)
 
     def settle(self, result: Bounds, *operands: Bounds, roundings: float = 2) -> Bounds:
         """Rounds the result of a step that IEEE 754 defines."""

@@ -169,11 +169,11 @@ def affine(
     step: Step, x: Bounds, centre: Bounds, factor: Bounds, gain: Bounds, shift: Bounds | None
 ) -> Bounds:
     """(x - centre) * factor * gain + shift, of which the part without x may be computed first."""
-    slack = np.nan_to_num(4 * unit(x.dtype) * centre.magnitude, posinf=0)
+    slack = np.nan_to_num((4 + step.terms) * unit(x.dtype) * centre.magnitude, posinf=0)
     centre = replace(centre, low=centre.low - slack, high=centre.high + slack)
     scaled = times(replace(times(bounds.subtract(x, centre), factor), dtype=step.dtype), gain)
     scaled = loosen(scaled, 2)
-    return plus(scaled, loosen(shift, 2)) if shift else scaled
+    return plus(scaled, step.as_bias(shift)) if shift else scaled
 
 
 def statistics_type(step: Step, x: Bounds) -> Bounds:
