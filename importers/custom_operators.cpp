@@ -1,4 +1,5 @@
 #include "importers/custom_operators.h"
+#include "ops/fork.h"
 
 #include <mutex>
 
@@ -6,7 +7,7 @@ namespace smalti::importers {
 namespace {
 
 struct Registry {
-  std::mutex mutex;
+  ops::ForkSafeMutex mutex;
   std::map<std::pair<std::string, std::string>, CustomRule> rules;
 };
 

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "importers/mapped_file.h"
+#include "ops/fork.h"
 #include "ops/small_formats.h"
 #include "ops/tensor.h"
 
@@ -35,7 +36,7 @@ class TensorReader {
   MappedFile fileAt(const std::string& location) const;
 
   std::optional<std::filesystem::path> file_;
-  mutable std::mutex mutex_;
+  mutable ops::ForkSafeMutex mutex_;
   mutable std::map<std::string, MappedFile> mapped_;
 };
 

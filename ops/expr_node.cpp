@@ -1,4 +1,5 @@
 #include "ops/expr_node.h"
+#include "ops/fork.h"
 
 #include <algorithm>
 #include <array>
@@ -15,7 +16,7 @@ struct Shard {
     const ExprNode* node;
     std::weak_ptr<const ExprNode> owner;
   };
-  std::mutex mutex;
+  ops::ForkSafeMutex mutex;
   std::unordered_multimap<uint64_t, Entry> entries;
 };
 

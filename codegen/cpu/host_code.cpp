@@ -7,6 +7,7 @@
 #include "codegen/compile.h"
 #include "codegen/llvm/messages.h"
 #include "codegen/llvm/module.h"
+#include "ops/fork.h"
 
 namespace smalti::codegen {
 namespace {
@@ -31,8 +32,10 @@ HostCode::HostCode(std::string_view object, const std::string& name) {
   LLVMOrcJITDylibRef library = nullptr;
   ir::throwIfFailed(LLVMOrcExecutionSessionCreateJITDylib(session, &library,
                                                           std::to_string(libraries++).c_str()));
-  memory_ = std::shared_ptr<void>(
-      library, [](LLVMOrcJITDylibRef owned) { LLVMConsumeError(LLVMOrcJITDylibClear(owned)); });
+  memory_ = std::shared_ptr<void>(library, [](LLVMOrcJITDylibRef owned) {
+    const ops::ForkDelay delay;
+    LLVMConsumeError(LLVMOrcJITDylibClear(owned));
+  });
   ir::throwIfFailed(LLVMOrcLLJITAddObjectFile(
       linker(), library,
       LLVMCreateMemoryBufferWithMemoryRangeCopy(object.data(), object.size(), name.c_str())));

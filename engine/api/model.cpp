@@ -3,6 +3,7 @@
 #include "engine/prove_rows.h"
 
 #include "engine/api/bridge.h"
+#include "ops/fork.h"
 
 namespace smalti {
 
@@ -37,6 +38,7 @@ Model Access::compile(engine::Source source, const Options& options) {
 }
 
 Model Model::load(const std::filesystem::path& path, const Options& options) try {
+  const ops::ForkDelay delay;
   // The options first: what is wrong with them is not the file's fault.
   limitsOf(options);  // Only to check them
   auto device = deviceOf(options);
@@ -51,6 +53,7 @@ Model Model::load(const std::filesystem::path& path, const Options& options) try
 }
 
 Model Model::fromBytes(std::span<const std::byte> onnx, const Options& options) try {
+  const ops::ForkDelay delay;
   // Parsing copies all that it keeps, and writes nothing.
   const importers::MappedFile file{{engine::Memory(), const_cast<std::byte*>(onnx.data())},
                                    onnx.size()};
@@ -63,6 +66,7 @@ Model Model::fromBytes(std::span<const std::byte> onnx, const Options& options) 
 
 void buildEngine(const std::filesystem::path& model, const std::filesystem::path& engine,
                  const Options& options, const BuildOptions& build) try {
+  const ops::ForkDelay delay;
   engine::Source source = sourceOf(model, options);
   widen(source, options);
   if (std::count(build.targets.begin(), build.targets.end(), "native") > 0) {

@@ -10,6 +10,7 @@
 #include "ops/custom.h"
 #include "engine/api/bridge.h"
 #include "engine/api/tracer.h"
+#include "ops/fork.h"
 // clang-format on
 
 namespace smalti {
@@ -54,6 +55,7 @@ void registerOperator(const std::string& domain, const std::string& name,
 }
 
 void loadPlugin(const std::filesystem::path& library) try {
+  const ops::ForkDelay delay;
   static std::recursive_mutex mutex;  // A plugin may load others
   static std::set<void*> started;
   const std::scoped_lock lock(mutex);

@@ -6,6 +6,7 @@
 #include "engine/compilation/weight_store.h"
 #include "engine/planning/plan.h"
 #include "engine/support/recent.h"
+#include "ops/fork.h"
 
 namespace smalti::engine {
 
@@ -61,7 +62,8 @@ class CompiledGraph {
   FusedModel model_;
   Exprs symbols_;
 
-  mutable std::mutex mutex_;  ///< Guards the rest, which only remembers what can be made again
+  mutable ops::ForkSafeMutex
+      mutex_;  ///< Guards the rest, which only remembers what can be made again
   mutable ProgramLoader loader_;
   mutable WeightStore weights_;
   mutable Recent<std::shared_ptr<const Bucket>> buckets_;

@@ -11,6 +11,7 @@
 #include "engine/support/parallel.h"
 #include "ops/error.h"
 #include "ops/expr_walk.h"
+#include "ops/fork.h"
 #include "ops/interpreter.h"
 
 namespace smalti::engine {
@@ -69,7 +70,7 @@ class WeightStore::Commons {
     return entry;
   }
 
-  std::mutex mutex_;
+  ops::ForkSafeMutex mutex_;
   std::unordered_multimap<const std::byte*, Entry> entries_;
 };
 

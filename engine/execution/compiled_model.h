@@ -2,6 +2,7 @@
 
 #include "engine/execution/specialiser.h"
 #include "engine/state/bindings.h"
+#include "ops/fork.h"
 
 namespace smalti::engine {
 
@@ -55,7 +56,7 @@ class CompiledModel {
   StateBindings states_;
   std::shared_ptr<WeightStore::Commons> weights_;  ///< Only if a state grows
 
-  mutable std::mutex mutex_;
+  mutable ops::ForkSafeMutex mutex_;
   mutable Recent<std::pair<std::string, std::shared_ptr<const CompiledGraph>>> special_;
 };
 

@@ -119,6 +119,7 @@ Executor::Sizes Executor::sizesFor(Shapes inputShapes) const {
 }
 
 Executor::Prepared& Executor::prepare(TensorViews inputs) {
+  graph_->device().checkProcess();
   const Graph& graph = graph_->model().graph;
   checkTypes(graph, graph.inputs, inputs, "input");
   if (Prepared* known = findPrepared(inputs)) return *known;

@@ -2,6 +2,7 @@
 
 #include "engine/segments/host_steps.h"
 #include "engine/segments/segment.h"
+#include "ops/fork.h"
 
 namespace smalti::engine {
 
@@ -42,7 +43,8 @@ class SegmentedModel {
   Settings settings_;
   std::vector<HostStep> hostSteps_;
 
-  mutable std::mutex mutex_;  ///< Guards the rest, which only remembers what can be made again
+  mutable ops::ForkSafeMutex
+      mutex_;  ///< Guards the rest, which only remembers what can be made again
   mutable std::map<SlotId, Content> constants_;
   mutable std::map<int, Site> sites_;
 };
