@@ -7,6 +7,7 @@
 #include "engine/fusion/absorb_row_sums.h"
 #include "engine/fusion/chain_kernels.h"
 #include "engine/fusion/chain_on_cpu.h"
+#include "engine/fusion/clear_custom_outputs.h"
 #include "engine/fusion/emit_kernels.h"
 #include "engine/fusion/find_sparse_weights.h"
 #include "engine/fusion/fuse_decoding.h"
@@ -59,6 +60,7 @@ FusedModel lowerGraph(Graph graph, const codegen::Target& target, ElementType pr
   keepProductsOnChip(model, target);
   absorbRowSums(model, target);
   findSparseWeights(model, target);
+  clearCustomOutputs(model);
   if (target.isGpu() && precision == ElementType::Float16) checkRanges(model);
   return model;
 }
