@@ -1,11 +1,11 @@
 #include "codegen/gpu/evaluate.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <tuple>
 #include <utility>
 
-#include "codegen/gpu/range_check.h"
 #include "codegen/llvm/operations.h"
 #include "codegen/llvm/storage.h"
 #include "codegen/tile/analysis.h"
@@ -110,9 +110,23 @@ ir::Value transposeQuad(Thread& thread, ir::Values words) {
   return f.gather(words);
 }
 
+/// Whether the largest of these Float32s is finite, and would be infinite as a Float16. It is asked
+/// for each vector, since ptxas puts off a longer chain of maxima and spills their operands.
+ir::Value overflowsFloat16(ir::Function& f, const ir::Values& values) {
+  const ir::Type type = values[0].type();
+  ir::Value largest;
+  for (const ir::Value value : values) {
+    const ir::Value size = f.intrinsic("llvm.fabs", {value}, {type});
+    largest = largest.defined() ? f.intrinsic("llvm.maxnum", {largest, size}, {type}) : size;
+  }
+  constexpr double firstOverflow = 65520;  // Half way from the largest Float16 to 2^16
+  return f.bitAnd(f.lessEqual(ir::floatConstant(type, firstOverflow), largest),
+                  f.less(largest, ir::floatConstant(type, INFINITY)));
+}
+
 class Evaluator {
  public:
-  Evaluator(Thread& thread, const Exprs& roots) : thread_(thread), f_(thread.f), range_(thread) {
+  Evaluator(Thread& thread, const Exprs& roots) : thread_(thread), f_(thread.f) {
     std::vector<Access> accesses;
     forEachNode(roots, [&](const Expr& node) {
       if (node.op() != Op::Load) return;
@@ -156,12 +170,10 @@ class Evaluator {
     };
     if (thread_.program.checksStores && type == ElementType::Float16 &&
         !std::ranges::all_of(elements, isCopied))
-      range_.add(values, (*this)(vector.mask));
+      thread_.report(Fault::Overflow,
+                     f_.bitAnd((*this)(vector.mask), overflowsFloat16(f_, values)));
     return ir::toStorage(f_, f_.gather(values), type);
   }
-
-  /// Ends the work of pack().
-  void reportOverflow() { range_.report(); }
 
   /// The same, leaving as they are elements that are loaded from memory of the same type.
   ir::Value packUnchanged(const Vector& vector, const Exprs& elements) {
@@ -299,7 +311,6 @@ class Evaluator {
 
   Thread& thread_;
   ir::Function& f_;
-  RangeCheck range_;
   Exprs loads_;
   std::vector<Vector> vectors_;
   ir::Values loaded_;
@@ -344,9 +355,7 @@ ir::Values evaluateLeftOperand(Thread& thread, const Dot& dot) {
       evaluate(thread, thread.atElements(dot.left, {dot.tile.operand(0), dot.depth}));
   if (thread.program.checksOperands &&
       streamOf(thread.program, dot.right)->type == ElementType::Float16) {
-    RangeCheck range(thread);
-    range.add(values);
-    range.report();
+    thread.report(Fault::Overflow, overflowsFloat16(thread.f, values));
   }
   return values;
 }
@@ -383,7 +392,6 @@ void store(Thread& thread, const std::vector<Write>& writes,
       evaluator.storeVector(wide, transposeQuad(thread, std::exchange(packed, {})));
     }
   }
-  evaluator.reportOverflow();
 }
 
 ir::Values computeVectors(Thread& thread, const std::vector<Write>& writes) {
@@ -392,7 +400,6 @@ ir::Values computeVectors(Thread& thread, const std::vector<Write>& writes) {
   for (const Vector& vector : vectorsOf(thread, writes)) {
     packed.push_back(evaluator.packUnchanged(vector, valuesOf(vector, writes)));
   }
-  evaluator.reportOverflow();
   return packed;
 }
 

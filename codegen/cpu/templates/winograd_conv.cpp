@@ -26,9 +26,9 @@ constexpr int64_t fewestChannels = 16;
 constexpr double cyclesPerWeightByte = 0.22;
 /// More threads than this are taken to share the bandwidth of these.
 constexpr int mostStreamingThreads = 16;
-/// How far a square's sum of magnitudes may exceed its least. The ratio is about 300 for normal
-/// numbers; at this one, a small output is off by up to 1e-4 of its neighbours' usual size.
-constexpr double widestSpread = 0x1p12;
+/// How far a square's largest output may exceed its least. The ratio is about 20 for normal
+/// numbers; at this one, the small outputs are off by under 1e-4 of their usual size.
+constexpr double widestSpread = 0x1p8;
 
 /// value(index), for an index below `count` that is not known yet.
 Expr chosenBy(const Expr& index, int count, const std::function<Expr(int)>& value) {
@@ -229,7 +229,8 @@ class Winograd {
   Expr transformOutput(Builder& b, const Slabs& products, const Expr& row, const Exprs& place,
                        const Expr& panel, const Expr& lane) const {
     const bool rounds = isFloat(type_);
-    const Expr total = b.tile({lane}, cast(0, type_)), floor = b.tile({lane}, cast(0, type_));
+    // As integers, magnitudes keep their order and a NaN is the largest.
+    const Expr ceiling = b.tile({lane}, cast(0, Int32)), floor = b.tile({lane}, cast(0, type_));
     b.loop(tile_.columns / lane.extent(), [&](const Expr& vector) {
       const Expr column = vector * lane.extent() + lane;
       const Point features = featuresAt(Point().with(conv_.batch, place[0]), panel, column);
@@ -241,7 +242,7 @@ class Winograd {
       transformSquare(b, side_, transforms_.ofProducts, read, [&](int y, int x, const Expr& value) {
         const Expr result = b.keep(unscaled(transforms_, value) + bias),
                    size = apply(Op::Abs, {result});
-        if (rounds) b.assign(total, total + size);
+        if (rounds) b.assign(ceiling, maximum(ceiling, bitcast(size, Int32)));
         Point point = features;
         Expr inside = boolean(true);
         for (const int d : {0, 1}) {
@@ -260,7 +261,7 @@ class Winograd {
     });
     if (!rounds) return boolean(true);
     // One feature may be small at a pixel by chance; all of them only if its window is.
-    const Expr largest = b.reduce(Combiner::Sum, total, {lane});
+    const Expr largest = b.reduce(Combiner::Sum, bitcast(ceiling, type_), {lane});
     const Expr allowed = b.reduce(Combiner::Sum, floor, {lane}) * widestSpread;
     return (largest <= allowed) & (largest < INFINITY);
   }
