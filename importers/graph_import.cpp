@@ -258,6 +258,29 @@ class Importer {
   int nodes_ = 0;
 };
 
+Graph importAt(const Model& model, InputShapes shapes,
+               const std::map<std::string, Tensor>& values) {
+  // What an operator requires of the symbols, such as length <= 512, simplifies everything before
+  // and after it. So start again whenever that is learnt; it is mostly in a model's first nodes.
+  for (int restarts = 0;; ++restarts) {
+    GraphBuilder builder;
+    if (auto graph = Importer(model, builder).run(shapes, values, restarts < restartLimit)) {
+      verify(*graph);
+      return std::move(*graph);
+    }
+  }
+}
+
+/// Whether the model imports, with an output that is not empty: an empty batch hides many faults.
+bool computesSomething(const Model& model, const InputShapes& shapes,
+                       const std::map<std::string, Tensor>& values) try {
+  const Graph graph = importAt(model, shapes, values);
+  return std::ranges::any_of(
+      graph.outputs, [&](const Port& port) { return product(graph[port.value].shape) != 0; });
+} catch (const Error&) {
+  return false;
+}
+
 }  // namespace
 
 void checkNotProducedLater(const std::string& name, const NodeList* nodes) {
@@ -312,16 +335,17 @@ Graph importGraph(const Model& model, const Specialisation& specialisation) {
     inputs.push_back(declarationOf(*input, "input"));
     ranked.push_back(input->type().tensor_type().has_shape());
   }
-  InputShapes shapes(std::move(inputs), ranked, specialisation);
-  // What an operator requires of the symbols, such as length <= 512, simplifies everything before
-  // and after it. So start again whenever that is learnt; it is mostly in a model's first nodes.
-  for (int restarts = 0;; ++restarts) {
-    GraphBuilder builder;
-    if (auto graph =
-            Importer(model, builder).run(shapes, specialisation.values, restarts < restartLimit)) {
-      verify(*graph);
-      return std::move(*graph);
-    }
+  const InputShapes shapes(std::move(inputs), ranked, specialisation);
+  try {
+    return importAt(model, shapes, specialisation.values);
+  } catch (const Error& error) {
+    // What is assumed of a symbol for one node may contradict another, in a model that is valid.
+    const auto works = [&](const InputShapes& edge) {
+      return computesSomething(model, edge, specialisation.values);
+    };
+    if (error.kind() != ErrorKind::InvalidInput || std::ranges::none_of(shapes.edgeCases(), works))
+      throw;
+    unsupported("{}, unless the inputs' shapes are pinned", error.what());
   }
 }
 

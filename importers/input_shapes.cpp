@@ -79,6 +79,26 @@ bool InputShapes::narrow(const Expr& size, Bounds limits) {
   return true;
 }
 
+std::vector<InputShapes> InputShapes::edgeCases() const {
+  constexpr size_t mostSymbols = 8;
+  Exprs symbols;
+  for (const Declaration& input : inputs_) {
+    for (const Expr& size : input.shape) {
+      if (!size.integer() && size.bounds().low <= 1 && std::ranges::count(symbols, size) == 0)
+        symbols.push_back(size);
+    }
+  }
+  std::vector<InputShapes> cases;
+  if (symbols.size() > 1) {
+    cases.push_back(*this);
+    for (const Expr& size : symbols) cases.back().replace(size, 1);
+  }
+  for (size_t k = 0; k < std::min(symbols.size(), mostSymbols); ++k) {
+    for (const int edge : {1, 0}) cases.emplace_back(*this).replace(symbols[k], edge);
+  }
+  return cases;
+}
+
 bool InputShapes::absorb(const Expr& condition) {
   if (condition.op() != Op::Less && condition.op() != Op::Equal) return false;
   const Expr &left = condition.operand(0), &right = condition.operand(1);

@@ -24,6 +24,10 @@ class InputShapes {
   /// index algebra can use it. False, with no change, for one of any other form.
   bool absorb(const ops::Expr& condition);
 
+  /// Copies with sizes that the importer assumes symbols not to have: all of them 1, and each of
+  /// the first few 1 or 0.
+  std::vector<InputShapes> edgeCases() const;
+
  private:
   void limit(Declaration& input, const std::vector<ops::Bounds>& limits);
   void replace(const ops::Expr& from, const ops::Expr& to);

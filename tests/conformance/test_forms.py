@@ -157,6 +157,18 @@ CASES = {
         "(float[n,3] a, float[0,3] b) => (float[0,3] y) { y = Add(a, b) }",
         [reals(1, 3), reals(0, 3)],
     ),
+    "a_free_dimension_broadcasts_with_two_sizes": (
+        18,
+        """(float[n] x, float[3] a, float[4] b) => (float[3] y, float[4] z) {
+            y = Add(x, a)  z = Add(x, b) }""",
+        [reals(1), reals(3), reals(4)],
+    ),
+    "a_free_dimension_must_be_empty": (
+        18,
+        """(float[b,3,5] p, float[b,n,8] past, float[b,5,8] v) => (float[b,3,8] y) {
+            c = Concat<axis = 1>(past, v)  y = MatMul(p, c) }""",
+        [reals(2, 3, 5), reals(2, 0, 8), reals(2, 5, 8)],
+    ),
     "suppression_of_constant_boxes": (
         18,
         """() => (int64[k,3] y) <float[1,3,4] boxes = {0, 0, 2, 2, 0, 0, 2, 3, 5, 5, 6, 6},
