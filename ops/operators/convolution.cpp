@@ -1,7 +1,12 @@
+#include <numeric>
+
 #include "ops/operators/sliding_window.h"
 
 namespace smalti::ops {
 namespace {
+
+/// Of the convolutions that make up one that is transposed.
+constexpr size_t partLimit = 256;
 
 void checkChannels(const Array& input, const Expr& channels) {
   input.builder->require(equal(channels, input.shape[1]),
@@ -63,6 +68,82 @@ std::vector<Slide> transposedSlides(const Array& input, const WindowOptions& opt
   return slides;
 }
 
+// Outputs whose positions are equal modulo the stride, a phase, are reached by the same taps. So a
+// transposed convolution is an ordinary one with a feature per phase and feature, whose phases are
+// then interleaved. With stride 2 and taps a b c d:
+//
+//   output[2q]     = input[q - 1] * c + input[q] * a
+//   output[2q + 1] = input[q - 1] * d + input[q] * b
+//
+// Without d, the odd phase is a shorter convolution of its own. A weight of zero in d's place would
+// carry an infinity or a NaN to outputs that never read it.
+
+/// Along one dimension, the phases that read the same inputs.
+struct Phases {
+  int64_t firstTap, count;  ///< The phases begin at neighbouring taps
+  int64_t period;           ///< From one tap of a phase to its next
+  int64_t delay;            ///< The first tap reads input[q - delay]
+  Expr skipped;             ///< Leading values of q that the padding removes
+  Slide forward;
+};
+
+std::vector<Phases> phasesOf(const Slide& slide) {
+  const int64_t common = std::gcd(slide.stride, slide.dilation), period = slide.stride / common,
+                dilation = slide.dilation / common;
+  std::vector<Phases> found;
+  for (int64_t tap = 0; tap < std::min(slide.kernel, period) && found.size() <= partLimit; ++tap) {
+    const int64_t taps = (slide.kernel - tap + period - 1) / period,
+                  delay = tap * slide.dilation / slide.stride;
+    if (!found.empty() && found.back().forward.kernel == taps && found.back().delay == delay) {
+      ++found.back().count;
+      continue;
+    }
+    const int64_t oldest = delay + (taps - 1) * dilation;
+    const Expr skipped = minimum(slide.before / slide.stride, oldest);
+    const Slide forward{.input = slide.input,
+                        .kernel = taps,
+                        .stride = 1,
+                        .dilation = dilation,
+                        .before = oldest - skipped,
+                        .output = ceilDivide(slide.before + slide.output, slide.stride) - skipped};
+    found.push_back({tap, 1, period, delay, skipped, forward});
+  }
+  return found;
+}
+
+/// A feature of convolvePhases() counts the group, each dimension's phase and the group's feature.
+Shape featureDigits(const Array& weight, const std::vector<Phases>& phases, int64_t groups) {
+  Shape digits{groups};
+  for (const Phases& along : phases) digits.emplace_back(along.count);
+  return join(digits, {weight.shape[1]});
+}
+
+Array convolvePhases(const Array& input, const Array& weight, const Array& bias,
+                     const std::vector<Phases>& phases, int64_t groups) {
+  GraphBuilder& builder = *input.builder;
+  const Shape digits = featureDigits(weight, phases, groups);
+  const Expr channels = weight.shape[0] / groups;
+  std::vector<Slide> forward;
+  forward.reserve(phases.size());
+  for (const Phases& along : phases) forward.push_back(along.forward);
+  const Array filters = builder.map(
+      weight.type, join({product(digits), channels}, kernelsOf(forward)), [&](const Exprs& i) {
+        const Exprs feature = unflatten(i[0], digits);
+        Exprs indices{feature.front() * channels + i[1], feature.back()};
+        for (size_t k = 0; k < phases.size(); ++k) {
+          indices.push_back((forward[k].kernel - 1 - i[2 + k]) * phases[k].period +
+                            phases[k].firstTap + feature[1 + k]);
+        }
+        return weight(indices);
+      });
+  const Array biases =
+      !bias ? bias : builder.map(bias.type, {product(digits)}, [&](const Exprs& i) {
+        const Exprs feature = unflatten(i[0], digits);
+        return bias({feature.front() * digits.back() + feature.back()});
+      });
+  return slideOver(input, filters, biases, forward, groups);
+}
+
 }  // namespace
 
 Array conv(const Array& input, const Array& weight, const Array& bias, const WindowOptions& options,
@@ -86,69 +167,47 @@ Arrays causalConv(const Array& input, const Array& weight, const Array& bias, co
           split(whole, 2, {length, kept})[1]};
 }
 
-// Outputs whose positions are equal modulo the stride, a phase, are reached by the same taps. So
-// this is an ordinary convolution with one feature per phase and feature, whose phases are then
-// interleaved. With stride 2 and taps a b c d:
-//
-//   output[2q]     = input[q - 1] * c + input[q] * a
-//   output[2q + 1] = input[q - 1] * d + input[q] * b
 Array convTranspose(const Array& input, const Array& weight, const Array& bias,
                     const WindowOptions& options, int64_t groups, Integers outputPadding,
                     const Integers& outputSizes) {
-  GraphBuilder& builder = *input.builder;
   const auto slides = transposedSlides(input, withKernelOf(input, weight, options, groups),
                                        std::move(outputPadding), outputSizes);
   checkChannels(input, weight.shape[0]);
-  const Expr channels = weight.shape[0] / groups, &members = weight.shape[1];
-  if (bias) requireShape(bias, "bias", {members * groups});
+  const Expr features = weight.shape[1] * groups;
+  if (bias) requireShape(bias, "bias", {features});
 
-  std::vector<Slide> forward;
-  Shape phases;
-  Exprs skipped;  // Leading values of q that the padding removes
+  std::vector<std::vector<Phases>> parts{{}};
   for (const Slide& slide : slides) {
-    const int64_t taps = (slide.span() + slide.stride - 1) / slide.stride;
-    phases.emplace_back(slide.stride);
-    skipped.push_back(minimum(slide.before / slide.stride, taps - 1));
-    forward.push_back(
-        {.input = slide.input,
-         .kernel = taps,
-         .stride = 1,
-         .dilation = 1,
-         .before = taps - 1 - skipped.back(),
-         .output = ceilDivide(slide.before + slide.output, slide.stride) - skipped.back()});
+    std::vector<std::vector<Phases>> longer;
+    for (const Phases& phases : phasesOf(slide)) {
+      if (longer.size() + parts.size() > partLimit)
+        unsupported("its strides and dilations need more than {} convolutions", partLimit);
+      for (const auto& outer : parts) longer.emplace_back(outer).push_back(phases);
+    }
+    parts = std::move(longer);
   }
-  const Shape digits = join(join({groups}, phases), {members});  // Of a feature of the convolution
-
-  const Array filters = builder.map(
-      weight.type, join({product(digits), channels}, kernelsOf(forward)), [&](const Exprs& i) {
-        const Exprs feature = unflatten(i[0], digits);
-        Exprs indices{feature.front() * channels + i[1], feature.back()};
-        Expr isTap = boolean(true);
-        for (size_t k = 0; k < slides.size(); ++k) {
-          const Expr reach = (forward[k].kernel - 1 - i[2 + k]) * slides[k].stride + feature[1 + k];
-          isTap = isTap & (reach < slides[k].span()) & equal(reach % slides[k].dilation, 0);
-          indices.push_back(reach / slides[k].dilation);
-        }
-        return guardedWhere(isTap, weight(indices), integerConstant(weight.type, 0));
-      });
-  const Array biases =
-      !bias ? bias : builder.map(bias.type, {product(digits)}, [&](const Exprs& i) {
-        const Exprs feature = unflatten(i[0], digits);
-        return bias({feature.front() * members + feature.back()});
-      });
-  const Array byPhase = slideOver(input, filters, biases, forward, groups);
-
-  return builder.map(input.type, join({input.shape[0], members * groups}, outputsOf(slides)),
-                     [&](const Exprs& i) {
-                       Exprs feature{i[1] / members}, positions;
-                       for (size_t k = 0; k < slides.size(); ++k) {
-                         const Expr padded = i[2 + k] + slides[k].before;
-                         feature.push_back(padded % slides[k].stride);
-                         positions.push_back(padded / slides[k].stride - skipped[k]);
-                       }
-                       feature.push_back(i[1] % members);
-                       return byPhase(join({i[0], flatten(feature, digits)}, positions));
-                     });
+  const Shape shape = join({input.shape[0], features}, outputsOf(slides));
+  return input.builder->map(input.type, shape, [&](const Exprs& i) {
+    Expr element = bias ? bias({i[1]}) : integerConstant(input.type, 0);
+    for (const std::vector<Phases>& phases : parts) {
+      const Array byPhase = convolvePhases(input, weight, bias, phases, groups);
+      Exprs feature{i[1] / weight.shape[1]}, positions;
+      Expr isHere = boolean(true);
+      for (size_t k = 0; k < slides.size(); ++k) {
+        const Slide& slide = slides[k];
+        const Expr padded = i[2 + k] + slide.before;
+        const Expr reach = padded % slide.stride + phases[k].delay * slide.stride;
+        feature.push_back(reach / slide.dilation - phases[k].firstTap);
+        positions.push_back(padded / slide.stride - phases[k].skipped);
+        isHere =
+            isHere & equal(reach % slide.dilation, 0) & within(feature.back(), phases[k].count);
+      }
+      feature.push_back(i[1] % weight.shape[1]);
+      const Expr channel = flatten(feature, featureDigits(weight, phases, groups));
+      element = guardedWhere(isHere, byPhase(join({i[0], channel}, positions)), element);
+    }
+    return element;
+  });
 }
 
 }  // namespace smalti::ops

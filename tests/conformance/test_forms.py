@@ -51,6 +51,14 @@ def pool(node: str, length: int) -> tuple:
     return 22, f"(float[1,2,w] x) => (float[1,2,p] y) {{ y = {node}(x) }}", [reals(1, 2, length)]
 
 
+def spread_nan(kernel: int, attributes: str) -> tuple:
+    text = f"""(float[1,2,h,w] x, float[2,3,{kernel},3] k, float[3] b) => (float[1,3,p,q] y) {{
+        y = ConvTranspose<{attributes}>(x, k, b) }}"""
+    x = reals(1, 2, 3, 4)
+    x[0, 0, 1, 1] = np.nan
+    return 22, text, [x, reals(2, 3, kernel, 3), reals(3)]
+
+
 def count(trips: int, condition: str) -> tuple:
     text = f"""(int64 n) => (int64[] y, int64[] rank) {{
         y, rank = Loop(n, "") <body = trip (int64[1] i, bool{condition} c)
@@ -114,6 +122,9 @@ CASES = {
             y = ConvTranspose<strides = [3], auto_pad = "SAME_UPPER">(x, w) }""",
         [reals(1, 1, 4), reals(1, 1, 2)],
     ),
+    "transposed_phases_of_unequal_length": spread_nan(3, "strides = [2, 2], pads = [1, 1, 1, 1]"),
+    "transposed_phases_without_taps": spread_nan(2, "strides = [3, 4]"),
+    "transposed_phases_with_holes": spread_nan(4, "strides = [3, 1], dilations = [2, 2]"),
     "counter_of_rank_one": count(3, ""),
     "counter_and_condition_of_rank_one": count(11, "[1]"),
     "case_in_ascii": upper("C"),
