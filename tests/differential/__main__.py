@@ -10,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from models.command import DEFAULT_BINARY
 from tests.differential.case import Case
+from tests.differential.engine import Engine
 from tests.differential.generate import generate
 from tests.differential.shrink import shrink
-from tests.differential.trial import FAILURES, Engine, Outcome, Verdict
+from tests.differential.trial import FAILURES, Outcome, Verdict
 from tests.differential.worker import Worker
 
 
@@ -31,8 +31,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--replay", type=Path, metavar="FOLDER", help="try a saved case in place of any seeds")
     add("--jobs", type=int, default=1)
     add("--device", default="cpu")
-    add("--target", help="run the code for this CPU, such as x86-64-v3, from a saved engine")
-    add("--binary", type=Path, default=os.environ.get("SMALTI_BINARY", DEFAULT_BINARY))
+    add("--target", help="x86-64-v3 and the like from saved engines, or a GPU in the emulator")
+    add("--precision", default="fp32", help="for models without products, which it must not change")
     add("--save", type=Path, default="build/differential", help="where failing cases go")
     add("--shrink", type=int, default=20, metavar="N", help="shrink the first N failures")
     add("--timeout", type=float, default=120, help="seconds after which a case has hung")
@@ -43,7 +43,7 @@ def parse_arguments() -> argparse.Namespace:
 class Campaign:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.arguments = arguments
-        self.engine = Engine(arguments.binary, arguments.device, arguments.target)
+        self.engine = Engine(arguments.device, arguments.target, arguments.precision)
         self.seeds: Iterator[int] = iter(arguments.seeds)
         self.shrinks = iter(range(arguments.shrink))
         self.verdicts: list[Verdict] = []

@@ -78,11 +78,12 @@ class Case:
             for it in (*graph.value_info, *graph.output)
         }
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, text: bool = True) -> None:
         """Writes the model, also as text, and a NAME.pb for each input."""
         folder.mkdir(parents=True, exist_ok=True)
         onnx.save(self.model, folder / "model.onnx")
-        (folder / "model.onnxtxt").write_text(onnx.printer.to_text(self.model))
+        if text:
+            (folder / "model.onnxtxt").write_text(onnx.printer.to_text(self.model))
         for name, array in self.feed.items():
             onnx.save_tensor(numpy_helper.from_array(array, name), folder / f"{name}.pb")
 

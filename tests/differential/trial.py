@@ -1,15 +1,13 @@
 """Runs one case in Smalti, and hears the witnesses."""
 
-import subprocess
 from dataclasses import dataclass
 from enum import Enum
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 
 import smalti
 from tests.differential.case import Case, is_float
+from tests.differential.engine import Engine
 from tests.differential.judge import complaint, enclose
 from tests.differential.judge.bounds import Bounds, absolute, rounded
 from tests.differential.judge.defects import onnxruntime_defect
@@ -37,49 +35,6 @@ class Outcome:
     detail: str = ""
 
 
-def threads_for(case: Case) -> int:
-    """Schedules depend on the number, so it varies. Shrinking a case does not change it."""
-    return 1 + case.opset % 3
-
-
-@dataclass(frozen=True)
-class Engine:
-    """How to run Smalti."""
-
-    binary: Path
-    device: str = "cpu"
-    target: str | None = None
-
-    def command(self, *arguments) -> subprocess.CompletedProcess:
-        return subprocess.run(
-            [self.binary, *arguments], capture_output=True, text=True, check=False
-        )
-
-    def run(self, case: Case) -> list[np.ndarray]:
-        options = {"device": self.device, "threads": threads_for(case)}
-        if not self.target:
-            return smalti.InferenceSession(case.model.SerializeToString(), **options).run(
-                None, case.feed
-            )
-        with TemporaryDirectory() as name:
-            model, saved = Path(name, "model.onnx"), Path(name, "model.smalti")
-            model.write_bytes(case.model.SerializeToString())
-            shapes = [
-                f"--shape={name}={'x'.join(map(str, it.shape))}"
-                for name, it in case.feed.items()
-                if it.ndim
-            ]
-            built = self.command(
-                "build", model, "--device=cpu", "--target", self.target, *shapes, "-o", saved
-            )
-            if built.returncode:
-                errors = {2: smalti.InvalidInput, 3: smalti.Unsupported}
-                raise errors.get(built.returncode, smalti.Error)(
-                    built.stderr.strip() or "smalti build crashed"
-                )
-            return smalti.InferenceSession(saved, **options).run(None, case.feed)
-
-
 def examine(case: Case, outputs: list[np.ndarray]) -> tuple[dict[str, Bounds], list[str]]:
     """The bounds of the outputs, and a complaint of each that is outside them."""
     observed = dict(zip(case.outputs, outputs, strict=True))
@@ -96,14 +51,7 @@ def interpreter_objection(case: Case, engine: Engine) -> str | None:
             tolerance = max(tolerance, relative_width(it))
     if len(allowed) < len(case.outputs) or tolerance > 0.1:
         return None
-    with TemporaryDirectory() as folder:
-        case.save(Path(folder))
-        inputs = [f"--input={name}={folder}/{name}.pb" for name in case.feed]
-        flags = ["--device=cpu", f"--threads={threads_for(case)}", f"--tolerance={tolerance}"]
-        compared = engine.command("compare", f"{folder}/model.onnx", *inputs, *flags)
-    if compared.returncode == 0:
-        return None
-    return f"against the interpreter, {compared.stdout + compared.stderr or 'a crash'}".strip()
+    return engine.compare(case, tolerance)
 
 
 def relative_width(allowed: Bounds) -> float:
@@ -118,10 +66,8 @@ def relative_width(allowed: Bounds) -> float:
 
 def judge(case: Case, outputs: list[np.ndarray], engine: Engine) -> Outcome:
     allowed, complaints = examine(case, outputs)
-    if not complaints and engine.device == "cpu" and not engine.target:
-        complaints = list(filter(None, [interpreter_objection(case, engine)]))
-        if complaints:
-            return Outcome(Verdict.WRONG, complaints[0])
+    if not complaints and engine.is_host and (objection := interpreter_objection(case, engine)):
+        return Outcome(Verdict.WRONG, f"against the interpreter, {objection}")
     try:
         if reason := onnxruntime_defect(case):
             raise Declined(reason)

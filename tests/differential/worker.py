@@ -6,8 +6,9 @@ import traceback
 from multiprocessing.connection import Connection
 
 from tests.differential.case import Case
+from tests.differential.engine import Engine
 from tests.differential.generate import generate
-from tests.differential.trial import Engine, Outcome, Verdict, try_case
+from tests.differential.trial import Outcome, Verdict, try_case
 
 # A seed and the subject that it must draw, if any; or a case that is already made.
 Task = tuple[int, str | None] | Case
@@ -19,10 +20,8 @@ def serve(connection: Connection, engine: Engine) -> None:
         try:
             outcome = try_case(task if isinstance(task, Case) else generate(*task), engine)
         except Exception as error:
-            outcome = Outcome(
-                Verdict.BROKEN,
-                f"{error!r} at {traceback.format_tb(error.__traceback__)[-1].split(chr(10))[0]}",
-            )
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            outcome = Outcome(Verdict.BROKEN, f"{error!r} at {place.filename}:{place.lineno}")
         connection.send(outcome)
 
 

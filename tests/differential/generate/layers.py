@@ -96,6 +96,10 @@ def spread(g: Draft, operator: str):
     w = g.weights(x.dtype, (x.shape[1], features // groups, *named["kernel_shape"]))
     if named["strides"] and "SAME" not in (named["auto_pad"] or ""):
         named["output_padding"] = g.maybe([g.between(0, it - 1) for it in named["strides"]])
+    if g.opset >= 11 and not named["pads"] and named["auto_pad"] != "VALID" and g.chance(0.2):
+        steps = (named[it] or 1 for it in ("strides", "dilations"))
+        whole = sum(map(np.multiply, steps, np.subtract([x.shape[2:], w.shape[2:]], 1))) + 1
+        named["output_shape"] = np.maximum(whole - g.several(x.rank - 2, 0, 3), 1).tolist()
     if g.opset < 11 and "SAME" in (named["auto_pad"] or ""):
         raise Misfit("opset 11 exchanged the two sides in the text, and no runtime followed")
     y = g.node(operator, x, w, g.maybe(g.weights(x.dtype, [features])), group=groups, **named)

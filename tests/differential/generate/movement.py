@@ -121,7 +121,7 @@ def slice_(g: Draft, operator: str):
         low = g.pick([low, low, low - size - 1, 0, limits.min])
         high = g.pick([high, high + 1, high - size - 1, size + 3, limits.max])
         steps.append(g.pick([1, 1, 1, 2, 3, 40, -1, -2]) if g.opset >= 10 else 1)
-        # A backward slice that starts before the axis is one element by the text, and none in NumPy.
+        # A backward slice from before the axis has one element by the text, and none in NumPy.
         starts.append(low if steps[-1] > 0 else max(high, -size))
         ends.append(high if steps[-1] > 0 else low)
     if g.opset < 10:

@@ -56,9 +56,10 @@ def non_zero(g: Draft, operator: str):
 @draws("Unique")
 def unique(g: Draft, operator: str):
     shape = g.several(g.between(1, 3), 1, 7)
-    x = g.tensor(g.type(operator), shape, data.EXACT)
+    sort = g.maybe(0, 1)  # Only ONNX Runtime is right without it, and it has few types
+    x = g.tensor(g.pick([FLOAT32, INT64]) if sort == 0 else g.type(operator), shape, data.EXACT)
     axis = g.maybe(g.axis(x.rank)) if x.dtype.kind != "O" else None
-    return g.node(operator, x, outputs=g.pick([1, 4]), axis=axis, sorted=g.maybe(0, 1))
+    return g.node(operator, x, outputs=g.pick([1, 4]), axis=axis, sorted=sort)
 
 
 @draws("CumProd CumSum")

@@ -39,12 +39,17 @@ def resize(g: Draft, operator: str):
     first = 2 if axes else 0
     by_size = smooth and g.chance(0.5)
     sizes = g.ints([*x.shape[:2], *g.several(2, 2, 10)][first:]) if by_size else None
-    nothing = g.constant([], FLOAT32) if g.opset < 13 else None
-    antialias = g.maybe(0, 1) if smooth else None
+    nothing = region = g.constant([], FLOAT32) if g.opset < 13 else None
+    if by_size and g.chance(
+        0.2
+    ):  # No sample then lies on the image's edge, where it could be either side
+        transform, starts = "tf_crop_and_resize", [0, 0, *g.random.uniform(-0.2, 0.4, 2)][first:]
+        region = g.leaf(starts + [1, 1, *g.random.uniform(0.6, 1.2, 2)][first:], FLOAT32, 0.85)
+    antialias = g.maybe(0, 1) if smooth and region is nothing else None
     return g.node(
         operator,
         x,
-        nothing,
+        region,
         nothing if by_size else g.leaf([1, 1, *scales][first:], FLOAT32, 0.85),
         sizes,
         mode=mode,
@@ -52,6 +57,7 @@ def resize(g: Draft, operator: str):
         antialias=antialias,
         coordinate_transformation_mode=transform,
         nearest_mode=g.maybe("round_prefer_floor", "round_prefer_ceil", "floor", "ceil"),
+        extrapolation_value=g.maybe(7.0),
         cubic_coeff_a=g.maybe(-0.5),
         exclude_outside=g.maybe(0, 1) if mode == "cubic" else None,
         keep_aspect_ratio_policy=g.maybe("not_larger", "not_smaller") if axes and sizes else None,

@@ -70,6 +70,8 @@ def attend(g: Draft, operator: str):
     visible[..., 0] |= g.chance(0.7)
     mask = g.maybe(g.leaf(visible, BOOL), g.leaf(np.where(visible, 0.5, -np.inf), dtype))
     caches = [sequence(heads, past, False) for _ in range(2)] if past else []
+    cap = g.maybe(None, 2.0)  # With it, the reference's raw scores are already capped
+    lengths = None if past else g.maybe(None, g.leaf(g.several(batch, 1, keys)))
     return g.node(
         operator,
         q,
@@ -77,10 +79,12 @@ def attend(g: Draft, operator: str):
         sequence(heads, keys, flat),
         mask,
         *caches,
-        outputs=3 if past else 1,
+        outputs=g.between(3, 4) if past else 1,
+        nonpad_kv_seqlen=lengths,
+        qk_matmul_output_mode=g.between(1, 3) if cap else g.maybe(0, 1, 2, 3),
         is_causal=g.maybe(0, 1),
         scale=g.maybe(0.25),
-        softcap=g.maybe(None, 2.0),
+        softcap=cap,
         left_window_size=g.maybe(None, 2),
         right_window_size=g.maybe(None, None, 1),
         q_num_heads=heads * shared if flat else None,
@@ -121,6 +125,26 @@ def convolve_causally(g: Draft, operator: str):
     )
 
 
+@draws("LinearAttention")
+def attend_linearly(g: Draft, operator: str):
+    (batch, heads, shared), length, width = g.several(3, 1, 2), g.between(1, 6), g.pick([1, 4, 5])
+    rule, dtype = g.pick(["linear", "gated", "delta", "gated_delta"]), g.type(operator)
+    decay = -g.random.random((batch, length, g.pick([heads, heads * width])))
+    return g.node(
+        operator,
+        *(gentle(g, dtype, batch, length, it * heads * width) for it in (shared, 1, 1)),
+        g.maybe(gentle(g, dtype, batch, heads, width, width)),
+        g.leaf(decay, dtype) if "gated" in rule else None,
+        g.leaf(g.random.random((batch, length, heads)), dtype) if "delta" in rule else None,
+        outputs=2,
+        q_num_heads=heads * shared,
+        kv_num_heads=heads,
+        update_rule=rule,
+        scale=g.maybe(0.25),
+        chunk_size=g.maybe(2),
+    )
+
+
 @draws(f"{CONTRIB}MultiHeadAttention")
 def attend_in_heads(g: Draft, operator: str):
     batch, heads, queries, keys, width = attention_sizes(g)
@@ -146,15 +170,20 @@ def attend_in_groups(g: Draft, operator: str):
     caches = [gentle(g, FLOAT32, 1, heads, past, width, constant=0) for _ in range(2)]
     total = past + queries
     present = (FLOAT32, (1, heads, total, width))
+    lengths = [g.leaf([total - 1], INT32, 0), g.leaf(total, INT32, 0)]
+    rotary = width > 8 and g.chance(0.5)
+    tables = [gentle(g, FLOAT32, 128, width // 2, constant=1) for _ in range(2 * rotary)]
     return g.contrib(
         "GroupQueryAttention",
-        [q, k, v, *caches, g.leaf([total - 1], INT32, 0), g.leaf(total, INT32, 0)],
+        [q, k, v, *caches, *lengths, *tables],
         [(FLOAT32, q.shape), present, present],
         num_heads=heads * shared,
         kv_num_heads=heads,
         scale=g.maybe(0.25),
         softcap=g.maybe(None, 2.0),
         local_window_size=g.maybe(None, 3),
+        do_rotary=int(rotary),
+        rotary_interleaved=g.maybe(0, 1),
     )
 
 

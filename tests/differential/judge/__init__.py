@@ -14,37 +14,39 @@ from tests.differential.judge import (  # noqa: F401  Each registers its rules
 from tests.differential.judge.bounds import Bounds
 from tests.differential.judge.step import RULES, Step, Undecided
 
-DISCONTINUOUS = """ArgMax ArgMin Ceil Equal Floor Greater GreaterOrEqual Hardmax Less
-    LessOrEqual Mod NonZero QuantizeLinear Round Sign TopK""".split()
+DISCONTINUOUS = """ArgMax ArgMin Ceil Equal Floor Greater GreaterOrEqual Hardmax Less LessOrEqual
+    Log Mod NonZero Pow QuantizeLinear Round Sign Sqrt TopK""".split()
 # What keeps exact values exact, so that a decision depends on the last bit of what came before.
 TRANSPARENT = f"""{exact_rules.MOVES} Abs Add AveragePool Cast Clip Conv ConvTranspose CumSum
     DequantizeLinear Div Einsum Gemm GlobalAveragePool MatMul Max MaxPool Min Mul Neg Reciprocal
     ReduceMax ReduceMean ReduceMin ReduceSum Relu Sqrt Sub Sum Where""".split()
-FOLDABLE = f"{exact_rules.MOVES} Add BatchNormalization Div Mul Neg Sub Sum".split()
+# Products, and what can be folded into their weights and biases.
+FOLDABLE = f"""{exact_rules.MOVES} Add BatchNormalization Conv ConvTranspose Div Einsum Gemm MatMul
+    Mul Neg Sub Sum""".split()
 # The rules that take integers too. For the other operators, integers leave no room for error.
 ANY_TYPE = f"""{exact_rules.MOVES} ArgMax ArgMin BitCast Cast CastLike ConstantOfShape ConvInteger
     DequantizeLinear Equal EyeLike Greater GreaterOrEqual If Less LessOrEqual Loop MatMulInteger Max
-    MaxPool Min NonZero OneHot QLinearConv QLinearMatMul ReduceMax ReduceMin Shape Size TopK Where""".split()
+    MaxPool Min NonZero OneHot QLinearConv QLinearMatMul ReduceMax ReduceMin Shape Size TopK
+    Where""".split()
 # For operators without a rule, in roundings of the largest input or result.
 NORMWISE_ERROR = 256
 
 
 def computed_as_written(case: Case) -> set[str]:
     """The values that reach a discontinuous operator, and lone sums and products of leaves."""
-    nodes, types, marked = case.model.graph.node, case.types(), set()
-    read = {name for node in nodes for name in reads_of(node)}
-    for node in reversed(nodes):
-        to_integer = node.op_type.startswith("Cast") and not is_float(types[node.output[0]])
-        if node.op_type in DISCONTINUOUS or to_integer:
-            marked.update(node.input, node.output[:1] if node.op_type == "QuantizeLinear" else ())
-        elif node.op_type in TRANSPARENT and marked.intersection(node.output):
+    types, needed, marked = case.types(), set(case.outputs), set()
+    for node in reversed(case.model.graph.node):
+        operator, result = node.op_type, node.output[0]
+        if needed.isdisjoint(node.output) or operator in ("EyeLike", "Shape", "Size"):
+            continue
+        needed.update(node.input)
+        decides = operator in DISCONTINUOUS or ("Cast" in operator and not is_float(types[result]))
+        if decides or (operator in TRANSPARENT and not marked.isdisjoint(node.output)):
             marked.update(node.input)
-    lone = (
-        node.output[0]
-        for node in nodes
-        if node.op_type in ("Add", "Mul", "Sub") and not types.keys() & node.input
-    )
-    return marked.union(name for name in lone if name not in read)
+        lone = operator in ("Add", "Mul", "Sub") and types.keys().isdisjoint(node.input)
+        if operator == "QuantizeLinear" or (lone and result in case.outputs):
+            marked.add(result)
+    return marked
 
 
 def normwise(step: Step, *inputs: Bounds) -> list[Bounds]:
@@ -100,7 +102,7 @@ def enclose(case: Case, observed: dict[str, np.ndarray]) -> dict[str, Bounds]:
     for node in case.model.graph.node:
         if not values.keys() >= set(reads_of(node)):
             continue
-        depth = max(terms.get(it, 0) for it in node.input) if node.op_type in FOLDABLE else 0
+        depth = max(terms.get(it, 0) for it in node.input)
         made = [types[it] for it in node.output]
         step = Step(node, case.opset, values, made, node.output[0] in strict, depth)
         try:
@@ -109,7 +111,7 @@ def enclose(case: Case, observed: dict[str, np.ndarray]) -> dict[str, Bounds]:
         except Undecided:
             continue
         for name, result in zip(node.output, results, strict=True):
-            makers[name], terms[name] = node, step.terms
+            makers[name], terms[name] = node, step.terms * (node.op_type in FOLDABLE)
             values[name] = found[name] = distance_from_extreme(node, makers, result)
             seen = observed.get(name)
             if seen is not None and not result.exact and complaint(name, seen, result) is None:

@@ -15,7 +15,7 @@ class Bounds:
     """Each element is from `low` to `high`, which for floats are float64.
 
     Where both are NaN the element must be NaN. From -inf to inf it may be anything, NaN too.
-    `exact` says that all elements are known, and that no step on the way to them was approximate."""
+    `exact` says that all are known, and that no step on the way to them was approximate."""
 
     low: np.ndarray
     high: np.ndarray
@@ -184,8 +184,8 @@ def summed(function: Callable, terms: int, *operands: Bounds, spill: bool = Fals
     products, with coefficients of 0 or 1, added in any order.
 
     If every partial sum fits in the working type, it is exact. Otherwise it errs by at most one
-    rounding for each term, relative to the sum of their magnitudes. With `spill`, the rounding errors
-    of a typical result may reach any other, as they do in Winograd's algorithm."""
+    rounding for each term, relative to the sum of their magnitudes. With `spill`, the rounding
+    errors of a typical result may reach any other, as they do in Winograd's algorithm."""
     dtype, working = operands[0].dtype, working_type(operands[0].dtype)
     wild = [~it.known & np.isinf(it.magnitude) for it in operands]
     radii = [

@@ -6,7 +6,7 @@ import onnx
 from tests.differential.case import FLOAT16, FLOAT64, INT8, STRING, Case, attributes_of
 
 
-def reference_defect(node: onnx.NodeProto, feed: dict[str, np.ndarray]) -> str | None:
+def reference_defect(node: onnx.NodeProto, opset: int, feed: dict[str, np.ndarray]) -> str | None:
     """ONNX Runtime then evaluates the node in the reference's place."""
     given, first = attributes_of(node), feed[node.input[0]]
     match node.op_type:
@@ -14,6 +14,10 @@ def reference_defect(node: onnx.NodeProto, feed: dict[str, np.ndarray]) -> str |
             return "it ignores these attributes"
         case "GRU" | "LSTM" | "RNN" if any(node.input[4:5]):
             return "it ignores sequence_lens"
+        case "GridSample" if (
+            "cubic" in given.get("mode", "") and given.get("padding_mode") == "border"
+        ):
+            return "it clamps the coordinate, where PyTorch's definition clamps each tap"
         case "Loop":
             return "it stacks scalars as columns, and ignores the counter's declared shape"
         case "LRN" if first.shape[0] != first.shape[1]:
@@ -24,8 +28,8 @@ def reference_defect(node: onnx.NodeProto, feed: dict[str, np.ndarray]) -> str |
             return "it puts a lone pixel at -0.5, where the text says 0"
         case "Resize" if given.get("coordinate_transformation_mode") == "half_pixel_symmetric":
             return "it takes the wrong pixels for a coordinate within a rounding of a whole number"
-        case "RoiAlign" if given.get("mode") == "max":
-            return "a sample outside the image repeats the one before it, and is not zero"
+        case "RoiAlign" if opset < 16:
+            return "it shifts by half a pixel, which became the default only in opset 16"
         case "Shape" if min(given.values(), default=0) < -first.ndim:
             return "it does not clamp an axis before the first"
         case "Unique" if given.get("sorted") == 0:
@@ -54,6 +58,8 @@ def onnxruntime_defect(case: Case) -> str | None:
                 return "its constants are float32"
             case "MeanVarianceNormalization":
                 return "its variance cancels, and it has no epsilon"
+            case "Pad" if given.get("mode") == "wrap":
+                return "it reads outside an axis that is shorter than the padding"
             case "Sigmoid":
                 return "its error is absolute, so small results are lost"
             case "StringSplit":

@@ -158,7 +158,7 @@ def greatest(x: Bounds, axes: tuple, keepdims: bool, least: bool = False) -> Bou
 
 
 def ranking(x: Bounds, axis: int, count: int, descending: bool, last: bool = False) -> Bounds:
-    """The positions of the first `count` in order. Of equals the earlier comes first, unless `last`."""
+    """The positions of the first `count`. Of equals the earlier comes first, unless `last`."""
     if last:
         flipped = ranking(x.map(lambda it: np.flip(it, axis)), axis, count, descending)
         return replace(

@@ -27,10 +27,16 @@ def biased(step: Step, sums: Bounds, bias: Bounds | None) -> Bounds:
     return loosen(bounds.add(loosen(sums, 2), step.as_bias(bias)), 2)
 
 
+def is_learned(weights: np.ndarray) -> bool:
+    """Sums over such weights never count as exact, by docs/numerics.md."""
+    return bounds.quantum(weights) < 2**-12 and np.unique(abs(weights)).size > 16
+
+
 def products(step: Step, function, terms: int, *operands: Bounds, spill: bool = False) -> Bounds:
     """A product need be exact only where that matters, since scales are folded into its weights."""
     step.terms = terms
-    operands = (replace(it, exact=it.exact and step.as_written) for it in operands)
+    exact = step.as_written and not any(is_learned(it.low) for it in operands)
+    operands = (replace(it, exact=it.exact and exact) for it in operands)
     return summed(function, terms, *operands, spill=spill)
 
 
@@ -124,8 +130,8 @@ def spread(step: Step, x: Bounds, w: Bounds, bias: Bounds | None = None) -> Boun
     strides, dilations, extents, before, after = geometry(step, w.shape[2:])
     sizes, groups = np.array(x.shape[2:]), step.get("group", 1)
     whole = (sizes - 1) * strides + extents + step.get("output_padding", 0)
-    if "SAME" in step.get("auto_pad", ""):
-        before, after = same_padding(step, whole - sizes * strides)
+    if step.get("output_shape") or "SAME" in step.get("auto_pad", ""):
+        before, after = same_padding(step, whole - step.get("output_shape", sizes * strides))
 
     def function(x: np.ndarray, w: np.ndarray) -> np.ndarray:
         result = np.zeros((len(x), groups * w.shape[1], *whole))
@@ -225,7 +231,7 @@ def quantise(step: Step, x: Bounds, scale: Bounds, zero: Bounds | None = None) -
 @rule("DynamicQuantizeLinear")
 def quantise_dynamically(step: Step, x: Bounds) -> list[Bounds]:
     least, most = np.float32(x.low.min(initial=0)), np.float32(x.low.max(initial=0))
-    # For an input of zeros the formula divides by zero. ONNX's test of that case expects a scale of 1.
+    # For an input of zeros the formula divides by zero, and ONNX's test expects a scale of 1.
     scale = loosen(
         Bounds.of((most - least) / np.float32(255) if most > least else np.float32(1)), 2
     )

@@ -12,7 +12,7 @@ from tests.differential.judge import bounds
 from tests.differential.judge.bounds import Bounds, loosen, through, unit, widen
 from tests.differential.judge.step import Step, rule
 
-# The error of a function such as Tanh, in roundings of the working type. docs/cpu.md promises at most
+# The error of a function such as Tanh, in roundings of the working type. docs/numerics.md allows
 # 8 units in the last place, and each of those is up to two roundings.
 FUNCTION_ERROR = 16
 
@@ -150,9 +150,11 @@ def wave(step: Step, x: Bounds) -> Bounds:
 
 @rule("Sigmoid")
 def logistic(step: Step, x: Bounds) -> Bounds:
-    # In the formula exp(-x) overflows, and gives zero for a subnormal.
-    smallest = 1 / bounds.largest(x.dtype)
-    return widen(approximate(through(sigmoid, exponent(x))), smallest).freed(x.free)
+    # In the formula exp(-x) overflows, and gives zero for a subnormal. After a 16-bit product,
+    # a GPU computes SiLU as x * (1 + tanh(x / 2)) / 2, with a tanh of 11 bits.
+    slack = float(np.finfo(bounds.working_type(x.dtype)).smallest_normal)
+    slack += 2**-11 * (x.dtype.itemsize == 2 and step.terms > 0)
+    return widen(approximate(through(sigmoid, exponent(x))), slack).freed(x.free)
 
 
 @rule("Celu Elu Selu Softplus HardSigmoid")

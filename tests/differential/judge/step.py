@@ -53,7 +53,7 @@ class Step:
             raise Undecided(f"{self.operator}: {error}") from error
 
     def as_bias(self, x: Bounds) -> Bounds:
-        """A product's sum may start from its bias, and is then rounded at that size for each term."""
+        """A product's sum may start from its bias, and is then rounded at that size each time."""
         slack = (self.terms + 4) * bounds.unit(bounds.working_type(x.dtype)) * x.magnitude
         return bounds.loosen(bounds.widen(x, slack), 2)
 

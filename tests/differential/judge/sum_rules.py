@@ -114,7 +114,7 @@ def accumulate(step: Step, x: Bounds, given: Bounds) -> Bounds:
 
 @rule("LogSoftmax Softmax")
 def softmax(step: Step, x: Bounds) -> Bounds:
-    """A share is least when its own score is at its lowest and all the others are at their highest."""
+    """A share is least when its own score is lowest and all the others are highest."""
     rows, axis = as_rows(step, x)
     if not rows.low.size:
         return x

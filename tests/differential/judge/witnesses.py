@@ -43,14 +43,14 @@ def run_reference(model: onnx.ModelProto, feed: dict) -> list[np.ndarray]:
 
 
 def evaluate(node: onnx.NodeProto, opset: int, feed: dict) -> list[np.ndarray]:
-    """One node by the reference or, where that lacks it or is known to be wrong, in ONNX Runtime."""
+    """One node by the reference or, where that lacks it or is wrong, in ONNX Runtime."""
 
     def alone(feed: dict, opset: int) -> onnx.ModelProto:
         inputs = [port(name, it.dtype, it.shape) for name, it in feed.items()]
         outputs = [helper.make_empty_tensor_value_info(name) for name in node.output]
         return model_of(helper.make_graph([node], "node", inputs, outputs), opset)
 
-    if not reference_defect(node, feed):
+    if not reference_defect(node, opset, feed):
         with suppress(Declined):
             return run_reference(alone(feed, opset), feed)
     # ONNX Runtime lacks many kernels for float64, and for the opsets that only added types.

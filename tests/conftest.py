@@ -1,0 +1,1 @@
+import tests  # noqa: F401  It turns ONNX Runtime's telemetry off
