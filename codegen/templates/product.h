@@ -35,7 +35,8 @@ bool isCopiedAlongDepth(const Kernel& kernel, const Product& product);
 /// The depth of one step. It depends on no run-time size, since weights are packed by it.
 int64_t stepDepthOf(const Problem& problem, const Product& product);
 
-/// Whether partial sums leave the tensor cores now and then, which doubles a tile's registers.
+/// Whether each step's sums leave the tensor cores, which doubles a tile's registers. Hopper's cut
+/// a running sum of float8 products to about 14 bits, which loses 1.5% of 1,024 positive terms.
 bool promotesSums(const Problem& problem, const Product& product);
 
 /// A load of the outputs' values, such as a residual, that a copy engine could fetch by tiles.

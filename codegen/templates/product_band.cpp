@@ -11,10 +11,6 @@ namespace {
 /// A row of the matrix unit's results lies in this many neighbouring threads.
 constexpr int64_t threadsInRow = 4;
 
-/// Hopper's tensor cores truncate a running sum of float8 products to about 14 bits. Over this much
-/// of K that loses about as much as rounding the result to Float16.
-constexpr int64_t longestFloat8Sum = 1024;
-
 Operand leftOf(const Product& product, const Expr& element) {
   return {element, product.batch, product.rows, product.depth};
 }
@@ -91,8 +87,7 @@ int64_t stepDepthOf(const Problem& problem, const Product& product) {
 bool promotesSums(const Problem& problem, const Product& product) {
   const Kernel& kernel = problem.kernel;
   return bytesOf(kernel.operandType) == 1 && isFloat(kernel.result.type()) &&
-         !isTrue(ProductBand::stepsOf(problem, product) * stepDepthOf(problem, product) <=
-                 longestFloat8Sum);
+         !isTrue(ProductBand::stepsOf(problem, product) <= 1);
 }
 
 Expr streamableEpilogueLoad(const Kernel& kernel, const Product& product, const Exprs& values) {
@@ -242,33 +237,26 @@ Exprs ProductBand::multiply(const Expr& sums, const Expr& first, const Expr& cou
   }
   // Each step's product runs while the next step's tiles are awaited, unless it holds registers.
   const bool scaled = copiedLoad_.defined() && copiedLoad_ != product_.left;
-  const int pending = scaled ? 0 : 1;
+  const bool promotes = promotesSums(problem_, product_);
+  const int pending = scaled || promotes ? 0 : 1;
   const auto release = [&] {
     b_.release(left_);
     b_.release(right_);
   };
-  const auto takeStep = [&](const Expr& step, const Expr& tile, const Expr& accumulate) {
-    const Point point = tapAt(first + step)
-                            .at(product_.depth, firstDepthAt(first + step) + k_)
-                            .at(product_.rows, firstRow_ + i_);
-    b_.advance(right_);
-    b_.advance(left_);
-    b_.dot(tile, scaled ? point.with(copiedLoad_, left_).orZero(product_.left) : left_, right_, k_,
-           accumulate);
-    if (part.defined()) addRowTerms(rowSums, part);
-    b_.waitForDots(pending);
-    b_.when(step >= pending, release);
-  };
+  const Expr partial = promotes ? b_.tile(sums.operands(), sums.type()) : sums;
   b_.inTurn([&] {
-    if (!promotesSums(problem_, product_))
-      return b_.loop(count, [&](const Expr& step) { takeStep(step, sums, boolean(true)); });
-    const int64_t run = longestFloat8Sum / lengthOf(k_);
-    const Expr partial = b_.tile(sums.operands(), realConstant(sums.type(), 0));
-    b_.loop(ceilDivide(count, run), [&](const Expr& round) {
-      b_.loop(minimum(count - round * run, run),
-              [&](const Expr& step) { takeStep(round * run + step, partial, step > 0); });
-      b_.waitForDots();
-      b_.assign(sums, sums + partial);
+    b_.loop(count, [&](const Expr& step) {
+      const Point point = tapAt(first + step)
+                              .at(product_.depth, firstDepthAt(first + step) + k_)
+                              .at(product_.rows, firstRow_ + i_);
+      b_.advance(right_);
+      b_.advance(left_);
+      b_.dot(partial, scaled ? point.with(copiedLoad_, left_).orZero(product_.left) : left_, right_,
+             k_, boolean(!promotes));
+      if (part.defined()) addRowTerms(rowSums, part);
+      b_.waitForDots(pending);
+      b_.when(step >= pending, release);
+      if (promotes) b_.assign(sums, sums + partial);
     });
   });
   for (Expr& sum : rowSums) sum = b_.reduce(Combiner::Sum, sum, {part});

@@ -176,9 +176,11 @@ std::vector<Tiling> tilingsOf(const Problem& problem, const Product& product) {
     });
   }
   if (promotesSums(problem, product)) {
+    // A team that waits for every step would leave the matrix unit idle during its turn. The
+    // warpgroups of one team fill each other's gaps.
     std::erase_if(found, [](const Tiling& tiling) {
       const int64_t sums = tiling.rows * tiling.columns / (tiling.warps * 32);
-      return sums > (tiling.warps * tiling.teams > 8 ? 48 : 96);
+      return tiling.teams > 1 || sums > (tiling.warps > 8 ? 64 : 96);
     });
   }
   if (found.empty()) found.push_back({.rows = 64, .columns = 32, .stages = 4});

@@ -88,8 +88,11 @@ class RecurrenceRun {
     const Exprs axes{to_.back()};
     if (const auto& total = phase.total) {
       const Expr term = axis(1, countOf(total->terms));
-      const Reduce reduce{
-          total->combiner, {term}, placed(substitute(total->term, {total->terms.axis}, {term}))};
+      from_.push_back(total->terms.axis);
+      to_.push_back(term);
+      const Reduce reduce{total->combiner, {term}, placed(total->term)};
+      from_.pop_back();
+      to_.pop_back();
       arrays_.push_back(compute({total->term.type(), {points}, reduce}, source_, symbols_));
     }
     struct Pending {

@@ -34,6 +34,18 @@ TEST_P(Range, BFloat16FunctionsCoverItsWholeRange) {
               ElementsAre(DoubleNear(std::exp(-88.0), 1e-40)));
 }
 
+TEST_P(Range, TinyActivationsKeepTheirBitsBesidePackedWeights) {
+  if (GetParam().precision != Float32 || GetParam().name.ends_with("tf32"))
+    GTEST_SKIP() << "It narrows activations";
+  const Graph graph = modelOf(R"((float[1,64] x, float[64,40] W) => (float[] y)
+      <float tiny = {1e-36}, float[2,1] steps = {0.03, 0.04}, int64[2] shape = {2, 40}, int4 zero = {0}, float step = {0.03}> {
+      codes = QuantizeLinear(W, step, zero) scales = Expand(steps, shape)
+      w = DequantizeLinear<axis = 0, block_size = 32>(codes, scales) v = Mul(x, tiny) y = MatMul(v, w) })",
+                              21);
+  EXPECT_THAT(expectAsInterpreted(graph, inputsFor(graph)),
+              AnyOf(HasSubstr("4bit"), HasSubstr("few_rows")));
+}
+
 TEST_P(Range, AMaskSurvivesRequantisation) {
   const Graph graph = modelOf(R"((float[8,8] x, float[8,8] W, bool[8,8] seen) => (uint8[] q)
       <float lowest = {-3.4028234e38}, float scale = {0.1}, uint8 zero = {128}> {
@@ -114,12 +126,15 @@ Tensor onCpu(const Graph& graph, const std::vector<Tensor>& inputs, size_t candi
 
 std::vector<Tensor> imageWith(const Graph& graph, double outlier) {
   std::vector<Tensor> inputs = inputsFor(graph);
-  for (const int64_t place : {0, 24 * 5 + 6, 24 * 14 + 15, 24 * 23 + 9}) inputs[0].set(place, outlier);
+  for (const int64_t place : {0, 24 * 5 + 6, 24 * 14 + 15, 24 * 23 + 9})
+    inputs[0].set(place, outlier);
   return inputs;
 }
 
 TEST(Winograd, LeavesAloneTheOutputsThatNeverReadAHugeInput) {
-  const Graph graph = modelOf("(float[1,32,24,24] x, float[32,32,3,3] W) => (float[] y) { y = Conv<pads = [1,1,1,1]>(x, W) }");
+  const Graph graph = modelOf(
+      "(float[1,32,24,24] x, float[32,32,3,3] W) => (float[] y) { y = Conv<pads = [1,1,1,1]>(x, W) "
+      "}");
   const Tensor clean = interpret(graph, imageWith(graph, 0))[0];
   const Tensor readers = interpret(graph, imageWith(graph, NAN))[0];
   for (const double huge : {1e2, 1e3, 1e4, 1e9, 1e30}) {
@@ -127,14 +142,16 @@ TEST(Winograd, LeavesAloneTheOutputsThatNeverReadAHugeInput) {
       const Tensor actual = onCpu(graph, imageWith(graph, huge), candidate);
       for (int64_t next = 0; next < actual.elements(); ++next) {
         if (std::isnan(readers.realAt(next))) continue;
-        ASSERT_NEAR(actual.realAt(next), clean.realAt(next), 1e-4) << huge << " by candidate " << candidate << " at " << next;
+        ASSERT_NEAR(actual.realAt(next), clean.realAt(next), 1e-4)
+            << huge << " by candidate " << candidate << " at " << next;
       }
     }
   }
 }
 
 TEST(Winograd, MultipliesAnInfinityByEachWeightAsItIs) {
-  const Graph graph = modelOf(R"((float[1,32,24,24] x, float[32,32,3,3] W) => (float[] y) <float zero = {0}> {
+  const Graph graph =
+      modelOf(R"((float[1,32,24,24] x, float[32,32,3,3] W) => (float[] y) <float zero = {0}> {
       w = Max(W, zero) y = Conv<pads = [1,1,1,1]>(x, w) })");
   const std::vector<Tensor> inputs = imageWith(graph, INFINITY);
   for (const size_t candidate : {0, 1, 2})

@@ -14,11 +14,11 @@
 
 namespace smalti::tests {
 
-/// `text` is a graph from its inputs on, at opset 20. An input whose name starts with a capital
+/// `text` is a graph from its inputs on. An input whose name starts with a capital
 /// becomes a weight. Weights keep activations near unit size: a matrix is scaled for its first
 /// dimension, a filter for all but its first, and a vector is centred on zero, or on one if its
 /// name starts with Scale or Variance.
-ops::Graph modelOf(std::string_view text);
+ops::Graph modelOf(std::string_view text, int opset = 20);
 
 /// Floats have unit variance, integers lie in [0, 8), and three Bools in four are true.
 std::vector<ops::Tensor> inputsFor(const ops::Graph& graph, const ops::SymbolValues& sizes = {});

@@ -3,8 +3,9 @@
 //
 //   sum x * (code - zero) * scale  =  (sum x * code - zero * sum x) * scale
 //
-// A code is masked out of its word and converted where it lies, with no shift; x has been divided
-// by that power of two instead. So a weight costs a mask, a conversion and a multiply-add.
+// A code is masked out of its word and converted where it lies, with no shift; x has been
+// multiplied by what that power of two lacks of the largest, so a tiny x loses no bits. A weight
+// thus costs a mask, a conversion and a multiply-add.
 //
 // The two sums on the right overflow sooner than the one on the left, and an infinite x makes their
 // difference a NaN. A tile that is not finite is therefore computed again as the left side says.
@@ -26,6 +27,9 @@ constexpr int64_t panelVectors = 4;
 constexpr int64_t longestBlock = 64;
 constexpr int64_t wordsPerLine = 16;
 constexpr int64_t prefetchedWords = 512;
+/// Of a code that is converted where it lies.
+constexpr int highestPlace = 24;
+constexpr double magnification = 1 << highestPlace;
 
 struct Schedule {
   int64_t rows;
@@ -69,11 +73,11 @@ Expr codeInPlace(const Expr& word, int element, const Quantised& weights) {
   return cast(bitcast(field, Int32), Float32);
 }
 
-/// The inverse of the power of two that codeInPlace leaves at a position of the depth.
+/// 2^highestPlace over the power of two that codeInPlace leaves at a position of the depth.
 Expr compensationAt(const Expr& position, const Quantised& weights) {
   const Expr element = position % weights.perWord();
   const Expr place = where(element < weights.perWord() - 1, element * weights.bits, 0);
-  return bitcast(apply(Op::ShiftLeft, {cast(127 - place, Int32), 23}), Float32);
+  return bitcast(apply(Op::ShiftLeft, {cast(127 + highestPlace - place, Int32), 23}), Float32);
 }
 
 Program quantisedContract(const Problem& problem, const Schedule& schedule) {
@@ -104,7 +108,7 @@ Program quantisedContract(const Problem& problem, const Schedule& schedule) {
       const Expr x =
           b.tile({k}, rowAt(row).at(anchor.depth, block * weights.block + k).orZero(anchor.left));
       b.store(left, (row * blocks + block) * weights.block + k, x * b.load(compensations, k));
-      b.store(leftSums, row * blocks + block, b.reduce(Combiner::Sum, x, {k}));
+      b.store(leftSums, row * blocks + block, b.reduce(Combiner::Sum, x, {k}) * magnification);
     });
   });
 
@@ -131,6 +135,7 @@ Program quantisedContract(const Problem& problem, const Schedule& schedule) {
       });
       b.assign(sums, multiplyAdd(partial, entryOf(packed.scales, weights.scale, block), sums));
     });
+    b.assign(sums, sums * (1 / magnification));
     cpu::unlessFinite(b, sums, [&] {
       b.assign(sums, 0);
       b.loop(countOf(anchor.depth), [&](const Expr& at) {
