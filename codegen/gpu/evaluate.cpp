@@ -370,7 +370,7 @@ void store(Thread& thread, const std::vector<Write>& writes,
   const std::vector<Vector> vectors = vectorsOf(thread, writes);
 
   // The assembler cannot lift a load above a store that may alias it, so we do.
-  const int64_t spareRegisters = thread.plan.accumulators > 128 ? 16 : 64;
+  const int64_t spareRegisters = thread.plan.accumulators > 128 ? 12 : 64;
   std::vector<int64_t> filled;
   int64_t inFlight = 0;
   ir::Values packed;

@@ -251,7 +251,7 @@ std::vector<Case> orderCases() {
       {"rnn_batch",
        model("float[3,m,5] x, float[2,21,5] W, float[2,21,21] R",
              "y = RNN<direction = \"bidirectional\">(x, W, R)"),
-       {{{"m", 7}}}},
+       {{{"m", 7}}, {{"m", 21}}}},
       {"suppression", "", {{{"n", 100}}}, suppression},
   };
 }
@@ -347,6 +347,7 @@ const std::vector<Case>& largeCases() {
       {"late_conv", innerConv("1", "7,7", 512, 512, "512,3,3", same)},
       {"int8", quantisedCases().front().model},
       {"float8", quantisedCases().back().model},
+      {"float8_deep", quantisedDense("8192", 3072, 768, "f0", "f0")},
       {"causal_attention", causalAttention("4,16", 2048, 128)},
   };
   return cases;

@@ -19,7 +19,7 @@ struct Case {
   ops::Graph graph() const;
 };
 
-/// A zero point is named for its type and value: u0, u37, u128, s0, s6 or lowest.
+/// A zero point is named for its type and value: u0, u37, u128, s0, s6 or lowest; f0 is a float8.
 std::string quantisedDense(std::string_view rows, int depth, int columns,
                            std::string_view inputZero, std::string_view weightZero);
 /// A residual block, with every tensor quantised.
