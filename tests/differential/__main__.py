@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import sys
 import time
 from collections import Counter
@@ -46,17 +47,20 @@ class Campaign:
         self.engine = Engine(arguments.device, arguments.target, arguments.precision)
         self.seeds: Iterator[int] = iter(arguments.seeds)
         self.shrinks = iter(range(arguments.shrink))
+        self.start, self.stopped = time.monotonic(), False
         self.verdicts: list[Verdict] = []
         self.subjects: dict[Verdict, Counter] = {it: Counter() for it in Verdict}
 
     def work(self) -> None:
         worker = Worker(self.engine, self.arguments.timeout)
         try:
-            for seed in self.seeds:
+            while not self.stopped and (seed := next(self.seeds, None)) is not None:
                 outcome = worker.attempt((seed, self.arguments.only))
                 self.verdicts.append(outcome.verdict)
                 if outcome.verdict != Verdict.RIGHT:
                     self.report(worker, seed, outcome)
+                if (seed - self.arguments.seeds.start) % 500 == 499:
+                    print(self.tally(), flush=True)
         finally:
             worker.stop()
 
@@ -69,21 +73,31 @@ class Campaign:
             verdict in (Verdict.WRONG, Verdict.ERROR, Verdict.CRASH)
             and next(self.shrinks, None) is not None
         ):
-            case = shrink(case, lambda it: worker.attempt(it).verdict == verdict)
+            case = shrink(
+                case, lambda it: not self.stopped and worker.attempt(it).verdict == verdict
+            )
             outcome = worker.attempt(case)
         case.save(self.arguments.save / str(seed))
         print(f"seed {seed} {verdict.value}: {describe(case)}: {outcome.detail[:600]}", flush=True)
 
-    def summarise(self, seconds: float) -> None:
+    def stop(self, *signal_and_frame) -> None:
+        """The seeds that have begun are finished, and then summarised."""
+        self.stopped = True
+
+    def tally(self) -> str:
+        counts, seconds = Counter(self.verdicts), time.monotonic() - self.start
+        parts = ", ".join(f"{counts[it]} {it.value}" for it in Verdict if counts[it])
+        failed = sum(counts[it] for it in FAILURES)
+        done = f"{counts.total()} of {len(self.arguments.seeds)} seeds in {seconds:.0f} s"
+        saved = f", saved in {self.arguments.save}" if failed else ""
+        return f"{done}: {parts}; {failed} failed{saved}"
+
+    def summarise(self) -> None:
         for verdict, subjects in self.subjects.items():
             if subjects:
                 common = ", ".join(f"{name} {count}" for name, count in subjects.most_common(15))
                 print(f"{verdict.value}: {common}{', ...' * (len(subjects) > 15)}")
-        counts = Counter(self.verdicts)
-        tally = ", ".join(f"{counts[it]} {it.value}" for it in Verdict if counts[it])
-        failed = sum(counts[it] for it in FAILURES)
-        saved = f", saved in {self.arguments.save}" if failed else ""
-        print(f"{len(self.verdicts)} seeds in {seconds:.0f} s: {tally}; {failed} failed{saved}")
+        print(self.tally())
 
 
 def describe(case: Case) -> str:
@@ -95,16 +109,20 @@ def describe(case: Case) -> str:
 
 def main() -> int:
     arguments = parse_arguments()
-    campaign, start = Campaign(arguments), time.monotonic()
+    campaign = Campaign(arguments)
     if arguments.replay:
-        outcome = Worker(campaign.engine, arguments.timeout).attempt(Case.load(arguments.replay))
+        worker = Worker(campaign.engine, arguments.timeout)
+        outcome = worker.attempt(Case.load(arguments.replay))
+        worker.stop()
         print(outcome.verdict.value, outcome.detail)
         return outcome.verdict in FAILURES
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, campaign.stop)
     with ThreadPoolExecutor(arguments.jobs) as pool:
         for job in [pool.submit(campaign.work) for _ in range(arguments.jobs)]:
             job.result()
-    campaign.summarise(time.monotonic() - start)
-    return any(it in FAILURES for it in campaign.verdicts)
+    campaign.summarise()
+    return campaign.stopped or any(it in FAILURES for it in campaign.verdicts)
 
 
 if __name__ == "__main__":

@@ -78,7 +78,7 @@ class Engine:
     def emulate(self, case: Case) -> list[np.ndarray]:
         types = [case.types()[it] for it in case.outputs]
         if STRING in types:
-            return self.run_model(case.model.SerializeToString(), case)  # No GPU holds strings
+            return Engine().run(case)  # No GPU holds strings
         with on_disk(case) as (model, inputs):
             program, folder = BINARY.with_name("smalti_emulated"), model.parent
             flags = [f"--device={self.target}", f"--precision={self.precision_for(case)}"]

@@ -49,6 +49,13 @@ ANSWERS = {
         [[[[-1, 1]]]],
         [[[[-0.9, 0.9]]]],
     ),
+    "coordinates rounded to bfloat16": (
+        "(float[1,2,3] x) => (float[1,1,3,2] y) <int64[4] size = {1, 1, 1, 3}>"
+        "{ y = AffineGrid(x, size) }",
+        [[[1, 0, 0], [0, 1, 0]]],
+        [[[[-2 / 3, 0], [0, 0], [2 / 3, 0]]]],
+        [[[[-0.66796875, 0], [0, 0], [0.66796875, 0]]]],
+    ),
     "a skipped NaN": (
         "(float[2] x) => (float y) <float[2] w = {0, 1}> { y = MatMul(x, w) }",
         [NAN, 1],

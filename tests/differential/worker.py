@@ -1,10 +1,11 @@
 """A process that tries cases, and is replaced when one crashes or hangs it."""
 
 import multiprocessing
-import signal
+import os
 import traceback
 from multiprocessing.connection import Connection
 
+import smalti
 from tests.differential.case import Case
 from tests.differential.engine import Engine
 from tests.differential.generate import generate
@@ -15,8 +16,13 @@ Task = tuple[int, str | None] | Case
 
 
 def serve(connection: Connection, engine: Engine) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    while (task := connection.recv()) is not None:
+    os.setpgrp()  # So that a signal to the whole job reaches only the runner
+    # While one session lives so does a GPU's context, which is slow to make.
+    _anchor = smalti.InferenceSession(
+        generate(0, "Abs").model.SerializeToString(), device=engine.device
+    )
+    while True:
+        task = connection.recv()
         try:
             outcome = try_case(task if isinstance(task, Case) else generate(*task), engine)
         except Exception as error:

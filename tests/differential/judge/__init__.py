@@ -15,7 +15,7 @@ from tests.differential.judge.bounds import Bounds
 from tests.differential.judge.step import RULES, Step, Undecided
 
 DISCONTINUOUS = """ArgMax ArgMin Ceil Equal Floor Greater GreaterOrEqual Hardmax Less LessOrEqual
-    Log Mod NonZero Pow QuantizeLinear Round Sign Sqrt TopK""".split()
+    Mod NonZero QuantizeLinear Round Sign TopK""".split()
 # What keeps exact values exact, so that a decision depends on the last bit of what came before.
 TRANSPARENT = f"""{exact_rules.MOVES} Abs Add AveragePool Cast Clip Conv ConvTranspose CumSum
     DequantizeLinear Div Einsum Gemm GlobalAveragePool MatMul Max MaxPool Min Mul Neg Reciprocal

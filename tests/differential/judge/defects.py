@@ -56,12 +56,14 @@ def onnxruntime_defect(case: Case) -> str | None:
                 return "it copies only the first string of each slice"
             case "Gelu" | "HardSwish" | "Shrink" if read[0] == FLOAT64:
                 return "its constants are float32"
+            case "Mod" if read[0].name.endswith("int64") and given.get("fmod"):
+                return "it takes the remainder in float64"
             case "MeanVarianceNormalization":
                 return "its variance cancels, and it has no epsilon"
             case "Pad" if given.get("mode") == "wrap":
                 return "it reads outside an axis that is shorter than the padding"
-            case "Sigmoid":
-                return "its error is absolute, so small results are lost"
+            case "Sigmoid" | "Tanh":
+                return "its approximation loses small results, and may exceed 1"
             case "StringSplit":
                 return "it finds no part in an empty string, and trims the last part"
     return None

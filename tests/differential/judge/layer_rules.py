@@ -42,7 +42,13 @@ def products(step: Step, function, terms: int, *operands: Bounds, spill: bool = 
 
 @rule("MatMul")
 def multiply(step: Step, a: Bounds, b: Bounds) -> Bounds:
-    return stored(step, products(step, np.matmul, a.shape[-1], a, b))
+    sums = products(step, np.matmul, a.shape[-1], a, b)
+    if len(b.shape) > 2:
+        # Attention scales its scores, and normalises its weights, only after each product's sum.
+        left, right = (np.nan_to_num(it.magnitude, posinf=0) for it in (a, b))
+        unscaled = np.maximum(256 * left, (a.low >= 0) & (a.low <= 1))
+        sums = sums.freed(unscaled @ right > bounds.largest(bounds.working_type(a.dtype)))
+    return stored(step, sums)
 
 
 @rule("Einsum")
