@@ -49,21 +49,30 @@ std::optional<Expr> slopeOf(const Expr& expr, const Expr& x) {
   }
 }
 
-/// Whether weights that suit `operandType` still do when scaled by `slope`.
-bool keepsRange(const Graph& graph, const Expr& weights, const Expr& slope,
-                ElementType operandType) {
-  const double limit = operandType == ElementType::Float16 ? 0x1p6 : 0x1p40;
+/// If `weights` can take `slope`, the power of two in it that must stay in the epilogue. Larger
+/// weights could overflow a sum of Float32 terms where the model's does not. Float16 terms cannot
+/// do that, but the weights themselves have little range to spare.
+std::optional<double> factorLeftOver(const Graph& graph, const Expr& weights, const Expr& slope,
+                                     ElementType operandType) {
+  if (slope.real() == 1) return 1;
+  if (!overConstants(graph, weights) || !isStatic(weights)) return std::nullopt;
+  const bool half = operandType == ElementType::Float16;
+  const double limit = half ? 0x1p6 : 0x1p20;
   const Tensor slopes = tabulate(slope.type(), collect(slope, Op::Axis), slope, constantsOf(graph));
   double steepest = 0;
   for (int64_t position = 0; position < slopes.elements(); ++position) {
     const double size = std::abs(slopes.realAt(position));
-    if (size != 0 && !(size >= 1 / limit && size <= limit)) return false;
+    if (size != 0 && !(size >= 1 / limit && size <= limit)) return std::nullopt;
     steepest = std::max(steepest, size);
   }
-  return steepest <= 1 || steepest * largestMagnitudeOf(graph, weights) < largestOf(operandType);
+  if (steepest <= 1) return 1;
+  if (!half) return std::exp2(std::ceil(std::log2(steepest)));
+  const bool fits = steepest * largestMagnitudeOf(graph, weights) < largestOf(operandType);
+  return fits ? std::optional(1.0) : std::nullopt;
 }
 
-/// Folds the Map `id` into the product that it reads with `load`, and leaves it a view of that.
+/// Folds the Map `id` into the product that it reads with `load`, and leaves it a view of that,
+/// or a power of two times one.
 bool fold(Graph& graph, ValueId id, const Expr& load, const Arithmetic& arithmetic) {
   Value& source = graph[load.id()];
   Value& value = graph[id];
@@ -83,18 +92,16 @@ bool fold(Graph& graph, ValueId id, const Expr& load, const Arithmetic& arithmet
 
   const auto slope = slopeOf(body, x);
   if (!slope) return false;
-  if (slope->real() != 1 &&
-      !(overConstants(graph, *linear->weights) && isStatic(*linear->weights) &&
-        keepsRange(graph, *linear->weights, *slope, arithmetic.operandType(source)))) {
-    return false;
-  }
-  const Expr weights = *linear->weights * *slope;
-  const Expr bias = substitute(body, {x}, {*linear->bias});
+  const auto rest = factorLeftOver(graph, *linear->weights, *slope, arithmetic.operandType(source));
+  // A Float16 product might be stored before that factor, and lose its small results.
+  if (!rest || (*rest != 1 && source.type == ElementType::Float16)) return false;
+  const Expr weights = *linear->weights * (*slope * (1 / *rest));
+  const Expr bias = substitute(body, {x}, {*linear->bias}) * (1 / *rest);
   if (!isManageable(weights) || !isManageable(bias)) return false;
   *linear->weights = weights;
   *linear->bias = bias;
   addOrigins(source, value.origins);
-  value.definition = Map{load};
+  value.definition = Map{load * *rest};
   return true;
 }
 

@@ -46,6 +46,27 @@ TEST_P(Range, TinyActivationsKeepTheirBitsBesidePackedWeights) {
               AnyOf(HasSubstr("4bit"), HasSubstr("few_rows")));
 }
 
+TEST_P(Range, AHugeInputWithAWeightOfZeroLeavesTheSumAlone) {
+  if (GetParam().precision != Float32) GTEST_SKIP() << "The input overflows";
+  const Graph graph = modelOf(R"((float[1,64] x, float[63,40] W) => (float[] y)
+      <float[2,1] steps = {0.03, 0.04}, int64[2] shape = {2, 40}, int4 zero = {0}, float step = {0.03}, int64[4] pads = {1, 0, 0, 0}> {
+      padded = Pad(W, pads) codes = QuantizeLinear(padded, step, zero) scales = Expand(steps, shape)
+      w = DequantizeLinear<axis = 0, block_size = 32>(codes, scales) y = MatMul(x, w) })",
+                              21);
+  std::vector<Tensor> inputs = inputsFor(graph);
+  inputs[0].set(0, 2e9);
+  expectAsInterpreted(graph, inputs);
+}
+
+TEST_P(Range, AFoldedScaleDoesNotOverflowTheTermsOfASum) {
+  if (GetParam().precision != Float32) GTEST_SKIP() << "The input overflows";
+  EXPECT_THAT(
+      resultOf(R"((float[1,2] x) => (float[] y) <float[2,2] w = {1, -1, -1, 1}, float c = {64}> {
+      p = MatMul(x, w) y = Mul(p, c) })",
+               {{0x1p125}}),
+      Each(0));
+}
+
 TEST_P(Range, AMaskSurvivesRequantisation) {
   const Graph graph = modelOf(R"((float[8,8] x, float[8,8] W, bool[8,8] seen) => (uint8[] q)
       <float lowest = {-3.4028234e38}, float scale = {0.1}, uint8 zero = {128}> {

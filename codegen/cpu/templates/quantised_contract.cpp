@@ -8,11 +8,13 @@
 // thus costs a mask, a conversion and a multiply-add.
 //
 // The two sums on the right overflow sooner than the one on the left, and an infinite x makes their
-// difference a NaN. A tile that is not finite is therefore computed again as the left side says.
+// difference a NaN. A huge x would swamp the others even where its weight is zero. A tile that is
+// not finite, or that has such an x, is therefore computed again as the left side says.
 
 #include "codegen/cpu/templates/quantised_contract.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "codegen/cpu/templates/parts.h"
 #include "codegen/templates/quantised.h"
@@ -27,6 +29,8 @@ constexpr int64_t panelVectors = 4;
 constexpr int64_t longestBlock = 64;
 constexpr int64_t wordsPerLine = 16;
 constexpr int64_t prefetchedWords = 512;
+/// Inputs this much smaller than their row's largest lose most of their bits to it.
+constexpr double widestSpread = 0x1p14;
 /// Of a code that is converted where it lies.
 constexpr int highestPlace = 24;
 constexpr double magnification = 1 << highestPlace;
@@ -103,13 +107,26 @@ Program quantisedContract(const Problem& problem, const Schedule& schedule) {
   const int leftSums = b.scratch(Float32, schedule.rows * blocks);
   const Expr k = b.arange(weights.block), position = b.newAxis(weights.block);
   const int compensations = b.pack(Float32, {position}, compensationAt(position, weights));
+  const Expr zero = realConstant(Float32, 0), swamped = b.tile({}, boolean(false));
   b.loop(schedule.rows, [&](const Expr& row) {
+    const auto inputsAt = [&](const Expr& block) {
+      return b.tile({k},
+                    rowAt(row).at(anchor.depth, block * weights.block + k).orZero(anchor.left));
+    };
+    const Expr peaks = b.tile({k}, zero), votes = b.tile({k}, zero);
     b.loop(blocks, [&](const Expr& block) {
-      const Expr x =
-          b.tile({k}, rowAt(row).at(anchor.depth, block * weights.block + k).orZero(anchor.left));
+      const Expr x = inputsAt(block), size = apply(Op::Abs, {x});
       b.store(left, (row * blocks + block) * weights.block + k, x * b.load(compensations, k));
       b.store(leftSums, row * blocks + block, b.reduce(Combiner::Sum, x, {k}) * magnification);
+      b.assign(peaks, where(size > peaks, size, peaks));
     });
+    // Whether at least half of the inputs other than zeros are that small.
+    const Expr small = b.reduce(Combiner::Maximum, peaks, {k}) * (1 / widestSpread);
+    b.loop(blocks, [&](const Expr& block) {
+      const Expr size = apply(Op::Abs, {inputsAt(block)});
+      b.assign(votes, votes + where(size < small, where(size > zero, 1.0, zero), -1.0));
+    });
+    b.assign(swamped, swamped | (b.reduce(Combiner::Sum, votes, {k}) >= zero));
   });
 
   const Exprs tile = b.arange(std::vector{schedule.rows, schedule.vectors * lanes});
@@ -135,7 +152,7 @@ Program quantisedContract(const Problem& problem, const Schedule& schedule) {
       });
       b.assign(sums, multiplyAdd(partial, entryOf(packed.scales, weights.scale, block), sums));
     });
-    b.assign(sums, sums * (1 / magnification));
+    b.assign(sums, where(swamped, NAN, sums * (1 / magnification)));
     cpu::unlessFinite(b, sums, [&] {
       b.assign(sums, 0);
       b.loop(countOf(anchor.depth), [&](const Expr& at) {
