@@ -5,7 +5,6 @@
 #include <numeric>
 
 #include "codegen/llvm/storage.h"
-#include "ops/error.h"
 
 namespace smalti::codegen::cpu {
 namespace {
@@ -62,9 +61,17 @@ Value Memory::pointersOf(const Access& access) {
                                                 vectorConstant(access.stride.type(), lanes)));
 }
 
-bool Memory::hasMaskRegisters() const { return f_.module().target().vectorBytes == 64; }
+bool Memory::hasMaskRegisters() const {
+  return f_.module().has("avx512f") && f_.module().has("avx512vl");
+}
+
+/// A schedule may have wider vectors than the target's instructions do.
+int Memory::widestMasked() const {
+  return std::min(f_.module().target().vectorBytes, hasMaskRegisters() ? 64 : 32);
+}
 
 bool Memory::hasMaskedInstruction(const Access& access) const {
+  if (access.lanes * bytesOf(access.type) > 2 * widestMasked()) return false;
   const bool wide = bytesOf(access.type) >= 4;
   // AVX2's gathers are no faster than scalar loads, and it has no scatters.
   if (!isAdjacent(access)) return hasMaskRegisters() && wide && access.lanes >= 8;
@@ -75,9 +82,8 @@ std::vector<Access> Memory::registersOf(const Access& access) {
   constexpr int narrowestRegister = 16;
   const int bytes = bytesOf(access.type);
   const int width = std::clamp<int>(std::bit_ceil<unsigned>(access.lanes) * bytes,
-                                    narrowestRegister, f_.module().target().vectorBytes) /
+                                    narrowestRegister, widestMasked()) /
                     bytes;
-  SMALTI_CHECK(access.lanes <= 2 * width);
   std::vector<Access> parts;
   for (int first = 0; first < access.lanes; first += width) {
     Access& part = parts.emplace_back(access);

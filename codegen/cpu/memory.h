@@ -47,6 +47,7 @@ class Memory {
   void storeByRegister(const Access& access, ir::Value stored);
 
   bool hasMaskRegisters() const;
+  int widestMasked() const;  ///< In bytes
   bool hasMaskedInstruction(const Access& access) const;
   /// `access` as one or two that each fill a register. The lanes that this adds are masked off.
   std::vector<Access> registersOf(const Access& access);

@@ -253,6 +253,15 @@ INSTANTIATE_TEST_SUITE_P(Targets, Masks,
                            return std::regex_replace(info.param, std::regex("-"), "_");
                          });
 
+TEST(WideSchedules, AreMaskedWithTheInstructionsThatTheTargetHas) {
+  Target target = runnableTargets().back();
+  target.vectorBytes = 64;
+  for (const Types types : {Types{Float32, Float32}, {Int64, Int8}}) {
+    for (const Layout layout : {Layout::Adjacent, Layout::Indexed})
+      Sweep(types, layout, 15).check(target);
+  }
+}
+
 TEST(Features, AHostNeedsAllThatATargetsNameImplies) {
   const auto without = [](const std::string& feature) {
     Target host = namedTarget("x86-64-v4");
