@@ -1,49 +1,18 @@
 #include "importers/mapped_file.h"
 
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <cerrno>
-#include <system_error>
 
-#include "ops/error.h"
+#include "importers/input_file.h"
 
 namespace smalti::importers {
-namespace {
 
-using namespace ops;
 using namespace std::string_view_literals;
 
-struct Descriptor {
-  int number;
-  ~Descriptor() {
-    if (number >= 0) close(number);
-  }
-};
-
-[[noreturn]] void cannotRead() {
-  invalidInput("cannot read the file: {}", std::generic_category().message(errno));
-}
-
-}  // namespace
-
 MappedFile mapFile(const std::filesystem::path& path) {
-  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
-  const Descriptor file{open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)};
-  struct stat status{};
-  if (file.number < 0 || fstat(file.number, &status) != 0) cannotRead();
-  if (S_ISDIR(status.st_mode)) invalidInput("this is a folder, not a file");
-  if (!S_ISREG(status.st_mode)) invalidInput("this is not a regular file");
-  const size_t size = status.st_size;
-  if (size == 0) return {};
-  void* address =
-      mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, file.number, 0);
-  if (address == MAP_FAILED) cannotRead();
-  return {{static_cast<std::byte*>(address), [size](std::byte* data) { munmap(data, size); }},
-          size};
+  const InputFile file(path);
+  MappedFile whole = file.read(0, file.size());
+  file.checkUnchanged();
+  return whole;
 }
 
 std::string_view withoutByteOrderMark(std::string_view text) {

@@ -9,7 +9,7 @@
 
 namespace smalti::importers {
 
-/// A file in memory, for as long as a copy of `data` lives. Writes do not reach the file.
+/// A file or a part of one in memory, for as long as a copy of `data` lives.
 struct MappedFile {
   std::shared_ptr<std::byte> data;
   size_t size = 0;
@@ -20,7 +20,7 @@ struct MappedFile {
 /// A model in memory: the ModelProto under the name "", and its external data by location.
 using ModelFiles = std::map<std::string, MappedFile>;
 
-/// An InvalidInput error, which does not name the file, for anything but a readable regular file.
+/// A private copy of a whole file: see InputFile.
 MappedFile mapFile(const std::filesystem::path& path);
 
 /// What a file is, judging by its first bytes, if it is something that gets mistaken for a model or

@@ -7,9 +7,8 @@
 #include <algorithm>
 #include <climits>
 #include <cstring>
-#include <fstream>
-#include <random>
 
+#include "importers/draft_file.h"
 #include "importers/proto_tensors.h"
 
 namespace smalti::importers {
@@ -108,30 +107,10 @@ void keepMeanings(onnx::GraphProto& graph, int from, const TensorReader& reader)
   }
 }
 
-/// A file under another name until it is complete.
-class Draft {
- public:
-  explicit Draft(const fs::path& path)
-      : path_(path), draft_(fmt::format("{}.{:08x}", path.string(), std::random_device()())) {
-    if (exists(path) && !is_regular_file(path))
-      invalidInput("cannot write {}: it is not a regular file", path.string());
-    file.open(draft_, std::ios::binary);
-    if (!file) invalidInput("cannot write {}: {}", path.string(), std::strerror(errno));
-  }
-  ~Draft() { std::remove(draft_.c_str()); }
-
-  void publish() {
-    file.close();
-    if (!file || std::rename(draft_.c_str(), path_.c_str()) != 0)
-      internalError("cannot write {}: {}", path_.string(), std::strerror(errno));
-  }
-
-  std::ofstream file;
-
- private:
-  fs::path path_;
-  fs::path draft_;
-};
+void serialise(const onnx::ModelProto& model, const DraftFile& file, const fs::path& path) {
+  if (!model.SerializeToFileDescriptor(file.descriptor()))
+    internalError("cannot write {}: {}", path.string(), std::strerror(errno));
+}
 
 }  // namespace
 
@@ -289,28 +268,30 @@ void ModelEditor::write(const fs::path& path) const {
     tensor.clear_external_data();
     tensor.clear_data_location();
   });
-  Draft draft(path);
-  if (whole.ByteSizeLong() > INT_MAX) {
-    constexpr int64_t page = 4096;
-    const std::string location = path.filename().string() + ".data";
-    Draft data(path.parent_path() / location);
-    int64_t offset = 0;
-    forEachTensor(whole, [&](Proto& tensor) {
-      const int64_t length = std::ssize(tensor.raw_data());
-      if (length < page) return;
-      data.file.seekp(offset).write(tensor.raw_data().data(), length);
-      referTo(location, tensor);
-      for (const auto& [key, number] : {std::pair("offset", offset), {"length", length}}) {
-        onnx::StringStringEntryProto& entry = *tensor.add_external_data();
-        entry.set_key(key);
-        entry.set_value(std::to_string(number));
-      }
-      offset += (length + page - 1) / page * page;
-    });
-    data.publish();
+  DraftFile draft(path);
+  if (whole.ByteSizeLong() <= INT_MAX) {
+    serialise(whole, draft, path);
+    DraftFile::publish({&draft});
+    return;
   }
-  if (!whole.SerializeToOstream(&draft.file)) internalError("cannot write {}", path.string());
-  draft.publish();
+  constexpr int64_t page = 4096;
+  const std::string location = path.filename().string() + ".data";
+  DraftFile data(path.parent_path() / location);
+  int64_t offset = 0;
+  forEachTensor(whole, [&](Proto& tensor) {
+    const int64_t length = std::ssize(tensor.raw_data());
+    if (length < page) return;
+    data.write(offset, tensor.raw_data());
+    referTo(location, tensor);
+    for (const auto& [key, number] : {std::pair("offset", offset), {"length", length}}) {
+      onnx::StringStringEntryProto& entry = *tensor.add_external_data();
+      entry.set_key(key);
+      entry.set_value(std::to_string(number));
+    }
+    offset += (length + page - 1) / page * page;
+  });
+  serialise(whole, draft, path);
+  DraftFile::publish({&data, &draft});
 }
 
 }  // namespace smalti::importers

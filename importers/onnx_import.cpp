@@ -7,9 +7,9 @@
 
 #include <algorithm>
 #include <climits>
-#include <fstream>
 
 #include "importers/model.h"
+#include "importers/proto_tensors.h"
 #include "importers/script.h"
 
 namespace smalti::importers {
@@ -18,36 +18,45 @@ namespace {
 /// Protocol Buffers' own limit, applied to text too.
 constexpr int bracketLimit = 100;
 
-bool parseFromDisk(google::protobuf::MessageLite& message, const std::filesystem::path& path) {
-  constexpr int piece = 256 << 10;
-  std::ifstream file(path, std::ios::binary);
-  google::protobuf::io::IstreamInputStream pieces(&file, piece);
-  return message.ParseFromZeroCopyStream(&pieces) && file.eof();
-}
-
-/// `what` is "model" or "tensor". Given the file's `path`, this reads it in pieces, so that its
-/// pages are not resident beside their copy.
-template <class Message>
-std::shared_ptr<Message> parseBinary(const MappedFile& file, std::string_view what,
-                                     const std::filesystem::path& path = {}) {
-  auto message = std::make_shared<Message>();
-  const bool fits = file.size <= INT_MAX;
-  const bool parsed =
-      fits && (path.empty() ? message->ParseFromArray(file.data.get(), static_cast<int>(file.size))
-                            : parseFromDisk(*message, path));
-  const std::string_view impostor = describeImpostor(file.text());
-  if (parsed && impostor.empty()) return message;
+/// Throws, with the likeliest reason, unless `size` bytes that begin with `start` were `parsed`.
+/// `what` is "model" or "tensor".
+void checkParsed(bool parsed, std::string_view start, size_t size, std::string_view what) {
+  const std::string_view impostor = describeImpostor(start);
   if (!impostor.empty()) invalidInput("not an ONNX {}: the file is {}", what, impostor);
-  if (!fits)
+  if (parsed) return;
+  if (size > INT_MAX)
     invalidInput(
         "an ONNX file holds at most 2 GB; larger models keep their weights as external data");
-  if (file.text().starts_with('\x08')) invalidInput("the {} is truncated or damaged", what);
-  const std::string_view start = file.text().substr(0, 60);
+  if (start.starts_with('\x08')) invalidInput("the {} is truncated or damaged", what);
+  start = start.substr(0, 60);
   if (std::ranges::all_of(start, [](uint8_t it) { return std::isprint(it) || std::isspace(it); })) {
     invalidInput("not an ONNX {}: the file is text, which starts \"{}\"", what,
                  start.substr(0, start.find_first_of("\r\n")));
   }
   invalidInput("not an ONNX {}", what);
+}
+
+template <class Message>
+std::shared_ptr<Message> parseBinary(const MappedFile& file, std::string_view what) {
+  auto message = std::make_shared<Message>();
+  const bool parsed =
+      file.size <= INT_MAX && message->ParseFromArray(file.data.get(), static_cast<int>(file.size));
+  checkParsed(parsed, file.text(), file.size, what);
+  return message;
+}
+
+/// This reads in pieces, so that the file is never in memory beside the message.
+template <class Message>
+std::shared_ptr<Message> parseBinary(const InputFile& file, std::string_view what) {
+  constexpr int piece = 256 << 10;
+  google::protobuf::io::FileInputStream pieces(file.descriptor(), piece);
+  auto message = std::make_shared<Message>();
+  const bool parsed =
+      file.size() <= INT_MAX && message->ParseFromZeroCopyStream(&pieces) && pieces.GetErrno() == 0;
+  const std::string start = file.start();
+  file.checkUnchanged();
+  checkParsed(parsed, start, file.size(), what);
+  return message;
 }
 
 /// ONNX's parser recurses without a limit.
@@ -99,14 +108,20 @@ struct OnnxModel::Parsed {
   std::string name;
 };
 
-OnnxModel OnnxModel::fromFile(const std::filesystem::path& path) {
+OnnxModel OnnxModel::fromFile(const std::filesystem::path& path, ExternalData external) {
   OnnxModel result;
   inContext(path.string(), [&] {
-    const MappedFile file = mapFile(path);
     const auto proto = strcasecmp(path.extension().c_str(), ".onnxtxt") == 0
-                           ? parseText(file.text())
-                           : parseBinary<onnx::ModelProto>(file, "model", path);
-    result.parsed_.reset(new Parsed{{proto, path}, path.string()});
+                           ? parseText(mapFile(path).text())
+                           : parseBinary<onnx::ModelProto>(InputFile(path), "model");
+    const bool mapped = external == ExternalData::Mapped;
+    result.parsed_.reset(new Parsed{
+        {proto, path, mapped ? mapExternalData(*proto, path) : ModelFiles()}, path.string()});
+    // Now, since a node's or a subgraph's tensors may not be wanted until some later run.
+    forEachTensor(*proto, [&](const onnx::TensorProto& tensor) {
+      if (tensor.data_location() == onnx::TensorProto::EXTERNAL)
+        result.parsed_->model.tensors.externalData(tensor);
+    });
   });
   return result;
 }
@@ -200,7 +215,7 @@ StoredValue readValueProto(const std::filesystem::path& path, bool sequence, boo
     for (const auto& tensor : proto.tensor_values()) addTensor(tensor, nullptr);
   };
   inContext(path.string(), [&] {
-    const MappedFile file = mapFile(path);
+    const InputFile file(path);
     if (optional) {
       const auto proto = parseBinary<onnx::OptionalProto>(file, "optional");
       if (proto->has_tensor_value()) addTensor(proto->tensor_value(), proto);
@@ -217,7 +232,7 @@ StoredValue readValueProto(const std::filesystem::path& path, bool sequence, boo
 
 Tensor readTensorProto(const std::filesystem::path& path) {
   return inContext(path.string(), [&] {
-    const auto proto = parseBinary<onnx::TensorProto>(mapFile(path), "tensor");
+    const auto proto = parseBinary<onnx::TensorProto>(InputFile(path), "tensor");
     return TensorReader(path).read(*proto, proto);
   });
 }

@@ -59,11 +59,17 @@ struct Metadata {
   std::map<std::string, std::string> properties;
 };
 
+enum class ExternalData {
+  Copied,  ///< The model owes nothing to its files once it is made
+  Mapped,  ///< For a look at a model of any size: see InputFile::map
+};
+
 /// A parsed ONNX model. Copies share it, and it is safe to use from several threads.
 class OnnxModel {
  public:
-  /// Reads an .onnx file, mapping its external data, or an .onnxtxt file.
-  static OnnxModel fromFile(const std::filesystem::path& path);
+  /// Reads an .onnx or an .onnxtxt file.
+  static OnnxModel fromFile(const std::filesystem::path& path,
+                            ExternalData external = ExternalData::Copied);
   /// Parses ONNX's text syntax.
   static OnnxModel fromText(std::string_view text);
   /// Reads what `toFiles` gave. `name` is for messages.

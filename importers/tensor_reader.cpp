@@ -8,7 +8,9 @@
 #include <charconv>
 #include <cstring>
 
+#include "importers/context.h"
 #include "importers/node.h"
+#include "importers/proto_tensors.h"
 #include "ops/small_formats.h"
 
 namespace smalti::importers {
@@ -77,6 +79,39 @@ size_t parseSize(const onnx::StringStringEntryProto& entry) {
   if (failure != std::errc() || end != text.data() + text.size())
     invalidInput("external data has the {} \"{}\"", entry.key(), text);
   return size;
+}
+
+struct Reference {
+  std::string location;
+  size_t offset = 0;
+  std::optional<size_t> length;
+
+  explicit Reference(const Proto& proto) {
+    for (const auto& entry : proto.external_data()) {
+      if (entry.key() == "location") location = entry.value();
+      if (entry.key() == "offset") offset = parseSize(entry);
+      if (entry.key() == "length") length = parseSize(entry);
+    }
+  }
+  std::string context() const { return fmt::format("external data \"{}\"", location); }
+};
+
+/// The length of a range of a file that begins with `start` and has `size` bytes.
+size_t checkedLength(size_t offset, std::optional<size_t> length, std::string_view start,
+                     size_t size) {
+  // Weights may begin with any short signature, but not with this one.
+  if (start.starts_with("version https://") && !describeImpostor(start).empty())
+    invalidInput("the file is {}", describeImpostor(start));
+  if (offset > size || length.value_or(0) > size - offset) {
+    invalidInput("the file is truncated: it has {} bytes, and {} are needed from byte {}", size,
+                 length.value_or(0), offset);
+  }
+  return length.value_or(size - offset);
+}
+
+MappedFile partOf(const MappedFile& file, size_t offset, std::optional<size_t> length) {
+  const size_t size = checkedLength(offset, length, file.text(), file.size);
+  return {{file.data, file.data.get() + offset}, size};
 }
 
 /// Elements that lie `width` bytes apart, each in the low bytes of its place.
@@ -159,38 +194,45 @@ int codeOf(ElementType type, const SmallFormat* format) {
   return Proto::UNDEFINED;
 }
 
-MappedFile TensorReader::fileAt(const std::string& location) const {
-  const std::lock_guard lock(mutex_);
-  if (const auto found = mapped_.find(location); found != mapped_.end()) return found->second;
-  try {
-    if (!file_) invalidInput("a model that is not a file has no folder");
-    return mapped_[location] = mapFile(confine(*file_, location));
-  } catch (const Error& error) {
-    throw Error(error.kind(), fmt::format("external data \"{}\": {}", location, error.what()));
-  }
+ModelFiles mapExternalData(onnx::ModelProto& model, const fs::path& file) {
+  ModelFiles files;
+  if (!model.has_graph()) return files;
+  forEachTensor(model, [&](const Proto& tensor) {
+    if (tensor.data_location() != Proto::EXTERNAL) return;
+    const Reference wanted(tensor);
+    if (files.contains(wanted.location)) return;
+    files[wanted.location] = inContext(
+        wanted.context(), [&] { return InputFile(confine(file, wanted.location)).map(); });
+  });
+  return files;
+}
+
+MappedFile TensorReader::copyFromDisk(const std::string& location, const Range& range) const {
+  Copies& copies = copies_[location];
+  if (copies.ranges.contains(range)) return copies.ranges.at(range);
+  if (!file_) invalidInput("a model that is not a file has no folder");
+  // Not kept open, since a model may have a file for each of thousands of tensors.
+  const InputFile file(confine(*file_, location));
+  if (copies.version && copies.version != file.version()) refuseChangedFile();
+  copies.version = file.version();
+  const size_t length = checkedLength(range.first, range.second, file.start(), file.size());
+  copies.bytes += length;
+  // Ranges that overlap could come to any amount, so they share one copy of the whole.
+  const bool overlap = copies.bytes > file.size();
+  const MappedFile copy = overlap ? file.read(0, file.size()) : file.read(range.first, length);
+  file.checkUnchanged();
+  return overlap ? partOf(files_[location] = copy, range.first, length)
+                 : copies.ranges[range] = copy;
 }
 
 MappedFile TensorReader::externalData(const Proto& proto) const {
-  std::string location;
-  size_t offset = 0;
-  std::optional<size_t> length;
-  for (const auto& entry : proto.external_data()) {
-    if (entry.key() == "location") location = entry.value();
-    if (entry.key() == "offset") offset = parseSize(entry);
-    if (entry.key() == "length") length = parseSize(entry);
-  }
-  const MappedFile file = fileAt(location);
-  const bool isShort = offset > file.size || length.value_or(0) > file.size - offset;
-  const std::string_view impostor = describeImpostor(file.text());
-  // Weights may begin with any short signature, but not with this one.
-  if (file.text().starts_with("version https://") && !impostor.empty())
-    invalidInput("external data \"{}\" is {}", location, impostor);
-  if (isShort) {
-    invalidInput(
-        "external data \"{}\" is truncated: it has {} bytes, and {} are needed from byte {}",
-        location, file.size, length.value_or(0), offset);
-  }
-  return {{file.data, file.data.get() + offset}, length.value_or(file.size - offset)};
+  const Reference wanted(proto);
+  return inContext(wanted.context(), [&] {
+    const std::lock_guard lock(mutex_);
+    const auto file = files_.find(wanted.location);
+    return file != files_.end() ? partOf(file->second, wanted.offset, wanted.length)
+                                : copyFromDisk(wanted.location, {wanted.offset, wanted.length});
+  });
 }
 
 Tensor TensorReader::read(const Proto& proto, const std::shared_ptr<const void>& owner) const {
