@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <string>
 #include <variant>
 #include <vector>
@@ -14,7 +15,7 @@ struct Arguments {
 
   // How to compile
   std::string device = "auto";
-  std::string precision = "fp32";
+  std::string precision;  ///< Empty if it is not given
   int threads = 0;
   int streams = 4;
   std::vector<std::string> shapes;
@@ -47,6 +48,7 @@ struct Arguments {
   // build
   std::vector<std::string> targets = {"native"};
   bool compact = false;
+  std::map<std::string, std::string> imageFlags;  ///< Those that were given, for the engine to keep
 
   // quantize
   std::string format;

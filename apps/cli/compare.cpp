@@ -10,7 +10,7 @@ namespace {
 
 double toleranceOf(const Arguments& arguments, const std::vector<Port>& outputs) {
   if (arguments.tolerance > 0) return arguments.tolerance;
-  bool half = arguments.precision != "fp32";
+  bool half = arguments.precision == "fp16" || arguments.precision == "tf32";
   bool brainFloat = arguments.precision == "bf16";
   for (const Port& output : outputs) {
     half |= output.type == ElementType::Float16;

@@ -3,6 +3,8 @@
 #include <CLI/CLI.hpp>
 
 #include "arguments.h"
+#include "image_flags.h"
+#include "text.h"
 
 namespace smalti::cli {
 namespace {
@@ -28,9 +30,10 @@ void addMachine(CLI::App& command, Arguments& arguments) {
 void addCompiling(CLI::App& command, Arguments& arguments) {
   addMachine(command, arguments);
   command
-      .add_option("--precision", arguments.precision, "What products' operands round to, on a GPU")
-      ->check(CLI::IsMember({"fp32", "tf32", "fp16", "bf16"}))
-      ->capture_default_str();
+      .add_option(
+          "--precision", arguments.precision,
+          "What products' operands round to, on a GPU; fp32, or a saved engine's, by default")
+      ->check(CLI::IsMember({"fp32", "tf32", "fp16", "bf16"}));
   command.add_option("--streams", arguments.streams, "The most to use on a GPU")
       ->check(CLI::Range(1, 16))
       ->capture_default_str();
@@ -62,7 +65,7 @@ void addModel(CLI::App& command, Arguments& arguments) {
 }
 
 CLI::Option* addInputFiles(CLI::App& command, Arguments& arguments) {
-  return command.add_option("-i,--input", arguments.inputs, "A .npy, .pb, PNG or JPEG file")
+  return command.add_option("-i,--input", arguments.inputs, "A .npy, .pb or image file")
       ->type_name("[NAME=]FILE")
       ->allow_extra_args(false);
 }
@@ -176,6 +179,47 @@ void addCommands(CLI::App& app, Arguments& arguments) {
   app.add_subcommand("devices", "Lists the devices");
 }
 
+/// Refuses the flags that the command would otherwise ignore.
+void checkFlagsMatter(const CLI::App& command, const Arguments& arguments) {
+  const auto refuse = [&](const std::string& flag, const std::string& reason) {
+    const CLI::Option* option = command.get_option_no_throw(flag);
+    if (option != nullptr && option->count() > 0) throw CLI::ValidationError(flag, reason);
+  };
+  for (const CLI::Option* option : command.get_options()) {
+    if (std::ranges::count(option->results(), "") > 0)
+      throw CLI::ValidationError(option->get_name(), "its value is empty");
+  }
+  if (arguments.command == "build") {
+    refuse("--streams", "an engine does not keep it; give it when you run the engine");
+    if (arguments.tune || !arguments.tuneLog.empty()) return;
+    for (const char* flag : {"--input", "--step-by-step"})
+      refuse(flag, "build runs the model only with --tune");
+    return;
+  }
+  if (arguments.command == "inspect" && !arguments.plan && arguments.emit.empty() &&
+      !arguments.output.ends_with(".html")) {
+    refuse("--input", "it needs --plan");
+    refuse("--target", "it needs --plan or --emit");
+  }
+  if (readsImages(arguments)) return;
+  for (const char* flag : imageFlags)
+    refuse(flag, "--mean, --std and --resize apply to images, and there is none");
+}
+
+/// Notes the image flags that are given, and takes the others from a saved engine.
+void completeImageFlags(CLI::App& command, Arguments& arguments) {
+  const auto saved = savedImageFlags(arguments);
+  for (const char* flag : imageFlags) {
+    CLI::Option* option = command.get_option_no_throw(flag);
+    if (option == nullptr) continue;
+    if (option->count() > 0) {
+      arguments.imageFlags[flag] = join(option->results(), ",");
+    } else if (saved.contains(flag)) {
+      option->add_result(saved.at(flag))->run_callback();
+    }
+  }
+}
+
 }  // namespace
 
 std::variant<Arguments, int> parseArguments(int count, char** words) {
@@ -187,6 +231,11 @@ std::variant<Arguments, int> parseArguments(int count, char** words) {
   constexpr int wrongUsage = 2;
   try {
     app.parse(count, words);
+    for (CLI::App* command : app.get_subcommands()) {
+      arguments.command = command->get_name();
+      checkFlagsMatter(*command, arguments);
+      completeImageFlags(*command, arguments);
+    }
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : wrongUsage;
   }
@@ -194,7 +243,6 @@ std::variant<Arguments, int> parseArguments(int count, char** words) {
     std::cerr << app.help();
     return wrongUsage;
   }
-  arguments.command = app.get_subcommands().front()->get_name();
   return arguments;
 }
 

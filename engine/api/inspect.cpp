@@ -37,6 +37,11 @@ struct Lowering {
       : settings(settingsOf(options)),
         target(dryRun.target.empty() ? deviceOf(options)->target()
                                      : codegen::namedTarget(dryRun.target)) {
+    if (!options.state.empty())
+      ops::unsupported("only a run plans for Options::state: load the model, and call planOf");
+    if (!target.isGpu() && options.precision == Precision::TensorFloat32)
+      ops::unsupported("precision tf32 needs a GPU, and the target is {}", target.processor);
+    if (!target.isGpu() && options.threads > 0) target.processors = options.threads;
     engine::checkSettings(settings, target);
     engine::Source source = sourceOf(path, options);
     target.tensorFloat32 = source.tensorFloat32 && target.isGpu();
@@ -147,7 +152,7 @@ PlanReport detail::reportOf(const engine::FusedModel& model, const codegen::Targ
 }
 
 ModelInfo readModelInfo(const std::filesystem::path& path, const Options& options) try {
-  const engine::Source source = engine::openSource(path, limitsOf(options));
+  const engine::Source source = engine::glanceAtSource(path, limitsOf(options));
   const importers::OnnxModel& model = source.model;
   ModelInfo info{.unsupported = model.unsupportedNodes()};
   // A port that cannot be described is in that list, and must not hide the rest of it.

@@ -9,9 +9,31 @@ namespace smalti {
 
 using namespace detail;
 
+namespace {
+
+/// Throws for an option that the engine would not keep. `hasGpu` is about its targets.
+void checkSavable(const Options& options, bool hasGpu) {
+  const Options usual;
+  const std::pair<const char*, bool> unsaved[] = {
+      {"streams", options.streams != usual.streams},
+      {"stepByStep", options.stepByStep},
+      {"mostRunBytes", options.mostRunBytes != usual.mostRunBytes}};
+  for (const auto& [name, given] : unsaved) {
+    if (given) ops::unsupported("an engine does not keep Options::{}; give it when loading", name);
+  }
+  if (!hasGpu && options.precision != usual.precision && options.precision != Precision::Float32) {
+    ops::unsupported(
+        "an engine keeps its precision only for GPUs, and no target is one; for bf16 on a CPU, "
+        "give it when loading");
+  }
+}
+
+}  // namespace
+
 Model::Model(std::shared_ptr<const State> state) : state_(std::move(state)) {}
 
 Model Access::compile(engine::Source source, const Options& options) {
+  source.tensorFloat32 |= options.precision == Precision::TensorFloat32;
   widen(source, options);
   const std::string reason =
       options.device == "auto" ? engine::settleDevice(source, options.threads) : "it was asked for";
@@ -20,6 +42,7 @@ Model Access::compile(engine::Source source, const Options& options) {
   const std::shared_ptr<Model::State> state(new Model::State{
       source.device->bytesInUse(),
       {std::move(source.model), source.limits, source.device, source.settings, options.state}});
+  engine::checkRestOfFile(source);
   state->deviceReason = reason;
   const engine::CompiledModel& compiled = state->compiled;
   const std::vector<Port> inputs = toPublic(compiled.inputs());
@@ -44,7 +67,10 @@ Model Model::load(const std::filesystem::path& path, const Options& options) try
   auto device = deviceOf(options);
   engine::checkSettings(settingsOf(options), device->target());
   try {
-    return Access::compile(sourceOf(path, options, std::move(device)), options);
+    engine::Source source = sourceOf(path, options, std::move(device));
+    Options completed = options;
+    if (options.state.empty()) completed.state = source.state;
+    return Access::compile(std::move(source), completed);
   } catch (...) {
     rethrowPublicly(path);
   }
@@ -67,14 +93,32 @@ Model Model::fromBytes(std::span<const std::byte> onnx, const Options& options) 
 void buildEngine(const std::filesystem::path& model, const std::filesystem::path& engine,
                  const Options& options, const BuildOptions& build) try {
   const ops::ForkDelay delay;
+  std::vector<std::string> targets = build.targets;
+  std::shared_ptr<const engine::Device> native;
+  bool hasGpu = false;
+  for (std::string& name : targets) {
+    if (name == "native") native = deviceOf(options);
+    const bool isGpu = (name == "native" ? native->target() : engine::targetNamed(name)).isGpu();
+    hasGpu |= isGpu;
+    if (!isGpu && name != "native" && options.threads != 0 && name.find(':') == name.npos)
+      name += fmt::format(":{}", options.threads);
+  }
+  checkSavable(options, hasGpu);
+
   engine::Source source = sourceOf(model, options);
   widen(source, options);
-  if (std::count(build.targets.begin(), build.targets.end(), "native") > 0) {
-    source.device = deviceOf(options);
-  }
-  engine::saveEngine(source, build.targets, build.packWeights, engine);
+  source.device = std::move(native);
+  if (!options.state.empty()) source.state = options.state;
+  for (const auto& [name, text] : build.notes) source.notes[name] = text;
+  engine::saveEngine(source, targets, build.packWeights, engine);
 } catch (...) {
   rethrowPublicly(model);
+}
+
+std::map<std::string, std::string> readEngineNotes(const std::filesystem::path& path) try {
+  return engine::notesOf(path);
+} catch (...) {
+  rethrowPublicly(path);
 }
 
 const std::vector<Port>& Model::inputs() const { return state_->inputs; }

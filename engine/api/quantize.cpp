@@ -23,12 +23,11 @@ importers::WeightFormat formatOf(QuantizedType type) {
 }
 
 /// For a run in a model's own types.
-Options exactly(const Options& options) {
-  return {.device = options.device,
-          .threads = options.threads,
-          .shapes = options.shapes,
-          .onProgress = options.onProgress,
-          .onWarning = options.onWarning};
+Options exactly(Options options) {
+  options.precision = Precision::Float32;
+  options.wideNodes.clear();
+  options.samples.clear();
+  return options;
 }
 
 void calibrate(importers::Quantiser& quantiser, const Options& options) {
@@ -76,6 +75,8 @@ QuantizeReport quantizeModel(const std::filesystem::path& model,
                              const Options& options) try {
   if (options.samples.empty() && type != QuantizedType::Int4)
     ops::invalidInput("sample inputs are needed, to find the ranges of its activations");
+  if (!options.state.empty())
+    ops::unsupported("it is calibrated without Options::state: give states in the samples");
   if (exists(output) && equivalent(model, output))
     ops::invalidInput("the quantized model cannot replace the original");
   for (const char* ending : {".onnxtxt", ".smalti"}) {

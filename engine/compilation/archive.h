@@ -13,7 +13,7 @@ namespace smalti::engine {
 class Archive {
  public:
   virtual ~Archive() = default;
-  /// The bytes are aligned to a page.
+  /// The bytes are aligned as a tensor's are.
   virtual std::optional<importers::MappedFile> find(const std::string& key) const = 0;
   virtual void keep(const std::string& key, std::string_view bytes) = 0;
   /// The position of a tuned kernel's fastest candidate, as the tuner stores it.

@@ -1,8 +1,10 @@
 #include "engine/saved/saved_engine.h"
 
+#include <algorithm>
 #include <charconv>
 #include <set>
 
+#include "codegen/llvm/cpu_features.h"
 #include "engine/compilation/archive.h"
 #include "engine/devices/cpu_device.h"
 #include "engine/devices/opencl/opencl_device.h"
@@ -21,28 +23,37 @@ using saved::Manifest;
 constexpr std::string_view native = "native";
 constexpr std::string_view tensorFloatName = "tf32";
 
-codegen::Target targetNamed(std::string_view name) {
-  const size_t colon = name.find(':');
-  codegen::Target target = codegen::namedTarget(name.substr(0, colon));
-  if (colon == std::string_view::npos) return target;
-  const char* end = name.data() + name.size();
-  const auto [last, error] = std::from_chars(name.data() + colon + 1, end, target.processors);
-  if (error != std::errc() || last != end || target.processors < 1 || target.processors > 1024) {
-    invalidInput("target \"{}\": the number of processors must be from 1 to 1024", name);
-  }
-  return target;
+using Texts = std::map<std::string, std::string>;
+using Pairs = google::protobuf::RepeatedPtrField<saved::Pair>;
+
+bool isSavedEngine(const std::filesystem::path& path) {
+  return hasEnding(path.native(), ".smalti");
+}
+
+/// As the manifest spells it.
+std::string precisionOf(const Source& source) {
+  return std::string(source.tensorFloat32 ? tensorFloatName : nameOf(source.settings.precision));
 }
 
 // Reading
 
+Texts textsOf(const Pairs& pairs) {
+  Texts texts;
+  for (const saved::Pair& pair : pairs) texts[pair.key()] = pair.value();
+  return texts;
+}
+
+/// What the file has lost since it was opened is not found, and so is made afresh.
 class SavedProducts : public Archive {
  public:
-  explicit SavedProducts(std::map<std::string, MappedFile> products)
-      : products_(std::move(products)) {}
+  explicit SavedProducts(std::shared_ptr<const saved::Reader> file) : file_(std::move(file)) {
+    for (const saved::Entry& entry : file_->manifest().products())
+      blobs_[entry.key()] = entry.blob();
+  }
 
   std::optional<MappedFile> find(const std::string& key) const override {
-    const auto found = products_.find(digestOf({key}));
-    return found != products_.end() ? std::optional(found->second) : std::nullopt;
+    const auto found = blobs_.find(digestOf({key}));
+    return found != blobs_.end() ? file_->tryToRead(found->second) : std::nullopt;
   }
   void keep(const std::string&, std::string_view) override {}
   std::optional<std::string> findChoice(const std::string& key) override {
@@ -51,18 +62,9 @@ class SavedProducts : public Archive {
   }
 
  private:
-  std::map<std::string, MappedFile> products_;
+  std::shared_ptr<const saved::Reader> file_;
+  std::map<std::string, uint32_t> blobs_;
 };
-
-bool hasFeaturesOf(const codegen::Target& host, const codegen::Target& target) {
-  const std::string present = "," + host.features + ",";
-  for (std::string_view rest = target.features; !rest.empty();) {
-    const std::string_view feature = rest.substr(0, rest.find(','));
-    if (present.find(fmt::format(",{},", feature)) == std::string::npos) return false;
-    rest.remove_prefix(std::min(feature.size() + 1, rest.size()));
-  }
-  return true;
-}
 
 /// `device` if there is code for it; else the same CPU with its own code for another number of
 /// threads, or with the widest saved target that it can run; or the same OpenCL device with the
@@ -80,8 +82,7 @@ std::shared_ptr<const Device> deviceForCode(const Manifest& manifest,
       return openCpu(resized, actual.processors);
     if (entry.name() == native || (actual.isGpu() && !portable)) continue;
     const codegen::Target target = targetNamed(entry.name());
-    if (target.architecture == actual.architecture && hasFeaturesOf(actual, target) &&
-        (!best || target.vectorBytes > best->vectorBytes)) {
+    if (hasInstructionsOf(actual, target) && (!best || target.vectorBytes > best->vectorBytes)) {
       best = target;
     }
   }
@@ -104,6 +105,8 @@ void adoptOptions(const Manifest& manifest, Source& source) {
   WideNodes& wide = source.settings.wide;
   wide.results.insert(manifest.wide_results().begin(), manifest.wide_results().end());
   wide.whole.insert(manifest.wide_nodes().begin(), manifest.wide_nodes().end());
+  source.state = textsOf(manifest.states());
+  source.notes = textsOf(manifest.notes());
 }
 
 void adoptPrecision(const Manifest& manifest, Source& source) {
@@ -124,7 +127,34 @@ bool isOfThisBuild(const Manifest& manifest) {
   return manifest.build() == buildDigest() && !buildDigest().empty();
 }
 
+/// The precision of the code that is saved for a device. A CPU's is in the model's own types.
+std::string savedPrecision(const Manifest& manifest, const Device& device) {
+  return device.target().isGpu() ? manifest.precision() : std::string(nameOf(ElementType::Float32));
+}
+
+std::string whyNoCodeFits(const Manifest& manifest, const Source& source) {
+  if (!isOfThisBuild(manifest)) return "the engine was saved by another build of Smalti";
+  if (const std::string saved = savedPrecision(manifest, *source.device);
+      saved != precisionOf(source)) {
+    return fmt::format("the engine's code is in {}, and {} is asked for", saved,
+                       precisionOf(source));
+  }
+  std::vector<std::string> names;
+  for (const saved::Target& target : manifest.targets()) names.push_back(target.name());
+  const codegen::Target& actual = source.device->target();
+  return fmt::format("the engine was built for {}, and this is {}:{}", join(names),
+                     actual.processor, actual.processors);
+}
+
 // Writing
+
+void addPairs(const Texts& texts, Pairs& pairs) {
+  for (const auto& [key, value] : texts) {
+    saved::Pair& pair = *pairs.Add();
+    pair.set_key(key);
+    pair.set_value(value);
+  }
+}
 
 class Recorder : public Archive {
  public:
@@ -171,8 +201,9 @@ Manifest manifestOf(const Source& source, saved::Writer& file) {
     entry.set_key(name);
     entry.set_blob(file.add(bytes.text()));
   }
-  manifest.set_precision(
-      std::string(source.tensorFloat32 ? tensorFloatName : nameOf(source.settings.precision)));
+  manifest.set_precision(precisionOf(source));
+  addPairs(source.state, *manifest.mutable_states());
+  addPairs(source.notes, *manifest.mutable_notes());
   for (const std::string& node : source.settings.wide.results) manifest.add_wide_results(node);
   for (const std::string& node : source.settings.wide.whole) manifest.add_wide_nodes(node);
   for (const auto& [input, limits] : source.limits.shapes) {
@@ -189,50 +220,72 @@ Manifest manifestOf(const Source& source, saved::Writer& file) {
 
 }  // namespace
 
+codegen::Target targetNamed(std::string_view name) {
+  const size_t colon = name.find(':');
+  codegen::Target target = codegen::namedTarget(name.substr(0, colon));
+  if (colon == std::string_view::npos) return target;
+  const char* end = name.data() + name.size();
+  const auto [last, error] = std::from_chars(name.data() + colon + 1, end, target.processors);
+  if (error != std::errc() || last != end || target.processors < 1 || target.processors > 1024) {
+    invalidInput("target \"{}\": the number of processors must be from 1 to 1024", name);
+  }
+  return target;
+}
+
 Source openSource(const std::filesystem::path& path, importers::Specialisation limits,
                   Settings settings, std::shared_ptr<const Device> device, bool tensorFloat32,
                   bool takesSavedPrecision) {
   Source source{{}, std::move(limits), std::move(settings), std::move(device)};
   source.tensorFloat32 = tensorFloat32;
-  if (!hasEnding(path.native(), ".smalti")) {
+  if (!isSavedEngine(path)) {
     source.model = importers::OnnxModel::fromFile(path);
     return source;
   }
   source.file = std::make_shared<saved::Reader>(path);
   const saved::Reader& file = *source.file;
-  source.model = importers::OnnxModel::fromFiles(file.blobsOf(file.manifest().model()), path);
+  source.model = importers::OnnxModel::fromFiles(file.readModel(), path);
   adoptOptions(file.manifest(), source);
   if (takesSavedPrecision) adoptPrecision(file.manifest(), source);
-  if (source.device) adoptSavedCode(source);
+  if (source.device) {
+    adoptSavedCode(source);
+  } else {
+    file.checkTheRest();
+  }
   return source;
 }
 
+Source glanceAtSource(const std::filesystem::path& path, importers::Specialisation limits) {
+  if (isSavedEngine(path)) return openSource(path, std::move(limits));
+  return {importers::OnnxModel::fromFile(path, importers::ExternalData::Mapped), std::move(limits)};
+}
+
+Texts notesOf(const std::filesystem::path& path) {
+  return isSavedEngine(path) ? textsOf(saved::Reader(path).manifest().notes()) : Texts();
+}
+
+void checkRestOfFile(const Source& source) {
+  if (source.file) source.file->checkTheRest();
+}
+
 void adoptSavedCode(Source& source) {
-  if (!source.file || !isOfThisBuild(source.file->manifest())) return;
+  if (!source.file) return;
   const Manifest& manifest = source.file->manifest();
+  if (!isOfThisBuild(manifest) || savedPrecision(manifest, *source.device) != precisionOf(source))
+    return;
   if (const auto device = deviceForCode(manifest, source.device)) {
     source.device = device;
-    source.settings.archive =
-        std::make_shared<SavedProducts>(source.file->blobsOf(manifest.products()));
+    source.settings.archive = std::make_shared<SavedProducts>(source.file);
   }
 }
 
 void warnOfMissingCode(const Source& source) {
   if (!source.file || source.settings.archive || !source.settings.warn) return;
-  const Manifest& manifest = source.file->manifest();
-  std::vector<std::string> names;
-  for (const saved::Target& target : manifest.targets()) names.push_back(target.name());
-  const codegen::Target& actual = source.device->target();
-  source.settings.warn(
-      isOfThisBuild(manifest)
-          ? fmt::format("compiling afresh: the engine was built for {}, and this is {}:{}",
-                        join(names), actual.processor, actual.processors)
-          : "compiling afresh: the engine was saved by another build of Smalti");
+  source.settings.warn("compiling afresh: " + whyNoCodeFits(source.file->manifest(), source));
 }
 
 void saveEngine(const Source& source, const std::vector<std::string>& targets, bool packWeights,
                 const std::filesystem::path& path) {
-  if (!hasEnding(path.native(), ".smalti"))
+  if (!isSavedEngine(path))
     invalidInput("{}: a saved engine's name must end in .smalti", path.string());
   std::vector<codegen::Target> machines;
   for (const std::string& name : targets) {
@@ -253,12 +306,17 @@ void saveEngine(const Source& source, const std::vector<std::string>& targets, b
     settings.archive = recorder;
     settings.tune = false;
     if (!machines[i].isGpu()) settings.precision = ElementType::Float32;
-    const CompiledModel compiled(source.model, source.limits, absentDevice(machines[i]), settings);
+    const CompiledModel compiled(source.model, source.limits, absentDevice(machines[i]), settings,
+                                 source.state);
 
     if (!settings.warn) continue;
+    const auto grows = [](const StateBinding& state) { return state.grows.has_value(); };
     if (compiled.segmented() != nullptr) {
       settings.warn(fmt::format(
           "no code is saved for {}, since what to compile depends on the data", targets[i]));
+    } else if (std::ranges::any_of(compiled.states(), grows)) {
+      settings.warn(
+          fmt::format("no code is saved for {}, since the model has a KV cache", targets[i]));
     } else if (recorder->countOf("code") == 0) {
       settings.warn(
           fmt::format("no code is saved for {}, since what to compile depends on the inputs; limit "

@@ -1,10 +1,7 @@
 #include "engine/saved/saved_file.h"
 
-#include <unistd.h>
-
 #include <climits>
 #include <cstring>
-#include <random>
 
 #include "engine/compilation/disk_cache.h"
 #include "engine/support/parallel.h"
@@ -35,71 +32,90 @@ static_assert(sizeof(Preamble) == 64);
 
 }  // namespace
 
-Reader::Reader(const std::filesystem::path& path) : file_(importers::mapFile(path)) {
-  if (!file_.text().starts_with(magic)) invalidInput("it is not a saved engine");
+Reader::Reader(const std::filesystem::path& path) : file_(path) {
+  const std::string start = file_.start();
+  if (!start.starts_with(magic)) invalidInput("it is not a saved engine");
   Preamble preamble;
-  std::memcpy(&preamble, slice(0, sizeof preamble).data.get(), sizeof preamble);
+  checkRange(0, sizeof preamble);
+  std::memcpy(&preamble, start.data(), sizeof preamble);
   if (preamble.version != version) {
     ops::unsupported("it is a saved engine of format {}, and this release reads format {}",
                      preamble.version, version);
   }
-  const std::string_view bytes = slice(preamble.manifestOffset, preamble.manifestSize).text();
-  if (digestOf({bytes}) !=
+  checkRange(preamble.manifestOffset, preamble.manifestSize);
+  if (preamble.manifestSize > INT_MAX) refuse("its manifest is over 2 GB");
+  const MappedFile bytes = file_.read(preamble.manifestOffset, preamble.manifestSize);
+  if (digestOf({bytes.text()}) !=
           std::string_view(preamble.manifestDigest, sizeof preamble.manifestDigest) ||
-      bytes.size() > INT_MAX ||
-      !manifest_.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) {
+      !manifest_.ParseFromArray(bytes.data.get(), static_cast<int>(bytes.size))) {
     refuse("its manifest does not match its checksum");
   }
-  parallelFor(manifest_.blobs_size(), [&](size_t position) {
-    const Blob& blob = manifest_.blobs(static_cast<int>(position));
-    if (blob.offset() % page != 0 ||
-        digestOf({slice(blob.offset(), blob.size()).text()}) != blob.digest()) {
-      refuse(fmt::format("the {} bytes at {} do not match their checksum", blob.size(),
-                         blob.offset()));
+  for (const Blob& blob : manifest_.blobs()) checkRange(blob.offset(), blob.size());
+  for (const auto* entries : {&manifest_.model(), &manifest_.products()}) {
+    for (const Entry& entry : *entries) {
+      if (entry.blob() >= manifest_.blobs_size()) refuse("an entry has no bytes");
     }
+  }
+  checked_ = std::vector<std::atomic<bool>>(manifest_.blobs_size());
+}
+
+void Reader::checkRange(uint64_t offset, uint64_t size) const {
+  if (offset > file_.size() || size > file_.size() - offset) refuse("it is cut short");
+}
+
+void Reader::checkDigest(uint32_t position, const std::string& digest) const {
+  const Blob& blob = manifest_.blobs(static_cast<int>(position));
+  if (digest != blob.digest()) {
+    file_.checkUnchanged();
+    refuse(
+        fmt::format("the {} bytes at {} do not match their checksum", blob.size(), blob.offset()));
+  }
+  checked_[position] = true;
+}
+
+MappedFile Reader::read(uint32_t position) const {
+  const Blob& blob = manifest_.blobs(static_cast<int>(position));
+  MappedFile bytes = file_.read(blob.offset(), blob.size());
+  checkDigest(position, digestOf({bytes.text()}));
+  return bytes;
+}
+
+importers::ModelFiles Reader::readModel() const {
+  std::vector<bool> wanted(checked_.size());
+  for (const Entry& entry : manifest_.model()) wanted[entry.blob()] = true;
+  std::vector<MappedFile> blobs(wanted.size());
+  parallelFor(blobs.size(), [&](size_t position) {
+    if (wanted[position]) blobs[position] = read(position);
+  });
+  importers::ModelFiles files;
+  for (const Entry& entry : manifest_.model()) files[entry.key()] = blobs[entry.blob()];
+  return files;
+}
+
+std::optional<MappedFile> Reader::tryToRead(uint32_t blob) const try {
+  return read(blob);
+} catch (const ops::Error& error) {
+  if (error.kind() != ops::ErrorKind::InvalidInput) throw;
+  return std::nullopt;
+}
+
+void Reader::checkTheRest() const {
+  parallelFor(checked_.size(), [&](size_t position) {
+    if (checked_[position]) return;
+    const Blob& blob = manifest_.blobs(static_cast<int>(position));
+    constexpr uint64_t mostAtOnce = 256 << 10;  // It stays in the cache
+    std::string piece;
+    uint64_t done = 0;
+    checkDigest(position, digestOfPieces([&]() -> std::string_view {
+                  piece.resize(std::min(blob.size() - done, mostAtOnce));
+                  file_.readInto(piece, blob.offset() + done);
+                  done += piece.size();
+                  return piece;
+                }));
   });
 }
 
-MappedFile Reader::slice(uint64_t offset, uint64_t size) const {
-  if (offset > file_.size || size > file_.size - offset) refuse("it is cut short");
-  return {{file_.data, file_.data.get() + offset}, size};
-}
-
-std::map<std::string, MappedFile> Reader::blobsOf(
-    const google::protobuf::RepeatedPtrField<Entry>& entries) const {
-  std::map<std::string, MappedFile> blobs;
-  for (const Entry& entry : entries) {
-    if (entry.blob() >= manifest_.blobs_size()) refuse("an entry has no bytes");
-    const Blob& blob = manifest_.blobs(static_cast<int>(entry.blob()));
-    blobs[entry.key()] = slice(blob.offset(), blob.size());
-  }
-  return blobs;
-}
-
-Writer::Writer(const std::filesystem::path& path)
-    : path_(path),
-      draft_(fmt::format("{}.{:08x}", path_, std::random_device()())),
-      file_(nullptr, std::fclose),
-      end_(sizeof(Preamble)) {
-  const std::filesystem::file_status status = std::filesystem::status(path);
-  if (exists(status) && !is_regular_file(status))
-    invalidInput("cannot write {}: it is not a regular file", path_);
-  file_.reset(std::fopen(draft_.c_str(), "wbx"));
-  if (!file_) invalidInput("cannot write {}: {}", path_, std::strerror(errno));
-}
-
-Writer::~Writer() { std::remove(draft_.c_str()); }
-
-void Writer::fail() const {
-  ops::internalError("cannot write {}: {}", path_, std::strerror(errno));
-}
-
-void Writer::write(uint64_t offset, std::string_view bytes) {
-  if (fseeko(file_.get(), static_cast<off_t>(offset), SEEK_SET) != 0 ||
-      std::fwrite(bytes.data(), 1, bytes.size(), file_.get()) != bytes.size()) {
-    fail();
-  }
-}
+Writer::Writer(const std::filesystem::path& path) : file_(path), end_(sizeof(Preamble)) {}
 
 uint32_t Writer::add(std::string_view bytes) {
   const std::string digest = digestOf({bytes});
@@ -110,7 +126,7 @@ uint32_t Writer::add(std::string_view bytes) {
     blob.set_offset((end_ + page - 1) / page * page);
     blob.set_size(bytes.size());
     blob.set_digest(digest);
-    write(blob.offset(), bytes);
+    file_.write(blob.offset(), bytes);
     end_ = blob.offset() + blob.size();
   }
   return known->second;
@@ -122,12 +138,9 @@ void Writer::finish(Manifest manifest) {
   Preamble preamble{.version = version, .manifestOffset = end_, .manifestSize = bytes.size()};
   magic.copy(preamble.magic, sizeof preamble.magic);
   digestOf({bytes}).copy(preamble.manifestDigest, sizeof preamble.manifestDigest);
-  write(end_, bytes);
-  write(0, {reinterpret_cast<const char*>(&preamble), sizeof preamble});
-  if (std::fflush(file_.get()) != 0 || fsync(fileno(file_.get())) != 0 ||
-      std::fclose(file_.release()) != 0 || std::rename(draft_.c_str(), path_.c_str()) != 0) {
-    fail();
-  }
+  file_.write(end_, bytes);
+  file_.write(0, {reinterpret_cast<const char*>(&preamble), sizeof preamble});
+  importers::DraftFile::publish({&file_});
 }
 
 }  // namespace smalti::engine::saved

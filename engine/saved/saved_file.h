@@ -8,37 +8,46 @@
 //         32-63   the manifest's digest
 //   then blobs, each on a multiple of 4096 bytes, and last the manifest (manifest.proto)
 
-#include <cstdio>
+#include <atomic>
 #include <filesystem>
 #include <map>
 #include <mutex>
+#include <optional>
 
-#include "importers/mapped_file.h"
+#include "importers/draft_file.h"
+#include "importers/input_file.h"
 #include "manifest.pb.h"
 
 namespace smalti::engine::saved {
 
-/// A file that has been mapped, and checked against all its digests.
+/// Gives private copies of blobs, each checked against its digest as it is read. Whatever happens
+/// to the file after it is opened, no other bytes can come of it. Safe to use from several threads.
 class Reader {
  public:
+  /// Reads only the manifest.
   explicit Reader(const std::filesystem::path& path);
 
   const Manifest& manifest() const { return manifest_; }
-  std::map<std::string, importers::MappedFile> blobsOf(
-      const google::protobuf::RepeatedPtrField<Entry>& entries) const;
+  importers::ModelFiles readModel() const;
+  /// Nothing if the file no longer holds the blob.
+  std::optional<importers::MappedFile> tryToRead(uint32_t blob) const;
+  /// Throws if any blob that has not been read is damaged.
+  void checkTheRest() const;
 
  private:
-  importers::MappedFile slice(uint64_t offset, uint64_t size) const;
+  importers::MappedFile read(uint32_t blob) const;
+  void checkRange(uint64_t offset, uint64_t size) const;
+  void checkDigest(uint32_t blob, const std::string& digest) const;
 
-  importers::MappedFile file_;
+  importers::InputFile file_;
   Manifest manifest_;
+  mutable std::vector<std::atomic<bool>> checked_;  ///< For each blob
 };
 
-/// Writes a draft beside `path`, which takes that name only when it is whole.
+/// The file appears at `path` only when it is whole.
 class Writer {
  public:
   explicit Writer(const std::filesystem::path& path);
-  ~Writer();
 
   /// The position of a blob with these bytes. Safe to call from several threads.
   uint32_t add(std::string_view bytes);
@@ -46,12 +55,7 @@ class Writer {
   void finish(Manifest manifest);
 
  private:
-  void write(uint64_t offset, std::string_view bytes);
-  [[noreturn]] void fail() const;
-
-  std::string path_;
-  std::string draft_;
-  std::unique_ptr<std::FILE, int (*)(std::FILE*)> file_;
+  importers::DraftFile file_;
   std::mutex mutex_;
   std::vector<Blob> blobs_;
   std::map<std::string, uint32_t> byDigest_;

@@ -3,6 +3,9 @@
 import json
 import os
 import re
+import resource
+import shlex
+import signal
 import subprocess
 from pathlib import Path
 
@@ -61,7 +64,7 @@ def test_reads_every_kind_of_npy(dtype: str, order: str, version: tuple[int, int
 @pytest.mark.parametrize(
     ("values", "complaint"),
     [
-        (np.full((1, 3, 1), 0.1), "converting float64 to float32 would change element 0, 0.1"),
+        (np.full((1, 3, 1), 1e39), "float32 cannot hold element 0, 1e+39"),
         (np.full((1, 3, 1), 2**63 - 1), "would change element 0, 9223372036854775807"),
         (np.full((1, 3, 1), 1j), "imaginary part"),
         (np.array(["a"]), "not numbers"),
@@ -94,7 +97,9 @@ def test_refuses_damaged_npy_files() -> None:
         ("-i x.npy -i x.npy", 2, "one input too many"),
         ("-i absent.npy", 2, "absent.npy: No such file"),
         ("-i x.npy -o x.npy", 2, "x.npy: "),
-        ("-i x.npy --mean 1", 2, "apply to PNG and JPEG"),
+        ("-i x.npy --mean 1", 2, "apply to images"),
+        ("-i x.npy --resize crop", 2, "--resize: "),
+        ("-i x.npy --labels ''", 2, "--labels: its value is empty"),
         ("-i x.npy --shape x=1x3x", 2, "write NAME=1x3x224x224"),
         ("-i x.npy --shape x=8..1x3x1", 2, "a range goes up"),
         ("-i x.npy --shape z=1", 2, 'a shape is given for "z"'),
@@ -112,9 +117,31 @@ def test_refuses_damaged_npy_files() -> None:
 )
 def test_refuses_wrong_flags(flags: str, status: int, complaint: str) -> None:
     np.save("x.npy", np.zeros((1, 3, 1), "f4"))
-    done = smalti("run", model(NEGATE), *flags.split(), status=status)
+    done = smalti("run", model(NEGATE), *shlex.split(flags), status=status)
     assert complaint in done.stderr
     assert done.stdout == ""
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "complaint"),
+    [
+        ("build -o e.smalti -i x.npy", 2, "--input: build runs the model only with --tune"),
+        ("build -o e.smalti --step-by-step", 2, "--step-by-step: "),
+        ("build -o e.smalti --streams 2", 2, "--streams: "),
+        ("build -o e.smalti --precision fp16", 3, "precision only for GPUs"),
+        ("inspect -i x.npy", 2, "--input: it needs --plan"),
+        ("inspect --target sm_80", 2, "--target: it needs --plan or --emit"),
+        ("inspect --plan --mean 1", 2, "apply to images"),
+        ("inspect --plan --target x86-64 --precision tf32", 3, "tf32 needs a GPU"),
+        ("bench --samples . --std 2", 2, "apply to images"),
+        ("compare --resize crop", 2, "apply to images"),
+        ("quantize --to int4 -o q.onnx --mean 1", 2, "apply to images"),
+    ],
+)
+def test_refuses_flags_that_would_do_nothing(words: str, status: int, complaint: str) -> None:
+    np.save("x.npy", np.zeros((1, 3, 1), "f4"))
+    command, *flags = words.split()
+    assert complaint in smalti(command, model(NEGATE), *flags, status=status).stderr
 
 
 @pytest.mark.parametrize("command", ["run", "bench", "inspect", "compare"])
@@ -299,7 +326,71 @@ def test_a_saved_engine_keeps_tf32_unless_told_otherwise() -> None:
     assert ".tf32.tf32" in smalti("inspect", "tf32.smalti", *emit).stdout
     assert ".tf32.tf32" in smalti("inspect", "fp16.smalti", *emit, "--precision", "tf32").stdout
     assert ".tf32" not in smalti("inspect", "tf32.smalti", *emit, "--precision", "fp16").stdout
+    for engine in ["tf32.smalti", "fp16.smalti"]:
+        assert "mma.sync" not in smalti("inspect", engine, *emit, "--precision", "fp32").stdout
     smalti("run", "tf32.smalti", "-i", DEMO / "sample.png", "--device", "cpu")
+
+
+def test_a_saved_engine_keeps_its_image_flags() -> None:
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (9, 30, 3), np.uint8)).save("x.png")
+    identity = model("(float[1,3,4,4] x) => (float[1,3,4,4] y) { y = Identity(x) }")
+    flags = ["--resize", "crop", "--mean", "0.5,-1,0.1"]
+    smalti("build", identity, *flags, "--std", "0.25", "-o", "first.smalti")
+    smalti("build", "first.smalti", "-o", "second.smalti")
+
+    def result(*words: object) -> list[float]:
+        smalti("run", *words, "-o", ".")
+        return np.load("y.npy").ravel().tolist()
+
+    image = ("-i", "x=x.png")
+    assert result("second.smalti", *image) == result(identity, *image, *flags, "--std", "0.25")
+    assert result("second.smalti", *image) != result(identity, *image)
+    overridden = result("first.smalti", *image, "--std", "2")
+    assert overridden == result(identity, *image, *flags, "--std", "2")
+    np.save("x.npy", np.ones((1, 3, 4, 4), "f4"))
+    assert result("first.smalti", "-i", "x.npy") == [1] * 48
+
+
+@pytest.mark.skipif("SMALTI_BINARY" in os.environ, reason="QEMU cannot run a sanitized program")
+@pytest.mark.parametrize("lacking", ["-bmi1,-bmi2", "-abm", "-movbe"])
+def test_a_saved_engine_takes_code_that_the_cpu_has_every_feature_for(lacking: str) -> None:
+    conv = model("""(float[8,17,9,11] x) => (float[8,33,9,11] y) <int64[4] s = {33, 17, 3, 3}> {
+        w = ConstantOfShape<value = float[1] {1}>(s)  y = Conv<pads = [1, 1, 1, 1]>(x, w) }""")
+    smalti("build", conv, "--target", "x86-64,x86-64-v3", "-o", "both.smalti")
+    smalti("build", conv, "--target", "x86-64-v3", "-o", "v3.smalti")
+    np.save("x.npy", np.ones((8, 17, 9, 11), "f4"))
+    run = ("qemu-x86_64", "-cpu", f"Haswell,{lacking}", BINARY, "run", "--device", "cpu")
+    for engine, compiles in [("both.smalti", False), ("v3.smalti", True)]:
+        done = call(*run, engine, "-i", "x.npy", "-o", ".")
+        assert ("compiling afresh" in done.stderr) == compiles
+        assert np.unique(np.load("y.npy").round(2)).tolist() == [68, 102, 153]
+
+
+@pytest.mark.parametrize("words", ["build -o out/m.smalti", "quantize --to int4 -o out/m.onnx"])
+@pytest.mark.parametrize("killed", [True, False])
+def test_a_write_that_is_cut_short_leaves_only_the_previous_file(words: str, killed: bool) -> None:
+    def limit_files() -> None:
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL if killed else signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 14, 1 << 14))
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+    command, *flags = words.split()
+    Path("out").mkdir()
+    Path(flags[-1]).write_text("previous")
+    arguments = [BINARY, command, DEMO / "shapes.onnx", "--device", "cpu", *flags]
+    done = subprocess.run(arguments, preexec_fn=limit_files, capture_output=True, check=False)
+    assert done.returncode == (-signal.SIGXFSZ if killed else 1), done.stderr
+    assert [path.read_text() for path in Path("out").iterdir()] == ["previous"]
+
+
+@pytest.mark.parametrize("kind", ["int64", "double", "int8", "float"])
+def test_pads_with_nothing_from_outside_the_input(kind: str) -> None:
+    x = np.arange(1, 9).reshape(2, 4)
+    np.save("x.npy", x.astype("f4" if kind == "float" else kind))
+    ports = f"({kind}[2,4] x) => ({kind}[3,8] y)"
+    padding = model(ports + " <int64[4] p = {1, 4, 0, 0}> { y = Pad(x, p) }")
+    smalti("run", padding, "-i", "x.npy", "-o", ".")
+    np.testing.assert_array_equal(np.load("y.npy"), np.pad(x, [(1, 0), (4, 0)]))
 
 
 def test_endings_may_be_in_capitals() -> None:
@@ -342,6 +433,7 @@ def test_refuses_damaged_engines_and_leaves_no_half_written_one() -> None:
     )
     smalti("build", DEMO / "shapes.onnx", "--target", "sm_90a:0", "-o", "good.smalti", status=2)
     assert [path.read_bytes() for path in Path().glob("good*")] == [whole]
+    assert not list(Path().glob(".*"))
 
 
 def test_opens_the_first_releases_engine() -> None:

@@ -60,7 +60,8 @@ struct Options {
   std::map<std::string, std::vector<Range>> shapes;
   /// By input name, the output from which that input takes its value in the next run. Each session
   /// then keeps it on the device as a state, and the two leave the model's inputs and outputs. A
-  /// `*` in both names stands for the same text: {"past_key_values.*", "present.*"}.
+  /// `*` in both names stands for the same text: {"past_key_values.*", "present.*"}. If it is
+  /// empty, a saved engine has the states that it was built with.
   std::map<std::string, std::string> state;
   /// Measures several schedules for each kernel, in the first run at such sizes, and remembers the
   /// fastest in the disk cache.
@@ -100,7 +101,8 @@ struct Metadata {
 /// use it at once. Its memory is returned when the last copy, session and device tensor has gone.
 class SMALTI_API Model {
  public:
-  /// `path` is an .onnx or an .onnxtxt file, or a saved engine (see smalti/saved.h).
+  /// `path` is an .onnx or an .onnxtxt file, or a saved engine (see smalti/saved.h). The model
+  /// keeps its answers if its files are then overwritten, truncated or deleted.
   static Model load(const std::filesystem::path& path, const Options& options = {});
   /// The same for the contents of an .onnx file that has no external data.
   static Model fromBytes(std::span<const std::byte> onnx, const Options& options = {});

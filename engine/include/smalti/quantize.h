@@ -20,7 +20,9 @@ struct QuantizeReport {
 
 /// Writes `output`, a standard ONNX model with QuantizeLinear and DequantizeLinear nodes; one of
 /// over 2 GB has its weights beside it, with ".data" added to the name. It is calibrated on
-/// Options::samples, which Int4 can do without, and spares Options::wideNodes.
+/// Options::samples, which Int4 can do without, in the model's own types whatever
+/// Options::precision is. It spares Options::wideNodes, and refuses Options::state. The files
+/// appear whole or not at all.
 SMALTI_API QuantizeReport quantizeModel(const std::filesystem::path& model,
                                         const std::filesystem::path& output, QuantizedType type,
                                         const Options& options);
