@@ -331,6 +331,19 @@ def test_a_saved_engine_keeps_tf32_unless_told_otherwise() -> None:
     smalti("run", "tf32.smalti", "-i", DEMO / "sample.png", "--device", "cpu")
 
 
+def test_an_fp16_engine_runs_in_fp32_on_a_gpu_when_asked() -> None:
+    if not re.search(r"^cuda:0(?!.*unusable)", call(BINARY, "devices").stdout, re.MULTILINE):
+        pytest.skip("needs an NVIDIA GPU")
+    square = model("(float[64,64] x) => (float[64,64] y) { y = MatMul(x, x) }")
+    smalti("build", square, "--device", "cuda", "--precision", "fp16", "-o", "half.smalti")
+    np.save("x.npy", np.eye(64, dtype="f4") * 2049 / 2048)  # float16 rounds it to 1
+    run = ("run", "half.smalti", "--device", "cuda", "-i", "x.npy", "-o", ".")
+    assert "afresh" not in smalti(*run).stderr
+    assert np.load("y.npy")[0, 0] == 1
+    assert "is in float16, and float32 is asked for" in smalti(*run, "--precision", "fp32").stderr
+    assert np.load("y.npy")[0, 0] == (2049 / 2048) ** 2
+
+
 def test_a_saved_engine_keeps_its_image_flags() -> None:
     Image.fromarray(np.random.default_rng(0).integers(0, 256, (9, 30, 3), np.uint8)).save("x.png")
     identity = model("(float[1,3,4,4] x) => (float[1,3,4,4] y) { y = Identity(x) }")
