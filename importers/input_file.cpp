@@ -65,7 +65,7 @@ void InputFile::readInto(std::span<char> bytes, size_t offset) const {
   }
 }
 
-MappedFile InputFile::read(size_t offset, size_t size) const {
+FileBytes InputFile::read(size_t offset, size_t size) const {
   const auto owner =
       std::make_shared<Tensor>(ElementType::UInt8, std::vector{static_cast<int64_t>(size)});
   // One thread copies a few gigabytes a second, and mostly waits for fresh pages.
@@ -88,7 +88,7 @@ void InputFile::checkUnchanged() const {
   if (versionOf(statusOf(descriptor_)) != version_) refuseChangedFile();
 }
 
-MappedFile InputFile::map() const {
+FileBytes InputFile::map() const {
   if (size_ == 0) return {};
   void* address =
       mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, descriptor_, 0);

@@ -3,7 +3,7 @@
 #include <array>
 #include <span>
 
-#include "importers/mapped_file.h"
+#include "importers/file_bytes.h"
 
 namespace smalti::importers {
 
@@ -25,7 +25,7 @@ class InputFile {
   int descriptor() const { return descriptor_; }
 
   /// The bytes are aligned as a tensor's are.
-  MappedFile read(size_t offset, size_t size) const;
+  FileBytes read(size_t offset, size_t size) const;
   void readInto(std::span<char> bytes, size_t offset) const;
   /// Enough of its first bytes to tell what it is.
   std::string start() const;
@@ -34,7 +34,7 @@ class InputFile {
 
   /// The whole file, at no cost and without a copy. A write to the file shows through, and after a
   /// truncation a read is fatal, so no model that runs may hold this.
-  MappedFile map() const;
+  FileBytes map() const;
 
  private:
   int descriptor_;

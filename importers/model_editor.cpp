@@ -115,7 +115,7 @@ void serialise(const onnx::ModelProto& model, const DraftFile& file, const fs::p
 }  // namespace
 
 ModelEditor::ModelEditor(const OnnxModel& model) : files_(model.toFiles()) {
-  const MappedFile& file = files_.at("");
+  const FileBytes& file = files_.at("");
   SMALTI_CHECK(proto_.ParseFromArray(file.data.get(), static_cast<int>(file.size)));
   try {
     if (proto_.functions_size() > 0) onnx::inliner::InlineLocalFunctions(proto_);

@@ -37,7 +37,7 @@ void checkParsed(bool parsed, std::string_view start, size_t size, std::string_v
 }
 
 template <class Message>
-std::shared_ptr<Message> parseBinary(const MappedFile& file, std::string_view what) {
+std::shared_ptr<Message> parseBinary(const FileBytes& file, std::string_view what) {
   auto message = std::make_shared<Message>();
   const bool parsed =
       file.size <= INT_MAX && message->ParseFromArray(file.data.get(), static_cast<int>(file.size));
@@ -112,7 +112,7 @@ OnnxModel OnnxModel::fromFile(const std::filesystem::path& path, ExternalData ex
   OnnxModel result;
   inContext(path.string(), [&] {
     const auto proto = strcasecmp(path.extension().c_str(), ".onnxtxt") == 0
-                           ? parseText(mapFile(path).text())
+                           ? parseText(readFile(path).text())
                            : parseBinary<onnx::ModelProto>(InputFile(path), "model");
     const bool mapped = external == ExternalData::Mapped;
     result.parsed_.reset(new Parsed{
@@ -136,7 +136,7 @@ OnnxModel OnnxModel::fromFiles(const ModelFiles& files, const std::string& name)
   OnnxModel result;
   inContext(name, [&] {
     const auto proto =
-        parseBinary<onnx::ModelProto>(files.contains("") ? files.at("") : MappedFile(), "model");
+        parseBinary<onnx::ModelProto>(files.contains("") ? files.at("") : FileBytes(), "model");
     result.parsed_.reset(new Parsed{{proto, std::nullopt, files}, name});
   });
   return result;

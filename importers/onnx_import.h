@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "importers/mapped_file.h"
+#include "importers/file_bytes.h"
 #include "ops/graph.h"
 
 namespace smalti::ops {

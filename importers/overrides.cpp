@@ -71,7 +71,7 @@ void pinDimensions(onnx::ValueInfoProto& input, const std::string& denotation, i
 /// The external data in `stored`, and a copy of each of the caller's files, by the model's names.
 ModelFiles withGivenFiles(ModelFiles stored, onnx::ModelProto& proto, const Overrides& overrides) {
   stored.erase("");  // The model itself
-  std::map<fs::path, MappedFile> given;
+  std::map<fs::path, FileBytes> given;
   for (const auto& [name, bytes] : overrides.externalFiles)
     given[fs::path(name).lexically_normal()] = fileOf(std::string(bytes));
   forEachTensor(proto, [&](const Proto& tensor) {
@@ -86,7 +86,7 @@ ModelFiles withGivenFiles(ModelFiles stored, onnx::ModelProto& proto, const Over
 /// `stored` is the model and any of its external data. The rest of that lies beside `path`.
 ModelFiles rewrite(const ModelFiles& stored, std::optional<fs::path> path,
                    const Overrides& overrides, std::set<std::string>& absent) {
-  const MappedFile& file = stored.at("");
+  const FileBytes& file = stored.at("");
   onnx::ModelProto proto;
   if (file.size > INT_MAX || !proto.ParseFromArray(file.data.get(), static_cast<int>(file.size)) ||
       !proto.has_graph()) {
@@ -126,11 +126,11 @@ OverriddenModel load(const ModelFiles& stored, const std::optional<fs::path>& pa
 
 OverriddenModel overridden(const fs::path& path, const Overrides& overrides) {
   const bool isText = strcasecmp(path.extension().c_str(), ".onnxtxt") == 0;
-  return load(isText ? OnnxModel::fromFile(path).toFiles() : ModelFiles{{"", mapFile(path)}}, path,
+  return load(isText ? OnnxModel::fromFile(path).toFiles() : ModelFiles{{"", readFile(path)}}, path,
               overrides);
 }
 
-OverriddenModel overridden(const MappedFile& onnx, const Overrides& overrides) {
+OverriddenModel overridden(const FileBytes& onnx, const Overrides& overrides) {
   return load({{"", onnx}}, std::nullopt, overrides);
 }
 

@@ -25,6 +25,6 @@ struct OverriddenModel {
 /// Of an .onnx or an .onnxtxt file.
 OverriddenModel overridden(const std::filesystem::path& path, const Overrides& overrides);
 /// Of the contents of an .onnx file.
-OverriddenModel overridden(const MappedFile& onnx, const Overrides& overrides);
+OverriddenModel overridden(const FileBytes& onnx, const Overrides& overrides);
 
 }  // namespace smalti::importers

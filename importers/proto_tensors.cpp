@@ -41,7 +41,7 @@ void forEachTensor(onnx::ModelProto& model, const std::function<void(onnx::Tenso
   }
 }
 
-MappedFile fileOf(std::string bytes) {
+FileBytes fileOf(std::string bytes) {
   const auto owner = std::make_shared<std::string>(std::move(bytes));
   return {{owner, reinterpret_cast<std::byte*>(owner->data())}, owner->size()};
 }

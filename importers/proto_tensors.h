@@ -6,14 +6,14 @@
 
 #include <functional>
 
-#include "importers/mapped_file.h"
+#include "importers/file_bytes.h"
 
 namespace smalti::importers {
 
 /// Initializers and attributes, in subgraphs and functions too.
 void forEachTensor(onnx::ModelProto& model, const std::function<void(onnx::TensorProto&)>& visit);
 
-MappedFile fileOf(std::string bytes);
+FileBytes fileOf(std::string bytes);
 
 /// Drops the tensor's own bytes, and makes it the whole of an external file.
 void referTo(const std::string& location, onnx::TensorProto& tensor);

@@ -109,7 +109,7 @@ size_t checkedLength(size_t offset, std::optional<size_t> length, std::string_vi
   return length.value_or(size - offset);
 }
 
-MappedFile partOf(const MappedFile& file, size_t offset, std::optional<size_t> length) {
+FileBytes partOf(const FileBytes& file, size_t offset, std::optional<size_t> length) {
   const size_t size = checkedLength(offset, length, file.text(), file.size);
   return {{file.data, file.data.get() + offset}, size};
 }
@@ -207,7 +207,7 @@ ModelFiles mapExternalData(onnx::ModelProto& model, const fs::path& file) {
   return files;
 }
 
-MappedFile TensorReader::copyFromDisk(const std::string& location, const Range& range) const {
+FileBytes TensorReader::copyFromDisk(const std::string& location, const Range& range) const {
   Copies& copies = copies_[location];
   if (copies.ranges.contains(range)) return copies.ranges.at(range);
   if (!file_) invalidInput("a model that is not a file has no folder");
@@ -219,13 +219,13 @@ MappedFile TensorReader::copyFromDisk(const std::string& location, const Range& 
   copies.bytes += length;
   // Ranges that overlap could come to any amount, so they share one copy of the whole.
   const bool overlap = copies.bytes > file.size();
-  const MappedFile copy = overlap ? file.read(0, file.size()) : file.read(range.first, length);
+  const FileBytes copy = overlap ? file.read(0, file.size()) : file.read(range.first, length);
   file.checkUnchanged();
   return overlap ? partOf(files_[location] = copy, range.first, length)
                  : copies.ranges[range] = copy;
 }
 
-MappedFile TensorReader::externalData(const Proto& proto) const {
+FileBytes TensorReader::externalData(const Proto& proto) const {
   const Reference wanted(proto);
   return inContext(wanted.context(), [&] {
     const std::lock_guard lock(mutex_);
@@ -246,7 +246,7 @@ Tensor TensorReader::read(const Proto& proto, const std::shared_ptr<const void>&
   Storage storage = storageOf(proto, stored);
   std::shared_ptr<const void> keeper = owner;
   if (proto.data_location() == Proto::EXTERNAL) {
-    const MappedFile file = externalData(proto);
+    const FileBytes file = externalData(proto);
     storage = {file.data.get(), std::min<size_t>(file.size, elements * bytesOf(stored)),
                bytesOf(stored)};
     keeper = file.data;

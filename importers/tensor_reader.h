@@ -32,18 +32,18 @@ class TensorReader {
 
   /// The bytes of a tensor whose data is external. The first call copies them from the disk, each
   /// tensor's into memory that can be freed apart from the others'.
-  MappedFile externalData(const onnx::TensorProto& proto) const;
+  FileBytes externalData(const onnx::TensorProto& proto) const;
 
  private:
   /// An offset and, unless it runs to the end, a length.
   using Range = std::pair<size_t, std::optional<size_t>>;
   struct Copies {
     std::optional<InputFile::Version> version;
-    std::map<Range, MappedFile> ranges;
+    std::map<Range, FileBytes> ranges;
     size_t bytes = 0;
   };
 
-  MappedFile copyFromDisk(const std::string& location, const Range& range) const;
+  FileBytes copyFromDisk(const std::string& location, const Range& range) const;
 
   std::optional<std::filesystem::path> file_;
   mutable ops::ForkSafeMutex mutex_;

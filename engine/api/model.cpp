@@ -81,8 +81,8 @@ Model Model::load(const std::filesystem::path& path, const Options& options) try
 Model Model::fromBytes(std::span<const std::byte> onnx, const Options& options) try {
   const ops::ForkDelay delay;
   // Parsing copies all that it keeps, and writes nothing.
-  const importers::MappedFile file{{engine::Memory(), const_cast<std::byte*>(onnx.data())},
-                                   onnx.size()};
+  const importers::FileBytes file{{engine::Memory(), const_cast<std::byte*>(onnx.data())},
+                                  onnx.size()};
   return Access::compile({importers::OnnxModel::fromFiles({{"", file}}, ""), limitsOf(options),
                           settingsOf(options), deviceOf(options)},
                          options);

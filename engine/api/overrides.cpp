@@ -10,7 +10,7 @@ using namespace detail;
 
 namespace {
 
-/// `file` is a path or a MappedFile.
+/// `file` is a path or a FileBytes.
 Model load(const auto& file, const Overrides& given, const Options& options) {
   importers::Overrides overrides{.externalFolder = given.externalFolder,
                                  .sizesByDenotation = given.sizesByDenotation};
@@ -46,8 +46,8 @@ Model loadWithOverrides(const std::filesystem::path& path, const Overrides& over
 
 Model loadWithOverrides(std::span<const std::byte> onnx, const Overrides& overrides,
                         const Options& options) try {
-  const importers::MappedFile file{{engine::Memory(), const_cast<std::byte*>(onnx.data())},
-                                   onnx.size()};
+  const importers::FileBytes file{{engine::Memory(), const_cast<std::byte*>(onnx.data())},
+                                  onnx.size()};
   return load(file, overrides, options);
 } catch (...) {
   rethrowPublicly();

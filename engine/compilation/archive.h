@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "importers/mapped_file.h"
+#include "importers/file_bytes.h"
 
 namespace smalti::engine {
 
@@ -14,7 +14,7 @@ class Archive {
  public:
   virtual ~Archive() = default;
   /// The bytes are aligned as a tensor's are.
-  virtual std::optional<importers::MappedFile> find(const std::string& key) const = 0;
+  virtual std::optional<importers::FileBytes> find(const std::string& key) const = 0;
   virtual void keep(const std::string& key, std::string_view bytes) = 0;
   /// The position of a tuned kernel's fastest candidate, as the tuner stores it.
   virtual std::optional<std::string> findChoice(const std::string& key) = 0;

@@ -17,7 +17,7 @@
 namespace smalti::engine {
 namespace {
 
-using importers::MappedFile;
+using importers::FileBytes;
 using saved::Manifest;
 
 constexpr std::string_view native = "native";
@@ -51,13 +51,13 @@ class SavedProducts : public Archive {
       blobs_[entry.key()] = entry.blob();
   }
 
-  std::optional<MappedFile> find(const std::string& key) const override {
+  std::optional<FileBytes> find(const std::string& key) const override {
     const auto found = blobs_.find(digestOf({key}));
     return found != blobs_.end() ? file_->tryToRead(found->second) : std::nullopt;
   }
   void keep(const std::string&, std::string_view) override {}
   std::optional<std::string> findChoice(const std::string& key) override {
-    const std::optional<MappedFile> choice = find(key);
+    const std::optional<FileBytes> choice = find(key);
     return choice ? std::optional(std::string(choice->text())) : std::nullopt;
   }
 
@@ -161,7 +161,7 @@ class Recorder : public Archive {
   Recorder(saved::Writer& file, Manifest& manifest, bool packWeights, bool withChoices)
       : file_(file), manifest_(manifest), packWeights_(packWeights), withChoices_(withChoices) {}
 
-  std::optional<MappedFile> find(const std::string&) const override { return std::nullopt; }
+  std::optional<FileBytes> find(const std::string&) const override { return std::nullopt; }
 
   void keep(const std::string& key, std::string_view bytes) override {
     if (key.starts_with("weights") && !packWeights_) return;

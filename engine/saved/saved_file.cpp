@@ -10,7 +10,7 @@
 namespace smalti::engine::saved {
 namespace {
 
-using importers::MappedFile;
+using importers::FileBytes;
 using ops::invalidInput;
 
 constexpr std::string_view magic = "\x89SMALTI\n";
@@ -44,7 +44,7 @@ Reader::Reader(const std::filesystem::path& path) : file_(path) {
   }
   checkRange(preamble.manifestOffset, preamble.manifestSize);
   if (preamble.manifestSize > INT_MAX) refuse("its manifest is over 2 GB");
-  const MappedFile bytes = file_.read(preamble.manifestOffset, preamble.manifestSize);
+  const FileBytes bytes = file_.read(preamble.manifestOffset, preamble.manifestSize);
   if (digestOf({bytes.text()}) !=
           std::string_view(preamble.manifestDigest, sizeof preamble.manifestDigest) ||
       !manifest_.ParseFromArray(bytes.data.get(), static_cast<int>(bytes.size))) {
@@ -73,9 +73,9 @@ void Reader::checkDigest(uint32_t position, const std::string& digest) const {
   checked_[position] = true;
 }
 
-MappedFile Reader::read(uint32_t position) const {
+FileBytes Reader::read(uint32_t position) const {
   const Blob& blob = manifest_.blobs(static_cast<int>(position));
-  MappedFile bytes = file_.read(blob.offset(), blob.size());
+  FileBytes bytes = file_.read(blob.offset(), blob.size());
   checkDigest(position, digestOf({bytes.text()}));
   return bytes;
 }
@@ -83,7 +83,7 @@ MappedFile Reader::read(uint32_t position) const {
 importers::ModelFiles Reader::readModel() const {
   std::vector<bool> wanted(checked_.size());
   for (const Entry& entry : manifest_.model()) wanted[entry.blob()] = true;
-  std::vector<MappedFile> blobs(wanted.size());
+  std::vector<FileBytes> blobs(wanted.size());
   parallelFor(blobs.size(), [&](size_t position) {
     if (wanted[position]) blobs[position] = read(position);
   });
@@ -92,7 +92,7 @@ importers::ModelFiles Reader::readModel() const {
   return files;
 }
 
-std::optional<MappedFile> Reader::tryToRead(uint32_t blob) const try {
+std::optional<FileBytes> Reader::tryToRead(uint32_t blob) const try {
   return read(blob);
 } catch (const ops::Error& error) {
   if (error.kind() != ops::ErrorKind::InvalidInput) throw;

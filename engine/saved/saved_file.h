@@ -30,12 +30,12 @@ class Reader {
   const Manifest& manifest() const { return manifest_; }
   importers::ModelFiles readModel() const;
   /// Nothing if the file no longer holds the blob.
-  std::optional<importers::MappedFile> tryToRead(uint32_t blob) const;
+  std::optional<importers::FileBytes> tryToRead(uint32_t blob) const;
   /// Throws if any blob that has not been read is damaged.
   void checkTheRest() const;
 
  private:
-  importers::MappedFile read(uint32_t blob) const;
+  importers::FileBytes read(uint32_t blob) const;
   void checkRange(uint64_t offset, uint64_t size) const;
   void checkDigest(uint32_t blob, const std::string& digest) const;
 

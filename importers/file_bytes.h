@@ -10,7 +10,7 @@
 namespace smalti::importers {
 
 /// A file or a part of one in memory, for as long as a copy of `data` lives.
-struct MappedFile {
+struct FileBytes {
   std::shared_ptr<std::byte> data;
   size_t size = 0;
 
@@ -18,10 +18,10 @@ struct MappedFile {
 };
 
 /// A model in memory: the ModelProto under the name "", and its external data by location.
-using ModelFiles = std::map<std::string, MappedFile>;
+using ModelFiles = std::map<std::string, FileBytes>;
 
 /// A private copy of a whole file: see InputFile.
-MappedFile mapFile(const std::filesystem::path& path);
+FileBytes readFile(const std::filesystem::path& path);
 
 /// What a file is, judging by its first bytes, if it is something that gets mistaken for a model or
 /// its weights; else empty.

@@ -1,4 +1,4 @@
-#include "importers/mapped_file.h"
+#include "importers/file_bytes.h"
 
 #include <algorithm>
 
@@ -8,9 +8,9 @@ namespace smalti::importers {
 
 using namespace std::string_view_literals;
 
-MappedFile mapFile(const std::filesystem::path& path) {
+FileBytes readFile(const std::filesystem::path& path) {
   const InputFile file(path);
-  MappedFile whole = file.read(0, file.size());
+  FileBytes whole = file.read(0, file.size());
   file.checkUnchanged();
   return whole;
 }
