@@ -104,7 +104,7 @@ def enclose(case: Case, observed: dict[str, np.ndarray]) -> dict[str, Bounds]:
             continue
         depth = max(terms.get(it, 0) for it in node.input)
         made = [types[it] for it in node.output]
-        step = Step(node, case.opset, values, made, node.output[0] in strict, depth)
+        step = Step(node, case.opset, values, makers, made, node.output[0] in strict, depth)
         try:
             with np.errstate(all="ignore"):
                 results = apply_rule(step)

@@ -10,6 +10,8 @@ def reference_defect(node: onnx.NodeProto, opset: int, feed: dict[str, np.ndarra
     """ONNX Runtime then evaluates the node in the reference's place."""
     given, first = attributes_of(node), feed[node.input[0]]
     match node.op_type:
+        case "AffineGrid" if given.get("align_corners") and 1 in feed[node.input[1]][2:]:
+            return "it divides by zero for a side of one pixel, of which the text says nothing"
         case "GRU" | "LSTM" | "RNN" if given.keys() & {"activations", "clip", "input_forget"}:
             return "it ignores these attributes"
         case "GRU" | "LSTM" | "RNN" if any(node.input[4:5]):
@@ -34,6 +36,8 @@ def reference_defect(node: onnx.NodeProto, opset: int, feed: dict[str, np.ndarra
             return "it does not clamp an axis before the first"
         case "Unique" if given.get("sorted") == 0:
             return "it sorts a lone output, and gathers the others along the wrong axis"
+        case "Unsqueeze" if opset < 13 and len(given["axes"]) > 1:
+            return "it inserts the axes one by one, so that their order matters"
     return None
 
 

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from tests.differential.case import FLOAT32, FLOAT64, INT32, INT64, UINT8, is_float
+from tests.differential.case import FLOAT32, FLOAT64, INT32, INT64, UINT8, attributes_of, is_float
 from tests.differential.judge import bounds
 from tests.differential.judge.bounds import Bounds, loosen, summed
 from tests.differential.judge.exact_rules import greatest, ranking
@@ -40,9 +40,26 @@ def products(step: Step, function, terms: int, *operands: Bounds, spill: bool = 
     return summed(function, terms, *operands, spill=spill)
 
 
+def zero_point_error(step: Step, x: Bounds):
+    """A product by quantised blocks may multiply the codes, and take the zero point off the sum.
+    That cancels, so it is not done for a row in which a few inputs dwarf the rest."""
+    maker = step.makers.get(step.node.input[1])
+    if not maker or not attributes_of(maker).get("block_size"):
+        return 0
+    codes, scales = (step.values[it] for it in maker.input[:2])
+    sizes = np.nan_to_num(x.magnitude, posinf=0)
+    dwarfed = (sizes > 0) & (sizes < 2**-14 * sizes.max(-1, keepdims=True))
+    direct = 2 * dwarfed.sum(-1, keepdims=True) >= (sizes > 0).sum(-1, keepdims=True)
+    weight = 2 ** ml_dtypes.iinfo(codes.dtype).bits * scales.low.max(0)
+    return np.where(direct, 0, 4 * bounds.unit(FLOAT32) * sizes.sum(-1, keepdims=True) * weight)
+
+
 @rule("MatMul")
 def multiply(step: Step, a: Bounds, b: Bounds) -> Bounds:
     sums = products(step, np.matmul, a.shape[-1], a, b)
+    if not sums.exact:
+        slack = zero_point_error(step, a)
+        sums = replace(sums, low=sums.low - slack, high=sums.high + slack)
     if len(b.shape) > 2:
         # Attention scales its scores, and normalises its weights, only after each product's sum.
         left, right = (np.nan_to_num(it.magnitude, posinf=0) for it in (a, b))

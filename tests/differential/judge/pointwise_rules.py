@@ -207,7 +207,7 @@ def threshold(step: Step, x: Bounds) -> Bounds:
 @rule("Pow")
 def power(step: Step, x: Bounds, y: Bounds) -> Bounds:
     exponents = y.low.astype(FLOAT64)
-    result = through(lambda it: np.power(it, exponents), x, 0)
+    result = through(lambda it: np.float_power(it, exponents), x, 0)
     # The sign of a zero is not tracked. An exponent of another type may be converted to the base's.
     doubt = ~y.known | (x.spans(0) & (exponents < 0))
     doubt |= (bounds.rounded(exponents, bounds.working_type(x.dtype)) != exponents) & ~np.isnan(

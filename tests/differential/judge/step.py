@@ -32,6 +32,7 @@ class Step:
     node: onnx.NodeProto
     opset: int
     values: dict[str, Bounds]
+    makers: dict[str, onnx.NodeProto]
     types: list[np.dtype]  # Of the outputs
     as_written: bool  # Whether arithmetic on exact values must be rounded just as the model says
     terms: int  # Of the product that this node computes, or that it could be folded into
