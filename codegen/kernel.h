@@ -30,6 +30,8 @@ struct Buffer {
   ElementType type;  ///< As stored
   Expr elements;
   bool constant = false;
+  /// Whether it holds Float16s that the model declares, which may overflow as a mask does.
+  bool mayOverflow = false;
 };
 
 struct Output {
@@ -101,8 +103,7 @@ struct Kernel {
   /// Whether a Contract's weights are known to have two zeros in every four along the depth, and
   /// a weight other than zero at each depth in each tile of columns.
   bool sparse = false;
-  /// Those of the anchor's value; `narrowed` if any rounding to Float16 here is the engine's
-  /// choice.
+  /// Those of the anchor's value; but `narrowed` says that the precision is Float16.
   Numerics numerics;
 };
 

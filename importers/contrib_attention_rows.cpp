@@ -204,9 +204,16 @@ Arrays groupQueryAttention(N node) {
     if (length != 1) visible = visible & (cast(i[3], Int32) <= lasts({i[0]}));
     return bias ? guardedWhere(visible & (i[3] < total), broadcastAt(bias, i), -INFINITY) : visible;
   });
-  const Arrays results =
-      attention(operands[0], operands[1], operands[2],
-                {.mask = mask, .scale = scaleOf(node), .softcap = node.real("softcap", 0)});
+  // A fixed buffer may hold anything after the sequence, and zero times a NaN is NaN.
+  const Array values =
+      grows ? operands[2] : builder.map(operands[2].type, operands[2].shape, [&](X i) {
+        return where(i[2] < start(i) + length, operands[2](i), 0);
+      });
+  const Arrays results = attention(operands[0], operands[1], values,
+                                   {.mask = mask,
+                                    .scale = scaleOf(node),
+                                    .softcap = node.real("softcap", 0),
+                                    .skipsHiddenKeys = !grows});
   return {mergeHeads(results[0]), operands[1], operands[2]};
 }
 

@@ -169,7 +169,7 @@ class Evaluator {
       return it.op() == Op::Load && thread_.memories[it.id()].type == type;
     };
     if (thread_.program.checksStores && type == ElementType::Float16 &&
-        !std::ranges::all_of(elements, isCopied))
+        !thread_.memories[vector.memory].mayOverflow && !std::ranges::all_of(elements, isCopied))
       thread_.report(Fault::Overflow,
                      f_.bitAnd((*this)(vector.mask), overflowsFloat16(f_, values)));
     return ir::toStorage(f_, f_.gather(values), type);

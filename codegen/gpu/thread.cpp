@@ -42,7 +42,7 @@ Thread::Thread(const Program& program, const Target& target, const BlockPlan& pl
       ptx(f) {
   for (const ProgramBuffer& buffer : program.buffers) {
     const bool shared = std::holds_alternative<Scratch>(buffer.kind);
-    memories.push_back({buffer.type, {}, shared, buffer.constant});
+    memories.push_back({buffer.type, {}, shared, buffer.constant, 0, buffer.mayOverflow});
   }
   int next = 0;
   const auto address = [&](int position) {

@@ -17,6 +17,7 @@ struct Memory {
   bool shared = false;
   bool constant = false;
   int swizzleBytes = 0;
+  bool mayOverflow = false;
 };
 
 /// An element to be written.

@@ -54,7 +54,9 @@ Score factorScore(const Expr& score) {
     if (!(factor > 0) || !std::isfinite(factor)) continue;
     Score inner = factorScore(score.operand(1 - side));
     inner.scale *= score.op() == Op::Divide ? 1 / factor : factor;
-    return inner;
+    // Scores that a larger one would spread are not yet far apart, as `softmax` needs huge ones to
+    // be.
+    return inner.scale <= 1 ? inner : Score{score};
   }
   return {score};
 }

@@ -140,12 +140,19 @@ Expr WordMatrix::addProducts(Expr sum, std::span<const Expr> loaded, const Exprs
   const double known = zero.real().value_or(NAN);
   const bool whole =
       loaded[1].type() == UInt8 || (known == std::round(known) && known >= 0 && known < 256);
-  Expr unscaled;
-  for (int element = 0; element < perWord_; ++element) {
-    const Expr code = centredCode(loaded[0], element, quantised_->bits, exponents_, zero, whole);
-    unscaled = element == 0 ? left[0] * code : multiplyAdd(left[element], code, unscaled);
+  const auto codeAt = [&](int element) {
+    return centredCode(loaded[0], element, quantised_->bits, exponents_, zero, whole);
+  };
+  const Expr scale = widened(loaded[2]);
+  if (type_ != Float16) {  // An activation times a bare code could overflow
+    for (int element = 0; element < perWord_; ++element)
+      sum = multiplyAdd(left[element], codeAt(element) * scale, sum);
+    return sum;
   }
-  return multiplyAdd(unscaled, widened(loaded[2]), sum);
+  Expr unscaled = left[0] * codeAt(0);
+  for (int element = 1; element < perWord_; ++element)
+    unscaled = multiplyAdd(left[element], codeAt(element), unscaled);
+  return multiplyAdd(unscaled, scale, sum);
 }
 
 }  // namespace smalti::codegen

@@ -61,7 +61,7 @@ Builder::Builder(const Kernel& kernel, std::string name, Crew crew) : nextId_(fi
   program_.rank = newAxis(crew.cluster);
   program_.task = newAxis(1);
   for (const Buffer& buffer : kernel.buffers) {
-    program_.buffers.push_back({buffer.type, buffer.constant, Bound{}});
+    program_.buffers.push_back({buffer.type, buffer.constant, Bound{}, false, buffer.mayOverflow});
   }
 }
 

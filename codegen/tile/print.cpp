@@ -76,7 +76,8 @@ std::string toString(const Program& program) {
   for (int position = 0; position < program.buffers.size(); ++position) {
     const ProgramBuffer& buffer = program.buffers[position];
     const auto* scratch = std::get_if<Scratch>(&buffer.kind);
-    text += fmt::format("  %{}: {} {}\n", position, nameOf(buffer.type),
+    text += fmt::format("  %{}: {}{} {}\n", position, nameOf(buffer.type),
+                        buffer.mayOverflow ? " unchecked" : "",
                         scratch           ? fmt::format("scratch[{}]", scratch->elements)
                         : buffer.constant ? "constant"
                         : buffer.ordered  ? "ordered buffer"

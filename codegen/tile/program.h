@@ -164,6 +164,7 @@ struct ProgramBuffer {
   /// A task's statements see what its earlier ones stored, whichever threads ran them. Scratch is
   /// ordered. Any other buffer is only loaded, or has each element stored once.
   bool ordered = false;
+  bool mayOverflow = false;  ///< Whatever Program::checksStores says
 };
 
 /// How a GPU gives threads to tasks. A CPU runs each task on one thread and ignores this.

@@ -29,14 +29,14 @@ void roundOperandsOnCpu(FusedModel& model, const Arithmetic& arithmetic) {
   }
 }
 
-/// Has each kernel report an overflow of Float16, unless it stores the model's own Float16 values:
-/// those may become infinite, as a mask does.
+/// Has each kernel report an overflow of any Float16 that the model does not itself declare.
 void checkRanges(FusedModel& model) {
   for (codegen::Kernel& kernel : model.kernels) {
-    kernel.numerics.narrowed = std::ranges::none_of(kernel.outputs, [&](const codegen::Output& it) {
-      const Value& value = model.graph[kernel.buffers[it.buffer].value];
-      return value.type == ElementType::Float16 && !value.numerics.narrowed;
-    });
+    kernel.numerics.narrowed = true;
+    for (codegen::Buffer& buffer : kernel.buffers) {
+      const Value& value = model.graph[buffer.value];
+      buffer.mayOverflow = value.type == ElementType::Float16 && !value.numerics.narrowed;
+    }
   }
 }
 

@@ -39,8 +39,9 @@ struct Norm : Factors {
 
 class NormFolder {
  public:
-  NormFolder(Graph& graph, const Arithmetic& arithmetic, ValueId id)
+  NormFolder(Graph& graph, const Readers& readers, const Arithmetic& arithmetic, ValueId id)
       : graph_(graph),
+        readers_(readers),
         arithmetic_(arithmetic),
         id_(id),
         rows_(axesOf(graph[id].shape)),
@@ -48,8 +49,8 @@ class NormFolder {
     rows_.pop_back();
   }
 
-  void fold(const Readers& allReaders) {
-    const std::vector<ValueId>& readers = allReaders[id_];
+  void fold() {
+    const std::vector<ValueId>& readers = readers_[id_];
     const auto norm = recognise();
     if (!norm || !keepsRange(norm->gain) ||
         !std::all_of(readers.begin(), readers.end(),
@@ -66,8 +67,7 @@ class NormFolder {
 
     for (const ValueId reader : readers) {
       if (auto* map = std::get_if<Map>(&graph_[reader].definition)) {
-        const bool unshifted =
-            norm->shift.defined() && moveShift(map->body, norm->shift, allReaders);
+        const bool unshifted = norm->shift.defined() && moveShift(map->body, norm->shift);
         map->body = replaceLoads(map->body, [&](const Expr& load) {
           if (load.id() != id_) return load;
           return unshifted
@@ -89,7 +89,9 @@ class NormFolder {
       const auto* map = std::get_if<Map>(&graph_[load.id()].definition);
       if (!map || !isPlainLoad(load) || depth == 0) return load;
       const Expr element = inlineLoad(graph_, load);
-      if (!contains(load, along_)) return expanded(element, depth - 1);
+      const bool shared = load.id() < std::ssize(readers_) && readers_[load.id()].size() > 1;
+      if (!contains(load, along_))
+        return asRead(graph_[load.id()], expanded(element, depth - 1), shared);
       const bool deviates = element.op() == Op::Subtract && isPlainLoad(element.operand(0)) &&
                             !contains(element.operand(1), along_);
       return deviates ? element.operand(0) - expanded(element.operand(1), depth - 1) : load;
@@ -209,13 +211,13 @@ class NormFolder {
 
   /// If `body` is the norm plus a product that nothing else reads, gives that product's bias the
   /// shift, for which its epilogue would have no registers.
-  bool moveShift(const Expr& body, const Expr& shift, const Readers& readers) {
+  bool moveShift(const Expr& body, const Expr& shift) {
     if (body.op() != Op::Add || !std::ranges::all_of(body.operands(), isPlainLoad)) return false;
     const int side = body.operand(0).id() == id_ ? 0 : 1;
     const Expr& sums = body.operand(1 - side);
     Value& value = graph_[sums.id()];
     auto* contract = std::get_if<Contract>(&value.definition);
-    if (!contract || readers[sums.id()].size() != 1 || computeType(value.type) != wide ||
+    if (!contract || readers_[sums.id()].size() != 1 || computeType(value.type) != wide ||
         value.shape != graph_[id_].shape || contract->columns != Exprs{along_} ||
         sums.indices().back() != body.operand(side).indices().back()) {
       return false;
@@ -298,6 +300,7 @@ class NormFolder {
   }
 
   Graph& graph_;
+  const Readers& readers_;
   const Arithmetic& arithmetic_;
   ValueId id_;
   Exprs rows_;
@@ -314,7 +317,7 @@ void foldNorms(Graph& graph, const Arithmetic& arithmetic) {
     if (!is<Map>(graph[id]) || graph[id].shape.empty()) continue;
     const auto isContract = [&](ValueId it) { return it != outputPort && is<Contract>(graph[it]); };
     if (graph[id].shape.back().integer() > 1 && std::ranges::any_of(readers[id], isContract)) {
-      NormFolder(graph, arithmetic, id).fold(readers);
+      NormFolder(graph, readers, arithmetic, id).fold();
     }
   }
 }

@@ -13,7 +13,7 @@ namespace {
 
 class Fuser {
  public:
-  explicit Fuser(const Definition& definition) {
+  Fuser(const Graph& graph, const Definition& definition) : graph_(graph) {
     Exprs bodies;
     forEachBody(definition, [&](const Expr& body) { ++uses_[bodies.emplace_back(body)]; });
     forEachNode(bodies, [&](const Expr& node) {
@@ -33,8 +33,7 @@ class Fuser {
       return rebuilt;
     }
     // Two equal products must cancel, so neither is spared its rounding.
-    if (subtracts && node.operand(0).op() == Op::Multiply && node.operand(1).op() == Op::Multiply)
-      return rebuilt;
+    if (subtracts && isProduct(node.operand(0)) && isProduct(node.operand(1))) return rebuilt;
     for (const int side : {0, 1}) {
       const Expr &product = rebuilt.operand(side), &other = rebuilt.operand(1 - side);
       if (product.op() != Op::Multiply || !isPrivateProduct(node.operand(side))) continue;
@@ -46,11 +45,19 @@ class Fuser {
   }
 
  private:
+  bool isProduct(const Expr& node) const {
+    if (node.op() == Op::Exact || node.op() == Op::Narrow) return isProduct(node.operand(0));
+    const auto* map =
+        node.op() == Op::Load ? std::get_if<Map>(&graph_[node.id()].definition) : nullptr;
+    return (map ? map->body : node).op() == Op::Multiply;
+  }
+
   /// A product of sizes and positions is not: simplify copies it into any number of readers.
   bool isPrivateProduct(const Expr& node) const {
     return node.op() == Op::Multiply && uses_.at(node) == 1 && ofData_.contains(node);
   }
 
+  const Graph& graph_;
   std::unordered_map<Expr, int> uses_;
   std::unordered_set<Expr> fenced_, ofData_;
 };
@@ -60,7 +67,7 @@ class Fuser {
 void fuseMultiplyAdds(Graph& graph) {
   for (Value& value : graph.values) {
     if (value.numerics.exact) continue;
-    const Fuser fuser(value.definition);
+    const Fuser fuser(graph, value.definition);
     forEachBody(value.definition, [&](Expr& body) {
       if (!overConstants(graph, body)) body = rewrite(body, std::cref(fuser));
     });

@@ -50,7 +50,8 @@ void recogniseRolls(Graph& graph);
 /// equal values, and shrinks a Map to the dimensions along which it varies.
 void simplify(Graph& graph);
 
-/// Sets Numerics::exact, and fences the operations in such values with Op::Exact.
+/// Sets Numerics::exact, and fences the operations in such values with Op::Exact. A value that has
+/// the mark already is taken to reach a discontinuous operator outside the graph.
 void markExactValues(Graph& graph);
 
 /// Computes the values that depend on constants alone. A Map that gives the weights of a product is

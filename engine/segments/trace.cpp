@@ -78,6 +78,9 @@ class Tracer {
       segment_.inputs.push_back(noSlot);
     }
     segment_.source = builder_.finish();
+    // What a later segment does with a result is not known yet, so it may decide something.
+    for (const Port& port : segment_.source.outputs)
+      segment_.source[port.value].numerics.exact = next_ < std::ssize(script_.instructions);
     verify(segment_.source);
     return std::move(segment_);
   }

@@ -114,8 +114,13 @@ Arrays attention(const Array& queries, const Array& keys, const Array& values,
       where(isVisible(axes, q.shape[2], options),
             options.mask ? biasOf(options.mask, wide, capped.shape, axes) : realConstant(wide, 0),
             masked);
-  const Array scores =
-      builder.map(wide, capped.shape, [&](const Exprs& i) { return capped(i) + bias; });
+  const Array scores = builder.map(wide, capped.shape, [&](const Exprs& i) {
+    // The unused part of a cache may hold anything.
+    if (options.skipsHiddenKeys) return where(equal(bias, masked), masked, capped(i) + bias);
+    if (!options.keyLengths) return capped(i) + bias;
+    return where(cast(i[3], ElementType::Int64) < options.keyLengths({i[0]}), capped(i) + bias,
+                 masked);
+  });
   const Array shares =
       softmax(options.softmaxInFloat64 ? convert(scores, ElementType::Float64) : scores, -1);
   const bool mayHideRows = options.mask || options.keyLengths || options.leftWindow >= 0;

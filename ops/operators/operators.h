@@ -283,6 +283,8 @@ struct AttentionOptions {
   /// The fourth result: 0 the scaled products, 1 after the cap, 2 after the masks, 3 the weights.
   int64_t exposedStage = 0;
   bool softmaxInFloat64 = false;
+  /// Whether a hidden key counts for nothing even if its score is NaN. ONNX adds its mask instead.
+  bool skipsHiddenKeys = false;
 };
 /// The result, all keys, all values and the exposed stage.
 Arrays attention(const Array& queries, const Array& keys, const Array& values,

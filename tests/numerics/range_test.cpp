@@ -56,6 +56,8 @@ TEST_P(Range, AHugeInputWithAWeightOfZeroLeavesTheSumAlone) {
   std::vector<Tensor> inputs = inputsFor(graph);
   inputs[0].set(0, 2e9);
   expectAsInterpreted(graph, inputs);
+  inputs[0].set(1, 3e38);  // Which overflows beside a code, but not beside its weight
+  expectAsInterpreted(graph, inputs);
 }
 
 TEST_P(Range, AFoldedScaleDoesNotOverflowTheTermsOfASum) {
@@ -170,6 +172,16 @@ TEST(Winograd, LeavesAloneTheOutputsThatNeverReadAHugeInput) {
   }
 }
 
+TEST(Winograd, IgnoresAHugeInputUnderAMaskedTap) {
+  // As in PixelCNN. The last pixel of the image is then read by no output.
+  const Graph graph = modelOf(R"((float[1,32,24,24] x, float[32,32,3,3] W) => (float[] y)
+      <float[3,3] mask = {1,1,1,1,0,0,0,0,0}> { w = Mul(W, mask) y = Conv<pads = [1,1,1,1]>(x, w) })");
+  std::vector<Tensor> inputs = inputsFor(graph);
+  inputs[0].set(24 * 24 - 1, 1e8);
+  for (const size_t candidate : {0, 1, 2})
+    EXPECT_EQ(difference(onCpu(graph, inputs, candidate), interpret(graph, inputs)[0], 1e-5), "");
+}
+
 TEST(Winograd, MultipliesAnInfinityByEachWeightAsItIs) {
   const Graph graph =
       modelOf(R"((float[1,32,24,24] x, float[32,32,3,3] W) => (float[] y) <float zero = {0}> {
@@ -215,6 +227,33 @@ TEST_P(HalfPrecision, AnOverflowNamesTheNodeAndTheRemedy) {
         << steps;
     EXPECT_EQ(failureOf(steps, 1.5), "") << steps;
   }
+}
+
+TEST_P(HalfPrecision, OnlyTheModelsOwnFloat16MayOverflow) {
+  const auto graphOf = [](const char* steps) {
+    return modelOf(
+        fmt::format("(float[40,64] x, float[64,64] W, float[64,64] V) => (float16[] y, float16[] "
+                    "z) <float c = {{6e4}}> {{"
+                    "a = MatMul(x, W) r = Relu(a) s = Mul(r, c) y = Cast<to = 10>(s) {} z = "
+                    "Cast<to = 10>(t) }}",
+                    steps));
+  };
+  const Graph harmless = graphOf("t = MatMul(r, V)"), failing = graphOf("t = MatMul(s, V)");
+  EXPECT_NO_THROW(run(harmless, inputsFor(harmless)));
+  EXPECT_THAT([&] { run(failing, inputsFor(failing)); },
+              ThrowsMessage<Error>(HasSubstr("overflows float16")));
+}
+
+TEST_P(Range, AttentionIgnoresTheUnusedKeysOfAFixedCache) {
+  const Graph graph = modelOf(
+      "(float[1,2,3,16] q, float[1,2,9,16] k, float[1,2,9,16] v, int64[1] used) => (float[] y) { y "
+      "= Attention(q, k, v, , , , used) }",
+      24);
+  std::vector<Tensor> inputs = inputsFor(graph);
+  inputs[3].set(0, 5);
+  const Tensor clean = interpret(graph, inputs)[0];
+  inputs[1].set(5 * 16, NAN);
+  EXPECT_EQ(difference(run(graph, inputs)[0], clean, toleranceOf(Float16)), "");
 }
 
 TEST_P(HalfPrecision, WeightsThatWouldOverflowStayFloat32) {

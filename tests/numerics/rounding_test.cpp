@@ -56,6 +56,42 @@ TEST_P(Rounding, EqualProductsCancel) {
       Each(0));
 }
 
+TEST_P(Rounding, AVarianceOfEqualNumbersIsNotNegative) {
+  EXPECT_THAT(
+      resultOf(
+          R"((float[64,1] x) => (float[] y) <int64[2] shape = {64, 8}, int64[1] last = {1}, float tiny = {1e-5}> {
+      third = Sqrt(x) rows = Expand(third, shape) squares = Mul(rows, rows) second = ReduceMax(squares, last)
+      mean = ReduceMax(rows, last) square = Mul(mean, mean) variance = Sub(second, square) guarded = Add(variance, tiny)
+      y = Sqrt(guarded) })",
+          {multiplesOf(997, 64)}),
+      Each(DoubleNear(std::sqrt(1e-5), 1e-8)));
+}
+
+TEST_P(Rounding, AScaledMaximumCancelsItself) {
+  EXPECT_THAT(resultOf(R"((float[9,70] x) => (float[] y) <float c = {1.1e10}, int64[1] last = {1}> {
+      peak = ReduceMax(x, last) a = Mul(x, c) b = Mul(peak, c) gap = Sub(a, b) e = Exp(gap) y = ReduceMax(e, last) })",
+                       {}),
+              Each(1));
+}
+
+TEST_P(Rounding, AMaskedLearnedTermLeavesAQuotientExact) {
+  EXPECT_EQ(resultOf(R"((float[6,8] x, float[6,8] mask, float[8,8] W) => (float[] y)
+      <float c = {41}, float[8] ones = {1,1,1,1,1,1,1,1}> {
+      square = Mul(W, ones) identity = EyeLike(square) same = MatMul(x, identity) q = Div(same, c)
+      learned = MatMul(x, W) masked = Mul(learned, mask) s = Add(q, masked) y = Floor(s) })",
+                     {multiplesOf(41, 48), {0}}),
+            multiplesOf(1, 48));
+}
+
+TEST_P(Rounding, AttentionOfHugeScoresPicksOneKey) {
+  if (GetParam().precision != Float32 || GetParam().name.ends_with("tf32"))
+    GTEST_SKIP() << "Rounded scores may tie";
+  const Graph graph =
+      modelOf(R"((float[20,16] q, float[16,70] k, float[70,16] v) => (float[] y) <float c = {1e8}> {
+      s = MatMul(q, k) hot = Mul(s, c) w = Softmax(hot) y = MatMul(w, v) })");
+  EXPECT_THAT(expectAsInterpreted(graph, inputsFor(graph)), HasSubstr("attention"));
+}
+
 TEST_P(Rounding, TopKFilterKeepsItsBest) {
   EXPECT_THAT(
       resultOf(
@@ -133,6 +169,14 @@ TEST(LearnedWeights, KeepEverySpeedTrickBeforeADecision) {
       EXPECT_THAT(toString(output.value),
                   AllOf(Not(HasSubstr("exact")), Not(HasSubstr("f/")), Not(HasSubstr(")/"))));
   }
+}
+
+TEST(Attention, StaysFusedBeforeADecision) {
+  const engine::FusedModel model = engine::lowerGraph(
+      modelOf("(float[20,16] q, float[16,70] k, float[70,16] v) => (int64[] y) { s = MatMul(q, k) "
+              "w = Softmax(s) o = MatMul(w, v) y = ArgMax(o) }"),
+      codegen::hostTarget(1), Float32);
+  EXPECT_TRUE(std::holds_alternative<ops::Attention>(model.kernels[0].anchor));
 }
 
 TEST(InexactDivision, IsRefinedToWholeQuotientsAndRoots) {

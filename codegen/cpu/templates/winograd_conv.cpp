@@ -7,7 +7,7 @@
 // Quantised operands are transformed into 16-bit integers, which are multiplied in pairs.
 
 #include <algorithm>
-#include <cmath>
+#include <cfloat>
 
 #include "codegen/cpu/dot.h"
 #include "codegen/cpu/templates/conv.h"
@@ -26,9 +26,9 @@ constexpr int64_t fewestChannels = 16;
 constexpr double cyclesPerWeightByte = 0.22;
 /// More threads than this are taken to share the bandwidth of these.
 constexpr int mostStreamingThreads = 16;
-/// How far a square's largest output may exceed its least. The ratio is about 20 for normal
+/// How far a square's largest product may exceed its least output. The ratio is about 50 for normal
 /// numbers; at this one, the small outputs are off by under 1e-4 of their usual size.
-constexpr double widestSpread = 0x1p8;
+constexpr double widestSpread = 0x1p9;
 
 /// value(index), for an index below `count` that is not known yet.
 Expr chosenBy(const Expr& index, int count, const std::function<Expr(int)>& value) {
@@ -225,7 +225,7 @@ class Winograd {
   }
 
   /// Gives whether the outputs can be trusted. Each has an error in proportion to the square's
-  /// largest, even if it never reads the input that made that large, or infinite.
+  /// largest product, even if it never reads the input that made that large, or infinite.
   Expr transformOutput(Builder& b, const Slabs& products, const Expr& row, const Exprs& place,
                        const Expr& panel, const Expr& lane) const {
     const bool rounds = isFloat(type_);
@@ -237,12 +237,13 @@ class Winograd {
       const Expr bias = b.keep(features(conv_.bias));
       const Expr least = b.tile({lane}, identityOf(Combiner::Minimum, type_));
       const auto read = [&](int y, int x) {
-        return b.load(products.buffer, products.at(y * side_ + x, row, column));
+        const Expr product =
+            b.keep(b.load(products.buffer, products.at(y * side_ + x, row, column)));
+        if (rounds) b.assign(ceiling, maximum(ceiling, bitcast(apply(Op::Abs, {product}), Int32)));
+        return product;
       };
       transformSquare(b, side_, transforms_.ofProducts, read, [&](int y, int x, const Expr& value) {
-        const Expr result = b.keep(unscaled(transforms_, value) + bias),
-                   size = apply(Op::Abs, {result});
-        if (rounds) b.assign(ceiling, maximum(ceiling, bitcast(size, Int32)));
+        const Expr sum = b.keep(unscaled(transforms_, value)), size = apply(Op::Abs, {sum});
         Point point = features;
         Expr inside = boolean(true);
         for (const int d : {0, 1}) {
@@ -254,7 +255,7 @@ class Winograd {
         }
         b.when(inside, [&] {
           if (rounds) b.assign(least, where(size < least, size, least));
-          storeOutputs(b, problem_.kernel, point, result);
+          storeOutputs(b, problem_.kernel, point, sum + bias);
         });
       });
       if (rounds) b.assign(floor, where(least > floor, least, floor));
@@ -263,7 +264,8 @@ class Winograd {
     // One feature may be small at a pixel by chance; all of them only if its window is.
     const Expr largest = b.reduce(Combiner::Sum, bitcast(ceiling, type_), {lane});
     const Expr allowed = b.reduce(Combiner::Sum, floor, {lane}) * widestSpread;
-    return (largest <= allowed) & (largest < INFINITY);
+    // The transform multiplies by less than 2^8.
+    return (largest <= allowed) & (largest < FLT_MAX / 0x1p8);
   }
 
   /// Computes a square again, a line at a time, from the filters as the model has them.
