@@ -61,7 +61,8 @@ def relative_width(allowed: Bounds) -> float:
     stored = allowed.map(lambda it: rounded(it, allowed.dtype))
     width = np.where(stored.known, 0, stored.high - stored.low)
     least = np.nan_to_num(absolute(stored).low, posinf=0)
-    return np.nan_to_num(np.linalg.norm(width) / np.linalg.norm(least), nan=np.inf)
+    peak = least.max()  # Without it the squares of float64 overflow
+    return np.nan_to_num(np.linalg.norm(width / peak) / np.linalg.norm(least / peak), nan=np.inf)
 
 
 def judge(case: Case, outputs: list[np.ndarray], engine: Engine) -> Outcome:

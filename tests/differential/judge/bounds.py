@@ -179,13 +179,16 @@ def quantum(values: np.ndarray) -> float:
     return float(np.ldexp((digits & -digits).astype(float), exponents - 53).min(initial=2.0**100))
 
 
-def summed(function: Callable, terms: int, *operands: Bounds, spill: bool = False) -> Bounds:
+def summed(
+    function: Callable, terms: int, *operands: Bounds, start=0.0, spill: bool = False
+) -> Bounds:
     """The result, unrounded, of a function that is linear in each operand: a sum of at most `terms`
     products, with coefficients of 0 or 1, added in any order.
 
-    If every partial sum fits in the working type, it is exact. Otherwise it errs by at most one
-    rounding for each term, relative to the sum of their magnitudes. With `spill`, the rounding
-    errors of a typical result may reach any other, as they do in Winograd's algorithm."""
+    It is exact if every partial sum fits in the working type, even after a bias of `start`, which
+    the caller adds. Otherwise it errs by at most one rounding for each term, relative to the sum of
+    their magnitudes. With `spill`, the rounding errors of a typical result may reach any other, as
+    they do in Winograd's algorithm."""
     dtype, working = operands[0].dtype, working_type(operands[0].dtype)
     wild = [~it.known & np.isinf(it.magnitude) for it in operands]
     radii = [
@@ -207,8 +210,9 @@ def summed(function: Callable, terms: int, *operands: Bounds, spill: bool = Fals
         free = free | (varied(doubtful, [np.isinf(it) for it in middles]) > 0)
     free = free | ~(magnitude * (1 + terms * unit(working)) < largest(working))
     if all(it.exact for it in operands) and not np.any(free):
-        step = np.prod([quantum(it) for it in middles])
-        if step >= tiny(working) and magnitude.max(initial=0) * unit(working) < step:
+        step = min(np.prod([quantum(it) for it in middles]), quantum(np.asarray(start)))
+        peak = magnitude.max(initial=0) + np.max(np.abs(start), initial=0)
+        if step >= tiny(working) and peak * unit(working) < step:
             return Bounds(centre, centre, dtype, exact=True)
 
     if spill and magnitude.any():

@@ -7,12 +7,23 @@ import ml_dtypes
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from tests.differential.case import FLOAT32, FLOAT64, INT32, INT64, UINT8, attributes_of, is_float
+from tests.differential.case import (
+    BFLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    UINT8,
+    attributes_of,
+    is_float,
+)
 from tests.differential.judge import bounds
 from tests.differential.judge.bounds import Bounds, loosen, summed
 from tests.differential.judge.exact_rules import greatest, ranking
 from tests.differential.judge.step import Step, rule
 from tests.differential.judge.sum_rules import norm, per_channel, quotient, stored
+
+SMALLEST_NORMAL = 2.0**-126
 
 
 def biased(step: Step, sums: Bounds, bias: Bounds | None) -> Bounds:
@@ -32,12 +43,36 @@ def is_learned(weights: np.ndarray) -> bool:
     return bounds.quantum(weights) < 2**-12 and np.unique(abs(weights)).size > 16
 
 
-def products(step: Step, function, terms: int, *operands: Bounds, spill: bool = False) -> Bounds:
+def flushable(x: Bounds) -> Bounds:
+    """AMX and AVX512-BF16 take a subnormal bfloat16 as zero, as docs/numerics.md says."""
+    small = (x.magnitude > 0) & (bounds.absolute(x).low < SMALLEST_NORMAL)
+    low, high = (
+        np.where(small, np.minimum(x.low, 0), x.low),
+        np.where(small, np.maximum(x.high, 0), x.high),
+    )
+    return Bounds(low, high, x.dtype, x.exact and bounds.quantum(x.low) ** 2 >= SMALLEST_NORMAL)
+
+
+def products(
+    step: Step,
+    function,
+    terms: int,
+    *operands: Bounds,
+    bias: Bounds | None = None,
+    spill: bool = False,
+) -> Bounds:
     """A product need be exact only where that matters, since scales are folded into its weights."""
     step.terms = terms
     exact = step.as_written and not any(is_learned(it.low) for it in operands)
-    operands = (replace(it, exact=it.exact and exact) for it in operands)
-    return summed(function, terms, *operands, spill=spill)
+    exact = exact and (not bias or bias.exact)
+    operands = [replace(it, exact=it.exact and exact) for it in operands]
+    flushing = step.dtype == BFLOAT16
+    operands = map(flushable, operands) if flushing else operands
+    sums = summed(function, terms, *operands, start=bias.low if bias else 0.0, spill=spill)
+    if flushing and not sums.exact:  # They flush each partial sum too
+        slack = (terms + 1) * SMALLEST_NORMAL
+        return replace(sums, low=sums.low - slack, high=sums.high + slack)
+    return sums
 
 
 def zero_point_error(step: Step, x: Bounds):
@@ -83,11 +118,9 @@ def gemm(step: Step, a: Bounds, b: Bounds, c: Bounds | None = None) -> Bounds:
         it.map(np.transpose) if step.get(flag) else it
         for it, flag in ((a, "transA"), (b, "transB"))
     )
-    sums, alpha, beta = (
-        products(step, np.matmul, a.shape[1], a, b),
-        step.get("alpha", 1),
-        step.get("beta", 1),
-    )
+    alpha, beta = step.get("alpha", 1), step.get("beta", 1)
+    step.as_written &= alpha == beta == 1  # The standard does not say when they are applied
+    sums = products(step, np.matmul, a.shape[1], a, b, bias=c)
     if alpha != 1:
         sums = loosen(bounds.multiply(loosen(sums, 2), Bounds.of(alpha, a.dtype)), 2)
     if c and beta != 1:
@@ -144,7 +177,9 @@ def convolution(step: Step, x: np.ndarray, w: np.ndarray) -> np.ndarray:
 @rule("Conv")
 def convolve(step: Step, x: Bounds, w: Bounds, bias: Bounds | None = None) -> Bounds:
     spill = w.shape[2:] == (3, 3) and min(w.shape[:2]) >= 16
-    sums = products(step, lambda *it: convolution(step, *it), prod(w.shape[1:]), x, w, spill=spill)
+    sums = products(
+        step, lambda *it: convolution(step, *it), prod(w.shape[1:]), x, w, bias=bias, spill=spill
+    )
     return biased(step, sums, bias and per_channel(x, bias)[0])
 
 
@@ -166,7 +201,7 @@ def spread(step: Step, x: Bounds, w: Bounds, bias: Bounds | None = None) -> Boun
             result[:, :, *places] += part.reshape(len(x), -1, *sizes)
         return result[:, :, *map(slice, before, whole - after)]
 
-    sums = products(step, function, w.low.size // w.shape[1], x, w)
+    sums = products(step, function, w.low.size // w.shape[1], x, w, bias=bias)
     return biased(step, sums, bias and per_channel(x, bias)[0])
 
 

@@ -7,14 +7,16 @@ from functools import reduce
 import ml_dtypes
 import numpy as np
 
-from tests.differential.case import BOOL, FLOAT64, FLOATS, STORED, is_float
+from tests.differential.case import BOOL, FLOAT32, FLOAT64, FLOATS, STORED, is_float
 from tests.differential.judge import bounds
 from tests.differential.judge.bounds import Bounds, loosen, through, unit, widen
 from tests.differential.judge.step import Step, rule
 
-# The error of a function such as Tanh, in roundings of the working type. docs/numerics.md allows
+# The error of a function such as Tanh, in roundings of float32. docs/numerics.md allows
 # 8 units in the last place, and each of those is up to two roundings.
 FUNCTION_ERROR = 16
+# It gives float64's functions a relative error instead.
+FLOAT64_ERROR, FLOAT64_POWER_ERROR = 1e-14, 1e-12
 
 erf = np.vectorize(math.erf, otypes=[float])
 
@@ -89,7 +91,8 @@ def leak(step: Step, x: Bounds, slope: Bounds | None = None) -> Bounds:
 def approximate(result: Bounds, cancelled=0) -> Bounds:
     """A function's result. `cancelled` is the size of what its formula subtracts, such as the 1 of
     exp(x) - 1, whose rounding errors remain however small the difference."""
-    error = FUNCTION_ERROR * unit(bounds.working_type(result.dtype)) + 3 * unit(result.dtype)
+    error = FLOAT64_ERROR if result.dtype == FLOAT64 else FUNCTION_ERROR * unit(FLOAT32)
+    error += 3 * unit(result.dtype)
     slack = np.nan_to_num(error * cancelled, posinf=0)
     result = replace(result, low=result.low - slack, high=result.high + slack)
     return loosen(result, error / unit(result.dtype))
@@ -213,6 +216,8 @@ def power(step: Step, x: Bounds, y: Bounds) -> Bounds:
     doubt |= (bounds.rounded(exponents, bounds.working_type(x.dtype)) != exponents) & ~np.isnan(
         exponents
     )
+    if x.dtype == FLOAT64:
+        result = loosen(result, FLOAT64_POWER_ERROR / unit(FLOAT64))
     return approximate(result).freed(doubt)
 
 
@@ -223,8 +228,8 @@ def converted(step: Step, x: Bounds) -> Bounds:
     doubt = x.free | result.free
     if "float8" not in step.dtype.name:  # The others have no NaN
         doubt |= np.isnan(x.low)
-    if "e8m0" in step.dtype.name:  # Which has no sign
-        doubt |= x.low <= 0
+    if "e8m0" in step.dtype.name:  # It has no sign, and the reference misreads a subnormal
+        doubt |= x.low < np.finfo(FLOAT32).smallest_normal
     return replace(result, dtype=step.dtype, exact=x.exact).freed(doubt)
 
 

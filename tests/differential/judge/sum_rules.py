@@ -37,8 +37,9 @@ def plus(a: Bounds, b: Bounds) -> Bounds:
 
 
 def mean(x: Bounds, axes: tuple) -> Bounds:
+    """A norm's statistic. It is never exact, since the terms may be shifted or scaled first."""
     count = np.prod([x.shape[axis] for axis in axes])
-    return loosen(total(x, axes).map(lambda it: it / count), 2)
+    return loosen(total(replace(x, exact=False), axes).map(lambda it: it / count), 2)
 
 
 def norm(x: Bounds, power: int, add_up) -> Bounds:
