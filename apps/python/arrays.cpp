@@ -6,6 +6,8 @@
 
 #include <algorithm>
 
+#include "gil.h"
+
 namespace smalti::python {
 namespace {
 
@@ -110,7 +112,7 @@ Buffer Buffer::adopt(const Model& model, nb::handle capsule) {
 }
 
 Tensor Buffer::read() const {
-  const nb::gil_scoped_release release;
+  const WithoutGil release;
   Tensor copy(tensor.type(), tensor.shape());
   model.copy(tensor, copy);
   return copy;
@@ -119,7 +121,7 @@ Tensor Buffer::read() const {
 void Buffer::write(nb::handle object) const {
   Borrower borrower(model);
   const Tensor source = borrower.readTensor(object, {"the source", tensor.type()});
-  const nb::gil_scoped_release release;
+  const WithoutGil release;
   model.copy(source, tensor);
 }
 

@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include "gil.h"
+
 namespace smalti::python {
 namespace {
 
@@ -18,8 +20,7 @@ Interruption::Interruption(nb::handle runOptions) : runOptions_(runOptions) {
 bool Interruption::isAsked() {
   const bool takesSignals = gettid() == getpid();
   if (!takesSignals && runOptions_.is_none()) return false;
-  const nb::gil_scoped_acquire gil;
-  if (!gil.is_valid()) return false;  // Python is exiting, and this is a daemon thread
+  const WithGil gil;
   try {
     isInHandler = true;
     const bool failed = PyErr_CheckSignals() != 0;

@@ -8,6 +8,8 @@
 #include <nanobind/stl/vector.h>
 #include <smalti/overrides.h>
 
+#include "gil.h"
+
 namespace smalti::python {
 namespace {
 
@@ -55,11 +57,11 @@ Model load(nb::handle source, const std::string& device, std::optional<Precision
 
   if (nb::bytes bytes; nb::try_cast(source, bytes)) {
     const std::span onnx(static_cast<const std::byte*>(bytes.data()), bytes.size());
-    const nb::gil_scoped_release release;
+    const WithoutGil release;
     return given ? loadWithOverrides(onnx, *given, options) : Model::fromBytes(onnx, options);
   }
   const auto path = nb::cast<std::filesystem::path>(source);
-  const nb::gil_scoped_release release;
+  const WithoutGil release;
   return given ? loadWithOverrides(path, *given, options) : Model::load(path, options);
 }
 

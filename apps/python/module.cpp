@@ -15,6 +15,7 @@
 #include <optional>
 
 #include "arrays.h"
+#include "gil.h"
 #include "interruption.h"
 #include "load.h"
 #include "session_pool.h"
@@ -160,7 +161,7 @@ class Runner {
     Interruption interruption(runOptions);
     SessionPool::Loan loan(sessions_);
     try {
-      const nb::gil_scoped_release release;
+      const WithoutGil release;
       borrower.waitForMakers();
       const RunOptions options = interruption.options();
       work(loan.open(options), options);
@@ -257,14 +258,14 @@ void define(nb::module_& module) {
                            Tensor::borrow(typeNamed(element), shape, data, Location::Device)};
            })
       .def("adopt", Buffer::adopt)
-      .def("wait_for_device", waitForDevice, nb::call_guard<nb::gil_scoped_release>())
+      .def("wait_for_device", waitForDevice, nb::call_guard<WithoutGil>())
       .def(
           "wait_for_stream",
           [](const Model& model, uintptr_t stream) {
             // NOLINTNEXTLINE(performance-no-int-to-ptr)
             waitForStream(model, reinterpret_cast<void*>(stream));
           },
-          nb::call_guard<nb::gil_scoped_release>());
+          nb::call_guard<WithoutGil>());
   nb::class_<Runner>(module, "Runner")
       .def(nb::init<Model>())
       .def("run", &Runner::run, nb::arg().none(), nb::arg(), nb::arg().none())

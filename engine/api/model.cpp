@@ -21,10 +21,12 @@ void checkSavable(const Options& options, bool hasGpu) {
   for (const auto& [name, given] : unsaved) {
     if (given) ops::unsupported("an engine does not keep Options::{}; give it when loading", name);
   }
-  if (!hasGpu && options.precision != usual.precision && options.precision != Precision::Float32) {
-    ops::unsupported(
-        "an engine keeps its precision only for GPUs, and no target is one; for bf16 on a CPU, "
-        "give it when loading");
+  const bool narrows =
+      options.precision != usual.precision && options.precision != Precision::Float32;
+  if (narrows && !hasGpu && options.onWarning) {
+    options.onWarning(
+        "no target is a GPU, so the saved code is float32; for bf16 on a CPU, give it when "
+        "loading");
   }
 }
 

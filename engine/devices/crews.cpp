@@ -5,9 +5,12 @@
 #include <map>
 
 #include "engine/devices/host_device.h"
+#include "engine/support/stop.h"
 #include "ops/fork.h"
 
 namespace smalti::engine {
+
+constexpr std::chrono::milliseconds stopCheckPeriod{10};
 
 void Scratch::reserve(std::span<const Launch> launches, int threads) {
   int64_t bytes = 0;
@@ -22,8 +25,7 @@ struct Crews::Supply {
   std::mutex mutex;
   std::condition_variable changed;
   int busyThreads = 0;
-  uint64_t asked = 0;
-  uint64_t admitted = 0;
+  std::vector<const Turn*> waiting;  ///< In the order in which they came
   std::list<Crew> idle;  ///< The last to be used comes first, since it may still be awake
 };
 
@@ -53,12 +55,27 @@ std::shared_ptr<Crews> Crews::ofThisThread() {
 
 Crews::Turn::Turn(Crews& crews, int threads) : supply_(crews.supply()) {
   std::unique_lock lock(supply_.mutex);
-  const uint64_t place = supply_.asked++;
-  supply_.changed.wait(lock, [&] {
-    return supply_.admitted == place &&
+  const auto isDue = [&] {
+    return supply_.waiting.front() == this &&
            (supply_.busyThreads == 0 || supply_.busyThreads + threads <= crews.cores_);
-  });
-  if (++supply_.admitted != supply_.asked) supply_.changed.notify_all();
+  };
+  const auto leaveLine = [&] {
+    std::erase(supply_.waiting, this);
+    if (!supply_.waiting.empty()) supply_.changed.notify_all();
+  };
+  supply_.waiting.push_back(this);
+  while (!isDue() && !supply_.changed.wait_for(lock, stopCheckPeriod, isDue)) {
+    lock.unlock();  // The check may call the user's code
+    try {
+      checkStop();
+    } catch (...) {
+      lock.lock();
+      leaveLine();
+      throw;
+    }
+    lock.lock();
+  }
+  leaveLine();
   const auto idle = std::ranges::find(supply_.idle, threads, &Crew::threads);
   if (idle != supply_.idle.end()) {
     held_.splice(held_.end(), supply_.idle, idle);

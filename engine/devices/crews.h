@@ -44,7 +44,8 @@ class Crews {
   /// A crew that is awake, and the holder's alone.
   class Turn {
    public:
-    /// Waits, behind those who asked earlier, until that many cores are free; or all are.
+    /// Waits, behind those who asked earlier, until that many cores are free; or all are. A run
+    /// can be stopped while it waits.
     Turn(Crews& crews, int threads);
     ~Turn();
     Turn(const Turn&) = delete;

@@ -59,16 +59,19 @@ std::optional<double> factorLeftOver(const Graph& graph, const Expr& weights, co
   const bool half = operandType == ElementType::Float16;
   const double limit = half ? 0x1p6 : 0x1p20;
   const Tensor slopes = tabulate(slope.type(), collect(slope, Op::Axis), slope, constantsOf(graph));
-  double steepest = 0;
+  double steepest = 0, gentlest = 1;
   for (int64_t position = 0; position < slopes.elements(); ++position) {
     const double size = std::abs(slopes.realAt(position));
     if (size != 0 && !(size >= 1 / limit && size <= limit)) return std::nullopt;
     steepest = std::max(steepest, size);
+    if (size != 0) gentlest = std::min(gentlest, size);
   }
-  if (steepest <= 1) return 1;
-  if (!half) return std::exp2(std::ceil(std::log2(steepest)));
-  const bool fits = steepest * largestMagnitudeOf(graph, weights) < largestOf(operandType);
-  return fits ? std::optional(1.0) : std::nullopt;
+  const double rest = half || steepest <= 1 ? 1 : std::exp2(std::ceil(std::log2(steepest)));
+  // Weights well below the largest must stay normal numbers, after earlier folds too.
+  const double largest = largestMagnitudeOf(graph, weights), least = half ? 0x1p-10 : 0x1p-100;
+  const bool fits =
+      largest * steepest / rest < largestOf(operandType) && largest * gentlest / rest >= least;
+  return fits ? std::optional(rest) : std::nullopt;
 }
 
 /// Folds the Map `id` into the product that it reads with `load`, and leaves it a view of that,

@@ -251,6 +251,9 @@ class Marker {
       const bool isRoot = node->op() == Op::Sqrt || node->op() == Op::Power;
       if (node->op() == Op::Log || (isRoot && !nodes_.at(node->operand(0)).nonnegative))
         mark(node->operand(0));
+      // A divisor that may cancel to zero is as near to an infinity.
+      if (node->op() == Op::Divide && !nodes_.at(node->operand(1)).nonnegative)
+        mark(node->operand(1));
     }
     if (marked.empty()) return body;
     return rewrite(body, [&](const Expr& node, const Expr& rebuilt) {

@@ -128,7 +128,6 @@ def test_refuses_wrong_flags(flags: str, status: int, complaint: str) -> None:
         ("build -o e.smalti -i x.npy", 2, "--input: build runs the model only with --tune"),
         ("build -o e.smalti --step-by-step", 2, "--step-by-step: "),
         ("build -o e.smalti --streams 2", 2, "--streams: "),
-        ("build -o e.smalti --precision fp16", 3, "precision only for GPUs"),
         ("inspect -i x.npy", 2, "--input: it needs --plan"),
         ("inspect --target sm_80", 2, "--target: it needs --plan or --emit"),
         ("inspect --plan --mean 1", 2, "apply to images"),

@@ -38,6 +38,7 @@ HEADS = {"num_heads": 2}
 GROUPED = {"num_heads": 2, "kv_num_heads": 1}
 BLOCKS = {"K": 32, "N": 5, "block_size": 16}
 PAST = [reals(2, 1, 4, 16), reals(2, 1, 4, 16)]
+STALE_CACHE = np.concatenate([reals(2, 1, 3, 16), np.full((2, 1, 3, 16), np.nan, "f")], axis=2)
 
 # Operator, inputs, the outputs to compare ("x") or omit ("-"), attributes.
 # fmt: off
@@ -88,6 +89,9 @@ CASES = [
                                   (1, 3, [None] * 3 + PAST), (2, 3, [None] * 3 + PAST)]],
     ("GroupQueryAttention", [reals(2, 3, 64), None, None, None, None, ints([2, 1]), ints(3)], "xxx",
      GROUPED),
+    # A fixed buffer, whose unused part holds NaNs.
+    ("GroupQueryAttention", [reals(2, 1, 64), None, None, *[STALE_CACHE] * 2, ints([2, 1]), ints(3)],
+     "x", GROUPED),
     # What exporters write, and that changes nothing.
     ("GroupQueryAttention", [reals(2, 3, 64), None, None, None, None, ints([2, 2]), ints(3),
                              *ANGLES], "xxx",

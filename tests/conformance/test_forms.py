@@ -206,6 +206,13 @@ CASES = {
             => (float[2,3,4] y) { y = BatchNormalization<spatial = 0>(x, s, b, m, v) }""",
         [reals(2, 3, 4), reals(3, 4), reals(3, 4), reals(3, 4), reals(3, 4) ** 2],
     ),
+    "a_quotient_stays_exact_across_segments": (
+        18,
+        """(float[2,2] x, bool[2] keep) => (float[k,2] y)
+            <float[2,2] w = {1, 0, 0, 1}, float c = {41}> {
+            a = MatMul(x, w)  q = Div(a, c)  kept = Compress<axis = 0>(q, keep)  y = Floor(kept) }""",
+        [np.array([[41, 0], [82, 41]], "f"), np.array([True, True])],
+    ),
     "statistics_in_float64": (
         23,
         """(float[3,8] x, float[8] s) => (float[3,8] y) {

@@ -10,6 +10,7 @@
 #include "engine/devices/crews.h"
 #include "engine/execution/executor.h"
 #include "engine/run_graph.h"
+#include "engine/support/stop.h"
 #include "tests/support/models.h"
 
 namespace smalti::engine {
@@ -56,6 +57,18 @@ TEST(Crews, WorkSideBySideWhileThereAreCores) {
   Crews crews(allowedProcessors(), 4);
   Crews::Turn first(crews, 2), second(crews, 2);
   EXPECT_NE(&first.crew(), &second.crew());
+}
+
+TEST(Crews, LetAStoppedRunLeaveTheLine) {
+  Crews crews(allowedProcessors(), 2);
+  {
+    const Crews::Turn first(crews, 2);
+    const std::stop_token never;
+    const std::function<bool()> always = [] { return true; };
+    const StopCheck check(never, StopCheck::Time::max(), always);
+    EXPECT_THROW(Crews::Turn(crews, 2), Stopped);
+  }
+  EXPECT_EQ(Crews::Turn(crews, 2).crew().threads, 2);
 }
 
 TEST(Crews, NeverOutnumberTheCoresButForOneThatIsLargerThanAll) {

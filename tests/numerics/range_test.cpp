@@ -90,6 +90,13 @@ TEST_P(Range, AScaleIsNotFoldedIntoWeightsThatItWouldOverflow) {
   expectAsInterpreted(graph, inputsFor(graph));
 }
 
+TEST_P(Range, SeveralSmallScalesDoNotFlushWeights) {
+  const Graph graph = modelOf(
+      R"((float16[8,32] x, float16[32,32] W) => (float16[] y) <float small = {0.02}, float large = {3000}> {
+      c = CastLike(small, x) d = CastLike(large, x) v = Mul(x, d) p = MatMul(v, W) q = Mul(p, c) r = Mul(q, c) y = Mul(r, c) })");
+  expectAsInterpreted(graph, inputsFor(graph));
+}
+
 TEST_P(Range, ANanInAnImageReachesOnlyTheOutputsThatReadIt) {
   for (const char* layer :
        {"(float[1,3,20,22] x, float[16,3,7,7] W) => (float[] y) { y = Conv<strides = [2,2], pads = "

@@ -131,6 +131,15 @@ TEST_P(Rounding, WholeQuotientsStayWhole) {
   }
 }
 
+TEST_P(Rounding, ADivisorThatCancelsIsZero) {
+  EXPECT_THAT(
+      resultOf(
+          R"((float[2,2] x) => (float[] y) <float[2,2] w = {1, 0, 0, 1}, float c = {41}, float one = {1}> {
+      a = MatMul(x, w) q = Div(a, c) d = Sub(q, one) y = Reciprocal(d) })",
+          {{41}}),
+      Each(INFINITY));
+}
+
 TEST_P(Rounding, AProductIsRoundedBeforeASumThatDecides) {
   // 10 * 0.7f rounds up to 7.
   EXPECT_THAT(resultOf(R"((float[8] x) => (float[] y) <float c = {0.7}, float seven = {7}> {
@@ -176,7 +185,9 @@ TEST(Attention, StaysFusedBeforeADecision) {
       modelOf("(float[20,16] q, float[16,70] k, float[70,16] v) => (int64[] y) { s = MatMul(q, k) "
               "w = Softmax(s) o = MatMul(w, v) y = ArgMax(o) }"),
       codegen::hostTarget(1), Float32);
-  EXPECT_TRUE(std::holds_alternative<ops::Attention>(model.kernels[0].anchor));
+  EXPECT_TRUE(std::ranges::any_of(model.kernels, [](const codegen::Kernel& kernel) {
+    return std::holds_alternative<ops::Attention>(kernel.anchor);
+  }));
 }
 
 TEST(InexactDivision, IsRefinedToWholeQuotientsAndRoots) {

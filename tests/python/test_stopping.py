@@ -1,8 +1,11 @@
 """RunOptions.terminate and Ctrl-C, on a loop that would not end."""
 
 import multiprocessing
+import os
 import queue
 import signal
+import subprocess
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -66,6 +69,27 @@ def test_terminate_stops_runs_on_other_threads(session: smalti.InferenceSession)
         session.run_async(None, FOREVER, lambda *answer: messages.put(answer[2]), None, options)
     soon(setattr, options, "terminate", True)
     assert ["terminate" in messages.get(timeout=60) for _ in range(2)] == [True, True]
+
+
+@pytest.mark.parametrize("trips", [3, 2**62])
+def test_a_program_exits_while_a_daemon_thread_runs(trips: int) -> None:
+    program = f"""
+import threading, time, smalti
+from tests.python.small_models import session_of
+session, options = session_of({COUNT!r}, threads=1), smalti.RunOptions()
+session.run(None, {FEW})
+def serve():
+    while True:
+        session.run(None, {FEW | {"trips": trips}}, options)
+threading.Thread(target=serve, daemon=True).start()
+time.sleep(0.2)
+class Slow:
+    def __del__(self, sleep=time.sleep):
+        sleep(0.2)
+slow = Slow()
+"""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", program], env=environment, timeout=120, check=True)
 
 
 def test_control_c_stops_a_run(session: smalti.InferenceSession) -> None:

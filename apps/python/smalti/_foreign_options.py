@@ -97,7 +97,7 @@ def _twin_of(foreign: object, ours: type) -> Any:  # noqa: ANN401
     if (twin := _twins.get(foreign)) is None:
         raise Unsupported(
             f"what was added to this {ours.__name__} of ONNX Runtime's cannot be read: "
-            f"make it after `import smalti`, or use smalti.{ours.__name__}"
+            f"construct a new one after `import smalti`, or use smalti.{ours.__name__}"
         )
     if twin.refusal:
         raise Unsupported(twin.refusal)
