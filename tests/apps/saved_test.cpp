@@ -156,6 +156,15 @@ TEST_F(SavedFiles, AnEngineKeepsItsStates) {
   EXPECT_THAT(errorOf([&] { build(model, {.state = {{"sum", "absent"}}}); }), HasSubstr("absent"));
 }
 
+TEST_F(SavedFiles, APrecisionThatNoTargetTakesIsWarnedOf) {
+  std::string warning;
+  build(writeProduct(1),
+        {.precision = Precision::Float16,
+         .onWarning = [&](const std::string& text) { warning = text; }},
+        {{"x86-64"}});
+  EXPECT_THAT(warning, testing::HasSubstr("the saved code is float32"));
+}
+
 TEST_F(SavedFiles, AnyPrecisionThatIsGivenReplacesTheEngines) {
   const fs::path model = writeModel("(float[64,64] x) => (float[64,64] y) { y = MatMul(x, x) }");
   const auto codeOf = [](const fs::path& path, Precision precision) {
@@ -185,13 +194,9 @@ TEST_F(SavedFiles, OptionsThatWouldBeDroppedAreRefusedByName) {
   const auto refusal = [](const std::function<void()>& work) {
     return errorOf(work, ErrorKind::Unsupported);
   };
-  const std::pair<Options, const char*> unsaved[] = {
-      {{.streams = 2}, "streams"},
-      {{.stepByStep = true}, "stepByStep"},
-      {{.mostRunBytes = 1 << 30}, "mostRunBytes"},
-      {{.precision = Precision::Float16}, "precision"},
-      {{.precision = Precision::BFloat16}, "precision"},
-      {{.precision = Precision::TensorFloat32}, "precision"}};
+  const std::pair<Options, const char*> unsaved[] = {{{.streams = 2}, "streams"},
+                                                     {{.stepByStep = true}, "stepByStep"},
+                                                     {{.mostRunBytes = 1 << 30}, "mostRunBytes"}};
   for (const auto& each : unsaved)
     EXPECT_THAT(refusal([&] { build(model, each.first, {{"x86-64"}}); }), HasSubstr(each.second));
 
