@@ -7,7 +7,7 @@ import numpy as np
 
 from tests.differential.case import FLOAT32, FLOAT64, FLOATS, INT64, code_of
 from tests.differential.generate import data
-from tests.differential.generate.draft import Draft, Value, draws
+from tests.differential.generate.draft import Draft, Misfit, Value, draws
 
 
 def image(g: Draft, operator: str, shape=None) -> Value:
@@ -46,6 +46,15 @@ def resize(g: Draft, operator: str):
         transform, starts = "tf_crop_and_resize", [0, 0, *g.random.uniform(-0.2, 0.4, 2)][first:]
         region = g.leaf(starts + [1, 1, *g.random.uniform(0.6, 1.2, 2)][first:], FLOAT32, 0.85)
     antialias = g.maybe(0, 1) if smooth and region is nothing else None
+    policy = g.maybe("not_larger", "not_smaller") if axes and sizes else None
+    # These are judged by ONNX Runtime, which copies an axis that keeps its length, at any scale.
+    kept = any(
+        it != 1 and int(it * size) == size for it, size in zip(scales, x.shape[2:], strict=True)
+    )
+    if transform in ("pytorch_half_pixel", "half_pixel_symmetric") and (
+        policy if by_size else kept
+    ):
+        raise Misfit("no witness is right")
     return g.node(
         operator,
         x,
@@ -60,7 +69,7 @@ def resize(g: Draft, operator: str):
         extrapolation_value=g.maybe(7.0),
         cubic_coeff_a=g.maybe(-0.5),
         exclude_outside=g.maybe(0, 1) if mode == "cubic" else None,
-        keep_aspect_ratio_policy=g.maybe("not_larger", "not_smaller") if axes and sizes else None,
+        keep_aspect_ratio_policy=policy,
     )
 
 

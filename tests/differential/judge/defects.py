@@ -30,6 +30,8 @@ def reference_defect(node: onnx.NodeProto, opset: int, feed: dict[str, np.ndarra
             return "it puts a lone pixel at -0.5, where the text says 0"
         case "Resize" if given.get("coordinate_transformation_mode") == "half_pixel_symmetric":
             return "it takes the wrong pixels for a coordinate within a rounding of a whole number"
+        case "Resize" if any(node.input[1:2]) and "keep_aspect_ratio_policy" in given:
+            return "it spreads the region over a fractional length, which the output does not have"
         case "RoiAlign" if opset < 16:
             return "it shifts by half a pixel, which became the default only in opset 16"
         case "Shape" if min(given.values(), default=0) < -first.ndim:
