@@ -11,9 +11,12 @@ from tests.differential.generate.draft import Draft, Misfit, draws, dtypes_of, s
     HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Log Mish Neg Not Reciprocal Relu Round Selu
     Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu""")
 def unary(g: Draft, operator: str):
+    x = g.operand(operator)
+    if operator == "Erf" and not is_float(x.dtype):
+        raise Misfit("the standard does not say how the result becomes an integer")
     return g.node(
         operator,
-        g.operand(operator),
+        x,
         alpha=g.maybe(0.125, 0.3, 1.0, 2.5),
         beta=g.maybe(0.25, 0.6),
         gamma=g.maybe(0.5, 3.0),
