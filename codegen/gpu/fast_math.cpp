@@ -163,7 +163,7 @@ Expr lowerFunctions(const Expr& root, Accuracy accuracy, const Target& target) {
       default: return node;
     }
   });
-  const Expr expanded = ir::expandMath(cheaper, [&](const Expr& node) {
+  Expr expanded = ir::expandMath(cheaper, [&](const Expr& node) {
     const bool inLibrary = target.architecture == Architecture::Spirv &&
                            node.type() == ElementType::Float32 && ir::expandsThroughFloat64(node);
     return inLibrary || hardwareFunctionOf(node, accuracy).has_value();

@@ -12,6 +12,16 @@ namespace {
 
 using namespace codegen;
 
+/// Filters count as pruned if one in so many of their weights is zero, which chance does not do.
+constexpr int64_t mostWeightsPerZero = 256;
+constexpr int64_t sampledFeatures = 16;
+
+TensorSource constantsOf(const Graph& graph, const Kernel& kernel) {
+  return [&](int buffer) {
+    return std::get<Constant>(graph[kernel.buffers[buffer].value].definition).tensor;
+  };
+}
+
 /// For each of the first `columns` columns and each four weights along its depth, a bit for each
 /// that is not zero.
 Tensor patternOf(const Graph& graph, const Kernel& kernel, const Expr& columns) {
@@ -23,9 +33,7 @@ Tensor patternOf(const Graph& graph, const Kernel& kernel, const Expr& columns) 
     const Expr weight = column.at(contract.depth, axes[1] * 4 + next).orZero(contract.right);
     bits = bits + cast(!equal(weight, 0), ElementType::UInt8) * (1 << next);
   }
-  return tabulate(ElementType::UInt8, axes, bits, [&](int buffer) {
-    return std::get<Constant>(graph[kernel.buffers[buffer].value].definition).tensor;
-  });
+  return tabulate(ElementType::UInt8, axes, bits, constantsOf(graph, kernel));
 }
 
 bool hasTwoInFour(const Tensor& pattern) {
@@ -57,9 +65,33 @@ bool isSparse(const Graph& graph, const Kernel& kernel) {
   return hasTwoInFour(pattern) && readsEveryInput(pattern, *countOf(contract.depth).integer());
 }
 
+/// A zero weight hides a huge input from one output of a pixel while the other features show it.
+/// Winograd's algorithm would spoil that output, and its check, which is by pixel, not notice.
+bool hasPrunedFilters(const Graph& graph, const Kernel& kernel) {
+  const auto* conv = std::get_if<Conv>(&kernel.anchor);
+  if (!conv || kernel.result.type() != ElementType::Float32 || !isPackable(kernel, conv->weight))
+    return false;
+  Exprs depth{conv->groupChannel};
+  for (const Window& window : conv->windows) depth.push_back(window.tap);
+  const auto features = conv->feature.extent().integer(), length = countOf(depth).integer();
+  if (!features || !length || *features == 0 || *length == 0 || conv->groups != 1) return false;
+  const int64_t sampled = std::min(*features, sampledFeatures);
+  const Exprs axes = axesOf({sampled, *length});
+  const Point point =
+      Point().with(conv->feature, axes[0] * (*features / sampled)).within(depth, axes[1]);
+  const Tensor isZero =
+      tabulate(ElementType::UInt8, axes, cast(equal(point(conv->weight), 0), ElementType::UInt8),
+               constantsOf(graph, kernel));
+  return std::ranges::count(isZero.as<uint8_t>(), 1) * mostWeightsPerZero >= isZero.elements();
+}
+
 }  // namespace
 
 void findSparseWeights(FusedModel& model, const Target& target) {
+  if (!target.isGpu()) {
+    for (Kernel& kernel : model.kernels)
+      kernel.numerics.exact |= hasPrunedFilters(model.graph, kernel);
+  }
   if (target.matrixUnit != MatrixUnit::Warpgroup) return;
   for (Kernel& kernel : model.kernels) {
     const auto* contract = std::get_if<Contract>(&kernel.anchor);

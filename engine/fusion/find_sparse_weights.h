@@ -4,7 +4,8 @@
 
 namespace smalti::engine {
 
-/// Sets Kernel::sparse, where the target has a use for it.
+/// Sets Kernel::sparse, where the target has a use for it. On a CPU, marks a convolution by pruned
+/// filters as exact, which keeps it from Winograd's algorithm.
 void findSparseWeights(FusedModel& model, const codegen::Target& target);
 
 }  // namespace smalti::engine

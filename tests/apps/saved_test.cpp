@@ -160,7 +160,7 @@ TEST_F(SavedFiles, APrecisionThatNoTargetTakesIsWarnedOf) {
   std::string warning;
   build(writeProduct(1),
         {.precision = Precision::Float16,
-         .onWarning = [&](const std::string& text) { warning = text; }},
+         .onWarning = [&](const std::string& text) { warning += text; }},
         {{"x86-64"}});
   EXPECT_THAT(warning, testing::HasSubstr("the saved code is float32"));
 }

@@ -40,7 +40,7 @@ BLOCKS = {"K": 32, "N": 5, "block_size": 16}
 PAST = [reals(2, 1, 4, 16), reals(2, 1, 4, 16)]
 STALE_CACHE = np.concatenate([reals(2, 1, 3, 16), np.full((2, 1, 3, 16), np.nan, "f")], axis=2)
 
-# Operator, inputs, the outputs to compare ("x") or omit ("-"), attributes.
+# Operator, inputs, the outputs to compare ("x"), only compute ("?") or omit ("-"), attributes.
 # fmt: off
 CASES = [
     ("Gelu", [TOKENS], "x", {}),
@@ -90,8 +90,8 @@ CASES = [
     ("GroupQueryAttention", [reals(2, 3, 64), None, None, None, None, ints([2, 1]), ints(3)], "xxx",
      GROUPED),
     # A fixed buffer, whose unused part holds NaNs.
-    ("GroupQueryAttention", [reals(2, 1, 64), None, None, *[STALE_CACHE] * 2, ints([2, 1]), ints(3)],
-     "x", GROUPED),
+    ("GroupQueryAttention", [reals(2, 1, 64), None, None, *[STALE_CACHE] * 2, ints([2, 1]),
+                             ints(3)], "x??", GROUPED),
     # What exporters write, and that changes nothing.
     ("GroupQueryAttention", [reals(2, 3, 64), None, None, None, None, ints([2, 2]), ints(3),
                              *ANGLES], "xxx",
@@ -118,14 +118,14 @@ def verify(folder: Path, cache: Path) -> None:
 def test_an_operator_agrees_with_onnx_runtime(case: tuple, tmp_path: Path) -> None:
     operator, inputs, wanted, attributes = case
     names = ["" if array is None else f"x{k}" for k, array in enumerate(inputs)]
-    results = [f"y{k}" if mark == "x" else "" for k, mark in enumerate(wanted)]
+    results = ["" if mark == "-" else f"y{k}" for k, mark in enumerate(wanted)]
     domain = "" if operator == "SimplifiedLayerNormalization" else "com.microsoft"
     first_type = helper.np_dtype_to_tensor_dtype(inputs[0].dtype)
     graph = helper.make_graph(
         [helper.make_node(operator, names, results, domain=domain, **attributes)],
         operator,
         [helper.make_tensor_value_info("x0", first_type, inputs[0].shape)],
-        [helper.make_empty_tensor_value_info(name) for name in results if name],
+        [helper.make_empty_tensor_value_info(f"y{k}") for k, it in enumerate(wanted) if it == "x"],
         [
             numpy_helper.from_array(np.asarray(array), name)
             for array, name in zip(inputs[1:], names[1:], strict=True)

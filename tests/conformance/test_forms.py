@@ -210,7 +210,8 @@ CASES = {
         18,
         """(float[2,2] x, bool[2] keep) => (float[k,2] y)
             <float[2,2] w = {1, 0, 0, 1}, float c = {41}> {
-            a = MatMul(x, w)  q = Div(a, c)  kept = Compress<axis = 0>(q, keep)  y = Floor(kept) }""",
+            a = MatMul(x, w)  q = Div(a, c)  kept = Compress<axis = 0>(q, keep)
+            y = Floor(kept) }""",
         [np.array([[41, 0], [82, 41]], "f"), np.array([True, True])],
     ),
     "statistics_in_float64": (
@@ -237,7 +238,9 @@ def test_a_form_agrees_with_onnx_runtime(name: str, tmp_path: Path) -> None:
     opset, graph, inputs = CASES[name]
     model = parse(opset, graph)
     feeds = {port.name: array for port, array in zip(model.graph.input, inputs, strict=True)}
-    expected = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
+    options = onnxruntime.SessionOptions()  # Its optimiser folds divisions into weights
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    expected = onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
     check(model, inputs, expected, tmp_path)
 
 

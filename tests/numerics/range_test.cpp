@@ -189,10 +189,24 @@ TEST(Winograd, IgnoresAHugeInputUnderAMaskedTap) {
     EXPECT_EQ(difference(onCpu(graph, inputs, candidate), interpret(graph, inputs)[0], 1e-5), "");
 }
 
-TEST(Winograd, MultipliesAnInfinityByEachWeightAsItIs) {
+TEST(Winograd, IgnoresAHugeInputUnderAPrunedWeight) {
   const Graph graph =
       modelOf(R"((float[1,32,24,24] x, float[32,32,3,3] W) => (float[] y) <float zero = {0}> {
       w = Max(W, zero) y = Conv<pads = [1,1,1,1]>(x, w) })");
+  const Tensor clean = interpret(graph, imageWith(graph, 0))[0];
+  const Tensor expected = interpret(graph, imageWith(graph, 1e9))[0];
+  for (const size_t candidate : {0, 1, 2}) {
+    const Tensor actual = onCpu(graph, imageWith(graph, 1e9), candidate);
+    for (int64_t next = 0; next < actual.elements(); ++next) {
+      if (expected.realAt(next) != clean.realAt(next)) continue;
+      ASSERT_NEAR(actual.realAt(next), clean.realAt(next), 1e-4) << candidate << " at " << next;
+    }
+  }
+}
+
+TEST(Winograd, MultipliesAnInfinityByEachWeightAsItIs) {
+  const Graph graph = modelOf(R"((float[1,32,24,24] x, float[32,32,3,3] W) => (float[] y) {
+      y = Conv<pads = [1,1,1,1]>(x, W) })");
   const std::vector<Tensor> inputs = imageWith(graph, INFINITY);
   for (const size_t candidate : {0, 1, 2})
     EXPECT_EQ(difference(onCpu(graph, inputs, candidate), interpret(graph, inputs)[0], 1e-5), "");

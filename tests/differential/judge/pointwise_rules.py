@@ -143,7 +143,11 @@ def monotonic(step: Step, x: Bounds) -> Bounds:
 
 @rule("Cosh Exp Sinh")
 def grow(step: Step, x: Bounds) -> Bounds:
-    return approximate(through(getattr(np, step.operator.lower()), exponent(x), 0))
+    result = approximate(through(getattr(np, step.operator.lower()), exponent(x), 0))
+    if step.terms == 0:
+        return result
+    # After a product it may be a weight of attention, which rounds subnormal ones to zero.
+    return widen(result, float(np.finfo(bounds.working_type(x.dtype)).smallest_normal))
 
 
 @rule("Cos Sin Tan")
