@@ -122,7 +122,7 @@ std::string whyNoGpu() {
 }  // namespace
 
 DeviceChoice chooseDevice(const Source& source, const codegen::Target& cpu, const Device& gpu) {
-  const DeviceChoice forSavedCode{false, "the saved engine has code for it"};
+  DeviceChoice forSavedCode{false, "the saved engine has code for it"};
   if (source.settings.archive && gpu.target().float64) return forSavedCode;
   if (source.tensorFloat32) return {false, "tf32 needs a GPU"};
   if (source.settings.precision != ElementType::Float32) {

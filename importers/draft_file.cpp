@@ -29,7 +29,10 @@ DraftFile::DraftFile(fs::path path) : path_(std::move(path)) {
   const fs::path name = unusedName();
   descriptor_ = open(name.parent_path().c_str(), O_RDWR | O_TMPFILE | O_CLOEXEC, permissions);
   // Some file systems, such as NFS, cannot make a file without a name.
-  if (descriptor_ < 0 && (descriptor_ = create(name)) >= 0) unlink(name.c_str());
+  if (descriptor_ < 0) {
+    descriptor_ = create(name);
+    if (descriptor_ >= 0) unlink(name.c_str());
+  }
   if (descriptor_ < 0)
     ops::invalidInput("cannot write {}: {}", path_.string(), std::strerror(errno));
 }

@@ -7,6 +7,7 @@
 // A result within a few ulps of a tie may then round the other way, as it may after any other
 // reordering of the product's sum. A quotient that could be exact is fenced, and so is left alone.
 
+#include <algorithm>
 #include <cmath>
 
 #include "engine/passes/numerics.h"
@@ -60,6 +61,36 @@ class Folder {
     return isConstant(expr) && largestMagnitudeOf(graph_, expr) * factor < largestOf(Float32);
   }
 
+  /// On its magnitude; infinite if it holds a float that the run computes.
+  double boundOf(const Expr& expr) const {
+    const auto bound = [&](int operand) { return boundOf(expr.operand(operand)); };
+    if (!isFloat(expr.type())) return 0x1p64;
+    switch (expr.op()) {
+      case Op::Cast: return bound(0);
+      case Op::Multiply: return bound(0) * bound(1);
+      case Op::Add:
+      case Op::Subtract:
+      case Op::Minimum:
+      case Op::Maximum: return bound(0) + bound(1);
+      default: break;
+    }
+    if (!isConstant(expr) || std::isinf(expr.real().value_or(0))) return INFINITY;
+    if (expr.op() == Op::Load) {
+      const auto* constant = std::get_if<Constant>(&graph_[expr.id()].definition);
+      for (int64_t next = 0; constant && next < constant->tensor.elements(); ++next) {
+        if (std::isinf(constant->tensor.realAt(next))) return INFINITY;
+      }
+    }
+    return largestMagnitudeOf(graph_, expr);
+  }
+
+  /// Two huge terms may cancel, but not after both overflow. One alone saturates either way.
+  bool distributes(const Expr& sum, double factor) const {
+    return std::ranges::any_of(sum.operands(), [&](const Expr& term) {
+      return boundOf(term) * factor < largestOf(Float32) / 2;
+    });
+  }
+
   /// value * factor + shift, for a positive factor, with both taken into its constants.
   Expr affine(const Expr& value, double factor, double shift) const {
     const bool binary = value.operands().size() == 2 && !isConstant(value);
@@ -67,7 +98,7 @@ class Folder {
         (value.op() == Op::Add || value.op() == Op::Maximum || value.op() == Op::Minimum)) {
       const int last = isConstant(value.operand(0)) ? 0 : 1;
       const bool adds = value.op() == Op::Add;
-      if (adds || isConstant(value.operand(last))) {
+      if (adds ? distributes(value, factor) : isConstant(value.operand(last))) {
         return apply(value.op(), {affine(value.operand(1 - last), factor, adds ? 0 : shift),
                                   affine(value.operand(last), factor, shift)});
       }

@@ -21,7 +21,7 @@ constexpr double largestTabulated = 1 << 16;
 
 Expr asStored(const Value& value, const Expr& element) {
   if (value.type == computeType(value.type)) return element;
-  const Expr rounded = cast(element, value.type);
+  Expr rounded = cast(element, value.type);
   if (!value.numerics.narrowed || value.type != Float16) return rounded;
   // Only a store reports an overflow, so none may happen before it.
   return where(apply(Op::Abs, {element}) > largestOf(Float16), element, rounded);

@@ -115,7 +115,7 @@ std::string inCase(std::string_view text, bool upper, wint_t lastLetter) {
     if (read == 0 || read > text.size()) {
       read = 1;
     } else {
-      wint_t mapped = letter;
+      wint_t mapped = std::char_traits<wchar_t>::to_int_type(letter);
       if (mapped <= lastLetter) mapped = upper ? std::towupper(mapped) : std::towlower(mapped);
       written = std::wcrtomb(bytes, static_cast<wchar_t>(mapped), &state);
     }

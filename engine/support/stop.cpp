@@ -32,11 +32,11 @@ void checkDeadline(Time deadline, Time now) {
 StopCheck::StopCheck(const std::stop_token& token, Time deadline,
                      const std::function<bool()>& shouldStop)
     : token_(token), deadline_(deadline), shouldStop_(shouldStop) {
-  if (current_ != nullptr) ops::unsupported("a run cannot start inside a callback of another run");
+  if (current != nullptr) ops::unsupported("a run cannot start inside a callback of another run");
   checkToken(token);
   if (deadline != Time::max()) checkDeadline(deadline, std::chrono::steady_clock::now());
   if (shouldStop) nextPoll_ = coarseNow() + pollInterval;
-  current_ = token.stop_possible() || deadline != Time::max() || shouldStop ? this : nullptr;
+  current = token.stop_possible() || deadline != Time::max() || shouldStop ? this : nullptr;
 }
 
 void StopCheck::check() {

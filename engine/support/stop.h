@@ -24,7 +24,7 @@ class StopCheck {
   /// Throws Stopped if the run may not even start. It refuses a run from inside another's callback,
   /// which could wait for ever for the cores that the other holds.
   StopCheck(const std::stop_token& token, Time deadline, const std::function<bool()>& shouldStop);
-  ~StopCheck() { current_ = nullptr; }
+  ~StopCheck() { current = nullptr; }
   StopCheck(const StopCheck&) = delete;
 
   /// Throws Stopped if the calling thread's run is to end. It costs a few nanoseconds.
@@ -33,7 +33,7 @@ class StopCheck {
  private:
   void check();
 
-  static constinit inline thread_local StopCheck* current_ = nullptr;
+  static constinit inline thread_local StopCheck* current = nullptr;
 
   const std::stop_token& token_;
   const Time deadline_;
@@ -42,7 +42,7 @@ class StopCheck {
 };
 
 inline void checkStop() {
-  if (StopCheck::current_ != nullptr) StopCheck::current_->check();
+  if (StopCheck::current != nullptr) StopCheck::current->check();
 }
 
 }  // namespace smalti::engine

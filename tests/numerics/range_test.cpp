@@ -69,6 +69,18 @@ TEST_P(Range, AFoldedScaleDoesNotOverflowTheTermsOfASum) {
       Each(0));
 }
 
+TEST_P(Range, HugeTermsCancelBeforeRequantisation) {
+  if (GetParam().precision != Float32) GTEST_SKIP() << "The inputs overflow";
+  const Graph graph =
+      modelOf(R"((float[8,8] x, float[8,8] W, float[8,8] up, float[8,8] down) => (uint8[] q)
+      <float scale = {0.1}, uint8 zero = {128}> { scores = MatMul(x, W) raised = Add(scores, up)
+      lowered = Add(raised, down) q = QuantizeLinear(lowered, scale, zero) })");
+  std::vector<Tensor> inputs = inputsFor(graph);
+  inputs[1].set(0, 3e38);
+  inputs[2].set(0, -2e38);
+  EXPECT_EQ(run(graph, inputs)[0].realAt(0), 255);
+}
+
 TEST_P(Range, AMaskSurvivesRequantisation) {
   const Graph graph = modelOf(R"((float[8,8] x, float[8,8] W, bool[8,8] seen) => (uint8[] q)
       <float lowest = {-3.4028234e38}, float scale = {0.1}, uint8 zero = {128}> {

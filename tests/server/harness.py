@@ -109,7 +109,8 @@ def serving(
 ) -> Iterator[Server]:
     """Ends it with SIGTERM, after which it must exit with 0."""
     environment = os.environ | {"SMALTI_CACHE_DIR": str(cache)}
-    command = [str(word) for word in (program, folder, "--port", 0, "--device", "cpu", *flags)]
+    device = () if "--device" in flags else ("--device", "cpu")
+    command = [str(word) for word in (program, folder, "--port", 0, *device, *flags)]
     with tempfile.NamedTemporaryFile("a") as file:
         log = Path(file.name).read_text
         process = subprocess.Popen(command, stderr=file, env=environment)

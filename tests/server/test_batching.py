@@ -59,7 +59,7 @@ def test_a_lone_request_leaves_after_the_delay(tmp_path: Path) -> None:
 
 
 def test_a_batch_keeps_within_the_limits_on_shapes(tmp_path: Path) -> None:
-    flags = "--shape", "m/x=1..4x2", "--max-compilations", 0, "--workers", 2, "--device", "cpu"
+    flags = "--shape", "m/x=1..4x2", "--max-compilations", 0, "--workers", 2, "--device", "cpu,cpu"
     with serving(write_models(tmp_path, {"m": TWICE}), *flags) as server:
         configuration = server.call("/v2/models/m/config").json
         answers = at_once(server, "m", [[tensor([k, 1], [1, 2])] for k in range(16)])

@@ -40,9 +40,8 @@ def resize(g: Draft, operator: str):
     by_size = smooth and g.chance(0.5)
     sizes = g.ints([*x.shape[:2], *g.several(2, 2, 10)][first:]) if by_size else None
     nothing = region = g.constant([], FLOAT32) if g.opset < 13 else None
-    if by_size and g.chance(
-        0.2
-    ):  # No sample then lies on the image's edge, where it could be either side
+    if by_size and g.chance(0.2):
+        # No sample then lies on the image's edge, where it could be either side.
         transform, starts = "tf_crop_and_resize", [0, 0, *g.random.uniform(-0.2, 0.4, 2)][first:]
         region = g.leaf(starts + [1, 1, *g.random.uniform(0.6, 1.2, 2)][first:], FLOAT32, 0.85)
     antialias = g.maybe(0, 1) if smooth and region is nothing else None
@@ -55,6 +54,8 @@ def resize(g: Draft, operator: str):
         policy if by_size else kept
     ):
         raise Misfit("no witness is right")
+    if transform == "tf_crop_and_resize" and policy:
+        raise Misfit("at a scale of 1, both witnesses forget to crop")
     return g.node(
         operator,
         x,

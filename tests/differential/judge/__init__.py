@@ -32,16 +32,30 @@ ANY_TYPE = f"""{exact_rules.MOVES} ArgMax ArgMin BitCast Cast CastLike ConstantO
 NORMWISE_ERROR = 256
 
 
+def products_by_softmax(case: Case) -> set[str]:
+    """These never count as exact, by docs/numerics.md, and so ask nothing of their operands."""
+    weights, products = set(), set()
+    for node in case.model.graph.node:
+        weighted = not weights.isdisjoint(node.input)
+        if weighted and node.op_type in ("Einsum", "Gemm", "MatMul"):
+            products.update(node.output)
+        elif node.op_type in ("Exp", "Softmax") or (weighted and node.op_type in TRANSPARENT):
+            weights.update(node.output)
+    return products
+
+
 def computed_as_written(case: Case) -> set[str]:
     """The values that reach a discontinuous operator, and lone sums and products of leaves."""
     types, needed, marked = case.types(), set(case.outputs), set()
+    inexact = products_by_softmax(case)
     for node in reversed(case.model.graph.node):
         operator, result = node.op_type, node.output[0]
         if needed.isdisjoint(node.output) or operator in ("EyeLike", "Shape", "Size"):
             continue
         needed.update(node.input)
         decides = operator in DISCONTINUOUS or ("Cast" in operator and not is_float(types[result]))
-        if decides or (operator in TRANSPARENT and not marked.isdisjoint(node.output)):
+        passes_on = operator in TRANSPARENT and result not in inexact
+        if decides or (passes_on and not marked.isdisjoint(node.output)):
             marked.update(node.input)
         lone = operator in ("Add", "Mul", "Sub") and types.keys().isdisjoint(node.input)
         if operator == "QuantizeLinear" or (lone and result in case.outputs):

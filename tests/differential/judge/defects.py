@@ -58,6 +58,8 @@ def onnxruntime_defect(case: Case) -> str | None:
                 return "it pads as if there were no dilations"
             case "ConvInteger" | "MatMulInteger" | "QLinearConv" | "QLinearMatMul" if INT8 in read:
                 return "without VNNI its sums of two products saturate at 16 bits"
+            case "Einsum" if any(it.size == 0 for it in case.feed.values()):
+                return "it divides by an empty batch, and crashes"
             case "Gather" if read[0] == STRING:
                 return "it copies only the first string of each slice"
             case "Gelu" | "HardSwish" | "Shrink" if read[0] == FLOAT64:

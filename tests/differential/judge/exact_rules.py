@@ -33,6 +33,8 @@ def of_known_inputs(step: Step, *inputs: Bounds) -> list[Bounds]:
 def of_integers(step: Step, *inputs: Bounds) -> list[Bounds]:
     """Any operator on integers. One that is in doubt, as after a Floor, frees all the results."""
     doubt = not all(it.known.all() for it in inputs if it)
+    if step.operator == "ReduceL2":  # The specification does not say whether its squares wrap round
+        doubt |= (inputs[0].low.astype(float) ** 2).sum() > np.iinfo(inputs[0].dtype).max
     return [it.freed(doubt) for it in literally(step)]
 
 

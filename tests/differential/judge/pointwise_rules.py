@@ -234,6 +234,7 @@ def converted(step: Step, x: Bounds) -> Bounds:
         doubt |= np.isnan(x.low)
     if "e8m0" in step.dtype.name:  # It has no sign, and the reference misreads a subnormal
         doubt |= x.low < np.finfo(FLOAT32).smallest_normal
+        doubt |= np.isinf(x.high)  # Nor does it saturate an infinity, as the specification does
     return replace(result, dtype=step.dtype, exact=x.exact).freed(doubt)
 
 
