@@ -60,7 +60,13 @@ def add(step: Step, *inputs: Bounds) -> Bounds:
 
 @rule("Mul")
 def multiply(step: Step, a: Bounds, b: Bounds) -> Bounds:
-    return step.settle(bounds.multiply(a, b), a, b)
+    result = step.settle(bounds.multiply(a, b), a, b)
+    if not step.terms or result.exact:
+        return result
+    # With a scale folded into the weights, each subnormal term is rounded after the scaling. The
+    # power of two that keeps the largest scale under 1 is applied last, and enlarges that error.
+    scale = max([0.5, *(it.magnitude.max(initial=0) for it in (a, b) if it.exact)])
+    return widen(result, step.terms * bounds.tiny(bounds.working_type(step.dtype)) * 2 * scale)
 
 
 @rule("Div Reciprocal")
@@ -144,9 +150,12 @@ def monotonic(step: Step, x: Bounds) -> Bounds:
 @rule("Cosh Exp Sinh")
 def grow(step: Step, x: Bounds) -> Bounds:
     result = approximate(through(getattr(np, step.operator.lower()), exponent(x), 0))
-    if step.terms == 0:
+    if (
+        step.operator != "Exp"
+        or getattr(step.makers.get(step.node.input[0]), "op_type", "") != "Sub"
+    ):
         return result
-    # After a product it may be a weight of attention, which rounds subnormal ones to zero.
+    # It may be a weight in a softmax that is spelt out, and attention rounds subnormal ones to 0.
     return widen(result, float(np.finfo(bounds.working_type(x.dtype)).smallest_normal))
 
 
@@ -220,6 +229,7 @@ def power(step: Step, x: Bounds, y: Bounds) -> Bounds:
     doubt |= (bounds.rounded(exponents, bounds.working_type(x.dtype)) != exponents) & ~np.isnan(
         exponents
     )
+    doubt |= x.spans(1) & ~x.known & np.isnan(exponents)  # Only 1 to the power of NaN is a number
     if x.dtype == FLOAT64:
         result = loosen(result, FLOAT64_POWER_ERROR / unit(FLOAT64))
     return approximate(result).freed(doubt)

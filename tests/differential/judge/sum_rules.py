@@ -172,8 +172,9 @@ def affine(
     """(x - centre) * factor * gain + shift, of which the part without x may be computed first."""
     slack = np.nan_to_num((4 + step.terms) * unit(x.dtype) * centre.magnitude, posinf=0)
     centre = replace(centre, low=centre.low - slack, high=centre.high + slack)
-    scaled = times(replace(times(bounds.subtract(x, centre), factor), dtype=step.dtype), gain)
-    scaled = loosen(scaled, 2)
+    standard = replace(times(bounds.subtract(x, centre), factor), dtype=step.dtype)
+    overflows = np.isfinite(x.magnitude) & np.isinf(standard.magnitude)  # But not with gain first
+    scaled = loosen(times(standard, gain), 2).freed(overflows)
     return plus(scaled, step.as_bias(shift)) if shift else scaled
 
 
