@@ -149,14 +149,7 @@ def monotonic(step: Step, x: Bounds) -> Bounds:
 
 @rule("Cosh Exp Sinh")
 def grow(step: Step, x: Bounds) -> Bounds:
-    result = approximate(through(getattr(np, step.operator.lower()), exponent(x), 0))
-    if (
-        step.operator != "Exp"
-        or getattr(step.makers.get(step.node.input[0]), "op_type", "") != "Sub"
-    ):
-        return result
-    # It may be a weight in a softmax that is spelt out, and attention rounds subnormal ones to 0.
-    return widen(result, float(np.finfo(bounds.working_type(x.dtype)).smallest_normal))
+    return approximate(through(getattr(np, step.operator.lower()), exponent(x), 0))
 
 
 @rule("Cos Sin Tan")
