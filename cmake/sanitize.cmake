@@ -6,9 +6,9 @@ option(SMALTI_SANITIZE_THREADS "Build the code that threads share with ThreadSan
 
 # The rest, which compiles a graph that one thread owns, is built as ever, and so comes from ccache.
 set(smalti_shared_by_threads
-  "/(engine/(api|compilation|devices|execution|segments|state|support)/|apps/server/)"
-  "/(importers/(custom_operators|tensor_reader)|codegen/cpu/host_code)\\.cpp"
-  "/(ops/(expr|expr_node|tensor|interpreter/parallel)|tests/apps/api_test)\\.cpp")
+  "/(engine/(api|compiler/(cache|service|tuning)|devices|runtime|support)/|apps/server/)"
+  "/(importers/.*/(custom_operators|tensor_reader)|codegen/backends/cpu/host_code)\\.cpp"
+  "/(ops/.*/(expr|expr_node|tensor|parallel)|tests/engine/api/api_test)\\.cpp")
 list(JOIN smalti_shared_by_threads "|" smalti_shared_by_threads)
 if(SMALTI_SANITIZE_THREADS)
   add_link_options(-fsanitize=thread)

@@ -14,16 +14,18 @@ smalti_folder_library(smalti_engine)
 file(GLOB api_sources CONFIGURE_DEPENDS api/*.cpp)
 get_target_property(engine_sources smalti_engine SOURCES)
 list(REMOVE_ITEM engine_sources ${api_sources})
-add_custom_command(OUTPUT manifest.pb.cc manifest.pb.h DEPENDS saved/manifest.proto
-  COMMAND protobuf::protoc -I ${CMAKE_CURRENT_SOURCE_DIR}/saved --cpp_out . manifest.proto)
+add_custom_command(OUTPUT manifest.pb.cc manifest.pb.h DEPENDS runtime/saved/manifest.proto
+  COMMAND protobuf::protoc -I ${CMAKE_CURRENT_SOURCE_DIR}/runtime/saved --cpp_out .
+    manifest.proto)
 list(APPEND engine_sources ${CMAKE_CURRENT_BINARY_DIR}/manifest.pb.cc)
 set_target_properties(smalti_engine PROPERTIES SOURCES "${engine_sources}")
 target_include_directories(smalti_engine
   SYSTEM PRIVATE ${SMALTI_CUDA_INCLUDE} ${SMALTI_OPENCL_INCLUDE} ${SMALTI_XXHASH_INCLUDE} ${CMAKE_CURRENT_BINARY_DIR})
 # Loading a saved engine hashes all its weights.
-set_source_files_properties(compilation/disk_cache.cpp PROPERTIES COMPILE_OPTIONS -O2)
+set_source_files_properties(compiler/cache/disk_cache.cpp PROPERTIES COMPILE_OPTIONS -O2)
 # Compiling for fp16 looks through them for the largest.
-set_source_files_properties(passes/numerics.cpp PROPERTIES COMPILE_OPTIONS -O3)
+set_source_files_properties(compiler/passes/analysis/numerics.cpp
+  PROPERTIES COMPILE_OPTIONS -O3)
 target_link_libraries(smalti_engine
   PUBLIC smalti_ops smalti_importers smalti_codegen
   PRIVATE protobuf::libprotobuf-lite ${SMALTI_RE2} ${SMALTI_JPEG} ${SMALTI_PNG}

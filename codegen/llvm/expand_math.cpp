@@ -3,7 +3,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "ops/expr_walk.h"
+#include "ops/expr/expr_walk.h"
 
 namespace smalti::codegen::ir {
 namespace {

@@ -7,7 +7,7 @@
 
 #include <functional>
 
-#include "ops/expr.h"
+#include "ops/expr/expr.h"
 
 namespace smalti::codegen::ir {
 

@@ -3,7 +3,7 @@
 #include <llvm-c/Core.h>
 
 #include "codegen/llvm/messages.h"
-#include "ops/error.h"
+#include "ops/support/error.h"
 
 namespace smalti::codegen::ir {
 namespace {

@@ -12,7 +12,7 @@
 
 #include "codegen/llvm/messages.h"
 #include "codegen/llvm/spirv_turn.h"
-#include "ops/error.h"
+#include "ops/support/error.h"
 
 namespace smalti::codegen::ir {
 namespace {

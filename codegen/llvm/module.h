@@ -20,7 +20,7 @@
 #include <string>
 #include <vector>
 
-#include "codegen/compile.h"
+#include "codegen/backends/compile.h"
 
 struct LLVMOpaqueContext;
 struct LLVMOpaqueModule;

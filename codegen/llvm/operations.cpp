@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "codegen/llvm/storage.h"
-#include "ops/error.h"
+#include "ops/support/error.h"
 
 namespace smalti::codegen::ir {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <unordered_set>
 
-#include "ops/expr_walk.h"
-#include "ops/index_algebra.h"
-#include "ops/overloaded.h"
+#include "ops/expr/expr_walk.h"
+#include "ops/expr/index_algebra.h"
+#include "ops/support/overloaded.h"
 
 namespace smalti::codegen {
 namespace {

@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "codegen/tile/analysis.h"
-#include "ops/error.h"
-#include "ops/expr_walk.h"
+#include "ops/expr/expr_walk.h"
+#include "ops/support/error.h"
 
 namespace smalti::codegen {
 namespace {

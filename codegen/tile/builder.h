@@ -22,7 +22,7 @@
 #include <functional>
 
 #include "codegen/tile/program.h"
-#include "ops/index_algebra.h"
+#include "ops/expr/index_algebra.h"
 
 namespace smalti::codegen {
 

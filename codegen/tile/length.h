@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/expr.h"
+#include "ops/expr/expr.h"
 
 namespace smalti::codegen {
 

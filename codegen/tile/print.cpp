@@ -1,7 +1,7 @@
 #include "codegen/tile/analysis.h"
-#include "ops/error.h"
-#include "ops/expr_walk.h"
-#include "ops/overloaded.h"
+#include "ops/expr/expr_walk.h"
+#include "ops/support/error.h"
+#include "ops/support/overloaded.h"
 
 namespace smalti::codegen {
 namespace {

@@ -4,9 +4,9 @@
 #include <set>
 
 #include "codegen/tile/analysis.h"
-#include "ops/error.h"
-#include "ops/expr_walk.h"
-#include "ops/overloaded.h"
+#include "ops/expr/expr_walk.h"
+#include "ops/support/error.h"
+#include "ops/support/overloaded.h"
 
 namespace smalti::codegen {
 

@@ -8,7 +8,7 @@
 #include <variant>
 #include <vector>
 
-#include "codegen/kernel.h"
+#include "codegen/kernel/kernel.h"
 
 namespace smalti::codegen {
 

@@ -6,7 +6,7 @@
 #include <set>
 
 #include "engine/tensors/convert.h"
-#include "ops/interpreter.h"
+#include "ops/reference/interpreter.h"
 
 // Last, since it brings in the API's names.
 #include "engine/api/bridge.h"

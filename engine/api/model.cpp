@@ -1,9 +1,9 @@
 #include <algorithm>
 
-#include "engine/prove_rows.h"
+#include "engine/tools/prove_rows.h"
 
 #include "engine/api/bridge.h"
-#include "ops/fork.h"
+#include "ops/support/fork.h"
 
 namespace smalti {
 

@@ -1,4 +1,4 @@
-#include "importers/overrides.h"
+#include "importers/onnx/model/overrides.h"
 
 #include "engine/api/bridge.h"
 

@@ -6,11 +6,11 @@
 #include <set>
 
 // clang-format off: the engine's names before the API's
-#include "importers/custom_operators.h"
-#include "ops/custom.h"
+#include "importers/onnx/operators/custom_operators.h"
+#include "ops/graph/custom.h"
 #include "engine/api/bridge.h"
 #include "engine/api/tracer.h"
-#include "ops/fork.h"
+#include "ops/support/fork.h"
 // clang-format on
 
 namespace smalti {

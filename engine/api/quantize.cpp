@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "importers/quantiser.h"
+#include "importers/onnx_writer/quantiser.h"
 
 // Last, since they bring in the API's names.
 #include "engine/api/bridge.h"

@@ -5,8 +5,8 @@
 
 #include <set>
 
-#include "importers/node.h"
-#include "ops/custom.h"
+#include "importers/onnx/operators/node.h"
+#include "ops/graph/custom.h"
 
 // As in bridge.h, the API's names come last.
 #include "smalti/kernel.h"

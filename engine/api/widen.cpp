@@ -1,7 +1,7 @@
 // Options::wideNodes and Options::samples, as the nodes that a narrow precision spares.
 
-#include "engine/find_overflows.h"
-#include "importers/context.h"
+#include "engine/tools/find_overflows.h"
+#include "importers/files/context.h"
 
 // Last, since it brings in the API's names.
 #include "engine/api/bridge.h"

@@ -2,11 +2,11 @@
 
 #include <charconv>
 
-#include "engine/devices/cpu_device.h"
+#include "engine/devices/cpu/cpu_device.h"
 #include "engine/devices/cuda/cuda_device.h"
 #include "engine/devices/hip/hip_device.h"
 #include "engine/devices/opencl/opencl_device.h"
-#include "ops/error.h"
+#include "ops/support/error.h"
 
 namespace smalti::engine {
 

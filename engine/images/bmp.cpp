@@ -5,7 +5,7 @@
 #include <bit>
 
 #include "engine/images/decoders.h"
-#include "ops/error.h"
+#include "ops/support/error.h"
 
 namespace smalti::engine {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <limits>
 
-#include "ops/error.h"
+#include "ops/support/error.h"
 
 namespace smalti::engine {
 namespace {

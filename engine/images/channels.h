@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/tensor.h"
+#include "ops/types/tensor.h"
 
 namespace smalti::engine {
 

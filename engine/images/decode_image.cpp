@@ -3,7 +3,7 @@
 #include <re2/re2.h>
 
 #include "engine/images/decoders.h"
-#include "ops/error.h"
+#include "ops/support/error.h"
 
 namespace smalti::engine {
 namespace {

@@ -5,7 +5,7 @@
 #include <optional>
 #include <string_view>
 
-#include "ops/tensor.h"
+#include "ops/types/tensor.h"
 
 namespace smalti::engine {
 

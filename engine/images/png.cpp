@@ -4,7 +4,7 @@
 
 #include "engine/images/decoders.h"
 #include "engine/images/orientation.h"
-#include "ops/error.h"
+#include "ops/support/error.h"
 
 namespace smalti::engine {
 namespace {

@@ -8,7 +8,7 @@
 #include <thread>
 #include <vector>
 
-#include "ops/fork.h"
+#include "ops/support/fork.h"
 
 namespace smalti::engine {
 

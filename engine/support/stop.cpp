@@ -2,7 +2,7 @@
 
 #include <ctime>
 
-#include "ops/error.h"
+#include "ops/support/error.h"
 
 namespace smalti::engine {
 namespace {

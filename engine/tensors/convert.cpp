@@ -3,8 +3,8 @@
 #include <cmath>
 #include <limits>
 
-#include "ops/error.h"
-#include "ops/native_type.h"
+#include "ops/support/error.h"
+#include "ops/types/native_type.h"
 
 namespace smalti::engine {
 namespace {

@@ -9,7 +9,7 @@
 #include <cstring>
 
 #include "engine/tensors/convert.h"
-#include "ops/error.h"
+#include "ops/support/error.h"
 
 namespace smalti::engine {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <string>
 
-#include "ops/tensor.h"
+#include "ops/types/tensor.h"
 
 namespace smalti::engine {
 

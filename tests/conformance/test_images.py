@@ -8,8 +8,8 @@ import pytest
 from PIL import ExifTags, Image
 
 import smalti
+from tests.apps.python.conftest import kernel_cache  # noqa: F401
 from tests.conformance.image_files import FILES, LEVELS, pixels_of, png, saved
-from tests.python.conftest import kernel_cache  # noqa: F401
 
 Decoder = Callable[[bytes], np.ndarray]
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "importers/onnx_import.h"
+#include "importers/onnx/onnx_import.h"
 #include "tests/fuzz/refusal.h"
 
 // NOLINTNEXTLINE(readability-identifier-naming)

@@ -8,7 +8,7 @@
 #include <cmath>
 #include <random>
 
-#include "importers/operator_table.h"
+#include "importers/onnx/operators/operator_table.h"
 
 // NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" size_t LLVMFuzzerMutate(uint8_t* data, size_t size, size_t capacity);

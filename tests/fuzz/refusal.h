@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include "ops/error.h"
+#include "ops/support/error.h"
 
 namespace smalti::fuzz {
 

@@ -2,7 +2,7 @@
 
 #include <gtest/gtest.h>
 
-#include "ops/interpreter.h"
+#include "ops/reference/interpreter.h"
 #include "tests/importers/support.h"
 
 namespace smalti::importers {

@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "ops/interpreter.h"
+#include "ops/reference/interpreter.h"
 #include "tests/importers/support.h"
 
 namespace smalti::importers {

@@ -3,8 +3,8 @@
 #include <functional>
 #include <string>
 
-#include "importers/onnx_import.h"
-#include "ops/error.h"
+#include "importers/onnx/onnx_import.h"
+#include "ops/support/error.h"
 
 namespace smalti::importers {
 

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.server.harness import DEMO, ROOT, serving
+from tests.apps.server.harness import DEMO, ROOT, serving
 
 pytestmark = pytest.mark.full
 

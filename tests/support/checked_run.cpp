@@ -6,8 +6,8 @@
 #include <sstream>
 
 #include "codegen/tile/program.h"
-#include "engine/run_graph.h"
-#include "ops/error.h"
+#include "engine/tools/run_graph.h"
+#include "ops/support/error.h"
 #include "tests/support/forwarding_device.h"
 #include "tests/support/models.h"
 

@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "engine/devices/device.h"
-#include "engine/settings.h"
-#include "ops/graph.h"
+#include "engine/devices/common/device.h"
+#include "engine/support/settings.h"
+#include "ops/graph/graph.h"
 
 namespace smalti::tests {
 

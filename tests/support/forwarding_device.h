@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/devices/device.h"
+#include "engine/devices/common/device.h"
 
 namespace smalti::tests {
 

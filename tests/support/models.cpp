@@ -3,8 +3,8 @@
 #include <cctype>
 #include <cmath>
 
-#include "importers/onnx_import.h"
-#include "ops/error.h"
+#include "importers/onnx/onnx_import.h"
+#include "ops/support/error.h"
 
 namespace smalti::tests {
 

@@ -9,8 +9,8 @@
 #include <string_view>
 #include <vector>
 
-#include "ops/graph.h"
-#include "ops/index_algebra.h"
+#include "ops/expr/index_algebra.h"
+#include "ops/graph/graph.h"
 
 namespace smalti::tests {
 

@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <array>
 
-#include "codegen/compile.h"
+#include "codegen/backends/compile.h"
 #include "engine/devices/cuda/module.h"
 #include "engine/devices/cuda/nvml.h"
 #include "engine/devices/cuda/queue.h"
 #include "engine/support/text.h"
-#include "ops/error.h"
+#include "ops/support/error.h"
 
 namespace smalti::engine {
 namespace cuda {

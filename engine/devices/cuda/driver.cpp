@@ -4,8 +4,8 @@
 
 #include <atomic>
 
-#include "engine/devices/device.h"
-#include "ops/error.h"
+#include "engine/devices/common/device.h"
+#include "ops/support/error.h"
 
 namespace smalti::engine::cuda {
 namespace {

@@ -9,7 +9,7 @@
 #include <string_view>
 #include <type_traits>
 
-#include "ops/fork.h"
+#include "ops/support/fork.h"
 
 namespace smalti::engine::cuda {
 

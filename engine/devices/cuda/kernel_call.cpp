@@ -5,7 +5,7 @@
 
 #include "engine/devices/cuda/module.h"
 #include "engine/devices/cuda/tensor_map.h"
-#include "ops/error.h"
+#include "ops/support/error.h"
 
 namespace smalti::engine::cuda {
 

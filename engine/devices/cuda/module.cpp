@@ -1,6 +1,6 @@
 #include "engine/devices/cuda/module.h"
 
-#include "ops/error.h"
+#include "ops/support/error.h"
 
 namespace smalti::engine::cuda {
 namespace {

@@ -2,8 +2,8 @@
 
 // From PTX to a function that can be launched. Both steps need a current context.
 
+#include "engine/devices/common/device.h"
 #include "engine/devices/cuda/driver.h"
-#include "engine/devices/device.h"
 
 namespace smalti::engine::cuda {
 

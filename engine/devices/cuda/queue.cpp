@@ -3,9 +3,9 @@
 #include <map>
 #include <utility>
 
+#include "engine/devices/common/stream_queue.h"
 #include "engine/devices/cuda/kernel_call.h"
-#include "engine/devices/stream_queue.h"
-#include "ops/error.h"
+#include "ops/support/error.h"
 
 namespace smalti::engine::cuda {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "engine/devices/common/device.h"
 #include "engine/devices/cuda/driver.h"
-#include "engine/devices/device.h"
 
 namespace smalti::engine::cuda {
 

@@ -4,7 +4,7 @@
 #include <array>
 
 #include "engine/support/text.h"
-#include "ops/error.h"
+#include "ops/support/error.h"
 
 namespace smalti::engine::cuda {
 namespace {

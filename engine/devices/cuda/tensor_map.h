@@ -1,7 +1,7 @@
 #pragma once
 
+#include "engine/devices/common/launch.h"
 #include "engine/devices/cuda/driver.h"
-#include "engine/devices/launch.h"
 
 namespace smalti::engine::cuda {
 

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "codegen/compile.h"
+#include "codegen/backends/compile.h"
 #include "codegen/tile/builder.h"
 #include "engine/devices/hip/queue.h"
-#include "ops/error.h"
+#include "ops/support/error.h"
 
 namespace smalti::engine {
 namespace hip {

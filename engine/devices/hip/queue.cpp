@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "engine/devices/stream_queue.h"
-#include "ops/error.h"
+#include "engine/devices/common/stream_queue.h"
+#include "ops/support/error.h"
 
 namespace smalti::engine::hip {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/devices/device.h"
+#include "engine/devices/common/device.h"
 #include "engine/devices/hip/runtime.h"
 
 namespace smalti::engine::hip {

@@ -9,7 +9,7 @@
 #include <string>
 #include <string_view>
 
-#include "ops/fork.h"
+#include "ops/support/fork.h"
 
 namespace smalti::engine::hip {
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "ops/error.h"
+#include "ops/support/error.h"
 
 namespace smalti::engine::opencl {
 

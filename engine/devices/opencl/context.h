@@ -5,7 +5,7 @@
 
 #include <map>
 
-#include "engine/devices/device.h"
+#include "engine/devices/common/device.h"
 #include "engine/devices/opencl/loader.h"
 
 namespace smalti::engine::opencl {

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <map>
 
-#include "engine/devices/device.h"
-#include "ops/error.h"
+#include "engine/devices/common/device.h"
+#include "ops/support/error.h"
 
 namespace smalti::engine::opencl {
 namespace {

@@ -13,7 +13,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "ops/fork.h"
+#include "ops/support/fork.h"
 
 namespace smalti::engine::opencl {
 

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "codegen/compile.h"
-#include "codegen/spirv/spirv_vendor.h"
-#include "engine/devices/host_device.h"
+#include "codegen/backends/compile.h"
+#include "codegen/backends/spirv/spirv_vendor.h"
+#include "engine/devices/cpu/host_device.h"
 #include "engine/devices/opencl/queue.h"
-#include "ops/error.h"
+#include "ops/support/error.h"
 
 namespace smalti::engine {
 namespace opencl {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "engine/devices/device.h"
-#include "engine/devices/found_gpu.h"
+#include "engine/devices/common/device.h"
+#include "engine/devices/common/found_gpu.h"
 
 namespace smalti::engine {
 

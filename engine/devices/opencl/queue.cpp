@@ -4,8 +4,8 @@
 #include <chrono>
 
 #include "codegen/tile/program.h"
-#include "engine/devices/stream_queue.h"
-#include "ops/error.h"
+#include "engine/devices/common/stream_queue.h"
+#include "ops/support/error.h"
 
 namespace smalti::engine::opencl {
 namespace {

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "codegen/backends/compile.h"
+
+namespace smalti::codegen {
+
+/// One function of type HostCode::Entry.
+std::string compileForCpu(const Program& program, const Target& target, CodeForm form);
+
+Geometry cpuGeometry(const Program& program);
+
+}  // namespace smalti::codegen

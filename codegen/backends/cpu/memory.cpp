@@ -1,0 +1,217 @@
+#include "codegen/backends/cpu/memory.h"
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+
+#include "codegen/llvm/storage.h"
+
+namespace smalti::codegen::cpu {
+namespace {
+
+using ir::Value;
+
+bool isAdjacent(const Access& access) {
+  return access.lanes == 1 ||
+         (access.stride.defined() && access.stride.integer() == bytesOf(access.type));
+}
+
+bool isAlwaysTrue(Value mask) { return mask == constantLike(mask, 1); }
+bool isAlwaysFalse(Value mask) { return mask == constantLike(mask, 0); }
+
+/// `count` lanes of `vector` from `first` on, with zeros past its end.
+Value lanesOf(ir::Function& f, Value vector, int first, int count) {
+  if (first == 0 && count == vector.lanes()) return vector;
+  std::vector<int> picks;
+  for (int lane = 0; lane < count; ++lane) picks.push_back(std::min(first + lane, vector.lanes()));
+  return f.shuffle(vector, ir::zero(vector.type()), picks);
+}
+
+}  // namespace
+
+Memory::Memory(ir::Function& f) : f_(f) {
+  // A vector of the widest elements is two registers.
+  const int words = 2 * f.module().target().vectorBytes / 8;
+  zeros_ = f.allocate(ir::zero(f.module().integer(64).withLanes(words)));
+  sink_ = f.allocate(f.module().integer(64));
+}
+
+Value Memory::any(Value mask) {
+  const Value bits = f_.bitcast(mask, f_.module().integer(mask.lanes()));
+  return f_.notEqual(bits, constantLike(bits, 0));
+}
+
+Value Memory::all(Value mask) { return f_.bitNot(any(f_.bitNot(mask))); }
+
+ir::Type Memory::storedType(const Access& access) const {
+  return storageTypeOf(f_.module(), access.type).withLanes(access.lanes);
+}
+
+Value Memory::pointerOfLane(const Access& access, int lane) {
+  if (!access.stride.defined()) return f_.advance(access.pointer, f_.extract(access.offsets, lane));
+  return f_.advance(access.pointer, f_.multiply(access.stride, constantLike(access.stride, lane)));
+}
+
+Value Memory::pointersOf(const Access& access) {
+  if (isAdjacent(access)) return access.pointer;
+  if (!access.stride.defined()) return f_.advance(access.pointer, access.offsets);
+  std::vector<int64_t> lanes(access.lanes);
+  std::iota(lanes.begin(), lanes.end(), 0);
+  return f_.advance(access.pointer, f_.multiply(f_.splat(access.stride, access.lanes),
+                                                vectorConstant(access.stride.type(), lanes)));
+}
+
+bool Memory::hasMaskRegisters() const {
+  return f_.module().has("avx512f") && f_.module().has("avx512vl");
+}
+
+/// A schedule may have wider vectors than the target's instructions do.
+int Memory::widestMasked() const {
+  return std::min(f_.module().target().vectorBytes, hasMaskRegisters() ? 64 : 32);
+}
+
+bool Memory::hasMaskedInstruction(const Access& access) const {
+  if (access.lanes * bytesOf(access.type) > 2 * widestMasked()) return false;
+  const bool wide = bytesOf(access.type) >= 4;
+  // AVX2's gathers are no faster than scalar loads, and it has no scatters.
+  if (!isAdjacent(access)) return hasMaskRegisters() && wide && access.lanes >= 8;
+  return wide ? f_.module().has("avx") : hasMaskRegisters() && f_.module().has("avx512bw");
+}
+
+std::vector<Access> Memory::registersOf(const Access& access) {
+  constexpr int narrowestRegister = 16;
+  const int bytes = bytesOf(access.type);
+  const int width = std::clamp<int>(std::bit_ceil<unsigned>(access.lanes) * bytes,
+                                    narrowestRegister, widestMasked()) /
+                    bytes;
+  std::vector<Access> parts;
+  for (int first = 0; first < access.lanes; first += width) {
+    Access& part = parts.emplace_back(access);
+    part.lanes = width;
+    part.mask = lanesOf(f_, f_.splat(access.mask, access.lanes), first, width);
+    if (access.stride.defined()) {
+      part.pointer = pointerOfLane(access, first);
+    } else {
+      part.offsets = lanesOf(f_, access.offsets, first, width);
+    }
+  }
+  return parts;
+}
+
+/// The mask passes through empty assembly, in the register where the instruction wants it.
+Value Memory::opaqueMask(const Access& part) {
+  if (isAlwaysTrue(part.mask)) return part.mask;
+  if (hasMaskRegisters()) {
+    const Value bits = lanesOf(f_, part.mask, 0, 16);
+    return lanesOf(f_, f_.assembly(bits.type(), "", "=^Yk,0", {bits}), 0, part.lanes);
+  }
+  const ir::Type element = f_.module().integer(8 * bytesOf(part.type));
+  const Value signs = f_.convert(part.mask, element, ir::Sign::Signed);
+  return f_.less(f_.assembly(signs.type(), "", "=x,0", {signs}), constantLike(signs, 0));
+}
+
+Value Memory::loadOrZero(const Access& access, ir::Type type, Value pointer, Value mask) {
+  if (isAlwaysFalse(mask)) return ir::zero(type);
+  if (isAlwaysTrue(mask)) return f_.load(type, pointer, bytesOf(access.type), access.invariant);
+  return f_.load(type, f_.select(mask, pointer, zeros_), bytesOf(access.type));
+}
+
+Value Memory::loadByLane(const Access& access) {
+  ir::Values lanes;
+  for (int lane = 0; lane < access.lanes; ++lane) {
+    lanes.push_back(loadOrZero(access, storedType(access).scalar(), pointerOfLane(access, lane),
+                               f_.extract(access.mask, lane)));
+  }
+  return f_.gather(lanes);
+}
+
+Value Memory::loadRegister(const Access& part) {
+  if (isAlwaysFalse(part.mask) || (isAlwaysTrue(part.mask) && isAdjacent(part)))
+    return loadOrZero(part, storedType(part), part.pointer, part.mask);
+  return f_.maskedLoad(storedType(part), pointersOf(part), bytesOf(part.type), opaqueMask(part));
+}
+
+Value Memory::loadByRegister(const Access& access) {
+  ir::Values loaded;
+  for (const Access& part : registersOf(access)) loaded.push_back(loadRegister(part));
+  std::vector<int> lanes(access.lanes);
+  std::iota(lanes.begin(), lanes.end(), 0);
+  return f_.shuffle(loaded.front(), loaded.back(), lanes);
+}
+
+Value Memory::load(const Access& access) {
+  const ir::Type type = storedType(access);
+  Value stored;
+  if (isAdjacent(access) && access.mask.lanes() == 1) {
+    stored = loadOrZero(access, type, access.pointer, access.mask);
+  } else if (hasMaskedInstruction(access)) {
+    stored = loadByRegister(access);
+  } else if (isAdjacent(access)) {
+    // Most masks are full.
+    const Value slot = f_.allocate(type);
+    f_.ifThen(
+        all(access.mask),
+        [&] { f_.write(slot, f_.load(type, access.pointer, bytesOf(access.type))); },
+        [&] { f_.write(slot, loadByLane(access)); });
+    stored = f_.read(slot);
+  } else {
+    stored = loadByLane(access);
+  }
+  return fromStorage(f_, stored, access.type);
+}
+
+Value Memory::toStorage(const Access& access, Value value) {
+  const ir::Module& module = f_.module();
+  if (access.isScratch && access.type == ElementType::BFloat16 && value.lanes() == 16 &&
+      module.has("avx512bf16")) {
+    return f_.bitcast(f_.intrinsic("llvm.x86.avx512bf16.cvtneps2bf16.512", {value}),
+                      module.integer(16).withLanes(16));
+  }
+  return ir::toStorage(f_, value, access.type);
+}
+
+void Memory::storeByLane(const Access& access, Value stored, Value mask) {
+  for (int lane = 0; lane < access.lanes; ++lane) {
+    const Value wanted = f_.extract(mask, lane), pointer = pointerOfLane(access, lane);
+    if (isAlwaysFalse(wanted)) continue;
+    f_.store(f_.extract(stored, lane),
+             isAlwaysTrue(wanted) ? pointer : f_.select(wanted, pointer, sink_),
+             bytesOf(access.type));
+  }
+}
+
+void Memory::storeByRegister(const Access& access, Value stored) {
+  const int bytes = bytesOf(access.type);
+  int first = 0;
+  for (const Access& part : registersOf(access)) {
+    const Value value = lanesOf(f_, stored, first, part.lanes);
+    if (isAlwaysTrue(part.mask) && isAdjacent(part)) {
+      f_.store(value, part.pointer, bytes);
+    } else if (!isAlwaysFalse(part.mask)) {
+      f_.maskedStore(value, pointersOf(part), bytes, opaqueMask(part));
+    }
+    first += part.lanes;
+  }
+}
+
+void Memory::store(const Access& access, Value value) {
+  const Value stored = f_.splat(toStorage(access, value), access.lanes);
+  const auto storeEveryLane = [&] {
+    if (isAdjacent(access)) return f_.store(stored, access.pointer, bytesOf(access.type));
+    storeByLane(access, stored, constant(f_.module().boolean(), 1));
+  };
+  const auto storeSomeLanes = [&] {
+    if (hasMaskedInstruction(access)) return storeByRegister(access, stored);
+    storeByLane(access, stored, access.mask);
+  };
+  if (access.mask.lanes() == 1) {
+    f_.ifThen(access.mask, storeEveryLane);
+  } else if (hasMaskRegisters() && hasMaskedInstruction(access)) {
+    storeSomeLanes();
+  } else {
+    // Without mask registers a masked store is slow, and most masks are full.
+    f_.ifThen(all(access.mask), storeEveryLane, storeSomeLanes);
+  }
+}
+
+}  // namespace smalti::codegen::cpu

@@ -1,0 +1,73 @@
+#include "codegen/backends/gpu/barriers.h"
+
+#include <algorithm>
+#include <set>
+
+#include "codegen/tile/analysis.h"
+#include "ops/expr/expr_walk.h"
+#include "ops/support/error.h"
+
+namespace smalti::codegen {
+namespace {
+
+/// The ordered buffers that other threads may still be using.
+struct Pending {
+  std::set<int> loaded, stored;
+
+  void add(const Pending& more) {
+    loaded.insert(more.loaded.begin(), more.loaded.end());
+    stored.insert(more.stored.begin(), more.stored.end());
+  }
+};
+
+bool meet(const std::set<int>& first, const std::set<int>& second) {
+  return std::any_of(first.begin(), first.end(), [&](int id) { return second.contains(id); });
+}
+
+Pending accessesOf(const Program& program, const Statement& statement) {
+  Pending own;
+  forEachNode(expressionsOf(statement), [&](const Expr& node) {
+    if (node.op() == Op::Load && program.buffers[node.id()].ordered) own.loaded.insert(node.id());
+  });
+  const auto* store = std::get_if<Store>(&statement.kind());
+  if (store && program.buffers[store->buffer].ordered) own.stored.insert(store->buffer);
+  if (meet(own.loaded, own.stored))
+    internalError("{}: a store loads from its own buffer", program.name);
+  return own;
+}
+
+Pending place(const Program& program, const Statements& statements, Pending pending,
+              std::unordered_set<const Statement*>& barriers) {
+  for (const Statement& statement : statements) {
+    const Pending own = accessesOf(program, statement);
+    // One wait before a loop is cheaper than one in it.
+    Pending all = own;
+    if (const auto* loop = std::get_if<Loop>(&statement.kind()))
+      forEachStatement(loop->body, [&](const Statement& it) { all.add(accessesOf(program, it)); });
+    if (meet(all.loaded, pending.stored) || meet(all.stored, pending.stored) ||
+        meet(all.stored, pending.loaded)) {
+      barriers.insert(&statement);
+    }
+    if (barriers.contains(&statement)) pending = {};
+    pending.add(own);
+    if (const Statements* body = bodyOf(statement)) {
+      // A body may be skipped, and a loop's also follows itself.
+      pending.add(place(program, *body, pending, barriers));
+      if (std::holds_alternative<Loop>(statement.kind())) place(program, *body, pending, barriers);
+    }
+  }
+  return pending;
+}
+
+}  // namespace
+
+std::unordered_set<const Statement*> placeBarriers(const Program& program) {
+  std::unordered_set<const Statement*> barriers;
+  const auto isOrdered = [](const ProgramBuffer& buffer) { return buffer.ordered; };
+  if (std::none_of(program.buffers.begin(), program.buffers.end(), isOrdered)) return barriers;
+  SMALTI_CHECK(program.crew.teams == 1 && !program.crew.persistent);
+  place(program, program.body, {}, barriers);
+  return barriers;
+}
+
+}  // namespace smalti::codegen

@@ -1,0 +1,224 @@
+#include "codegen/backends/gpu/block_plan.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "codegen/tile/analysis.h"
+#include "ops/expr/expr_walk.h"
+#include "ops/expr/index_algebra.h"
+#include "ops/support/error.h"
+
+namespace smalti::codegen {
+namespace {
+
+/// The period of the widest swizzle.
+constexpr int64_t stageAlignment = 1024;
+/// Of shared memory's banks.
+constexpr int64_t bankPeriod = 128;
+
+int64_t paddedColumns(const Staging& staging) {
+  return staging.columns + bufferAlignment / bytesOf(staging.type);
+}
+
+/// Whether a stream's tiles are made of aligned runs of 16 bytes of a view.
+bool isAlignedCopy(const Stream& stream) {
+  const Expr element = elementOf(stream);
+  const Expr& column = stream.tile.operand(1);
+  const int64_t run = bufferAlignment / bytesOf(stream.type);
+  if (!viewOf(stream) || element.op() != Op::Load || lengthOf(column) % run != 0) return false;
+  return knownMultiple(element.operand(0) - column) % run == 0 &&
+         knownMultiple(firstColumnOf(stream)) % run == 0;
+}
+
+void planPrefetching(const Stream& stream, const Target& target, StreamPlan& plan) {
+  const int64_t steps = stream.step.extent().integer().value_or(stream.depth + 1);
+  plan.stages = static_cast<int>(std::clamp<int64_t>(steps, 1, stream.depth));
+  const bool hasRoom = plan.stages > 1 || steps == 1;
+  if (target.asynchronousCopies && hasRoom && !plan.transposed && isAlignedCopy(stream)) {
+    plan.fetch = Fetch::Asynchronous;
+  } else {
+    plan.fetch = Fetch::ThroughRegisters;
+    plan.stages = std::min(plan.stages, 2);
+  }
+}
+
+/// Whether a stream's depth runs down its rows, where an instruction wants runs of it that no load
+/// can gather; or along them, where multiply-adds want the opposite.
+bool needsTransposing(const Stream& stream, const Program& program, const Target& target) {
+  const MatrixInstruction* instruction = matrixInstructionOf(target, stream.type);
+  const bool wantsRuns = instruction && instruction->depthRun > 2;
+  bool needs = false;
+  forEachStatement(program.body, [&](const Statement& statement) {
+    const auto* dot = std::get_if<Dot>(&statement.kind());
+    if (!dot) return;
+    needs |= streamOf(program, dot->right) == &stream && wantsRuns &&
+             dot->right.operand(0) == dot->depth;
+    needs |= streamOf(program, dot->left) == &stream && wantsLeftByDepth(*dot, program, target);
+  });
+  return needs;
+}
+
+StreamPlan planStream(const Stream& stream, const Program& program, const Target& target) {
+  StreamPlan plan{
+      {stream.type, lengthOf(stream.tile.operand(0)), lengthOf(stream.tile.operand(1))}};
+  plan.transposed = needsTransposing(stream, program, target);
+  if (usesMatrixUnit(target, stream.type)) {
+    const int64_t length = plan.transposed ? plan.rows : plan.columns;
+    plan.swizzleBytes = static_cast<int>(std::gcd(length * bytesOf(stream.type), 128));
+    SMALTI_CHECK(plan.swizzleBytes >= 32 && plan.rows % 8 == 0);
+  }
+  if (!usesWarpgroups(program, target, stream.type)) {
+    planPrefetching(stream, target, plan);
+    return plan;
+  }
+  if (target.copyEngine == CopyEngine::None || !viewOf(stream)) {
+    // One stage is filled while a Dot may still be reading the other.
+    plan.stages = std::min(stream.depth, 2);
+    return plan;
+  }
+  plan.stages = stream.depth;
+  plan.fetch = Fetch::ByProducer;
+  plan.copier = 0;
+  const int cluster = program.crew.cluster;
+  const bool sameInCluster = !contains(elementOf(stream), program.rank);
+  if (sameInCluster && std::holds_alternative<Box>(stream.source) &&
+      plan.rows % (8 * cluster) == 0) {
+    plan.sharers = cluster;
+  }
+  return plan;
+}
+
+int64_t exchangeBytesOf(const Statement& statement, const Program& program, const Target& target,
+                        const BlockPlan& plan) {
+  const Distribution& distribution = plan.distribution;
+  if (const auto* reduce = std::get_if<ReduceTile>(&statement.kind())) {
+    if (distribution.threadBitsOf(reduce->over) < shuffledLanes(target)) return 0;
+    return distribution.countOf(reduce->tile.operands()) * lengthOf(distribution.thread) *
+           std::max(bytesOf(reduce->tile.type()), 4);
+  }
+  const auto* dot = std::get_if<Dot>(&statement.kind());
+  if (dot && !streamOf(program, dot->left) &&
+      !usesMatrixUnit(target, streamOf(program, dot->right)->type)) {
+    return stagingOfLeft(*dot, plan).stageBytes();
+  }
+  return 0;
+}
+
+/// The tile of a Dot, or the one to which a statement adds one of the `known` such tiles.
+Expr accumulatorOf(const Statement& statement, const Exprs& known) {
+  if (const auto* dot = std::get_if<Dot>(&statement.kind())) return dot->tile;
+  const auto* assign = std::get_if<Assign>(&statement.kind());
+  const bool promotes = assign && assign->value.op() == Op::Add &&
+                        assign->value.operand(0) == assign->tile &&
+                        std::ranges::count(known, assign->value.operand(1)) > 0;
+  return promotes ? assign->tile : Expr();
+}
+
+}  // namespace
+
+int64_t Staging::stageBytes() const {
+  if (transposed && swizzleBytes == 0) return Staging{type, columns, rows}.stageBytes();
+  const int64_t bytes = rows * (swizzleBytes == 0 ? paddedColumns(*this) : columns) * bytesOf(type);
+  const int64_t unit = swizzleBytes == 0 ? bufferAlignment : swizzleBytes * 8;
+  return (bytes + unit - 1) / unit * unit;
+}
+
+Expr Staging::offsetOf(const Expr& row, const Expr& column) const {
+  if (transposed) return Staging{type, columns, rows, swizzleBytes}.offsetOf(column, row);
+  if (swizzleBytes == 0) return row * paddedColumns(*this) + column;
+  return (column / panelColumns() * rows + row) * panelColumns() + column % panelColumns();
+}
+
+int64_t wordsSentBy(const SumAcrossCluster& sum, const Distribution& distribution) {
+  int64_t words = distribution.countOf(sum.share.operands());
+  for (const Expr& tile : sum.totals) words += distribution.countOf(tile.operands());
+  return (words + packetWords - 1) / packetWords * packetWords;
+}
+
+Staging stagingOfLeft(const Dot& dot, const BlockPlan& plan) {
+  return {dot.left.type(), lengthOf(dot.tile.operand(0)), lengthOf(dot.depth), 0, 1, plan.exchange};
+}
+
+bool BlockPlan::prefetches() const {
+  return std::any_of(streams.begin(), streams.end(), [](const StreamPlan& stream) {
+    return stream.fetch == Fetch::Asynchronous || stream.fetch == Fetch::ThroughRegisters;
+  });
+}
+
+BlockPlan planBlock(const Program& program, const Target& target) {
+  BlockPlan plan{distribute(program, target)};
+  const Crew& crew = program.crew;
+  (crew.cluster > target.largestCluster ? plan.ranks : plan.cluster) = crew.cluster;
+  plan.fewBlocks = isTrue(program.task.extent() * 2 <= target.processors * 3);
+  const auto reserve = [&](int64_t bytes, int64_t alignment) {
+    const int64_t start = (plan.sharedBytes + alignment - 1) / alignment * alignment;
+    plan.sharedBytes = start + bytes;
+    return start;
+  };
+
+  for (const Stream& stream : program.streams) {
+    StreamPlan& staged = plan.streams.emplace_back(planStream(stream, program, target));
+    if (staged.copier >= 0) staged.copier = plan.copiers++;
+    SMALTI_CHECK(staged.copier >= 0 || crew.teams == 1);
+    staged.start =
+        reserve(staged.stageBytes() * staged.stages,
+                usesWarpgroups(program, target, stream.type) ? stageAlignment : bankPeriod);
+  }
+
+  for (const ProgramBuffer& buffer : program.buffers) {
+    const auto* scratch = std::get_if<Scratch>(&buffer.kind);
+    plan.scratch.push_back(
+        scratch ? reserve(scratch->elements * bytesOf(buffer.type), bufferAlignment) : -1);
+  }
+
+  int64_t exchangeBytes = 0;
+  int64_t inboxBytes = 0;
+  Exprs products;
+  forEachStatement(program.body, [&](const Statement& statement) {
+    exchangeBytes = std::max(exchangeBytes, exchangeBytesOf(statement, program, target, plan));
+    if (const auto* sum = std::get_if<SumAcrossCluster>(&statement.kind())) {
+      SMALTI_CHECK(inboxBytes == 0 && !crew.persistent);
+      inboxBytes = wordsSentBy(*sum, plan.distribution) * lengthOf(plan.distribution.thread) *
+                   (crew.cluster - 1) * bytesOf(sum->whole.type());
+      if (plan.ranks > 1) {
+        inboxBytes = plan.distribution.countOf(sum->whole.operands()) *
+                     lengthOf(plan.distribution.thread) * bytesOf(sum->whole.type());
+      }
+    }
+    const Expr tile = accumulatorOf(statement, products);
+    if (tile.defined() && std::ranges::count(products, tile) == 0) {
+      products.push_back(tile);
+      plan.accumulators += plan.distribution.countOf(tile.operands());
+    }
+  });
+  SMALTI_CHECK(exchangeBytes == 0 || crew.teams == 1);
+  plan.exchange = reserve(exchangeBytes, bufferAlignment);
+  plan.clusterInbox = reserve(inboxBytes, bufferAlignment);
+  plan.clusterBarrier =
+      inboxBytes > 0 && plan.ranks == 1 ? reserve(barrierBytes, barrierBytes) : -1;
+  for (StreamPlan& staged : plan.streams) {
+    if (staged.copier >= 0)
+      staged.barriers = reserve(2 * staged.stages * barrierBytes, barrierBytes);
+  }
+  if (plan.ranks > 1) {
+    SMALTI_CHECK(crew.teams == 1 && plan.copiers == 0);
+    plan.rankBytes = reserve(0, bankPeriod);
+    plan.sharedBytes = plan.rankBytes * plan.ranks;
+  }
+  if (plan.sharedBytes > target.sharedBytes) {
+    unsupported("{} needs {} bytes of shared memory, and a block has {}", program.name,
+                plan.sharedBytes, target.sharedBytes);
+  }
+
+  plan.crewWarps = crew.warps * crew.teams * plan.ranks;
+  SMALTI_CHECK(plan.copiers <= 4);
+  plan.movesRegisters = plan.copiers > 0 && plan.crewWarps >= 8 && plan.accumulators > 64;
+  plan.warps = plan.crewWarps + (plan.movesRegisters ? 4 : plan.copiers);
+  if (plan.warps * target.warpThreads > target.largestBlock) {
+    unsupported("{} needs {} threads, and a block has {}", program.name,
+                plan.warps * target.warpThreads, target.largestBlock);
+  }
+  return plan;
+}
+
+}  // namespace smalti::codegen

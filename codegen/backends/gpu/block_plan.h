@@ -1,0 +1,84 @@
+#pragma once
+
+// What a block is made of: its warps and their roles, and the use of its shared memory.
+
+#include "codegen/backends/gpu/distribution.h"
+
+namespace smalti::codegen {
+
+/// A two-dimensional tile in shared memory, in one or more stages. With a swizzle it is stored as
+/// panels, each all the rows by `swizzleBytes`, as the copy engine and the matrix unit expect.
+/// Without, it is one panel whose rows are padded to fall in different banks.
+struct Staging {
+  ElementType type;
+  int64_t rows;
+  int64_t columns;
+  int swizzleBytes = 0;
+  int stages = 1;
+  int64_t start = 0;
+  /// Whether it is the tile's transpose that is stored so.
+  bool transposed = false;
+
+  int64_t panelColumns() const { return swizzleBytes / bytesOf(type); }
+  int64_t panelBytes() const { return rows * swizzleBytes; }
+  int64_t stageBytes() const;
+  /// In elements from the start of a stage, before the swizzle.
+  Expr offsetOf(const Expr& row, const Expr& column) const;
+};
+
+constexpr int barrierBytes = 8;
+
+/// How a stream's tiles reach their stages.
+enum class Fetch : uint8_t {
+  ByProducer,        ///< A warp of its own drives the copy engine
+  OnDemand,          ///< The crew computes each when it advances, while a wgmma reads the last
+  Asynchronous,      ///< The crew starts copies, several tiles ahead
+  ThroughRegisters,  ///< The crew loads, or computes, one tile ahead
+};
+
+struct StreamPlan : Staging {
+  Fetch fetch = Fetch::OnDemand;
+  /// Which producer warp and tensor map copy it; none if the crew fills it itself.
+  int copier = -1;
+  /// The blocks of a cluster that each copy a share of the rows into all of their memories.
+  int sharers = 1;
+  /// Its barriers: one that says "full" for each stage, then one that says "empty".
+  int64_t barriers = 0;
+};
+
+struct BlockPlan {
+  Distribution distribution;
+  std::vector<StreamPlan> streams;
+  std::vector<int64_t> scratch;  ///< By buffer: where a Scratch starts
+  int copiers = 0;
+  /// Where the target has no such clusters, one block holds all of a cluster's crews: this many,
+  /// each with `rankBytes` of shared memory. All must then take the same branches and loops.
+  int ranks = 1;
+  int64_t rankBytes = 0;
+  int cluster = 1;    ///< In blocks
+  int crewWarps = 0;  ///< Of all teams and ranks; the producer warps follow them
+  int warps = 0;
+  /// Whether the producers hand their registers to the crew, which needs a whole warpgroup of them.
+  bool movesRegisters = false;
+  bool fewBlocks = false;    ///< Hardly more than one for each processor
+  int64_t accumulators = 0;  ///< Registers of each thread that Dots write
+  int64_t exchange = 0;      ///< Where threads pass values: reductions, and a Dot's left operand
+  int64_t clusterInbox = 0;
+  int64_t clusterBarrier = 0;
+  int64_t sharedBytes = 0;
+
+  /// Whether the crew runs ahead on any stream.
+  bool prefetches() const;
+};
+
+BlockPlan planBlock(const Program& program, const Target& target);
+
+/// A SumAcrossCluster sends whole packets of 32-bit words: this many from each thread to each
+/// block.
+constexpr int packetWords = 4;
+int64_t wordsSentBy(const SumAcrossCluster& sum, const Distribution& distribution);
+
+/// How a Dot without a matrix unit lays out a left operand that is not a stream.
+Staging stagingOfLeft(const Dot& dot, const BlockPlan& plan);
+
+}  // namespace smalti::codegen

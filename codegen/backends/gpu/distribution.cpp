@@ -1,0 +1,253 @@
+#include "codegen/backends/gpu/distribution.h"
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+#include <tuple>
+
+#include "codegen/backends/spirv/spirv_vendor.h"
+#include "codegen/tile/analysis.h"
+#include "ops/expr/index_algebra.h"
+#include "ops/support/error.h"
+
+namespace smalti::codegen {
+namespace {
+
+constexpr int threadId = -2;
+/// Sixteen bytes of a 16-bit type.
+constexpr int64_t longestRun = 8;
+constexpr int floatsInVector = 4;
+
+/// `threads` threads, `stride` apart, take turns at runs of `run` positions.
+Spread inTurns(const Expr& thread, int64_t length, int64_t stride, int64_t threads, int64_t run) {
+  SMALTI_CHECK(length % (threads * run) == 0);
+  Spread spread{thread / stride % threads * run,
+                {},
+                static_cast<unsigned>((std::bit_ceil<uint64_t>(threads) - 1) * stride)};
+  for (int64_t start = 0; start < length; start += threads * run) {
+    for (int64_t next = 0; next < run; ++next) spread.offsets.push_back(start + next);
+  }
+  return spread;
+}
+
+/// Each warpgroup takes its own band of rows, in blocks of 64.
+Spread warpgroupRows(const Expr& thread, int64_t length) {
+  const int64_t band = length / (lengthOf(thread) / 128);
+  SMALTI_CHECK(lengthOf(thread) % 128 == 0 && band % 64 == 0);
+  Spread spread{thread / 128 * band + thread / 32 % 4 * 16 + thread / 4 % 8, {}, ~3U};
+  for (int64_t block = 0; block < band; block += 64) {
+    spread.offsets.insert(spread.offsets.end(), {block, block + 8});
+  }
+  return spread;
+}
+
+/// How one Dot spreads its axes. That of the depth is for a left operand in registers.
+struct DotSpreads {
+  Spread rows, columns, depth;
+};
+
+DotSpreads overWarpgroups(const Expr& thread, const Dot& dot) {
+  return {warpgroupRows(thread, lengthOf(dot.tile.operand(0))),
+          inTurns(thread, lengthOf(dot.tile.operand(1)), 1, 4, 2),
+          inTurns(thread, lengthOf(dot.depth), 1, 4, 2)};
+}
+
+/// Each warp takes a rectangle, `across` of which lie side by side.
+DotSpreads overWarps(const Expr& thread, const Dot& dot, const MatrixInstruction& instruction,
+                     int across) {
+  const int lines = instruction.lines, parts = instruction.parts;
+  const int lanes = lines * parts;
+  const int64_t down = lengthOf(thread) / lanes / across;
+  const int64_t height = lengthOf(dot.tile.operand(0)) / down;
+  const int64_t width = lengthOf(dot.tile.operand(1)) / across;
+  SMALTI_CHECK(lengthOf(dot.tile.operand(0)) % (down * instruction.rows) == 0);
+  const int lineStride = instruction.partsAdjacent ? parts : 1;
+  const int partStride = instruction.partsAdjacent ? 1 : lines;
+
+  DotSpreads spreads{
+      inTurns(thread, height, lineStride, lines, 1),
+      inTurns(thread, width, partStride, parts, instruction.columnRun()),
+      inTurns(thread, lengthOf(dot.depth), partStride, parts, instruction.columnRun())};
+  spreads.rows.first = spreads.rows.first + thread / lanes / across * height;
+  spreads.rows.threadBits |= -(lanes * across);
+  spreads.columns.first = spreads.columns.first + thread / lanes % across * width;
+  spreads.columns.threadBits |= (across - 1) * lanes;
+  return spreads;
+}
+
+/// Sixteen threads share a row. Shared memory serves a warp's 16-byte loads twice as fast if lanes
+/// that differ in bit 0, or in bit 1, want the same: so one of those bits goes to each operand.
+DotSpreads overThreads(const Expr& thread, const Dot& dot, int cluster, bool streamsLeft,
+                       int rowRun) {
+  constexpr unsigned columnBits = 0b11101;
+  const auto columns = [&](int64_t length, int64_t run) {
+    Spread spread = inTurns(thread, length, 1, 16, run);
+    return Spread{(thread / 4 % 8 * 2 + thread % 2) * run, spread.offsets, columnBits};
+  };
+  const Spread rows =
+      inTurns(thread, lengthOf(dot.tile.operand(0)), 16, lengthOf(thread) / 16, rowRun);
+  const int64_t width = lengthOf(dot.tile.operand(1));
+  const bool columnsAdjacent = dot.right.operand(0) == dot.depth;
+  const int64_t run = std::gcd(width / 16 / cluster, bufferAlignment / bytesOf(dot.tile.type()));
+  return {{(thread / 32 * 2 + thread / 2 % 2) * rowRun, rows.offsets, ~columnBits},
+          columns(width, columnsAdjacent && width % (16 * cluster) == 0 ? run : 1),
+          streamsLeft ? Spread() : columns(lengthOf(dot.depth), 1)};
+}
+
+bool needsWholeRows(const Program& program, const Dot& one) {
+  bool needs = false;
+  forEachStatement(program.body, [&](const Statement& statement) {
+    const auto* dot = std::get_if<Dot>(&statement.kind());
+    needs |= dot ? dot->tile.operands() != one.tile.operands()
+                 : std::holds_alternative<SumAcrossCluster>(statement.kind());
+  });
+  return needs;
+}
+
+DotSpreads spreadsOf(const Dot& dot, const Program& program, const Target& target,
+                     const Expr& thread) {
+  const ElementType type = streamOf(program, dot.right)->type;
+  if (usesWarpgroups(program, target, type)) return overWarpgroups(thread, dot);
+  const MatrixInstruction* instruction = matrixInstructionOf(target, type);
+  if (!instruction) {
+    return overThreads(thread, dot, program.crew.cluster, streamOf(program, dot.left) != nullptr,
+                       wantsLeftByDepth(dot, program, target) ? floatsInVector : 1);
+  }
+  return overWarps(thread, dot, *instruction,
+                   needsWholeRows(program, dot)
+                       ? 1
+                       : columnWarpsOf(*instruction, lengthOf(dot.tile.operand(0)),
+                                       lengthOf(dot.tile.operand(1)), program.crew.warps));
+}
+
+}  // namespace
+
+int shuffledLanes(const Target& target) {
+  if (!target.shuffles) return 1;
+  return target.architecture == Architecture::Spirv ? subgroupThreads : target.warpThreads;
+}
+
+std::vector<Exprs> Distribution::elements(const Exprs& axes) const {
+  std::vector<Exprs> found = {{}};
+  for (const Expr& position : axes) {
+    const Spread& spread = spreads.at(position);
+    Exprs held;
+    for (const int64_t offset : spread.offsets) held.push_back(spread.first + offset);
+    std::vector<Exprs> longer;
+    for (const Exprs& prefix : found) {
+      for (const Expr& last : held) longer.emplace_back(prefix).push_back(last);
+    }
+    found = std::move(longer);
+  }
+  return found;
+}
+
+int64_t Distribution::countOf(const Exprs& axes) const {
+  int64_t count = 1;
+  for (const Expr& position : axes) count *= std::ssize(spreads.at(position).offsets);
+  return count;
+}
+
+int64_t Distribution::registerOf(const Exprs& axes, std::span<const Expr> positions) const {
+  int64_t index = 0;
+  for (int dimension = 0; dimension < axes.size(); ++dimension) {
+    const auto& [first, offsets, bits] = spreads.at(axes[dimension]);
+    const auto offset = (positions[dimension] - first).integer();
+    const auto found = std::find(offsets.begin(), offsets.end(), offset);
+    if (found == offsets.end()) {
+      internalError("a thread reads position {} of a tile, which another thread holds",
+                    toString(positions[dimension]));
+    }
+    index = index * std::ssize(offsets) + (found - offsets.begin());
+  }
+  return index;
+}
+
+unsigned Distribution::threadBitsOf(const Exprs& axes) const {
+  unsigned bits = 0;
+  for (const Expr& position : axes) {
+    const unsigned more = spreads.at(position).threadBits;
+    if ((bits & more) != 0) internalError("the tile axes {} cannot meet", toString(axes));
+    bits |= more;
+  }
+  return bits;
+}
+
+Expr Distribution::ownerOf(const Exprs& axes) const {
+  const unsigned used = threadBitsOf(axes);
+  Expr replica = 0;
+  for (int64_t bit = 1; bit < lengthOf(thread); bit *= 2) {
+    if ((used & bit) == 0) replica = replica + thread / bit % 2 * bit;
+  }
+  return equal(replica, 0);
+}
+
+void Distribution::spreadInRuns(const Exprs& axes) {
+  const int64_t length = lengthOf(axes.back());
+  const int64_t available = int64_t{1} << std::countr_zero<uint64_t>(lengthOf(thread));
+  // Four runs side by side fill whole sectors; the other axes have first call on further threads.
+  const int64_t reserved = std::gcd(length / std::gcd(length, longestRun), 4);
+  std::vector<int64_t> threads;
+  int64_t left = available / reserved;
+  for (const Expr& position : std::span(axes).first(axes.size() - 1)) {
+    left /= threads.emplace_back(std::gcd(lengthOf(position), left));
+  }
+  threads.push_back(std::gcd(length, left * reserved));
+  int64_t stride = 1;
+  for (size_t dimension = axes.size(); dimension-- > 0;) {
+    const bool last = dimension + 1 == axes.size();
+    const int64_t run = last ? std::gcd(length / threads.back(), longestRun) : 1;
+    spreads[axes[dimension]] =
+        inTurns(thread, lengthOf(axes[dimension]), stride, threads[dimension], run);
+    stride *= threads[dimension];
+  }
+}
+
+int columnWarpsOf(const MatrixInstruction& instruction, int64_t rows, int64_t columns, int warps) {
+  int best = 1;
+  int64_t least = INT64_MAX;
+  for (int across = 1; warps % across == 0; across *= 2) {
+    const int down = warps / across;
+    if (rows % (down * instruction.rows) != 0 || columns % (across * instruction.lines) != 0)
+      continue;
+    // With whole groups of 32 columns, a thread stores 16 bytes at a time.
+    const int64_t cost = rows / down + columns / across + (columns / across % 32 == 0 ? 0 : 32);
+    if (cost < least) std::tie(best, least) = std::pair(across, cost);
+  }
+  return best;
+}
+
+bool wantsLeftByDepth(const Dot& dot, const Program& program, const Target& target) {
+  constexpr int64_t fewestSums = 64;
+  const Stream* left = streamOf(program, dot.left);
+  const int64_t threads = int64_t{program.crew.warps} * target.warpThreads;
+  const int64_t rows = lengthOf(dot.tile.operand(0)), columns = lengthOf(dot.tile.operand(1));
+  return left && left->type == ElementType::Float32 && !usesMatrixUnit(target, left->type) &&
+         dot.left.operand(1) == dot.depth && rows * columns >= fewestSums * threads &&
+         rows % (threads / 16 * floatsInVector) == 0;
+}
+
+Distribution distribute(const Program& program, const Target& target) {
+  const int threads = program.crew.warps * target.warpThreads;
+  Distribution result{axis(threadId, threads)};
+  for (const Exprs& shape : program.tileShapes) result.spreadInRuns(shape);
+
+  // Products decide the spread of their own axes.
+  const Expr& thread = result.thread;
+  forEachStatement(program.body, [&](const Statement& statement) {
+    if (const auto* dot = std::get_if<Dot>(&statement.kind())) {
+      DotSpreads spreads = spreadsOf(*dot, program, target, thread);
+      result.spreads[dot->tile.operand(0)] = std::move(spreads.rows);
+      result.spreads[dot->tile.operand(1)] = std::move(spreads.columns);
+      if (!streamOf(program, dot->left)) result.spreads[dot->depth] = std::move(spreads.depth);
+    }
+    if (const auto* sum = std::get_if<SumAcrossCluster>(&statement.kind())) {
+      Spread share = result.spreads.at(sum->whole.operand(1));
+      share.offsets.resize(share.offsets.size() / program.crew.cluster);
+      result.spreads[sum->share.operand(1)] = std::move(share);
+    }
+  });
+  return result;
+}
+
+}  // namespace smalti::codegen

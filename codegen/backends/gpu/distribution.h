@@ -1,0 +1,66 @@
+#pragma once
+
+// Which thread holds which element of a tile.
+//
+// Each tile axis is spread on its own: a thread holds the positions `first + offset`, where
+// `first` is made of some bits of its index. A tile's layout is the product of its axes' spreads,
+// and is replicated over the bits that none of them uses. A 64x16 wgmma accumulator is
+//
+//   rows     first = thread / 32 * 16 + thread / 4 % 8    offsets 0, 8
+//   columns  first = thread % 4 * 2                       offsets 0, 1, 8, 9
+//
+// So a row's maximum is held by the four threads that hold the row, and broadcasting it back moves
+// no data. These are linear layouts in product form, which also allows extents like 192.
+
+#include <unordered_map>
+
+#include "codegen/target/mma_instruction.h"
+#include "codegen/tile/length.h"
+#include "codegen/tile/program.h"
+
+namespace smalti::codegen {
+
+/// Whether a program's products of `type` run on Hopper's asynchronous instruction.
+inline bool usesWarpgroups(const Program& program, const Target& target, ElementType type) {
+  return program.crew.tensorFloatGroups || usesWarpgroups(target, type);
+}
+
+/// How many neighbouring threads can pass values to each other without shared memory.
+int shuffledLanes(const Target& target);
+
+struct Spread {
+  Expr first = 0;
+  std::vector<int64_t> offsets;
+  unsigned threadBits = 0;
+};
+
+struct Distribution {
+  /// An Axis: a thread's index in its team.
+  Expr thread;
+  std::unordered_map<Expr, Spread> spreads;
+
+  /// The positions along `axes` of each element that a thread holds, in row-major order.
+  std::vector<Exprs> elements(const Exprs& axes) const;
+  int64_t countOf(const Exprs& axes) const;
+  /// Where in that order the element at `positions` is. The thread must hold it.
+  int64_t registerOf(const Exprs& axes, std::span<const Expr> positions) const;
+  unsigned threadBitsOf(const Exprs& axes) const;
+  /// True in one of each set of threads that hold the same elements.
+  Expr ownerOf(const Exprs& axes) const;
+
+  /// Spreads a tile so that each thread holds runs along the last axis.
+  void spreadInRuns(const Exprs& axes);
+};
+
+/// How many of a crew's warps lie side by side in a product's tile, so that each loads least. A
+/// program with several products, or with a SumAcrossCluster, gives every warp whole rows instead.
+int columnWarpsOf(const MatrixInstruction& instruction, int64_t rows, int64_t columns, int warps);
+
+/// Whether a Dot of multiply-adds has so many sums in each thread that its left operand is worth
+/// staging by depth, although that takes it through registers. Both operands then arrive as vectors
+/// of one depth, which the assembler spreads over the register banks with few conflicts.
+bool wantsLeftByDepth(const Dot& dot, const Program& program, const Target& target);
+
+Distribution distribute(const Program& program, const Target& target);
+
+}  // namespace smalti::codegen

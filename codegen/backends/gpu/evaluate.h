@@ -1,0 +1,42 @@
+#pragma once
+
+// One thread's share of a statement, as scalar code with vector accesses.
+//
+// The expressions of all its elements arrive together. Accesses whose offsets differ by a constant
+// and whose masks are the same are merged into aligned vectors: with t the thread,
+//
+//   x[t*8], x[t*8 + 1], ... x[t*8 + 7]
+//
+// are one 16-byte load of halves, whichever elements of whichever outputs asked for them.
+
+#include "codegen/backends/gpu/thread.h"
+
+namespace smalti::codegen {
+
+ir::Values evaluate(Thread& thread, const Exprs& elements);
+ir::Value evaluate(Thread& thread, const Expr& scalar);
+/// This thread's elements of a Dot's left operand, by row and then by depth, to be rounded.
+ir::Values evaluateLeftOperand(Thread& thread, const Dot& dot);
+
+/// Performs the writes, with their loads issued as far ahead as registers allow. `beforeWriting`
+/// is called before the first of them.
+void store(Thread& thread, const std::vector<Write>& writes,
+           const std::function<void()>& beforeWriting = {});
+
+/// The same in two halves, between which the values may wait in registers: each vector as it will
+/// be stored, and then its store. A vector that is only copied needs no instruction after its load.
+ir::Values computeVectors(Thread& thread, const std::vector<Write>& writes);
+void storeVectors(Thread& thread, const std::vector<Write>& writes,
+                  const std::function<ir::Value(size_t vector)>& valueOf);
+
+/// A global pointer or a shared address, and a displacement in bytes that fits in an instruction.
+struct Address {
+  ir::Value base;
+  int64_t offset;
+};
+
+/// Of the element at `offset` in a memory.
+Address globalAddressOf(Thread& thread, int memory, const Expr& offset);
+Address sharedAddressOf(Thread& thread, int memory, const Expr& offset);
+
+}  // namespace smalti::codegen

@@ -1,0 +1,308 @@
+#include "codegen/backends/gpu/lower_block.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "codegen/backends/gpu/barriers.h"
+#include "codegen/backends/gpu/block_sum.h"
+#include "codegen/backends/gpu/evaluate.h"
+#include "codegen/backends/gpu/multiply_adds.h"
+#include "codegen/backends/gpu/plain_pipelines.h"
+#include "codegen/backends/gpu/prefetcher.h"
+#include "codegen/backends/gpu/reduce.h"
+#include "codegen/backends/gpu/warp_mma.h"
+#include "codegen/backends/nvidia/cluster_sum.h"
+#include "codegen/backends/nvidia/tma.h"
+#include "codegen/backends/nvidia/wgmma.h"
+#include "codegen/tile/analysis.h"
+#include "ops/expr/expr_walk.h"
+
+namespace smalti::codegen {
+namespace {
+
+using ir::Value;
+
+/// Named barrier 0 is the whole block's, and each team has one after it; these follow.
+constexpr int firstTurnBarrier = 8;
+
+Value clusterCount(Thread& thread) {
+  return thread.f.divide(thread.vendor->blockCount(), thread.word(thread.plan.cluster));
+}
+
+Value taskCount(Thread& thread) {
+  return thread.f.convert(evaluate(thread, thread.program.task.extent()), thread.lane.type());
+}
+
+class CrewLowering {
+ public:
+  explicit CrewLowering(Thread& thread)
+      : thread_(thread),
+        f_(thread.f),
+        program_(thread.program),
+        barriers_(placeBarriers(program_)) {}
+
+  void run() {
+    // A loop over tasks must not wait each time round.
+    if (program_.crew.persistent) waitForPredecessor();
+    forEachTask(thread_, thread_.team, program_.crew.teams, [&](Value ordinal) {
+      ordinal_ = ordinal;
+      multiplyAdds_.emplace(thread_);
+      for (size_t stream = 0; stream < program_.streams.size(); ++stream) {
+        const Value steps = evaluate(thread_, program_.streams[stream].step.extent());
+        const Value before = f_.multiply(ordinal, f_.convert(steps, ordinal.type()));
+        const int stages = thread_.plan.streams[stream].stages;
+        cursors_.push_back(
+            {{thread_, stages, before}, {thread_, stages, before}, f_.allocate(thread_.word(0))});
+      }
+      // Leading statements that read only constants overlap the kernel before.
+      const auto first = std::find_if(program_.body.begin(), program_.body.end(),
+                                      [&](const Statement& next) { return !isEarly(next); });
+      lower({program_.body.begin(), first});
+      if (!program_.crew.persistent) waitForPredecessor();
+      if (thread_.plan.prefetches()) prefetcher_.emplace(thread_);
+      lower({first, program_.body.end()});
+    });
+  }
+
+ private:
+  /// The next tile of a stream to take and to give back, and the step of the former.
+  struct Cursor {
+    RingCursor taken, released;
+    Value step;
+  };
+
+  bool isEarly(const Statement& statement) const {
+    // A hint reads nothing, whatever buffer it names.
+    bool early = std::holds_alternative<Assign>(statement.kind()) ||
+                 std::holds_alternative<Prefetch>(statement.kind());
+    forEachNode(expressionsOf(statement), [&](const Expr& node) {
+      early &= node.op() != Op::Load || program_.buffers[node.id()].constant;
+    });
+    return early;
+  }
+
+  void waitForPredecessor() {
+    if (!thread_.target.dependentLaunch) return;
+    // A kernel with no shared memory to speak of leaves room for the next to prefetch beside the
+    // one before.
+    const bool light = program_.streams.empty();
+    if (light) thread_.ptx.releaseSuccessor();
+    thread_.ptx.waitForPredecessor();
+    if (!light) thread_.ptx.releaseSuccessor();
+  }
+
+  /// Runs of Stores, of Advances and of Dots are lowered together.
+  void lower(std::span<const Statement> statements) {
+    while (!statements.empty()) {
+      const Statement& first = statements.front();
+      const auto end = std::find_if(statements.begin() + 1, statements.end(),
+                                    [&](const Statement& next) { return !joins(first, next); });
+      if (!std::holds_alternative<Dot>(first.kind())) refill();
+      if (barriers_.contains(&first)) thread_.syncTeam();
+      run_ = {statements.begin(), end};
+      std::visit([&](const auto& kind) { lower(kind); }, first.kind());
+      statements = {end, statements.end()};
+    }
+    refill();
+  }
+
+  /// A Dot that follows an Advance does this itself, once it is under way.
+  void refill() {
+    if (prefetcher_) prefetcher_->refill();
+  }
+
+  bool joins(const Statement& first, const Statement& next) const {
+    if (first.index() != next.index() || barriers_.contains(&next)) return false;
+    if (const auto* advance = std::get_if<Advance>(&next.kind())) {
+      return std::none_of(&first, &next, [&](const Statement& earlier) {
+        return std::get<Advance>(earlier.kind()).stream == advance->stream;
+      });
+    }
+    return std::holds_alternative<Dot>(first.kind()) ||
+           (std::holds_alternative<Store>(first.kind()) && axesOf(first) == axesOf(next));
+  }
+
+  bool loadsByColumn(const Exprs& axes) const {
+    bool found = false;
+    for (const Statement& statement : run_) {
+      for (const Expr& read : collect(std::get<Store>(statement.kind()).value, Op::Load)) {
+        found |= tileAxesOf(program_, {read.operand(0)}) == Exprs{axes[1]};
+      }
+    }
+    return found && thread_.plan.accumulators > 0;
+  }
+
+  Exprs axesOf(const Statement& statement) const {
+    return tileAxesOf(program_, expressionsOf(statement));
+  }
+
+  void lower(const Assign& assign) {
+    thread_.write(assign.tile,
+                  evaluate(thread_, thread_.atElements(assign.value, assign.tile.operands())));
+  }
+
+  void lower(const Store&) {
+    const Exprs axes = axesOf(run_.front());
+    const Distribution& distribution = thread_.plan.distribution;
+    // Element by element, so that what the outputs share is not held for long.
+    std::vector<Write> writes(distribution.countOf(axes) * run_.size());
+    // And down a few columns at a time, if the rows would all hold on to what they load alike.
+    const int64_t count = distribution.countOf(axes);
+    const int64_t width = axes.size() == 2 ? distribution.countOf({axes[1]}) : 1;
+    const int64_t band = width > 1 && loadsByColumn(axes) ? std::gcd(width, 8) : width;
+    const auto turnOf = [&](int64_t element) {
+      return (element % width / band * (count / width) + element / width) * band + element % band;
+    };
+    for (size_t output = 0; output < run_.size(); ++output) {
+      const auto& next = std::get<Store>(run_[output].kind());
+      const Exprs offsets = thread_.atElements(next.offset, axes);
+      const Exprs values = thread_.atElements(next.value, axes);
+      const Exprs masks = thread_.atElements(next.mask & distribution.ownerOf(axes), axes);
+      for (size_t element = 0; element < values.size(); ++element) {
+        writes[turnOf(element) * run_.size() + output] = {next.buffer, offsets[element],
+                                                          values[element], masks[element]};
+      }
+    }
+    std::erase_if(writes, [](const Write& write) { return isTrue(!write.mask); });
+    store(thread_, writes);
+  }
+
+  void lower(const ReduceTile& reduce) { lowerReduce(thread_, reduce); }
+
+  void lower(const Loop& loop) {
+    f_.loop(evaluate(thread_, loop.counter.extent()), [&](Value counter) {
+      thread_.bind(loop.counter, counter);
+      lower(loop.body);
+    });
+  }
+
+  void lower(const When& when) {
+    Value any;
+    const Exprs axes = tileAxesOf(program_, {when.condition});
+    for (const Value holds :
+         evaluate(thread_,
+                  axes.empty() ? Exprs{when.condition} : thread_.atElements(when.condition, axes)))
+      any = any.defined() ? f_.bitOr(any, holds) : holds;
+    f_.ifThen(any, [&] { lower(when.body); });
+  }
+
+  void lower(const Prefetch& hint) {
+    const Memory& memory = thread_.memories[hint.buffer];
+    const Exprs offsets =
+        thread_.atElements(hint.offset * bytesOf(memory.type), tileAxesOf(program_, {hint.offset}));
+    for (const Value offset : evaluate(thread_, offsets)) {
+      thread_.vendor->prefetchGlobal(f_.advance(memory.base, offset));
+    }
+  }
+
+  void lower(const Advance&) {
+    std::vector<int> computed, prefetched;
+    for (const Statement& statement : run_) {
+      const int stream = std::get<Advance>(statement.kind()).stream;
+      const StreamPlan& plan = thread_.plan.streams[stream];
+      if (plan.fetch == Fetch::Asynchronous || plan.fetch == Fetch::ThroughRegisters) {
+        prefetched.push_back(stream);
+        continue;
+      }
+      Cursor& cursor = cursors_[stream];
+      const RingCursor::Place place = cursor.taken.take();
+      f_.write(thread_.memories[thread_.memoryOfStream(stream)].base,
+               f_.add(thread_.sharedAddress(plan.start),
+                      f_.multiply(place.stage, thread_.word(plan.stageBytes()))));
+      if (plan.copier >= 0) {
+        waitForTile(thread_, stream, place);
+      } else {
+        thread_.bind(program_.streams[stream].step, f_.read(cursor.step));
+        f_.write(cursor.step, f_.add(f_.read(cursor.step), thread_.word(1)));
+        computed.push_back(stream);
+      }
+    }
+    if (!computed.empty()) fillStages(thread_, computed);
+    if (!prefetched.empty()) prefetcher_->advance(prefetched);
+  }
+
+  void lower(const Release& release) {
+    if (thread_.plan.streams[release.stream].copier < 0) return;
+    releaseTile(thread_, release.stream, cursors_[release.stream].released.take());
+  }
+
+  void lower(const Dot& first) {
+    std::vector<Dot> dots;
+    for (const Statement& statement : run_) dots.push_back(std::get<Dot>(statement.kind()));
+    const ElementType type = streamOf(program_, first.right)->type;
+    if (usesWarpgroups(program_, thread_.target, type)) {
+      refill();
+      lowerDotsToWarpgroups(thread_, dots);
+      for (const Dot& dot : dots) running_.push_back(dot.tile);
+    } else if (matrixInstructionOf(thread_.target, type)) {
+      lowerDotsToWarps(thread_, dots, [&] { refill(); });
+    } else {
+      for (const Dot& dot : dots) multiplyAdds_->start(dot, [&] { refill(); });
+    }
+  }
+
+  void lower(const WaitForDots& wait) {
+    if (wait.pending == 0) multiplyAdds_->finish();
+    if (running_.empty()) return;
+    thread_.ptx.waitForMatrixGroups(wait.pending);
+    while (running_.size() > wait.pending) {
+      const Expr tile = running_.front();
+      running_.erase(running_.begin());
+      if (std::find(running_.begin(), running_.end(), tile) != running_.end()) continue;
+      thread_.write(tile, thread_.ptx.pin(thread_.read(tile)));
+    }
+  }
+
+  void lower(const SumAcrossCluster& sum) {
+    (thread_.plan.ranks > 1 ? lowerSumInBlock : lowerClusterSum)(thread_, sum);
+  }
+
+  void lower(const InTurn& turn) {
+    const int twoTeams = 2 * program_.crew.warps * thread_.target.warpThreads;
+    const auto barrierOf = [&](Value team) { return f_.add(team, thread_.word(firstTurnBarrier)); };
+    f_.ifThen(f_.notEqual(ordinal_, thread_.word(0)),
+              [&] { thread_.ptx.barrier(barrierOf(thread_.team), twoTeams); });
+    lower(turn.body);
+    const Value task = f_.convert(thread_.bindings.at(program_.task), ordinal_.type());
+    f_.ifThen(f_.less(f_.add(task, clusterCount(thread_)), taskCount(thread_)), [&] {
+      const Value next = f_.add(thread_.team, thread_.word(1));
+      thread_.ptx.arriveAtBarrier(barrierOf(f_.remainder(next, thread_.word(program_.crew.teams))),
+                                  twoTeams);
+    });
+  }
+
+  Thread& thread_;
+  ir::Function& f_;
+  const Program& program_;
+  const std::unordered_set<const Statement*> barriers_;
+  Value ordinal_;
+  std::vector<Cursor> cursors_;
+  std::optional<Prefetcher> prefetcher_;
+  std::optional<MultiplyAdds> multiplyAdds_;
+  std::span<const Statement> run_;
+  /// The tiles of the Dots not yet waited for, oldest first.
+  Exprs running_;
+};
+
+}  // namespace
+
+void forEachTask(Thread& thread, Value first, int stride, const std::function<void(Value)>& body) {
+  ir::Function& f = thread.f;
+  const Value start = f.divide(thread.vendor->blockIndex(), thread.word(thread.plan.cluster));
+  if (!thread.program.crew.persistent) {
+    thread.bind(thread.program.task, start);
+    return body(thread.word(0));
+  }
+  const Value ordinal = f.allocate(first);
+  const auto task = [&] { return f.add(start, f.multiply(f.read(ordinal), clusterCount(thread))); };
+  f.loopWhile([&] { return f.less(task(), taskCount(thread)); },
+              [&] {
+                thread.bind(thread.program.task, task());
+                body(f.read(ordinal));
+                f.write(ordinal, f.add(f.read(ordinal), thread.word(stride)));
+              });
+}
+
+void lowerCrew(Thread& thread) { CrewLowering(thread).run(); }
+
+}  // namespace smalti::codegen

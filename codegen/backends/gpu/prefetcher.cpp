@@ -1,0 +1,197 @@
+#include "codegen/backends/gpu/prefetcher.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "codegen/backends/gpu/evaluate.h"
+#include "codegen/tile/analysis.h"
+#include "ops/expr/expr_walk.h"
+#include "ops/expr/index_algebra.h"
+
+namespace smalti::codegen {
+namespace {
+
+using ir::Value;
+
+/// Up to sixteen bytes of a tile's row.
+struct Chunk {
+  Expr row, column;
+  int64_t length;
+  Expr exists;
+};
+
+/// Those of this thread. Neighbouring threads take neighbouring chunks.
+std::vector<Chunk> chunksOf(const Staging& staging, const Expr& self) {
+  const int64_t length = std::gcd(staging.columns, bufferAlignment / bytesOf(staging.type));
+  const int64_t across = std::gcd(staging.columns / length, lengthOf(self));
+  const int64_t down = lengthOf(self) / across;
+  const int64_t turns = (staging.rows + down - 1) / down;
+  std::vector<Chunk> chunks;
+  for (int64_t turn = 0; turn < turns; ++turn) {
+    // To store a transpose in vectors, a thread needs neighbouring rows.
+    const Expr row =
+        staging.transposed ? self / across * turns + turn : self / across + turn * down;
+    for (int64_t left = 0; left < staging.columns; left += across * length) {
+      chunks.push_back({row, self % across * length + left, length, row < staging.rows});
+    }
+  }
+  return chunks;
+}
+
+/// How many elements of a chunk lie before the end of their view's row.
+Expr lengthInside(const Stream& stream, const Chunk& chunk) {
+  const Expr& extent = viewOf(stream)->extents.back();
+  if (knownMultiple(extent) % chunk.length == 0) return chunk.length;
+  return minimum(extent - firstColumnOf(stream) - chunk.column, chunk.length);
+}
+
+}  // namespace
+
+Prefetcher::Prefetcher(Thread& thread) : thread_(thread), f_(thread.f) {
+  std::vector<int> copied;
+  int groups = 0;
+  for (int stream = 0; stream < thread.plan.streams.size(); ++stream) {
+    rings_.push_back({f_.allocate(thread.word(0)), f_.allocate(thread.word(0))});
+    if (thread.plan.streams[stream].fetch != Fetch::Asynchronous) continue;
+    copied.push_back(stream);
+    groups = std::max(groups, aheadOf(stream));
+  }
+  // Other threads may still be reading the last tiles of the task before.
+  if (thread.program.crew.persistent) thread.syncTeam();
+  f_.loop(thread.word(groups), [&](Value step) {
+    for (const int stream : copied) {
+      f_.ifThen(f_.less(step, thread.word(aheadOf(stream))),
+                [&] { startCopies(stream, step, step); });
+    }
+    if (!copied.empty()) thread.ptx.commitCopies();
+  });
+  for (int stream = 0; stream < rings_.size(); ++stream) {
+    if (thread.plan.streams[stream].fetch == Fetch::ThroughRegisters)
+      loadRegisters(stream, thread.word(0));
+  }
+}
+
+void Prefetcher::advance(const std::vector<int>& streams) {
+  std::vector<int> held;
+  bool overwrites = false;
+  int ahead = INT32_MAX;
+  for (const int stream : streams) {
+    const StreamPlan& plan = thread_.plan.streams[stream];
+    Ring& ring = rings_[stream];
+    const Value stage = f_.read(ring.stage);
+    const Value next = f_.add(stage, thread_.word(1));
+    pointAt(stream, stage);
+    f_.write(ring.stage,
+             f_.select(f_.equal(next, thread_.word(plan.stages)), thread_.word(0), next));
+    f_.write(ring.step, f_.add(f_.read(ring.step), thread_.word(1)));
+    if (plan.fetch == Fetch::Asynchronous) {
+      drained_.push_back(stream);
+      ahead = std::min(ahead, aheadOf(stream));
+    } else {
+      held.push_back(stream);
+      overwrites |= plan.stages == 1 && stepsOf(stream).integer() != 1;
+    }
+  }
+
+  if (overwrites) thread_.syncTeam();
+  for (const int stream : held) {
+    storeVectors(thread_, writesOf(stream),
+                 [&](size_t vector) { return f_.read(rings_[stream].held[vector]); });
+  }
+  // Every advance ends a group of copies, so at least this many have ended since the tiles' own.
+  if (!drained_.empty()) thread_.ptx.waitForCopies(ahead - 1);
+  thread_.syncTeam();
+  for (const int stream : held) {
+    if (stepsOf(stream).integer() != 1) loadRegisters(stream, f_.read(rings_[stream].step));
+  }
+}
+
+void Prefetcher::refill() {
+  if (drained_.empty()) return;
+  for (const int stream : std::exchange(drained_, {})) {
+    const int stages = thread_.plan.streams[stream].stages;
+    if (aheadOf(stream) == stages) continue;
+    const Ring& ring = rings_[stream];
+    const Value base = thread_.memories[thread_.memoryOfStream(stream)].base;
+    const Value current = f_.read(base);
+    // The ring is at the next tile, and the free stage is that of the one before the current.
+    const Value free = f_.subtract(f_.read(ring.stage), thread_.word(2));
+    startCopies(
+        stream, f_.add(f_.read(ring.step), thread_.word(stages - 2)),
+        f_.select(f_.less(free, thread_.word(0)), f_.add(free, thread_.word(stages)), free));
+    f_.write(base, current);
+  }
+  thread_.ptx.commitCopies();
+}
+
+int Prefetcher::aheadOf(int stream) const {
+  const int stages = thread_.plan.streams[stream].stages;
+  return thread_.program.streams[stream].step.extent().integer() == stages ? stages : stages - 1;
+}
+
+Value Prefetcher::stepsOf(int stream) {
+  return f_.convert(evaluate(thread_, thread_.program.streams[stream].step.extent()),
+                    thread_.lane.type());
+}
+
+void Prefetcher::pointAt(int stream, Value stage) {
+  const StreamPlan& plan = thread_.plan.streams[stream];
+  f_.write(thread_.memories[thread_.memoryOfStream(stream)].base,
+           f_.add(thread_.sharedAddress(plan.start),
+                  f_.multiply(stage, thread_.word(plan.stageBytes()))));
+}
+
+std::vector<Write> Prefetcher::writesOf(int stream) const {
+  const Stream& source = thread_.program.streams[stream];
+  const StreamPlan& plan = thread_.plan.streams[stream];
+  const Expr element = thread_.lowered(elementOf(source));
+  std::vector<Write> writes;
+  for (const Chunk& chunk : chunksOf(plan, thread_.plan.distribution.thread)) {
+    for (int64_t next = 0; next < chunk.length; ++next) {
+      const Expr column = chunk.column + next;
+      const Expr value = substitute(element, source.tile.operands(), {chunk.row, column});
+      writes.push_back({thread_.memoryOfStream(stream), plan.offsetOf(chunk.row, column),
+                        guard(value, chunk.exists), chunk.exists});
+    }
+  }
+  return writes;
+}
+
+void Prefetcher::startCopies(int stream, Value step, Value stage) {
+  const Stream& source = thread_.program.streams[stream];
+  const StreamPlan& plan = thread_.plan.streams[stream];
+  // A predicate, since a branch would keep the assembler from mixing these with the products.
+  const Value wanted = f_.less(step, stepsOf(stream));
+  thread_.bind(source.step, step);
+  pointAt(stream, stage);
+  const Expr element = elementOf(source);
+  for (const Chunk& chunk : chunksOf(plan, thread_.plan.distribution.thread)) {
+    const Expr first = substitute(element, source.tile.operands(), {chunk.row, chunk.column});
+    const bool reads = first.op() == Op::Load;
+    const Expr bytes =
+        reads ? where(first.mask(), lengthInside(source, chunk) * bytesOf(plan.type), 0) : 0;
+    const Address from =
+        globalAddressOf(thread_, viewOf(source)->buffer, reads ? first.operand(0) : 0);
+    const Address to = sharedAddressOf(thread_, thread_.memoryOfStream(stream),
+                                       plan.offsetOf(chunk.row, chunk.column));
+    thread_.ptx.startCopy(to.base, to.offset, from.base, from.offset,
+                          f_.convert(evaluate(thread_, bytes), step.type()),
+                          f_.bitAnd(wanted, evaluate(thread_, chunk.exists)));
+  }
+}
+
+void Prefetcher::loadRegisters(int stream, Value step) {
+  if (thread_.program.streams[stream].step.extent().integer() == 0) return;
+  f_.ifThen(f_.less(step, stepsOf(stream)), [&] {
+    thread_.bind(thread_.program.streams[stream].step, step);
+    const ir::Values vectors = computeVectors(thread_, writesOf(stream));
+    ir::Values& held = rings_[stream].held;
+    for (size_t vector = 0; vector < vectors.size(); ++vector) {
+      if (vector == held.size()) held.push_back(f_.allocate(vectors[vector].type()));
+      f_.write(held[vector], vectors[vector]);
+    }
+  });
+}
+
+}  // namespace smalti::codegen

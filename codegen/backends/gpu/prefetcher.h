@@ -1,0 +1,49 @@
+#pragma once
+
+// Streams that the crew fetches for itself, ahead of their use. Only the tile taken last can be
+// read, so the one barrier that publishes a tile also frees the stage of the one before:
+//
+//   asynchronous copies                       through registers
+//   wait until tile n has landed              store the registers to stage n % 2
+//   barrier                                   barrier
+//   start tile n + stages - 1                 load tile n + 1 into the registers
+//   use tile n                                use tile n
+
+#include "codegen/backends/gpu/thread.h"
+
+namespace smalti::codegen {
+
+class Prefetcher {
+ public:
+  /// Starts the first tiles of the task that is bound.
+  explicit Prefetcher(Thread& thread);
+
+  /// Takes the next tile of each of `streams`.
+  void advance(const std::vector<int>& streams);
+  /// Starts the copies for which the last advance() made room. It must come before the next, in the
+  /// same branch, and may be called again to no effect.
+  void refill();
+
+ private:
+  /// Slots.
+  struct Ring {
+    ir::Value step, stage;
+    ir::Values held;
+  };
+
+  /// How many tiles of a stream are on their way before it first advances.
+  int aheadOf(int stream) const;
+  ir::Value stepsOf(int stream);
+  void pointAt(int stream, ir::Value stage);
+  std::vector<Write> writesOf(int stream) const;
+  /// These two do nothing for a `step` past the stream's end.
+  void startCopies(int stream, ir::Value step, ir::Value stage);
+  void loadRegisters(int stream, ir::Value step);
+
+  Thread& thread_;
+  ir::Function& f_;
+  std::vector<Ring> rings_;
+  std::vector<int> drained_;
+};
+
+}  // namespace smalti::codegen

@@ -1,0 +1,161 @@
+#include "codegen/backends/gpu/thread.h"
+
+#include "codegen/llvm/storage.h"
+#include "codegen/tile/analysis.h"
+#include "ops/expr/expr_walk.h"
+#include "ops/support/error.h"
+
+namespace smalti::codegen {
+namespace {
+
+constexpr int tensorMapBytes = 128;
+
+/// Whether an address comes as a buffer and an offset: see spirv_vendor.h.
+bool takesOffsets(const Target& target) { return target.architecture == Architecture::Spirv; }
+
+int addressesIn(const Signature& signature) {
+  return static_cast<int>(signature.buffers.size()) + (signature.faults ? 1 : 0);
+}
+
+ir::Types parametersOf(const Signature& signature, const BlockPlan& plan, ir::Module& module) {
+  ir::Types types(addressesIn(signature), module.pointer(globalSpace));
+  types.insert(types.end(), signature.symbols.size(), module.integer(64));
+  types.insert(types.end(), plan.copiers, module.pointer());
+  if (takesOffsets(module.target())) {
+    types.insert(types.end(), addressesIn(signature), module.integer(64));
+    types.push_back(module.pointer(sharedSpace));
+  }
+  return types;
+}
+
+}  // namespace
+
+Thread::Thread(const Program& program, const Target& target, const BlockPlan& plan,
+               ir::Module& module)
+    : program(program),
+      target(target),
+      plan(plan),
+      signature(signatureOf(program)),
+      accuracy(accuracyOf(program, target)),
+      f(module, program.name, parametersOf(signature, plan, module)),
+      vendor(createVendor(f, plan)),
+      ptx(f) {
+  for (const ProgramBuffer& buffer : program.buffers) {
+    const bool shared = std::holds_alternative<Scratch>(buffer.kind);
+    memories.push_back({buffer.type, {}, shared, buffer.constant, 0, buffer.mayOverflow});
+  }
+  int next = 0;
+  const auto address = [&](int position) {
+    const int offset =
+        addressesIn(signature) + static_cast<int>(signature.symbols.size()) + position;
+    return takesOffsets(target) ? f.advance(f.parameter(position), f.parameter(offset))
+                                : f.parameter(position);
+  };
+  for (const int buffer : signature.buffers) memories[buffer].base = address(next++);
+  if (signature.faults) faultWord = address(next++);
+  for (const Expr& size : signature.symbols) bind(size, f.parameter(next++));
+  for (; tensorMaps.size() < plan.copiers; ++next) {
+    f.passByValue(next, tensorMapBytes, 64);
+    f.addParameterAttribute(next, "nvvm.grid_constant");
+    tensorMaps.push_back(f.parameter(next));
+  }
+
+  sharedBase = vendor->sharedBase();
+  const ir::Value index = vendor->threadIndex();
+  const Crew& crew = program.crew;
+  lane = f.remainder(index, word(target.warpThreads));
+  warp = f.divide(index, word(target.warpThreads));
+  if (!program.streams.empty()) warp = vendor->uniform(warp);
+  team = crew.teams == 1 ? word(0) : f.divide(warp, word(crew.warps));
+  const bool alone = crew.teams * plan.ranks == 1;
+  warpInTeam = alone ? warp : f.remainder(warp, word(crew.warps));
+  if (plan.ranks == 1) {
+    rank = f.remainder(vendor->blockIndex(), word(crew.cluster));
+  } else {
+    rank = f.divide(warp, word(crew.warps));
+    sharedBase = f.add(sharedBase, f.multiply(rank, word(plan.rankBytes)));
+  }
+  bind(program.rank, rank);
+  bind(plan.distribution.thread,
+       alone ? index : f.remainder(index, word(crew.warps * target.warpThreads)));
+
+  for (size_t buffer = 0; buffer < memories.size(); ++buffer) {
+    if (memories[buffer].shared)
+      memories[buffer].base = f.allocate(sharedAddress(plan.scratch[buffer]));
+  }
+  for (const StreamPlan& stream : plan.streams) {
+    memories.push_back(
+        {stream.type, f.allocate(sharedAddress(stream.start)), true, false, stream.swizzleBytes});
+  }
+  memories.push_back({ElementType::Float32, f.allocate(sharedAddress(plan.exchange)), true});
+
+  forEachStatement(program.body, [&](const Statement& statement) {
+    const Expr tile = tileDefinedBy(statement);
+    if (!tile.defined() || tiles_.contains(tile.id())) return;
+    Tile& made = tiles_[tile.id()] = {tile.operands()};
+    made.slots.resize(plan.distribution.countOf(made.axes));
+    for (ir::Value& slot : made.slots) slot = f.allocate(ir::computeTypeOf(module, tile.type()));
+  });
+}
+
+ir::Value Thread::word(int64_t value) const { return ir::constant(f.module().integer(32), value); }
+
+void Thread::bind(const Expr& position, ir::Value value) {
+  bindings[position] = f.convert(value, f.module().index());
+}
+
+void Thread::syncTeam() {
+  vendor->barrier(f.add(plan.ranks > 1 ? rank : team, word(1)),
+                  program.crew.warps * target.warpThreads);
+}
+
+void Thread::report(Fault fault, ir::Value happened) {
+  vendor->storeGlobal(word(static_cast<int>(fault)), faultWord, 0, happened);
+}
+
+const ir::Values& Thread::registersOf(const Expr& tile) { return tiles_.at(tile.id()).slots; }
+
+ir::Value Thread::registerAt(const Expr& element) {
+  const Tile& tile = tiles_.at(element.id());
+  return tile.slots[plan.distribution.registerOf(tile.axes, element.indices())];
+}
+
+ir::Values Thread::read(const Expr& tile) {
+  ir::Values values;
+  for (const ir::Value slot : registersOf(tile)) values.push_back(f.read(slot));
+  return values;
+}
+
+void Thread::write(const Expr& tile, const ir::Values& values) {
+  const ir::Values& slots = registersOf(tile);
+  SMALTI_CHECK(slots.size() == values.size());
+  for (size_t position = 0; position < slots.size(); ++position) {
+    f.write(slots[position], values[position]);
+  }
+}
+
+Expr Thread::lowered(const Expr& value) const {
+  return rewrite(lowerFunctions(value, accuracy, target), [&](const Expr& node) {
+    const Stream* stream = streamOf(program, node);
+    if (!stream) return node;
+    const int position = static_cast<int>(stream - program.streams.data());
+    return load(memoryOfStream(position), stream->type,
+                {plan.streams[position].offsetOf(node.operand(0), node.operand(1))});
+  });
+}
+
+Exprs Thread::atElements(const Expr& value, const Exprs& axes,
+                         const Distribution& distribution) const {
+  const Expr plain = lowered(value);
+  Exprs found;
+  for (const Exprs& positions : distribution.elements(axes)) {
+    found.push_back(substitute(plain, axes, positions));
+  }
+  return found;
+}
+
+Exprs Thread::atElements(const Expr& value, const Exprs& axes) const {
+  return atElements(value, axes, plan.distribution);
+}
+
+}  // namespace smalti::codegen

@@ -1,0 +1,84 @@
+#pragma once
+
+// The code of one GPU thread: its parameters, its registers and the memories that it reaches.
+
+#include <map>
+
+#include "codegen/backends/gpu/block_plan.h"
+#include "codegen/backends/gpu/vendor.h"
+#include "codegen/backends/nvidia/ptx.h"
+
+namespace smalti::codegen {
+
+/// What a Load's id refers to: one of the program's buffers, or a stage of shared memory.
+struct Memory {
+  ElementType type;
+  ir::Value base;  ///< A global pointer, or a slot that holds a shared address
+  bool shared = false;
+  bool constant = false;
+  int swizzleBytes = 0;
+  bool mayOverflow = false;
+};
+
+/// An element to be written.
+struct Write {
+  int memory;
+  Expr offset;
+  Expr value;
+  Expr mask;
+};
+
+class Thread {
+ public:
+  Thread(const Program& program, const Target& target, const BlockPlan& plan, ir::Module& module);
+
+  const Program& program;
+  const Target& target;
+  const BlockPlan& plan;
+  const Signature signature;
+  const Accuracy accuracy;
+  ir::Function f;
+  const std::unique_ptr<Vendor> vendor;
+  /// For what only NVIDIA has: a plan asks for that only where the target's properties allow it.
+  Ptx ptx;
+
+  /// The values of symbols, and of the axes in scope.
+  std::unordered_map<Expr, ir::Value> bindings;
+  /// The program's buffers, then its streams' current stages, then the exchange area.
+  std::vector<Memory> memories;
+  ir::Value faultWord;
+  ir::Values tensorMaps;
+  /// 32-bit integers. All but `lane` are known to be the same across a warp.
+  ir::Value sharedBase, warp, lane, team, warpInTeam, rank;
+
+  ir::Value word(int64_t value) const;
+  ir::Value sharedAddress(int64_t offset) { return f.add(sharedBase, word(offset)); }
+  ir::Value sharedPointer(ir::Value address) const { return vendor->sharedPointer(address); }
+  int memoryOfStream(int stream) const { return static_cast<int>(program.buffers.size()) + stream; }
+  int exchangeMemory() const { return static_cast<int>(memories.size()) - 1; }
+  void bind(const Expr& position, ir::Value value);
+  void syncTeam();
+  /// Makes the run fail if `happened` is true.
+  void report(Fault fault, ir::Value happened);
+
+  /// The slots of the elements that this thread holds of a tile.
+  const ir::Values& registersOf(const Expr& tile);
+  ir::Value registerAt(const Expr& element);
+  ir::Values read(const Expr& tile);
+  void write(const Expr& tile, const ir::Values& values);
+
+  /// `value` with its functions lowered and its streams' tiles as loads from shared memory.
+  Expr lowered(const Expr& value) const;
+  /// That, at each element along `axes` that this thread holds.
+  Exprs atElements(const Expr& value, const Exprs& axes, const Distribution& distribution) const;
+  Exprs atElements(const Expr& value, const Exprs& axes) const;
+
+ private:
+  struct Tile {
+    Exprs axes;
+    ir::Values slots;
+  };
+  std::map<int, Tile> tiles_;
+};
+
+}  // namespace smalti::codegen

@@ -1,0 +1,79 @@
+#include "codegen/backends/nvidia/cluster_sum.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "ops/support/error.h"
+
+namespace smalti::codegen {
+
+void lowerClusterSum(Thread& thread, const SumAcrossCluster& sum) {
+  using ir::Value;
+  constexpr int packetBytes = 16;
+  ir::Function& f = thread.f;
+  const Distribution& distribution = thread.plan.distribution;
+  const int blocks = thread.program.crew.cluster;
+  const int64_t threads = *distribution.thread.extent().integer();
+  const int64_t rowLength = distribution.countOf({sum.share.operand(1)});
+  const int64_t shared = distribution.countOf(sum.share.operands());
+  const int64_t count = wordsSentBy(sum, distribution);
+  SMALTI_CHECK(bytesOf(sum.whole.type()) == 4);
+
+  const ir::Values whole = thread.read(sum.whole);
+  // After its share, every block is sent the same words.
+  ir::Values common;
+  for (const Expr& tile : sum.totals)
+    std::ranges::copy(thread.read(tile), std::back_inserter(common));
+  common.resize(count - shared, ir::zero(whole[0].type()));
+  const auto shareOf = [&](int rank, int64_t element) {
+    if (element >= shared) return common[element - shared];
+    return whole[(element / rowLength * blocks + rank) * rowLength + element % rowLength];
+  };
+  // The inbox holds [how many ranks back the sender is - 1][packet][thread].
+  const int64_t senderBytes = count / packetWords * threads * packetBytes;
+  const Value self = f.convert(thread.bindings.at(distribution.thread), f.module().integer(32));
+  const Value inbox = f.add(thread.sharedAddress(thread.plan.clusterInbox),
+                            f.multiply(self, thread.word(packetBytes)));
+  const Value barrier = thread.sharedAddress(thread.plan.clusterBarrier);
+  thread.ptx.arriveExpecting(barrier, (blocks - 1) * senderBytes, f.equal(self, thread.word(0)));
+
+  ir::Values totals(count);
+  for (int rank = 0; rank < blocks; ++rank) {
+    const Value isOwn = f.equal(thread.rank, thread.word(rank));
+    const Value slot =
+        f.remainder(f.subtract(thread.word(rank + blocks - 1), thread.rank), thread.word(blocks));
+    const Value remote = f.add(thread.ptx.addressInBlock(inbox, thread.word(rank)),
+                               f.multiply(slot, thread.word(senderBytes)));
+    for (int64_t first = 0; first < count; first += packetWords) {
+      ir::Values packet;
+      for (int64_t element = first; element < first + packetWords; ++element) {
+        const Value value = packet.emplace_back(shareOf(rank, element));
+        totals[element] = rank == 0 ? value : f.select(isOwn, value, totals[element]);
+      }
+      thread.ptx.sendToBlock(
+          f.add(remote, thread.word(first / packetWords * threads * packetBytes)), packet,
+          thread.ptx.addressInBlock(barrier, thread.word(rank)), f.bitNot(isOwn));
+    }
+  }
+
+  thread.ptx.waitForPhase(barrier, thread.word(0), true);
+  for (int slot = 0; slot + 1 < blocks; ++slot) {
+    for (int64_t first = 0; first < count; first += packetWords) {
+      const int64_t offset = slot * senderBytes + first / packetWords * threads * packetBytes;
+      const Value packet = f.load(whole[0].type().withLanes(packetWords),
+                                  f.advance(thread.sharedPointer(inbox), offset), packetBytes);
+      for (int lane = 0; lane < packetWords; ++lane) {
+        totals[first + lane] = f.add(totals[first + lane], f.extract(packet, lane));
+      }
+    }
+  }
+  auto next = totals.begin();
+  const auto receive = [&](const Expr& tile) {
+    const auto first = std::exchange(next, next + distribution.countOf(tile.operands()));
+    thread.write(tile, {first, next});
+  };
+  receive(sum.share);
+  std::ranges::for_each(sum.totals, receive);
+}
+
+}  // namespace smalti::codegen

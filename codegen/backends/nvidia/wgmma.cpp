@@ -1,0 +1,156 @@
+#include "codegen/backends/nvidia/wgmma.h"
+
+#include "codegen/backends/gpu/evaluate.h"
+#include "codegen/llvm/storage.h"
+#include "codegen/tile/analysis.h"
+#include "ops/support/error.h"
+
+namespace smalti::codegen {
+namespace {
+
+using ir::Value;
+using ir::Values;
+
+constexpr int blockRows = 64;
+constexpr int stepBytes = 32;
+
+/// A stream's current stage, as matrix descriptors address it.
+class SharedOperand {
+ public:
+  SharedOperand(Thread& thread, const Expr& tile, const Expr& depth, Value firstRow)
+      : thread_(thread), transposed_(tile.operand(0) == depth) {
+    const auto stream = streamOf(thread.program, tile) - thread.program.streams.data();
+    staging_ = thread.plan.streams[stream];
+    ir::Function& f = thread.f;
+    const Value address = f.add(f.read(thread.memories[thread.memoryOfStream(stream)].base),
+                                f.multiply(firstRow, thread.word(staging_.swizzleBytes)));
+    start_ = f.shiftRight(f.bitAnd(address, thread.word(0x3FFFF)), thread.word(4));
+  }
+
+  /// Whether the depth runs down the rows.
+  bool transposed() const { return transposed_; }
+
+  Value descriptor(int64_t row, int64_t depth) const {
+    const int64_t swizzle = staging_.swizzleBytes;
+    const int64_t bytes =
+        *(transposed_ ? staging_.offsetOf(depth, row) : staging_.offsetOf(row, depth)).integer() *
+        bytesOf(staging_.type);
+    const int64_t betweenPanels = transposed_ ? staging_.panelBytes() : 16;
+    const int64_t betweenEightRows = 8 * swizzle;
+    const int64_t mode = swizzle == 128 ? 1 : swizzle == 64 ? 2 : 3;
+    ir::Function& f = thread_.f;
+    const Value low = f.add(start_, thread_.word(bytes / 16 + (betweenPanels / 16 << 16)));
+    const Value high = thread_.word(betweenEightRows / 16 | mode << 30);
+    return f.bitcast(f.gather({low, high}), f.module().integer(64));
+  }
+
+ private:
+  Thread& thread_;
+  bool transposed_;
+  Staging staging_{};
+  Value start_;
+};
+
+/// A thread holds two rows of each block, one after the other; an instruction wants them
+/// interleaved in pairs of columns. This is the place in the first order of a register of the
+/// second.
+int64_t heldAt(int64_t block, int64_t fragment, int64_t rowLength) {
+  return (block * 2 + fragment / 2 % 2) * rowLength + fragment / 4 * 2 + fragment % 2;
+}
+
+/// An accumulator's layout, in pairs of 16-bit values, is that of a left operand in registers.
+Values packLeft(Thread& thread, const Dot& dot) {
+  if (streamOf(thread.program, dot.left)) return {};
+  const ElementType type = streamOf(thread.program, dot.right)->type;
+  const int64_t blocks = thread.plan.distribution.countOf({dot.tile.operand(0)}) / 2;
+  ir::Function& f = thread.f;
+  const Values values = evaluateLeftOperand(thread, dot);
+  const int64_t rowLength = std::ssize(values) / (2 * blocks);
+  Values packed;
+  for (int64_t block = 0; block < blocks; ++block) {
+    for (int64_t fragment = 0; fragment < 2 * rowLength; fragment += 2) {
+      const int64_t first = heldAt(block, fragment, rowLength);
+      const Value pair = ir::toStorage(f, f.gather({values[first], values[first + 1]}), type);
+      packed.push_back(f.bitcast(pair, f.module().integer(32)));
+    }
+  }
+  return thread.ptx.pin(packed);
+}
+
+/// For each block of rows, a word with the selections of the thread's two. The first two threads
+/// of a row serve one instruction, and the other two the next.
+Values packSelections(Thread& thread, const Dot& dot) {
+  if (!dot.selection.defined()) return {};
+  const Exprs halves =
+      thread.atElements(cast(dot.selection, ElementType::UInt32), dot.selection.operands());
+  SMALTI_CHECK(lengthOf(dot.depth) == 64 &&
+               halves.size() == thread.plan.distribution.countOf({dot.tile.operand(0)}));
+  Exprs words;
+  for (size_t next = 0; next < halves.size(); next += 2)
+    words.push_back(halves[next] | halves[next + 1] * 0x10000);
+  return thread.ptx.pin(evaluate(thread, words));
+}
+
+void issue(Thread& thread, const Dot& dot, const Values& registerLeft, const Values& selections) {
+  ir::Function& f = thread.f;
+  const Distribution& distribution = thread.plan.distribution;
+  const ElementType type = streamOf(thread.program, dot.right)->type;
+  const int64_t blocks = distribution.countOf({dot.tile.operand(0)}) / 2;
+  const int64_t rowLength = distribution.countOf({dot.tile.operand(1)});
+  const int stepDepth = stepBytes / bytesOf(type);
+  const ElementType leftType =
+      registerLeft.empty() ? streamOf(thread.program, dot.left)->type : type;
+  const int rightDepth = stepDepth * (selections.empty() ? 1 : 2);
+  const int64_t steps = lengthOf(dot.depth) / rightDepth;
+
+  const SharedOperand right(thread, dot.right, dot.depth, thread.word(0));
+  std::optional<SharedOperand> sharedLeft;
+  if (registerLeft.empty()) {
+    const Value group = thread.program.crew.warps == 4
+                            ? thread.word(0)
+                            : f.divide(thread.warpInTeam, thread.word(4));
+    sharedLeft.emplace(thread, dot.left, dot.depth,
+                       f.multiply(group, thread.word(blocks * blockRows)));
+  }
+
+  Values held = thread.read(dot.tile);
+  if (isTrue(!dot.accumulate)) held.assign(held.size(), ir::poison(held[0].type()));
+  const Value accumulate = evaluate(thread, dot.accumulate);
+  for (int64_t step = 0; step < steps; ++step) {
+    for (int64_t block = 0; block < blocks; ++block) {
+      Values sums(2 * rowLength);
+      for (int next = 0; next < sums.size(); ++next)
+        sums[next] = held[heldAt(block, next, rowLength)];
+      const auto registers = registerLeft.begin() + (sharedLeft ? 0 : (block * steps + step) * 4);
+      const Values left = sharedLeft
+                              ? Values{sharedLeft->descriptor(block * blockRows, step * stepDepth)}
+                              : Values(registers, registers + 4);
+      const Ptx::Sparsity sparsity{selections.empty() ? Value() : selections[block],
+                                   static_cast<int>(step)};
+      sums = thread.ptx.multiplyMatrices(
+          leftType, type, sums, left, right.descriptor(0, step * rightDepth),
+          step == 0 ? accumulate : ir::constantLike(accumulate, 1), right.transposed(), sparsity);
+      for (int next = 0; next < sums.size(); ++next)
+        held[heldAt(block, next, rowLength)] = sums[next];
+    }
+  }
+  thread.ptx.commitMatrixGroup();
+  thread.write(dot.tile, held);
+}
+
+}  // namespace
+
+void lowerDotsToWarpgroups(Thread& thread, std::span<const Dot> dots) {
+  std::vector<Values> registerLefts, selections;
+  for (const Dot& dot : dots) {
+    registerLefts.push_back(packLeft(thread, dot));
+    selections.push_back(packSelections(thread, dot));
+    if (!isTrue(!dot.accumulate)) thread.write(dot.tile, thread.ptx.pin(thread.read(dot.tile)));
+  }
+  for (size_t next = 0; next < dots.size(); ++next) {
+    thread.ptx.fenceMatrixRegisters();
+    issue(thread, dots[next], registerLefts[next], selections[next]);
+  }
+}
+
+}  // namespace smalti::codegen

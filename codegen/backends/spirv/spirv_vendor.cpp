@@ -1,0 +1,82 @@
+#include "codegen/backends/spirv/spirv_vendor.h"
+
+#include "codegen/backends/gpu/vendor.h"
+#include "codegen/tile/analysis.h"
+#include "ops/expr/expr_walk.h"
+#include "ops/support/error.h"
+
+namespace smalti::codegen {
+namespace {
+
+/// CLK_LOCAL_MEM_FENCE and CLK_GLOBAL_MEM_FENCE.
+constexpr int bothFences = 3;
+
+/// LLVM's back end knows OpenCL C's built-in functions by their mangled names.
+class SpirvVendor : public Vendor {
+ public:
+  using Vendor::Vendor;
+
+  void declareLimits() override {
+    f_.addAttribute("convergent");
+    f_.addMetadata("reqd_work_group_size", {plan_.warps * f_.module().target().warpThreads, 1, 1});
+  }
+
+  /// The driver optimises it again. Instruction combining would make integers of widths that
+  /// SPIR-V does not have, and speculation would select vectors by a scalar, which 1.2 cannot.
+  std::string emit(CodeForm form) override {
+    if (exchanges_) f_.addMetadata("intel_reqd_sub_group_size", {subgroupThreads});
+    return f_.module().emit(
+        form, "sroa,early-cse,instsimplify,simplifycfg<no-speculate-blocks>,early-cse,adce");
+  }
+
+  Value threadIndex() override { return position("_Z12get_local_idj"); }
+  Value blockIndex() override { return position("_Z12get_group_idj"); }
+  Value blockCount() override { return position("_Z14get_num_groupsj"); }
+
+  void barrier(Value, int) override {
+    f_.call(f_.module().voidType(), "_Z7barrierj", {word(bothFences)}, {true, true});
+  }
+
+  Value sharedBase() override {
+    shared_ = f_.parameter(f_.parameterCount() - 1);
+    return word(0);
+  }
+
+  Value approximate(Approximation function, Value operand) override {
+    SMALTI_CHECK(function != Approximation::Tanh);
+    constexpr const char* names[] = {"_Z4exp2f", "_Z12native_recipf", "_Z5rsqrtf"};
+    return f_.call(operand.type(), names[static_cast<int>(function)], {operand});
+  }
+
+ protected:
+  Value exchangeWord(Value value, int bits) override {
+    SMALTI_CHECK(bits < subgroupThreads);
+    exchanges_ = true;
+    return f_.call(value.type(), "_Z27intel_sub_group_shuffle_xorjj", {value, word(bits)},
+                   {true, true});
+  }
+
+ private:
+  Value word(int value) const { return ir::constant(f_.module().integer(32), value); }
+
+  Value position(const char* function) {
+    return f_.convert(f_.call(f_.module().integer(64), function, {word(0)}), word(0).type());
+  }
+
+  bool exchanges_ = false;
+};
+
+}  // namespace
+
+bool usesFloat64(const Program& program) {
+  bool uses = false;
+  forEachNode(expressionsOf(program),
+              [&](const Expr& node) { uses |= node.type() == ElementType::Float64; });
+  return uses;
+}
+
+std::unique_ptr<Vendor> createSpirvVendor(ir::Function& f, const BlockPlan& plan) {
+  return std::make_unique<SpirvVendor>(f, plan);
+}
+
+}  // namespace smalti::codegen

@@ -1,0 +1,190 @@
+#include "codegen/target/target.h"
+
+#include <llvm-c/TargetMachine.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <vector>
+
+#include "codegen/llvm/messages.h"
+#include "ops/support/error.h"
+
+namespace smalti::codegen {
+namespace {
+
+constexpr int64_t kibibyte = 1024;
+
+struct NvidiaModel {
+  int capability;
+  int sharedKibibytes;  ///< The most that one block may ask for
+  int multiprocessors;  ///< Of a typical card
+};
+
+constexpr NvidiaModel nvidiaModels[] = {{70, 96, 80},   {75, 64, 40},    {80, 163, 108},
+                                        {86, 99, 84},   {87, 163, 16},   {89, 99, 128},
+                                        {90, 227, 132}, {100, 227, 148}, {120, 99, 170}};
+
+struct AmdModel {
+  std::string_view processor;
+  MatrixUnit matrixUnit;
+  int sharedKibibytes;
+  /// Of a typical card. On RDNA, HIP counts pairs of compute units, which a block may span.
+  int multiprocessors;
+};
+
+constexpr AmdModel amdModels[] = {
+    {"gfx90a", MatrixUnit::Cdna, 64, 104},  {"gfx942", MatrixUnit::Cdna, 64, 304},
+    {"gfx950", MatrixUnit::Cdna, 160, 256}, {"gfx1100", MatrixUnit::Rdna3, 64, 48},
+    {"gfx1101", MatrixUnit::Rdna3, 64, 30}, {"gfx1102", MatrixUnit::Rdna3, 64, 16},
+    {"gfx1103", MatrixUnit::Rdna3, 64, 6},  {"gfx1150", MatrixUnit::Rdna3, 64, 8},
+    {"gfx1151", MatrixUnit::Rdna3, 64, 20}, {"gfx1200", MatrixUnit::Rdna4, 64, 16},
+    {"gfx1201", MatrixUnit::Rdna4, 64, 32}};
+
+Target cpuTarget(Architecture architecture, std::string processor, std::string features,
+                 int threads) {
+  Target target{.architecture = architecture,
+                .processor = std::move(processor),
+                .features = std::move(features),
+                .processors = std::max(threads, 1)};
+  const auto has = [&](std::string_view feature) {
+    return (target.features + ",").find(fmt::format("+{},", feature)) != std::string::npos;
+  };
+  const auto unit = [](bool tiles, bool vector) {
+    return tiles ? DotUnit::Tiles : vector ? DotUnit::Vector : DotUnit::None;
+  };
+  const bool arm = architecture == Architecture::Arm;
+  const bool avx512 = has("avx512f") && has("avx512vl");
+  target.vectorBytes = avx512 ? 64 : has("avx") ? 32 : 16;
+  target.vectorRegisters = avx512 || arm ? 32 : 16;
+  target.level1Bytes = (arm ? 64 : 32) * kibibyte;
+  target.level2Bytes = (avx512 ? 1024 : arm ? 512 : 256) * kibibyte;
+  target.byteDots = unit(has("amx-int8"), has("avx512vnni") || has("avxvnni") || has("dotprod"));
+  target.bfloatDots = unit(has("amx-bf16"), has("avx512bf16") || has("bf16"));
+  return target;
+}
+
+std::vector<std::pair<std::string, Target>> namedTargets() {
+  using enum Architecture;
+  const std::string level3 = "+sse4.1,+avx,+avx2,+fma,+f16c";
+  const std::string level4 = level3 + ",+avx512f,+avx512vl,+avx512bw,+avx512dq";
+  Target sapphire = cpuTarget(
+      X86, "sapphirerapids", level4 + ",+avx512vnni,+avx512bf16,+amx-tile,+amx-int8,+amx-bf16", 16);
+  sapphire.level1Bytes = 48 * kibibyte;
+  sapphire.level2Bytes = 2048 * kibibyte;
+
+  std::vector<std::pair<std::string, Target>> all;
+  const auto add = [&](const Target& target) { all.emplace_back(target.processor, target); };
+  add(cpuTarget(X86, "x86-64", "+sse2", 4));
+  add(cpuTarget(X86, "x86-64-v3", level3, 8));
+  add(cpuTarget(X86, "x86-64-v4", level4, 16));
+  add(sapphire);
+  all.emplace_back("aarch64", cpuTarget(Arm, "generic", "+neon", 4));
+  for (const NvidiaModel& model : nvidiaModels) {
+    add(nvidiaTarget(model.capability, model.multiprocessors));
+  }
+  for (const AmdModel& model : amdModels) add(amdTarget(model.processor, model.multiprocessors));
+  add(spirvTarget(32));
+  return all;
+}
+
+std::string hostFeatures() {
+  std::string features = ir::takeMessage(LLVMGetHostCPUFeatures());
+#ifdef __x86_64__
+  // Linux lets a process use AMX only once it has asked.
+  constexpr int requestPermission = 0x1023, tileData = 18;
+  size_t amx = features.find("+amx");
+  if (amx != std::string::npos && syscall(SYS_arch_prctl, requestPermission, tileData) != 0) {
+    for (; amx != std::string::npos; amx = features.find("+amx")) features[amx] = '-';
+  }
+#endif
+  return features;
+}
+
+}  // namespace
+
+Target hostTarget(int threads) {
+#ifdef __aarch64__
+  constexpr Architecture architecture = Architecture::Arm;
+#else
+  constexpr Architecture architecture = Architecture::X86;
+#endif
+  Target target =
+      cpuTarget(architecture, ir::takeMessage(LLVMGetHostCPUName()), hostFeatures(), threads);
+  // Some virtual machines do not describe their caches.
+  target.level1Bytes = std::max(target.level1Bytes, sysconf(_SC_LEVEL1_DCACHE_SIZE));
+  target.level2Bytes = std::max(256 * kibibyte, sysconf(_SC_LEVEL2_CACHE_SIZE));
+  return target;
+}
+
+Target nvidiaTarget(int capability, int multiprocessors, int64_t sharedBytes) {
+  // PTX for an earlier model runs on a later one.
+  const NvidiaModel* model = nullptr;
+  for (const NvidiaModel& known : nvidiaModels) {
+    if (known.capability <= capability) model = &known;
+  }
+  if (!model) {
+    ops::unsupported("NVIDIA compute capability {}.{} is too old; 7.0 is the earliest supported",
+                     capability / 10, capability % 10);
+  }
+  Target target{.architecture = Architecture::Nvidia,
+                .processor = fmt::format("sm_{}", model->capability),
+                .processors = multiprocessors,
+                .warpThreads = 32,
+                .sharedBytes = model->capability == capability ? model->sharedKibibytes * kibibyte
+                                                               : sharedBytes,
+                .matrixUnit = capability >= 80   ? MatrixUnit::Ampere
+                              : capability >= 75 ? MatrixUnit::Turing
+                                                 : MatrixUnit::None,
+                .asynchronousCopies = capability >= 80,
+                .dependentLaunch = capability >= 90,
+                .approximateTanh = capability >= 75};
+  if (model->capability == 75) target.features = "+ptx70";  // For tanh.approx and ldmatrix
+  if (capability == 90) {
+    target.processor = "sm_90a";
+    target.features = "+ptx81";  // For st.async
+    target.largestCluster = 8;
+    target.matrixUnit = MatrixUnit::Warpgroup;
+    target.copyEngine = CopyEngine::TensorMap;
+  }
+  return target;
+}
+
+Target amdTarget(std::string_view processor, int multiprocessors) {
+  std::string names;
+  for (const AmdModel& model : amdModels) {
+    if (model.processor == processor) {
+      return {.architecture = Architecture::Amd,
+              .processor = std::string(processor),
+              .processors = multiprocessors,
+              .warpThreads = model.matrixUnit == MatrixUnit::Cdna ? 64 : 32,
+              .sharedBytes = model.sharedKibibytes * kibibyte,
+              .matrixUnit = model.matrixUnit};
+    }
+    names += fmt::format("{}{}", names.empty() ? "" : ", ", model.processor);
+  }
+  ops::unsupported("the AMD GPU {} is not supported; those that are: {}", processor, names);
+}
+
+Target spirvTarget(int computeUnits) {
+  return {.architecture = Architecture::Spirv,
+          .processor = "spirv",
+          .processors = computeUnits,
+          .warpThreads = 32,
+          .largestBlock = 256,
+          .sharedBytes = 32 * kibibyte,
+          .shuffles = false,
+          .float16 = false,
+          .float64 = false};
+}
+
+Target namedTarget(std::string_view name) {
+  std::string names;
+  for (const auto& [known, target] : namedTargets()) {
+    if (known == name) return target;
+    names += (names.empty() ? "" : ", ") + known;
+  }
+  ops::invalidInput("unknown target \"{}\"; the targets are {}", name, names);
+}
+
+}  // namespace smalti::codegen

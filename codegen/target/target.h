@@ -1,0 +1,91 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace smalti::codegen {
+
+/// Arm is the 64-bit one. Spirv is whatever an OpenCL driver compiles for.
+enum class Architecture : uint8_t { X86, Arm, Nvidia, Amd, Spirv };
+
+/// The instructions that `dot` may lower to; codegen/target/mma_instruction.h describes them.
+enum class MatrixUnit : uint8_t {
+  None,       ///< Multiply-adds
+  Turing,     ///< mma.sync for Float16
+  Ampere,     ///< mma.sync for every float
+  Warpgroup,  ///< Those, and for 16 bits wgmma: 64 rows for each 128 threads, asynchronous
+  Cdna,       ///< MFMA
+  Rdna3,      ///< WMMA, with the operands repeated in each half of a wave
+  Rdna4,      ///< WMMA
+};
+
+/// What fills a stream's stages.
+enum class CopyEngine : uint8_t {
+  None,       ///< The threads that use them
+  TensorMap,  ///< TMA, driven by producer warps
+};
+
+/// A CPU's fastest way to add up products of bytes, or of bfloat16s.
+enum class DotUnit : uint8_t {
+  None,
+  Vector,  ///< VNNI, AVX512-BF16, NEON's dot products
+  Tiles,   ///< AMX
+};
+
+/// The machine that code is generated for. Templates read its properties, never its architecture.
+struct Target {
+  Architecture architecture = Architecture::X86;
+  std::string processor;  ///< LLVM's name: "znver3", "sm_90a", "gfx942"
+  std::string features;   ///< LLVM's list: "+avx2,+fma"
+  int processors = 1;     ///< The threads in use on a CPU; the multiprocessors of a GPU
+
+  // CPUs
+  int vectorBytes = 0;
+  int vectorRegisters = 0;
+  int64_t level1Bytes = 0;
+  int64_t level2Bytes = 0;
+  DotUnit byteDots = DotUnit::None;
+  DotUnit bfloatDots = DotUnit::None;
+
+  // GPUs
+  int warpThreads = 0;
+  int largestBlock = 1024;  ///< In threads
+  int64_t sharedBytes = 0;  ///< The most that one block may use
+  int largestCluster = 1;
+  MatrixUnit matrixUnit = MatrixUnit::None;
+  CopyEngine copyEngine = CopyEngine::None;
+  /// A thread can start a copy to shared memory that does not pass through its registers.
+  bool asynchronousCopies = false;
+  /// A kernel may start before the one it follows has ended; it then waits before it touches any
+  /// buffer but a constant.
+  bool dependentLaunch = false;
+  /// A warp's lanes can read each other's registers. Otherwise a warp is only a count of threads.
+  bool shuffles = true;
+  bool approximateTanh = false;
+  /// Whether instructions take these types. Float16 can be stored either way.
+  bool float16 = true;
+  bool float64 = true;
+  /// The user lets Float32 products round their operands to tf32, where the matrix unit has it.
+  bool tensorFloat32 = false;
+
+  bool isGpu() const { return warpThreads > 0; }
+};
+
+/// This machine's CPU.
+Target hostTarget(int threads);
+
+/// An NVIDIA GPU; `capability` is 90 for compute capability 9.0. A model that is newer than this
+/// program gets the code of the latest one known, with the `sharedBytes` that its driver reports.
+Target nvidiaTarget(int capability, int multiprocessors, int64_t sharedBytes = 48 << 10);
+
+/// An AMD GPU; `processor` is "gfx942", without features.
+Target amdTarget(std::string_view processor, int multiprocessors);
+
+/// An OpenCL device with only what every one has. Its driver may then grant more.
+Target spirvTarget(int computeUnits);
+
+/// A typical machine of a named kind: "sm_90a", "sm_80", "gfx942", "spirv", "x86-64-v3", "aarch64".
+Target namedTarget(std::string_view name);
+
+}  // namespace smalti::codegen

@@ -1,0 +1,159 @@
+#include "codegen/templates/common/access.h"
+
+#include <algorithm>
+
+#include "ops/expr/expr_walk.h"
+
+namespace smalti::codegen {
+
+Point Point::within(const Exprs& axes, const Expr& position) const {
+  Point point = *this;
+  const Exprs indices = unflatten(position, extentsOf(axes));
+  point.from.insert(point.from.end(), axes.begin(), axes.end());
+  point.to.insert(point.to.end(), indices.begin(), indices.end());
+  return point;
+}
+
+Point Point::at(const Exprs& axes, const Expr& position) const {
+  Point point = within(axes, position);
+  point.valid = valid & (position < countOf(axes));
+  return point;
+}
+
+Point Point::with(const Expr& variable, const Expr& value) const {
+  Point point = *this;
+  point.from.push_back(variable);
+  point.to.push_back(value);
+  return point;
+}
+
+Expr Point::operator()(const Expr& expr) const { return guard(substitute(expr, from, to), valid); }
+
+Expr Point::orZero(const Expr& expr) const {
+  const Expr value = (*this)(expr);
+  // The mask of a load includes `valid`.
+  return value.op() == Op::Load ? value : where(valid, value, 0);
+}
+
+Point underTap(const Point& point, const Window& window, const Expr& output, const Expr& tap) {
+  const Expr position = output * window.stride + tap * window.dilation - window.padding;
+  Point moved = point.at({window.input}, position);
+  moved.valid = moved.valid & (position >= 0);
+  return moved;
+}
+
+Point keepLoads(Builder& b, const Kernel& kernel, const Exprs& roots, const Point& point) {
+  Point kept = point;
+  for (const bool constant : {true, false}) {
+    forEachNode(roots, [&](const Expr& node) {
+      if (node.op() == Op::Load && kernel.buffers[node.id()].constant == constant &&
+          collect(node, Op::Variable).empty()) {
+        kept = kept.with(node, b.keep(point(node)));
+      }
+    });
+  }
+  return kept;
+}
+
+Expr weightOfValues(const Attention& attention, const Expr& weight) {
+  return attention.mayZeroRows() ? where(weight > 0, weight, 0) : weight;
+}
+
+void storeOutput(Builder& b, const Output& output, const Point& point) {
+  b.store(output.buffer, point(output.offset), point(output.value), point.valid);
+}
+
+Exprs loadOffsets(const Kernel& kernel, const Exprs& roots) {
+  Exprs offsets;
+  forEachNode(roots, [&](const Expr& node) {
+    if (node.op() == Op::Load && !kernel.buffers[node.id()].constant) {
+      offsets.push_back(node.operand(0));
+    }
+  });
+  return offsets;
+}
+
+int64_t firstStep(const Expr& offset, const Expr& position, const SymbolValues& sizes) {
+  const auto offsetAt = [&](int step) {
+    const Expr placed = rewrite(offset, [&](const Expr& node) {
+      if (node.op() == Op::Axis) return Expr(node == position ? step : 0);
+      const bool fromData =
+          node.op() == Op::Load || node.op() == Op::Variable || node.op() == Op::CheckedIndex;
+      return fromData ? integerConstant(node.type(), 0) : node;
+    });
+    return rewrite(placed,
+                   [&](const Expr& node) {
+                     return node.op() == Op::Symbol ? Expr(evaluate(node, sizes)) : node;
+                   })
+        .integer()
+        .value_or(0);
+  };
+  return std::abs(offsetAt(1) - offsetAt(0));
+}
+
+Exprs inMemoryOrder(Exprs axes, const Expr& offset, const SymbolValues& sizes) {
+  std::erase_if(axes, [](const Expr& position) { return position.extent().integer() == 1; });
+  const auto stepOf = [&](const Expr& position) {
+    const int64_t step = firstStep(offset, position, sizes);
+    return step == 0 ? INT64_MAX : step;
+  };
+  std::stable_sort(axes.begin(), axes.end(), [&](const Expr& left, const Expr& right) {
+    return stepOf(left) > stepOf(right);
+  });
+  return axes;
+}
+
+bool isPackable(const Kernel& kernel, const Expr& expr) {
+  bool packable = true;
+  forEachNode(expr, [&](const Expr& node) {
+    if (node.op() == Op::Load) packable &= kernel.buffers[node.id()].constant;
+    if (node.op() == Op::Axis) packable &= node.extent().integer().has_value();
+    packable &= node.op() != Op::Symbol && node.op() != Op::Variable;
+  });
+  return packable;
+}
+
+std::optional<View> asView(const Expr& operand, const std::vector<Exprs>& dimensions) {
+  if (operand.op() != Op::Load || !isTrue(operand.mask())) return std::nullopt;
+  View view{operand.id(), operand.operand(0)};
+  for (const Exprs& axes : dimensions) {
+    view.extents.push_back(countOf(axes));
+    const Expr position = axis(-1, view.extents.back());
+    view.offset = substitute(view.offset, axes, unflatten(position, extentsOf(axes)));
+    const auto stride = strideOf(view.offset, position);
+    if (!stride) return std::nullopt;
+    view.strides.push_back(*stride);
+    view.offset = view.offset - *stride * position;
+  }
+  Exprs parts = view.strides;
+  parts.push_back(view.offset);
+  bool fixed = true;
+  forEachNode(parts,
+              [&](const Expr& node) { fixed &= node.op() != Op::Axis && node.op() != Op::Load; });
+  return fixed ? std::optional(view) : std::nullopt;
+}
+
+bool isCopyable(const Kernel& kernel, const View& view, ElementType type) {
+  const auto aligned = [&](const Expr& elements) {
+    return knownMultiple(elements) * bytesOf(type) % bufferAlignment == 0;
+  };
+  if (kernel.buffers[view.buffer].type != type || view.strides.back().integer() != 1) return false;
+  for (int dimension = 0; dimension + 1 < view.strides.size(); ++dimension) {
+    const Expr& stride = view.strides[dimension];
+    if (view.extents[dimension].integer() == 1) continue;
+    if (!aligned(stride) || !isTrue(stride > 0)) return false;
+  }
+  return aligned(view.offset);
+}
+
+Expr countOf(const Exprs& axes) { return product(extentsOf(axes)); }
+
+int64_t mostOf(const Expr& size, const SymbolValues& sizes) {
+  return std::max<int64_t>(boundsWithin(size, sizes).high, 1);
+}
+
+int64_t sizeOf(const Exprs& axes, const SymbolValues& sizes) {
+  return mostOf(countOf(axes), sizes);
+}
+
+}  // namespace smalti::codegen

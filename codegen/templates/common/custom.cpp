@@ -1,0 +1,132 @@
+#include "codegen/templates/common/custom.h"
+
+#include <algorithm>
+#include <cctype>
+
+#include "ops/expr/expr_walk.h"
+#include "ops/support/error.h"
+
+namespace smalti::codegen {
+namespace {
+
+/// An identifier, whatever the operator is called.
+std::string nameOf(const CustomCall& call, const Routine& routine, std::string_view schedule) {
+  constexpr size_t longest = 64;
+  std::string name = "custom_" + call.name.substr(0, longest);
+  for (const int64_t choice : routine.choices) name += fmt::format("_{}", choice);
+  std::replace_if(
+      name.begin(), name.end(), [](unsigned char c) { return c > 'z' || !std::isalnum(c); }, '_');
+  return name.append(schedule);
+}
+
+/// `expr` with `from` replaced by `to`. Its own loads are masked by `valid`; those that come in
+/// with `to` are left as they are, so that an index loaded once for a row stays that.
+Expr placed(const Expr& expr, Exprs from, Exprs to, const Expr& valid) {
+  from.push_back(variable(Routine::firstId - 1, ElementType::Bool));
+  to.push_back(valid);
+  return substitute(guard(expr, from.back()), from, to);
+}
+
+}  // namespace
+
+Exprs axesByLocality(const Routine& routine) {
+  std::unordered_map<Expr, int> votes;
+  const auto vote = [&](std::span<const Expr> indices) {
+    if (indices.empty()) return;
+    for (const Expr& position : axesIn({indices.back()}, routine.axes)) {
+      votes[position] += strideOf(indices.back(), position) == Expr(1);
+    }
+  };
+  forEachStep(routine.body, [&](const Routine::Step& step) {
+    if (const auto* store = std::get_if<Routine::Store>(&step.kind())) vote(store->indices);
+    forEachNode(readsOf(step), [&](const Expr& node) {
+      if (node.op() == Op::Load) vote(node.indices());
+    });
+  });
+  Exprs axes = routine.axes;
+  std::stable_sort(axes.begin(), axes.end(),
+                   [&](const Expr& left, const Expr& right) { return votes[left] < votes[right]; });
+  return axes;
+}
+
+RoutineWriter::RoutineWriter(const Problem& problem, const Routine& routine,
+                             std::string_view schedule, Crew crew)
+    : problem_(problem),
+      custom_(std::get<Custom>(problem.kernel.anchor)),
+      routine_(routine),
+      axes_(axesByLocality(routine)),
+      b_(problem.kernel, nameOf(*custom_.call, routine, schedule), crew) {
+  const Exprs task = b_.tasks(extentsOf(routine.tasks));
+  for (size_t dimension = 0; dimension < task.size(); ++dimension) {
+    bindings_[routine.tasks[dimension]] = task[dimension];
+  }
+}
+
+Program RoutineWriter::finish() {
+  write(routine_.body);
+  return b_.finish(problem_.sizes);
+}
+
+Expr RoutineWriter::here(const Expr& expr) {
+  return rewrite(expr, [&](const Expr& node) {
+    const bool hasId = node.op() == Op::Axis || node.op() == Op::Variable || node.op() == Op::Load;
+    if (!hasId || node.id() < Routine::firstId) return node;
+    if (node.op() == Op::Axis) return bindings_.at(node);
+    if (node.op() == Op::Variable) return read(node);
+    const int operand = node.id() - Routine::firstId;
+    const Expr& source = custom_.operands[operand];
+    const Expr element = placed(source, ops::axesOf(custom_.call->operands[operand].shape),
+                                {node.indices().begin(), node.indices().end()}, node.mask());
+    return source.op() == Op::Load ? element
+                                   : where(node.mask(), element, integerConstant(node.type(), 0));
+  });
+}
+
+void RoutineWriter::write(const Routine::Steps& steps) {
+  for (const auto& step : steps) std::visit([&](const auto& kind) { write(kind); }, step.kind());
+}
+
+void RoutineWriter::write(const Routine::Store& store) {
+  const auto& outputs = custom_.call->outputs;
+  const Expr result = variable(1 + store.output, outputs[store.output].type);
+  Exprs from = ops::axesOf(outputs[store.output].shape), to;
+  for (const Expr& index : store.indices) to.push_back(here(index));
+  from.push_back(result);
+  to.push_back(here(store.value));
+  const Expr valid = here(store.mask);
+  for (const Output& output : problem_.kernel.outputs) {
+    if (outputs.size() > 1 && output.value != result) continue;
+    b_.store(output.buffer, placed(output.offset, from, to, valid),
+             placed(output.value, from, to, valid), valid);
+  }
+}
+
+void RoutineWriter::write(const Routine::Loop& loop) {
+  b_.loop(here(loop.counter.extent()), [&](const Expr& counter) {
+    bindings_[loop.counter] = counter;
+    write(loop.body);
+  });
+}
+
+void RoutineWriter::write(const Routine::When& when) {
+  b_.when(here(when.condition), [&] { write(when.body); });
+}
+
+Candidates customCandidates(const Problem& problem) {
+  Candidates found;
+  std::string refusal;
+  for (const Routine& routine : std::get<Custom>(problem.kernel.anchor).call->routines) {
+    try {
+      const auto write = problem.target.isGpu() ? writeForGpu : writeForCpu;
+      found.push_back([program = write(problem, routine)] { return program; });
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::Unsupported) throw;
+      refusal = error.what();
+    }
+  }
+  if (found.empty())
+    unsupported("its tiles are too large for {}: {}", problem.target.processor, refusal);
+  return found;
+}
+
+}  // namespace smalti::codegen

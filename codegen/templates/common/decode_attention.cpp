@@ -1,0 +1,100 @@
+#include "codegen/templates/common/decode_attention.h"
+
+#include <cmath>
+#include <numbers>
+
+#include "ops/expr/expr_walk.h"
+
+namespace smalti::codegen {
+
+Expr ShareOfKeys::weightOf(const Expr& score, const Expr& largest) {
+  // A mask may be the lowest float, which would overflow if it were scaled before the shift.
+  const Expr shift = where(equal(largest, -INFINITY), 0, largest);
+  return apply(Op::Exp2, {(score - shift) * std::numbers::log2e});
+}
+
+Expr ShareOfKeys::resultOf(const Attention& attention, const Expr& mixed, const Expr& total) {
+  return mixed * where(attention.isZeroed(total), 0, 1.0 / total);
+}
+
+Exprs groupAxesOf(const Attention& attention) {
+  Exprs group;
+  int64_t members = 1;
+  for (const Expr& position : attention.batch) {
+    const int64_t extent = position.extent().integer().value_or(0);
+    if (extent < 1 || members * extent > largestHeadGroup || contains(attention.keys, position) ||
+        contains(attention.values, position)) {
+      continue;
+    }
+    group.push_back(position);
+    members *= extent;
+  }
+  return group;
+}
+
+Expr cachedKeysOf(const Attention& attention) {
+  for (const Expr& test : collect(attention.keys, Op::Less)) {
+    const Expr& bound = test.operand(1);
+    if (test.operand(0) != attention.key || !collect(bound, Op::Axis).empty() ||
+        !collect(bound, Op::Load).empty() || !isTrue(bound > 0)) {
+      continue;
+    }
+    const Expr old = substitute(attention.keys, {attention.key}, {axis(-1, bound)});
+    if (old.op() != Op::Load) continue;
+    return isTrue(bound <= attention.key.extent()) ? bound : minimum(bound, attention.key.extent());
+  }
+  return attention.key.extent();
+}
+
+Point KeyRange::at(const Point& task, const Expr& position) const {
+  return task.with(key, position).with(original, position);
+}
+
+SingleQueryTask::SingleQueryTask(Builder& b, const Kernel& kernel, int64_t multiple)
+    : kernel(kernel),
+      anchor(std::get<Attention>(kernel.anchor)),
+      group(groupAxesOf(anchor)),
+      members(*countOf(group).integer()) {
+  Exprs outer = anchor.batch;
+  for (const Expr& position : group) std::erase(outer, position);
+  if (kernel.axes.size() > anchor.batch.size() + 2) shareAxes = {kernel.axes.back()};
+  const int64_t shares = *countOf(shareAxes).integer();
+  const Exprs task = b.tasks({shares, countOf(outer)});
+  point = Point().within(outer, task[1]).within({anchor.query}, 0).within(shareAxes, task[0]);
+  isLast = equal(task[0], shares - 1);
+
+  const Expr &length = anchor.key.extent(), cached = cachedKeysOf(anchor);
+  const int64_t ofCache = shares > 1 && cached != length ? shares - 1 : shares;
+  const Expr each = ceilDivide(cached, ofCache * multiple) * multiple;
+  // Over a shorter axis, the operands lose their choice between old and new.
+  const Expr key = b.newAxis(cached);
+  old = {substitute(anchor.keys, {anchor.key}, {key}),
+         substitute(anchor.values, {anchor.key}, {key}),
+         key,
+         anchor.key,
+         task[0] * each,
+         minimum(task[0] * each + each, cached)};
+  fresh = {anchor.keys, anchor.values, anchor.key, anchor.key, cached, length};
+}
+
+void SingleQueryTask::storeOutputs(Builder& b, const Expr& member, const Expr& feature,
+                                   const Expr& largest, const Expr& total,
+                                   const Expr& mixed) const {
+  const ShareOfKeys share(kernel.result.type());
+  const Point head = point.within(group, member);
+  Attention placed = anchor;
+  placed.hidden = head(anchor.hidden);
+  const Point row = head.with(kernel.result, ShareOfKeys::resultOf(placed, mixed, total))
+                        .with(share.largest, largest)
+                        .with(share.total, total)
+                        .with(share.mixed, mixed);
+  for (const Output& output : kernel.outputs) {
+    const bool alongFeatures = contains(output.offset, anchor.feature) ||
+                               containsAny(output.value, Exprs{kernel.result, share.mixed});
+    const Point place = alongFeatures ? row.at({anchor.feature}, feature) : row;
+    b.when(containsAny(output.offset, shareAxes) ? boolean(true) : isLast,
+           [&] { storeOutput(b, output, place); });
+  }
+}
+
+}  // namespace smalti::codegen

@@ -1,0 +1,74 @@
+#pragma once
+
+// Attention for one query, as in a decoder's step. Its operands may be any expressions, so a cache
+// is read where it lies, and the newest key and value where their product left them.
+
+#include "codegen/templates/common/access.h"
+#include "codegen/templates/common/templates.h"
+
+namespace smalti::codegen {
+
+inline bool isSingleQuery(const Attention& attention) {
+  return attention.query.extent().integer() == 1;
+}
+
+/// The most query heads that one task serves from one reading of the keys.
+constexpr int64_t largestHeadGroup = 8;
+
+/// The batch axes that a task takes whole: those that the keys and values ignore, if they are few.
+Exprs groupAxesOf(const Attention& attention);
+
+/// The number of keys that come straight from a cache; any that follow are new.
+Expr cachedKeysOf(const Attention& attention);
+
+/// A kernel may divide the keys into shares, which a later kernel combines. It then has one more
+/// axis than its anchor, the last, and its outputs use these Variables in place of its result.
+struct ShareOfKeys {
+  explicit ShareOfKeys(ElementType type)
+      : largest(variable(2, type)), total(variable(3, type)), mixed(variable(4, type)) {}
+
+  /// exp(score - largest), and zero if both are minus infinity.
+  static Expr weightOf(const Expr& score, const Expr& largest);
+  /// From the sums over all the keys.
+  static Expr resultOf(const Attention& attention, const Expr& mixed, const Expr& total);
+
+  Expr largest;  ///< Of the scores; minus infinity for an empty share
+  Expr total;    ///< The sum of exp(score - largest)
+  Expr mixed;    ///< The sum of exp(score - largest) * values
+};
+
+/// Some of the keys and values, as expressions over the axis `key`.
+struct KeyRange {
+  Expr keys, values;
+  Expr key;
+  Expr original;  ///< The anchor's axis, which the score uses
+  Expr first, end;
+
+  Point at(const Point& task, const Expr& position) const;
+};
+
+/// One share of the keys, for a group of heads. The new keys, which cost more to compute, go to the
+/// last share.
+struct SingleQueryTask {
+  /// Declares the program's tasks. Each share of the cache is a multiple of `multiple` keys.
+  SingleQueryTask(Builder& b, const Kernel& kernel, int64_t multiple);
+
+  /// Given what ShareOfKeys describes, at positions in the group and the features.
+  void storeOutputs(Builder& b, const Expr& member, const Expr& feature, const Expr& largest,
+                    const Expr& total, const Expr& mixed) const;
+
+  const Kernel& kernel;
+  const Attention& anchor;
+  Exprs group;
+  int64_t members;
+  Exprs shareAxes;  ///< One, or none
+  Point point;
+  Expr isLast;
+  KeyRange old;
+  KeyRange fresh;
+};
+
+Candidates singleQueryCandidates(const Problem& problem);
+Candidates cpuSingleQueryCandidates(const Problem& problem);
+
+}  // namespace smalti::codegen

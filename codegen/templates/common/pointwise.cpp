@@ -1,0 +1,21 @@
+#include "codegen/templates/common/traversal.h"
+#include "ops/expr/expr_walk.h"
+
+namespace smalti::codegen {
+
+Candidates pointwiseCandidates(const Problem& problem) {
+  const Kernel& kernel = problem.kernel;
+  Exprs offsets;
+  for (const Output& output : kernel.outputs) {
+    offsets.push_back(output.offset);
+  }
+  for (const Output& output : kernel.outputs) {
+    for (const Expr& read : collect(output.value, Op::Load)) offsets.push_back(read.operand(0));
+  }
+  return traversals(problem, "pointwise", offsets, 1,
+                    [&kernel](Builder& b, const Point& point, const Exprs&) {
+                      for (const Output& output : kernel.outputs) storeOutput(b, output, point);
+                    });
+}
+
+}  // namespace smalti::codegen

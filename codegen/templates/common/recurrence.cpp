@@ -1,0 +1,294 @@
+// A Recurrence, step for step: its locals are scratch, its loops are loops, and each phase sweeps
+// tiles over its points. On a CPU the points run along vectors. On a GPU each thread takes a point,
+// and the threads that are left over share the terms of its total.
+//
+// A CPU also runs several tasks in step, as the rows of each tile, if they can share weights.
+
+#include <algorithm>
+#include <bit>
+#include <unordered_map>
+
+#include "codegen/templates/common/traversal.h"
+#include "ops/expr/expr_walk.h"
+#include "ops/support/error.h"
+
+namespace smalti::codegen {
+namespace {
+
+using Step = Recurrence::Step;
+
+/// Neighbouring terms that a GPU thread takes together: 32 bytes of weights.
+constexpr int64_t termRun = 8;
+
+int64_t widthFor(const Recurrence::Range& range, const SymbolValues& sizes) {
+  return std::bit_ceil<uint64_t>(mostOf(range.axis.extent(), sizes));
+}
+
+/// The most threads that any phase could keep busy.
+int64_t parallelismOf(const std::vector<Step>& steps, const SymbolValues& sizes) {
+  int64_t most = 1;
+  for (const Step& step : steps) {
+    const int64_t sharers = step.total ? divideUp(widthFor(step.total->terms, sizes), termRun) : 1;
+    most = std::max(most, step.body.empty() ? widthFor(step.range, sizes) * sharers
+                                            : parallelismOf(step.body, sizes));
+  }
+  return most;
+}
+
+/// Whether tasks that differ along `task` take the same steps, and if so whether any total reads a
+/// constant that is the same for all of them.
+std::optional<bool> shareWeights(const Kernel& kernel, const std::vector<Step>& steps,
+                                 const Expr& task) {
+  const auto isFixed = [&](const Recurrence::Range& range) {
+    return !contains(range.count, task) && collect(range.count, Op::Variable).empty();
+  };
+  bool share = false;
+  for (const Step& step : steps) {
+    const std::optional<bool> inner = shareWeights(kernel, step.body, task);
+    if (!inner || !isFixed(step.range) || (step.total && !isFixed(step.total->terms)))
+      return std::nullopt;
+    share |= *inner;
+    if (!step.total) continue;
+    for (const Expr& read : collect(step.total->term, Op::Load))
+      share |= isPackable(kernel, read) && !contains(read, task);
+  }
+  return share;
+}
+
+/// Successive positions of a range that one statement handles.
+struct Lanes {
+  Exprs axes;
+  Expr position = 0;
+  int64_t width = 1;
+  Expr member;  ///< The tile axis over tasks that run in step, if several do
+};
+
+/// `expr` with those of its reads masked that differ between lanes. The others stay broadcasts.
+Expr guardLanes(const Expr& expr, const Lanes& lanes, const Expr& valid) {
+  if (isTrue(valid)) return expr;
+  return rewrite(expr, [&](const Expr& node) {
+    if (node.op() == Op::Divide || node.op() == Op::Remainder)
+      return isInteger(node.type()) ? guard(node, valid) : node;
+    if (node.op() != Op::Load && node.op() != Op::CheckedIndex) return node;
+    if (!containsAny(node, lanes.axes)) return node;
+    Exprs operands = node.operands();
+    operands.back() = operands.back() & valid;
+    return withOperands(node, std::move(operands));
+  });
+}
+
+class RecurrenceWriter {
+ public:
+  RecurrenceWriter(const Problem& problem, int64_t threads, int64_t members)
+      : problem_(problem),
+        threads_(threads),
+        gpu_(problem.target.isGpu()),
+        b_(problem.kernel, gpu_ ? fmt::format("recurrence_t{}", threads) : "recurrence",
+           {gpu_ ? static_cast<int>(threads / problem.target.warpThreads) : 1}),
+        members_(members),
+        member_(b_.newAxis(members)) {}
+
+  Program write(const Recurrence& recurrence) {
+    buffers_ = {problem_.kernel.outputs[0].buffer};
+    b_.keepInOrder(buffers_[0]);
+    starts_ = {0};
+    for (const auto& [type, elements] : recurrence.locals) {
+      buffers_.push_back(b_.scratch(type, members_ * mostOf(elements, problem_.sizes)));
+      starts_.push_back(member_ * mostOf(elements, problem_.sizes));
+    }
+    Shape grid = extentsOf(recurrence.tasks);
+    if (members_ > 1) grid.back() = ceilDivide(grid.back(), members_);
+    Exprs task = b_.tasks(grid);
+    // Members to spare repeat the last task.
+    if (members_ > 1)
+      task.back() = minimum(task.back() * members_ + member_, recurrence.tasks.back().extent() - 1);
+    write(recurrence.steps, {recurrence.tasks, task});
+    return b_.finish(problem_.sizes);
+  }
+
+ private:
+  void write(const std::vector<Step>& steps, const Point& point) {
+    for (const Step& step : steps) {
+      const Expr count = countOf(step.range, point);
+      if (step.body.empty()) {
+        writePhase(step, count, point);
+      } else {
+        b_.loop(count, [&](const Expr& at) { write(step.body, point.with(step.range.axis, at)); });
+      }
+    }
+  }
+
+  void writePhase(const Step& phase, const Expr& count, Point outer) {
+    const std::array<Lanes, 2> tile = gpu_ ? gpuTile(phase) : cpuTile(phase);
+    const Lanes& points = tile[0];
+    const Lanes& terms = tile[1];
+    if (points.member.defined()) {
+      for (Expr& position : outer.to) position = substitute(position, {member_}, {points.member});
+      outer = outer.with(member_, points.member);
+    }
+    const Expr length = phase.total ? countOf(phase.total->terms, outer) : Expr();
+    cover(count, points, [&](const Expr& position, const Expr& valid) {
+      Point point = outer.with(phase.range.axis, position);
+      if (const auto& total = phase.total) {
+        Exprs axes = points.axes;
+        if (points.member.defined()) axes.insert(axes.begin(), points.member);
+        axes.insert(axes.end(), terms.axes.begin(), terms.axes.end());
+        const Expr partial = b_.tile(axes, total->term.type());
+        b_.assign(partial, identityOf(total->combiner, partial.type()));
+        cover(length, terms, [&](const Expr& at, const Expr& inside) {
+          Point here = point.with(total->terms.axis, at);
+          Exprs holders, weights;
+          packWeights(phase, tile, here, holders, weights);
+          const Expr guarded =
+              guardLanes(guardLanes(here(withLoads(total->term)), points, valid), terms, inside);
+          const Expr term = substitute(guarded, holders, weights);
+          b_.assign(partial, where(inside, combine(total->combiner, partial, term), partial));
+        });
+        const Expr result =
+            terms.axes.empty() ? partial : b_.reduce(total->combiner, partial, terms.axes);
+        point = point.with(variable(0, result.type()), result);
+      }
+      Exprs parts;
+      for (const auto& [element, value, mask] : phase.writes) {
+        for (const Expr& part : {element.operand(0), value, mask})
+          parts.push_back(guardLanes(point(withLoads(part)), points, valid));
+      }
+      readNow(parts);
+      auto part = parts.begin();
+      for (const auto& write : phase.writes) {
+        b_.store(buffers_[write.element.id()], point(starts_[write.element.id()]) + part[0],
+                 part[1], part[2] & valid);
+        part += 3;
+      }
+    });
+  }
+
+  /// Eight accumulators hide the latency of a multiply-add.
+  std::array<Lanes, 2> cpuTile(const Step& phase) {
+    const int64_t vector = problem_.target.vectorBytes / 4;
+    const int64_t width =
+        std::min(widthFor(phase.range, problem_.sizes), vector * (phase.total ? 8 / members_ : 1));
+    if (members_ > 1) {
+      const auto [member, lane] = b_.arange(members_, width);
+      return {Lanes{{lane}, lane, width, member}, Lanes()};
+    }
+    return {width == 1 ? Lanes() : along(b_.arange(width)), Lanes()};
+  }
+
+  std::array<Lanes, 2> gpuTile(const Step& phase) {
+    const int64_t points = widthFor(phase.range, problem_.sizes);
+    if (!phase.total) {
+      if (points <= threads_) return {points == 1 ? Lanes() : along(b_.arange(points)), Lanes()};
+      const int64_t each = std::min<int64_t>(points / threads_, 4);
+      const auto [thread, turn] = b_.arange(threads_, each);
+      return {Lanes{{thread, turn}, turn * threads_ + thread, threads_ * each}, Lanes()};
+    }
+    const Recurrence::Range& terms = phase.total->terms;
+    const int64_t height = std::min(points, threads_);
+    // A count that depends on data is often far below its bound.
+    const int64_t run = terms.count == terms.axis.extent() ? termRun : 2;
+    const int64_t width =
+        std::clamp<int64_t>(widthFor(terms, problem_.sizes), 2, threads_ / height * run);
+    if (height == 1) return {Lanes(), along(b_.arange(width))};
+    const auto [i, j] = b_.arange(height, width);
+    return {along(i), along(j)};
+  }
+
+  static Lanes along(const Expr& lane) { return {{lane}, lane, *lane.extent().integer()}; }
+
+  void cover(const Expr& count, const Lanes& lanes,
+             const std::function<void(const Expr& position, const Expr& valid)>& body) {
+    if (!gpu_ && lanes.width > 1) return sweep(b_, count, lanes.position, body);
+    const bool whole = knownMultiple(count) % lanes.width == 0;
+    b_.loop(ceilDivide(count, lanes.width), [&](const Expr& step) {
+      const Expr position = step * lanes.width + lanes.position;
+      body(position, whole ? boolean(true) : position < count);
+    });
+  }
+
+  /// Packs each constant matrix of a total in the order in which tiles read it. `here` then has one
+  /// of `holders` in its place, which stands for one of `weights`: those need no mask.
+  void packWeights(const Step& phase, const std::array<Lanes, 2>& tile, Point& here, Exprs& holders,
+                   Exprs& weights) {
+    const Exprs matrix{phase.range.axis, phase.total->terms.axis};
+    for (const Expr& read : collect(phase.total->term, Op::Load)) {
+      if (!isPackable(problem_.kernel, read)) continue;
+      Exprs axes = collect(read, Op::Axis);
+      if (std::erase(axes, matrix[0]) + std::erase(axes, matrix[1]) < 2) continue;
+      Exprs indices = axes;
+      Point source;
+      const size_t first = axes.size();
+      axes.resize(first + 4);
+      indices.resize(first + 4);
+      for (const int side : {0, 1}) {
+        const int64_t width = tile[side].width;
+        const Expr block = axes[first + side] =
+            b_.newAxis(ceilDivide(matrix[side].extent(), width));
+        const Expr lane = axes[first + side + 2] = b_.newAxis(width);
+        source = source.at({matrix[side]}, block * width + lane);
+        indices[first + side] = matrix[side] / width;
+        indices[first + side + 2] = matrix[side] % width;
+      }
+      const ElementType type = problem_.kernel.buffers[read.id()].type;
+      if (!packed_.contains(read)) packed_[read] = b_.pack(type, axes, source(read));
+      weights.push_back(b_.load(packed_[read], here(flatten(indices, extentsOf(axes)))));
+      holders.push_back(b_.tile({}, type));
+      here = here.with(read, holders.back());
+    }
+  }
+
+  Expr countOf(const Recurrence::Range& range, const Point& point) {
+    Exprs count{point(withLoads(range.count))};
+    readNow(count);
+    return count[0];
+  }
+
+  /// Replaces the loads in `roots` by tiles, which later stores leave as they are.
+  void readNow(Exprs& roots) {
+    Point kept;
+    forEachNode(roots, [&](const Expr& node) {
+      if (node.op() == Op::Load) kept = kept.with(node, b_.keep(kept(node)));
+    });
+    for (Expr& root : roots) root = kept(root);
+  }
+
+  /// `expr` with the elements of the recurrence's arrays as loads.
+  Expr withLoads(const Expr& expr) const {
+    return rewrite(expr, [&](const Expr& node) {
+      if (node.op() != Op::Variable || node.indices().empty()) return node;
+      return b_.load(buffers_[node.id()], starts_[node.id()] + node.operand(0));
+    });
+  }
+
+  const Problem& problem_;
+  int64_t threads_;
+  bool gpu_;
+  Builder b_;
+  int64_t members_;
+  Expr member_;  ///< Stands for each phase's Lanes::member
+  /// Where the recurrence's arrays are.
+  std::vector<int> buffers_;
+  Exprs starts_;
+  std::unordered_map<Expr, int> packed_;
+};
+
+}  // namespace
+
+Candidates recurrenceCandidates(const Problem& problem) {
+  return {[problem] {
+    const auto& [kernel, target, sizes] = problem;
+    const auto& recurrence = std::get<Recurrence>(kernel.anchor);
+    // Few tasks need all the threads that a block can have; many wait less in smaller blocks.
+    const int64_t most =
+        sizeOf(recurrence.tasks, sizes) < 2 * target.processors ? target.largestBlock : 256;
+    const int64_t threads =
+        std::clamp<int64_t>(parallelismOf(recurrence.steps, sizes), target.warpThreads, most);
+    const Exprs& tasks = recurrence.tasks;
+    const bool inStep = !target.isGpu() && !tasks.empty() && sizeOf({tasks.back()}, sizes) > 2 &&
+                        divideUp(sizeOf(tasks, sizes), 4) >= target.processors &&
+                        shareWeights(kernel, recurrence.steps, tasks.back()).value_or(false);
+    return RecurrenceWriter(problem, threads, inStep ? 4 : 1).write(recurrence);
+  }};
+}
+
+}  // namespace smalti::codegen

@@ -1,0 +1,212 @@
+// Chains of reductions. Either each lane works through a row of its own, as suits pooling, or the
+// lanes share rows, as suits norms and long sums.
+
+#include "codegen/templates/common/reductions.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "codegen/templates/common/traversal.h"
+#include "ops/expr/expr_walk.h"
+#include "ops/support/error.h"
+
+namespace smalti::codegen {
+namespace {
+
+/// Rows up to this long are unrolled, which puts all their loads in flight at once.
+constexpr int64_t longestUnrolledRow = 16;
+/// A lane adds up a longer row in blocks of this length: added one by one, 4,099 exponentials were
+/// off by 2e-5.
+constexpr int64_t longestRunningSum = 256;
+/// The elements of a row that one GPU thread can keep in registers for several passes.
+constexpr int64_t residentPerThread = 32;
+
+const Reductions& anchorOf(const Kernel& kernel) { return std::get<Reductions>(kernel.anchor); }
+
+bool isAlongRow(const Kernel& kernel, const Output& output) {
+  return containsAny(output.offset, anchorOf(kernel).inner);
+}
+
+Exprs expressionsOf(const Kernel& kernel) {
+  Exprs roots;
+  for (const auto& step : anchorOf(kernel).steps) roots.push_back(step.body);
+  for (const Output& output : kernel.outputs) roots.push_back(output.value);
+  return roots;
+}
+
+Expr identityTile(Builder& b, const Exprs& axes, const Reductions::Step& step) {
+  Expr total = b.tile(axes, step.body.type());
+  b.assign(total, identityOf(step.combiner, step.body.type()));
+  return total;
+}
+
+struct Schedule {
+  int64_t rows;
+  int64_t width;  ///< Of a tile, along a row
+  int warps;
+  bool rowsAdjacent;  ///< Neighbours in memory lie in different rows
+};
+
+Program reduceAcrossLanes(const Problem& problem, const Exprs& outer, const Exprs& inner,
+                          const Schedule& schedule) {
+  const Kernel& kernel = problem.kernel;
+  Builder b(kernel, fmt::format("reduce_{}x{}_w{}", schedule.rows, schedule.width, schedule.warps),
+            {schedule.warps});
+  const Expr task = b.tasks({ceilDivide(countOf(outer), schedule.rows)})[0];
+  const auto tile = schedule.rowsAdjacent ? b.arange(schedule.width, schedule.rows)
+                                          : b.arange(schedule.rows, schedule.width);
+  const Expr& i = tile[schedule.rowsAdjacent ? 1 : 0];
+  const Expr& j = tile[schedule.rowsAdjacent ? 0 : 1];
+  const Expr length = countOf(inner);
+  Point row = Point().at(outer, task * schedule.rows + i);
+
+  const bool resident = problem.target.isGpu() && sizeOf(inner, problem.sizes) <= schedule.width;
+  Exprs alongRows;
+  for (const Expr& root : expressionsOf(kernel)) {
+    for (const Expr& read : collect(root, Op::Load)) {
+      if (containsAny(read, inner)) alongRows.push_back(read);
+    }
+  }
+  Point wholeRow = resident ? keepLoads(b, kernel, alongRows, row.at(inner, j)) : row;
+  const auto alongRow = [&](const std::function<void(const Point&, const Expr& inside)>& body) {
+    if (resident) return body(wholeRow, j < length);
+    sweep(b, length, j, [&](const Expr& position, const Expr& inside) {
+      Point point = row.within(inner, position);
+      point.valid = point.valid & inside;
+      body(point, inside);
+    });
+  };
+
+  for (const auto& step : anchorOf(kernel).steps) {
+    const Expr partial = identityTile(b, {tile[0], tile[1]}, step);
+    alongRow([&](const Point& point, const Expr& inside) {
+      b.assign(partial, where(inside, combine(step.combiner, partial, point(step.body)), partial));
+    });
+    const Expr total = b.reduce(step.combiner, partial, {j});
+    row = row.with(step.result, total);
+    wholeRow = wholeRow.with(step.result, total);
+  }
+  for (const Output& output : kernel.outputs) {
+    if (isAlongRow(kernel, output)) {
+      alongRow([&](const Point& point, const Expr&) { storeOutput(b, output, point); });
+    } else {
+      storeOutput(b, output, row);
+    }
+  }
+  return b.finish(problem.sizes);
+}
+
+int64_t powerOfTwoAbove(int64_t count) { return std::bit_ceil<uint64_t>(count); }
+
+std::vector<Schedule> gpuSchedules(const Target& target, int64_t rows, int64_t length,
+                                   bool rowsAdjacent, bool storesRows) {
+  const int64_t most = std::min(512, target.largestBlock);
+  std::vector<Schedule> found;
+  const auto add = [&](int64_t height, int64_t width, int64_t threads) {
+    found.push_back({height, width, static_cast<int>(threads / target.warpThreads), rowsAdjacent});
+  };
+  if (rowsAdjacent) {
+    // The widest tile that still makes a block for each processor, and its neighbours.
+    const int64_t best = std::clamp<int64_t>(powerOfTwoAbove(rows / target.processors) / 2, 8, 32);
+    for (const int64_t height : {best, best == 8 ? 16 : best / 2}) {
+      const int64_t threads = std::clamp<int64_t>(powerOfTwoAbove(length * height / 32), 128, most);
+      add(height, std::min(threads * 32 / height, powerOfTwoAbove(length)), threads);
+    }
+    return found;
+  }
+  const int64_t fewest =
+      std::min<int64_t>(powerOfTwoAbove(divideUp(length, residentPerThread)), most);
+  const int64_t perRow =
+      std::max(fewest, std::min<int64_t>(powerOfTwoAbove(divideUp(length, 8)), 4));
+  const bool scarce = rows * perRow < target.processors * 128;
+  for (const int64_t threads : {std::min<int64_t>(perRow * 2, most), perRow}) {
+    const int64_t unit = length >= threads * 8 && length % (threads * 4) != 0 ? 8 : 4;
+    const int64_t width = std::min(
+        roundUp(length, threads * std::min(unit, powerOfTwoAbove(divideUp(length, threads)))),
+        threads * residentPerThread);
+    for (const int64_t least : {scarce ? 32 : 128, scarce ? 128 : 256}) {
+      const int64_t block = std::max<int64_t>({threads, least, target.warpThreads});
+      add(block / threads, width, block);
+    }
+  }
+  // Many rows that are only read go twice as fast on an H100 with few threads each, in large
+  // blocks.
+  if (!storesRows && !scarce) std::ranges::reverse(found);
+  return found;
+}
+
+}  // namespace
+
+void reduceInEachLane(Builder& b, const Kernel& kernel, const Exprs& inner, Point row,
+                      const Exprs& lanes, bool isLong) {
+  const Expr length = countOf(inner);
+  const auto loopAlongRow = [&](const std::function<void(const Point&)>& body) {
+    b.loop(length, [&](const Expr& position) { body(row.within(inner, position)); });
+  };
+  for (const auto& step : anchorOf(kernel).steps) {
+    const Expr total = identityTile(b, lanes, step);
+    if (length.integer() && *length.integer() <= longestUnrolledRow) {
+      Expr value = total;
+      for (int64_t position = 0; position < *length.integer(); ++position) {
+        value = combine(step.combiner, value, row.within(inner, position)(step.body));
+      }
+      b.assign(total, value);
+    } else if (isLong && step.combiner == Combiner::Sum && isFloat(step.body.type())) {
+      b.loop(ceilDivide(length, longestRunningSum), [&](const Expr& block) {
+        const Expr first = block * longestRunningSum, partial = identityTile(b, lanes, step);
+        b.loop(minimum(length - first, longestRunningSum), [&](const Expr& position) {
+          b.assign(partial, partial + row.within(inner, first + position)(step.body));
+        });
+        b.assign(total, total + partial);
+      });
+    } else {
+      loopAlongRow([&](const Point& point) {
+        b.assign(total, combine(step.combiner, total, point(step.body)));
+      });
+    }
+    row = row.with(step.result, total);
+  }
+  for (const Output& output : kernel.outputs) {
+    if (isAlongRow(kernel, output)) {
+      loopAlongRow([&](const Point& point) { storeOutput(b, output, point); });
+    } else {
+      storeOutput(b, output, row);
+    }
+  }
+}
+
+Candidates reductionCandidates(const Problem& problem) {
+  const auto& [kernel, target, sizes] = problem;
+  // The access that moves most data decides the order: one that runs along the rows.
+  Exprs offsets = loadOffsets(kernel, expressionsOf(kernel));
+  for (const Output& output : kernel.outputs) offsets.push_back(output.offset);
+  std::stable_partition(offsets.begin(), offsets.end(), [&](const Expr& offset) {
+    return containsAny(offset, anchorOf(problem.kernel).inner);
+  });
+  const Exprs outer = inMemoryOrder(kernel.axes, offsets[0], sizes);
+  const Exprs inner = inMemoryOrder(anchorOf(kernel).inner, offsets[0], sizes);
+  const int64_t rows = sizeOf(outer, sizes);
+  const int64_t length = sizeOf(inner, sizes);
+  const bool rowsAdjacent = !outer.empty() && firstStep(offsets[0], outer.back(), sizes) == 1;
+
+  const bool enoughRows = !target.isGpu() || rows >= int64_t{target.processors} * 2048;
+  if (length <= longestUnrolledRow || (rowsAdjacent && enoughRows)) {
+    return traversals(problem, "reduce_lanes", offsets, std::max<int64_t>(length, 1),
+                      [=](Builder& b, const Point& point, const Exprs& lanes) {
+                        reduceInEachLane(b, problem.kernel, inner, point, lanes,
+                                         length > longestRunningSum);
+                      });
+  }
+  const bool storesRows = std::ranges::any_of(
+      kernel.outputs, [&](const Output& it) { return isAlongRow(problem.kernel, it); });
+  const std::vector<Schedule> schedules =
+      target.isGpu() ? gpuSchedules(target, rows, length, rowsAdjacent, storesRows)
+                     : std::vector<Schedule>{{1, target.vectorBytes, 1, false}};
+  Candidates found;
+  for (const Schedule& schedule : schedules) {
+    found.push_back([=] { return reduceAcrossLanes(problem, outer, inner, schedule); });
+  }
+  return found;
+}
+
+}  // namespace smalti::codegen

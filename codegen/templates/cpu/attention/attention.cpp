@@ -1,0 +1,309 @@
+// Attention with a running softmax. A task has a block of queries of one head and goes through the
+// keys in blocks that fit the cache. For each tile of queries it computes a strip of scores, turns
+// them into weights relative to the largest score so far, and adds the weighted values to the
+// queries' totals, which it first rescales if that largest score has grown.
+
+#include <algorithm>
+#include <cmath>
+
+#include "codegen/llvm/expand_math.h"
+#include "codegen/templates/common/traversal.h"
+#include "codegen/templates/cpu/common/parts.h"
+#include "codegen/templates/cpu/templates.h"
+#include "ops/expr/expr_walk.h"
+#include "ops/support/error.h"
+
+namespace smalti::codegen {
+namespace cpu {
+namespace {
+
+constexpr int64_t mostKeysInBlock = 256;
+/// An exponential and the passes round it, for one vector of scores.
+constexpr double cyclesPerSoftmaxVector = 8;
+
+class BlockedAttention {
+ public:
+  explicit BlockedAttention(const Problem& problem)
+      : problem_(problem),
+        attention_(std::get<Attention>(problem.kernel.anchor)),
+        type_(problem.kernel.result.type()),
+        lanes_(lanesOf(problem.target, type_)),
+        queries_(attention_.query.extent()),
+        keys_(attention_.key.extent()),
+        depth_(attention_.depth.extent()),
+        features_(attention_.feature.extent()),
+        // Two vectors divide the usual head sizes.
+        tile_(chooseTile(problem, queries_, 2 * lanes_, {.evenRows = true})),
+        keyBlock_(
+            roundUp(divideUp(size(keys_), divideUp(size(keys_), mostKeysInBlock)), tile_.columns)),
+        queryPitch_(pitchFor(problem.target, type_, size(depth_))),
+        scorePitch_(pitchFor(problem.target, type_, keyBlock_)),
+        totalPitch_(roundUp(size(features_), tile_.columns)),
+        keysAdjacent_(runsAlong(problem, attention_.keys, {attention_.key}, {attention_.depth})),
+        // A copy pays only if it is read several times, which in a decoder's step it is not.
+        stagesKeys_(size(queries_) > 1 || keysAdjacent_),
+        stagesValues_(size(queries_) > tile_.rows),
+        b_(problem.kernel, fmt::format("attention_{}x{}", tile_.rows, tile_.columns)) {}
+
+  Program write() {
+    const int64_t block = queriesInBlock();
+    const Exprs task =
+        b_.tasks({product(extentsOf(attention_.batch)), ceilDivide(queries_, block)});
+    head_ = Point().within(attention_.batch, task[0]);
+    const Share queries(queries_, block, task[1]);
+    const Expr rowTiles = ceilDivide(queries.count, tile_.rows);
+    firstQuery_ = queries.first;
+    stagedQueries_ = b_.scratch(type_, block * queryPitch_);
+    stagedKeys_ = b_.scratch(type_, keyBlock_ * size(depth_));
+    stagedValues_ = b_.scratch(type_, keyBlock_ * totalPitch_);
+    scores_ = b_.scratch(type_, tile_.rows * scorePitch_);
+    rescales_ = b_.scratch(type_, tile_.rows);
+    peaks_ = b_.scratch(type_, block);
+    weightSums_ = b_.scratch(type_, block * lanes_);
+    totals_ = b_.scratch(type_, block * totalPitch_);
+
+    start(rowTiles * tile_.rows);
+    b_.loop(size(keys_) <= keyBlock_ ? 1 : ceilDivide(keys_, keyBlock_), [&](const Expr& step) {
+      const Share keys = size(keys_) <= keyBlock_ ? Share(0, keys_) : Share(keys_, keyBlock_, step);
+      if (stagesKeys_) stageKeys(keys);
+      if (stagesValues_) stageValues(keys);
+      b_.loop(rowTiles, [&](const Expr& rowTile) {
+        score(rowTile * tile_.rows, keys);
+        weigh(rowTile * tile_.rows, keys);
+        addValues(rowTile * tile_.rows, keys);
+      });
+    });
+    b_.loop(queries.count, [&](const Expr& row) { finishRow(row); });
+    return b_.finish(problem_.sizes);
+  }
+
+ private:
+  int64_t size(const Expr& extent) const { return mostOf(extent, problem_.sizes); }
+  Expr number(double value) const { return realConstant(type_, value); }
+
+  /// The rows that fill up the last tile repeat the last query.
+  Point queryAt(const Expr& row) const {
+    const Expr query = firstQuery_ + row;
+    const bool whole = isTrue(equal(queries_ % tile_.rows, 0));
+    return head_.with(attention_.query, whole ? query : minimum(query, queries_ - 1));
+  }
+
+  int64_t queriesInBlock() const {
+    const int64_t rowElements = size(depth_) + size(features_);
+    const Side rows{divideUp(size(queries_), tile_.rows),
+                    roomFor(problem_.target, 2 * tile_.rows * rowElements * bytesOf(type_)), 0};
+    const Side staging{1, 1, size(keys_) * (size(depth_) + size(features_) / 4.0)};
+    const double cyclesPerKey = rowElements * tile_.cyclesPerStep / tile_.columns +
+                                cyclesPerSoftmaxVector * tile_.rows / lanes_;
+    const int64_t heads = sizeOf(attention_.batch, problem_.sizes);
+    return chooseBlock(problem_.target, heads, rows, staging, size(keys_) * cyclesPerKey).rows *
+           tile_.rows;
+  }
+
+  void start(const Expr& rows) {
+    stage(
+        b_, problem_.target, stagedQueries_, rows, depth_, false,
+        [&](const Expr& row, const Expr& d) { return row * queryPitch_ + d; },
+        [&](const Expr& row, const Expr& d) {
+          return queryAt(row).with(attention_.depth, d)(attention_.queries);
+        });
+    const Expr lane = b_.arange(lanes_);
+    b_.loop(rows, [&](const Expr& row) {
+      b_.store(peaks_, row, number(-INFINITY));
+      b_.store(weightSums_, row * lanes_ + lane, number(0));
+      b_.loop(totalPitch_ / lanes_, [&](const Expr& vector) {
+        b_.store(totals_, row * totalPitch_ + vector * lanes_ + lane, number(0));
+      });
+    });
+  }
+
+  Point keyAt(const Point& point, const Share& keys, const Expr& key) const {
+    return inTiles(point, {attention_.key}, keys.first + key, tile_.columns);
+  }
+
+  Expr valueAt(const Expr& key, const Expr& feature) const {
+    const Point point = head_.with(attention_.key, key);
+    return orZero(inTiles(point, {attention_.feature}, feature, tile_.columns), attention_.values);
+  }
+
+  /// As panels of [depth][tile columns].
+  void stageKeys(const Share& keys) {
+    b_.loop(ceilDivide(keys.count, tile_.columns), [&](const Expr& panel) {
+      stage(
+          b_, problem_.target, stagedKeys_, tile_.columns, depth_, keysAdjacent_,
+          [&](const Expr& j, const Expr& d) { return (panel * depth_ + d) * tile_.columns + j; },
+          [&](const Expr& j, const Expr& d) {
+            const Point point = keyAt(head_, keys, panel * tile_.columns + j);
+            return orZero(point.with(attention_.depth, d), attention_.keys);
+          });
+    });
+  }
+
+  /// As panels of [key][tile columns].
+  void stageValues(const Share& keys) {
+    const int64_t width = tile_.columns;
+    b_.loop(ceilDivide(features_, width), [&](const Expr& panel) {
+      stage(
+          b_, problem_.target, stagedValues_, keys.count, width,
+          runsAlong(problem_, attention_.values, {attention_.key}, {attention_.feature}),
+          [&](const Expr& key, const Expr& j) { return (panel * keyBlock_ + key) * width + j; },
+          [&](const Expr& key, const Expr& j) {
+            return valueAt(keys.first + key, panel * width + j);
+          });
+    });
+  }
+
+  /// Puts one query's products in its row of scores, with vectors along the depth.
+  void multiplyInPlace(const Share& keys) {
+    const Expr lane = b_.arange(tile_.columns);
+    b_.loop(keys.count, [&](const Expr& key) {
+      const Expr sums = b_.tile({lane}, type_);
+      b_.assign(sums, 0);
+      sweep(b_, depth_, lane, [&](const Expr& d, const Expr& inside) {
+        Point point = head_.with(attention_.key, keys.first + key).with(attention_.depth, d);
+        point.valid = inside;
+        b_.assign(sums, multiplyAdd(b_.load(stagedQueries_, d, inside),
+                                    orZero(point, attention_.keys), sums));
+      });
+      b_.store(scores_, key, b_.reduce(Combiner::Sum, sums, {lane}));
+    });
+  }
+
+  void score(const Expr& firstRow, const Share& keys) {
+    if (!stagesKeys_) multiplyInPlace(keys);
+    const auto [i, j] = b_.arange(tile_.rows, tile_.columns);
+    b_.loop(ceilDivide(keys.count, tile_.columns), [&](const Expr& panel) {
+      const Expr key = panel * tile_.columns + j;
+      const Expr products = b_.tile({i, j}, type_);
+      b_.assign(products, stagesKeys_ ? 0 : b_.load(scores_, key));
+      accumulate(
+          b_, products, stagesKeys_ ? depth_ : 0,
+          [&](const Expr& d) { return b_.load(stagedQueries_, (firstRow + i) * queryPitch_ + d); },
+          [&](const Expr& d) {
+            return b_.load(stagedKeys_, (panel * depth_ + d) * tile_.columns + j);
+          });
+      const Point point =
+          keyAt(queryAt(firstRow + i), keys, key).with(attention_.product, products);
+      const auto storeScores = [&](const Expr& valid) {
+        Point masked = point;
+        masked.valid = valid;
+        b_.store(scores_, i * scorePitch_ + key,
+                 where(valid, masked(attention_.score), number(-INFINITY)));
+      };
+      const Expr whole =
+          isTrue(point.valid) ? point.valid : (panel + 1) * tile_.columns <= keys.count;
+      b_.when(whole, [&] { storeScores(boolean(true)); });
+      b_.when(!whole, [&] { storeScores(point.valid); });
+    });
+  }
+
+  void weigh(const Expr& firstRow, const Share& keys) {
+    const auto [i, lane] = b_.arange(tile_.rows, lanes_);
+    const Expr row = firstRow + i;
+
+    // The peak may ignore a NaN, which reaches the sum anyway.
+    const Expr before = b_.keep(b_.load(peaks_, row));
+    const Expr peaks = b_.tile({i, lane}, before);
+    b_.loop(ceilDivide(keys.count, lanes_), [&](const Expr& vector) {
+      const Expr score = b_.load(scores_, i * scorePitch_ + vector * lanes_ + lane);
+      b_.assign(peaks, where(score > peaks, score, peaks));
+    });
+    const Expr peak = b_.reduce(Combiner::Maximum, peaks, {lane});
+    b_.store(peaks_, row, peak);
+
+    // While a row has only minus infinity, its weights are zero.
+    const auto shiftFor = [&](const Expr& top) {
+      return where(equal(top, -INFINITY), number(0), top);
+    };
+    b_.store(rescales_, i, before - shiftFor(peak));
+    const Expr across = b_.arange(tile_.rows);
+    b_.store(rescales_, across, ir::softmaxWeight(b_.load(rescales_, across)));
+
+    // A row at a time leaves registers for the exponential's constants.
+    b_.loop(tile_.rows, [&](const Expr& r) {
+      const Expr shift = b_.keep(shiftFor(b_.load(peaks_, firstRow + r)));
+      const Expr sumPlace = (firstRow + r) * lanes_ + lane;
+      const Expr sums = b_.keep(b_.load(weightSums_, sumPlace) * b_.load(rescales_, r));
+      b_.loop(ceilDivide(keys.count, tile_.columns), [&](const Expr& panel) {
+        for (int64_t first = 0; first < tile_.columns; first += lanes_) {
+          const Expr place = r * scorePitch_ + panel * tile_.columns + first + lane;
+          const Expr weights = b_.keep(ir::softmaxWeight(b_.load(scores_, place) - shift));
+          b_.store(scores_, place, weightOfValues(attention_, weights));
+          b_.assign(sums, sums + weights);
+        }
+      });
+      b_.store(weightSums_, sumPlace, sums);
+    });
+  }
+
+  void addValues(const Expr& firstRow, const Share& keys) {
+    const auto [i, j] = b_.arange(tile_.rows, tile_.columns);
+    b_.loop(ceilDivide(features_, tile_.columns), [&](const Expr& panel) {
+      const Expr place = (firstRow + i) * totalPitch_ + panel * tile_.columns + j;
+      const Expr totals = b_.tile(
+          {i, j}, b_.load(totals_, place) * weightOfValues(attention_, b_.load(rescales_, i)));
+      accumulate(
+          b_, totals, keys.count,
+          [&](const Expr& key) { return b_.load(scores_, i * scorePitch_ + key); },
+          [&](const Expr& key) {
+            if (!stagesValues_) return valueAt(keys.first + key, panel * tile_.columns + j);
+            return b_.load(stagedValues_, (panel * keyBlock_ + key) * tile_.columns + j);
+          });
+      b_.store(totals_, place, totals);
+    });
+  }
+
+  void finishRow(const Expr& row) {
+    const Expr lane = b_.arange(lanes_);
+    const Expr sum = b_.reduce(Combiner::Sum, b_.load(weightSums_, row * lanes_ + lane), {lane});
+    const Point query = head_.with(attention_.query, firstQuery_ + row);
+    const Expr scale = b_.keep(where(query(attention_.isZeroed(sum)), number(0), number(1) / sum));
+    sweep(b_, features_, lane, [&](const Expr& feature, const Expr& inside) {
+      Point point = query.with(attention_.feature, feature);
+      point.valid = inside;
+      const Expr total = b_.load(totals_, row * totalPitch_ + feature);
+      storeOutputs(b_, problem_.kernel, point, total * scale);
+    });
+  }
+
+  const Problem& problem_;
+  const Attention& attention_;
+  ElementType type_;
+  int64_t lanes_;
+  Expr queries_;
+  Expr keys_;
+  Expr depth_;
+  Expr features_;
+  RegisterTile tile_;
+  int64_t keyBlock_;
+  int64_t queryPitch_;
+  int64_t scorePitch_;
+  int64_t totalPitch_;
+  bool keysAdjacent_;
+  bool stagesKeys_;
+  bool stagesValues_;
+  Builder b_;
+
+  Point head_;
+  Expr firstQuery_;
+  // Scratch buffers
+  int stagedQueries_ = 0;
+  int stagedKeys_ = 0;
+  int stagedValues_ = 0;
+  int scores_ = 0;      ///< Of one row tile; they become its weights
+  int rescales_ = 0;    ///< What the new peaks multiply that tile's earlier sums by
+  int peaks_ = 0;       ///< The largest score of each query so far
+  int weightSums_ = 0;  ///< A vector of partial sums for each query
+  int totals_ = 0;
+};
+
+}  // namespace
+}  // namespace cpu
+
+Candidates cpuAttentionCandidates(const Kernel& kernel, const Target& target,
+                                  const SymbolValues& sizes) {
+  const Problem problem{kernel, target, sizes};
+  return {[=] { return cpu::BlockedAttention(problem).write(); }};
+}
+
+}  // namespace smalti::codegen

@@ -1,0 +1,104 @@
+#include "codegen/templates/cpu/conv/conv.h"
+
+#include <algorithm>
+
+#include "codegen/templates/cpu/conv/patch.h"
+#include "codegen/templates/cpu/matmul/gemm.h"
+#include "codegen/templates/cpu/templates.h"
+#include "ops/expr/expr_walk.h"
+
+namespace smalti::codegen {
+namespace {
+
+/// A convolution of one group as a matrix product, whose left operand is zero except where
+/// `inside`.
+struct Unfolded {
+  Contract contract;
+  Expr inside;
+};
+
+Unfolded unfold(const Conv& conv) {
+  Contract contract{.rows = {conv.batch}, .columns = {conv.feature}};
+  Point point = Point().with(conv.groupChannel, conv.channel);
+  Expr inside = boolean(true);
+  for (const Window& window : conv.windows) {
+    const Expr tap = window.tap.extent().integer() == 1 ? 0 : window.tap;
+    const Expr input = window.output * window.stride + tap * window.dilation - window.padding;
+    if (window.padding.integer() != 0 ||
+        !isTrue(cpu::spanOf(window, window.output.extent()) <= window.input.extent())) {
+      inside = inside & (input >= 0) & (input < window.input.extent());
+    }
+    contract.rows.push_back(window.output);
+    if (tap == window.tap) contract.depth.push_back(tap);
+    point = point.with(window.input, input).with(window.tap, tap);
+  }
+  contract.depth.push_back(conv.channel);
+  contract.left = point(conv.input);
+  contract.right = point(conv.weight);
+  contract.bias = conv.bias;
+  return {contract, inside};
+}
+
+bool isDepthwise(const Conv& conv) {
+  return conv.groups > 1 && conv.groupChannel.extent().integer() == 1 &&
+         conv.feature.extent().integer() == conv.groups &&
+         std::all_of(conv.windows.begin(), conv.windows.end(),
+                     [](const Window& window) { return window.tap.extent().integer(); });
+}
+
+/// Sizes that do not depend on the bucket, for a choice that decides how weights are packed: one
+/// image of a moderate size.
+SymbolValues typicalSizes(const Conv& conv, SymbolValues sizes) {
+  for (auto& [name, size] : sizes) size = 224;
+  for (const Expr& batch : collect(conv.batch.extent(), Op::Symbol)) sizes[batch.name()] = 1;
+  return sizes;
+}
+
+}  // namespace
+
+bool cpuRoundsOperands(const Kernel& kernel) {
+  const auto* contract = std::get_if<Contract>(&kernel.anchor);
+  const auto* conv = std::get_if<Conv>(&kernel.anchor);
+  return (contract || (conv && conv->groups == 1)) &&
+         kernel.result.type() == ElementType::Float32 &&
+         isPackable(kernel, contract ? contract->right : conv->weight);
+}
+
+bool cpuGainsByNeighbours(const Kernel& kernel, const Target& target) {
+  const auto* conv = std::get_if<Conv>(&kernel.anchor);
+  return conv && isDepthwise(*conv) && cpu::gainsByNeighbours(kernel, target);
+}
+
+Candidates cpuConvCandidates(const Kernel& kernel, const Target& target,
+                             const SymbolValues& sizes) {
+  const Problem problem{kernel, target, sizes};
+  const Conv& conv = std::get<Conv>(kernel.anchor);
+  if (isDepthwise(conv)) return {[=] { return cpu::depthwiseConv(problem); }};
+  const SymbolValues typical = typicalSizes(conv, sizes);
+  const Problem model{kernel, target, typical};
+  const std::vector<int> squares = cpu::winogradSquares(problem);
+  std::multimap<double, Candidates::value_type> byCost;
+  if (conv.groups == 1) {
+    const Unfolded unfolded = unfold(conv);
+    const auto& [contract, inside] = unfolded;
+    Candidates narrow = cpu::narrowProduct(problem, contract, inside);
+    if (!narrow.empty()) {
+      if (squares.empty() || isFloat(kernel.result.type())) return narrow;
+      byCost.emplace(cpu::narrowProductCycles(model, contract), narrow.front());
+    } else if (contract.depth.size() == 1 && isTrue(inside)) {
+      return {[=] { return cpu::matmul(problem, unfolded.contract); }};
+    }
+  }
+  const auto direct = [=] { return cpu::directConv(problem); };
+  if (squares.empty()) return {direct};
+  if (byCost.empty()) byCost.emplace(cpu::directConvCycles(model), direct);
+  for (const int outputs : squares) {
+    byCost.emplace(cpu::winogradConvCycles(model, outputs),
+                   [=] { return cpu::winogradConv(problem, outputs); });
+  }
+  Candidates found;
+  for (const auto& [cycles, candidate] : byCost) found.push_back(candidate);
+  return found;
+}
+
+}  // namespace smalti::codegen

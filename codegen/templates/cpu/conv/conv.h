@@ -1,0 +1,27 @@
+#pragma once
+
+// The schedules of a convolution.
+
+#include <optional>
+
+#include "codegen/templates/common/templates.h"
+
+namespace smalti::codegen::cpu {
+
+/// Any convolution, as a product of pixels by features.
+Program directConv(const Problem& problem);
+double directConvCycles(const Problem& problem);
+
+/// One whose groups have a single channel and a single feature.
+Program depthwiseConv(const Problem& problem);
+/// See cpuGainsByNeighbours.
+bool gainsByNeighbours(const Kernel& kernel, const Target& target);
+
+/// The sides of the squares of outputs in which Winograd's algorithm can compute it. There are some
+/// for a dense 3x3 of stride one, in Float32 or quantised, with constant weights and enough
+/// channels.
+std::vector<int> winogradSquares(const Problem& problem);
+Program winogradConv(const Problem& problem, int outputs);
+double winogradConvCycles(const Problem& problem, int outputs);
+
+}  // namespace smalti::codegen::cpu

@@ -1,0 +1,313 @@
+// Depthwise convolutions. A tile is a vector of channels at several neighbouring pixels of a line.
+// The taps along that line make one statement, so an input that several pixels read is loaded once.
+//
+// The kernel may have its neighbours in it. With a prequel, a task computes its input instead of
+// copying it. With a pooling, a task takes whole planes, and sums them while they are in its cache.
+
+#include <algorithm>
+
+#include "codegen/templates/common/traversal.h"
+#include "codegen/templates/cpu/conv/conv.h"
+#include "codegen/templates/cpu/conv/expansion.h"
+#include "codegen/templates/cpu/conv/patch.h"
+#include "ops/expr/expr_walk.h"
+
+namespace smalti::codegen::cpu {
+namespace {
+
+/// Of each pixel in a Patch: enough to use whole cache lines, and few enough to keep it small.
+constexpr int64_t mostStagedBytes = 256;
+constexpr int64_t mostTilePixels = 8;
+constexpr int64_t mostUnrolledTaps = 7;
+constexpr int64_t pooledTogether = 7;
+/// Of the input, for a task to hold whole planes.
+constexpr int64_t mostPooledPixels = 1024;
+constexpr int64_t typicalLines = 56;
+
+/// The number of pixels that wastes least of a line, counting those that a tile loads beside them.
+int64_t tilePixels(int64_t width) {
+  int64_t best = 1;
+  const auto cost = [&](int64_t pixels) { return divideUp(width, pixels) * (pixels + 2); };
+  for (int64_t pixels = 2; pixels <= std::min(width, mostTilePixels); ++pixels) {
+    if (cost(pixels) <= cost(best)) best = pixels;
+  }
+  return best;
+}
+
+class DepthwiseConv {
+ public:
+  explicit DepthwiseConv(const Problem& problem)
+      : problem_(problem),
+        conv_(std::get<Conv>(problem.kernel.anchor)),
+        type_(problem.kernel.result.type()),
+        lanes_(std::min(lanesOf(problem.target, type_), conv_.groups)),
+        vectors_(divideUp(conv_.groups, lanes_)),
+        pixelAxes_(pixelAxesOf(conv_)),
+        unpooled_(problem.kernel),
+        b_(problem.kernel, "depthwise_conv") {
+    for (const Window& window : conv_.windows) taps_.push_back(window.tap);
+    if (problem.kernel.prequel) expansion_.emplace(problem);
+    std::erase_if(unpooled_.outputs,
+                  [&](const Output& it) { return isOfSequel(problem.kernel, it); });
+    // A copy pays for itself where each input is read many times, or most tiles meet an edge.
+    const Window& last = conv_.windows.back();
+    inPlace_ = !expansion_ && isTrue(last.tap.extent() <= 3 * last.stride) &&
+               sizeOf({last.output}, problem.sizes) > 2 * mostTilePixels &&
+               conv_.input.op() == Op::Load && isTrue(conv_.input.mask()) &&
+               strideOf(conv_.input.operand(0), conv_.channel) == 1;
+  }
+
+  Program write() {
+    const Block block = expansion_ ? expandedBlockSize() : blockSize();
+    const Expr lineCount = pixelAxes_[0].extent();
+    const Exprs task = b_.tasks({conv_.batch.extent(), ceilDivide(lineCount, block.rows),
+                                 divideUp(vectors_, block.columns)});
+    image_ = Point().with(conv_.batch, task[0]).with(conv_.groupChannel, 0);
+    const Share lines(lineCount, block.rows, task[1]);
+    const Share vectors(vectors_, block.columns, task[2]);
+    firstLine_ = lines.first;
+    firstVector_ = vectors.first;
+    if (!inPlace_) patch_.emplace(problem_, block.rows, block.columns * lanes_, false);
+    if (expansion_) {
+      const int64_t width = expansion_->panelChannels();
+      expansion_->fill(b_, *patch_, task[0], lines,
+                       {divideUp(conv_.groups, width), block.columns * lanes_ / width, task[2]});
+    } else if (!inPlace_) {
+      patch_->fill(b_, image_, lines, {conv_.groups, block.columns * lanes_, task[2]});
+    }
+    if (isPackable(problem_.kernel, conv_.weight)) packWeights();
+
+    Shape band = extentsOf(pixelAxes_);
+    band[0] = lines.count;
+    const Expr width = band.back();
+    band.pop_back();
+    const int64_t widest = band.empty() ? block.rows : mostOf(width, problem_.sizes);
+    const auto [i, j] = b_.arange(tilePixels(widest), lanes_);
+
+    const auto convolveTile = [&](const Expr& line, const Expr& tile) {
+      Exprs pixel = unflatten(line, band);
+      pixel.push_back(rowOf(tile, i, width));
+      pixel[0] = pixel[0] + lines.first;
+      const Expr interior = inPlace_ ? isInterior(pixel.back(), i) : boolean(true);
+      for (const bool edge : {false, true}) {
+        b_.when(edge ? !interior : interior, [&] {
+          b_.loop(vectors.count, [&](const Expr& vector) {
+            convolve(pixel, vectors.first + vector, b_.tile({i, j}, type_), edge);
+          });
+        });
+      }
+    };
+    b_.loop(product(band), [&](const Expr& line) {
+      b_.loop(ceilDivide(width, i.extent()), [&](const Expr& tile) { convolveTile(line, tile); });
+    });
+    if (problem_.kernel.sequel)
+      b_.loop(vectors.count, [&](const Expr& vector) { pool(vectors.first + vector); });
+    return b_.finish(problem_.sizes);
+  }
+
+ private:
+  Block blockSize() const {
+    const auto& [kernel, target, sizes] = problem_;
+    const int64_t taps = sizeOf(taps_, sizes);
+    const int64_t vectorBytes = lanes_ * bytesOf(type_);
+    // In place, a task takes as many channels as leave their weights in the first-level cache.
+    const int64_t most = std::clamp<int64_t>(
+        (inPlace_ ? target.level1Bytes / 4 / taps : mostStagedBytes) / vectorBytes, 1, vectors_);
+    const auto patchBytes = [&](int64_t lines) {
+      return Patch(problem_, lines, lanes_, false).bytes();
+    };
+    const int64_t lineBytes = patchBytes(2) - patchBytes(1);
+    const int64_t linePixels = sizeOf({pixelAxes_.begin() + 1, pixelAxes_.end()}, sizes);
+    const Side vectors{vectors_, most, (patchBytes(1) - lineBytes) * cyclesPerFarByte};
+    return blockOf(roomFor(target, 2 * lineBytes * most), 4.0 * linePixels, vectors,
+                   linePixels * taps / 2.0 + lineBytes * cyclesPerFarByte);
+  }
+
+  /// Each band computes again the lines that it shares with the next.
+  Block expandedBlockSize() const {
+    const auto& [kernel, target, sizes] = problem_;
+    const Window& down = conv_.windows[0];
+    const int64_t width = expansion_->panelChannels();
+    const int64_t lineBytes =
+        Patch(problem_, 2, width, false).bytes() - Patch(problem_, 1, width, false).bytes();
+    // Lines come before channels in the cache.
+    const int64_t most =
+        std::clamp<int64_t>(mostStagedBytes / bytesOf(type_) / width, 1,
+                            roomFor(target, 3 * lineBytes * sizeOf({down.output}, sizes) / 2));
+    const int64_t sharedLines = std::max<int64_t>(mostOf(spanOf(down, 1), sizes) - down.stride, 0);
+    const Side panels{divideUp(conv_.groups, width), most,
+                      sharedLines * expansion_->cyclesPerLine() + expansion_->cyclesPerPanel()};
+    const double convolving =
+        sizeOf({pixelAxes_[1]}, sizes) * sizeOf(taps_, sizes) * 0.5 * width / lanes_;
+    Block block = blockOf(roomFor(target, 3 * lineBytes * most / 2),
+                          expansion_->cyclesPerFetchedLine() * down.stride, panels,
+                          convolving + down.stride * expansion_->cyclesPerLine());
+    block.columns *= width / lanes_;
+    return block;
+  }
+
+  Block blockOf(int64_t mostLines, double cyclesPerLine, const Side& channels,
+                double cyclesPerCell) const {
+    const int64_t images = sizeOf({conv_.batch}, problem_.sizes);
+    const int64_t lines = sizeOf({pixelAxes_[0]}, problem_.sizes);
+    if (!problem_.kernel.sequel) {
+      return chooseBlock(problem_.target, images, {lines, mostLines, cyclesPerLine}, channels,
+                         cyclesPerCell);
+    }
+    Block block = chooseBlock(problem_.target, images, {1, 1, lines * cyclesPerLine}, channels,
+                              lines * cyclesPerCell);
+    block.rows = lines;
+    return block;
+  }
+
+  /// Reads back a vector of channels of the output that holds what is pooled.
+  void pool(const Expr& vector) {
+    const Sequel& sequel = *problem_.kernel.sequel;
+    const Output& source = *std::ranges::find(unpooled_.outputs, sequel.element, &Output::value);
+    b_.keepInOrder(source.buffer);
+    const auto [i, j] = b_.arange(pooledTogether, lanes_);
+    const Point channels = inTiles(image_, {conv_.feature}, vector * lanes_ + j, lanes_);
+    const Expr sums = b_.tile({i, j}, cast(0, type_));
+    sweep(b_, countOf(pixelAxes_), i, [&](const Expr& pixel, const Expr& exists) {
+      const Point point = channels.within(pixelAxes_, pixel);
+      b_.assign(sums, sums + b_.load(source.buffer, point(source.offset), point.valid & exists));
+    });
+    const Expr total = b_.reduce(Combiner::Sum, sums, {i});
+    for (const Output& output : problem_.kernel.outputs) {
+      if (!isOfSequel(problem_.kernel, output)) continue;
+      storeOutput(b_, output, channels.with(sequel.column, 0).with(sequel.result, total));
+    }
+  }
+
+  void packWeights() {
+    Exprs axes{b_.newAxis(vectors_)};
+    axes.insert(axes.end(), taps_.begin(), taps_.end());
+    axes.push_back(b_.newAxis(lanes_));
+    const Point point =
+        Point().with(conv_.groupChannel, 0).at({conv_.feature}, axes[0] * lanes_ + axes.back());
+    weights_ = b_.pack(type_, axes, orZero(point, conv_.weight));
+  }
+
+  static Expr inputOf(const Window& window, const Expr& output, const Expr& tap) {
+    return output * window.stride + tap * window.dilation - window.padding;
+  }
+
+  static Expr isInside(const Window& window, const Expr& input) {
+    return (input >= 0) & (input < window.input.extent());
+  }
+
+  /// Whether a tile reads no padding along the last window.
+  Expr isInterior(const Expr& output, const Expr& i) const {
+    const Window& window = conv_.windows.back();
+    const Expr first = inputOf(window, substitute(output, {i}, {0}), 0);
+    const Expr last =
+        inputOf(window, substitute(output, {i}, {i.extent() - 1}), window.tap.extent() - 1);
+    return (first >= 0) & (last < window.input.extent());
+  }
+
+  /// `tap` gives the pixel, the feature and every tap.
+  Expr readInput(Point tap, bool edge) const {
+    if (!inPlace_) {
+      Exprs pixel;
+      Expr offset = tap(conv_.feature) - firstVector_ * lanes_;
+      for (size_t d = 0; d < taps_.size(); ++d) {
+        pixel.push_back(tap(pixelAxes_[d]) - (d == 0 ? firstLine_ : 0));
+        offset = offset + tap(taps_[d]) * patch_->tapStride(d);
+      }
+      return b_.load(patch_->buffer(), patch_->offsetOf(pixel) + offset);
+    }
+    for (const Window& window : conv_.windows) {
+      tap = tap.with(window.input, tap(inputOf(window, window.output, window.tap)));
+    }
+    if (edge) tap.valid = tap.valid & isInside(conv_.windows.back(), tap.to.back());
+    return tap.with(conv_.channel, tap(conv_.feature))(conv_.input);
+  }
+
+  void convolve(const Exprs& pixel, const Expr& vector, const Expr& sums, bool edge) {
+    const Expr& j = sums.operand(1);
+    Point point = inTiles(image_, {conv_.feature}, vector * lanes_ + j, lanes_);
+    for (size_t d = 0; d < pixel.size(); ++d) point = point.with(pixelAxes_[d], pixel[d]);
+    const auto addTap = [&](const Point& tap, const Expr& sum) {
+      const Expr packed =
+          vector * product(extentsOf(taps_)) + tap(flatten(taps_, extentsOf(taps_)));
+      const Expr w = weights_ ? b_.load(*weights_, packed * lanes_ + j) : tap(conv_.weight);
+      return isFloat(type_) ? multiplyAdd(readInput(tap, edge), w, sum)
+                            : sum + readInput(tap, edge) * w;
+    };
+    const Exprs outerTaps(taps_.begin(), taps_.end() - 1);
+    const int64_t length = *taps_.back().extent().integer();
+    const int64_t unrolled = length <= mostUnrolledTaps ? length : 1;
+
+    b_.assign(sums, point(conv_.bias));
+    b_.loop(product(extentsOf(outerTaps)), [&](const Expr& outer) {
+      const Point row = point.within(outerTaps, outer);
+      Expr inside = boolean(true);
+      for (size_t d = 0; inPlace_ && d < outerTaps.size(); ++d) {
+        const Window& window = conv_.windows[d];
+        inside = inside & isInside(window, row(inputOf(window, window.output, window.tap)));
+      }
+      b_.when(inside, [&] {
+        b_.loop(length / unrolled, [&](const Expr& first) {
+          Expr sum = sums;
+          for (int64_t tap = 0; tap < unrolled; ++tap) {
+            sum = addTap(row.with(taps_.back(), first + tap), sum);
+          }
+          b_.assign(sums, sum);
+        });
+      });
+    });
+    storeTile(b_, unpooled_, point, sums);
+  }
+
+  const Problem& problem_;
+  const Conv& conv_;
+  ElementType type_;
+  int64_t lanes_;
+  int64_t vectors_;
+  Exprs pixelAxes_;
+  Exprs taps_;
+  bool inPlace_;  ///< The input is read where it lies, and not from a Patch
+  std::optional<Expansion> expansion_;
+  Kernel unpooled_;  ///< Without the outputs of the pooling
+  Builder b_;
+
+  Point image_;
+  Expr firstLine_;
+  Expr firstVector_;
+  std::optional<Patch> patch_;
+  std::optional<int> weights_;  ///< Packed as [vector][taps][lane]
+};
+
+}  // namespace
+
+Program depthwiseConv(const Problem& problem) { return DepthwiseConv(problem).write(); }
+
+bool gainsByNeighbours(const Kernel& kernel, const Target& target) {
+  const Conv& conv = std::get<Conv>(kernel.anchor);
+  const int64_t lanes = lanesOf(target, kernel.result.type());
+  const auto isPlain = [](const Window& window) {
+    return window.padding.integer().value_or(-1) >= 0;
+  };
+  if (conv.windows.size() != 2 || !std::ranges::all_of(conv.windows, isPlain) ||
+      conv.groups < lanes || (kernel.prequel && !Expansion::suits(kernel))) {
+    return false;
+  }
+  // Threads that split 72 channels shared lines of the cache, and 16 of them took 1.8 times as
+  // long.
+  if (target.processors > 2 && conv.groups * bytesOf(kernel.result.type()) % cacheLineBytes != 0) {
+    return false;
+  }
+  const Window& down = conv.windows[0];
+  const int64_t slices = divideUp(conv.groups, kernel.prequel ? 2 * lanes : lanes) *
+                         std::max<int64_t>(conv.batch.extent().bounds().low, 1);
+  const int64_t bands = divideUp(target.processors * 3, slices * 4);
+  if (kernel.sequel) {
+    const Expr plane = countOf({down.input, conv.windows[1].input});
+    return bands == 1 && plane.bounds().high <= mostPooledPixels &&
+           isTrue(countOf(pixelAxesOf(conv)) > 0);
+  }
+  const int64_t repeatedLines = (bands - 1) * (*spanOf(down, 1).integer() - down.stride);
+  return repeatedLines * 8 <= down.input.extent().integer().value_or(typicalLines);
+}
+
+}  // namespace smalti::codegen::cpu

@@ -1,0 +1,200 @@
+// A convolution as a matrix product that is never written out. A tile's rows are successive output
+// pixels, running on across lines; each has a pointer into the task's Patch, and all move together
+// over the taps and channels.
+
+#include <algorithm>
+
+#include "codegen/templates/cpu/conv/conv.h"
+#include "codegen/templates/cpu/conv/patch.h"
+#include "ops/support/error.h"
+
+namespace smalti::codegen::cpu {
+namespace {
+
+/// A band has at least this many row tiles, to amortise each panel of weights.
+constexpr int64_t fewestRowTiles = 8;
+
+/// Axes of the depth that are one stride apart in the patch, and so make one loop.
+struct Run {
+  Exprs axes;
+  int64_t stride;
+  Expr length() const { return product(extentsOf(axes)); }
+};
+
+class DirectConv {
+ public:
+  explicit DirectConv(const Problem& problem)
+      : problem_(problem),
+        conv_(std::get<Conv>(problem.kernel.anchor)),
+        type_(problem.kernel.result.type()),
+        pixelAxes_(pixelAxesOf(conv_)),
+        lines_(pixelAxes_[0].extent()),
+        linePixels_(product(extentsOf(std::span(pixelAxes_).subspan(1)))),
+        channels_(conv_.groupChannel.extent()),
+        features_(conv_.feature.extent() / conv_.groups),
+        planar_(channels_.integer().value_or(INT64_MAX) < lanesOf(problem.target, type_) &&
+                runsAlong(problem, conv_.input, {conv_.windows.back().input}, {conv_.channel})),
+        tile_(chooseTile(problem, lines_ * linePixels_, features_, {.narrowsLastPanel = true})),
+        panels_(ceilDivide(features_, tile_.columns)) {
+    for (const Window& window : conv_.windows) depthAxes_.push_back(window.tap);
+    depthAxes_.insert(planar_ ? depthAxes_.begin() : depthAxes_.end(), conv_.groupChannel);
+    depth_ = product(extentsOf(depthAxes_));
+    packed_ = isPackable(problem.kernel, conv_.weight) && features_.integer() && depth_.integer();
+  }
+
+  Block blockSize() const {
+    const Target& target = problem_.target;
+    const int64_t linePixels = std::max<int64_t>(size(linePixels_), 1);
+    const int64_t lineBytes = patchFor(2).bytes() - patchFor(1).bytes();
+    const Side lines{
+        size(lines_),
+        std::max(roomFor(target, lineBytes), divideUp(fewestRowTiles * tile_.rows, linePixels)),
+        2 * lineBytes * cyclesPerFarByte};
+    const double tileCycles = size(depth_) * tile_.cyclesPerStep;
+    // On average half a tile at the end of each band is wasted.
+    const Side panels{size(panels_), size(panels_),
+                      panelBytes() * cyclesPerFarByte * (packed_ ? 1 : 5) + tileCycles / 2};
+    return chooseBlock(target, size(conv_.batch.extent()) * conv_.groups, lines, panels,
+                       tileCycles * linePixels / tile_.rows);
+  }
+
+  Program write() const {
+    Builder b(problem_.kernel, fmt::format("conv_{}x{}", tile_.rows, tile_.columns));
+    const Block block = blockSize();
+    const Exprs task = b.tasks({conv_.batch.extent(), ceilDivide(lines_, block.rows), conv_.groups,
+                                ceilDivide(panels_, block.columns)});
+    const Point image = Point().with(conv_.batch, task[0]);
+    const Share lines(lines_, block.rows, task[1]);
+    const Expr& group = task[2];
+    const Share panels(panels_, block.columns, task[3]);
+
+    Patch patch = patchFor(block.rows);
+    patch.fill(b, image, lines, {group * channels_, channels_});
+    const int weights = packed_ ? packWeights(b) : b.scratch(type_, size(depth_) * tile_.columns);
+    const auto stageWeights = [&](const Expr& panel) {
+      if (packed_) return;
+      stage(
+          b, problem_.target, weights, depth_, tile_.columns, false,
+          [&](const Expr& k, const Expr& j) { return k * tile_.columns + j; },
+          [&](const Expr& k, const Expr& j) { return weight(group, panels.first + panel, k, j); });
+    };
+
+    const bool rowsOutside = packed_ && size(lines_ * linePixels_) > size(features_) &&
+                             block.columns <= roomFor(problem_.target, panelBytes());
+    const Expr pixels = lines.count * linePixels_;
+    const Expr panelSize = depth_ * tile_.columns;
+    const auto multiply = [&](const Expr& rowTile, const Expr& next, const PanelTile& tile) {
+      const auto& [i, j, panel, inside] = tile;
+      const Expr row = rowOf(rowTile, i, pixels);
+      Point features = featuresOf(image, group, panel, j);
+      features.valid = inside;
+      const Point point = features.within(pixelAxes_, lines.first * linePixels_ + row);
+      prefetchOutputs(b, problem_.kernel, point, j);
+      const Expr sums = b.tile({i, j}, type_);
+      b.assign(sums, features(conv_.bias));
+      const Expr start = packed_ ? (group * panels_ + panel) * panelSize : 0;
+      const int64_t passes = divideUp(block.rows * size(linePixels_), tile_.rows);
+      const Lookahead lookahead = packed_ && !rowsOutside
+                                      ? Lookahead(weights, (group * panels_ + next) * panelSize,
+                                                  depth_, tile_.columns, passes, rowTile)
+                                      : Lookahead();
+      const Expr corner = patch.offsetOf(unflatten(row, extentsOf(pixelAxes_)));
+      forEachRun(b, runsOf(patch), corner, 0,
+                 [&](const Run& run, const Expr& at, const Expr& done) {
+                   accumulate(
+                       b, sums, run.length(),
+                       [&](const Expr& k) { return b.load(patch.buffer(), at + k * run.stride); },
+                       [&](const Expr& k) {
+                         return b.load(weights, start + (done + k) * tile_.columns + j);
+                       },
+                       lookahead.after(done));
+                 });
+      storeTile(b, problem_.kernel, point, sums);
+    };
+    const auto inPanel = [&](const Expr& rowTile, const Expr& localPanel) {
+      const Expr panel = panels.first + localPanel;
+      forPanel(b, tile_, features_, panel, [&](const PanelTile& tile) {
+        multiply(rowTile, nextPanel(panel, panels, block), tile);
+      });
+    };
+    forEachTile(b, ceilDivide(pixels, tile_.rows), panels.count, rowsOutside, inPanel,
+                stageWeights);
+    return b.finish(problem_.sizes);
+  }
+
+ private:
+  int64_t size(const Expr& extent) const { return mostOf(extent, problem_.sizes); }
+  int64_t panelBytes() const { return size(depth_) * tile_.columns * bytesOf(type_); }
+  Patch patchFor(int64_t lines) const { return {problem_, lines, size(channels_), planar_}; }
+
+  /// `point` at column `j` of one of a group's panels.
+  Point featuresOf(const Point& point, const Expr& group, const Expr& panel, const Expr& j) const {
+    const Expr feature = panel * tile_.columns + j;
+    Point placed = point.with(conv_.feature, group * features_ + feature);
+    if (!isTrue(equal(features_ % tile_.columns, 0))) placed.valid = feature < features_;
+    return placed;
+  }
+
+  Expr weight(const Expr& group, const Expr& panel, const Expr& k, const Expr& j) const {
+    return orZero(featuresOf({}, group, panel, j).within(depthAxes_, k), conv_.weight);
+  }
+
+  int packWeights(Builder& b) const {
+    const Expr group = b.newAxis(conv_.groups);
+    const Expr panel = b.newAxis(panels_);
+    const Expr j = b.newAxis(tile_.columns);
+    Exprs axes{group, panel};
+    axes.insert(axes.end(), depthAxes_.begin(), depthAxes_.end());
+    axes.push_back(j);
+    return b.pack(type_, axes, orZero(featuresOf({}, group, panel, j), conv_.weight));
+  }
+
+  /// Outermost first.
+  std::vector<Run> runsOf(const Patch& patch) const {
+    std::vector<Run> runs;
+    int window = 0;
+    for (const Expr& position : depthAxes_) {
+      const int64_t stride =
+          position == conv_.groupChannel ? patch.channelStride() : patch.tapStride(window++);
+      if (position.extent().integer() == 1) continue;
+      if (runs.empty() || position.extent() * stride != runs.back().stride) runs.emplace_back();
+      runs.back().axes.push_back(position);
+      runs.back().stride = stride;
+    }
+    if (runs.empty()) runs.push_back({{}, 1});
+    return runs;
+  }
+
+  /// Loops over all runs but the last, which `body` gets with its offset in the patch and the
+  /// steps of the depth before it.
+  static void forEachRun(Builder& b, std::span<const Run> runs, const Expr& at, const Expr& outer,
+                         const std::function<void(const Run&, const Expr&, const Expr&)>& body) {
+    const Run& run = runs.front();
+    if (runs.size() == 1) return body(run, at, outer * run.length());
+    b.loop(run.length(), [&](const Expr& step) {
+      forEachRun(b, runs.subspan(1), at + step * run.stride, outer * run.length() + step, body);
+    });
+  }
+
+  const Problem& problem_;
+  const Conv& conv_;
+  ElementType type_;
+  Exprs pixelAxes_;
+  Expr lines_;
+  Expr linePixels_;
+  Expr channels_;  ///< Of one group, as are the features
+  Expr features_;
+  bool planar_;
+  RegisterTile tile_;
+  Expr panels_;
+  Exprs depthAxes_;  ///< Taps and channels, in the patch's order
+  Expr depth_;
+  bool packed_;
+};
+
+}  // namespace
+
+Program directConv(const Problem& problem) { return DirectConv(problem).write(); }
+double directConvCycles(const Problem& problem) { return DirectConv(problem).blockSize().cycles; }
+
+}  // namespace smalti::codegen::cpu

@@ -1,0 +1,275 @@
+// Matrix products. The right operand lies in panels, [panel][depth][tile columns], packed when the
+// model loads if it is constant and by each task if not. The left operand is broadcast from where
+// it lies. A tile stays in registers over the whole depth, so the epilogue runs on registers too.
+
+#include "codegen/templates/cpu/matmul/gemm.h"
+
+#include <algorithm>
+
+#include "codegen/templates/cpu/common/parts.h"
+#include "codegen/templates/cpu/templates.h"
+#include "ops/expr/expr_walk.h"
+#include "ops/support/error.h"
+
+namespace smalti::codegen {
+namespace cpu {
+namespace {
+
+/// A block of rows has at least this many tiles, however deep they are, to amortise each panel.
+constexpr int64_t fewestRowTiles = 8;
+/// Deeper sums are made in parts, since rounding errors grow with the length of a sum.
+constexpr int64_t longestSum = 4096;
+
+class Matmul {
+ public:
+  Matmul(const Problem& problem, const Contract& contract)
+      : problem_(problem),
+        contract_(inMemoryOrder(problem, contract)),
+        type_(problem.kernel.result.type()),
+        rows_(product(extentsOf(contract_.rows))),
+        columns_(product(extentsOf(contract_.columns))),
+        depth_(product(extentsOf(contract_.depth))),
+        deepest_(mostOf(depth_, problem.sizes)),
+        packsRight_(isPackable(problem.kernel, contract_.right) && columns_.integer() &&
+                    depth_.integer()),
+        stagesLeft_(!isReadInPlace()),
+        tile_(chooseTile(problem, rows_, columns_,
+                         {.evenRows = stagesLeft_ || hasEvenRows(), .narrowsLastPanel = true})),
+        rowTiles_(ceilDivide(rows_, tile_.rows)),
+        panels_(ceilDivide(columns_, tile_.columns)),
+        b_(problem.kernel, fmt::format("matmul_{}x{}", tile_.rows, tile_.columns)) {}
+
+  Program write() {
+    // The smaller operand stays in cache while the larger streams past it.
+    const int64_t panelBytes = deepest_ * tile_.columns * bytesOf(type_);
+    const bool rowsOutside = packsRight_ && size(rows_) > size(columns_) &&
+                             size(panels_) <= roomFor(problem_.target, panelBytes);
+    const Block block = blockSize(rowsOutside);
+    const bool stages = !packsRight_ || (stagesLeft_ && !rowsOutside);
+    const Block piece =
+        stages ? block : choosePiece(problem_.target, block, rowsOutside, cyclesPerCell());
+    const Exprs task =
+        b_.tasks({product(extentsOf(contract_.batch)), ceilDivide(rowTiles_, block.rows),
+                  ceilDivide(panels_, block.columns), divideUp(block.columns, piece.columns),
+                  divideUp(block.rows, piece.rows)});
+    const Point matrix = Point().within(contract_.batch, task[0]);
+    const Share blockPanels(panels_, block.columns, task[2]);
+    const Share panels = blockPanels.part(piece.columns, task[3]);
+    const Share rowTiles = Share(rowTiles_, block.rows, task[1]).part(piece.rows, task[4]);
+
+    // Where rows are outside, a row tile is staged just before its use, and never leaves the cache.
+    if (stagesLeft_)
+      staged_ = b_.scratch(type_, (rowsOutside ? 1 : block.rows) * tile_.rows * pitch());
+    if (stagesLeft_ && !rowsOutside) {
+      b_.loop(rowTiles.count,
+              [&](const Expr& slot) { stageLeft(matrix, rowTiles.first + slot, slot); });
+    }
+    const int right = packsRight_ ? packRight() : b_.scratch(type_, deepest_ * tile_.columns);
+    const bool readsRightInPlace =
+        !packsRight_ && block.rows == 1 &&
+        runsAlong(problem_, contract_.right, contract_.columns, contract_.depth);
+    const auto startOf = [&](const Expr& panel) {
+      return packsRight_ ? (packedMatrix(matrix) * panels_ + panel) * depth_ * tile_.columns : 0;
+    };
+    const auto multiply = [&](const Expr& localRowTile, const Expr& localPanel) {
+      const Expr rowTile = rowTiles.first + localRowTile;
+      Lookahead lookahead;
+      if (rowsOutside) {
+        lookahead = fetchRows(matrix, rowTile + 1, block.columns, localPanel);
+      } else if (packsRight_) {
+        const Expr next = startOf(nextPanel(panels.first + localPanel, blockPanels, block));
+        lookahead = {right,         next,       depth_,
+                     tile_.columns, block.rows, task[4] * piece.rows + localRowTile};
+      }
+      forPanel(b_, tile_, columns_, panels.first + localPanel, [&](const PanelTile& tile) {
+        const Expr row = rowOf(rowTile, tile.i, rows_);
+        const Line leftAt = [&](const Expr& k) {
+          if (!stagesLeft_) return leftElement(matrix, row, k);
+          return b_.load(staged_, stagedAt(rowsOutside ? 0 : localRowTile, tile.i, k));
+        };
+        Point columns = matrix.within(contract_.columns, tile.panel * tile_.columns + tile.j);
+        columns.valid = tile.inside;
+        const Line rightAt = [&](const Expr& k) {
+          if (readsRightInPlace) return orZero(columns.within(contract_.depth, k), contract_.right);
+          return b_.load(right, startOf(tile.panel) + k * tile_.columns + tile.j);
+        };
+        const Point point = columns.within(contract_.rows, row);
+        prefetchOutputs(b_, problem_.kernel, point, tile.j);
+        const Expr sums = b_.tile({tile.i, tile.j}, type_);
+        b_.assign(sums, columns(contract_.bias));
+        sumOverDepth(sums, leftAt, rightAt, lookahead);
+        storeTile(b_, problem_.kernel, point, sums);
+      });
+    };
+    forEachTile(b_, rowTiles.count, panels.count, rowsOutside, multiply, [&](const Expr& outer) {
+      if (rowsOutside && stagesLeft_) stageLeft(matrix, rowTiles.first + outer, 0);
+      if (!packsRight_ && !readsRightInPlace) stageRight(right, matrix, panels.first + outer);
+    });
+    return b_.finish(problem_.sizes);
+  }
+
+ private:
+  int64_t size(const Expr& extent) const { return mostOf(extent, problem_.sizes); }
+
+  void sumOverDepth(const Expr& sums, const Line& left, const Line& right,
+                    const Lookahead& lookahead) {
+    if (deepest_ <= longestSum) return accumulate(b_, sums, depth_, left, right, lookahead);
+    b_.loop(ceilDivide(depth_, longestSum), [&](const Expr& step) {
+      const Share part(depth_, longestSum, step);
+      const Expr partial = b_.tile(sums.operands(), type_);
+      b_.assign(partial, 0);
+      accumulate(
+          b_, partial, part.count, [&](const Expr& k) { return left(part.first + k); },
+          [&](const Expr& k) { return right(part.first + k); }, lookahead.after(part.first));
+      b_.assign(sums, sums + partial);
+    });
+  }
+
+  /// Whether the left operand is a plain load that runs along the depth.
+  bool isReadInPlace() const {
+    const Expr& left = contract_.left;
+    if (left.op() != Op::Load || !isTrue(left.mask()) || collect(left, Op::Load).size() > 1 ||
+        problem_.kernel.buffers[left.id()].type != type_) {
+      return false;
+    }
+    const Expr k = axis(-1, depth_);
+    return deepest_ == 1 || strideOf(Point().within(contract_.depth, k)(left.operand(0)), k) == 1;
+  }
+
+  /// Between the rows of one of the left operand's loads.
+  std::optional<Expr> rowStride(const Expr& read) const {
+    const Expr row = axis(-1, rows_);
+    return strideOf(Point().within(contract_.rows, row)(read.operand(0)), row);
+  }
+
+  /// Fetches a row tile of the left operand, if that is one piece of memory.
+  Lookahead fetchRows(const Point& matrix, const Expr& rowTile, int64_t passes,
+                      const Expr& pass) const {
+    const Expr read = mainLoad(contract_.left);
+    if (!read.defined() || collect(read, Op::Load).size() > 1 || rowStride(read) != depth_)
+      return {};
+    const Point first =
+        matrix.within(contract_.rows, rowTile * tile_.rows).within(contract_.depth, 0);
+    return {read.id(), first(read.operand(0)), depth_, tile_.rows, passes, pass};
+  }
+
+  bool hasEvenRows() const {
+    const std::optional<Expr> stride = rowStride(contract_.left);
+    // Rows that are a multiple of 2 KiB apart compete for the same few lines of the cache.
+    return rows_.bounds().low >= mostTileRows && stride && stride->integer() &&
+           *stride->integer() * bytesOf(type_) % 2048 != 0;
+  }
+
+  Block blockSize(bool rowsOutside) const {
+    const double fetch = deepest_ * bytesOf(type_) * cyclesPerFarByte;
+    const int64_t room = roomFor(problem_.target, deepest_ * tile_.rows * bytesOf(type_));
+    const Side rows{size(rowTiles_), rowsOutside ? size(rowTiles_) : std::max(room, fewestRowTiles),
+                    tile_.rows * fetch * (stagesLeft_ ? 2 : 1)};
+    const Side panels{size(panels_), size(panels_), tile_.columns * fetch * (packsRight_ ? 1 : 3)};
+    return chooseBlock(problem_.target, sizeOf(contract_.batch, problem_.sizes), rows, panels,
+                       cyclesPerCell());
+  }
+
+  double cyclesPerCell() const { return deepest_ * tile_.cyclesPerStep; }
+
+  Expr leftElement(const Point& matrix, const Expr& row, const Expr& k) const {
+    return matrix.within(contract_.rows, row).within(contract_.depth, k)(contract_.left);
+  }
+
+  int64_t pitch() const { return pitchFor(problem_.target, type_, deepest_); }
+  Expr stagedAt(const Expr& slot, const Expr& i, const Expr& k) const {
+    return (slot * tile_.rows + i) * pitch() + k;
+  }
+
+  void stageLeft(const Point& matrix, const Expr& rowTile, const Expr& slot) {
+    stage(
+        b_, problem_.target, staged_, tile_.rows, depth_,
+        runsAlong(problem_, contract_.left, contract_.rows, contract_.depth),
+        [&](const Expr& i, const Expr& k) { return stagedAt(slot, i, k); },
+        [&](const Expr& i, const Expr& k) {
+          return leftElement(matrix, rowOf(rowTile, i, tile_.rows, rows_), k);
+        });
+  }
+
+  Expr rightElement(const Point& matrix, const Expr& panel, const Expr& k, const Expr& j) const {
+    const Point point =
+        inTiles(matrix, contract_.columns, panel * tile_.columns + j, tile_.columns);
+    return orZero(point.within(contract_.depth, k), contract_.right);
+  }
+
+  /// The batch axes along which the right operand varies.
+  Exprs rightBatch() const {
+    Exprs axes = contract_.batch;
+    std::erase_if(axes, [&](const Expr& position) { return !contains(contract_.right, position); });
+    return axes;
+  }
+
+  Expr packedMatrix(const Point& matrix) const {
+    return matrix(flatten(rightBatch(), extentsOf(rightBatch())));
+  }
+
+  int packRight() {
+    const Expr panel = b_.newAxis(panels_);
+    const Expr k = b_.newAxis(depth_);
+    const Expr j = b_.newAxis(tile_.columns);
+    Exprs axes = rightBatch();
+    axes.insert(axes.end(), {panel, k, j});
+    return b_.pack(type_, axes, rightElement({}, panel, k, j));
+  }
+
+  void stageRight(int buffer, const Point& matrix, const Expr& panel) {
+    stage(
+        b_, problem_.target, buffer, depth_, tile_.columns,
+        runsAlong(problem_, contract_.right, contract_.depth, contract_.columns),
+        [&](const Expr& k, const Expr& j) { return k * tile_.columns + j; },
+        [&](const Expr& k, const Expr& j) { return rightElement(matrix, panel, k, j); });
+  }
+
+  const Problem& problem_;
+  Contract contract_;
+  ElementType type_;
+  Expr rows_;
+  Expr columns_;
+  Expr depth_;
+  int64_t deepest_;
+  bool packsRight_;
+  bool stagesLeft_;
+  RegisterTile tile_;
+  Expr rowTiles_;
+  Expr panels_;
+  Builder b_;
+  int staged_ = 0;  ///< The left operand's scratch buffer
+};
+
+}  // namespace
+
+Contract inMemoryOrder(const Problem& problem, Contract contract) {
+  const Expr& stored = problem.kernel.outputs.front().offset;
+  const Expr read = mainLoad(contract.left);
+  const auto order = [&](Exprs& axes, const Expr& offset) {
+    const Exprs moving = codegen::inMemoryOrder(axes, offset, problem.sizes);
+    std::erase_if(axes, [](const Expr& position) { return position.extent().integer() != 1; });
+    axes.insert(axes.end(), moving.begin(), moving.end());
+  };
+  order(contract.columns, stored);
+  order(contract.rows, read.defined() ? read.operand(0) : stored);
+  if (read.defined()) order(contract.depth, read.operand(0));
+  return contract;
+}
+
+Program matmul(const Problem& problem, const Contract& contract) {
+  return Matmul(problem, contract).write();
+}
+
+}  // namespace cpu
+
+Candidates cpuContractCandidates(const Kernel& kernel, const Target& target,
+                                 const SymbolValues& sizes) {
+  const Problem problem{kernel, target, sizes};
+  const Contract& contract = std::get<Contract>(kernel.anchor);
+  if (Candidates narrow = cpu::narrowProduct(problem, contract, boolean(true)); !narrow.empty())
+    return narrow;
+  return {[=] { return cpu::matmul(problem, contract); }};
+}
+
+}  // namespace smalti::codegen

@@ -1,0 +1,59 @@
+#include "codegen/templates/gpu/common/operand.h"
+
+#include "ops/expr/expr_walk.h"
+
+namespace smalti::codegen {
+namespace {
+
+constexpr int highestRank = 5;
+
+Exprs batchInUse(const Operand& operand) {
+  Exprs used = operand.batch;
+  std::erase_if(used, [&](const Expr& position) { return !contains(operand.element, position); });
+  return used;
+}
+
+/// Beside bytes, each operand keeps its own type.
+ElementType typeOf(const Kernel& kernel, const Operand& operand) {
+  const Expr& element = operand.element;
+  if (bytesOf(kernel.operandType) > 1) return kernel.operandType;
+  const bool isNarrowLoad = element.op() == Op::Load &&
+                            bytesOf(kernel.buffers[element.id()].type) == 2 &&
+                            isFloat(element.type());
+  if (isNarrowLoad) return kernel.buffers[element.id()].type;
+  return element.type() == ElementType::Int8 || element.type() == ElementType::UInt8
+             ? element.type()
+             : kernel.operandType;
+}
+
+std::optional<View> copyableView(const Kernel& kernel, const Operand& operand) {
+  std::vector<Exprs> dimensions;
+  for (const Expr& position : batchInUse(operand)) dimensions.push_back({position});
+  dimensions.insert(dimensions.end(), {operand.rows, operand.columns});
+  auto view = asView(operand.element, dimensions);
+  const bool fits = view && dimensions.size() <= highestRank;
+  return fits && isCopyable(kernel, *view, typeOf(kernel, operand)) ? view : std::nullopt;
+}
+
+}  // namespace
+
+bool isCopyable(const Kernel& kernel, const Operand& operand) {
+  return copyableView(kernel, operand).has_value();
+}
+
+Expr streamTiles(Builder& b, const Kernel& kernel, const Operand& operand, const Placement& place,
+                 const Expr& rows, const Expr& columns, const Expr& step, int depth) {
+  if (const auto view = copyableView(kernel, operand)) {
+    Box box{*view};
+    for (const Expr& position : batchInUse(operand)) box.origin.push_back(place.batch(position));
+    box.rowDimension = static_cast<int>(box.origin.size());
+    box.origin.insert(box.origin.end(), {place.firstRow, place.firstColumn});
+    return b.stream(typeOf(kernel, operand), rows, columns, step, depth, box);
+  }
+  const Point point = place.batch.at(operand.rows, place.firstRow + rows)
+                          .at(operand.columns, place.firstColumn + columns);
+  return b.stream(typeOf(kernel, operand), rows, columns, step, depth,
+                  point.orZero(operand.element));
+}
+
+}  // namespace smalti::codegen

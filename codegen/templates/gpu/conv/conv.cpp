@@ -1,0 +1,76 @@
+// A convolution on a GPU, as a product.
+
+#include "codegen/templates/gpu/conv/depthwise.h"
+#include "codegen/templates/gpu/matmul/gemm.h"
+#include "ops/expr/expr_walk.h"
+
+namespace smalti::codegen {
+namespace {
+
+/// Above the ids of a kernel's axes, and below those of a program's.
+constexpr int groupId = 900;
+
+/// The copy engine's im2col mode has 16 bits for the corners, and 16 for the offsets, of all the
+/// windows together.
+bool fitsPatches(const Conv& conv, const SymbolValues& sizes) {
+  if (conv.windows.empty() || conv.windows.size() > 3) return false;
+  const int64_t limit = int64_t{1} << (16 / conv.windows.size() - 1);
+  for (const Window& window : conv.windows) {
+    if (!window.tap.extent().integer() || window.stride > 8) return false;
+    const Expr overhang = (window.output.extent() - 1) * window.stride - window.input.extent();
+    // Another size moves either corner by less than a stride or two.
+    const int64_t reach = *window.tap.extent().integer() * window.dilation + 2 * window.stride +
+                          std::abs(evaluate(window.padding, sizes));
+    if (reach >= limit || std::abs(evaluate(overhang, sizes)) + reach >= limit) return false;
+  }
+  return true;
+}
+
+std::optional<View> imageOf(const Problem& problem, const Conv& conv, int64_t stepDepth) {
+  std::vector<Exprs> dimensions = {{conv.batch}};
+  for (const Window& window : conv.windows) dimensions.push_back({window.input});
+  dimensions.push_back({conv.channel});
+  auto view = asView(conv.input, dimensions);
+  // A step that overran its group would multiply the next group's infinities by zero.
+  const bool whole = conv.groups == 1 || knownMultiple(conv.groupChannel.extent()) % stepDepth == 0;
+  const bool usable =
+      view && whole && isCopyable(problem.kernel, *view, problem.kernel.operandType);
+  return usable && fitsPatches(conv, problem.sizes) ? view : std::nullopt;
+}
+
+}  // namespace
+
+Product productOf(const Problem& problem) {
+  if (const auto* contract = std::get_if<Contract>(&problem.kernel.anchor)) {
+    return {*contract, {}, problem.kernel.outputs};
+  }
+  const auto& conv = std::get<Conv>(problem.kernel.anchor);
+  const Expr group = axis(groupId, conv.groups);
+  const Expr feature = axis(conv.feature.id(), conv.feature.extent() / conv.groups);
+  const Point grouped = Point().with(conv.feature, group * feature.extent() + feature);
+
+  Product product{{{group}, {conv.batch}, {feature}, {conv.groupChannel}}};
+  Point input = Point().with(conv.channel, group * conv.groupChannel.extent() + conv.groupChannel);
+  for (const Window& window : conv.windows) {
+    product.rows.push_back(window.output);
+    product.taps.push_back(window.tap);
+    input = underTap(input, window, window.output, window.tap);
+  }
+  product.left = input.orZero(conv.input);
+  product.right = grouped(conv.weight);
+  product.bias = grouped(conv.bias);
+  for (const Output& output : problem.kernel.outputs) {
+    product.outputs.push_back({output.buffer, grouped(output.offset), grouped(output.value)});
+  }
+  product.windows = conv.windows;
+  product.image = imageOf(problem, conv, stepDepthOf(problem, product));
+  return product;
+}
+
+Candidates convCandidates(const Problem& problem) {
+  if (isUnrollableDepthwise(std::get<Conv>(problem.kernel.anchor)))
+    return depthwiseCandidates(problem);
+  return productCandidates(problem, productOf(problem));
+}
+
+}  // namespace smalti::codegen

@@ -1,0 +1,141 @@
+// Depthwise convolution on a GPU. It has too little arithmetic for the matrix unit.
+
+#include "codegen/templates/gpu/conv/depthwise.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "codegen/templates/gpu/conv/strip.h"
+#include "ops/support/error.h"
+
+namespace smalti::codegen {
+namespace {
+
+constexpr int64_t widestFilter = 16;
+
+struct Schedule : Strip {
+  // When pooling, a task takes a slice of the channels of one image, some strips at a time.
+  int64_t slice = 0;
+  int64_t strips = 0;
+};
+
+const Conv& convOf(const Kernel& kernel) { return std::get<Conv>(kernel.anchor); }
+
+Program depthwise(const Problem& problem, const Schedule& schedule) {
+  const Kernel& kernel = problem.kernel;
+  const Conv& conv = convOf(kernel);
+  const Crew crew;
+  Builder b(kernel, fmt::format("depthwise_{}x{}", schedule.pixels, schedule.channels), crew);
+  Exprs places = stripAxes(b, conv, schedule.pixels);
+  const Expr strip = places.back();
+  places.insert(places.begin(), conv.batch);
+  places.push_back(conv.feature);
+  const int64_t span = crew.warps * problem.target.warpThreads * schedule.channels;
+  const Expr task = b.tasks({ceilDivide(countOf(places), span)})[0];
+  const Expr lane = b.arange(span);
+  const Point place = Point().at(places, task * span + lane);
+  for (const Point& point :
+       convolveStrip(b, kernel, schedule, place, strip, {lane}, readerOf(conv))) {
+    for (const Output& output : kernel.outputs) storeOutput(b, output, point);
+  }
+  return b.finish(problem.sizes);
+}
+
+int64_t threadsOf(const Schedule& schedule) {
+  return schedule.strips * schedule.slice / schedule.channels;
+}
+
+Program depthwiseAndPool(const Problem& problem, const Schedule& schedule) {
+  const Kernel& kernel = problem.kernel;
+  const Conv& conv = convOf(kernel);
+  Builder b(kernel,
+            fmt::format("depthwise_{}x{}_pool_{}x{}", schedule.pixels, schedule.channels,
+                        schedule.strips, schedule.slice),
+            {static_cast<int>(threadsOf(schedule) / problem.target.warpThreads)});
+  const Exprs strips = stripAxes(b, conv, schedule.pixels);
+  const Exprs task = b.tasks({conv.batch.extent(), ceilDivide(conv.groups, schedule.slice)});
+  const auto [s, c] = b.arange(schedule.strips, schedule.slice);
+  const Point plane =
+      Point().with(conv.batch, task[0]).at({conv.feature}, task[1] * schedule.slice + c);
+
+  PlaneWriter writer(b, kernel, s, c);
+  b.loop(ceilDivide(countOf(strips), schedule.strips), [&, s = s, c = c](const Expr& round) {
+    const Point place = plane.at(strips, round * schedule.strips + s);
+    writer.write(convolveStrip(b, kernel, schedule, place, strips.back(), {s, c}, readerOf(conv)));
+  });
+  writer.finish(plane);
+  return b.finish(problem.sizes);
+}
+
+/// In clock cycles of an H100, roughly, for the busiest processor.
+double estimate(const Problem& problem, const Schedule& schedule) {
+  const Conv& conv = convOf(problem.kernel);
+  const Window& last = conv.windows.back();
+  const int64_t width = *last.tap.extent().integer();
+  int64_t strips = divideUp(sizeOf({last.output}, problem.sizes), schedule.pixels);
+  int64_t lines = 1;
+  for (const Window& window : std::span(conv.windows).first(conv.windows.size() - 1)) {
+    strips *= sizeOf({window.output}, problem.sizes);
+    lines *= *window.tap.extent().integer();
+  }
+  const int64_t images = sizeOf({conv.batch}, problem.sizes);
+  const bool pools = schedule.slice > 0;
+  const int64_t warps = pools ? threadsOf(schedule) / 32 : 4;
+  const int64_t blocks = pools ? images * divideUp(conv.groups, schedule.slice)
+                               : divideUp(images * strips * conv.groups / schedule.channels, 128);
+  const double rounds = pools ? divideUp(strips, schedule.strips) : 1;
+
+  const double loads = lines * ((schedule.pixels - 1) * last.stride + 2 * width);
+  const double instructions = 60 + loads * (2 + schedule.channels) +
+                              (lines * width + 8.0) * schedule.pixels * schedule.channels;
+  // A warp's load takes a cycle for each line of the cache that it touches.
+  const double touched = pools ? std::max<int64_t>(32 * schedule.channels / schedule.slice, 2) : 2;
+  const double busy = divideUp(blocks, problem.target.processors) * warps *
+                      std::max(instructions / 3.5, loads * touched);
+  const double serial =
+      divideUp(blocks * warps, problem.target.processors * 16) * (800 + 2 * instructions);
+  return rounds * (std::max(busy, serial) + std::min(busy, serial) / 3);
+}
+
+}  // namespace
+
+bool isUnrollableDepthwise(const Conv& conv) {
+  const auto small = [](const Window& window) {
+    return window.tap.extent().integer().value_or(INT64_MAX) <= widestFilter;
+  };
+  // Bytes for the matrix unit may have one channel and one feature too.
+  return conv.input.type() == conv.bias.type() && !conv.windows.empty() &&
+         conv.feature.extent().integer() == conv.groups &&
+         conv.groupChannel.extent().integer() == 1 &&
+         std::all_of(conv.windows.begin(), conv.windows.end(), small);
+}
+
+Candidates depthwiseCandidates(const Problem& problem) {
+  const Conv& conv = convOf(problem.kernel);
+  const bool pools = problem.kernel.sequel.has_value();
+  const int64_t strip = sizeOf({conv.windows.back().output}, problem.sizes) % 7 == 0 ? 7 : 8;
+  std::vector<Schedule> schedules;
+  for (const int64_t channels : {4, 2, 1}) {
+    if (conv.groups % channels != 0 || (channels == 1 && conv.groups % 2 == 0)) continue;
+    for (const int64_t pixels : {strip, int64_t{4}, int64_t{2}}) {
+      if (!pools) schedules.push_back({{channels, pixels}});
+      for (int64_t slice = 8; pools && slice <= 128; slice *= 2) {
+        for (const int64_t threads : {128, 256, 512}) {
+          schedules.push_back({{channels, pixels}, slice, threads * channels / slice});
+        }
+      }
+    }
+  }
+  std::stable_sort(schedules.begin(), schedules.end(),
+                   [&](const Schedule& left, const Schedule& right) {
+                     return estimate(problem, left) < estimate(problem, right);
+                   });
+  schedules.resize(std::min(schedules.size(), shortList));
+  Candidates found;
+  for (const Schedule& schedule : schedules) {
+    found.push_back([=] { return (pools ? depthwiseAndPool : depthwise)(problem, schedule); });
+  }
+  return found;
+}
+
+}  // namespace smalti::codegen

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "codegen/templates/common/templates.h"
+
+namespace smalti::codegen {
+
+/// Whether each feature reads the one channel of its own index, through a small filter.
+bool isUnrollableDepthwise(const Conv& conv);
+
+/// For a kernel whose Conv is that.
+Candidates depthwiseCandidates(const Problem& problem);
+
+}  // namespace smalti::codegen

@@ -1,0 +1,115 @@
+#include "codegen/templates/gpu/conv/strip.h"
+
+#include <map>
+
+namespace smalti::codegen {
+namespace {
+
+constexpr int64_t mostUnrolledProducts = 1024;
+
+const Conv& convOf(const Kernel& kernel) { return std::get<Conv>(kernel.anchor); }
+
+Expr packedWeight(Builder& b, const Kernel& kernel) {
+  const Conv& conv = convOf(kernel);
+  Expr weight = Point().with(conv.groupChannel, 0)(conv.weight);
+  if (!isPackable(kernel, weight)) return weight;
+  Exprs axes;
+  for (const Window& window : conv.windows) axes.push_back(window.tap);
+  axes.push_back(conv.feature);
+  return b.load(b.pack(kernel.operandType, axes, weight), flatten(axes, extentsOf(axes)));
+}
+
+}  // namespace
+
+InputReader readerOf(const Conv& conv) {
+  return [&conv](const Point& tap, const Expr& pixel, int64_t column) {
+    Point input = tap.with(conv.channel, tap(conv.feature));
+    for (const Window& window : std::span(conv.windows).first(conv.windows.size() - 1)) {
+      input = underTap(input, window, tap(window.output), tap(window.tap));
+    }
+    return underTap(input, conv.windows.back(), pixel, column).orZero(conv.input);
+  };
+}
+
+Exprs stripAxes(Builder& b, const Conv& conv, int64_t pixels) {
+  Exprs axes;
+  for (const Window& window : conv.windows) axes.push_back(window.output);
+  axes.back() = b.newAxis(ceilDivide(axes.back().extent(), pixels));
+  return axes;
+}
+
+std::vector<Point> convolveStrip(Builder& b, const Kernel& kernel, const Strip& strip,
+                                 const Point& place, const Expr& along, const Exprs& lanes,
+                                 const InputReader& read) {
+  const Conv& conv = convOf(kernel);
+  const Window& last = conv.windows.back();
+  const std::span outer(conv.windows.begin(), conv.windows.end() - 1);
+  const int64_t width = *last.tap.extent().integer();
+  const Expr firstPixel = place(along) * strip.pixels;
+  const Expr weight = packedWeight(b, kernel);
+  Exprs outerTaps;
+  for (const Window& window : outer) outerTaps.push_back(window.tap);
+
+  const Expr bias = b.tile(lanes, place(conv.bias));
+  Exprs sums;
+  for (int64_t pixel = 0; pixel < strip.pixels; ++pixel) sums.push_back(b.tile(lanes, bias));
+  const auto addLine = [&](const Expr& line) {
+    const Point tap = place.within(outerTaps, line);
+    Exprs weights;
+    for (int64_t column = 0; column < width; ++column) {
+      weights.push_back(b.tile(lanes, tap.with(last.tap, column)(weight)));
+    }
+    std::map<int64_t, Expr> inputs;
+    Exprs updated = sums;
+    for (int64_t pixel = 0; pixel < strip.pixels; ++pixel) {
+      for (int64_t column = 0; column < width; ++column) {
+        Expr& kept = inputs[pixel * last.stride + column * last.dilation];
+        if (!kept.defined()) kept = b.tile(lanes, read(tap, firstPixel + pixel, column));
+        updated[pixel] = multiplyAdd(kept, weights[column], updated[pixel]);
+      }
+    }
+    for (int64_t pixel = 0; pixel < strip.pixels; ++pixel) b.assign(sums[pixel], updated[pixel]);
+  };
+  const int64_t lines = *countOf(outerTaps).integer();
+  if (lines * width * strip.pixels * strip.channels <= mostUnrolledProducts) {
+    for (int64_t line = 0; line < lines; ++line) addLine(line);
+  } else {
+    b.loop(lines, addLine);
+  }
+
+  std::vector<Point> points;
+  for (int64_t pixel = 0; pixel < strip.pixels; ++pixel) {
+    points.push_back(place.at({last.output}, firstPixel + pixel).with(kernel.result, sums[pixel]));
+  }
+  return points;
+}
+
+PlaneWriter::PlaneWriter(Builder& b, const Kernel& kernel, const Expr& strips, const Expr& channels)
+    : b_(b), kernel_(kernel), lanes_{strips, channels} {
+  if (kernel.sequel) partial_ = b.tile(lanes_, realConstant(kernel.sequel->element.type(), 0));
+}
+
+void PlaneWriter::write(const std::vector<Point>& pixels) {
+  for (Point point : pixels) {
+    if (kernel_.sequel) {
+      const Expr element = b_.tile(lanes_, point(kernel_.sequel->element));
+      b_.assign(partial_, partial_ + where(point.valid, element, 0));
+      point = point.with(kernel_.sequel->element, element);
+    }
+    for (const Output& output : kernel_.outputs) {
+      if (!isOfSequel(kernel_, output)) storeOutput(b_, output, point);
+    }
+  }
+}
+
+void PlaneWriter::finish(const Point& plane) {
+  if (!kernel_.sequel) return;
+  const Point pooled =
+      plane.with(kernel_.sequel->column, 0)
+          .with(kernel_.sequel->result, b_.reduce(Combiner::Sum, partial_, {lanes_[0]}));
+  for (const Output& output : kernel_.outputs) {
+    if (isOfSequel(kernel_, output)) storeOutput(b_, output, pooled);
+  }
+}
+
+}  // namespace smalti::codegen

@@ -1,0 +1,48 @@
+#pragma once
+
+// The arithmetic of a depthwise convolution on a GPU. Each thread takes a few channels of a strip
+// of pixels, and reuses every input across the strip's windows.
+
+#include "codegen/templates/common/access.h"
+
+namespace smalti::codegen {
+
+struct Strip {
+  int64_t channels;  ///< Of one thread
+  int64_t pixels;    ///< Along the last dimension
+};
+
+/// Gives the input under one `column` of the filter for one `pixel` of a strip. `tap` is the
+/// strip's place, with a position for the taps of the other windows.
+using InputReader = std::function<Expr(const Point& tap, const Expr& pixel, int64_t column)>;
+
+/// Reads the Conv's own input.
+InputReader readerOf(const Conv& conv);
+
+/// The axes that count the strips of one image; the last is along a line.
+Exprs stripAxes(Builder& b, const Conv& conv, int64_t pixels);
+
+/// Convolves the strip that `along` counts at `place`, and gives the point of each of its pixels,
+/// with its result.
+std::vector<Point> convolveStrip(Builder& b, const Kernel& kernel, const Strip& strip,
+                                 const Point& place, const Expr& along, const Exprs& lanes,
+                                 const InputReader& read);
+
+/// Stores a depthwise Conv's results, and adds up its planes if that is its sequel.
+class PlaneWriter {
+ public:
+  /// The tile axes of strips and of channels.
+  PlaneWriter(Builder& b, const Kernel& kernel, const Expr& strips, const Expr& channels);
+
+  void write(const std::vector<Point>& pixels);
+  /// Once all the pixels of `plane` have been written.
+  void finish(const Point& plane);
+
+ private:
+  Builder& b_;
+  const Kernel& kernel_;
+  Exprs lanes_;
+  Expr partial_;
+};
+
+}  // namespace smalti::codegen

@@ -1,0 +1,328 @@
+// A user's routine on a GPU, with its tiles in registers. Its products become Dots if all of them
+// can: an operand that is only loaded is then a stream over the loops round it, and is fetched
+// ahead. Otherwise they are loops of multiply-adds, which any routine allows.
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "codegen/backends/compile.h"
+#include "codegen/templates/common/custom.h"
+#include "codegen/tile/length.h"
+#include "ops/expr/expr_walk.h"
+#include "ops/support/error.h"
+
+namespace smalti::codegen {
+namespace {
+
+using Product = Routine::Product;
+
+constexpr int mostStages = 4;
+constexpr int mostCopiedStreams = 4;
+constexpr int mostWarps = 8;
+constexpr int64_t elementsPerThread = 8;
+constexpr size_t highestViewRank = 5;
+
+bool readsTiles(const Expr& operand) { return !collect(operand, Op::Variable).empty(); }
+
+/// The sets of tile axes that threads hold together.
+std::vector<Exprs> meetingsOf(const Routine& routine, const Exprs& axes) {
+  std::vector<Exprs> meetings;
+  forEachStep(routine.body, [&](const Routine::Step& step) {
+    Exprs roots = readsOf(step);
+    if (const auto* fold = std::get_if<Routine::Fold>(&step.kind())) roots.push_back(fold->over);
+    if (std::holds_alternative<Product>(step.kind())) {
+      for (const Expr& operand : std::exchange(roots, {})) {
+        if (readsTiles(operand)) meetings.push_back(axesIn({operand}, axes));
+      }
+    }
+    if (tileOf(step).defined()) roots.push_back(tileOf(step));
+    meetings.push_back(axesIn(roots, axes));
+  });
+  return meetings;
+}
+
+/// What Dots need to know of a routine, if all its products can be Dots.
+struct Dots {
+  ElementType type;
+  std::unordered_set<Expr> rows, columns;
+  bool sameStepsInEachTask = true;
+};
+
+class DotFinder {
+ public:
+  DotFinder(const Kernel& kernel, const Routine& routine) : kernel_(kernel), routine_(routine) {}
+
+  std::optional<Dots> find() {
+    visit(routine_.body, {}, true);
+    const auto countIn = [](const auto& role, const Exprs& axes) {
+      return std::ranges::count_if(axes, [&](const Expr& it) { return role.contains(it); });
+    };
+    // A Dot spreads its two axes over all the threads, which leaves none for a third.
+    for (const Exprs& axes : meetingsOf(routine_, routine_.axes)) {
+      const int64_t rows = countIn(dots_.rows, axes), columns = countIn(dots_.columns, axes);
+      possible_ &=
+          rows <= 1 && columns <= 1 && (rows + columns == 0 || rows + columns == std::ssize(axes));
+    }
+    return possible_ && !dots_.rows.empty() ? std::optional(dots_) : std::nullopt;
+  }
+
+ private:
+  /// `streamable`: whether each pass of the loops with `counters` is known in advance.
+  void visit(const Routine::Steps& steps, const Exprs& counters, bool streamable) {
+    for (const Routine::Step& step : steps) {
+      if (const auto* product = std::get_if<Product>(&step.kind())) {
+        possible_ &= streamable;
+        if (!counters.empty())
+          dots_.sameStepsInEachTask &= collect(counters[0].extent(), Op::Axis).empty();
+        note(*product);
+      } else if (const auto* loop = std::get_if<Routine::Loop>(&step.kind())) {
+        const Expr& count = loop->counter.extent();
+        Exprs inner = counters;
+        inner.push_back(loop->counter);
+        const bool regular = collect(count, Op::Axis).empty() && isTrue(count > 0);
+        visit(loop->body, inner, streamable && (counters.empty() || regular));
+      } else if (const Routine::Steps* body = bodyOf(step)) {
+        visit(*body, counters, false);
+      }
+    }
+  }
+
+  void note(const Product& it) {
+    const ElementType type =
+        it.operandType == ElementType::Float32 ? kernel_.operandType : it.operandType;
+    const auto spans = [](const Expr& position, int64_t least) {
+      return lengthOf(position) >= least && lengthOf(position) <= 256;
+    };
+    possible_ &= (dots_.rows.empty() || dots_.type == type) && !readsTiles(it.right) &&
+                 spans(it.rows, 64) && spans(it.columns, 16) && spans(it.depth, 16);
+    dots_.type = type;
+    dots_.rows.insert(it.rows);
+    dots_.columns.insert(it.columns);
+    if (readsTiles(it.left)) dots_.columns.insert(it.depth);
+    for (const Expr& position : dots_.rows) possible_ &= !dots_.columns.contains(position);
+  }
+
+  const Kernel& kernel_;
+  const Routine& routine_;
+  Dots dots_{};
+  bool possible_ = true;
+};
+
+class GpuWriter : public RoutineWriter {
+ public:
+  GpuWriter(const Problem& problem, const Routine& routine, Crew crew, std::optional<Dots> dots,
+            int stages)
+      : RoutineWriter(problem, routine,
+                      fmt::format("_w{}{}{}", crew.warps, dots ? fmt::format("_s{}", stages) : "",
+                                  crew.persistent ? "_persistent" : ""),
+                      crew),
+        dots_(std::move(dots)),
+        stages_(stages) {
+    declareAxes();
+  }
+
+ private:
+  /// Axes that meet, even through others, are declared together, and so share out the threads.
+  void declareAxes() {
+    std::vector<Exprs> meetings = meetingsOf(routine_, axes_);
+    for (const Expr& first : axes_) {
+      if (bindings_.contains(first)) continue;
+      Exprs together{first};
+      const bool ofDot = dots_ && (dots_->rows.contains(first) || dots_->columns.contains(first));
+      for (size_t known = 0; !ofDot && std::exchange(known, together.size()) < together.size();) {
+        for (Exprs axes : meetings) {
+          if (axesIn(axes, together).empty()) continue;
+          axes.insert(axes.end(), together.begin(), together.end());
+          together = axesOf(axes);
+        }
+      }
+      std::vector<int64_t> lengths;
+      for (const Expr& position : together) lengths.push_back(lengthOf(position));
+      const Exprs made = b_.arange(lengths);
+      for (size_t k = 0; k < made.size(); ++k) bindings_[together[k]] = made[k];
+    }
+  }
+
+  Exprs bound(Exprs axes) {
+    for (Expr& position : axes) position = bindings_.at(position);
+    return axes;
+  }
+
+  Expr read(const Expr& element) override { return tiles_.at(element.id()); }
+
+  Expr registersOf(const Expr& tile) {
+    Expr& made = tiles_[tile.id()];
+    if (made.defined()) return made;
+    Exprs axes = axesOf({tile});
+    if (dots_ && axes.size() == 2 && dots_->rows.contains(axes[1])) std::swap(axes[0], axes[1]);
+    return made = b_.tile(bound(axes), tile.type());
+  }
+
+  void write(const Routine::Assign& it) override {
+    const Expr value = here(it.value);
+    b_.assign(registersOf(it.tile), value);
+  }
+
+  void write(const Routine::Fold& it) override {
+    b_.assign(registersOf(it.tile), b_.reduce(it.combiner, here(it.value), bound({it.over})));
+  }
+
+  void write(const Routine::Loop& loop) override {
+    counters_.push_back(loop.counter);
+    const auto* only = loop.body.size() == 1 ? std::get_if<Product>(&loop.body[0].kind()) : nullptr;
+    if (dots_ && stages_ > 1 && only && only->accumulates && !readsTiles(only->left)) {
+      overlap(*only, here(loop.counter.extent()));
+    } else {
+      RoutineWriter::write(loop);
+    }
+    counters_.pop_back();
+  }
+
+  void write(const Product& it) override {
+    if (!dots_) return multiplyAndAdd(it);
+    const Exprs streams = streamsOf(it);
+    start(it, streams);
+    b_.waitForDots();
+    release(streams);
+  }
+
+  /// Each step's product runs while the next step's tiles are awaited.
+  void overlap(const Product& it, const Expr& count) {
+    const Exprs streams = streamsOf(it);
+    b_.loop(count, [&](const Expr& step) {
+      start(it, streams);
+      b_.waitForDots(1);
+      b_.when(step > 0, [&] { release(streams); });
+    });
+    b_.waitForDots();
+    b_.when(count > 0, [&] { release(streams); });
+  }
+
+  void start(const Product& it, const Exprs& streams) {
+    for (const Expr& stream : streams) b_.advance(stream);
+    b_.dot(registersOf(it.tile), streams.size() > 1 ? streams[1] : here(it.left), streams[0],
+           bindings_.at(it.depth), boolean(it.accumulates));
+  }
+
+  void release(const Exprs& streams) {
+    for (const Expr& stream : streams) b_.release(stream);
+  }
+
+  /// That of the right operand, then that of the left if it is only loaded.
+  Exprs streamsOf(const Product& it) {
+    Shape counts;
+    for (const Expr& counter : counters_) counts.push_back(here(counter.extent()));
+    const Expr step = b_.newAxis(product(counts));
+    const Exprs positions = unflatten(step, counts);
+    const auto outer = bindings_;
+    for (size_t k = 0; k < positions.size(); ++k) bindings_[counters_[k]] = positions[k];
+
+    const auto stream = [&](const Expr& operand, const Expr& rows, const Expr& columns) {
+      std::variant<Expr, Box, Patches> source = here(operand);
+      const std::optional<Box> box = boxOf(operand, rows, columns);
+      if (box && copied_++ < mostCopiedStreams) source = *box;
+      return b_.stream(dots_->type, bindings_.at(rows), bindings_.at(columns), step, stages_,
+                       source);
+    };
+    Exprs streams{boxOf(it.right, it.depth, it.columns) ? stream(it.right, it.depth, it.columns)
+                                                        : stream(it.right, it.columns, it.depth)};
+    if (!readsTiles(it.left)) streams.push_back(stream(it.left, it.rows, it.depth));
+    bindings_ = outer;
+    return streams;
+  }
+
+  /// If `operand` is a plain rectangle of an array, whose rows a copy engine can fetch.
+  std::optional<Box> boxOf(const Expr& operand, const Expr& rows, const Expr& columns) {
+    if (operand.op() != Op::Load || collect(operand, Op::Load).size() > 1) return std::nullopt;
+    const int position = operand.id() - Routine::firstId;
+    const Shape& shape = custom_.call->operands[position].shape;
+    if (shape.size() > highestViewRank || operand.mask() != isInside(operand.indices(), shape))
+      return std::nullopt;
+
+    // The dimensions that no tile axis moves along, then that of the rows, then the columns'.
+    std::vector<Exprs> dimensions;
+    Box box;
+    for (const Exprs& moving : {Exprs{}, Exprs{rows}, Exprs{columns}}) {
+      for (const Expr& dimension : ops::axesOf(shape)) {
+        const Expr& index = operand.indices()[dimension.id()];
+        if (axesOf({index}) != moving) continue;
+        const Expr origin = moving.empty() ? index : index - moving[0];
+        if (!axesOf({origin}).empty()) return std::nullopt;
+        dimensions.push_back({dimension});
+        box.origin.push_back(here(origin));
+      }
+      if (moving.empty()) box.rowDimension = static_cast<int>(dimensions.size());
+      if (!moving.empty() && dimensions.size() != box.rowDimension + (moving[0] == rows ? 1 : 2))
+        return std::nullopt;
+    }
+    const std::optional<View> view = asView(custom_.operands[position], dimensions);
+    if (dimensions.size() < shape.size() || !view ||
+        !isCopyable(problem_.kernel, *view, dots_->type) ||
+        knownMultiple(box.origin.back()) * bytesOf(dots_->type) % bufferAlignment != 0) {
+      return std::nullopt;
+    }
+    box.view = *view;
+    return box;
+  }
+
+  /// Each thread reads what it needs: from memory, or from a copy in scratch of what others hold.
+  void multiplyAndAdd(const Product& it) {
+    Exprs operands;
+    for (const Expr& operand : {it.left, it.right}) {
+      operands.push_back(here(operand));
+      if (!readsTiles(operand)) continue;
+      const Exprs axes = bound(axesOf({operand}));
+      const int buffer = b_.scratch(operand.type(), *countOf(axes).integer());
+      b_.store(buffer, flatten(axes, extentsOf(axes)), operands.back());
+      operands.back() = b_.load(buffer, flatten(axes, extentsOf(axes)));
+    }
+    const Expr sums = registersOf(it.tile);
+    if (!it.accumulates) b_.assign(sums, 0);
+    b_.loop(it.depth.extent(), [&](const Expr& step) {
+      b_.assign(sums,
+                substitute(multiplyAdd(operands[0], operands[1], sums), bound({it.depth}), {step}));
+    });
+  }
+
+  std::optional<Dots> dots_;
+  int stages_;
+  int copied_ = 0;
+  Exprs counters_;  ///< Of the routine's loops that are open
+  std::unordered_map<int, Expr> tiles_;
+};
+
+}  // namespace
+
+Program writeForGpu(const Problem& problem, const Routine& routine) {
+  const Target& target = problem.target;
+  const int warpLimit = std::min(mostWarps, target.largestBlock / target.warpThreads);
+  const auto fitted = [&](Crew crew, const std::optional<Dots>& dots, int stages) {
+    Program program = GpuWriter(problem, routine, crew, dots, stages).finish();
+    geometryOf(program, target);
+    return program;
+  };
+
+  const std::optional<Dots> dots = DotFinder(problem.kernel, routine).find();
+  if (!dots || warpLimit < 4) {
+    int64_t largest = 1;
+    for (const Exprs& axes : meetingsOf(routine, routine.axes))
+      largest = std::max(largest, *countOf(axes).integer());
+    const int64_t warps = largest / (elementsPerThread * target.warpThreads);
+    return fitted({static_cast<int>(std::clamp<int64_t>(warps, 1, warpLimit))}, {}, 0);
+  }
+
+  const auto isTall = [](const Expr& rows) { return lengthOf(rows) >= 128; };
+  const Crew crew{.warps = warpLimit == 8 && std::ranges::all_of(dots->rows, isTall) ? 8 : 4,
+                  .persistent = target.copyEngine != CopyEngine::None &&
+                                dots->sameStepsInEachTask && bytesOf(dots->type) == 2 &&
+                                sizeOf(routine.tasks, problem.sizes) > target.processors};
+  for (int stages = mostStages;; --stages) {
+    try {
+      return fitted(crew, dots, stages);
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::Unsupported || stages == 1) throw;
+    }
+  }
+}
+
+}  // namespace smalti::codegen

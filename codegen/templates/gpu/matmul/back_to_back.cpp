@@ -1,0 +1,159 @@
+// Two products back to back. A task takes a band of rows through the first product's columns, a
+// chunk at a time, and each chunk, still in registers, is one step of the second product's sum. So
+// the wide tensor between them is never read from memory, and is written only if others need it.
+
+#include <algorithm>
+
+#include "codegen/templates/gpu/matmul/gemm.h"
+#include "ops/expr/expr_walk.h"
+#include "ops/support/error.h"
+
+namespace smalti::codegen {
+namespace {
+
+struct Schedule {
+  int64_t rows;
+  int64_t chunk;    ///< Of the first product's columns
+  int64_t columns;  ///< Of the second product
+  bool persistent;
+  int stages = 1;       ///< Of the first product's operands
+  int chunkStages = 1;  ///< Of what is streamed once for each chunk
+};
+
+/// As [place of the column][place of the depth], both interleaved.
+View packSecondWeights(Builder& b, const Kernel& kernel, const Sequel& sequel, const Expr& depth) {
+  const Expr places = ceilDivide(sequel.column.extent(), interleavedColumns) * interleavedColumns;
+  const Exprs axes = {b.newAxis(places), b.newAxis(depth)};
+  const Point point =
+      Point().at({sequel.column}, interleaved(axes[0])).at(sequel.summed, interleaved(axes[1]));
+  return {b.pack(kernel.operandType, axes, point.orZero(sequel.weight)),
+          0,
+          {places, depth},
+          {depth, 1}};
+}
+
+Expr streamableLoadOf(const Kernel& kernel, const Product& product, const Sequel& sequel) {
+  return streamableEpilogueLoad(kernel, product, {sequel.element});
+}
+
+Program chain(const Problem& problem, const Product& product, const Sequel& sequel,
+              const Schedule& schedule) {
+  const Kernel& kernel = problem.kernel;
+  Builder b(
+      kernel,
+      fmt::format("chain_{}x{}x{}_s{}_{}{}", schedule.rows, schedule.chunk, schedule.columns,
+                  schedule.stages, schedule.chunkStages, schedule.persistent ? "_persistent" : ""),
+      {.warps = static_cast<int>(schedule.rows / 16), .persistent = schedule.persistent});
+  const Exprs task = b.tasks({ceilDivide(countOf(product.rows), schedule.rows),
+                              ceilDivide(sequel.column.extent(), schedule.columns)});
+  const Expr firstRow = task[0] * schedule.rows;
+  const Expr firstColumn = task[1] * schedule.columns;
+  const auto [i, j] = b.arange(schedule.rows, schedule.chunk);
+  const Expr n = b.arange(schedule.columns);
+
+  ProductBand band(b, problem, product, 0, firstRow, i);
+  const Expr places = ProductBand::placesOf(problem, product);
+  const Expr steps = ProductBand::stepsOf(problem, product);
+  const Expr chunk = b.newAxis(ceilDivide(places, schedule.chunk));
+  const Expr step = b.newAxis(chunk.extent() * steps);
+  band.streamOperands(step, step % steps, step / steps * schedule.chunk, j, schedule.stages);
+  const Expr weights = b.stream(
+      kernel.operandType, n, j, chunk, schedule.chunkStages,
+      Box{packSecondWeights(b, kernel, sequel, places), {firstColumn, chunk * schedule.chunk}});
+  const Expr load = streamableLoadOf(kernel, product, sequel);
+  const Expr streamed = load.defined() ? band.streamEpilogue(load, chunk, chunk * schedule.chunk, j,
+                                                             schedule.chunkStages)
+                                       : Expr();
+
+  const Point column = Point().at({sequel.column}, interleaved(firstColumn + n));
+  const Expr totals = b.tile({i, n}, column.orZero(sequel.bias));
+  b.loop(chunk.extent(), [&, i = i, j = j](const Expr& counter) {
+    const Expr place = counter * schedule.chunk + j;
+    const Expr sums = b.tile({i, j}, band.atColumn(place).orZero(product.bias));
+    band.multiply(sums, 0, steps);
+
+    Point point = band.atResult(place).with(kernel.result, sums);
+    if (load.defined()) {
+      b.advance(streamed);
+      point = point.with(load, substitute(streamed, {j}, {interleaved(j)}));
+    }
+    const Expr handed = b.tile({i, j}, where(band.atColumn(place).valid, point(sequel.element), 0));
+    // Tasks that share a band compute the same chunks, and the first stores them.
+    point.valid = point.valid & equal(task[1], 0);
+    if (sequel.element != kernel.result) point = point.with(sequel.element, handed);
+    for (const Output& output : product.outputs) {
+      if (!isOfSequel(kernel, output)) storeOutput(b, output, point);
+    }
+    if (load.defined()) b.release(streamed);
+
+    b.advance(weights);
+    b.dot(totals, handed, weights, j, boolean(true));
+    b.waitForDots();
+    b.release(weights);
+  });
+
+  const Point point = column.at(product.rows, firstRow + i).with(sequel.result, totals);
+  for (const Output& output : product.outputs) {
+    if (isOfSequel(kernel, output)) storeOutput(b, output, point);
+  }
+  return b.finish(problem.sizes);
+}
+
+/// Prefetches as many chunks ahead as shared memory allows; false if that is too few.
+bool fitStages(Schedule& schedule, const Problem& problem, const Product& product,
+               bool streamsLoad) {
+  const int64_t steps = *ProductBand::stepsOf(problem, product).integer();
+  const int64_t chunks =
+      divideUp(*ProductBand::placesOf(problem, product).integer(), schedule.chunk);
+  const int64_t stepBytes = (schedule.rows + schedule.chunk) * stepDepthOf(problem, product) * 2;
+  const int64_t chunkBytes =
+      (schedule.columns + (streamsLoad ? schedule.rows : 0)) * schedule.chunk * 2;
+  const int64_t bytes = problem.target.sharedBytes / (schedule.persistent ? 1 : 2) - 4096;
+  const int64_t useful = schedule.persistent ? 4 : std::min<int64_t>(chunks, 4);
+  for (int64_t ahead = useful; ahead >= std::min<int64_t>(useful, 2); --ahead) {
+    const int64_t stages = std::min((bytes - ahead * chunkBytes) / stepBytes, ahead * steps);
+    if (stages < std::min<int64_t>(ahead * steps, ahead + 1)) continue;
+    schedule.stages = static_cast<int>(std::min<int64_t>(stages, 12));
+    schedule.chunkStages = static_cast<int>(ahead);
+    return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+Candidates chainCandidates(const Problem& problem, const Product& product, const Sequel& sequel) {
+  const int64_t rows = sizeOf(product.rows, problem.sizes);
+  const int64_t places = *ProductBand::placesOf(problem, product).integer();
+  const int64_t second = roundUp(*sequel.column.extent().integer(), interleavedColumns);
+  const bool fills = rows >= int64_t{problem.target.processors} * 128;
+
+  std::vector<Schedule> schedules;
+  const int64_t widest = roundUp(divideUp(second, divideUp(second, 256)), interleavedColumns);
+  for (const int64_t chunk : {64, 128, 32}) {
+    if (chunk >= places + 32 || (chunk == 32 && places > 32)) continue;
+    for (const int64_t height : {192, 256, 128}) {
+      const int64_t registers = chunk * 3 / 4 + widest / 2 + 24;
+      if (fills && registers <= (height == 256 ? 96 : height == 192 ? 160 : 232)) {
+        schedules.push_back({height, chunk, widest, true});
+      }
+    }
+  }
+  // Few rows: narrow tiles put more processors to work, though each repeats the first product.
+  const int64_t chunk = std::min<int64_t>(places, 64);
+  if (!fills && second > 64) schedules.push_back({64, chunk, 64, false});
+  if (!fills && second > 32) schedules.push_back({64, chunk, 32, false});
+  schedules.push_back({64, chunk, std::min<int64_t>(widest, 128), false});
+
+  Candidates found;
+  for (Schedule schedule : schedules) {
+    if (!fitStages(schedule, problem, product,
+                   streamableLoadOf(problem.kernel, product, sequel).defined())) {
+      continue;
+    }
+    found.push_back([=] { return chain(problem, product, sequel, schedule); });
+  }
+  return found;
+}
+
+}  // namespace smalti::codegen

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "codegen/kernel/kernel.h"
+#include "codegen/target/target.h"
+#include "engine/support/wide_nodes.h"
+#include "ops/graph/graph.h"
+
+namespace smalti::engine {
+
+using namespace ops;
+
+/// A model as kernels. It holds for every value of the symbols.
+struct FusedModel {
+  /// Kernels' buffers name its values, with their types as stored. The values that they load are
+  /// inputs, Constants, or stored by an earlier kernel. Each output port has a row-major value of
+  /// its own, of the model's declared type, which a kernel stores; inputs keep their types too.
+  Graph graph;
+  /// In an order in which they can run.
+  std::vector<codegen::Kernel> kernels;
+  /// Why each fusion that was considered did not happen.
+  std::vector<std::string> refusals;
+};
+
+/// Simplifies a graph, chooses its layouts and fuses it. `precision` is Float32 to compute in the
+/// model's own types, or the 16-bit float to which Float32 operands of products may round.
+FusedModel lowerGraph(Graph graph, const codegen::Target& target, ElementType precision,
+                      const WideNodes& wide = {});
+
+}  // namespace smalti::engine

@@ -1,0 +1,47 @@
+#include "engine/compiler/fusion/stages/clear_custom_outputs.h"
+
+#include "engine/compiler/fusion/stages/kernel_buffers.h"
+#include "ops/expr/expr_walk.h"
+#include "ops/expr/index_algebra.h"
+#include "ops/graph/custom.h"
+
+namespace smalti::engine {
+namespace {
+
+using codegen::Kernel;
+using codegen::Output;
+
+Kernel clearing(const Kernel& kernel, const CustomCall& call, const Output& output) {
+  // With several outputs there is no epilogue, and output k is the Variable k + 1.
+  const Expr& result = call.outputs.size() > 1 ? output.value : kernel.result;
+  // The zero may never have been an index of the model's, so it must not fail the run as one.
+  const Expr cleared = rewrite(output.value, [&](const Expr& node) {
+    if (node == result) return integerConstant(result.type(), 0);
+    return node.op() == Op::CheckedIndex
+               ? checkedIndex(node.operand(0), node.operand(1), boolean(false))
+               : node;
+  });
+  return {.origins = kernel.origins,
+          .buffers = kernel.buffers,
+          .axes = axesOf(call.outputs[result.id() - 1].shape),
+          .outputs = {{output.buffer, output.offset, cleared}}};
+}
+
+}  // namespace
+
+void clearCustomOutputs(FusedModel& model) {
+  std::vector<Kernel> kernels;
+  for (Kernel& kernel : model.kernels) {
+    const auto* custom = std::get_if<Custom>(&kernel.anchor);
+    if (custom != nullptr && custom->call->leavesGaps) {
+      for (const Output& output : kernel.outputs)
+        kernels.push_back(clearing(kernel, *custom->call, output));
+    }
+    kernels.push_back(std::move(kernel));
+  }
+  const bool addedAny = kernels.size() > model.kernels.size();
+  model.kernels = std::move(kernels);
+  if (addedAny) dropUnusedBuffers(model);
+}
+
+}  // namespace smalti::engine

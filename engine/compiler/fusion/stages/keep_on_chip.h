@@ -1,0 +1,12 @@
+#pragma once
+
+#include "engine/compiler/fusion/lower_graph.h"
+
+namespace smalti::engine {
+
+/// Makes a shallow product the prequel of the depthwise convolution or the pooling that alone reads
+/// it. Storing such a product's results and loading them again would take longer than computing
+/// them.
+void keepProductsOnChip(FusedModel& model, const codegen::Target& target);
+
+}  // namespace smalti::engine

@@ -1,0 +1,91 @@
+#include "engine/compiler/passes/analysis/numerics.h"
+
+#include <algorithm>
+#include <bit>
+#include <cfloat>
+#include <cmath>
+
+#include "engine/compiler/passes/analysis/queries.h"
+#include "ops/reference/interpreter.h"
+#include "ops/types/native_type.h"
+
+namespace smalti::engine {
+namespace {
+
+using enum ElementType;
+
+/// A larger expression is bounded from its parts, to spare a copy of a layer's weights.
+constexpr double largestTabulated = 1 << 16;
+
+}  // namespace
+
+Expr asStored(const Value& value, const Expr& element) {
+  if (value.type == computeType(value.type)) return element;
+  Expr rounded = cast(element, value.type);
+  if (!value.numerics.narrowed || value.type != Float16) return rounded;
+  // Only a store reports an overflow, so none may happen before it.
+  return where(apply(Op::Abs, {element}) > largestOf(Float16), element, rounded);
+}
+
+Expr asRead(const Value& value, const Expr& element, bool shared) {
+  return shared || value.numerics.exact ? asStored(value, element) : element;
+}
+
+Expr withoutFusing(const Expr& element) {
+  if (!has(element, Op::Multiply)) return element;
+  return rewrite(element,
+                 [](const Expr& node) { return node.op() == Op::Multiply ? exact(node) : node; });
+}
+
+double largestFiniteIn(const Tensor& tensor) {
+  if (tensor.type() == Float32) {  // Most weights. As integers, their magnitudes vectorise.
+    constexpr auto infinity = std::bit_cast<int32_t>(INFINITY);
+    int32_t largest = 0;
+    for (const int32_t bits : tensor.as<int32_t>()) {
+      const int32_t size = bits & INT32_MAX;
+      largest = std::max(largest, size < infinity ? size : 0);
+    }
+    return std::bit_cast<float>(largest);
+  }
+  double largest = 0;
+  withNativeType(tensor.type(), [&]<class T>(T) {
+    for (const T element : tensor.as<T>()) {
+      const double size = std::abs(convert<double>(element));
+      if (size > largest && std::isfinite(size)) largest = size;
+    }
+  });
+  return largest;
+}
+
+double largestMagnitudeOf(const Graph& graph, const Expr& constant) {
+  if (isInteger(constant.type()) && bytesOf(constant.type()) == 1) return UINT8_MAX;
+  if (constant.op() == Op::Load) return largestFiniteIn(constantsOf(graph)(constant.id()));
+  const Exprs axes = collect(constant, Op::Axis);
+  const auto of = [&](int operand) { return largestMagnitudeOf(graph, constant.operand(operand)); };
+  if (typicalSize(product(extentsOf(axes))) > largestTabulated) {
+    switch (constant.op()) {
+      case Op::Add:
+      case Op::Subtract: return of(0) + of(1);
+      case Op::Multiply: return of(0) * of(1);
+      case Op::Select: return std::max(of(1), of(2));
+      case Op::Cast:
+      case Op::Narrow:
+        if (constant.operand(0).type() != Index) return of(0);
+        break;
+      default: break;
+    }
+  }
+  const ElementType type = isFloat(constant.type()) ? constant.type() : Float64;
+  return largestFiniteIn(tabulate(type, axes, cast(constant, type), constantsOf(graph)));
+}
+
+double largestOf(ElementType type) {
+  switch (type) {
+    case Float16: return 0x1.ffcp15;
+    case BFloat16: return 0x1.fep127;
+    case Float32: return FLT_MAX;
+    default: return DBL_MAX;
+  }
+}
+
+}  // namespace smalti::engine

@@ -1,0 +1,251 @@
+#include "engine/compiler/passes/analysis/queries.h"
+
+#include <algorithm>
+#include <cmath>
+#include <unordered_map>
+
+#include "ops/expr/walk_memory.h"
+#include "ops/graph/custom.h"
+#include "ops/support/error.h"
+
+namespace smalti::engine {
+namespace {
+
+constexpr int64_t typicalSymbol = 64;
+
+struct Size {
+  size_t nodes = 0;
+  double tree = 0;
+  double indexTree = 0;  ///< Of the largest Index, which costs far more to simplify
+};
+
+constexpr Size limit{.nodes = 400, .tree = 20000, .indexTree = 400};
+
+Size measure(const Expr& root) {
+  Size size;
+  WalkMemory memory;
+  std::pmr::unordered_map<const ExprNode*, double> trees(memory.resource());
+  forEachNode(root, [&](const Expr& node) {
+    size.tree = 1;
+    if (node.op() != Op::Axis) {
+      for (const Expr& operand : node.operands()) size.tree += trees[&operand.node()];
+    }
+    trees[&node.node()] = size.tree;
+    if (node.type() == ElementType::Index) size.indexTree = std::max(size.indexTree, size.tree);
+  });
+  size.nodes = trees.size();
+  return size;
+}
+
+bool anyNode(const Expr& root, const std::function<bool(const Expr&)>& test) {
+  bool found = false;
+  forEachNode(root, [&](const Expr& node) { found = found || test(node); });
+  return found;
+}
+
+}  // namespace
+
+bool isProduct(const Value& value) {
+  return is<Contract>(value) || is<Conv>(value) || is<Attention>(value);
+}
+
+Exprs factorsOf(const Definition& definition) {
+  if (const auto* it = std::get_if<Contract>(&definition)) return {it->left, it->right};
+  if (const auto* it = std::get_if<Conv>(&definition)) return {it->input, it->weight};
+  if (const auto* it = std::get_if<Attention>(&definition))
+    return {it->queries, it->keys, it->values};
+  return {};
+}
+
+bool isOpaque(const Value& value) { return is<Recurrence>(value) || is<Custom>(value); }
+
+bool takesEpilogue(const Value& value) {
+  const auto* custom = std::get_if<Custom>(&value.definition);
+  return custom ? custom->call->outputs.size() == 1 : !is<Recurrence>(value);
+}
+
+bool readsProduct(const Graph& graph, const Value& value) {
+  return std::ranges::any_of(operandsOf(value.definition),
+                             [&](ValueId id) { return isProduct(graph[id]); });
+}
+
+std::optional<ElementType> byteOperandOf(const Value& value) {
+  const auto* contract = std::get_if<Contract>(&value.definition);
+  const auto* conv = std::get_if<Conv>(&value.definition);
+  if (!contract && !conv) return std::nullopt;
+  const ElementType type = (contract ? contract->left : conv->input).type();
+  return type != computeType(value.type) ? std::optional(type) : std::nullopt;
+}
+
+std::function<Tensor(int)> constantsOf(const Graph& graph) {
+  return [&graph](int id) { return std::get<Constant>(graph[id].definition).tensor; };
+}
+
+Expr elementsOf(const Value& value) { return product(value.shape); }
+
+Exprs innerAxesOf(const Definition& definition) {
+  if (const auto* reduce = std::get_if<Reduce>(&definition)) return reduce->inner;
+  if (const auto* contract = std::get_if<Contract>(&definition)) return contract->depth;
+  if (const auto* it = std::get_if<Attention>(&definition)) return {it->key, it->depth};
+  if (const auto* sort = std::get_if<Sort>(&definition)) return {sort->candidate};
+  if (const auto* scatter = std::get_if<Scatter>(&definition)) return {scatter->update};
+  Exprs inner;
+  if (const auto* conv = std::get_if<Conv>(&definition)) {
+    inner = {conv->channel, conv->groupChannel};
+    for (const Window& window : conv->windows)
+      inner.insert(inner.end(), {window.input, window.tap});
+  }
+  return inner;
+}
+
+std::string labelOf(const Graph& graph, ValueId id) {
+  const std::vector<std::string>& origins = graph[id].origins;
+  if (origins.empty()) return fmt::format("%{}", id);
+  // A product takes in what follows it, and any other value what precedes it.
+  return isProduct(graph[id]) ? origins.front() : origins.back();
+}
+
+void addOrigins(Value& value, const std::vector<std::string>& origins) {
+  for (const std::string& origin : origins) {
+    if (value.origins.empty() || value.origins.back() != origin) value.origins.push_back(origin);
+  }
+}
+
+Readers readersOf(const Graph& graph) {
+  Readers readers(graph.values.size());
+  for (ValueId id = 0; id < graph.values.size(); ++id) {
+    for (const ValueId operand : operandsOf(graph[id].definition)) readers[operand].push_back(id);
+  }
+  for (const Port& port : graph.outputs) readers[port.value].push_back(outputPort);
+  return readers;
+}
+
+Exprs joined(std::initializer_list<Exprs> lists) {
+  Exprs all;
+  for (const Exprs& list : lists) all.insert(all.end(), list.begin(), list.end());
+  return all;
+}
+
+Exprs varying(const Exprs& axes) {
+  Exprs kept = axes;
+  std::erase_if(kept, [](const Expr& position) { return position.extent().integer() == 1; });
+  return kept;
+}
+
+Exprs asIndices(const Exprs& axes) {
+  Exprs indices;
+  for (const Expr& position : axes) {
+    indices.push_back(position.extent().integer() == 1 ? Expr(0) : position);
+  }
+  return indices;
+}
+
+Exprs indicesOf(const Expr& load) { return {load.indices().begin(), load.indices().end()}; }
+
+Expr zeroOf(ElementType type) { return integerConstant(type, 0); }
+
+bool has(const Expr& root, Op op) {
+  return anyNode(root, [op](const Expr& node) { return node.op() == op; });
+}
+
+double typicalSize(const Expr& index) {
+  const Exprs& operands = index.operands();
+  switch (index.op()) {
+    case Op::Constant: return std::abs(static_cast<double>(index.integer().value_or(0)));
+    case Op::Symbol: return std::clamp(typicalSymbol, index.bounds().low, index.bounds().high);
+    case Op::Axis: return typicalSize(index.extent());
+    case Op::FloorDivide: return typicalSize(operands[0]) / std::max(1.0, typicalSize(operands[1]));
+    case Op::Minimum: return std::min(typicalSize(operands[0]), typicalSize(operands[1]));
+    case Op::Maximum: return std::max(typicalSize(operands[0]), typicalSize(operands[1]));
+    case Op::Select: return std::max(typicalSize(operands[1]), typicalSize(operands[2]));
+    case Op::Modulo:
+    case Op::CheckedIndex: return typicalSize(operands[1]);
+    case Op::Add:
+    case Op::Multiply: {
+      const bool adds = index.op() == Op::Add;
+      double size = adds ? 0 : 1;
+      for (const Expr& operand : operands) {
+        size = adds ? size + typicalSize(operand) : size * typicalSize(operand);
+      }
+      return size;
+    }
+    default: return static_cast<double>(Bounds::unbounded);
+  }
+}
+
+double treeSize(const Expr& root) { return measure(root).tree; }
+
+bool isManageable(const Expr& root) {
+  const Size size = measure(root);
+  return size.nodes <= limit.nodes && size.tree <= limit.tree && size.indexTree <= limit.indexTree;
+}
+
+bool isCheap(const Expr& root) {
+  return !anyNode(root, [](const Expr& node) {
+    const Op op = node.op();
+    return op >= Op::Sqrt || op == Op::Power || op == Op::Divide || op == Op::Remainder;
+  });
+}
+
+bool overConstants(const Graph& graph, const Expr& root) {
+  return !anyNode(root, [&](const Expr& node) {
+    return node.op() == Op::Load && !is<Constant>(graph[node.id()]);
+  });
+}
+
+bool isStatic(const Expr& root) {
+  return !anyNode(root, [](const Expr& node) {
+    return node.op() == Op::Symbol || (node.op() == Op::Axis && !node.extent().integer());
+  });
+}
+
+bool isPlainLoad(const Expr& expr) {
+  return expr.op() == Op::Load && isTrue(expr.mask()) && !anyNode(expr, [&](const Expr& node) {
+           return node != expr && (node.op() == Op::Load || node.op() == Op::CheckedIndex);
+         });
+}
+
+bool isRoll(const Value& value) {
+  const auto* map = std::get_if<Map>(&value.definition);
+  if (!map || map->body.op() != Op::Load || map->body.indices().size() != value.shape.size()) {
+    return false;
+  }
+  const Exprs axes = asIndices(axesOf(value.shape));
+  int rotated = 0;
+  for (size_t dimension = 0; dimension < axes.size(); ++dimension) {
+    const Expr& index = map->body.indices()[dimension];
+    if (index == axes[dimension]) continue;
+    if (index.op() != Op::Modulo || index.operand(1) != value.shape[dimension] ||
+        !(index.operand(0) - axes[dimension]).integer()) {
+      return false;
+    }
+    ++rotated;
+  }
+  return rotated > 0;
+}
+
+Expr largestLoad(const Graph& graph, const Expr& root) {
+  Expr largest;
+  // Of two equals the later value wins: its layout was chosen, where an input's was given.
+  std::pair<double, ValueId> best{-1, 0};
+  for (const Expr& candidate : collect(root, Op::Load)) {
+    const Value& value = graph[candidate.id()];
+    const std::pair<double, ValueId> rank{typicalSize(elementsOf(value)), candidate.id()};
+    if (is<Constant>(value) || rank <= best) continue;
+    best = rank;
+    largest = candidate;
+  }
+  return largest;
+}
+
+Expr replaceLoads(const Expr& root, const std::function<Expr(const Expr&)>& rule) {
+  return rewrite(root, [&](const Expr& node, const Expr& rebuilt) {
+    return node.op() == Op::Load && rebuilt.op() == Op::Load ? rule(rebuilt) : rebuilt;
+  });
+}
+
+bool keepsChecks(const Expr& load, const Expr& element) {
+  return collect(element, Op::CheckedIndex).size() >= collect(load, Op::CheckedIndex).size();
+}
+
+}  // namespace smalti::engine

@@ -1,0 +1,113 @@
+#pragma once
+
+// Small questions about graphs and expressions that the passes and the planner share.
+
+#include <functional>
+#include <initializer_list>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ops/expr/expr_walk.h"
+#include "ops/expr/index_algebra.h"
+#include "ops/graph/graph.h"
+
+namespace smalti::engine {
+
+using namespace ops;
+
+template <class Primitive>
+bool is(const Value& value) {
+  return std::holds_alternative<Primitive>(value.definition);
+}
+
+/// A Contract, Conv or Attention.
+bool isProduct(const Value& value);
+
+/// The operands that a product rounds; none for any other value.
+Exprs factorsOf(const Definition& definition);
+
+/// A Recurrence or a Custom: no pass sees how it is computed, and it stays row-major.
+bool isOpaque(const Value& value);
+
+/// Whether the kernel that computes it can go on to compute its readers.
+bool takesEpilogue(const Value& value);
+
+bool readsProduct(const Graph& graph, const Value& value);
+
+/// The type of the left operand of a Contract or Conv, if that is bytes which it widens itself.
+std::optional<ElementType> byteOperandOf(const Value& value);
+
+/// An Attention of one query, and a Contract of a few rows with large weights: a decoder's step.
+bool isSingleQuery(const Value& value);
+bool hasFewRows(const Graph& graph, const Value& value);
+
+Expr elementsOf(const Value& value);
+
+/// The axes that a definition sums or reduces over.
+Exprs innerAxesOf(const Definition& definition);
+
+/// How messages refer to a value.
+std::string labelOf(const Graph& graph, ValueId id);
+
+void addOrigins(Value& value, const std::vector<std::string>& origins);
+
+/// Stands for an output port among a value's readers.
+constexpr ValueId outputPort = -1;
+
+/// The distinct readers of each value, in order.
+using Readers = std::vector<std::vector<ValueId>>;
+Readers readersOf(const Graph& graph);
+
+Exprs joined(std::initializer_list<Exprs> lists);
+
+/// The axes whose extent is not one.
+Exprs varying(const Exprs& axes);
+
+/// Axes as they appear in indices, where one of extent one is the constant zero.
+Exprs asIndices(const Exprs& axes);
+
+Exprs indicesOf(const Expr& load);
+Expr zeroOf(ElementType type);
+bool has(const Expr& root, Op op);
+
+/// The magnitude of an Index for typical sizes. It may decide what is profitable, never what is
+/// legal.
+double typicalSize(const Expr& index);
+
+/// The size of an expression written out in full, with no sharing.
+double treeSize(const Expr& root);
+
+/// Whether an expression is within the limit up to which inlining may grow one.
+bool isManageable(const Expr& root);
+
+/// Whether it has no division and no transcendental function of floats.
+bool isCheap(const Expr& root);
+
+/// Whether every Load in it reads a Constant.
+bool overConstants(const Graph& graph, const Expr& root);
+
+/// Gives the tensors of a graph's Constants.
+std::function<Tensor(int)> constantsOf(const Graph& graph);
+
+/// Whether it has no symbol, not even in the extent of an axis.
+bool isStatic(const Expr& root);
+
+/// An unmasked Load whose indices do not depend on data.
+bool isPlainLoad(const Expr& expr);
+
+/// A Map that rotates dimensions of its operand. Nothing is inlined into one, nor is it inlined:
+/// the planner can invert a rotation and a reshape in turn, but not once their digits are mixed.
+bool isRoll(const Value& value);
+
+/// The Load of the largest value that is not a Constant, if there is one.
+Expr largestLoad(const Graph& graph, const Expr& root);
+
+/// Replaces each Load, innermost first, by what `rule` makes of it. Unlike rewrite(), this never
+/// shows `rule` one of its own results, so it may renumber.
+Expr replaceLoads(const Expr& root, const std::function<Expr(const Expr&)>& rule);
+
+/// Whether replacing `load` by `element` keeps the range checks of its indices.
+bool keepsChecks(const Expr& load, const Expr& element);
+
+}  // namespace smalti::engine

@@ -1,0 +1,70 @@
+#include "engine/compiler/passes/passes.h"
+
+#include <functional>
+
+#include "ops/support/error.h"
+
+namespace smalti::engine {
+
+std::vector<std::string> runPasses(Graph& graph, const Arithmetic& arithmetic, Refusals& refusals,
+                                   int limit) {
+  struct Pass {
+    const char* name;
+    std::function<void(Graph&)> run;
+  };
+  const Pass passes[] = {
+      // First, while slices still load the value that they cut.
+      {"recogniseRolls", recogniseRolls},
+      {"splitWideMaps", splitWideMaps},
+      {"simplify", simplify},
+      // Before any pass that changes a rounding.
+      {"markExactValues", markExactValues},
+      {"foldConstants", foldConstants},
+      // Folding reveals uniform constants, such as a mask that is true everywhere.
+      {"simplify", simplify},
+      // The next four match one operator at a time, so they come before inlineMaps.
+      {"recogniseAttention", [&](Graph& it) { recogniseAttention(it, refusals); }},
+      {"normalisePrimitives", normalisePrimitives},
+      {"spareHugeWeights", [&](Graph& it) { spareHugeWeights(it, arithmetic); }},
+      {"foldScales", [&](Graph& it) { foldScales(it, arithmetic); }},
+      {"simplify", simplify},
+      {"inlineCaches", inlineCaches},
+      {"mergeProjections", mergeProjections},
+      {"preferUnsignedBytes", preferUnsignedBytes},
+      {"multiplyInIntegers", [&](Graph& it) { multiplyInIntegers(it, arithmetic); }},
+      {"feedBytes", [&](Graph& it) { feedBytes(it, arithmetic); }},
+      {"multiplyInFloat8", [&](Graph& it) { multiplyInFloat8(it, arithmetic); }},
+      {"expandOrdering", [&](Graph& it) { expandOrdering(it, arithmetic); }},
+      {"inlineMaps", inlineMaps},
+      {"foldRequantisation", foldRequantisation},
+      {"foldSubexpressions", foldSubexpressions},
+      {"keepWeightsPacked", [&](Graph& it) { keepWeightsPacked(it, arithmetic); }},
+      // The rest decide how values are stored. They add copies, which simplify would remove, and
+      // which the planner turns into stores of the kernel that computes the original.
+      {"isolateOutputs", isolateOutputs},
+      {"chooseLayouts", chooseLayouts},
+      {"widenChannels", [&](Graph& it) { widenChannels(it, arithmetic); }},
+      {"narrowStorage", [&](Graph& it) { narrowStorage(it, arithmetic); }},
+      {"foldNorms", [&](Graph& it) { foldNorms(it, arithmetic); }},
+      {"stageOperands", [&](Graph& it) { stageOperands(it, arithmetic); }},
+      // Last, since the others look for products and sums.
+      {"fuseMultiplyAdds", fuseMultiplyAdds},
+  };
+
+  std::vector<std::string> ran;
+  for (const Pass& pass : passes) {
+    if (ran.size() >= limit) break;
+    try {
+      pass.run(graph);
+      tidy(graph);
+      verify(graph);
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::Internal) throw;
+      internalError("in pass {} ({}): {}", ran.size() + 1, pass.name, error.what());
+    }
+    ran.emplace_back(pass.name);
+  }
+  return ran;
+}
+
+}  // namespace smalti::engine

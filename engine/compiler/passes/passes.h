@@ -1,0 +1,140 @@
+#pragma once
+
+// The passes that prepare a graph for fusion. Each keeps what the graph computes, may leave dead or
+// misordered values for tidy(), and takes time about linear in the graph.
+
+#include <limits>
+#include <string>
+#include <vector>
+
+#include "engine/support/wide_nodes.h"
+#include "ops/graph/graph.h"
+
+namespace smalti::engine {
+
+using namespace ops;
+
+/// The types in which products are computed.
+struct Arithmetic {
+  bool matrixUnits = false;  ///< A GPU, on which 16-bit operands are worth having
+  ElementType precision = ElementType::Float32;
+  bool multipliesBytes = false;  ///< Whether quantised products are faster in integers
+  bool multipliesFloat8 = false;
+  WideNodes wide;
+  bool float32AlongDepth = false;  ///< Whether Float32 products are faster so, even after a copy
+
+  /// For a Contract, Conv or Attention of type `type`.
+  ElementType operandType(ElementType type) const {
+    if (!matrixUnits) return computeType(type);
+    return type == ElementType::Float32 ? precision : type;
+  }
+  /// For this one, which may be among the wide nodes.
+  ElementType operandType(const Value& product) const;
+};
+
+/// Why each fusion that was considered did not happen.
+using Refusals = std::vector<std::string>;
+
+/// Runs the passes below in order, verifying the graph after each, and returns the names of those
+/// that ran. Stopping after `limit` of them finds by bisection the one that breaks a model.
+std::vector<std::string> runPasses(Graph& graph, const Arithmetic& arithmetic, Refusals& refusals,
+                                   int limit = std::numeric_limits<int>::max());
+
+/// Cuts a Map of very many operands, a long sum or concatenation, into a tree of smaller ones.
+void splitWideMaps(Graph& graph);
+
+/// Makes one Load of each roll, which ONNX spells as two slices of one value concatenated.
+void recogniseRolls(Graph& graph);
+
+/// Inlines views, uniform constants and cheap functions of position into their readers, merges
+/// equal values, and shrinks a Map to the dimensions along which it varies.
+void simplify(Graph& graph);
+
+/// Sets Numerics::exact, and fences the operations in such values with Op::Exact. A value that has
+/// the mark already is taken to reach a discontinuous operator outside the graph.
+void markExactValues(Graph& graph);
+
+/// Computes the values that depend on constants alone. A Map that gives the weights of a product is
+/// inlined there instead, so that the only copy made is the one a template packs.
+void foldConstants(Graph& graph);
+
+/// Replaces each Scan, Sort and Scatter by an algorithm that suits the device.
+void expandOrdering(Graph& graph, const Arithmetic& arithmetic);
+
+/// Turns Contract, pointwise chain, softmax, Contract into one Attention.
+void recogniseAttention(Graph& graph, Refusals& refusals);
+
+/// Gives each value the simplest primitive that expresses it: a Conv whose windows tile its input
+/// is a Contract, and a Reduce or Contract over one element is a Map. A Contract gets its constant
+/// on the right, and counts as rows the batch axes that its right operand ignores.
+void normalisePrimitives(Graph& graph);
+
+/// Sets Numerics::wide on each product whose weights would overflow the precision.
+void spareHugeWeights(Graph& graph, const Arithmetic& arithmetic);
+
+/// Folds constant scales and shifts of a product's columns into its weights and bias.
+void foldScales(Graph& graph, const Arithmetic& arithmetic);
+
+/// Inlines into an Attention of one query the Maps that lead to its operands: the concatenation of
+/// a cache with a new key, and rotary embeddings.
+void inlineCaches(Graph& graph);
+
+/// Merges the Contracts that project one operand for attention into one, read in slices.
+void mergeProjections(Graph& graph);
+
+/// Stores as a UInt8 what a model quantises to an Int8 with the lowest zero point, as it does after
+/// a ReLU. Its zero is then the byte zero.
+void preferUnsignedBytes(Graph& graph);
+
+/// Makes each product of dequantised bytes by dequantised weights one of integers.
+void multiplyInIntegers(Graph& graph, const Arithmetic& arithmetic);
+
+/// Whether an Int32 is a loaded byte, less a zero point of the same type or none: the operands that
+/// this leaves.
+bool isCentredByte(const Expr& value);
+
+/// On a GPU, takes the zero points out of such a product, and leaves it bare bytes by Int8 weights.
+void feedBytes(Graph& graph, const Arithmetic& arithmetic);
+
+/// Makes each product of dequantised float8e4m3fn operands one of their codes.
+void multiplyInFloat8(Graph& graph, const Arithmetic& arithmetic);
+
+/// Takes the division of a QuantizeLinear that follows a product into the scales before it.
+void foldRequantisation(Graph& graph);
+
+/// Inlines a Map into the Maps and Reduces that read it, where that repeats no costly work.
+void inlineMaps(Graph& graph);
+
+/// Computes the parts of bodies that depend on constants alone.
+void foldSubexpressions(Graph& graph);
+
+/// Keeps 4-bit weights, and 8-bit ones in blocks, as codes. Where a matrix unit needs them as
+/// floats, a kernel unpacks them in each run.
+void keepWeightsPacked(Graph& graph, const Arithmetic& arithmetic);
+
+/// Gives each output port a copy of its own, which frees the layout and type of the original.
+void isolateOutputs(Graph& graph);
+
+/// Sets Value::layout: what the products want, and elsewhere what a value's largest operand has.
+void chooseLayouts(Graph& graph);
+
+/// Rewrites a Conv whose channels are too few for a matrix unit, as an image's are, into one over
+/// a rearranged copy of its input.
+void widenChannels(Graph& graph, const Arithmetic& arithmetic);
+
+/// Stores the Float32 values downstream of a product in the type of its operands.
+void narrowStorage(Graph& graph, const Arithmetic& arithmetic);
+
+/// Folds a layer or RMS norm of a 16-bit value into the products that read it, leaving only its
+/// statistics.
+void foldNorms(Graph& graph, const Arithmetic& arithmetic);
+
+/// Copies each operand of a product that a copy engine could not fetch into a form that it can.
+void stageOperands(Graph& graph, const Arithmetic& arithmetic);
+/// What the origin of such a copy starts with.
+constexpr std::string_view stagedOrigin = "operand of ";
+
+/// Makes a multiply-add of each sum with a product that nothing else reads.
+void fuseMultiplyAdds(Graph& graph);
+
+}  // namespace smalti::engine

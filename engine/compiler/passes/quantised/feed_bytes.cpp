@@ -1,0 +1,151 @@
+// A matrix unit multiplies bytes as they lie in memory, and knows of no zero point. With v the
+// weights moved by d[j] into the range of an Int8,
+//
+//   sum((x - zero) * w)  =  sum(x * v) - zero * sum(v)[j] + d[j] * (sum(x) - zero * depth)
+//
+// Most models have d = 0; otherwise sum(x) is a second product, by a column of ones.
+
+#include <algorithm>
+#include <utility>
+
+#include "engine/compiler/passes/analysis/queries.h"
+#include "engine/compiler/passes/passes.h"
+#include "engine/compiler/passes/quantised/matmul_parts.h"
+#include "ops/reference/interpreter.h"
+
+namespace smalti::engine {
+namespace {
+
+using enum ElementType;
+
+/// A constant that combines the weights of each column, and the Load of it.
+Expr addColumnTotals(Graph& graph, const ProductParts& parts, Combiner combiner,
+                     const Expr& weights) {
+  const Shape shape = extentsOf(parts.columns);
+  const Exprs inner = axesOf(extentsOf(parts.depth), static_cast<int>(shape.size()));
+  const Expr term =
+      substitute(weights, joined({parts.columns, parts.depth}), joined({axesOf(shape), inner}));
+  const Tensor totals = compute({Int32, shape, Reduce{combiner, inner, term}}, constantsOf(graph));
+  return graph.at(graph.add({Int32, shape, Constant{totals}}), asIndices(parts.columns));
+}
+
+bool holdsEverywhere(const Graph& graph, const Expr& condition, const Exprs& axes) {
+  return std::ranges::all_of(
+      tabulate(UInt8, axes, cast(condition, UInt8), constantsOf(graph)).as<uint8_t>(),
+      std::identity());
+}
+
+/// What to take from each column's weights for them to fit an Int8; nothing if they cannot.
+Expr offsetOf(Graph& graph, const ProductParts& parts) {
+  const Expr& weights = *parts.right;
+  if (weights.op() == Op::Cast && weights.operand(0).type() == Int8) return zeroOf(Int32);
+  const Expr low = addColumnTotals(graph, parts, Combiner::Minimum, weights);
+  const Expr high = addColumnTotals(graph, parts, Combiner::Maximum, weights);
+  if (holdsEverywhere(graph, (low >= INT8_MIN) & (high <= INT8_MAX), parts.columns))
+    return zeroOf(Int32);
+  const bool fits =
+      holdsEverywhere(graph, cast(high, Int64) - cast(low, Int64) <= UINT8_MAX, parts.columns);
+  return fits ? low - INT8_MIN : Expr();
+}
+
+/// A copy engine pads with zero bytes, so a Conv whose zero is another reads a padded copy.
+void padWith(Graph& graph, Conv& conv, const Expr& zero, const std::vector<std::string>& origins) {
+  Shape shape = {conv.batch.extent(), conv.channel.extent()};
+  bool pads = false;
+  for (const Window& window : conv.windows) {
+    shape.push_back((window.output.extent() - 1) * window.stride +
+                    (window.tap.extent() - 1) * window.dilation + 1);
+    pads |= window.padding.integer() != 0 || !isTrue(shape.back() <= window.input.extent());
+  }
+  if (!pads) return;
+  const Exprs axes = axesOf(shape);
+  Exprs from = {conv.batch, conv.channel}, to = {axes[0], axes[1]}, indices = from;
+  Expr inside = boolean(true);
+  for (Window& window : conv.windows) {
+    const Expr position = axes[from.size()] - window.padding;
+    inside = inside & (position >= 0) & (position < window.input.extent());
+    indices.push_back(axis(window.input.id(), shape[from.size()]));
+    from.push_back(std::exchange(window.input, indices.back()));
+    to.push_back(position);
+    window.padding = 0;
+  }
+  const ElementType type = conv.input.type();
+  const bool isEpilogue =
+      !is<Map>(graph[conv.input.id()]) || readsProduct(graph, graph[conv.input.id()]);
+  const Expr input =
+      isEpilogue || !isPlainLoad(conv.input) ? conv.input : inlineLoad(graph, conv.input);
+  const Expr element =
+      guardedWhere(inside, substitute(input, from, to), substitute(cast(zero, type), from, to));
+  conv.input = graph.at(graph.add({type, shape, Map{element}, origins}), indices);
+}
+
+/// The Load of the sums of a product's left operand.
+Expr addRowSums(Graph& graph, Value value) {
+  const ProductParts parts = *partsOf(value.definition);
+  Exprs indices = asIndices(axesOf(value.shape)), single;
+  for (const Expr& column : parts.columns) {
+    value.shape[column.id()] = 1;
+    indices[column.id()] = 0;
+    single.push_back(axis(column.id(), 1));
+  }
+  *parts.right = integerConstant(Int8, 1);
+  *parts.bias = zeroOf(Int32);
+  if (auto* conv = std::get_if<Conv>(&value.definition)) conv->feature = single[0];
+  if (auto* contract = std::get_if<Contract>(&value.definition)) contract->columns = single;
+  return graph.at(graph.add(value), indices);
+}
+
+void feed(Graph& graph, ValueId id) {
+  Value value = graph[id];
+  const std::optional<ProductParts> parts = partsOf(value.definition);
+  if (!parts || !isCentredByte(*parts->left) || !hasFixedWeights(graph, *parts)) return;
+  const bool centred = parts->left->op() == Op::Subtract;
+  const Expr zero = centred ? parts->left->operand(1) : zeroOf(Int32);
+  if (!variesOnlyAlong(zero, parts->rows)) return;
+  const Expr offset = offsetOf(graph, *parts);
+  if (!offset.defined()) return;
+
+  const Expr weights = *parts->right - offset;
+  *parts->left = (centred ? parts->left->operand(0) : *parts->left).operand(0);
+  *parts->right = cast(weights, Int8);
+  Expr correction = zeroOf(Int32);
+  if (centred) {
+    if (auto* conv = std::get_if<Conv>(&value.definition))
+      padWith(graph, *conv, zero, value.origins);
+    const Expr excess = zero * addColumnTotals(graph, *parts, Combiner::Sum, weights);
+    Expr& corrected = zero.integer() ? *parts->bias : correction;
+    corrected = corrected - excess;
+  }
+  if (offset.integer() != 0) {
+    const Expr depth = cast(product(extentsOf(parts->depth)), Int32);
+    correction = correction + offset * (addRowSums(graph, value) - zero * depth);
+  }
+  if (correction.integer() == 0) {
+    graph[id] = std::move(value);
+    return;
+  }
+  const Expr sums = graph.at(graph.add(value), asIndices(axesOf(value.shape)));
+  graph[id].definition = Map{sums + correction};
+}
+
+/// A product whose results are bytes, which wrap, must not be taken for one of the above.
+void widenResults(Graph& graph, ValueId id) {
+  Value value = graph[id];
+  const ElementType type = std::exchange(value.type, Int32);
+  forEachBody(value.definition, [](Expr& body) { body = cast(body, Int32); });
+  const Expr sums = graph.at(graph.add(value), asIndices(axesOf(value.shape)));
+  graph[id].definition = Map{cast(sums, type)};
+}
+
+}  // namespace
+
+void feedBytes(Graph& graph, const Arithmetic& arithmetic) {
+  if (!arithmetic.matrixUnits || !arithmetic.multipliesBytes) return;
+  for (ValueId id = 0, end = graph.values.size(); id < end; ++id) {
+    if (!isProduct(graph[id])) continue;
+    if (bytesOf(graph[id].type) == 1) widenResults(graph, id);
+    if (graph[id].type == Int32) feed(graph, id);
+  }
+}
+
+}  // namespace smalti::engine

@@ -1,0 +1,67 @@
+#include "engine/compiler/passes/quantised/matmul_parts.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "engine/compiler/passes/analysis/queries.h"
+
+namespace smalti::engine {
+
+std::optional<ProductParts> partsOf(Definition& definition) {
+  if (auto* it = std::get_if<Contract>(&definition)) {
+    return ProductParts{&it->left, &it->right, &it->bias, it->columns, it->rows, it->depth};
+  }
+  auto* conv = std::get_if<Conv>(&definition);
+  if (!conv || conv->groups != 1) return std::nullopt;
+  Exprs depth = {conv->groupChannel};
+  for (const Window& window : conv->windows) depth.push_back(window.tap);
+  return ProductParts{&conv->input,    &conv->weight, &conv->bias,
+                      {conv->feature}, {conv->batch}, depth};
+}
+
+bool hasFixedWeights(const Graph& graph, const ProductParts& parts) {
+  const Exprs axes = joined({parts.columns, parts.depth});
+  return !parts.columns.empty() && overConstants(graph, *parts.right) && isStatic(*parts.right) &&
+         variesOnlyAlong(*parts.right, axes) && std::ranges::all_of(axes, isStatic);
+}
+
+bool variesOnlyAlong(const Expr& value, const Exprs& axes) {
+  return !has(substitute(value, axes, Exprs(axes.size(), 0)), Op::Axis);
+}
+
+std::optional<Scaled> asScaled(const Expr& value, const Exprs& scaleAxes,
+                               const std::function<Expr(const Expr&)>& stepsOf) {
+  if (const Expr steps = stepsOf(value); steps.defined()) {
+    return Scaled{steps, realConstant(ElementType::Float32, 1)};
+  }
+  // Merged projections lie side by side.
+  if (value.op() == Op::Select && variesOnlyAlong(value.operand(0), scaleAxes)) {
+    const auto first = asScaled(value.operand(1), scaleAxes, stepsOf);
+    const auto second = asScaled(value.operand(2), scaleAxes, stepsOf);
+    if (!first || !second) return std::nullopt;
+    return Scaled{where(value.operand(0), first->steps, second->steps),
+                  where(value.operand(0), first->scale, second->scale)};
+  }
+  for (int side = 0; value.op() == Op::Multiply && side < 2; ++side) {
+    const Expr& scale = value.operand(1 - side);
+    if (!variesOnlyAlong(scale, scaleAxes)) continue;
+    if (const auto inner = asScaled(value.operand(side), scaleAxes, stepsOf)) {
+      return Scaled{inner->steps, inner->scale * scale};
+    }
+  }
+  return std::nullopt;
+}
+
+void multiplySteps(Graph& graph, ValueId id, const Scaled& left, const Scaled& right,
+                   ElementType sumType) {
+  Value product = graph[id];
+  product.type = sumType;
+  const ProductParts parts = *partsOf(product.definition);
+  *parts.left = left.steps;
+  *parts.right = right.steps;
+  const Expr bias = std::exchange(*parts.bias, zeroOf(sumType));
+  const Expr sums = graph.at(graph.add(product), asIndices(axesOf(product.shape)));
+  graph[id].definition = Map{cast(sums, ElementType::Float32) * (left.scale * right.scale) + bias};
+}
+
+}  // namespace smalti::engine

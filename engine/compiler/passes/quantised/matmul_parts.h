@@ -1,0 +1,46 @@
+#pragma once
+
+// What the passes for quantised products share.
+
+#include <functional>
+#include <optional>
+
+#include "ops/graph/graph.h"
+
+namespace smalti::engine {
+
+using namespace ops;
+
+/// The parts of a Contract, or of a Conv of one group.
+struct ProductParts {
+  Expr* left;
+  Expr* right;
+  Expr* bias;
+  Exprs columns;
+  Exprs rows;   ///< Along which the left operand's scale may vary
+  Exprs depth;  ///< Of the right operand
+};
+
+std::optional<ProductParts> partsOf(Definition& definition);
+
+/// Whether its right operand is one constant matrix.
+bool hasFixedWeights(const Graph& graph, const ProductParts& parts);
+
+bool variesOnlyAlong(const Expr& value, const Exprs& axes);
+
+struct Scaled {
+  Expr steps;
+  Expr scale;
+};
+
+/// `value` as something of which `stepsOf` makes steps, times factors that vary only along
+/// `scaleAxes`. `stepsOf` gives no expression for anything else.
+std::optional<Scaled> asScaled(const Expr& value, const Exprs& scaleAxes,
+                               const std::function<Expr(const Expr&)>& stepsOf);
+
+/// Redefines the product `id` as the sums, in `sumType`, of the products of its operands' steps,
+/// followed by a Map that scales them and adds the bias.
+void multiplySteps(Graph& graph, ValueId id, const Scaled& left, const Scaled& right,
+                   ElementType sumType);
+
+}  // namespace smalti::engine

@@ -1,0 +1,92 @@
+// A quantised model spells a product in one of two ways, of which this makes the first into the
+// second, and lets both read the bytes where they lie:
+//
+//   sum(float(x - zero) * scale * float(w - zeros[j]) * scales[j]) + bias[j]
+//   float(sum((x - zero) * (w - zeros[j]))) * (scale * scales[j]) + bias[j]
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+#include "engine/compiler/passes/analysis/queries.h"
+#include "engine/compiler/passes/passes.h"
+#include "engine/compiler/passes/quantised/matmul_parts.h"
+
+namespace smalti::engine {
+namespace {
+
+using enum ElementType;
+
+/// A sum of this many products of differences of bytes still fits in an Int32.
+constexpr int64_t deepestSum = INT32_MAX / (255 * 255);
+
+/// An image's few channels took a CPU longer to lay out as rows than to multiply as floats.
+constexpr int64_t fewestCpuChannels = 4;
+
+Expr bytesOfFloat(const Expr& value) {
+  return value.op() == Op::Cast && isCentredByte(value.operand(0)) ? value.operand(0) : Expr();
+}
+
+/// Weights that were quantised to seven bits, for the sake of older x86, with a clamp that changes
+/// none of them and tells the CPU's templates so.
+Expr withRange(const Graph& graph, const Expr& steps) {
+  constexpr int limit = 64;
+  if (steps.op() == Op::Select) {
+    return where(steps.operand(0), withRange(graph, steps.operand(1)),
+                 withRange(graph, steps.operand(2)));
+  }
+  if (steps.op() != Op::Cast || steps.operand(0).op() != Op::Load ||
+      steps.operand(0).type() != Int8)
+    return steps;
+  const auto weights = constantsOf(graph)(steps.operand(0).id()).as<int8_t>();
+  const bool small =
+      std::ranges::all_of(weights, [](int8_t it) { return it >= -limit && it <= limit; });
+  return small ? minimum(maximum(steps, -limit), limit) : steps;
+}
+
+}  // namespace
+
+bool isCentredByte(const Expr& value) {
+  const auto isByte = [](const Expr& it) {
+    return it.op() == Op::Cast && it.type() == Int32 &&
+           (it.operand(0).type() == Int8 || it.operand(0).type() == UInt8);
+  };
+  if (value.op() != Op::Subtract) return isByte(value);
+  const Expr& zero = value.operand(1);
+  if (!isByte(value.operand(0))) return false;
+  const ElementType type = value.operand(0).operand(0).type();
+  if (zero.integer()) return cast(cast(zero, type), Int32) == zero;
+  return isByte(zero) && zero.operand(0).type() == type;
+}
+
+void multiplyInIntegers(Graph& graph, const Arithmetic& arithmetic) {
+  if (!arithmetic.multipliesBytes) return;
+  const bool onCpu = !arithmetic.matrixUnits;
+  for (ValueId id = 0, end = graph.values.size(); id < end; ++id) {
+    Value value = graph[id];
+    const std::optional<ProductParts> parts = partsOf(value.definition);
+    if (!parts || !overConstants(graph, *parts->right) || !isPlainLoad(*parts->left) ||
+        !is<Map>(graph[parts->left->id()])) {
+      continue;
+    }
+    const Expr left = inlineLoad(graph, *parts->left);
+    if (isCentredByte(left)) {
+      *parts->left = left;
+      if (onCpu) *parts->right = withRange(graph, *parts->right);
+      graph[id] = std::move(value);
+      continue;
+    }
+    const auto* conv = std::get_if<Conv>(&value.definition);
+    if (onCpu && conv && isTrue(conv->channel.extent() < fewestCpuChannels)) continue;
+    if (computeType(value.type) != Float32 ||
+        !isTrue(product(extentsOf(parts->depth)) <= deepestSum))
+      continue;
+    const auto inputs = asScaled(left, parts->rows, bytesOfFloat);
+    auto weights = asScaled(*parts->right, parts->columns, bytesOfFloat);
+    if (!inputs || !weights) continue;
+    if (onCpu) weights->steps = withRange(graph, weights->steps);
+    multiplySteps(graph, id, *inputs, *weights, Int32);
+  }
+}
+
+}  // namespace smalti::engine

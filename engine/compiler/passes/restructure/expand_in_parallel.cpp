@@ -1,0 +1,298 @@
+// Scan, Sort and Scatter for a GPU. The number of kernels may not depend on the symbols' values,
+// so a row of unbounded length gets as many as its bounds need, and those to spare do little.
+
+#include <algorithm>
+#include <bit>
+
+#include "engine/compiler/passes/restructure/expand_ordering.h"
+
+namespace smalti::engine::parallel {
+namespace {
+
+using enum ElementType;
+using Count = RecurrenceBuilder::Count;
+
+/// Appends a value that stands for the same nodes as `like`.
+ValueId append(Graph& graph, const Value& like, ElementType type, const Shape& shape,
+               Definition definition) {
+  return graph.add({type, shape, std::move(definition), like.origins});
+}
+
+/// Sorts and scatters count with an Int32.
+int64_t mostOf(const Expr& size) { return std::min<int64_t>(size.bounds().high, INT32_MAX); }
+
+/// The number of binary digits of `size`.
+Expr digitsOf(const Expr& size) {
+  Expr digits = 0;
+  for (int64_t power = 1; power <= mostOf(size); power *= 2)
+    digits = digits + where(size >= power, 1, 0);
+  return digits;
+}
+
+Expr powerOfTwo(const Expr& exponent) {
+  return apply(Op::ShiftLeft, {integerConstant(Int32, 1), cast(exponent, Int32)});
+}
+
+/// A binary search at each point: raises `found[point]`, by `digits` binary digits, to the greatest
+/// number that passes `test`.
+void search(RecurrenceBuilder& r, const RecurrenceArray& found, const Count& points,
+            const Expr& digits,
+            const std::function<Expr(const Expr& point, const Expr& probe)>& test) {
+  r.loop(digits, [&](const Expr& step) {
+    r.phase(points, [&](const Expr& point) {
+      const Expr probe = found[point] + powerOfTwo(digits - 1 - step);
+      r.write(found[point], probe, test(point, probe));
+    });
+  });
+}
+
+/// Of each row, the first `kept` items in order of every `span` candidates.
+struct Runs {
+  Expr rows, length, wanted;
+  int64_t span;
+
+  bool isWhole() const { return span >= mostOf(length); }
+  Expr count() const { return isWhole() ? Expr(1) : ceilDivide(length, span); }
+  Expr kept() const { return isWhole() ? wanted : minimum(wanted, span); }
+  /// Not positive past the last run.
+  Expr sizeOf(const Expr& run) const { return minimum(kept(), length - run * span); }
+  Shape shape() const { return {rows, count(), kept()}; }
+  /// The last holds positions alone.
+  ElementType type() const { return isWhole() ? Int32 : UInt64; }
+};
+
+/// A bitonic network for each run, in which every comparison has the same direction.
+Recurrence sortRuns(const Value& value, const Sort& sort, const Runs& runs) {
+  const Expr longest = minimum(runs.length, runs.span);
+  Expr pairs = 1;
+  for (int64_t power = 2; power < runs.span; power *= 2)
+    pairs = pairs + where(longest > power, power / 2, 0);
+  const Expr mostPairs = pairs.integer() ? pairs : minimum(longest + 1, runs.span / 2);
+  const Expr levels = digitsOf(maximum(longest - 1, 1));
+
+  RecurrenceBuilder r(runs.type(), {runs.rows, runs.count()});
+  const RecurrenceArray items = r.local(UInt64, mostPairs * 2);
+  r.phase({pairs * 2, mostPairs * 2}, [&](const Expr& k) {
+    const Expr position = r.task(1) * runs.span + k;
+    r.write(items[k],
+            guardedWhere(position < runs.length, sortItem(value, sort, r.task(0), position),
+                         identityOf(Combiner::Minimum, UInt64)));
+  });
+  r.loop(levels, [&](const Expr& level) {
+    r.loop({level + 1, levels}, [&](const Expr& step) {
+      r.phase({pairs, mostPairs}, [&](const Expr& pair) {
+        const Expr distance = powerOfTwo(level - step), number = cast(pair, Int32);
+        const Expr low = number * 2 - (number & (distance - 1));
+        const Expr high = apply(Op::Xor, {low, where(step < 1, distance * 2 - 1, distance)});
+        const Expr first = items[checkedIndex(low, runs.span)];
+        const Expr second = items[checkedIndex(high, runs.span)];
+        r.write(first, second, second < first);
+        r.write(second, first, second < first);
+      });
+    });
+  });
+  r.phase({runs.sizeOf(r.task(1)), minimum(runs.kept(), runs.span)}, [&](const Expr& k) {
+    r.write(r.result()[flatten(joined({r.tasks(), {k}}), runs.shape())], items[k]);
+  });
+  return r.finish();
+}
+
+/// An item's place in a merged run is the number of items below it in all the runs that are merged.
+Recurrence mergeRuns(const Graph& graph, ValueId source, const Runs& from, const Runs& to) {
+  const int64_t ways = to.span / from.span;
+  const int64_t block = std::min<int64_t>(std::bit_ceil<uint64_t>(mostOf(from.kept())), 128);
+  RecurrenceBuilder r(to.type(), {from.rows, from.count(), ceilDivide(from.kept(), block)});
+  const Expr &row = r.task(0), &run = r.task(1);
+  const auto rankOf = [&](const Expr& k) { return r.task(2) * block + k; };
+  const auto exists = [&](const Expr& k) { return rankOf(k) < from.sizeOf(run); };
+  const auto item = [&](const Expr& k) {
+    return guard(graph.at(source, {row, run, rankOf(k)}), exists(k));
+  };
+  const auto otherOf = [&](const Expr& pair) { return run / ways * ways + pair / block; };
+
+  const RecurrenceArray below = r.local(Int32, ways * block), items = r.local(UInt64, block);
+  r.phase(block, [&](const Expr& k) { r.write(items[k], item(k)); });
+  r.phase(ways * block, [&](const Expr& pair) {
+    r.write(below[pair], where(equal(otherOf(pair), run), rankOf(pair % block), 0));
+  });
+  const Expr digits = where(from.count() > 1, digitsOf(from.kept()), 0);
+  search(r, below, ways * block, digits, [&](const Expr& pair, const Expr& probe) {
+    const Expr other = otherOf(pair);
+    const Expr inside =
+        (!equal(other, run)) & (probe <= cast(maximum(from.sizeOf(other), 0), Int32));
+    const Expr theirs = graph.at(source, {row, other, checkedIndex(probe - 1, from.kept())});
+    return inside & (guard(theirs, inside) < items[pair % block]);
+  });
+  r.phase(block, [&](const Expr& k) {
+    Expr rank = below[k];
+    for (int64_t way = 1; way < ways; ++way) rank = rank + below[way * block + k];
+    const Expr stays = exists(k) & (rank < cast(to.kept(), Int32));
+    const Exprs place{row, run / ways, checkedIndex(rank, to.kept(), stays)};
+    r.write(r.result()[flatten(place, to.shape())], items[k], stays);
+  });
+  return r.finish();
+}
+
+/// For each batch and each place up to one past the last, the number of `places` below it.
+ValueId countBelow(Graph& graph, const Value& like, ValueId places, const Expr& size) {
+  constexpr int64_t block = 256;
+  const Expr batches = graph[places].shape[0], count = graph[places].shape[1];
+  RecurrenceBuilder r(Int32, {batches, ceilDivide(size + 1, block)});
+  const Count points = blockOf(size + 1, block, r.task(1));
+  const RecurrenceArray below = r.local(Int32, block);
+  r.phase(points, [&](const Expr& k) { r.write(below[k], 0); });
+  search(r, below, points, digitsOf(count), [&](const Expr& k, const Expr& probe) {
+    const Expr inside = probe <= cast(count, Int32);
+    const Expr theirs = graph.at(places, {r.task(0), checkedIndex(probe - 1, count)});
+    return inside & (guard(theirs, inside) < cast(r.task(1) * block + k, Int32));
+  });
+  r.phase(points, [&](const Expr& k) {
+    r.write(r.result()[r.task(0) * (size + 1) + r.task(1) * block + k], below[k]);
+  });
+  return append(graph, like, Int32, {batches, size + 1}, r.finish());
+}
+
+}  // namespace
+
+/// A task takes a piece of a row, tile by tile, starting from the totals of the pieces before it.
+/// In a tile, each pass combines four results of the pass before.
+Definition expand(Graph& graph, const Value& value, const Scan& scan) {
+  constexpr int64_t shortRow = 32, mostPieces = 1024, manyRows = 256;
+  const Combiner combiner = scan.combiner;
+  const Expr &length = scan.along.extent(), identity = identityOf(combiner, value.type);
+  const Exprs axes = axesOf(value.shape);
+  if (isTrue(length <= shortRow)) {
+    const Expr k = axis(static_cast<int>(axes.size()), length);
+    return Reduce{
+        combiner, {k}, where(k <= scan.along, substitute(scan.body, {scan.along}, {k}), identity)};
+  }
+  Shape others = value.shape;
+  others.erase(others.begin() + scan.along.id());
+  const auto indicesAt = [&](const Expr& row, const Expr& position) {
+    Exprs indices = unflatten(row, others);
+    indices.insert(indices.begin() + scan.along.id(), position);
+    return indices;
+  };
+  const auto element = [&](const Expr& row, const Expr& position) {
+    return guardedWhere(position < length, substitute(scan.body, axes, indicesAt(row, position)),
+                        identity);
+  };
+  const int64_t tile = std::min<int64_t>(std::bit_ceil<uint64_t>(mostOf(length)), 1024);
+  const Expr rows = product(others), tiles = ceilDivide(length, tile);
+  const bool whole = isTrue(tiles <= 4) || isTrue(rows >= manyRows);
+  const Expr pieces = whole ? Expr(1) : minimum(tiles, mostPieces);
+  const Expr share = whole ? tiles : ceilDivide(tiles, mostPieces);
+
+  RecurrenceBuilder r(value.type, {rows, pieces});
+  const Expr &row = r.task(0), &piece = r.task(1), carry = r.local(value.type, 1)[0];
+  RecurrenceArray from = r.local(value.type, tile), to = r.local(value.type, tile);
+  if (whole) {
+    r.once([&] { r.write(carry, identity); });
+  } else {
+    const Exprs i = axesOf({rows, pieces, share * tile});
+    const ValueId totals =
+        append(graph, value, computeType(value.type), {rows, pieces},
+               Reduce{combiner, {i[2]}, element(i[0], i[1] * share * tile + i[2])});
+    const auto before = [&](const Expr& k) { return graph.at(totals, {row, k}); };
+    r.once([&] { r.write(carry, r.total(combiner, {piece, pieces}, before)); });
+  }
+  r.loop(share, [&](const Expr& step) {
+    const Expr first = (piece * share + step) * tile;
+    r.phase(tile, [&](const Expr& k) {
+      r.write(from[k], combine(combiner, where(k < 1, carry, identity), element(row, first + k)));
+    });
+    for (int64_t distance = 1; distance < tile; distance *= 4, std::swap(from, to)) {
+      r.phase(tile, [&](const Expr& k) {
+        Expr total = from[k];
+        for (int64_t back = distance; back < std::min(distance * 4, tile); back += distance)
+          total = combine(combiner, where(k >= back, from[maximum(k - back, 0)], identity), total);
+        if (distance * 4 < tile) return r.write(to[k], total);
+        r.write(r.result()[flatten(indicesAt(row, first + k), value.shape)], total,
+                first + k < length);
+        r.write(carry, total, equal(k, tile - 1));
+      });
+    }
+  });
+  return r.finish();
+}
+
+/// Sorts runs that fit in a block, then merges them up to eight at a time.
+Definition expand(Graph& graph, const Value& value, const Sort& sort) {
+  const Expr& length = sort.candidate.extent();
+  const auto longest = static_cast<int64_t>(std::bit_ceil<uint64_t>(mostOf(length)));
+  Runs runs{product(std::span(value.shape).first(value.shape.size() - 1)), length,
+            value.shape.back(), std::clamp<int64_t>(longest, 2, 2048)};
+  Recurrence sorted = sortRuns(value, sort, runs);
+  while (!runs.isWhole()) {
+    const ValueId source = append(graph, value, runs.type(), runs.shape(), std::move(sorted));
+    const Runs shorter = runs;
+    runs.span = std::min(runs.span * 8, longest);
+    sorted = mergeRuns(graph, source, shorter, runs);
+  }
+  return sorted;
+}
+
+/// Sorts the updates by place, so that each element of the result can find its own and no two
+/// threads write one.
+Definition expand(Graph& graph, const Value& value, const Scatter& scatter) {
+  const Exprs axes = axesOf(value.shape);
+  const Exprs placeAxes(axes.begin() + std::ssize(scatter.batch),
+                        axes.end() - std::ssize(scatter.slice));
+  const Shape batch = extentsOf(scatter.batch), slice = extentsOf(scatter.slice);
+  const Expr size = product(extentsOf(placeAxes)), count = scatter.update.extent();
+  const Shape table{product(batch), count};
+  const Exprs i = axesOf(table);
+  const auto placeOf = [&](const Expr& update) {
+    return substitute(scatter.place, joined({scatter.batch, {scatter.update}}),
+                      joined({unflatten(i[0], batch), {update}}));
+  };
+  const Expr candidate = axis(2, count);
+  const ValueId order = scatter.ordered ? -1
+                                        : append(graph, value, Int32, table,
+                                                 Sort{candidate, cast(placeOf(candidate), UInt32)});
+  const auto updateAt = [&](const Expr& row, const Expr& rank) {
+    return scatter.ordered ? rank : checkedIndex(graph.at(order, {row, rank}), count);
+  };
+  const ValueId places =
+      append(graph, value, Int32, table, Map{cast(placeOf(updateAt(i[0], i[1])), Int32)});
+  const ValueId below = countBelow(graph, value, places, size);
+
+  // These are over the value's axes.
+  const Expr row = flatten(scatter.batch, batch), place = flatten(placeAxes, extentsOf(placeAxes));
+  const Expr begin = graph.at(below, {row, place}), end = graph.at(below, {row, place + 1});
+  const auto element = [&](const Expr& rank) {
+    return substitute(scatter.element, {scatter.update},
+                      {updateAt(row, checkedIndex(rank, count))});
+  };
+  if (!scatter.combiner) return Map{guardedWhere(begin < end, element(end - 1), scatter.initial)};
+
+  // The more updates an element has, the fewer elements a task takes: its threads share them.
+  const double load = typicalSize(count) / std::max(typicalSize(size), 1.0);
+  const int64_t block = load <= 16                                         ? 256
+                        : load <= 256 || typicalSize(product(slice)) >= 32 ? 32
+                                                                           : 1;
+  const Expr elements = elementsOf(value);
+  RecurrenceBuilder r(value.type, {ceilDivide(elements, block)});
+  const Count points = blockOf(elements, block, r.task(0));
+  const auto at = [&](const Expr& body, const Expr& k, const Expr& step = 0) {
+    return substitute(body, joined({axes, {scatter.update}}),
+                      joined({unflatten(r.task(0) * block + k, value.shape), {step}}));
+  };
+  const Expr longest = r.local(Int32, 1)[0];
+  r.once([&] {
+    r.write(longest,
+            r.total(Combiner::Maximum, points, [&](const Expr& k) { return at(end - begin, k); }));
+  });
+  r.phase(points, [&](const Expr& k) {
+    const Expr rank = begin + cast(scatter.update, Int32);
+    const Expr term =
+        guardedWhere(rank < end, element(rank), identityOf(*scatter.combiner, value.type));
+    const Expr total = r.total(*scatter.combiner, {checkedIndex(longest, count + 1), count},
+                               [&](const Expr& step) { return at(term, k, step); });
+    r.write(r.result()[r.task(0) * block + k],
+            combine(*scatter.combiner, at(scatter.initial, k), total));
+  });
+  return r.finish();
+}
+
+}  // namespace smalti::engine::parallel

@@ -1,0 +1,32 @@
+#pragma once
+
+// Scan, Sort and Scatter say what is computed. These say how, with Recurrences, Maps and Reduces:
+// each gives a new definition for `value`, and may append to the graph the values that it reads.
+
+#include "engine/compiler/passes/analysis/queries.h"
+#include "ops/graph/recurrence.h"
+
+namespace smalti::engine {
+
+/// For a few fast threads: each row is taken in order.
+namespace sequential {
+Definition expand(const Value& value, const Scan& scan);
+Definition expand(const Value& value, const Sort& sort);
+Definition expand(const Value& value, const Scatter& scatter);
+}  // namespace sequential
+
+/// For a GPU: rows are split over tasks, and tasks over threads.
+namespace parallel {
+Definition expand(Graph& graph, const Value& value, const Scan& scan);
+Definition expand(Graph& graph, const Value& value, const Sort& sort);
+Definition expand(Graph& graph, const Value& value, const Scatter& scatter);
+}  // namespace parallel
+
+/// The UInt64 that holds a Sort's key above its position: no two of a row are equal. `row` counts
+/// the value's rows.
+Expr sortItem(const Value& value, const Sort& sort, const Expr& row, const Expr& position);
+
+/// The part of `total` positions that the block numbered `block` holds.
+RecurrenceBuilder::Count blockOf(const Expr& total, int64_t size, const Expr& block);
+
+}  // namespace smalti::engine

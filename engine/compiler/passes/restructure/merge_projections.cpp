@@ -1,0 +1,105 @@
+#include <algorithm>
+#include <unordered_map>
+
+#include "codegen/templates/common/quantised.h"
+#include "engine/compiler/passes/analysis/queries.h"
+#include "engine/compiler/passes/passes.h"
+
+namespace smalti::engine {
+namespace {
+
+constexpr size_t mostSiblings = 8;
+/// Keeps the start of every slice aligned, in any type.
+constexpr int64_t columnMultiple = 8;
+
+const Contract& contractOf(const Value& value) { return std::get<Contract>(value.definition); }
+
+/// A slice cannot be an epilogue, so merging pays only where no epilogue follows; or in a decoder's
+/// step, whose attention also stores the new keys and values.
+bool isProjection(const Graph& graph, ValueId id, const std::vector<ValueId>& readers) {
+  const auto* contract = std::get_if<Contract>(&graph[id].definition);
+  const auto isStep = [&](ValueId reader) { return isSingleQuery(graph[reader]); };
+  const auto attends = [&](ValueId reader) { return is<Attention>(graph[reader]); };
+  return contract && contract->batch.empty() && contract->columns.size() == 1 &&
+         contract->columns[0].extent().integer().value_or(1) % columnMultiple == 0 &&
+         overConstants(graph, contract->right) && overConstants(graph, contract->bias) &&
+         std::ranges::count(readers, outputPort) == 0 &&
+         (std::ranges::all_of(readers, attends) || std::ranges::any_of(readers, isStep));
+}
+
+/// Of the codes in which its weights are kept; zero for floats.
+int bitsOf(const Contract& contract) {
+  if (!codegen::staysPacked(contract.right, contract.depth)) return 0;
+  return codegen::asQuantised(contract.right, contract.depth[0])->bits;
+}
+
+bool areSiblings(const Value& a, const Value& b) {
+  return a.type == b.type && bitsOf(contractOf(a)) == bitsOf(contractOf(b)) &&
+         contractOf(a).rows == contractOf(b).rows && contractOf(a).depth == contractOf(b).depth;
+}
+
+/// Appends the merged Contract, and makes each sibling a view of it.
+void merge(Graph& graph, const std::vector<ValueId>& siblings) {
+  Value merged = graph[siblings[0]];
+  auto& whole = std::get<Contract>(merged.definition);
+  const int dimension = whole.columns[0].id();
+  Exprs starts{0};
+  for (const ValueId id : siblings) starts.push_back(starts.back() + graph[id].shape[dimension]);
+  merged.shape[dimension] = starts.back();
+  merged.origins.clear();
+  const Expr column = axis(dimension, starts.back());
+  whole.columns = {column};
+
+  for (size_t which = 0; which < siblings.size(); ++which) {
+    const Contract& part = contractOf(graph[siblings[which]]);
+    const auto extend = [&](Expr& before, const Expr& own) {
+      const Expr moved = substitute(own, part.columns, {column - starts[which]});
+      before = which == 0 ? moved : guardedWhere(column < starts[which], before, moved);
+    };
+    extend(whole.right, part.right);
+    extend(whole.bias, part.bias);
+    addOrigins(merged, graph[siblings[which]].origins);
+  }
+
+  const ValueId mergedId = graph.add(std::move(merged));
+  for (size_t which = 0; which < siblings.size(); ++which) {
+    Exprs indices = axesOf(graph[siblings[which]].shape);
+    indices[dimension] = indices[dimension] + starts[which];
+    graph[siblings[which]].definition = Map{graph.at(mergedId, indices)};
+  }
+}
+
+}  // namespace
+
+void mergeProjections(Graph& graph) {
+  const auto readers = readersOf(graph);
+  std::vector<std::vector<ValueId>> families;
+  std::unordered_map<Expr, size_t> familyByLeft;
+  for (ValueId id = 0; id < graph.values.size(); ++id) {
+    if (!isProjection(graph, id, readers[id])) continue;
+    size_t& family =
+        familyByLeft.try_emplace(contractOf(graph[id]).left, families.size()).first->second;
+    if (family == families.size() || families[family].size() == mostSiblings ||
+        !areSiblings(graph[families[family][0]], graph[id])) {
+      family = families.size();
+      families.emplace_back();
+    }
+    families[family].push_back(id);
+  }
+
+  for (const std::vector<ValueId>& siblings : families) {
+    if (siblings.size() < 2) continue;
+    merge(graph, siblings);
+    for (const ValueId id : siblings) {
+      const auto readSlice = [&](const Expr& load) {
+        return load.id() == id ? inlineLoad(graph, load) : load;
+      };
+      for (const ValueId reader : readers[id]) {
+        forEachBody(graph[reader].definition,
+                    [&](Expr& body) { body = replaceLoads(body, readSlice); });
+      }
+    }
+  }
+}
+
+}  // namespace smalti::engine

@@ -1,0 +1,96 @@
+// What a decoder's step needs of the graph; engine/compiler/fusion/stages/fuse_decoding.h does the
+// rest.
+
+#include <algorithm>
+
+#include "codegen/templates/common/decode_attention.h"
+#include "codegen/templates/common/quantised.h"
+#include "codegen/templates/gpu/matmul/gemv.h"
+#include "engine/compiler/passes/analysis/queries.h"
+#include "engine/compiler/passes/passes.h"
+
+namespace smalti::engine {
+namespace {
+
+/// A concatenation, a rotary embedding and the casts between them.
+constexpr int longestChain = 12;
+
+bool holdsWeights(const Graph& graph, const Contract& contract) {
+  return varying(contract.batch).empty() && overConstants(graph, contract.right) &&
+         isStatic(contract.right);
+}
+
+/// ONNX's 4-bit tensors arrive as bytes. A mask that changes nothing tells the templates so.
+Expr withNibblesMasked(const Graph& graph, const Expr& weights) {
+  return rewrite(weights, [&](const Expr& node) {
+    if (node.op() != Op::Cast || node.operand(0).op() != Op::Load) return node;
+    const Expr& byte = node.operand(0);
+    if (byte.type() != ElementType::Int8 && byte.type() != ElementType::UInt8) return node;
+    const Tensor& bytes = std::get<Constant>(graph[byte.id()].definition).tensor;
+    const int offset = byte.type() == ElementType::Int8 ? 8 : 0;
+    const auto fits = [&](uint8_t each) { return static_cast<uint8_t>(each + offset) < 16; };
+    if (!std::ranges::all_of(bytes.as<uint8_t>(), fits)) return node;
+    if (offset == 0) return cast(byte & 15, node.type());
+    return cast((byte + offset) & 15, node.type()) - offset;
+  });
+}
+
+}  // namespace
+
+bool isSingleQuery(const Value& value) {
+  const auto* attention = std::get_if<Attention>(&value.definition);
+  return attention && codegen::isSingleQuery(*attention);
+}
+
+bool hasFewRows(const Graph& graph, const Value& value) {
+  const auto* it = std::get_if<Contract>(&value.definition);
+  return it && holdsWeights(graph, *it) &&
+         codegen::hasFewRows(it->rows, it->columns, it->depth, it->right);
+}
+
+void inlineCaches(Graph& graph) {
+  for (Value& value : graph.values) {
+    if (!isSingleQuery(value)) continue;
+    auto& attention = std::get<Attention>(value.definition);
+    for (Expr* operand : {&attention.queries, &attention.keys, &attention.values}) {
+      for (int step = 0; step < longestChain; ++step) {
+        const Expr inlined = replaceLoads(*operand, [&](const Expr& load) {
+          const auto* map = std::get_if<Map>(&graph[load.id()].definition);
+          if (!map || !isCheap(map->body) || has(load, Op::CheckedIndex)) return load;
+          // A gather, of angles say, is done once for all the layers.
+          if (map->body.op() == Op::Load && has(map->body, Op::CheckedIndex)) return load;
+          return inlineLoad(graph, load);
+        });
+        if (inlined == *operand || !isManageable(inlined)) break;
+        *operand = inlined;
+      }
+    }
+  }
+}
+
+void keepWeightsPacked(Graph& graph, const Arithmetic& arithmetic) {
+  for (ValueId id = 0, end = graph.values.size(); id < end; ++id) {
+    auto* contract = std::get_if<Contract>(&graph[id].definition);
+    if (!contract || !holdsWeights(graph, *contract) || contract->depth.size() != 1 ||
+        !codegen::asQuantised(contract->right, contract->depth[0])) {
+      continue;
+    }
+    const Expr weights = contract->right;
+    contract->right = withNibblesMasked(graph, weights);
+    if (!codegen::staysPacked(contract->right, contract->depth)) {
+      contract->right = weights;
+    } else if (arithmetic.matrixUnits && !hasFewRows(graph, graph[id])) {
+      const Exprs axes = joined({contract->columns, contract->depth});
+      const Shape shape = extentsOf(axes);
+      const ValueId unpacked = graph.add({arithmetic.operandType(graph[id]),
+                                          shape,
+                                          Map{substitute(weights, axes, axesOf(shape))},
+                                          {"the weights of " + labelOf(graph, id)},
+                                          {},
+                                          {.narrowed = true}});
+      std::get<Contract>(graph[id].definition).right = graph.at(unpacked, asIndices(axes));
+    }
+  }
+}
+
+}  // namespace smalti::engine

@@ -1,0 +1,98 @@
+#include <algorithm>
+
+#include "codegen/templates/common/quantised.h"
+#include "engine/compiler/passes/analysis/numerics.h"
+#include "engine/compiler/passes/analysis/queries.h"
+#include "engine/compiler/passes/passes.h"
+#include "ops/reference/interpreter.h"
+#include "ops/support/error.h"
+
+namespace smalti::engine {
+namespace {
+
+class ConstantFolder {
+ public:
+  explicit ConstantFolder(Graph& graph) : graph_(graph), known_(graph.values.size()) {}
+
+  /// A known Map is left pending, expressed over Constants, until a reader needs it in memory.
+  void run() {
+    for (ValueId id = 0; id < graph_.values.size(); ++id) {
+      Value& value = graph_[id];
+      known_[id] = isKnown(value);
+      const bool packs = is<Contract>(value) || is<Conv>(value);
+      forEachBody(value.definition, [&](Expr& body) {
+        if (known_[id] && is<Map>(value)) {
+          // A broadcast operand is cheaper to compute once.
+          inlinePending(body, typicalSize(elementsOf(value)));
+        } else if (packs && isKnown(body)) {
+          inlinePending(body, 0);
+        } else {
+          inlineQuantisedTables(body);
+        }
+        for (const Expr& load : collect(body, Op::Load)) materialise(load.id());
+      });
+      if (!is<Map>(value)) materialise(id);
+    }
+  }
+
+ private:
+  bool isKnown(const Expr& expr) const {
+    const Exprs loads = collect(expr, Op::Load);
+    return isStatic(expr) && std::all_of(loads.begin(), loads.end(),
+                                         [&](const Expr& load) { return known_[load.id()]; });
+  }
+
+  bool isKnown(const Value& value) const {
+    bool known = !is<Input>(value) && !isOpaque(value);
+    for (const Expr& position : joined({axesOf(value.shape), innerAxesOf(value.definition)})) {
+      known = known && isStatic(position);
+    }
+    forEachBody(value.definition, [&](const Expr& body) { known = known && isKnown(body); });
+    return known;
+  }
+
+  void inlinePending(Expr& body, double fewestElements) const {
+    const Expr inlined = replaceLoads(body, [&](const Expr& load) {
+      const Value& source = graph_[load.id()];
+      if (!is<Map>(source) || typicalSize(elementsOf(source)) < fewestElements) return load;
+      const Expr element = inlineLoad(graph_, load);
+      // Weights that the model itself quantises become what a quantised file would hold.
+      if (bytesOf(source.type) == 1 && has(element, Op::RoundEven)) return load;
+      return keepsChecks(load, element) ? asRead(source, element, false) : load;
+    });
+    if (isManageable(inlined)) body = inlined;
+  }
+
+  /// A gather from quantised embeddings unpacks only the rows that it reads.
+  void inlineQuantisedTables(Expr& body) const {
+    if (!has(body, Op::CheckedIndex)) return;
+    body = replaceLoads(body, [&](const Expr& load) {
+      const auto* map = std::get_if<Map>(&graph_[load.id()].definition);
+      const Exprs axes = axesOf(graph_[load.id()].shape);
+      if (!map || !known_[load.id()] || !has(load, Op::CheckedIndex) || axes.empty() ||
+          !codegen::asQuantised(map->body, axes.back())) {
+        return load;
+      }
+      const Expr element = inlineLoad(graph_, load);
+      return keepsChecks(load, element) ? element : load;
+    });
+  }
+
+  void materialise(ValueId id) {
+    if (!known_[id] || is<Constant>(graph_[id])) return;
+    try {
+      graph_[id].definition = Constant{compute(graph_[id], constantsOf(graph_))};
+    } catch (const Error& error) {
+      throw Error(error.kind(), fmt::format("{}: {}", labelOf(graph_, id), error.what()));
+    }
+  }
+
+  Graph& graph_;
+  std::vector<bool> known_;
+};
+
+}  // namespace
+
+void foldConstants(Graph& graph) { ConstantFolder(graph).run(); }
+
+}  // namespace smalti::engine

@@ -1,0 +1,105 @@
+#include <algorithm>
+
+#include "engine/compiler/passes/analysis/numerics.h"
+#include "engine/compiler/passes/analysis/queries.h"
+#include "engine/compiler/passes/passes.h"
+
+namespace smalti::engine {
+namespace {
+
+constexpr double largestRepeated = 16;
+
+/// Whether a Map is worth computing again in each reader: a cast or a scale of one input, say.
+/// A Map of a computed value is not, since it can be an epilogue there.
+bool isWorthRepeating(const Graph& graph, const Expr& body) {
+  const Exprs loads = collect(body, Op::Load);
+  return loads.size() == 1 && is<Input>(graph[loads[0].id()]) && isCheap(body) &&
+         treeSize(body) <= largestRepeated;
+}
+
+/// A DequantizeLinear, which is a few instructions, of what takes a quarter of the memory.
+bool dequantises(const Graph& graph, const Value& value) {
+  const Expr& body = std::get<Map>(value.definition).body;
+  const Expr bytes = largestLoad(graph, body);
+  return isFloat(value.type) && bytes.defined() && isInteger(bytes.type()) &&
+         bytesOf(bytes.type()) == 1 && body.op() == Op::Multiply &&
+         isCentredByte(body.operand(0).op() == Op::Cast ? body.operand(0).operand(0) : body) &&
+         overConstants(graph, body.operand(1));
+}
+
+/// Whether `source` is a better thing to store than the wide sums of the quantised product that it
+/// reads. Those are stored if `reader` does not become that product's epilogue.
+bool narrowsSums(const Graph& graph, const Value& source, const Value& reader) {
+  const auto isQuantised = [&](ValueId id) {
+    return isProduct(graph[id]) &&
+           (graph[id].type == ElementType::Int32 || byteOperandOf(graph[id]));
+  };
+  if (std::ranges::none_of(operandsOf(source.definition), isQuantised)) return false;
+  const auto bringsProduct = [&](ValueId id) {
+    return isProduct(graph[id]) ||
+           (is<Map>(graph[id]) && bytesOf(graph[id].type) > 1 && readsProduct(graph, graph[id]));
+  };
+  return bytesOf(source.type) == 1 || is<Reduce>(reader) ||
+         std::ranges::count_if(operandsOf(reader.definition), bringsProduct) > 1;
+}
+
+/// Whether a body over `points` points reads each element of `source` about once. A broadcast, a
+/// pooling window or a stencil does not, and would repeat the work.
+bool readsOnce(const Value& source, const Expr& load, int loadsOfSource, double points) {
+  if (loadsOfSource > 1) return false;
+  if (points <= typicalSize(elementsOf(source))) return true;
+  // Both sides of a concatenation or a padding are evaluated everywhere.
+  return !isTrue(load.mask()) && isCheap(std::get<Map>(source.definition).body);
+}
+
+}  // namespace
+
+void inlineMaps(Graph& graph) {
+  const auto readers = readersOf(graph);
+  std::vector<bool> repeatable(graph.values.size());
+  for (ValueId id = 0; id < graph.values.size(); ++id) {
+    Value& value = graph[id];
+    if ((!is<Map>(value) && !is<Reduce>(value)) || isRoll(value)) continue;
+    const double points =
+        typicalSize(elementsOf(value) * product(extentsOf(innerAxesOf(value.definition))));
+
+    forEachBody(value.definition, [&](Expr& body) {
+      std::vector<ValueId> loaded;
+      for (const Expr& load : collect(body, Op::Load)) loaded.push_back(load.id());
+      std::sort(loaded.begin(), loaded.end());
+      std::vector<ValueId> taken;
+      const Expr inlined = replaceLoads(body, [&](const Expr& load) {
+        const Value& source = graph[load.id()];
+        if (!is<Map>(source) || isRoll(source)) return load;
+        const auto [first, last] = std::equal_range(loaded.begin(), loaded.end(), load.id());
+        const bool windowed = is<Reduce>(value) && points > typicalSize(elementsOf(source));
+        const bool shared = readers[load.id()].size() > 1 && !repeatable[load.id()];
+        if (!dequantises(graph, source) &&
+            (windowed || shared || !readsOnce(source, load, last - first, points) ||
+             narrowsSums(graph, source, value))) {
+          return load;
+        }
+        const Expr element = inlineLoad(graph, load);
+        if (!keepsChecks(load, element)) return load;
+        taken.push_back(load.id());
+        const bool copied = readers[load.id()].size() > 1 || last - first > 1;
+        return asRead(source, copied ? withoutFusing(element) : element, copied);
+      });
+      if (!isManageable(inlined)) return;
+      body = inlined;
+      for (const ValueId source : taken) {
+        if (readers[source].size() > 1) continue;
+        // The longer list is the one that moves, so that a chain takes linear time.
+        if (graph[source].origins.size() >= value.origins.size()) {
+          std::swap(value.origins, graph[source].origins);
+        }
+        addOrigins(value, graph[source].origins);
+      }
+    });
+    if (const auto* map = std::get_if<Map>(&value.definition)) {
+      repeatable[id] = isWorthRepeating(graph, map->body);
+    }
+  }
+}
+
+}  // namespace smalti::engine

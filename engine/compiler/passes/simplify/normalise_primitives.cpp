@@ -1,0 +1,87 @@
+#include <algorithm>
+
+#include "engine/compiler/passes/analysis/queries.h"
+#include "engine/compiler/passes/passes.h"
+
+namespace smalti::engine {
+namespace {
+
+bool readsAnInput(const Graph& graph, const Conv& conv) {
+  const Expr source = largestLoad(graph, conv.input);
+  return source.defined() && is<Input>(graph[source.id()]);
+}
+
+/// Whether the windows lie side by side inside the input, as a 1x1 filter's or a patch's do. Those
+/// over a computed value must also cover it, or its kernel could not store the patches.
+bool tilesItsInput(const Graph& graph, const Conv& conv) {
+  const bool mayLeaveAMargin = readsAnInput(graph, conv);
+  const auto tiles = [&](const Window& it) {
+    const Expr& outputs = it.output.extent();
+    return it.tap.extent().integer() == it.stride && (it.dilation == 1 || it.stride == 1) &&
+           it.padding.integer() == 0 &&
+           (mayLeaveAMargin ? isTrue(outputs <= it.input.extent() / it.stride)
+                            : outputs * it.stride == it.input.extent());
+  };
+  return conv.groups == 1 && std::all_of(conv.windows.begin(), conv.windows.end(), tiles);
+}
+
+Contract asContract(const Graph& graph, const Conv& conv) {
+  // The depth runs in the order in which the input will lie in memory.
+  const bool channelsFirst = readsAnInput(graph, conv);
+  Exprs summed;
+  for (const Window& window : conv.windows) summed.push_back(window.tap);
+  summed = varying(summed);
+  summed.insert(channelsFirst ? summed.begin() : summed.end(), conv.groupChannel);
+
+  Contract contract{.rows = {conv.batch}, .columns = {conv.feature}, .bias = conv.bias};
+  Exprs inputs{conv.channel};
+  Exprs positions{conv.groupChannel};
+  for (const Window& window : conv.windows) {
+    contract.rows.push_back(window.output);
+    inputs.push_back(window.input);
+    positions.push_back(window.output * window.stride + window.tap);
+  }
+  contract.depth = axesOf(extentsOf(summed), 2 + conv.windows.size());
+  contract.left = substitute(substitute(conv.input, inputs, positions), summed, contract.depth);
+  contract.right = substitute(conv.weight, summed, contract.depth);
+  return contract;
+}
+
+void assignRoles(const Graph& graph, Contract& contract) {
+  if (overConstants(graph, contract.left) && !overConstants(graph, contract.right) &&
+      !has(contract.bias, Op::Axis)) {
+    std::swap(contract.left, contract.right);
+    std::swap(contract.rows, contract.columns);
+  }
+  std::erase_if(contract.batch, [&](const Expr& position) {
+    if (contains(contract.right, position)) return false;
+    contract.rows.push_back(position);
+    return true;
+  });
+  std::sort(contract.rows.begin(), contract.rows.end(),
+            [](const Expr& a, const Expr& b) { return a.id() < b.id(); });
+}
+
+}  // namespace
+
+void normalisePrimitives(Graph& graph) {
+  for (Value& value : graph.values) {
+    Definition& definition = value.definition;
+    if (const auto* conv = std::get_if<Conv>(&definition); conv && tilesItsInput(graph, *conv)) {
+      definition = asContract(graph, *conv);
+    }
+    if (auto* contract = std::get_if<Contract>(&definition)) assignRoles(graph, *contract);
+    if (const auto* contract = std::get_if<Contract>(&definition);
+        contract && varying(contract->depth).empty() && isFloat(value.type) &&
+        contract->left.type() == computeType(value.type)) {
+      const Expr term = multiplyAdd(contract->left, contract->right, contract->bias);
+      definition = Map{substitute(term, contract->depth, asIndices(contract->depth))};
+    }
+    if (const auto* reduce = std::get_if<Reduce>(&definition);
+        reduce && varying(reduce->inner).empty()) {
+      definition = Map{substitute(reduce->body, reduce->inner, asIndices(reduce->inner))};
+    }
+  }
+}
+
+}  // namespace smalti::engine

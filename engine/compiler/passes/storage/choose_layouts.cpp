@@ -1,0 +1,65 @@
+#include <algorithm>
+
+#include "engine/compiler/passes/analysis/memory_order.h"
+#include "engine/compiler/passes/analysis/queries.h"
+#include "engine/compiler/passes/passes.h"
+
+namespace smalti::engine {
+namespace {
+
+std::vector<int> dimensionsOf(const Exprs& axes) {
+  std::vector<int> dimensions;
+  for (const Expr& position : axes) dimensions.push_back(position.id());
+  return dimensions;
+}
+
+/// The order in which a value's own kernel would rather store it.
+Exprs naturalOrder(const Graph& graph, const Value& value) {
+  if (const auto* it = std::get_if<Contract>(&value.definition)) {
+    return joined({it->batch, it->rows, it->columns});
+  }
+  if (const auto* it = std::get_if<Attention>(&value.definition)) {
+    return joined({it->batch, {it->query, it->feature}});
+  }
+  Exprs axes = axesOf(value.shape);
+  if (is<Conv>(value)) {
+    std::rotate(axes.begin() + 1, axes.begin() + 2, axes.end());
+    return axes;
+  }
+  forEachBody(value.definition, [&](const Expr& body) {
+    const Expr load = largestLoad(graph, body);
+    if (load.defined()) axes = inMemoryOrder(axes, graph[load.id()], indicesOf(load));
+  });
+  return axes;
+}
+
+}  // namespace
+
+void chooseLayouts(Graph& graph) {
+  std::vector<bool> settled(graph.values.size());
+  for (ValueId id = 0; id < graph.values.size(); ++id) settled[id] = isOpaque(graph[id]);
+  for (const Port& port : graph.inputs) settled[port.value] = true;
+  for (const Port& port : graph.outputs) settled[port.value] = true;
+
+  // The first product that reads a value decides its layout, unless it is a Contract or a Conv,
+  // whose columns must be innermost.
+  for (Value& value : graph.values) {
+    for (const Operand& operand : streamedOperandsOf(graph, value.definition)) {
+      const Expr& load = *operand.body;
+      if (operand.transposable || !isPlainLoad(load) || settled[load.id()]) continue;
+      Value& source = graph[load.id()];
+      if (is<Contract>(source) || is<Conv>(source)) continue;
+      source.layout = layoutFollowing(operand.axes(), indicesOf(load));
+      settled[load.id()] = true;
+    }
+  }
+
+  for (ValueId id = 0; id < graph.values.size(); ++id) {
+    Value& value = graph[id];
+    if (!settled[id] && !is<Constant>(value))
+      value.layout = dimensionsOf(naturalOrder(graph, value));
+    if (std::is_sorted(value.layout.begin(), value.layout.end())) value.layout.clear();
+  }
+}
+
+}  // namespace smalti::engine

@@ -1,0 +1,180 @@
+#include <algorithm>
+#include <optional>
+#include <unordered_map>
+
+#include "codegen/kernel/kernel.h"
+#include "engine/compiler/passes/analysis/memory_order.h"
+#include "engine/compiler/passes/analysis/queries.h"
+#include "engine/compiler/passes/passes.h"
+
+namespace smalti::engine {
+namespace {
+
+/// A Conv with fewer input channels has templates of its own, which read any strides.
+constexpr int64_t fewestFetchedChannels = 8;
+
+/// The stride of each axis, if `offset` is affine in them.
+std::optional<Exprs> stridesOf(const Expr& offset, const Exprs& axes) {
+  Exprs strides;
+  for (const Expr& position : axes) {
+    const auto stride = strideOf(offset, position);
+    if (!stride || has(*stride, Op::Axis)) return std::nullopt;
+    strides.push_back(*stride);
+  }
+  return strides;
+}
+
+/// Whether elements of `type` at `offset` form an array that a copy engine can fetch.
+bool isFetchable(const Operand& operand, const Expr& offset, ElementType type) {
+  const auto isAligned = [&](const Expr& distance) {
+    return knownMultiple(distance) % (codegen::bufferAlignment / bytesOf(type)) == 0;
+  };
+  const auto batchStrides = stridesOf(offset, varying(operand.batch));
+  if (!batchStrides || !std::all_of(batchStrides->begin(), batchStrides->end(), isAligned)) {
+    return false;
+  }
+  for (const Exprs& dimension : operand.dimensions) {
+    const Exprs axes = varying(dimension);
+    const auto strides = stridesOf(offset, axes);
+    if (!strides) return false;
+    if (axes.empty()) continue;
+    for (size_t inner = 1; inner < axes.size(); ++inner) {
+      if ((*strides)[inner - 1] != (*strides)[inner] * axes[inner].extent()) return false;
+    }
+    const Expr& step = strides->back();
+    const bool contiguous = &dimension == &operand.dimensions.back();
+    if (contiguous ? step.integer() != 1 : !(isAligned(step) && isTrue(step > 0))) return false;
+  }
+  const Exprs axes = operand.axes();
+  return isAligned(substitute(offset, axes, Exprs(axes.size(), 0)));
+}
+
+class Stager {
+ public:
+  Stager(Graph& graph, const Arithmetic& arithmetic)
+      : graph_(graph), arithmetic_(arithmetic), readers_(readersOf(graph)) {}
+
+  void run() {
+    for (ValueId id = 0, end = graph_.values.size(); id < end; ++id) {
+      if (!isProduct(graph_[id]) || isSingleQuery(graph_[id])) continue;
+      Value value = graph_[id];
+      for (const Operand& operand : streamedOperandsOf(graph_, value.definition)) {
+        stage(value, oriented(value, operand));
+      }
+      graph_[id] = std::move(value);
+    }
+  }
+
+ private:
+  /// A transposable operand is taken the way that it lies in memory, unless only the other way can
+  /// be aligned.
+  Operand oriented(const Value& product, const Operand& operand) const {
+    const ElementType type = byteOperandOf(product).value_or(arithmetic_.operandType(product));
+    if (!operand.transposable || !isPlainLoad(*operand.body)) return operand;
+    if (type == ElementType::Float32 && arithmetic_.float32AlongDepth && is<Contract>(product) &&
+        isCopyFetchable(operand, type)) {
+      return operand;
+    }
+    Operand transposed = operand;
+    std::swap(transposed.dimensions[0], transposed.dimensions[1]);
+    const Exprs& columns = transposed.dimensions[1];
+    const Exprs order = inMemoryOrder(varying(operand.axes()), graph_[operand.body->id()],
+                                      indicesOf(*operand.body));
+    const bool alongColumns = !order.empty() && containsAny(order.back(), columns);
+    const Operand& natural = alongColumns ? transposed : operand;
+    const Operand& other = alongColumns ? operand : transposed;
+    const bool serves = isCopyFetchable(natural, type) || !isCopyFetchable(other, type);
+    return serves || isFetchableLoad(natural, *operand.body, type) ? natural : other;
+  }
+
+  void stage(Value& product, const Operand& operand) {
+    Expr& body = *operand.body;
+    if (!arithmetic_.matrixUnits && isCentredByte(body)) return;  // A CPU copies it anyway
+    const ElementType type = byteOperandOf(product).value_or(arithmetic_.operandType(product));
+    if (const auto* contract = std::get_if<Contract>(&product.definition);
+        contract && &body == &contract->left && takeGate(product, operand, type)) {
+      return;
+    }
+    const auto* conv = std::get_if<Conv>(&product.definition);
+    const bool anyStrides =
+        conv && (conv->groups > 1 || isTrue(conv->channel.extent() < fewestFetchedChannels));
+    if (anyStrides ? isStrided(operand, body) : isAsGoodAsCopy(operand, body, type)) return;
+
+    const Exprs axes = axesOfCopy(operand);
+    const Shape shape = extentsOf(axes);
+    const Value copy{type, shape, Map{substitute(body, axes, axesOf(shape))},
+                     {},   {},    {.narrowed = true}};
+    // Several products may want the same copy.
+    const auto& element = std::get<Map>(copy.definition).body;
+    auto found = copies_.find(element);
+    if (found == copies_.end() || graph_[found->second].shape != shape ||
+        graph_[found->second].type != type) {
+      const ValueId id = graph_.add(copy);
+      graph_[id].origins = {std::string(stagedOrigin) +
+                            (product.origins.empty() ? "a product" : product.origins[0])};
+      found = copies_.insert_or_assign(element, id).first;
+    }
+    body = graph_.at(found->second, axes);
+  }
+
+  static Exprs axesOfCopy(const Operand& operand) {
+    Operand used = operand;
+    std::erase_if(used.batch,
+                  [&](const Expr& position) { return !contains(*operand.body, position); });
+    return varying(used.axes());
+  }
+
+  bool isStrided(const Operand& operand, const Expr& load) const {
+    return isPlainLoad(load) &&
+           stridesOf(offsetOf(graph_[load.id()], indicesOf(load)), varying(operand.axes()));
+  }
+
+  bool isFetchableLoad(const Operand& operand, const Expr& load, ElementType type) const {
+    const Value& source = graph_[load.id()];
+    return source.type == type && isFetchable(operand, offsetOf(source, indicesOf(load)), type);
+  }
+
+  static bool isCopyFetchable(const Operand& operand, ElementType type) {
+    const Exprs axes = axesOfCopy(operand);
+    return isFetchable(operand, flatten(axes, extentsOf(axes)), type);
+  }
+
+  bool isAsGoodAsCopy(const Operand& operand, const Expr& load, ElementType type) const {
+    return isStrided(operand, load) &&
+           (isFetchableLoad(operand, load, type) || !isCopyFetchable(operand, type));
+  }
+
+  /// A large value times a small gate along the depth, as in squeeze-and-excite, stays a prologue:
+  /// the gate depends on all of the large value, so their product would take a kernel of its own.
+  bool takeGate(Value& product, const Operand& operand, ElementType type) const {
+    Expr& body = *operand.body;
+    if (!isPlainLoad(body) || !is<Map>(graph_[body.id()]) || readers_[body.id()].size() != 1) {
+      return false;
+    }
+    const Expr gated = inlineLoad(graph_, body);
+    if (gated.op() != Op::Multiply) return false;
+    const Expr large = largestLoad(graph_, gated);
+    if (large != gated.operand(0) && large != gated.operand(1)) return false;
+    const Expr& gate = gated.operand(large == gated.operand(0) ? 1 : 0);
+    if (!isStrided(operand, gate) || is<Constant>(graph_[gate.id()]) ||
+        !containsAny(gate, operand.dimensions.back()) ||
+        typicalSize(elementsOf(graph_[gate.id()])) >= typicalSize(elementsOf(graph_[large.id()])) ||
+        !isAsGoodAsCopy(operand, large, type)) {
+      return false;
+    }
+    addOrigins(product, graph_[body.id()].origins);
+    body = large * gate;
+    return true;
+  }
+
+  Graph& graph_;
+  const Arithmetic& arithmetic_;
+  Readers readers_;
+  std::unordered_map<Expr, ValueId> copies_;
+};
+
+}  // namespace
+
+void stageOperands(Graph& graph, const Arithmetic& arithmetic) { Stager(graph, arithmetic).run(); }
+
+}  // namespace smalti::engine

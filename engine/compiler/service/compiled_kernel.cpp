@@ -1,0 +1,96 @@
+#include "engine/compiler/service/compiled_kernel.h"
+
+#include <charconv>
+#include <mutex>
+
+#include "codegen/templates/generate.h"
+#include "engine/compiler/cache/archive.h"
+#include "engine/compiler/cache/disk_cache.h"
+#include "engine/runtime/plan/kernel_cost.h"
+#include "engine/support/parallel.h"
+#include "ops/support/error.h"
+
+namespace smalti::engine {
+
+std::string keyOf(const codegen::Target& target) {
+  return fmt::format("{} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {}", target.processor,
+                     target.features, target.processors, target.vectorBytes, target.vectorRegisters,
+                     target.level1Bytes, target.level2Bytes, target.warpThreads, target.sharedBytes,
+                     target.largestCluster, static_cast<int>(target.matrixUnit),
+                     static_cast<int>(target.copyEngine), target.dependentLaunch,
+                     target.largestBlock, target.shuffles, target.float16, target.float64,
+                     target.tensorFloat32);
+}
+
+std::string choiceKeyOf(const codegen::Kernel& kernel, const codegen::Target& target,
+                        const SymbolValues& limits, const CompiledKernel& favourite, size_t count) {
+  return fmt::format("choice {} {} {} {}", keyOf(target), favourite.digest,
+                     summaryOf(kernel, limits), count);
+}
+
+std::optional<size_t> parseChoice(const std::optional<std::string>& stored, size_t count) {
+  size_t choice = count;
+  if (stored) std::from_chars(stored->data(), stored->data() + stored->size(), choice);
+  return choice < count ? std::optional(choice) : std::nullopt;
+}
+
+CompiledKernel describeProgram(int kernel, codegen::Program program,
+                               const codegen::Target& target) {
+  CompiledKernel compiled{kernel, std::move(program)};
+  compiled.digest = digestOf({compiled.program.name, codegen::toString(compiled.program)});
+  compiled.signature = codegen::signatureOf(compiled.program);
+  compiled.geometry = codegen::geometryOf(compiled.program, target);
+  return compiled;
+}
+
+Bucket writeBucket(const FusedModel& model, const codegen::Target& target,
+                   const SymbolValues& limits, const Settings& settings) {
+  Bucket bucket{limits, std::vector<CompiledKernel>(model.kernels.size())};
+  std::mutex callbackMutex;
+  parallelFor(model.kernels.size(), [&](size_t position) {
+    const codegen::Kernel& kernel = model.kernels[position];
+    inContextOf(kernel, [&] {
+      const codegen::Candidates candidates = codegen::candidates(kernel, target, limits);
+      size_t choice = 0;
+      if (settings.choose) {
+        const std::scoped_lock lock(callbackMutex);
+        choice = settings.choose(kernel, candidates.size());
+      }
+      SMALTI_CHECK(choice < candidates.size());
+      CompiledKernel& compiled = bucket.kernels[position];
+      compiled = describeProgram(static_cast<int>(position), candidates[choice](), target);
+      // The tuner must start from the favourites; without it, a saved engine's choices stand.
+      if (!settings.archive || settings.tune) return;
+      const std::string key = choiceKeyOf(kernel, target, limits, compiled, candidates.size());
+      const size_t tuned =
+          parseChoice(settings.archive->findChoice(key), candidates.size()).value_or(choice);
+      if (tuned != choice) compiled = describeProgram(compiled.kernel, candidates[tuned](), target);
+    });
+  });
+  return bucket;
+}
+
+Expr bufferBytesOf(const FusedModel& model, const CompiledKernel& kernel, int buffer) {
+  const codegen::ProgramBuffer& declared = kernel.program.buffers[buffer];
+  const auto* packed = std::get_if<codegen::Packed>(&declared.kind);
+  const Expr elements = packed != nullptr
+                            ? product(extentsOf(packed->axes))
+                            : model.kernels[kernel.kernel].buffers.at(buffer).elements;
+  return elements * bytesOf(declared.type);
+}
+
+Exprs blocksOf(const Bucket& bucket) {
+  Exprs blocks;
+  for (const CompiledKernel& kernel : bucket.kernels) blocks.push_back(kernel.geometry.blocks);
+  return blocks;
+}
+
+void inContextOf(const codegen::Kernel& kernel, const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const Error& error) {
+    throw Error(error.kind(), fmt::format("{}: {}", originsOf(kernel), error.what()));
+  }
+}
+
+}  // namespace smalti::engine

@@ -1,0 +1,51 @@
+#include "engine/compiler/service/pin_step.h"
+
+#include <unordered_map>
+
+namespace smalti::engine {
+
+using namespace ops;
+
+bool pinStep(importers::Specialisation& specialisation, const importers::Declarations& declared,
+             const StateBindings& bindings, TensorViews inputs) {
+  enum class Role : uint8_t { Ordinary, OfState, Growing };
+  std::unordered_map<Expr, Role> roles;
+  for (const StateBinding& binding : bindings) {
+    for (const Expr& size : declared[binding.input].shape) roles[size] = Role::OfState;
+  }
+  bool grows = false, empty = false, single = false;
+  for (const StateBinding& binding : bindings) {
+    if (!binding.grows) continue;
+    roles[declared[binding.input].shape[*binding.grows]] = Role::Growing;
+    grows = true;
+    empty |= inputs[binding.input].shape[*binding.grows] == 0;
+    single |= binding.growsByOne;
+  }
+  if (!grows) return false;
+
+  const auto forEachFreeSize = [&](const auto& visit) {
+    for (size_t input = 0; input < inputs.size(); ++input) {
+      const Shape& shape = declared[input].shape;
+      if (shape.size() != inputs[input].shape.size()) continue;
+      for (size_t k = 0; k < shape.size(); ++k) {
+        if (!shape[k].integer()) visit(declared[input], k, roles[shape[k]], inputs[input].shape[k]);
+      }
+    }
+  };
+  forEachFreeSize([&](const importers::Declaration&, size_t, Role role, int64_t size) {
+    single |= role == Role::Ordinary && size == 1;
+  });
+  const bool isStep = single && !empty;
+  forEachFreeSize([&](const importers::Declaration& input, size_t k, Role role, int64_t size) {
+    const bool stays = role == Role::OfState || (role == Role::Ordinary && size == 1);
+    if (size != 0 && !(isStep && stays)) return;
+    std::vector<Bounds>& limits = specialisation.shapes[input.name];
+    while (limits.size() < input.shape.size())
+      limits.push_back(input.shape[limits.size()].bounds());
+    // A size outside the caller's limits is left for the graph to refuse.
+    if (size == 0 || (size >= limits[k].low && size <= limits[k].high)) limits[k] = {size, size};
+  });
+  return isStep;
+}
+
+}  // namespace smalti::engine

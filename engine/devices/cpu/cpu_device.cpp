@@ -1,0 +1,111 @@
+#include "engine/devices/cpu/cpu_device.h"
+
+#include <algorithm>
+
+#include "codegen/backends/compile.h"
+#include "engine/devices/cpu/host_device.h"
+#include "engine/devices/cpu/shared_pools.h"
+#include "engine/support/stop.h"
+#include "ops/support/error.h"
+
+namespace smalti::engine {
+namespace {
+
+constexpr int mostThreads = 1024;
+
+struct CpuFunction : Function {
+  CpuFunction(std::string_view object, const std::string& name) : code(object, name) {}
+  codegen::HostCode code;
+};
+
+codegen::HostCode::Entry entryOf(const Launch& launch) {
+  return static_cast<const CpuFunction&>(*launch.function).code.entry();
+}
+
+/// Forking and joining take about a microsecond on 2 threads and three on 16, and a core does
+/// 50,000 of Launch::work in one.
+bool isWorthSharing(const Launch& launch, int threads) {
+  return launch.blocks > 1 && launch.work >= (32 + 8 * std::min(threads, 32)) << 10;
+}
+
+bool isWorthWaking(std::span<const Launch> launches, int threads) {
+  int64_t work = 0;
+  for (const Launch& launch : launches) work += isWorthSharing(launch, threads) ? launch.work : 0;
+  return work >= leastWakingWork;
+}
+
+class CpuDevice : public HostDevice {
+ public:
+  CpuDevice(codegen::Target target, int threads)
+      : target_(std::move(target)), threads_(threads), crews_(Crews::ofThisThread()) {}
+
+  std::string name() const override { return "cpu"; }
+  const codegen::Target& target() const override { return target_; }
+
+  CompiledCode compile(const codegen::Program& program) const override {
+    return {codegen::compile(program, target_)};
+  }
+  std::shared_ptr<const Function> load(std::string_view code,
+                                       const codegen::Program& program) const override {
+    return std::make_shared<CpuFunction>(code, program.name);
+  }
+
+  void run(std::span<const Launch> launches) const override {
+    const StandardFloatMode mode;
+    if (threads_ > 1 && isWorthWaking(launches, threads_)) {
+      runShared(launches);
+      return;
+    }
+    thread_local Scratch scratch;
+    scratch.reserve(launches, 1);
+    for (const Launch& launch : launches) {
+      checkStop();
+      entryOf(launch)(launch.words.data(), 0, launch.blocks, scratch.of(0));
+    }
+  }
+
+ private:
+  void runShared(std::span<const Launch> launches) const {
+    struct Call {
+      codegen::HostCode::Entry entry;
+      const uint64_t* arguments;
+      const Scratch* scratch;
+    };
+    const ThreadPool::Body body = [](const void* context, int thread, int64_t begin, int64_t end) {
+      const auto& call = *static_cast<const Call*>(context);
+      call.entry(call.arguments, begin, end, call.scratch->of(thread));
+    };
+
+    Crews::Turn turn(*crews_, threads_);
+    Crew& crew = turn.crew();
+    crew.scratch.reserve(launches, threads_);
+    for (const Launch& launch : launches) {
+      checkStop();
+      const Call call{entryOf(launch), launch.words.data(), &crew.scratch};
+      if (isWorthSharing(launch, threads_)) {
+        crew.pool.run(launch.blocks, body, &call);
+      } else {
+        body(&call, 0, 0, launch.blocks);
+      }
+    }
+  }
+
+  codegen::Target target_;
+  int threads_;
+  std::shared_ptr<Crews> crews_;
+};
+
+}  // namespace
+
+std::shared_ptr<const Device> openCpu(int threads) {
+  if (threads < 0 || threads > mostThreads) {
+    ops::invalidInput("{} threads: the number must be from 1 to {}", threads, mostThreads);
+  }
+  return openCpu(codegen::hostTarget(threads > 0 ? threads : availableCores()));
+}
+
+std::shared_ptr<const Device> openCpu(const codegen::Target& target, int threads) {
+  return std::make_shared<CpuDevice>(target, threads > 0 ? threads : target.processors);
+}
+
+}  // namespace smalti::engine

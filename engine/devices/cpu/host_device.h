@@ -1,0 +1,23 @@
+#pragma once
+
+#include "engine/devices/common/device.h"
+
+namespace smalti::engine {
+
+/// With no defined contents; in huge pages, if it is large and the system has them.
+Memory allocateHost(int64_t bytes);
+
+/// A device that computes in host memory and on the caller's time. It remains to give it `name`,
+/// `target`, `compile`, `load` and `run`.
+class HostDevice : public Device {
+ public:
+  /// Runs the launches, in order.
+  virtual void run(std::span<const Launch> launches) const = 0;
+
+  bool usesHostMemory() const override { return true; }
+  Memory allocate(int64_t bytes, MemoryKind kind) const override;
+  void copy(std::byte* to, const std::byte* from, int64_t bytes) const override;
+  std::unique_ptr<Queue> createQueue() const override;
+};
+
+}  // namespace smalti::engine

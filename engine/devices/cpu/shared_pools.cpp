@@ -1,0 +1,98 @@
+#include "engine/devices/cpu/shared_pools.h"
+
+#include <algorithm>
+#include <condition_variable>
+#include <map>
+
+#include "engine/devices/cpu/host_device.h"
+#include "engine/support/stop.h"
+#include "ops/support/fork.h"
+
+namespace smalti::engine {
+
+constexpr std::chrono::milliseconds stopCheckPeriod{10};
+
+void Scratch::reserve(std::span<const Launch> launches, int threads) {
+  int64_t bytes = 0;
+  for (const Launch& launch : launches) bytes = std::max(bytes, alignUp(launch.localBytes));
+  if (bytes <= bytesEach_) return;
+  memory_ = allocateHost(bytes * threads);
+  bytesEach_ = bytes;
+}
+
+struct Crews::Supply {
+  ops::Process process;
+  std::mutex mutex;
+  std::condition_variable changed;
+  int busyThreads = 0;
+  std::vector<const Turn*> waiting;  ///< In the order in which they came
+  std::list<Crew> idle;  ///< The last to be used comes first, since it may still be awake
+};
+
+Crews::Crews(Processors processors, int cores)
+    : processors_(std::move(processors)), cores_(cores), supply_(new Supply) {}
+
+Crews::~Crews() {
+  if (Supply* supply = supply_; supply->process.isCurrent()) delete supply;
+}
+
+Crews::Supply& Crews::supply() {
+  Supply* known = supply_;
+  if (known->process.isCurrent()) return *known;
+  auto fresh = std::make_unique<Supply>();
+  return supply_.compare_exchange_strong(known, fresh.get()) ? *fresh.release() : *known;
+}
+
+std::shared_ptr<Crews> Crews::ofThisThread() {
+  static ops::ForkSafeMutex mutex;
+  static std::map<Processors, std::weak_ptr<Crews>> known;
+  const Processors processors = allowedProcessors();
+  const std::scoped_lock lock(mutex);
+  std::shared_ptr<Crews> crews = known[processors].lock();
+  if (!crews) known[processors] = crews = std::make_shared<Crews>(processors, availableCores());
+  return crews;
+}
+
+Crews::Turn::Turn(Crews& crews, int threads) : supply_(crews.supply()) {
+  std::unique_lock lock(supply_.mutex);
+  const auto isDue = [&] {
+    return supply_.waiting.front() == this &&
+           (supply_.busyThreads == 0 || supply_.busyThreads + threads <= crews.cores_);
+  };
+  const auto leaveLine = [&] {
+    std::erase(supply_.waiting, this);
+    if (!supply_.waiting.empty()) supply_.changed.notify_all();
+  };
+  supply_.waiting.push_back(this);
+  while (!isDue() && !supply_.changed.wait_for(lock, stopCheckPeriod, isDue)) {
+    lock.unlock();  // The check may call the user's code
+    try {
+      checkStop();
+    } catch (...) {
+      lock.lock();
+      leaveLine();
+      throw;
+    }
+    lock.lock();
+  }
+  leaveLine();
+  const auto idle = std::ranges::find(supply_.idle, threads, &Crew::threads);
+  if (idle != supply_.idle.end()) {
+    held_.splice(held_.end(), supply_.idle, idle);
+  } else {
+    held_.emplace_back(threads, crews.processors_);
+  }
+  supply_.busyThreads += threads;
+  lock.unlock();
+  crew().pool.wake();
+}
+
+Crews::Turn::~Turn() {
+  crew().pool.rest();
+  const std::scoped_lock lock(supply_.mutex);
+  supply_.busyThreads -= crew().threads;
+  supply_.idle.splice(supply_.idle.begin(), held_);
+  supply_.changed.notify_all();
+}
+
+}  // namespace smalti::engine

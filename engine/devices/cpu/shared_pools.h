@@ -1,0 +1,69 @@
+#pragma once
+
+// The threads that run CPU kernels. Spinning threads that outnumber the cores wait for one
+// another's time slices, so all the models of a process draw on one supply: with 16 cores, four
+// runs of four threads go side by side, and a fifth waits until one of them ends.
+
+#include <atomic>
+#include <list>
+
+#include "engine/devices/common/device.h"
+#include "engine/devices/cpu/thread_pool.h"
+#include "engine/support/cores.h"
+
+namespace smalti::engine {
+
+/// The same number of bytes for each of some threads. It only grows.
+class Scratch {
+ public:
+  void reserve(std::span<const Launch> launches, int threads);
+  std::byte* of(int thread) const { return memory_.get() + thread * bytesEach_; }
+
+ private:
+  Memory memory_;
+  int64_t bytesEach_ = -1;
+};
+
+struct Crew {
+  Crew(int threads, const Processors& processors) : threads(threads), pool(threads, processors) {}
+  int threads;
+  ThreadPool pool;
+  Scratch scratch;
+};
+
+/// The crews that run on one set of processors. Any thread may use it, also after a fork.
+class Crews {
+  struct Supply;
+
+ public:
+  /// Those of the calling thread's affinity mask. They end with their last user.
+  static std::shared_ptr<Crews> ofThisThread();
+  Crews(Processors processors, int cores);
+  ~Crews();
+
+  /// A crew that is awake, and the holder's alone.
+  class Turn {
+   public:
+    /// Waits, behind those who asked earlier, until that many cores are free; or all are. A run
+    /// can be stopped while it waits.
+    Turn(Crews& crews, int threads);
+    ~Turn();
+    Turn(const Turn&) = delete;
+    Crew& crew() { return held_.front(); }
+
+   private:
+    Supply& supply_;
+    std::list<Crew> held_;
+  };
+
+ private:
+  /// This process's own.
+  Supply& supply();
+
+  const Processors processors_;
+  const int cores_;
+  /// Owned. A child abandons its parent's, whose threads it can neither use nor join.
+  std::atomic<Supply*> supply_;
+};
+
+}  // namespace smalti::engine

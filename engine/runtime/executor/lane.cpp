@@ -1,0 +1,213 @@
+#include "engine/runtime/executor/lane.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <mutex>
+
+#include "codegen/kernel/kernel.h"
+#include "engine/devices/cpu/thread_pool.h"
+#include "engine/support/parallel.h"
+
+namespace smalti::engine {
+namespace {
+
+/// About eight to a tensor, so that little is left to do once the slower side ends.
+int64_t pieceOf(int64_t bytes) {
+  return std::clamp<int64_t>(alignUp(bytes / 8), 256 << 10, 4 << 20);
+}
+
+/// Copies host memory on several cores: one moved 5 GB/s beside an H100 whose link takes ten times
+/// that.
+class HostCopier {
+ public:
+  /// Gets help if `total` bytes are worth waking threads for, and no other copier has them.
+  explicit HostCopier(int64_t total) {
+    constexpr int64_t leastShared = 1 << 20;
+    if (total < leastShared) return;
+    lock_ = std::unique_lock(crew().mutex, std::try_to_lock);
+    if (lock_) crew().pool.wake();
+  }
+  ~HostCopier() {
+    if (lock_) crew().pool.rest();
+  }
+
+  void copy(std::byte* to, const std::byte* from, int64_t bytes) const {
+    constexpr int64_t task = 32 << 10;
+    const struct Job {
+      std::byte* to;
+      const std::byte* from;
+      int64_t bytes;
+    } whole{to, from, bytes};
+    const ThreadPool::Body body = [](const void* context, int, int64_t begin, int64_t end) {
+      const auto& job = *static_cast<const Job*>(context);
+      const int64_t start = begin * task;
+      std::memcpy(job.to + start, job.from + start, std::min(end * task, job.bytes) - start);
+    };
+    const int64_t tasks = (bytes + task - 1) / task;
+    lock_ ? crew().pool.run(tasks, body, &whole) : body(&whole, 0, 0, tasks);
+  }
+
+ private:
+  struct Crew {
+    std::mutex mutex;
+    ThreadPool pool{std::min(availableCores(), 8)};
+  };
+  /// One for the process, and never destroyed: a static Session may outlive any static of ours.
+  static Crew& crew() {
+    static Crew& shared = *new Crew;
+    return shared;
+  }
+
+  std::unique_lock<std::mutex> lock_;
+};
+
+}  // namespace
+
+std::byte* Reserve::atLeast(int64_t bytes, const Device& device, MemoryKind kind, Queue& user) {
+  if (bytes > bytes_) {
+    // What has grown once, such as a decoder's mask, is likely to go on.
+    const int64_t room = alignUp(memory_ ? bytes + std::min<int64_t>(bytes, 1 << 20) : bytes);
+    user.finish();
+    *this = {};
+    memory_ = device.allocate(std::max(room, memoryAlignment), kind);
+    bytes_ = room;
+  }
+  return data();
+}
+
+Lane::Lane(const Device& device, Queue& compute, bool overlaps)
+    : device_(device),
+      compute_(compute),
+      ownQueue_(overlaps ? device.createQueue() : nullptr),
+      transfers_(overlaps ? *ownQueue_ : compute) {}
+
+bool Lane::isResident(const TensorView& tensor) const {
+  return tensor.onDevice || (tensor.pinned ? device_.isIntegrated() : device_.reachesHostMemory());
+}
+
+bool Lane::goesInParcel(const TensorView& input) const {
+  constexpr int64_t largest = 32 << 10;
+  return !isResident(input) && !input.pinned && input.bytes() <= largest;
+}
+
+void Lane::sendParcel(TensorViews inputs, std::span<std::byte*> places) {
+  int64_t total = 0;
+  for (size_t port = 0; port < inputs.size(); ++port) {
+    if (!goesInParcel(inputs[port])) continue;
+    const auto needed = std::bit_ceil<uint64_t>(std::max(inputs[port].bytes(), memoryAlignment));
+    total += staging_[port].parcelBytes = std::max<int64_t>(staging_[port].parcelBytes, needed);
+  }
+  if (total == 0) return;
+  std::byte* pinned = parcel_.pinned.atLeast(total, device_, MemoryKind::Pinned, transfers_);
+  std::byte* device = parcel_.device.atLeast(total, device_, MemoryKind::Device, transfers_);
+  int64_t offset = 0, used = 0;
+  for (size_t port = 0; port < inputs.size(); ++port) {
+    if (!goesInParcel(inputs[port])) continue;
+    std::copy_n(inputs[port].data, inputs[port].bytes(), pinned + offset);
+    places[port] = device + offset;
+    used = offset + inputs[port].bytes();
+    offset += staging_[port].parcelBytes;
+  }
+  if (used > 0) transfers_.copy(device, pinned, used);
+}
+
+std::byte* Lane::placeFor(Staging& staging, const TensorView& tensor, bool mustStage) {
+  const int64_t bytes = tensor.bytes();
+  const bool aligned = reinterpret_cast<uintptr_t>(tensor.data) % codegen::bufferAlignment == 0;
+  if (isResident(tensor) && aligned && bytes > 0 && !mustStage) return tensor.data;
+  if (!isResident(tensor) && !tensor.pinned) {
+    staging.pinned.atLeast(bytes, device_, MemoryKind::Pinned, transfers_);
+  }
+  return staging.device.atLeast(bytes, device_, MemoryKind::Device, transfers_);
+}
+
+void Lane::upload(const Staging& staging, const TensorView& input) {
+  const int64_t bytes = input.bytes();
+  if (isResident(input) || input.pinned) {
+    (isResident(input) ? compute_ : transfers_).copy(staging.device.data(), input.data, bytes);
+    return;
+  }
+  const HostCopier copier(bytes);
+  for (int64_t offset = 0; offset < bytes; offset += pieceOf(bytes)) {
+    const int64_t size = std::min(pieceOf(bytes), bytes - offset);
+    copier.copy(staging.pinned.data() + offset, input.data + offset, size);
+    transfers_.copy(staging.device.data() + offset, staging.pinned.data() + offset, size);
+  }
+}
+
+void Lane::download(const Staging& staging, const TensorView& output) {
+  const int64_t bytes = output.bytes();
+  const int64_t piece = output.pinned ? bytes : pieceOf(bytes);
+  for (int64_t offset = 0; offset < bytes; offset += piece) {
+    const int64_t size = std::min(piece, bytes - offset);
+    std::byte* landing = (output.pinned ? output.data : staging.pinned.data()) + offset;
+    transfers_.copy(landing, staging.device.data() + offset, size);
+    if (!output.pinned) transfers_.mark(arrivals_.size());
+    arrivals_.push_back({output.data + offset, output.pinned ? nullptr : landing, size});
+  }
+}
+
+void Lane::bringIn(TensorViews inputs, TensorViews outputs, std::span<std::byte*> places) {
+  staging_.resize(inputs.size() + outputs.size());
+  sendParcel(inputs, places);
+  size_t port = 0;
+  for (const TensorView& input : inputs) {
+    if (!goesInParcel(input)) {
+      places[port] = placeFor(staging_[port], input, false);
+      if (places[port] != input.data) upload(staging_[port], input);
+    }
+    ++port;
+  }
+  for (const TensorView& output : outputs) {
+    places[port] = placeFor(staging_[port], output, output.overlapsAny(inputs));
+    ++port;
+  }
+  if (ownQueue_) compute_.follow(transfers_);
+}
+
+void Lane::sendOut(TensorViews outputs, std::span<std::byte* const> places) {
+  const size_t first = staging_.size() - outputs.size();
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (!isResident(outputs[i]) || places[first + i] == outputs[i].data) continue;
+    compute_.copy(outputs[i].data, places[first + i], outputs[i].bytes());
+  }
+  if (ownQueue_) transfers_.follow(compute_);
+  arrivals_.clear();
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (!isResident(outputs[i])) {
+      download(staging_[first + i], outputs[i]);
+    } else if (!outputs[i].onDevice && !device_.reachesHostMemory()) {
+      // Another run may borrow the same memory as pageable, and have the host read it.
+      arrivals_.push_back({outputs[i].data, nullptr, outputs[i].bytes()});
+    }
+  }
+}
+
+void Lane::complete() try {
+  int64_t total = 0;
+  for (const Arrival& arrival : arrivals_) total += arrival.from != nullptr ? arrival.bytes : 0;
+  std::optional<HostCopier> copier;  // Not while the kernels run: its threads would only spin
+  for (size_t i = 0; i < arrivals_.size(); ++i) {
+    if (arrivals_[i].from == nullptr) continue;
+    transfers_.await(i);
+    if (!copier) copier.emplace(total);
+    copier->copy(arrivals_[i].to, arrivals_[i].from, arrivals_[i].bytes);
+  }
+  arrivals_.clear();
+  transfers_.finish();
+} catch (...) {
+  arrivals_.clear();  // The caller may now free its tensors
+  throw;
+}
+
+bool Lane::owes(TensorViews tensors) const {
+  for (const Arrival& arrival : arrivals_) {
+    for (const TensorView& tensor : tensors) {
+      if (tensor.overlaps(arrival.to, arrival.bytes)) return true;
+    }
+  }
+  return false;
+}
+
+}  // namespace smalti::engine

@@ -1,0 +1,100 @@
+#include "engine/runtime/executor/make_launch.h"
+
+#include <algorithm>
+#include <tuple>
+
+#include "engine/runtime/plan/kernel_cost.h"
+#include "ops/support/error.h"
+
+namespace smalti::engine {
+namespace {
+
+BoundTensorMap bindTensorMap(const codegen::TensorMap& map, const codegen::Signature& signature,
+                             const SymbolValues& symbols) {
+  const auto buffer =
+      std::find(signature.buffers.begin(), signature.buffers.end(), map.view.buffer);
+  SMALTI_CHECK(buffer != signature.buffers.end());
+  return {.type = map.type,
+          .word = static_cast<int>(buffer - signature.buffers.begin()),
+          .offset = evaluate(map.view.offset, symbols),
+          .extents = evaluate(map.view.extents, symbols),
+          .strides = evaluate(map.view.strides, symbols),
+          .swizzleBytes = map.swizzleBytes,
+          .box = map.box,
+          .lowerCorner = evaluate(map.lowerCorner, symbols),
+          .upperCorner = evaluate(map.upperCorner, symbols),
+          .windowStrides = map.windowStrides,
+          .rounds = map.rounds};
+}
+
+}  // namespace
+
+Launch makeLaunch(const FusedModel& model, const CompiledKernel& kernel,
+                  const SymbolValues& symbols, const Addresses& addresses, codegen::Fault* fault) {
+  const codegen::Kernel& source = model.kernels[kernel.kernel];
+  const KernelCost cost = costOf(source, symbols);
+  Launch launch{
+      .function = kernel.function,
+      .label = fmt::format("{} for {}", kernel.program.name, originsOf(source)),
+      .blocks = evaluate(kernel.geometry.blocks, symbols),
+      .threads = kernel.geometry.threads,
+      .cluster = kernel.geometry.cluster,
+      .localBytes = kernel.geometry.localBytes,
+      .words = std::vector<uint64_t>(kernel.signature.buffers.size() + kernel.signature.faults),
+      .work = cost.operations + cost.bytes};
+  for (const int buffer : kernel.signature.buffers) {
+    launch.bufferBytes.push_back(evaluate(bufferBytesOf(model, kernel, buffer), symbols));
+  }
+  bindAddresses(launch, model, kernel, addresses, fault);
+  for (const Expr& symbol : kernel.signature.symbols) {
+    launch.words.push_back(evaluate(symbol, symbols));
+  }
+  for (const codegen::TensorMap& map : kernel.geometry.tensorMaps) {
+    launch.tensorMaps.push_back(bindTensorMap(map, kernel.signature, symbols));
+  }
+  return launch;
+}
+
+bool bindSizes(Launch& launch, const FusedModel& model, const CompiledKernel& kernel,
+               const SymbolValues& symbols) {
+  const codegen::Signature& signature = kernel.signature;
+  const codegen::Geometry& geometry = kernel.geometry;
+  if (signature.symbols.empty() && geometry.blocks.integer() && geometry.tensorMaps.empty())
+    return false;
+  launch.blocks = evaluate(geometry.blocks, symbols);
+  auto word = launch.words.end() - std::ssize(signature.symbols);
+  for (const Expr& symbol : signature.symbols) *word++ = evaluate(symbol, symbols);
+  for (size_t i = 0; i < signature.buffers.size(); ++i) {
+    if (kernel.constants[i]) continue;
+    const codegen::Buffer& buffer = model.kernels[kernel.kernel].buffers[signature.buffers[i]];
+    launch.bufferBytes[i] = evaluate(buffer.elements, symbols) * bytesOf(buffer.type);
+  }
+  bool changed = !signature.symbols.empty() || !geometry.blocks.integer();
+  for (size_t i = 0; i < geometry.tensorMaps.size(); ++i) {
+    const BoundTensorMap map = bindTensorMap(geometry.tensorMaps[i], signature, symbols);
+    const BoundTensorMap old = std::exchange(launch.tensorMaps[i], map);
+    changed |= std::tie(old.offset, old.extents, old.strides, old.lowerCorner, old.upperCorner) !=
+               std::tie(map.offset, map.extents, map.strides, map.lowerCorner, map.upperCorner);
+  }
+  return changed;
+}
+
+bool bindAddresses(Launch& launch, const FusedModel& model, const CompiledKernel& kernel,
+                   const Addresses& addresses, codegen::Fault* fault) {
+  const std::vector<codegen::Buffer>& buffers = model.kernels[kernel.kernel].buffers;
+  bool changed = false;
+  size_t position = 0;
+  const auto put = [&](const void* address) {
+    SMALTI_CHECK(address != nullptr);
+    const auto word = reinterpret_cast<uint64_t>(address);
+    changed |= std::exchange(launch.words[position++], word) != word;
+  };
+  for (size_t i = 0; i < kernel.constants.size(); ++i) {
+    put(kernel.constants[i] ? kernel.constants[i].get()
+                            : addresses[buffers[kernel.signature.buffers[i]].value]);
+  }
+  if (kernel.signature.faults) put(fault);
+  return changed;
+}
+
+}  // namespace smalti::engine

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "engine/compiler/service/compiled_kernel.h"
+
+namespace smalti::engine {
+
+/// Where each of a graph's values lies on the device, by ValueId; null for those that are nowhere.
+using Addresses = std::vector<std::byte*>;
+
+/// Evaluates a kernel's geometry and packs its arguments, for stream 0.
+Launch makeLaunch(const FusedModel& model, const CompiledKernel& kernel,
+                  const SymbolValues& symbols, const Addresses& addresses, codegen::Fault* fault);
+
+/// Brings a launch's addresses up to date, and says whether any changed. Allocates nothing.
+bool bindAddresses(Launch& launch, const FusedModel& model, const CompiledKernel& kernel,
+                   const Addresses& addresses, codegen::Fault* fault);
+
+/// Gives a launch other sizes within its bucket, and says whether that may have changed it.
+bool bindSizes(Launch& launch, const FusedModel& model, const CompiledKernel& kernel,
+               const SymbolValues& symbols);
+
+}  // namespace smalti::engine

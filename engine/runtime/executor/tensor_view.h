@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "ops/types/element_type.h"
+
+namespace smalti::engine {
+
+/// A caller's dense row-major array.
+struct TensorView {
+  ops::ElementType type;
+  std::span<const int64_t> shape;
+  std::byte* data;
+  bool onDevice = false;
+  bool pinned = false;  ///< In host memory that the device can copy without the host's help
+
+  int64_t bytes() const {
+    int64_t size = bytesOf(type);
+    for (const int64_t extent : shape) size *= extent;
+    return size;
+  }
+  bool overlaps(const std::byte* start, int64_t size) const {
+    return data < start + size && start < data + bytes();
+  }
+  bool overlapsAny(std::span<const TensorView> others) const {
+    const int64_t size = bytes();
+    for (const TensorView& other : others) {
+      if (other.overlaps(data, size)) return true;
+    }
+    return false;
+  }
+};
+
+using TensorViews = std::span<const TensorView>;
+using Shapes = std::vector<std::vector<int64_t>>;
+
+}  // namespace smalti::engine

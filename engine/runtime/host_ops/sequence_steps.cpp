@@ -1,0 +1,182 @@
+#include <algorithm>
+#include <numeric>
+
+#include "engine/runtime/host_ops/host_steps.h"
+#include "engine/support/text.h"
+#include "ops/library/common/support.h"
+
+namespace smalti::engine {
+namespace {
+
+constexpr int64_t partLimit = 1 << 24;
+
+bool isThere(const Content& content) { return !std::holds_alternative<std::monostate>(content); }
+
+int64_t productOf(const Integers& shape, size_t begin, size_t end) {
+  return std::accumulate(shape.begin() + begin, shape.begin() + end, int64_t{1},
+                         std::multiplies<>());
+}
+
+/// A sequence takes memory of its own, even if it holds one tensor many times.
+void admitOneMore(const Sequence& sequence, const Workspace& workspace) {
+  workspace.admit(static_cast<double>((sequence.size() + 1) * 2 * sizeof(Datum)));
+}
+
+void insert(Sequence& sequence, int64_t place, const Datum& element) {
+  if (!sequence.empty() && sequence[0].tensor.type() != element.tensor.type()) {
+    invalidInput("a sequence of {} cannot hold {}", nameOf(sequence[0].tensor.type()),
+                 nameOf(element.tensor.type()));
+  }
+  // Its neighbours' sizes may differ, and the same code will meet them all.
+  sequence.insert(sequence.begin() + place, element)->provenance.varyingElements = ~uint64_t{0};
+}
+
+Content construct(const Instruction& instruction, Contents& inputs, Workspace&) {
+  Sequence sequence;
+  for (size_t k = 0; k < instruction.inputs.size(); ++k)
+    insert(sequence, std::ssize(sequence), datumOf(inputs[k]));
+  return sequence;
+}
+
+Content edit(const Instruction& instruction, Contents& inputs, Workspace& workspace) {
+  const bool inserts = instruction.opcode == Opcode::SequenceInsert;
+  Sequence& sequence = sequenceOf(inputs[0]);
+  const int64_t size = std::ssize(sequence), count = size + (inserts ? 1 : 0);
+  const Content& position = inputs[inserts ? 2 : 1];
+  const int64_t place =
+      placeOf(isThere(position) ? workspace.integerOf(position) : count - 1, size, count);
+  if (inserts) {
+    admitOneMore(sequence, workspace);
+    insert(sequence, place, datumOf(inputs[1]));
+  } else {
+    sequence.erase(sequence.begin() + place);
+  }
+  return std::move(inputs[0]);
+}
+
+Content length(const Instruction&, Contents& inputs, Workspace&) {
+  const size_t size = sequenceOf(inputs[0]).size();
+  for (const Content& input : inputs) {
+    const auto* other = std::get_if<Sequence>(&input);
+    if (other != nullptr && other->size() != size)
+      invalidInput("the sequences have {} and {} tensors", size, other->size());
+  }
+  return scalarOf(ElementType::Int64, static_cast<int64_t>(size));
+}
+
+Content hasElement(const Instruction&, Contents& inputs, Workspace&) {
+  return scalarOf(ElementType::Bool, isThere(inputs[0]) ? 1 : 0);
+}
+
+Content splitUp(const Instruction& instruction, Contents& inputs, Workspace& workspace) {
+  const Datum whole = workspace.onDevice(datumOf(inputs[0]));
+  const Integers& shape = whole.tensor.shape();
+  const int axis = checkedAxis(instruction.integer("axis"), static_cast<int>(shape.size()));
+  std::optional<Tensor> split;
+  if (isThere(inputs[1])) split = workspace.onHost(datumOf(inputs[1]));
+  const int64_t rows = productOf(shape, 0, axis);
+  const int64_t unit = productOf(shape, axis + 1, shape.size()) * bytesOf(whole.tensor.type());
+  Sequence parts;
+  int64_t start = 0;
+  for (const int64_t size : partsOf(shape[axis], split)) {
+    Integers partShape = shape;
+    partShape[axis] = size;
+    if (!split && instruction.integer("keepdims", 1) == 0)
+      partShape.erase(partShape.begin() + axis);
+    admitOneMore(parts, workspace);
+    Datum& part = parts.emplace_back(workspace.allocate(whole.tensor.type(), partShape, true));
+    part.provenance = {.varyingSizes = 0, .format = whole.provenance.format};
+    workspace.copyRows(part.tensor.data(), size * unit, whole.tensor.data() + start * unit,
+                       shape[axis] * unit, rows, size * unit);
+    start += size;
+  }
+  workspace.finish();
+  return parts;
+}
+
+Content joinUp(const Instruction& instruction, Contents& inputs, Workspace& workspace) {
+  Sequence& parts = sequenceOf(inputs[0]);
+  if (parts.empty() && isThere(inputs[1])) return inputs[1];
+  if (parts.empty() && instruction.inputs.size() > 1)
+    unsupported("it made no trips, and the model does not declare the type of what it collects");
+  if (parts.empty()) invalidInput("the sequence is empty");
+
+  const bool stacks = instruction.integer("new_axis") != 0;
+  const Integers first = parts[0].tensor.shape();
+  const int axis =
+      checkedAxis(instruction.integer("axis"), static_cast<int>(first.size()) + (stacks ? 1 : 0));
+  const auto extentOf = [&](const Datum& part) { return stacks ? 1 : part.tensor.shape()[axis]; };
+  int64_t extent = 0;
+  for (const Datum& part : parts) {
+    Integers shape = part.tensor.shape();
+    if (!stacks && shape.size() == first.size()) shape[axis] = first[axis];
+    if (shape != first)
+      invalidInput("cannot join shapes {} and {}", listOf(first), listOf(part.tensor.shape()));
+    extent += extentOf(part);
+  }
+  Integers shape = first;
+  if (stacks) shape.insert(shape.begin() + axis, 0);
+  shape[axis] = extent;
+
+  Datum whole = workspace.allocate(parts[0].tensor.type(), shape, true);
+  whole.provenance = {.varyingSizes = uint64_t{1} << axis, .format = parts[0].provenance.format};
+  const int64_t unit = productOf(shape, axis + 1, shape.size()) * bytesOf(whole.tensor.type());
+  int64_t start = 0;
+  for (Datum& part : parts) {
+    part = workspace.onDevice(part);
+    const int64_t bytes = extentOf(part) * unit;
+    workspace.copyRows(whole.tensor.data() + start, extent * unit, part.tensor.data(), bytes,
+                       productOf(shape, 0, axis), bytes);
+    start += bytes;
+  }
+  workspace.finish();
+  return whole;
+}
+
+}  // namespace
+
+int64_t placeOf(int64_t position, int64_t size, int64_t count) {
+  const int64_t place = position < 0 ? position + size : position;
+  if (place < 0 || place >= count)
+    invalidInput("a sequence of {} tensors has no position {}", size, position);
+  return place;
+}
+
+Integers partsOf(int64_t extent, const std::optional<Tensor>& split) {
+  Integers parts;
+  if (split && (isFloat(split->type()) || split->shape().size() > 1))
+    invalidInput("split is {}{}", nameOf(split->type()), listOf(split->shape()));
+  if (!split || split->shape().empty()) {
+    const int64_t size = split ? split->integerAt(0) : 1;
+    if (size < 1) invalidInput("parts cannot have size {}", size);
+    if (extent / size > partLimit) unsupported("a sequence holds at most {} tensors", partLimit);
+    parts.assign(extent / size, size);
+    if (extent % size != 0) parts.push_back(extent % size);
+    return parts;
+  }
+  int64_t left = extent;
+  for (int64_t i = 0; i < split->elements(); ++i) {
+    const int64_t size = parts.emplace_back(split->integerAt(i));
+    left = size < 0 || size > left ? -1 : left - size;
+  }
+  if (left != 0) invalidInput("parts {} do not make an axis of size {}", listOf(parts), extent);
+  return parts;
+}
+
+HostStep sequenceStep(const Instruction& instruction) {
+  using enum Opcode;
+  const Opcode opcode = instruction.opcode;
+  const auto step = opcode == OptionalHasElement  ? hasElement
+                    : opcode == SequenceConstruct ? construct
+                    : opcode == SequenceLength    ? length
+                    : opcode == Split             ? splitUp
+                    : opcode == Join              ? joinUp
+                                                  : edit;
+  return [step, &instruction](Contents& inputs, Workspace& workspace) {
+    Contents outputs;  // Not a list in braces, which would copy a sequence
+    outputs.push_back(step(instruction, inputs, workspace));
+    return outputs;
+  };
+}
+
+}  // namespace smalti::engine

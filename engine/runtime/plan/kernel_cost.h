@@ -1,0 +1,29 @@
+#pragma once
+
+#include <string>
+
+#include "codegen/kernel/kernel.h"
+#include "ops/expr/index_algebra.h"
+
+namespace smalti::engine {
+
+using namespace ops;
+
+/// The least that any program for a kernel must do.
+struct KernelCost {
+  int64_t operations;
+  int64_t bytes;
+};
+
+KernelCost costOf(const codegen::Kernel& kernel, const SymbolValues& symbols);
+
+/// One line: "Contract float16 batch=1 rows=128 columns=768 depth=3072 outputs=1".
+std::string summaryOf(const codegen::Kernel& kernel, const SymbolValues& symbols);
+
+/// The model's nodes in a kernel, cut short for a message.
+std::string originsOf(const codegen::Kernel& kernel);
+
+/// Whether the kernel writes the buffer at `position`, rather than reads it.
+bool stores(const codegen::Kernel& kernel, int position);
+
+}  // namespace smalti::engine

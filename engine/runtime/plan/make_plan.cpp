@@ -1,0 +1,83 @@
+#include "engine/runtime/plan/make_plan.h"
+
+#include <algorithm>
+
+#include "engine/runtime/plan/assign_streams.h"
+#include "engine/runtime/plan/kernel_cost.h"
+#include "engine/runtime/plan/place_slots.h"
+#include "ops/graph/custom.h"
+#include "ops/support/error.h"
+
+namespace smalti::engine {
+namespace {
+
+/// Keeps the sums of sizes far from overflow.
+constexpr int64_t largestBuffer = int64_t{1} << 44;
+
+Plan serialPlan(const FusedModel& model, const SymbolValues& symbols, const Exprs& blocks) {
+  Plan plan{symbols};
+  std::map<ValueId, int> slots;
+  for (int position = 0; position < std::ssize(model.kernels); ++position) {
+    const codegen::Kernel& kernel = model.kernels[position];
+    Step step{.kernel = position, .blocks = evaluate(blocks[position], symbols)};
+    if (step.blocks <= 0) continue;
+    const auto* custom = std::get_if<Custom>(&kernel.anchor);
+    step.overwrites = custom != nullptr && custom->call->leavesGaps;
+    for (int i = 0; i < std::ssize(kernel.buffers); ++i) {
+      const codegen::Buffer& buffer = kernel.buffers[i];
+      if (buffer.constant || isOnChip(kernel, i)) continue;
+      const int64_t elements = evaluate(buffer.elements, symbols);
+      if (elements < 0 || elements > largestBuffer / bytesOf(buffer.type)) {
+        invalidInput("{}: no memory holds a tensor of {} elements", originsOf(kernel), elements);
+      }
+      const auto [slot, isNew] = slots.emplace(buffer.value, plan.slots.size());
+      if (isNew) plan.slots.push_back({buffer.value, elements * bytesOf(buffer.type)});
+      (stores(kernel, i) ? step.writes : step.reads).push_back(slot->second);
+    }
+    plan.steps.push_back(std::move(step));
+  }
+  for (const auto* ports : {&model.graph.inputs, &model.graph.outputs}) {
+    for (const Port& port : *ports) {
+      if (slots.contains(port.value)) plan.slots[slots.at(port.value)].inArena = false;
+    }
+  }
+  return plan;
+}
+
+/// Only the proportions matter, so one multiprocessor of an H100 stands for every GPU's.
+StepLoad loadOf(const codegen::Kernel& kernel, const SymbolValues& symbols, int64_t blocks,
+                int processors) {
+  constexpr double latency = 3;
+  constexpr double bytesPerMicrosecond = 20e3;
+  const double operationsPerMicrosecond = bytesOf(kernel.operandType) == 2 ? 4e6 : 0.3e6;
+  const KernelCost cost = costOf(kernel, symbols);
+  const double busy =
+      std::max(cost.operations / operationsPerMicrosecond, cost.bytes / bytesPerMicrosecond) /
+      std::min<int64_t>(blocks, processors);
+  return {latency + busy, busy < latency || blocks * 2 <= processors};
+}
+
+}  // namespace
+
+Plan makePlan(const FusedModel& model, const codegen::Target& target, const SymbolValues& symbols,
+              const Exprs& blocks, int mostStreams) {
+  Plan plan = serialPlan(model, symbols, blocks);
+  placeSlots(plan);
+  if (target.isGpu() && mostStreams > 1) {
+    std::vector<StepLoad> loads;
+    for (const Step& step : plan.steps) {
+      loads.push_back(loadOf(model.kernels[step.kernel], symbols, step.blocks, target.processors));
+    }
+    Plan overlapped = plan;
+    assignStreams(overlapped, loads, mostStreams);
+    if (overlapped.streams > 1) placeSlots(overlapped);
+    // Overlap lengthens lifetimes, and may add only a fifth to what the arena must hold.
+    if (overlapped.arenaBytes <= std::max(plan.arenaBytes, plan.peakLiveBytes * 6 / 5)) {
+      plan = std::move(overlapped);
+    }
+  }
+  verify(plan);
+  return plan;
+}
+
+}  // namespace smalti::engine

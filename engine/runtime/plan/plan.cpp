@@ -1,0 +1,144 @@
+#include "engine/runtime/plan/plan.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "engine/devices/common/device.h"
+#include "engine/support/text.h"
+#include "ops/support/error.h"
+
+namespace smalti::engine {
+namespace {
+
+using ops::internalError;
+
+void verifyOrder(const Plan& plan, const HappensBefore& before) {
+  const std::vector<std::vector<int>> dependencies = dependenciesOf(plan);
+  for (int step = 0; step < std::ssize(plan.steps); ++step) {
+    for (const int needed : dependencies[step]) {
+      if (!before(needed, step)) internalError("plan: step {} races with step {}", step, needed);
+    }
+  }
+}
+
+void verifyArena(const Plan& plan, const HappensBefore& before) {
+  std::vector<std::vector<int>> users(plan.slots.size());
+  for (int step = 0; step < std::ssize(plan.steps); ++step) {
+    for (const int slot : plan.steps[step].reads) {
+      if (plan.slots[slot].inArena && plan.slots[slot].bytes > 0 && users[slot].empty()) {
+        internalError("plan: step {} reads %{}, which nothing wrote", step, plan.slots[slot].value);
+      }
+      users[slot].push_back(step);
+    }
+    for (const int slot : plan.steps[step].writes) users[slot].push_back(step);
+  }
+  const auto allBefore = [&](size_t first, size_t second) {
+    for (const int earlier : users[first]) {
+      for (const int later : users[second]) {
+        if (!before(earlier, later)) return false;
+      }
+    }
+    return true;
+  };
+  std::vector<int> order;
+  for (int i = 0; i < std::ssize(plan.slots); ++i) {
+    const Slot& slot = plan.slots[i];
+    if (!slot.inArena) continue;
+    if (slot.offset < 0 || slot.offset % memoryAlignment != 0 ||
+        slot.offset + slot.bytes > plan.arenaBytes) {
+      internalError("plan: %{} is misplaced at offset {}", slot.value, slot.offset);
+    }
+    if (slot.bytes > 0 && !users[i].empty()) order.push_back(i);
+  }
+  std::sort(order.begin(), order.end(), [&](int a, int b) { return users[a][0] < users[b][0]; });
+
+  // Happening before is transitive, so a slot need only follow the last owners of its bytes.
+  std::map<int64_t, int> ownerFrom{{0, -1}};
+  const auto cutAt = [&](int64_t offset) {
+    return ownerFrom.emplace(offset, std::prev(ownerFrom.upper_bound(offset))->second).first;
+  };
+  for (const int i : order) {
+    const Slot& slot = plan.slots[i];
+    const auto first = cutAt(slot.offset);
+    const auto last = cutAt(slot.offset + slot.bytes);
+    for (auto range = first; range != last; ++range) {
+      if (range->second < 0 || allBefore(range->second, i)) continue;
+      internalError("plan: %{} and %{} share bytes while both are live",
+                    plan.slots[range->second].value, slot.value);
+    }
+    ownerFrom.erase(std::next(first), last);
+    first->second = i;
+  }
+}
+
+}  // namespace
+
+HappensBefore::HappensBefore(const Plan& plan) : HappensBefore(plan.streams) {
+  for (const Step& step : plan.steps) add(step);
+}
+
+void HappensBefore::add(const Step& step) {
+  SMALTI_CHECK(step.stream >= 0 && step.stream < std::ssize(lastOnStream_));
+  const int position = static_cast<int>(clocks_.size());
+  std::vector<int> clock(lastOnStream_.size(), -1);
+  const auto follow = [&](int earlier) {
+    SMALTI_CHECK(earlier >= 0 && earlier < position);
+    for (size_t i = 0; i < clock.size(); ++i) clock[i] = std::max(clock[i], clocks_[earlier][i]);
+    clock[streams_[earlier]] = std::max(clock[streams_[earlier]], earlier);
+  };
+  if (lastOnStream_[step.stream] >= 0) follow(lastOnStream_[step.stream]);
+  for (const int earlier : step.after) follow(earlier);
+  clocks_.push_back(std::move(clock));
+  streams_.push_back(step.stream);
+  lastOnStream_[step.stream] = position;
+}
+
+std::vector<std::vector<int>> dependenciesOf(const Plan& plan) {
+  std::vector<std::vector<int>> readers(plan.slots.size()), writers(plan.slots.size());
+  std::vector<std::vector<int>> dependencies;
+  for (int position = 0; position < std::ssize(plan.steps); ++position) {
+    const Step& step = plan.steps[position];
+    std::set<int> needed;
+    for (const int slot : step.reads) needed.insert(writers[slot].begin(), writers[slot].end());
+    for (const int slot : step.writes) {
+      needed.insert(readers[slot].begin(), readers[slot].end());
+      if (step.overwrites) needed.insert(writers[slot].begin(), writers[slot].end());
+    }
+    for (const int slot : step.reads) readers[slot].push_back(position);
+    for (const int slot : step.writes) writers[slot].push_back(position);
+    dependencies.emplace_back(needed.begin(), needed.end());
+  }
+  return dependencies;
+}
+
+void verify(const Plan& plan) {
+  const HappensBefore before(plan);
+  verifyOrder(plan, before);
+  verifyArena(plan, before);
+}
+
+std::string toString(const Plan& plan) {
+  std::string text = fmt::format("plan: {} streams, an arena of {} bytes, {} live at the peak",
+                                 plan.streams, plan.arenaBytes, plan.peakLiveBytes);
+  for (const auto& [name, value] : plan.symbols) text += fmt::format(", {}={}", name, value);
+  const auto slots = [&](const std::vector<int>& positions) {
+    std::vector<std::string> names;
+    for (const int position : positions) {
+      const Slot& slot = plan.slots[position];
+      names.push_back(slot.inArena ? fmt::format("%{}@{}+{}", slot.value, slot.offset, slot.bytes)
+                                   : fmt::format("%{}", slot.value));
+    }
+    return join(names);
+  };
+  for (size_t position = 0; position < plan.steps.size(); ++position) {
+    const Step& step = plan.steps[position];
+    text += fmt::format("\n  {}: stream {}", position, step.stream);
+    for (const int earlier : step.after) text += fmt::format(" after {}", earlier);
+    text += fmt::format(": {} = kernel {} x{} ({})", slots(step.writes), step.kernel, step.blocks,
+                        slots(step.reads));
+  }
+  return text + "\n";
+}
+
+}  // namespace smalti::engine

@@ -1,0 +1,65 @@
+#pragma once
+
+// A saved engine is a model, its options, and all that compiling it for some targets produced.
+// Loading takes the usual way through the engine, and finds each product instead of making it; so
+// another device, or another release, only takes longer.
+
+#include <filesystem>
+
+#include "engine/devices/common/device.h"
+#include "engine/support/settings.h"
+#include "importers/onnx/onnx_import.h"
+
+namespace smalti::engine {
+
+namespace saved {
+class Reader;
+}
+
+/// All that a CompiledModel is made from.
+struct Source {
+  importers::OnnxModel model;
+  importers::Specialisation limits;
+  Settings settings;
+  /// Null if the caller only wants to read the model.
+  std::shared_ptr<const Device> device;
+  /// Null unless the model is a saved engine's.
+  std::shared_ptr<const saved::Reader> file;
+  /// Whether a GPU is to round Float32 operands to tf32, as the caller or a saved engine asks.
+  bool tensorFloat32 = false;
+  /// A saved engine's Options::state and BuildOptions::notes.
+  std::map<std::string, std::string> state;
+  std::map<std::string, std::string> notes;
+};
+
+/// A name for codegen::namedTarget, perhaps with ":N" for its processors.
+codegen::Target targetNamed(std::string_view name);
+
+/// Reads an ONNX file or, if the name ends in ".smalti", a saved engine. The latter adds its shapes
+/// where the caller gave none, and its precision if `takesSavedPrecision`. It may put a CPU that
+/// runs its code in place of `device`.
+Source openSource(const std::filesystem::path& path, importers::Specialisation limits,
+                  Settings settings = {}, std::shared_ptr<const Device> device = nullptr,
+                  bool tensorFloat32 = false, bool takesSavedPrecision = true);
+
+/// The same for a look at its ports and nodes, without reading its external data. It may not run.
+Source glanceAtSource(const std::filesystem::path& path, importers::Specialisation limits);
+
+/// Source::notes alone, which is quick. An ONNX file has none.
+std::map<std::string, std::string> notesOf(const std::filesystem::path& path);
+
+/// Throws if a saved engine is damaged where loading it has not read.
+void checkRestOfFile(const Source& source);
+
+/// Looks for saved code as openSource does, for a source whose device has changed since.
+void adoptSavedCode(Source& source);
+
+/// Warns if the source is a saved engine with no code for its device.
+void warnOfMissingCode(const Source& source);
+
+/// Each target is as targetNamed takes it, or "native" for the source's device. With
+/// Settings::tune, choices in the disk cache are saved too.
+void saveEngine(const Source& source, const std::vector<std::string>& targets, bool packWeights,
+                const std::filesystem::path& path);
+
+}  // namespace smalti::engine

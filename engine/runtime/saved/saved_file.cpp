@@ -1,0 +1,146 @@
+#include "engine/runtime/saved/saved_file.h"
+
+#include <climits>
+#include <cstring>
+
+#include "engine/compiler/cache/disk_cache.h"
+#include "engine/support/parallel.h"
+#include "ops/support/error.h"
+
+namespace smalti::engine::saved {
+namespace {
+
+using importers::FileBytes;
+using ops::invalidInput;
+
+constexpr std::string_view magic = "\x89SMALTI\n";
+constexpr uint64_t version = 1;
+constexpr uint64_t page = 4096;
+
+struct Preamble {
+  char magic[8];
+  uint64_t version;
+  uint64_t manifestOffset;
+  uint64_t manifestSize;
+  char manifestDigest[32];
+};
+static_assert(sizeof(Preamble) == 64);
+
+[[noreturn]] void refuse(std::string_view reason) {
+  invalidInput("the saved engine is damaged: {}", reason);
+}
+
+}  // namespace
+
+Reader::Reader(const std::filesystem::path& path) : file_(path) {
+  const std::string start = file_.start();
+  if (!start.starts_with(magic)) invalidInput("it is not a saved engine");
+  Preamble preamble;
+  checkRange(0, sizeof preamble);
+  std::memcpy(&preamble, start.data(), sizeof preamble);
+  if (preamble.version != version) {
+    ops::unsupported("it is a saved engine of format {}, and this release reads format {}",
+                     preamble.version, version);
+  }
+  checkRange(preamble.manifestOffset, preamble.manifestSize);
+  if (preamble.manifestSize > INT_MAX) refuse("its manifest is over 2 GB");
+  const FileBytes bytes = file_.read(preamble.manifestOffset, preamble.manifestSize);
+  if (digestOf({bytes.text()}) !=
+          std::string_view(preamble.manifestDigest, sizeof preamble.manifestDigest) ||
+      !manifest_.ParseFromArray(bytes.data.get(), static_cast<int>(bytes.size))) {
+    refuse("its manifest does not match its checksum");
+  }
+  for (const Blob& blob : manifest_.blobs()) checkRange(blob.offset(), blob.size());
+  for (const auto* entries : {&manifest_.model(), &manifest_.products()}) {
+    for (const Entry& entry : *entries) {
+      if (entry.blob() >= manifest_.blobs_size()) refuse("an entry has no bytes");
+    }
+  }
+  checked_ = std::vector<std::atomic<bool>>(manifest_.blobs_size());
+}
+
+void Reader::checkRange(uint64_t offset, uint64_t size) const {
+  if (offset > file_.size() || size > file_.size() - offset) refuse("it is cut short");
+}
+
+void Reader::checkDigest(uint32_t position, const std::string& digest) const {
+  const Blob& blob = manifest_.blobs(static_cast<int>(position));
+  if (digest != blob.digest()) {
+    file_.checkUnchanged();
+    refuse(
+        fmt::format("the {} bytes at {} do not match their checksum", blob.size(), blob.offset()));
+  }
+  checked_[position] = true;
+}
+
+FileBytes Reader::read(uint32_t position) const {
+  const Blob& blob = manifest_.blobs(static_cast<int>(position));
+  FileBytes bytes = file_.read(blob.offset(), blob.size());
+  checkDigest(position, digestOf({bytes.text()}));
+  return bytes;
+}
+
+importers::ModelFiles Reader::readModel() const {
+  std::vector<bool> wanted(checked_.size());
+  for (const Entry& entry : manifest_.model()) wanted[entry.blob()] = true;
+  std::vector<FileBytes> blobs(wanted.size());
+  parallelFor(blobs.size(), [&](size_t position) {
+    if (wanted[position]) blobs[position] = read(position);
+  });
+  importers::ModelFiles files;
+  for (const Entry& entry : manifest_.model()) files[entry.key()] = blobs[entry.blob()];
+  return files;
+}
+
+std::optional<FileBytes> Reader::tryToRead(uint32_t blob) const try {
+  return read(blob);
+} catch (const ops::Error& error) {
+  if (error.kind() != ops::ErrorKind::InvalidInput) throw;
+  return std::nullopt;
+}
+
+void Reader::checkTheRest() const {
+  parallelFor(checked_.size(), [&](size_t position) {
+    if (checked_[position]) return;
+    const Blob& blob = manifest_.blobs(static_cast<int>(position));
+    constexpr uint64_t mostAtOnce = 256 << 10;  // It stays in the cache
+    std::string piece;
+    uint64_t done = 0;
+    checkDigest(position, digestOfPieces([&]() -> std::string_view {
+                  piece.resize(std::min(blob.size() - done, mostAtOnce));
+                  file_.readInto(piece, blob.offset() + done);
+                  done += piece.size();
+                  return piece;
+                }));
+  });
+}
+
+Writer::Writer(const std::filesystem::path& path) : file_(path), end_(sizeof(Preamble)) {}
+
+uint32_t Writer::add(std::string_view bytes) {
+  const std::string digest = digestOf({bytes});
+  const std::scoped_lock lock(mutex_);
+  const auto [known, isNew] = byDigest_.emplace(digest, blobs_.size());
+  if (isNew) {
+    Blob& blob = blobs_.emplace_back();
+    blob.set_offset((end_ + page - 1) / page * page);
+    blob.set_size(bytes.size());
+    blob.set_digest(digest);
+    file_.write(blob.offset(), bytes);
+    end_ = blob.offset() + blob.size();
+  }
+  return known->second;
+}
+
+void Writer::finish(Manifest manifest) {
+  manifest.mutable_blobs()->Assign(blobs_.begin(), blobs_.end());
+  const std::string bytes = manifest.SerializeAsString();
+  Preamble preamble{.version = version, .manifestOffset = end_, .manifestSize = bytes.size()};
+  magic.copy(preamble.magic, sizeof preamble.magic);
+  digestOf({bytes}).copy(preamble.manifestDigest, sizeof preamble.manifestDigest);
+  file_.write(end_, bytes);
+  file_.write(0, {reinterpret_cast<const char*>(&preamble), sizeof preamble});
+  importers::DraftFile::publish({&file_});
+}
+
+}  // namespace smalti::engine::saved

@@ -1,0 +1,65 @@
+#pragma once
+
+// The file of a saved engine. Numbers are little-endian.
+//
+//   bytes 0-7     "\x89SMALTI\n"
+//         8-15    the version of this layout, 1
+//         16-31   the manifest's offset and size
+//         32-63   the manifest's digest
+//   then blobs, each on a multiple of 4096 bytes, and last the manifest (manifest.proto)
+
+#include <atomic>
+#include <filesystem>
+#include <map>
+#include <mutex>
+#include <optional>
+
+#include "importers/files/draft_file.h"
+#include "importers/files/input_file.h"
+#include "manifest.pb.h"
+
+namespace smalti::engine::saved {
+
+/// Gives private copies of blobs, each checked against its digest as it is read. Whatever happens
+/// to the file after it is opened, no other bytes can come of it. Safe to use from several threads.
+class Reader {
+ public:
+  /// Reads only the manifest.
+  explicit Reader(const std::filesystem::path& path);
+
+  const Manifest& manifest() const { return manifest_; }
+  importers::ModelFiles readModel() const;
+  /// Nothing if the file no longer holds the blob.
+  std::optional<importers::FileBytes> tryToRead(uint32_t blob) const;
+  /// Throws if any blob that has not been read is damaged.
+  void checkTheRest() const;
+
+ private:
+  importers::FileBytes read(uint32_t blob) const;
+  void checkRange(uint64_t offset, uint64_t size) const;
+  void checkDigest(uint32_t blob, const std::string& digest) const;
+
+  importers::InputFile file_;
+  Manifest manifest_;
+  mutable std::vector<std::atomic<bool>> checked_;  ///< For each blob
+};
+
+/// The file appears at `path` only when it is whole.
+class Writer {
+ public:
+  explicit Writer(const std::filesystem::path& path);
+
+  /// The position of a blob with these bytes. Safe to call from several threads.
+  uint32_t add(std::string_view bytes);
+  /// Adds the blobs to `manifest`, and writes it.
+  void finish(Manifest manifest);
+
+ private:
+  importers::DraftFile file_;
+  std::mutex mutex_;
+  std::vector<Blob> blobs_;
+  std::map<std::string, uint32_t> byDigest_;
+  uint64_t end_;
+};
+
+}  // namespace smalti::engine::saved

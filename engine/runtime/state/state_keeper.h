@@ -1,0 +1,70 @@
+#pragma once
+
+#include "engine/compiler/service/compiled_model.h"
+
+namespace smalti::engine {
+
+/// One session's states, in the device's memory. A run is `addInputs`, `addOutputs`, the run itself
+/// and `advance`; until that last call the states are as they were.
+///
+/// A state that the run appends to has room to spare after it, which doubles when it is used up.
+/// Any other has two buffers, which change places.
+class StateKeeper {
+ public:
+  explicit StateKeeper(const CompiledModel& model);
+
+  /// For the executors that run on these states; null if there are none.
+  Spoilage* spoilage() { return held_.empty() ? nullptr : &spoilage_; }
+
+  // No run may be under way during these three. `which` is a position in the model's bindings.
+
+  void reset();
+  /// In host memory, as the model declares it.
+  Tensor read(size_t which) const;
+  void write(size_t which, const TensorView& value);
+
+  /// Makes the caller's inputs the model's, by putting the states among them.
+  void addInputs(std::vector<TensorView>& inputs);
+  /// The same for the outputs of a run on `executor`. A state may move, which changes `inputs`.
+  void addOutputs(Executor& executor, std::vector<TensorView>& inputs,
+                  std::vector<TensorView>& outputs);
+  /// In place of that, for a run that has left a state's next value elsewhere.
+  void copyOutput(size_t which, const Tensor& value);
+  /// A state whose next value has lost its whole batch stays as it is. That is how Optimum's merged
+  /// decoders say that the encoder's keys and values have not changed.
+  void advance();
+
+ private:
+  struct Room {
+    Memory memory;
+    int64_t bytes = 0;
+  };
+  struct Held {
+    bool started = false;  ///< Otherwise it is zeros, of whatever shape the next run needs
+    bool mended = false;   ///< Written since the states were spoilt
+    std::vector<int64_t> shape;
+    Room current;
+    Room spare;
+    // What the latest run makes of it.
+    std::vector<int64_t> nextShape;
+    bool appended = false;
+  };
+
+  std::vector<int64_t> firstShape(size_t which, TensorViews ordinaryInputs) const;
+  std::optional<int64_t> sizeNamed(const Expr& name, TensorViews ordinaryInputs) const;
+  bool isLeftOut(size_t which) const;
+  void forgetSpoilage();
+  std::byte* reserve(Room& room, int64_t bytes, int64_t kept = 0) const;
+  TensorView viewOf(ElementType type, std::span<const int64_t> shape, std::byte* data) const;
+
+  const CompiledModel& model_;
+  const Device& device_;
+  const StateBindings& bindings_;
+  Declarations ordinary_;
+  std::vector<size_t> byOutput_;  ///< Positions in `bindings_`, in the order of their outputs
+  std::vector<Held> held_;
+  std::vector<Room> checks_;
+  Spoilage spoilage_;
+};
+
+}  // namespace smalti::engine

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <limits>
+#include <memory>
+#include <string>
+
+#include "engine/support/wide_nodes.h"
+#include "ops/types/element_type.h"
+
+namespace smalti::codegen {
+struct Kernel;
+}
+
+namespace smalti::engine {
+
+class Archive;
+
+/// How a graph is compiled and run. The engine calls one callback at a time.
+struct Settings {
+  /// As lowerGraph takes it.
+  ops::ElementType precision = ops::ElementType::Float32;
+  WideNodes wide;
+  /// The most streams that a GPU's plan may use.
+  int streams = 4;
+  /// Compiles every bucket at once if each symbol has an upper bound, rather than at first use.
+  bool compileAhead = true;
+  /// Waits for each kernel in turn, so that a failure names it.
+  bool stepByStep = false;
+  /// Measures each kernel's candidates, in the first run at each bucket of sizes.
+  bool tune = false;
+  /// Gets the tuner's measurements, a line at a time. With it, stored choices are measured afresh.
+  std::function<void(const std::string& line)> tuneLog;
+  /// Which of a kernel's `count` candidates to take, in place of the cost model's favourite.
+  std::function<size_t(const codegen::Kernel& kernel, size_t count)> choose;
+  std::function<void(const std::string& activity, int done, int total)> progress;
+  std::function<void(const std::string& message)> warn;
+  /// The saved engine that is being read or written, if any.
+  std::shared_ptr<Archive> archive;
+  /// As the API's Options have them.
+  int64_t mostRunBytes = std::numeric_limits<int64_t>::max();
+  std::function<bool()> mayCompile;
+};
+
+}  // namespace smalti::engine

@@ -1,0 +1,69 @@
+#include "engine/tools/find_divergence.h"
+
+#include <algorithm>
+#include <set>
+
+#include "engine/tensors/convert.h"
+#include "ops/reference/interpreter.h"
+
+namespace smalti::engine {
+namespace {
+
+using namespace ops;
+
+bool isComputed(const Value& value) {
+  return !std::holds_alternative<Input>(value.definition) &&
+         !std::holds_alternative<Constant>(value.definition);
+}
+
+Graph cutAfter(const Graph& graph, ValueId last) {
+  std::set<ValueId> crossing{last};
+  for (ValueId id = last + 1; id < std::ssize(graph.values); ++id) {
+    for (const ValueId operand : operandsOf(graph[id].definition)) crossing.insert(operand);
+  }
+  for (const Port& output : graph.outputs) crossing.insert(output.value);
+  Graph cut = graph;
+  cut.outputs.clear();
+  for (const ValueId id : crossing) {
+    if (id <= last && isComputed(graph[id])) cut.outputs.push_back({std::to_string(id), id});
+  }
+  tidy(cut);
+  return cut;
+}
+
+double largestOf(const std::vector<double>& errors) {
+  return errors.empty() ? 0 : *std::max_element(errors.begin(), errors.end());
+}
+
+}  // namespace
+
+Divergence findDivergence(const Graph& graph, const std::shared_ptr<const Device>& device,
+                          const std::vector<Tensor>& inputs, const Settings& settings,
+                          double tolerance) {
+  const auto errorsOf = [&](const Graph& part) {
+    const std::vector<Tensor> actual = runGraph(part, device, inputs, settings);
+    const std::vector<Tensor> expected = interpret(part, inputs);
+    std::vector<double> errors;
+    for (size_t i = 0; i < actual.size(); ++i)
+      errors.push_back(relativeError(actual[i], expected[i]));
+    return errors;
+  };
+  Divergence divergence{errorsOf(graph)};
+  divergence.error = largestOf(divergence.errors);
+  std::vector<ValueId> computed;
+  for (ValueId id = 0; id < std::ssize(graph.values); ++id) {
+    if (isComputed(graph[id])) computed.push_back(id);
+  }
+  if (divergence.error <= tolerance || computed.empty()) return divergence;
+
+  const auto agreesUpTo = [&](ValueId last) {
+    const double error = largestOf(errorsOf(cutAfter(graph, last)));
+    if (error > tolerance) divergence.error = error;
+    return error <= tolerance;
+  };
+  const ValueId first = *std::partition_point(computed.begin(), computed.end() - 1, agreesUpTo);
+  divergence.origins = graph[first].origins;
+  return divergence;
+}
+
+}  // namespace smalti::engine

@@ -1,0 +1,92 @@
+#include "engine/tools/find_overflows.h"
+
+#include <algorithm>
+
+#include "engine/compiler/passes/analysis/numerics.h"
+#include "engine/compiler/passes/analysis/queries.h"
+#include "engine/compiler/passes/passes.h"
+#include "ops/reference/interpreter.h"
+
+namespace smalti::engine {
+
+using enum ElementType;
+
+OverflowFinder::OverflowFinder(Graph graph) : imported_(std::move(graph)) {
+  for (const Value& value : imported_.values) {
+    if (value.type == Float16) narrowByDesign_.insert(value.origins.begin(), value.origins.end());
+  }
+  runPassesSparing({});
+}
+
+void OverflowFinder::observe(const std::vector<Tensor>& inputs, Overflows& found) {
+  const auto note = [&](const Overflows& seen, std::set<std::string> WideNodes::* kind) {
+    for (const std::string& node : seen.nodes.*kind) {
+      (found.nodes.*kind).insert(node);
+      found.peaks[node] = std::max(found.peaks[node], seen.peaks.at(node));
+    }
+  };
+  // Wide results change what products read: a norm is folded into one only if its input is narrow.
+  Overflows seen = measure(inputs);
+  while (!std::ranges::includes(spared_, seen.nodes.results)) {
+    note(seen, &WideNodes::results);
+    runPassesSparing(found.nodes.results);
+    seen = measure(inputs);
+  }
+  note(seen, &WideNodes::whole);
+}
+
+void OverflowFinder::runPassesSparing(const std::set<std::string>& results) {
+  spared_ = results;
+  graph_ = imported_;
+  narrowed_.clear();
+  hasSeenWeights_ = false;
+  Refusals ignored;
+  runPasses(graph_, {.matrixUnits = true, .precision = Float16, .wide = {results}}, ignored);
+  for (ValueId id = 0; id < graph_.values.size(); ++id) {
+    Value& value = graph_[id];
+    narrowed_.push_back(value.type == Float16 && !is<Input>(value) && !is<Constant>(value) &&
+                        !narrowByDesign_.contains(labelOf(graph_, id)));
+    if (narrowed_.back()) value.type = Float32;
+  }
+}
+
+Overflows OverflowFinder::measure(const std::vector<Tensor>& inputs) {
+  Overflows found;
+  std::vector<std::vector<int64_t>> shapes;
+  for (const Tensor& input : inputs) shapes.push_back(input.shape());
+  const SymbolValues symbols = bindSymbols(graph_, shapes);
+  const auto inspect = [&](ValueId id, const Tensor& result, const TensorSource& source) {
+    const auto check = [&](const Tensor& tensor, std::set<std::string>& nodes) {
+      const double peak = largestFiniteIn(tensor);
+      if (peak <= limit) return;
+      double& known = found.peaks[*nodes.insert(labelOf(graph_, id)).first];
+      known = std::max(known, peak);
+    };
+    // A copy that is made for a product is checked as its factor.
+    if (narrowed_[id] && !labelOf(graph_, id).starts_with(stagedOrigin))
+      check(result, found.nodes.results);
+    if (graph_[id].type != Float32) return;
+    for (const Expr& factor : factorsOf(graph_[id].definition)) {
+      if (hasSeenWeights_ && overConstants(graph_, factor)) continue;
+      check(tabulate(Float32, collect(factor, Op::Axis), factor, source, symbols),
+            found.nodes.whole);
+    }
+  };
+
+  std::vector<Tensor> tensors(graph_.values.size());
+  for (size_t i = 0; i < inputs.size(); ++i) tensors[graph_.inputs[i].value] = inputs[i];
+  const TensorSource source = [&](int id) { return tensors[id]; };
+  const auto readers = readersOf(graph_);
+  for (ValueId id = 0; id < graph_.values.size(); ++id) {
+    if (is<Input>(graph_[id])) continue;
+    tensors[id] = compute(graph_[id], source, symbols);
+    inspect(id, tensors[id], source);
+    for (const ValueId operand : operandsOf(graph_[id].definition)) {
+      if (std::ranges::max(readers[operand]) == id) tensors[operand] = {};
+    }
+  }
+  hasSeenWeights_ = true;
+  return found;
+}
+
+}  // namespace smalti::engine

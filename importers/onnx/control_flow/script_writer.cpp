@@ -1,0 +1,456 @@
+#include "importers/onnx/control_flow/script_writer.h"
+
+#include <onnx/defs/schema.h>
+
+#include <algorithm>
+#include <set>
+
+#include "importers/onnx/operators/custom_operators.h"
+#include "ops/library/common/support.h"
+#include "ops/library/ordering/ordering.h"
+
+namespace smalti::importers {
+namespace {
+
+using Flow = Instruction::Flow;
+using Names = std::set<std::string_view>;
+
+/// A constant is made by recursion, so a longer chain of them is left to the graph's passes.
+constexpr int constantDepthLimit = 16;
+
+Flow flowOf(std::string_view name) {
+  static const Names arithmetic{"Abs",        "Add",       "And",   "Cast",     "Ceil",
+                                "Concat",     "Div",       "Equal", "Expand",   "Floor",
+                                "Gather",     "Greater",   "Less",  "Max",      "Min",
+                                "Mod",        "Mul",       "Neg",   "Not",      "Or",
+                                "Reshape",    "Slice",     "Split", "Squeeze",  "Sub",
+                                "Transpose",  "Unsqueeze", "Where", "CastLike", "GreaterOrEqual",
+                                "LessOrEqual"};
+  if (name == "Shape" || name == "Size") return Flow::Sizes;
+  return arithmetic.contains(name) ? Flow::Arithmetic : Flow::Data;
+}
+
+std::optional<Opcode> hostOpcodeOf(std::string_view name) {
+  using enum Opcode;
+  static const std::map<std::string_view, Opcode> opcodes{
+      {"OptionalHasElement", OptionalHasElement},
+      {"SequenceEmpty", SequenceConstruct},
+      {"SequenceConstruct", SequenceConstruct},
+      {"SequenceInsert", SequenceInsert},
+      {"SequenceErase", SequenceErase},
+      {"SequenceAt", SequenceAt},
+      {"SequenceLength", SequenceLength},
+      {"SplitToSequence", Split},
+      {"ConcatFromSequence", Join},
+      {"StringConcat", StringConcat},
+      {"StringSplit", StringSplit},
+      {"StringNormalizer", StringNormalizer},
+      {"RegexFullMatch", RegexFullMatch},
+      {"TfIdfVectorizer", TfIdfVectorizer},
+      {"ImageDecoder", ImageDecoder}};
+  const auto found = opcodes.find(name);
+  return found == opcodes.end() ? std::nullopt : std::optional(found->second);
+}
+
+SlotId find(const std::string& name, const Frame& innermost) {
+  for (const Frame* frame = &innermost; frame != nullptr; frame = frame->parent) {
+    if (const auto found = frame->names.find(name); found != frame->names.end())
+      return found->second;
+  }
+  for (const Frame* frame = &innermost; frame != nullptr; frame = frame->parent)
+    checkNotProducedLater(name, frame->nodes);
+  invalidInput("\"{}\" is not an input, an initializer or the output of an earlier node", name);
+}
+
+SlotId result(const std::string& name, const Frame& frame) {
+  const SlotId slot = find(name, frame);
+  if (slot == noSlot) invalidInput("output \"{}\" is an omitted input", name);
+  return slot;
+}
+
+void define(Frame& frame, const std::string& name, SlotId slot) {
+  if (!name.empty() && !frame.names.emplace(name, slot).second)
+    invalidInput("\"{}\" is defined twice", name);
+}
+
+const onnx::OpSchema::FormalParameter& formalAt(
+    const std::vector<onnx::OpSchema::FormalParameter>& formals, size_t position) {
+  if (formals.empty()) invalidInput("it has too many inputs or outputs");
+  return formals[std::min(position, formals.size() - 1)];
+}
+
+/// The number of inputs and outputs, and the attributes. Types are known only in a run.
+void checkSignature(const Call& call) {
+  const onnx::OpSchema& schema = *call.callee.schema;
+  try {
+    schema.Verify(call.node);
+  } catch (const std::exception& error) {
+    invalidInput("{}", error.what());
+  }
+  for (int k = 0; k < std::ssize(call.inputs); ++k) {
+    const auto& formal = formalAt(schema.inputs(), k);
+    if (call[k] == noSlot && formal.GetOption() != onnx::OpSchema::Optional)
+      invalidInput("input {} is missing", formal.GetName());
+  }
+}
+
+/// The results of a data-dependent operator, padded, and then their true extent.
+Arrays compact(const std::string& name, const Instruction& call, Arrays inputs) {
+  inputs.resize(5);
+  const auto axis =
+      call["axis"].integers.empty() ? std::nullopt : std::optional(call.integer("axis"));
+  Padded padded =
+      name == "NonZero"    ? nonZero(inputs[0])
+      : name == "Compress" ? compress(inputs[0], inputs[1], axis)
+      : name == "Unique"
+          ? unique(inputs[1] ? inputs[1] : inputs[0], axis, call.integer("sorted", 1) != 0)
+          : nonMaxSuppression(inputs[0], inputs[1], inputs[2], inputs[3], inputs[4],
+                              call.integer("center_point_box") != 0);
+  if (name == "Unique" && inputs[1]) {
+    // That was of the strings' ranks.
+    const Array strings = axis ? inputs[0] : reshape(inputs[0], {product(inputs[0].shape)});
+    padded.results[0] = gather(strings, padded.results[1], axis.value_or(0));
+  }
+  padded.results.push_back(padded.count);
+  return padded.results;
+}
+
+}  // namespace
+
+Instruction Call::instruction(Opcode opcode) const {
+  Instruction made{opcode, inputs, {}, describe(node)};
+  for (const auto& [name, attribute] : attributes) {
+    Parameter& parameter = made.parameters[name];
+    parameter = {{attribute->ints().begin(), attribute->ints().end()},
+                 {attribute->floats().begin(), attribute->floats().end()},
+                 {attribute->strings().begin(), attribute->strings().end()}};
+    if (attribute->type() == onnx::AttributeProto::INT) parameter.integers = {attribute->i()};
+    if (attribute->type() == onnx::AttributeProto::FLOAT) parameter.reals = {attribute->f()};
+    if (attribute->type() == onnx::AttributeProto::STRING) parameter.texts = {attribute->s()};
+  }
+  return made;
+}
+
+const onnx::GraphProto& subgraphOf(const Call& call, const std::string& attribute) {
+  const auto found = call.attributes.find(attribute);
+  if (found == call.attributes.end()) invalidInput("attribute {} is missing", attribute);
+  return found->second->g();
+}
+
+SlotId ScriptWriter::newSlot(bool isText) {
+  isBeyondGraphs_ |= isText;
+  isText_.push_back(isText);
+  constantDepth_.push_back(0);
+  script_.slots.emplace_back();
+  return static_cast<SlotId>(script_.slots.size()) - 1;
+}
+
+int ScriptWriter::append(Instruction instruction) {
+  script_.instructions.push_back(std::move(instruction));
+  return here() - 1;
+}
+
+Slots ScriptWriter::emit(Instruction instruction, const std::vector<bool>& areText) {
+  int depth = instruction.build ? 1 : INT32_MAX;
+  for (const SlotId slot : instruction.inputs) {
+    if (slot == noSlot) continue;
+    depth = std::max(depth, script_.isConstant(slot) ? constantDepth_[slot] + 1 : INT32_MAX);
+  }
+  const bool isConstant = depth <= constantDepthLimit;
+  for (const bool isText : areText) {
+    instruction.outputs.push_back(newSlot(isText));
+    if (!isConstant) continue;
+    constantDepth_.back() = depth;
+    script_.slots.back().constant = static_cast<int>(script_.constants.size());
+  }
+  auto& list = isConstant ? script_.constants : script_.instructions;
+  return list.emplace_back(std::move(instruction)).outputs;
+}
+
+SlotId ScriptWriter::constant(const Tensor& tensor) {
+  const Build build = [tensor](GraphBuilder& builder, const Arrays&) {
+    return Arrays{builder.constant(tensor)};
+  };
+  return emit({.opcode = Opcode::Compute, .build = build}, {false})[0];
+}
+
+SlotId ScriptWriter::constant(const onnx::TensorProto& tensor) {
+  if (tensor.data_type() == onnx::TensorProto::STRING)
+    return constant({tensor.dims().begin(), tensor.dims().end()}, tensor.string_data());
+  const Build build = [&tensor, &model = model_](GraphBuilder& builder, const Arrays&) {
+    return Arrays{importInitializer(model, builder, tensor)};
+  };
+  return emit({.opcode = Opcode::Compute, .build = build}, {false})[0];
+}
+
+SlotId ScriptWriter::constant(const Integers& shape,
+                              const google::protobuf::RepeatedPtrField<std::string>& texts) {
+  isBeyondGraphs_ = true;
+  const SlotId slot = constant(
+      numberStrings(shape, std::vector<std::string>(texts.begin(), texts.end()), script_.strings));
+  isText_[slot] = true;
+  return slot;
+}
+
+SlotId ScriptWriter::scalar(ElementType type, int64_t value) {
+  Tensor tensor(type, {});
+  tensor.set(0, static_cast<double>(value));
+  return constant(tensor);
+}
+
+void ScriptWriter::addInitializers(Frame& frame) {
+  for (const auto& sparse : frame.graph->sparse_initializer())
+    frame.names[sparse.values().name()] = constant(model_.tensors.read(sparse));
+  for (const auto& tensor : frame.graph->initializer())
+    frame.names[tensor.name()] = constant(tensor);
+}
+
+void ScriptWriter::writeModel() {
+  const onnx::GraphProto& graph = model_.proto->graph();
+  Frame frame{std::make_shared<Opsets>(model_.opsets), std::make_shared<Attributes>()};
+  frame.graph = &graph;
+  frame.nodes = &graph.node();
+  addInitializers(frame);
+  for (const auto* input : model_.inputs()) {
+    const Declaration declared = declarationOf(*input, "input");
+    isBeyondGraphs_ |= !declared.isPlain();
+    define(frame, input->name(), script_.inputs.emplace_back(newSlot(declared.text)));
+  }
+  if (model_.generator) generator_ = script_.inputs.emplace_back(newSlot());
+  for (const auto& node : graph.node()) writeNode(node, frame);
+  for (const auto& output : graph.output()) {
+    const Declaration declared = declarationOf(output, "output");
+    isBeyondGraphs_ |= !declared.isPlain();
+    if (isText(script_.outputs.emplace_back(result(output.name(), frame))) != declared.text) {
+      invalidInput("output \"{}\" is declared as {}, but is not", output.name(),
+                   declared.text ? "string" : nameOf(declared.type));
+    }
+  }
+  if (model_.generator) script_.outputs.push_back(generator_);
+}
+
+void ScriptWriter::writeNode(const onnx::NodeProto& node, Frame& frame) {
+  if (++nodes_ > nodeLimit) unsupported("the model has more than {} nodes", nodeLimit);
+  if (frame.depth > nestingLimit)
+    unsupported("functions and subgraphs nest more than {} deep", nestingLimit);
+  inContext(frame.depth < 4 ? describe(node) : "", [&] {
+    Call call{node, frame, model_.calleeOf(node, *frame.opsets),
+              attributesOf(node, *frame.attributes)};
+    for (const auto& name : node.input())
+      call.inputs.push_back(name.empty() ? noSlot : find(name, frame));
+    const Slots outputs =
+        call.callee.function != nullptr ? writeFunction(call) : writeOperator(call);
+    if (std::ssize(outputs) < node.output_size())
+      invalidInput("it lists {} outputs, and has {}", node.output_size(), outputs.size());
+    for (int k = 0; k < node.output_size(); ++k) define(frame, node.output(k), outputs[k]);
+  });
+}
+
+Slots ScriptWriter::writeFunction(const Call& call) {
+  const onnx::FunctionProto& function = *call.callee.function;
+  if (call.node.input_size() > function.input_size())
+    invalidInput("the function has only {} inputs", function.input_size());
+  const auto attributes = std::make_shared<Attributes>(call.attributes);
+  for (const auto& fallback : function.attribute_proto())
+    attributes->emplace(fallback.name(), &fallback);
+  Frame frame{std::make_shared<Opsets>(opsetsOf(function.opset_import())), attributes,
+              call.frame.depth + 1};
+  frame.nodes = &function.node();
+  for (int k = 0; k < function.input_size(); ++k) define(frame, function.input(k), call[k]);
+  for (const auto& node : function.node()) writeNode(node, frame);
+  Slots outputs;
+  for (int k = 0; k < std::min(function.output_size(), call.node.output_size()); ++k)
+    outputs.push_back(call.node.output(k).empty() ? noSlot : result(function.output(k), frame));
+  return outputs;
+}
+
+Slots ScriptWriter::writeSubgraph(const Call& call, const std::string& attribute,
+                                  const Slots& inputs) {
+  const onnx::GraphProto& graph = subgraphOf(call, attribute);
+  Frame frame{call.frame.opsets, call.frame.attributes, call.frame.depth + 1, &call.frame, &graph};
+  frame.nodes = &graph.node();
+  addInitializers(frame);
+  // Old models list initializers as further inputs.
+  const auto isGiven = [&](const auto& input) { return !frame.names.contains(input.name()); };
+  const int64_t count = std::count_if(graph.input().begin(), graph.input().end(), isGiven);
+  if (count != std::ssize(inputs))
+    invalidInput("{} has {} inputs, and is given {}", attribute, count, inputs.size());
+  for (int k = 0; k < count; ++k) define(frame, graph.input(k).name(), inputs[k]);
+  for (const auto& node : graph.node()) writeNode(node, frame);
+  Slots outputs;
+  for (const auto& output : graph.output()) outputs.push_back(result(output.name(), frame));
+  return outputs;
+}
+
+Slots ScriptWriter::writeOperator(const Call& call) {
+  // A user's operator may have any name, and is none of those below.
+  const bool isCustom = findCustomOperator(call.node.domain(), call.node.op_type()) != nullptr;
+  const std::string name = isCustom ? "" : call.node.op_type();
+  const auto& rule = call.callee.row->rule;
+  if (std::holds_alternative<BySegments>(rule) || std::holds_alternative<ByBranch>(rule)) {
+    isBeyondGraphs_ |= name != "If";
+    checkSignature(call);
+    if (name == "If") return writeIf(call);
+    if (name == "Loop") return writeLoop(call);
+    if (name == "Scan") return writeScan(call);
+    if (name == "SequenceMap") return writeSequenceMap(call);
+    if (name == "LinearAttention") return writeLinearAttention(call);
+    if (const auto opcode = hostOpcodeOf(name)) return writeHostStep(call, *opcode);
+    if (!name.starts_with("Optional")) return writeCompaction(call);
+    if (call[0] != noSlot) return {call[0]};
+    if (!call.attributes.contains("type")) invalidInput("it has neither an input nor a type");
+    onnx::ValueInfoProto empty;
+    *empty.mutable_type() = call.attributes.at("type")->tp();
+    return emit({Opcode::Move, {noSlot}}, {declarationOf(empty, "type").text});
+  }
+  if (name == "Identity" && call.inputs.size() == 1 && call[0] != noSlot) return call.inputs;
+  if (name == "Constant" && call.attributes.size() == 1) {
+    const auto& [kind, value] = *call.attributes.begin();
+    if (value->t().data_type() == onnx::TensorProto::STRING) return {constant(value->t())};
+    if (kind == "value_strings") return {constant({value->strings_size()}, value->strings())};
+    if (kind == "value_string") return {constant({}, {&value->s(), &value->s() + 1})};
+  }
+  if (name == "Cast" || name == "CastLike") {
+    if (Slots outputs = writeCast(call); !outputs.empty()) return outputs;
+  }
+
+  Instruction instruction{Opcode::Compute, call.inputs, {}, describe(call.node)};
+  instruction.flow = flowOf(name);
+  instruction.build = [&model = model_, &node = call.node, opsets = call.frame.opsets,
+                       attributes = call.frame.attributes](GraphBuilder& builder,
+                                                           const Arrays& inputs) {
+    return importCall(model, builder, node, *opsets, *attributes, inputs);
+  };
+  const auto& known = call.callee.row->knownInputs;
+  for (int k = 0; k < std::ssize(call.inputs) && !known.empty(); ++k) {
+    const std::string& formal = inputName(*call.callee.schema, k);
+    if (call[k] != noSlot && std::count(known.begin(), known.end(), formal) > 0)
+      instruction.known.push_back(call[k]);
+  }
+  if (!model_.generator || !mayDraw(call.node))
+    return emit(std::move(instruction), textOutputs(call));
+  instruction.flow = Flow::Chance;
+  instruction.inputs.push_back(generator_);
+  Slots outputs = emit(std::move(instruction), textOutputs(call));
+  script_.instructions.back().outputs.push_back(generator_);
+  return outputs;
+}
+
+/// An output holds strings if the schema gives it the type of an input that does.
+std::vector<bool> ScriptWriter::textOutputs(const Call& call) const {
+  std::vector<bool> outputs(call.node.output_size());
+  const auto holdsText = [&](SlotId slot) { return isText(slot); };
+  if (std::none_of(call.inputs.begin(), call.inputs.end(), holdsText)) return outputs;
+  if (call.callee.schema == nullptr) invalidInput("it takes no strings");
+  const onnx::OpSchema& schema = *call.callee.schema;
+  std::map<std::string, bool> byConstraint;
+  for (int k = 0; k < std::ssize(call.inputs); ++k) {
+    if (call[k] == noSlot) continue;
+    const auto& formal = formalAt(schema.inputs(), k);
+    const auto isString = [](onnx::DataType type) { return *type == "tensor(string)"; };
+    const bool mayBeText =
+        std::any_of(formal.GetTypes().begin(), formal.GetTypes().end(), isString);
+    if ((isText(call[k]) && !mayBeText) ||
+        byConstraint.emplace(formal.GetTypeStr(), isText(call[k])).first->second != isText(call[k]))
+      invalidInput("input {} cannot {} strings", formal.GetName(),
+                   isText(call[k]) ? "be" : "but be");
+  }
+  const Instruction options = call.instruction(Opcode::Compute);
+  if (call.attributes.contains("reduction") && options.text("reduction") != "none")
+    unsupported("it cannot combine strings");
+  for (size_t k = 0; k < outputs.size(); ++k)
+    outputs[k] = byConstraint[formalAt(schema.outputs(), k).GetTypeStr()];
+  return outputs;
+}
+
+/// Nothing, unless the cast is from or to strings.
+Slots ScriptWriter::writeCast(const Call& call) {
+  const auto to = call.attributes.find("to");
+  const bool isLike = to == call.attributes.end();
+  const bool toText = isLike ? isText(call[1]) : to->second->i() == onnx::TensorProto::STRING;
+  if (isText(call[0]) == toText) return toText ? Slots{call[0]} : Slots{};
+  const SlotId like = toText   ? noSlot
+                      : isLike ? call[1]
+                               : constant(Tensor(elementTypeOf(to->second->i()), {}));
+  return emit({toText ? Opcode::Print : Opcode::Parse, {call[0], like}, {}, describe(call.node)},
+              {toText});
+}
+
+Slots ScriptWriter::writeCompaction(const Call& call) {
+  const std::string& name = call.node.op_type();
+  Instruction instruction = call.instruction(Opcode::Compute);
+  const int64_t axis = name == "NonZero" ? 1 : instruction.integer("axis");
+  instruction.build = [options = instruction, &node = call.node, &schema = *call.callee.schema](
+                          GraphBuilder&, const Arrays& inputs) {
+    return inContext(options.origin, [&] {
+      checkCall(schema, node, inputs);
+      return compact(node.op_type(), options, inputs);
+    });
+  };
+  if (name == "Unique" && isText(call[0]))
+    instruction.inputs.push_back(emit(call.instruction(Opcode::Rank), {false})[0]);
+  std::vector<bool> areText = textOutputs(call);
+  areText.resize(name == "Unique" ? 5 : 2);
+  Slots outputs = emit(std::move(instruction), areText);
+  const SlotId count = outputs.back();
+  outputs.resize(call.node.output_size());
+  constexpr int inverseOfUnique = 2;
+  for (int k = 0; k < std::ssize(outputs); ++k) {
+    if (k == inverseOfUnique || call.node.output(k).empty()) continue;
+    Instruction narrow{Opcode::Compute, {outputs[k], count}, {}, describe(call.node)};
+    narrow.known = {count};
+    narrow.build = [axis = k == 0 ? axis : 0](GraphBuilder& builder, const Arrays& inputs) {
+      const Array& padded = inputs[0];
+      const Shape shape = replaced(padded.shape, checkedAxis(axis, padded.rank()),
+                                   builder.sizesOf(inputs[1], "the count")[0]);
+      return Arrays{builder.map(padded.type, shape, padded)};
+    };
+    outputs[k] = emit(std::move(narrow), {areText[k]})[0];
+  }
+  return outputs;
+}
+
+Slots ScriptWriter::writeHostStep(const Call& call, Opcode opcode) {
+  using enum Opcode;
+  Instruction instruction = call.instruction(opcode);
+  const bool onText = isText(call[0]) || instruction.integer("dtype") == onnx::TensorProto::STRING;
+  if (opcode == TfIdfVectorizer) {
+    if (onText == instruction["pool_strings"].texts.empty())
+      invalidInput("the input and the pool must both be strings, or both integers");
+    for (const std::string& text : instruction["pool_strings"].texts)
+      instruction.parameters["pool_int64s"].integers.push_back(script_.strings.numberOf(text));
+  } else if (opcode >= StringConcat && onText == (opcode == ImageDecoder)) {
+    invalidInput("it takes {} strings", onText ? "no" : "only");
+  }
+  if (opcode == StringConcat || opcode == SequenceConstruct || opcode == SequenceInsert) {
+    for (int k = 1; k < (opcode == SequenceInsert ? 2 : std::ssize(call.inputs)); ++k) {
+      if (isText(call[k]) != onText) invalidInput("it is given both strings and numbers");
+    }
+  }
+  if (opcode == StringSplit) return emit(std::move(instruction), {true, false});
+  const bool givesNumbers = opcode == OptionalHasElement || opcode == SequenceLength ||
+                            opcode == RegexFullMatch || opcode == TfIdfVectorizer;
+  return emit(std::move(instruction), {onText && !givesNumbers});
+}
+
+std::shared_ptr<Script> writeScript(const Model& model) {
+  auto script = std::make_shared<Script>();
+  ScriptWriter writer(model, *script);
+  try {
+    writer.writeModel();
+  } catch (const Error&) {
+    if (writer.isBeyondGraphs()) throw;
+    return nullptr;  // It may lie in a branch that is never taken; if not, importing reports it.
+  }
+  Declarations inputs;
+  std::vector<bool> isShort;
+  for (const auto* input : model.inputs()) {
+    inputs.push_back(declarationOf(*input, "input"));
+    isShort.push_back(isShortList(*input));
+  }
+  if (!writer.isBeyondGraphs() && fitsOneGraph(*script, inputs, isShort)) return nullptr;
+  analyseSlots(*script);
+  return script;
+}
+
+}  // namespace smalti::importers

@@ -1,0 +1,122 @@
+#include "importers/onnx/model/input_shapes.h"
+
+#include <algorithm>
+
+#include "ops/support/error.h"
+
+namespace smalti::importers {
+namespace {
+
+using namespace ops;
+
+std::string describe(const std::vector<Bounds>& limits) {
+  std::string text;
+  for (const auto& [low, high] : limits) {
+    text += (text.empty() ? "" : ",") +
+            (low == high ? std::to_string(low) : fmt::format("{}..{}", low, high));
+  }
+  return "[" + text + "]";
+}
+
+Bounds intersection(Bounds first, Bounds second) {
+  return {std::max(first.low, second.low), std::min(first.high, second.high)};
+}
+
+}  // namespace
+
+std::string anonymousDimension(const std::string& tensor, int position) {
+  return fmt::format("{}[{}]", tensor, position);
+}
+
+InputShapes::InputShapes(std::vector<Declaration> inputs, const std::vector<bool>& ranked,
+                         const Specialisation& specialisation)
+    : inputs_(std::move(inputs)) {
+  std::vector<std::pair<std::string, std::vector<Bounds>>> limits(specialisation.shapes.begin(),
+                                                                  specialisation.shapes.end());
+  for (const auto& [name, tensor] : specialisation.values) {
+    limits.emplace_back(name, std::vector<Bounds>());
+    for (int64_t size : tensor.shape()) limits.back().second.push_back({size, size});
+  }
+  std::vector<bool> hasRank = ranked;
+  for (const auto& [name, bounds] : limits) {
+    const auto input = std::find_if(inputs_.begin(), inputs_.end(),
+                                    [&](const Declaration& it) { return it.name == name; });
+    if (input == inputs_.end()) invalidInput("the model has no input \"{}\"", name);
+    for (int k = 0; k < bounds.size() && !hasRank[input - inputs_.begin()]; ++k)
+      input->shape.push_back(symbol(anonymousDimension(name, k)));
+    hasRank[input - inputs_.begin()] = true;
+    limit(*input, bounds);
+  }
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    if (!hasRank[i])
+      unsupported("input \"{}\" declares no rank, so its shape must be given", inputs_[i].name);
+  }
+}
+
+void InputShapes::limit(Declaration& input, const std::vector<Bounds>& limits) {
+  const std::string complaint = fmt::format("input \"{}\" has shape {}, but the model takes {}",
+                                            input.name, describe(limits), toString(input.shape));
+  if (limits.size() != input.shape.size()) invalidInput("{}", complaint);
+  for (size_t k = 0; k < limits.size(); ++k) {
+    const Expr size = input.shape[k];
+    // Only a pinned dimension is ever empty.
+    if (!size.integer() && limits[k] == Bounds{0, 0}) {
+      replace(size, 0);
+    } else if (!narrow(size, limits[k])) {
+      invalidInput("{}", complaint);
+    }
+  }
+}
+
+void InputShapes::replace(const Expr& from, const Expr& to) {
+  for (Declaration& input : inputs_) std::replace(input.shape.begin(), input.shape.end(), from, to);
+}
+
+bool InputShapes::narrow(const Expr& size, Bounds limits) {
+  const Bounds bounds = intersection(size.bounds(), limits);
+  if (bounds.low > bounds.high) return false;
+  if (!size.integer()) replace(size, symbol(size.name(), bounds));
+  return true;
+}
+
+std::vector<InputShapes> InputShapes::edgeCases() const {
+  constexpr size_t mostSymbols = 8;
+  Exprs symbols;
+  for (const Declaration& input : inputs_) {
+    for (const Expr& size : input.shape) {
+      if (!size.integer() && size.bounds().low <= 1 && std::ranges::count(symbols, size) == 0)
+        symbols.push_back(size);
+    }
+  }
+  std::vector<InputShapes> cases;
+  if (symbols.size() > 1) {
+    cases.push_back(*this);
+    for (const Expr& size : symbols) cases.back().replace(size, 1);
+  }
+  for (size_t k = 0; k < std::min(symbols.size(), mostSymbols); ++k) {
+    for (const int edge : {1, 0}) cases.emplace_back(*this).replace(symbols[k], edge);
+  }
+  return cases;
+}
+
+bool InputShapes::absorb(const Expr& condition) {
+  if (condition.op() != Op::Less && condition.op() != Op::Equal) return false;
+  const Expr &left = condition.operand(0), &right = condition.operand(1);
+  const auto isBare = [](const Expr& size) { return size.op() == Op::Symbol || size.integer(); };
+  if (left.type() != ElementType::Index || !isBare(left) || !isBare(right)) return false;
+  if (condition.op() == Op::Less) {
+    if (right.integer()) return narrow(left, {0, *right.integer() - 1});
+    return left.integer() && narrow(right, {*left.integer() + 1, Bounds::unbounded});
+  }
+  const Bounds bounds = intersection(left.bounds(), right.bounds());
+  if (bounds.low > bounds.high) return false;
+  // The name that the model chose, if there is one, survives.
+  const bool keepsRight = left.integer() || (!right.integer() && left.name().ends_with(']'));
+  const Expr merged = symbol((keepsRight ? right : left).name(), bounds);
+  for (const Expr& size : condition.operands()) {
+    if (!size.integer()) replace(size, merged);
+  }
+  return true;
+}
+
+}  // namespace smalti::importers

@@ -1,0 +1,43 @@
+#pragma once
+
+// What is known about the inputs' dimensions: what the model declares, what the caller pins, and
+// what importing the model shows.
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "importers/onnx/onnx_import.h"
+
+namespace smalti::importers {
+
+class InputShapes {
+ public:
+  /// `ranked[i]` says whether input i declares a shape at all.
+  InputShapes(std::vector<Declaration> inputs, const std::vector<bool>& ranked,
+              const Specialisation& specialisation);
+
+  /// Each dimension is a constant or a bare symbol.
+  const std::vector<Declaration>& inputs() const { return inputs_; }
+
+  /// Builds a requirement such as `length <= 512` or `batch == rows` into the symbols, where the
+  /// index algebra can use it. False, with no change, for one of any other form.
+  bool absorb(const ops::Expr& condition);
+
+  /// Copies with sizes that the importer assumes symbols not to have: all of them 1, and each of
+  /// the first few 1 or 0.
+  std::vector<InputShapes> edgeCases() const;
+
+ private:
+  void limit(Declaration& input, const std::vector<ops::Bounds>& limits);
+  void replace(const ops::Expr& from, const ops::Expr& to);
+  /// False if that leaves no value.
+  bool narrow(const ops::Expr& symbol, ops::Bounds limits);
+
+  std::vector<Declaration> inputs_;
+};
+
+/// The name of a dimension that has none: "pixels[0]".
+std::string anonymousDimension(const std::string& tensor, int position);
+
+}  // namespace smalti::importers

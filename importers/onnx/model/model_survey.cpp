@@ -1,0 +1,232 @@
+// What can be told about a model without importing it.
+
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <set>
+
+#include "importers/onnx/model/model.h"
+
+namespace smalti::importers {
+namespace {
+
+using Nodes = google::protobuf::RepeatedPtrField<onnx::NodeProto>;
+
+void checkType(int64_t code) {
+  if (code != onnx::TensorProto::STRING) elementTypeOf(code);
+}
+
+class UnsupportedNodes {
+ public:
+  explicit UnsupportedNodes(const Model& model) : model_(model) {
+    for (const auto* input : model.inputs()) note("", [&] { declarationOf(*input, "input"); });
+    for (const auto& output : model.proto->graph().output())
+      note("", [&] { declarationOf(output, "output"); });
+    visit(model.proto->graph(), model.opsets);
+    for (size_t i = 0; i < called_.size(); ++i)
+      visit(called_[i]->node(), opsetsOf(called_[i]->opset_import()));
+  }
+
+  std::vector<std::string> found;
+
+ private:
+  void note(const std::string& context, const std::function<void()>& check) {
+    try {
+      inContext(context, check);
+    } catch (const Error& error) {
+      if (error.kind() == ErrorKind::Unsupported) found.emplace_back(error.what());
+    }
+  }
+
+  void visit(const onnx::GraphProto& graph, const Opsets& opsets) {
+    for (const auto& tensor : graph.initializer()) {
+      note(fmt::format("initializer \"{}\"", tensor.name()),
+           [&] { checkType(tensor.data_type()); });
+    }
+    visit(graph.node(), opsets);
+  }
+
+  void visit(const Nodes& nodes, const Opsets& opsets) {
+    for (const auto& node : nodes) {
+      note(describe(node), [&] {
+        const Callee callee = model_.calleeOf(node, opsets);
+        if (callee.function && seen_.insert(callee.function).second)
+          called_.push_back(callee.function);
+        for (const auto& attribute : node.attribute()) {
+          if (attribute.has_t()) checkType(attribute.t().data_type());
+          if (callee.row && attribute.name() == "to") checkType(attribute.i());
+        }
+      });
+      for (const auto& attribute : node.attribute()) {
+        if (attribute.has_g()) visit(attribute.g(), opsets);
+      }
+    }
+  }
+
+  const Model& model_;
+  std::set<const onnx::FunctionProto*> seen_;
+  std::vector<const onnx::FunctionProto*> called_;
+};
+
+/// Walks the nodes backwards, from the inputs that rows need to know to whatever those come from.
+class KnownValues {
+ public:
+  using Names = std::set<std::string>;
+
+  explicit KnownValues(const Model& model) : model_(model) {}
+
+  void propagate(const Nodes& nodes, const Opsets& opsets, Names& needed, int depth) {
+    for (int i = nodes.size(); i-- > 0 && depth <= nestingLimit;) {
+      const onnx::NodeProto& node = nodes[i];
+      std::vector<bool> outputs;
+      for (const auto& name : node.output()) outputs.push_back(needed.contains(name));
+      Callee callee;
+      try {
+        callee = model_.calleeOf(node, opsets);
+      } catch (const Error&) {
+        continue;  // Importing the model reports it.
+      }
+      const std::vector<bool> inputs = callee.function
+                                           ? ofFunction(*callee.function, outputs, depth)
+                                           : ofOperator(node, callee, outputs);
+      for (int k = 0; k < node.input_size() && k < inputs.size(); ++k) {
+        if (inputs[k] && !node.input(k).empty()) needed.insert(node.input(k));
+      }
+      for (const auto& attribute : node.attribute()) {
+        const onnx::GraphProto& branch = attribute.g();
+        for (int k = 0; k < branch.output_size() && k < outputs.size(); ++k) {
+          if (outputs[k]) needed.insert(branch.output(k).name());
+        }
+        propagate(branch.node(), opsets, needed, depth + 1);
+      }
+    }
+  }
+
+ private:
+  static std::vector<bool> ofOperator(const onnx::NodeProto& node, const Callee& callee,
+                                      const std::vector<bool>& outputs) {
+    const bool readsElements = node.op_type() != "Shape" && node.op_type() != "Size";
+    const bool needsAll = readsElements && std::count(outputs.begin(), outputs.end(), true) > 0;
+    const auto& known = callee.row->knownInputs;
+    std::vector<bool> inputs;
+    for (int k = 0; k < node.input_size(); ++k) {
+      const std::string& name = inputName(*callee.schema, k);
+      inputs.push_back((needsAll && name != "target_type") ||
+                       std::count(known.begin(), known.end(), name) > 0);
+    }
+    return inputs;
+  }
+
+  std::vector<bool> ofFunction(const onnx::FunctionProto& function,
+                               const std::vector<bool>& outputs, int depth) {
+    const auto [entry, isNew] = functions_.try_emplace({&function, outputs});
+    if (!isNew) return entry->second;
+    Names needed;
+    for (int k = 0; k < function.output_size() && k < outputs.size(); ++k) {
+      if (outputs[k]) needed.insert(function.output(k));
+    }
+    propagate(function.node(), opsetsOf(function.opset_import()), needed, depth + 1);
+    for (const auto& name : function.input()) entry->second.push_back(needed.contains(name));
+    return entry->second;
+  }
+
+  const Model& model_;
+  std::map<std::pair<const onnx::FunctionProto*, std::vector<bool>>, std::vector<bool>> functions_;
+};
+
+bool isFalse(const onnx::TensorProto& tensor) {
+  return tensor.data_type() == onnx::TensorProto::BOOL &&
+         tensor.data_location() == onnx::TensorProto::DEFAULT &&
+         (tensor.has_raw_data() ? tensor.raw_data() == std::string(1, '\0')
+                                : tensor.int32_data_size() == 1 && tensor.int32_data(0) == 0);
+}
+
+bool draws(const onnx::GraphProto& graph);
+
+/// Exporters leave Dropouts in with a constant training_mode, whose name is then among
+/// `falsehoods`.
+bool draws(const Nodes& nodes, std::set<std::string_view> falsehoods = {}) {
+  for (const auto& node : nodes) {
+    if (mayDraw(node) && !(node.op_type() == "Dropout" && falsehoods.contains(node.input(2))))
+      return true;
+    for (const auto& attribute : node.attribute()) {
+      if (node.op_type() == "Constant" && node.output_size() == 1 && isFalse(attribute.t()))
+        falsehoods.insert(node.output(0));
+      if (attribute.has_g() && draws(attribute.g())) return true;
+    }
+  }
+  return false;
+}
+
+bool draws(const onnx::GraphProto& graph) {
+  std::set<std::string_view> falsehoods;
+  for (const auto& tensor : graph.initializer()) {
+    if (isFalse(tensor)) falsehoods.insert(tensor.name());
+  }
+  return draws(graph.node(), std::move(falsehoods));
+}
+
+void addNodesNamed(const Nodes& nodes, const std::string& pattern, std::set<std::string>& found) {
+  for (const auto& node : nodes) {
+    const std::string& name = nodeName(node);
+    if (name == pattern || fnmatch(pattern.c_str(), name.c_str(), FNM_NOESCAPE) == 0)
+      found.insert(describe(node));
+    for (const auto& attribute : node.attribute())
+      addNodesNamed(attribute.g().node(), pattern, found);
+  }
+}
+
+}  // namespace
+
+std::set<std::string> findNodesNamed(const Model& model, const std::vector<std::string>& patterns) {
+  std::set<std::string> all;
+  for (const std::string& pattern : patterns) {
+    std::set<std::string> found;
+    addNodesNamed(model.proto->graph().node(), pattern, found);
+    for (const auto& function : model.proto->functions())
+      addNodesNamed(function.node(), pattern, found);
+    if (found.empty()) invalidInput("it has no node named \"{}\"", pattern);
+    all.merge(found);
+  }
+  return all;
+}
+
+bool mayDraw(const onnx::NodeProto& node) {
+  const std::string& name = node.op_type();
+  return name.starts_with("Random") || name == "Bernoulli" || name == "Multinomial" ||
+         (name == "Dropout" && node.input_size() > 2 && !node.input(2).empty());
+}
+
+bool drawsRandomNumbers(const onnx::ModelProto& model) {
+  const auto drawsByDefault = [](const auto& attribute) { return draws(attribute.g()); };
+  return draws(model.graph()) || std::ranges::any_of(model.functions(), [&](const auto& function) {
+           return draws(function.node()) ||
+                  std::ranges::any_of(function.attribute_proto(), drawsByDefault);
+         });
+}
+
+bool isShortList(const onnx::ValueInfoProto& input) {
+  const auto& shape = input.type().tensor_type().shape();
+  double elements = 1;
+  for (const auto& dimension : shape.dim()) {
+    if (!dimension.has_dim_value() || dimension.dim_value() < 0) return shape.dim_size() == 1;
+    elements *= static_cast<double>(dimension.dim_value());
+  }
+  return elements <= GraphBuilder::symbolicLimit;
+}
+
+std::vector<std::string> findUnsupportedNodes(const Model& model) {
+  return UnsupportedNodes(model).found;
+}
+
+std::vector<std::string> findInputsNeededByValue(const Model& model) {
+  KnownValues::Names needed;
+  KnownValues(model).propagate(model.proto->graph().node(), model.opsets, needed, 0);
+  std::vector<std::string> names;
+  for (const auto* input : model.inputs()) {
+    if (needed.contains(input->name()) && isShortList(*input)) names.push_back(input->name());
+  }
+  return names;
+}
+
+}  // namespace smalti::importers

@@ -1,0 +1,21 @@
+#pragma once
+
+// Moving the bytes of a model's tensors.
+
+#include <onnx/onnx_pb.h>
+
+#include <functional>
+
+#include "importers/files/file_bytes.h"
+
+namespace smalti::importers {
+
+/// Initializers and attributes, in subgraphs and functions too.
+void forEachTensor(onnx::ModelProto& model, const std::function<void(onnx::TensorProto&)>& visit);
+
+FileBytes fileOf(std::string bytes);
+
+/// Drops the tensor's own bytes, and makes it the whole of an external file.
+void referTo(const std::string& location, onnx::TensorProto& tensor);
+
+}  // namespace smalti::importers

@@ -1,0 +1,119 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "importers/files/file_bytes.h"
+#include "ops/graph/graph.h"
+
+namespace smalti::ops {
+struct SmallFormat;
+}
+
+namespace smalti::importers {
+
+class StringTable;
+struct Script;
+
+/// An input or output as the model declares it.
+struct Declaration {
+  std::string name;
+  ops::ElementType type;
+  ops::Shape shape;
+  bool ranked = true;
+  /// The format whose values `type` carries, if any.
+  const ops::SmallFormat* format = nullptr;
+  /// Strings are numbered, and `type` is that of their numbers: see script.h.
+  bool text = false;
+  /// A sequence of such tensors, and one that may be absent.
+  bool sequence = false;
+  bool optional = false;
+
+  bool isPlain() const { return !text && !sequence && !optional; }
+  /// A model that draws random numbers has one more input and output, the last of each, for their
+  /// generator: see ops/library/tensors/random.h. No other port lacks a name.
+  bool isGenerator() const { return name.empty(); }
+};
+
+using Declarations = std::vector<Declaration>;
+
+/// What the caller fixes, by input name, before a model becomes a graph.
+struct Specialisation {
+  /// The limits of each dimension. Equal limits pin it, and every dimension that shares its name.
+  std::map<std::string, std::vector<ops::Bounds>> shapes;
+  /// The elements of inputs that decide a rank, an axis or a shape.
+  std::map<std::string, ops::Tensor> values;
+};
+
+struct Metadata {
+  std::string producer;
+  std::string graphName;
+  std::string domain;
+  std::string description;
+  int64_t version = 0;
+  std::map<std::string, std::string> properties;
+};
+
+enum class ExternalData {
+  Copied,  ///< The model owes nothing to its files once it is made
+  Mapped,  ///< For a look at a model of any size: see InputFile::map
+};
+
+/// A parsed ONNX model. Copies share it, and it is safe to use from several threads.
+class OnnxModel {
+ public:
+  /// Reads an .onnx or an .onnxtxt file.
+  static OnnxModel fromFile(const std::filesystem::path& path,
+                            ExternalData external = ExternalData::Copied);
+  /// Parses ONNX's text syntax.
+  static OnnxModel fromText(std::string_view text);
+  /// Reads what `toFiles` gave. `name` is for messages.
+  static OnnxModel fromFiles(const ModelFiles& files, const std::string& name);
+  /// The whole model, with each large tensor as external data in a file of its own.
+  ModelFiles toFiles() const;
+
+  /// Without the initializers that are also listed as inputs.
+  std::vector<Declaration> inputs() const;
+  std::vector<Declaration> outputs() const;
+  Metadata metadata() const;
+
+  /// Every node that we cannot import, with the reason.
+  std::vector<std::string> unsupportedNodes() const;
+  /// As messages spell them, the nodes whose name, or else first output, is one of these, in which
+  /// `*` and `?` are a shell's wildcards. One that names no node is an InvalidInput error.
+  std::set<std::string> nodesNamed(const std::vector<std::string>& patterns) const;
+
+  /// The inputs that `toGraph` needs in Specialisation::values; for most models, none. They
+  /// remain ports of the graph.
+  std::vector<std::string> inputsNeededByValue() const;
+
+  ops::Graph toGraph(const Specialisation& specialisation = {}) const;
+
+  /// Null for a model that `toGraph` serves. Any other has loops, sequences, optionals or strings,
+  /// or computes a shape or a condition from data.
+  std::shared_ptr<const Script> toScript() const;
+
+ private:
+  struct Parsed;
+  std::shared_ptr<const Parsed> parsed_;
+};
+
+/// Reads a serialised TensorProto: a .pb file of ONNX's test folders.
+ops::Tensor readTensorProto(const std::filesystem::path& path);
+
+struct StoredValue {
+  bool isSequence = false;
+  /// Each with whether it holds the numbers of strings. None, for an empty optional.
+  std::vector<std::pair<ops::Tensor, bool>> tensors;
+};
+
+/// Reads an OptionalProto, a SequenceProto or else a TensorProto, of numbers or strings.
+StoredValue readValueProto(const std::filesystem::path& path, bool sequence, bool optional,
+                           StringTable& strings);
+
+}  // namespace smalti::importers

@@ -1,0 +1,235 @@
+#include "importers/onnx/operators/contrib_operators.h"
+
+#include "ops/library/common/reduction_axes.h"
+#include "ops/library/common/scalar_functions.h"
+
+namespace smalti::importers {
+namespace {
+
+using N = const Node&;
+using X = const Exprs&;
+using enum ElementType;
+
+/// Absent operands are left out.
+Array sumOf(const Arrays& terms) {
+  Array sum = terms.front();
+  for (const Array& term : std::span(terms).subspan(1)) {
+    if (term) sum = elementwise({sum, term}, [](X x) { return x[0] + x[1]; });
+  }
+  return sum;
+}
+
+template <UnaryRule Function>
+Array withBias(N node) {
+  return elementwise({sumOf({node[0], node[1]})}, [](X x) { return Function(x[0]); });
+}
+
+Arrays skipLayerNorm(N node) {
+  const Array sum = sumOf({node[0], node[1], node[4]});
+  Arrays results = layerNorm(sum, node[2], node[3], -1, node.real("epsilon", 1e-12));
+  results.push_back(sum);
+  return results;
+}
+
+Arrays skipRmsNorm(N node) {
+  const Array sum = sumOf({node[0], node[1], node[3]});
+  return {rmsNorm(sum, node[2], -1, node.real("epsilon", 1e-12)), {}, {}, sum};
+}
+
+Arrays embedLayerNorm(N node) {
+  node.ignore({"mask_index_type"});  // Only for ONNX Runtime's shape inference
+  checkRank(node[0], "input_ids", 2, 2);
+  const Shape& shape = node[0].shape;
+  const Array positions =
+      node[8] ? node[8] : node.builder.map(Int32, {shape[1]}, [](X i) { return i[0]; });
+  if (bool(node[1]) != bool(node[4])) invalidInput("segment_ids and segment_embedding go together");
+  const Array sum = sumOf({gather(node[2], node[0], 0), gather(node[3], positions, 0),
+                           node[1] ? gather(node[4], node[1], 0) : Array{}});
+  if (node[7]) requireShape(node[7], "mask", shape);
+  const Array lengths = node.builder.reduce(
+      Int32, {shape[0]}, Combiner::Sum, {shape[1]},
+      [&](X i, X k) { return node[7] ? equal(node[7]({i[0], k[0]}), 1) : boolean(false); });
+  return {layerNorm(sum, node[5], node[6], -1, node.real("epsilon", 1e-12))[0], lengths, sum};
+}
+
+Array transposedIf(const Array& input, bool swaps) {
+  if (!swaps || input.rank() < 2) return input;
+  Integers order = axesFrom(0, input.rank());
+  std::swap(order[order.size() - 2], order.back());
+  return transpose(input, order);
+}
+
+Array fusedMatmul(N node) {
+  const Array sums = matmul(transposedIf(node[0], node.flag("transA")),
+                            transposedIf(node[1], node.flag("transB")));
+  return elementwise({sums}, [&](X x) { return x[0] * node.real("alpha", 1); });
+}
+
+int checkedBits(N node) {
+  const int64_t bits = node.integer("bits", 4);
+  if (bits != 2 && bits != 4 && bits != 8) unsupported("{}-bit weights are not supported", bits);
+  return static_cast<int>(bits);
+}
+
+/// Bytes hold fields of `bits` along the last dimension, lowest first; `length` of them are used.
+Array unpacked(const Array& bytes, int bits, const Expr& length) {
+  const int last = bytes.rank() - 1, perByte = 8 / bits;
+  return bytes.builder->map(UInt8, replaced(bytes.shape, last, length), [&](X i) {
+    const Expr byte = bytes(replaced(i, last, i[last] / perByte));
+    return apply(Op::ShiftRight, {byte, cast(i[last] % perByte * bits, UInt8)}) & ((1 << bits) - 1);
+  });
+}
+
+Array midpoints(const Array& scales, int bits) {
+  return scales.builder->map(UInt8, scales.shape, [&](X) { return Expr(1 << (bits - 1)); });
+}
+
+Array matmulNBits(N node) {
+  const int64_t depth = node.integer("K"), columns = node.integer("N"),
+                block = node.integer("block_size");
+  const int bits = checkedBits(node);
+  node.ignore({"accuracy_level"});  // It permits rounding A, and does not ask for it
+  if (std::min({depth, columns, block}) < 1 || block % 8 != 0)
+    invalidInput("K, N and block_size are {}, {} and {}", depth, columns, block);
+  if (node[1].type != UInt8) unsupported("B must be uint8");
+  const Expr blocks = ceilDivide(depth, block);
+  const Array codes =
+      unpacked(reshape(node[1], {columns, blocks * (block / 8 * bits)}), bits, depth);
+  const Array scales = reshape(node[2], {columns, blocks});
+  Array zeros = midpoints(scales, bits);
+  if (node[3]) {
+    zeros = node[3].type == UInt8
+                ? unpacked(reshape(node[3], {columns, ceilDivide(blocks * bits, 8)}), bits, blocks)
+                : reshape(node[3], scales.shape);
+  }
+  if (node[4]) {
+    checkRank(node[4], "g_idx", 1, 1);
+    node.builder.require(node[4].shape[0] >= depth, "g_idx is shorter than K");
+  }
+  const Array weights = node.builder.map(node[0].type, {depth, columns}, [&](X i) {
+    const Exprs group{i[1], node[4] ? checkedIndex(node[4]({i[0]}), blocks) : i[0] / block};
+    const ElementType wide = computeType(scales.type);
+    return (cast(codes({i[1], i[0]}), wide) - cast(zeros(group), wide)) * scales(group);
+  });
+  return sumOf({matmul(node[0], weights), node[5]});
+}
+
+Array gatherBlockQuantised(N node) {
+  Array codes = node[0], zeros = node[3];
+  const Array& scales = node[2];
+  checkRank(codes, "data", 1);
+  checkRank(scales, "scales", codes.rank(), codes.rank());
+  if (!codes.format) {
+    if (codes.type != UInt8) invalidInput("data cannot be {}", nameOf(codes.type));
+    const int bits = checkedBits(node);
+    codes = unpacked(codes, bits, codes.shape.back() * (8 / bits));
+    const int last = scales.rank() - 1;
+    if (zeros)
+      requireShape(zeros, "zero_points",
+                   replaced(scales.shape, last, ceilDivide(scales.shape[last] * bits, 8)));
+    zeros = zeros ? unpacked(zeros, bits, scales.shape[last]) : midpoints(scales, bits);
+  } else {
+    node.assume("bits", int64_t{4});
+  }
+  const Quantisation quantisation{scales, zeros, node.integer("quantize_axis", 1),
+                                  node.integer("block_size", 128)};
+  return gather(dequantise(codes, quantisation, scales.type), node[1],
+                node.integer("gather_axis", 0));
+}
+
+Array matmulIntegerToFloat(N node) {
+  return dequantisedProduct(matmul(centred(node[0], node[4], -2), centred(node[1], node[5], -1)),
+                            node[2], node[3], node[6]);
+}
+
+Array dynamicQuantiseMatmul(N node) {
+  const Arrays left = quantiseDynamically(node[0]);
+  return dequantisedProduct(matmul(centred(left[0], left[2], 0), centred(node[1], node[3], -1)),
+                            left[1], node[2], node[4]);
+}
+
+Array quantisedGemm(N node) {
+  const Array left = centred(transposedIf(node[0], node.flag("transA")), node[2], 0);
+  const Array right = centred(transposedIf(node[3], node.flag("transB")), node[5], 1);
+  const Array sums =
+      dequantisedProduct(gemm(left, right, node[6], 1, 1, false, false), node[1], node[4], {});
+  Array real = elementwise({sums}, [&](X x) { return x[0] * node.real("alpha", 1); });
+  if (!node[7]) return real;
+  return quantise(real, {node[7], node[8]}, node[8] ? node[8].type : node[0].type, Float32);
+}
+
+/// The inputs are triples of a tensor, its scale and its zero point; then the result's scale and
+/// zero point.
+Array inFloats(N node, int operands, const std::function<Array(const Arrays&)>& function) {
+  Arrays reals;
+  for (int k = 0; k < 3 * operands; k += 3)
+    reals.push_back(dequantise(node[k], {node[k + 1], node[k + 2]}, Float32));
+  return quantise(function(reals), {node[3 * operands], node[3 * operands + 1]}, node[0].type,
+                  Float32);
+}
+
+template <Op Operation>
+Array quantisedBinary(N node) {
+  return inFloats(node, 2, [](const Arrays& x) {
+    return elementwise(x, [](X e) { return apply(Operation, e); });
+  });
+}
+
+Array quantisedSigmoid(N node) {
+  return inFloats(
+      node, 1, [](const Arrays& x) { return elementwise(x, [](X e) { return sigmoid(e[0]); }); });
+}
+
+Array quantisedGlobalPool(N node) {
+  const int rank = node[0].rank();
+  const Integers axes = node.flag("channels_last") ? axesFrom(1, rank - 1) : axesFrom(2, rank);
+  return inFloats(node, 1,
+                  [&](const Arrays& x) { return reduce(x[0], Reduction::Mean, axes, true); });
+}
+
+}  // namespace
+
+Array dequantisedProduct(const Array& sums, const Array& leftScale, const Array& rightScale,
+                         const Array& bias) {
+  const Array real = elementwise({sums, leftScale, rightScale},
+                                 [](X x) { return cast(x[0], x[1].type()) * (x[1] * x[2]); });
+  return sumOf({real, bias});
+}
+
+std::span<const ContribRow> contribRows() {
+  constexpr std::string_view unary = "X:A X_scale:F X_zero_point:A? Y_scale:F Y_zero_point:A?";
+  constexpr std::string_view binary =
+      "A:A A_scale:F A_zero_point:A? B:A B_scale:F B_zero_point:A? C_scale:F C_zero_point:A?";
+  // clang-format off
+  static const ContribRow rows[] = {
+    {{"Gelu", gelu}, "X:F"},
+    {{"BiasGelu", withBias<gelu>}, "A:F B:F"},
+    {{"FastGelu", withBias<tanhGelu>}, "X:F bias:F?"},
+    {{"QuickGelu", [](N n, X x) { return x[0] * sigmoid(x[0] * n.real("alpha", 1.702)); }}, "X:F"},
+    {{"FusedMatMul", fusedMatmul}, "A:F B:F", {"transBatchA", "transBatchB"}},
+
+    {{"SimplifiedLayerNormalization", findRow("RMSNormalization")->rule}, "X:F scale:G"},
+    {{"SkipLayerNormalization", skipLayerNorm}, "input:F skip:F gamma:F beta:F? bias:F?"},
+    {{"SkipSimplifiedLayerNormalization", skipRmsNorm}, "input:F skip:F gamma:F bias:F?"},
+    {{"EmbedLayerNormalization", embedLayerNorm},
+     "input_ids:I segment_ids:I? word_embedding:F position_embedding:F segment_embedding:F? gamma:F "
+     "beta:F mask:I? position_ids:I?"},
+
+    {{"MatMulNBits", matmulNBits}, "A:F B:B scales:F zero_points:Z? g_idx:I? bias:F?",
+     {"weight_prepacked"}},
+    {{"GatherBlockQuantized", gatherBlockQuantised}, "data:Q indices:J scales:F zero_points:Q?"},
+    {{"MatMulIntegerToFloat", matmulIntegerToFloat},
+     "A:A B:B a_scale:F b_scale:F a_zero_point:A? b_zero_point:B? bias:F?"},
+    {{"DynamicQuantizeMatMul", dynamicQuantiseMatmul}, "A:F B:B b_scale:F b_zero_point:B? bias:F?"},
+    {{"QGemm", quantisedGemm},
+     "A:A a_scale:F a_zero_point:A B:B b_scale:F b_zero_point:B C:I? y_scale:F? y_zero_point:Y?"},
+    {{"QLinearAdd", quantisedBinary<Op::Add>}, binary},
+    {{"QLinearMul", quantisedBinary<Op::Multiply>}, binary},
+    {{"QLinearSigmoid", quantisedSigmoid}, unary},
+    {{"QLinearGlobalAveragePool", quantisedGlobalPool}, unary},
+  };
+  // clang-format on
+  return rows;
+}
+
+}  // namespace smalti::importers

@@ -1,0 +1,46 @@
+#pragma once
+
+// ONNX's operators, one row each. To add one, write its function in ops/operators, a row and a
+// test. ONNX's function bodies are not used: they cancel, overflow and refuse valid types and
+// sizes.
+
+#include <span>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "importers/onnx/operators/node.h"
+
+namespace smalti::importers {
+
+/// One element of the result from the inputs' elements, after broadcasting.
+using ScalarRule = Expr (*)(const Node&, const Exprs&);
+using UnaryRule = Expr (*)(const Expr&);
+using ArrayRule = Array (*)(const Node&);
+using ArraysRule = Arrays (*)(const Node&);
+/// The operator is replaced by the subgraph that its condition selects.
+struct ByBranch {};
+/// The operator needs the host, and becomes instructions of a Script.
+struct BySegments {};
+
+struct Row {
+  std::string_view name;
+  /// An Op is applied to the inputs from left to right.
+  std::variant<Op, UnaryRule, ScalarRule, ArrayRule, ArraysRule, ByBranch, BySegments> rule;
+  /// The inputs, by their names in the schema, that must be known when the model is compiled.
+  std::vector<std::string_view> knownInputs;
+};
+
+std::span<const Row> elementwiseRows();
+std::span<const Row> tensorRows();
+std::span<const Row> networkRows();
+std::span<const Row> attentionRows();
+std::span<const Row> recurrentRows();
+
+/// The row of an operator of the default domain, or null.
+const Row* findRow(std::string_view name);
+
+/// The outputs of `node`, by any rule but the last two.
+Arrays applyRow(const Row& row, const Node& node);
+
+}  // namespace smalti::importers

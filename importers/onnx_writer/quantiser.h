@@ -1,0 +1,43 @@
+#pragma once
+
+// Rewrites the products by a weight in QDQ form, which any runtime can execute and a good one
+// fuses:
+//
+//   x ----------------> MatMul        x -> Mul -> QuantizeLinear -> DequantizeLinear -> MatMul
+//   w --------------------^           codes ----------------------> DequantizeLinear -----^
+//
+// The Mul, for Int8 alone, is SmoothQuant (Xiao et al., 2022). A transformer's activations have a
+// few huge channels, which would leave the others hardly any of the 256 codes; so each channel is
+// divided by a factor, and the weights that it meets are multiplied by it. Int4 leaves x as it is.
+
+#include <functional>
+#include <set>
+
+#include "importers/onnx/onnx_import.h"
+#include "importers/onnx_writer/weight_rounding.h"
+
+namespace smalti::importers {
+
+class Quantiser {
+ public:
+  /// An Unsupported error if the model has nothing to quantise. It and the lists below spell nodes
+  /// as messages do.
+  Quantiser(const OnnxModel& model, WeightFormat format, const std::set<std::string>& spared);
+  ~Quantiser();
+
+  const std::vector<std::string>& quantisedNodes() const;
+  const std::vector<std::string>& keptNodes() const;
+
+  /// A model with the same inputs, whose outputs for each sample are for `observe`.
+  OnnxModel probe() const;
+  void observe(const std::vector<ops::Tensor>& statistics);
+
+  void write(const std::filesystem::path& path,
+             const std::function<void(int done, int total)>& progress) const;
+
+ private:
+  struct Plan;
+  std::unique_ptr<Plan> plan_;
+};
+
+}  // namespace smalti::importers

@@ -1,0 +1,166 @@
+#include "ops/expr/expr_node.h"
+#include "ops/support/fork.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <mutex>
+#include <unordered_map>
+
+namespace smalti::ops {
+namespace {
+
+/// A part of the table of live nodes. A node removes itself when its last Expr goes.
+struct Shard {
+  struct Entry {
+    const ExprNode* node;
+    std::weak_ptr<const ExprNode> owner;
+  };
+  ops::ForkSafeMutex mutex;
+  std::unordered_multimap<uint64_t, Entry> entries;
+};
+
+Shard& shardOf(uint64_t hash) {
+  // Never destroyed, since static expressions may outlive it.
+  static auto* shards = new std::array<Shard, 64>;
+  return (*shards)[hash >> 58];
+}
+
+uint64_t mix(uint64_t hash, uint64_t word) {
+  hash = (std::rotl(hash, 23) ^ word) * 0x9E3779B97F4A7C15;
+  return hash ^ (hash >> 29);
+}
+
+uint64_t hashOf(const ExprFields& fields) {
+  uint64_t hash = mix(static_cast<uint64_t>(fields.op) + 1, static_cast<uint64_t>(fields.type));
+  hash = mix(mix(mix(hash, fields.payload), fields.bounds.low), fields.bounds.high);
+  for (const Expr& operand : fields.operands) hash = mix(hash, operand.hash());
+  for (char letter : fields.name) hash = mix(hash, static_cast<uint8_t>(letter));
+  return hash;
+}
+
+constexpr int64_t unbounded = Bounds::unbounded;
+
+int64_t saturate(__int128 value) {
+  return static_cast<int64_t>(std::clamp<__int128>(value, -unbounded, unbounded));
+}
+
+Bounds sumBounds(Bounds left, Bounds right) {
+  return {left.low == -unbounded || right.low == -unbounded
+              ? -unbounded
+              : saturate(__int128{left.low} + right.low),
+          left.high == unbounded || right.high == unbounded
+              ? unbounded
+              : saturate(__int128{left.high} + right.high)};
+}
+
+Bounds productBounds(Bounds left, Bounds right) {
+  const auto [low, high] = std::minmax(
+      {saturate(__int128{left.low} * right.low), saturate(__int128{left.low} * right.high),
+       saturate(__int128{left.high} * right.low), saturate(__int128{left.high} * right.high)});
+  return {low, high};
+}
+
+Bounds quotientBounds(Bounds dividend, Bounds divisor) {
+  const int64_t least = std::max<int64_t>(divisor.low, 1);
+  const int64_t most = std::max<int64_t>(divisor.high, 1);
+  Bounds result;
+  if (dividend.low >= 0) {
+    result.low = most == unbounded ? 0 : dividend.low / most;
+  } else if (dividend.low > -unbounded) {
+    result.low = -((-dividend.low + least - 1) / least);
+  }
+  if (dividend.high < unbounded) result.high = dividend.high < 0 ? -1 : dividend.high / least;
+  return result;
+}
+
+/// [0, extent), or [0, 0] where that is empty and so is never evaluated.
+Bounds below(Bounds extent) {
+  return {0, extent.high == unbounded ? unbounded : std::max<int64_t>(extent.high - 1, 0)};
+}
+
+}  // namespace
+
+Bounds deriveBounds(const ExprFields& node, const std::function<Bounds(const Expr&)>& boundsOf) {
+  const auto of = [&](int position) { return boundsOf(node.operands[position]); };
+  switch (node.op) {
+    case Op::Constant: return {saturate(node.payload), saturate(node.payload)};
+    case Op::Symbol: return node.bounds;
+    case Op::Axis: return below(of(0));
+    // An index with one possible value would be replaced by it, and so go unchecked.
+    case Op::CheckedIndex: return of(1).high == 1 ? Bounds{0, 1} : below(of(1));
+    case Op::Modulo: return below(of(1));
+    case Op::FloorDivide: return quotientBounds(of(0), of(1));
+    case Op::Add:
+    case Op::Multiply: {
+      Bounds result = of(0);
+      for (int position = 1; position < node.operands.size(); ++position) {
+        result = (node.op == Op::Add ? sumBounds : productBounds)(result, of(position));
+      }
+      return result;
+    }
+    case Op::Minimum: return {std::min(of(0).low, of(1).low), std::min(of(0).high, of(1).high)};
+    case Op::Maximum: return {std::max(of(0).low, of(1).low), std::max(of(0).high, of(1).high)};
+    case Op::Select: return {std::min(of(1).low, of(2).low), std::max(of(1).high, of(2).high)};
+    case Op::Cast: return node.operands[0].type() == ElementType::Bool ? Bounds{0, 1} : Bounds{};
+    default: return {};
+  }
+}
+
+Expr intern(ExprFields fields) {
+  if (fields.type == ElementType::Index) {
+    fields.bounds = deriveBounds(fields, [](const Expr& operand) { return operand.bounds(); });
+  }
+  const uint64_t hash = hashOf(fields);
+  Shard& shard = shardOf(hash);
+  const std::lock_guard lock(shard.mutex);
+  for (auto [entry, end] = shard.entries.equal_range(hash); entry != end; ++entry) {
+    if (static_cast<const ExprFields&>(*entry->second.node) != fields) continue;
+    if (auto live = entry->second.owner.lock()) return Expr(std::move(live));
+  }
+  auto node = std::make_shared<const ExprNode>(std::move(fields), hash);
+  shard.entries.emplace(hash, Shard::Entry{node.get(), node});
+  return Expr(std::move(node));
+}
+
+ExprNode::~ExprNode() {
+  Shard& shard = shardOf(hash);
+  const std::lock_guard lock(shard.mutex);
+  for (auto [entry, end] = shard.entries.equal_range(hash); entry != end; ++entry) {
+    if (entry->second.node != this) continue;
+    shard.entries.erase(entry);
+    break;
+  }
+}
+
+Expr::Expr(const Expr&) = default;
+Expr& Expr::operator=(const Expr&) = default;
+Expr& Expr::operator=(Expr&&) noexcept = default;
+Expr::~Expr() = default;
+
+Op Expr::op() const { return node_->op; }
+ElementType Expr::type() const { return node_->type; }
+const Exprs& Expr::operands() const { return node_->operands; }
+uint64_t Expr::hash() const { return node_ ? node_->hash : 0; }
+Bounds Expr::bounds() const { return node_->bounds; }
+int Expr::id() const { return static_cast<int>(node_->payload); }
+const std::string& Expr::name() const { return node_->name; }
+const Expr& Expr::extent() const { return node_->operands.front(); }
+const Expr& Expr::mask() const { return node_->operands.back(); }
+ElementType Expr::narrowType() const { return static_cast<ElementType>(node_->payload); }
+
+std::span<const Expr> Expr::indices() const {
+  return std::span(node_->operands).first(node_->operands.size() - (op() == Op::Load ? 1 : 0));
+}
+
+std::optional<int64_t> Expr::integer() const {
+  if (op() != Op::Constant || isFloat(type())) return std::nullopt;
+  return node_->payload;
+}
+
+std::optional<double> Expr::real() const {
+  if (op() != Op::Constant || !isFloat(type())) return std::nullopt;
+  return std::bit_cast<double>(node_->payload);
+}
+
+}  // namespace smalti::ops

@@ -1,0 +1,36 @@
+#pragma once
+
+// The storage behind Expr, for the files that implement it.
+
+#include "ops/expr/expr.h"
+
+namespace smalti::ops {
+
+/// What makes one node differ from another.
+struct ExprFields {
+  Op op;
+  ElementType type;
+  Exprs operands;
+  int64_t payload = 0;  ///< A constant's bits, an id, or the type of a Narrow
+  std::string name;
+  Bounds bounds;  ///< Given for a Symbol, and derived for the rest
+
+  bool operator==(const ExprFields&) const = default;
+};
+
+struct ExprNode : ExprFields {
+  ExprNode(ExprFields fields, uint64_t hash) : ExprFields(std::move(fields)), hash(hash) {}
+  ExprNode(const ExprNode&) = delete;
+  ExprNode& operator=(const ExprNode&) = delete;
+  ~ExprNode();
+
+  uint64_t hash;
+};
+
+/// The one node with these fields. Nothing is simplified or checked.
+Expr intern(ExprFields fields);
+
+/// The bounds of an Index node, given those of its operands.
+Bounds deriveBounds(const ExprFields& node, const std::function<Bounds(const Expr&)>& boundsOf);
+
+}  // namespace smalti::ops

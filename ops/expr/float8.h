@@ -1,0 +1,23 @@
+#pragma once
+
+// The codes of float8e4m3fn, for matrix units that multiply them. A model's float8 tensors are held
+// in a wider carrier (small_formats.h); codes exist only as the operands of such a product.
+
+#include "ops/expr/expr.h"
+
+namespace smalti::ops {
+
+/// The UInt8 code of the nearest number to a Float32, saturating.
+Expr encodeFloat8(const Expr& real);
+Expr decodeFloat8(const Expr& code);
+
+/// `real`, if `code` is encodeFloat8(real).
+Expr realOfCode(const Expr& code);
+/// `real`, if `rounded` is what a saturating roundTo makes of it in this format.
+Expr realOfRounded(const Expr& rounded);
+
+/// An operand of a product that sums in `type`, widened to it. Bytes that meet in a float sum are
+/// these codes.
+Expr widenedOperand(const Expr& operand, ElementType type);
+
+}  // namespace smalti::ops

@@ -1,0 +1,309 @@
+#include "ops/graph/custom.h"
+
+#include <algorithm>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "ops/expr/expr_walk.h"
+#include "ops/expr/index_algebra.h"
+#include "ops/support/error.h"
+#include "ops/support/overloaded.h"
+
+namespace smalti::ops {
+namespace {
+
+using Step = Routine::Step;
+using Steps = Routine::Steps;
+
+std::vector<Expr*> partsOf(Step& step) {
+  using Parts = std::vector<Expr*>;
+  return std::visit(Overloaded{[](Routine::Assign& it) { return Parts{&it.value}; },
+                               [](Routine::Fold& it) { return Parts{&it.value}; },
+                               [](Routine::Product& it) { return Parts{&it.left, &it.right}; },
+                               [](Routine::Store& it) {
+                                 Parts parts{&it.value, &it.mask};
+                                 for (Expr& index : it.indices) parts.push_back(&index);
+                                 return parts;
+                               },
+                               [](Routine::Loop&) { return Parts{}; },
+                               [](Routine::When& it) { return Parts{&it.condition}; }},
+                    step.kind());
+}
+
+Steps* nestedIn(Step& step) { return const_cast<Steps*>(bodyOf(step)); }
+
+/// When each tile is written and read, with the steps numbered in order.
+class Lifetimes {
+ public:
+  struct Life {
+    std::vector<int> writes;
+    int reads = 0;
+    /// The last step that needs the value of the first write. A read inside a later loop needs it
+    /// until that loop has ended.
+    int end = 0;
+  };
+
+  explicit Lifetimes(const Steps& steps) { visit(steps); }
+  const Life& of(const Expr& tile) const { return lives_.at(tile); }
+
+ private:
+  struct OpenLoop {
+    int start;
+    std::vector<Life*> neededThroughout;
+  };
+
+  void visit(const Steps& steps) {
+    for (const Step& step : steps) {
+      ++now_;
+      forEachNode(readsOf(step), [&](const Expr& node) {
+        if (node.op() == Op::Variable) read(lives_.at(node));
+      });
+      if (const Expr tile = tileOf(step); tile.defined()) lives_[tile].writes.push_back(now_);
+      const bool repeats = std::holds_alternative<Routine::Loop>(step.kind());
+      if (repeats) loops_.push_back({now_});
+      if (const Steps* body = bodyOf(step)) visit(*body);
+      if (!repeats) continue;
+      ++now_;
+      for (Life* life : loops_.back().neededThroughout) life->end = now_;
+      loops_.pop_back();
+    }
+  }
+
+  void read(Life& life) {
+    ++life.reads;
+    life.end = now_;
+    for (OpenLoop& loop : loops_) {
+      if (loop.start > life.writes[0]) loop.neededThroughout.push_back(&life);
+    }
+  }
+
+  std::unordered_map<Expr, Life> lives_;
+  std::vector<OpenLoop> loops_;
+  int now_ = 0;
+};
+
+void dropCopies(Steps& steps, const Lifetimes& lifetimes, std::unordered_map<Expr, Expr>& sources) {
+  const auto isNeedless = [&](const Step& step) {
+    const auto* copy = std::get_if<Routine::Assign>(&step.kind());
+    if (!copy || copy->value.op() != Op::Variable ||
+        copy->value.operands() != copy->tile.operands()) {
+      return false;
+    }
+    const Lifetimes::Life& life = lifetimes.of(copy->tile);
+    const auto intervenes = [&](int write) { return write > life.writes[0] && write < life.end; };
+    return life.writes.size() == 1 &&
+           std::ranges::none_of(lifetimes.of(copy->value).writes, intervenes);
+  };
+  Steps kept;
+  for (Step& step : steps) {
+    for (Expr* part : partsOf(step)) {
+      *part = rewrite(*part, [&](const Expr& node) {
+        const auto source = sources.find(node);
+        return source == sources.end() ? node : source->second;
+      });
+    }
+    if (Steps* body = nestedIn(step)) dropCopies(*body, lifetimes, sources);
+    if (isNeedless(step)) {
+      sources[tileOf(step)] = readsOf(step)[0];
+    } else {
+      kept.push_back(std::move(step));
+    }
+  }
+  steps = std::move(kept);
+}
+
+void accumulateProducts(Steps& steps, const Lifetimes& lifetimes) {
+  for (size_t position = 0; position < steps.size(); ++position) {
+    if (Steps* body = nestedIn(steps[position])) accumulateProducts(*body, lifetimes);
+    if (position + 1 == steps.size()) break;
+    const auto* first = std::get_if<Routine::Product>(&steps[position].kind());
+    const auto* second = std::get_if<Routine::Assign>(&steps[position + 1].kind());
+    if (!first || !second || first->accumulates || second->value.op() != Op::Add) continue;
+    Routine::Product product = *first;
+    const auto [total, sum] = *second;
+    const Expr rest = sum.operand(sum.operand(0) == product.tile ? 1 : 0);
+    if (contains(rest, product.tile) ||
+        (sum.operand(0) != product.tile && sum.operand(1) != product.tile) ||
+        lifetimes.of(product.tile).reads > 1 || total.operands() != product.tile.operands() ||
+        contains(product.left, total) || contains(product.right, total)) {
+      continue;
+    }
+    product.tile = total;
+    product.accumulates = true;
+    steps[position] = Routine::Assign{total, rest};
+    steps[position + 1] = product;
+    if (rest == total) steps.erase(steps.begin() + std::ptrdiff_t(position));
+  }
+}
+
+Expr arithmeticOf(const Routine& routine, const Steps& steps) {
+  Expr sum = 0;
+  for (const Step& step : steps) {
+    const Steps* body = bodyOf(step);
+    Expr each = body ? arithmeticOf(routine, *body)
+                     : product(extentsOf(axesIn(readsOf(step), routine.axes)));
+    if (std::holds_alternative<Routine::Product>(step.kind())) each = each * 2;
+    if (const auto* loop = std::get_if<Routine::Loop>(&step.kind())) {
+      // A count that depends on a position is taken at the middle one.
+      Expr count = loop->counter.extent();
+      for (Exprs axes; !(axes = collect(count, Op::Axis)).empty();)
+        count = substitute(count, {axes[0]}, {axes[0].extent() / 2});
+      each = each * count;
+    }
+    sum = sum + each;
+  }
+  return sum;
+}
+
+/// Whether `index` takes every value below `size`, as `task * 64 + lane` does: its axes are the
+/// digits of a number, each with a stride no larger than what the lower ones count to.
+bool countsUpTo(Expr index, const Expr& size) {
+  Expr reach = 1;
+  while (index != 0) {
+    const Exprs digits = collect(index, Op::Axis);
+    const auto next = std::ranges::find_if(digits, [&](const Expr& digit) {
+      const auto stride = strideOf(index, digit);
+      return stride && collect(*stride, Op::Axis).empty() &&
+             isTrue((*stride > 0) & (*stride <= reach));
+    });
+    if (next == digits.end()) return false;
+    const Expr stride = *strideOf(index, *next);
+    index = index - *next * stride;
+    // The algebra cannot tell that ceilDivide(size, 64) * 64 >= size.
+    if (index == 0 && isTrue(next->extent() >= ceilDivide(size, stride))) return true;
+    reach = reach + (next->extent() - 1) * stride;
+  }
+  return isTrue(reach >= size);
+}
+
+/// With its ids counted from zero.
+std::string spell(const Expr& expr) {
+  const std::function<Expr(const Expr&)> renumber = [&](const Expr& node) {
+    const bool isNumbered = node.op() == Op::Axis || node.op() == Op::Variable;
+    if (!isNumbered || node.id() < Routine::firstId) return node;
+    const int id = node.id() - Routine::firstId;
+    return node.op() == Op::Axis ? axis(id, rewrite(node.extent(), renumber))
+                                 : variable(id, node.type(), node.operands());
+  };
+  return toString(rewrite(expr, renumber),
+                  [](int id) { return fmt::format("operand{}", id - Routine::firstId); });
+}
+
+std::string spell(const Exprs& items, bool withExtents) {
+  std::string text;
+  for (const Expr& item : items) {
+    text += (text.empty() ? "" : ",") + spell(item);
+    if (withExtents) text += "<" + spell(item.extent());
+  }
+  return "[" + text + "]";
+}
+
+std::string lineOf(const Step& step) {
+  constexpr const char* combiners[] = {"Sum", "Product", "Minimum", "Maximum"};
+  return std::visit(
+      Overloaded{[](const Routine::Assign& it) { return spell(it.tile) + " = " + spell(it.value); },
+                 [&](const Routine::Fold& it) {
+                   return fmt::format("{} = {} over {} of {}", spell(it.tile),
+                                      combiners[static_cast<int>(it.combiner)], spell(it.over),
+                                      spell(it.value));
+                 },
+                 [](const Routine::Product& it) {
+                   return fmt::format("{} {}= {} dot over {} of {} and {}", spell(it.tile),
+                                      it.accumulates ? "+" : "", nameOf(it.operandType),
+                                      spell(it.depth), spell(it.left), spell(it.right));
+                 },
+                 [](const Routine::Store& it) {
+                   return fmt::format("output{}{} = {} if {}", it.output, spell(it.indices, false),
+                                      spell(it.value), spell(it.mask));
+                 },
+                 [](const Routine::Loop& it) { return "loop " + spell({it.counter}, true); },
+                 [](const Routine::When& it) { return "when " + spell(it.condition); }},
+      step.kind());
+}
+
+std::string linesOf(const Steps& steps, const std::string& indent) {
+  std::string text;
+  for (const Step& step : steps) {
+    text += indent + lineOf(step);
+    if (const Steps* body = bodyOf(step)) text += linesOf(*body, indent + "  ");
+  }
+  return text;
+}
+
+}  // namespace
+
+Expr isInside(std::span<const Expr> indices, const Shape& shape) {
+  Expr inside = boolean(true);
+  for (size_t dimension = 0; dimension < shape.size(); ++dimension) {
+    inside = inside & (indices[dimension] >= 0) & (indices[dimension] < shape[dimension]);
+  }
+  return inside;
+}
+
+bool reachesEveryElement(const Exprs& indices, const Shape& shape, const Expr& mask) {
+  if (product(shape) == 0) return true;
+  Exprs used, inside;
+  for (size_t dimension = 0; dimension < shape.size(); ++dimension) {
+    const Expr& index = indices[dimension];
+    if (containsAny(index, used) || !countsUpTo(index, shape[dimension])) return false;
+    for (const Expr& digit : collect(index, Op::Axis)) used.push_back(digit);
+    inside.push_back(index < shape[dimension]);
+  }
+  return isTrue(substitute(mask, inside, Exprs(inside.size(), boolean(true))));
+}
+
+const Steps* bodyOf(const Step& step) {
+  if (const auto* loop = std::get_if<Routine::Loop>(&step.kind())) return &loop->body;
+  if (const auto* when = std::get_if<Routine::When>(&step.kind())) return &when->body;
+  return nullptr;
+}
+
+void forEachStep(const Steps& steps, const std::function<void(const Step&)>& visitor) {
+  for (const Step& step : steps) {
+    visitor(step);
+    if (const Steps* body = bodyOf(step)) forEachStep(*body, visitor);
+  }
+}
+
+Exprs readsOf(const Step& step) {
+  Exprs reads;
+  for (const Expr* part : partsOf(const_cast<Step&>(step))) reads.push_back(*part);
+  return reads;
+}
+
+Expr tileOf(const Step& step) {
+  return std::visit(
+      [](const auto& kind) {
+        if constexpr (requires { kind.tile; }) return kind.tile;
+        return Expr();
+      },
+      step.kind());
+}
+
+Exprs axesIn(const Exprs& roots, const Exprs& axes) {
+  std::unordered_set<Expr> present;
+  forEachNode(roots, [&](const Expr& node) {
+    if (node.op() == Op::Axis) present.insert(node);
+  });
+  Exprs found = axes;
+  std::erase_if(found, [&](const Expr& position) { return !present.contains(position); });
+  return found;
+}
+
+void simplify(Routine& routine) {
+  std::unordered_map<Expr, Expr> sources;
+  dropCopies(routine.body, Lifetimes(routine.body), sources);
+  accumulateProducts(routine.body, Lifetimes(routine.body));
+}
+
+Expr arithmeticOf(const Routine& routine) {
+  return product(extentsOf(routine.tasks)) * arithmeticOf(routine, routine.body);
+}
+
+std::string toString(const Routine& routine) {
+  return fmt::format("\n    tasks {} tiles {}", spell(routine.tasks, true),
+                     spell(routine.axes, true)) +
+         linesOf(routine.body, "\n    ");
+}
+
+}  // namespace smalti::ops

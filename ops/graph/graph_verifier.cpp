@@ -1,0 +1,292 @@
+#include <algorithm>
+#include <initializer_list>
+#include <numeric>
+
+#include "ops/expr/expr_walk.h"
+#include "ops/expr/index_algebra.h"
+#include "ops/graph/custom.h"
+#include "ops/graph/graph.h"
+#include "ops/support/error.h"
+
+namespace smalti::ops {
+namespace {
+
+void expect(bool holds, std::string_view complaint) {
+  if (!holds) internalError("{}", complaint);
+}
+
+bool has(const Exprs& list, const Expr& item) {
+  return std::find(list.begin(), list.end(), item) != list.end();
+}
+
+Exprs joined(std::initializer_list<Exprs> lists) {
+  Exprs all;
+  for (const Exprs& list : lists) all.insert(all.end(), list.begin(), list.end());
+  return all;
+}
+
+void checkOverSymbols(const Expr& expr, ElementType type, const Exprs& symbols) {
+  expect(expr.defined() && expr.type() == type, "a size or a condition has the wrong type");
+  forEachNode(expr, [&](const Expr& node) {
+    const Op op = node.op();
+    if (op == Op::Axis || op == Op::Variable || op == Op::Load ||
+        (op == Op::Symbol && !has(symbols, node))) {
+      internalError("{} is not over the inputs' symbols alone", toString(expr));
+    }
+  });
+}
+
+class ValueChecker {
+ public:
+  ValueChecker(const Graph& graph, ValueId id, const Exprs& symbols)
+      : graph_(graph), id_(id), value_(graph[id]), symbols_(symbols) {}
+
+  void run() {
+    expect(value_.type != ElementType::Index, "no tensor has the type index");
+    for (const Expr& size : value_.shape) checkOverSymbols(size, ElementType::Index, symbols_);
+    std::vector<int> dimensions(value_.shape.size());
+    std::iota(dimensions.begin(), dimensions.end(), 0);
+    expect(value_.layout.empty() || std::is_permutation(dimensions.begin(), dimensions.end(),
+                                                        value_.layout.begin(), value_.layout.end()),
+           "the layout is not a permutation of the dimensions");
+    axes_ = axesOf(value_.shape);
+    std::visit([this](const auto& definition) { check(definition); }, value_.definition);
+  }
+
+ private:
+  void check(const Input&) const {
+    const auto isThis = [this](const Port& port) { return port.value == id_; };
+    expect(std::count_if(graph_.inputs.begin(), graph_.inputs.end(), isThis) == 1,
+           "an Input needs exactly one port");
+  }
+
+  void check(const Constant& constant) const {
+    const std::vector<int64_t>& shape = constant.tensor.shape();
+    expect(
+        constant.tensor.type() == value_.type && Shape(shape.begin(), shape.end()) == value_.shape,
+        "the tensor has another type or shape");
+  }
+
+  void check(const Map& map) const { checkBody("body", map.body, axes_); }
+
+  void check(const Reduce& reduce) const {
+    checkInner(reduce.inner);
+    checkBody("body", reduce.body, joined({axes_, reduce.inner}));
+  }
+
+  void check(const Contract& product) const {
+    checkCovers(joined({product.batch, product.rows, product.columns}));
+    for (const Exprs* list : {&product.batch, &product.rows, &product.columns}) {
+      const auto before = [](const Expr& a, const Expr& b) { return a.id() < b.id(); };
+      expect(std::is_sorted(list->begin(), list->end(), before), "axes are out of order");
+    }
+    checkInner(product.depth);
+    checkOperand("left", product.left, joined({product.batch, product.rows, product.depth}));
+    checkOperand("right", product.right, joined({product.batch, product.columns, product.depth}));
+    checkBody("bias", product.bias, product.columns);
+  }
+
+  void check(const Conv& conv) const {
+    Exprs outer{conv.batch, conv.feature}, inputs, taps;
+    for (const Window& window : conv.windows) {
+      outer.push_back(window.output);
+      inputs.push_back(window.input);
+      taps.push_back(window.tap);
+      expect(window.stride > 0 && window.dilation > 0, "a stride or dilation is not positive");
+      checkOverSymbols(window.padding, ElementType::Index, symbols_);
+    }
+    expect(outer == axes_, "the axes are not [batch, feature, windows...]");
+    checkInner(joined({{conv.channel, conv.groupChannel}, inputs, taps}));
+    expect(conv.groups > 0 && conv.channel.extent() == conv.groupChannel.extent() * conv.groups &&
+               knownMultiple(conv.feature.extent()) % conv.groups == 0,
+           "the groups do not divide the channels and features");
+    checkOperand("input", conv.input, joined({{conv.batch, conv.channel}, inputs}));
+    checkOperand("weight", conv.weight, joined({{conv.feature, conv.groupChannel}, taps}));
+    checkBody("bias", conv.bias, {conv.feature});
+  }
+
+  void check(const Attention& it) const {
+    checkCovers(joined({it.batch, {it.query, it.feature}}));
+    checkInner({it.key, it.depth});
+    expect(it.product.defined() && it.product.op() == Op::Variable, "product is not a Variable");
+    checkBody("queries", it.queries, joined({it.batch, {it.query, it.depth}}));
+    checkBody("keys", it.keys, joined({it.batch, {it.key, it.depth}}));
+    checkBody("values", it.values, joined({it.batch, {it.key, it.feature}}));
+    checkBody("score", it.score, joined({it.batch, {it.query, it.key, it.product}}));
+    checkBody("hidden", cast(it.hidden, it.score.type()), joined({it.batch, {it.query}}));
+  }
+
+  void check(const Scan& scan) const {
+    expect(has(axes_, scan.along), "it is not along one of the value's axes");
+    checkBody("body", scan.body, axes_);
+  }
+
+  void check(const Sort& sort) const {
+    expect(value_.type == ElementType::Int32 && !axes_.empty(), "it is not rows of int32");
+    checkInner({sort.candidate});
+    checkTyped("key", sort.key, ElementType::UInt32,
+               joined({{axes_.begin(), axes_.end() - 1}, {sort.candidate}}));
+  }
+
+  void check(const Scatter& it) const {
+    expect(it.batch.size() + it.slice.size() <= axes_.size() &&
+               std::equal(it.batch.begin(), it.batch.end(), axes_.begin()) &&
+               std::equal(it.slice.rbegin(), it.slice.rend(), axes_.rbegin()),
+           "the axes are not [batch..., places..., slice...]");
+    checkInner({it.update});
+    checkBody("initial", it.initial, axes_);
+    checkTyped("place", it.place, ElementType::Index, joined({it.batch, {it.update}}));
+    checkBody("element", it.element, joined({it.batch, {it.update}, it.slice}));
+  }
+
+  void check(const Recurrence& recurrence) const {
+    expect(value_.layout.empty(), "a Recurrence is row-major");
+    for (const auto& local : recurrence.locals)
+      checkOverSymbols(local.elements, ElementType::Index, symbols_);
+    for (const auto& step : recurrence.steps) checkStep(recurrence, step, recurrence.tasks);
+  }
+
+  void check(const Custom& custom) const {
+    const CustomCall& call = *custom.call;
+    expect(call.outputs.at(custom.output).shape == value_.shape, "the call has another shape");
+    expect(call.operands.size() == custom.operands.size(), "the call has other operands");
+    for (size_t k = 0; k < call.operands.size(); ++k) {
+      checkTyped("an operand", custom.operands[k], computeType(call.operands[k].type),
+                 axesOf(call.operands[k].shape));
+    }
+  }
+
+  void checkStep(const Recurrence& recurrence, const Recurrence::Step& step, Exprs scope) const {
+    const auto checkPart = [&](std::string_view role, const Expr& body, ElementType type) {
+      Exprs known = scope;
+      for (const Expr& element : collect(body, Op::Variable)) {
+        const size_t id = element.id();
+        if (element.indices().size() != 1 || id > recurrence.locals.size()) continue;
+        const ElementType stored = id == 0 ? value_.type : recurrence.locals[id - 1].type;
+        if (element.type() == computeType(stored)) known.push_back(element);
+      }
+      checkTyped(role, body, type, known);
+    };
+    checkOverSymbols(step.range.axis.extent(), ElementType::Index, symbols_);
+    checkPart("a count", step.range.count, ElementType::Index);
+    if (step.total) checkPart("a count", step.total->terms.count, ElementType::Index);
+    scope.push_back(step.range.axis);
+    expect(step.body.empty() != step.writes.empty(), "a step is neither a loop nor a phase");
+    for (const auto& inner : step.body) checkStep(recurrence, inner, scope);
+    if (const auto& total = step.total) {
+      scope.push_back(total->terms.axis);
+      checkPart("a term", total->term, total->term.type());
+      scope.back() = variable(0, total->term.type());
+    }
+    for (const auto& [element, value, mask] : step.writes) {
+      expect(element.op() == Op::Variable && element.indices().size() == 1, "a write has no array");
+      checkPart("an element", element, element.type());
+      checkPart("a value", value, element.type());
+      checkPart("a mask", mask, ElementType::Bool);
+    }
+  }
+
+  void checkCovers(const Exprs& axes) const {
+    expect(std::is_permutation(axes.begin(), axes.end(), axes_.begin(), axes_.end()),
+           "each of the value's axes needs exactly one role");
+  }
+
+  void checkInner(const Exprs& inner) const {
+    std::vector<int> ids;
+    for (const Expr& position : inner) {
+      expect(position.defined() && position.op() == Op::Axis, "an inner axis is not an Axis");
+      expect(position.id() >= axes_.size() && !std::count(ids.begin(), ids.end(), position.id()),
+             "an inner axis has the id of another axis");
+      ids.push_back(position.id());
+      checkOverSymbols(position.extent(), ElementType::Index, symbols_);
+    }
+  }
+
+  void checkBody(std::string_view role, const Expr& body, const Exprs& scope) const {
+    checkTyped(role, body, computeType(value_.type), scope);
+  }
+
+  void checkOperand(std::string_view role, const Expr& body, const Exprs& scope) const {
+    using enum ElementType;
+    const bool isByte =
+        body.defined() &&
+        ((body.type() == Int8 && value_.type == Int32) ||
+         (body.type() == UInt8 && (value_.type == Int32 || value_.type == Float32)));
+    checkTyped(role, body, isByte ? body.type() : computeType(value_.type), scope);
+  }
+
+  void checkTyped(std::string_view role, const Expr& body, ElementType type,
+                  const Exprs& scope) const {
+    if (!body.defined()) internalError("{} is missing", role);
+    if (body.type() != type) {
+      internalError("{} is {}, in a value of {}", role, nameOf(body.type()), nameOf(value_.type));
+    }
+    forEachNode(body, [&](const Expr& node) {
+      const bool isLocal = node.op() == Op::Axis || node.op() == Op::Variable;
+      if ((isLocal && !has(scope, node)) || (node.op() == Op::Symbol && !has(symbols_, node))) {
+        internalError("{} may not use {}: {}", role, toString(node), toString(body));
+      }
+      if (node.op() == Op::Load) checkLoad(node);
+    });
+  }
+
+  void checkLoad(const Expr& load) const {
+    if (load.id() < 0 || load.id() >= id_) internalError("{} is not earlier", toString(load));
+    const Value& source = graph_[load.id()];
+    if (load.indices().size() != source.shape.size() || load.type() != computeType(source.type)) {
+      internalError("{} of type {} reads {}{}", toString(load), nameOf(load.type()),
+                    nameOf(source.type), toString(source.shape));
+    }
+  }
+
+  const Graph& graph_;
+  ValueId id_;
+  const Value& value_;
+  const Exprs& symbols_;
+  Exprs axes_;
+};
+
+/// Checks the ports, and returns the symbols that the inputs bind.
+Exprs checkPorts(const Graph& graph) {
+  for (const auto* ports : {&graph.inputs, &graph.outputs}) {
+    for (const Port& port : *ports) {
+      if (port.value < 0 || port.value >= graph.values.size()) {
+        internalError("port \"{}\" has no value", port.name);
+      }
+    }
+  }
+  Exprs symbols;
+  for (const Port& port : graph.inputs) {
+    if (!std::holds_alternative<Input>(graph[port.value].definition)) {
+      internalError("input \"{}\" is not an Input", port.name);
+    }
+    for (const Expr& size : graph[port.value].shape) {
+      if (size.op() == Op::Symbol) {
+        symbols.push_back(size);
+      } else if (!size.integer()) {
+        internalError("input \"{}\" has the dimension {}", port.name, toString(size));
+      }
+    }
+  }
+  return symbols;
+}
+
+}  // namespace
+
+void verify(const Graph& graph) {
+  const Exprs symbols = checkPorts(graph);
+  for (const Requirement& requirement : graph.requirements) {
+    checkOverSymbols(requirement.condition, ElementType::Bool, symbols);
+  }
+  for (ValueId id = 0; id < graph.values.size(); ++id) {
+    try {
+      ValueChecker(graph, id, symbols).run();
+    } catch (const Error& error) {
+      const std::vector<std::string>& origins = graph[id].origins;
+      internalError("malformed graph: %{}{}: {}", id,
+                    origins.empty() ? "" : " (" + origins.back() + ")", error.what());
+    }
+  }
+}
+
+}  // namespace smalti::ops

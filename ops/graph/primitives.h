@@ -1,0 +1,181 @@
+#pragma once
+
+// The primitives in which every operator is written. Each defines one element of a value, as
+// expressions over the value's axes, `axesOf(shape)`, and over inner axes of its own, whose ids
+// follow on from those. A Load names another value of the graph.
+//
+//   softmax over the columns of %0 [rows,n], with i = axis(0, rows), j = axis(1, n):
+//     %1 [rows]   = Reduce Maximum over j of %0[i,j]
+//     %2 [rows,n] = Map exp(%0[i,j] - %1[i])
+//     %3 [rows]   = Reduce Sum over j of %2[i,j]
+//     %4 [rows,n] = Map %2[i,j] / %3[i]
+//
+// Expressions have the computeType() of what they define, but for byte factors: see float8.h.
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "ops/expr/expr.h"
+
+namespace smalti::ops {
+
+/// Elementwise operators, views, gathers, padding and concatenation.
+struct Map {
+  Expr body;
+};
+
+enum class Combiner : uint8_t { Sum, Product, Minimum, Maximum };
+
+/// What a reduction over no elements gives.
+Expr identityOf(Combiner combiner, ElementType type);
+/// A sum takes a `right` that is a product of floats in one multiply-add.
+Expr combine(Combiner combiner, const Expr& left, const Expr& right);
+
+/// Pooling, means and the statistics of norms. An arg-max is a Maximum and then a Minimum over
+/// the positions that hold it; such chains become one kernel.
+struct Reduce {
+  Combiner combiner;
+  Exprs inner;
+  Expr body;
+};
+
+/// bias + the sum over `depth` of left * right. Each of the value's axes is in exactly one of the
+/// first three lists, in increasing order.
+struct Contract {
+  Exprs batch;
+  Exprs rows;
+  Exprs columns;
+  Exprs depth;
+  Expr left;   ///< Over batch, rows and depth
+  Expr right;  ///< Over batch, columns and depth
+  Expr bias;   ///< Over columns; may be the constant zero
+};
+
+/// How a filter slides along one spatial dimension: output position p and tap t read the input at
+/// p * stride + t * dilation - padding, and zero outside it.
+struct Window {
+  Expr output;  ///< The value's axis
+  Expr input;   ///< An inner axis, whose extent is the input's size
+  Expr tap;     ///< An inner axis, whose extent is the filter's size
+  int64_t stride = 1;
+  int64_t dilation = 1;
+  Expr padding;  ///< Before the first element; over symbols alone
+};
+
+/// A convolution, whose value has the axes [batch, feature, windows...]. Feature f belongs to
+/// group g = f / (features / groups) and reads the channels from g * groupChannel.extent() on.
+struct Conv {
+  Expr batch;
+  Expr feature;
+  std::vector<Window> windows;
+  int64_t groups = 1;
+  Expr channel;       ///< An inner axis over all the input's channels
+  Expr groupChannel;  ///< An inner axis over one group's channels
+  Expr input;         ///< Over batch, channel and each window's input
+  Expr weight;        ///< Over feature, groupChannel and each window's tap
+  Expr bias;          ///< Over feature; may be the constant zero
+};
+
+/// The sum over `key` of softmax(score) * values. The value's axes are `batch`, `query` and
+/// `feature`, in any order.
+struct Attention {
+  Exprs batch;
+  Expr query;
+  Expr feature;
+  Expr key;      ///< An inner axis
+  Expr depth;    ///< An inner axis
+  Expr queries;  ///< Over batch, query and depth
+  Expr keys;     ///< Over batch, key and depth
+  Expr values;   ///< Over batch, key and feature
+  Expr product;  ///< A Variable that stands for the sum over depth of queries * keys
+  Expr score;    ///< Over batch, query, key and product: the scale, masks and biases
+  /// A row whose softmax is NaN, as when every score is minus infinity, has weights of zero.
+  bool zeroUndefinedRows = false;
+  /// So has a row where this is true, over batch and query. Zero times a NaN is still NaN.
+  Expr hidden = boolean(false);
+
+  bool mayZeroRows() const { return zeroUndefinedRows || !isTrue(!hidden); }
+  /// Whether a row's weights are zero, given their sum before they were normalised.
+  Expr isZeroed(const Expr& total) const;
+};
+
+/// The combination of `body` at every position up to and including this one along an axis.
+struct Scan {
+  Combiner combiner;
+  Expr along;  ///< One of the value's axes
+  Expr body;
+};
+
+/// Along the value's last axis, the first Int32 positions of `candidate` in the order of their
+/// keys. Equal keys keep their order.
+struct Sort {
+  Expr candidate;  ///< An inner axis, no shorter than the last
+  Expr key;        ///< A UInt32, over the value's other axes and `candidate`
+};
+
+/// `initial`, with each update in turn combined with the slice at its place, or replacing it. The
+/// value's axes are `batch`, then those that `place` counts in row-major order, then `slice`.
+struct Scatter {
+  Exprs batch;
+  Exprs slice;
+  Expr update;   ///< An inner axis
+  Expr initial;  ///< Over the value's axes
+  Expr place;    ///< An Index that is in range, over batch and update
+  Expr element;  ///< Over batch, update and slice
+  std::optional<Combiner> combiner;
+  bool ordered = false;  ///< A promise that no update's place is below that of the one before
+};
+
+/// State that independent tasks carry through steps, one after another; see recurrence.h. The state
+/// is in flat arrays, whose elements are Variables with an offset: Variable 0 is the value itself,
+/// in row-major order, and Variable k + 1 is `locals[k]`. An element is undefined until it is
+/// written, and no task touches one that another writes. Axis ids are unrelated to the value's.
+struct Recurrence {
+  /// The first `count` positions of an axis. The count may depend on data and on the state.
+  struct Range {
+    Expr axis;
+    Expr count;
+  };
+  /// A reduction at each point of a phase, whose result is the Variable without indices.
+  struct Total {
+    Combiner combiner;
+    Range terms;  ///< The same at every point
+    Expr term;
+  };
+  /// All three are evaluated whatever the mask; only the element's offset may then be out of range.
+  struct Write {
+    Expr element;
+    Expr value;
+    Expr mask;
+  };
+  /// A loop, which runs `body` at each position in turn; or, without a body, a phase, whose points
+  /// run in any order. A point reads before it writes, and touches no element that another writes.
+  struct Step {
+    Range range;
+    std::vector<Step> body;
+    std::optional<Total> total;
+    std::vector<Write> writes;
+  };
+  /// Private to a task.
+  struct Local {
+    ElementType type;
+    Expr elements;
+  };
+
+  Exprs tasks;
+  std::vector<Local> locals;
+  std::vector<Step> steps;
+};
+
+struct CustomCall;
+
+/// One output of a user's operator; see custom.h. The others have the same call and operands.
+struct Custom {
+  std::shared_ptr<const CustomCall> call;
+  int output = 0;
+  /// An element of each of the call's operands, over the axesOf() that operand's shape.
+  Exprs operands;
+};
+
+}  // namespace smalti::ops

@@ -1,0 +1,37 @@
+#pragma once
+
+// How the interpreter computes each primitive but Map, which is `tabulate`.
+
+#include <functional>
+
+#include "ops/reference/interpreter.h"
+
+namespace smalti::ops {
+
+Tensor compute(const Value& value, const Reduce& reduce, const TensorSource& source,
+               const SymbolValues& symbols);
+Tensor compute(const Value& value, const Contract& contract, const TensorSource& source,
+               const SymbolValues& symbols);
+Tensor compute(const Value& value, const Conv& conv, const TensorSource& source,
+               const SymbolValues& symbols);
+Tensor compute(const Value& value, const Attention& attention, const TensorSource& source,
+               const SymbolValues& symbols);
+Tensor compute(const Value& value, const Scan& scan, const TensorSource& source,
+               const SymbolValues& symbols);
+Tensor compute(const Value& value, const Sort& sort, const TensorSource& source,
+               const SymbolValues& symbols);
+Tensor compute(const Value& value, const Scatter& it, const TensorSource& source,
+               const SymbolValues& symbols);
+Tensor compute(const Value& value, const Recurrence& recurrence, const TensorSource& source,
+               const SymbolValues& symbols);
+Tensor compute(const Value& value, const Custom& custom, const TensorSource& source,
+               const SymbolValues& symbols);
+
+/// [batch,rows,depth] times [batch,columns,depth], of Float32, Float64 or Int64.
+Tensor multiplyMatrices(const Tensor& left, const Tensor& right);
+
+/// Calls `work` on ranges that cover [0, count): from several threads if `cost`, the total in
+/// nanoseconds or so, repays starting them.
+void inParallel(int64_t count, double cost, const std::function<void(int64_t, int64_t)>& work);
+
+}  // namespace smalti::ops

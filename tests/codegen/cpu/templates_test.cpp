@@ -1,0 +1,355 @@
+// The CPU's schedules against the interpreter, for each instruction set.
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+#include <sstream>
+
+#include "codegen/templates/generate.h"
+#include "tests/codegen/cpu/host_run.h"
+#include "tests/codegen/cpu/layers.h"
+
+namespace smalti::testing {
+namespace {
+
+using enum ElementType;
+
+struct Case {
+  const char* name;
+  Kernel kernel;
+  /// The programs are made for the first, and run at each.
+  std::vector<SymbolValues> sizes = {{}};
+};
+
+template <class Layer>
+Case make(const char* name, const Layer& layer, std::vector<SymbolValues> sizes = {{}}) {
+  return {name, kernelOf(layer), std::move(sizes)};
+}
+
+/// With an activation, which takes another way out of the registers.
+Case activated(Case plain) {
+  Expr& value = plain.kernel.outputs[0].value;
+  value = value * apply(Op::Tanh, {value});
+  return plain;
+}
+
+Case inBFloat(Case plain) {
+  plain.kernel.operandType = BFloat16;
+  return plain;
+}
+
+template <class Layer>
+Case inBytes(const char* name, Layer layer, const Quantisation& quantisation,
+             std::vector<SymbolValues> sizes = {{}}) {
+  layer.type = Int32;
+  return {name, quantised(kernelOf(layer), quantisation), std::move(sizes)};
+}
+
+std::vector<Case> cases() {
+  using M = MatmulLayer;
+  using C = ConvLayer;
+  using A = AttentionLayer;
+  const Expr m = symbol("m");
+  const Expr n = symbol("n");
+  const std::vector<SymbolValues> sizes{
+      {{"m", 37}, {"n", 21}}, {{"m", 1}, {"n", 1}}, {{"m", 16}, {"n", 5}}};
+  return {
+      make("matmul_ragged", M{77, 51, 45}),
+      activated(make("matmul_activated", M{m, 51, 45}, sizes)),
+      activated(make("depthwise_activated",
+                     C{.image = {5, 24}, .channels = 11, .features = 11, .groups = 11})),
+      make("matmul_wide", M{13, 333, 1030}),
+      make("matmul_tall", M{1001, 24, 3}),
+      make("matmul_scalar", M{1, 1, 1}),
+      make("matmul_no_depth", M{5, 9, 0}),
+      make("matmul_batched_weights", M{.rows = 9, .columns = 17, .depth = 12, .batch = 3}),
+      make("matmul_two_inputs", M{31, 50, 19, 2, false}),
+      make("matmul_one_row", M{1, 50, 19, 2, false}),
+      make("matmul_deep_vector", M{3, 1, 300001, 1, false}),
+      make("matmul_transposed", M{31, 50, 19, 2, false, true}),
+      make("matmul_symbolic_rows", M{m * n, 40, 33}, sizes),
+      make("matmul_symbolic", M{m, n, m + n, n, false}, sizes),
+      make("matmul_int32", M{.rows = 14, .columns = 19, .depth = 23, .type = Int32}),
+      make("matmul_int64", M{7, 9, 11, 1, false, false, Int64}),
+      make("matmul_float16", M{.rows = 14, .columns = 19, .depth = 23, .type = Float16}),
+      make("matmul_float64", M{.rows = 14, .columns = 19, .depth = 23, .type = Float64}),
+      make("conv_winograd", C{.image = {9, 14}, .channels = 19, .features = 43, .batch = 2}),
+      make("conv_winograd_unpadded", C{{10, 6}, 32, 48, 3, 1, 0}),
+      make("conv_winograd_symbolic", C{.image = {m, n}, .channels = 16, .features = 16}, sizes),
+      make("conv_strided", C{.image = {15, 12}, .channels = 21, .features = 30, .stride = 2}),
+      make("conv_pointwise",
+           C{.image = {7, 9}, .channels = 21, .features = 30, .taps = 1, .stride = 2, .batch = 2}),
+      make("conv_padded_pointwise", C{{5, 4}, 9, 10, 1, 1, 2}),
+      make("conv_stem", C{.image = {23, 30},
+                          .channels = 3,
+                          .features = 20,
+                          .taps = 7,
+                          .stride = 2,
+                          .channelsLast = false}),
+      make("conv_planar", C{.image = {6, 7}, .channels = 18, .features = 5, .channelsLast = false}),
+      make("conv_dilated", C{.image = {11, 9}, .channels = 5, .features = 9, .dilation = 2}),
+      make("conv_grouped", C{.image = {6, 7}, .channels = 12, .features = 30, .groups = 3}),
+      make("conv_multiplier", C{.image = {6, 7}, .channels = 4, .features = 8, .groups = 4}),
+      make("conv_1d", C{.image = {m}, .channels = 10, .features = 17, .taps = 5, .batch = n},
+           sizes),
+      make("conv_3d", C{.image = {4, 5, 6}, .channels = 6, .features = 9}),
+      make("conv_weight_input",
+           C{.image = {m, n}, .channels = 3, .features = 19, .constantWeights = false}, sizes),
+      make("conv_int32", C{.image = {5, 6}, .channels = 3, .features = 9, .type = Int32}),
+      make("depthwise", C{.image = {13, 15}, .channels = 83, .features = 83, .groups = 83}),
+      make("depthwise_symbolic",
+           C{.image = {m, n}, .channels = 24, .features = 24, .taps = 5, .stride = 2, .groups = 24},
+           sizes),
+      make("depthwise_1d", C{.image = {50},
+                             .channels = 3,
+                             .features = 3,
+                             .taps = 9,
+                             .groups = 3,
+                             .channelsLast = false,
+                             .constantWeights = false}),
+      make("depthwise_planar",
+           C{.image = {m, n}, .channels = 83, .features = 83, .groups = 83, .channelsLast = false},
+           sizes),
+      make("depthwise_dilated", C{.image = {3, 4, 40},
+                                  .channels = 16,
+                                  .features = 16,
+                                  .padding = 2,
+                                  .dilation = 2,
+                                  .groups = 16}),
+      make("depthwise_long",
+           C{.image = {30 * m}, .channels = 9, .features = 9, .taps = 9, .stride = 3, .groups = 9},
+           sizes),
+      inBFloat(make("bfloat_matmul", M{77, 51, 141})),
+      inBFloat(activated(make("bfloat_activated", M{m, 64, 45}, sizes))),
+      inBFloat(make("bfloat_two_rows", M{2, 40, 64})),
+      inBFloat(make("bfloat_conv",
+                    C{.image = {9, 7}, .channels = 19, .features = 33, .stride = 2, .batch = 2})),
+      inBFloat(make("bfloat_stem",
+                    C{.image = {m, n}, .channels = 3, .features = 8, .channelsLast = false},
+                    sizes)),
+      make("bfloat_stored", M{.rows = 14, .columns = 19, .depth = 23, .type = BFloat16}),
+      inBytes("bytes_matmul", M{m, 51, 141}, {}, sizes),
+      inBytes("bytes_seven_bits", M{4, 24, 300}, {.rightLimit = 64}),
+      inBytes("bytes_past_seven_bits", M{4, 24, 300}, {.rightLimit = 65}),
+      inBytes("bytes_one_row", M{1, 4, 67}, {.leftZero = 0}),
+      inBytes("bytes_signed", M{35, 32, 64}, {Int8, -3, UInt8, 128}),
+      inBytes("bytes_uneven_weights", M{9, 19, 35}, {UInt8, {}, UInt8, {}}),
+      inBytes("bytes_conv", C{.image = {9, 7}, .channels = 19, .features = 33}, {Int8, {}}),
+      inBytes("bytes_winograd_uneven", C{.image = {m, n}, .channels = 32, .features = 16},
+              {UInt8, {}, UInt8, {}}, sizes),
+      make("attention_ragged", A{23, 45, 20}),
+      make("attention_one_query", A{1, 600, 64}),
+      make("attention_one_ragged_query", A{1, m, 21}, sizes),
+      make("attention_symbolic", A{m, 20 * n, 32}, sizes),
+      make("attention_undefined_rows", A{11, 900, 8, 1, -INFINITY}),
+      make("attention_zeroed_rows", A{11, 900, 8, 1, -INFINITY, true}),
+      make("attention_zeroed_nans", A{11, 30, 8, 1, NAN, true}),
+      make("attention_lowest_rows", A{11, 900, 8, 1, -FLT_MAX}),
+      make("attention_float64", A{.queries = 7, .keys = 9, .depth = 5, .type = Float64}),
+  };
+}
+
+/// Of the largest error, relative to the largest element.
+double toleranceOf(ElementType type) {
+  return type == Float32    ? 4e-6
+         : type == Float16  ? 1e-3
+         : type == BFloat16 ? 8e-3
+         : type == Float64  ? 1e-13
+                            : 0;
+}
+
+void expectClose(const Tensor& actual, const std::vector<double>& expected) {
+  double largest = 0;
+  for (const double value : expected) {
+    if (std::isfinite(value)) largest = std::max(largest, std::abs(value));
+  }
+  for (size_t i = 0; i < expected.size(); ++i) {
+    if (std::isnan(expected[i]) && std::isnan(actual.realAt(i))) continue;
+    if (actual.realAt(i) == expected[i]) continue;
+    ASSERT_NEAR(actual.realAt(i), expected[i], largest * toleranceOf(actual.type())) << "at " << i;
+  }
+}
+
+class Templates : public ::testing::TestWithParam<Case> {};
+
+TEST_P(Templates, MatchTheInterpreter) {
+  const auto& [name, kernel, sizes] = GetParam();
+  std::vector<std::pair<Target, Target>> plannedAndRun;
+  for (const Target& target : runnableTargets()) plannedAndRun.emplace_back(target, target);
+  // The schedules for AVX-512 and AMX are checked even where only plainer instructions can run
+  // them.
+  const Target best = plannedAndRun.back().second;
+  if (best.vectorBytes < 64) plannedAndRun.emplace_back(namedTarget("x86-64-v4"), best);
+  plannedAndRun[1].first.processors = 1;
+  if (std::ranges::any_of(
+          kernel.buffers,
+          [](const Buffer& it) { return it.type == BFloat16 || bytesOf(it.type) == 1; }) ||
+      kernel.operandType == BFloat16) {
+    Target withoutTiles = namedTarget("sapphirerapids");
+    withoutTiles.byteDots = withoutTiles.bfloatDots = DotUnit::Vector;
+    plannedAndRun.emplace_back(withoutTiles, best);
+    plannedAndRun.emplace_back(laterArmTarget(), laterArmTarget());
+    if (best.bfloatDots == DotUnit::None)
+      plannedAndRun.emplace_back(namedTarget("sapphirerapids"), best);
+  }
+  if (kernel.operandType == BFloat16) {
+    std::erase_if(plannedAndRun,
+                  [](const auto& it) { return it.first.bfloatDots == DotUnit::None; });
+  }
+  for (const auto& [planned, target] : plannedAndRun) {
+    for (const auto& candidate : candidates(kernel, planned, sizes.front())) {
+      const Program program = candidate();
+      SCOPED_TRACE(program.name + " for " + planned.processor);
+      for (const SymbolValues& actual : sizes) {
+        const std::vector<Tensor> buffers = buffersFor(kernel, actual);
+        EXPECT_EQ(HostRun(program, target, buffers, actual).run(), Fault::None);
+        expectClose(buffers.back(), expectedOutput(kernel, buffers, actual));
+      }
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Cpu, Templates, ::testing::ValuesIn(cases()),
+                         [](const auto& info) { return info.param.name; });
+
+/// For each candidate on the widest target that runs here.
+void expectInterpreters(const Kernel& kernel, const std::function<void(std::vector<Tensor>&)>& edit,
+                        const Target& planned = runnableTargets().back()) {
+  const SymbolValues sizes;
+  for (const auto& candidate : candidates(kernel, planned, sizes)) {
+    const Program program = candidate();
+    SCOPED_TRACE(program.name);
+    std::vector<Tensor> buffers = buffersFor(kernel, sizes);
+    edit(buffers);
+    EXPECT_EQ(HostRun(program, runnableTargets().back(), buffers, sizes).run(), Fault::None);
+    expectClose(buffers.back(), expectedOutput(kernel, buffers, sizes));
+  }
+}
+
+TEST(Tasks, CoverAProductOnAnyNumberOfThreads) {
+  // Deep enough for a piece to be one panel or one tile of rows, of which the last block has fewer.
+  for (const MatmulLayer& layer : {MatmulLayer{24, 16 * 23, 2100}, {6 * 23, 16, 2100}}) {
+    Target target = runnableTargets().back();
+    for (target.processors = 2; target.processors <= 32; target.processors *= 2)
+      expectInterpreters(kernelOf(layer), [](std::vector<Tensor>&) {}, target);
+  }
+}
+
+TEST(Winograd, KeepsInfinitiesAndNansToTheOutputsThatReadThem) {
+  constexpr int width = 14, channels = 19;
+  const ConvLayer layer{.image = {13, width}, .channels = channels, .features = 43};
+  expectInterpreters(kernelOf(layer), [&](std::vector<Tensor>& buffers) {
+    const auto set = [&](int y, int x, int channel, double value) {
+      buffers[0].set((y * width + x) * channels + channel, value);
+    };
+    set(0, 0, 0, NAN);
+    set(5, 6, 18, INFINITY);
+    set(5, 7, 3, -INFINITY);
+    set(3, 11, 9, INFINITY);
+    set(12, 13, 7, NAN);
+  });
+}
+
+TEST(Winograd, IsExactForTheLargestSumsOfBytes) {
+  // The most channels that it takes, and one more.
+  for (const auto& [channels, count] : {std::pair{1827, 3}, {1828, 1}}) {
+    const ConvLayer layer{.image = {4, 4}, .channels = channels, .features = 16, .type = Int32};
+    const Kernel kernel = quantised(kernelOf(layer), {.leftZero = 0});
+    Target target = runnableTargets().back();
+    target.byteDots = DotUnit::None;
+    const SymbolValues sizes;
+    ASSERT_EQ(candidates(kernel, target, sizes).size(), count);
+    const auto toEnds = [](std::vector<Tensor>& buffers) {
+      std::ranges::fill(buffers[0].as<uint8_t>(), 255);
+      std::ranges::fill(buffers[1].as<int8_t>(), -128);
+    };
+    expectInterpreters(kernel, toEnds, target);
+  }
+}
+
+/// The basic blocks of `assembly` that branch to their own start.
+std::vector<std::string> innermostLoops(const std::string& assembly) {
+  std::vector<std::string> loops;
+  std::istringstream lines(assembly);
+  std::string label = "none";
+  std::string body;
+  for (std::string line; std::getline(lines, line);) {
+    if (line.starts_with(".LBB")) {
+      label = line.substr(0, line.find(':'));
+      body.clear();
+    }
+    body += line + "\n";
+    if (line.starts_with("\tj") && line.ends_with(label)) loops.push_back(body);
+  }
+  return loops;
+}
+
+int occurrences(const std::string& text, const std::string& part) {
+  int count = 0;
+  for (size_t at = text.find(part); at != std::string::npos; at = text.find(part, at + 1)) ++count;
+  return count;
+}
+
+TEST(MicroKernels, StayInRegisters) {
+  const SymbolValues sizes{{"n", 128}};
+  const Kernel kernels[] = {
+      kernelOf(MatmulLayer{symbol("n"), 768, 768}),
+      kernelOf(MatmulLayer{196, 256, 1024}),
+      kernelOf(ConvLayer{.image = {28, 28}, .channels = 128, .features = 256, .stride = 2}),
+      kernelOf(ConvLayer{.image = {28, 28}, .channels = 128, .features = 128}),
+      kernelOf(AttentionLayer{128, 128, 64}),
+  };
+  for (const auto& [name, fullWidth] : {std::pair{"x86-64-v3", "%ymm"}, {"x86-64-v4", "%zmm"}}) {
+    const Target target = namedTarget(name);
+    for (const Kernel& kernel : kernels) {
+      const Program program = candidates(kernel, target, sizes).front()();
+      int microKernels = 0;
+      for (const std::string& loop : innermostLoops(compile(program, target, CodeForm::Assembly))) {
+        // Transforms and exponentials multiply and add too, but do much else.
+        if (occurrences(loop, "vfmadd") < 32 || occurrences(loop, "vaddps") > 0 ||
+            occurrences(loop, "vfmadd") * 5 < occurrences(loop, "\n") * 2) {
+          continue;
+        }
+        ++microKernels;
+        EXPECT_EQ(occurrences(loop, "(%rsp)"), 0) << program.name << " on " << name << "\n" << loop;
+        EXPECT_GT(occurrences(loop, fullWidth), 0);
+      }
+      EXPECT_GT(microKernels, 0) << program.name << " on " << name;
+    }
+  }
+}
+
+TEST(MicroKernels, UseEachTargetsDotProducts) {
+  Kernel bfloats = kernelOf(MatmulLayer{128, 256, 512});
+  bfloats.operandType = BFloat16;
+  const MatmulLayer layer{.rows = 128, .columns = 256, .depth = 512, .type = Int32};
+  const Kernel bytes = quantised(kernelOf(layer), {});
+  const Kernel sevenBits = quantised(kernelOf(layer), {.rightLimit = 64});
+  Target withoutTiles = namedTarget("sapphirerapids");
+  withoutTiles.byteDots = withoutTiles.bfloatDots = DotUnit::Vector;
+  const std::tuple<const Kernel&, Target, const char*> expectations[] = {
+      {bfloats, namedTarget("sapphirerapids"), "tdpbf16ps"},
+      {bfloats, withoutTiles, "vdpbf16ps"},
+      {bfloats, laterArmTarget(), "bfdot"},
+      {bytes, namedTarget("sapphirerapids"), "tdpbusd"},
+      {bytes, withoutTiles, "vpdpbusd"},
+      {bytes, namedTarget("x86-64-v3"), "vpmaddwd"},
+      {sevenBits, namedTarget("x86-64-v3"), "vpmaddubsw"},
+      {bytes, laterArmTarget(), "sdot"}};
+  const SymbolValues sizes;
+  for (const auto& [kernel, target, instruction] : expectations) {
+    const std::string assembly =
+        compile(candidates(kernel, target, sizes).front()(), target, CodeForm::Assembly);
+    EXPECT_GT(occurrences(assembly, instruction), 0) << instruction;
+    for (const std::string& loop : innermostLoops(assembly)) {
+      if (occurrences(loop, instruction) > 0) {
+        EXPECT_EQ(occurrences(loop, "(%rsp)"), 0) << loop;
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace smalti::testing

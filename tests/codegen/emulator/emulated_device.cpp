@@ -1,0 +1,122 @@
+#include "tests/codegen/emulator/emulated_device.h"
+
+#include <atomic>
+#include <filesystem>
+#include <fstream>
+
+#include "codegen/backends/compile.h"
+#include "engine/devices/cpu/host_device.h"
+#include "ops/support/error.h"
+#include "tests/codegen/emulator/emulator.h"
+
+namespace smalti::emulator {
+namespace {
+
+template <class Element>
+std::vector<Element> reversed(const std::vector<Element>& elements) {
+  return {elements.rbegin(), elements.rend()};
+}
+
+TensorMapDescriptor encode(const engine::Launch& launch, const engine::BoundTensorMap& map) {
+  TensorMapDescriptor descriptor{.base = reinterpret_cast<const void*>(launch.addressOf(map)),
+                                 .elementBytes = ops::bytesOf(map.type),
+                                 .extents = reversed(map.extents),
+                                 .strideBytes = reversed(map.strides),
+                                 .swizzleBytes = map.swizzleBytes,
+                                 .box = reversed(map.box),
+                                 .lowerCorner = reversed(map.lowerCorner),
+                                 .upperCorner = reversed(map.upperCorner),
+                                 .windowStrides = reversed(map.windowStrides),
+                                 .rounds = map.rounds};
+  for (int64_t& stride : descriptor.strideBytes) stride *= descriptor.elementBytes;
+  return descriptor;
+}
+
+class EmulatedFunction : public engine::Function {
+ public:
+  EmulatedFunction(std::string_view ir, const codegen::Program& program)
+      : name_(program.name), ir_(ir), kernel_(ir_) {
+    const codegen::Signature signature = signatureOf(program);
+    for (const int buffer : signature.buffers) {
+      constant_.push_back(program.buffers[buffer].constant);
+    }
+    faults_ = signature.faults;
+  }
+
+  void run(const engine::Launch& launch, const codegen::Target& target, uint64_t seed) const {
+    Launch emulated{.blocks = launch.blocks,
+                    .threads = launch.threads,
+                    .warpThreads = target.warpThreads,
+                    .cluster = launch.cluster,
+                    .sharedBytes = launch.localBytes,
+                    .dependent = target.dependentLaunch,
+                    .seed = seed};
+    auto word = launch.words.begin();
+    for (size_t buffer = 0; buffer < constant_.size(); ++buffer) {
+      emulated.buffers.push_back(
+          {reinterpret_cast<void*>(*word++), launch.bufferBytes.at(buffer), constant_[buffer]});
+    }
+    if (faults_) emulated.buffers.push_back({reinterpret_cast<void*>(*word++), sizeof(uint32_t)});
+    emulated.integers.assign(word, launch.words.end());
+    for (const engine::BoundTensorMap& map : launch.tensorMaps) {
+      emulated.tensorMaps.push_back(encode(launch, map));
+    }
+    try {
+      kernel_.run(emulated);
+    } catch (const ops::Error& error) {
+      ops::internalError("{}\n  in {}", error.what(), saveIr());
+    }
+  }
+
+ private:
+  std::string saveIr() const {
+    const std::filesystem::path path =
+        std::filesystem::temp_directory_path() /
+        fmt::format("{}-{:08x}.ll", name_, static_cast<uint32_t>(std::hash<std::string>()(ir_)));
+    std::ofstream(path) << ir_;
+    return path;
+  }
+
+  std::string name_;
+  std::string ir_;
+  EmulatedKernel kernel_;
+  std::vector<bool> constant_;
+  bool faults_ = false;
+};
+
+class EmulatedGpu : public engine::HostDevice {
+ public:
+  explicit EmulatedGpu(codegen::Target target) : target_(std::move(target)) {}
+
+  std::string name() const override { return "emulated " + target_.processor; }
+  const codegen::Target& target() const override { return target_; }
+  /// So that inputs and outputs take the way that they take to a real GPU.
+  bool usesHostMemory() const override { return false; }
+
+  engine::CompiledCode compile(const codegen::Program& program) const override {
+    return {codegen::compile(program, target_, codegen::CodeForm::LlvmIr)};
+  }
+
+  std::shared_ptr<const engine::Function> load(std::string_view code,
+                                               const codegen::Program& program) const override {
+    return std::make_shared<EmulatedFunction>(code, program);
+  }
+
+  void run(std::span<const engine::Launch> launches) const override {
+    for (const engine::Launch& launch : launches) {
+      static_cast<const EmulatedFunction&>(*launch.function).run(launch, target_, nextSeed_++);
+    }
+  }
+
+ private:
+  codegen::Target target_;
+  mutable std::atomic<uint64_t> nextSeed_ = 0;
+};
+
+}  // namespace
+
+std::shared_ptr<const engine::Device> openEmulatedGpu(const codegen::Target& target) {
+  return std::make_shared<EmulatedGpu>(target);
+}
+
+}  // namespace smalti::emulator

@@ -1,0 +1,356 @@
+#include "tests/codegen/kernels/cases.h"
+
+#include <fmt/core.h>
+
+#include "ops/library/ordering/ordering.h"
+#include "tests/codegen/kernels/layer_text.h"
+#include "tests/support/models.h"
+
+namespace smalti::tests {
+namespace {
+
+constexpr Text same = "pads = [1,1,1,1]";
+
+std::vector<Case> mapCases() {
+  return {
+      {"map_chain",
+       model("float[5,1027] a, float[5,1027] b",
+             "s = Add(a, b) t = Tanh(s) e = Erf(a) g = Sigmoid(b) m = Mul(t, e) y = Sub(m, g)")},
+      {"map_functions",
+       model("float[4,256] x",
+             "e = Exp(x) r = Sqrt(e) l = Log(r) p = Pow(e, x) s = Sin(x) c = Cos(l) "
+             "d = Div(s, e) y = Sum(l, p, c, d)")},
+      {"map_whole_quotients", R"((int32[4,64] i, int32[4,64] j) => (float16[] y) <float k = {41}> {
+          a = Cast<to = 1>(i) c = Cast<to = 1>(j) b = Add(c, k) p = Mul(a, b) q = Div(p, b)
+          f = Floor(q) u = Ceil(q) t = Cast<to = 6>(q) r = Cast<to = 1>(t) s = Sum(f, u, r)
+          y = Cast<to = 10>(s) })"},
+      {"map_broadcast",
+       model("float[3,1,40] a, float[7,1] b, float[40] C", "m = Mul(a, b) y = Add(m, C)")},
+      {"map_scalar", model("float[1] x", "y = Neg(x)")},
+      {"map_types", R"((int64[3,50] i, uint8[3,50] u, float16[3,50] h, bool[50] c)
+          => (int32[] sum, bool[] less, float16[] picked) {
+          a = Cast<to = 6>(i) b = Cast<to = 6>(u) sum = Add(a, b) less = Less(a, b)
+          n = Cast<to = 10>(u) picked = Where(c, h, n) })"},
+      {"map_transpose", model("float[67,130] x", "y = Transpose(x)")},
+      {"map_permute", model("float[2,9,4,16] x", "t = Transpose<perm = [0,2,1,3]>(x) y = Relu(t)")},
+      {"map_gather", model("int64[3,11] ids, float[8,72] Table", "y = Gather(Table, ids)")},
+      {"map_concat",
+       model("float[3,5,8] a, float[3,1,8] b, float[3,14,8] c", "y = Concat<axis = 1>(a, b, c)")},
+      {"map_concat_inner", model("float[9,13] a, float[9,24] b", "y = Concat<axis = 1>(a, b)")},
+      {"map_slice_pad",
+       model("float[10,37] x", "s = Slice(x, starts, ends, axes, steps) y = Pad(s, pads)",
+             "int64[2] starts = {1,3}, int64[2] ends = {9,35}, int64[2] axes = {0,1}, "
+             "int64[2] steps = {2,1}, int64[4] pads = {1,2,0,3}")},
+      {"map_symbolic",
+       model("float[n,m] a, float[m] b", "y = Add(a, b)"),
+       {{{"n", 1}, {"m", 1}}, {{"n", 13}, {"m", 101}}}},
+  };
+}
+
+std::vector<Case> reduceCases() {
+  const auto over = [](Text shape, Text reduction, int axis) {
+    return model(fmt::format("float[{}] x", shape), fmt::format("y = {}(x, axes)", reduction),
+                 fmt::format("int64[1] axes = {{{}}}", axis));
+  };
+  return {
+      {"reduce_rows", over("37,300", "ReduceSum", 1)},
+      {"reduce_short_rows", over("301,3", "ReduceMin", 1)},
+      {"reduce_columns", over("130,72", "ReduceMax", 0)},
+      {"reduce_middle", over("3,50,17", "ReduceMean", 1)},
+      {"reduce_all", model("float[7,3001] x", "a = Abs(x) y = ReduceSum(a)")},
+      {"reduce_argmax", "(float[9,1000] x) => (int64[] y) { y = ArgMax<axis = 1>(x) }"},
+      {"reduce_softmax", model("float[21,197] x", "y = Softmax(x)")},
+      {"reduce_long_softmax", model("float[2,20011] x", "y = Softmax(x)")},
+      {"reduce_layer_norm", layerNorm("19", 768)},
+      {"reduce_odd_layer_norm", layerNorm("2,5", 50)},
+      {"reduce_max_pool",
+       model("float[2,24,13,11] x",
+             "y = MaxPool<kernel_shape = [3,3], strides = [2,2], pads = [1,1,1,1]>(x)")},
+      {"reduce_average_pool",
+       model("float[1,5,9,10] x", "y = AveragePool<kernel_shape = [3,2], pads = [1,0,1,1]>(x)")},
+      {"reduce_global_pool", model("float[2,40,7,7] x", "y = GlobalAveragePool(x)")},
+      {"reduce_symbolic",
+       model("float[n,m] x", "y = Softmax(x)"),
+       {{{"n", 3}, {"m", 1}}, {{"n", 10}, {"m", 333}}}},
+  };
+}
+
+std::vector<Case> matmulCases() {
+  return {
+      {"matmul_whole_tiles", dense("256", 128, 256)},
+      {"matmul_many_tiles", dense("700", 72, 392, "Relu")},
+      {"matmul_large_tiles", denseResidual("600", 520, 500)},
+      {"matmul_large_inputs", product("390,576", "576,264")},
+      {"matmul_deep_split", dense("70", 1536, 192)},
+      {"matmul_scaled_input", model("float[3,100,136] x, float[3,1,136] gate, float[136,160] W",
+                                    "g = Mul(x, gate) y = MatMul(g, W)")},
+      {"matmul_sparse", sparse("n", 1544, 440), {{{"n", 200}}}},
+      {"matmul_odd", dense("77", 45, 51)},
+      {"matmul_integers", "(int32[20,256] a, int32[256,40] b) => (int32[] y) { y = MatMul(a, b) }"},
+      {"matmul_wrapping_bytes", R"((uint8[20,64] a, uint8[64,40] b) => (uint8[] y)
+           { y = Einsum<equation = "ik,kj->ij">(a, b) })"},
+      {"matmul_float64",
+       "(double[70,136] a, double[136,72] b) => (double[] y) { y = MatMul(a, b) }"},
+      {"matmul_one_row", dense("1", 512, 200)},
+      {"matmul_one_column", dense("90", 64, 1)},
+      {"matmul_long_depth", dense("40", 3080, 96)},
+      {"matmul_gelu", dense("2,65", 192, 136, "Gelu")},
+      {"matmul_residual", denseResidual("130", 320, 128)},
+      {"matmul_chain", model("float[150,64] x, float[64,328] Up, float[328,72] Down",
+                             "u = MatMul(x, Up) r = Relu(u) y = MatMul(r, Down)")},
+      {"matmul_two_inputs", product("100,136", "136,88")},
+      {"matmul_batched", product("2,3,33,40", "2,3,40,72")},
+      {"matmul_broadcast_batch", product("3,1,20,19", "2,19,7")},
+      {"matmul_transposed", model("float[80,70] a, float[56,80] b, float[56] C",
+                                  "y = Gemm<transA = 1, transB = 1, alpha = 0.5>(a, b, C)")},
+      {"matmul_transposed_result", model("float[2,50,64] x, float[64,48] W",
+                                         "p = MatMul(x, W) y = Transpose<perm = [0,2,1]>(p)")},
+      {"matmul_float16", R"((float16[140,200] a, float16[200,136] b, float16[136,72] W)
+          => (float16[] y) { p = MatMul(a, b) y = MatMul(p, W) })"},
+      {"matmul_symbolic_rows",
+       denseResidual("n,m", 96, 80),
+       {{{"n", 1}, {"m", 3}}, {{"n", 3}, {"m", 67}}}},
+      {"matmul_symbolic_depth",
+       product("24,k", "k,n"),
+       {{{"k", 5}, {"n", 9}}, {{"k", 150}, {"n", 64}}}},
+  };
+}
+
+std::vector<Case> convCases() {
+  return {
+      {"conv_3x3", conv("2,64,9,9", 64, "64,3,3", same)},
+      {"conv_1x1", conv("2,96,7,7", 40, "96,1,1")},
+      {"conv_1d", conv("2,24,100", 32, "24,5", "pads = [2,2], strides = [2]")},
+      {"conv_3d", conv("1,16,4,5,6", 16, "16,3,3,3", "pads = [1,1,1,1,1,1]")},
+      {"conv_stem", conv("2,3,33,32", 64, "3,7,7", "pads = [3,3,3,3], strides = [2,2]")},
+      {"conv_patches", conv("2,3,48,32", 72, "3,16,16", "strides = [16,16]")},
+      {"conv_odd_channels", conv("1,5,10,11", 7, "5,3,3", same)},
+      {"conv_16_channels", innerConv("3", "12,12", 16, 24, "16,3,3", same)},
+      {"conv_24_channels", innerConv("1", "10,9", 24, 96, "24,3,3", same)},
+      {"conv_96_channels", innerConv("2", "7,7", 96, 64, "96,3,3", same)},
+      {"conv_large_tiles", innerConv("3", "15,15", 64, 256, "64,3,3", same)},
+      {"conv_long_depth", innerConv("1", "5,5", 256, 64, "256,3,3", same)},
+      {"conv_strided",
+       innerConv("3", "15,14", 64, 32, "64,3,3", "pads = [1,1,1,1], strides = [2,2]")},
+      {"conv_strided_1x1", innerConv("2", "14,13", 64, 128, "64,1,1", "strides = [2,2]")},
+      {"conv_lopsided",
+       innerConv("2", "9,14", 32, 32, "32,2,5", "pads = [0,3,1,1], strides = [1,2]")},
+      {"conv_dilated",
+       innerConv("2", "12,13", 32, 16, "32,3,3", "pads = [2,3,2,3], dilations = [2,3]")},
+      {"conv_grouped", innerConv("2", "8,8", 64, 96, "16,3,3", "pads = [1,1,1,1], group = 4")},
+      {"conv_depthwise", innerConv("2", "14,14", 96, 96, "1,3,3", "pads = [1,1,1,1], group = 96")},
+      {"conv_strided_depthwise",
+       conv("1,24,15,15", 24, "1,5,5", "pads = [2,2,2,2], strides = [2,2], group = 24")},
+      {"conv_symbolic",
+       innerConv("n", "h,w", 32, 32, "32,3,3", same),
+       {{{"n", 1}, {"h", 2}, {"w", 1}}, {{"n", 3}, {"h", 7}, {"w", 10}}}},
+  };
+}
+
+std::vector<Case> attentionCases() {
+  constexpr Text masks = ", bool[2,1,70,1] rows, bool[2,1,1,150] columns";
+  constexpr Text hide = "keep = And(rows, columns) masked = Where(keep, scores, never)";
+  return {
+      {"attention_7", attention("2,3", "7", "7", 32)},
+      {"attention_128", attention("1,2", "128", "128", 64)},
+      {"attention_197", attention("1,2", "197", "197", 64)},
+      {"attention_300", attention("1,1", "300", "300", 128)},
+      {"attention_one_query", attention("2,2", "1", "300", 64)},
+      {"attention_odd_depth", attention("1,2", "50", "77", 40)},
+      {"attention_bias",
+       attention("2,2", "49", "49", 32, ", float[2,49,49] bias", "masked = Add(scores, bias)")},
+      {"attention_undefined_rows", attention("2,1", "70", "150", 32, masks, hide)},
+      {"attention_zeroed_rows",
+       attention("2,1", "70", "150", 64, masks, hide,
+                 "undefined = IsNaN(softmax) weights = Where(undefined, zero, softmax)")},
+      {"attention_lowest_rows",
+       attention("2,1", "70", "150", 64, masks,
+                 "keep = And(rows, columns) mask = Where(keep, zero, lowest) "
+                 "masked = Add(scores, mask)")},
+      {"attention_masked_keys",
+       attention(
+           "2,1", "70", "300", 64, ", float[2,1,1,300] m",
+           "vast = Constant<value_floats = [-100.0, -3e38]>() two = Constant<value_ints = "
+           "[2,1,1,1]>() "
+           "each = Reshape(vast, two) keep = Greater(m, zero) some = Where(keep, zero, lowest) "
+           "mask = Min(some, each) masked = Add(scores, mask)")},
+      {"attention_causal", causalAttention("1,2", 300, 32)},
+      {"attention_symbolic",
+       attention("n,2", "m", "m", 64),
+       {{{"n", 1}, {"m", 1}}, {{"n", 2}, {"m", 131}}}},
+  };
+}
+
+/// `body` reads `t`, which has 200 - n rows: more at n = 65 than at its bucket's limit.
+std::string shrinking(Text body, Text moreInputs = "") {
+  return model(fmt::format("float[n] a, float[1,200,16] x{}", moreInputs),
+               fmt::format("from = Shape(a) t = Slice(x, from, end, axis) {}", body),
+               "int64[1] end = {200}, int64[1] axis = {1}");
+}
+
+std::string topK(Text input, int count, Text attributes = "largest = 1",
+                 Text keys = "Identity(x)") {
+  return fmt::format(
+      "({} x) => (float[] y, int64[] i) <int64[1] k = {{{}}}> "
+      "{{ s = {} v, i = TopK<{}>(s, k) y = Cast<to = 1>(v) }}",
+      input, count, keys, attributes);
+}
+
+std::string cumSum(Text input, int axis, Text attributes = "reverse = 0") {
+  return model(fmt::format("{} x", input),
+               fmt::format("s = CumSum<{}>(x, a) y = Cast<to = 1>(s)", attributes),
+               fmt::format("int64 a = {{{}}}", axis));
+}
+
+/// Indices are below 8, so many are equal.
+std::string scatter(Text data, Text indices, Text updates, Text node) {
+  return model(fmt::format("float[{}] x, int64[{}] i, float[{}] u", data, indices, updates),
+               fmt::format("y = {}(x, i, u)", node));
+}
+
+std::string recurrent(Text node, int directions, int gates, int units) {
+  return model(fmt::format("float[n,m,12] x, float[{0},{1},12] W, float[{0},{1},{2}] R, "
+                           "float[{0},{3}] B, int32[m] lengths",
+                           directions, gates * units, units, 2 * gates * units),
+               fmt::format("y = {}(x, W, R, B, lengths)", node));
+}
+
+/// The boxes kept, with zeros for the padding.
+ops::Graph suppression() {
+  using namespace ops;
+  GraphBuilder builder;
+  const Array boxes = builder.input("boxes", ElementType::Float32, {2, symbol("n"), 4});
+  const Array scores = builder.input("scores", ElementType::Float32, {2, 2, symbol("n")});
+  const Padded kept =
+      nonMaxSuppression(boxes, scores, builder.literal(ElementType::Int64, {}, {40}),
+                        builder.literal(ElementType::Float32, {}, {0.3}),
+                        builder.literal(ElementType::Float32, {}, {-1}), false);
+  builder.output("y", builder.map(ElementType::Int64, kept.results[0].shape, [&](const Exprs& i) {
+    return where(cast(i[0], ElementType::Int64) < kept.count({}), kept.results[0](i), 0);
+  }));
+  return builder.finish();
+}
+
+std::vector<Case> orderCases() {
+  return {
+      {"scan_short", cumSum("float[70,9]", 1, "exclusive = 1")},
+      {"scan_columns", cumSum("float[2,45,11]", 1, "reverse = 1, exclusive = 1")},
+      {"scan_symbolic", cumSum("int64[2,n]", 1), {{{"n", 1}}, {{"n", 2500}}}},
+      {"sort_short_rows", topK("float[5,1,20]", 3, "largest = 0, axis = 0", "Sqrt(x)")},
+      {"sort_few_of_many", topK("float[2,4200]", 10)},
+      {"sort_ties", topK("float[2300]", 2300, "largest = 1", "Round(x)")},
+      {"sort_wide_keys", topK("double[3,100]", 70)},
+      {"sort_symbolic", topK("int32[n]", 3), {{{"n", 3}}, {{"n", 2100}}}},
+      {"scatter_last_wins", scatter("3,9,4", "3,30,3", "3,30,3", "ScatterElements<axis = 1>")},
+      {"scatter_crowded", scatter("8", "2200", "2200", "ScatterElements<reduction = \"add\">")},
+      {"scatter_slices",
+       scatter("8,9,5", "n,2", "n,5", "ScatterND<reduction = \"max\">"),
+       {{{"n", 50}}}},
+      {"lstm", recurrent("LSTM<direction = \"bidirectional\">", 2, 4, 20), {{{"n", 7}, {"m", 2}}}},
+      {"gru", recurrent("GRU<direction = \"reverse\">", 1, 3, 16), {{{"n", 8}, {"m", 3}}}},
+      {"rnn_batch",
+       model("float[3,m,5] x, float[2,21,5] W, float[2,21,21] R",
+             "y = RNN<direction = \"bidirectional\">(x, W, R)"),
+       {{{"m", 7}}, {{"m", 21}}}},
+      {"suppression", "", {{{"n", 100}}}, suppression},
+  };
+}
+
+std::vector<Case> blockCases() {
+  return {
+      {"chain_after_one_channel",
+       model("float[1,1,8,8] x, float[1,1,3,3] W, float[4,1,1,1] U",
+             "c = Conv<dilations = [2,2]>(x, W) r = Relu(c) y = Conv(r, U)")},
+      {"float64_products", model("float[1,4,8,8] x, float[4,1,3,3] w, float[6,5] u",
+                                 "a = Cast<to = 11>(x) b = Cast<to = 11>(w) d = Cast<to = 11>(u) "
+                                 "c = Conv<group = 4>(a, b) p = MatMul(c, d) y = Cast<to = 1>(p)")},
+      {"shrinking_matmul",
+       shrinking("u = Transpose<perm = [0,2,1]>(t) y = MatMul(u, t)"),
+       {{{"n", 65}}}},
+      {"shrinking_softmax", shrinking("y = Softmax<axis = 1>(t)"), {{{"n", 65}}}},
+      {"shrinking_conv",
+       shrinking("u = Transpose<perm = [0,2,1]>(t) y = Conv(u, W)", ", float[8,16,3] W"),
+       {{{"n", 65}}}},
+      {"shrinking_attention",
+       shrinking(
+           "u = Transpose<perm = [0,2,1]>(t) p = MatMul(q, u) w = Softmax(p) y = MatMul(w, t)",
+           ", float[1,9,16] q"),
+       {{{"n", 65}}}},
+      {"chain", backToBack("1000", 64, 256, 64, false)},
+      {"chain_kept", backToBack("801", 72, 208, 40, true)},
+      {"chain_tiny", backToBack("3", 200, 10, 300, false)},
+      {"norm_folded",
+       normBetween("n,m", 200, 136, "n = LayerNormalization(s, Scale, B)"),
+       {{{"n", 3}, {"m", 131}}}},
+      {"norm_folded_few", normBetween("3,131", 200, 136, "n = LayerNormalization(s, Scale, B)")},
+      {"norm_folded_deep", normBetween("70", 1536, 96, "n = LayerNormalization(s, Scale, B)")},
+      {"norm_folded_rms",
+       normBetween("2,40", 768, 96,
+                   "q = Pow(s, two) m = ReduceMean(q, last) e = Add(m, small) r = Sqrt(e) "
+                   "t = Div(s, r) n = Mul(Scale, t)")},
+      {"row_sums_of_another_operand",
+       "(float16[40,64] x, float16[40,64] other, float16[64,24] W) => (float16[] y) "
+       "<int64[1] last = {-1}, float zero = {0}> { z = Cast<to = 10>(zero) c = Greater(x, z) "
+       "t = Where(c, other, z) s = ReduceSum(t, last) p = MatMul(x, W) y = Add(p, s) }"},
+      {"row_sums_in_float64",
+       "(float16[40,1536] x, float16[1536,24] W) => (double[] s, float16[] y) <int64[1] last = "
+       "{-1}> { d = Cast<to = 11>(x) s = ReduceSum(d, last) y = MatMul(x, W) }"},
+      {"on_chip_symbolic_volume",
+       model("float[1,16,n,23,23] x, float[16,16,2,2,2] W, float[8,16,1,1,1] V",
+             "c = Conv<strides = [2,1,1]>(x, W) "
+             "m = MaxPool<kernel_shape = [2,2,2], strides = [2,2,2]>(c) y = Conv(m, V)"),
+       {{{"n", 5}}}},
+      {"on_chip_depthwise",
+       invertedResidual("n", "37,30", 72, 3, "pads = [1,1,1,1]", false),
+       {{{"n", 2}}}},
+      {"on_chip_lopsided",
+       invertedResidual("2", "21,17", 40, 3, "pads = [0,3,2,0], strides = [2,1], dilations = [2,3]",
+                        false)},
+      {"on_chip_squeeze",
+       invertedResidual("2", "45,28", 96, 5, "pads = [2,2,2,2], strides = [2,2]", true)},
+      {"on_chip_small_squeeze", invertedResidual("3", "7,7", 136, 5, "pads = [2,2,2,2]", true)},
+      {"on_chip_average", model("float[5,16,39,42] x, float[40,16,3,3] W, float[8,40,1,1] V",
+                                "c = Conv(x, W) r = Tanh(c) a = AveragePool<kernel_shape = [3,2], "
+                                "strides = [1,2], pads = [1,0,1,1]>(r) y = Conv(a, V)")},
+      {"block_squeeze", squeezeAndExcite("2", "14,14", 96, 3, 1)},
+      {"block_strided_squeeze", squeezeAndExcite("3", "19,10", 40, 5, 2)},
+      {"block_resnet", resnet("2", 40, 32)},
+      {"block_bert", bertLayer("2", "40", 2, 64)},
+      {"block_symbolic_bert", bertLayer("n", "m", 3, 32), {{{"n", 3}, {"m", 21}}}},
+  };
+}
+
+}  // namespace
+
+ops::Graph Case::graph() const { return build ? build() : modelOf(model); }
+
+const std::vector<Case>& smallCases() {
+  static const std::vector<Case> cases = [] {
+    std::vector<Case> all;
+    for (const auto group : {mapCases, reduceCases, matmulCases, convCases, attentionCases,
+                             orderCases, blockCases, quantisedCases}) {
+      for (Case& each : group()) all.push_back(std::move(each));
+    }
+    return all;
+  }();
+  return cases;
+}
+
+const std::vector<Case>& largeCases() {
+  static const std::vector<Case> cases = {
+      {"matmul",
+       "(float16[4096,4096] a, float16[4096,4096] b) => (float16[] y) { y = MatMul(a, b) }"},
+      {"bert_one_sequence", bertLayer("1", "128", 12, 64)},
+      {"bert_batch", bertLayer("n", "m", 12, 64), {{{"n", 64}, {"m", 512}}}},
+      {"resnet_batch", resnet("64", 224, 64)},
+      {"sparse", sparse("4096", 1536, 1024)},
+      {"late_conv", innerConv("1", "7,7", 512, 512, "512,3,3", same)},
+      {"int8", quantisedCases().front().model},
+      {"float8", quantisedCases().back().model},
+      {"float8_deep", quantisedDense("8192", 3072, 768, "f0", "f0")},
+      {"causal_attention", causalAttention("4,16", 2048, 128)},
+  };
+  return cases;
+}
+
+}  // namespace smalti::tests

@@ -1,0 +1,93 @@
+// Scales are powers of two and biases are multiples of them, so that every sum is exact and the
+// reference rounds as a kernel does, ties included. No filter suits Winograd's inexact method.
+
+#include <fmt/core.h>
+
+#include "tests/codegen/kernels/cases.h"
+
+namespace smalti::tests {
+namespace {
+
+using Text = std::string_view;
+
+constexpr Text constants =
+    "<float coarse = {0.125}, float fine = {0.03125}, float tiny = {0.001953125}, uint8 u0 = {0}, "
+    "uint8 u37 = {37}, uint8 u128 = {128}, int8 s0 = {0}, int8 s6 = {6}, int8 lowest = {-128}, "
+    "float8e4m3fn f0 = {0}>";
+
+/// Makes `name`q, which is `name` quantised and dequantised.
+std::string rounded(Text name, Text scale, Text zero) {
+  return fmt::format(
+      "{0}c = QuantizeLinear({0}, {1}, {2}) {0}q = DequantizeLinear({0}c, {1}, {2}) ", name, scale,
+      zero);
+}
+
+std::string model(Text inputs, Text body, Text output = "float[] y") {
+  return fmt::format("({}) => ({}) {} {{ {} }}", inputs, output, constants, body);
+}
+
+}  // namespace
+
+std::string quantisedDense(Text rows, int depth, int columns, Text inputZero, Text weightZero) {
+  return model(
+      fmt::format("float[{0},{1}] x, float[{1},{2}] W, float[{2}] B", rows, depth, columns),
+      rounded("x", "fine", inputZero) + rounded("W", "tiny", weightZero) +
+          "p = MatMul(xq, Wq) y = Add(p, B)");
+}
+
+std::string quantisedBlock(Text images, int channels, int width, Text zero, Text attributes) {
+  return model(
+      fmt::format("float[{0},{1},13,12] x, float[{2},{1},3,2] W, float[{2}] B, float[{2},{2},3,3] "
+                  "U, float[{2},{2},1,1] V",
+                  images, channels, width),
+      rounded("x", "fine", "u128") + rounded("W", "tiny", "s0") + rounded("U", "tiny", "s0") +
+          rounded("V", "tiny", "s0") + rounded("B", "fine", "s0") +
+          fmt::format("a0 = Conv<{}>(xq, Wq, Bq) a = Relu(a0) ", attributes) +
+          rounded("a", "fine", zero) + "m = MaxPool<kernel_shape = [2,2]>(aq) " +
+          rounded("m", "fine", zero) +
+          "b0 = Conv<pads = [2,2,2,2], dilations = [2,2]>(mq, Uq) b = Relu(b0) " +
+          rounded("b", "fine", zero) + "c = Conv(bq, Vq) " + rounded("c", "coarse", "s6") +
+          "d0 = Add(cq, mq) d = Relu(d0) " + rounded("d", "coarse", zero) + "y = Identity(dq)");
+}
+
+std::vector<Case> quantisedCases() {
+  return {
+      {"int8_block", quantisedBlock("3", 32, 64, "u0")},
+      {"int8_symmetric", quantisedDense("300", 400, 200, "s0", "s0")},
+      {"int8_zero_points", quantisedDense("n", 272, 72, "u37", "u37"), {{{"n", 1}}, {{"n", 131}}}},
+      {"int8_deep", quantisedDense("20", 3072, 96, "s6", "u128")},
+      {"int8_odd", quantisedDense("33", 45, 7, "u128", "s6")},
+      {"int8_signed_block",
+       quantisedBlock("2", 3, 48, "lowest", "pads = [1,0,1,2], strides = [2,2]")},
+      {"int8_offset_block", quantisedBlock("1", 24, 40, "u37")},
+      {"int8_lone_channel", quantisedBlock("1", 8, 33, "s6")},
+      {"int8_dynamic", model("float[70,96] x, float[96,40] W",
+                             "c, s, z = DynamicQuantizeLinear(x) w = QuantizeLinear(W, tiny, u37) "
+                             "p = MatMulInteger(c, w, z, u37) "
+                             "f = Cast<to = 1>(p) y = Mul(f, s)")},
+      {"int8_unscaled_sums",
+       model("float[70,96] x, float[96,40] W",
+             "c = QuantizeLinear(x, fine, u128) w = QuantizeLinear(W, tiny, u37) "
+             "p = MatMulInteger(c, w) f = Cast<to = 1>(p) m = ReduceMax(f) y = Div(f, m)")},
+      {"int8_one_channel", model("float[2,1,9,9] x, float[8,1,3,3] W",
+                                 rounded("x", "fine", "u37") + rounded("W", "tiny", "u37") +
+                                     "y = Conv<dilations = [2,2], pads = [1,1,1,1]>(xq, Wq)")},
+      {"int8_operator", model("uint8[2,16,9,9] x, float[24,16,3,3] W",
+                              "w = QuantizeLinear(W, tiny, s6) y = QLinearConv<pads = "
+                              "[1,1,1,1]>(x, coarse, u37, w, tiny, s6, coarse, u128)",
+                              "uint8[] y")},
+      {"float8", model("float[150,208] x, float[208,72] W, float[72] B",
+                       rounded("x", "tiny", "f0") + rounded("W", "tiny", "f0") +
+                           "p = MatMul(xq, Wq) s = Add(p, B) y = Cast<to = 10>(s)",
+                       "float16[] y")},
+      {"float8_chain",
+       model("float[2,16,9,9] x, float[32,16,3,2] W, float[8,32,1,1] V",
+             "xr = Round(x) Ws = Div(W, coarse) Wr = Round(Ws) " + rounded("xr", "coarse", "f0") +
+                 rounded("Wr", "coarse", "f0") + rounded("V", "tiny", "f0") +
+                 "a = Conv<pads = [1,1,1,1]>(xrq, Wrq) " + rounded("a", "coarse", "f0") +
+                 "s = Conv(aq, Vq) y = Cast<to = 10>(s)",
+             "float16[] y")},
+  };
+}
+
+}  // namespace smalti::tests

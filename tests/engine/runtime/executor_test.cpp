@@ -1,0 +1,246 @@
+#include "engine/runtime/executor/executor.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <atomic>
+
+#include "engine/compiler/tuning/output_checker.h"
+#include "engine/devices/cpu/cpu_device.h"
+#include "engine/devices/cpu/host_device.h"
+#include "engine/tools/find_divergence.h"
+#include "ops/reference/interpreter.h"
+#include "ops/support/error.h"
+#include "tests/support/models.h"
+
+namespace smalti::engine {
+namespace {
+
+using namespace tests;
+
+constexpr std::string_view perceptron = R"(
+  (float[n,64] x, float[64,64] A, float[64,64] B, float[64,64] C) => (float[] y) {
+    a = MatMul(x, A)  p = Relu(a)  b = MatMul(p, B)  q = Relu(b)  c = MatMul(q, C)  y = Relu(c)
+  })";
+
+/// The CPU has several schedules for this.
+constexpr std::string_view convolutions = R"(
+  (float[n,64,8,8] x, float[64,64,3,3] W) => (float[] y) {
+    r = Relu(x)  c = Conv <pads = [1, 1, 1, 1]> (r, W)  y = GlobalAveragePool(c)
+  })";
+
+/// The CPU, watched.
+class WatchedDevice : public HostDevice {
+ public:
+  std::string name() const override { return "watched"; }
+  const codegen::Target& target() const override { return cpu_->target(); }
+  bool usesHostMemory() const override { return !discrete; }
+
+  CompiledCode compile(const codegen::Program& program) const override {
+    return cpu_->compile(program);
+  }
+  std::shared_ptr<const Function> load(std::string_view code,
+                                       const codegen::Program& program) const override {
+    ++loads;
+    return cpu_->load(code, program);
+  }
+  Memory allocate(int64_t bytes, MemoryKind kind) const override {
+    const Memory memory = HostDevice::allocate(bytes, kind);
+    // NaNs, so that what an earlier run left cannot stand in for a skipped kernel.
+    std::fill_n(memory.get(), bytes, std::byte{0xff});
+    liveBytes += bytes;
+    return {memory.get(), [this, memory, bytes](std::byte*) { liveBytes -= bytes; }};
+  }
+  void run(std::span<const Launch> launches) const override {
+    for (const Launch& launch : launches) {
+      if (!skips || !skips(launch)) static_cast<const HostDevice&>(*cpu_).run({&launch, 1});
+    }
+  }
+
+  bool discrete = false;
+  std::function<bool(const Launch&)> skips;
+  mutable std::atomic<int> loads = 0;
+  mutable std::atomic<int64_t> liveBytes = 0;
+
+ private:
+  std::shared_ptr<const Device> cpu_ = openCpu(3);
+};
+
+TensorView viewOf(const Tensor& tensor) { return {tensor.type(), tensor.shape(), tensor.data()}; }
+
+/// Runs a graph of one input and one output at `rows`, and says how it differs from the reference.
+std::string errorAt(Executor& executor, const Graph& graph, int64_t rows) {
+  const std::vector<Tensor> inputs = inputsFor(graph, {{"n", rows}});
+  const Tensor expected = interpret(graph, inputs)[0];
+  const Tensor actual(expected.type(), expected.shape());
+  executor.run(std::array{viewOf(inputs[0])}, std::array{viewOf(actual)});
+  return difference(actual, expected, 1e-5);
+}
+
+class Execution : public testing::Test {
+ protected:
+  Executor executorFor(const Graph& graph, const Settings& settings = {}) {
+    return Executor(std::make_shared<CompiledGraph>(graph, device_, settings));
+  }
+
+  std::shared_ptr<WatchedDevice> device_ = std::make_shared<WatchedDevice>();
+  Graph graph_ = modelOf(perceptron);
+};
+
+TEST_F(Execution, EqualLayersAndNearSizesShareOneProgram) {
+  Executor executor = executorFor(graph_);
+  for (int64_t rows = 33; rows <= 64; ++rows) EXPECT_EQ(errorAt(executor, graph_, rows), "");
+  EXPECT_EQ(device_->loads, 1);
+}
+
+TEST_F(Execution, EachWeightIsFreedWhenItsLastFormHasBeenPacked) {
+  const Graph graph = modelOf(R"((float[3,64] x, float[64,64] A, float[64,64] B) => (float[] y) {
+    a = MatMul(x, A)  b = MatMul(a, B)  t = Transpose(A)  y = MatMul(b, t) })");
+  Graph copy = graph;
+  std::atomic<int> freed = 0;
+  for (Value& value : copy.values) {
+    auto* constant = std::get_if<Constant>(&value.definition);
+    if (constant == nullptr) continue;
+    const Tensor own(value.type, constant->tensor.shape());
+    std::copy_n(constant->tensor.data(), own.bytes(), own.data());
+    const auto spoil = [own, &freed](std::byte* data) {
+      std::fill_n(data, own.bytes(), std::byte{0xFF});
+      ++freed;
+    };
+    constant->tensor = {own.type(), own.shape(), {own.data(), spoil}};
+  }
+  Executor executor(std::make_shared<CompiledGraph>(std::move(copy), device_, Settings()));
+  EXPECT_EQ(freed, 2);
+  EXPECT_EQ(errorAt(executor, graph, 3), "");
+}
+
+TEST_F(Execution, OldRecordingsFollowAnArenaThatGrew) {
+  for (const bool discrete : {false, true}) {
+    device_->discrete = discrete;
+    Executor executor = executorFor(graph_);
+    for (const int64_t rows : {2, 3000, 2, 70, 3000})
+      EXPECT_EQ(errorAt(executor, graph_, rows), "");
+  }
+}
+
+TEST_F(Execution, LargeHostTensorsPassThroughStagingInPieces) {
+  device_->discrete = true;
+  Executor executor = executorFor(graph_);
+  const Tensor state = inputsFor(graph_, {{"n", 9001}})[0];
+  Tensor expected = state;
+  for (int run = 0; run < 5; ++run) expected = interpret(graph_, {expected})[0];
+  for (int ticket = 1; ticket <= 5; ++ticket) {
+    executor.submit(std::array{viewOf(state)}, std::array{viewOf(state)}, ticket);
+  }
+  executor.wait(5);
+  EXPECT_EQ(difference(state, expected, 1e-5), "");
+}
+
+TEST_F(Execution, BucketsShareWeightsAndAllMemoryIsReturned) {
+  {
+    const CompiledGraph compiled(graph_, device_, {});
+    compiled.scheduleFor({{"n", 128}});
+    EXPECT_EQ(device_->liveBytes, 3 * 64 * 64 * 4);
+    compiled.scheduleFor({{"n", 256}});
+    EXPECT_EQ(device_->liveBytes, 3 * 64 * 64 * 4);
+  }
+  EXPECT_EQ(device_->liveBytes, 0);
+}
+
+TEST_F(Execution, AFaultNamesItsNodeAndLeavesTheExecutorUsable) {
+  const Graph graph =
+      modelOf("(int64[n] i, float[8,4] Table) => (float[] y) { y = Gather(Table, i) }");
+  Executor executor = executorFor(graph);
+  Tensor indices(ElementType::Int64, {3});
+  indices.set(1, 8);
+  const Tensor rows(ElementType::Float32, {3, 4});
+  try {
+    executor.run(std::array{viewOf(indices)}, std::array{viewOf(rows)});
+    FAIL();
+  } catch (const Error& error) {
+    EXPECT_EQ(error.kind(), ErrorKind::InvalidInput);
+    EXPECT_NE(std::string(error.what()).find("out of range in Gather"), std::string::npos);
+  }
+  EXPECT_EQ(errorAt(executor, graph, 3), "");
+}
+
+TEST_F(Execution, TheTunerRefusesWrongCandidatesAndRemembersItsChoice) {
+  // Every program but the first that runs does nothing, which is fast and wrong.
+  const Graph graph = modelOf(convolutions);
+  std::string honest;
+  device_->skips = [&](const Launch& launch) {
+    const std::string program = launch.label.substr(0, launch.label.find(' '));
+    if (launch.label.find("for Conv") == std::string::npos) return false;
+    if (honest.empty()) honest = program;
+    return program != honest;
+  };
+  std::string log;
+  Executor tuned =
+      executorFor(graph, {.tune = true, .tuneLog = [&](const auto& line) { log += line; }});
+  EXPECT_EQ(errorAt(tuned, graph, 1), "");
+  EXPECT_NE(log.find("MISMATCH"), std::string::npos) << log;
+  EXPECT_NE(log.find("chose 0"), std::string::npos) << log;
+
+  const int loadsToTune = device_->loads.exchange(0);
+  const int64_t bytesTuned = device_->liveBytes;
+  Executor plain = executorFor(graph);
+  EXPECT_EQ(errorAt(plain, graph, 1), "");
+  EXPECT_EQ(device_->liveBytes, 2 * bytesTuned) << "the losers' weights should be gone";
+  const int loadsToRun = device_->loads.exchange(0);
+  EXPECT_GT(loadsToTune, loadsToRun);
+
+  Executor again = executorFor(graph, {.tune = true});
+  EXPECT_EQ(errorAt(again, graph, 1), "");
+  EXPECT_EQ(device_->loads, loadsToRun);
+}
+
+TEST_F(Execution, TuningKeepsTheAnswer) {
+  const Graph graph = modelOf(convolutions);
+  const auto alarm = [](const std::string& message) { ADD_FAILURE() << message; };
+  Executor executor =
+      executorFor(graph, {.tune = true, .tuneLog = [](const auto&) {}, .warn = alarm});
+  for (const int64_t images : {4, 1, 3}) EXPECT_EQ(errorAt(executor, graph, images), "");
+}
+
+TEST_F(Execution, BisectionNamesTheNodeThatGoesWrong) {
+  const Graph graph = modelOf(R"((float[4,64] x, float[64,64] A, float[64,8] B) => (float[] y) {
+    a = MatMul(x, A)  p = Tanh(a)  y = MatMul(p, B) })");
+  EXPECT_TRUE(findDivergence(graph, device_, inputsFor(graph), {}, 1e-4).origins.empty());
+  device_->skips = [](const Launch& launch) {
+    return launch.label.find("Tanh") != std::string::npos;
+  };
+  const Divergence found = findDivergence(graph, device_, inputsFor(graph), {}, 1e-4);
+  ASSERT_EQ(found.origins.size(), 1);
+  EXPECT_TRUE(found.origins[0].starts_with("Tanh"));
+}
+
+TEST(FindMismatch, SeesOneWrongElementAmongManyButNotRounding) {
+  Tensor expected(ElementType::Float16, {100000}), actual(ElementType::Float16, {100000});
+  for (int i = 0; i < 100000; ++i) {
+    expected.set(i, 1 + i % 7);
+    actual.set(i, (1 + i % 7) * 1.002);
+  }
+  EXPECT_EQ(findMismatch(actual, expected, ElementType::Float16), "");
+  actual.set(70000, 1.5);
+  EXPECT_EQ(findMismatch(actual, expected, ElementType::Float16),
+            "element 70000 of 100000 is 1.5, not 1");
+}
+
+TEST(FindMismatch, LetsAQuantisedByteMoveOneStep) {
+  const auto agree = [](int got, int wanted, Quantised quantised) {
+    Tensor actual(ElementType::UInt8, {1}), expected(ElementType::UInt8, {1});
+    actual.set(0, got);
+    expected.set(0, wanted);
+    return findMismatch(actual, expected, ElementType::UInt8, quantised).empty();
+  };
+  EXPECT_FALSE(agree(201, 200, Quantised::No));
+  EXPECT_TRUE(agree(201, 200, Quantised::ToIntegers));
+  EXPECT_FALSE(agree(202, 200, Quantised::ToIntegers));
+  EXPECT_TRUE(agree(0x39, 0x38, Quantised::ToFloat8));
+  EXPECT_FALSE(agree(0x3a, 0x38, Quantised::ToFloat8));
+  EXPECT_TRUE(agree(0x80, 0x01, Quantised::ToFloat8));   // -0 and the least above it
+  EXPECT_FALSE(agree(0xff, 0xfe, Quantised::ToFloat8));  // NaN, as if nothing were stored
+}
+
+}  // namespace
+}  // namespace smalti::engine

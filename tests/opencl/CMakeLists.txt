@@ -1,3 +1,0 @@
-smalti_test_suite(opencl_tests smalti_test_support)
-file(GLOB cases CONFIGURE_DEPENDS ../kernels/*cases.cpp ../kernels/layer_text.cpp)
-target_sources(opencl_tests PRIVATE ${cases})

@@ -1,8 +1,0 @@
-from pathlib import Path
-
-import pytest
-
-
-@pytest.fixture(autouse=True)
-def kernel_cache(monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setenv("SMALTI_CACHE_DIR", str(Path(__file__).parents[2] / "build/test-cache"))
