@@ -3,7 +3,7 @@
 #include "codegen/backends/cpu/lower.h"
 #include "codegen/backends/gpu/lower.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 
 std::string compile(const Program& program, const Target& target, CodeForm form) {
   return target.isGpu() ? compileForGpu(program, target, form)
@@ -14,4 +14,4 @@ Geometry geometryOf(const Program& program, const Target& target) {
   return target.isGpu() ? gpuGeometry(program, target) : cpuGeometry(program);
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

@@ -7,7 +7,7 @@
 #include "codegen/target/target.h"
 #include "codegen/tile/program.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 
 enum class CodeForm {
   LlvmIr,    ///< Optimised, as text
@@ -19,7 +19,7 @@ enum class CodeForm {
 std::string compile(const Program& program, const Target& target,
                     CodeForm form = CodeForm::Loadable);
 
-/// A descriptor that a launch passes by value, for the copy engine. The device encodes it from the
+/// A descriptor that a launch passes by value, for TMA. The device encodes it from the
 /// buffer's address and the symbols' values; what lies outside the view reads as zero.
 struct TensorMap {
   View view;
@@ -61,4 +61,4 @@ class HostCode {
   Entry entry_ = nullptr;
 };
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

@@ -9,7 +9,7 @@
 #include "ops/support/error.h"
 #include "ops/support/overloaded.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 std::string rangesOf(const Exprs& axes) {
@@ -241,4 +241,4 @@ Expr arithmeticOf(const Kernel& kernel) {
              kernel.anchor);
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

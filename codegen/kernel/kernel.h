@@ -18,9 +18,7 @@
 
 #include "ops/graph/graph.h"
 
-namespace smalti::codegen {
-
-using namespace ops;
+namespace smalti::internal::codegen {
 
 /// Every buffer starts on a multiple of this many bytes.
 constexpr int bufferAlignment = 16;
@@ -60,7 +58,7 @@ struct Reductions {
 using Anchor = std::variant<Pointwise, Reductions, Contract, Conv, Attention, Recurrence, Custom>;
 
 /// A second sum, which takes the results of a Contract or Conv while they are still on chip:
-/// bias + the sum over `summed` of element * weight. It is either another product, which sums the
+/// bias + the sum over `summed` of element * weight. It is either another matmul, which sums the
 /// first one's columns, or the pooling of a depthwise Conv, which sums its pixels.
 struct Sequel {
   Expr element;  ///< Over the kernel's axes and its `result`
@@ -72,7 +70,7 @@ struct Sequel {
   Expr result;
 };
 
-/// A product whose results are never stored. The anchor is a depthwise Conv or a pooling, and finds
+/// A matmul whose results are never stored. The anchor is a depthwise Conv or a pooling, and finds
 /// them on chip when it loads from `output`'s buffer, which is [image, lines, columns, channels].
 struct Prequel {
   Exprs axes;
@@ -90,7 +88,7 @@ struct Kernel {
   /// A Variable without indices that stands for the value of a Contract, Conv or Attention.
   Expr result;
   /// The type to which such an anchor may round its operands; it accumulates in `result`'s type.
-  /// For a product of bytes, that of the left one.
+  /// For a matmul of bytes, that of the left one.
   ElementType operandType = ElementType::Float32;
   /// No buffer is both loaded and stored.
   std::vector<Output> outputs;
@@ -127,4 +125,4 @@ std::string toString(const Kernel& kernel);
 /// The operations of its anchor, with a multiply-add as two.
 Expr arithmeticOf(const Kernel& kernel);
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

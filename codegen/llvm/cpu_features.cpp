@@ -7,7 +7,7 @@
 
 #include <algorithm>
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 using llvm::SubtargetFeatures;
@@ -42,4 +42,4 @@ bool hasInstructionsOf(const Target& host, const Target& target) {
   });
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

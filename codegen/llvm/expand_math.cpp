@@ -5,10 +5,9 @@
 
 #include "ops/expr/expr_walk.h"
 
-namespace smalti::codegen::ir {
+namespace smalti::internal::codegen::ir {
 namespace {
 
-using namespace ops;
 using Coefficients = std::vector<double>;
 
 /// The fields of a float type, and constants of it and of the unsigned type of its width.
@@ -337,4 +336,4 @@ Expr expandMath(const Expr& root, const std::function<bool(const Expr&)>& keep) 
                  [&](const Expr& node) { return expands(node) ? expandMathNode(node) : node; });
 }
 
-}  // namespace smalti::codegen::ir
+}  // namespace smalti::internal::codegen::ir

@@ -9,7 +9,7 @@
 
 #include "ops/expr/expr.h"
 
-namespace smalti::codegen::ir {
+namespace smalti::internal::codegen::ir {
 
 /// The exponential in 1 / (e^x + 1), if `node` is that.
 ops::Expr exponentialOfLogistic(const ops::Expr& node);
@@ -30,4 +30,4 @@ ops::Expr expandMath(const ops::Expr& root, const std::function<bool(const ops::
 /// grows with the difference as that subtraction's own does, and a subnormal result may be zero.
 ops::Expr softmaxWeight(const ops::Expr& difference);
 
-}  // namespace smalti::codegen::ir
+}  // namespace smalti::internal::codegen::ir

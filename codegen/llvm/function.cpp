@@ -5,7 +5,7 @@
 #include "codegen/llvm/messages.h"
 #include "ops/support/error.h"
 
-namespace smalti::codegen::ir {
+namespace smalti::internal::codegen::ir {
 namespace {
 
 template <class Wrapper>
@@ -443,4 +443,4 @@ void Function::loopWhile(const std::function<Value()>& condition,
   LLVMPositionBuilderAtEnd(builder_, after);
 }
 
-}  // namespace smalti::codegen::ir
+}  // namespace smalti::internal::codegen::ir

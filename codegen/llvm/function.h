@@ -10,7 +10,7 @@
 struct LLVMOpaqueBasicBlock;
 struct LLVMOpaqueBuilder;
 
-namespace smalti::codegen::ir {
+namespace smalti::internal::codegen::ir {
 
 /// How integers are read; floats ignore it.
 enum class Sign : uint8_t { Unsigned, Signed };
@@ -137,4 +137,4 @@ class Function {
   LLVMOpaqueBuilder* slots_;  ///< Stays in the entry block
 };
 
-}  // namespace smalti::codegen::ir
+}  // namespace smalti::internal::codegen::ir

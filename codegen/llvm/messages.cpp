@@ -5,7 +5,7 @@
 
 #include "ops/support/error.h"
 
-namespace smalti::codegen::ir {
+namespace smalti::internal::codegen::ir {
 
 std::string takeMessage(char* message) {
   std::string text = message ? message : "";
@@ -21,4 +21,4 @@ void throwIfFailed(LLVMErrorRef error) {
   ops::internalError("LLVM: {}", text);
 }
 
-}  // namespace smalti::codegen::ir
+}  // namespace smalti::internal::codegen::ir

@@ -6,11 +6,11 @@
 
 struct LLVMOpaqueError;
 
-namespace smalti::codegen::ir {
+namespace smalti::internal::codegen::ir {
 
 std::string takeMessage(char* message);
 
 /// Throws an Internal error unless `error` is null.
 void throwIfFailed(LLVMOpaqueError* error);
 
-}  // namespace smalti::codegen::ir
+}  // namespace smalti::internal::codegen::ir

@@ -14,7 +14,7 @@
 #include "codegen/llvm/spirv_turn.h"
 #include "ops/support/error.h"
 
-namespace smalti::codegen::ir {
+namespace smalti::internal::codegen::ir {
 namespace {
 
 const char* tripleOf(const Target& target) {
@@ -253,4 +253,4 @@ std::string Module::machineCode(bool object) {
   return code;
 }
 
-}  // namespace smalti::codegen::ir
+}  // namespace smalti::internal::codegen::ir

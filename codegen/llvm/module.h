@@ -28,7 +28,7 @@ struct LLVMOpaqueTargetMachine;
 struct LLVMOpaqueType;
 struct LLVMOpaqueValue;
 
-namespace smalti::codegen::ir {
+namespace smalti::internal::codegen::ir {
 
 struct Type {
   LLVMOpaqueType* handle = nullptr;
@@ -130,4 +130,4 @@ class Module {
 /// Registers the handler of fatal errors and one back end, unless an earlier call has.
 void initialiseLlvm(Architecture architecture);
 
-}  // namespace smalti::codegen::ir
+}  // namespace smalti::internal::codegen::ir

@@ -6,7 +6,7 @@
 #include "codegen/llvm/storage.h"
 #include "ops/support/error.h"
 
-namespace smalti::codegen::ir {
+namespace smalti::internal::codegen::ir {
 namespace {
 
 Sign signOf(ElementType type) { return isSigned(type) ? Sign::Signed : Sign::Unsigned; }
@@ -277,4 +277,4 @@ Value emitFaultCondition(Function& f, const Expr& node, Values operands) {
   return f.equal(operands[1], constantLike(operands[1], 0));
 }
 
-}  // namespace smalti::codegen::ir
+}  // namespace smalti::internal::codegen::ir

@@ -5,7 +5,7 @@
 
 #include "codegen/llvm/function.h"
 
-namespace smalti::codegen::ir {
+namespace smalti::internal::codegen::ir {
 
 /// A Constant node, as a scalar.
 Value emitConstant(const Module& module, const Expr& node);
@@ -23,4 +23,4 @@ Value emitFaultCondition(Function& f, const Expr& node, Values operands);
 /// `left` and `right`, of type `type`, combined.
 Value emitCombine(Function& f, Combiner combiner, ElementType type, Value left, Value right);
 
-}  // namespace smalti::codegen::ir
+}  // namespace smalti::internal::codegen::ir

@@ -11,7 +11,7 @@
 
 #include "ops/support/error.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 class TemporaryFolder {
@@ -72,4 +72,4 @@ std::optional<ToolResult> runTool(std::vector<std::string> words, std::string_vi
   return ToolResult{succeeded, contentsOf(output), std::move(printed)};
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

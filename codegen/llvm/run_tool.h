@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 
 struct ToolResult {
   bool succeeded;
@@ -18,4 +18,4 @@ struct ToolResult {
 std::optional<ToolResult> runTool(std::vector<std::string> words, std::string_view input,
                                   std::string_view extension);
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

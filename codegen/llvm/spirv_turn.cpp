@@ -3,7 +3,7 @@
 #include <array>
 #include <cstddef>
 
-namespace smalti::codegen::ir {
+namespace smalti::internal::codegen::ir {
 
 // llvm::SPIRVModuleAnalysis::MAI and its destructor. LLVM installs no header for them, so the build
 // reads the size from the library.
@@ -30,4 +30,4 @@ SpirvTurn::~SpirvTurn() {
   spirvTables = newTables();
 }
 
-}  // namespace smalti::codegen::ir
+}  // namespace smalti::internal::codegen::ir

@@ -2,7 +2,7 @@
 
 #include <mutex>
 
-namespace smalti::codegen::ir {
+namespace smalti::internal::codegen::ir {
 
 /// Must be held while LLVM emits SPIR-V. That back end keeps its tables in one static object, and
 /// leaves some of them filled: a later module whose function gets an earlier one's address then
@@ -17,4 +17,4 @@ class SpirvTurn {
   std::scoped_lock<std::mutex> lock_;
 };
 
-}  // namespace smalti::codegen::ir
+}  // namespace smalti::internal::codegen::ir

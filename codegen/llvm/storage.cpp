@@ -1,6 +1,6 @@
 #include "codegen/llvm/storage.h"
 
-namespace smalti::codegen::ir {
+namespace smalti::internal::codegen::ir {
 namespace {
 
 constexpr int64_t signBit = 0x80000000;
@@ -117,4 +117,4 @@ Value toStorage(Function& f, Value computed, ElementType type) {
   return type == ElementType::Float16 ? bits.narrowToHalf(computed) : bits.narrowToBFloat(computed);
 }
 
-}  // namespace smalti::codegen::ir
+}  // namespace smalti::internal::codegen::ir

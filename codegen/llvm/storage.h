@@ -4,7 +4,7 @@
 
 #include "codegen/llvm/function.h"
 
-namespace smalti::codegen::ir {
+namespace smalti::internal::codegen::ir {
 
 /// The scalar type of an expression: float for the 16-bit floats, i1 for Bool.
 Type computeTypeOf(const Module& module, ElementType type);
@@ -17,4 +17,4 @@ Type storageTypeOf(const Module& module, ElementType type);
 Value fromStorage(Function& f, Value stored, ElementType type);
 Value toStorage(Function& f, Value computed, ElementType type);
 
-}  // namespace smalti::codegen::ir
+}  // namespace smalti::internal::codegen::ir

@@ -1,32 +1,32 @@
 #include "codegen/target/mma_instruction.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 using ops::ElementType;
 using enum ElementType;
-using enum MatrixUnit;
+using enum MmaUnit;
 
-constexpr MatrixInstruction mma(MatrixUnit unit, ElementType operand, const char* name, int rows,
-                                int depth, int depthRun) {
+constexpr MmaInstruction mma(MmaUnit unit, ElementType operand, const char* name, int rows,
+                             int depth, int depthRun) {
   return {unit, operand, name, rows, 8, 4, depth, depthRun, true, operand == Float32};
 }
 
-constexpr MatrixInstruction mfma(ElementType operand, const char* name, int depth,
-                                 const char* processor = nullptr) {
-  MatrixInstruction instruction{Cdna, operand, name, 16, 16, 4, depth, depth / 4};
+constexpr MmaInstruction mfma(ElementType operand, const char* name, int depth,
+                              const char* processor = nullptr) {
+  MmaInstruction instruction{Cdna, operand, name, 16, 16, 4, depth, depth / 4};
   instruction.stridesSums = operand == Float64;
   instruction.signedOnly = operand == Int8;
   instruction.processor = processor;
   return instruction;
 }
 
-constexpr MatrixInstruction wmma(MatrixUnit unit, ElementType operand, const char* name) {
+constexpr MmaInstruction wmma(MmaUnit unit, ElementType operand, const char* name) {
   const bool third = unit == Rdna3;
   return {unit, operand, name, 16, 16, 2, 16, third ? 16 : 8, false, false, third, third};
 }
 
-constexpr MatrixInstruction instructions[] = {
+constexpr MmaInstruction instructions[] = {
     mma(Turing, Float16, "m16n8k8.row.col.f32.f16.f16.f32", 16, 8, 2),
     mma(Turing, Int8, "m8n8k16.row.col.s32.s8.s8.s32", 8, 16, 4),
     mma(Ampere, Int8, "m16n8k32.row.col.s32.s8.s8.s32", 16, 32, 4),
@@ -53,17 +53,17 @@ constexpr MatrixInstruction instructions[] = {
 }  // namespace
 
 bool usesWarpgroups(const Target& target, ElementType type) {
-  return target.matrixUnit == Warpgroup &&
+  return target.mmaUnit == Warpgroup &&
          (type != computeType(type) || type == Int8 || type == UInt8);
 }
 
 bool hasTensorFloatGroups(const Target& target) {
-  return target.matrixUnit == Warpgroup && target.tensorFloat32;
+  return target.mmaUnit == Warpgroup && target.tensorFloat32;
 }
 
-const MatrixInstruction* matrixInstructionOf(const Target& target, ElementType type) {
-  for (const MatrixInstruction& instruction : instructions) {
-    if (instruction.unit == target.matrixUnit &&
+const MmaInstruction* mmaInstructionOf(const Target& target, ElementType type) {
+  for (const MmaInstruction& instruction : instructions) {
+    if (instruction.unit == target.mmaUnit &&
         instruction.operand == (type == UInt8 ? Int8 : type) &&
         (!instruction.processor || target.processor == instruction.processor) &&
         (!instruction.rounds || target.tensorFloat32)) {
@@ -73,8 +73,8 @@ const MatrixInstruction* matrixInstructionOf(const Target& target, ElementType t
   return nullptr;
 }
 
-bool usesMatrixUnit(const Target& target, ElementType type) {
-  return usesWarpgroups(target, type) || matrixInstructionOf(target, type) != nullptr;
+bool usesMma(const Target& target, ElementType type) {
+  return usesWarpgroups(target, type) || mmaInstructionOf(target, type) != nullptr;
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

@@ -13,10 +13,10 @@
 #include "codegen/target/target.h"
 #include "ops/expr/expr.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 
-struct MatrixInstruction {
-  MatrixUnit unit;
+struct MmaInstruction {
+  MmaUnit unit;
   ops::ElementType operand;  ///< Beside an Int8, the left operand may also be a UInt8
   const char* name;          ///< Without its vendor's prefix
   int rows;
@@ -50,13 +50,13 @@ struct MatrixInstruction {
 /// Whether products of `type` run on Hopper's asynchronous instruction, which is not in the table.
 bool usesWarpgroups(const Target& target, ops::ElementType type);
 
-/// Whether that instruction can also take Float32s: see Crew::tensorFloatGroups.
+/// Whether that instruction can also take Float32s: see BlockConfig::tensorFloatGroups.
 bool hasTensorFloatGroups(const Target& target);
 
 /// The instruction for products of `type`, if they run on one of the table's.
-const MatrixInstruction* matrixInstructionOf(const Target& target, ops::ElementType type);
+const MmaInstruction* mmaInstructionOf(const Target& target, ops::ElementType type);
 
 /// Whether they run on either.
-bool usesMatrixUnit(const Target& target, ops::ElementType type);
+bool usesMma(const Target& target, ops::ElementType type);
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

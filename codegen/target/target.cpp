@@ -10,7 +10,7 @@
 #include "codegen/llvm/messages.h"
 #include "ops/support/error.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 constexpr int64_t kibibyte = 1024;
@@ -18,7 +18,7 @@ constexpr int64_t kibibyte = 1024;
 struct NvidiaModel {
   int capability;
   int sharedKibibytes;  ///< The most that one block may ask for
-  int multiprocessors;  ///< Of a typical card
+  int smCount;          ///< Of a typical card
 };
 
 constexpr NvidiaModel nvidiaModels[] = {{70, 96, 80},   {75, 64, 40},    {80, 163, 108},
@@ -27,19 +27,19 @@ constexpr NvidiaModel nvidiaModels[] = {{70, 96, 80},   {75, 64, 40},    {80, 16
 
 struct AmdModel {
   std::string_view processor;
-  MatrixUnit matrixUnit;
+  MmaUnit mmaUnit;
   int sharedKibibytes;
   /// Of a typical card. On RDNA, HIP counts pairs of compute units, which a block may span.
-  int multiprocessors;
+  int smCount;
 };
 
 constexpr AmdModel amdModels[] = {
-    {"gfx90a", MatrixUnit::Cdna, 64, 104},  {"gfx942", MatrixUnit::Cdna, 64, 304},
-    {"gfx950", MatrixUnit::Cdna, 160, 256}, {"gfx1100", MatrixUnit::Rdna3, 64, 48},
-    {"gfx1101", MatrixUnit::Rdna3, 64, 30}, {"gfx1102", MatrixUnit::Rdna3, 64, 16},
-    {"gfx1103", MatrixUnit::Rdna3, 64, 6},  {"gfx1150", MatrixUnit::Rdna3, 64, 8},
-    {"gfx1151", MatrixUnit::Rdna3, 64, 20}, {"gfx1200", MatrixUnit::Rdna4, 64, 16},
-    {"gfx1201", MatrixUnit::Rdna4, 64, 32}};
+    {"gfx90a", MmaUnit::Cdna, 64, 104},  {"gfx942", MmaUnit::Cdna, 64, 304},
+    {"gfx950", MmaUnit::Cdna, 160, 256}, {"gfx1100", MmaUnit::Rdna3, 64, 48},
+    {"gfx1101", MmaUnit::Rdna3, 64, 30}, {"gfx1102", MmaUnit::Rdna3, 64, 16},
+    {"gfx1103", MmaUnit::Rdna3, 64, 6},  {"gfx1150", MmaUnit::Rdna3, 64, 8},
+    {"gfx1151", MmaUnit::Rdna3, 64, 20}, {"gfx1200", MmaUnit::Rdna4, 64, 16},
+    {"gfx1201", MmaUnit::Rdna4, 64, 32}};
 
 Target cpuTarget(Architecture architecture, std::string processor, std::string features,
                  int threads) {
@@ -81,9 +81,9 @@ std::vector<std::pair<std::string, Target>> namedTargets() {
   add(sapphire);
   all.emplace_back("aarch64", cpuTarget(Arm, "generic", "+neon", 4));
   for (const NvidiaModel& model : nvidiaModels) {
-    add(nvidiaTarget(model.capability, model.multiprocessors));
+    add(nvidiaTarget(model.capability, model.smCount));
   }
-  for (const AmdModel& model : amdModels) add(amdTarget(model.processor, model.multiprocessors));
+  for (const AmdModel& model : amdModels) add(amdTarget(model.processor, model.smCount));
   add(spirvTarget(32));
   return all;
 }
@@ -117,7 +117,7 @@ Target hostTarget(int threads) {
   return target;
 }
 
-Target nvidiaTarget(int capability, int multiprocessors, int64_t sharedBytes) {
+Target nvidiaTarget(int capability, int smCount, int64_t sharedBytes) {
   // PTX for an earlier model runs on a later one.
   const NvidiaModel* model = nullptr;
   for (const NvidiaModel& known : nvidiaModels) {
@@ -129,13 +129,13 @@ Target nvidiaTarget(int capability, int multiprocessors, int64_t sharedBytes) {
   }
   Target target{.architecture = Architecture::Nvidia,
                 .processor = fmt::format("sm_{}", model->capability),
-                .processors = multiprocessors,
+                .processors = smCount,
                 .warpThreads = 32,
                 .sharedBytes = model->capability == capability ? model->sharedKibibytes * kibibyte
                                                                : sharedBytes,
-                .matrixUnit = capability >= 80   ? MatrixUnit::Ampere
-                              : capability >= 75 ? MatrixUnit::Turing
-                                                 : MatrixUnit::None,
+                .mmaUnit = capability >= 80   ? MmaUnit::Ampere
+                           : capability >= 75 ? MmaUnit::Turing
+                                              : MmaUnit::None,
                 .asynchronousCopies = capability >= 80,
                 .dependentLaunch = capability >= 90,
                 .approximateTanh = capability >= 75};
@@ -144,22 +144,22 @@ Target nvidiaTarget(int capability, int multiprocessors, int64_t sharedBytes) {
     target.processor = "sm_90a";
     target.features = "+ptx81";  // For st.async
     target.largestCluster = 8;
-    target.matrixUnit = MatrixUnit::Warpgroup;
+    target.mmaUnit = MmaUnit::Warpgroup;
     target.copyEngine = CopyEngine::TensorMap;
   }
   return target;
 }
 
-Target amdTarget(std::string_view processor, int multiprocessors) {
+Target amdTarget(std::string_view processor, int smCount) {
   std::string names;
   for (const AmdModel& model : amdModels) {
     if (model.processor == processor) {
       return {.architecture = Architecture::Amd,
               .processor = std::string(processor),
-              .processors = multiprocessors,
-              .warpThreads = model.matrixUnit == MatrixUnit::Cdna ? 64 : 32,
+              .processors = smCount,
+              .warpThreads = model.mmaUnit == MmaUnit::Cdna ? 64 : 32,
               .sharedBytes = model.sharedKibibytes * kibibyte,
-              .matrixUnit = model.matrixUnit};
+              .mmaUnit = model.mmaUnit};
     }
     names += fmt::format("{}{}", names.empty() ? "" : ", ", model.processor);
   }
@@ -187,4 +187,4 @@ Target namedTarget(std::string_view name) {
   ops::invalidInput("unknown target \"{}\"; the targets are {}", name, names);
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

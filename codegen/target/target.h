@@ -4,13 +4,13 @@
 #include <string>
 #include <string_view>
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 
 /// Arm is the 64-bit one. Spirv is whatever an OpenCL driver compiles for.
 enum class Architecture : uint8_t { X86, Arm, Nvidia, Amd, Spirv };
 
 /// The instructions that `dot` may lower to; codegen/target/mma_instruction.h describes them.
-enum class MatrixUnit : uint8_t {
+enum class MmaUnit : uint8_t {
   None,       ///< Multiply-adds
   Turing,     ///< mma.sync for Float16
   Ampere,     ///< mma.sync for every float
@@ -20,7 +20,7 @@ enum class MatrixUnit : uint8_t {
   Rdna4,      ///< WMMA
 };
 
-/// What fills a stream's stages.
+/// What fills a pipeline's stages.
 enum class CopyEngine : uint8_t {
   None,       ///< The threads that use them
   TensorMap,  ///< TMA, driven by producer warps
@@ -38,7 +38,7 @@ struct Target {
   Architecture architecture = Architecture::X86;
   std::string processor;  ///< LLVM's name: "znver3", "sm_90a", "gfx942"
   std::string features;   ///< LLVM's list: "+avx2,+fma"
-  int processors = 1;     ///< The threads in use on a CPU; the multiprocessors of a GPU
+  int processors = 1;     ///< The threads in use on a CPU; the SMs of a GPU
 
   // CPUs
   int vectorBytes = 0;
@@ -53,7 +53,7 @@ struct Target {
   int largestBlock = 1024;  ///< In threads
   int64_t sharedBytes = 0;  ///< The most that one block may use
   int largestCluster = 1;
-  MatrixUnit matrixUnit = MatrixUnit::None;
+  MmaUnit mmaUnit = MmaUnit::None;
   CopyEngine copyEngine = CopyEngine::None;
   /// A thread can start a copy to shared memory that does not pass through its registers.
   bool asynchronousCopies = false;
@@ -66,7 +66,7 @@ struct Target {
   /// Whether instructions take these types. Float16 can be stored either way.
   bool float16 = true;
   bool float64 = true;
-  /// The user lets Float32 products round their operands to tf32, where the matrix unit has it.
+  /// The user lets Float32 products round their operands to tf32, where the MMA unit has it.
   bool tensorFloat32 = false;
 
   bool isGpu() const { return warpThreads > 0; }
@@ -77,10 +77,10 @@ Target hostTarget(int threads);
 
 /// An NVIDIA GPU; `capability` is 90 for compute capability 9.0. A model that is newer than this
 /// program gets the code of the latest one known, with the `sharedBytes` that its driver reports.
-Target nvidiaTarget(int capability, int multiprocessors, int64_t sharedBytes = 48 << 10);
+Target nvidiaTarget(int capability, int smCount, int64_t sharedBytes = 48 << 10);
 
 /// An AMD GPU; `processor` is "gfx942", without features.
-Target amdTarget(std::string_view processor, int multiprocessors);
+Target amdTarget(std::string_view processor, int smCount);
 
 /// An OpenCL device with only what every one has. Its driver may then grant more.
 Target spirvTarget(int computeUnits);
@@ -88,4 +88,4 @@ Target spirvTarget(int computeUnits);
 /// A typical machine of a named kind: "sm_90a", "sm_80", "gfx942", "spirv", "x86-64-v3", "aarch64".
 Target namedTarget(std::string_view name);
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

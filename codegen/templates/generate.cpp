@@ -7,7 +7,7 @@
 #include "codegen/templates/gpu/matmul/gemv.h"
 #include "ops/support/overloaded.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 
 Candidates candidates(const Kernel& kernel, const Target& target, const SymbolValues& sizes) {
   if (kernel.numerics.wide && target.tensorFloat32) {
@@ -19,18 +19,18 @@ Candidates candidates(const Kernel& kernel, const Target& target, const SymbolVa
   }
   const Problem problem{kernel, target, sizes};
   const bool gpu = target.isGpu();
-  if (gpu && kernel.prequel) return afterProductCandidates(problem);
-  if (const auto* it = std::get_if<Attention>(&kernel.anchor); it && isSingleQuery(*it))
-    return gpu ? singleQueryCandidates(problem) : cpuSingleQueryCandidates(problem);
-  if (gpu && asFewRows(kernel)) return fewRowsCandidates(problem);
-  if (!gpu && isQuantisedContract(kernel)) return cpuQuantisedContractCandidates(problem);
+  if (gpu && kernel.prequel) return gemmThenWindowCandidates(problem);
+  if (const auto* it = std::get_if<Attention>(&kernel.anchor); it && isDecodeAttention(*it))
+    return gpu ? decodeAttentionCandidates(problem) : cpuDecodeAttentionCandidates(problem);
+  if (gpu && asGemv(kernel)) return gemvCandidates(problem);
+  if (!gpu && isQuantisedGemm(kernel)) return cpuQuantisedGemmCandidates(problem);
   return std::visit(Overloaded{[&](const Pointwise&) { return pointwiseCandidates(problem); },
                                [&](const Reductions&) { return reductionCandidates(problem); },
                                [&](const Recurrence&) { return recurrenceCandidates(problem); },
                                [&](const Custom&) { return customCandidates(problem); },
                                [&](const Contract&) {
                                  return gpu ? matmulCandidates(problem)
-                                            : cpuContractCandidates(kernel, target, sizes);
+                                            : cpuGemmCandidates(kernel, target, sizes);
                                },
                                [&](const Conv&) {
                                  return gpu ? convCandidates(problem)
@@ -43,4 +43,4 @@ Candidates candidates(const Kernel& kernel, const Target& target, const SymbolVa
                     kernel.anchor);
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

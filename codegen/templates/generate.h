@@ -5,7 +5,7 @@
 #include "codegen/tile/program.h"
 #include "ops/expr/index_algebra.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 
 /// The ways to run a kernel that are worth timing, each of which writes its program when called.
 /// The cost model's favourite comes first. They refer to the arguments that they were made from.
@@ -15,4 +15,4 @@ using Candidates = std::vector<std::function<Program()>>;
 /// right for all values up to those.
 Candidates candidates(const Kernel& kernel, const Target& target, const SymbolValues& sizes);
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

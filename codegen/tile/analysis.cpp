@@ -6,7 +6,7 @@
 #include "ops/expr/index_algebra.h"
 #include "ops/support/overloaded.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 Expr loadInside(const View& view, ElementType type, const Exprs& position) {
@@ -25,7 +25,7 @@ Expr loadInside(const View& view, ElementType type, const Exprs& position) {
 const Statements* bodyOf(const Statement& statement) {
   if (const auto* loop = std::get_if<Loop>(&statement.kind())) return &loop->body;
   if (const auto* when = std::get_if<When>(&statement.kind())) return &when->body;
-  if (const auto* turn = std::get_if<InTurn>(&statement.kind())) return &turn->body;
+  if (const auto* turn = std::get_if<PingPong>(&statement.kind())) return &turn->body;
   return nullptr;
 }
 
@@ -37,9 +37,9 @@ Expr tileDefinedBy(const Statement& statement) {
   return {};
 }
 
-const Stream* streamOf(const Program& program, const Expr& expr) {
-  for (const Stream& stream : program.streams) {
-    if (expr.op() == Op::Variable && expr.id() == stream.tile.id()) return &stream;
+const Pipeline* pipelineOf(const Program& program, const Expr& expr) {
+  for (const Pipeline& pipeline : program.pipelines) {
+    if (expr.op() == Op::Variable && expr.id() == pipeline.tile.id()) return &pipeline;
   }
   return nullptr;
 }
@@ -55,22 +55,22 @@ Exprs windowOrigin(const Patches& patches, const Expr& row) {
   return position;
 }
 
-const View* viewOf(const Stream& stream) {
-  if (const auto* box = std::get_if<Box>(&stream.source)) return &box->view;
-  if (const auto* patches = std::get_if<Patches>(&stream.source)) return &patches->view;
+const View* viewOf(const Pipeline& pipeline) {
+  if (const auto* box = std::get_if<Box>(&pipeline.source)) return &box->view;
+  if (const auto* patches = std::get_if<Patches>(&pipeline.source)) return &patches->view;
   return nullptr;
 }
 
-Expr firstColumnOf(const Stream& stream) {
-  const auto* box = std::get_if<Box>(&stream.source);
-  return box ? box->origin.back() : std::get<Patches>(stream.source).firstChannel;
+Expr firstColumnOf(const Pipeline& pipeline) {
+  const auto* box = std::get_if<Box>(&pipeline.source);
+  return box ? box->origin.back() : std::get<Patches>(pipeline.source).firstChannel;
 }
 
-Exprs expressionsOf(const Stream& stream) {
-  Exprs roots = {stream.tile, stream.step.extent(), elementOf(stream)};
+Exprs expressionsOf(const Pipeline& pipeline) {
+  Exprs roots = {pipeline.tile, pipeline.step.extent(), elementOf(pipeline)};
   const auto add = [&](const Exprs& more) { roots.insert(roots.end(), more.begin(), more.end()); };
-  if (const auto* box = std::get_if<Box>(&stream.source)) add(box->origin);
-  if (const auto* patches = std::get_if<Patches>(&stream.source)) {
+  if (const auto* box = std::get_if<Box>(&pipeline.source)) add(box->origin);
+  if (const auto* patches = std::get_if<Patches>(&pipeline.source)) {
     add(patches->taps);
     add({patches->firstPixel, patches->firstChannel});
     for (const Window& window : patches->windows) add({window.output.extent(), window.padding});
@@ -81,7 +81,7 @@ Exprs expressionsOf(const Stream& stream) {
 Exprs expressionsOf(const Program& program) {
   Exprs roots = {program.task.extent()};
   const auto add = [&](const Exprs& more) { roots.insert(roots.end(), more.begin(), more.end()); };
-  for (const Stream& stream : program.streams) add(expressionsOf(stream));
+  for (const Pipeline& pipeline : program.pipelines) add(expressionsOf(pipeline));
   forEachStatement(program.body,
                    [&](const Statement& statement) { add(expressionsOf(statement)); });
   return roots;
@@ -101,14 +101,14 @@ Exprs tileAxesOf(const Program& program, const Exprs& roots) {
   return axes;
 }
 
-Expr elementOf(const Stream& stream) {
-  const Expr& row = stream.tile.operand(0);
-  const Expr& column = stream.tile.operand(1);
+Expr elementOf(const Pipeline& pipeline) {
+  const Expr& row = pipeline.tile.operand(0);
+  const Expr& column = pipeline.tile.operand(1);
   const auto ofBox = [&](const Box& box) {
     Exprs position = box.origin;
     position[box.rowDimension] = position[box.rowDimension] + row;
     position.back() = position.back() + column;
-    return loadInside(box.view, stream.type, position);
+    return loadInside(box.view, pipeline.type, position);
   };
   const auto ofPatches = [&](const Patches& patches) {
     Exprs position = windowOrigin(patches, row);
@@ -117,10 +117,10 @@ Expr elementOf(const Stream& stream) {
           position[index + 1] + patches.taps[index] * patches.windows[index].dilation;
     }
     position.push_back(patches.firstChannel + column);
-    return loadInside(patches.view, stream.type, position);
+    return loadInside(patches.view, pipeline.type, position);
   };
   return std::visit(Overloaded{[](const Expr& element) { return element; }, ofBox, ofPatches},
-                    stream.source);
+                    pipeline.source);
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

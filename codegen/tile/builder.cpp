@@ -7,7 +7,7 @@
 #include "ops/expr/expr_walk.h"
 #include "ops/support/error.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 /// Above the ids of any kernel's axes and variables.
@@ -50,15 +50,16 @@ Expr as(ElementType type, const Expr& value) {
 
 }  // namespace
 
-Builder::Builder(const Kernel& kernel, std::string name, Crew crew) : nextId_(firstTileId) {
+Builder::Builder(const Kernel& kernel, std::string name, BlockConfig config)
+    : nextId_(firstTileId) {
   program_.name = std::move(name);
-  program_.crew = crew;
+  program_.config = config;
   program_.wideOperands = kernel.numerics.wide;
   program_.checksStores = kernel.numerics.narrowed;
   // A softmax's weights are small.
   program_.checksOperands =
       kernel.numerics.narrowed && !std::holds_alternative<Attention>(kernel.anchor);
-  program_.rank = newAxis(crew.cluster);
+  program_.rank = newAxis(config.cluster);
   program_.task = newAxis(1);
   for (const Buffer& buffer : kernel.buffers) {
     program_.buffers.push_back({buffer.type, buffer.constant, Bound{}, false, buffer.mayOverflow});
@@ -161,32 +162,32 @@ void Builder::when(const Expr& condition, const std::function<void()>& body) {
   statements_.emplace_back(When{condition, std::move(inner)});
 }
 
-void Builder::inTurn(const std::function<void()>& body) {
-  if (program_.crew.teams == 1) return body();
+void Builder::pingPong(const std::function<void()>& body) {
+  if (program_.config.consumers == 1) return body();
   Statements inner = record(body);
-  statements_.emplace_back(InTurn{std::move(inner)});
+  statements_.emplace_back(PingPong{std::move(inner)});
 }
 
-Expr Builder::stream(ElementType type, Expr rows, Expr columns, Expr step, int depth,
-                     std::variant<Expr, Box, Patches> source) {
+Expr Builder::pipeline(ElementType type, Expr rows, Expr columns, Expr step, int depth,
+                       std::variant<Expr, Box, Patches> source) {
   Expr staged = tile({std::move(rows), std::move(columns)}, type);
-  program_.streams.push_back({staged, type, std::move(step), depth, std::move(source)});
+  program_.pipelines.push_back({staged, type, std::move(step), depth, std::move(source)});
   return staged;
 }
 
-int Builder::positionOfStream(const Expr& tile) const {
-  const auto found = std::find_if(program_.streams.begin(), program_.streams.end(),
-                                  [&](const Stream& stream) { return stream.tile == tile; });
-  SMALTI_CHECK(found != program_.streams.end());
-  return static_cast<int>(found - program_.streams.begin());
+int Builder::positionOfPipeline(const Expr& tile) const {
+  const auto found = std::find_if(program_.pipelines.begin(), program_.pipelines.end(),
+                                  [&](const Pipeline& pipeline) { return pipeline.tile == tile; });
+  SMALTI_CHECK(found != program_.pipelines.end());
+  return static_cast<int>(found - program_.pipelines.begin());
 }
 
-void Builder::advance(const Expr& stream) {
-  statements_.emplace_back(Advance{positionOfStream(stream)});
+void Builder::advance(const Expr& pipeline) {
+  statements_.emplace_back(Advance{positionOfPipeline(pipeline)});
 }
 
-void Builder::release(const Expr& stream) {
-  statements_.emplace_back(Release{positionOfStream(stream)});
+void Builder::release(const Expr& pipeline) {
+  statements_.emplace_back(Release{positionOfPipeline(pipeline)});
 }
 
 void Builder::dot(const Expr& tile, Expr left, Expr right, Expr depth, Expr accumulate,
@@ -213,4 +214,4 @@ Program Builder::finish(const SymbolValues& limits) {
   return std::move(program_);
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

@@ -15,8 +15,8 @@
 //
 // Elementwise work is an ordinary Expr over tile axes, computed where a statement uses it. The
 // author never names a thread or a lane. On a GPU the axes of one `arange` are spread over the
-// crew's threads; on a CPU the last runs along vector registers and the others are unrolled. Axes
-// of different `arange` calls may meet in a statement only if a `dot` relates them.
+// consumer's threads; on a CPU the last runs along vector registers and the others are unrolled.
+// Axes of different `arange` calls may meet in a statement only if a `dot` relates them.
 
 #include <array>
 #include <functional>
@@ -24,12 +24,12 @@
 #include "codegen/tile/program.h"
 #include "ops/expr/index_algebra.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 
 class Builder {
  public:
   /// The program's first buffers are the kernel's, so its expressions can be used as they are.
-  Builder(const Kernel& kernel, std::string name, Crew crew = {});
+  Builder(const Kernel& kernel, std::string name, BlockConfig config = {});
 
   /// Declares a grid of independent tasks, once, and gives this task's position in it. Tasks that
   /// differ in the last position run close together.
@@ -41,7 +41,7 @@ class Builder {
   Exprs arange(const std::vector<int64_t>& extents);
   Expr arange(int64_t extent);
   std::array<Expr, 2> arange(int64_t rows, int64_t columns);
-  /// A new axis that no statement ranges over: for `pack`, or a stream's step or tile.
+  /// A new axis that no statement ranges over: for `pack`, or a pipeline's step or tile.
   Expr newAxis(Expr extent);
 
   /// A new constant buffer with one dimension per axis, filled with `body` when the model loads.
@@ -67,16 +67,16 @@ class Builder {
   void loop(const Expr& count, const std::function<void(const Expr& counter)>& body);
   void when(const Expr& condition, const std::function<void()>& body);
 
-  /// Declares a Stream and gives its tile, through which the three calls after it name it.
-  Expr stream(ElementType type, Expr rows, Expr columns, Expr step, int depth,
-              std::variant<Expr, Box, Patches> source);
-  void advance(const Expr& stream);
-  void release(const Expr& stream);
+  /// Declares a Pipeline and gives its tile, through which the three calls after it name it.
+  Expr pipeline(ElementType type, Expr rows, Expr columns, Expr step, int depth,
+                std::variant<Expr, Box, Patches> source);
+  void advance(const Expr& pipeline);
+  void release(const Expr& pipeline);
   void dot(const Expr& tile, Expr left, Expr right, Expr depth, Expr accumulate,
            Expr selection = {});
   void waitForDots(int pending = 0);
   void sumAcrossCluster(const Expr& share, const Expr& whole, Exprs totals = {});
-  void inTurn(const std::function<void()>& body);
+  void pingPong(const std::function<void()>& body);
 
   /// The verified program, valid while no symbol exceeds its entry in `limits`.
   Program finish(const SymbolValues& limits);
@@ -84,11 +84,11 @@ class Builder {
  private:
   Statements record(const std::function<void()>& body);
   Exprs tileAxesOf(const Expr& value) const;
-  int positionOfStream(const Expr& tile) const;
+  int positionOfPipeline(const Expr& tile) const;
 
   Program program_;
   Statements statements_;
   int nextId_;
 };
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

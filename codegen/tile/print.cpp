@@ -3,7 +3,7 @@
 #include "ops/support/error.h"
 #include "ops/support/overloaded.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 std::string rangeOf(const Expr& position) {
@@ -31,8 +31,8 @@ std::string lineOf(const Statement& statement) {
           [](const Prefetch& s) {
             return fmt::format("prefetch %{}[{}]", s.buffer, toString(s.offset));
           },
-          [](const Advance& s) { return fmt::format("advance stream {}", s.stream); },
-          [](const Release& s) { return fmt::format("release stream {}", s.stream); },
+          [](const Advance& s) { return fmt::format("advance pipeline {}", s.pipeline); },
+          [](const Release& s) { return fmt::format("release pipeline {}", s.pipeline); },
           [](const Dot& s) {
             return fmt::format("{} = dot over {} of {} and {}, accumulating if {}{}",
                                toString(s.tile), toString(s.depth), toString(s.left),
@@ -44,7 +44,7 @@ std::string lineOf(const Statement& statement) {
             return fmt::format("{} = share of the cluster's {}, adding up {}", toString(s.share),
                                toString(s.whole), toString(s.totals));
           },
-          [](const InTurn&) { return std::string("in turn:"); }},
+          [](const PingPong&) { return std::string("ping-pong:"); }},
       statement.kind());
 }
 
@@ -65,11 +65,12 @@ uint64_t fingerprintOf(const Program& program) {
 }  // namespace
 
 std::string toString(const Program& program) {
-  const Crew& crew = program.crew;
+  const BlockConfig& config = program.config;
   std::string text = fmt::format(
-      "program {}: task {}, {} warps, {} teams, cluster of {}{}{}{}{}{}{}, expressions {:016x}\n",
-      program.name, rangeOf(program.task), crew.warps, crew.teams, crew.cluster,
-      crew.persistent ? ", persistent" : "", crew.tensorFloatGroups ? ", warpgroups" : "",
+      "program {}: task {}, {} warps, {} consumers, cluster of {}{}{}{}{}{}{}, expressions "
+      "{:016x}\n",
+      program.name, rangeOf(program.task), config.warps, config.consumers, config.cluster,
+      config.persistent ? ", persistent" : "", config.tensorFloatGroups ? ", warpgroups" : "",
       program.wideIndices ? ", wide indices" : "", program.narrowResults ? ", narrow results" : "",
       program.wideOperands ? ", wide operands" : "", program.checksStores ? ", checked range" : "",
       fingerprintOf(program));
@@ -88,15 +89,16 @@ std::string toString(const Program& program) {
     for (const Expr& position : shape) text += fmt::format(" ({})", rangeOf(position));
     text += "\n";
   }
-  for (int position = 0; position < program.streams.size(); ++position) {
-    const Stream& stream = program.streams[position];
+  for (int position = 0; position < program.pipelines.size(); ++position) {
+    const Pipeline& pipeline = program.pipelines[position];
     constexpr const char* sources[] = {"computed", "box", "patches"};
-    text += fmt::format("  stream {}: {} {} for {}, {} deep, {} {}\n", position,
-                        nameOf(stream.type), toString(stream.tile), rangeOf(stream.step),
-                        stream.depth, sources[stream.source.index()], toString(elementOf(stream)));
+    text += fmt::format("  pipeline {}: {} {} for {}, {} deep, {} {}\n", position,
+                        nameOf(pipeline.type), toString(pipeline.tile), rangeOf(pipeline.step),
+                        pipeline.depth, sources[pipeline.source.index()],
+                        toString(elementOf(pipeline)));
   }
   print(program.body, 1, text);
   return text;
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

@@ -8,7 +8,7 @@
 #include "ops/support/error.h"
 #include "ops/support/overloaded.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 
 void forEachStatement(const Statements& statements,
                       const std::function<void(const Statement&)>& visitor) {
@@ -50,8 +50,8 @@ Signature signatureOf(const Program& program) {
     if (const auto* store = std::get_if<Store>(&statement.kind())) used.insert(store->buffer);
     if (const auto* hint = std::get_if<Prefetch>(&statement.kind())) used.insert(hint->buffer);
   });
-  for (const Stream& stream : program.streams) {
-    if (const View* view = viewOf(stream)) used.insert(view->buffer);
+  for (const Pipeline& pipeline : program.pipelines) {
+    if (const View* view = viewOf(pipeline)) used.insert(view->buffer);
   }
   std::copy_if(used.begin(), used.end(), std::back_inserter(signature.buffers), [&](int buffer) {
     return !std::holds_alternative<Scratch>(program.buffers[buffer].kind);
@@ -92,9 +92,11 @@ class Verifier {
               "a load is not at a buffer offset", node);
     }
     if (node.op() == Op::Axis) {
-      const auto ofStream = [&](const Stream& stream) { return contains(stream.tile, node); };
+      const auto ofPipeline = [&](const Pipeline& pipeline) {
+        return contains(pipeline.tile, node);
+      };
       require(std::find(scope_.begin(), scope_.end(), node) != scope_.end() ||
-                  std::any_of(program_.streams.begin(), program_.streams.end(), ofStream),
+                  std::any_of(program_.pipelines.begin(), program_.pipelines.end(), ofPipeline),
               "an axis is out of scope", node);
     }
   }
@@ -132,4 +134,4 @@ class Verifier {
 
 void verify(const Program& program) { Verifier(program).check(program.body); }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

@@ -10,7 +10,7 @@
 
 #include "codegen/kernel/kernel.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 
 struct Statement;
 using Statements = std::vector<Statement>;
@@ -84,7 +84,7 @@ struct Patches {
 /// A sequence of two-dimensional tiles that is fetched ahead of its use into `depth` stages of
 /// on-chip memory. Each task takes every tile, in order, with Advance, and gives it back with
 /// Release.
-struct Stream {
+struct Pipeline {
   Expr tile;  ///< A Variable over (rows, columns): the tile taken last
   ElementType type;
   Expr step;  ///< An Axis that counts a task's tiles: the same number, if it is persistent
@@ -94,16 +94,16 @@ struct Stream {
 };
 
 struct Advance {
-  int stream;
+  int pipeline;
 };
 
 /// Gives back the oldest tile held. Every Dot that reads it must have been waited for.
 struct Release {
-  int stream;
+  int pipeline;
 };
 
 /// Starts tile(rows, columns) = the sum over `depth` of left * right, added to the tile's old
-/// value where `accumulate` is true. `right` is a stream's tile; `left` is one too, or any
+/// value where `accumulate` is true. `right` is a pipeline's tile; `left` is one too, or any
 /// expression. The tile may not be touched, except by further Dots, until a WaitForDots.
 /// Bytes have Int32 sums, or are float8e4m3fn codes and have Float32 sums.
 struct Dot {
@@ -130,13 +130,13 @@ struct SumAcrossCluster {
   Exprs totals;  ///< Tiles over the same rows, which are added up in place for every block
 };
 
-/// The part of a task that teams run one at a time, in the order of their tasks.
-struct InTurn {
+/// The part of a task that consumers run one at a time, in the order of their tasks.
+struct PingPong {
   Statements body;
 };
 
 struct Statement : std::variant<Assign, Store, ReduceTile, Loop, When, Prefetch, Advance, Release,
-                                Dot, WaitForDots, SumAcrossCluster, InTurn> {
+                                Dot, WaitForDots, SumAcrossCluster, PingPong> {
   using variant::variant;
   const variant& kind() const { return *this; }
   variant& kind() { return *this; }
@@ -168,12 +168,12 @@ struct ProgramBuffer {
 };
 
 /// How a GPU gives threads to tasks. A CPU runs each task on one thread and ignores this.
-struct Crew {
+struct BlockConfig {
   int warps = 4;            ///< That work on one task together
-  int teams = 1;            ///< Sets of such warps in a block, which take its tasks in rotation
+  int consumers = 1;        ///< Sets of such warps in a block, which take its tasks in rotation
   int cluster = 1;          ///< Blocks that run each task together, told apart by Program::rank
   bool persistent = false;  ///< One block per processor loops over tasks, prefetching across them
-  /// Whether tf32 products run on Hopper's warpgroups, as narrower ones always do. Every stream
+  /// Whether tf32 products run on Hopper's warpgroups, as narrower ones always do. Every pipeline
   /// must then be a Dot's operand, and a view whose columns are the depth.
   bool tensorFloatGroups = false;
 };
@@ -184,10 +184,10 @@ struct Program {
   std::vector<ProgramBuffer> buffers;
   Expr task;  ///< An Axis, whose extent is the number of tasks
   Expr rank;  ///< An Axis over the blocks of a cluster
-  Crew crew;
+  BlockConfig config;
   /// The tile axes, as they were declared together; the last of each set varies fastest.
   std::vector<Exprs> tileShapes;
-  std::vector<Stream> streams;
+  std::vector<Pipeline> pipelines;
   Statements body;
   /// Whether an Index needs 64 bits.
   bool wideIndices = true;
@@ -226,4 +226,4 @@ void verify(const Program& program);
 /// Everything that affects the machine code, so that equal text means equal code on one target.
 std::string toString(const Program& program);
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

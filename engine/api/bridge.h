@@ -2,8 +2,7 @@
 
 // Between the public API's types and the engine's.
 
-// The engine's headers must be read first: they use ops' Tensor, Shape and Port unqualified, and
-// the API declares those names in the enclosing namespace.
+#include "engine/api/namespaces.h"
 #include "engine/compiler/service/compiled_model.h"
 #include "engine/devices/cpu/host_device.h"
 #include "engine/devices/cuda/cuda_device.h"

@@ -1,9 +1,7 @@
 #include <cmath>
 
-#include "importers/onnx_writer/quantiser.h"
-
-// Last, since they bring in the API's names.
 #include "engine/api/bridge.h"
+#include "importers/onnx_writer/quantiser.h"
 
 #include "smalti/quantize.h"
 

@@ -5,10 +5,9 @@
 
 #include <set>
 
+#include "engine/api/namespaces.h"
 #include "importers/onnx/operators/node.h"
 #include "ops/graph/custom.h"
-
-// As in bridge.h, the API's names come last.
 #include "smalti/kernel.h"
 
 namespace smalti::tile {

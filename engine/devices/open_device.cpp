@@ -8,7 +8,7 @@
 #include "engine/devices/opencl/opencl_device.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 std::shared_ptr<const Device> openDevice(std::string_view name, int cpuThreads,
                                          bool tensorFloat32) {
@@ -45,4 +45,4 @@ std::shared_ptr<const Device> openDevice(std::string_view name, int cpuThreads,
   ops::invalidInput("unknown device \"{}\": give auto, cpu, cuda[:N], hip[:N] or opencl[:N]", name);
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -3,7 +3,7 @@
 #include "engine/devices/common/device.h"
 #include "engine/devices/common/found_gpu.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// `name` is "auto", "cpu", or "cuda", "hip" or "opencl", perhaps with ":N". "auto" is the first
 /// GPU that can be used, or else the CPU. The name of an NVIDIA or OpenCL device may end with the
@@ -11,4 +11,4 @@ namespace smalti::engine {
 std::shared_ptr<const Device> openDevice(std::string_view name, int cpuThreads,
                                          bool tensorFloat32 = false);
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

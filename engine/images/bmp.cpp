@@ -7,7 +7,7 @@
 #include "engine/images/decoders.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 enum Compression : uint32_t { None = 0, Runs8 = 1, Runs4 = 2, Masks = 3, MasksWithAlpha = 6 };
@@ -149,4 +149,4 @@ class Bitmap {
 
 Image decodeBmp(std::string_view file, Depth) { return {Bitmap(file).decode()}; }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -4,7 +4,7 @@
 
 #include "ops/support/error.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 template <class Level>
@@ -41,4 +41,4 @@ ops::Tensor withChannels(const ops::Tensor& pixels, int channels) {
   return converted;
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -5,7 +5,7 @@
 #include "engine/images/decoders.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 constexpr int64_t mostPixels = int64_t{1} << 28;
@@ -61,4 +61,4 @@ Image decodeImage(std::string_view file, Depth depth) {
   }
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

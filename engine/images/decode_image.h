@@ -7,7 +7,7 @@
 
 #include "ops/types/tensor.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// What becomes of samples that have more than 8 bits.
 enum class Depth { Bytes, Kept };
@@ -33,4 +33,4 @@ std::optional<ImageFormat> imageFormatOf(std::string_view file);
 /// or in a format that we only recognise, is Unsupported.
 Image decodeImage(std::string_view file, Depth depth);
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -4,7 +4,7 @@
 
 #include "engine/images/decode_image.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 Image decodeBmp(std::string_view file, Depth depth);
 Image decodeJpeg(std::string_view file, Depth depth);
@@ -17,4 +17,4 @@ ops::Tensor allocatePixels(ops::ElementType type, int64_t height, int64_t width,
 
 [[noreturn]] void refuseTruncated();
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -11,7 +11,7 @@
 #include "engine/images/orientation.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 /// Each scan of a progressive file visits every pixel, and takes a few bytes. Encoders write ten.
@@ -91,4 +91,4 @@ Image decodeJpeg(std::string_view file, Depth) {
   return image;
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

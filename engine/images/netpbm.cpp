@@ -7,7 +7,7 @@
 #include "engine/images/decoders.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 /// What follows a file's header.
@@ -73,4 +73,4 @@ Image decodeNetpbm(std::string_view file, Depth depth) {
   return image;
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

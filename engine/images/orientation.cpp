@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 int orientationIn(std::string_view exif) {
   if (exif.starts_with(exifPrefix)) exif.remove_prefix(exifPrefix.size());
@@ -51,4 +51,4 @@ ops::Tensor upright(const Image& image) {
   return turned;
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -4,7 +4,7 @@
 
 #include "engine/images/decode_image.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// What begins the EXIF block of a JPEG file, and that of some others.
 constexpr std::string_view exifPrefix("Exif\0\0", 6);
@@ -15,4 +15,4 @@ int orientationIn(std::string_view exif);
 /// The pixels as a viewer shows them.
 ops::Tensor upright(const Image& image);
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -6,7 +6,7 @@
 #include "engine/images/orientation.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 [[noreturn]] void fail(png_structp, const char* message) { ops::invalidInput("{}", message); }
@@ -63,4 +63,4 @@ Image decodePng(std::string_view file, Depth depth) {
   return image;
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

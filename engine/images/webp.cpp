@@ -7,7 +7,7 @@
 #include "engine/images/orientation.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 Image decodeWebp(std::string_view file, Depth) {
   const WebPData data{reinterpret_cast<const uint8_t*>(file.data()), file.size()};
@@ -36,4 +36,4 @@ Image decodeWebp(std::string_view file, Depth) {
   return image;
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

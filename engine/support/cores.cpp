@@ -9,7 +9,7 @@
 #include <fstream>
 #include <set>
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 namespace fs = std::filesystem;
@@ -79,4 +79,4 @@ int availableCores() {
   return std::min(static_cast<int>(cores.size()), quotaInCores().value_or(INT_MAX));
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

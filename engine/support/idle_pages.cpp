@@ -6,10 +6,10 @@
 [[gnu::visibility("hidden")]] extern char libraryBegin[] asm("__ehdr_start");
 [[gnu::weak, gnu::visibility("hidden")]] extern char idleEnd[] asm("smaltiIdleEnd");
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 void releaseIdlePages() {
   if (+idleEnd != nullptr) madvise(libraryBegin, idleEnd - libraryBegin, MADV_DONTNEED);
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

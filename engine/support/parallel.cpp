@@ -10,7 +10,7 @@
 
 #include "ops/support/fork.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 void parallelFor(size_t count, const std::function<void(size_t)>& body) {
   const ops::ForkDelay delay;
@@ -42,4 +42,4 @@ void parallelFor(size_t count, const std::function<void(size_t)>& body) {
   if (failure) std::rethrow_exception(failure);
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

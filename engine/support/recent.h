@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <list>
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// A small cache that forgets the entry used longest ago. Entries never move, and finding one
 /// allocates nothing.
@@ -36,4 +36,4 @@ class Recent {
   std::list<Entry> entries_;
 };
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -9,11 +9,11 @@
 #include "engine/support/wide_nodes.h"
 #include "ops/types/element_type.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 struct Kernel;
 }
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 class Archive;
 
@@ -43,4 +43,4 @@ struct Settings {
   std::function<bool()> mayCompile;
 };
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -4,7 +4,7 @@
 
 #include "ops/support/error.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 using Time = StopCheck::Time;
@@ -48,4 +48,4 @@ void StopCheck::check() {
   nextPoll_ = coarseNow() + pollInterval;
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -8,7 +8,7 @@
 #include <stdexcept>
 #include <stop_token>
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// It is no ops::Error, so nothing takes it for a fault of the model or tries another way.
 class Stopped : public std::runtime_error {
@@ -45,4 +45,4 @@ inline void checkStop() {
   if (StopCheck::current != nullptr) StopCheck::current->check();
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

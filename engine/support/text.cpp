@@ -4,7 +4,7 @@
 
 #include <vector>
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 std::string join(std::span<const std::string> parts, std::string_view separator) {
   std::string text;
@@ -26,4 +26,4 @@ std::string listOf(std::span<const int64_t> numbers) {
   return "[" + join(parts, ",") + "]";
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 std::string join(std::span<const std::string> parts, std::string_view separator = ", ");
 
@@ -15,4 +15,4 @@ bool hasEnding(std::string_view name, std::string_view ending);
 /// "[1,3,224,224]"
 std::string listOf(std::span<const int64_t> numbers);
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -3,7 +3,7 @@
 #include <set>
 #include <string>
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// The nodes that a narrow precision spares, as Value::origins spells them.
 struct WideNodes {
@@ -13,4 +13,4 @@ struct WideNodes {
   std::set<std::string> whole;
 };
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

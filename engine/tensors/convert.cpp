@@ -6,10 +6,8 @@
 #include "ops/support/error.h"
 #include "ops/types/native_type.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
-
-using namespace ops;
 
 /// Holds every value of every element type.
 using Exact = long double;
@@ -65,4 +63,4 @@ double relativeError(const Tensor& actual, const Tensor& expected) {
   return differences == 0 ? 0 : static_cast<double>(std::sqrt(differences / sizes));
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

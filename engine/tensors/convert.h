@@ -2,7 +2,7 @@
 
 #include "ops/types/tensor.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// `tensor` with elements of `type`. It is an InvalidInput error for any value to change.
 ops::Tensor convertExactly(const ops::Tensor& tensor, ops::ElementType type);
@@ -11,4 +11,4 @@ ops::Tensor convertExactly(const ops::Tensor& tensor, ops::ElementType type);
 /// Infinite if the shapes differ or any other element is not finite.
 double relativeError(const ops::Tensor& actual, const ops::Tensor& expected);
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

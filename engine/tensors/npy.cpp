@@ -11,10 +11,9 @@
 #include "engine/tensors/convert.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
-using namespace ops;
 using File = std::unique_ptr<std::FILE, int (*)(std::FILE*)>;
 
 constexpr std::string_view magic = "\x93NUMPY";
@@ -249,4 +248,4 @@ void writeNpy(const std::string& path, const Tensor& tensor) {
   }
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -6,7 +6,7 @@
 
 #include "ops/types/tensor.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// Takes either order and byte order. Long doubles become Float64, and complex numbers their real
 /// type, if no value changes.
@@ -15,4 +15,4 @@ ops::Tensor readNpy(const std::string& path);
 /// BFloat16, which NumPy lacks, is written as Float32.
 void writeNpy(const std::string& path, const ops::Tensor& tensor);
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -10,7 +10,7 @@
 #include "ops/expr/expr_walk.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 /// What a device takes, in seconds, or does in one.
@@ -31,7 +31,7 @@ constexpr double coreBytesPerSecond = 40e9;
 constexpr double wakingThreads = 8e-6;
 constexpr double forkAndJoin = 2e-6;
 constexpr double shareOfThreads = 0.5;
-/// For a driver that does not say: one of AMD's multiprocessors, from the cards' specifications,
+/// For a driver that does not say: one of AMD's SMs, from the cards' specifications,
 /// and otherwise a whole integrated GPU.
 constexpr Ceilings amdMultiprocessor{.bytes = 15e9, .float32Operations = 0.25e12};
 constexpr Ceilings modestCeilings{.bytes = 50e9, .float32Operations = 1e12};
@@ -170,4 +170,4 @@ std::string settleDevice(Source& source, int threads) {
   return std::move(choice.reason);
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -4,7 +4,7 @@
 
 #include "engine/runtime/saved/saved_engine.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 struct DeviceChoice {
   bool takesCpu;
@@ -20,4 +20,4 @@ DeviceChoice chooseDevice(const Source& source, const codegen::Target& cpu, cons
 /// `threads` in its place. Says why it has the device that it then has.
 std::string settleDevice(Source& source, int threads);
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

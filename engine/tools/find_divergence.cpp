@@ -6,10 +6,8 @@
 #include "engine/tensors/convert.h"
 #include "ops/reference/interpreter.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
-
-using namespace ops;
 
 bool isComputed(const Value& value) {
   return !std::holds_alternative<Input>(value.definition) &&
@@ -66,4 +64,4 @@ Divergence findDivergence(const Graph& graph, const std::shared_ptr<const Device
   return divergence;
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

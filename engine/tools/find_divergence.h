@@ -2,7 +2,7 @@
 
 #include "engine/tools/run_graph.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 struct Divergence {
   std::vector<double> errors;  ///< Relative L2, for each of the graph's outputs
@@ -17,4 +17,4 @@ Divergence findDivergence(const ops::Graph& graph, const std::shared_ptr<const D
                           const std::vector<ops::Tensor>& inputs, const Settings& settings,
                           double tolerance);
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

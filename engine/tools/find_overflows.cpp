@@ -7,7 +7,7 @@
 #include "engine/compiler/passes/passes.h"
 #include "ops/reference/interpreter.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 using enum ElementType;
 
@@ -41,7 +41,7 @@ void OverflowFinder::runPassesSparing(const std::set<std::string>& results) {
   narrowed_.clear();
   hasSeenWeights_ = false;
   Refusals ignored;
-  runPasses(graph_, {.matrixUnits = true, .precision = Float16, .wide = {results}}, ignored);
+  runPasses(graph_, {.mmaUnits = true, .precision = Float16, .wide = {results}}, ignored);
   for (ValueId id = 0; id < graph_.values.size(); ++id) {
     Value& value = graph_[id];
     narrowed_.push_back(value.type == Float16 && !is<Input>(value) && !is<Constant>(value) &&
@@ -89,4 +89,4 @@ Overflows OverflowFinder::measure(const std::vector<Tensor>& inputs) {
   return found;
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

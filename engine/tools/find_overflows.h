@@ -5,7 +5,7 @@
 #include "engine/support/wide_nodes.h"
 #include "ops/graph/graph.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 struct Overflows {
   WideNodes nodes;
@@ -37,4 +37,4 @@ class OverflowFinder {
   bool hasSeenWeights_ = false;
 };
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -18,7 +18,7 @@
 #include "engine/compiler/passes/analysis/queries.h"
 #include "engine/compiler/passes/passes.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 struct Claim {
@@ -102,7 +102,7 @@ class Prover {
     if (is<Sort>(value)) return dimension + 1 < std::ssize(value.shape);
     if (is<Conv>(value)) return dimension == 0;
     return is<Input>(value) || is<Map>(value) || is<Reduce>(value) || is<Recurrence>(value) ||
-           isProduct(value);
+           isMatmul(value);
   }
 
   /// The sizes that a definition has beside its shape and its bodies.
@@ -200,4 +200,4 @@ bool proveRowsIndependent(Graph graph) {
   return Prover(graph, first[0]).run();
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -2,7 +2,7 @@
 
 #include "engine/runtime/executor/executor.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 std::vector<TensorView> viewsOf(const std::vector<Tensor>& tensors) {
@@ -27,4 +27,4 @@ std::vector<Tensor> runGraph(Graph graph, std::shared_ptr<const Device> device,
   return outputs;
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -7,7 +7,7 @@
 #include "engine/support/settings.h"
 #include "ops/graph/graph.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// ops::interpret's counterpart: fuses and compiles `graph` for `device`, and runs it once. To run
 /// it again without compiling, keep a CompiledGraph and an Executor.
@@ -15,4 +15,4 @@ std::vector<ops::Tensor> runGraph(ops::Graph graph, std::shared_ptr<const Device
                                   const std::vector<ops::Tensor>& inputs,
                                   const Settings& settings = {});
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -4,7 +4,7 @@
 
 #include "ops/support/error.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 
 /// Runs `action`, putting `context` before the message of any Error.
 template <class Action>
@@ -17,4 +17,4 @@ decltype(auto) inContext(std::string_view context, const Action& action) {
   }
 }
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

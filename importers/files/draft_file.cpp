@@ -10,7 +10,7 @@
 
 #include "ops/support/error.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 namespace {
 
 namespace fs = std::filesystem;
@@ -87,4 +87,4 @@ void DraftFile::publish(std::initializer_list<DraftFile*> drafts) {
   }
 }
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

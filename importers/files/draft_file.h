@@ -5,7 +5,7 @@
 #include <initializer_list>
 #include <string_view>
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 
 /// A file that has no name until it is whole. If it is never published, even because the process
 /// is killed, nothing is left of it, and any earlier file at its path is as it was.
@@ -32,4 +32,4 @@ class DraftFile {
   int descriptor_ = -1;
 };
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

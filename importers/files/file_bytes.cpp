@@ -4,7 +4,7 @@
 
 #include "importers/files/input_file.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 
 using namespace std::string_view_literals;
 
@@ -53,4 +53,4 @@ std::string_view describeImpostor(std::string_view contents) {
   return {};
 }
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

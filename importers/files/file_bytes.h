@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 
 /// A file or a part of one in memory, for as long as a copy of `data` lives.
 struct FileBytes {
@@ -29,4 +29,4 @@ std::string_view describeImpostor(std::string_view contents);
 
 std::string_view withoutByteOrderMark(std::string_view text);
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

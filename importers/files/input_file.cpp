@@ -12,10 +12,8 @@
 #include "ops/reference/primitives.h"
 #include "ops/support/error.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 namespace {
-
-using namespace ops;
 
 [[noreturn]] void cannotRead() {
   invalidInput("cannot read the file: {}", std::generic_category().message(errno));
@@ -97,4 +95,4 @@ FileBytes InputFile::map() const {
           size_};
 }
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

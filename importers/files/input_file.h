@@ -5,7 +5,7 @@
 
 #include "importers/files/file_bytes.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 
 /// A regular file, open for reading. What is read is a private copy: whoever overwrites or
 /// truncates the file later changes nothing. Errors are InvalidInput, and do not name the file.
@@ -45,4 +45,4 @@ class InputFile {
 /// The error of a file that does not stay as it is while it is read.
 [[noreturn]] void refuseChangedFile();
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

@@ -12,7 +12,7 @@
 #include "importers/onnx/model/model.h"
 #include "importers/onnx/model/proto_tensors.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 namespace {
 
 /// Protocol Buffers' own limit, applied to text too.
@@ -237,4 +237,4 @@ Tensor readTensorProto(const std::filesystem::path& path) {
   });
 }
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

@@ -11,11 +11,11 @@
 #include "importers/files/file_bytes.h"
 #include "ops/graph/graph.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 struct SmallFormat;
 }
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 
 class StringTable;
 struct Script;
@@ -116,4 +116,4 @@ struct StoredValue {
 StoredValue readValueProto(const std::filesystem::path& path, bool sequence, bool optional,
                            StringTable& strings);
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

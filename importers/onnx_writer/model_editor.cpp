@@ -11,7 +11,7 @@
 #include "importers/files/draft_file.h"
 #include "importers/onnx/model/proto_tensors.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 namespace {
 
 namespace fs = std::filesystem;
@@ -294,4 +294,4 @@ void ModelEditor::write(const fs::path& path) const {
   DraftFile::publish({&data, &draft});
 }
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

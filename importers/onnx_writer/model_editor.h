@@ -4,7 +4,7 @@
 
 #include "importers/onnx/model/schemas.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 
 /// A copy of a model to be changed and written. Its large tensors stay where they are, so copying
 /// the editor is cheap.
@@ -56,4 +56,4 @@ class ModelEditor {
   std::set<std::string> names_;
 };
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

@@ -8,7 +8,7 @@
 
 #include "importers/onnx_writer/model_editor.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 namespace {
 
 using enum ElementType;
@@ -402,4 +402,4 @@ void Quantiser::write(const std::filesystem::path& path,
   editor.write(path);
 }
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

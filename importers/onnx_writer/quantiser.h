@@ -16,7 +16,7 @@
 #include "importers/onnx/onnx_import.h"
 #include "importers/onnx_writer/weight_rounding.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 
 class Quantiser {
  public:
@@ -40,4 +40,4 @@ class Quantiser {
   std::unique_ptr<Plan> plan_;
 };
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

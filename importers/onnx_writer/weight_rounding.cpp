@@ -5,7 +5,7 @@
 
 #include "ops/types/float16.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 namespace {
 
 /// To the nearest even, for magnitudes below 2^22.
@@ -96,4 +96,4 @@ RoundedWeights roundWeights(const Matrix<float>& weights, WeightFormat format,
   return rounded;
 }
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

@@ -8,7 +8,7 @@
 
 #include "ops/types/element_type.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 
 enum class WeightFormat : uint8_t {
   Int8,    ///< -127 to 127, with a scale for each row
@@ -58,4 +58,4 @@ float representable(float scale, ops::ElementType type);
 RoundedWeights roundWeights(const Matrix<float>& weights, WeightFormat format,
                             ops::ElementType scaleType, std::span<const float> importance = {});
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

@@ -8,7 +8,7 @@
 #include "ops/expr/polynomial.h"
 #include "ops/support/error.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 using enum ElementType;
@@ -339,4 +339,4 @@ Expr ceilDivide(const Expr& dividend, const Expr& divisor) {
 
 bool isTrue(const Expr& condition) { return condition.type() == Bool && condition.integer() == 1; }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

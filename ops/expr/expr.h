@@ -23,7 +23,7 @@
 
 #include "ops/types/element_type.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 enum class Op : uint8_t {
   Constant,      ///< integer() or real()
@@ -194,9 +194,9 @@ std::string toString(const Expr& expr, const std::function<std::string(int)>& na
 /// "[batch,3,224,224]"
 std::string toString(const Exprs& shape);
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops
 
 template <>
-struct std::hash<smalti::ops::Expr> {
-  size_t operator()(const smalti::ops::Expr& expr) const { return expr.hash(); }
+struct std::hash<smalti::internal::ops::Expr> {
+  size_t operator()(const smalti::internal::ops::Expr& expr) const { return expr.hash(); }
 };

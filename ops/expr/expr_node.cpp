@@ -7,7 +7,7 @@
 #include <mutex>
 #include <unordered_map>
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 /// A part of the table of live nodes. A node removes itself when its last Expr goes.
@@ -163,4 +163,4 @@ std::optional<double> Expr::real() const {
   return std::bit_cast<double>(node_->payload);
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

@@ -4,7 +4,7 @@
 
 #include "ops/expr/expr.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 /// What makes one node differ from another.
 struct ExprFields {
@@ -33,4 +33,4 @@ Expr intern(ExprFields fields);
 /// The bounds of an Index node, given those of its operands.
 Bounds deriveBounds(const ExprFields& node, const std::function<Bounds(const Expr&)>& boundsOf);
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

@@ -4,7 +4,7 @@
 #include "ops/expr/expr_walk.h"
 #include "ops/support/error.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 /// An operator with its precedence, or a function, whose precedence is zero.
@@ -149,4 +149,4 @@ std::string toString(const Exprs& shape) {
   return "[" + text + "]";
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

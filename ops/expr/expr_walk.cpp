@@ -7,7 +7,7 @@
 #include "ops/expr/walk_memory.h"
 #include "ops/support/error.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 using Rewritten = std::pmr::unordered_map<const ExprNode*, Expr>;
@@ -104,4 +104,4 @@ Expr guardedWhere(const Expr& condition, const Expr& ifTrue, const Expr& ifFalse
   return where(condition, guard(ifTrue, condition), guard(ifFalse, !condition));
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

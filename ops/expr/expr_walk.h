@@ -8,7 +8,7 @@
 
 #include "ops/expr/expr.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 /// Calls `visitor` once on each distinct node, operands first.
 void forEachNode(std::span<const Expr> roots, const std::function<void(const Expr&)>& visitor);
@@ -39,4 +39,4 @@ Expr guard(const Expr& root, const Expr& condition);
 /// `where` that reads only the side it takes.
 Expr guardedWhere(const Expr& condition, const Expr& ifTrue, const Expr& ifFalse);
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

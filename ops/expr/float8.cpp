@@ -6,7 +6,7 @@
 #include "ops/expr/expr_walk.h"
 #include "ops/expr/small_formats.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 using enum ElementType;
@@ -64,4 +64,4 @@ Expr widenedOperand(const Expr& operand, ElementType type) {
   return operand.type() == UInt8 && isFloat(type) ? decodeFloat8(operand) : cast(operand, type);
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

@@ -1,11 +1,11 @@
 #pragma once
 
-// The codes of float8e4m3fn, for matrix units that multiply them. A model's float8 tensors are held
+// The codes of float8e4m3fn, for MMA units that multiply them. A model's float8 tensors are held
 // in a wider carrier (small_formats.h); codes exist only as the operands of such a product.
 
 #include "ops/expr/expr.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 /// The UInt8 code of the nearest number to a Float32, saturating.
 Expr encodeFloat8(const Expr& real);
@@ -20,4 +20,4 @@ Expr realOfRounded(const Expr& rounded);
 /// these codes.
 Expr widenedOperand(const Expr& operand, ElementType type);
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

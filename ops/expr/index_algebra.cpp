@@ -9,7 +9,7 @@
 #include "ops/expr/polynomial.h"
 #include "ops/support/error.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 int64_t evaluate(const Expr& expr, const SymbolValues& values) {
   if (const auto value = expr.integer()) return *value;
@@ -105,4 +105,4 @@ Exprs unflatten(const Expr& offset, const Shape& shape) {
   return indices;
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

@@ -20,7 +20,7 @@
 
 #include "ops/expr/expr.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 using SymbolValues = std::map<std::string, int64_t>;
 
@@ -53,4 +53,4 @@ Expr flatten(std::span<const Expr> indices, const Shape& shape);
 /// The inverse. The first index is not reduced: past the end of `shape` it is out of range.
 Exprs unflatten(const Expr& offset, const Shape& shape);
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

@@ -7,7 +7,7 @@
 #include "ops/expr/polynomial.h"
 #include "ops/support/error.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 Polynomial number(int64_t value) { return Polynomial(Term{value}); }
@@ -311,4 +311,4 @@ Expr applyToIndices(Op op, const Exprs& operands) {
   }
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

@@ -8,7 +8,7 @@
 #include "ops/expr/expr_node.h"
 #include "ops/support/error.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 /// Far above any real size, and low enough that repeated squaring is refused at once.
@@ -146,4 +146,4 @@ Term commonFactor(const Term& left, const Term& right) {
   return common;
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

@@ -7,7 +7,7 @@
 
 #include "ops/expr/expr.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 struct Term {
   int64_t coefficient = 1;
@@ -48,4 +48,4 @@ constexpr int64_t floorOf(int64_t dividend, int64_t divisor) {
 /// An arithmetic operation or comparison on Index operands, simplified.
 Expr applyToIndices(Op op, const Exprs& operands);
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <limits>
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 using enum ElementType;
@@ -96,4 +96,4 @@ Expr roundTo(const SmallFormat& format, const Expr& value, SmallRounding roundin
   return roundToFloat(format, value, rounding.saturate);
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

@@ -9,7 +9,7 @@
 
 #include "ops/expr/expr.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 struct SmallFormat {
   enum class Kind : uint8_t {
@@ -47,4 +47,4 @@ struct SmallRounding {
 /// `value` in `format`, as an expression of the carrier's computeType().
 Expr roundTo(const SmallFormat& format, const Expr& value, SmallRounding rounding = {});
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <memory_resource>
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 /// Memory for the table that one walk of an expression keeps. A small walk allocates nothing, and a
 /// large one a few blocks. Entries from the heap would each be a cache miss once a large graph has
@@ -18,4 +18,4 @@ class WalkMemory {
   std::pmr::monotonic_buffer_resource resource_{first_.data(), first_.size()};
 };
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

@@ -9,7 +9,7 @@
 #include "ops/support/error.h"
 #include "ops/support/overloaded.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 using Step = Routine::Step;
@@ -306,4 +306,4 @@ std::string toString(const Routine& routine) {
          linesOf(routine.body, "\n    ");
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

@@ -19,7 +19,7 @@
 
 #include "ops/graph/primitives.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 struct Routine {
   /// The ids of axes and tiles start here, and operand k is the Load `firstId + k`. No graph,
@@ -124,4 +124,4 @@ Expr arithmeticOf(const Routine& routine);
 /// Each line starts with a newline.
 std::string toString(const Routine& routine);
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

@@ -10,7 +10,7 @@
 #include "ops/support/error.h"
 #include "ops/support/overloaded.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 std::vector<Expr*> bodiesOf(Definition& definition) {
@@ -162,4 +162,4 @@ void tidy(Graph& graph) {
   for (Port& port : graph.outputs) port.value = newIds[port.value];
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

@@ -8,7 +8,7 @@
 #include "ops/graph/primitives.h"
 #include "ops/types/tensor.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 /// A position in Graph::values, and the id of the Loads that read it.
 using ValueId = int;
@@ -95,4 +95,4 @@ void verify(const Graph& graph);
 
 std::string toString(const Graph& graph);
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

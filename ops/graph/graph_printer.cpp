@@ -3,7 +3,7 @@
 #include "ops/graph/recurrence.h"
 #include "ops/support/error.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 constexpr int64_t printedElements = 8;
@@ -134,4 +134,4 @@ std::string toString(const Graph& graph) {
   return text;
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

@@ -8,7 +8,7 @@
 #include "ops/graph/graph.h"
 #include "ops/support/error.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 void expect(bool holds, std::string_view complaint) {
@@ -289,4 +289,4 @@ void verify(const Graph& graph) {
   }
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

@@ -4,7 +4,7 @@
 
 #include "ops/support/error.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 Expr extreme(ElementType type, bool highest) {
@@ -52,4 +52,4 @@ Expr Attention::isZeroed(const Expr& total) const {
   return hidden | (boolean(zeroUndefinedRows) & !(total > 0)) | equal(key.extent(), 0);
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

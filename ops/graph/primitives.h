@@ -18,7 +18,7 @@
 
 #include "ops/expr/expr.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 /// Elementwise operators, views, gathers, padding and concatenation.
 struct Map {
@@ -178,4 +178,4 @@ struct Custom {
   Exprs operands;
 };
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

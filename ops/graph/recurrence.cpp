@@ -5,7 +5,7 @@
 #include "ops/expr/index_algebra.h"
 #include "ops/support/error.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 using Step = Recurrence::Step;
@@ -108,4 +108,4 @@ std::string toString(const Recurrence& recurrence) {
   return text + describe(recurrence.steps, margin);
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

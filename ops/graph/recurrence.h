@@ -20,7 +20,7 @@
 
 #include "ops/graph/primitives.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 /// One of a Recurrence's arrays.
 struct RecurrenceArray {
@@ -75,4 +75,4 @@ std::vector<Expr*> bodiesOf(Recurrence& recurrence);
 /// Indented lines, each of which starts with a line break.
 std::string toString(const Recurrence& recurrence);
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

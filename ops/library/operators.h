@@ -13,7 +13,7 @@
 #include "ops/expr/small_formats.h"
 #include "ops/library/common/graph_builder.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 // elementwise.cpp
 
@@ -290,4 +290,4 @@ struct AttentionOptions {
 Arrays attention(const Array& queries, const Array& keys, const Array& values,
                  const AttentionOptions& options);
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

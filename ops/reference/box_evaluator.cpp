@@ -8,7 +8,7 @@
 #include "ops/reference/lanes.h"
 #include "ops/support/error.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 /// Axes past the 63rd share a bit, which only costs repeated steps.
@@ -286,4 +286,4 @@ void BoxEvaluator::runLoad(Step& step, const Box& box, int count) {
                                            : clear(static_cast<int64_t*>(lanes));
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

@@ -20,7 +20,7 @@
 
 #include "ops/reference/interpreter.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 using Sizes = std::vector<int64_t>;
 
@@ -104,4 +104,4 @@ class BoxEvaluator {
   Sizes offsets_, elements_;  // Scratch
 };
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

@@ -10,7 +10,7 @@
 #include "ops/expr/float8.h"
 #include "ops/reference/primitives.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 Exprs operator+(Exprs first, const Exprs& second) {
@@ -147,4 +147,4 @@ Tensor compute(const Value& value, const Attention& it, const TensorSource& sour
                         space.read(sums, it.batch + Exprs{it.query, it.feature}));
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

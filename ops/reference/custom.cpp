@@ -12,7 +12,7 @@
 #include "ops/reference/primitives.h"
 #include "ops/support/error.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 /// Tasks and counters become symbols, and tiles tensors, so that each step is a primitive.
@@ -148,4 +148,4 @@ Tensor compute(const Value&, const Custom& custom, const TensorSource& source,
   return RoutineRun(custom, source, symbols).run();
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

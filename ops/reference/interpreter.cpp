@@ -5,7 +5,7 @@
 #include "ops/support/error.h"
 #include "ops/support/overloaded.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 /// Binds the symbols of one input. `binders` holds the input that first gave each its value.
@@ -120,4 +120,4 @@ std::vector<Tensor> interpret(const Graph& graph, const std::vector<Tensor>& inp
   return outputs;
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

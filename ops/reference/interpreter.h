@@ -8,7 +8,7 @@
 #include "ops/expr/index_algebra.h"
 #include "ops/graph/graph.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 /// The symbols' values, read off the shapes of a graph's inputs. A wrong rank, a wrong or
 /// inconsistent dimension or a failed requirement is an InvalidInput error that names the input.
@@ -32,4 +32,4 @@ void tabulateInto(const Tensor& result, const Exprs& axes, const Expr& body,
 /// One value, from the values that it loads.
 Tensor compute(const Value& value, const TensorSource& source, const SymbolValues& symbols = {});
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

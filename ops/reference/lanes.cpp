@@ -8,7 +8,7 @@
 #include "ops/support/error.h"
 #include "ops/types/native_type.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 template <class Element>
@@ -303,4 +303,4 @@ void scatter(int bytes, void* elements, const void* packed, LanePositions to) {
   });
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

@@ -8,7 +8,7 @@
 
 #include "ops/expr/expr.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 using LaneOperands = std::array<const void*, 3>;
 
@@ -35,4 +35,4 @@ struct LanePositions {
 void gather(int bytes, void* packed, const void* elements, LanePositions from);
 void scatter(int bytes, void* elements, const void* packed, LanePositions to);
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

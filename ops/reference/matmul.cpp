@@ -5,7 +5,7 @@
 
 #include "ops/reference/primitives.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 template <class T>
@@ -46,4 +46,4 @@ Tensor multiplyMatrices(const Tensor& left, const Tensor& right) {
   return result;
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

@@ -9,7 +9,7 @@
 #include "ops/reference/primitives.h"
 #include "ops/support/error.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 using enum ElementType;
@@ -199,4 +199,4 @@ Tensor compute(const Value& value, const Recurrence& recurrence, const TensorSou
   return RecurrenceRun(value, source, symbols).run(recurrence);
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

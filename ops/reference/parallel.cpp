@@ -4,7 +4,7 @@
 
 #include "ops/reference/primitives.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 void inParallel(int64_t count, double cost, const std::function<void(int64_t, int64_t)>& work) {
   constexpr double costPerThread = 3e5;
@@ -20,4 +20,4 @@ void inParallel(int64_t count, double cost, const std::function<void(int64_t, in
   for (std::future<void>& other : others) other.get();
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

@@ -6,7 +6,7 @@
 
 #include "ops/reference/interpreter.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 Tensor compute(const Value& value, const Reduce& reduce, const TensorSource& source,
                const SymbolValues& symbols);
@@ -34,4 +34,4 @@ Tensor multiplyMatrices(const Tensor& left, const Tensor& right);
 /// nanoseconds or so, repays starting them.
 void inParallel(int64_t count, double cost, const std::function<void(int64_t, int64_t)>& work);
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

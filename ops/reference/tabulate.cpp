@@ -9,7 +9,7 @@
 #include "ops/reference/primitives.h"
 #include "ops/support/error.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 /// A box's registers stay in the nearest caches, and it spans whole cache lines of both the
@@ -222,4 +222,4 @@ Tensor compute(const Value& value, const Reduce& reduce, const TensorSource& sou
   return result;
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

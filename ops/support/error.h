@@ -6,7 +6,7 @@
 #include <string>
 #include <utility>
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 enum class ErrorKind {
   InvalidInput,  ///< The user's model, tensor or option is wrong.
@@ -39,9 +39,10 @@ template <class... Args>
   throw Error(ErrorKind::Internal, fmt::format(format, std::forward<Args>(args)...));
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops
 
 /// Checks an invariant of our own, in every build.
 #define SMALTI_CHECK(condition) \
-  ((condition) ? void()         \
-               : ::smalti::ops::internalError("{}:{}: {}", __FILE_NAME__, __LINE__, #condition))
+  ((condition)                  \
+       ? void()                 \
+       : ::smalti::internal::ops::internalError("{}:{}: {}", __FILE_NAME__, __LINE__, #condition))

@@ -8,7 +8,7 @@
 
 #include "ops/support/error.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 using Clock = std::chrono::steady_clock;
@@ -91,4 +91,4 @@ void ForkSafeMutex::unlock() {
   endDelay();
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

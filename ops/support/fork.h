@@ -5,7 +5,7 @@
 
 #include <mutex>
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 /// The process in which it was made. Threads and drivers belong to one; a child's copies are dead.
 class Process {
@@ -37,4 +37,4 @@ class ForkSafeMutex {
   std::mutex mutex_;
 };
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

@@ -1,6 +1,6 @@
 #pragma once
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 /// Makes one visitor for std::visit out of several lambdas.
 template <class... Cases>
@@ -10,4 +10,4 @@ struct Overloaded : Cases... {
 template <class... Cases>
 Overloaded(Cases...) -> Overloaded<Cases...>;
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

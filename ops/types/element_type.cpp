@@ -1,6 +1,6 @@
 #include "ops/types/element_type.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 struct Description {
@@ -20,4 +20,4 @@ int bytesOf(ElementType type) { return descriptions[static_cast<int>(type)].byte
 
 std::string_view nameOf(ElementType type) { return descriptions[static_cast<int>(type)].name; }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

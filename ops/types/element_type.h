@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <string_view>
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 enum class ElementType : uint8_t {
   Bool,
@@ -46,4 +46,4 @@ int bytesOf(ElementType type);
 /// As NumPy spells it: "float32".
 std::string_view nameOf(ElementType type);
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

@@ -5,7 +5,7 @@
 #include <bit>
 #include <cstdint>
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 struct Float16 {
   uint16_t bits;
@@ -47,4 +47,4 @@ struct BFloat16 {
   explicit operator float() const { return std::bit_cast<float>(uint32_t{bits} << 16); }
 };
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

@@ -10,7 +10,7 @@
 #include "ops/types/element_type.h"
 #include "ops/types/float16.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 template <class T>
 concept NarrowFloat = std::same_as<T, Float16> || std::same_as<T, BFloat16>;
@@ -56,4 +56,4 @@ To convert(From value) {
   }
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

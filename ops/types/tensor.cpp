@@ -10,7 +10,7 @@
 #include "ops/support/error.h"
 #include "ops/types/native_type.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 constexpr int64_t alignment = 64;
@@ -77,4 +77,4 @@ void Tensor::set(int64_t position, double value) {
   withNativeType(type_, [&]<class T>(T) { as<T>()[position] = convert<T>(value); });
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

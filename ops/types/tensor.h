@@ -8,7 +8,7 @@
 
 #include "ops/types/element_type.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 /// A dense row-major array in host memory. Copies share the elements.
 class Tensor {
@@ -41,4 +41,4 @@ class Tensor {
   std::shared_ptr<std::byte> data_;
 };
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

@@ -7,8 +7,8 @@
 
 // NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
-  using namespace smalti::importers;
-  using smalti::fuzz::mayRefuse;
+  using namespace smalti::internal::importers;
+  using smalti::internal::fuzz::mayRefuse;
   const auto bytes = std::make_shared<std::vector<std::byte>>(size);
   std::copy_n(reinterpret_cast<const std::byte*>(data), size, bytes->data());
   mayRefuse([&] {

@@ -10,7 +10,7 @@
 
 // NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
-  using namespace smalti;
+  using namespace smalti::internal;
   static const int file = memfd_create("fuzz_npy", 0);
   static const std::string path = fmt::format("/proc/self/fd/{}", file);
   SMALTI_CHECK(ftruncate(file, 0) == 0 && pwrite(file, data, size, 0) == size);

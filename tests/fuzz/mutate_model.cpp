@@ -13,7 +13,7 @@
 // NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" size_t LLVMFuzzerMutate(uint8_t* data, size_t size, size_t capacity);
 
-namespace smalti::fuzz {
+namespace smalti::internal::fuzz {
 namespace {
 
 int newestOpset() {
@@ -215,12 +215,12 @@ class Mutator {
 };
 
 }  // namespace
-}  // namespace smalti::fuzz
+}  // namespace smalti::internal::fuzz
 
 // NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" size_t LLVMFuzzerCustomMutator(uint8_t* data, size_t size, size_t capacity,
                                           unsigned seed) {
-  smalti::fuzz::Mutator mutator(seed);
+  smalti::internal::fuzz::Mutator mutator(seed);
   onnx::ModelProto model;
   if (mutator.below(5) > 0 && model.ParseFromArray(data, static_cast<int>(size))) {
     mutator.mutate(model);

@@ -4,7 +4,7 @@
 
 #include "ops/support/error.h"
 
-namespace smalti::fuzz {
+namespace smalti::internal::fuzz {
 
 /// Runs `action`, which may refuse its input or run out of memory. Any other exception is a fault
 /// of ours, and escapes.
@@ -19,4 +19,4 @@ void mayRefuse(const Action& action) {
   }
 }
 
-}  // namespace smalti::fuzz
+}  // namespace smalti::internal::fuzz

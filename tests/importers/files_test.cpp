@@ -7,10 +7,9 @@
 #include "ops/reference/interpreter.h"
 #include "tests/importers/support.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 namespace {
 
-using namespace ops;
 namespace fs = std::filesystem;
 
 constexpr float weights[] = {1.5, -2};
@@ -134,4 +133,4 @@ TEST_F(Files, ReadsTensorsFromTypedFields) {
 }
 
 }  // namespace
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

@@ -5,10 +5,9 @@
 #include "ops/reference/interpreter.h"
 #include "tests/importers/support.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 namespace {
 
-using namespace ops;
 using Names = std::vector<std::string>;
 
 std::string outputShape(const Graph& graph) {
@@ -169,4 +168,4 @@ TEST(Import, RefusesOpsetsThatItDoesNotKnow) {
 }
 
 }  // namespace
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

@@ -7,10 +7,8 @@
 #include "ops/reference/interpreter.h"
 #include "tests/importers/support.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 namespace {
-
-using namespace ops;
 
 /// The model's one input, x, holds 0, 1, 2, ...
 struct Case {
@@ -177,4 +175,4 @@ TEST(ScalarFunctions, KeepTheirRelativeAccuracyAtEveryScale) {
 }
 
 }  // namespace
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

@@ -4,7 +4,7 @@
 
 #include "tests/importers/support.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 namespace {
 
 /// Of a model whose node makes y from x.
@@ -63,4 +63,4 @@ TEST(Refusals, IncludeAnAttributeThatAFunctionLacks) {
 }
 
 }  // namespace
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

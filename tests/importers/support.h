@@ -6,7 +6,7 @@
 #include "importers/onnx/onnx_import.h"
 #include "ops/support/error.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 
 /// `graph` begins with its signature, and may be followed by functions of the domain "local".
 inline OnnxModel modelOf(std::string_view graph, int opset = 23) {
@@ -25,4 +25,4 @@ inline std::string errorOf(const std::function<void()>& action) {
   return "no error";
 }
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

@@ -11,10 +11,9 @@
 #include "tests/support/forwarding_device.h"
 #include "tests/support/models.h"
 
-namespace smalti::tests {
+namespace smalti::internal::tests {
 
 using namespace engine;
-using namespace ops;
 
 namespace {
 
@@ -97,4 +96,4 @@ CheckedRun runAndCompare(const Graph& graph, std::shared_ptr<const Device> devic
   return {watched->programs(), failure};
 }
 
-}  // namespace smalti::tests
+}  // namespace smalti::internal::tests

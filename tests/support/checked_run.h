@@ -8,9 +8,9 @@
 #include "engine/support/settings.h"
 #include "ops/graph/graph.h"
 
-namespace smalti::tests {
+namespace smalti::internal::tests {
 
-/// `gpu`, claiming to have fewer multiprocessors, so that small models get the persistent kernels
+/// `gpu`, claiming to have fewer SMs, so that small models get the persistent kernels
 /// of large ones.
 std::shared_ptr<const engine::Device> withProcessors(
     const std::shared_ptr<const engine::Device>& gpu, int processors);
@@ -34,4 +34,4 @@ CheckedRun runAndCompare(const ops::Graph& graph, std::shared_ptr<const engine::
                          const std::vector<ops::Tensor>& expected,
                          const engine::Settings& settings = {});
 
-}  // namespace smalti::tests
+}  // namespace smalti::internal::tests

@@ -10,7 +10,7 @@
 #include <cstdlib>
 #include <functional>
 
-namespace smalti::tests {
+namespace smalti::internal::tests {
 
 [[noreturn]] inline void runAndExit(const std::function<void()>& body) noexcept {
   constexpr int secondsOfAHang = 300;
@@ -39,4 +39,4 @@ inline void inNewProcess(const std::function<void()>& body) {
   EXPECT_EXIT(runAndExit(body), testing::ExitedWithCode(0), "");
 }
 
-}  // namespace smalti::tests
+}  // namespace smalti::internal::tests

@@ -2,7 +2,7 @@
 
 #include "engine/devices/common/device.h"
 
-namespace smalti::tests {
+namespace smalti::internal::tests {
 
 /// Another device, for a test to override a part of.
 class ForwardingDevice : public engine::Device {
@@ -36,4 +36,4 @@ class ForwardingDevice : public engine::Device {
   std::shared_ptr<const engine::Device> device_;
 };
 
-}  // namespace smalti::tests
+}  // namespace smalti::internal::tests

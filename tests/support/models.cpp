@@ -6,9 +6,7 @@
 #include "importers/onnx/onnx_import.h"
 #include "ops/support/error.h"
 
-namespace smalti::tests {
-
-using namespace ops;
+namespace smalti::internal::tests {
 
 namespace {
 
@@ -128,4 +126,4 @@ double toleranceOf(ElementType precision) {
   }
 }
 
-}  // namespace smalti::tests
+}  // namespace smalti::internal::tests

@@ -12,7 +12,7 @@
 #include "ops/expr/index_algebra.h"
 #include "ops/graph/graph.h"
 
-namespace smalti::tests {
+namespace smalti::internal::tests {
 
 /// `text` is a graph from its inputs on. An input whose name starts with a capital
 /// becomes a weight. Weights keep activations near unit size: a matrix is scaled for its first
@@ -31,4 +31,4 @@ std::string difference(const ops::Tensor& actual, const ops::Tensor& expected, d
 /// What a few layers may lose when products round their operands to `precision`.
 double toleranceOf(ops::ElementType precision);
 
-}  // namespace smalti::tests
+}  // namespace smalti::internal::tests

@@ -5,7 +5,7 @@
 #include "codegen/llvm/run_tool.h"
 #include "ops/support/error.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 /// Of grid_size_x, which counts threads, in HSA's hsa_kernel_dispatch_packet_t.
@@ -75,10 +75,10 @@ class AmdVendor : public Vendor {
     return f_.intrinsic(names[static_cast<int>(function)], {operand}, {operand.type()});
   }
 
-  Values multiplyMatrices(const MatrixInstruction& instruction, const Values& left,
+  Values multiplyMatrices(const MmaInstruction& instruction, const Values& left,
                           const Values& right, const Values& sums, bool unsignedLeft) override {
     const ir::Module& module = f_.module();
-    const bool cdna = instruction.unit == MatrixUnit::Cdna;
+    const bool cdna = instruction.unit == MmaUnit::Cdna;
     const bool bytes = instruction.operand == ElementType::Int8;
     const auto operand = [&](Value piece) {
       const int lanes = piece.lanes();
@@ -126,4 +126,4 @@ std::unique_ptr<Vendor> createAmdVendor(ir::Function& f, const BlockPlan& plan) 
   return std::make_unique<AmdVendor>(f, plan);
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

@@ -6,7 +6,7 @@
 #include "codegen/llvm/storage.h"
 #include "ops/support/error.h"
 
-namespace smalti::codegen::cpu {
+namespace smalti::internal::codegen::cpu {
 namespace {
 
 using enum ElementType;
@@ -186,4 +186,4 @@ void MatrixTiles::storeSums(Value to, int64_t stride) {
   }
 }
 
-}  // namespace smalti::codegen::cpu
+}  // namespace smalti::internal::codegen::cpu

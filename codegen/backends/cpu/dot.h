@@ -11,7 +11,7 @@
 
 #include "codegen/llvm/function.h"
 
-namespace smalti::codegen::cpu {
+namespace smalti::internal::codegen::cpu {
 
 constexpr int wordBytes = 4;
 constexpr int matrixRowBytes = 64;
@@ -63,4 +63,4 @@ class MatrixTiles {
   ir::Function& f_;
 };
 
-}  // namespace smalti::codegen::cpu
+}  // namespace smalti::internal::codegen::cpu

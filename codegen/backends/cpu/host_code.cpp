@@ -9,7 +9,7 @@
 #include "codegen/llvm/module.h"
 #include "ops/support/fork.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 /// One for the process, never destroyed, since code may be released during static destruction.
@@ -60,4 +60,4 @@ HostCode::HostCode(std::string_view object, const std::string& name) {
   entry_ = reinterpret_cast<Entry>(found.address);
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

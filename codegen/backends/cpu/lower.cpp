@@ -15,7 +15,7 @@
 #include "ops/expr/index_algebra.h"
 #include "ops/support/error.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace cpu {
 namespace {
 
@@ -216,7 +216,7 @@ class Lowering {
 
   template <class Other>
   void lower(const Other&) {
-    unsupported("{}: streams and clusters do not run on a CPU", program_.name);
+    unsupported("{}: pipelines and clusters do not run on a CPU", program_.name);
   }
 
   void forEachPiece(const Exprs& exprs, const std::function<void()>& body) {
@@ -385,4 +385,4 @@ Geometry cpuGeometry(const Program& program) {
   return {.blocks = program.task.extent(), .localBytes = cpu::scratchOffsets(program).back()};
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

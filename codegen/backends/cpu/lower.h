@@ -2,11 +2,11 @@
 
 #include "codegen/backends/compile.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 
 /// One function of type HostCode::Entry.
 std::string compileForCpu(const Program& program, const Target& target, CodeForm form);
 
 Geometry cpuGeometry(const Program& program);
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

@@ -4,7 +4,7 @@
 #include "ops/expr/index_algebra.h"
 #include "ops/support/error.h"
 
-namespace smalti::codegen::cpu {
+namespace smalti::internal::codegen::cpu {
 namespace {
 
 int64_t constantOf(const std::optional<Expr>& index) {
@@ -94,4 +94,4 @@ void DotLowering::lower(const Store& store) {
                      constantOf(strideOf(store.offset, axes[0])) * wordBytes);
 }
 
-}  // namespace smalti::codegen::cpu
+}  // namespace smalti::internal::codegen::cpu

@@ -5,7 +5,7 @@
 #include "codegen/backends/cpu/dot.h"
 #include "codegen/backends/cpu/registers.h"
 
-namespace smalti::codegen::cpu {
+namespace smalti::internal::codegen::cpu {
 
 /// Lowers a program's Dots, and the other statements on tiles that live in AMX.
 class DotLowering {
@@ -34,4 +34,4 @@ class DotLowering {
   std::set<int> matrixSums_;  ///< The ids of its tiles
 };
 
-}  // namespace smalti::codegen::cpu
+}  // namespace smalti::internal::codegen::cpu

@@ -6,7 +6,7 @@
 
 #include "codegen/llvm/storage.h"
 
-namespace smalti::codegen::cpu {
+namespace smalti::internal::codegen::cpu {
 namespace {
 
 using ir::Value;
@@ -214,4 +214,4 @@ void Memory::store(const Access& access, Value value) {
   }
 }
 
-}  // namespace smalti::codegen::cpu
+}  // namespace smalti::internal::codegen::cpu

@@ -9,7 +9,7 @@
 
 #include "codegen/llvm/function.h"
 
-namespace smalti::codegen::cpu {
+namespace smalti::internal::codegen::cpu {
 
 /// Where each lane's element is.
 struct Access {
@@ -65,4 +65,4 @@ class Memory {
   ir::Value sink_;
 };
 
-}  // namespace smalti::codegen::cpu
+}  // namespace smalti::internal::codegen::cpu

@@ -9,7 +9,7 @@
 #include "ops/expr/index_algebra.h"
 #include "ops/support/error.h"
 
-namespace smalti::codegen::cpu {
+namespace smalti::internal::codegen::cpu {
 namespace {
 
 constexpr int laneAxisId = std::numeric_limits<int>::max();
@@ -111,4 +111,4 @@ void Registers::write(const Expr& variable, ir::Value value) {
   f_.write(place.slot, f_.splat(value, place.lanes));
 }
 
-}  // namespace smalti::codegen::cpu
+}  // namespace smalti::internal::codegen::cpu

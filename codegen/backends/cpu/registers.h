@@ -8,7 +8,7 @@
 
 #include "codegen/llvm/function.h"
 
-namespace smalti::codegen::cpu {
+namespace smalti::internal::codegen::cpu {
 
 /// The part of a statement that one vector instruction does.
 struct Piece {
@@ -55,4 +55,4 @@ class Registers {
   std::map<std::vector<int64_t>, ir::Value> slots_;
 };
 
-}  // namespace smalti::codegen::cpu
+}  // namespace smalti::internal::codegen::cpu

@@ -7,7 +7,7 @@
 #include "ops/expr/expr_walk.h"
 #include "ops/support/error.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 /// The ordered buffers that other threads may still be using.
@@ -65,9 +65,9 @@ std::unordered_set<const Statement*> placeBarriers(const Program& program) {
   std::unordered_set<const Statement*> barriers;
   const auto isOrdered = [](const ProgramBuffer& buffer) { return buffer.ordered; };
   if (std::none_of(program.buffers.begin(), program.buffers.end(), isOrdered)) return barriers;
-  SMALTI_CHECK(program.crew.teams == 1 && !program.crew.persistent);
+  SMALTI_CHECK(program.config.consumers == 1 && !program.config.persistent);
   place(program, program.body, {}, barriers);
   return barriers;
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

@@ -4,11 +4,11 @@
 
 #include "codegen/tile/program.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 
-/// The statements before which a crew's threads must wait for each other: those that touch an
+/// The statements before which a consumer's threads must wait for each other: those that touch an
 /// ordered buffer which has been stored to since the last such wait, or that store to one which has
 /// been loaded from. Buffers are told apart, and their elements are not.
 std::unordered_set<const Statement*> placeBarriers(const Program& program);
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

@@ -8,7 +8,7 @@
 #include "ops/expr/index_algebra.h"
 #include "ops/support/error.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 /// The period of the widest swizzle.
@@ -20,21 +20,21 @@ int64_t paddedColumns(const Staging& staging) {
   return staging.columns + bufferAlignment / bytesOf(staging.type);
 }
 
-/// Whether a stream's tiles are made of aligned runs of 16 bytes of a view.
-bool isAlignedCopy(const Stream& stream) {
-  const Expr element = elementOf(stream);
-  const Expr& column = stream.tile.operand(1);
-  const int64_t run = bufferAlignment / bytesOf(stream.type);
-  if (!viewOf(stream) || element.op() != Op::Load || lengthOf(column) % run != 0) return false;
+/// Whether a pipeline's tiles are made of aligned runs of 16 bytes of a view.
+bool isAlignedCopy(const Pipeline& pipeline) {
+  const Expr element = elementOf(pipeline);
+  const Expr& column = pipeline.tile.operand(1);
+  const int64_t run = bufferAlignment / bytesOf(pipeline.type);
+  if (!viewOf(pipeline) || element.op() != Op::Load || lengthOf(column) % run != 0) return false;
   return knownMultiple(element.operand(0) - column) % run == 0 &&
-         knownMultiple(firstColumnOf(stream)) % run == 0;
+         knownMultiple(firstColumnOf(pipeline)) % run == 0;
 }
 
-void planPrefetching(const Stream& stream, const Target& target, StreamPlan& plan) {
-  const int64_t steps = stream.step.extent().integer().value_or(stream.depth + 1);
-  plan.stages = static_cast<int>(std::clamp<int64_t>(steps, 1, stream.depth));
+void planPrefetching(const Pipeline& pipeline, const Target& target, PipelinePlan& plan) {
+  const int64_t steps = pipeline.step.extent().integer().value_or(pipeline.depth + 1);
+  plan.stages = static_cast<int>(std::clamp<int64_t>(steps, 1, pipeline.depth));
   const bool hasRoom = plan.stages > 1 || steps == 1;
-  if (target.asynchronousCopies && hasRoom && !plan.transposed && isAlignedCopy(stream)) {
+  if (target.asynchronousCopies && hasRoom && !plan.transposed && isAlignedCopy(pipeline)) {
     plan.fetch = Fetch::Asynchronous;
   } else {
     plan.fetch = Fetch::ThroughRegisters;
@@ -42,46 +42,46 @@ void planPrefetching(const Stream& stream, const Target& target, StreamPlan& pla
   }
 }
 
-/// Whether a stream's depth runs down its rows, where an instruction wants runs of it that no load
-/// can gather; or along them, where multiply-adds want the opposite.
-bool needsTransposing(const Stream& stream, const Program& program, const Target& target) {
-  const MatrixInstruction* instruction = matrixInstructionOf(target, stream.type);
+/// Whether a pipeline's depth runs down its rows, where an instruction wants runs of it that no
+/// load can gather; or along them, where multiply-adds want the opposite.
+bool needsTransposing(const Pipeline& pipeline, const Program& program, const Target& target) {
+  const MmaInstruction* instruction = mmaInstructionOf(target, pipeline.type);
   const bool wantsRuns = instruction && instruction->depthRun > 2;
   bool needs = false;
   forEachStatement(program.body, [&](const Statement& statement) {
     const auto* dot = std::get_if<Dot>(&statement.kind());
     if (!dot) return;
-    needs |= streamOf(program, dot->right) == &stream && wantsRuns &&
+    needs |= pipelineOf(program, dot->right) == &pipeline && wantsRuns &&
              dot->right.operand(0) == dot->depth;
-    needs |= streamOf(program, dot->left) == &stream && wantsLeftByDepth(*dot, program, target);
+    needs |= pipelineOf(program, dot->left) == &pipeline && wantsLeftByDepth(*dot, program, target);
   });
   return needs;
 }
 
-StreamPlan planStream(const Stream& stream, const Program& program, const Target& target) {
-  StreamPlan plan{
-      {stream.type, lengthOf(stream.tile.operand(0)), lengthOf(stream.tile.operand(1))}};
-  plan.transposed = needsTransposing(stream, program, target);
-  if (usesMatrixUnit(target, stream.type)) {
+PipelinePlan planPipeline(const Pipeline& pipeline, const Program& program, const Target& target) {
+  PipelinePlan plan{
+      {pipeline.type, lengthOf(pipeline.tile.operand(0)), lengthOf(pipeline.tile.operand(1))}};
+  plan.transposed = needsTransposing(pipeline, program, target);
+  if (usesMma(target, pipeline.type)) {
     const int64_t length = plan.transposed ? plan.rows : plan.columns;
-    plan.swizzleBytes = static_cast<int>(std::gcd(length * bytesOf(stream.type), 128));
+    plan.swizzleBytes = static_cast<int>(std::gcd(length * bytesOf(pipeline.type), 128));
     SMALTI_CHECK(plan.swizzleBytes >= 32 && plan.rows % 8 == 0);
   }
-  if (!usesWarpgroups(program, target, stream.type)) {
-    planPrefetching(stream, target, plan);
+  if (!usesWarpgroups(program, target, pipeline.type)) {
+    planPrefetching(pipeline, target, plan);
     return plan;
   }
-  if (target.copyEngine == CopyEngine::None || !viewOf(stream)) {
+  if (target.copyEngine == CopyEngine::None || !viewOf(pipeline)) {
     // One stage is filled while a Dot may still be reading the other.
-    plan.stages = std::min(stream.depth, 2);
+    plan.stages = std::min(pipeline.depth, 2);
     return plan;
   }
-  plan.stages = stream.depth;
+  plan.stages = pipeline.depth;
   plan.fetch = Fetch::ByProducer;
   plan.copier = 0;
-  const int cluster = program.crew.cluster;
-  const bool sameInCluster = !contains(elementOf(stream), program.rank);
-  if (sameInCluster && std::holds_alternative<Box>(stream.source) &&
+  const int cluster = program.config.cluster;
+  const bool sameInCluster = !contains(elementOf(pipeline), program.rank);
+  if (sameInCluster && std::holds_alternative<Box>(pipeline.source) &&
       plan.rows % (8 * cluster) == 0) {
     plan.sharers = cluster;
   }
@@ -97,8 +97,8 @@ int64_t exchangeBytesOf(const Statement& statement, const Program& program, cons
            std::max(bytesOf(reduce->tile.type()), 4);
   }
   const auto* dot = std::get_if<Dot>(&statement.kind());
-  if (dot && !streamOf(program, dot->left) &&
-      !usesMatrixUnit(target, streamOf(program, dot->right)->type)) {
+  if (dot && !pipelineOf(program, dot->left) &&
+      !usesMma(target, pipelineOf(program, dot->right)->type)) {
     return stagingOfLeft(*dot, plan).stageBytes();
   }
   return 0;
@@ -140,15 +140,15 @@ Staging stagingOfLeft(const Dot& dot, const BlockPlan& plan) {
 }
 
 bool BlockPlan::prefetches() const {
-  return std::any_of(streams.begin(), streams.end(), [](const StreamPlan& stream) {
-    return stream.fetch == Fetch::Asynchronous || stream.fetch == Fetch::ThroughRegisters;
+  return std::any_of(pipelines.begin(), pipelines.end(), [](const PipelinePlan& pipeline) {
+    return pipeline.fetch == Fetch::Asynchronous || pipeline.fetch == Fetch::ThroughRegisters;
   });
 }
 
 BlockPlan planBlock(const Program& program, const Target& target) {
   BlockPlan plan{distribute(program, target)};
-  const Crew& crew = program.crew;
-  (crew.cluster > target.largestCluster ? plan.ranks : plan.cluster) = crew.cluster;
+  const BlockConfig& config = program.config;
+  (config.cluster > target.largestCluster ? plan.ranks : plan.cluster) = config.cluster;
   plan.fewBlocks = isTrue(program.task.extent() * 2 <= target.processors * 3);
   const auto reserve = [&](int64_t bytes, int64_t alignment) {
     const int64_t start = (plan.sharedBytes + alignment - 1) / alignment * alignment;
@@ -156,13 +156,13 @@ BlockPlan planBlock(const Program& program, const Target& target) {
     return start;
   };
 
-  for (const Stream& stream : program.streams) {
-    StreamPlan& staged = plan.streams.emplace_back(planStream(stream, program, target));
+  for (const Pipeline& pipeline : program.pipelines) {
+    PipelinePlan& staged = plan.pipelines.emplace_back(planPipeline(pipeline, program, target));
     if (staged.copier >= 0) staged.copier = plan.copiers++;
-    SMALTI_CHECK(staged.copier >= 0 || crew.teams == 1);
+    SMALTI_CHECK(staged.copier >= 0 || config.consumers == 1);
     staged.start =
         reserve(staged.stageBytes() * staged.stages,
-                usesWarpgroups(program, target, stream.type) ? stageAlignment : bankPeriod);
+                usesWarpgroups(program, target, pipeline.type) ? stageAlignment : bankPeriod);
   }
 
   for (const ProgramBuffer& buffer : program.buffers) {
@@ -177,9 +177,9 @@ BlockPlan planBlock(const Program& program, const Target& target) {
   forEachStatement(program.body, [&](const Statement& statement) {
     exchangeBytes = std::max(exchangeBytes, exchangeBytesOf(statement, program, target, plan));
     if (const auto* sum = std::get_if<SumAcrossCluster>(&statement.kind())) {
-      SMALTI_CHECK(inboxBytes == 0 && !crew.persistent);
+      SMALTI_CHECK(inboxBytes == 0 && !config.persistent);
       inboxBytes = wordsSentBy(*sum, plan.distribution) * lengthOf(plan.distribution.thread) *
-                   (crew.cluster - 1) * bytesOf(sum->whole.type());
+                   (config.cluster - 1) * bytesOf(sum->whole.type());
       if (plan.ranks > 1) {
         inboxBytes = plan.distribution.countOf(sum->whole.operands()) *
                      lengthOf(plan.distribution.thread) * bytesOf(sum->whole.type());
@@ -191,17 +191,17 @@ BlockPlan planBlock(const Program& program, const Target& target) {
       plan.accumulators += plan.distribution.countOf(tile.operands());
     }
   });
-  SMALTI_CHECK(exchangeBytes == 0 || crew.teams == 1);
+  SMALTI_CHECK(exchangeBytes == 0 || config.consumers == 1);
   plan.exchange = reserve(exchangeBytes, bufferAlignment);
   plan.clusterInbox = reserve(inboxBytes, bufferAlignment);
   plan.clusterBarrier =
       inboxBytes > 0 && plan.ranks == 1 ? reserve(barrierBytes, barrierBytes) : -1;
-  for (StreamPlan& staged : plan.streams) {
+  for (PipelinePlan& staged : plan.pipelines) {
     if (staged.copier >= 0)
       staged.barriers = reserve(2 * staged.stages * barrierBytes, barrierBytes);
   }
   if (plan.ranks > 1) {
-    SMALTI_CHECK(crew.teams == 1 && plan.copiers == 0);
+    SMALTI_CHECK(config.consumers == 1 && plan.copiers == 0);
     plan.rankBytes = reserve(0, bankPeriod);
     plan.sharedBytes = plan.rankBytes * plan.ranks;
   }
@@ -210,10 +210,10 @@ BlockPlan planBlock(const Program& program, const Target& target) {
                 plan.sharedBytes, target.sharedBytes);
   }
 
-  plan.crewWarps = crew.warps * crew.teams * plan.ranks;
+  plan.consumerWarps = config.warps * config.consumers * plan.ranks;
   SMALTI_CHECK(plan.copiers <= 4);
-  plan.movesRegisters = plan.copiers > 0 && plan.crewWarps >= 8 && plan.accumulators > 64;
-  plan.warps = plan.crewWarps + (plan.movesRegisters ? 4 : plan.copiers);
+  plan.movesRegisters = plan.copiers > 0 && plan.consumerWarps >= 8 && plan.accumulators > 64;
+  plan.warps = plan.consumerWarps + (plan.movesRegisters ? 4 : plan.copiers);
   if (plan.warps * target.warpThreads > target.largestBlock) {
     unsupported("{} needs {} threads, and a block has {}", program.name,
                 plan.warps * target.warpThreads, target.largestBlock);
@@ -221,4 +221,4 @@ BlockPlan planBlock(const Program& program, const Target& target) {
   return plan;
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

@@ -4,10 +4,10 @@
 
 #include "codegen/backends/gpu/distribution.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 
 /// A two-dimensional tile in shared memory, in one or more stages. With a swizzle it is stored as
-/// panels, each all the rows by `swizzleBytes`, as the copy engine and the matrix unit expect.
+/// panels, each all the rows by `swizzleBytes`, as TMA and the MMA unit expect.
 /// Without, it is one panel whose rows are padded to fall in different banks.
 struct Staging {
   ElementType type;
@@ -28,17 +28,17 @@ struct Staging {
 
 constexpr int barrierBytes = 8;
 
-/// How a stream's tiles reach their stages.
+/// How a pipeline's tiles reach their stages.
 enum class Fetch : uint8_t {
-  ByProducer,        ///< A warp of its own drives the copy engine
-  OnDemand,          ///< The crew computes each when it advances, while a wgmma reads the last
-  Asynchronous,      ///< The crew starts copies, several tiles ahead
-  ThroughRegisters,  ///< The crew loads, or computes, one tile ahead
+  ByProducer,        ///< A warp of its own drives TMA
+  OnDemand,          ///< The consumer computes each when it advances, while a wgmma reads the last
+  Asynchronous,      ///< The consumer starts copies, several tiles ahead
+  ThroughRegisters,  ///< The consumer loads, or computes, one tile ahead
 };
 
-struct StreamPlan : Staging {
+struct PipelinePlan : Staging {
   Fetch fetch = Fetch::OnDemand;
-  /// Which producer warp and tensor map copy it; none if the crew fills it itself.
+  /// Which producer warp and tensor map copy it; none if the consumer fills it itself.
   int copier = -1;
   /// The blocks of a cluster that each copy a share of the rows into all of their memories.
   int sharers = 1;
@@ -48,17 +48,18 @@ struct StreamPlan : Staging {
 
 struct BlockPlan {
   Distribution distribution;
-  std::vector<StreamPlan> streams;
+  std::vector<PipelinePlan> pipelines;
   std::vector<int64_t> scratch;  ///< By buffer: where a Scratch starts
   int copiers = 0;
-  /// Where the target has no such clusters, one block holds all of a cluster's crews: this many,
-  /// each with `rankBytes` of shared memory. All must then take the same branches and loops.
+  /// Where the target has no such clusters, one block holds all of a cluster's consumers: this
+  /// many, each with `rankBytes` of shared memory. All must then take the same branches and loops.
   int ranks = 1;
   int64_t rankBytes = 0;
-  int cluster = 1;    ///< In blocks
-  int crewWarps = 0;  ///< Of all teams and ranks; the producer warps follow them
+  int cluster = 1;        ///< In blocks
+  int consumerWarps = 0;  ///< Of all consumers and ranks; the producer warps follow them
   int warps = 0;
-  /// Whether the producers hand their registers to the crew, which needs a whole warpgroup of them.
+  /// Whether the producers hand their registers to the consumer, which needs a whole warpgroup of
+  /// them.
   bool movesRegisters = false;
   bool fewBlocks = false;    ///< Hardly more than one for each processor
   int64_t accumulators = 0;  ///< Registers of each thread that Dots write
@@ -67,7 +68,7 @@ struct BlockPlan {
   int64_t clusterBarrier = 0;
   int64_t sharedBytes = 0;
 
-  /// Whether the crew runs ahead on any stream.
+  /// Whether the consumer runs ahead on any pipeline.
   bool prefetches() const;
 };
 
@@ -78,7 +79,7 @@ BlockPlan planBlock(const Program& program, const Target& target);
 constexpr int packetWords = 4;
 int64_t wordsSentBy(const SumAcrossCluster& sum, const Distribution& distribution);
 
-/// How a Dot without a matrix unit lays out a left operand that is not a stream.
+/// How a Dot without an MMA unit lays out a left operand that is not a pipeline.
 Staging stagingOfLeft(const Dot& dot, const BlockPlan& plan);
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

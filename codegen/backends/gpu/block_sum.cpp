@@ -4,7 +4,7 @@
 
 #include "ops/support/error.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 
 void lowerSumInBlock(Thread& thread, const SumAcrossCluster& sum) {
   using ir::Value;
@@ -55,4 +55,4 @@ void lowerSumInBlock(Thread& thread, const SumAcrossCluster& sum) {
   thread.write(sum.share, totals);
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

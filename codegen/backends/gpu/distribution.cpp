@@ -10,7 +10,7 @@
 #include "ops/expr/index_algebra.h"
 #include "ops/support/error.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 constexpr int threadId = -2;
@@ -19,7 +19,7 @@ constexpr int64_t longestRun = 8;
 constexpr int floatsInVector = 4;
 
 /// `threads` threads, `stride` apart, take turns at runs of `run` positions.
-Spread inTurns(const Expr& thread, int64_t length, int64_t stride, int64_t threads, int64_t run) {
+Spread pingPongs(const Expr& thread, int64_t length, int64_t stride, int64_t threads, int64_t run) {
   SMALTI_CHECK(length % (threads * run) == 0);
   Spread spread{thread / stride % threads * run,
                 {},
@@ -48,12 +48,12 @@ struct DotSpreads {
 
 DotSpreads overWarpgroups(const Expr& thread, const Dot& dot) {
   return {warpgroupRows(thread, lengthOf(dot.tile.operand(0))),
-          inTurns(thread, lengthOf(dot.tile.operand(1)), 1, 4, 2),
-          inTurns(thread, lengthOf(dot.depth), 1, 4, 2)};
+          pingPongs(thread, lengthOf(dot.tile.operand(1)), 1, 4, 2),
+          pingPongs(thread, lengthOf(dot.depth), 1, 4, 2)};
 }
 
 /// Each warp takes a rectangle, `across` of which lie side by side.
-DotSpreads overWarps(const Expr& thread, const Dot& dot, const MatrixInstruction& instruction,
+DotSpreads overWarps(const Expr& thread, const Dot& dot, const MmaInstruction& instruction,
                      int across) {
   const int lines = instruction.lines, parts = instruction.parts;
   const int lanes = lines * parts;
@@ -65,9 +65,9 @@ DotSpreads overWarps(const Expr& thread, const Dot& dot, const MatrixInstruction
   const int partStride = instruction.partsAdjacent ? 1 : lines;
 
   DotSpreads spreads{
-      inTurns(thread, height, lineStride, lines, 1),
-      inTurns(thread, width, partStride, parts, instruction.columnRun()),
-      inTurns(thread, lengthOf(dot.depth), partStride, parts, instruction.columnRun())};
+      pingPongs(thread, height, lineStride, lines, 1),
+      pingPongs(thread, width, partStride, parts, instruction.columnRun()),
+      pingPongs(thread, lengthOf(dot.depth), partStride, parts, instruction.columnRun())};
   spreads.rows.first = spreads.rows.first + thread / lanes / across * height;
   spreads.rows.threadBits |= -(lanes * across);
   spreads.columns.first = spreads.columns.first + thread / lanes % across * width;
@@ -77,21 +77,21 @@ DotSpreads overWarps(const Expr& thread, const Dot& dot, const MatrixInstruction
 
 /// Sixteen threads share a row. Shared memory serves a warp's 16-byte loads twice as fast if lanes
 /// that differ in bit 0, or in bit 1, want the same: so one of those bits goes to each operand.
-DotSpreads overThreads(const Expr& thread, const Dot& dot, int cluster, bool streamsLeft,
+DotSpreads overThreads(const Expr& thread, const Dot& dot, int cluster, bool pipelinesLeft,
                        int rowRun) {
   constexpr unsigned columnBits = 0b11101;
   const auto columns = [&](int64_t length, int64_t run) {
-    Spread spread = inTurns(thread, length, 1, 16, run);
+    Spread spread = pingPongs(thread, length, 1, 16, run);
     return Spread{(thread / 4 % 8 * 2 + thread % 2) * run, spread.offsets, columnBits};
   };
   const Spread rows =
-      inTurns(thread, lengthOf(dot.tile.operand(0)), 16, lengthOf(thread) / 16, rowRun);
+      pingPongs(thread, lengthOf(dot.tile.operand(0)), 16, lengthOf(thread) / 16, rowRun);
   const int64_t width = lengthOf(dot.tile.operand(1));
   const bool columnsAdjacent = dot.right.operand(0) == dot.depth;
   const int64_t run = std::gcd(width / 16 / cluster, bufferAlignment / bytesOf(dot.tile.type()));
   return {{(thread / 32 * 2 + thread / 2 % 2) * rowRun, rows.offsets, ~columnBits},
           columns(width, columnsAdjacent && width % (16 * cluster) == 0 ? run : 1),
-          streamsLeft ? Spread() : columns(lengthOf(dot.depth), 1)};
+          pipelinesLeft ? Spread() : columns(lengthOf(dot.depth), 1)};
 }
 
 bool needsWholeRows(const Program& program, const Dot& one) {
@@ -106,18 +106,19 @@ bool needsWholeRows(const Program& program, const Dot& one) {
 
 DotSpreads spreadsOf(const Dot& dot, const Program& program, const Target& target,
                      const Expr& thread) {
-  const ElementType type = streamOf(program, dot.right)->type;
+  const ElementType type = pipelineOf(program, dot.right)->type;
   if (usesWarpgroups(program, target, type)) return overWarpgroups(thread, dot);
-  const MatrixInstruction* instruction = matrixInstructionOf(target, type);
+  const MmaInstruction* instruction = mmaInstructionOf(target, type);
   if (!instruction) {
-    return overThreads(thread, dot, program.crew.cluster, streamOf(program, dot.left) != nullptr,
+    return overThreads(thread, dot, program.config.cluster,
+                       pipelineOf(program, dot.left) != nullptr,
                        wantsLeftByDepth(dot, program, target) ? floatsInVector : 1);
   }
   return overWarps(thread, dot, *instruction,
                    needsWholeRows(program, dot)
                        ? 1
                        : columnWarpsOf(*instruction, lengthOf(dot.tile.operand(0)),
-                                       lengthOf(dot.tile.operand(1)), program.crew.warps));
+                                       lengthOf(dot.tile.operand(1)), program.config.warps));
 }
 
 }  // namespace
@@ -198,12 +199,12 @@ void Distribution::spreadInRuns(const Exprs& axes) {
     const bool last = dimension + 1 == axes.size();
     const int64_t run = last ? std::gcd(length / threads.back(), longestRun) : 1;
     spreads[axes[dimension]] =
-        inTurns(thread, lengthOf(axes[dimension]), stride, threads[dimension], run);
+        pingPongs(thread, lengthOf(axes[dimension]), stride, threads[dimension], run);
     stride *= threads[dimension];
   }
 }
 
-int columnWarpsOf(const MatrixInstruction& instruction, int64_t rows, int64_t columns, int warps) {
+int columnWarpsOf(const MmaInstruction& instruction, int64_t rows, int64_t columns, int warps) {
   int best = 1;
   int64_t least = INT64_MAX;
   for (int across = 1; warps % across == 0; across *= 2) {
@@ -219,16 +220,16 @@ int columnWarpsOf(const MatrixInstruction& instruction, int64_t rows, int64_t co
 
 bool wantsLeftByDepth(const Dot& dot, const Program& program, const Target& target) {
   constexpr int64_t fewestSums = 64;
-  const Stream* left = streamOf(program, dot.left);
-  const int64_t threads = int64_t{program.crew.warps} * target.warpThreads;
+  const Pipeline* left = pipelineOf(program, dot.left);
+  const int64_t threads = int64_t{program.config.warps} * target.warpThreads;
   const int64_t rows = lengthOf(dot.tile.operand(0)), columns = lengthOf(dot.tile.operand(1));
-  return left && left->type == ElementType::Float32 && !usesMatrixUnit(target, left->type) &&
+  return left && left->type == ElementType::Float32 && !usesMma(target, left->type) &&
          dot.left.operand(1) == dot.depth && rows * columns >= fewestSums * threads &&
          rows % (threads / 16 * floatsInVector) == 0;
 }
 
 Distribution distribute(const Program& program, const Target& target) {
-  const int threads = program.crew.warps * target.warpThreads;
+  const int threads = program.config.warps * target.warpThreads;
   Distribution result{axis(threadId, threads)};
   for (const Exprs& shape : program.tileShapes) result.spreadInRuns(shape);
 
@@ -239,15 +240,15 @@ Distribution distribute(const Program& program, const Target& target) {
       DotSpreads spreads = spreadsOf(*dot, program, target, thread);
       result.spreads[dot->tile.operand(0)] = std::move(spreads.rows);
       result.spreads[dot->tile.operand(1)] = std::move(spreads.columns);
-      if (!streamOf(program, dot->left)) result.spreads[dot->depth] = std::move(spreads.depth);
+      if (!pipelineOf(program, dot->left)) result.spreads[dot->depth] = std::move(spreads.depth);
     }
     if (const auto* sum = std::get_if<SumAcrossCluster>(&statement.kind())) {
       Spread share = result.spreads.at(sum->whole.operand(1));
-      share.offsets.resize(share.offsets.size() / program.crew.cluster);
+      share.offsets.resize(share.offsets.size() / program.config.cluster);
       result.spreads[sum->share.operand(1)] = std::move(share);
     }
   });
   return result;
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

@@ -18,11 +18,11 @@
 #include "codegen/tile/length.h"
 #include "codegen/tile/program.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 
 /// Whether a program's products of `type` run on Hopper's asynchronous instruction.
 inline bool usesWarpgroups(const Program& program, const Target& target, ElementType type) {
-  return program.crew.tensorFloatGroups || usesWarpgroups(target, type);
+  return program.config.tensorFloatGroups || usesWarpgroups(target, type);
 }
 
 /// How many neighbouring threads can pass values to each other without shared memory.
@@ -35,7 +35,7 @@ struct Spread {
 };
 
 struct Distribution {
-  /// An Axis: a thread's index in its team.
+  /// An Axis: a thread's index in its consumer.
   Expr thread;
   std::unordered_map<Expr, Spread> spreads;
 
@@ -52,9 +52,9 @@ struct Distribution {
   void spreadInRuns(const Exprs& axes);
 };
 
-/// How many of a crew's warps lie side by side in a product's tile, so that each loads least. A
+/// How many of a consumer's warps lie side by side in a product's tile, so that each loads least. A
 /// program with several products, or with a SumAcrossCluster, gives every warp whole rows instead.
-int columnWarpsOf(const MatrixInstruction& instruction, int64_t rows, int64_t columns, int warps);
+int columnWarpsOf(const MmaInstruction& instruction, int64_t rows, int64_t columns, int warps);
 
 /// Whether a Dot of multiply-adds has so many sums in each thread that its left operand is worth
 /// staging by depth, although that takes it through registers. Both operands then arrive as vectors
@@ -63,4 +63,4 @@ bool wantsLeftByDepth(const Dot& dot, const Program& program, const Target& targ
 
 Distribution distribute(const Program& program, const Target& target);
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

@@ -13,7 +13,7 @@
 #include "ops/expr/index_algebra.h"
 #include "ops/support/error.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 struct Access {
@@ -354,7 +354,7 @@ ir::Values evaluateLeftOperand(Thread& thread, const Dot& dot) {
   const ir::Values values =
       evaluate(thread, thread.atElements(dot.left, {dot.tile.operand(0), dot.depth}));
   if (thread.program.checksOperands &&
-      streamOf(thread.program, dot.right)->type == ElementType::Float16) {
+      pipelineOf(thread.program, dot.right)->type == ElementType::Float16) {
     thread.report(Fault::Overflow, overflowsFloat16(thread.f, values));
   }
   return values;
@@ -419,4 +419,4 @@ Address sharedAddressOf(Thread& thread, int memory, const Expr& offset) {
   return Evaluator(thread, {offset}).sharedAddress(elementAt(memory, offset));
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

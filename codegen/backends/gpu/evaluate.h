@@ -11,7 +11,7 @@
 
 #include "codegen/backends/gpu/thread.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 
 ir::Values evaluate(Thread& thread, const Exprs& elements);
 ir::Value evaluate(Thread& thread, const Expr& scalar);
@@ -39,4 +39,4 @@ struct Address {
 Address globalAddressOf(Thread& thread, int memory, const Expr& offset);
 Address sharedAddressOf(Thread& thread, int memory, const Expr& offset);
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

@@ -9,7 +9,7 @@
 #include "ops/expr/expr_walk.h"
 #include "ops/expr/float8.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 Expr tanhOf(const Expr& x) { return apply(Op::Tanh, {x}); }
@@ -134,9 +134,10 @@ Expr widenByte(const Expr& node) {
 Accuracy accuracyOf(const Program& program, const Target& target) {
   if (hasExactFunctions(program)) return Accuracy::Full;
   // An exact division calls a routine, and any call makes the assembler serialise wgmma.
-  if (program.crew.tensorFloatGroups) return Accuracy::Narrow;
+  if (program.config.tensorFloatGroups) return Accuracy::Narrow;
   if (!program.narrowResults) return Accuracy::Full;
-  return program.streams.empty() || !target.approximateTanh ? Accuracy::Narrow : Accuracy::Product;
+  return program.pipelines.empty() || !target.approximateTanh ? Accuracy::Narrow
+                                                              : Accuracy::Product;
 }
 
 Expr refinedQuotient(const Expr& dividend, const Expr& divisor, const Expr& estimate) {
@@ -208,4 +209,4 @@ std::optional<ByteRounding> byteRoundingOf(const Expr& node) {
   return {{kind, (whole.operand(0).operand(0) + anchor) - (anchor - zero)}};
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

@@ -3,7 +3,7 @@
 #include "codegen/target/target.h"
 #include "codegen/tile/program.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 
 /// How exact a program's Float32 functions must be.
 enum class Accuracy : uint8_t {
@@ -46,4 +46,4 @@ struct ByteRounding {
 
 std::optional<ByteRounding> byteRoundingOf(const Expr& node);
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

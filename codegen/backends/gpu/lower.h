@@ -4,10 +4,10 @@
 
 #include "codegen/backends/compile.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 
 /// compile() and geometryOf(), for the targets that are GPUs.
 std::string compileForGpu(const Program& program, const Target& target, CodeForm form);
 Geometry gpuGeometry(const Program& program, const Target& target);
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

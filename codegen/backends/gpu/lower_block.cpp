@@ -17,12 +17,12 @@
 #include "codegen/tile/analysis.h"
 #include "ops/expr/expr_walk.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 using ir::Value;
 
-/// Named barrier 0 is the whole block's, and each team has one after it; these follow.
+/// Named barrier 0 is the whole block's, and each consumer has one after it; these follow.
 constexpr int firstTurnBarrier = 8;
 
 Value clusterCount(Thread& thread) {
@@ -33,9 +33,9 @@ Value taskCount(Thread& thread) {
   return thread.f.convert(evaluate(thread, thread.program.task.extent()), thread.lane.type());
 }
 
-class CrewLowering {
+class BlockLowering {
  public:
-  explicit CrewLowering(Thread& thread)
+  explicit BlockLowering(Thread& thread)
       : thread_(thread),
         f_(thread.f),
         program_(thread.program),
@@ -43,14 +43,14 @@ class CrewLowering {
 
   void run() {
     // A loop over tasks must not wait each time round.
-    if (program_.crew.persistent) waitForPredecessor();
-    forEachTask(thread_, thread_.team, program_.crew.teams, [&](Value ordinal) {
+    if (program_.config.persistent) waitForPredecessor();
+    forEachTask(thread_, thread_.consumer, program_.config.consumers, [&](Value ordinal) {
       ordinal_ = ordinal;
       multiplyAdds_.emplace(thread_);
-      for (size_t stream = 0; stream < program_.streams.size(); ++stream) {
-        const Value steps = evaluate(thread_, program_.streams[stream].step.extent());
+      for (size_t pipeline = 0; pipeline < program_.pipelines.size(); ++pipeline) {
+        const Value steps = evaluate(thread_, program_.pipelines[pipeline].step.extent());
         const Value before = f_.multiply(ordinal, f_.convert(steps, ordinal.type()));
-        const int stages = thread_.plan.streams[stream].stages;
+        const int stages = thread_.plan.pipelines[pipeline].stages;
         cursors_.push_back(
             {{thread_, stages, before}, {thread_, stages, before}, f_.allocate(thread_.word(0))});
       }
@@ -58,14 +58,14 @@ class CrewLowering {
       const auto first = std::find_if(program_.body.begin(), program_.body.end(),
                                       [&](const Statement& next) { return !isEarly(next); });
       lower({program_.body.begin(), first});
-      if (!program_.crew.persistent) waitForPredecessor();
+      if (!program_.config.persistent) waitForPredecessor();
       if (thread_.plan.prefetches()) prefetcher_.emplace(thread_);
       lower({first, program_.body.end()});
     });
   }
 
  private:
-  /// The next tile of a stream to take and to give back, and the step of the former.
+  /// The next tile of a pipeline to take and to give back, and the step of the former.
   struct Cursor {
     RingCursor taken, released;
     Value step;
@@ -85,7 +85,7 @@ class CrewLowering {
     if (!thread_.target.dependentLaunch) return;
     // A kernel with no shared memory to speak of leaves room for the next to prefetch beside the
     // one before.
-    const bool light = program_.streams.empty();
+    const bool light = program_.pipelines.empty();
     if (light) thread_.ptx.releaseSuccessor();
     thread_.ptx.waitForPredecessor();
     if (!light) thread_.ptx.releaseSuccessor();
@@ -98,7 +98,7 @@ class CrewLowering {
       const auto end = std::find_if(statements.begin() + 1, statements.end(),
                                     [&](const Statement& next) { return !joins(first, next); });
       if (!std::holds_alternative<Dot>(first.kind())) refill();
-      if (barriers_.contains(&first)) thread_.syncTeam();
+      if (barriers_.contains(&first)) thread_.syncConsumer();
       run_ = {statements.begin(), end};
       std::visit([&](const auto& kind) { lower(kind); }, first.kind());
       statements = {end, statements.end()};
@@ -115,7 +115,7 @@ class CrewLowering {
     if (first.index() != next.index() || barriers_.contains(&next)) return false;
     if (const auto* advance = std::get_if<Advance>(&next.kind())) {
       return std::none_of(&first, &next, [&](const Statement& earlier) {
-        return std::get<Advance>(earlier.kind()).stream == advance->stream;
+        return std::get<Advance>(earlier.kind()).pipeline == advance->pipeline;
       });
     }
     return std::holds_alternative<Dot>(first.kind()) ||
@@ -198,23 +198,23 @@ class CrewLowering {
   void lower(const Advance&) {
     std::vector<int> computed, prefetched;
     for (const Statement& statement : run_) {
-      const int stream = std::get<Advance>(statement.kind()).stream;
-      const StreamPlan& plan = thread_.plan.streams[stream];
+      const int pipeline = std::get<Advance>(statement.kind()).pipeline;
+      const PipelinePlan& plan = thread_.plan.pipelines[pipeline];
       if (plan.fetch == Fetch::Asynchronous || plan.fetch == Fetch::ThroughRegisters) {
-        prefetched.push_back(stream);
+        prefetched.push_back(pipeline);
         continue;
       }
-      Cursor& cursor = cursors_[stream];
+      Cursor& cursor = cursors_[pipeline];
       const RingCursor::Place place = cursor.taken.take();
-      f_.write(thread_.memories[thread_.memoryOfStream(stream)].base,
+      f_.write(thread_.memories[thread_.memoryOfPipeline(pipeline)].base,
                f_.add(thread_.sharedAddress(plan.start),
                       f_.multiply(place.stage, thread_.word(plan.stageBytes()))));
       if (plan.copier >= 0) {
-        waitForTile(thread_, stream, place);
+        waitForTile(thread_, pipeline, place);
       } else {
-        thread_.bind(program_.streams[stream].step, f_.read(cursor.step));
+        thread_.bind(program_.pipelines[pipeline].step, f_.read(cursor.step));
         f_.write(cursor.step, f_.add(f_.read(cursor.step), thread_.word(1)));
-        computed.push_back(stream);
+        computed.push_back(pipeline);
       }
     }
     if (!computed.empty()) fillStages(thread_, computed);
@@ -222,19 +222,19 @@ class CrewLowering {
   }
 
   void lower(const Release& release) {
-    if (thread_.plan.streams[release.stream].copier < 0) return;
-    releaseTile(thread_, release.stream, cursors_[release.stream].released.take());
+    if (thread_.plan.pipelines[release.pipeline].copier < 0) return;
+    releaseTile(thread_, release.pipeline, cursors_[release.pipeline].released.take());
   }
 
   void lower(const Dot& first) {
     std::vector<Dot> dots;
     for (const Statement& statement : run_) dots.push_back(std::get<Dot>(statement.kind()));
-    const ElementType type = streamOf(program_, first.right)->type;
+    const ElementType type = pipelineOf(program_, first.right)->type;
     if (usesWarpgroups(program_, thread_.target, type)) {
       refill();
       lowerDotsToWarpgroups(thread_, dots);
       for (const Dot& dot : dots) running_.push_back(dot.tile);
-    } else if (matrixInstructionOf(thread_.target, type)) {
+    } else if (mmaInstructionOf(thread_.target, type)) {
       lowerDotsToWarps(thread_, dots, [&] { refill(); });
     } else {
       for (const Dot& dot : dots) multiplyAdds_->start(dot, [&] { refill(); });
@@ -257,17 +257,19 @@ class CrewLowering {
     (thread_.plan.ranks > 1 ? lowerSumInBlock : lowerClusterSum)(thread_, sum);
   }
 
-  void lower(const InTurn& turn) {
-    const int twoTeams = 2 * program_.crew.warps * thread_.target.warpThreads;
-    const auto barrierOf = [&](Value team) { return f_.add(team, thread_.word(firstTurnBarrier)); };
+  void lower(const PingPong& turn) {
+    const int twoConsumers = 2 * program_.config.warps * thread_.target.warpThreads;
+    const auto barrierOf = [&](Value consumer) {
+      return f_.add(consumer, thread_.word(firstTurnBarrier));
+    };
     f_.ifThen(f_.notEqual(ordinal_, thread_.word(0)),
-              [&] { thread_.ptx.barrier(barrierOf(thread_.team), twoTeams); });
+              [&] { thread_.ptx.barrier(barrierOf(thread_.consumer), twoConsumers); });
     lower(turn.body);
     const Value task = f_.convert(thread_.bindings.at(program_.task), ordinal_.type());
     f_.ifThen(f_.less(f_.add(task, clusterCount(thread_)), taskCount(thread_)), [&] {
-      const Value next = f_.add(thread_.team, thread_.word(1));
-      thread_.ptx.arriveAtBarrier(barrierOf(f_.remainder(next, thread_.word(program_.crew.teams))),
-                                  twoTeams);
+      const Value next = f_.add(thread_.consumer, thread_.word(1));
+      thread_.ptx.arriveAtBarrier(
+          barrierOf(f_.remainder(next, thread_.word(program_.config.consumers))), twoConsumers);
     });
   }
 
@@ -289,7 +291,7 @@ class CrewLowering {
 void forEachTask(Thread& thread, Value first, int stride, const std::function<void(Value)>& body) {
   ir::Function& f = thread.f;
   const Value start = f.divide(thread.vendor->blockIndex(), thread.word(thread.plan.cluster));
-  if (!thread.program.crew.persistent) {
+  if (!thread.program.config.persistent) {
     thread.bind(thread.program.task, start);
     return body(thread.word(0));
   }
@@ -303,6 +305,6 @@ void forEachTask(Thread& thread, Value first, int stride, const std::function<vo
               });
 }
 
-void lowerCrew(Thread& thread) { CrewLowering(thread).run(); }
+void lowerBlock(Thread& thread) { BlockLowering(thread).run(); }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

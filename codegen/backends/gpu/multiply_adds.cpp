@@ -8,7 +8,7 @@
 #include "codegen/tile/analysis.h"
 #include "ops/expr/expr_walk.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 using ir::Value;
@@ -32,7 +32,7 @@ const Dot* longProductOf(const Program& program, const Target& target) {
   if (dots.size() != 1 || !overlaps) return nullptr;
   const Dot& dot = *dots[0];
   const bool suits = dot.tile.type() == ElementType::Float32 && isTrue(dot.accumulate) &&
-                     !usesMatrixUnit(target, streamOf(program, dot.right)->type);
+                     !usesMma(target, pipelineOf(program, dot.right)->type);
   return suits ? &dot : nullptr;
 }
 
@@ -52,7 +52,7 @@ MultiplyAdds::MultiplyAdds(Thread& thread) : thread_(thread), f_(thread.f) {
 }
 
 Expr MultiplyAdds::stagedLeft(const Dot& dot) {
-  if (streamOf(thread_.program, dot.left)) return dot.left;
+  if (pipelineOf(thread_.program, dot.left)) return dot.left;
   const Staging staging = stagingOfLeft(dot, thread_.plan);
   const Expr& row = dot.tile.operand(0);
   const int memory = thread_.exchangeMemory();
@@ -60,8 +60,8 @@ Expr MultiplyAdds::stagedLeft(const Dot& dot) {
   std::vector<Write> writes;
   addWrites(thread_, memory, staging, {row, dot.depth}, dot.left, thread_.plan.distribution,
             writes);
-  store(thread_, writes, [&] { thread_.syncTeam(); });
-  thread_.syncTeam();
+  store(thread_, writes, [&] { thread_.syncConsumer(); });
+  thread_.syncConsumer();
   return load(memory, staging.type, {staging.offsetOf(row, dot.depth)});
 }
 
@@ -152,4 +152,4 @@ void MultiplyAdds::finish() {
   thread_.write(longSums_, sums);
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

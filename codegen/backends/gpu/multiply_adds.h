@@ -2,9 +2,9 @@
 
 #include "codegen/backends/gpu/thread.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 
-/// One task's Dots, where no matrix unit takes them: each thread multiplies out of shared memory.
+/// One task's Dots, where no MMA unit takes them: each thread multiplies out of shared memory.
 ///
 /// A Dot need not be done before it is waited for. So in a long product the last depth of a step is
 /// multiplied during the next step, while that one's first operands are on their way:
@@ -35,4 +35,4 @@ class MultiplyAdds {
   Factors held_;   ///< Slots, if that product puts off its last depth; zeros while none is due
 };
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

@@ -3,7 +3,7 @@
 #include "codegen/backends/gpu/evaluate.h"
 #include "codegen/tile/analysis.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 
 void addWrites(Thread& thread, int memory, const Staging& staging, const Exprs& axes,
                const Expr& value, const Distribution& distribution, std::vector<Write>& writes) {
@@ -15,18 +15,18 @@ void addWrites(Thread& thread, int memory, const Staging& staging, const Exprs& 
   }
 }
 
-void fillStages(Thread& thread, const std::vector<int>& streams) {
+void fillStages(Thread& thread, const std::vector<int>& pipelines) {
   std::vector<Write> writes;
-  for (const int position : streams) {
-    const Stream& stream = thread.program.streams[position];
+  for (const int position : pipelines) {
+    const Pipeline& pipeline = thread.program.pipelines[position];
     Distribution filling{thread.plan.distribution.thread};
-    filling.spreadInRuns(stream.tile.operands());
-    addWrites(thread, thread.memoryOfStream(position), thread.plan.streams[position],
-              stream.tile.operands(), elementOf(stream), filling, writes);
+    filling.spreadInRuns(pipeline.tile.operands());
+    addWrites(thread, thread.memoryOfPipeline(position), thread.plan.pipelines[position],
+              pipeline.tile.operands(), elementOf(pipeline), filling, writes);
   }
-  store(thread, writes, [&] { thread.syncTeam(); });
+  store(thread, writes, [&] { thread.syncConsumer(); });
   thread.ptx.fenceAsyncProxy();
-  thread.syncTeam();
+  thread.syncConsumer();
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

@@ -9,7 +9,7 @@
 #include "ops/expr/expr_walk.h"
 #include "ops/expr/index_algebra.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 using ir::Value;
@@ -40,10 +40,10 @@ std::vector<Chunk> chunksOf(const Staging& staging, const Expr& self) {
 }
 
 /// How many elements of a chunk lie before the end of their view's row.
-Expr lengthInside(const Stream& stream, const Chunk& chunk) {
-  const Expr& extent = viewOf(stream)->extents.back();
+Expr lengthInside(const Pipeline& pipeline, const Chunk& chunk) {
+  const Expr& extent = viewOf(pipeline)->extents.back();
   if (knownMultiple(extent) % chunk.length == 0) return chunk.length;
-  return minimum(extent - firstColumnOf(stream) - chunk.column, chunk.length);
+  return minimum(extent - firstColumnOf(pipeline) - chunk.column, chunk.length);
 }
 
 }  // namespace
@@ -51,120 +51,121 @@ Expr lengthInside(const Stream& stream, const Chunk& chunk) {
 Prefetcher::Prefetcher(Thread& thread) : thread_(thread), f_(thread.f) {
   std::vector<int> copied;
   int groups = 0;
-  for (int stream = 0; stream < thread.plan.streams.size(); ++stream) {
+  for (int pipeline = 0; pipeline < thread.plan.pipelines.size(); ++pipeline) {
     rings_.push_back({f_.allocate(thread.word(0)), f_.allocate(thread.word(0))});
-    if (thread.plan.streams[stream].fetch != Fetch::Asynchronous) continue;
-    copied.push_back(stream);
-    groups = std::max(groups, aheadOf(stream));
+    if (thread.plan.pipelines[pipeline].fetch != Fetch::Asynchronous) continue;
+    copied.push_back(pipeline);
+    groups = std::max(groups, aheadOf(pipeline));
   }
   // Other threads may still be reading the last tiles of the task before.
-  if (thread.program.crew.persistent) thread.syncTeam();
+  if (thread.program.config.persistent) thread.syncConsumer();
   f_.loop(thread.word(groups), [&](Value step) {
-    for (const int stream : copied) {
-      f_.ifThen(f_.less(step, thread.word(aheadOf(stream))),
-                [&] { startCopies(stream, step, step); });
+    for (const int pipeline : copied) {
+      f_.ifThen(f_.less(step, thread.word(aheadOf(pipeline))),
+                [&] { startCopies(pipeline, step, step); });
     }
     if (!copied.empty()) thread.ptx.commitCopies();
   });
-  for (int stream = 0; stream < rings_.size(); ++stream) {
-    if (thread.plan.streams[stream].fetch == Fetch::ThroughRegisters)
-      loadRegisters(stream, thread.word(0));
+  for (int pipeline = 0; pipeline < rings_.size(); ++pipeline) {
+    if (thread.plan.pipelines[pipeline].fetch == Fetch::ThroughRegisters)
+      loadRegisters(pipeline, thread.word(0));
   }
 }
 
-void Prefetcher::advance(const std::vector<int>& streams) {
+void Prefetcher::advance(const std::vector<int>& pipelines) {
   std::vector<int> held;
   bool overwrites = false;
   int ahead = INT32_MAX;
-  for (const int stream : streams) {
-    const StreamPlan& plan = thread_.plan.streams[stream];
-    Ring& ring = rings_[stream];
+  for (const int pipeline : pipelines) {
+    const PipelinePlan& plan = thread_.plan.pipelines[pipeline];
+    Ring& ring = rings_[pipeline];
     const Value stage = f_.read(ring.stage);
     const Value next = f_.add(stage, thread_.word(1));
-    pointAt(stream, stage);
+    pointAt(pipeline, stage);
     f_.write(ring.stage,
              f_.select(f_.equal(next, thread_.word(plan.stages)), thread_.word(0), next));
     f_.write(ring.step, f_.add(f_.read(ring.step), thread_.word(1)));
     if (plan.fetch == Fetch::Asynchronous) {
-      drained_.push_back(stream);
-      ahead = std::min(ahead, aheadOf(stream));
+      drained_.push_back(pipeline);
+      ahead = std::min(ahead, aheadOf(pipeline));
     } else {
-      held.push_back(stream);
-      overwrites |= plan.stages == 1 && stepsOf(stream).integer() != 1;
+      held.push_back(pipeline);
+      overwrites |= plan.stages == 1 && stepsOf(pipeline).integer() != 1;
     }
   }
 
-  if (overwrites) thread_.syncTeam();
-  for (const int stream : held) {
-    storeVectors(thread_, writesOf(stream),
-                 [&](size_t vector) { return f_.read(rings_[stream].held[vector]); });
+  if (overwrites) thread_.syncConsumer();
+  for (const int pipeline : held) {
+    storeVectors(thread_, writesOf(pipeline),
+                 [&](size_t vector) { return f_.read(rings_[pipeline].held[vector]); });
   }
   // Every advance ends a group of copies, so at least this many have ended since the tiles' own.
   if (!drained_.empty()) thread_.ptx.waitForCopies(ahead - 1);
-  thread_.syncTeam();
-  for (const int stream : held) {
-    if (stepsOf(stream).integer() != 1) loadRegisters(stream, f_.read(rings_[stream].step));
+  thread_.syncConsumer();
+  for (const int pipeline : held) {
+    if (stepsOf(pipeline).integer() != 1) loadRegisters(pipeline, f_.read(rings_[pipeline].step));
   }
 }
 
 void Prefetcher::refill() {
   if (drained_.empty()) return;
-  for (const int stream : std::exchange(drained_, {})) {
-    const int stages = thread_.plan.streams[stream].stages;
-    if (aheadOf(stream) == stages) continue;
-    const Ring& ring = rings_[stream];
-    const Value base = thread_.memories[thread_.memoryOfStream(stream)].base;
+  for (const int pipeline : std::exchange(drained_, {})) {
+    const int stages = thread_.plan.pipelines[pipeline].stages;
+    if (aheadOf(pipeline) == stages) continue;
+    const Ring& ring = rings_[pipeline];
+    const Value base = thread_.memories[thread_.memoryOfPipeline(pipeline)].base;
     const Value current = f_.read(base);
     // The ring is at the next tile, and the free stage is that of the one before the current.
     const Value free = f_.subtract(f_.read(ring.stage), thread_.word(2));
     startCopies(
-        stream, f_.add(f_.read(ring.step), thread_.word(stages - 2)),
+        pipeline, f_.add(f_.read(ring.step), thread_.word(stages - 2)),
         f_.select(f_.less(free, thread_.word(0)), f_.add(free, thread_.word(stages)), free));
     f_.write(base, current);
   }
   thread_.ptx.commitCopies();
 }
 
-int Prefetcher::aheadOf(int stream) const {
-  const int stages = thread_.plan.streams[stream].stages;
-  return thread_.program.streams[stream].step.extent().integer() == stages ? stages : stages - 1;
+int Prefetcher::aheadOf(int pipeline) const {
+  const int stages = thread_.plan.pipelines[pipeline].stages;
+  return thread_.program.pipelines[pipeline].step.extent().integer() == stages ? stages
+                                                                               : stages - 1;
 }
 
-Value Prefetcher::stepsOf(int stream) {
-  return f_.convert(evaluate(thread_, thread_.program.streams[stream].step.extent()),
+Value Prefetcher::stepsOf(int pipeline) {
+  return f_.convert(evaluate(thread_, thread_.program.pipelines[pipeline].step.extent()),
                     thread_.lane.type());
 }
 
-void Prefetcher::pointAt(int stream, Value stage) {
-  const StreamPlan& plan = thread_.plan.streams[stream];
-  f_.write(thread_.memories[thread_.memoryOfStream(stream)].base,
+void Prefetcher::pointAt(int pipeline, Value stage) {
+  const PipelinePlan& plan = thread_.plan.pipelines[pipeline];
+  f_.write(thread_.memories[thread_.memoryOfPipeline(pipeline)].base,
            f_.add(thread_.sharedAddress(plan.start),
                   f_.multiply(stage, thread_.word(plan.stageBytes()))));
 }
 
-std::vector<Write> Prefetcher::writesOf(int stream) const {
-  const Stream& source = thread_.program.streams[stream];
-  const StreamPlan& plan = thread_.plan.streams[stream];
+std::vector<Write> Prefetcher::writesOf(int pipeline) const {
+  const Pipeline& source = thread_.program.pipelines[pipeline];
+  const PipelinePlan& plan = thread_.plan.pipelines[pipeline];
   const Expr element = thread_.lowered(elementOf(source));
   std::vector<Write> writes;
   for (const Chunk& chunk : chunksOf(plan, thread_.plan.distribution.thread)) {
     for (int64_t next = 0; next < chunk.length; ++next) {
       const Expr column = chunk.column + next;
       const Expr value = substitute(element, source.tile.operands(), {chunk.row, column});
-      writes.push_back({thread_.memoryOfStream(stream), plan.offsetOf(chunk.row, column),
+      writes.push_back({thread_.memoryOfPipeline(pipeline), plan.offsetOf(chunk.row, column),
                         guard(value, chunk.exists), chunk.exists});
     }
   }
   return writes;
 }
 
-void Prefetcher::startCopies(int stream, Value step, Value stage) {
-  const Stream& source = thread_.program.streams[stream];
-  const StreamPlan& plan = thread_.plan.streams[stream];
+void Prefetcher::startCopies(int pipeline, Value step, Value stage) {
+  const Pipeline& source = thread_.program.pipelines[pipeline];
+  const PipelinePlan& plan = thread_.plan.pipelines[pipeline];
   // A predicate, since a branch would keep the assembler from mixing these with the products.
-  const Value wanted = f_.less(step, stepsOf(stream));
+  const Value wanted = f_.less(step, stepsOf(pipeline));
   thread_.bind(source.step, step);
-  pointAt(stream, stage);
+  pointAt(pipeline, stage);
   const Expr element = elementOf(source);
   for (const Chunk& chunk : chunksOf(plan, thread_.plan.distribution.thread)) {
     const Expr first = substitute(element, source.tile.operands(), {chunk.row, chunk.column});
@@ -173,7 +174,7 @@ void Prefetcher::startCopies(int stream, Value step, Value stage) {
         reads ? where(first.mask(), lengthInside(source, chunk) * bytesOf(plan.type), 0) : 0;
     const Address from =
         globalAddressOf(thread_, viewOf(source)->buffer, reads ? first.operand(0) : 0);
-    const Address to = sharedAddressOf(thread_, thread_.memoryOfStream(stream),
+    const Address to = sharedAddressOf(thread_, thread_.memoryOfPipeline(pipeline),
                                        plan.offsetOf(chunk.row, chunk.column));
     thread_.ptx.startCopy(to.base, to.offset, from.base, from.offset,
                           f_.convert(evaluate(thread_, bytes), step.type()),
@@ -181,12 +182,12 @@ void Prefetcher::startCopies(int stream, Value step, Value stage) {
   }
 }
 
-void Prefetcher::loadRegisters(int stream, Value step) {
-  if (thread_.program.streams[stream].step.extent().integer() == 0) return;
-  f_.ifThen(f_.less(step, stepsOf(stream)), [&] {
-    thread_.bind(thread_.program.streams[stream].step, step);
-    const ir::Values vectors = computeVectors(thread_, writesOf(stream));
-    ir::Values& held = rings_[stream].held;
+void Prefetcher::loadRegisters(int pipeline, Value step) {
+  if (thread_.program.pipelines[pipeline].step.extent().integer() == 0) return;
+  f_.ifThen(f_.less(step, stepsOf(pipeline)), [&] {
+    thread_.bind(thread_.program.pipelines[pipeline].step, step);
+    const ir::Values vectors = computeVectors(thread_, writesOf(pipeline));
+    ir::Values& held = rings_[pipeline].held;
     for (size_t vector = 0; vector < vectors.size(); ++vector) {
       if (vector == held.size()) held.push_back(f_.allocate(vectors[vector].type()));
       f_.write(held[vector], vectors[vector]);
@@ -194,4 +195,4 @@ void Prefetcher::loadRegisters(int stream, Value step) {
   });
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

@@ -1,7 +1,7 @@
 #pragma once
 
-// Streams that the crew fetches for itself, ahead of their use. Only the tile taken last can be
-// read, so the one barrier that publishes a tile also frees the stage of the one before:
+// Pipelines that the consumer fetches for itself, ahead of their use. Only the tile taken last can
+// be read, so the one barrier that publishes a tile also frees the stage of the one before:
 //
 //   asynchronous copies                       through registers
 //   wait until tile n has landed              store the registers to stage n % 2
@@ -11,15 +11,15 @@
 
 #include "codegen/backends/gpu/thread.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 
 class Prefetcher {
  public:
   /// Starts the first tiles of the task that is bound.
   explicit Prefetcher(Thread& thread);
 
-  /// Takes the next tile of each of `streams`.
-  void advance(const std::vector<int>& streams);
+  /// Takes the next tile of each of `pipelines`.
+  void advance(const std::vector<int>& pipelines);
   /// Starts the copies for which the last advance() made room. It must come before the next, in the
   /// same branch, and may be called again to no effect.
   void refill();
@@ -31,14 +31,14 @@ class Prefetcher {
     ir::Values held;
   };
 
-  /// How many tiles of a stream are on their way before it first advances.
-  int aheadOf(int stream) const;
-  ir::Value stepsOf(int stream);
-  void pointAt(int stream, ir::Value stage);
-  std::vector<Write> writesOf(int stream) const;
-  /// These two do nothing for a `step` past the stream's end.
-  void startCopies(int stream, ir::Value step, ir::Value stage);
-  void loadRegisters(int stream, ir::Value step);
+  /// How many tiles of a pipeline are on their way before it first advances.
+  int aheadOf(int pipeline) const;
+  ir::Value stepsOf(int pipeline);
+  void pointAt(int pipeline, ir::Value stage);
+  std::vector<Write> writesOf(int pipeline) const;
+  /// These two do nothing for a `step` past the pipeline's end.
+  void startCopies(int pipeline, ir::Value step, ir::Value stage);
+  void loadRegisters(int pipeline, ir::Value step);
 
   Thread& thread_;
   ir::Function& f_;
@@ -46,4 +46,4 @@ class Prefetcher {
   std::vector<int> drained_;
 };
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

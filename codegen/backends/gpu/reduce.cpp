@@ -4,7 +4,7 @@
 #include "codegen/llvm/operations.h"
 #include "ops/support/error.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 ir::Value combineAll(Thread& thread, const ReduceTile& reduce, std::span<const ir::Value> values) {
@@ -17,7 +17,7 @@ ir::Value combineAll(Thread& thread, const ReduceTile& reduce, std::span<const i
 void combineAcrossWarps(Thread& thread, const ReduceTile& reduce, unsigned bits,
                         ir::Values& totals) {
   ir::Function& f = thread.f;
-  const int threads = thread.program.crew.warps * thread.target.warpThreads;
+  const int threads = thread.program.config.warps * thread.target.warpThreads;
   const int bytes = std::max(bytesOf(reduce.tile.type()), 4);
   const ir::Value self =
       f.convert(thread.bindings.at(thread.plan.distribution.thread), f.module().integer(32));
@@ -27,11 +27,11 @@ void combineAcrossWarps(Thread& thread, const ReduceTile& reduce, unsigned bits,
         thread.sharedPointer(f.add(thread.sharedAddress(thread.plan.exchange), offset)),
         distance * bytes);
   };
-  thread.syncTeam();
+  thread.syncConsumer();
   for (int element = 0; element < totals.size(); ++element) {
     f.store(totals[element], slot(self, element * threads), bytes);
   }
-  thread.syncTeam();
+  thread.syncConsumer();
   const ir::Value first = f.bitAnd(self, thread.word(~bits));
   for (int element = 0; element < totals.size(); ++element) {
     ir::Values parts;
@@ -72,4 +72,4 @@ void lowerReduce(Thread& thread, const ReduceTile& reduce) {
   thread.write(reduce.tile, totals);
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

@@ -2,9 +2,9 @@
 
 #include "codegen/backends/gpu/thread.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 
-/// A thread's place in a stream's ring of stages. The n-th tile of a block lies in stage
+/// A thread's place in a pipeline's ring of stages. The n-th tile of a block lies in stage
 /// n % stages, in round n / stages.
 class RingCursor {
  public:
@@ -39,4 +39,4 @@ class RingCursor {
   ir::Value parity_;
 };
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

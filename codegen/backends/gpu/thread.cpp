@@ -5,7 +5,7 @@
 #include "ops/expr/expr_walk.h"
 #include "ops/support/error.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 constexpr int tensorMapBytes = 128;
@@ -62,30 +62,30 @@ Thread::Thread(const Program& program, const Target& target, const BlockPlan& pl
 
   sharedBase = vendor->sharedBase();
   const ir::Value index = vendor->threadIndex();
-  const Crew& crew = program.crew;
+  const BlockConfig& config = program.config;
   lane = f.remainder(index, word(target.warpThreads));
   warp = f.divide(index, word(target.warpThreads));
-  if (!program.streams.empty()) warp = vendor->uniform(warp);
-  team = crew.teams == 1 ? word(0) : f.divide(warp, word(crew.warps));
-  const bool alone = crew.teams * plan.ranks == 1;
-  warpInTeam = alone ? warp : f.remainder(warp, word(crew.warps));
+  if (!program.pipelines.empty()) warp = vendor->uniform(warp);
+  consumer = config.consumers == 1 ? word(0) : f.divide(warp, word(config.warps));
+  const bool alone = config.consumers * plan.ranks == 1;
+  warpInConsumer = alone ? warp : f.remainder(warp, word(config.warps));
   if (plan.ranks == 1) {
-    rank = f.remainder(vendor->blockIndex(), word(crew.cluster));
+    rank = f.remainder(vendor->blockIndex(), word(config.cluster));
   } else {
-    rank = f.divide(warp, word(crew.warps));
+    rank = f.divide(warp, word(config.warps));
     sharedBase = f.add(sharedBase, f.multiply(rank, word(plan.rankBytes)));
   }
   bind(program.rank, rank);
   bind(plan.distribution.thread,
-       alone ? index : f.remainder(index, word(crew.warps * target.warpThreads)));
+       alone ? index : f.remainder(index, word(config.warps * target.warpThreads)));
 
   for (size_t buffer = 0; buffer < memories.size(); ++buffer) {
     if (memories[buffer].shared)
       memories[buffer].base = f.allocate(sharedAddress(plan.scratch[buffer]));
   }
-  for (const StreamPlan& stream : plan.streams) {
-    memories.push_back(
-        {stream.type, f.allocate(sharedAddress(stream.start)), true, false, stream.swizzleBytes});
+  for (const PipelinePlan& pipeline : plan.pipelines) {
+    memories.push_back({pipeline.type, f.allocate(sharedAddress(pipeline.start)), true, false,
+                        pipeline.swizzleBytes});
   }
   memories.push_back({ElementType::Float32, f.allocate(sharedAddress(plan.exchange)), true});
 
@@ -104,9 +104,9 @@ void Thread::bind(const Expr& position, ir::Value value) {
   bindings[position] = f.convert(value, f.module().index());
 }
 
-void Thread::syncTeam() {
-  vendor->barrier(f.add(plan.ranks > 1 ? rank : team, word(1)),
-                  program.crew.warps * target.warpThreads);
+void Thread::syncConsumer() {
+  vendor->barrier(f.add(plan.ranks > 1 ? rank : consumer, word(1)),
+                  program.config.warps * target.warpThreads);
 }
 
 void Thread::report(Fault fault, ir::Value happened) {
@@ -136,11 +136,11 @@ void Thread::write(const Expr& tile, const ir::Values& values) {
 
 Expr Thread::lowered(const Expr& value) const {
   return rewrite(lowerFunctions(value, accuracy, target), [&](const Expr& node) {
-    const Stream* stream = streamOf(program, node);
-    if (!stream) return node;
-    const int position = static_cast<int>(stream - program.streams.data());
-    return load(memoryOfStream(position), stream->type,
-                {plan.streams[position].offsetOf(node.operand(0), node.operand(1))});
+    const Pipeline* pipeline = pipelineOf(program, node);
+    if (!pipeline) return node;
+    const int position = static_cast<int>(pipeline - program.pipelines.data());
+    return load(memoryOfPipeline(position), pipeline->type,
+                {plan.pipelines[position].offsetOf(node.operand(0), node.operand(1))});
   });
 }
 
@@ -158,4 +158,4 @@ Exprs Thread::atElements(const Expr& value, const Exprs& axes) const {
   return atElements(value, axes, plan.distribution);
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

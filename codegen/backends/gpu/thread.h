@@ -8,7 +8,7 @@
 #include "codegen/backends/gpu/vendor.h"
 #include "codegen/backends/nvidia/ptx.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 
 /// What a Load's id refers to: one of the program's buffers, or a stage of shared memory.
 struct Memory {
@@ -44,20 +44,22 @@ class Thread {
 
   /// The values of symbols, and of the axes in scope.
   std::unordered_map<Expr, ir::Value> bindings;
-  /// The program's buffers, then its streams' current stages, then the exchange area.
+  /// The program's buffers, then its pipelines' current stages, then the exchange area.
   std::vector<Memory> memories;
   ir::Value faultWord;
   ir::Values tensorMaps;
   /// 32-bit integers. All but `lane` are known to be the same across a warp.
-  ir::Value sharedBase, warp, lane, team, warpInTeam, rank;
+  ir::Value sharedBase, warp, lane, consumer, warpInConsumer, rank;
 
   ir::Value word(int64_t value) const;
   ir::Value sharedAddress(int64_t offset) { return f.add(sharedBase, word(offset)); }
   ir::Value sharedPointer(ir::Value address) const { return vendor->sharedPointer(address); }
-  int memoryOfStream(int stream) const { return static_cast<int>(program.buffers.size()) + stream; }
+  int memoryOfPipeline(int pipeline) const {
+    return static_cast<int>(program.buffers.size()) + pipeline;
+  }
   int exchangeMemory() const { return static_cast<int>(memories.size()) - 1; }
   void bind(const Expr& position, ir::Value value);
-  void syncTeam();
+  void syncConsumer();
   /// Makes the run fail if `happened` is true.
   void report(Fault fault, ir::Value happened);
 
@@ -67,7 +69,7 @@ class Thread {
   ir::Values read(const Expr& tile);
   void write(const Expr& tile, const ir::Values& values);
 
-  /// `value` with its functions lowered and its streams' tiles as loads from shared memory.
+  /// `value` with its functions lowered and its pipelines' tiles as loads from shared memory.
   Expr lowered(const Expr& value) const;
   /// That, at each element along `axes` that this thread holds.
   Exprs atElements(const Expr& value, const Exprs& axes, const Distribution& distribution) const;
@@ -81,4 +83,4 @@ class Thread {
   std::map<int, Tile> tiles_;
 };
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

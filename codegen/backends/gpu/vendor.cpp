@@ -5,7 +5,7 @@
 #include "codegen/backends/spirv/spirv_vendor.h"
 #include "ops/support/error.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 int bytesOf(ir::Type type) { return type.bits() * type.lanes() / 8; }
@@ -48,8 +48,8 @@ void Vendor::storeGlobal(Value value, Value pointer, int64_t offset, Value predi
             [&] { f_.store(value, f_.advance(pointer, offset), bytesOf(value.type())); });
 }
 
-ir::Values Vendor::multiplyMatrices(const MatrixInstruction& instruction, const Values&,
-                                    const Values&, const Values&, bool) {
+ir::Values Vendor::multiplyMatrices(const MmaInstruction& instruction, const Values&, const Values&,
+                                    const Values&, bool) {
   internalError("{} has no instruction {}", f_.module().target().processor, instruction.name);
 }
 
@@ -67,4 +67,4 @@ std::unique_ptr<Vendor> createVendor(ir::Function& f, const BlockPlan& plan) {
   }
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

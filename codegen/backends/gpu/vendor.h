@@ -9,7 +9,7 @@
 #include "codegen/backends/gpu/fast_math.h"
 #include "codegen/llvm/function.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 
 /// LLVM numbers these alike for every GPU.
 constexpr int globalSpace = 1;
@@ -38,7 +38,7 @@ class Vendor {
   /// The value of the lane whose index differs in `bits`; any scalar type. Needs Target::shuffles.
   Value exchange(Value value, int bits);
   /// Waits for a `group` of the block's threads, which then see each other's stores. A vendor may
-  /// wait for the whole block instead, unless it has teams or producer warps.
+  /// wait for the whole block instead, unless it has consumers or producer warps.
   virtual void barrier(Value group, int threads) = 0;
 
   /// The address at which the plan's shared memory starts. Asked for once, at the function's start.
@@ -56,7 +56,7 @@ class Vendor {
 
   /// One instruction. The operands are in pieces of its `depthRun`, by depth and then by line, and
   /// the sums are by line and then by column.
-  virtual Values multiplyMatrices(const MatrixInstruction& instruction, const Values& left,
+  virtual Values multiplyMatrices(const MmaInstruction& instruction, const Values& left,
                                   const Values& right, const Values& sums, bool unsignedLeft);
   /// Loads `count` matrices of 8 rows of 16 bytes from shared memory, a word of each into every
   /// lane, as an instruction's operands lie. Each eight lanes give the addresses of one's rows.
@@ -79,4 +79,4 @@ class Vendor {
 /// For the target of `f`'s module.
 std::unique_ptr<Vendor> createVendor(ir::Function& f, const BlockPlan& plan);
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

@@ -3,7 +3,7 @@
 //
 // A sum may be taken in any order, so a lane need not hold the very depths that the instruction
 // names, as long as it holds the same ones of both operands. It takes runs that are quick to get:
-// sixteen bytes of a stream, or the columns that it has of an earlier Dot's tile.
+// sixteen bytes of a pipeline, or the columns that it has of an earlier Dot's tile.
 
 #include "codegen/backends/gpu/warp_mma.h"
 
@@ -17,7 +17,7 @@
 #include "ops/expr/expr_walk.h"
 #include "ops/support/error.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 using ir::Value;
@@ -35,14 +35,14 @@ class WarpDot {
       : thread_(thread),
         f_(thread.f),
         dot_(dot),
-        type_(streamOf(thread.program, dot.right)->type),
-        instruction_(*matrixInstructionOf(thread.target, type_)),
+        type_(pipelineOf(thread.program, dot.right)->type),
+        instruction_(*mmaInstructionOf(thread.target, type_)),
         self_(thread.plan.distribution.thread),
         rows_(thread.plan.distribution.spreads.at(dot.tile.operand(0))),
         columns_(thread.plan.distribution.spreads.at(dot.tile.operand(1))) {
     const int bytes = bytesOf(type_);
     const int parts = instruction_.depthParts();
-    const bool inRegisters = !streamOf(thread.program, dot.left);
+    const bool inRegisters = !pipelineOf(thread.program, dot.left);
     const bool inWords = thread.vendor->loadsMatrices() && bytes <= 4;
     if (instruction_.repeatsOperands) {
       run_ = instruction_.depth;
@@ -176,7 +176,7 @@ class WarpDot {
   Fragments loadLeft(int64_t depth) {
     if (heldLeft_.empty()) {
       const Expr line = instruction_.lineOf(self_);
-      return loadStream(dot_.left, rows_.first - line, line, rows_.offsets.size(), true, depth);
+      return loadPipeline(dot_.left, rows_.first - line, line, rows_.offsets.size(), true, depth);
     }
     Fragments slice;
     for (const Values& line : heldLeft_) {
@@ -190,13 +190,13 @@ class WarpDot {
     Expr line = instruction_.lineOf(self_);
     if (instruction_.stridesSums)
       line = line % instruction_.parts * run + line / instruction_.parts;
-    return loadStream(dot_.right, columns_.first - instruction_.partOf(self_) * run, line,
-                      columns_.offsets.size() / run, false, depth);
+    return loadPipeline(dot_.right, columns_.first - instruction_.partOf(self_) * run, line,
+                        columns_.offsets.size() / run, false, depth);
   }
 
   /// One slice of `blocks` blocks of lines, the first of which starts at `band`.
-  Fragments loadStream(const Expr& tile, const Expr& band, const Expr& line, size_t blocks,
-                       bool isLeft, int64_t depth) {
+  Fragments loadPipeline(const Expr& tile, const Expr& band, const Expr& line, size_t blocks,
+                         bool isLeft, int64_t depth) {
     const bool transposed = tile.operand(0) == dot_.depth;
     if (byMatrices_ && (!transposed || bytesOf(type_) == 2)) {
       return loadMatrices(tile, band, blocks, isLeft, depth);
@@ -221,9 +221,9 @@ class WarpDot {
   /// its registers. Each group of eight lanes gives the addresses of one matrix's rows.
   Fragments loadMatrices(const Expr& tile, const Expr& band, size_t blocks, bool isLeft,
                          int64_t depth) {
-    const int stream =
-        static_cast<int>(streamOf(thread_.program, tile) - thread_.program.streams.data());
-    const Staging& staging = thread_.plan.streams[stream];
+    const int pipeline =
+        static_cast<int>(pipelineOf(thread_.program, tile) - thread_.program.pipelines.data());
+    const Staging& staging = thread_.plan.pipelines[pipeline];
     const bool transposed = tile.operand(0) == dot_.depth;
     const Expr low = self_ / 8 % 2, high = self_ / 16 % 2, within = self_ % 8;
     Fragments fragments(blocks);
@@ -233,7 +233,7 @@ class WarpDot {
       const Expr line = band + (block + (linesFirst ? low : both ? high : 0)) * instruction_.lines;
       const Expr position = depth + (linesFirst ? high : low) * (matrixRowBytes / bytesOf(type_));
       const auto [address, offset] =
-          sharedAddressOf(thread_, thread_.memoryOfStream(stream),
+          sharedAddressOf(thread_, thread_.memoryOfPipeline(pipeline),
                           transposed ? staging.offsetOf(position + within, line)
                                      : staging.offsetOf(line + within, position));
       const Values words = thread_.vendor->loadMatrices(address, offset, both ? 4 : 2, transposed);
@@ -248,7 +248,7 @@ class WarpDot {
   ir::Function& f_;
   const Dot& dot_;
   ElementType type_;
-  const MatrixInstruction& instruction_;
+  const MmaInstruction& instruction_;
   const Expr& self_;
   const Spread& rows_;
   const Spread& columns_;
@@ -267,4 +267,4 @@ void lowerDotsToWarps(Thread& thread, std::span<const Dot> dots,
   for (WarpDot& dot : prepared) dot.multiply(&dot == prepared.data() ? meanwhile : nullptr);
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

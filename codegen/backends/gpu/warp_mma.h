@@ -2,12 +2,12 @@
 
 #include "codegen/backends/gpu/thread.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 
-/// Computes successive Dots with the target's MatrixInstruction. Their operands in registers are
+/// Computes successive Dots with the target's MmaInstruction. Their operands in registers are
 /// all prepared first, so none may be the tile of an earlier one. `meanwhile` is called once the
-/// matrix unit has its first work.
+/// MMA unit has its first work.
 void lowerDotsToWarps(Thread& thread, std::span<const Dot> dots,
                       const std::function<void()>& meanwhile);
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

@@ -5,14 +5,14 @@
 
 #include "ops/support/error.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 
 void lowerClusterSum(Thread& thread, const SumAcrossCluster& sum) {
   using ir::Value;
   constexpr int packetBytes = 16;
   ir::Function& f = thread.f;
   const Distribution& distribution = thread.plan.distribution;
-  const int blocks = thread.program.crew.cluster;
+  const int blocks = thread.program.config.cluster;
   const int64_t threads = *distribution.thread.extent().integer();
   const int64_t rowLength = distribution.countOf({sum.share.operand(1)});
   const int64_t shared = distribution.countOf(sum.share.operands());
@@ -76,4 +76,4 @@ void lowerClusterSum(Thread& thread, const SumAcrossCluster& sum) {
   std::ranges::for_each(sum.totals, receive);
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

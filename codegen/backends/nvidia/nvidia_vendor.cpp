@@ -3,12 +3,12 @@
 #include "codegen/backends/nvidia/ptx.h"
 #include "ops/support/error.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 /// Each of a processor's four schedulers has this many registers for every lane.
 constexpr int registersPerLane = 512;
-/// What a crew's thread needs besides its accumulators, going by the built-in templates.
+/// What a consumer's thread needs besides its accumulators, going by the built-in templates.
 constexpr int workingRegisters = 40;
 
 class NvidiaVendor : public Vendor {
@@ -33,7 +33,7 @@ class NvidiaVendor : public Vendor {
 
   std::string emit(CodeForm form) override {
     // Hoisting out of loops is left to the assembler, which knows how many registers are spare. But
-    // it does not regroup the sums in a stream's addresses, most of which are the same at each
+    // it does not regroup the sums in a pipeline's addresses, most of which are the same at each
     // step.
     return f_.module().emit(
         form,
@@ -79,7 +79,7 @@ class NvidiaVendor : public Vendor {
     return ptx_.approximate(names[static_cast<int>(function)], operand);
   }
 
-  Values multiplyMatrices(const MatrixInstruction& instruction, const Values& left,
+  Values multiplyMatrices(const MmaInstruction& instruction, const Values& left,
                           const Values& right, const Values& sums, bool unsignedLeft) override {
     const auto inRegisters = [&](Values pieces) {
       if (instruction.operand == ElementType::Float64) return pieces;
@@ -101,15 +101,15 @@ class NvidiaVendor : public Vendor {
   bool loadsMatrices() const override { return true; }
 
   Value packBytes(ByteKind kind, const Values& reals) override {
-    const MatrixUnit unit = f_.module().target().matrixUnit;
+    const MmaUnit unit = f_.module().target().mmaUnit;
     const ir::Type word = f_.module().integer(32);
     if (kind == ByteKind::Float8) {
-      if (unit != MatrixUnit::Warpgroup) return {};
+      if (unit != MmaUnit::Warpgroup) return {};
       const Value low = ptx_.packFloat8(reals[0], reals[1]);
       return f_.bitcast(
           f_.gather({low, reals.size() > 2 ? ptx_.packFloat8(reals[2], reals[3]) : low}), word);
     }
-    if (unit == MatrixUnit::None) return {};
+    if (unit == MmaUnit::None) return {};
     const ElementType type = kind == ByteKind::Signed ? ElementType::Int8 : ElementType::UInt8;
     const bool hasUpper = reals.size() > 2;
     return ptx_.packIntegers(
@@ -137,4 +137,4 @@ std::unique_ptr<Vendor> createNvidiaVendor(ir::Function& f, const BlockPlan& pla
   return std::make_unique<NvidiaVendor>(f, plan);
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

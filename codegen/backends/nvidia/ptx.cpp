@@ -5,7 +5,7 @@
 #include "codegen/backends/gpu/vendor.h"
 #include "ops/support/error.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 using ir::Type;
@@ -298,4 +298,4 @@ Values Ptx::multiplyMatrices(ElementType leftType, ElementType rightType, const 
 
 Values Ptx::pin(const Values& values) { return issue("", {}, {}, typesOf(values), values); }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

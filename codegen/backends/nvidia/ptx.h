@@ -7,7 +7,7 @@
 
 #include "codegen/llvm/function.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 
 class Ptx {
  public:
@@ -63,7 +63,7 @@ class Ptx {
   void arriveInCluster(Value remoteBarrier, Value predicate);
   void arriveExpecting(Value barrier, int64_t bytes, Value predicate = {});
   void waitForPhase(Value barrier, Value parity, bool acrossCluster = false);
-  /// Makes ordinary stores to shared memory visible to the matrix unit.
+  /// Makes ordinary stores to shared memory visible to the MMA unit.
   void fenceAsyncProxy();
 
   void arriveAtClusterBarrier();
@@ -104,4 +104,4 @@ class Ptx {
   ir::Function& f_;
 };
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

@@ -7,14 +7,14 @@
 #include "ops/expr/expr_walk.h"
 #include "ops/expr/index_algebra.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 using ir::Value;
 
 /// A stage, with the addresses of its barriers.
 struct Slot : RingCursor::Place {
-  Slot(Thread& thread, const StreamPlan& plan, RingCursor::Place place) : Place(place) {
+  Slot(Thread& thread, const PipelinePlan& plan, RingCursor::Place place) : Place(place) {
     ir::Function& f = thread.f;
     full = f.add(thread.sharedAddress(plan.barriers), f.multiply(stage, thread.word(barrierBytes)));
     empty = f.add(full, thread.word(plan.stages * barrierBytes));
@@ -23,14 +23,15 @@ struct Slot : RingCursor::Place {
 };
 
 /// Where one copy starts, outermost first, and its im2col offsets.
-std::pair<Exprs, Exprs> coordinatesOf(const Stream& stream, const Expr& row, const Expr& column) {
-  if (const auto* box = std::get_if<Box>(&stream.source)) {
+std::pair<Exprs, Exprs> coordinatesOf(const Pipeline& pipeline, const Expr& row,
+                                      const Expr& column) {
+  if (const auto* box = std::get_if<Box>(&pipeline.source)) {
     Exprs origin = box->origin;
     origin[box->rowDimension] = origin[box->rowDimension] + row;
     origin.back() = origin.back() + column;
     return {origin, {}};
   }
-  const auto& patches = std::get<Patches>(stream.source);
+  const auto& patches = std::get<Patches>(pipeline.source);
   Exprs origin = windowOrigin(patches, row);
   origin.push_back(patches.firstChannel + column);
   Exprs offsets;
@@ -45,14 +46,15 @@ ir::Values innermostFirst(Thread& thread, Exprs values) {
   return evaluate(thread, values);
 }
 
-void copyTile(Thread& thread, const Stream& stream, const StreamPlan& plan, const Slot& slot) {
+void copyTile(Thread& thread, const Pipeline& pipeline, const PipelinePlan& plan,
+              const Slot& slot) {
   ir::Function& f = thread.f;
   thread.ptx.arriveExpecting(slot.full, plan.rows * plan.columns * bytesOf(plan.type));
   const Expr row = plan.sharers == 1 ? 0 : thread.program.rank * (plan.rows / plan.sharers);
   const Value stage = f.add(thread.sharedAddress(plan.start),
                             f.multiply(slot.stage, thread.word(plan.stageBytes())));
   for (int64_t panel = 0; panel * plan.panelColumns() < plan.columns; ++panel) {
-    const auto [origin, offsets] = coordinatesOf(stream, row, panel * plan.panelColumns());
+    const auto [origin, offsets] = coordinatesOf(pipeline, row, panel * plan.panelColumns());
     const Value within = evaluate(thread, row * plan.swizzleBytes + panel * plan.panelBytes());
     thread.ptx.copyTensor(f.add(stage, f.convert(within, stage.type())),
                           thread.tensorMaps[plan.copier], innermostFirst(thread, origin),
@@ -63,27 +65,27 @@ void copyTile(Thread& thread, const Stream& stream, const StreamPlan& plan, cons
 
 /// A block with one task starts while the kernel before it runs. That is the time to bring the
 /// weights that its stages cannot hold as far as the L2 cache.
-void prefetchLaterTiles(Thread& thread, const Stream& stream, const StreamPlan& plan) {
-  // A stream that is longer than its weights goes round them, and has soon fetched them all.
-  if (isTrue(stream.step.extent() * plan.rows * plan.columns >
-             product(viewOf(stream)->extents) * 2))
+void prefetchLaterTiles(Thread& thread, const Pipeline& pipeline, const PipelinePlan& plan) {
+  // A pipeline that is longer than its weights goes round them, and has soon fetched them all.
+  if (isTrue(pipeline.step.extent() * plan.rows * plan.columns >
+             product(viewOf(pipeline)->extents) * 2))
     return;
-  const Value steps = evaluate(thread, stream.step.extent());
+  const Value steps = evaluate(thread, pipeline.step.extent());
   thread.f.loop(
       ir::constantLike(steps, plan.stages), steps, ir::constantLike(steps, 1), [&](Value step) {
-        thread.bind(stream.step, step);
+        thread.bind(pipeline.step, step);
         thread.ptx.prefetchTensor(thread.tensorMaps[plan.copier],
-                                  innermostFirst(thread, coordinatesOf(stream, 0, 0).first));
+                                  innermostFirst(thread, coordinatesOf(pipeline, 0, 0).first));
       });
 }
 
-bool isReadByThreads(const Program& program, const Stream& stream) {
+bool isReadByThreads(const Program& program, const Pipeline& pipeline) {
   bool read = false;
   forEachStatement(program.body, [&](const Statement& statement) {
     const bool isDot = std::holds_alternative<Dot>(statement.kind());
     for (const Expr& root : expressionsOf(statement)) {
-      if (isDot && root == stream.tile) continue;
-      for (const Expr& tile : collect(root, Op::Variable)) read |= tile.id() == stream.tile.id();
+      if (isDot && root == pipeline.tile) continue;
+      for (const Expr& tile : collect(root, Op::Variable)) read |= tile.id() == pipeline.tile.id();
     }
   });
   return read;
@@ -91,8 +93,8 @@ bool isReadByThreads(const Program& program, const Stream& stream) {
 
 }  // namespace
 
-TensorMap tensorMapOf(const Stream& stream, const StreamPlan& plan) {
-  TensorMap map{*viewOf(stream), stream.type, plan.swizzleBytes};
+TensorMap tensorMapOf(const Pipeline& pipeline, const PipelinePlan& plan) {
+  TensorMap map{*viewOf(pipeline), pipeline.type, plan.swizzleBytes};
   View& view = map.view;
   // A dimension of one element has no stride to speak of, but the encoder checks it all the same.
   for (int dimension = 0; dimension + 1 < view.extents.size(); ++dimension) {
@@ -100,14 +102,14 @@ TensorMap tensorMapOf(const Stream& stream, const StreamPlan& plan) {
   }
   const int rows = static_cast<int>(plan.rows / plan.sharers);
   const int columns = static_cast<int>(plan.panelColumns());
-  if (const auto* box = std::get_if<Box>(&stream.source)) {
+  if (const auto* box = std::get_if<Box>(&pipeline.source)) {
     map.box.assign(view.extents.size(), 1);
     map.box[box->rowDimension] = rows;
     map.box.back() = columns;
     return map;
   }
   map.box = {rows, columns};
-  for (const Window& window : std::get<Patches>(stream.source).windows) {
+  for (const Window& window : std::get<Patches>(pipeline.source).windows) {
     const Expr last = (window.output.extent() - 1) * window.stride - window.padding;
     map.lowerCorner.push_back(-window.padding);
     map.upperCorner.push_back(last - (window.input.extent() - 1));
@@ -118,7 +120,7 @@ TensorMap tensorMapOf(const Stream& stream, const StreamPlan& plan) {
 
 void initialiseBarriers(Thread& thread) {
   const BlockPlan& plan = thread.plan;
-  const Crew& crew = thread.program.crew;
+  const BlockConfig& config = thread.program.config;
   if (plan.copiers == 0 && plan.clusterBarrier < 0) return;
   const auto inOneLaneOf = [&](int warp, const std::function<void()>& body) {
     thread.f.ifThen(thread.f.equal(thread.warp, thread.word(warp)), [&] {
@@ -128,14 +130,14 @@ void initialiseBarriers(Thread& thread) {
       });
     });
   };
-  for (const StreamPlan& stream : plan.streams) {
-    if (stream.copier < 0) continue;
-    inOneLaneOf(plan.crewWarps + stream.copier, [&] {
-      thread.ptx.prefetchTensorMap(thread.tensorMaps[stream.copier]);
-      for (int stage = 0; stage < stream.stages; ++stage) {
-        const Slot slot(thread, stream, {thread.word(stage)});
+  for (const PipelinePlan& pipeline : plan.pipelines) {
+    if (pipeline.copier < 0) continue;
+    inOneLaneOf(plan.consumerWarps + pipeline.copier, [&] {
+      thread.ptx.prefetchTensorMap(thread.tensorMaps[pipeline.copier]);
+      for (int stage = 0; stage < pipeline.stages; ++stage) {
+        const Slot slot(thread, pipeline, {thread.word(stage)});
         thread.ptx.initialiseBarrier(slot.full, 1);
-        thread.ptx.initialiseBarrier(slot.empty, crew.warps * stream.sharers);
+        thread.ptx.initialiseBarrier(slot.empty, config.warps * pipeline.sharers);
       }
     });
   }
@@ -144,7 +146,7 @@ void initialiseBarriers(Thread& thread) {
         0, [&] { thread.ptx.initialiseBarrier(thread.sharedAddress(plan.clusterBarrier), 1); });
   }
   thread.ptx.barrier(thread.word(0), plan.warps * thread.target.warpThreads);
-  if (crew.cluster > 1) {
+  if (config.cluster > 1) {
     thread.ptx.arriveAtClusterBarrier();
     thread.ptx.waitAtClusterBarrier();
   }
@@ -152,8 +154,8 @@ void initialiseBarriers(Thread& thread) {
 
 void produce(Thread& thread, int position, const TaskLoop& forEachTask) {
   ir::Function& f = thread.f;
-  const Stream& stream = thread.program.streams[position];
-  const StreamPlan& plan = thread.plan.streams[position];
+  const Pipeline& pipeline = thread.program.pipelines[position];
+  const PipelinePlan& plan = thread.plan.pipelines[position];
   f.ifThen(thread.ptx.elect(), [&] {
     RingCursor cursor(thread, plan.stages, thread.word(0));
     const auto nextFreeSlot = [&] {
@@ -162,16 +164,16 @@ void produce(Thread& thread, int position, const TaskLoop& forEachTask) {
       thread.ptx.waitForPhase(slot.empty, f.bitXor(slot.parity, thread.word(1)));
       return slot;
     };
-    const bool constant = thread.program.buffers[viewOf(stream)->buffer].constant;
+    const bool constant = thread.program.buffers[viewOf(pipeline)->buffer].constant;
     if (!constant) thread.ptx.waitForPredecessor();
     forEachTask([&] {
-      if (constant && !thread.program.crew.persistent &&
-          std::holds_alternative<Box>(stream.source)) {
-        prefetchLaterTiles(thread, stream, plan);
+      if (constant && !thread.program.config.persistent &&
+          std::holds_alternative<Box>(pipeline.source)) {
+        prefetchLaterTiles(thread, pipeline, plan);
       }
-      f.loop(evaluate(thread, stream.step.extent()), [&](Value step) {
-        thread.bind(stream.step, step);
-        copyTile(thread, stream, plan, nextFreeSlot());
+      f.loop(evaluate(thread, pipeline.step.extent()), [&](Value step) {
+        thread.bind(pipeline.step, step);
+        copyTile(thread, pipeline, plan, nextFreeSlot());
       });
     });
     // The block must outlive the arrivals that its peers have yet to send it.
@@ -179,19 +181,19 @@ void produce(Thread& thread, int position, const TaskLoop& forEachTask) {
   });
 }
 
-void waitForTile(Thread& thread, int stream, RingCursor::Place place) {
-  const Slot slot(thread, thread.plan.streams[stream], place);
+void waitForTile(Thread& thread, int pipeline, RingCursor::Place place) {
+  const Slot slot(thread, thread.plan.pipelines[pipeline], place);
   thread.ptx.waitForPhase(slot.full, slot.parity);
 }
 
-void releaseTile(Thread& thread, int stream, RingCursor::Place place) {
-  const StreamPlan& plan = thread.plan.streams[stream];
+void releaseTile(Thread& thread, int pipeline, RingCursor::Place place) {
+  const PipelinePlan& plan = thread.plan.pipelines[pipeline];
   const Slot slot(thread, plan, place);
-  if (isReadByThreads(thread.program, thread.program.streams[stream])) thread.ptx.syncWarp();
+  if (isReadByThreads(thread.program, thread.program.pipelines[pipeline])) thread.ptx.syncWarp();
   const Value sends = thread.f.less(thread.lane, thread.word(plan.sharers));
   if (plan.sharers == 1) return thread.ptx.arrive(slot.empty, sends);
   const Value peer = thread.f.remainder(thread.lane, thread.word(plan.sharers));
   thread.ptx.arriveInCluster(thread.ptx.addressInBlock(slot.empty, peer), sends);
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

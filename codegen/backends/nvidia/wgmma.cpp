@@ -5,7 +5,7 @@
 #include "codegen/tile/analysis.h"
 #include "ops/support/error.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 using ir::Value;
@@ -14,15 +14,15 @@ using ir::Values;
 constexpr int blockRows = 64;
 constexpr int stepBytes = 32;
 
-/// A stream's current stage, as matrix descriptors address it.
+/// A pipeline's current stage, as matrix descriptors address it.
 class SharedOperand {
  public:
   SharedOperand(Thread& thread, const Expr& tile, const Expr& depth, Value firstRow)
       : thread_(thread), transposed_(tile.operand(0) == depth) {
-    const auto stream = streamOf(thread.program, tile) - thread.program.streams.data();
-    staging_ = thread.plan.streams[stream];
+    const auto pipeline = pipelineOf(thread.program, tile) - thread.program.pipelines.data();
+    staging_ = thread.plan.pipelines[pipeline];
     ir::Function& f = thread.f;
-    const Value address = f.add(f.read(thread.memories[thread.memoryOfStream(stream)].base),
+    const Value address = f.add(f.read(thread.memories[thread.memoryOfPipeline(pipeline)].base),
                                 f.multiply(firstRow, thread.word(staging_.swizzleBytes)));
     start_ = f.shiftRight(f.bitAnd(address, thread.word(0x3FFFF)), thread.word(4));
   }
@@ -60,8 +60,8 @@ int64_t heldAt(int64_t block, int64_t fragment, int64_t rowLength) {
 
 /// An accumulator's layout, in pairs of 16-bit values, is that of a left operand in registers.
 Values packLeft(Thread& thread, const Dot& dot) {
-  if (streamOf(thread.program, dot.left)) return {};
-  const ElementType type = streamOf(thread.program, dot.right)->type;
+  if (pipelineOf(thread.program, dot.left)) return {};
+  const ElementType type = pipelineOf(thread.program, dot.right)->type;
   const int64_t blocks = thread.plan.distribution.countOf({dot.tile.operand(0)}) / 2;
   ir::Function& f = thread.f;
   const Values values = evaluateLeftOperand(thread, dot);
@@ -94,21 +94,21 @@ Values packSelections(Thread& thread, const Dot& dot) {
 void issue(Thread& thread, const Dot& dot, const Values& registerLeft, const Values& selections) {
   ir::Function& f = thread.f;
   const Distribution& distribution = thread.plan.distribution;
-  const ElementType type = streamOf(thread.program, dot.right)->type;
+  const ElementType type = pipelineOf(thread.program, dot.right)->type;
   const int64_t blocks = distribution.countOf({dot.tile.operand(0)}) / 2;
   const int64_t rowLength = distribution.countOf({dot.tile.operand(1)});
-  const int stepDepth = stepBytes / bytesOf(type);
+  const int tileK = stepBytes / bytesOf(type);
   const ElementType leftType =
-      registerLeft.empty() ? streamOf(thread.program, dot.left)->type : type;
-  const int rightDepth = stepDepth * (selections.empty() ? 1 : 2);
+      registerLeft.empty() ? pipelineOf(thread.program, dot.left)->type : type;
+  const int rightDepth = tileK * (selections.empty() ? 1 : 2);
   const int64_t steps = lengthOf(dot.depth) / rightDepth;
 
   const SharedOperand right(thread, dot.right, dot.depth, thread.word(0));
   std::optional<SharedOperand> sharedLeft;
   if (registerLeft.empty()) {
-    const Value group = thread.program.crew.warps == 4
+    const Value group = thread.program.config.warps == 4
                             ? thread.word(0)
-                            : f.divide(thread.warpInTeam, thread.word(4));
+                            : f.divide(thread.warpInConsumer, thread.word(4));
     sharedLeft.emplace(thread, dot.left, dot.depth,
                        f.multiply(group, thread.word(blocks * blockRows)));
   }
@@ -123,7 +123,7 @@ void issue(Thread& thread, const Dot& dot, const Values& registerLeft, const Val
         sums[next] = held[heldAt(block, next, rowLength)];
       const auto registers = registerLeft.begin() + (sharedLeft ? 0 : (block * steps + step) * 4);
       const Values left = sharedLeft
-                              ? Values{sharedLeft->descriptor(block * blockRows, step * stepDepth)}
+                              ? Values{sharedLeft->descriptor(block * blockRows, step * tileK)}
                               : Values(registers, registers + 4);
       const Ptx::Sparsity sparsity{selections.empty() ? Value() : selections[block],
                                    static_cast<int>(step)};
@@ -153,4 +153,4 @@ void lowerDotsToWarpgroups(Thread& thread, std::span<const Dot> dots) {
   }
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

@@ -5,7 +5,7 @@
 #include "ops/expr/expr_walk.h"
 #include "ops/support/error.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 /// CLK_LOCAL_MEM_FENCE and CLK_GLOBAL_MEM_FENCE.
@@ -79,4 +79,4 @@ std::unique_ptr<Vendor> createSpirvVendor(ir::Function& f, const BlockPlan& plan
   return std::make_unique<SpirvVendor>(f, plan);
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

@@ -10,7 +10,7 @@
 
 #include "codegen/tile/program.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 
 namespace ir {
 class Function;
@@ -26,4 +26,4 @@ bool usesFloat64(const Program& program);
 
 std::unique_ptr<Vendor> createSpirvVendor(ir::Function& f, const BlockPlan& plan);
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

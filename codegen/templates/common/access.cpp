@@ -4,7 +4,7 @@
 
 #include "ops/expr/expr_walk.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 
 Point Point::within(const Exprs& axes, const Expr& position) const {
   Point point = *this;
@@ -156,4 +156,4 @@ int64_t sizeOf(const Exprs& axes, const SymbolValues& sizes) {
   return mostOf(countOf(axes), sizes);
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

@@ -6,7 +6,7 @@
 
 #include "codegen/tile/builder.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 
 /// Where a template stands in a kernel's axes. Outside `valid` it reads and writes nothing.
 struct Point {
@@ -69,4 +69,4 @@ int64_t sizeOf(const Exprs& axes, const SymbolValues& sizes);
 constexpr int64_t divideUp(int64_t count, int64_t by) { return (count + by - 1) / by; }
 constexpr int64_t roundUp(int64_t count, int64_t to) { return divideUp(count, to) * to; }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

@@ -6,7 +6,7 @@
 #include "ops/expr/expr_walk.h"
 #include "ops/support/error.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 /// An identifier, whatever the operator is called.
@@ -50,12 +50,12 @@ Exprs axesByLocality(const Routine& routine) {
 }
 
 RoutineWriter::RoutineWriter(const Problem& problem, const Routine& routine,
-                             std::string_view schedule, Crew crew)
+                             std::string_view schedule, BlockConfig config)
     : problem_(problem),
       custom_(std::get<Custom>(problem.kernel.anchor)),
       routine_(routine),
       axes_(axesByLocality(routine)),
-      b_(problem.kernel, nameOf(*custom_.call, routine, schedule), crew) {
+      b_(problem.kernel, nameOf(*custom_.call, routine, schedule), config) {
   const Exprs task = b_.tasks(extentsOf(routine.tasks));
   for (size_t dimension = 0; dimension < task.size(); ++dimension) {
     bindings_[routine.tasks[dimension]] = task[dimension];
@@ -129,4 +129,4 @@ Candidates customCandidates(const Problem& problem) {
   return found;
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

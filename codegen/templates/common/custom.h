@@ -9,7 +9,7 @@
 #include "codegen/templates/common/templates.h"
 #include "ops/graph/custom.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 
 /// One for each of the user's choices that fits the target.
 Candidates customCandidates(const Problem& problem);
@@ -24,7 +24,7 @@ Exprs axesByLocality(const Routine& routine);
 class RoutineWriter {
  public:
   RoutineWriter(const Problem& problem, const Routine& routine, std::string_view schedule,
-                Crew crew);
+                BlockConfig config);
   RoutineWriter(const RoutineWriter&) = delete;
   virtual ~RoutineWriter() = default;
 
@@ -56,4 +56,4 @@ class RoutineWriter {
   std::unordered_map<Expr, Expr> bindings_;
 };
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

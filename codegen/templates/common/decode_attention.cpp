@@ -5,7 +5,7 @@
 
 #include "ops/expr/expr_walk.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 
 Expr ShareOfKeys::weightOf(const Expr& score, const Expr& largest) {
   // A mask may be the lowest float, which would overflow if it were scaled before the shift.
@@ -50,7 +50,7 @@ Point KeyRange::at(const Point& task, const Expr& position) const {
   return task.with(key, position).with(original, position);
 }
 
-SingleQueryTask::SingleQueryTask(Builder& b, const Kernel& kernel, int64_t multiple)
+DecodeAttentionTask::DecodeAttentionTask(Builder& b, const Kernel& kernel, int64_t multiple)
     : kernel(kernel),
       anchor(std::get<Attention>(kernel.anchor)),
       group(groupAxesOf(anchor)),
@@ -77,9 +77,9 @@ SingleQueryTask::SingleQueryTask(Builder& b, const Kernel& kernel, int64_t multi
   fresh = {anchor.keys, anchor.values, anchor.key, anchor.key, cached, length};
 }
 
-void SingleQueryTask::storeOutputs(Builder& b, const Expr& member, const Expr& feature,
-                                   const Expr& largest, const Expr& total,
-                                   const Expr& mixed) const {
+void DecodeAttentionTask::storeOutputs(Builder& b, const Expr& member, const Expr& feature,
+                                       const Expr& largest, const Expr& total,
+                                       const Expr& mixed) const {
   const ShareOfKeys share(kernel.result.type());
   const Point head = point.within(group, member);
   Attention placed = anchor;
@@ -97,4 +97,4 @@ void SingleQueryTask::storeOutputs(Builder& b, const Expr& member, const Expr& f
   }
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

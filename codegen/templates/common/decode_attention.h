@@ -1,14 +1,14 @@
 #pragma once
 
-// Attention for one query, as in a decoder's step. Its operands may be any expressions, so a cache
+// Attention for one query, as in a decode step. Its operands may be any expressions, so a cache
 // is read where it lies, and the newest key and value where their product left them.
 
 #include "codegen/templates/common/access.h"
 #include "codegen/templates/common/templates.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 
-inline bool isSingleQuery(const Attention& attention) {
+inline bool isDecodeAttention(const Attention& attention) {
   return attention.query.extent().integer() == 1;
 }
 
@@ -49,9 +49,9 @@ struct KeyRange {
 
 /// One share of the keys, for a group of heads. The new keys, which cost more to compute, go to the
 /// last share.
-struct SingleQueryTask {
+struct DecodeAttentionTask {
   /// Declares the program's tasks. Each share of the cache is a multiple of `multiple` keys.
-  SingleQueryTask(Builder& b, const Kernel& kernel, int64_t multiple);
+  DecodeAttentionTask(Builder& b, const Kernel& kernel, int64_t multiple);
 
   /// Given what ShareOfKeys describes, at positions in the group and the features.
   void storeOutputs(Builder& b, const Expr& member, const Expr& feature, const Expr& largest,
@@ -68,7 +68,7 @@ struct SingleQueryTask {
   KeyRange fresh;
 };
 
-Candidates singleQueryCandidates(const Problem& problem);
-Candidates cpuSingleQueryCandidates(const Problem& problem);
+Candidates decodeAttentionCandidates(const Problem& problem);
+Candidates cpuDecodeAttentionCandidates(const Problem& problem);
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

@@ -1,7 +1,7 @@
 #include "codegen/templates/common/traversal.h"
 #include "ops/expr/expr_walk.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 
 Candidates pointwiseCandidates(const Problem& problem) {
   const Kernel& kernel = problem.kernel;
@@ -18,4 +18,4 @@ Candidates pointwiseCandidates(const Problem& problem) {
                     });
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

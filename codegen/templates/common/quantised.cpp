@@ -2,7 +2,7 @@
 
 #include "ops/expr/expr_walk.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 using enum ElementType;
@@ -77,4 +77,4 @@ bool staysPacked(const Expr& weights, const Exprs& depth) {
   return found && (found->bits < 8 || contains(found->scale, depth[0]));
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

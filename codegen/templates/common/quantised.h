@@ -4,9 +4,7 @@
 
 #include "ops/expr/expr.h"
 
-namespace smalti::codegen {
-
-using namespace ops;
+namespace smalti::internal::codegen {
 
 /// Weights as (code - zero) * scale, which a template can keep as codes, several to a word.
 struct Quantised {
@@ -28,4 +26,4 @@ std::optional<Quantised> asQuantised(const Expr& weights, const Expr& depth);
 /// scale for each column are not: they belong to models that are quantised for speed, not for size.
 bool staysPacked(const Expr& weights, const Exprs& depth);
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

@@ -12,7 +12,7 @@
 #include "ops/expr/expr_walk.h"
 #include "ops/support/error.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 using Step = Recurrence::Step;
@@ -291,4 +291,4 @@ Candidates recurrenceCandidates(const Problem& problem) {
   }};
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

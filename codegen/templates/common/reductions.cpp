@@ -10,7 +10,7 @@
 #include "ops/expr/expr_walk.h"
 #include "ops/support/error.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 /// Rows up to this long are unrolled, which puts all their loads in flight at once.
@@ -209,4 +209,4 @@ Candidates reductionCandidates(const Problem& problem) {
   return found;
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

@@ -2,7 +2,7 @@
 
 #include "codegen/templates/generate.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 
 /// What every template is given. Candidates copy it, and so refer to the caller's objects.
 struct Problem {
@@ -24,6 +24,6 @@ Candidates matmulCandidates(const Problem& problem);
 Candidates convCandidates(const Problem& problem);
 Candidates attentionCandidates(const Problem& problem);
 /// For a kernel with a prequel. There are none if too few lines of its results fit on chip.
-Candidates afterProductCandidates(const Problem& problem);
+Candidates gemmThenWindowCandidates(const Problem& problem);
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

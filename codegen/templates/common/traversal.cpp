@@ -6,7 +6,7 @@
 #include "ops/expr/expr_walk.h"
 #include "ops/support/error.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 /// The kernel's axes as a matrix whose columns are neighbours in memory.
@@ -116,4 +116,4 @@ Candidates traversals(const Problem& problem, const std::string& name, const Exp
   return found;
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

@@ -3,7 +3,7 @@
 #include "codegen/templates/common/access.h"
 #include "codegen/templates/common/templates.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 
 /// Writes the statements for one tile of points; `lanes` are that tile's axes.
 using PointWork = std::function<void(Builder& b, const Point& point, const Exprs& lanes)>;
@@ -19,4 +19,4 @@ Candidates traversals(const Problem& problem, const std::string& name, const Exp
 void sweep(Builder& b, const Expr& count, const Expr& lane,
            const std::function<void(const Expr& position, const Expr& mask)>& body);
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

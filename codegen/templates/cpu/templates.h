@@ -4,10 +4,9 @@
 
 #include "codegen/templates/generate.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 
-Candidates cpuContractCandidates(const Kernel& kernel, const Target& target,
-                                 const SymbolValues& sizes);
+Candidates cpuGemmCandidates(const Kernel& kernel, const Target& target, const SymbolValues& sizes);
 Candidates cpuConvCandidates(const Kernel& kernel, const Target& target, const SymbolValues& sizes);
 Candidates cpuAttentionCandidates(const Kernel& kernel, const Target& target,
                                   const SymbolValues& sizes);
@@ -19,4 +18,4 @@ bool cpuRoundsOperands(const Kernel& kernel);
 /// template, and is faster for it.
 bool cpuGainsByNeighbours(const Kernel& kernel, const Target& target);
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

@@ -5,7 +5,7 @@
 
 #include "importers/files/file_bytes.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// Where compilation looks before it makes code, packed weights or a choice of schedule, and what
 /// it tells afterwards: a saved engine being read, or one being written. A key names all that its
@@ -20,4 +20,4 @@ class Archive {
   virtual std::optional<std::string> findChoice(const std::string& key) = 0;
 };
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

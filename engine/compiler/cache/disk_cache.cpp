@@ -17,7 +17,7 @@
 #include <sstream>
 #include <vector>
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 constexpr size_t digestLength = 32;
@@ -160,4 +160,4 @@ void DiskCache::trim() const {
   }
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

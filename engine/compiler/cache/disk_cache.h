@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// A 128-bit hash of a list of texts, in hexadecimal.
 std::string digestOf(std::initializer_list<std::string_view> parts);
@@ -43,4 +43,4 @@ class DiskCache {
   int64_t mostBytes_;
 };
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

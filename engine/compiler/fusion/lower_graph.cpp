@@ -15,7 +15,7 @@
 #include "engine/compiler/fusion/stages/keep_on_chip.h"
 #include "engine/compiler/passes/passes.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 /// A CPU rounds operands as it copies them, and stores everything in the model's own types.
@@ -46,8 +46,8 @@ FusedModel lowerGraph(Graph graph, const codegen::Target& target, ElementType pr
                       const WideNodes& wide) {
   const Arithmetic arithmetic{target.isGpu(),
                               precision,
-                              !target.isGpu() || usesMatrixUnit(target, ElementType::Int8),
-                              target.matrixUnit == codegen::MatrixUnit::Warpgroup,
+                              !target.isGpu() || usesMma(target, ElementType::Int8),
+                              target.mmaUnit == codegen::MmaUnit::Warpgroup,
                               wide,
                               hasTensorFloatGroups(target)};
   FusedModel model{std::move(graph)};
@@ -65,4 +65,4 @@ FusedModel lowerGraph(Graph graph, const codegen::Target& target, ElementType pr
   return model;
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

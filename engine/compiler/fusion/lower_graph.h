@@ -8,9 +8,7 @@
 #include "engine/support/wide_nodes.h"
 #include "ops/graph/graph.h"
 
-namespace smalti::engine {
-
-using namespace ops;
+namespace smalti::internal::engine {
 
 /// A model as kernels. It holds for every value of the symbols.
 struct FusedModel {
@@ -25,8 +23,8 @@ struct FusedModel {
 };
 
 /// Simplifies a graph, chooses its layouts and fuses it. `precision` is Float32 to compute in the
-/// model's own types, or the 16-bit float to which Float32 operands of products may round.
+/// model's own types, or the 16-bit float to which Float32 operands of matmuls may round.
 FusedModel lowerGraph(Graph graph, const codegen::Target& target, ElementType precision,
                       const WideNodes& wide = {});
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

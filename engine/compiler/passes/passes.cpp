@@ -4,7 +4,7 @@
 
 #include "ops/support/error.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 std::vector<std::string> runPasses(Graph& graph, const Arithmetic& arithmetic, Refusals& refusals,
                                    int limit) {
@@ -67,4 +67,4 @@ std::vector<std::string> runPasses(Graph& graph, const Arithmetic& arithmetic, R
   return ran;
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -10,13 +10,11 @@
 #include "engine/support/wide_nodes.h"
 #include "ops/graph/graph.h"
 
-namespace smalti::engine {
-
-using namespace ops;
+namespace smalti::internal::engine {
 
 /// The types in which products are computed.
 struct Arithmetic {
-  bool matrixUnits = false;  ///< A GPU, on which 16-bit operands are worth having
+  bool mmaUnits = false;  ///< A GPU, on which 16-bit operands are worth having
   ElementType precision = ElementType::Float32;
   bool multipliesBytes = false;  ///< Whether quantised products are faster in integers
   bool multipliesFloat8 = false;
@@ -25,7 +23,7 @@ struct Arithmetic {
 
   /// For a Contract, Conv or Attention of type `type`.
   ElementType operandType(ElementType type) const {
-    if (!matrixUnits) return computeType(type);
+    if (!mmaUnits) return computeType(type);
     return type == ElementType::Float32 ? precision : type;
   }
   /// For this one, which may be among the wide nodes.
@@ -108,7 +106,7 @@ void inlineMaps(Graph& graph);
 /// Computes the parts of bodies that depend on constants alone.
 void foldSubexpressions(Graph& graph);
 
-/// Keeps 4-bit weights, and 8-bit ones in blocks, as codes. Where a matrix unit needs them as
+/// Keeps 4-bit weights, and 8-bit ones in blocks, as codes. Where an MMA unit needs them as
 /// floats, a kernel unpacks them in each run.
 void keepWeightsPacked(Graph& graph, const Arithmetic& arithmetic);
 
@@ -118,7 +116,7 @@ void isolateOutputs(Graph& graph);
 /// Sets Value::layout: what the products want, and elsewhere what a value's largest operand has.
 void chooseLayouts(Graph& graph);
 
-/// Rewrites a Conv whose channels are too few for a matrix unit, as an image's are, into one over
+/// Rewrites a Conv whose channels are too few for an MMA unit, as an image's are, into one over
 /// a rearranged copy of its input.
 void widenChannels(Graph& graph, const Arithmetic& arithmetic);
 
@@ -129,7 +127,7 @@ void narrowStorage(Graph& graph, const Arithmetic& arithmetic);
 /// statistics.
 void foldNorms(Graph& graph, const Arithmetic& arithmetic);
 
-/// Copies each operand of a product that a copy engine could not fetch into a form that it can.
+/// Copies each operand of a product that TMA could not fetch into a form that it can.
 void stageOperands(Graph& graph, const Arithmetic& arithmetic);
 /// What the origin of such a copy starts with.
 constexpr std::string_view stagedOrigin = "operand of ";
@@ -137,4 +135,4 @@ constexpr std::string_view stagedOrigin = "operand of ";
 /// Makes a multiply-add of each sum with a product that nothing else reads.
 void fuseMultiplyAdds(Graph& graph);
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -5,7 +5,7 @@
 #include "engine/compiler/passes/analysis/queries.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 bool isLimited(const Settings& settings) {
@@ -53,4 +53,4 @@ void admitRun(const Settings& settings, const Graph& graph, const SymbolValues& 
   admitBytes(settings, bytes);
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -7,7 +7,7 @@
 #include "ops/expr/index_algebra.h"
 #include "ops/graph/graph.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// Throws if compiling is refused.
 void admitCompilation(const Settings& settings);
@@ -19,4 +19,4 @@ void admitConstants(const Settings& settings, const ops::Graph& graph);
 void admitRun(const Settings& settings, const ops::Graph& graph, const ops::SymbolValues& symbols,
               int64_t arenaBytes);
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

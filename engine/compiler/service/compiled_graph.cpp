@@ -8,7 +8,7 @@
 #include "engine/support/idle_pages.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 constexpr size_t mostSchedules = 64;
@@ -137,4 +137,4 @@ void CompiledGraph::retune(const SymbolValues& limits, const Chooser& choose) co
   schedules_.clear();
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

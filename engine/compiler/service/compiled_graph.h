@@ -8,7 +8,7 @@
 #include "engine/support/recent.h"
 #include "ops/support/fork.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// All that a run at one set of sizes needs, but for its buffers.
 struct Schedule {
@@ -70,4 +70,4 @@ class CompiledGraph {
   mutable Recent<std::shared_ptr<const Schedule>> schedules_;
 };
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -10,16 +10,15 @@
 #include "engine/support/parallel.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 std::string keyOf(const codegen::Target& target) {
-  return fmt::format("{} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {}", target.processor,
-                     target.features, target.processors, target.vectorBytes, target.vectorRegisters,
-                     target.level1Bytes, target.level2Bytes, target.warpThreads, target.sharedBytes,
-                     target.largestCluster, static_cast<int>(target.matrixUnit),
-                     static_cast<int>(target.copyEngine), target.dependentLaunch,
-                     target.largestBlock, target.shuffles, target.float16, target.float64,
-                     target.tensorFloat32);
+  return fmt::format(
+      "{} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {}", target.processor, target.features,
+      target.processors, target.vectorBytes, target.vectorRegisters, target.level1Bytes,
+      target.level2Bytes, target.warpThreads, target.sharedBytes, target.largestCluster,
+      static_cast<int>(target.mmaUnit), static_cast<int>(target.copyEngine), target.dependentLaunch,
+      target.largestBlock, target.shuffles, target.float16, target.float64, target.tensorFloat32);
 }
 
 std::string choiceKeyOf(const codegen::Kernel& kernel, const codegen::Target& target,
@@ -93,4 +92,4 @@ void inContextOf(const codegen::Kernel& kernel, const std::function<void()>& wor
   }
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

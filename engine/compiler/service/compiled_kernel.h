@@ -8,7 +8,7 @@
 #include "engine/support/settings.h"
 #include "ops/expr/index_algebra.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// One program for one of a model's kernels, and all that launching it takes.
 struct CompiledKernel {
@@ -56,4 +56,4 @@ Exprs blocksOf(const Bucket& bucket);
 /// Runs `work`, and puts the kernel's nodes in front of the message of any error.
 void inContextOf(const codegen::Kernel& kernel, const std::function<void()>& work);
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

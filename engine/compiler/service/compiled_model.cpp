@@ -8,7 +8,7 @@
 #include "engine/runtime/segments/segmented_model.h"
 #include "engine/support/text.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 using importers::Declaration;
@@ -111,4 +111,4 @@ std::shared_ptr<const CompiledGraph> CompiledModel::graphFor(TensorViews inputs,
   return graph;
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -4,7 +4,7 @@
 #include "engine/runtime/state/bindings.h"
 #include "ops/support/fork.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 class SegmentedModel;
 
@@ -60,4 +60,4 @@ class CompiledModel {
   mutable Recent<std::pair<std::string, std::shared_ptr<const CompiledGraph>>> special_;
 };
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

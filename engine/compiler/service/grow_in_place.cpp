@@ -4,7 +4,7 @@
 
 #include "engine/compiler/passes/analysis/queries.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 /// How many views and casts may lie round the concatenation.
@@ -177,4 +177,4 @@ std::vector<bool> growInPlace(Graph& graph, const StateBindings& bindings, bool 
   return appends;
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

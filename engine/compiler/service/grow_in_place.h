@@ -11,7 +11,7 @@
 
 #include "engine/runtime/state/bindings.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// Gives the ports of each growing state the layout and type of its binding. The output's shape is
 /// then in the order of the layout. Returns, for each binding, whether its output is only what is
@@ -22,4 +22,4 @@ namespace smalti::engine {
 /// them.
 std::vector<bool> growInPlace(ops::Graph& graph, const StateBindings& bindings, bool padded);
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -2,9 +2,7 @@
 
 #include <unordered_map>
 
-namespace smalti::engine {
-
-using namespace ops;
+namespace smalti::internal::engine {
 
 bool pinStep(importers::Specialisation& specialisation, const importers::Declarations& declared,
              const StateBindings& bindings, TensorViews inputs) {
@@ -48,4 +46,4 @@ bool pinStep(importers::Specialisation& specialisation, const importers::Declara
   return isStep;
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

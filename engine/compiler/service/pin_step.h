@@ -3,7 +3,7 @@
 #include "engine/runtime/executor/tensor_view.h"
 #include "engine/runtime/state/bindings.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// Narrows a specialisation to the kind of run that `inputs` are, so that a decoder has three
 /// graphs however long its text:
@@ -16,4 +16,4 @@ namespace smalti::engine {
 bool pinStep(importers::Specialisation& specialisation, const importers::Declarations& declared,
              const StateBindings& bindings, TensorViews inputs);
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

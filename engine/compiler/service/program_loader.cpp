@@ -6,7 +6,7 @@
 #include "engine/support/parallel.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 std::string ProgramLoader::codeFor(const CompiledKernel& kernel, const std::string& key,
                                    std::string& warning) const {
@@ -77,4 +77,4 @@ void ProgramLoader::load(const FusedModel& model, std::span<CompiledKernel* cons
   }
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

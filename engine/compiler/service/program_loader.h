@@ -5,7 +5,7 @@
 #include "engine/compiler/cache/disk_cache.h"
 #include "engine/compiler/service/compiled_kernel.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// Turns programs into a device's functions: in parallel, equal programs once, and through the disk
 /// cache. A function stays loaded while a CompiledKernel holds it.
@@ -32,4 +32,4 @@ class ProgramLoader {
   std::map<std::string, std::weak_ptr<const Function>> loaded_;  ///< By digest
 };
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -6,7 +6,7 @@
 #include "ops/reference/interpreter.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 using importers::Declaration;
@@ -155,4 +155,4 @@ void Specialiser::specialise(TensorViews inputs, const Device& device,
   }
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

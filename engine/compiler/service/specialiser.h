@@ -3,7 +3,7 @@
 #include "engine/runtime/executor/executor.h"
 #include "importers/onnx/onnx_import.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 using importers::Declarations;
 
@@ -42,4 +42,4 @@ class Specialiser {
   std::vector<size_t> byValue_;
 };
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

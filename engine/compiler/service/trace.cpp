@@ -6,7 +6,7 @@
 #include "engine/runtime/host_ops/host_steps.h"
 #include "ops/library/common/support.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 using enum ElementType;
@@ -388,4 +388,4 @@ Datum constantOf(const Script& script, SlotId slot) {
   return {*tensor, false, {0, 0, array.format}};
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

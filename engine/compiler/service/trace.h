@@ -2,7 +2,7 @@
 
 #include "engine/runtime/segments/segment.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// Follows a script from the Compute at `start`, as a run with these `slots` would, and builds a
 /// graph instead of computing. It goes through the branches that it can decide, short loops and
@@ -14,4 +14,4 @@ Segment trace(const Script& script, int start, const Contents& slots, const Work
 /// The elements of a constant slot.
 Datum constantOf(const Script& script, SlotId slot);
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

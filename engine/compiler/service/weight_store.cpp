@@ -14,7 +14,7 @@
 #include "ops/support/error.h"
 #include "ops/support/fork.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 std::string_view bytesIn(const Tensor& tensor) {
@@ -248,4 +248,4 @@ int64_t WeightStore::bytesOf(const FusedModel& model, const Bucket& bucket) {
   return bytes;
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

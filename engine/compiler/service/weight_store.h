@@ -4,7 +4,7 @@
 
 #include "engine/compiler/service/compiled_kernel.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// Puts on a device the constants that programs name, packed as they ask. Each form of a constant
 /// is made once, whichever buckets and candidates want it, and lives while any of them does.
@@ -64,4 +64,4 @@ class WeightStore {
   std::unordered_map<Recipe, std::weak_ptr<std::byte>, RecipeHash> placed_;
 };
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -11,7 +11,7 @@
 #include "ops/reference/interpreter.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 /// Relative to an element's size plus the typical size of those near it.
@@ -23,7 +23,7 @@ double toleranceOf(ElementType type) {
   }
 }
 
-/// Bytes may be float8 codes, which a matrix unit sums with few more digits than a Float16 has.
+/// Bytes may be float8 codes, which an MMA unit sums with few more digits than a Float16 has.
 double toleranceOfOperands(ElementType type) {
   return toleranceOf(type == ElementType::UInt8 ? ElementType::Float16 : type);
 }
@@ -175,4 +175,4 @@ void OutputChecker::restore() const {
   bench_.run(bench_.launches[step_]);
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

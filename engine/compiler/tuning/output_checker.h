@@ -2,7 +2,7 @@
 
 #include "engine/compiler/tuning/workbench.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// How floats were made into the bytes of a tensor. The least error can move such a byte one step.
 enum class Quantised { No, ToIntegers, ToFloat8 };
@@ -42,4 +42,4 @@ class OutputChecker {
   std::vector<Watched> outputs_;
 };
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -9,7 +9,7 @@
 #include "engine/support/text.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 /// The choice of a program for a set of equal kernels.
@@ -209,4 +209,4 @@ std::vector<CompiledKernel> tune(const Workbench& bench, ProgramLoader& loader,
   return Tuner(bench, loader, weights).run();
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -2,7 +2,7 @@
 
 #include "engine/compiler/tuning/workbench.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// The fastest program for each kernel of the bench's bucket, without its constants. Each distinct
 /// kernel's candidates are timed once, on the values that it meets in this run, and the choice is
@@ -11,4 +11,4 @@ namespace smalti::engine {
 std::vector<CompiledKernel> tune(const Workbench& bench, ProgramLoader& loader,
                                  WeightStore& weights);
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

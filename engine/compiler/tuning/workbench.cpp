@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 std::vector<Launch> chainOf(Launch launch, int length) {
@@ -37,4 +37,4 @@ double Workbench::time(const Launch& launch) const {
   return rounds[rounds.size() / 2];
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

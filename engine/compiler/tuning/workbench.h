@@ -3,7 +3,7 @@
 #include "engine/compiler/service/compiled_graph.h"
 #include "engine/runtime/executor/make_launch.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// A run whose inputs are in place and whose steps have not started, for the tools that take it a
 /// step at a time. No kernel reads what it writes, so a step may be repeated.
@@ -22,4 +22,4 @@ struct Workbench {
   double time(const Launch& launch) const;
 };
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -2,7 +2,7 @@
 
 #include "ops/support/error.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 void Device::await(ForeignStream) const {
   ops::unsupported("{} cannot wait for a stream of the caller's; only cuda and hip can", name());
@@ -16,4 +16,4 @@ void checkDriversProcess(std::string_view driver, ops::Process starter) {
       driver);
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -15,11 +15,11 @@
 #include "engine/devices/common/launch.h"
 #include "ops/support/fork.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 struct Program;
 }
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// Every allocation, and every buffer placed inside one, starts on a multiple of this.
 constexpr int64_t memoryAlignment = 256;
@@ -136,4 +136,4 @@ class Device {
 /// No GPU's driver works in the child of the process that started it, so this throws there.
 void checkDriversProcess(std::string_view driver, ops::Process starter);
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

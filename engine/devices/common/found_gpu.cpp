@@ -8,7 +8,7 @@
 #include "ops/support/error.h"
 #include "ops/support/fork.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 struct Kind {
@@ -73,4 +73,4 @@ FirstGpu openFirstGpu(bool tensorFloat32) {
   return first;
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 class Device;
 
@@ -38,4 +38,4 @@ struct FirstGpu {
 /// Tries them in that order, and starts no driver after the one that serves.
 FirstGpu openFirstGpu(bool tensorFloat32);
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -7,7 +7,7 @@
 
 #include "ops/types/element_type.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// A program that a device has loaded. Each device has its own kind.
 class Function {
@@ -60,4 +60,4 @@ struct Launch {
   }
 };
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -10,7 +10,7 @@
 
 #include "engine/devices/common/device.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// What waiting for a stream was doing, if that fails.
 constexpr std::string_view runningKernels = "a kernel failed (a step-by-step run will name it)";
@@ -111,4 +111,4 @@ class StreamQueue : public Queue {
   Destination destination_;
 };
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -8,7 +8,7 @@
 #include "engine/support/stop.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 constexpr int mostThreads = 1024;
@@ -37,7 +37,7 @@ bool isWorthWaking(std::span<const Launch> launches, int threads) {
 class CpuDevice : public HostDevice {
  public:
   CpuDevice(codegen::Target target, int threads)
-      : target_(std::move(target)), threads_(threads), crews_(Crews::ofThisThread()) {}
+      : target_(std::move(target)), threads_(threads), pools_(SharedPools::ofThisThread()) {}
 
   std::string name() const override { return "cpu"; }
   const codegen::Target& target() const override { return target_; }
@@ -76,14 +76,14 @@ class CpuDevice : public HostDevice {
       call.entry(call.arguments, begin, end, call.scratch->of(thread));
     };
 
-    Crews::Turn turn(*crews_, threads_);
-    Crew& crew = turn.crew();
-    crew.scratch.reserve(launches, threads_);
+    SharedPools::Turn turn(*pools_, threads_);
+    SharedPool& shared = turn.shared();
+    shared.scratch.reserve(launches, threads_);
     for (const Launch& launch : launches) {
       checkStop();
-      const Call call{entryOf(launch), launch.words.data(), &crew.scratch};
+      const Call call{entryOf(launch), launch.words.data(), &shared.scratch};
       if (isWorthSharing(launch, threads_)) {
-        crew.pool.run(launch.blocks, body, &call);
+        shared.pool.run(launch.blocks, body, &call);
       } else {
         body(&call, 0, 0, launch.blocks);
       }
@@ -92,7 +92,7 @@ class CpuDevice : public HostDevice {
 
   codegen::Target target_;
   int threads_;
-  std::shared_ptr<Crews> crews_;
+  std::shared_ptr<SharedPools> pools_;
 };
 
 }  // namespace
@@ -108,4 +108,4 @@ std::shared_ptr<const Device> openCpu(const codegen::Target& target, int threads
   return std::make_shared<CpuDevice>(target, threads > 0 ? threads : target.processors);
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -2,7 +2,7 @@
 
 #include "engine/devices/common/device.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// A run with less Launch::work to share than this, some 60 us of one core, takes no lock and wakes
 /// no thread: sharing 28 us among 16 threads made it 43.
@@ -15,4 +15,4 @@ std::shared_ptr<const Device> openCpu(int threads = 0);
 /// `threads` takes the target's.
 std::shared_ptr<const Device> openCpu(const codegen::Target& target, int threads = 0);
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

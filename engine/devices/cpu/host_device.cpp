@@ -9,7 +9,7 @@
 
 #include "ops/support/error.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 class HostRecording : public Recording {
@@ -74,4 +74,4 @@ std::unique_ptr<Queue> HostDevice::createQueue() const {
   return std::make_unique<HostQueue>(*this);
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -2,7 +2,7 @@
 
 #include "engine/devices/common/device.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// With no defined contents; in huge pages, if it is large and the system has them.
 Memory allocateHost(int64_t bytes);
@@ -20,4 +20,4 @@ class HostDevice : public Device {
   std::unique_ptr<Queue> createQueue() const override;
 };
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

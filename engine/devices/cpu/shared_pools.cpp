@@ -8,7 +8,7 @@
 #include "engine/support/stop.h"
 #include "ops/support/fork.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 constexpr std::chrono::milliseconds stopCheckPeriod{10};
 
@@ -20,44 +20,45 @@ void Scratch::reserve(std::span<const Launch> launches, int threads) {
   bytesEach_ = bytes;
 }
 
-struct Crews::Supply {
+struct SharedPools::Supply {
   ops::Process process;
   std::mutex mutex;
   std::condition_variable changed;
   int busyThreads = 0;
   std::vector<const Turn*> waiting;  ///< In the order in which they came
-  std::list<Crew> idle;  ///< The last to be used comes first, since it may still be awake
+  std::list<SharedPool> idle;  ///< The last to be used comes first, since it may still be awake
 };
 
-Crews::Crews(Processors processors, int cores)
+SharedPools::SharedPools(Processors processors, int cores)
     : processors_(std::move(processors)), cores_(cores), supply_(new Supply) {}
 
-Crews::~Crews() {
+SharedPools::~SharedPools() {
   if (Supply* supply = supply_; supply->process.isCurrent()) delete supply;
 }
 
-Crews::Supply& Crews::supply() {
+SharedPools::Supply& SharedPools::supply() {
   Supply* known = supply_;
   if (known->process.isCurrent()) return *known;
   auto fresh = std::make_unique<Supply>();
   return supply_.compare_exchange_strong(known, fresh.get()) ? *fresh.release() : *known;
 }
 
-std::shared_ptr<Crews> Crews::ofThisThread() {
+std::shared_ptr<SharedPools> SharedPools::ofThisThread() {
   static ops::ForkSafeMutex mutex;
-  static std::map<Processors, std::weak_ptr<Crews>> known;
+  static std::map<Processors, std::weak_ptr<SharedPools>> known;
   const Processors processors = allowedProcessors();
   const std::scoped_lock lock(mutex);
-  std::shared_ptr<Crews> crews = known[processors].lock();
-  if (!crews) known[processors] = crews = std::make_shared<Crews>(processors, availableCores());
-  return crews;
+  std::shared_ptr<SharedPools> pools = known[processors].lock();
+  if (!pools)
+    known[processors] = pools = std::make_shared<SharedPools>(processors, availableCores());
+  return pools;
 }
 
-Crews::Turn::Turn(Crews& crews, int threads) : supply_(crews.supply()) {
+SharedPools::Turn::Turn(SharedPools& pools, int threads) : supply_(pools.supply()) {
   std::unique_lock lock(supply_.mutex);
   const auto isDue = [&] {
     return supply_.waiting.front() == this &&
-           (supply_.busyThreads == 0 || supply_.busyThreads + threads <= crews.cores_);
+           (supply_.busyThreads == 0 || supply_.busyThreads + threads <= pools.cores_);
   };
   const auto leaveLine = [&] {
     std::erase(supply_.waiting, this);
@@ -76,23 +77,23 @@ Crews::Turn::Turn(Crews& crews, int threads) : supply_(crews.supply()) {
     lock.lock();
   }
   leaveLine();
-  const auto idle = std::ranges::find(supply_.idle, threads, &Crew::threads);
+  const auto idle = std::ranges::find(supply_.idle, threads, &SharedPool::threads);
   if (idle != supply_.idle.end()) {
     held_.splice(held_.end(), supply_.idle, idle);
   } else {
-    held_.emplace_back(threads, crews.processors_);
+    held_.emplace_back(threads, pools.processors_);
   }
   supply_.busyThreads += threads;
   lock.unlock();
-  crew().pool.wake();
+  shared().pool.wake();
 }
 
-Crews::Turn::~Turn() {
-  crew().pool.rest();
+SharedPools::Turn::~Turn() {
+  shared().pool.rest();
   const std::scoped_lock lock(supply_.mutex);
-  supply_.busyThreads -= crew().threads;
+  supply_.busyThreads -= shared().threads;
   supply_.idle.splice(supply_.idle.begin(), held_);
   supply_.changed.notify_all();
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -11,7 +11,7 @@
 #include "engine/devices/cpu/thread_pool.h"
 #include "engine/support/cores.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// The same number of bytes for each of some threads. It only grows.
 class Scratch {
@@ -24,36 +24,37 @@ class Scratch {
   int64_t bytesEach_ = -1;
 };
 
-struct Crew {
-  Crew(int threads, const Processors& processors) : threads(threads), pool(threads, processors) {}
+struct SharedPool {
+  SharedPool(int threads, const Processors& processors)
+      : threads(threads), pool(threads, processors) {}
   int threads;
   ThreadPool pool;
   Scratch scratch;
 };
 
-/// The crews that run on one set of processors. Any thread may use it, also after a fork.
-class Crews {
+/// The pools that run on one set of processors. Any thread may use it, also after a fork.
+class SharedPools {
   struct Supply;
 
  public:
   /// Those of the calling thread's affinity mask. They end with their last user.
-  static std::shared_ptr<Crews> ofThisThread();
-  Crews(Processors processors, int cores);
-  ~Crews();
+  static std::shared_ptr<SharedPools> ofThisThread();
+  SharedPools(Processors processors, int cores);
+  ~SharedPools();
 
-  /// A crew that is awake, and the holder's alone.
+  /// A pool that is awake, and the holder's alone.
   class Turn {
    public:
     /// Waits, behind those who asked earlier, until that many cores are free; or all are. A run
     /// can be stopped while it waits.
-    Turn(Crews& crews, int threads);
+    Turn(SharedPools& pools, int threads);
     ~Turn();
     Turn(const Turn&) = delete;
-    Crew& crew() { return held_.front(); }
+    SharedPool& shared() { return held_.front(); }
 
    private:
     Supply& supply_;
-    std::list<Crew> held_;
+    std::list<SharedPool> held_;
   };
 
  private:
@@ -66,4 +67,4 @@ class Crews {
   std::atomic<Supply*> supply_;
 };
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <chrono>
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 using Clock = std::chrono::steady_clock;
@@ -128,4 +128,4 @@ void ThreadPool::serve(int thread) {
   }
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

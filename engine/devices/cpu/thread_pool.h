@@ -7,7 +7,7 @@
 
 #include "engine/support/cores.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// While one lives, this thread rounds to nearest, keeps subnormals and traps nothing, whatever
 /// mode the caller or another library has set.
@@ -73,4 +73,4 @@ class ThreadPool {
   std::vector<std::thread> workers_;
 };
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

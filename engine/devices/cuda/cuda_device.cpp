@@ -10,7 +10,7 @@
 #include "engine/support/text.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace cuda {
 namespace {
 
@@ -31,7 +31,7 @@ int capabilityOf(CUdevice device) {
          attributeOf(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
 }
 
-int multiprocessorsOf(CUdevice device) {
+int smCountOf(CUdevice device) {
   return attributeOf(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
 }
 
@@ -49,7 +49,7 @@ FoundGpu describe(CUdevice device) {
   size_t bytes = 0;
   SMALTI_CUDA(cuDeviceTotalMem, &bytes, device);
   return {fmt::format("{}, sm_{}, {} multiprocessors, {} GiB, {}", name.data(),
-                      capabilityOf(device), multiprocessorsOf(device), bytes >> 30, versionText()),
+                      capabilityOf(device), smCountOf(device), bytes >> 30, versionText()),
           obstacleOf(capabilityOf(device))};
 }
 
@@ -70,7 +70,7 @@ int deviceCount() {
 
 codegen::Target targetOf(CUdevice device, std::string_view name, bool tensorFloat32) {
   const codegen::Target own = codegen::nvidiaTarget(
-      capabilityOf(device), multiprocessorsOf(device),
+      capabilityOf(device), smCountOf(device),
       attributeOf(device, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN));
   codegen::Target target = name.empty() || name == own.processor ? own : codegen::namedTarget(name);
   // Code for sm_90a runs on no other model.
@@ -230,4 +230,4 @@ std::shared_ptr<const Device> openCuda(int ordinal, std::string_view target, boo
   return std::make_shared<cuda::CudaDevice>(ordinal, target, tensorFloat32);
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

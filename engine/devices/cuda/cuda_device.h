@@ -3,7 +3,7 @@
 #include "engine/devices/common/device.h"
 #include "engine/devices/common/found_gpu.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// Each NVIDIA GPU, by ordinal; none where there is no driver. Throws if there is one that fails.
 std::vector<FoundGpu> listCudaDevices();
@@ -16,4 +16,4 @@ std::optional<std::vector<FoundGpu>> listCudaDevicesWithoutStarting();
 std::shared_ptr<const Device> openCuda(int ordinal, std::string_view target = {},
                                        bool tensorFloat32 = false);
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -7,7 +7,7 @@
 #include "engine/devices/common/device.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine::cuda {
+namespace smalti::internal::engine::cuda {
 namespace {
 
 std::string describe(const Driver& driver, CUresult result) {
@@ -119,4 +119,4 @@ Owned<CUevent> createEvent(const Context& context, unsigned flags) {
   return own(context, event, driver().cuEventDestroy);
 }
 
-}  // namespace smalti::engine::cuda
+}  // namespace smalti::internal::engine::cuda

@@ -11,7 +11,7 @@
 
 #include "ops/support/fork.h"
 
-namespace smalti::engine::cuda {
+namespace smalti::internal::engine::cuda {
 
 // cuda.h's macros turn these names into the versioned ones that the library exports.
 // clang-format off
@@ -59,8 +59,9 @@ std::string toString(CUresult result);
 void check(CUresult result, std::string_view action);
 
 /// Calls a function of the driver and checks its result.
-#define SMALTI_CUDA(function, ...) \
-  ::smalti::engine::cuda::check(::smalti::engine::cuda::driver().function(__VA_ARGS__), #function)
+#define SMALTI_CUDA(function, ...)         \
+  ::smalti::internal::engine::cuda::check( \
+      ::smalti::internal::engine::cuda::driver().function(__VA_ARGS__), #function)
 
 /// Owns one of the driver's handles, and keeps its context alive.
 template <class Handle>
@@ -117,4 +118,4 @@ inline CUdeviceptr devicePointer(const void* address) {
   return reinterpret_cast<CUdeviceptr>(address);
 }
 
-}  // namespace smalti::engine::cuda
+}  // namespace smalti::internal::engine::cuda

@@ -7,7 +7,7 @@
 #include "engine/devices/cuda/tensor_map.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine::cuda {
+namespace smalti::internal::engine::cuda {
 
 KernelCall::KernelCall(const Launch& launch)
     : launch_(launch), tensorMaps_(launch.tensorMaps.size()) {
@@ -92,4 +92,4 @@ void KernelCall::check(CUresult result, std::string_view action) const {
                      launch_.localBytes, toString(result));
 }
 
-}  // namespace smalti::engine::cuda
+}  // namespace smalti::internal::engine::cuda

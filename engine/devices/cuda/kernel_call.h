@@ -3,7 +3,7 @@
 #include "engine/devices/common/launch.h"
 #include "engine/devices/cuda/driver.h"
 
-namespace smalti::engine::cuda {
+namespace smalti::internal::engine::cuda {
 
 /// A Launch as the driver takes it. Its errors name the kernel, and it needs a current context.
 class KernelCall {
@@ -35,4 +35,4 @@ class KernelCall {
   std::vector<void*> arguments_;  ///< Point into the two above
 };
 
-}  // namespace smalti::engine::cuda
+}  // namespace smalti::internal::engine::cuda

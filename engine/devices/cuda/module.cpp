@@ -2,7 +2,7 @@
 
 #include "ops/support/error.h"
 
-namespace smalti::engine::cuda {
+namespace smalti::internal::engine::cuda {
 namespace {
 
 /// The options of one compilation, and the logs that the driver writes through them.
@@ -95,4 +95,4 @@ std::shared_ptr<const Function> loadKernel(const Context& context, std::string_v
   return kernel;
 }
 
-}  // namespace smalti::engine::cuda
+}  // namespace smalti::internal::engine::cuda

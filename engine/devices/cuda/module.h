@@ -5,7 +5,7 @@
 #include "engine/devices/common/device.h"
 #include "engine/devices/cuda/driver.h"
 
-namespace smalti::engine::cuda {
+namespace smalti::internal::engine::cuda {
 
 struct LoadedKernel : Function {
   Owned<CUmodule> module;
@@ -23,4 +23,4 @@ CompiledCode assemble(std::string ptx, int capability, bool architectureSpecific
 std::shared_ptr<const Function> loadKernel(const Context& context, std::string_view code,
                                            const std::string& name, int64_t sharedBytes);
 
-}  // namespace smalti::engine::cuda
+}  // namespace smalti::internal::engine::cuda

@@ -8,7 +8,7 @@
 #include <cstdlib>
 #include <sstream>
 
-namespace smalti::engine::cuda {
+namespace smalti::internal::engine::cuda {
 namespace {
 
 using Cards = std::vector<Card>;
@@ -100,4 +100,4 @@ std::optional<std::vector<Cards>> visibleCards() {
   return visible;
 }
 
-}  // namespace smalti::engine::cuda
+}  // namespace smalti::internal::engine::cuda

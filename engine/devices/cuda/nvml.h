@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-namespace smalti::engine::cuda {
+namespace smalti::internal::engine::cuda {
 
 struct Card {
   std::string name;
@@ -19,4 +19,4 @@ struct Card {
 /// of its own. Gives nothing if NVML is missing or fails.
 std::optional<std::vector<std::vector<Card>>> visibleCards();
 
-}  // namespace smalti::engine::cuda
+}  // namespace smalti::internal::engine::cuda

@@ -7,7 +7,7 @@
 #include "engine/devices/cuda/kernel_call.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine::cuda {
+namespace smalti::internal::engine::cuda {
 namespace {
 
 /// For StreamQueue.
@@ -144,4 +144,4 @@ std::unique_ptr<Queue> createQueue(const Context& context, bool dependentLaunch)
   return std::make_unique<CudaQueue>(context, dependentLaunch);
 }
 
-}  // namespace smalti::engine::cuda
+}  // namespace smalti::internal::engine::cuda

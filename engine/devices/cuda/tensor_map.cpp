@@ -6,7 +6,7 @@
 #include "engine/support/text.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine::cuda {
+namespace smalti::internal::engine::cuda {
 namespace {
 
 constexpr size_t largestRank = 5;
@@ -97,4 +97,4 @@ void encodeTensorMap(CUtensorMap& descriptor, const BoundTensorMap& map, uint64_
   correctSmallTensor(descriptor, map);
 }
 
-}  // namespace smalti::engine::cuda
+}  // namespace smalti::internal::engine::cuda

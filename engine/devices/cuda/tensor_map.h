@@ -3,9 +3,9 @@
 #include "engine/devices/common/launch.h"
 #include "engine/devices/cuda/driver.h"
 
-namespace smalti::engine::cuda {
+namespace smalti::internal::engine::cuda {
 
 /// Writes the descriptor of a view that starts at `address`. Allocates nothing.
 void encodeTensorMap(CUtensorMap& descriptor, const BoundTensorMap& map, uint64_t address);
 
-}  // namespace smalti::engine::cuda
+}  // namespace smalti::internal::engine::cuda

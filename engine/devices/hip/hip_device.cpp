@@ -7,7 +7,7 @@
 #include "engine/devices/hip/queue.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace hip {
 namespace {
 
@@ -29,7 +29,7 @@ std::string_view processorOf(const Properties& properties) {
 }
 
 codegen::Target targetOf(const Properties& properties) {
-  codegen::Target target = codegen::amdTarget(processorOf(properties), properties.multiprocessors);
+  codegen::Target target = codegen::amdTarget(processorOf(properties), properties.smCount);
   target.sharedBytes = std::min<int64_t>(target.sharedBytes, properties.sharedBytes);
   return target;
 }
@@ -144,10 +144,10 @@ std::vector<FoundGpu> listHipDevices() {
   if (!runtime.absent && !runtime.problem.empty()) ops::unsupported("{}", runtime.problem);
   for (int ordinal = 0; ordinal < runtime.devices; ++ordinal) {
     const hip::Properties properties = hip::propertiesOf(ordinal);
-    found.push_back({fmt::format("{}, {}, {} multiprocessors, {} GiB, HIP {}.{}",
-                                 properties.name.data(), hip::processorOf(properties),
-                                 properties.multiprocessors, properties.globalBytes >> 30,
-                                 runtime.version / 10'000'000, runtime.version / 100'000 % 100)});
+    found.push_back(
+        {fmt::format("{}, {}, {} multiprocessors, {} GiB, HIP {}.{}", properties.name.data(),
+                     hip::processorOf(properties), properties.smCount, properties.globalBytes >> 30,
+                     runtime.version / 10'000'000, runtime.version / 100'000 % 100)});
     found.back().obstacle = obstacleTo([&] { hip::linkEmptyKernel(hip::targetOf(properties)); });
   }
   return found;
@@ -161,4 +161,4 @@ std::shared_ptr<const Device> openHip(int ordinal, bool tensorFloat32) {
   return std::make_shared<hip::HipDevice>(ordinal, hip::propertiesOf(ordinal), tensorFloat32);
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

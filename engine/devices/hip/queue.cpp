@@ -5,7 +5,7 @@
 #include "engine/devices/common/stream_queue.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine::hip {
+namespace smalti::internal::engine::hip {
 namespace {
 
 class HipQueue : public StreamQueue<Api> {
@@ -106,4 +106,4 @@ std::unique_ptr<Queue> createQueue(int ordinal) {
   return std::make_unique<HipQueue>(ordinal);
 }
 
-}  // namespace smalti::engine::hip
+}  // namespace smalti::internal::engine::hip

@@ -3,7 +3,7 @@
 #include "engine/devices/common/device.h"
 #include "engine/devices/hip/runtime.h"
 
-namespace smalti::engine::hip {
+namespace smalti::internal::engine::hip {
 
 struct LoadedKernel : Function {
   std::string image;  ///< The runtime may read it for as long as the module is loaded
@@ -15,4 +15,4 @@ struct LoadedKernel : Function {
 /// and join it. They are not HIP graphs, whose updates take memory that is never given back.
 std::unique_ptr<Queue> createQueue(int ordinal);
 
-}  // namespace smalti::engine::hip
+}  // namespace smalti::internal::engine::hip

@@ -7,7 +7,7 @@
 #include "engine/devices/common/stream_queue.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine::hip {
+namespace smalti::internal::engine::hip {
 namespace {
 
 constexpr unsigned streamNonBlocking = 1;
@@ -115,4 +115,4 @@ void Api::copy(std::byte* to, const std::byte* from, int64_t bytes, Stream strea
   SMALTI_HIP(hipMemcpyAsync, to, from, bytes, memcpyDefault, stream);
 }
 
-}  // namespace smalti::engine::hip
+}  // namespace smalti::internal::engine::hip

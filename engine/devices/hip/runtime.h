@@ -11,7 +11,7 @@
 
 #include "ops/support/fork.h"
 
-namespace smalti::engine::hip {
+namespace smalti::internal::engine::hip {
 
 using Status = int;
 using Stream = struct OpaqueStream*;
@@ -28,7 +28,7 @@ struct Properties {
   size_t globalBytes;
   size_t sharedBytes;
   std::array<std::byte, 84> limits;
-  int multiprocessors;
+  int smCount;
   int hasTimeLimit;
   int integrated;
   std::array<std::byte, 272> textureLimits;
@@ -37,7 +37,7 @@ struct Properties {
   std::array<char, 256> architecture;  ///< With its features: "gfx942:sramecc+:xnack-"
   std::array<std::byte, 56> rest;
 };
-static_assert(offsetof(Properties, multiprocessors) == 388 &&
+static_assert(offsetof(Properties, smCount) == 388 &&
               offsetof(Properties, pageableMemoryAccess) == 672 &&
               offsetof(Properties, architecture) == 1160 && sizeof(Properties) == 1472);
 
@@ -81,8 +81,9 @@ const Runtime& runtime();
 /// Throws an Internal error that starts with `action`, unless `status` is success.
 void check(Status status, std::string_view action);
 
-#define SMALTI_HIP(function, ...) \
-  ::smalti::engine::hip::check(::smalti::engine::hip::runtime().function(__VA_ARGS__), #function)
+#define SMALTI_HIP(function, ...)         \
+  ::smalti::internal::engine::hip::check( \
+      ::smalti::internal::engine::hip::runtime().function(__VA_ARGS__), #function)
 
 /// Sets, for a scope, which stream captures forbid this thread to allocate, free or wait. By
 /// default any thread's does, and is ruined by the attempt.
@@ -140,4 +141,4 @@ struct Api {
   static void copy(std::byte* to, const std::byte* from, int64_t bytes, Stream stream);
 };
 
-}  // namespace smalti::engine::hip
+}  // namespace smalti::internal::engine::hip

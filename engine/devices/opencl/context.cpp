@@ -7,7 +7,7 @@
 
 #include "ops/support/error.h"
 
-namespace smalti::engine::opencl {
+namespace smalti::internal::engine::opencl {
 
 Context::Context(cl_device_id device) : device_(device) {
   const cl_context_properties properties[] = {
@@ -75,4 +75,4 @@ void Context::copy(cl_command_queue queue, std::byte* to, const std::byte* from,
   }
 }
 
-}  // namespace smalti::engine::opencl
+}  // namespace smalti::internal::engine::opencl

@@ -8,7 +8,7 @@
 #include "engine/devices/common/device.h"
 #include "engine/devices/opencl/loader.h"
 
-namespace smalti::engine::opencl {
+namespace smalti::internal::engine::opencl {
 
 /// A position in a buffer, or in none.
 struct Place {
@@ -46,4 +46,4 @@ class Context : public std::enable_shared_from_this<Context> {
   std::map<const std::byte*, Allocation, std::greater<>> allocations_;
 };
 
-}  // namespace smalti::engine::opencl
+}  // namespace smalti::internal::engine::opencl

@@ -8,7 +8,7 @@
 #include "engine/devices/common/device.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine::opencl {
+namespace smalti::internal::engine::opencl {
 namespace {
 
 /// A platform without devices, or one that fails, says so with an error.
@@ -86,4 +86,4 @@ std::string bytesOf(cl_device_id device, cl_device_info property) {
   return bytes;
 }
 
-}  // namespace smalti::engine::opencl
+}  // namespace smalti::internal::engine::opencl

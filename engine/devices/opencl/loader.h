@@ -15,7 +15,7 @@
 
 #include "ops/support/fork.h"
 
-namespace smalti::engine::opencl {
+namespace smalti::internal::engine::opencl {
 
 // clang-format off
 #define SMALTI_OPENCL_FUNCTIONS(X)                                                                 \
@@ -49,9 +49,9 @@ const Loader& loader();
 /// Throws an Internal error that starts with `action`, unless `status` is success.
 void check(cl_int status, std::string_view action);
 
-#define SMALTI_OPENCL(function, ...)                                                        \
-  ::smalti::engine::opencl::check(::smalti::engine::opencl::loader().function(__VA_ARGS__), \
-                                  #function)
+#define SMALTI_OPENCL(function, ...)         \
+  ::smalti::internal::engine::opencl::check( \
+      ::smalti::internal::engine::opencl::loader().function(__VA_ARGS__), #function)
 
 /// Every object of OpenCL's keeps its context alive.
 template <class Handle>
@@ -93,4 +93,4 @@ inline bool isCpu(cl_device_id device) {
   return (numberOf<cl_device_type>(device, CL_DEVICE_TYPE) & CL_DEVICE_TYPE_CPU) != 0;
 }
 
-}  // namespace smalti::engine::opencl
+}  // namespace smalti::internal::engine::opencl

@@ -9,7 +9,7 @@
 #include "engine/devices/opencl/queue.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace opencl {
 namespace {
 
@@ -234,4 +234,4 @@ std::shared_ptr<const Device> openOpenCl(int ordinal,
   return std::make_shared<opencl::OpenClDevice>(ordinal, target);
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -3,7 +3,7 @@
 #include "engine/devices/common/device.h"
 #include "engine/devices/common/found_gpu.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// The devices of every OpenCL driver, by ordinal, with those that are CPUs last.
 std::vector<FoundGpu> listOpenClDevices();
@@ -12,4 +12,4 @@ std::vector<FoundGpu> listOpenClDevices();
 std::shared_ptr<const Device> openOpenCl(int ordinal,
                                          const std::optional<codegen::Target>& target = {});
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -7,7 +7,7 @@
 #include "engine/devices/common/stream_queue.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine::opencl {
+namespace smalti::internal::engine::opencl {
 namespace {
 
 /// The host's memory that a replay's kernels use: tensors in place, and fault words.
@@ -230,4 +230,4 @@ std::unique_ptr<Queue> createQueue(const Context& context) {
   return std::make_unique<OpenClQueue>(context);
 }
 
-}  // namespace smalti::engine::opencl
+}  // namespace smalti::internal::engine::opencl

@@ -2,7 +2,7 @@
 
 #include "engine/devices/opencl/context.h"
 
-namespace smalti::engine::opencl {
+namespace smalti::internal::engine::opencl {
 
 struct LoadedKernel : Function {
   Owned<cl_program> program;
@@ -15,4 +15,4 @@ struct LoadedKernel : Function {
 /// share the arena, and OpenCL leaves undefined what two queues do to one buffer at once.
 std::unique_ptr<Queue> createQueue(const Context& context);
 
-}  // namespace smalti::engine::opencl
+}  // namespace smalti::internal::engine::opencl

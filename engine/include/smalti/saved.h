@@ -8,7 +8,7 @@ namespace smalti {
 
 struct BuildOptions {
   /// "sm_90a", "sm_80", "x86-64-v3" and so on, which need no such device, or "native" for
-  /// Options::device. ":N" after a name sets its multiprocessors or threads; for a CPU,
+  /// Options::device. ":N" after a name sets its SMs or threads; for a CPU,
   /// Options::threads does too.
   std::vector<std::string> targets = {"native"};
   /// Also saves the weights as each target's kernels want them: a larger file that loads sooner.

@@ -9,7 +9,7 @@
 #include "ops/reference/interpreter.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 using codegen::Fault;
@@ -385,4 +385,4 @@ std::vector<double> Executor::timeSteps(TensorViews inputs, TensorViews outputs)
   return seconds;
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -8,7 +8,7 @@
 #include "engine/runtime/executor/make_launch.h"
 #include "engine/runtime/executor/spoilage.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// Runs a compiled graph, for one thread at a time. It owns a queue, an arena, and a recording for
 /// each set of sizes that it met lately; a run at such sizes allocates nothing. A graph that
@@ -113,4 +113,4 @@ class Executor {
   Recent<Prepared> prepared_;
 };
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -9,7 +9,7 @@
 #include "engine/devices/cpu/thread_pool.h"
 #include "engine/support/parallel.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 /// About eight to a tensor, so that little is left to do once the slower side ends.
@@ -25,11 +25,11 @@ class HostCopier {
   explicit HostCopier(int64_t total) {
     constexpr int64_t leastShared = 1 << 20;
     if (total < leastShared) return;
-    lock_ = std::unique_lock(crew().mutex, std::try_to_lock);
-    if (lock_) crew().pool.wake();
+    lock_ = std::unique_lock(shared().mutex, std::try_to_lock);
+    if (lock_) shared().pool.wake();
   }
   ~HostCopier() {
-    if (lock_) crew().pool.rest();
+    if (lock_) shared().pool.rest();
   }
 
   void copy(std::byte* to, const std::byte* from, int64_t bytes) const {
@@ -45,17 +45,17 @@ class HostCopier {
       std::memcpy(job.to + start, job.from + start, std::min(end * task, job.bytes) - start);
     };
     const int64_t tasks = (bytes + task - 1) / task;
-    lock_ ? crew().pool.run(tasks, body, &whole) : body(&whole, 0, 0, tasks);
+    lock_ ? shared().pool.run(tasks, body, &whole) : body(&whole, 0, 0, tasks);
   }
 
  private:
-  struct Crew {
+  struct SharedPool {
     std::mutex mutex;
     ThreadPool pool{std::min(availableCores(), 8)};
   };
   /// One for the process, and never destroyed: a static Session may outlive any static of ours.
-  static Crew& crew() {
-    static Crew& shared = *new Crew;
+  static SharedPool& shared() {
+    static SharedPool& shared = *new SharedPool;
     return shared;
   }
 
@@ -210,4 +210,4 @@ bool Lane::owes(TensorViews tensors) const {
   return false;
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

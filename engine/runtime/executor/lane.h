@@ -3,7 +3,7 @@
 #include "engine/devices/common/device.h"
 #include "engine/runtime/executor/tensor_view.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// Memory that only grows.
 class Reserve {
@@ -68,4 +68,4 @@ class Lane {
   std::vector<Arrival> arrivals_;  ///< Each is followed by the mark with its position
 };
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -6,7 +6,7 @@
 #include "engine/runtime/plan/kernel_cost.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 BoundTensorMap bindTensorMap(const codegen::TensorMap& map, const codegen::Signature& signature,
@@ -97,4 +97,4 @@ bool bindAddresses(Launch& launch, const FusedModel& model, const CompiledKernel
   return changed;
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -2,7 +2,7 @@
 
 #include "engine/compiler/service/compiled_kernel.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// Where each of a graph's values lies on the device, by ValueId; null for those that are nowhere.
 using Addresses = std::vector<std::byte*>;
@@ -19,4 +19,4 @@ bool bindAddresses(Launch& launch, const FusedModel& model, const CompiledKernel
 bool bindSizes(Launch& launch, const FusedModel& model, const CompiledKernel& kernel,
                const SymbolValues& symbols);
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

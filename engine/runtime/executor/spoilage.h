@@ -4,7 +4,7 @@
 
 #include "ops/support/error.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// A submitted or enqueued run renews the states before anyone knows that its data was bad. This
 /// remembers that, for all the executors that run on those states.
@@ -20,4 +20,4 @@ struct Spoilage {
   }
 };
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -7,7 +7,7 @@
 
 #include "ops/types/element_type.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// A caller's dense row-major array.
 struct TensorView {
@@ -37,4 +37,4 @@ struct TensorView {
 using TensorViews = std::span<const TensorView>;
 using Shapes = std::vector<std::vector<int64_t>>;
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -4,7 +4,7 @@
 
 #include "engine/runtime/host_ops/workspace.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// From the inputs, which it may take apart, to the outputs. It is given at least three, of which
 /// those that the instruction lacks are nothing.
@@ -22,4 +22,4 @@ int64_t placeOf(int64_t position, int64_t size, int64_t count);
 /// The sizes of the parts into which SplitToSequence cuts `extent`.
 Integers partsOf(int64_t extent, const std::optional<Tensor>& split);
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

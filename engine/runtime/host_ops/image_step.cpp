@@ -6,7 +6,7 @@
 #include "engine/runtime/host_ops/host_steps.h"
 #include "engine/support/text.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 /// As ONNX specifies, a damaged file gives no pixels.
@@ -38,4 +38,4 @@ HostStep imageStep(const Instruction& instruction) {
   };
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -5,7 +5,7 @@
 #include "engine/support/text.h"
 #include "ops/library/common/support.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 constexpr int64_t partLimit = 1 << 24;
@@ -179,4 +179,4 @@ HostStep sequenceStep(const Instruction& instruction) {
   };
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -13,7 +13,7 @@
 #include "engine/runtime/host_ops/host_steps.h"
 #include "engine/support/text.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 using enum ElementType;
@@ -300,4 +300,4 @@ HostStep stringStep(const Instruction& instruction) {
   }
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -5,7 +5,7 @@
 
 #include "engine/support/text.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 // What the host spends on each beyond its bytes: alignment, shared pointers and a table's entry. A
@@ -143,4 +143,4 @@ void Workspace::copyRows(std::byte* to, int64_t toStride, const std::byte* from,
     queue_->copy(to + row * toStride, from + row * fromStride, bytes);
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

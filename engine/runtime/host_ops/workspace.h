@@ -9,9 +9,8 @@
 #include "importers/files/context.h"
 #include "importers/onnx/control_flow/script.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
-using namespace ops;
 using importers::inContext;
 using importers::Instruction;
 using importers::noSlot;
@@ -98,4 +97,4 @@ class Workspace {
   int64_t lastText_ = 0;  ///< The highest number among the strings that are counted
 };
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 /// What a kernel loses when it cannot start early: 0.34 us of launch, measured on an H100, and a
@@ -95,4 +95,4 @@ void assignStreams(Plan& plan, std::span<const StepLoad> loads, int mostStreams)
   for (const Step& step : plan.steps) plan.streams = std::max(plan.streams, step.stream + 1);
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

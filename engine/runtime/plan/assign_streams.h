@@ -4,7 +4,7 @@
 
 #include "engine/runtime/plan/plan.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// A guess at how a step runs on a GPU.
 struct StepLoad {
@@ -17,4 +17,4 @@ struct StepLoad {
 /// stream unless the overlap is worth more than that.
 void assignStreams(Plan& plan, std::span<const StepLoad> loads, int mostStreams);
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

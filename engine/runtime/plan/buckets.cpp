@@ -5,7 +5,7 @@
 
 #include "ops/support/error.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 int64_t rungFor(int64_t size, const Bounds& bounds) {
@@ -71,4 +71,4 @@ std::vector<SymbolValues> allBuckets(const Exprs& symbols) {
   return buckets;
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -9,9 +9,7 @@
 #include "ops/expr/index_algebra.h"
 #include "ops/graph/graph.h"
 
-namespace smalti::engine {
-
-using namespace ops;
+namespace smalti::internal::engine {
 
 /// The most buckets that are compiled ahead of use.
 constexpr size_t mostBuckets = 256;
@@ -28,4 +26,4 @@ SymbolValues roomFor(const Exprs& symbols, const SymbolValues& values);
 /// Every bucket there is, or none if a symbol has no upper bound or there are over `mostBuckets`.
 std::vector<SymbolValues> allBuckets(const Exprs& symbols);
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -7,7 +7,7 @@
 #include "ops/support/error.h"
 #include "ops/support/overloaded.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 using namespace codegen;
@@ -101,4 +101,4 @@ bool stores(const Kernel& kernel, int position) {
                      [&](const Output& output) { return output.buffer == position; });
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -5,9 +5,7 @@
 #include "codegen/kernel/kernel.h"
 #include "ops/expr/index_algebra.h"
 
-namespace smalti::engine {
-
-using namespace ops;
+namespace smalti::internal::engine {
 
 /// The least that any program for a kernel must do.
 struct KernelCost {
@@ -26,4 +24,4 @@ std::string originsOf(const codegen::Kernel& kernel);
 /// Whether the kernel writes the buffer at `position`, rather than reads it.
 bool stores(const codegen::Kernel& kernel, int position);
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -8,7 +8,7 @@
 #include "ops/graph/custom.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 /// Keeps the sums of sizes far from overflow.
@@ -44,7 +44,7 @@ Plan serialPlan(const FusedModel& model, const SymbolValues& symbols, const Expr
   return plan;
 }
 
-/// Only the proportions matter, so one multiprocessor of an H100 stands for every GPU's.
+/// Only the proportions matter, so one SM of an H100 stands for every GPU's.
 StepLoad loadOf(const codegen::Kernel& kernel, const SymbolValues& symbols, int64_t blocks,
                 int processors) {
   constexpr double latency = 3;
@@ -80,4 +80,4 @@ Plan makePlan(const FusedModel& model, const codegen::Target& target, const Symb
   return plan;
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

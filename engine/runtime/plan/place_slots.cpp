@@ -8,7 +8,7 @@
 
 #include "engine/devices/common/device.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 /// When a slot of the arena is in use.
@@ -188,4 +188,4 @@ void placeSlots(Plan& plan) {
   plan.arenaBytes = best.bytes;
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -8,7 +8,7 @@
 #include "engine/support/text.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 using ops::internalError;
@@ -141,4 +141,4 @@ std::string toString(const Plan& plan) {
   return text + "\n";
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -16,7 +16,7 @@
 #include <string>
 #include <vector>
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// A buffer that is not a constant.
 struct Slot {
@@ -79,4 +79,4 @@ void verify(const Plan& plan);
 
 std::string toString(const Plan& plan);
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -5,7 +5,7 @@
 #include "engine/devices/cpu/host_device.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 /// `ptxas` is missing or fails for reasons of its own version, so either leaves the PTX to the
@@ -48,4 +48,4 @@ std::shared_ptr<const Device> absentDevice(const codegen::Target& target) {
   return std::make_shared<AbsentDevice>(target);
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -14,7 +14,7 @@
 #include "engine/support/text.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 using importers::FileBytes;
@@ -330,4 +330,4 @@ void saveEngine(const Source& source, const std::vector<std::string>& targets, b
   file.finish(std::move(manifest));
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -10,7 +10,7 @@
 #include "engine/support/settings.h"
 #include "importers/onnx/onnx_import.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 namespace saved {
 class Reader;
@@ -62,4 +62,4 @@ void warnOfMissingCode(const Source& source);
 void saveEngine(const Source& source, const std::vector<std::string>& targets, bool packWeights,
                 const std::filesystem::path& path);
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

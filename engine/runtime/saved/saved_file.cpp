@@ -7,7 +7,7 @@
 #include "engine/support/parallel.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine::saved {
+namespace smalti::internal::engine::saved {
 namespace {
 
 using importers::FileBytes;
@@ -143,4 +143,4 @@ void Writer::finish(Manifest manifest) {
   importers::DraftFile::publish({&file_});
 }
 
-}  // namespace smalti::engine::saved
+}  // namespace smalti::internal::engine::saved

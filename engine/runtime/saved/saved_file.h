@@ -18,7 +18,7 @@
 #include "importers/files/input_file.h"
 #include "manifest.pb.h"
 
-namespace smalti::engine::saved {
+namespace smalti::internal::engine::saved {
 
 /// Gives private copies of blobs, each checked against its digest as it is read. Whatever happens
 /// to the file after it is opened, no other bytes can come of it. Safe to use from several threads.
@@ -62,4 +62,4 @@ class Writer {
   uint64_t end_;
 };
 
-}  // namespace smalti::engine::saved
+}  // namespace smalti::internal::engine::saved

@@ -6,7 +6,7 @@
 #include "engine/support/text.h"
 #include "ops/types/native_type.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 using importers::Declaration;
@@ -211,4 +211,4 @@ int Runner::runOnHost(int position) {
   return position + 1;
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

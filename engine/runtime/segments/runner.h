@@ -3,7 +3,7 @@
 #include "engine/runtime/executor/executor.h"
 #include "engine/runtime/segments/segmented_model.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// Runs a segmented model, for one thread at a time. The model outlives it.
 class Runner {
@@ -36,4 +36,4 @@ class Runner {
   std::map<std::weak_ptr<const Segment>, Executor, std::owner_less<>> executors_;
 };
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -4,7 +4,7 @@
 #include <bit>
 #include <cmath>
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 using enum ElementType;
@@ -111,4 +111,4 @@ Assumption Experience::describe(SlotId slot, const Datum& datum, bool byValue,
   return operand;
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -13,7 +13,7 @@
 #include "engine/compiler/service/compiled_graph.h"
 #include "engine/runtime/host_ops/workspace.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// What a segment assumes about one slot.
 struct Assumption {
@@ -100,4 +100,4 @@ class Experience {
   SymbolValues values_;
 };
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -4,7 +4,7 @@
 
 #include "engine/compiler/service/trace.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 /// For one place in the script.
@@ -83,4 +83,4 @@ std::shared_ptr<const Segment> SegmentedModel::segmentFor(int position, const Co
   internalError("the segment at instruction {} does not fit the run that made it", position);
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -4,7 +4,7 @@
 #include "engine/runtime/segments/segment.h"
 #include "ops/support/fork.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// A script on a device, with the segments that runs have needed so far. Any number of threads may
 /// share it.
@@ -49,4 +49,4 @@ class SegmentedModel {
   mutable std::map<int, Site> sites_;
 };
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -6,10 +6,9 @@
 #include "importers/onnx/model/input_shapes.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
-using namespace ops;
 using importers::Declaration;
 using importers::Declarations;
 
@@ -103,4 +102,4 @@ StateBindings bindStates(const StateNames& names, const Declarations& inputs,
   return bindings;
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -7,7 +7,7 @@
 
 #include "importers/onnx/onnx_import.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// By the name of an input, the output that it takes from the run before. A `*` in both names
 /// stands for the same text.
@@ -45,4 +45,4 @@ std::vector<Port> withoutStates(const std::vector<Port>& ports, const StateBindi
   return rest;
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -7,7 +7,7 @@
 #include "ops/reference/interpreter.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 /// A cache starts with room for this many positions.
@@ -230,4 +230,4 @@ void StateKeeper::advance() {
   }
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -2,7 +2,7 @@
 
 #include "engine/compiler/service/compiled_model.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// One session's states, in the device's memory. A run is `addInputs`, `addOutputs`, the run itself
 /// and `advance`; until that last call the states are as they were.
@@ -67,4 +67,4 @@ class StateKeeper {
   Spoilage spoilage_;
 };
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -5,7 +5,7 @@
 #include "importers/onnx/control_flow/script_writer.h"
 #include "ops/library/common/support.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 namespace {
 
 Slots joined(Slots first, std::span<const SlotId> second) {
@@ -339,4 +339,4 @@ Slots ScriptWriter::writeLinearAttention(const Call& call) {
   return {stack(call, last[1], 1, start[1]), present[0]};
 }
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 namespace {
 
 using Flow = Instruction::Flow;
@@ -160,4 +160,4 @@ void analyseSlots(Script& script) {
   findSizes(script);
 }
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

@@ -24,7 +24,7 @@
 #include "importers/onnx/onnx_import.h"
 #include "ops/library/common/graph_builder.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 
 /// Numbers distinct strings. The empty string, with which operators pad, is 0.
 class StringTable {
@@ -154,4 +154,4 @@ bool fitsOneGraph(const Script& script, const Declarations& inputs,
 /// Fills in what SlotInfo says about a finished script's use of its slots.
 void analyseSlots(Script& script);
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

@@ -9,7 +9,7 @@
 #include "ops/library/common/support.h"
 #include "ops/library/ordering/ordering.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 namespace {
 
 using Flow = Instruction::Flow;
@@ -453,4 +453,4 @@ std::shared_ptr<Script> writeScript(const Model& model) {
   return script;
 }
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

@@ -5,7 +5,7 @@
 #include "importers/onnx/control_flow/script.h"
 #include "importers/onnx/model/schemas.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 
 using Slots = std::vector<SlotId>;
 
@@ -115,4 +115,4 @@ class ScriptWriter {
 
 const onnx::GraphProto& subgraphOf(const Call& call, const std::string& attribute);
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

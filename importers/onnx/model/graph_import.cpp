@@ -8,7 +8,7 @@
 #include "importers/onnx/operators/custom_operators.h"
 #include "ops/library/operators.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 namespace {
 
 /// After this many restarts, what is learnt about the symbols stays as Requirements.
@@ -349,4 +349,4 @@ Graph importGraph(const Model& model, const Specialisation& specialisation) {
   }
 }
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

@@ -4,10 +4,8 @@
 
 #include "ops/support/error.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 namespace {
-
-using namespace ops;
 
 std::string describe(const std::vector<Bounds>& limits) {
   std::string text;
@@ -119,4 +117,4 @@ bool InputShapes::absorb(const Expr& condition) {
   return true;
 }
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

@@ -9,7 +9,7 @@
 
 #include "importers/onnx/onnx_import.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 
 class InputShapes {
  public:
@@ -40,4 +40,4 @@ class InputShapes {
 /// The name of a dimension that has none: "pixels[0]".
 std::string anonymousDimension(const std::string& tensor, int position);
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

@@ -13,7 +13,7 @@
 #include "importers/onnx/operators/contrib_operators.h"
 #include "importers/onnx/operators/custom_operators.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 namespace {
 
 /// Opset 7 introduced NumPy's broadcasting. ONNX's version converter brings older models up to it.
@@ -280,4 +280,4 @@ Declaration declarationOf(const onnx::ValueInfoProto& info, std::string_view rol
   });
 }
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

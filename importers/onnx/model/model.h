@@ -17,7 +17,7 @@ namespace onnx {
 class OpSchema;
 }
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 
 /// Subgraphs and function calls may nest this deep.
 constexpr int nestingLimit = 64;
@@ -86,4 +86,4 @@ std::vector<std::string> findUnsupportedNodes(const Model& model);
 std::set<std::string> findNodesNamed(const Model& model, const std::vector<std::string>& patterns);
 std::vector<std::string> findInputsNeededByValue(const Model& model);
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

@@ -1,7 +1,7 @@
 #include "importers/onnx/model/model.h"
 #include "importers/onnx/model/proto_tensors.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 namespace {
 
 using Proto = onnx::TensorProto;
@@ -49,4 +49,4 @@ ModelFiles splitIntoFiles(const Model& model) {
   return files;
 }
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

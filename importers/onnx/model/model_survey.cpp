@@ -7,7 +7,7 @@
 
 #include "importers/onnx/model/model.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 namespace {
 
 using Nodes = google::protobuf::RepeatedPtrField<onnx::NodeProto>;
@@ -229,4 +229,4 @@ std::vector<std::string> findInputsNeededByValue(const Model& model) {
   return names;
 }
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

@@ -7,7 +7,7 @@
 #include "importers/onnx/model/model.h"
 #include "importers/onnx/model/proto_tensors.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 namespace {
 
 namespace fs = std::filesystem;
@@ -134,4 +134,4 @@ OverriddenModel overridden(const FileBytes& onnx, const Overrides& overrides) {
   return load({{"", onnx}}, std::nullopt, overrides);
 }
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

@@ -6,7 +6,7 @@
 
 #include "importers/onnx/onnx_import.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 
 /// See smalti/overrides.h.
 struct Overrides {
@@ -27,4 +27,4 @@ OverriddenModel overridden(const std::filesystem::path& path, const Overrides& o
 /// Of the contents of an .onnx file.
 OverriddenModel overridden(const FileBytes& onnx, const Overrides& overrides);
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

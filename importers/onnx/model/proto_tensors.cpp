@@ -1,6 +1,6 @@
 #include "importers/onnx/model/proto_tensors.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 namespace {
 
 struct Walker {
@@ -55,4 +55,4 @@ void referTo(const std::string& location, onnx::TensorProto& tensor) {
   entry.set_value(location);
 }
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

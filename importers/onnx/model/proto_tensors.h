@@ -8,7 +8,7 @@
 
 #include "importers/files/file_bytes.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 
 /// Initializers and attributes, in subgraphs and functions too.
 void forEachTensor(onnx::ModelProto& model, const std::function<void(onnx::TensorProto&)>& visit);
@@ -18,4 +18,4 @@ FileBytes fileOf(std::string bytes);
 /// Drops the tensor's own bytes, and makes it the whole of an external file.
 void referTo(const std::string& location, onnx::TensorProto& tensor);
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

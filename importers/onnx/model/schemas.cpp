@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 namespace {
 
 onnx::TypeProto typeOf(const Array& array) {
@@ -117,4 +117,4 @@ void checkAllRead(const Attributes& attributes, const Node& use) {
 
 int versionOf(const onnx::OpSchema& schema) { return schema.since_version(); }
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

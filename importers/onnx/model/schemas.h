@@ -4,7 +4,7 @@
 
 #include "importers/onnx/model/model.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 
 using Attributes = std::map<std::string, const onnx::AttributeProto*>;
 
@@ -43,4 +43,4 @@ Arrays importCall(const Model& model, GraphBuilder& builder, const onnx::NodePro
                   const Opsets& opsets, const Attributes& ofCaller, const Arrays& inputs);
 Array importInitializer(const Model& model, GraphBuilder& builder, const onnx::TensorProto& tensor);
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

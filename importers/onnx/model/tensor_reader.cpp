@@ -13,7 +13,7 @@
 #include "importers/onnx/operators/node.h"
 #include "ops/expr/small_formats.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 namespace {
 
 namespace fs = std::filesystem;
@@ -299,4 +299,4 @@ Tensor TensorReader::read(const onnx::SparseTensorProto& proto) const {
   return dense;
 }
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

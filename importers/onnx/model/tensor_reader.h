@@ -16,7 +16,7 @@ class SparseTensorProto;
 class TensorProto;
 }  // namespace onnx
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 
 /// Reads the tensors of one file. Safe to use from several threads.
 class TensorReader {
@@ -57,4 +57,4 @@ ModelFiles mapExternalData(onnx::ModelProto& model, const std::filesystem::path&
 /// ONNX's number for a type. See elementTypeOf().
 int codeOf(ops::ElementType type, const ops::SmallFormat* format = nullptr);
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

@@ -4,7 +4,7 @@
 #include "ops/library/common/scalar_functions.h"
 #include "ops/library/common/support.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 namespace {
 
 using N = const Node&;
@@ -98,4 +98,4 @@ std::span<const Row> attentionRows() {
   return rows;
 }
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

@@ -5,7 +5,7 @@
 #include "importers/onnx/operators/contrib_operators.h"
 #include "ops/library/common/support.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 namespace {
 
 using N = const Node&;
@@ -244,4 +244,4 @@ std::span<const ContribRow> contribAttentionRows() {
   return rows;
 }
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

@@ -3,7 +3,7 @@
 #include "ops/library/common/reduction_axes.h"
 #include "ops/library/common/scalar_functions.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 namespace {
 
 using N = const Node&;
@@ -232,4 +232,4 @@ std::span<const ContribRow> contribRows() {
   return rows;
 }
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

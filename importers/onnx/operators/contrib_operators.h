@@ -5,7 +5,7 @@
 
 #include "importers/onnx/operators/operator_table.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 
 struct ContribRow {
   Row row;
@@ -24,4 +24,4 @@ std::span<const ContribRow> contribAttentionRows();
 Array dequantisedProduct(const Array& sums, const Array& leftScale, const Array& rightScale,
                          const Array& bias);
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

@@ -3,7 +3,7 @@
 
 #include <mutex>
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 namespace {
 
 struct Registry {
@@ -33,4 +33,4 @@ const CustomRule* findCustomOperator(const std::string& domain, const std::strin
   return found == registry().rules.end() ? nullptr : &found->second;
 }
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

@@ -7,7 +7,7 @@
 
 #include "importers/onnx/operators/node.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 
 /// Node::version is that of the operator's domain, and nothing has been checked.
 using CustomRule = std::function<Arrays(const Node&)>;
@@ -18,4 +18,4 @@ void addCustomOperator(const std::string& domain, const std::string& name, const
 /// Null if there is none. A rule lives as long as the process.
 const CustomRule* findCustomOperator(const std::string& domain, const std::string& name);
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

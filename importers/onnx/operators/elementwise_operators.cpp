@@ -3,7 +3,7 @@
 #include "ops/library/common/support.h"
 #include "ops/library/tensors/random.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 namespace {
 
 using N = const Node&;
@@ -200,4 +200,4 @@ std::span<const Row> elementwiseRows() {
   return rows;
 }
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

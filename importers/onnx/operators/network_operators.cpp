@@ -5,7 +5,7 @@
 #include "ops/library/common/scalar_functions.h"
 #include "ops/library/ordering/ordering.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 namespace {
 
 using N = const Node&;
@@ -294,4 +294,4 @@ std::span<const Row> networkRows() {
   return rows;
 }
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 namespace {
 
 template <class Kind>
@@ -105,4 +105,4 @@ int64_t Node::axis() const {
   return integers("axis")[0];
 }
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

@@ -12,9 +12,7 @@
 
 #include "ops/library/common/graph_builder.h"
 
-namespace smalti::importers {
-
-using namespace ops;
+namespace smalti::internal::importers {
 
 using Reals = std::vector<double>;
 using Texts = std::vector<std::string>;
@@ -95,4 +93,4 @@ ElementType elementTypeOf(int64_t code);
 /// Null, unless elementTypeOf() gives a carrier.
 const SmallFormat* formatOf(int64_t code);
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

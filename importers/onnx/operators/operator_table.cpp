@@ -5,7 +5,7 @@
 #include "ops/library/operators.h"
 #include "ops/support/overloaded.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 namespace {
 
 /// A balanced tree, so that thousands of inputs make no deep expression.
@@ -50,4 +50,4 @@ Arrays applyRow(const Row& row, const Node& node) {
       row.rule);
 }
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

@@ -11,7 +11,7 @@
 
 #include "importers/onnx/operators/node.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 
 /// One element of the result from the inputs' elements, after broadcasting.
 using ScalarRule = Expr (*)(const Node&, const Exprs&);
@@ -43,4 +43,4 @@ const Row* findRow(std::string_view name);
 /// The outputs of `node`, by any rule but the last two.
 Arrays applyRow(const Row& row, const Node& node);
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

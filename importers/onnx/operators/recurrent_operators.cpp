@@ -7,7 +7,7 @@
 #include "ops/library/common/scalar_functions.h"
 #include "ops/library/ordering/ordering.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 namespace {
 
 using N = const Node&;
@@ -102,4 +102,4 @@ std::span<const Row> recurrentRows() {
   return rows;
 }
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

@@ -4,7 +4,7 @@
 #include "ops/library/common/reduction_axes.h"
 #include "ops/library/ordering/ordering.h"
 
-namespace smalti::importers {
+namespace smalti::internal::importers {
 namespace {
 
 using N = const Node&;
@@ -237,4 +237,4 @@ std::span<const Row> tensorRows() {
   return rows;
 }
 
-}  // namespace smalti::importers
+}  // namespace smalti::internal::importers

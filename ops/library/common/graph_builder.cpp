@@ -5,7 +5,7 @@
 
 #include "ops/reference/interpreter.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 /// Larger values stay as they are defined, so that weights are read once, when they are packed.
@@ -300,4 +300,4 @@ Graph GraphBuilder::finish() {
   return std::move(graph_);
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

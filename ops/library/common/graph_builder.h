@@ -20,7 +20,7 @@
 #include "ops/graph/graph.h"
 #include "ops/support/error.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 class GraphBuilder;
 struct SmallFormat;
@@ -105,4 +105,4 @@ class GraphBuilder {
 /// The sizes, if all are constants.
 std::optional<Integers> staticSizes(const Shape& shape);
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

@@ -7,7 +7,7 @@
 
 #include "ops/library/common/graph_builder.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 using enum ElementType;
@@ -147,4 +147,4 @@ Expr GraphBuilder::liftIntegers(const Expr& body) {
   });
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

@@ -1,6 +1,6 @@
 #include "ops/library/common/positions.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 Positions::Positions(const Array& indices) : indices_(indices) {
   const auto* constant = std::get_if<Constant>(&indices.builder->graph()[indices.id].definition);
@@ -33,4 +33,4 @@ Expr Positions::at(const Exprs& place, const Expr& size) const {
   return clamp(cast(wrapped, ElementType::Index), 0, size - 1);
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

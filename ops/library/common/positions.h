@@ -2,7 +2,7 @@
 
 #include "ops/library/common/support.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 /// Turns the elements of an integer array into positions, of which negative ones count from the
 /// end. One that is out of range fails the run, and is checked only if that cannot be ruled out.
@@ -18,4 +18,4 @@ class Positions {
   Bounds range_;
 };
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

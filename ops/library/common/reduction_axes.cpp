@@ -1,6 +1,6 @@
 #include "ops/library/common/reduction_axes.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 ReductionAxes::ReductionAxes(const Array& input, const Integers& axes, bool keepDimensions)
     : builder_(*input.builder), keepDimensions_(keepDimensions), isReduced_(input.rank()) {
@@ -40,4 +40,4 @@ Integers axesFrom(int first, int rank) {
   return axes;
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

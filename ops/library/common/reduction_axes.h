@@ -2,7 +2,7 @@
 
 #include "ops/library/common/support.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 /// A shape divided into the dimensions that a reduction keeps and those that it runs over.
 class ReductionAxes {
@@ -27,4 +27,4 @@ class ReductionAxes {
 /// The axes from `first` to the last.
 Integers axesFrom(int first, int rank);
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

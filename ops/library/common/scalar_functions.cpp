@@ -4,7 +4,7 @@
 #include <limits>
 #include <numbers>
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 constexpr double infinity = std::numeric_limits<double>::infinity();
@@ -143,4 +143,4 @@ Expr cubicWeight(const Expr& distance, double coefficient) {
   return where(x <= 1.0, near, where(x < 2.0, far, 0.0));
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

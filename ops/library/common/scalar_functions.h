@@ -4,7 +4,7 @@
 
 #include "ops/expr/expr.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 /// `value` as a constant of the type of `like`.
 Expr constantLike(const Expr& like, double value);
@@ -43,4 +43,4 @@ Expr shrink(const Expr& x, double bias, double threshold);
 /// Keys' cubic interpolation kernel at a distance.
 Expr cubicWeight(const Expr& distance, double coefficient);
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

@@ -1,6 +1,6 @@
 #include "ops/library/common/sliding_window.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 constexpr int64_t optionLimit = int64_t{1} << 30;
@@ -101,4 +101,4 @@ Shape kernelsOf(const std::vector<Slide>& slides) {
   return sizes;
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

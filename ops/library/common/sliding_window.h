@@ -2,7 +2,7 @@
 
 #include "ops/library/common/support.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 /// How a window slides along one spatial dimension.
 struct Slide {
@@ -36,4 +36,4 @@ void checkPads(GraphBuilder& builder, const std::vector<Slide>& slides,
 Shape outputsOf(const std::vector<Slide>& slides);
 Shape kernelsOf(const std::vector<Slide>& slides);
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

@@ -1,6 +1,6 @@
 #include "ops/library/common/support.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 int checkedAxis(int64_t axis, int rank) {
   if (axis < -rank || axis >= rank) invalidInput("axis {} is out of range for rank {}", axis, rank);
@@ -130,4 +130,4 @@ Expr clamp(const Expr& value, const Expr& low, const Expr& high) {
   return minimum(maximum(value, low), high);
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

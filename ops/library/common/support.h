@@ -6,7 +6,7 @@
 
 #include "ops/library/operators.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 /// `axis` counted from the front; a negative one counts from the back.
 int checkedAxis(int64_t axis, int rank);
@@ -42,4 +42,4 @@ Exprs without(Exprs items, int position);
 Expr within(const Expr& index, const Expr& extent);
 Expr clamp(const Expr& value, const Expr& low, const Expr& high);
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

@@ -6,7 +6,7 @@
 #include "ops/library/common/scalar_functions.h"
 #include "ops/library/common/support.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 constexpr double masked = -std::numeric_limits<double>::infinity();
@@ -137,4 +137,4 @@ Arrays attention(const Array& queries, const Array& keys, const Array& values,
   return {result, k, v, convert(stages[options.exposedStage], q.type)};
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

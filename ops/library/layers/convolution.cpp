@@ -2,7 +2,7 @@
 
 #include "ops/library/common/sliding_window.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 /// Of the convolutions that make up one that is transposed.
@@ -210,4 +210,4 @@ Array convTranspose(const Array& input, const Array& weight, const Array& bias,
   });
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

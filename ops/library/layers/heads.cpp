@@ -2,7 +2,7 @@
 
 #include "ops/library/common/support.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 Array splitHeads(const Array& input, const Expr& heads) {
   if (input.rank() == 5) unsupported("packed operands of rank 5 are not supported");
@@ -38,4 +38,4 @@ Array rotated(const Array& input, const GraphBuilder::MapBody& position, const A
   });
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

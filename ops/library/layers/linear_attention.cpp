@@ -7,7 +7,7 @@
 #include "ops/library/common/scalar_functions.h"
 #include "ops/library/common/support.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 using enum ElementType;
 
@@ -76,4 +76,4 @@ Arrays stepLinearAttention(const LinearAttention& layer, const Array& state,
   return {next, reshape(result, {batch, width * layer.queryHeads})};
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

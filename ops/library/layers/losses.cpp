@@ -1,6 +1,6 @@
 #include "ops/library/common/reduction_axes.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 Array negativeLogLikelihood(const Array& logProbabilities, const Array& targets,
                             const LossOptions& options) {
@@ -36,4 +36,4 @@ Array negativeLogLikelihood(const Array& logProbabilities, const Array& targets,
   return builder.map(logProbabilities.type, {}, [&](const Exprs& i) { return sum(i) / total(i); });
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

@@ -7,7 +7,7 @@
 
 #include "ops/library/common/support.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 /// Letters label themselves. Dimensions that broadcast are labelled -1, -2, ... from the right.
@@ -285,4 +285,4 @@ Array einsum(std::string equation, const Arrays& operands) {
   return rearranged(total, result, type).array;
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

@@ -1,7 +1,7 @@
 #include "ops/library/common/reduction_axes.h"
 #include "ops/library/common/scalar_functions.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 Array meanOf(const Array& input, const ReductionAxes& over, const GraphBuilder::MapBody& term) {
@@ -185,4 +185,4 @@ Array localResponseNorm(const Array& input, int64_t size, double alpha, double b
   });
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

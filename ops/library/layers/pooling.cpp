@@ -1,7 +1,7 @@
 #include "ops/library/common/scalar_functions.h"
 #include "ops/library/common/sliding_window.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 class Pool {
@@ -117,4 +117,4 @@ Array columnsToImage(const Array& input, const Shape& image, const WindowOptions
       });
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

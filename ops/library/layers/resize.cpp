@@ -7,7 +7,7 @@
 #include "ops/library/common/scalar_functions.h"
 #include "ops/library/common/support.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 using Coordinates = ResizeOptions::Coordinates;
@@ -252,4 +252,4 @@ Array resize(const Array& input, const ResizeOptions& options) {
   return result;
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

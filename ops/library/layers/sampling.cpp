@@ -4,7 +4,7 @@
 #include "ops/library/common/scalar_functions.h"
 #include "ops/library/common/sliding_window.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 constexpr int spatialRankLimit = 3;
@@ -273,4 +273,4 @@ Array deformedConv(const Array& input, const Array& weight, const Array& bias,
               bias, {}, groups);
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

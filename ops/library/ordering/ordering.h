@@ -5,7 +5,7 @@
 
 #include "ops/library/operators.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 // sorting.cpp
 
@@ -70,4 +70,4 @@ struct RecurrentOptions {
 Arrays recurrent(Cell cell, const Array& input, const Array& weight, const Array& recurrence,
                  const RecurrentOptions& options);
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

@@ -5,7 +5,7 @@
 #include "ops/library/common/support.h"
 #include "ops/library/ordering/ordering.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 using Direction = RecurrentOptions::Direction;
@@ -197,4 +197,4 @@ Arrays recurrent(Cell cell, const Array& input, const Array& weight, const Array
   return results;
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

@@ -4,7 +4,7 @@
 #include "ops/library/common/sliding_window.h"
 #include "ops/library/ordering/ordering.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 /// Scatters over the dimensions of `data` from `begin` up to `end`, in whose place `updates` has
@@ -115,4 +115,4 @@ Array maxUnpool(const Array& input, const Array& offsets, const WindowOptions& o
       unpooled);
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

@@ -4,7 +4,7 @@
 #include "ops/library/common/support.h"
 #include "ops/library/ordering/ordering.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 using enum ElementType;
@@ -124,4 +124,4 @@ Padded unique(const Array& input, std::optional<int64_t> axis, bool sorted) {
       runs.count};
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

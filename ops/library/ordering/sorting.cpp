@@ -4,7 +4,7 @@
 #include "ops/library/common/support.h"
 #include "ops/library/ordering/ordering.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 using enum ElementType;
 
@@ -71,4 +71,4 @@ Arrays topK(const Array& input, const Expr& count, int64_t axis, bool largest) {
   return {gatherElements(input, positions, axis), convert(positions, Int64)};
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

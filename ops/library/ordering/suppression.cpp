@@ -9,7 +9,7 @@
 #include "ops/library/common/support.h"
 #include "ops/library/ordering/ordering.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 using enum ElementType;
@@ -167,4 +167,4 @@ Padded nonMaxSuppression(const Array& boxes, const Array& scores, const Array& m
   return {{triples}, filled.count};
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

@@ -1,6 +1,6 @@
 #include "ops/library/common/support.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 Array elementwise(const Arrays& operands, const std::function<Expr(const Exprs&)>& function) {
   GraphBuilder& builder = *operands.front().builder;
@@ -46,4 +46,4 @@ Array reinterpret(const Array& input, ElementType type) {
   });
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

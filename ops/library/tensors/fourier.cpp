@@ -5,7 +5,7 @@
 
 #include "ops/library/common/support.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 constexpr int64_t lengthLimit = 8192;
@@ -83,4 +83,4 @@ Array shortTimeFourierTransform(const Array& signal, const Expr& step, const Arr
   return fourierTransform(frames, 2, length, false, oneSided);
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

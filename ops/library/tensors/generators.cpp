@@ -5,7 +5,7 @@
 
 #include "ops/library/common/support.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 Array realRange(const Array& start, const Array& limit, const Array& step) {
@@ -149,4 +149,4 @@ Array oneHot(const Array& indices, const Expr& depth, const Array& values, int64
       });
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

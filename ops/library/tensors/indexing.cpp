@@ -2,7 +2,7 @@
 
 #include "ops/library/common/positions.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 Array gather(const Array& data, const Array& indices, int64_t axis) {
   const int position = checkedAxis(axis, data.rank()), end = position + indices.rank();
@@ -81,4 +81,4 @@ Array updateCache(const Array& cache, const Array& update, const Array& starts, 
   });
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

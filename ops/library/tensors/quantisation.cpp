@@ -1,6 +1,6 @@
 #include "ops/library/common/reduction_axes.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 using enum ElementType;
@@ -112,4 +112,4 @@ Array quantisedConv(const Array& input, const Quantisation& ofInput, const Array
   return requantised(sums, ofInput, {ofWeight.scale, {}, 1}, ofResult);
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

@@ -8,7 +8,7 @@
 #include "ops/library/common/scalar_functions.h"
 #include "ops/library/common/support.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 using enum ElementType;
@@ -84,4 +84,4 @@ Array multinomial(const Array& key, const Array& logits, int64_t samples) {
   return argExtreme(noisy, Combiner::Maximum, 2, false, false);
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

@@ -11,7 +11,7 @@
 
 #include "ops/library/common/graph_builder.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 /// A generator before its first draw, with a secret from the operating system.
 Tensor newGenerator();
@@ -27,4 +27,4 @@ Array randomNumbers(const Array& key, ElementType type, const Shape& shape,
 /// [batch, samples] Int64 classes, for [batch, classes] unnormalised log-probabilities.
 Array multinomial(const Array& key, const Array& logits, int64_t samples);
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

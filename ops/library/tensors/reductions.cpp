@@ -1,7 +1,7 @@
 #include "ops/library/common/reduction_axes.h"
 #include "ops/library/common/scalar_functions.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 
 Array reduce(const Array& input, Reduction reduction, const Integers& axes, bool keepDimensions) {
   using Function = std::function<Expr(const Expr&)>;
@@ -73,4 +73,4 @@ Array hardmax(const Array& input, int64_t axis) {
   });
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

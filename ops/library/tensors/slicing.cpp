@@ -5,7 +5,7 @@
 #include "ops/library/common/scalar_functions.h"
 #include "ops/library/common/support.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 /// Exporters spell an open end as 10^9, the largest int32 or the largest int64.
@@ -218,4 +218,4 @@ Array triangle(const Array& input, const Array& diagonal, bool upper) {
   });
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

@@ -2,7 +2,7 @@
 
 #include "ops/library/common/support.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 /// `shape` has as many elements as the input. Runs of dimensions with equal products are matched
@@ -176,4 +176,4 @@ Array spaceToDepth(const Array& input, int64_t block, bool channelsFirst) {
   });
 }
 
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

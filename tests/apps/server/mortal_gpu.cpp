@@ -7,7 +7,7 @@
 namespace {
 
 [[gnu::constructor]] void install() {
-  std::signal(SIGUSR1, [](int) { smalti::tests::fakeDriver().contextIsDead = true; });
+  std::signal(SIGUSR1, [](int) { smalti::internal::tests::fakeDriver().contextIsDead = true; });
 }
 
 }  // namespace

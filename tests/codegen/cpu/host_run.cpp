@@ -11,7 +11,7 @@
 #include "ops/support/error.h"
 #include "tests/codegen/cpu/qemu_run.h"
 
-namespace smalti::testing {
+namespace smalti::internal::codegen::tests {
 
 std::vector<Target> runnableTargets() {
   std::vector<Target> targets{namedTarget("aarch64"), namedTarget("x86-64")};
@@ -93,4 +93,4 @@ Tensor mapOnHost(const Target& target, ElementType type, const Expr& body, const
   return inputs.back();
 }
 
-}  // namespace smalti::testing
+}  // namespace smalti::internal::codegen::tests

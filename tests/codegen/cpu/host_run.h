@@ -5,9 +5,7 @@
 #include "codegen/backends/compile.h"
 #include "ops/expr/index_algebra.h"
 
-namespace smalti::testing {
-
-using namespace codegen;
+namespace smalti::internal::codegen::tests {
 
 /// The named targets whose code this machine can run: AArch64, under QEMU, and then its own from
 /// the oldest to the newest.
@@ -47,4 +45,4 @@ class HostRun {
 Tensor mapOnHost(const Target& target, ElementType type, const Expr& body, const Expr& position,
                  std::vector<Tensor> inputs, Fault* fault = nullptr);
 
-}  // namespace smalti::testing
+}  // namespace smalti::internal::codegen::tests

@@ -4,7 +4,7 @@
 #include "ops/reference/interpreter.h"
 #include "tests/codegen/cpu/host_run.h"
 
-namespace smalti::testing {
+namespace smalti::internal::codegen::tests {
 namespace {
 
 /// A Load from a new buffer that holds `axes` in row-major order.
@@ -165,4 +165,4 @@ std::vector<double> expectedOutput(const Kernel& kernel, const std::vector<Tenso
   return expected;
 }
 
-}  // namespace smalti::testing
+}  // namespace smalti::internal::codegen::tests

@@ -5,9 +5,7 @@
 #include "codegen/kernel/kernel.h"
 #include "ops/expr/index_algebra.h"
 
-namespace smalti::testing {
-
-using namespace codegen;
+namespace smalti::internal::codegen::tests {
 
 struct MatmulLayer {
   Expr rows;
@@ -69,4 +67,4 @@ std::vector<Tensor> buffersFor(const Kernel& kernel, const SymbolValues& sizes);
 std::vector<double> expectedOutput(const Kernel& kernel, const std::vector<Tensor>& buffers,
                                    const SymbolValues& sizes);
 
-}  // namespace smalti::testing
+}  // namespace smalti::internal::codegen::tests

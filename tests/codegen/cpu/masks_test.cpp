@@ -14,7 +14,7 @@
 #include "ops/support/error.h"
 #include "tests/codegen/cpu/host_run.h"
 
-namespace smalti::testing {
+namespace smalti::internal::codegen::tests {
 namespace {
 
 using enum ElementType;
@@ -281,4 +281,4 @@ TEST(Features, AHostNeedsAllThatATargetsNameImplies) {
 }
 
 }  // namespace
-}  // namespace smalti::testing
+}  // namespace smalti::internal::codegen::tests

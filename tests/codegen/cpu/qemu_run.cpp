@@ -11,12 +11,10 @@
 #include "codegen/templates/common/access.h"
 #include "ops/support/error.h"
 
-namespace smalti::testing {
+namespace smalti::internal::codegen::tests {
 namespace {
 
 namespace fs = std::filesystem;
-using namespace codegen;
-
 constexpr uint64_t imageAddress = 0x10000000;
 constexpr int64_t page = 4096;
 
@@ -108,4 +106,4 @@ void runUnderQemu(const std::string& object, const std::string& name,
   }
 }
 
-}  // namespace smalti::testing
+}  // namespace smalti::internal::codegen::tests

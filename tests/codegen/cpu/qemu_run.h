@@ -4,7 +4,7 @@
 
 #include "ops/types/tensor.h"
 
-namespace smalti::testing {
+namespace smalti::internal::codegen::tests {
 
 /// Links an AArch64 object whose function `name` is a HostCode::Entry, and runs its tasks under
 /// qemu-user, the last one first. The tensors are copied there, each between unmapped pages as
@@ -13,4 +13,4 @@ void runUnderQemu(const std::string& object, const std::string& name,
                   const std::vector<ops::Tensor>& arguments, const std::vector<int64_t>& symbols,
                   const ops::Tensor& scratch, int64_t tasks);
 
-}  // namespace smalti::testing
+}  // namespace smalti::internal::codegen::tests

@@ -14,7 +14,7 @@
 #include "ops/support/error.h"
 #include "tests/codegen/cpu/host_run.h"
 
-namespace smalti::testing {
+namespace smalti::internal::codegen::tests {
 namespace {
 
 using enum ElementType;
@@ -242,4 +242,4 @@ TEST(Llvm, ItsErrorsAreExceptions) {
 }
 
 }  // namespace
-}  // namespace smalti::testing
+}  // namespace smalti::internal::codegen::tests

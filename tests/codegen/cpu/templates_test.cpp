@@ -11,7 +11,7 @@
 #include "tests/codegen/cpu/host_run.h"
 #include "tests/codegen/cpu/layers.h"
 
-namespace smalti::testing {
+namespace smalti::internal::codegen::tests {
 namespace {
 
 using enum ElementType;
@@ -352,4 +352,4 @@ TEST(MicroKernels, UseEachTargetsDotProducts) {
 }
 
 }  // namespace
-}  // namespace smalti::testing
+}  // namespace smalti::internal::codegen::tests

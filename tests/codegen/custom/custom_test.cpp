@@ -3,23 +3,24 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include "engine/api/namespaces.h"
 #include "engine/devices/cpu/cpu_device.h"
 #include "engine/devices/cuda/cuda_device.h"
 #include "engine/devices/opencl/opencl_device.h"
 #include "ops/graph/custom.h"
 #include "ops/reference/interpreter.h"
 #include "ops/support/error.h"
+#include "smalti/kernel.h"
 #include "tests/codegen/emulator/emulated_device.h"
 #include "tests/support/checked_run.h"
 #include "tests/support/models.h"
 
-// After the engine's headers, whose names it would hide.
-#include "smalti/kernel.h"
-
-namespace smalti::tests {
+namespace smalti {
 namespace {
 
 using namespace tile;
+using namespace internal::tests;
+namespace emulator = internal::emulator;
 using testing::HasSubstr;
 
 /// Rows of a table, and zeros for an index outside it.
@@ -358,4 +359,4 @@ TEST(CustomGaps, AreAssumedUnlessEveryElementIsProvedStored) {
 }
 
 }  // namespace
-}  // namespace smalti::tests
+}  // namespace smalti

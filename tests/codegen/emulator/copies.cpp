@@ -6,7 +6,7 @@
 
 #include "tests/codegen/emulator/machine.h"
 
-namespace smalti::emulator {
+namespace smalti::internal::emulator {
 namespace {
 
 using Coordinates = std::vector<int64_t>;
@@ -242,4 +242,4 @@ void land(const Copy& copy) {
   copy.barrier->complete(0, std::ssize(copy.data));
 }
 
-}  // namespace smalti::emulator
+}  // namespace smalti::internal::emulator

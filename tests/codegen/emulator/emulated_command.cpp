@@ -4,7 +4,7 @@
 #include "engine/devices/open_device.h"
 #include "tests/codegen/emulator/emulated_device.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 std::shared_ptr<const Device> openDevice(std::string_view name, int, bool tensorFloat32) {
   codegen::Target target = codegen::namedTarget(name);
@@ -12,4 +12,4 @@ std::shared_ptr<const Device> openDevice(std::string_view name, int, bool tensor
   return emulator::openEmulatedGpu(target);
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

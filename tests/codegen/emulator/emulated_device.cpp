@@ -9,7 +9,7 @@
 #include "ops/support/error.h"
 #include "tests/codegen/emulator/emulator.h"
 
-namespace smalti::emulator {
+namespace smalti::internal::emulator {
 namespace {
 
 template <class Element>
@@ -119,4 +119,4 @@ std::shared_ptr<const engine::Device> openEmulatedGpu(const codegen::Target& tar
   return std::make_shared<EmulatedGpu>(target);
 }
 
-}  // namespace smalti::emulator
+}  // namespace smalti::internal::emulator

@@ -4,7 +4,7 @@
 
 #include "tests/codegen/emulator/machine.h"
 
-namespace smalti::emulator {
+namespace smalti::internal::emulator {
 namespace {
 
 void verifyGeometry(const HostKernel& kernel, const Launch& launch) {
@@ -85,4 +85,4 @@ void EmulatedKernel::run(const Launch& launch) const {
   }
 }
 
-}  // namespace smalti::emulator
+}  // namespace smalti::internal::emulator

@@ -12,7 +12,7 @@
 #include <string>
 #include <vector>
 
-namespace smalti::emulator {
+namespace smalti::internal::emulator {
 
 /// The host memory behind a pointer parameter. A kernel may touch no other.
 struct GlobalBuffer {
@@ -70,4 +70,4 @@ class EmulatedKernel {
   std::shared_ptr<const HostKernel> code_;
 };
 
-}  // namespace smalti::emulator
+}  // namespace smalti::internal::emulator

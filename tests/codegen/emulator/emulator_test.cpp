@@ -8,7 +8,7 @@
 
 #include "ops/support/error.h"
 
-namespace smalti::emulator {
+namespace smalti::internal::emulator {
 namespace {
 
 constexpr int seeds = 8;
@@ -350,4 +350,4 @@ TEST(Emulator, MatrixInstructionsNeedTheirFences) {
 }
 
 }  // namespace
-}  // namespace smalti::emulator
+}  // namespace smalti::internal::emulator

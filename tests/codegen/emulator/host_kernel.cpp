@@ -16,7 +16,7 @@
 
 #include "ops/support/error.h"
 
-namespace smalti::emulator {
+namespace smalti::internal::emulator {
 
 using ops::internalError;
 
@@ -450,4 +450,4 @@ std::string HostKernel::describe(int position) const {
   return "an unknown line";
 }
 
-}  // namespace smalti::emulator
+}  // namespace smalti::internal::emulator

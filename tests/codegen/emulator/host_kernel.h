@@ -13,7 +13,7 @@
 
 #include "tests/codegen/emulator/ptx.h"
 
-namespace smalti::emulator {
+namespace smalti::internal::emulator {
 
 class Call;
 using Handler = void (*)(const Call&);
@@ -77,4 +77,4 @@ class HostKernel {
   void (*entry_)(const uint64_t*) = nullptr;
 };
 
-}  // namespace smalti::emulator
+}  // namespace smalti::internal::emulator

@@ -7,7 +7,7 @@
 
 #include "tests/codegen/emulator/machine.h"
 
-namespace smalti::emulator {
+namespace smalti::internal::emulator {
 namespace {
 
 float flushed(float value) {
@@ -219,4 +219,4 @@ uint64_t sharedWindow() {
   return runningThread().block->rank << rankShift | SharedMemory::firstAddress;
 }
 
-}  // namespace smalti::emulator
+}  // namespace smalti::internal::emulator

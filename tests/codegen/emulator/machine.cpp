@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace smalti::emulator {
+namespace smalti::internal::emulator {
 namespace {
 
 constexpr int registerFile = 65536;
@@ -167,4 +167,4 @@ bool meetWarp(const Call& call) {
   return last;
 }
 
-}  // namespace smalti::emulator
+}  // namespace smalti::internal::emulator

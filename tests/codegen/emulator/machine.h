@@ -13,7 +13,7 @@
 #include "tests/codegen/emulator/host_kernel.h"
 #include "tests/codegen/emulator/shared_memory.h"
 
-namespace smalti::emulator {
+namespace smalti::internal::emulator {
 
 using ops::internalError;
 
@@ -261,4 +261,4 @@ void verify(const TensorMapDescriptor& map);
 /// Writes a copy's bytes and tells its barrier.
 void land(const Copy& copy);
 
-}  // namespace smalti::emulator
+}  // namespace smalti::internal::emulator

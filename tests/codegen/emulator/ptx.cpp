@@ -6,7 +6,7 @@
 
 #include "ops/support/error.h"
 
-namespace smalti::emulator {
+namespace smalti::internal::emulator {
 namespace {
 
 class Parser {
@@ -105,4 +105,4 @@ class Parser {
 
 Instruction parseInstruction(std::string_view text) { return Parser(text).instruction(); }
 
-}  // namespace smalti::emulator
+}  // namespace smalti::internal::emulator

@@ -13,7 +13,7 @@
 #include <string_view>
 #include <vector>
 
-namespace smalti::emulator {
+namespace smalti::internal::emulator {
 
 struct Operand {
   /// A scalar is the sum of its registers and its literal. The sink `_` has neither.
@@ -37,4 +37,4 @@ struct Instruction {
 
 Instruction parseInstruction(std::string_view text);
 
-}  // namespace smalti::emulator
+}  // namespace smalti::internal::emulator

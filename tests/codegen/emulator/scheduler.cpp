@@ -9,7 +9,7 @@
 
 #include "tests/codegen/emulator/machine.h"
 
-namespace smalti::emulator {
+namespace smalti::internal::emulator {
 namespace {
 
 using boost::context::fiber;
@@ -196,4 +196,4 @@ void sleepOn(Signal& signal, Thread& thread, const std::function<std::string()>&
   schedulerOfRunning = &scheduler;
 }
 
-}  // namespace smalti::emulator
+}  // namespace smalti::internal::emulator

@@ -4,7 +4,7 @@
 
 #include "ops/support/error.h"
 
-namespace smalti::emulator {
+namespace smalti::internal::emulator {
 
 using ops::internalError;
 
@@ -60,4 +60,4 @@ void SharedMemory::reserveBarrier(uint32_t address) {
   access(address, 8, true, [&](Chunk& chunk) { chunk.barriers |= address % chunkBytes ? 2 : 1; });
 }
 
-}  // namespace smalti::emulator
+}  // namespace smalti::internal::emulator

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-namespace smalti::emulator {
+namespace smalti::internal::emulator {
 
 /// Every byte that has no defined value: a NaN in each float type.
 constexpr std::byte poison{0xff};
@@ -61,4 +61,4 @@ class SharedMemory {
   std::vector<Chunk> chunks_;
 };
 
-}  // namespace smalti::emulator
+}  // namespace smalti::internal::emulator

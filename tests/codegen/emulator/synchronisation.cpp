@@ -5,7 +5,7 @@
 
 #include "tests/codegen/emulator/machine.h"
 
-namespace smalti::emulator {
+namespace smalti::internal::emulator {
 namespace {
 
 void requireWholeWarp(const Call& call, const Operand& mask) {
@@ -201,4 +201,4 @@ constexpr Model models[] = {
 
 std::span<const Model> synchronisationModels() { return models; }
 
-}  // namespace smalti::emulator
+}  // namespace smalti::internal::emulator

@@ -8,7 +8,7 @@
 
 #include "tests/codegen/emulator/machine.h"
 
-namespace smalti::emulator {
+namespace smalti::internal::emulator {
 namespace {
 
 enum class Format { Signed, Unsigned, Half, Bfloat, TensorFloat, Float, Double };
@@ -204,4 +204,4 @@ constexpr Model models[] = {
 
 std::span<const Model> warpMatrixModels() { return models; }
 
-}  // namespace smalti::emulator
+}  // namespace smalti::internal::emulator

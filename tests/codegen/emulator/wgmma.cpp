@@ -14,7 +14,7 @@
 
 #include "tests/codegen/emulator/machine.h"
 
-namespace smalti::emulator {
+namespace smalti::internal::emulator {
 
 namespace {
 
@@ -391,4 +391,4 @@ float widen(uint16_t bits, bool bfloat) {
 
 std::span<const Model> matrixModels() { return models; }
 
-}  // namespace smalti::emulator
+}  // namespace smalti::internal::emulator

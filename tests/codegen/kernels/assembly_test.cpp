@@ -15,7 +15,7 @@
 #include "tests/codegen/kernels/sampling.h"
 #include "tests/support/models.h"
 
-namespace smalti::tests {
+namespace smalti::internal::tests {
 namespace {
 
 using namespace codegen;
@@ -186,4 +186,4 @@ TEST(Ptxas, TouchingAnAccumulatorInFlightIsCaught) {
 }
 
 }  // namespace
-}  // namespace smalti::tests
+}  // namespace smalti::internal::tests

@@ -6,7 +6,7 @@
 #include "tests/codegen/kernels/layer_text.h"
 #include "tests/support/models.h"
 
-namespace smalti::tests {
+namespace smalti::internal::tests {
 namespace {
 
 constexpr Text same = "pads = [1,1,1,1]";
@@ -217,7 +217,6 @@ std::string recurrent(Text node, int directions, int gates, int units) {
 
 /// The boxes kept, with zeros for the padding.
 ops::Graph suppression() {
-  using namespace ops;
   GraphBuilder builder;
   const Array boxes = builder.input("boxes", ElementType::Float32, {2, symbol("n"), 4});
   const Array scores = builder.input("scores", ElementType::Float32, {2, 2, symbol("n")});
@@ -353,4 +352,4 @@ const std::vector<Case>& largeCases() {
   return cases;
 }
 
-}  // namespace smalti::tests
+}  // namespace smalti::internal::tests

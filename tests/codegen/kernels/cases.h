@@ -6,7 +6,7 @@
 #include "ops/expr/index_algebra.h"
 #include "ops/graph/graph.h"
 
-namespace smalti::tests {
+namespace smalti::internal::tests {
 
 struct Case {
   std::string name;
@@ -35,4 +35,4 @@ const std::vector<Case>& smallCases();
 /// The main templates at the sizes of real networks; these are only compiled.
 const std::vector<Case>& largeCases();
 
-}  // namespace smalti::tests
+}  // namespace smalti::internal::tests

@@ -4,10 +4,8 @@
 
 #include "tests/support/models.h"
 
-namespace smalti::tests {
+namespace smalti::internal::tests {
 namespace {
-
-using namespace ops;
 
 /// 100,000 copies of `rest`, but for the first.
 Tensor filled(double first, double rest, ElementType type = ElementType::Float32) {
@@ -32,4 +30,4 @@ TEST(Difference, AllowsOnlySmallErrors) {
 }
 
 }  // namespace
-}  // namespace smalti::tests
+}  // namespace smalti::internal::tests

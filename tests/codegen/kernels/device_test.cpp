@@ -11,7 +11,7 @@
 #include "ops/support/error.h"
 #include "tests/support/models.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 using namespace tests;
@@ -93,4 +93,4 @@ TEST(GpuMemory, IsWeightsAndArenaAndIsReturned) {
 }
 
 }  // namespace
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

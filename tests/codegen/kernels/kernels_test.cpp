@@ -15,10 +15,9 @@
 #include "tests/support/checked_run.h"
 #include "tests/support/models.h"
 
-namespace smalti::tests {
+namespace smalti::internal::tests {
 namespace {
 
-using namespace ops;
 using DevicePointer = std::shared_ptr<const engine::Device>;
 
 struct Machine {
@@ -35,11 +34,11 @@ constexpr std::string_view fewCases[] = {
 
 DevicePointer cpu() { return engine::openCpu(3); }
 
-/// Few multiprocessors make persistent blocks take several tasks; many make kernels split theirs.
-Machine emulated(std::string name, const char* targetName, int multiprocessors,
-                 ElementType precision, size_t candidates) {
+/// Few SMs make persistent blocks take several tasks; many make kernels split theirs.
+Machine emulated(std::string name, const char* targetName, int smCount, ElementType precision,
+                 size_t candidates) {
   codegen::Target target = codegen::namedTarget(targetName);
-  target.processors = multiprocessors;
+  target.processors = smCount;
   target.tensorFloat32 = name.ends_with("tf32");
   return {std::move(name), [target] { return emulator::openEmulatedGpu(target); }, precision,
           candidates};
@@ -79,7 +78,7 @@ std::vector<Machine> machines() {
   }
   if (!engine::listCudaDevices().empty()) {
     for (const std::string target : {"sm_70", "sm_75", "sm_80"}) {
-      if (cuda()->target().matrixUnit != codegen::MatrixUnit::Warpgroup) break;
+      if (cuda()->target().mmaUnit != codegen::MmaUnit::Warpgroup) break;
       all.push_back({"cuda_" + target, [target] { return engine::openCuda(0, target); }, Float16,
                      everyCandidate});
     }
@@ -172,4 +171,4 @@ const bool registered = [] {
 }();
 
 }  // namespace
-}  // namespace smalti::tests
+}  // namespace smalti::internal::tests

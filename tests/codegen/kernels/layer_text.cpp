@@ -2,7 +2,7 @@
 
 #include <fmt/core.h>
 
-namespace smalti::tests {
+namespace smalti::internal::tests {
 
 std::string model(Text inputs, Text body, Text constants) {
   return fmt::format("({}) => (float[] y) {} {{ {} }}", inputs,
@@ -165,4 +165,4 @@ std::string normBetween(Text rows, int width, int columns, Text norm) {
                "int64[1] last = {-1}, float small = {1e-5}, float two = {2}");
 }
 
-}  // namespace smalti::tests
+}  // namespace smalti::internal::tests

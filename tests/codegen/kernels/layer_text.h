@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-namespace smalti::tests {
+namespace smalti::internal::tests {
 
 using Text = std::string_view;
 
@@ -50,4 +50,4 @@ std::string invertedResidual(Text images, Text pixels, int channels, int filter,
 /// A norm between two products, whose result is also the residual of a third.
 std::string normBetween(Text rows, int width, int columns, Text norm);
 
-}  // namespace smalti::tests
+}  // namespace smalti::internal::tests

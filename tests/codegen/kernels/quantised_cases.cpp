@@ -5,7 +5,7 @@
 
 #include "tests/codegen/kernels/cases.h"
 
-namespace smalti::tests {
+namespace smalti::internal::tests {
 namespace {
 
 using Text = std::string_view;
@@ -90,4 +90,4 @@ std::vector<Case> quantisedCases() {
   };
 }
 
-}  // namespace smalti::tests
+}  // namespace smalti::internal::tests

@@ -1,5 +1,5 @@
 // Layers of random sizes, as large as a real network's, each with a random choice of schedules and
-// a random number of threads or multiprocessors. The fixed cases leave most ways of cutting work
+// a random number of threads or SMs. The fixed cases leave most ways of cutting work
 // into tasks untried.
 
 #include <fmt/core.h>
@@ -16,7 +16,7 @@
 #include "tests/support/checked_run.h"
 #include "tests/support/models.h"
 
-namespace smalti::tests {
+namespace smalti::internal::tests {
 namespace {
 
 using ops::ElementType;
@@ -119,7 +119,7 @@ TEST(RandomLayers, OnTheCpu) {
 TEST(RandomLayers, OnCuda) {
   if (engine::listCudaDevices().empty()) GTEST_SKIP() << "no NVIDIA GPU";
   const auto plain = engine::openCuda(0), rounding = engine::openCuda(0, {}, true);
-  const bool isHopper = plain->target().matrixUnit == codegen::MatrixUnit::Warpgroup;
+  const bool isHopper = plain->target().mmaUnit == codegen::MmaUnit::Warpgroup;
   const auto earlier = isHopper ? engine::openCuda(0, "sm_80") : plain;
   checkLayers(24, [&](Dice& dice) {
     const auto [device, precision] = dice.pick<Machine>({{earlier, ElementType::Float16},
@@ -133,4 +133,4 @@ TEST(RandomLayers, OnCuda) {
 }
 
 }  // namespace
-}  // namespace smalti::tests
+}  // namespace smalti::internal::tests

@@ -11,10 +11,8 @@
 #include "tests/support/forwarding_device.h"
 #include "tests/support/models.h"
 
-namespace smalti::tests {
+namespace smalti::internal::tests {
 namespace {
-
-using namespace ops;
 
 struct Sabotage {
   std::string testCase;
@@ -77,4 +75,4 @@ TEST(Sabotage, IsNoticed) {
 }
 
 }  // namespace
-}  // namespace smalti::tests
+}  // namespace smalti::internal::tests

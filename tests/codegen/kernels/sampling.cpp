@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <string>
 
-namespace smalti::tests {
+namespace smalti::internal::tests {
 
 std::vector<size_t> furtherCandidates(std::string_view name, size_t count, size_t sample) {
   if (const char* setting = std::getenv("SMALTI_TEST_CANDIDATES")) {
@@ -21,4 +21,4 @@ std::vector<size_t> furtherCandidates(std::string_view name, size_t count, size_
   return chosen;
 }
 
-}  // namespace smalti::tests
+}  // namespace smalti::internal::tests

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-namespace smalti::tests {
+namespace smalti::internal::tests {
 
 constexpr size_t everyCandidate = std::numeric_limits<size_t>::max();
 
@@ -15,4 +15,4 @@ constexpr size_t everyCandidate = std::numeric_limits<size_t>::max();
 /// SMALTI_TEST_CANDIDATES overrides `sample`, with a number or "all".
 std::vector<size_t> furtherCandidates(std::string_view name, size_t count, size_t sample);
 
-}  // namespace smalti::tests
+}  // namespace smalti::internal::tests

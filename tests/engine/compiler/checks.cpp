@@ -14,7 +14,7 @@
 #include "ops/reference/interpreter.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 using codegen::Kernel;
@@ -201,4 +201,4 @@ void expectSameResultsOnCpu(const Graph& graph, const SymbolValues& symbols, dou
   expectClose(runGraph(graph, cpu, inputs), interpret(graph, inputs), tolerance);
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -6,7 +6,7 @@
 #include "engine/compiler/fusion/lower_graph.h"
 #include "ops/expr/index_algebra.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// Elements that differ from each other: floats in (-1, 1), and integers that are 0 or 1.
 Tensor randomTensor(ElementType type, const std::vector<int64_t>& shape, unsigned seed);
@@ -25,4 +25,4 @@ void expectSameResults(const Graph& graph, const FusedModel& model, const Symbol
 /// The same comparison for the code that the engine generates for this machine's CPU.
 void expectSameResultsOnCpu(const Graph& graph, const SymbolValues& symbols, double tolerance);
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -15,10 +15,9 @@
 #include "tests/codegen/emulator/emulated_device.h"
 #include "tests/support/models.h"
 
-namespace smalti::tests {
+namespace smalti::internal::tests {
 namespace {
 
-using namespace ops;
 using enum ElementType;
 using Names = std::set<std::string>;
 
@@ -40,7 +39,7 @@ double errorOf(const Graph& graph, const std::vector<Tensor>& inputs,
   return engine::relativeError(outputs[0], interpret(graph, inputs)[0]);
 }
 
-int64_t narrowProducts(const Graph& graph, const engine::WideNodes& wide) {
+int64_t narrowGemms(const Graph& graph, const engine::WideNodes& wide) {
   return std::ranges::count(engine::lowerGraph(graph, hopper(), Float16, wide).kernels, Float16,
                             &codegen::Kernel::operandType);
 }
@@ -55,7 +54,7 @@ TEST(Overflow, AHugeResultStaysWideAndItsProductStaysFast) {
   const std::vector<Tensor> inputs = inputsFor(graph);
   const engine::WideNodes wide = overflowsOf(graph, inputs);
   EXPECT_TRUE(wide.results.contains(R"(Mul "loud")"));
-  EXPECT_EQ(narrowProducts(graph, wide), 2);
+  EXPECT_EQ(narrowGemms(graph, wide), 2);
   EXPECT_THAT([&] { errorOf(graph, inputs, {}); },
               testing::ThrowsMessage<Error>(testing::HasSubstr(R"(Mul "loud")")));
   EXPECT_LT(errorOf(graph, inputs, wide), toleranceOf(Float16));
@@ -108,4 +107,4 @@ TEST(Overflow, FlanT5) {
 }
 
 }  // namespace
-}  // namespace smalti::tests
+}  // namespace smalti::internal::tests

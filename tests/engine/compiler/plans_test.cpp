@@ -10,7 +10,7 @@
 #include "importers/onnx/onnx_import.h"
 #include "tests/engine/compiler/checks.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 using codegen::Kernel;
@@ -360,4 +360,4 @@ TEST(WideOperators, BecomeKernelsOfFewOperands) {
 }
 
 }  // namespace
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

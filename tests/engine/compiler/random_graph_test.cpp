@@ -9,7 +9,7 @@
 #include "engine/compiler/passes/analysis/queries.h"
 #include "tests/engine/compiler/checks.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 constexpr ElementType real = ElementType::Float32;
@@ -258,4 +258,4 @@ TEST(DeepGraphs, AreCutIntoKernelsOfBoundedSize) {
 }
 
 }  // namespace
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -13,11 +13,10 @@
 #include "ops/reference/interpreter.h"
 #include "ops/support/error.h"
 
-namespace smalti::tests {
+namespace smalti::internal::tests {
 namespace {
 
 using namespace importers;
-using namespace ops;
 using Integers = std::vector<int64_t>;
 
 /// Bounds on a tensor's finite elements: each is a multiple of `grain`, up to `size`.
@@ -485,4 +484,4 @@ RandomModel randomModel(unsigned seed, const RandomLimits& limits) {
   return Generator(seed, limits).run();
 }
 
-}  // namespace smalti::tests
+}  // namespace smalti::internal::tests

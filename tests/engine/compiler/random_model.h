@@ -5,7 +5,7 @@
 
 #include "ops/graph/graph.h"
 
-namespace smalti::tests {
+namespace smalti::internal::tests {
 
 /// A model of ONNX operators with random attributes, and inputs for it.
 struct RandomModel {
@@ -25,4 +25,4 @@ struct RandomLimits {
 /// the inputs.
 RandomModel randomModel(unsigned seed, const RandomLimits& limits = {});
 
-}  // namespace smalti::tests
+}  // namespace smalti::internal::tests

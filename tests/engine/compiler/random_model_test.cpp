@@ -13,7 +13,7 @@
 #include "tests/codegen/emulator/emulated_device.h"
 #include "tests/support/checked_run.h"
 
-namespace smalti::tests {
+namespace smalti::internal::tests {
 namespace {
 
 void checkModels(const std::shared_ptr<const engine::Device>& device, ops::ElementType precision,
@@ -63,4 +63,4 @@ TEST(RandomModels, OnEmulatedTensorCores) {
 }
 
 }  // namespace
-}  // namespace smalti::tests
+}  // namespace smalti::internal::tests

@@ -11,10 +11,9 @@
 #include "tests/support/checked_run.h"
 #include "tests/support/models.h"
 
-namespace smalti::tests {
+namespace smalti::internal::tests {
 namespace {
 
-using namespace ops;
 using testing::HasSubstr;
 using testing::MatchesRegex;
 
@@ -36,7 +35,7 @@ std::string check(const Graph& graph, const Machine& machine, const SymbolValues
 
 bool isGpu(const Machine& machine) { return machine.device->target().isGpu(); }
 
-TEST(FewRows, ANormAndAGatedPairAreOneKernel) {
+TEST(Gemv, ANormAndAGatedPairAreOneKernel) {
   const Graph graph = modelOf(R"(
       (float[3,1,1100] x, float[1100] Scale, float[1100] Shift, float[1100,122] Gate,
        float[1100,122] Up, float[122] Bias) => (float[] y) {
@@ -47,28 +46,28 @@ TEST(FewRows, ANormAndAGatedPairAreOneKernel) {
       })");
   for (Machine machine : machines()) {
     if (!isGpu(machine)) continue;
-    EXPECT_THAT(check(graph, machine), MatchesRegex("few_rows[^ ]*"));
+    EXPECT_THAT(check(graph, machine), MatchesRegex("gemv[^ ]*"));
     if (machine.precision == ElementType::Float32) continue;
     machine.precision = ElementType::BFloat16;
     check(graph, machine);
   }
 }
 
-TEST(FewRows, RowsTooLongToStageAreReadInPlace) {
+TEST(Gemv, RowsTooLongToStageAreReadInPlace) {
   const Graph graph = modelOf(R"(
       (float[4,9001] x, float[9001,17] W, float[4,17] skip) => (float[] y) {
         p = MatMul(x, W)  y = Add(p, skip)
       })");
   for (const Machine& machine : machines()) {
     if (!isGpu(machine)) continue;
-    EXPECT_THAT(check(graph, machine), MatchesRegex("few_rows[^ ]*"));
+    EXPECT_THAT(check(graph, machine), MatchesRegex("gemv[^ ]*"));
   }
 }
 
 void checkStaysPacked(const Graph& graph, int bits, bool few = true) {
   for (const Machine& machine : machines()) {
     const std::string expected = !isGpu(machine) ? fmt::format("contract_{}bit", bits)
-                                 : few           ? "few_rows"
+                                 : few           ? "gemv"
                                                  : "pointwise";
     EXPECT_THAT(check(graph, machine, {{"n", 11}}), HasSubstr(expected)) << machine.name;
   }
@@ -124,7 +123,7 @@ TEST(PackedWeights, BlockedDequantizeLinear) {
   }
 }
 
-TEST(SingleQuery, DividesLongKeysAndKeepsMaskedRows) {
+TEST(DecodeAttention, DividesLongKeysAndKeepsMaskedRows) {
   // One row's mask is the lowest float everywhere, which leaves its weights even.
   const Graph graph = modelOf(R"(
       (float[2,1,1,80] q, float[2,1,n,80] k, float[2,1,n,24] v, bool[2,1,1,n] keep) => (float[] y)
@@ -135,9 +134,9 @@ TEST(SingleQuery, DividesLongKeysAndKeepsMaskedRows) {
       })");
   for (const Machine& machine : machines()) {
     for (const int64_t keys : {1, 333})
-      EXPECT_THAT(check(graph, machine, {{"n", keys}}), HasSubstr("single_query"));
+      EXPECT_THAT(check(graph, machine, {{"n", keys}}), HasSubstr("decode_attention"));
   }
 }
 
 }  // namespace
-}  // namespace smalti::tests
+}  // namespace smalti::internal::tests

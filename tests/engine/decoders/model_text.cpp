@@ -11,9 +11,7 @@
 #include "ops/support/error.h"
 #include "tests/codegen/emulator/emulated_device.h"
 
-namespace smalti::tests {
-
-using namespace ops;
+namespace smalti::internal::tests {
 
 uint64_t ModelText::next() {
   seed_ = seed_ * 6364136223846793005U + 1442695040888963407U;
@@ -82,10 +80,10 @@ importers::OnnxModel ModelText::finish(std::string_view ports) const {
 
 const std::vector<Machine>& machines() {
   static const std::vector<Machine> all = [] {
-    const auto emulated = [](int capability, int multiprocessors) {
-      return emulator::openEmulatedGpu(codegen::nvidiaTarget(capability, multiprocessors));
+    const auto emulated = [](int capability, int smCount) {
+      return emulator::openEmulatedGpu(codegen::nvidiaTarget(capability, smCount));
     };
-    // Many multiprocessors make attention divide its keys.
+    // Many SMs make attention divide its keys.
     std::vector<Machine> found{{"cpu", engine::openCpu(3), ElementType::Float32},
                                {"sm90a_fp16", emulated(90, 12), ElementType::Float16},
                                {"sm80_fp32", emulated(80, 2), ElementType::Float32}};
@@ -98,4 +96,4 @@ const std::vector<Machine>& machines() {
   return all;
 }
 
-}  // namespace smalti::tests
+}  // namespace smalti::internal::tests

@@ -7,7 +7,7 @@
 #include "engine/devices/common/device.h"
 #include "importers/onnx/onnx_import.h"
 
-namespace smalti::tests {
+namespace smalti::internal::tests {
 
 /// A model in ONNX's text syntax whose weights are real initializers, too large to spell out.
 class ModelText {
@@ -49,4 +49,4 @@ struct Machine {
 /// The CPU, emulated GPUs, and the first NVIDIA GPU if there is one.
 const std::vector<Machine>& machines();
 
-}  // namespace smalti::tests
+}  // namespace smalti::internal::tests

@@ -11,11 +11,10 @@
 #include "tests/support/forwarding_device.h"
 #include "tests/support/models.h"
 
-namespace smalti::tests {
+namespace smalti::internal::tests {
 namespace {
 
 using namespace engine;
-using namespace ops;
 
 enum class Spelling : uint8_t { Optimum, GroupQueryAttention, OnnxAttention };
 
@@ -274,4 +273,4 @@ TEST(Steps, OfGroupQueryAttentionNoticePadding) {
 }
 
 }  // namespace
-}  // namespace smalti::tests
+}  // namespace smalti::internal::tests

@@ -14,9 +14,7 @@
 #include "tests/support/checked_run.h"
 #include "tests/support/models.h"
 
-namespace smalti::tests {
-
-using namespace ops;
+namespace smalti::internal::tests {
 
 struct Machine {
   std::string name;
@@ -85,4 +83,4 @@ class OnMachine : public testing::TestWithParam<Machine> {
   }
 };
 
-}  // namespace smalti::tests
+}  // namespace smalti::internal::tests

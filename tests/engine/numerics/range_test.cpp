@@ -7,7 +7,7 @@
 #include "ops/support/error.h"
 #include "tests/engine/numerics/machines.h"
 
-namespace smalti::tests {
+namespace smalti::internal::tests {
 namespace {
 
 using enum ElementType;
@@ -43,7 +43,7 @@ TEST_P(Range, TinyActivationsKeepTheirBitsBesidePackedWeights) {
       w = DequantizeLinear<axis = 0, block_size = 32>(codes, scales) v = Mul(x, tiny) y = MatMul(v, w) })",
                               21);
   EXPECT_THAT(expectAsInterpreted(graph, inputsFor(graph)),
-              AnyOf(HasSubstr("4bit"), HasSubstr("few_rows")));
+              AnyOf(HasSubstr("4bit"), HasSubstr("gemv")));
 }
 
 TEST_P(Range, AHugeInputWithAWeightOfZeroLeavesTheSumAlone) {
@@ -156,7 +156,7 @@ TEST_P(Range, AttentionZeroesOnlyWhatTheModelDoes) {
       }
       inputs[0].set(3 * queries * 16, NAN);
       EXPECT_THAT(expectAsInterpreted(graph, inputs),
-                  AnyOf(HasSubstr("attention"), HasSubstr("single_query")));
+                  AnyOf(HasSubstr("attention"), HasSubstr("decode_attention")));
     }
   }
 }
@@ -230,7 +230,7 @@ TEST_P(HalfPrecision, ASkippedWeightStillMeetsANan) {
       top, at = TopK<axis = 1>(W, two) second = ReduceMin(top, one) keep = GreaterOrEqual(W, second)
       kept = Where(keep, W, zero) w = Reshape(kept, shape) y = MatMul(x, w) })");
   const auto device = withProcessors(GetParam().open(), 3);
-  if (device->target().matrixUnit != codegen::MatrixUnit::Warpgroup)
+  if (device->target().mmaUnit != codegen::MmaUnit::Warpgroup)
     GTEST_SKIP() << "It has no sparse instruction";
   std::vector<Tensor> inputs = inputsFor(graph);
   inputs[0].set(5, NAN);
@@ -323,4 +323,4 @@ TEST_P(HalfPrecision, Float8SumsLoseNoBitsWithDepth) {
 }
 
 }  // namespace
-}  // namespace smalti::tests
+}  // namespace smalti::internal::tests

@@ -10,7 +10,7 @@
 #include "ops/support/error.h"
 #include "tests/engine/numerics/machines.h"
 
-namespace smalti::tests {
+namespace smalti::internal::tests {
 namespace {
 
 using enum ElementType;
@@ -202,4 +202,4 @@ TEST(InexactDivision, IsRefinedToWholeQuotientsAndRoots) {
 }
 
 }  // namespace
-}  // namespace smalti::tests
+}  // namespace smalti::internal::tests

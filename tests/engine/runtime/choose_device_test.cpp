@@ -10,7 +10,7 @@
 #include "ops/support/error.h"
 #include "tests/support/forwarding_device.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 /// As much of an H100 as the choice looks at.
@@ -134,4 +134,4 @@ TEST(ChooseDevice, KeepsASmallModelThatTheHostSteersOnTheCpu) {
 }
 
 }  // namespace
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

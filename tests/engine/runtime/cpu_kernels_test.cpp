@@ -11,7 +11,7 @@
 #include "tests/support/checked_run.h"
 #include "tests/support/models.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 using namespace tests;
@@ -161,4 +161,4 @@ TEST(BFloatOnCpu, RoundsTheOperandsOfWeightedProductsOrIsRefused) {
 }
 
 }  // namespace
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -13,7 +13,7 @@
 #include "ops/support/error.h"
 #include "tests/support/models.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 using namespace tests;
@@ -243,4 +243,4 @@ TEST(FindMismatch, LetsAQuantisedByteMoveOneStep) {
 }
 
 }  // namespace
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -12,7 +12,7 @@
 #include "ops/support/error.h"
 #include "tests/support/child_process.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 using namespace tests;
@@ -21,31 +21,31 @@ using ops::ForkDelay;
 using ops::ForkSafeMutex;
 
 /// Returns only if two threads take part.
-void meetOn(Crews& crews) {
+void meetOn(SharedPools& pools) {
   std::latch both(2);
   const ThreadPool::Body meet = [](const void* latch, int, int64_t, int64_t) {
     static_cast<std::latch*>(const_cast<void*>(latch))->arrive_and_wait();
   };
-  Crews::Turn(crews, 2).crew().pool.run(2, meet, &both);
+  SharedPools::Turn(pools, 2).shared().pool.run(2, meet, &both);
 }
 
 TEST(Fork, AChildHasThreadsOfItsOwnEvenIfItsParentsAreAllTaken) {
-  std::optional<Crews> crews(std::in_place, allowedProcessors(), 2);
-  meetOn(*crews);
+  std::optional<SharedPools> pools(std::in_place, allowedProcessors(), 2);
+  meetOn(*pools);
   const auto meetAndLeave = [&] {
-    meetOn(*crews);
-    crews.reset();
+    meetOn(*pools);
+    pools.reset();
   };
   inForkedChild(meetAndLeave);
-  inForkedChild([&] { crews.reset(); });
+  inForkedChild([&] { pools.reset(); });
   {
-    const Crews::Turn taken(*crews, 2);
+    const SharedPools::Turn taken(*pools, 2);
     inForkedChild([&] {
-      meetOn(*crews);
+      meetOn(*pools);
       inForkedChild(meetAndLeave);
     });
   }
-  meetOn(*crews);
+  meetOn(*pools);
 }
 
 TEST(Fork, WaitsForAMutexAndForTheHelpersOfItsHolder) {
@@ -85,4 +85,4 @@ TEST(Fork, AChildThatCouldNotWaitRefusesOnlyWhatWasLeftLocked) {
 }
 
 }  // namespace
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

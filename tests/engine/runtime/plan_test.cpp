@@ -10,7 +10,7 @@
 #include "engine/runtime/plan/place_slots.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 /// Step i writes slot i, of `bytes[i]` or else 256, and reads `reads[i]`.
@@ -142,4 +142,4 @@ TEST(Plan, RandomPlansAreTightAndSurviveAnyInterleaving) {
 }
 
 }  // namespace
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

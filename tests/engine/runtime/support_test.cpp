@@ -10,7 +10,7 @@
 #include "engine/support/parallel.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 TEST(ThreadPool, RunsEveryTaskOnceWhetherWorkersAreAwakeOrNot) {
@@ -129,4 +129,4 @@ TEST(Buckets, CoverEverySizeWithFewRungs) {
 }
 
 }  // namespace
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -13,7 +13,7 @@
 #include "engine/tools/run_graph.h"
 #include "tests/support/models.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 namespace fs = std::filesystem;
@@ -53,35 +53,35 @@ TEST(Quota, MayBeAbsent) {
             std::nullopt);
 }
 
-TEST(Crews, WorkSideBySideWhileThereAreCores) {
-  Crews crews(allowedProcessors(), 4);
-  Crews::Turn first(crews, 2), second(crews, 2);
-  EXPECT_NE(&first.crew(), &second.crew());
+TEST(SharedPools, WorkSideBySideWhileThereAreCores) {
+  SharedPools pools(allowedProcessors(), 4);
+  SharedPools::Turn first(pools, 2), second(pools, 2);
+  EXPECT_NE(&first.shared(), &second.shared());
 }
 
-TEST(Crews, LetAStoppedRunLeaveTheLine) {
-  Crews crews(allowedProcessors(), 2);
+TEST(SharedPools, LetAStoppedRunLeaveTheLine) {
+  SharedPools pools(allowedProcessors(), 2);
   {
-    const Crews::Turn first(crews, 2);
+    const SharedPools::Turn first(pools, 2);
     const std::stop_token never;
     const std::function<bool()> always = [] { return true; };
     const StopCheck check(never, StopCheck::Time::max(), always);
-    EXPECT_THROW(Crews::Turn(crews, 2), Stopped);
+    EXPECT_THROW(SharedPools::Turn(pools, 2), Stopped);
   }
-  EXPECT_EQ(Crews::Turn(crews, 2).crew().threads, 2);
+  EXPECT_EQ(SharedPools::Turn(pools, 2).shared().threads, 2);
 }
 
-TEST(Crews, NeverOutnumberTheCoresButForOneThatIsLargerThanAll) {
+TEST(SharedPools, NeverOutnumberTheCoresButForOneThatIsLargerThanAll) {
   constexpr int cores = 5;
-  Crews crews(allowedProcessors(), cores);
+  SharedPools pools(allowedProcessors(), cores);
   std::atomic<int> busy = 0;
   std::vector<std::jthread> sessions;
   for (const int threads : {2, 2, 3, 4, 7}) {
     sessions.emplace_back([&, threads] {
       for (int run = 0; run < 20; ++run) {
-        Crews::Turn turn(crews, threads);
+        SharedPools::Turn turn(pools, threads);
         EXPECT_LE(busy += threads, std::max(cores, threads));
-        EXPECT_EQ(turn.crew().threads, threads);
+        EXPECT_EQ(turn.shared().threads, threads);
         std::this_thread::yield();
         busy -= threads;
       }
@@ -89,17 +89,17 @@ TEST(Crews, NeverOutnumberTheCoresButForOneThatIsLargerThanAll) {
   }
 }
 
-TEST(Crews, AreSharedByThreadsOfOneAffinityAndStayWithinIt) {
-  const std::shared_ptr<Crews> ours = Crews::ofThisThread();
-  EXPECT_EQ(ours, Crews::ofThisThread());
+TEST(SharedPools, AreSharedByThreadsOfOneAffinityAndStayWithinIt) {
+  const std::shared_ptr<SharedPools> ours = SharedPools::ofThisThread();
+  EXPECT_EQ(ours, SharedPools::ofThisThread());
 
   const Processors last{allowedProcessors().back()};
-  std::shared_ptr<Crews> theirs;
+  std::shared_ptr<SharedPools> theirs;
   std::latch confined(1);
   std::thread loader([&] {
     confined.wait();
     EXPECT_EQ(availableCores(), 1);
-    theirs = Crews::ofThisThread();
+    theirs = SharedPools::ofThisThread();
   });
   confine(loader, last);
   confined.count_down();
@@ -115,7 +115,7 @@ TEST(Crews, AreSharedByThreadsOfOneAffinityAndStayWithinIt) {
     if (thread > 0) shared.workers = allowedProcessors();
     shared.both.arrive_and_wait();
   };
-  Crews::Turn(*theirs, 2).crew().pool.run(2, meet, &meeting);
+  SharedPools::Turn(*theirs, 2).shared().pool.run(2, meet, &meeting);
   EXPECT_EQ(meeting.workers, last);
 }
 
@@ -168,4 +168,4 @@ TEST(CpuDevice, NeitherUsesNorChangesTheCallersFloatingPointMode) {
 }
 
 }  // namespace
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -21,7 +21,7 @@ class Enqueue : public testing::Test {
  protected:
   void SetUp() override {
     setenv("SMALTI_CACHE_DIR", "/dev/null", 1);
-    tests::fakeRuntime() = {};
+    internal::tests::fakeRuntime() = {};
     ASSERT_EQ(hipStreamCreateWithFlags(&stream_, nonBlocking), 0);
   }
   void TearDown() override { hipStreamDestroy(stream_); }
@@ -57,7 +57,7 @@ TEST_F(Enqueue, BadDataThatIsFoundLateSpoilsWhatFollowed) {
   Session session(model);
   const std::vector<Tensor> index{model.allocate(ElementType::Int64, {1})};
   int runs = 0;
-  tests::fakeRuntime().body = [&](const tests::LaunchedKernel& kernel) {
+  internal::tests::fakeRuntime().body = [&](const internal::tests::LaunchedKernel& kernel) {
     if (++runs == 1) *reinterpret_cast<int32_t*>(kernel.words.back()) = 1;  // Its fault word
   };
   session.enqueue(index, {}, stream_);

@@ -8,7 +8,7 @@
 #include "ops/expr/expr_walk.h"
 #include "ops/support/error.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 #define EXPECT_SAME(left, right) EXPECT_EQ(toString(Expr(left)), toString(Expr(right)))
@@ -112,4 +112,4 @@ TEST(Expr, GuardMasksLoadsAndDivisions) {
 }
 
 }  // namespace
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

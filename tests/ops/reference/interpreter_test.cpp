@@ -8,7 +8,7 @@
 #include "ops/support/error.h"
 #include "ops/types/float16.h"
 
-namespace smalti::ops {
+namespace smalti::internal::inline ops {
 namespace {
 
 using enum ElementType;
@@ -196,4 +196,4 @@ TEST(Graph, InlinesALoadUnderItsMask) {
 }
 
 }  // namespace
-}  // namespace smalti::ops
+}  // namespace smalti::internal::inline ops

@@ -13,7 +13,7 @@
 #include "ops/expr/expr_walk.h"
 #include "ops/support/error.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace cpu {
 namespace {
 
@@ -40,7 +40,7 @@ class BlockedAttention {
         scorePitch_(pitchFor(problem.target, type_, keyBlock_)),
         totalPitch_(roundUp(size(features_), tile_.columns)),
         keysAdjacent_(runsAlong(problem, attention_.keys, {attention_.key}, {attention_.depth})),
-        // A copy pays only if it is read several times, which in a decoder's step it is not.
+        // A copy pays only if it is read several times, which in a decode step it is not.
         stagesKeys_(size(queries_) > 1 || keysAdjacent_),
         stagesValues_(size(queries_) > tile_.rows),
         b_(problem.kernel, fmt::format("attention_{}x{}", tile_.rows, tile_.columns)) {}
@@ -306,4 +306,4 @@ Candidates cpuAttentionCandidates(const Kernel& kernel, const Target& target,
   return {[=] { return cpu::BlockedAttention(problem).write(); }};
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

@@ -5,14 +5,14 @@
 
 #include <cmath>
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 constexpr int64_t blockKeys = 32;
 
-Program singleQuery(const Problem& problem) {
-  Builder b(problem.kernel, "single_query");
-  const SingleQueryTask task(b, problem.kernel, 1);
+Program decodeAttention(const Problem& problem) {
+  Builder b(problem.kernel, "decode_attention");
+  const DecodeAttentionTask task(b, problem.kernel, 1);
   const Attention& anchor = task.anchor;
   const ElementType type = problem.kernel.result.type();
   const int64_t depth = sizeOf({anchor.depth}, {}), features = sizeOf({anchor.feature}, {});
@@ -79,8 +79,8 @@ Program singleQuery(const Problem& problem) {
 
 }  // namespace
 
-Candidates cpuSingleQueryCandidates(const Problem& problem) {
-  return {[=] { return singleQuery(problem); }};
+Candidates cpuDecodeAttentionCandidates(const Problem& problem) {
+  return {[=] { return decodeAttention(problem); }};
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

@@ -7,7 +7,7 @@
 #include "codegen/templates/common/traversal.h"
 #include "ops/expr/expr_walk.h"
 
-namespace smalti::codegen::cpu {
+namespace smalti::internal::codegen::cpu {
 namespace {
 
 constexpr int64_t unrolledSteps = 4;
@@ -231,4 +231,4 @@ void storeThroughScratch(Builder& b, const Kernel& kernel, const Point& point, c
   });
 }
 
-}  // namespace smalti::codegen::cpu
+}  // namespace smalti::internal::codegen::cpu

@@ -5,7 +5,7 @@
 #include "codegen/templates/common/access.h"
 #include "codegen/templates/cpu/common/schedule.h"
 
-namespace smalti::codegen::cpu {
+namespace smalti::internal::codegen::cpu {
 
 /// An operand as a function of one position, or of two.
 using Line = std::function<Expr(const Expr&)>;
@@ -116,4 +116,4 @@ void storeTile(Builder& b, const Kernel& kernel, const Point& point, const Expr&
 void storeThroughScratch(Builder& b, const Kernel& kernel, const Point& point, const Expr& sums,
                          const Expr& addend);
 
-}  // namespace smalti::codegen::cpu
+}  // namespace smalti::internal::codegen::cpu

@@ -5,7 +5,7 @@
 
 #include "codegen/templates/common/access.h"
 
-namespace smalti::codegen::cpu {
+namespace smalti::internal::codegen::cpu {
 namespace {
 
 /// Stands for a symbolic size where a choice must hold for all sizes; every tile divides it.
@@ -138,4 +138,4 @@ Share Share::part(int64_t size, const Expr& number) const {
   return {first + number * size, maximum(minimum(size, count - number * size), 0)};
 }
 
-}  // namespace smalti::codegen::cpu
+}  // namespace smalti::internal::codegen::cpu

@@ -4,7 +4,7 @@
 
 #include "codegen/templates/common/templates.h"
 
-namespace smalti::codegen::cpu {
+namespace smalti::internal::codegen::cpu {
 
 constexpr int64_t cacheLineBytes = 64;
 constexpr int64_t mostTileRows = 14;
@@ -79,4 +79,4 @@ struct Share {
   Expr count;
 };
 
-}  // namespace smalti::codegen::cpu
+}  // namespace smalti::internal::codegen::cpu

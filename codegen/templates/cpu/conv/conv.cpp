@@ -7,10 +7,10 @@
 #include "codegen/templates/cpu/templates.h"
 #include "ops/expr/expr_walk.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
-/// A convolution of one group as a matrix product, whose left operand is zero except where
+/// A convolution of one group as a GEMM, whose left operand is zero except where
 /// `inside`.
 struct Unfolded {
   Contract contract;
@@ -81,10 +81,10 @@ Candidates cpuConvCandidates(const Kernel& kernel, const Target& target,
   if (conv.groups == 1) {
     const Unfolded unfolded = unfold(conv);
     const auto& [contract, inside] = unfolded;
-    Candidates narrow = cpu::narrowProduct(problem, contract, inside);
+    Candidates narrow = cpu::narrowGemm(problem, contract, inside);
     if (!narrow.empty()) {
       if (squares.empty() || isFloat(kernel.result.type())) return narrow;
-      byCost.emplace(cpu::narrowProductCycles(model, contract), narrow.front());
+      byCost.emplace(cpu::narrowGemmCycles(model, contract), narrow.front());
     } else if (contract.depth.size() == 1 && isTrue(inside)) {
       return {[=] { return cpu::matmul(problem, unfolded.contract); }};
     }
@@ -101,4 +101,4 @@ Candidates cpuConvCandidates(const Kernel& kernel, const Target& target,
   return found;
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

@@ -6,9 +6,9 @@
 
 #include "codegen/templates/common/templates.h"
 
-namespace smalti::codegen::cpu {
+namespace smalti::internal::codegen::cpu {
 
-/// Any convolution, as a product of pixels by features.
+/// Any convolution, as a matmul of pixels by features.
 Program directConv(const Problem& problem);
 double directConvCycles(const Problem& problem);
 
@@ -24,4 +24,4 @@ std::vector<int> winogradSquares(const Problem& problem);
 Program winogradConv(const Problem& problem, int outputs);
 double winogradConvCycles(const Problem& problem, int outputs);
 
-}  // namespace smalti::codegen::cpu
+}  // namespace smalti::internal::codegen::cpu

@@ -12,7 +12,7 @@
 #include "codegen/templates/cpu/conv/patch.h"
 #include "ops/expr/expr_walk.h"
 
-namespace smalti::codegen::cpu {
+namespace smalti::internal::codegen::cpu {
 namespace {
 
 /// Of each pixel in a Patch: enough to use whole cache lines, and few enough to keep it small.
@@ -310,4 +310,4 @@ bool gainsByNeighbours(const Kernel& kernel, const Target& target) {
   return repeatedLines * 8 <= down.input.extent().integer().value_or(typicalLines);
 }
 
-}  // namespace smalti::codegen::cpu
+}  // namespace smalti::internal::codegen::cpu

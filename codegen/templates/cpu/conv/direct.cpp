@@ -1,4 +1,4 @@
-// A convolution as a matrix product that is never written out. A tile's rows are successive output
+// A convolution as a GEMM that is never written out. A tile's rows are successive output
 // pixels, running on across lines; each has a pointer into the task's Patch, and all move together
 // over the taps and channels.
 
@@ -8,7 +8,7 @@
 #include "codegen/templates/cpu/conv/patch.h"
 #include "ops/support/error.h"
 
-namespace smalti::codegen::cpu {
+namespace smalti::internal::codegen::cpu {
 namespace {
 
 /// A band has at least this many row tiles, to amortise each panel of weights.
@@ -197,4 +197,4 @@ class DirectConv {
 Program directConv(const Problem& problem) { return DirectConv(problem).write(); }
 double directConvCycles(const Problem& problem) { return DirectConv(problem).blockSize().cycles; }
 
-}  // namespace smalti::codegen::cpu
+}  // namespace smalti::internal::codegen::cpu

@@ -1,6 +1,6 @@
 #include "codegen/templates/cpu/conv/expansion.h"
 
-namespace smalti::codegen::cpu {
+namespace smalti::internal::codegen::cpu {
 namespace {
 
 /// What an activation and the store cost for each register of sums.
@@ -71,7 +71,7 @@ void Expansion::fill(Builder& b, Patch& patch, const Expr& image, const Share& l
   const int weights =
       b.pack(type, axes, orZero(weight.within(contract_.depth, axes[1]), contract_.right));
 
-  // The product's one output goes to the patch, at an offset that each tile supplies.
+  // The matmul's one output goes to the patch, at an offset that each tile supplies.
   const Expr place = b.newAxis(patch.bytes());
   Kernel product = product_;
   product.outputs = {{patch.buffer(), place, product.outputs[0].value}};
@@ -110,4 +110,4 @@ void Expansion::fill(Builder& b, Patch& patch, const Expr& image, const Share& l
   });
 }
 
-}  // namespace smalti::codegen::cpu
+}  // namespace smalti::internal::codegen::cpu

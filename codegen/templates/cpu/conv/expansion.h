@@ -1,11 +1,11 @@
 #pragma once
 
-// A depthwise convolution's prequel, the product that widens its input. Each task computes its own
+// A depthwise convolution's prequel, the matmul that widens its input. Each task computes its own
 // band of lines and few channels of it, straight into its Patch.
 
 #include "codegen/templates/cpu/conv/patch.h"
 
-namespace smalti::codegen::cpu {
+namespace smalti::internal::codegen::cpu {
 
 class Expansion {
  public:
@@ -35,4 +35,4 @@ class Expansion {
   bool byLines_;  ///< Tiles do not run on from line to line, so their rows are evenly spaced
 };
 
-}  // namespace smalti::codegen::cpu
+}  // namespace smalti::internal::codegen::cpu

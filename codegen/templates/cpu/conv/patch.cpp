@@ -5,7 +5,7 @@
 
 #include "codegen/templates/common/traversal.h"
 
-namespace smalti::codegen::cpu {
+namespace smalti::internal::codegen::cpu {
 
 Expr spanOf(const Window& window, const Expr& outputs) {
   return (outputs - 1) * window.stride + (window.tap.extent() - 1) * window.dilation + 1;
@@ -120,4 +120,4 @@ void Patch::fill(Builder& b, const Point& image, const Share& lines, const Share
   });
 }
 
-}  // namespace smalti::codegen::cpu
+}  // namespace smalti::internal::codegen::cpu

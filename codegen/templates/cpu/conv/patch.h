@@ -5,7 +5,7 @@
 
 #include "codegen/templates/cpu/common/parts.h"
 
-namespace smalti::codegen::cpu {
+namespace smalti::internal::codegen::cpu {
 
 /// What a band of output lines reads. Lines are counted along the first window, and are whole
 /// along the others.
@@ -47,4 +47,4 @@ Expr spanOf(const Window& window, const Expr& outputs);
 /// The output axis of each window.
 Exprs pixelAxesOf(const Conv& conv);
 
-}  // namespace smalti::codegen::cpu
+}  // namespace smalti::internal::codegen::cpu

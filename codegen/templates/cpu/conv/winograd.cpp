@@ -1,7 +1,7 @@
 // A 3x3 convolution by the transforms of winograd_transforms.h. A square of 4x4 outputs takes 36
 // multiplications for 144, and the sum over channels at each of the 36 positions is a matrix
-// product: squares of pixels by features. A task transforms the inputs of a block of squares; then,
-// for each panel of features, it does the products and transforms them back. The transformed
+// matmul: squares of pixels by features. A task transforms the inputs of a block of squares; then,
+// for each panel of features, it does the matmuls and transforms them back. The transformed
 // filters are four times the size, so small images prefer squares of two.
 //
 // Quantised operands are transformed into 16-bit integers, which are multiplied in pairs.
@@ -16,7 +16,7 @@
 #include "codegen/templates/cpu/conv/winograd_transforms.h"
 #include "ops/support/error.h"
 
-namespace smalti::codegen::cpu {
+namespace smalti::internal::codegen::cpu {
 namespace {
 
 using enum ElementType;
@@ -26,7 +26,7 @@ constexpr int64_t fewestChannels = 16;
 constexpr double cyclesPerWeightByte = 0.22;
 /// More threads than this are taken to share the bandwidth of these.
 constexpr int mostStreamingThreads = 16;
-/// How far a square's largest product may exceed its least output. The ratio is about 50 for normal
+/// How far a square's largest matmul may exceed its least output. The ratio is about 50 for normal
 /// numbers; at this one, the small outputs are off by under 1e-4 of their usual size.
 constexpr double widestSpread = 0x1p9;
 
@@ -74,7 +74,7 @@ class Winograd {
     const double transform = 3.0 * positions_ * tile_.rows / lanesOf(target, type_);
     const int64_t room =
         roomFor(target, positions_ * tile_.rows * channels_ * bytesOf(operandType_));
-    // With fewer row tiles to a panel, the products would wait for the weights.
+    // With fewer row tiles to a panel, the matmuls would wait for the weights.
     const Side rows{mostOf(rowTiles_, problem_.sizes), std::max<int64_t>(room, 5),
                     transform * channels_};
     const Side panels{panels_, panels_, panelBytes() * cyclesPerFarByte};
@@ -225,7 +225,7 @@ class Winograd {
   }
 
   /// Gives whether the outputs can be trusted. Each has an error in proportion to the square's
-  /// largest product, even if it never reads the input that made that large, or infinite.
+  /// largest matmul, even if it never reads the input that made that large, or infinite.
   Expr transformOutput(Builder& b, const Slabs& products, const Expr& row, const Exprs& place,
                        const Expr& panel, const Expr& lane) const {
     const bool rounds = isFloat(type_);
@@ -345,4 +345,4 @@ double winogradConvCycles(const Problem& problem, int outputs) {
   return Winograd(problem, outputs).cycles();
 }
 
-}  // namespace smalti::codegen::cpu
+}  // namespace smalti::internal::codegen::cpu

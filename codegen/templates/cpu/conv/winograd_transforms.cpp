@@ -1,6 +1,6 @@
 #include "codegen/templates/cpu/conv/winograd_transforms.h"
 
-namespace smalti::codegen::cpu {
+namespace smalti::internal::codegen::cpu {
 namespace {
 
 using enum ElementType;
@@ -106,4 +106,4 @@ void transformSquare(Builder& b, int side, WinogradTransforms::Transform transfo
   }
 }
 
-}  // namespace smalti::codegen::cpu
+}  // namespace smalti::internal::codegen::cpu

@@ -13,7 +13,7 @@
 
 #include "codegen/tile/builder.h"
 
-namespace smalti::codegen::cpu {
+namespace smalti::internal::codegen::cpu {
 
 struct WinogradTransforms {
   using Transform = Exprs (*)(const Exprs&);
@@ -36,4 +36,4 @@ void transformSquare(Builder& b, int side, WinogradTransforms::Transform transfo
                      const std::function<Expr(int y, int x)>& read,
                      const std::function<void(int y, int x, const Expr& value)>& write);
 
-}  // namespace smalti::codegen::cpu
+}  // namespace smalti::internal::codegen::cpu

@@ -7,7 +7,7 @@
 #include "codegen/templates/common/custom.h"
 #include "codegen/tile/length.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 constexpr int64_t productRows = 4;
@@ -135,4 +135,4 @@ Program writeForCpu(const Problem& problem, const Routine& routine) {
   return CpuWriter(problem, routine).finish();
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

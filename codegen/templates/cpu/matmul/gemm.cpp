@@ -1,4 +1,4 @@
-// Matrix products. The right operand lies in panels, [panel][depth][tile columns], packed when the
+// GEMMs. The right operand lies in panels, [panel][depth][tile columns], packed when the
 // model loads if it is constant and by each task if not. The left operand is broadcast from where
 // it lies. A tile stays in registers over the whole depth, so the epilogue runs on registers too.
 
@@ -11,7 +11,7 @@
 #include "ops/expr/expr_walk.h"
 #include "ops/support/error.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace cpu {
 namespace {
 
@@ -263,13 +263,13 @@ Program matmul(const Problem& problem, const Contract& contract) {
 
 }  // namespace cpu
 
-Candidates cpuContractCandidates(const Kernel& kernel, const Target& target,
-                                 const SymbolValues& sizes) {
+Candidates cpuGemmCandidates(const Kernel& kernel, const Target& target,
+                             const SymbolValues& sizes) {
   const Problem problem{kernel, target, sizes};
   const Contract& contract = std::get<Contract>(kernel.anchor);
-  if (Candidates narrow = cpu::narrowProduct(problem, contract, boolean(true)); !narrow.empty())
+  if (Candidates narrow = cpu::narrowGemm(problem, contract, boolean(true)); !narrow.empty())
     return narrow;
   return {[=] { return cpu::matmul(problem, contract); }};
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

@@ -2,18 +2,18 @@
 
 #include "codegen/templates/common/templates.h"
 
-namespace smalti::codegen::cpu {
+namespace smalti::internal::codegen::cpu {
 
 /// Orders each list of axes as memory does, so that flattening it leaves a plain stride.
 Contract inMemoryOrder(const Problem& problem, Contract contract);
 
 /// The kernel with `contract` for its anchor, on the instructions for bfloat16s or for quantised
 /// integers; no candidate unless they apply. The left operand is zero except where `inside`.
-Candidates narrowProduct(const Problem& problem, Contract contract, const Expr& inside);
+Candidates narrowGemm(const Problem& problem, Contract contract, const Expr& inside);
 
 /// The kernel, with `contract` for its anchor.
 Program matmul(const Problem& problem, const Contract& contract);
-/// For a product without a batch for which that has a candidate.
-double narrowProductCycles(const Problem& problem, const Contract& contract);
+/// For a matmul without a batch for which that has a candidate.
+double narrowGemmCycles(const Problem& problem, const Contract& contract);
 
-}  // namespace smalti::codegen::cpu
+}  // namespace smalti::internal::codegen::cpu

@@ -1,4 +1,4 @@
-// Products of bfloat16s or of quantised integers, by weights. The weights lie in panels,
+// Matmuls of bfloat16s or of quantised integers, by weights. The weights lie in panels,
 // [panel][depth / group][tile columns][group], where a group fills a word of the left operand. Each
 // task converts its rows of that operand into scratch memory; for a convolution, that also lays out
 // each pixel's window as a row. See dot.h for the instructions.
@@ -14,7 +14,7 @@
 #include "ops/expr/expr_walk.h"
 #include "ops/support/error.h"
 
-namespace smalti::codegen::cpu {
+namespace smalti::internal::codegen::cpu {
 namespace {
 
 /// Fewer rows than this leave AMX waiting for the weights as long as vectors would.
@@ -22,10 +22,9 @@ constexpr int64_t fewestMatrixRows = 5;
 /// Four instructions of 16 cycles, whose operands the second-level cache supplies at half the rate.
 constexpr double cyclesPerMatrixStep = 128;
 
-class NarrowProduct {
+class NarrowGemm {
  public:
-  NarrowProduct(const Problem& problem, const Contract& contract, Expr inside,
-                NarrowOperands operands)
+  NarrowGemm(const Problem& problem, const Contract& contract, Expr inside, NarrowOperands operands)
       : problem_(problem),
         contract_(inMemoryOrder(problem, contract)),
         inside_(std::move(inside)),
@@ -85,7 +84,7 @@ class NarrowProduct {
   RegisterTile registerTile() const {
     if (usesMatrix_)
       return {matrixSide, matrixSide, matrixSide, cyclesPerMatrixStep / matrixDepth_};
-    // Otherwise pairs need a register for their products, and fours one more for ones to add by.
+    // Otherwise pairs need a register for their matmuls, and fours one more for ones to add by.
     const bool inOneStep = dotUnitOf(problem_.target, operands_.leftType) != DotUnit::None;
     RegisterTile tile = chooseTile(problem_, rows_, hasMatrix_ ? matrixSide : columns_,
                                    {.evenRows = true,
@@ -209,7 +208,7 @@ class NarrowProduct {
 
 }  // namespace
 
-Candidates narrowProduct(const Problem& problem, Contract contract, const Expr& inside) {
+Candidates narrowGemm(const Problem& problem, Contract contract, const Expr& inside) {
   contract.rows.insert(contract.rows.begin(), contract.batch.begin(), contract.batch.end());
   if (containsAny(contract.right, std::exchange(contract.batch, {})) ||
       !isPackable(problem.kernel, contract.right) || contract.depth.empty() ||
@@ -218,12 +217,12 @@ Candidates narrowProduct(const Problem& problem, Contract contract, const Expr& 
   }
   const auto operands = narrowOperands(problem, contract.left, contract.right, contract.depth);
   if (!operands) return {};
-  return {[=] { return NarrowProduct(problem, contract, inside, *operands).write(); }};
+  return {[=] { return NarrowGemm(problem, contract, inside, *operands).write(); }};
 }
 
-double narrowProductCycles(const Problem& problem, const Contract& contract) {
+double narrowGemmCycles(const Problem& problem, const Contract& contract) {
   const auto operands = narrowOperands(problem, contract.left, contract.right, contract.depth);
-  return NarrowProduct(problem, contract, boolean(true), operands.value()).cycles();
+  return NarrowGemm(problem, contract, boolean(true), operands.value()).cycles();
 }
 
-}  // namespace smalti::codegen::cpu
+}  // namespace smalti::internal::codegen::cpu

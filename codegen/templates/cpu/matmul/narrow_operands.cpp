@@ -3,7 +3,7 @@
 #include "codegen/backends/cpu/dot.h"
 #include "ops/expr/expr_walk.h"
 
-namespace smalti::codegen::cpu {
+namespace smalti::internal::codegen::cpu {
 namespace {
 
 using enum ElementType;
@@ -49,4 +49,4 @@ std::optional<NarrowOperands> narrowOperands(const Problem& problem, const Expr&
   return NarrowOperands{Int16, fits(right, Int8) ? Int8 : Int16, left, integerConstant(Int32, 0)};
 }
 
-}  // namespace smalti::codegen::cpu
+}  // namespace smalti::internal::codegen::cpu

@@ -1,9 +1,9 @@
 #pragma once
 
-// Which products can use the instructions for operands narrower than their sums, and how.
+// Which matmuls can use the instructions for operands narrower than their sums, and how.
 //
 // Quantised operands are bytes less a zero point. Every x86 multiplies 16-bit integers, which hold
-// such differences, and adds the products without saturating. The instructions for bytes are twice
+// such differences, and adds the matmuls without saturating. The instructions for bytes are twice
 // as fast or more, so where the weights fit in Int8 the zero point comes out of the sum:
 //
 //   sum((x - zero) * w) = sum(x * w) - zero * sum(w)
@@ -12,7 +12,7 @@
 
 #include "codegen/templates/common/templates.h"
 
-namespace smalti::codegen::cpu {
+namespace smalti::internal::codegen::cpu {
 
 struct NarrowOperands {
   ElementType leftType;
@@ -26,4 +26,4 @@ struct NarrowOperands {
 std::optional<NarrowOperands> narrowOperands(const Problem& problem, const Expr& left,
                                              const Expr& right, const Exprs& depth);
 
-}  // namespace smalti::codegen::cpu
+}  // namespace smalti::internal::codegen::cpu

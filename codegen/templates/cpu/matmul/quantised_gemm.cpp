@@ -1,4 +1,4 @@
-// A product with 4- or 8-bit weights, which are unpacked as they are used. A word holds codes that
+// A matmul with 4- or 8-bit weights, which are unpacked as they are used. A word holds codes that
 // are neighbours along the depth, and a vector the words of neighbouring columns. Over one block,
 //
 //   sum x * (code - zero) * scale  =  (sum x * code - zero * sum x) * scale
@@ -20,7 +20,7 @@
 #include "codegen/templates/cpu/common/parts.h"
 #include "ops/support/error.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 using enum ElementType;
@@ -183,14 +183,14 @@ Program quantisedContract(const Problem& problem, const Schedule& schedule) {
 
 }  // namespace
 
-bool isQuantisedContract(const Kernel& kernel) {
+bool isQuantisedGemm(const Kernel& kernel) {
   const auto* anchor = std::get_if<Contract>(&kernel.anchor);
   return anchor && countOf(anchor->batch).integer() == 1 &&
          countOf(anchor->columns).integer() > 0 && isPackable(kernel, anchor->right) &&
          staysPacked(anchor->right, anchor->depth);
 }
 
-Candidates cpuQuantisedContractCandidates(const Problem& problem) {
+Candidates cpuQuantisedGemmCandidates(const Problem& problem) {
   const auto& [kernel, target, sizes] = problem;
   const auto& anchor = std::get<Contract>(kernel.anchor);
   const int64_t width = target.vectorBytes / bytesOf(Float32) * panelVectors;
@@ -206,4 +206,4 @@ Candidates cpuQuantisedContractCandidates(const Problem& problem) {
   return {[=] { return quantisedContract(problem, schedule); }};
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

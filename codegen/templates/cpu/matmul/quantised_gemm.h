@@ -2,11 +2,11 @@
 
 #include "codegen/templates/common/templates.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 
 /// Whether the kernel is a Contract whose weights stay packed as codes.
-bool isQuantisedContract(const Kernel& kernel);
+bool isQuantisedGemm(const Kernel& kernel);
 
-Candidates cpuQuantisedContractCandidates(const Problem& problem);
+Candidates cpuQuantisedGemmCandidates(const Problem& problem);
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

@@ -1,7 +1,7 @@
 // Attention on a GPU, in one pass over the keys. A task keeps a tile of queries, and for each of
 // its rows the largest score so far, the sum of the weights and the weighted sum of the values;
 // the last two are rescaled whenever the first grows. While the threads turn one tile of scores
-// into weights, the matrix unit applies the previous tile's to the values.
+// into weights, the MMA unit applies the previous tile's to the values.
 
 #include <algorithm>
 #include <cmath>
@@ -13,7 +13,7 @@
 #include "ops/expr/expr_walk.h"
 #include "ops/support/error.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 struct Schedule {
@@ -22,12 +22,12 @@ struct Schedule {
   int warps;
   int stages = 1;
   bool persistent = false;
-  /// More than one only if a task has a single tile of keys; each team then has its own stages.
-  int teams = 1;
+  /// More than one only if a task has a single tile of keys; each consumer then has its own stages.
+  int consumers = 1;
 };
 
 int queryStagesOf(const Schedule& schedule) {
-  return schedule.teams > 1 ? schedule.stages : schedule.persistent ? 2 : 1;
+  return schedule.consumers > 1 ? schedule.stages : schedule.persistent ? 2 : 1;
 }
 
 struct Operands {
@@ -72,10 +72,13 @@ Program attention(const Problem& problem, const Schedule& schedule) {
   const auto& anchor = std::get<Attention>(kernel.anchor);
   const Operands operands(anchor);
   const Expr& length = anchor.key.extent();
-  Builder b(kernel,
-            fmt::format("attention_{}x{}_s{}_teams{}{}", schedule.queries, schedule.keys,
-                        schedule.stages, schedule.teams, schedule.persistent ? "_persistent" : ""),
-            {.warps = schedule.warps, .teams = schedule.teams, .persistent = schedule.persistent});
+  Builder b(
+      kernel,
+      fmt::format("attention_{}x{}_s{}_consumers{}{}", schedule.queries, schedule.keys,
+                  schedule.stages, schedule.consumers, schedule.persistent ? "_persistent" : ""),
+      {.warps = schedule.warps,
+       .consumers = schedule.consumers,
+       .persistent = schedule.persistent});
 
   const Exprs task =
       b.tasks({countOf(anchor.batch), ceilDivide(anchor.query.extent(), schedule.queries)});
@@ -87,15 +90,15 @@ Program attention(const Problem& problem, const Schedule& schedule) {
   const Point row = head.at({anchor.query}, firstQuery + i);
 
   const bool onePass = mostOf(length, problem.sizes) <= schedule.keys;
-  const auto streamAlongKeys = [&, j = j](const Operand& operand, const Expr& columns) {
+  const auto pipelineAlongKeys = [&, j = j](const Operand& operand, const Expr& columns) {
     const Expr step = b.newAxis(onePass ? 1 : ceilDivide(length, schedule.keys));
-    return streamTiles(b, kernel, operand, {head, step * schedule.keys, 0}, j, columns, step,
-                       schedule.stages);
+    return pipelineTiles(b, kernel, operand, {head, step * schedule.keys, 0}, j, columns, step,
+                         schedule.stages);
   };
-  const Expr queries = streamTiles(b, kernel, operands.queries, {head, firstQuery, 0}, i, d,
-                                   b.newAxis(1), queryStagesOf(schedule));
-  const Expr keys = streamAlongKeys(operands.keys, d);
-  const Expr values = streamAlongKeys(operands.values, f);
+  const Expr queries = pipelineTiles(b, kernel, operands.queries, {head, firstQuery, 0}, i, d,
+                                     b.newAxis(1), queryStagesOf(schedule));
+  const Expr keys = pipelineAlongKeys(operands.keys, d);
+  const Expr values = pipelineAlongKeys(operands.values, f);
 
   const ElementType type = kernel.result.type();
   const Expr minusInfinity = realConstant(type, -INFINITY);
@@ -109,8 +112,7 @@ Program attention(const Problem& problem, const Schedule& schedule) {
 
   const Expr shrink = b.tile({i}, type);
   const Expr lostBefore = b.tile({i}, zero);
-  const bool hasSpareRegisters = length.integer() &&
-                                 problem.target.matrixUnit == MatrixUnit::Warpgroup &&
+  const bool hasSpareRegisters = length.integer() && problem.target.mmaUnit == MmaUnit::Warpgroup &&
                                  kernel.operandType != type;
 
   const auto startScores = [&] { b.dot(scores, queries, keys, d, boolean(false)); };
@@ -138,7 +140,7 @@ Program attention(const Problem& problem, const Schedule& schedule) {
     // CDNA 2's MFMA flushes subnormal Float16s, so weights are scaled up, if the offset is fine
     // enough to keep them in range.
     const Expr boost =
-        problem.target.matrixUnit == MatrixUnit::Cdna && kernel.operandType == ElementType::Float16
+        problem.target.mmaUnit == MmaUnit::Cdna && kernel.operandType == ElementType::Float16
             ? where(apply(Op::Abs, {shift}) < 0x1p20 / toExponent, realConstant(type, 14), 0)
             : zero;
     const Expr offset =
@@ -218,7 +220,7 @@ double estimate(const Problem& problem, const Schedule& schedule) {
   const int64_t rounds = divideUp(tasks, problem.target.processors);
   // A warpgroup alone leaves units idle at every wait; others fill the gaps.
   const int groups = schedule.warps / 4;
-  const double together = groups * std::min<double>(rounds, schedule.teams);
+  const double together = groups * std::min<double>(rounds, schedule.consumers);
   const double crowding = registerLoad(anchor, schedule.keys, groups) > 0.85 ? 1.05 : 1;
   const double tile =
       (schedule.keys + (isMasked(anchor) ? 32 : 12)) * groups * (5 + 5.5 / together) * crowding;
@@ -269,11 +271,11 @@ std::vector<Schedule> matrixSchedules(const Problem& problem) {
   return found;
 }
 
-/// Where the crew fetches for itself. Several blocks on a processor hide each other's softmax.
+/// Where the consumer fetches for itself. Several blocks on a processor hide each other's softmax.
 std::vector<Schedule> warpSchedules(const Problem& problem) {
   const auto& [kernel, target, sizes] = problem;
   const auto& anchor = std::get<Attention>(kernel.anchor);
-  const bool matrix = usesMatrixUnit(target, kernel.operandType);
+  const bool matrix = usesMma(target, kernel.operandType);
   const int64_t depth = paddedExtent(anchor.depth), features = paddedExtent(anchor.feature);
   const int64_t length = roundUp(sizeOf({anchor.key}, sizes), 16);
   const int64_t bytes = bytesOf(kernel.operandType), sumBytes = bytesOf(kernel.result.type());
@@ -339,4 +341,4 @@ Candidates attentionCandidates(const Problem& problem) {
   return found;
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

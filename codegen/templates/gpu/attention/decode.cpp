@@ -10,7 +10,7 @@
 #include "ops/expr/expr_walk.h"
 #include "ops/support/error.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 struct Schedule {
@@ -34,7 +34,7 @@ class Writer {
         schedule_(schedule),
         type_(kernel_.result.type()),
         width_(widthOf(anchor_)),
-        b_(kernel_, fmt::format("single_query_{}x{}", schedule.lanes, schedule.unrolled),
+        b_(kernel_, fmt::format("decode_attention_{}x{}", schedule.lanes, schedule.unrolled),
            {.warps = schedule.warps}),
         task_(b_, kernel_, schedule.lanes),
         members_(task_.members),
@@ -199,7 +199,7 @@ class Writer {
   ElementType type_;
   int64_t width_;
   Builder b_;
-  SingleQueryTask task_;
+  DecodeAttentionTask task_;
   int64_t members_;
   std::array<Expr, 2> tile_;     ///< A lane, and an element of its key or value
   std::array<Expr, 2> results_;  ///< A member of the group, and an element of its query or result
@@ -208,7 +208,7 @@ class Writer {
 
 }  // namespace
 
-Candidates singleQueryCandidates(const Problem& problem) {
+Candidates decodeAttentionCandidates(const Problem& problem) {
   const Target& target = problem.target;
   const auto& anchor = std::get<Attention>(problem.kernel.anchor);
   std::vector<Schedule> schedules;
@@ -224,4 +224,4 @@ Candidates singleQueryCandidates(const Problem& problem) {
   return found;
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

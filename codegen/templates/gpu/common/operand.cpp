@@ -2,7 +2,7 @@
 
 #include "ops/expr/expr_walk.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 constexpr int highestRank = 5;
@@ -41,19 +41,19 @@ bool isCopyable(const Kernel& kernel, const Operand& operand) {
   return copyableView(kernel, operand).has_value();
 }
 
-Expr streamTiles(Builder& b, const Kernel& kernel, const Operand& operand, const Placement& place,
-                 const Expr& rows, const Expr& columns, const Expr& step, int depth) {
+Expr pipelineTiles(Builder& b, const Kernel& kernel, const Operand& operand, const Placement& place,
+                   const Expr& rows, const Expr& columns, const Expr& step, int depth) {
   if (const auto view = copyableView(kernel, operand)) {
     Box box{*view};
     for (const Expr& position : batchInUse(operand)) box.origin.push_back(place.batch(position));
     box.rowDimension = static_cast<int>(box.origin.size());
     box.origin.insert(box.origin.end(), {place.firstRow, place.firstColumn});
-    return b.stream(typeOf(kernel, operand), rows, columns, step, depth, box);
+    return b.pipeline(typeOf(kernel, operand), rows, columns, step, depth, box);
   }
   const Point point = place.batch.at(operand.rows, place.firstRow + rows)
                           .at(operand.columns, place.firstColumn + columns);
-  return b.stream(typeOf(kernel, operand), rows, columns, step, depth,
-                  point.orZero(operand.element));
+  return b.pipeline(typeOf(kernel, operand), rows, columns, step, depth,
+                    point.orZero(operand.element));
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

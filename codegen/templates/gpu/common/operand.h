@@ -2,9 +2,9 @@
 
 #include "codegen/templates/common/access.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 
-/// A batch of matrices that a GPU template streams through shared memory, tile by tile.
+/// A batch of matrices that a GPU template pipelines through shared memory, tile by tile.
 struct Operand {
   Expr element;
   Exprs batch;
@@ -14,19 +14,19 @@ struct Operand {
   Operand transposed() const { return {element, batch, columns, rows}; }
 };
 
-/// Whether a copy engine can fetch its tiles.
+/// Whether TMA can fetch its tiles.
 bool isCopyable(const Kernel& kernel, const Operand& operand);
 
-/// Where a stream's tile lies, at one step, in the matrix that `batch` picks.
+/// Where a pipeline's tile lies, at one step, in the matrix that `batch` picks.
 struct Placement {
   Point batch;
   Expr firstRow;
   Expr firstColumn;
 };
 
-/// A stream of tiles over (rows, columns), zero outside the matrix: copied if it can be, else
+/// A pipeline of tiles over (rows, columns), zero outside the matrix: copied if it can be, else
 /// computed.
-Expr streamTiles(Builder& b, const Kernel& kernel, const Operand& operand, const Placement& place,
-                 const Expr& rows, const Expr& columns, const Expr& step, int depth);
+Expr pipelineTiles(Builder& b, const Kernel& kernel, const Operand& operand, const Placement& place,
+                   const Expr& rows, const Expr& columns, const Expr& step, int depth);
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

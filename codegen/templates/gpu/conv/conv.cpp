@@ -1,16 +1,16 @@
-// A convolution on a GPU, as a product.
+// A convolution on a GPU, as a matmul.
 
 #include "codegen/templates/gpu/conv/depthwise.h"
 #include "codegen/templates/gpu/matmul/gemm.h"
 #include "ops/expr/expr_walk.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 /// Above the ids of a kernel's axes, and below those of a program's.
 constexpr int groupId = 900;
 
-/// The copy engine's im2col mode has 16 bits for the corners, and 16 for the offsets, of all the
+/// TMA's im2col mode has 16 bits for the corners, and 16 for the offsets, of all the
 /// windows together.
 bool fitsPatches(const Conv& conv, const SymbolValues& sizes) {
   if (conv.windows.empty() || conv.windows.size() > 3) return false;
@@ -26,13 +26,13 @@ bool fitsPatches(const Conv& conv, const SymbolValues& sizes) {
   return true;
 }
 
-std::optional<View> imageOf(const Problem& problem, const Conv& conv, int64_t stepDepth) {
+std::optional<View> imageOf(const Problem& problem, const Conv& conv, int64_t tileK) {
   std::vector<Exprs> dimensions = {{conv.batch}};
   for (const Window& window : conv.windows) dimensions.push_back({window.input});
   dimensions.push_back({conv.channel});
   auto view = asView(conv.input, dimensions);
   // A step that overran its group would multiply the next group's infinities by zero.
-  const bool whole = conv.groups == 1 || knownMultiple(conv.groupChannel.extent()) % stepDepth == 0;
+  const bool whole = conv.groups == 1 || knownMultiple(conv.groupChannel.extent()) % tileK == 0;
   const bool usable =
       view && whole && isCopyable(problem.kernel, *view, problem.kernel.operandType);
   return usable && fitsPatches(conv, problem.sizes) ? view : std::nullopt;
@@ -40,7 +40,7 @@ std::optional<View> imageOf(const Problem& problem, const Conv& conv, int64_t st
 
 }  // namespace
 
-Product productOf(const Problem& problem) {
+Gemm gemmOf(const Problem& problem) {
   if (const auto* contract = std::get_if<Contract>(&problem.kernel.anchor)) {
     return {*contract, {}, problem.kernel.outputs};
   }
@@ -49,28 +49,28 @@ Product productOf(const Problem& problem) {
   const Expr feature = axis(conv.feature.id(), conv.feature.extent() / conv.groups);
   const Point grouped = Point().with(conv.feature, group * feature.extent() + feature);
 
-  Product product{{{group}, {conv.batch}, {feature}, {conv.groupChannel}}};
+  Gemm gemm{{{group}, {conv.batch}, {feature}, {conv.groupChannel}}};
   Point input = Point().with(conv.channel, group * conv.groupChannel.extent() + conv.groupChannel);
   for (const Window& window : conv.windows) {
-    product.rows.push_back(window.output);
-    product.taps.push_back(window.tap);
+    gemm.rows.push_back(window.output);
+    gemm.taps.push_back(window.tap);
     input = underTap(input, window, window.output, window.tap);
   }
-  product.left = input.orZero(conv.input);
-  product.right = grouped(conv.weight);
-  product.bias = grouped(conv.bias);
+  gemm.left = input.orZero(conv.input);
+  gemm.right = grouped(conv.weight);
+  gemm.bias = grouped(conv.bias);
   for (const Output& output : problem.kernel.outputs) {
-    product.outputs.push_back({output.buffer, grouped(output.offset), grouped(output.value)});
+    gemm.outputs.push_back({output.buffer, grouped(output.offset), grouped(output.value)});
   }
-  product.windows = conv.windows;
-  product.image = imageOf(problem, conv, stepDepthOf(problem, product));
-  return product;
+  gemm.windows = conv.windows;
+  gemm.image = imageOf(problem, conv, tileKOf(problem, gemm));
+  return gemm;
 }
 
 Candidates convCandidates(const Problem& problem) {
   if (isUnrollableDepthwise(std::get<Conv>(problem.kernel.anchor)))
     return depthwiseCandidates(problem);
-  return productCandidates(problem, productOf(problem));
+  return gemmCandidates(problem, gemmOf(problem));
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

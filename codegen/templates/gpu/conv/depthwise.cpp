@@ -1,4 +1,4 @@
-// Depthwise convolution on a GPU. It has too little arithmetic for the matrix unit.
+// Depthwise convolution on a GPU. It has too little arithmetic for the MMA unit.
 
 #include "codegen/templates/gpu/conv/depthwise.h"
 
@@ -8,7 +8,7 @@
 #include "codegen/templates/gpu/conv/strip.h"
 #include "ops/support/error.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 constexpr int64_t widestFilter = 16;
@@ -24,13 +24,13 @@ const Conv& convOf(const Kernel& kernel) { return std::get<Conv>(kernel.anchor);
 Program depthwise(const Problem& problem, const Schedule& schedule) {
   const Kernel& kernel = problem.kernel;
   const Conv& conv = convOf(kernel);
-  const Crew crew;
-  Builder b(kernel, fmt::format("depthwise_{}x{}", schedule.pixels, schedule.channels), crew);
+  const BlockConfig config;
+  Builder b(kernel, fmt::format("depthwise_{}x{}", schedule.pixels, schedule.channels), config);
   Exprs places = stripAxes(b, conv, schedule.pixels);
   const Expr strip = places.back();
   places.insert(places.begin(), conv.batch);
   places.push_back(conv.feature);
-  const int64_t span = crew.warps * problem.target.warpThreads * schedule.channels;
+  const int64_t span = config.warps * problem.target.warpThreads * schedule.channels;
   const Expr task = b.tasks({ceilDivide(countOf(places), span)})[0];
   const Expr lane = b.arange(span);
   const Point place = Point().at(places, task * span + lane);
@@ -103,7 +103,7 @@ bool isUnrollableDepthwise(const Conv& conv) {
   const auto small = [](const Window& window) {
     return window.tap.extent().integer().value_or(INT64_MAX) <= widestFilter;
   };
-  // Bytes for the matrix unit may have one channel and one feature too.
+  // Bytes for the MMA unit may have one channel and one feature too.
   return conv.input.type() == conv.bias.type() && !conv.windows.empty() &&
          conv.feature.extent().integer() == conv.groups &&
          conv.groupChannel.extent().integer() == 1 &&
@@ -138,4 +138,4 @@ Candidates depthwiseCandidates(const Problem& problem) {
   return found;
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

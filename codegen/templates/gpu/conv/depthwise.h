@@ -2,7 +2,7 @@
 
 #include "codegen/templates/common/templates.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 
 /// Whether each feature reads the one channel of its own index, through a small filter.
 bool isUnrollableDepthwise(const Conv& conv);
@@ -10,4 +10,4 @@ bool isUnrollableDepthwise(const Conv& conv);
 /// For a kernel whose Conv is that.
 Candidates depthwiseCandidates(const Problem& problem);
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

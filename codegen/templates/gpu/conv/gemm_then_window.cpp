@@ -1,4 +1,4 @@
-// A depthwise convolution or a pooling of a product's results, which never leave the chip. A task
+// A depthwise convolution or a pooling of a matmul's results, which never leave the chip. A task
 // takes a slice of the channels of one image. For a band of its output lines, it multiplies the
 // pixels that their windows cover into a patch of shared memory, and then slides the windows over
 // the patch. Neighbouring bands each compute the lines that they share.
@@ -13,18 +13,18 @@
 #include "ops/expr/expr_walk.h"
 #include "ops/support/error.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 struct Schedule : Strip {
   int64_t slice;  ///< Channels of a task
   int64_t lines;  ///< Of output, in a band
   int warps;
-  int64_t rows = 0;  ///< Of one tile of the product
+  int64_t rows = 0;  ///< Of one tile of the matmul
   int stages = 0;
 };
 
-/// How the windows move over the product's rows, which are pixels.
+/// How the windows move over the matmul's rows, which are pixels.
 struct Footprint {
   Exprs images;
   Expr line, column, channel;  ///< The anchor's axes
@@ -96,18 +96,18 @@ class Patch {
       : b_(b),
         kernel_(prequelOf(problem.kernel)),
         problem_{kernel_, problem.target, problem.sizes},
-        product_(productOf(problem_)),
+        product_(gemmOf(problem_)),
         tile_(b.arange(schedule.rows, schedule.slice)),
         firstChannel_(firstChannel),
         pixels_(pixels),
         firstPixelOf_(std::move(firstPixelOf)),
-        band_(b, problem_, product_, 0, 0, tile_[0]) {
-    const Expr steps = ProductBand::stepsOf(problem_, product_);
+        band_(b, problem_, gemm_, 0, 0, tile_[0]) {
+    const Expr steps = GemmBand::stepsOf(problem_, gemm_);
     const int64_t tiles = divideUp(pixels, schedule.rows);
     const Expr step = b.newAxis(bands * tiles * steps);
     band_.moveTo(firstPixelOf_(step / steps / tiles) + step / steps % tiles * schedule.rows);
-    band_.streamOperands(step, step % steps, firstChannel, tile_[1], schedule.stages);
-    bias_ = b.keep(band_.atColumn(firstChannel + tile_[1]).orZero(product_.bias));
+    band_.pipelineOperands(step, step % steps, firstChannel, tile_[1], schedule.stages);
+    bias_ = b.keep(band_.atColumn(firstChannel + tile_[1]).orZero(gemm_.bias));
   }
 
   /// Stores each pixel's slice in `scratch`, at the offset that `placeOf` gives.
@@ -117,9 +117,9 @@ class Patch {
       const Expr pixel = tile * lengthOf(i) + i;
       band_.moveTo(firstPixelOf_(band) + tile * lengthOf(i));
       const Expr sums = b_.tile({i, j}, bias_);
-      band_.multiply(sums, 0, ProductBand::stepsOf(problem_, product_));
+      band_.multiply(sums, 0, GemmBand::stepsOf(problem_, gemm_));
       const Point point = band_.atResult(firstChannel_ + j).with(kernel_.result, sums);
-      b_.store(scratch, placeOf(pixel) + band_.columnAt(j), point(product_.outputs[0].value),
+      b_.store(scratch, placeOf(pixel) + band_.columnAt(j), point(gemm_.outputs[0].value),
                pixel < pixels_);
     });
   }
@@ -128,12 +128,12 @@ class Patch {
   Builder& b_;
   const Kernel kernel_;
   const Problem problem_;
-  const Product product_;
+  const Gemm gemm_;
   const std::array<Expr, 2> tile_;
   const Expr firstChannel_;
   const int64_t pixels_;
   const std::function<Expr(const Expr&)> firstPixelOf_;
-  ProductBand band_;
+  GemmBand band_;
   Expr bias_;
 };
 
@@ -277,10 +277,10 @@ struct Rated {
   double cycles;
 };
 
-/// Completes a schedule with the product's tiles and stages, if it fits. The time is in
+/// Completes a schedule with the matmul's tiles and stages, if it fits. The time is in
 /// clock cycles, and its constants are a fit to `--tune-log` timings on an H100.
 std::optional<Rated> rate(const Problem& problem, const Footprint& footprint, Schedule schedule,
-                          int64_t steps, int64_t stepDepth) {
+                          int64_t steps, int64_t tileK) {
   const auto& [kernel, target, sizes] = problem;
   const int64_t pixels = pixelsOf(kernel, footprint, schedule);
   const int64_t patchBytes = patchElementsOf(kernel, footprint, schedule) * 2 +
@@ -301,7 +301,7 @@ std::optional<Rated> rate(const Problem& problem, const Footprint& footprint, Sc
     const int64_t results = rows * schedule.slice / threadsOf(problem, schedule);
     if (rows < schedule.warps * 16 || results > 32) continue;
     const int64_t tiles = divideUp(pixels, rows);
-    const int64_t stageBytes = (rows + schedule.slice) * stepDepth * 2;
+    const int64_t stageBytes = (rows + schedule.slice) * tileK * 2;
     for (const int64_t together : {1, 2, 3}) {
       const int64_t useful = std::min<int64_t>(bandsOfTask * tiles * steps, 6);
       const int64_t stages =
@@ -310,8 +310,7 @@ std::optional<Rated> rate(const Problem& problem, const Footprint& footprint, Sc
           together * (schedule.warps + 2) > 20)
         continue;
       const double instructions = tiles * (25.5 + results * 15.8) + rounds * window;
-      const double copies =
-          tiles * steps * (rows + schedule.slice) * std::max(stepDepth / 16.0, 2.0);
+      const double copies = tiles * steps * (rows + schedule.slice) * std::max(tileK / 16.0, 2.0);
       const double alone = bandsOfTask * (instructions * std::max(schedule.warps / 4.0, 1.23) +
                                           tiles * steps * 250) +
                            1700;
@@ -330,7 +329,7 @@ std::optional<Rated> rate(const Problem& problem, const Footprint& footprint, Sc
 
 }  // namespace
 
-Candidates afterProductCandidates(const Problem& problem) {
+Candidates gemmThenWindowCandidates(const Problem& problem) {
   const Kernel& kernel = problem.kernel;
   const auto* conv = std::get_if<Conv>(&kernel.anchor);
   const auto footprint =
@@ -341,9 +340,9 @@ Candidates afterProductCandidates(const Problem& problem) {
   const auto* firstConv = std::get_if<Conv>(&first.anchor);
   if (firstConv && !std::ranges::all_of(firstConv->windows, isFixed)) return {};
   const Problem before{first, problem.target, problem.sizes};
-  const Product product = productOf(before);
-  if (feedOf(first, product) != Feed::Copied) return {};
-  const int64_t steps = ProductBand::stepsOf(before, product).integer().value();
+  const Gemm gemm = gemmOf(before);
+  if (feedOf(first, gemm) != Feed::Copied) return {};
+  const int64_t steps = GemmBand::stepsOf(before, gemm).integer().value();
 
   const int64_t height = lengthOf(footprint->line);
   const int64_t pixels = !conv ? 1 : lengthOf(footprint->column) % 7 == 0 ? 7 : 8;
@@ -354,7 +353,7 @@ Candidates afterProductCandidates(const Problem& problem) {
         std::vector<Rated> alike;
         for (int64_t lines = 1; lines <= std::min<int64_t>(height, 32); ++lines) {
           if (const auto one = rate(problem, *footprint, {{channels, pixels}, slice, lines, warps},
-                                    steps, stepDepthOf(before, product))) {
+                                    steps, tileKOf(before, gemm))) {
             alike.push_back(*one);
           }
         }
@@ -370,4 +369,4 @@ Candidates afterProductCandidates(const Problem& problem) {
   return found;
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

@@ -2,7 +2,7 @@
 
 #include <map>
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 constexpr int64_t mostUnrolledProducts = 1024;
@@ -112,4 +112,4 @@ void PlaneWriter::finish(const Point& plane) {
   }
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

@@ -5,7 +5,7 @@
 
 #include "codegen/templates/common/access.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 
 struct Strip {
   int64_t channels;  ///< Of one thread
@@ -45,4 +45,4 @@ class PlaneWriter {
   Expr partial_;
 };
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

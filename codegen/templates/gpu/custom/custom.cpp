@@ -1,5 +1,5 @@
-// A user's routine on a GPU, with its tiles in registers. Its products become Dots if all of them
-// can: an operand that is only loaded is then a stream over the loops round it, and is fetched
+// A user's routine on a GPU, with its tiles in registers. Its matmuls become Dots if all of them
+// can: an operand that is only loaded is then a pipeline over the loops round it, and is fetched
 // ahead. Otherwise they are loops of multiply-adds, which any routine allows.
 
 #include <algorithm>
@@ -11,13 +11,13 @@
 #include "ops/expr/expr_walk.h"
 #include "ops/support/error.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 using Product = Routine::Product;
 
 constexpr int mostStages = 4;
-constexpr int mostCopiedStreams = 4;
+constexpr int mostCopiedPipelines = 4;
 constexpr int mostWarps = 8;
 constexpr int64_t elementsPerThread = 8;
 constexpr size_t highestViewRank = 5;
@@ -41,7 +41,7 @@ std::vector<Exprs> meetingsOf(const Routine& routine, const Exprs& axes) {
   return meetings;
 }
 
-/// What Dots need to know of a routine, if all its products can be Dots.
+/// What Dots need to know of a routine, if all its matmuls can be Dots.
 struct Dots {
   ElementType type;
   std::unordered_set<Expr> rows, columns;
@@ -67,11 +67,11 @@ class DotFinder {
   }
 
  private:
-  /// `streamable`: whether each pass of the loops with `counters` is known in advance.
-  void visit(const Routine::Steps& steps, const Exprs& counters, bool streamable) {
+  /// `pipelinable`: whether each pass of the loops with `counters` is known in advance.
+  void visit(const Routine::Steps& steps, const Exprs& counters, bool pipelinable) {
     for (const Routine::Step& step : steps) {
       if (const auto* product = std::get_if<Product>(&step.kind())) {
-        possible_ &= streamable;
+        possible_ &= pipelinable;
         if (!counters.empty())
           dots_.sameStepsInEachTask &= collect(counters[0].extent(), Op::Axis).empty();
         note(*product);
@@ -80,7 +80,7 @@ class DotFinder {
         Exprs inner = counters;
         inner.push_back(loop->counter);
         const bool regular = collect(count, Op::Axis).empty() && isTrue(count > 0);
-        visit(loop->body, inner, streamable && (counters.empty() || regular));
+        visit(loop->body, inner, pipelinable && (counters.empty() || regular));
       } else if (const Routine::Steps* body = bodyOf(step)) {
         visit(*body, counters, false);
       }
@@ -110,12 +110,12 @@ class DotFinder {
 
 class GpuWriter : public RoutineWriter {
  public:
-  GpuWriter(const Problem& problem, const Routine& routine, Crew crew, std::optional<Dots> dots,
-            int stages)
+  GpuWriter(const Problem& problem, const Routine& routine, BlockConfig config,
+            std::optional<Dots> dots, int stages)
       : RoutineWriter(problem, routine,
-                      fmt::format("_w{}{}{}", crew.warps, dots ? fmt::format("_s{}", stages) : "",
-                                  crew.persistent ? "_persistent" : ""),
-                      crew),
+                      fmt::format("_w{}{}{}", config.warps, dots ? fmt::format("_s{}", stages) : "",
+                                  config.persistent ? "_persistent" : ""),
+                      config),
         dots_(std::move(dots)),
         stages_(stages) {
     declareAxes();
@@ -180,36 +180,36 @@ class GpuWriter : public RoutineWriter {
 
   void write(const Product& it) override {
     if (!dots_) return multiplyAndAdd(it);
-    const Exprs streams = streamsOf(it);
-    start(it, streams);
+    const Exprs pipelines = pipelinesOf(it);
+    start(it, pipelines);
     b_.waitForDots();
-    release(streams);
+    release(pipelines);
   }
 
-  /// Each step's product runs while the next step's tiles are awaited.
+  /// Each step's matmul runs while the next step's tiles are awaited.
   void overlap(const Product& it, const Expr& count) {
-    const Exprs streams = streamsOf(it);
+    const Exprs pipelines = pipelinesOf(it);
     b_.loop(count, [&](const Expr& step) {
-      start(it, streams);
+      start(it, pipelines);
       b_.waitForDots(1);
-      b_.when(step > 0, [&] { release(streams); });
+      b_.when(step > 0, [&] { release(pipelines); });
     });
     b_.waitForDots();
-    b_.when(count > 0, [&] { release(streams); });
+    b_.when(count > 0, [&] { release(pipelines); });
   }
 
-  void start(const Product& it, const Exprs& streams) {
-    for (const Expr& stream : streams) b_.advance(stream);
-    b_.dot(registersOf(it.tile), streams.size() > 1 ? streams[1] : here(it.left), streams[0],
+  void start(const Product& it, const Exprs& pipelines) {
+    for (const Expr& pipeline : pipelines) b_.advance(pipeline);
+    b_.dot(registersOf(it.tile), pipelines.size() > 1 ? pipelines[1] : here(it.left), pipelines[0],
            bindings_.at(it.depth), boolean(it.accumulates));
   }
 
-  void release(const Exprs& streams) {
-    for (const Expr& stream : streams) b_.release(stream);
+  void release(const Exprs& pipelines) {
+    for (const Expr& pipeline : pipelines) b_.release(pipeline);
   }
 
   /// That of the right operand, then that of the left if it is only loaded.
-  Exprs streamsOf(const Product& it) {
+  Exprs pipelinesOf(const Product& it) {
     Shape counts;
     for (const Expr& counter : counters_) counts.push_back(here(counter.extent()));
     const Expr step = b_.newAxis(product(counts));
@@ -217,21 +217,22 @@ class GpuWriter : public RoutineWriter {
     const auto outer = bindings_;
     for (size_t k = 0; k < positions.size(); ++k) bindings_[counters_[k]] = positions[k];
 
-    const auto stream = [&](const Expr& operand, const Expr& rows, const Expr& columns) {
+    const auto pipeline = [&](const Expr& operand, const Expr& rows, const Expr& columns) {
       std::variant<Expr, Box, Patches> source = here(operand);
       const std::optional<Box> box = boxOf(operand, rows, columns);
-      if (box && copied_++ < mostCopiedStreams) source = *box;
-      return b_.stream(dots_->type, bindings_.at(rows), bindings_.at(columns), step, stages_,
-                       source);
+      if (box && copied_++ < mostCopiedPipelines) source = *box;
+      return b_.pipeline(dots_->type, bindings_.at(rows), bindings_.at(columns), step, stages_,
+                         source);
     };
-    Exprs streams{boxOf(it.right, it.depth, it.columns) ? stream(it.right, it.depth, it.columns)
-                                                        : stream(it.right, it.columns, it.depth)};
-    if (!readsTiles(it.left)) streams.push_back(stream(it.left, it.rows, it.depth));
+    Exprs pipelines{boxOf(it.right, it.depth, it.columns)
+                        ? pipeline(it.right, it.depth, it.columns)
+                        : pipeline(it.right, it.columns, it.depth)};
+    if (!readsTiles(it.left)) pipelines.push_back(pipeline(it.left, it.rows, it.depth));
     bindings_ = outer;
-    return streams;
+    return pipelines;
   }
 
-  /// If `operand` is a plain rectangle of an array, whose rows a copy engine can fetch.
+  /// If `operand` is a plain rectangle of an array, whose rows TMA can fetch.
   std::optional<Box> boxOf(const Expr& operand, const Expr& rows, const Expr& columns) {
     if (operand.op() != Op::Load || collect(operand, Op::Load).size() > 1) return std::nullopt;
     const int position = operand.id() - Routine::firstId;
@@ -296,8 +297,8 @@ class GpuWriter : public RoutineWriter {
 Program writeForGpu(const Problem& problem, const Routine& routine) {
   const Target& target = problem.target;
   const int warpLimit = std::min(mostWarps, target.largestBlock / target.warpThreads);
-  const auto fitted = [&](Crew crew, const std::optional<Dots>& dots, int stages) {
-    Program program = GpuWriter(problem, routine, crew, dots, stages).finish();
+  const auto fitted = [&](BlockConfig config, const std::optional<Dots>& dots, int stages) {
+    Program program = GpuWriter(problem, routine, config, dots, stages).finish();
     geometryOf(program, target);
     return program;
   };
@@ -312,17 +313,18 @@ Program writeForGpu(const Problem& problem, const Routine& routine) {
   }
 
   const auto isTall = [](const Expr& rows) { return lengthOf(rows) >= 128; };
-  const Crew crew{.warps = warpLimit == 8 && std::ranges::all_of(dots->rows, isTall) ? 8 : 4,
-                  .persistent = target.copyEngine != CopyEngine::None &&
-                                dots->sameStepsInEachTask && bytesOf(dots->type) == 2 &&
-                                sizeOf(routine.tasks, problem.sizes) > target.processors};
+  const BlockConfig config{
+      .warps = warpLimit == 8 && std::ranges::all_of(dots->rows, isTall) ? 8 : 4,
+      .persistent = target.copyEngine != CopyEngine::None && dots->sameStepsInEachTask &&
+                    bytesOf(dots->type) == 2 &&
+                    sizeOf(routine.tasks, problem.sizes) > target.processors};
   for (int stages = mostStages;; --stages) {
     try {
-      return fitted(crew, dots, stages);
+      return fitted(config, dots, stages);
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::Unsupported || stages == 1) throw;
     }
   }
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

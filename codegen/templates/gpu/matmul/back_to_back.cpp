@@ -1,5 +1,5 @@
-// Two products back to back. A task takes a band of rows through the first product's columns, a
-// chunk at a time, and each chunk, still in registers, is one step of the second product's sum. So
+// Two matmuls back to back. A task takes a band of rows through the first matmul's columns, a
+// chunk at a time, and each chunk, still in registers, is one step of the second matmul's sum. So
 // the wide tensor between them is never read from memory, and is written only if others need it.
 
 #include <algorithm>
@@ -8,16 +8,16 @@
 #include "ops/expr/expr_walk.h"
 #include "ops/support/error.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 struct Schedule {
   int64_t rows;
-  int64_t chunk;    ///< Of the first product's columns
-  int64_t columns;  ///< Of the second product
+  int64_t chunk;    ///< Of the first matmul's columns
+  int64_t columns;  ///< Of the second matmul
   bool persistent;
-  int stages = 1;       ///< Of the first product's operands
-  int chunkStages = 1;  ///< Of what is streamed once for each chunk
+  int stages = 1;       ///< Of the first matmul's operands
+  int chunkStages = 1;  ///< Of what is pipelined once for each chunk
 };
 
 /// As [place of the column][place of the depth], both interleaved.
@@ -32,11 +32,11 @@ View packSecondWeights(Builder& b, const Kernel& kernel, const Sequel& sequel, c
           {depth, 1}};
 }
 
-Expr streamableLoadOf(const Kernel& kernel, const Product& product, const Sequel& sequel) {
-  return streamableEpilogueLoad(kernel, product, {sequel.element});
+Expr pipelinableLoadOf(const Kernel& kernel, const Gemm& gemm, const Sequel& sequel) {
+  return pipelinableEpilogueLoad(kernel, gemm, {sequel.element});
 }
 
-Program chain(const Problem& problem, const Product& product, const Sequel& sequel,
+Program chain(const Problem& problem, const Gemm& gemm, const Sequel& sequel,
               const Schedule& schedule) {
   const Kernel& kernel = problem.kernel;
   Builder b(
@@ -44,47 +44,47 @@ Program chain(const Problem& problem, const Product& product, const Sequel& sequ
       fmt::format("chain_{}x{}x{}_s{}_{}{}", schedule.rows, schedule.chunk, schedule.columns,
                   schedule.stages, schedule.chunkStages, schedule.persistent ? "_persistent" : ""),
       {.warps = static_cast<int>(schedule.rows / 16), .persistent = schedule.persistent});
-  const Exprs task = b.tasks({ceilDivide(countOf(product.rows), schedule.rows),
+  const Exprs task = b.tasks({ceilDivide(countOf(gemm.rows), schedule.rows),
                               ceilDivide(sequel.column.extent(), schedule.columns)});
   const Expr firstRow = task[0] * schedule.rows;
   const Expr firstColumn = task[1] * schedule.columns;
   const auto [i, j] = b.arange(schedule.rows, schedule.chunk);
   const Expr n = b.arange(schedule.columns);
 
-  ProductBand band(b, problem, product, 0, firstRow, i);
-  const Expr places = ProductBand::placesOf(problem, product);
-  const Expr steps = ProductBand::stepsOf(problem, product);
+  GemmBand band(b, problem, gemm, 0, firstRow, i);
+  const Expr places = GemmBand::placesOf(problem, gemm);
+  const Expr steps = GemmBand::stepsOf(problem, gemm);
   const Expr chunk = b.newAxis(ceilDivide(places, schedule.chunk));
   const Expr step = b.newAxis(chunk.extent() * steps);
-  band.streamOperands(step, step % steps, step / steps * schedule.chunk, j, schedule.stages);
-  const Expr weights = b.stream(
+  band.pipelineOperands(step, step % steps, step / steps * schedule.chunk, j, schedule.stages);
+  const Expr weights = b.pipeline(
       kernel.operandType, n, j, chunk, schedule.chunkStages,
       Box{packSecondWeights(b, kernel, sequel, places), {firstColumn, chunk * schedule.chunk}});
-  const Expr load = streamableLoadOf(kernel, product, sequel);
-  const Expr streamed = load.defined() ? band.streamEpilogue(load, chunk, chunk * schedule.chunk, j,
-                                                             schedule.chunkStages)
-                                       : Expr();
+  const Expr load = pipelinableLoadOf(kernel, gemm, sequel);
+  const Expr pipelined = load.defined() ? band.pipelineEpilogue(load, chunk, chunk * schedule.chunk,
+                                                                j, schedule.chunkStages)
+                                        : Expr();
 
   const Point column = Point().at({sequel.column}, interleaved(firstColumn + n));
   const Expr totals = b.tile({i, n}, column.orZero(sequel.bias));
   b.loop(chunk.extent(), [&, i = i, j = j](const Expr& counter) {
     const Expr place = counter * schedule.chunk + j;
-    const Expr sums = b.tile({i, j}, band.atColumn(place).orZero(product.bias));
+    const Expr sums = b.tile({i, j}, band.atColumn(place).orZero(gemm.bias));
     band.multiply(sums, 0, steps);
 
     Point point = band.atResult(place).with(kernel.result, sums);
     if (load.defined()) {
-      b.advance(streamed);
-      point = point.with(load, substitute(streamed, {j}, {interleaved(j)}));
+      b.advance(pipelined);
+      point = point.with(load, substitute(pipelined, {j}, {interleaved(j)}));
     }
     const Expr handed = b.tile({i, j}, where(band.atColumn(place).valid, point(sequel.element), 0));
     // Tasks that share a band compute the same chunks, and the first stores them.
     point.valid = point.valid & equal(task[1], 0);
     if (sequel.element != kernel.result) point = point.with(sequel.element, handed);
-    for (const Output& output : product.outputs) {
+    for (const Output& output : gemm.outputs) {
       if (!isOfSequel(kernel, output)) storeOutput(b, output, point);
     }
-    if (load.defined()) b.release(streamed);
+    if (load.defined()) b.release(pipelined);
 
     b.advance(weights);
     b.dot(totals, handed, weights, j, boolean(true));
@@ -92,22 +92,20 @@ Program chain(const Problem& problem, const Product& product, const Sequel& sequ
     b.release(weights);
   });
 
-  const Point point = column.at(product.rows, firstRow + i).with(sequel.result, totals);
-  for (const Output& output : product.outputs) {
+  const Point point = column.at(gemm.rows, firstRow + i).with(sequel.result, totals);
+  for (const Output& output : gemm.outputs) {
     if (isOfSequel(kernel, output)) storeOutput(b, output, point);
   }
   return b.finish(problem.sizes);
 }
 
 /// Prefetches as many chunks ahead as shared memory allows; false if that is too few.
-bool fitStages(Schedule& schedule, const Problem& problem, const Product& product,
-               bool streamsLoad) {
-  const int64_t steps = *ProductBand::stepsOf(problem, product).integer();
-  const int64_t chunks =
-      divideUp(*ProductBand::placesOf(problem, product).integer(), schedule.chunk);
-  const int64_t stepBytes = (schedule.rows + schedule.chunk) * stepDepthOf(problem, product) * 2;
+bool fitStages(Schedule& schedule, const Problem& problem, const Gemm& gemm, bool pipelinesLoad) {
+  const int64_t steps = *GemmBand::stepsOf(problem, gemm).integer();
+  const int64_t chunks = divideUp(*GemmBand::placesOf(problem, gemm).integer(), schedule.chunk);
+  const int64_t stepBytes = (schedule.rows + schedule.chunk) * tileKOf(problem, gemm) * 2;
   const int64_t chunkBytes =
-      (schedule.columns + (streamsLoad ? schedule.rows : 0)) * schedule.chunk * 2;
+      (schedule.columns + (pipelinesLoad ? schedule.rows : 0)) * schedule.chunk * 2;
   const int64_t bytes = problem.target.sharedBytes / (schedule.persistent ? 1 : 2) - 4096;
   const int64_t useful = schedule.persistent ? 4 : std::min<int64_t>(chunks, 4);
   for (int64_t ahead = useful; ahead >= std::min<int64_t>(useful, 2); --ahead) {
@@ -122,9 +120,9 @@ bool fitStages(Schedule& schedule, const Problem& problem, const Product& produc
 
 }  // namespace
 
-Candidates chainCandidates(const Problem& problem, const Product& product, const Sequel& sequel) {
-  const int64_t rows = sizeOf(product.rows, problem.sizes);
-  const int64_t places = *ProductBand::placesOf(problem, product).integer();
+Candidates backToBackCandidates(const Problem& problem, const Gemm& gemm, const Sequel& sequel) {
+  const int64_t rows = sizeOf(gemm.rows, problem.sizes);
+  const int64_t places = *GemmBand::placesOf(problem, gemm).integer();
   const int64_t second = roundUp(*sequel.column.extent().integer(), interleavedColumns);
   const bool fills = rows >= int64_t{problem.target.processors} * 128;
 
@@ -139,7 +137,7 @@ Candidates chainCandidates(const Problem& problem, const Product& product, const
       }
     }
   }
-  // Few rows: narrow tiles put more processors to work, though each repeats the first product.
+  // Few rows: narrow tiles put more processors to work, though each repeats the first matmul.
   const int64_t chunk = std::min<int64_t>(places, 64);
   if (!fills && second > 64) schedules.push_back({64, chunk, 64, false});
   if (!fills && second > 32) schedules.push_back({64, chunk, 32, false});
@@ -147,13 +145,13 @@ Candidates chainCandidates(const Problem& problem, const Product& product, const
 
   Candidates found;
   for (Schedule schedule : schedules) {
-    if (!fitStages(schedule, problem, product,
-                   streamableLoadOf(problem.kernel, product, sequel).defined())) {
+    if (!fitStages(schedule, problem, gemm,
+                   pipelinableLoadOf(problem.kernel, gemm, sequel).defined())) {
       continue;
     }
-    found.push_back([=] { return chain(problem, product, sequel, schedule); });
+    found.push_back([=] { return chain(problem, gemm, sequel, schedule); });
   }
   return found;
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

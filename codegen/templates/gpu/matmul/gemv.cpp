@@ -12,14 +12,14 @@
 #include "ops/expr/expr_walk.h"
 #include "ops/support/error.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 constexpr ElementType real = ElementType::Float32;
-/// Beyond these a matrix unit is faster, even if it must have the weights unpacked first.
+/// Beyond these an MMA unit is faster, even if it must have the weights unpacked first.
 constexpr int64_t mostRows = 4;
 constexpr int64_t mostQuantisedRows = 8;
-/// Smaller products cost only their launch, and may be chained.
+/// Smaller matmuls cost only their launch, and may be chained.
 constexpr int64_t fewestWeights = 1 << 17;
 constexpr int64_t threadsPerSlice = 32;
 
@@ -33,14 +33,14 @@ int64_t lengthOf(const Exprs& axes) { return *countOf(axes).integer(); }
 
 class Writer {
  public:
-  Writer(const Problem& problem, const FewRows& form, const Schedule& schedule)
+  Writer(const Problem& problem, const Gemv& form, const Schedule& schedule)
       : problem_(problem),
         kernel_(problem.kernel),
         form_(form),
         schedule_(schedule),
         threads_(schedule.slices * threadsPerSlice),
         b_(kernel_,
-           fmt::format("few_rows_{}x{}_a{}", schedule.columns, schedule.slices, schedule.ahead),
+           fmt::format("gemv_{}x{}_a{}", schedule.columns, schedule.slices, schedule.ahead),
            {.warps = static_cast<int>(threads_ / problem.target.warpThreads)}),
         task_(b_.tasks({ceilDivide(countOf(form.columns), schedule.columns)})[0]),
         tile_(b_.arange({schedule.slices, schedule.columns, WordMatrix::chunkWords})),
@@ -181,7 +181,7 @@ class Writer {
 
   const Problem& problem_;
   const Kernel& kernel_;
-  const FewRows& form_;
+  const Gemv& form_;
   const Schedule& schedule_;
   int64_t threads_;
   Builder b_;
@@ -194,7 +194,7 @@ class Writer {
 };
 
 /// The first was measured on an H100, over whole steps of a decoder.
-std::vector<Schedule> schedulesOf(const Problem& problem, const FewRows& form) {
+std::vector<Schedule> schedulesOf(const Problem& problem, const Gemv& form) {
   const Target& target = problem.target;
   const int perWord = WordMatrix::perWordOf(problem.kernel, form.weights[0], form.depth);
   const int64_t chunks = divideUp(lengthOf({form.depth}), perWord * WordMatrix::chunkWords);
@@ -227,17 +227,18 @@ std::vector<Schedule> schedulesOf(const Problem& problem, const FewRows& form) {
 
 }  // namespace
 
-bool hasFewRows(const Exprs& rows, const Exprs& columns, const Exprs& depth, const Expr& weights) {
+bool isGemvShaped(const Exprs& rows, const Exprs& columns, const Exprs& depth,
+                  const Expr& weights) {
   const auto count = countOf(rows).integer(), size = (countOf(columns) * countOf(depth)).integer();
   if (!count || !size || *count == 0 || depth.size() != 1 || weights.type() != real) return false;
   if (staysPacked(weights, depth)) return *count <= mostQuantisedRows && *size > 0;
   return *count <= mostRows && *size >= fewestWeights;
 }
 
-std::optional<FewRows> asFewRows(const Kernel& kernel) {
+std::optional<Gemv> asGemv(const Kernel& kernel) {
   const auto* anchor = std::get_if<Reductions>(&kernel.anchor);
   if (!anchor || anchor->inner.size() != 1) return std::nullopt;
-  FewRows form{.depth = anchor->inner[0]};
+  Gemv form{.depth = anchor->inner[0]};
   for (const Reductions::Step& step : anchor->steps) {
     const auto isWeights = [&](const Expr& factor) {
       return isPackable(kernel, factor) && containsAny(factor, kernel.axes);
@@ -268,7 +269,7 @@ std::optional<FewRows> asFewRows(const Kernel& kernel) {
     for (const Expr& column : form.columns) fits &= contains(output.offset, column);
   }
   for (const Expr& weights : form.weights) {
-    fits = fits && hasFewRows(form.rows, form.columns, anchor->inner, weights) &&
+    fits = fits && isGemvShaped(form.rows, form.columns, anchor->inner, weights) &&
            WordMatrix::perWordOf(kernel, weights, form.depth) ==
                WordMatrix::perWordOf(kernel, form.weights[0], form.depth);
   }
@@ -278,8 +279,8 @@ std::optional<FewRows> asFewRows(const Kernel& kernel) {
   return fits ? std::optional(form) : std::nullopt;
 }
 
-Candidates fewRowsCandidates(const Problem& problem) {
-  const std::optional<FewRows> form = asFewRows(problem.kernel);
+Candidates gemvCandidates(const Problem& problem) {
+  const std::optional<Gemv> form = asGemv(problem.kernel);
   SMALTI_CHECK(form.has_value());
   Candidates found;
   for (const Schedule& schedule : schedulesOf(problem, *form))
@@ -287,4 +288,4 @@ Candidates fewRowsCandidates(const Problem& problem) {
   return found;
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

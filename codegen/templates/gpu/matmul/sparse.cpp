@@ -1,4 +1,4 @@
-// A product whose weights have two zeros in every four along the depth. Only the matrix unit's left
+// A matmul whose weights have two zeros in every four along the depth. Only the MMA unit's left
 // operand can be sparse, so a task computes its tile transposed: rows of weights by rows of inputs.
 
 #include <algorithm>
@@ -6,10 +6,10 @@
 #include "codegen/templates/gpu/matmul/tiling.h"
 #include "ops/support/error.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
-constexpr int64_t stepDepth = 64;
+constexpr int64_t tileK = 64;
 /// The depths that 16 bits of a selection cover.
 constexpr int64_t wordDepth = 16;
 constexpr int64_t features = sparseTileColumns;
@@ -19,7 +19,7 @@ struct Schedule {
   int stack;  ///< Blocks of a cluster that take neighbouring features and share the inputs
 };
 
-/// The matrix unit gives a thread four rows that lie apart. Weights are packed with their features
+/// The MMA unit gives a thread four rows that lie apart. Weights are packed with their features
 /// shuffled, so that those are neighbours; this is the feature at a place.
 Expr featureAt(const Expr& place) {
   return place / 128 * 128 + place / 16 % 4 * 32 + place % 8 * 4 + place / 64 % 2 * 2 +
@@ -29,10 +29,10 @@ Expr featureAt(const Expr& place) {
 /// Four weights along the depth.
 class Quad {
  public:
-  Quad(const Product& product, const Expr& feature, const Expr& firstDepth) {
-    const Point column = Point().within(product.batch, 0).at(product.columns, feature);
+  Quad(const Gemm& gemm, const Expr& feature, const Expr& firstK) {
+    const Point column = Point().within(gemm.batch, 0).at(gemm.columns, feature);
     for (int next = 0; next < 4; ++next) {
-      weights_[next] = column.at(product.depth, firstDepth + next).orZero(product.right);
+      weights_[next] = column.at(gemm.depth, firstK + next).orZero(gemm.right);
     }
   }
 
@@ -57,55 +57,54 @@ class Quad {
 };
 
 /// As [step][place][kept depth].
-View packKept(Builder& b, const Kernel& kernel, const Product& product, const Expr& steps,
+View packKept(Builder& b, const Kernel& kernel, const Gemm& gemm, const Expr& steps,
               const Expr& places) {
-  const Exprs axes = {b.newAxis(steps), b.newAxis(places), b.newAxis(stepDepth / 4), b.newAxis(2)};
-  const Quad quad(product, featureAt(axes[1]), axes[0] * stepDepth + axes[2] * 4);
+  const Exprs axes = {b.newAxis(steps), b.newAxis(places), b.newAxis(tileK / 4), b.newAxis(2)};
+  const Quad quad(gemm, featureAt(axes[1]), axes[0] * tileK + axes[2] * 4);
   const int buffer =
       b.pack(kernel.operandType, axes, where(axes[3] < 1, quad.kept(0), quad.kept(1)));
-  return {buffer, 0, {steps, places, stepDepth / 2}, {places * stepDepth / 2, stepDepth / 2, 1}};
+  return {buffer, 0, {steps, places, tileK / 2}, {places * tileK / 2, tileK / 2, 1}};
 }
 
 /// As [step][four features][word][pair of features], so that a thread loads its own at once.
-int packSelections(Builder& b, const Product& product, const Expr& steps, const Expr& places) {
-  const Exprs axes = {b.newAxis(steps), b.newAxis(places / 4), b.newAxis(stepDepth / wordDepth),
+int packSelections(Builder& b, const Gemm& gemm, const Expr& steps, const Expr& places) {
+  const Exprs axes = {b.newAxis(steps), b.newAxis(places / 4), b.newAxis(tileK / wordDepth),
                       b.newAxis(2)};
   Expr pair = integerConstant(ElementType::UInt32, 0);
   for (int next = 0; next < 8; ++next) {
-    const Quad quad(product, axes[1] * 4 + axes[3] * 2 + next / 4,
-                    axes[0] * stepDepth + axes[2] * wordDepth + next % 4 * 4);
+    const Quad quad(gemm, axes[1] * 4 + axes[3] * 2 + next / 4,
+                    axes[0] * tileK + axes[2] * wordDepth + next % 4 * 4);
     pair = pair + (quad.position(0) + quad.position(1) * 4) * (1 << 4 * next);
   }
   return b.pack(ElementType::UInt32, axes, pair);
 }
 
-Program multiply(const Problem& problem, const Product& product, const Schedule& schedule) {
+Program multiply(const Problem& problem, const Gemm& gemm, const Schedule& schedule) {
   const Kernel& kernel = problem.kernel;
   const int stages = static_cast<int>((problem.target.sharedBytes - 3072) /
-                                      ((features + 2 * schedule.inputs) * stepDepth));
+                                      ((features + 2 * schedule.inputs) * tileK));
   Builder b(
       kernel,
       fmt::format("sparse_{}x{}_s{}_stack{}", schedule.inputs, features, stages, schedule.stack),
       {8, 1, schedule.stack, true});
-  const Expr places = ceilDivide(countOf(product.columns), features) * features;
-  const Expr steps = ceilDivide(countOf(product.depth), stepDepth);
+  const Expr places = ceilDivide(countOf(gemm.columns), features) * features;
+  const Expr steps = ceilDivide(countOf(gemm.depth), tileK);
   const Exprs task = b.tasks(
-      {ceilDivide(countOf(product.rows), schedule.inputs), places / (features * schedule.stack)});
+      {ceilDivide(countOf(gemm.rows), schedule.inputs), places / (features * schedule.stack)});
   const Expr firstRow = task[0] * schedule.inputs;
   const Expr firstPlace = (task[1] * schedule.stack + b.rank()) * features;
   const auto [f, i] = b.arange(features, schedule.inputs);
-  const Expr k = b.newAxis(stepDepth), word = b.arange(stepDepth / wordDepth);
+  const Expr k = b.newAxis(tileK), word = b.arange(tileK / wordDepth);
   const Expr feature = firstPlace + featureAt(f);
 
   const Expr step = b.newAxis(steps);
-  const Point matrix = Point().within(product.batch, 0);
+  const Point matrix = Point().within(gemm.batch, 0);
   const Expr weights =
-      b.stream(kernel.operandType, f, b.newAxis(stepDepth / 2), step, stages,
-               Box{packKept(b, kernel, product, steps, places), {step, firstPlace, 0}, 1});
-  const Expr inputs =
-      streamTiles(b, kernel, {product.left, product.batch, product.rows, product.depth},
-                  {matrix, firstRow, step * stepDepth}, i, k, step, stages);
-  const int selections = packSelections(b, product, steps, places);
+      b.pipeline(kernel.operandType, f, b.newAxis(tileK / 2), step, stages,
+                 Box{packKept(b, kernel, gemm, steps, places), {step, firstPlace, 0}, 1});
+  const Expr inputs = pipelineTiles(b, kernel, {gemm.left, gemm.batch, gemm.rows, gemm.depth},
+                                    {matrix, firstRow, step * tileK}, i, k, step, stages);
+  const int selections = packSelections(b, gemm, steps, places);
   const auto pairAt = [&](const Expr& position, const Expr& which) {
     return b.load(selections, ((position * places / 4 + feature / 4) * word.extent() + which) * 2 +
                                   feature / 2 % 2);
@@ -114,8 +113,8 @@ Program multiply(const Problem& problem, const Product& product, const Schedule&
     return apply(Op::ShiftRight, {pair, cast(first, pair.type())});
   };
 
-  const Point column = matrix.at(product.columns, feature);
-  const Expr sums = b.tile({f, i}, column.orZero(product.bias));
+  const Point column = matrix.at(gemm.columns, feature);
+  const Expr sums = b.tile({f, i}, column.orZero(gemm.bias));
   const Expr ahead = b.keep(pairAt(0, word));
   b.loop(steps, [&](const Expr& position) {
     // Nothing touches what is fetched ahead until the next step.
@@ -134,26 +133,25 @@ Program multiply(const Problem& problem, const Product& product, const Schedule&
   const Expr zero = realConstant(sums.type(), 0),
              probe = b.reduce(Combiner::Sum, sums * zero, {f, i});
   b.when(!equal(probe, probe), [&, i = i] {
-    b.loop(countOf(product.depth), [&](const Expr& depth) {
-      const Expr quad = bitsOf(pairAt(depth / stepDepth, depth % stepDepth / wordDepth),
+    b.loop(countOf(gemm.depth), [&](const Expr& depth) {
+      const Expr quad = bitsOf(pairAt(depth / tileK, depth % tileK / wordDepth),
                                feature % 2 * 16 + depth % wordDepth / 4 * 4);
       const Expr within = cast(depth % 4, quad.type());
       const Expr kept = b.keep(equal(quad & 3, within) | equal(bitsOf(quad, 2) & 3, within));
-      const Point input =
-          matrix.within(product.depth, depth)
-              .within(product.rows, minimum(firstRow + i, countOf(product.rows) - 1));
-      b.assign(sums, where(kept, sums, multiplyAdd(input(product.left), zero, sums)));
+      const Point input = matrix.within(gemm.depth, depth)
+                              .within(gemm.rows, minimum(firstRow + i, countOf(gemm.rows) - 1));
+      b.assign(sums, where(kept, sums, multiplyAdd(input(gemm.left), zero, sums)));
     });
   });
-  const Point result = column.at(product.rows, firstRow + i).with(kernel.result, sums);
-  for (const Output& output : product.outputs) storeOutput(b, output, result);
+  const Point result = column.at(gemm.rows, firstRow + i).with(kernel.result, sums);
+  for (const Output& output : gemm.outputs) storeOutput(b, output, result);
   return b.finish(problem.sizes);
 }
 
 }  // namespace
 
-Candidates sparseCandidates(const Problem& problem, const Product& product) {
-  const Sizes sizes = sizesOf(problem, product);
+Candidates sparseCandidates(const Problem& problem, const Gemm& gemm) {
+  const Sizes sizes = sizesOf(problem, gemm);
   const int64_t across = divideUp(sizes.columns, features);
   std::vector<std::pair<double, Schedule>> rated;
   for (const int64_t inputs : {192, 160, 128}) {
@@ -164,16 +162,16 @@ Candidates sparseCandidates(const Problem& problem, const Product& product) {
   std::ranges::stable_sort(rated, {}, &std::pair<double, Schedule>::first);
   Candidates found;
   for (const auto& [time, schedule] : rated) {
-    found.push_back([=, schedule = schedule] { return multiply(problem, product, schedule); });
+    found.push_back([=, schedule = schedule] { return multiply(problem, gemm, schedule); });
   }
   return found;
 }
 
-bool isSparseFaster(const Problem& problem, const Product& product) {
+bool isSparseFaster(const Problem& problem, const Gemm& gemm) {
   // Its epilogue is not hidden, and it does not split the depth.
-  const Sizes sizes = sizesOf(problem, product);
+  const Sizes sizes = sizesOf(problem, gemm);
   return sizes.steps >= 24 &&
          sizes.rows * sizes.columns >= problem.target.processors * features * 96;
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

@@ -4,7 +4,7 @@
 
 #include "codegen/templates/common/access.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 namespace {
 
 using enum ElementType;
@@ -155,4 +155,4 @@ Expr WordMatrix::addProducts(Expr sum, std::span<const Expr> loaded, const Exprs
   return multiplyAdd(unscaled, scale, sum);
 }
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

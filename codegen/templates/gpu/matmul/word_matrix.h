@@ -13,7 +13,7 @@
 #include "codegen/templates/common/quantised.h"
 #include "codegen/tile/builder.h"
 
-namespace smalti::codegen {
+namespace smalti::internal::codegen {
 
 class WordMatrix {
  public:
@@ -35,7 +35,7 @@ class WordMatrix {
   /// Each is a Load or a constant. Past the last chunk, they stand for zeros.
   std::array<Expr, parts> load(const Builder& b, const Expr& column, const Expr& chunk,
                                const Expr& word) const;
-  /// `sum` and the products of `left`, perWord() values, with the weights that `loaded` holds.
+  /// `sum` and the matmuls of `left`, perWord() values, with the weights that `loaded` holds.
   Expr addProducts(Expr sum, std::span<const Expr> loaded, const Exprs& left) const;
 
  private:
@@ -56,4 +56,4 @@ class WordMatrix {
   Table scales_;
 };
 
-}  // namespace smalti::codegen
+}  // namespace smalti::internal::codegen

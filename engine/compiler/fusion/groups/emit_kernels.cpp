@@ -8,7 +8,7 @@
 #include "engine/compiler/passes/analysis/numerics.h"
 #include "engine/compiler/passes/analysis/queries.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 using codegen::Kernel;
@@ -155,4 +155,4 @@ std::vector<Kernel> emitKernels(const Graph& graph, const std::vector<Group>& gr
   return kernels;
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

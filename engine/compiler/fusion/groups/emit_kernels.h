@@ -5,10 +5,10 @@
 #include "engine/compiler/fusion/groups/group.h"
 #include "engine/compiler/passes/passes.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// One Kernel for each group, which stores the members that are read outside it.
 std::vector<codegen::Kernel> emitKernels(const Graph& graph, const std::vector<Group>& groups,
                                          const Arithmetic& arithmetic);
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

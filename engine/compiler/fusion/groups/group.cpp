@@ -7,7 +7,7 @@
 #include "engine/compiler/passes/analysis/queries.h"
 #include "engine/compiler/passes/analysis/solve_indices.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 /// Bounds a kernel's size, and the work of planning it.
@@ -195,7 +195,7 @@ Group startGroup(const Graph& graph, ValueId id) {
     addStep(group, id, asIndices(axes), reduce->combiner, reduce->body);
   } else {
     group.axes = axes;
-    // Variable 0 is an Attention's product.
+    // Variable 0 is an Attention's matmul.
     const auto* custom = std::get_if<Custom>(&value.definition);
     group.result = variable(1 + (custom ? custom->output : 0), value.type);
     group.members.push_back({id, asIndices(axes), group.result});
@@ -222,4 +222,4 @@ Joined join(const Graph& graph, const Readers& readers, const Group& group, Valu
   return larger;
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

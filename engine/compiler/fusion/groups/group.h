@@ -10,9 +10,7 @@
 #include "codegen/kernel/kernel.h"
 #include "engine/compiler/passes/analysis/queries.h"
 
-namespace smalti::engine {
-
-using namespace ops;
+namespace smalti::internal::engine {
 
 /// At each point of its group's axes, one element of a value.
 struct Member {
@@ -63,4 +61,4 @@ Joined join(const Graph& graph, const Readers& readers, const Group& group, Valu
 Joined join(const Graph& graph, const Readers& readers, const Group& group, ValueId id,
             const Piece& piece);
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

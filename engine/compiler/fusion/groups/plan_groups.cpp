@@ -1,4 +1,4 @@
-// The planner is greedy, and visits each value once. A product or a Recurrence starts a group. A
+// The planner is greedy, and visits each value once. A matmul or a Recurrence starts a group. A
 // Map or a Reduce joins the latest group that it reads, or failing that an earlier one, and else
 // starts its own.
 //
@@ -14,7 +14,7 @@
 #include "engine/compiler/passes/analysis/queries.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 constexpr size_t mostPieces = 16;
@@ -69,7 +69,7 @@ class Planner {
       const std::vector<ValueId> operands = operandsOf(value.definition);
       if (joinSibling(id, operands)) continue;
       Refusals reasons;
-      if (isProduct(value) || isOpaque(value) ||
+      if (isMatmul(value) || isOpaque(value) ||
           !(joinWhole(id, operands, reasons) || joinInPieces(id))) {
         slots_.push_back({startGroup(graph_, id), nextTurn_++});
         record(slots_.size() - 1, id, operands);
@@ -208,4 +208,4 @@ std::vector<Group> planGroups(const Graph& graph, Refusals& refusals) {
   return Planner(graph, refusals).run();
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

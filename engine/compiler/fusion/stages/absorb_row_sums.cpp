@@ -5,7 +5,7 @@
 #include "engine/compiler/fusion/stages/kernel_buffers.h"
 #include "engine/compiler/passes/analysis/queries.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 using namespace codegen;
@@ -18,7 +18,7 @@ constexpr int firstSumId = 810;
 constexpr double mostRows = 512;
 
 /// A function of the operand alone that is zero where it is, as it is in a tile's padding. Its type
-/// must be that of the product's sums, with which it is exchanged when the depth is split.
+/// must be that of the matmul's sums, with which it is exchanged when the depth is split.
 bool isSummable(const Expr& term, const Expr& operand) {
   const auto at = [&](const Expr& value) { return substitute(term, {operand}, {value}); };
   const Expr argument = variable(firstSumId - 1, operand.type());
@@ -73,8 +73,8 @@ std::optional<Kernel> absorb(const Kernel& first, const Kernel& second) {
 }  // namespace
 
 void absorbRowSums(FusedModel& model, const Target& target) {
-  if (target.matrixUnit != MatrixUnit::Warpgroup) return;
+  if (target.mmaUnit != MmaUnit::Warpgroup) return;
   joinNeighbours(model, absorb);
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

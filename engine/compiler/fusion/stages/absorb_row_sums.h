@@ -2,10 +2,10 @@
 
 #include "engine/compiler/fusion/lower_graph.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// Where a kernel only sums the rows that the next one multiplies, as it does once a norm has been
-/// folded, the product takes those sums on its way.
+/// folded, the matmul takes those sums on its way.
 void absorbRowSums(FusedModel& model, const codegen::Target& target);
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -5,7 +5,7 @@
 #include "engine/compiler/fusion/stages/join_kernels.h"
 #include "engine/compiler/fusion/stages/kernel_buffers.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 using namespace codegen;
@@ -46,10 +46,10 @@ std::optional<Kernel> chain(Kernel first, Kernel second, const Target& target) {
 }  // namespace
 
 void chainKernels(FusedModel& model, const Target& target) {
-  if (target.matrixUnit != MatrixUnit::Warpgroup) return;
+  if (target.mmaUnit != MmaUnit::Warpgroup) return;
   joinNeighbours(model, [&](const Kernel& first, const Kernel& second) {
     return chain(first, second, target);
   });
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -6,12 +6,12 @@
 #include "engine/compiler/fusion/stages/kernel_buffers.h"
 #include "engine/compiler/passes/analysis/queries.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 using namespace codegen;
 
-/// A Conv after the product that makes its input.
+/// A Conv after the matmul that makes its input.
 std::optional<Kernel> afterProduct(Kernel product, Kernel kernel) {
   adoptBuffers(kernel, product);
   const Contract& contract = std::get<Contract>(product.anchor);
@@ -53,4 +53,4 @@ void chainOnCpu(FusedModel& model, const Target& target) {
   });
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -5,7 +5,7 @@
 #include "ops/expr/index_algebra.h"
 #include "ops/graph/custom.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 using codegen::Kernel;
@@ -44,4 +44,4 @@ void clearCustomOutputs(FusedModel& model) {
   if (addedAny) dropUnusedBuffers(model);
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -4,7 +4,7 @@
 #include "codegen/templates/gpu/conv/depthwise.h"
 #include "engine/compiler/passes/analysis/queries.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 using namespace codegen;
 
@@ -33,4 +33,4 @@ double typicalCount(const Exprs& axes) { return typicalSize(countOf(axes)); }
 
 Expr flat(const Exprs& axes) { return flatten(asIndices(axes), extentsOf(axes)); }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

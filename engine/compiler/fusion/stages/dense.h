@@ -2,9 +2,9 @@
 
 #include "engine/compiler/fusion/lower_graph.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
-/// A product with weights for its right operand, as rows, columns and depth.
+/// A matmul with weights for its right operand, as rows, columns and depth.
 struct Dense {
   Exprs rows;
   Exprs columns;
@@ -18,4 +18,4 @@ double typicalCount(const Exprs& axes);
 /// The row-major position along several axes.
 Expr flat(const Exprs& axes);
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -7,7 +7,7 @@
 #include "engine/compiler/fusion/stages/dense.h"
 #include "ops/reference/interpreter.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 using namespace codegen;
@@ -92,7 +92,7 @@ void findSparseWeights(FusedModel& model, const Target& target) {
     for (Kernel& kernel : model.kernels)
       kernel.numerics.exact |= hasPrunedFilters(model.graph, kernel);
   }
-  if (target.matrixUnit != MatrixUnit::Warpgroup) return;
+  if (target.mmaUnit != MmaUnit::Warpgroup) return;
   for (Kernel& kernel : model.kernels) {
     const auto* contract = std::get_if<Contract>(&kernel.anchor);
     kernel.sparse = contract && bytesOf(kernel.operandType) == 2 && isFloat(kernel.operandType) &&
@@ -101,4 +101,4 @@ void findSparseWeights(FusedModel& model, const Target& target) {
   }
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

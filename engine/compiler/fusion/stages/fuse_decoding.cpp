@@ -10,7 +10,7 @@
 #include "engine/compiler/passes/analysis/numerics.h"
 #include "engine/compiler/passes/analysis/queries.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 using namespace codegen;
@@ -37,8 +37,8 @@ void addOrigins(Kernel& kernel, const Kernel& other) {
   kernel.origins.insert(kernel.origins.end(), other.origins.begin(), other.origins.end());
 }
 
-std::optional<Kernel> ifFewRows(Kernel kernel) {
-  if (!asFewRows(kernel) || readsWhatItStores(kernel)) return std::nullopt;
+std::optional<Kernel> ifGemv(Kernel kernel) {
+  if (!asGemv(kernel) || readsWhatItStores(kernel)) return std::nullopt;
   return kernel;
 }
 
@@ -46,7 +46,7 @@ std::optional<Kernel> ifFewRows(Kernel kernel) {
 std::optional<Kernel> asSum(const Kernel& product) {
   const auto* contract = std::get_if<Contract>(&product.anchor);
   if (!contract || !varying(contract->batch).empty() ||
-      !codegen::hasFewRows(contract->rows, contract->columns, contract->depth, contract->right)) {
+      !codegen::isGemvShaped(contract->rows, contract->columns, contract->depth, contract->right)) {
     return std::nullopt;
   }
   Kernel kernel = product;
@@ -59,10 +59,10 @@ std::optional<Kernel> asSum(const Kernel& product) {
   for (Output& output : kernel.outputs)
     output.value =
         substitute(output.value, {product.result}, {biased ? sum + contract->bias : sum});
-  return ifFewRows(std::move(kernel));
+  return ifGemv(std::move(kernel));
 }
 
-/// Two products of one operand, the second of which may read the first's results.
+/// Two matmuls of one operand, the second of which may read the first's results.
 std::optional<Kernel> sideBySide(const Graph& graph, Kernel first, Kernel second) {
   auto& steps = std::get<Reductions>(first.anchor).steps;
   adoptBuffers(first, second);
@@ -82,15 +82,15 @@ std::optional<Kernel> sideBySide(const Graph& graph, Kernel first, Kernel second
   for (const Output& output : second.outputs)
     first.outputs.push_back({output.buffer, output.offset, substitute(output.value, from, to)});
   addOrigins(first, second);
-  return ifFewRows(std::move(first));
+  return ifGemv(std::move(first));
 }
 
-/// A product that computes the norm which gives its left operand.
+/// A matmul that computes the norm which gives its left operand.
 std::optional<Kernel> afterNorm(Kernel norm, Kernel product) {
   if (!std::holds_alternative<Reductions>(norm.anchor) || norm.outputs.size() != 1)
     return std::nullopt;
   adoptBuffers(product, norm);
-  const FewRows form = *asFewRows(product);
+  const Gemv form = *asGemv(product);
   const auto& theirs = std::get<Reductions>(norm.anchor);
   if (!form.statistics.empty() || countOf(norm.axes) != countOf(form.rows) ||
       countOf(theirs.inner) != form.depth.extent()) {
@@ -111,7 +111,7 @@ std::optional<Kernel> afterNorm(Kernel norm, Kernel product) {
     steps.push_back({Combiner::Sum, place(normed.value) * form.weights[n], form.results[n]});
   std::get<Reductions>(product.anchor).steps = std::move(steps);
   addOrigins(product, norm);
-  return ifFewRows(std::move(product));
+  return ifGemv(std::move(product));
 }
 
 void fuseProducts(FusedModel& model) {
@@ -120,12 +120,11 @@ void fuseProducts(FusedModel& model) {
     if (auto sum = asSum(kernel)) kernel = std::move(*sum);
   }
   joinNeighbours(model, [&](const Kernel& first, const Kernel& second) {
-    return asFewRows(first) && asFewRows(second) ? sideBySide(model.graph, first, second)
-                                                 : std::nullopt;
+    return asGemv(first) && asGemv(second) ? sideBySide(model.graph, first, second) : std::nullopt;
   });
   // A norm that no other kernel reads is then left with nothing to store.
   for (auto kernel = kernels.begin(); kernel != kernels.end(); ++kernel) {
-    const auto form = asFewRows(*kernel);
+    const auto form = asGemv(*kernel);
     if (!form || form->left.op() != Op::Load) continue;
     const ValueId left = kernel->buffers[form->left.id()].value;
     const auto hasLeft = [&](const Kernel& it) { return touches(it, left); };
@@ -136,14 +135,14 @@ void fuseProducts(FusedModel& model) {
   }
 }
 
-Attention* singleQueryIn(Kernel& kernel) {
+Attention* decodeAttentionIn(Kernel& kernel) {
   auto* attention = std::get_if<Attention>(&kernel.anchor);
-  return attention && codegen::isSingleQuery(*attention) ? attention : nullptr;
+  return attention && codegen::isDecodeAttention(*attention) ? attention : nullptr;
 }
 
 /// Splits the axis of heads into one of key heads and one of the query heads that share each.
 void groupHeads(Kernel& kernel) {
-  const Attention before = *singleQueryIn(kernel);
+  const Attention before = *decodeAttentionIn(kernel);
   for (const Expr& head : before.batch) {
     const int64_t heads = head.extent().integer().value_or(0);
     for (int64_t members = std::min(heads - 1, largestHeadGroup); members > 1; --members) {
@@ -153,7 +152,7 @@ void groupHeads(Kernel& kernel) {
       if (contains(split(before.keys), parts[1]) || contains(split(before.values), parts[1]))
         continue;
       forEachExpression(kernel, [&](Expr& expr) { expr = split(expr); });
-      for (Exprs* axes : {&kernel.axes, &singleQueryIn(kernel)->batch})
+      for (Exprs* axes : {&kernel.axes, &decodeAttentionIn(kernel)->batch})
         axes->insert(axes->erase(std::ranges::find(*axes, head)), parts.begin(), parts.end());
       return;
     }
@@ -172,7 +171,7 @@ Exprs taskAxesOf(const Attention& attention) {
 void takeAppends(FusedModel& model, size_t position) {
   std::vector<Kernel>& kernels = model.kernels;
   Kernel& host = kernels[position];
-  const Attention anchor = *singleQueryIn(host);
+  const Attention anchor = *decodeAttentionIn(host);
   const Exprs axes = joined({taskAxesOf(anchor), {anchor.feature}});
   for (Kernel& other : kernels) {
     if (!std::holds_alternative<Pointwise>(other.anchor) || other.outputs.empty() ||
@@ -206,7 +205,7 @@ int64_t sharesFor(const Attention& attention, const Target& target) {
 
 /// Divides an Attention's keys among `shares` tasks, and gives the kernel that combines them.
 Kernel divideKeys(Graph& graph, Kernel& kernel, int64_t shares) {
-  const Attention anchor = *singleQueryIn(kernel);
+  const Attention anchor = *decodeAttentionIn(kernel);
   const ElementType type = kernel.result.type();
   const Exprs axes = joined({anchor.batch, {anchor.feature}});
   const Expr share = axis(firstNewId + 2, shares);
@@ -252,10 +251,10 @@ Kernel divideKeys(Graph& graph, Kernel& kernel, int64_t shares) {
 void fuseAttention(FusedModel& model, const Target& target) {
   std::vector<Kernel>& kernels = model.kernels;
   for (size_t position = 0; position < kernels.size(); ++position) {
-    if (!singleQueryIn(kernels[position])) continue;
+    if (!decodeAttentionIn(kernels[position])) continue;
     groupHeads(kernels[position]);
     takeAppends(model, position);
-    const int64_t shares = sharesFor(*singleQueryIn(kernels[position]), target);
+    const int64_t shares = sharesFor(*decodeAttentionIn(kernels[position]), target);
     if (shares == 1) continue;
     Kernel combining = divideKeys(model.graph, kernels[position], shares);
     kernels.insert(kernels.begin() + position + 1, std::move(combining));
@@ -266,7 +265,7 @@ void fuseAttention(FusedModel& model, const Target& target) {
 
 void fuseDecoding(FusedModel& model, const Target& target) {
   const auto isOfStep = [&](const Value& value) {
-    return isSingleQuery(value) || (target.isGpu() && hasFewRows(model.graph, value));
+    return isDecodeAttention(value) || (target.isGpu() && isGemvShaped(model.graph, value));
   };
   if (std::ranges::none_of(model.graph.values, isOfStep)) return;
   if (target.isGpu()) fuseProducts(model);
@@ -274,4 +273,4 @@ void fuseDecoding(FusedModel& model, const Target& target) {
   dropUnusedBuffers(model);
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

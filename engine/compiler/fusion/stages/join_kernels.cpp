@@ -7,7 +7,7 @@
 #include "engine/compiler/fusion/stages/kernel_buffers.h"
 #include "engine/compiler/passes/analysis/queries.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 using namespace codegen;
@@ -116,4 +116,4 @@ Expr imageLoadOf(const Conv& conv, const Expr& channels) {
   return plain ? conv.input : Expr();
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -6,10 +6,10 @@
 
 #include "engine/compiler/fusion/lower_graph.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
-/// `first` with a product as its sequel, which keeps the axes `rows` and sums over `columns`.
-/// Nothing unless the product reads each result of `first` exactly where it was stored.
+/// `first` with a matmul as its sequel, which keeps the axes `rows` and sums over `columns`.
+/// Nothing unless the matmul reads each result of `first` exactly where it was stored.
 std::optional<codegen::Kernel> withProductAfter(codegen::Kernel first, const Exprs& rows,
                                                 const Exprs& columns,
                                                 const codegen::Kernel& product);
@@ -17,7 +17,7 @@ std::optional<codegen::Kernel> withProductAfter(codegen::Kernel first, const Exp
 /// The same for a Conv, and Reductions that only sum each plane of one of its outputs.
 std::optional<codegen::Kernel> withPooling(codegen::Kernel conv, const codegen::Kernel& pooling);
 
-/// `kernel` after a product whose one output is a matrix of `rows` by `columns`, and which no other
+/// `kernel` after a matmul whose one output is a matrix of `rows` by `columns`, and which no other
 /// kernel reads. Nothing unless `read` is the kernel's only load of that.
 std::optional<codegen::Kernel> withPrequel(const codegen::Kernel& product, const Exprs& rows,
                                            const Exprs& columns, codegen::Kernel kernel,
@@ -32,4 +32,4 @@ Exprs imageOf(const Conv& conv);
 /// Its input, if that is a plain load of an image in that order, with so many channels.
 Expr imageLoadOf(const Conv& conv, const Expr& channels);
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -10,12 +10,12 @@
 #include "engine/compiler/fusion/stages/kernel_buffers.h"
 #include "ops/expr/expr_walk.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 using namespace codegen;
 
-/// A deeper product is bound by its arithmetic, which a kernel of its own does better.
+/// A deeper matmul is bound by its arithmetic, which a kernel of its own does better.
 constexpr double deepestProduct = 256;
 
 /// The one Load with which `kernel` slides windows over `channels` channels, if it does that.
@@ -62,13 +62,13 @@ std::optional<Kernel> join(const Kernel& before, const Kernel& after, const Targ
   auto both = withPrequel(first, dense->rows, dense->columns, kernel,
                           windowLoadOf(kernel, countOf(dense->columns)));
   const SymbolValues anySizes;
-  return both && !afterProductCandidates({*both, target, anySizes}).empty() ? both : std::nullopt;
+  return both && !gemmThenWindowCandidates({*both, target, anySizes}).empty() ? both : std::nullopt;
 }
 
 }  // namespace
 
 void keepProductsOnChip(FusedModel& model, const Target& target) {
-  if (target.matrixUnit != MatrixUnit::Warpgroup) return;
+  if (target.mmaUnit != MmaUnit::Warpgroup) return;
   const std::vector<int> users = countUsers(model);
   joinNeighbours(model, [&](const Kernel& before, const Kernel& after) {
     const ValueId value = before.buffers[before.outputs[0].buffer].value;
@@ -76,4 +76,4 @@ void keepProductsOnChip(FusedModel& model, const Target& target) {
   });
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -5,7 +5,7 @@
 
 #include "engine/compiler/passes/analysis/queries.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 using codegen::Buffer;
@@ -91,4 +91,4 @@ void joinNeighbours(FusedModel& model, const Joiner& join) {
   dropUnusedBuffers(model);
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -4,7 +4,7 @@
 
 #include "engine/compiler/fusion/lower_graph.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// The position of a buffer in a kernel, which gains it if need be.
 int positionOf(codegen::Kernel& kernel, const codegen::Buffer& buffer);
@@ -27,4 +27,4 @@ using Joiner =
 /// Joins what it can, and then drops the unused buffers.
 void joinNeighbours(FusedModel& model, const Joiner& join);
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

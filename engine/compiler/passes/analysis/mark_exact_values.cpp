@@ -19,7 +19,7 @@
 #include "engine/compiler/passes/passes.h"
 #include "ops/expr/float8.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 /// A filter or a table that somebody designed has few distinct magnitudes: a 5x5 binomial has 6.
@@ -270,4 +270,4 @@ class Marker {
 
 void markExactValues(Graph& graph) { Marker(graph).run(); }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

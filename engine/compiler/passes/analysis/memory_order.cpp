@@ -6,7 +6,7 @@
 
 #include "engine/compiler/passes/analysis/queries.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 int dimensionAt(const Value& value, int place) {
@@ -105,4 +105,4 @@ std::vector<Operand> streamedOperandsOf(const Graph& graph, Definition& definiti
   return operands;
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -6,9 +6,7 @@
 
 #include "ops/graph/graph.h"
 
-namespace smalti::engine {
-
-using namespace ops;
+namespace smalti::internal::engine {
 
 /// The offset of an element, under the value's layout.
 Expr offsetOf(const Value& value, const Exprs& indices);
@@ -36,4 +34,4 @@ struct Operand {
 /// Those that are not over constants alone.
 std::vector<Operand> streamedOperandsOf(const Graph& graph, Definition& definition);
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -9,7 +9,7 @@
 #include "ops/reference/interpreter.h"
 #include "ops/types/native_type.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 using enum ElementType;
@@ -88,4 +88,4 @@ double largestOf(ElementType type) {
   }
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -4,9 +4,7 @@
 
 #include "ops/graph/graph.h"
 
-namespace smalti::engine {
-
-using namespace ops;
+namespace smalti::internal::engine {
 
 /// An element of `value` as it would be loaded from memory: rounded, if its type has 16 bits.
 Expr asStored(const Value& value, const Expr& element);
@@ -27,4 +25,4 @@ double largestMagnitudeOf(const Graph& graph, const Expr& constant);
 /// The largest finite number of a float type.
 double largestOf(ElementType type);
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

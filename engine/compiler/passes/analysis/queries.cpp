@@ -8,7 +8,7 @@
 #include "ops/graph/custom.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 constexpr int64_t typicalSymbol = 64;
@@ -45,7 +45,7 @@ bool anyNode(const Expr& root, const std::function<bool(const Expr&)>& test) {
 
 }  // namespace
 
-bool isProduct(const Value& value) {
+bool isMatmul(const Value& value) {
   return is<Contract>(value) || is<Conv>(value) || is<Attention>(value);
 }
 
@@ -66,7 +66,7 @@ bool takesEpilogue(const Value& value) {
 
 bool readsProduct(const Graph& graph, const Value& value) {
   return std::ranges::any_of(operandsOf(value.definition),
-                             [&](ValueId id) { return isProduct(graph[id]); });
+                             [&](ValueId id) { return isMatmul(graph[id]); });
 }
 
 std::optional<ElementType> byteOperandOf(const Value& value) {
@@ -102,7 +102,7 @@ std::string labelOf(const Graph& graph, ValueId id) {
   const std::vector<std::string>& origins = graph[id].origins;
   if (origins.empty()) return fmt::format("%{}", id);
   // A product takes in what follows it, and any other value what precedes it.
-  return isProduct(graph[id]) ? origins.front() : origins.back();
+  return isMatmul(graph[id]) ? origins.front() : origins.back();
 }
 
 void addOrigins(Value& value, const std::vector<std::string>& origins) {
@@ -248,4 +248,4 @@ bool keepsChecks(const Expr& load, const Expr& element) {
   return collect(element, Op::CheckedIndex).size() >= collect(load, Op::CheckedIndex).size();
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

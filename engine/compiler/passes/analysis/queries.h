@@ -12,9 +12,7 @@
 #include "ops/expr/index_algebra.h"
 #include "ops/graph/graph.h"
 
-namespace smalti::engine {
-
-using namespace ops;
+namespace smalti::internal::engine {
 
 template <class Primitive>
 bool is(const Value& value) {
@@ -22,7 +20,7 @@ bool is(const Value& value) {
 }
 
 /// A Contract, Conv or Attention.
-bool isProduct(const Value& value);
+bool isMatmul(const Value& value);
 
 /// The operands that a product rounds; none for any other value.
 Exprs factorsOf(const Definition& definition);
@@ -38,9 +36,9 @@ bool readsProduct(const Graph& graph, const Value& value);
 /// The type of the left operand of a Contract or Conv, if that is bytes which it widens itself.
 std::optional<ElementType> byteOperandOf(const Value& value);
 
-/// An Attention of one query, and a Contract of a few rows with large weights: a decoder's step.
-bool isSingleQuery(const Value& value);
-bool hasFewRows(const Graph& graph, const Value& value);
+/// An Attention of one query, and a Contract of a few rows with large weights: a decode step.
+bool isDecodeAttention(const Value& value);
+bool isGemvShaped(const Graph& graph, const Value& value);
 
 Expr elementsOf(const Value& value);
 
@@ -110,4 +108,4 @@ Expr replaceLoads(const Expr& root, const std::function<Expr(const Expr&)>& rule
 /// Whether replacing `load` by `element` keeps the range checks of its indices.
 bool keepsChecks(const Expr& load, const Expr& element);
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -4,7 +4,7 @@
 
 #include "engine/compiler/passes/analysis/queries.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 /// An index as offset + the sum of stride * digit, where only the digits contain axes.
@@ -171,4 +171,4 @@ bool sameElement(const Exprs& left, const Exprs& right, const Shape& shape) {
   return left == right || flatten(left, shape) == flatten(right, shape);
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

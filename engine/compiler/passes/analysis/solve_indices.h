@@ -14,9 +14,7 @@
 
 #include "ops/expr/expr.h"
 
-namespace smalti::engine {
-
-using namespace ops;
+namespace smalti::internal::engine {
 
 /// Values of the axes `unknowns`, each within its extent, at which `indices` into `shape` name the
 /// element `position`. An axis that `indices` ignore is left undefined, unless its extent is one.
@@ -32,4 +30,4 @@ std::optional<Exprs> invertIndices(const Exprs& unknowns, const Exprs& indices, 
 /// Whether two lists of indices provably name the same element of `shape`.
 bool sameElement(const Exprs& left, const Exprs& right, const Shape& shape);
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -1,4 +1,4 @@
-// A matrix unit multiplies bytes as they lie in memory, and knows of no zero point. With v the
+// An MMA unit multiplies bytes as they lie in memory, and knows of no zero point. With v the
 // weights moved by d[j] into the range of an Int8,
 //
 //   sum((x - zero) * w)  =  sum(x * v) - zero * sum(v)[j] + d[j] * (sum(x) - zero * depth)
@@ -13,13 +13,13 @@
 #include "engine/compiler/passes/quantised/matmul_parts.h"
 #include "ops/reference/interpreter.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 using enum ElementType;
 
 /// A constant that combines the weights of each column, and the Load of it.
-Expr addColumnTotals(Graph& graph, const ProductParts& parts, Combiner combiner,
+Expr addColumnTotals(Graph& graph, const MatmulParts& parts, Combiner combiner,
                      const Expr& weights) {
   const Shape shape = extentsOf(parts.columns);
   const Exprs inner = axesOf(extentsOf(parts.depth), static_cast<int>(shape.size()));
@@ -36,7 +36,7 @@ bool holdsEverywhere(const Graph& graph, const Expr& condition, const Exprs& axe
 }
 
 /// What to take from each column's weights for them to fit an Int8; nothing if they cannot.
-Expr offsetOf(Graph& graph, const ProductParts& parts) {
+Expr offsetOf(Graph& graph, const MatmulParts& parts) {
   const Expr& weights = *parts.right;
   if (weights.op() == Op::Cast && weights.operand(0).type() == Int8) return zeroOf(Int32);
   const Expr low = addColumnTotals(graph, parts, Combiner::Minimum, weights);
@@ -81,7 +81,7 @@ void padWith(Graph& graph, Conv& conv, const Expr& zero, const std::vector<std::
 
 /// The Load of the sums of a product's left operand.
 Expr addRowSums(Graph& graph, Value value) {
-  const ProductParts parts = *partsOf(value.definition);
+  const MatmulParts parts = *partsOf(value.definition);
   Exprs indices = asIndices(axesOf(value.shape)), single;
   for (const Expr& column : parts.columns) {
     value.shape[column.id()] = 1;
@@ -97,7 +97,7 @@ Expr addRowSums(Graph& graph, Value value) {
 
 void feed(Graph& graph, ValueId id) {
   Value value = graph[id];
-  const std::optional<ProductParts> parts = partsOf(value.definition);
+  const std::optional<MatmulParts> parts = partsOf(value.definition);
   if (!parts || !isCentredByte(*parts->left) || !hasFixedWeights(graph, *parts)) return;
   const bool centred = parts->left->op() == Op::Subtract;
   const Expr zero = centred ? parts->left->operand(1) : zeroOf(Int32);
@@ -140,12 +140,12 @@ void widenResults(Graph& graph, ValueId id) {
 }  // namespace
 
 void feedBytes(Graph& graph, const Arithmetic& arithmetic) {
-  if (!arithmetic.matrixUnits || !arithmetic.multipliesBytes) return;
+  if (!arithmetic.mmaUnits || !arithmetic.multipliesBytes) return;
   for (ValueId id = 0, end = graph.values.size(); id < end; ++id) {
-    if (!isProduct(graph[id])) continue;
+    if (!isMatmul(graph[id])) continue;
     if (bytesOf(graph[id].type) == 1) widenResults(graph, id);
     if (graph[id].type == Int32) feed(graph, id);
   }
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -15,7 +15,7 @@
 #include "engine/compiler/passes/passes.h"
 #include "ops/expr/float8.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 using enum ElementType;
@@ -123,4 +123,4 @@ void foldRequantisation(Graph& graph) {
   }
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -5,21 +5,21 @@
 
 #include "engine/compiler/passes/analysis/queries.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
-std::optional<ProductParts> partsOf(Definition& definition) {
+std::optional<MatmulParts> partsOf(Definition& definition) {
   if (auto* it = std::get_if<Contract>(&definition)) {
-    return ProductParts{&it->left, &it->right, &it->bias, it->columns, it->rows, it->depth};
+    return MatmulParts{&it->left, &it->right, &it->bias, it->columns, it->rows, it->depth};
   }
   auto* conv = std::get_if<Conv>(&definition);
   if (!conv || conv->groups != 1) return std::nullopt;
   Exprs depth = {conv->groupChannel};
   for (const Window& window : conv->windows) depth.push_back(window.tap);
-  return ProductParts{&conv->input,    &conv->weight, &conv->bias,
-                      {conv->feature}, {conv->batch}, depth};
+  return MatmulParts{&conv->input,    &conv->weight, &conv->bias,
+                     {conv->feature}, {conv->batch}, depth};
 }
 
-bool hasFixedWeights(const Graph& graph, const ProductParts& parts) {
+bool hasFixedWeights(const Graph& graph, const MatmulParts& parts) {
   const Exprs axes = joined({parts.columns, parts.depth});
   return !parts.columns.empty() && overConstants(graph, *parts.right) && isStatic(*parts.right) &&
          variesOnlyAlong(*parts.right, axes) && std::ranges::all_of(axes, isStatic);
@@ -56,7 +56,7 @@ void multiplySteps(Graph& graph, ValueId id, const Scaled& left, const Scaled& r
                    ElementType sumType) {
   Value product = graph[id];
   product.type = sumType;
-  const ProductParts parts = *partsOf(product.definition);
+  const MatmulParts parts = *partsOf(product.definition);
   *parts.left = left.steps;
   *parts.right = right.steps;
   const Expr bias = std::exchange(*parts.bias, zeroOf(sumType));
@@ -64,4 +64,4 @@ void multiplySteps(Graph& graph, ValueId id, const Scaled& left, const Scaled& r
   graph[id].definition = Map{cast(sums, ElementType::Float32) * (left.scale * right.scale) + bias};
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -7,12 +7,10 @@
 
 #include "ops/graph/graph.h"
 
-namespace smalti::engine {
-
-using namespace ops;
+namespace smalti::internal::engine {
 
 /// The parts of a Contract, or of a Conv of one group.
-struct ProductParts {
+struct MatmulParts {
   Expr* left;
   Expr* right;
   Expr* bias;
@@ -21,10 +19,10 @@ struct ProductParts {
   Exprs depth;  ///< Of the right operand
 };
 
-std::optional<ProductParts> partsOf(Definition& definition);
+std::optional<MatmulParts> partsOf(Definition& definition);
 
 /// Whether its right operand is one constant matrix.
-bool hasFixedWeights(const Graph& graph, const ProductParts& parts);
+bool hasFixedWeights(const Graph& graph, const MatmulParts& parts);
 
 bool variesOnlyAlong(const Expr& value, const Exprs& axes);
 
@@ -43,4 +41,4 @@ std::optional<Scaled> asScaled(const Expr& value, const Exprs& scaleAxes,
 void multiplySteps(Graph& graph, ValueId id, const Scaled& left, const Scaled& right,
                    ElementType sumType);
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

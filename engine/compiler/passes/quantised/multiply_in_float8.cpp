@@ -10,7 +10,7 @@
 #include "ops/expr/float8.h"
 #include "ops/reference/interpreter.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 using enum ElementType;
@@ -79,7 +79,7 @@ void multiplyInFloat8(Graph& graph, const Arithmetic& arithmetic) {
   Encoder encoder(graph);
   for (ValueId id = 0, end = graph.values.size(); id < end; ++id) {
     Value value = graph[id];
-    const std::optional<ProductParts> parts = partsOf(value.definition);
+    const std::optional<MatmulParts> parts = partsOf(value.definition);
     if (!parts || computeType(value.type) != Float32 || !hasFixedWeights(graph, *parts) ||
         !isPlainLoad(*parts->left)) {
       continue;
@@ -95,4 +95,4 @@ void multiplyInFloat8(Graph& graph, const Arithmetic& arithmetic) {
   }
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

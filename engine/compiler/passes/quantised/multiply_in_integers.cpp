@@ -12,7 +12,7 @@
 #include "engine/compiler/passes/passes.h"
 #include "engine/compiler/passes/quantised/matmul_parts.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 using enum ElementType;
@@ -61,10 +61,10 @@ bool isCentredByte(const Expr& value) {
 
 void multiplyInIntegers(Graph& graph, const Arithmetic& arithmetic) {
   if (!arithmetic.multipliesBytes) return;
-  const bool onCpu = !arithmetic.matrixUnits;
+  const bool onCpu = !arithmetic.mmaUnits;
   for (ValueId id = 0, end = graph.values.size(); id < end; ++id) {
     Value value = graph[id];
-    const std::optional<ProductParts> parts = partsOf(value.definition);
+    const std::optional<MatmulParts> parts = partsOf(value.definition);
     if (!parts || !overConstants(graph, *parts->right) || !isPlainLoad(*parts->left) ||
         !is<Map>(graph[parts->left->id()])) {
       continue;
@@ -89,4 +89,4 @@ void multiplyInIntegers(Graph& graph, const Arithmetic& arithmetic) {
   }
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -3,7 +3,7 @@
 #include "engine/compiler/passes/analysis/queries.h"
 #include "engine/compiler/passes/passes.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 void preferUnsignedBytes(Graph& graph) {
   using enum ElementType;
@@ -35,4 +35,4 @@ void preferUnsignedBytes(Graph& graph) {
   }
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -6,7 +6,7 @@
 
 #include "engine/compiler/passes/restructure/expand_ordering.h"
 
-namespace smalti::engine::parallel {
+namespace smalti::internal::engine::parallel {
 namespace {
 
 using enum ElementType;
@@ -295,4 +295,4 @@ Definition expand(Graph& graph, const Value& value, const Scatter& scatter) {
   return r.finish();
 }
 
-}  // namespace smalti::engine::parallel
+}  // namespace smalti::internal::engine::parallel

@@ -4,7 +4,7 @@
 
 #include "engine/compiler/passes/passes.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 using enum ElementType;
 
@@ -162,8 +162,8 @@ void expandOrdering(Graph& graph, const Arithmetic& arithmetic) {
     const Value value = graph[id];
     const auto expand = [&](const auto* primitive) {
       if (!primitive) return;
-      Definition expanded = arithmetic.matrixUnits ? parallel::expand(graph, value, *primitive)
-                                                   : sequential::expand(value, *primitive);
+      Definition expanded = arithmetic.mmaUnits ? parallel::expand(graph, value, *primitive)
+                                                : sequential::expand(value, *primitive);
       graph[id].definition = std::move(expanded);
     };
     expand(std::get_if<Scan>(&value.definition));
@@ -172,4 +172,4 @@ void expandOrdering(Graph& graph, const Arithmetic& arithmetic) {
   }
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

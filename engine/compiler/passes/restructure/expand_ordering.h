@@ -6,7 +6,7 @@
 #include "engine/compiler/passes/analysis/queries.h"
 #include "ops/graph/recurrence.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 /// For a few fast threads: each row is taken in order.
 namespace sequential {
@@ -29,4 +29,4 @@ Expr sortItem(const Value& value, const Sort& sort, const Expr& row, const Expr&
 /// The part of `total` positions that the block numbered `block` holds.
 RecurrenceBuilder::Count blockOf(const Expr& total, int64_t size, const Expr& block);
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

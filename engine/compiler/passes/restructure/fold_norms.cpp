@@ -1,8 +1,8 @@
-// A norm that feeds a product need not be stored. For a row x with mean m and scale r,
+// A norm that feeds a matmul need not be stored. For a row x with mean m and scale r,
 //
 //   ((x - m) * r * gain + shift) @ W  =  r * (x @ V) + shift @ W
 //
-// where V is gain * W less the mean of each of its columns, so that V ignores m. The product reads
+// where V is gain * W less the mean of each of its columns, so that V ignores m. The matmul reads
 // x as it is, and of the norm there remain a sum and a sum of squares, which take one pass.
 //
 // Rounding V, and taking the variance in one pass, each err in proportion to m. Neither errs by
@@ -17,7 +17,7 @@
 #include "engine/compiler/passes/passes.h"
 #include "ops/reference/interpreter.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 constexpr ElementType wide = ElementType::Float32;
@@ -139,7 +139,7 @@ class NormFolder {
     if (body.type() != wide || !norm.x.defined() || !isPlainLoad(norm.x)) return std::nullopt;
     const Value& source = graph_[norm.x.id()];
     const bool followsProduct =
-        isProduct(source) || (is<Map>(source) && readsProduct(graph_, source));
+        isMatmul(source) || (is<Map>(source) && readsProduct(graph_, source));
     if (!followsProduct || source.type == computeType(source.type)) return std::nullopt;
 
     Expr deviation = norm.x;
@@ -180,13 +180,13 @@ class NormFolder {
     if (reader == outputPort) return false;
     const Value& value = graph_[reader];
     if (const auto* map = std::get_if<Map>(&value.definition)) {
-      // Only as the residual of another product, for anything else would have to store it.
+      // Only as the residual of another matmul, for anything else would have to store it.
       const Exprs loads = collect(map->body, Op::Load);
       return isManageable(map->body) && std::ranges::all_of(loads, isPlainLoad) &&
              readsProduct(graph_, value);
     }
     const auto* contract = std::get_if<Contract>(&value.definition);
-    if (hasFewRows(graph_, value)) return false;  // Its kernel takes the norm as it is
+    if (isGemvShaped(graph_, value)) return false;  // Its kernel takes the norm as it is
     if (!contract || !isPlainLoad(contract->left) || contract->left.id() != id_ ||
         arithmetic_.operandType(value) != graph_[norm.x.id()].type) {
       return false;
@@ -209,7 +209,7 @@ class NormFolder {
                largestOf(arithmetic_.operandType(value));
   }
 
-  /// If `body` is the norm plus a product that nothing else reads, gives that product's bias the
+  /// If `body` is the norm plus a matmul that nothing else reads, gives that matmul's bias the
   /// shift, for which its epilogue would have no registers.
   bool moveShift(const Expr& body, const Expr& shift) {
     if (body.op() != Op::Add || !std::ranges::all_of(body.operands(), isPlainLoad)) return false;
@@ -254,7 +254,7 @@ class NormFolder {
                  substitute(norm.scale, {norm.squares}, {deviations}));
   }
 
-  /// The constants mean(gain * W) and bias + shift @ W, over the product's columns.
+  /// The constants mean(gain * W) and bias + shift @ W, over the matmul's columns.
   std::pair<Expr, Expr> addColumnSums(const Contract& contract, const Expr& gain,
                                       const Expr& shift) {
     const Shape shape = joined({{2}, extentsOf(contract.columns)});
@@ -310,9 +310,9 @@ class NormFolder {
 }  // namespace
 
 void foldNorms(Graph& graph, const Arithmetic& arithmetic) {
-  if (!arithmetic.matrixUnits) return;
+  if (!arithmetic.mmaUnits) return;
   const auto readers = readersOf(graph);
-  // Last first, so that every norm still follows its product when it is looked at.
+  // Last first, so that every norm still follows its matmul when it is looked at.
   for (ValueId id = graph.values.size(); id-- > 0;) {
     if (!is<Map>(graph[id]) || graph[id].shape.empty()) continue;
     const auto isContract = [&](ValueId it) { return it != outputPort && is<Contract>(graph[it]); };
@@ -322,4 +322,4 @@ void foldNorms(Graph& graph, const Arithmetic& arithmetic) {
   }
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -8,7 +8,7 @@
 #include "engine/compiler/passes/passes.h"
 #include "ops/reference/interpreter.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 /// The parts of a Contract or Conv that a scale and a shift change.
@@ -128,4 +128,4 @@ void foldScales(Graph& graph, const Arithmetic& arithmetic) {
   }
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

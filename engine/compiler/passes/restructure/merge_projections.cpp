@@ -5,7 +5,7 @@
 #include "engine/compiler/passes/analysis/queries.h"
 #include "engine/compiler/passes/passes.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 constexpr size_t mostSiblings = 8;
@@ -18,7 +18,7 @@ const Contract& contractOf(const Value& value) { return std::get<Contract>(value
 /// step, whose attention also stores the new keys and values.
 bool isProjection(const Graph& graph, ValueId id, const std::vector<ValueId>& readers) {
   const auto* contract = std::get_if<Contract>(&graph[id].definition);
-  const auto isStep = [&](ValueId reader) { return isSingleQuery(graph[reader]); };
+  const auto isStep = [&](ValueId reader) { return isDecodeAttention(graph[reader]); };
   const auto attends = [&](ValueId reader) { return is<Attention>(graph[reader]); };
   return contract && contract->batch.empty() && contract->columns.size() == 1 &&
          contract->columns[0].extent().integer().value_or(1) % columnMultiple == 0 &&
@@ -102,4 +102,4 @@ void mergeProjections(Graph& graph) {
   }
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -1,4 +1,4 @@
-// What a decoder's step needs of the graph; engine/compiler/fusion/stages/fuse_decoding.h does the
+// What a decode step needs of the graph; engine/compiler/fusion/stages/fuse_decoding.h does the
 // rest.
 
 #include <algorithm>
@@ -9,7 +9,7 @@
 #include "engine/compiler/passes/analysis/queries.h"
 #include "engine/compiler/passes/passes.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 /// A concatenation, a rotary embedding and the casts between them.
@@ -37,20 +37,20 @@ Expr withNibblesMasked(const Graph& graph, const Expr& weights) {
 
 }  // namespace
 
-bool isSingleQuery(const Value& value) {
+bool isDecodeAttention(const Value& value) {
   const auto* attention = std::get_if<Attention>(&value.definition);
-  return attention && codegen::isSingleQuery(*attention);
+  return attention && codegen::isDecodeAttention(*attention);
 }
 
-bool hasFewRows(const Graph& graph, const Value& value) {
+bool isGemvShaped(const Graph& graph, const Value& value) {
   const auto* it = std::get_if<Contract>(&value.definition);
   return it && holdsWeights(graph, *it) &&
-         codegen::hasFewRows(it->rows, it->columns, it->depth, it->right);
+         codegen::isGemvShaped(it->rows, it->columns, it->depth, it->right);
 }
 
 void inlineCaches(Graph& graph) {
   for (Value& value : graph.values) {
-    if (!isSingleQuery(value)) continue;
+    if (!isDecodeAttention(value)) continue;
     auto& attention = std::get<Attention>(value.definition);
     for (Expr* operand : {&attention.queries, &attention.keys, &attention.values}) {
       for (int step = 0; step < longestChain; ++step) {
@@ -79,7 +79,7 @@ void keepWeightsPacked(Graph& graph, const Arithmetic& arithmetic) {
     contract->right = withNibblesMasked(graph, weights);
     if (!codegen::staysPacked(contract->right, contract->depth)) {
       contract->right = weights;
-    } else if (arithmetic.matrixUnits && !hasFewRows(graph, graph[id])) {
+    } else if (arithmetic.mmaUnits && !isGemvShaped(graph, graph[id])) {
       const Exprs axes = joined({contract->columns, contract->depth});
       const Shape shape = extentsOf(axes);
       const ValueId unpacked = graph.add({arithmetic.operandType(graph[id]),
@@ -93,4 +93,4 @@ void keepWeightsPacked(Graph& graph, const Arithmetic& arithmetic) {
   }
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -15,7 +15,7 @@
 #include "engine/compiler/passes/passes.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 /// The templates keep a row of queries and a row of results in registers.
@@ -307,4 +307,4 @@ void recogniseAttention(Graph& graph, Refusals& refusals) {
   }
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -1,7 +1,7 @@
 #include "engine/compiler/passes/analysis/queries.h"
 #include "engine/compiler/passes/passes.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 /// The Load that `side` of a concatenation reads through a slice, without its mask.
@@ -46,4 +46,4 @@ void recogniseRolls(Graph& graph) {
   }
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

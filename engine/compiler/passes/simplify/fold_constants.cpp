@@ -7,7 +7,7 @@
 #include "ops/reference/interpreter.h"
 #include "ops/support/error.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 class ConstantFolder {
@@ -95,4 +95,4 @@ class ConstantFolder {
 
 void foldConstants(Graph& graph) { ConstantFolder(graph).run(); }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

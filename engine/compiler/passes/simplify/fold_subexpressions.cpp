@@ -6,7 +6,7 @@
 #include "engine/compiler/passes/passes.h"
 #include "ops/reference/interpreter.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 /// A table may have this many elements even if the constants that it replaces have fewer.
@@ -84,4 +84,4 @@ void foldSubexpressions(Graph& graph) {
   }
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

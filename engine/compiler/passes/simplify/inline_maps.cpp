@@ -4,7 +4,7 @@
 #include "engine/compiler/passes/analysis/queries.h"
 #include "engine/compiler/passes/passes.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 constexpr double largestRepeated = 16;
@@ -31,12 +31,12 @@ bool dequantises(const Graph& graph, const Value& value) {
 /// reads. Those are stored if `reader` does not become that product's epilogue.
 bool narrowsSums(const Graph& graph, const Value& source, const Value& reader) {
   const auto isQuantised = [&](ValueId id) {
-    return isProduct(graph[id]) &&
+    return isMatmul(graph[id]) &&
            (graph[id].type == ElementType::Int32 || byteOperandOf(graph[id]));
   };
   if (std::ranges::none_of(operandsOf(source.definition), isQuantised)) return false;
   const auto bringsProduct = [&](ValueId id) {
-    return isProduct(graph[id]) ||
+    return isMatmul(graph[id]) ||
            (is<Map>(graph[id]) && bytesOf(graph[id].type) > 1 && readsProduct(graph, graph[id]));
   };
   return bytesOf(source.type) == 1 || is<Reduce>(reader) ||
@@ -102,4 +102,4 @@ void inlineMaps(Graph& graph) {
   }
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

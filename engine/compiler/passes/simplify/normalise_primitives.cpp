@@ -3,7 +3,7 @@
 #include "engine/compiler/passes/analysis/queries.h"
 #include "engine/compiler/passes/passes.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 bool readsAnInput(const Graph& graph, const Conv& conv) {
@@ -84,4 +84,4 @@ void normalisePrimitives(Graph& graph) {
   }
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

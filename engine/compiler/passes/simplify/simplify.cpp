@@ -6,7 +6,7 @@
 #include "engine/compiler/passes/analysis/queries.h"
 #include "engine/compiler/passes/passes.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 /// A longer chain of views that does not simplify is cut by a copy.
@@ -163,4 +163,4 @@ class Simplifier {
 
 void simplify(Graph& graph) { Simplifier(graph).run(); }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

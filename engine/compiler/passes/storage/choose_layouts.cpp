@@ -4,7 +4,7 @@
 #include "engine/compiler/passes/analysis/queries.h"
 #include "engine/compiler/passes/passes.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 std::vector<int> dimensionsOf(const Exprs& axes) {
@@ -62,4 +62,4 @@ void chooseLayouts(Graph& graph) {
   }
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

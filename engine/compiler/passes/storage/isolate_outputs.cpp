@@ -1,7 +1,7 @@
 #include "engine/compiler/passes/analysis/queries.h"
 #include "engine/compiler/passes/passes.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 
 void isolateOutputs(Graph& graph) {
   std::vector<bool> taken(graph.values.size());
@@ -19,4 +19,4 @@ void isolateOutputs(Graph& graph) {
   }
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -8,7 +8,7 @@
 #include "engine/compiler/passes/passes.h"
 #include "engine/support/parallel.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 /// Finds the values that may hold numbers too large for the narrow type by design: masks, and
@@ -71,7 +71,7 @@ std::vector<bool> findScores(const Graph& graph) {
   std::vector<bool> scores(graph.values.size());
   for (ValueId id = graph.values.size(); id-- > 0;) {
     const Value& value = graph[id];
-    if (isProduct(value)) continue;
+    if (isMatmul(value)) continue;
     forEachBody(value.definition, [&](const Expr& body) {
       Exprs roots = scores[id] && is<Map>(value) ? Exprs{body} : collect(body, Op::Exp);
       for (const Expr& root : roots) {
@@ -88,11 +88,11 @@ std::vector<bool> findScores(const Graph& graph) {
   return scores;
 }
 
-/// The integer sums of products, and the Maps of them that no scale has yet made small.
+/// The integer sums of matmuls, and the Maps of them that no scale has yet made small.
 std::vector<bool> findUnscaledSums(const Graph& graph) {
   std::vector<bool> unscaled(graph.values.size());
   for (ValueId id = 0; id < graph.values.size(); ++id) {
-    unscaled[id] = isProduct(graph[id]) && isInteger(graph[id].type);
+    unscaled[id] = isMatmul(graph[id]) && isInteger(graph[id].type);
     const auto* map = std::get_if<Map>(&graph[id].definition);
     if (!map || bytesOf(graph[id].type) == 1) continue;
     bool reads = false, scales = false;
@@ -158,7 +158,7 @@ void narrowStorage(Graph& graph, const Arithmetic& arithmetic) {
     const bool isQuantised =
         value.type == ElementType::Int8 || value.type == ElementType::UInt8 || byteOperandOf(value);
     if (!(isFloat32 || isQuantised) || (reduce && !picksAnElement(*reduce))) continue;
-    downstream[id] = isProduct(value) && !value.numerics.wide;
+    downstream[id] = isMatmul(value) && !value.numerics.wide;
     if (isOpaque(value) || isQuantised || unscaled[id] || value.numerics.exact ||
         value.numerics.wide)
       kept[id] = true;
@@ -174,4 +174,4 @@ void narrowStorage(Graph& graph, const Arithmetic& arithmetic) {
   }
 }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -7,7 +7,7 @@
 #include "engine/compiler/passes/analysis/queries.h"
 #include "engine/compiler/passes/passes.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 /// A Conv with fewer input channels has templates of its own, which read any strides.
@@ -24,7 +24,7 @@ std::optional<Exprs> stridesOf(const Expr& offset, const Exprs& axes) {
   return strides;
 }
 
-/// Whether elements of `type` at `offset` form an array that a copy engine can fetch.
+/// Whether elements of `type` at `offset` form an array that TMA can fetch.
 bool isFetchable(const Operand& operand, const Expr& offset, ElementType type) {
   const auto isAligned = [&](const Expr& distance) {
     return knownMultiple(distance) % (codegen::bufferAlignment / bytesOf(type)) == 0;
@@ -56,7 +56,7 @@ class Stager {
 
   void run() {
     for (ValueId id = 0, end = graph_.values.size(); id < end; ++id) {
-      if (!isProduct(graph_[id]) || isSingleQuery(graph_[id])) continue;
+      if (!isMatmul(graph_[id]) || isDecodeAttention(graph_[id])) continue;
       Value value = graph_[id];
       for (const Operand& operand : streamedOperandsOf(graph_, value.definition)) {
         stage(value, oriented(value, operand));
@@ -89,7 +89,7 @@ class Stager {
 
   void stage(Value& product, const Operand& operand) {
     Expr& body = *operand.body;
-    if (!arithmetic_.matrixUnits && isCentredByte(body)) return;  // A CPU copies it anyway
+    if (!arithmetic_.mmaUnits && isCentredByte(body)) return;  // A CPU copies it anyway
     const ElementType type = byteOperandOf(product).value_or(arithmetic_.operandType(product));
     if (const auto* contract = std::get_if<Contract>(&product.definition);
         contract && &body == &contract->left && takeGate(product, operand, type)) {
@@ -104,7 +104,7 @@ class Stager {
     const Shape shape = extentsOf(axes);
     const Value copy{type, shape, Map{substitute(body, axes, axesOf(shape))},
                      {},   {},    {.narrowed = true}};
-    // Several products may want the same copy.
+    // Several matmuls may want the same copy.
     const auto& element = std::get<Map>(copy.definition).body;
     auto found = copies_.find(element);
     if (found == copies_.end() || graph_[found->second].shape != shape ||
@@ -145,7 +145,7 @@ class Stager {
   }
 
   /// A large value times a small gate along the depth, as in squeeze-and-excite, stays a prologue:
-  /// the gate depends on all of the large value, so their product would take a kernel of its own.
+  /// the gate depends on all of the large value, so their matmul would take a kernel of its own.
   bool takeGate(Value& product, const Operand& operand, ElementType type) const {
     Expr& body = *operand.body;
     if (!isPlainLoad(body) || !is<Map>(graph_[body.id()]) || readers_[body.id()].size() != 1) {
@@ -177,4 +177,4 @@ class Stager {
 
 void stageOperands(Graph& graph, const Arithmetic& arithmetic) { Stager(graph, arithmetic).run(); }
 
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -16,7 +16,7 @@
 #include "ops/support/error.h"
 #include "tests/support/models.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 using namespace tests;
@@ -206,4 +206,4 @@ TEST_F(Cuda, TensorMapsGoInnermostFirst) {
 }
 
 }  // namespace
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

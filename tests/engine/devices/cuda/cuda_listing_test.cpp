@@ -13,7 +13,7 @@
 #include "tests/support/child_process.h"
 #include "tests/support/models.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 using namespace tests;
@@ -144,4 +144,4 @@ TEST_F(CudaListing, AChildRefusesItsParentsSessionAndLeavesItsHandlesAlone) {
 }
 
 }  // namespace
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

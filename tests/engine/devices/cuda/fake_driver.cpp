@@ -11,7 +11,7 @@
 #include <string_view>
 #include <utility>
 
-smalti::tests::FakeDriver& smalti::tests::fakeDriver() {
+smalti::internal::tests::FakeDriver& smalti::internal::tests::fakeDriver() {
   static FakeDriver driver;
   return driver;
 }
@@ -38,7 +38,7 @@ struct CUmod_st {
 
 namespace {
 
-using namespace smalti::tests;
+using namespace smalti::internal::tests;
 
 FakeDriver& state = fakeDriver();
 std::mutex mutex;
@@ -110,7 +110,7 @@ CUresult encode(CUtensorMap* map, CUtensorMapDataType type, void* address, int64
 
 }  // namespace
 
-bool smalti::tests::fakeDriverHasStarted() { return starter != 0; }
+bool smalti::internal::tests::fakeDriverHasStarted() { return starter != 0; }
 
 CUresult cuInit(unsigned) {
   if (starter == 0 && state.startResult == CUDA_SUCCESS) starter = getpid();

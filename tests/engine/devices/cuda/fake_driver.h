@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-namespace smalti::tests {
+namespace smalti::internal::tests {
 
 struct KernelNode {
   std::set<int> follows;
@@ -53,4 +53,4 @@ struct FakeDriver {
 FakeDriver& fakeDriver();
 bool fakeDriverHasStarted();
 
-}  // namespace smalti::tests
+}  // namespace smalti::internal::tests

@@ -6,9 +6,9 @@
 
 namespace {
 
-using smalti::tests::FakeCard;
+using smalti::internal::tests::FakeCard;
 
-smalti::tests::FakeDriver& state = smalti::tests::fakeDriver();
+smalti::internal::tests::FakeDriver& state = smalti::internal::tests::fakeDriver();
 
 enum Status { Success = 0, Uninitialised = 1, NoPermission = 4, InsufficientSize = 7 };
 

@@ -9,16 +9,16 @@
 #include <span>
 #include <utility>
 
-smalti::tests::FakeRuntime& smalti::tests::fakeRuntime() {
+smalti::internal::tests::FakeRuntime& smalti::internal::tests::fakeRuntime() {
   static FakeRuntime runtime;
   return runtime;
 }
 
-int smalti::tests::fakeMajorVersion() { return HIP_MAJOR; }
+int smalti::internal::tests::fakeMajorVersion() { return HIP_MAJOR; }
 
 namespace {
 
-using namespace smalti::tests;
+using namespace smalti::internal::tests;
 
 enum Status {
   Success = 0,

@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-namespace smalti::tests {
+namespace smalti::internal::tests {
 
 struct LaunchedKernel {
   std::string name;
@@ -34,7 +34,7 @@ struct FakeRuntime {
 FakeRuntime& fakeRuntime();
 int fakeMajorVersion();
 
-}  // namespace smalti::tests
+}  // namespace smalti::internal::tests
 
 extern "C" {
 int hipGetDevice(int* device);

@@ -17,7 +17,7 @@
 #include "tests/support/child_process.h"
 #include "tests/support/models.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
 using namespace tests;
@@ -212,4 +212,4 @@ TEST_F(Hip, AQueueTimesItsWork) {
 }
 
 }  // namespace
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -18,10 +18,9 @@
 #include "tests/support/checked_run.h"
 #include "tests/support/models.h"
 
-namespace smalti::engine {
+namespace smalti::internal::engine {
 namespace {
 
-using namespace ops;
 using namespace tests;
 using testing::HasSubstr;
 using testing::ThrowsMessage;
@@ -141,4 +140,4 @@ TEST_F(OpenCl, AutoTakesOnlyAGpuThatTakesSpirv) {
 }
 
 }  // namespace
-}  // namespace smalti::engine
+}  // namespace smalti::internal::engine

@@ -12,7 +12,7 @@
 #include "tests/codegen/kernels/cases.h"
 #include "tests/support/models.h"
 
-namespace smalti::tests {
+namespace smalti::internal::tests {
 namespace {
 
 using namespace codegen;
@@ -94,4 +94,4 @@ TEST(Spirv, IntelCompilesTheMainTemplates) {
 }
 
 }  // namespace
-}  // namespace smalti::tests
+}  // namespace smalti::internal::tests
