@@ -96,7 +96,7 @@ class Patch {
       : b_(b),
         kernel_(prequelOf(problem.kernel)),
         problem_{kernel_, problem.target, problem.sizes},
-        product_(gemmOf(problem_)),
+        gemm_(gemmOf(problem_)),
         tile_(b.arange(schedule.rows, schedule.slice)),
         firstChannel_(firstChannel),
         pixels_(pixels),
