@@ -55,10 +55,6 @@ Point keepLoads(Builder& b, const Kernel& kernel, const Exprs& roots, const Poin
   return kept;
 }
 
-Expr weightOfValues(const Attention& attention, const Expr& weight) {
-  return attention.mayZeroRows() ? where(weight > 0, weight, 0) : weight;
-}
-
 void storeOutput(Builder& b, const Output& output, const Point& point) {
   b.store(output.buffer, point(output.offset), point(output.value), point.valid);
 }

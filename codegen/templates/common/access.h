@@ -33,10 +33,6 @@ Point underTap(const Point& point, const Window& window, const Expr& output, con
 /// loads are the kept tiles. Constants come first, since they need not wait for the kernel before.
 Point keepLoads(Builder& b, const Kernel& kernel, const Exprs& roots, const Point& point);
 
-/// A softmax's weight as it multiplies values. Where rows may be zeroed, a NaN counts as zero here:
-/// the row's total has it anyway, and a zeroed row must be NaN only where its values make it so.
-Expr weightOfValues(const Attention& attention, const Expr& weight);
-
 void storeOutput(Builder& b, const Output& output, const Point& point);
 
 /// The offsets at which `roots` load from buffers that are not constant.

@@ -1,21 +1,8 @@
 #include "codegen/templates/common/decode_attention.h"
 
-#include <cmath>
-#include <numbers>
-
 #include "ops/expr/expr_walk.h"
 
 namespace smalti::internal::codegen {
-
-Expr ShareOfKeys::weightOf(const Expr& score, const Expr& largest) {
-  // A mask may be the lowest float, which would overflow if it were scaled before the shift.
-  const Expr shift = where(equal(largest, -INFINITY), 0, largest);
-  return apply(Op::Exp2, {(score - shift) * std::numbers::log2e});
-}
-
-Expr ShareOfKeys::resultOf(const Attention& attention, const Expr& mixed, const Expr& total) {
-  return mixed * where(attention.isZeroed(total), 0, 1.0 / total);
-}
 
 Exprs groupAxesOf(const Attention& attention) {
   Exprs group;
@@ -78,16 +65,16 @@ DecodeAttentionTask::DecodeAttentionTask(Builder& b, const Kernel& kernel, int64
 }
 
 void DecodeAttentionTask::storeOutputs(Builder& b, const Expr& member, const Expr& feature,
-                                       const Expr& largest, const Expr& total,
-                                       const Expr& mixed) const {
-  const ShareOfKeys share(kernel.result.type());
+                                       const softmax::Sums& sums) const {
+  const softmax::Sums share = sumsOfShare(kernel.result.type());
   const Point head = point.within(group, member);
   Attention placed = anchor;
   placed.hidden = head(anchor.hidden);
-  const Point row = head.with(kernel.result, ShareOfKeys::resultOf(placed, mixed, total))
-                        .with(share.largest, largest)
-                        .with(share.total, total)
-                        .with(share.mixed, mixed);
+  const Point row =
+      head.with(kernel.result, sums.mixed * softmax::finalFactorOf(placed, sums.total))
+          .with(share.largest, sums.largest)
+          .with(share.total, sums.total)
+          .with(share.mixed, sums.mixed);
   for (const Output& output : kernel.outputs) {
     const bool alongFeatures = contains(output.offset, anchor.feature) ||
                                containsAny(output.value, Exprs{kernel.result, share.mixed});

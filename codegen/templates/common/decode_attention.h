@@ -4,6 +4,7 @@
 // is read where it lies, and the newest key and value where their product left them.
 
 #include "codegen/templates/common/access.h"
+#include "codegen/templates/common/online_softmax.h"
 #include "codegen/templates/common/templates.h"
 
 namespace smalti::internal::codegen {
@@ -23,19 +24,9 @@ Expr cachedKeysOf(const Attention& attention);
 
 /// A kernel may divide the keys into shares, which a later kernel combines. It then has one more
 /// axis than its anchor, the last, and its outputs use these Variables in place of its result.
-struct ShareOfKeys {
-  explicit ShareOfKeys(ElementType type)
-      : largest(variable(2, type)), total(variable(3, type)), mixed(variable(4, type)) {}
-
-  /// exp(score - largest), and zero if both are minus infinity.
-  static Expr weightOf(const Expr& score, const Expr& largest);
-  /// From the sums over all the keys.
-  static Expr resultOf(const Attention& attention, const Expr& mixed, const Expr& total);
-
-  Expr largest;  ///< Of the scores; minus infinity for an empty share
-  Expr total;    ///< The sum of exp(score - largest)
-  Expr mixed;    ///< The sum of exp(score - largest) * values
-};
+inline softmax::Sums sumsOfShare(ElementType type) {
+  return {variable(2, type), variable(3, type), variable(4, type)};
+}
 
 /// Some of the keys and values, as expressions over the axis `key`.
 struct KeyRange {
@@ -53,9 +44,9 @@ struct DecodeAttentionTask {
   /// Declares the program's tasks. Each share of the cache is a multiple of `multiple` keys.
   DecodeAttentionTask(Builder& b, const Kernel& kernel, int64_t multiple);
 
-  /// Given what ShareOfKeys describes, at positions in the group and the features.
-  void storeOutputs(Builder& b, const Expr& member, const Expr& feature, const Expr& largest,
-                    const Expr& total, const Expr& mixed) const;
+  /// At positions in the group and the features.
+  void storeOutputs(Builder& b, const Expr& member, const Expr& feature,
+                    const softmax::Sums& sums) const;
 
   const Kernel& kernel;
   const Attention& anchor;

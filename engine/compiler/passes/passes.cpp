@@ -23,7 +23,7 @@ std::vector<std::string> runPasses(Graph& graph, const Arithmetic& arithmetic, R
       // Folding reveals uniform constants, such as a mask that is true everywhere.
       {"simplify", simplify},
       // The next four match one operator at a time, so they come before inlineMaps.
-      {"recogniseAttention", [&](Graph& it) { recogniseAttention(it, refusals); }},
+      {"recogniseAttention", [&](Graph& it) { recogniseAttention(it, arithmetic, refusals); }},
       {"normalisePrimitives", normalisePrimitives},
       {"spareHugeWeights", [&](Graph& it) { spareHugeWeights(it, arithmetic); }},
       {"foldScales", [&](Graph& it) { foldScales(it, arithmetic); }},

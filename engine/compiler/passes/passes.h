@@ -60,7 +60,7 @@ void foldConstants(Graph& graph);
 void expandOrdering(Graph& graph, const Arithmetic& arithmetic);
 
 /// Turns Contract, pointwise chain, softmax, Contract into one Attention.
-void recogniseAttention(Graph& graph, Refusals& refusals);
+void recogniseAttention(Graph& graph, const Arithmetic& arithmetic, Refusals& refusals);
 
 /// Gives each value the simplest primitive that expresses it: a Conv whose windows tile its input
 /// is a Contract, and a Reduce or Contract over one element is a Map. A Contract gets its constant

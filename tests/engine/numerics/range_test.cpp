@@ -16,6 +16,15 @@ using namespace testing;
 class Range : public OnMachine {};
 INSTANTIATE_TEST_SUITE_P(Numerics, Range, ValuesIn(everyMachine()), OnMachine::nameOf);
 
+std::vector<Machine> float32Machines() {
+  std::vector<Machine> all = gpusAt(Float32);
+  all.push_back(everyMachine().front());
+  return all;
+}
+
+class FullRange : public OnMachine {};
+INSTANTIATE_TEST_SUITE_P(Numerics, FullRange, ValuesIn(float32Machines()), OnMachine::nameOf);
+
 class HalfPrecision : public OnMachine {};
 INSTANTIATE_TEST_SUITE_P(Numerics, HalfPrecision, ValuesIn(gpusAt(Float16)), OnMachine::nameOf);
 
@@ -158,6 +167,44 @@ TEST_P(Range, AttentionZeroesOnlyWhatTheModelDoes) {
       EXPECT_THAT(expectAsInterpreted(graph, inputs),
                   AnyOf(HasSubstr("attention"), HasSubstr("decode_attention")));
     }
+  }
+}
+
+/// Attention of `queries` queries over 300 keys, whose scores are the bias `m` or q * k.
+std::string attentionOver(int queries, std::string_view scale = "1") {
+  return fmt::format(R"((float[{},16] q, float[16,300] k, float[300] m, float[300,16] v) =>
+      (float[] y) <float c = {{{}}}> {{ a = Mul(q, c) b = Mul(k, c) s = MatMul(a, b) t = Add(s, m)
+      w = Softmax(t) y = MatMul(w, v) }})",
+                     queries, scale);
+}
+
+TEST_P(FullRange, AttentionKeepsSubnormalWeights) {
+  // The key with the largest score has a value of zero, and comes before the other or after it.
+  for (const int queries : {1, 5}) {
+    for (const auto& [top, other] : {std::pair(0, 1), {0, 299}, {299, 0}}) {
+      std::vector<double> bias(300, -1e4), values(300 * 16, 1e30);
+      bias[top] = 0;
+      bias[other] = -95;
+      std::fill_n(values.begin() + top * 16, 16, 0);
+      const double expected = std::exp(-95.0) * 1e30;
+      EXPECT_THAT(resultOf(attentionOver(queries), {{0}, {0}, bias, values}),
+                  Each(DoubleNear(expected, expected * 1e-3)));
+    }
+  }
+}
+
+TEST_P(FullRange, AttentionAveragesHugeValues) {
+  for (const int queries : {1, 5}) {
+    EXPECT_THAT(resultOf(attentionOver(queries), {{0}, {0}, {0}, {3e38}}),
+                Each(DoubleNear(3e38, 3e33)));
+  }
+}
+
+TEST_P(FullRange, AttentionScalesItsQueriesBeforeTheyOverflow) {
+  // q * k is 1.6e39, and a sixteenth of it is in range.
+  for (const int queries : {1, 5}) {
+    EXPECT_THAT(resultOf(attentionOver(queries, "0.25"), {{1e19}, {1e19}, {0}, {2}}),
+                Each(DoubleNear(2, 1e-5)));
   }
 }
 

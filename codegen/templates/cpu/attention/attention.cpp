@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "codegen/llvm/expand_math.h"
+#include "codegen/templates/common/online_softmax.h"
 #include "codegen/templates/common/traversal.h"
 #include "codegen/templates/cpu/common/parts.h"
 #include "codegen/templates/cpu/templates.h"
@@ -59,7 +60,7 @@ class BlockedAttention {
     scores_ = b_.scratch(type_, tile_.rows * scorePitch_);
     rescales_ = b_.scratch(type_, tile_.rows);
     peaks_ = b_.scratch(type_, block);
-    weightSums_ = b_.scratch(type_, block * lanes_);
+    weightSums_ = b_.scratch(type_, block);
     totals_ = b_.scratch(type_, block * totalPitch_);
 
     start(rowTiles * tile_.rows);
@@ -110,7 +111,7 @@ class BlockedAttention {
     const Expr lane = b_.arange(lanes_);
     b_.loop(rows, [&](const Expr& row) {
       b_.store(peaks_, row, number(-INFINITY));
-      b_.store(weightSums_, row * lanes_ + lane, number(0));
+      b_.store(weightSums_, row, number(0));
       b_.loop(totalPitch_ / lanes_, [&](const Expr& vector) {
         b_.store(totals_, row * totalPitch_ + vector * lanes_ + lane, number(0));
       });
@@ -217,22 +218,34 @@ class BlockedAttention {
     };
     b_.store(rescales_, i, before - shiftFor(peak));
     const Expr across = b_.arange(tile_.rows);
-    b_.store(rescales_, across, ir::softmaxWeight(b_.load(rescales_, across)));
+    b_.store(rescales_, across, apply(Op::Exp, {b_.load(rescales_, across)}));
 
     // A row at a time leaves registers for the exponential's constants.
     b_.loop(tile_.rows, [&](const Expr& r) {
       const Expr shift = b_.keep(shiftFor(b_.load(peaks_, firstRow + r)));
-      const Expr sumPlace = (firstRow + r) * lanes_ + lane;
-      const Expr sums = b_.keep(b_.load(weightSums_, sumPlace) * b_.load(rescales_, r));
-      b_.loop(ceilDivide(keys.count, tile_.columns), [&](const Expr& panel) {
-        for (int64_t first = 0; first < tile_.columns; first += lanes_) {
-          const Expr place = r * scorePitch_ + panel * tile_.columns + first + lane;
-          const Expr weights = b_.keep(ir::softmaxWeight(b_.load(scores_, place) - shift));
-          b_.store(scores_, place, weightOfValues(attention_, weights));
-          b_.assign(sums, sums + weights);
-        }
+      const auto forEachVector = [&](const std::function<void(const Expr& place)>& body) {
+        b_.loop(ceilDivide(keys.count, tile_.columns), [&](const Expr& panel) {
+          for (int64_t first = 0; first < tile_.columns; first += lanes_)
+            body(r * scorePitch_ + panel * tile_.columns + first + lane);
+        });
+      };
+      const Expr sums = b_.tile({lane}, number(0));
+      forEachVector([&](const Expr& place) {
+        const Expr weights = b_.keep(ir::softmaxWeight(b_.load(scores_, place) - shift));
+        b_.store(scores_, place, weights);
+        b_.assign(sums, sums + weights);
       });
-      b_.store(weightSums_, sumPlace, sums);
+      const Expr earlier = b_.keep(b_.load(weightSums_, firstRow + r));
+      const Expr shrink = b_.keep(b_.load(rescales_, r));
+      const Expr total =
+          b_.keep(multiplyAdd(earlier, shrink, b_.reduce(Combiner::Sum, sums, {lane})));
+      b_.store(weightSums_, firstRow + r, total);
+      b_.store(rescales_, r,
+               softmax::ofValues(attention_, softmax::rescaleOf(shrink, earlier, total)));
+      const Expr unit = b_.keep(softmax::unitOf(total));
+      forEachVector([&](const Expr& place) {
+        b_.store(scores_, place, softmax::ofValues(attention_, b_.load(scores_, place) * unit));
+      });
     });
   }
 
@@ -240,8 +253,7 @@ class BlockedAttention {
     const auto [i, j] = b_.arange(tile_.rows, tile_.columns);
     b_.loop(ceilDivide(features_, tile_.columns), [&](const Expr& panel) {
       const Expr place = (firstRow + i) * totalPitch_ + panel * tile_.columns + j;
-      const Expr totals = b_.tile(
-          {i, j}, b_.load(totals_, place) * weightOfValues(attention_, b_.load(rescales_, i)));
+      const Expr totals = b_.tile({i, j}, b_.load(totals_, place) * b_.load(rescales_, i));
       accumulate(
           b_, totals, keys.count,
           [&](const Expr& key) { return b_.load(scores_, i * scorePitch_ + key); },
@@ -255,9 +267,9 @@ class BlockedAttention {
 
   void finishRow(const Expr& row) {
     const Expr lane = b_.arange(lanes_);
-    const Expr sum = b_.reduce(Combiner::Sum, b_.load(weightSums_, row * lanes_ + lane), {lane});
     const Point query = head_.with(attention_.query, firstQuery_ + row);
-    const Expr scale = b_.keep(where(query(attention_.isZeroed(sum)), number(0), number(1) / sum));
+    const Expr sum = b_.keep(b_.load(weightSums_, row));
+    const Expr scale = b_.keep(query(softmax::finalFactorOf(attention_, sum)));
     sweep(b_, features_, lane, [&](const Expr& feature, const Expr& inside) {
       Point point = query.with(attention_.feature, feature);
       point.valid = inside;
@@ -293,7 +305,7 @@ class BlockedAttention {
   int scores_ = 0;      ///< Of one row tile; they become its weights
   int rescales_ = 0;    ///< What the new peaks multiply that tile's earlier sums by
   int peaks_ = 0;       ///< The largest score of each query so far
-  int weightSums_ = 0;  ///< A vector of partial sums for each query
+  int weightSums_ = 0;  ///< The sum of each query's weights so far
   int totals_ = 0;
 };
 

@@ -47,15 +47,18 @@ Program decodeAttention(const Problem& problem) {
       const Expr score = b.tile({j}, where(point.valid, point(anchor.score), -INFINITY));
       const Expr before = b.keep(b.load(largests, member));
       const Expr largest = b.keep(maximum(before, b.reduce(Combiner::Maximum, score, {j})));
-      const Expr weights = b.tile({j}, ShareOfKeys::weightOf(score, largest));
-      const Expr shrink = b.keep(ShareOfKeys::weightOf(before, largest));
-      const Expr total = b.reduce(Combiner::Sum, weights, {j});
+      const Expr weights = b.tile({j}, softmax::weightOf(score, largest));
+      const Expr shrink = b.keep(softmax::weightOf(before, largest));
+      const Expr earlier = b.keep(b.load(totals, member));
+      const Expr total =
+          b.keep(multiplyAdd(earlier, shrink, b.reduce(Combiner::Sum, weights, {j})));
       b.store(largests, member, largest);
-      b.store(totals, member, multiplyAdd(b.load(totals, member), shrink, total));
-      b.store(scores, member * blockKeys + j, weightOfValues(anchor, weights));
+      b.store(totals, member, total);
+      b.store(scores, member * blockKeys + j,
+              softmax::ofValues(anchor, weights * softmax::unitOf(total)));
 
-      const Expr mixed =
-          b.tile({f}, b.load(mixeds, member * features + f) * weightOfValues(anchor, shrink));
+      const Expr rescale = softmax::ofValues(anchor, softmax::rescaleOf(shrink, earlier, total));
+      const Expr mixed = b.tile({f}, b.load(mixeds, member * features + f) * rescale);
       b.loop(count, [&](const Expr& key) {
         const Point value = range.at(task.point, first + key).at({anchor.feature}, f);
         b.assign(mixed, multiplyAdd(b.load(scores, member * blockKeys + key),
@@ -71,8 +74,9 @@ Program decodeAttention(const Problem& problem) {
   attendAll(task.old);
   b.when(task.isLast, [&] { attendAll(task.fresh); });
   b.loop(task.members, [&](const Expr& member) {
-    task.storeOutputs(b, member, f, b.load(largests, member), b.load(totals, member),
-                      b.load(mixeds, member * features + f));
+    task.storeOutputs(
+        b, member, f,
+        {b.load(largests, member), b.load(totals, member), b.load(mixeds, member * features + f)});
   });
   return b.finish(problem.sizes);
 }

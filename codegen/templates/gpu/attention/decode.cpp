@@ -150,15 +150,22 @@ class Writer {
         grown = maximum(grown, scores.back());
       }
       grown = b_.keep(grown);
-      const Expr shrink = b_.keep(ShareOfKeys::weightOf(it.largest, grown));
-      Expr total = it.total * shrink, mixed = it.mixed * weightOfValues(anchor_, shrink);
-      for (int64_t turn = 0; turn < count; ++turn) {
-        const Expr weight = b_.keep(ShareOfKeys::weightOf(scores[turn], grown));
-        total = total + weight;
-        mixed = multiplyAdd(weightOfValues(anchor_, weight), turns[turn].values, mixed);
+      const Expr shrink = b_.keep(softmax::weightOf(it.largest, grown));
+      Exprs weights;
+      Expr total = it.total * shrink;
+      for (const Expr& score : scores) {
+        weights.push_back(b_.keep(softmax::weightOf(score, grown)));
+        total = total + weights.back();
       }
-      b_.assign(it.total, total);
+      total = b_.keep(total);
+      Expr mixed =
+          it.mixed * softmax::ofValues(anchor_, softmax::rescaleOf(shrink, it.total, total));
+      for (int64_t turn = 0; turn < count; ++turn) {
+        mixed = multiplyAdd(softmax::ofValues(anchor_, weights[turn] * softmax::unitOf(total)),
+                            turns[turn].values, mixed);
+      }
       b_.assign(it.mixed, mixed);
+      b_.assign(it.total, total);
       b_.assign(it.largest, grown);
     }
   }
@@ -176,20 +183,15 @@ class Writer {
       b_.store(mixeds, slot * width_ + tile_[1], held_[member].mixed);
     }
     const auto& [member, element] = results_;
-    Expr largest = b_.load(largests, member * lanes);
-    for (int64_t lane = 1; lane < lanes; ++lane)
-      largest = maximum(largest, b_.load(largests, member * lanes + lane));
-    largest = b_.keep(largest);
-    const Expr zero = realConstant(type_, 0);
-    const Expr total = b_.tile({member}, zero), mixed = b_.tile({member, element}, zero);
+    std::vector<softmax::Sums> parts;
     for (int64_t lane = 0; lane < lanes; ++lane) {
       const Expr slot = member * lanes + lane;
-      const Expr weight = b_.keep(ShareOfKeys::weightOf(b_.load(largests, slot), largest));
-      b_.assign(total, multiplyAdd(weight, b_.load(totals, slot), total));
-      b_.assign(mixed, multiplyAdd(weightOfValues(anchor_, weight),
-                                   b_.load(mixeds, slot * width_ + element), mixed));
+      parts.push_back({b_.load(largests, slot), b_.load(totals, slot),
+                       b_.load(mixeds, slot * width_ + element)});
     }
-    task_.storeOutputs(b_, member, element, largest, total, mixed);
+    const softmax::Sums all = softmax::merge(anchor_, parts);
+    task_.storeOutputs(b_, member, element,
+                       {b_.keep(all.largest), b_.keep(all.total), b_.keep(all.mixed)});
   }
 
   const Problem& problem_;

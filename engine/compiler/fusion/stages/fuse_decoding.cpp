@@ -209,7 +209,7 @@ Kernel divideKeys(Graph& graph, Kernel& kernel, int64_t shares) {
   const ElementType type = kernel.result.type();
   const Exprs axes = joined({anchor.batch, {anchor.feature}});
   const Expr share = axis(firstNewId + 2, shares);
-  const ShareOfKeys variables(type);
+  const softmax::Sums variables = sumsOfShare(type);
 
   std::vector<Output> finished;
   std::erase_if(kernel.outputs, [&](const Output& output) {
@@ -231,17 +231,13 @@ Kernel divideKeys(Graph& graph, Kernel& kernel, int64_t shares) {
   const auto of = [&](const Expr& read, int64_t which) {
     return substitute(read, {share}, {which});
   };
-  Expr largest = of(largests, 0), total = zeroOf(type), mixed = zeroOf(type);
-  for (int64_t which = 1; which < shares; ++which) largest = maximum(largest, of(largests, which));
-  for (int64_t which = 0; which < shares; ++which) {
-    const Expr weight = ShareOfKeys::weightOf(of(largests, which), largest);
-    total = multiplyAdd(weight, of(totals, which), total);
-    mixed = multiplyAdd(weightOfValues(anchor, weight), of(mixeds, which), mixed);
-  }
-  for (Output& output : finished) {
-    output.value =
-        substitute(output.value, {kernel.result}, {ShareOfKeys::resultOf(anchor, mixed, total)});
-  }
+  std::vector<softmax::Sums> parts;
+  for (int64_t which = 0; which < shares; ++which)
+    parts.push_back({of(largests, which), of(totals, which), of(mixeds, which)});
+  const softmax::Sums all = softmax::merge(anchor, parts);
+  const Expr result = all.mixed * softmax::finalFactorOf(anchor, all.total);
+  for (Output& output : finished)
+    output.value = substitute(output.value, {kernel.result}, {result});
   return {.origins = kernel.origins,
           .buffers = kernel.buffers,
           .axes = varying(axes),

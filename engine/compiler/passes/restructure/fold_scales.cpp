@@ -11,6 +11,9 @@
 namespace smalti::internal::engine {
 namespace {
 
+/// Looking through more, for each of them, would take quadratic time.
+constexpr size_t mostReaders = 8;
+
 /// The parts of a Contract or Conv that a scale and a shift change.
 struct Linear {
   Exprs columns;
@@ -74,24 +77,47 @@ std::optional<double> factorLeftOver(const Graph& graph, const Expr& weights, co
   return fits ? std::optional(rest) : std::nullopt;
 }
 
-/// Folds the Map `id` into the product that it reads with `load`, and leaves it a view of that,
+/// The Map `id` as a function of `x`, an element of the value that it reads with `load`, over that
+/// value's axes. `others` are the other loads of the value, which must see no change.
+std::optional<Expr> functionOf(const Graph& graph, ValueId id, const Expr& load, const Expr& x,
+                               const Exprs& columns, const Exprs& others) {
+  const Value &source = graph[load.id()], &value = graph[id];
+  const Expr body = substitute(std::get<Map>(value.definition).body, {load}, {x});
+  if (others.empty()) {
+    if (elementsOf(source) != elementsOf(value)) return std::nullopt;
+    const Exprs axes = axesOf(value.shape);
+    const auto point =
+        invertIndices(axes, indicesOf(load), source.shape, asIndices(axesOf(source.shape)));
+    return point ? std::optional(substitute(body, axes, *point)) : std::nullopt;
+  }
+  // A range of columns may be scaled down, as the queries are in one projection of Q, K and V.
+  const double scale = body.op() == Op::Multiply ? body.operand(1).real().value_or(1) : 1;
+  if (columns.size() != 1 || std::abs(scale) >= 1 || body.operand(0) != x) return std::nullopt;
+  const Bounds range = load.operand(columns[0].id()).bounds();
+  for (const Expr& other : others) {
+    const Bounds theirs = other.operand(columns[0].id()).bounds();
+    if (theirs.low <= range.high && theirs.high >= range.low) return std::nullopt;
+  }
+  return x * where((columns[0] >= range.low) & (columns[0] <= range.high), body.operand(1), 1);
+}
+
+/// Folds the Map `id` into the matmul that it reads with `load`, and leaves it a view of that,
 /// or a power of two times one.
-bool fold(Graph& graph, ValueId id, const Expr& load, const Arithmetic& arithmetic) {
+bool fold(Graph& graph, ValueId id, const Expr& load, const Exprs& others,
+          const Arithmetic& arithmetic) {
   Value& source = graph[load.id()];
   Value& value = graph[id];
   const auto linear = asLinear(source);
-  if (!linear || source.type != value.type || elementsOf(source) != elementsOf(value)) return false;
+  if (!linear || source.type != value.type) return false;
 
-  const Exprs axes = axesOf(value.shape);
   const Exprs sourceAxes = axesOf(source.shape);
-  const auto point = invertIndices(axes, indicesOf(load), source.shape, asIndices(sourceAxes));
-  if (!point) return false;
   const Expr x = variable(0, source.type);
-  const Expr body = substitute(std::get<Map>(value.definition).body, joined({axes, {load}}),
-                               joined({*point, {x}}));
-  Exprs others = sourceAxes;
-  for (const Expr& column : linear->columns) std::erase(others, column);
-  if (!overConstants(graph, body) || !isStatic(body) || containsAny(body, others)) return false;
+  const auto function = functionOf(graph, id, load, x, linear->columns, others);
+  if (!function) return false;
+  const Expr& body = *function;
+  Exprs rows = sourceAxes;
+  for (const Expr& column : linear->columns) std::erase(rows, column);
+  if (!overConstants(graph, body) || !isStatic(body) || containsAny(body, rows)) return false;
 
   const auto slope = slopeOf(body, x);
   if (!slope) return false;
@@ -113,17 +139,40 @@ bool fold(Graph& graph, ValueId id, const Expr& load, const Arithmetic& arithmet
 void foldScales(Graph& graph, const Arithmetic& arithmetic) {
   auto readers = readersOf(graph);
   std::vector<bool> folded(graph.values.size());
+  const auto throughFolded = [&](const Expr& body) {
+    return replaceLoads(body, [&](const Expr& load) {
+      return folded[load.id()] && isPlainLoad(load) ? inlineLoad(graph, load) : load;
+    });
+  };
+  // The loads of `source` by all its readers but `id`; nothing if they are not all known.
+  const auto otherLoads = [&](ValueId source, ValueId id) -> std::optional<Exprs> {
+    Exprs loads;
+    if (readers[source].size() > mostReaders) return std::nullopt;
+    for (const ValueId reader : readers[source]) {
+      if (reader == id) continue;
+      if (reader == outputPort) return std::nullopt;
+      const size_t before = loads.size();
+      bool hidden = false;
+      forEachBody(graph[reader].definition, [&](const Expr& body) {
+        for (const Expr& load : collect(throughFolded(body), Op::Load)) {
+          if (load.id() == source) loads.push_back(load);
+          hidden |= folded[load.id()];
+        }
+      });
+      if (hidden || loads.size() == before) return std::nullopt;
+    }
+    return loads;
+  };
   for (ValueId id = 0; id < graph.values.size(); ++id) {
     auto* map = std::get_if<Map>(&graph[id].definition);
     if (!map || isRoll(graph[id])) continue;
-    const Expr inlined = replaceLoads(map->body, [&](const Expr& load) {
-      return folded[load.id()] && isPlainLoad(load) ? inlineLoad(graph, load) : load;
-    });
+    const Expr inlined = throughFolded(map->body);
     if (!isManageable(inlined)) continue;
     map->body = inlined;
     const Expr load = largestLoad(graph, map->body);
-    if (!load.defined() || !isPlainLoad(load) || readers[load.id()].size() != 1) continue;
-    folded[id] = fold(graph, id, load, arithmetic);
+    if (!load.defined() || !isPlainLoad(load) || !asLinear(graph[load.id()])) continue;
+    const auto others = otherLoads(load.id(), id);
+    folded[id] = others && fold(graph, id, load, *others, arithmetic) && others->empty();
     if (folded[id]) readers[load.id()] = readers[id];
   }
 }

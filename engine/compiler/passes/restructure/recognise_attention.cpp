@@ -180,12 +180,14 @@ class Matcher {
     inlined_.insert(scores->id());
 
     it_.product = variable(0, type_);
-    const Expr scale = takeScale(it_.queries) * takeScale(it_.keys);
-    it_.score = substitute(it_.score, {*scores}, {it_.product * scale + bias_});
+    scale_ = takeScale(it_.queries) * takeScale(it_.keys);
+    it_.score = substitute(it_.score, {*scores}, {it_.product + bias_});
     return std::nullopt;
   }
 
+  /// Without `scale`, the factor that the model applies to its queries and keys.
   const Attention& attention() const { return it_; }
+  const Expr& scale() const { return scale_; }
   const std::set<ValueId>& inlined() const { return inlined_; }
 
  private:
@@ -284,13 +286,32 @@ class Matcher {
   ElementType type_;
   Expr scores_;  ///< How many there are
   Expr bias_;
+  Expr scale_;
   Attention it_;
   std::set<ValueId> inlined_;
 };
 
+/// A scale costs nothing in the score. But if it is under one, the model's sum of q * k may be in
+/// range only by its help, so it goes to the queries; Float16s are too small for that to matter.
+void applyScale(Graph& graph, ValueId id, const Expr& scale, const Arithmetic& arithmetic) {
+  Attention it = std::get<Attention>(graph[id].definition);
+  const ElementType type = graph[id].type;
+  if (std::abs(scale.real().value_or(0)) >= 1 || type == ElementType::Float16 ||
+      arithmetic.operandType(graph[id]) == ElementType::Float16) {
+    it.score = substitute(it.score, {it.product}, {it.product * scale});
+  } else {
+    Exprs axes = varying(joined({it.batch, {it.query, it.depth}}));
+    std::erase_if(axes, [&](const Expr& position) { return !contains(it.queries, position); });
+    const Shape shape = extentsOf(axes);
+    const Map scaled{substitute(it.queries * scale, axes, axesOf(shape))};
+    it.queries = graph.at(graph.add({type, shape, scaled}), axes);
+  }
+  graph[id].definition = std::move(it);
+}
+
 }  // namespace
 
-void recogniseAttention(Graph& graph, Refusals& refusals) {
+void recogniseAttention(Graph& graph, const Arithmetic& arithmetic, Refusals& refusals) {
   const std::vector<Lineage> lineages = lineagesOf(graph);
   const auto readers = readersOf(graph);
   const EqualSizes sizes(graph);
@@ -304,6 +325,7 @@ void recogniseAttention(Graph& graph, Refusals& refusals) {
     }
     graph[id].definition = matcher.attention();
     for (const ValueId part : matcher.inlined()) addOrigins(graph[id], graph[part].origins);
+    applyScale(graph, id, matcher.scale(), arithmetic);
   }
 }
 
