@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include "ops/expr/expr_walk.h"
-#include "ops/expr/index_algebra.h"
+#include "ops/expr/expr_queries.h"
 #include "ops/graph/custom.h"
 #include "ops/graph/recurrence.h"
 #include "ops/support/error.h"
@@ -95,36 +94,70 @@ Expr arithmeticOf(const std::vector<Recurrence::Step>& steps) {
   return sum;
 }
 
-Description describeAnchor(const Kernel& kernel) {
-  Description description =
-      std::visit([](const auto& anchor) { return describe(anchor); }, kernel.anchor);
-  if (const auto& sequel = kernel.sequel) {
-    description.parts.emplace_back(
-        fmt::format("then {} at {} = sum over {} of", toString(sequel->result),
-                    rangesOf({sequel->column}), rangesOf(sequel->summed)),
-        sequel->element);
-    description.parts.emplace_back("times", sequel->weight);
-    description.parts.emplace_back("plus", sequel->bias);
-  }
-  if (kernel.sparse) description.heading += " sparse";
-  if (kernel.numerics.exact) description.heading += " exact";
-  for (const auto& step : kernel.rowSums) {
-    description.parts.emplace_back(fmt::format("{} = row sum of", toString(step.result)),
-                                   step.body);
-  }
-  if (const auto& prequel = kernel.prequel) {
-    const Description first = describeAnchor(prequelOf(kernel));
-    description.heading += fmt::format(" after {} at {},", first.heading, rangesOf(prequel->axes));
-    for (const auto& [name, expr] : first.parts)
-      description.parts.emplace_back("first " + name, expr);
-    description.parts.emplace_back(
-        fmt::format("keep %{}[{}] =", prequel->output.buffer, toString(prequel->output.offset)),
-        prequel->output.value);
-  }
-  return description;
+Description describe(const Stage& stage) {
+  return std::visit([](const auto& anchor) { return describe(anchor); }, stage.anchor);
 }
 
-void forEachExpression(Anchor& anchor, const std::function<void(Expr&)>& visitor) {
+Expr arithmeticOf(const Stage& stage) {
+  const auto count = [](const Exprs& axes) { return product(extentsOf(axes)); };
+  const Expr points = count(stage.axes);
+  return std::visit(
+      Overloaded{[&](const Pointwise&) { return Expr(0); },
+                 [&](const Reductions& it) { return points * count(it.inner) * it.steps.size(); },
+                 [&](const Contract& it) { return points * count(it.depth) * 2; },
+                 [&](const Conv& it) {
+                   Expr operations = points * it.groupChannel.extent() * 2;
+                   for (const Window& window : it.windows)
+                     operations = operations * window.tap.extent();
+                   return operations;
+                 },
+                 [&](const Recurrence& it) { return points * arithmeticOf(it.steps); },
+                 [&](const Custom& it) { return ops::arithmeticOf(it.call->routines[0]); },
+                 [&](const Attention& it) {
+                   return count(it.batch) * count({it.query, it.key}) *
+                          (it.depth.extent() + it.feature.extent()) * 2;
+                 }},
+      stage.anchor);
+}
+
+}  // namespace
+
+bool Stage::stores(int buffer) const {
+  return std::ranges::count(outputs, buffer, &Output::buffer) > 0;
+}
+
+bool Kernel::stores(int buffer) const {
+  return std::ranges::any_of(stages, [&](const Stage& stage) { return stage.stores(buffer); });
+}
+
+const Stage& Kernel::mainStage() const {
+  const auto found = std::ranges::find_if(stages, [](const Stage& stage) {
+    return stage.is<Contract>() || stage.is<Conv>() || stage.is<Attention>();
+  });
+  return found == stages.end() ? stages.front() : *found;
+}
+
+Kernel kernelOf(std::vector<Stage> stages, std::vector<std::string> origins) {
+  std::vector<Buffer> buffers;
+  for (Stage& stage : stages) {
+    const auto renumbered = [&](int position) {
+      const Buffer& buffer = stage.buffers[position];
+      const auto found = std::ranges::find(buffers, buffer.value, &Buffer::value) - buffers.begin();
+      if (found == std::ssize(buffers)) buffers.push_back(buffer);
+      return static_cast<int>(found);
+    };
+    forEachExpression(stage, [&](Expr& expr) {
+      expr = replaceLoads(expr, [&](const Expr& read) {
+        return load(renumbered(read.id()), read.type(), indicesOf(read), read.mask());
+      });
+    });
+    for (Output& output : stage.outputs) output.buffer = renumbered(output.buffer);
+  }
+  for (Stage& stage : stages) stage.buffers = buffers;
+  return {std::move(stages), std::move(origins)};
+}
+
+void forEachExpression(Stage& stage, const std::function<void(Expr&)>& visitor) {
   std::visit(Overloaded{[](Pointwise&) {},
                         [&](Reductions& reductions) {
                           for (auto& step : reductions.steps) visitor(step.body);
@@ -134,111 +167,95 @@ void forEachExpression(Anchor& anchor, const std::function<void(Expr&)>& visitor
                           forEachBody(definition, visitor);
                           primitive = std::get<Primitive>(definition);
                         }},
-             anchor);
-}
-
-}  // namespace
-
-void forEachExpression(Kernel& kernel, const std::function<void(Expr&)>& visitor) {
-  forEachExpression(kernel.anchor, visitor);
-  if (auto& prequel = kernel.prequel) {
-    forEachExpression(prequel->anchor, visitor);
-    visitor(prequel->output.value);
-  }
-  for (auto& step : kernel.rowSums) visitor(step.body);
-  if (auto& sequel = kernel.sequel) {
-    for (Expr* part : {&sequel->element, &sequel->weight, &sequel->bias}) visitor(*part);
-  }
-  for (Output& output : kernel.outputs) {
+             stage.anchor);
+  for (Output& output : stage.outputs) {
     visitor(output.offset);
     visitor(output.value);
   }
 }
 
-bool isOfSequel(const Kernel& kernel, const Output& output) {
-  return kernel.sequel && contains(output.value, kernel.sequel->result);
+Expr asStored(ElementType type, bool mayOverflow, const Expr& element) {
+  constexpr double largestFloat16 = 0x1.ffcp15;
+  if (type == computeType(type)) return element;
+  Expr rounded = cast(element, type);
+  if (mayOverflow || type != ElementType::Float16) return rounded;
+  return where(apply(Op::Abs, {element}) > largestFloat16, element, rounded);
 }
 
-bool isOnChip(const Kernel& kernel, int buffer) {
-  return kernel.prequel && kernel.prequel->output.buffer == buffer;
-}
-
-Kernel prequelOf(const Kernel& kernel) {
-  const auto& [axes, anchor, result, output] = kernel.prequel.value();
-  return {kernel.origins, kernel.buffers, axes, anchor, result, kernel.operandType, {output}};
+Sparsity sparsityOf(const Stage& stage, const Expr& weights) {
+  for (const Expr& read : collect(weights, Op::Load)) {
+    if (const Sparsity it = stage.buffers[read.id()].sparsity; it != Sparsity::Dense) return it;
+  }
+  return Sparsity::Dense;
 }
 
 void verify(const Kernel& kernel) {
+  SMALTI_CHECK(!kernel.stages.empty());
   const auto require = [&](bool holds, const char* rule) {
     if (!holds) internalError("{}, in\n{}", rule, toString(kernel));
   };
-  const auto isBuffer = [&](int buffer) { return buffer >= 0 && buffer < kernel.buffers.size(); };
-  require(!kernel.outputs.empty(), "nothing is stored");
-  Exprs roots;
-  for (const auto& part : describeAnchor(kernel).parts) roots.push_back(part.second);
-  for (const Output& output : kernel.outputs) {
-    require(isBuffer(output.buffer) && !kernel.buffers[output.buffer].constant,
-            "a store has no writable buffer");
-    require(output.value.type() == computeType(kernel.buffers[output.buffer].type),
-            "a stored value has the wrong type");
-    roots.insert(roots.end(), {output.offset, output.value});
+  const std::vector<Buffer>& buffers = kernel.buffers();
+  const auto isBuffer = [&](int buffer) { return buffer >= 0 && buffer < buffers.size(); };
+  for (auto stage = kernel.stages.begin(); stage != kernel.stages.end(); ++stage) {
+    require(std::ranges::equal(stage->buffers, buffers, {}, &Buffer::value, &Buffer::value),
+            "the stages have different buffers");
+    require(!stage->outputs.empty(), "nothing is stored");
+    Exprs roots;
+    for (const auto& part : describe(*stage).parts) roots.push_back(part.second);
+    for (const Output& output : stage->outputs) {
+      require(isBuffer(output.buffer) && !buffers[output.buffer].constant,
+              "a store has no writable buffer");
+      require(output.value.type() == computeType(buffers[output.buffer].type),
+              "a stored value has the wrong type");
+      roots.insert(roots.end(), {output.offset, output.value});
+    }
+    forEachNode(roots, [&](const Expr& node) {
+      if (node.op() != Op::Load) return;
+      require(isBuffer(node.id()) && node.indices().size() == 1,
+              "a load is not at a buffer offset");
+      require(node.type() == computeType(buffers[node.id()].type), "a load has the wrong type");
+      require(std::none_of(stage, kernel.stages.end(),
+                           [&](const Stage& it) { return it.stores(node.id()); }),
+              "a buffer is loaded before it is stored");
+    });
   }
-  forEachNode(roots, [&](const Expr& node) {
-    if (node.op() != Op::Load) return;
-    require(isBuffer(node.id()) && node.indices().size() == 1, "a load is not at a buffer offset");
-    require(node.type() == computeType(kernel.buffers[node.id()].type),
-            "a load has the wrong type");
-    require(std::none_of(kernel.outputs.begin(), kernel.outputs.end(),
-                         [&](const Output& output) { return output.buffer == node.id(); }),
-            "a buffer is both loaded and stored");
-  });
+}
+
+std::string_view nameOf(const Anchor& anchor) {
+  constexpr std::string_view names[] = {"Pointwise", "Reductions", "Contract", "Conv",
+                                        "Attention", "Recurrence", "Custom"};
+  return names[anchor.index()];
 }
 
 std::string toString(const Kernel& kernel) {
-  const Description description = describeAnchor(kernel);
-  std::string text = fmt::format("{} at {}\n", description.heading, rangesOf(kernel.axes));
-  for (int position = 0; position < kernel.buffers.size(); ++position) {
-    const Buffer& buffer = kernel.buffers[position];
-    text += fmt::format("  %{}: {} {}[{}], value {}\n", position,
-                        buffer.constant ? "constant" : "buffer", nameOf(buffer.type),
-                        toString(buffer.elements), buffer.value);
-  }
-  for (const auto& [name, expr] : description.parts) {
-    text += fmt::format("  {} {}\n", name, toString(expr));
-  }
-  for (const Output& output : kernel.outputs) {
-    text += fmt::format("  store %{}[{}] = {}\n", output.buffer, toString(output.offset),
-                        toString(output.value));
+  constexpr const char* sparsities[] = {"", ", pruned", ", 2:4 sparse"};
+  std::string text;
+  for (const Stage& stage : kernel.stages) {
+    const Description description = describe(stage);
+    const bool isFirst = text.empty();
+    text += fmt::format("{}{}{} at {}\n", isFirst ? "" : " then ", description.heading,
+                        stage.numerics.exact ? " exact" : "", rangesOf(stage.axes));
+    for (int position = 0; isFirst && position < stage.buffers.size(); ++position) {
+      const Buffer& buffer = stage.buffers[position];
+      text += fmt::format("  %{}: {} {}[{}], value {}{}{}\n", position,
+                          buffer.constant ? "constant" : "buffer", ops::nameOf(buffer.type),
+                          toString(buffer.elements), buffer.value, buffer.onChip ? ", on chip" : "",
+                          sparsities[static_cast<int>(buffer.sparsity)]);
+    }
+    for (const auto& [name, expr] : description.parts)
+      text += fmt::format("  {} {}\n", name, toString(expr));
+    for (const Output& output : stage.outputs) {
+      text += fmt::format("  store %{}[{}] = {}\n", output.buffer, toString(output.offset),
+                          toString(output.value));
+    }
   }
   return text;
 }
 
 Expr arithmeticOf(const Kernel& kernel) {
-  const Expr points = product(extentsOf(kernel.axes));
-  const Expr following = kernel.sequel ? points * kernel.sequel->column.extent() * 2 : 0;
-  return following + (kernel.prequel ? arithmeticOf(prequelOf(kernel)) : 0) +
-         std::visit(
-             Overloaded{
-                 [&](const Pointwise&) { return Expr(0); },
-                 [&](const Reductions& anchor) {
-                   return points * product(extentsOf(anchor.inner)) * anchor.steps.size();
-                 },
-                 [&](const Contract& anchor) {
-                   return points * product(extentsOf(anchor.depth)) * 2;
-                 },
-                 [&](const Conv& anchor) {
-                   Expr count = points * anchor.groupChannel.extent() * 2;
-                   for (const Window& window : anchor.windows) count = count * window.tap.extent();
-                   return count;
-                 },
-                 [&](const Recurrence& anchor) { return points * arithmeticOf(anchor.steps); },
-                 [&](const Custom& anchor) { return ops::arithmeticOf(anchor.call->routines[0]); },
-                 [&](const Attention& anchor) {
-                   return product(extentsOf(anchor.batch)) * anchor.query.extent() *
-                          anchor.key.extent() * (anchor.depth.extent() + anchor.feature.extent()) *
-                          2;
-                 }},
-             kernel.anchor);
+  Expr sum = 0;
+  for (const Stage& stage : kernel.stages) sum = sum + arithmeticOf(stage);
+  return sum;
 }
 
 }  // namespace smalti::internal::codegen

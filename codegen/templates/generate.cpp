@@ -1,46 +1,83 @@
+// The table of templates. A new fusion is a function that accepts its stages, and a row here.
+
 #include "codegen/templates/generate.h"
 
 #include "codegen/templates/common/custom.h"
-#include "codegen/templates/common/decode_attention.h"
-#include "codegen/templates/cpu/matmul/quantised_gemm.h"
-#include "codegen/templates/cpu/templates.h"
-#include "codegen/templates/gpu/matmul/gemv.h"
+#include "codegen/templates/common/templates.h"
+#include "ops/support/error.h"
 #include "ops/support/overloaded.h"
 
 namespace smalti::internal::codegen {
+namespace {
+
+Verdict acceptOneStage(const Kernel& kernel, const Target& target) {
+  if (kernel.stages.size() > 1) return {};
+  const Stage& stage = kernel.stages[0];
+  const bool gpu = target.isGpu();
+  const auto candidates = std::visit(
+      Overloaded{
+          [](const Pointwise&) { return pointwiseCandidates; },
+          [](const Reductions&) { return reductionCandidates; },
+          [](const Recurrence&) { return recurrenceCandidates; },
+          [](const Custom&) { return customCandidates; },
+          [&](const Contract&) { return gpu ? matmulCandidates : cpuGemmCandidates; },
+          [&](const Conv&) { return gpu ? convCandidates : cpuConvCandidates; },
+          [&](const Attention&) { return gpu ? attentionCandidates : cpuAttentionCandidates; }},
+      stage.anchor);
+  return accepted(stage, target, candidates);
+}
+
+struct Template {
+  std::string_view name;
+  Verdict (*accept)(const Kernel&, const Target&);
+};
+
+// By rank.
+constexpr Template gpuTemplates[] = {
+    {"GEMV", acceptGemv},
+    {"decode attention", acceptDecodeAttention},
+    {"back-to-back GEMM", acceptBackToBack},
+    {"depthwise convolution and pooling", acceptDepthwiseAndPooling},
+    {"GEMM and window", acceptGemmThenWindow},
+    {"GEMM with row sums", acceptGemmWithRowSums},
+    {"one stage", acceptOneStage},
+};
+constexpr Template cpuTemplates[] = {
+    {"decode attention", acceptDecodeAttention},
+    {"inverted residual", acceptCpuDepthwise},
+    {"one stage", acceptOneStage},
+};
+
+/// With the rank of the template that accepts.
+std::pair<int, Verdict> verdictOf(const Kernel& kernel, Target target) {
+  target.tensorFloat32 &= !kernel.mainStage().numerics.wide;
+  using Templates = std::span<const Template>;
+  std::string reasons;
+  int rank = 0;
+  for (const Template& each : target.isGpu() ? Templates(gpuTemplates) : Templates(cpuTemplates)) {
+    Verdict verdict = each.accept(kernel, target);
+    const auto* refusal = std::get_if<Refusal>(&verdict);
+    if (!refusal) return {rank, std::move(verdict)};
+    if (!refusal->reason.empty())
+      reasons += fmt::format("{}{}: {}", reasons.empty() ? "" : "; ", each.name, refusal->reason);
+    ++rank;
+  }
+  return {rank, Refusal{reasons}};
+}
+
+}  // namespace
+
+std::variant<int, Refusal> accepts(const Kernel& kernel, const Target& target) {
+  const auto [rank, verdict] = verdictOf(kernel, target);
+  if (const auto* refusal = std::get_if<Refusal>(&verdict)) return *refusal;
+  return rank;
+}
 
 Candidates candidates(const Kernel& kernel, const Target& target, const SymbolValues& sizes) {
-  if (kernel.numerics.wide && target.tensorFloat32) {
-    const auto plain = std::make_shared<Target>(target);
-    plain->tensorFloat32 = false;
-    Candidates found = candidates(kernel, *plain, sizes);
-    for (auto& write : found) write = [plain, write] { return write(); };  // Keeps its target alive
-    return found;
-  }
-  const Problem problem{kernel, target, sizes};
-  const bool gpu = target.isGpu();
-  if (gpu && kernel.prequel) return gemmThenWindowCandidates(problem);
-  if (const auto* it = std::get_if<Attention>(&kernel.anchor); it && isDecodeAttention(*it))
-    return gpu ? decodeAttentionCandidates(problem) : cpuDecodeAttentionCandidates(problem);
-  if (gpu && asGemv(kernel)) return gemvCandidates(problem);
-  if (!gpu && isQuantisedGemm(kernel)) return cpuQuantisedGemmCandidates(problem);
-  return std::visit(Overloaded{[&](const Pointwise&) { return pointwiseCandidates(problem); },
-                               [&](const Reductions&) { return reductionCandidates(problem); },
-                               [&](const Recurrence&) { return recurrenceCandidates(problem); },
-                               [&](const Custom&) { return customCandidates(problem); },
-                               [&](const Contract&) {
-                                 return gpu ? matmulCandidates(problem)
-                                            : cpuGemmCandidates(kernel, target, sizes);
-                               },
-                               [&](const Conv&) {
-                                 return gpu ? convCandidates(problem)
-                                            : cpuConvCandidates(kernel, target, sizes);
-                               },
-                               [&](const Attention&) {
-                                 return gpu ? attentionCandidates(problem)
-                                            : cpuAttentionCandidates(kernel, target, sizes);
-                               }},
-                    kernel.anchor);
+  const Verdict verdict = verdictOf(kernel, target).second;
+  if (const auto* refusal = std::get_if<Refusal>(&verdict))
+    internalError("no template accepts the kernel. {}\n{}", refusal->reason, toString(kernel));
+  return std::get<Scheduler>(verdict)(sizes);
 }
 
 }  // namespace smalti::internal::codegen

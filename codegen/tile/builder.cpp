@@ -50,18 +50,17 @@ Expr as(ElementType type, const Expr& value) {
 
 }  // namespace
 
-Builder::Builder(const Kernel& kernel, std::string name, BlockConfig config)
-    : nextId_(firstTileId) {
+Builder::Builder(const Stage& stage, std::string name, BlockConfig config) : nextId_(firstTileId) {
   program_.name = std::move(name);
   program_.config = config;
-  program_.wideOperands = kernel.numerics.wide;
-  program_.checksStores = kernel.numerics.narrowed;
+  program_.wideOperands = stage.numerics.wide;
+  program_.checksStores = stage.numerics.narrowed;
   // A softmax's weights are small.
   program_.checksOperands =
-      kernel.numerics.narrowed && !std::holds_alternative<Attention>(kernel.anchor);
+      stage.numerics.narrowed && !std::holds_alternative<Attention>(stage.anchor);
   program_.rank = newAxis(config.cluster);
   program_.task = newAxis(1);
-  for (const Buffer& buffer : kernel.buffers) {
+  for (const Buffer& buffer : stage.buffers) {
     program_.buffers.push_back({buffer.type, buffer.constant, Bound{}, false, buffer.mayOverflow});
   }
 }

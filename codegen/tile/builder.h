@@ -29,7 +29,7 @@ namespace smalti::internal::codegen {
 class Builder {
  public:
   /// The program's first buffers are the kernel's, so its expressions can be used as they are.
-  Builder(const Kernel& kernel, std::string name, BlockConfig config = {});
+  Builder(const Stage& stage, std::string name, BlockConfig config = {});
 
   /// Declares a grid of independent tasks, once, and gives this task's position in it. Tasks that
   /// differ in the last position run close together.

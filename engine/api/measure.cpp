@@ -41,7 +41,8 @@ PlanReport profile(engine::Executor& executor, engine::TensorViews inputs,
     const codegen::Kernel& kernel =
         executor.graph().model().kernels[schedule->plan.steps[i].kernel];
     report.kernels[i].seconds = seconds[i];
-    report.kernels[i].rooflineSeconds = rooflineOf(report.kernels[i], kernel.operandType, ceilings);
+    report.kernels[i].rooflineSeconds =
+        rooflineOf(report.kernels[i], kernel.mainStage().operandType, ceilings);
   }
   return report;
 }

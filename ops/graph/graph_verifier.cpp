@@ -2,7 +2,7 @@
 #include <initializer_list>
 #include <numeric>
 
-#include "ops/expr/expr_walk.h"
+#include "ops/expr/expr_queries.h"
 #include "ops/expr/index_algebra.h"
 #include "ops/graph/custom.h"
 #include "ops/graph/graph.h"
@@ -17,12 +17,6 @@ void expect(bool holds, std::string_view complaint) {
 
 bool has(const Exprs& list, const Expr& item) {
   return std::find(list.begin(), list.end(), item) != list.end();
-}
-
-Exprs joined(std::initializer_list<Exprs> lists) {
-  Exprs all;
-  for (const Exprs& list : lists) all.insert(all.end(), list.begin(), list.end());
-  return all;
 }
 
 void checkOverSymbols(const Expr& expr, ElementType type, const Exprs& symbols) {

@@ -42,11 +42,11 @@ Point underTap(const Point& point, const Window& window, const Expr& output, con
   return moved;
 }
 
-Point keepLoads(Builder& b, const Kernel& kernel, const Exprs& roots, const Point& point) {
+Point keepLoads(Builder& b, const Stage& stage, const Exprs& roots, const Point& point) {
   Point kept = point;
   for (const bool constant : {true, false}) {
     forEachNode(roots, [&](const Expr& node) {
-      if (node.op() == Op::Load && kernel.buffers[node.id()].constant == constant &&
+      if (node.op() == Op::Load && stage.buffers[node.id()].constant == constant &&
           collect(node, Op::Variable).empty()) {
         kept = kept.with(node, b.keep(point(node)));
       }
@@ -59,10 +59,10 @@ void storeOutput(Builder& b, const Output& output, const Point& point) {
   b.store(output.buffer, point(output.offset), point(output.value), point.valid);
 }
 
-Exprs loadOffsets(const Kernel& kernel, const Exprs& roots) {
+Exprs loadOffsets(const Stage& stage, const Exprs& roots) {
   Exprs offsets;
   forEachNode(roots, [&](const Expr& node) {
-    if (node.op() == Op::Load && !kernel.buffers[node.id()].constant) {
+    if (node.op() == Op::Load && !stage.buffers[node.id()].constant) {
       offsets.push_back(node.operand(0));
     }
   });
@@ -99,10 +99,10 @@ Exprs inMemoryOrder(Exprs axes, const Expr& offset, const SymbolValues& sizes) {
   return axes;
 }
 
-bool isPackable(const Kernel& kernel, const Expr& expr) {
+bool isPackable(const Stage& stage, const Expr& expr) {
   bool packable = true;
   forEachNode(expr, [&](const Expr& node) {
-    if (node.op() == Op::Load) packable &= kernel.buffers[node.id()].constant;
+    if (node.op() == Op::Load) packable &= stage.buffers[node.id()].constant;
     if (node.op() == Op::Axis) packable &= node.extent().integer().has_value();
     packable &= node.op() != Op::Symbol && node.op() != Op::Variable;
   });
@@ -129,11 +129,11 @@ std::optional<View> asView(const Expr& operand, const std::vector<Exprs>& dimens
   return fixed ? std::optional(view) : std::nullopt;
 }
 
-bool isCopyable(const Kernel& kernel, const View& view, ElementType type) {
+bool isCopyable(const Stage& stage, const View& view, ElementType type) {
   const auto aligned = [&](const Expr& elements) {
     return knownMultiple(elements) * bytesOf(type) % bufferAlignment == 0;
   };
-  if (kernel.buffers[view.buffer].type != type || view.strides.back().integer() != 1) return false;
+  if (stage.buffers[view.buffer].type != type || view.strides.back().integer() != 1) return false;
   for (int dimension = 0; dimension + 1 < view.strides.size(); ++dimension) {
     const Expr& stride = view.strides[dimension];
     if (view.extents[dimension].integer() == 1) continue;

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "codegen/tile/builder.h"
+#include "ops/expr/expr_queries.h"
 
 namespace smalti::internal::codegen {
 
@@ -31,12 +32,12 @@ Point underTap(const Point& point, const Window& window, const Expr& output, con
 
 /// Reads now each load of `roots` that depends on no Variable, and gives a point at which those
 /// loads are the kept tiles. Constants come first, since they need not wait for the kernel before.
-Point keepLoads(Builder& b, const Kernel& kernel, const Exprs& roots, const Point& point);
+Point keepLoads(Builder& b, const Stage& stage, const Exprs& roots, const Point& point);
 
 void storeOutput(Builder& b, const Output& output, const Point& point);
 
 /// The offsets at which `roots` load from buffers that are not constant.
-Exprs loadOffsets(const Kernel& kernel, const Exprs& roots);
+Exprs loadOffsets(const Stage& stage, const Exprs& roots);
 
 /// How far `offset` moves at the first step along `position`: a guide for choosing loop orders,
 /// which exists even where there is no single stride.
@@ -46,13 +47,13 @@ int64_t firstStep(const Expr& offset, const Expr& position, const SymbolValues& 
 Exprs inMemoryOrder(Exprs axes, const Expr& offset, const SymbolValues& sizes);
 
 /// Whether an expression reads only constants and contains no symbol, so that it can be packed.
-bool isPackable(const Kernel& kernel, const Expr& expr);
+bool isPackable(const Stage& stage, const Expr& expr);
 
 /// A bare load as a strided view, with one dimension for each list of axes.
 std::optional<View> asView(const Expr& operand, const std::vector<Exprs>& dimensions);
 
 /// Whether a view holds `type`, with contiguous rows that all start on an aligned address.
-bool isCopyable(const Kernel& kernel, const View& view, ElementType type);
+bool isCopyable(const Stage& stage, const View& view, ElementType type);
 
 /// The number of points along `axes`.
 Expr countOf(const Exprs& axes);

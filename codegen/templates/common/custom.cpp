@@ -52,10 +52,10 @@ Exprs axesByLocality(const Routine& routine) {
 RoutineWriter::RoutineWriter(const Problem& problem, const Routine& routine,
                              std::string_view schedule, BlockConfig config)
     : problem_(problem),
-      custom_(std::get<Custom>(problem.kernel.anchor)),
+      custom_(std::get<Custom>(problem.stage.anchor)),
       routine_(routine),
       axes_(axesByLocality(routine)),
-      b_(problem.kernel, nameOf(*custom_.call, routine, schedule), config) {
+      b_(problem.stage, nameOf(*custom_.call, routine, schedule), config) {
   const Exprs task = b_.tasks(extentsOf(routine.tasks));
   for (size_t dimension = 0; dimension < task.size(); ++dimension) {
     bindings_[routine.tasks[dimension]] = task[dimension];
@@ -94,7 +94,7 @@ void RoutineWriter::write(const Routine::Store& store) {
   from.push_back(result);
   to.push_back(here(store.value));
   const Expr valid = here(store.mask);
-  for (const Output& output : problem_.kernel.outputs) {
+  for (const Output& output : problem_.stage.outputs) {
     if (outputs.size() > 1 && output.value != result) continue;
     b_.store(output.buffer, placed(output.offset, from, to, valid),
              placed(output.value, from, to, valid), valid);
@@ -115,7 +115,7 @@ void RoutineWriter::write(const Routine::When& when) {
 Candidates customCandidates(const Problem& problem) {
   Candidates found;
   std::string refusal;
-  for (const Routine& routine : std::get<Custom>(problem.kernel.anchor).call->routines) {
+  for (const Routine& routine : std::get<Custom>(problem.stage.anchor).call->routines) {
     try {
       const auto write = problem.target.isGpu() ? writeForGpu : writeForCpu;
       found.push_back([program = write(problem, routine)] { return program; });

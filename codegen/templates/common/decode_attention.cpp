@@ -1,6 +1,8 @@
 #include "codegen/templates/common/decode_attention.h"
 
-#include "ops/expr/expr_walk.h"
+#include <algorithm>
+
+#include "codegen/templates/common/handover.h"
 
 namespace smalti::internal::codegen {
 
@@ -17,6 +19,12 @@ Exprs groupAxesOf(const Attention& attention) {
     members *= extent;
   }
   return group;
+}
+
+Exprs taskAxesOf(const Attention& attention) {
+  Exprs axes = attention.batch;
+  for (const Expr& position : groupAxesOf(attention)) std::erase(axes, position);
+  return axes;
 }
 
 Expr cachedKeysOf(const Attention& attention) {
@@ -37,14 +45,13 @@ Point KeyRange::at(const Point& task, const Expr& position) const {
   return task.with(key, position).with(original, position);
 }
 
-DecodeAttentionTask::DecodeAttentionTask(Builder& b, const Kernel& kernel, int64_t multiple)
-    : kernel(kernel),
-      anchor(std::get<Attention>(kernel.anchor)),
+DecodeAttentionTask::DecodeAttentionTask(Builder& b, const Stage& stage, int64_t multiple)
+    : stage(stage),
+      anchor(std::get<Attention>(stage.anchor)),
       group(groupAxesOf(anchor)),
       members(*countOf(group).integer()) {
-  Exprs outer = anchor.batch;
-  for (const Expr& position : group) std::erase(outer, position);
-  if (kernel.axes.size() > anchor.batch.size() + 2) shareAxes = {kernel.axes.back()};
+  const Exprs outer = taskAxesOf(anchor);
+  if (stage.axes.size() > anchor.batch.size() + 2) shareAxes = {stage.axes.back()};
   const int64_t shares = *countOf(shareAxes).integer();
   const Exprs task = b.tasks({shares, countOf(outer)});
   point = Point().within(outer, task[1]).within({anchor.query}, 0).within(shareAxes, task[0]);
@@ -66,22 +73,45 @@ DecodeAttentionTask::DecodeAttentionTask(Builder& b, const Kernel& kernel, int64
 
 void DecodeAttentionTask::storeOutputs(Builder& b, const Expr& member, const Expr& feature,
                                        const softmax::Sums& sums) const {
-  const softmax::Sums share = sumsOfShare(kernel.result.type());
+  const softmax::Sums share = sumsOfShare(stage.result.type());
   const Point head = point.within(group, member);
   Attention placed = anchor;
   placed.hidden = head(anchor.hidden);
-  const Point row =
-      head.with(kernel.result, sums.mixed * softmax::finalFactorOf(placed, sums.total))
-          .with(share.largest, sums.largest)
-          .with(share.total, sums.total)
-          .with(share.mixed, sums.mixed);
-  for (const Output& output : kernel.outputs) {
+  const Point row = head.with(stage.result, sums.mixed * softmax::finalFactorOf(placed, sums.total))
+                        .with(share.largest, sums.largest)
+                        .with(share.total, sums.total)
+                        .with(share.mixed, sums.mixed);
+  for (const Output& output : stage.outputs) {
     const bool alongFeatures = contains(output.offset, anchor.feature) ||
-                               containsAny(output.value, Exprs{kernel.result, share.mixed});
+                               containsAny(output.value, Exprs{stage.result, share.mixed});
     const Point place = alongFeatures ? row.at({anchor.feature}, feature) : row;
     b.when(containsAny(output.offset, shareAxes) ? boolean(true) : isLast,
            [&] { storeOutput(b, output, place); });
   }
+}
+
+/// Its other stages are small ones that read what the attention does: they append the new keys and
+/// values to a KV cache. Each task does their work for its own head.
+Verdict acceptDecodeAttention(const Kernel& kernel, const Target& target) {
+  const Stage& main = kernel.mainStage();
+  const auto* attention = std::get_if<Attention>(&main.anchor);
+  const auto others = std::ranges::count_if(kernel.stages, &Stage::is<Pointwise>);
+  if (!attention || !isDecodeAttention(*attention) || others + 1 != kernel.stages.size()) return {};
+
+  Stage all = main;
+  const Exprs axes = joined({taskAxesOf(*attention), {attention->feature}});
+  for (const Stage& stage : kernel.stages) {
+    if (std::ranges::any_of(kernel.stages, [&](const Stage& it) { return feeds(stage, it); }))
+      return Refusal{"one stage needs the results of another"};
+    if (&stage == &main) continue;
+    if (countOf(stage.axes) != countOf(axes))
+      return Refusal{"the other stage does not have one element for each of a new value's"};
+    const Point place = Point().within(stage.axes, flat(axes));
+    for (const Output& output : stage.outputs)
+      all.outputs.push_back({output.buffer, place(output.offset), place(output.value)});
+  }
+  return accepted(all, target,
+                  target.isGpu() ? decodeAttentionCandidates : cpuDecodeAttentionCandidates);
 }
 
 }  // namespace smalti::internal::codegen

@@ -19,10 +19,13 @@ constexpr int64_t largestHeadGroup = 8;
 /// The batch axes that a task takes whole: those that the keys and values ignore, if they are few.
 Exprs groupAxesOf(const Attention& attention);
 
+/// The other batch axes, which tell tasks apart.
+Exprs taskAxesOf(const Attention& attention);
+
 /// The number of keys that come straight from a cache; any that follow are new.
 Expr cachedKeysOf(const Attention& attention);
 
-/// A kernel may divide the keys into shares, which a later kernel combines. It then has one more
+/// A stage may divide the keys into shares, which a later kernel combines. It then has one more
 /// axis than its anchor, the last, and its outputs use these Variables in place of its result.
 inline softmax::Sums sumsOfShare(ElementType type) {
   return {variable(2, type), variable(3, type), variable(4, type)};
@@ -42,13 +45,13 @@ struct KeyRange {
 /// last share.
 struct DecodeAttentionTask {
   /// Declares the program's tasks. Each share of the cache is a multiple of `multiple` keys.
-  DecodeAttentionTask(Builder& b, const Kernel& kernel, int64_t multiple);
+  DecodeAttentionTask(Builder& b, const Stage& stage, int64_t multiple);
 
   /// At positions in the group and the features.
   void storeOutputs(Builder& b, const Expr& member, const Expr& feature,
                     const softmax::Sums& sums) const;
 
-  const Kernel& kernel;
+  const Stage& stage;
   const Attention& anchor;
   Exprs group;
   int64_t members;

@@ -4,17 +4,17 @@
 namespace smalti::internal::codegen {
 
 Candidates pointwiseCandidates(const Problem& problem) {
-  const Kernel& kernel = problem.kernel;
+  const Stage& stage = problem.stage;
   Exprs offsets;
-  for (const Output& output : kernel.outputs) {
+  for (const Output& output : stage.outputs) {
     offsets.push_back(output.offset);
   }
-  for (const Output& output : kernel.outputs) {
+  for (const Output& output : stage.outputs) {
     for (const Expr& read : collect(output.value, Op::Load)) offsets.push_back(read.operand(0));
   }
   return traversals(problem, "pointwise", offsets, 1,
-                    [&kernel](Builder& b, const Point& point, const Exprs&) {
-                      for (const Output& output : kernel.outputs) storeOutput(b, output, point);
+                    [&stage](Builder& b, const Point& point, const Exprs&) {
+                      for (const Output& output : stage.outputs) storeOutput(b, output, point);
                     });
 }
 

@@ -37,20 +37,20 @@ int64_t parallelismOf(const std::vector<Step>& steps, const SymbolValues& sizes)
 
 /// Whether tasks that differ along `task` take the same steps, and if so whether any total reads a
 /// constant that is the same for all of them.
-std::optional<bool> shareWeights(const Kernel& kernel, const std::vector<Step>& steps,
+std::optional<bool> shareWeights(const Stage& stage, const std::vector<Step>& steps,
                                  const Expr& task) {
   const auto isFixed = [&](const Recurrence::Range& range) {
     return !contains(range.count, task) && collect(range.count, Op::Variable).empty();
   };
   bool share = false;
   for (const Step& step : steps) {
-    const std::optional<bool> inner = shareWeights(kernel, step.body, task);
+    const std::optional<bool> inner = shareWeights(stage, step.body, task);
     if (!inner || !isFixed(step.range) || (step.total && !isFixed(step.total->terms)))
       return std::nullopt;
     share |= *inner;
     if (!step.total) continue;
     for (const Expr& read : collect(step.total->term, Op::Load))
-      share |= isPackable(kernel, read) && !contains(read, task);
+      share |= isPackable(stage, read) && !contains(read, task);
   }
   return share;
 }
@@ -83,13 +83,13 @@ class RecurrenceWriter {
       : problem_(problem),
         threads_(threads),
         gpu_(problem.target.isGpu()),
-        b_(problem.kernel, gpu_ ? fmt::format("recurrence_t{}", threads) : "recurrence",
+        b_(problem.stage, gpu_ ? fmt::format("recurrence_t{}", threads) : "recurrence",
            {gpu_ ? static_cast<int>(threads / problem.target.warpThreads) : 1}),
         members_(members),
         member_(b_.newAxis(members)) {}
 
   Program write(const Recurrence& recurrence) {
-    buffers_ = {problem_.kernel.outputs[0].buffer};
+    buffers_ = {problem_.stage.outputs[0].buffer};
     b_.keepInOrder(buffers_[0]);
     starts_ = {0};
     for (const auto& [type, elements] : recurrence.locals) {
@@ -212,7 +212,7 @@ class RecurrenceWriter {
                    Exprs& weights) {
     const Exprs matrix{phase.range.axis, phase.total->terms.axis};
     for (const Expr& read : collect(phase.total->term, Op::Load)) {
-      if (!isPackable(problem_.kernel, read)) continue;
+      if (!isPackable(problem_.stage, read)) continue;
       Exprs axes = collect(read, Op::Axis);
       if (std::erase(axes, matrix[0]) + std::erase(axes, matrix[1]) < 2) continue;
       Exprs indices = axes;
@@ -229,7 +229,7 @@ class RecurrenceWriter {
         indices[first + side] = matrix[side] / width;
         indices[first + side + 2] = matrix[side] % width;
       }
-      const ElementType type = problem_.kernel.buffers[read.id()].type;
+      const ElementType type = problem_.stage.buffers[read.id()].type;
       if (!packed_.contains(read)) packed_[read] = b_.pack(type, axes, source(read));
       weights.push_back(b_.load(packed_[read], here(flatten(indices, extentsOf(axes)))));
       holders.push_back(b_.tile({}, type));
@@ -276,8 +276,8 @@ class RecurrenceWriter {
 
 Candidates recurrenceCandidates(const Problem& problem) {
   return {[problem] {
-    const auto& [kernel, target, sizes] = problem;
-    const auto& recurrence = std::get<Recurrence>(kernel.anchor);
+    const auto& [stage, target, sizes] = problem;
+    const auto& recurrence = std::get<Recurrence>(stage.anchor);
     // Few tasks need all the threads that a block can have; many wait less in smaller blocks.
     const int64_t most =
         sizeOf(recurrence.tasks, sizes) < 2 * target.processors ? target.largestBlock : 256;
@@ -286,7 +286,7 @@ Candidates recurrenceCandidates(const Problem& problem) {
     const Exprs& tasks = recurrence.tasks;
     const bool inStep = !target.isGpu() && !tasks.empty() && sizeOf({tasks.back()}, sizes) > 2 &&
                         divideUp(sizeOf(tasks, sizes), 4) >= target.processors &&
-                        shareWeights(kernel, recurrence.steps, tasks.back()).value_or(false);
+                        shareWeights(stage, recurrence.steps, tasks.back()).value_or(false);
     return RecurrenceWriter(problem, threads, inStep ? 4 : 1).write(recurrence);
   }};
 }

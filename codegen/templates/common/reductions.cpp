@@ -21,16 +21,16 @@ constexpr int64_t longestRunningSum = 256;
 /// The elements of a row that one GPU thread can keep in registers for several passes.
 constexpr int64_t residentPerThread = 32;
 
-const Reductions& anchorOf(const Kernel& kernel) { return std::get<Reductions>(kernel.anchor); }
+const Reductions& anchorOf(const Stage& stage) { return std::get<Reductions>(stage.anchor); }
 
-bool isAlongRow(const Kernel& kernel, const Output& output) {
-  return containsAny(output.offset, anchorOf(kernel).inner);
+bool isAlongRow(const Stage& stage, const Output& output) {
+  return containsAny(output.offset, anchorOf(stage).inner);
 }
 
-Exprs expressionsOf(const Kernel& kernel) {
+Exprs expressionsOf(const Stage& stage) {
   Exprs roots;
-  for (const auto& step : anchorOf(kernel).steps) roots.push_back(step.body);
-  for (const Output& output : kernel.outputs) roots.push_back(output.value);
+  for (const auto& step : anchorOf(stage).steps) roots.push_back(step.body);
+  for (const Output& output : stage.outputs) roots.push_back(output.value);
   return roots;
 }
 
@@ -49,8 +49,8 @@ struct Schedule {
 
 Program reduceAcrossLanes(const Problem& problem, const Exprs& outer, const Exprs& inner,
                           const Schedule& schedule) {
-  const Kernel& kernel = problem.kernel;
-  Builder b(kernel, fmt::format("reduce_{}x{}_w{}", schedule.rows, schedule.width, schedule.warps),
+  const Stage& stage = problem.stage;
+  Builder b(stage, fmt::format("reduce_{}x{}_w{}", schedule.rows, schedule.width, schedule.warps),
             {schedule.warps});
   const Expr task = b.tasks({ceilDivide(countOf(outer), schedule.rows)})[0];
   const auto tile = schedule.rowsAdjacent ? b.arange(schedule.width, schedule.rows)
@@ -62,12 +62,12 @@ Program reduceAcrossLanes(const Problem& problem, const Exprs& outer, const Expr
 
   const bool resident = problem.target.isGpu() && sizeOf(inner, problem.sizes) <= schedule.width;
   Exprs alongRows;
-  for (const Expr& root : expressionsOf(kernel)) {
+  for (const Expr& root : expressionsOf(stage)) {
     for (const Expr& read : collect(root, Op::Load)) {
       if (containsAny(read, inner)) alongRows.push_back(read);
     }
   }
-  Point wholeRow = resident ? keepLoads(b, kernel, alongRows, row.at(inner, j)) : row;
+  Point wholeRow = resident ? keepLoads(b, stage, alongRows, row.at(inner, j)) : row;
   const auto alongRow = [&](const std::function<void(const Point&, const Expr& inside)>& body) {
     if (resident) return body(wholeRow, j < length);
     sweep(b, length, j, [&](const Expr& position, const Expr& inside) {
@@ -77,7 +77,7 @@ Program reduceAcrossLanes(const Problem& problem, const Exprs& outer, const Expr
     });
   };
 
-  for (const auto& step : anchorOf(kernel).steps) {
+  for (const auto& step : anchorOf(stage).steps) {
     const Expr partial = identityTile(b, {tile[0], tile[1]}, step);
     alongRow([&](const Point& point, const Expr& inside) {
       b.assign(partial, where(inside, combine(step.combiner, partial, point(step.body)), partial));
@@ -86,8 +86,8 @@ Program reduceAcrossLanes(const Problem& problem, const Exprs& outer, const Expr
     row = row.with(step.result, total);
     wholeRow = wholeRow.with(step.result, total);
   }
-  for (const Output& output : kernel.outputs) {
-    if (isAlongRow(kernel, output)) {
+  for (const Output& output : stage.outputs) {
+    if (isAlongRow(stage, output)) {
       alongRow([&](const Point& point, const Expr&) { storeOutput(b, output, point); });
     } else {
       storeOutput(b, output, row);
@@ -137,13 +137,13 @@ std::vector<Schedule> gpuSchedules(const Target& target, int64_t rows, int64_t l
 
 }  // namespace
 
-void reduceInEachLane(Builder& b, const Kernel& kernel, const Exprs& inner, Point row,
+void reduceInEachLane(Builder& b, const Stage& stage, const Exprs& inner, Point row,
                       const Exprs& lanes, bool isLong) {
   const Expr length = countOf(inner);
   const auto loopAlongRow = [&](const std::function<void(const Point&)>& body) {
     b.loop(length, [&](const Expr& position) { body(row.within(inner, position)); });
   };
-  for (const auto& step : anchorOf(kernel).steps) {
+  for (const auto& step : anchorOf(stage).steps) {
     const Expr total = identityTile(b, lanes, step);
     if (length.integer() && *length.integer() <= longestUnrolledRow) {
       Expr value = total;
@@ -166,8 +166,8 @@ void reduceInEachLane(Builder& b, const Kernel& kernel, const Exprs& inner, Poin
     }
     row = row.with(step.result, total);
   }
-  for (const Output& output : kernel.outputs) {
-    if (isAlongRow(kernel, output)) {
+  for (const Output& output : stage.outputs) {
+    if (isAlongRow(stage, output)) {
       loopAlongRow([&](const Point& point) { storeOutput(b, output, point); });
     } else {
       storeOutput(b, output, row);
@@ -176,15 +176,15 @@ void reduceInEachLane(Builder& b, const Kernel& kernel, const Exprs& inner, Poin
 }
 
 Candidates reductionCandidates(const Problem& problem) {
-  const auto& [kernel, target, sizes] = problem;
+  const auto& [stage, target, sizes] = problem;
   // The access that moves most data decides the order: one that runs along the rows.
-  Exprs offsets = loadOffsets(kernel, expressionsOf(kernel));
-  for (const Output& output : kernel.outputs) offsets.push_back(output.offset);
+  Exprs offsets = loadOffsets(stage, expressionsOf(stage));
+  for (const Output& output : stage.outputs) offsets.push_back(output.offset);
   std::stable_partition(offsets.begin(), offsets.end(), [&](const Expr& offset) {
-    return containsAny(offset, anchorOf(problem.kernel).inner);
+    return containsAny(offset, anchorOf(problem.stage).inner);
   });
-  const Exprs outer = inMemoryOrder(kernel.axes, offsets[0], sizes);
-  const Exprs inner = inMemoryOrder(anchorOf(kernel).inner, offsets[0], sizes);
+  const Exprs outer = inMemoryOrder(stage.axes, offsets[0], sizes);
+  const Exprs inner = inMemoryOrder(anchorOf(stage).inner, offsets[0], sizes);
   const int64_t rows = sizeOf(outer, sizes);
   const int64_t length = sizeOf(inner, sizes);
   const bool rowsAdjacent = !outer.empty() && firstStep(offsets[0], outer.back(), sizes) == 1;
@@ -193,12 +193,12 @@ Candidates reductionCandidates(const Problem& problem) {
   if (length <= longestUnrolledRow || (rowsAdjacent && enoughRows)) {
     return traversals(problem, "reduce_lanes", offsets, std::max<int64_t>(length, 1),
                       [=](Builder& b, const Point& point, const Exprs& lanes) {
-                        reduceInEachLane(b, problem.kernel, inner, point, lanes,
+                        reduceInEachLane(b, problem.stage, inner, point, lanes,
                                          length > longestRunningSum);
                       });
   }
   const bool storesRows = std::ranges::any_of(
-      kernel.outputs, [&](const Output& it) { return isAlongRow(problem.kernel, it); });
+      stage.outputs, [&](const Output& it) { return isAlongRow(problem.stage, it); });
   const std::vector<Schedule> schedules =
       target.isGpu() ? gpuSchedules(target, rows, length, rowsAdjacent, storesRows)
                      : std::vector<Schedule>{{1, target.vectorBytes, 1, false}};

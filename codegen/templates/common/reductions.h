@@ -6,7 +6,7 @@ namespace smalti::internal::codegen {
 
 /// Computes and stores a kernel of Reductions, with each of `lanes` working through its own `row`.
 /// `inner` is the order in which to run along it. The sum of a long row is taken in blocks.
-void reduceInEachLane(Builder& b, const Kernel& kernel, const Exprs& inner, Point row,
+void reduceInEachLane(Builder& b, const Stage& stage, const Exprs& inner, Point row,
                       const Exprs& lanes, bool isLong = false);
 
 }  // namespace smalti::internal::codegen

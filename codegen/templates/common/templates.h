@@ -4,12 +4,22 @@
 
 namespace smalti::internal::codegen {
 
-/// What every template is given. Candidates copy it, and so refer to the caller's objects.
+/// What a template writes programs for. One that takes several stages has first made one of them.
 struct Problem {
-  const Kernel& kernel;
-  const Target& target;
-  const SymbolValues& sizes;
+  Stage stage;
+  Target target;
+  SymbolValues sizes;
 };
+
+/// A template's answer to a kernel: why not, or how to find its programs for any sizes.
+using Scheduler = std::function<Candidates(const SymbolValues& sizes)>;
+using Verdict = std::variant<Refusal, Scheduler>;
+
+inline Verdict accepted(Stage stage, const Target& target,
+                        std::function<Candidates(const Problem&)> candidates) {
+  return [stage = std::move(stage), target, candidates = std::move(candidates)](
+             const SymbolValues& sizes) { return candidates({stage, target, sizes}); };
+}
 
 /// The most candidates that a template offers, and so that tuning times.
 constexpr size_t shortList = 12;
@@ -18,12 +28,22 @@ constexpr size_t shortList = 12;
 Candidates pointwiseCandidates(const Problem& problem);
 Candidates reductionCandidates(const Problem& problem);
 Candidates recurrenceCandidates(const Problem& problem);
+Verdict acceptDecodeAttention(const Kernel& kernel, const Target& target);
 
 // For GPUs
 Candidates matmulCandidates(const Problem& problem);
 Candidates convCandidates(const Problem& problem);
 Candidates attentionCandidates(const Problem& problem);
-/// For a kernel with a prequel. There are none if too few lines of its results fit on chip.
-Candidates gemmThenWindowCandidates(const Problem& problem);
+Verdict acceptGemv(const Kernel& kernel, const Target& target);
+Verdict acceptBackToBack(const Kernel& kernel, const Target& target);
+Verdict acceptDepthwiseAndPooling(const Kernel& kernel, const Target& target);
+Verdict acceptGemmThenWindow(const Kernel& kernel, const Target& target);
+Verdict acceptGemmWithRowSums(const Kernel& kernel, const Target& target);
+
+// For CPUs
+Candidates cpuGemmCandidates(const Problem& problem);
+Candidates cpuConvCandidates(const Problem& problem);
+Candidates cpuAttentionCandidates(const Problem& problem);
+Verdict acceptCpuDepthwise(const Kernel& kernel, const Target& target);
 
 }  // namespace smalti::internal::codegen

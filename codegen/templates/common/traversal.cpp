@@ -40,7 +40,7 @@ Program onCpu(const Problem& problem, const std::string& name, const Order& orde
   const int64_t span = roundUp(divideUp(8192, cost), width);
   const int64_t band = std::bit_floor<uint64_t>(divideUp(span, length));
 
-  Builder b(problem.kernel, name);
+  Builder b(problem.stage, name);
   const Expr pieces = length <= span ? Expr(1) : ceilDivide(columns, span);
   const Exprs task = b.tasks({ceilDivide(rows, band), pieces});
   const Expr lane = b.arange(width);
@@ -62,7 +62,7 @@ Program onGpu(const Problem& problem, const std::string& name, const Order& orde
               int64_t across, int warps, const PointWork& work) {
   const int64_t height = warps * problem.target.warpThreads / across;
   const int64_t width = run * across;
-  Builder b(problem.kernel, fmt::format("{}_{}x{}_w{}", name, height, width, warps), {warps});
+  Builder b(problem.stage, fmt::format("{}_{}x{}_w{}", name, height, width, warps), {warps});
   const Exprs task =
       b.tasks({ceilDivide(countOf(order.rows), height), ceilDivide(countOf(order.columns), width)});
   const auto [i, j] = b.arange(height, width);
@@ -82,8 +82,8 @@ void sweep(Builder& b, const Expr& count, const Expr& lane,
 
 Candidates traversals(const Problem& problem, const std::string& name, const Exprs& offsets,
                       int64_t cost, const PointWork& work) {
-  const auto& [kernel, target, sizes] = problem;
-  const Exprs axes = inMemoryOrder(kernel.axes, offsets.front(), sizes);
+  const auto& [stage, target, sizes] = problem;
+  const Exprs axes = inMemoryOrder(stage.axes, offsets.front(), sizes);
   if (!target.isGpu()) {
     return {[=] { return onCpu(problem, name, mergeInnermost(axes, offsets), cost, work); }};
   }

@@ -24,7 +24,7 @@ bool onlyGrows(const FusedModel& model, const Exprs& symbols) {
   for (const Expr& symbol : symbols) least[symbol.name()] = symbol.bounds().low;
   const SymbolValues limits = roomFor(symbols, least);
   for (const codegen::Kernel& kernel : model.kernels) {
-    for (const codegen::Buffer& buffer : kernel.buffers) {
+    for (const codegen::Buffer& buffer : kernel.buffers()) {
       if (buffer.elements.integer()) continue;
       const Bounds bounds = boundsWithin(buffer.elements, limits);
       if (bounds.low < 1 || bounds.high != evaluate(buffer.elements, limits)) return false;

@@ -74,7 +74,7 @@ Expr bufferBytesOf(const FusedModel& model, const CompiledKernel& kernel, int bu
   const auto* packed = std::get_if<codegen::Packed>(&declared.kind);
   const Expr elements = packed != nullptr
                             ? product(extentsOf(packed->axes))
-                            : model.kernels[kernel.kernel].buffers.at(buffer).elements;
+                            : model.kernels[kernel.kernel].buffers().at(buffer).elements;
   return elements * bytesOf(declared.type);
 }
 

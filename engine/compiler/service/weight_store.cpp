@@ -86,7 +86,7 @@ size_t WeightStore::RecipeHash::operator()(const Recipe& recipe) const {
 
 std::optional<WeightStore::Recipe> WeightStore::recipeOf(const FusedModel& model,
                                                          const CompiledKernel& kernel, int buffer) {
-  const std::vector<codegen::Buffer>& buffers = model.kernels[kernel.kernel].buffers;
+  const std::vector<codegen::Buffer>& buffers = model.kernels[kernel.kernel].buffers();
   const codegen::ProgramBuffer& wanted = kernel.program.buffers[buffer];
   Recipe recipe{wanted.type};
   if (const auto* packed = std::get_if<codegen::Packed>(&wanted.kind)) {

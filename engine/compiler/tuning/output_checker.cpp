@@ -29,11 +29,12 @@ double toleranceOfOperands(ElementType type) {
 }
 
 Quantised quantisationOf(const codegen::Kernel& kernel, int buffer) {
-  for (const codegen::Output& output : kernel.outputs) {
-    const Expr& value = output.value;
-    if (output.buffer != buffer || !isInteger(value.type()) || bytesOf(value.type()) != 1) continue;
-    if (realOfCode(value).defined()) return Quantised::ToFloat8;
-    if (value.op() == Op::Cast && isFloat(value.operand(0).type())) return Quantised::ToIntegers;
+  for (const codegen::Stage& stage : kernel.stages) {
+    for (const auto& [stored, offset, value] : stage.outputs) {
+      if (stored != buffer || !isInteger(value.type()) || bytesOf(value.type()) != 1) continue;
+      if (realOfCode(value).defined()) return Quantised::ToFloat8;
+      if (value.op() == Op::Cast && isFloat(value.operand(0).type())) return Quantised::ToIntegers;
+    }
   }
   return Quantised::No;
 }
@@ -130,11 +131,11 @@ OutputChecker::OutputChecker(const Workbench& bench, size_t step) : bench_(bench
   const Device& device = bench.graph.device();
   const Plan& plan = bench.schedule.plan;
   const codegen::Kernel& kernel = bench.graph.model().kernels[plan.steps[step].kernel];
-  operandType_ = kernel.operandType;
+  operandType_ = kernel.mainStage().operandType;
   bench.queue.finish();
-  for (int i = 0; i < std::ssize(kernel.buffers); ++i) {
-    if (!stores(kernel, i)) continue;
-    const codegen::Buffer& buffer = kernel.buffers[i];
+  for (int i = 0; i < std::ssize(kernel.buffers()); ++i) {
+    const codegen::Buffer& buffer = kernel.buffers()[i];
+    if (!kernel.stores(i) || buffer.onChip) continue;
     const int64_t elements = evaluate(buffer.elements, plan.symbols);
     const int64_t bytes = elements * bytesOf(buffer.type);
     const Watched& output = outputs_.emplace_back(

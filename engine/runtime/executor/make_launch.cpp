@@ -66,7 +66,7 @@ bool bindSizes(Launch& launch, const FusedModel& model, const CompiledKernel& ke
   for (const Expr& symbol : signature.symbols) *word++ = evaluate(symbol, symbols);
   for (size_t i = 0; i < signature.buffers.size(); ++i) {
     if (kernel.constants[i]) continue;
-    const codegen::Buffer& buffer = model.kernels[kernel.kernel].buffers[signature.buffers[i]];
+    const codegen::Buffer& buffer = model.kernels[kernel.kernel].buffers()[signature.buffers[i]];
     launch.bufferBytes[i] = evaluate(buffer.elements, symbols) * bytesOf(buffer.type);
   }
   bool changed = !signature.symbols.empty() || !geometry.blocks.integer();
@@ -81,7 +81,7 @@ bool bindSizes(Launch& launch, const FusedModel& model, const CompiledKernel& ke
 
 bool bindAddresses(Launch& launch, const FusedModel& model, const CompiledKernel& kernel,
                    const Addresses& addresses, codegen::Fault* fault) {
-  const std::vector<codegen::Buffer>& buffers = model.kernels[kernel.kernel].buffers;
+  const std::vector<codegen::Buffer>& buffers = model.kernels[kernel.kernel].buffers();
   bool changed = false;
   size_t position = 0;
   const auto put = [&](const void* address) {

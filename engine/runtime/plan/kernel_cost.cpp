@@ -18,11 +18,10 @@ int64_t pointsOf(const Exprs& axes, const SymbolValues& symbols) {
 
 /// The most elements that a kernel can read from one buffer: a gather reads little of its table.
 int64_t mostReads(const Kernel& kernel, const SymbolValues& symbols) {
-  if (const auto* reductions = std::get_if<Reductions>(&kernel.anchor)) {
-    return pointsOf(kernel.axes, symbols) * pointsOf(reductions->inner, symbols);
-  }
-  return std::holds_alternative<Pointwise>(kernel.anchor) ? pointsOf(kernel.axes, symbols)
-                                                          : Bounds::unbounded;
+  const Stage& stage = kernel.mainStage();
+  if (const auto* reductions = std::get_if<Reductions>(&stage.anchor))
+    return pointsOf(stage.axes, symbols) * pointsOf(reductions->inner, symbols);
+  return stage.is<Pointwise>() ? pointsOf(stage.axes, symbols) : Bounds::unbounded;
 }
 
 std::string summaryOf(const Conv& conv, const SymbolValues& symbols) {
@@ -38,28 +37,15 @@ std::string summaryOf(const Conv& conv, const SymbolValues& symbols) {
                      listOf(outputs), listOf(taps), listOf(strides));
 }
 
-}  // namespace
-
-KernelCost costOf(const Kernel& kernel, const SymbolValues& symbols) {
-  const int64_t most = mostReads(kernel, symbols);
-  int64_t bytes = 0;
-  for (int position = 0; position < kernel.buffers.size(); ++position) {
-    const Buffer& buffer = kernel.buffers[position];
-    if (isOnChip(kernel, position)) continue;
-    bytes += std::min(evaluate(buffer.elements, symbols), most) * bytesOf(buffer.type);
-  }
-  return {evaluate(arithmeticOf(kernel), symbols), bytes};
-}
-
-std::string summaryOf(const Kernel& kernel, const SymbolValues& symbols) {
+std::string summaryOf(const Stage& stage, const SymbolValues& symbols) {
   const auto points = [&](const Exprs& axes) { return pointsOf(axes, symbols); };
-  const std::string_view type = nameOf(kernel.operandType);
-  const std::string anchor = std::visit(
+  const std::string_view type = nameOf(stage.operandType);
+  return std::visit(
       Overloaded{[&](const Pointwise&) {
-                   return "Pointwise axes=" + listOf(evaluate(extentsOf(kernel.axes), symbols));
+                   return "Pointwise axes=" + listOf(evaluate(extentsOf(stage.axes), symbols));
                  },
                  [&](const Reductions& reductions) {
-                   return fmt::format("Reductions rows={} length={} steps={}", points(kernel.axes),
+                   return fmt::format("Reductions rows={} length={} steps={}", points(stage.axes),
                                       points(reductions.inner), reductions.steps.size());
                  },
                  [&](const Contract& contract) {
@@ -82,11 +68,25 @@ std::string summaryOf(const Kernel& kernel, const SymbolValues& symbols) {
                        points(attention.batch), points({attention.query}), points({attention.key}),
                        points({attention.depth}), points({attention.feature}));
                  }},
-      kernel.anchor);
-  const std::string sequel =
-      kernel.sequel ? fmt::format(" then={}", points({kernel.sequel->column})) : "";
-  return fmt::format("{}{} buffers={} outputs={}", anchor, sequel, kernel.buffers.size(),
-                     kernel.outputs.size());
+      stage.anchor);
+}
+
+}  // namespace
+
+KernelCost costOf(const Kernel& kernel, const SymbolValues& symbols) {
+  const int64_t most = mostReads(kernel, symbols);
+  int64_t bytes = 0;
+  for (const Buffer& buffer : kernel.buffers()) {
+    if (buffer.onChip) continue;
+    bytes += std::min(evaluate(buffer.elements, symbols), most) * bytesOf(buffer.type);
+  }
+  return {evaluate(arithmeticOf(kernel), symbols), bytes};
+}
+
+std::string summaryOf(const Kernel& kernel, const SymbolValues& symbols) {
+  std::vector<std::string> stages;
+  for (const Stage& stage : kernel.stages) stages.push_back(summaryOf(stage, symbols));
+  return fmt::format("{} buffers={}", join(stages, " + "), kernel.buffers().size());
 }
 
 std::string originsOf(const Kernel& kernel) {
@@ -94,11 +94,6 @@ std::string originsOf(const Kernel& kernel) {
   const std::span<const std::string> origins = kernel.origins;
   if (origins.size() <= mostNamed) return join(origins);
   return fmt::format("{} and {} more", join(origins.first(mostNamed)), origins.size() - mostNamed);
-}
-
-bool stores(const Kernel& kernel, int position) {
-  return std::any_of(kernel.outputs.begin(), kernel.outputs.end(),
-                     [&](const Output& output) { return output.buffer == position; });
 }
 
 }  // namespace smalti::internal::engine

@@ -21,7 +21,4 @@ std::string summaryOf(const codegen::Kernel& kernel, const SymbolValues& symbols
 /// The model's nodes in a kernel, cut short for a message.
 std::string originsOf(const codegen::Kernel& kernel);
 
-/// Whether the kernel writes the buffer at `position`, rather than reads it.
-bool stores(const codegen::Kernel& kernel, int position);
-
 }  // namespace smalti::internal::engine

@@ -21,18 +21,18 @@ Plan serialPlan(const FusedModel& model, const SymbolValues& symbols, const Expr
     const codegen::Kernel& kernel = model.kernels[position];
     Step step{.kernel = position, .blocks = evaluate(blocks[position], symbols)};
     if (step.blocks <= 0) continue;
-    const auto* custom = std::get_if<Custom>(&kernel.anchor);
+    const auto* custom = std::get_if<Custom>(&kernel.mainStage().anchor);
     step.overwrites = custom != nullptr && custom->call->leavesGaps;
-    for (int i = 0; i < std::ssize(kernel.buffers); ++i) {
-      const codegen::Buffer& buffer = kernel.buffers[i];
-      if (buffer.constant || isOnChip(kernel, i)) continue;
+    for (int i = 0; i < std::ssize(kernel.buffers()); ++i) {
+      const codegen::Buffer& buffer = kernel.buffers()[i];
+      if (buffer.constant || buffer.onChip) continue;
       const int64_t elements = evaluate(buffer.elements, symbols);
       if (elements < 0 || elements > largestBuffer / bytesOf(buffer.type)) {
         invalidInput("{}: no memory holds a tensor of {} elements", originsOf(kernel), elements);
       }
       const auto [slot, isNew] = slots.emplace(buffer.value, plan.slots.size());
       if (isNew) plan.slots.push_back({buffer.value, elements * bytesOf(buffer.type)});
-      (stores(kernel, i) ? step.writes : step.reads).push_back(slot->second);
+      (kernel.stores(i) ? step.writes : step.reads).push_back(slot->second);
     }
     plan.steps.push_back(std::move(step));
   }
@@ -49,7 +49,8 @@ StepLoad loadOf(const codegen::Kernel& kernel, const SymbolValues& symbols, int6
                 int processors) {
   constexpr double latency = 3;
   constexpr double bytesPerMicrosecond = 20e3;
-  const double operationsPerMicrosecond = bytesOf(kernel.operandType) == 2 ? 4e6 : 0.3e6;
+  const double operationsPerMicrosecond =
+      bytesOf(kernel.mainStage().operandType) == 2 ? 4e6 : 0.3e6;
   const KernelCost cost = costOf(kernel, symbols);
   const double busy =
       std::max(cost.operations / operationsPerMicrosecond, cost.bytes / bytesPerMicrosecond) /

@@ -81,14 +81,15 @@ Fault HostRun::run() {
 
 Tensor mapOnHost(const Target& target, ElementType type, const Expr& body, const Expr& position,
                  std::vector<Tensor> inputs, Fault* fault) {
-  Kernel kernel{.axes = {position}};
-  kernel.outputs = {{static_cast<int>(inputs.size()), position, body}};
+  Stage stage{.axes = {position}};
+  stage.outputs = {{static_cast<int>(inputs.size()), position, body}};
   inputs.push_back(guardedTensor(type, *position.extent().integer()));
   for (const Tensor& tensor : inputs) {
-    kernel.buffers.push_back({0, tensor.type(), tensor.elements()});
+    stage.buffers.push_back({0, tensor.type(), tensor.elements()});
   }
   const SymbolValues sizes;
-  const Fault reported = HostRun(candidates(kernel, target, sizes).front()(), target, inputs).run();
+  const Fault reported =
+      HostRun(candidates({{stage}}, target, sizes).front()(), target, inputs).run();
   if (fault) *fault = reported;
   return inputs.back();
 }

@@ -8,47 +8,47 @@ namespace smalti::internal::codegen::tests {
 namespace {
 
 /// A Load from a new buffer that holds `axes` in row-major order.
-Expr operand(Kernel& kernel, ElementType type, const Exprs& axes, bool constant = false) {
-  const int id = kernel.buffers.size();
-  kernel.buffers.push_back({id, type, product(extentsOf(axes)), constant});
+Expr operand(Stage& stage, ElementType type, const Exprs& axes, bool constant = false) {
+  const int id = stage.buffers.size();
+  stage.buffers.push_back({id, type, product(extentsOf(axes)), constant});
   return load(id, type, {flatten(axes, extentsOf(axes))});
 }
 
 /// Stores the result plus a residual.
-void addOutput(Kernel& kernel, ElementType type, const Exprs& order) {
-  kernel.result = variable(0, type);
-  kernel.operandType = computeType(type);
-  const Expr residual = operand(kernel, type, order);
-  const Expr output = operand(kernel, type, order);
-  kernel.outputs = {{output.id(), output.operand(0), kernel.result + residual}};
+void addOutput(Stage& stage, ElementType type, const Exprs& order) {
+  stage.result = variable(0, type);
+  stage.operandType = computeType(type);
+  const Expr residual = operand(stage, type, order);
+  const Expr output = operand(stage, type, order);
+  stage.outputs = {{output.id(), output.operand(0), stage.result + residual}};
 }
 
 }  // namespace
 
-Kernel kernelOf(const MatmulLayer& layer) {
+Stage stageOf(const MatmulLayer& layer) {
   const Exprs all = axesOf({layer.batch, layer.rows, layer.columns, layer.depth});
   const Expr &b = all[0], &i = all[1], &j = all[2], &k = all[3];
-  Kernel kernel{.axes = {b, i, j}};
+  Stage stage{.axes = {b, i, j}};
   Contract contract{{b}, {i}, {j}, {k}};
-  contract.left = operand(kernel, layer.type, layer.transposed ? Exprs{b, k, i} : Exprs{b, i, k});
-  contract.right = operand(kernel, layer.type, layer.transposed ? Exprs{b, j, k} : Exprs{b, k, j},
+  contract.left = operand(stage, layer.type, layer.transposed ? Exprs{b, k, i} : Exprs{b, i, k});
+  contract.right = operand(stage, layer.type, layer.transposed ? Exprs{b, j, k} : Exprs{b, k, j},
                            layer.constantRight);
-  contract.bias = operand(kernel, layer.type, {j}, true);
-  kernel.anchor = contract;
-  addOutput(kernel, layer.type, kernel.axes);
-  return kernel;
+  contract.bias = operand(stage, layer.type, {j}, true);
+  stage.anchor = contract;
+  addOutput(stage, layer.type, stage.axes);
+  return stage;
 }
 
-Kernel kernelOf(const ConvLayer& layer) {
+Stage stageOf(const ConvLayer& layer) {
   Shape shape{layer.batch, layer.features};
   for (const Expr& size : layer.image) {
     shape.push_back(
         (size + 2 * layer.padding - (layer.taps - 1) * layer.dilation - 1) / layer.stride + 1);
   }
-  Kernel kernel{.axes = axesOf(shape)};
+  Stage stage{.axes = axesOf(shape)};
   int nextId = shape.size();
-  Conv conv{.batch = kernel.axes[0],
-            .feature = kernel.axes[1],
+  Conv conv{.batch = stage.axes[0],
+            .feature = stage.axes[1],
             .groups = layer.groups,
             .channel = axis(nextId++, layer.channels),
             .groupChannel = axis(nextId++, layer.channels / layer.groups)};
@@ -56,7 +56,7 @@ Kernel kernelOf(const ConvLayer& layer) {
   Exprs output{conv.batch};
   Exprs weight{conv.feature, conv.groupChannel};
   for (size_t d = 0; d < layer.image.size(); ++d) {
-    conv.windows.push_back({kernel.axes[2 + d], axis(nextId++, layer.image[d]),
+    conv.windows.push_back({stage.axes[2 + d], axis(nextId++, layer.image[d]),
                             axis(nextId++, layer.taps), layer.stride, layer.dilation,
                             layer.padding});
     input.push_back(conv.windows[d].input);
@@ -65,22 +65,22 @@ Kernel kernelOf(const ConvLayer& layer) {
   }
   input.insert(layer.channelsLast ? input.end() : input.begin() + 1, conv.channel);
   output.push_back(conv.feature);
-  conv.input = operand(kernel, layer.type, input);
-  conv.weight = operand(kernel, layer.type, weight, layer.constantWeights);
-  conv.bias = operand(kernel, layer.type, {conv.feature}, true);
-  kernel.anchor = conv;
-  addOutput(kernel, layer.type, output);
-  return kernel;
+  conv.input = operand(stage, layer.type, input);
+  conv.weight = operand(stage, layer.type, weight, layer.constantWeights);
+  conv.bias = operand(stage, layer.type, {conv.feature}, true);
+  stage.anchor = conv;
+  addOutput(stage, layer.type, output);
+  return stage;
 }
 
-Kernel kernelOf(const AttentionLayer& layer) {
+Stage stageOf(const AttentionLayer& layer) {
   const Exprs all = axesOf({layer.heads, layer.queries, layer.depth, layer.keys, layer.depth});
   const Expr &head = all[0], &query = all[1], &feature = all[2], &key = all[3], &depth = all[4];
-  Kernel kernel{.axes = {head, query, feature}};
+  Stage stage{.axes = {head, query, feature}};
   Attention attention{{head}, query, feature, key, depth};
-  attention.queries = operand(kernel, layer.type, {query, head, depth});
-  attention.keys = operand(kernel, layer.type, {key, head, depth});
-  attention.values = operand(kernel, layer.type, {key, head, feature});
+  attention.queries = operand(stage, layer.type, {query, head, depth});
+  attention.keys = operand(stage, layer.type, {key, head, depth});
+  attention.values = operand(stage, layer.type, {key, head, feature});
   attention.product = variable(1, layer.type);
   attention.score = attention.product * 0.5;
   if (layer.hidden != 0) {
@@ -88,24 +88,24 @@ Kernel kernelOf(const AttentionLayer& layer) {
     attention.score = where(hidden, attention.score + layer.hidden, attention.score);
   }
   attention.zeroUndefinedRows = layer.zeroUndefinedRows;
-  kernel.anchor = attention;
-  addOutput(kernel, layer.type, {query, head, feature});
-  return kernel;
+  stage.anchor = attention;
+  addOutput(stage, layer.type, {query, head, feature});
+  return stage;
 }
 
-Kernel quantised(Kernel kernel, const Quantisation& quantisation) {
-  const Buffer output = kernel.buffers.back();
-  kernel.buffers.pop_back();
+Stage quantised(Stage stage, const Quantisation& quantisation) {
+  const Buffer output = stage.buffers.back();
+  stage.buffers.pop_back();
   const auto centre = [&](Expr& read, ElementType type, std::optional<int> zero,
                           const Exprs& axes) {
-    kernel.buffers[read.id()].type = type;
+    stage.buffers[read.id()].type = type;
     read = cast(load(read.id(), type, {read.operand(0)}), ElementType::Int32);
     if (zero == 0) return;
     read =
-        read - cast(zero ? *zero : operand(kernel, type, axes, !axes.empty()), ElementType::Int32);
+        read - cast(zero ? *zero : operand(stage, type, axes, !axes.empty()), ElementType::Int32);
   };
-  auto* conv = std::get_if<Conv>(&kernel.anchor);
-  auto* contract = std::get_if<Contract>(&kernel.anchor);
+  auto* conv = std::get_if<Conv>(&stage.anchor);
+  auto* contract = std::get_if<Contract>(&stage.anchor);
   centre(conv ? conv->input : contract->left, quantisation.left, quantisation.leftZero, {});
   centre(conv ? conv->weight : contract->right, quantisation.right, quantisation.rightZero,
          conv ? Exprs{conv->feature} : contract->columns);
@@ -113,18 +113,18 @@ Kernel quantised(Kernel kernel, const Quantisation& quantisation) {
     Expr& weights = conv ? conv->weight : contract->right;
     weights = minimum(maximum(weights, -*limit), *limit);
   }
-  kernel.outputs[0].buffer = kernel.buffers.size();
-  kernel.buffers.push_back(output);
-  return kernel;
+  stage.outputs[0].buffer = stage.buffers.size();
+  stage.buffers.push_back(output);
+  return stage;
 }
 
-std::vector<Tensor> buffersFor(const Kernel& kernel, const SymbolValues& sizes) {
+std::vector<Tensor> buffersFor(const Stage& stage, const SymbolValues& sizes) {
   std::vector<Tensor> buffers;
   uint64_t state = 1;
-  for (const Buffer& buffer : kernel.buffers) {
+  for (const Buffer& buffer : stage.buffers) {
     Tensor& tensor =
         buffers.emplace_back(guardedTensor(buffer.type, evaluate(buffer.elements, sizes)));
-    if (buffers.size() == kernel.buffers.size()) break;
+    if (buffers.size() == stage.buffers.size()) break;
     for (int64_t i = 0, count = tensor.elements(); i < count; ++i) {
       state = state * 6364136223846793005 + 1442695040888963407;
       const double unit = static_cast<double>(state >> 40) / (1 << 23) - 1;
@@ -138,28 +138,28 @@ std::vector<Tensor> buffersFor(const Kernel& kernel, const SymbolValues& sizes) 
   return buffers;
 }
 
-std::vector<double> expectedOutput(const Kernel& kernel, const std::vector<Tensor>& buffers,
+std::vector<double> expectedOutput(const Stage& stage, const std::vector<Tensor>& buffers,
                                    const SymbolValues& sizes) {
-  Value value{kernel.result.type(), extentsOf(kernel.axes)};
+  Value value{stage.result.type(), extentsOf(stage.axes)};
   std::visit(
       [&]<class Kind>(const Kind& anchor) {
         if constexpr (std::is_constructible_v<Definition, Kind>) value.definition = anchor;
       },
-      kernel.anchor);
+      stage.anchor);
   forEachBody(value.definition, [&](Expr& body) {
     const bool isOperand = body.op() == Op::Load && body.id() < 2;
-    if (isOperand) body = cast(body, kernel.operandType);
+    if (isOperand) body = cast(body, stage.operandType);
   });
   const int resultId = buffers.size();
   Tensor result;
   const TensorSource source = [&](int id) { return id == resultId ? result : buffers[id]; };
   result = compute(value, source, sizes);
 
-  const Output& output = kernel.outputs.front();
+  const Output& output = stage.outputs.front();
   const Expr body =
-      substitute(output.value, {kernel.result}, {load(resultId, value.type, kernel.axes)});
-  const Tensor values = tabulate(buffers.back().type(), kernel.axes, body, source, sizes);
-  const Tensor offsets = tabulate(ElementType::Int64, kernel.axes, output.offset, source, sizes);
+      substitute(output.value, {stage.result}, {load(resultId, value.type, stage.axes)});
+  const Tensor values = tabulate(buffers.back().type(), stage.axes, body, source, sizes);
+  const Tensor offsets = tabulate(ElementType::Int64, stage.axes, output.offset, source, sizes);
   std::vector<double> expected(values.elements());
   for (size_t i = 0; i < expected.size(); ++i) expected[offsets.integerAt(i)] = values.realAt(i);
   return expected;

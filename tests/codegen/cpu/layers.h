@@ -44,9 +44,9 @@ struct AttentionLayer {
 };
 
 /// The last buffer is the only output.
-Kernel kernelOf(const MatmulLayer& layer);
-Kernel kernelOf(const ConvLayer& layer);
-Kernel kernelOf(const AttentionLayer& layer);
+Stage stageOf(const MatmulLayer& layer);
+Stage stageOf(const ConvLayer& layer);
+Stage stageOf(const AttentionLayer& layer);
 
 /// An Int32 product with its operands made bytes of these types, less these zero points. A zero
 /// point of no value is read from a buffer: one in all on the left, and one for each column on the
@@ -58,13 +58,13 @@ struct Quantisation {
   std::optional<int> rightZero = 0;
   std::optional<int> rightLimit;  ///< Clamps the weights to plus or minus this
 };
-Kernel quantised(Kernel kernel, const Quantisation& quantisation);
+Stage quantised(Stage stage, const Quantisation& quantisation);
 
 /// Seeded inputs, and an output of NaNs.
-std::vector<Tensor> buffersFor(const Kernel& kernel, const SymbolValues& sizes);
+std::vector<Tensor> buffersFor(const Stage& stage, const SymbolValues& sizes);
 
 /// What the interpreter makes of the output buffer.
-std::vector<double> expectedOutput(const Kernel& kernel, const std::vector<Tensor>& buffers,
+std::vector<double> expectedOutput(const Stage& stage, const std::vector<Tensor>& buffers,
                                    const SymbolValues& sizes);
 
 }  // namespace smalti::internal::codegen::tests

@@ -77,10 +77,10 @@ class Sweep {
                  Tensor(Int64, {tasks})} {}
 
   Program program() const {
-    Kernel kernel;
+    Stage stage;
     for (const Tensor& buffer : buffers_)
-      kernel.buffers.push_back({0, buffer.type(), buffer.elements()});
-    Builder b(kernel, "masks");
+      stage.buffers.push_back({0, buffer.type(), buffer.elements()});
+    Builder b(stage, "masks");
     const Expr task = b.tasks({tasks})[0], lane = b.arange(lanes_);
     const auto index = [&](int buffer, const Expr& at) { return cast(b.load(buffer, at), Index); };
     const Expr place = layout_ == Layout::Indexed ? index(Places, lane) : lane * placeOf(1);

@@ -18,25 +18,25 @@ using enum ElementType;
 
 struct Case {
   const char* name;
-  Kernel kernel;
+  Stage stage;
   /// The programs are made for the first, and run at each.
   std::vector<SymbolValues> sizes = {{}};
 };
 
 template <class Layer>
 Case make(const char* name, const Layer& layer, std::vector<SymbolValues> sizes = {{}}) {
-  return {name, kernelOf(layer), std::move(sizes)};
+  return {name, stageOf(layer), std::move(sizes)};
 }
 
 /// With an activation, which takes another way out of the registers.
 Case activated(Case plain) {
-  Expr& value = plain.kernel.outputs[0].value;
+  Expr& value = plain.stage.outputs[0].value;
   value = value * apply(Op::Tanh, {value});
   return plain;
 }
 
 Case inBFloat(Case plain) {
-  plain.kernel.operandType = BFloat16;
+  plain.stage.operandType = BFloat16;
   return plain;
 }
 
@@ -44,7 +44,7 @@ template <class Layer>
 Case inBytes(const char* name, Layer layer, const Quantisation& quantisation,
              std::vector<SymbolValues> sizes = {{}}) {
   layer.type = Int32;
-  return {name, quantised(kernelOf(layer), quantisation), std::move(sizes)};
+  return {name, quantised(stageOf(layer), quantisation), std::move(sizes)};
 }
 
 std::vector<Case> cases() {
@@ -175,7 +175,7 @@ void expectClose(const Tensor& actual, const std::vector<double>& expected) {
 class Templates : public ::testing::TestWithParam<Case> {};
 
 TEST_P(Templates, MatchTheInterpreter) {
-  const auto& [name, kernel, sizes] = GetParam();
+  const auto& [name, stage, sizes] = GetParam();
   std::vector<std::pair<Target, Target>> plannedAndRun;
   for (const Target& target : runnableTargets()) plannedAndRun.emplace_back(target, target);
   // The schedules for AVX-512 and AMX are checked even where only plainer instructions can run
@@ -184,9 +184,9 @@ TEST_P(Templates, MatchTheInterpreter) {
   if (best.vectorBytes < 64) plannedAndRun.emplace_back(namedTarget("x86-64-v4"), best);
   plannedAndRun[1].first.processors = 1;
   if (std::ranges::any_of(
-          kernel.buffers,
+          stage.buffers,
           [](const Buffer& it) { return it.type == BFloat16 || bytesOf(it.type) == 1; }) ||
-      kernel.operandType == BFloat16) {
+      stage.operandType == BFloat16) {
     Target withoutTiles = namedTarget("sapphirerapids");
     withoutTiles.byteDots = withoutTiles.bfloatDots = DotUnit::Vector;
     plannedAndRun.emplace_back(withoutTiles, best);
@@ -194,18 +194,18 @@ TEST_P(Templates, MatchTheInterpreter) {
     if (best.bfloatDots == DotUnit::None)
       plannedAndRun.emplace_back(namedTarget("sapphirerapids"), best);
   }
-  if (kernel.operandType == BFloat16) {
+  if (stage.operandType == BFloat16) {
     std::erase_if(plannedAndRun,
                   [](const auto& it) { return it.first.bfloatDots == DotUnit::None; });
   }
   for (const auto& [planned, target] : plannedAndRun) {
-    for (const auto& candidate : candidates(kernel, planned, sizes.front())) {
+    for (const auto& candidate : candidates({{stage}}, planned, sizes.front())) {
       const Program program = candidate();
       SCOPED_TRACE(program.name + " for " + planned.processor);
       for (const SymbolValues& actual : sizes) {
-        const std::vector<Tensor> buffers = buffersFor(kernel, actual);
+        const std::vector<Tensor> buffers = buffersFor(stage, actual);
         EXPECT_EQ(HostRun(program, target, buffers, actual).run(), Fault::None);
-        expectClose(buffers.back(), expectedOutput(kernel, buffers, actual));
+        expectClose(buffers.back(), expectedOutput(stage, buffers, actual));
       }
     }
   }
@@ -215,16 +215,16 @@ INSTANTIATE_TEST_SUITE_P(Cpu, Templates, ::testing::ValuesIn(cases()),
                          [](const auto& info) { return info.param.name; });
 
 /// For each candidate on the widest target that runs here.
-void expectInterpreters(const Kernel& kernel, const std::function<void(std::vector<Tensor>&)>& edit,
+void expectInterpreters(const Stage& stage, const std::function<void(std::vector<Tensor>&)>& edit,
                         const Target& planned = runnableTargets().back()) {
   const SymbolValues sizes;
-  for (const auto& candidate : candidates(kernel, planned, sizes)) {
+  for (const auto& candidate : candidates({{stage}}, planned, sizes)) {
     const Program program = candidate();
     SCOPED_TRACE(program.name);
-    std::vector<Tensor> buffers = buffersFor(kernel, sizes);
+    std::vector<Tensor> buffers = buffersFor(stage, sizes);
     edit(buffers);
     EXPECT_EQ(HostRun(program, runnableTargets().back(), buffers, sizes).run(), Fault::None);
-    expectClose(buffers.back(), expectedOutput(kernel, buffers, sizes));
+    expectClose(buffers.back(), expectedOutput(stage, buffers, sizes));
   }
 }
 
@@ -233,14 +233,14 @@ TEST(Tasks, CoverAProductOnAnyNumberOfThreads) {
   for (const MatmulLayer& layer : {MatmulLayer{24, 16 * 23, 2100}, {6 * 23, 16, 2100}}) {
     Target target = runnableTargets().back();
     for (target.processors = 2; target.processors <= 32; target.processors *= 2)
-      expectInterpreters(kernelOf(layer), [](std::vector<Tensor>&) {}, target);
+      expectInterpreters(stageOf(layer), [](std::vector<Tensor>&) {}, target);
   }
 }
 
 TEST(Winograd, KeepsInfinitiesAndNansToTheOutputsThatReadThem) {
   constexpr int width = 14, channels = 19;
   const ConvLayer layer{.image = {13, width}, .channels = channels, .features = 43};
-  expectInterpreters(kernelOf(layer), [&](std::vector<Tensor>& buffers) {
+  expectInterpreters(stageOf(layer), [&](std::vector<Tensor>& buffers) {
     const auto set = [&](int y, int x, int channel, double value) {
       buffers[0].set((y * width + x) * channels + channel, value);
     };
@@ -256,16 +256,16 @@ TEST(Winograd, IsExactForTheLargestSumsOfBytes) {
   // The most channels that it takes, and one more.
   for (const auto& [channels, count] : {std::pair{1827, 3}, {1828, 1}}) {
     const ConvLayer layer{.image = {4, 4}, .channels = channels, .features = 16, .type = Int32};
-    const Kernel kernel = quantised(kernelOf(layer), {.leftZero = 0});
+    const Stage stage = quantised(stageOf(layer), {.leftZero = 0});
     Target target = runnableTargets().back();
     target.byteDots = DotUnit::None;
     const SymbolValues sizes;
-    ASSERT_EQ(candidates(kernel, target, sizes).size(), count);
+    ASSERT_EQ(candidates({{stage}}, target, sizes).size(), count);
     const auto toEnds = [](std::vector<Tensor>& buffers) {
       std::ranges::fill(buffers[0].as<uint8_t>(), 255);
       std::ranges::fill(buffers[1].as<int8_t>(), -128);
     };
-    expectInterpreters(kernel, toEnds, target);
+    expectInterpreters(stage, toEnds, target);
   }
 }
 
@@ -294,17 +294,17 @@ int occurrences(const std::string& text, const std::string& part) {
 
 TEST(MicroKernels, StayInRegisters) {
   const SymbolValues sizes{{"n", 128}};
-  const Kernel kernels[] = {
-      kernelOf(MatmulLayer{symbol("n"), 768, 768}),
-      kernelOf(MatmulLayer{196, 256, 1024}),
-      kernelOf(ConvLayer{.image = {28, 28}, .channels = 128, .features = 256, .stride = 2}),
-      kernelOf(ConvLayer{.image = {28, 28}, .channels = 128, .features = 128}),
-      kernelOf(AttentionLayer{128, 128, 64}),
+  const Stage kernels[] = {
+      stageOf(MatmulLayer{symbol("n"), 768, 768}),
+      stageOf(MatmulLayer{196, 256, 1024}),
+      stageOf(ConvLayer{.image = {28, 28}, .channels = 128, .features = 256, .stride = 2}),
+      stageOf(ConvLayer{.image = {28, 28}, .channels = 128, .features = 128}),
+      stageOf(AttentionLayer{128, 128, 64}),
   };
   for (const auto& [name, fullWidth] : {std::pair{"x86-64-v3", "%ymm"}, {"x86-64-v4", "%zmm"}}) {
     const Target target = namedTarget(name);
-    for (const Kernel& kernel : kernels) {
-      const Program program = candidates(kernel, target, sizes).front()();
+    for (const Stage& stage : kernels) {
+      const Program program = candidates({{stage}}, target, sizes).front()();
       int microKernels = 0;
       for (const std::string& loop : innermostLoops(compile(program, target, CodeForm::Assembly))) {
         // Transforms and exponentials multiply and add too, but do much else.
@@ -322,14 +322,14 @@ TEST(MicroKernels, StayInRegisters) {
 }
 
 TEST(MicroKernels, UseEachTargetsDotProducts) {
-  Kernel bfloats = kernelOf(MatmulLayer{128, 256, 512});
+  Stage bfloats = stageOf(MatmulLayer{128, 256, 512});
   bfloats.operandType = BFloat16;
   const MatmulLayer layer{.rows = 128, .columns = 256, .depth = 512, .type = Int32};
-  const Kernel bytes = quantised(kernelOf(layer), {});
-  const Kernel sevenBits = quantised(kernelOf(layer), {.rightLimit = 64});
+  const Stage bytes = quantised(stageOf(layer), {});
+  const Stage sevenBits = quantised(stageOf(layer), {.rightLimit = 64});
   Target withoutTiles = namedTarget("sapphirerapids");
   withoutTiles.byteDots = withoutTiles.bfloatDots = DotUnit::Vector;
-  const std::tuple<const Kernel&, Target, const char*> expectations[] = {
+  const std::tuple<const Stage&, Target, const char*> expectations[] = {
       {bfloats, namedTarget("sapphirerapids"), "tdpbf16ps"},
       {bfloats, withoutTiles, "vdpbf16ps"},
       {bfloats, laterArmTarget(), "bfdot"},
@@ -339,9 +339,9 @@ TEST(MicroKernels, UseEachTargetsDotProducts) {
       {sevenBits, namedTarget("x86-64-v3"), "vpmaddubsw"},
       {bytes, laterArmTarget(), "sdot"}};
   const SymbolValues sizes;
-  for (const auto& [kernel, target, instruction] : expectations) {
+  for (const auto& [stage, target, instruction] : expectations) {
     const std::string assembly =
-        compile(candidates(kernel, target, sizes).front()(), target, CodeForm::Assembly);
+        compile(candidates({{stage}}, target, sizes).front()(), target, CodeForm::Assembly);
     EXPECT_GT(occurrences(assembly, instruction), 0) << instruction;
     for (const std::string& loop : innermostLoops(assembly)) {
       if (occurrences(loop, instruction) > 0) {

@@ -151,7 +151,7 @@ TEST(Avx512, StoresALoneByteAsAByte) {
   const Case& tested = *std::ranges::find(smallCases(), "int8_lone_channel", &Case::name);
   const engine::FusedModel fused = engine::lowerGraph(tested.graph(), target, ElementType::Float32);
   const Kernel& first = *std::ranges::find_if(fused.kernels, [](const Kernel& kernel) {
-    return std::holds_alternative<Conv>(kernel.anchor);
+    return std::holds_alternative<Conv>(kernel.mainStage().anchor);
   });
   const std::string code = compile(candidates(first, target, {})[0](), target, CodeForm::Assembly);
   EXPECT_THAT(code, testing::ContainsRegex("vpmovdb\t%zmm[0-9]+, [^{\n]*\\) [{]%k"));

@@ -26,7 +26,9 @@ class Evaluator {
     for (size_t port = 0; port < inputs.size(); ++port) {
       memory_[model.graph.inputs[port].value] = {inputs[port]};
     }
-    for (const Kernel& kernel : model.kernels) run(kernel);
+    for (const Kernel& kernel : model.kernels) {
+      for (const codegen::Stage& stage : kernel.stages) run(stage);
+    }
   }
 
   Tensor read(ValueId id) const {
@@ -45,62 +47,37 @@ class Evaluator {
     std::vector<bool> written;
   };
 
-  void run(const Kernel& kernel) {
-    if (kernel.prequel) run(prequelOf(kernel));
+  void run(const codegen::Stage& stage) {
     // The anchor's results are tensors too, numbered after the buffers.
     std::vector<Tensor> results;
     Exprs variables;
     Exprs loads;
     const TensorSource source = [&](int id) {
-      return id < kernel.buffers.size() ? read(kernel.buffers[id].value)
-                                        : results[id - kernel.buffers.size()];
+      return id < stage.buffers.size() ? read(stage.buffers[id].value)
+                                       : results[id - stage.buffers.size()];
     };
     const auto define = [&](const Expr& result, const Definition& definition) {
-      const Shape shape = extentsOf(kernel.axes);
+      const Shape shape = extentsOf(stage.axes);
       variables.push_back(result);
-      loads.push_back(load(kernel.buffers.size() + results.size(), result.type(),
-                           {flatten(kernel.axes, shape)}));
+      loads.push_back(
+          load(stage.buffers.size() + results.size(), result.type(), {flatten(stage.axes, shape)}));
       results.push_back(compute({result.type(), shape, definition}, source, symbols_));
     };
     Exprs inner;
-    if (const auto* it = std::get_if<Contract>(&kernel.anchor)) define(kernel.result, *it);
-    if (const auto* it = std::get_if<Conv>(&kernel.anchor)) define(kernel.result, *it);
-    if (const auto* it = std::get_if<Attention>(&kernel.anchor)) define(kernel.result, *it);
-    if (const auto* it = std::get_if<codegen::Reductions>(&kernel.anchor)) {
+    if (const auto* it = std::get_if<Contract>(&stage.anchor)) define(stage.result, *it);
+    if (const auto* it = std::get_if<Conv>(&stage.anchor)) define(stage.result, *it);
+    if (const auto* it = std::get_if<Attention>(&stage.anchor)) define(stage.result, *it);
+    if (const auto* it = std::get_if<codegen::Reductions>(&stage.anchor)) {
       inner = it->inner;
       for (const auto& step : it->steps) {
         define(step.result, Reduce{step.combiner, inner, substitute(step.body, variables, loads)});
       }
     }
-    for (const auto& step : kernel.rowSums) {
-      define(step.result,
-             Reduce{step.combiner, std::get<Contract>(kernel.anchor).depth, step.body});
-    }
-    Exprs sequelAxes = kernel.axes;
-    if (const auto& sequel = kernel.sequel) {
-      for (const Expr& summed : sequel->summed) std::erase(sequelAxes, summed);
-      sequelAxes.push_back(sequel->column);
-      const Shape shape = extentsOf(sequelAxes);
-      const Exprs summed = axesOf(extentsOf(sequel->summed), shape.size());
-      const Expr term =
-          substitute(substitute(sequel->element, variables, loads) * sequel->weight,
-                     joined({sequelAxes, sequel->summed}), joined({axesOf(shape), summed}));
-      variables.push_back(sequel->result);
-      loads.push_back(sequel->bias + load(kernel.buffers.size() + results.size(), term.type(),
-                                          {flatten(sequelAxes, shape)}));
-      results.push_back(
-          compute({term.type(), shape, Reduce{Combiner::Sum, summed, term}}, source, symbols_));
-    }
-    for (const codegen::Output& output : kernel.outputs) {
-      Exprs axes = isOfSequel(kernel, output) ? sequelAxes : kernel.axes;
-      Expr value = substitute(output.value, variables, loads);
-      if (!kernel.rowSums.empty() && !contains(output.value, kernel.result)) {
-        const auto& contract = std::get<Contract>(kernel.anchor);
-        axes = contract.rows;
-        value = substitute(value, contract.columns, Exprs(contract.columns.size(), 0));
-      }
+    for (const codegen::Output& output : stage.outputs) {
+      Exprs axes = stage.axes;
+      const Expr value = substitute(output.value, variables, loads);
       if (containsAny(output.offset, inner)) axes = joined({axes, inner});
-      const codegen::Buffer& buffer = kernel.buffers[output.buffer];
+      const codegen::Buffer& buffer = stage.buffers[output.buffer];
       const Expr offset = cast(output.offset, ElementType::Int64);
       store(buffer, tabulate(ElementType::Int64, axes, offset, source, symbols_),
             tabulate(buffer.type, axes, value, source, symbols_));
@@ -173,7 +150,10 @@ std::string anchorsOf(const FusedModel& model) {
   constexpr const char* names[] = {"pointwise", "reductions", "contract", "conv", "attention"};
   std::string text;
   for (const Kernel& kernel : model.kernels) {
-    text += fmt::format("{}{}", text.empty() ? "" : " ", names[kernel.anchor.index()]);
+    for (const codegen::Stage& stage : kernel.stages) {
+      const char* before = text.empty() ? "" : &stage == kernel.stages.data() ? " " : "+";
+      text += fmt::format("{}{}", before, names[stage.anchor.index()]);
+    }
   }
   return text;
 }

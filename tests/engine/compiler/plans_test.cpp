@@ -49,7 +49,7 @@ bool refuses(const FusedModel& model, const std::string& reason) {
 }
 
 ElementType storedType(const Kernel& kernel, int output = 0) {
-  return kernel.buffers[kernel.outputs[output].buffer].type;
+  return kernel.buffers()[kernel.mainStage().outputs[output].buffer].type;
 }
 
 const std::string encoderLayer = R"(
@@ -206,20 +206,21 @@ TEST(Attention, ReadsSlicesOfOneProjectionAndOneSmallMask) {
   const FusedModel model = onGpu(encoderLayer);
   ASSERT_EQ(model.kernels.size(), 9) << toString(model);
   const Kernel& kernel = model.kernels[3];
-  const auto& it = std::get<Attention>(kernel.anchor);
+  const auto& it = std::get<Attention>(kernel.mainStage().anchor);
   EXPECT_TRUE(it.zeroUndefinedRows);
-  EXPECT_EQ(kernel.operandType, Float32);  // Its heads are too shallow for a matrix instruction
+  EXPECT_EQ(kernel.mainStage().operandType,
+            Float32);  // Its heads are too shallow for a matrix instruction
   for (const Expr& operand : {it.queries, it.keys, it.values}) {
     ASSERT_TRUE(isPlainLoad(operand));
     EXPECT_EQ(operand.id(), it.queries.id());
-    EXPECT_EQ(kernel.buffers[operand.id()].type, Float16);
+    EXPECT_EQ(kernel.buffers()[operand.id()].type, Float16);
   }
   const Expr mask = collect(it.score, Op::Load).at(0);
   EXPECT_EQ(it.score, multiplyAdd(it.product, 0.0625, mask));
-  EXPECT_EQ(kernel.buffers[mask.id()].type, Float32);
-  EXPECT_EQ(evaluate(kernel.buffers[mask.id()].elements, {{"B", 3}, {"S", 5}}), 15);
-  ASSERT_EQ(kernel.outputs.size(), 1);
-  EXPECT_EQ(strideOf(kernel.outputs[0].offset, it.query), Expr(16));
+  EXPECT_EQ(kernel.buffers()[mask.id()].type, Float32);
+  EXPECT_EQ(evaluate(kernel.buffers()[mask.id()].elements, {{"B", 3}, {"S", 5}}), 15);
+  ASSERT_EQ(kernel.mainStage().outputs.size(), 1);
+  EXPECT_EQ(strideOf(kernel.mainStage().outputs[0].offset, it.query), Expr(16));
   EXPECT_EQ(storedType(model.kernels.back()), Float32);
 }
 
@@ -242,7 +243,7 @@ TEST(Attention, SaysWhyItIsRefused) {
   EXPECT_TRUE(refuses(model, "is also used elsewhere")) << toString(model);
   // The masked scores would overflow 16 bits.
   for (const Kernel& kernel : model.kernels) {
-    if (!std::holds_alternative<Contract>(kernel.anchor)) continue;
+    if (!std::holds_alternative<Contract>(kernel.mainStage().anchor)) continue;
     EXPECT_EQ(storedType(kernel), Float32) << toString(model);
   }
 }
@@ -255,9 +256,9 @@ TEST(Weights, TakeBatchNormAndAreNotCopied) {
       y = BatchNormalization(a, ws, wb, wm, v) })");
   ASSERT_EQ(anchorsOf(model), "conv");
   const Kernel& kernel = model.kernels[0];
-  EXPECT_EQ(kernel.outputs[0].value, kernel.result);
-  EXPECT_TRUE(isPlainLoad(std::get<Conv>(kernel.anchor).bias));
-  EXPECT_TRUE(has(std::get<Conv>(kernel.anchor).weight, Op::Negate));
+  EXPECT_EQ(kernel.mainStage().outputs[0].value, kernel.mainStage().result);
+  EXPECT_TRUE(isPlainLoad(std::get<Conv>(kernel.mainStage().anchor).bias));
+  EXPECT_TRUE(has(std::get<Conv>(kernel.mainStage().anchor).weight, Op::Negate));
 }
 
 TEST(Weights, DoNotTakeAScaleThatWouldUnderflow) {
@@ -274,13 +275,15 @@ TEST(Layouts, AreChannelsLastBetweenConvolutions) {
   ASSERT_EQ(anchorsOf(model), "pointwise conv reductions conv");
   for (const int position : {1, 3}) {
     const Kernel& kernel = model.kernels[position];
-    const auto& conv = std::get<Conv>(kernel.anchor);
+    const auto& conv = std::get<Conv>(kernel.mainStage().anchor);
     EXPECT_EQ(strideOf(conv.input.indices()[0], conv.channel), Expr(1));
-    EXPECT_EQ(kernel.buffers[conv.input.id()].type, Float16);
+    EXPECT_EQ(kernel.buffers()[conv.input.id()].type, Float16);
   }
   const Kernel& pooling = model.kernels[2];
-  EXPECT_EQ(strideOf(pooling.outputs[0].offset, pooling.axes.back()), Expr(1));
-  EXPECT_FALSE(has(std::get<codegen::Reductions>(pooling.anchor).steps[0].body, Op::Exp));
+  EXPECT_EQ(strideOf(pooling.mainStage().outputs[0].offset, pooling.mainStage().axes.back()),
+            Expr(1));
+  EXPECT_FALSE(
+      has(std::get<codegen::Reductions>(pooling.mainStage().anchor).steps[0].body, Op::Exp));
 }
 
 /// `x` is offset by `mean`, and its first row is the same throughout.
@@ -300,13 +303,12 @@ std::string normBetweenProducts(const std::string& rows, double mean,
 
 TEST(Norms, FoldIntoTheProductsBesideThem) {
   const FusedModel few = onGpu(normBetweenProducts("6", 30));
-  EXPECT_TRUE(anchorsOf(few).ends_with("contract contract contract")) << toString(few);
-  EXPECT_EQ(few.kernels.end()[-2].rowSums.size(), 2);
+  EXPECT_TRUE(anchorsOf(few).ends_with("contract reductions+contract contract")) << toString(few);
 
   const FusedModel many = onGpu(normBetweenProducts("600", 0));
   ASSERT_TRUE(anchorsOf(many).ends_with("contract reductions contract contract")) << toString(many);
-  for (const auto& output : many.kernels.end()[-3].outputs) {
-    EXPECT_EQ(many.kernels.end()[-3].buffers[output.buffer].elements, Expr(600));
+  for (const auto& output : many.kernels.end()[-3].mainStage().outputs) {
+    EXPECT_EQ(many.kernels.end()[-3].buffers()[output.buffer].elements, Expr(600));
   }
 }
 
@@ -316,7 +318,7 @@ TEST(Norms, StayWholeIfTheyAreStoredAnyway) {
       << toString(model);
 }
 
-TEST(Prequels, AreProductsThatOnlyWindowsRead) {
+TEST(Merger, KeepsOnChipAGemmThatOnlyWindowsRead) {
   const auto block = [](const char* more) {
     return onGpu(fmt::format(R"(
       g (float[B,8,9,9] x, float[40,8,1,1] w1, float[40,1,3,3] w2) => (float[B,40,7,7] y{}) {{
@@ -324,9 +326,12 @@ TEST(Prequels, AreProductsThatOnlyWindowsRead) {
                              more));
   };
   const FusedModel alone = block("");
-  ASSERT_EQ(anchorsOf(alone), "pointwise conv");
-  EXPECT_TRUE(alone.kernels[1].prequel.has_value());
-  EXPECT_EQ(anchorsOf(block(", float[B,40,9,9] r")), "pointwise contract conv");
+  ASSERT_EQ(anchorsOf(alone), "pointwise contract+conv");
+  EXPECT_EQ(std::ranges::count(alone.kernels[1].buffers(), true, &codegen::Buffer::onChip), 1);
+  const FusedModel shared = block(", float[B,40,9,9] r");
+  EXPECT_EQ(anchorsOf(shared), "pointwise contract conv");
+  EXPECT_TRUE(refuses(shared, "not read only by windows")) << toString(shared);
+  EXPECT_TRUE(refuses(shared, "no template takes the stages Pointwise, Contract"));
 }
 
 TEST(Passes, CanStopEarly) {
@@ -354,7 +359,7 @@ TEST(WideOperators, BecomeKernelsOfFewOperands) {
       "{0} y = Concat<axis=0>({1})  z = Max({1}) }}",
       nodes, names));
   for (const Kernel& kernel : lowerGraph(graph, codegen::namedTarget("sm_90a"), Float32).kernels) {
-    ASSERT_LE(kernel.buffers.size(), 256);
+    ASSERT_LE(kernel.buffers().size(), 256);
   }
   expectSameResultsOnCpu(graph, {{"B", 3}}, 1e-4);
 }

@@ -252,7 +252,8 @@ TEST(DeepGraphs, AreCutIntoKernelsOfBoundedSize) {
   const FusedModel model = lowerGraph(graph, codegen::namedTarget("x86-64-v3"), real);
   EXPECT_LT(model.kernels.size(), depth / 20);
   for (const codegen::Kernel& kernel : model.kernels) {
-    for (const codegen::Output& output : kernel.outputs) ASSERT_LT(treeSize(output.value), 1e5);
+    for (const codegen::Output& output : kernel.mainStage().outputs)
+      ASSERT_LT(treeSize(output.value), 1e5);
   }
   expectSameResults(graph, model, {}, 1e-4);
 }

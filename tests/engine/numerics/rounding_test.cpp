@@ -173,8 +173,8 @@ TEST(LearnedWeights, KeepEverySpeedTrickBeforeADecision) {
         s = Conv(x, W) d = Div(s, c) r = Relu(d) y = QuantizeLinear(r, step) })"),
       codegen::hostTarget(1), Float32);
   for (const codegen::Kernel& kernel : model.kernels) {
-    EXPECT_FALSE(kernel.numerics.exact);
-    for (const codegen::Output& output : kernel.outputs)
+    EXPECT_FALSE(kernel.mainStage().numerics.exact);
+    for (const codegen::Output& output : kernel.mainStage().outputs)
       EXPECT_THAT(toString(output.value),
                   AllOf(Not(HasSubstr("exact")), Not(HasSubstr("f/")), Not(HasSubstr(")/"))));
   }
@@ -186,7 +186,7 @@ TEST(Attention, StaysFusedBeforeADecision) {
               "w = Softmax(s) o = MatMul(w, v) y = ArgMax(o) }"),
       codegen::hostTarget(1), Float32);
   EXPECT_TRUE(std::ranges::any_of(model.kernels, [](const codegen::Kernel& kernel) {
-    return std::holds_alternative<ops::Attention>(kernel.anchor);
+    return std::holds_alternative<ops::Attention>(kernel.mainStage().anchor);
   }));
 }
 

@@ -53,8 +53,11 @@ using Neighbours = std::pair<bool, bool>;
 Neighbours neighboursIn(const Graph& graph, const codegen::Target& target) {
   const std::vector<codegen::Kernel> kernels =
       lowerGraph(graph, target, ElementType::Float32).kernels;
-  return {std::ranges::any_of(kernels, [](const auto& it) { return it.prequel.has_value(); }),
-          std::ranges::any_of(kernels, [](const auto& it) { return it.sequel.has_value(); })};
+  for (const codegen::Kernel& kernel : kernels) {
+    if (kernel.stages.size() > 1)
+      return {kernel.stages[0].is<Contract>(), kernel.stages.back().is<codegen::Reductions>()};
+  }
+  return {};
 }
 
 TEST(DepthwiseOnCpu, TakesInBothNeighboursOnSmallImages) {

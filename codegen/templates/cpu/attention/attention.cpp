@@ -10,7 +10,6 @@
 #include "codegen/templates/common/online_softmax.h"
 #include "codegen/templates/common/traversal.h"
 #include "codegen/templates/cpu/common/parts.h"
-#include "codegen/templates/cpu/templates.h"
 #include "ops/expr/expr_walk.h"
 #include "ops/support/error.h"
 
@@ -26,8 +25,8 @@ class BlockedAttention {
  public:
   explicit BlockedAttention(const Problem& problem)
       : problem_(problem),
-        attention_(std::get<Attention>(problem.kernel.anchor)),
-        type_(problem.kernel.result.type()),
+        attention_(std::get<Attention>(problem.stage.anchor)),
+        type_(problem.stage.result.type()),
         lanes_(lanesOf(problem.target, type_)),
         queries_(attention_.query.extent()),
         keys_(attention_.key.extent()),
@@ -44,7 +43,7 @@ class BlockedAttention {
         // A copy pays only if it is read several times, which in a decode step it is not.
         stagesKeys_(size(queries_) > 1 || keysAdjacent_),
         stagesValues_(size(queries_) > tile_.rows),
-        b_(problem.kernel, fmt::format("attention_{}x{}", tile_.rows, tile_.columns)) {}
+        b_(problem.stage, fmt::format("attention_{}x{}", tile_.rows, tile_.columns)) {}
 
   Program write() {
     const int64_t block = queriesInBlock();
@@ -102,7 +101,7 @@ class BlockedAttention {
   }
 
   void start(const Expr& rows) {
-    stage(
+    copyToScratch(
         b_, problem_.target, stagedQueries_, rows, depth_, false,
         [&](const Expr& row, const Expr& d) { return row * queryPitch_ + d; },
         [&](const Expr& row, const Expr& d) {
@@ -130,7 +129,7 @@ class BlockedAttention {
   /// As panels of [depth][tile columns].
   void stageKeys(const Share& keys) {
     b_.loop(ceilDivide(keys.count, tile_.columns), [&](const Expr& panel) {
-      stage(
+      copyToScratch(
           b_, problem_.target, stagedKeys_, tile_.columns, depth_, keysAdjacent_,
           [&](const Expr& j, const Expr& d) { return (panel * depth_ + d) * tile_.columns + j; },
           [&](const Expr& j, const Expr& d) {
@@ -144,7 +143,7 @@ class BlockedAttention {
   void stageValues(const Share& keys) {
     const int64_t width = tile_.columns;
     b_.loop(ceilDivide(features_, width), [&](const Expr& panel) {
-      stage(
+      copyToScratch(
           b_, problem_.target, stagedValues_, keys.count, width,
           runsAlong(problem_, attention_.values, {attention_.key}, {attention_.feature}),
           [&](const Expr& key, const Expr& j) { return (panel * keyBlock_ + key) * width + j; },
@@ -274,7 +273,7 @@ class BlockedAttention {
       Point point = query.with(attention_.feature, feature);
       point.valid = inside;
       const Expr total = b_.load(totals_, row * totalPitch_ + feature);
-      storeOutputs(b_, problem_.kernel, point, total * scale);
+      storeOutputs(b_, problem_.stage, point, total * scale);
     });
   }
 
@@ -312,9 +311,7 @@ class BlockedAttention {
 }  // namespace
 }  // namespace cpu
 
-Candidates cpuAttentionCandidates(const Kernel& kernel, const Target& target,
-                                  const SymbolValues& sizes) {
-  const Problem problem{kernel, target, sizes};
+Candidates cpuAttentionCandidates(const Problem& problem) {
   return {[=] { return cpu::BlockedAttention(problem).write(); }};
 }
 

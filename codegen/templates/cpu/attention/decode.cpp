@@ -11,10 +11,10 @@ namespace {
 constexpr int64_t blockKeys = 32;
 
 Program decodeAttention(const Problem& problem) {
-  Builder b(problem.kernel, "decode_attention");
-  const DecodeAttentionTask task(b, problem.kernel, 1);
+  Builder b(problem.stage, "decode_attention");
+  const DecodeAttentionTask task(b, problem.stage, 1);
   const Attention& anchor = task.anchor;
-  const ElementType type = problem.kernel.result.type();
+  const ElementType type = problem.stage.result.type();
   const int64_t depth = sizeOf({anchor.depth}, {}), features = sizeOf({anchor.feature}, {});
   const Expr d = b.arange(depth), f = b.arange(features), j = b.arange(blockKeys);
   // For each member of the group.

@@ -136,8 +136,8 @@ void forEachTile(Builder& b, const Expr& rowTiles, const Expr& panels, bool rows
   });
 }
 
-void stage(Builder& b, const Target& target, int buffer, const Expr& rows, const Expr& columns,
-           bool down, const Plane& place, const Plane& source) {
+void copyToScratch(Builder& b, const Target& target, int buffer, const Expr& rows,
+                   const Expr& columns, bool down, const Plane& place, const Plane& source) {
   const Expr& along = down ? rows : columns;
   int64_t width = std::clamp<int64_t>(along.bounds().high, 1, target.vectorBytes / 4);
   while (width < target.vectorBytes && isTrue(equal(along % (2 * width), 0))) width *= 2;
@@ -175,42 +175,42 @@ int64_t pitchFor(const Target& target, ElementType type, int64_t elements) {
   return pitch * bytesOf(type) % 1024 == 0 ? pitch + cacheLineBytes / bytesOf(type) : pitch;
 }
 
-void prefetchOutputs(Builder& b, const Kernel& kernel, const Point& point, const Expr& column) {
+void prefetchOutputs(Builder& b, const Stage& stage, const Point& point, const Expr& column) {
   const auto prefetch = [&](int buffer, const Expr& offset) {
-    if (kernel.buffers[buffer].constant || contains(offset, kernel.result) ||
+    if (stage.buffers[buffer].constant || contains(offset, stage.result) ||
         !collect(offset, Op::Load).empty())
       return;
-    const int64_t line = cacheLineBytes / bytesOf(kernel.buffers[buffer].type);
+    const int64_t line = cacheLineBytes / bytesOf(stage.buffers[buffer].type);
     for (int64_t first = 0; first < *column.extent().integer(); first += line) {
       b.prefetch(buffer, substitute(point(offset), {column}, {first}));
     }
   };
-  for (const Output& output : kernel.outputs) {
+  for (const Output& output : stage.outputs) {
     prefetch(output.buffer, output.offset);
     for (const Expr& read : collect(output.value, Op::Load)) prefetch(read.id(), read.operand(0));
   }
 }
 
-void storeOutputs(Builder& b, const Kernel& kernel, const Point& point, const Expr& result) {
-  for (const Output& output : kernel.outputs) {
-    storeOutput(b, output, point.with(kernel.result, result));
+void storeOutputs(Builder& b, const Stage& stage, const Point& point, const Expr& result) {
+  for (const Output& output : stage.outputs) {
+    storeOutput(b, output, point.with(stage.result, result));
   }
 }
 
-void storeTile(Builder& b, const Kernel& kernel, const Point& point, const Expr& sums) {
+void storeTile(Builder& b, const Stage& stage, const Point& point, const Expr& sums) {
   bool activates = false;
-  for (const Output& output : kernel.outputs) {
+  for (const Output& output : stage.outputs) {
     forEachNode(output.value,
                 [&](const Expr& node) { activates |= ir::isMathFunction(node.op()); });
   }
   // An activation needs the registers that the tile fills.
   if (!activates || sums.operand(0).extent() == rowsTogether(sums)) {
-    return storeOutputs(b, kernel, point, sums);
+    return storeOutputs(b, stage, point, sums);
   }
-  storeThroughScratch(b, kernel, point, sums, {});
+  storeThroughScratch(b, stage, point, sums, {});
 }
 
-void storeThroughScratch(Builder& b, const Kernel& kernel, const Point& point, const Expr& sums,
+void storeThroughScratch(Builder& b, const Stage& stage, const Point& point, const Expr& sums,
                          const Expr& addend) {
   const Expr& i = sums.operand(0);
   const Expr& j = sums.operand(1);
@@ -226,7 +226,7 @@ void storeThroughScratch(Builder& b, const Kernel& kernel, const Point& point, c
     for (Expr& position : placed.to) position = substitute(position, {i, j}, place);
     placed.valid = substitute(point.valid, {i, j}, place);
     const Expr sum = b.load(parked, place[0] * width + column);
-    storeOutputs(b, kernel, placed,
+    storeOutputs(b, stage, placed,
                  addend.defined() ? sum + substitute(addend, {i, j}, place) : sum);
   });
 }

@@ -87,8 +87,8 @@ void forEachTile(Builder& b, const Expr& rowTiles, const Expr& panels, bool rows
 
 /// Stores source(row, column) at place(row, column) of `buffer`. Vectors run along the rows'
 /// index if `down`, else along the columns'.
-void stage(Builder& b, const Target& target, int buffer, const Expr& rows, const Expr& columns,
-           bool down, const Plane& place, const Plane& source);
+void copyToScratch(Builder& b, const Target& target, int buffer, const Expr& rows,
+                   const Expr& columns, bool down, const Plane& place, const Plane& source);
 
 /// The load of `operand` that varies along the most axes; nothing if it has no load.
 Expr mainLoad(const Expr& operand);
@@ -103,17 +103,17 @@ int64_t pitchFor(const Target& target, ElementType type, int64_t elements);
 
 /// Asks for the lines that the epilogue will load and store at `point`, so that they arrive while
 /// the tile is computed. `column` is the tile axis that runs along registers.
-void prefetchOutputs(Builder& b, const Kernel& kernel, const Point& point, const Expr& column);
+void prefetchOutputs(Builder& b, const Stage& stage, const Point& point, const Expr& column);
 
 /// The fused epilogue, given the anchor's value at `point`.
-void storeOutputs(Builder& b, const Kernel& kernel, const Point& point, const Expr& result);
+void storeOutputs(Builder& b, const Stage& stage, const Point& point, const Expr& result);
 
 /// The same for a tile of accumulators over (rows, columns).
-void storeTile(Builder& b, const Kernel& kernel, const Point& point, const Expr& sums);
+void storeTile(Builder& b, const Stage& stage, const Point& point, const Expr& sums);
 
 /// The same for the sums plus `addend`, if there is one, by way of scratch memory and a few rows at
 /// a time.
-void storeThroughScratch(Builder& b, const Kernel& kernel, const Point& point, const Expr& sums,
+void storeThroughScratch(Builder& b, const Stage& stage, const Point& point, const Expr& sums,
                          const Expr& addend);
 
 }  // namespace smalti::internal::codegen::cpu

@@ -54,7 +54,7 @@ RegisterTile chooseTile(const Problem& problem, const Expr& rows, const Expr& co
       target.vectorRegisters - 1 -
       std::max<int64_t>(needs.spareRegisters, target.vectorBytes < 32 ? 1 : 0);
   const int64_t width = std::max<int64_t>(columns.integer().value_or(manyElements), 1);
-  int64_t lanes = lanesOf(target, problem.kernel.result.type());
+  int64_t lanes = lanesOf(target, problem.stage.result.type());
   // A shorter vector does the same work without a mask.
   if (lanes % width == 0) lanes = width;
   const auto best = [&](int64_t height, int64_t fewestVectors, int64_t mostVectors,

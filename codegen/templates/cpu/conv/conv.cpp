@@ -4,7 +4,6 @@
 
 #include "codegen/templates/cpu/conv/patch.h"
 #include "codegen/templates/cpu/matmul/gemm.h"
-#include "codegen/templates/cpu/templates.h"
 #include "ops/expr/expr_walk.h"
 
 namespace smalti::internal::codegen {
@@ -39,13 +38,6 @@ Unfolded unfold(const Conv& conv) {
   return {contract, inside};
 }
 
-bool isDepthwise(const Conv& conv) {
-  return conv.groups > 1 && conv.groupChannel.extent().integer() == 1 &&
-         conv.feature.extent().integer() == conv.groups &&
-         std::all_of(conv.windows.begin(), conv.windows.end(),
-                     [](const Window& window) { return window.tap.extent().integer(); });
-}
-
 /// Sizes that do not depend on the bucket, for a choice that decides how weights are packed: one
 /// image of a moderate size.
 SymbolValues typicalSizes(const Conv& conv, SymbolValues sizes) {
@@ -56,26 +48,12 @@ SymbolValues typicalSizes(const Conv& conv, SymbolValues sizes) {
 
 }  // namespace
 
-bool cpuRoundsOperands(const Kernel& kernel) {
-  const auto* contract = std::get_if<Contract>(&kernel.anchor);
-  const auto* conv = std::get_if<Conv>(&kernel.anchor);
-  return (contract || (conv && conv->groups == 1)) &&
-         kernel.result.type() == ElementType::Float32 &&
-         isPackable(kernel, contract ? contract->right : conv->weight);
-}
-
-bool cpuGainsByNeighbours(const Kernel& kernel, const Target& target) {
-  const auto* conv = std::get_if<Conv>(&kernel.anchor);
-  return conv && isDepthwise(*conv) && cpu::gainsByNeighbours(kernel, target);
-}
-
-Candidates cpuConvCandidates(const Kernel& kernel, const Target& target,
-                             const SymbolValues& sizes) {
-  const Problem problem{kernel, target, sizes};
-  const Conv& conv = std::get<Conv>(kernel.anchor);
-  if (isDepthwise(conv)) return {[=] { return cpu::depthwiseConv(problem); }};
+Candidates cpuConvCandidates(const Problem& problem) {
+  const auto& [stage, target, sizes] = problem;
+  const Conv& conv = std::get<Conv>(stage.anchor);
+  if (cpu::isDepthwise(conv)) return {[=] { return cpu::depthwiseConv(problem, {}); }};
   const SymbolValues typical = typicalSizes(conv, sizes);
-  const Problem model{kernel, target, typical};
+  const Problem model{stage, target, typical};
   const std::vector<int> squares = cpu::winogradSquares(problem);
   std::multimap<double, Candidates::value_type> byCost;
   if (conv.groups == 1) {
@@ -83,7 +61,7 @@ Candidates cpuConvCandidates(const Kernel& kernel, const Target& target,
     const auto& [contract, inside] = unfolded;
     Candidates narrow = cpu::narrowGemm(problem, contract, inside);
     if (!narrow.empty()) {
-      if (squares.empty() || isFloat(kernel.result.type())) return narrow;
+      if (squares.empty() || isFloat(stage.result.type())) return narrow;
       byCost.emplace(cpu::narrowGemmCycles(model, contract), narrow.front());
     } else if (contract.depth.size() == 1 && isTrue(inside)) {
       return {[=] { return cpu::matmul(problem, unfolded.contract); }};

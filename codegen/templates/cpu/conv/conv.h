@@ -4,6 +4,7 @@
 
 #include <optional>
 
+#include "codegen/templates/common/handover.h"
 #include "codegen/templates/common/templates.h"
 
 namespace smalti::internal::codegen::cpu {
@@ -13,9 +14,8 @@ Program directConv(const Problem& problem);
 double directConvCycles(const Problem& problem);
 
 /// One whose groups have a single channel and a single feature.
-Program depthwiseConv(const Problem& problem);
-/// See cpuGainsByNeighbours.
-bool gainsByNeighbours(const Kernel& kernel, const Target& target);
+bool isDepthwise(const Conv& conv);
+Program depthwiseConv(const Problem& problem, const Neighbours& neighbours);
 
 /// The sides of the squares of outputs in which Winograd's algorithm can compute it. There are some
 /// for a dense 3x3 of stride one, in Float32 or quantised, with constant weights and enough

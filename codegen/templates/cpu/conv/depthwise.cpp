@@ -1,8 +1,9 @@
 // Depthwise convolutions. A tile is a vector of channels at several neighbouring pixels of a line.
 // The taps along that line make one statement, so an input that several pixels read is loaded once.
 //
-// The kernel may have its neighbours in it. With a prequel, a task computes its input instead of
-// copying it. With a pooling, a task takes whole planes, and sums them while they are in its cache.
+// The kernel may hold the rest of an inverted residual's wide part. After a matmul, a task computes
+// its input instead of copying it. Before a pooling, a task takes whole planes, and sums them while
+// they are in its cache.
 
 #include <algorithm>
 
@@ -36,19 +37,17 @@ int64_t tilePixels(int64_t width) {
 
 class DepthwiseConv {
  public:
-  explicit DepthwiseConv(const Problem& problem)
+  DepthwiseConv(const Problem& problem, const Neighbours& neighbours)
       : problem_(problem),
-        conv_(std::get<Conv>(problem.kernel.anchor)),
-        type_(problem.kernel.result.type()),
+        conv_(std::get<Conv>(problem.stage.anchor)),
+        type_(problem.stage.result.type()),
         lanes_(std::min(lanesOf(problem.target, type_), conv_.groups)),
         vectors_(divideUp(conv_.groups, lanes_)),
         pixelAxes_(pixelAxesOf(conv_)),
-        unpooled_(problem.kernel),
-        b_(problem.kernel, "depthwise_conv") {
+        pooling_(neighbours.pooling),
+        b_(problem.stage, "depthwise_conv") {
     for (const Window& window : conv_.windows) taps_.push_back(window.tap);
-    if (problem.kernel.prequel) expansion_.emplace(problem);
-    std::erase_if(unpooled_.outputs,
-                  [&](const Output& it) { return isOfSequel(problem.kernel, it); });
+    if (neighbours.producer) expansion_.emplace(problem, *neighbours.producer);
     // A copy pays for itself where each input is read many times, or most tiles meet an edge.
     const Window& last = conv_.windows.back();
     inPlace_ = !expansion_ && isTrue(last.tap.extent() <= 3 * last.stride) &&
@@ -67,7 +66,8 @@ class DepthwiseConv {
     const Share vectors(vectors_, block.columns, task[2]);
     firstLine_ = lines.first;
     firstVector_ = vectors.first;
-    if (!inPlace_) patch_.emplace(problem_, block.rows, block.columns * lanes_, false);
+    if (!inPlace_)
+      patch_.emplace(problem_, block.rows, block.columns * lanes_, false, expansion_.has_value());
     if (expansion_) {
       const int64_t width = expansion_->panelChannels();
       expansion_->fill(b_, *patch_, task[0], lines,
@@ -75,7 +75,7 @@ class DepthwiseConv {
     } else if (!inPlace_) {
       patch_->fill(b_, image_, lines, {conv_.groups, block.columns * lanes_, task[2]});
     }
-    if (isPackable(problem_.kernel, conv_.weight)) packWeights();
+    if (isPackable(problem_.stage, conv_.weight)) packWeights();
 
     Shape band = extentsOf(pixelAxes_);
     band[0] = lines.count;
@@ -100,14 +100,13 @@ class DepthwiseConv {
     b_.loop(product(band), [&](const Expr& line) {
       b_.loop(ceilDivide(width, i.extent()), [&](const Expr& tile) { convolveTile(line, tile); });
     });
-    if (problem_.kernel.sequel)
-      b_.loop(vectors.count, [&](const Expr& vector) { pool(vectors.first + vector); });
+    if (pooling_) b_.loop(vectors.count, [&](const Expr& vector) { pool(vectors.first + vector); });
     return b_.finish(problem_.sizes);
   }
 
  private:
   Block blockSize() const {
-    const auto& [kernel, target, sizes] = problem_;
+    const auto& [stage, target, sizes] = problem_;
     const int64_t taps = sizeOf(taps_, sizes);
     const int64_t vectorBytes = lanes_ * bytesOf(type_);
     // In place, a task takes as many channels as leave their weights in the first-level cache.
@@ -125,11 +124,11 @@ class DepthwiseConv {
 
   /// Each band computes again the lines that it shares with the next.
   Block expandedBlockSize() const {
-    const auto& [kernel, target, sizes] = problem_;
+    const auto& [stage, target, sizes] = problem_;
     const Window& down = conv_.windows[0];
     const int64_t width = expansion_->panelChannels();
-    const int64_t lineBytes =
-        Patch(problem_, 2, width, false).bytes() - Patch(problem_, 1, width, false).bytes();
+    const int64_t lineBytes = Patch(problem_, 2, width, false, true).bytes() -
+                              Patch(problem_, 1, width, false, true).bytes();
     // Lines come before channels in the cache.
     const int64_t most =
         std::clamp<int64_t>(mostStagedBytes / bytesOf(type_) / width, 1,
@@ -150,7 +149,7 @@ class DepthwiseConv {
                 double cyclesPerCell) const {
     const int64_t images = sizeOf({conv_.batch}, problem_.sizes);
     const int64_t lines = sizeOf({pixelAxes_[0]}, problem_.sizes);
-    if (!problem_.kernel.sequel) {
+    if (!pooling_) {
       return chooseBlock(problem_.target, images, {lines, mostLines, cyclesPerLine}, channels,
                          cyclesPerCell);
     }
@@ -162,8 +161,8 @@ class DepthwiseConv {
 
   /// Reads back a vector of channels of the output that holds what is pooled.
   void pool(const Expr& vector) {
-    const Sequel& sequel = *problem_.kernel.sequel;
-    const Output& source = *std::ranges::find(unpooled_.outputs, sequel.element, &Output::value);
+    const Output& source =
+        *std::ranges::find(problem_.stage.outputs, pooling_->element, &Output::value);
     b_.keepInOrder(source.buffer);
     const auto [i, j] = b_.arange(pooledTogether, lanes_);
     const Point channels = inTiles(image_, {conv_.feature}, vector * lanes_ + j, lanes_);
@@ -173,10 +172,8 @@ class DepthwiseConv {
       b_.assign(sums, sums + b_.load(source.buffer, point(source.offset), point.valid & exists));
     });
     const Expr total = b_.reduce(Combiner::Sum, sums, {i});
-    for (const Output& output : problem_.kernel.outputs) {
-      if (!isOfSequel(problem_.kernel, output)) continue;
-      storeOutput(b_, output, channels.with(sequel.column, 0).with(sequel.result, total));
-    }
+    for (const Output& output : pooling_->outputs)
+      storeOutput(b_, output, channels.with(pooling_->column, 0).with(pooling_->result, total));
   }
 
   void packWeights() {
@@ -256,7 +253,7 @@ class DepthwiseConv {
         });
       });
     });
-    storeTile(b_, unpooled_, point, sums);
+    storeTile(b_, problem_.stage, point, sums);
   }
 
   const Problem& problem_;
@@ -268,7 +265,7 @@ class DepthwiseConv {
   Exprs taps_;
   bool inPlace_;  ///< The input is read where it lies, and not from a Patch
   std::optional<Expansion> expansion_;
-  Kernel unpooled_;  ///< Without the outputs of the pooling
+  const std::optional<TrailingSum>& pooling_;
   Builder b_;
 
   Point image_;
@@ -278,36 +275,83 @@ class DepthwiseConv {
   std::optional<int> weights_;  ///< Packed as [vector][taps][lane]
 };
 
-}  // namespace
-
-Program depthwiseConv(const Problem& problem) { return DepthwiseConv(problem).write(); }
-
-bool gainsByNeighbours(const Kernel& kernel, const Target& target) {
-  const Conv& conv = std::get<Conv>(kernel.anchor);
-  const int64_t lanes = lanesOf(target, kernel.result.type());
+/// Why the convolution is faster without these neighbours; empty if it is not.
+std::string lossBy(const Neighbours& neighbours, const Stage& stage, const Target& target) {
+  const Conv& conv = std::get<Conv>(stage.anchor);
+  const int64_t lanes = lanesOf(target, stage.result.type());
   const auto isPlain = [](const Window& window) {
     return window.padding.integer().value_or(-1) >= 0;
   };
-  if (conv.windows.size() != 2 || !std::ranges::all_of(conv.windows, isPlain) ||
-      conv.groups < lanes || (kernel.prequel && !Expansion::suits(kernel))) {
-    return false;
-  }
-  // Threads that split 72 channels shared lines of the cache, and 16 of them took 1.8 times as
-  // long.
-  if (target.processors > 2 && conv.groups * bytesOf(kernel.result.type()) % cacheLineBytes != 0) {
-    return false;
-  }
+  if (conv.windows.size() != 2 || !std::ranges::all_of(conv.windows, isPlain))
+    return "it takes two windows with a fixed padding";
+  if (conv.groups < lanes) return "the channels do not fill a vector";
+  // With 72 channels, 16 threads took 1.8 times as long.
+  if (target.processors > 2 && conv.groups * bytesOf(stage.result.type()) % cacheLineBytes != 0)
+    return "threads that split these channels would share cache lines";
   const Window& down = conv.windows[0];
-  const int64_t slices = divideUp(conv.groups, kernel.prequel ? 2 * lanes : lanes) *
+  const int64_t slices = divideUp(conv.groups, neighbours.producer ? 2 * lanes : lanes) *
                          std::max<int64_t>(conv.batch.extent().bounds().low, 1);
   const int64_t bands = divideUp(target.processors * 3, slices * 4);
-  if (kernel.sequel) {
+  if (neighbours.pooling) {
+    if (bands > 1) return "whole planes are too few tasks for the threads";
     const Expr plane = countOf({down.input, conv.windows[1].input});
-    return bands == 1 && plane.bounds().high <= mostPooledPixels &&
-           isTrue(countOf(pixelAxesOf(conv)) > 0);
+    return plane.bounds().high <= mostPooledPixels && isTrue(countOf(pixelAxesOf(conv)) > 0)
+               ? ""
+               : "a plane may not fit in the cache";
   }
   const int64_t repeatedLines = (bands - 1) * (*spanOf(down, 1).integer() - down.stride);
-  return repeatedLines * 8 <= down.input.extent().integer().value_or(typicalLines);
+  return repeatedLines * 8 <= down.input.extent().integer().value_or(typicalLines)
+             ? ""
+             : "the threads' bands would compute too many lines twice";
+}
+
+}  // namespace
+
+bool isDepthwise(const Conv& conv) {
+  return conv.groups > 1 && conv.groupChannel.extent().integer() == 1 &&
+         conv.feature.extent().integer() == conv.groups &&
+         std::all_of(conv.windows.begin(), conv.windows.end(),
+                     [](const Window& window) { return window.tap.extent().integer(); });
+}
+
+Program depthwiseConv(const Problem& problem, const Neighbours& neighbours) {
+  return DepthwiseConv(problem, neighbours).write();
 }
 
 }  // namespace smalti::internal::codegen::cpu
+
+namespace smalti::internal::codegen {
+
+Verdict acceptCpuDepthwise(const Kernel& kernel, const Target& target) {
+  const std::vector<Stage>& stages = kernel.stages;
+  const bool expands = stages.front().is<Contract>(), pools = stages.back().is<Reductions>();
+  if ((!expands && !pools) || stages.size() != 1 + expands + pools) return {};
+  const Stage& stage = stages[expands];
+  const auto* conv = std::get_if<Conv>(&stage.anchor);
+  if (!conv || !cpu::isDepthwise(*conv)) return {};
+
+  Neighbours neighbours;
+  if (expands) {
+    const auto& matmul = std::get<Contract>(stages[0].anchor);
+    if (!handsOverMatrix(kernel, matmul.rows, matmul.columns,
+                         imageLoadOf(*conv, countOf(matmul.columns)))) {
+      return Refusal{"the matmul's results are needed elsewhere, or in another layout"};
+    }
+    if (!cpu::Expansion::suits(stages[0]))
+      return Refusal{"the matmul is not one of a Float32 matrix by weights"};
+    neighbours.producer = stages[0];
+  }
+  if (pools) {
+    neighbours.pooling = poolingAfter(stage, stages.back());
+    if (!neighbours.pooling) return Refusal{"the reduction is not a sum of each plane"};
+    if (stage.outputs.size() != 1 || stage.buffers[stage.outputs[0].buffer].onChip)
+      return Refusal{"the pooling reads back the one output, which nothing else needs in memory"};
+  }
+  if (std::string loss = cpu::lossBy(neighbours, stage, target); !loss.empty())
+    return Refusal{std::move(loss)};
+  return accepted(stage, target, [neighbours](const Problem& problem) -> Candidates {
+    return {[=] { return cpu::depthwiseConv(problem, neighbours); }};
+  });
+}
+
+}  // namespace smalti::internal::codegen

@@ -25,8 +25,8 @@ class DirectConv {
  public:
   explicit DirectConv(const Problem& problem)
       : problem_(problem),
-        conv_(std::get<Conv>(problem.kernel.anchor)),
-        type_(problem.kernel.result.type()),
+        conv_(std::get<Conv>(problem.stage.anchor)),
+        type_(problem.stage.result.type()),
         pixelAxes_(pixelAxesOf(conv_)),
         lines_(pixelAxes_[0].extent()),
         linePixels_(product(extentsOf(std::span(pixelAxes_).subspan(1)))),
@@ -39,7 +39,7 @@ class DirectConv {
     for (const Window& window : conv_.windows) depthAxes_.push_back(window.tap);
     depthAxes_.insert(planar_ ? depthAxes_.begin() : depthAxes_.end(), conv_.groupChannel);
     depth_ = product(extentsOf(depthAxes_));
-    packed_ = isPackable(problem.kernel, conv_.weight) && features_.integer() && depth_.integer();
+    packed_ = isPackable(problem.stage, conv_.weight) && features_.integer() && depth_.integer();
   }
 
   Block blockSize() const {
@@ -59,7 +59,7 @@ class DirectConv {
   }
 
   Program write() const {
-    Builder b(problem_.kernel, fmt::format("conv_{}x{}", tile_.rows, tile_.columns));
+    Builder b(problem_.stage, fmt::format("conv_{}x{}", tile_.rows, tile_.columns));
     const Block block = blockSize();
     const Exprs task = b.tasks({conv_.batch.extent(), ceilDivide(lines_, block.rows), conv_.groups,
                                 ceilDivide(panels_, block.columns)});
@@ -73,7 +73,7 @@ class DirectConv {
     const int weights = packed_ ? packWeights(b) : b.scratch(type_, size(depth_) * tile_.columns);
     const auto stageWeights = [&](const Expr& panel) {
       if (packed_) return;
-      stage(
+      copyToScratch(
           b, problem_.target, weights, depth_, tile_.columns, false,
           [&](const Expr& k, const Expr& j) { return k * tile_.columns + j; },
           [&](const Expr& k, const Expr& j) { return weight(group, panels.first + panel, k, j); });
@@ -89,7 +89,7 @@ class DirectConv {
       Point features = featuresOf(image, group, panel, j);
       features.valid = inside;
       const Point point = features.within(pixelAxes_, lines.first * linePixels_ + row);
-      prefetchOutputs(b, problem_.kernel, point, j);
+      prefetchOutputs(b, problem_.stage, point, j);
       const Expr sums = b.tile({i, j}, type_);
       b.assign(sums, features(conv_.bias));
       const Expr start = packed_ ? (group * panels_ + panel) * panelSize : 0;
@@ -109,7 +109,7 @@ class DirectConv {
                        },
                        lookahead.after(done));
                  });
-      storeTile(b, problem_.kernel, point, sums);
+      storeTile(b, problem_.stage, point, sums);
     };
     const auto inPanel = [&](const Expr& rowTile, const Expr& localPanel) {
       const Expr panel = panels.first + localPanel;

@@ -8,28 +8,28 @@ constexpr double cyclesPerResult = 6;
 
 /// Narrow panels make more tasks, and a task that has whole planes computes no line twice.
 RegisterTile tileFor(const Problem& problem, const Expr& rows, bool evenRows) {
-  return chooseTile(problem, rows, std::get<Conv>(problem.kernel.anchor).groups,
+  return chooseTile(problem, rows, std::get<Conv>(problem.stage.anchor).groups,
                     {.evenRows = evenRows, .narrowsLastPanel = true, .vectors = 2});
 }
 
 }  // namespace
 
-bool Expansion::suits(const Kernel& kernel) {
-  const auto* contract = std::get_if<Contract>(&kernel.prequel->anchor);
-  if (!contract || kernel.operandType != ElementType::Float32) return false;
+bool Expansion::suits(const Stage& producer) {
+  const auto& contract = std::get<Contract>(producer.anchor);
   const auto isSingle = [&](int buffer) {
-    return kernel.buffers[buffer].type == ElementType::Float32;
+    return producer.buffers[buffer].type == ElementType::Float32;
   };
-  const std::optional<View> left = asView(contract->left, {contract->rows, contract->depth});
-  return left && left->strides[1] == 1 && isSingle(left->buffer) &&
-         isSingle(kernel.prequel->output.buffer);
+  const std::optional<View> left = asView(contract.left, {contract.rows, contract.depth});
+  return producer.operandType == ElementType::Float32 && varying(contract.batch).empty() &&
+         isPackable(producer, contract.right) && left && left->strides[1] == 1 &&
+         isSingle(left->buffer) && isSingle(producer.outputs[0].buffer);
 }
 
-Expansion::Expansion(const Problem& problem)
+Expansion::Expansion(const Problem& problem, const Stage& producer)
     : problem_(problem),
-      conv_(std::get<Conv>(problem.kernel.anchor)),
-      product_(prequelOf(problem.kernel)),
-      contract_(std::get<Contract>(product_.anchor)),
+      conv_(std::get<Conv>(problem.stage.anchor)),
+      producer_(producer),
+      contract_(std::get<Contract>(producer.anchor)),
       depth_(countOf(contract_.depth)),
       tile_(tileFor(problem, conv_.windows[1].input.extent(), true)) {
   const Expr width = conv_.windows[1].input.extent();
@@ -45,7 +45,7 @@ double Expansion::cyclesPerLine() const {
 }
 
 double Expansion::cyclesPerPanel() const {
-  return *depth_.integer() * tile_.columns * bytesOf(product_.result.type()) * cyclesPerFarByte;
+  return *depth_.integer() * tile_.columns * bytesOf(producer_.result.type()) * cyclesPerFarByte;
 }
 
 double Expansion::cyclesPerFetchedLine() const {
@@ -54,7 +54,7 @@ double Expansion::cyclesPerFetchedLine() const {
 
 void Expansion::fill(Builder& b, Patch& patch, const Expr& image, const Share& lines,
                      const Share& panels) const {
-  const ElementType type = product_.result.type();
+  const ElementType type = producer_.result.type();
   const Window& down = conv_.windows[0];
   const Window& across = conv_.windows[1];
   const Expr height = down.input.extent(), width = across.input.extent();
@@ -73,8 +73,8 @@ void Expansion::fill(Builder& b, Patch& patch, const Expr& image, const Share& l
 
   // The matmul's one output goes to the patch, at an offset that each tile supplies.
   const Expr place = b.newAxis(patch.bytes());
-  Kernel product = product_;
-  product.outputs = {{patch.buffer(), place, product.outputs[0].value}};
+  Stage intoPatch = producer_;
+  intoPatch.outputs = {{patch.buffer(), place, intoPatch.outputs[0].value}};
 
   const int64_t passes = mostOf(runs * rowTiles, problem_.sizes);
   const auto multiply = [&](const PanelTile& tile, const Expr& line, const Expr& rowTile,
@@ -94,7 +94,7 @@ void Expansion::fill(Builder& b, Patch& patch, const Expr& image, const Share& l
         [&](const Expr& k) { return row.within(contract_.depth, k)(contract_.left); },
         [&](const Expr& k) { return b.load(weights, (panel * depth_ + k) * tile_.columns + j); },
         lookahead);
-    storeTile(b, product, point, sums);
+    storeTile(b, intoPatch, point, sums);
   };
   b.loop(panels.count, [&](const Expr& localPanel) {
     const Expr panel = panels.first + localPanel;

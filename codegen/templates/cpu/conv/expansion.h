@@ -1,6 +1,6 @@
 #pragma once
 
-// A depthwise convolution's prequel, the matmul that widens its input. Each task computes its own
+// The matmul that widens a depthwise convolution's input. Each task computes its own
 // band of lines and few channels of it, straight into its Patch.
 
 #include "codegen/templates/cpu/conv/patch.h"
@@ -9,9 +9,9 @@ namespace smalti::internal::codegen::cpu {
 
 class Expansion {
  public:
-  /// Whether the prequel is a Float32 Contract of a row-major matrix, by weights.
-  static bool suits(const Kernel& kernel);
-  explicit Expansion(const Problem& problem);
+  /// Whether it is a Float32 Contract of a row-major matrix, by weights.
+  static bool suits(const Stage& producer);
+  Expansion(const Problem& problem, const Stage& producer);
 
   /// A task's channels start on a multiple of this.
   int64_t panelChannels() const { return tile_.columns; }
@@ -28,7 +28,7 @@ class Expansion {
  private:
   const Problem& problem_;
   const Conv& conv_;
-  Kernel product_;
+  const Stage& producer_;
   const Contract& contract_;
   Expr depth_;
   RegisterTile tile_;

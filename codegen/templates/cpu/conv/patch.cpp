@@ -11,15 +11,9 @@ Expr spanOf(const Window& window, const Expr& outputs) {
   return (outputs - 1) * window.stride + (window.tap.extent() - 1) * window.dilation + 1;
 }
 
-Exprs pixelAxesOf(const Conv& conv) {
-  Exprs axes;
-  for (const Window& window : conv.windows) axes.push_back(window.output);
-  return axes;
-}
-
-Patch::Patch(const Problem& problem, int64_t lines, int64_t channels, bool planar)
+Patch::Patch(const Problem& problem, int64_t lines, int64_t channels, bool planar, bool wholeLines)
     : problem_(problem),
-      conv_(std::get<Conv>(problem.kernel.anchor)),
+      conv_(std::get<Conv>(problem.stage.anchor)),
       planar_(planar),
       strides_(conv_.windows.size()),
       elements_(planar ? 1 : channels) {
@@ -27,15 +21,14 @@ Patch::Patch(const Problem& problem, int64_t lines, int64_t channels, bool plana
     const Window& window = conv_.windows[d];
     strides_[d] = elements_;
     Expr span = spanOf(window, d == 0 ? lines : window.output.extent());
-    if (d > 0 && problem.kernel.prequel)
-      span = maximum(span, window.padding + window.input.extent());
+    if (d > 0 && wholeLines) span = maximum(span, window.padding + window.input.extent());
     elements_ *= mostOf(span, problem.sizes);
   }
   channelStride_ = planar ? elements_ : 1;
   if (planar) elements_ *= channels;
 }
 
-int64_t Patch::bytes() const { return elements_ * bytesOf(problem_.kernel.result.type()); }
+int64_t Patch::bytes() const { return elements_ * bytesOf(problem_.stage.result.type()); }
 
 int64_t Patch::tapStride(int window) const {
   return strides_[window] * conv_.windows[window].dilation;
@@ -50,7 +43,7 @@ Expr Patch::offsetOf(const Exprs& pixel) const {
 }
 
 void Patch::clearPadding(Builder& b, const Share& lines) {
-  const ElementType type = problem_.kernel.result.type();
+  const ElementType type = problem_.stage.result.type();
   buffer_ = b.scratch(type, elements_);
   const Window& down = conv_.windows[0];
   const Window& across = conv_.windows[1];
@@ -71,7 +64,7 @@ void Patch::clearPadding(Builder& b, const Share& lines) {
 }
 
 void Patch::fill(Builder& b, const Point& image, const Share& lines, const Share& channels) {
-  const ElementType type = problem_.kernel.result.type();
+  const ElementType type = problem_.stage.result.type();
   buffer_ = b.scratch(type, elements_);
   const int64_t lanes = lanesOf(problem_.target, type);
   const Expr lane =

@@ -3,6 +3,7 @@
 // A task's part of a convolution's input, copied to scratch memory with its padding, so that the
 // loops over it have no masks, whatever expression the input is.
 
+#include "codegen/templates/common/handover.h"
 #include "codegen/templates/cpu/common/parts.h"
 
 namespace smalti::internal::codegen::cpu {
@@ -12,8 +13,9 @@ namespace smalti::internal::codegen::cpu {
 class Patch {
  public:
   /// Has room for `lines` output lines and `channels` channels. The channel varies fastest, unless
-  /// `planar`.
-  Patch(const Problem& problem, int64_t lines, int64_t channels, bool planar);
+  /// `planar`. With `wholeLines` it also has room for the inputs that no window reads.
+  Patch(const Problem& problem, int64_t lines, int64_t channels, bool planar,
+        bool wholeLines = false);
 
   int64_t bytes() const;
 
@@ -21,7 +23,6 @@ class Patch {
   void fill(Builder& b, const Point& image, const Share& lines, const Share& channels);
 
   /// Instead, writes only the padding of a patch with two windows, for the caller to fill the rest.
-  /// It has room for whole lines of the input.
   void clearPadding(Builder& b, const Share& lines);
 
   /// The offset of the first tap of an output pixel, whose line counts from the band's first.
@@ -43,8 +44,5 @@ class Patch {
 
 /// The input positions that `outputs` positions of a window read.
 Expr spanOf(const Window& window, const Expr& outputs);
-
-/// The output axis of each window.
-Exprs pixelAxesOf(const Conv& conv);
 
 }  // namespace smalti::internal::codegen::cpu

@@ -52,8 +52,8 @@ class Winograd {
  public:
   Winograd(const Problem& problem, int outputs)
       : problem_(problem),
-        conv_(std::get<Conv>(problem.kernel.anchor)),
-        type_(problem.kernel.result.type()),
+        conv_(std::get<Conv>(problem.stage.anchor)),
+        type_(problem.stage.result.type()),
         operandType_(type_ == Int32 ? Int16 : type_),
         group_(wordBytes / bytesOf(operandType_)),
         transforms_(winogradTransforms(type_, outputs)),
@@ -91,7 +91,7 @@ class Winograd {
   }
 
   Program write() const {
-    Builder b(problem_.kernel,
+    Builder b(problem_.stage,
               fmt::format("winograd{}{}_{}x{}", outputs_, type_ == Int32 ? "_int16" : "",
                           tile_.rows, tile_.columns));
     const Block block = blockSize();
@@ -255,7 +255,7 @@ class Winograd {
         }
         b.when(inside, [&] {
           if (rounds) b.assign(least, where(size < least, size, least));
-          storeOutputs(b, problem_.kernel, point, sum + bias);
+          storeOutputs(b, problem_.stage, point, sum + bias);
         });
       });
       if (rounds) b.assign(floor, where(least > floor, least, floor));
@@ -295,7 +295,7 @@ class Winograd {
                    multiplyAdd(inputAt(place, y + tap / 3, x + tap % 3, channel), weight, sums));
         });
       });
-      storeOutputs(b, problem_.kernel, point, sums);
+      storeOutputs(b, problem_.stage, point, sums);
     });
   }
 
@@ -319,18 +319,21 @@ class Winograd {
 }  // namespace
 
 std::vector<int> winogradSquares(const Problem& problem) {
-  const Conv& conv = std::get<Conv>(problem.kernel.anchor);
+  const Conv& conv = std::get<Conv>(problem.stage.anchor);
   const auto plain = [](const Window& window) {
     return window.tap.extent().integer() == 3 && window.stride == 1 && window.dilation == 1;
   };
   if (conv.groups != 1 || conv.windows.size() != 2 || !std::ranges::all_of(conv.windows, plain) ||
       conv.channel.extent().integer().value_or(0) < fewestChannels ||
       conv.feature.extent().integer().value_or(0) < fewestChannels ||
-      !isPackable(problem.kernel, conv.weight)) {
+      !isPackable(problem.stage, conv.weight)) {
     return {};
   }
-  const ElementType type = problem.kernel.result.type();
-  if (type == Float32 && !problem.kernel.numerics.exact) return {2, 4};
+  const ElementType type = problem.stage.result.type();
+  // A zero weight hides a huge input from one output of a pixel while the other features show it.
+  // The transforms would spoil that output, and their check, which is by pixel, not notice.
+  const bool pruned = sparsityOf(problem.stage, conv.weight) != Sparsity::Dense;
+  if (type == Float32 && !problem.stage.numerics.exact && !pruned) return {2, 4};
   // Instructions for bytes gain as much with no transforms.
   if (type == Int32 && problem.target.byteDots == DotUnit::None && suitsIntegers(conv))
     return {2, 3};

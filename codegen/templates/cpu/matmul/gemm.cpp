@@ -7,7 +7,7 @@
 #include <algorithm>
 
 #include "codegen/templates/cpu/common/parts.h"
-#include "codegen/templates/cpu/templates.h"
+#include "codegen/templates/cpu/matmul/quantised_gemm.h"
 #include "ops/expr/expr_walk.h"
 #include "ops/support/error.h"
 
@@ -25,19 +25,19 @@ class Matmul {
   Matmul(const Problem& problem, const Contract& contract)
       : problem_(problem),
         contract_(inMemoryOrder(problem, contract)),
-        type_(problem.kernel.result.type()),
+        type_(problem.stage.result.type()),
         rows_(product(extentsOf(contract_.rows))),
         columns_(product(extentsOf(contract_.columns))),
         depth_(product(extentsOf(contract_.depth))),
         deepest_(mostOf(depth_, problem.sizes)),
-        packsRight_(isPackable(problem.kernel, contract_.right) && columns_.integer() &&
+        packsRight_(isPackable(problem.stage, contract_.right) && columns_.integer() &&
                     depth_.integer()),
         stagesLeft_(!isReadInPlace()),
         tile_(chooseTile(problem, rows_, columns_,
                          {.evenRows = stagesLeft_ || hasEvenRows(), .narrowsLastPanel = true})),
         rowTiles_(ceilDivide(rows_, tile_.rows)),
         panels_(ceilDivide(columns_, tile_.columns)),
-        b_(problem.kernel, fmt::format("matmul_{}x{}", tile_.rows, tile_.columns)) {}
+        b_(problem.stage, fmt::format("matmul_{}x{}", tile_.rows, tile_.columns)) {}
 
   Program write() {
     // The smaller operand stays in cache while the larger streams past it.
@@ -94,11 +94,11 @@ class Matmul {
           return b_.load(right, startOf(tile.panel) + k * tile_.columns + tile.j);
         };
         const Point point = columns.within(contract_.rows, row);
-        prefetchOutputs(b_, problem_.kernel, point, tile.j);
+        prefetchOutputs(b_, problem_.stage, point, tile.j);
         const Expr sums = b_.tile({tile.i, tile.j}, type_);
         b_.assign(sums, columns(contract_.bias));
         sumOverDepth(sums, leftAt, rightAt, lookahead);
-        storeTile(b_, problem_.kernel, point, sums);
+        storeTile(b_, problem_.stage, point, sums);
       });
     };
     forEachTile(b_, rowTiles.count, panels.count, rowsOutside, multiply, [&](const Expr& outer) {
@@ -129,7 +129,7 @@ class Matmul {
   bool isReadInPlace() const {
     const Expr& left = contract_.left;
     if (left.op() != Op::Load || !isTrue(left.mask()) || collect(left, Op::Load).size() > 1 ||
-        problem_.kernel.buffers[left.id()].type != type_) {
+        problem_.stage.buffers[left.id()].type != type_) {
       return false;
     }
     const Expr k = axis(-1, depth_);
@@ -182,7 +182,7 @@ class Matmul {
   }
 
   void stageLeft(const Point& matrix, const Expr& rowTile, const Expr& slot) {
-    stage(
+    copyToScratch(
         b_, problem_.target, staged_, tile_.rows, depth_,
         runsAlong(problem_, contract_.left, contract_.rows, contract_.depth),
         [&](const Expr& i, const Expr& k) { return stagedAt(slot, i, k); },
@@ -218,7 +218,7 @@ class Matmul {
   }
 
   void stageRight(int buffer, const Point& matrix, const Expr& panel) {
-    stage(
+    copyToScratch(
         b_, problem_.target, buffer, depth_, tile_.columns,
         runsAlong(problem_, contract_.right, contract_.depth, contract_.columns),
         [&](const Expr& k, const Expr& j) { return k * tile_.columns + j; },
@@ -244,7 +244,7 @@ class Matmul {
 }  // namespace
 
 Contract inMemoryOrder(const Problem& problem, Contract contract) {
-  const Expr& stored = problem.kernel.outputs.front().offset;
+  const Expr& stored = problem.stage.outputs.front().offset;
   const Expr read = mainLoad(contract.left);
   const auto order = [&](Exprs& axes, const Expr& offset) {
     const Exprs moving = codegen::inMemoryOrder(axes, offset, problem.sizes);
@@ -263,10 +263,9 @@ Program matmul(const Problem& problem, const Contract& contract) {
 
 }  // namespace cpu
 
-Candidates cpuGemmCandidates(const Kernel& kernel, const Target& target,
-                             const SymbolValues& sizes) {
-  const Problem problem{kernel, target, sizes};
-  const Contract& contract = std::get<Contract>(kernel.anchor);
+Candidates cpuGemmCandidates(const Problem& problem) {
+  if (isQuantisedGemm(problem.stage)) return cpuQuantisedGemmCandidates(problem);
+  const Contract& contract = std::get<Contract>(problem.stage.anchor);
   if (Candidates narrow = cpu::narrowGemm(problem, contract, boolean(true)); !narrow.empty())
     return narrow;
   return {[=] { return cpu::matmul(problem, contract); }};

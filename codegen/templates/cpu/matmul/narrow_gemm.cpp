@@ -29,7 +29,7 @@ class NarrowGemm {
         contract_(inMemoryOrder(problem, contract)),
         inside_(std::move(inside)),
         operands_(std::move(operands)),
-        type_(problem.kernel.result.type()),
+        type_(problem.stage.result.type()),
         rows_(countOf(contract_.rows)),
         columns_(countOf(contract_.columns)),
         depth_(*countOf(contract_.depth).integer()),
@@ -42,7 +42,7 @@ class NarrowGemm {
         rowTiles_(ceilDivide(rows_, tile_.rows)),
         panels_(divideUp(*columns_.integer(), tile_.columns)),
         pitch_(pitchFor(problem.target, operands_.leftType, paddedDepth_)),
-        b_(problem.kernel,
+        b_(problem.stage,
            fmt::format("matmul_{}_{}x{}", nameOf(operands_.leftType), tile_.rows, tile_.columns)) {}
 
   Program write() {
@@ -168,16 +168,16 @@ class NarrowGemm {
                       .within(contract_.columns, panel * tile_.columns + j)
                       .within(contract_.rows, rowOf(rowTile, i, rows_));
     point.valid = inside;
-    if (!usesMatrix_) prefetchOutputs(b_, problem_.kernel, point, j);
+    if (!usesMatrix_) prefetchOutputs(b_, problem_.stage, point, j);
     const Expr sums = b_.tile({i, j}, type_);
     const Expr row = (localRowTile * tile_.rows + i) * pitch_;
     const Line left = [&](const Expr& k) { return b_.load(left_, row + k); };
     sumDots(b_, sums, left, weightsOf(panel), usesMatrix_ ? matrixDepth_ : group_, lookahead);
     Expr addend = point(contract_.bias);
     if (isShifted()) addend = addend - point(operands_.shift) * b_.load(columnSums_, j);
-    if (usesMatrix_) return storeThroughScratch(b_, problem_.kernel, point, sums, addend);
+    if (usesMatrix_) return storeThroughScratch(b_, problem_.stage, point, sums, addend);
     b_.assign(sums, sums + addend);
-    storeTile(b_, problem_.kernel, point, sums);
+    storeTile(b_, problem_.stage, point, sums);
   }
 
   const Problem& problem_;
@@ -211,7 +211,7 @@ class NarrowGemm {
 Candidates narrowGemm(const Problem& problem, Contract contract, const Expr& inside) {
   contract.rows.insert(contract.rows.begin(), contract.batch.begin(), contract.batch.end());
   if (containsAny(contract.right, std::exchange(contract.batch, {})) ||
-      !isPackable(problem.kernel, contract.right) || contract.depth.empty() ||
+      !isPackable(problem.stage, contract.right) || contract.depth.empty() ||
       countOf(contract.depth).integer().value_or(0) == 0 || !countOf(contract.columns).integer()) {
     return {};
   }

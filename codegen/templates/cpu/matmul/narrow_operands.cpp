@@ -31,16 +31,16 @@ std::optional<NarrowOperands> asBytes(const Target& target, const Expr& left, co
 
 std::optional<NarrowOperands> narrowOperands(const Problem& problem, const Expr& left,
                                              const Expr& right, const Exprs& depth) {
-  const auto& [kernel, target, sizes] = problem;
-  if (kernel.result.type() == Float32 && target.bfloatDots != DotUnit::None) {
+  const auto& [stage, target, sizes] = problem;
+  if (stage.result.type() == Float32 && target.bfloatDots != DotUnit::None) {
     const auto isStoredSo = [&](const Expr& operand) {
-      return operand.op() == Op::Load && problem.kernel.buffers[operand.id()].type == BFloat16;
+      return operand.op() == Op::Load && problem.stage.buffers[operand.id()].type == BFloat16;
     };
-    if (kernel.operandType == BFloat16 || (isStoredSo(left) && isStoredSo(right))) {
+    if (stage.operandType == BFloat16 || (isStoredSo(left) && isStoredSo(right))) {
       return NarrowOperands{BFloat16, BFloat16, left, realConstant(Float32, 0)};
     }
   }
-  if (kernel.result.type() != Int32 || !fits(left, Int16) || !fits(right, Int16)) {
+  if (stage.result.type() != Int32 || !fits(left, Int16) || !fits(right, Int16)) {
     return std::nullopt;
   }
   if (target.byteDots != DotUnit::None ? fits(right, Int8) : addsPairsOfBytes(target, right)) {

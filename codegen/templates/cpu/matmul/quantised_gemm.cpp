@@ -48,8 +48,8 @@ struct PackedWeights {
   int scales = -1;
 };
 
-PackedWeights pack(Builder& b, const Kernel& kernel, const Quantised& weights, int64_t width) {
-  const auto& anchor = std::get<Contract>(kernel.anchor);
+PackedWeights pack(Builder& b, const Stage& stage, const Quantised& weights, int64_t width) {
+  const auto& anchor = std::get<Contract>(stage.anchor);
   const Expr blocks = ceilDivide(countOf(anchor.depth), weights.block);
   const Expr panel = b.newAxis(ceilDivide(countOf(anchor.columns), width));
   const Expr word = b.newAxis(blocks * (weights.block / weights.perWord()));
@@ -85,8 +85,8 @@ Expr compensationAt(const Expr& position, const Quantised& weights) {
 }
 
 Program quantisedContract(const Problem& problem, const Schedule& schedule) {
-  const Kernel& kernel = problem.kernel;
-  const auto& anchor = std::get<Contract>(kernel.anchor);
+  const Stage& stage = problem.stage;
+  const auto& anchor = std::get<Contract>(stage.anchor);
   Quantised weights = *asQuantised(anchor.right, anchor.depth[0]);
   weights.block = std::min(weights.block, longestBlock);
   const int64_t lanes = problem.target.vectorBytes / bytesOf(Float32), width = lanes * panelVectors;
@@ -94,9 +94,9 @@ Program quantisedContract(const Problem& problem, const Schedule& schedule) {
   const int64_t wordsPerBlock = weights.block / weights.perWord();
   const int64_t panels = divideUp(*countOf(anchor.columns).integer(), width);
 
-  Builder b(kernel, fmt::format("contract_{}bit_{}x{}_p{}", weights.bits, schedule.rows,
-                                schedule.vectors * lanes, schedule.panels));
-  const PackedWeights packed = pack(b, kernel, weights, width);
+  Builder b(stage, fmt::format("contract_{}bit_{}x{}_p{}", weights.bits, schedule.rows,
+                               schedule.vectors * lanes, schedule.panels));
+  const PackedWeights packed = pack(b, stage, weights, width);
   const Exprs task =
       b.tasks({divideUp(panels, schedule.panels), ceilDivide(countOf(anchor.rows), schedule.rows)});
   const auto rowAt = [&](const Expr& row) {
@@ -169,8 +169,8 @@ Program quantisedContract(const Problem& problem, const Schedule& schedule) {
       });
     });
     const Point point = rowAt(i).at(anchor.columns, panel * width + column);
-    const Point result = point.with(kernel.result, b.keep(sums + point(anchor.bias)));
-    for (const Output& output : kernel.outputs) storeOutput(b, output, result);
+    const Point result = point.with(stage.result, b.keep(sums + point(anchor.bias)));
+    for (const Output& output : stage.outputs) storeOutput(b, output, result);
   };
   const Expr firstPanel = task[0] * schedule.panels;
   b.loop(minimum(panels - firstPanel, schedule.panels), [&](const Expr& panel) {
@@ -183,16 +183,16 @@ Program quantisedContract(const Problem& problem, const Schedule& schedule) {
 
 }  // namespace
 
-bool isQuantisedGemm(const Kernel& kernel) {
-  const auto* anchor = std::get_if<Contract>(&kernel.anchor);
+bool isQuantisedGemm(const Stage& stage) {
+  const auto* anchor = std::get_if<Contract>(&stage.anchor);
   return anchor && countOf(anchor->batch).integer() == 1 &&
-         countOf(anchor->columns).integer() > 0 && isPackable(kernel, anchor->right) &&
+         countOf(anchor->columns).integer() > 0 && isPackable(stage, anchor->right) &&
          staysPacked(anchor->right, anchor->depth);
 }
 
 Candidates cpuQuantisedGemmCandidates(const Problem& problem) {
-  const auto& [kernel, target, sizes] = problem;
-  const auto& anchor = std::get<Contract>(kernel.anchor);
+  const auto& [stage, target, sizes] = problem;
+  const auto& anchor = std::get<Contract>(stage.anchor);
   const int64_t width = target.vectorBytes / bytesOf(Float32) * panelVectors;
   const int64_t panels = divideUp(sizeOf(anchor.columns, sizes), width);
   // Two vectors of sums for each row, and registers left to unpack in.

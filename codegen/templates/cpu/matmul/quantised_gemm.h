@@ -5,7 +5,7 @@
 namespace smalti::internal::codegen {
 
 /// Whether the kernel is a Contract whose weights stay packed as codes.
-bool isQuantisedGemm(const Kernel& kernel);
+bool isQuantisedGemm(const Stage& stage);
 
 Candidates cpuQuantisedGemmCandidates(const Problem& problem);
 

@@ -59,10 +59,10 @@ Expr mainLoop(Builder& b, const Tiles& t, RunningSoftmax& softmax, ElementType t
 }
 
 Program attention(const Problem& problem, const AttentionTiling& tiling) {
-  const Kernel& kernel = problem.kernel;
-  const auto& anchor = std::get<Attention>(kernel.anchor);
+  const Stage& stage = problem.stage;
+  const auto& anchor = std::get<Attention>(stage.anchor);
   Builder b(
-      kernel,
+      stage,
       fmt::format("attention_{}x{}_s{}_consumers{}{}", tiling.queries, tiling.keys, tiling.stages,
                   tiling.consumers, tiling.persistent ? "_persistent" : ""),
       {.warps = tiling.warps, .consumers = tiling.consumers, .persistent = tiling.persistent});
@@ -78,19 +78,19 @@ Program attention(const Problem& problem, const AttentionTiling& tiling) {
   const bool onePass = mostOf(length, problem.sizes) <= tiling.keys;
   const auto alongKeys = [&](const Operand& operand, const Expr& columns) {
     const Expr step = b.newAxis(onePass ? 1 : ceilDivide(length, tiling.keys));
-    return pipelineTiles(b, kernel, operand, {head, step * tiling.keys, 0}, t.j, columns, step,
+    return pipelineTiles(b, stage, operand, {head, step * tiling.keys, 0}, t.j, columns, step,
                          tiling.stages);
   };
   const AttentionOperands operands(anchor);
-  t.queries = pipelineTiles(b, kernel, operands.queries, {head, firstQuery, 0}, i, t.d,
-                            b.newAxis(1), queryStagesOf(tiling));
+  t.queries = pipelineTiles(b, stage, operands.queries, {head, firstQuery, 0}, i, t.d, b.newAxis(1),
+                            queryStagesOf(tiling));
   t.keys = alongKeys(operands.keys, t.d);
   t.values = alongKeys(operands.values, t.f);
 
   RunningSoftmax softmax(b, problem, head, row, i);
-  const Expr mixed = mainLoop(b, t, softmax, kernel.result.type(), length, onePass);
-  const Point point = row.at({anchor.feature}, t.f).with(kernel.result, softmax.finish(mixed, t.f));
-  for (const Output& output : kernel.outputs) storeOutput(b, output, point);
+  const Expr mixed = mainLoop(b, t, softmax, stage.result.type(), length, onePass);
+  const Point point = row.at({anchor.feature}, t.f).with(stage.result, softmax.finish(mixed, t.f));
+  for (const Output& output : stage.outputs) storeOutput(b, output, point);
   return b.finish(problem.sizes);
 }
 

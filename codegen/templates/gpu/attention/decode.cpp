@@ -29,14 +29,14 @@ class Writer {
  public:
   Writer(const Problem& problem, const Schedule& schedule)
       : problem_(problem),
-        kernel_(problem.kernel),
-        anchor_(std::get<Attention>(kernel_.anchor)),
+        stage_(problem.stage),
+        anchor_(std::get<Attention>(stage_.anchor)),
         schedule_(schedule),
-        type_(kernel_.result.type()),
+        type_(stage_.result.type()),
         width_(widthOf(anchor_)),
-        b_(kernel_, fmt::format("decode_attention_{}x{}", schedule.lanes, schedule.unrolled),
+        b_(stage_, fmt::format("decode_attention_{}x{}", schedule.lanes, schedule.unrolled),
            {.warps = schedule.warps}),
-        task_(b_, kernel_, schedule.lanes),
+        task_(b_, stage_, schedule.lanes),
         members_(task_.members),
         tile_(b_.arange(schedule.lanes, width_)),
         results_(b_.arange(members_, width_)) {}
@@ -195,7 +195,7 @@ class Writer {
   }
 
   const Problem& problem_;
-  const Kernel& kernel_;
+  const Stage& stage_;
   const Attention& anchor_;
   const Schedule& schedule_;
   ElementType type_;
@@ -212,7 +212,7 @@ class Writer {
 
 Candidates decodeAttentionCandidates(const Problem& problem) {
   const Target& target = problem.target;
-  const auto& anchor = std::get<Attention>(problem.kernel.anchor);
+  const auto& anchor = std::get<Attention>(problem.stage.anchor);
   std::vector<Schedule> schedules;
   for (const int threads : {128, 64}) {
     // A thread holds 8 elements of a key, and a key has at least 4 threads.

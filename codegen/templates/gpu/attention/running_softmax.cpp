@@ -44,13 +44,13 @@ RunningSoftmax::RunningSoftmax(Builder& b, const Problem& problem, Point head, P
                                const Expr& i)
     : b_(b),
       problem_(problem),
-      anchor_(std::get<Attention>(problem.kernel.anchor)),
+      anchor_(std::get<Attention>(problem.stage.anchor)),
       head_(std::move(head)),
       row_(std::move(row)),
-      zero_(realConstant(problem.kernel.result.type(), 0)),
+      zero_(realConstant(problem.stage.result.type(), 0)),
       core_(factorScore(anchor_.score).core),
       toExponent_(factorScore(anchor_.score).scale * std::numbers::log2e),
-      fullRange_(problem.kernel.operandType != Float16),
+      fullRange_(problem.stage.operandType != Float16),
       largest_(b.tile({i}, realConstant(zero_.type(), -INFINITY))),
       total_(b.tile({i}, zero_)),
       rescale_(b.tile({i}, zero_.type())),
@@ -62,9 +62,9 @@ RunningSoftmax::Keys RunningSoftmax::place(const Expr& key, const Expr& inside) 
   point.valid = point.valid & inside;
   const bool hasSpareRegisters = anchor_.key.extent().integer() &&
                                  problem_.target.mmaUnit == MmaUnit::Warpgroup &&
-                                 problem_.kernel.operandType != zero_.type();
+                                 problem_.stage.operandType != zero_.type();
   if (masksOnlyKeys(anchor_) && hasSpareRegisters)
-    point = keepLoads(b_, problem_.kernel, {core_}, point);
+    point = keepLoads(b_, problem_.stage, {core_}, point);
   return {point, inside};
 }
 

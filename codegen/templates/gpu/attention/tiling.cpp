@@ -21,7 +21,7 @@ double registerLoad(const Attention& anchor, int64_t keys, int groups) {
 
 /// In clock cycles, for the busiest SM. The constants are fitted to timings on an H100.
 double estimate(const Problem& problem, const AttentionTiling& tiling) {
-  const auto& anchor = std::get<Attention>(problem.kernel.anchor);
+  const auto& anchor = std::get<Attention>(problem.stage.anchor);
   const int64_t tasks = sizeOf(anchor.batch, problem.sizes) *
                         divideUp(sizeOf({anchor.query}, problem.sizes), tiling.queries);
   const int64_t steps = divideUp(sizeOf({anchor.key}, problem.sizes), tiling.keys);
@@ -38,12 +38,12 @@ double estimate(const Problem& problem, const AttentionTiling& tiling) {
 }
 
 std::vector<AttentionTiling> warpgroupTilings(const Problem& problem) {
-  const auto& [kernel, target, sizes] = problem;
-  const auto& anchor = std::get<Attention>(kernel.anchor);
+  const auto& [stage, target, sizes] = problem;
+  const auto& anchor = std::get<Attention>(stage.anchor);
   const AttentionOperands operands(anchor);
   const bool copied = target.copyEngine != CopyEngine::None &&
-                      isCopyable(kernel, operands.queries) && isCopyable(kernel, operands.keys) &&
-                      isCopyable(kernel, operands.values);
+                      isCopyable(stage, operands.queries) && isCopyable(stage, operands.keys) &&
+                      isCopyable(stage, operands.values);
   const int64_t depth = paddedExtent(anchor.depth), features = paddedExtent(anchor.feature);
   const int64_t length = sizeOf({anchor.key}, sizes);
 
@@ -82,12 +82,12 @@ std::vector<AttentionTiling> warpgroupTilings(const Problem& problem) {
 
 /// Where a block fetches its own tiles. Several blocks on an SM hide each other's softmax.
 std::vector<AttentionTiling> warpTilings(const Problem& problem) {
-  const auto& [kernel, target, sizes] = problem;
-  const auto& anchor = std::get<Attention>(kernel.anchor);
-  const bool matrix = usesMma(target, kernel.operandType);
+  const auto& [stage, target, sizes] = problem;
+  const auto& anchor = std::get<Attention>(stage.anchor);
+  const bool matrix = usesMma(target, stage.operandType);
   const int64_t depth = paddedExtent(anchor.depth), features = paddedExtent(anchor.feature);
   const int64_t length = roundUp(sizeOf({anchor.key}, sizes), 16);
-  const int64_t bytes = bytesOf(kernel.operandType), sumBytes = bytesOf(kernel.result.type());
+  const int64_t bytes = bytesOf(stage.operandType), sumBytes = bytesOf(stage.result.type());
 
   const int64_t registers = isMasked(anchor) ? 160 : 180;
 
@@ -140,8 +140,8 @@ std::vector<AttentionTiling> warpTilings(const Problem& problem) {
 }  // namespace
 
 std::vector<AttentionTiling> attentionTilingsOf(const Problem& problem) {
-  return usesWarpgroups(problem.target, problem.kernel.operandType) ? warpgroupTilings(problem)
-                                                                    : warpTilings(problem);
+  return usesWarpgroups(problem.target, problem.stage.operandType) ? warpgroupTilings(problem)
+                                                                   : warpTilings(problem);
 }
 
 }  // namespace smalti::internal::codegen

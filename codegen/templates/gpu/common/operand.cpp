@@ -14,45 +14,45 @@ Exprs batchInUse(const Operand& operand) {
 }
 
 /// Beside bytes, each operand keeps its own type.
-ElementType typeOf(const Kernel& kernel, const Operand& operand) {
+ElementType typeOf(const Stage& stage, const Operand& operand) {
   const Expr& element = operand.element;
-  if (bytesOf(kernel.operandType) > 1) return kernel.operandType;
+  if (bytesOf(stage.operandType) > 1) return stage.operandType;
   const bool isNarrowLoad = element.op() == Op::Load &&
-                            bytesOf(kernel.buffers[element.id()].type) == 2 &&
+                            bytesOf(stage.buffers[element.id()].type) == 2 &&
                             isFloat(element.type());
-  if (isNarrowLoad) return kernel.buffers[element.id()].type;
+  if (isNarrowLoad) return stage.buffers[element.id()].type;
   return element.type() == ElementType::Int8 || element.type() == ElementType::UInt8
              ? element.type()
-             : kernel.operandType;
+             : stage.operandType;
 }
 
-std::optional<View> copyableView(const Kernel& kernel, const Operand& operand) {
+std::optional<View> copyableView(const Stage& stage, const Operand& operand) {
   std::vector<Exprs> dimensions;
   for (const Expr& position : batchInUse(operand)) dimensions.push_back({position});
   dimensions.insert(dimensions.end(), {operand.rows, operand.columns});
   auto view = asView(operand.element, dimensions);
   const bool fits = view && dimensions.size() <= highestRank;
-  return fits && isCopyable(kernel, *view, typeOf(kernel, operand)) ? view : std::nullopt;
+  return fits && isCopyable(stage, *view, typeOf(stage, operand)) ? view : std::nullopt;
 }
 
 }  // namespace
 
-bool isCopyable(const Kernel& kernel, const Operand& operand) {
-  return copyableView(kernel, operand).has_value();
+bool isCopyable(const Stage& stage, const Operand& operand) {
+  return copyableView(stage, operand).has_value();
 }
 
-Expr pipelineTiles(Builder& b, const Kernel& kernel, const Operand& operand, const Placement& place,
+Expr pipelineTiles(Builder& b, const Stage& stage, const Operand& operand, const Placement& place,
                    const Expr& rows, const Expr& columns, const Expr& step, int depth) {
-  if (const auto view = copyableView(kernel, operand)) {
+  if (const auto view = copyableView(stage, operand)) {
     Box box{*view};
     for (const Expr& position : batchInUse(operand)) box.origin.push_back(place.batch(position));
     box.rowDimension = static_cast<int>(box.origin.size());
     box.origin.insert(box.origin.end(), {place.firstRow, place.firstColumn});
-    return b.pipeline(typeOf(kernel, operand), rows, columns, step, depth, box);
+    return b.pipeline(typeOf(stage, operand), rows, columns, step, depth, box);
   }
   const Point point = place.batch.at(operand.rows, place.firstRow + rows)
                           .at(operand.columns, place.firstColumn + columns);
-  return b.pipeline(typeOf(kernel, operand), rows, columns, step, depth,
+  return b.pipeline(typeOf(stage, operand), rows, columns, step, depth,
                     point.orZero(operand.element));
 }
 

@@ -15,7 +15,7 @@ struct Operand {
 };
 
 /// Whether TMA can fetch its tiles.
-bool isCopyable(const Kernel& kernel, const Operand& operand);
+bool isCopyable(const Stage& stage, const Operand& operand);
 
 /// Where a pipeline's tile lies, at one step, in the matrix that `batch` picks.
 struct Placement {
@@ -26,7 +26,7 @@ struct Placement {
 
 /// A pipeline of tiles over (rows, columns), zero outside the matrix: copied if it can be, else
 /// computed.
-Expr pipelineTiles(Builder& b, const Kernel& kernel, const Operand& operand, const Placement& place,
+Expr pipelineTiles(Builder& b, const Stage& stage, const Operand& operand, const Placement& place,
                    const Expr& rows, const Expr& columns, const Expr& step, int depth);
 
 }  // namespace smalti::internal::codegen

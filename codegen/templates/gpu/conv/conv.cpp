@@ -2,7 +2,7 @@
 
 #include "codegen/templates/gpu/conv/depthwise.h"
 #include "codegen/templates/gpu/matmul/gemm.h"
-#include "ops/expr/expr_walk.h"
+#include "codegen/templates/gpu/matmul/gemv.h"
 
 namespace smalti::internal::codegen {
 namespace {
@@ -33,18 +33,17 @@ std::optional<View> imageOf(const Problem& problem, const Conv& conv, int64_t ti
   auto view = asView(conv.input, dimensions);
   // A step that overran its group would multiply the next group's infinities by zero.
   const bool whole = conv.groups == 1 || knownMultiple(conv.groupChannel.extent()) % tileK == 0;
-  const bool usable =
-      view && whole && isCopyable(problem.kernel, *view, problem.kernel.operandType);
+  const bool usable = view && whole && isCopyable(problem.stage, *view, problem.stage.operandType);
   return usable && fitsPatches(conv, problem.sizes) ? view : std::nullopt;
 }
 
 }  // namespace
 
 Gemm gemmOf(const Problem& problem) {
-  if (const auto* contract = std::get_if<Contract>(&problem.kernel.anchor)) {
-    return {*contract, {}, problem.kernel.outputs};
+  if (const auto* contract = std::get_if<Contract>(&problem.stage.anchor)) {
+    return {*contract, {}, problem.stage.outputs};
   }
-  const auto& conv = std::get<Conv>(problem.kernel.anchor);
+  const auto& conv = std::get<Conv>(problem.stage.anchor);
   const Expr group = axis(groupId, conv.groups);
   const Expr feature = axis(conv.feature.id(), conv.feature.extent() / conv.groups);
   const Point grouped = Point().with(conv.feature, group * feature.extent() + feature);
@@ -59,7 +58,7 @@ Gemm gemmOf(const Problem& problem) {
   gemm.left = input.orZero(conv.input);
   gemm.right = grouped(conv.weight);
   gemm.bias = grouped(conv.bias);
-  for (const Output& output : problem.kernel.outputs) {
+  for (const Output& output : problem.stage.outputs) {
     gemm.outputs.push_back({output.buffer, grouped(output.offset), grouped(output.value)});
   }
   gemm.windows = conv.windows;
@@ -67,9 +66,27 @@ Gemm gemmOf(const Problem& problem) {
   return gemm;
 }
 
+std::optional<Dense> asDense(const Stage& stage) {
+  const auto fixed = [](const Exprs& axes) { return countOf(axes).integer().value_or(0) > 0; };
+  if (const auto* it = std::get_if<Contract>(&stage.anchor)) {
+    if (!varying(it->batch).empty() || !fixed(it->columns) || !fixed(it->depth) ||
+        !isPackable(stage, it->right) || isGemv(stage)) {
+      return std::nullopt;
+    }
+    return Dense{it->rows, it->columns, typicalCount(it->depth)};
+  }
+  const auto* conv = std::get_if<Conv>(&stage.anchor);
+  if (!conv || conv->groups != 1 || isUnrollableDepthwise(*conv)) return std::nullopt;
+  Exprs depth = {conv->groupChannel};
+  for (const Window& window : conv->windows) depth.push_back(window.tap);
+  if (!fixed({conv->feature}) || !fixed(depth) || !isPackable(stage, conv->weight))
+    return std::nullopt;
+  return Dense{joined({{conv->batch}, pixelAxesOf(*conv)}), {conv->feature}, typicalCount(depth)};
+}
+
 Candidates convCandidates(const Problem& problem) {
-  if (isUnrollableDepthwise(std::get<Conv>(problem.kernel.anchor)))
-    return depthwiseCandidates(problem);
+  if (isUnrollableDepthwise(std::get<Conv>(problem.stage.anchor)))
+    return depthwiseCandidates(problem, std::nullopt);
   return gemmCandidates(problem, gemmOf(problem));
 }
 

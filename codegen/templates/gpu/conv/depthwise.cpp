@@ -19,13 +19,13 @@ struct Schedule : Strip {
   int64_t strips = 0;
 };
 
-const Conv& convOf(const Kernel& kernel) { return std::get<Conv>(kernel.anchor); }
+const Conv& convOf(const Stage& stage) { return std::get<Conv>(stage.anchor); }
 
 Program depthwise(const Problem& problem, const Schedule& schedule) {
-  const Kernel& kernel = problem.kernel;
-  const Conv& conv = convOf(kernel);
+  const Stage& stage = problem.stage;
+  const Conv& conv = convOf(stage);
   const BlockConfig config;
-  Builder b(kernel, fmt::format("depthwise_{}x{}", schedule.pixels, schedule.channels), config);
+  Builder b(stage, fmt::format("depthwise_{}x{}", schedule.pixels, schedule.channels), config);
   Exprs places = stripAxes(b, conv, schedule.pixels);
   const Expr strip = places.back();
   places.insert(places.begin(), conv.batch);
@@ -35,8 +35,8 @@ Program depthwise(const Problem& problem, const Schedule& schedule) {
   const Expr lane = b.arange(span);
   const Point place = Point().at(places, task * span + lane);
   for (const Point& point :
-       convolveStrip(b, kernel, schedule, place, strip, {lane}, readerOf(conv))) {
-    for (const Output& output : kernel.outputs) storeOutput(b, output, point);
+       convolveStrip(b, stage, schedule, place, strip, {lane}, readerOf(conv))) {
+    for (const Output& output : stage.outputs) storeOutput(b, output, point);
   }
   return b.finish(problem.sizes);
 }
@@ -45,10 +45,11 @@ int64_t threadsOf(const Schedule& schedule) {
   return schedule.strips * schedule.slice / schedule.channels;
 }
 
-Program depthwiseAndPool(const Problem& problem, const Schedule& schedule) {
-  const Kernel& kernel = problem.kernel;
-  const Conv& conv = convOf(kernel);
-  Builder b(kernel,
+Program depthwiseAndPool(const Problem& problem, const std::optional<TrailingSum>& pooling,
+                         const Schedule& schedule) {
+  const Stage& stage = problem.stage;
+  const Conv& conv = convOf(stage);
+  Builder b(stage,
             fmt::format("depthwise_{}x{}_pool_{}x{}", schedule.pixels, schedule.channels,
                         schedule.strips, schedule.slice),
             {static_cast<int>(threadsOf(schedule) / problem.target.warpThreads)});
@@ -58,10 +59,10 @@ Program depthwiseAndPool(const Problem& problem, const Schedule& schedule) {
   const Point plane =
       Point().with(conv.batch, task[0]).at({conv.feature}, task[1] * schedule.slice + c);
 
-  PlaneWriter writer(b, kernel, s, c);
+  PlaneWriter writer(b, stage, pooling, s, c);
   b.loop(ceilDivide(countOf(strips), schedule.strips), [&, s = s, c = c](const Expr& round) {
     const Point place = plane.at(strips, round * schedule.strips + s);
-    writer.write(convolveStrip(b, kernel, schedule, place, strips.back(), {s, c}, readerOf(conv)));
+    writer.write(convolveStrip(b, stage, schedule, place, strips.back(), {s, c}, readerOf(conv)));
   });
   writer.finish(plane);
   return b.finish(problem.sizes);
@@ -69,7 +70,7 @@ Program depthwiseAndPool(const Problem& problem, const Schedule& schedule) {
 
 /// In clock cycles of an H100, roughly, for the busiest processor.
 double estimate(const Problem& problem, const Schedule& schedule) {
-  const Conv& conv = convOf(problem.kernel);
+  const Conv& conv = convOf(problem.stage);
   const Window& last = conv.windows.back();
   const int64_t width = *last.tap.extent().integer();
   int64_t strips = divideUp(sizeOf({last.output}, problem.sizes), schedule.pixels);
@@ -110,9 +111,9 @@ bool isUnrollableDepthwise(const Conv& conv) {
          std::all_of(conv.windows.begin(), conv.windows.end(), small);
 }
 
-Candidates depthwiseCandidates(const Problem& problem) {
-  const Conv& conv = convOf(problem.kernel);
-  const bool pools = problem.kernel.sequel.has_value();
+Candidates depthwiseCandidates(const Problem& problem, const std::optional<TrailingSum>& pooling) {
+  const Conv& conv = convOf(problem.stage);
+  const bool pools = pooling.has_value();
   const int64_t strip = sizeOf({conv.windows.back().output}, problem.sizes) % 7 == 0 ? 7 : 8;
   std::vector<Schedule> schedules;
   for (const int64_t channels : {4, 2, 1}) {
@@ -133,9 +134,39 @@ Candidates depthwiseCandidates(const Problem& problem) {
   schedules.resize(std::min(schedules.size(), shortList));
   Candidates found;
   for (const Schedule& schedule : schedules) {
-    found.push_back([=] { return (pools ? depthwiseAndPool : depthwise)(problem, schedule); });
+    found.push_back([=] {
+      return pools ? depthwiseAndPool(problem, pooling, schedule) : depthwise(problem, schedule);
+    });
   }
   return found;
+}
+
+std::variant<Refusal, TrailingSum> poolingOf(const Stage& conv, const Stage& reductions,
+                                             const Target& target) {
+  if (target.mmaUnit != MmaUnit::Warpgroup || conv.operandType == computeType(conv.operandType))
+    return Refusal{"it is tuned only for 16-bit values on a GPU with warpgroup MMA"};
+  auto pooling = poolingAfter(conv, reductions);
+  if (!pooling) return Refusal{"the reduction is not a sum of each plane"};
+  // Measured on an H100.
+  const Conv& anchor = convOf(conv);
+  if (typicalCount({anchor.batch, anchor.feature}) < target.processors * 12.0 &&
+      typicalCount(pixelAxesOf(anchor)) > 1024) {
+    return Refusal{"a task pools whole planes, and these are too few and too large"};
+  }
+  return std::move(*pooling);
+}
+
+Verdict acceptDepthwiseAndPooling(const Kernel& kernel, const Target& target) {
+  const std::vector<Stage>& stages = kernel.stages;
+  if (stages.size() != 2 || !stages[0].is<Conv>() || !isUnrollableDepthwise(convOf(stages[0])) ||
+      !stages[1].is<Reductions>()) {
+    return {};
+  }
+  const auto pooling = poolingOf(stages[0], stages[1], target);
+  if (const auto* refusal = std::get_if<Refusal>(&pooling)) return *refusal;
+  return accepted(withoutOnChipOutputs(stages[0]), target, [pooling](const Problem& problem) {
+    return depthwiseCandidates(problem, std::get<TrailingSum>(pooling));
+  });
 }
 
 }  // namespace smalti::internal::codegen

@@ -7,8 +7,9 @@
 #include <cmath>
 
 #include "codegen/templates/common/reductions.h"
+#include "codegen/templates/gpu/conv/depthwise.h"
 #include "codegen/templates/gpu/conv/strip.h"
-#include "codegen/templates/gpu/matmul/gemm.h"
+#include "codegen/templates/gpu/matmul/band.h"
 #include "codegen/tile/length.h"
 #include "ops/expr/expr_walk.h"
 #include "ops/support/error.h"
@@ -58,8 +59,8 @@ std::optional<Footprint> footprintOf(const Conv& conv) {
 }
 
 /// A pooling has no windows of its own, so they are read off the offset of its load.
-std::optional<Footprint> footprintOf(const Kernel& kernel, const Reductions& pooling) {
-  const Exprs& axes = kernel.axes;
+std::optional<Footprint> footprintOf(const Stage& stage, const Reductions& pooling) {
+  const Exprs& axes = stage.axes;
   Expr offset = pooling.steps[0].body;
   const Exprs loads = collect(offset, Op::Load);
   if (axes.size() < 3 || pooling.steps.size() != 1 || loads.size() != 1) return std::nullopt;
@@ -87,15 +88,15 @@ std::optional<Footprint> footprintOf(const Kernel& kernel, const Reductions& poo
   return found;
 }
 
-/// The prequel's results for one band.
+/// The producer's results for one band.
 class Patch {
  public:
   /// Each task fills it for `bands` bands, with `pixels` pixels from `firstPixelOf` each.
-  Patch(Builder& b, const Problem& problem, const Schedule& schedule, const Expr& firstChannel,
-        int64_t bands, int64_t pixels, std::function<Expr(const Expr& band)> firstPixelOf)
+  Patch(Builder& b, const Problem& problem, const Stage& producer, const Schedule& schedule,
+        const Expr& firstChannel, int64_t bands, int64_t pixels,
+        std::function<Expr(const Expr& band)> firstPixelOf)
       : b_(b),
-        kernel_(prequelOf(problem.kernel)),
-        problem_{kernel_, problem.target, problem.sizes},
+        problem_{producer, problem.target, problem.sizes},
         gemm_(gemmOf(problem_)),
         tile_(b.arange(schedule.rows, schedule.slice)),
         firstChannel_(firstChannel),
@@ -117,8 +118,8 @@ class Patch {
       const Expr pixel = tile * lengthOf(i) + i;
       band_.moveTo(firstPixelOf_(band) + tile * lengthOf(i));
       const Expr sums = b_.tile({i, j}, bias_);
-      band_.multiply(sums, 0, GemmBand::stepsOf(problem_, gemm_));
-      const Point point = band_.atResult(firstChannel_ + j).with(kernel_.result, sums);
+      mainLoop(b_, band_, {sums}, 0, GemmBand::stepsOf(problem_, gemm_));
+      const Point point = band_.atResult(firstChannel_ + j).with(problem_.stage.result, sums);
       b_.store(scratch, placeOf(pixel) + band_.columnAt(j), point(gemm_.outputs[0].value),
                pixel < pixels_);
     });
@@ -126,7 +127,6 @@ class Patch {
 
  private:
   Builder& b_;
-  const Kernel kernel_;
   const Problem problem_;
   const Gemm gemm_;
   const std::array<Expr, 2> tile_;
@@ -146,9 +146,9 @@ int64_t stripsAtOnce(const Problem& problem, const Schedule& schedule) {
 }
 
 /// The pixels that a band multiplies.
-int64_t pixelsOf(const Kernel& kernel, const Footprint& footprint, const Schedule& schedule) {
+int64_t pixelsOf(const Stage& stage, const Footprint& footprint, const Schedule& schedule) {
   const int64_t pixels = (schedule.lines - 1) * footprint.lineStep + footprint.reach;
-  const auto* conv = std::get_if<Conv>(&kernel.anchor);
+  const auto* conv = std::get_if<Conv>(&stage.anchor);
   return conv
              ? std::min(pixels, lengthOf(conv->windows[0].input) * lengthOf(conv->windows[1].input))
              : pixels;
@@ -162,29 +162,29 @@ int64_t paddedWidthOf(const Conv& conv, const Schedule& schedule) {
                   *across.padding.integer() + lengthOf(across.input));
 }
 
-int64_t patchElementsOf(const Kernel& kernel, const Footprint& footprint,
-                        const Schedule& schedule) {
-  const int64_t pixels = pixelsOf(kernel, footprint, schedule);
-  const auto* conv = std::get_if<Conv>(&kernel.anchor);
+int64_t patchElementsOf(const Stage& stage, const Footprint& footprint, const Schedule& schedule) {
+  const int64_t pixels = pixelsOf(stage, footprint, schedule);
+  const auto* conv = std::get_if<Conv>(&stage.anchor);
   if (!conv) return pixels * schedule.slice;
   return (pixels / lengthOf(conv->windows[1].input) + 1) * paddedWidthOf(*conv, schedule) *
          schedule.slice;
 }
 
 std::string nameOf(std::string_view second, const Schedule& schedule) {
-  return fmt::format("product_{}x{}_s{}_{}_{}x{}x{}_w{}", schedule.rows, schedule.slice,
+  return fmt::format("gemm_{}x{}_s{}_{}_{}x{}x{}_w{}", schedule.rows, schedule.slice,
                      schedule.stages, second, schedule.lines, schedule.pixels, schedule.channels,
                      schedule.warps);
 }
 
-Program convolve(const Problem& problem, const Footprint& footprint, const Schedule& schedule) {
-  const Kernel& kernel = problem.kernel;
-  const auto& conv = std::get<Conv>(kernel.anchor);
+Program convolve(const Problem& problem, const Neighbours& neighbours, const Footprint& footprint,
+                 const Schedule& schedule) {
+  const Stage& stage = problem.stage;
+  const auto& conv = std::get<Conv>(stage.anchor);
   const Window &down = conv.windows[0], &across = conv.windows[1];
-  Builder b(kernel, nameOf("depthwise", schedule), {schedule.warps});
+  Builder b(stage, nameOf("depthwise", schedule), {schedule.warps});
   // A plane that is pooled stays in one task.
   const int64_t allBands = divideUp(lengthOf(down.output), schedule.lines);
-  const int64_t bands = kernel.sequel ? allBands : 1;
+  const int64_t bands = neighbours.pooling ? allBands : 1;
   const Exprs task =
       b.tasks({conv.batch.extent(), allBands / bands, divideUp(conv.groups, schedule.slice)});
   const auto [s, c] = b.arange(stripsAtOnce(problem, schedule), schedule.slice);
@@ -192,19 +192,19 @@ Program convolve(const Problem& problem, const Footprint& footprint, const Sched
       Point().with(conv.batch, task[0]).at({conv.feature}, task[2] * schedule.slice + c);
 
   const int64_t width = lengthOf(across.input), paddedWidth = paddedWidthOf(conv, schedule);
-  const int64_t pixels = pixelsOf(kernel, footprint, schedule);
+  const int64_t pixels = pixelsOf(stage, footprint, schedule);
   const auto firstOutputOf = [&](const Expr& band) { return (task[1] + band) * schedule.lines; };
   const auto firstLineOf = [&](const Expr& band) {
     return minimum(maximum(firstOutputOf(band) * down.stride - down.padding, 0),
                    lengthOf(down.input) - pixels / width);
   };
-  Patch patch(b, problem, schedule, task[2] * schedule.slice, bands, pixels, [&](const Expr& band) {
-    return plane(footprint.firstPixel) + firstLineOf(band) * width;
-  });
-  PlaneWriter writer(b, kernel, s, c);
+  Patch patch(
+      b, problem, *neighbours.producer, schedule, task[2] * schedule.slice, bands, pixels,
+      [&](const Expr& band) { return plane(footprint.firstPixel) + firstLineOf(band) * width; });
+  PlaneWriter writer(b, stage, neighbours.pooling, s, c);
 
-  const int64_t elements = patchElementsOf(kernel, footprint, schedule);
-  const int scratch = b.scratch(kernel.operandType, elements);
+  const int64_t elements = patchElementsOf(stage, footprint, schedule);
+  const int scratch = b.scratch(stage.operandType, elements);
   const Expr lane = b.arange(threadsOf(problem, schedule) * 8);
   b.loop(divideUp(elements, lengthOf(lane)), [&](const Expr& round) {
     const Expr offset = round * lengthOf(lane) + lane;
@@ -229,16 +229,17 @@ Program convolve(const Problem& problem, const Footprint& footprint, const Sched
         const Expr x = pixel * across.stride + column * across.dilation;
         return b.load(scratch, (held * paddedWidth + x) * schedule.slice + c);
       };
-      writer.write(convolveStrip(b, kernel, schedule, place, along, {s, c}, read));
+      writer.write(convolveStrip(b, stage, schedule, place, along, {s, c}, read));
     });
   });
   writer.finish(plane);
   return b.finish(problem.sizes);
 }
 
-Program pool(const Problem& problem, const Footprint& footprint, const Schedule& schedule) {
-  Kernel kernel = problem.kernel;
-  Builder b(kernel, nameOf("pool", schedule), {schedule.warps});
+Program pool(const Problem& problem, const Neighbours& neighbours, const Footprint& footprint,
+             const Schedule& schedule) {
+  Stage stage = problem.stage;
+  Builder b(stage, nameOf("pool", schedule), {schedule.warps});
   const int64_t channels = lengthOf(footprint.channel);
   const Exprs task =
       b.tasks({countOf(footprint.images), divideUp(lengthOf(footprint.line), schedule.lines),
@@ -250,12 +251,12 @@ Program pool(const Problem& problem, const Footprint& footprint, const Schedule&
 
   Expr firstPixel =
       maximum(plane(footprint.firstPixel) + task[1] * schedule.lines * footprint.lineStep, 0);
-  Patch patch(b, problem, schedule, firstChannel, 1, pixelsOf(kernel, footprint, schedule),
-              [&](const Expr&) { return firstPixel; });
-  const int scratch = b.scratch(kernel.operandType, patchElementsOf(kernel, footprint, schedule));
+  Patch patch(b, problem, *neighbours.producer, schedule, firstChannel, 1,
+              pixelsOf(stage, footprint, schedule), [&](const Expr&) { return firstPixel; });
+  const int scratch = b.scratch(stage.operandType, patchElementsOf(stage, footprint, schedule));
   patch.fill(0, scratch, [&](const Expr& pixel) { return pixel * schedule.slice; });
 
-  auto& pooling = std::get<Reductions>(kernel.anchor);
+  auto& pooling = std::get<Reductions>(stage.anchor);
   Expr& body = pooling.steps[0].body;
   const Expr load = collect(body, Op::Load)[0];
   const Expr pixel = (load.operand(0) - footprint.channel) / channels - firstPixel;
@@ -267,7 +268,7 @@ Program pool(const Problem& problem, const Footprint& footprint, const Schedule&
     Point place = plane.at({footprint.line}, task[1] * schedule.lines + output / width)
                       .with(footprint.column, output % width);
     place.valid = place.valid & (output < outputs);
-    reduceInEachLane(b, kernel, pooling.inner, place, {s, c});
+    reduceInEachLane(b, stage, pooling.inner, place, {s, c});
   });
   return b.finish(problem.sizes);
 }
@@ -279,15 +280,15 @@ struct Rated {
 
 /// Completes a schedule with the matmul's tiles and stages, if it fits. The time is in
 /// clock cycles, and its constants are a fit to `--tune-log` timings on an H100.
-std::optional<Rated> rate(const Problem& problem, const Footprint& footprint, Schedule schedule,
-                          int64_t steps, int64_t tileK) {
-  const auto& [kernel, target, sizes] = problem;
-  const int64_t pixels = pixelsOf(kernel, footprint, schedule);
-  const int64_t patchBytes = patchElementsOf(kernel, footprint, schedule) * 2 +
+std::optional<Rated> rate(const Problem& problem, const Footprint& footprint, bool pools,
+                          Schedule schedule, int64_t steps, int64_t tileK) {
+  const auto& [stage, target, sizes] = problem;
+  const int64_t pixels = pixelsOf(stage, footprint, schedule);
+  const int64_t patchBytes = patchElementsOf(stage, footprint, schedule) * 2 +
                              threadsOf(problem, schedule) * schedule.channels * 4 + 2048;
   const int64_t bands = divideUp(lengthOf(footprint.line), schedule.lines);
-  const int64_t bandsOfTask = kernel.sequel ? bands : 1;
-  // A double, since the planner asks whether anything fits with no limit on the images.
+  const int64_t bandsOfTask = pools ? bands : 1;
+  // A double, since the merger asks whether anything fits with no limit on the images.
   const double tasks = static_cast<double>(sizeOf(footprint.images, sizes)) * bands / bandsOfTask *
                        divideUp(lengthOf(footprint.channel), schedule.slice);
   const int64_t strips = schedule.lines * divideUp(lengthOf(footprint.column), schedule.pixels);
@@ -327,15 +328,13 @@ std::optional<Rated> rate(const Problem& problem, const Footprint& footprint, Sc
   return best;
 }
 
-}  // namespace
-
-Candidates gemmThenWindowCandidates(const Problem& problem) {
-  const Kernel& kernel = problem.kernel;
-  const auto* conv = std::get_if<Conv>(&kernel.anchor);
+Candidates candidatesOf(const Problem& problem, const Neighbours& neighbours) {
+  const Stage& stage = problem.stage;
+  const auto* conv = std::get_if<Conv>(&stage.anchor);
   const auto footprint =
-      conv ? footprintOf(*conv) : footprintOf(kernel, std::get<Reductions>(kernel.anchor));
+      conv ? footprintOf(*conv) : footprintOf(stage, std::get<Reductions>(stage.anchor));
   if (!footprint) return {};
-  const Kernel first = prequelOf(kernel);
+  const Stage& first = *neighbours.producer;
   // Whether its patches can be copied must not depend on the sizes of a run.
   const auto* firstConv = std::get_if<Conv>(&first.anchor);
   if (firstConv && !std::ranges::all_of(firstConv->windows, isFixed)) return {};
@@ -352,8 +351,9 @@ Candidates gemmThenWindowCandidates(const Problem& problem) {
       for (const int64_t channels : {conv ? 4 : 8, conv ? 2 : 4}) {
         std::vector<Rated> alike;
         for (int64_t lines = 1; lines <= std::min<int64_t>(height, 32); ++lines) {
-          if (const auto one = rate(problem, *footprint, {{channels, pixels}, slice, lines, warps},
-                                    steps, tileKOf(before, gemm))) {
+          if (const auto one =
+                  rate(problem, *footprint, neighbours.pooling.has_value(),
+                       {{channels, pixels}, slice, lines, warps}, steps, tileKOf(before, gemm))) {
             alike.push_back(*one);
           }
         }
@@ -364,9 +364,73 @@ Candidates gemmThenWindowCandidates(const Problem& problem) {
   std::ranges::stable_sort(rated, {}, &Rated::cycles);
   Candidates found;
   for (const Rated& each : rated) {
-    found.push_back([=] { return (conv ? convolve : pool)(problem, *footprint, each.schedule); });
+    found.push_back([=, write = conv ? convolve : pool] {
+      return write(problem, neighbours, *footprint, each.schedule);
+    });
   }
   return found;
+}
+
+/// The one Load with which `stage` slides windows over `channels` channels, if it does that.
+Expr windowLoadOf(const Stage& stage, const Expr& channels) {
+  if (const auto* conv = std::get_if<Conv>(&stage.anchor)) return imageLoadOf(*conv, channels);
+  const auto& pooling = std::get<Reductions>(stage.anchor);
+  const Exprs loads = collect(pooling.steps[0].body, Op::Load);
+  const auto alongRow = [&](const Output& it) { return containsAny(it.offset, pooling.inner); };
+  const bool plain = loads.size() == 1 && !stage.axes.empty() &&
+                     stage.axes.back().extent() == channels &&
+                     std::ranges::none_of(stage.outputs, alongRow);
+  return plain ? loads[0] : Expr();
+}
+
+/// Measured on an H100. A task takes 32 channels, and a whole plane if it also sums that.
+bool hasEnoughTasks(const Dense& gemm, const Conv* conv, bool pools, const Target& target) {
+  const double slices = std::ceil(typicalCount(gemm.columns) / 32);
+  if (!conv) return typicalCount(gemm.rows) * slices >= target.processors * 4096.0;
+  const double images = typicalCount({conv->batch});
+  return !pools || images * slices >= target.processors || typicalCount(gemm.rows) / images <= 200;
+}
+
+}  // namespace
+
+Verdict acceptGemmThenWindow(const Kernel& kernel, const Target& target) {
+  const std::vector<Stage>& stages = kernel.stages;
+  if (stages.size() < 2 || stages.size() > 3 || !feeds(stages[0], stages[1])) return {};
+  const Stage& producer = stages[0];
+  const auto gemm = asDense(producer);
+  const auto* conv = std::get_if<Conv>(&stages[1].anchor);
+  const bool pools = stages.size() == 3;
+  if (!gemm || (conv ? !isUnrollableDepthwise(*conv) : !stages[1].is<Reductions>()) ||
+      (pools && !(conv && stages[2].is<Reductions>()))) {
+    return {};
+  }
+  if (!handsOverMatrix(kernel, gemm->rows, gemm->columns,
+                       windowLoadOf(stages[1], countOf(gemm->columns)))) {
+    return Refusal{"the GEMM's results are not read only by windows over an image"};
+  }
+  const ElementType type = producer.operandType;
+  if (target.mmaUnit != MmaUnit::Warpgroup || type == computeType(type) ||
+      producer.buffers[producer.outputs[0].buffer].type != type ||
+      (conv && stages[1].operandType != type)) {
+    return Refusal{"it needs warpgroup MMA, and one 16-bit type throughout"};
+  }
+  if (gemm->depth > 256)
+    return Refusal{"with K over 256 the GEMM is bound by arithmetic, and is faster alone"};
+  if (!hasEnoughTasks(*gemm, conv, pools, target)) return Refusal{"it would have too few tasks"};
+
+  Neighbours neighbours{producer};
+  if (pools) {
+    const auto pooling = poolingOf(stages[1], stages[2], target);
+    if (const auto* refusal = std::get_if<Refusal>(&pooling)) return *refusal;
+    neighbours.pooling = std::get<TrailingSum>(pooling);
+  }
+  Stage window = withoutOnChipOutputs(stages[1]);
+  window.operandType = type;
+  if (candidatesOf({window, target}, neighbours).empty())
+    return Refusal{"its windows are not fixed, or too few lines fit in shared memory"};
+  return accepted(window, target, [neighbours](const Problem& problem) {
+    return candidatesOf(problem, neighbours);
+  });
 }
 
 }  // namespace smalti::internal::codegen

@@ -7,16 +7,16 @@ namespace {
 
 constexpr int64_t mostUnrolledProducts = 1024;
 
-const Conv& convOf(const Kernel& kernel) { return std::get<Conv>(kernel.anchor); }
+const Conv& convOf(const Stage& stage) { return std::get<Conv>(stage.anchor); }
 
-Expr packedWeight(Builder& b, const Kernel& kernel) {
-  const Conv& conv = convOf(kernel);
+Expr packedWeight(Builder& b, const Stage& stage) {
+  const Conv& conv = convOf(stage);
   Expr weight = Point().with(conv.groupChannel, 0)(conv.weight);
-  if (!isPackable(kernel, weight)) return weight;
+  if (!isPackable(stage, weight)) return weight;
   Exprs axes;
   for (const Window& window : conv.windows) axes.push_back(window.tap);
   axes.push_back(conv.feature);
-  return b.load(b.pack(kernel.operandType, axes, weight), flatten(axes, extentsOf(axes)));
+  return b.load(b.pack(stage.operandType, axes, weight), flatten(axes, extentsOf(axes)));
 }
 
 }  // namespace
@@ -38,15 +38,15 @@ Exprs stripAxes(Builder& b, const Conv& conv, int64_t pixels) {
   return axes;
 }
 
-std::vector<Point> convolveStrip(Builder& b, const Kernel& kernel, const Strip& strip,
+std::vector<Point> convolveStrip(Builder& b, const Stage& stage, const Strip& strip,
                                  const Point& place, const Expr& along, const Exprs& lanes,
                                  const InputReader& read) {
-  const Conv& conv = convOf(kernel);
+  const Conv& conv = convOf(stage);
   const Window& last = conv.windows.back();
   const std::span outer(conv.windows.begin(), conv.windows.end() - 1);
   const int64_t width = *last.tap.extent().integer();
   const Expr firstPixel = place(along) * strip.pixels;
-  const Expr weight = packedWeight(b, kernel);
+  const Expr weight = packedWeight(b, stage);
   Exprs outerTaps;
   for (const Window& window : outer) outerTaps.push_back(window.tap);
 
@@ -79,37 +79,33 @@ std::vector<Point> convolveStrip(Builder& b, const Kernel& kernel, const Strip& 
 
   std::vector<Point> points;
   for (int64_t pixel = 0; pixel < strip.pixels; ++pixel) {
-    points.push_back(place.at({last.output}, firstPixel + pixel).with(kernel.result, sums[pixel]));
+    points.push_back(place.at({last.output}, firstPixel + pixel).with(stage.result, sums[pixel]));
   }
   return points;
 }
 
-PlaneWriter::PlaneWriter(Builder& b, const Kernel& kernel, const Expr& strips, const Expr& channels)
-    : b_(b), kernel_(kernel), lanes_{strips, channels} {
-  if (kernel.sequel) partial_ = b.tile(lanes_, realConstant(kernel.sequel->element.type(), 0));
+PlaneWriter::PlaneWriter(Builder& b, const Stage& stage, const std::optional<TrailingSum>& pooling,
+                         const Expr& strips, const Expr& channels)
+    : b_(b), stage_(stage), pooling_(pooling), lanes_{strips, channels} {
+  if (pooling) partial_ = b.tile(lanes_, realConstant(pooling->element.type(), 0));
 }
 
 void PlaneWriter::write(const std::vector<Point>& pixels) {
   for (Point point : pixels) {
-    if (kernel_.sequel) {
-      const Expr element = b_.tile(lanes_, point(kernel_.sequel->element));
+    if (pooling_) {
+      const Expr element = b_.tile(lanes_, point(pooling_->element));
       b_.assign(partial_, partial_ + where(point.valid, element, 0));
-      point = point.with(kernel_.sequel->element, element);
+      point = point.with(pooling_->element, element);
     }
-    for (const Output& output : kernel_.outputs) {
-      if (!isOfSequel(kernel_, output)) storeOutput(b_, output, point);
-    }
+    for (const Output& output : stage_.outputs) storeOutput(b_, output, point);
   }
 }
 
 void PlaneWriter::finish(const Point& plane) {
-  if (!kernel_.sequel) return;
-  const Point pooled =
-      plane.with(kernel_.sequel->column, 0)
-          .with(kernel_.sequel->result, b_.reduce(Combiner::Sum, partial_, {lanes_[0]}));
-  for (const Output& output : kernel_.outputs) {
-    if (isOfSequel(kernel_, output)) storeOutput(b_, output, pooled);
-  }
+  if (!pooling_) return;
+  const Point pooled = plane.with(pooling_->column, 0)
+                           .with(pooling_->result, b_.reduce(Combiner::Sum, partial_, {lanes_[0]}));
+  for (const Output& output : pooling_->outputs) storeOutput(b_, output, pooled);
 }
 
 }  // namespace smalti::internal::codegen

@@ -3,7 +3,7 @@
 // The arithmetic of a depthwise convolution on a GPU. Each thread takes a few channels of a strip
 // of pixels, and reuses every input across the strip's windows.
 
-#include "codegen/templates/common/access.h"
+#include "codegen/templates/common/handover.h"
 
 namespace smalti::internal::codegen {
 
@@ -24,15 +24,16 @@ Exprs stripAxes(Builder& b, const Conv& conv, int64_t pixels);
 
 /// Convolves the strip that `along` counts at `place`, and gives the point of each of its pixels,
 /// with its result.
-std::vector<Point> convolveStrip(Builder& b, const Kernel& kernel, const Strip& strip,
+std::vector<Point> convolveStrip(Builder& b, const Stage& stage, const Strip& strip,
                                  const Point& place, const Expr& along, const Exprs& lanes,
                                  const InputReader& read);
 
-/// Stores a depthwise Conv's results, and adds up its planes if that is its sequel.
+/// Stores a depthwise Conv's results, and adds up its planes if a pooling follows.
 class PlaneWriter {
  public:
   /// The tile axes of strips and of channels.
-  PlaneWriter(Builder& b, const Kernel& kernel, const Expr& strips, const Expr& channels);
+  PlaneWriter(Builder& b, const Stage& stage, const std::optional<TrailingSum>& pooling,
+              const Expr& strips, const Expr& channels);
 
   void write(const std::vector<Point>& pixels);
   /// Once all the pixels of `plane` have been written.
@@ -40,7 +41,8 @@ class PlaneWriter {
 
  private:
   Builder& b_;
-  const Kernel& kernel_;
+  const Stage& stage_;
+  const std::optional<TrailingSum>& pooling_;
   Exprs lanes_;
   Expr partial_;
 };

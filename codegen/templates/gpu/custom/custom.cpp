@@ -50,7 +50,7 @@ struct Dots {
 
 class DotFinder {
  public:
-  DotFinder(const Kernel& kernel, const Routine& routine) : kernel_(kernel), routine_(routine) {}
+  DotFinder(const Stage& stage, const Routine& routine) : stage_(stage), routine_(routine) {}
 
   std::optional<Dots> find() {
     visit(routine_.body, {}, true);
@@ -89,7 +89,7 @@ class DotFinder {
 
   void note(const Product& it) {
     const ElementType type =
-        it.operandType == ElementType::Float32 ? kernel_.operandType : it.operandType;
+        it.operandType == ElementType::Float32 ? stage_.operandType : it.operandType;
     const auto spans = [](const Expr& position, int64_t least) {
       return lengthOf(position) >= least && lengthOf(position) <= 256;
     };
@@ -102,7 +102,7 @@ class DotFinder {
     for (const Expr& position : dots_.rows) possible_ &= !dots_.columns.contains(position);
   }
 
-  const Kernel& kernel_;
+  const Stage& stage_;
   const Routine& routine_;
   Dots dots_{};
   bool possible_ = true;
@@ -258,7 +258,7 @@ class GpuWriter : public RoutineWriter {
     }
     const std::optional<View> view = asView(custom_.operands[position], dimensions);
     if (dimensions.size() < shape.size() || !view ||
-        !isCopyable(problem_.kernel, *view, dots_->type) ||
+        !isCopyable(problem_.stage, *view, dots_->type) ||
         knownMultiple(box.origin.back()) * bytesOf(dots_->type) % bufferAlignment != 0) {
       return std::nullopt;
     }
@@ -303,7 +303,7 @@ Program writeForGpu(const Problem& problem, const Routine& routine) {
     return program;
   };
 
-  const std::optional<Dots> dots = DotFinder(problem.kernel, routine).find();
+  const std::optional<Dots> dots = DotFinder(problem.stage, routine).find();
   if (!dots || warpLimit < 4) {
     int64_t largest = 1;
     for (const Exprs& axes : meetingsOf(routine, routine.axes))

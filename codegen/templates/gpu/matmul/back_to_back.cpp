@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "codegen/templates/gpu/matmul/gemm.h"
-#include "ops/expr/expr_walk.h"
+#include "codegen/templates/common/handover.h"
+#include "codegen/templates/gpu/matmul/epilogue.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::codegen {
@@ -21,31 +21,30 @@ struct Schedule {
 };
 
 /// As [place of the column][place of the depth], both interleaved.
-View packSecondWeights(Builder& b, const Kernel& kernel, const Sequel& sequel, const Expr& depth) {
-  const Expr places = ceilDivide(sequel.column.extent(), interleavedColumns) * interleavedColumns;
+View packSecondWeights(Builder& b, const Stage& stage, const TrailingSum& second,
+                       const Expr& depth) {
+  const Expr places = ceilDivide(second.column.extent(), interleavedColumns) * interleavedColumns;
   const Exprs axes = {b.newAxis(places), b.newAxis(depth)};
   const Point point =
-      Point().at({sequel.column}, interleaved(axes[0])).at(sequel.summed, interleaved(axes[1]));
-  return {b.pack(kernel.operandType, axes, point.orZero(sequel.weight)),
-          0,
-          {places, depth},
-          {depth, 1}};
+      Point().at({second.column}, interleaved(axes[0])).at(second.summed, interleaved(axes[1]));
+  return {
+      b.pack(stage.operandType, axes, point.orZero(second.weight)), 0, {places, depth}, {depth, 1}};
 }
 
-Expr pipelinableLoadOf(const Kernel& kernel, const Gemm& gemm, const Sequel& sequel) {
-  return pipelinableEpilogueLoad(kernel, gemm, {sequel.element});
+Expr pipelinableLoadOf(const Stage& stage, const Gemm& gemm, const TrailingSum& second) {
+  return pipelinableEpilogueLoad(stage, gemm, {second.element});
 }
 
-Program chain(const Problem& problem, const Gemm& gemm, const Sequel& sequel,
+Program chain(const Problem& problem, const Gemm& gemm, const TrailingSum& second,
               const Schedule& schedule) {
-  const Kernel& kernel = problem.kernel;
+  const Stage& stage = problem.stage;
   Builder b(
-      kernel,
+      stage,
       fmt::format("chain_{}x{}x{}_s{}_{}{}", schedule.rows, schedule.chunk, schedule.columns,
                   schedule.stages, schedule.chunkStages, schedule.persistent ? "_persistent" : ""),
       {.warps = static_cast<int>(schedule.rows / 16), .persistent = schedule.persistent});
   const Exprs task = b.tasks({ceilDivide(countOf(gemm.rows), schedule.rows),
-                              ceilDivide(sequel.column.extent(), schedule.columns)});
+                              ceilDivide(second.column.extent(), schedule.columns)});
   const Expr firstRow = task[0] * schedule.rows;
   const Expr firstColumn = task[1] * schedule.columns;
   const auto [i, j] = b.arange(schedule.rows, schedule.chunk);
@@ -58,32 +57,30 @@ Program chain(const Problem& problem, const Gemm& gemm, const Sequel& sequel,
   const Expr step = b.newAxis(chunk.extent() * steps);
   band.pipelineOperands(step, step % steps, step / steps * schedule.chunk, j, schedule.stages);
   const Expr weights = b.pipeline(
-      kernel.operandType, n, j, chunk, schedule.chunkStages,
-      Box{packSecondWeights(b, kernel, sequel, places), {firstColumn, chunk * schedule.chunk}});
-  const Expr load = pipelinableLoadOf(kernel, gemm, sequel);
+      stage.operandType, n, j, chunk, schedule.chunkStages,
+      Box{packSecondWeights(b, stage, second, places), {firstColumn, chunk * schedule.chunk}});
+  const Expr load = pipelinableLoadOf(stage, gemm, second);
   const Expr pipelined = load.defined() ? band.pipelineEpilogue(load, chunk, chunk * schedule.chunk,
                                                                 j, schedule.chunkStages)
                                         : Expr();
 
-  const Point column = Point().at({sequel.column}, interleaved(firstColumn + n));
-  const Expr totals = b.tile({i, n}, column.orZero(sequel.bias));
+  const Point column = Point().at({second.column}, interleaved(firstColumn + n));
+  const Expr totals = b.tile({i, n}, column.orZero(second.bias));
   b.loop(chunk.extent(), [&, i = i, j = j](const Expr& counter) {
     const Expr place = counter * schedule.chunk + j;
     const Expr sums = b.tile({i, j}, band.atColumn(place).orZero(gemm.bias));
-    band.multiply(sums, 0, steps);
+    mainLoop(b, band, {sums}, 0, steps);
 
-    Point point = band.atResult(place).with(kernel.result, sums);
+    Point point = band.atResult(place).with(stage.result, sums);
     if (load.defined()) {
       b.advance(pipelined);
       point = point.with(load, substitute(pipelined, {j}, {interleaved(j)}));
     }
-    const Expr handed = b.tile({i, j}, where(band.atColumn(place).valid, point(sequel.element), 0));
+    const Expr handed = b.tile({i, j}, where(band.atColumn(place).valid, point(second.element), 0));
     // Tasks that share a band compute the same chunks, and the first stores them.
     point.valid = point.valid & equal(task[1], 0);
-    if (sequel.element != kernel.result) point = point.with(sequel.element, handed);
-    for (const Output& output : gemm.outputs) {
-      if (!isOfSequel(kernel, output)) storeOutput(b, output, point);
-    }
+    if (second.element != stage.result) point = point.with(second.element, handed);
+    for (const Output& output : gemm.outputs) storeOutput(b, output, point);
     if (load.defined()) b.release(pipelined);
 
     b.advance(weights);
@@ -92,10 +89,8 @@ Program chain(const Problem& problem, const Gemm& gemm, const Sequel& sequel,
     b.release(weights);
   });
 
-  const Point point = column.at(gemm.rows, firstRow + i).with(sequel.result, totals);
-  for (const Output& output : gemm.outputs) {
-    if (isOfSequel(kernel, output)) storeOutput(b, output, point);
-  }
+  const Point point = column.at(gemm.rows, firstRow + i).with(second.result, totals);
+  for (const Output& output : second.outputs) storeOutput(b, output, point);
   return b.finish(problem.sizes);
 }
 
@@ -118,16 +113,14 @@ bool fitStages(Schedule& schedule, const Problem& problem, const Gemm& gemm, boo
   return false;
 }
 
-}  // namespace
-
-Candidates backToBackCandidates(const Problem& problem, const Gemm& gemm, const Sequel& sequel) {
+Candidates candidatesOf(const Problem& problem, const Gemm& gemm, const TrailingSum& second) {
   const int64_t rows = sizeOf(gemm.rows, problem.sizes);
   const int64_t places = *GemmBand::placesOf(problem, gemm).integer();
-  const int64_t second = roundUp(*sequel.column.extent().integer(), interleavedColumns);
+  const int64_t columns = roundUp(*second.column.extent().integer(), interleavedColumns);
   const bool fills = rows >= int64_t{problem.target.processors} * 128;
 
   std::vector<Schedule> schedules;
-  const int64_t widest = roundUp(divideUp(second, divideUp(second, 256)), interleavedColumns);
+  const int64_t widest = roundUp(divideUp(columns, divideUp(columns, 256)), interleavedColumns);
   for (const int64_t chunk : {64, 128, 32}) {
     if (chunk >= places + 32 || (chunk == 32 && places > 32)) continue;
     for (const int64_t height : {192, 256, 128}) {
@@ -139,19 +132,50 @@ Candidates backToBackCandidates(const Problem& problem, const Gemm& gemm, const 
   }
   // Few rows: narrow tiles put more processors to work, though each repeats the first matmul.
   const int64_t chunk = std::min<int64_t>(places, 64);
-  if (!fills && second > 64) schedules.push_back({64, chunk, 64, false});
-  if (!fills && second > 32) schedules.push_back({64, chunk, 32, false});
+  if (!fills && columns > 64) schedules.push_back({64, chunk, 64, false});
+  if (!fills && columns > 32) schedules.push_back({64, chunk, 32, false});
   schedules.push_back({64, chunk, std::min<int64_t>(widest, 128), false});
 
   Candidates found;
   for (Schedule schedule : schedules) {
     if (!fitStages(schedule, problem, gemm,
-                   pipelinableLoadOf(problem.kernel, gemm, sequel).defined())) {
+                   pipelinableLoadOf(problem.stage, gemm, second).defined())) {
       continue;
     }
-    found.push_back([=] { return chain(problem, gemm, sequel, schedule); });
+    found.push_back([=] { return chain(problem, gemm, second, schedule); });
   }
   return found;
+}
+
+/// Measured on an H100. Every band of rows reads all the weights, so this pays where rows are many
+/// and weights few, or where everything is so small that only launches count.
+bool isFaster(const Dense& first, const Dense& second, const Target& target) {
+  const double rows = typicalCount(first.rows), middle = typicalCount(first.columns);
+  const double last = typicalCount(second.columns);
+  if (rows <= 64 && middle <= 64 && first.depth <= 768) return true;
+  return rows >= target.processors * 256.0 && last <= 192 && middle >= 2 * last &&
+         middle * (first.depth + last) <= 300e3;
+}
+
+}  // namespace
+
+Verdict acceptBackToBack(const Kernel& kernel, const Target& target) {
+  const std::vector<Stage>& stages = kernel.stages;
+  if (stages.size() != 2 || !stages[1].is<Contract>() || !feeds(stages[0], stages[1])) return {};
+  const auto before = asDense(stages[0]), after = asDense(stages[1]);
+  if (!before || !after) return {};
+  const ElementType type = stages[0].operandType;
+  if (target.mmaUnit != MmaUnit::Warpgroup || type == computeType(type) ||
+      stages[1].operandType != type) {
+    return Refusal{"it needs warpgroup MMA, and one 16-bit type of operands"};
+  }
+  const auto second = matmulAfter(stages[0], before->rows, before->columns, stages[1]);
+  if (!second) return Refusal{"the second does not only sum the columns of the first"};
+  if (!isFaster(*before, *after, target))
+    return Refusal{"each band of rows would read too many weights for what it saves"};
+  return accepted(withoutOnChipOutputs(stages[0]), target, [second](const Problem& problem) {
+    return candidatesOf(problem, gemmOf(problem), *second);
+  });
 }
 
 }  // namespace smalti::internal::codegen

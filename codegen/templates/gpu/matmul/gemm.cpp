@@ -1,57 +1,68 @@
-#include "codegen/templates/gpu/matmul/tiling.h"
-#include "ops/expr/expr_walk.h"
+// The GEMM's algorithm. Its operands are in band.h, its tiles in tiling.h, and its stores in
+// epilogue.h.
+
+#include "codegen/templates/gpu/matmul/epilogue.h"
+#include "codegen/templates/gpu/matmul/row_sums.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::codegen {
-namespace {
 
-/// Up to this many results for each thread, what the epilogue reads is fetched before the matmul.
-constexpr int64_t mostKeptResults = 32;
+void mainLoop(Builder& b, GemmBand& band, const Exprs& accumulators, const Expr& first,
+              const Expr& count, const std::function<void()>& meanwhile) {
+  // A step's MMAs run while the next step's tiles are awaited, unless they hold registers.
+  const bool promotes = band.promotesSums();
+  const int inFlight = band.scalesLeft() || promotes ? 0 : 1;
+  Exprs sums = accumulators;
+  if (promotes) sums = {b.tile(sums[0].operands(), sums[0].type())};
+
+  b.pingPong([&] {
+    b.loop(count, [&](const Expr& step) {
+      band.advance();
+      for (size_t n = 0; n < sums.size(); ++n)
+        b.dot(sums[n], band.leftAt(first + step), band.rights()[n], band.k(), boolean(!promotes));
+      if (meanwhile) meanwhile();
+      b.waitForDots(inFlight * std::ssize(sums));
+      b.when(step >= inFlight, [&] { band.release(); });
+      if (promotes) b.assign(accumulators[0], accumulators[0] + sums[0]);
+    });
+  });
+  b.waitForDots();
+  b.when((count > 0) & boolean(inFlight > 0), [&] { band.release(); });
+}
+
+namespace {
 
 std::string nameOf(const Problem& problem, const Gemm& gemm, const Tiling& tiling) {
   const auto option = [](const char* word, int value) {
     return value > 1 ? fmt::format("_{}{}", word, value) : "";
   };
   return fmt::format(
-      "{}_{}x{}x{}_w{}_s{}{}{}{}{}{}{}", gemm.taps.empty() ? "matmul" : "conv", tiling.rows,
-      tiling.columns, tileKOf(problem, gemm), tiling.warps, tiling.stages,
+      "{}_{}x{}x{}_w{}_s{}{}{}{}{}{}{}",
+      !gemm.taps.empty()   ? "conv"
+      : gemm.twins.empty() ? "matmul"
+                           : "gated_matmul",
+      tiling.rows, tiling.columns, tileKOf(problem, gemm), tiling.warps, tiling.stages,
       option("consumers", tiling.consumers), option("split", tiling.splitK),
       option("stack", tiling.stack), tiling.pipelinesEpilogue ? "_pipelined" : "",
       tiling.persistent ? "_persistent" : "", tiling.tensorFloatGroups ? "_groups" : "");
 }
 
-bool isOfRows(const Kernel& kernel, const Gemm& gemm, const Output& output) {
-  return !kernel.rowSums.empty() && !contains(output.value, kernel.result) &&
-         !containsAny(output.offset, gemm.columns);
-}
-
-/// `value` at `point`. A load that is the same down a `column` is not masked row by row, so that
-/// one serves all the rows.
-Expr sharingColumnLoads(const Gemm& gemm, const Expr& value, const Point& point,
-                        const Point& column) {
-  Exprs masked, shared;
-  for (const Expr& read : collect(value, Op::Load)) {
-    if (containsAny(read, gemm.rows) || !collect(read, Op::Variable).empty() ||
-        point(read).op() != Op::Load)
-      continue;
-    masked.push_back(point(read));
-    shared.push_back(column(read));
-  }
-  return substitute(point(value), masked, shared);
-}
-
-Program multiply(const Problem& problem, const Gemm& gemm, const Tiling& tiling) {
-  const Kernel& kernel = problem.kernel;
-  Builder b(kernel, nameOf(problem, gemm, tiling),
+Program write(const Problem& problem, const Gemm& gemm, const Tiling& tiling) {
+  Builder b(problem.stage, nameOf(problem, gemm, tiling),
             {tiling.warps, tiling.consumers, tiling.splitK * tiling.stack, tiling.persistent,
              tiling.tensorFloatGroups});
+  std::vector<Twin> matmuls = {{gemm.right, gemm.bias, problem.stage.result}};
+  matmuls.insert(matmuls.end(), gemm.twins.begin(), gemm.twins.end());
+
+  // A task is one tile of M by N. With split-K, each block of a cluster takes one part of its sum.
+  const int64_t width = tiling.columns / std::ssize(matmuls);
   const Exprs task =
       b.tasks({countOf(gemm.batch), ceilDivide(countOf(gemm.rows), tiling.rows * tiling.stack),
-               ceilDivide(GemmBand::placesOf(problem, gemm), tiling.columns)});
+               ceilDivide(GemmBand::placesOf(problem, gemm), width)});
   const Expr part = tiling.splitK > 1 ? b.rank() : 0;
   const Expr firstRow = (task[1] * tiling.stack + (tiling.stack > 1 ? b.rank() : 0)) * tiling.rows;
-  const Expr firstPlace = task[2] * tiling.columns;
-  const auto [i, j] = b.arange(tiling.rows, tiling.columns);
+  const Expr firstPlace = task[2] * width;
+  const auto [i, j] = b.arange(tiling.rows, width);
 
   GemmBand band(b, problem, gemm, task[0], firstRow, i);
   const Expr steps = GemmBand::stepsOf(problem, gemm) / tiling.splitK;
@@ -60,63 +71,35 @@ Program multiply(const Problem& problem, const Gemm& gemm, const Tiling& tiling)
 
   Point biased = band.atColumn(firstPlace + j);
   biased.valid = biased.valid & equal(part, 0);
-  const Expr sums = b.tile({i, j}, biased.orZero(gemm.bias));
+  Exprs sums;
+  for (const Twin& matmul : matmuls) sums.push_back(b.tile({i, j}, biased.orZero(matmul.bias)));
+  // After split-K, each block finishes its own share of the columns.
+  const Expr share = tiling.splitK > 1 ? b.arange(width / tiling.splitK) : j;
+  const Exprs results = tiling.splitK > 1 ? Exprs{b.tile({i, share}, sums[0].type())} : sums;
+  Epilogue epilogue(b, problem, gemm, tiling, band, firstPlace + part * share.extent(), share);
+  RowSums rowSums(b, gemm, i);
 
-  const int64_t width = tiling.columns / tiling.splitK;
-  const Expr share = tiling.splitK > 1 ? b.tile({i, b.arange(width)}, sums.type()) : sums;
-  const Expr place = firstPlace + part * width + share.operand(1);
-  Point result = band.atResult(place);
-  const Exprs values = valuesOf(gemm.outputs);
-  Expr pipelined;
-  if (tiling.pipelinesEpilogue) {
-    const Expr load = pipelinableEpilogueLoad(kernel, gemm, values);
-    pipelined =
-        band.pipelineEpilogue(load, b.newAxis(1), firstPlace, j, std::max(tiling.consumers, 2));
-    result = result.with(load, substitute(pipelined, {j}, {band.columnAt(j)}));
-  } else if (tiling.rows * width <= mostKeptResults * tiling.warps * problem.target.warpThreads) {
-    result = keepLoads(b, kernel, values, result);
-  }
+  mainLoop(b, band, sums, part * steps, steps, [&] { rowSums.add(band); });
+  const Exprs totals = rowSums.totals();
+  if (tiling.splitK > 1) b.sumAcrossCluster(results[0], sums[0], totals);
 
-  const Exprs rowSums = band.multiply(sums, part * steps, steps);
-  if (tiling.splitK > 1) b.sumAcrossCluster(share, sums, rowSums);
   // Every task of a band has its rows' sums, and the first stores what follows from them.
-  Point row = Point().at(gemm.rows, firstRow + i);
-  row.valid = row.valid & equal(task[2], 0) & equal(part, 0);
-  for (size_t index = 0; index < rowSums.size(); ++index) {
-    row = row.with(kernel.rowSums[index].result, rowSums[index]);
-    result = result.with(kernel.rowSums[index].result, rowSums[index]);
-  }
-
-  if (pipelined.defined()) b.advance(pipelined);
-  bool narrow = true;
-  for (const Output& output : gemm.outputs) {
-    const ElementType type = kernel.buffers[output.buffer].type;
-    if (isOfRows(kernel, gemm, output)) {
-      storeOutput(b, output, row);
-    } else {
-      const Point point = result.with(kernel.result, share);
-      b.store(output.buffer, point(output.offset),
-              sharingColumnLoads(gemm, output.value, point, band.atColumn(place)), point.valid);
-      narrow &=
-          type != computeType(type) || (bytesOf(type) == 1 && bytesOf(kernel.operandType) <= 2);
-    }
-  }
-  if (pipelined.defined()) b.release(pipelined);
+  rowSums.store(totals, firstRow + i, equal(task[2], 0) & equal(part, 0));
+  for (size_t n = 0; n < totals.size(); ++n) epilogue.define(gemm.rowSums[n].result, totals[n]);
+  for (size_t n = 0; n < results.size(); ++n) epilogue.define(matmuls[n].result, results[n]);
+  epilogue.store();
   Program program = b.finish(problem.sizes);
-  // Statistics of 16-bit values are no better than those, however they are stored.
-  program.narrowResults = narrow;
+  program.narrowResults = hasNarrowResults(problem.stage, gemm);
   return program;
 }
 
 }  // namespace
 
 Candidates gemmCandidates(const Problem& problem, const Gemm& gemm) {
-  if (problem.kernel.sequel) return backToBackCandidates(problem, gemm, *problem.kernel.sequel);
   Candidates found;
-  for (const Tiling& tiling : tilingsOf(problem, gemm)) {
-    found.push_back([=] { return multiply(problem, gemm, tiling); });
-  }
-  if (problem.kernel.sparse) {
+  for (const Tiling& tiling : tilingsOf(problem, gemm))
+    found.push_back([=] { return write(problem, gemm, tiling); });
+  if (sparsityOf(problem.stage, gemm.right) == Sparsity::TwoInFour && gemm.rowSums.empty()) {
     const Candidates sparse = sparseCandidates(problem, gemm);
     found.resize(std::min(found.size(), shortList - sparse.size()));
     found.insert(isSparseFaster(problem, gemm) ? found.begin() : found.end(), sparse.begin(),

@@ -7,7 +7,8 @@
 #include <algorithm>
 #include <bit>
 
-#include "codegen/templates/common/access.h"
+#include "codegen/templates/common/handover.h"
+#include "codegen/templates/gpu/matmul/matmul_stages.h"
 #include "codegen/templates/gpu/matmul/word_matrix.h"
 #include "ops/expr/expr_walk.h"
 #include "ops/support/error.h"
@@ -23,6 +24,20 @@ constexpr int64_t mostQuantisedRows = 8;
 constexpr int64_t fewestWeights = 1 << 17;
 constexpr int64_t threadsPerSlice = 32;
 
+/// A thread holds its part of a row while it takes a norm's statistics.
+constexpr int64_t longestNormalisedRow = 16384;
+
+struct Gemv {
+  Exprs rows;
+  Exprs columns;
+  Expr depth;
+  Expr left;
+  std::vector<Reductions::Step> statistics;  ///< Over the row, which `left` may use
+  /// One of each for every matmul.
+  Exprs weights;
+  Exprs results;
+};
+
 struct Schedule {
   int64_t columns;
   int64_t slices;  ///< Of the depth, each with threads of its own
@@ -35,18 +50,17 @@ class Writer {
  public:
   Writer(const Problem& problem, const Gemv& form, const Schedule& schedule)
       : problem_(problem),
-        kernel_(problem.kernel),
+        stage_(problem.stage),
         form_(form),
         schedule_(schedule),
         threads_(schedule.slices * threadsPerSlice),
-        b_(kernel_,
-           fmt::format("gemv_{}x{}_a{}", schedule.columns, schedule.slices, schedule.ahead),
+        b_(stage_, fmt::format("gemv_{}x{}_a{}", schedule.columns, schedule.slices, schedule.ahead),
            {.warps = static_cast<int>(threads_ / problem.target.warpThreads)}),
         task_(b_.tasks({ceilDivide(countOf(form.columns), schedule.columns)})[0]),
         tile_(b_.arange({schedule.slices, schedule.columns, WordMatrix::chunkWords})),
         column_(task_ * schedule.columns + tile_[1]) {
     for (const Expr& weights : form.weights)
-      matrices_.emplace_back(b_, kernel_, weights, form.columns, form.depth);
+      matrices_.emplace_back(b_, stage_, weights, form.columns, form.depth);
     steps_ = divideUp(matrices_[0].chunks(), schedule.slices);
     for (int64_t row = 0; row < lengthOf(form.rows); ++row)
       rows_.push_back({Point().within(form.rows, row)});
@@ -62,9 +76,9 @@ class Writer {
     stageRows();
 
     Exprs values;
-    for (const Output& output : kernel_.outputs) values.push_back(output.value);
+    for (const Output& output : stage_.outputs) values.push_back(output.value);
     for (Row& row : rows_) {
-      row.result = keepLoads(b_, kernel_, values, row.point.at(form_.columns, column_));
+      row.result = keepLoads(b_, stage_, values, row.point.at(form_.columns, column_));
       for (size_t n = 0; n < matrices_.size(); ++n)
         row.sums.push_back(b_.tile(tile_, realConstant(real, 0)));
     }
@@ -87,7 +101,7 @@ class Writer {
         row.result = row.result.with(form_.results[n],
                                      b_.reduce(Combiner::Sum, row.sums[n], {tile_[0], tile_[2]}));
       }
-      for (const Output& output : kernel_.outputs) storeOutput(b_, output, row.result);
+      for (const Output& output : stage_.outputs) storeOutput(b_, output, row.result);
     }
     return b_.finish(problem_.sizes);
   }
@@ -119,7 +133,7 @@ class Writer {
     const Expr& depth = form_.depth.extent();
     const Point spread = rows_[0].point.within({form_.depth}, thread * depth / threads_);
     for (const Expr& read : collect(form_.left, Op::Load)) {
-      if (isPackable(kernel_, read)) b_.prefetch(read.id(), spread(read.operand(0)));
+      if (isPackable(stage_, read)) b_.prefetch(read.id(), spread(read.operand(0)));
     }
   }
 
@@ -141,7 +155,7 @@ class Writer {
       Point along = row.point.at({form_.depth}, position);
       for (const bool constant : {false, true}) {
         forEachNode(roots, [&](const Expr& node) {
-          if (node.op() == Op::Load && kernel_.buffers[node.id()].constant == constant &&
+          if (node.op() == Op::Load && stage_.buffers[node.id()].constant == constant &&
               collect(node, Op::Variable).empty()) {
             along = along.with(node, b_.keep(along(node)));
           }
@@ -180,7 +194,7 @@ class Writer {
   }
 
   const Problem& problem_;
-  const Kernel& kernel_;
+  const Stage& stage_;
   const Gemv& form_;
   const Schedule& schedule_;
   int64_t threads_;
@@ -196,7 +210,7 @@ class Writer {
 /// The first was measured on an H100, over whole steps of a decoder.
 std::vector<Schedule> schedulesOf(const Problem& problem, const Gemv& form) {
   const Target& target = problem.target;
-  const int perWord = WordMatrix::perWordOf(problem.kernel, form.weights[0], form.depth);
+  const int perWord = WordMatrix::perWordOf(problem.stage, form.weights[0], form.depth);
   const int64_t chunks = divideUp(lengthOf({form.depth}), perWord * WordMatrix::chunkWords);
   const int64_t columns = lengthOf(form.columns), products = std::ssize(form.weights);
 
@@ -225,6 +239,26 @@ std::vector<Schedule> schedulesOf(const Problem& problem, const Gemv& form) {
   return found;
 }
 
+/// `form` with the norm that gives its left operand, if that has no other use.
+std::optional<Gemv> withNorm(Gemv form, const Stage& norm) {
+  const auto& [inner, steps] = std::get<Reductions>(norm.anchor);
+  const Output& normed = norm.outputs[0];
+  if (norm.outputs.size() != 1 || !norm.buffers[normed.buffer].onChip ||
+      countOf(norm.axes) != countOf(form.rows) || countOf(inner) != form.depth.extent()) {
+    return std::nullopt;
+  }
+  Point place = Point().within(norm.axes, flat(form.rows)).within(inner, form.depth);
+  if (load(normed.buffer, normed.value.type(), {place(normed.offset)}) != form.left)
+    return std::nullopt;
+  for (const auto& [combiner, body, result] : steps) {
+    const Expr total = variable(firstJoinedId + 1 + std::ssize(form.statistics), result.type());
+    form.statistics.push_back({combiner, place(body), total});
+    place = place.with(result, total);
+  }
+  form.left = place(normed.value);
+  return form;
+}
+
 }  // namespace
 
 bool isGemvShaped(const Exprs& rows, const Exprs& columns, const Exprs& depth,
@@ -235,57 +269,48 @@ bool isGemvShaped(const Exprs& rows, const Exprs& columns, const Exprs& depth,
   return *count <= mostRows && *size >= fewestWeights;
 }
 
-std::optional<Gemv> asGemv(const Kernel& kernel) {
-  const auto* anchor = std::get_if<Reductions>(&kernel.anchor);
-  if (!anchor || anchor->inner.size() != 1) return std::nullopt;
-  Gemv form{.depth = anchor->inner[0]};
-  for (const Reductions::Step& step : anchor->steps) {
-    const auto isWeights = [&](const Expr& factor) {
-      return isPackable(kernel, factor) && containsAny(factor, kernel.axes);
-    };
-    const Exprs& factors = step.body.operands();
-    if (step.combiner != Combiner::Sum || step.body.op() != Op::Multiply ||
-        std::ranges::count_if(factors, isWeights) != 1) {
-      if (!form.weights.empty()) return std::nullopt;
-      form.statistics.push_back(step);
-      continue;
-    }
-    const int side = isWeights(factors[0]) ? 0 : 1;
-    if (form.left.defined() && form.left != factors[1 - side]) return std::nullopt;
-    form.left = factors[1 - side];
-    form.weights.push_back(factors[side]);
-    form.results.push_back(step.result);
-  }
-  if (form.weights.empty()) return std::nullopt;
-  for (const Expr& position : kernel.axes) {
-    const auto hasIt = [&](const Expr& weights) { return contains(weights, position); };
-    (std::ranges::any_of(form.weights, hasIt) ? form.columns : form.rows).push_back(position);
-  }
-
-  bool fits = !containsAny(form.left, form.columns);
-  for (const auto& step : form.statistics) fits &= !containsAny(step.body, form.columns);
-  for (const Output& output : kernel.outputs) {
-    fits &= !contains(output.offset, form.depth);
-    for (const Expr& column : form.columns) fits &= contains(output.offset, column);
-  }
-  for (const Expr& weights : form.weights) {
-    fits = fits && isGemvShaped(form.rows, form.columns, anchor->inner, weights) &&
-           WordMatrix::perWordOf(kernel, weights, form.depth) ==
-               WordMatrix::perWordOf(kernel, form.weights[0], form.depth);
-  }
-  // A thread holds its part of a row while it takes the statistics.
-  constexpr int64_t longestNormalisedRow = 16384;
-  fits = fits && (form.statistics.empty() || lengthOf({form.depth}) <= longestNormalisedRow);
-  return fits ? std::optional(form) : std::nullopt;
+bool isGemv(const Stage& stage) {
+  const auto* it = std::get_if<Contract>(&stage.anchor);
+  return it && varying(it->batch).empty() &&
+         isGemvShaped(it->rows, it->columns, it->depth, it->right) &&
+         isPackable(stage, it->right) && containsAny(it->right, it->columns);
 }
 
-Candidates gemvCandidates(const Problem& problem) {
-  const std::optional<Gemv> form = asGemv(problem.kernel);
-  SMALTI_CHECK(form.has_value());
-  Candidates found;
-  for (const Schedule& schedule : schedulesOf(problem, *form))
-    found.push_back([=] { return Writer(problem, *form, schedule).write(); });
-  return found;
+Verdict acceptGemv(const Kernel& kernel, const Target& target) {
+  if (!isGemv(kernel.mainStage()) || !isGemv(kernel.stages.back())) return {};
+  const auto matched = matmulStagesOf(kernel);
+  if (const auto* refusal = std::get_if<Refusal>(&matched)) return *refusal;
+  auto [norm, stage, matmuls] = std::get<MatmulStages>(matched);
+  const Contract contract = std::get<Contract>(stage.anchor);
+  matmuls.insert(matmuls.begin(), {contract.right, contract.bias, stage.result});
+
+  std::optional<Gemv> form =
+      Gemv{varying(contract.rows), varying(contract.columns), contract.depth[0], contract.left};
+  Exprs biased;
+  for (const auto& [weights, bias, result] : matmuls) {
+    if (WordMatrix::perWordOf(stage, weights, form->depth) !=
+        WordMatrix::perWordOf(stage, contract.right, form->depth)) {
+      return Refusal{"the weights have different widths"};
+    }
+    form->weights.push_back(weights);
+    form->results.push_back(result);
+    biased.push_back(bias == zeroOf(real) ? result : result + bias);
+  }
+  for (Output& output : stage.outputs)
+    output.value = substitute(output.value, form->results, biased);
+  if (norm) {
+    if (lengthOf({form->depth}) > longestNormalisedRow)
+      return Refusal{"the norm's rows are too long for registers"};
+    form = withNorm(*form, *norm);
+    if (!form || feeds(*norm, {.outputs = stage.outputs}))
+      return Refusal{"the reduction gives more than this left operand"};
+  }
+  return accepted(stage, target, [form](const Problem& problem) {
+    Candidates found;
+    for (const Schedule& schedule : schedulesOf(problem, *form))
+      found.push_back([=] { return Writer(problem, *form, schedule).write(); });
+    return found;
+  });
 }
 
 }  // namespace smalti::internal::codegen

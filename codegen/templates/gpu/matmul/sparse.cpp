@@ -57,12 +57,12 @@ class Quad {
 };
 
 /// As [step][place][kept depth].
-View packKept(Builder& b, const Kernel& kernel, const Gemm& gemm, const Expr& steps,
+View packKept(Builder& b, const Stage& stage, const Gemm& gemm, const Expr& steps,
               const Expr& places) {
   const Exprs axes = {b.newAxis(steps), b.newAxis(places), b.newAxis(tileK / 4), b.newAxis(2)};
   const Quad quad(gemm, featureAt(axes[1]), axes[0] * tileK + axes[2] * 4);
   const int buffer =
-      b.pack(kernel.operandType, axes, where(axes[3] < 1, quad.kept(0), quad.kept(1)));
+      b.pack(stage.operandType, axes, where(axes[3] < 1, quad.kept(0), quad.kept(1)));
   return {buffer, 0, {steps, places, tileK / 2}, {places * tileK / 2, tileK / 2, 1}};
 }
 
@@ -80,11 +80,11 @@ int packSelections(Builder& b, const Gemm& gemm, const Expr& steps, const Expr& 
 }
 
 Program multiply(const Problem& problem, const Gemm& gemm, const Schedule& schedule) {
-  const Kernel& kernel = problem.kernel;
+  const Stage& stage = problem.stage;
   const int stages = static_cast<int>((problem.target.sharedBytes - 3072) /
                                       ((features + 2 * schedule.inputs) * tileK));
   Builder b(
-      kernel,
+      stage,
       fmt::format("sparse_{}x{}_s{}_stack{}", schedule.inputs, features, stages, schedule.stack),
       {8, 1, schedule.stack, true});
   const Expr places = ceilDivide(countOf(gemm.columns), features) * features;
@@ -100,9 +100,9 @@ Program multiply(const Problem& problem, const Gemm& gemm, const Schedule& sched
   const Expr step = b.newAxis(steps);
   const Point matrix = Point().within(gemm.batch, 0);
   const Expr weights =
-      b.pipeline(kernel.operandType, f, b.newAxis(tileK / 2), step, stages,
-                 Box{packKept(b, kernel, gemm, steps, places), {step, firstPlace, 0}, 1});
-  const Expr inputs = pipelineTiles(b, kernel, {gemm.left, gemm.batch, gemm.rows, gemm.depth},
+      b.pipeline(stage.operandType, f, b.newAxis(tileK / 2), step, stages,
+                 Box{packKept(b, stage, gemm, steps, places), {step, firstPlace, 0}, 1});
+  const Expr inputs = pipelineTiles(b, stage, {gemm.left, gemm.batch, gemm.rows, gemm.depth},
                                     {matrix, firstRow, step * tileK}, i, k, step, stages);
   const int selections = packSelections(b, gemm, steps, places);
   const auto pairAt = [&](const Expr& position, const Expr& which) {
@@ -143,7 +143,7 @@ Program multiply(const Problem& problem, const Gemm& gemm, const Schedule& sched
       b.assign(sums, where(kept, sums, multiplyAdd(input(gemm.left), zero, sums)));
     });
   });
-  const Point result = column.at(gemm.rows, firstRow + i).with(kernel.result, sums);
+  const Point result = column.at(gemm.rows, firstRow + i).with(stage.result, sums);
   for (const Output& output : gemm.outputs) storeOutput(b, output, result);
   return b.finish(problem.sizes);
 }

@@ -6,36 +6,48 @@
 #include <cmath>
 
 #include "codegen/backends/gpu/distribution.h"
-#include "ops/expr/expr_walk.h"
+#include "codegen/templates/gpu/matmul/epilogue.h"
 
 namespace smalti::internal::codegen {
 
 Sizes sizesOf(const Problem& problem, const Gemm& gemm) {
   const auto size = [&](const Exprs& axes) { return sizeOf(axes, problem.sizes); };
   const int64_t depth = tileKOf(problem, gemm);
+  const int64_t matmuls = 1 + std::ssize(gemm.twins);
   Sizes sizes{size(gemm.batch),
               size(gemm.rows),
-              mostOf(GemmBand::placesOf(problem, gemm), problem.sizes),
+              mostOf(GemmBand::placesOf(problem, gemm), problem.sizes) * matmuls,
               size(gemm.taps) * divideUp(size(gemm.depth), depth),
               depth,
               GemmBand::stepsOf(problem, gemm).integer().value_or(0) > 0};
   const Exprs values = valuesOf(gemm.outputs);
-  sizes.rowSums = roundUp(std::ssize(problem.kernel.rowSums), 2);
-  sizes.pipelinable = pipelinableEpilogueLoad(problem.kernel, gemm, values).defined();
+  sizes.rowSums = roundUp(std::ssize(gemm.rowSums), 2);
+  sizes.pipelinable = pipelinableEpilogueLoad(problem.stage, gemm, values).defined();
   for (const Output& output : gemm.outputs) {
     if (!containsAny(output.offset, gemm.columns)) continue;
-    sizes.epilogueBytes += bytesOf(problem.kernel.buffers[output.buffer].type);
+    sizes.epilogueBytes += bytesOf(problem.stage.buffers[output.buffer].type);
   }
+  Exprs results = {problem.stage.result};
+  for (const Twin& twin : gemm.twins) results.push_back(twin.result);
   forEachNode(values, [&](const Expr& node) {
     if (node.op() == Op::Load && containsAny(node, gemm.rows) && containsAny(node, gemm.columns)) {
-      sizes.epilogueBytes += bytesOf(problem.kernel.buffers[node.id()].type);
+      sizes.epilogueBytes += bytesOf(problem.stage.buffers[node.id()].type);
     }
     if (isFloat(node.type()) && node.op() >= Op::Add &&
-        (contains(node, problem.kernel.result) || containsAny(node, gemm.columns))) {
+        (containsAny(node, results) || containsAny(node, gemm.columns))) {
       sizes.epilogueOperations += node.op() >= Op::Sqrt ? 6 : 1;
     }
   });
+  sizes.epilogueBytes /= matmuls;
+  sizes.epilogueOperations /= matmuls;
+  sizes.matmuls = matmuls;
   return sizes;
+}
+
+bool suitsTwins(const Sizes& sizes, const Tiling& tiling) {
+  const int64_t width = tiling.columns / sizes.matmuls;
+  return sizes.matmuls == 1 ||
+         (tiling.splitK == 1 && (width == 16 || width % interleavedColumns == 0));
 }
 
 int64_t tasksOf(const Sizes& sizes, const Tiling& tiling) {
@@ -100,7 +112,7 @@ bool fitStages(Tiling& tiling, const Sizes& sizes, int64_t bytes) {
 }
 
 bool suits(const Sizes& sizes, const Tiling& tiling) {
-  return (tiling.rows == 64 || tiling.rows < sizes.rows + 64) &&
+  return suitsTwins(sizes, tiling) && (tiling.rows == 64 || tiling.rows < sizes.rows + 64) &&
          tiling.columns < roundUp(sizes.columns, 32) + 32;
 }
 
@@ -152,11 +164,11 @@ void addPersistent(const Target& target, const Sizes& sizes, std::vector<Tiling>
 
 std::vector<Tiling> tilingsOf(const Problem& problem, const Gemm& gemm) {
   const Target& target = problem.target;
-  const ElementType type = problem.kernel.operandType;
+  const ElementType type = problem.stage.operandType;
   const bool tensorFloats = type == ElementType::Float32 && hasTensorFloatGroups(target) &&
-                            isCopiedAlongK(problem.kernel, gemm);
+                            isCopiedAlongK(problem.stage, gemm);
   if (!tensorFloats && !usesWarpgroups(target, type)) return warpTilingsOf(problem, gemm);
-  const Feed feed = feedOf(problem.kernel, gemm);
+  const Feed feed = feedOf(problem.stage, gemm);
   Sizes sizes = sizesOf(problem, gemm);
   // To the MMA unit and TMA, any two bytes are as one 16-bit number.
   sizes.tileK = sizes.tileK * bytesOf(type) / 2;

@@ -6,7 +6,7 @@ namespace smalti::internal::codegen {
 
 struct Tiling {
   int64_t rows;
-  int64_t columns;
+  int64_t columns;  ///< Of all the twins together
   int warps = 4;
   int consumers = 1;
   bool persistent = false;
@@ -31,10 +31,13 @@ struct Sizes {
   bool pipelinable;           ///< Whether the epilogue has a load that could be pipelined
   double epilogueBytes;       ///< Read and written for each result
   double epilogueOperations;  ///< For each result
+  int64_t matmuls;            ///< One, and its twins, which share the columns
 };
 
 Sizes sizesOf(const Problem& problem, const Gemm& gemm);
 int64_t tasksOf(const Sizes& sizes, const Tiling& tiling);
+/// Whether each of the matmuls gets a useful share of the tile's columns, and all of K.
+bool suitsTwins(const Sizes& sizes, const Tiling& tiling);
 
 /// The time of things that overlap imperfectly: a little more than the longest.
 double overlapped(std::initializer_list<double> times);

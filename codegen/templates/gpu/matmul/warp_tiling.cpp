@@ -36,12 +36,12 @@ class Model {
  public:
   Model(const Problem& problem, const Gemm& gemm)
       : target_(problem.target),
-        type_(problem.kernel.operandType),
+        type_(problem.stage.operandType),
         instruction_(mmaInstructionOf(target_, type_)),
         sizes_(sizesOf(problem, gemm)),
-        feed_(feedOf(problem.kernel, gemm)),
+        feed_(feedOf(problem.stage, gemm)),
         copied_(target_.asynchronousCopies && feed_ != Feed::Computed),
-        sumBytes_(bytesOf(problem.kernel.result.type())) {}
+        sumBytes_(bytesOf(problem.stage.result.type())) {}
 
   /// With the number of stages that suits it best, if the target can run it at all.
   std::optional<Tiling> complete(const TileShape& shape, int splitK) const {
@@ -71,7 +71,7 @@ class Model {
         clustered && tiling.splitK > 2 ? divideUp(target_.processors * 10, 11) : target_.processors;
     const int64_t blocks =
         divideUp(tasksOf(sizes_, tiling) * tiling.splitK / ranksInBlock(tiling), processors);
-    const double crews = blocks * ranksInBlock(tiling);
+    const double consumers = blocks * ranksInBlock(tiling);
 
     // What one step of one consumer takes of each of the processor's units.
     const auto [high, wide] = warpTileOf(tiling);
@@ -84,8 +84,9 @@ class Model {
     const double epilogue = exposure * rows * columns / tiling.splitK *
                             (sizes_.epilogueBytes / 21 + (2 + sizes_.epilogueOperations) / 128);
     const double exchange = tiling.splitK > 1 ? rows * columns / 8.5 + (clustered ? 520 : 0) : 0;
-    const double busy = crews * (48 * tiling.warps + steps * overlapped({multiply, shared, fetch}) +
-                                 epilogue + exchange);
+    const double busy =
+        consumers *
+        (48 * tiling.warps + steps * overlapped({multiply, shared, fetch}) + epilogue + exchange);
 
     // A consumer alone has at most a quarter of a processor for each warp, and waits for memory.
     const double share = 4.0 / std::min(tiling.warps, 4);
@@ -155,6 +156,7 @@ class Model {
   }
 
   bool isLegal(const Tiling& tiling) const {
+    if (!suitsTwins(sizes_, tiling)) return false;
     if (threadsOf(tiling) * ranksInBlock(tiling) > target_.largestBlock) return false;
     if (tiling.columns >= roundUp(sizes_.columns, 32) + 32) return false;
     // A tile that is half empty is only of use if there is none smaller.
@@ -193,7 +195,7 @@ class Model {
 
 std::vector<Tiling> warpTilingsOf(const Problem& problem, const Gemm& gemm) {
   const Model model(problem, gemm);
-  const bool matrix = usesMma(problem.target, problem.kernel.operandType);
+  const bool matrix = usesMma(problem.target, problem.stage.operandType);
   std::vector<Tiling> found;
   for (const TileShape& shape : matrix ? std::span<const TileShape>(matrixShapes)
                                        : std::span<const TileShape>(multiplyAddShapes)) {

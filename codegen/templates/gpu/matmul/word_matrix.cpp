@@ -57,17 +57,17 @@ Exprs loadExponents(Builder& b, int bits) {
 }
 
 /// The narrowest of UInt8, Float16 and Float32 that is known to hold every value.
-ElementType narrowestFor(const Kernel& kernel, const Expr& value) {
+ElementType narrowestFor(const Stage& stage, const Expr& value) {
   if (value.op() == Op::Select) {
-    const ElementType first = narrowestFor(kernel, value.operand(1));
-    return first == narrowestFor(kernel, value.operand(2)) ? first : Float32;
+    const ElementType first = narrowestFor(stage, value.operand(1));
+    return first == narrowestFor(stage, value.operand(2)) ? first : Float32;
   }
   if (value.op() == Op::Cast) {
     const Expr& inner = value.operand(0);
     if (inner.type() == UInt8) return UInt8;
-    return inner.type() == Int32 && narrowestFor(kernel, inner) == UInt8 ? UInt8 : Float32;
+    return inner.type() == Int32 && narrowestFor(stage, inner) == UInt8 ? UInt8 : Float32;
   }
-  return value.op() == Op::Load && kernel.buffers[value.id()].type == Float16 ? Float16 : Float32;
+  return value.op() == Op::Load && stage.buffers[value.id()].type == Float16 ? Float16 : Float32;
 }
 
 Expr widened(const Expr& entry) {
@@ -76,16 +76,16 @@ Expr widened(const Expr& entry) {
 
 }  // namespace
 
-int WordMatrix::perWordOf(const Kernel& kernel, const Expr& weights, const Expr& depth) {
+int WordMatrix::perWordOf(const Stage& stage, const Expr& weights, const Expr& depth) {
   const auto quantised = asQuantised(weights, depth);
-  return quantised ? quantised->perWord() : 4 / bytesOf(kernel.operandType);
+  return quantised ? quantised->perWord() : 4 / bytesOf(stage.operandType);
 }
 
-WordMatrix::WordMatrix(Builder& b, const Kernel& kernel, const Expr& weights, const Exprs& columns,
+WordMatrix::WordMatrix(Builder& b, const Stage& stage, const Expr& weights, const Exprs& columns,
                        const Expr& depth)
-    : type_(kernel.operandType),
+    : type_(stage.operandType),
       quantised_(asQuantised(weights, depth)),
-      perWord_(perWordOf(kernel, weights, depth)),
+      perWord_(perWordOf(stage, weights, depth)),
       chunks_(divideUp(*depth.extent().integer(), chunkLength())) {
   const Expr group = b.newAxis(roundUp(*countOf(columns).integer(), mostColumns) / groupColumns);
   const Expr chunk = b.newAxis(chunks_), column = b.newAxis(groupColumns);
@@ -106,7 +106,7 @@ WordMatrix::WordMatrix(Builder& b, const Kernel& kernel, const Expr& weights, co
   const auto tableOf = [&](const Expr& value) -> Table {
     if (value.op() == Op::Constant) return {value};
     const Expr block = b.newAxis(blocks_);
-    const ElementType type = narrowestFor(kernel, value);
+    const ElementType type = narrowestFor(stage, value);
     const Expr entry = top.at({depth}, block * quantised_->block).orZero(value);
     const Expr stored = type == Float16 ? bitcast(entry, UInt16) : cast(entry, type);
     return {{}, b.pack(stored.type(), {group, block, column}, stored)};

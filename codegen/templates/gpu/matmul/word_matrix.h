@@ -24,10 +24,10 @@ class WordMatrix {
   /// A word, its zero point and its scale.
   static constexpr size_t parts = 3;
 
-  WordMatrix(Builder& b, const Kernel& kernel, const Expr& weights, const Exprs& columns,
+  WordMatrix(Builder& b, const Stage& stage, const Expr& weights, const Exprs& columns,
              const Expr& depth);
 
-  static int perWordOf(const Kernel& kernel, const Expr& weights, const Expr& depth);
+  static int perWordOf(const Stage& stage, const Expr& weights, const Expr& depth);
   int perWord() const { return perWord_; }
   int64_t chunkLength() const { return chunkWords * perWord_; }
   int64_t chunks() const { return chunks_; }

@@ -56,15 +56,16 @@ class Emitter {
     for (const Member* member : stores_) {
       const Expr value = lowered(unrounded(graph_[member->value], member->element));
       const Expr offset = lowered(offsetOf(graph_[member->value], member->position));
-      kernel_.outputs.push_back({bufferOf(member->value), offset, value});
+      stage_.outputs.push_back({bufferOf(member->value), offset, value});
     }
+    std::vector<std::string> origins;
     std::unordered_set<std::string> seen;
     for (const Member& member : group_.members) {
       for (const std::string& origin : graph_[member.value].origins) {
-        if (seen.insert(origin).second) kernel_.origins.push_back(origin);
+        if (seen.insert(origin).second) origins.push_back(origin);
       }
     }
-    return std::move(kernel_);
+    return {{std::move(stage_)}, std::move(origins)};
   }
 
  private:
@@ -72,25 +73,25 @@ class Emitter {
     const Value& value = graph_[group_.members[0].value];
     Definition definition = value.definition;
     forEachBody(definition, [&](Expr& body) { body = lowered(body); });
-    if (const auto* it = std::get_if<Contract>(&definition)) kernel_.anchor = *it;
-    if (const auto* it = std::get_if<Conv>(&definition)) kernel_.anchor = *it;
-    if (const auto* it = std::get_if<Attention>(&definition)) kernel_.anchor = *it;
-    kernel_.axes = group_.axes;
+    if (const auto* it = std::get_if<Contract>(&definition)) stage_.anchor = *it;
+    if (const auto* it = std::get_if<Conv>(&definition)) stage_.anchor = *it;
+    if (const auto* it = std::get_if<Attention>(&definition)) stage_.anchor = *it;
+    stage_.axes = group_.axes;
     if (const auto* it = std::get_if<Recurrence>(&definition)) {
-      kernel_.anchor = *it;
-      kernel_.axes = it->tasks;
+      stage_.anchor = *it;
+      stage_.axes = it->tasks;
     }
-    kernel_.result = group_.result;
-    kernel_.numerics = {value.numerics.exact, value.numerics.wide};
-    kernel_.operandType = byteOperandOf(value).value_or(arithmetic.operandType(value));
+    stage_.result = group_.result;
+    stage_.numerics = {value.numerics.exact, value.numerics.wide};
+    stage_.operandType = byteOperandOf(value).value_or(arithmetic.operandType(value));
     if (const auto* it = std::get_if<Custom>(&definition)) {
-      kernel_.anchor = *it;
-      kernel_.operandType = arithmetic.operandType(ElementType::Float32);
+      stage_.anchor = *it;
+      stage_.operandType = arithmetic.operandType(ElementType::Float32);
     }
     // Heads too shallow for one matrix instruction gain nothing from rounding their weights.
     const auto* attention = std::get_if<Attention>(&definition);
     if (attention && isTrue(attention->depth.extent() < 16))
-      kernel_.operandType = computeType(value.type);
+      stage_.operandType = computeType(value.type);
   }
 
   /// Renumbers the axes so that the last is the one along which memory is contiguous: that of the
@@ -104,14 +105,14 @@ class Emitter {
       outer = inMemoryOrder(outer, graph_[load.id()], indicesOf(load));
       inner = inMemoryOrder(inner, graph_[load.id()], indicesOf(load));
     }
-    kernel_.axes = axesOf(extentsOf(outer));
+    stage_.axes = axesOf(extentsOf(outer));
     codegen::Reductions reductions{axesOf(extentsOf(inner), outer.size())};
     oldAxes_ = joined({outer, inner});
-    newAxes_ = joined({kernel_.axes, reductions.inner});
+    newAxes_ = joined({stage_.axes, reductions.inner});
     for (const auto& step : steps) {
       reductions.steps.push_back({step.combiner, lowered(step.body), step.result});
     }
-    if (!steps.empty()) kernel_.anchor = std::move(reductions);
+    if (!steps.empty()) stage_.anchor = std::move(reductions);
   }
 
   /// Over the kernel's axes, with Loads that read its buffers at an offset.
@@ -124,9 +125,12 @@ class Emitter {
   }
 
   int bufferOf(ValueId id) {
-    const auto [entry, added] = buffers_.try_emplace(id, kernel_.buffers.size());
+    const auto [entry, added] = buffers_.try_emplace(id, stage_.buffers.size());
     const Value& value = graph_[id];
-    if (added) kernel_.buffers.push_back({id, value.type, elementsOf(value), is<Constant>(value)});
+    if (added) {
+      stage_.buffers.push_back({id, value.type, elementsOf(value), is<Constant>(value),
+                                value.type == ElementType::Float16 && !value.numerics.narrowed});
+    }
     return entry->second;
   }
 
@@ -136,7 +140,7 @@ class Emitter {
   Exprs oldAxes_;
   Exprs newAxes_;
   std::unordered_map<ValueId, int> buffers_;
-  Kernel kernel_;
+  codegen::Stage stage_;
 };
 
 }  // namespace

@@ -1,6 +1,5 @@
 #include "engine/compiler/fusion/stages/clear_custom_outputs.h"
 
-#include "engine/compiler/fusion/stages/kernel_buffers.h"
 #include "ops/expr/expr_walk.h"
 #include "ops/expr/index_algebra.h"
 #include "ops/graph/custom.h"
@@ -10,10 +9,11 @@ namespace {
 
 using codegen::Kernel;
 using codegen::Output;
+using codegen::Stage;
 
-Kernel clearing(const Kernel& kernel, const CustomCall& call, const Output& output) {
+Stage clearing(const Stage& stage, const CustomCall& call, const Output& output) {
   // With several outputs there is no epilogue, and output k is the Variable k + 1.
-  const Expr& result = call.outputs.size() > 1 ? output.value : kernel.result;
+  const Expr& result = call.outputs.size() > 1 ? output.value : stage.result;
   // The zero may never have been an index of the model's, so it must not fail the run as one.
   const Expr cleared = rewrite(output.value, [&](const Expr& node) {
     if (node == result) return integerConstant(result.type(), 0);
@@ -21,8 +21,7 @@ Kernel clearing(const Kernel& kernel, const CustomCall& call, const Output& outp
                ? checkedIndex(node.operand(0), node.operand(1), boolean(false))
                : node;
   });
-  return {.origins = kernel.origins,
-          .buffers = kernel.buffers,
+  return {.buffers = stage.buffers,
           .axes = axesOf(call.outputs[result.id() - 1].shape),
           .outputs = {{output.buffer, output.offset, cleared}}};
 }
@@ -32,16 +31,16 @@ Kernel clearing(const Kernel& kernel, const CustomCall& call, const Output& outp
 void clearCustomOutputs(FusedModel& model) {
   std::vector<Kernel> kernels;
   for (Kernel& kernel : model.kernels) {
-    const auto* custom = std::get_if<Custom>(&kernel.anchor);
+    const Stage& stage = kernel.stages[0];
+    const auto* custom = std::get_if<Custom>(&stage.anchor);
     if (custom != nullptr && custom->call->leavesGaps) {
-      for (const Output& output : kernel.outputs)
-        kernels.push_back(clearing(kernel, *custom->call, output));
+      for (const Output& output : stage.outputs)
+        kernels.push_back(
+            codegen::kernelOf({clearing(stage, *custom->call, output)}, kernel.origins));
     }
     kernels.push_back(std::move(kernel));
   }
-  const bool addedAny = kernels.size() > model.kernels.size();
   model.kernels = std::move(kernels);
-  if (addedAny) dropUnusedBuffers(model);
 }
 
 }  // namespace smalti::internal::engine

@@ -4,7 +4,6 @@
 #include <bit>
 
 #include "codegen/templates/gpu/matmul/gemm.h"
-#include "engine/compiler/fusion/stages/dense.h"
 #include "ops/reference/interpreter.h"
 
 namespace smalti::internal::engine {
@@ -16,16 +15,16 @@ using namespace codegen;
 constexpr int64_t mostWeightsPerZero = 256;
 constexpr int64_t sampledFeatures = 16;
 
-TensorSource constantsOf(const Graph& graph, const Kernel& kernel) {
+TensorSource constantsOf(const Graph& graph, const Stage& stage) {
   return [&](int buffer) {
-    return std::get<Constant>(graph[kernel.buffers[buffer].value].definition).tensor;
+    return std::get<Constant>(graph[stage.buffers[buffer].value].definition).tensor;
   };
 }
 
 /// For each of the first `columns` columns and each four weights along its depth, a bit for each
 /// that is not zero.
-Tensor patternOf(const Graph& graph, const Kernel& kernel, const Expr& columns) {
-  const auto& contract = std::get<Contract>(kernel.anchor);
+Tensor patternOf(const Graph& graph, const Stage& stage, const Expr& columns) {
+  const auto& contract = std::get<Contract>(stage.anchor);
   const Exprs axes = axesOf({columns, ceilDivide(countOf(contract.depth), 4)});
   const Point column = Point().within(contract.batch, 0).within(contract.columns, axes[0]);
   Expr bits = integerConstant(ElementType::UInt8, 0);
@@ -33,7 +32,7 @@ Tensor patternOf(const Graph& graph, const Kernel& kernel, const Expr& columns) 
     const Expr weight = column.at(contract.depth, axes[1] * 4 + next).orZero(contract.right);
     bits = bits + cast(!equal(weight, 0), ElementType::UInt8) * (1 << next);
   }
-  return tabulate(ElementType::UInt8, axes, bits, constantsOf(graph, kernel));
+  return tabulate(ElementType::UInt8, axes, bits, constantsOf(graph, stage));
 }
 
 bool hasTwoInFour(const Tensor& pattern) {
@@ -57,19 +56,17 @@ bool readsEveryInput(const Tensor& pattern, int64_t depth) {
   return true;
 }
 
-bool isSparse(const Graph& graph, const Kernel& kernel) {
+bool isSparse(const Graph& graph, const Stage& stage) {
   // One column shows most weights to be dense.
-  if (!hasTwoInFour(patternOf(graph, kernel, 1))) return false;
-  const auto& contract = std::get<Contract>(kernel.anchor);
-  const Tensor pattern = patternOf(graph, kernel, countOf(contract.columns));
+  if (!hasTwoInFour(patternOf(graph, stage, 1))) return false;
+  const auto& contract = std::get<Contract>(stage.anchor);
+  const Tensor pattern = patternOf(graph, stage, countOf(contract.columns));
   return hasTwoInFour(pattern) && readsEveryInput(pattern, *countOf(contract.depth).integer());
 }
 
-/// A zero weight hides a huge input from one output of a pixel while the other features show it.
-/// Winograd's algorithm would spoil that output, and its check, which is by pixel, not notice.
-bool hasPrunedFilters(const Graph& graph, const Kernel& kernel) {
-  const auto* conv = std::get_if<Conv>(&kernel.anchor);
-  if (!conv || kernel.result.type() != ElementType::Float32 || !isPackable(kernel, conv->weight))
+bool hasPrunedFilters(const Graph& graph, const Stage& stage) {
+  const auto* conv = std::get_if<Conv>(&stage.anchor);
+  if (!conv || stage.result.type() != ElementType::Float32 || !isPackable(stage, conv->weight))
     return false;
   Exprs depth{conv->groupChannel};
   for (const Window& window : conv->windows) depth.push_back(window.tap);
@@ -81,23 +78,27 @@ bool hasPrunedFilters(const Graph& graph, const Kernel& kernel) {
       Point().with(conv->feature, axes[0] * (*features / sampled)).within(depth, axes[1]);
   const Tensor isZero =
       tabulate(ElementType::UInt8, axes, cast(equal(point(conv->weight), 0), ElementType::UInt8),
-               constantsOf(graph, kernel));
+               constantsOf(graph, stage));
   return std::ranges::count(isZero.as<uint8_t>(), 1) * mostWeightsPerZero >= isZero.elements();
 }
 
 }  // namespace
 
 void findSparseWeights(FusedModel& model, const Target& target) {
-  if (!target.isGpu()) {
-    for (Kernel& kernel : model.kernels)
-      kernel.numerics.exact |= hasPrunedFilters(model.graph, kernel);
-  }
-  if (target.mmaUnit != MmaUnit::Warpgroup) return;
-  for (Kernel& kernel : model.kernels) {
-    const auto* contract = std::get_if<Contract>(&kernel.anchor);
-    kernel.sparse = contract && bytesOf(kernel.operandType) == 2 && isFloat(kernel.operandType) &&
-                    !kernel.sequel && kernel.rowSums.empty() && asDense(kernel) &&
-                    feedOf(kernel, {*contract}) == Feed::Copied && isSparse(model.graph, kernel);
+  for (Kernel& each : model.kernels) {
+    Stage& stage = each.stages[0];
+    const auto mark = [&](const Expr& weights, Sparsity sparsity) {
+      for (const Expr& read : collect(weights, Op::Load))
+        stage.buffers[read.id()].sparsity = sparsity;
+    };
+    if (!target.isGpu() && hasPrunedFilters(model.graph, stage))
+      mark(std::get<Conv>(stage.anchor).weight, Sparsity::Pruned);
+    const auto* contract = std::get_if<Contract>(&stage.anchor);
+    if (target.mmaUnit == MmaUnit::Warpgroup && contract && bytesOf(stage.operandType) == 2 &&
+        isFloat(stage.operandType) && asDense(stage) &&
+        feedOf(stage, {*contract}) == Feed::Copied && isSparse(model.graph, stage)) {
+      mark(contract->right, Sparsity::TwoInFour);
+    }
   }
 }
 

@@ -4,8 +4,7 @@
 
 namespace smalti::internal::engine {
 
-/// Sets Kernel::sparse, where the target has a use for it. On a CPU, marks a convolution by pruned
-/// filters as exact, which keeps it from Winograd's algorithm.
+/// Sets Buffer::sparsity, where the target has a use for it.
 void findSparseWeights(FusedModel& model, const codegen::Target& target);
 
 }  // namespace smalti::internal::engine

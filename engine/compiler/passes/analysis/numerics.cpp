@@ -5,6 +5,7 @@
 #include <cfloat>
 #include <cmath>
 
+#include "codegen/kernel/kernel.h"
 #include "engine/compiler/passes/analysis/queries.h"
 #include "ops/reference/interpreter.h"
 #include "ops/types/native_type.h"
@@ -20,11 +21,7 @@ constexpr double largestTabulated = 1 << 16;
 }  // namespace
 
 Expr asStored(const Value& value, const Expr& element) {
-  if (value.type == computeType(value.type)) return element;
-  Expr rounded = cast(element, value.type);
-  if (!value.numerics.narrowed || value.type != Float16) return rounded;
-  // Only a store reports an overflow, so none may happen before it.
-  return where(apply(Op::Abs, {element}) > largestOf(Float16), element, rounded);
+  return codegen::asStored(value.type, !value.numerics.narrowed, element);
 }
 
 Expr asRead(const Value& value, const Expr& element, bool shared) {

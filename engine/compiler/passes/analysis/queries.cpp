@@ -11,8 +11,6 @@
 namespace smalti::internal::engine {
 namespace {
 
-constexpr int64_t typicalSymbol = 64;
-
 struct Size {
   size_t nodes = 0;
   double tree = 0;
@@ -35,12 +33,6 @@ Size measure(const Expr& root) {
   });
   size.nodes = trees.size();
   return size;
-}
-
-bool anyNode(const Expr& root, const std::function<bool(const Expr&)>& test) {
-  bool found = false;
-  forEachNode(root, [&](const Expr& node) { found = found || test(node); });
-  return found;
 }
 
 }  // namespace
@@ -120,59 +112,6 @@ Readers readersOf(const Graph& graph) {
   return readers;
 }
 
-Exprs joined(std::initializer_list<Exprs> lists) {
-  Exprs all;
-  for (const Exprs& list : lists) all.insert(all.end(), list.begin(), list.end());
-  return all;
-}
-
-Exprs varying(const Exprs& axes) {
-  Exprs kept = axes;
-  std::erase_if(kept, [](const Expr& position) { return position.extent().integer() == 1; });
-  return kept;
-}
-
-Exprs asIndices(const Exprs& axes) {
-  Exprs indices;
-  for (const Expr& position : axes) {
-    indices.push_back(position.extent().integer() == 1 ? Expr(0) : position);
-  }
-  return indices;
-}
-
-Exprs indicesOf(const Expr& load) { return {load.indices().begin(), load.indices().end()}; }
-
-Expr zeroOf(ElementType type) { return integerConstant(type, 0); }
-
-bool has(const Expr& root, Op op) {
-  return anyNode(root, [op](const Expr& node) { return node.op() == op; });
-}
-
-double typicalSize(const Expr& index) {
-  const Exprs& operands = index.operands();
-  switch (index.op()) {
-    case Op::Constant: return std::abs(static_cast<double>(index.integer().value_or(0)));
-    case Op::Symbol: return std::clamp(typicalSymbol, index.bounds().low, index.bounds().high);
-    case Op::Axis: return typicalSize(index.extent());
-    case Op::FloorDivide: return typicalSize(operands[0]) / std::max(1.0, typicalSize(operands[1]));
-    case Op::Minimum: return std::min(typicalSize(operands[0]), typicalSize(operands[1]));
-    case Op::Maximum: return std::max(typicalSize(operands[0]), typicalSize(operands[1]));
-    case Op::Select: return std::max(typicalSize(operands[1]), typicalSize(operands[2]));
-    case Op::Modulo:
-    case Op::CheckedIndex: return typicalSize(operands[1]);
-    case Op::Add:
-    case Op::Multiply: {
-      const bool adds = index.op() == Op::Add;
-      double size = adds ? 0 : 1;
-      for (const Expr& operand : operands) {
-        size = adds ? size + typicalSize(operand) : size * typicalSize(operand);
-      }
-      return size;
-    }
-    default: return static_cast<double>(Bounds::unbounded);
-  }
-}
-
 double treeSize(const Expr& root) { return measure(root).tree; }
 
 bool isManageable(const Expr& root) {
@@ -197,12 +136,6 @@ bool isStatic(const Expr& root) {
   return !anyNode(root, [](const Expr& node) {
     return node.op() == Op::Symbol || (node.op() == Op::Axis && !node.extent().integer());
   });
-}
-
-bool isPlainLoad(const Expr& expr) {
-  return expr.op() == Op::Load && isTrue(expr.mask()) && !anyNode(expr, [&](const Expr& node) {
-           return node != expr && (node.op() == Op::Load || node.op() == Op::CheckedIndex);
-         });
 }
 
 bool isRoll(const Value& value) {
@@ -236,12 +169,6 @@ Expr largestLoad(const Graph& graph, const Expr& root) {
     largest = candidate;
   }
   return largest;
-}
-
-Expr replaceLoads(const Expr& root, const std::function<Expr(const Expr&)>& rule) {
-  return rewrite(root, [&](const Expr& node, const Expr& rebuilt) {
-    return node.op() == Op::Load && rebuilt.op() == Op::Load ? rule(rebuilt) : rebuilt;
-  });
 }
 
 bool keepsChecks(const Expr& load, const Expr& element) {

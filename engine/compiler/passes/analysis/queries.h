@@ -8,8 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "ops/expr/expr_walk.h"
-#include "ops/expr/index_algebra.h"
+#include "ops/expr/expr_queries.h"
 #include "ops/graph/graph.h"
 
 namespace smalti::internal::engine {
@@ -57,22 +56,6 @@ constexpr ValueId outputPort = -1;
 using Readers = std::vector<std::vector<ValueId>>;
 Readers readersOf(const Graph& graph);
 
-Exprs joined(std::initializer_list<Exprs> lists);
-
-/// The axes whose extent is not one.
-Exprs varying(const Exprs& axes);
-
-/// Axes as they appear in indices, where one of extent one is the constant zero.
-Exprs asIndices(const Exprs& axes);
-
-Exprs indicesOf(const Expr& load);
-Expr zeroOf(ElementType type);
-bool has(const Expr& root, Op op);
-
-/// The magnitude of an Index for typical sizes. It may decide what is profitable, never what is
-/// legal.
-double typicalSize(const Expr& index);
-
 /// The size of an expression written out in full, with no sharing.
 double treeSize(const Expr& root);
 
@@ -91,19 +74,12 @@ std::function<Tensor(int)> constantsOf(const Graph& graph);
 /// Whether it has no symbol, not even in the extent of an axis.
 bool isStatic(const Expr& root);
 
-/// An unmasked Load whose indices do not depend on data.
-bool isPlainLoad(const Expr& expr);
-
 /// A Map that rotates dimensions of its operand. Nothing is inlined into one, nor is it inlined:
 /// the planner can invert a rotation and a reshape in turn, but not once their digits are mixed.
 bool isRoll(const Value& value);
 
 /// The Load of the largest value that is not a Constant, if there is one.
 Expr largestLoad(const Graph& graph, const Expr& root);
-
-/// Replaces each Load, innermost first, by what `rule` makes of it. Unlike rewrite(), this never
-/// shows `rule` one of its own results, so it may renumber.
-Expr replaceLoads(const Expr& root, const std::function<Expr(const Expr&)>& rule);
 
 /// Whether replacing `load` by `element` keeps the range checks of its indices.
 bool keepsChecks(const Expr& load, const Expr& element);

@@ -1,15 +1,13 @@
+#include "codegen/templates/gpu/matmul/band.h"
+
 #include <algorithm>
 #include <bit>
 
 #include "codegen/backends/gpu/distribution.h"
-#include "codegen/templates/gpu/matmul/gemm.h"
 #include "ops/expr/expr_walk.h"
 
 namespace smalti::internal::codegen {
 namespace {
-
-/// A row of the MMA unit's results lies in this many neighbouring threads.
-constexpr int64_t threadsInRow = 4;
 
 Operand leftOf(const Gemm& gemm, const Expr& element) {
   return {element, gemm.batch, gemm.rows, gemm.depth};
@@ -17,33 +15,33 @@ Operand leftOf(const Gemm& gemm, const Expr& element) {
 
 Operand rightOf(const Gemm& gemm) { return {gemm.right, gemm.batch, gemm.columns, gemm.depth}; }
 
-bool hasWeights(const Kernel& kernel, const Gemm& gemm) {
+bool hasWeights(const Stage& stage, const Gemm& gemm) {
   const auto fixed = [](const Exprs& axes) { return countOf(axes).integer(); };
-  return isPackable(kernel, gemm.right) && fixed(gemm.columns) && fixed(gemm.depth) &&
+  return isPackable(stage, gemm.right) && fixed(gemm.columns) && fixed(gemm.depth) &&
          fixed(gemm.taps) && fixed(gemm.batch);
 }
 
-ElementType weightTypeOf(const Kernel& kernel, const Gemm& gemm) {
-  return bytesOf(kernel.operandType) == 1 ? gemm.right.type() : kernel.operandType;
+ElementType weightTypeOf(const Stage& stage, const Gemm& gemm) {
+  return bytesOf(stage.operandType) == 1 ? gemm.right.type() : stage.operandType;
 }
 
 bool isShuffled(const Problem& problem, const Gemm& gemm) {
-  const ElementType type = problem.kernel.operandType;
+  const ElementType type = problem.stage.operandType;
   const MmaInstruction* instruction = mmaInstructionOf(problem.target, type);
-  return hasWeights(problem.kernel, gemm) &&
+  return hasWeights(problem.stage, gemm) &&
          (instruction ? instruction->columnRun() == 2 : usesWarpgroups(problem.target, type));
 }
 
 /// Multiply-adds take their weights by depth, so that a thread's columns are neighbours.
 bool isPackedByDepth(const Problem& problem, const Gemm& gemm) {
-  return hasWeights(problem.kernel, gemm) && !usesMma(problem.target, problem.kernel.operandType);
+  return hasWeights(problem.stage, gemm) && !usesMma(problem.target, problem.stage.operandType);
 }
 
 /// The left operand if it is a load that can be copied, else such a load inside it.
-Expr copiedLoadOf(const Kernel& kernel, const Gemm& gemm) {
+Expr copiedLoadOf(const Stage& stage, const Gemm& gemm) {
   if (!gemm.taps.empty()) return {};
   for (const Expr& read : collect(gemm.left, Op::Load)) {
-    if (isCopyable(kernel, leftOf(gemm, read))) return read;
+    if (isCopyable(stage, leftOf(gemm, read))) return read;
   }
   return {};
 }
@@ -54,25 +52,25 @@ Expr interleaved(const Expr& place) {
   return place / 32 * 32 + place / 2 % 4 * 8 + place / 8 % 4 * 2 + place % 2;
 }
 
-Feed feedOf(const Kernel& kernel, const Gemm& gemm) {
+Feed feedOf(const Stage& stage, const Gemm& gemm) {
   const Operand right = rightOf(gemm);
   const bool rightCopied =
-      hasWeights(kernel, gemm) ||
-      (gemm.taps.empty() && (isCopyable(kernel, right) || isCopyable(kernel, right.transposed())));
-  const Expr copied = copiedLoadOf(kernel, gemm);
+      hasWeights(stage, gemm) ||
+      (gemm.taps.empty() && (isCopyable(stage, right) || isCopyable(stage, right.transposed())));
+  const Expr copied = copiedLoadOf(stage, gemm);
   if (!rightCopied || !(gemm.image || copied.defined())) return Feed::Computed;
   return gemm.image || copied == gemm.left ? Feed::Copied : Feed::Scaled;
 }
 
-bool isCopiedAlongK(const Kernel& kernel, const Gemm& gemm) {
-  return feedOf(kernel, gemm) == Feed::Copied &&
-         (hasWeights(kernel, gemm) || isCopyable(kernel, rightOf(gemm)));
+bool isCopiedAlongK(const Stage& stage, const Gemm& gemm) {
+  return feedOf(stage, gemm) == Feed::Copied &&
+         (hasWeights(stage, gemm) || isCopyable(stage, rightOf(gemm)));
 }
 
 int64_t tileKOf(const Problem& problem, const Gemm& gemm) {
-  const int bytes = bytesOf(problem.kernel.operandType);
+  const int bytes = bytesOf(problem.stage.operandType);
   const int64_t depth = countOf(gemm.depth).integer().value_or(128);
-  if (!usesMma(problem.target, problem.kernel.operandType)) {
+  if (!usesMma(problem.target, problem.stage.operandType)) {
     // Each tap of a filter over an image's few channels would be mostly padding.
     return gemm.taps.empty() ? 16 : std::clamp<int64_t>(std::bit_ceil<uint64_t>(depth), 4, 16);
   }
@@ -82,45 +80,28 @@ int64_t tileKOf(const Problem& problem, const Gemm& gemm) {
 }
 
 bool promotesSums(const Problem& problem, const Gemm& gemm) {
-  const Kernel& kernel = problem.kernel;
-  return bytesOf(kernel.operandType) == 1 && isFloat(kernel.result.type()) &&
+  const Stage& stage = problem.stage;
+  return bytesOf(stage.operandType) == 1 && isFloat(stage.result.type()) &&
          !isTrue(GemmBand::stepsOf(problem, gemm) <= 1);
-}
-
-Expr pipelinableEpilogueLoad(const Kernel& kernel, const Gemm& gemm, const Exprs& values) {
-  Expr found;
-  forEachNode(values, [&](const Expr& node) {
-    if (node.op() == Op::Load && containsAny(node, gemm.rows) &&
-        isCopyable(kernel, {node, gemm.batch, gemm.rows, gemm.columns})) {
-      found = node;
-    }
-  });
-  return found;
-}
-
-Exprs valuesOf(const std::vector<Output>& outputs) {
-  Exprs values;
-  for (const Output& output : outputs) values.push_back(output.value);
-  return values;
 }
 
 GemmBand::GemmBand(Builder& b, const Problem& problem, const Gemm& gemm, Expr matrix, Expr firstRow,
                    Expr i)
     : b_(b),
       problem_(problem),
-      kernel_(problem.kernel),
+      stage_(problem.stage),
       gemm_(gemm),
       matrix_(std::move(matrix)),
       firstRow_(std::move(firstRow)),
       i_(std::move(i)),
       k_(b.arange(tileKOf(problem, gemm))),
       chunks_(ceilDivide(countOf(gemm.depth), k_.extent())),
-      copiedLoad_(copiedLoadOf(kernel_, gemm)) {}
+      copiedLoad_(copiedLoadOf(stage_, gemm)) {}
 
 Expr GemmBand::placesOf(const Problem& problem, const Gemm& gemm) {
   const int64_t group = isShuffled(problem, gemm) ? interleavedColumns
                         : isPackedByDepth(problem, gemm)
-                            ? bufferAlignment / bytesOf(problem.kernel.operandType)
+                            ? bufferAlignment / bytesOf(problem.stage.operandType)
                             : 1;
   return ceilDivide(countOf(gemm.columns), group) * group;
 }
@@ -148,7 +129,7 @@ Point GemmBand::tapAt(const Expr& position) const {
 Expr GemmBand::firstKAt(const Expr& position) const { return position % chunks_ * k_.extent(); }
 
 /// As [matrix and step][place][depth], so that every tile is one run of memory, unless by depth.
-View GemmBand::packWeights() {
+View GemmBand::packWeights(const Expr& weights) {
   const Expr steps = stepsOf(problem_, gemm_);
   const Expr places = placesOf(problem_, gemm_);
   const Expr& depth = k_.extent();
@@ -161,7 +142,7 @@ View GemmBand::packWeights() {
                           .at(gemm_.depth, firstKAt(axes[1]) + axes[3]);
   if (isPackedByDepth(problem_, gemm_)) std::swap(axes[2], axes[3]);
   const Expr &rows = axes[2].extent(), &columns = axes[3].extent();
-  return {b_.pack(weightTypeOf(kernel_, gemm_), axes, point.orZero(gemm_.right)),
+  return {b_.pack(weightTypeOf(stage_, gemm_), axes, point.orZero(weights)),
           0,
           {countOf(gemm_.batch) * steps, rows, columns},
           {rows * columns, columns, 1}};
@@ -172,7 +153,7 @@ void GemmBand::pipelineOperands(const Expr& step, const Expr& position, const Ex
   const Expr firstK = firstKAt(position);
   const auto pipeline = [&](const Operand& operand, const Expr& firstRow, const Expr& firstColumn,
                             const Expr& rows, const Expr& columns) {
-    return pipelineTiles(b_, kernel_, operand, {tapAt(position), firstRow, firstColumn}, rows,
+    return pipelineTiles(b_, stage_, operand, {tapAt(position), firstRow, firstColumn}, rows,
                          columns, step, stages);
   };
 
@@ -180,84 +161,53 @@ void GemmBand::pipelineOperands(const Expr& step, const Expr& position, const Ex
     const Patches patches{*gemm_.image, gemm_.windows, firstRow_,
                           unflatten(position / chunks_, extentsOf(gemm_.taps)),
                           matrix_ * countOf(gemm_.depth) + firstK};
-    left_ = b_.pipeline(kernel_.operandType, i_, k_, step, stages, patches);
+    left_ = b_.pipeline(stage_.operandType, i_, k_, step, stages, patches);
   } else {
     const Expr& element = copiedLoad_.defined() ? copiedLoad_ : gemm_.left;
     left_ = pipeline(leftOf(gemm_, element), firstRow_, firstK, i_, k_);
   }
 
   const Operand right = rightOf(gemm_);
-  if (hasWeights(kernel_, gemm_)) {
+  if (hasWeights(stage_, gemm_)) {
     const Expr slab = matrix_ * stepsOf(problem_, gemm_) + position;
-    const auto packed = [&](const Expr& rows, const Expr& columns, const Exprs& origin) {
-      return b_.pipeline(weightTypeOf(kernel_, gemm_), rows, columns, step, stages,
-                         Box{packWeights(), origin, 1});
+    const auto packed = [&](const Expr& weights) {
+      const ElementType type = weightTypeOf(stage_, gemm_);
+      const View view = packWeights(weights);
+      return isPackedByDepth(problem_, gemm_)
+                 ? b_.pipeline(type, k_, j, step, stages, Box{view, {slab, 0, firstPlace}, 1})
+                 : b_.pipeline(type, j, k_, step, stages, Box{view, {slab, firstPlace, 0}, 1});
     };
-    right_ = isPackedByDepth(problem_, gemm_) ? packed(k_, j, {slab, 0, firstPlace})
-                                              : packed(j, k_, {slab, firstPlace, 0});
-  } else if (!isCopyable(kernel_, right) && isCopyable(kernel_, right.transposed())) {
-    right_ = pipeline(right.transposed(), firstK, firstPlace, k_, j);
+    rights_ = {packed(gemm_.right)};
+    for (const Twin& twin : gemm_.twins) rights_.push_back(packed(twin.right));
+  } else if (!isCopyable(stage_, right) && isCopyable(stage_, right.transposed())) {
+    rights_ = {pipeline(right.transposed(), firstK, firstPlace, k_, j)};
   } else {
-    right_ = pipeline(right, firstPlace, firstK, j, k_);
+    rights_ = {pipeline(right, firstPlace, firstK, j, k_)};
   }
 }
 
 Expr GemmBand::pipelineEpilogue(const Expr& load, const Expr& step, const Expr& firstPlace,
                                 const Expr& j, int stages) {
-  return pipelineTiles(b_, kernel_, {load, gemm_.batch, gemm_.rows, gemm_.columns},
+  return pipelineTiles(b_, stage_, {load, gemm_.batch, gemm_.rows, gemm_.columns},
                        {Point().within(gemm_.batch, matrix_), firstRow_, firstPlace}, i_, j, step,
                        stages);
 }
 
-/// The threads that share a row each add up one `part` of a step, while the MMA unit works.
-void GemmBand::addRowTerms(const Exprs& partial, const Expr& part) {
-  const int64_t run = lengthOf(k_) / lengthOf(part);
-  for (size_t index = 0; index < partial.size(); ++index) {
-    Expr sum = partial[index];
-    for (int64_t next = 0; next < run; ++next) {
-      const Expr element = substitute(left_, {k_}, {part * run + next});
-      const Expr term = substitute(kernel_.rowSums[index].body, {gemm_.left}, {element});
-      sum = term.op() == Op::Multiply ? multiplyAdd(term.operand(0), term.operand(1), sum)
-                                      : sum + term;
-    }
-    b_.assign(partial[index], sum);
-  }
+void GemmBand::advance() {
+  for (const Expr& right : rights_) b_.advance(right);
+  b_.advance(left_);
 }
 
-Exprs GemmBand::multiply(const Expr& sums, const Expr& first, const Expr& count) {
-  const Expr part = kernel_.rowSums.empty() ? Expr() : b_.arange(threadsInRow);
-  Exprs rowSums;
-  for (const auto& step : kernel_.rowSums) {
-    rowSums.push_back(b_.tile({i_, part}, realConstant(step.result.type(), 0)));
-  }
-  // Each step's matmul runs while the next step's tiles are awaited, unless it holds registers.
-  const bool scaled = copiedLoad_.defined() && copiedLoad_ != gemm_.left;
-  const bool promotes = promotesSums(problem_, gemm_);
-  const int pending = scaled || promotes ? 0 : 1;
-  const auto release = [&] {
-    b_.release(left_);
-    b_.release(right_);
-  };
-  const Expr partial = promotes ? b_.tile(sums.operands(), sums.type()) : sums;
-  b_.pingPong([&] {
-    b_.loop(count, [&](const Expr& step) {
-      const Point point = tapAt(first + step)
-                              .at(gemm_.depth, firstKAt(first + step) + k_)
-                              .at(gemm_.rows, firstRow_ + i_);
-      b_.advance(right_);
-      b_.advance(left_);
-      b_.dot(partial, scaled ? point.with(copiedLoad_, left_).orZero(gemm_.left) : left_, right_,
-             k_, boolean(!promotes));
-      if (part.defined()) addRowTerms(rowSums, part);
-      b_.waitForDots(pending);
-      b_.when(step >= pending, release);
-      if (promotes) b_.assign(sums, sums + partial);
-    });
-  });
-  for (Expr& sum : rowSums) sum = b_.reduce(Combiner::Sum, sum, {part});
-  b_.waitForDots();
-  b_.when((count > 0) & boolean(pending > 0), release);
-  return rowSums;
+void GemmBand::release() {
+  b_.release(left_);
+  for (const Expr& right : rights_) b_.release(right);
+}
+
+Expr GemmBand::leftAt(const Expr& position) const {
+  if (!scalesLeft()) return left_;
+  const Point point =
+      tapAt(position).at(gemm_.depth, firstKAt(position) + k_).at(gemm_.rows, firstRow_ + i_);
+  return point.with(copiedLoad_, left_).orZero(gemm_.left);
 }
 
 }  // namespace smalti::internal::codegen

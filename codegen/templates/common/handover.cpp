@@ -1,0 +1,113 @@
+#include "codegen/templates/common/handover.h"
+
+#include <algorithm>
+
+namespace smalti::internal::codegen {
+namespace {
+
+/// A producer's axes as a matrix, and the consumer's reading of it.
+struct Handover {
+  Exprs kept, summed;
+  Exprs theirKept, theirSummed;
+  Expr load;
+};
+
+/// `result` stands for the sum in the consumer's outputs.
+std::optional<TrailingSum> sumAfter(const Stage& producer, const Stage& consumer,
+                                    const Handover& handover, const Exprs& columns,
+                                    const Expr& weight, const Expr& bias, const Expr& result) {
+  if (handover.load.op() != Op::Load || !isTrue(handover.load.mask()) ||
+      countOf(handover.kept) != countOf(handover.theirKept) ||
+      countOf(handover.summed) != countOf(handover.theirSummed)) {
+    return std::nullopt;
+  }
+  const Expr column = axis(firstJoinedId, countOf(columns));
+  const Expr total = variable(firstJoinedId, result.type());
+  const Point place = Point()
+                          .within(handover.theirKept, flat(handover.kept))
+                          .within(handover.theirSummed, flat(handover.summed))
+                          .within(columns, column)
+                          .with(result, total);
+  const auto source = std::ranges::find_if(producer.outputs, [&](const Output& output) {
+    return output.buffer == handover.load.id() && output.offset == place(handover.load.operand(0));
+  });
+  if (source == producer.outputs.end()) return std::nullopt;
+
+  TrailingSum sum{source->value, handover.summed, column, place(weight), place(bias), total};
+  for (const Output& output : consumer.outputs) {
+    if (!contains(output.value, result) || containsAny(output.offset, handover.theirSummed))
+      return std::nullopt;
+    sum.outputs.push_back({output.buffer, place(output.offset), place(output.value)});
+  }
+  const Stage rest{.anchor = Contract{.left = sum.bias, .right = sum.weight, .bias = sum.bias},
+                   .outputs = sum.outputs};
+  return feeds(producer, rest) ? std::nullopt : std::optional(std::move(sum));
+}
+
+}  // namespace
+
+bool feeds(const Stage& producer, Stage consumer) {
+  bool found = false;
+  forEachExpression(consumer, [&](const Expr& expr) {
+    for (const Expr& read : collect(expr, Op::Load)) found |= producer.stores(read.id());
+  });
+  return found;
+}
+
+Stage withoutOnChipOutputs(Stage stage) {
+  std::erase_if(stage.outputs, [&](const Output& it) { return stage.buffers[it.buffer].onChip; });
+  return stage;
+}
+
+std::optional<TrailingSum> matmulAfter(const Stage& producer, const Exprs& rows,
+                                       const Exprs& columns, const Stage& consumer) {
+  const auto& it = std::get<Contract>(consumer.anchor);
+  return sumAfter(producer, consumer, {rows, columns, it.rows, it.depth, it.left}, it.columns,
+                  it.right, it.bias, consumer.result);
+}
+
+std::optional<TrailingSum> poolingAfter(const Stage& conv, const Stage& pooling) {
+  const auto& [inner, steps] = std::get<Reductions>(pooling.anchor);
+  const ElementType type = conv.result.type();
+  if (steps.size() != 1 || steps[0].combiner != Combiner::Sum || steps[0].body.type() != type)
+    return std::nullopt;
+  const Conv& anchor = std::get<Conv>(conv.anchor);
+  const Handover handover{
+      {anchor.batch, anchor.feature}, pixelAxesOf(anchor), pooling.axes, inner, steps[0].body};
+  return sumAfter(conv, pooling, handover, {}, cast(1, type), zeroOf(type), steps[0].result);
+}
+
+bool handsOverMatrix(const Kernel& kernel, const Exprs& rows, const Exprs& columns,
+                     const Expr& read) {
+  const std::vector<Output>& outputs = kernel.stages[0].outputs;
+  const Buffer& buffer = kernel.buffers()[outputs[0].buffer];
+  const Exprs matrix = joined({rows, columns});
+  if (outputs.size() != 1 || !buffer.onChip || !read.defined() || read.id() != outputs[0].buffer ||
+      outputs[0].offset != flat(matrix)) {
+    return false;
+  }
+  int reads = 0;
+  for (Stage stage : std::span(kernel.stages).subspan(1)) {
+    forEachExpression(stage, [&](const Expr& expr) {
+      reads += std::ranges::count(collect(expr, Op::Load), read.id(), &Expr::id);
+    });
+  }
+  return reads == 1;
+}
+
+Exprs pixelAxesOf(const Conv& conv) {
+  Exprs pixels;
+  for (const Window& window : conv.windows) pixels.push_back(window.output);
+  return pixels;
+}
+
+Expr imageLoadOf(const Conv& conv, const Expr& channels) {
+  Exprs image{conv.batch};
+  for (const Window& window : conv.windows) image.push_back(window.input);
+  image.push_back(conv.channel);
+  const bool plain = conv.channel.extent() == channels && isPlainLoad(conv.input) &&
+                     conv.input.operand(0) == flat(image);
+  return plain ? conv.input : Expr();
+}
+
+}  // namespace smalti::internal::codegen

@@ -1,0 +1,79 @@
+#include "codegen/templates/gpu/matmul/epilogue.h"
+
+#include <algorithm>
+
+namespace smalti::internal::codegen {
+namespace {
+
+/// Up to this many results for each thread, what the epilogue reads is fetched before the matmul.
+constexpr int64_t mostKeptResults = 32;
+
+/// `value` at `point`. A load that is the same down a `column` is not masked row by row, so that
+/// one serves all the rows.
+Expr sharingColumnLoads(const Gemm& gemm, const Expr& value, const Point& point,
+                        const Point& column) {
+  Exprs masked, shared;
+  for (const Expr& read : collect(value, Op::Load)) {
+    if (containsAny(read, gemm.rows) || !collect(read, Op::Variable).empty() ||
+        point(read).op() != Op::Load)
+      continue;
+    masked.push_back(point(read));
+    shared.push_back(column(read));
+  }
+  return substitute(point(value), masked, shared);
+}
+
+}  // namespace
+
+Expr pipelinableEpilogueLoad(const Stage& stage, const Gemm& gemm, const Exprs& values) {
+  Expr found;
+  forEachNode(values, [&](const Expr& node) {
+    if (node.op() == Op::Load && containsAny(node, gemm.rows) &&
+        isCopyable(stage, {node, gemm.batch, gemm.rows, gemm.columns})) {
+      found = node;
+    }
+  });
+  return found;
+}
+
+Exprs valuesOf(const std::vector<Output>& outputs) {
+  Exprs values;
+  for (const Output& output : outputs) values.push_back(output.value);
+  return values;
+}
+
+Epilogue::Epilogue(Builder& b, const Problem& problem, const Gemm& gemm, const Tiling& tiling,
+                   GemmBand& band, const Expr& firstPlace, const Expr& j)
+    : b_(b),
+      gemm_(gemm),
+      column_(band.atColumn(firstPlace + j)),
+      point_(band.atResult(firstPlace + j)) {
+  const Exprs values = valuesOf(gemm.outputs);
+  const int64_t threads = tiling.warps * problem.target.warpThreads;
+  if (tiling.pipelinesEpilogue) {
+    const Expr load = pipelinableEpilogueLoad(problem.stage, gemm, values);
+    pipelined_ =
+        band.pipelineEpilogue(load, b.newAxis(1), firstPlace, j, std::max(tiling.consumers, 2));
+    point_ = point_.with(load, substitute(pipelined_, {j}, {band.columnAt(j)}));
+  } else if (tiling.rows * tiling.columns / tiling.splitK <= mostKeptResults * threads) {
+    point_ = keepLoads(b, problem.stage, values, point_);
+  }
+}
+
+void Epilogue::store() {
+  if (pipelined_.defined()) b_.advance(pipelined_);
+  for (const Output& output : gemm_.outputs) {
+    b_.store(output.buffer, point_(output.offset),
+             sharingColumnLoads(gemm_, output.value, point_, column_), point_.valid);
+  }
+  if (pipelined_.defined()) b_.release(pipelined_);
+}
+
+bool hasNarrowResults(const Stage& stage, const Gemm& gemm) {
+  return std::ranges::all_of(gemm.outputs, [&](const Output& output) {
+    const ElementType type = stage.buffers[output.buffer].type;
+    return type != computeType(type) || (bytesOf(type) == 1 && bytesOf(stage.operandType) <= 2);
+  });
+}
+
+}  // namespace smalti::internal::codegen

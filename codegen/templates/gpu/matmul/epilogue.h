@@ -1,0 +1,35 @@
+#pragma once
+
+#include "codegen/templates/gpu/matmul/band.h"
+#include "codegen/templates/gpu/matmul/tiling.h"
+
+namespace smalti::internal::codegen {
+
+/// A load of the outputs' values, such as a residual, that TMA could fetch by tiles.
+Expr pipelinableEpilogueLoad(const Stage& stage, const Gemm& gemm, const Exprs& values);
+Exprs valuesOf(const std::vector<Output>& outputs);
+
+/// Computes and stores a GEMM's outputs, straight from its accumulators.
+class Epilogue {
+ public:
+  /// Starts to fetch what the outputs read, so make it before the main loop. The task has the
+  /// columns at `place`, which is `firstPlace` plus a tile axis.
+  Epilogue(Builder& b, const Problem& problem, const Gemm& gemm, const Tiling& tiling,
+           GemmBand& band, const Expr& firstPlace, const Expr& j);
+
+  /// Gives the tile that one of the outputs' Variables stands for.
+  void define(const Expr& variable, const Expr& tile) { point_ = point_.with(variable, tile); }
+  void store();
+
+ private:
+  Builder& b_;
+  const Gemm& gemm_;
+  Point column_, point_;
+  Expr pipelined_;  ///< The tile of a load that TMA fetches, if any
+};
+
+/// Whether no output has more than 16 bits' worth of accuracy. Statistics of 16-bit values are no
+/// better than those, however they are stored.
+bool hasNarrowResults(const Stage& stage, const Gemm& gemm);
+
+}  // namespace smalti::internal::codegen

@@ -1,0 +1,40 @@
+#include "codegen/templates/gpu/matmul/matmul_stages.h"
+
+#include <algorithm>
+
+#include "codegen/templates/common/handover.h"
+
+namespace smalti::internal::codegen {
+
+std::variant<Refusal, MatmulStages> matmulStagesOf(const Kernel& kernel) {
+  const bool reduces = kernel.stages[0].is<Reductions>();
+  const auto matmuls = std::span(kernel.stages).subspan(reduces);
+  if (matmuls.empty() || matmuls.size() > 2 || !std::ranges::all_of(matmuls, &Stage::is<Contract>))
+    return {};
+  MatmulStages found{reduces ? kernel.stages.data() : nullptr, withoutOnChipOutputs(matmuls[0])};
+  if (matmuls.size() == 1) return found;
+
+  const Stage &first = matmuls[0], &second = matmuls[1];
+  const auto &one = std::get<Contract>(first.anchor), &other = std::get<Contract>(second.anchor);
+  if (one.left != other.left) return {};
+  if (first.axes != second.axes || one.columns != other.columns || one.depth != other.depth ||
+      first.operandType != second.operandType || first.result.type() != second.result.type()) {
+    return Refusal{"the matmuls differ in shape or type"};
+  }
+  found.twins = {{other.right, other.bias, variable(firstJoinedId, second.result.type())}};
+  Exprs from{second.result}, to{found.twins[0].result};
+  for (const Output& output : first.outputs) {
+    const Buffer& buffer = first.buffers[output.buffer];
+    from.push_back(load(output.buffer, output.value.type(), {output.offset}));
+    to.push_back(asStored(buffer.type, buffer.mayOverflow, output.value));
+  }
+  Stage forwarded = second;
+  for (Output& output : forwarded.outputs) output.value = substitute(output.value, from, to);
+  if (feeds(first, forwarded))
+    return Refusal{"the second matmul reads results of the first that other threads compute"};
+  found.stage.outputs.insert(found.stage.outputs.end(), forwarded.outputs.begin(),
+                             forwarded.outputs.end());
+  return found;
+}
+
+}  // namespace smalti::internal::codegen
