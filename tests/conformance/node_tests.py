@@ -19,7 +19,7 @@ from onnx.backend.test.case import node
 
 ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / "build" / f"node-cases-{onnx.__version__}"
-PAGE = ROOT / "docs/operators.md"
+PAGE = ROOT / "docs/reference/operators.md"
 MARKER = "<!-- The rest is written by `python -m tests.conformance.node_tests`. -->\n"
 
 

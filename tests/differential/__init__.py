@@ -1,4 +1,4 @@
-"""Random ONNX models, run in Smalti and held to the standard. docs/testing.md describes it."""
+"""Random ONNX models, run in Smalti and held to the standard. See docs/internals/testing.md."""
 
 import os
 

@@ -62,7 +62,7 @@ def test_what_is_not_a_plugin_is_refused() -> None:
 
 def test_the_tutorial_quotes_the_example() -> None:
     source = (ROOT / "apps/examples/plugin.cpp").read_text()
-    page = (ROOT / "docs/tile-language.md").read_text()
-    listings = re.findall(r"```cpp\n(.*?)```", page, re.DOTALL)
-    assert len(listings) == 5
-    assert all(listing in source for listing in listings)
+    page = (ROOT / "docs/guide/write-an-operator.md").read_text()
+    operators = re.findall(r"^void \w+\(Kernel& k\) \{$.*?^\}$", page, re.DOTALL | re.MULTILINE)
+    assert len(operators) == 4
+    assert all(operator in source for operator in operators)

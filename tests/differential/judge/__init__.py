@@ -33,7 +33,7 @@ NORMWISE_ERROR = 256
 
 
 def products_by_softmax(case: Case) -> set[str]:
-    """These never count as exact, by docs/numerics.md, and so ask nothing of their operands."""
+    """Never exact, by docs/reference/numerics.md, so these ask nothing of their operands."""
     weights, products = set(), set()
     for node in case.model.graph.node:
         weighted = not weights.isdisjoint(node.input)

@@ -39,12 +39,12 @@ def biased(step: Step, sums: Bounds, bias: Bounds | None) -> Bounds:
 
 
 def is_learned(weights: np.ndarray) -> bool:
-    """Sums over such weights never count as exact, by docs/numerics.md."""
+    """Sums over such weights never count as exact, by docs/reference/numerics.md."""
     return bounds.quantum(weights) < 2**-12 and np.unique(abs(weights)).size > 16
 
 
 def flushable(x: Bounds) -> Bounds:
-    """AMX and AVX512-BF16 take a subnormal bfloat16 as zero, as docs/numerics.md says."""
+    """AMX and AVX512-BF16 take a subnormal bfloat16 as zero, as docs/reference/numerics.md says."""
     small = (x.magnitude > 0) & (bounds.absolute(x).low < SMALLEST_NORMAL)
     low, high = (
         np.where(small, np.minimum(x.low, 0), x.low),

@@ -12,7 +12,7 @@ from tests.differential.judge import bounds
 from tests.differential.judge.bounds import Bounds, loosen, through, unit, widen
 from tests.differential.judge.step import Step, rule
 
-# The error of a function such as Tanh, in roundings of float32. docs/numerics.md allows
+# The error of a function such as Tanh, in roundings of float32. docs/reference/numerics.md allows
 # 8 units in the last place, and each of those is up to two roundings.
 FUNCTION_ERROR = 16
 # It gives float64's functions a relative error instead.

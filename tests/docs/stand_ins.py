@@ -1,0 +1,42 @@
+"""Small files under the names that listings give to the reader's own."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.parser
+from pages import ROOT
+
+ENCODER = """(int64[batch,length] input_ids, int64[batch,length] attention_mask)
+    => (float[batch,length,64] hidden) {
+  masked = Mul(input_ids, attention_mask)
+  hidden = Gather(table, masked)
+}"""
+
+DECODER = """(int64[1,new] input_ids, int64[1,total] attention_mask,
+    float[1,past,64] "past_key_values.0.key")
+    => (float[1,new,100] logits, float[1,total,64] "present.0.key") {
+  embedded = Gather(table, input_ids)
+  "present.0.key" = Concat<axis = 1>("past_key_values.0.key", embedded)
+  mask = Cast<to = 1>(attention_mask)
+  context = MatMul(mask, "present.0.key")
+  hidden = Add(embedded, context)
+  logits = MatMul(hidden, head)
+}"""
+
+
+def write_model(path: Path, graph: str, **weights: tuple[int, ...]) -> None:
+    model = onnx.parser.parse_model('<ir_version: 10, opset_import: ["" : 21]> model ' + graph)
+    random = np.random.default_rng(0)
+    for name, shape in weights.items():
+        values = random.normal(size=shape).astype(np.float32)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
+    onnx.save(model, path)
+
+
+def write_stand_ins(folder: Path) -> None:
+    shutil.copy(ROOT / "models/demo/shapes.onnx", folder / "model.onnx")
+    np.save(folder / "input.npy", np.zeros((1, 3, 32, 32), np.float32))
+    write_model(folder / "bert.onnx", ENCODER, table=(100, 64))
+    write_model(folder / "decoder.onnx", DECODER, table=(100, 64), head=(64, 100))
