@@ -1,11 +1,14 @@
-smalti_folder_library(smalti_codegen)
-target_link_libraries(smalti_codegen PUBLIC smalti_ops PRIVATE smalti_llvm)
+# What running compiled code takes: targets, a program's signature and geometry, and the loading of
+# CPU code. It holds no template and no lowering.
+file(GLOB runtime_sources CONFIGURE_DEPENDS target/*.cpp kernel/*.cpp tile/*.cpp
+  llvm/cpu_features.cpp llvm/run_tool.cpp backends/cpu/host_code.cpp)
+add_library(smalti_codegen_runtime STATIC ${runtime_sources})
+target_link_libraries(smalti_codegen_runtime PUBLIC smalti_ops PRIVATE smalti_llvm)
+smalti_warnings(smalti_codegen_runtime)
 
-llvm_query(llvm_folder --libdir)
-execute_process(COMMAND ${CMAKE_NM} --portability ${llvm_folder}/libLLVMSPIRVCodeGen.a
-  OUTPUT_VARIABLE symbols ERROR_QUIET COMMAND_ERROR_IS_FATAL ANY)
-if(NOT symbols MATCHES "_ZN4llvm19SPIRVModuleAnalysis3MAIE B [0-9a-f]+ ([0-9a-f]+)")
-  message(FATAL_ERROR "This LLVM's SPIR-V back end is not as llvm/spirv_turn.h expects")
-endif()
-set_source_files_properties(llvm/spirv_turn.cpp PROPERTIES
-  COMPILE_DEFINITIONS SMALTI_SPIRV_TABLES_BYTES=0x${CMAKE_MATCH_1})
+# The whole.
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+list(REMOVE_ITEM sources ${runtime_sources})
+add_library(smalti_codegen STATIC ${sources})
+target_link_libraries(smalti_codegen PUBLIC smalti_codegen_runtime PRIVATE smalti_llvm)
+smalti_warnings(smalti_codegen)

@@ -1,13 +1,20 @@
 #include "codegen/backends/compile.h"
 
+#include "codegen/backends/amd/amd_vendor.h"
 #include "codegen/backends/cpu/lower.h"
 #include "codegen/backends/gpu/lower.h"
+#include "codegen/backends/nvidia/nvidia_vendor.h"
+#include "codegen/backends/spirv/spirv_vendor.h"
 
 namespace smalti::internal::codegen {
 
 std::string compile(const Program& program, const Target& target, CodeForm form) {
-  return target.isGpu() ? compileForGpu(program, target, form)
-                        : compileForCpu(program, target, form);
+  switch (target.architecture) {
+    case Architecture::Nvidia: return compileForGpu(program, target, form, createNvidiaVendor);
+    case Architecture::Amd: return compileForGpu(program, target, form, createAmdVendor);
+    case Architecture::Spirv: return compileForGpu(program, target, form, createSpirvVendor);
+    default: return compileForCpu(program, target, form);
+  }
 }
 
 Geometry geometryOf(const Program& program, const Target& target) {

@@ -2,7 +2,8 @@
 
 #include <llvm-c/Core.h>
 
-#include "codegen/llvm/messages.h"
+#include "codegen/target/llvm_messages.h"
+#include "codegen/target/llvm_target.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::codegen::ir {
@@ -32,15 +33,6 @@ void checkSameType(Value left, Value right) {
                 takeMessage(LLVMPrintValueToString(right.handle)));
 }
 
-LLVMCallConv conventionOf(Architecture architecture) {
-  switch (architecture) {
-    case Architecture::Nvidia: return LLVMPTXKernelCallConv;
-    case Architecture::Amd: return LLVMAMDGPUKERNELCallConv;
-    case Architecture::Spirv: return LLVMSPIRKERNELCallConv;
-    default: return LLVMCCallConv;
-  }
-}
-
 bool isPointer(Type type) { return LLVMGetTypeKind(type.scalar().handle) == LLVMPointerTypeKind; }
 
 bool isAggregate(Type type) {
@@ -56,7 +48,7 @@ Function::Function(Module& module, const std::string& name, const Types& paramet
                                 functionType(module.voidType(), parameters))),
       builder_(LLVMCreateBuilderInContext(module.context_)),
       slots_(LLVMCreateBuilderInContext(module.context_)) {
-  LLVMSetFunctionCallConv(function_, conventionOf(module.target().architecture));
+  LLVMSetFunctionCallConv(function_, llvmTargetOf(module.target().architecture).convention);
   addAttribute("nounwind");
   LLVMPositionBuilderAtEnd(slots_, newBlock());
   LLVMBasicBlockRef body = newBlock();

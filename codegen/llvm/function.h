@@ -39,7 +39,7 @@ class Function {
   void finish();
 
   /// The name is one of LLVM's own ("nounwind", "noalias", "align" with a number) or any other
-  /// string ("nvvm.reqntid" with its value).
+  /// string ("target-features" with its value).
   void addAttribute(std::string_view name, std::string_view value = {});
   void addParameterAttribute(int position, std::string_view name, std::string_view value = {});
   /// A list of 32-bit integers, such as "reqd_work_group_size".

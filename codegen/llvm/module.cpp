@@ -2,45 +2,34 @@
 
 #include <llvm-c/Analysis.h>
 #include <llvm-c/Core.h>
-#include <llvm-c/ErrorHandling.h>
-#include <llvm-c/Support.h>
 #include <llvm-c/Target.h>
 #include <llvm-c/TargetMachine.h>
 #include <llvm-c/Transforms/PassBuilder.h>
 
 #include <mutex>
 
-#include "codegen/llvm/messages.h"
-#include "codegen/llvm/spirv_turn.h"
+#include "codegen/llvm/spirv_labels.h"
+#include "codegen/target/llvm_messages.h"
+#include "codegen/target/llvm_target.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::codegen::ir {
 namespace {
 
-const char* tripleOf(const Target& target) {
-  switch (target.architecture) {
-    case Architecture::X86: return "x86_64-unknown-linux-gnu";
-    case Architecture::Arm: return "aarch64-unknown-linux-gnu";
-    case Architecture::Nvidia: return "nvptx64-nvidia-cuda";
-    case Architecture::Amd: return "amdgcn-amd-amdhsa";
-    case Architecture::Spirv: return "spirv64v1.2-unknown-unknown";
-  }
-  internalError("unknown architecture");
-}
-
 LLVMTargetMachineRef createMachine(const Target& target) {
-  initialiseLlvm(target.architecture);
+  const char* triple = llvmTargetOf(target.architecture).triple;
+  keepSpirvLabelsApart();
   LLVMTargetRef backEnd = nullptr;
   char* message = nullptr;
-  if (LLVMGetTargetFromTriple(tripleOf(target), &backEnd, &message)) {
+  if (LLVMGetTargetFromTriple(triple, &backEnd, &message)) {
     internalError("LLVM: {}", takeMessage(message));
   }
   const bool spirv = target.architecture == Architecture::Spirv;
   const char* processor = spirv ? "" : target.processor.c_str();
   // Optimising, SPIR-V's back end drops a truncation before `x % 2`. The driver optimises anyway.
   const LLVMCodeGenOptLevel level = spirv ? LLVMCodeGenLevelNone : LLVMCodeGenLevelDefault;
-  return LLVMCreateTargetMachine(backEnd, tripleOf(target), processor, target.features.c_str(),
-                                 level, LLVMRelocPIC, LLVMCodeModelSmall);
+  return LLVMCreateTargetMachine(backEnd, triple, processor, target.features.c_str(), level,
+                                 LLVMRelocPIC, LLVMCodeModelSmall);
 }
 
 void recordDiagnostic(LLVMDiagnosticInfoRef diagnostic, void* errors) {
@@ -55,40 +44,6 @@ Value inEveryLane(Type type, LLVMValueRef scalar) {
 }
 
 }  // namespace
-
-void initialiseLlvm(Architecture architecture) {
-  static std::once_flag once;
-  std::call_once(once, [] {
-    // LLVM ends the process if this handler returns.
-    LLVMInstallFatalErrorHandler([](const char* reason) { internalError("LLVM: {}", reason); });
-    // All at once, since the list of back ends is read without a lock.
-    LLVMInitializeX86TargetInfo();
-    LLVMInitializeAArch64TargetInfo();
-    LLVMInitializeNVPTXTargetInfo();
-    LLVMInitializeAMDGPUTargetInfo();
-    LLVMInitializeSPIRVTargetInfo();
-    LLVMInitializeX86AsmParser();
-    const char* const options[] = {"smalti", "-nvptx-short-ptr", "-spirv-ext=+SPV_INTEL_subgroups"};
-    LLVMParseCommandLineOptions(std::size(options), options, "");
-  });
-#define SMALTI_REGISTER(BackEnd)             \
-  {                                          \
-    static std::once_flag registered;        \
-    return std::call_once(registered, [] {   \
-      LLVMInitialize##BackEnd##Target();     \
-      LLVMInitialize##BackEnd##TargetMC();   \
-      LLVMInitialize##BackEnd##AsmPrinter(); \
-    });                                      \
-  }
-  switch (architecture) {
-    case Architecture::X86: SMALTI_REGISTER(X86)
-    case Architecture::Arm: SMALTI_REGISTER(AArch64)
-    case Architecture::Nvidia: SMALTI_REGISTER(NVPTX)
-    case Architecture::Amd: SMALTI_REGISTER(AMDGPU)
-    case Architecture::Spirv: SMALTI_REGISTER(SPIRV)
-  }
-#undef SMALTI_REGISTER
-}
 
 bool Type::isVector() const { return LLVMGetTypeKind(handle) == LLVMVectorTypeKind; }
 int Type::lanes() const { return isVector() ? LLVMGetVectorSize(handle) : 1; }
@@ -157,7 +112,7 @@ Module::Module(const Target& target, int indexBits)
       module_(LLVMModuleCreateWithNameInContext("smalti", context_)) {
   LLVMContextSetDiagnosticHandler(context_, recordDiagnostic, &errors_);
   LLVMContextSetDiscardValueNames(context_, true);
-  LLVMSetTarget(module_, tripleOf(target));
+  LLVMSetTarget(module_, llvmTargetOf(target.architecture).triple);
   LLVMTargetDataRef layout = LLVMCreateTargetDataLayout(machine_);
   LLVMSetModuleDataLayout(module_, layout);
   LLVMDisposeTargetData(layout);
@@ -215,10 +170,10 @@ std::string Module::emit(CodeForm form, const std::string& passes) {
   verify();
   damaged_ = true;
   optimise(passes);
-  std::string code =
-      form == CodeForm::LlvmIr
-          ? text()
-          : machineCode(form == CodeForm::Loadable && target_.architecture != Architecture::Nvidia);
+  std::string code = form == CodeForm::LlvmIr
+                         ? text()
+                         : machineCode(form == CodeForm::Loadable &&
+                                       !llvmTargetOf(target_.architecture).loadsText);
   damaged_ = false;
   if (!errors_.empty()) internalError("LLVM: {}", errors_);
   return code;
@@ -240,8 +195,10 @@ void Module::optimise(const std::string& passes) {
 }
 
 std::string Module::machineCode(bool object) {
-  std::optional<SpirvTurn> turn;
-  if (target_.architecture == Architecture::Spirv) turn.emplace();
+  // SPIR-V's back end keeps its tables in one static object.
+  static std::mutex spirvTables;
+  std::unique_lock lock(spirvTables, std::defer_lock);
+  if (target_.architecture == Architecture::Spirv) lock.lock();
   char* message = nullptr;
   LLVMMemoryBufferRef buffer = nullptr;
   if (LLVMTargetMachineEmitToMemoryBuffer(

@@ -20,7 +20,9 @@
 #include <string>
 #include <vector>
 
-#include "codegen/backends/compile.h"
+#include "codegen/llvm/code_form.h"
+#include "codegen/target/target.h"
+#include "ops/expr/expr.h"
 
 struct LLVMOpaqueContext;
 struct LLVMOpaqueModule;
@@ -126,8 +128,5 @@ class Module {
   /// Set while LLVM runs. An error thrown through it leaves its objects unfit even to destroy.
   bool damaged_ = false;
 };
-
-/// Registers the handler of fatal errors and one back end, unless an earlier call has.
-void initialiseLlvm(Architecture architecture);
 
 }  // namespace smalti::internal::codegen::ir

@@ -4,6 +4,7 @@
 // is undefined on any input. Operands may mix scalars with vectors of one length.
 
 #include "codegen/llvm/function.h"
+#include "codegen/tile/program.h"
 
 namespace smalti::internal::codegen::ir {
 

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "codegen/llvm/messages.h"
+#include "codegen/target/llvm_messages.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::codegen {
@@ -15,15 +15,39 @@ namespace {
 
 constexpr int64_t kibibyte = 1024;
 
-struct NvidiaModel {
-  int capability;
-  int sharedKibibytes;  ///< The most that one block may ask for
-  int smCount;          ///< Of a typical card
+enum NvidiaFeature : uint8_t {
+  Tanh = 1,
+  AsyncCopy = 2,
+  DependentLaunch = 4,
+  Clusters = 8,
+  Tma = 16,
+  Wgmma = 32,
 };
 
-constexpr NvidiaModel nvidiaModels[] = {{70, 96, 80},   {75, 64, 40},    {80, 163, 108},
-                                        {86, 99, 84},   {87, 163, 16},   {89, 99, 128},
-                                        {90, 227, 132}, {100, 227, 148}, {120, 99, 170}};
+struct NvidiaModel {
+  int capability;
+  const char* processor;
+  const char* ptxVersion;  ///< If the processor's earliest will not do
+  int sharedKibibytes;     ///< The most that one block may ask for
+  int smCount;             ///< Of a typical card
+  MmaUnit mmaUnit;
+  int features;
+};
+
+// Blackwell has clusters and TMA too, and the lowering can feed its mma.sync with them. They are
+// left out of its rows until that code has run on one.
+constexpr NvidiaModel nvidiaModels[] = {
+    {70, "sm_70", "", 96, 80, MmaUnit::None, 0},
+    {75, "sm_75", "+ptx70", 64, 40, MmaUnit::Turing, Tanh},  // 7.0 for tanh.approx and ldmatrix
+    {80, "sm_80", "", 163, 108, MmaUnit::Ampere, Tanh | AsyncCopy},
+    {86, "sm_86", "", 99, 84, MmaUnit::Ampere, Tanh | AsyncCopy},
+    {87, "sm_87", "", 163, 16, MmaUnit::Ampere, Tanh | AsyncCopy},
+    {89, "sm_89", "", 99, 128, MmaUnit::Ampere, Tanh | AsyncCopy},
+    {90, "sm_90a", "+ptx81", 227, 132, MmaUnit::Hopper,  // 8.1 for st.async
+     Tanh | AsyncCopy | DependentLaunch | Clusters | Tma | Wgmma},
+    {100, "sm_100", "", 227, 148, MmaUnit::Ampere, Tanh | AsyncCopy | DependentLaunch},
+    {120, "sm_120", "", 99, 170, MmaUnit::Ampere, Tanh | AsyncCopy | DependentLaunch},
+};
 
 struct AmdModel {
   std::string_view processor;
@@ -118,36 +142,33 @@ Target hostTarget(int threads) {
 }
 
 Target nvidiaTarget(int capability, int smCount, int64_t sharedBytes) {
-  // PTX for an earlier model runs on a later one.
+  // PTX for an earlier model runs on a later one, unless its processor's name ends in "a".
   const NvidiaModel* model = nullptr;
   for (const NvidiaModel& known : nvidiaModels) {
-    if (known.capability <= capability) model = &known;
+    const bool portable = !std::string_view(known.processor).ends_with('a');
+    if (known.capability == capability || (known.capability < capability && portable))
+      model = &known;
   }
   if (!model) {
     ops::unsupported("NVIDIA compute capability {}.{} is too old; 7.0 is the earliest supported",
                      capability / 10, capability % 10);
   }
-  Target target{.architecture = Architecture::Nvidia,
-                .processor = fmt::format("sm_{}", model->capability),
-                .processors = smCount,
-                .warpThreads = 32,
-                .sharedBytes = model->capability == capability ? model->sharedKibibytes * kibibyte
-                                                               : sharedBytes,
-                .mmaUnit = capability >= 80   ? MmaUnit::Ampere
-                           : capability >= 75 ? MmaUnit::Turing
-                                              : MmaUnit::None,
-                .asynchronousCopies = capability >= 80,
-                .dependentLaunch = capability >= 90,
-                .approximateTanh = capability >= 75};
-  if (model->capability == 75) target.features = "+ptx70";  // For tanh.approx and ldmatrix
-  if (capability == 90) {
-    target.processor = "sm_90a";
-    target.features = "+ptx81";  // For st.async
-    target.largestCluster = 8;
-    target.mmaUnit = MmaUnit::Warpgroup;
-    target.copyEngine = CopyEngine::TensorMap;
-  }
-  return target;
+  const auto has = [&](NvidiaFeature feature) { return (model->features & feature) != 0; };
+  return {.architecture = Architecture::Nvidia,
+          .processor = model->processor,
+          .features = model->ptxVersion,
+          .processors = smCount,
+          .warpThreads = 32,
+          .sharedBytes =
+              model->capability == capability ? model->sharedKibibytes * kibibyte : sharedBytes,
+          .mmaUnit = model->mmaUnit,
+          .warpgroupMma = has(Wgmma),
+          .tma = has(Tma),
+          .largestCluster = has(Clusters) ? 8 : 1,
+          .asynchronousCopies = has(AsyncCopy),
+          .dependentLaunch = has(DependentLaunch),
+          .approximateTanh = has(Tanh),
+          .copyEngine = has(Tma) ? CopyEngine::TensorMap : CopyEngine::None};
 }
 
 Target amdTarget(std::string_view processor, int smCount) {

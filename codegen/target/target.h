@@ -9,22 +9,25 @@ namespace smalti::internal::codegen {
 /// Arm is the 64-bit one. Spirv is whatever an OpenCL driver compiles for.
 enum class Architecture : uint8_t { X86, Arm, Nvidia, Amd, Spirv };
 
-/// The instructions that `dot` may lower to; codegen/target/mma_instruction.h describes them.
+/// The generation of the instructions with which one warp multiplies matrices: a set of rows of the
+/// table in mma_instruction.cpp. Saved engines record these numbers. Only that table and the back
+/// ends tell them apart; templates and passes ask for a capability instead.
 enum class MmaUnit : uint8_t {
-  None,       ///< Multiply-adds
-  Turing,     ///< mma.sync for Float16
-  Ampere,     ///< mma.sync for every float
-  Warpgroup,  ///< Those, and for 16 bits wgmma: 64 rows for each 128 threads, asynchronous
-  Cdna,       ///< MFMA
-  Rdna3,      ///< WMMA, with the operands repeated in each half of a wave
-  Rdna4,      ///< WMMA
+  None,                ///< Multiply-adds
+  Turing,              ///< mma.sync for Float16 and bytes
+  Ampere,              ///< mma.sync for every float too
+  Hopper,              ///< Those, with a larger one for Float64
+  Cdna,                ///< MFMA
+  Rdna3,               ///< WMMA, with the operands repeated in each half of a wave
+  Rdna4,               ///< WMMA
+  Warpgroup = Hopper,  ///< Superseded by Target::warpgroupMma
 };
 
-/// What fills a pipeline's stages.
-enum class CopyEngine : uint8_t {
-  None,       ///< The threads that use them
-  TensorMap,  ///< TMA, driven by producer warps
-};
+/// Superseded by Target::tma.
+enum class CopyEngine : uint8_t { None, TensorMap };
+
+/// The one size of sub-group that every Intel GPU has.
+constexpr int subgroupThreads = 16;
 
 /// A CPU's fastest way to add up products of bytes, or of bfloat16s.
 enum class DotUnit : uint8_t {
@@ -52,9 +55,13 @@ struct Target {
   int warpThreads = 0;
   int largestBlock = 1024;  ///< In threads
   int64_t sharedBytes = 0;  ///< The most that one block may use
-  int largestCluster = 1;
   MmaUnit mmaUnit = MmaUnit::None;
-  CopyEngine copyEngine = CopyEngine::None;
+  // The lowering takes any combination of the next five.
+  /// Four warps can start an MMA together, on operands in shared memory, and wait for it later.
+  bool warpgroupMma = false;
+  /// A producer warp can have whole tiles copied to shared memory.
+  bool tma = false;
+  int largestCluster = 1;  ///< In blocks, which can write to each other's shared memory
   /// A thread can start a copy to shared memory that does not pass through its registers.
   bool asynchronousCopies = false;
   /// A kernel may start before the one it follows has ended; it then waits before it touches any
@@ -66,10 +73,25 @@ struct Target {
   /// Whether instructions take these types. Float16 can be stored either way.
   bool float16 = true;
   bool float64 = true;
-  /// The user lets Float32 products round their operands to tf32, where the MMA unit has it.
+  /// The user lets Float32 matmuls round their operands to tf32, where the MMA unit has it.
   bool tensorFloat32 = false;
+  CopyEngine copyEngine = CopyEngine::None;
 
   bool isGpu() const { return warpThreads > 0; }
+  /// How many neighbouring threads can pass values to each other without shared memory.
+  int shuffledLanes() const {
+    return !shuffles ? 1 : architecture == Architecture::Spirv ? subgroupThreads : warpThreads;
+  }
+  /// Whether a Dot takes float8e4m3fn codes.
+  bool hasFloat8Mma() const { return warpgroupMma; }
+  /// Whether it then cuts its running sums to about 14 bits.
+  bool truncatesFloat8Sums() const { return warpgroupMma; }
+  /// Whether a Dot takes a left operand with 2:4 sparsity: see Dot::selection.
+  bool hasSparseMma() const { return warpgroupMma; }
+  /// Whether Float32 Dots may run on warpgroups: see BlockConfig::tensorFloatGroups.
+  bool hasWarpgroupTf32() const { return warpgroupMma && tensorFloat32; }
+  /// Whether a Dot may take subnormal Float16 operands as zero, as CDNA 2 does.
+  bool flushesFloat16Subnormals() const { return mmaUnit == MmaUnit::Cdna; }
 };
 
 /// This machine's CPU.

@@ -4,6 +4,7 @@
 
 #include "ops/expr/expr_walk.h"
 #include "ops/expr/index_algebra.h"
+#include "ops/support/error.h"
 #include "ops/support/overloaded.h"
 
 namespace smalti::internal::codegen {
@@ -25,7 +26,7 @@ Expr loadInside(const View& view, ElementType type, const Exprs& position) {
 const Statements* bodyOf(const Statement& statement) {
   if (const auto* loop = std::get_if<Loop>(&statement.kind())) return &loop->body;
   if (const auto* when = std::get_if<When>(&statement.kind())) return &when->body;
-  if (const auto* turn = std::get_if<PingPong>(&statement.kind())) return &turn->body;
+  if (const auto* pingPong = std::get_if<PingPong>(&statement.kind())) return &pingPong->body;
   return nullptr;
 }
 
@@ -42,6 +43,16 @@ const Pipeline* pipelineOf(const Program& program, const Expr& expr) {
     if (expr.op() == Op::Variable && expr.id() == pipeline.tile.id()) return &pipeline;
   }
   return nullptr;
+}
+
+int pipelineIndexOf(const Program& program, const Expr& expr) {
+  const Pipeline* pipeline = pipelineOf(program, expr);
+  SMALTI_CHECK(pipeline != nullptr);
+  return static_cast<int>(pipeline - program.pipelines.data());
+}
+
+ElementType operandTypeOf(const Program& program, const Dot& dot) {
+  return program.pipelines[pipelineIndexOf(program, dot.right)].type;
 }
 
 Exprs windowOrigin(const Patches& patches, const Expr& row) {
@@ -85,6 +96,13 @@ Exprs expressionsOf(const Program& program) {
   forEachStatement(program.body,
                    [&](const Statement& statement) { add(expressionsOf(statement)); });
   return roots;
+}
+
+bool usesFloat64(const Program& program) {
+  bool uses = false;
+  forEachNode(expressionsOf(program),
+              [&](const Expr& node) { uses |= node.type() == ElementType::Float64; });
+  return uses;
 }
 
 Exprs tileAxesOf(const Program& program, const Exprs& roots) {

@@ -9,11 +9,27 @@ namespace smalti::internal::codegen {
 /// The statements nested in one, if it nests any.
 const Statements* bodyOf(const Statement& statement);
 
+/// A program's statements of one kind, in order.
+template <class Kind>
+std::vector<const Kind*> statementsOf(const Program& program) {
+  std::vector<const Kind*> found;
+  forEachStatement(program.body, [&](const Statement& statement) {
+    if (const auto* one = std::get_if<Kind>(&statement.kind())) found.push_back(one);
+  });
+  return found;
+}
+
 /// The tile that a statement writes, if it writes one.
 Expr tileDefinedBy(const Statement& statement);
 
 /// The pipeline whose tile `expr` is, at any indices.
 const Pipeline* pipelineOf(const Program& program, const Expr& expr);
+
+/// The position of that pipeline, which must exist.
+int pipelineIndexOf(const Program& program, const Expr& expr);
+
+/// The type in which a Dot on a GPU multiplies: that of its right operand's pipeline.
+ElementType operandTypeOf(const Program& program, const Dot& dot);
 
 /// The image and input position under the first tap, for the pixel of a tile's `row`.
 Exprs windowOrigin(const Patches& patches, const Expr& row);
@@ -27,6 +43,9 @@ Expr firstColumnOf(const Pipeline& pipeline);
 Exprs expressionsOf(const Pipeline& pipeline);
 /// Every expression that a running program evaluates, its count of tasks included.
 Exprs expressionsOf(const Program& program);
+
+/// Whether a device without Float64 cannot run the program.
+bool usesFloat64(const Program& program);
 
 /// The tile axes that occur in `roots`, in the order of their declaration.
 Exprs tileAxesOf(const Program& program, const Exprs& roots);

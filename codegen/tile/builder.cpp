@@ -168,31 +168,24 @@ void Builder::pingPong(const std::function<void()>& body) {
   statements_.emplace_back(PingPong{std::move(inner)});
 }
 
-Expr Builder::pipeline(ElementType type, Expr rows, Expr columns, Expr step, int depth,
+Expr Builder::pipeline(ElementType type, Expr rows, Expr columns, Expr step, int stages,
                        std::variant<Expr, Box, Patches> source) {
   Expr staged = tile({std::move(rows), std::move(columns)}, type);
-  program_.pipelines.push_back({staged, type, std::move(step), depth, std::move(source)});
+  program_.pipelines.push_back({staged, type, std::move(step), stages, std::move(source)});
   return staged;
 }
 
-int Builder::positionOfPipeline(const Expr& tile) const {
-  const auto found = std::find_if(program_.pipelines.begin(), program_.pipelines.end(),
-                                  [&](const Pipeline& pipeline) { return pipeline.tile == tile; });
-  SMALTI_CHECK(found != program_.pipelines.end());
-  return static_cast<int>(found - program_.pipelines.begin());
-}
-
 void Builder::advance(const Expr& pipeline) {
-  statements_.emplace_back(Advance{positionOfPipeline(pipeline)});
+  statements_.emplace_back(Advance{pipelineIndexOf(program_, pipeline)});
 }
 
 void Builder::release(const Expr& pipeline) {
-  statements_.emplace_back(Release{positionOfPipeline(pipeline)});
+  statements_.emplace_back(Release{pipelineIndexOf(program_, pipeline)});
 }
 
-void Builder::dot(const Expr& tile, Expr left, Expr right, Expr depth, Expr accumulate,
+void Builder::dot(const Expr& tile, Expr left, Expr right, Expr k, Expr accumulate,
                   Expr selection) {
-  statements_.emplace_back(Dot{tile, std::move(left), std::move(right), std::move(depth),
+  statements_.emplace_back(Dot{tile, std::move(left), std::move(right), std::move(k),
                                std::move(accumulate), std::move(selection)});
 }
 

@@ -68,12 +68,11 @@ class Builder {
   void when(const Expr& condition, const std::function<void()>& body);
 
   /// Declares a Pipeline and gives its tile, through which the three calls after it name it.
-  Expr pipeline(ElementType type, Expr rows, Expr columns, Expr step, int depth,
+  Expr pipeline(ElementType type, Expr rows, Expr columns, Expr step, int stages,
                 std::variant<Expr, Box, Patches> source);
   void advance(const Expr& pipeline);
   void release(const Expr& pipeline);
-  void dot(const Expr& tile, Expr left, Expr right, Expr depth, Expr accumulate,
-           Expr selection = {});
+  void dot(const Expr& tile, Expr left, Expr right, Expr k, Expr accumulate, Expr selection = {});
   void waitForDots(int pending = 0);
   void sumAcrossCluster(const Expr& share, const Expr& whole, Exprs totals = {});
   void pingPong(const std::function<void()>& body);
@@ -84,7 +83,6 @@ class Builder {
  private:
   Statements record(const std::function<void()>& body);
   Exprs tileAxesOf(const Expr& value) const;
-  int positionOfPipeline(const Expr& tile) const;
 
   Program program_;
   Statements statements_;

@@ -35,8 +35,8 @@ std::string lineOf(const Statement& statement) {
           [](const Release& s) { return fmt::format("release pipeline {}", s.pipeline); },
           [](const Dot& s) {
             return fmt::format("{} = dot over {} of {} and {}, accumulating if {}{}",
-                               toString(s.tile), toString(s.depth), toString(s.left),
-                               toString(s.right), toString(s.accumulate),
+                               toString(s.tile), toString(s.k), toString(s.left), toString(s.right),
+                               toString(s.accumulate),
                                s.selection.defined() ? ", selecting " + toString(s.selection) : "");
           },
           [](const WaitForDots& s) { return fmt::format("wait for all dots but {}", s.pending); },
@@ -94,7 +94,7 @@ std::string toString(const Program& program) {
     constexpr const char* sources[] = {"computed", "box", "patches"};
     text += fmt::format("  pipeline {}: {} {} for {}, {} deep, {} {}\n", position,
                         nameOf(pipeline.type), toString(pipeline.tile), rangeOf(pipeline.step),
-                        pipeline.depth, sources[pipeline.source.index()],
+                        pipeline.stages, sources[pipeline.source.index()],
                         toString(elementOf(pipeline)));
   }
   print(program.body, 1, text);

@@ -81,14 +81,14 @@ struct Patches {
   Expr firstChannel;
 };
 
-/// A sequence of two-dimensional tiles that is fetched ahead of its use into `depth` stages of
+/// A sequence of two-dimensional tiles that is fetched ahead of its use into a ring of `stages` in
 /// on-chip memory. Each task takes every tile, in order, with Advance, and gives it back with
 /// Release.
 struct Pipeline {
   Expr tile;  ///< A Variable over (rows, columns): the tile taken last
   ElementType type;
   Expr step;  ///< An Axis that counts a task's tiles: the same number, if it is persistent
-  int depth;
+  int stages;
   /// Over the task and `step`. An Expr, over the tile's axes too, is computed element by element.
   std::variant<Expr, Box, Patches> source;
 };
@@ -102,19 +102,23 @@ struct Release {
   int pipeline;
 };
 
-/// Starts tile(rows, columns) = the sum over `depth` of left * right, added to the tile's old
-/// value where `accumulate` is true. `right` is a pipeline's tile; `left` is one too, or any
-/// expression. The tile may not be touched, except by further Dots, until a WaitForDots.
-/// Bytes have Int32 sums, or are float8e4m3fn codes and have Float32 sums.
+/// Starts tile(m, n) = the sum over k of left * right, added to the tile's old value where
+/// `accumulate` is true. `right` is a pipeline's tile; `left` is one too, or any expression. The
+/// tile may not be touched, except by further Dots, until a WaitForDots. Bytes have Int32 sums, or
+/// are float8e4m3fn codes and have Float32 sums.
 struct Dot {
   Expr tile;
   Expr left;
   Expr right;
-  Expr depth;
+  Expr k;
   Expr accumulate;
-  /// Only on warpgroups. `left` then holds two of every four depths, and these UInt16s, over the
-  /// rows and an axis of sixteens of depths, say which: two bits for each, the first lowest.
+  /// For 2:4 sparsity, if Target::hasSparseMma. `left` then holds two of every four elements along
+  /// K, and these UInt16s, over m and an axis of sixteens along K, say which: two bits for each,
+  /// the first lowest.
   Expr selection;
+
+  const Expr& m() const { return tile.operand(0); }
+  const Expr& n() const { return tile.operand(1); }
 };
 
 /// Waits until only the latest `pending` Dots may still be running.
@@ -172,9 +176,10 @@ struct BlockConfig {
   int warps = 4;            ///< That work on one task together
   int consumers = 1;        ///< Sets of such warps in a block, which take its tasks in rotation
   int cluster = 1;          ///< Blocks that run each task together, told apart by Program::rank
-  bool persistent = false;  ///< One block per processor loops over tasks, prefetching across them
-  /// Whether tf32 products run on Hopper's warpgroups, as narrower ones always do. Every pipeline
-  /// must then be a Dot's operand, and a view whose columns are the depth.
+  bool persistent = false;  ///< One block per SM loops over tasks, prefetching across them
+  /// Whether tf32 Dots run on warpgroups, as narrower ones always do; needs
+  /// Target::hasWarpgroupTf32. Every pipeline must then be a Dot's operand, and a view whose
+  /// columns run along K.
   bool tensorFloatGroups = false;
 };
 
@@ -193,7 +198,7 @@ struct Program {
   bool wideIndices = true;
   /// Whether every float result is rounded to 16 bits, so that functions need only be that good.
   bool narrowResults = false;
-  /// Whether Float32 products keep their operands whole, even if the target allows tf32.
+  /// Whether Float32 Dots keep their operands whole, even if the target allows tf32.
   bool wideOperands = false;
   /// Whether it is a Fault for a finite number to become infinite as it is stored in Float16, and
   /// as a Dot rounds its left operand so.
@@ -207,6 +212,8 @@ struct Signature {
   /// The program writes a Fault to a 32-bit word when the data is bad, and otherwise leaves it.
   bool faults = false;
   Exprs symbols;
+
+  int addresses() const { return static_cast<int>(buffers.size()) + (faults ? 1 : 0); }
 };
 
 enum class Fault : uint32_t { None, IndexOutOfRange, DivisionByZero, Overflow };

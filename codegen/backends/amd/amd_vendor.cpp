@@ -28,7 +28,7 @@ class AmdVendor : public Vendor {
   using Vendor::Vendor;
 
   void declareLimits() override {
-    f_.module().setFlag("amdhsa_code_object_version", 500);
+    module_.setFlag("amdhsa_code_object_version", 500);
     f_.addAttribute("amdgpu-flat-work-group-size", fmt::format("{0},{0}", threads()));
     f_.addAttribute("uniform-work-group-size", "true");
     // Sums stay in ordinary registers, where the rest of the kernel needs them.
@@ -43,9 +43,9 @@ class AmdVendor : public Vendor {
 
   std::string emit(CodeForm form) override {
     const std::string code =
-        f_.module().emit(form,
-                         "sroa,early-cse,instcombine<no-verify-fixpoint>,simplifycfg,reassociate,"
-                         "loop-mssa(licm),early-cse,adce");
+        module_.emit(form,
+                     "sroa,early-cse,instcombine<no-verify-fixpoint>,simplifycfg,reassociate,"
+                     "loop-mssa(licm),early-cse,adce");
     return form == CodeForm::Loadable ? link(code) : code;
   }
 
@@ -54,8 +54,7 @@ class AmdVendor : public Vendor {
 
   Value blockCount() override {
     const Value packet = f_.intrinsic("llvm.amdgcn.dispatch.ptr");
-    const Value size =
-        f_.load(f_.module().integer(32), f_.advance(packet, gridSizeOffset), 4, true);
+    const Value size = f_.load(module_.integer(32), f_.advance(packet, gridSizeOffset), 4, true);
     return f_.divide(size, ir::constantLike(size, threads()));
   }
 
@@ -77,27 +76,26 @@ class AmdVendor : public Vendor {
 
   Values multiplyMatrices(const MmaInstruction& instruction, const Values& left,
                           const Values& right, const Values& sums, bool unsignedLeft) override {
-    const ir::Module& module = f_.module();
     const bool cdna = instruction.unit == MmaUnit::Cdna;
     const bool bytes = instruction.operand == ElementType::Int8;
     const auto operand = [&](Value piece) {
       const int lanes = piece.lanes();
       if (instruction.operand == ElementType::BFloat16) {
-        return f_.bitcast(piece, module.integer(16).withLanes(lanes));
+        return f_.bitcast(piece, module_.integer(16).withLanes(lanes));
       }
       if (!bytes) return piece;
-      return f_.bitcast(piece,
-                        cdna ? module.integer(8 * lanes) : module.integer(32).withLanes(lanes / 4));
+      return f_.bitcast(
+          piece, cdna ? module_.integer(8 * lanes) : module_.integer(32).withLanes(lanes / 4));
     };
     Values operands = {operand(right[0]), operand(left[0]), f_.gather(sums)};
     const ir::Types overloads =
         cdna ? ir::Types() : ir::Types{operands[2].type(), operands[0].type()};
     if (cdna) {
       // No broadcasting between blocks or lanes.
-      operands.insert(operands.end(), 3, ir::constant(module.integer(32), 0));
+      operands.insert(operands.end(), 3, ir::constant(module_.integer(32), 0));
     } else if (bytes) {
       // Whether each operand is signed, and whether the sums saturate.
-      const auto flag = [&](bool value) { return ir::constant(module.boolean(), value ? 1 : 0); };
+      const auto flag = [&](bool value) { return ir::constant(module_.boolean(), value ? 1 : 0); };
       operands = {flag(true),  operands[0], flag(!unsignedLeft),
                   operands[1], operands[2], flag(false)};
     }
@@ -111,19 +109,20 @@ class AmdVendor : public Vendor {
  protected:
   Value exchangeWord(Value word, int bits) override {
     const auto number = [&](int value) { return ir::constantLike(word, value); };
-    const Value lane = f_.remainder(threadIndex(), number(f_.module().target().warpThreads));
+    const Value lane = f_.remainder(threadIndex(), number(module_.target().warpThreads));
     return f_.intrinsic("llvm.amdgcn.ds.bpermute",
                         {f_.multiply(f_.bitXor(lane, number(bits)), number(4)), word});
   }
 
  private:
-  int threads() const { return plan_.warps * f_.module().target().warpThreads; }
+  int threads() const { return plan_.warps * module_.target().warpThreads; }
 };
 
 }  // namespace
 
-std::unique_ptr<Vendor> createAmdVendor(ir::Function& f, const BlockPlan& plan) {
-  return std::make_unique<AmdVendor>(f, plan);
+std::unique_ptr<Vendor> createAmdVendor(const Program& program, const Target& target,
+                                        const BlockPlan& plan) {
+  return std::make_unique<AmdVendor>(program, target, plan);
 }
 
 }  // namespace smalti::internal::codegen

@@ -1,13 +1,13 @@
 #pragma once
 
 // A Dot on a CPU. Both operands are loads of elements narrower than the sums, and neighbours along
-// the depth share a 32-bit word. For bfloat16s, with k < 2:
+// K share a 32-bit word. For bfloat16s, with k < 2:
 //
 //   sums(i, j) += left[i * pitch + k] * right[j * 2 + k]
 //
-// That is one instruction for each register of sums. A deeper Dot finds each further pair a whole
-// row of the right operand on. One whose left rows are 64 bytes goes to AMX, where there is that:
-// its 32x32 sums then stay in the unit, so they can only be set to zero and stored whole.
+// That is one instruction for each register of sums. A Dot with a longer K finds each further pair
+// a whole row of the right operand on. One whose left rows are 64 bytes goes to AMX, where there is
+// that: its 32x32 sums then stay in the unit, so they can only be set to zero and stored whole.
 
 #include "codegen/llvm/function.h"
 

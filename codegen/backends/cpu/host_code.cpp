@@ -1,12 +1,13 @@
+#include "codegen/backends/cpu/host_code.h"
+
 #include <llvm-c/Core.h>
 #include <llvm-c/LLJIT.h>
 
 #include <atomic>
 #include <future>
 
-#include "codegen/backends/compile.h"
-#include "codegen/llvm/messages.h"
-#include "codegen/llvm/module.h"
+#include "codegen/target/llvm_messages.h"
+#include "codegen/target/llvm_target.h"
 #include "ops/support/fork.h"
 
 namespace smalti::internal::codegen {
@@ -15,7 +16,7 @@ namespace {
 /// One for the process, never destroyed, since code may be released during static destruction.
 LLVMOrcLLJITRef linker() {
   static LLVMOrcLLJITRef jit = [] {
-    ir::initialiseLlvm(hostTarget(1).architecture);
+    ir::llvmTargetOf(hostTarget(1).architecture);  // Registers the back end
     LLVMOrcLLJITRef created = nullptr;
     ir::throwIfFailed(LLVMOrcCreateLLJIT(&created, nullptr));
     return created;

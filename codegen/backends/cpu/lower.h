@@ -1,6 +1,8 @@
 #pragma once
 
-#include "codegen/backends/compile.h"
+#include "codegen/llvm/code_form.h"
+#include "codegen/target/target.h"
+#include "codegen/tile/geometry.h"
 
 namespace smalti::internal::codegen {
 

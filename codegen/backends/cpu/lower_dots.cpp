@@ -15,7 +15,7 @@ int64_t constantOf(const std::optional<Expr>& index) {
 
 bool suitsMatrix(const Dot& dot, ElementType type, const Target& target) {
   return dotUnitOf(target, type) == DotUnit::Tiles &&
-         dot.depth.extent() == matrixRowBytes / bytesOf(type) &&
+         dot.k.extent() == matrixRowBytes / bytesOf(type) &&
          extentsOf(dot.tile.operands()) == Exprs{matrixSide, matrixSide};
 }
 
@@ -44,7 +44,7 @@ bool DotLowering::isInMatrix(const Expr& tile) const {
 }
 
 void DotLowering::lower(const Dot& dot) {
-  const Exprs axes{dot.tile.operand(0), dot.tile.operand(1), dot.depth};
+  const Exprs axes{dot.m(), dot.n(), dot.k};
   const int64_t group = wordBytes / bytesOf(typeOf(dot.left));
   const auto offsetAt = [&](const Expr& read, const Exprs& place) {
     return substitute(read.operand(0), axes, place);
@@ -78,7 +78,7 @@ void DotLowering::lower(const Dot& dot) {
       registers_.write(sums, addDots(f_, registers_.read(sums, piece), left, right, inPairs));
     }
   };
-  const ir::Value words = constant(f_.module().index(), constantOf(dot.depth.extent()) / group);
+  const ir::Value words = constant(f_.module().index(), constantOf(dot.k.extent()) / group);
   words.integer() == 1 ? addWord(constantLike(words, 0)) : f_.loop(words, addWord);
 }
 

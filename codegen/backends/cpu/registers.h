@@ -7,6 +7,7 @@
 #include <map>
 
 #include "codegen/llvm/function.h"
+#include "codegen/tile/program.h"
 
 namespace smalti::internal::codegen::cpu {
 

@@ -11,7 +11,7 @@
 namespace smalti::internal::codegen {
 namespace {
 
-/// The period of the widest swizzle.
+/// The period of the widest swizzle, which hardware takes from the bits of an address.
 constexpr int64_t stageAlignment = 1024;
 /// Of shared memory's banks.
 constexpr int64_t bankPeriod = 128;
@@ -31,31 +31,36 @@ bool isAlignedCopy(const Pipeline& pipeline) {
 }
 
 void planPrefetching(const Pipeline& pipeline, const Target& target, PipelinePlan& plan) {
-  const int64_t steps = pipeline.step.extent().integer().value_or(pipeline.depth + 1);
-  plan.stages = static_cast<int>(std::clamp<int64_t>(steps, 1, pipeline.depth));
+  const int64_t steps = pipeline.step.extent().integer().value_or(pipeline.stages + 1);
+  plan.stages = static_cast<int>(std::clamp<int64_t>(steps, 1, pipeline.stages));
   const bool hasRoom = plan.stages > 1 || steps == 1;
-  if (target.asynchronousCopies && hasRoom && !plan.transposed && isAlignedCopy(pipeline)) {
-    plan.fetch = Fetch::Asynchronous;
-  } else {
-    plan.fetch = Fetch::ThroughRegisters;
-    plan.stages = std::min(plan.stages, 2);
-  }
+  plan.fetch = Fetch::Prefetch;
+  plan.asynchronous =
+      target.asynchronousCopies && hasRoom && !plan.transposed && isAlignedCopy(pipeline);
+  if (!plan.asynchronous) plan.stages = std::min(plan.stages, 2);
 }
 
-/// Whether a pipeline's depth runs down its rows, where an instruction wants runs of it that no
-/// load can gather; or along them, where multiply-adds want the opposite.
+/// Whether K runs down a pipeline's rows, where an instruction wants runs of it that no load can
+/// gather; or along them, where multiply-adds want the opposite.
 bool needsTransposing(const Pipeline& pipeline, const Program& program, const Target& target) {
   const MmaInstruction* instruction = mmaInstructionOf(target, pipeline.type);
-  const bool wantsRuns = instruction && instruction->depthRun > 2;
-  bool needs = false;
-  forEachStatement(program.body, [&](const Statement& statement) {
-    const auto* dot = std::get_if<Dot>(&statement.kind());
-    if (!dot) return;
-    needs |= pipelineOf(program, dot->right) == &pipeline && wantsRuns &&
-             dot->right.operand(0) == dot->depth;
-    needs |= pipelineOf(program, dot->left) == &pipeline && wantsLeftByDepth(*dot, program, target);
+  const bool wantsRuns = instruction && instruction->kRun > 2;
+  return std::ranges::any_of(statementsOf<Dot>(program), [&](const Dot* dot) {
+    return (pipelineOf(program, dot->right) == &pipeline && wantsRuns &&
+            dot->right.operand(0) == dot->k) ||
+           (pipelineOf(program, dot->left) == &pipeline &&
+            wantsLeftTransposed(*dot, program, target));
   });
-  return needs;
+}
+
+bool suitsTma(const Pipeline& pipeline, const Program& program, const Target& target,
+              const PipelinePlan& plan) {
+  if (!target.tma || !viewOf(pipeline) || program.config.cluster > target.largestCluster)
+    return false;
+  if (mmaKindOf(program, target, pipeline.type) == MmaKind::Warpgroup) return true;
+  // A program for warp MMA may take a tile before it gives back the last, even with one stage.
+  const bool hasRoom = pipeline.stages > 1 || pipeline.step.extent().integer() == 1;
+  return usesTma(target, pipeline.type) && hasRoom && !plan.transposed;
 }
 
 PipelinePlan planPipeline(const Pipeline& pipeline, const Program& program, const Target& target) {
@@ -67,23 +72,21 @@ PipelinePlan planPipeline(const Pipeline& pipeline, const Program& program, cons
     plan.swizzleBytes = static_cast<int>(std::gcd(length * bytesOf(pipeline.type), 128));
     SMALTI_CHECK(plan.swizzleBytes >= 32 && plan.rows % 8 == 0);
   }
-  if (!usesWarpgroups(program, target, pipeline.type)) {
-    planPrefetching(pipeline, target, plan);
-    return plan;
-  }
-  if (target.copyEngine == CopyEngine::None || !viewOf(pipeline)) {
+  if (suitsTma(pipeline, program, target, plan)) {
+    plan.fetch = Fetch::Tma;
+    plan.stages = pipeline.stages;
+    const int cluster = program.config.cluster;
+    const bool sameInCluster = !contains(elementOf(pipeline), program.rank);
+    if (sameInCluster && std::holds_alternative<Box>(pipeline.source) &&
+        plan.rows % (8 * cluster) == 0) {
+      plan.multicast = cluster;
+    }
+  } else if (mmaKindOf(program, target, pipeline.type) == MmaKind::Warpgroup) {
     // One stage is filled while a Dot may still be reading the other.
-    plan.stages = std::min(pipeline.depth, 2);
-    return plan;
-  }
-  plan.stages = pipeline.depth;
-  plan.fetch = Fetch::ByProducer;
-  plan.copier = 0;
-  const int cluster = program.config.cluster;
-  const bool sameInCluster = !contains(elementOf(pipeline), program.rank);
-  if (sameInCluster && std::holds_alternative<Box>(pipeline.source) &&
-      plan.rows % (8 * cluster) == 0) {
-    plan.sharers = cluster;
+    plan.fetch = Fetch::OnDemand;
+    plan.stages = std::min(pipeline.stages, 2);
+  } else {
+    planPrefetching(pipeline, target, plan);
   }
   return plan;
 }
@@ -92,13 +95,12 @@ int64_t exchangeBytesOf(const Statement& statement, const Program& program, cons
                         const BlockPlan& plan) {
   const Distribution& distribution = plan.distribution;
   if (const auto* reduce = std::get_if<ReduceTile>(&statement.kind())) {
-    if (distribution.threadBitsOf(reduce->over) < shuffledLanes(target)) return 0;
+    if (distribution.threadBitsOf(reduce->over) < target.shuffledLanes()) return 0;
     return distribution.countOf(reduce->tile.operands()) * lengthOf(distribution.thread) *
            std::max(bytesOf(reduce->tile.type()), 4);
   }
   const auto* dot = std::get_if<Dot>(&statement.kind());
-  if (dot && !pipelineOf(program, dot->left) &&
-      !usesMma(target, pipelineOf(program, dot->right)->type)) {
+  if (dot && !pipelineOf(program, dot->left) && !usesMma(target, operandTypeOf(program, *dot))) {
     return stagingOfLeft(*dot, plan).stageBytes();
   }
   return 0;
@@ -136,13 +138,15 @@ int64_t wordsSentBy(const SumAcrossCluster& sum, const Distribution& distributio
 }
 
 Staging stagingOfLeft(const Dot& dot, const BlockPlan& plan) {
-  return {dot.left.type(), lengthOf(dot.tile.operand(0)), lengthOf(dot.depth), 0, 1, plan.exchange};
+  return {dot.left.type(), lengthOf(dot.m()), lengthOf(dot.k), 0, 1, plan.exchange};
 }
 
-bool BlockPlan::prefetches() const {
-  return std::any_of(pipelines.begin(), pipelines.end(), [](const PipelinePlan& pipeline) {
-    return pipeline.fetch == Fetch::Asynchronous || pipeline.fetch == Fetch::ThroughRegisters;
-  });
+std::vector<int> BlockPlan::pipelinesWith(Fetch fetch) const {
+  std::vector<int> found;
+  for (int pipeline = 0; pipeline < pipelines.size(); ++pipeline) {
+    if (pipelines[pipeline].fetch == fetch) found.push_back(pipeline);
+  }
+  return found;
 }
 
 BlockPlan planBlock(const Program& program, const Target& target) {
@@ -158,11 +162,10 @@ BlockPlan planBlock(const Program& program, const Target& target) {
 
   for (const Pipeline& pipeline : program.pipelines) {
     PipelinePlan& staged = plan.pipelines.emplace_back(planPipeline(pipeline, program, target));
-    if (staged.copier >= 0) staged.copier = plan.copiers++;
-    SMALTI_CHECK(staged.copier >= 0 || config.consumers == 1);
-    staged.start =
-        reserve(staged.stageBytes() * staged.stages,
-                usesWarpgroups(program, target, pipeline.type) ? stageAlignment : bankPeriod);
+    if (staged.fetch == Fetch::Tma) staged.producer = plan.producers++;
+    SMALTI_CHECK(staged.fetch == Fetch::Tma || config.consumers == 1);
+    staged.start = reserve(staged.stageBytes() * staged.stages,
+                           staged.fetch == Fetch::Prefetch ? bankPeriod : stageAlignment);
   }
 
   for (const ProgramBuffer& buffer : program.buffers) {
@@ -173,7 +176,7 @@ BlockPlan planBlock(const Program& program, const Target& target) {
 
   int64_t exchangeBytes = 0;
   int64_t inboxBytes = 0;
-  Exprs products;
+  Exprs accumulators;
   forEachStatement(program.body, [&](const Statement& statement) {
     exchangeBytes = std::max(exchangeBytes, exchangeBytesOf(statement, program, target, plan));
     if (const auto* sum = std::get_if<SumAcrossCluster>(&statement.kind())) {
@@ -185,9 +188,9 @@ BlockPlan planBlock(const Program& program, const Target& target) {
                      lengthOf(plan.distribution.thread) * bytesOf(sum->whole.type());
       }
     }
-    const Expr tile = accumulatorOf(statement, products);
-    if (tile.defined() && std::ranges::count(products, tile) == 0) {
-      products.push_back(tile);
+    const Expr tile = accumulatorOf(statement, accumulators);
+    if (tile.defined() && std::ranges::count(accumulators, tile) == 0) {
+      accumulators.push_back(tile);
       plan.accumulators += plan.distribution.countOf(tile.operands());
     }
   });
@@ -197,11 +200,11 @@ BlockPlan planBlock(const Program& program, const Target& target) {
   plan.clusterBarrier =
       inboxBytes > 0 && plan.ranks == 1 ? reserve(barrierBytes, barrierBytes) : -1;
   for (PipelinePlan& staged : plan.pipelines) {
-    if (staged.copier >= 0)
+    if (staged.fetch == Fetch::Tma)
       staged.barriers = reserve(2 * staged.stages * barrierBytes, barrierBytes);
   }
   if (plan.ranks > 1) {
-    SMALTI_CHECK(config.consumers == 1 && plan.copiers == 0);
+    SMALTI_CHECK(config.consumers == 1 && plan.producers == 0);
     plan.rankBytes = reserve(0, bankPeriod);
     plan.sharedBytes = plan.rankBytes * plan.ranks;
   }
@@ -211,9 +214,10 @@ BlockPlan planBlock(const Program& program, const Target& target) {
   }
 
   plan.consumerWarps = config.warps * config.consumers * plan.ranks;
-  SMALTI_CHECK(plan.copiers <= 4);
-  plan.movesRegisters = plan.copiers > 0 && plan.consumerWarps >= 8 && plan.accumulators > 64;
-  plan.warps = plan.consumerWarps + (plan.movesRegisters ? 4 : plan.copiers);
+  SMALTI_CHECK(plan.producers <= 4);
+  plan.movesRegisters = target.warpgroupMma && plan.producers > 0 && plan.consumerWarps >= 8 &&
+                        plan.accumulators > 64;
+  plan.warps = plan.consumerWarps + (plan.movesRegisters ? 4 : plan.producers);
   if (plan.warps * target.warpThreads > target.largestBlock) {
     unsupported("{} needs {} threads, and a block has {}", program.name,
                 plan.warps * target.warpThreads, target.largestBlock);

@@ -30,18 +30,20 @@ constexpr int barrierBytes = 8;
 
 /// How a pipeline's tiles reach their stages.
 enum class Fetch : uint8_t {
-  ByProducer,        ///< A warp of its own drives TMA
-  OnDemand,          ///< The consumer computes each when it advances, while a wgmma reads the last
-  Asynchronous,      ///< The consumer starts copies, several tiles ahead
-  ThroughRegisters,  ///< The consumer loads, or computes, one tile ahead
+  Tma,       ///< A producer warp of its own drives TMA
+  OnDemand,  ///< The consumer computes each when it advances, while a warpgroup MMA reads the last
+  Prefetch,  ///< The consumer fetches ahead
 };
 
 struct PipelinePlan : Staging {
   Fetch fetch = Fetch::OnDemand;
-  /// Which producer warp and tensor map copy it; none if the consumer fills it itself.
-  int copier = -1;
+  /// Whether it is prefetched by asynchronous copies, several tiles ahead, rather than loaded or
+  /// computed in registers, one tile ahead.
+  bool asynchronous = false;
+  /// For TMA, which producer warp and tensor map copy it.
+  int producer = -1;
   /// The blocks of a cluster that each copy a share of the rows into all of their memories.
-  int sharers = 1;
+  int multicast = 1;
   /// Its barriers: one that says "full" for each stage, then one that says "empty".
   int64_t barriers = 0;
 };
@@ -50,7 +52,7 @@ struct BlockPlan {
   Distribution distribution;
   std::vector<PipelinePlan> pipelines;
   std::vector<int64_t> scratch;  ///< By buffer: where a Scratch starts
-  int copiers = 0;
+  int producers = 0;
   /// Where the target has no such clusters, one block holds all of a cluster's consumers: this
   /// many, each with `rankBytes` of shared memory. All must then take the same branches and loops.
   int ranks = 1;
@@ -61,15 +63,15 @@ struct BlockPlan {
   /// Whether the producers hand their registers to the consumer, which needs a whole warpgroup of
   /// them.
   bool movesRegisters = false;
-  bool fewBlocks = false;    ///< Hardly more than one for each processor
+  bool fewBlocks = false;    ///< Hardly more than one for each SM
   int64_t accumulators = 0;  ///< Registers of each thread that Dots write
   int64_t exchange = 0;      ///< Where threads pass values: reductions, and a Dot's left operand
   int64_t clusterInbox = 0;
   int64_t clusterBarrier = 0;
   int64_t sharedBytes = 0;
 
-  /// Whether the consumer runs ahead on any pipeline.
-  bool prefetches() const;
+  std::vector<int> pipelinesWith(Fetch fetch) const;
+  bool uses(Fetch fetch) const { return !pipelinesWith(fetch).empty(); }
 };
 
 BlockPlan planBlock(const Program& program, const Target& target);

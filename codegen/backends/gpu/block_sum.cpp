@@ -21,7 +21,7 @@ void lowerSumInBlock(Thread& thread, const SumAcrossCluster& sum) {
 
   // A rank's inbox holds [the rank whose share it is][packet][thread].
   const int64_t shareBytes = count * threads * bytes;
-  const Value self = f.convert(thread.bindings.at(distribution.thread), thread.lane.type());
+  const Value self = thread.indexInConsumer();
   const Value own =
       f.add(thread.sharedAddress(plan.clusterInbox), f.multiply(self, thread.word(packetBytes)));
   const ir::Values whole = thread.read(sum.whole);

@@ -3,9 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <numeric>
-#include <tuple>
 
-#include "codegen/backends/spirv/spirv_vendor.h"
 #include "codegen/tile/analysis.h"
 #include "ops/expr/index_algebra.h"
 #include "ops/support/error.h"
@@ -19,7 +17,7 @@ constexpr int64_t longestRun = 8;
 constexpr int floatsInVector = 4;
 
 /// `threads` threads, `stride` apart, take turns at runs of `run` positions.
-Spread pingPongs(const Expr& thread, int64_t length, int64_t stride, int64_t threads, int64_t run) {
+Spread cyclic(const Expr& thread, int64_t length, int64_t stride, int64_t threads, int64_t run) {
   SMALTI_CHECK(length % (threads * run) == 0);
   Spread spread{thread / stride % threads * run,
                 {},
@@ -30,26 +28,25 @@ Spread pingPongs(const Expr& thread, int64_t length, int64_t stride, int64_t thr
   return spread;
 }
 
-/// Each warpgroup takes its own band of rows, in blocks of 64.
+/// Each warpgroup takes its own band of rows, in blocks of one instruction's M.
 Spread warpgroupRows(const Expr& thread, int64_t length) {
-  const int64_t band = length / (lengthOf(thread) / 128);
-  SMALTI_CHECK(lengthOf(thread) % 128 == 0 && band % 64 == 0);
-  Spread spread{thread / 128 * band + thread / 32 % 4 * 16 + thread / 4 % 8, {}, ~3U};
-  for (int64_t block = 0; block < band; block += 64) {
+  const int64_t band = length / (lengthOf(thread) / warpgroupThreads);
+  SMALTI_CHECK(lengthOf(thread) % warpgroupThreads == 0 && band % warpgroupM == 0);
+  Spread spread{thread / warpgroupThreads * band + thread / 32 % 4 * 16 + thread / 4 % 8, {}, ~3U};
+  for (int64_t block = 0; block < band; block += warpgroupM) {
     spread.offsets.insert(spread.offsets.end(), {block, block + 8});
   }
   return spread;
 }
 
-/// How one Dot spreads its axes. That of the depth is for a left operand in registers.
+/// How one Dot spreads its axes. That of K is for a left operand in registers.
 struct DotSpreads {
-  Spread rows, columns, depth;
+  Spread m, n, k;
 };
 
 DotSpreads overWarpgroups(const Expr& thread, const Dot& dot) {
-  return {warpgroupRows(thread, lengthOf(dot.tile.operand(0))),
-          pingPongs(thread, lengthOf(dot.tile.operand(1)), 1, 4, 2),
-          pingPongs(thread, lengthOf(dot.depth), 1, 4, 2)};
+  return {warpgroupRows(thread, lengthOf(dot.m())), cyclic(thread, lengthOf(dot.n()), 1, 4, 2),
+          cyclic(thread, lengthOf(dot.k), 1, 4, 2)};
 }
 
 /// Each warp takes a rectangle, `across` of which lie side by side.
@@ -58,74 +55,69 @@ DotSpreads overWarps(const Expr& thread, const Dot& dot, const MmaInstruction& i
   const int lines = instruction.lines, parts = instruction.parts;
   const int lanes = lines * parts;
   const int64_t down = lengthOf(thread) / lanes / across;
-  const int64_t height = lengthOf(dot.tile.operand(0)) / down;
-  const int64_t width = lengthOf(dot.tile.operand(1)) / across;
-  SMALTI_CHECK(lengthOf(dot.tile.operand(0)) % (down * instruction.rows) == 0);
+  const int64_t height = lengthOf(dot.m()) / down;
+  const int64_t width = lengthOf(dot.n()) / across;
+  SMALTI_CHECK(lengthOf(dot.m()) % (down * instruction.rows) == 0);
   const int lineStride = instruction.partsAdjacent ? parts : 1;
   const int partStride = instruction.partsAdjacent ? 1 : lines;
 
-  DotSpreads spreads{
-      pingPongs(thread, height, lineStride, lines, 1),
-      pingPongs(thread, width, partStride, parts, instruction.columnRun()),
-      pingPongs(thread, lengthOf(dot.depth), partStride, parts, instruction.columnRun())};
-  spreads.rows.first = spreads.rows.first + thread / lanes / across * height;
-  spreads.rows.threadBits |= -(lanes * across);
-  spreads.columns.first = spreads.columns.first + thread / lanes % across * width;
-  spreads.columns.threadBits |= (across - 1) * lanes;
+  DotSpreads spreads{cyclic(thread, height, lineStride, lines, 1),
+                     cyclic(thread, width, partStride, parts, instruction.columnRun()),
+                     cyclic(thread, lengthOf(dot.k), partStride, parts, instruction.columnRun())};
+  spreads.m.first = spreads.m.first + thread / lanes / across * height;
+  spreads.m.threadBits |= -(lanes * across);
+  spreads.n.first = spreads.n.first + thread / lanes % across * width;
+  spreads.n.threadBits |= (across - 1) * lanes;
   return spreads;
 }
 
 /// Sixteen threads share a row. Shared memory serves a warp's 16-byte loads twice as fast if lanes
 /// that differ in bit 0, or in bit 1, want the same: so one of those bits goes to each operand.
-DotSpreads overThreads(const Expr& thread, const Dot& dot, int cluster, bool pipelinesLeft,
+DotSpreads overThreads(const Expr& thread, const Dot& dot, int cluster, bool leftIsPipeline,
                        int rowRun) {
   constexpr unsigned columnBits = 0b11101;
   const auto columns = [&](int64_t length, int64_t run) {
-    Spread spread = pingPongs(thread, length, 1, 16, run);
+    Spread spread = cyclic(thread, length, 1, 16, run);
     return Spread{(thread / 4 % 8 * 2 + thread % 2) * run, spread.offsets, columnBits};
   };
-  const Spread rows =
-      pingPongs(thread, lengthOf(dot.tile.operand(0)), 16, lengthOf(thread) / 16, rowRun);
-  const int64_t width = lengthOf(dot.tile.operand(1));
-  const bool columnsAdjacent = dot.right.operand(0) == dot.depth;
+  const Spread rows = cyclic(thread, lengthOf(dot.m()), 16, lengthOf(thread) / 16, rowRun);
+  const int64_t width = lengthOf(dot.n());
+  const bool columnsAdjacent = dot.right.operand(0) == dot.k;
   const int64_t run = std::gcd(width / 16 / cluster, bufferAlignment / bytesOf(dot.tile.type()));
   return {{(thread / 32 * 2 + thread / 2 % 2) * rowRun, rows.offsets, ~columnBits},
           columns(width, columnsAdjacent && width % (16 * cluster) == 0 ? run : 1),
-          pipelinesLeft ? Spread() : columns(lengthOf(dot.depth), 1)};
+          leftIsPipeline ? Spread() : columns(lengthOf(dot.k), 1)};
 }
 
 bool needsWholeRows(const Program& program, const Dot& one) {
-  bool needs = false;
-  forEachStatement(program.body, [&](const Statement& statement) {
-    const auto* dot = std::get_if<Dot>(&statement.kind());
-    needs |= dot ? dot->tile.operands() != one.tile.operands()
-                 : std::holds_alternative<SumAcrossCluster>(statement.kind());
-  });
-  return needs;
+  return !statementsOf<SumAcrossCluster>(program).empty() ||
+         std::ranges::any_of(statementsOf<Dot>(program), [&](const Dot* dot) {
+           return dot->tile.operands() != one.tile.operands();
+         });
 }
 
 DotSpreads spreadsOf(const Dot& dot, const Program& program, const Target& target,
                      const Expr& thread) {
-  const ElementType type = pipelineOf(program, dot.right)->type;
-  if (usesWarpgroups(program, target, type)) return overWarpgroups(thread, dot);
+  const ElementType type = operandTypeOf(program, dot);
+  if (mmaKindOf(program, target, type) == MmaKind::Warpgroup) return overWarpgroups(thread, dot);
   const MmaInstruction* instruction = mmaInstructionOf(target, type);
   if (!instruction) {
     return overThreads(thread, dot, program.config.cluster,
                        pipelineOf(program, dot.left) != nullptr,
-                       wantsLeftByDepth(dot, program, target) ? floatsInVector : 1);
+                       wantsLeftTransposed(dot, program, target) ? floatsInVector : 1);
   }
   return overWarps(thread, dot, *instruction,
                    needsWholeRows(program, dot)
                        ? 1
-                       : columnWarpsOf(*instruction, lengthOf(dot.tile.operand(0)),
-                                       lengthOf(dot.tile.operand(1)), program.config.warps));
+                       : columnWarpsOf(*instruction, lengthOf(dot.m()), lengthOf(dot.n()),
+                                       program.config.warps));
 }
 
 }  // namespace
 
-int shuffledLanes(const Target& target) {
-  if (!target.shuffles) return 1;
-  return target.architecture == Architecture::Spirv ? subgroupThreads : target.warpThreads;
+MmaKind mmaKindOf(const Program& program, const Target& target, ElementType type) {
+  if (program.config.tensorFloatGroups || usesWarpgroupMma(target, type)) return MmaKind::Warpgroup;
+  return mmaInstructionOf(target, type) ? MmaKind::Warp : MmaKind::MultiplyAdds;
 }
 
 std::vector<Exprs> Distribution::elements(const Exprs& axes) const {
@@ -199,32 +191,18 @@ void Distribution::spreadInRuns(const Exprs& axes) {
     const bool last = dimension + 1 == axes.size();
     const int64_t run = last ? std::gcd(length / threads.back(), longestRun) : 1;
     spreads[axes[dimension]] =
-        pingPongs(thread, lengthOf(axes[dimension]), stride, threads[dimension], run);
+        cyclic(thread, lengthOf(axes[dimension]), stride, threads[dimension], run);
     stride *= threads[dimension];
   }
 }
 
-int columnWarpsOf(const MmaInstruction& instruction, int64_t rows, int64_t columns, int warps) {
-  int best = 1;
-  int64_t least = INT64_MAX;
-  for (int across = 1; warps % across == 0; across *= 2) {
-    const int down = warps / across;
-    if (rows % (down * instruction.rows) != 0 || columns % (across * instruction.lines) != 0)
-      continue;
-    // With whole groups of 32 columns, a thread stores 16 bytes at a time.
-    const int64_t cost = rows / down + columns / across + (columns / across % 32 == 0 ? 0 : 32);
-    if (cost < least) std::tie(best, least) = std::pair(across, cost);
-  }
-  return best;
-}
-
-bool wantsLeftByDepth(const Dot& dot, const Program& program, const Target& target) {
+bool wantsLeftTransposed(const Dot& dot, const Program& program, const Target& target) {
   constexpr int64_t fewestSums = 64;
   const Pipeline* left = pipelineOf(program, dot.left);
   const int64_t threads = int64_t{program.config.warps} * target.warpThreads;
-  const int64_t rows = lengthOf(dot.tile.operand(0)), columns = lengthOf(dot.tile.operand(1));
+  const int64_t rows = lengthOf(dot.m()), columns = lengthOf(dot.n());
   return left && left->type == ElementType::Float32 && !usesMma(target, left->type) &&
-         dot.left.operand(1) == dot.depth && rows * columns >= fewestSums * threads &&
+         dot.left.operand(1) == dot.k && rows * columns >= fewestSums * threads &&
          rows % (threads / 16 * floatsInVector) == 0;
 }
 
@@ -233,14 +211,14 @@ Distribution distribute(const Program& program, const Target& target) {
   Distribution result{axis(threadId, threads)};
   for (const Exprs& shape : program.tileShapes) result.spreadInRuns(shape);
 
-  // Products decide the spread of their own axes.
+  // Dots decide the spread of their own axes.
   const Expr& thread = result.thread;
   forEachStatement(program.body, [&](const Statement& statement) {
     if (const auto* dot = std::get_if<Dot>(&statement.kind())) {
       DotSpreads spreads = spreadsOf(*dot, program, target, thread);
-      result.spreads[dot->tile.operand(0)] = std::move(spreads.rows);
-      result.spreads[dot->tile.operand(1)] = std::move(spreads.columns);
-      if (!pipelineOf(program, dot->left)) result.spreads[dot->depth] = std::move(spreads.depth);
+      result.spreads[dot->m()] = std::move(spreads.m);
+      result.spreads[dot->n()] = std::move(spreads.n);
+      if (!pipelineOf(program, dot->left)) result.spreads[dot->k] = std::move(spreads.k);
     }
     if (const auto* sum = std::get_if<SumAcrossCluster>(&statement.kind())) {
       Spread share = result.spreads.at(sum->whole.operand(1));

@@ -4,7 +4,7 @@
 //
 // Each tile axis is spread on its own: a thread holds the positions `first + offset`, where
 // `first` is made of some bits of its index. A tile's layout is the product of its axes' spreads,
-// and is replicated over the bits that none of them uses. A 64x16 wgmma accumulator is
+// and is replicated over the bits that none of them uses. A 64x16 warpgroup accumulator is
 //
 //   rows     first = thread / 32 * 16 + thread / 4 % 8    offsets 0, 8
 //   columns  first = thread % 4 * 2                       offsets 0, 1, 8, 9
@@ -20,13 +20,10 @@
 
 namespace smalti::internal::codegen {
 
-/// Whether a program's products of `type` run on Hopper's asynchronous instruction.
-inline bool usesWarpgroups(const Program& program, const Target& target, ElementType type) {
-  return program.config.tensorFloatGroups || usesWarpgroups(target, type);
-}
+enum class MmaKind : uint8_t { MultiplyAdds, Warp, Warpgroup };
 
-/// How many neighbouring threads can pass values to each other without shared memory.
-int shuffledLanes(const Target& target);
+/// What a program's Dots of `type` run on.
+MmaKind mmaKindOf(const Program& program, const Target& target, ElementType type);
 
 struct Spread {
   Expr first = 0;
@@ -52,14 +49,10 @@ struct Distribution {
   void spreadInRuns(const Exprs& axes);
 };
 
-/// How many of a consumer's warps lie side by side in a product's tile, so that each loads least. A
-/// program with several products, or with a SumAcrossCluster, gives every warp whole rows instead.
-int columnWarpsOf(const MmaInstruction& instruction, int64_t rows, int64_t columns, int warps);
-
 /// Whether a Dot of multiply-adds has so many sums in each thread that its left operand is worth
-/// staging by depth, although that takes it through registers. Both operands then arrive as vectors
-/// of one depth, which the assembler spreads over the register banks with few conflicts.
-bool wantsLeftByDepth(const Dot& dot, const Program& program, const Target& target);
+/// staging transposed, although that takes it through registers. Both operands then arrive as
+/// vectors at one k, which the assembler spreads over the register banks with few conflicts.
+bool wantsLeftTransposed(const Dot& dot, const Program& program, const Target& target);
 
 Distribution distribute(const Program& program, const Target& target);
 

@@ -68,7 +68,7 @@ std::vector<Vector> mergeIntoVectors(const Thread& thread, const std::vector<Acc
 constexpr int quad = 4;
 
 /// Whether, over four neighbouring threads, the next four vectors are the pairs of 32 consecutive
-/// elements of 16 bits or 8, as they are in a product's tile.
+/// elements of 16 bits or 8, as they are in an MMA's accumulator.
 bool startsQuadRun(const Thread& thread, std::span<const Vector> vectors) {
   const Vector& first = vectors[0];
   const Memory& memory = thread.memories[first.memory];
@@ -111,7 +111,8 @@ ir::Value transposeQuad(Thread& thread, ir::Values words) {
 }
 
 /// Whether the largest of these Float32s is finite, and would be infinite as a Float16. It is asked
-/// for each vector, since ptxas puts off a longer chain of maxima and spills their operands.
+/// for each vector, since the assembler puts off a longer chain of maxima and spills their
+/// operands.
 ir::Value overflowsFloat16(ir::Function& f, const ir::Values& values) {
   const ir::Type type = values[0].type();
   ir::Value largest;
@@ -351,10 +352,8 @@ ir::Values evaluate(Thread& thread, const Exprs& elements) {
 }
 
 ir::Values evaluateLeftOperand(Thread& thread, const Dot& dot) {
-  const ir::Values values =
-      evaluate(thread, thread.atElements(dot.left, {dot.tile.operand(0), dot.depth}));
-  if (thread.program.checksOperands &&
-      pipelineOf(thread.program, dot.right)->type == ElementType::Float16) {
+  const ir::Values values = evaluate(thread, thread.atElements(dot.left, {dot.m(), dot.k}));
+  if (thread.program.checksOperands && operandTypeOf(thread.program, dot) == ElementType::Float16) {
     thread.report(Fault::Overflow, overflowsFloat16(thread.f, values));
   }
   return values;
@@ -362,6 +361,16 @@ ir::Values evaluateLeftOperand(Thread& thread, const Dot& dot) {
 
 ir::Value evaluate(Thread& thread, const Expr& scalar) {
   return evaluate(thread, Exprs{scalar})[0];
+}
+
+void addWrites(Thread& thread, int memory, const Staging& staging, const Exprs& axes,
+               const Expr& value, const Distribution& distribution, std::vector<Write>& writes) {
+  const Exprs offsets = thread.atElements(staging.offsetOf(axes[0], axes[1]), axes, distribution);
+  const Exprs values = thread.atElements(value, axes, distribution);
+  const Expr owner = distribution.ownerOf(axes);
+  for (size_t element = 0; element < values.size(); ++element) {
+    writes.push_back({memory, offsets[element], values[element], owner});
+  }
 }
 
 void store(Thread& thread, const std::vector<Write>& writes,

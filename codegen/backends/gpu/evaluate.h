@@ -15,8 +15,12 @@ namespace smalti::internal::codegen {
 
 ir::Values evaluate(Thread& thread, const Exprs& elements);
 ir::Value evaluate(Thread& thread, const Expr& scalar);
-/// This thread's elements of a Dot's left operand, by row and then by depth, to be rounded.
+/// This thread's elements of a Dot's left operand, by m and then by k, to be rounded.
 ir::Values evaluateLeftOperand(Thread& thread, const Dot& dot);
+
+/// Adds this thread's part of storing `value`, a tile over two `axes`, in a stage.
+void addWrites(Thread& thread, int memory, const Staging& staging, const Exprs& axes,
+               const Expr& value, const Distribution& distribution, std::vector<Write>& writes);
 
 /// Performs the writes, with their loads issued as far ahead as registers allow. `beforeWriting`
 /// is called before the first of them.
@@ -28,12 +32,6 @@ void store(Thread& thread, const std::vector<Write>& writes,
 ir::Values computeVectors(Thread& thread, const std::vector<Write>& writes);
 void storeVectors(Thread& thread, const std::vector<Write>& writes,
                   const std::function<ir::Value(size_t vector)>& valueOf);
-
-/// A global pointer or a shared address, and a displacement in bytes that fits in an instruction.
-struct Address {
-  ir::Value base;
-  int64_t offset;
-};
 
 /// Of the element at `offset` in a memory.
 Address globalAddressOf(Thread& thread, int memory, const Expr& offset);

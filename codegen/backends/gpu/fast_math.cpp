@@ -133,11 +133,11 @@ Expr widenByte(const Expr& node) {
 
 Accuracy accuracyOf(const Program& program, const Target& target) {
   if (hasExactFunctions(program)) return Accuracy::Full;
-  // An exact division calls a routine, and any call makes the assembler serialise wgmma.
+  // An exact division calls a routine, and any call makes the assembler serialise the MMAs.
   if (program.config.tensorFloatGroups) return Accuracy::Narrow;
   if (!program.narrowResults) return Accuracy::Full;
   return program.pipelines.empty() || !target.approximateTanh ? Accuracy::Narrow
-                                                              : Accuracy::Product;
+                                                              : Accuracy::NarrowOperands;
 }
 
 Expr refinedQuotient(const Expr& dividend, const Expr& divisor, const Expr& estimate) {
@@ -149,7 +149,7 @@ Expr refinedRoot(const Expr& square, const Expr& estimate) {
 }
 
 Expr lowerFunctions(const Expr& root, Accuracy accuracy, const Target& target) {
-  Expr fused = accuracy == Accuracy::Product ? rewrite(root, siluByTanh) : root;
+  Expr fused = accuracy == Accuracy::NarrowOperands ? rewrite(root, siluByTanh) : root;
   if (accuracy != Accuracy::Full) fused = rewrite(fused, sigmoidByHardware);
   const Expr cheaper = rewrite(fused, [&](const Expr& node) {
     if (node.op() == Op::Cast) return widenByte(node);
@@ -160,7 +160,7 @@ Expr lowerFunctions(const Expr& root, Accuracy accuracy, const Target& target) {
         return isHardwareSigmoid(node) ? byReciprocal(node)
                                        : quotient(node.operand(0), node.operand(1));
       case Op::Multiply: return multiplyOutTanh(node);
-      case Op::Erf: return accuracy == Accuracy::Product ? erfByTanh(node.operand(0)) : node;
+      case Op::Erf: return accuracy == Accuracy::NarrowOperands ? erfByTanh(node.operand(0)) : node;
       default: return node;
     }
   });
@@ -182,7 +182,7 @@ Expr lowerFunctions(const Expr& root, Accuracy accuracy, const Target& target) {
 std::optional<HardwareFunction> hardwareFunctionOf(const Expr& node, Accuracy accuracy) {
   if (node.type() != ElementType::Float32) return std::nullopt;
   if (node.op() == Op::Exp2) return {{Approximation::Exp2, node.operand(0)}};
-  if (node.op() == Op::Tanh && accuracy == Accuracy::Product)
+  if (node.op() == Op::Tanh && accuracy == Accuracy::NarrowOperands)
     return {{Approximation::Tanh, node.operand(0)}};
   if (node.op() == Op::Divide && accuracy != Accuracy::Full && node.operand(0).real() == 1) {
     const Expr& divisor = node.operand(1);

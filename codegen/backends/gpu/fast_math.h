@@ -13,7 +13,7 @@ enum class Accuracy : uint8_t {
   /// will do.
   Narrow,
   /// So were the operands that they came from: the hardware's tanh, good to 2^-11, will too.
-  Product,
+  NarrowOperands,
 };
 
 Accuracy accuracyOf(const Program& program, const Target& target);

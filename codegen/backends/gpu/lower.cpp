@@ -3,58 +3,51 @@
 #include <algorithm>
 
 #include "codegen/backends/gpu/lower_block.h"
-#include "codegen/backends/nvidia/nvidia_vendor.h"
-#include "codegen/backends/nvidia/tma.h"
+#include "codegen/tile/analysis.h"
 
 namespace smalti::internal::codegen {
 namespace {
 
-void lowerProducers(Thread& thread) {
-  const BlockPlan& plan = thread.plan;
-  if (plan.movesRegisters) thread.ptx.setRegisterCount(registerBudgetOf(plan).producer, false);
-  for (int pipeline = 0; pipeline < plan.pipelines.size(); ++pipeline) {
-    if (plan.pipelines[pipeline].copier < 0) continue;
-    const ir::Value owner = thread.word(plan.consumerWarps + plan.pipelines[pipeline].copier);
-    thread.f.ifThen(thread.f.equal(thread.warp, owner), [&] {
-      produce(thread, pipeline, [&](const std::function<void()>& body) {
-        forEachTask(thread, thread.word(0), 1, [&](ir::Value) { body(); });
-      });
-    });
-  }
-}
-
 /// `target` as this program uses it.
 Target targetFor(const Program& program, Target target) {
   if (program.wideOperands) target.tensorFloat32 = false;
-  // Only sparse wgmma, and that of integers whose signs may differ, ask for a newer driver.
-  bool recent = std::ranges::count(program.pipelines, ElementType::Int8, &Pipeline::type) > 0;
-  forEachStatement(program.body, [&](const Statement& statement) {
-    const auto* dot = std::get_if<Dot>(&statement.kind());
-    recent |= dot && dot->selection.defined();
-  });
-  if (recent && target.mmaUnit == MmaUnit::Warpgroup) target.features = "+ptx84";
   return target;
+}
+
+TensorMap tensorMapOf(const Pipeline& pipeline, const PipelinePlan& plan) {
+  TensorMap map{*viewOf(pipeline), pipeline.type, plan.swizzleBytes};
+  View& view = map.view;
+  // A dimension of one element has no stride to speak of, but the encoder checks it all the same.
+  for (int dimension = 0; dimension + 1 < view.extents.size(); ++dimension) {
+    if (view.extents[dimension].integer() == 1) view.strides[dimension] = bufferAlignment;
+  }
+  const int rows = static_cast<int>(plan.rows / plan.multicast);
+  const int columns = static_cast<int>(plan.panelColumns());
+  if (const auto* box = std::get_if<Box>(&pipeline.source)) {
+    map.box.assign(view.extents.size(), 1);
+    map.box[box->rowDimension] = rows;
+    map.box.back() = columns;
+    return map;
+  }
+  map.box = {rows, columns};
+  for (const Window& window : std::get<Patches>(pipeline.source).windows) {
+    const Expr last = (window.output.extent() - 1) * window.stride - window.padding;
+    map.lowerCorner.push_back(-window.padding);
+    map.upperCorner.push_back(last - (window.input.extent() - 1));
+    map.windowStrides.push_back(static_cast<int>(window.stride));
+  }
+  return map;
 }
 
 }  // namespace
 
-std::string compileForGpu(const Program& program, const Target& machine, CodeForm form) {
+std::string compileForGpu(const Program& program, const Target& machine, CodeForm form,
+                          CreateVendor* createVendor) {
   const Target target = targetFor(program, machine);
   const BlockPlan plan = planBlock(program, target);
-  ir::Module module(target, program.wideIndices ? 64 : 32);
-  Thread thread(program, target, plan, module);
+  Thread thread(program, target, plan, createVendor);
   thread.vendor->declareLimits();
-  initialiseBarriers(thread);
-  const auto config = [&] {
-    if (plan.movesRegisters) thread.ptx.setRegisterCount(registerBudgetOf(plan).config, true);
-    lowerBlock(thread);
-  };
-  if (plan.copiers == 0) {
-    config();
-  } else {
-    thread.f.ifThen(thread.f.less(thread.warp, thread.word(plan.consumerWarps)), config,
-                    [&] { lowerProducers(thread); });
-  }
+  thread.vendor->specialiseWarps(thread, [&] { lowerConsumer(thread); });
   thread.f.finish();
   return thread.vendor->emit(form);
 }
@@ -67,11 +60,10 @@ Geometry gpuGeometry(const Program& program, const Target& machine) {
   const int resident = std::max(target.processors / plan.cluster, 1);
   Geometry geometry{(config.persistent ? minimum(tasks, resident) : tasks) * plan.cluster,
                     plan.warps * target.warpThreads, plan.cluster, plan.sharedBytes};
-  for (int pipeline = 0; pipeline < plan.pipelines.size(); ++pipeline) {
-    if (plan.pipelines[pipeline].copier < 0) continue;
+  for (const int pipeline : plan.pipelinesWith(Fetch::Tma)) {
     geometry.tensorMaps.push_back(
         tensorMapOf(program.pipelines[pipeline], plan.pipelines[pipeline]));
-    // wgmma would only cut off the low bits.
+    // The MMA would only cut off the low bits.
     geometry.tensorMaps.back().rounds = config.tensorFloatGroups;
   }
   return geometry;

@@ -1,13 +1,13 @@
 #pragma once
 
-#include <string>
-
-#include "codegen/backends/compile.h"
+#include "codegen/backends/gpu/vendor.h"
+#include "codegen/tile/geometry.h"
 
 namespace smalti::internal::codegen {
 
 /// compile() and geometryOf(), for the targets that are GPUs.
-std::string compileForGpu(const Program& program, const Target& target, CodeForm form);
-Geometry gpuGeometry(const Program& program, const Target& target);
+std::string compileForGpu(const Program& program, const Target& machine, CodeForm form,
+                          CreateVendor* createVendor);
+Geometry gpuGeometry(const Program& program, const Target& machine);
 
 }  // namespace smalti::internal::codegen

@@ -7,13 +7,10 @@
 #include "codegen/backends/gpu/block_sum.h"
 #include "codegen/backends/gpu/evaluate.h"
 #include "codegen/backends/gpu/multiply_adds.h"
-#include "codegen/backends/gpu/plain_pipelines.h"
+#include "codegen/backends/gpu/on_demand_copies.h"
 #include "codegen/backends/gpu/prefetcher.h"
 #include "codegen/backends/gpu/reduce.h"
 #include "codegen/backends/gpu/warp_mma.h"
-#include "codegen/backends/nvidia/cluster_sum.h"
-#include "codegen/backends/nvidia/tma.h"
-#include "codegen/backends/nvidia/wgmma.h"
 #include "codegen/tile/analysis.h"
 #include "ops/expr/expr_walk.h"
 
@@ -23,7 +20,7 @@ namespace {
 using ir::Value;
 
 /// Named barrier 0 is the whole block's, and each consumer has one after it; these follow.
-constexpr int firstTurnBarrier = 8;
+constexpr int firstPingPongBarrier = 8;
 
 Value clusterCount(Thread& thread) {
   return thread.f.divide(thread.vendor->blockCount(), thread.word(thread.plan.cluster));
@@ -33,43 +30,47 @@ Value taskCount(Thread& thread) {
   return thread.f.convert(evaluate(thread, thread.program.task.extent()), thread.lane.type());
 }
 
-class BlockLowering {
+class ConsumerLowering {
  public:
-  explicit BlockLowering(Thread& thread)
+  explicit ConsumerLowering(Thread& thread)
       : thread_(thread),
         f_(thread.f),
         program_(thread.program),
         barriers_(placeBarriers(program_)) {}
 
   void run() {
+    const BlockPlan& plan = thread_.plan;
     // A loop over tasks must not wait each time round.
     if (program_.config.persistent) waitForPredecessor();
     forEachTask(thread_, thread_.consumer, program_.config.consumers, [&](Value ordinal) {
       ordinal_ = ordinal;
-      multiplyAdds_.emplace(thread_);
-      for (size_t pipeline = 0; pipeline < program_.pipelines.size(); ++pipeline) {
-        const Value steps = evaluate(thread_, program_.pipelines[pipeline].step.extent());
-        const Value before = f_.multiply(ordinal, f_.convert(steps, ordinal.type()));
-        const int stages = thread_.plan.pipelines[pipeline].stages;
-        cursors_.push_back(
-            {{thread_, stages, before}, {thread_, stages, before}, f_.allocate(thread_.word(0))});
+      for (const Dot* dot : statementsOf<Dot>(program_)) {
+        if (!mma_.contains(kindOf(*dot))) mma_[kindOf(*dot)] = createMma(kindOf(*dot));
       }
+      if (plan.uses(Fetch::OnDemand))
+        copies_[Fetch::OnDemand] = std::make_unique<OnDemandCopies>(thread_, ordinal);
+      if (plan.uses(Fetch::Tma)) copies_[Fetch::Tma] = thread_.vendor->tmaCopies(thread_, ordinal);
       // Leading statements that read only constants overlap the kernel before.
       const auto first = std::find_if(program_.body.begin(), program_.body.end(),
                                       [&](const Statement& next) { return !isEarly(next); });
       lower({program_.body.begin(), first});
       if (!program_.config.persistent) waitForPredecessor();
-      if (thread_.plan.prefetches()) prefetcher_.emplace(thread_);
+      if (plan.uses(Fetch::Prefetch))
+        copies_[Fetch::Prefetch] = std::make_unique<Prefetcher>(thread_);
       lower({first, program_.body.end()});
     });
   }
 
  private:
-  /// The next tile of a pipeline to take and to give back, and the step of the former.
-  struct Cursor {
-    RingCursor taken, released;
-    Value step;
-  };
+  MmaKind kindOf(const Dot& dot) const {
+    return mmaKindOf(program_, thread_.target, operandTypeOf(program_, dot));
+  }
+
+  std::unique_ptr<MmaLowering> createMma(MmaKind kind) {
+    if (kind == MmaKind::Warpgroup) return thread_.vendor->warpgroupMma(thread_);
+    if (kind == MmaKind::Warp) return std::make_unique<WarpMma>(thread_);
+    return std::make_unique<MultiplyAdds>(thread_);
+  }
 
   bool isEarly(const Statement& statement) const {
     // A hint reads nothing, whatever buffer it names.
@@ -86,9 +87,9 @@ class BlockLowering {
     // A kernel with no shared memory to speak of leaves room for the next to prefetch beside the
     // one before.
     const bool light = program_.pipelines.empty();
-    if (light) thread_.ptx.releaseSuccessor();
-    thread_.ptx.waitForPredecessor();
-    if (!light) thread_.ptx.releaseSuccessor();
+    if (light) thread_.vendor->releaseSuccessor();
+    thread_.vendor->waitForPredecessor();
+    if (!light) thread_.vendor->releaseSuccessor();
   }
 
   /// Runs of Stores, of Advances and of Dots are lowered together.
@@ -108,7 +109,7 @@ class BlockLowering {
 
   /// A Dot that follows an Advance does this itself, once it is under way.
   void refill() {
-    if (prefetcher_) prefetcher_->refill();
+    for (const auto& [fetch, copies] : copies_) copies->refill();
   }
 
   bool joins(const Statement& first, const Statement& next) const {
@@ -196,79 +197,45 @@ class BlockLowering {
   }
 
   void lower(const Advance&) {
-    std::vector<int> computed, prefetched;
+    std::map<Fetch, std::vector<int>> taken;
     for (const Statement& statement : run_) {
       const int pipeline = std::get<Advance>(statement.kind()).pipeline;
-      const PipelinePlan& plan = thread_.plan.pipelines[pipeline];
-      if (plan.fetch == Fetch::Asynchronous || plan.fetch == Fetch::ThroughRegisters) {
-        prefetched.push_back(pipeline);
-        continue;
-      }
-      Cursor& cursor = cursors_[pipeline];
-      const RingCursor::Place place = cursor.taken.take();
-      f_.write(thread_.memories[thread_.memoryOfPipeline(pipeline)].base,
-               f_.add(thread_.sharedAddress(plan.start),
-                      f_.multiply(place.stage, thread_.word(plan.stageBytes()))));
-      if (plan.copier >= 0) {
-        waitForTile(thread_, pipeline, place);
-      } else {
-        thread_.bind(program_.pipelines[pipeline].step, f_.read(cursor.step));
-        f_.write(cursor.step, f_.add(f_.read(cursor.step), thread_.word(1)));
-        computed.push_back(pipeline);
-      }
+      taken[thread_.plan.pipelines[pipeline].fetch].push_back(pipeline);
     }
-    if (!computed.empty()) fillStages(thread_, computed);
-    if (!prefetched.empty()) prefetcher_->advance(prefetched);
+    for (const auto& [fetch, pipelines] : taken) copies_.at(fetch)->advance(pipelines);
   }
 
   void lower(const Release& release) {
-    if (thread_.plan.pipelines[release.pipeline].copier < 0) return;
-    releaseTile(thread_, release.pipeline, cursors_[release.pipeline].released.take());
+    copies_.at(thread_.plan.pipelines[release.pipeline].fetch)->release(release.pipeline);
   }
 
   void lower(const Dot& first) {
     std::vector<Dot> dots;
     for (const Statement& statement : run_) dots.push_back(std::get<Dot>(statement.kind()));
-    const ElementType type = pipelineOf(program_, first.right)->type;
-    if (usesWarpgroups(program_, thread_.target, type)) {
-      refill();
-      lowerDotsToWarpgroups(thread_, dots);
-      for (const Dot& dot : dots) running_.push_back(dot.tile);
-    } else if (mmaInstructionOf(thread_.target, type)) {
-      lowerDotsToWarps(thread_, dots, [&] { refill(); });
-    } else {
-      for (const Dot& dot : dots) multiplyAdds_->start(dot, [&] { refill(); });
-    }
+    mma_.at(kindOf(first))->start(dots, [&] { refill(); });
   }
 
   void lower(const WaitForDots& wait) {
-    if (wait.pending == 0) multiplyAdds_->finish();
-    if (running_.empty()) return;
-    thread_.ptx.waitForMatrixGroups(wait.pending);
-    while (running_.size() > wait.pending) {
-      const Expr tile = running_.front();
-      running_.erase(running_.begin());
-      if (std::find(running_.begin(), running_.end(), tile) != running_.end()) continue;
-      thread_.write(tile, thread_.ptx.pin(thread_.read(tile)));
-    }
+    for (const auto& [kind, mma] : mma_) mma->wait(wait.pending);
   }
 
   void lower(const SumAcrossCluster& sum) {
-    (thread_.plan.ranks > 1 ? lowerSumInBlock : lowerClusterSum)(thread_, sum);
+    if (thread_.plan.ranks > 1) return lowerSumInBlock(thread_, sum);
+    thread_.vendor->sumAcrossCluster(thread_, sum);
   }
 
-  void lower(const PingPong& turn) {
+  void lower(const PingPong& pingPong) {
     const int twoConsumers = 2 * program_.config.warps * thread_.target.warpThreads;
     const auto barrierOf = [&](Value consumer) {
-      return f_.add(consumer, thread_.word(firstTurnBarrier));
+      return f_.add(consumer, thread_.word(firstPingPongBarrier));
     };
     f_.ifThen(f_.notEqual(ordinal_, thread_.word(0)),
-              [&] { thread_.ptx.barrier(barrierOf(thread_.consumer), twoConsumers); });
-    lower(turn.body);
+              [&] { thread_.vendor->barrier(barrierOf(thread_.consumer), twoConsumers); });
+    lower(pingPong.body);
     const Value task = f_.convert(thread_.bindings.at(program_.task), ordinal_.type());
     f_.ifThen(f_.less(f_.add(task, clusterCount(thread_)), taskCount(thread_)), [&] {
       const Value next = f_.add(thread_.consumer, thread_.word(1));
-      thread_.ptx.arriveAtBarrier(
+      thread_.vendor->arriveAtBarrier(
           barrierOf(f_.remainder(next, thread_.word(program_.config.consumers))), twoConsumers);
     });
   }
@@ -278,12 +245,9 @@ class BlockLowering {
   const Program& program_;
   const std::unordered_set<const Statement*> barriers_;
   Value ordinal_;
-  std::vector<Cursor> cursors_;
-  std::optional<Prefetcher> prefetcher_;
-  std::optional<MultiplyAdds> multiplyAdds_;
+  std::map<MmaKind, std::unique_ptr<MmaLowering>> mma_;
+  std::map<Fetch, std::unique_ptr<CopyLowering>> copies_;
   std::span<const Statement> run_;
-  /// The tiles of the Dots not yet waited for, oldest first.
-  Exprs running_;
 };
 
 }  // namespace
@@ -305,6 +269,6 @@ void forEachTask(Thread& thread, Value first, int stride, const std::function<vo
               });
 }
 
-void lowerBlock(Thread& thread) { BlockLowering(thread).run(); }
+void lowerConsumer(Thread& thread) { ConsumerLowering(thread).run(); }
 
 }  // namespace smalti::internal::codegen

@@ -10,6 +10,6 @@ void forEachTask(Thread& thread, ir::Value first, int stride,
                  const std::function<void(ir::Value ordinal)>& body);
 
 /// Emits the life of a consumer's thread: the program's body, for each of its consumer's tasks.
-void lowerBlock(Thread& thread);
+void lowerConsumer(Thread& thread);
 
 }  // namespace smalti::internal::codegen

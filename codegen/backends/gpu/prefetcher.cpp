@@ -53,7 +53,7 @@ Prefetcher::Prefetcher(Thread& thread) : thread_(thread), f_(thread.f) {
   int groups = 0;
   for (int pipeline = 0; pipeline < thread.plan.pipelines.size(); ++pipeline) {
     rings_.push_back({f_.allocate(thread.word(0)), f_.allocate(thread.word(0))});
-    if (thread.plan.pipelines[pipeline].fetch != Fetch::Asynchronous) continue;
+    if (!thread.plan.pipelines[pipeline].asynchronous) continue;
     copied.push_back(pipeline);
     groups = std::max(groups, aheadOf(pipeline));
   }
@@ -64,11 +64,10 @@ Prefetcher::Prefetcher(Thread& thread) : thread_(thread), f_(thread.f) {
       f_.ifThen(f_.less(step, thread.word(aheadOf(pipeline))),
                 [&] { startCopies(pipeline, step, step); });
     }
-    if (!copied.empty()) thread.ptx.commitCopies();
+    if (!copied.empty()) thread.vendor->commitCopies();
   });
-  for (int pipeline = 0; pipeline < rings_.size(); ++pipeline) {
-    if (thread.plan.pipelines[pipeline].fetch == Fetch::ThroughRegisters)
-      loadRegisters(pipeline, thread.word(0));
+  for (const int pipeline : thread.plan.pipelinesWith(Fetch::Prefetch)) {
+    if (!thread.plan.pipelines[pipeline].asynchronous) loadRegisters(pipeline, thread.word(0));
   }
 }
 
@@ -81,11 +80,11 @@ void Prefetcher::advance(const std::vector<int>& pipelines) {
     Ring& ring = rings_[pipeline];
     const Value stage = f_.read(ring.stage);
     const Value next = f_.add(stage, thread_.word(1));
-    pointAt(pipeline, stage);
+    thread_.pointAt(pipeline, stage);
     f_.write(ring.stage,
              f_.select(f_.equal(next, thread_.word(plan.stages)), thread_.word(0), next));
     f_.write(ring.step, f_.add(f_.read(ring.step), thread_.word(1)));
-    if (plan.fetch == Fetch::Asynchronous) {
+    if (plan.asynchronous) {
       drained_.push_back(pipeline);
       ahead = std::min(ahead, aheadOf(pipeline));
     } else {
@@ -100,7 +99,7 @@ void Prefetcher::advance(const std::vector<int>& pipelines) {
                  [&](size_t vector) { return f_.read(rings_[pipeline].held[vector]); });
   }
   // Every advance ends a group of copies, so at least this many have ended since the tiles' own.
-  if (!drained_.empty()) thread_.ptx.waitForCopies(ahead - 1);
+  if (!drained_.empty()) thread_.vendor->waitForCopies(ahead - 1);
   thread_.syncConsumer();
   for (const int pipeline : held) {
     if (stepsOf(pipeline).integer() != 1) loadRegisters(pipeline, f_.read(rings_[pipeline].step));
@@ -122,7 +121,7 @@ void Prefetcher::refill() {
         f_.select(f_.less(free, thread_.word(0)), f_.add(free, thread_.word(stages)), free));
     f_.write(base, current);
   }
-  thread_.ptx.commitCopies();
+  thread_.vendor->commitCopies();
 }
 
 int Prefetcher::aheadOf(int pipeline) const {
@@ -134,13 +133,6 @@ int Prefetcher::aheadOf(int pipeline) const {
 Value Prefetcher::stepsOf(int pipeline) {
   return f_.convert(evaluate(thread_, thread_.program.pipelines[pipeline].step.extent()),
                     thread_.lane.type());
-}
-
-void Prefetcher::pointAt(int pipeline, Value stage) {
-  const PipelinePlan& plan = thread_.plan.pipelines[pipeline];
-  f_.write(thread_.memories[thread_.memoryOfPipeline(pipeline)].base,
-           f_.add(thread_.sharedAddress(plan.start),
-                  f_.multiply(stage, thread_.word(plan.stageBytes()))));
 }
 
 std::vector<Write> Prefetcher::writesOf(int pipeline) const {
@@ -162,10 +154,10 @@ std::vector<Write> Prefetcher::writesOf(int pipeline) const {
 void Prefetcher::startCopies(int pipeline, Value step, Value stage) {
   const Pipeline& source = thread_.program.pipelines[pipeline];
   const PipelinePlan& plan = thread_.plan.pipelines[pipeline];
-  // A predicate, since a branch would keep the assembler from mixing these with the products.
+  // A predicate, since a branch would keep the assembler from mixing these with the MMAs.
   const Value wanted = f_.less(step, stepsOf(pipeline));
   thread_.bind(source.step, step);
-  pointAt(pipeline, stage);
+  thread_.pointAt(pipeline, stage);
   const Expr element = elementOf(source);
   for (const Chunk& chunk : chunksOf(plan, thread_.plan.distribution.thread)) {
     const Expr first = substitute(element, source.tile.operands(), {chunk.row, chunk.column});
@@ -176,9 +168,8 @@ void Prefetcher::startCopies(int pipeline, Value step, Value stage) {
         globalAddressOf(thread_, viewOf(source)->buffer, reads ? first.operand(0) : 0);
     const Address to = sharedAddressOf(thread_, thread_.memoryOfPipeline(pipeline),
                                        plan.offsetOf(chunk.row, chunk.column));
-    thread_.ptx.startCopy(to.base, to.offset, from.base, from.offset,
-                          f_.convert(evaluate(thread_, bytes), step.type()),
-                          f_.bitAnd(wanted, evaluate(thread_, chunk.exists)));
+    thread_.vendor->startCopy(to, from, f_.convert(evaluate(thread_, bytes), step.type()),
+                              f_.bitAnd(wanted, evaluate(thread_, chunk.exists)));
   }
 }
 

@@ -13,16 +13,13 @@
 
 namespace smalti::internal::codegen {
 
-class Prefetcher {
+class Prefetcher : public CopyLowering {
  public:
   /// Starts the first tiles of the task that is bound.
   explicit Prefetcher(Thread& thread);
 
-  /// Takes the next tile of each of `pipelines`.
-  void advance(const std::vector<int>& pipelines);
-  /// Starts the copies for which the last advance() made room. It must come before the next, in the
-  /// same branch, and may be called again to no effect.
-  void refill();
+  void advance(const std::vector<int>& pipelines) override;
+  void refill() override;
 
  private:
   /// Slots.
@@ -34,7 +31,6 @@ class Prefetcher {
   /// How many tiles of a pipeline are on their way before it first advances.
   int aheadOf(int pipeline) const;
   ir::Value stepsOf(int pipeline);
-  void pointAt(int pipeline, ir::Value stage);
   std::vector<Write> writesOf(int pipeline) const;
   /// These two do nothing for a `step` past the pipeline's end.
   void startCopies(int pipeline, ir::Value step, ir::Value stage);

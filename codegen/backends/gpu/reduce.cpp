@@ -19,8 +19,7 @@ void combineAcrossWarps(Thread& thread, const ReduceTile& reduce, unsigned bits,
   ir::Function& f = thread.f;
   const int threads = thread.program.config.warps * thread.target.warpThreads;
   const int bytes = std::max(bytesOf(reduce.tile.type()), 4);
-  const ir::Value self =
-      f.convert(thread.bindings.at(thread.plan.distribution.thread), f.module().integer(32));
+  const ir::Value self = thread.indexInConsumer();
   const auto slot = [&](ir::Value first, int64_t distance) {
     const ir::Value offset = f.multiply(first, thread.word(bytes));
     return f.advance(
@@ -58,7 +57,7 @@ void lowerReduce(Thread& thread, const ReduceTile& reduce) {
     totals.push_back(combineAll(thread, reduce, std::span(values).subspan(start, length)));
   }
   const unsigned bits = distribution.threadBitsOf(reduce.over);
-  for (int bit = 1; bit < shuffledLanes(thread.target); bit *= 2) {
+  for (int bit = 1; bit < thread.target.shuffledLanes(); bit *= 2) {
     if ((bits & bit) == 0) continue;
     for (ir::Value& total : totals) {
       total = combineAll(thread, reduce, ir::Values{total, thread.vendor->exchange(total, bit)});
@@ -66,7 +65,7 @@ void lowerReduce(Thread& thread, const ReduceTile& reduce) {
   }
   // Without shuffles it takes two rounds, or each thread would read the whole block's totals.
   for (const unsigned round : {15U, ~15U}) {
-    if (const unsigned warpBits = bits & round & -shuffledLanes(thread.target))
+    if (const unsigned warpBits = bits & round & -thread.target.shuffledLanes())
       combineAcrossWarps(thread, reduce, warpBits, totals);
   }
   thread.write(reduce.tile, totals);

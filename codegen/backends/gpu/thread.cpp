@@ -6,59 +6,24 @@
 #include "ops/support/error.h"
 
 namespace smalti::internal::codegen {
-namespace {
-
-constexpr int tensorMapBytes = 128;
-
-/// Whether an address comes as a buffer and an offset: see spirv_vendor.h.
-bool takesOffsets(const Target& target) { return target.architecture == Architecture::Spirv; }
-
-int addressesIn(const Signature& signature) {
-  return static_cast<int>(signature.buffers.size()) + (signature.faults ? 1 : 0);
-}
-
-ir::Types parametersOf(const Signature& signature, const BlockPlan& plan, ir::Module& module) {
-  ir::Types types(addressesIn(signature), module.pointer(globalSpace));
-  types.insert(types.end(), signature.symbols.size(), module.integer(64));
-  types.insert(types.end(), plan.copiers, module.pointer());
-  if (takesOffsets(module.target())) {
-    types.insert(types.end(), addressesIn(signature), module.integer(64));
-    types.push_back(module.pointer(sharedSpace));
-  }
-  return types;
-}
-
-}  // namespace
 
 Thread::Thread(const Program& program, const Target& target, const BlockPlan& plan,
-               ir::Module& module)
+               CreateVendor* createVendor)
     : program(program),
       target(target),
       plan(plan),
-      signature(signatureOf(program)),
       accuracy(accuracyOf(program, target)),
-      f(module, program.name, parametersOf(signature, plan, module)),
-      vendor(createVendor(f, plan)),
-      ptx(f) {
+      vendor(createVendor(program, target, plan)),
+      f(vendor->function()) {
   for (const ProgramBuffer& buffer : program.buffers) {
     const bool shared = std::holds_alternative<Scratch>(buffer.kind);
     memories.push_back({buffer.type, {}, shared, buffer.constant, 0, buffer.mayOverflow});
   }
+  const Signature& signature = vendor->signature();
   int next = 0;
-  const auto address = [&](int position) {
-    const int offset =
-        addressesIn(signature) + static_cast<int>(signature.symbols.size()) + position;
-    return takesOffsets(target) ? f.advance(f.parameter(position), f.parameter(offset))
-                                : f.parameter(position);
-  };
-  for (const int buffer : signature.buffers) memories[buffer].base = address(next++);
-  if (signature.faults) faultWord = address(next++);
+  for (const int buffer : signature.buffers) memories[buffer].base = vendor->address(next++);
+  if (signature.faults) faultWord = vendor->address(next++);
   for (const Expr& size : signature.symbols) bind(size, f.parameter(next++));
-  for (; tensorMaps.size() < plan.copiers; ++next) {
-    f.passByValue(next, tensorMapBytes, 64);
-    f.addParameterAttribute(next, "nvvm.grid_constant");
-    tensorMaps.push_back(f.parameter(next));
-  }
 
   sharedBase = vendor->sharedBase();
   const ir::Value index = vendor->threadIndex();
@@ -94,11 +59,25 @@ Thread::Thread(const Program& program, const Target& target, const BlockPlan& pl
     if (!tile.defined() || tiles_.contains(tile.id())) return;
     Tile& made = tiles_[tile.id()] = {tile.operands()};
     made.slots.resize(plan.distribution.countOf(made.axes));
-    for (ir::Value& slot : made.slots) slot = f.allocate(ir::computeTypeOf(module, tile.type()));
+    for (ir::Value& slot : made.slots)
+      slot = f.allocate(ir::computeTypeOf(f.module(), tile.type()));
   });
 }
 
 ir::Value Thread::word(int64_t value) const { return ir::constant(f.module().integer(32), value); }
+
+ir::Value Thread::stageAddress(int pipeline, ir::Value stage) {
+  const PipelinePlan& ring = plan.pipelines[pipeline];
+  return f.add(sharedAddress(ring.start), f.multiply(stage, word(ring.stageBytes())));
+}
+
+void Thread::pointAt(int pipeline, ir::Value stage) {
+  f.write(memories[memoryOfPipeline(pipeline)].base, stageAddress(pipeline, stage));
+}
+
+ir::Value Thread::indexInConsumer() {
+  return f.convert(bindings.at(plan.distribution.thread), lane.type());
+}
 
 void Thread::bind(const Expr& position, ir::Value value) {
   bindings[position] = f.convert(value, f.module().index());
@@ -138,7 +117,7 @@ Expr Thread::lowered(const Expr& value) const {
   return rewrite(lowerFunctions(value, accuracy, target), [&](const Expr& node) {
     const Pipeline* pipeline = pipelineOf(program, node);
     if (!pipeline) return node;
-    const int position = static_cast<int>(pipeline - program.pipelines.data());
+    const int position = pipelineIndexOf(program, node);
     return load(memoryOfPipeline(position), pipeline->type,
                 {plan.pipelines[position].offsetOf(node.operand(0), node.operand(1))});
   });

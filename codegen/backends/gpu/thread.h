@@ -6,7 +6,6 @@
 
 #include "codegen/backends/gpu/block_plan.h"
 #include "codegen/backends/gpu/vendor.h"
-#include "codegen/backends/nvidia/ptx.h"
 
 namespace smalti::internal::codegen {
 
@@ -30,24 +29,21 @@ struct Write {
 
 class Thread {
  public:
-  Thread(const Program& program, const Target& target, const BlockPlan& plan, ir::Module& module);
+  Thread(const Program& program, const Target& target, const BlockPlan& plan,
+         CreateVendor* createVendor);
 
   const Program& program;
   const Target& target;
   const BlockPlan& plan;
-  const Signature signature;
   const Accuracy accuracy;
-  ir::Function f;
   const std::unique_ptr<Vendor> vendor;
-  /// For what only NVIDIA has: a plan asks for that only where the target's properties allow it.
-  Ptx ptx;
+  ir::Function& f;
 
   /// The values of symbols, and of the axes in scope.
   std::unordered_map<Expr, ir::Value> bindings;
   /// The program's buffers, then its pipelines' current stages, then the exchange area.
   std::vector<Memory> memories;
   ir::Value faultWord;
-  ir::Values tensorMaps;
   /// 32-bit integers. All but `lane` are known to be the same across a warp.
   ir::Value sharedBase, warp, lane, consumer, warpInConsumer, rank;
 
@@ -58,6 +54,11 @@ class Thread {
     return static_cast<int>(program.buffers.size()) + pipeline;
   }
   int exchangeMemory() const { return static_cast<int>(memories.size()) - 1; }
+  ir::Value stageAddress(int pipeline, ir::Value stage);
+  /// Makes `stage` the one from which a pipeline's tile is loaded.
+  void pointAt(int pipeline, ir::Value stage);
+  /// The value of Distribution::thread, in 32 bits.
+  ir::Value indexInConsumer();
   void bind(const Expr& position, ir::Value value);
   void syncConsumer();
   /// Makes the run fail if `happened` is true.

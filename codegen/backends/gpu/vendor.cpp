@@ -1,8 +1,7 @@
 #include "codegen/backends/gpu/vendor.h"
 
-#include "codegen/backends/amd/amd_vendor.h"
-#include "codegen/backends/nvidia/nvidia_vendor.h"
-#include "codegen/backends/spirv/spirv_vendor.h"
+#include <algorithm>
+
 #include "ops/support/error.h"
 
 namespace smalti::internal::codegen {
@@ -10,11 +9,27 @@ namespace {
 
 int bytesOf(ir::Type type) { return type.bits() * type.lanes() / 8; }
 
+ir::Types parametersOf(const Signature& signature, const ir::Module& module,
+                       const Vendor::OwnParameters& ownParameters) {
+  const int addresses = signature.addresses();
+  ir::Types types(addresses, module.pointer(globalSpace));
+  types.insert(types.end(), signature.symbols.size(), module.integer(64));
+  if (ownParameters) std::ranges::copy(ownParameters(module, addresses), std::back_inserter(types));
+  return types;
+}
+
 }  // namespace
+
+Vendor::Vendor(const Program& program, const Target& target, const BlockPlan& plan,
+               const OwnParameters& ownParameters)
+    : signature_(signatureOf(program)),
+      module_(target, program.wideIndices ? 64 : 32),
+      f_(module_, program.name, parametersOf(signature_, module_, ownParameters)),
+      plan_(plan) {}
 
 ir::Value Vendor::exchange(Value value, int bits) {
   const ir::Type type = value.type();
-  const ir::Type word = f_.module().integer(32);
+  const ir::Type word = module_.integer(32);
   if (type.bits() == 64) {
     const Value halves = f_.bitcast(value, word.withLanes(2));
     return f_.bitcast(
@@ -27,9 +42,9 @@ ir::Value Vendor::exchange(Value value, int bits) {
 
 ir::Value Vendor::sharedBase() {
   if (plan_.sharedBytes > 0) {
-    shared_ = f_.module().externalBytes("shared", sharedSpace, bufferAlignment);
+    shared_ = module_.externalBytes("shared", sharedSpace, bufferAlignment);
   }
-  return ir::constant(f_.module().integer(32), 0);
+  return ir::constant(module_.integer(32), 0);
 }
 
 ir::Value Vendor::sharedPointer(Value address) { return f_.advance(shared_, address); }
@@ -48,23 +63,8 @@ void Vendor::storeGlobal(Value value, Value pointer, int64_t offset, Value predi
             [&] { f_.store(value, f_.advance(pointer, offset), bytesOf(value.type())); });
 }
 
-ir::Values Vendor::multiplyMatrices(const MmaInstruction& instruction, const Values&, const Values&,
-                                    const Values&, bool) {
-  internalError("{} has no instruction {}", f_.module().target().processor, instruction.name);
-}
-
-ir::Values Vendor::loadMatrices(Value, int64_t, int, bool) {
-  internalError("{} cannot load matrices", f_.module().target().processor);
-}
-
-std::unique_ptr<Vendor> createVendor(ir::Function& f, const BlockPlan& plan) {
-  const Target& target = f.module().target();
-  switch (target.architecture) {
-    case Architecture::Nvidia: return createNvidiaVendor(f, plan);
-    case Architecture::Amd: return createAmdVendor(f, plan);
-    case Architecture::Spirv: return createSpirvVendor(f, plan);
-    default: unsupported("this version generates no code for {}", target.processor);
-  }
+void Vendor::lacks(std::string_view capability) const {
+  internalError("{} has no {}", module_.target().processor, capability);
 }
 
 }  // namespace smalti::internal::codegen

@@ -1,12 +1,14 @@
 #pragma once
 
-// What differs between makers of GPUs in the code of one thread. The defaults are plain LLVM IR.
+// What differs between makers of GPUs in the code of one thread. The defaults are plain LLVM IR,
+// or else an internal error: the lowering asks only for what the Target says that there is.
 // An address in shared memory is a 32-bit integer, which only sharedPointer() makes a pointer.
 
 #include <memory>
 
 #include "codegen/backends/gpu/block_plan.h"
 #include "codegen/backends/gpu/fast_math.h"
+#include "codegen/backends/gpu/lowerings.h"
 #include "codegen/llvm/function.h"
 
 namespace smalti::internal::codegen {
@@ -15,17 +17,37 @@ namespace smalti::internal::codegen {
 constexpr int globalSpace = 1;
 constexpr int sharedSpace = 3;
 
+/// A global pointer or a shared address, and a displacement in bytes that fits in an instruction.
+struct Address {
+  ir::Value base;
+  int64_t offset;
+};
+
 class Vendor {
  public:
   using Value = ir::Value;
   using Values = ir::Values;
 
-  Vendor(ir::Function& f, const BlockPlan& plan) : f_(f), plan_(plan) {}
+  /// Gives the parameters that follow the Signature's, of which `addresses` are addresses.
+  using OwnParameters = std::function<ir::Types(const ir::Module& module, int addresses)>;
+
+  /// Starts a module, and in it the program's function.
+  Vendor(const Program& program, const Target& target, const BlockPlan& plan,
+         const OwnParameters& ownParameters = {});
   Vendor(const Vendor&) = delete;
   virtual ~Vendor() = default;
 
+  ir::Function& function() { return f_; }
+  const Signature& signature() const { return signature_; }
+  /// The address that is the Signature's argument at `position`.
+  virtual Value address(int position) { return f_.parameter(position); }
+
   /// Gives the function the attributes that the plan's block calls for.
   virtual void declareLimits() = 0;
+  /// Emits the function's body, which is `consumer` for every warp that is no producer.
+  virtual void specialiseWarps(Thread& /*thread*/, const std::function<void()>& consumer) {
+    consumer();
+  }
   /// Optimises the finished module and emits it.
   virtual std::string emit(CodeForm form) = 0;
 
@@ -40,6 +62,8 @@ class Vendor {
   /// Waits for a `group` of the block's threads, which then see each other's stores. A vendor may
   /// wait for the whole block instead, unless it has consumers or producer warps.
   virtual void barrier(Value group, int threads) = 0;
+  /// Counts as one of the `threads` without waiting. Only blocks with several consumers need it.
+  virtual void arriveAtBarrier(Value /*group*/, int /*threads*/) { lacks("named barriers"); }
 
   /// The address at which the plan's shared memory starts. Asked for once, at the function's start.
   virtual Value sharedBase();
@@ -54,29 +78,68 @@ class Vendor {
   /// Of a Float32. Tanh needs Target::approximateTanh.
   virtual Value approximate(Approximation function, Value operand) = 0;
 
-  /// One instruction. The operands are in pieces of its `depthRun`, by depth and then by line, and
+  /// One instruction. The operands are in pieces of its `kRun`, along K and then by line, and
   /// the sums are by line and then by column.
-  virtual Values multiplyMatrices(const MmaInstruction& instruction, const Values& left,
-                                  const Values& right, const Values& sums, bool unsignedLeft);
+  virtual Values multiplyMatrices(const MmaInstruction& instruction, const Values& /*left*/,
+                                  const Values& /*right*/, const Values& /*sums*/,
+                                  bool /*unsignedLeft*/) {
+    lacks(instruction.name);
+  }
   /// Loads `count` matrices of 8 rows of 16 bytes from shared memory, a word of each into every
   /// lane, as an instruction's operands lie. Each eight lanes give the addresses of one's rows.
-  virtual Values loadMatrices(Value address, int64_t offset, int count, bool transposed);
+  virtual Values loadMatrices(Value /*address*/, int64_t /*offset*/, int /*count*/,
+                              bool /*transposed*/) {
+    lacks("loads of matrices");
+  }
   virtual bool loadsMatrices() const { return false; }
 
   /// A word of two or four Float32s as bytes, the first lowest; nothing if no instruction makes
   /// one.
   virtual Value packBytes(ByteKind /*kind*/, const Values& /*reals*/) { return {}; }
 
+  // Target::warpgroupMma
+  virtual std::unique_ptr<MmaLowering> warpgroupMma(Thread& /*thread*/) { lacks("warpgroup MMA"); }
+  /// Lets such an MMA read what this thread has stored to shared memory.
+  virtual void publishStores() {}
+
+  // Target::tma
+  /// For the task that has `ordinal` others before it in this block.
+  virtual std::unique_ptr<CopyLowering> tmaCopies(Thread& /*thread*/, Value /*ordinal*/) {
+    lacks("TMA");
+  }
+
+  // Target::asynchronousCopies
+  /// 16 bytes to shared memory, of which those after the first `bytes` are zeros.
+  virtual void startCopy(Address /*to*/, Address /*from*/, Value /*bytes*/, Value /*predicate*/) {
+    lacks("asynchronous copies");
+  }
+  /// Ends a group of those, and waits until only the latest `pending` groups may be unfinished.
+  virtual void commitCopies() {}
+  virtual void waitForCopies(int /*pending*/) {}
+
+  // Target::largestCluster
+  virtual void sumAcrossCluster(Thread& /*thread*/, const SumAcrossCluster& /*sum*/) {
+    lacks("clusters");
+  }
+
+  // Target::dependentLaunch
+  /// Waits for the kernel before this one, and lets the one after it start.
+  virtual void waitForPredecessor() { lacks("dependent launch"); }
+  virtual void releaseSuccessor() {}
+
  protected:
   virtual Value exchangeWord(Value word, int bits) = 0;
+  [[noreturn]] void lacks(std::string_view capability) const;
 
-  ir::Function& f_;
+  const Signature signature_;
+  ir::Module module_;
+  ir::Function f_;
   const BlockPlan& plan_;
   /// The array that the default sharedBase() declares.
   Value shared_;
 };
 
-/// For the target of `f`'s module.
-std::unique_ptr<Vendor> createVendor(ir::Function& f, const BlockPlan& plan);
+using CreateVendor = std::unique_ptr<Vendor>(const Program& program, const Target& target,
+                                             const BlockPlan& plan);
 
 }  // namespace smalti::internal::codegen

@@ -1,9 +1,9 @@
-// A warp goes through the depth in slices. For each it loads its rows of the left operand and its
+// A warp goes along K in slices. For each it loads its rows of the left operand and its
 // columns of the right, and multiplies every block of the one by every block of the other.
 //
-// A sum may be taken in any order, so a lane need not hold the very depths that the instruction
-// names, as long as it holds the same ones of both operands. It takes runs that are quick to get:
-// sixteen bytes of a pipeline, or the columns that it has of an earlier Dot's tile.
+// A sum may be taken in any order, so a lane need not hold the very values of k that the
+// instruction names, as long as it holds the same ones of both operands. It takes runs that are
+// quick to get: sixteen bytes of a pipeline, or the columns that it has of an earlier Dot's tile.
 
 #include "codegen/backends/gpu/warp_mma.h"
 
@@ -23,7 +23,7 @@ namespace {
 using ir::Value;
 using ir::Values;
 
-/// For each of a lane's lines, its elements in order of depth, in pieces of `depthRun`.
+/// For each of a lane's lines, its elements in order of k, in pieces of `kRun`.
 using Fragments = std::vector<Values>;
 
 /// Vendor::loadMatrices moves matrices of eight rows of this many bytes, a word to each lane.
@@ -35,28 +35,28 @@ class WarpDot {
       : thread_(thread),
         f_(thread.f),
         dot_(dot),
-        type_(pipelineOf(thread.program, dot.right)->type),
+        type_(operandTypeOf(thread.program, dot)),
         instruction_(*mmaInstructionOf(thread.target, type_)),
         self_(thread.plan.distribution.thread),
-        rows_(thread.plan.distribution.spreads.at(dot.tile.operand(0))),
-        columns_(thread.plan.distribution.spreads.at(dot.tile.operand(1))) {
+        rows_(thread.plan.distribution.spreads.at(dot.m())),
+        columns_(thread.plan.distribution.spreads.at(dot.n())) {
     const int bytes = bytesOf(type_);
-    const int parts = instruction_.depthParts();
+    const int parts = instruction_.kParts();
     const bool inRegisters = !pipelineOf(thread.program, dot.left);
     const bool inWords = thread.vendor->loadsMatrices() && bytes <= 4;
     if (instruction_.repeatsOperands) {
-      run_ = instruction_.depth;
+      run_ = instruction_.k;
     } else if (inRegisters) {
       run_ = instruction_.columnRun();
-    } else if (inWords || instruction_.depthRun == 1) {
+    } else if (inWords || instruction_.kRun == 1) {
       // The instruction's own order. Wide types then add up as multiply-adds would.
-      run_ = instruction_.depthRun;
+      run_ = instruction_.kRun;
     } else {
-      run_ = std::gcd(lengthOf(dot.depth) / parts, bufferAlignment / bytes);
+      run_ = std::gcd(lengthOf(dot.k) / parts, bufferAlignment / bytes);
     }
     byMatrices_ = inWords && run_ * bytes == 4;
-    slice_ = std::max<int64_t>(instruction_.depth, run_ * parts * (byMatrices_ ? 2 : 1));
-    SMALTI_CHECK(lengthOf(dot.depth) % slice_ == 0);
+    slice_ = std::max<int64_t>(instruction_.k, run_ * parts * (byMatrices_ ? 2 : 1));
+    SMALTI_CHECK(lengthOf(dot.k) % slice_ == 0);
     if (inRegisters) heldLeft_ = packLeft();
   }
 
@@ -73,14 +73,14 @@ class WarpDot {
     const int64_t ahead = byMatrices_ ? slice_ : 0;
     std::deque<std::pair<Fragments, Fragments>> operands;
     int64_t loaded = 0;
-    for (int64_t depth = 0; depth < lengthOf(dot_.depth); depth += slice_) {
-      for (; loaded <= depth + ahead && loaded < lengthOf(dot_.depth); loaded += slice_) {
+    for (int64_t k = 0; k < lengthOf(dot_.k); k += slice_) {
+      for (; loaded <= k + ahead && loaded < lengthOf(dot_.k); loaded += slice_) {
         operands.push_back({loadLeft(loaded), loadRight(loaded)});
       }
       if (shifts) shiftToSigned(operands.front().first);
       multiplySlice(operands.front().first, operands.front().second, sums);
       operands.pop_front();
-      if (depth == 0 && meanwhile) meanwhile();
+      if (k == 0 && meanwhile) meanwhile();
     }
     for (size_t index = 0; shifts && index < count; ++index) {
       sums[index] = f_.subtract(sums[index], sums[count + index % width]);
@@ -100,12 +100,10 @@ class WarpDot {
     left.emplace_back(left[0].size(), shift);
   }
 
-  size_t piecesIn(int64_t depth) const {
-    return depth / instruction_.depthParts() / instruction_.depthRun;
-  }
+  size_t piecesIn(int64_t k) const { return k / instruction_.kParts() / instruction_.kRun; }
 
   void multiplySlice(const Fragments& left, const Fragments& right, Values& sums) {
-    const size_t pieces = piecesIn(instruction_.depth);
+    const size_t pieces = piecesIn(instruction_.k);
     const size_t lines = instruction_.rows / instruction_.lines;
     const size_t run = instruction_.columnRun();
     for (size_t first = 0; first < piecesIn(slice_); first += pieces) {
@@ -148,7 +146,7 @@ class WarpDot {
   Fragments packLeft() {
     const Values values = evaluateLeftOperand(thread_, dot_);
     if (!instruction_.repeatsOperands) {
-      return inPieces(values, rows_.offsets.size(), instruction_.depthRun, false);
+      return inPieces(values, rows_.offsets.size(), instruction_.kRun, false);
     }
     Fragments halves = inPieces(values, rows_.offsets.size(), instruction_.columnRun(), false);
     for (Values& line : halves) {
@@ -173,65 +171,63 @@ class WarpDot {
     return f_.bitcast(f_.gather(words), type.withLanes(2 * type.lanes()));
   }
 
-  Fragments loadLeft(int64_t depth) {
+  Fragments loadLeft(int64_t k) {
     if (heldLeft_.empty()) {
       const Expr line = instruction_.lineOf(self_);
-      return loadPipeline(dot_.left, rows_.first - line, line, rows_.offsets.size(), true, depth);
+      return loadPipeline(dot_.left, rows_.first - line, line, rows_.offsets.size(), true, k);
     }
     Fragments slice;
     for (const Values& line : heldLeft_) {
-      slice.emplace_back(line.begin() + piecesIn(depth), line.begin() + piecesIn(depth + slice_));
+      slice.emplace_back(line.begin() + piecesIn(k), line.begin() + piecesIn(k + slice_));
     }
     return slice;
   }
 
-  Fragments loadRight(int64_t depth) {
+  Fragments loadRight(int64_t k) {
     const int run = instruction_.columnRun();
     Expr line = instruction_.lineOf(self_);
     if (instruction_.stridesSums)
       line = line % instruction_.parts * run + line / instruction_.parts;
     return loadPipeline(dot_.right, columns_.first - instruction_.partOf(self_) * run, line,
-                        columns_.offsets.size() / run, false, depth);
+                        columns_.offsets.size() / run, false, k);
   }
 
   /// One slice of `blocks` blocks of lines, the first of which starts at `band`.
   Fragments loadPipeline(const Expr& tile, const Expr& band, const Expr& line, size_t blocks,
-                         bool isLeft, int64_t depth) {
-    const bool transposed = tile.operand(0) == dot_.depth;
+                         bool isLeft, int64_t k) {
+    const bool transposed = tile.operand(0) == dot_.k;
     if (byMatrices_ && (!transposed || bytesOf(type_) == 2)) {
-      return loadMatrices(tile, band, blocks, isLeft, depth);
+      return loadMatrices(tile, band, blocks, isLeft, k);
     }
     const Expr element = thread_.lowered(tile);
-    const Exprs axes = {tile.operand(transposed ? 1 : 0), dot_.depth};
+    const Exprs axes = {tile.operand(transposed ? 1 : 0), dot_.k};
     const Expr start = instruction_.repeatsOperands ? 0 : instruction_.partOf(self_) * run_;
     Exprs elements;
     for (size_t block = 0; block < blocks; ++block) {
-      for (int64_t turn = 0; turn < slice_; turn += run_ * instruction_.depthParts()) {
+      for (int64_t turn = 0; turn < slice_; turn += run_ * instruction_.kParts()) {
         for (int64_t next = 0; next < run_; ++next) {
-          elements.push_back(
-              substitute(element, axes,
-                         {band + block * instruction_.lines + line, start + depth + turn + next}));
+          elements.push_back(substitute(
+              element, axes, {band + block * instruction_.lines + line, start + k + turn + next}));
         }
       }
     }
-    return inPieces(evaluate(thread_, elements), blocks, instruction_.depthRun, true);
+    return inPieces(evaluate(thread_, elements), blocks, instruction_.kRun, true);
   }
 
-  /// Two blocks of lines by two of depth at a time, in the order in which the instruction takes
+  /// Two blocks of lines by two along K at a time, in the order in which the instruction takes
   /// its registers. Each group of eight lanes gives the addresses of one matrix's rows.
   Fragments loadMatrices(const Expr& tile, const Expr& band, size_t blocks, bool isLeft,
-                         int64_t depth) {
-    const int pipeline =
-        static_cast<int>(pipelineOf(thread_.program, tile) - thread_.program.pipelines.data());
+                         int64_t k) {
+    const int pipeline = pipelineIndexOf(thread_.program, tile);
     const Staging& staging = thread_.plan.pipelines[pipeline];
-    const bool transposed = tile.operand(0) == dot_.depth;
+    const bool transposed = tile.operand(0) == dot_.k;
     const Expr low = self_ / 8 % 2, high = self_ / 16 % 2, within = self_ % 8;
     Fragments fragments(blocks);
     for (size_t block = 0; block < blocks; block += 2) {
       const bool both = block + 1 < blocks;
       const bool linesFirst = isLeft && both;
       const Expr line = band + (block + (linesFirst ? low : both ? high : 0)) * instruction_.lines;
-      const Expr position = depth + (linesFirst ? high : low) * (matrixRowBytes / bytesOf(type_));
+      const Expr position = k + (linesFirst ? high : low) * (matrixRowBytes / bytesOf(type_));
       const auto [address, offset] =
           sharedAddressOf(thread_, thread_.memoryOfPipeline(pipeline),
                           transposed ? staging.offsetOf(position + within, line)
@@ -252,7 +248,7 @@ class WarpDot {
   const Expr& self_;
   const Spread& rows_;
   const Spread& columns_;
-  int64_t run_;  ///< Of neighbouring depths that a lane holds
+  int64_t run_;  ///< Of neighbours along K that a lane holds
   int64_t slice_;
   bool byMatrices_;
   Fragments heldLeft_;
@@ -260,10 +256,9 @@ class WarpDot {
 
 }  // namespace
 
-void lowerDotsToWarps(Thread& thread, std::span<const Dot> dots,
-                      const std::function<void()>& meanwhile) {
+void WarpMma::start(std::span<const Dot> dots, const std::function<void()>& meanwhile) {
   std::vector<WarpDot> prepared;
-  for (const Dot& dot : dots) prepared.emplace_back(thread, dot);
+  for (const Dot& dot : dots) prepared.emplace_back(thread_, dot);
   for (WarpDot& dot : prepared) dot.multiply(&dot == prepared.data() ? meanwhile : nullptr);
 }
 

@@ -4,10 +4,14 @@
 
 namespace smalti::internal::codegen {
 
-/// Computes successive Dots with the target's MmaInstruction. Their operands in registers are
-/// all prepared first, so none may be the tile of an earlier one. `meanwhile` is called once the
-/// MMA unit has its first work.
-void lowerDotsToWarps(Thread& thread, std::span<const Dot> dots,
-                      const std::function<void()>& meanwhile);
+/// Dots on the target's MmaInstruction, which are done as soon as they are started.
+class WarpMma : public MmaLowering {
+ public:
+  explicit WarpMma(Thread& thread) : thread_(thread) {}
+  void start(std::span<const Dot> dots, const std::function<void()>& meanwhile) override;
+
+ private:
+  Thread& thread_;
+};
 
 }  // namespace smalti::internal::codegen

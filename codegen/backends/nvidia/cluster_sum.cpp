@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "codegen/backends/nvidia/ptx.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::codegen {
@@ -11,6 +12,7 @@ void lowerClusterSum(Thread& thread, const SumAcrossCluster& sum) {
   using ir::Value;
   constexpr int packetBytes = 16;
   ir::Function& f = thread.f;
+  Ptx ptx(f);
   const Distribution& distribution = thread.plan.distribution;
   const int blocks = thread.program.config.cluster;
   const int64_t threads = *distribution.thread.extent().integer();
@@ -31,18 +33,18 @@ void lowerClusterSum(Thread& thread, const SumAcrossCluster& sum) {
   };
   // The inbox holds [how many ranks back the sender is - 1][packet][thread].
   const int64_t senderBytes = count / packetWords * threads * packetBytes;
-  const Value self = f.convert(thread.bindings.at(distribution.thread), f.module().integer(32));
+  const Value self = thread.indexInConsumer();
   const Value inbox = f.add(thread.sharedAddress(thread.plan.clusterInbox),
                             f.multiply(self, thread.word(packetBytes)));
   const Value barrier = thread.sharedAddress(thread.plan.clusterBarrier);
-  thread.ptx.arriveExpecting(barrier, (blocks - 1) * senderBytes, f.equal(self, thread.word(0)));
+  ptx.arriveExpecting(barrier, (blocks - 1) * senderBytes, f.equal(self, thread.word(0)));
 
   ir::Values totals(count);
   for (int rank = 0; rank < blocks; ++rank) {
     const Value isOwn = f.equal(thread.rank, thread.word(rank));
     const Value slot =
         f.remainder(f.subtract(thread.word(rank + blocks - 1), thread.rank), thread.word(blocks));
-    const Value remote = f.add(thread.ptx.addressInBlock(inbox, thread.word(rank)),
+    const Value remote = f.add(ptx.addressInBlock(inbox, thread.word(rank)),
                                f.multiply(slot, thread.word(senderBytes)));
     for (int64_t first = 0; first < count; first += packetWords) {
       ir::Values packet;
@@ -50,13 +52,12 @@ void lowerClusterSum(Thread& thread, const SumAcrossCluster& sum) {
         const Value value = packet.emplace_back(shareOf(rank, element));
         totals[element] = rank == 0 ? value : f.select(isOwn, value, totals[element]);
       }
-      thread.ptx.sendToBlock(
-          f.add(remote, thread.word(first / packetWords * threads * packetBytes)), packet,
-          thread.ptx.addressInBlock(barrier, thread.word(rank)), f.bitNot(isOwn));
+      ptx.sendToBlock(f.add(remote, thread.word(first / packetWords * threads * packetBytes)),
+                      packet, ptx.addressInBlock(barrier, thread.word(rank)), f.bitNot(isOwn));
     }
   }
 
-  thread.ptx.waitForPhase(barrier, thread.word(0), true);
+  ptx.waitForPhase(barrier, thread.word(0), true);
   for (int slot = 0; slot + 1 < blocks; ++slot) {
     for (int64_t first = 0; first < count; first += packetWords) {
       const int64_t offset = slot * senderBytes + first / packetWords * threads * packetBytes;

@@ -4,15 +4,7 @@
 
 namespace smalti::internal::codegen {
 
-std::unique_ptr<Vendor> createNvidiaVendor(ir::Function& f, const BlockPlan& plan);
-
-/// Each thread's registers, in a block whose producers hand theirs to the consumer.
-struct RegisterBudget {
-  int atLaunch;
-  int producer;
-  int config;
-};
-
-RegisterBudget registerBudgetOf(const BlockPlan& plan);
+std::unique_ptr<Vendor> createNvidiaVendor(const Program& program, const Target& target,
+                                           const BlockPlan& plan);
 
 }  // namespace smalti::internal::codegen

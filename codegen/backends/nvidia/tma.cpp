@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
-#include "codegen/backends/gpu/evaluate.h"
+#include "codegen/backends/gpu/lower_block.h"
+#include "codegen/backends/gpu/ring.h"
+#include "codegen/backends/nvidia/ptx.h"
 #include "codegen/tile/analysis.h"
 #include "ops/expr/expr_walk.h"
 #include "ops/expr/index_algebra.h"
@@ -21,6 +23,10 @@ struct Slot : RingCursor::Place {
   }
   Value full, empty;
 };
+
+Value tensorMapOf(Thread& thread, const PipelinePlan& plan) {
+  return thread.f.parameter(thread.f.parameterCount() - thread.plan.producers + plan.producer);
+}
 
 /// Where one copy starts, outermost first, and its im2col offsets.
 std::pair<Exprs, Exprs> coordinatesOf(const Pipeline& pipeline, const Expr& row,
@@ -46,20 +52,20 @@ ir::Values innermostFirst(Thread& thread, Exprs values) {
   return evaluate(thread, values);
 }
 
-void copyTile(Thread& thread, const Pipeline& pipeline, const PipelinePlan& plan,
-              const Slot& slot) {
+void copyTile(Thread& thread, int position, const Slot& slot) {
   ir::Function& f = thread.f;
-  thread.ptx.arriveExpecting(slot.full, plan.rows * plan.columns * bytesOf(plan.type));
-  const Expr row = plan.sharers == 1 ? 0 : thread.program.rank * (plan.rows / plan.sharers);
-  const Value stage = f.add(thread.sharedAddress(plan.start),
-                            f.multiply(slot.stage, thread.word(plan.stageBytes())));
+  Ptx ptx(f);
+  const Pipeline& pipeline = thread.program.pipelines[position];
+  const PipelinePlan& plan = thread.plan.pipelines[position];
+  ptx.arriveExpecting(slot.full, plan.rows * plan.columns * bytesOf(plan.type));
+  const Expr row = plan.multicast == 1 ? 0 : thread.program.rank * (plan.rows / plan.multicast);
+  const Value stage = thread.stageAddress(position, slot.stage);
   for (int64_t panel = 0; panel * plan.panelColumns() < plan.columns; ++panel) {
     const auto [origin, offsets] = coordinatesOf(pipeline, row, panel * plan.panelColumns());
     const Value within = evaluate(thread, row * plan.swizzleBytes + panel * plan.panelBytes());
-    thread.ptx.copyTensor(f.add(stage, f.convert(within, stage.type())),
-                          thread.tensorMaps[plan.copier], innermostFirst(thread, origin),
-                          innermostFirst(thread, offsets), slot.full,
-                          plan.sharers == 1 ? 0 : (1 << plan.sharers) - 1);
+    ptx.copyTensor(f.add(stage, f.convert(within, stage.type())), tensorMapOf(thread, plan),
+                   innermostFirst(thread, origin), innermostFirst(thread, offsets), slot.full,
+                   plan.multicast == 1 ? 0 : (1 << plan.multicast) - 1);
   }
 }
 
@@ -74,14 +80,46 @@ void prefetchLaterTiles(Thread& thread, const Pipeline& pipeline, const Pipeline
   thread.f.loop(
       ir::constantLike(steps, plan.stages), steps, ir::constantLike(steps, 1), [&](Value step) {
         thread.bind(pipeline.step, step);
-        thread.ptx.prefetchTensor(thread.tensorMaps[plan.copier],
-                                  innermostFirst(thread, coordinatesOf(pipeline, 0, 0).first));
+        Ptx(thread.f).prefetchTensor(tensorMapOf(thread, plan),
+                                     innermostFirst(thread, coordinatesOf(pipeline, 0, 0).first));
       });
 }
 
-bool isReadByThreads(const Program& program, const Pipeline& pipeline) {
+void produce(Thread& thread, int position) {
+  ir::Function& f = thread.f;
+  Ptx ptx(f);
+  const Pipeline& pipeline = thread.program.pipelines[position];
+  const PipelinePlan& plan = thread.plan.pipelines[position];
+  f.ifThen(ptx.elect(), [&] {
+    RingCursor cursor(thread, position, thread.word(0));
+    const auto nextFreeSlot = [&] {
+      const Slot slot(thread, plan, cursor.take());
+      // The phase before a barrier's first counts as complete, so the first round does not wait.
+      ptx.waitForPhase(slot.empty, f.bitXor(slot.parity, thread.word(1)));
+      return slot;
+    };
+    const bool constant = thread.program.buffers[viewOf(pipeline)->buffer].constant;
+    if (!constant && thread.target.dependentLaunch) ptx.waitForPredecessor();
+    forEachTask(thread, thread.word(0), 1, [&](Value) {
+      if (constant && !thread.program.config.persistent &&
+          std::holds_alternative<Box>(pipeline.source)) {
+        prefetchLaterTiles(thread, pipeline, plan);
+      }
+      f.loop(evaluate(thread, pipeline.step.extent()), [&](Value step) {
+        thread.bind(pipeline.step, step);
+        copyTile(thread, position, nextFreeSlot());
+      });
+    });
+    // The block must outlive the arrivals that its peers have yet to send it.
+    if (plan.multicast > 1) f.loop(thread.word(plan.stages), [&](Value) { nextFreeSlot(); });
+  });
+}
+
+/// Whether the consumer's own loads read a pipeline's tiles, and not only wgmma.
+bool isReadByThreads(const Thread& thread, const Pipeline& pipeline) {
+  if (mmaKindOf(thread.program, thread.target, pipeline.type) != MmaKind::Warpgroup) return true;
   bool read = false;
-  forEachStatement(program.body, [&](const Statement& statement) {
+  forEachStatement(thread.program.body, [&](const Statement& statement) {
     const bool isDot = std::holds_alternative<Dot>(statement.kind());
     for (const Expr& root : expressionsOf(statement)) {
       if (isDot && root == pipeline.tile) continue;
@@ -91,109 +129,90 @@ bool isReadByThreads(const Program& program, const Pipeline& pipeline) {
   return read;
 }
 
-}  // namespace
+class TmaCopies : public CopyLowering {
+ public:
+  TmaCopies(Thread& thread, Value ordinal) : thread_(thread), ptx_(thread.f) {
+    for (const int pipeline : thread.plan.pipelinesWith(Fetch::Tma))
+      rings_.emplace(pipeline, Ring{{thread, pipeline, ordinal}, {thread, pipeline, ordinal}});
+  }
 
-TensorMap tensorMapOf(const Pipeline& pipeline, const PipelinePlan& plan) {
-  TensorMap map{*viewOf(pipeline), pipeline.type, plan.swizzleBytes};
-  View& view = map.view;
-  // A dimension of one element has no stride to speak of, but the encoder checks it all the same.
-  for (int dimension = 0; dimension + 1 < view.extents.size(); ++dimension) {
-    if (view.extents[dimension].integer() == 1) view.strides[dimension] = bufferAlignment;
+  void advance(const std::vector<int>& pipelines) override {
+    for (const int pipeline : pipelines) {
+      const RingCursor::Place place = rings_.at(pipeline).taken.take();
+      thread_.pointAt(pipeline, place.stage);
+      const Slot slot(thread_, thread_.plan.pipelines[pipeline], place);
+      ptx_.waitForPhase(slot.full, slot.parity);
+    }
   }
-  const int rows = static_cast<int>(plan.rows / plan.sharers);
-  const int columns = static_cast<int>(plan.panelColumns());
-  if (const auto* box = std::get_if<Box>(&pipeline.source)) {
-    map.box.assign(view.extents.size(), 1);
-    map.box[box->rowDimension] = rows;
-    map.box.back() = columns;
-    return map;
+
+  /// Each warp tells every block whose producer writes to the stage.
+  void release(int pipeline) override {
+    const PipelinePlan& plan = thread_.plan.pipelines[pipeline];
+    const Slot slot(thread_, plan, rings_.at(pipeline).released.take());
+    if (isReadByThreads(thread_, thread_.program.pipelines[pipeline])) ptx_.syncWarp();
+    const Value sends = thread_.f.less(thread_.lane, thread_.word(plan.multicast));
+    if (plan.multicast == 1) return ptx_.arrive(slot.empty, sends);
+    const Value peer = thread_.f.remainder(thread_.lane, thread_.word(plan.multicast));
+    ptx_.arriveInCluster(ptx_.addressInBlock(slot.empty, peer), sends);
   }
-  map.box = {rows, columns};
-  for (const Window& window : std::get<Patches>(pipeline.source).windows) {
-    const Expr last = (window.output.extent() - 1) * window.stride - window.padding;
-    map.lowerCorner.push_back(-window.padding);
-    map.upperCorner.push_back(last - (window.input.extent() - 1));
-    map.windowStrides.push_back(static_cast<int>(window.stride));
-  }
-  return map;
-}
+
+ private:
+  /// The next tile to take, and the next to give back.
+  struct Ring {
+    RingCursor taken, released;
+  };
+
+  Thread& thread_;
+  Ptx ptx_;
+  std::map<int, Ring> rings_;
+};
+
+}  // namespace
 
 void initialiseBarriers(Thread& thread) {
   const BlockPlan& plan = thread.plan;
   const BlockConfig& config = thread.program.config;
-  if (plan.copiers == 0 && plan.clusterBarrier < 0) return;
+  if (plan.producers == 0 && plan.clusterBarrier < 0) return;
+  Ptx ptx(thread.f);
   const auto inOneLaneOf = [&](int warp, const std::function<void()>& body) {
     thread.f.ifThen(thread.f.equal(thread.warp, thread.word(warp)), [&] {
-      thread.f.ifThen(thread.ptx.elect(), [&] {
+      thread.f.ifThen(ptx.elect(), [&] {
         body();
-        thread.ptx.publishBarriers();
+        ptx.publishBarriers();
       });
     });
   };
   for (const PipelinePlan& pipeline : plan.pipelines) {
-    if (pipeline.copier < 0) continue;
-    inOneLaneOf(plan.consumerWarps + pipeline.copier, [&] {
-      thread.ptx.prefetchTensorMap(thread.tensorMaps[pipeline.copier]);
+    if (pipeline.fetch != Fetch::Tma) continue;
+    inOneLaneOf(plan.consumerWarps + pipeline.producer, [&] {
+      ptx.prefetchTensorMap(tensorMapOf(thread, pipeline));
       for (int stage = 0; stage < pipeline.stages; ++stage) {
         const Slot slot(thread, pipeline, {thread.word(stage)});
-        thread.ptx.initialiseBarrier(slot.full, 1);
-        thread.ptx.initialiseBarrier(slot.empty, config.warps * pipeline.sharers);
+        ptx.initialiseBarrier(slot.full, 1);
+        ptx.initialiseBarrier(slot.empty, config.warps * pipeline.multicast);
       }
     });
   }
   if (plan.clusterBarrier >= 0) {
-    inOneLaneOf(
-        0, [&] { thread.ptx.initialiseBarrier(thread.sharedAddress(plan.clusterBarrier), 1); });
+    inOneLaneOf(0, [&] { ptx.initialiseBarrier(thread.sharedAddress(plan.clusterBarrier), 1); });
   }
-  thread.ptx.barrier(thread.word(0), plan.warps * thread.target.warpThreads);
+  ptx.barrier(thread.word(0), plan.warps * thread.target.warpThreads);
   if (config.cluster > 1) {
-    thread.ptx.arriveAtClusterBarrier();
-    thread.ptx.waitAtClusterBarrier();
+    ptx.arriveAtClusterBarrier();
+    ptx.waitAtClusterBarrier();
   }
 }
 
-void produce(Thread& thread, int position, const TaskLoop& forEachTask) {
-  ir::Function& f = thread.f;
-  const Pipeline& pipeline = thread.program.pipelines[position];
-  const PipelinePlan& plan = thread.plan.pipelines[position];
-  f.ifThen(thread.ptx.elect(), [&] {
-    RingCursor cursor(thread, plan.stages, thread.word(0));
-    const auto nextFreeSlot = [&] {
-      const Slot slot(thread, plan, cursor.take());
-      // The phase before a barrier's first counts as complete, so the first round does not wait.
-      thread.ptx.waitForPhase(slot.empty, f.bitXor(slot.parity, thread.word(1)));
-      return slot;
-    };
-    const bool constant = thread.program.buffers[viewOf(pipeline)->buffer].constant;
-    if (!constant) thread.ptx.waitForPredecessor();
-    forEachTask([&] {
-      if (constant && !thread.program.config.persistent &&
-          std::holds_alternative<Box>(pipeline.source)) {
-        prefetchLaterTiles(thread, pipeline, plan);
-      }
-      f.loop(evaluate(thread, pipeline.step.extent()), [&](Value step) {
-        thread.bind(pipeline.step, step);
-        copyTile(thread, pipeline, plan, nextFreeSlot());
-      });
-    });
-    // The block must outlive the arrivals that its peers have yet to send it.
-    if (plan.sharers > 1) f.loop(thread.word(plan.stages), [&](Value) { nextFreeSlot(); });
-  });
+void lowerProducers(Thread& thread) {
+  const BlockPlan& plan = thread.plan;
+  for (const int pipeline : plan.pipelinesWith(Fetch::Tma)) {
+    const Value owner = thread.word(plan.consumerWarps + plan.pipelines[pipeline].producer);
+    thread.f.ifThen(thread.f.equal(thread.warp, owner), [&] { produce(thread, pipeline); });
+  }
 }
 
-void waitForTile(Thread& thread, int pipeline, RingCursor::Place place) {
-  const Slot slot(thread, thread.plan.pipelines[pipeline], place);
-  thread.ptx.waitForPhase(slot.full, slot.parity);
-}
-
-void releaseTile(Thread& thread, int pipeline, RingCursor::Place place) {
-  const PipelinePlan& plan = thread.plan.pipelines[pipeline];
-  const Slot slot(thread, plan, place);
-  if (isReadByThreads(thread.program, thread.program.pipelines[pipeline])) thread.ptx.syncWarp();
-  const Value sends = thread.f.less(thread.lane, thread.word(plan.sharers));
-  if (plan.sharers == 1) return thread.ptx.arrive(slot.empty, sends);
-  const Value peer = thread.f.remainder(thread.lane, thread.word(plan.sharers));
-  thread.ptx.arriveInCluster(thread.ptx.addressInBlock(slot.empty, peer), sends);
+std::unique_ptr<CopyLowering> createTmaCopies(Thread& thread, Value ordinal) {
+  return std::make_unique<TmaCopies>(thread, ordinal);
 }
 
 }  // namespace smalti::internal::codegen

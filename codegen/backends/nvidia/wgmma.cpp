@@ -1,6 +1,10 @@
 #include "codegen/backends/nvidia/wgmma.h"
 
+#include <algorithm>
+#include <deque>
+
 #include "codegen/backends/gpu/evaluate.h"
+#include "codegen/backends/nvidia/ptx.h"
 #include "codegen/llvm/storage.h"
 #include "codegen/tile/analysis.h"
 #include "ops/support/error.h"
@@ -11,15 +15,12 @@ namespace {
 using ir::Value;
 using ir::Values;
 
-constexpr int blockRows = 64;
-constexpr int stepBytes = 32;
-
 /// A pipeline's current stage, as matrix descriptors address it.
 class SharedOperand {
  public:
-  SharedOperand(Thread& thread, const Expr& tile, const Expr& depth, Value firstRow)
-      : thread_(thread), transposed_(tile.operand(0) == depth) {
-    const auto pipeline = pipelineOf(thread.program, tile) - thread.program.pipelines.data();
+  SharedOperand(Thread& thread, const Expr& tile, const Expr& k, Value firstRow)
+      : thread_(thread), transposed_(tile.operand(0) == k) {
+    const int pipeline = pipelineIndexOf(thread.program, tile);
     staging_ = thread.plan.pipelines[pipeline];
     ir::Function& f = thread.f;
     const Value address = f.add(f.read(thread.memories[thread.memoryOfPipeline(pipeline)].base),
@@ -27,13 +28,13 @@ class SharedOperand {
     start_ = f.shiftRight(f.bitAnd(address, thread.word(0x3FFFF)), thread.word(4));
   }
 
-  /// Whether the depth runs down the rows.
+  /// Whether K runs down the rows.
   bool transposed() const { return transposed_; }
 
-  Value descriptor(int64_t row, int64_t depth) const {
+  Value descriptor(int64_t row, int64_t k) const {
     const int64_t swizzle = staging_.swizzleBytes;
     const int64_t bytes =
-        *(transposed_ ? staging_.offsetOf(depth, row) : staging_.offsetOf(row, depth)).integer() *
+        *(transposed_ ? staging_.offsetOf(k, row) : staging_.offsetOf(row, k)).integer() *
         bytesOf(staging_.type);
     const int64_t betweenPanels = transposed_ ? staging_.panelBytes() : 16;
     const int64_t betweenEightRows = 8 * swizzle;
@@ -61,8 +62,8 @@ int64_t heldAt(int64_t block, int64_t fragment, int64_t rowLength) {
 /// An accumulator's layout, in pairs of 16-bit values, is that of a left operand in registers.
 Values packLeft(Thread& thread, const Dot& dot) {
   if (pipelineOf(thread.program, dot.left)) return {};
-  const ElementType type = pipelineOf(thread.program, dot.right)->type;
-  const int64_t blocks = thread.plan.distribution.countOf({dot.tile.operand(0)}) / 2;
+  const ElementType type = operandTypeOf(thread.program, dot);
+  const int64_t blocks = thread.plan.distribution.countOf({dot.m()}) / 2;
   ir::Function& f = thread.f;
   const Values values = evaluateLeftOperand(thread, dot);
   const int64_t rowLength = std::ssize(values) / (2 * blocks);
@@ -74,7 +75,7 @@ Values packLeft(Thread& thread, const Dot& dot) {
       packed.push_back(f.bitcast(pair, f.module().integer(32)));
     }
   }
-  return thread.ptx.pin(packed);
+  return Ptx(thread.f).pin(packed);
 }
 
 /// For each block of rows, a word with the selections of the thread's two. The first two threads
@@ -83,34 +84,35 @@ Values packSelections(Thread& thread, const Dot& dot) {
   if (!dot.selection.defined()) return {};
   const Exprs halves =
       thread.atElements(cast(dot.selection, ElementType::UInt32), dot.selection.operands());
-  SMALTI_CHECK(lengthOf(dot.depth) == 64 &&
-               halves.size() == thread.plan.distribution.countOf({dot.tile.operand(0)}));
+  SMALTI_CHECK(lengthOf(dot.k) == 64 &&
+               halves.size() == thread.plan.distribution.countOf({dot.m()}));
   Exprs words;
   for (size_t next = 0; next < halves.size(); next += 2)
     words.push_back(halves[next] | halves[next + 1] * 0x10000);
-  return thread.ptx.pin(evaluate(thread, words));
+  return Ptx(thread.f).pin(evaluate(thread, words));
 }
 
 void issue(Thread& thread, const Dot& dot, const Values& registerLeft, const Values& selections) {
   ir::Function& f = thread.f;
+  Ptx ptx(f);
   const Distribution& distribution = thread.plan.distribution;
-  const ElementType type = pipelineOf(thread.program, dot.right)->type;
-  const int64_t blocks = distribution.countOf({dot.tile.operand(0)}) / 2;
-  const int64_t rowLength = distribution.countOf({dot.tile.operand(1)});
-  const int tileK = stepBytes / bytesOf(type);
+  const ElementType type = operandTypeOf(thread.program, dot);
+  const int64_t blocks = distribution.countOf({dot.m()}) / 2;
+  const int64_t rowLength = distribution.countOf({dot.n()});
+  const int tileK = warpgroupKBytes / bytesOf(type);
   const ElementType leftType =
       registerLeft.empty() ? pipelineOf(thread.program, dot.left)->type : type;
-  const int rightDepth = tileK * (selections.empty() ? 1 : 2);
-  const int64_t steps = lengthOf(dot.depth) / rightDepth;
+  const int rightK = tileK * (selections.empty() ? 1 : 2);
+  const int64_t steps = lengthOf(dot.k) / rightK;
 
-  const SharedOperand right(thread, dot.right, dot.depth, thread.word(0));
+  const SharedOperand right(thread, dot.right, dot.k, thread.word(0));
   std::optional<SharedOperand> sharedLeft;
   if (registerLeft.empty()) {
     const Value group = thread.program.config.warps == 4
                             ? thread.word(0)
                             : f.divide(thread.warpInConsumer, thread.word(4));
-    sharedLeft.emplace(thread, dot.left, dot.depth,
-                       f.multiply(group, thread.word(blocks * blockRows)));
+    sharedLeft.emplace(thread, dot.left, dot.k,
+                       f.multiply(group, thread.word(blocks * warpgroupM)));
   }
 
   Values held = thread.read(dot.tile);
@@ -123,34 +125,61 @@ void issue(Thread& thread, const Dot& dot, const Values& registerLeft, const Val
         sums[next] = held[heldAt(block, next, rowLength)];
       const auto registers = registerLeft.begin() + (sharedLeft ? 0 : (block * steps + step) * 4);
       const Values left = sharedLeft
-                              ? Values{sharedLeft->descriptor(block * blockRows, step * tileK)}
+                              ? Values{sharedLeft->descriptor(block * warpgroupM, step * tileK)}
                               : Values(registers, registers + 4);
       const Ptx::Sparsity sparsity{selections.empty() ? Value() : selections[block],
                                    static_cast<int>(step)};
-      sums = thread.ptx.multiplyMatrices(
-          leftType, type, sums, left, right.descriptor(0, step * rightDepth),
-          step == 0 ? accumulate : ir::constantLike(accumulate, 1), right.transposed(), sparsity);
+      sums = ptx.multiplyMatrices(leftType, type, sums, left, right.descriptor(0, step * rightK),
+                                  step == 0 ? accumulate : ir::constantLike(accumulate, 1),
+                                  right.transposed(), sparsity);
       for (int next = 0; next < sums.size(); ++next)
         held[heldAt(block, next, rowLength)] = sums[next];
     }
   }
-  thread.ptx.commitMatrixGroup();
+  ptx.commitMatrixGroup();
   thread.write(dot.tile, held);
 }
 
+class Wgmma : public MmaLowering {
+ public:
+  explicit Wgmma(Thread& thread) : thread_(thread), ptx_(thread.f) {}
+
+  void start(std::span<const Dot> dots, const std::function<void()>& meanwhile) override {
+    meanwhile();
+    std::vector<Values> registerLefts, selections;
+    for (const Dot& dot : dots) {
+      registerLefts.push_back(packLeft(thread_, dot));
+      selections.push_back(packSelections(thread_, dot));
+      if (!isTrue(!dot.accumulate)) pin(dot.tile);
+    }
+    for (size_t next = 0; next < dots.size(); ++next) {
+      ptx_.fenceMatrixRegisters();
+      issue(thread_, dots[next], registerLefts[next], selections[next]);
+      running_.push_back(dots[next].tile);
+    }
+  }
+
+  void wait(int pending) override {
+    if (running_.empty()) return;
+    ptx_.waitForMatrixGroups(pending);
+    while (running_.size() > pending) {
+      const Expr tile = running_.front();
+      running_.pop_front();
+      if (std::ranges::count(running_, tile) == 0) pin(tile);
+    }
+  }
+
+ private:
+  void pin(const Expr& tile) { thread_.write(tile, ptx_.pin(thread_.read(tile))); }
+
+  Thread& thread_;
+  Ptx ptx_;
+  /// The tiles of the Dots not yet waited for, oldest first.
+  std::deque<Expr> running_;
+};
+
 }  // namespace
 
-void lowerDotsToWarpgroups(Thread& thread, std::span<const Dot> dots) {
-  std::vector<Values> registerLefts, selections;
-  for (const Dot& dot : dots) {
-    registerLefts.push_back(packLeft(thread, dot));
-    selections.push_back(packSelections(thread, dot));
-    if (!isTrue(!dot.accumulate)) thread.write(dot.tile, thread.ptx.pin(thread.read(dot.tile)));
-  }
-  for (size_t next = 0; next < dots.size(); ++next) {
-    thread.ptx.fenceMatrixRegisters();
-    issue(thread, dots[next], registerLefts[next], selections[next]);
-  }
-}
+std::unique_ptr<MmaLowering> createWgmma(Thread& thread) { return std::make_unique<Wgmma>(thread); }
 
 }  // namespace smalti::internal::codegen

@@ -4,8 +4,7 @@
 
 namespace smalti::internal::codegen {
 
-/// Issues each of successive Dots as one group of wgmma instructions. Their operands in registers
-/// are all prepared first, so none may be the tile of an earlier one.
-void lowerDotsToWarpgroups(Thread& thread, std::span<const Dot> dots);
+/// Issues each Dot as one group of wgmma instructions.
+std::unique_ptr<MmaLowering> createWgmma(Thread& thread);
 
 }  // namespace smalti::internal::codegen

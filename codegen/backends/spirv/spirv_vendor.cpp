@@ -1,8 +1,5 @@
 #include "codegen/backends/spirv/spirv_vendor.h"
 
-#include "codegen/backends/gpu/vendor.h"
-#include "codegen/tile/analysis.h"
-#include "ops/expr/expr_walk.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::codegen {
@@ -11,21 +8,33 @@ namespace {
 /// CLK_LOCAL_MEM_FENCE and CLK_GLOBAL_MEM_FENCE.
 constexpr int bothFences = 3;
 
+ir::Types offsetsAndLocalMemory(const ir::Module& module, int addresses) {
+  ir::Types types(addresses, module.integer(64));
+  types.push_back(module.pointer(sharedSpace));
+  return types;
+}
+
 /// LLVM's back end knows OpenCL C's built-in functions by their mangled names.
 class SpirvVendor : public Vendor {
  public:
-  using Vendor::Vendor;
+  SpirvVendor(const Program& program, const Target& target, const BlockPlan& plan)
+      : Vendor(program, target, plan, offsetsAndLocalMemory) {}
+
+  Value address(int position) override {
+    const int firstOffset = signature_.addresses() + static_cast<int>(signature_.symbols.size());
+    return f_.advance(f_.parameter(position), f_.parameter(firstOffset + position));
+  }
 
   void declareLimits() override {
     f_.addAttribute("convergent");
-    f_.addMetadata("reqd_work_group_size", {plan_.warps * f_.module().target().warpThreads, 1, 1});
+    f_.addMetadata("reqd_work_group_size", {plan_.warps * module_.target().warpThreads, 1, 1});
   }
 
   /// The driver optimises it again. Instruction combining would make integers of widths that
   /// SPIR-V does not have, and speculation would select vectors by a scalar, which 1.2 cannot.
   std::string emit(CodeForm form) override {
     if (exchanges_) f_.addMetadata("intel_reqd_sub_group_size", {subgroupThreads});
-    return f_.module().emit(
+    return module_.emit(
         form, "sroa,early-cse,instsimplify,simplifycfg<no-speculate-blocks>,early-cse,adce");
   }
 
@@ -34,7 +43,7 @@ class SpirvVendor : public Vendor {
   Value blockCount() override { return position("_Z14get_num_groupsj"); }
 
   void barrier(Value, int) override {
-    f_.call(f_.module().voidType(), "_Z7barrierj", {word(bothFences)}, {true, true});
+    f_.call(module_.voidType(), "_Z7barrierj", {word(bothFences)}, {true, true});
   }
 
   Value sharedBase() override {
@@ -57,10 +66,10 @@ class SpirvVendor : public Vendor {
   }
 
  private:
-  Value word(int value) const { return ir::constant(f_.module().integer(32), value); }
+  Value word(int value) const { return ir::constant(module_.integer(32), value); }
 
   Value position(const char* function) {
-    return f_.convert(f_.call(f_.module().integer(64), function, {word(0)}), word(0).type());
+    return f_.convert(f_.call(module_.integer(64), function, {word(0)}), word(0).type());
   }
 
   bool exchanges_ = false;
@@ -68,15 +77,9 @@ class SpirvVendor : public Vendor {
 
 }  // namespace
 
-bool usesFloat64(const Program& program) {
-  bool uses = false;
-  forEachNode(expressionsOf(program),
-              [&](const Expr& node) { uses |= node.type() == ElementType::Float64; });
-  return uses;
-}
-
-std::unique_ptr<Vendor> createSpirvVendor(ir::Function& f, const BlockPlan& plan) {
-  return std::make_unique<SpirvVendor>(f, plan);
+std::unique_ptr<Vendor> createSpirvVendor(const Program& program, const Target& target,
+                                          const BlockPlan& plan) {
+  return std::make_unique<SpirvVendor>(program, target, plan);
 }
 
 }  // namespace smalti::internal::codegen

@@ -52,6 +52,7 @@ class AssemblyTest : public testing::Test {
   void TestBody() override {
     Target target = namedTarget(build_.target);
     target.tensorFloat32 = build_.name.ends_with("tf32");
+    target.tma |= build_.name.ends_with("tma");
     const engine::FusedModel fused = engine::lowerGraph(case_.graph(), target, build_.precision);
     ASSERT_FALSE(fused.kernels.empty());
     for (const Kernel& kernel : fused.kernels) {
@@ -111,6 +112,7 @@ const bool registered = [] {
       {"ptxas_sm89_fp16", "sm_89", Float16, 1, "m16n8k16"},
       {"ptxas_sm100_fp16", "sm_100", Float16, 1, "m16n8k16"},
       {"ptxas_sm120_fp16", "sm_120", Float16, 1, "m16n8k16"},
+      {"ptxas_sm120_tma", "sm_120", Float16, 1, "cp.async.bulk.tensor"},
       {"link_gfx90a_fp32", "gfx90a", Float32, 1, "v_mfma_f32_16x16x"},
       {"link_gfx942_fp16", "gfx942", Float16, 1, "v_mfma_f32_16x16x16"},
       {"link_gfx950_bf16", "gfx950", BFloat16, 1, "v_mfma_f32_16x16x16"},

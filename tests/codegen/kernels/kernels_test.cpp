@@ -36,10 +36,11 @@ DevicePointer cpu() { return engine::openCpu(3); }
 
 /// Few SMs make persistent blocks take several tasks; many make kernels split theirs.
 Machine emulated(std::string name, const char* targetName, int smCount, ElementType precision,
-                 size_t candidates) {
+                 size_t candidates, void (*alter)(codegen::Target&) = nullptr) {
   codegen::Target target = codegen::namedTarget(targetName);
   target.processors = smCount;
   target.tensorFloat32 = name.ends_with("tf32");
+  if (alter) alter(target);
   return {std::move(name), [target] { return emulator::openEmulatedGpu(target); }, precision,
           candidates};
 }
@@ -72,13 +73,27 @@ std::vector<Machine> machines() {
            emulated("gfx1151_bf16", "gfx1151", 20, BFloat16, 1),
            emulated("gfx1201_fp16", "gfx1201", 4, Float16, 1),
            emulated("gfx1201_fp32", "gfx1201", 32, Float32, 1),
+           // Capabilities in combinations that no row of the table of targets has.
+           emulated("tma_warp_mma", "sm_120", 4, Float16, 2, [](auto& it) { it.tma = true; }),
+           emulated("tma_alone", "sm_120", 169, Float16, 1,
+                    [](auto& it) {
+                      it.tma = true;
+                      it.asynchronousCopies = it.dependentLaunch = false;
+                    }),
+           emulated("tma_clusters_warp_mma", "sm_90a", 131, Float16, 1,
+                    [](auto& it) { it.warpgroupMma = false; }),
+           emulated("wgmma_alone", "sm_90a", 130, Float16, 1,
+                    [](auto& it) {
+                      it.tma = it.dependentLaunch = false;
+                      it.largestCluster = 1;
+                    }),
        }) {
     machine.fewCases = std::getenv("SMALTI_TEST_EVERY_CASE") == nullptr;
     all.push_back(machine);
   }
   if (!engine::listCudaDevices().empty()) {
     for (const std::string target : {"sm_70", "sm_75", "sm_80"}) {
-      if (cuda()->target().mmaUnit != codegen::MmaUnit::Warpgroup) break;
+      if (!cuda()->target().warpgroupMma) break;
       all.push_back({"cuda_" + target, [target] { return engine::openCuda(0, target); }, Float16,
                      everyCandidate});
     }

@@ -1,4 +1,4 @@
-#include "codegen/llvm/messages.h"
+#include "codegen/target/llvm_messages.h"
 
 #include <llvm-c/Core.h>
 #include <llvm-c/Error.h>

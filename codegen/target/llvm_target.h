@@ -1,0 +1,17 @@
+#pragma once
+
+#include "codegen/target/target.h"
+
+namespace smalti::internal::codegen::ir {
+
+/// What LLVM must be told of an architecture.
+struct LlvmTarget {
+  const char* triple;
+  unsigned convention;  ///< The LLVMCallConv of a kernel
+  bool loadsText;       ///< Whether a device takes assembly language, rather than an object file
+};
+
+/// The first call for an architecture registers its back end, and the handler of fatal errors.
+const LlvmTarget& llvmTargetOf(Architecture architecture);
+
+}  // namespace smalti::internal::codegen::ir
