@@ -150,6 +150,11 @@ std::vector<int> BlockPlan::pipelinesWith(Fetch fetch) const {
 }
 
 BlockPlan planBlock(const Program& program, const Target& target) {
+  for (const Dot* dot : statementsOf<Dot>(program)) {
+    const bool float8 = bytesOf(operandTypeOf(program, *dot)) == 1 && isFloat(dot->tile.type());
+    SMALTI_CHECK(!float8 || target.hasFloat8Mma());
+    SMALTI_CHECK(!dot->selection.defined() || target.hasSparseMma());
+  }
   BlockPlan plan{distribute(program, target)};
   const BlockConfig& config = program.config;
   (config.cluster > target.largestCluster ? plan.ranks : plan.cluster) = config.cluster;

@@ -44,9 +44,10 @@ struct DotSpreads {
   Spread m, n, k;
 };
 
-DotSpreads overWarpgroups(const Expr& thread, const Dot& dot) {
-  return {warpgroupRows(thread, lengthOf(dot.m())), cyclic(thread, lengthOf(dot.n()), 1, 4, 2),
-          cyclic(thread, lengthOf(dot.k), 1, 4, 2)};
+DotSpreads overWarpgroups(const Expr& thread, const Dot& dot, AccumulatorLayout layout) {
+  return {warpgroupRows(thread, lengthOf(dot.m())),
+          cyclic(thread, lengthOf(dot.n()), 1, layout.threads, layout.run),
+          cyclic(thread, lengthOf(dot.k), 1, layout.threads, layout.run)};
 }
 
 /// Each warp takes a rectangle, `across` of which lie side by side.
@@ -99,7 +100,8 @@ bool needsWholeRows(const Program& program, const Dot& one) {
 DotSpreads spreadsOf(const Dot& dot, const Program& program, const Target& target,
                      const Expr& thread) {
   const ElementType type = operandTypeOf(program, dot);
-  if (mmaKindOf(program, target, type) == MmaKind::Warpgroup) return overWarpgroups(thread, dot);
+  if (mmaKindOf(program, target, type) == MmaKind::Warpgroup)
+    return overWarpgroups(thread, dot, accumulatorLayoutOf(target, type).value());
   const MmaInstruction* instruction = mmaInstructionOf(target, type);
   if (!instruction) {
     return overThreads(thread, dot, program.config.cluster,

@@ -47,16 +47,22 @@ class ConsumerLowering {
       for (const Dot* dot : statementsOf<Dot>(program_)) {
         if (!mma_.contains(kindOf(*dot))) mma_[kindOf(*dot)] = createMma(kindOf(*dot));
       }
-      if (plan.uses(Fetch::OnDemand))
-        copies_[Fetch::OnDemand] = std::make_unique<OnDemandCopies>(thread_, ordinal);
-      if (plan.uses(Fetch::Tma)) copies_[Fetch::Tma] = thread_.vendor->tmaCopies(thread_, ordinal);
+      for (size_t pipeline = 0; pipeline < program_.pipelines.size(); ++pipeline) {
+        const Value steps = evaluate(thread_, program_.pipelines[pipeline].step.extent());
+        const Value before = f_.multiply(ordinal, f_.convert(steps, ordinal.type()));
+        const int stages = plan.pipelines[pipeline].stages;
+        states_.push_back(
+            {{thread_, stages, before}, {thread_, stages, before}, f_.allocate(thread_.word(0))});
+      }
       // Leading statements that read only constants overlap the kernel before.
       const auto first = std::find_if(program_.body.begin(), program_.body.end(),
                                       [&](const Statement& next) { return !isEarly(next); });
       lower({program_.body.begin(), first});
       if (!program_.config.persistent) waitForPredecessor();
-      if (plan.uses(Fetch::Prefetch))
-        copies_[Fetch::Prefetch] = std::make_unique<Prefetcher>(thread_);
+      for (const PipelinePlan& pipeline : plan.pipelines) {
+        if (!copies_.contains(pipeline.fetch))
+          copies_[pipeline.fetch] = createCopies(pipeline.fetch);
+      }
       lower({first, program_.body.end()});
     });
   }
@@ -70,6 +76,12 @@ class ConsumerLowering {
     if (kind == MmaKind::Warpgroup) return thread_.vendor->warpgroupMma(thread_);
     if (kind == MmaKind::Warp) return std::make_unique<WarpMma>(thread_);
     return std::make_unique<MultiplyAdds>(thread_);
+  }
+
+  std::unique_ptr<CopyLowering> createCopies(Fetch fetch) {
+    if (fetch == Fetch::Tma) return thread_.vendor->tmaCopies(thread_, states_);
+    if (fetch == Fetch::OnDemand) return std::make_unique<OnDemandCopies>(thread_, states_);
+    return std::make_unique<Prefetcher>(thread_);
   }
 
   bool isEarly(const Statement& statement) const {
@@ -245,6 +257,7 @@ class ConsumerLowering {
   const Program& program_;
   const std::unordered_set<const Statement*> barriers_;
   Value ordinal_;
+  std::vector<PipelineState> states_;
   std::map<MmaKind, std::unique_ptr<MmaLowering>> mma_;
   std::map<Fetch, std::unique_ptr<CopyLowering>> copies_;
   std::span<const Statement> run_;

@@ -13,6 +13,7 @@
 namespace smalti::internal::codegen {
 
 class Thread;
+struct PipelineState;
 
 /// Lowers those of one task's Dots that are of one MmaKind.
 class MmaLowering {

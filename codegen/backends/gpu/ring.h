@@ -1,6 +1,6 @@
 #pragma once
 
-#include "codegen/backends/gpu/evaluate.h"
+#include "codegen/backends/gpu/thread.h"
 
 namespace smalti::internal::codegen {
 
@@ -13,18 +13,13 @@ class RingCursor {
     ir::Value parity;  ///< Of the round
   };
 
-  /// At the first tile of the task that has `ordinal` others before it in this block.
-  RingCursor(Thread& thread, int pipeline, ir::Value ordinal)
-      : thread_(&thread), stages_(thread.word(thread.plan.pipelines[pipeline].stages)) {
-    ir::Function& f = thread.f;
-    ir::Value before = ordinal;
-    if (ordinal.integer() != 0) {
-      const ir::Value steps = evaluate(thread, thread.program.pipelines[pipeline].step.extent());
-      before = f.multiply(ordinal, f.convert(steps, ordinal.type()));
-    }
-    stage_ = f.allocate(f.remainder(before, stages_));
-    parity_ = f.allocate(f.bitAnd(f.divide(before, stages_), thread.word(1)));
-  }
+  /// At the tile that has `count` before it.
+  RingCursor(Thread& thread, int stages, ir::Value count)
+      : thread_(&thread),
+        stages_(thread.word(stages)),
+        stage_(thread.f.allocate(thread.f.remainder(count, stages_))),
+        parity_(
+            thread.f.allocate(thread.f.bitAnd(thread.f.divide(count, stages_), thread.word(1)))) {}
 
   /// Gives the current place and moves on, without dividing: this is in every innermost loop.
   Place take() {
@@ -42,6 +37,13 @@ class RingCursor {
   ir::Value stages_;
   ir::Value stage_;
   ir::Value parity_;
+};
+
+/// Where a consumer is in a pipeline.
+struct PipelineState {
+  RingCursor taken;     ///< At the next tile to take
+  RingCursor released;  ///< At the next to give back
+  ir::Value step;       ///< A slot: how many tiles this task has taken, if they are computed
 };
 
 }  // namespace smalti::internal::codegen

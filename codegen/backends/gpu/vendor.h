@@ -103,8 +103,8 @@ class Vendor {
   virtual void publishStores() {}
 
   // Target::tma
-  /// For the task that has `ordinal` others before it in this block.
-  virtual std::unique_ptr<CopyLowering> tmaCopies(Thread& /*thread*/, Value /*ordinal*/) {
+  virtual std::unique_ptr<CopyLowering> tmaCopies(Thread& /*thread*/,
+                                                  std::span<PipelineState> /*states*/) {
     lacks("TMA");
   }
 

@@ -178,8 +178,9 @@ class NvidiaVendor : public Vendor {
   std::unique_ptr<MmaLowering> warpgroupMma(Thread& thread) override { return createWgmma(thread); }
   void publishStores() override { ptx_.fenceAsyncProxy(); }
 
-  std::unique_ptr<CopyLowering> tmaCopies(Thread& thread, Value ordinal) override {
-    return createTmaCopies(thread, ordinal);
+  std::unique_ptr<CopyLowering> tmaCopies(Thread& thread,
+                                          std::span<PipelineState> states) override {
+    return createTmaCopies(thread, states);
   }
 
   void startCopy(Address to, Address from, Value bytes, Value predicate) override {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "codegen/backends/gpu/evaluate.h"
 #include "codegen/backends/gpu/lower_block.h"
 #include "codegen/backends/gpu/ring.h"
 #include "codegen/backends/nvidia/ptx.h"
@@ -91,7 +92,7 @@ void produce(Thread& thread, int position) {
   const Pipeline& pipeline = thread.program.pipelines[position];
   const PipelinePlan& plan = thread.plan.pipelines[position];
   f.ifThen(ptx.elect(), [&] {
-    RingCursor cursor(thread, position, thread.word(0));
+    RingCursor cursor(thread, plan.stages, thread.word(0));
     const auto nextFreeSlot = [&] {
       const Slot slot(thread, plan, cursor.take());
       // The phase before a barrier's first counts as complete, so the first round does not wait.
@@ -131,14 +132,12 @@ bool isReadByThreads(const Thread& thread, const Pipeline& pipeline) {
 
 class TmaCopies : public CopyLowering {
  public:
-  TmaCopies(Thread& thread, Value ordinal) : thread_(thread), ptx_(thread.f) {
-    for (const int pipeline : thread.plan.pipelinesWith(Fetch::Tma))
-      rings_.emplace(pipeline, Ring{{thread, pipeline, ordinal}, {thread, pipeline, ordinal}});
-  }
+  TmaCopies(Thread& thread, std::span<PipelineState> states)
+      : thread_(thread), ptx_(thread.f), states_(states) {}
 
   void advance(const std::vector<int>& pipelines) override {
     for (const int pipeline : pipelines) {
-      const RingCursor::Place place = rings_.at(pipeline).taken.take();
+      const RingCursor::Place place = states_[pipeline].taken.take();
       thread_.pointAt(pipeline, place.stage);
       const Slot slot(thread_, thread_.plan.pipelines[pipeline], place);
       ptx_.waitForPhase(slot.full, slot.parity);
@@ -148,7 +147,7 @@ class TmaCopies : public CopyLowering {
   /// Each warp tells every block whose producer writes to the stage.
   void release(int pipeline) override {
     const PipelinePlan& plan = thread_.plan.pipelines[pipeline];
-    const Slot slot(thread_, plan, rings_.at(pipeline).released.take());
+    const Slot slot(thread_, plan, states_[pipeline].released.take());
     if (isReadByThreads(thread_, thread_.program.pipelines[pipeline])) ptx_.syncWarp();
     const Value sends = thread_.f.less(thread_.lane, thread_.word(plan.multicast));
     if (plan.multicast == 1) return ptx_.arrive(slot.empty, sends);
@@ -157,14 +156,9 @@ class TmaCopies : public CopyLowering {
   }
 
  private:
-  /// The next tile to take, and the next to give back.
-  struct Ring {
-    RingCursor taken, released;
-  };
-
   Thread& thread_;
   Ptx ptx_;
-  std::map<int, Ring> rings_;
+  std::span<PipelineState> states_;
 };
 
 }  // namespace
@@ -211,8 +205,8 @@ void lowerProducers(Thread& thread) {
   }
 }
 
-std::unique_ptr<CopyLowering> createTmaCopies(Thread& thread, Value ordinal) {
-  return std::make_unique<TmaCopies>(thread, ordinal);
+std::unique_ptr<CopyLowering> createTmaCopies(Thread& thread, std::span<PipelineState> states) {
+  return std::make_unique<TmaCopies>(thread, states);
 }
 
 }  // namespace smalti::internal::codegen

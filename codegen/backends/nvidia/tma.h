@@ -16,6 +16,6 @@ void initialiseBarriers(Thread& thread);
 void lowerProducers(Thread& thread);
 
 /// The consumer's side.
-std::unique_ptr<CopyLowering> createTmaCopies(Thread& thread, ir::Value ordinal);
+std::unique_ptr<CopyLowering> createTmaCopies(Thread& thread, std::span<PipelineState> states);
 
 }  // namespace smalti::internal::codegen

@@ -47,34 +47,34 @@ Factors& factorsOf(const Call& call) {
 
 /// A chain of multiply-adds. How the hardware rounds the sums of narrow operands is not modelled.
 template <class Sum>
-Sum accumulate(Sum sum, const Factors& factors, int i, int j, int depth) {
-  for (int k = 0; k < depth; ++k) sum = static_cast<Sum>(sum + factors.a[i][k] * factors.b[j][k]);
+Sum accumulate(Sum sum, const Factors& factors, int i, int j, int shapeK) {
+  for (int k = 0; k < shapeK; ++k) sum = static_cast<Sum>(sum + factors.a[i][k] * factors.b[j][k]);
   return sum;
 }
 
-template <Format Operands, int Depth, Format Left = Operands>
+template <Format Operands, int K, Format Left = Operands>
 void mma(const Call& call) {
   constexpr int inRegister = Operands <= Format::Unsigned ? 4 : Operands <= Format::Bfloat ? 2 : 1;
   const int group = call.thread.lane() / 4, member = call.thread.lane() % 4;
   const int halves = std::ssize(call[0].parts) / 2;  // Of the rows
-  SMALTI_CHECK(call[2].parts.size() == Depth / 4 / inRegister &&
+  SMALTI_CHECK(call[2].parts.size() == K / 4 / inRegister &&
                call[1].parts.size() == halves * call[2].parts.size());
   Factors& factors = factorsOf(call);
   for (int element = 0; element < inRegister; ++element) {
-    const auto depthOf = [&](int turn) { return (turn * 4 + member) * inRegister + element; };
+    const auto kOf = [&](int turn) { return (turn * 4 + member) * inRegister + element; };
     for (int index = 0; index < call[1].parts.size(); ++index) {
-      factors.a[group + index % halves * 8][depthOf(index / halves)] =
+      factors.a[group + index % halves * 8][kOf(index / halves)] =
           decode(Left, call.bytes(call[1][index]), element);
     }
     for (int index = 0; index < call[2].parts.size(); ++index) {
-      factors.b[group][depthOf(index)] = decode(Operands, call.bytes(call[2][index]), element);
+      factors.b[group][kOf(index)] = decode(Operands, call.bytes(call[2][index]), element);
     }
   }
   meetWarp(call);
   using Sum = SumOf<Operands>;
   for (int index = 0; index < 2 * halves; ++index) {
     const Sum sum = accumulate(elementOf<Sum>(call.bytes(call[3][index]), 0), factors,
-                               group + index / 2 * 8, member * 2 + index % 2, Depth);
+                               group + index / 2 * 8, member * 2 + index % 2, K);
     std::memcpy(call.bytes(call[0][index]), &sum, sizeof sum);
   }
 }
@@ -103,10 +103,10 @@ void roundToTensorFloat(const Call& call) {
            std::isnan(std::bit_cast<float>(bits)) ? 0x7fffe000 : (bits + 0x1000) & ~0x1fffU);
 }
 
-/// A 16x16 instruction of AMD's. A's i, B's j and D's j are all `lane % 16`; `depthOf` gives the k
+/// A 16x16 instruction of AMD's. A's i, B's j and D's j are all `lane % 16`; `kOf` gives the k
 /// of an element of A or B, and `rowOf` the i of one of D, from its index and `lane / 16`.
 template <Format Operands>
-void multiplyInWave(const Call& call, int lanes, int depth, int elements, int (*depthOf)(int, int),
+void multiplyInWave(const Call& call, int lanes, int shapeK, int elements, int (*kOf)(int, int),
                     int (*rowOf)(int, int)) {
   if (std::ssize(call.thread.warp->threads) != lanes) internalError("needs waves of {}", lanes);
   // A WMMA of bytes says before each operand whether it is signed.
@@ -120,11 +120,11 @@ void multiplyInWave(const Call& call, int lanes, int depth, int elements, int (*
     return Operands == Format::Half && lanes == 64 && std::abs(value) < 0x1p-14 ? 0 : value;
   };
   const int line = call.thread.lane() % 16, part = call.thread.lane() / 16;
-  const bool repeats = elements == depth;
+  const bool repeats = elements == shapeK;
   Factors& factors = factorsOf(call);
   for (int index = 0; index < elements && !(repeats && part > 0); ++index) {
-    factors.a[line][depthOf(index, part)] = element(1, index);
-    factors.b[line][depthOf(index, part)] = element(2, index);
+    factors.a[line][kOf(index, part)] = element(1, index);
+    factors.b[line][kOf(index, part)] = element(2, index);
   }
   meetWarp(call);
   for (int index = 0; index < elements && repeats; ++index) {
@@ -137,18 +137,18 @@ void multiplyInWave(const Call& call, int lanes, int depth, int elements, int (*
   using Sum = SumOf<Operands>;
   for (int index = 0; index < 256 / lanes; ++index) {
     const Sum sum = accumulate(elementOf<Sum>(call.bytes(call[flagged ? 5 : 3]), index), factors,
-                               rowOf(index, part), line, depth);
+                               rowOf(index, part), line, shapeK);
     std::memcpy(call.bytes(call[0]) + index * sizeof sum, &sum, sizeof sum);
   }
 }
 
-template <Format Operands, int Depth>
+template <Format Operands, int K>
 void mfma(const Call& call) {
   for (int position = 4; position < 7; ++position) {
     if (call.integer(call[position]) != 0) internalError("broadcasting is not modelled");
   }
   multiplyInWave<Operands>(
-      call, 64, Depth, Depth / 4, [](int index, int part) { return Depth / 4 * part + index; },
+      call, 64, K, K / 4, [](int index, int part) { return K / 4 * part + index; },
       [](int index, int part) {
         return Operands == Format::Double ? 4 * index + part : 4 * part + index;
       });

@@ -20,7 +20,7 @@ namespace {
 
 constexpr int rows = 64;
 /// In 16-bit elements, pairs of bytes or halves of a tf32.
-constexpr int depth = 16;
+constexpr int shapeK = 16;
 
 /// What every thread must agree on.
 struct Operands {
@@ -42,12 +42,12 @@ struct MatrixOperation {
   std::array<float (*)(uint8_t), 2> decoders{};
   bool integers = false;
   bool tensorFloats = false;
-  /// For a sparse left operand, [row]: two bits for each element, its place among four depths.
+  /// For a sparse left operand, [row]: two bits for each element, its place among four along K.
   std::vector<uint32_t> selections;
   std::array<int, warpgroupThreads / warpThreads> lanesIssued{};
   int threadsIssued = 0;
-  std::vector<float> left;       ///< [depth][rows]
-  std::vector<float> right;      ///< [depth][columns]
+  std::vector<float> left;       ///< [k][rows]
+  std::vector<float> right;      ///< [k][columns]
   std::vector<uint32_t> chunks;  ///< Claimed in shared memory
   /// [thread][register]: first the inputs, which may be tokens, and then the results.
   std::vector<uint32_t> accumulators;
@@ -147,15 +147,15 @@ void requireProxyFence(const Thread& reader, uint32_t address, SharedMemory::Wri
                 address - SharedMemory::firstAddress, write.thread);
 }
 
-/// Gives [depth][extent].
+/// Gives [k][extent].
 std::vector<float> claim(const Thread& thread, MatrixOperation& operation,
                          const SharedMatrix& matrix, int extent, float (*decode)(uint8_t),
-                         int depths = depth) {
+                         int extentK = shapeK) {
   SharedMemory& shared = thread.block->shared;
-  std::vector<float> values((decode ? 2 : 1) * depths * extent / (operation.tensorFloats ? 2 : 1));
+  std::vector<float> values((decode ? 2 : 1) * extentK * extent / (operation.tensorFloats ? 2 : 1));
   const int step = matrix.outerMajor() ? 1 : extent;
   for (int outer = 0; outer < extent; outer += matrix.outerMajor() ? 8 : 1) {
-    for (int k = 0; k < depths; k += matrix.outerMajor() ? 1 : 8) {
+    for (int k = 0; k < extentK; k += matrix.outerMajor() ? 1 : 8) {
       const uint32_t address = matrix.address(outer, k);
       requireProxyFence(thread, address, shared.beginMatrixRead(address));
       operation.chunks.push_back(address);
@@ -171,7 +171,7 @@ std::vector<float> claim(const Thread& thread, MatrixOperation& operation,
           continue;
         }
         values[place] = decode ? decode(element & 0xff) : widen(element, operation.bfloat);
-        if (decode) values[depth * extent + place] = decode(element >> 8);
+        if (decode) values[shapeK * extent + place] = decode(element >> 8);
       }
     }
   }
@@ -200,7 +200,7 @@ void claimOperands(const Call& call, MatrixOperation& operation) {
   }
   const bool transposed = halves && call.integer(call[call.operandCount() - 1]) != 0;
   operation.right = claim(call.thread, operation, {operands.right, transposed}, operation.columns,
-                          ofRight, skipped > 0 ? 2 * depth : depth);
+                          ofRight, skipped > 0 ? 2 * shapeK : shapeK);
 }
 
 void multiply(Warpgroup& group, MatrixOperation& operation) {
@@ -269,7 +269,7 @@ std::shared_ptr<MatrixOperation> startOperation(const Call& call, const Operands
                       .integers = integers,
                       .tensorFloats = tensorFloats,
                       .selections = std::vector<uint32_t>(sparse ? rows : 0),
-                      .left = std::vector<float>(depth * rows),
+                      .left = std::vector<float>(shapeK * rows),
                       .accumulators = std::vector<uint32_t>(rows * columns)});
 }
 

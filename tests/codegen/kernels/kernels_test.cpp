@@ -80,8 +80,11 @@ std::vector<Machine> machines() {
                       it.tma = true;
                       it.asynchronousCopies = it.dependentLaunch = false;
                     }),
-           emulated("tma_clusters_warp_mma", "sm_90a", 131, Float16, 1,
-                    [](auto& it) { it.warpgroupMma = false; }),
+           emulated("tma_clusters_warp_mma", "sm_120", 131, Float16, 1,
+                    [](auto& it) {
+                      it.tma = true;
+                      it.largestCluster = 8;
+                    }),
            emulated("wgmma_alone", "sm_90a", 130, Float16, 1,
                     [](auto& it) {
                       it.tma = it.dependentLaunch = false;
@@ -151,7 +154,7 @@ class KernelTest : public testing::Test {
   std::vector<Tensor> expected_;
 };
 
-TEST(WideNode, KeepsItsWeightsAfterANarrowProduct) {
+TEST(WideNode, KeepsItsWeightsAfterANarrowGemm) {
   const Graph graph = modelOf(R"((float[2,16,5,6] x, float[24,16,1,1] U, float[24,1,3,3] W)
       => (float[] y) <float huge = {1e6}>
       { w = Mul(W, huge) a = Conv(x, U) r = Relu(a) y = Conv<group = 24>(r, w) })");
@@ -162,7 +165,7 @@ TEST(WideNode, KeepsItsWeightsAfterANarrowProduct) {
   EXPECT_EQ(runAndCompare(graph, device, inputs, interpret(graph, inputs), settings).failure, "");
 }
 
-TEST(LongProduct, TakesTheLargestTilesOfMultiplyAdds) {
+TEST(LongGemm, TakesTheLargestTilesOfMultiplyAdds) {
   const Graph graph =
       modelOf("(float[250,4092] x, float[4092,380] W) => (float[] y) { y = MatMul(x, W) }");
   const std::vector<Tensor> inputs = inputsFor(graph, {});
