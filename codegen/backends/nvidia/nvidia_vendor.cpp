@@ -18,6 +18,12 @@ constexpr int registersPerLane = 512;
 constexpr int workingRegisters = 40;
 constexpr int tensorMapBytes = 128;
 
+/// ".v4.b32"
+std::string shapeOf(ir::Type type, int registers) {
+  return fmt::format("{}.b{}", registers > 1 ? fmt::format(".v{}", registers) : "",
+                     type.bits() * type.lanes() / registers);
+}
+
 /// Each thread's registers, in a block whose producers hand theirs to the consumers.
 struct RegisterBudget {
   int atLaunch;
@@ -101,13 +107,17 @@ class NvidiaVendor : public Vendor {
   Value threadIndex() override { return f_.intrinsic("llvm.nvvm.read.ptx.sreg.tid.x"); }
   Value blockIndex() override { return f_.intrinsic("llvm.nvvm.read.ptx.sreg.ctaid.x"); }
   Value blockCount() override { return f_.intrinsic("llvm.nvvm.read.ptx.sreg.nctaid.x"); }
-  Value uniform(Value word) override { return ptx_.uniform(word); }
+  Value uniform(Value word) override {
+    return ptx_.issue("shfl.sync.idx.b32 $0, $1, 0, 31, -1", {word}, {}, {word.type()})[0];
+  }
   void barrier(Value group, int threads) override {
     if (plan_.uses(Fetch::Prefetch) && threads == module_.target().warpThreads)
       return ptx_.syncWarp();
     ptx_.barrier(group, threads);
   }
-  void arriveAtBarrier(Value group, int threads) override { ptx_.arriveAtBarrier(group, threads); }
+  void arriveAtBarrier(Value group, int threads) override {
+    ptx_.issue(fmt::format("bar.arrive $0, {}", threads), {group});
+  }
 
   Value sharedBase() override {
     if (plan_.sharedBytes == 0) return ir::constant(module_.integer(32), 0);
@@ -123,37 +133,59 @@ class NvidiaVendor : public Vendor {
 
   Value loadGlobal(ir::Type type, Value pointer, int64_t offset, Value predicate,
                    bool constant) override {
-    return ptx_.loadGlobal(type, pointer, offset, predicate, constant);
+    const auto [count, unit] = registersFor(type);
+    // Only constants may use the non-coherent path, which can run ahead of waitForPredecessor.
+    const std::string text =
+        fmt::format("ld.global{}{} {}, [${}+{}]", constant ? ".nc" : "", shapeOf(type, count),
+                    registerList(0, count), count, offset);
+    const bool always = !predicate.defined() || predicate.integer().value_or(0) != 0;
+    Value bits = f_.gather(ptx_.issue(text, {pointer}, predicate, ir::Types(count, unit),
+                                      always ? Values() : Values(count, ir::zero(unit))));
+    if (type.bits() * type.lanes() == 8) bits = f_.convert(bits, module_.integer(8));
+    return f_.bitcast(bits, type);
   }
 
   void storeGlobal(Value value, Value pointer, int64_t offset, Value predicate) override {
-    ptx_.storeGlobal(value, pointer, offset, predicate);
+    const ir::Type type = value.type();
+    const auto [count, unit] = registersFor(type);
+    const Value bits = type.bits() * type.lanes() == 8 ? f_.convert(value, unit)
+                                                       : f_.bitcast(value, unit.withLanes(count));
+    Values operands = {pointer};
+    for (int position = 0; position < count; ++position)
+      operands.push_back(f_.extract(bits, position));
+    ptx_.issue(fmt::format("st.global{} [$0+{}], {}", shapeOf(type, count), offset,
+                           registerList(1, count)),
+               operands, predicate);
   }
 
-  void prefetchGlobal(Value pointer) override { ptx_.prefetchGlobal(pointer); }
+  void prefetchGlobal(Value pointer) override { ptx_.issue("prefetch.global.L2 [$0]", {pointer}); }
 
   Value approximate(Approximation function, Value operand) override {
-    constexpr const char* names[] = {"ex2", "rcp", "rsqrt", "tanh"};
-    return ptx_.approximate(names[static_cast<int>(function)], operand);
+    constexpr const char* names[] = {"ex2.approx.ftz", "rcp.approx.ftz", "rsqrt.approx",
+                                     "tanh.approx"};
+    const std::string text = fmt::format("{}.f32 $0, $1;", names[static_cast<int>(function)]);
+    return f_.assembly(operand.type(), text, "=f,f", {operand});
   }
 
   Values multiplyMatrices(const MmaInstruction& instruction, const Values& left,
                           const Values& right, const Values& sums, bool unsignedLeft) override {
-    const auto inRegisters = [&](Values pieces) {
-      if (instruction.operand == ElementType::Float64) return pieces;
-      for (Value& piece : pieces) {
-        piece = instruction.rounds ? ptx_.roundToTensorFloat(piece)
-                                   : f_.bitcast(piece, module_.integer(32));
-      }
-      return pieces;
-    };
+    const Values b = inRegisters(instruction, right);
+    Values operands = inRegisters(instruction, left);
+    operands.insert(operands.end(), b.begin(), b.end());
     std::string name = instruction.name;
     if (unsignedLeft) name.replace(name.find(".s8"), 3, ".u8");
-    return ptx_.multiplyInWarp(name, inRegisters(left), inRegisters(right), sums);
+    const size_t count = sums.size();
+    return ptx_.issue(fmt::format("mma.sync.aligned.{0} {1}, {2}, {3}, {1}", name,
+                                  registerList(0, count), registerList(count, left.size()),
+                                  registerList(count + left.size(), right.size())),
+                      operands, {}, typesOf(sums), sums);
   }
 
   Values loadMatrices(Value address, int64_t offset, int count, bool transposed) override {
-    return ptx_.loadMatrices(address, offset, count, transposed);
+    return ptx_.issue(
+        fmt::format("ldmatrix.sync.aligned.m8n8.x{}{}.shared.b16 {}, [${}+{}]", count,
+                    transposed ? ".trans" : "", registerList(0, count), count, offset),
+        {address}, {}, ir::Types(count, address.type()));
   }
 
   bool loadsMatrices() const override { return true; }
@@ -176,7 +208,7 @@ class NvidiaVendor : public Vendor {
   }
 
   std::unique_ptr<MmaLowering> warpgroupMma(Thread& thread) override { return createWgmma(thread); }
-  void publishStores() override { ptx_.fenceAsyncProxy(); }
+  void publishStores() override { ptx_.issue("fence.proxy.async.shared::cta"); }
 
   std::unique_ptr<CopyLowering> tmaCopies(Thread& thread,
                                           std::span<PipelineState> states) override {
@@ -184,22 +216,50 @@ class NvidiaVendor : public Vendor {
   }
 
   void startCopy(Address to, Address from, Value bytes, Value predicate) override {
-    ptx_.startCopy(to.base, to.offset, from.base, from.offset, bytes, predicate);
+    const std::string text =
+        fmt::format("cp.async.cg.shared.global [$0+{}], [$1+{}], 16", to.offset, from.offset);
+    if (bytes.integer() == 16) {
+      ptx_.issue(text, {to.base, from.base}, predicate);
+    } else {
+      ptx_.issue(text + ", $2", {to.base, from.base, bytes}, predicate);
+    }
   }
-  void commitCopies() override { ptx_.commitCopies(); }
-  void waitForCopies(int pending) override { ptx_.waitForCopies(pending); }
+  void commitCopies() override { ptx_.issue("cp.async.commit_group"); }
+  void waitForCopies(int pending) override {
+    ptx_.issue(fmt::format("cp.async.wait_group {}", pending));
+  }
 
   void sumAcrossCluster(Thread& thread, const SumAcrossCluster& sum) override {
     lowerClusterSum(thread, sum);
   }
 
   void waitForPredecessor() override { ptx_.waitForPredecessor(); }
-  void releaseSuccessor() override { ptx_.releaseSuccessor(); }
+  void releaseSuccessor() override { ptx_.issue("griddepcontrol.launch_dependents"); }
 
  protected:
-  Value exchangeWord(Value word, int bits) override { return ptx_.exchange(word, bits); }
+  Value exchangeWord(Value word, int bits) override {
+    return ptx_.issue(fmt::format("shfl.sync.bfly.b32 $0, $1, {}, 31, -1", bits), {word}, {},
+                      {word.type()})[0];
+  }
 
  private:
+  /// The registers that move a value of `type`: how many, and of what type.
+  std::pair<int, ir::Type> registersFor(ir::Type type) const {
+    const int bits = type.bits() * type.lanes();
+    return {std::max(bits / 32, 1), module_.integer(bits >= 32 ? 32 : 16)};
+  }
+
+  Values inRegisters(const MmaInstruction& instruction, Values pieces) {
+    if (instruction.operand == ElementType::Float64) return pieces;
+    const ir::Type word = module_.integer(32), real = module_.real(ElementType::Float32);
+    for (Value& piece : pieces) {
+      piece = instruction.rounds
+                  ? f_.assembly(word, "cvt.rna.tf32.f32 $0, $1;", "=r,f", {f_.bitcast(piece, real)})
+                  : f_.bitcast(piece, word);
+    }
+    return pieces;
+  }
+
   Ptx ptx_;
 };
 

@@ -18,8 +18,9 @@ char constraintOf(Type type, const ir::Module& module) {
   return type.bits() == 1 ? 'b' : type.bits() == 16 ? 'h' : type.bits() == 32 ? 'r' : 'l';
 }
 
-/// "{$3, $4}"
-std::string group(size_t first, size_t count) {
+}  // namespace
+
+std::string registerList(size_t first, size_t count) {
   std::string text;
   for (size_t next = 0; next < count; ++next) {
     text += fmt::format("{}${}", next == 0 ? "" : ", ", first + next);
@@ -27,19 +28,11 @@ std::string group(size_t first, size_t count) {
   return "{" + text + "}";
 }
 
-/// ".v4.b32"
-std::string shapeOf(Type type, int registers) {
-  return fmt::format("{}.b{}", registers > 1 ? fmt::format(".v{}", registers) : "",
-                     type.bits() * type.lanes() / registers);
-}
-
 ir::Types typesOf(const Values& values) {
   ir::Types types;
   for (const Value value : values) types.push_back(value.type());
   return types;
 }
-
-}  // namespace
 
 Values Ptx::issue(const std::string& text, const Values& operands, Value predicate,
                   const ir::Types& outputs, const Values& tied) {
@@ -71,33 +64,9 @@ Values Ptx::issue(const std::string& text, const Values& operands, Value predica
   return results;
 }
 
-Value Ptx::uniform(Value value) {
-  return issue("shfl.sync.idx.b32 $0, $1, 0, 31, -1", {value}, {}, {value.type()})[0];
-}
-
-Value Ptx::exchange(Value word, int bits) {
-  return issue(fmt::format("shfl.sync.bfly.b32 $0, $1, {}, 31, -1", bits), {word}, {},
-               {word.type()})[0];
-}
-
 Value Ptx::elect() { return issue("elect.sync _|$0, -1", {}, {}, {f_.module().boolean()})[0]; }
 void Ptx::syncWarp() { issue("bar.warp.sync -1"); }
 void Ptx::barrier(Value id, int threads) { issue(fmt::format("bar.sync $0, {}", threads), {id}); }
-
-void Ptx::arriveAtBarrier(Value id, int threads) {
-  issue(fmt::format("bar.arrive $0, {}", threads), {id});
-}
-
-Value Ptx::approximate(std::string_view function, Value operand) {
-  const bool flushes = function == "ex2" || function == "rcp";
-  const std::string text = fmt::format("{}.approx{}.f32 $0, $1;", function, flushes ? ".ftz" : "");
-  return f_.assembly(operand.type(), text, "=f,f", {operand});
-}
-
-std::pair<int, Type> Ptx::registersFor(Type type) const {
-  const int bits = type.bits() * type.lanes();
-  return {std::max(bits / 32, 1), f_.module().integer(bits >= 32 ? 32 : 16)};
-}
 
 Value Ptx::packIntegers(ElementType type, Value low, Value high, Value above) {
   // The assembler makes one instruction of these three.
@@ -113,70 +82,7 @@ Value Ptx::packFloat8(Value low, Value high) {
                {f_.module().integer(16)})[0];
 }
 
-Value Ptx::loadGlobal(Type type, Value pointer, int64_t offset, Value predicate, bool constant) {
-  const auto [count, unit] = registersFor(type);
-  // Only constants may use the non-coherent path, which can run ahead of waitForPredecessor.
-  const std::string text = fmt::format("ld.global{}{} {}, [${}+{}]", constant ? ".nc" : "",
-                                       shapeOf(type, count), group(0, count), count, offset);
-  const bool always = !predicate.defined() || predicate.integer().value_or(0) != 0;
-  Value bits = f_.gather(issue(text, {pointer}, predicate, ir::Types(count, unit),
-                               always ? Values() : Values(count, ir::zero(unit))));
-  if (type.bits() * type.lanes() == 8) bits = f_.convert(bits, f_.module().integer(8));
-  return f_.bitcast(bits, type);
-}
-
-void Ptx::storeGlobal(Value value, Value pointer, int64_t offset, Value predicate) {
-  const Type type = value.type();
-  const auto [count, unit] = registersFor(type);
-  const Value bits = type.bits() * type.lanes() == 8 ? f_.convert(value, unit)
-                                                     : f_.bitcast(value, unit.withLanes(count));
-  Values operands = {pointer};
-  for (int position = 0; position < count; ++position)
-    operands.push_back(f_.extract(bits, position));
-  issue(fmt::format("st.global{} [$0+{}], {}", shapeOf(type, count), offset, group(1, count)),
-        operands, predicate);
-}
-
-void Ptx::prefetchGlobal(Value pointer) { issue("prefetch.global.L2 [$0]", {pointer}); }
-
-void Ptx::startCopy(Value address, int64_t offset, Value pointer, int64_t pointerOffset,
-                    Value bytes, Value predicate) {
-  const std::string text =
-      fmt::format("cp.async.cg.shared.global [$0+{}], [$1+{}], 16", offset, pointerOffset);
-  if (bytes.integer() == 16) {
-    issue(text, {address, pointer}, predicate);
-  } else {
-    issue(text + ", $2", {address, pointer, bytes}, predicate);
-  }
-}
-
-void Ptx::commitCopies() { issue("cp.async.commit_group"); }
-void Ptx::waitForCopies(int pending) { issue(fmt::format("cp.async.wait_group {}", pending)); }
-
-Values Ptx::loadMatrices(Value address, int64_t offset, int count, bool transposed) {
-  return issue(fmt::format("ldmatrix.sync.aligned.m8n8.x{}{}.shared.b16 {}, [${}+{}]", count,
-                           transposed ? ".trans" : "", group(0, count), count, offset),
-               {address}, {}, ir::Types(count, address.type()));
-}
-
-Values Ptx::multiplyInWarp(std::string_view name, const Values& left, const Values& right,
-                           const Values& sums) {
-  const size_t count = sums.size();
-  Values operands = left;
-  operands.insert(operands.end(), right.begin(), right.end());
-  return issue(fmt::format("mma.sync.aligned.{0} {1}, {2}, {3}, {1}", name, group(0, count),
-                           group(count, left.size()), group(count + left.size(), right.size())),
-               operands, {}, typesOf(sums), sums);
-}
-
-Value Ptx::roundToTensorFloat(Value word) {
-  const ir::Module& module = f_.module();
-  return f_.assembly(module.integer(32), "cvt.rna.tf32.f32 $0, $1;", "=r,f",
-                     {f_.bitcast(word, module.real(ElementType::Float32))});
-}
-
 void Ptx::waitForPredecessor() { issue("griddepcontrol.wait"); }
-void Ptx::releaseSuccessor() { issue("griddepcontrol.launch_dependents"); }
 
 void Ptx::setRegisterCount(int registers, bool increase) {
   issue(fmt::format("setmaxnreg.{}.sync.aligned.u32 {}", increase ? "inc" : "dec", registers));
@@ -209,8 +115,6 @@ void Ptx::waitForPhase(Value barrier, Value parity, bool acrossCluster) {
       [] {});
 }
 
-void Ptx::fenceAsyncProxy() { issue("fence.proxy.async.shared::cta"); }
-
 void Ptx::arriveAtClusterBarrier() { issue("barrier.cluster.arrive.relaxed.aligned"); }
 void Ptx::waitAtClusterBarrier() { issue("barrier.cluster.wait.aligned"); }
 
@@ -237,7 +141,7 @@ void Ptx::prefetchTensor(Value map, const Values& coordinates) {
   for (const Value value : coordinates)
     operands.push_back(f_.convert(value, f_.module().integer(32)));
   issue(fmt::format("cp.async.bulk.prefetch.tensor.{}d.L2.global [$0, {}]", coordinates.size(),
-                    group(1, coordinates.size())),
+                    registerList(1, coordinates.size())),
         operands);
 }
 
@@ -248,11 +152,11 @@ void Ptx::copyTensor(Value destination, Value map, const Values& coordinates, co
       "cp.async.bulk.tensor.{}d.shared::cluster.global{}.mbarrier::complete_tx::bytes{} "
       "[$0], [$1, {}], [${}]",
       coordinates.size(), offsets.empty() ? "" : ".im2col", blocks ? ".multicast::cluster" : "",
-      group(2, coordinates.size()), 2 + coordinates.size());
+      registerList(2, coordinates.size()), 2 + coordinates.size());
   Values operands = {destination, map};
   for (const Value value : coordinates) operands.push_back(f_.convert(value, barrier.type()));
   operands.push_back(barrier);
-  if (!offsets.empty()) text += ", " + group(operands.size(), offsets.size());
+  if (!offsets.empty()) text += ", " + registerList(operands.size(), offsets.size());
   for (const Value value : offsets) operands.push_back(f_.convert(value, half));
   if (blocks != 0) {
     text += fmt::format(", ${}", operands.size());
@@ -284,8 +188,8 @@ Values Ptx::multiplyMatrices(ElementType leftType, ElementType rightType, const 
   std::string text =
       fmt::format("wgmma.mma_async{}.sync.aligned.m64n{}k{}.{}32.{}.{} {}, {}, ${}, {}${}",
                   sparse ? ".sp" : "", count * 2, (sparse ? 64 : 32) / bytesOf(rightType),
-                  isFloat ? 'f' : 's', nameOf(leftType), nameOf(rightType), group(0, count),
-                  inRegisters ? group(count, left.size()) : fmt::format("${}", count), next,
+                  isFloat ? 'f' : 's', nameOf(leftType), nameOf(rightType), registerList(0, count),
+                  inRegisters ? registerList(count, left.size()) : fmt::format("${}", count), next,
                   sparse ? fmt::format("${}, {}, ", next + 2, sparsity.pair) : "", next + 1);
   if (isFloat) text += ", 1, 1";
   SMALTI_CHECK(transposes || !(inRegisters || transposeRight));
