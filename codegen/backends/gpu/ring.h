@@ -39,4 +39,11 @@ class RingCursor {
   ir::Value parity_;
 };
 
+/// Where a consumer is in a pipeline.
+struct PipelineState {
+  RingCursor taken;     ///< At the next tile to take
+  RingCursor released;  ///< At the next to give back
+  ir::Value step;       ///< A slot: how many tiles this task has taken, if they are computed
+};
+
 }  // namespace smalti::internal::codegen

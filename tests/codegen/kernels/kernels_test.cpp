@@ -36,10 +36,11 @@ DevicePointer cpu() { return engine::openCpu(3); }
 
 /// Few SMs make persistent blocks take several tasks; many make kernels split theirs.
 Machine emulated(std::string name, const char* targetName, int smCount, ElementType precision,
-                 size_t candidates) {
+                 size_t candidates, void (*alter)(codegen::Target&) = nullptr) {
   codegen::Target target = codegen::namedTarget(targetName);
   target.processors = smCount;
   target.tensorFloat32 = name.ends_with("tf32");
+  if (alter) alter(target);
   return {std::move(name), [target] { return emulator::openEmulatedGpu(target); }, precision,
           candidates};
 }
@@ -72,13 +73,30 @@ std::vector<Machine> machines() {
            emulated("gfx1151_bf16", "gfx1151", 20, BFloat16, 1),
            emulated("gfx1201_fp16", "gfx1201", 4, Float16, 1),
            emulated("gfx1201_fp32", "gfx1201", 32, Float32, 1),
+           // Capabilities in combinations that no row of the table of targets has.
+           emulated("tma_warp_mma", "sm_120", 4, Float16, 2, [](auto& it) { it.tma = true; }),
+           emulated("tma_alone", "sm_120", 169, Float16, 1,
+                    [](auto& it) {
+                      it.tma = true;
+                      it.asynchronousCopies = it.dependentLaunch = false;
+                    }),
+           emulated("tma_clusters_warp_mma", "sm_120", 131, Float16, 1,
+                    [](auto& it) {
+                      it.tma = true;
+                      it.largestCluster = 8;
+                    }),
+           emulated("wgmma_alone", "sm_90a", 130, Float16, 1,
+                    [](auto& it) {
+                      it.tma = it.dependentLaunch = false;
+                      it.largestCluster = 1;
+                    }),
        }) {
     machine.fewCases = std::getenv("SMALTI_TEST_EVERY_CASE") == nullptr;
     all.push_back(machine);
   }
   if (!engine::listCudaDevices().empty()) {
     for (const std::string target : {"sm_70", "sm_75", "sm_80"}) {
-      if (cuda()->target().mmaUnit != codegen::MmaUnit::Warpgroup) break;
+      if (!cuda()->target().warpgroupMma) break;
       all.push_back({"cuda_" + target, [target] { return engine::openCuda(0, target); }, Float16,
                      everyCandidate});
     }
@@ -136,7 +154,7 @@ class KernelTest : public testing::Test {
   std::vector<Tensor> expected_;
 };
 
-TEST(WideNode, KeepsItsWeightsAfterANarrowProduct) {
+TEST(WideNode, KeepsItsWeightsAfterANarrowGemm) {
   const Graph graph = modelOf(R"((float[2,16,5,6] x, float[24,16,1,1] U, float[24,1,3,3] W)
       => (float[] y) <float huge = {1e6}>
       { w = Mul(W, huge) a = Conv(x, U) r = Relu(a) y = Conv<group = 24>(r, w) })");
@@ -147,7 +165,7 @@ TEST(WideNode, KeepsItsWeightsAfterANarrowProduct) {
   EXPECT_EQ(runAndCompare(graph, device, inputs, interpret(graph, inputs), settings).failure, "");
 }
 
-TEST(LongProduct, TakesTheLargestTilesOfMultiplyAdds) {
+TEST(LongGemm, TakesTheLargestTilesOfMultiplyAdds) {
   const Graph graph =
       modelOf("(float[250,4092] x, float[4092,380] W) => (float[] y) { y = MatMul(x, W) }");
   const std::vector<Tensor> inputs = inputsFor(graph, {});
