@@ -96,12 +96,12 @@ Expr exponential(const Expr& value, bool baseTwo = false) {
          format.fromBits(format.left(exponents - first, format.fractionBits));
 }
 
-/// A cheaper e^value, for a value of at most (bias + 1) ln 2. The power of two is one factor, so
-/// the last half step at either end of the normal numbers gives zero or infinity.
-Expr normalExponential(const Expr& value, bool splitLn2) {
+/// A cheaper 2^boost e^value, for a result of at most 2^(bias + 1). The power of two is one factor,
+/// so the last half step at either end of the normal numbers gives zero or infinity.
+Expr normalExponential(const Expr& value, bool splitLn2, int boost = 0) {
   const Format format(value);
-  const Expr x = maximum(value, -format.bias * std::numbers::ln2);
-  const Expr rounder = format.real(format.rounder + format.bias);
+  const Expr x = maximum(value, -(format.bias + boost) * std::numbers::ln2);
+  const Expr rounder = format.real(format.rounder + format.bias + boost);
   const Expr rounded = multiplyAdd(x, format.real(std::numbers::log2e), rounder);
   const Expr n = rounded - rounder;
   const Expr r =
@@ -287,7 +287,7 @@ Expr power(const Expr& x, const Expr& y) {
 
 }  // namespace
 
-Expr softmaxWeight(const Expr& difference) { return normalExponential(difference, false); }
+Expr softmaxWeight(const Expr& difference) { return normalExponential(difference, false, Format(difference).fractionBits + 2); }
 
 Expr exponentialOfLogistic(const Expr& node) {
   if (node.op() != Op::Divide || node.operand(0).real() != 1 || node.operand(1).op() != Op::Add)

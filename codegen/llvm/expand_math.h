@@ -26,8 +26,9 @@ ops::Expr expandMathNode(const ops::Expr& node);
 /// Expands every node of `root`, except those that the target says it will `keep`.
 ops::Expr expandMath(const ops::Expr& root, const std::function<bool(const ops::Expr&)>& keep = {});
 
-/// e^difference, for a score less the largest score, in two thirds of the operations. Its error
-/// grows with the difference as that subtraction's own does, and a subnormal result may be zero.
+/// e^difference, for a score less the largest score, in two thirds of the operations; but times a
+/// fixed power of two that leaves no result subnormal. Its error grows with the difference as that
+/// subtraction's own does.
 ops::Expr softmaxWeight(const ops::Expr& difference);
 
 }  // namespace smalti::internal::codegen::ir

@@ -81,10 +81,4 @@ std::optional<AccumulatorLayout> accumulatorLayoutOf(const Target& target, ops::
 /// rows instead.
 int columnWarpsOf(const MmaInstruction& instruction, int64_t m, int64_t n, int warps);
 
-// Superseded by usesWarpgroupMma and Target::hasWarpgroupTf32.
-inline bool usesWarpgroups(const Target& target, ops::ElementType type) {
-  return usesWarpgroupMma(target, type);
-}
-inline bool hasTensorFloatGroups(const Target& target) { return target.hasWarpgroupTf32(); }
-
 }  // namespace smalti::internal::codegen

@@ -167,8 +167,7 @@ Target nvidiaTarget(int capability, int smCount, int64_t sharedBytes) {
           .largestCluster = has(Clusters) ? 8 : 1,
           .asynchronousCopies = has(AsyncCopy),
           .dependentLaunch = has(DependentLaunch),
-          .approximateTanh = has(Tanh),
-          .copyEngine = has(Tma) ? CopyEngine::TensorMap : CopyEngine::None};
+          .approximateTanh = has(Tanh)};
 }
 
 Target amdTarget(std::string_view processor, int smCount) {

@@ -23,8 +23,6 @@ enum class MmaUnit : uint8_t {
   Warpgroup = Hopper,  ///< Superseded by Target::warpgroupMma
 };
 
-/// Superseded by Target::tma.
-enum class CopyEngine : uint8_t { None, TensorMap };
 
 /// The one size of sub-group that every Intel GPU has.
 constexpr int subgroupThreads = 16;
@@ -75,7 +73,6 @@ struct Target {
   bool float64 = true;
   /// The user lets Float32 matmuls round their operands to tf32, where the MMA unit has it.
   bool tensorFloat32 = false;
-  CopyEngine copyEngine = CopyEngine::None;
 
   bool isGpu() const { return warpThreads > 0; }
   /// How many neighbouring threads can pass values to each other without shared memory.
@@ -90,8 +87,8 @@ struct Target {
   bool hasSparseMma() const { return warpgroupMma; }
   /// Whether Float32 Dots may run on warpgroups: see BlockConfig::tensorFloatGroups.
   bool hasWarpgroupTf32() const { return warpgroupMma && tensorFloat32; }
-  /// Whether a Dot may take subnormal Float16 operands as zero, as CDNA 2 does.
-  bool flushesFloat16Subnormals() const { return mmaUnit == MmaUnit::Cdna; }
+  /// Whether a Dot takes subnormal 16-bit operands as zero, as only CDNA 2 does.
+  bool flushesSubnormalOperands() const { return processor == "gfx90a"; }
 };
 
 /// This machine's CPU.

@@ -107,9 +107,11 @@ std::string describe(double seconds) {
 bool computesInFloat64(std::vector<codegen::Kernel> kernels) {
   bool found = false;
   for (codegen::Kernel& kernel : kernels) {
-    forEachExpression(kernel, [&](const Expr& root) {
+    for (codegen::Stage& stage : kernel.stages) {
+    forEachExpression(stage, [&](const Expr& root) {
       forEachNode(root, [&](const Expr& node) { found |= node.type() == ElementType::Float64; });
     });
+    }
   }
   return found;
 }

@@ -8,7 +8,6 @@
 // offset in bytes for each of those buffers; then the block's local memory.
 
 #include "codegen/backends/gpu/vendor.h"
-#include "codegen/tile/analysis.h"
 
 namespace smalti::internal::codegen {
 

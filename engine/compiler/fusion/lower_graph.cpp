@@ -45,9 +45,9 @@ FusedModel lowerGraph(Graph graph, const codegen::Target& target, ElementType pr
   const Arithmetic arithmetic{target.isGpu(),
                               precision,
                               !target.isGpu() || usesMma(target, ElementType::Int8),
-                              target.mmaUnit == codegen::MmaUnit::Warpgroup,
+                              target.hasFloat8Mma(),
                               wide,
-                              hasTensorFloatGroups(target)};
+                              target.hasWarpgroupTf32(), target.flushesSubnormalOperands()};
   FusedModel model{std::move(graph)};
   runPasses(model.graph, arithmetic, model.refusals);
   model.kernels = emitKernels(model.graph, planGroups(model.graph, model.refusals), arithmetic);

@@ -19,11 +19,14 @@ struct Arithmetic {
   bool multipliesBytes = false;  ///< Whether quantised products are faster in integers
   bool multipliesFloat8 = false;
   WideNodes wide;
-  bool float32AlongDepth = false;  ///< Whether Float32 products are faster so, even after a copy
+  bool float32AlongDepth = false;  ///< Whether Float32 matmuls are faster so, even after a copy
+  /// Whether the MMA unit takes subnormal 16-bit operands as zero. It then gets them only if the
+  /// user asks for a 16-bit precision.
+  bool flushesSubnormals = false;
 
   /// For a Contract, Conv or Attention of type `type`.
   ElementType operandType(ElementType type) const {
-    if (!mmaUnits) return computeType(type);
+    if (!mmaUnits || (flushesSubnormals && precision == ElementType::Float32)) return computeType(type);
     return type == ElementType::Float32 ? precision : type;
   }
   /// For this one, which may be among the wide nodes.

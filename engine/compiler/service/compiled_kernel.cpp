@@ -17,7 +17,7 @@ std::string keyOf(const codegen::Target& target) {
       "{} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {}", target.processor, target.features,
       target.processors, target.vectorBytes, target.vectorRegisters, target.level1Bytes,
       target.level2Bytes, target.warpThreads, target.sharedBytes, target.largestCluster,
-      static_cast<int>(target.mmaUnit), static_cast<int>(target.copyEngine), target.dependentLaunch,
+      static_cast<int>(target.mmaUnit), static_cast<int>(target.tma), target.dependentLaunch,
       target.largestBlock, target.shuffles, target.float16, target.float64, target.tensorFloat32);
 }
 

@@ -4,7 +4,7 @@
 #include <cstdlib>
 
 #include "codegen/backends/compile.h"
-#include "codegen/backends/spirv/spirv_vendor.h"
+#include "codegen/tile/analysis.h"
 #include "engine/devices/cpu/host_device.h"
 #include "engine/devices/opencl/queue.h"
 #include "ops/support/error.h"

@@ -119,7 +119,7 @@ TEST(RandomLayers, OnTheCpu) {
 TEST(RandomLayers, OnCuda) {
   if (engine::listCudaDevices().empty()) GTEST_SKIP() << "no NVIDIA GPU";
   const auto plain = engine::openCuda(0), rounding = engine::openCuda(0, {}, true);
-  const bool isHopper = plain->target().mmaUnit == codegen::MmaUnit::Warpgroup;
+  const bool isHopper = plain->target().warpgroupMma;
   const auto earlier = isHopper ? engine::openCuda(0, "sm_80") : plain;
   checkLayers(24, [&](Dice& dice) {
     const auto [device, precision] = dice.pick<Machine>({{earlier, ElementType::Float16},

@@ -41,7 +41,7 @@ double errorOf(const Graph& graph, const std::vector<Tensor>& inputs,
 
 int64_t narrowGemms(const Graph& graph, const engine::WideNodes& wide) {
   return std::ranges::count(engine::lowerGraph(graph, hopper(), Float16, wide).kernels, Float16,
-                            &codegen::Kernel::operandType);
+                            [](const auto& it) { return it.mainStage().operandType; });
 }
 
 TEST(Overflow, AHugeResultStaysWideAndItsProductStaysFast) {

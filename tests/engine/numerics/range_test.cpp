@@ -277,7 +277,7 @@ TEST_P(HalfPrecision, ASkippedWeightStillMeetsANan) {
       top, at = TopK<axis = 1>(W, two) second = ReduceMin(top, one) keep = GreaterOrEqual(W, second)
       kept = Where(keep, W, zero) w = Reshape(kept, shape) y = MatMul(x, w) })");
   const auto device = withProcessors(GetParam().open(), 3);
-  if (device->target().mmaUnit != codegen::MmaUnit::Warpgroup)
+  if (!device->target().warpgroupMma)
     GTEST_SKIP() << "It has no sparse instruction";
   std::vector<Tensor> inputs = inputsFor(graph);
   inputs[0].set(5, NAN);

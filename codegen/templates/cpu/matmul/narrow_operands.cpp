@@ -32,14 +32,10 @@ std::optional<NarrowOperands> asBytes(const Target& target, const Expr& left, co
 std::optional<NarrowOperands> narrowOperands(const Problem& problem, const Expr& left,
                                              const Expr& right, const Exprs& depth) {
   const auto& [stage, target, sizes] = problem;
-  if (stage.result.type() == Float32 && target.bfloatDots != DotUnit::None) {
-    const auto isStoredSo = [&](const Expr& operand) {
-      return operand.op() == Op::Load && problem.stage.buffers[operand.id()].type == BFloat16;
-    };
-    if (stage.operandType == BFloat16 || (isStoredSo(left) && isStoredSo(right))) {
-      return NarrowOperands{BFloat16, BFloat16, left, realConstant(Float32, 0)};
-    }
-  }
+  // These instructions take subnormals as zero, so a model's own bfloat16s are not enough: the user
+  // must have asked for that precision.
+  if (stage.operandType == BFloat16 && target.bfloatDots != DotUnit::None)
+    return NarrowOperands{BFloat16, BFloat16, left, realConstant(Float32, 0)};
   if (stage.result.type() != Int32 || !fits(left, Int16) || !fits(right, Int16)) {
     return std::nullopt;
   }

@@ -61,7 +61,7 @@ RunningSoftmax::Keys RunningSoftmax::place(const Expr& key, const Expr& inside) 
   Point point = (contains(core_, anchor_.query) ? row_ : head_).within({anchor_.key}, key);
   point.valid = point.valid & inside;
   const bool hasSpareRegisters = anchor_.key.extent().integer() &&
-                                 problem_.target.mmaUnit == MmaUnit::Warpgroup &&
+                                 problem_.target.warpgroupMma &&
                                  problem_.stage.operandType != zero_.type();
   if (masksOnlyKeys(anchor_) && hasSpareRegisters)
     point = keepLoads(b_, problem_.stage, {core_}, point);
@@ -72,7 +72,7 @@ RunningSoftmax::Keys RunningSoftmax::place(const Expr& key, const Expr& inside) 
 /// model has: Float32 subnormals in the exponential, and Float16 ones in some MMA units.
 Expr RunningSoftmax::boostFor(const Expr& shift) const {
   if (fullRange_) return realConstant(zero_.type(), zero_.type() == Float32 ? 24 : 0);
-  if (problem_.target.mmaUnit != MmaUnit::Cdna) return zero_;
+  if (!problem_.target.flushesSubnormalOperands()) return zero_;
   // Only a fine offset keeps them within Float16's range.
   return where(apply(Op::Abs, {shift}) < 0x1p20 / toExponent_, realConstant(zero_.type(), 14), 0);
 }

@@ -41,7 +41,7 @@ std::vector<AttentionTiling> warpgroupTilings(const Problem& problem) {
   const auto& [stage, target, sizes] = problem;
   const auto& anchor = std::get<Attention>(stage.anchor);
   const AttentionOperands operands(anchor);
-  const bool copied = target.copyEngine != CopyEngine::None &&
+  const bool copied = target.tma &&
                       isCopyable(stage, operands.queries) && isCopyable(stage, operands.keys) &&
                       isCopyable(stage, operands.values);
   const int64_t depth = paddedExtent(anchor.depth), features = paddedExtent(anchor.feature);
@@ -140,7 +140,7 @@ std::vector<AttentionTiling> warpTilings(const Problem& problem) {
 }  // namespace
 
 std::vector<AttentionTiling> attentionTilingsOf(const Problem& problem) {
-  return usesWarpgroups(problem.target, problem.stage.operandType) ? warpgroupTilings(problem)
+  return usesWarpgroupMma(problem.target, problem.stage.operandType) ? warpgroupTilings(problem)
                                                                    : warpTilings(problem);
 }
 

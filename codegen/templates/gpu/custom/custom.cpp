@@ -315,7 +315,7 @@ Program writeForGpu(const Problem& problem, const Routine& routine) {
   const auto isTall = [](const Expr& rows) { return lengthOf(rows) >= 128; };
   const BlockConfig config{
       .warps = warpLimit == 8 && std::ranges::all_of(dots->rows, isTall) ? 8 : 4,
-      .persistent = target.copyEngine != CopyEngine::None && dots->sameStepsInEachTask &&
+      .persistent = target.tma && dots->sameStepsInEachTask &&
                     bytesOf(dots->type) == 2 &&
                     sizeOf(routine.tasks, problem.sizes) > target.processors};
   for (int stages = mostStages;; --stages) {

@@ -165,7 +165,7 @@ Verdict acceptBackToBack(const Kernel& kernel, const Target& target) {
   const auto before = asDense(stages[0]), after = asDense(stages[1]);
   if (!before || !after) return {};
   const ElementType type = stages[0].operandType;
-  if (target.mmaUnit != MmaUnit::Warpgroup || type == computeType(type) ||
+  if (!target.warpgroupMma || type == computeType(type) ||
       stages[1].operandType != type) {
     return Refusal{"it needs warpgroup MMA, and one 16-bit type of operands"};
   }

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "codegen/backends/gpu/distribution.h"
+#include "codegen/target/mma_instruction.h"
 #include "ops/expr/expr_walk.h"
 
 namespace smalti::internal::codegen {
@@ -26,10 +26,8 @@ ElementType weightTypeOf(const Stage& stage, const Gemm& gemm) {
 }
 
 bool isShuffled(const Problem& problem, const Gemm& gemm) {
-  const ElementType type = problem.stage.operandType;
-  const MmaInstruction* instruction = mmaInstructionOf(problem.target, type);
-  return hasWeights(problem.stage, gemm) &&
-         (instruction ? instruction->columnRun() == 2 : usesWarpgroups(problem.target, type));
+  const auto layout = accumulatorLayoutOf(problem.target, problem.stage.operandType);
+  return hasWeights(problem.stage, gemm) && layout && layout->run == 2;
 }
 
 /// Multiply-adds take their weights by depth, so that a thread's columns are neighbours.
@@ -81,7 +79,7 @@ int64_t tileKOf(const Problem& problem, const Gemm& gemm) {
 
 bool promotesSums(const Problem& problem, const Gemm& gemm) {
   const Stage& stage = problem.stage;
-  return bytesOf(stage.operandType) == 1 && isFloat(stage.result.type()) &&
+  return problem.target.truncatesFloat8Sums() && bytesOf(stage.operandType) == 1 && isFloat(stage.result.type()) &&
          !isTrue(GemmBand::stepsOf(problem, gemm) <= 1);
 }
 

@@ -77,7 +77,7 @@ Program write(const Problem& problem, const Gemm& gemm, const Tiling& tiling) {
   const Expr share = tiling.splitK > 1 ? b.arange(width / tiling.splitK) : j;
   const Exprs results = tiling.splitK > 1 ? Exprs{b.tile({i, share}, sums[0].type())} : sums;
   Epilogue epilogue(b, problem, gemm, tiling, band, firstPlace + part * share.extent(), share);
-  RowSums rowSums(b, gemm, i);
+  RowSums rowSums(b, problem, gemm, i);
 
   mainLoop(b, band, sums, part * steps, steps, [&] { rowSums.add(band); });
   const Exprs totals = rowSums.totals();

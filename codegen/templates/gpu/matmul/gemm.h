@@ -55,7 +55,7 @@ bool isCopiedAlongK(const Stage& stage, const Gemm& gemm);
 /// The depth of one step. It depends on no run-time size, since weights are packed by it.
 int64_t tileKOf(const Problem& problem, const Gemm& gemm);
 
-/// Whether each step's sums leave the tensor cores, which doubles a tile's registers. Hopper's cut
+/// Whether each step's sums leave the tensor cores, which doubles a tile's registers. Some cut
 /// a running sum of float8 matmuls to about 14 bits, which loses 1.5% of 1,024 positive terms.
 bool promotesSums(const Problem& problem, const Gemm& gemm);
 

@@ -1,5 +1,6 @@
 #include "codegen/templates/gpu/matmul/row_sums.h"
 
+#include "codegen/target/mma_instruction.h"
 #include "codegen/templates/common/handover.h"
 #include "codegen/templates/gpu/matmul/gemv.h"
 #include "codegen/templates/gpu/matmul/matmul_stages.h"
@@ -7,9 +8,6 @@
 
 namespace smalti::internal::codegen {
 namespace {
-
-/// A row of the MMA unit's results lies in this many neighbouring threads.
-constexpr int64_t threadsInRow = 4;
 
 /// Every tile of columns repeats the sums, and on an H100 they delay its MMAs. That costs about as
 /// much as a launch for 200 rows, and for 12,000 thrice what their own kernel takes.
@@ -65,7 +63,7 @@ Verdict acceptGemmWithRowSums(const Kernel& kernel, const Target& target) {
   plain.twins = stages->twins;
   const auto gemm = withRowSums(plain, *stages->reductions);
   if (!gemm) return Refusal{"the reductions are not plain sums over the rows that are multiplied"};
-  if (target.mmaUnit != MmaUnit::Warpgroup || stage.operandType == computeType(stage.operandType) ||
+  if (!target.warpgroupMma || stage.operandType == computeType(stage.operandType) ||
       feedOf(stage, *gemm) != Feed::Copied || !varying(gemm->batch).empty()) {
     return Refusal{"it needs warpgroup MMA of one matrix of 16-bit operands that TMA can fetch"};
   }
@@ -75,15 +73,16 @@ Verdict acceptGemmWithRowSums(const Kernel& kernel, const Target& target) {
                   [gemm](const Problem& problem) { return gemmCandidates(problem, *gemm); });
 }
 
-RowSums::RowSums(Builder& b, const Gemm& gemm, const Expr& i) : b_(b), gemm_(gemm) {
-  if (!gemm.rowSums.empty()) part_ = b.arange(threadsInRow);
+RowSums::RowSums(Builder& b, const Problem& problem, const Gemm& gemm, const Expr& i) : b_(b), gemm_(gemm) {
+  if (gemm.rowSums.empty()) return;
+  part_ = b.arange(accumulatorLayoutOf(problem.target, problem.stage.operandType)->threads);
   for (const auto& step : gemm.rowSums)
     partial_.push_back(b.tile({i, part_}, realConstant(step.result.type(), 0)));
 }
 
 void RowSums::add(const GemmBand& band) {
-  const int64_t run = lengthOf(band.k()) / threadsInRow;
   for (size_t n = 0; n < partial_.size(); ++n) {
+    const int64_t run = lengthOf(band.k()) / lengthOf(part_);
     Expr sum = partial_[n];
     for (int64_t next = 0; next < run; ++next) {
       const Expr element = substitute(band.leftAt(0), {band.k()}, {part_ * run + next});

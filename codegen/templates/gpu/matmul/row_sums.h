@@ -11,7 +11,7 @@ namespace smalti::internal::codegen {
 class RowSums {
  public:
   /// `i` is the tile axis of the rows.
-  RowSums(Builder& b, const Gemm& gemm, const Expr& i);
+  RowSums(Builder& b, const Problem& problem, const Gemm& gemm, const Expr& i);
 
   /// Adds the terms of the tile that the band has taken last.
   void add(const GemmBand& band);

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "codegen/backends/gpu/distribution.h"
+#include "codegen/target/mma_instruction.h"
 #include "codegen/templates/gpu/matmul/epilogue.h"
 
 namespace smalti::internal::codegen {
@@ -165,9 +165,9 @@ void addPersistent(const Target& target, const Sizes& sizes, std::vector<Tiling>
 std::vector<Tiling> tilingsOf(const Problem& problem, const Gemm& gemm) {
   const Target& target = problem.target;
   const ElementType type = problem.stage.operandType;
-  const bool tensorFloats = type == ElementType::Float32 && hasTensorFloatGroups(target) &&
+  const bool tensorFloats = type == ElementType::Float32 && target.hasWarpgroupTf32() &&
                             isCopiedAlongK(problem.stage, gemm);
-  if (!tensorFloats && !usesWarpgroups(target, type)) return warpTilingsOf(problem, gemm);
+  if (!tensorFloats && !usesWarpgroupMma(target, type)) return warpTilingsOf(problem, gemm);
   const Feed feed = feedOf(problem.stage, gemm);
   Sizes sizes = sizesOf(problem, gemm);
   // To the MMA unit and TMA, any two bytes are as one 16-bit number.

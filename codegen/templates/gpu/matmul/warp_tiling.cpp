@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "codegen/backends/gpu/distribution.h"
+#include "codegen/target/mma_instruction.h"
 #include "codegen/templates/gpu/matmul/tiling.h"
 
 namespace smalti::internal::codegen {

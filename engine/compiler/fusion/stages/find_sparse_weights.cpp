@@ -94,7 +94,7 @@ void findSparseWeights(FusedModel& model, const Target& target) {
     if (!target.isGpu() && hasPrunedFilters(model.graph, stage))
       mark(std::get<Conv>(stage.anchor).weight, Sparsity::Pruned);
     const auto* contract = std::get_if<Contract>(&stage.anchor);
-    if (target.mmaUnit == MmaUnit::Warpgroup && contract && bytesOf(stage.operandType) == 2 &&
+    if (target.hasSparseMma() && contract && bytesOf(stage.operandType) == 2 &&
         isFloat(stage.operandType) && asDense(stage) &&
         feedOf(stage, {*contract}) == Feed::Copied && isSparse(model.graph, stage)) {
       mark(contract->right, Sparsity::TwoInFour);
