@@ -13,8 +13,8 @@ Candidates pointwiseCandidates(const Problem& problem) {
     for (const Expr& read : collect(output.value, Op::Load)) offsets.push_back(read.operand(0));
   }
   return traversals(problem, "pointwise", offsets, 1,
-                    [&stage](Builder& b, const Point& point, const Exprs&) {
-                      for (const Output& output : stage.outputs) storeOutput(b, output, point);
+                    [outputs = stage.outputs](Builder& b, const Point& point, const Exprs&) {
+                      for (const Output& output : outputs) storeOutput(b, output, point);
                     });
 }
 

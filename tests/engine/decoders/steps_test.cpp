@@ -171,7 +171,7 @@ std::string templatesOf(const Schedule& schedule) {
   std::string names;
   for (const CompiledKernel& kernel : schedule.bucket->kernels) {
     const std::string name = kernel.program.name.substr(0, kernel.program.name.find('_'));
-    if (name == "few" || name == "single" || names.find("single") != std::string::npos)
+    if (name == "gemv" || name == "decode" || names.find("decode") != std::string::npos)
       names += name + " ";
   }
   return names;
@@ -186,8 +186,8 @@ void checkSteps(Spelling spelling, int bits) {
     for (int step = 0; step < 2; ++step) EXPECT_EQ(conversation.say(1)->bucket, first->bucket);
     const codegen::Target& target = machine.device->target();
     if (!target.isGpu()) continue;
-    EXPECT_EQ(templatesOf(*first),
-              fmt::format("few single {}few few few ", target.processors > 2 ? "pointwise " : ""));
+    EXPECT_EQ(templatesOf(*first), fmt::format("gemv decode {}gemv gemv gemv ",
+                                               target.processors > 2 ? "pointwise " : ""));
   }
 }
 

@@ -170,6 +170,12 @@ TEST_P(Range, AttentionZeroesOnlyWhatTheModelDoes) {
   }
 }
 
+TEST_P(FullRange, SubnormalHalvesAreMultiplied) {
+  EXPECT_THAT(resultOf("(float16[20,32] a, float16[32,24] b) => (float16[] y) { y = MatMul(a, b) }",
+                       {{0x1p-20}, {1024}}),
+              Each(0x1p-5));
+}
+
 /// Attention of `queries` queries over 300 keys, whose scores are the bias `m` or q * k.
 std::string attentionOver(int queries, std::string_view scale = "1") {
   return fmt::format(R"((float[{},16] q, float[16,300] k, float[300] m, float[300,16] v) =>
@@ -277,8 +283,7 @@ TEST_P(HalfPrecision, ASkippedWeightStillMeetsANan) {
       top, at = TopK<axis = 1>(W, two) second = ReduceMin(top, one) keep = GreaterOrEqual(W, second)
       kept = Where(keep, W, zero) w = Reshape(kept, shape) y = MatMul(x, w) })");
   const auto device = withProcessors(GetParam().open(), 3);
-  if (!device->target().warpgroupMma)
-    GTEST_SKIP() << "It has no sparse instruction";
+  if (!device->target().warpgroupMma) GTEST_SKIP() << "It has no sparse instruction";
   std::vector<Tensor> inputs = inputsFor(graph);
   inputs[0].set(5, NAN);
   for (const int64_t place : {7 * 1536 + 900, 199 * 1536 + 1, 199 * 1536 + 1535})
