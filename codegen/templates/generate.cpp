@@ -39,6 +39,7 @@ constexpr Template gpuTemplates[] = {
     {"back-to-back GEMM", acceptBackToBack},
     {"depthwise convolution and pooling", acceptDepthwiseAndPooling},
     {"GEMM and window", acceptGemmThenWindow},
+    {"gated GEMM", acceptGatedGemm},
     {"GEMM with row sums", acceptGemmWithRowSums},
     {"one stage", acceptOneStage},
 };

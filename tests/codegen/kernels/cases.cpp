@@ -98,6 +98,16 @@ std::vector<Case> matmulCases() {
       {"matmul_residual", denseResidual("130", 320, 128)},
       {"matmul_chain", model("float[150,64] x, float[64,328] Up, float[328,72] Down",
                              "u = MatMul(x, Up) r = Relu(u) y = MatMul(r, Down)")},
+      {"matmul_gated",
+       model("float[n,136] x, float[136,200] Gate, float[136,200] Up, float[200] Bias",
+             "g = MatMul(x, Gate) s = Sigmoid(g) a = Mul(g, s) u = MatMul(x, Up) "
+             "b = Add(u, Bias) y = Mul(a, b)"),
+       {{{"n", 5}}, {{"n", 300}}}},
+      {"matmul_gated_after_norm",
+       model("float[70,64] x, float[64,128] In, float[128] Gain, float[128,72] Gate, "
+             "float[128,72] Up",
+             "h = MatMul(x, In) n = LayerNormalization(h, Gain) g = MatMul(n, Gate) "
+             "a = Gelu(g) u = MatMul(n, Up) y = Mul(a, u)")},
       {"matmul_two_inputs", product("100,136", "136,88")},
       {"matmul_batched", product("2,3,33,40", "2,3,40,72")},
       {"matmul_broadcast_batch", product("3,1,20,19", "2,19,7")},

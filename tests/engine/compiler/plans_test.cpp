@@ -232,7 +232,7 @@ TEST(Attention, OfHalfFloatsKeepsTheirTypeOnAGpu) {
     const codegen::Target target = codegen::namedTarget(name);
     const FusedModel model = lowerGraph(graph, target, Float32);
     ASSERT_TRUE(anchorsOf(model).ends_with("attention")) << toString(model);
-    EXPECT_EQ(model.kernels.back().operandType, target.isGpu() ? Float16 : Float32);
+    EXPECT_EQ(model.kernels.back().mainStage().operandType, target.isGpu() ? Float16 : Float32);
     expectSameResults(graph, model, {{"B", 2}, {"S", 5}}, 2e-3);
   }
 }
@@ -265,7 +265,7 @@ TEST(Weights, DoNotTakeAScaleThatWouldUnderflow) {
   const FusedModel model = onGpu(R"(
     g (float[B,8] x, float[8,8] w) => (float[B,8] y) <float tiny = {1e-8}> { a = MatMul(x, w)
     y = Mul(a, tiny) })");
-  EXPECT_TRUE(isPlainLoad(std::get<Contract>(model.kernels.back().anchor).right));
+  EXPECT_TRUE(isPlainLoad(std::get<Contract>(model.kernels.back().mainStage().anchor).right));
 }
 
 TEST(Layouts, AreChannelsLastBetweenConvolutions) {
@@ -332,6 +332,32 @@ TEST(Merger, KeepsOnChipAGemmThatOnlyWindowsRead) {
   EXPECT_EQ(anchorsOf(shared), "pointwise contract conv");
   EXPECT_TRUE(refuses(shared, "not read only by windows")) << toString(shared);
   EXPECT_TRUE(refuses(shared, "no template takes the stages Pointwise, Contract"));
+}
+
+TEST(Merger, JoinsTheGateAndUpProjectionsAtAnyM) {
+  const auto layer = [](std::string_view rows, std::string_view more = "") {
+    return fmt::format(R"(
+      g (float16[{0},256] x, float16[256,512] wg, float16[256,512] wu) => (float16[{0},512] y{1}) {{
+        g = MatMul(x, wg)  s = Sigmoid(g)  a = Mul(g, s)  u = MatMul(x, wu)  y = Mul(a, u) }})",
+                       rows, more);
+  };
+  for (const char* target : {"sm_90a", "sm_80", "gfx942"}) {
+    for (const char* rows : {"1", "5", "B"})
+      EXPECT_EQ(anchorsOf(checked(layer(rows), target, Float16)), "contract+contract") << rows;
+  }
+  EXPECT_EQ(anchorsOf(onGpu(layer("B", ", float16[B,512] a"))), "contract+contract");
+  const FusedModel scalar = checked(layer("B"), "sm_70", Float16);
+  EXPECT_EQ(anchorsOf(scalar), "contract contract");
+  EXPECT_TRUE(refuses(scalar, "gated GEMM: only an MMA unit")) << toString(scalar);
+}
+
+/// `late` reads what the gate stores, and the up projection reads `late`.
+TEST(Merger, KeepsApartWhatAnotherKernelMustRunBetween) {
+  const FusedModel model = onGpu(R"(
+    g (float16[9,64] x, float16[64,96] wg, float16[64,96] wu) => (float16[9,96] y) {
+      g = MatMul(x, wg)  late = ReduceMax(g)  u = MatMul(x, wu)  p = Mul(g, u)  y = Add(p, late) })");
+  EXPECT_EQ(anchorsOf(model), "contract reductions contract");
+  EXPECT_TRUE(refuses(model, "another kernel must run between them")) << toString(model);
 }
 
 TEST(Passes, CanStopEarly) {

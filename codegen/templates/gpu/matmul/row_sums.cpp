@@ -58,7 +58,10 @@ Verdict acceptGemmWithRowSums(const Kernel& kernel, const Target& target) {
   const auto* stages = std::get_if<MatmulStages>(&matched);
   if (!stages || !stages->reductions || isGemv(stages->stage)) return {};
   const Stage& stage = stages->stage;
-  if (!stages->twins.empty()) return {};
+  if (!stages->twins.empty()) {
+    const Verdict pair = acceptGatedGemm({{kernel.stages[1], kernel.stages[2]}}, target);
+    if (std::holds_alternative<Refusal>(pair)) return pair;
+  }
   Gemm plain = gemmOf({stage, target});
   plain.twins = stages->twins;
   const auto gemm = withRowSums(plain, *stages->reductions);
@@ -73,7 +76,8 @@ Verdict acceptGemmWithRowSums(const Kernel& kernel, const Target& target) {
                   [gemm](const Problem& problem) { return gemmCandidates(problem, *gemm); });
 }
 
-RowSums::RowSums(Builder& b, const Problem& problem, const Gemm& gemm, const Expr& i) : b_(b), gemm_(gemm) {
+RowSums::RowSums(Builder& b, const Problem& problem, const Gemm& gemm, const Expr& i)
+    : b_(b), gemm_(gemm) {
   if (gemm.rowSums.empty()) return;
   part_ = b.arange(accumulatorLayoutOf(problem.target, problem.stage.operandType)->threads);
   for (const auto& step : gemm.rowSums)
