@@ -153,7 +153,7 @@ Joined reducePointwise(const Graph& graph, const Group& group, ValueId id,
 }
 
 Joined joinReduce(const Graph& graph, const Readers& readers, const Group& group, ValueId id) {
-  if (group.result.defined()) return Obstacle{"a reduction cannot be the epilogue of a product"};
+  if (group.result.defined()) return Obstacle{"a reduction cannot be the epilogue of a matmul"};
   const auto& reduce = std::get<Reduce>(graph[id].definition);
   const Exprs outer = axesOf(graph[id].shape);
   const Exprs all = joined({outer, reduce.inner});

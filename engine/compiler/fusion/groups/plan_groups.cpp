@@ -112,7 +112,7 @@ class Planner {
                       : !hasRoom(slot, operands) ? Obstacle{"the kernel has too many operands"}
                                                  : join(graph_, readers_, slots_[slot].group, id);
       if (const auto* obstacle = std::get_if<Obstacle>(&joined)) {
-        reasons.push_back(fmt::format("{} does not join {}: {}", labelOf(graph_, id),
+        reasons.push_back(fmt::format("{} does not share a stage with {}: {}", labelOf(graph_, id),
                                       labelOf(graph_, slots_[slot].group.members[0].value),
                                       obstacle->reason));
         continue;
