@@ -1,15 +1,25 @@
 #pragma once
 
 #include "codegen/kernel/kernel.h"
-#include "codegen/target/target.h"
+#include "codegen/target/cost_model.h"
 #include "codegen/tile/program.h"
 #include "ops/expr/index_algebra.h"
 
 namespace smalti::internal::codegen {
 
-/// The ways to run a kernel that are worth timing, each of which writes its program when called.
-/// The cost model's favourite comes first.
-using Candidates = std::vector<std::function<Program()>>;
+/// One way to run a kernel, which writes its program when called.
+struct Candidate {
+  template <std::invocable Write>
+    requires(!std::same_as<Write, Candidate>)
+  Candidate(Write write, std::optional<Work> work = {}) : write(std::move(write)), work(work) {}
+  Program operator()() const { return write(); }
+
+  std::function<Program()> write;
+  std::optional<Work> work;  ///< If the cost model ranked it
+};
+
+/// Those that are worth timing. The favourite comes first.
+using Candidates = std::vector<Candidate>;
 
 /// Why a template does not take a kernel. It is empty if the stages are not of the kinds that the
 /// template is for.

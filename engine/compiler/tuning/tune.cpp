@@ -120,15 +120,15 @@ class Tuner {
 
   /// Infinite for an entrant that is out of the contest.
   double measure(const CompiledKernel& entrant, size_t position,
-                 const OutputChecker& checker) const {
+                 const std::optional<codegen::Work>& work, const OutputChecker& checker) const {
     try {
       const Launch launch =
           makeLaunch(model_, entrant, plan_.symbols, bench_.addresses, bench_.spareFault);
       const std::string mismatch = checker.check(launch);
       if (mismatch.empty()) {
         const double seconds = bench_.time(launch);
-        log(fmt::format("  {} {} blocks={} us={:.2f}", position, entrant.program.name,
-                        launch.blocks, seconds * 1e6));
+        log(fmt::format("  {} {} blocks={} us={:.2f}{}", position, entrant.program.name,
+                        launch.blocks, seconds * 1e6, work ? " work=" + toString(*work) : ""));
         return seconds;
       }
       alarm(fmt::format("MISMATCH {}: {}", launch.label, mismatch));
@@ -161,7 +161,8 @@ class Tuner {
     double best = std::numeric_limits<double>::infinity();
     for (CompiledKernel* entrant : loaded) {
       const size_t position = entrant - contest.entrants.data();
-      const double seconds = measure(*entrant, position, checker);
+      const double seconds =
+          measure(*entrant, position, contest.candidates[position].work, checker);
       if (seconds < best * margin) {
         best = seconds;
         contest.winner = position;

@@ -41,7 +41,8 @@ Unfolded unfold(const Conv& conv) {
 /// Sizes that do not depend on the bucket, for a choice that decides how weights are packed: one
 /// image of a moderate size.
 SymbolValues typicalSizes(const Conv& conv, SymbolValues sizes) {
-  for (auto& [name, size] : sizes) size = 224;
+  constexpr int64_t imageNetSide = 224;
+  for (auto& [name, size] : sizes) size = imageNetSide;
   for (const Expr& batch : collect(conv.batch.extent(), Op::Symbol)) sizes[batch.name()] = 1;
   return sizes;
 }
@@ -55,7 +56,7 @@ Candidates cpuConvCandidates(const Problem& problem) {
   const SymbolValues typical = typicalSizes(conv, sizes);
   const Problem model{stage, target, typical};
   const std::vector<int> squares = cpu::winogradSquares(problem);
-  std::multimap<double, Candidates::value_type> byCost;
+  std::multimap<double, Candidate> byCost;
   if (conv.groups == 1) {
     const Unfolded unfolded = unfold(conv);
     const auto& [contract, inside] = unfolded;

@@ -97,10 +97,8 @@ Program attention(const Problem& problem, const AttentionTiling& tiling) {
 }  // namespace
 
 Candidates attentionCandidates(const Problem& problem) {
-  Candidates found;
-  for (const AttentionTiling& tiling : attentionTilingsOf(problem))
-    found.push_back([=] { return attention(problem, tiling); });
-  return found;
+  return fastestOf(problem, attentionTilingsOf(problem),
+                   [=](const AttentionTiling& tiling) { return attention(problem, tiling); });
 }
 
 }  // namespace smalti::internal::codegen

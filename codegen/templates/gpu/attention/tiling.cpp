@@ -1,4 +1,4 @@
-// The tilings that attention may take, and the models that rank them.
+// The tilings that attention may take, and what each asks of the GPU.
 
 #include "codegen/templates/gpu/attention/tiling.h"
 
@@ -10,48 +10,83 @@
 namespace smalti::internal::codegen {
 namespace {
 
-/// The share of a thread's registers that tiles of `keys` scores need, among `groups` warpgroups.
-double registerLoad(const Attention& anchor, int64_t keys, int groups) {
-  const int64_t needed = keys * 3 / 4 + paddedExtent(anchor.feature) / 2 +
-                         (masksOnlyKeys(anchor) ? keys / 4 + 20
-                          : isMasked(anchor)    ? 32
-                                                : 16);
+/// The share of a thread's registers that tiles of `keys` scores need, among `groups` warpgroups,
+/// with `more` for other things.
+double registerLoad(const Attention& anchor, int64_t keys, int groups, int64_t more) {
+  const int64_t needed = keys * 3 / 4 + paddedExtent(anchor.feature) / 2 + more;
   return static_cast<double>(needed) / (groups == 4 ? 80 : groups == 3 ? 160 : 224);
 }
 
-/// In clock cycles, for the busiest SM. The constants are fitted to timings on an H100.
-double estimate(const Problem& problem, const AttentionTiling& tiling) {
-  const auto& anchor = std::get<Attention>(problem.stage.anchor);
-  const int64_t tasks = sizeOf(anchor.batch, problem.sizes) *
-                        divideUp(sizeOf({anchor.query}, problem.sizes), tiling.queries);
-  const int64_t steps = divideUp(sizeOf({anchor.key}, problem.sizes), tiling.keys);
-  const int64_t rounds = divideUp(tasks, problem.target.processors);
-  // A warpgroup alone leaves units idle at every wait; others fill the gaps.
-  const int groups = tiling.warps / 4;
-  const double together = groups * std::min<double>(rounds, tiling.consumers);
-  const double crowding = registerLoad(anchor, tiling.keys, groups) > 0.85 ? 1.05 : 1;
-  const double tile =
-      (tiling.keys + (isMasked(anchor) ? 32 : 12)) * groups * (5 + 5.5 / together) * crowding;
-  constexpr double start = 5000;
-  return rounds * (steps * tile + (tiling.persistent ? 300 * groups : start)) +
-         (tiling.persistent ? start : 0);
+int64_t sharedBytesOf(const Problem& problem, const AttentionTiling& tiling) {
+  const auto& [stage, target, sizes] = problem;
+  const auto& anchor = std::get<Attention>(stage.anchor);
+  const int64_t depth = paddedExtent(anchor.depth), features = paddedExtent(anchor.feature);
+  const int64_t bytes = bytesOf(stage.operandType);
+  // Multiply-adds pad each row, and take the weights through shared memory too.
+  const bool mma = usesMma(target, stage.operandType);
+  const int64_t padding = mma ? 0 : bufferAlignment;
+  const int64_t weights = mma ? 0 : tiling.keys * bytesOf(stage.result.type()) + padding;
+  return tiling.queries * ((depth * bytes + padding) * queryStagesOf(tiling) + weights) +
+         tiling.stages * tiling.keys * ((depth + features) * bytes + 2 * padding) +
+         (usesWarpgroupMma(target, stage.operandType) ? 4096 : 512);
+}
+
+Work workOf(const Problem& problem, const AttentionTiling& tiling) {
+  const auto& [stage, target, sizes] = problem;
+  const auto& anchor = std::get<Attention>(stage.anchor);
+  const double depth = paddedExtent(anchor.depth), features = paddedExtent(anchor.feature);
+  const double bytes = bytesOf(stage.operandType), queries = tiling.queries, keys = tiling.keys;
+  const int64_t steps = divideUp(sizeOf({anchor.key}, sizes), tiling.keys);
+  int64_t threads = int64_t{tiling.warps} * target.warpThreads;
+  const double multiplyAdds = queries * keys * (depth + features);
+  Work work{.tasks = 1.0 * sizeOf(anchor.batch, sizes) *
+                     divideUp(sizeOf({anchor.query}, sizes), tiling.queries),
+            .warps = threads / 32.0,
+            .persistent = 1.0 * tiling.persistent,
+            .steps = 1.0 * steps,
+            .ahead = aheadOf(tiling.stages, steps, tiling.persistent),
+            // Those of each score, and of rescaling a row, which four threads share.
+            .instructions = queries * (keys * (isMasked(anchor) ? 8 : 5) + features + 100) / 32,
+            .exponentials = queries * keys,
+            .fetchedBytes = keys * (depth + features) * bytes,
+            .epilogueInstructions = queries * features * 3 / 32,
+            .epilogueBytes = queries * (depth + features) * bytes};
+  int64_t registers = 48;
+  if (usesWarpgroupMma(target, stage.operandType)) {
+    work.crowded = registerLoad(anchor, tiling.keys, tiling.warps / 4, 16) > 0.85;
+    work.warpgroupMma = multiplyAdds * bytes;
+    work.sharedBytes = queries * (depth * bytes + work.fetchedBytes / warpgroupM);
+    work.tmaLines = 2 * keys;
+    registers += keys * 0.75 + features / 2;
+    threads += warpgroupThreads;  // The producers
+  } else {
+    const bool mma = usesMma(target, stage.operandType);
+    work.warpMma = mma ? multiplyAdds * bytes : 0;
+    work.sharedBytes = mma ? queries * depth * bytes + work.fetchedBytes * (tiling.warps + 1)
+                           : multiplyAdds * bytes / 2;
+    work.instructions += work.sharedBytes / 512 + (mma ? work.warpMma / 4096 : multiplyAdds / 32);
+    work.copiedBytes = work.fetchedBytes;
+    registers += queries * (keys * 1.75 + features) / threads;
+  }
+  work.concurrency =
+      tiling.persistent
+          ? tiling.consumers
+          : std::max<int64_t>(
+                residentBlocks(target, threads, registers, sharedBytesOf(problem, tiling)), 1);
+  return work;
 }
 
 std::vector<AttentionTiling> warpgroupTilings(const Problem& problem) {
   const auto& [stage, target, sizes] = problem;
   const auto& anchor = std::get<Attention>(stage.anchor);
   const AttentionOperands operands(anchor);
-  const bool copied = target.tma &&
-                      isCopyable(stage, operands.queries) && isCopyable(stage, operands.keys) &&
-                      isCopyable(stage, operands.values);
-  const int64_t depth = paddedExtent(anchor.depth), features = paddedExtent(anchor.feature);
+  const bool copied = target.tma && isCopyable(stage, operands.queries) &&
+                      isCopyable(stage, operands.keys) && isCopyable(stage, operands.values);
   const int64_t length = sizeOf({anchor.key}, sizes);
 
   std::vector<AttentionTiling> found;
   const auto add = [&](const AttentionTiling& tiling) {
-    const int64_t elements = tiling.queries * depth * queryStagesOf(tiling) +
-                             tiling.stages * tiling.keys * (depth + features);
-    const bool fits = 2 * elements + 4096 <= problem.target.sharedBytes;
+    const bool fits = sharedBytesOf(problem, tiling) <= problem.target.sharedBytes;
     if (fits) found.push_back(tiling);
     return fits;
   };
@@ -61,7 +96,8 @@ std::vector<AttentionTiling> warpgroupTilings(const Problem& problem) {
   }
   for (const int64_t keys : widths) {
     for (const int groups : {1, 2, 3, 4}) {
-      if (registerLoad(anchor, keys, groups) > 1 || keys > 256) continue;
+      const int64_t more = masksOnlyKeys(anchor) ? keys / 4 + 20 : isMasked(anchor) ? 32 : 16;
+      if (registerLoad(anchor, keys, groups, more) > 1 || keys > 256) continue;
       if (groups > 1 && !copied) continue;
       if (groups > 1 && keys >= length && !add({64, keys, 4, groups * 2, true, groups})) {
         add({64, keys, 4, groups, true, groups});
@@ -72,11 +108,6 @@ std::vector<AttentionTiling> warpgroupTilings(const Problem& problem) {
       if (groups > 1) add({groups * 64, keys, groups * 4, stages, true});
     }
   }
-  std::stable_sort(found.begin(), found.end(),
-                   [&](const AttentionTiling& left, const AttentionTiling& right) {
-                     return estimate(problem, left) < estimate(problem, right);
-                   });
-  found.resize(std::min(found.size(), shortList));
   return found;
 }
 
@@ -92,25 +123,12 @@ std::vector<AttentionTiling> warpTilings(const Problem& problem) {
   const int64_t registers = isMasked(anchor) ? 160 : 180;
 
   const auto fits = [&](const AttentionTiling& tiling) {
-    const int64_t padding = matrix ? 0 : bufferAlignment;
-    const int64_t tile = tiling.keys * ((depth + features) * bytes + 2 * padding);
-    const int64_t weights = matrix ? 0 : tiling.queries * (tiling.keys * sumBytes + padding);
-    const int64_t shared =
-        tiling.queries * (depth * bytes + padding) + tiling.stages * tile + weights + 512;
+    const int64_t tile = tiling.keys * (depth + features) * bytes;
     const int64_t scores = tiling.keys * (tiling.keys < length ? 7 : 5) / 4;
     const int64_t held = tiling.queries * (scores + features) * sumBytes +
                          (target.asynchronousCopies ? 0 : 2 * tile);
-    return shared <= target.sharedBytes &&
+    return sharedBytesOf(problem, tiling) <= target.sharedBytes &&
            held / 4 / (tiling.warps * target.warpThreads) <= registers;
-  };
-  // In multiply-adds of the busiest warp. Taller tiles load the keys less often for each query.
-  const auto cost = [&](const AttentionTiling& tiling) {
-    const int64_t tasks =
-        sizeOf(anchor.batch, sizes) * divideUp(sizeOf({anchor.query}, sizes), tiling.queries);
-    const int64_t steps = divideUp(length, tiling.keys);
-    const double together = divideUp(tasks, target.processors) * tiling.warps / 4.0;
-    const double rows = 1.0 * tiling.queries / tiling.warps + 4 + 8.0 / tiling.warps;
-    return (together + 1) * rows * (steps * (tiling.keys + 16) + 64);
   };
 
   const auto warpsOf = [&](int threads) { return threads / problem.target.warpThreads; };
@@ -130,18 +148,17 @@ std::vector<AttentionTiling> warpTilings(const Problem& problem) {
     if (fits(tiling) && std::none_of(found.begin(), found.end(), isSame)) found.push_back(tiling);
   }
   if (found.empty()) found.push_back({16, 16, matrix ? 1 : warpsOf(128)});
-  std::stable_sort(found.begin(), found.end(),
-                   [&](const AttentionTiling& left, const AttentionTiling& right) {
-                     return cost(left) < cost(right);
-                   });
   return found;
 }
 
 }  // namespace
 
-std::vector<AttentionTiling> attentionTilingsOf(const Problem& problem) {
-  return usesWarpgroupMma(problem.target, problem.stage.operandType) ? warpgroupTilings(problem)
-                                                                   : warpTilings(problem);
+std::vector<Rated<AttentionTiling>> attentionTilingsOf(const Problem& problem) {
+  const bool groups = usesWarpgroupMma(problem.target, problem.stage.operandType);
+  std::vector<Rated<AttentionTiling>> rated;
+  for (const AttentionTiling& tiling : groups ? warpgroupTilings(problem) : warpTilings(problem))
+    rated.push_back({tiling, workOf(problem, tiling)});
+  return rated;
 }
 
 }  // namespace smalti::internal::codegen

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "codegen/templates/common/templates.h"
 #include "codegen/templates/gpu/common/operand.h"
+#include "codegen/templates/gpu/common/ranking.h"
 
 namespace smalti::internal::codegen {
 
@@ -32,7 +32,7 @@ inline int64_t paddedExtent(const Expr& position) {
   return roundUp(*position.extent().integer(), 16);
 }
 
-/// Best first, by a model of the time that each takes.
-std::vector<AttentionTiling> attentionTilingsOf(const Problem& problem);
+/// Those that the target can run.
+std::vector<Rated<AttentionTiling>> attentionTilingsOf(const Problem& problem);
 
 }  // namespace smalti::internal::codegen

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "codegen/templates/gpu/common/ranking.h"
 #include "codegen/templates/gpu/conv/strip.h"
 #include "ops/support/error.h"
 
@@ -68,8 +69,7 @@ Program depthwiseAndPool(const Problem& problem, const std::optional<TrailingSum
   return b.finish(problem.sizes);
 }
 
-/// In clock cycles of an H100, roughly, for the busiest processor.
-double estimate(const Problem& problem, const Schedule& schedule) {
+Work workOf(const Problem& problem, const Schedule& schedule) {
   const Conv& conv = convOf(problem.stage);
   const Window& last = conv.windows.back();
   const int64_t width = *last.tap.extent().integer();
@@ -84,18 +84,25 @@ double estimate(const Problem& problem, const Schedule& schedule) {
   const int64_t warps = pools ? threadsOf(schedule) / 32 : 4;
   const int64_t blocks = pools ? images * divideUp(conv.groups, schedule.slice)
                                : divideUp(images * strips * conv.groups / schedule.channels, 128);
-  const double rounds = pools ? divideUp(strips, schedule.strips) : 1;
-
+  const double bytes = bytesOf(problem.stage.operandType);
   const double loads = lines * ((schedule.pixels - 1) * last.stride + 2 * width);
   const double instructions = 60 + loads * (2 + schedule.channels) +
                               (lines * width + 8.0) * schedule.pixels * schedule.channels;
-  // A warp's load takes a cycle for each line of the cache that it touches.
-  const double touched = pools ? std::max<int64_t>(32 * schedule.channels / schedule.slice, 2) : 2;
-  const double busy = divideUp(blocks, problem.target.processors) * warps *
-                      std::max(instructions / 3.5, loads * touched);
-  const double serial =
-      divideUp(blocks * warps, problem.target.processors * 16) * (800 + 2 * instructions);
-  return rounds * (std::max(busy, serial) + std::min(busy, serial) / 3);
+  // A warp's load takes the L1 cache a cycle for each line of 128 bytes that it touches, and a
+  // narrow slice leaves the rest of each 64 bytes that it fetches unused.
+  const double touched = std::max(
+      {schedule.channels * bytes / 4, 1.0, pools ? 32.0 * schedule.channels / schedule.slice : 1});
+  const double waste = pools ? std::max(64 / (schedule.slice * bytes), 1.0) : 1;
+  return {.tasks = 1.0 * blocks,
+          .warps = 1.0 * warps,
+          .concurrency = std::max(16.0 / warps, 1.0),
+          .steps = pools ? 1.0 * divideUp(strips, schedule.strips) : 1,
+          .ahead = 1,
+          .instructions = instructions * warps,
+          .sharedBytes = loads * touched * 128 * warps,
+          .fetchedBytes = warps * 32 * schedule.channels * schedule.pixels * bytes *
+                          (1 + last.stride * last.stride) * waste,
+          .epilogueInstructions = pools ? 40.0 * warps : 0};
 }
 
 }  // namespace
@@ -114,7 +121,7 @@ bool isUnrollableDepthwise(const Conv& conv) {
 Candidates depthwiseCandidates(const Problem& problem, const std::optional<TrailingSum>& pooling) {
   const Conv& conv = convOf(problem.stage);
   const bool pools = pooling.has_value();
-  const int64_t strip = sizeOf({conv.windows.back().output}, problem.sizes) % 7 == 0 ? 7 : 8;
+  const int64_t strip = longestStripFor(sizeOf({conv.windows.back().output}, problem.sizes));
   std::vector<Schedule> schedules;
   for (const int64_t channels : {4, 2, 1}) {
     if (conv.groups % channels != 0 || (channels == 1 && conv.groups % 2 == 0)) continue;
@@ -127,18 +134,11 @@ Candidates depthwiseCandidates(const Problem& problem, const std::optional<Trail
       }
     }
   }
-  std::stable_sort(schedules.begin(), schedules.end(),
-                   [&](const Schedule& left, const Schedule& right) {
-                     return estimate(problem, left) < estimate(problem, right);
-                   });
-  schedules.resize(std::min(schedules.size(), shortList));
-  Candidates found;
-  for (const Schedule& schedule : schedules) {
-    found.push_back([=] {
-      return pools ? depthwiseAndPool(problem, pooling, schedule) : depthwise(problem, schedule);
-    });
-  }
-  return found;
+  std::vector<Rated<Schedule>> rated;
+  for (const Schedule& schedule : schedules) rated.push_back({schedule, workOf(problem, schedule)});
+  return fastestOf(problem, rated, [=](const Schedule& schedule) {
+    return pools ? depthwiseAndPool(problem, pooling, schedule) : depthwise(problem, schedule);
+  });
 }
 
 std::variant<Refusal, TrailingSum> poolingOf(const Stage& conv, const Stage& reductions,

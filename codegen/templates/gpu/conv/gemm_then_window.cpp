@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "codegen/templates/common/reductions.h"
+#include "codegen/templates/gpu/common/ranking.h"
 #include "codegen/templates/gpu/conv/depthwise.h"
 #include "codegen/templates/gpu/conv/strip.h"
 #include "codegen/templates/gpu/matmul/band.h"
@@ -273,15 +274,10 @@ Program pool(const Problem& problem, const Neighbours& neighbours, const Footpri
   return b.finish(problem.sizes);
 }
 
-struct Rated {
-  Schedule schedule;
-  double cycles;
-};
-
-/// Completes a schedule with the matmul's tiles and stages, if it fits. The time is in
-/// clock cycles, and its constants are a fit to `--tune-log` timings on an H100.
-std::optional<Rated> rate(const Problem& problem, const Footprint& footprint, bool pools,
-                          Schedule schedule, int64_t steps, int64_t tileK) {
+/// Adds `schedule` with each tile of the GEMM and each number of stages that fit.
+void addCompletions(const Problem& problem, const Footprint& footprint, bool pools,
+                    Schedule schedule, int64_t steps, int64_t tileK,
+                    std::vector<Rated<Schedule>>& found) {
   const auto& [stage, target, sizes] = problem;
   const int64_t pixels = pixelsOf(stage, footprint, schedule);
   const int64_t patchBytes = patchElementsOf(stage, footprint, schedule) * 2 +
@@ -293,11 +289,10 @@ std::optional<Rated> rate(const Problem& problem, const Footprint& footprint, bo
                        divideUp(lengthOf(footprint.channel), schedule.slice);
   const int64_t strips = schedule.lines * divideUp(lengthOf(footprint.column), schedule.pixels);
   const double rounds = divideUp(strips, stripsAtOnce(problem, schedule));
-  const double perTerm = schedule.pixels == 1 ? 3 : 1.54;
-  const double window =
-      13 + schedule.pixels * schedule.channels * (footprint.terms * perTerm + 15.6);
+  // An activation and a store take about 16 instructions, and a strip shares most of its loads.
+  const double perTerm = schedule.pixels == 1 ? 3 : 1.5;
+  const double window = 13 + schedule.pixels * schedule.channels * (footprint.terms * perTerm + 16);
 
-  std::optional<Rated> best;
   for (const int64_t rows : {64, 128, 256}) {
     const int64_t results = rows * schedule.slice / threadsOf(problem, schedule);
     if (rows < schedule.warps * 16 || results > 32) continue;
@@ -310,22 +305,27 @@ std::optional<Rated> rate(const Problem& problem, const Footprint& footprint, bo
       if (stages < std::min<int64_t>(useful, steps > 1 ? 3 : 2) ||
           together * (schedule.warps + 2) > 20)
         continue;
-      const double instructions = tiles * (25.5 + results * 15.8) + rounds * window;
-      const double copies = tiles * steps * (rows + schedule.slice) * std::max(tileK / 16.0, 2.0);
-      const double alone = bandsOfTask * (instructions * std::max(schedule.warps / 4.0, 1.23) +
-                                          tiles * steps * 250) +
-                           1700;
-      const double each = std::ceil(tasks / target.processors);
-      const double busy =
-          each * bandsOfTask * std::hypot(instructions * schedule.warps / 4, copies);
-      const double serial = std::ceil(each / together) * alone;
-      const double cycles = std::max(busy, serial) + std::min(busy, serial) * 0.14;
       schedule.rows = rows;
       schedule.stages = static_cast<int>(stages);
-      if (!best || cycles < best->cycles) best = {schedule, cycles};
+      const int64_t fitting = target.sharedBytes / (patchBytes + stages * stageBytes);
+      const int64_t allSteps = bandsOfTask * tiles * steps;
+      found.push_back(
+          {schedule,
+           {.tasks = tasks,
+            .warps = 1.0 * schedule.warps,
+            .concurrency = 1.0 * std::min<int64_t>({fitting, 20 / (schedule.warps + 2), 3}),
+            .steps = 1.0 * allSteps,
+            .ahead = aheadOf(schedule.stages, allSteps),
+            .warpgroupMma = 2.0 * rows * schedule.slice * tileK,
+            .sharedBytes = 2.0 * rows * (1 + schedule.slice / 64.0) * tileK,
+            .fetchedBytes = 1.0 * stageBytes,
+            .tmaLines = 1.0 * (rows + schedule.slice),
+            .epilogueInstructions =
+                bandsOfTask * schedule.warps * (tiles * (25 + results * 16) + rounds * window),
+            .epilogueBytes =
+                2.0 * bandsOfTask * schedule.lines * lengthOf(footprint.column) * schedule.slice}});
     }
   }
-  return best;
 }
 
 Candidates candidatesOf(const Problem& problem, const Neighbours& neighbours) {
@@ -344,31 +344,25 @@ Candidates candidatesOf(const Problem& problem, const Neighbours& neighbours) {
   const int64_t steps = GemmBand::stepsOf(before, gemm).integer().value();
 
   const int64_t height = lengthOf(footprint->line);
-  const int64_t pixels = !conv ? 1 : lengthOf(footprint->column) % 7 == 0 ? 7 : 8;
-  std::vector<Rated> rated;
+  const int64_t pixels = !conv ? 1 : longestStripFor(lengthOf(footprint->column));
+  const int64_t tileK = tileKOf(before, gemm);
+  const auto cycles = [&](const auto& it) { return cyclesOf(it.work, problem.target.processors); };
+  std::vector<Rated<Schedule>> rated;
   for (const int64_t slice : {32, 64}) {
     for (const int warps : {4, 8, 16}) {
       for (const int64_t channels : {conv ? 4 : 8, conv ? 2 : 4}) {
-        std::vector<Rated> alike;
+        std::vector<Rated<Schedule>> alike;
         for (int64_t lines = 1; lines <= std::min<int64_t>(height, 32); ++lines) {
-          if (const auto one =
-                  rate(problem, *footprint, neighbours.pooling.has_value(),
-                       {{channels, pixels}, slice, lines, warps}, steps, tileKOf(before, gemm))) {
-            alike.push_back(*one);
-          }
+          addCompletions(problem, *footprint, neighbours.pooling.has_value(),
+                         {{channels, pixels}, slice, lines, warps}, steps, tileK, alike);
         }
-        if (!alike.empty()) rated.push_back(std::ranges::min(alike, {}, &Rated::cycles));
+        if (!alike.empty()) rated.push_back(std::ranges::min(alike, {}, cycles));
       }
     }
   }
-  std::ranges::stable_sort(rated, {}, &Rated::cycles);
-  Candidates found;
-  for (const Rated& each : rated) {
-    found.push_back([=, write = conv ? convolve : pool] {
-      return write(problem, neighbours, *footprint, each.schedule);
-    });
-  }
-  return found;
+  return fastestOf(problem, rated, [=, write = conv ? convolve : pool](const Schedule& schedule) {
+    return write(problem, neighbours, *footprint, schedule);
+  });
 }
 
 /// The one Load with which `stage` slides windows over `channels` channels, if it does that.

@@ -12,6 +12,11 @@ struct Strip {
   int64_t pixels;    ///< Along the last dimension
 };
 
+/// The longest strip that registers hold, or one pixel less if that wastes less of a line.
+inline int64_t longestStripFor(int64_t width) {
+  return roundUp(width, 7) <= roundUp(width, 8) ? 7 : 8;
+}
+
 /// Gives the input under one `column` of the filter for one `pixel` of a strip. `tap` is the
 /// strip's place, with a position for the taps of the other windows.
 using InputReader = std::function<Expr(const Point& tap, const Expr& pixel, int64_t column)>;

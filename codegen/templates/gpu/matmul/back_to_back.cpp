@@ -147,14 +147,19 @@ Candidates candidatesOf(const Problem& problem, const Gemm& gemm, const Trailing
   return found;
 }
 
-/// Measured on an H100. Every band of rows reads all the weights, so this pays where rows are many
-/// and weights few, or where everything is so small that only launches count.
+/// Every band of rows reads all the weights, so this pays where rows are many and weights few, or
+/// where everything is so small that only launches count. The limits were measured on an H100.
 bool isFaster(const Dense& first, const Dense& second, const Target& target) {
+  // One task then does all of the first GEMM, in at most twelve steps, which take a launch's time.
+  constexpr double oneTile = 64, mostDepthOfTask = 12 * 64;
+  // The second accumulator then fits in registers beside the first, and each SM has a band or more,
+  // for which the weights take about as long to fetch as the results that are no longer stored.
+  constexpr double widestSecond = 192, rowsOfBand = 256, mostWeights = 300e3;
   const double rows = typicalCount(first.rows), middle = typicalCount(first.columns);
   const double last = typicalCount(second.columns);
-  if (rows <= 64 && middle <= 64 && first.depth <= 768) return true;
-  return rows >= target.processors * 256.0 && last <= 192 && middle >= 2 * last &&
-         middle * (first.depth + last) <= 300e3;
+  if (rows <= oneTile && middle <= oneTile && first.depth <= mostDepthOfTask) return true;
+  return rows >= target.processors * rowsOfBand && last <= widestSecond && middle >= 2 * last &&
+         middle * (first.depth + last) <= mostWeights;
 }
 
 }  // namespace
@@ -165,8 +170,7 @@ Verdict acceptBackToBack(const Kernel& kernel, const Target& target) {
   const auto before = asDense(stages[0]), after = asDense(stages[1]);
   if (!before || !after) return {};
   const ElementType type = stages[0].operandType;
-  if (!target.warpgroupMma || type == computeType(type) ||
-      stages[1].operandType != type) {
+  if (!target.warpgroupMma || type == computeType(type) || stages[1].operandType != type) {
     return Refusal{"it needs warpgroup MMA, and one 16-bit type of operands"};
   }
   const auto second = matmulAfter(stages[0], before->rows, before->columns, stages[1]);

@@ -55,7 +55,7 @@ Epilogue::Epilogue(Builder& b, const Problem& problem, const Gemm& gemm, const T
     pipelined_ =
         band.pipelineEpilogue(load, b.newAxis(1), firstPlace, j, std::max(tiling.consumers, 2));
     point_ = point_.with(load, substitute(pipelined_, {j}, {band.columnAt(j)}));
-  } else if (tiling.rows * tiling.columns / tiling.splitK <= mostKeptResults * threads) {
+  } else if (tiling.m * tiling.n / tiling.splitK <= mostKeptResults * threads) {
     point_ = keepLoads(b, problem.stage, values, point_);
   }
 }

@@ -41,28 +41,34 @@ std::string nameOf(const Problem& problem, const Gemm& gemm, const Tiling& tilin
       !gemm.taps.empty()   ? "conv"
       : gemm.twins.empty() ? "matmul"
                            : "gated_matmul",
-      tiling.rows, tiling.columns, tileKOf(problem, gemm), tiling.warps, tiling.stages,
+      tiling.m, tiling.n, tileKOf(problem, gemm), tiling.warps, tiling.stages,
       option("consumers", tiling.consumers), option("split", tiling.splitK),
-      option("stack", tiling.stack), tiling.pipelinesEpilogue ? "_pipelined" : "",
+      option("multicast", tiling.multicast), tiling.pipelinesEpilogue ? "_pipelined" : "",
       tiling.persistent ? "_persistent" : "", tiling.tensorFloatGroups ? "_groups" : "");
 }
 
 Program write(const Problem& problem, const Gemm& gemm, const Tiling& tiling) {
   Builder b(problem.stage, nameOf(problem, gemm, tiling),
-            {tiling.warps, tiling.consumers, tiling.splitK * tiling.stack, tiling.persistent,
+            {tiling.warps, tiling.consumers, tiling.splitK * tiling.multicast, tiling.persistent,
              tiling.tensorFloatGroups});
   std::vector<Twin> matmuls = {{gemm.right, gemm.bias, problem.stage.result}};
   matmuls.insert(matmuls.end(), gemm.twins.begin(), gemm.twins.end());
 
   // A task is one tile of M by N. With split-K, each block of a cluster takes one part of its sum.
-  const int64_t width = tiling.columns / std::ssize(matmuls);
+  const int64_t width = tiling.n / std::ssize(matmuls);
+  const Expr tiles = ceilDivide(GemmBand::placesOf(problem, gemm), width);
+  const int64_t panels =
+      tiles.integer() > 0 ? panelsOf(sizesOf(problem, gemm), *tiles.integer()) : 1;
+  const Expr inPanel = ceilDivide(tiles, panels);
   const Exprs task =
-      b.tasks({countOf(gemm.batch), ceilDivide(countOf(gemm.rows), tiling.rows * tiling.stack),
-               ceilDivide(GemmBand::placesOf(problem, gemm), width)});
+      b.tasks({countOf(gemm.batch), panels,
+               ceilDivide(countOf(gemm.rows), tiling.m * tiling.multicast), inPanel});
+  const Expr tile = task[1] * inPanel + task[3];
   const Expr part = tiling.splitK > 1 ? b.rank() : 0;
-  const Expr firstRow = (task[1] * tiling.stack + (tiling.stack > 1 ? b.rank() : 0)) * tiling.rows;
-  const Expr firstPlace = task[2] * width;
-  const auto [i, j] = b.arange(tiling.rows, width);
+  const Expr firstRow =
+      (task[2] * tiling.multicast + (tiling.multicast > 1 ? b.rank() : 0)) * tiling.m;
+  const Expr firstPlace = tile * width;
+  const auto [i, j] = b.arange(tiling.m, width);
 
   GemmBand band(b, problem, gemm, task[0], firstRow, i);
   const Expr steps = GemmBand::stepsOf(problem, gemm) / tiling.splitK;
@@ -84,7 +90,7 @@ Program write(const Problem& problem, const Gemm& gemm, const Tiling& tiling) {
   if (tiling.splitK > 1) b.sumAcrossCluster(results[0], sums[0], totals);
 
   // Every task of a band has its rows' sums, and the first stores what follows from them.
-  rowSums.store(totals, firstRow + i, equal(task[2], 0) & equal(part, 0));
+  rowSums.store(totals, firstRow + i, equal(tile, 0) & equal(part, 0));
   for (size_t n = 0; n < totals.size(); ++n) epilogue.define(gemm.rowSums[n].result, totals[n]);
   for (size_t n = 0; n < results.size(); ++n) epilogue.define(matmuls[n].result, results[n]);
   epilogue.store();
@@ -96,12 +102,11 @@ Program write(const Problem& problem, const Gemm& gemm, const Tiling& tiling) {
 }  // namespace
 
 Candidates gemmCandidates(const Problem& problem, const Gemm& gemm) {
-  Candidates found;
-  for (const Tiling& tiling : tilingsOf(problem, gemm))
-    found.push_back([=] { return write(problem, gemm, tiling); });
+  Candidates found = fastestOf(problem, tilingsOf(problem, gemm),
+                               [=](const Tiling& tiling) { return write(problem, gemm, tiling); });
   if (sparsityOf(problem.stage, gemm.right) == Sparsity::TwoInFour && gemm.rowSums.empty()) {
     const Candidates sparse = sparseCandidates(problem, gemm);
-    found.resize(std::min(found.size(), shortList - sparse.size()));
+    while (found.size() + sparse.size() > shortList) found.pop_back();
     found.insert(isSparseFaster(problem, gemm) ? found.begin() : found.end(), sparse.begin(),
                  sparse.end());
   }

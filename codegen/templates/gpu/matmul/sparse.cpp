@@ -16,7 +16,7 @@ constexpr int64_t features = sparseTileColumns;
 
 struct Schedule {
   int64_t inputs;
-  int stack;  ///< Blocks of a cluster that take neighbouring features and share the inputs
+  int multicast;  ///< Blocks of a cluster that take neighbouring features and share the inputs
 };
 
 /// The MMA unit gives a thread four rows that lie apart. Weights are packed with their features
@@ -83,16 +83,16 @@ Program multiply(const Problem& problem, const Gemm& gemm, const Schedule& sched
   const Stage& stage = problem.stage;
   const int stages = static_cast<int>((problem.target.sharedBytes - 3072) /
                                       ((features + 2 * schedule.inputs) * tileK));
-  Builder b(
-      stage,
-      fmt::format("sparse_{}x{}_s{}_stack{}", schedule.inputs, features, stages, schedule.stack),
-      {8, 1, schedule.stack, true});
+  Builder b(stage,
+            fmt::format("sparse_{}x{}_s{}_multicast{}", schedule.inputs, features, stages,
+                        schedule.multicast),
+            {8, 1, schedule.multicast, true});
   const Expr places = ceilDivide(countOf(gemm.columns), features) * features;
   const Expr steps = ceilDivide(countOf(gemm.depth), tileK);
   const Exprs task = b.tasks(
-      {ceilDivide(countOf(gemm.rows), schedule.inputs), places / (features * schedule.stack)});
+      {ceilDivide(countOf(gemm.rows), schedule.inputs), places / (features * schedule.multicast)});
   const Expr firstRow = task[0] * schedule.inputs;
-  const Expr firstPlace = (task[1] * schedule.stack + b.rank()) * features;
+  const Expr firstPlace = (task[1] * schedule.multicast + b.rank()) * features;
   const auto [f, i] = b.arange(features, schedule.inputs);
   const Expr k = b.newAxis(tileK), word = b.arange(tileK / wordDepth);
   const Expr feature = firstPlace + featureAt(f);
@@ -152,10 +152,10 @@ Program multiply(const Problem& problem, const Gemm& gemm, const Schedule& sched
 
 Candidates sparseCandidates(const Problem& problem, const Gemm& gemm) {
   const Sizes sizes = sizesOf(problem, gemm);
-  const int64_t across = divideUp(sizes.columns, features);
+  const int64_t across = divideUp(sizes.n, features);
   std::vector<std::pair<double, Schedule>> rated;
-  for (const int64_t inputs : {192, 160, 128}) {
-    const double waves = divideUp(divideUp(sizes.rows, inputs) * across, problem.target.processors);
+  for (const int64_t inputs : {176, 160, 128}) {
+    const double waves = divideUp(divideUp(sizes.m, inputs) * across, problem.target.processors);
     if (across % 2 == 0) rated.emplace_back(waves * (inputs + 32), Schedule{inputs, 2});
     rated.emplace_back(waves * (inputs + 40), Schedule{inputs, 1});
   }
@@ -170,8 +170,7 @@ Candidates sparseCandidates(const Problem& problem, const Gemm& gemm) {
 bool isSparseFaster(const Problem& problem, const Gemm& gemm) {
   // Its epilogue is not hidden, and it does not split the depth.
   const Sizes sizes = sizesOf(problem, gemm);
-  return sizes.steps >= 24 &&
-         sizes.rows * sizes.columns >= problem.target.processors * features * 96;
+  return sizes.steps >= 24 && sizes.m * sizes.n >= problem.target.processors * features * 96;
 }
 
 }  // namespace smalti::internal::codegen

@@ -1,4 +1,4 @@
-// The tilings that a matmul may take, and the model that ranks them.
+// The tilings of a GEMM on warpgroups, and what all tilings share.
 
 #include "codegen/templates/gpu/matmul/tiling.h"
 
@@ -19,6 +19,7 @@ Sizes sizesOf(const Problem& problem, const Gemm& gemm) {
               mostOf(GemmBand::placesOf(problem, gemm), problem.sizes) * matmuls,
               size(gemm.taps) * divideUp(size(gemm.depth), depth),
               depth,
+              depth * bytesOf(problem.stage.operandType),
               GemmBand::stepsOf(problem, gemm).integer().value_or(0) > 0};
   const Exprs values = valuesOf(gemm.outputs);
   sizes.rowSums = roundUp(std::ssize(gemm.rowSums), 2);
@@ -45,65 +46,76 @@ Sizes sizesOf(const Problem& problem, const Gemm& gemm) {
 }
 
 bool suitsTwins(const Sizes& sizes, const Tiling& tiling) {
-  const int64_t width = tiling.columns / sizes.matmuls;
+  const int64_t width = tiling.n / sizes.matmuls;
   return sizes.matmuls == 1 ||
          (tiling.splitK == 1 && (width == 16 || width % interleavedColumns == 0));
 }
 
 int64_t tasksOf(const Sizes& sizes, const Tiling& tiling) {
-  return sizes.batch * divideUp(sizes.rows, tiling.rows * tiling.stack) *
-         divideUp(sizes.columns, tiling.columns);
+  return sizes.batch * divideUp(sizes.m, tiling.m * tiling.multicast) * divideUp(sizes.n, tiling.n);
 }
 
-double overlapped(std::initializer_list<double> times) {
-  double sum = 0;
-  for (const double time : times) sum += std::pow(time, 4);
-  return std::pow(sum, 0.25);
+Work commonWorkOf(const Problem& problem, const Sizes& sizes, const Tiling& tiling) {
+  const double results = 1.0 * tiling.m * tiling.n / tiling.splitK;
+  const int64_t steps = sizes.steps / tiling.splitK;
+  // A thread that lacks a whole group of interleaved columns stores fewer bytes at a time.
+  const bool narrow = usesMma(problem.target, problem.stage.operandType) &&
+                      tiling.n / tiling.splitK % interleavedColumns != 0;
+  return {
+      .tasks = 1.0 * tasksOf(sizes, tiling) * tiling.splitK * tiling.multicast,
+      .warps = tiling.warps * problem.target.warpThreads / 32.0,
+      .persistent = 1.0 * tiling.persistent,
+      .steps = 1.0 * steps,
+      .ahead = aheadOf(tiling.stages, steps, tiling.persistent),
+      // Multicast saves much less than the half of the weights that it no longer fetches.
+      .fetchedBytes = (tiling.m + tiling.n * (tiling.multicast > 1 ? 0.84 : 1)) * sizes.stepBytes,
+      .epilogueInstructions = results * (2 + sizes.epilogueOperations) / 32,
+      .epilogueBytes = results * (sizes.epilogueBytes - (tiling.pipelinesEpilogue ? 0.5 : 0)) *
+                       (narrow ? 1.3 : 1),
+      .exchangedBytes = results * (tiling.splitK - 1) * bytesOf(problem.stage.result.type())};
+}
+
+int64_t panelsOf(const Sizes& sizes, int64_t tiles) {
+  // Under half of the cache of an H100 or an A100, each half of which may hold its own copy.
+  constexpr int64_t cachedBytes = 20 << 20;
+  const int64_t fewest = divideUp(sizes.n * sizes.steps * sizes.stepBytes, cachedBytes);
+  for (int64_t panels = fewest; panels <= 2 * fewest; ++panels) {
+    if (tiles % panels == 0) return panels;
+  }
+  return std::min(fewest, tiles);
 }
 
 namespace {
 
 constexpr int mostStages = 12;
-constexpr double longestSharedCycles = 8000;
+constexpr double longestSharedCycles = 9500;
 
-/// In clock cycles. The constants are a least-squares fit to `--tune-log` timings on an H100.
-double estimate(const Target& target, const Sizes& sizes, const Tiling& tiling) {
-  const double rows = tiling.rows, columns = tiling.columns, depth = sizes.tileK;
-  const int64_t blocks = tasksOf(sizes, tiling) * tiling.splitK * tiling.stack;
-  // Large clusters leave some processors of each group unused.
-  const int64_t resident =
-      tiling.splitK > 2 ? divideUp(target.processors * 10, 11) : target.processors;
-  const double waves = divideUp(blocks, resident);
-
-  const double multiply = rows / 64 * depth / 16 * std::max(columns / 2, 16 + columns / 4) *
-                          (tiling.stack > 1 ? 1.07 : 1);
-  const double lines = rows + columns * (tiling.stack > 1 ? 0.73 : 1);
-  const int64_t steps = sizes.steps / tiling.splitK;
-  // A long sum runs no faster than its stages can be refilled.
-  const double refill = tiling.stages > 1 && steps > 3 * tiling.stages ? 1100.0 / tiling.stages : 0;
-  const double main = steps * overlapped({multiply, lines * 0.8, 180, refill});
-  const double bytes = sizes.epilogueBytes - (tiling.pipelinesEpilogue ? 0.5 : 0);
-  const double epilogue =
-      rows * columns / tiling.splitK * (bytes / 24 + (2 + sizes.epilogueOperations) / 250);
-  const double exchange =
-      tiling.splitK > 1 ? 270 + rows * columns * (1 - 1.0 / tiling.splitK) / 4 : 0;
-  const double busy = tiling.consumers == 1
-                          ? waves * (main + epilogue + exchange)
-                          : (waves - 1) * overlapped({main, (main + epilogue) / tiling.consumers}) +
-                                main + epilogue;
-  const double cacheBytesPerCycle = 48.0 * target.processors;
-  return overlapped({busy, blocks * steps * lines * depth * 2 / cacheBytesPerCycle});
+Work workOf(const Problem& problem, const Sizes& sizes, const Tiling& tiling, Feed feed) {
+  Work work = commonWorkOf(problem, sizes, tiling);
+  work.concurrency = tiling.consumers;
+  work.cluster = tiling.splitK * tiling.multicast;
+  work.warpgroupMma = 1.0 * tiling.m * tiling.n * sizes.stepBytes;
+  work.instructions =
+      tiling.m * sizes.tileK * (4 * sizes.rowSums + 2 * (feed == Feed::Scaled)) / 32.0;
+  // Each MMA reads the right operand again.
+  work.sharedBytes =
+      (tiling.m * (sizes.rowSums > 0 ? 2.0 : 1.0) + 1.0 * tiling.n * tiling.m / warpgroupM) *
+      sizes.stepBytes;
+  if (feed == Feed::Computed) {
+    work.gathers = 1.0 * tiling.m * sizes.tileK;
+    work.concurrency = 8.0 / tiling.warps;
+  }
+  work.tmaLines = tiling.m + 1.0 * tiling.n / tiling.multicast;
+  return work;
 }
 
 /// Gives a tiling as many stages as fit in `bytes` and are of use; false if too few fit.
 bool fitStages(Tiling& tiling, const Sizes& sizes, int64_t bytes) {
-  const int64_t stageBytes = (tiling.rows + tiling.columns) * sizes.tileK * 2;
-  const int64_t inbox =
-      (tiling.rows * tiling.columns * 4 / tiling.splitK + tiling.rows * sizes.rowSums * 16) *
-      (tiling.splitK - 1);
-  const int64_t epilogue = tiling.pipelinesEpilogue
-                               ? tiling.rows * tiling.columns * 2 * std::max(tiling.consumers, 2)
-                               : 0;
+  const int64_t stageBytes = (tiling.m + tiling.n) * sizes.stepBytes;
+  const int64_t inbox = (tiling.m * tiling.n * 4 / tiling.splitK + tiling.m * sizes.rowSums * 16) *
+                        (tiling.splitK - 1);
+  const int64_t epilogue =
+      tiling.pipelinesEpilogue ? tiling.m * tiling.n * 2 * std::max(tiling.consumers, 2) : 0;
   const int64_t useful =
       tiling.persistent || !sizes.fixedSteps ? mostStages : sizes.steps / tiling.splitK;
   const int64_t fitting = (bytes - inbox - epilogue - 2048) / stageBytes;
@@ -112,12 +124,13 @@ bool fitStages(Tiling& tiling, const Sizes& sizes, int64_t bytes) {
 }
 
 bool suits(const Sizes& sizes, const Tiling& tiling) {
-  return suitsTwins(sizes, tiling) && (tiling.rows == 64 || tiling.rows < sizes.rows + 64) &&
-         tiling.columns < roundUp(sizes.columns, 32) + 32;
+  return suitsTwins(sizes, tiling) && (tiling.m == 64 || tiling.m < sizes.m + 64) &&
+         tiling.n < roundUp(sizes.n, 32) + 32;
 }
 
 /// One tile for each block: small matmuls, whose time is latency.
-void addSingleWave(const Target& target, const Sizes& sizes, std::vector<Tiling>& found) {
+void addSingleWave(const Problem& problem, const Sizes& sizes, std::vector<Tiling>& found) {
+  const Target& target = problem.target;
   for (const int64_t rows : {64, 128}) {
     for (const int64_t columns : {16, 32, 48, 64, 96, 128, 192, 256}) {
       for (const int splitK : {1, 2, 3, 4, 6, 8}) {
@@ -129,7 +142,9 @@ void addSingleWave(const Target& target, const Sizes& sizes, std::vector<Tiling>
         // With half the shared memory the next kernel can start beside this one. But two blocks of
         // this one may then share a processor while another idles, which a long kernel cannot
         // afford.
-        const bool shares = estimate(target, sizes, tiling) < longestSharedCycles;
+        tiling.stages = mostStages;
+        const bool shares = cyclesOf(workOf(problem, sizes, tiling, Feed::Copied),
+                                     target.processors) < longestSharedCycles;
         if (suits(sizes, tiling) && ((shares && fitStages(tiling, sizes, target.sharedBytes / 2)) ||
                                      fitStages(tiling, sizes, target.sharedBytes))) {
           found.push_back(tiling);
@@ -155,14 +170,14 @@ void addPersistent(const Target& target, const Sizes& sizes, std::vector<Tiling>
       pipelined.pipelinesEpilogue = true;
       if (fitStages(pipelined, sizes, target.sharedBytes)) found.push_back(pipelined);
     }
-    tiling.stack = 2;
+    tiling.multicast = 2;
     if (sizes.steps >= 8 && target.largestCluster >= 2) found.push_back(tiling);
   }
 }
 
 }  // namespace
 
-std::vector<Tiling> tilingsOf(const Problem& problem, const Gemm& gemm) {
+std::vector<Rated<Tiling>> tilingsOf(const Problem& problem, const Gemm& gemm) {
   const Target& target = problem.target;
   const ElementType type = problem.stage.operandType;
   const bool tensorFloats = type == ElementType::Float32 && target.hasWarpgroupTf32() &&
@@ -170,39 +185,37 @@ std::vector<Tiling> tilingsOf(const Problem& problem, const Gemm& gemm) {
   if (!tensorFloats && !usesWarpgroupMma(target, type)) return warpTilingsOf(problem, gemm);
   const Feed feed = feedOf(problem.stage, gemm);
   Sizes sizes = sizesOf(problem, gemm);
-  // To the MMA unit and TMA, any two bytes are as one 16-bit number.
-  sizes.tileK = sizes.tileK * bytesOf(type) / 2;
   sizes.pipelinable &= !tensorFloats;  // A copy would round it
   std::vector<Tiling> found;
   if (feed == Feed::Computed) {
-    const int64_t columns = std::min<int64_t>(roundUp(sizes.columns, 32), 128);
-    return {{.rows = 64, .columns = columns, .stages = 2},
-            {.rows = 128, .columns = columns, .warps = 8, .stages = 2}};
+    const int64_t columns = std::min<int64_t>(roundUp(sizes.n, 32), 128);
+    found = {{.m = 64, .n = columns, .stages = 2},
+             {.m = 128, .n = columns, .warps = 8, .stages = 2}};
+  } else {
+    addSingleWave(problem, sizes, found);
+    if (target.tma) addPersistent(target, sizes, found);
   }
-  addSingleWave(target, sizes, found);
-  addPersistent(target, sizes, found);
   if (feed == Feed::Scaled) {
     // The left operand needs registers too.
     std::erase_if(found, [](const Tiling& tiling) {
-      return tiling.rows * (tiling.columns + 64) / tiling.warps >
-             (tiling.consumers == 3 ? 3072 : 5120);
+      return tiling.m * (tiling.n + 64) / tiling.warps > (tiling.consumers == 3 ? 3072 : 5120);
     });
   }
-  if (promotesSums(problem, gemm)) {
+  if (promotesSums(problem, gemm) && feed != Feed::Computed) {
     // A consumer that waits for every step would leave the MMA unit idle during its turn. The
     // warpgroups of one consumer fill each other's gaps.
     std::erase_if(found, [](const Tiling& tiling) {
-      const int64_t sums = tiling.rows * tiling.columns / (tiling.warps * 32);
+      const int64_t sums = tiling.m * tiling.n / (tiling.warps * 32);
       return tiling.consumers > 1 || sums > (tiling.warps > 8 ? 64 : 96);
     });
   }
-  if (found.empty()) found.push_back({.rows = 64, .columns = 32, .stages = 4});
-  std::stable_sort(found.begin(), found.end(), [&](const Tiling& left, const Tiling& right) {
-    return estimate(target, sizes, left) < estimate(target, sizes, right);
-  });
-  found.resize(std::min(found.size(), shortList));
-  for (Tiling& tiling : found) tiling.tensorFloatGroups = tensorFloats;
-  return found;
+  if (found.empty()) found.push_back({.m = 64, .n = 32, .stages = 4});
+  std::vector<Rated<Tiling>> rated;
+  for (Tiling& tiling : found) {
+    tiling.tensorFloatGroups = tensorFloats;
+    rated.push_back({tiling, workOf(problem, sizes, tiling, feed)});
+  }
+  return rated;
 }
 
 }  // namespace smalti::internal::codegen

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <map>
+
+#include "codegen/templates/common/access.h"
+#include "codegen/templates/common/templates.h"
+
+namespace smalti::internal::codegen {
+
+template <class Schedule>
+struct Rated {
+  Schedule schedule;
+  Work work;
+};
+
+/// The candidates for those of the schedules that the cost model finds fastest.
+template <class Schedule, class Write>
+Candidates fastestOf(const Problem& problem, std::vector<Rated<Schedule>> all, const Write& write) {
+  double bytes = 0;
+  for (const Buffer& buffer : problem.stage.buffers) {
+    if (!buffer.onChip)
+      bytes += 1.0 * mostOf(buffer.elements, problem.sizes) * bytesOf(buffer.type);
+  }
+  std::multimap<double, const Rated<Schedule>*> byTime;
+  for (Rated<Schedule>& each : all) {
+    byTime.emplace(cyclesOf(each.work, problem.target.processors), &each);
+    each.work.kernelBytes = bytes;  // The same for all, so it would only blur their order
+  }
+  Candidates found;
+  for (const auto& [cycles, each] : byTime) {
+    if (found.size() == shortList) break;
+    found.emplace_back([write, schedule = each->schedule] { return write(schedule); }, each->work);
+  }
+  return found;
+}
+
+/// Work::ahead for a pipeline of `stages`.
+inline double aheadOf(int stages, int64_t steps, bool persistent = false) {
+  return persistent || stages < steps ? std::max(stages - 1, 1) : 0;
+}
+
+}  // namespace smalti::internal::codegen

@@ -1,0 +1,5 @@
+add_executable(fit_cost_model fit.cpp)
+target_link_libraries(fit_cost_model PRIVATE smalti_codegen_runtime)
+target_compile_options(fit_cost_model PRIVATE -O2)
+smalti_warnings(fit_cost_model)
+add_test(NAME cost_model_fit COMMAND fit_cost_model ${CMAKE_CURRENT_SOURCE_DIR}/h100.log)
