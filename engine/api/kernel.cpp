@@ -139,7 +139,7 @@ void Array::store(const std::vector<Tile>& indices, const Tile& value, const Til
       invalidInput("a stored value has an axis that its indices lack; reduce it first");
     const ops::Shape& declared = tracer.outputs[array.output].shape;
     if (declared != array.shape) position = unflatten(flatten(position, array.shape), declared);
-    tracer.add(Routine::Store{array.output, position,
+    tracer.add(Routine::Store{ops::variable(array.output, array.type, position),
                               ops::cast(parts.back(), computeType(array.type)), valid});
   });
 }
@@ -246,9 +246,10 @@ void Kernel::loop(const Tile& count, const std::function<void(Tile)>& body) {
     const Expr counter = tracer.newAxis(ops::maximum(steps, steps.bounds().high > 0 ? 0 : 1));
     const bool isUniform = isTrue(steps > 0) && collect(steps, ops::Op::Axis).empty();
     Routine::Steps inner = tracer.record([&] { body(tracer.wrap(counter + 0)); }, isUniform);
-    if (steps.bounds().high > 0) return tracer.add(Routine::Loop{counter, std::move(inner)});
+    Routine::Loop loop{{counter, counter.extent()}, std::move(inner)};
+    if (steps.bounds().high > 0) return tracer.add(std::move(loop));
     // The body is traced all the same, so that its faults do not depend on the sizes.
-    tracer.add(Routine::When{ops::boolean(false), {Routine::Loop{counter, std::move(inner)}}});
+    tracer.add(Routine::When{ops::boolean(false), {std::move(loop)}});
   });
 }
 

@@ -79,15 +79,15 @@ Tile reduce(const Tile& value, const Tile& axis, Domain domain, ops::Combiner co
     Exprs kept = tracer.axesOf({term, over[0]});
     std::erase(kept, over[0]);
     const Expr result = tracer.newTile(kept, term.type());
-    tracer.add(Routine::Fold{result, combiner, term, over[0]});
+    tracer.add(Routine::Fold{result, combiner, term, {over[0], over[0].extent()}});
     return tracer.wrap(result);
   });
 }
 
-/// The other axis of a matrix that has `depth`; nothing if `operand` is not such a matrix.
-Expr sideOf(const Tracer& tracer, const Expr& operand, const Expr& depth) {
+/// The other axis of a matrix that has `k`; nothing if `operand` is not such a matrix.
+Expr sideOf(const Tracer& tracer, const Expr& operand, const Expr& k) {
   Exprs axes = tracer.axesOf({operand});
-  return std::erase(axes, depth) == 1 && axes.size() == 1 ? axes[0] : Expr();
+  return std::erase(axes, k) == 1 && axes.size() == 1 ? axes[0] : Expr();
 }
 
 Tile declare(const std::vector<Tile>& axes, const Tile& initial) {
@@ -221,15 +221,14 @@ Tile dot(const Tile& left, const Tile& right, const Tile& axis) {
     const TileState &first = tracer.open(left), &second = tracer.open(right);
     const Type type = commonType(first, second);
     if (!isFloat(type)) invalidInput("dot takes floats, and is given {}", nameOf(type));
-    const Exprs depth = tracer.axisOf(axis);
-    const Expr rows = depth.empty() ? Expr() : sideOf(tracer, first.expr, depth[0]);
-    const Expr columns = depth.empty() ? Expr() : sideOf(tracer, second.expr, depth[0]);
-    if (!rows.defined() || !columns.defined() || rows == columns)
-      return reduceSum(left * right, axis);
-    const Expr result = tracer.newTile(tracer.axesOf({rows, columns}), type);
-    tracer.add(Routine::Product{result, rows, columns, depth[0], ops::cast(first.expr, type),
-                                ops::cast(second.expr, type),
-                                first.held == second.held ? first.held : type});
+    const Exprs k = tracer.axisOf(axis);
+    const Expr m = k.empty() ? Expr() : sideOf(tracer, first.expr, k[0]);
+    const Expr n = k.empty() ? Expr() : sideOf(tracer, second.expr, k[0]);
+    if (!m.defined() || !n.defined() || m == n) return reduceSum(left * right, axis);
+    const Expr result = tracer.newTile(tracer.axesOf({m, n}), type);
+    tracer.add(Routine::Dot{result, m, n, k[0], ops::cast(first.expr, type),
+                            ops::cast(second.expr, type),
+                            first.held == second.held ? first.held : type});
     return tracer.wrap(result);
   });
 }

@@ -21,7 +21,8 @@ thread_local Tracer* running = nullptr;
 void checkStores(const Tracer& tracer) {
   std::vector<bool> stored(tracer.outputs.size());
   forEachStep(tracer.routine.body, [&](const Routine::Step& step) {
-    if (const auto* store = std::get_if<Routine::Store>(&step.kind())) stored[store->output] = true;
+    if (const auto* store = std::get_if<Routine::Store>(&step.kind()))
+      stored[store->element.id()] = true;
   });
   for (size_t output = 0; output < stored.size(); ++output) {
     if (!stored[output] && ops::product(tracer.outputs[output].shape).integer() != 0)
@@ -33,7 +34,7 @@ void checkStores(const Tracer& tracer) {
 
 ops::Arrays Tracer::import(const std::string& name, const std::function<void(Kernel&)>& define,
                            const importers::Node& node) {
-  const auto made = std::make_shared<ops::CustomCall>(ops::CustomCall{name});
+  const auto made = std::make_shared<ops::Callee>(ops::Callee{.name = name});
   Call call{node};
   std::vector<Choice> choices;
   do {
@@ -65,7 +66,7 @@ ops::Arrays Tracer::import(const std::string& name, const std::function<void(Ker
   ops::Arrays results;
   for (int output = 0; output < node.outputCount; ++output) {
     const auto& [type, shape] = made->outputs[output];
-    results.push_back(node.builder.add(type, shape, ops::Custom{made, output, elements}));
+    results.push_back(node.builder.add(type, shape, ops::RoutineCall{made, output, elements}));
   }
   return results;
 }

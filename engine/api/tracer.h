@@ -7,7 +7,7 @@
 
 #include "engine/api/namespaces.h"
 #include "importers/onnx/operators/node.h"
-#include "ops/graph/custom.h"
+#include "ops/graph/routine.h"
 #include "smalti/kernel.h"
 
 namespace smalti::tile {
@@ -82,7 +82,7 @@ class Tracer {
 
   Call& call;
   ops::Routine routine;
-  std::vector<ops::CustomCall::Array> outputs;
+  std::vector<ops::Routine::Array> outputs;
   std::set<int> filledOutputs;
   /// A grid is never empty; where the user's would be, its tasks do nothing.
   ops::Expr hasTasks = ops::boolean(true);

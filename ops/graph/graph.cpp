@@ -6,7 +6,7 @@
 
 #include "ops/expr/expr_walk.h"
 #include "ops/expr/index_algebra.h"
-#include "ops/graph/recurrence.h"
+#include "ops/graph/routine.h"
 #include "ops/support/error.h"
 #include "ops/support/overloaded.h"
 
@@ -30,10 +30,10 @@ std::vector<Expr*> bodiesOf(Definition& definition) {
           [](Scan& scan) { return Bodies{&scan.body}; },
           [](Sort& sort) { return Bodies{&sort.key}; },
           [](Scatter& it) { return Bodies{&it.initial, &it.place, &it.element}; },
-          [](Recurrence& recurrence) { return ops::bodiesOf(recurrence); },
-          [](Custom& custom) {
+          [](RoutineCall& call) {
+            if (call.isBuiltIn()) return ops::bodiesOf(const_cast<Routine&>(call.routine()));
             Bodies bodies;
-            for (Expr& operand : custom.operands) bodies.push_back(&operand);
+            for (Expr& operand : call.operands) bodies.push_back(&operand);
             return bodies;
           },
       },
@@ -114,6 +114,9 @@ Expr Graph::at(ValueId id, Exprs indices) const {
 }
 
 void forEachBody(Definition& definition, const std::function<void(Expr&)>& visitor) {
+  // A copy of the graph shares the callee, and must not see it change.
+  if (auto* call = std::get_if<RoutineCall>(&definition); call && call->isBuiltIn())
+    call->callee = std::make_shared<Callee>(*call->callee);
   for (Expr* body : bodiesOf(definition)) visitor(*body);
 }
 

@@ -20,7 +20,7 @@ struct Constant {
 };
 
 using Definition = std::variant<Input, Constant, Map, Reduce, Contract, Conv, Attention, Scan, Sort,
-                                Scatter, Recurrence, Custom>;
+                                Scatter, RoutineCall>;
 
 /// What a value permits, beyond what its expressions say. docs/numerics.md states the contract.
 struct Numerics {

@@ -1,6 +1,5 @@
-#include "ops/graph/custom.h"
 #include "ops/graph/graph.h"
-#include "ops/graph/recurrence.h"
+#include "ops/graph/routine.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::inline ops {
@@ -91,13 +90,11 @@ std::string describe(const Scatter& it) {
          part("initial", it.initial) + part("place", it.place) + part("element", it.element);
 }
 
-std::string describe(const Recurrence& recurrence) { return "Recurrence" + toString(recurrence); }
-
-std::string describe(const Custom& custom) {
-  std::string text = fmt::format("Custom output {}", custom.output);
-  for (size_t k = 0; k < custom.operands.size(); ++k)
-    text += part(fmt::format("operand{}", k), custom.operands[k]);
-  return text + toString(custom.call->routines[0]);
+std::string describe(const RoutineCall& call) {
+  std::string text = fmt::format("Routine output {}", call.output);
+  for (size_t k = 0; k < call.operands.size(); ++k)
+    text += part(fmt::format("operand{}", k), call.operands[k]);
+  return text + toString(call.routine());
 }
 
 std::string describe(const Value& value) {

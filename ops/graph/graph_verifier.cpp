@@ -1,11 +1,12 @@
 #include <algorithm>
 #include <initializer_list>
 #include <numeric>
+#include <unordered_set>
 
 #include "ops/expr/expr_queries.h"
 #include "ops/expr/index_algebra.h"
-#include "ops/graph/custom.h"
 #include "ops/graph/graph.h"
+#include "ops/graph/routine.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::inline ops {
@@ -133,51 +134,60 @@ class ValueChecker {
     checkBody("element", it.element, joined({it.batch, {it.update}, it.slice}));
   }
 
-  void check(const Recurrence& recurrence) const {
-    expect(value_.layout.empty(), "a Recurrence is row-major");
-    for (const auto& local : recurrence.locals)
-      checkOverSymbols(local.elements, ElementType::Index, symbols_);
-    for (const auto& step : recurrence.steps) checkStep(recurrence, step, recurrence.tasks);
-  }
-
-  void check(const Custom& custom) const {
-    const CustomCall& call = *custom.call;
-    expect(call.outputs.at(custom.output).shape == value_.shape, "the call has another shape");
-    expect(call.operands.size() == custom.operands.size(), "the call has other operands");
-    for (size_t k = 0; k < call.operands.size(); ++k) {
-      checkTyped("an operand", custom.operands[k], computeType(call.operands[k].type),
-                 axesOf(call.operands[k].shape));
+  void check(const RoutineCall& call) {
+    const Callee& callee = *call.callee;
+    expect(call.isBuiltIn() ? value_.layout.empty()
+                            : callee.outputs.at(call.output).shape == value_.shape,
+           "the callee has another shape or layout");
+    expect(callee.operands.size() == call.operands.size(), "the callee has other operands");
+    for (size_t k = 0; k < callee.operands.size(); ++k) {
+      checkTyped("an operand", call.operands[k], computeType(callee.operands[k].type),
+                 axesOf(callee.operands[k].shape));
     }
-  }
-
-  void checkStep(const Recurrence& recurrence, const Recurrence::Step& step, Exprs scope) const {
-    const auto checkPart = [&](std::string_view role, const Expr& body, ElementType type) {
-      Exprs known = scope;
-      for (const Expr& element : collect(body, Op::Variable)) {
-        const size_t id = element.id();
-        if (element.indices().size() != 1 || id > recurrence.locals.size()) continue;
-        const ElementType stored = id == 0 ? value_.type : recurrence.locals[id - 1].type;
-        if (element.type() == computeType(stored)) known.push_back(element);
+    operands_ = callee.operands;
+    for (const Routine& routine : callee.routines) {
+      arrays_ = callee.outputs;
+      if (call.isBuiltIn()) arrays_.push_back({value_.type, {product(value_.shape)}});
+      for (const Routine::Array& local : routine.locals) {
+        checkOverSymbols(product(local.shape), ElementType::Index, symbols_);
+        arrays_.push_back(local);
       }
-      checkTyped(role, body, type, known);
-    };
-    checkOverSymbols(step.range.axis.extent(), ElementType::Index, symbols_);
-    checkPart("a count", step.range.count, ElementType::Index);
-    if (step.total) checkPart("a count", step.total->terms.count, ElementType::Index);
-    scope.push_back(step.range.axis);
-    expect(step.body.empty() != step.writes.empty(), "a step is neither a loop nor a phase");
-    for (const auto& inner : step.body) checkStep(recurrence, inner, scope);
-    if (const auto& total = step.total) {
-      scope.push_back(total->terms.axis);
-      checkPart("a term", total->term, total->term.type());
-      scope.back() = variable(0, total->term.type());
+      checkSteps(routine.body, joined({routine.tasks, routine.axes}), call.isBuiltIn());
     }
-    for (const auto& [element, value, mask] : step.writes) {
-      expect(element.op() == Op::Variable && element.indices().size() == 1, "a write has no array");
-      checkPart("an element", element, element.type());
-      checkPart("a value", value, element.type());
-      checkPart("a mask", mask, ElementType::Bool);
+  }
+
+  void checkSteps(const Routine::Steps& steps, const Exprs& scope, bool phased) {
+    for (const Routine::Step& step : steps) {
+      const Routine::Range* range = rangeOf(step);
+      const Exprs inner = range ? joined({scope, {range->axis}}) : scope;
+      if (range) checkTyped("a count", range->count, ElementType::Index, scope);
+      if (range && phased) checkOverSymbols(range->axis.extent(), ElementType::Index, symbols_);
+      for (const Expr& part : readsOf(step)) checkTyped("a step", part, part.type(), inner);
+      if (const auto* store = std::get_if<Routine::Store>(&step.kind())) {
+        expect(isElement(store->element) && store->value.type() == store->element.type() &&
+                   store->mask.type() == ElementType::Bool,
+               "a store has no array, or the wrong type");
+      }
+      if (const Expr tile = tileOf(step); tile.defined()) tiles_.insert(tile);
+      if (const Routine::Steps* body = bodyOf(step)) checkSteps(*body, inner, phased);
+      if (const auto* phase = std::get_if<Routine::Phase>(&step.kind())) checkPhase(*phase);
     }
+  }
+
+  void checkPhase(const Routine::Phase& phase) {
+    expect(!phase.body.empty(), "a phase is empty");
+    const auto* total = std::get_if<Routine::Fold>(&phase.body[0].kind());
+    expect(!total || !contains(total->range.count, phase.range.axis), "a Fold's count varies");
+    for (const Routine::Step& step : std::span(phase.body).subspan(total ? 1 : 0))
+      expect(std::holds_alternative<Routine::Store>(step.kind()),
+             "a phase is not a Fold and Stores");
+    tiles_.clear();
+  }
+
+  bool isElement(const Expr& node) const {
+    if (node.op() != Op::Variable || node.id() >= arrays_.size()) return false;
+    const auto& [type, shape] = arrays_[node.id()];
+    return node.type() == computeType(type) && node.indices().size() == shape.size();
   }
 
   void checkCovers(const Exprs& axes) const {
@@ -217,7 +227,10 @@ class ValueChecker {
     }
     forEachNode(body, [&](const Expr& node) {
       const bool isLocal = node.op() == Op::Axis || node.op() == Op::Variable;
-      if ((isLocal && !has(scope, node)) || (node.op() == Op::Symbol && !has(symbols_, node))) {
+      const auto isKnown = [&] {
+        return has(scope, node) || tiles_.contains(node) || isElement(node);
+      };
+      if ((isLocal && !isKnown()) || (node.op() == Op::Symbol && !has(symbols_, node))) {
         internalError("{} may not use {}: {}", role, toString(node), toString(body));
       }
       if (node.op() == Op::Load) checkLoad(node);
@@ -225,11 +238,15 @@ class ValueChecker {
   }
 
   void checkLoad(const Expr& load) const {
-    if (load.id() < 0 || load.id() >= id_) internalError("{} is not earlier", toString(load));
-    const Value& source = graph_[load.id()];
-    if (load.indices().size() != source.shape.size() || load.type() != computeType(source.type)) {
-      internalError("{} of type {} reads {}{}", toString(load), nameOf(load.type()),
-                    nameOf(source.type), toString(source.shape));
+    const size_t operand = load.id() - Routine::firstId;
+    const bool isOperand = operand < operands_.size();
+    if (!isOperand && (load.id() < 0 || load.id() >= id_))
+      internalError("{} is not earlier", toString(load));
+    const ElementType type = isOperand ? operands_[operand].type : graph_[load.id()].type;
+    const Shape& shape = isOperand ? operands_[operand].shape : graph_[load.id()].shape;
+    if (load.indices().size() != shape.size() || load.type() != computeType(type)) {
+      internalError("{} of type {} reads {}{}", toString(load), nameOf(load.type()), nameOf(type),
+                    toString(shape));
     }
   }
 
@@ -238,6 +255,9 @@ class ValueChecker {
   const Value& value_;
   const Exprs& symbols_;
   Exprs axes_;
+  /// What a routine's steps may use: its operands, its arrays, and the tiles written so far.
+  std::vector<Routine::Array> operands_, arrays_;
+  std::unordered_set<Expr> tiles_;
 };
 
 /// Checks the ports, and returns the symbols that the inputs bind.

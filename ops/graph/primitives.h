@@ -127,55 +127,21 @@ struct Scatter {
   bool ordered = false;  ///< A promise that no update's place is below that of the one before
 };
 
-/// State that independent tasks carry through steps, one after another; see recurrence.h. The state
-/// is in flat arrays, whose elements are Variables with an offset: Variable 0 is the value itself,
-/// in row-major order, and Variable k + 1 is `locals[k]`. An element is undefined until it is
-/// written, and no task touches one that another writes. Axis ids are unrelated to the value's.
-struct Recurrence {
-  /// The first `count` positions of an axis. The count may depend on data and on the state.
-  struct Range {
-    Expr axis;
-    Expr count;
-  };
-  /// A reduction at each point of a phase, whose result is the Variable without indices.
-  struct Total {
-    Combiner combiner;
-    Range terms;  ///< The same at every point
-    Expr term;
-  };
-  /// All three are evaluated whatever the mask; only the element's offset may then be out of range.
-  struct Write {
-    Expr element;
-    Expr value;
-    Expr mask;
-  };
-  /// A loop, which runs `body` at each position in turn; or, without a body, a phase, whose points
-  /// run in any order. A point reads before it writes, and touches no element that another writes.
-  struct Step {
-    Range range;
-    std::vector<Step> body;
-    std::optional<Total> total;
-    std::vector<Write> writes;
-  };
-  /// Private to a task.
-  struct Local {
-    ElementType type;
-    Expr elements;
-  };
+struct Callee;
+struct Routine;
 
-  Exprs tasks;
-  std::vector<Local> locals;
-  std::vector<Step> steps;
-};
-
-struct CustomCall;
-
-/// One output of a user's operator; see custom.h. The others have the same call and operands.
-struct Custom {
-  std::shared_ptr<const CustomCall> call;
+/// One output of a small program, which says how it is computed: see routine.h. A callee's other
+/// outputs are values with the same callee and operands.
+struct RoutineCall {
+  std::shared_ptr<const Callee> callee;
   int output = 0;
-  /// An element of each of the call's operands, over the axesOf() that operand's shape.
+  /// An element of each of the callee's operands, over the axesOf() that operand's shape.
   Exprs operands;
+
+  /// The callee's preferred one.
+  const Routine& routine() const;
+  /// Whether the callee is the engine's own, rather than a user's operator.
+  bool isBuiltIn() const;
 };
 
 }  // namespace smalti::internal::inline ops

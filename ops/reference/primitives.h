@@ -22,9 +22,7 @@ Tensor compute(const Value& value, const Sort& sort, const TensorSource& source,
                const SymbolValues& symbols);
 Tensor compute(const Value& value, const Scatter& it, const TensorSource& source,
                const SymbolValues& symbols);
-Tensor compute(const Value& value, const Recurrence& recurrence, const TensorSource& source,
-               const SymbolValues& symbols);
-Tensor compute(const Value& value, const Custom& custom, const TensorSource& source,
+Tensor compute(const Value& value, const RoutineCall& call, const TensorSource& source,
                const SymbolValues& symbols);
 
 /// [batch,rows,depth] times [batch,columns,depth], of Float32, Float64 or Int64.

@@ -1,6 +1,6 @@
 """Recurrent layers and selections against ONNX Runtime.
 
-The reference interpreter runs the same Recurrence as the kernels do, so it cannot vouch for these.
+The reference interpreter runs the same Routine as the kernels do, so it cannot vouch for these.
 """
 
 import argparse

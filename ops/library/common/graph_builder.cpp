@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "ops/graph/routine.h"
 #include "ops/reference/interpreter.h"
 
 namespace smalti::internal::inline ops {
@@ -41,23 +42,16 @@ bool keepsChecks(const Expr& index, const Expr& element) {
                              [&](const Expr& check) { return contains(element, check); });
 }
 
-void addAxes(const std::vector<Recurrence::Step>& steps, Exprs& axes) {
-  for (const Recurrence::Step& step : steps) {
-    axes.push_back(step.range.axis);
-    if (step.total) axes.push_back(step.total->terms.axis);
-    addAxes(step.body, axes);
-  }
-}
-
 /// Whether a value can be computed without the symbols' values.
 bool isStatic(const Value& value) {
-  if (std::holds_alternative<Custom>(value.definition)) return false;
   Exprs inner;
-  if (const auto* recurrence = std::get_if<Recurrence>(&value.definition)) {
-    const auto isFixed = [](const auto& local) { return local.elements.integer().has_value(); };
-    if (!std::ranges::all_of(recurrence->locals, isFixed)) return false;
-    inner = recurrence->tasks;
-    addAxes(recurrence->steps, inner);
+  if (const auto* call = std::get_if<RoutineCall>(&value.definition)) {
+    const auto isFixed = [](const auto& local) { return staticSizes(local.shape).has_value(); };
+    if (!call->isBuiltIn() || !std::ranges::all_of(call->routine().locals, isFixed)) return false;
+    inner = call->routine().tasks;
+    forEachStep(call->routine().body, [&](const Routine::Step& step) {
+      if (const Routine::Range* range = rangeOf(step)) inner.push_back(range->axis);
+    });
   }
   if (const auto* sort = std::get_if<Sort>(&value.definition)) inner = {sort->candidate};
   if (const auto* scatter = std::get_if<Scatter>(&value.definition)) inner = {scatter->update};
@@ -190,7 +184,7 @@ Array GraphBuilder::add(ElementType type, const Shape& shape, Definition definit
   // A formula has no elements in memory, so nothing else bounds a reduction over one.
   const auto* reduction = std::get_if<Reduce>(&value.definition);
   const bool brief = reduction ? hasAtMost(extentsOf(reduction->inner), 1 << 24)
-                               : !std::holds_alternative<Recurrence>(value.definition);
+                               : !std::holds_alternative<RoutineCall>(value.definition);
   if (hasAtMost(shape, formulaOf(value).defined() ? symbolicLimit : foldLimit) && brief &&
       isStatic(value)) {
     const auto isConstant = [&](ValueId id) {

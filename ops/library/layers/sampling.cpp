@@ -1,6 +1,6 @@
 // Sampling at coordinates that come from data.
 
-#include "ops/graph/recurrence.h"
+#include "ops/graph/routine_builder.h"
 #include "ops/library/common/scalar_functions.h"
 #include "ops/library/common/sliding_window.h"
 
@@ -100,7 +100,7 @@ Array reduceOverBins(GraphBuilder& builder, ElementType type, const Shape& shape
   if (product(shape) == 0) return builder.map(type, shape, {});
   const Expr most = product(grid.limits);
   requireCountable(builder, most);
-  RecurrenceBuilder r(type, part(shape, 0, 2));
+  RoutineBuilder r(type, part(shape, 0, 2));
   Exprs counts = grid.counts(r.task(0));
   for (int k : {0, 1}) counts[k] = cast(clamp(counts[k], 0.0, cast(grid.limits[k], type)), Int32);
   const Expr columns = maximum(counts[1], 1);

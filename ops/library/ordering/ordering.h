@@ -1,7 +1,7 @@
 #pragma once
 
 // Operators that depend on the order of elements: they are written with Scan, Sort, Scatter and
-// Recurrence.
+// RoutineCall.
 
 #include "ops/library/operators.h"
 

@@ -1,7 +1,7 @@
 // RNN, GRU and LSTM. The products of the input are one Contract over all of time. The rest is a
-// Recurrence with a task for each direction and sequence, whose state stays in its locals.
+// Routine with a task for each direction and sequence, whose state stays in its locals.
 
-#include "ops/graph/recurrence.h"
+#include "ops/graph/routine_builder.h"
 #include "ops/library/common/support.h"
 #include "ops/library/ordering/ordering.h"
 
@@ -78,7 +78,7 @@ class CellWriter {
   }
 
   /// The recurrent products of `count` gates.
-  void multiply(int first, int count, const RecurrenceArray& operand) {
+  void multiply(int first, int count, const FlatArray& operand) {
     r_.phase(units_ * count, [&](const Expr& position) {
       const Expr row = units_ * first + position;
       r_.write(sums_[row], r_.total(Combiner::Sum, units_, [&](const Expr& k) {
@@ -147,10 +147,10 @@ class CellWriter {
   const RecurrentOptions& options_;
   Expr steps_, units_;
   Shape shape_;
-  RecurrenceBuilder r_;
+  RoutineBuilder r_;
   Expr direction_, time_;
   /// `memory_` is an LSTM's cell state, and a GRU's hidden state after its reset gate.
-  RecurrenceArray hidden_, memory_, sums_;
+  FlatArray hidden_, memory_, sums_;
 };
 
 }  // namespace

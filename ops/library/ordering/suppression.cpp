@@ -5,7 +5,7 @@
 
 #include <array>
 
-#include "ops/graph/recurrence.h"
+#include "ops/graph/routine_builder.h"
 #include "ops/library/common/support.h"
 #include "ops/library/ordering/ordering.h"
 
@@ -50,7 +50,7 @@ Array keepBoxes(const Array& boxes, bool centred, const Array& order, const Arra
                 const Expr& capacity, const Expr& limit, const Expr& threshold) {
   const Expr& length = order.shape[2];
   const Shape shape = join(candidates.shape, {capacity * 5 + 1});
-  RecurrenceBuilder r(Int32, candidates.shape);
+  RoutineBuilder r(Int32, candidates.shape);
   const auto result = [&](const Expr& k) {
     return r.result()[flatten(join(r.tasks(), {k}), shape)];
   };
@@ -59,8 +59,8 @@ Array keepBoxes(const Array& boxes, bool centred, const Array& order, const Arra
   };
   const Expr kept = r.local(Int32, 1)[0], survivors = r.local(UInt32, 1)[0];
   const Expr keptNext = r.local(Int32, 1)[0];
-  const RecurrenceArray beaten = r.local(Int32, group), rivals = r.local(UInt32, group);
-  const RecurrenceArray corners = r.local(Float32, 4 * group);
+  const FlatArray beaten = r.local(Int32, group), rivals = r.local(UInt32, group);
+  const FlatArray corners = r.local(Float32, 4 * group);
   const Expr count = checkedIndex(candidates(r.tasks()), length + 1);
 
   const auto takeGroup = [&](const Expr& first) {

@@ -7,7 +7,7 @@
 #include "engine/devices/cpu/cpu_device.h"
 #include "engine/devices/cuda/cuda_device.h"
 #include "engine/devices/opencl/opencl_device.h"
-#include "ops/graph/custom.h"
+#include "ops/graph/routine.h"
 #include "ops/reference/interpreter.h"
 #include "ops/support/error.h"
 #include "smalti/kernel.h"
@@ -89,6 +89,15 @@ void gaps(Kernel& k) {
   if (k.integer("both", 0) != 0) k.output(x.type(), {x.size(0), 2}).store({j, 0}, x(j));
 }
 
+/// x times x, with its left operand in scratch memory, which a tile of 256 overfills on a GPU.
+void square(Kernel& k) {
+  Array x = k.input(0);
+  const int64_t size = k.choose(k.integers("sizes"));
+  Tile i = k.arange(size), j = k.arange(8), d = k.arange(size);
+  Variable left = x(i, d);
+  k.output(x.type(), x.shape()).store({i, j}, dot(left, x(d, j), d));
+}
+
 const bool registered = [] {
   smaltiRegisterOperators();
   registerOperator("example", "LookUp", lookUp);
@@ -97,6 +106,7 @@ const bool registered = [] {
   registerOperator("example", "Fibonacci", fibonacci);
   registerOperator("example", "Integers", integers);
   registerOperator("example", "Gaps", gaps);
+  registerOperator("example", "Square", square);
   return true;
 }();
 
@@ -214,8 +224,8 @@ TEST_P(Custom, Reference) {
 TEST_P(Custom, IsClearedOnlyIfItLeavesGaps) {
   for (const ops::Value& value :
        modelOf(GetParam().signature + "{" + GetParam().custom + "}").values) {
-    if (const auto* custom = std::get_if<ops::Custom>(&value.definition)) {
-      EXPECT_EQ(custom->call->leavesGaps, !GetParam().isComplete);
+    if (const auto* call = std::get_if<ops::RoutineCall>(&value.definition)) {
+      EXPECT_EQ(call->callee->leavesGaps, !GetParam().isComplete);
     }
   }
 }
@@ -247,6 +257,21 @@ TEST_P(Custom, Cuda) {
 
 INSTANTIATE_TEST_SUITE_P(, Custom, testing::ValuesIn(cases),
                          [](const auto& info) { return info.param.name; });
+
+TEST(CustomChoices, AreThoseThatFit) {
+  const auto run = [](const std::string& sizes) {
+    const ops::Graph graph =
+        modelOf("(double[8,8] x) => (double[] y) { y = example.Square<sizes = " + sizes + ">(x) }");
+    const std::vector<ops::Tensor> inputs = inputsFor(graph);
+    return runAndCompare(graph, emulator::openEmulatedGpu(codegen::nvidiaTarget(90, 3)), inputs,
+                         ops::interpret(graph, inputs));
+  };
+  const CheckedRun second = run("[256, 8]");
+  EXPECT_EQ(second.failure, "");
+  EXPECT_EQ(second.programs, "custom_Square_8_w1");
+  EXPECT_THAT(run("[256]").failure, testing::AllOf(HasSubstr("its tiles are too large"),
+                                                   HasSubstr("bytes of shared memory")));
+}
 
 /// The message with which an operator that starts with `body` is refused.
 std::string complaintOf(const std::function<void(Kernel&, Array x, Array y, Tile j)>& body) {
@@ -338,7 +363,7 @@ TEST(CustomGaps, AreAssumedUnlessEveryElementIsProvedStored) {
     });
     const ops::Graph graph =
         modelOf("(float[n,8] x) => (float[] y) { y = example." + name + "(x) }");
-    return std::get<ops::Custom>(graph[graph.outputs[0].value].definition).call->leavesGaps;
+    return std::get<ops::RoutineCall>(graph[graph.outputs[0].value].definition).callee->leavesGaps;
   };
   // NOLINTNEXTLINE(bugprone-macro-parentheses)
 #define GAPS(...)                            \

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "ops/expr/expr_walk.h"
+#include "ops/graph/routine_builder.h"
 #include "ops/support/error.h"
 #include "ops/types/float16.h"
 
@@ -185,6 +186,58 @@ TEST(Graph, VerifyRefusesMalformedBodies) {
     graph[1].definition = Map{body};
     EXPECT_EQ(failureOf([&] { verify(graph); }), ErrorKind::Internal) << toString(body);
   }
+}
+
+/// Two elements of %0, which change places as many times as the third says.
+RoutineCall swaps() {
+  RoutineBuilder r(Float32, {});
+  r.phase(2, [&](const Expr& k) { r.write(r.result()[k], load(0, Float32, {k})); });
+  r.loop({checkedIndex(cast(load(0, Float32, {2}), Int32), 10), 9}, [&](const Expr&) {
+    r.once([&] {
+      r.write(r.result()[0], r.result()[1]);
+      r.write(r.result()[1], r.result()[0]);
+    });
+  });
+  return r.finish();
+}
+
+TEST(Routine, ReadsBeforeItStoresInAPhase) {
+  const Value value{Float32, {2}, swaps()};
+  EXPECT_EQ(valuesOf(compute(value, from({tensorOf(Float32, {3}, {5, 7, 3})}))), (Reals{7, 5}));
+  EXPECT_EQ(valuesOf(compute(value, from({tensorOf(Float32, {3}, {5, 7, 0})}))), (Reals{5, 7}));
+}
+
+TEST(Routine, IsRewrittenInOneCopyOfAGraphAlone) {
+  const Definition original = swaps();
+  Definition copy = original;
+  forEachBody(copy, [](Expr& body) {
+    body = substitute(body, {load(0, Float32, {2})}, {load(1, Float32, {2})});
+  });
+  EXPECT_EQ(operandsOf(copy), (std::vector{0, 1}));
+  EXPECT_EQ(operandsOf(original), std::vector{0});
+}
+
+TEST(Routine, IsVerified) {
+  const auto failure = [](const std::function<void(RoutineBuilder&, const Expr& k)>& body) {
+    Graph graph = doubling();
+    RoutineBuilder r(Float32, {});
+    r.phase(symbol("n"), [&](const Expr& k) { body(r, k); });
+    graph[1].definition = r.finish();
+    return failureOf([&] { verify(graph); });
+  };
+  const auto sum = [](RoutineBuilder& r, const Expr& count) {
+    return r.total(Combiner::Sum, {count, symbol("n")},
+                   [](const Expr& term) { return load(0, Float32, {term}); });
+  };
+  EXPECT_EQ(failure([&](auto& r, auto& k) { r.write(r.result()[k], sum(r, 1)); }), std::nullopt);
+  // A count that varies, two totals, an array that does not exist, and no store at all.
+  EXPECT_EQ(failure([&](auto& r, auto& k) { r.write(r.result()[k], sum(r, k)); }),
+            ErrorKind::Internal);
+  EXPECT_EQ(failure([&](auto& r, auto& k) { r.write(r.result()[k], sum(r, 1) + sum(r, 1)); }),
+            ErrorKind::Internal);
+  EXPECT_EQ(failure([](auto& r, auto& k) { r.write(FlatArray{1, Float32}[k], 0); }),
+            ErrorKind::Internal);
+  EXPECT_EQ(failure([](auto&, auto&) {}), ErrorKind::Internal);
 }
 
 TEST(Graph, InlinesALoadUnderItsMask) {

@@ -1,22 +1,22 @@
 // A user's routine on a CPU. Tiles that suit a GPU are far larger than the registers, so each lives
-// in the thread's scratch memory, and each step is a nest of loops round a few vectors. A product
+// in the thread's scratch memory, and each step is a nest of loops round a few vectors. A Dot
 // packs its operands, and runs a register tile over them.
 
 #include <algorithm>
 
-#include "codegen/templates/common/custom.h"
+#include "codegen/templates/common/tiled_routine.h"
 #include "codegen/tile/length.h"
 
 namespace smalti::internal::codegen {
 namespace {
 
-constexpr int64_t productRows = 4;
+constexpr int64_t dotRows = 4;
 
 class CpuWriter : public RoutineWriter {
  public:
   CpuWriter(const Problem& problem, const Routine& routine)
       : RoutineWriter(problem, routine, "", {}),
-        // With a product's four rows, half of the registers.
+        // With a Dot's four rows, half of the registers.
         width_(problem.target.vectorBytes / 4 * problem.target.vectorRegisters / 8) {}
 
  private:
@@ -88,35 +88,35 @@ class CpuWriter : public RoutineWriter {
   }
 
   void write(const Routine::Fold& it) override {
-    const Lanes lanes = lanesFor(axesOf({it.tile, it.over}));
+    const Lanes lanes = lanesFor(axesOf({it.tile, it.range.axis}));
     sweep(axesOf({it.tile}), lanes, [&] {
       const Expr partial = b_.tile({lanes.lane}, identityOf(it.combiner, it.tile.type()));
-      sweep(Exprs{it.over}, lanes,
+      sweep(Exprs{it.range.axis}, lanes,
             [&] { b_.assign(partial, combine(it.combiner, partial, here(it.value))); });
       put(it.tile,
-          lanes.along == it.over ? b_.reduce(it.combiner, partial, {lanes.lane}) : partial);
+          lanes.along == it.range.axis ? b_.reduce(it.combiner, partial, {lanes.lane}) : partial);
     });
   }
 
-  void write(const Routine::Product& it) override {
+  void write(const Routine::Dot& it) override {
     const ElementType type = it.tile.type();
-    const int64_t height = std::min(lengthOf(it.rows), productRows);
-    const int64_t width = std::min(lengthOf(it.columns), width_), depth = lengthOf(it.depth);
+    const int64_t height = std::min(lengthOf(it.m), dotRows);
+    const int64_t width = std::min(lengthOf(it.n), width_), lengthK = lengthOf(it.k);
     // The right operand is in panels, each of which is one run of memory.
-    const Expr leftOffset = it.rows * depth + it.depth;
-    const Expr rightOffset = (it.columns / width * depth + it.depth) * width + it.columns % width;
-    const int left = b_.scratch(type, lengthOf(it.rows) * depth);
-    const int right = b_.scratch(type, lengthOf(it.columns) * depth);
+    const Expr leftOffset = it.m * lengthK + it.k;
+    const Expr rightOffset = (it.n / width * lengthK + it.k) * width + it.n % width;
+    const int left = b_.scratch(type, lengthOf(it.m) * lengthK);
+    const int right = b_.scratch(type, lengthOf(it.n) * lengthK);
     sweep({leftOffset}, [&] { b_.store(left, here(leftOffset), here(it.left)); });
     sweep({rightOffset}, [&] { b_.store(right, here(rightOffset), here(it.right)); });
 
     const Exprs lanes = b_.arange(std::vector{height, width});
-    b_.loop(lengthOf(it.columns) / width, [&](const Expr& panel) {
-      b_.loop(lengthOf(it.rows) / height, [&](const Expr& band) {
-        bindings_[it.rows] = band * height + lanes[0];
-        bindings_[it.columns] = panel * width + lanes[1];
+    b_.loop(lengthOf(it.n) / width, [&](const Expr& panel) {
+      b_.loop(lengthOf(it.m) / height, [&](const Expr& band) {
+        bindings_[it.m] = band * height + lanes[0];
+        bindings_[it.n] = panel * width + lanes[1];
         const Expr sums = b_.tile(lanes, it.accumulates ? here(it.tile) : realConstant(type, 0));
-        sweep(Exprs{it.depth}, {}, [&] {
+        sweep(Exprs{it.k}, {}, [&] {
           b_.assign(sums, multiplyAdd(b_.load(left, here(leftOffset)),
                                       b_.load(right, here(rightOffset)), sums));
         });

@@ -2,19 +2,19 @@
 // can: an operand that is only loaded is then a pipeline over the loops round it, and is fetched
 // ahead. Otherwise they are loops of multiply-adds, which any routine allows.
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <unordered_set>
+#include <utility>
 
-#include "codegen/backends/compile.h"
-#include "codegen/templates/common/custom.h"
+#include "codegen/backends/gpu/lower.h"
+#include "codegen/templates/common/tiled_routine.h"
 #include "codegen/tile/length.h"
 #include "ops/expr/expr_walk.h"
-#include "ops/support/error.h"
 
 namespace smalti::internal::codegen {
 namespace {
-
-using Product = Routine::Product;
 
 constexpr int mostStages = 4;
 constexpr int mostCopiedPipelines = 4;
@@ -29,8 +29,9 @@ std::vector<Exprs> meetingsOf(const Routine& routine, const Exprs& axes) {
   std::vector<Exprs> meetings;
   forEachStep(routine.body, [&](const Routine::Step& step) {
     Exprs roots = readsOf(step);
-    if (const auto* fold = std::get_if<Routine::Fold>(&step.kind())) roots.push_back(fold->over);
-    if (std::holds_alternative<Product>(step.kind())) {
+    if (const auto* fold = std::get_if<Routine::Fold>(&step.kind()))
+      roots.push_back(fold->range.axis);
+    if (std::holds_alternative<Routine::Dot>(step.kind())) {
       for (const Expr& operand : std::exchange(roots, {})) {
         if (readsTiles(operand)) meetings.push_back(axesIn({operand}, axes));
       }
@@ -44,7 +45,7 @@ std::vector<Exprs> meetingsOf(const Routine& routine, const Exprs& axes) {
 /// What Dots need to know of a routine, if all its matmuls can be Dots.
 struct Dots {
   ElementType type;
-  std::unordered_set<Expr> rows, columns;
+  std::unordered_set<Expr> alongM, alongN;  ///< Tile axes
   bool sameStepsInEachTask = true;
 };
 
@@ -59,26 +60,25 @@ class DotFinder {
     };
     // A Dot spreads its two axes over all the threads, which leaves none for a third.
     for (const Exprs& axes : meetingsOf(routine_, routine_.axes)) {
-      const int64_t rows = countIn(dots_.rows, axes), columns = countIn(dots_.columns, axes);
-      possible_ &=
-          rows <= 1 && columns <= 1 && (rows + columns == 0 || rows + columns == std::ssize(axes));
+      const int64_t m = countIn(dots_.alongM, axes), n = countIn(dots_.alongN, axes);
+      possible_ &= m <= 1 && n <= 1 && (m + n == 0 || m + n == std::ssize(axes));
     }
-    return possible_ && !dots_.rows.empty() ? std::optional(dots_) : std::nullopt;
+    return possible_ && !dots_.alongM.empty() ? std::optional(dots_) : std::nullopt;
   }
 
  private:
   /// `pipelinable`: whether each pass of the loops with `counters` is known in advance.
   void visit(const Routine::Steps& steps, const Exprs& counters, bool pipelinable) {
     for (const Routine::Step& step : steps) {
-      if (const auto* product = std::get_if<Product>(&step.kind())) {
+      if (const auto* dot = std::get_if<Routine::Dot>(&step.kind())) {
         possible_ &= pipelinable;
         if (!counters.empty())
           dots_.sameStepsInEachTask &= collect(counters[0].extent(), Op::Axis).empty();
-        note(*product);
+        note(*dot);
       } else if (const auto* loop = std::get_if<Routine::Loop>(&step.kind())) {
-        const Expr& count = loop->counter.extent();
+        const Expr& count = loop->range.count;
         Exprs inner = counters;
-        inner.push_back(loop->counter);
+        inner.push_back(loop->range.axis);
         const bool regular = collect(count, Op::Axis).empty() && isTrue(count > 0);
         visit(loop->body, inner, pipelinable && (counters.empty() || regular));
       } else if (const Routine::Steps* body = bodyOf(step)) {
@@ -87,19 +87,19 @@ class DotFinder {
     }
   }
 
-  void note(const Product& it) {
+  void note(const Routine::Dot& it) {
     const ElementType type =
         it.operandType == ElementType::Float32 ? stage_.operandType : it.operandType;
     const auto spans = [](const Expr& position, int64_t least) {
       return lengthOf(position) >= least && lengthOf(position) <= 256;
     };
-    possible_ &= (dots_.rows.empty() || dots_.type == type) && !readsTiles(it.right) &&
-                 spans(it.rows, 64) && spans(it.columns, 16) && spans(it.depth, 16);
+    possible_ &= (dots_.alongM.empty() || dots_.type == type) && !readsTiles(it.right) &&
+                 spans(it.m, 64) && spans(it.n, 16) && spans(it.k, 16);
     dots_.type = type;
-    dots_.rows.insert(it.rows);
-    dots_.columns.insert(it.columns);
-    if (readsTiles(it.left)) dots_.columns.insert(it.depth);
-    for (const Expr& position : dots_.rows) possible_ &= !dots_.columns.contains(position);
+    dots_.alongM.insert(it.m);
+    dots_.alongN.insert(it.n);
+    if (readsTiles(it.left)) dots_.alongN.insert(it.k);
+    for (const Expr& position : dots_.alongM) possible_ &= !dots_.alongN.contains(position);
   }
 
   const Stage& stage_;
@@ -128,7 +128,7 @@ class GpuWriter : public RoutineWriter {
     for (const Expr& first : axes_) {
       if (bindings_.contains(first)) continue;
       Exprs together{first};
-      const bool ofDot = dots_ && (dots_->rows.contains(first) || dots_->columns.contains(first));
+      const bool ofDot = dots_ && (dots_->alongM.contains(first) || dots_->alongN.contains(first));
       for (size_t known = 0; !ofDot && std::exchange(known, together.size()) < together.size();) {
         for (Exprs axes : meetings) {
           if (axesIn(axes, together).empty()) continue;
@@ -154,7 +154,7 @@ class GpuWriter : public RoutineWriter {
     Expr& made = tiles_[tile.id()];
     if (made.defined()) return made;
     Exprs axes = axesOf({tile});
-    if (dots_ && axes.size() == 2 && dots_->rows.contains(axes[1])) std::swap(axes[0], axes[1]);
+    if (dots_ && axes.size() == 2 && dots_->alongM.contains(axes[1])) std::swap(axes[0], axes[1]);
     return made = b_.tile(bound(axes), tile.type());
   }
 
@@ -164,21 +164,22 @@ class GpuWriter : public RoutineWriter {
   }
 
   void write(const Routine::Fold& it) override {
-    b_.assign(registersOf(it.tile), b_.reduce(it.combiner, here(it.value), bound({it.over})));
+    b_.assign(registersOf(it.tile), b_.reduce(it.combiner, here(it.value), bound({it.range.axis})));
   }
 
   void write(const Routine::Loop& loop) override {
-    counters_.push_back(loop.counter);
-    const auto* only = loop.body.size() == 1 ? std::get_if<Product>(&loop.body[0].kind()) : nullptr;
+    counters_.push_back(loop.range.axis);
+    const auto* only =
+        loop.body.size() == 1 ? std::get_if<Routine::Dot>(&loop.body[0].kind()) : nullptr;
     if (dots_ && stages_ > 1 && only && only->accumulates && !readsTiles(only->left)) {
-      overlap(*only, here(loop.counter.extent()));
+      overlap(*only, here(loop.range.count));
     } else {
       RoutineWriter::write(loop);
     }
     counters_.pop_back();
   }
 
-  void write(const Product& it) override {
+  void write(const Routine::Dot& it) override {
     if (!dots_) return multiplyAndAdd(it);
     const Exprs pipelines = pipelinesOf(it);
     start(it, pipelines);
@@ -187,7 +188,7 @@ class GpuWriter : public RoutineWriter {
   }
 
   /// Each step's matmul runs while the next step's tiles are awaited.
-  void overlap(const Product& it, const Expr& count) {
+  void overlap(const Routine::Dot& it, const Expr& count) {
     const Exprs pipelines = pipelinesOf(it);
     b_.loop(count, [&](const Expr& step) {
       start(it, pipelines);
@@ -198,10 +199,10 @@ class GpuWriter : public RoutineWriter {
     b_.when(count > 0, [&] { release(pipelines); });
   }
 
-  void start(const Product& it, const Exprs& pipelines) {
+  void start(const Routine::Dot& it, const Exprs& pipelines) {
     for (const Expr& pipeline : pipelines) b_.advance(pipeline);
     b_.dot(registersOf(it.tile), pipelines.size() > 1 ? pipelines[1] : here(it.left), pipelines[0],
-           bindings_.at(it.depth), boolean(it.accumulates));
+           bindings_.at(it.k), boolean(it.accumulates));
   }
 
   void release(const Exprs& pipelines) {
@@ -209,7 +210,7 @@ class GpuWriter : public RoutineWriter {
   }
 
   /// That of the right operand, then that of the left if it is only loaded.
-  Exprs pipelinesOf(const Product& it) {
+  Exprs pipelinesOf(const Routine::Dot& it) {
     Shape counts;
     for (const Expr& counter : counters_) counts.push_back(here(counter.extent()));
     const Expr step = b_.newAxis(product(counts));
@@ -224,10 +225,9 @@ class GpuWriter : public RoutineWriter {
       return b_.pipeline(dots_->type, bindings_.at(rows), bindings_.at(columns), step, stages_,
                          source);
     };
-    Exprs pipelines{boxOf(it.right, it.depth, it.columns)
-                        ? pipeline(it.right, it.depth, it.columns)
-                        : pipeline(it.right, it.columns, it.depth)};
-    if (!readsTiles(it.left)) pipelines.push_back(pipeline(it.left, it.rows, it.depth));
+    Exprs pipelines{boxOf(it.right, it.k, it.n) ? pipeline(it.right, it.k, it.n)
+                                                : pipeline(it.right, it.n, it.k)};
+    if (!readsTiles(it.left)) pipelines.push_back(pipeline(it.left, it.m, it.k));
     bindings_ = outer;
     return pipelines;
   }
@@ -236,7 +236,7 @@ class GpuWriter : public RoutineWriter {
   std::optional<Box> boxOf(const Expr& operand, const Expr& rows, const Expr& columns) {
     if (operand.op() != Op::Load || collect(operand, Op::Load).size() > 1) return std::nullopt;
     const int position = operand.id() - Routine::firstId;
-    const Shape& shape = custom_.call->operands[position].shape;
+    const Shape& shape = call_.callee->operands[position].shape;
     if (shape.size() > highestViewRank || operand.mask() != isInside(operand.indices(), shape))
       return std::nullopt;
 
@@ -256,7 +256,7 @@ class GpuWriter : public RoutineWriter {
       if (!moving.empty() && dimensions.size() != box.rowDimension + (moving[0] == rows ? 1 : 2))
         return std::nullopt;
     }
-    const std::optional<View> view = asView(custom_.operands[position], dimensions);
+    const std::optional<View> view = asView(call_.operands[position], dimensions);
     if (dimensions.size() < shape.size() || !view ||
         !isCopyable(problem_.stage, *view, dots_->type) ||
         knownMultiple(box.origin.back()) * bytesOf(dots_->type) % bufferAlignment != 0) {
@@ -267,7 +267,7 @@ class GpuWriter : public RoutineWriter {
   }
 
   /// Each thread reads what it needs: from memory, or from a copy in scratch of what others hold.
-  void multiplyAndAdd(const Product& it) {
+  void multiplyAndAdd(const Routine::Dot& it) {
     Exprs operands;
     for (const Expr& operand : {it.left, it.right}) {
       operands.push_back(here(operand));
@@ -279,9 +279,9 @@ class GpuWriter : public RoutineWriter {
     }
     const Expr sums = registersOf(it.tile);
     if (!it.accumulates) b_.assign(sums, 0);
-    b_.loop(it.depth.extent(), [&](const Expr& step) {
+    b_.loop(it.k.extent(), [&](const Expr& step) {
       b_.assign(sums,
-                substitute(multiplyAdd(operands[0], operands[1], sums), bound({it.depth}), {step}));
+                substitute(multiplyAdd(operands[0], operands[1], sums), bound({it.k}), {step}));
     });
   }
 
@@ -294,12 +294,14 @@ class GpuWriter : public RoutineWriter {
 
 }  // namespace
 
-Program writeForGpu(const Problem& problem, const Routine& routine) {
+std::variant<Program, Refusal> writeForGpu(const Problem& problem, const Routine& routine) {
   const Target& target = problem.target;
   const int warpLimit = std::min(mostWarps, target.largestBlock / target.warpThreads);
-  const auto fitted = [&](BlockConfig config, const std::optional<Dots>& dots, int stages) {
+  const auto fitted = [&](BlockConfig config, const std::optional<Dots>& dots,
+                          int stages) -> std::variant<Program, Refusal> {
     Program program = GpuWriter(problem, routine, config, dots, stages).finish();
-    geometryOf(program, target);
+    const std::string shortfall = shortfallOf(program, target);
+    if (!shortfall.empty()) return Refusal{shortfall};
     return program;
   };
 
@@ -312,18 +314,14 @@ Program writeForGpu(const Problem& problem, const Routine& routine) {
     return fitted({static_cast<int>(std::clamp<int64_t>(warps, 1, warpLimit))}, {}, 0);
   }
 
-  const auto isTall = [](const Expr& rows) { return lengthOf(rows) >= 128; };
+  const auto isTall = [](const Expr& m) { return lengthOf(m) >= 128; };
   const BlockConfig config{
-      .warps = warpLimit == 8 && std::ranges::all_of(dots->rows, isTall) ? 8 : 4,
-      .persistent = target.tma && dots->sameStepsInEachTask &&
-                    bytesOf(dots->type) == 2 &&
+      .warps = warpLimit == 8 && std::ranges::all_of(dots->alongM, isTall) ? 8 : 4,
+      .persistent = target.tma && dots->sameStepsInEachTask && bytesOf(dots->type) == 2 &&
                     sizeOf(routine.tasks, problem.sizes) > target.processors};
   for (int stages = mostStages;; --stages) {
-    try {
-      return fitted(config, dots, stages);
-    } catch (const Error& error) {
-      if (error.kind() != ErrorKind::Unsupported || stages == 1) throw;
-    }
+    auto written = fitted(config, dots, stages);
+    if (std::holds_alternative<Program>(written) || stages == 1) return written;
   }
 }
 

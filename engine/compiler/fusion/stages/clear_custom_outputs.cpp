@@ -2,7 +2,7 @@
 
 #include "ops/expr/expr_walk.h"
 #include "ops/expr/index_algebra.h"
-#include "ops/graph/custom.h"
+#include "ops/graph/routine.h"
 
 namespace smalti::internal::engine {
 namespace {
@@ -11,9 +11,9 @@ using codegen::Kernel;
 using codegen::Output;
 using codegen::Stage;
 
-Stage clearing(const Stage& stage, const CustomCall& call, const Output& output) {
+Stage clearing(const Stage& stage, const Callee& callee, const Output& output) {
   // With several outputs there is no epilogue, and output k is the Variable k + 1.
-  const Expr& result = call.outputs.size() > 1 ? output.value : stage.result;
+  const Expr& result = callee.outputs.size() > 1 ? output.value : stage.result;
   // The zero may never have been an index of the model's, so it must not fail the run as one.
   const Expr cleared = rewrite(output.value, [&](const Expr& node) {
     if (node == result) return integerConstant(result.type(), 0);
@@ -22,7 +22,7 @@ Stage clearing(const Stage& stage, const CustomCall& call, const Output& output)
                : node;
   });
   return {.buffers = stage.buffers,
-          .axes = axesOf(call.outputs[result.id() - 1].shape),
+          .axes = axesOf(callee.outputs[result.id() - 1].shape),
           .outputs = {{output.buffer, output.offset, cleared}}};
 }
 
@@ -32,11 +32,11 @@ void clearCustomOutputs(FusedModel& model) {
   std::vector<Kernel> kernels;
   for (Kernel& kernel : model.kernels) {
     const Stage& stage = kernel.stages[0];
-    const auto* custom = std::get_if<Custom>(&stage.anchor);
-    if (custom != nullptr && custom->call->leavesGaps) {
+    const auto* call = std::get_if<RoutineCall>(&stage.anchor);
+    if (call != nullptr && call->callee->leavesGaps) {
       for (const Output& output : stage.outputs)
         kernels.push_back(
-            codegen::kernelOf({clearing(stage, *custom->call, output)}, kernel.origins));
+            codegen::kernelOf({clearing(stage, *call->callee, output)}, kernel.origins));
     }
     kernels.push_back(std::move(kernel));
   }

@@ -10,7 +10,7 @@ namespace smalti::internal::engine::parallel {
 namespace {
 
 using enum ElementType;
-using Count = RecurrenceBuilder::Count;
+using Count = RoutineBuilder::Count;
 
 /// Appends a value that stands for the same nodes as `like`.
 ValueId append(Graph& graph, const Value& like, ElementType type, const Shape& shape,
@@ -35,8 +35,7 @@ Expr powerOfTwo(const Expr& exponent) {
 
 /// A binary search at each point: raises `found[point]`, by `digits` binary digits, to the greatest
 /// number that passes `test`.
-void search(RecurrenceBuilder& r, const RecurrenceArray& found, const Count& points,
-            const Expr& digits,
+void search(RoutineBuilder& r, const FlatArray& found, const Count& points, const Expr& digits,
             const std::function<Expr(const Expr& point, const Expr& probe)>& test) {
   r.loop(digits, [&](const Expr& step) {
     r.phase(points, [&](const Expr& point) {
@@ -62,7 +61,7 @@ struct Runs {
 };
 
 /// A bitonic network for each run, in which every comparison has the same direction.
-Recurrence sortRuns(const Value& value, const Sort& sort, const Runs& runs) {
+RoutineCall sortRuns(const Value& value, const Sort& sort, const Runs& runs) {
   const Expr longest = minimum(runs.length, runs.span);
   Expr pairs = 1;
   for (int64_t power = 2; power < runs.span; power *= 2)
@@ -70,8 +69,8 @@ Recurrence sortRuns(const Value& value, const Sort& sort, const Runs& runs) {
   const Expr mostPairs = pairs.integer() ? pairs : minimum(longest + 1, runs.span / 2);
   const Expr levels = digitsOf(maximum(longest - 1, 1));
 
-  RecurrenceBuilder r(runs.type(), {runs.rows, runs.count()});
-  const RecurrenceArray items = r.local(UInt64, mostPairs * 2);
+  RoutineBuilder r(runs.type(), {runs.rows, runs.count()});
+  const FlatArray items = r.local(UInt64, mostPairs * 2);
   r.phase({pairs * 2, mostPairs * 2}, [&](const Expr& k) {
     const Expr position = r.task(1) * runs.span + k;
     r.write(items[k],
@@ -98,10 +97,10 @@ Recurrence sortRuns(const Value& value, const Sort& sort, const Runs& runs) {
 }
 
 /// An item's place in a merged run is the number of items below it in all the runs that are merged.
-Recurrence mergeRuns(const Graph& graph, ValueId source, const Runs& from, const Runs& to) {
+RoutineCall mergeRuns(const Graph& graph, ValueId source, const Runs& from, const Runs& to) {
   const int64_t ways = to.span / from.span;
   const int64_t block = std::min<int64_t>(std::bit_ceil<uint64_t>(mostOf(from.kept())), 128);
-  RecurrenceBuilder r(to.type(), {from.rows, from.count(), ceilDivide(from.kept(), block)});
+  RoutineBuilder r(to.type(), {from.rows, from.count(), ceilDivide(from.kept(), block)});
   const Expr &row = r.task(0), &run = r.task(1);
   const auto rankOf = [&](const Expr& k) { return r.task(2) * block + k; };
   const auto exists = [&](const Expr& k) { return rankOf(k) < from.sizeOf(run); };
@@ -110,7 +109,7 @@ Recurrence mergeRuns(const Graph& graph, ValueId source, const Runs& from, const
   };
   const auto otherOf = [&](const Expr& pair) { return run / ways * ways + pair / block; };
 
-  const RecurrenceArray below = r.local(Int32, ways * block), items = r.local(UInt64, block);
+  const FlatArray below = r.local(Int32, ways * block), items = r.local(UInt64, block);
   r.phase(block, [&](const Expr& k) { r.write(items[k], item(k)); });
   r.phase(ways * block, [&](const Expr& pair) {
     r.write(below[pair], where(equal(otherOf(pair), run), rankOf(pair % block), 0));
@@ -137,9 +136,9 @@ Recurrence mergeRuns(const Graph& graph, ValueId source, const Runs& from, const
 ValueId countBelow(Graph& graph, const Value& like, ValueId places, const Expr& size) {
   constexpr int64_t block = 256;
   const Expr batches = graph[places].shape[0], count = graph[places].shape[1];
-  RecurrenceBuilder r(Int32, {batches, ceilDivide(size + 1, block)});
+  RoutineBuilder r(Int32, {batches, ceilDivide(size + 1, block)});
   const Count points = blockOf(size + 1, block, r.task(1));
-  const RecurrenceArray below = r.local(Int32, block);
+  const FlatArray below = r.local(Int32, block);
   r.phase(points, [&](const Expr& k) { r.write(below[k], 0); });
   search(r, below, points, digitsOf(count), [&](const Expr& k, const Expr& probe) {
     const Expr inside = probe <= cast(count, Int32);
@@ -183,9 +182,9 @@ Definition expand(Graph& graph, const Value& value, const Scan& scan) {
   const Expr pieces = whole ? Expr(1) : minimum(tiles, mostPieces);
   const Expr share = whole ? tiles : ceilDivide(tiles, mostPieces);
 
-  RecurrenceBuilder r(value.type, {rows, pieces});
+  RoutineBuilder r(value.type, {rows, pieces});
   const Expr &row = r.task(0), &piece = r.task(1), carry = r.local(value.type, 1)[0];
-  RecurrenceArray from = r.local(value.type, tile), to = r.local(value.type, tile);
+  FlatArray from = r.local(value.type, tile), to = r.local(value.type, tile);
   if (whole) {
     r.once([&] { r.write(carry, identity); });
   } else {
@@ -222,7 +221,7 @@ Definition expand(Graph& graph, const Value& value, const Sort& sort) {
   const auto longest = static_cast<int64_t>(std::bit_ceil<uint64_t>(mostOf(length)));
   Runs runs{product(std::span(value.shape).first(value.shape.size() - 1)), length,
             value.shape.back(), std::clamp<int64_t>(longest, 2, 2048)};
-  Recurrence sorted = sortRuns(value, sort, runs);
+  RoutineCall sorted = sortRuns(value, sort, runs);
   while (!runs.isWhole()) {
     const ValueId source = append(graph, value, runs.type(), runs.shape(), std::move(sorted));
     const Runs shorter = runs;
@@ -272,7 +271,7 @@ Definition expand(Graph& graph, const Value& value, const Scatter& scatter) {
                         : load <= 256 || typicalSize(product(slice)) >= 32 ? 32
                                                                            : 1;
   const Expr elements = elementsOf(value);
-  RecurrenceBuilder r(value.type, {ceilDivide(elements, block)});
+  RoutineBuilder r(value.type, {ceilDivide(elements, block)});
   const Count points = blockOf(elements, block, r.task(0));
   const auto at = [&](const Expr& body, const Expr& k, const Expr& step = 0) {
     return substitute(body, joined({axes, {scatter.update}}),

@@ -15,7 +15,7 @@ Expr sortItem(const Value& value, const Sort& sort, const Expr& row, const Expr&
   return apply(Op::ShiftLeft, {cast(key, UInt64), 32}) | cast(position, UInt64);
 }
 
-RecurrenceBuilder::Count blockOf(const Expr& total, int64_t size, const Expr& block) {
+RoutineBuilder::Count blockOf(const Expr& total, int64_t size, const Expr& block) {
   if (knownMultiple(total) % size == 0) return size;
   return {minimum(size, total - block * size), minimum(size, total)};
 }
@@ -26,9 +26,9 @@ namespace {
 /// Keeps the best so far in order. Most candidates cost one comparison.
 Definition sortByInsertion(const Value& value, const Sort& sort, const Expr& rows) {
   const Expr& kept = value.shape.back();
-  RecurrenceBuilder r(Int32, {rows});
+  RoutineBuilder r(Int32, {rows});
   // best[0] is below every item.
-  const RecurrenceArray best = r.local(UInt64, kept + 1), next = r.local(UInt64, kept);
+  const FlatArray best = r.local(UInt64, kept + 1), next = r.local(UInt64, kept);
   r.phase(kept + 1, [&](const Expr& k) {
     r.write(best[k], where(k > 0, identityOf(Combiner::Minimum, UInt64), 0));
   });
@@ -50,10 +50,10 @@ Definition sortByInsertion(const Value& value, const Sort& sort, const Expr& row
 Definition sortByDigits(const Value& value, const Sort& sort, const Expr& rows) {
   constexpr int digits = 256;
   const Expr &length = sort.candidate.extent(), &kept = value.shape.back();
-  RecurrenceBuilder r(Int32, {rows});
-  const RecurrenceArray items = r.local(UInt64, length * 2), places = r.local(Int32, digits);
+  RoutineBuilder r(Int32, {rows});
+  const FlatArray items = r.local(UInt64, length * 2), places = r.local(Int32, digits);
   const Expr placed = r.local(Int32, 1)[0];
-  const RecurrenceArray aside = r.local(Int32, length);
+  const FlatArray aside = r.local(Int32, length);
   const Expr taken = r.local(Int32, 1)[0];
   r.once([&] { r.write(taken, 0); });
   r.loop(length, [&](const Expr& k) {
@@ -104,9 +104,9 @@ Definition expand(const Value& value, const Scan& scan) {
   const Exprs axes = axesOf(value.shape);
   const Shape outer(value.shape.begin(), value.shape.begin() + scan.along.id());
   const Shape inner(value.shape.begin() + scan.along.id() + 1, value.shape.end());
-  RecurrenceBuilder r(value.type, {product(outer), ceilDivide(product(inner), block)});
+  RoutineBuilder r(value.type, {product(outer), ceilDivide(product(inner), block)});
   const auto columns = blockOf(product(inner), block, r.task(1));
-  const RecurrenceArray totals = r.local(value.type, columns.most);
+  const FlatArray totals = r.local(value.type, columns.most);
   r.phase(columns,
           [&](const Expr& k) { r.write(totals[k], identityOf(scan.combiner, value.type)); });
   r.loop(scan.along.extent(), [&](const Expr& position) {
@@ -134,7 +134,7 @@ Definition expand(const Value& value, const Scatter& scatter) {
   const Exprs axes = axesOf(value.shape);
   const Shape rest(value.shape.begin() + std::ssize(scatter.batch), value.shape.end());
   const Shape slice = extentsOf(scatter.slice);
-  RecurrenceBuilder r(value.type, extentsOf(scatter.batch));
+  RoutineBuilder r(value.type, extentsOf(scatter.batch));
   const Expr first = flatten(r.tasks(), extentsOf(scatter.batch)) * product(rest);
   r.phase(product(rest), [&](const Expr& k) {
     r.write(r.result()[first + k],

@@ -1,10 +1,10 @@
 #pragma once
 
-// Scan, Sort and Scatter say what is computed. These say how, with Recurrences, Maps and Reduces:
+// Scan, Sort and Scatter say what is computed. These say how, with Routines, Maps and Reduces:
 // each gives a new definition for `value`, and may append to the graph the values that it reads.
 
 #include "engine/compiler/passes/analysis/queries.h"
-#include "ops/graph/recurrence.h"
+#include "ops/graph/routine_builder.h"
 
 namespace smalti::internal::engine {
 
@@ -27,6 +27,6 @@ Definition expand(Graph& graph, const Value& value, const Scatter& scatter);
 Expr sortItem(const Value& value, const Sort& sort, const Expr& row, const Expr& position);
 
 /// The part of `total` positions that the block numbered `block` holds.
-RecurrenceBuilder::Count blockOf(const Expr& total, int64_t size, const Expr& block);
+RoutineBuilder::Count blockOf(const Expr& total, int64_t size, const Expr& block);
 
 }  // namespace smalti::internal::engine

@@ -1,9 +1,9 @@
 #pragma once
 
-// Writing and walking a Recurrence. This one finds the running maximum of each row's partial sums:
+// Writing a built-in Routine. This one finds the running maximum of each row's partial sums:
 //
-//   RecurrenceBuilder r(Float32, {rows});
-//   RecurrenceArray state = r.local(Float32, 2);
+//   RoutineBuilder r(Float32, {rows});
+//   FlatArray state = r.local(Float32, 2);
 //   r.phase(2, [&](const Expr& k) { r.write(state[k], 0); });
 //   r.loop(length, [&](const Expr& step) {
 //     r.once([&] {
@@ -16,20 +16,19 @@
 //   builder.add(Float32, {rows, length}, r.finish());
 
 #include <functional>
-#include <string>
 
-#include "ops/graph/primitives.h"
+#include "ops/graph/routine.h"
 
 namespace smalti::internal::inline ops {
 
-/// One of a Recurrence's arrays.
-struct RecurrenceArray {
+/// One of a Routine's arrays, whose elements are at row-major offsets.
+struct FlatArray {
   int id;
   ElementType type;
   Expr operator[](const Expr& offset) const { return variable(id, type, {offset}); }
 };
 
-class RecurrenceBuilder {
+class RoutineBuilder {
  public:
   /// A number of positions, and a bound on it over symbols alone.
   struct Count {
@@ -40,16 +39,16 @@ class RecurrenceBuilder {
   };
   using Body = std::function<void(const Expr& position)>;
 
-  RecurrenceBuilder(ElementType type, const Shape& tasks);
+  RoutineBuilder(ElementType type, const Shape& tasks);
 
-  const Exprs& tasks() const { return recurrence_.tasks; }
-  const Expr& task(int dimension) const { return recurrence_.tasks[dimension]; }
-  RecurrenceArray result() const { return {0, type_}; }
-  RecurrenceArray local(ElementType type, const Expr& elements);
+  const Exprs& tasks() const { return routine_.tasks; }
+  const Expr& task(int dimension) const { return routine_.tasks[dimension]; }
+  FlatArray result() const { return {0, type_}; }
+  FlatArray local(ElementType type, const Expr& elements);
 
   void loop(const Count& count, const Body& body);
   void when(const Expr& condition, const std::function<void()>& body);
-  /// `body` calls total() at most once, and write().
+  /// `body` calls total() at most once, and then write().
   void phase(const Count& count, const Body& body);
   /// A phase of one point.
   void once(const std::function<void()>& body);
@@ -58,21 +57,16 @@ class RecurrenceBuilder {
   /// `value` is cast to the type of `element`.
   void write(const Expr& element, const Expr& value, const Expr& mask = boolean(true));
 
-  Recurrence finish() { return std::move(recurrence_); }
+  RoutineCall finish();
 
  private:
-  Recurrence::Range rangeOf(const Count& count);
+  Routine::Range newRange(const Count& count);
+  /// The steps that `body` adds.
+  Routine::Steps record(const std::function<void()>& body);
 
   ElementType type_;
-  Recurrence recurrence_;
-  Recurrence::Step phase_;
+  Routine routine_;
   int nextAxis_;
 };
-
-/// The expressions of all the steps.
-std::vector<Expr*> bodiesOf(Recurrence& recurrence);
-
-/// Indented lines, each of which starts with a line break.
-std::string toString(const Recurrence& recurrence);
 
 }  // namespace smalti::internal::inline ops

@@ -1,21 +1,18 @@
 #pragma once
 
-// A user's Routine as a program. The routine leaves open where its tiles live and how operands
-// reach a product; a writer for each kind of machine decides that, on top of this shared part.
+// A Routine of tile steps as a program. The routine leaves open where its tiles live and how
+// operands reach a Dot; a writer for each kind of machine decides that, on top of this shared part.
 
 #include <unordered_map>
 
 #include "codegen/templates/common/access.h"
 #include "codegen/templates/common/templates.h"
-#include "ops/graph/custom.h"
+#include "ops/graph/routine.h"
 
 namespace smalti::internal::codegen {
 
-/// One for each of the user's choices that fits the target.
-Candidates customCandidates(const Problem& problem);
-
-/// An Unsupported error if the routine's tiles do not fit the GPU.
-Program writeForGpu(const Problem& problem, const Routine& routine);
+/// A Refusal if the routine's tiles do not fit the GPU.
+std::variant<Program, Refusal> writeForGpu(const Problem& problem, const Routine& routine);
 Program writeForCpu(const Problem& problem, const Routine& routine);
 
 /// The routine's tile axes, with those along which its arrays are contiguous last.
@@ -35,7 +32,7 @@ class RoutineWriter {
   virtual Expr read(const Expr& element) = 0;
   virtual void write(const Routine::Assign& assign) = 0;
   virtual void write(const Routine::Fold& fold) = 0;
-  virtual void write(const Routine::Product& product) = 0;
+  virtual void write(const Routine::Dot& dot) = 0;
   /// These have the tile axes bound already.
   virtual void write(const Routine::Store& store);
   virtual void write(const Routine::Loop& loop);
@@ -48,7 +45,7 @@ class RoutineWriter {
   Exprs axesOf(const Exprs& roots) const { return axesIn(roots, axes_); }
 
   const Problem& problem_;
-  const Custom& custom_;
+  const RoutineCall& call_;
   const Routine& routine_;
   const Exprs axes_;
   Builder b_;

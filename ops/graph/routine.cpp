@@ -1,11 +1,10 @@
-#include "ops/graph/custom.h"
+#include "ops/graph/routine.h"
 
 #include <algorithm>
 #include <unordered_map>
 #include <unordered_set>
 
-#include "ops/expr/expr_walk.h"
-#include "ops/expr/index_algebra.h"
+#include "ops/expr/expr_queries.h"
 #include "ops/support/error.h"
 #include "ops/support/overloaded.h"
 
@@ -17,17 +16,15 @@ using Steps = Routine::Steps;
 
 std::vector<Expr*> partsOf(Step& step) {
   using Parts = std::vector<Expr*>;
-  return std::visit(Overloaded{[](Routine::Assign& it) { return Parts{&it.value}; },
-                               [](Routine::Fold& it) { return Parts{&it.value}; },
-                               [](Routine::Product& it) { return Parts{&it.left, &it.right}; },
-                               [](Routine::Store& it) {
-                                 Parts parts{&it.value, &it.mask};
-                                 for (Expr& index : it.indices) parts.push_back(&index);
-                                 return parts;
-                               },
-                               [](Routine::Loop&) { return Parts{}; },
-                               [](Routine::When& it) { return Parts{&it.condition}; }},
-                    step.kind());
+  return std::visit(
+      Overloaded{[](Routine::Assign& it) { return Parts{&it.value}; },
+                 [](Routine::Fold& it) { return Parts{&it.range.count, &it.value}; },
+                 [](Routine::Dot& it) { return Parts{&it.left, &it.right}; },
+                 [](Routine::Store& it) { return Parts{&it.element, &it.value, &it.mask}; },
+                 [](Routine::Phase& it) { return Parts{&it.range.count}; },
+                 [](Routine::Loop& it) { return Parts{&it.range.count}; },
+                 [](Routine::When& it) { return Parts{&it.condition}; }},
+      step.kind());
 }
 
 Steps* nestedIn(Step& step) { return const_cast<Steps*>(bodyOf(step)); }
@@ -56,7 +53,7 @@ class Lifetimes {
     for (const Step& step : steps) {
       ++now_;
       forEachNode(readsOf(step), [&](const Expr& node) {
-        if (node.op() == Op::Variable) read(lives_.at(node));
+        if (isTile(node)) read(lives_.at(node));
       });
       if (const Expr tile = tileOf(step); tile.defined()) lives_[tile].writes.push_back(now_);
       const bool repeats = std::holds_alternative<Routine::Loop>(step.kind());
@@ -85,10 +82,8 @@ class Lifetimes {
 void dropCopies(Steps& steps, const Lifetimes& lifetimes, std::unordered_map<Expr, Expr>& sources) {
   const auto isNeedless = [&](const Step& step) {
     const auto* copy = std::get_if<Routine::Assign>(&step.kind());
-    if (!copy || copy->value.op() != Op::Variable ||
-        copy->value.operands() != copy->tile.operands()) {
+    if (!copy || !isTile(copy->value) || copy->value.operands() != copy->tile.operands())
       return false;
-    }
     const Lifetimes::Life& life = lifetimes.of(copy->tile);
     const auto intervenes = [&](int write) { return write > life.writes[0] && write < life.end; };
     return life.writes.size() == 1 &&
@@ -112,44 +107,50 @@ void dropCopies(Steps& steps, const Lifetimes& lifetimes, std::unordered_map<Exp
   steps = std::move(kept);
 }
 
-void accumulateProducts(Steps& steps, const Lifetimes& lifetimes) {
+void accumulateDots(Steps& steps, const Lifetimes& lifetimes) {
   for (size_t position = 0; position < steps.size(); ++position) {
-    if (Steps* body = nestedIn(steps[position])) accumulateProducts(*body, lifetimes);
+    if (Steps* body = nestedIn(steps[position])) accumulateDots(*body, lifetimes);
     if (position + 1 == steps.size()) break;
-    const auto* first = std::get_if<Routine::Product>(&steps[position].kind());
+    const auto* first = std::get_if<Routine::Dot>(&steps[position].kind());
     const auto* second = std::get_if<Routine::Assign>(&steps[position + 1].kind());
     if (!first || !second || first->accumulates || second->value.op() != Op::Add) continue;
-    Routine::Product product = *first;
+    Routine::Dot dot = *first;
     const auto [total, sum] = *second;
-    const Expr rest = sum.operand(sum.operand(0) == product.tile ? 1 : 0);
-    if (contains(rest, product.tile) ||
-        (sum.operand(0) != product.tile && sum.operand(1) != product.tile) ||
-        lifetimes.of(product.tile).reads > 1 || total.operands() != product.tile.operands() ||
-        contains(product.left, total) || contains(product.right, total)) {
+    const Expr rest = sum.operand(sum.operand(0) == dot.tile ? 1 : 0);
+    if (contains(rest, dot.tile) || (sum.operand(0) != dot.tile && sum.operand(1) != dot.tile) ||
+        lifetimes.of(dot.tile).reads > 1 || total.operands() != dot.tile.operands() ||
+        contains(dot.left, total) || contains(dot.right, total)) {
       continue;
     }
-    product.tile = total;
-    product.accumulates = true;
+    dot.tile = total;
+    dot.accumulates = true;
     steps[position] = Routine::Assign{total, rest};
-    steps[position + 1] = product;
+    steps[position + 1] = dot;
     if (rest == total) steps.erase(steps.begin() + std::ptrdiff_t(position));
   }
+}
+
+/// A bound on a count that depends on the state says little, so that is taken as one. A count that
+/// depends on a position is taken at the middle one.
+Expr typicalCountOf(const Routine::Range& range) {
+  if (has(range.count, Op::Variable)) return 1;
+  Expr count = range.axis.extent();
+  for (Exprs axes; !(axes = collect(count, Op::Axis)).empty();)
+    count = substitute(count, {axes[0]}, {axes[0].extent() / 2});
+  return count;
 }
 
 Expr arithmeticOf(const Routine& routine, const Steps& steps) {
   Expr sum = 0;
   for (const Step& step : steps) {
     const Steps* body = bodyOf(step);
+    const Routine::Range* range = rangeOf(step);
     Expr each = body ? arithmeticOf(routine, *body)
                      : product(extentsOf(axesIn(readsOf(step), routine.axes)));
-    if (std::holds_alternative<Routine::Product>(step.kind())) each = each * 2;
-    if (const auto* loop = std::get_if<Routine::Loop>(&step.kind())) {
-      // A count that depends on a position is taken at the middle one.
-      Expr count = loop->counter.extent();
-      for (Exprs axes; !(axes = collect(count, Op::Axis)).empty();)
-        count = substitute(count, {axes[0]}, {axes[0].extent() / 2});
-      each = each * count;
-    }
+    if (std::holds_alternative<Routine::Dot>(step.kind())) each = each * 2;
+    // The terms of a phase's Fold are usually multiply-adds.
+    if (range && std::ranges::count(routine.axes, range->axis) == 0)
+      each = each * typicalCountOf(*range) * (body ? 1 : 2);
     sum = sum + each;
   }
   return sum;
@@ -176,25 +177,30 @@ bool countsUpTo(Expr index, const Expr& size) {
   return isTrue(reach >= size);
 }
 
-/// With its ids counted from zero.
+/// With its ids counted from zero, and its arrays and operands by name.
 std::string spell(const Expr& expr) {
+  constexpr int firstId = Routine::firstId, firstArray = 2 * firstId;
   const std::function<Expr(const Expr&)> renumber = [&](const Expr& node) {
-    const bool isNumbered = node.op() == Op::Axis || node.op() == Op::Variable;
-    if (!isNumbered || node.id() < Routine::firstId) return node;
-    const int id = node.id() - Routine::firstId;
-    return node.op() == Op::Axis ? axis(id, rewrite(node.extent(), renumber))
-                                 : variable(id, node.type(), node.operands());
+    if (isTile(node)) return variable(node.id() - firstId, node.type(), node.operands());
+    if (node.op() == Op::Variable)
+      return load(firstArray + node.id(), node.type(), node.operands());
+    if (node.op() != Op::Axis || node.id() < firstId) return node;
+    return axis(node.id() - firstId, rewrite(node.extent(), renumber));
   };
-  return toString(rewrite(expr, renumber),
-                  [](int id) { return fmt::format("operand{}", id - Routine::firstId); });
+  return toString(rewrite(expr, renumber), [](int id) {
+    constexpr const char* kinds[] = {"%", "operand", "array"};
+    return fmt::format("{}{}", kinds[id / firstId], id % firstId);
+  });
 }
 
-std::string spell(const Exprs& items, bool withExtents) {
+std::string spell(const Routine::Range& range) {
+  return spell(range.axis) + "<" + spell(range.count);
+}
+
+std::string spell(const Exprs& axes) {
   std::string text;
-  for (const Expr& item : items) {
-    text += (text.empty() ? "" : ",") + spell(item);
-    if (withExtents) text += "<" + spell(item.extent());
-  }
+  for (const Expr& position : axes)
+    text += (text.empty() ? "" : ",") + spell(Routine::Range{position, position.extent()});
   return "[" + text + "]";
 }
 
@@ -204,19 +210,20 @@ std::string lineOf(const Step& step) {
       Overloaded{[](const Routine::Assign& it) { return spell(it.tile) + " = " + spell(it.value); },
                  [&](const Routine::Fold& it) {
                    return fmt::format("{} = {} over {} of {}", spell(it.tile),
-                                      combiners[static_cast<int>(it.combiner)], spell(it.over),
+                                      combiners[static_cast<int>(it.combiner)], spell(it.range),
                                       spell(it.value));
                  },
-                 [](const Routine::Product& it) {
+                 [](const Routine::Dot& it) {
                    return fmt::format("{} {}= {} dot over {} of {} and {}", spell(it.tile),
                                       it.accumulates ? "+" : "", nameOf(it.operandType),
-                                      spell(it.depth), spell(it.left), spell(it.right));
+                                      spell(it.k), spell(it.left), spell(it.right));
                  },
                  [](const Routine::Store& it) {
-                   return fmt::format("output{}{} = {} if {}", it.output, spell(it.indices, false),
-                                      spell(it.value), spell(it.mask));
+                   return spell(it.element) + " = " + spell(it.value) +
+                          (isTrue(it.mask) ? "" : " if " + spell(it.mask));
                  },
-                 [](const Routine::Loop& it) { return "loop " + spell({it.counter}, true); },
+                 [](const Routine::Phase& it) { return "phase " + spell(it.range); },
+                 [](const Routine::Loop& it) { return "loop " + spell(it.range); },
                  [](const Routine::When& it) { return "when " + spell(it.condition); }},
       step.kind());
 }
@@ -231,6 +238,12 @@ std::string linesOf(const Steps& steps, const std::string& indent) {
 }
 
 }  // namespace
+
+const Routine& RoutineCall::routine() const { return callee->routines.front(); }
+
+bool RoutineCall::isBuiltIn() const { return callee->outputs.empty(); }
+
+bool isTile(const Expr& expr) { return expr.op() == Op::Variable && expr.id() >= Routine::firstId; }
 
 Expr isInside(std::span<const Expr> indices, const Shape& shape) {
   Expr inside = boolean(true);
@@ -253,9 +266,21 @@ bool reachesEveryElement(const Exprs& indices, const Shape& shape, const Expr& m
 }
 
 const Steps* bodyOf(const Step& step) {
-  if (const auto* loop = std::get_if<Routine::Loop>(&step.kind())) return &loop->body;
-  if (const auto* when = std::get_if<Routine::When>(&step.kind())) return &when->body;
-  return nullptr;
+  return std::visit(
+      [](const auto& kind) -> const Steps* {
+        if constexpr (requires { kind.body; }) return &kind.body;
+        return nullptr;
+      },
+      step.kind());
+}
+
+const Routine::Range* rangeOf(const Step& step) {
+  return std::visit(
+      [](const auto& kind) -> const Routine::Range* {
+        if constexpr (requires { kind.range; }) return &kind.range;
+        return nullptr;
+      },
+      step.kind());
 }
 
 void forEachStep(const Steps& steps, const std::function<void(const Step&)>& visitor) {
@@ -280,6 +305,14 @@ Expr tileOf(const Step& step) {
       step.kind());
 }
 
+std::vector<Expr*> bodiesOf(Routine& routine) {
+  std::vector<Expr*> bodies;
+  forEachStep(routine.body, [&](const Step& step) {
+    std::ranges::copy(partsOf(const_cast<Step&>(step)), std::back_inserter(bodies));
+  });
+  return bodies;
+}
+
 Exprs axesIn(const Exprs& roots, const Exprs& axes) {
   std::unordered_set<Expr> present;
   forEachNode(roots, [&](const Expr& node) {
@@ -293,7 +326,7 @@ Exprs axesIn(const Exprs& roots, const Exprs& axes) {
 void simplify(Routine& routine) {
   std::unordered_map<Expr, Expr> sources;
   dropCopies(routine.body, Lifetimes(routine.body), sources);
-  accumulateProducts(routine.body, Lifetimes(routine.body));
+  accumulateDots(routine.body, Lifetimes(routine.body));
 }
 
 Expr arithmeticOf(const Routine& routine) {
@@ -301,9 +334,11 @@ Expr arithmeticOf(const Routine& routine) {
 }
 
 std::string toString(const Routine& routine) {
-  return fmt::format("\n    tasks {} tiles {}", spell(routine.tasks, true),
-                     spell(routine.axes, true)) +
-         linesOf(routine.body, "\n    ");
+  std::string text = "\n    tasks " + spell(routine.tasks);
+  if (!routine.axes.empty()) text += " tiles " + spell(routine.axes);
+  for (const auto& [type, shape] : routine.locals)
+    text += fmt::format(" local {}{}", nameOf(type), toString(shape));
+  return text + linesOf(routine.body, "\n    ");
 }
 
 }  // namespace smalti::internal::inline ops

@@ -1,6 +1,6 @@
-// A Recurrence, step for step: its locals are scratch, its loops are loops, and each phase sweeps
-// tiles over its points. On a CPU the points run along vectors. On a GPU each thread takes a point,
-// and the threads that are left over share the terms of its total.
+// A Routine of phases, step for step: its locals are scratch, its loops are loops, and each phase
+// sweeps tiles over its points. On a CPU the points run along vectors. On a GPU each thread takes a
+// point, and the threads that are left over share the terms of its total.
 //
 // A CPU also runs several tasks in step, as the rows of each tile, if they can share weights.
 
@@ -10,49 +10,57 @@
 
 #include "codegen/templates/common/traversal.h"
 #include "ops/expr/expr_walk.h"
+#include "ops/graph/routine.h"
 #include "ops/support/error.h"
+#include "ops/support/overloaded.h"
 
 namespace smalti::internal::codegen {
 namespace {
 
-using Step = Recurrence::Step;
+using Phase = Routine::Phase;
 
 /// Neighbouring terms that a GPU thread takes together: 32 bytes of weights.
 constexpr int64_t termRun = 8;
 
-int64_t widthFor(const Recurrence::Range& range, const SymbolValues& sizes) {
+int64_t widthFor(const Routine::Range& range, const SymbolValues& sizes) {
   return std::bit_ceil<uint64_t>(mostOf(range.axis.extent(), sizes));
 }
 
+/// Its Fold, if it has one.
+const Routine::Fold* totalOf(const Phase& phase) {
+  return std::get_if<Routine::Fold>(&phase.body.at(0).kind());
+}
+
 /// The most threads that any phase could keep busy.
-int64_t parallelismOf(const std::vector<Step>& steps, const SymbolValues& sizes) {
+int64_t parallelismOf(const Routine& routine, const SymbolValues& sizes) {
   int64_t most = 1;
-  for (const Step& step : steps) {
-    const int64_t sharers = step.total ? divideUp(widthFor(step.total->terms, sizes), termRun) : 1;
-    most = std::max(most, step.body.empty() ? widthFor(step.range, sizes) * sharers
-                                            : parallelismOf(step.body, sizes));
-  }
+  forEachStep(routine.body, [&](const Routine::Step& step) {
+    const auto* phase = std::get_if<Phase>(&step.kind());
+    if (phase == nullptr) return;
+    const Routine::Fold* total = totalOf(*phase);
+    const int64_t sharers = total ? divideUp(widthFor(total->range, sizes), termRun) : 1;
+    most = std::max(most, widthFor(phase->range, sizes) * sharers);
+  });
   return most;
 }
 
-/// Whether tasks that differ along `task` take the same steps, and if so whether any total reads a
-/// constant that is the same for all of them.
-std::optional<bool> shareWeights(const Stage& stage, const std::vector<Step>& steps,
-                                 const Expr& task) {
-  const auto isFixed = [&](const Recurrence::Range& range) {
-    return !contains(range.count, task) && collect(range.count, Op::Variable).empty();
+/// Whether tasks that differ along `task` take the same steps, and some total reads a constant that
+/// is the same for all of them.
+bool shareWeights(const Stage& stage, const Routine& routine, const Expr& task) {
+  const auto isFixed = [&](const Expr& control) {
+    return !contains(control, task) && collect(control, Op::Variable).empty();
   };
-  bool share = false;
-  for (const Step& step : steps) {
-    const std::optional<bool> inner = shareWeights(stage, step.body, task);
-    if (!inner || !isFixed(step.range) || (step.total && !isFixed(step.total->terms)))
-      return std::nullopt;
-    share |= *inner;
-    if (!step.total) continue;
-    for (const Expr& read : collect(step.total->term, Op::Load))
-      share |= isPackable(stage, read) && !contains(read, task);
-  }
-  return share;
+  bool inStep = true, share = false;
+  forEachStep(routine.body, [&](const Routine::Step& step) {
+    if (const Routine::Range* range = rangeOf(step)) inStep &= isFixed(range->count);
+    if (const auto* when = std::get_if<Routine::When>(&step.kind()))
+      inStep &= isFixed(when->condition);
+    if (const auto* total = std::get_if<Routine::Fold>(&step.kind())) {
+      for (const Expr& read : collect(total->value, Op::Load))
+        share |= isPackable(stage, read) && !contains(read, task);
+    }
+  });
+  return inStep && share;
 }
 
 /// Successive positions of a range that one statement handles.
@@ -77,48 +85,55 @@ Expr guardLanes(const Expr& expr, const Lanes& lanes, const Expr& valid) {
   });
 }
 
-class RecurrenceWriter {
+class PhaseWriter {
  public:
-  RecurrenceWriter(const Problem& problem, int64_t threads, int64_t members)
+  PhaseWriter(const Problem& problem, int64_t threads, int64_t members)
       : problem_(problem),
         threads_(threads),
         gpu_(problem.target.isGpu()),
-        b_(problem.stage, gpu_ ? fmt::format("recurrence_t{}", threads) : "recurrence",
+        b_(problem.stage, gpu_ ? fmt::format("routine_t{}", threads) : "routine",
            {gpu_ ? static_cast<int>(threads / problem.target.warpThreads) : 1}),
         members_(members),
         member_(b_.newAxis(members)) {}
 
-  Program write(const Recurrence& recurrence) {
+  Program write(const Routine& routine) {
     buffers_ = {problem_.stage.outputs[0].buffer};
     b_.keepInOrder(buffers_[0]);
     starts_ = {0};
-    for (const auto& [type, elements] : recurrence.locals) {
-      buffers_.push_back(b_.scratch(type, members_ * mostOf(elements, problem_.sizes)));
-      starts_.push_back(member_ * mostOf(elements, problem_.sizes));
+    for (const auto& [type, shape] : routine.locals) {
+      const int64_t elements = mostOf(shape[0], problem_.sizes);
+      buffers_.push_back(b_.scratch(type, members_ * elements));
+      starts_.push_back(member_ * elements);
     }
-    Shape grid = extentsOf(recurrence.tasks);
+    Shape grid = extentsOf(routine.tasks);
     if (members_ > 1) grid.back() = ceilDivide(grid.back(), members_);
     Exprs task = b_.tasks(grid);
     // Members to spare repeat the last task.
     if (members_ > 1)
-      task.back() = minimum(task.back() * members_ + member_, recurrence.tasks.back().extent() - 1);
-    write(recurrence.steps, {recurrence.tasks, task});
+      task.back() = minimum(task.back() * members_ + member_, routine.tasks.back().extent() - 1);
+    write(routine.body, {routine.tasks, task});
     return b_.finish(problem_.sizes);
   }
 
  private:
-  void write(const std::vector<Step>& steps, const Point& point) {
-    for (const Step& step : steps) {
-      const Expr count = countOf(step.range, point);
-      if (step.body.empty()) {
-        writePhase(step, count, point);
-      } else {
-        b_.loop(count, [&](const Expr& at) { write(step.body, point.with(step.range.axis, at)); });
-      }
-    }
+  void write(const Routine::Steps& steps, const Point& point) {
+    const Overloaded writeStep{
+        [&](const Phase& it) { writePhase(it, point); },
+        [&](const Routine::Loop& it) {
+          b_.loop(valueOf(it.range.count, point),
+                  [&](const Expr& at) { write(it.body, point.with(it.range.axis, at)); });
+        },
+        [&](const Routine::When& it) {
+          b_.when(valueOf(it.condition, point), [&] { write(it.body, point); });
+        },
+        [](const auto&) { internalError("a tile step among phases"); }};
+    for (const Routine::Step& step : steps) std::visit(writeStep, step.kind());
   }
 
-  void writePhase(const Step& phase, const Expr& count, Point outer) {
+  void writePhase(const Phase& phase, Point outer) {
+    const Routine::Fold* total = totalOf(phase);
+    const auto stores = std::span(phase.body).subspan(total ? 1 : 0);
+    const Expr count = valueOf(phase.range.count, outer);
     const std::array<Lanes, 2> tile = gpu_ ? gpuTile(phase) : cpuTile(phase);
     const Lanes& points = tile[0];
     const Lanes& terms = tile[1];
@@ -126,48 +141,49 @@ class RecurrenceWriter {
       for (Expr& position : outer.to) position = substitute(position, {member_}, {points.member});
       outer = outer.with(member_, points.member);
     }
-    const Expr length = phase.total ? countOf(phase.total->terms, outer) : Expr();
+    const Expr length = total ? valueOf(total->range.count, outer) : Expr();
     cover(count, points, [&](const Expr& position, const Expr& valid) {
       Point point = outer.with(phase.range.axis, position);
-      if (const auto& total = phase.total) {
+      if (total) {
         Exprs axes = points.axes;
         if (points.member.defined()) axes.insert(axes.begin(), points.member);
         axes.insert(axes.end(), terms.axes.begin(), terms.axes.end());
-        const Expr partial = b_.tile(axes, total->term.type());
+        const Expr partial = b_.tile(axes, total->value.type());
         b_.assign(partial, identityOf(total->combiner, partial.type()));
         cover(length, terms, [&](const Expr& at, const Expr& inside) {
-          Point here = point.with(total->terms.axis, at);
+          Point here = point.with(total->range.axis, at);
           Exprs holders, weights;
           packWeights(phase, tile, here, holders, weights);
           const Expr guarded =
-              guardLanes(guardLanes(here(withLoads(total->term)), points, valid), terms, inside);
+              guardLanes(guardLanes(here(withLoads(total->value)), points, valid), terms, inside);
           const Expr term = substitute(guarded, holders, weights);
           b_.assign(partial, where(inside, combine(total->combiner, partial, term), partial));
         });
         const Expr result =
             terms.axes.empty() ? partial : b_.reduce(total->combiner, partial, terms.axes);
-        point = point.with(variable(0, result.type()), result);
+        point = point.with(total->tile, result);
       }
       Exprs parts;
-      for (const auto& [element, value, mask] : phase.writes) {
+      for (const Routine::Step& step : stores) {
+        const auto& [element, value, mask] = std::get<Routine::Store>(step.kind());
         for (const Expr& part : {element.operand(0), value, mask})
           parts.push_back(guardLanes(point(withLoads(part)), points, valid));
       }
       readNow(parts);
       auto part = parts.begin();
-      for (const auto& write : phase.writes) {
-        b_.store(buffers_[write.element.id()], point(starts_[write.element.id()]) + part[0],
-                 part[1], part[2] & valid);
+      for (const Routine::Step& step : stores) {
+        const int array = std::get<Routine::Store>(step.kind()).element.id();
+        b_.store(buffers_[array], point(starts_[array]) + part[0], part[1], part[2] & valid);
         part += 3;
       }
     });
   }
 
   /// Eight accumulators hide the latency of a multiply-add.
-  std::array<Lanes, 2> cpuTile(const Step& phase) {
+  std::array<Lanes, 2> cpuTile(const Phase& phase) {
     const int64_t vector = problem_.target.vectorBytes / 4;
-    const int64_t width =
-        std::min(widthFor(phase.range, problem_.sizes), vector * (phase.total ? 8 / members_ : 1));
+    const int64_t width = std::min(widthFor(phase.range, problem_.sizes),
+                                   vector * (totalOf(phase) ? 8 / members_ : 1));
     if (members_ > 1) {
       const auto [member, lane] = b_.arange(members_, width);
       return {Lanes{{lane}, lane, width, member}, Lanes()};
@@ -175,15 +191,15 @@ class RecurrenceWriter {
     return {width == 1 ? Lanes() : along(b_.arange(width)), Lanes()};
   }
 
-  std::array<Lanes, 2> gpuTile(const Step& phase) {
+  std::array<Lanes, 2> gpuTile(const Phase& phase) {
     const int64_t points = widthFor(phase.range, problem_.sizes);
-    if (!phase.total) {
+    if (!totalOf(phase)) {
       if (points <= threads_) return {points == 1 ? Lanes() : along(b_.arange(points)), Lanes()};
       const int64_t each = std::min<int64_t>(points / threads_, 4);
       const auto [thread, turn] = b_.arange(threads_, each);
       return {Lanes{{thread, turn}, turn * threads_ + thread, threads_ * each}, Lanes()};
     }
-    const Recurrence::Range& terms = phase.total->terms;
+    const Routine::Range& terms = totalOf(phase)->range;
     const int64_t height = std::min(points, threads_);
     // A count that depends on data is often far below its bound.
     const int64_t run = terms.count == terms.axis.extent() ? termRun : 2;
@@ -208,10 +224,10 @@ class RecurrenceWriter {
 
   /// Packs each constant matrix of a total in the order in which tiles read it. `here` then has one
   /// of `holders` in its place, which stands for one of `weights`: those need no mask.
-  void packWeights(const Step& phase, const std::array<Lanes, 2>& tile, Point& here, Exprs& holders,
-                   Exprs& weights) {
-    const Exprs matrix{phase.range.axis, phase.total->terms.axis};
-    for (const Expr& read : collect(phase.total->term, Op::Load)) {
+  void packWeights(const Phase& phase, const std::array<Lanes, 2>& tile, Point& here,
+                   Exprs& holders, Exprs& weights) {
+    const Exprs matrix{phase.range.axis, totalOf(phase)->range.axis};
+    for (const Expr& read : collect(totalOf(phase)->value, Op::Load)) {
       if (!isPackable(problem_.stage, read)) continue;
       Exprs axes = collect(read, Op::Axis);
       if (std::erase(axes, matrix[0]) + std::erase(axes, matrix[1]) < 2) continue;
@@ -237,10 +253,11 @@ class RecurrenceWriter {
     }
   }
 
-  Expr countOf(const Recurrence::Range& range, const Point& point) {
-    Exprs count{point(withLoads(range.count))};
-    readNow(count);
-    return count[0];
+  /// A count or a condition, as it is now.
+  Expr valueOf(const Expr& expr, const Point& point) {
+    Exprs value{point(withLoads(expr))};
+    readNow(value);
+    return value[0];
   }
 
   /// Replaces the loads in `roots` by tiles, which later stores leave as they are.
@@ -252,10 +269,10 @@ class RecurrenceWriter {
     for (Expr& root : roots) root = kept(root);
   }
 
-  /// `expr` with the elements of the recurrence's arrays as loads.
+  /// `expr` with the elements of the routine's arrays as loads.
   Expr withLoads(const Expr& expr) const {
     return rewrite(expr, [&](const Expr& node) {
-      if (node.op() != Op::Variable || node.indices().empty()) return node;
+      if (node.op() != Op::Variable || isTile(node)) return node;
       return b_.load(buffers_[node.id()], starts_[node.id()] + node.operand(0));
     });
   }
@@ -266,7 +283,7 @@ class RecurrenceWriter {
   Builder b_;
   int64_t members_;
   Expr member_;  ///< Stands for each phase's Lanes::member
-  /// Where the recurrence's arrays are.
+  /// Where the routine's arrays are.
   std::vector<int> buffers_;
   Exprs starts_;
   std::unordered_map<Expr, int> packed_;
@@ -274,20 +291,20 @@ class RecurrenceWriter {
 
 }  // namespace
 
-Candidates recurrenceCandidates(const Problem& problem) {
+Candidates phasedRoutineCandidates(const Problem& problem) {
   return {[problem] {
     const auto& [stage, target, sizes] = problem;
-    const auto& recurrence = std::get<Recurrence>(stage.anchor);
+    const Routine& routine = std::get<RoutineCall>(stage.anchor).routine();
     // Few tasks need all the threads that a block can have; many wait less in smaller blocks.
     const int64_t most =
-        sizeOf(recurrence.tasks, sizes) < 2 * target.processors ? target.largestBlock : 256;
+        sizeOf(routine.tasks, sizes) < 2 * target.processors ? target.largestBlock : 256;
     const int64_t threads =
-        std::clamp<int64_t>(parallelismOf(recurrence.steps, sizes), target.warpThreads, most);
-    const Exprs& tasks = recurrence.tasks;
+        std::clamp<int64_t>(parallelismOf(routine, sizes), target.warpThreads, most);
+    const Exprs& tasks = routine.tasks;
     const bool inStep = !target.isGpu() && !tasks.empty() && sizeOf({tasks.back()}, sizes) > 2 &&
                         divideUp(sizeOf(tasks, sizes), 4) >= target.processors &&
-                        shareWeights(stage, recurrence.steps, tasks.back()).value_or(false);
-    return RecurrenceWriter(problem, threads, inStep ? 4 : 1).write(recurrence);
+                        shareWeights(stage, routine, tasks.back());
+    return PhaseWriter(problem, threads, inStep ? 4 : 1).write(routine);
   }};
 }
 

@@ -1,18 +1,19 @@
-#include "codegen/templates/common/custom.h"
+#include "codegen/templates/common/tiled_routine.h"
 
 #include <algorithm>
 #include <cctype>
 
 #include "ops/expr/expr_walk.h"
 #include "ops/support/error.h"
+#include "ops/support/overloaded.h"
 
 namespace smalti::internal::codegen {
 namespace {
 
 /// An identifier, whatever the operator is called.
-std::string nameOf(const CustomCall& call, const Routine& routine, std::string_view schedule) {
+std::string nameOf(const Callee& callee, const Routine& routine, std::string_view schedule) {
   constexpr size_t longest = 64;
-  std::string name = "custom_" + call.name.substr(0, longest);
+  std::string name = "custom_" + callee.name.substr(0, longest);
   for (const int64_t choice : routine.choices) name += fmt::format("_{}", choice);
   std::replace_if(
       name.begin(), name.end(), [](unsigned char c) { return c > 'z' || !std::isalnum(c); }, '_');
@@ -38,7 +39,8 @@ Exprs axesByLocality(const Routine& routine) {
     }
   };
   forEachStep(routine.body, [&](const Routine::Step& step) {
-    if (const auto* store = std::get_if<Routine::Store>(&step.kind())) vote(store->indices);
+    if (const auto* store = std::get_if<Routine::Store>(&step.kind()))
+      vote(store->element.indices());
     forEachNode(readsOf(step), [&](const Expr& node) {
       if (node.op() == Op::Load) vote(node.indices());
     });
@@ -52,10 +54,10 @@ Exprs axesByLocality(const Routine& routine) {
 RoutineWriter::RoutineWriter(const Problem& problem, const Routine& routine,
                              std::string_view schedule, BlockConfig config)
     : problem_(problem),
-      custom_(std::get<Custom>(problem.stage.anchor)),
+      call_(std::get<RoutineCall>(problem.stage.anchor)),
       routine_(routine),
       axes_(axesByLocality(routine)),
-      b_(problem.stage, nameOf(*custom_.call, routine, schedule), config) {
+      b_(problem.stage, nameOf(*call_.callee, routine, schedule), config) {
   const Exprs task = b_.tasks(extentsOf(routine.tasks));
   for (size_t dimension = 0; dimension < task.size(); ++dimension) {
     bindings_[routine.tasks[dimension]] = task[dimension];
@@ -74,8 +76,8 @@ Expr RoutineWriter::here(const Expr& expr) {
     if (node.op() == Op::Axis) return bindings_.at(node);
     if (node.op() == Op::Variable) return read(node);
     const int operand = node.id() - Routine::firstId;
-    const Expr& source = custom_.operands[operand];
-    const Expr element = placed(source, ops::axesOf(custom_.call->operands[operand].shape),
+    const Expr& source = call_.operands[operand];
+    const Expr element = placed(source, ops::axesOf(call_.callee->operands[operand].shape),
                                 {node.indices().begin(), node.indices().end()}, node.mask());
     return source.op() == Op::Load ? element
                                    : where(node.mask(), element, integerConstant(node.type(), 0));
@@ -83,14 +85,17 @@ Expr RoutineWriter::here(const Expr& expr) {
 }
 
 void RoutineWriter::write(const Routine::Steps& steps) {
-  for (const auto& step : steps) std::visit([&](const auto& kind) { write(kind); }, step.kind());
+  const Overloaded writeStep{
+      [](const Routine::Phase&) { internalError("a phase among tile steps"); },
+      [&](const auto& kind) { write(kind); }};
+  for (const auto& step : steps) std::visit(writeStep, step.kind());
 }
 
 void RoutineWriter::write(const Routine::Store& store) {
-  const auto& outputs = custom_.call->outputs;
-  const Expr result = variable(1 + store.output, outputs[store.output].type);
-  Exprs from = ops::axesOf(outputs[store.output].shape), to;
-  for (const Expr& index : store.indices) to.push_back(here(index));
+  const auto& outputs = call_.callee->outputs;
+  const Expr result = variable(1 + store.element.id(), outputs[store.element.id()].type);
+  Exprs from = ops::axesOf(outputs[store.element.id()].shape), to;
+  for (const Expr& index : store.element.indices()) to.push_back(here(index));
   from.push_back(result);
   to.push_back(here(store.value));
   const Expr valid = here(store.mask);
@@ -102,8 +107,8 @@ void RoutineWriter::write(const Routine::Store& store) {
 }
 
 void RoutineWriter::write(const Routine::Loop& loop) {
-  b_.loop(here(loop.counter.extent()), [&](const Expr& counter) {
-    bindings_[loop.counter] = counter;
+  b_.loop(here(loop.range.count), [&](const Expr& counter) {
+    bindings_[loop.range.axis] = counter;
     write(loop.body);
   });
 }
@@ -112,16 +117,17 @@ void RoutineWriter::write(const Routine::When& when) {
   b_.when(here(when.condition), [&] { write(when.body); });
 }
 
-Candidates customCandidates(const Problem& problem) {
+/// One for each of the user's choices that fits the target.
+Candidates tiledRoutineCandidates(const Problem& problem) {
   Candidates found;
   std::string refusal;
-  for (const Routine& routine : std::get<Custom>(problem.stage.anchor).call->routines) {
-    try {
-      const auto write = problem.target.isGpu() ? writeForGpu : writeForCpu;
-      found.push_back([program = write(problem, routine)] { return program; });
-    } catch (const Error& error) {
-      if (error.kind() != ErrorKind::Unsupported) throw;
-      refusal = error.what();
+  for (const Routine& routine : std::get<RoutineCall>(problem.stage.anchor).callee->routines) {
+    auto written =
+        problem.target.isGpu() ? writeForGpu(problem, routine) : writeForCpu(problem, routine);
+    if (auto* program = std::get_if<Program>(&written)) {
+      found.push_back([program = std::move(*program)] { return program; });
+    } else {
+      refusal = std::get<Refusal>(written).reason;
     }
   }
   if (found.empty())
