@@ -3,8 +3,7 @@
 #include <algorithm>
 
 #include "ops/expr/expr_queries.h"
-#include "ops/graph/custom.h"
-#include "ops/graph/recurrence.h"
+#include "ops/graph/routine.h"
 #include "ops/support/error.h"
 #include "ops/support/overloaded.h"
 
@@ -70,28 +69,11 @@ Description describe(const Attention& attention) {
   return description;
 }
 
-Description describe(const Recurrence& recurrence) {
-  return {"recurrence" + toString(recurrence) + "\n "};
-}
-
-Description describe(const Custom& custom) {
-  Description description{"custom" + toString(custom.call->routines[0]) + "\n "};
-  for (size_t k = 0; k < custom.operands.size(); ++k)
-    description.parts.emplace_back(fmt::format("operand{}", k), custom.operands[k]);
+Description describe(const RoutineCall& call) {
+  Description description{"routine" + toString(call.routine()) + "\n "};
+  for (size_t k = 0; k < call.operands.size(); ++k)
+    description.parts.emplace_back(fmt::format("operand{}", k), call.operands[k]);
   return description;
-}
-
-/// The work of one task, leaving out what depends on data: a bound on that says little.
-Expr arithmeticOf(const std::vector<Recurrence::Step>& steps) {
-  const auto sizeOf = [](const Recurrence::Range& range) {
-    return collect(range.count, Op::Variable).empty() ? range.axis.extent() : Expr(1);
-  };
-  Expr sum = 0;
-  for (const Recurrence::Step& step : steps) {
-    const Expr terms = step.total ? sizeOf(step.total->terms) : Expr(0);
-    sum = sum + sizeOf(step.range) * (arithmeticOf(step.body) + terms * 2 + step.writes.size());
-  }
-  return sum;
 }
 
 Description describe(const Stage& stage) {
@@ -111,8 +93,7 @@ Expr arithmeticOf(const Stage& stage) {
                      operations = operations * window.tap.extent();
                    return operations;
                  },
-                 [&](const Recurrence& it) { return points * arithmeticOf(it.steps); },
-                 [&](const Custom& it) { return ops::arithmeticOf(it.call->routines[0]); },
+                 [&](const RoutineCall& it) { return ops::arithmeticOf(it.routine()); },
                  [&](const Attention& it) {
                    return count(it.batch) * count({it.query, it.key}) *
                           (it.depth.extent() + it.feature.extent()) * 2;
@@ -222,8 +203,8 @@ void verify(const Kernel& kernel) {
 }
 
 std::string_view nameOf(const Anchor& anchor) {
-  constexpr std::string_view names[] = {"Pointwise", "Reductions", "Contract", "Conv",
-                                        "Attention", "Recurrence", "Custom"};
+  constexpr std::string_view names[] = {"Pointwise", "Reductions", "Contract",
+                                        "Conv",      "Attention",  "Routine"};
   return names[anchor.index()];
 }
 

@@ -67,9 +67,9 @@ struct Reductions {
   std::vector<Step> steps;
 };
 
-/// A Recurrence writes its own value: the stage's one output only names the buffer. A Custom
+/// A built-in routine writes its own value: the stage's one output only names the buffer. A user's
 /// with several outputs has no epilogue, and the value of its output k is the Variable k + 1.
-using Anchor = std::variant<Pointwise, Reductions, Contract, Conv, Attention, Recurrence, Custom>;
+using Anchor = std::variant<Pointwise, Reductions, Contract, Conv, Attention, RoutineCall>;
 
 struct Stage {
   /// All of its kernel's, so that a template can be given the stage alone.

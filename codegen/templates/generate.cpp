@@ -2,7 +2,6 @@
 
 #include "codegen/templates/generate.h"
 
-#include "codegen/templates/common/custom.h"
 #include "codegen/templates/common/templates.h"
 #include "ops/support/error.h"
 #include "ops/support/overloaded.h"
@@ -18,8 +17,9 @@ Verdict acceptOneStage(const Kernel& kernel, const Target& target) {
       Overloaded{
           [](const Pointwise&) { return pointwiseCandidates; },
           [](const Reductions&) { return reductionCandidates; },
-          [](const Recurrence&) { return recurrenceCandidates; },
-          [](const Custom&) { return customCandidates; },
+          [](const RoutineCall& it) {
+            return it.isBuiltIn() ? phasedRoutineCandidates : tiledRoutineCandidates;
+          },
           [&](const Contract&) { return gpu ? matmulCandidates : cpuGemmCandidates; },
           [&](const Conv&) { return gpu ? convCandidates : cpuConvCandidates; },
           [&](const Attention&) { return gpu ? attentionCandidates : cpuAttentionCandidates; }},

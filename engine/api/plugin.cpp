@@ -7,7 +7,7 @@
 
 // clang-format off: the engine's names before the API's
 #include "importers/onnx/operators/custom_operators.h"
-#include "ops/graph/custom.h"
+#include "ops/graph/routine.h"
 #include "engine/api/bridge.h"
 #include "engine/api/tracer.h"
 #include "ops/support/fork.h"

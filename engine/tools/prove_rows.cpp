@@ -17,6 +17,7 @@
 
 #include "engine/compiler/passes/analysis/queries.h"
 #include "engine/compiler/passes/passes.h"
+#include "ops/graph/routine.h"
 
 namespace smalti::internal::engine {
 namespace {
@@ -101,7 +102,7 @@ class Prover {
       return dimension < std::ssize(scatter->batch);
     if (is<Sort>(value)) return dimension + 1 < std::ssize(value.shape);
     if (is<Conv>(value)) return dimension == 0;
-    return is<Input>(value) || is<Map>(value) || is<Reduce>(value) || is<Recurrence>(value) ||
+    return is<Input>(value) || is<Map>(value) || is<Reduce>(value) || is<RoutineCall>(value) ||
            isMatmul(value);
   }
 
@@ -115,11 +116,11 @@ class Prover {
   }
 
   bool holds(const Value& value, const Claim& claim) {
-    if (is<Custom>(value) || (is<Input>(value) && claim != Claim{0, 1})) return false;
-    const auto* recurrence = std::get_if<Recurrence>(&value.definition);
-    if (recurrence == nullptr && !areFree(innerSizesOf(value.definition))) return false;
+    const auto* call = std::get_if<RoutineCall>(&value.definition);
+    if ((call && !call->isBuiltIn()) || (is<Input>(value) && claim != Claim{0, 1})) return false;
+    if (call == nullptr && !areFree(innerSizesOf(value.definition))) return false;
     Shape others = value.shape;
-    Exprs tasks = recurrence != nullptr ? recurrence->tasks : Exprs();
+    Exprs tasks = call != nullptr ? call->routine().tasks : Exprs();
     const auto countsRows = [&](const Expr& task) { return !isFree(task.extent()); };
     if (!claim.dimension) {
       return areFree(others) && std::ranges::none_of(tasks, countsRows) &&
@@ -130,7 +131,7 @@ class Prover {
     others.erase(others.begin() + dimension);
     const std::optional<Expr> position = positionIn(value.shape[dimension], claim.stride);
     if (!position || !areFree(others) || !isParallel(value, dimension)) return false;
-    if (recurrence == nullptr)
+    if (call == nullptr)
       return bodiesHold(value, {axesOf(value.shape)[dimension]}, {*position}, {});
 
     // A task must belong to one row, and touch that row of the result alone.

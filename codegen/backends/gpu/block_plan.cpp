@@ -214,8 +214,8 @@ BlockPlan planBlock(const Program& program, const Target& target) {
     plan.sharedBytes = plan.rankBytes * plan.ranks;
   }
   if (plan.sharedBytes > target.sharedBytes) {
-    unsupported("{} needs {} bytes of shared memory, and a block has {}", program.name,
-                plan.sharedBytes, target.sharedBytes);
+    plan.shortfall = fmt::format("{} needs {} bytes of shared memory, and a block has {}",
+                                 program.name, plan.sharedBytes, target.sharedBytes);
   }
 
   plan.consumerWarps = config.warps * config.consumers * plan.ranks;
@@ -224,8 +224,8 @@ BlockPlan planBlock(const Program& program, const Target& target) {
                         plan.accumulators > 64;
   plan.warps = plan.consumerWarps + (plan.movesRegisters ? 4 : plan.producers);
   if (plan.warps * target.warpThreads > target.largestBlock) {
-    unsupported("{} needs {} threads, and a block has {}", program.name,
-                plan.warps * target.warpThreads, target.largestBlock);
+    plan.shortfall = fmt::format("{} needs {} threads, and a block has {}", program.name,
+                                 plan.warps * target.warpThreads, target.largestBlock);
   }
   return plan;
 }

@@ -69,6 +69,8 @@ struct BlockPlan {
   int64_t clusterInbox = 0;
   int64_t clusterBarrier = 0;
   int64_t sharedBytes = 0;
+  /// What the block needs more of than the target has; empty if it fits.
+  std::string shortfall;
 
   std::vector<int> pipelinesWith(Fetch fetch) const;
   bool uses(Fetch fetch) const { return !pipelinesWith(fetch).empty(); }

@@ -4,6 +4,7 @@
 
 #include "codegen/backends/gpu/lower_block.h"
 #include "codegen/tile/analysis.h"
+#include "ops/support/error.h"
 
 namespace smalti::internal::codegen {
 namespace {
@@ -39,12 +40,22 @@ TensorMap tensorMapOf(const Pipeline& pipeline, const PipelinePlan& plan) {
   return map;
 }
 
+BlockPlan fittingPlan(const Program& program, const Target& target) {
+  BlockPlan plan = planBlock(program, target);
+  if (!plan.shortfall.empty()) unsupported("{}", plan.shortfall);
+  return plan;
+}
+
 }  // namespace
+
+std::string shortfallOf(const Program& program, const Target& machine) {
+  return planBlock(program, targetFor(program, machine)).shortfall;
+}
 
 std::string compileForGpu(const Program& program, const Target& machine, CodeForm form,
                           CreateVendor* createVendor) {
   const Target target = targetFor(program, machine);
-  const BlockPlan plan = planBlock(program, target);
+  const BlockPlan plan = fittingPlan(program, target);
   Thread thread(program, target, plan, createVendor);
   thread.vendor->declareLimits();
   thread.vendor->specialiseWarps(thread, [&] { lowerConsumer(thread); });
@@ -54,7 +65,7 @@ std::string compileForGpu(const Program& program, const Target& machine, CodeFor
 
 Geometry gpuGeometry(const Program& program, const Target& machine) {
   const Target target = targetFor(program, machine);
-  const BlockPlan plan = planBlock(program, target);
+  const BlockPlan plan = fittingPlan(program, target);
   const BlockConfig& config = program.config;
   const Expr& tasks = program.task.extent();
   const int resident = std::max(target.processors / plan.cluster, 1);

@@ -10,4 +10,8 @@ std::string compileForGpu(const Program& program, const Target& machine, CodeFor
                           CreateVendor* createVendor);
 Geometry gpuGeometry(const Program& program, const Target& machine);
 
+/// Why a block of `program` does not fit on the GPU, which those two would report as an error.
+/// Empty if it fits.
+std::string shortfallOf(const Program& program, const Target& machine);
+
 }  // namespace smalti::internal::codegen

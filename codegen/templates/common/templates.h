@@ -27,7 +27,8 @@ constexpr size_t shortList = 12;
 // For every target
 Candidates pointwiseCandidates(const Problem& problem);
 Candidates reductionCandidates(const Problem& problem);
-Candidates recurrenceCandidates(const Problem& problem);
+Candidates phasedRoutineCandidates(const Problem& problem);
+Candidates tiledRoutineCandidates(const Problem& problem);
 Verdict acceptDecodeAttention(const Kernel& kernel, const Target& target);
 
 // For GPUs

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "engine/support/text.h"
-#include "ops/graph/custom.h"
+#include "ops/graph/routine.h"
 #include "ops/support/error.h"
 #include "ops/support/overloaded.h"
 
@@ -56,11 +56,8 @@ std::string summaryOf(const Stage& stage, const SymbolValues& symbols) {
                  [&](const Conv& conv) {
                    return fmt::format("Conv {} {}", type, summaryOf(conv, symbols));
                  },
-                 [&](const Recurrence& recurrence) {
-                   return fmt::format("Recurrence tasks={}", points(recurrence.tasks));
-                 },
-                 [&](const Custom& custom) {
-                   return fmt::format("Custom tasks={}", points(custom.call->routines[0].tasks));
+                 [&](const RoutineCall& call) {
+                   return fmt::format("Routine tasks={}", points(call.routine().tasks));
                  },
                  [&](const Attention& attention) {
                    return fmt::format(

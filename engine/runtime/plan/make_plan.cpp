@@ -5,7 +5,7 @@
 #include "engine/runtime/plan/assign_streams.h"
 #include "engine/runtime/plan/kernel_cost.h"
 #include "engine/runtime/plan/place_slots.h"
-#include "ops/graph/custom.h"
+#include "ops/graph/routine.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::engine {
@@ -21,8 +21,8 @@ Plan serialPlan(const FusedModel& model, const SymbolValues& symbols, const Expr
     const codegen::Kernel& kernel = model.kernels[position];
     Step step{.kernel = position, .blocks = evaluate(blocks[position], symbols)};
     if (step.blocks <= 0) continue;
-    const auto* custom = std::get_if<Custom>(&kernel.mainStage().anchor);
-    step.overwrites = custom != nullptr && custom->call->leavesGaps;
+    const auto* call = std::get_if<RoutineCall>(&kernel.mainStage().anchor);
+    step.overwrites = call != nullptr && call->callee->leavesGaps;
     for (int i = 0; i < std::ssize(kernel.buffers()); ++i) {
       const codegen::Buffer& buffer = kernel.buffers()[i];
       if (buffer.constant || buffer.onChip) continue;

@@ -77,14 +77,10 @@ class Emitter {
     if (const auto* it = std::get_if<Conv>(&definition)) stage_.anchor = *it;
     if (const auto* it = std::get_if<Attention>(&definition)) stage_.anchor = *it;
     stage_.axes = group_.axes;
-    if (const auto* it = std::get_if<Recurrence>(&definition)) {
-      stage_.anchor = *it;
-      stage_.axes = it->tasks;
-    }
     stage_.result = group_.result;
     stage_.numerics = {value.numerics.exact, value.numerics.wide};
     stage_.operandType = byteOperandOf(value).value_or(arithmetic.operandType(value));
-    if (const auto* it = std::get_if<Custom>(&definition)) {
+    if (const auto* it = std::get_if<RoutineCall>(&definition)) {
       stage_.anchor = *it;
       stage_.operandType = arithmetic.operandType(ElementType::Float32);
     }

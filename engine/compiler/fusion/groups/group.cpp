@@ -41,10 +41,8 @@ class Placer {
 
   std::variant<Placement, Obstacle> place() {
     if (group_.members.size() >= mostMembers) return Obstacle{"the kernel is full"};
-    if (is<Recurrence>(graph_[group_.members[0].value]))
-      return Obstacle{"a recurrence has no epilogue"};
     if (!takesEpilogue(graph_[group_.members[0].value]))
-      return Obstacle{"an operator with several outputs has no epilogue"};
+      return Obstacle{"a routine that works in place or has several outputs has no epilogue"};
     const Expr points = pointsOf(axes_);
     alongRow_ = points != pointsOf(group_.axes);
     if (alongRow_ && points != pointsOf(group_.axes) * pointsOf(group_.reductions.inner)) {
@@ -196,8 +194,8 @@ Group startGroup(const Graph& graph, ValueId id) {
   } else {
     group.axes = axes;
     // Variable 0 is an Attention's matmul.
-    const auto* custom = std::get_if<Custom>(&value.definition);
-    group.result = variable(1 + (custom ? custom->output : 0), value.type);
+    const auto* call = std::get_if<RoutineCall>(&value.definition);
+    group.result = variable(1 + (call ? call->output : 0), value.type);
     group.members.push_back({id, asIndices(axes), group.result});
   }
   return group;

@@ -26,7 +26,7 @@ struct Member {
 
 struct Group {
   Exprs axes;
-  /// Defined if the first member is a Contract, Conv, Attention, Recurrence or Custom.
+  /// Defined if the first member is a Contract, Conv, Attention or RoutineCall.
   Expr result;
   /// Without steps unless the group has a Reduce.
   codegen::Reductions reductions;

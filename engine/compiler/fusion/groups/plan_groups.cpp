@@ -1,4 +1,4 @@
-// The planner is greedy, and visits each value once. A matmul or a Recurrence starts a group. A
+// The planner is greedy, and visits each value once. A matmul or a routine starts a group. A
 // Map or a Reduce joins the latest group that it reads, or failing that an earlier one, and else
 // starts its own.
 //
@@ -93,11 +93,12 @@ class Planner {
 
   /// The outputs of one call of a user's operator are one kernel.
   bool joinSibling(ValueId id, const std::vector<ValueId>& operands) {
-    const auto* custom = std::get_if<Custom>(&graph_[id].definition);
-    for (int slot = 0; custom != nullptr && slot < std::ssize(slots_); ++slot) {
+    const auto* call = std::get_if<RoutineCall>(&graph_[id].definition);
+    if (call == nullptr || call->isBuiltIn()) return false;
+    for (int slot = 0; slot < std::ssize(slots_); ++slot) {
       std::vector<Member>& members = slots_[slot].group.members;
-      const auto* first = std::get_if<Custom>(&graph_[members[0].value].definition);
-      if (!first || first->call != custom->call || first->operands != custom->operands) continue;
+      const auto* first = std::get_if<RoutineCall>(&graph_[members[0].value].definition);
+      if (!first || first->callee != call->callee || first->operands != call->operands) continue;
       members.push_back(startGroup(graph_, id).members[0]);
       record(slot, id, operands);
       return true;

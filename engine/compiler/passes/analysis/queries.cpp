@@ -5,7 +5,7 @@
 #include <unordered_map>
 
 #include "ops/expr/walk_memory.h"
-#include "ops/graph/custom.h"
+#include "ops/graph/routine.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::engine {
@@ -49,11 +49,11 @@ Exprs factorsOf(const Definition& definition) {
   return {};
 }
 
-bool isOpaque(const Value& value) { return is<Recurrence>(value) || is<Custom>(value); }
+bool isOpaque(const Value& value) { return is<RoutineCall>(value); }
 
 bool takesEpilogue(const Value& value) {
-  const auto* custom = std::get_if<Custom>(&value.definition);
-  return custom ? custom->call->outputs.size() == 1 : !is<Recurrence>(value);
+  const auto* call = std::get_if<RoutineCall>(&value.definition);
+  return call == nullptr || (!call->isBuiltIn() && call->callee->outputs.size() == 1);
 }
 
 bool readsProduct(const Graph& graph, const Value& value) {

@@ -24,7 +24,7 @@ bool isMatmul(const Value& value);
 /// The operands that a product rounds; none for any other value.
 Exprs factorsOf(const Definition& definition);
 
-/// A Recurrence or a Custom: no pass sees how it is computed, and it stays row-major.
+/// A RoutineCall: no pass sees how it is computed, and it stays row-major.
 bool isOpaque(const Value& value);
 
 /// Whether the kernel that computes it can go on to compute its readers.
