@@ -352,6 +352,9 @@ const std::vector<Case>& largeCases() {
       {"bert_one_sequence", bertLayer("1", "128", 12, 64)},
       {"bert_batch", bertLayer("n", "m", 12, 64), {{{"n", 64}, {"m", 512}}}},
       {"resnet_batch", resnet("64", 224, 64)},
+      {"gated", model("float[4096,768] x, float[768,2048] Gate, float[768,2048] Up",
+                      "g = MatMul(x, Gate) s = Sigmoid(g) a = Mul(g, s) u = MatMul(x, Up) "
+                      "y = Mul(a, u)")},
       {"sparse", sparse("4096", 1536, 1024)},
       {"late_conv", innerConv("1", "7,7", 512, 512, "512,3,3", same)},
       {"int8", quantisedCases().front().model},

@@ -87,7 +87,9 @@ std::vector<AttentionTiling> warpgroupTilings(const Problem& problem) {
   std::vector<AttentionTiling> found;
   const auto add = [&](const AttentionTiling& tiling) {
     const bool fits = sharedBytesOf(problem, tiling) <= problem.target.sharedBytes;
-    if (fits) found.push_back(tiling);
+    // Staying resident gains nothing unless a block has several tasks.
+    const int64_t tasks = sizeOf(anchor.batch, problem.sizes) * divideUp(sizeOf({anchor.query}, problem.sizes), tiling.queries);
+    if (fits && (!tiling.persistent || tasks > problem.target.processors)) found.push_back(tiling);
     return fits;
   };
   std::vector<int64_t> widths = {roundUp(length, 16)};

@@ -21,7 +21,7 @@ void mainLoop(Builder& b, GemmBand& band, const Exprs& accumulators, const Expr&
       for (size_t n = 0; n < sums.size(); ++n)
         b.dot(sums[n], band.leftAt(first + step), band.rights()[n], band.k(), boolean(!promotes));
       if (meanwhile) meanwhile();
-      b.waitForDots(inFlight * std::ssize(sums));
+      b.waitForDots(inFlight);
       b.when(step >= inFlight, [&] { band.release(); });
       if (promotes) b.assign(accumulators[0], accumulators[0] + sums[0]);
     });
