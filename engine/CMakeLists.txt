@@ -43,9 +43,7 @@ target_include_directories(smalti PUBLIC
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_libraries(smalti PRIVATE smalti_engine)
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/api/libsmalti.map)
-set(placement ${CMAKE_CURRENT_SOURCE_DIR}/api/libsmalti.ld)
-# mold does not read such a script.
-target_link_options(smalti PRIVATE -fuse-ld=bfd LINKER:--script=${placement}
+target_link_options(smalti PRIVATE
   LINKER:--version-script=${exports},--exclude-libs,ALL,--gc-sections)
 if(NOT SMALTI_SANITIZE)  # The sanitizers' runtime is in the program.
   target_link_options(smalti PRIVATE LINKER:--no-undefined)
@@ -55,4 +53,4 @@ set_source_files_properties(api/version.cpp PROPERTIES
 # A minor version may add members to the API's structs, so programs are compiled again for it.
 set_target_properties(smalti PROPERTIES
   SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
-  LINK_DEPENDS "${exports};${placement}")
+  LINK_DEPENDS ${exports})

@@ -5,7 +5,7 @@ namespace smalti {
 using namespace detail;
 
 std::vector<DeviceInfo> listDevices(bool mayStartCuda) try {
-  const codegen::Target cpu = codegen::hostTarget(engine::availableCores());
+  const codegen::Target cpu = codegen::hostTarget(ops::availableCores());
   const std::string description = fmt::format("{}, {} cores, {}-bit vectors", cpu.processor,
                                               cpu.processors, cpu.vectorBytes * 8);
   std::vector<DeviceInfo> devices{{"cpu", description, true}};

@@ -87,7 +87,7 @@ std::string printPrograms(const Lowering& lowering, Stage stage) {
     }
     texts[entry->second] += fmt::format("{} {}\n", comment, lowering.heading(kernel.kernel));
   }
-  engine::parallelFor(distinct.size(), [&](size_t i) {
+  ops::parallelFor(distinct.size(), [&](size_t i) {
     const codegen::Program& program = distinct[i]->program;
     const auto form =
         stage == Stage::Llvm ? codegen::CodeForm::LlvmIr : codegen::CodeForm::Assembly;

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "engine/compiler/service/specialiser.h"
-#include "engine/devices/common/found_gpu.h"
 #include "engine/devices/cpu/cpu_device.h"
+#include "engine/devices/open_device.h"
 #include "engine/runtime/plan/kernel_cost.h"
 #include "engine/support/text.h"
 #include "ops/expr/expr_walk.h"

@@ -9,8 +9,9 @@
 #include <cerrno>
 #include <system_error>
 
-#include "ops/reference/primitives.h"
 #include "ops/support/error.h"
+#include "ops/support/parallel.h"
+#include "ops/types/tensor.h"
 
 namespace smalti::internal::importers {
 namespace {

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "ops/reference/primitives.h"
+#include "ops/support/parallel.h"
 
 namespace smalti::internal::inline ops {
 namespace {

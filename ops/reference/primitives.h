@@ -30,8 +30,4 @@ Tensor compute(const Value& value, const Custom& custom, const TensorSource& sou
 /// [batch,rows,depth] times [batch,columns,depth], of Float32, Float64 or Int64.
 Tensor multiplyMatrices(const Tensor& left, const Tensor& right);
 
-/// Calls `work` on ranges that cover [0, count): from several threads if `cost`, the total in
-/// nanoseconds or so, repays starting them.
-void inParallel(int64_t count, double cost, const std::function<void(int64_t, int64_t)>& work);
-
 }  // namespace smalti::internal::inline ops

@@ -8,6 +8,7 @@
 #include "ops/reference/lanes.h"
 #include "ops/reference/primitives.h"
 #include "ops/support/error.h"
+#include "ops/support/parallel.h"
 
 namespace smalti::internal::inline ops {
 namespace {

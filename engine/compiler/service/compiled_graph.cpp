@@ -5,7 +5,6 @@
 #include "engine/compiler/service/admission.h"
 #include "engine/runtime/plan/buckets.h"
 #include "engine/runtime/plan/make_plan.h"
-#include "engine/support/idle_pages.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::engine {
@@ -92,9 +91,7 @@ void CompiledGraph::install(std::vector<Bucket> buckets,
   for (Bucket& bucket : buckets) {
     for (CompiledKernel& kernel : bucket.kernels) kernels.push_back(&kernel);
   }
-  releaseIdlePages();
   loader_.load(model_, kernels);
-  releaseIdlePages();
   malloc_trim(0);  // What the compiler freed is in pieces too small for weights
   weights_.bind(model_, kernels, onSpent);
   for (Bucket& bucket : buckets) {

@@ -7,8 +7,8 @@
 #include "engine/compiler/cache/archive.h"
 #include "engine/compiler/cache/disk_cache.h"
 #include "engine/runtime/plan/kernel_cost.h"
-#include "engine/support/parallel.h"
 #include "ops/support/error.h"
+#include "ops/support/parallel.h"
 
 namespace smalti::internal::engine {
 

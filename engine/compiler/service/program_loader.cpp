@@ -3,8 +3,8 @@
 #include <mutex>
 
 #include "engine/compiler/cache/archive.h"
-#include "engine/support/parallel.h"
 #include "ops/support/error.h"
+#include "ops/support/parallel.h"
 
 namespace smalti::internal::engine {
 

@@ -8,11 +8,11 @@
 
 #include "engine/compiler/cache/archive.h"
 #include "engine/compiler/cache/disk_cache.h"
-#include "engine/support/parallel.h"
 #include "ops/expr/expr_walk.h"
 #include "ops/reference/interpreter.h"
 #include "ops/support/error.h"
 #include "ops/support/fork.h"
+#include "ops/support/parallel.h"
 
 namespace smalti::internal::engine {
 namespace {

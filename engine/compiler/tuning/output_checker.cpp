@@ -6,10 +6,10 @@
 #include <numeric>
 
 #include "engine/runtime/plan/kernel_cost.h"
-#include "engine/support/parallel.h"
 #include "ops/expr/float8.h"
 #include "ops/reference/interpreter.h"
 #include "ops/support/error.h"
+#include "ops/support/parallel.h"
 
 namespace smalti::internal::engine {
 namespace {

@@ -5,9 +5,9 @@
 #include "codegen/templates/generate.h"
 #include "engine/compiler/tuning/output_checker.h"
 #include "engine/runtime/plan/kernel_cost.h"
-#include "engine/support/parallel.h"
 #include "engine/support/text.h"
 #include "ops/support/error.h"
+#include "ops/support/parallel.h"
 
 namespace smalti::internal::engine {
 namespace {

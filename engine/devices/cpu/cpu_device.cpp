@@ -66,26 +66,19 @@ class CpuDevice : public HostDevice {
 
  private:
   void runShared(std::span<const Launch> launches) const {
-    struct Call {
-      codegen::HostCode::Entry entry;
-      const uint64_t* arguments;
-      const Scratch* scratch;
-    };
-    const ThreadPool::Body body = [](const void* context, int thread, int64_t begin, int64_t end) {
-      const auto& call = *static_cast<const Call*>(context);
-      call.entry(call.arguments, begin, end, call.scratch->of(thread));
-    };
-
     SharedPools::Turn turn(*pools_, threads_);
     SharedPool& shared = turn.shared();
     shared.scratch.reserve(launches, threads_);
     for (const Launch& launch : launches) {
       checkStop();
-      const Call call{entryOf(launch), launch.words.data(), &shared.scratch};
+      const auto call = [entry = entryOf(launch), words = launch.words.data(),
+                         &scratch = shared.scratch](int thread, int64_t begin, int64_t end) {
+        entry(words, begin, end, scratch.of(thread));
+      };
       if (isWorthSharing(launch, threads_)) {
-        shared.pool.run(launch.blocks, body, &call);
+        shared.pool.run(launch.blocks, call);
       } else {
-        body(&call, 0, 0, launch.blocks);
+        call(0, 0, launch.blocks);
       }
     }
   }

@@ -27,6 +27,10 @@ struct SharedPools::Supply {
   int busyThreads = 0;
   std::vector<const Turn*> waiting;  ///< In the order in which they came
   std::list<SharedPool> idle;  ///< The last to be used comes first, since it may still be awake
+
+  bool hasRoom(int threads, int cores) const {
+    return busyThreads == 0 || busyThreads + threads <= cores;
+  }
 };
 
 SharedPools::SharedPools(Processors processors, int cores)
@@ -57,8 +61,7 @@ std::shared_ptr<SharedPools> SharedPools::ofThisThread() {
 SharedPools::Turn::Turn(SharedPools& pools, int threads) : supply_(pools.supply()) {
   std::unique_lock lock(supply_.mutex);
   const auto isDue = [&] {
-    return supply_.waiting.front() == this &&
-           (supply_.busyThreads == 0 || supply_.busyThreads + threads <= pools.cores_);
+    return supply_.waiting.front() == this && supply_.hasRoom(threads, pools.cores_);
   };
   const auto leaveLine = [&] {
     std::erase(supply_.waiting, this);
@@ -77,6 +80,17 @@ SharedPools::Turn::Turn(SharedPools& pools, int threads) : supply_(pools.supply(
     lock.lock();
   }
   leaveLine();
+  take(pools, threads, lock);
+}
+
+SharedPools::Turn::Turn(SharedPools& pools, int threads, std::try_to_lock_t)
+    : supply_(pools.supply()) {
+  std::unique_lock lock(supply_.mutex);
+  if (supply_.waiting.empty() && supply_.hasRoom(threads, pools.cores_)) take(pools, threads, lock);
+}
+
+void SharedPools::Turn::take(const SharedPools& pools, int threads,
+                             std::unique_lock<std::mutex>& lock) {
   const auto idle = std::ranges::find(supply_.idle, threads, &SharedPool::threads);
   if (idle != supply_.idle.end()) {
     held_.splice(held_.end(), supply_.idle, idle);
@@ -89,6 +103,7 @@ SharedPools::Turn::Turn(SharedPools& pools, int threads) : supply_(pools.supply(
 }
 
 SharedPools::Turn::~Turn() {
+  if (held_.empty()) return;
   shared().pool.rest();
   const std::scoped_lock lock(supply_.mutex);
   supply_.busyThreads -= shared().threads;

@@ -1,15 +1,16 @@
 #pragma once
 
-// The threads that run CPU kernels. Spinning threads that outnumber the cores wait for one
-// another's time slices, so all the models of a process draw on one supply: with 16 cores, four
-// runs of four threads go side by side, and a fifth waits until one of them ends.
+// The threads that run CPU kernels and copy tensors for a GPU. Spinning threads that outnumber the
+// cores wait for one another's time slices, so all the models of a process draw on one supply: with
+// 16 cores, four runs of four threads go side by side, and a fifth waits until one of them ends.
 
 #include <atomic>
 #include <list>
+#include <mutex>
 
 #include "engine/devices/common/device.h"
-#include "engine/devices/cpu/thread_pool.h"
-#include "engine/support/cores.h"
+#include "ops/support/cores.h"
+#include "ops/support/thread_pool.h"
 
 namespace smalti::internal::engine {
 
@@ -42,17 +43,24 @@ class SharedPools {
   SharedPools(Processors processors, int cores);
   ~SharedPools();
 
+  int cores() const { return cores_; }
+
   /// A pool that is awake, and the holder's alone.
   class Turn {
    public:
     /// Waits, behind those who asked earlier, until that many cores are free; or all are. A run
     /// can be stopped while it waits.
     Turn(SharedPools& pools, int threads);
+    /// Does not wait, and so may be empty.
+    Turn(SharedPools& pools, int threads, std::try_to_lock_t);
     ~Turn();
     Turn(const Turn&) = delete;
+    explicit operator bool() const { return !held_.empty(); }
     SharedPool& shared() { return held_.front(); }
 
    private:
+    void take(const SharedPools& pools, int threads, std::unique_lock<std::mutex>& lock);
+
     Supply& supply_;
     std::list<SharedPool> held_;
   };

@@ -3,11 +3,9 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
-#include <mutex>
 
 #include "codegen/kernel/kernel.h"
-#include "engine/devices/cpu/thread_pool.h"
-#include "engine/support/parallel.h"
+#include "engine/devices/cpu/shared_pools.h"
 
 namespace smalti::internal::engine {
 namespace {
@@ -21,45 +19,27 @@ int64_t pieceOf(int64_t bytes) {
 /// that.
 class HostCopier {
  public:
-  /// Gets help if `total` bytes are worth waking threads for, and no other copier has them.
-  explicit HostCopier(int64_t total) {
+  /// Gets help if `total` bytes are worth waking threads for, and cores are free.
+  HostCopier(std::shared_ptr<SharedPools>& pools, int64_t total) {
     constexpr int64_t leastShared = 1 << 20;
+    constexpr int mostThreads = 8;
     if (total < leastShared) return;
-    lock_ = std::unique_lock(shared().mutex, std::try_to_lock);
-    if (lock_) shared().pool.wake();
-  }
-  ~HostCopier() {
-    if (lock_) shared().pool.rest();
+    if (!pools) pools = SharedPools::ofThisThread();
+    turn_.emplace(*pools, std::min(pools->cores(), mostThreads), std::try_to_lock);
   }
 
-  void copy(std::byte* to, const std::byte* from, int64_t bytes) const {
+  void copy(std::byte* to, const std::byte* from, int64_t bytes) {
     constexpr int64_t task = 32 << 10;
-    const struct Job {
-      std::byte* to;
-      const std::byte* from;
-      int64_t bytes;
-    } whole{to, from, bytes};
-    const ThreadPool::Body body = [](const void* context, int, int64_t begin, int64_t end) {
-      const auto& job = *static_cast<const Job*>(context);
+    const auto body = [=](int, int64_t begin, int64_t end) {
       const int64_t start = begin * task;
-      std::memcpy(job.to + start, job.from + start, std::min(end * task, job.bytes) - start);
+      std::memcpy(to + start, from + start, std::min(end * task, bytes) - start);
     };
     const int64_t tasks = (bytes + task - 1) / task;
-    lock_ ? shared().pool.run(tasks, body, &whole) : body(&whole, 0, 0, tasks);
+    turn_ && *turn_ ? turn_->shared().pool.run(tasks, body) : body(0, 0, tasks);
   }
 
  private:
-  struct SharedPool {
-    std::mutex mutex;
-    ThreadPool pool{std::min(availableCores(), 8)};
-  };
-  /// One for the process, and never destroyed: a static Session may outlive any static of ours.
-  static SharedPool& shared() {
-    static SharedPool& shared = *new SharedPool;
-    return shared;
-  }
-
-  std::unique_lock<std::mutex> lock_;
+  std::optional<SharedPools::Turn> turn_;
 };
 
 }  // namespace
@@ -128,7 +108,7 @@ void Lane::upload(const Staging& staging, const TensorView& input) {
     (isResident(input) ? compute_ : transfers_).copy(staging.device.data(), input.data, bytes);
     return;
   }
-  const HostCopier copier(bytes);
+  HostCopier copier(copiers_, bytes);
   for (int64_t offset = 0; offset < bytes; offset += pieceOf(bytes)) {
     const int64_t size = std::min(pieceOf(bytes), bytes - offset);
     copier.copy(staging.pinned.data() + offset, input.data + offset, size);
@@ -191,7 +171,7 @@ void Lane::complete() try {
   for (size_t i = 0; i < arrivals_.size(); ++i) {
     if (arrivals_[i].from == nullptr) continue;
     transfers_.await(i);
-    if (!copier) copier.emplace(total);
+    if (!copier) copier.emplace(copiers_, total);
     copier->copy(arrivals_[i].to, arrivals_[i].from, arrivals_[i].bytes);
   }
   arrivals_.clear();

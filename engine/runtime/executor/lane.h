@@ -5,6 +5,8 @@
 
 namespace smalti::internal::engine {
 
+class SharedPools;
+
 /// Memory that only grows.
 class Reserve {
  public:
@@ -65,7 +67,8 @@ class Lane {
   Queue& transfers_;
   std::vector<Staging> staging_;  ///< For each input, then each output
   Staging parcel_;
-  std::vector<Arrival> arrivals_;  ///< Each is followed by the mark with its position
+  std::vector<Arrival> arrivals_;         ///< Each is followed by the mark with its position
+  std::shared_ptr<SharedPools> copiers_;  ///< Null until a tensor is large enough to want them
 };
 
 }  // namespace smalti::internal::engine

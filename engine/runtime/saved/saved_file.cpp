@@ -4,8 +4,8 @@
 #include <cstring>
 
 #include "engine/compiler/cache/disk_cache.h"
-#include "engine/support/parallel.h"
 #include "ops/support/error.h"
+#include "ops/support/parallel.h"
 
 namespace smalti::internal::engine::saved {
 namespace {

@@ -8,8 +8,8 @@
 #include <thread>
 
 #include "engine/devices/cpu/shared_pools.h"
-#include "engine/support/parallel.h"
 #include "ops/support/error.h"
+#include "ops/support/parallel.h"
 #include "tests/support/child_process.h"
 
 namespace smalti::internal::engine {

@@ -5,10 +5,10 @@
 #include <fstream>
 
 #include "engine/compiler/cache/disk_cache.h"
-#include "engine/devices/cpu/thread_pool.h"
 #include "engine/runtime/plan/buckets.h"
-#include "engine/support/parallel.h"
 #include "ops/support/error.h"
+#include "ops/support/parallel.h"
+#include "ops/support/thread_pool.h"
 
 namespace smalti::internal::engine {
 namespace {

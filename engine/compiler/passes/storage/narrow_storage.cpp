@@ -6,7 +6,7 @@
 #include "engine/compiler/passes/analysis/numerics.h"
 #include "engine/compiler/passes/analysis/queries.h"
 #include "engine/compiler/passes/passes.h"
-#include "engine/support/parallel.h"
+#include "ops/support/parallel.h"
 
 namespace smalti::internal::engine {
 namespace {

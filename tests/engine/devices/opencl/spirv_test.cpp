@@ -8,7 +8,7 @@
 #include "codegen/llvm/run_tool.h"
 #include "codegen/templates/generate.h"
 #include "engine/compiler/fusion/lower_graph.h"
-#include "engine/support/parallel.h"
+#include "ops/support/parallel.h"
 #include "tests/codegen/kernels/cases.h"
 #include "tests/support/models.h"
 
@@ -75,9 +75,8 @@ TEST(Spirv, AModuleOwesNothingToThoseBeforeOrBesideIt) {
   for (const Kernel& kernel : engine::lowerGraph(graph, target, ElementType::Float32).kernels)
     programs.push_back(candidates(kernel, target, {}).front()());
   std::vector<std::string> modules(12 * programs.size());
-  engine::parallelFor(modules.size(), [&](size_t i) {
-    modules[i] = compile(programs[i % programs.size()], target);
-  });
+  ops::parallelFor(modules.size(),
+                   [&](size_t i) { modules[i] = compile(programs[i % programs.size()], target); });
   for (size_t i = 0; i < modules.size(); ++i)
     EXPECT_TRUE(modules[i] == modules[i % programs.size()]) << i;
 }

@@ -7,7 +7,7 @@
 #include <thread>
 #include <vector>
 
-namespace smalti::internal::engine {
+namespace smalti::internal::inline ops {
 
 /// The system's numbers for hardware threads, in increasing order.
 using Processors = std::vector<int>;
@@ -25,4 +25,4 @@ std::optional<int> quotaInCores(const std::filesystem::path& root = "/");
 /// threads of one core counted once, and no more than the quota.
 int availableCores();
 
-}  // namespace smalti::internal::engine
+}  // namespace smalti::internal::inline ops

@@ -1,9 +1,9 @@
-#include "engine/devices/cpu/thread_pool.h"
+#include "ops/support/thread_pool.h"
 
 #include <algorithm>
 #include <chrono>
 
-namespace smalti::internal::engine {
+namespace smalti::internal::inline ops {
 namespace {
 
 using Clock = std::chrono::steady_clock;
@@ -85,7 +85,9 @@ void ThreadPool::run(int64_t tasks, Body body, const void* context) {
   }
   ++generation_;
   takePart(0);
-  for (int spins = 0; unitsLeft_.load(std::memory_order_acquire) != 0;) pause(spins);
+  for (int spins = 0; unitsLeft_.load(std::memory_order_acquire) != 0;) {
+    if (pause(spins) && !awake_) std::this_thread::sleep_for(lingering);
+  }
 }
 
 void ThreadPool::takePart(int thread) {
@@ -128,4 +130,4 @@ void ThreadPool::serve(int thread) {
   }
 }
 
-}  // namespace smalti::internal::engine
+}  // namespace smalti::internal::inline ops

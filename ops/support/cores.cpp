@@ -1,4 +1,4 @@
-#include "engine/support/cores.h"
+#include "ops/support/cores.h"
 
 #include <fmt/core.h>
 #include <pthread.h>
@@ -9,7 +9,7 @@
 #include <fstream>
 #include <set>
 
-namespace smalti::internal::engine {
+namespace smalti::internal::inline ops {
 namespace {
 
 namespace fs = std::filesystem;
@@ -79,4 +79,4 @@ int availableCores() {
   return std::min(static_cast<int>(cores.size()), quotaInCores().value_or(INT_MAX));
 }
 
-}  // namespace smalti::internal::engine
+}  // namespace smalti::internal::inline ops

@@ -5,9 +5,9 @@
 #include <thread>
 #include <vector>
 
-#include "engine/support/cores.h"
+#include "ops/support/cores.h"
 
-namespace smalti::internal::engine {
+namespace smalti::internal::inline ops {
 
 /// While one lives, this thread rounds to nearest, keeps subnormals and traps nothing, whatever
 /// mode the caller or another library has set.
@@ -21,9 +21,9 @@ class StandardFloatMode {
   uint64_t saved_;
 };
 
-/// Shares out short jobs. Each thread starts on its own contiguous share, so successive jobs meet
-/// the same caches, and then takes from the ends of the others'. A job waits only for the threads
-/// that took a part of it, never for one that is asleep or has lost its core.
+/// The engine's only threads. Each thread starts on its own contiguous share, so successive jobs
+/// meet the same caches, and then takes from the ends of the others'. A job waits only for the
+/// threads that took a part of it, never for one that is asleep or has lost its core.
 ///
 /// One thread at a time may use a pool. Its workers are in the StandardFloatMode.
 class ThreadPool {
@@ -35,12 +35,20 @@ class ThreadPool {
   explicit ThreadPool(int threads, const Processors& processors = allowedProcessors());
   ~ThreadPool();
 
-  /// Workers spin from `wake` until shortly after `rest`, and sleep otherwise.
+  /// Threads that wait spin from `wake` until shortly after `rest`, and sleep otherwise.
   void wake();
   void rest();
 
   /// Returns when all the tasks are done.
   void run(int64_t tasks, Body body, const void* context);
+  /// The same for a callable that takes the thread and the range.
+  template <class Callable>
+  void run(int64_t tasks, const Callable& callable) {
+    const Body body = [](const void* context, int thread, int64_t begin, int64_t end) {
+      (*static_cast<const Callable*>(context))(thread, begin, end);
+    };
+    run(tasks, body, &callable);
+  }
 
  private:
   /// Units of the job that nobody has taken yet.
@@ -73,4 +81,4 @@ class ThreadPool {
   std::vector<std::thread> workers_;
 };
 
-}  // namespace smalti::internal::engine
+}  // namespace smalti::internal::inline ops
