@@ -6,7 +6,7 @@ option(SMALTI_SANITIZE_THREADS "Build the code that threads share with ThreadSan
 
 # The rest, which compiles a graph that one thread owns, is built as ever, and so comes from ccache.
 set(smalti_shared_by_threads
-  "/(engine/(api|compiler/(cache|service|tuning)|devices|runtime|support)/|apps/server/)"
+  "/(engine/(api|compiler/(cache|saved|service|tuning)|devices|runtime|support)/|apps/server/)"
   "/(importers/.*/(custom_operators|tensor_reader)|codegen/backends/cpu/host_code)\\.cpp"
   "/(ops/.*/(expr|expr_node|tensor|parallel|thread_pool)|tests/engine/api/api_test)\\.cpp")
 list(JOIN smalti_shared_by_threads "|" smalti_shared_by_threads)

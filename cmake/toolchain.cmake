@@ -36,9 +36,12 @@ function(smalti_warnings target)
   smalti_sanitize(${target})
 endfunction()
 
-# Declares the static library of every source file in and below the current folder.
+# Declares the static library of every source file in and below the current folder, or those of
+# its subfolders that follow the name.
 function(smalti_folder_library target)
-  file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+  list(TRANSFORM ARGN APPEND /)
+  list(JOIN ARGN "*.cpp;" folders)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folders}*.cpp)
   add_library(${target} STATIC ${sources})
   target_include_directories(${target} PUBLIC ${PROJECT_SOURCE_DIR})
   smalti_warnings(${target})

@@ -9,31 +9,32 @@ find_library(SMALTI_WEBP_DEMUX NAMES libwebpdemux.a webpdemux REQUIRED)
 find_library(SMALTI_JPEG jpeg REQUIRED)
 find_library(SMALTI_PNG png REQUIRED)
 
-# The engine's inside, for the shared library and the tests: everything here but api/.
-smalti_folder_library(smalti_engine)
-file(GLOB api_sources CONFIGURE_DEPENDS api/*.cpp)
-get_target_property(engine_sources smalti_engine SOURCES)
-list(REMOVE_ITEM engine_sources ${api_sources})
+# What runs a model's code. It needs neither ONNX, nor the compiler, nor the templates.
+smalti_folder_library(smalti_runtime support tensors images devices runtime)
 add_custom_command(OUTPUT manifest.pb.cc manifest.pb.h DEPENDS runtime/saved/manifest.proto
   COMMAND protobuf::protoc -I ${CMAKE_CURRENT_SOURCE_DIR}/runtime/saved --cpp_out .
     manifest.proto)
-list(APPEND engine_sources ${CMAKE_CURRENT_BINARY_DIR}/manifest.pb.cc)
-set_target_properties(smalti_engine PROPERTIES SOURCES "${engine_sources}")
-target_include_directories(smalti_engine
-  SYSTEM PRIVATE ${SMALTI_CUDA_INCLUDE} ${SMALTI_OPENCL_INCLUDE} ${SMALTI_XXHASH_INCLUDE} ${CMAKE_CURRENT_BINARY_DIR})
+target_sources(smalti_runtime PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/manifest.pb.cc)
+target_include_directories(smalti_runtime
+  SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR}
+  PRIVATE ${SMALTI_CUDA_INCLUDE} ${SMALTI_OPENCL_INCLUDE} ${SMALTI_XXHASH_INCLUDE})
 # Loading a saved engine hashes all its weights.
-set_source_files_properties(compiler/cache/disk_cache.cpp PROPERTIES COMPILE_OPTIONS -O2)
-# Compiling for fp16 looks through them for the largest.
-set_source_files_properties(compiler/passes/analysis/numerics.cpp
-  PROPERTIES COMPILE_OPTIONS -O3)
-target_link_libraries(smalti_engine
-  PUBLIC smalti_ops smalti_importers smalti_codegen
-  PRIVATE protobuf::libprotobuf-lite ${SMALTI_RE2} ${SMALTI_JPEG} ${SMALTI_PNG}
-    ${SMALTI_WEBP_DEMUX} ${SMALTI_WEBP} Threads::Threads ${CMAKE_DL_LIBS})
+set_source_files_properties(support/digest.cpp PROPERTIES COMPILE_OPTIONS -O2)
+target_link_libraries(smalti_runtime
+  PUBLIC smalti_scripts smalti_codegen protobuf::libprotobuf-lite
+  PRIVATE ${SMALTI_RE2} ${SMALTI_JPEG} ${SMALTI_PNG} ${SMALTI_WEBP_DEMUX} ${SMALTI_WEBP}
+    Threads::Threads ${CMAKE_DL_LIBS})
+
+# The rest of the engine's inside, for the shared library and the tests.
+smalti_folder_library(smalti_engine compiler tools)
+# Compiling for fp16 looks through the weights for the largest.
+set_source_files_properties(compiler/passes/analysis/numerics.cpp PROPERTIES COMPILE_OPTIONS -O3)
+target_link_libraries(smalti_engine PUBLIC smalti_runtime smalti_importers smalti_codegen)
 # The disk cache tells builds apart by it.
 target_link_options(smalti_engine INTERFACE LINKER:--build-id)
 
 # libsmalti, which exports the public API and nothing else.
+file(GLOB api_sources CONFIGURE_DEPENDS api/*.cpp)
 add_library(smalti SHARED ${api_sources})
 add_library(smalti::smalti ALIAS smalti)
 smalti_warnings(smalti)

@@ -3,16 +3,14 @@
 // Between the public API's types and the engine's.
 
 #include "engine/api/namespaces.h"
+#include "engine/compiler/saved/saved_engine.h"
+#include "engine/compiler/service/buckets.h"
 #include "engine/compiler/service/compiled_model.h"
+#include "engine/compiler/service/kernel_cost.h"
+#include "engine/compiler/service/make_plan.h"
 #include "engine/devices/cpu/host_device.h"
-#include "engine/devices/cuda/cuda_device.h"
 #include "engine/devices/open_device.h"
-#include "engine/runtime/plan/buckets.h"
-#include "engine/runtime/plan/kernel_cost.h"
-#include "engine/runtime/plan/make_plan.h"
-#include "engine/runtime/saved/saved_engine.h"
-#include "engine/runtime/segments/runner.h"
-#include "engine/runtime/state/state_keeper.h"
+#include "engine/runtime/runner/runner.h"
 #include "engine/support/stop.h"
 #include "engine/support/text.h"
 #include "engine/tools/choose_device.h"
@@ -37,61 +35,47 @@ struct Tensor::State {
 
 struct Model::State {
   std::optional<int64_t> deviceBytesBefore;
-  engine::CompiledModel compiled;
+  std::shared_ptr<const engine::CompiledModel> compiled;
   std::vector<Port> inputs;
   std::vector<Port> outputs;
   std::vector<Port> states;
   Metadata metadata;
   std::string deviceReason;
 
-  bool hasGenerator() const { return compiled.inputs().size() > inputs.size() + states.size(); }
+  const engine::Device& device() const { return *compiled->outline().device; }
+  bool hasGenerator() const {
+    return compiled->outline().inputs.size() > inputs.size() + states.size();
+  }
 };
 
 struct __attribute__((visibility("hidden"))) Session::State {
-  static constexpr size_t mostExecutors = 4;
-
   explicit State(const Model& model);
 
-  /// Points `inputs` at the tensors and the states, and gives the executor that runs them.
-  engine::Executor& executorFor(const std::vector<Tensor>& tensors);
-  /// The same for the outputs. It may point `inputs` elsewhere, but does not move that list.
-  engine::TensorViews viewOutputs(engine::Executor& executor, const std::vector<Tensor>& tensors);
-  /// `executorFor` reads the inputs whose values decide shapes, which `stream` may yet be writing.
-  void awaitShapeInputs(engine::ForeignStream stream);
-  /// Runs on the executor, and renews the states.
-  void runOn(engine::Executor& executor, const std::vector<Tensor>& into);
-  /// These two are for a model that is one graph.
-  std::vector<Shape> outputShapes(const std::vector<Tensor>& tensors);
-  void runGraph(const std::vector<Tensor>& tensors, const std::vector<Tensor>& into);
+  /// Points `inputs` at the tensors or values, and starts `extras` afresh.
+  template <class Given>
+  void take(const std::vector<Given>& given);
+  /// Points `outputs` at the caller's tensors.
+  void giveInto(const std::vector<Tensor>& tensors);
+  /// A run on the caller's tensors or values, into new ones.
+  template <class Item>
+  std::vector<Item> runForNew(const std::vector<Item>& given, const engine::Observer& observe = {});
+
   size_t stateNamed(std::string_view name) const;
-  void drain();
   /// Reuses the memory of an earlier result that the caller has dropped: its pages are mapped.
   Tensor newOutput(ElementType type, Shape shape);
 
-  // For a model that has segments.
-  bool hasSegments() const;
-  engine::Contents runSegments(const std::vector<Value>& values,
-                               const engine::Runner::Observer& observer = {});
-  std::vector<Value> runValues(const std::vector<Value>& values,
-                               const engine::Runner::Observer& observer = {});
-  std::vector<Tensor> runTensors(const std::vector<Tensor>& tensors,
-                                 const engine::Runner::Observer& observer = {});
-  void runInto(const std::vector<Tensor>& tensors, const std::vector<Tensor>& into);
-
   Model model;
+  const engine::Device& device;
   /// Of random numbers, on the device. It follows the caller's inputs and outputs in every run.
   std::optional<Tensor> generator;
-  engine::StateKeeper states;  ///< It outlives the runs, which the members below wait for
-  bool padded = false;  ///< Whether a run since the last reset has found padding in the caches
-  std::optional<engine::Runner> runner;
-  engine::Recent<std::unique_ptr<engine::Executor>> executors{mostExecutors};
-  // Kept, so that a run allocates nothing.
+  // The arguments of the next run. They are kept, so that it allocates nothing.
   std::vector<engine::TensorView> inputs;
   std::vector<engine::TensorView> outputs;
+  engine::RunExtras extras;
+  std::vector<ops::Tensor> numberedStrings;
   /// A loop holds one run's results while it makes the next.
   engine::Recent<std::pair<engine::Memory, int64_t>> results{2 * model.outputs().size()};
-  uint64_t lastTicket = 0;
-  std::unique_ptr<engine::Queue> waiter;  ///< For the caller's streams; made at first use
+  engine::Runner runner;  ///< Last, since it waits for the runs that use the rest
 };
 
 namespace detail {
@@ -139,6 +123,10 @@ void forEachSample(const Options& options, const std::string& activity,
 /// What a model's graph takes in the interpreter: the host tensors, and any random generator.
 std::vector<ops::Tensor> referenceInputs(const engine::Specialiser& specialiser,
                                          const std::vector<Tensor>& inputs);
+
+/// Between the API's values and a run's. What a run gives is copied into new host memory.
+engine::Content contentOf(const Value& value, const Port& port, engine::Workspace& workspace);
+Value valueOf(const engine::Content& content, const Port& port, engine::Workspace& workspace);
 
 /// A .pb file.
 Value readProto(const std::filesystem::path& path, bool sequence, bool optional);

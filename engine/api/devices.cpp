@@ -9,21 +9,23 @@ std::vector<DeviceInfo> listDevices(bool mayStartCuda) try {
   const std::string description = fmt::format("{}, {} cores, {}-bit vectors", cpu.processor,
                                               cpu.processors, cpu.vectorBytes * 8);
   std::vector<DeviceInfo> devices{{"cpu", description, true}};
-  for (const auto& [name, gpu] : engine::listGpus(mayStartCuda))
-    devices.push_back({name, gpu.description, gpu.isCpu, gpu.obstacle});
+  for (const auto& [name, gpu] : engine::listGpus(mayStartCuda)) {
+    devices.push_back({name, gpu.description, gpu.isCpu,
+                       gpu.target ? engine::obstacleToCompiling(*gpu.target) : gpu.obstacle});
+  }
   return devices;
 } catch (...) {
   rethrowPublicly();
 }
 
 void waitForDevice(const Model& model) try {
-  Access::stateOf(model).compiled.device()->finish();
+  Access::stateOf(model).device().finish();
 } catch (...) {
   rethrowPublicly();
 }
 
 void waitForStream(const Model& model, void* stream) try {
-  Access::stateOf(model).compiled.device()->await(stream);
+  Access::stateOf(model).device().await(stream);
 } catch (...) {
   rethrowPublicly();
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "codegen/backends/compile.h"
 #include "engine/api/bridge.h"
 
 namespace smalti {
@@ -12,13 +13,17 @@ namespace {
 
 ops::Graph importGraph(const engine::Source& source) {
   const importers::OnnxModel& model = source.model;
-  if (model.toScript())
+  const auto script = model.toScript();
+  if (!script->isOneGraph)
     ops::unsupported("it runs in segments that depend on its data, so only a run can compile it");
-  if (const std::vector<std::string> names = model.inputsNeededByValue(); !names.empty()) {
+  std::vector<std::string> names;
+  for (const engine::SlotId slot : script->inputsByValue)
+    names.push_back(model.inputs()[slot].name);
+  if (!names.empty()) {
     ops::unsupported("its shapes depend on the values of {}, so only a run can compile it",
                      engine::join(names));
   }
-  return model.toGraph(source.limits);
+  return model.toGraph(*script, source.limits);
 }
 
 ops::SymbolValues symbolsFor(const ops::Graph& graph, const DryRun& dryRun) {
@@ -91,7 +96,7 @@ std::string printPrograms(const Lowering& lowering, Stage stage) {
     const codegen::Program& program = distinct[i]->program;
     const auto form =
         stage == Stage::Llvm ? codegen::CodeForm::LlvmIr : codegen::CodeForm::Assembly;
-    engine::inContextOf(lowering.model.kernels[distinct[i]->kernel], [&] {
+    importers::inContext(engine::originsOf(lowering.model.kernels[distinct[i]->kernel]), [&] {
       texts[i] += stage == Stage::Tile ? codegen::toString(program)
                                        : codegen::compile(program, lowering.target, form);
     });
@@ -156,16 +161,13 @@ ModelInfo readModelInfo(const std::filesystem::path& path, const Options& option
   const importers::OnnxModel& model = source.model;
   ModelInfo info{.unsupported = model.unsupportedNodes()};
   // A port that cannot be described is in that list, and must not hide the rest of it.
-  const auto isPort = [](const std::string& it) {
-    return it.starts_with("input \"") || it.starts_with("output \"");
-  };
-  if (std::ranges::any_of(info.unsupported, isPort)) return info;
-  const engine::Specialiser specialiser(model, source.limits);
-  info.inputs = toPublic(specialiser.inputs());
+  if (model.hasUnsupportedPorts()) return info;
+  info.inputs = toPublic(engine::limitedInputs(model, source.limits));
   info.outputs = toPublic(model.outputs());
   if (!info.unsupported.empty()) return info;
-  info.plannedByRuns = specialiser.script() || specialiser.needsValues();
-  if (info.plannedByRuns) return info;
+  const engine::Specialiser specialiser(model, source.limits);
+  info.plannedByRuns =
+      !specialiser.script()->isOneGraph || !specialiser.script()->inputsByValue.empty();
   if (const std::optional<ops::Graph> graph = specialiser.generalGraph()) {
     info.outputs = toPublic(engine::declarationsOf(*graph, graph->outputs));
   }

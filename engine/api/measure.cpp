@@ -1,7 +1,6 @@
 // The tools that run a model.
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
 #include <set>
 
@@ -25,56 +24,50 @@ double rooflineOf(const KernelReport& report, ops::ElementType operandType,
   return std::max(report.operations / rate, report.bytes / ceilings.bytes);
 }
 
-PlanReport planOf(engine::Executor& executor, engine::TensorViews inputs) {
-  const auto schedule = executor.scheduleFor(inputs);
-  const engine::CompiledGraph& graph = executor.graph();
-  return reportOf(graph.model(), graph.device().target(), *schedule->bucket, schedule->plan);
-}
-
-PlanReport profile(engine::Executor& executor, engine::TensorViews inputs,
-                   engine::TensorViews outputs) {
-  const std::vector<double> seconds = executor.timeSteps(inputs, outputs);
-  PlanReport report = planOf(executor, inputs);
-  const auto schedule = executor.scheduleFor(inputs);
-  const engine::Ceilings ceilings = executor.graph().device().ceilings();
+/// Of the sizes that the executor has selected. If it is `timed`, it has just run.
+PlanReport reportOn(engine::Executor& executor, bool timed) {
+  const engine::CompiledGraph& graph = engine::compiledGraphOf(executor.code());
+  const engine::Plan plan = executor.plan();
+  PlanReport report =
+      reportOf(graph.model(), graph.device().target(), *graph.bucketFor(plan.symbols), plan);
+  const std::vector<double> seconds = timed ? executor.timeSteps() : std::vector<double>();
+  const engine::Ceilings ceilings = graph.device().ceilings();
   for (size_t i = 0; i < seconds.size(); ++i) {
-    const codegen::Kernel& kernel =
-        executor.graph().model().kernels[schedule->plan.steps[i].kernel];
+    const codegen::Kernel& kernel = graph.model().kernels[plan.steps[i].kernel];
     report.kernels[i].seconds = seconds[i];
     report.kernels[i].rooflineSeconds = rooflineOf(report.kernels[i], kernel.operandType, ceilings);
   }
   return report;
 }
 
-/// The segments of a run one after another, each as it first ran.
-PlanReport reportOnSegments(Session& session, const std::vector<Tensor>& inputs, bool timed) {
-  PlanReport whole;
-  std::set<const engine::Executor*> seen;
-  const auto add = [&](const engine::Segment&, engine::Executor& executor, engine::TensorViews in,
-                       engine::TensorViews out) {
+/// Puts the segments of a run in `whole` one after another, each as it first ran.
+engine::Observer reporter(PlanReport& whole, bool timed) {
+  return [&whole, timed, seen = std::set<const engine::Executor*>()](
+             const engine::Segment& segment, engine::Executor& executor, engine::TensorViews,
+             engine::TensorViews) mutable {
     if (!seen.insert(&executor).second) return;
-    const PlanReport part = timed ? profile(executor, in, out) : planOf(executor, in);
+    const PlanReport part = reportOn(executor, timed);
     const int first = static_cast<int>(whole.kernels.size());
     for (const KernelReport& kernel : part.kernels) {
       for (int& earlier : whole.kernels.emplace_back(kernel).after) earlier += first;
     }
     for (const auto& [offset, bytes, from, to] : part.buffers)
-      whole.buffers.push_back({whole.arenaBytes + offset, bytes, first + from, first + to});
+      whole.buffers.push_back({offset, bytes, first + from, first + to});
     whole.refusals.insert(whole.refusals.end(), part.refusals.begin(), part.refusals.end());
     whole.target = part.target;
+    // Only a whole model's symbols have names that the caller knows.
+    if (segment.source.values.empty()) whole.sizes = part.sizes;
     whole.streams = std::max(whole.streams, part.streams);
-    whole.arenaBytes += part.arenaBytes;
+    whole.arenaBytes = std::max(whole.arenaBytes, part.arenaBytes);
     whole.peakLiveBytes = std::max(whole.peakLiveBytes, part.peakLiveBytes);
     whole.weightBytes += part.weightBytes;
   };
-  Access::stateOf(session).runSegments({inputs.begin(), inputs.end()}, add);
-  return whole;
 }
 
 /// The reference is a run in which the interpreter's results replace each segment's.
 Comparison compareSegments(const Model& model, const std::vector<Tensor>& inputs,
                            const engine::Settings& settings, double tolerance) {
-  const auto& device = Access::stateOf(model).compiled.device();
+  const auto& device = Access::stateOf(model).compiled->outline().device;
   const auto fetch = [&](const engine::TensorView& view) {
     ops::Tensor copy(view.type, {view.shape.begin(), view.shape.end()});
     device->copy(copy.data(), view.data, copy.bytes());
@@ -96,7 +89,7 @@ Comparison compareSegments(const Model& model, const std::vector<Tensor>& inputs
   if (const auto& generator = Access::stateOf(session).generator)
     model.copy(*generator, *Access::stateOf(twin).generator);
   const std::vector<Tensor> actual = session.run(inputs);
-  const std::vector<Tensor> expected = Access::stateOf(twin).runTensors(inputs, interpret);
+  const std::vector<Tensor> expected = Access::stateOf(twin).runForNew(inputs, interpret);
   Comparison comparison;
   for (size_t i = 0; i < actual.size(); ++i) {
     const Tensor &got = actual[i], &wanted = expected[i];
@@ -118,9 +111,11 @@ Comparison compareSegments(const Model& model, const std::vector<Tensor>& inputs
 
 PlanReport planOf(Session& session, const std::vector<Tensor>& inputs) try {
   auto& state = Access::stateOf(session);
-  if (state.hasSegments()) return reportOnSegments(session, inputs, false);
-  engine::Executor& executor = state.executorFor(inputs);
-  return planOf(executor, state.inputs);
+  PlanReport report;
+  state.take(inputs);
+  state.extras.observe = reporter(report, false);
+  state.runner.outputShapes(state.inputs, state.extras);
+  return report;
 } catch (...) {
   rethrowPublicly();
 }
@@ -128,9 +123,12 @@ PlanReport planOf(Session& session, const std::vector<Tensor>& inputs) try {
 PlanReport profile(Session& session, const std::vector<Tensor>& inputs,
                    const std::vector<Tensor>& outputs) try {
   auto& state = Access::stateOf(session);
-  if (state.hasSegments()) return reportOnSegments(session, inputs, true);
-  engine::Executor& executor = state.executorFor(inputs);
-  return profile(executor, state.inputs, state.viewOutputs(executor, outputs));
+  PlanReport report;
+  state.take(inputs);
+  state.giveInto(outputs);
+  state.extras.observe = reporter(report, true);
+  state.runner.rehearse(state.inputs, state.outputs, state.extras);
+  return report;
 } catch (...) {
   rethrowPublicly();
 }
@@ -138,14 +136,9 @@ PlanReport profile(Session& session, const std::vector<Tensor>& inputs,
 double timeRuns(Session& session, const std::vector<Tensor>& inputs,
                 const std::vector<Tensor>& outputs, int runs) try {
   auto& state = Access::stateOf(session);
-  if (state.hasSegments()) {
-    // The host's part counts too.
-    const auto start = std::chrono::steady_clock::now();
-    for (int run = 0; run < runs; ++run) state.runSegments({inputs.begin(), inputs.end()});
-    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-  }
-  engine::Executor& executor = state.executorFor(inputs);
-  return executor.time(state.inputs, state.viewOutputs(executor, outputs), runs);
+  state.take(inputs);
+  state.giveInto(outputs);
+  return state.runner.time(state.inputs, state.outputs, runs, state.extras);
 } catch (...) {
   rethrowPublicly();
 }
@@ -153,7 +146,7 @@ double timeRuns(Session& session, const std::vector<Tensor>& inputs,
 std::optional<int64_t> deviceBytesUsed(const Model& model) try {
   const auto& state = Access::stateOf(model);
   if (!state.deviceBytesBefore) return std::nullopt;
-  return *state.compiled.device()->bytesInUse() - *state.deviceBytesBefore;
+  return *state.device().bytesInUse() - *state.deviceBytesBefore;
 } catch (...) {
   rethrowPublicly();
 }
@@ -166,17 +159,12 @@ Comparison compareWithReference(const std::filesystem::path& path, const Options
   const auto device = source.device;
   widen(source, options);
   const engine::Specialiser specialiser(source.model, source.limits);
-  if (specialiser.script())
+  if (!specialiser.script()->isOneGraph)
     return compareSegments(Access::compile(source, {.device = device->name()}), inputs,
                            source.settings, tolerance);
   const std::vector<ops::Tensor> tensors = referenceInputs(specialiser, inputs);
-  std::vector<engine::TensorView> views;
-  for (const ops::Tensor& tensor : tensors)
-    views.push_back({tensor.type(), tensor.shape(), tensor.data()});
-  ops::Graph graph;
-  specialiser.specialise(views, *device, [&](const auto& specialisation) -> const ops::Graph& {
-    return graph = specialiser.model().toGraph(specialisation);
-  });
+  engine::HostOperands operands(tensors);
+  const ops::Graph graph = specialiser.specialise(operands, {}).source;
   engine::Divergence found =
       engine::findDivergence(graph, source.device, tensors, source.settings, tolerance);
   if (tensors.size() > inputs.size()) found.errors.pop_back();  // The generator's

@@ -43,20 +43,21 @@ Model Access::compile(engine::Source source, const Options& options) {
   auto [producer, graphName, domain, description, version, properties] = source.model.metadata();
   const std::shared_ptr<Model::State> state(new Model::State{
       source.device->bytesInUse(),
-      {std::move(source.model), source.limits, source.device, source.settings, options.state}});
+      std::make_shared<engine::CompiledModel>(std::move(source.model), source.limits, source.device,
+                                              source.settings, options.state)});
   engine::checkRestOfFile(source);
   state->deviceReason = reason;
-  const engine::CompiledModel& compiled = state->compiled;
-  const std::vector<Port> inputs = toPublic(compiled.inputs());
-  state->inputs = withoutStates(inputs, compiled.states(), &engine::StateBinding::input);
+  const engine::ModelOutline& outline = state->compiled->outline();
+  const std::vector<Port> inputs = toPublic(outline.inputs);
+  state->inputs = withoutStates(inputs, outline.states, &engine::StateBinding::input);
   state->outputs =
-      withoutStates(toPublic(compiled.outputs()), compiled.states(), &engine::StateBinding::output);
-  for (const engine::StateBinding& binding : compiled.states()) {
+      withoutStates(toPublic(outline.outputs), outline.states, &engine::StateBinding::output);
+  for (const engine::StateBinding& binding : outline.states) {
     Port& port = state->states.emplace_back(inputs[binding.input]);
     if (binding.grows) port.shape[*binding.grows].sizes.low = 0;
   }
   const auto grows = [](const engine::StateBinding& it) { return it.grows.has_value(); };
-  if (source.settings.archive && options.onWarning && std::ranges::any_of(compiled.states(), grows))
+  if (source.settings.archive && options.onWarning && std::ranges::any_of(outline.states, grows))
     options.onWarning("compiling afresh: a saved engine holds no code for a model's caches");
   state->metadata = {producer, graphName, domain, description, version, properties};
   return Model(state);
@@ -126,12 +127,12 @@ std::map<std::string, std::string> readEngineNotes(const std::filesystem::path& 
 const std::vector<Port>& Model::inputs() const { return state_->inputs; }
 const std::vector<Port>& Model::outputs() const { return state_->outputs; }
 const std::vector<Port>& Model::states() const { return state_->states; }
-std::string Model::device() const { return state_->compiled.device()->name(); }
+std::string Model::device() const { return state_->device().name(); }
 const Metadata& Model::metadata() const { return state_->metadata; }
 
 bool Model::rowsAreIndependent() const try {
   if (!states().empty()) return false;
-  std::optional<ops::Graph> graph = state_->compiled.symbolicGraph();
+  std::optional<ops::Graph> graph = state_->compiled->symbolicGraph();
   return graph && engine::proveRowsIndependent(std::move(*graph));
 } catch (...) {
   rethrowPublicly();
@@ -140,7 +141,7 @@ bool Model::rowsAreIndependent() const try {
 std::string deviceReason(const Model& model) { return Access::stateOf(model).deviceReason; }
 
 Tensor Model::allocate(ElementType type, Shape shape, Location location) const try {
-  const engine::Device& device = *state_->compiled.device();
+  const engine::Device& device = state_->device();
   if (device.usesHostMemory()) location = Location::Host;
   const int64_t bytes = ops::Tensor(toEngine(type), shape, nullptr).bytes();
   const auto kind =
@@ -148,7 +149,7 @@ Tensor Model::allocate(ElementType type, Shape shape, Location location) const t
   const engine::Memory memory =
       location == Location::Host ? engine::allocateHost(bytes) : device.allocate(bytes, kind);
   return Access::wrap({toEngine(type), std::move(shape), memory}, location,
-                      location == Location::Device ? state_->compiled.device() : nullptr);
+                      location == Location::Device ? state_->compiled->outline().device : nullptr);
 } catch (...) {
   rethrowPublicly();
 }
@@ -158,7 +159,7 @@ void Model::copy(const Tensor& from, const Tensor& to) const try {
     ops::invalidInput("cannot copy {}{} to {}{}", nameOf(from.type()), engine::listOf(from.shape()),
                       nameOf(to.type()), engine::listOf(to.shape()));
   }
-  const engine::Device& device = *state_->compiled.device();
+  const engine::Device& device = state_->device();
   device.copy(viewOf(to, device).data, viewOf(from, device).data, from.bytes());
 } catch (...) {
   rethrowPublicly();

@@ -9,114 +9,139 @@ using namespace detail;
 
 namespace {
 
-void view(const std::vector<Tensor>& tensors, const Model& model,
-          std::vector<engine::TensorView>& views) {
-  views.clear();
-  for (const Tensor& tensor : tensors) {
-    views.push_back(viewOf(tensor, *Access::stateOf(model).compiled.device()));
-  }
+void checkCount(size_t count, const std::vector<Port>& ports, std::string_view role) {
+  if (count != ports.size())
+    ops::invalidInput("the model has {} {}s, and {} were given", ports.size(), role, count);
 }
 
-void addGenerator(const Tensor& generator, const std::vector<Port>& ports, std::string_view role,
-                  std::vector<engine::TensorView>& views) {
-  if (views.size() != ports.size())
-    ops::invalidInput("the model has {} {}s, and {} were given", ports.size(), role, views.size());
-  const ops::Tensor& words = Access::unwrap(generator);
-  views.push_back(
-      {words.type(), words.shape(), words.data(), generator.location() == Location::Device});
+const Tensor& tensorOf(const Tensor& tensor, const Port&, std::string_view) { return tensor; }
+
+const Tensor& tensorOf(const Value& value, const Port& port, std::string_view role) {
+  if (const auto* tensor = std::get_if<Tensor>(&value)) return *tensor;
+  ops::invalidInput("{} \"{}\" is a sequence or an empty optional, where a tensor is needed", role,
+                    port.name);
+}
+
+bool isOfNumbers(const Port& port) {
+  return port.type != ElementType::String && !port.sequence && !port.optional;
+}
+
+/// For a port that is not a tensor of numbers, whose result a run cannot write in place.
+void copyInto(const Tensor& into, const Value& value, const Port& port, const Model& model) {
+  const Tensor& result = tensorOf(value, port, "output");
+  if (into.type() != result.type() || into.shape() != result.shape()) {
+    ops::invalidInput("output \"{}\" is {}{}, and these inputs give {}{}", port.name,
+                      nameOf(into.type()), engine::listOf(into.shape()), nameOf(result.type()),
+                      engine::listOf(result.shape()));
+  }
+  if (port.type == ElementType::String) {
+    std::ranges::move(result.strings(), into.strings().begin());
+  } else {
+    model.copy(result, into);
+  }
 }
 
 }  // namespace
 
-Session::State::State(const Model& model) : model(model), states(Access::stateOf(model).compiled) {}
-
-engine::Executor& Session::State::executorFor(const std::vector<Tensor>& tensors) {
-  if (hasSegments())
-    ops::unsupported("the host takes part in this model's runs, so they cannot be enqueued");
-  view(tensors, model, inputs);
-  if (generator) addGenerator(*generator, model.inputs(), "input", inputs);
-  states.addInputs(inputs);
-  const engine::CompiledModel& compiled = Access::stateOf(model).compiled;
-  engine::Executor* last = executors.size() > 0 ? executors.begin()->get() : nullptr;
-  if (last != nullptr && !compiled.needsValues() && last->graph().isPadded() == padded &&
-      last->knows(inputs)) {
-    return *last;
-  }
-
-  // Executors have queues of their own, and an input's value may be an earlier run's output.
-  if (last != nullptr && compiled.needsValues()) last->drain();
-  auto graph = compiled.graphFor(inputs, padded);
-  if (last != nullptr && &last->graph() != graph.get()) last->drain();
-  const auto runsIt = [&](const auto& executor) { return &executor->graph() == graph.get(); };
-  if (const auto* known = executors.find(runsIt)) return **known;
-  if (executors.size() == mostExecutors) (*std::prev(executors.end()))->finish();  // It is to go
-  return *executors.add(std::make_unique<engine::Executor>(std::move(graph), states.spoilage()));
+Session::State::State(const Model& model)
+    : model(model),
+      device(Access::stateOf(model).device()),
+      runner(Access::stateOf(model).compiled) {
+  if (!Access::stateOf(model).hasGenerator()) return;
+  const Tensor fresh = Access::wrap(ops::newGenerator());
+  generator = model.allocate(fresh.type(), fresh.shape());
+  model.copy(fresh, *generator);
 }
 
-void Session::State::awaitShapeInputs(engine::ForeignStream stream) {
-  const engine::CompiledModel& compiled = Access::stateOf(model).compiled;
-  if (hasSegments() || !compiled.needsValues()) return;
-  if (!waiter) waiter = compiled.device()->createQueue();
-  waiter->divert(stream, [] {});
-  waiter->finish();
-}
-
-engine::TensorViews Session::State::viewOutputs(engine::Executor& executor,
-                                                const std::vector<Tensor>& tensors) {
-  view(tensors, model, outputs);
-  if (generator) addGenerator(*generator, model.outputs(), "output", outputs);
-  if (!model.states().empty()) states.addOutputs(executor, inputs, outputs);
-  return outputs;
-}
-
-void Session::State::runOn(engine::Executor& executor, const std::vector<Tensor>& into) {
-  executor.run(inputs, viewOutputs(executor, into));
-  states.advance();
-}
-
-std::vector<Shape> Session::State::outputShapes(const std::vector<Tensor>& tensors) {
-  engine::Executor& executor = executorFor(tensors);
-  std::vector<Shape> shapes =
-      withoutStates(executor.outputShapes(inputs), Access::stateOf(model).compiled.states(),
-                    &engine::StateBinding::output);
-  shapes.resize(model.outputs().size());
-  return shapes;
-}
-
-void Session::State::runGraph(const std::vector<Tensor>& tensors, const std::vector<Tensor>& into) {
-  engine::Executor& executor = executorFor(tensors);
-  try {
-    runOn(executor, into);
-  } catch (const ops::Error& error) {
-    // Only a run can tell that the caches are padded. It leaves them as they were, so it may be
-    // repeated on a graph that allows for that, unless it has written over its inputs.
-    view(tensors, model, inputs);
-    view(into, model, outputs);
-    const auto isInput = [&](const auto& output) { return output.overlapsAny(inputs); };
-    if (error.kind() != ops::ErrorKind::InvalidInput ||
-        !Access::stateOf(model).compiled.needsFullCaches(executor.graph()) ||
-        std::ranges::any_of(outputs, isInput)) {
-      throw;
-    }
-    padded = true;
-    try {
-      runOn(executorFor(tensors), into);
-    } catch (...) {
-      padded = false;
-      throw;
+template <class Given>
+void Session::State::take(const std::vector<Given>& given) {
+  const std::vector<Port>& ports = model.inputs();
+  checkCount(given.size(), ports, "input");
+  inputs.clear();
+  extras.others.clear();
+  extras.makeOutputs = nullptr;
+  extras.receive = nullptr;
+  extras.observe = nullptr;
+  numberedStrings.clear();
+  for (const Port& port : ports) {
+    const Given& input = given[inputs.size()];
+    if (port.sequence || port.optional) {
+      extras.others.push_back(contentOf(input, port, runner.workspace()));
+      inputs.emplace_back();
+    } else if (const Tensor& tensor = tensorOf(input, port, "input");
+               port.type != ElementType::String && tensor.type() == port.type) {
+      inputs.push_back(viewOf(tensor, device));
+    } else {                                  // It refuses any other type
+      numberedStrings.reserve(ports.size());  // So that none moves
+      numberedStrings.push_back(
+          engine::datumOf(contentOf(tensor, port, runner.workspace())).tensor);
+      inputs.push_back(engine::viewOf(numberedStrings.back()));
     }
   }
+  if (generator) inputs.push_back(viewOf(*generator, device));
 }
+template void Session::State::take(const std::vector<Tensor>&);
+
+void Session::State::giveInto(const std::vector<Tensor>& tensors) {
+  const std::vector<Port>& ports = model.outputs();
+  checkCount(tensors.size(), ports, "output");
+  outputs.clear();
+  for (const Tensor& tensor : tensors) {
+    if (isOfNumbers(ports[outputs.size()])) {
+      outputs.push_back(viewOf(tensor, device));
+      continue;
+    }
+    outputs.emplace_back();
+    extras.receive = [this, &tensors](size_t i, const engine::Content& content) {
+      const Port& port = model.outputs()[i];
+      copyInto(tensors[i], valueOf(content, port, runner.workspace()), port, model);
+    };
+  }
+  if (generator) outputs.push_back(viewOf(*generator, device));
+}
+
+template <class Item>
+std::vector<Item> Session::State::runForNew(const std::vector<Item>& given,
+                                            const engine::Observer& observe) {
+  take(given);
+  std::vector<Item> made;
+  extras.observe = observe;
+  extras.makeOutputs = [this, &made](const engine::Shapes& shapes) {
+    made.clear();
+    outputs.clear();
+    for (const Port& port : model.outputs()) {
+      const Tensor output = isOfNumbers(port)
+                                ? newOutput(port.type, shapes[made.size()])
+                                : Tensor(ElementType::Bool, {0});  // Until it is received
+      outputs.push_back(viewOf(output, device));
+      made.emplace_back(output);
+    }
+    if (generator) outputs.push_back(viewOf(*generator, device));
+    return engine::TensorViews(outputs);
+  };
+  extras.receive = [this, &made](size_t i, const engine::Content& content) {
+    const Port& port = model.outputs()[i];
+    const Value value = valueOf(content, port, runner.workspace());
+    if constexpr (std::is_same_v<Item, Value>) {
+      made[i] = value;
+    } else {
+      made[i] = tensorOf(value, port, "output");
+    }
+  };
+  runner.run(inputs, {}, extras);
+  extras.others.clear();
+  return made;
+}
+template std::vector<Tensor> Session::State::runForNew(const std::vector<Tensor>&,
+                                                       const engine::Observer&);
+template std::vector<Value> Session::State::runForNew(const std::vector<Value>&,
+                                                      const engine::Observer&);
 
 size_t Session::State::stateNamed(std::string_view name) const {
   const std::vector<Port>& ports = model.states();
   const auto found = std::ranges::find(ports, name, &Port::name);
   if (found == ports.end()) ops::invalidInput("the model has no state \"{}\"", name);
   return found - ports.begin();
-}
-
-void Session::State::drain() {
-  for (const auto& executor : executors) executor->drain();
 }
 
 Tensor Session::State::newOutput(ElementType type, Shape shape) {
@@ -130,10 +155,6 @@ Tensor Session::State::newOutput(ElementType type, Shape shape) {
 }
 
 Session::Session(const Model& model) try : state_(new State(model)) {
-  if (!Access::stateOf(model).hasGenerator()) return;
-  const Tensor fresh = Access::wrap(ops::newGenerator());
-  state_->generator = model.allocate(fresh.type(), fresh.shape());
-  model.copy(fresh, *state_->generator);
 } catch (...) {
   rethrowPublicly();
 }
@@ -145,9 +166,9 @@ Session::~Session() = default;
 std::vector<Shape> Session::outputShapes(const std::vector<Tensor>& inputs,
                                          const RunOptions& options) try {
   const engine::StopCheck stop = obey(options);
-  if (!state_->hasSegments()) return state_->outputShapes(inputs);
-  std::vector<Shape> shapes;
-  for (const Tensor& output : state_->runTensors(inputs)) shapes.push_back(output.shape());
+  state_->take(inputs);
+  std::vector<Shape> shapes = state_->runner.outputShapes(state_->inputs, state_->extras);
+  shapes.resize(state_->model.outputs().size());
   return shapes;
 } catch (...) {
   rethrowPublicly();
@@ -155,18 +176,15 @@ std::vector<Shape> Session::outputShapes(const std::vector<Tensor>& inputs,
 
 std::vector<Tensor> Session::run(const std::vector<Tensor>& inputs, const RunOptions& options) try {
   const engine::StopCheck stop = obey(options);
-  std::vector<Tensor> outputs;
-  if (state_->hasSegments()) {
-    outputs = state_->runTensors(inputs);
-    state_->states.advance();
-    return outputs;
-  }
-  for (Shape& shape : state_->outputShapes(inputs)) {
-    outputs.push_back(
-        state_->newOutput(state_->model.outputs()[outputs.size()].type, std::move(shape)));
-  }
-  state_->runGraph(inputs, outputs);
-  return outputs;
+  return state_->runForNew(inputs);
+} catch (...) {
+  rethrowPublicly();
+}
+
+std::vector<Value> Session::runValues(const std::vector<Value>& inputs,
+                                      const RunOptions& options) try {
+  const engine::StopCheck stop = obey(options);
+  return state_->runForNew(inputs);
 } catch (...) {
   rethrowPublicly();
 }
@@ -174,7 +192,9 @@ std::vector<Tensor> Session::run(const std::vector<Tensor>& inputs, const RunOpt
 void Session::run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,
                   const RunOptions& options) try {
   const engine::StopCheck stop = obey(options);
-  state_->hasSegments() ? state_->runInto(inputs, outputs) : state_->runGraph(inputs, outputs);
+  state_->take(inputs);
+  state_->giveInto(outputs);
+  state_->runner.run(state_->inputs, state_->outputs, state_->extras);
 } catch (...) {
   rethrowPublicly();
 }
@@ -182,23 +202,15 @@ void Session::run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& 
 Ticket Session::submit(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,
                        const RunOptions& options) try {
   const engine::StopCheck stop = obey(options);
-  if (state_->hasSegments()) {
-    state_->runInto(inputs, outputs);
-    return Ticket{++state_->lastTicket};
-  }
-  engine::Executor& executor = state_->executorFor(inputs);
-  executor.submit(state_->inputs, state_->viewOutputs(executor, outputs), state_->lastTicket + 1);
-  state_->states.advance();
-  return Ticket{++state_->lastTicket};
+  state_->take(inputs);
+  state_->giveInto(outputs);
+  return Ticket{state_->runner.submit(state_->inputs, state_->outputs, state_->extras)};
 } catch (...) {
   rethrowPublicly();
 }
 
 void Session::wait(Ticket ticket) try {
-  const auto number = static_cast<uint64_t>(ticket);
-  if (number == 0 || number > state_->lastTicket)
-    ops::invalidInput("the session never gave ticket {}", number);
-  for (const auto& executor : state_->executors) executor->wait(number);
+  state_->runner.wait(static_cast<uint64_t>(ticket));
 } catch (...) {
   rethrowPublicly();
 }
@@ -206,45 +218,33 @@ void Session::wait(Ticket ticket) try {
 void Session::enqueue(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,
                       void* stream, const RunOptions& options) try {
   const engine::StopCheck stop = obey(options);
-  state_->awaitShapeInputs(stream);
-  engine::Executor& executor = state_->executorFor(inputs);
-  executor.enqueue(state_->inputs, state_->viewOutputs(executor, outputs), stream);
-  state_->states.advance();
+  state_->take(inputs);
+  state_->giveInto(outputs);
+  state_->runner.enqueue(state_->inputs, state_->outputs, stream, state_->extras);
 } catch (...) {
   rethrowPublicly();
 }
 
-void Session::finish() try {
-  for (const auto& executor : state_->executors) executor->finish();  // Only the first has work
-} catch (...) {
+void Session::finish() try { state_->runner.finish(); } catch (...) {
   rethrowPublicly();
 }
 
-void Session::resetStates() try {
-  state_->drain();
-  state_->states.reset();
-  state_->padded = false;
-} catch (...) {
+void Session::resetStates() try { state_->runner.resetStates(); } catch (...) {
   rethrowPublicly();
 }
 
 Tensor Session::readState(std::string_view name) try {
-  state_->drain();
-  return Access::wrap(state_->states.read(state_->stateNamed(name)));
+  return Access::wrap(state_->runner.states().read(state_->stateNamed(name)));
 } catch (...) {
   rethrowPublicly();
 }
 
 void Session::writeState(std::string_view name, const Tensor& value) try {
-  state_->drain();
-  state_->states.write(state_->stateNamed(name),
-                       viewOf(value, *Access::stateOf(state_->model).compiled.device()));
+  state_->runner.states().write(state_->stateNamed(name), viewOf(value, state_->device));
 } catch (...) {
   rethrowPublicly();
 }
 
-std::string deviceFailure(const Model& model) {
-  return Access::stateOf(model).compiled.device()->failure();
-}
+std::string deviceFailure(const Model& model) { return Access::stateOf(model).device().failure(); }
 
 }  // namespace smalti

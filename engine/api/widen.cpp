@@ -9,45 +9,35 @@
 namespace smalti::detail {
 namespace {
 
-using Observer = std::function<void(const std::vector<Tensor>& sample)>;
+using SampleObserver = std::function<void(const std::vector<Tensor>& sample)>;
 
 /// The host's steps are done by a run on the CPU.
-Observer observerOfSegments(const engine::Source& source, const Options& options,
-                            engine::Overflows& found) {
+SampleObserver observerOfSegments(const engine::Source& source, const Options& options,
+                                  engine::Overflows& found) {
   const auto session = std::make_shared<Session>(
       Access::compile({source.model, source.limits, {}, engine::openDevice("cpu", options.threads)},
                       {.device = "cpu"}));
   const auto observe = [&found](const engine::Segment& segment, engine::Executor&,
                                 engine::TensorViews inputs, engine::TensorViews) {
     std::vector<ops::Tensor> tensors;
-    for (const engine::TensorView& input : inputs) {
-      tensors.emplace_back(input.type, ops::Integers(input.shape.begin(), input.shape.end()),
-                           engine::Memory(engine::Memory(), input.data));
-    }
+    for (const engine::TensorView& input : inputs) tensors.push_back(borrow(input));
     engine::OverflowFinder(segment.source).observe(tensors, found);
   };
   return [=](const std::vector<Tensor>& sample) {
-    Access::stateOf(*session).runValues({sample.begin(), sample.end()}, observe);
+    Access::stateOf(*session).runForNew<Value>({sample.begin(), sample.end()}, observe);
   };
 }
 
-Observer observerOfGraph(const engine::Specialiser& specialiser, engine::Overflows& found) {
+SampleObserver observerOfGraph(const engine::Specialiser& specialiser, engine::Overflows& found) {
   // The passes run once for each graph, which most samples share.
-  return [&, graph = ops::Graph(), made = std::optional<importers::Specialisation>(),
-          finder = std::optional<engine::OverflowFinder>(),
-          host = engine::openDevice("cpu", 1)](const std::vector<Tensor>& sample) mutable {
+  return [&, segment = engine::Segment(), finder = std::optional<engine::OverflowFinder>()](
+             const std::vector<Tensor>& sample) mutable {
     const std::vector<ops::Tensor> inputs = referenceInputs(specialiser, sample);
-    std::vector<engine::TensorView> views;
-    for (const ops::Tensor& input : inputs)
-      views.push_back({input.type(), input.shape(), input.data()});
-    specialiser.specialise(views, *host, [&](const auto& wanted) -> const ops::Graph& {
-      if (made && made->shapes == wanted.shapes && wanted.values.empty()) return graph;
-      graph = specialiser.model().toGraph(wanted);
-      made = wanted;
-      finder.reset();
-      return graph;
-    });
-    if (!finder) finder.emplace(graph);
+    engine::HostOperands operands(inputs);
+    if (ops::SymbolValues symbols; !finder || !segment.admits(operands, symbols)) {
+      segment = specialiser.specialise(operands, {});
+      finder.emplace(segment.source);
+    }
     finder->observe(inputs, found);
   };
 }
@@ -105,8 +95,8 @@ void widen(engine::Source& source, const Options& options) {
   const engine::Specialiser specialiser(source.model, source.limits);
   engine::Overflows found;
   forEachSample(options, "checking ranges",
-                specialiser.script() ? observerOfSegments(source, options, found)
-                                     : observerOfGraph(specialiser, found));
+                specialiser.script()->isOneGraph ? observerOfGraph(specialiser, found)
+                                                 : observerOfSegments(source, options, found));
   if (!found.peaks.empty() && options.onWarning) options.onWarning(describe(found));
   wide.results.merge(found.nodes.results);
   wide.whole.merge(found.nodes.whole);

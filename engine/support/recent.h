@@ -26,6 +26,8 @@ class Recent {
     return entries_.emplace_front(std::move(entry));
   }
 
+  /// Forgets all but the entry used last.
+  void keepLatest() { entries_.erase(std::next(entries_.begin()), entries_.end()); }
   void clear() { entries_.clear(); }
   size_t size() const { return entries_.size(); }
   auto begin() { return entries_.begin(); }

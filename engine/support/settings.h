@@ -24,8 +24,6 @@ struct Settings {
   WideNodes wide;
   /// The most streams that a GPU's plan may use.
   int streams = 4;
-  /// Compiles every bucket at once if each symbol has an upper bound, rather than at first use.
-  bool compileAhead = true;
   /// Waits for each kernel in turn, so that a failure names it.
   bool stepByStep = false;
   /// Measures each kernel's candidates, in the first run at each bucket of sizes.

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 
+#include "engine/compiler/fusion/lower_graph.h"
+#include "engine/compiler/service/kernel_cost.h"
+#include "engine/compiler/service/program_loader.h"
 #include "engine/compiler/service/specialiser.h"
 #include "engine/devices/cpu/cpu_device.h"
 #include "engine/devices/open_device.h"
-#include "engine/runtime/plan/kernel_cost.h"
 #include "engine/support/text.h"
 #include "ops/expr/expr_walk.h"
 #include "ops/support/error.h"
@@ -128,10 +130,9 @@ DeviceChoice chooseDevice(const Source& source, const codegen::Target& cpu, cons
   if (source.settings.precision != ElementType::Float32) {
     return {false, fmt::format("{} is fastest there", nameOf(source.settings.precision))};
   }
-  if (const std::string obstacle = gpu.obstacleToCompiling(); !obstacle.empty())
+  if (const std::string obstacle = obstacleToCompiling(gpu.target()); !obstacle.empty())
     return {true, fmt::format("{} cannot be used: {}", gpu.name(), obstacle)};
-  const Specialiser specialiser(source.model, source.limits);
-  std::optional<Graph> graph = specialiser.script() ? std::nullopt : specialiser.generalGraph();
+  std::optional<Graph> graph = Specialiser(source.model, source.limits).generalGraph();
   if (!graph && gpu.target().float64) return chooseBySize(source.model);
   if (!graph) {
     return {true, fmt::format("the model's work depends on its data, and may need float64, which "

@@ -2,7 +2,7 @@
 
 // What `--device auto` decides once it has a model and the best of the machine's devices.
 
-#include "engine/runtime/saved/saved_engine.h"
+#include "engine/compiler/saved/saved_engine.h"
 
 namespace smalti::internal::engine {
 

@@ -8,9 +8,9 @@
 #include <algorithm>
 #include <climits>
 
-#include "importers/onnx/control_flow/script.h"
 #include "importers/onnx/model/model.h"
 #include "importers/onnx/model/proto_tensors.h"
+#include "importers/script/script.h"
 
 namespace smalti::internal::importers {
 namespace {
@@ -175,24 +175,25 @@ Metadata OnnxModel::metadata() const {
 }
 
 std::vector<std::string> OnnxModel::unsupportedNodes() const {
-  return findUnsupportedNodes(parsed_->model);
+  return findUnsupported(parsed_->model, true);
+}
+
+bool OnnxModel::hasUnsupportedPorts() const {
+  return !findUnsupported(parsed_->model, false).empty();
 }
 
 std::set<std::string> OnnxModel::nodesNamed(const std::vector<std::string>& patterns) const {
   return inContext(parsed_->name, [&] { return findNodesNamed(parsed_->model, patterns); });
 }
 
-std::vector<std::string> OnnxModel::inputsNeededByValue() const {
-  return findInputsNeededByValue(parsed_->model);
-}
-
-Graph OnnxModel::toGraph(const Specialisation& specialisation) const {
-  return inContext(parsed_->name, [&] { return importGraph(parsed_->model, specialisation); });
+Graph OnnxModel::toGraph(const Script& script, const Specialisation& specialisation) const {
+  return inContext(parsed_->name,
+                   [&] { return importGraph(parsed_->model, script, specialisation); });
 }
 
 std::shared_ptr<const Script> OnnxModel::toScript() const {
   const auto script = inContext(parsed_->name, [&] { return writeScript(parsed_->model); });
-  if (script) script->owners.push_back(parsed_);
+  script->owner = parsed_;
   return script;
 }
 

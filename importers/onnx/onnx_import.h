@@ -9,38 +9,13 @@
 #include <vector>
 
 #include "importers/files/file_bytes.h"
+#include "importers/script/declaration.h"
 #include "ops/graph/graph.h"
-
-namespace smalti::internal::inline ops {
-struct SmallFormat;
-}
 
 namespace smalti::internal::importers {
 
 class StringTable;
 struct Script;
-
-/// An input or output as the model declares it.
-struct Declaration {
-  std::string name;
-  ops::ElementType type;
-  ops::Shape shape;
-  bool ranked = true;
-  /// The format whose values `type` carries, if any.
-  const ops::SmallFormat* format = nullptr;
-  /// Strings are numbered, and `type` is that of their numbers: see script.h.
-  bool text = false;
-  /// A sequence of such tensors, and one that may be absent.
-  bool sequence = false;
-  bool optional = false;
-
-  bool isPlain() const { return !text && !sequence && !optional; }
-  /// A model that draws random numbers has one more input and output, the last of each, for their
-  /// generator: see ops/library/tensors/random.h. No other port lacks a name.
-  bool isGenerator() const { return name.empty(); }
-};
-
-using Declarations = std::vector<Declaration>;
 
 /// What the caller fixes, by input name, before a model becomes a graph.
 struct Specialisation {
@@ -84,19 +59,19 @@ class OnnxModel {
 
   /// Every node that we cannot import, with the reason.
   std::vector<std::string> unsupportedNodes() const;
+  /// Whether that list starts with a port that `inputs` or `outputs` cannot describe.
+  bool hasUnsupportedPorts() const;
   /// As messages spell them, the nodes whose name, or else first output, is one of these, in which
   /// `*` and `?` are a shell's wildcards. One that names no node is an InvalidInput error.
   std::set<std::string> nodesNamed(const std::vector<std::string>& patterns) const;
 
-  /// The inputs that `toGraph` needs in Specialisation::values; for most models, none. They
-  /// remain ports of the graph.
-  std::vector<std::string> inputsNeededByValue() const;
-
-  ops::Graph toGraph(const Specialisation& specialisation = {}) const;
-
-  /// Null for a model that `toGraph` serves. Any other has loops, sequences, optionals or strings,
-  /// or computes a shape or a condition from data.
   std::shared_ptr<const Script> toScript() const;
+  /// The model's script, traced from end to end. Script::inputsByValue must be among
+  /// Specialisation::values, and remain ports of the graph.
+  ops::Graph toGraph(const Script& script, const Specialisation& specialisation) const;
+  ops::Graph toGraph(const Specialisation& specialisation = {}) const {
+    return toGraph(*toScript(), specialisation);
+  }
 
  private:
   struct Parsed;

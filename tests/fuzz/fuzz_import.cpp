@@ -16,8 +16,6 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     mayRefuse([&] { model.inputs(); });
     mayRefuse([&] { model.outputs(); });
     mayRefuse([&] { model.unsupportedNodes(); });
-    mayRefuse([&] { model.inputsNeededByValue(); });
-    mayRefuse([&] { model.toScript(); });
     mayRefuse([&] { model.toGraph(); });
   });
   return 0;

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include "importers/script/script.h"
 #include "ops/reference/interpreter.h"
 #include "tests/importers/support.h"
 
@@ -68,7 +69,7 @@ TEST(Import, AsksForTheInputsThatDecideShapes) {
       columns = Shape(like)  s = Concat <axis = 0> (rows, columns, given)  y = local.View(x, s) }
       <domain: "local", opset_import: ["": 23]> View (a, b) => (c) { c = Reshape(a, b) })");
   EXPECT_EQ(model.inputs().size(), 3);
-  EXPECT_EQ(model.inputsNeededByValue(), Names{"rows"});
+  EXPECT_EQ(model.toScript()->inputsByValue, std::vector<SlotId>{2});
   EXPECT_EQ(
       errorOf([&] { model.toGraph(); }),
       R"(unsupported: View "y": Reshape "c": shape depends on data that is known only at run time)");

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include "importers/script/script.h"
 #include "tests/importers/support.h"
 
 namespace smalti::internal::importers {
@@ -16,7 +17,7 @@ std::string refusalOf(std::string_view node, std::string_view functions = "") {
            <int32[1] one = {{1}}, int32 two = {{2}}, int64[1] id = {{0}}, int64[1,4] ids = {{0,0,0,0}},
             float[2,2] c = {{1,1,1,1}}, int64[4] size = {{1,1,2,2}}, uint8 zero = {{0}}> {{ {} }} {})",
         node, functions));
-    if (!model.toScript()) model.toGraph();
+    if (model.toScript()->isOneGraph) model.toGraph();
   });
 }
 

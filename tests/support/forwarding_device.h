@@ -13,12 +13,14 @@ class ForwardingDevice : public engine::Device {
   std::string name() const override { return device_->name(); }
   const codegen::Target& target() const override { return device_->target(); }
   std::string codeFormat() const override { return device_->codeFormat(); }
-  engine::CompiledCode compile(const codegen::Program& program) const override {
-    return device_->compile(program);
+  engine::CompiledCode compile(const codegen::Program& program,
+                               const engine::Lowering& lower) const override {
+    return device_->compile(program, lower);
   }
   std::shared_ptr<const engine::Function> load(std::string_view code,
-                                               const codegen::Program& program) const override {
-    return device_->load(code, program);
+                                               const codegen::Program& program,
+                                               int64_t localBytes) const override {
+    return device_->load(code, program, localBytes);
   }
   bool usesHostMemory() const override { return device_->usesHostMemory(); }
   bool reachesHostMemory() const override { return device_->reachesHostMemory(); }

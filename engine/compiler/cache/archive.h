@@ -12,10 +12,12 @@ namespace smalti::internal::engine {
 /// entry depends on, but the build of the engine. Safe to use from several threads.
 class Archive {
  public:
+  enum class Kind : uint8_t { Code, Weights, Choice };
+
   virtual ~Archive() = default;
   /// The bytes are aligned as a tensor's are.
   virtual std::optional<importers::FileBytes> find(const std::string& key) const = 0;
-  virtual void keep(const std::string& key, std::string_view bytes) = 0;
+  virtual void keep(Kind kind, const std::string& key, std::string_view bytes) = 0;
   /// The position of a tuned kernel's fastest candidate, as the tuner stores it.
   virtual std::optional<std::string> findChoice(const std::string& key) = 0;
 };

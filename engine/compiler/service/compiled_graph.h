@@ -1,71 +1,51 @@
 #pragma once
 
-#include <mutex>
-
-#include "engine/compiler/service/program_loader.h"
-#include "engine/compiler/service/weight_store.h"
-#include "engine/runtime/plan/plan.h"
+#include "engine/compiler/service/compile_service.h"
 #include "engine/support/recent.h"
-#include "ops/support/fork.h"
 
 namespace smalti::internal::engine {
 
-/// All that a run at one set of sizes needs, but for its buffers.
-struct Schedule {
-  std::shared_ptr<const Bucket> bucket;
-  Plan plan;
-};
-
-/// Throws unless a graph can be compiled for `target` with these settings.
-void checkSettings(const Settings& settings, const codegen::Target& target);
-
-/// What is particular to one of the graphs of a model that has states.
-struct StateUse {
-  /// For each state, whether the graph's output is only what it appends: see grow_in_place.h.
+/// What a model means to do with one of its graphs.
+struct GraphUse {
+  /// As GraphTraits has them; see also grow_in_place.h.
   std::vector<bool> appends;
-  /// Whether each run is a little longer than the last. A schedule then has room for many sizes.
   bool lengthens = false;
-  bool padded = false;  ///< Whether it is for caches that some sequence does not fill
-  std::shared_ptr<WeightStore::Commons> weights;
+  /// Whether to compile every bucket at once, if each symbol has an upper bound.
+  bool compilesAhead = false;
+  /// Whether no other graph is likely to want its weights.
+  bool isAlone = false;
 };
 
-/// A graph on a device, for every size. Any number of threads may share it.
-class CompiledGraph {
+/// A graph's code, compiled for each bucket of sizes when a run first needs it.
+class CompiledGraph final : public GraphCode {
  public:
-  /// Picks a program for each kernel of the bucket that is being tuned.
-  using Chooser = std::function<std::vector<CompiledKernel>(ProgramLoader&, WeightStore&)>;
+  CompiledGraph(Graph graph, std::shared_ptr<CompileService> service, GraphUse use);
 
-  CompiledGraph(Graph graph, std::shared_ptr<const Device> device, Settings settings,
-                StateUse use = {});
+  const Graph& graph() const override { return model_.graph; }
+  const GraphTraits& traits() const override { return traits_; }
+  std::shared_ptr<const Schedule> scheduleFor(const SymbolValues& sizes) const override;
+  void tune(const Workbench& bench) const override;
 
   /// Its constants have no elements once no more buckets can be needed.
   const FusedModel& model() const { return model_; }
-  const Device& device() const { return *device_; }
-  const Settings& settings() const { return settings_; }
-  bool appendsTo(size_t state) const { return state < use_.appends.size() && use_.appends[state]; }
-  bool lengthens() const { return use_.lengthens; }
-  bool isPadded() const { return use_.padded; }
-
-  /// If the graph lengthens, the plan's symbols may exceed `sizes`.
-  std::shared_ptr<const Schedule> scheduleFor(const SymbolValues& sizes) const;
-
-  /// Replaces a bucket by a tuned one, unless another thread has done so.
-  void retune(const SymbolValues& limits, const Chooser& choose) const;
+  const Device& device() const { return *service_->device; }
+  std::shared_ptr<const Bucket> bucketFor(const SymbolValues& sizes) const;
 
  private:
+  SymbolValues plannedSizes(const SymbolValues& sizes) const;
+  // These two need the lock.
+  std::shared_ptr<const Bucket> findOrCompile(const SymbolValues& planned) const;
   /// Compiles the programs and places the weights of new buckets.
-  void install(std::vector<Bucket> buckets, const WeightStore::OnSpent& onSpent = {}) const;
+  void install(std::vector<Bucket> buckets, const std::function<void()>& release = {}) const;
 
-  std::shared_ptr<const Device> device_;
-  Settings settings_;
-  StateUse use_;
+  std::shared_ptr<CompileService> service_;
+  const Settings& settings_;
   FusedModel model_;
   Exprs symbols_;
+  GraphTraits traits_;
 
-  mutable ops::ForkSafeMutex
-      mutex_;  ///< Guards the rest, which only remembers what can be made again
-  mutable ProgramLoader loader_;
-  mutable WeightStore weights_;
+  /// Guards the rest, which only remembers what can be made again.
+  mutable ForkSafeMutex mutex_;
   mutable Recent<std::shared_ptr<const Bucket>> buckets_;
   mutable Recent<std::shared_ptr<const Schedule>> schedules_;
 };

@@ -3,11 +3,12 @@
 #include <charconv>
 #include <mutex>
 
+#include "codegen/backends/compile.h"
 #include "codegen/templates/generate.h"
 #include "engine/compiler/cache/archive.h"
-#include "engine/compiler/cache/disk_cache.h"
-#include "engine/runtime/plan/kernel_cost.h"
-#include "ops/support/error.h"
+#include "engine/compiler/service/kernel_cost.h"
+#include "engine/support/digest.h"
+#include "importers/files/context.h"
 #include "ops/support/parallel.h"
 
 namespace smalti::internal::engine {
@@ -33,12 +34,26 @@ std::optional<size_t> parseChoice(const std::optional<std::string>& stored, size
   return choice < count ? std::optional(choice) : std::nullopt;
 }
 
-CompiledKernel describeProgram(int kernel, codegen::Program program,
+CompiledKernel describeProgram(const FusedModel& model, int kernel, codegen::Program program,
                                const codegen::Target& target) {
-  CompiledKernel compiled{kernel, std::move(program)};
-  compiled.digest = digestOf({compiled.program.name, codegen::toString(compiled.program)});
-  compiled.signature = codegen::signatureOf(compiled.program);
-  compiled.geometry = codegen::geometryOf(compiled.program, target);
+  const codegen::Kernel& source = model.kernels[kernel];
+  CompiledKernel compiled;
+  compiled.kernel = kernel;
+  compiled.label = fmt::format("{} for {}", program.name, originsOf(source));
+  compiled.digest = digestOf({program.name, codegen::toString(program)});
+  compiled.signature = codegen::signatureOf(program);
+  compiled.geometry = codegen::geometryOf(program, target);
+  for (const int buffer : compiled.signature.buffers) {
+    const codegen::ProgramBuffer& declared = program.buffers[buffer];
+    const int64_t size = bytesOf(declared.type);
+    if (const auto* packed = std::get_if<codegen::Packed>(&declared.kind)) {
+      compiled.arguments.push_back({-1, product(extentsOf(packed->axes)) * size});
+    } else {
+      const codegen::Buffer& bound = source.buffers.at(buffer);
+      compiled.arguments.push_back({bound.value, bound.elements * size});
+    }
+  }
+  compiled.program = std::move(program);
   return compiled;
 }
 
@@ -48,7 +63,7 @@ Bucket writeBucket(const FusedModel& model, const codegen::Target& target,
   std::mutex callbackMutex;
   parallelFor(model.kernels.size(), [&](size_t position) {
     const codegen::Kernel& kernel = model.kernels[position];
-    inContextOf(kernel, [&] {
+    importers::inContext(originsOf(kernel), [&] {
       const codegen::Candidates candidates = codegen::candidates(kernel, target, limits);
       size_t choice = 0;
       if (settings.choose) {
@@ -57,39 +72,23 @@ Bucket writeBucket(const FusedModel& model, const codegen::Target& target,
       }
       SMALTI_CHECK(choice < candidates.size());
       CompiledKernel& compiled = bucket.kernels[position];
-      compiled = describeProgram(static_cast<int>(position), candidates[choice](), target);
+      compiled = describeProgram(model, static_cast<int>(position), candidates[choice](), target);
       // The tuner must start from the favourites; without it, a saved engine's choices stand.
       if (!settings.archive || settings.tune) return;
       const std::string key = choiceKeyOf(kernel, target, limits, compiled, candidates.size());
       const size_t tuned =
           parseChoice(settings.archive->findChoice(key), candidates.size()).value_or(choice);
-      if (tuned != choice) compiled = describeProgram(compiled.kernel, candidates[tuned](), target);
+      if (tuned != choice)
+        compiled = describeProgram(model, compiled.kernel, candidates[tuned](), target);
     });
   });
   return bucket;
-}
-
-Expr bufferBytesOf(const FusedModel& model, const CompiledKernel& kernel, int buffer) {
-  const codegen::ProgramBuffer& declared = kernel.program.buffers[buffer];
-  const auto* packed = std::get_if<codegen::Packed>(&declared.kind);
-  const Expr elements = packed != nullptr
-                            ? product(extentsOf(packed->axes))
-                            : model.kernels[kernel.kernel].buffers.at(buffer).elements;
-  return elements * bytesOf(declared.type);
 }
 
 Exprs blocksOf(const Bucket& bucket) {
   Exprs blocks;
   for (const CompiledKernel& kernel : bucket.kernels) blocks.push_back(kernel.geometry.blocks);
   return blocks;
-}
-
-void inContextOf(const codegen::Kernel& kernel, const std::function<void()>& work) {
-  try {
-    work();
-  } catch (const Error& error) {
-    throw Error(error.kind(), fmt::format("{}: {}", originsOf(kernel), error.what()));
-  }
 }
 
 }  // namespace smalti::internal::engine

@@ -4,111 +4,141 @@
 
 #include "engine/compiler/passes/passes.h"
 #include "engine/compiler/service/grow_in_place.h"
-#include "engine/compiler/service/pin_step.h"
-#include "engine/runtime/segments/segmented_model.h"
-#include "engine/support/text.h"
+#include "engine/compiler/service/pin_decode.h"
+#include "engine/compiler/service/trace_segment.h"
 
 namespace smalti::internal::engine {
 namespace {
 
-using importers::Declaration;
-using importers::Specialisation;
-
-constexpr size_t mostSpecialGraphs = 16;
+/// For one place in the script.
+constexpr size_t mostSegments = 16;
 
 bool isLimited(const Declaration& input) {
   return std::all_of(input.shape.begin(), input.shape.end(),
                      [](const Expr& size) { return size.bounds().high < Bounds::unbounded; });
 }
 
-std::string keyOf(const Specialisation& specialisation) {
-  std::string key;
-  for (const auto& [name, shape] : specialisation.shapes) {
-    key += digestOf(
-        {name, {reinterpret_cast<const char*>(shape.data()), std::span(shape).size_bytes()}});
-  }
-  for (const auto& [name, tensor] : specialisation.values) {
-    const std::string_view elements(reinterpret_cast<const char*>(tensor.data()), tensor.bytes());
-    key += digestOf({name, listOf(tensor.shape()), elements});
-  }
-  return key;
-}
-
 }  // namespace
+
+CompiledModel::CompiledModel(std::shared_ptr<const Device> device, Settings settings)
+    : service_(std::make_shared<CompileService>(std::move(device), std::move(settings))),
+      outline_{.device = service_->device,
+               .stepByStep = service_->settings.stepByStep,
+               .mostRunBytes = service_->settings.mostRunBytes} {}
+
+CompiledModel::CompiledModel(Graph graph, std::shared_ptr<const Device> device, Settings settings)
+    : CompiledModel(std::move(device), std::move(settings)) {
+  outline_.inputs = declarationsOf(graph, graph.inputs);
+  outline_.outputs = declarationsOf(graph, graph.outputs);
+  general_ = compile(segmentOf(std::move(graph)), {.compilesAhead = true, .isAlone = true});
+}
 
 CompiledModel::CompiledModel(importers::OnnxModel model, const Specialisation& limits,
                              std::shared_ptr<const Device> device, Settings settings,
                              const StateNames& states)
-    : device_(std::move(device)),
-      settings_(std::move(settings)),
-      specialiser_(std::in_place, std::move(model), limits),
-      generalKey_(keyOf(limits)),
-      inputs_(specialiser_->inputs()),
-      special_(mostSpecialGraphs) {
-  if (auto script = specialiser_->script()) {
-    outputs_ = specialiser_->model().outputs();
-    states_ = bindStates(states, inputs_, outputs_);
-    segmented_ = std::make_shared<SegmentedModel>(script, inputs_, outputs_, device_, settings_);
+    : CompiledModel(std::move(device), std::move(settings)) {
+  specialiser_.emplace(std::move(model), limits);
+  Declarations& inputs = outline_.inputs = specialiser_->inputs();
+  // The importer finds bounds of its own, such as a table's length; those ask for nothing.
+  const bool isBounded = std::ranges::all_of(inputs, isLimited);
+  std::optional<Graph> graph = specialiser_->generalGraph();
+  outline_.outputs =
+      graph ? declarationsOf(*graph, graph->outputs) : specialiser_->model().outputs();
+  outline_.states =
+      bindStates(states, graph ? declarationsOf(*graph, graph->inputs) : inputs, outline_.outputs);
+  if (!specialiser_->script()->isOneGraph) {
+    outline_.script = specialiser_->script();
+    outline_.hostSteps = hostStepsOf(*outline_.script);
     return;
   }
-  // The importer finds bounds of its own, such as a table's length; those ask for nothing.
-  settings_.compileAhead = std::all_of(inputs_.begin(), inputs_.end(), isLimited);
-  std::optional<Graph> graph = specialiser_->generalGraph();
-  outputs_ = graph ? declarationsOf(*graph, graph->outputs) : specialiser_->model().outputs();
-  states_ = bindStates(states, graph ? declarationsOf(*graph, graph->inputs) : inputs_, outputs_);
   // A state must start at the sizes that its operators need, which an export may have left open.
-  for (const StateBinding& state : states_) {
-    Shape& declared = inputs_[state.input].shape;
+  for (const StateBinding& state : outline_.states) {
+    Shape& declared = inputs[state.input].shape;
     for (size_t k = 0; graph && k < declared.size(); ++k) {
       const Expr& needed = (*graph)[graph->inputs[state.input].value].shape[k];
       if (needed.integer()) declared[k] = needed;
     }
   }
-  if (arrangeCaches() || !graph) return;
+  arrangeKvCaches();
+  compilesAhead_ = isBounded && !hasKvCaches_;
+  if (hasKvCaches_ || !graph) return;
   if (!specialiser_->hasFreeDimensions()) specialiser_.reset();
-  general_ = std::make_shared<CompiledGraph>(std::move(*graph), device_, settings_);
+  general_ =
+      compile(segmentOf(std::move(*graph)), {.compilesAhead = compilesAhead_, .isAlone = true});
 }
 
-bool CompiledModel::arrangeCaches() {
-  const Arithmetic arithmetic{device_->target().isGpu(), settings_.precision};
-  for (StateBinding& state : states_) {
+void CompiledModel::arrangeKvCaches() {
+  const Settings& settings = service_->settings;
+  const Arithmetic arithmetic{outline_.device->target().isGpu(), settings.precision};
+  for (StateBinding& state : outline_.states) {
     if (!state.grows) continue;
+    hasKvCaches_ = true;
     const auto growing = state.layout.begin() + *state.grows;
     std::rotate(state.layout.begin(), growing, growing + 1);
-    // A product that is kept wide may be the attention that reads it.
-    if (state.type == ElementType::Float32 && settings_.wide.whole.empty())
+    // A matmul that is kept wide may be the attention that reads it.
+    if (state.type == ElementType::Float32 && settings.wide.whole.empty())
       state.type = arithmetic.operandType(state.type);
-    if (!weights_) weights_ = WeightStore::makeCommons();
-    settings_.compileAhead = false;
   }
-  return weights_ != nullptr;
 }
 
-std::shared_ptr<const CompiledGraph> CompiledModel::compiled(const Specialisation& specialisation,
-                                                             bool isStep, bool padded) const {
-  const std::string key = keyOf(specialisation) + (padded ? " padded" : "");
-  if (general_ && key == generalKey_) return general_;
+std::shared_ptr<const Segment> CompiledModel::compile(Segment segment, GraphUse use) const {
+  if (segment.givesOutputs || !segment.source.outputs.empty()) {
+    Graph graph = outline_.script->isOneGraph ? std::exchange(segment.source, {}) : segment.source;
+    segment.graph = std::make_shared<CompiledGraph>(std::move(graph), service_, std::move(use));
+  }
+  return std::make_shared<const Segment>(std::move(segment));
+}
+
+std::shared_ptr<const Segment> CompiledModel::segmentFor(int position, Operands& operands,
+                                                         bool padded) const {
+  SymbolValues symbols;
+  if (general_ && general_->admits(operands, symbols)) return general_;
+  if (general_ && !(specialiser_ && specialiser_->mayPin(operands)))
+    refuseInputs(general_->graph->graph(), operands);
+
+  Specialisation limits = specialiser_->limits();
+  GraphUse use{.compilesAhead = compilesAhead_};
+  Specialiser::Request request{.position = position, .limits = &limits};
+  if (hasKvCaches_) {
+    std::vector<TensorView> inputs;
+    for (SlotId slot = 0; slot < std::ssize(outline_.inputs); ++slot)
+      inputs.push_back(*operands.viewOf(slot));
+    use.lengthens = pinDecode(limits, outline_.inputs, outline_.states, inputs);
+    request.adapt = [&](Graph& graph) {
+      use.appends = growInPlace(graph, outline_.states, padded);
+    };
+  }
+  // Any wait for the values is then over before other sessions can be waiting for the lock.
+  for (const SlotId slot : specialiser_->script()->inputsByValue) operands.elementsOf(slot);
+
   const std::scoped_lock lock(mutex_);
-  if (auto* known = special_.find([&](const auto& entry) { return entry.first == key; })) {
-    return known->second;
+  auto& [experience, entries] = sites_[position];
+  const auto known = std::ranges::find_if(entries, [&](const Site::Entry& entry) {
+    return entry.pins == limits.shapes && entry.segment->padded == padded &&
+           entry.segment->admits(operands, symbols);
+  });
+  if (known != entries.end()) {
+    entries.splice(entries.begin(), entries, known);
+    return known->segment;
   }
-  Graph source = specialiser_->model().toGraph(specialisation);
-  StateUse use{.lengthens = isStep, .padded = padded, .weights = weights_};
-  if (weights_) use.appends = growInPlace(source, states_, padded);
-  auto graph = std::make_shared<CompiledGraph>(std::move(source), device_, settings_, use);
-  return special_.add({key, std::move(graph)}).second;
+  request.experience = &experience;
+  Segment made = specialiser_->specialise(operands, request);
+  SMALTI_CHECK(made.givesOutputs || made.next != position || !made.results.empty());
+  made.padded = padded;
+  made.yields = hasKvCaches_ && !use.lengthens;
+  std::shared_ptr<const Segment> segment = compile(std::move(made), std::move(use));
+  if (!outline_.script->isOneGraph)
+    entries.remove_if([&](const Site::Entry& old) { return segment->supersedes(*old.segment); });
+  if (entries.size() == mostSegments) entries.pop_back();
+  entries.push_front({std::move(limits.shapes), segment});
+  return segment;
 }
 
-std::shared_ptr<const CompiledGraph> CompiledModel::graphFor(TensorViews inputs,
-                                                             bool padded) const {
-  if (!specialiser_) return general_;
-  std::shared_ptr<const CompiledGraph> graph;
-  specialiser_->specialise(inputs, *device_, [&](Specialisation specialisation) -> auto& {
-    const bool isStep = pinStep(specialisation, inputs_, states_, inputs);
-    graph = compiled(specialisation, isStep, padded);
-    return graph->model().graph;
-  });
-  return graph;
+const Content& CompiledModel::constant(SlotId slot) const {
+  const std::scoped_lock lock(mutex_);
+  Content& content = constants_[slot];
+  if (std::holds_alternative<std::monostate>(content)) content = constantOf(*outline_.script, slot);
+  return content;
 }
 
 }  // namespace smalti::internal::engine

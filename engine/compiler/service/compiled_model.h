@@ -1,63 +1,66 @@
 #pragma once
 
+#include "engine/compiler/service/compiled_graph.h"
 #include "engine/compiler/service/specialiser.h"
-#include "engine/runtime/state/bindings.h"
-#include "ops/support/fork.h"
+#include "engine/runtime/code/model_code.h"
 
 namespace smalti::internal::engine {
 
-class SegmentedModel;
-
-/// An ONNX model on a device. Any number of threads may share it.
-class CompiledModel {
+/// A model whose segments are traced and compiled when a run first needs them, or at once if the
+/// inputs' declarations say enough.
+class CompiledModel final : public ModelCode {
  public:
   /// Give it the only copy of `model`, and weights that it needs no more are freed as it packs
   /// them.
-  CompiledModel(importers::OnnxModel model, const importers::Specialisation& limits,
+  CompiledModel(importers::OnnxModel model, const Specialisation& limits,
                 std::shared_ptr<const Device> device, Settings settings,
                 const StateNames& states = {});
+  /// The same for a graph, which it cannot specialise.
+  CompiledModel(Graph graph, std::shared_ptr<const Device> device, Settings settings = {});
 
-  /// Both include the ports of the states.
-  const Declarations& inputs() const { return inputs_; }
-  const Declarations& outputs() const { return outputs_; }
-  const StateBindings& states() const { return states_; }
-  const std::shared_ptr<const Device>& device() const { return device_; }
+  const ModelOutline& outline() const override { return outline_; }
+  std::shared_ptr<const Segment> segmentFor(int position, Operands& operands,
+                                            bool padded) const override;
+  const Content& constant(SlotId slot) const override;
 
-  /// Null for a model that is one graph, for which the rest are.
-  const SegmentedModel* segmented() const { return segmented_.get(); }
-
-  /// The graph that runs these inputs. For `padded`, see growInPlace.
-  std::shared_ptr<const CompiledGraph> graphFor(TensorViews inputs, bool padded = false) const;
-  /// Whether a run of that graph fails if the caches are padded.
-  bool needsFullCaches(const CompiledGraph& graph) const {
-    return graph.model().graph.outputs.size() > outputs_.size();
-  }
-  /// Whether that depends on more than their shapes.
-  bool needsValues() const { return specialiser_ && specialiser_->needsValues(); }
   /// The graph for most inputs as it is imported, if it has free dimensions.
   std::optional<Graph> symbolicGraph() const {
     return general_ && specialiser_ ? specialiser_->generalGraph() : std::nullopt;
   }
 
  private:
-  std::shared_ptr<const CompiledGraph> compiled(const importers::Specialisation& specialisation,
-                                                bool isStep, bool padded) const;
-  /// Decides how the states that grow are stored, and says whether there are any.
-  bool arrangeCaches();
+  /// The segments that start at one place in the script.
+  struct Site {
+    struct Entry {
+      /// What pinDecode pinned for it. It serves no run for which that would pin something else.
+      decltype(Specialisation::shapes) pins;
+      std::shared_ptr<const Segment> segment;
+    };
+    Experience experience;
+    std::list<Entry> entries;  ///< The last used first
+  };
 
-  std::shared_ptr<const Device> device_;
-  Settings settings_;
+  CompiledModel(std::shared_ptr<const Device> device, Settings settings);
+  /// Decides how the states that grow are stored.
+  void arrangeKvCaches();
+  std::shared_ptr<const Segment> compile(Segment segment, GraphUse use) const;
+
+  std::shared_ptr<CompileService> service_;
+  ModelOutline outline_;
   std::optional<Specialiser> specialiser_;  ///< Dropped, with its weights, if it cannot be needed
-  std::shared_ptr<const CompiledGraph> general_;
-  std::shared_ptr<const SegmentedModel> segmented_;
-  std::string generalKey_;
-  Declarations inputs_;
-  Declarations outputs_;
-  StateBindings states_;
-  std::shared_ptr<WeightStore::Commons> weights_;  ///< Only if a state grows
+  std::shared_ptr<const Segment> general_;  ///< For most inputs, if it could be made without any
+  bool hasKvCaches_ = false;
+  bool compilesAhead_ = false;
 
-  mutable ops::ForkSafeMutex mutex_;
-  mutable Recent<std::pair<std::string, std::shared_ptr<const CompiledGraph>>> special_;
+  /// Guards the rest, which only remembers what can be made again.
+  mutable ForkSafeMutex mutex_;
+  mutable std::map<int, Site> sites_;
+  mutable std::map<SlotId, Content> constants_;
 };
+
+/// The code of one of a CompiledModel's segments, as the tools that report on it know it.
+inline const CompiledGraph& compiledGraphOf(const GraphCode& code) {
+  return dynamic_cast<const CompiledGraph&>(code);
+}
 
 }  // namespace smalti::internal::engine

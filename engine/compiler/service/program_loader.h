@@ -7,8 +7,12 @@
 
 namespace smalti::internal::engine {
 
+/// Why nothing can be compiled for `target` on this machine; empty if it can. Saved code still
+/// loads.
+std::string obstacleToCompiling(const codegen::Target& target);
+
 /// Turns programs into a device's functions: in parallel, equal programs once, and through the disk
-/// cache. A function stays loaded while a CompiledKernel holds it.
+/// cache. A function stays loaded while a CompiledKernel holds it. Any thread may use it.
 class ProgramLoader {
  public:
   ProgramLoader(const Device& device, const Settings& settings)
@@ -29,6 +33,7 @@ class ProgramLoader {
   const Device& device_;
   const Settings& settings_;
   DiskCache diskCache_ = DiskCache::standard();
+  ForkSafeMutex mutex_;
   std::map<std::string, std::weak_ptr<const Function>> loaded_;  ///< By digest
 };
 

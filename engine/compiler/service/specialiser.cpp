@@ -2,15 +2,13 @@
 
 #include <algorithm>
 
+#include "engine/compiler/service/trace_segment.h"
 #include "engine/support/text.h"
 #include "ops/reference/interpreter.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::engine {
 namespace {
-
-using importers::Declaration;
-using importers::Specialisation;
 
 /// An input that declares no rank looks like a scalar.
 bool mayLackRank(const Declaration& input) { return input.shape.empty(); }
@@ -48,6 +46,31 @@ bool admits(const Expr& declared, int64_t size) {
          (size == 0 && bounds.high >= Bounds::unbounded);
 }
 
+/// What a trace gave; or the complaint of an operator, which may be only about the symbols that it
+/// was given. Operators cannot yet say which it is, so a narrower trace must tell.
+template <class Made>
+using Trial = std::variant<Made, Error>;
+
+template <class Trace>
+Trial<std::invoke_result_t<Trace>> tryOut(const Trace& trace) try {
+  return trace();
+} catch (const Error& error) {
+  if (error.kind() == ErrorKind::Internal) throw;
+  return error;
+}
+
+bool blamesInputs(const Trial<Segment>& trial) {
+  const auto* error = std::get_if<Error>(&trial);
+  return error == nullptr || error->kind() == ErrorKind::InvalidInput;
+}
+
+bool anyIsEmpty(const Operands& operands, size_t count) {
+  for (SlotId slot = 0; slot < count; ++slot) {
+    if (operands.viewOf(slot)->bytes() == 0) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 Declarations declarationsOf(const Graph& graph, const std::vector<Port>& ports) {
@@ -58,13 +81,47 @@ Declarations declarationsOf(const Graph& graph, const std::vector<Port>& ports) 
   return declarations;
 }
 
-Specialiser::Specialiser(importers::OnnxModel model, Specialisation limits)
-    : model_(std::move(model)), limits_(std::move(limits)), inputs_(model_.inputs()) {
-  for (const auto& [name, shape] : limits_.shapes) applyLimits(inputs_, name, shape);
-  const std::vector<std::string> names = model_.inputsNeededByValue();
-  for (size_t i = 0; i < inputs_.size(); ++i) {
-    if (std::count(names.begin(), names.end(), inputs_[i].name) > 0) byValue_.push_back(i);
+Declarations limitedInputs(const importers::OnnxModel& model, const Specialisation& limits) {
+  Declarations inputs = model.inputs();
+  for (const auto& [name, shape] : limits.shapes) applyLimits(inputs, name, shape);
+  return inputs;
+}
+
+Segment segmentOf(Graph graph) {
+  Segment segment{.requirements = graph.requirements, .givesOutputs = true};
+  for (const Port& port : graph.inputs) {
+    const Value& input = graph[port.value];
+    const SlotId slot = segment.inputs.emplace_back(segment.inputs.size());
+    segment.operands.push_back(
+        {slot, input.type, static_cast<int>(input.shape.size()), false, input.shape});
   }
+  segment.source = std::move(graph);
+  return segment;
+}
+
+void refuseInputs(const Graph& graph, const Operands& operands) {
+  std::vector<TensorView> inputs;
+  for (SlotId slot = 0; slot < std::ssize(graph.inputs); ++slot)
+    inputs.push_back(*operands.viewOf(slot));
+  bindSymbols(graph, shapesOf(inputs));
+  internalError("a segment's guard refuses inputs that its graph takes");
+}
+
+Specialiser::Specialiser(importers::OnnxModel model, Specialisation limits)
+    : model_(std::move(model)),
+      limits_(std::move(limits)),
+      inputs_(limitedInputs(model_, limits_)) {
+  try {
+    script_ = model_.toScript();
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::Unsupported) refuseUnsupportedNodes();  // Not just the first
+    throw;
+  }
+}
+
+void Specialiser::refuseUnsupportedNodes() const {
+  if (const std::vector<std::string> nodes = model_.unsupportedNodes(); !nodes.empty())
+    unsupported("{}", join(nodes, "\n"));
 }
 
 bool Specialiser::hasFreeDimensions() const {
@@ -74,85 +131,79 @@ bool Specialiser::hasFreeDimensions() const {
   });
 }
 
-std::shared_ptr<const importers::Script> Specialiser::script() const try {
-  return model_.toScript();
-} catch (const Error& error) {
-  const std::vector<std::string> nodes = model_.unsupportedNodes();
-  if (error.kind() != ErrorKind::Unsupported || nodes.empty()) throw;
-  unsupported("{}", join(nodes, "\n"));
+bool Specialiser::mayPin(const Operands& operands) const {
+  for (SlotId slot = 0; slot < std::ssize(inputs_); ++slot) {
+    if (!mayLackRank(inputs_[slot]) &&
+        !std::ranges::equal(inputs_[slot].shape, operands.viewOf(slot)->shape, admits))
+      return false;
+  }
+  return hasFreeDimensions();
 }
 
 std::optional<Graph> Specialiser::generalGraph() const {
-  if (!needsValues()) {
-    try {
-      return model_.toGraph(limits_);
-    } catch (const Error& error) {
-      if (error.kind() != ErrorKind::Unsupported || !hasFreeDimensions()) throw;
-    }
+  if (!script_->isOneGraph) return std::nullopt;
+  if (script_->inputsByValue.empty()) {
+    Trial<Graph> trial = tryOut([&] { return model_.toGraph(*script_, limits_); });
+    if (auto* graph = std::get_if<Graph>(&trial)) return std::move(*graph);
+    const Error& error = std::get<Error>(trial);
+    if (error.kind() != ErrorKind::Unsupported || !hasFreeDimensions()) throw Error(error);
   }
-  if (const std::vector<std::string> nodes = model_.unsupportedNodes(); !nodes.empty()) {
-    unsupported("{}", join(nodes, "\n"));
-  }
+  refuseUnsupportedNodes();
   return std::nullopt;
 }
 
-Specialisation Specialiser::withValues(TensorViews inputs, const Device& device) const {
-  Specialisation specialisation = limits_;
-  for (const size_t position : byValue_) {
-    const TensorView& input = inputs[position];
-    const Declaration& declared = inputs_[position];
-    if (input.type != declared.type) {
-      invalidInput("input \"{}\" is {}, and the model's is {}", declared.name, nameOf(input.type),
-                   nameOf(declared.type));
-    }
-    const Tensor value(input.type, {input.shape.begin(), input.shape.end()});
-    device.copy(value.data(), input.data, value.bytes());
-    specialisation.values[declared.name] = value;
+Segment Specialiser::trace(Operands& operands, const Request& request,
+                           Generality generality) const {
+  if (!script_->isOneGraph) {
+    request.experience->beginAttempt(generality);
+    return traceSegment(*script_, model_.outputs(), request.position, operands,
+                        *request.experience);
   }
-  return specialisation;
+  Specialisation wanted = request.limits != nullptr ? *request.limits : limits_;
+  for (const SlotId slot : script_->inputsByValue)
+    wanted.values[inputs_[slot].name] = lastingCopyOf(operands, slot);
+  for (SlotId slot = 0; generality == Generality::Exact && slot < std::ssize(inputs_); ++slot) {
+    if (inputs_[slot].isGenerator()) continue;
+    std::vector<Bounds>& pinned = wanted.shapes[inputs_[slot].name] = {};
+    for (const TensorView input = *operands.viewOf(slot); const int64_t size : input.shape)
+      pinned.push_back({size, size});
+  }
+  Graph graph = model_.toGraph(*script_, wanted);
+  if (request.adapt) request.adapt(graph);
+  Segment segment = segmentOf(std::move(graph));
+  for (const SlotId slot : script_->inputsByValue) {
+    Assumption& operand = segment.operands[slot];
+    spell(operands, slot, operand.byValue = true, operand.example);
+    operand.pattern.assign(operand.example.begin(), operand.example.end());
+  }
+  return segment;
 }
 
-bool Specialiser::fitsDeclarations(TensorViews inputs) const {
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    if (mayLackRank(inputs_[i])) continue;
-    const Shape& declared = inputs_[i].shape;
-    const std::span<const int64_t> shape = inputs[i].shape;
-    if (!std::equal(declared.begin(), declared.end(), shape.begin(), shape.end(), admits))
-      return false;
+Segment Specialiser::specialise(Operands& operands, const Request& request) const {
+  using enum Generality;
+  const bool isWhole = script_->isOneGraph;
+  if (!isWhole) request.experience->beginRun();
+  const auto ladder = !isWhole           ? std::vector{Widest, OnesAndRealsFixed, Exact}
+                      : mayPin(operands) ? std::vector{Widest, Exact}
+                                         : std::vector{Widest};
+  std::vector<Trial<Segment>> trials;
+  for (const Generality generality : ladder) {
+    Trial<Segment>& trial =
+        trials.emplace_back(tryOut([&] { return trace(operands, request, generality); }));
+    SymbolValues symbols;
+    if (auto* made = std::get_if<Segment>(&trial);
+        made != nullptr && made->admits(operands, symbols))
+      return std::move(*made);
   }
-  return true;
-}
-
-void Specialiser::specialise(TensorViews inputs, const Device& device,
-                             const std::function<const Graph&(const Specialisation&)>& make) const {
-  if (inputs.size() != inputs_.size()) {
-    invalidInput("the model has {} inputs, and {} were given", inputs_.size(), inputs.size());
-  }
-  Shapes shapes;
-  for (const TensorView& input : inputs)
-    shapes.emplace_back(input.shape.begin(), input.shape.end());
-  Specialisation specialisation = withValues(inputs, device);
-  try {
-    bindSymbols(make(specialisation), shapes);
-  } catch (const Error& first) {
-    if (first.kind() == ErrorKind::Internal || !hasFreeDimensions() || !fitsDeclarations(inputs))
-      throw;
-    for (size_t i = 0; i < shapes.size(); ++i) {
-      if (inputs_[i].isGenerator()) continue;
-      std::vector<Bounds>& pinned = specialisation.shapes[inputs_[i].name] = {};
-      for (const int64_t size : shapes[i]) pinned.push_back({size, size});
-    }
-    try {
-      bindSymbols(make(specialisation), shapes);
-    } catch (const Error& second) {
-      // Of two complaints about the sizes, the first names the input. Of an empty one, it says only
-      // that a symbol is never zero.
-      const bool clearer =
-          first.kind() == ErrorKind::InvalidInput && second.kind() == first.kind() &&
-          std::ranges::none_of(shapes, [](auto& it) { return std::ranges::count(it, 0) > 0; });
-      throw Error(clearer ? first : second);
-    }
-  }
+  // Of two complaints about a whole model's sizes, the first names the input. Of an empty one, it
+  // says only that a symbol is never zero.
+  const bool firstIsClearer =
+      isWhole && std::ranges::all_of(trials, blamesInputs) && !anyIsEmpty(operands, inputs_.size());
+  const Trial<Segment>& telling = firstIsClearer ? trials.front() : trials.back();
+  if (const auto* error = std::get_if<Error>(&telling)) throw Error(*error);
+  if (isWhole) refuseInputs(std::get<Segment>(telling).source, operands);
+  internalError("the segment at instruction {} does not fit the run that made it",
+                request.position);
 }
 
 }  // namespace smalti::internal::engine

@@ -1,45 +1,75 @@
 #pragma once
 
-#include "engine/runtime/executor/executor.h"
+#include "engine/compiler/service/experience.h"
 #include "importers/onnx/onnx_import.h"
 
 namespace smalti::internal::engine {
 
-using importers::Declarations;
+using importers::Specialisation;
 
 Declarations declarationsOf(const Graph& graph, const std::vector<Port>& ports);
+/// The model's inputs, within the limits.
+Declarations limitedInputs(const importers::OnnxModel& model, const Specialisation& limits);
+/// The segment, not yet compiled, that a whole model's graph is.
+Segment segmentOf(Graph graph);
 
-/// Decides which graphs to make of an ONNX model. Most models have one, for all their inputs.
-/// Another is needed for each value of an input that decides a shape; and one with every dimension
-/// pinned for sizes that the symbolic graph does not cover, such as an empty batch.
+/// A model's inputs in host memory, for the tools that want its graph without running it.
+class HostOperands final : public Operands {
+ public:
+  explicit HostOperands(std::span<const Tensor> inputs) : inputs_(inputs) {}
+
+  std::optional<TensorView> viewOf(SlotId slot) const override {
+    return engine::viewOf(inputs_[slot]);
+  }
+  Tensor elementsOf(SlotId slot) override { return inputs_[slot]; }
+  Provenance provenanceOf(SlotId) const override { return {}; }
+
+ private:
+  std::span<const Tensor> inputs_;
+};
+
+/// Makes the segment that a run needs, as general as the operators allow. Most models have one, for
+/// all their inputs. Another is needed for each value that decides a shape, and one with every size
+/// pinned for what symbols do not cover, such as an empty batch.
 class Specialiser {
  public:
-  Specialiser(importers::OnnxModel model, importers::Specialisation limits);
+  /// Where a run has come to, and what it is to be traced with.
+  struct Request {
+    int position = 0;
+    /// For a model that is not one graph.
+    Experience* experience = nullptr;
+    /// For one that is: narrower limits than the model's, and a rewrite of the graph's ports.
+    const Specialisation* limits = nullptr;
+    std::function<void(Graph&)> adapt;
+  };
 
+  Specialiser(importers::OnnxModel model, Specialisation limits);
+
+  const std::shared_ptr<const Script>& script() const { return script_; }
   const importers::OnnxModel& model() const { return model_; }
+  const Specialisation& limits() const { return limits_; }
   /// As the model declares them, within the limits.
   const Declarations& inputs() const { return inputs_; }
-  bool needsValues() const { return !byValue_.empty(); }
   bool hasFreeDimensions() const;
-
-  /// Null, unless the model must run in segments; then the functions below do not serve it.
-  std::shared_ptr<const importers::Script> script() const;
+  /// Whether a model that is one graph may take these inputs once their sizes are pinned.
+  bool mayPin(const Operands& operands) const;
 
   /// The graph for most inputs, unless none can be made before some are seen.
   std::optional<Graph> generalGraph() const;
-
-  /// Calls `make` with ever narrower specialisations, until the graph that it gives takes `inputs`.
-  void specialise(TensorViews inputs, const Device& device,
-                  const std::function<const Graph&(const importers::Specialisation&)>& make) const;
+  /// A segment that admits `operands`, not yet compiled.
+  Segment specialise(Operands& operands, const Request& request) const;
 
  private:
-  importers::Specialisation withValues(TensorViews inputs, const Device& device) const;
-  bool fitsDeclarations(TensorViews inputs) const;
+  Segment trace(Operands& operands, const Request& request, Generality generality) const;
+  void refuseUnsupportedNodes() const;
 
   importers::OnnxModel model_;
-  importers::Specialisation limits_;
+  Specialisation limits_;
   Declarations inputs_;
-  std::vector<size_t> byValue_;
+  std::shared_ptr<const Script> script_;
 };
+
+/// Throws the error that names the input for which a whole model's graph is not made.
+[[noreturn]] void refuseInputs(const Graph& graph, const Operands& operands);
 
 }  // namespace smalti::internal::engine

@@ -6,37 +6,41 @@
 
 namespace smalti::internal::engine {
 
-/// Puts on a device the constants that programs name, packed as they ask. Each form of a constant
-/// is made once, whichever buckets and candidates want it, and lives while any of them does.
+/// Puts on a device the constants that a model's programs name, packed as they ask. Each form of a
+/// constant is made once, whichever graphs, buckets and candidates want it, and lives while any of
+/// them does. Any thread may use it.
 class WeightStore {
  public:
-  /// What the stores of several graphs of one model have placed, so that each finds the others'.
-  class Commons;
-  static std::shared_ptr<Commons> makeCommons();
-
   /// Packed forms are looked for in `archive`, which may be null, and offered to it.
-  WeightStore(const Device& device, Archive* archive, std::shared_ptr<Commons> commons = nullptr)
-      : device_(device), archive_(archive), commons_(std::move(commons)) {}
+  WeightStore(const Device& device, Archive* archive) : device_(device), archive_(archive) {}
 
-  /// Hears, from any thread, of a constant that the rest of a call to `bind` will not read.
-  using OnSpent = std::function<void(ValueId)>;
-
-  /// Sets each kernel's `constants`. Those that are new share one allocation.
+  /// Sets each kernel's constants. Those that are new share one allocation.
+  ///
+  /// With `release`, no later call will want them. It is called once the graph's own tensors are no
+  /// longer needed; each is then freed as soon as its last form has been made.
   void bind(const FusedModel& model, std::span<CompiledKernel* const> kernels,
-            const OnSpent& onSpent = {});
+            const std::function<void()>& release = {});
 
   /// Makes later calls share nothing with earlier ones, so that those allocations can go.
-  void forget() { placed_.clear(); }
+  void forget();
 
   /// The bytes of the distinct constants that a bucket's programs name.
   static int64_t bytesOf(const FusedModel& model, const Bucket& bucket);
 
  private:
+  /// Graphs number their values differently, but their constants lie at the same addresses.
+  struct Source {
+    Tensor tensor;  ///< Held, so that no other takes its address
+    ValueId value;  ///< Tells apart those that have no elements any more
+
+    intptr_t identity() const;
+    bool operator==(const Source& other) const;
+  };
   /// How one constant buffer is made.
   struct Recipe {
     ElementType type;
     /// By the id with which `body` loads it. Without a body, the one value that is copied.
-    std::map<int, ValueId> sources;
+    std::map<int, Source> sources;
     Exprs axes;
     Expr body;
     int64_t bytes;
@@ -47,20 +51,18 @@ class WeightStore {
   };
 
   static std::optional<Recipe> recipeOf(const FusedModel& model, const CompiledKernel& kernel,
-                                        int buffer);
-  static Tensor sourceOf(const Graph& graph, const Recipe& recipe, int id);
+                                        size_t argument);
   /// Empty if the archive has no part in it.
-  std::string archiveKeyOf(const Graph& graph, const Recipe& recipe) const;
+  std::string archiveKeyOf(const Recipe& recipe) const;
   /// The bytes, if they are in the model or the archive; else null.
-  Memory findMade(const Graph& graph, const Recipe& recipe, const std::string& key) const;
-  void pack(const Graph& graph, const Recipe& recipe, const std::string& key,
-            const Memory& destination) const;
-  std::vector<Memory> place(const Graph& graph, const std::vector<const Recipe*>& recipes,
-                            const OnSpent& onSpent) const;
+  Memory findMade(const Recipe& recipe, const std::string& key) const;
+  void pack(const Recipe& recipe, const std::string& key, const Memory& destination) const;
+  /// If it `spends` them, each recipe loses its sources once it is made.
+  std::vector<Memory> place(std::vector<Recipe>& recipes, bool spends) const;
 
   const Device& device_;
   Archive* archive_;
-  std::shared_ptr<Commons> commons_;
+  ForkSafeMutex mutex_;
   std::unordered_map<Recipe, std::weak_ptr<std::byte>, RecipeHash> placed_;
 };
 

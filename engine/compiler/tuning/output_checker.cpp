@@ -5,7 +5,7 @@
 #include <cstring>
 #include <numeric>
 
-#include "engine/runtime/plan/kernel_cost.h"
+#include "engine/compiler/service/kernel_cost.h"
 #include "ops/expr/float8.h"
 #include "ops/reference/interpreter.h"
 #include "ops/support/error.h"
@@ -126,16 +126,15 @@ std::string findMismatch(const Tensor& actual, const Tensor& expected, ElementTy
                      actual.realAt(*first), expected.realAt(*first));
 }
 
-OutputChecker::OutputChecker(const Workbench& bench, size_t step) : bench_(bench), step_(step) {
-  const Device& device = bench.graph.device();
-  const Plan& plan = bench.schedule.plan;
-  const codegen::Kernel& kernel = bench.graph.model().kernels[plan.steps[step].kernel];
+OutputChecker::OutputChecker(const Workbench& bench, const codegen::Kernel& kernel, size_t step)
+    : bench_(bench), step_(step) {
+  const Device& device = bench.device;
   operandType_ = kernel.operandType;
   bench.queue.finish();
   for (int i = 0; i < std::ssize(kernel.buffers); ++i) {
     if (!stores(kernel, i)) continue;
     const codegen::Buffer& buffer = kernel.buffers[i];
-    const int64_t elements = evaluate(buffer.elements, plan.symbols);
+    const int64_t elements = evaluate(buffer.elements, bench.plan.symbols);
     const int64_t bytes = elements * bytesOf(buffer.type);
     const Watched& output = outputs_.emplace_back(
         Watched{bench.addresses[buffer.value], device.allocate(bytes, MemoryKind::Device),
@@ -154,7 +153,7 @@ void OutputChecker::runPoisoned(const Launch& launch, Tensor Watched::* destinat
   }
   bench_.run(launch);
   for (const Watched& output : outputs_) {
-    bench_.graph.device().copy((output.*destination).data(), output.address, output.actual.bytes());
+    bench_.device.copy((output.*destination).data(), output.address, output.actual.bytes());
   }
 }
 

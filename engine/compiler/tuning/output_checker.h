@@ -1,6 +1,7 @@
 #pragma once
 
-#include "engine/compiler/tuning/workbench.h"
+#include "codegen/kernel/kernel.h"
+#include "engine/runtime/executor/workbench.h"
 
 namespace smalti::internal::engine {
 
@@ -16,7 +17,7 @@ std::string findMismatch(const Tensor& actual, const Tensor& expected, ElementTy
 class OutputChecker {
  public:
   /// Runs the step's own launch.
-  OutputChecker(const Workbench& bench, size_t step);
+  OutputChecker(const Workbench& bench, const codegen::Kernel& kernel, size_t step);
 
   /// Runs `launch`, and says how its outputs differ; empty if they agree.
   std::string check(const Launch& launch) const;

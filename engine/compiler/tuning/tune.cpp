@@ -3,8 +3,8 @@
 #include <limits>
 
 #include "codegen/templates/generate.h"
+#include "engine/compiler/service/kernel_cost.h"
 #include "engine/compiler/tuning/output_checker.h"
-#include "engine/runtime/plan/kernel_cost.h"
 #include "engine/support/text.h"
 #include "ops/support/error.h"
 #include "ops/support/parallel.h"
@@ -24,15 +24,16 @@ struct Contest {
 
 class Tuner {
  public:
-  Tuner(const Workbench& bench, ProgramLoader& loader, WeightStore& weights)
+  Tuner(const Workbench& bench, const FusedModel& model, const Bucket& bucket,
+        CompileService& service)
       : bench_(bench),
-        model_(bench.graph.model()),
-        settings_(bench.graph.settings()),
-        target_(bench.graph.device().target()),
-        bucket_(*bench.schedule.bucket),
-        plan_(bench.schedule.plan),
-        loader_(loader),
-        weights_(weights) {}
+        model_(model),
+        settings_(service.settings),
+        target_(bench.device.target()),
+        bucket_(bucket),
+        plan_(bench.plan),
+        loader_(service.loader),
+        weights_(service.weights) {}
 
   std::vector<CompiledKernel> run() {
     findContests();
@@ -101,7 +102,7 @@ class Tuner {
       const auto [contest, i] = jobs[job];
       try {
         contest->entrants[i] =
-            describeProgram(contest->kernels[0], contest->candidates[i](), target_);
+            describeProgram(model_, contest->kernels[0], contest->candidates[i](), target_);
       } catch (const Error& error) {
         failures[job] = fmt::format("FAILED writing candidate {} of kernel {}: {}", i,
                                     contest->kernels[0], error.what());
@@ -119,11 +120,11 @@ class Tuner {
   }
 
   /// Infinite for an entrant that is out of the contest.
-  double measure(const CompiledKernel& entrant, size_t position,
+  double measure(const CompiledKernel& entrant, size_t position, const Step& step,
                  const OutputChecker& checker) const {
     try {
       const Launch launch =
-          makeLaunch(model_, entrant, plan_.symbols, bench_.addresses, bench_.spareFault);
+          makeLaunch(entrant, step, plan_.symbols, bench_.addresses, bench_.spareFault);
       const std::string mismatch = checker.check(launch);
       if (mismatch.empty()) {
         const double seconds = bench_.time(launch);
@@ -157,18 +158,18 @@ class Tuner {
 
     // The cost model's order stands unless the gain is more than the clock's noise.
     constexpr double margin = 0.99;
-    const OutputChecker checker(bench_, contest.step);
+    const OutputChecker checker(bench_, kernel, contest.step);
     double best = std::numeric_limits<double>::infinity();
     for (CompiledKernel* entrant : loaded) {
       const size_t position = entrant - contest.entrants.data();
-      const double seconds = measure(*entrant, position, checker);
+      const double seconds = measure(*entrant, position, plan_.steps[contest.step], checker);
       if (seconds < best * margin) {
         best = seconds;
         contest.winner = position;
       }
     }
     checker.restore();
-    for (CompiledKernel* entrant : loaded) entrant->constants.clear();
+    for (CompiledKernel* entrant : loaded) entrant->arguments.clear();  // And so their weights
     log(fmt::format("  chose {} {}", contest.winner,
                     contest.entrants[contest.winner].program.name));
     loader_.diskCache().write(contest.key, std::to_string(contest.winner));
@@ -181,7 +182,8 @@ class Tuner {
       for (const int position : contest.kernels) {
         const codegen::Candidates candidates =
             codegen::candidates(model_.kernels[position], target_, bucket_.limits);
-        kernels[position] = describeProgram(position, candidates[contest.winner](), target_);
+        kernels[position] =
+            describeProgram(model_, position, candidates[contest.winner](), target_);
         // Holding the function spares loading it again.
         if (!contest.entrants.empty()) {
           kernels[position].function = contest.entrants[contest.winner].function;
@@ -204,9 +206,9 @@ class Tuner {
 
 }  // namespace
 
-std::vector<CompiledKernel> tune(const Workbench& bench, ProgramLoader& loader,
-                                 WeightStore& weights) {
-  return Tuner(bench, loader, weights).run();
+std::vector<CompiledKernel> fastestKernels(const Workbench& bench, const FusedModel& model,
+                                           const Bucket& bucket, CompileService& service) {
+  return Tuner(bench, model, bucket, service).run();
 }
 
 }  // namespace smalti::internal::engine

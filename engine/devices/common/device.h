@@ -76,6 +76,8 @@ struct CompiledCode {
   std::string warning;  ///< Usually empty
 };
 
+using Lowering = std::function<std::string()>;
+
 /// The most that a device can do in a second; zero where that is not known.
 struct Ceilings {
   double bytes = 0;
@@ -96,12 +98,16 @@ class Device {
   /// Tells what `compile` makes from what other devices make for the same target, in the disk
   /// cache. Empty if it should not be cached.
   virtual std::string codeFormat() const { return name(); }
-  /// Why `compile` can make nothing on this machine; empty if it can. Saved code still loads.
-  virtual std::string obstacleToCompiling() const { return {}; }
-  virtual CompiledCode compile(const codegen::Program& program) const = 0;
-  /// `code` is what `compile` made of this program, perhaps in another process.
+  /// `lower` gives what the back end makes of the program for this target, which a device may take
+  /// further. So a device needs no back end of its own.
+  virtual CompiledCode compile(const codegen::Program&, const Lowering& lower) const {
+    return {lower()};
+  }
+  /// `code` is what `compile` made of this program, perhaps in another process. `localBytes` is its
+  /// Geometry's.
   virtual std::shared_ptr<const Function> load(std::string_view code,
-                                               const codegen::Program& program) const = 0;
+                                               const codegen::Program& program,
+                                               int64_t localBytes) const = 0;
 
   /// Whether its memory is the host's.
   virtual bool usesHostMemory() const = 0;

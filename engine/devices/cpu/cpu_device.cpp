@@ -42,11 +42,8 @@ class CpuDevice : public HostDevice {
   std::string name() const override { return "cpu"; }
   const codegen::Target& target() const override { return target_; }
 
-  CompiledCode compile(const codegen::Program& program) const override {
-    return {codegen::compile(program, target_)};
-  }
-  std::shared_ptr<const Function> load(std::string_view code,
-                                       const codegen::Program& program) const override {
+  std::shared_ptr<const Function> load(std::string_view code, const codegen::Program& program,
+                                       int64_t) const override {
     return std::make_shared<CpuFunction>(code, program.name);
   }
 

@@ -8,7 +8,7 @@ namespace smalti::internal::engine {
 Memory allocateHost(int64_t bytes);
 
 /// A device that computes in host memory and on the caller's time. It remains to give it `name`,
-/// `target`, `compile`, `load` and `run`.
+/// `target`, `load` and `run`.
 class HostDevice : public Device {
  public:
   /// Runs the launches, in order.

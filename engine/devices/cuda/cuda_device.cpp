@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "codegen/backends/compile.h"
+#include "codegen/tile/program.h"
 #include "engine/devices/cuda/module.h"
 #include "engine/devices/cuda/nvml.h"
 #include "engine/devices/cuda/queue.h"
@@ -117,17 +117,16 @@ class CudaDevice : public Device {
     return fmt::format("cuda {} sm_{}", driver().version, capability_);
   }
 
-  CompiledCode compile(const codegen::Program& program) const override {
-    std::string ptx = codegen::compile(program, target_);
+  CompiledCode compile(const codegen::Program&, const Lowering& lower) const override {
+    std::string ptx = lower();
     const Current current(context_);
     return assemble(std::move(ptx), capability_, target_.processor.ends_with('a'));
   }
 
-  std::shared_ptr<const Function> load(std::string_view code,
-                                       const codegen::Program& program) const override {
-    const int64_t sharedBytes = codegen::geometryOf(program, target_).localBytes;
+  std::shared_ptr<const Function> load(std::string_view code, const codegen::Program& program,
+                                       int64_t localBytes) const override {
     const Current current(context_);
-    return loadKernel(context_, code, program.name, sharedBytes);
+    return loadKernel(context_, code, program.name, localBytes);
   }
 
   bool usesHostMemory() const override { return false; }

@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include "codegen/backends/compile.h"
-#include "codegen/tile/builder.h"
+#include "codegen/tile/program.h"
 #include "engine/devices/hip/queue.h"
 #include "ops/support/error.h"
 
@@ -34,11 +33,6 @@ codegen::Target targetOf(const Properties& properties) {
   return target;
 }
 
-/// The linker is another program, which may be missing or too old for our code objects.
-void linkEmptyKernel(const codegen::Target& target) {
-  codegen::compile(codegen::Builder({}, "empty").finish({}), target);
-}
-
 class HipDevice : public Device {
  public:
   HipDevice(int ordinal, const Properties& properties, bool tensorFloat32)
@@ -55,16 +49,8 @@ class HipDevice : public Device {
   const codegen::Target& target() const override { return target_; }
   std::string codeFormat() const override { return "hip"; }
 
-  std::string obstacleToCompiling() const override {
-    return obstacleTo([&] { linkEmptyKernel(target_); });
-  }
-
-  CompiledCode compile(const codegen::Program& program) const override {
-    return {codegen::compile(program, target_)};
-  }
-
-  std::shared_ptr<const Function> load(std::string_view code,
-                                       const codegen::Program& program) const override {
+  std::shared_ptr<const Function> load(std::string_view code, const codegen::Program& program,
+                                       int64_t) const override {
     const Current current(ordinal_);
     auto kernel = std::make_shared<LoadedKernel>();
     kernel->image = code;
@@ -148,7 +134,8 @@ std::vector<FoundGpu> listHipDevices() {
         {fmt::format("{}, {}, {} multiprocessors, {} GiB, HIP {}.{}", properties.name.data(),
                      hip::processorOf(properties), properties.smCount, properties.globalBytes >> 30,
                      runtime.version / 10'000'000, runtime.version / 100'000 % 100)});
-    found.back().obstacle = obstacleTo([&] { hip::linkEmptyKernel(hip::targetOf(properties)); });
+    FoundGpu& gpu = found.back();
+    gpu.obstacle = obstacleTo([&] { gpu.target = hip::targetOf(properties); });
   }
   return found;
 }

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "codegen/backends/compile.h"
 #include "codegen/backends/spirv/spirv_vendor.h"
+#include "codegen/tile/program.h"
 #include "engine/devices/cpu/host_device.h"
 #include "engine/devices/opencl/queue.h"
 #include "ops/support/error.h"
@@ -99,9 +99,9 @@ class OpenClDevice : public Device {
   }
 
   /// The driver's own binary, or SPIR-V if it gives none.
-  CompiledCode compile(const codegen::Program& program) const override {
+  CompiledCode compile(const codegen::Program& program, const Lowering& lower) const override {
     checkLimits(program);
-    std::string spirv = codegen::compile(program, target_);
+    std::string spirv = lower();
     const Owned<cl_program> built = build(spirv);
     size_t size = 0;
     SMALTI_OPENCL(clGetProgramInfo, built.get(), CL_PROGRAM_BINARY_SIZES, sizeof size, &size,
@@ -114,8 +114,8 @@ class OpenClDevice : public Device {
     return {std::move(binary)};
   }
 
-  std::shared_ptr<const Function> load(std::string_view code,
-                                       const codegen::Program& program) const override {
+  std::shared_ptr<const Function> load(std::string_view code, const codegen::Program& program,
+                                       int64_t) const override {
     checkLimits(program);
     auto kernel = std::make_shared<LoadedKernel>();
     kernel->program = build(code);

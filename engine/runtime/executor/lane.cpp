@@ -44,11 +44,15 @@ class HostCopier {
 
 }  // namespace
 
+bool suitsKernels(const std::byte* address) {
+  return address != nullptr && reinterpret_cast<uintptr_t>(address) % codegen::bufferAlignment == 0;
+}
+
 std::byte* Reserve::atLeast(int64_t bytes, const Device& device, MemoryKind kind, Queue& user) {
   if (bytes > bytes_) {
     // What has grown once, such as a decoder's mask, is likely to go on.
     const int64_t room = alignUp(memory_ ? bytes + std::min<int64_t>(bytes, 1 << 20) : bytes);
-    user.finish();
+    if (memory_) user.finish();
     *this = {};
     memory_ = device.allocate(std::max(room, memoryAlignment), kind);
     bytes_ = room;
@@ -76,7 +80,7 @@ void Lane::sendParcel(TensorViews inputs, std::span<std::byte*> places) {
   for (size_t port = 0; port < inputs.size(); ++port) {
     if (!goesInParcel(inputs[port])) continue;
     const auto needed = std::bit_ceil<uint64_t>(std::max(inputs[port].bytes(), memoryAlignment));
-    total += staging_[port].parcelBytes = std::max<int64_t>(staging_[port].parcelBytes, needed);
+    total += inputs_[port].parcelBytes = std::max<int64_t>(inputs_[port].parcelBytes, needed);
   }
   if (total == 0) return;
   std::byte* pinned = parcel_.pinned.atLeast(total, device_, MemoryKind::Pinned, transfers_);
@@ -87,15 +91,15 @@ void Lane::sendParcel(TensorViews inputs, std::span<std::byte*> places) {
     std::copy_n(inputs[port].data, inputs[port].bytes(), pinned + offset);
     places[port] = device + offset;
     used = offset + inputs[port].bytes();
-    offset += staging_[port].parcelBytes;
+    offset += inputs_[port].parcelBytes;
   }
   if (used > 0) transfers_.copy(device, pinned, used);
 }
 
 std::byte* Lane::placeFor(Staging& staging, const TensorView& tensor, bool mustStage) {
   const int64_t bytes = tensor.bytes();
-  const bool aligned = reinterpret_cast<uintptr_t>(tensor.data) % codegen::bufferAlignment == 0;
-  if (isResident(tensor) && aligned && bytes > 0 && !mustStage) return tensor.data;
+  if (isResident(tensor) && suitsKernels(tensor.data) && bytes > 0 && !mustStage)
+    return tensor.data;
   if (!isResident(tensor) && !tensor.pinned) {
     staging.pinned.atLeast(bytes, device_, MemoryKind::Pinned, transfers_);
   }
@@ -128,35 +132,33 @@ void Lane::download(const Staging& staging, const TensorView& output) {
   }
 }
 
-void Lane::bringIn(TensorViews inputs, TensorViews outputs, std::span<std::byte*> places) {
-  staging_.resize(inputs.size() + outputs.size());
+void Lane::bringIn(TensorViews inputs, std::span<std::byte*> places) {
+  inputs_.resize(inputs.size());
   sendParcel(inputs, places);
-  size_t port = 0;
-  for (const TensorView& input : inputs) {
-    if (!goesInParcel(input)) {
-      places[port] = placeFor(staging_[port], input, false);
-      if (places[port] != input.data) upload(staging_[port], input);
-    }
-    ++port;
-  }
-  for (const TensorView& output : outputs) {
-    places[port] = placeFor(staging_[port], output, output.overlapsAny(inputs));
-    ++port;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (goesInParcel(inputs[i])) continue;
+    places[i] = placeFor(inputs_[i], inputs[i], false);
+    if (places[i] != inputs[i].data) upload(inputs_[i], inputs[i]);
   }
   if (ownQueue_) compute_.follow(transfers_);
 }
 
+void Lane::placeOutputs(TensorViews inputs, TensorViews outputs, std::span<std::byte*> places) {
+  if (outputs_.size() < outputs.size()) outputs_.resize(outputs.size());
+  for (size_t i = 0; i < outputs.size(); ++i)
+    places[i] = placeFor(outputs_[i], outputs[i], outputs[i].overlapsAny(inputs));
+}
+
 void Lane::sendOut(TensorViews outputs, std::span<std::byte* const> places) {
-  const size_t first = staging_.size() - outputs.size();
   for (size_t i = 0; i < outputs.size(); ++i) {
-    if (!isResident(outputs[i]) || places[first + i] == outputs[i].data) continue;
-    compute_.copy(outputs[i].data, places[first + i], outputs[i].bytes());
+    if (!isResident(outputs[i]) || places[i] == outputs[i].data) continue;
+    compute_.copy(outputs[i].data, places[i], outputs[i].bytes());
   }
   if (ownQueue_) transfers_.follow(compute_);
   arrivals_.clear();
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (!isResident(outputs[i])) {
-      download(staging_[first + i], outputs[i]);
+      download(outputs_[i], outputs[i]);
     } else if (!outputs[i].onDevice && !device_.reachesHostMemory()) {
       // Another run may borrow the same memory as pageable, and have the host read it.
       arrivals_.push_back({outputs[i].data, nullptr, outputs[i].bytes()});

@@ -7,6 +7,9 @@ namespace smalti::internal::engine {
 
 class SharedPools;
 
+/// Whether a buffer may start there.
+bool suitsKernels(const std::byte* address);
+
 /// Memory that only grows.
 class Reserve {
  public:
@@ -31,8 +34,10 @@ class Lane {
  public:
   Lane(const Device& device, Queue& compute, bool overlaps);
 
-  /// Starts moving the inputs, and sets where kernels find each input and then each output.
-  void bringIn(TensorViews inputs, TensorViews outputs, std::span<std::byte*> places);
+  /// Starts moving the inputs, and sets where kernels find each.
+  void bringIn(TensorViews inputs, std::span<std::byte*> places);
+  /// Sets where kernels are to write each output: not in place, if it lies over an input.
+  void placeOutputs(TensorViews inputs, TensorViews outputs, std::span<std::byte*> places);
   /// Once the kernels are enqueued, starts moving the outputs.
   void sendOut(TensorViews outputs, std::span<std::byte* const> places);
   /// Returns when the outputs are in the caller's tensors.
@@ -65,7 +70,8 @@ class Lane {
   Queue& compute_;
   std::unique_ptr<Queue> ownQueue_;
   Queue& transfers_;
-  std::vector<Staging> staging_;  ///< For each input, then each output
+  std::vector<Staging> inputs_;
+  std::vector<Staging> outputs_;
   Staging parcel_;
   std::vector<Arrival> arrivals_;         ///< Each is followed by the mark with its position
   std::shared_ptr<SharedPools> copiers_;  ///< Null until a tensor is large enough to want them

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <tuple>
 
-#include "engine/runtime/plan/kernel_cost.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::engine {
@@ -29,23 +28,22 @@ BoundTensorMap bindTensorMap(const codegen::TensorMap& map, const codegen::Signa
 
 }  // namespace
 
-Launch makeLaunch(const FusedModel& model, const CompiledKernel& kernel,
-                  const SymbolValues& symbols, const Addresses& addresses, codegen::Fault* fault) {
-  const codegen::Kernel& source = model.kernels[kernel.kernel];
-  const KernelCost cost = costOf(source, symbols);
+Launch makeLaunch(const KernelCode& kernel, const Step& step, const SymbolValues& symbols,
+                  const Addresses& addresses, codegen::Fault* fault) {
   Launch launch{
       .function = kernel.function,
-      .label = fmt::format("{} for {}", kernel.program.name, originsOf(source)),
+      .label = kernel.label,
       .blocks = evaluate(kernel.geometry.blocks, symbols),
       .threads = kernel.geometry.threads,
       .cluster = kernel.geometry.cluster,
       .localBytes = kernel.geometry.localBytes,
       .words = std::vector<uint64_t>(kernel.signature.buffers.size() + kernel.signature.faults),
-      .work = cost.operations + cost.bytes};
-  for (const int buffer : kernel.signature.buffers) {
-    launch.bufferBytes.push_back(evaluate(bufferBytesOf(model, kernel, buffer), symbols));
-  }
-  bindAddresses(launch, model, kernel, addresses, fault);
+      .work = step.work,
+      .stream = step.stream,
+      .after = step.after};
+  for (const KernelCode::Argument& argument : kernel.arguments)
+    launch.bufferBytes.push_back(evaluate(argument.bytes, symbols));
+  bindAddresses(launch, kernel, addresses, fault);
   for (const Expr& symbol : kernel.signature.symbols) {
     launch.words.push_back(evaluate(symbol, symbols));
   }
@@ -55,8 +53,7 @@ Launch makeLaunch(const FusedModel& model, const CompiledKernel& kernel,
   return launch;
 }
 
-bool bindSizes(Launch& launch, const FusedModel& model, const CompiledKernel& kernel,
-               const SymbolValues& symbols) {
+bool bindSizes(Launch& launch, const KernelCode& kernel, const SymbolValues& symbols) {
   const codegen::Signature& signature = kernel.signature;
   const codegen::Geometry& geometry = kernel.geometry;
   if (signature.symbols.empty() && geometry.blocks.integer() && geometry.tensorMaps.empty())
@@ -65,9 +62,8 @@ bool bindSizes(Launch& launch, const FusedModel& model, const CompiledKernel& ke
   auto word = launch.words.end() - std::ssize(signature.symbols);
   for (const Expr& symbol : signature.symbols) *word++ = evaluate(symbol, symbols);
   for (size_t i = 0; i < signature.buffers.size(); ++i) {
-    if (kernel.constants[i]) continue;
-    const codegen::Buffer& buffer = model.kernels[kernel.kernel].buffers[signature.buffers[i]];
-    launch.bufferBytes[i] = evaluate(buffer.elements, symbols) * bytesOf(buffer.type);
+    const KernelCode::Argument& argument = kernel.arguments[i];
+    if (!argument.constant) launch.bufferBytes[i] = evaluate(argument.bytes, symbols);
   }
   bool changed = !signature.symbols.empty() || !geometry.blocks.integer();
   for (size_t i = 0; i < geometry.tensorMaps.size(); ++i) {
@@ -79,9 +75,8 @@ bool bindSizes(Launch& launch, const FusedModel& model, const CompiledKernel& ke
   return changed;
 }
 
-bool bindAddresses(Launch& launch, const FusedModel& model, const CompiledKernel& kernel,
-                   const Addresses& addresses, codegen::Fault* fault) {
-  const std::vector<codegen::Buffer>& buffers = model.kernels[kernel.kernel].buffers;
+bool bindAddresses(Launch& launch, const KernelCode& kernel, const Addresses& addresses,
+                   codegen::Fault* fault) {
   bool changed = false;
   size_t position = 0;
   const auto put = [&](const void* address) {
@@ -89,10 +84,8 @@ bool bindAddresses(Launch& launch, const FusedModel& model, const CompiledKernel
     const auto word = reinterpret_cast<uint64_t>(address);
     changed |= std::exchange(launch.words[position++], word) != word;
   };
-  for (size_t i = 0; i < kernel.constants.size(); ++i) {
-    put(kernel.constants[i] ? kernel.constants[i].get()
-                            : addresses[buffers[kernel.signature.buffers[i]].value]);
-  }
+  for (const KernelCode::Argument& argument : kernel.arguments)
+    put(argument.constant ? argument.constant.get() : addresses[argument.value]);
   if (kernel.signature.faults) put(fault);
   return changed;
 }

@@ -7,7 +7,7 @@
 namespace smalti::internal::engine {
 
 /// A submitted or enqueued run renews the states before anyone knows that its data was bad. This
-/// remembers that, for all the executors that run on those states.
+/// remembers that.
 struct Spoilage {
   std::string message;  ///< Empty while the states are sound
 

@@ -1,11 +1,12 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
 #include <vector>
 
-#include "ops/types/element_type.h"
+#include "ops/types/tensor.h"
 
 namespace smalti::internal::engine {
 
@@ -22,6 +23,7 @@ struct TensorView {
     for (const int64_t extent : shape) size *= extent;
     return size;
   }
+  bool hasShape(std::span<const int64_t> other) const { return std::ranges::equal(shape, other); }
   bool overlaps(const std::byte* start, int64_t size) const {
     return data < start + size && start < data + bytes();
   }
@@ -36,5 +38,22 @@ struct TensorView {
 
 using TensorViews = std::span<const TensorView>;
 using Shapes = std::vector<std::vector<int64_t>>;
+
+inline TensorView viewOf(const ops::Tensor& tensor, bool onDevice = false) {
+  return {tensor.type(), tensor.shape(), tensor.data(), onDevice};
+}
+
+/// A tensor that does not keep the view's memory alive.
+inline ops::Tensor borrow(const TensorView& view) {
+  return {
+      view.type, {view.shape.begin(), view.shape.end()}, {std::shared_ptr<std::byte>(), view.data}};
+}
+
+inline Shapes shapesOf(TensorViews tensors) {
+  Shapes shapes;
+  for (const TensorView& tensor : tensors)
+    shapes.emplace_back(tensor.shape.begin(), tensor.shape.end());
+  return shapes;
+}
 
 }  // namespace smalti::internal::engine

@@ -16,10 +16,7 @@ HostStep sequenceStep(const Instruction& instruction);
 HostStep stringStep(const Instruction& instruction);
 HostStep imageStep(const Instruction& instruction);
 
-/// `position`, which may count from the end, among `count` places in a sequence of `size`.
-int64_t placeOf(int64_t position, int64_t size, int64_t count);
-
-/// The sizes of the parts into which SplitToSequence cuts `extent`.
-Integers partsOf(int64_t extent, const std::optional<Tensor>& split);
+/// For each instruction its step; or none, for those that a runner does by itself.
+std::vector<HostStep> hostStepsOf(const Script& script);
 
 }  // namespace smalti::internal::engine

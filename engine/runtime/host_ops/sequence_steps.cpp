@@ -8,8 +8,6 @@
 namespace smalti::internal::engine {
 namespace {
 
-constexpr int64_t partLimit = 1 << 24;
-
 bool isThere(const Content& content) { return !std::holds_alternative<std::monostate>(content); }
 
 int64_t productOf(const Integers& shape, size_t begin, size_t end) {
@@ -43,8 +41,8 @@ Content edit(const Instruction& instruction, Contents& inputs, Workspace& worksp
   Sequence& sequence = sequenceOf(inputs[0]);
   const int64_t size = std::ssize(sequence), count = size + (inserts ? 1 : 0);
   const Content& position = inputs[inserts ? 2 : 1];
-  const int64_t place =
-      placeOf(isThere(position) ? workspace.integerOf(position) : count - 1, size, count);
+  const int64_t place = importers::placeOf(
+      isThere(position) ? workspace.integerOf(position) : count - 1, size, count);
   if (inserts) {
     admitOneMore(sequence, workspace);
     insert(sequence, place, datumOf(inputs[1]));
@@ -78,7 +76,7 @@ Content splitUp(const Instruction& instruction, Contents& inputs, Workspace& wor
   const int64_t unit = productOf(shape, axis + 1, shape.size()) * bytesOf(whole.tensor.type());
   Sequence parts;
   int64_t start = 0;
-  for (const int64_t size : partsOf(shape[axis], split)) {
+  for (const int64_t size : importers::partsOf(shape[axis], split)) {
     Integers partShape = shape;
     partShape[axis] = size;
     if (!split && instruction.integer("keepdims", 1) == 0)
@@ -90,7 +88,6 @@ Content splitUp(const Instruction& instruction, Contents& inputs, Workspace& wor
                        shape[axis] * unit, rows, size * unit);
     start += size;
   }
-  workspace.finish();
   return parts;
 }
 
@@ -129,39 +126,10 @@ Content joinUp(const Instruction& instruction, Contents& inputs, Workspace& work
                        productOf(shape, 0, axis), bytes);
     start += bytes;
   }
-  workspace.finish();
   return whole;
 }
 
 }  // namespace
-
-int64_t placeOf(int64_t position, int64_t size, int64_t count) {
-  const int64_t place = position < 0 ? position + size : position;
-  if (place < 0 || place >= count)
-    invalidInput("a sequence of {} tensors has no position {}", size, position);
-  return place;
-}
-
-Integers partsOf(int64_t extent, const std::optional<Tensor>& split) {
-  Integers parts;
-  if (split && (isFloat(split->type()) || split->shape().size() > 1))
-    invalidInput("split is {}{}", nameOf(split->type()), listOf(split->shape()));
-  if (!split || split->shape().empty()) {
-    const int64_t size = split ? split->integerAt(0) : 1;
-    if (size < 1) invalidInput("parts cannot have size {}", size);
-    if (extent / size > partLimit) unsupported("a sequence holds at most {} tensors", partLimit);
-    parts.assign(extent / size, size);
-    if (extent % size != 0) parts.push_back(extent % size);
-    return parts;
-  }
-  int64_t left = extent;
-  for (int64_t i = 0; i < split->elements(); ++i) {
-    const int64_t size = parts.emplace_back(split->integerAt(i));
-    left = size < 0 || size > left ? -1 : left - size;
-  }
-  if (left != 0) invalidInput("parts {} do not make an axis of size {}", listOf(parts), extent);
-  return parts;
-}
 
 HostStep sequenceStep(const Instruction& instruction) {
   using enum Opcode;

@@ -13,35 +13,13 @@ namespace {
 constexpr int64_t tensorOverhead = 192;
 constexpr int64_t stringOverhead = 96;
 
-[[noreturn]] void refuse(std::string_view wanted, const Content& content) {
-  constexpr std::string_view kinds[] = {"an empty optional", "a tensor", "a sequence"};
-  invalidInput("{} is needed, and {} is given", wanted, kinds[content.index()]);
-}
+/// For the counters and sizes that pass between the host and a GPU.
+constexpr int64_t stagingBytes = 256 << 10;
 
 }  // namespace
 
-const Datum& datumOf(const Content& content) {
-  if (!std::holds_alternative<Datum>(content)) refuse("a tensor", content);
-  return std::get<Datum>(content);
-}
-
-Sequence& sequenceOf(Content& content) {
-  if (!std::holds_alternative<Sequence>(content)) refuse("a sequence", content);
-  return std::get<Sequence>(content);
-}
-
-Datum scalarOf(ElementType type, int64_t value) {
-  Datum scalar{Tensor(type, {})};
-  scalar.tensor.set(0, static_cast<double>(value));
-  return scalar;
-}
-
-Workspace::Workspace(std::shared_ptr<const Device> device, const importers::StringTable& constants,
-                     int64_t mostBytes)
-    : device_(std::move(device)),
-      queue_(device_->createQueue()),
-      strings_(&constants),
-      mostBytes_(mostBytes) {}
+Workspace::Workspace(Flights& flights, const importers::StringTable& constants, int64_t mostBytes)
+    : flights_(flights), strings_(&constants), mostBytes_(mostBytes) {}
 
 void Workspace::admitTotal(double bytes) const {
   if (!isLimited() || bytes <= static_cast<double>(mostBytes_)) return;
@@ -49,12 +27,13 @@ void Workspace::admitTotal(double bytes) const {
                mostBytes_);
 }
 
-void Workspace::beginRun() {
+void Workspace::forgetStrings() {
   strings_.clear();
   textBytes_ = lastText_ = 0;
 }
 
 void Workspace::trim() {
+  if (!spare_.empty()) flights_.queue().finish();
   spare_.clear();
   spareBytes_ = 0;
 }
@@ -69,7 +48,7 @@ Tensor Workspace::adopt(const Tensor& tensor) {
 }
 
 Datum Workspace::allocate(ElementType type, Integers shape, bool onDevice) {
-  if (!onDevice && !device_->usesHostMemory()) return {adopt(Tensor(type, std::move(shape)))};
+  if (!onDevice && !device().usesHostMemory()) return {adopt(Tensor(type, std::move(shape)))};
   const int64_t needed = std::max(Tensor(type, shape, nullptr).bytes(), memoryAlignment);
   const int64_t cost = needed + tensorOverhead;
   admit(static_cast<double>(cost));
@@ -80,7 +59,7 @@ Datum Workspace::allocate(ElementType type, Integers shape, bool onDevice) {
     spareBytes_ -= bytes + tensorOverhead;
   } else {
     if (heldBytes_ + spareBytes_ > mostBytes_ - cost) trim();
-    memory = device_->allocate(bytes, MemoryKind::Device);
+    memory = device().allocate(bytes, MemoryKind::Device);
   }
   heldBytes_ += cost;
   const Memory lent(memory.get(), [this, memory, bytes, cost](std::byte*) {
@@ -88,7 +67,7 @@ Datum Workspace::allocate(ElementType type, Integers shape, bool onDevice) {
     spareBytes_ += bytes + tensorOverhead;
     spare_.emplace(bytes, memory);
   });
-  return {{type, std::move(shape), lent}, !device_->usesHostMemory()};
+  return {{type, std::move(shape), lent}, !device().usesHostMemory()};
 }
 
 Datum Workspace::textOf(const Integers& shape, std::span<const std::string> strings) {
@@ -102,7 +81,7 @@ Datum Workspace::textOf(const Integers& shape, std::span<const std::string> stri
   return {numbers};
 }
 
-std::vector<std::string> Workspace::stringsOf(const Datum& text) const {
+std::vector<std::string> Workspace::stringsOf(const Datum& text) {
   const Tensor numbers = onHost(text);
   if (isLimited() && numbers.type() == ElementType::Int64) {
     double bytes = 0;
@@ -113,22 +92,56 @@ std::vector<std::string> Workspace::stringsOf(const Datum& text) const {
   return importers::stringsOf(numbers, strings_);
 }
 
-Tensor Workspace::onHost(const Datum& datum) const {
+std::byte* Workspace::stage(int64_t bytes) {
+  if (bytes > stagingBytes) return nullptr;
+  if (!staging_) staging_ = device().allocate(stagingBytes, MemoryKind::Pinned);
+  if (stagedBytes_ + bytes > stagingBytes) {
+    flights_.settle();
+    stagedBytes_ = 0;
+  }
+  constexpr int64_t line = 64;
+  return staging_.get() +
+         std::exchange(stagedBytes_, (stagedBytes_ + bytes + line - 1) / line * line);
+}
+
+Tensor Workspace::onHost(const Datum& datum) {
   if (!datum.onDevice) return datum.tensor;
   Tensor copy(datum.tensor.type(), datum.tensor.shape());
-  device_->copy(copy.data(), datum.tensor.data(), copy.bytes());
+  std::byte* staged = stage(copy.bytes());
+  if (staged != nullptr) flights_.queue().copy(staged, datum.tensor.data(), copy.bytes());
+  flights_.settle();
+  stagedBytes_ = 0;
+  if (staged != nullptr) {
+    std::copy_n(staged, copy.bytes(), copy.data());
+  } else {
+    device().copy(copy.data(), datum.tensor.data(), copy.bytes());
+  }
   return copy;
+}
+
+void Workspace::copy(std::byte* to, const Datum& from) {
+  const Tensor& tensor = from.tensor;
+  if (from.onDevice || device().usesHostMemory()) {
+    flights_.queue().copy(to, tensor.data(), tensor.bytes());
+  } else if (std::byte* staged = stage(tensor.bytes())) {
+    std::copy_n(tensor.data(), tensor.bytes(), staged);
+    flights_.queue().copy(to, staged, tensor.bytes());
+  } else {
+    flights_.settle();
+    device().copy(to, tensor.data(), tensor.bytes());
+  }
 }
 
 Datum Workspace::onDevice(const Datum& datum) {
-  if (datum.onDevice || device_->usesHostMemory()) return datum;
-  Datum copy = allocate(datum.tensor.type(), datum.tensor.shape(), true);
-  copy.provenance = datum.provenance;
-  device_->copy(copy.tensor.data(), datum.tensor.data(), copy.tensor.bytes());
-  return copy;
+  const bool isThere = datum.onDevice || device().usesHostMemory();
+  if (isThere && suitsKernels(datum.tensor.data())) return datum;
+  Datum moved = allocate(datum.tensor.type(), datum.tensor.shape(), true);
+  moved.provenance = datum.provenance;
+  copy(moved.tensor.data(), datum);
+  return moved;
 }
 
-int64_t Workspace::integerOf(const Content& content) const {
+int64_t Workspace::integerOf(const Content& content) {
   const Datum& datum = datumOf(content);
   if (datum.tensor.elements() != 1 || isFloat(datum.tensor.type())) {
     invalidInput("one integer or condition is needed, and {}{} is given",
@@ -140,7 +153,7 @@ int64_t Workspace::integerOf(const Content& content) const {
 void Workspace::copyRows(std::byte* to, int64_t toStride, const std::byte* from, int64_t fromStride,
                          int64_t rows, int64_t bytes) {
   for (int64_t row = 0; row < rows && bytes > 0; ++row)
-    queue_->copy(to + row * toStride, from + row * fromStride, bytes);
+    flights_.queue().copy(to + row * toStride, from + row * fromStride, bytes);
 }
 
 }  // namespace smalti::internal::engine

@@ -1,57 +1,20 @@
 #pragma once
 
-// What slots hold during a run, and the memory for it.
-
-#include <optional>
-#include <variant>
-
-#include "engine/devices/common/device.h"
-#include "importers/files/context.h"
-#include "importers/onnx/control_flow/script.h"
+#include "engine/runtime/executor/flights.h"
+#include "engine/runtime/host_ops/content.h"
 
 namespace smalti::internal::engine {
 
-using importers::inContext;
-using importers::Instruction;
-using importers::noSlot;
-using importers::Opcode;
-using importers::Script;
-using importers::SlotId;
-
-/// What the maker of a tensor knew about it, beyond its type and shape.
-struct Provenance {
-  /// A bit for each dimension, and for each of the first elements, that another run may change.
-  uint64_t varyingSizes = ~uint64_t{0};
-  uint64_t varyingElements = ~uint64_t{0};
-  const SmallFormat* format = nullptr;
-};
-
-/// A tensor that is never written again.
-struct Datum {
-  Tensor tensor;  ///< Its data may be a device's
-  bool onDevice = false;
-  Provenance provenance;
-};
-
-using Sequence = std::vector<Datum>;
-using Content = std::variant<std::monostate, Datum, Sequence>;
-using Contents = std::vector<Content>;
-
-/// These throw an InvalidInput error for any other kind of content.
-const Datum& datumOf(const Content& content);
-Sequence& sequenceOf(Content& content);
-
-/// A host tensor of one element.
-Datum scalarOf(ElementType type, int64_t value);
-
-/// One session's. It outlives the data that it allocates, and counts their memory: whatever would
-/// take a run past `mostBytes` throws an InvalidInput error.
+/// The memory for one session's slots. It outlives the data that it allocates, and counts their
+/// memory: whatever would take a run past `mostBytes` throws an InvalidInput error.
+///
+/// All that it does on the device is in the order of the session's queue, so memory may be lent
+/// again while the kernels that used it last are yet to run.
 class Workspace {
  public:
-  Workspace(std::shared_ptr<const Device> device, const importers::StringTable& constants,
-            int64_t mostBytes);
+  Workspace(Flights& flights, const importers::StringTable& constants, int64_t mostBytes);
 
-  const Device& device() const { return *device_; }
+  const Device& device() const { return flights_.device(); }
   importers::StringTable& strings() { return strings_; }
 
   bool isLimited() const { return mostBytes_ < INT64_MAX; }
@@ -64,29 +27,34 @@ class Workspace {
   Tensor adopt(const Tensor& tensor);
   /// Between a tensor of strings' numbers and the strings themselves.
   Datum textOf(const Integers& shape, std::span<const std::string> strings);
-  std::vector<std::string> stringsOf(const Datum& text) const;
+  std::vector<std::string> stringsOf(const Datum& text);
   /// Forgets the strings of the last run.
-  void beginRun();
+  void forgetStrings();
   /// Frees the memory that is kept for reuse.
   void trim();
 
   /// With no defined contents. Memory is kept for reuse, since a GPU's is slow to allocate.
   Datum allocate(ElementType type, Integers shape, bool onDevice);
-  /// The datum itself if it is there already, and else a copy.
-  Tensor onHost(const Datum& datum) const;
+  /// The datum itself if it is there already, and else a copy. The first waits for the queue.
+  Tensor onHost(const Datum& datum);
   Datum onDevice(const Datum& datum);
   /// The only element of a tensor.
-  int64_t integerOf(const Content& content) const;
+  int64_t integerOf(const Content& content);
 
-  /// Copies `rows` runs of `bytes`, which start `toStride` and `fromStride` apart. The copies are
-  /// done when `finish` returns.
+  /// Enqueues a copy to the device's memory.
+  void copy(std::byte* to, const Datum& from);
+  /// The same within that memory, of `rows` runs of `bytes` that start `toStride` and `fromStride`
+  /// apart.
   void copyRows(std::byte* to, int64_t toStride, const std::byte* from, int64_t fromStride,
                 int64_t rows, int64_t bytes);
-  void finish() { queue_->finish(); }
 
  private:
-  std::shared_ptr<const Device> device_;
-  std::unique_ptr<Queue> queue_;
+  /// Pinned memory that no queued copy uses; null for too many bytes.
+  std::byte* stage(int64_t bytes);
+
+  Flights& flights_;
+  Memory staging_;
+  int64_t stagedBytes_ = 0;
   importers::StringTable strings_;
   std::multimap<int64_t, Memory> spare_;  ///< By size
 

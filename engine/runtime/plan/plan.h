@@ -34,6 +34,7 @@ struct Step {
   int stream = 0;
   std::vector<int> after;   ///< Earlier steps, on other streams, that it waits for
   bool overwrites = false;  ///< Whether it may write what an earlier step wrote
+  int64_t work = 0;         ///< As Launch has it
 };
 
 struct Plan {

@@ -3,7 +3,7 @@
 #include <climits>
 #include <cstring>
 
-#include "engine/compiler/cache/disk_cache.h"
+#include "engine/support/digest.h"
 #include "ops/support/error.h"
 #include "ops/support/parallel.h"
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "importers/onnx/model/input_shapes.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::engine {

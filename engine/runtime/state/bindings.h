@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "importers/onnx/onnx_import.h"
+#include "importers/script/declaration.h"
 
 namespace smalti::internal::engine {
 
@@ -17,7 +17,7 @@ using StateNames = std::map<std::string, std::string>;
 struct StateBinding {
   size_t input;
   size_t output;
-  /// The dimension that runs lengthen, as they do a decoder's cache. It starts empty.
+  /// The dimension that runs lengthen, as they do a KV cache. It starts empty.
   std::optional<int> grows;
   /// The state as it is stored: its dimensions outermost first, and the type of its elements.
   std::vector<int> layout;

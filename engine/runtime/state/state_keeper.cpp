@@ -10,7 +10,7 @@
 namespace smalti::internal::engine {
 namespace {
 
-/// A cache starts with room for this many positions.
+/// A KV cache starts with room for this many positions.
 constexpr int64_t firstCapacity = 256;
 
 template <class Item>
@@ -41,11 +41,11 @@ void checkAgreement(const importers::Declaration& state, std::span<const int64_t
 
 }  // namespace
 
-StateKeeper::StateKeeper(const CompiledModel& model)
+StateKeeper::StateKeeper(const ModelOutline& model)
     : model_(model),
-      device_(*model.device()),
-      bindings_(model.states()),
-      ordinary_(withoutStates(model.inputs(), bindings_, &StateBinding::input)),
+      device_(*model.device),
+      bindings_(model.states),
+      ordinary_(withoutStates(model.inputs, bindings_, &StateBinding::input)),
       byOutput_(bindings_.size()),
       held_(bindings_.size()) {
   std::iota(byOutput_.begin(), byOutput_.end(), 0);
@@ -67,7 +67,7 @@ Tensor StateKeeper::read(size_t which) const {
   const StateBinding& binding = bindings_[which];
   const Held& held = held_[which];
   if (!held.mended) spoilage_.check();
-  const ElementType declared = model_.inputs()[binding.input].type;
+  const ElementType declared = model_.inputs[binding.input].type;
   if (!held.started) return {declared, firstShape(which, {})};
   const Tensor stored(binding.type, inLayout(held.shape, binding));
   device_.copy(stored.data(), held.current.memory.get(), stored.bytes());
@@ -78,7 +78,7 @@ Tensor StateKeeper::read(size_t which) const {
 
 void StateKeeper::write(size_t which, const TensorView& value) {
   const StateBinding& binding = bindings_[which];
-  const importers::Declaration& declared = model_.inputs()[binding.input];
+  const importers::Declaration& declared = model_.inputs[binding.input];
   const auto admits = [](const Expr& size, int64_t given) {
     return size.integer().value_or(given) == given;
   };
@@ -104,7 +104,7 @@ std::optional<int64_t> StateKeeper::sizeNamed(const Expr& name, TensorViews ordi
     if (const auto size = sizeIn(ordinary_[i], ordinaryInputs[i].shape, name)) return size;
   }
   for (size_t which = 0; which < held_.size(); ++which) {
-    const auto size = sizeIn(model_.inputs()[bindings_[which].input], held_[which].shape, name);
+    const auto size = sizeIn(model_.inputs[bindings_[which].input], held_[which].shape, name);
     if (size && held_[which].started) return size;
   }
   return std::nullopt;
@@ -114,7 +114,7 @@ std::vector<int64_t> StateKeeper::firstShape(size_t which, TensorViews ordinaryI
   const bool hasBatch = !ordinaryInputs.empty() && !ordinaryInputs[0].shape.empty();
   const int64_t batch = hasBatch ? ordinaryInputs[0].shape[0] : 1;
   std::vector<int64_t> shape;
-  for (const Expr& size : model_.inputs()[bindings_[which].input].shape) {
+  for (const Expr& size : model_.inputs[bindings_[which].input].shape) {
     const int64_t otherwise = bindings_[which].grows == std::ssize(shape) ? 0 : batch;
     shape.push_back(size.integer() ? *size.integer()
                                    : sizeNamed(size, ordinaryInputs).value_or(otherwise));
@@ -138,12 +138,10 @@ TensorView StateKeeper::viewOf(ElementType type, std::span<const int64_t> shape,
 
 void StateKeeper::addInputs(std::vector<TensorView>& inputs) {
   if (held_.empty()) return;
-  if (inputs.size() != ordinary_.size())
-    invalidInput("the model has {} inputs, and {} were given", ordinary_.size(), inputs.size());
   for (size_t which = 0; which < held_.size(); ++which) {
     Held& held = held_[which];
     if (held.started) {
-      checkAgreement(model_.inputs()[bindings_[which].input], held.shape, ordinary_, inputs);
+      checkAgreement(model_.inputs[bindings_[which].input], held.shape, ordinary_, inputs);
       continue;
     }
     const Tensor zeros(bindings_[which].type, firstShape(which, inputs));
@@ -157,29 +155,27 @@ void StateKeeper::addInputs(std::vector<TensorView>& inputs) {
   }
 }
 
-void StateKeeper::addOutputs(Executor& executor, std::vector<TensorView>& inputs,
-                             std::vector<TensorView>& outputs) {
-  const size_t wanted = model_.outputs().size() - held_.size();
-  if (outputs.size() != wanted)
-    invalidInput("the model has {} outputs, and {} were given", wanted, outputs.size());
-  const Shapes& shapes = executor.outputShapes(inputs);
+void StateKeeper::addOutputs(const Shapes& shapes, const GraphCode* writer, Queue& queue,
+                             std::vector<TensorView>& inputs, std::vector<TensorView>& outputs) {
   const auto grow = [&](Room& room, int64_t needed, int64_t least, int64_t kept) {
     if (room.memory && needed <= room.bytes) return room.memory.get();
-    executor.drain();
+    if (room.memory) queue.finish();
     return reserve(room, std::max({needed, least, room.bytes * 2}), kept);
   };
+  const std::vector<bool> none;
+  const std::vector<bool>& appends = writer != nullptr ? writer->traits().appends : none;
   for (const size_t which : byOutput_) {
     const StateBinding& binding = bindings_[which];
     Held& held = held_[which];
     TensorView output = viewOf(binding.type, shapes[binding.output], nullptr);
     held.nextShape.resize(output.shape.size());
     if (output.shape.size() != binding.layout.size()) {
-      invalidInput("state \"{}\" would change from {} to {}", model_.inputs()[binding.input].name,
+      invalidInput("state \"{}\" would change from {} to {}", model_.inputs[binding.input].name,
                    listOf(held.shape), listOf(output.shape));
     }
     for (size_t k = 0; k < output.shape.size(); ++k)
       held.nextShape[binding.layout[k]] = output.shape[k];
-    held.appended = executor.graph().appendsTo(which);
+    held.appended = which < appends.size() && appends[which];
     if (held.appended) {
       TensorView& past = inputs[binding.input];
       const int64_t positionBytes = viewOf(binding.type, output.shape.subspan(1), nullptr).bytes();
@@ -193,7 +189,8 @@ void StateKeeper::addOutputs(Executor& executor, std::vector<TensorView>& inputs
     outputs.insert(outputs.begin() + binding.output, output);
   }
 
-  const Graph& graph = executor.graph().model().graph;
+  if (writer == nullptr) return;
+  const Graph& graph = writer->graph();
   checks_.resize(std::max(checks_.size(), shapes.size() - outputs.size()));
   for (auto room = checks_.begin(); outputs.size() < shapes.size(); ++room) {
     TensorView check =
@@ -203,18 +200,11 @@ void StateKeeper::addOutputs(Executor& executor, std::vector<TensorView>& inputs
   }
 }
 
-void StateKeeper::copyOutput(size_t which, const Tensor& value) {
-  Held& held = held_[which];
-  device_.copy(reserve(held.spare, value.bytes()), value.data(), value.bytes());
-  held.nextShape = value.shape();
-  held.appended = false;
-}
-
 bool StateKeeper::isLeftOut(size_t which) const {
   const Held& held = held_[which];
   if (held.shape.empty() || held.nextShape.empty() || held.shape[0] == 0 || held.nextShape[0] > 0)
     return false;
-  const Expr& batch = model_.inputs()[bindings_[which].input].shape[0];
+  const Expr& batch = model_.inputs[bindings_[which].input].shape[0];
   return std::ranges::any_of(ordinary_, [&](const importers::Declaration& input) {
     return !input.shape.empty() && input.shape[0] == batch;
   });

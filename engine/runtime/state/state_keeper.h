@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/compiler/service/compiled_model.h"
+#include "engine/runtime/code/model_code.h"
 
 namespace smalti::internal::engine {
 
@@ -11,9 +11,9 @@ namespace smalti::internal::engine {
 /// Any other has two buffers, which change places.
 class StateKeeper {
  public:
-  explicit StateKeeper(const CompiledModel& model);
+  explicit StateKeeper(const ModelOutline& model);
 
-  /// For the executors that run on these states; null if there are none.
+  /// For the runs on these states; null if there are none.
   Spoilage* spoilage() { return held_.empty() ? nullptr : &spoilage_; }
 
   // No run may be under way during these three. `which` is a position in the model's bindings.
@@ -25,11 +25,10 @@ class StateKeeper {
 
   /// Makes the caller's inputs the model's, by putting the states among them.
   void addInputs(std::vector<TensorView>& inputs);
-  /// The same for the outputs of a run on `executor`. A state may move, which changes `inputs`.
-  void addOutputs(Executor& executor, std::vector<TensorView>& inputs,
-                  std::vector<TensorView>& outputs);
-  /// In place of that, for a run that has left a state's next value elsewhere.
-  void copyOutput(size_t which, const Tensor& value);
+  /// The same for outputs that will have these `shapes`. `writer` is the graph that gives them all,
+  /// if one does. A state may move, once `queue` has finished with it, which changes `inputs`.
+  void addOutputs(const Shapes& shapes, const GraphCode* writer, Queue& queue,
+                  std::vector<TensorView>& inputs, std::vector<TensorView>& outputs);
   /// A state whose next value has lost its whole batch stays as it is. That is how Optimum's merged
   /// decoders say that the encoder's keys and values have not changed.
   void advance();
@@ -57,7 +56,7 @@ class StateKeeper {
   std::byte* reserve(Room& room, int64_t bytes, int64_t kept = 0) const;
   TensorView viewOf(ElementType type, std::span<const int64_t> shape, std::byte* data) const;
 
-  const CompiledModel& model_;
+  const ModelOutline& model_;
   const Device& device_;
   const StateBindings& bindings_;
   Declarations ordinary_;

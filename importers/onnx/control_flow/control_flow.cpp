@@ -63,25 +63,42 @@ void checkUpdateRule(const Call& call) {
 
 }  // namespace
 
-Slots ScriptWriter::writeIf(const Call& call) {
-  const int branch = append({Opcode::Branch, call.inputs, {}, describe(call.node)});
-  Slots outputs;
-  const auto writeBranch = [&](const std::string& attribute) {
-    const Slots results = writeSubgraph(call, attribute, {});
+/// Sizes or constants may rule a branch out, so what is wrong with it is an error only in a graph
+/// that takes it.
+Slots ScriptWriter::writeBranch(const Call& call, const std::string& attribute) {
+  const int start = here();
+  try {
+    Slots results = writeSubgraph(call, attribute, {});
     if (std::ssize(results) != call.node.output_size()) {
       invalidInput("a branch has {} outputs, and the node {}", results.size(),
                    call.node.output_size());
     }
+    return results;
+  } catch (const Error& error) {
+    if (isBeyondGraphs_ || nodes_ > nodeLimit) throw;
+    if (!badBranch_) badBranch_.emplace(error.kind(), call.context() + error.what());
+    script_.instructions.resize(start);
+    within_ = call.frame.within;
+    Instruction refusal{Opcode::Compute, {}, {}, describe(call.node)};
+    refusal.build = [error](GraphBuilder&, const Arrays&) -> Arrays { throw Error(error); };
+    return emit(std::move(refusal), std::vector<bool>(call.node.output_size()));
+  }
+}
+
+Slots ScriptWriter::writeIf(const Call& call) {
+  const int branch = append({Opcode::Branch, call.inputs, {}, describe(call.node)});
+  Slots outputs;
+  const auto take = [&](const Slots& results) {
     for (size_t k = 0; k < results.size(); ++k) {
       if (k == outputs.size()) outputs.push_back(newSlot(isText(results[k])));
       if (isText(outputs[k]) != isText(results[k])) invalidInput("only one branch gives strings");
     }
     append({Opcode::Move, results, outputs});
   };
-  writeBranch("then_branch");
+  take(writeBranch(call, "then_branch"));
   const int jump = append({Opcode::Jump});
   script_.instructions[branch].target = here();
-  writeBranch("else_branch");
+  take(writeBranch(call, "else_branch"));
   script_.instructions[jump].target = here();
   return outputs;
 }
@@ -154,9 +171,8 @@ SlotId ScriptWriter::asDeclared(const Call& call, SlotId single,
   if (rank == 0) return single;
   Instruction instruction{Opcode::Compute, {single}, {}, describe(call.node)};
   instruction.flow = Instruction::Flow::Arithmetic;
-  instruction.build = [shape = Shape(rank, 1), origin = instruction.origin](GraphBuilder&,
-                                                                            const Arrays& inputs) {
-    return inContext(origin, [&] { return Arrays{reshape(inputs[0], shape)}; });
+  instruction.build = [shape = Shape(rank, 1)](GraphBuilder&, const Arrays& inputs) {
+    return Arrays{reshape(inputs[0], shape)};
   };
   return emit(std::move(instruction), {false})[0];
 }
@@ -186,15 +202,12 @@ Slots ScriptWriter::writeLoop(const Call& call) {
 SlotId ScriptWriter::commonExtent(const Call& call, const Slots& tensors, const Integers& axes) {
   Instruction instruction{Opcode::Compute, tensors, {}, describe(call.node)};
   instruction.flow = Instruction::Flow::Sizes;
-  instruction.build = [axes, origin = instruction.origin](GraphBuilder& builder,
-                                                          const Arrays& inputs) {
+  instruction.build = [axes](GraphBuilder& builder, const Arrays& inputs) {
     Expr extent;
     for (size_t k = 0; k < inputs.size(); ++k) {
-      inContext(origin, [&] {
-        const Expr& size = inputs[k].shape[checkedAxis(axes[k], inputs[k].rank())];
-        extent = sameSize(builder, k == 0 ? size : extent, size,
-                          [] { return std::string("the scanned inputs differ in length"); });
-      });
+      const Expr& size = inputs[k].shape[checkedAxis(axes[k], inputs[k].rank())];
+      extent = sameSize(builder, k == 0 ? size : extent, size,
+                        [] { return std::string("the scanned inputs differ in length"); });
     }
     return Arrays{builder.literal(ElementType::Int64, {}, {extent})};
   };
@@ -249,17 +262,14 @@ Slots ScriptWriter::scanPrefix(const Call& call, Slots inputs, SlotId length) {
     Instruction instruction{Opcode::Compute, {tensor, steps}, {}, origin};
     instruction.known = {steps};
     instruction.build = [=](GraphBuilder& builder, const Arrays& operands) {
-      return inContext(origin, [&] {
-        const Array& whole = operands[0];
-        checkRank(whole, "a scanned input", 1);
-        onlyElement(operands[1], "an entry of sequence_lens");
-        const Expr size = builder.sizesOf(operands[1], "sequence_lens")[0];
-        if (shortens) {
-          builder.require(within(size, whole.shape[0] + 1),
-                          "sequence_lens does not fit the inputs");
-        }
-        return Arrays{pad(whole, {0, size - whole.shape[0]}, {0}, PadMode::Constant, {})};
-      });
+      const Array& whole = operands[0];
+      checkRank(whole, "a scanned input", 1);
+      onlyElement(operands[1], "an entry of sequence_lens");
+      const Expr size = builder.sizesOf(operands[1], "sequence_lens")[0];
+      if (shortens) {
+        builder.require(within(size, whole.shape[0] + 1), "sequence_lens does not fit the inputs");
+      }
+      return Arrays{pad(whole, {0, size - whole.shape[0]}, {0}, PadMode::Constant, {})};
     };
     return emit(std::move(instruction), {isText(tensor)})[0];
   };
@@ -315,8 +325,7 @@ Slots ScriptWriter::writeLinearAttention(const Call& call) {
   const auto compute = [&](const Slots& more, int outputs, const auto& work) {
     Instruction instruction{Opcode::Compute, joined(options.inputs, more), {}, options.origin};
     instruction.build = [options, work](GraphBuilder&, const Arrays& inputs) {
-      return inContext(options.origin,
-                       [&] { return work(linearAttentionOf(options, inputs), inputs); });
+      return work(linearAttentionOf(options, inputs), inputs);
     };
     return emit(std::move(instruction), std::vector<bool>(outputs));
   };

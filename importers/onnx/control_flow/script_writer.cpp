@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <set>
 
+#include "importers/onnx/control_flow/analyse_script.h"
 #include "importers/onnx/operators/custom_operators.h"
 #include "ops/library/common/support.h"
 #include "ops/library/ordering/ordering.h"
@@ -15,17 +16,41 @@ namespace {
 using Flow = Instruction::Flow;
 using Names = std::set<std::string_view>;
 
-/// A constant is made by recursion, so a longer chain of them is left to the graph's passes.
-constexpr int constantDepthLimit = 16;
+/// Messages name the calls and subgraphs round a node only this far in.
+constexpr int deepestNamed = 4;
 
 Flow flowOf(std::string_view name) {
-  static const Names arithmetic{"Abs",        "Add",       "And",   "Cast",     "Ceil",
-                                "Concat",     "Div",       "Equal", "Expand",   "Floor",
-                                "Gather",     "Greater",   "Less",  "Max",      "Min",
-                                "Mod",        "Mul",       "Neg",   "Not",      "Or",
-                                "Reshape",    "Slice",     "Split", "Squeeze",  "Sub",
-                                "Transpose",  "Unsqueeze", "Where", "CastLike", "GreaterOrEqual",
+  static const Names arithmetic{"Abs",
+                                "Add",
+                                "And",
+                                "Cast",
+                                "Ceil",
+                                "Concat",
+                                "Div",
+                                "Equal",
+                                "Expand",
+                                "Floor",
+                                "Gather",
+                                "Greater",
+                                "Less",
+                                "Max",
+                                "Min",
+                                "Mod",
+                                "Mul",
+                                "Neg",
+                                "Not",
+                                "Or",
+                                "Reshape",
+                                "Slice",
+                                "Split",
+                                "Squeeze",
+                                "Sub",
+                                "Transpose",
+                                "Unsqueeze",
+                                "Where",
+                                "GreaterOrEqual",
                                 "LessOrEqual"};
+  if (name == "CastLike") return Flow::Conversion;
   if (name == "Shape" || name == "Size") return Flow::Sizes;
   return arithmetic.contains(name) ? Flow::Arithmetic : Flow::Data;
 }
@@ -50,6 +75,18 @@ std::optional<Opcode> hostOpcodeOf(std::string_view name) {
       {"ImageDecoder", ImageDecoder}};
   const auto found = opcodes.find(name);
   return found == opcodes.end() ? std::nullopt : std::optional(found->second);
+}
+
+/// For a name that is read and not yet defined. `nodes` may be null.
+void checkNotProducedLater(const std::string& name, const NodeList* nodes) {
+  if (nodes == nullptr || name.empty()) return;
+  for (const auto& node : *nodes) {
+    if (std::count(node.output().begin(), node.output().end(), name) == 0) continue;
+    invalidInput(
+        "\"{}\" is read before {} produces it: the graph has a cycle, or its nodes are out of "
+        "order",
+        name, describe(node));
+  }
 }
 
 SlotId find(const std::string& name, const Frame& innermost) {
@@ -131,6 +168,10 @@ Instruction Call::instruction(Opcode opcode) const {
   return made;
 }
 
+std::string Call::context() const {
+  return frame.depth < deepestNamed ? frame.within + describe(node) + ": " : frame.within;
+}
+
 const onnx::GraphProto& subgraphOf(const Call& call, const std::string& attribute) {
   const auto found = call.attributes.find(attribute);
   if (found == call.attributes.end()) invalidInput("attribute {} is missing", attribute);
@@ -140,47 +181,44 @@ const onnx::GraphProto& subgraphOf(const Call& call, const std::string& attribut
 SlotId ScriptWriter::newSlot(bool isText) {
   isBeyondGraphs_ |= isText;
   isText_.push_back(isText);
-  constantDepth_.push_back(0);
   script_.slots.emplace_back();
   return static_cast<SlotId>(script_.slots.size()) - 1;
 }
 
 int ScriptWriter::append(Instruction instruction) {
+  instruction.within = within_;
   script_.instructions.push_back(std::move(instruction));
   return here() - 1;
 }
 
 Slots ScriptWriter::emit(Instruction instruction, const std::vector<bool>& areText) {
-  int depth = instruction.build ? 1 : INT32_MAX;
-  for (const SlotId slot : instruction.inputs) {
-    if (slot == noSlot) continue;
-    depth = std::max(depth, script_.isConstant(slot) ? constantDepth_[slot] + 1 : INT32_MAX);
-  }
-  const bool isConstant = depth <= constantDepthLimit;
-  for (const bool isText : areText) {
-    instruction.outputs.push_back(newSlot(isText));
-    if (!isConstant) continue;
-    constantDepth_.back() = depth;
-    script_.slots.back().constant = static_cast<int>(script_.constants.size());
-  }
-  auto& list = isConstant ? script_.constants : script_.instructions;
-  return list.emplace_back(std::move(instruction)).outputs;
+  for (const bool isText : areText) instruction.outputs.push_back(newSlot(isText));
+  return script_.instructions[append(std::move(instruction))].outputs;
+}
+
+SlotId ScriptWriter::constant(Build build) {
+  const SlotId slot = newSlot();
+  script_.slots[slot].constant = static_cast<int>(script_.constants.size());
+  script_.constants.push_back(
+      {.opcode = Opcode::Compute, .outputs = {slot}, .build = std::move(build)});
+  return slot;
 }
 
 SlotId ScriptWriter::constant(const Tensor& tensor) {
-  const Build build = [tensor](GraphBuilder& builder, const Arrays&) {
-    return Arrays{builder.constant(tensor)};
-  };
-  return emit({.opcode = Opcode::Compute, .build = build}, {false})[0];
+  return constant(
+      [tensor](GraphBuilder& builder, const Arrays&) { return Arrays{builder.constant(tensor)}; });
 }
 
 SlotId ScriptWriter::constant(const onnx::TensorProto& tensor) {
   if (tensor.data_type() == onnx::TensorProto::STRING)
     return constant({tensor.dims().begin(), tensor.dims().end()}, tensor.string_data());
-  const Build build = [&tensor, &model = model_](GraphBuilder& builder, const Arrays&) {
-    return Arrays{importInitializer(model, builder, tensor)};
-  };
-  return emit({.opcode = Opcode::Compute, .build = build}, {false})[0];
+  return constant([&tensor, &model = model_](GraphBuilder& builder, const Arrays&) {
+    Array array = inContext(fmt::format("initializer \"{}\"", tensor.name()), [&] {
+      return builder.constant(model.tensors.read(tensor, model.proto));
+    });
+    array.format = formatOf(tensor.data_type());
+    return Arrays{array};
+  });
 }
 
 SlotId ScriptWriter::constant(const Integers& shape,
@@ -207,35 +245,42 @@ void ScriptWriter::addInitializers(Frame& frame) {
 
 void ScriptWriter::writeModel() {
   const onnx::GraphProto& graph = model_.proto->graph();
-  Frame frame{std::make_shared<Opsets>(model_.opsets), std::make_shared<Attributes>()};
-  frame.graph = &graph;
-  frame.nodes = &graph.node();
-  addInitializers(frame);
+  Frame frame{model_.opsets, std::make_shared<Attributes>(), 0, "", nullptr, &graph, &graph.node()};
+  Declarations inputs;
   for (const auto* input : model_.inputs()) {
-    const Declaration declared = declarationOf(*input, "input");
+    const Declaration& declared = inputs.emplace_back(declarationOf(*input, "input"));
     isBeyondGraphs_ |= !declared.isPlain();
-    define(frame, input->name(), script_.inputs.emplace_back(newSlot(declared.text)));
+    define(frame, input->name(), newSlot(declared.text));
   }
-  if (model_.generator) generator_ = script_.inputs.emplace_back(newSlot());
+  if (model_.generator) {
+    generator_ = newSlot();
+    inputs.push_back(*model_.generator);
+  }
+  addInitializers(frame);
   for (const auto& node : graph.node()) writeNode(node, frame);
   for (const auto& output : graph.output()) {
+    const SlotId slot = script_.outputs.emplace_back(result(output.name(), frame));
+    if (!hasType(output)) continue;
     const Declaration declared = declarationOf(output, "output");
     isBeyondGraphs_ |= !declared.isPlain();
-    if (isText(script_.outputs.emplace_back(result(output.name(), frame))) != declared.text) {
+    if (isText(slot) != declared.text) {
       invalidInput("output \"{}\" is declared as {}, but is not", output.name(),
                    declared.text ? "string" : nameOf(declared.type));
     }
   }
   if (model_.generator) script_.outputs.push_back(generator_);
+  analyseScript(script_, inputs, isBeyondGraphs_);
+  if (badBranch_ && !script_.isOneGraph) throw Error(*badBranch_);
 }
 
 void ScriptWriter::writeNode(const onnx::NodeProto& node, Frame& frame) {
   if (++nodes_ > nodeLimit) unsupported("the model has more than {} nodes", nodeLimit);
   if (frame.depth > nestingLimit)
     unsupported("functions and subgraphs nest more than {} deep", nestingLimit);
-  inContext(frame.depth < 4 ? describe(node) : "", [&] {
-    Call call{node, frame, model_.calleeOf(node, *frame.opsets),
+  inContext(frame.depth < deepestNamed ? describe(node) : "", [&] {
+    Call call{node, frame, model_.calleeOf(node, frame.opsets),
               attributesOf(node, *frame.attributes)};
+    const std::string outer = std::exchange(within_, frame.within);
     for (const auto& name : node.input())
       call.inputs.push_back(name.empty() ? noSlot : find(name, frame));
     const Slots outputs =
@@ -243,23 +288,27 @@ void ScriptWriter::writeNode(const onnx::NodeProto& node, Frame& frame) {
     if (std::ssize(outputs) < node.output_size())
       invalidInput("it lists {} outputs, and has {}", node.output_size(), outputs.size());
     for (int k = 0; k < node.output_size(); ++k) define(frame, node.output(k), outputs[k]);
+    within_ = outer;
   });
 }
 
 Slots ScriptWriter::writeFunction(const Call& call) {
   const onnx::FunctionProto& function = *call.callee.function;
-  if (call.node.input_size() > function.input_size())
-    invalidInput("the function has only {} inputs", function.input_size());
+  if (call.node.input_size() > function.input_size() ||
+      call.node.output_size() > function.output_size()) {
+    invalidInput("the function has only {} inputs and {} outputs", function.input_size(),
+                 function.output_size());
+  }
   const auto attributes = std::make_shared<Attributes>(call.attributes);
   for (const auto& fallback : function.attribute_proto())
     attributes->emplace(fallback.name(), &fallback);
-  Frame frame{std::make_shared<Opsets>(opsetsOf(function.opset_import())), attributes,
-              call.frame.depth + 1};
+  const Opsets opsets = model_.opsetsIn(function);
+  Frame frame{opsets, attributes, call.frame.depth + 1, call.context()};
   frame.nodes = &function.node();
   for (int k = 0; k < function.input_size(); ++k) define(frame, function.input(k), call[k]);
   for (const auto& node : function.node()) writeNode(node, frame);
   Slots outputs;
-  for (int k = 0; k < std::min(function.output_size(), call.node.output_size()); ++k)
+  for (int k = 0; k < call.node.output_size(); ++k)
     outputs.push_back(call.node.output(k).empty() ? noSlot : result(function.output(k), frame));
   return outputs;
 }
@@ -267,8 +316,9 @@ Slots ScriptWriter::writeFunction(const Call& call) {
 Slots ScriptWriter::writeSubgraph(const Call& call, const std::string& attribute,
                                   const Slots& inputs) {
   const onnx::GraphProto& graph = subgraphOf(call, attribute);
-  Frame frame{call.frame.opsets, call.frame.attributes, call.frame.depth + 1, &call.frame, &graph};
-  frame.nodes = &graph.node();
+  Frame frame{call.frame.opsets, call.frame.attributes, call.frame.depth + 1,
+              call.context(),    &call.frame,           &graph,
+              &graph.node()};
   addInitializers(frame);
   // Old models list initializers as further inputs.
   const auto isGiven = [&](const auto& input) { return !frame.names.contains(input.name()); };
@@ -286,8 +336,7 @@ Slots ScriptWriter::writeOperator(const Call& call) {
   // A user's operator may have any name, and is none of those below.
   const bool isCustom = findCustomOperator(call.node.domain(), call.node.op_type()) != nullptr;
   const std::string name = isCustom ? "" : call.node.op_type();
-  const auto& rule = call.callee.row->rule;
-  if (std::holds_alternative<BySegments>(rule) || std::holds_alternative<ByBranch>(rule)) {
+  if (std::holds_alternative<BySegments>(call.callee.row->rule)) {
     isBeyondGraphs_ |= name != "If";
     checkSignature(call);
     if (name == "If") return writeIf(call);
@@ -303,7 +352,10 @@ Slots ScriptWriter::writeOperator(const Call& call) {
     *empty.mutable_type() = call.attributes.at("type")->tp();
     return emit({Opcode::Move, {noSlot}}, {declarationOf(empty, "type").text});
   }
-  if (name == "Identity" && call.inputs.size() == 1 && call[0] != noSlot) return call.inputs;
+  if (name == "Identity") {
+    checkSignature(call);
+    return call.inputs;
+  }
   if (name == "Constant" && call.attributes.size() == 1) {
     const auto& [kind, value] = *call.attributes.begin();
     if (value->t().data_type() == onnx::TensorProto::STRING) return {constant(value->t())};
@@ -313,27 +365,70 @@ Slots ScriptWriter::writeOperator(const Call& call) {
   if (name == "Cast" || name == "CastLike") {
     if (Slots outputs = writeCast(call); !outputs.empty()) return outputs;
   }
+  return writeByRule(call, name);
+}
 
+/// `name` is empty for a user's operator.
+Slots ScriptWriter::writeByRule(const Call& call, std::string_view name) {
+  const auto opset = call.frame.opsets.find(call.node.domain());
+  if (name.empty() && opset == call.frame.opsets.end())
+    invalidInput("the model imports no opset for the domain {}", call.node.domain());
+  const int version =
+      name.empty() ? static_cast<int>(opset->second) : versionOf(*call.callee.schema);
+  OperatorCall use{model_, script_, call.node, call.callee, version, call.frame.attributes};
+  use.draws = model_.generator && mayDraw(call.node);
   Instruction instruction{Opcode::Compute, call.inputs, {}, describe(call.node)};
-  instruction.flow = flowOf(name);
-  instruction.build = [&model = model_, &node = call.node, opsets = call.frame.opsets,
-                       attributes = call.frame.attributes](GraphBuilder& builder,
-                                                           const Arrays& inputs) {
-    return importCall(model, builder, node, *opsets, *attributes, inputs);
-  };
   const auto& known = call.callee.row->knownInputs;
   for (int k = 0; k < std::ssize(call.inputs) && !known.empty(); ++k) {
     const std::string& formal = inputName(*call.callee.schema, k);
     if (call[k] != noSlot && std::count(known.begin(), known.end(), formal) > 0)
       instruction.known.push_back(call[k]);
   }
-  if (!model_.generator || !mayDraw(call.node))
-    return emit(std::move(instruction), textOutputs(call));
-  instruction.flow = Flow::Chance;
-  instruction.inputs.push_back(generator_);
+  writeBodies(call, use, instruction.known);
+  const bool draws = use.draws;
+  if (draws) use.captures.push_back(generator_);
+  instruction.inputs.insert(instruction.inputs.end(), use.captures.begin(), use.captures.end());
+  instruction.flow = draws ? Flow::Chance : flowOf(name);
+  instruction.build = std::move(use);
   Slots outputs = emit(std::move(instruction), textOutputs(call));
-  script_.instructions.back().outputs.push_back(generator_);
+  if (draws) script_.instructions.back().outputs.push_back(generator_);
   return outputs;
+}
+
+/// Writes each subgraph of a call into a list of its own. `known` gains the captures that they need
+/// by value.
+void ScriptWriter::writeBodies(const Call& call, OperatorCall& use, Slots& known) {
+  const auto firstInner = static_cast<SlotId>(script_.slots.size());
+  for (const auto& [name, attribute] : call.attributes) {
+    if (attribute->type() != onnx::AttributeProto::GRAPH) continue;
+    Body& body = use.bodies[name];
+    for (const auto& input : attribute->g().input()) {
+      const auto isIt = [&](const auto& tensor) { return tensor.name() == input.name(); };
+      if (std::ranges::none_of(attribute->g().initializer(), isIt))
+        body.inputs.push_back(newSlot());
+    }
+    std::swap(script_.instructions, body.code);
+    try {
+      body.outputs = writeSubgraph(call, name, body.inputs);
+    } catch (...) {
+      std::swap(script_.instructions, body.code);
+      throw;
+    }
+    std::swap(script_.instructions, body.code);
+
+    std::set<SlotId> read(body.outputs.begin(), body.outputs.end());
+    for (Instruction& inner : body.code) {
+      inner.within.erase(0, call.context().size());  // The call's own instruction says that
+      read.insert(inner.inputs.begin(), inner.inputs.end());
+    }
+    const std::vector<bool> needed = slotsNeededByValue(script_, body.code);
+    for (const SlotId slot : read) {
+      if (slot == noSlot || slot >= firstInner) continue;
+      use.draws |= slot == generator_;
+      if (slot != generator_) use.captures.push_back(slot);
+      if (needed[slot]) known.push_back(slot);
+    }
+  }
 }
 
 /// An output holds strings if the schema gives it the type of an input that does.
@@ -382,10 +477,8 @@ Slots ScriptWriter::writeCompaction(const Call& call) {
   const int64_t axis = name == "NonZero" ? 1 : instruction.integer("axis");
   instruction.build = [options = instruction, &node = call.node, &schema = *call.callee.schema](
                           GraphBuilder&, const Arrays& inputs) {
-    return inContext(options.origin, [&] {
-      checkCall(schema, node, inputs);
-      return compact(node.op_type(), options, inputs);
-    });
+    checkCall(schema, node, inputs);
+    return compact(node.op_type(), options, inputs);
   };
   if (name == "Unique" && isText(call[0]))
     instruction.inputs.push_back(emit(call.instruction(Opcode::Rank), {false})[0]);
@@ -435,21 +528,7 @@ Slots ScriptWriter::writeHostStep(const Call& call, Opcode opcode) {
 
 std::shared_ptr<Script> writeScript(const Model& model) {
   auto script = std::make_shared<Script>();
-  ScriptWriter writer(model, *script);
-  try {
-    writer.writeModel();
-  } catch (const Error&) {
-    if (writer.isBeyondGraphs()) throw;
-    return nullptr;  // It may lie in a branch that is never taken; if not, importing reports it.
-  }
-  Declarations inputs;
-  std::vector<bool> isShort;
-  for (const auto* input : model.inputs()) {
-    inputs.push_back(declarationOf(*input, "input"));
-    isShort.push_back(isShortList(*input));
-  }
-  if (!writer.isBeyondGraphs() && fitsOneGraph(*script, inputs, isShort)) return nullptr;
-  analyseSlots(*script);
+  ScriptWriter(model, *script).writeModel();
   return script;
 }
 

@@ -1,20 +1,23 @@
 #pragma once
 
-// Turns a model's nodes into a Script: functions are expanded, and subgraphs become jumps.
+// The one walk over a model's nodes. It writes a Script: functions are expanded, and subgraphs
+// become jumps.
 
-#include "importers/onnx/control_flow/script.h"
-#include "importers/onnx/model/schemas.h"
+#include "importers/onnx/control_flow/operator_call.h"
 
 namespace smalti::internal::importers {
 
 using Slots = std::vector<SlotId>;
+using NodeList = google::protobuf::RepeatedPtrField<onnx::NodeProto>;
 
 /// What a graph or a function's body can see.
 struct Frame {
-  std::shared_ptr<const Opsets> opsets;
+  const Opsets& opsets;
   /// The caller's, for references from within a function.
   std::shared_ptr<const Attributes> attributes;
   int depth = 0;
+  /// As Instruction has it.
+  std::string within;
   /// The graph round a subgraph.
   const Frame* parent = nullptr;
   /// Null in a function.
@@ -33,6 +36,8 @@ struct Call {
 
   /// With the call's inputs, name and attributes.
   Instruction instruction(Opcode opcode) const;
+  /// The start of a message about a node in its function or subgraphs.
+  std::string context() const;
   /// noSlot past the end.
   SlotId operator[](int position) const {
     return position < std::ssize(inputs) ? inputs[position] : noSlot;
@@ -46,9 +51,6 @@ class ScriptWriter {
   ScriptWriter(const Model& model, Script& script) : model_(model), script_(script) {}
 
   void writeModel();
-  /// Whether what it has read so far has strings, sequences, optionals or loops, or narrows a
-  /// tensor.
-  bool isBeyondGraphs() const { return isBeyondGraphs_; }
 
  private:
   // script_writer.cpp
@@ -57,8 +59,9 @@ class ScriptWriter {
   int here() const { return static_cast<int>(script_.instructions.size()); }
   /// Returns its position.
   int append(Instruction instruction);
-  /// The same with new slots for outputs, which are strings or not; or as constants, if they are.
+  /// The same with new slots for outputs, which are strings or not.
   Slots emit(Instruction instruction, const std::vector<bool>& areText);
+  SlotId constant(Build build);
   SlotId constant(const Tensor& tensor);
   SlotId constant(const onnx::TensorProto& tensor);
   SlotId constant(const Integers& shape,
@@ -69,6 +72,8 @@ class ScriptWriter {
   Slots writeFunction(const Call& call);
   Slots writeSubgraph(const Call& call, const std::string& attribute, const Slots& inputs);
   Slots writeOperator(const Call& call);
+  Slots writeByRule(const Call& call, std::string_view name);
+  void writeBodies(const Call& call, OperatorCall& use, Slots& known);
   std::vector<bool> textOutputs(const Call& call) const;
   Slots writeCast(const Call& call);
   Slots writeCompaction(const Call& call);
@@ -97,6 +102,7 @@ class ScriptWriter {
   Slots scanOnce(const Call& call, const Slots& inputs);
   Slots scanPrefix(const Call& call, Slots inputs, SlotId length);
   Slots writeIf(const Call& call);
+  Slots writeBranch(const Call& call, const std::string& attribute);
   SlotId asDeclared(const Call& call, SlotId single, const onnx::ValueInfoProto& declared);
   Slots writeLoop(const Call& call);
   Slots writeScan(const Call& call);
@@ -105,11 +111,13 @@ class ScriptWriter {
 
   const Model& model_;
   Script& script_;
-  /// By slot: whether it holds strings, and the longest chain of constants that leads to it.
-  std::vector<bool> isText_;
-  std::vector<int> constantDepth_;
+  std::vector<bool> isText_;  ///< By slot
   SlotId generator_ = noSlot;
+  /// Whether it has met strings, sequences, optionals or loops, or narrowed a tensor.
   bool isBeyondGraphs_ = false;
+  /// What is wrong with the first branch that could not be written.
+  std::optional<Error> badBranch_;
+  std::string within_;  ///< Of the node that is being written
   int nodes_ = 0;
 };
 

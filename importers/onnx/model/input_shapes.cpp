@@ -22,10 +22,6 @@ Bounds intersection(Bounds first, Bounds second) {
 
 }  // namespace
 
-std::string anonymousDimension(const std::string& tensor, int position) {
-  return fmt::format("{}[{}]", tensor, position);
-}
-
 InputShapes::InputShapes(std::vector<Declaration> inputs, const std::vector<bool>& ranked,
                          const Specialisation& specialisation)
     : inputs_(std::move(inputs)) {

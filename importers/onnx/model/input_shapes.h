@@ -37,7 +37,4 @@ class InputShapes {
   std::vector<Declaration> inputs_;
 };
 
-/// The name of a dimension that has none: "pixels[0]".
-std::string anonymousDimension(const std::string& tensor, int position);
-
 }  // namespace smalti::internal::importers

@@ -9,7 +9,6 @@
 #include <set>
 #include <sstream>
 
-#include "importers/onnx/model/input_shapes.h"
 #include "importers/onnx/operators/contrib_operators.h"
 #include "importers/onnx/operators/custom_operators.h"
 
@@ -148,7 +147,7 @@ void inferOutputTypes(const Model& model, onnx::GraphProto& graph) {
   if (std::ranges::all_of(graph.output(), hasType)) return;
   Graph imported;
   try {
-    imported = importGraph(model, {});
+    imported = importGraph(model, *writeScript(model), {});
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::Unsupported) throw;
     return;
@@ -228,6 +227,12 @@ Callee Model::calleeOf(const onnx::NodeProto& node, const Opsets& imported) cons
                 opset, oldestOpset);
   }
   return {nullptr, schema, row};
+}
+
+Opsets Model::opsetsIn(const onnx::FunctionProto& function) const {
+  Opsets imported = opsetsOf(function.opset_import());
+  imported.insert(opsets.begin(), opsets.end());
+  return imported;
 }
 
 std::vector<const onnx::ValueInfoProto*> Model::inputs() const {

@@ -41,6 +41,8 @@ struct Model {
 
   /// An Unsupported error if we cannot import the operator.
   Callee calleeOf(const onnx::NodeProto& node, const Opsets& imported) const;
+  /// Those that it imports, and the model's for any other domain.
+  Opsets opsetsIn(const onnx::FunctionProto& function) const;
   /// Without those that are initializers.
   std::vector<const onnx::ValueInfoProto*> inputs() const;
 
@@ -66,7 +68,7 @@ bool hasType(const onnx::ValueInfoProto& info);
 Declaration declarationOf(const onnx::ValueInfoProto& info, std::string_view role);
 
 // graph_import.cpp
-Graph importGraph(const Model& model, const Specialisation& specialisation);
+Graph importGraph(const Model& model, const Script& script, const Specialisation& specialisation);
 
 // model_files.cpp
 /// `files`, and the large initializers, which become external data that can be freed one by one.
@@ -77,13 +79,11 @@ ModelFiles splitIntoFiles(const Model& model);
 std::shared_ptr<Script> writeScript(const Model& model);
 
 // model_survey.cpp
-/// Compiling for each value of a short list is reasonable; for each image it is not.
-bool isShortList(const onnx::ValueInfoProto& input);
 /// Whether the operator is one that can draw random numbers.
 bool mayDraw(const onnx::NodeProto& node);
 bool drawsRandomNumbers(const onnx::ModelProto& model);
-std::vector<std::string> findUnsupportedNodes(const Model& model);
+/// The ports that we cannot import and, if it is to look `inside`, the nodes.
+std::vector<std::string> findUnsupported(const Model& model, bool inside);
 std::set<std::string> findNodesNamed(const Model& model, const std::vector<std::string>& patterns);
-std::vector<std::string> findInputsNeededByValue(const Model& model);
 
 }  // namespace smalti::internal::importers

@@ -18,13 +18,13 @@ void checkType(int64_t code) {
 
 class UnsupportedNodes {
  public:
-  explicit UnsupportedNodes(const Model& model) : model_(model) {
+  UnsupportedNodes(const Model& model, bool inside) : model_(model) {
     for (const auto* input : model.inputs()) note("", [&] { declarationOf(*input, "input"); });
     for (const auto& output : model.proto->graph().output())
       note("", [&] { declarationOf(output, "output"); });
-    visit(model.proto->graph(), model.opsets);
+    if (inside) visit(model.proto->graph(), model.opsets);
     for (size_t i = 0; i < called_.size(); ++i)
-      visit(called_[i]->node(), opsetsOf(called_[i]->opset_import()));
+      visit(called_[i]->node(), model.opsetsIn(*called_[i]));
   }
 
   std::vector<std::string> found;
@@ -66,72 +66,6 @@ class UnsupportedNodes {
   const Model& model_;
   std::set<const onnx::FunctionProto*> seen_;
   std::vector<const onnx::FunctionProto*> called_;
-};
-
-/// Walks the nodes backwards, from the inputs that rows need to know to whatever those come from.
-class KnownValues {
- public:
-  using Names = std::set<std::string>;
-
-  explicit KnownValues(const Model& model) : model_(model) {}
-
-  void propagate(const Nodes& nodes, const Opsets& opsets, Names& needed, int depth) {
-    for (int i = nodes.size(); i-- > 0 && depth <= nestingLimit;) {
-      const onnx::NodeProto& node = nodes[i];
-      std::vector<bool> outputs;
-      for (const auto& name : node.output()) outputs.push_back(needed.contains(name));
-      Callee callee;
-      try {
-        callee = model_.calleeOf(node, opsets);
-      } catch (const Error&) {
-        continue;  // Importing the model reports it.
-      }
-      const std::vector<bool> inputs = callee.function
-                                           ? ofFunction(*callee.function, outputs, depth)
-                                           : ofOperator(node, callee, outputs);
-      for (int k = 0; k < node.input_size() && k < inputs.size(); ++k) {
-        if (inputs[k] && !node.input(k).empty()) needed.insert(node.input(k));
-      }
-      for (const auto& attribute : node.attribute()) {
-        const onnx::GraphProto& branch = attribute.g();
-        for (int k = 0; k < branch.output_size() && k < outputs.size(); ++k) {
-          if (outputs[k]) needed.insert(branch.output(k).name());
-        }
-        propagate(branch.node(), opsets, needed, depth + 1);
-      }
-    }
-  }
-
- private:
-  static std::vector<bool> ofOperator(const onnx::NodeProto& node, const Callee& callee,
-                                      const std::vector<bool>& outputs) {
-    const bool readsElements = node.op_type() != "Shape" && node.op_type() != "Size";
-    const bool needsAll = readsElements && std::count(outputs.begin(), outputs.end(), true) > 0;
-    const auto& known = callee.row->knownInputs;
-    std::vector<bool> inputs;
-    for (int k = 0; k < node.input_size(); ++k) {
-      const std::string& name = inputName(*callee.schema, k);
-      inputs.push_back((needsAll && name != "target_type") ||
-                       std::count(known.begin(), known.end(), name) > 0);
-    }
-    return inputs;
-  }
-
-  std::vector<bool> ofFunction(const onnx::FunctionProto& function,
-                               const std::vector<bool>& outputs, int depth) {
-    const auto [entry, isNew] = functions_.try_emplace({&function, outputs});
-    if (!isNew) return entry->second;
-    Names needed;
-    for (int k = 0; k < function.output_size() && k < outputs.size(); ++k) {
-      if (outputs[k]) needed.insert(function.output(k));
-    }
-    propagate(function.node(), opsetsOf(function.opset_import()), needed, depth + 1);
-    for (const auto& name : function.input()) entry->second.push_back(needed.contains(name));
-    return entry->second;
-  }
-
-  const Model& model_;
-  std::map<std::pair<const onnx::FunctionProto*, std::vector<bool>>, std::vector<bool>> functions_;
 };
 
 bool isFalse(const onnx::TensorProto& tensor) {
@@ -205,28 +139,8 @@ bool drawsRandomNumbers(const onnx::ModelProto& model) {
          });
 }
 
-bool isShortList(const onnx::ValueInfoProto& input) {
-  const auto& shape = input.type().tensor_type().shape();
-  double elements = 1;
-  for (const auto& dimension : shape.dim()) {
-    if (!dimension.has_dim_value() || dimension.dim_value() < 0) return shape.dim_size() == 1;
-    elements *= static_cast<double>(dimension.dim_value());
-  }
-  return elements <= GraphBuilder::symbolicLimit;
-}
-
-std::vector<std::string> findUnsupportedNodes(const Model& model) {
-  return UnsupportedNodes(model).found;
-}
-
-std::vector<std::string> findInputsNeededByValue(const Model& model) {
-  KnownValues::Names needed;
-  KnownValues(model).propagate(model.proto->graph().node(), model.opsets, needed, 0);
-  std::vector<std::string> names;
-  for (const auto* input : model.inputs()) {
-    if (needed.contains(input->name()) && isShortList(*input)) names.push_back(input->name());
-  }
-  return names;
+std::vector<std::string> findUnsupported(const Model& model, bool inside) {
+  return UnsupportedNodes(model, inside).found;
 }
 
 }  // namespace smalti::internal::importers

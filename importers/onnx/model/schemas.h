@@ -26,21 +26,4 @@ void checkAllRead(const Attributes& attributes, const Node& use);
 /// The opset in which the operator last changed.
 int versionOf(const onnx::OpSchema& schema);
 
-// graph_import.cpp
-
-using NodeList = google::protobuf::RepeatedPtrField<onnx::NodeProto>;
-
-/// For a name that is read and not yet defined: an InvalidInput error if one of `nodes`, which may
-/// be null, is still to produce it.
-void checkNotProducedLater(const std::string& name, const NodeList* nodes);
-
-/// A node's attributes, with its references to those of a function's caller resolved.
-Attributes attributesOf(const onnx::NodeProto& node, const Attributes& ofCaller);
-
-/// Adds one node to a graph, and gives an array for each output that has a name. An input beyond
-/// those of the node is the random generator, whose next state then follows the outputs.
-Arrays importCall(const Model& model, GraphBuilder& builder, const onnx::NodeProto& node,
-                  const Opsets& opsets, const Attributes& ofCaller, const Arrays& inputs);
-Array importInitializer(const Model& model, GraphBuilder& builder, const onnx::TensorProto& tensor);
-
 }  // namespace smalti::internal::importers

@@ -18,15 +18,13 @@ using ScalarRule = Expr (*)(const Node&, const Exprs&);
 using UnaryRule = Expr (*)(const Expr&);
 using ArrayRule = Array (*)(const Node&);
 using ArraysRule = Arrays (*)(const Node&);
-/// The operator is replaced by the subgraph that its condition selects.
-struct ByBranch {};
-/// The operator needs the host, and becomes instructions of a Script.
+/// The operator steers the run or needs the host, and becomes instructions of a Script.
 struct BySegments {};
 
 struct Row {
   std::string_view name;
   /// An Op is applied to the inputs from left to right.
-  std::variant<Op, UnaryRule, ScalarRule, ArrayRule, ArraysRule, ByBranch, BySegments> rule;
+  std::variant<Op, UnaryRule, ScalarRule, ArrayRule, ArraysRule, BySegments> rule;
   /// The inputs, by their names in the schema, that must be known when the model is compiled.
   std::vector<std::string_view> knownInputs;
 };
@@ -40,7 +38,7 @@ std::span<const Row> recurrentRows();
 /// The row of an operator of the default domain, or null.
 const Row* findRow(std::string_view name);
 
-/// The outputs of `node`, by any rule but the last two.
+/// The outputs of `node`, by any rule but the last.
 Arrays applyRow(const Row& row, const Node& node);
 
 }  // namespace smalti::internal::importers

@@ -155,7 +155,7 @@ std::span<const Row> tensorRows() {
     {"HannWindow", windowNode<Taper::Hann>, {"size"}},
     {"HammingWindow", windowNode<Taper::Hamming>, {"size"}},
     {"BlackmanWindow", windowNode<Taper::Blackman>, {"size"}},
-    {"If", ByBranch{}, {"cond"}},
+    {"If", BySegments{}},
 
     {"Reshape", [](N n) { return reshape(n[0], n.sizes("shape"), n.flag("allowzero")); }, {"shape"}},
     {"Flatten", [](N n) { return flattenAt(n[0], n.axis()); }},

@@ -55,7 +55,7 @@ class Segments : public testing::Test {
   void load(const std::string& text) {
     Options options{.threads = 2};
     options.onProgress = [this](const std::string&, int, int) { ++compiled; };
-    session.emplace(Model::load(file.write(text), options));
+    session.emplace(model.emplace(Model::load(file.write(text), options)));
   }
 
   /// The outputs, or the error.
@@ -69,6 +69,7 @@ class Segments : public testing::Test {
   }
 
   ModelFile file;
+  std::optional<Model> model;
   std::optional<Session> session;
   int compiled = 0;
 };
@@ -258,7 +259,47 @@ TEST_F(Segments, OutputsMayLieOverInputs) {
   session->run({count(1), a, b}, {a, b});
   EXPECT_EQ(textOf(a) + textOf(b), "[2] 3 4[2] 1 2");
   EXPECT_THROW(session->run({count(1), a, b}, {a, floats({0})}), Error);
-  EXPECT_THROW(session->enqueue({count(1), a, b}, {a, b}, nullptr), Error);
+  if (model->device() != "cpu") return;  // A GPU enqueues no pageable memory
+  session->enqueue({count(1), a, b}, {a, b}, nullptr);
+  session->finish();
+  EXPECT_EQ(textOf(a) + textOf(b), "[2] 1 2[2] 3 4");
+}
+
+TEST_F(Segments, SubmittedRunsKeepTheirOwnData) {
+  load(R"((int64 trips, float[2] x) => (float[2] y, float[n,2] all) {
+    y, all = Loop(trips, "", x) <body = g (int64 i, bool go, float[2] u)
+        => (bool go, float[2] v, float[2] v) { f = Cast<to = 1>(i)  v = Add(u, f) }> })");
+  std::vector<std::vector<Tensor>> inputs, outputs;
+  std::vector<Ticket> tickets;
+  for (int trips = 9; trips < 16; ++trips) {
+    inputs.push_back({count(trips), floats({0, 100.0 * trips})});
+    outputs.push_back({Tensor(Float32, {2}), Tensor(Float32, {trips, 2})});
+    tickets.push_back(session->submit(inputs.back(), outputs.back()));
+  }
+  for (int trips = 9; trips < 16; ++trips) {
+    session->wait(tickets[trips - 9]);
+    const std::vector<Tensor>& made = outputs[trips - 9];
+    EXPECT_EQ(made[0].at(1), 100 * trips + trips * (trips - 1) / 2);
+    for (int trip = 0; trip < trips; ++trip) EXPECT_EQ(made[1].at(2 * trip), trip * (trip + 1) / 2);
+  }
+}
+
+TEST_F(Segments, BadDataEndsALoopAndLeavesTheSessionUsable) {
+  load(R"((int64 trips, float[20] x) => (float y) <float zero = {0}> {
+    y = Loop(trips, "", zero) <body = g (int64 i, bool go, float u) => (bool go, float v) {
+      e = Gather(x, i)  v = Add(u, e) }> })");
+  const Tensor x = floats(std::vector<double>(20, 1));
+  const std::string error = run({count(1e15), x});
+  EXPECT_TRUE(error.starts_with(R"(an index is out of range in Gather "e")")) << error;
+  EXPECT_EQ(run({count(20), x}), "[] 20");
+}
+
+TEST_F(Segments, AFunctionInALoopTakesTheModelsOpsets) {
+  load(R"((int64 trips, float[2] x) => (float[2] y) {
+    y = Loop(trips, "", x) <body = g (int64 i, bool go, float[2] u) => (bool go, float[2] v) {
+      v = local.twice(u) }> }
+    <domain: "local"> twice (p) => (q) { q = Add(p, p) })");
+  EXPECT_EQ(run({count(3), floats({1, 2})}), "[2] 8 16");
 }
 
 }  // namespace

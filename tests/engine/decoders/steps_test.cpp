@@ -1,14 +1,15 @@
-// One layer of a Llama, in each exporter's spelling, run from a prompt through several steps.
+// One layer of a Llama, in each exporter's spelling, run from a prefill through several decode
+// steps.
 
 #include <gmock/gmock.h>
 
 #include <atomic>
 
-#include "engine/runtime/state/state_keeper.h"
 #include "ops/reference/interpreter.h"
 #include "ops/support/error.h"
 #include "tests/engine/decoders/model_text.h"
 #include "tests/support/forwarding_device.h"
+#include "tests/support/graph_runner.h"
 #include "tests/support/models.h"
 
 namespace smalti::internal::tests {
@@ -97,8 +98,6 @@ importers::OnnxModel layerOf(Spelling spelling, int bits) {
        float[b,2,t,64] present_v))");
 }
 
-TensorView viewOf(const Tensor& tensor) { return {tensor.type(), tensor.shape(), tensor.data()}; }
-
 /// A session, beside the interpreter that is given the whole cache each time.
 class Conversation {
  public:
@@ -106,9 +105,11 @@ class Conversation {
                const WideNodes& wide = {})
       : source_(source),
         machine_(machine),
-        model_(source, {}, machine.device, {.precision = machine.precision, .wide = wide},
-               {{"past_*", "present_*"}}),
-        keeper_(model_),
+        model_(
+            std::make_shared<CompiledModel>(source, Specialisation(), machine.device,
+                                            Settings{.precision = machine.precision, .wide = wide},
+                                            StateNames{{"past_*", "present_*"}})),
+        runner_(model_),
         batch_(batch),
         cache_(2, Tensor(ElementType::Float32, {batch, 2, 0, 64})) {}
 
@@ -116,13 +117,14 @@ class Conversation {
     const std::vector<Tensor> made =
         inputsFor(source_.toGraph(), {{"b", batch_}, {"n", 1}, {"t", past + 1}, {"p", past}});
     cache_ = {made[3], made[4]};
-    for (const size_t which : {0, 1}) keeper_.write(which, viewOf(cache_[which]));
+    for (const size_t which : {0, 1}) runner_.states().write(which, viewOf(cache_[which]));
   }
 
-  ElementType cacheType() const { return model_.states()[0].type; }
+  ElementType cacheType() const { return model_->outline().states[0].type; }
 
-  /// Gives the schedule of the run. The mask hides `hiddenKey`.
-  std::shared_ptr<const Schedule> say(int64_t tokens, int64_t hiddenKey = -1) {
+  /// Gives what ran. The mask hides `hiddenKey`. Only a run that is not `submitted` can be repeated
+  /// for padded KV caches.
+  Planned say(int64_t tokens, int64_t hiddenKey = -1, bool submitted = false) {
     const int64_t past = cache_[0].shape()[2], total = past + tokens;
     std::vector<Tensor> inputs{Tensor(ElementType::Float32, {batch_, tokens, hidden}),
                                Tensor(ElementType::Int64, {batch_, total}),
@@ -135,43 +137,42 @@ class Conversation {
 
     std::vector<TensorView> in{viewOf(inputs[0]), viewOf(inputs[1]), viewOf(inputs[2])};
     std::vector<TensorView> out{viewOf(y)};
-    keeper_.addInputs(in);
-    if (!executor_ || !executor_->knows(in)) executor_.emplace(model_.graphFor(in));
-    keeper_.addOutputs(*executor_, in, out);
-    auto schedule = executor_->scheduleFor(in);
-    executor_->run(in, out);
-    keeper_.advance();
-    EXPECT_TRUE(executor_->graph().appendsTo(0) && executor_->graph().appendsTo(1));
+    Planned planned = plannedFor(runner_, in);
+    EXPECT_EQ(planned.graph->traits().appends, std::vector<bool>(2, true));
+    if (submitted) {
+      runner_.wait(runner_.submit(in, out));
+    } else {
+      runner_.run(in, out);
+    }
 
     importers::Specialisation limits;
     if (past == 0) limits.shapes["past_k"] = {{batch_, batch_}, {2, 2}, {0, 0}, {64, 64}};
     inputs.insert(inputs.end(), cache_.begin(), cache_.end());
     const std::vector<Tensor> expected = interpret(source_.toGraph(limits), inputs);
     cache_ = {expected[1], expected[2]};
-    const std::vector<Tensor> actual{y, keeper_.read(0), keeper_.read(1)};
+    const std::vector<Tensor> actual{y, runner_.states().read(0), runner_.states().read(1)};
     for (size_t port = 0; port < actual.size(); ++port) {
       EXPECT_EQ(difference(actual[port], expected[port], toleranceOf(machine_.precision)), "")
           << machine_.name << ", output " << port << " of " << tokens << " after " << past;
     }
-    return schedule;
+    return planned;
   }
 
  private:
   const importers::OnnxModel& source_;
   const Machine& machine_;
-  CompiledModel model_;
-  StateKeeper keeper_;
-  std::optional<Executor> executor_;
+  std::shared_ptr<CompiledModel> model_;
+  Runner runner_;
   int64_t batch_;
   std::vector<Tensor> cache_;
 };
 
-/// The templates of the layer's kernels, from the first product on.
-std::string templatesOf(const Schedule& schedule) {
+/// The templates of the layer's kernels, from the first GEMV on.
+std::string templatesOf(const Planned& planned) {
   std::string names;
-  for (const CompiledKernel& kernel : schedule.bucket->kernels) {
+  for (const CompiledKernel& kernel : planned.bucket->kernels) {
     const std::string name = kernel.program.name.substr(0, kernel.program.name.find('_'));
-    if (name == "few" || name == "single" || names.find("single") != std::string::npos)
+    if (name == "gemv" || name == "decode" || names.find("decode") != std::string::npos)
       names += name + " ";
   }
   return names;
@@ -183,11 +184,11 @@ void checkSteps(Spelling spelling, int bits) {
     Conversation conversation(source, machine, 1);
     conversation.startAt(255);  // The second step outgrows the cache's room
     const auto first = conversation.say(1);
-    for (int step = 0; step < 2; ++step) EXPECT_EQ(conversation.say(1)->bucket, first->bucket);
+    for (int step = 0; step < 2; ++step) EXPECT_EQ(conversation.say(1).bucket, first.bucket);
     const codegen::Target& target = machine.device->target();
     if (!target.isGpu()) continue;
-    EXPECT_EQ(templatesOf(*first),
-              fmt::format("few single {}few few few ", target.processors > 2 ? "pointwise " : ""));
+    EXPECT_EQ(templatesOf(first), fmt::format("gemv decode {}gemv gemv gemv ",
+                                              target.processors > 2 ? "pointwise " : ""));
   }
 }
 
@@ -240,18 +241,20 @@ TEST(Steps, OfAMergedExportAppendUnderOnePlan) {
             encoded = Neg(x)
           }>
       })");
-  const CompiledModel model(source, {}, machines()[0].device, {},
-                            {{"past", "present"}, {"past_encoded", "present_encoded"}});
+  Runner runner(std::make_shared<CompiledModel>(
+      source, Specialisation(), machines()[0].device, Settings(),
+      StateNames{{"past", "present"}, {"past_encoded", "present_encoded"}}));
   const Tensor x(ElementType::Float32, {1, 1}), past(ElementType::Float32, {1, 5});
   Tensor cached(ElementType::Bool, {1});
   cached.set(0, 1);
-  const std::array inputs{viewOf(x), viewOf(cached), viewOf(past), viewOf(past)};
-  const auto step = model.graphFor(inputs);
-  EXPECT_TRUE(step->appendsTo(0));
-  EXPECT_TRUE(step->lengthens());
+  for (const size_t which : {0, 1}) runner.states().write(which, viewOf(past));
+  const GraphTraits& step =
+      plannedFor(runner, std::array{viewOf(x), viewOf(cached)}).graph->traits();
+  EXPECT_TRUE(step.appends.at(0));
+  EXPECT_TRUE(step.lengthens);
 }
 
-TEST(Steps, FollowPromptsInABatch) {
+TEST(Steps, FollowPrefillsInABatch) {
   for (const Spelling spelling : {Spelling::OnnxAttention, Spelling::GroupQueryAttention}) {
     const importers::OnnxModel source = layerOf(spelling, 0);
     for (const Machine& machine : machines()) {
@@ -267,8 +270,9 @@ TEST(Steps, OfGroupQueryAttentionNoticePadding) {
   const importers::OnnxModel source = layerOf(Spelling::GroupQueryAttention, 4);
   Conversation conversation(source, machines()[0], 1);
   conversation.startAt(4);
-  EXPECT_THAT([&] { conversation.say(1, 4); },
+  EXPECT_THAT([&] { conversation.say(1, 4, true); },
               testing::ThrowsMessage<Error>(testing::HasSubstr("each sequence fills its cache")));
+  conversation.startAt(4);
   conversation.say(1);
 }
 

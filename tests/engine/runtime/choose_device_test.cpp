@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
+#include "engine/compiler/saved/absent_device.h"
 #include "engine/devices/cpu/cpu_device.h"
 #include "engine/devices/open_device.h"
-#include "engine/runtime/saved/absent_device.h"
 #include "ops/support/error.h"
 #include "tests/support/forwarding_device.h"
 

@@ -1,5 +1,3 @@
-#include "engine/runtime/executor/executor.h"
-
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -11,6 +9,7 @@
 #include "engine/tools/find_divergence.h"
 #include "ops/reference/interpreter.h"
 #include "ops/support/error.h"
+#include "tests/support/graph_runner.h"
 #include "tests/support/models.h"
 
 namespace smalti::internal::engine {
@@ -36,13 +35,10 @@ class WatchedDevice : public HostDevice {
   const codegen::Target& target() const override { return cpu_->target(); }
   bool usesHostMemory() const override { return !discrete; }
 
-  CompiledCode compile(const codegen::Program& program) const override {
-    return cpu_->compile(program);
-  }
-  std::shared_ptr<const Function> load(std::string_view code,
-                                       const codegen::Program& program) const override {
+  std::shared_ptr<const Function> load(std::string_view code, const codegen::Program& program,
+                                       int64_t localBytes) const override {
     ++loads;
-    return cpu_->load(code, program);
+    return cpu_->load(code, program, localBytes);
   }
   Memory allocate(int64_t bytes, MemoryKind kind) const override {
     const Memory memory = HostDevice::allocate(bytes, kind);
@@ -66,21 +62,19 @@ class WatchedDevice : public HostDevice {
   std::shared_ptr<const Device> cpu_ = openCpu(3);
 };
 
-TensorView viewOf(const Tensor& tensor) { return {tensor.type(), tensor.shape(), tensor.data()}; }
-
 /// Runs a graph of one input and one output at `rows`, and says how it differs from the reference.
-std::string errorAt(Executor& executor, const Graph& graph, int64_t rows) {
+std::string errorAt(Runner& runner, const Graph& graph, int64_t rows) {
   const std::vector<Tensor> inputs = inputsFor(graph, {{"n", rows}});
   const Tensor expected = interpret(graph, inputs)[0];
   const Tensor actual(expected.type(), expected.shape());
-  executor.run(std::array{viewOf(inputs[0])}, std::array{viewOf(actual)});
+  runner.run(std::array{viewOf(inputs[0])}, std::array{viewOf(actual)});
   return difference(actual, expected, 1e-5);
 }
 
 class Execution : public testing::Test {
  protected:
-  Executor executorFor(const Graph& graph, const Settings& settings = {}) {
-    return Executor(std::make_shared<CompiledGraph>(graph, device_, settings));
+  Runner runnerFor(const Graph& graph, const Settings& settings = {}) {
+    return runnerOf(graph, device_, settings);
   }
 
   std::shared_ptr<WatchedDevice> device_ = std::make_shared<WatchedDevice>();
@@ -88,8 +82,8 @@ class Execution : public testing::Test {
 };
 
 TEST_F(Execution, EqualLayersAndNearSizesShareOneProgram) {
-  Executor executor = executorFor(graph_);
-  for (int64_t rows = 33; rows <= 64; ++rows) EXPECT_EQ(errorAt(executor, graph_, rows), "");
+  Runner runner = runnerFor(graph_);
+  for (int64_t rows = 33; rows <= 64; ++rows) EXPECT_EQ(errorAt(runner, graph_, rows), "");
   EXPECT_EQ(device_->loads, 1);
 }
 
@@ -109,36 +103,35 @@ TEST_F(Execution, EachWeightIsFreedWhenItsLastFormHasBeenPacked) {
     };
     constant->tensor = {own.type(), own.shape(), {own.data(), spoil}};
   }
-  Executor executor(std::make_shared<CompiledGraph>(std::move(copy), device_, Settings()));
+  Runner runner = runnerOf(std::move(copy), device_);
   EXPECT_EQ(freed, 2);
-  EXPECT_EQ(errorAt(executor, graph, 3), "");
+  EXPECT_EQ(errorAt(runner, graph, 3), "");
 }
 
 TEST_F(Execution, OldRecordingsFollowAnArenaThatGrew) {
   for (const bool discrete : {false, true}) {
     device_->discrete = discrete;
-    Executor executor = executorFor(graph_);
-    for (const int64_t rows : {2, 3000, 2, 70, 3000})
-      EXPECT_EQ(errorAt(executor, graph_, rows), "");
+    Runner runner = runnerFor(graph_);
+    for (const int64_t rows : {2, 3000, 2, 70, 3000}) EXPECT_EQ(errorAt(runner, graph_, rows), "");
   }
 }
 
 TEST_F(Execution, LargeHostTensorsPassThroughStagingInPieces) {
   device_->discrete = true;
-  Executor executor = executorFor(graph_);
+  Runner runner = runnerFor(graph_);
   const Tensor state = inputsFor(graph_, {{"n", 9001}})[0];
   Tensor expected = state;
   for (int run = 0; run < 5; ++run) expected = interpret(graph_, {expected})[0];
   for (int ticket = 1; ticket <= 5; ++ticket) {
-    executor.submit(std::array{viewOf(state)}, std::array{viewOf(state)}, ticket);
+    runner.submit(std::array{viewOf(state)}, std::array{viewOf(state)});
   }
-  executor.wait(5);
+  runner.wait(5);
   EXPECT_EQ(difference(state, expected, 1e-5), "");
 }
 
 TEST_F(Execution, BucketsShareWeightsAndAllMemoryIsReturned) {
   {
-    const CompiledGraph compiled(graph_, device_, {});
+    const CompiledGraph compiled(graph_, std::make_shared<CompileService>(device_, Settings()), {});
     compiled.scheduleFor({{"n", 128}});
     EXPECT_EQ(device_->liveBytes, 3 * 64 * 64 * 4);
     compiled.scheduleFor({{"n", 256}});
@@ -150,18 +143,18 @@ TEST_F(Execution, BucketsShareWeightsAndAllMemoryIsReturned) {
 TEST_F(Execution, AFaultNamesItsNodeAndLeavesTheExecutorUsable) {
   const Graph graph =
       modelOf("(int64[n] i, float[8,4] Table) => (float[] y) { y = Gather(Table, i) }");
-  Executor executor = executorFor(graph);
+  Runner runner = runnerFor(graph);
   Tensor indices(ElementType::Int64, {3});
   indices.set(1, 8);
   const Tensor rows(ElementType::Float32, {3, 4});
   try {
-    executor.run(std::array{viewOf(indices)}, std::array{viewOf(rows)});
+    runner.run(std::array{viewOf(indices)}, std::array{viewOf(rows)});
     FAIL();
   } catch (const Error& error) {
     EXPECT_EQ(error.kind(), ErrorKind::InvalidInput);
     EXPECT_NE(std::string(error.what()).find("out of range in Gather"), std::string::npos);
   }
-  EXPECT_EQ(errorAt(executor, graph, 3), "");
+  EXPECT_EQ(errorAt(runner, graph, 3), "");
 }
 
 TEST_F(Execution, TheTunerRefusesWrongCandidatesAndRemembersItsChoice) {
@@ -175,21 +168,21 @@ TEST_F(Execution, TheTunerRefusesWrongCandidatesAndRemembersItsChoice) {
     return program != honest;
   };
   std::string log;
-  Executor tuned =
-      executorFor(graph, {.tune = true, .tuneLog = [&](const auto& line) { log += line; }});
+  Runner tuned =
+      runnerFor(graph, {.tune = true, .tuneLog = [&](const auto& line) { log += line; }});
   EXPECT_EQ(errorAt(tuned, graph, 1), "");
   EXPECT_NE(log.find("MISMATCH"), std::string::npos) << log;
   EXPECT_NE(log.find("chose 0"), std::string::npos) << log;
 
   const int loadsToTune = device_->loads.exchange(0);
   const int64_t bytesTuned = device_->liveBytes;
-  Executor plain = executorFor(graph);
+  Runner plain = runnerFor(graph);
   EXPECT_EQ(errorAt(plain, graph, 1), "");
   EXPECT_EQ(device_->liveBytes, 2 * bytesTuned) << "the losers' weights should be gone";
   const int loadsToRun = device_->loads.exchange(0);
   EXPECT_GT(loadsToTune, loadsToRun);
 
-  Executor again = executorFor(graph, {.tune = true});
+  Runner again = runnerFor(graph, {.tune = true});
   EXPECT_EQ(errorAt(again, graph, 1), "");
   EXPECT_EQ(device_->loads, loadsToRun);
 }
@@ -197,9 +190,8 @@ TEST_F(Execution, TheTunerRefusesWrongCandidatesAndRemembersItsChoice) {
 TEST_F(Execution, TuningKeepsTheAnswer) {
   const Graph graph = modelOf(convolutions);
   const auto alarm = [](const std::string& message) { ADD_FAILURE() << message; };
-  Executor executor =
-      executorFor(graph, {.tune = true, .tuneLog = [](const auto&) {}, .warn = alarm});
-  for (const int64_t images : {4, 1, 3}) EXPECT_EQ(errorAt(executor, graph, images), "");
+  Runner runner = runnerFor(graph, {.tune = true, .tuneLog = [](const auto&) {}, .warn = alarm});
+  for (const int64_t images : {4, 1, 3}) EXPECT_EQ(errorAt(runner, graph, images), "");
 }
 
 TEST_F(Execution, BisectionNamesTheNodeThatGoesWrong) {

@@ -5,7 +5,7 @@
 #include <fstream>
 
 #include "engine/compiler/cache/disk_cache.h"
-#include "engine/runtime/plan/buckets.h"
+#include "engine/compiler/service/buckets.h"
 #include "ops/support/error.h"
 #include "ops/support/parallel.h"
 #include "ops/support/thread_pool.h"

@@ -8,9 +8,9 @@
 
 #include "engine/devices/cpu/cpu_device.h"
 #include "engine/devices/cpu/shared_pools.h"
-#include "engine/runtime/executor/executor.h"
 #include "engine/support/stop.h"
 #include "engine/tools/run_graph.h"
+#include "tests/support/graph_runner.h"
 #include "tests/support/models.h"
 
 namespace smalti::internal::engine {
@@ -145,14 +145,11 @@ TEST(CpuDevice, NeitherUsesNorChangesTheCallersFloatingPointMode) {
   const Graph graph = modelOf("(float[n] x) => (float[] y) { e = Exp(x)  y = Div(x, e) }");
   const std::vector<Tensor> inputs = inputsFor(graph, {{"n", 1 << 20}});
   const auto device = openCpu(3);
-  Executor executor(std::make_shared<CompiledGraph>(graph, device, Settings()));
+  Runner runner = runnerOf(graph, device);
   const Tensor nearest(ElementType::Float32, inputs[0].shape());
   const Tensor upward(ElementType::Float32, inputs[0].shape());
   const auto runInto = [&](const Tensor& output) {
-    const auto viewOf = [](const Tensor& it) {
-      return TensorView{it.type(), it.shape(), it.data()};
-    };
-    executor.run(std::array{viewOf(inputs[0])}, std::array{viewOf(output)});
+    runner.run(std::array{viewOf(inputs[0])}, std::array{viewOf(output)});
   };
   runInto(nearest);
   std::feclearexcept(FE_ALL_EXCEPT);

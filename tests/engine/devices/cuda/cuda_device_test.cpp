@@ -7,13 +7,14 @@
 
 #include <algorithm>
 
+#include "codegen/backends/compile.h"
 #include "codegen/tile/builder.h"
 #include "engine/devices/cuda/module.h"
 #include "engine/devices/cuda/tensor_map.h"
-#include "engine/runtime/executor/executor.h"
 #include "engine/tools/run_graph.h"
 #include "fake_driver.h"
 #include "ops/support/error.h"
+#include "tests/support/graph_runner.h"
 #include "tests/support/models.h"
 
 namespace smalti::internal::engine {
@@ -49,7 +50,7 @@ class Cuda : public testing::Test {
 
 TEST_F(Cuda, OneGraphHoldsThePlansEdgesAndTakesNewAddresses) {
   const auto device = openCuda(0);
-  Executor executor(std::make_shared<CompiledGraph>(modelOf(twoBranches), device, Settings()));
+  Runner runner = runnerOf(modelOf(twoBranches), device);
   const Numbers inputShape{64, 256}, outputShape{256, 256};
   const Memory first = device->allocate(64 * 256 * 2, MemoryKind::Device);
   const Memory second = device->allocate(64 * 256 * 2, MemoryKind::Device);
@@ -66,9 +67,9 @@ TEST_F(Cuda, OneGraphHoldsThePlansEdgesAndTakesNewAddresses) {
     return uses;
   };
 
-  executor.run(inputAt(first), outputs);
-  const auto schedule = executor.scheduleFor(inputAt(first));
-  const Plan& plan = schedule->plan;
+  runner.run(inputAt(first), outputs);
+  const Planned planned = plannedFor(runner, inputAt(first));
+  const Plan& plan = planned.plan;
   EXPECT_GT(plan.streams, 1) << toString(plan);
   ASSERT_EQ(driver_.graph.size(), plan.steps.size());
   std::map<int, int> lastOnStream;
@@ -79,13 +80,13 @@ TEST_F(Cuda, OneGraphHoldsThePlansEdgesAndTakesNewAddresses) {
     lastOnStream[step.stream] = i;
     EXPECT_EQ(driver_.graph[i].follows, follows);
     EXPECT_EQ(driver_.graph[i].overlaps, step.after.empty() ? follows : std::set<int>());
-    EXPECT_EQ(driver_.graph[i].cluster, schedule->bucket->kernels[step.kernel].geometry.cluster);
+    EXPECT_EQ(driver_.graph[i].cluster, planned.bucket->kernels[step.kernel].geometry.cluster);
   }
   const int64_t uses = usesOf(first);
   EXPECT_GE(uses, 3) << "two kernels' pointers, and a tensor map";
 
-  executor.enqueue(inputAt(second), outputs, nullptr);
-  executor.finish();
+  runner.enqueue(inputAt(second), outputs, nullptr);
+  runner.finish();
   EXPECT_EQ(usesOf(first), 0);
   EXPECT_EQ(usesOf(second), uses);
   EXPECT_EQ(driver_.graphs, 1);
@@ -98,7 +99,9 @@ TEST_F(Cuda, OneGraphHoldsThePlansEdgesAndTakesNewAddresses) {
 TEST_F(Cuda, AGraphKeepsClustersAndHasOnlyPlainEdgesForAnEarlierCard) {
   const auto device = openCuda(0, "sm_80");
   const codegen::Program program = codegen::Builder({}, "kernel").finish({});
-  const auto function = device->load(device->compile(program).bytes, program);
+  const auto function = device->load(
+      device->compile(program, [&] { return codegen::compile(program, device->target()); }).bytes,
+      program, 0);
   std::vector launches(3, Launch{function, "kernel", 8, 32, 1, 0, {0}});
   launches[1].cluster = 4;
   const auto queue = device->createQueue();
@@ -118,12 +121,11 @@ TEST_F(Cuda, OnlyAnIntegratedGpuTakesHostTensorsInPlace) {
     driver_.integrated = kind / 2 == 1;
     driver_.readsPageable = kind % 2 == 1;
     const auto device = openCuda(0);
-    Executor executor(std::make_shared<CompiledGraph>(
-        modelOf("(float[64] x) => (float[] y) { y = Neg(x) }"), device, Settings()));
+    Runner runner = runnerOf(modelOf("(float[64] x) => (float[] y) { y = Neg(x) }"), device);
     const Tensor x(ElementType::Float32, shape);
     const Memory y = device->allocate(x.bytes(), MemoryKind::Pinned);
-    executor.run(std::array{TensorView{x.type(), shape, x.data()}},
-                 std::array{TensorView{x.type(), shape, y.get(), false, true}});
+    runner.run(std::array{TensorView{x.type(), shape, x.data()}},
+               std::array{TensorView{x.type(), shape, y.get(), false, true}});
     const std::vector<uint64_t>& words = driver_.graph.at(0).words;
     EXPECT_EQ(words[0] == reinterpret_cast<uint64_t>(x.data()), kind == 3) << kind;
     EXPECT_EQ(words[1] == reinterpret_cast<uint64_t>(y.get()), driver_.integrated) << kind;

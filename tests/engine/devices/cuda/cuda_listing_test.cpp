@@ -6,11 +6,11 @@
 #include "engine/devices/cuda/cuda_device.h"
 #include "engine/devices/cuda/nvml.h"
 #include "engine/devices/open_device.h"
-#include "engine/runtime/executor/executor.h"
 #include "engine/tools/choose_device.h"
 #include "fake_driver.h"
 #include "ops/support/error.h"
 #include "tests/support/child_process.h"
+#include "tests/support/graph_runner.h"
 #include "tests/support/models.h"
 
 namespace smalti::internal::engine {
@@ -123,12 +123,12 @@ TEST_F(CudaListing, AChildIsToldThatAnotherLibraryStartedCuda) {
 }
 
 TEST_F(CudaListing, AChildRefusesItsParentsSessionAndLeavesItsHandlesAlone) {
-  auto executor = std::make_unique<Executor>(
-      std::make_shared<CompiledGraph>(modelOf(negation), openCuda(0), Settings()));
+  auto runner =
+      std::make_unique<Runner>(std::make_shared<CompiledModel>(modelOf(negation), openCuda(0)));
   const Tensor x(ElementType::Float32, {64}), y(ElementType::Float32, {64});
   const auto run = [&] {
-    executor->run(std::array{TensorView{x.type(), x.shape(), x.data()}},
-                  std::array{TensorView{y.type(), y.shape(), y.data()}});
+    runner->run(std::array{TensorView{x.type(), x.shape(), x.data()}},
+                std::array{TensorView{y.type(), y.shape(), y.data()}});
   };
   run();
   inForkedChild([&] {
@@ -137,7 +137,7 @@ TEST_F(CudaListing, AChildRefusesItsParentsSessionAndLeavesItsHandlesAlone) {
     EXPECT_THAT(run, refusal);
     EXPECT_THAT([] { openCuda(0); }, refusal);
     EXPECT_THAT(choice(), HasSubstr("cpu: cuda:0 cannot be used: CUDA was started before"));
-    executor.reset();
+    runner.reset();
     EXPECT_EQ(driver_.liveHandles, handles);
   });
   run();

@@ -9,12 +9,12 @@
 #include <algorithm>
 
 #include "engine/devices/open_device.h"
-#include "engine/runtime/executor/executor.h"
 #include "engine/tools/choose_device.h"
 #include "engine/tools/run_graph.h"
 #include "fake_runtime.h"
 #include "ops/support/error.h"
 #include "tests/support/child_process.h"
+#include "tests/support/graph_runner.h"
 #include "tests/support/models.h"
 
 namespace smalti::internal::engine {
@@ -80,18 +80,17 @@ TEST_F(Hip, OnlyAnIntegratedGpuTakesHostTensorsInPlace) {
     runtime_.integrated = kind / 2 == 1;
     runtime_.readsPageable = kind % 2 == 1;
     const auto device = openHip(1);
-    Executor executor(std::make_shared<CompiledGraph>(
-        modelOf("(float[64] x) => (float[] y) { y = Neg(x) }"), device, Settings()));
+    Runner runner = runnerOf(modelOf("(float[64] x) => (float[] y) { y = Neg(x) }"), device);
     const Tensor x(ElementType::Float32, shape), z(ElementType::Float32, shape);
     const Memory y = device->allocate(x.bytes(), MemoryKind::Pinned);
     const auto viewOf = [&](std::byte* data, bool pinned) {
       return std::array{TensorView{x.type(), shape, data, false, pinned}};
     };
     // The second run reads the first one's output, and is not told that it is pinned.
-    executor.submit(viewOf(x.data(), false), viewOf(y.get(), true), 1);
+    runner.submit(viewOf(x.data(), false), viewOf(y.get(), true));
     const std::vector<uint64_t> words = runtime_.kernels.back().words;
-    executor.submit(viewOf(y.get(), false), viewOf(z.data(), false), 2);
-    executor.finish();
+    runner.submit(viewOf(y.get(), false), viewOf(z.data(), false));
+    runner.finish();
     EXPECT_EQ(z.realAt(0), 2) << kind;
     EXPECT_EQ(words[0] == reinterpret_cast<uint64_t>(x.data()), kind == 3) << kind;
     EXPECT_EQ(words[1] == reinterpret_cast<uint64_t>(y.get()), runtime_.integrated) << kind;
@@ -105,7 +104,7 @@ TEST_F(Hip, StreamsHoldThePlansEdgesAndTakeNewAddresses) {
       a = MatMul(x, A)  p = Softmax(a)  b = MatMul(p, B)  s = Softmax(x)  c = MatMul(s, C)
       q = Softmax(c)  y = MatMul(q, b)
     })");
-  Executor executor(std::make_shared<CompiledGraph>(graph, device, Settings()));
+  Runner runner = runnerOf(graph, device);
   const std::vector<int64_t> shape{64, 64};
   const auto allocate = [&] { return device->allocate(64 * 64 * 2, MemoryKind::Device); };
   const Memory first = allocate(), second = allocate(), result = allocate();
@@ -113,9 +112,9 @@ TEST_F(Hip, StreamsHoldThePlansEdgesAndTakeNewAddresses) {
     return std::array{TensorView{ElementType::Float16, shape, memory.get(), true}};
   };
 
-  executor.run(at(first), at(result));
-  const auto schedule = executor.scheduleFor(at(first));
-  const Plan& plan = schedule->plan;
+  runner.run(at(first), at(result));
+  const Planned planned = plannedFor(runner, at(first));
+  const Plan& plan = planned.plan;
   const int steps = static_cast<int>(plan.steps.size());
   EXPECT_GT(plan.streams, 1) << toString(plan);
   ASSERT_EQ(runtime_.kernels.size(), steps);
@@ -132,9 +131,9 @@ TEST_F(Hip, StreamsHoldThePlansEdgesAndTakeNewAddresses) {
     EXPECT_EQ(runtime_.kernels[i].follows, follows) << i;
   }
 
-  executor.enqueue(at(second), at(result), nullptr);
+  runner.enqueue(at(second), at(result), nullptr);
   EXPECT_EQ(runtime_.finished.size(), steps);
-  executor.finish();
+  runner.finish();
   ASSERT_EQ(runtime_.kernels.size(), 2 * steps);
   for (int i = 0; i < steps; ++i) {
     const LaunchedKernel& again = runtime_.kernels[steps + i];
@@ -181,7 +180,7 @@ TEST_F(Hip, AutoTakesTheCpuWhereTheLinkerFails) {
   inNewProcess([] {
     setenv("PATH", "/no/such/folder", 1);
     setenv("ROCM_PATH", "/no/such/folder", 1);
-    EXPECT_THAT(listHipDevices().at(0).obstacle, HasSubstr("ld.lld"));
+    EXPECT_THAT(obstacleToCompiling(listHipDevices().at(0).target.value()), HasSubstr("ld.lld"));
     Source source{importers::OnnxModel::fromText(R"(<ir_version: 10, opset_import: ["" : 20]>
         model (float[4096,4096] x) => (float[] y) { y = MatMul(x, x) })"),
                   {},
@@ -190,7 +189,7 @@ TEST_F(Hip, AutoTakesTheCpuWhereTheLinkerFails) {
     EXPECT_THAT(settleDevice(source, 1), AllOf(HasSubstr("hip:0 cannot"), HasSubstr("ld.lld")));
     EXPECT_EQ(source.device->name(), "cpu");
     const Graph graph = source.model.toGraph();
-    EXPECT_THAT([&] { CompiledGraph(graph, openHip(0), Settings()); },
+    EXPECT_THAT([&] { CompiledModel(graph, openHip(0)); },
                 ThrowsMessage<Error>(HasSubstr("ld.lld")));
   });
 }

@@ -1,4 +1,4 @@
-#include "engine/runtime/saved/saved_engine.h"
+#include "engine/compiler/saved/saved_engine.h"
 
 #include <algorithm>
 #include <charconv>
@@ -6,10 +6,10 @@
 
 #include "codegen/llvm/cpu_features.h"
 #include "engine/compiler/cache/archive.h"
+#include "engine/compiler/saved/absent_device.h"
 #include "engine/compiler/service/compiled_model.h"
 #include "engine/devices/cpu/cpu_device.h"
 #include "engine/devices/opencl/opencl_device.h"
-#include "engine/runtime/saved/absent_device.h"
 #include "engine/runtime/saved/saved_file.h"
 #include "engine/support/text.h"
 #include "ops/support/error.h"
@@ -55,7 +55,7 @@ class SavedProducts : public Archive {
     const auto found = blobs_.find(digestOf({key}));
     return found != blobs_.end() ? file_->tryToRead(found->second) : std::nullopt;
   }
-  void keep(const std::string&, std::string_view) override {}
+  void keep(Kind, const std::string&, std::string_view) override {}
   std::optional<std::string> findChoice(const std::string& key) override {
     const std::optional<FileBytes> choice = find(key);
     return choice ? std::optional(std::string(choice->text())) : std::nullopt;
@@ -163,11 +163,11 @@ class Recorder : public Archive {
 
   std::optional<FileBytes> find(const std::string&) const override { return std::nullopt; }
 
-  void keep(const std::string& key, std::string_view bytes) override {
-    if (key.starts_with("weights") && !packWeights_) return;
+  void keep(Kind kind, const std::string& key, std::string_view bytes) override {
+    if (kind == Kind::Weights && !packWeights_) return;
     const uint32_t blob = file_.add(bytes);
     const std::scoped_lock lock(mutex_);
-    ++counts_[key.substr(0, key.find(' '))];
+    kinds_.insert(kind);
     if (!kept_.insert(key).second) return;
     saved::Entry& entry = *manifest_.add_products();
     entry.set_key(digestOf({key}));
@@ -176,12 +176,11 @@ class Recorder : public Archive {
 
   std::optional<std::string> findChoice(const std::string& key) override {
     std::optional<std::string> choice = withChoices_ ? cache_.read(key) : std::nullopt;
-    if (choice) keep(key, *choice);
+    if (choice) keep(Kind::Choice, key, *choice);
     return choice;
   }
 
-  /// How many entries whose keys start with the word `kind` have been offered.
-  int countOf(const std::string& kind) { return counts_[kind]; }
+  bool holds(Kind kind) const { return kinds_.contains(kind); }
 
  private:
   saved::Writer& file_;
@@ -191,7 +190,7 @@ class Recorder : public Archive {
   DiskCache cache_ = DiskCache::standard();
   std::mutex mutex_;
   std::set<std::string> kept_;
-  std::map<std::string, int> counts_;
+  std::set<Kind> kinds_;
 };
 
 Manifest manifestOf(const Source& source, saved::Writer& file) {
@@ -311,18 +310,18 @@ void saveEngine(const Source& source, const std::vector<std::string>& targets, b
 
     if (!settings.warn) continue;
     const auto grows = [](const StateBinding& state) { return state.grows.has_value(); };
-    if (compiled.segmented() != nullptr) {
+    if (!compiled.outline().script->isOneGraph) {
       settings.warn(fmt::format(
           "no code is saved for {}, since what to compile depends on the data", targets[i]));
-    } else if (std::ranges::any_of(compiled.states(), grows)) {
+    } else if (std::ranges::any_of(compiled.outline().states, grows)) {
       settings.warn(
           fmt::format("no code is saved for {}, since the model has a KV cache", targets[i]));
-    } else if (recorder->countOf("code") == 0) {
+    } else if (!recorder->holds(Archive::Kind::Code)) {
       settings.warn(
           fmt::format("no code is saved for {}, since what to compile depends on the inputs; limit "
                       "every dimension of their shapes",
                       targets[i]));
-    } else if (source.settings.tune && recorder->countOf("choice") == 0) {
+    } else if (source.settings.tune && !recorder->holds(Archive::Kind::Choice)) {
       settings.warn(
           fmt::format("{} is saved untuned: the cache has no measurements of it", targets[i]));
     }

@@ -1,4 +1,4 @@
-#include "engine/runtime/plan/buckets.h"
+#include "engine/compiler/service/buckets.h"
 
 #include <algorithm>
 #include <bit>

@@ -1,4 +1,4 @@
-#include "engine/runtime/plan/kernel_cost.h"
+#include "engine/compiler/service/kernel_cost.h"
 
 #include <algorithm>
 

@@ -1,11 +1,11 @@
-#include "engine/compiler/service/pin_step.h"
+#include "engine/compiler/service/pin_decode.h"
 
 #include <unordered_map>
 
 namespace smalti::internal::engine {
 
-bool pinStep(importers::Specialisation& specialisation, const importers::Declarations& declared,
-             const StateBindings& bindings, TensorViews inputs) {
+bool pinDecode(importers::Specialisation& specialisation, const importers::Declarations& declared,
+               const StateBindings& bindings, TensorViews inputs) {
   enum class Role : uint8_t { Ordinary, OfState, Growing };
   std::unordered_map<Expr, Role> roles;
   for (const StateBinding& binding : bindings) {
@@ -33,17 +33,17 @@ bool pinStep(importers::Specialisation& specialisation, const importers::Declara
   forEachFreeSize([&](const importers::Declaration&, size_t, Role role, int64_t size) {
     single |= role == Role::Ordinary && size == 1;
   });
-  const bool isStep = single && !empty;
+  const bool decodes = single && !empty;
   forEachFreeSize([&](const importers::Declaration& input, size_t k, Role role, int64_t size) {
     const bool stays = role == Role::OfState || (role == Role::Ordinary && size == 1);
-    if (size != 0 && !(isStep && stays)) return;
+    if (size != 0 && !(decodes && stays)) return;
     std::vector<Bounds>& limits = specialisation.shapes[input.name];
     while (limits.size() < input.shape.size())
       limits.push_back(input.shape[limits.size()].bounds());
     // A size outside the caller's limits is left for the graph to refuse.
     if (size == 0 || (size >= limits[k].low && size <= limits[k].high)) limits[k] = {size, size};
   });
-  return isStep;
+  return decodes;
 }
 
 }  // namespace smalti::internal::engine

@@ -1,6 +1,6 @@
 #pragma once
 
-// A model that cannot be one graph, as a flat list of instructions over numbered slots.
+// A model as a flat list of instructions over numbered slots. Most have nothing but Computes.
 //
 //   y, ys = Loop(trips, "", x) { next = Add(carried, w); carry next; collect next }
 //
@@ -21,7 +21,7 @@
 #include <functional>
 #include <unordered_map>
 
-#include "importers/onnx/onnx_import.h"
+#include "importers/script/declaration.h"
 #include "ops/library/common/graph_builder.h"
 
 namespace smalti::internal::importers {
@@ -95,6 +95,7 @@ struct Instruction {
   enum class Flow : uint8_t {
     Data,
     Arithmetic,  ///< The inputs' elements, by an operator with which models compute shapes
+    Conversion,  ///< The first input's elements, likewise; any other gives only a type
     Sizes,       ///< The inputs' shapes alone
     Chance,      ///< The random generator, which is the last input and output
   };
@@ -105,9 +106,11 @@ struct Instruction {
   /// The model's node, as messages spell it.
   std::string origin;
   int target = 0;
+  /// The calls and subgraphs round that node, as the start of a message.
+  std::string within;
   std::map<std::string, Parameter, std::less<>> parameters;
 
-  /// Adds a Compute to a graph. Its errors name the node.
+  /// Adds a Compute to a graph.
   std::function<ops::Arrays(ops::GraphBuilder&, const ops::Arrays&)> build;
   /// The inputs whose elements `build` must know, as constants or as expressions over symbols.
   std::vector<SlotId> known;
@@ -133,25 +136,31 @@ struct SlotInfo {
 
 struct Script {
   std::vector<Instruction> instructions;
-  /// Computes that read only the outputs of earlier ones, in short chains.
+  /// Computes that read only the outputs of earlier ones, in short chains: initializers at least.
   std::vector<Instruction> constants;
   std::vector<SlotInfo> slots;
-  /// In the order of the model's ports.
-  std::vector<SlotId> inputs;
+  /// The slot of each of the model's outputs. That of an input is its position.
   std::vector<SlotId> outputs;
   StringTable strings;
-  /// Keep alive the nodes that `build` reads.
-  std::vector<std::shared_ptr<const void>> owners;
+  /// Whether one graph for each value of a few short inputs does all that the script does. Any
+  /// other has loops, sequences, optionals or strings, or computes a shape or a condition from
+  /// data.
+  bool isOneGraph = false;
+  /// Those inputs; for most models, none.
+  std::vector<SlotId> inputsByValue;
+  /// Keeps alive the nodes that `build` reads.
+  std::shared_ptr<const void> owner;
 
   bool isConstant(SlotId slot) const { return slot != noSlot && slots[slot].constant >= 0; }
 };
 
-/// Whether one graph for each value of a few short inputs can do all that the script does.
-/// `isShort[i]` says whether input i is short enough for that.
-bool fitsOneGraph(const Script& script, const Declarations& inputs,
-                  const std::vector<bool>& isShort);
+/// One Compute, which stands for the whole of a model that is one graph. It cannot be traced.
+std::shared_ptr<const Script> scriptOfOneGraph();
 
-/// Fills in what SlotInfo says about a finished script's use of its slots.
-void analyseSlots(Script& script);
+/// `position`, which may count from the end, among `count` places in a sequence of `size`.
+int64_t placeOf(int64_t position, int64_t size, int64_t count);
+
+/// The sizes of the parts into which SplitToSequence cuts `extent`.
+ops::Integers partsOf(int64_t extent, const std::optional<ops::Tensor>& split);
 
 }  // namespace smalti::internal::importers

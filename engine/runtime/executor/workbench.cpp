@@ -1,4 +1,4 @@
-#include "engine/compiler/tuning/workbench.h"
+#include "engine/runtime/executor/workbench.h"
 
 #include <algorithm>
 #include <array>
@@ -30,7 +30,7 @@ double Workbench::time(const Launch& launch) const {
   std::array<double, 5> rounds{};
   for (double& seconds : rounds) {
     // A GPU is kept busy while the host enqueues, or the clock would count the host's time.
-    if (graph.device().target().isGpu()) chain->replay();
+    if (device.target().isGpu()) chain->replay();
     seconds = queue.time([&] { chain->replay(); }) / length;
   }
   std::sort(rounds.begin(), rounds.end());

@@ -1,6 +1,5 @@
-#include "engine/runtime/saved/absent_device.h"
+#include "engine/compiler/saved/absent_device.h"
 
-#include "codegen/backends/compile.h"
 #include "codegen/llvm/run_tool.h"
 #include "engine/devices/cpu/host_device.h"
 #include "ops/support/error.h"
@@ -25,13 +24,14 @@ class AbsentDevice : public HostDevice {
   /// What ptxas makes depends on a version that we do not know.
   std::string codeFormat() const override { return target_.isGpu() ? "" : "cpu"; }
 
-  CompiledCode compile(const codegen::Program& program) const override {
-    std::string code = codegen::compile(program, target_);
+  CompiledCode compile(const codegen::Program&, const Lowering& lower) const override {
+    std::string code = lower();
     if (target_.architecture == codegen::Architecture::Nvidia)
       return assemble(std::move(code), target_.processor);
     return {std::move(code)};
   }
-  std::shared_ptr<const Function> load(std::string_view, const codegen::Program&) const override {
+  std::shared_ptr<const Function> load(std::string_view, const codegen::Program&,
+                                       int64_t) const override {
     return std::make_shared<Function>();
   }
   void run(std::span<const Launch>) const override {

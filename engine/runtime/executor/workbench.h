@@ -1,6 +1,5 @@
 #pragma once
 
-#include "engine/compiler/service/compiled_graph.h"
 #include "engine/runtime/executor/make_launch.h"
 
 namespace smalti::internal::engine {
@@ -8,8 +7,8 @@ namespace smalti::internal::engine {
 /// A run whose inputs are in place and whose steps have not started, for the tools that take it a
 /// step at a time. No kernel reads what it writes, so a step may be repeated.
 struct Workbench {
-  const CompiledGraph& graph;
-  const Schedule& schedule;
+  const Device& device;
+  const Plan& plan;  ///< With the run's own sizes
   Queue& queue;
   const Addresses& addresses;
   std::span<const Launch> launches;  ///< One for each step

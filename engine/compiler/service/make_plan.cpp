@@ -1,9 +1,9 @@
-#include "engine/runtime/plan/make_plan.h"
+#include "engine/compiler/service/make_plan.h"
 
 #include <algorithm>
 
+#include "engine/compiler/service/kernel_cost.h"
 #include "engine/runtime/plan/assign_streams.h"
-#include "engine/runtime/plan/kernel_cost.h"
 #include "engine/runtime/plan/place_slots.h"
 #include "ops/graph/custom.h"
 #include "ops/support/error.h"
@@ -34,6 +34,8 @@ Plan serialPlan(const FusedModel& model, const SymbolValues& symbols, const Expr
       if (isNew) plan.slots.push_back({buffer.value, elements * bytesOf(buffer.type)});
       (stores(kernel, i) ? step.writes : step.reads).push_back(slot->second);
     }
+    const KernelCost cost = costOf(kernel, symbols);
+    step.work = cost.operations + cost.bytes;
     plan.steps.push_back(std::move(step));
   }
   for (const auto* ports : {&model.graph.inputs, &model.graph.outputs}) {

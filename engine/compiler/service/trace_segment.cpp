@@ -1,0 +1,212 @@
+#include "engine/compiler/service/trace_segment.h"
+
+#include <algorithm>
+
+#include "importers/onnx/control_flow/tracer.h"
+#include "ops/library/common/support.h"
+
+namespace smalti::internal::engine {
+namespace {
+
+using enum ElementType;
+
+/// Integers that a later instruction will need are read early, if they are so few.
+constexpr int64_t mostReadEarly = 16;
+constexpr int64_t mostRead = 4096;
+
+class SegmentTracer final : public importers::Tracer {
+ public:
+  SegmentTracer(const Script& script, GraphBuilder& builder, int start, Operands& given,
+                Experience& experience)
+      : Tracer(script, script.instructions, builder, start),
+        given_(given),
+        experience_(experience) {}
+
+  Segment run(const Declarations& outputs) {
+    while (step()) {
+    }
+    const bool isLast = next_ == std::ssize(code_);
+    segment_.next = next_;
+    segment_.givesOutputs = isLast && computesAll(outputs);
+    if (segment_.givesOutputs) {
+      for (size_t k = 0; k < outputs.size(); ++k)
+        builder_.output(outputs[k].name, arrayOf(script_.outputs[k]));
+    } else {
+      addResults();
+    }
+    for (const std::string& name : unbound_) {
+      builder_.input(name, Bool, {symbol(name), 0});
+      segment_.inputs.push_back(noSlot);
+    }
+    segment_.source = builder_.finish();
+    segment_.requirements = segment_.source.requirements;
+    // What a later segment does with a result is not known yet, so it may decide something.
+    for (const Port& port : segment_.source.outputs)
+      segment_.source[port.value].numerics.exact = !isLast;
+    verify(segment_.source);
+    return std::move(segment_);
+  }
+
+ private:
+  Array operand(SlotId source, SlotId slot, bool byValue) override {
+    const Provenance provenance = given_.provenanceOf(source);
+    const TensorView view = *given_.viewOf(source);
+    const int64_t count = view.bytes() / bytesOf(view.type);
+    const bool isFew = view.type == Bool
+                           ? count == 1
+                           : (view.type == Int32 || view.type == Int64) && count <= mostReadEarly;
+    byValue |= script_.slots[slot].holdsSizes && isFew && view.shape.size() <= 1;
+    if (byValue && count > mostRead)
+      unsupported("at most {} elements can decide a shape, not {}", mostRead, count);
+    Array& array = operands_[{source, byValue}];
+    if (array) return array;
+
+    const Assumption& described =
+        segment_.operands.emplace_back(experience_.describe(given_, source, byValue));
+    const Shape shape = part(described.pattern, 0, described.rank);
+    const Exprs elements = part(described.pattern, described.rank);
+    if (!byValue) {
+      array = builder_.input(fmt::format("slot {}", source), described.type, shape);
+      segment_.inputs.push_back(source);
+    } else if (staticSizes(elements)) {
+      array = builder_.constant(lastingCopyOf(given_, source));
+    } else {
+      array = withSymbols(given_.elementsOf(source), shape, elements);
+    }
+    array.format = provenance.format;
+    return array;
+  }
+
+  Array withSymbols(const Tensor& tensor, const Shape& shape, Exprs elements) {
+    for (int64_t i = 0; i < std::ssize(elements); ++i) {
+      for (const Expr& size : collect(elements[i], Op::Symbol)) unbound_.insert(size.name());
+      if (elements[i].integer() && isFloat(tensor.type())) elements[i] = tensor.realAt(i);
+    }
+    return builder_.literal(tensor.type(), shape, elements);
+  }
+
+  bool isKnown(SlotId slot) override {
+    if (script_.isConstant(slot) || itemOf(slot).source != noSlot) return true;
+    const Array array = arrayOf(slot);
+    if (!isFloat(array.type)) return elementsOf(array).has_value();
+    const Definition& definition = builder_.graph()[array.id].definition;
+    const bool isFormula =
+        std::holds_alternative<Map>(definition) && operandsOf(definition).empty();
+    return isFormula || builder_.constantOf(array);
+  }
+
+  /// A condition on sizes is decided as in this run, and becomes a requirement.
+  std::optional<bool> decide(const Array& array) override {
+    const auto condition = elementsOf(array);
+    if (!condition || condition->size() != 1) return std::nullopt;
+    const Expr isFalse = equal(condition->front(), 0);
+    const bool holds = evaluate(isFalse, experience_.symbols()) == 0;
+    builder_.require(holds ? !isFalse : isFalse, "the other branch is taken");
+    return holds;
+  }
+
+  /// Whether each output is an array of its declared type, and one at least needs a kernel.
+  bool computesAll(const Declarations& outputs) {
+    bool needsKernel = false;
+    for (size_t k = 0; k < outputs.size(); ++k) {
+      const auto found = items_.find(script_.outputs[k]);
+      if (!outputs[k].isPlain() || found == items_.end()) return false;
+      const Item& item = found->second;
+      if (item.isSequence || item.arrays.empty() || item.arrays[0].type != outputs[k].type)
+        return false;
+      needsKernel |= !hostsPieceOf(item.arrays[0]);
+    }
+    return needsKernel;
+  }
+
+  void addResults() {
+    for (const auto& [slot, item] : items_) {
+      if (!script_.slots[slot].isLiveAt(next_)) continue;
+      Result& result = segment_.results.emplace_back(Result{slot, item.source, item.isSequence});
+      for (const Array& array : item.arrays) result.pieces.push_back(pieceOf(array));
+    }
+    for (const SlotId slot : touched_) {
+      if (!script_.slots[slot].isLiveAt(next_)) segment_.consumed.push_back(slot);
+    }
+  }
+
+  /// A bit for each element of a small array, unless it is a constant behind a few views.
+  uint64_t varyingElements(const Array& array, int64_t count) const {
+    constexpr int mostViews = 8;
+    const Graph& graph = builder_.graph();
+    const auto lookThrough = [&](const Expr& node) {
+      if (node.op() != Op::Load || !isTrue(node.mask())) return node;
+      const Value& value = graph[node.id()];
+      if (std::holds_alternative<Map>(value.definition)) return inlineLoad(graph, node);
+      return builder_.at({nullptr, node.id(), value.type, value.shape},
+                         {node.indices().begin(), node.indices().end()});
+    };
+    uint64_t varying = 0;
+    for (int64_t i = 0; i < count; ++i) {
+      Expr element = array(unflatten(i, array.shape));
+      for (int view = 0; view < mostViews; ++view) element = rewrite(element, lookThrough);
+      if (element.op() != Op::Constant) varying |= uint64_t{1} << i;
+    }
+    return varying;
+  }
+
+  /// Nothing unless the host can make it without the graph.
+  std::optional<Leftover> hostsPieceOf(const Array& array) {
+    if (const auto* constant = std::get_if<Constant>(&builder_.graph()[array.id].definition))
+      return Leftover{.constant = constant->tensor};
+    const int64_t count = product(array.shape).integer().value_or(INT64_MAX);
+    const auto elements =
+        count > 0 && count <= GraphBuilder::symbolicLimit ? elementsOf(array) : std::nullopt;
+    return elements ? std::optional(Leftover{.elements = *elements}) : std::nullopt;
+  }
+
+  Leftover pieceOf(const Array& array) {
+    const std::optional<Leftover> known = hostsPieceOf(array);
+    Leftover piece = known.value_or(Leftover());
+    if (!known) {
+      const auto [entry, isNew] = outputs_.emplace(array.id, outputs_.size());
+      if (isNew) builder_.output(fmt::format("result {}", entry->second), array);
+      piece.output = entry->second;
+    }
+    piece.type = array.type;
+    piece.shape = array.shape;
+    const int64_t count = product(array.shape).integer().value_or(INT64_MAX);
+    const bool isSmall = count <= GraphBuilder::symbolicLimit;
+    piece.provenance = {0, isSmall ? varyingElements(array, count) : ~uint64_t{0}, array.format};
+    for (int k = 0; k < array.rank(); ++k)
+      piece.provenance.varyingSizes |= uint64_t{!array.shape[k].integer()} << k;
+    return piece;
+  }
+
+  Operands& given_;
+  Experience& experience_;
+  Segment segment_;
+  std::map<std::pair<SlotId, bool>, Array> operands_;  ///< As data, and by value
+  std::set<std::string> unbound_;                      ///< The symbols among elements
+  std::map<ValueId, int> outputs_;
+};
+
+}  // namespace
+
+Segment traceSegment(const Script& script, const Declarations& outputs, int start,
+                     Operands& operands, Experience& experience) {
+  GraphBuilder builder;
+  return SegmentTracer(script, builder, start, operands, experience).run(outputs);
+}
+
+Tensor lastingCopyOf(Operands& operands, SlotId slot) {
+  const Tensor elements = operands.elementsOf(slot);
+  Tensor copy(elements.type(), elements.shape());
+  std::copy_n(elements.data(), copy.bytes(), copy.data());
+  return copy;
+}
+
+Datum constantOf(const Script& script, SlotId slot) {
+  GraphBuilder builder;
+  const Array array = importers::Tracer(script, {}, builder).arrayOf(slot);
+  const std::optional<Tensor> tensor = builder.constantOf(array);
+  SMALTI_CHECK(tensor.has_value());
+  return {*tensor, false, {0, 0, array.format}};
+}
+
+}  // namespace smalti::internal::engine

@@ -1,0 +1,72 @@
+#pragma once
+
+// What the runtime is given to run one graph. Whether it is compiled on demand, cached or read from
+// a file is no concern of the runtime's.
+
+#include <algorithm>
+
+#include "codegen/backends/compile.h"
+#include "engine/devices/common/device.h"
+#include "engine/runtime/plan/plan.h"
+#include "ops/expr/index_algebra.h"
+#include "ops/graph/graph.h"
+
+namespace smalti::internal::engine {
+
+struct Workbench;
+
+/// A kernel that a device has loaded, and all that launching it takes.
+struct KernelCode {
+  struct Argument {
+    ValueId value;  ///< In the graph
+    Expr bytes;
+    Memory constant;  ///< Null unless it is a weight, which then lies here in place of `value`
+  };
+
+  std::string label;  ///< As Launch has it
+  std::shared_ptr<const Function> function;
+  codegen::Signature signature;
+  codegen::Geometry geometry;
+  std::vector<Argument> arguments;  ///< One for each of the signature's buffers
+};
+
+/// All that a run at one set of sizes needs, but for its buffers.
+struct Schedule {
+  std::vector<std::shared_ptr<const KernelCode>> kernels;  ///< By Step::kernel
+  Plan plan;
+  /// Whether the first run is to be offered to GraphCode::tune.
+  bool wantsTuning = false;
+};
+
+/// What holds for a graph's code at every size.
+struct GraphTraits {
+  /// For each kernel, the model's nodes in it, as a message lists them.
+  std::vector<std::string> origins;
+  /// For each of the model's states, whether the graph's output is only what it appends.
+  std::vector<bool> appends;
+  /// Whether each run is a little longer than the last, as in decoding. A schedule then has room
+  /// for many sizes.
+  bool lengthens = false;
+};
+
+inline bool allHold(const std::vector<Requirement>& requirements, const SymbolValues& symbols) {
+  return std::ranges::all_of(requirements, [&](const Requirement& requirement) {
+    return evaluate(requirement.condition, symbols) != 0;
+  });
+}
+
+/// A graph on a device, for every size. Any number of threads may share it.
+class GraphCode {
+ public:
+  virtual ~GraphCode() = default;
+
+  /// The runtime reads its ports and requirements, and no definition.
+  virtual const Graph& graph() const = 0;
+  virtual const GraphTraits& traits() const = 0;
+  /// If the graph lengthens, the plan's symbols may exceed `sizes`.
+  virtual std::shared_ptr<const Schedule> scheduleFor(const SymbolValues& sizes) const = 0;
+  /// Afterwards the schedule for the bench's sizes does not want tuning.
+  virtual void tune(const Workbench&) const {}
+};
+
+}  // namespace smalti::internal::engine

@@ -1,0 +1,59 @@
+#include "engine/runtime/runner/host_instruction.h"
+
+#include <algorithm>
+
+namespace smalti::internal::engine {
+
+int runOnHost(const ModelOutline& model, int position, Slots& slots, Workspace& workspace) {
+  const Script& script = *model.script;
+  const Instruction& instruction = script.instructions[position];
+  const std::vector<SlotId>& inputs = instruction.inputs;
+  const auto integer = [&](int input) { return slots.integerOf(inputs[input]); };
+  const auto isLastUse = [&](SlotId slot) {
+    return slot != noSlot && !script.isConstant(slot) && std::ranges::count(inputs, slot) == 1 &&
+           (script.slots[slot].last == position ||
+            std::ranges::count(instruction.outputs, slot) > 0);
+  };
+  switch (instruction.opcode) {
+    case Opcode::Jump: return instruction.target;
+    case Opcode::Branch: return integer(0) != 0 ? position + 1 : instruction.target;
+    case Opcode::Test: {
+      const bool goesOn = (inputs[1] == noSlot || integer(0) < integer(1)) &&
+                          (inputs[2] == noSlot || integer(2) != 0);
+      return goesOn ? position + 1 : instruction.target;
+    }
+    case Opcode::Repeat:
+      slots.write(inputs[0], scalarOf(ElementType::Int64, integer(0) + 1));
+      return instruction.target;
+    case Opcode::SequenceAt: {
+      const Content& whole = slots.read(inputs[0]);
+      const auto* sequence = std::get_if<Sequence>(&whole);
+      if (sequence == nullptr && instruction.integer("broadcast") == 0)
+        invalidInput("the first input is not a sequence");
+      const int64_t size = sequence != nullptr ? std::ssize(*sequence) : 0;
+      slots.write(
+          instruction.outputs[0],
+          sequence != nullptr ? (*sequence)[importers::placeOf(integer(1), size, size)] : whole);
+      return position + 1;
+    }
+    default: break;
+  }
+  Contents contents;
+  for (const SlotId slot : inputs)
+    contents.push_back(isLastUse(slot) ? slots.take(slot) : slots.read(slot));
+  if (instruction.opcode != Opcode::Move) {
+    contents.resize(std::max<size_t>(contents.size(), 3));
+    contents = model.hostSteps[position](contents, workspace);
+  }
+  if (instruction.opcode >= Opcode::StringConcat) {  // These steps allocate for themselves
+    for (Content& content : contents) {
+      Tensor& made = std::get<Datum>(content).tensor;
+      made = workspace.adopt(made);
+    }
+  }
+  for (size_t k = 0; k < instruction.outputs.size(); ++k)
+    slots.write(instruction.outputs[k], std::move(contents[k]));
+  return position + 1;
+}
+
+}  // namespace smalti::internal::engine

@@ -1,0 +1,132 @@
+#pragma once
+
+#include <list>
+
+#include "engine/runtime/executor/executor.h"
+#include "engine/runtime/runner/slots.h"
+#include "engine/runtime/state/state_keeper.h"
+
+namespace smalti::internal::engine {
+
+/// Called after each graph has run, with its tensors on the device. It may change the outputs.
+using Observer =
+    std::function<void(const Segment&, Executor&, TensorViews inputs, TensorViews outputs)>;
+
+/// What some runs need beside their tensors.
+struct RunExtras {
+  /// The inputs that are sequences or optionals, in order. Their views are not read.
+  Contents others;
+  /// Gives the outputs, in place of the run's own, once their shapes are known.
+  std::function<TensorViews(const Shapes& shapes)> makeOutputs;
+  /// Takes the output at `position` if it is not a tensor of numbers, whose view is then not read.
+  std::function<void(size_t position, const Content& content)> receive;
+  Observer observe;
+};
+
+/// Runs a model, for one thread at a time. Every run goes the same way: it follows the script, and
+/// queues a segment's kernels for each stretch of Computes, until the outputs' shapes are known.
+/// Then the last segment writes the outputs, or they are copied from their slots. The host waits
+/// for the device only to read a value that decides what comes next.
+///
+/// Inputs and outputs are in the order of the model's ports, without the states. Kernels use them
+/// in place if they can, and else a copy: so an output may lie over an input.
+class Runner {
+ public:
+  explicit Runner(std::shared_ptr<const ModelCode> model);
+  ~Runner();
+
+  /// For a model that is one graph, at sizes that it has met lately, this allocates nothing.
+  void run(TensorViews inputs, TensorViews outputs, const RunExtras& extras = {});
+  /// Starts a run whose transfers overlap other submitted runs' kernels, and gives its ticket.
+  uint64_t submit(TensorViews inputs, TensorViews outputs, const RunExtras& extras = {});
+  /// Starts a run on tensors in device or pinned memory. `finish` reports any fault in their data.
+  void enqueue(TensorViews inputs, TensorViews outputs, ForeignStream stream,
+               const RunExtras& extras = {});
+  void wait(uint64_t ticket) { flights_.wait(ticket); }
+  void finish() { flights_.finish(); }
+
+  // These three leave the states as they were.
+
+  /// Goes as far as the last segment, and shows that to the observer without tensors.
+  Shapes outputShapes(TensorViews inputs, const RunExtras& extras = {});
+  void rehearse(TensorViews inputs, TensorViews outputs, const RunExtras& extras);
+  /// The device's seconds for `runs` runs back to back, on tensors in its memory.
+  double time(TensorViews inputs, TensorViews outputs, int runs, const RunExtras& extras = {});
+
+  /// Waits for every run.
+  StateKeeper& states();
+  void resetStates();
+  /// For the strings of the next run's inputs, and for RunExtras::receive.
+  Workspace& workspace() { return workspace_; }
+
+ private:
+  /// What the session keeps for a segment that it has run.
+  struct Use {
+    std::weak_ptr<const Segment> segment;
+    std::optional<Executor> executor;
+    // Of the last run for which the guard was tried.
+    Integers values;
+    SymbolValues symbols;
+    Shapes binders;  ///< Of the graph's inputs that have no slot
+  };
+  /// A segment that admits the slots, with its executor's sizes selected.
+  struct Match {
+    std::shared_ptr<const Segment> segment;
+    Use* use = nullptr;
+  };
+
+  /// Does `work` as one run, and tidies up however it ends.
+  template <class Work>
+  void carryOut(Flights::Manner manner, const Work& work);
+  /// The first half of a run. It sets `shapes_`, and `last_` if one segment gives all the outputs.
+  void follow(TensorViews inputs, const RunExtras& extras);
+  /// The second half. Unless it `launches`, it only gets the last segment ready.
+  void deliver(TensorViews outputs, const RunExtras& extras, bool launches = true);
+  /// Both halves and the wait. Describes any bad data.
+  std::string runToEnd(TensorViews inputs, TensorViews outputs, const RunExtras& extras);
+  /// Whether the run that has just met bad data can be repeated for padded KV caches.
+  bool mayBePadded(TensorViews inputs) const;
+
+  Match match(int position);
+  bool recall(const Segment& segment, Use& use);
+  bool tryGuard(const Segment& segment, Use& use);
+  bool viewOperands(const Segment& segment, const Use& use);
+  /// Once the places of its outputs are set.
+  void launch(const Match& found, const Observer& observe, bool launches = true);
+  /// Gives the position of the next instruction.
+  int runSegment(const Match& found, const Observer& observe);
+  void findOutputShapes();
+  void arrangeOutputs(TensorViews outputs);
+  void checkNotPageable(TensorViews tensors) const;
+
+  std::shared_ptr<const ModelCode> model_;
+  const ModelOutline& outline_;
+  const Script& script_;
+  /// The caller's ports; and whether they are the model's own, and all tensors of numbers.
+  const Declarations inputPorts_;
+  const Declarations outputPorts_;
+  const bool hasPlainPorts_;
+
+  StateKeeper states_;
+  Flights flights_;
+  Reserve arena_;
+  Workspace workspace_;
+  Slots slots_;
+  std::vector<std::list<Use>> uses_;  ///< By the position in the script; the last used first
+  bool hasStaleUses_ = false;         ///< Of segments that the model has dropped
+  bool padded_ = false;  ///< Whether a run since the last reset has found padding in the KV caches
+
+  // Of the current run. The lists are kept, so that it allocates nothing.
+  TensorViews inputs_;
+  TensorViews outputs_;
+  TensorViews callersOutputs_;
+  const Shapes* shapes_ = nullptr;
+  Match last_;
+  std::vector<TensorView> arrangedInputs_;
+  std::vector<TensorView> arrangedOutputs_;
+  std::vector<TensorView> operands_;
+  Shapes slotShapes_;
+  Integers values_;
+};
+
+}  // namespace smalti::internal::engine

@@ -1,0 +1,48 @@
+#pragma once
+
+#include "engine/runtime/code/model_code.h"
+
+namespace smalti::internal::engine {
+
+/// What the script's slots hold during a run. An input stays the caller's tensor, and costs
+/// nothing, until a graph or the host wants it.
+class Slots final : public Operands {
+ public:
+  Slots(const ModelCode& model, Flights& flights, Workspace& workspace);
+
+  /// `others` are the inputs that are sequences or optionals, in order. Their views are not read.
+  void begin(TensorViews inputs, const Contents& others);
+  void clear();
+
+  std::optional<TensorView> viewOf(SlotId slot) const override;
+  Tensor elementsOf(SlotId slot) override;
+  Provenance provenanceOf(SlotId slot) const override;
+
+  const Content& read(SlotId slot);
+  Content take(SlotId slot);
+  void write(SlotId slot, Content content);
+  /// The one integer or condition in a slot.
+  int64_t integerOf(SlotId slot);
+  /// Where kernels can read a tensor. `held` keeps any copy that was made for that.
+  std::byte* placeOf(SlotId slot, Sequence& held);
+
+ private:
+  bool isCallers(SlotId slot) const;
+  /// Whether the host may read it at once, since no queued work can be writing it.
+  bool isSettled(const TensorView& input) const;
+  std::byte* placeOfInput(SlotId slot);
+
+  const ModelCode& model_;
+  const ModelOutline& outline_;
+  Flights& flights_;
+  Workspace& workspace_;
+  TensorViews inputs_;
+  std::vector<std::byte*> places_;  ///< Of the inputs, once they are on their way to the device
+  bool hasPlaces_ = false;
+  Contents contents_;  ///< Empty until a slot is written
+};
+
+/// Throws unless `content` is what the port declares, its shape aside.
+void checkKind(const Declaration& declared, const Content& content);
+
+}  // namespace smalti::internal::engine

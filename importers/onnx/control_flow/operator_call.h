@@ -1,0 +1,37 @@
+#pragma once
+
+#include "importers/onnx/model/schemas.h"
+#include "importers/script/script.h"
+
+namespace smalti::internal::importers {
+
+/// A subgraph that an operator's rule applies, such as FlexAttention's score_mod.
+struct Body {
+  std::vector<Instruction> code;
+  std::vector<SlotId> inputs;
+  std::vector<SlotId> outputs;
+};
+
+/// Instruction::build for a node that has a rule: a row of the table, or a user's.
+struct OperatorCall {
+  const Model& model;
+  const Script& script;
+  const onnx::NodeProto& node;
+  Callee callee;
+  /// The opset in which the operator last changed; for a user's, that of its domain.
+  int version;
+  /// Of the function that the node is in.
+  std::shared_ptr<const Attributes> ofCaller;
+  std::map<std::string, Body> bodies;
+  /// The instruction's inputs after the node's own: what the bodies read from outside, and last any
+  /// random generator, whose next state then follows the outputs.
+  std::vector<SlotId> captures;
+  bool draws = false;
+
+  Arrays operator()(GraphBuilder& builder, const Arrays& inputs) const;
+};
+
+/// A node's attributes, with its references to those of a function's caller resolved.
+Attributes attributesOf(const onnx::NodeProto& node, const Attributes& ofCaller);
+
+}  // namespace smalti::internal::importers
