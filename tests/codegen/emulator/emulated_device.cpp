@@ -93,12 +93,14 @@ class EmulatedGpu : public engine::HostDevice {
   /// So that inputs and outputs take the way that they take to a real GPU.
   bool usesHostMemory() const override { return false; }
 
-  engine::CompiledCode compile(const codegen::Program& program) const override {
+  engine::CompiledCode compile(const codegen::Program& program,
+                               const engine::Lowering&) const override {
     return {codegen::compile(program, target_, codegen::CodeForm::LlvmIr)};
   }
 
   std::shared_ptr<const engine::Function> load(std::string_view code,
-                                               const codegen::Program& program) const override {
+                                               const codegen::Program& program,
+                                               int64_t) const override {
     return std::make_shared<EmulatedFunction>(code, program);
   }
 

@@ -6,9 +6,9 @@
 #include <array>
 
 #include "engine/devices/open_device.h"
-#include "engine/runtime/executor/executor.h"
 #include "ops/reference/interpreter.h"
 #include "ops/support/error.h"
+#include "tests/support/graph_runner.h"
 #include "tests/support/models.h"
 
 namespace smalti::internal::engine {
@@ -16,7 +16,7 @@ namespace {
 
 using namespace tests;
 
-std::array<TensorView, 1> viewOf(const Tensor& tensor, bool pinned = false) {
+std::array<TensorView, 1> viewsOf(const Tensor& tensor, bool pinned = false) {
   return {{{tensor.type(), tensor.shape(), tensor.data(), false, pinned}}};
 }
 
@@ -24,7 +24,7 @@ TEST(Submitting, RunsKeepTheirOwnDataAndFaults) {
   const auto device = openDevice("auto", 2);
   const Graph graph = modelOf(
       "(int64[n] i, float[8,16] Table) => (float[] y) { g = Gather(Table, i)  y = Softmax(g) }");
-  Executor executor(std::make_shared<CompiledGraph>(graph, device, Settings()));
+  Runner runner = runnerOf(graph, device);
   constexpr int requests = 12, bad = 5;
   const auto isPinned = [](int request) { return request % 3 == 1; };
   std::vector<Tensor> inputs, outputs;
@@ -42,26 +42,25 @@ TEST(Submitting, RunsKeepTheirOwnDataAndFaults) {
   }
   inputs[bad].set(7, 8);
   for (int i = 0; i < requests; ++i) {
-    executor.submit(viewOf(inputs[i], isPinned(i)), viewOf(outputs[i], isPinned(i)), i + 1);
+    runner.submit(viewsOf(inputs[i], isPinned(i)), viewsOf(outputs[i], isPinned(i)));
   }
   for (int i = 0; i < requests; ++i) {
     if (i == bad) {
-      EXPECT_THROW(executor.wait(i + 1), Error);
+      EXPECT_THROW(runner.wait(i + 1), Error);
       continue;
     }
-    executor.wait(i + 1);
+    runner.wait(i + 1);
     EXPECT_EQ(difference(outputs[i], interpret(graph, {inputs[i]})[0], 1e-5), "") << i;
   }
 }
 
 TEST(Submitting, ARunMayReadAnEarlierOnesOutput) {
   const Graph graph = modelOf("(int32[500000] x) => (int32[500000] y) { y = Add(x, x) }");
-  Executor executor(std::make_shared<CompiledGraph>(graph, openDevice("auto", 2), Settings()));
+  Runner runner = runnerOf(graph, openDevice("auto", 2));
   const Tensor state(ElementType::Int32, {500000});
   std::ranges::fill(state.as<int32_t>(), 1);
-  for (int ticket = 1; ticket <= 10; ++ticket)
-    executor.submit(viewOf(state), viewOf(state), ticket);
-  executor.finish();
+  for (int ticket = 1; ticket <= 10; ++ticket) runner.submit(viewsOf(state), viewsOf(state));
+  runner.finish();
   EXPECT_EQ(std::ranges::count(state.as<int32_t>(), 1024), 500000);
 }
 
@@ -77,12 +76,11 @@ TEST(GpuMemory, IsWeightsAndArenaAndIsReturned) {
   for (int round = 0; round < 3; ++round) {
     const int64_t before = *device->bytesInUse();
     {
-      Executor executor(std::make_shared<CompiledGraph>(
-          graph, device, Settings{.precision = ElementType::Float16}));
-      executor.run(viewOf(input), viewOf(output));
-      const auto schedule = executor.scheduleFor(viewOf(input));
-      const int64_t needed = WeightStore::bytesOf(executor.graph().model(), *schedule->bucket) +
-                             schedule->plan.arenaBytes;
+      Runner runner = runnerOf(graph, device, Settings{.precision = ElementType::Float16});
+      runner.run(viewsOf(input), viewsOf(output));
+      const Planned planned = plannedFor(runner, viewsOf(input));
+      const int64_t needed =
+          WeightStore::bytesOf(planned.graph->model(), *planned.bucket) + planned.plan.arenaBytes;
       EXPECT_GE(*device->bytesInUse() - before, needed - (4 << 20));
       EXPECT_LE(*device->bytesInUse() - before, needed + (64 << 20));
     }
