@@ -45,17 +45,17 @@ nb::dlpack::dtype dtypeOf(ElementType type) {
 }
 
 /// The N of "cuda:N", or -1 for any other device.
-int cudaOrdinalOf(const Model& model) {
-  const std::string device = model.device();
-  return device.starts_with("cuda:") ? std::stoi(device.substr(5)) : -1;
+int cudaOrdinalOf(const Device& device) {
+  const std::string name = device.name();
+  return name.starts_with("cuda:") ? std::stoi(name.substr(5)) : -1;
 }
 
 [[noreturn]] void refuse(const Port& port, const std::string& reason) {
   throw Error(ErrorKind::InvalidInput, '"' + port.name + "\" " + reason);
 }
 
-[[noreturn]] void refuseDevice(const Port& port, const Model& model) {
-  refuse(port, "is in the memory of a device other than the model's, " + model.device());
+[[noreturn]] void refuseDevice(const Port& port, const Device& device) {
+  refuse(port, "is in the memory of a device other than the model's, " + device.name());
 }
 
 /// What an OrtValue holds, or else the object itself.
@@ -101,28 +101,28 @@ ElementType typeNamed(std::string_view name) {
   return findNumberType([&](ElementType type) { return nameOf(type) == name; });
 }
 
-Buffer Buffer::adopt(const Model& model, nb::handle capsule) {
+Buffer Buffer::adopt(const Device& device, nb::handle capsule) {
   nb::ndarray<nb::c_contig> array;
   if (!nb::try_cast(capsule, array, false))
     throw Error(ErrorKind::InvalidInput, "the tensor must be contiguous, in row-major order");
   const ElementType type =
       findNumberType([&](ElementType it) { return dtypeOf(it) == array.dtype(); });
   const Shape shape(array.shape_ptr(), array.shape_ptr() + array.ndim());
-  return {model, Tensor::borrow(type, shape, array.data(), Location::Device), array};
+  return {device, Tensor::borrow(type, shape, array.data(), Location::Device), array};
 }
 
 Tensor Buffer::read() const {
   const WithoutGil release;
   Tensor copy(tensor.type(), tensor.shape());
-  model.copy(tensor, copy);
+  device.copy(tensor, copy);
   return copy;
 }
 
 void Buffer::write(nb::handle object) const {
-  Borrower borrower(model);
+  Borrower borrower(device);
   const Tensor source = borrower.readTensor(object, {"the source", tensor.type()});
   const WithoutGil release;
-  model.copy(source, tensor);
+  device.copy(source, tensor);
 }
 
 Tensor Borrower::borrowBuffer(nb::handle buffer, const Port& port) {
@@ -137,8 +137,8 @@ Tensor Borrower::borrowBuffer(nb::handle buffer, const Port& port) {
 Tensor Borrower::borrow(Array array, const Port& port) {
   const int kind = array.device_type();
   const bool onHost = kind == nb::device::cpu::value || kind == nb::device::cuda_host::value;
-  if (!onHost && (kind != nb::device::cuda::value || array.device_id() != cudaOrdinalOf(model_)))
-    refuseDevice(port, model_);
+  if (!onHost && (kind != nb::device::cuda::value || array.device_id() != cudaOrdinalOf(device_)))
+    refuseDevice(port, device_);
   void* data = const_cast<void*>(array.data());
   if (!onHost && array.size() > 0) someDeviceByte_ = data;
   Tensor tensor = Tensor::borrow(port.type, {array.shape_ptr(), array.shape_ptr() + array.ndim()},
@@ -168,7 +168,7 @@ Tensor Borrower::readTensor(nb::handle given, const Port& port) {
   }
   if (nb::isinstance<Buffer>(object)) {
     const auto& buffer = nb::cast<const Buffer&>(object);
-    return buffer.model.device() == model_.device() ? borrowBuffer(object, port) : buffer.read();
+    return buffer.device.name() == device_.name() ? borrowBuffer(object, port) : buffer.read();
   }
   const nb::object dense = helper("readable")(object, port.name, nameOf(port.type));
   if (!nb::try_cast(dense, array, false)) refuse(port, "must be contiguous, in row-major order");
@@ -191,8 +191,8 @@ Value Borrower::read(nb::handle given, const Port& port) {
 Tensor Borrower::writable(nb::handle given, const Port& port) {
   const nb::object object = contentsOf(given);
   if (nb::isinstance<Buffer>(object)) {
-    if (nb::cast<const Buffer&>(object).model.device() != model_.device())
-      refuseDevice(port, model_);
+    if (nb::cast<const Buffer&>(object).device.name() != device_.name())
+      refuseDevice(port, device_);
     return borrowBuffer(object, port);
   }
   const nb::object exported = helper("writable")(object, port.name, nameOf(port.type));
@@ -208,8 +208,8 @@ void Borrower::waitForMakers() const {
   if (someDeviceByte_ == nullptr) return;
   // Each maker has ordered CUDA's legacy default stream after its work, and a copy follows that.
   uint8_t byte = 0;
-  model_.copy(Tensor::borrow(ElementType::UInt8, {}, someDeviceByte_, Location::Device),
-              Tensor::borrow(ElementType::UInt8, {}, &byte));
+  device_.copy(Tensor::borrow(ElementType::UInt8, {}, someDeviceByte_, Location::Device),
+               Tensor::borrow(ElementType::UInt8, {}, &byte));
 }
 
 nb::object toNumpy(const Value& value) {
@@ -221,11 +221,11 @@ nb::object toNumpy(const Value& value) {
 }
 
 nb::object toDlpack(nb::handle buffer) {
-  const auto& [model, tensor, lender] = nb::cast<const Buffer&>(buffer);
+  const auto& [device, tensor, lender] = nb::cast<const Buffer&>(buffer);
   const nb::dlpack::dtype dtype = dtypeOf(tensor.type());
   if (tensor.location() != Location::Device)
     return share<nb::array_api>(tensor, buffer, dtype, nb::device::cpu::value, 0);
-  const int ordinal = cudaOrdinalOf(model);
+  const int ordinal = cudaOrdinalOf(device);
   if (ordinal < 0) throw Error(ErrorKind::Unsupported, "DLPack is for the CPU and CUDA devices");
   return share<nb::array_api>(tensor, buffer, dtype, nb::device::cuda::value, ordinal);
 }

@@ -10,16 +10,16 @@ namespace smalti::python {
 
 namespace nb = nanobind;
 
-/// A tensor in the memory of a model's device.
+/// A tensor in the memory of a device.
 struct Buffer {
   /// In a capsule of DLPack's.
-  static Buffer adopt(const Model& model, nb::handle capsule);
+  static Buffer adopt(const Device& device, nb::handle capsule);
 
   /// A copy, in host memory.
   Tensor read() const;
   void write(nb::handle object) const;
 
-  Model model;
+  Device device;
   Tensor tensor;
   nb::ndarray<nb::c_contig> lender;  ///< If the memory is another library's
 };
@@ -30,7 +30,7 @@ ElementType typeNamed(std::string_view name);
 /// Turns a call's arguments into tensors, and keeps the memory that they borrow alive.
 class Borrower {
  public:
-  explicit Borrower(const Model& model) : model_(model) {}
+  explicit Borrower(const Device& device) : device_(device) {}
 
   /// Copies only what is not a dense array already.
   Value read(nb::handle given, const Port& port);
@@ -47,7 +47,7 @@ class Borrower {
   Tensor borrow(Array array, const Port& port);
   Tensor borrowBuffer(nb::handle buffer, const Port& port);
 
-  const Model& model_;
+  const Device& device_;
   std::vector<Array> arrays_;
   std::vector<nb::object> buffers_;
   void* someDeviceByte_ = nullptr;

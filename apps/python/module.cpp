@@ -55,11 +55,11 @@ auto inOrder(const nb::dict& given, const Ports& ports, const Make& make) {
 /// A model that any number of threads may run.
 class Runner {
  public:
-  explicit Runner(Model model) : model_(std::move(model)), sessions_(model_) {}
+  explicit Runner(Model model) : model_(std::move(model)), device_(model_), sessions_(model_) {}
 
   nb::list run(nb::handle names, const nb::dict& feed, nb::handle runOptions) {
     const std::vector<size_t> wanted = positionsOf(names);
-    Borrower borrower(model_);
+    Borrower borrower(device_);
     const std::vector<Value> inputs =
         inOrder(feed, model_.inputs(),
                 [&](nb::handle object, const Port& port) { return borrower.read(object, port); });
@@ -76,7 +76,7 @@ class Runner {
   /// or with True into a new Buffer. Those are returned, in that order.
   nb::list runPlaced(const nb::dict& places, const nb::dict& feed, nb::handle runOptions) {
     const Ports& ports = model_.outputs();
-    Borrower borrower(model_);
+    Borrower borrower(device_);
     const std::vector<Tensor> inputs = tensorsOf(feed, borrower);
     std::vector<std::optional<Tensor>> given(ports.size());
     std::vector<Location> locations(ports.size(), Location::Device);  // Also of those not wanted
@@ -97,7 +97,7 @@ class Runner {
         outputs.push_back(given[i] ? *given[i]
                           : ports[i].type == ElementType::String
                               ? Tensor(ElementType::String, shapes[i])
-                              : model_.allocate(ports[i].type, shapes[i], locations[i]));
+                              : device_.allocate(ports[i].type, shapes[i], locations[i]));
       }
       session.run(inputs, outputs, options);
     });
@@ -106,25 +106,25 @@ class Runner {
     for (const auto [name, place] : places) {
       const Tensor& output = outputs[positionOf(ports, name, "output")];
       made.append(place.is_none()     ? toNumpy(output)
-                  : place.is(Py_True) ? nb::cast(Buffer{model_, output})
+                  : place.is(Py_True) ? nb::cast(Buffer{device_, output})
                                       : nb::borrow(place));
     }
     return made;
   }
 
   void resetStates() {
-    withSession(Borrower(model_), [](Session& session) { session.resetStates(); });
+    withSession(Borrower(device_), [](Session& session) { session.resetStates(); });
   }
 
   nb::object readState(const std::string& name) {
     Value value;
-    withSession(Borrower(model_), [&](Session& session) { value = session.readState(name); });
+    withSession(Borrower(device_), [&](Session& session) { value = session.readState(name); });
     return toNumpy(value);
   }
 
   void writeState(nb::handle name, nb::handle object) {
     const Port& port = model_.states()[positionOf(model_.states(), name, "state")];
-    Borrower borrower(model_);
+    Borrower borrower(device_);
     const Tensor value = borrower.readTensor(object, port);
     withSession(borrower, [&](Session& session) { session.writeState(port.name, value); });
   }
@@ -173,6 +173,7 @@ class Runner {
   }
 
   Model model_;
+  Device device_;
   SessionPool sessions_;
 };
 
@@ -231,7 +232,7 @@ void define(nb::module_& module) {
       .value("fp16", Precision::Float16)
       .value("bf16", Precision::BFloat16);
   nb::class_<Buffer>(module, "Buffer")
-      .def_prop_ro("device", [](const Buffer& it) { return it.model.device(); })
+      .def_prop_ro("device", [](const Buffer& it) { return it.device.name(); })
       .def_prop_ro("element", [](const Buffer& it) { return nameOf(it.tensor.type()); })
       .def_prop_ro("shape", [](const Buffer& it) { return it.tensor.shape(); })
       .def_prop_ro("address",
@@ -246,24 +247,31 @@ void define(nb::module_& module) {
       .def("inputs", [](const Model& model) { return describe(model.inputs()); })
       .def("outputs", [](const Model& model) { return describe(model.outputs()); })
       .def("states", [](const Model& model) { return describe(model.states()); })
-      .def("metadata", [](const Model& model) { return describe(model.metadata()); })
+      .def("metadata", [](const Model& model) { return describe(model.metadata()); });
+  nb::class_<Device>(module, "Device")
+      .def_static(
+          "open", [](const std::string& name) { return Device(name); },
+          nb::call_guard<WithoutGil>())
+      .def(nb::init<const Model&>())
       .def("allocate",
-           [](const Model& model, std::string_view element, const Shape& shape) {
-             return Buffer{model, model.allocate(typeNamed(element), shape)};
+           [](const Device& device, std::string_view element, const Shape& shape) {
+             return Buffer{device, device.allocate(typeNamed(element), shape)};
            })
       .def("borrow",
-           [](const Model& model, std::string_view element, const Shape& shape, uintptr_t address) {
+           [](const Device& device, std::string_view element, const Shape& shape,
+              uintptr_t address) {
              void* data = reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
-             return Buffer{model,
+             return Buffer{device,
                            Tensor::borrow(typeNamed(element), shape, data, Location::Device)};
            })
       .def("adopt", Buffer::adopt)
-      .def("wait_for_device", waitForDevice, nb::call_guard<WithoutGil>())
+      .def("synchronize", nb::overload_cast<>(&Device::synchronize, nb::const_),
+           nb::call_guard<WithoutGil>())
       .def(
           "wait_for_stream",
-          [](const Model& model, uintptr_t stream) {
+          [](const Device& device, uintptr_t stream) {
             // NOLINTNEXTLINE(performance-no-int-to-ptr)
-            waitForStream(model, reinterpret_cast<void*>(stream));
+            device.synchronize(reinterpret_cast<void*>(stream));
           },
           nb::call_guard<WithoutGil>());
   nb::class_<Runner>(module, "Runner")

@@ -30,7 +30,11 @@ struct Tensor::State {
   ops::Tensor tensor;  ///< Its data may be a device's
   Location location = Location::Host;
   std::optional<std::vector<std::string>> strings;  ///< With these, `tensor` is only a shape
-  std::shared_ptr<const engine::Device> device;     ///< Set if Model::allocate took it from a GPU
+  std::shared_ptr<const engine::Device> device;     ///< Set if Device::allocate took it from a GPU
+};
+
+struct Device::State {
+  std::shared_ptr<const engine::Device> device;
 };
 
 struct Model::State {

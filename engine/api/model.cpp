@@ -140,29 +140,10 @@ bool Model::rowsAreIndependent() const try {
 
 std::string deviceReason(const Model& model) { return Access::stateOf(model).deviceReason; }
 
-Tensor Model::allocate(ElementType type, Shape shape, Location location) const try {
-  const engine::Device& device = state_->device();
-  if (device.usesHostMemory()) location = Location::Host;
-  const int64_t bytes = ops::Tensor(toEngine(type), shape, nullptr).bytes();
-  const auto kind =
-      location == Location::Pinned ? engine::MemoryKind::Pinned : engine::MemoryKind::Device;
-  const engine::Memory memory =
-      location == Location::Host ? engine::allocateHost(bytes) : device.allocate(bytes, kind);
-  return Access::wrap({toEngine(type), std::move(shape), memory}, location,
-                      location == Location::Device ? state_->compiled->outline().device : nullptr);
-} catch (...) {
-  rethrowPublicly();
+Tensor Model::allocate(ElementType type, Shape shape, Location location) const {
+  return Device(*this).allocate(type, std::move(shape), location);
 }
 
-void Model::copy(const Tensor& from, const Tensor& to) const try {
-  if (from.type() != to.type() || from.shape() != to.shape()) {
-    ops::invalidInput("cannot copy {}{} to {}{}", nameOf(from.type()), engine::listOf(from.shape()),
-                      nameOf(to.type()), engine::listOf(to.shape()));
-  }
-  const engine::Device& device = state_->device();
-  device.copy(viewOf(to, device).data, viewOf(from, device).data, from.bytes());
-} catch (...) {
-  rethrowPublicly();
-}
+void Model::copy(const Tensor& from, const Tensor& to) const { Device(*this).copy(from, to); }
 
 }  // namespace smalti

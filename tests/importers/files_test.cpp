@@ -6,6 +6,7 @@
 
 #include "ops/reference/interpreter.h"
 #include "tests/importers/support.h"
+#include "tests/support/temporary_folder.h"
 
 namespace smalti::internal::importers {
 namespace {
@@ -26,21 +27,8 @@ std::string externalModel(const std::string& location, int64_t offset = 0) {
   return model.SerializeAsString();
 }
 
-class Files : public testing::Test {
+class Files : public tests::InTemporaryFolder {
  protected:
-  void SetUp() override {
-    std::string pattern = testing::TempDir() + "smalti-XXXXXX";
-    ASSERT_NE(mkdtemp(pattern.data()), nullptr);
-    folder = pattern;
-  }
-  void TearDown() override { fs::remove_all(folder); }
-
-  fs::path write(const fs::path& name, std::string_view contents, int64_t offset = 0) const {
-    fs::create_directories((folder / name).parent_path());
-    std::ofstream(folder / name, std::ios::binary).seekp(offset) << contents;
-    return folder / name;
-  }
-
   static void expectWeights(const fs::path& model) {
     const Graph graph = OnnxModel::fromFile(model).toGraph();
     const Tensor output = interpret(graph, {}).at(0);
@@ -53,8 +41,6 @@ class Files : public testing::Test {
     EXPECT_TRUE(error.starts_with("invalid: " + model.string() + ": ")) << error;
     EXPECT_NE(error.find(reason), std::string::npos) << error;
   }
-
-  fs::path folder;
 };
 
 TEST_F(Files, SaysWhatAFileIsInsteadOfAModel) {

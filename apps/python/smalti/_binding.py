@@ -8,7 +8,7 @@ import numpy as np
 from smalti import _native
 from smalti._errors import InvalidInput
 from smalti._options import RunOptions
-from smalti._values import ElementType, OrtValue, device_of, memory_of
+from smalti._values import ElementType, OrtValue, device_of, open_device
 
 if TYPE_CHECKING:
     from smalti._session import InferenceSession
@@ -92,10 +92,10 @@ class IOBinding:
         self._synchronize(self._outputs.values())
 
     def _synchronize(self, bound: Iterable[object]) -> None:
-        self._session._model.wait_for_device()
+        _native.Device(self._session._model).synchronize()
         devices = {value._device for value in bound if isinstance(value, OrtValue)}
         for device in devices - {"cpu", self._session.device}:
-            memory_of(device).wait_for_device()
+            open_device(device).synchronize()
 
     def get_outputs(self) -> list[OrtValue]:
         """Those of the last run, in the order in which they were first bound."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from smalti import _native
 from smalti._errors import InvalidInput, Unsupported
-from smalti._values import memory_of
+from smalti._values import open_device
 
 Provider = str | tuple[str, Mapping[str, Any]]
 
@@ -81,7 +81,7 @@ class Request:
     def is_present(self) -> bool:
         """It opens the device to find out."""
         try:
-            return self.kind is not None and bool(memory_of(self.device))
+            return self.kind is not None and bool(open_device(self.device))
         except (InvalidInput, Unsupported):
             return False
 

@@ -16,7 +16,7 @@ from smalti._foreign_options import check_run_options, own_session_options
 from smalti._onnxruntime import ModelMetadata, NodeArg, describe
 from smalti._options import RunOptions, SessionOptions
 from smalti._providers import Provider, Request, load_on_first, provider_of, requests_of
-from smalti._values import OrtValue, memory_of
+from smalti._values import OrtValue, open_device
 
 _Ranges = dict[str, list[tuple[int, int]]]
 _UserData = TypeVar("_UserData")
@@ -124,7 +124,7 @@ class InferenceSession:
         self._check_cancellation()
         # Inputs may be on a stream's GPU even if the model is not.
         self._streams = [
-            (model if it is request else memory_of(it.device), it.stream)
+            (_native.Device(model) if it is request else open_device(it.device), it.stream)
             for it in requests
             if it.stream and (it is request or it.is_present)
         ]
@@ -158,8 +158,8 @@ class InferenceSession:
             check_run_options(options)
             if options.terminate:
                 raise Error("the run's options say to terminate")
-        for model, stream in self._streams:
-            model.wait_for_stream(stream)
+        for device, stream in self._streams:
+            device.wait_for_stream(stream)
 
     @property
     def device(self) -> str:

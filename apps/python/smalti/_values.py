@@ -4,7 +4,6 @@ import ctypes
 import functools
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -52,9 +51,8 @@ def device_of(device_type: str, device_id: int) -> str:
 
 
 @functools.cache
-def memory_of(device: str) -> _native.Model:
-    path = Path(__file__).with_name("_memory.onnxtxt")
-    return _native.Model.load(path, device, None, 1, {}, {}, False, None)
+def open_device(name: str) -> _native.Device:
+    return _native.Device.open(name)
 
 
 class OrtValue:
@@ -91,7 +89,7 @@ class OrtValue:
         device, element = device_of(device_type, device_id), element_of(element_type)
         if device == "cpu":
             return cls(np.empty(shape, dtype_of(element)))
-        return cls(memory_of(device).allocate(element, shape))
+        return cls(open_device(device).allocate(element, shape))
 
     @classmethod
     def from_dlpack(cls, tensor: Any, /) -> Self:  # noqa: ANN401
@@ -99,13 +97,13 @@ class OrtValue:
         kind, ordinal = tensor.__dlpack_device__()
         if kind != DLPACK_CUDA:
             return cls(np.from_dlpack(tensor))
-        return cls(memory_of(f"cuda:{ordinal}").adopt(capsule_of(tensor, "the tensor")))
+        return cls(open_device(f"cuda:{ordinal}").adopt(capsule_of(tensor, "the tensor")))
 
     @classmethod
     def _copied_to(cls, device: str, value: NDArray[Any]) -> Self:
         if device == "cpu":
             return cls(value)
-        buffer = memory_of(device).allocate(element_of(value.dtype), value.shape)
+        buffer = open_device(device).allocate(element_of(value.dtype), value.shape)
         buffer.write(value)
         return cls(buffer)
 
@@ -119,7 +117,7 @@ class OrtValue:
         if element == "string" or min(shape, default=0) < 0 or (count > 0 and address == 0):
             raise InvalidInput(f"{element}{shape} cannot lie at address {address:#x}")
         if device != "cpu":
-            return cls(memory_of(device).borrow(element, shape, address))
+            return cls(open_device(device).borrow(element, shape, address))
         dtype = dtype_of(element)
         memory = (ctypes.c_byte * (count * dtype.itemsize)).from_address(address)
         return cls(np.frombuffer(memoryview(memory), dtype).reshape(shape))

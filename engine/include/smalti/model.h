@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "smalti/tensor.h"
+#include "smalti/device.h"
 
 namespace smalti {
 
@@ -119,11 +119,8 @@ class SMALTI_API Model {
   /// and the outputs split along theirs, with no change beyond rounding. It reads the whole graph.
   bool rowsAreIndependent() const;
 
-  /// A tensor with no defined contents. For a model on the CPU, every location is the host. Any
-  /// model on the same device may use it.
+  // As its Device has them.
   Tensor allocate(ElementType type, Shape shape, Location location = Location::Device) const;
-  /// Copies between two tensors of one type and shape, wherever they are. It returns when that is
-  /// done, and does not wait for enqueued runs.
   void copy(const Tensor& from, const Tensor& to) const;
 
  private:

@@ -5,6 +5,7 @@
 //   smalti::Session session(smalti::Model::load("model.onnx"));
 //   std::vector<smalti::Tensor> outputs = session.run({smalti::Tensor::read("input.npy")});
 
+#include "smalti/device.h"
 #include "smalti/error.h"
 #include "smalti/model.h"
 #include "smalti/session.h"

@@ -57,7 +57,7 @@ enum class Location {
 /// A dense row-major array. Copies share the elements.
 class SMALTI_API Tensor {
  public:
-  /// Allocates zeroed host memory. Model::allocate allocates a device's.
+  /// Allocates zeroed host memory. Device::allocate allocates a device's.
   Tensor(ElementType type, Shape shape);
 
   /// Refers to the caller's memory, which must outlive every use. It must be aligned to an element;

@@ -27,12 +27,6 @@ SMALTI_API std::vector<DeviceInfo> listDevices(bool mayStartCuda = false);
 /// Why a model is on its device, for people: what "auto" weighed.
 SMALTI_API std::string deviceReason(const Model& model);
 
-/// Returns when the model's NVIDIA or AMD GPU has done all that this process has given it, on any
-/// stream. On other devices, which share no streams with the caller, it does nothing.
-SMALTI_API void waitForDevice(const Model& model);
-/// The same for one CUstream or hipStream_t. On other devices it is an Unsupported error.
-SMALTI_API void waitForStream(const Model& model, void* stream);
-
 struct ModelInfo {
   std::vector<Port> inputs;
   std::vector<Port> outputs;

@@ -236,15 +236,17 @@ class FakeGpu:
     def __init__(self, patch: pytest.MonkeyPatch) -> None:
         self.events: list[object] = []
         model, load = smalti._native.Model, smalti._native.Model.load
+        device, cpu = smalti._native.Device, smalti._native.Device.open("cpu")
 
         def load_on_cpu(source: object, device: str, precision: Any, *rest: object) -> object:  # noqa: ANN401
             self.precision = precision and precision.name
             return load(source, "cpu", None, *rest)
 
-        patch.setattr(smalti._providers, "memory_of", smalti._values.memory_of.__wrapped__)
+        patch.setattr(smalti._providers, "open_device", smalti._values.open_device.__wrapped__)
         patch.setattr(model, "load", load_on_cpu)
-        patch.setattr(model, "wait_for_device", lambda _: self.events.append("device"))
-        patch.setattr(model, "wait_for_stream", lambda _, stream: self.events.append(stream))
+        patch.setattr(device, "open", lambda _: cpu)
+        patch.setattr(device, "synchronize", lambda _: self.events.append("device"))
+        patch.setattr(device, "wait_for_stream", lambda _, stream: self.events.append(stream))
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@
 
 #include <sstream>
 
+#include "../../support/temporary_folder.h"
 #include "small_models.h"
 
 namespace smalti {
@@ -18,20 +19,8 @@ using testing::HasSubstr;
 /// The weights are large enough to be used where they lie.
 constexpr int64_t width = 512;
 
-class SavedFiles : public testing::Test {
+class SavedFiles : public internal::tests::InTemporaryFolder {
  protected:
-  void SetUp() override {
-    std::string pattern = testing::TempDir() + "smalti-XXXXXX";
-    ASSERT_NE(mkdtemp(pattern.data()), nullptr);
-    folder = pattern;
-  }
-  void TearDown() override { fs::remove_all(folder); }
-
-  /// In place, as `cp` does.
-  fs::path write(const std::string& name, std::string_view bytes) const {
-    std::ofstream(folder / name, std::ios::binary) << bytes;
-    return folder / name;
-  }
   static std::string read(const fs::path& path) {
     return (std::ostringstream() << std::ifstream(path, std::ios::binary).rdbuf()).str();
   }
@@ -59,8 +48,6 @@ class SavedFiles : public testing::Test {
   static void expectWeight(const Model& model, int64_t rows, float weight) {
     EXPECT_EQ(floatsOf(Session(model).run({ones(rows)})[0]), Floats(rows * width, width * weight));
   }
-
-  fs::path folder;
   const Options onCpu{.device = "cpu"};
   const Options upToFour{.shapes = {{"x", {{1, 4}, width}}}};
 };

@@ -70,6 +70,25 @@ TEST_F(Enqueue, BadDataThatIsFoundLateSpoilsWhatFollowed) {
   EXPECT_EQ(errorOf([&] { session.run(index); }), "no error");
 }
 
+TEST_F(Enqueue, TakesTensorsFromADeviceThatWasOpenedWithoutAModel) {
+  const Device device("hip");
+  EXPECT_EQ(device.name(), "hip:0");
+  const Tensor x = device.allocate(ElementType::Float32, {1});
+  const Tensor y = device.allocate(ElementType::Float32, {1});
+  device.copy(tensorOf({1}, Floats{3}), x);
+  internal::tests::fakeRuntime().body = [](const internal::tests::LaunchedKernel& kernel) {
+    *reinterpret_cast<float*>(kernel.words[1]) = -*reinterpret_cast<float*>(kernel.words[0]);
+  };
+  Session session(onGpu("(float[1] x) => (float[1] y) { y = Neg(x) }"));
+  session.enqueue({x}, {y}, stream_);
+  device.synchronize(stream_);
+  const Tensor result(ElementType::Float32, {1});
+  device.copy(y, result);
+  EXPECT_EQ(result.at(0), -3);
+  EXPECT_THAT(errorOf([&] { Device("hip:1").copy(y, result); }), HasSubstr("is on hip:0"));
+  EXPECT_THAT(errorOf([] { Device("tpu"); }), HasSubstr("unknown device"));
+}
+
 /// The stand-in computes nothing, so each test plays the kernels' parts.
 class ControlFlow : public Enqueue {
  protected:
