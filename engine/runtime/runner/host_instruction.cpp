@@ -40,7 +40,7 @@ int runOnHost(const ModelOutline& model, int position, Slots& slots, Workspace& 
   }
   Contents contents;
   for (const SlotId slot : inputs)
-    contents.push_back(isLastUse(slot) ? slots.take(slot) : slots.read(slot));
+    contents.push_back(isLastUse(slot) ? slots.take(slot) : Content(slots.read(slot)));
   if (instruction.opcode != Opcode::Move) {
     contents.resize(std::max<size_t>(contents.size(), 3));
     contents = model.hostSteps[position](contents, workspace);

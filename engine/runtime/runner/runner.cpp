@@ -191,7 +191,7 @@ int Runner::runSegment(const Match& found, const Observer& observe) {
     Sequence data;
     for (const Leftover& piece : result.pieces) data.push_back(datumOf(piece, outputs, symbols));
     contents.push_back(result.isSequence ? Content(std::move(data))
-                       : data.empty()    ? slots_.read(result.source)
+                       : data.empty()    ? Content(slots_.read(result.source))
                                          : Content(std::move(data[0])));
   }
   for (const SlotId slot : segment.consumed) slots_.write(slot, {});
