@@ -150,17 +150,11 @@ const ops::Tensor& hostTensorOf(const Tensor& tensor) {
   return Access::unwrap(tensor);
 }
 
-engine::TensorView viewOf(const Tensor& tensor, const engine::Device& device) {
-  const bool onDevice = tensor.location() == Location::Device;
-  if (onDevice && device.usesHostMemory()) {
+void checkIsOn(const engine::Device& device, const engine::Device* home) {
+  if (device.usesHostMemory())
     ops::invalidInput("a tensor is in a GPU's memory, and the model runs on the CPU");
-  }
-  const engine::Device* home = Access::deviceOf(tensor);
   if (home != nullptr && home != &device && home->name() != device.name())
     ops::invalidInput("a tensor is on {}, and the model runs on {}", home->name(), device.name());
-  const ops::Tensor& inner = Access::unwrap(tensor);
-  return {toEngine(tensor.type()), inner.shape(), inner.data(), onDevice,
-          tensor.location() == Location::Pinned};
 }
 
 }  // namespace smalti::detail

@@ -90,9 +90,7 @@ struct Access {
     return Tensor(std::make_shared<Tensor::State>(
         Tensor::State{std::move(tensor), location, {}, std::move(device)}));
   }
-  static const engine::Device* deviceOf(const Tensor& tensor) {
-    return tensor.state_->device.get();
-  }
+  static const auto& stateOf(const Tensor& tensor) { return *tensor.state_; }
   static const ops::Tensor& unwrap(const Tensor& tensor) { return tensor.state_->tensor; }
   static Model compile(engine::Source source, const Options& options);
   static const auto& stateOf(const Model& model) { return *model.state_; }
@@ -137,8 +135,18 @@ Value readProto(const std::filesystem::path& path, bool sequence, bool optional)
 
 /// Throws unless the tensor is of numbers, in host memory.
 const ops::Tensor& hostTensorOf(const Tensor& tensor);
-/// Throws if the tensor is in the memory of a GPU other than `device`.
-engine::TensorView viewOf(const Tensor& tensor, const engine::Device& device);
+/// Throws unless a tensor in a GPU's memory may be on `device`. Its `home` is null if it is
+/// borrowed.
+void checkIsOn(const engine::Device& device, const engine::Device* home);
+
+/// Throws unless the tensor is of numbers, in the host's memory or that of `device`.
+inline engine::TensorView viewOf(const Tensor& tensor, const engine::Device& device) {
+  const auto& [inner, location, strings, home] = Access::stateOf(tensor);
+  if (strings) toEngine(ElementType::String);  // Refuses them
+  if (location == Location::Device) checkIsOn(device, home.get());
+  return {inner.type(), inner.shape(), inner.data(), location == Location::Device,
+          location == Location::Pinned};
+}
 
 PlanReport reportOf(const engine::FusedModel& model, const codegen::Target& target,
                     const engine::Bucket& bucket, const engine::Plan& plan);

@@ -55,49 +55,47 @@ Session::State::State(const Model& model)
 
 template <class Given>
 void Session::State::take(const std::vector<Given>& given) {
-  const std::vector<Port>& ports = model.inputs();
+  const std::vector<Port>& ports = Access::stateOf(model).inputs;
   checkCount(given.size(), ports, "input");
-  inputs.clear();
+  inputs.resize(ports.size() + (generator ? 1 : 0));
   extras.others.clear();
   extras.makeOutputs = nullptr;
   extras.receive = nullptr;
   extras.observe = nullptr;
   numberedStrings.clear();
-  for (const Port& port : ports) {
-    const Given& input = given[inputs.size()];
+  for (size_t i = 0; i < ports.size(); ++i) {
+    const Port& port = ports[i];
     if (port.sequence || port.optional) {
-      extras.others.push_back(contentOf(input, port, runner.workspace()));
-      inputs.emplace_back();
-    } else if (const Tensor& tensor = tensorOf(input, port, "input");
-               port.type != ElementType::String && tensor.type() == port.type) {
-      inputs.push_back(viewOf(tensor, device));
-    } else {                                  // It refuses any other type
+      extras.others.push_back(contentOf(given[i], port, runner.workspace()));
+    } else if (const Tensor& tensor = tensorOf(given[i], port, "input");
+               port.type != ElementType::String && !Access::stateOf(tensor).strings) {
+      inputs[i] = viewOf(tensor, device);
+    } else {
       numberedStrings.reserve(ports.size());  // So that none moves
       numberedStrings.push_back(
           engine::datumOf(contentOf(tensor, port, runner.workspace())).tensor);
-      inputs.push_back(engine::viewOf(numberedStrings.back()));
+      inputs[i] = engine::viewOf(numberedStrings.back());
     }
   }
-  if (generator) inputs.push_back(viewOf(*generator, device));
+  if (generator) inputs.back() = viewOf(*generator, device);
 }
 template void Session::State::take(const std::vector<Tensor>&);
 
 void Session::State::giveInto(const std::vector<Tensor>& tensors) {
-  const std::vector<Port>& ports = model.outputs();
+  const std::vector<Port>& ports = Access::stateOf(model).outputs;
   checkCount(tensors.size(), ports, "output");
-  outputs.clear();
-  for (const Tensor& tensor : tensors) {
-    if (isOfNumbers(ports[outputs.size()])) {
-      outputs.push_back(viewOf(tensor, device));
+  outputs.resize(ports.size() + (generator ? 1 : 0));
+  for (size_t position = 0; position < ports.size(); ++position) {
+    if (isOfNumbers(ports[position])) {
+      outputs[position] = viewOf(tensors[position], device);
       continue;
     }
-    outputs.emplace_back();
     extras.receive = [this, &tensors](size_t i, const engine::Content& content) {
       const Port& port = model.outputs()[i];
       copyInto(tensors[i], valueOf(content, port, runner.workspace()), port, model);
     };
   }
-  if (generator) outputs.push_back(viewOf(*generator, device));
+  if (generator) outputs.back() = viewOf(*generator, device);
 }
 
 template <class Item>

@@ -64,10 +64,12 @@ Lane::Lane(const Device& device, Queue& compute, bool overlaps)
     : device_(device),
       compute_(compute),
       ownQueue_(overlaps ? device.createQueue() : nullptr),
-      transfers_(overlaps ? *ownQueue_ : compute) {}
+      transfers_(overlaps ? *ownQueue_ : compute),
+      reachesPinned_(device.isIntegrated()),
+      reachesPageable_(device.reachesHostMemory()) {}
 
 bool Lane::isResident(const TensorView& tensor) const {
-  return tensor.onDevice || (tensor.pinned ? device_.isIntegrated() : device_.reachesHostMemory());
+  return tensor.onDevice || (tensor.pinned ? reachesPinned_ : reachesPageable_);
 }
 
 bool Lane::goesInParcel(const TensorView& input) const {
@@ -159,7 +161,7 @@ void Lane::sendOut(TensorViews outputs, std::span<std::byte* const> places) {
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (!isResident(outputs[i])) {
       download(outputs_[i], outputs[i]);
-    } else if (!outputs[i].onDevice && !device_.reachesHostMemory()) {
+    } else if (!outputs[i].onDevice && !reachesPageable_) {
       // Another run may borrow the same memory as pageable, and have the host read it.
       arrivals_.push_back({outputs[i].data, nullptr, outputs[i].bytes()});
     }

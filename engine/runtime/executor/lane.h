@@ -70,6 +70,8 @@ class Lane {
   Queue& compute_;
   std::unique_ptr<Queue> ownQueue_;
   Queue& transfers_;
+  bool reachesPinned_;
+  bool reachesPageable_;
   std::vector<Staging> inputs_;
   std::vector<Staging> outputs_;
   Staging parcel_;

@@ -23,7 +23,10 @@ struct TensorView {
     for (const int64_t extent : shape) size *= extent;
     return size;
   }
-  bool hasShape(std::span<const int64_t> other) const { return std::ranges::equal(shape, other); }
+  bool hasShape(std::span<const int64_t> other) const {
+    // With a predicate, since to call memcmp takes longer than to compare so few.
+    return std::ranges::equal(shape, other, [](int64_t a, int64_t b) { return a == b; });
+  }
   bool overlaps(const std::byte* start, int64_t size) const {
     return data < start + size && start < data + bytes();
   }

@@ -267,9 +267,13 @@ void Runner::arrangeOutputs(TensorViews outputs) {
 }
 
 void Runner::deliver(TensorViews outputs, const RunExtras& extras, bool launches) {
-  arrangeOutputs(extras.makeOutputs ? extras.makeOutputs(withoutStates(*shapes_, outline_.states,
-                                                                       &StateBinding::output))
-                                    : outputs);
+  if (extras.makeOutputs) {
+    outputs =
+        outline_.states.empty()
+            ? extras.makeOutputs(*shapes_)
+            : extras.makeOutputs(withoutStates(*shapes_, outline_.states, &StateBinding::output));
+  }
+  arrangeOutputs(outputs);
   flights_.awaitWriters(outputs_);
   Lane& lane = flights_.lane();
   if (last_.use != nullptr) {
