@@ -24,7 +24,8 @@ if(SMALTI_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
 endif()
 find_program(SMALTI_MOLD mold)
 if(SMALTI_MOLD)
-  add_link_options(-fuse-ld=mold)
+  # As other linkers do, it is to keep together the code that runs once, at the start.
+  add_link_options(-fuse-ld=mold LINKER:-z,keep-text-section-prefix)
 endif()
 
 function(smalti_warnings target)

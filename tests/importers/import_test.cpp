@@ -94,6 +94,36 @@ TEST(Import, ToleratesWhatExportersWrite) {
   EXPECT_EQ(lasts, (std::vector<double>{2, 3, 5, 2}));
 }
 
+TEST(Import, RefusesABadBranchOnlyIfItMayBeTaken) {
+  const auto modelWith = [](std::string_view condition) {
+    return modelOf(fmt::format(R"((float[2] x) => (float y) <float zero = {{0}}> {{
+      total = ReduceSum(x)  c = {}
+      y = If(c) <then_branch = a () => (float u) {{ u = Neg(x) }},
+                 else_branch = b () => (float v) {{ v = Unheard(x) }}> }})",
+                               condition));
+  };
+  const char* refusal = R"(unsupported: If "y": Unheard "v": the operator is not supported)";
+  EXPECT_EQ(errorOf([&] { modelWith("Equal(zero, zero)").toGraph(); }), "no error");
+  EXPECT_EQ(errorOf([&] { modelWith("Less(zero, zero)").toGraph(); }), refusal);
+  EXPECT_EQ(errorOf([&] { modelWith("Less(zero, total)").toScript(); }), refusal);
+}
+
+TEST(Import, AnOperatorsSubgraphReadsFromOutside) {
+  const Graph graph = OnnxModel::fromText(R"(
+      <ir_version: 10, opset_import: ["" : 23, "ai.onnx.preview" : 1]>
+      model (float[1,1,2,1] v, float[2] bias) => (float y) {
+        zeros = Sub(v, v)
+        shift = Log(bias)
+        y = ai.onnx.preview.FlexAttention(zeros, zeros, v)
+            <score_mod = g (float[] s) => (float[] t) { t = Add(s, shift) }> })")
+                          .toGraph();
+  Tensor values(ElementType::Float32, {1, 1, 2, 1}), bias(ElementType::Float32, {2});
+  values.set(1, 8);
+  bias.set(0, 3);
+  bias.set(1, 1);
+  EXPECT_NEAR(interpret(graph, {values, bias})[0].realAt(0), 2, 1e-6);
+}
+
 TEST(Import, ListsEveryUnsupportedNode) {
   const OnnxModel model = modelOf(
       "(float[2] x) => (float y) { a = Unheard(x)  b = other.Thing(x)  c = Cast <to = 14> (x) "

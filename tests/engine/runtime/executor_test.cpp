@@ -140,6 +140,30 @@ TEST_F(Execution, BucketsShareWeightsAndAllMemoryIsReturned) {
   EXPECT_EQ(device_->liveBytes, 0);
 }
 
+TEST_F(Execution, AModelsSegmentsShareProgramsAndWeights) {
+  std::string weights = "1";
+  for (int i = 1; i < 128 * 128; ++i) weights += fmt::format(",{}", i % 7);
+  const auto source = importers::OnnxModel::fromText(fmt::format(
+      R"(<ir_version: 10, opset_import: ["" : 20]>
+      model (float[32,128] x, int64 trips) => (float[32,128] y) <float[128,128] w = {{{}}}> {{
+        first = MatMul(x, w)
+        y = Loop(trips, "", first) <body = g (int64 i, bool go, float[] u) => (bool go, float[] v) {{
+          v = MatMul(u, w) }}> }})",
+      weights));
+  // In binary, as the weights of real models are.
+  const auto model = std::make_shared<CompiledModel>(
+      importers::OnnxModel::fromFiles(source.toFiles(), ""), Specialisation(), device_, Settings());
+  const Tensor x(ElementType::Float32, {32, 128}), y(x.type(), x.shape());
+  const auto liveAfter = [&](int trips) {
+    const Datum count = scalarOf(ElementType::Int64, trips);
+    Runner(model).run(std::array{viewOf(x), viewOf(count.tensor)}, std::array{viewOf(y)});
+    return device_->liveBytes.load();
+  };
+  EXPECT_EQ(liveAfter(0), 128 * 128 * 4);
+  EXPECT_EQ(liveAfter(2), 128 * 128 * 4);
+  EXPECT_EQ(device_->loads, 1);
+}
+
 TEST_F(Execution, AFaultNamesItsNodeAndLeavesTheExecutorUsable) {
   const Graph graph =
       modelOf("(int64[n] i, float[8,4] Table) => (float[] y) { y = Gather(Table, i) }");
