@@ -20,8 +20,8 @@ target_include_directories(smalti_runtime
   PRIVATE ${SMALTI_CUDA_INCLUDE} ${SMALTI_OPENCL_INCLUDE} ${SMALTI_XXHASH_INCLUDE})
 # Loading a saved engine hashes all its weights, and the rest is most of a tiny model's run.
 set_source_files_properties(support/digest.cpp api/session.cpp runtime/runner/runner.cpp
-  runtime/runner/slots.cpp runtime/executor/executor.cpp runtime/executor/flights.cpp
-  runtime/executor/lane.cpp PROPERTIES COMPILE_OPTIONS -O2)
+  runtime/runner/dispatcher.cpp runtime/runner/slots.cpp runtime/executor/executor.cpp
+  runtime/executor/flights.cpp runtime/executor/lane.cpp PROPERTIES COMPILE_OPTIONS -O2)
 target_link_libraries(smalti_runtime
   PUBLIC smalti_scripts smalti_codegen protobuf::libprotobuf-lite
   PRIVATE ${SMALTI_RE2} ${SMALTI_JPEG} ${SMALTI_PNG} ${SMALTI_WEBP_DEMUX} ${SMALTI_WEBP}

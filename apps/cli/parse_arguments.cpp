@@ -32,7 +32,7 @@ void addCompiling(CLI::App& command, Arguments& arguments) {
   command
       .add_option(
           "--precision", arguments.precision,
-          "What products' operands round to, on a GPU; fp32, or a saved engine's, by default")
+          "What matmuls' operands round to, on a GPU; fp32, or a saved engine's, by default")
       ->check(CLI::IsMember({"fp32", "tf32", "fp16", "bf16"}));
   command.add_option("--streams", arguments.streams, "The most to use on a GPU")
       ->check(CLI::Range(1, 16))

@@ -58,7 +58,7 @@ Model Access::compile(engine::Source source, const Options& options) {
   }
   const auto grows = [](const engine::StateBinding& it) { return it.grows.has_value(); };
   if (source.settings.archive && options.onWarning && std::ranges::any_of(outline.states, grows))
-    options.onWarning("compiling afresh: a saved engine holds no code for a model's caches");
+    options.onWarning("compiling afresh: a saved engine holds no code for a model's KV caches");
   state->metadata = {producer, graphName, domain, description, version, properties};
   return Model(state);
 }

@@ -66,7 +66,12 @@ void Session::State::take(const std::vector<Given>& given) {
   for (size_t i = 0; i < ports.size(); ++i) {
     const Port& port = ports[i];
     if (port.sequence || port.optional) {
+      extras.others.reserve(ports.size());  // So that none moves
       extras.others.push_back(contentOf(given[i], port, runner.workspace()));
+      // An output may lie over an optional's tensor too.
+      const auto* datum = std::get_if<engine::Datum>(&extras.others.back());
+      inputs[i] =
+          datum != nullptr ? engine::viewOf(datum->tensor, datum->onDevice) : engine::absentInput;
     } else if (const Tensor& tensor = tensorOf(given[i], port, "input");
                port.type != ElementType::String && !Access::stateOf(tensor).strings) {
       inputs[i] = viewOf(tensor, device);
@@ -90,6 +95,7 @@ void Session::State::giveInto(const std::vector<Tensor>& tensors) {
       outputs[position] = viewOf(tensors[position], device);
       continue;
     }
+    outputs[position] = engine::absentOutput;
     extras.receive = [this, &tensors](size_t i, const engine::Content& content) {
       const Port& port = model.outputs()[i];
       copyInto(tensors[i], valueOf(content, port, runner.workspace()), port, model);
@@ -108,10 +114,10 @@ std::vector<Item> Session::State::runForNew(const std::vector<Item>& given,
     made.clear();
     outputs.clear();
     for (const Port& port : model.outputs()) {
-      const Tensor output = isOfNumbers(port)
-                                ? newOutput(port.type, shapes[made.size()])
-                                : Tensor(ElementType::Bool, {0});  // Until it is received
-      outputs.push_back(viewOf(output, device));
+      // Any other is replaced when it is received.
+      const Tensor output = isOfNumbers(port) ? newOutput(port.type, shapes[made.size()])
+                                              : Tensor(ElementType::Bool, {0});
+      outputs.push_back(isOfNumbers(port) ? viewOf(output, device) : engine::absentOutput);
       made.emplace_back(output);
     }
     if (generator) outputs.push_back(viewOf(*generator, device));

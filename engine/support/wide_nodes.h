@@ -9,7 +9,7 @@ namespace smalti::internal::engine {
 struct WideNodes {
   /// Their results are stored as Float32.
   std::set<std::string> results;
-  /// So are these nodes', and their products do not round their operands either.
+  /// So are these nodes', and their matmuls do not round their operands either.
   std::set<std::string> whole;
 };
 

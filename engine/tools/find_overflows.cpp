@@ -25,7 +25,7 @@ void OverflowFinder::observe(const std::vector<Tensor>& inputs, Overflows& found
       found.peaks[node] = std::max(found.peaks[node], seen.peaks.at(node));
     }
   };
-  // Wide results change what products read: a norm is folded into one only if its input is narrow.
+  // Wide results change what matmuls read: a norm is folded into one only if its input is narrow.
   Overflows seen = measure(inputs);
   while (!std::ranges::includes(spared_, seen.nodes.results)) {
     note(seen, &WideNodes::results);
@@ -62,7 +62,7 @@ Overflows OverflowFinder::measure(const std::vector<Tensor>& inputs) {
       double& known = found.peaks[*nodes.insert(labelOf(graph_, id)).first];
       known = std::max(known, peak);
     };
-    // A copy that is made for a product is checked as its factor.
+    // A copy that is made for a matmul is checked as its factor.
     if (narrowed_[id] && !labelOf(graph_, id).starts_with(stagedOrigin))
       check(result, found.nodes.results);
     if (graph_[id].type != Float32) return;

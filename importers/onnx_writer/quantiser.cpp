@@ -123,7 +123,7 @@ class Writer {
   }
 
   /// ONNX Runtime 1.30 takes float8 for int8 when it fuses: it drops a Relu before a
-  /// QuantizeLinear, and fails on a product of two DequantizeLinears. So here and for weights, a
+  /// QuantizeLinear, and fails on a matmul of two DequantizeLinears. So here and for weights, a
   /// Mul does the scaling.
   std::string float8Activation(const Activation& x) {
     const float peak = std::max(-std::ranges::min(x.low), std::ranges::max(x.high));

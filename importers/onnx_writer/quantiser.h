@@ -1,6 +1,6 @@
 #pragma once
 
-// Rewrites the products by a weight in QDQ form, which any runtime can execute and a good one
+// Rewrites the matmuls by a weight in QDQ form, which any runtime can execute and a good one
 // fuses:
 //
 //   x ----------------> MatMul        x -> Mul -> QuantizeLinear -> DequantizeLinear -> MatMul

@@ -70,7 +70,7 @@ class InferenceSession:
         The first four parameters are ONNX Runtime's, and the rest take precedence.
 
         device: "cpu", "cuda:1" and so on. With no providers either, it is "auto".
-        precision: what float32 operands of products may round to; by default "fp32", or what a
+        precision: what float32 operands of matmuls may round to; by default "fp32", or what a
             saved engine was built with.
         threads: on the CPU; by default one for each core.
         shapes: by input, each dimension's size, or its least and greatest.

@@ -17,9 +17,9 @@ namespace smalti::internal::engine {
 /// then in the order of the layout. Returns, for each binding, whether its output is only what is
 /// appended.
 ///
-/// Where data says how much of its cache each sequence fills, that is taken to be all of it, unless
-/// the caches are `padded`. Outputs that are added after the model's own check this; nobody reads
-/// them.
+/// Where data says how much of its KV cache each sequence fills, that is taken to be all of it,
+/// unless the caches are `padded`. Outputs that are added after the model's own check this; nobody
+/// reads them.
 std::vector<bool> growInPlace(ops::Graph& graph, const StateBindings& bindings, bool padded);
 
 }  // namespace smalti::internal::engine

@@ -48,8 +48,8 @@ FoundGpu describe(CUdevice device) {
   SMALTI_CUDA(cuDeviceGetName, name.data(), name.size() - 1, device);
   size_t bytes = 0;
   SMALTI_CUDA(cuDeviceTotalMem, &bytes, device);
-  return {fmt::format("{}, sm_{}, {} multiprocessors, {} GiB, {}", name.data(),
-                      capabilityOf(device), smCountOf(device), bytes >> 30, versionText()),
+  return {fmt::format("{}, sm_{}, {} SMs, {} GiB, {}", name.data(), capabilityOf(device),
+                      smCountOf(device), bytes >> 30, versionText()),
           obstacleOf(capabilityOf(device))};
 }
 

@@ -131,7 +131,7 @@ std::vector<FoundGpu> listHipDevices() {
   for (int ordinal = 0; ordinal < runtime.devices; ++ordinal) {
     const hip::Properties properties = hip::propertiesOf(ordinal);
     found.push_back(
-        {fmt::format("{}, {}, {} multiprocessors, {} GiB, HIP {}.{}", properties.name.data(),
+        {fmt::format("{}, {}, {} SMs, {} GiB, HIP {}.{}", properties.name.data(),
                      hip::processorOf(properties), properties.smCount, properties.globalBytes >> 30,
                      runtime.version / 10'000'000, runtime.version / 100'000 % 100)});
     FoundGpu& gpu = found.back();

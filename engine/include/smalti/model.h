@@ -42,7 +42,7 @@ struct Port {
   bool ranked = true;
 };
 
-/// What the Float32 operands of products may round to, so that a GPU can use its tensor cores.
+/// What the Float32 operands of matmuls may round to, so that a GPU can use its tensor cores.
 /// Default is the precision that a saved engine was built with, and otherwise Float32.
 enum class Precision { Float32, TensorFloat32, Float16, BFloat16, Default };
 

@@ -9,11 +9,11 @@ namespace smalti {
 enum class QuantizedType {
   Int8,    ///< Weights and the activations that they multiply
   Float8,  ///< The same, in e4m3
-  Int4,    ///< The weights of matrix products alone, in blocks
+  Int4,    ///< The weights of matmuls alone, in blocks
 };
 
 struct QuantizeReport {
-  /// The products by a weight, and the lookups in large tables.
+  /// The matmuls by a weight, and the lookups in large tables.
   std::vector<std::string> quantizedNodes;
   std::vector<std::string> keptNodes;
 };

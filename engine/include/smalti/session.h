@@ -17,7 +17,7 @@ enum class Ticket : uint64_t {};
 
 /// Ways to stop one run, which then throws ErrorKind::Stopped and leaves the states as they were.
 /// They are checked when it starts, between CPU kernels and on each trip of a loop; not while it
-/// compiles, nor between the kernels of one graph on a GPU.
+/// compiles, nor between the kernels that a GPU has already been given.
 struct RunOptions {
   /// Any thread cancels the run by calling `request_stop` on this token's std::stop_source.
   std::stop_token stopToken;
@@ -58,7 +58,9 @@ class SMALTI_API Session {
 
   /// Starts a run, whose transfers overlap the kernels of the runs submitted around it. They run in
   /// order, and up to three are under way: a fourth call first completes the oldest. Leave the
-  /// tensors alive and untouched until the run has been waited for.
+  /// tensors alive and untouched until the run has been waited for. Where the host must read a
+  /// condition or a size that the run computes, this waits for that, and throws for any bad data
+  /// before it.
   Ticket submit(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,
                 const RunOptions& options = {});
 
@@ -67,7 +69,8 @@ class SMALTI_API Session {
 
   /// Puts a run on the caller's `stream`, a CUstream or hipStream_t, and returns at once. The
   /// tensors must be on the device or pinned, and live until the run ends. On the CPU, the run has
-  /// ended when this returns. If an input's values decide a shape, this first waits for `stream`.
+  /// ended when this returns. It waits for `stream` only where the host must read a value, an
+  /// input's or the run's own, that decides a shape or a branch.
   void enqueue(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs, void* stream,
                const RunOptions& options = {});
 
@@ -78,9 +81,9 @@ class SMALTI_API Session {
   // submitted or enqueued run spoils them: later runs fail until they are reset or all written.
   // These wait for every run.
 
-  /// Makes every state zeros, as it is at first; a cache, whose length runs increase, is empty. Any
-  /// other free dimension takes its size from the next run's inputs: that of the same name, or else
-  /// the first of the first input.
+  /// Makes every state zeros, as it is at first; a KV cache, whose length runs increase, is empty.
+  /// Any other free dimension takes its size from the next run's inputs: that of the same name, or
+  /// else the first of the first input.
   void resetStates();
   /// A copy in host memory. `name` is that of one of Model::states.
   Tensor readState(std::string_view name);

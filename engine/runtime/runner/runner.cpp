@@ -5,22 +5,11 @@
 #include "engine/runtime/runner/host_instruction.h"
 #include "engine/support/stop.h"
 #include "engine/support/text.h"
-#include "ops/types/native_type.h"
 
 namespace smalti::internal::engine {
 namespace {
 
 using Manner = Flights::Manner;
-
-/// What stands among the views for a port that has none.
-alignas(16) std::byte unread[16];
-constexpr int64_t noElements[] = {0};
-const TensorView absentInput{ElementType::Bool, {}, unread};
-const TensorView absentOutput{ElementType::Bool, noElements, nullptr, true};
-
-bool allPlain(const Declarations& ports) {
-  return std::ranges::all_of(ports, &Declaration::isPlain);
-}
 
 /// `isRead` says of a port whether its view counts.
 void checkTypes(const Declarations& ports, TensorViews tensors, std::string_view role,
@@ -34,20 +23,13 @@ void checkTypes(const Declarations& ports, TensorViews tensors, std::string_view
   }
 }
 
-Datum datumOf(const Leftover& piece, const Sequence& outputs, const SymbolValues& symbols) {
-  Datum datum = piece.output >= 0 ? outputs[piece.output]
-                : piece.constant  ? Datum{*piece.constant}
-                                  : Datum{Tensor(piece.type, evaluate(piece.shape, symbols))};
-  for (size_t i = 0; i < piece.elements.size(); ++i) {
-    withNativeType(piece.type, [&]<class T>(T) {
-      datum.tensor.as<T>()[i] = convert<T>(evaluate(piece.elements[i], symbols));
-    });
-  }
-  datum.provenance = piece.provenance;
-  return datum;
-}
+std::byte unread[1];
+constexpr int64_t noElements[] = {0};
 
 }  // namespace
+
+const TensorView absentInput{ElementType::Bool, {}, unread};
+const TensorView absentOutput{ElementType::Bool, noElements, nullptr, true};
 
 Runner::Runner(std::shared_ptr<const ModelCode> model)
     : model_(std::move(model)),
@@ -55,12 +37,11 @@ Runner::Runner(std::shared_ptr<const ModelCode> model)
       script_(*outline_.script),
       inputPorts_(withoutStates(outline_.inputs, outline_.states, &StateBinding::input)),
       outputPorts_(withoutStates(outline_.outputs, outline_.states, &StateBinding::output)),
-      hasPlainPorts_(outline_.states.empty() && allPlain(inputPorts_) && allPlain(outputPorts_)),
       states_(outline_),
       flights_(*outline_.device, states_.spoilage()),
       workspace_(flights_, script_.strings, outline_.mostRunBytes),
       slots_(*model_, flights_, workspace_),
-      uses_(script_.instructions.size()) {}
+      dispatcher_(*model_, flights_, workspace_, slots_) {}
 
 Runner::~Runner() {
   try {
@@ -69,161 +50,28 @@ Runner::~Runner() {
   }
 }
 
-// Finding a segment
-
-bool Runner::viewOperands(const Segment& segment, const Use& use) {
-  operands_.clear();
-  auto binder = use.binders.begin();
-  for (const SlotId slot : segment.inputs) {
-    const std::optional<TensorView> view =
-        slot == noSlot ? TensorView{ElementType::Bool, *binder++} : slots_.viewOf(slot);
-    if (!view) return false;
-    operands_.push_back(*view);
-  }
-  return true;
-}
-
-/// The guard holds for values and shapes for which it has held before.
-bool Runner::recall(const Segment& segment, Use& use) {
-  return use.executor && segment.spellValues(slots_, values_) && values_ == use.values &&
-         viewOperands(segment, use) && use.executor->recall(operands_);
-}
-
-bool Runner::tryGuard(const Segment& segment, Use& use) {
-  if (!segment.admits(slots_, use.symbols)) return false;
-  if (!segment.graph) return true;
-  segment.spellValues(slots_, use.values);
-  use.binders.clear();
-  const Graph& graph = segment.graph->graph();
-  for (size_t i = 0; i < segment.inputs.size(); ++i) {
-    if (segment.inputs[i] == noSlot)
-      use.binders.push_back(evaluate(graph[graph.inputs[i].value].shape, use.symbols));
-  }
-  if (!use.executor) use.executor.emplace(segment.graph, flights_, arena_, outline_.stepByStep);
-  viewOperands(segment, use);
-  use.executor->select(operands_);
-  return true;
-}
-
-Runner::Match Runner::match(int position) {
-  std::list<Use>& uses = uses_[position];
-  const auto find = [&](const auto& serves) -> Match {
-    for (auto use = uses.begin(); use != uses.end(); ++use) {
-      std::shared_ptr<const Segment> segment = use->segment.lock();
-      if (!segment || segment->padded != padded_ || !serves(*segment, *use)) continue;
-      uses.splice(uses.begin(), uses, use);
-      return {std::move(segment), &uses.front()};
-    }
-    return {};
-  };
-  Match found = find([&](const Segment& it, Use& use) { return recall(it, use); });
-  if (found.use == nullptr)
-    found = find([&](const Segment& it, Use& use) { return !it.yields && tryGuard(it, use); });
-  if (found.use != nullptr) return found;
-
-  // Nothing is to be compiled for bad data, nor the model kept waiting for a value.
-  if (!script_.isOneGraph) flights_.settle();
-  const std::shared_ptr<const Segment> given = model_->segmentFor(position, slots_, padded_);
-  const auto isGiven = [&](const Use& use) { return use.segment.lock() == given; };
-  if (std::ranges::none_of(uses, isGiven)) uses.emplace_front().segment = given;
-  hasStaleUses_ |= std::ranges::any_of(uses, [](const Use& use) { return use.segment.expired(); });
-  found =
-      find([&](const Segment& it, Use& use) { return &it == given.get() && tryGuard(it, use); });
-  SMALTI_CHECK(found.use != nullptr);
-  return found;
-}
-
-// Running one
-
-void Runner::launch(const Match& found, const Observer& observe, bool launches) {
-  const Segment& segment = *found.segment;
-  Executor& executor = *found.use->executor;
-  const std::span<std::byte*> places = executor.inputPlaces();
-  Sequence held;
-  for (size_t i = 0; i < places.size(); ++i) {
-    const SlotId slot = segment.inputs[i];
-    places[i] =
-        slot != noSlot
-            ? slots_.placeOf(slot, held)
-            : held.emplace_back(workspace_.allocate(ElementType::Bool, {0}, true)).tensor.data();
-  }
-  if (workspace_.isLimited()) {
-    auto bytes = static_cast<double>(executor.arenaBytes());
-    for (const TensorView& output : segment.givesOutputs ? outputs_ : TensorViews())
-      bytes += static_cast<double>(output.bytes());
-    workspace_.admit(bytes);
-  }
-  executor.stage();
-  if (launches) executor.replay();
-  if (!observe) return;
-
-  flights_.settle();
-  const bool onDevice = !outline_.device->usesHostMemory();
-  const Graph& graph = segment.graph->graph();
-  viewOperands(segment, *found.use);
-  std::vector<TensorView> inputs, outputs;
-  for (size_t i = 0; i < places.size(); ++i)
-    inputs.push_back({operands_[i].type, operands_[i].shape, places[i], onDevice});
-  for (size_t i = 0; i < graph.outputs.size(); ++i) {
-    outputs.push_back({graph[graph.outputs[i].value].type, executor.outputShapes()[i],
-                       executor.outputPlaces()[i], onDevice});
-  }
-  observe(segment, executor, inputs, outputs);
-}
-
-int Runner::runSegment(const Match& found, const Observer& observe) {
-  const Segment& segment = *found.segment;
-  std::optional<Executor>& executor = found.use->executor;
-  Sequence outputs;
-  if (executor) {
-    const Graph& graph = segment.graph->graph();
-    for (size_t i = 0; i < graph.outputs.size(); ++i) {
-      outputs.push_back(workspace_.allocate(graph[graph.outputs[i].value].type,
-                                            executor->outputShapes()[i], true));
-      executor->outputPlaces()[i] = outputs.back().tensor.data();
-    }
-    launch(found, observe);
-    flights_.pace();
-  }
-  const SymbolValues& symbols = executor ? executor->symbols() : found.use->symbols;
-  Contents contents;
-  for (const Result& result : segment.results) {
-    Sequence data;
-    for (const Leftover& piece : result.pieces) data.push_back(datumOf(piece, outputs, symbols));
-    contents.push_back(result.isSequence ? Content(std::move(data))
-                       : data.empty()    ? Content(slots_.read(result.source))
-                                         : Content(std::move(data[0])));
-  }
-  for (const SlotId slot : segment.consumed) slots_.write(slot, {});
-  for (size_t k = 0; k < contents.size(); ++k)
-    slots_.write(segment.results[k].slot, std::move(contents[k]));
-  return segment.next;
-}
-
 // The two halves of a run
 
 void Runner::follow(TensorViews inputs, const RunExtras& extras) {
   checkTypes(inputPorts_, inputs, "input", &Declaration::isTensor);
   inputs_ = inputs;
-  if (!hasPlainPorts_) {
-    arrangedInputs_.clear();
-    for (size_t i = 0; i < inputs.size(); ++i)
-      arrangedInputs_.push_back(inputPorts_[i].isTensor() ? inputs[i] : absentInput);
+  if (!outline_.states.empty()) {
+    arrangedInputs_.assign(inputs.begin(), inputs.end());
     states_.addInputs(arrangedInputs_);
     inputs_ = arrangedInputs_;
-    if (!extras.others.empty()) flights_.drain();  // Any run may be writing those tensors
   }
+  if (!extras.others.empty()) flights_.drain();  // Any run may be writing those tensors
   flights_.awaitWriters(inputs_);
   slots_.begin(inputs_, extras.others);
   last_ = {};
   for (int position = 0; position < std::ssize(script_.instructions);) {
-    checkStop();
+    if (position > 0) checkStop();
     const Instruction& instruction = script_.instructions[position];
     if (instruction.opcode != Opcode::Compute) {
       position = inContext(instruction.origin,
                            [&] { return runOnHost(outline_, position, slots_, workspace_); });
-    } else if (Match found = match(position); !found.segment->givesOutputs) {
-      position = runSegment(found, extras.observe);
+    } else if (auto found = dispatcher_.match(position, padded_); !found.segment->givesOutputs) {
+      position = dispatcher_.runIntoSlots(found, extras.observe);
     } else {
       shapes_ = &found.use->executor->outputShapes();
       last_ = std::move(found);
@@ -247,10 +95,8 @@ void Runner::findOutputShapes() {
 void Runner::arrangeOutputs(TensorViews outputs) {
   checkTypes(outputPorts_, outputs, "output", &Declaration::isPlain);
   outputs_ = callersOutputs_ = outputs;
-  if (!hasPlainPorts_) {
-    arrangedOutputs_.clear();
-    for (size_t i = 0; i < outputs.size(); ++i)
-      arrangedOutputs_.push_back(outputPorts_[i].isPlain() ? outputs[i] : absentOutput);
+  if (!outline_.states.empty()) {
+    arrangedOutputs_.assign(outputs.begin(), outputs.end());
     states_.addOutputs(*shapes_, last_.segment ? last_.segment->graph.get() : nullptr,
                        flights_.queue(), arrangedInputs_, arrangedOutputs_);
     outputs_ = arrangedOutputs_;
@@ -278,8 +124,13 @@ void Runner::deliver(TensorViews outputs, const RunExtras& extras, bool launches
   Lane& lane = flights_.lane();
   if (last_.use != nullptr) {
     const std::span<std::byte*> places = last_.use->executor->outputPlaces();
+    if (workspace_.isLimited()) {
+      auto bytes = static_cast<double>(last_.use->executor->arenaBytes());
+      for (const TensorView& output : outputs_) bytes += static_cast<double>(output.bytes());
+      workspace_.admit(bytes);
+    }
     lane.placeOutputs(inputs_, outputs_, places);
-    launch(last_, extras.observe, launches);
+    dispatcher_.launch(last_, extras.observe, launches);
     if (launches) lane.sendOut(outputs_, places);
     return;
   }
@@ -308,12 +159,7 @@ void Runner::carryOut(Manner manner, const Work& work) {
     last_ = {};
   };
   try {
-    if (hasStaleUses_) {
-      flights_.drain();
-      for (std::list<Use>& uses : uses_)
-        uses.remove_if([](const Use& it) { return it.segment.expired(); });
-      hasStaleUses_ = false;
-    }
+    dispatcher_.dropStale();
     flights_.begin(manner);
     work();
   } catch (...) {

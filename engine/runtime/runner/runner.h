@@ -1,24 +1,21 @@
 #pragma once
 
-#include <list>
-
-#include "engine/runtime/executor/executor.h"
-#include "engine/runtime/runner/slots.h"
+#include "engine/runtime/runner/dispatcher.h"
 #include "engine/runtime/state/state_keeper.h"
 
 namespace smalti::internal::engine {
 
-/// Called after each graph has run, with its tensors on the device. It may change the outputs.
-using Observer =
-    std::function<void(const Segment&, Executor&, TensorViews inputs, TensorViews outputs)>;
+/// What stands among a run's inputs for a sequence or an empty optional, and among its outputs for
+/// anything but a tensor of numbers.
+extern const TensorView absentInput, absentOutput;
 
 /// What some runs need beside their tensors.
 struct RunExtras {
-  /// The inputs that are sequences or optionals, in order. Their views are not read.
+  /// The inputs that are sequences or optionals, in order.
   Contents others;
   /// Gives the outputs, in place of the run's own, once their shapes are known.
   std::function<TensorViews(const Shapes& shapes)> makeOutputs;
-  /// Takes the output at `position` if it is not a tensor of numbers, whose view is then not read.
+  /// Takes the output at `position` if it is not a tensor of numbers.
   std::function<void(size_t position, const Content& content)> receive;
   Observer observe;
 };
@@ -60,21 +57,6 @@ class Runner {
   Workspace& workspace() { return workspace_; }
 
  private:
-  /// What the session keeps for a segment that it has run.
-  struct Use {
-    std::weak_ptr<const Segment> segment;
-    std::optional<Executor> executor;
-    // Of the last run for which the guard was tried.
-    Integers values;
-    SymbolValues symbols;
-    Shapes binders;  ///< Of the graph's inputs that have no slot
-  };
-  /// A segment that admits the slots, with its executor's sizes selected.
-  struct Match {
-    std::shared_ptr<const Segment> segment;
-    Use* use = nullptr;
-  };
-
   /// Does `work` as one run, and tidies up however it ends.
   template <class Work>
   void carryOut(Flights::Manner manner, const Work& work);
@@ -87,14 +69,6 @@ class Runner {
   /// Whether the run that has just met bad data can be repeated for padded KV caches.
   bool mayBePadded(TensorViews inputs) const;
 
-  Match match(int position);
-  bool recall(const Segment& segment, Use& use);
-  bool tryGuard(const Segment& segment, Use& use);
-  bool viewOperands(const Segment& segment, const Use& use);
-  /// Once the places of its outputs are set.
-  void launch(const Match& found, const Observer& observe, bool launches = true);
-  /// Gives the position of the next instruction.
-  int runSegment(const Match& found, const Observer& observe);
   void findOutputShapes();
   void arrangeOutputs(TensorViews outputs);
   void checkNotPageable(TensorViews tensors) const;
@@ -102,18 +76,15 @@ class Runner {
   std::shared_ptr<const ModelCode> model_;
   const ModelOutline& outline_;
   const Script& script_;
-  /// The caller's ports; and whether they are the model's own, and all tensors of numbers.
+  // The caller's ports.
   const Declarations inputPorts_;
   const Declarations outputPorts_;
-  const bool hasPlainPorts_;
 
   StateKeeper states_;
   Flights flights_;
-  Reserve arena_;
   Workspace workspace_;
   Slots slots_;
-  std::vector<std::list<Use>> uses_;  ///< By the position in the script; the last used first
-  bool hasStaleUses_ = false;         ///< Of segments that the model has dropped
+  Dispatcher dispatcher_;
   bool padded_ = false;  ///< Whether a run since the last reset has found padding in the KV caches
 
   // Of the current run. The lists are kept, so that it allocates nothing.
@@ -121,12 +92,10 @@ class Runner {
   TensorViews outputs_;
   TensorViews callersOutputs_;
   const Shapes* shapes_ = nullptr;
-  Match last_;
+  Dispatcher::Match last_;
   std::vector<TensorView> arrangedInputs_;
   std::vector<TensorView> arrangedOutputs_;
-  std::vector<TensorView> operands_;
   Shapes slotShapes_;
-  Integers values_;
 };
 
 }  // namespace smalti::internal::engine

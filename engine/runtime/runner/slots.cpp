@@ -73,23 +73,9 @@ void Slots::begin(TensorViews inputs, const Contents& others) {
   }
 }
 
-void Slots::clear() { contents_.clear(); }
-
-bool Slots::isCallers(SlotId slot) const {
-  return slot >= 0 && slot < std::ssize(inputs_) && outline_.inputs[slot].isTensor() &&
-         (contents_.empty() || std::holds_alternative<std::monostate>(contents_[slot]));
-}
-
 bool Slots::isSettled(const TensorView& input) const {
   const Device& device = flights_.device();
   return device.usesHostMemory() || !(input.onDevice || input.pinned || device.reachesHostMemory());
-}
-
-std::optional<TensorView> Slots::viewOf(SlotId slot) const {
-  if (isCallers(slot)) return inputs_[slot];
-  const Datum* datum = contents_.empty() ? nullptr : std::get_if<Datum>(&contents_[slot]);
-  if (datum == nullptr) return std::nullopt;
-  return engine::viewOf(datum->tensor, datum->onDevice);
 }
 
 Provenance Slots::provenanceOf(SlotId slot) const {

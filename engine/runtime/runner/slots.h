@@ -10,11 +10,16 @@ class Slots final : public Operands {
  public:
   Slots(const ModelCode& model, Flights& flights, Workspace& workspace);
 
-  /// `others` are the inputs that are sequences or optionals, in order. Their views are not read.
+  /// `others` are the inputs that are sequences or optionals, in order.
   void begin(TensorViews inputs, const Contents& others);
-  void clear();
+  void clear() { contents_.clear(); }
 
-  std::optional<TensorView> viewOf(SlotId slot) const override;
+  std::optional<TensorView> viewOf(SlotId slot) const override {
+    if (isCallers(slot)) return inputs_[slot];
+    const Datum* datum = contents_.empty() ? nullptr : std::get_if<Datum>(&contents_[slot]);
+    if (datum == nullptr) return std::nullopt;
+    return engine::viewOf(datum->tensor, datum->onDevice);
+  }
   Tensor elementsOf(SlotId slot) override;
   Provenance provenanceOf(SlotId slot) const override;
 
@@ -27,7 +32,10 @@ class Slots final : public Operands {
   std::byte* placeOf(SlotId slot, Sequence& held);
 
  private:
-  bool isCallers(SlotId slot) const;
+  bool isCallers(SlotId slot) const {
+    return slot >= 0 && slot < std::ssize(inputs_) && outline_.inputs[slot].isTensor() &&
+           (contents_.empty() || std::holds_alternative<std::monostate>(contents_[slot]));
+  }
   /// Whether the host may read it at once, since no queued work can be writing it.
   bool isSettled(const TensorView& input) const;
   std::byte* placeOfInput(SlotId slot);

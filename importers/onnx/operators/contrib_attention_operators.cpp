@@ -200,7 +200,7 @@ Arrays groupQueryAttention(N node) {
   const Array mask = builder.map(bias ? computeType(bias.type) : Bool, scores, [&](X i) {
     const Expr distance = start(i) + i[2] - i[3];
     Expr visible = window >= 0 ? within(distance, window) : distance >= 0;
-    // The padding after a prompt is hidden from itself too.
+    // The padding after a prefill is hidden from itself too.
     if (length != 1) visible = visible & (cast(i[3], Int32) <= lasts({i[0]}));
     return bias ? guardedWhere(visible & (i[3] < total), broadcastAt(bias, i), -INFINITY) : visible;
   });

@@ -265,6 +265,16 @@ TEST_F(Segments, OutputsMayLieOverInputs) {
   EXPECT_EQ(textOf(a) + textOf(b), "[2] 1 2[2] 3 4");
 }
 
+TEST_F(Segments, AnOutputMayLieOverAnOptionalInput) {
+  load(R"((optional(float[40,40]) x) => (float[40,40] y) {
+    e = OptionalGetElement(x)
+    y = Transpose(e) })");
+  Tensor x(Float32, {40, 40});
+  for (int i = 0; i < 1600; ++i) x.set(i, i);
+  session->run({x}, {x});
+  for (int i = 0; i < 1600; ++i) ASSERT_EQ(x.at(i), i % 40 * 40 + i / 40) << i;
+}
+
 TEST_F(Segments, SubmittedRunsKeepTheirOwnData) {
   load(R"((int64 trips, float[2] x) => (float[2] y, float[n,2] all) {
     y, all = Loop(trips, "", x) <body = g (int64 i, bool go, float[2] u)

@@ -139,7 +139,7 @@ TEST(State, ASavedEngineSaysThatItsCodeIsNotForCaches) {
   options.onWarning = [&](const std::string& message) { warnings += message; };
   Session session(Model::load(engine, options));
   std::filesystem::remove(engine);
-  EXPECT_EQ(warnings, "compiling afresh: a saved engine holds no code for a model's caches");
+  EXPECT_EQ(warnings, "compiling afresh: a saved engine holds no code for a model's KV caches");
   session.run({tensorOf({1, 2}, {1, 2})});
   EXPECT_EQ(floatsOf(session.run({tensorOf({1, 1}, {4})})[0]), Floats{7});
 }

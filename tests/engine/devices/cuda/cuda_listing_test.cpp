@@ -70,7 +70,7 @@ TEST_F(CudaListing, LeavesCudaToChildren) {
     inForkedChild([] { EXPECT_EQ(openDevice("auto", 1)->name(), "cuda:0"); });
 
     cuInit(0);  // As another library might
-    EXPECT_THAT(listGpus(false).at(0).second.description, HasSubstr("132 multiprocessors"));
+    EXPECT_THAT(listGpus(false).at(0).second.description, HasSubstr("132 SMs"));
   });
 }
 

@@ -46,9 +46,8 @@ class Hip : public testing::Test {
 TEST_F(Hip, ListsAndRefusesDevices) {
   const std::vector<FoundGpu> found = listHipDevices();
   ASSERT_EQ(found.size(), 3);
-  EXPECT_EQ(
-      found[0].description,
-      fmt::format("Stand-in, gfx942, 304 multiprocessors, 192 GiB, HIP {}.2", fakeMajorVersion()));
+  EXPECT_EQ(found[0].description,
+            fmt::format("Stand-in, gfx942, 304 SMs, 192 GiB, HIP {}.2", fakeMajorVersion()));
   EXPECT_EQ(found[1].obstacle, "");
   EXPECT_THAT(found[2].obstacle, HasSubstr("gfx803"));
   EXPECT_EQ(openDevice("hip", 1)->target().warpThreads, 64);

@@ -1,0 +1,161 @@
+#include "engine/runtime/runner/dispatcher.h"
+
+#include <algorithm>
+
+#include "ops/types/native_type.h"
+
+namespace smalti::internal::engine {
+namespace {
+
+Datum datumOf(const Leftover& piece, const Sequence& outputs, const SymbolValues& symbols) {
+  Datum datum = piece.output >= 0 ? outputs[piece.output]
+                : piece.constant  ? Datum{*piece.constant}
+                                  : Datum{Tensor(piece.type, evaluate(piece.shape, symbols))};
+  for (size_t i = 0; i < piece.elements.size(); ++i) {
+    withNativeType(piece.type, [&]<class T>(T) {
+      datum.tensor.as<T>()[i] = convert<T>(evaluate(piece.elements[i], symbols));
+    });
+  }
+  datum.provenance = piece.provenance;
+  return datum;
+}
+
+}  // namespace
+
+Dispatcher::Dispatcher(const ModelCode& model, Flights& flights, Workspace& workspace, Slots& slots)
+    : model_(model),
+      outline_(model.outline()),
+      flights_(flights),
+      workspace_(workspace),
+      slots_(slots),
+      uses_(outline_.script->instructions.size()) {}
+
+void Dispatcher::dropStale() {
+  if (!hasStaleUses_) return;
+  flights_.drain();
+  for (std::list<Use>& uses : uses_)
+    uses.remove_if([](const Use& it) { return it.segment.expired(); });
+  hasStaleUses_ = false;
+}
+
+bool Dispatcher::viewOperands(const Segment& segment, const Use& use) {
+  operands_.clear();
+  auto binder = use.binders.begin();
+  for (const SlotId slot : segment.inputs) {
+    const std::optional<TensorView> view =
+        slot == noSlot ? TensorView{ElementType::Bool, *binder++} : slots_.viewOf(slot);
+    if (!view) return false;
+    operands_.push_back(*view);
+  }
+  return true;
+}
+
+/// The guard holds for values and shapes for which it has held before.
+bool Dispatcher::recall(const Segment& segment, Use& use) {
+  return use.executor && segment.spellValues(slots_, values_) && values_ == use.values &&
+         viewOperands(segment, use) && use.executor->recall(operands_);
+}
+
+bool Dispatcher::tryGuard(const Segment& segment, Use& use) {
+  if (!segment.admits(slots_, use.symbols)) return false;
+  if (!segment.graph) return true;
+  segment.spellValues(slots_, use.values);
+  use.binders.clear();
+  const Graph& graph = segment.graph->graph();
+  for (size_t i = 0; i < segment.inputs.size(); ++i) {
+    if (segment.inputs[i] == noSlot)
+      use.binders.push_back(evaluate(graph[graph.inputs[i].value].shape, use.symbols));
+  }
+  if (!use.executor) use.executor.emplace(segment.graph, flights_, arena_, outline_.stepByStep);
+  viewOperands(segment, use);
+  use.executor->select(operands_);
+  return true;
+}
+
+Dispatcher::Match Dispatcher::match(int position, bool padded) {
+  std::list<Use>& uses = uses_[position];
+  const auto find = [&](const auto& serves) -> Match {
+    for (auto use = uses.begin(); use != uses.end(); ++use) {
+      std::shared_ptr<const Segment> segment = use->segment.lock();
+      if (!segment || segment->padded != padded || !serves(*segment, *use)) continue;
+      uses.splice(uses.begin(), uses, use);
+      return {std::move(segment), &uses.front()};
+    }
+    return {};
+  };
+  Match found = find([&](const Segment& it, Use& use) { return recall(it, use); });
+  if (found.use == nullptr)
+    found = find([&](const Segment& it, Use& use) { return !it.yields && tryGuard(it, use); });
+  if (found.use != nullptr) return found;
+
+  // Nothing is to be compiled for bad data, nor the model kept waiting for a value.
+  if (!outline_.script->isOneGraph) flights_.settle();
+  const std::shared_ptr<const Segment> given = model_.segmentFor(position, slots_, padded);
+  const auto isGiven = [&](const Use& use) { return use.segment.lock() == given; };
+  if (std::ranges::none_of(uses, isGiven)) uses.emplace_front().segment = given;
+  hasStaleUses_ |= std::ranges::any_of(uses, [](const Use& use) { return use.segment.expired(); });
+  found =
+      find([&](const Segment& it, Use& use) { return &it == given.get() && tryGuard(it, use); });
+  SMALTI_CHECK(found.use != nullptr);
+  return found;
+}
+
+void Dispatcher::launch(const Match& found, const Observer& observe, bool launches) {
+  const Segment& segment = *found.segment;
+  Executor& executor = *found.use->executor;
+  const std::span<std::byte*> places = executor.inputPlaces();
+  Sequence held;
+  for (size_t i = 0; i < places.size(); ++i) {
+    const SlotId slot = segment.inputs[i];
+    if (slot == noSlot) held.push_back(workspace_.allocate(ElementType::Bool, {0}, true));
+    places[i] = slot == noSlot ? held.back().tensor.data() : slots_.placeOf(slot, held);
+  }
+  if (workspace_.isLimited()) workspace_.admit(static_cast<double>(executor.arenaBytes()));
+  executor.stage();
+  if (launches) executor.replay();
+  if (!observe) return;
+
+  flights_.settle();
+  const bool onDevice = !outline_.device->usesHostMemory();
+  const Graph& graph = segment.graph->graph();
+  viewOperands(segment, *found.use);
+  std::vector<TensorView> inputs, outputs;
+  for (size_t i = 0; i < places.size(); ++i)
+    inputs.push_back({operands_[i].type, operands_[i].shape, places[i], onDevice});
+  for (size_t i = 0; i < graph.outputs.size(); ++i) {
+    outputs.push_back({graph[graph.outputs[i].value].type, executor.outputShapes()[i],
+                       executor.outputPlaces()[i], onDevice});
+  }
+  observe(segment, executor, inputs, outputs);
+}
+
+int Dispatcher::runIntoSlots(const Match& found, const Observer& observe) {
+  const Segment& segment = *found.segment;
+  std::optional<Executor>& executor = found.use->executor;
+  Sequence outputs;
+  if (executor) {
+    const Graph& graph = segment.graph->graph();
+    for (size_t i = 0; i < graph.outputs.size(); ++i) {
+      outputs.push_back(workspace_.allocate(graph[graph.outputs[i].value].type,
+                                            executor->outputShapes()[i], true));
+      executor->outputPlaces()[i] = outputs.back().tensor.data();
+    }
+    launch(found, observe);
+    flights_.pace();
+  }
+  const SymbolValues& symbols = executor ? executor->symbols() : found.use->symbols;
+  Contents contents;
+  for (const Result& result : segment.results) {
+    Sequence data;
+    for (const Leftover& piece : result.pieces) data.push_back(datumOf(piece, outputs, symbols));
+    contents.push_back(result.isSequence ? Content(std::move(data))
+                       : data.empty()    ? Content(slots_.read(result.source))
+                                         : Content(std::move(data[0])));
+  }
+  for (const SlotId slot : segment.consumed) slots_.write(slot, {});
+  for (size_t k = 0; k < contents.size(); ++k)
+    slots_.write(segment.results[k].slot, std::move(contents[k]));
+  return segment.next;
+}
+
+}  // namespace smalti::internal::engine
