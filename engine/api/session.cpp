@@ -14,6 +14,7 @@ void checkCount(size_t count, const std::vector<Port>& ports, std::string_view r
     ops::invalidInput("the model has {} {}s, and {} were given", ports.size(), role, count);
 }
 
+// NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): it is given only the caller's own
 const Tensor& tensorOf(const Tensor& tensor, const Port&, std::string_view) { return tensor; }
 
 const Tensor& tensorOf(const Value& value, const Port& port, std::string_view role) {

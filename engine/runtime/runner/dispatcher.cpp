@@ -39,13 +39,15 @@ void Dispatcher::dropStale() {
 }
 
 bool Dispatcher::viewOperands(const Segment& segment, const Use& use) {
-  operands_.clear();
+  operands_.resize(segment.inputs.size());
   auto binder = use.binders.begin();
-  for (const SlotId slot : segment.inputs) {
+  for (size_t i = 0; i < operands_.size(); ++i) {
+    const SlotId slot = segment.inputs[i];
     const std::optional<TensorView> view =
         slot == noSlot ? TensorView{ElementType::Bool, *binder++} : slots_.viewOf(slot);
     if (!view) return false;
-    operands_.push_back(*view);
+    operands_[i].type = view->type;
+    operands_[i].shape = view->shape;
   }
   return true;
 }

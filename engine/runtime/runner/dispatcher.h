@@ -44,6 +44,7 @@ class Dispatcher {
  private:
   bool recall(const Segment& segment, Use& use);
   bool tryGuard(const Segment& segment, Use& use);
+  /// Sets the types and shapes in `operands_`. False if a slot holds no tensor.
   bool viewOperands(const Segment& segment, const Use& use);
 
   const ModelCode& model_;
