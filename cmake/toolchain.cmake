@@ -24,7 +24,8 @@ if(SMALTI_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
 endif()
 find_program(SMALTI_MOLD mold)
 if(SMALTI_MOLD)
-  add_link_options(-fuse-ld=mold)
+  # As other linkers do, it is to keep together the code that runs once, at the start.
+  add_link_options(-fuse-ld=mold LINKER:-z,keep-text-section-prefix)
 endif()
 
 function(smalti_warnings target)
@@ -36,9 +37,12 @@ function(smalti_warnings target)
   smalti_sanitize(${target})
 endfunction()
 
-# Declares the static library of every source file in and below the current folder.
+# Declares the static library of every source file in and below the current folder, or those of
+# its subfolders that follow the name.
 function(smalti_folder_library target)
-  file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+  list(TRANSFORM ARGN APPEND /)
+  list(JOIN ARGN "*.cpp;" folders)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folders}*.cpp)
   add_library(${target} STATIC ${sources})
   target_include_directories(${target} PUBLIC ${PROJECT_SOURCE_DIR})
   smalti_warnings(${target})

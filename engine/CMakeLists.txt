@@ -9,31 +9,34 @@ find_library(SMALTI_WEBP_DEMUX NAMES libwebpdemux.a webpdemux REQUIRED)
 find_library(SMALTI_JPEG jpeg REQUIRED)
 find_library(SMALTI_PNG png REQUIRED)
 
-# The engine's inside, for the shared library and the tests: everything here but api/.
-smalti_folder_library(smalti_engine)
-file(GLOB api_sources CONFIGURE_DEPENDS api/*.cpp)
-get_target_property(engine_sources smalti_engine SOURCES)
-list(REMOVE_ITEM engine_sources ${api_sources})
+# What runs a model's code. It needs neither ONNX, nor the compiler, nor the templates.
+smalti_folder_library(smalti_runtime support tensors images devices runtime)
 add_custom_command(OUTPUT manifest.pb.cc manifest.pb.h DEPENDS runtime/saved/manifest.proto
   COMMAND protobuf::protoc -I ${CMAKE_CURRENT_SOURCE_DIR}/runtime/saved --cpp_out .
     manifest.proto)
-list(APPEND engine_sources ${CMAKE_CURRENT_BINARY_DIR}/manifest.pb.cc)
-set_target_properties(smalti_engine PROPERTIES SOURCES "${engine_sources}")
-target_include_directories(smalti_engine
-  SYSTEM PRIVATE ${SMALTI_CUDA_INCLUDE} ${SMALTI_OPENCL_INCLUDE} ${SMALTI_XXHASH_INCLUDE} ${CMAKE_CURRENT_BINARY_DIR})
-# Loading a saved engine hashes all its weights.
-set_source_files_properties(compiler/cache/disk_cache.cpp PROPERTIES COMPILE_OPTIONS -O2)
-# Compiling for fp16 looks through them for the largest.
-set_source_files_properties(compiler/passes/analysis/numerics.cpp
-  PROPERTIES COMPILE_OPTIONS -O3)
-target_link_libraries(smalti_engine
-  PUBLIC smalti_ops smalti_importers smalti_codegen
-  PRIVATE protobuf::libprotobuf-lite ${SMALTI_RE2} ${SMALTI_JPEG} ${SMALTI_PNG}
-    ${SMALTI_WEBP_DEMUX} ${SMALTI_WEBP} Threads::Threads ${CMAKE_DL_LIBS})
+target_sources(smalti_runtime PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/manifest.pb.cc)
+target_include_directories(smalti_runtime
+  SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR}
+  PRIVATE ${SMALTI_CUDA_INCLUDE} ${SMALTI_OPENCL_INCLUDE} ${SMALTI_XXHASH_INCLUDE})
+# Loading a saved engine hashes all its weights, and the rest is most of a tiny model's run.
+set_source_files_properties(support/digest.cpp api/session.cpp runtime/runner/runner.cpp
+  runtime/runner/dispatcher.cpp runtime/runner/slots.cpp runtime/executor/executor.cpp
+  runtime/executor/flights.cpp runtime/executor/lane.cpp PROPERTIES COMPILE_OPTIONS -O2)
+target_link_libraries(smalti_runtime
+  PUBLIC smalti_scripts smalti_codegen protobuf::libprotobuf-lite
+  PRIVATE ${SMALTI_RE2} ${SMALTI_JPEG} ${SMALTI_PNG} ${SMALTI_WEBP_DEMUX} ${SMALTI_WEBP}
+    Threads::Threads ${CMAKE_DL_LIBS})
+
+# The rest of the engine's inside, for the shared library and the tests.
+smalti_folder_library(smalti_engine compiler tools)
+# Compiling for fp16 looks through the weights for the largest.
+set_source_files_properties(compiler/passes/analysis/numerics.cpp PROPERTIES COMPILE_OPTIONS -O3)
+target_link_libraries(smalti_engine PUBLIC smalti_runtime smalti_importers smalti_codegen)
 # The disk cache tells builds apart by it.
 target_link_options(smalti_engine INTERFACE LINKER:--build-id)
 
 # libsmalti, which exports the public API and nothing else.
+file(GLOB api_sources CONFIGURE_DEPENDS api/*.cpp)
 add_library(smalti SHARED ${api_sources})
 add_library(smalti::smalti ALIAS smalti)
 smalti_warnings(smalti)
@@ -43,9 +46,7 @@ target_include_directories(smalti PUBLIC
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_libraries(smalti PRIVATE smalti_engine)
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/api/libsmalti.map)
-set(placement ${CMAKE_CURRENT_SOURCE_DIR}/api/libsmalti.ld)
-# mold does not read such a script.
-target_link_options(smalti PRIVATE -fuse-ld=bfd LINKER:--script=${placement}
+target_link_options(smalti PRIVATE
   LINKER:--version-script=${exports},--exclude-libs,ALL,--gc-sections)
 if(NOT SMALTI_SANITIZE)  # The sanitizers' runtime is in the program.
   target_link_options(smalti PRIVATE LINKER:--no-undefined)
@@ -55,4 +56,4 @@ set_source_files_properties(api/version.cpp PROPERTIES
 # A minor version may add members to the API's structs, so programs are compiled again for it.
 set_target_properties(smalti PROPERTIES
   SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
-  LINK_DEPENDS "${exports};${placement}")
+  LINK_DEPENDS ${exports})

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include "importers/script/script.h"
 #include "ops/reference/interpreter.h"
 #include "tests/importers/support.h"
 
@@ -68,7 +69,7 @@ TEST(Import, AsksForTheInputsThatDecideShapes) {
       columns = Shape(like)  s = Concat <axis = 0> (rows, columns, given)  y = local.View(x, s) }
       <domain: "local", opset_import: ["": 23]> View (a, b) => (c) { c = Reshape(a, b) })");
   EXPECT_EQ(model.inputs().size(), 3);
-  EXPECT_EQ(model.inputsNeededByValue(), Names{"rows"});
+  EXPECT_EQ(model.toScript()->inputsByValue, std::vector<SlotId>{2});
   EXPECT_EQ(
       errorOf([&] { model.toGraph(); }),
       R"(unsupported: View "y": Reshape "c": shape depends on data that is known only at run time)");
@@ -91,6 +92,36 @@ TEST(Import, ToleratesWhatExportersWrite) {
   for (const Tensor& output : interpret(graph, {x, Tensor(ElementType::Int64, {2})}))
     lasts.push_back(output.realAt(output.elements() - 1));
   EXPECT_EQ(lasts, (std::vector<double>{2, 3, 5, 2}));
+}
+
+TEST(Import, RefusesABadBranchOnlyIfItMayBeTaken) {
+  const auto modelWith = [](std::string_view condition) {
+    return modelOf(fmt::format(R"((float[2] x) => (float y) <float zero = {{0}}> {{
+      total = ReduceSum(x)  c = {}
+      y = If(c) <then_branch = a () => (float u) {{ u = Neg(x) }},
+                 else_branch = b () => (float v) {{ v = Unheard(x) }}> }})",
+                               condition));
+  };
+  const char* refusal = R"(unsupported: If "y": Unheard "v": the operator is not supported)";
+  EXPECT_EQ(errorOf([&] { modelWith("Equal(zero, zero)").toGraph(); }), "no error");
+  EXPECT_EQ(errorOf([&] { modelWith("Less(zero, zero)").toGraph(); }), refusal);
+  EXPECT_EQ(errorOf([&] { modelWith("Less(zero, total)").toScript(); }), refusal);
+}
+
+TEST(Import, AnOperatorsSubgraphReadsFromOutside) {
+  const Graph graph = OnnxModel::fromText(R"(
+      <ir_version: 10, opset_import: ["" : 23, "ai.onnx.preview" : 1]>
+      model (float[1,1,2,1] v, float[2] bias) => (float y) {
+        zeros = Sub(v, v)
+        shift = Log(bias)
+        y = ai.onnx.preview.FlexAttention(zeros, zeros, v)
+            <score_mod = g (float[] s) => (float[] t) { t = Add(s, shift) }> })")
+                          .toGraph();
+  Tensor values(ElementType::Float32, {1, 1, 2, 1}), bias(ElementType::Float32, {2});
+  values.set(1, 8);
+  bias.set(0, 3);
+  bias.set(1, 1);
+  EXPECT_NEAR(interpret(graph, {values, bias})[0].realAt(0), 2, 1e-6);
 }
 
 TEST(Import, ListsEveryUnsupportedNode) {

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "smalti/tensor.h"
+#include "smalti/device.h"
 
 namespace smalti {
 
@@ -42,7 +42,7 @@ struct Port {
   bool ranked = true;
 };
 
-/// What the Float32 operands of products may round to, so that a GPU can use its tensor cores.
+/// What the Float32 operands of matmuls may round to, so that a GPU can use its tensor cores.
 /// Default is the precision that a saved engine was built with, and otherwise Float32.
 enum class Precision { Float32, TensorFloat32, Float16, BFloat16, Default };
 
@@ -119,11 +119,8 @@ class SMALTI_API Model {
   /// and the outputs split along theirs, with no change beyond rounding. It reads the whole graph.
   bool rowsAreIndependent() const;
 
-  /// A tensor with no defined contents. For a model on the CPU, every location is the host. Any
-  /// model on the same device may use it.
+  // As its Device has them.
   Tensor allocate(ElementType type, Shape shape, Location location = Location::Device) const;
-  /// Copies between two tensors of one type and shape, wherever they are. It returns when that is
-  /// done, and does not wait for enqueued runs.
   void copy(const Tensor& from, const Tensor& to) const;
 
  private:

@@ -3,11 +3,9 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
-#include <mutex>
 
 #include "codegen/kernel/kernel.h"
-#include "engine/devices/cpu/thread_pool.h"
-#include "engine/support/parallel.h"
+#include "engine/devices/cpu/shared_pools.h"
 
 namespace smalti::internal::engine {
 namespace {
@@ -21,54 +19,40 @@ int64_t pieceOf(int64_t bytes) {
 /// that.
 class HostCopier {
  public:
-  /// Gets help if `total` bytes are worth waking threads for, and no other copier has them.
-  explicit HostCopier(int64_t total) {
+  /// Gets help if `total` bytes are worth waking threads for, and cores are free.
+  HostCopier(std::shared_ptr<SharedPools>& pools, int64_t total) {
     constexpr int64_t leastShared = 1 << 20;
+    constexpr int mostThreads = 8;
     if (total < leastShared) return;
-    lock_ = std::unique_lock(shared().mutex, std::try_to_lock);
-    if (lock_) shared().pool.wake();
-  }
-  ~HostCopier() {
-    if (lock_) shared().pool.rest();
+    if (!pools) pools = SharedPools::ofThisThread();
+    turn_.emplace(*pools, std::min(pools->cores(), mostThreads), std::try_to_lock);
   }
 
-  void copy(std::byte* to, const std::byte* from, int64_t bytes) const {
+  void copy(std::byte* to, const std::byte* from, int64_t bytes) {
     constexpr int64_t task = 32 << 10;
-    const struct Job {
-      std::byte* to;
-      const std::byte* from;
-      int64_t bytes;
-    } whole{to, from, bytes};
-    const ThreadPool::Body body = [](const void* context, int, int64_t begin, int64_t end) {
-      const auto& job = *static_cast<const Job*>(context);
+    const auto body = [=](int, int64_t begin, int64_t end) {
       const int64_t start = begin * task;
-      std::memcpy(job.to + start, job.from + start, std::min(end * task, job.bytes) - start);
+      std::memcpy(to + start, from + start, std::min(end * task, bytes) - start);
     };
     const int64_t tasks = (bytes + task - 1) / task;
-    lock_ ? shared().pool.run(tasks, body, &whole) : body(&whole, 0, 0, tasks);
+    turn_ && *turn_ ? turn_->shared().pool.run(tasks, body) : body(0, 0, tasks);
   }
 
  private:
-  struct SharedPool {
-    std::mutex mutex;
-    ThreadPool pool{std::min(availableCores(), 8)};
-  };
-  /// One for the process, and never destroyed: a static Session may outlive any static of ours.
-  static SharedPool& shared() {
-    static SharedPool& shared = *new SharedPool;
-    return shared;
-  }
-
-  std::unique_lock<std::mutex> lock_;
+  std::optional<SharedPools::Turn> turn_;
 };
 
 }  // namespace
+
+bool suitsKernels(const std::byte* address) {
+  return address != nullptr && reinterpret_cast<uintptr_t>(address) % codegen::bufferAlignment == 0;
+}
 
 std::byte* Reserve::atLeast(int64_t bytes, const Device& device, MemoryKind kind, Queue& user) {
   if (bytes > bytes_) {
     // What has grown once, such as a decoder's mask, is likely to go on.
     const int64_t room = alignUp(memory_ ? bytes + std::min<int64_t>(bytes, 1 << 20) : bytes);
-    user.finish();
+    if (memory_) user.finish();
     *this = {};
     memory_ = device.allocate(std::max(room, memoryAlignment), kind);
     bytes_ = room;
@@ -80,10 +64,12 @@ Lane::Lane(const Device& device, Queue& compute, bool overlaps)
     : device_(device),
       compute_(compute),
       ownQueue_(overlaps ? device.createQueue() : nullptr),
-      transfers_(overlaps ? *ownQueue_ : compute) {}
+      transfers_(overlaps ? *ownQueue_ : compute),
+      reachesPinned_(device.isIntegrated()),
+      reachesPageable_(device.reachesHostMemory()) {}
 
 bool Lane::isResident(const TensorView& tensor) const {
-  return tensor.onDevice || (tensor.pinned ? device_.isIntegrated() : device_.reachesHostMemory());
+  return tensor.onDevice || (tensor.pinned ? reachesPinned_ : reachesPageable_);
 }
 
 bool Lane::goesInParcel(const TensorView& input) const {
@@ -96,7 +82,7 @@ void Lane::sendParcel(TensorViews inputs, std::span<std::byte*> places) {
   for (size_t port = 0; port < inputs.size(); ++port) {
     if (!goesInParcel(inputs[port])) continue;
     const auto needed = std::bit_ceil<uint64_t>(std::max(inputs[port].bytes(), memoryAlignment));
-    total += staging_[port].parcelBytes = std::max<int64_t>(staging_[port].parcelBytes, needed);
+    total += inputs_[port].parcelBytes = std::max<int64_t>(inputs_[port].parcelBytes, needed);
   }
   if (total == 0) return;
   std::byte* pinned = parcel_.pinned.atLeast(total, device_, MemoryKind::Pinned, transfers_);
@@ -107,15 +93,15 @@ void Lane::sendParcel(TensorViews inputs, std::span<std::byte*> places) {
     std::copy_n(inputs[port].data, inputs[port].bytes(), pinned + offset);
     places[port] = device + offset;
     used = offset + inputs[port].bytes();
-    offset += staging_[port].parcelBytes;
+    offset += inputs_[port].parcelBytes;
   }
   if (used > 0) transfers_.copy(device, pinned, used);
 }
 
 std::byte* Lane::placeFor(Staging& staging, const TensorView& tensor, bool mustStage) {
   const int64_t bytes = tensor.bytes();
-  const bool aligned = reinterpret_cast<uintptr_t>(tensor.data) % codegen::bufferAlignment == 0;
-  if (isResident(tensor) && aligned && bytes > 0 && !mustStage) return tensor.data;
+  if (isResident(tensor) && suitsKernels(tensor.data) && bytes > 0 && !mustStage)
+    return tensor.data;
   if (!isResident(tensor) && !tensor.pinned) {
     staging.pinned.atLeast(bytes, device_, MemoryKind::Pinned, transfers_);
   }
@@ -128,7 +114,7 @@ void Lane::upload(const Staging& staging, const TensorView& input) {
     (isResident(input) ? compute_ : transfers_).copy(staging.device.data(), input.data, bytes);
     return;
   }
-  const HostCopier copier(bytes);
+  HostCopier copier(copiers_, bytes);
   for (int64_t offset = 0; offset < bytes; offset += pieceOf(bytes)) {
     const int64_t size = std::min(pieceOf(bytes), bytes - offset);
     copier.copy(staging.pinned.data() + offset, input.data + offset, size);
@@ -148,36 +134,34 @@ void Lane::download(const Staging& staging, const TensorView& output) {
   }
 }
 
-void Lane::bringIn(TensorViews inputs, TensorViews outputs, std::span<std::byte*> places) {
-  staging_.resize(inputs.size() + outputs.size());
+void Lane::bringIn(TensorViews inputs, std::span<std::byte*> places) {
+  inputs_.resize(inputs.size());
   sendParcel(inputs, places);
-  size_t port = 0;
-  for (const TensorView& input : inputs) {
-    if (!goesInParcel(input)) {
-      places[port] = placeFor(staging_[port], input, false);
-      if (places[port] != input.data) upload(staging_[port], input);
-    }
-    ++port;
-  }
-  for (const TensorView& output : outputs) {
-    places[port] = placeFor(staging_[port], output, output.overlapsAny(inputs));
-    ++port;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (goesInParcel(inputs[i])) continue;
+    places[i] = placeFor(inputs_[i], inputs[i], false);
+    if (places[i] != inputs[i].data) upload(inputs_[i], inputs[i]);
   }
   if (ownQueue_) compute_.follow(transfers_);
 }
 
+void Lane::placeOutputs(TensorViews inputs, TensorViews outputs, std::span<std::byte*> places) {
+  if (outputs_.size() < outputs.size()) outputs_.resize(outputs.size());
+  for (size_t i = 0; i < outputs.size(); ++i)
+    places[i] = placeFor(outputs_[i], outputs[i], outputs[i].overlapsAny(inputs));
+}
+
 void Lane::sendOut(TensorViews outputs, std::span<std::byte* const> places) {
-  const size_t first = staging_.size() - outputs.size();
   for (size_t i = 0; i < outputs.size(); ++i) {
-    if (!isResident(outputs[i]) || places[first + i] == outputs[i].data) continue;
-    compute_.copy(outputs[i].data, places[first + i], outputs[i].bytes());
+    if (!isResident(outputs[i]) || places[i] == outputs[i].data) continue;
+    compute_.copy(outputs[i].data, places[i], outputs[i].bytes());
   }
   if (ownQueue_) transfers_.follow(compute_);
   arrivals_.clear();
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (!isResident(outputs[i])) {
-      download(staging_[first + i], outputs[i]);
-    } else if (!outputs[i].onDevice && !device_.reachesHostMemory()) {
+      download(outputs_[i], outputs[i]);
+    } else if (!outputs[i].onDevice && !reachesPageable_) {
       // Another run may borrow the same memory as pageable, and have the host read it.
       arrivals_.push_back({outputs[i].data, nullptr, outputs[i].bytes()});
     }
@@ -191,7 +175,7 @@ void Lane::complete() try {
   for (size_t i = 0; i < arrivals_.size(); ++i) {
     if (arrivals_[i].from == nullptr) continue;
     transfers_.await(i);
-    if (!copier) copier.emplace(total);
+    if (!copier) copier.emplace(copiers_, total);
     copier->copy(arrivals_[i].to, arrivals_[i].from, arrivals_[i].bytes);
   }
   arrivals_.clear();

@@ -3,9 +3,9 @@
 #include <climits>
 #include <cstring>
 
-#include "engine/compiler/cache/disk_cache.h"
-#include "engine/support/parallel.h"
+#include "engine/support/digest.h"
 #include "ops/support/error.h"
+#include "ops/support/parallel.h"
 
 namespace smalti::internal::engine::saved {
 namespace {
