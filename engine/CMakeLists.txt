@@ -23,7 +23,7 @@ set_source_files_properties(support/digest.cpp api/session.cpp runtime/runner/ru
   runtime/runner/dispatcher.cpp runtime/runner/slots.cpp runtime/executor/executor.cpp
   runtime/executor/flights.cpp runtime/executor/lane.cpp PROPERTIES COMPILE_OPTIONS -O2)
 target_link_libraries(smalti_runtime
-  PUBLIC smalti_scripts smalti_codegen protobuf::libprotobuf-lite
+  PUBLIC smalti_scripts smalti_codegen_runtime protobuf::libprotobuf-lite
   PRIVATE ${SMALTI_RE2} ${SMALTI_JPEG} ${SMALTI_PNG} ${SMALTI_WEBP_DEMUX} ${SMALTI_WEBP}
     Threads::Threads ${CMAKE_DL_LIBS})
 

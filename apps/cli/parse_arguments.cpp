@@ -124,7 +124,8 @@ void addCommands(CLI::App& app, Arguments& arguments) {
       ->capture_default_str();
   addRunning(verify, arguments);
 
-  CLI::App& inspect = *app.add_subcommand("inspect", "Shows a model's ports, plan or code");
+  CLI::App& inspect =
+      *app.add_subcommand("inspect", "Shows a model's inputs and outputs, plan or code");
   addModel(inspect, arguments);
   CLI::Option* plan = inspect.add_flag("--plan", arguments.plan,
                                        "Lists kernels, streams, memory and refused fusions");

@@ -1,4 +1,4 @@
-// The operators of docs/tile-language.md, as a plugin:
+// The operators of docs/guide/write-an-operator.md, as a plugin:
 //
 //   c++ -std=c++20 -shared -fPIC plugin.cpp -lsmalti -o libexample.so
 //   smalti run plugin.onnxtxt --plugin libexample.so -i x=x.npy -i w=w.npy

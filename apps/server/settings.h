@@ -15,7 +15,7 @@ inline Clock::duration seconds(double count) {
   return std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(count));
 }
 
-/// What clients may cost. docs/serving.md gives the answer to going over each.
+/// What clients may cost. docs/reference/server.md gives the answer to going over each.
 struct Limits {
   static constexpr int headerBytes = 16 << 10;
   static constexpr int jsonDepth = 32;

@@ -17,6 +17,15 @@ std::string compile(const Program& program, const Target& target, CodeForm form)
   }
 }
 
+Assembled assembleAhead(std::string loadable, const Target& target) {
+  const auto result = target.architecture == Architecture::Nvidia
+                          ? runNvidiaAssembler(loadable, target)
+                          : std::nullopt;
+  // It may fail for reasons of its own version, which the driver's does not share.
+  if (!result || !result->succeeded) return {std::move(loadable)};
+  return {result->output, result->log};
+}
+
 Geometry geometryOf(const Program& program, const Target& target) {
   return target.isGpu() ? gpuGeometry(program, target) : cpuGeometry(program);
 }

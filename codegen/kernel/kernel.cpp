@@ -39,10 +39,9 @@ Description describe(const Reductions& reductions) {
 }
 
 Description describe(const Contract& contract) {
-  return {
-      fmt::format("contract batch {} rows {} columns {} depth {}", rangesOf(contract.batch),
-                  rangesOf(contract.rows), rangesOf(contract.columns), rangesOf(contract.depth)),
-      {{"left", contract.left}, {"right", contract.right}, {"bias", contract.bias}}};
+  return {fmt::format("contract batch {} m {} n {} k {}", rangesOf(contract.batch),
+                      rangesOf(contract.m), rangesOf(contract.n), rangesOf(contract.k)),
+          {{"left", contract.left}, {"right", contract.right}, {"bias", contract.bias}}};
 }
 
 Description describe(const Conv& conv) {
@@ -86,7 +85,7 @@ Expr arithmeticOf(const Stage& stage) {
   return std::visit(
       Overloaded{[&](const Pointwise&) { return Expr(0); },
                  [&](const Reductions& it) { return points * count(it.inner) * it.steps.size(); },
-                 [&](const Contract& it) { return points * count(it.depth) * 2; },
+                 [&](const Contract& it) { return points * count(it.k) * 2; },
                  [&](const Conv& it) {
                    Expr operations = points * it.groupChannel.extent() * 2;
                    for (const Window& window : it.windows)

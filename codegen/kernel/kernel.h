@@ -8,7 +8,7 @@
 // position in `buffers`. Equal layers therefore give equal expressions.
 //
 //   relu(x @ w + bias + skip), with i < rows, j < 768, k < 3072:
-//     anchor  Contract rows {i} columns {j} depth {k}: %0[i*3072+k] * %1[k*768+j] + %2[j]
+//     anchor  Contract m {i} n {j} k {k}: %0[i*3072+k] * %1[k*768+j] + %2[j]
 //     store   %4[i*768+j] = maximum(result + %3[i*768+j], 0)
 //
 // Any operand may be any expression. One that is a strided load runs fastest, and one over

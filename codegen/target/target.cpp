@@ -170,6 +170,10 @@ Target nvidiaTarget(int capability, int smCount, int64_t sharedBytes) {
           .approximateTanh = has(Tanh)};
 }
 
+PeakOperations nvidiaPeakOperations(int capability) {
+  return {capability <= 80 ? 128 : 256, capability == 90 ? 4096 : capability == 80 ? 2048 : 0};
+}
+
 Target amdTarget(std::string_view processor, int smCount) {
   std::string names;
   for (const AmdModel& model : amdModels) {

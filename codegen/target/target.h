@@ -23,7 +23,6 @@ enum class MmaUnit : uint8_t {
   Warpgroup = Hopper,  ///< Superseded by Target::warpgroupMma
 };
 
-
 /// The one size of sub-group that every Intel GPU has.
 constexpr int subgroupThreads = 16;
 
@@ -97,6 +96,12 @@ Target hostTarget(int threads);
 /// An NVIDIA GPU; `capability` is 90 for compute capability 9.0. A model that is newer than this
 /// program gets the code of the latest one known, with the `sharedBytes` that its driver reports.
 Target nvidiaTarget(int capability, int smCount, int64_t sharedBytes = 48 << 10);
+
+/// The operations of one of its SMs in a cycle; zero where cards of one capability differ.
+struct PeakOperations {
+  int float32, float16;
+};
+PeakOperations nvidiaPeakOperations(int capability);
 
 /// An AMD GPU; `processor` is "gfx942", without features.
 Target amdTarget(std::string_view processor, int smCount);

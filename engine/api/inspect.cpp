@@ -79,8 +79,8 @@ struct Lowering {
 /// Each distinct program, under a comment that lists the kernels that use it.
 std::string printPrograms(const Lowering& lowering, Stage stage) {
   const engine::Bucket bucket = lowering.bucket();
-  const bool isPtx = lowering.target.isGpu();
-  const char* comment = stage == Stage::Llvm ? ";" : stage == Stage::Tile || isPtx ? "//" : "#";
+  const bool isGpu = lowering.target.isGpu();
+  const char* comment = stage == Stage::Llvm ? ";" : stage == Stage::Tile || isGpu ? "//" : "#";
   std::map<std::string, size_t> byDigest;
   std::vector<const engine::CompiledKernel*> distinct;
   std::vector<std::string> texts;

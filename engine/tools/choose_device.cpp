@@ -23,7 +23,7 @@ struct Rates {
   double bytes;
 };
 
-// Measured on an H100 and its Sapphire Rapids host; see docs/cpu.md.
+// Measured on an H100 and its Sapphire Rapids host; see docs/reference/devices.md.
 constexpr double gpuRoundTrip = 20e-6;
 constexpr double gpuLaunch = 2e-6;
 constexpr double gpuShareOfPeak = 0.3;
@@ -110,9 +110,9 @@ bool computesInFloat64(std::vector<codegen::Kernel> kernels) {
   bool found = false;
   for (codegen::Kernel& kernel : kernels) {
     for (codegen::Stage& stage : kernel.stages) {
-    forEachExpression(stage, [&](const Expr& root) {
-      forEachNode(root, [&](const Expr& node) { found |= node.type() == ElementType::Float64; });
-    });
+      forEachExpression(stage, [&](const Expr& root) {
+        forEachNode(root, [&](const Expr& node) { found |= node.type() == ElementType::Float64; });
+      });
     }
   }
   return found;

@@ -1,7 +1,7 @@
 #pragma once
 
 // The codes of float8e4m3fn, for MMA units that multiply them. A model's float8 tensors are held
-// in a wider carrier (small_formats.h); codes exist only as the operands of such a product.
+// in a wider carrier (small_formats.h); codes exist only as the operands of such a matmul.
 
 #include "ops/expr/expr.h"
 
@@ -16,7 +16,7 @@ Expr realOfCode(const Expr& code);
 /// `real`, if `rounded` is what a saturating roundTo makes of it in this format.
 Expr realOfRounded(const Expr& rounded);
 
-/// An operand of a product that sums in `type`, widened to it. Bytes that meet in a float sum are
+/// An operand of a matmul that sums in `type`, widened to it. Bytes that meet in a float sum are
 /// these codes.
 Expr widenedOperand(const Expr& operand, ElementType type);
 

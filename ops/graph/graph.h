@@ -22,11 +22,12 @@ struct Constant {
 using Definition = std::variant<Input, Constant, Map, Reduce, Contract, Conv, Attention, Scan, Sort,
                                 Scatter, RoutineCall>;
 
-/// What a value permits, beyond what its expressions say. docs/numerics.md states the contract.
+/// What a value permits, beyond what its expressions say. docs/reference/numerics.md states the
+/// contract.
 struct Numerics {
   /// It could be exact where it reaches a discontinuous operator, so it is computed as written.
   bool exact = false;
-  /// It is a product that an operator uses inside, not one of the model's own GEMMs or
+  /// It is a matmul that an operator uses inside, not one of the model's own GEMMs or
   /// convolutions, so no precision narrows its operands.
   bool wide = false;
   /// Its 16-bit type is the engine's choice and not the model's, so an overflow is an error.

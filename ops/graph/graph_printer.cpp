@@ -47,9 +47,8 @@ std::string describe(const Reduce& reduce) {
 }
 
 std::string describe(const Contract& product) {
-  return fmt::format("Contract batch {} rows {} columns {} depth {}", toString(product.batch),
-                     toString(product.rows), toString(product.columns),
-                     withExtents(product.depth)) +
+  return fmt::format("Contract batch {} m {} n {} k {}", toString(product.batch),
+                     toString(product.m), toString(product.n), withExtents(product.k)) +
          part("left", product.left) + part("right", product.right) + part("bias", product.bias);
 }
 

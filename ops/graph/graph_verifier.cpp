@@ -70,15 +70,15 @@ class ValueChecker {
   }
 
   void check(const Contract& product) const {
-    checkCovers(joined({product.batch, product.rows, product.columns}));
-    for (const Exprs* list : {&product.batch, &product.rows, &product.columns}) {
+    checkCovers(joined({product.batch, product.m, product.n}));
+    for (const Exprs* list : {&product.batch, &product.m, &product.n}) {
       const auto before = [](const Expr& a, const Expr& b) { return a.id() < b.id(); };
       expect(std::is_sorted(list->begin(), list->end(), before), "axes are out of order");
     }
-    checkInner(product.depth);
-    checkOperand("left", product.left, joined({product.batch, product.rows, product.depth}));
-    checkOperand("right", product.right, joined({product.batch, product.columns, product.depth}));
-    checkBody("bias", product.bias, product.columns);
+    checkInner(product.k);
+    checkOperand("left", product.left, joined({product.batch, product.m, product.k}));
+    checkOperand("right", product.right, joined({product.batch, product.n, product.k}));
+    checkBody("bias", product.bias, product.n);
   }
 
   void check(const Conv& conv) const {

@@ -40,16 +40,16 @@ struct Reduce {
   Expr body;
 };
 
-/// bias + the sum over `depth` of left * right. Each of the value's axes is in exactly one of the
-/// first three lists, in increasing order.
+/// A matmul: bias + the sum over `k` of left * right. Each dimension of a GEMM may be several axes.
+/// Each of the value's axes is in exactly one of the first three lists, in increasing order.
 struct Contract {
   Exprs batch;
-  Exprs rows;
-  Exprs columns;
-  Exprs depth;
-  Expr left;   ///< Over batch, rows and depth
-  Expr right;  ///< Over batch, columns and depth
-  Expr bias;   ///< Over columns; may be the constant zero
+  Exprs m;     ///< The rows
+  Exprs n;     ///< The columns
+  Exprs k;     ///< Inner axes
+  Expr left;   ///< Over batch, m and k
+  Expr right;  ///< Over batch, n and k
+  Expr bias;   ///< Over n; may be the constant zero
 };
 
 /// How a filter slides along one spatial dimension: output position p and tap t read the input at

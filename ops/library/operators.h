@@ -123,7 +123,7 @@ struct LossOptions {
 Array negativeLogLikelihood(const Array& logProbabilities, const Array& targets,
                             const LossOptions& options);
 
-// products.cpp
+// matmul.cpp
 
 /// By default the result has the type of `left`.
 Array matmul(const Array& left, const Array& right, std::optional<ElementType> type = {});

@@ -86,9 +86,9 @@ void softmaxRows(Tensor& scores, bool zeroUndefinedRows, const Tensor& hidden) {
 Tensor compute(const Value& value, const Contract& it, const TensorSource& source,
                const SymbolValues& symbols) {
   Workspace space(value, source, symbols);
-  const Tensor sums = multiplyMatrices(space.matrices(it.batch, it.rows, it.depth, it.left),
-                                       space.matrices(it.batch, it.columns, it.depth, it.right));
-  return space.finish(value, space.read(sums, it.batch + it.rows + it.columns), it.bias);
+  const Tensor sums = multiplyMatrices(space.matrices(it.batch, it.m, it.k, it.left),
+                                       space.matrices(it.batch, it.n, it.k, it.right));
+  return space.finish(value, space.read(sums, it.batch + it.m + it.n), it.bias);
 }
 
 Tensor compute(const Value& value, const Conv& conv, const TensorSource& source,

@@ -75,7 +75,9 @@ def generate() -> list[str]:
 
 
 def imported_operators() -> set[str]:
-    rows = "".join(file.read_text() for file in ROOT.glob("importers/onnx/operators/*_operators.cpp"))
+    rows = "".join(
+        file.read_text() for file in ROOT.glob("importers/onnx/operators/*_operators.cpp")
+    )
     return set(re.findall(r'^    \{"([A-Z]\w*)",', rows, re.MULTILINE))
 
 

@@ -59,7 +59,7 @@ TEST(Import, LeavesLargeConstantsUnfoldedAndGivesWeightsNoBatchAxis) {
     big = Expand(v, e)  w = Reshape(big, r)  y = MatMul(x, w) })")
           .toGraph();
   const auto& product = std::get<Contract>(graph.values.back().definition);
-  EXPECT_EQ(toString(product.rows), "[i0,i1]");
+  EXPECT_EQ(toString(product.m), "[i0,i1]");
   EXPECT_TRUE(std::holds_alternative<Map>(graph[product.right.id()].definition));
 }
 

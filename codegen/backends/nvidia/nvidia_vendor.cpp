@@ -270,4 +270,8 @@ std::unique_ptr<Vendor> createNvidiaVendor(const Program& program, const Target&
   return std::make_unique<NvidiaVendor>(program, target, plan);
 }
 
+std::optional<ToolResult> runNvidiaAssembler(const std::string& ptx, const Target& target) {
+  return runTool({"ptxas", "-arch", target.processor}, ptx, ".ptx");
+}
+
 }  // namespace smalti::internal::codegen

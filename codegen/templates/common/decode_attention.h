@@ -1,7 +1,7 @@
 #pragma once
 
 // Attention for one query, as in a decode step. Its operands may be any expressions, so a cache
-// is read where it lies, and the newest key and value where their product left them.
+// is read where it lies, and the newest key and value where their matmul left them.
 
 #include "codegen/templates/common/access.h"
 #include "codegen/templates/common/online_softmax.h"

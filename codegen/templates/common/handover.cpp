@@ -62,8 +62,8 @@ Stage withoutOnChipOutputs(Stage stage) {
 std::optional<TrailingSum> matmulAfter(const Stage& producer, const Exprs& rows,
                                        const Exprs& columns, const Stage& consumer) {
   const auto& it = std::get<Contract>(consumer.anchor);
-  return sumAfter(producer, consumer, {rows, columns, it.rows, it.depth, it.left}, it.columns,
-                  it.right, it.bias, consumer.result);
+  return sumAfter(producer, consumer, {rows, columns, it.m, it.k, it.left}, it.n, it.right, it.bias,
+                  consumer.result);
 }
 
 std::optional<TrailingSum> poolingAfter(const Stage& conv, const Stage& pooling) {

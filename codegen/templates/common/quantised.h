@@ -22,7 +22,7 @@ struct Quantised {
 /// has 4 bits if it is masked to them.
 std::optional<Quantised> asQuantised(const Expr& weights, const Expr& depth);
 
-/// Whether the weights are kept as codes in every product, however many its rows. Bytes with one
+/// Whether the weights are kept as codes in every matmul, however many its rows. Bytes with one
 /// scale for each column are not: they belong to models that are quantised for speed, not for size.
 bool staysPacked(const Expr& weights, const Exprs& depth);
 

@@ -12,25 +12,26 @@
 
 namespace smalti::internal::engine {
 
-/// The types in which products are computed.
+/// The types in which matmuls are computed.
 struct Arithmetic {
   bool mmaUnits = false;  ///< A GPU, on which 16-bit operands are worth having
   ElementType precision = ElementType::Float32;
-  bool multipliesBytes = false;  ///< Whether quantised products are faster in integers
+  bool multipliesBytes = false;  ///< Whether quantised matmuls are faster in integers
   bool multipliesFloat8 = false;
   WideNodes wide;
-  bool float32AlongDepth = false;  ///< Whether Float32 matmuls are faster so, even after a copy
+  bool float32AlongK = false;  ///< Whether Float32 matmuls are faster so, even after a copy
   /// Whether the MMA unit takes subnormal 16-bit operands as zero. It then gets them only if the
   /// user asks for a 16-bit precision.
   bool flushesSubnormals = false;
 
   /// For a Contract, Conv or Attention of type `type`.
   ElementType operandType(ElementType type) const {
-    if (!mmaUnits || (flushesSubnormals && precision == ElementType::Float32)) return computeType(type);
+    if (!mmaUnits || (flushesSubnormals && precision == ElementType::Float32))
+      return computeType(type);
     return type == ElementType::Float32 ? precision : type;
   }
   /// For this one, which may be among the wide nodes.
-  ElementType operandType(const Value& product) const;
+  ElementType operandType(const Value& matmul) const;
 };
 
 /// Why each fusion that was considered did not happen.
@@ -55,7 +56,7 @@ void simplify(Graph& graph);
 /// the mark already is taken to reach a discontinuous operator outside the graph.
 void markExactValues(Graph& graph);
 
-/// Computes the values that depend on constants alone. A Map that gives the weights of a product is
+/// Computes the values that depend on constants alone. A Map that gives the weights of a matmul is
 /// inlined there instead, so that the only copy made is the one a template packs.
 void foldConstants(Graph& graph);
 
@@ -70,10 +71,10 @@ void recogniseAttention(Graph& graph, const Arithmetic& arithmetic, Refusals& re
 /// on the right, and counts as rows the batch axes that its right operand ignores.
 void normalisePrimitives(Graph& graph);
 
-/// Sets Numerics::wide on each product whose weights would overflow the precision.
+/// Sets Numerics::wide on each matmul whose weights would overflow the precision.
 void spareHugeWeights(Graph& graph, const Arithmetic& arithmetic);
 
-/// Folds constant scales and shifts of a product's columns into its weights and bias.
+/// Folds constant scales and shifts of a matmul's columns into its weights and bias.
 void foldScales(Graph& graph, const Arithmetic& arithmetic);
 
 /// Inlines into an Attention of one query the Maps that lead to its operands: the concatenation of
@@ -87,20 +88,20 @@ void mergeProjections(Graph& graph);
 /// a ReLU. Its zero is then the byte zero.
 void preferUnsignedBytes(Graph& graph);
 
-/// Makes each product of dequantised bytes by dequantised weights one of integers.
+/// Makes each matmul of dequantised bytes by dequantised weights one of integers.
 void multiplyInIntegers(Graph& graph, const Arithmetic& arithmetic);
 
 /// Whether an Int32 is a loaded byte, less a zero point of the same type or none: the operands that
 /// this leaves.
 bool isCentredByte(const Expr& value);
 
-/// On a GPU, takes the zero points out of such a product, and leaves it bare bytes by Int8 weights.
+/// On a GPU, takes the zero points out of such a matmul, and leaves it bare bytes by Int8 weights.
 void feedBytes(Graph& graph, const Arithmetic& arithmetic);
 
-/// Makes each product of dequantised float8e4m3fn operands one of their codes.
+/// Makes each matmul of dequantised float8e4m3fn operands one of their codes.
 void multiplyInFloat8(Graph& graph, const Arithmetic& arithmetic);
 
-/// Takes the division of a QuantizeLinear that follows a product into the scales before it.
+/// Takes the division of a QuantizeLinear that follows a matmul into the scales before it.
 void foldRequantisation(Graph& graph);
 
 /// Inlines a Map into the Maps and Reduces that read it, where that repeats no costly work.
@@ -116,21 +117,21 @@ void keepWeightsPacked(Graph& graph, const Arithmetic& arithmetic);
 /// Gives each output port a copy of its own, which frees the layout and type of the original.
 void isolateOutputs(Graph& graph);
 
-/// Sets Value::layout: what the products want, and elsewhere what a value's largest operand has.
+/// Sets Value::layout: what the matmuls want, and elsewhere what a value's largest operand has.
 void chooseLayouts(Graph& graph);
 
 /// Rewrites a Conv whose channels are too few for an MMA unit, as an image's are, into one over
 /// a rearranged copy of its input.
 void widenChannels(Graph& graph, const Arithmetic& arithmetic);
 
-/// Stores the Float32 values downstream of a product in the type of its operands.
+/// Stores the Float32 values downstream of a matmul in the type of its operands.
 void narrowStorage(Graph& graph, const Arithmetic& arithmetic);
 
-/// Folds a layer or RMS norm of a 16-bit value into the products that read it, leaving only its
+/// Folds a layer or RMS norm of a 16-bit value into the matmuls that read it, leaving only its
 /// statistics.
 void foldNorms(Graph& graph, const Arithmetic& arithmetic);
 
-/// Copies each operand of a product that TMA could not fetch into a form that it can.
+/// Copies each operand of a matmul that TMA could not fetch into a form that it can.
 void stageOperands(Graph& graph, const Arithmetic& arithmetic);
 /// What the origin of such a copy starts with.
 constexpr std::string_view stagedOrigin = "operand of ";

@@ -1,19 +1,11 @@
 #include "engine/compiler/saved/absent_device.h"
 
-#include "codegen/llvm/run_tool.h"
+#include "codegen/backends/compile.h"
 #include "engine/devices/cpu/host_device.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::engine {
 namespace {
-
-/// `ptxas` is missing or fails for reasons of its own version, so either leaves the PTX to the
-/// driver.
-CompiledCode assemble(std::string ptx, const std::string& processor) {
-  const auto result = codegen::runTool({"ptxas", "-arch", processor}, ptx, ".ptx");
-  if (!result || !result->succeeded) return {std::move(ptx)};
-  return {result->output, result->log};
-}
 
 class AbsentDevice : public HostDevice {
  public:
@@ -21,14 +13,12 @@ class AbsentDevice : public HostDevice {
 
   std::string name() const override { return target_.processor; }
   const codegen::Target& target() const override { return target_; }
-  /// What ptxas makes depends on a version that we do not know.
+  /// What a vendor's assembler makes depends on a version that we do not know.
   std::string codeFormat() const override { return target_.isGpu() ? "" : "cpu"; }
 
   CompiledCode compile(const codegen::Program&, const Lowering& lower) const override {
-    std::string code = lower();
-    if (target_.architecture == codegen::Architecture::Nvidia)
-      return assemble(std::move(code), target_.processor);
-    return {std::move(code)};
+    auto [code, log] = codegen::assembleAhead(lower(), target_);
+    return {std::move(code), std::move(log)};
   }
   std::shared_ptr<const Function> load(std::string_view, const codegen::Program&,
                                        int64_t) const override {

@@ -4,8 +4,7 @@
 
 namespace smalti::internal::engine {
 
-/// A device that compiles for `target` and can run nothing. For NVIDIA it makes cubins if `ptxas`
-/// is on the PATH and knows the target, and PTX otherwise.
+/// A device that compiles for `target`, as far as codegen::assembleAhead goes, and can run nothing.
 std::shared_ptr<const Device> absentDevice(const codegen::Target& target);
 
 }  // namespace smalti::internal::engine

@@ -14,12 +14,12 @@
 namespace smalti::internal::engine {
 
 std::string keyOf(const codegen::Target& target) {
-  return fmt::format(
-      "{} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {}", target.processor, target.features,
-      target.processors, target.vectorBytes, target.vectorRegisters, target.level1Bytes,
-      target.level2Bytes, target.warpThreads, target.sharedBytes, target.largestCluster,
-      static_cast<int>(target.mmaUnit), static_cast<int>(target.tma), target.dependentLaunch,
-      target.largestBlock, target.shuffles, target.float16, target.float64, target.tensorFloat32);
+  return fmt::format("{} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {}", target.processor,
+                     target.features, target.processors, target.vectorBytes, target.vectorRegisters,
+                     target.level1Bytes, target.level2Bytes, target.warpThreads, target.sharedBytes,
+                     target.largestCluster, static_cast<int>(target.mmaUnit),
+                     static_cast<int>(target.tma), target.dependentLaunch, target.largestBlock,
+                     target.shuffles, target.float16, target.float64, target.tensorFloat32);
 }
 
 std::string choiceKeyOf(const codegen::Kernel& kernel, const codegen::Target& target,
@@ -49,7 +49,7 @@ CompiledKernel describeProgram(const FusedModel& model, int kernel, codegen::Pro
     if (const auto* packed = std::get_if<codegen::Packed>(&declared.kind)) {
       compiled.arguments.push_back({-1, product(extentsOf(packed->axes)) * size});
     } else {
-      const codegen::Buffer& bound = source.buffers.at(buffer);
+      const codegen::Buffer& bound = source.buffers().at(buffer);
       compiled.arguments.push_back({bound.value, bound.elements * size});
     }
   }

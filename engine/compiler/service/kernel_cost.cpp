@@ -49,9 +49,9 @@ std::string summaryOf(const Stage& stage, const SymbolValues& symbols) {
                                       points(reductions.inner), reductions.steps.size());
                  },
                  [&](const Contract& contract) {
-                   return fmt::format("Contract {} batch={} rows={} columns={} depth={}", type,
-                                      points(contract.batch), points(contract.rows),
-                                      points(contract.columns), points(contract.depth));
+                   return fmt::format("Contract {} batch={} M={} N={} K={}", type,
+                                      points(contract.batch), points(contract.m),
+                                      points(contract.n), points(contract.k));
                  },
                  [&](const Conv& conv) {
                    return fmt::format("Conv {} {}", type, summaryOf(conv, symbols));

@@ -2,7 +2,8 @@
 
 #include <algorithm>
 
-#include "codegen/backends/compile.h"
+#include "codegen/backends/cpu/host_code.h"
+#include "codegen/tile/program.h"
 #include "engine/devices/cpu/host_device.h"
 #include "engine/devices/cpu/shared_pools.h"
 #include "engine/support/stop.h"

@@ -107,10 +107,9 @@ class CudaDevice : public Device {
     const double cycles =
         1e3 * attributeOf(device_, CU_DEVICE_ATTRIBUTE_CLOCK_RATE) * target_.processors;
     const double transfers = 2e3 * attributeOf(device_, CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE);
-    const int float32PerCycle = capability_ <= 80 ? 128 : 256;
-    const int float16PerCycle = capability_ == 90 ? 4096 : capability_ == 80 ? 2048 : 0;
+    const codegen::PeakOperations peak = codegen::nvidiaPeakOperations(capability_);
     return {transfers * attributeOf(device_, CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 8,
-            cycles * float32PerCycle, cycles * float16PerCycle};
+            cycles * peak.float32, cycles * peak.float16};
   }
 
   std::string codeFormat() const override {

@@ -27,7 +27,7 @@ class JitOptions {
 
   const char* errors() const { return errors_.data(); }
 
-  /// The assembler succeeds even when it serialises wgmma or ignores setmaxnreg, and says so here.
+  /// The assembler succeeds even when it has had to make the code slower, and says so here.
   std::string advice() const {
     const std::string_view log = information_.data();
     const size_t start = log.find("Potential Performance Loss");

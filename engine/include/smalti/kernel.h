@@ -1,7 +1,8 @@
 #pragma once
 
-// Operators of your own, in the tile language; docs/tile-language.md is the tutorial. One function
-// gives an operator's shapes and its kernel, for every device. This adds up each row of a matrix:
+// Operators of your own, in the tile language; docs/guide/write-an-operator.md is the tutorial. One
+// function gives an operator's shapes and its kernel, for every device. This adds up each row of a
+// matrix:
 //
 //   void rowSums(Kernel& k) {
 //     Array x = k.input(0);

@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "codegen/backends/compile.h"
+#include "codegen/tile/geometry.h"
 #include "engine/devices/common/device.h"
 #include "engine/runtime/plan/plan.h"
 #include "ops/expr/index_algebra.h"

@@ -20,7 +20,7 @@ struct ContribRow {
 std::span<const ContribRow> contribRows();
 std::span<const ContribRow> contribAttentionRows();
 
-/// The Int32 product of two quantised matrices, scaled, plus an optional bias.
+/// The Int32 matmul of two quantised matrices, scaled, plus an optional bias.
 Array dequantisedProduct(const Array& sums, const Array& leftScale, const Array& rightScale,
                          const Array& bias);
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// ONNX's operators, one row each. To add one, write its function in ops/operators, a row and a
+// ONNX's operators, one row each. To add one, write its function in ops/library, a row and a
 // test. ONNX's function bodies are not used: they cancel, overflow and refuse valid types and
 // sizes.
 

@@ -56,7 +56,7 @@ bool isStatic(const Value& value) {
   if (const auto* sort = std::get_if<Sort>(&value.definition)) inner = {sort->candidate};
   if (const auto* scatter = std::get_if<Scatter>(&value.definition)) inner = {scatter->update};
   if (const auto* reduce = std::get_if<Reduce>(&value.definition)) inner = reduce->inner;
-  if (const auto* contract = std::get_if<Contract>(&value.definition)) inner = contract->depth;
+  if (const auto* contract = std::get_if<Contract>(&value.definition)) inner = contract->k;
   if (const auto* conv = std::get_if<Conv>(&value.definition)) {
     inner = {conv->channel};
     for (const Window& window : conv->windows)

@@ -65,7 +65,7 @@ class GraphBuilder {
                const ReduceBody& body);
   /// Any primitive. Small values computed from constants become Constants.
   Array add(ElementType type, const Shape& shape, Definition definition);
-  /// Marks a product as one that an operator uses inside: see Numerics::wide.
+  /// Marks a matmul as one that an operator uses inside: see Numerics::wide.
   void keepWide(const Array& product) { graph_[product.id].numerics.wide = true; }
   void output(const std::string& name, const Array& array);
 

@@ -1,4 +1,4 @@
-// What the attention operators do to their operands before any product.
+// What the attention operators do to their operands before any matmul.
 
 #include "ops/library/common/support.h"
 

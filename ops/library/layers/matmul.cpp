@@ -1,4 +1,4 @@
-// Matrix products, all as Einstein sums: each dimension has a label, and equal labels move
+// Matmuls, all as Einstein sums: each dimension has a label, and equal labels move
 // together.
 
 #include <cctype>
@@ -52,7 +52,7 @@ Extents labelExtents(const std::vector<Factor>& factors, bool lettersBroadcast) 
   return extents;
 }
 
-/// The axes of one product: the result's labels first, then those that are summed over.
+/// The axes of one matmul: the result's labels first, then those that are summed over.
 struct Space {
   Exprs outer, inner;
   std::map<int, Expr> axisOf;
@@ -89,14 +89,14 @@ struct Space {
 Array contract(const Factor& left, const Factor& right, const Labels& result,
                const Extents& extents, ElementType type, const Array& bias = {}) {
   const Space space({left, right}, result, extents);
-  Contract product{.depth = space.inner,
+  Contract product{.k = space.inner,
                    .left = cast(space.element(left), computeType(type)),
                    .right = cast(space.element(right), computeType(type)),
                    .bias = bias ? broadcastAt(bias, space.outer) : integerConstant(type, 0)};
   for (int label : result) {
-    Exprs& role = !space.varies(right, label) ? product.rows
+    Exprs& role = !space.varies(right, label) ? product.m
                   : space.varies(left, label) ? product.batch
-                                              : product.columns;
+                                              : product.n;
     role.push_back(space.axisOf.at(label));
   }
   GraphBuilder& builder = *left.array.builder;

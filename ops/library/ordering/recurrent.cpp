@@ -1,4 +1,4 @@
-// RNN, GRU and LSTM. The products of the input are one Contract over all of time. The rest is a
+// RNN, GRU and LSTM. The matmuls of the input are one Contract over all of time. The rest is a
 // Routine with a task for each direction and sequence, whose state stays in its locals.
 
 #include "ops/graph/routine_builder.h"
@@ -77,7 +77,7 @@ class CellWriter {
     });
   }
 
-  /// The recurrent products of `count` gates.
+  /// The recurrent matmuls of `count` gates.
   void multiply(int first, int count, const FlatArray& operand) {
     r_.phase(units_ * count, [&](const Expr& position) {
       const Expr row = units_ * first + position;

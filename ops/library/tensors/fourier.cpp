@@ -1,4 +1,4 @@
-// Fourier transforms as products with the transform's matrix. A signal's last dimension holds its
+// Fourier transforms as matmuls with the transform's matrix. A signal's last dimension holds its
 // real part and, if it has size 2, its imaginary part.
 
 #include <numbers>

@@ -108,7 +108,7 @@ Stage quantised(Stage stage, const Quantisation& quantisation) {
   auto* contract = std::get_if<Contract>(&stage.anchor);
   centre(conv ? conv->input : contract->left, quantisation.left, quantisation.leftZero, {});
   centre(conv ? conv->weight : contract->right, quantisation.right, quantisation.rightZero,
-         conv ? Exprs{conv->feature} : contract->columns);
+         conv ? Exprs{conv->feature} : contract->n);
   if (const auto limit = quantisation.rightLimit) {
     Expr& weights = conv ? conv->weight : contract->right;
     weights = minimum(maximum(weights, -*limit), *limit);

@@ -1,7 +1,7 @@
 #pragma once
 
 // Runs the lowered LLVM IR of an NVIDIA or AMD kernel on the CPU, thread by thread, and is as
-// unkind as the hardware may be: docs/testing.md lists what it models and checks.
+// unkind as the hardware may be: docs/internals/testing.md lists what it models and checks.
 //
 //   EmulatedKernel kernel(compile(program, target, CodeForm::LlvmIr));
 //   kernel.run({.blocks = 4, .threads = 128, .buffers = {{input, 512}, {output, 512}}});

@@ -17,7 +17,7 @@ struct Unfolded {
 };
 
 Unfolded unfold(const Conv& conv) {
-  Contract contract{.rows = {conv.batch}, .columns = {conv.feature}};
+  Contract contract{.m = {conv.batch}, .n = {conv.feature}};
   Point point = Point().with(conv.groupChannel, conv.channel);
   Expr inside = boolean(true);
   for (const Window& window : conv.windows) {
@@ -27,11 +27,11 @@ Unfolded unfold(const Conv& conv) {
         !isTrue(cpu::spanOf(window, window.output.extent()) <= window.input.extent())) {
       inside = inside & (input >= 0) & (input < window.input.extent());
     }
-    contract.rows.push_back(window.output);
-    if (tap == window.tap) contract.depth.push_back(tap);
+    contract.m.push_back(window.output);
+    if (tap == window.tap) contract.k.push_back(tap);
     point = point.with(window.input, input).with(window.tap, tap);
   }
-  contract.depth.push_back(conv.channel);
+  contract.k.push_back(conv.channel);
   contract.left = point(conv.input);
   contract.right = point(conv.weight);
   contract.bias = conv.bias;
@@ -64,7 +64,7 @@ Candidates cpuConvCandidates(const Problem& problem) {
     if (!narrow.empty()) {
       if (squares.empty() || isFloat(stage.result.type())) return narrow;
       byCost.emplace(cpu::narrowGemmCycles(model, contract), narrow.front());
-    } else if (contract.depth.size() == 1 && isTrue(inside)) {
+    } else if (contract.k.size() == 1 && isTrue(inside)) {
       return {[=] { return cpu::matmul(problem, unfolded.contract); }};
     }
   }

@@ -333,8 +333,7 @@ Verdict acceptCpuDepthwise(const Kernel& kernel, const Target& target) {
   Neighbours neighbours;
   if (expands) {
     const auto& matmul = std::get<Contract>(stages[0].anchor);
-    if (!handsOverMatrix(kernel, matmul.rows, matmul.columns,
-                         imageLoadOf(*conv, countOf(matmul.columns)))) {
+    if (!handsOverMatrix(kernel, matmul.m, matmul.n, imageLoadOf(*conv, countOf(matmul.n)))) {
       return Refusal{"the matmul's results are needed elsewhere, or in another layout"};
     }
     if (!cpu::Expansion::suits(stages[0]))

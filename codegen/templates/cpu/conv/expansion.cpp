@@ -19,7 +19,7 @@ bool Expansion::suits(const Stage& producer) {
   const auto isSingle = [&](int buffer) {
     return producer.buffers[buffer].type == ElementType::Float32;
   };
-  const std::optional<View> left = asView(contract.left, {contract.rows, contract.depth});
+  const std::optional<View> left = asView(contract.left, {contract.m, contract.k});
   return producer.operandType == ElementType::Float32 && varying(contract.batch).empty() &&
          isPackable(producer, contract.right) && left && left->strides[1] == 1 &&
          isSingle(left->buffer) && isSingle(producer.outputs[0].buffer);
@@ -30,7 +30,7 @@ Expansion::Expansion(const Problem& problem, const Stage& producer)
       conv_(std::get<Conv>(problem.stage.anchor)),
       producer_(producer),
       contract_(std::get<Contract>(producer.anchor)),
-      depth_(countOf(contract_.depth)),
+      depth_(countOf(contract_.k)),
       tile_(tileFor(problem, conv_.windows[1].input.extent(), true)) {
   const Expr width = conv_.windows[1].input.extent();
   const int64_t pixels = width.integer().value_or(0);
@@ -67,9 +67,9 @@ void Expansion::fill(Builder& b, Patch& patch, const Expr& image, const Share& l
 
   const Exprs axes{b.newAxis(divideUp(conv_.groups, tile_.columns)), b.newAxis(depth_),
                    b.newAxis(tile_.columns)};
-  const Point weight = Point().at(contract_.columns, axes[0] * tile_.columns + axes[2]);
+  const Point weight = Point().at(contract_.n, axes[0] * tile_.columns + axes[2]);
   const int weights =
-      b.pack(type, axes, orZero(weight.within(contract_.depth, axes[1]), contract_.right));
+      b.pack(type, axes, orZero(weight.within(contract_.k, axes[1]), contract_.right));
 
   // The matmul's one output goes to the patch, at an offset that each tile supplies.
   const Expr place = b.newAxis(patch.bytes());
@@ -84,14 +84,13 @@ void Expansion::fill(Builder& b, Patch& patch, const Expr& image, const Share& l
     const Expr inPatch = (line - top + (byLines_ ? 0 : pixel / width)) * patch.stride(0) +
                          ((byLines_ ? pixel : pixel % width) + across.padding) * patch.stride(1) +
                          (panel - panels.first) * tile_.columns + j;
-    const Point row = Point().within(contract_.rows, (image * height + line) * width + pixel);
-    Point point = row.within(contract_.columns, panel * tile_.columns + j).with(place, inPatch);
+    const Point row = Point().within(contract_.m, (image * height + line) * width + pixel);
+    Point point = row.within(contract_.n, panel * tile_.columns + j).with(place, inPatch);
     point.valid = inside;
     const Expr sums = b.tile({i, j}, type);
     b.assign(sums, point(contract_.bias));
     accumulate(
-        b, sums, depth_,
-        [&](const Expr& k) { return row.within(contract_.depth, k)(contract_.left); },
+        b, sums, depth_, [&](const Expr& k) { return row.within(contract_.k, k)(contract_.left); },
         [&](const Expr& k) { return b.load(weights, (panel * depth_ + k) * tile_.columns + j); },
         lookahead);
     storeTile(b, intoPatch, point, sums);

@@ -26,9 +26,9 @@ class Matmul {
       : problem_(problem),
         contract_(inMemoryOrder(problem, contract)),
         type_(problem.stage.result.type()),
-        rows_(product(extentsOf(contract_.rows))),
-        columns_(product(extentsOf(contract_.columns))),
-        depth_(product(extentsOf(contract_.depth))),
+        rows_(product(extentsOf(contract_.m))),
+        columns_(product(extentsOf(contract_.n))),
+        depth_(product(extentsOf(contract_.k))),
         deepest_(mostOf(depth_, problem.sizes)),
         packsRight_(isPackable(problem.stage, contract_.right) && columns_.integer() &&
                     depth_.integer()),
@@ -65,9 +65,8 @@ class Matmul {
               [&](const Expr& slot) { stageLeft(matrix, rowTiles.first + slot, slot); });
     }
     const int right = packsRight_ ? packRight() : b_.scratch(type_, deepest_ * tile_.columns);
-    const bool readsRightInPlace =
-        !packsRight_ && block.rows == 1 &&
-        runsAlong(problem_, contract_.right, contract_.columns, contract_.depth);
+    const bool readsRightInPlace = !packsRight_ && block.rows == 1 &&
+                                   runsAlong(problem_, contract_.right, contract_.n, contract_.k);
     const auto startOf = [&](const Expr& panel) {
       return packsRight_ ? (packedMatrix(matrix) * panels_ + panel) * depth_ * tile_.columns : 0;
     };
@@ -87,13 +86,13 @@ class Matmul {
           if (!stagesLeft_) return leftElement(matrix, row, k);
           return b_.load(staged_, stagedAt(rowsOutside ? 0 : localRowTile, tile.i, k));
         };
-        Point columns = matrix.within(contract_.columns, tile.panel * tile_.columns + tile.j);
+        Point columns = matrix.within(contract_.n, tile.panel * tile_.columns + tile.j);
         columns.valid = tile.inside;
         const Line rightAt = [&](const Expr& k) {
-          if (readsRightInPlace) return orZero(columns.within(contract_.depth, k), contract_.right);
+          if (readsRightInPlace) return orZero(columns.within(contract_.k, k), contract_.right);
           return b_.load(right, startOf(tile.panel) + k * tile_.columns + tile.j);
         };
-        const Point point = columns.within(contract_.rows, row);
+        const Point point = columns.within(contract_.m, row);
         prefetchOutputs(b_, problem_.stage, point, tile.j);
         const Expr sums = b_.tile({tile.i, tile.j}, type_);
         b_.assign(sums, columns(contract_.bias));
@@ -133,13 +132,13 @@ class Matmul {
       return false;
     }
     const Expr k = axis(-1, depth_);
-    return deepest_ == 1 || strideOf(Point().within(contract_.depth, k)(left.operand(0)), k) == 1;
+    return deepest_ == 1 || strideOf(Point().within(contract_.k, k)(left.operand(0)), k) == 1;
   }
 
   /// Between the rows of one of the left operand's loads.
   std::optional<Expr> rowStride(const Expr& read) const {
     const Expr row = axis(-1, rows_);
-    return strideOf(Point().within(contract_.rows, row)(read.operand(0)), row);
+    return strideOf(Point().within(contract_.m, row)(read.operand(0)), row);
   }
 
   /// Fetches a row tile of the left operand, if that is one piece of memory.
@@ -148,8 +147,7 @@ class Matmul {
     const Expr read = mainLoad(contract_.left);
     if (!read.defined() || collect(read, Op::Load).size() > 1 || rowStride(read) != depth_)
       return {};
-    const Point first =
-        matrix.within(contract_.rows, rowTile * tile_.rows).within(contract_.depth, 0);
+    const Point first = matrix.within(contract_.m, rowTile * tile_.rows).within(contract_.k, 0);
     return {read.id(), first(read.operand(0)), depth_, tile_.rows, passes, pass};
   }
 
@@ -173,7 +171,7 @@ class Matmul {
   double cyclesPerCell() const { return deepest_ * tile_.cyclesPerStep; }
 
   Expr leftElement(const Point& matrix, const Expr& row, const Expr& k) const {
-    return matrix.within(contract_.rows, row).within(contract_.depth, k)(contract_.left);
+    return matrix.within(contract_.m, row).within(contract_.k, k)(contract_.left);
   }
 
   int64_t pitch() const { return pitchFor(problem_.target, type_, deepest_); }
@@ -184,7 +182,7 @@ class Matmul {
   void stageLeft(const Point& matrix, const Expr& rowTile, const Expr& slot) {
     copyToScratch(
         b_, problem_.target, staged_, tile_.rows, depth_,
-        runsAlong(problem_, contract_.left, contract_.rows, contract_.depth),
+        runsAlong(problem_, contract_.left, contract_.m, contract_.k),
         [&](const Expr& i, const Expr& k) { return stagedAt(slot, i, k); },
         [&](const Expr& i, const Expr& k) {
           return leftElement(matrix, rowOf(rowTile, i, tile_.rows, rows_), k);
@@ -192,9 +190,8 @@ class Matmul {
   }
 
   Expr rightElement(const Point& matrix, const Expr& panel, const Expr& k, const Expr& j) const {
-    const Point point =
-        inTiles(matrix, contract_.columns, panel * tile_.columns + j, tile_.columns);
-    return orZero(point.within(contract_.depth, k), contract_.right);
+    const Point point = inTiles(matrix, contract_.n, panel * tile_.columns + j, tile_.columns);
+    return orZero(point.within(contract_.k, k), contract_.right);
   }
 
   /// The batch axes along which the right operand varies.
@@ -220,7 +217,7 @@ class Matmul {
   void stageRight(int buffer, const Point& matrix, const Expr& panel) {
     copyToScratch(
         b_, problem_.target, buffer, depth_, tile_.columns,
-        runsAlong(problem_, contract_.right, contract_.depth, contract_.columns),
+        runsAlong(problem_, contract_.right, contract_.k, contract_.n),
         [&](const Expr& k, const Expr& j) { return k * tile_.columns + j; },
         [&](const Expr& k, const Expr& j) { return rightElement(matrix, panel, k, j); });
   }
@@ -251,9 +248,9 @@ Contract inMemoryOrder(const Problem& problem, Contract contract) {
     std::erase_if(axes, [](const Expr& position) { return position.extent().integer() != 1; });
     axes.insert(axes.end(), moving.begin(), moving.end());
   };
-  order(contract.columns, stored);
-  order(contract.rows, read.defined() ? read.operand(0) : stored);
-  if (read.defined()) order(contract.depth, read.operand(0));
+  order(contract.n, stored);
+  order(contract.m, read.defined() ? read.operand(0) : stored);
+  if (read.defined()) order(contract.k, read.operand(0));
   return contract;
 }
 

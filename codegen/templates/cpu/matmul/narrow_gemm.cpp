@@ -30,9 +30,9 @@ class NarrowGemm {
         inside_(std::move(inside)),
         operands_(std::move(operands)),
         type_(problem.stage.result.type()),
-        rows_(countOf(contract_.rows)),
-        columns_(countOf(contract_.columns)),
-        depth_(*countOf(contract_.depth).integer()),
+        rows_(countOf(contract_.m)),
+        columns_(countOf(contract_.n)),
+        depth_(*countOf(contract_.k).integer()),
         group_(wordBytes / bytesOf(operands_.leftType)),
         hasMatrix_(dotUnitOf(problem.target, operands_.leftType) == DotUnit::Tiles),
         usesMatrix_(hasMatrix_ && size(rows_) >= fewestMatrixRows),
@@ -112,8 +112,8 @@ class NarrowGemm {
     const Exprs axes{b_.newAxis(panels_), b_.newAxis(paddedDepth_ / group_),
                      b_.newAxis(tile_.columns), b_.newAxis(group_)};
     const Point point = Point()
-                            .at(contract_.columns, axes[0] * tile_.columns + axes[2])
-                            .at(contract_.depth, axes[1] * group_ + axes[3]);
+                            .at(contract_.n, axes[0] * tile_.columns + axes[2])
+                            .at(contract_.k, axes[1] * group_ + axes[3]);
     return b_.pack(operands_.rightType, axes, orZero(point, contract_.right));
   }
 
@@ -124,14 +124,14 @@ class NarrowGemm {
   /// Vectors run along the last axis of the depth. Padding reads as the shift, which stands for
   /// zero.
   void stageRow(const Expr& start, const Expr& row) {
-    const Exprs outer(contract_.depth.begin(), contract_.depth.end() - 1);
-    const int64_t length = *contract_.depth.back().extent().integer();
+    const Exprs outer(contract_.k.begin(), contract_.k.end() - 1);
+    const int64_t length = *contract_.k.back().extent().integer();
     const int64_t lanes = lanesOf(problem_.target, type_);
     const Expr lane = b_.arange(length % (4 * lanes) == 0 ? 4 * lanes : lanes);
     b_.loop(countOf(outer), [&](const Expr& run) {
-      const Point first = Point().within(contract_.rows, row).within(outer, run);
+      const Point first = Point().within(contract_.m, row).within(outer, run);
       sweep(b_, length, lane, [&](const Expr& k, const Expr& mask) {
-        Point point = first.with(contract_.depth.back(), k);
+        Point point = first.with(contract_.k.back(), k);
         const Expr shift = point(operands_.shift), inside = point(inside_);
         point.valid = mask & inside;
         storeLeft(left_, start + run * length + k, where(inside, point(operands_.left), shift),
@@ -165,8 +165,8 @@ class NarrowGemm {
                 const Lookahead& lookahead) {
     const auto& [i, j, panel, inside] = tile;
     Point point = Point()
-                      .within(contract_.columns, panel * tile_.columns + j)
-                      .within(contract_.rows, rowOf(rowTile, i, rows_));
+                      .within(contract_.n, panel * tile_.columns + j)
+                      .within(contract_.m, rowOf(rowTile, i, rows_));
     point.valid = inside;
     if (!usesMatrix_) prefetchOutputs(b_, problem_.stage, point, j);
     const Expr sums = b_.tile({i, j}, type_);
@@ -209,19 +209,19 @@ class NarrowGemm {
 }  // namespace
 
 Candidates narrowGemm(const Problem& problem, Contract contract, const Expr& inside) {
-  contract.rows.insert(contract.rows.begin(), contract.batch.begin(), contract.batch.end());
+  contract.m.insert(contract.m.begin(), contract.batch.begin(), contract.batch.end());
   if (containsAny(contract.right, std::exchange(contract.batch, {})) ||
-      !isPackable(problem.stage, contract.right) || contract.depth.empty() ||
-      countOf(contract.depth).integer().value_or(0) == 0 || !countOf(contract.columns).integer()) {
+      !isPackable(problem.stage, contract.right) || contract.k.empty() ||
+      countOf(contract.k).integer().value_or(0) == 0 || !countOf(contract.n).integer()) {
     return {};
   }
-  const auto operands = narrowOperands(problem, contract.left, contract.right, contract.depth);
+  const auto operands = narrowOperands(problem, contract.left, contract.right, contract.k);
   if (!operands) return {};
   return {[=] { return NarrowGemm(problem, contract, inside, *operands).write(); }};
 }
 
 double narrowGemmCycles(const Problem& problem, const Contract& contract) {
-  const auto operands = narrowOperands(problem, contract.left, contract.right, contract.depth);
+  const auto operands = narrowOperands(problem, contract.left, contract.right, contract.k);
   return NarrowGemm(problem, contract, boolean(true), operands.value()).cycles();
 }
 

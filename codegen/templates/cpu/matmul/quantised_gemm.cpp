@@ -50,20 +50,20 @@ struct PackedWeights {
 
 PackedWeights pack(Builder& b, const Stage& stage, const Quantised& weights, int64_t width) {
   const auto& anchor = std::get<Contract>(stage.anchor);
-  const Expr blocks = ceilDivide(countOf(anchor.depth), weights.block);
-  const Expr panel = b.newAxis(ceilDivide(countOf(anchor.columns), width));
+  const Expr blocks = ceilDivide(countOf(anchor.k), weights.block);
+  const Expr panel = b.newAxis(ceilDivide(countOf(anchor.n), width));
   const Expr word = b.newAxis(blocks * (weights.block / weights.perWord()));
   const Expr block = b.newAxis(blocks), column = b.newAxis(width);
-  const Point top = Point().at(anchor.columns, panel * width + column);
+  const Point top = Point().at(anchor.n, panel * width + column);
   Expr codes = integerConstant(UInt32, 0);
   for (int element = 0; element < weights.perWord(); ++element) {
-    const Expr code = top.at(anchor.depth, word * weights.perWord() + element).orZero(weights.code);
+    const Expr code = top.at(anchor.k, word * weights.perWord() + element).orZero(weights.code);
     codes = codes | apply(Op::ShiftLeft, {code, element * weights.bits});
   }
   const auto tableOf = [&](const Expr& value) {
     if (value.op() == Op::Constant) return -1;
     return b.pack(Float32, {panel, block, column},
-                  top.at(anchor.depth, block * weights.block).orZero(value));
+                  top.at(anchor.k, block * weights.block).orZero(value));
   };
   return {b.pack(UInt32, {panel, word, column}, codes), tableOf(weights.zero),
           tableOf(weights.scale)};
@@ -87,20 +87,20 @@ Expr compensationAt(const Expr& position, const Quantised& weights) {
 Program quantisedContract(const Problem& problem, const Schedule& schedule) {
   const Stage& stage = problem.stage;
   const auto& anchor = std::get<Contract>(stage.anchor);
-  Quantised weights = *asQuantised(anchor.right, anchor.depth[0]);
+  Quantised weights = *asQuantised(anchor.right, anchor.k[0]);
   weights.block = std::min(weights.block, longestBlock);
   const int64_t lanes = problem.target.vectorBytes / bytesOf(Float32), width = lanes * panelVectors;
-  const int64_t blocks = divideUp(*countOf(anchor.depth).integer(), weights.block);
+  const int64_t blocks = divideUp(*countOf(anchor.k).integer(), weights.block);
   const int64_t wordsPerBlock = weights.block / weights.perWord();
-  const int64_t panels = divideUp(*countOf(anchor.columns).integer(), width);
+  const int64_t panels = divideUp(*countOf(anchor.n).integer(), width);
 
   Builder b(stage, fmt::format("contract_{}bit_{}x{}_p{}", weights.bits, schedule.rows,
                                schedule.vectors * lanes, schedule.panels));
   const PackedWeights packed = pack(b, stage, weights, width);
   const Exprs task =
-      b.tasks({divideUp(panels, schedule.panels), ceilDivide(countOf(anchor.rows), schedule.rows)});
+      b.tasks({divideUp(panels, schedule.panels), ceilDivide(countOf(anchor.m), schedule.rows)});
   const auto rowAt = [&](const Expr& row) {
-    return Point().within(anchor.batch, 0).at(anchor.rows, task[1] * schedule.rows + row);
+    return Point().within(anchor.batch, 0).at(anchor.m, task[1] * schedule.rows + row);
   };
 
   const int left = b.scratch(Float32, schedule.rows * blocks * weights.block);
@@ -110,8 +110,7 @@ Program quantisedContract(const Problem& problem, const Schedule& schedule) {
   const Expr zero = realConstant(Float32, 0), swamped = b.tile({}, boolean(false));
   b.loop(schedule.rows, [&](const Expr& row) {
     const auto inputsAt = [&](const Expr& block) {
-      return b.tile({k},
-                    rowAt(row).at(anchor.depth, block * weights.block + k).orZero(anchor.left));
+      return b.tile({k}, rowAt(row).at(anchor.k, block * weights.block + k).orZero(anchor.left));
     };
     const Expr peaks = b.tile({k}, zero), votes = b.tile({k}, zero);
     b.loop(blocks, [&](const Expr& block) {
@@ -155,7 +154,7 @@ Program quantisedContract(const Problem& problem, const Schedule& schedule) {
     b.assign(sums, where(swamped, NAN, sums * (1 / magnification)));
     cpu::unlessFinite(b, sums, [&] {
       b.assign(sums, 0);
-      b.loop(countOf(anchor.depth), [&](const Expr& at) {
+      b.loop(countOf(anchor.k), [&](const Expr& at) {
         const Expr block = at / weights.block;
         const Expr word = panel * blocks * wordsPerBlock + at / weights.perWord();
         const Expr place = cast(at % weights.perWord() * weights.bits, UInt32);
@@ -165,10 +164,10 @@ Program quantisedContract(const Problem& problem, const Schedule& schedule) {
         const Expr weight = (cast(code, Float32) - entryOf(packed.zeros, weights.zero, block)) *
                             entryOf(packed.scales, weights.scale, block);
         b.assign(sums,
-                 multiplyAdd(rowAt(i).within(anchor.depth, at).orZero(anchor.left), weight, sums));
+                 multiplyAdd(rowAt(i).within(anchor.k, at).orZero(anchor.left), weight, sums));
       });
     });
-    const Point point = rowAt(i).at(anchor.columns, panel * width + column);
+    const Point point = rowAt(i).at(anchor.n, panel * width + column);
     const Point result = point.with(stage.result, b.keep(sums + point(anchor.bias)));
     for (const Output& output : stage.outputs) storeOutput(b, output, result);
   };
@@ -185,21 +184,20 @@ Program quantisedContract(const Problem& problem, const Schedule& schedule) {
 
 bool isQuantisedGemm(const Stage& stage) {
   const auto* anchor = std::get_if<Contract>(&stage.anchor);
-  return anchor && countOf(anchor->batch).integer() == 1 &&
-         countOf(anchor->columns).integer() > 0 && isPackable(stage, anchor->right) &&
-         staysPacked(anchor->right, anchor->depth);
+  return anchor && countOf(anchor->batch).integer() == 1 && countOf(anchor->n).integer() > 0 &&
+         isPackable(stage, anchor->right) && staysPacked(anchor->right, anchor->k);
 }
 
 Candidates cpuQuantisedGemmCandidates(const Problem& problem) {
   const auto& [stage, target, sizes] = problem;
   const auto& anchor = std::get<Contract>(stage.anchor);
   const int64_t width = target.vectorBytes / bytesOf(Float32) * panelVectors;
-  const int64_t panels = divideUp(sizeOf(anchor.columns, sizes), width);
+  const int64_t panels = divideUp(sizeOf(anchor.n, sizes), width);
   // Two vectors of sums for each row, and registers left to unpack in.
-  const int64_t rows = std::min<int64_t>(sizeOf(anchor.rows, sizes), target.vectorRegisters / 4);
-  const int64_t rowTiles = divideUp(sizeOf(anchor.rows, sizes), rows);
+  const int64_t rows = std::min<int64_t>(sizeOf(anchor.m, sizes), target.vectorRegisters / 4);
+  const int64_t rowTiles = divideUp(sizeOf(anchor.m, sizes), rows);
   // Each task prepares its rows, and the next finds the same weights in the cache.
-  const int64_t cached = target.level2Bytes / 2 / (sizeOf(anchor.depth, sizes) * width);
+  const int64_t cached = target.level2Bytes / 2 / (sizeOf(anchor.k, sizes) * width);
   const int64_t tasks = target.processors == 1 ? 1 : divideUp(target.processors * 2, rowTiles);
   const int64_t each = std::max<int64_t>(std::min(divideUp(panels, tasks), cached), 1);
   const Schedule schedule{rows, rows == 1 ? panelVectors : 2, each};

@@ -51,7 +51,7 @@ Gemm gemmOf(const Problem& problem) {
   Gemm gemm{{{group}, {conv.batch}, {feature}, {conv.groupChannel}}};
   Point input = Point().with(conv.channel, group * conv.groupChannel.extent() + conv.groupChannel);
   for (const Window& window : conv.windows) {
-    gemm.rows.push_back(window.output);
+    gemm.m.push_back(window.output);
     gemm.taps.push_back(window.tap);
     input = underTap(input, window, window.output, window.tap);
   }
@@ -69,11 +69,11 @@ Gemm gemmOf(const Problem& problem) {
 std::optional<Dense> asDense(const Stage& stage) {
   const auto fixed = [](const Exprs& axes) { return countOf(axes).integer().value_or(0) > 0; };
   if (const auto* it = std::get_if<Contract>(&stage.anchor)) {
-    if (!varying(it->batch).empty() || !fixed(it->columns) || !fixed(it->depth) ||
+    if (!varying(it->batch).empty() || !fixed(it->n) || !fixed(it->k) ||
         !isPackable(stage, it->right) || isGemv(stage)) {
       return std::nullopt;
     }
-    return Dense{it->rows, it->columns, typicalCount(it->depth)};
+    return Dense{it->m, it->n, typicalCount(it->k)};
   }
   const auto* conv = std::get_if<Conv>(&stage.anchor);
   if (!conv || conv->groups != 1 || isUnrollableDepthwise(*conv)) return std::nullopt;

@@ -43,7 +43,7 @@ Program chain(const Problem& problem, const Gemm& gemm, const TrailingSum& secon
       fmt::format("chain_{}x{}x{}_s{}_{}{}", schedule.rows, schedule.chunk, schedule.columns,
                   schedule.stages, schedule.chunkStages, schedule.persistent ? "_persistent" : ""),
       {.warps = static_cast<int>(schedule.rows / 16), .persistent = schedule.persistent});
-  const Exprs task = b.tasks({ceilDivide(countOf(gemm.rows), schedule.rows),
+  const Exprs task = b.tasks({ceilDivide(countOf(gemm.m), schedule.rows),
                               ceilDivide(second.column.extent(), schedule.columns)});
   const Expr firstRow = task[0] * schedule.rows;
   const Expr firstColumn = task[1] * schedule.columns;
@@ -89,7 +89,7 @@ Program chain(const Problem& problem, const Gemm& gemm, const TrailingSum& secon
     b.release(weights);
   });
 
-  const Point point = column.at(gemm.rows, firstRow + i).with(second.result, totals);
+  const Point point = column.at(gemm.m, firstRow + i).with(second.result, totals);
   for (const Output& output : second.outputs) storeOutput(b, output, point);
   return b.finish(problem.sizes);
 }
@@ -114,7 +114,7 @@ bool fitStages(Schedule& schedule, const Problem& problem, const Gemm& gemm, boo
 }
 
 Candidates candidatesOf(const Problem& problem, const Gemm& gemm, const TrailingSum& second) {
-  const int64_t rows = sizeOf(gemm.rows, problem.sizes);
+  const int64_t rows = sizeOf(gemm.m, problem.sizes);
   const int64_t places = *GemmBand::placesOf(problem, gemm).integer();
   const int64_t columns = roundUp(*second.column.extent().integer(), interleavedColumns);
   const bool fills = rows >= int64_t{problem.target.processors} * 128;

@@ -10,15 +10,15 @@ namespace smalti::internal::codegen {
 namespace {
 
 Operand leftOf(const Gemm& gemm, const Expr& element) {
-  return {element, gemm.batch, gemm.rows, gemm.depth};
+  return {element, gemm.batch, gemm.m, gemm.k};
 }
 
-Operand rightOf(const Gemm& gemm) { return {gemm.right, gemm.batch, gemm.columns, gemm.depth}; }
+Operand rightOf(const Gemm& gemm) { return {gemm.right, gemm.batch, gemm.n, gemm.k}; }
 
 bool hasWeights(const Stage& stage, const Gemm& gemm) {
   const auto fixed = [](const Exprs& axes) { return countOf(axes).integer(); };
-  return isPackable(stage, gemm.right) && fixed(gemm.columns) && fixed(gemm.depth) &&
-         fixed(gemm.taps) && fixed(gemm.batch);
+  return isPackable(stage, gemm.right) && fixed(gemm.n) && fixed(gemm.k) && fixed(gemm.taps) &&
+         fixed(gemm.batch);
 }
 
 ElementType weightTypeOf(const Stage& stage, const Gemm& gemm) {
@@ -67,7 +67,7 @@ bool isCopiedAlongK(const Stage& stage, const Gemm& gemm) {
 
 int64_t tileKOf(const Problem& problem, const Gemm& gemm) {
   const int bytes = bytesOf(problem.stage.operandType);
-  const int64_t depth = countOf(gemm.depth).integer().value_or(128);
+  const int64_t depth = countOf(gemm.k).integer().value_or(128);
   if (!usesMma(problem.target, problem.stage.operandType)) {
     // Each tap of a filter over an image's few channels would be mostly padding.
     return gemm.taps.empty() ? 16 : std::clamp<int64_t>(std::bit_ceil<uint64_t>(depth), 4, 16);
@@ -79,8 +79,8 @@ int64_t tileKOf(const Problem& problem, const Gemm& gemm) {
 
 bool promotesSums(const Problem& problem, const Gemm& gemm) {
   const Stage& stage = problem.stage;
-  return problem.target.truncatesFloat8Sums() && bytesOf(stage.operandType) == 1 && isFloat(stage.result.type()) &&
-         !isTrue(GemmBand::stepsOf(problem, gemm) <= 1);
+  return problem.target.truncatesFloat8Sums() && bytesOf(stage.operandType) == 1 &&
+         isFloat(stage.result.type()) && !isTrue(GemmBand::stepsOf(problem, gemm) <= 1);
 }
 
 GemmBand::GemmBand(Builder& b, const Problem& problem, const Gemm& gemm, Expr matrix, Expr firstRow,
@@ -93,7 +93,7 @@ GemmBand::GemmBand(Builder& b, const Problem& problem, const Gemm& gemm, Expr ma
       firstRow_(std::move(firstRow)),
       i_(std::move(i)),
       k_(b.arange(tileKOf(problem, gemm))),
-      chunks_(ceilDivide(countOf(gemm.depth), k_.extent())),
+      chunks_(ceilDivide(countOf(gemm.k), k_.extent())),
       copiedLoad_(copiedLoadOf(stage_, gemm)) {}
 
 Expr GemmBand::placesOf(const Problem& problem, const Gemm& gemm) {
@@ -101,11 +101,11 @@ Expr GemmBand::placesOf(const Problem& problem, const Gemm& gemm) {
                         : isPackedByDepth(problem, gemm)
                             ? bufferAlignment / bytesOf(problem.stage.operandType)
                             : 1;
-  return ceilDivide(countOf(gemm.columns), group) * group;
+  return ceilDivide(countOf(gemm.n), group) * group;
 }
 
 Expr GemmBand::stepsOf(const Problem& problem, const Gemm& gemm) {
-  return countOf(gemm.taps) * ceilDivide(countOf(gemm.depth), tileKOf(problem, gemm));
+  return countOf(gemm.taps) * ceilDivide(countOf(gemm.k), tileKOf(problem, gemm));
 }
 
 Expr GemmBand::columnAt(const Expr& place) const {
@@ -113,11 +113,11 @@ Expr GemmBand::columnAt(const Expr& place) const {
 }
 
 Point GemmBand::atColumn(const Expr& place) const {
-  return Point().within(gemm_.batch, matrix_).at(gemm_.columns, columnAt(place));
+  return Point().within(gemm_.batch, matrix_).at(gemm_.n, columnAt(place));
 }
 
 Point GemmBand::atResult(const Expr& place) const {
-  return atColumn(place).at(gemm_.rows, firstRow_ + i_);
+  return atColumn(place).at(gemm_.m, firstRow_ + i_);
 }
 
 Point GemmBand::tapAt(const Expr& position) const {
@@ -136,8 +136,8 @@ View GemmBand::packWeights(const Expr& weights) {
   const Point point = Point()
                           .within(gemm_.batch, axes[0])
                           .within(gemm_.taps, axes[1] / chunks_)
-                          .at(gemm_.columns, columnAt(axes[2]))
-                          .at(gemm_.depth, firstKAt(axes[1]) + axes[3]);
+                          .at(gemm_.n, columnAt(axes[2]))
+                          .at(gemm_.k, firstKAt(axes[1]) + axes[3]);
   if (isPackedByDepth(problem_, gemm_)) std::swap(axes[2], axes[3]);
   const Expr &rows = axes[2].extent(), &columns = axes[3].extent();
   return {b_.pack(weightTypeOf(stage_, gemm_), axes, point.orZero(weights)),
@@ -158,7 +158,7 @@ void GemmBand::pipelineOperands(const Expr& step, const Expr& position, const Ex
   if (gemm_.image) {
     const Patches patches{*gemm_.image, gemm_.windows, firstRow_,
                           unflatten(position / chunks_, extentsOf(gemm_.taps)),
-                          matrix_ * countOf(gemm_.depth) + firstK};
+                          matrix_ * countOf(gemm_.k) + firstK};
     left_ = b_.pipeline(stage_.operandType, i_, k_, step, stages, patches);
   } else {
     const Expr& element = copiedLoad_.defined() ? copiedLoad_ : gemm_.left;
@@ -186,7 +186,7 @@ void GemmBand::pipelineOperands(const Expr& step, const Expr& position, const Ex
 
 Expr GemmBand::pipelineEpilogue(const Expr& load, const Expr& step, const Expr& firstPlace,
                                 const Expr& j, int stages) {
-  return pipelineTiles(b_, stage_, {load, gemm_.batch, gemm_.rows, gemm_.columns},
+  return pipelineTiles(b_, stage_, {load, gemm_.batch, gemm_.m, gemm_.n},
                        {Point().within(gemm_.batch, matrix_), firstRow_, firstPlace}, i_, j, step,
                        stages);
 }
@@ -204,7 +204,7 @@ void GemmBand::release() {
 Expr GemmBand::leftAt(const Expr& position) const {
   if (!scalesLeft()) return left_;
   const Point point =
-      tapAt(position).at(gemm_.depth, firstKAt(position) + k_).at(gemm_.rows, firstRow_ + i_);
+      tapAt(position).at(gemm_.k, firstKAt(position) + k_).at(gemm_.m, firstRow_ + i_);
   return point.with(copiedLoad_, left_).orZero(gemm_.left);
 }
 

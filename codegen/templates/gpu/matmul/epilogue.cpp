@@ -14,7 +14,7 @@ Expr sharingColumnLoads(const Gemm& gemm, const Expr& value, const Point& point,
                         const Point& column) {
   Exprs masked, shared;
   for (const Expr& read : collect(value, Op::Load)) {
-    if (containsAny(read, gemm.rows) || !collect(read, Op::Variable).empty() ||
+    if (containsAny(read, gemm.m) || !collect(read, Op::Variable).empty() ||
         point(read).op() != Op::Load)
       continue;
     masked.push_back(point(read));
@@ -28,8 +28,8 @@ Expr sharingColumnLoads(const Gemm& gemm, const Expr& value, const Point& point,
 Expr pipelinableEpilogueLoad(const Stage& stage, const Gemm& gemm, const Exprs& values) {
   Expr found;
   forEachNode(values, [&](const Expr& node) {
-    if (node.op() == Op::Load && containsAny(node, gemm.rows) &&
-        isCopyable(stage, {node, gemm.batch, gemm.rows, gemm.columns})) {
+    if (node.op() == Op::Load && containsAny(node, gemm.m) &&
+        isCopyable(stage, {node, gemm.batch, gemm.m, gemm.n})) {
       found = node;
     }
   });

@@ -60,9 +60,8 @@ Program write(const Problem& problem, const Gemm& gemm, const Tiling& tiling) {
   const int64_t panels =
       tiles.integer() > 0 ? panelsOf(sizesOf(problem, gemm), *tiles.integer()) : 1;
   const Expr inPanel = ceilDivide(tiles, panels);
-  const Exprs task =
-      b.tasks({countOf(gemm.batch), panels,
-               ceilDivide(countOf(gemm.rows), tiling.m * tiling.multicast), inPanel});
+  const Exprs task = b.tasks({countOf(gemm.batch), panels,
+                              ceilDivide(countOf(gemm.m), tiling.m * tiling.multicast), inPanel});
   const Expr tile = task[1] * inPanel + task[3];
   const Expr part = tiling.splitK > 1 ? b.rank() : 0;
   const Expr firstRow =

@@ -271,9 +271,8 @@ bool isGemvShaped(const Exprs& rows, const Exprs& columns, const Exprs& depth,
 
 bool isGemv(const Stage& stage) {
   const auto* it = std::get_if<Contract>(&stage.anchor);
-  return it && varying(it->batch).empty() &&
-         isGemvShaped(it->rows, it->columns, it->depth, it->right) &&
-         isPackable(stage, it->right) && containsAny(it->right, it->columns);
+  return it && varying(it->batch).empty() && isGemvShaped(it->m, it->n, it->k, it->right) &&
+         isPackable(stage, it->right) && containsAny(it->right, it->n);
 }
 
 Verdict acceptGemv(const Kernel& kernel, const Target& target) {
@@ -285,7 +284,7 @@ Verdict acceptGemv(const Kernel& kernel, const Target& target) {
   matmuls.insert(matmuls.begin(), {contract.right, contract.bias, stage.result});
 
   std::optional<Gemv> form =
-      Gemv{varying(contract.rows), varying(contract.columns), contract.depth[0], contract.left};
+      Gemv{varying(contract.m), varying(contract.n), contract.k[0], contract.left};
   Exprs biased;
   for (const auto& [weights, bias, result] : matmuls) {
     if (WordMatrix::perWordOf(stage, weights, form->depth) !=

@@ -17,7 +17,7 @@ std::variant<Refusal, MatmulStages> matmulStagesOf(const Kernel& kernel) {
   const Stage &first = matmuls[0], &second = matmuls[1];
   const auto &one = std::get<Contract>(first.anchor), &other = std::get<Contract>(second.anchor);
   if (one.left != other.left) return {};
-  if (first.axes != second.axes || one.columns != other.columns || one.depth != other.depth ||
+  if (first.axes != second.axes || one.n != other.n || one.k != other.k ||
       first.operandType != second.operandType || first.result.type() != second.result.type()) {
     return Refusal{"the matmuls differ in shape or type"};
   }

@@ -27,9 +27,9 @@ bool isSummable(const Expr& term, const Expr& operand) {
 /// `gemm` with the work of `statistics`, if they only sum its rows and its epilogue reads them.
 std::optional<Gemm> withRowSums(Gemm gemm, const Stage& statistics) {
   const auto& [inner, steps] = std::get<Reductions>(statistics.anchor);
-  if (countOf(statistics.axes) != countOf(gemm.rows) || countOf(inner) != countOf(gemm.depth))
+  if (countOf(statistics.axes) != countOf(gemm.m) || countOf(inner) != countOf(gemm.k))
     return std::nullopt;
-  Point place = Point().within(statistics.axes, flat(gemm.rows)).within(inner, flat(gemm.depth));
+  Point place = Point().within(statistics.axes, flat(gemm.m)).within(inner, flat(gemm.k));
   for (const auto& [combiner, body, result] : steps) {
     const Expr term = place(body);
     if (combiner != Combiner::Sum || !isSummable(term, gemm.left)) return std::nullopt;
@@ -70,7 +70,7 @@ Verdict acceptGemmWithRowSums(const Kernel& kernel, const Target& target) {
       feedOf(stage, *gemm) != Feed::Copied || !varying(gemm->batch).empty()) {
     return Refusal{"it needs warpgroup MMA of one matrix of 16-bit operands that TMA can fetch"};
   }
-  if (typicalCount(gemm->rows) > mostRows)
+  if (typicalCount(gemm->m) > mostRows)
     return Refusal{"with so many rows the sums are faster in a kernel of their own"};
   return accepted(stage, target,
                   [gemm](const Problem& problem) { return gemmCandidates(problem, *gemm); });
@@ -103,7 +103,7 @@ Exprs RowSums::totals() {
 }
 
 void RowSums::store(const Exprs& totals, const Expr& row, const Expr& valid) {
-  Point point = Point().at(gemm_.rows, row);
+  Point point = Point().at(gemm_.m, row);
   point.valid = point.valid & valid;
   for (size_t n = 0; n < totals.size(); ++n) point = point.with(gemm_.rowSums[n].result, totals[n]);
   for (const Output& output : gemm_.rowOutputs) storeOutput(b_, output, point);

@@ -30,9 +30,9 @@ Expr featureAt(const Expr& place) {
 class Quad {
  public:
   Quad(const Gemm& gemm, const Expr& feature, const Expr& firstK) {
-    const Point column = Point().within(gemm.batch, 0).at(gemm.columns, feature);
+    const Point column = Point().within(gemm.batch, 0).at(gemm.n, feature);
     for (int next = 0; next < 4; ++next) {
-      weights_[next] = column.at(gemm.depth, firstK + next).orZero(gemm.right);
+      weights_[next] = column.at(gemm.k, firstK + next).orZero(gemm.right);
     }
   }
 
@@ -87,10 +87,10 @@ Program multiply(const Problem& problem, const Gemm& gemm, const Schedule& sched
             fmt::format("sparse_{}x{}_s{}_multicast{}", schedule.inputs, features, stages,
                         schedule.multicast),
             {8, 1, schedule.multicast, true});
-  const Expr places = ceilDivide(countOf(gemm.columns), features) * features;
-  const Expr steps = ceilDivide(countOf(gemm.depth), tileK);
+  const Expr places = ceilDivide(countOf(gemm.n), features) * features;
+  const Expr steps = ceilDivide(countOf(gemm.k), tileK);
   const Exprs task = b.tasks(
-      {ceilDivide(countOf(gemm.rows), schedule.inputs), places / (features * schedule.multicast)});
+      {ceilDivide(countOf(gemm.m), schedule.inputs), places / (features * schedule.multicast)});
   const Expr firstRow = task[0] * schedule.inputs;
   const Expr firstPlace = (task[1] * schedule.multicast + b.rank()) * features;
   const auto [f, i] = b.arange(features, schedule.inputs);
@@ -102,7 +102,7 @@ Program multiply(const Problem& problem, const Gemm& gemm, const Schedule& sched
   const Expr weights =
       b.pipeline(stage.operandType, f, b.newAxis(tileK / 2), step, stages,
                  Box{packKept(b, stage, gemm, steps, places), {step, firstPlace, 0}, 1});
-  const Expr inputs = pipelineTiles(b, stage, {gemm.left, gemm.batch, gemm.rows, gemm.depth},
+  const Expr inputs = pipelineTiles(b, stage, {gemm.left, gemm.batch, gemm.m, gemm.k},
                                     {matrix, firstRow, step * tileK}, i, k, step, stages);
   const int selections = packSelections(b, gemm, steps, places);
   const auto pairAt = [&](const Expr& position, const Expr& which) {
@@ -113,7 +113,7 @@ Program multiply(const Problem& problem, const Gemm& gemm, const Schedule& sched
     return apply(Op::ShiftRight, {pair, cast(first, pair.type())});
   };
 
-  const Point column = matrix.at(gemm.columns, feature);
+  const Point column = matrix.at(gemm.n, feature);
   const Expr sums = b.tile({f, i}, column.orZero(gemm.bias));
   const Expr ahead = b.keep(pairAt(0, word));
   b.loop(steps, [&](const Expr& position) {
@@ -133,17 +133,17 @@ Program multiply(const Problem& problem, const Gemm& gemm, const Schedule& sched
   const Expr zero = realConstant(sums.type(), 0),
              probe = b.reduce(Combiner::Sum, sums * zero, {f, i});
   b.when(!equal(probe, probe), [&, i = i] {
-    b.loop(countOf(gemm.depth), [&](const Expr& depth) {
+    b.loop(countOf(gemm.k), [&](const Expr& depth) {
       const Expr quad = bitsOf(pairAt(depth / tileK, depth % tileK / wordDepth),
                                feature % 2 * 16 + depth % wordDepth / 4 * 4);
       const Expr within = cast(depth % 4, quad.type());
       const Expr kept = b.keep(equal(quad & 3, within) | equal(bitsOf(quad, 2) & 3, within));
-      const Point input = matrix.within(gemm.depth, depth)
-                              .within(gemm.rows, minimum(firstRow + i, countOf(gemm.rows) - 1));
+      const Point input =
+          matrix.within(gemm.k, depth).within(gemm.m, minimum(firstRow + i, countOf(gemm.m) - 1));
       b.assign(sums, where(kept, sums, multiplyAdd(input(gemm.left), zero, sums)));
     });
   });
-  const Point result = column.at(gemm.rows, firstRow + i).with(stage.result, sums);
+  const Point result = column.at(gemm.m, firstRow + i).with(stage.result, sums);
   for (const Output& output : gemm.outputs) storeOutput(b, output, result);
   return b.finish(problem.sizes);
 }

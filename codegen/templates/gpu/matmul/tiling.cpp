@@ -15,9 +15,9 @@ Sizes sizesOf(const Problem& problem, const Gemm& gemm) {
   const int64_t depth = tileKOf(problem, gemm);
   const int64_t matmuls = 1 + std::ssize(gemm.twins);
   Sizes sizes{size(gemm.batch),
-              size(gemm.rows),
+              size(gemm.m),
               mostOf(GemmBand::placesOf(problem, gemm), problem.sizes) * matmuls,
-              size(gemm.taps) * divideUp(size(gemm.depth), depth),
+              size(gemm.taps) * divideUp(size(gemm.k), depth),
               depth,
               depth * bytesOf(problem.stage.operandType),
               GemmBand::stepsOf(problem, gemm).integer().value_or(0) > 0};
@@ -25,17 +25,17 @@ Sizes sizesOf(const Problem& problem, const Gemm& gemm) {
   sizes.rowSums = roundUp(std::ssize(gemm.rowSums), 2);
   sizes.pipelinable = pipelinableEpilogueLoad(problem.stage, gemm, values).defined();
   for (const Output& output : gemm.outputs) {
-    if (!containsAny(output.offset, gemm.columns)) continue;
+    if (!containsAny(output.offset, gemm.n)) continue;
     sizes.epilogueBytes += bytesOf(problem.stage.buffers[output.buffer].type);
   }
   Exprs results = {problem.stage.result};
   for (const Twin& twin : gemm.twins) results.push_back(twin.result);
   forEachNode(values, [&](const Expr& node) {
-    if (node.op() == Op::Load && containsAny(node, gemm.rows) && containsAny(node, gemm.columns)) {
+    if (node.op() == Op::Load && containsAny(node, gemm.m) && containsAny(node, gemm.n)) {
       sizes.epilogueBytes += bytesOf(problem.stage.buffers[node.id()].type);
     }
     if (isFloat(node.type()) && node.op() >= Op::Add &&
-        (containsAny(node, results) || containsAny(node, gemm.columns))) {
+        (containsAny(node, results) || containsAny(node, gemm.n))) {
       sizes.epilogueOperations += node.op() >= Op::Sqrt ? 6 : 1;
     }
   });

@@ -25,11 +25,11 @@ TensorSource constantsOf(const Graph& graph, const Stage& stage) {
 /// that is not zero.
 Tensor patternOf(const Graph& graph, const Stage& stage, const Expr& columns) {
   const auto& contract = std::get<Contract>(stage.anchor);
-  const Exprs axes = axesOf({columns, ceilDivide(countOf(contract.depth), 4)});
-  const Point column = Point().within(contract.batch, 0).within(contract.columns, axes[0]);
+  const Exprs axes = axesOf({columns, ceilDivide(countOf(contract.k), 4)});
+  const Point column = Point().within(contract.batch, 0).within(contract.n, axes[0]);
   Expr bits = integerConstant(ElementType::UInt8, 0);
   for (int next = 0; next < 4; ++next) {
-    const Expr weight = column.at(contract.depth, axes[1] * 4 + next).orZero(contract.right);
+    const Expr weight = column.at(contract.k, axes[1] * 4 + next).orZero(contract.right);
     bits = bits + cast(!equal(weight, 0), ElementType::UInt8) * (1 << next);
   }
   return tabulate(ElementType::UInt8, axes, bits, constantsOf(graph, stage));
@@ -60,8 +60,8 @@ bool isSparse(const Graph& graph, const Stage& stage) {
   // One column shows most weights to be dense.
   if (!hasTwoInFour(patternOf(graph, stage, 1))) return false;
   const auto& contract = std::get<Contract>(stage.anchor);
-  const Tensor pattern = patternOf(graph, stage, countOf(contract.columns));
-  return hasTwoInFour(pattern) && readsEveryInput(pattern, *countOf(contract.depth).integer());
+  const Tensor pattern = patternOf(graph, stage, countOf(contract.n));
+  return hasTwoInFour(pattern) && readsEveryInput(pattern, *countOf(contract.k).integer());
 }
 
 bool hasPrunedFilters(const Graph& graph, const Stage& stage) {

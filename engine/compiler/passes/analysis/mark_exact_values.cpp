@@ -2,7 +2,7 @@
 //
 //   Floor(MatMul(x, identity) / 41)
 //
-// a whole x = 82 must give 2, and 82 * (1 / 41) is just under 2. So the quotient and the product
+// a whole x = 82 must give 2, and 82 * (1 / 41) is just under 2. So the quotient and the matmul
 // are marked, and are then computed as written. With learned weights in place of the identity the
 // sum has a rounding error whatever we do, so nothing is marked and every speed trick stays.
 //
@@ -28,7 +28,7 @@ constexpr size_t mostDesignedMagnitudes = 16;
 constexpr int64_t sampledElements = 256;
 /// Numbers with no more bits than this after the point can have exact products in Float32.
 constexpr int mostExactFractionBits = 12;
-/// Each product by weights of over three magnitudes takes four bits or more of Float32's 24.
+/// Each matmul by weights of over three magnitudes takes four bits or more of Float32's 24.
 constexpr size_t mostPlainMagnitudes = 3;
 constexpr int mostExactProducts = 6;
 
@@ -36,7 +36,7 @@ constexpr int mostExactProducts = 6;
 struct Lineage {
   bool learned = false;      ///< A constant of many distinct magnitudes
   bool fractional = false;   ///< A constant with a long fraction, since it was last made whole
-  bool summed = false;       ///< A product by learned weights, which may be integers
+  bool summed = false;       ///< A matmul by learned weights, which may be integers
   bool inexact = false;      ///< It has a rounding error, however it is computed
   bool fed = false;          ///< An input, or a decision
   bool varied = false;       ///< An input, or a constant of more than a few magnitudes
@@ -195,7 +195,7 @@ class Marker {
           const Lineage &one = nodes_.at(numbers[side]), &other = nodes_.at(numbers[1 - side]);
           if (node.op() == Op::Multiply && other.mayBeMask() && !other.fractional)
             all.inexact = false;
-          // Such as a quantised product's sums, or a ReLU's results, times a scale.
+          // Such as a quantised matmul's sums, or a ReLU's results, times a scale.
           all.inexact |= one.summed && other.fractional;
         }
         return all;

@@ -84,8 +84,8 @@ std::vector<Operand> streamedOperandsOf(const Graph& graph, Definition& definiti
     operands.push_back({&body, batch, std::move(dimensions), transposable});
   };
   if (auto* contract = std::get_if<Contract>(&definition)) {
-    add(contract->left, contract->batch, {contract->rows, contract->depth});
-    add(contract->right, contract->batch, {contract->columns, contract->depth}, true);
+    add(contract->left, contract->batch, {contract->m, contract->k});
+    add(contract->right, contract->batch, {contract->n, contract->k}, true);
   } else if (auto* conv = std::get_if<Conv>(&definition)) {
     std::vector<Exprs> image{{conv->batch}};
     Exprs filter;

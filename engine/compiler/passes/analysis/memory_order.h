@@ -18,7 +18,7 @@ Exprs inMemoryOrder(const Exprs& axes, const Value& value, const Exprs& indices)
 /// The converse: the layout in which a loop nest over `axes` walks the elements `indices` in order.
 std::vector<int> layoutFollowing(const Exprs& axes, const Exprs& indices);
 
-/// An operand of a product, and the array that a template would like it to be.
+/// An operand of a matmul, and the array that a template would like it to be.
 struct Operand {
   Expr* body;
   /// Each may have any stride, or none.

@@ -1,6 +1,7 @@
 #pragma once
 
-// What passes ask before they change how a value is rounded. docs/numerics.md states the contract.
+// What passes ask before they change how a value is rounded. docs/reference/numerics.md states the
+// contract.
 
 #include "ops/graph/graph.h"
 

@@ -56,7 +56,7 @@ bool takesEpilogue(const Value& value) {
   return call == nullptr || (!call->isBuiltIn() && call->callee->outputs.size() == 1);
 }
 
-bool readsProduct(const Graph& graph, const Value& value) {
+bool readsMatmul(const Graph& graph, const Value& value) {
   return std::ranges::any_of(operandsOf(value.definition),
                              [&](ValueId id) { return isMatmul(graph[id]); });
 }
@@ -77,7 +77,7 @@ Expr elementsOf(const Value& value) { return product(value.shape); }
 
 Exprs innerAxesOf(const Definition& definition) {
   if (const auto* reduce = std::get_if<Reduce>(&definition)) return reduce->inner;
-  if (const auto* contract = std::get_if<Contract>(&definition)) return contract->depth;
+  if (const auto* contract = std::get_if<Contract>(&definition)) return contract->k;
   if (const auto* it = std::get_if<Attention>(&definition)) return {it->key, it->depth};
   if (const auto* sort = std::get_if<Sort>(&definition)) return {sort->candidate};
   if (const auto* scatter = std::get_if<Scatter>(&definition)) return {scatter->update};
@@ -93,7 +93,7 @@ Exprs innerAxesOf(const Definition& definition) {
 std::string labelOf(const Graph& graph, ValueId id) {
   const std::vector<std::string>& origins = graph[id].origins;
   if (origins.empty()) return fmt::format("%{}", id);
-  // A product takes in what follows it, and any other value what precedes it.
+  // A matmul takes in what follows it, and any other value what precedes it.
   return isMatmul(graph[id]) ? origins.front() : origins.back();
 }
 

@@ -21,7 +21,7 @@ bool is(const Value& value) {
 /// A Contract, Conv or Attention.
 bool isMatmul(const Value& value);
 
-/// The operands that a product rounds; none for any other value.
+/// The operands that a matmul rounds; none for any other value.
 Exprs factorsOf(const Definition& definition);
 
 /// A RoutineCall: no pass sees how it is computed, and it stays row-major.
@@ -30,7 +30,7 @@ bool isOpaque(const Value& value);
 /// Whether the kernel that computes it can go on to compute its readers.
 bool takesEpilogue(const Value& value);
 
-bool readsProduct(const Graph& graph, const Value& value);
+bool readsMatmul(const Graph& graph, const Value& value);
 
 /// The type of the left operand of a Contract or Conv, if that is bytes which it widens itself.
 std::optional<ElementType> byteOperandOf(const Value& value);

@@ -3,7 +3,7 @@
 //
 //   sum((x - zero) * w)  =  sum(x * v) - zero * sum(v)[j] + d[j] * (sum(x) - zero * depth)
 //
-// Most models have d = 0; otherwise sum(x) is a second product, by a column of ones.
+// Most models have d = 0; otherwise sum(x) is a second matmul, by a column of ones.
 
 #include <algorithm>
 #include <utility>
@@ -71,7 +71,7 @@ void padWith(Graph& graph, Conv& conv, const Expr& zero, const std::vector<std::
   }
   const ElementType type = conv.input.type();
   const bool isEpilogue =
-      !is<Map>(graph[conv.input.id()]) || readsProduct(graph, graph[conv.input.id()]);
+      !is<Map>(graph[conv.input.id()]) || readsMatmul(graph, graph[conv.input.id()]);
   const Expr input =
       isEpilogue || !isPlainLoad(conv.input) ? conv.input : inlineLoad(graph, conv.input);
   const Expr element =
@@ -79,7 +79,7 @@ void padWith(Graph& graph, Conv& conv, const Expr& zero, const std::vector<std::
   conv.input = graph.at(graph.add({type, shape, Map{element}, origins}), indices);
 }
 
-/// The Load of the sums of a product's left operand.
+/// The Load of the sums of a matmul's left operand.
 Expr addRowSums(Graph& graph, Value value) {
   const MatmulParts parts = *partsOf(value.definition);
   Exprs indices = asIndices(axesOf(value.shape)), single;
@@ -91,7 +91,7 @@ Expr addRowSums(Graph& graph, Value value) {
   *parts.right = integerConstant(Int8, 1);
   *parts.bias = zeroOf(Int32);
   if (auto* conv = std::get_if<Conv>(&value.definition)) conv->feature = single[0];
-  if (auto* contract = std::get_if<Contract>(&value.definition)) contract->columns = single;
+  if (auto* contract = std::get_if<Contract>(&value.definition)) contract->n = single;
   return graph.at(graph.add(value), indices);
 }
 
@@ -128,7 +128,7 @@ void feed(Graph& graph, ValueId id) {
   graph[id].definition = Map{sums + correction};
 }
 
-/// A product whose results are bytes, which wrap, must not be taken for one of the above.
+/// A matmul whose results are bytes, which wrap, must not be taken for one of the above.
 void widenResults(Graph& graph, ValueId id) {
   Value value = graph[id];
   const ElementType type = std::exchange(value.type, Int32);

@@ -1,11 +1,11 @@
-// Between two quantised products a model scales, adds a bias, clips at zero, divides, rounds and
+// Between two quantised matmuls a model scales, adds a bias, clips at zero, divides, rounds and
 // adds a zero point. All but the rounding is one multiply-add:
 //
 //   byte(round(max(sums * scale[j] + bias[j], 0) / step))
 //   byte(round(sums * (scale[j] / step) + bias[j] / step))
 //
 // A result within a few ulps of a tie may then round the other way, as it may after any other
-// reordering of the product's sum. A quotient that could be exact is fenced, and so is left alone.
+// reordering of the matmul's sum. A quotient that could be exact is fenced, and so is left alone.
 
 #include <algorithm>
 #include <cmath>

@@ -9,7 +9,7 @@ namespace smalti::internal::engine {
 
 std::optional<MatmulParts> partsOf(Definition& definition) {
   if (auto* it = std::get_if<Contract>(&definition)) {
-    return MatmulParts{&it->left, &it->right, &it->bias, it->columns, it->rows, it->depth};
+    return MatmulParts{&it->left, &it->right, &it->bias, it->n, it->m, it->k};
   }
   auto* conv = std::get_if<Conv>(&definition);
   if (!conv || conv->groups != 1) return std::nullopt;

@@ -1,6 +1,6 @@
 #pragma once
 
-// What the passes for quantised products share.
+// What the passes for quantised matmuls share.
 
 #include <functional>
 #include <optional>
@@ -36,7 +36,7 @@ struct Scaled {
 std::optional<Scaled> asScaled(const Expr& value, const Exprs& scaleAxes,
                                const std::function<Expr(const Expr&)>& stepsOf);
 
-/// Redefines the product `id` as the sums, in `sumType`, of the products of its operands' steps,
+/// Redefines the matmul `id` as the sums, in `sumType`, of the products of its operands' steps,
 /// followed by a Map that scales them and adds the bias.
 void multiplySteps(Graph& graph, ValueId id, const Scaled& left, const Scaled& right,
                    ElementType sumType);

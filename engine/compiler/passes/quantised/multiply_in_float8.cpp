@@ -84,7 +84,7 @@ void multiplyInFloat8(Graph& graph, const Arithmetic& arithmetic) {
         !isPlainLoad(*parts->left)) {
       continue;
     }
-    // A scale of one leaves no Map between the rounding and the product.
+    // A scale of one leaves no Map between the rounding and the matmul.
     auto inputs = asScaled(*parts->left, parts->rows, std::ref(encoder));
     if (!inputs && is<Map>(graph[parts->left->id()])) {
       inputs = asScaled(inlineLoad(graph, *parts->left), parts->rows, std::ref(encoder));

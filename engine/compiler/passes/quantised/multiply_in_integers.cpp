@@ -1,4 +1,4 @@
-// A quantised model spells a product in one of two ways, of which this makes the first into the
+// A quantised model spells a matmul in one of two ways, of which this makes the first into the
 // second, and lets both read the bytes where they lie:
 //
 //   sum(float(x - zero) * scale * float(w - zeros[j]) * scales[j]) + bias[j]

@@ -139,7 +139,7 @@ class NormFolder {
     if (body.type() != wide || !norm.x.defined() || !isPlainLoad(norm.x)) return std::nullopt;
     const Value& source = graph_[norm.x.id()];
     const bool followsProduct =
-        isMatmul(source) || (is<Map>(source) && readsProduct(graph_, source));
+        isMatmul(source) || (is<Map>(source) && readsMatmul(graph_, source));
     if (!followsProduct || source.type == computeType(source.type)) return std::nullopt;
 
     Expr deviation = norm.x;
@@ -183,7 +183,7 @@ class NormFolder {
       // Only as the residual of another matmul, for anything else would have to store it.
       const Exprs loads = collect(map->body, Op::Load);
       return isManageable(map->body) && std::ranges::all_of(loads, isPlainLoad) &&
-             readsProduct(graph_, value);
+             readsMatmul(graph_, value);
     }
     const auto* contract = std::get_if<Contract>(&value.definition);
     if (isGemvShaped(graph_, value)) return false;  // Its kernel takes the norm as it is
@@ -197,11 +197,11 @@ class NormFolder {
       return is<Constant>(graph_[load.id()]) && isFloat(load.type()) &&
              bytesOf(graph_[load.id()].type) > 1;
     };
-    return contract->depth == Exprs{contract->left.indices().back()} &&
-           indices == varying(joined({contract->rows, contract->depth})) &&
+    return contract->k == Exprs{contract->left.indices().back()} &&
+           indices == varying(joined({contract->m, contract->k})) &&
            product(extentsOf(indices)) == elementsOf(graph_[id_]) &&
            varying(contract->batch).empty() && isStatic(contract->right) &&
-           std::ranges::all_of(contract->columns, isStatic) &&
+           std::ranges::all_of(contract->n, isStatic) &&
            std::ranges::all_of(collect(contract->right, Op::Load), holdsFloats) &&
            overConstants(graph_, contract->bias) && isStatic(contract->bias) &&
            // Centring at most doubles a weight.
@@ -218,7 +218,7 @@ class NormFolder {
     Value& value = graph_[sums.id()];
     auto* contract = std::get_if<Contract>(&value.definition);
     if (!contract || readers_[sums.id()].size() != 1 || computeType(value.type) != wide ||
-        value.shape != graph_[id_].shape || contract->columns != Exprs{along_} ||
+        value.shape != graph_[id_].shape || contract->n != Exprs{along_} ||
         sums.indices().back() != body.operand(side).indices().back()) {
       return false;
     }
@@ -257,13 +257,12 @@ class NormFolder {
   /// The constants mean(gain * W) and bias + shift @ W, over the matmul's columns.
   std::pair<Expr, Expr> addColumnSums(const Contract& contract, const Expr& gain,
                                       const Expr& shift) {
-    const Shape shape = joined({{2}, extentsOf(contract.columns)});
+    const Shape shape = joined({{2}, extentsOf(contract.n)});
     const Exprs axes = axesOf(shape);
     const Exprs columns(axes.begin() + 1, axes.end());
     const Expr depth = axis(static_cast<int>(axes.size()), along_.extent());
     const auto placed = [&](const Expr& expr) {
-      return substitute(expr, joined({contract.columns, contract.depth}),
-                        joined({columns, {depth}}));
+      return substitute(expr, joined({contract.n, contract.k}), joined({columns, {depth}}));
     };
     const Expr left = where(axes[0] < 1, placed(gain) / count(), placed(shift));
     const Contract sums{{},          {axes[0]}, columns, {depth}, left, placed(contract.right),
@@ -274,8 +273,8 @@ class NormFolder {
         graph_.at(bare, asIndices(axes)) + where(axes[0] < 1, 0, placed(contract.bias));
     const ValueId id =
         graph_.add({wide, shape, Constant{tabulate(wide, axes, biased, constantsOf(graph_))}});
-    return {graph_.at(id, joined({{0}, asIndices(contract.columns)})),
-            graph_.at(id, joined({{1}, asIndices(contract.columns)}))};
+    return {graph_.at(id, joined({{0}, asIndices(contract.n)})),
+            graph_.at(id, joined({{1}, asIndices(contract.n)}))};
   }
 
   void foldInto(ValueId reader, const Norm& norm, const Expr& scale) {

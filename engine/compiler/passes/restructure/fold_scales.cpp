@@ -24,7 +24,7 @@ struct Linear {
 std::optional<Linear> asLinear(Value& value) {
   if (!isFloat(value.type) || value.numerics.exact) return std::nullopt;
   if (auto* it = std::get_if<Contract>(&value.definition)) {
-    return Linear{it->columns, &it->right, &it->bias};
+    return Linear{it->n, &it->right, &it->bias};
   }
   if (auto* it = std::get_if<Conv>(&value.definition)) {
     return Linear{{it->feature}, &it->weight, &it->bias};
@@ -122,7 +122,7 @@ bool fold(Graph& graph, ValueId id, const Expr& load, const Exprs& others,
   const auto slope = slopeOf(body, x);
   if (!slope) return false;
   const auto rest = factorLeftOver(graph, *linear->weights, *slope, arithmetic.operandType(source));
-  // A Float16 product might be stored before that factor, and lose its small results.
+  // A Float16 matmul might be stored before that factor, and lose its small results.
   if (!rest || (*rest != 1 && source.type == ElementType::Float16)) return false;
   const Expr weights = *linear->weights * (*slope * (1 / *rest));
   const Expr bias = substitute(body, {x}, {*linear->bias}) * (1 / *rest);

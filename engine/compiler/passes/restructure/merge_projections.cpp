@@ -20,8 +20,8 @@ bool isProjection(const Graph& graph, ValueId id, const std::vector<ValueId>& re
   const auto* contract = std::get_if<Contract>(&graph[id].definition);
   const auto isStep = [&](ValueId reader) { return isDecodeAttention(graph[reader]); };
   const auto attends = [&](ValueId reader) { return is<Attention>(graph[reader]); };
-  return contract && contract->batch.empty() && contract->columns.size() == 1 &&
-         contract->columns[0].extent().integer().value_or(1) % columnMultiple == 0 &&
+  return contract && contract->batch.empty() && contract->n.size() == 1 &&
+         contract->n[0].extent().integer().value_or(1) % columnMultiple == 0 &&
          overConstants(graph, contract->right) && overConstants(graph, contract->bias) &&
          std::ranges::count(readers, outputPort) == 0 &&
          (std::ranges::all_of(readers, attends) || std::ranges::any_of(readers, isStep));
@@ -29,31 +29,31 @@ bool isProjection(const Graph& graph, ValueId id, const std::vector<ValueId>& re
 
 /// Of the codes in which its weights are kept; zero for floats.
 int bitsOf(const Contract& contract) {
-  if (!codegen::staysPacked(contract.right, contract.depth)) return 0;
-  return codegen::asQuantised(contract.right, contract.depth[0])->bits;
+  if (!codegen::staysPacked(contract.right, contract.k)) return 0;
+  return codegen::asQuantised(contract.right, contract.k[0])->bits;
 }
 
 bool areSiblings(const Value& a, const Value& b) {
   return a.type == b.type && bitsOf(contractOf(a)) == bitsOf(contractOf(b)) &&
-         contractOf(a).rows == contractOf(b).rows && contractOf(a).depth == contractOf(b).depth;
+         contractOf(a).m == contractOf(b).m && contractOf(a).k == contractOf(b).k;
 }
 
 /// Appends the merged Contract, and makes each sibling a view of it.
 void merge(Graph& graph, const std::vector<ValueId>& siblings) {
   Value merged = graph[siblings[0]];
   auto& whole = std::get<Contract>(merged.definition);
-  const int dimension = whole.columns[0].id();
+  const int dimension = whole.n[0].id();
   Exprs starts{0};
   for (const ValueId id : siblings) starts.push_back(starts.back() + graph[id].shape[dimension]);
   merged.shape[dimension] = starts.back();
   merged.origins.clear();
   const Expr column = axis(dimension, starts.back());
-  whole.columns = {column};
+  whole.n = {column};
 
   for (size_t which = 0; which < siblings.size(); ++which) {
     const Contract& part = contractOf(graph[siblings[which]]);
     const auto extend = [&](Expr& before, const Expr& own) {
-      const Expr moved = substitute(own, part.columns, {column - starts[which]});
+      const Expr moved = substitute(own, part.n, {column - starts[which]});
       before = which == 0 ? moved : guardedWhere(column < starts[which], before, moved);
     };
     extend(whole.right, part.right);

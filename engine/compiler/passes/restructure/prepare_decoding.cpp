@@ -44,8 +44,7 @@ bool isDecodeAttention(const Value& value) {
 
 bool isGemvShaped(const Graph& graph, const Value& value) {
   const auto* it = std::get_if<Contract>(&value.definition);
-  return it && holdsWeights(graph, *it) &&
-         codegen::isGemvShaped(it->rows, it->columns, it->depth, it->right);
+  return it && holdsWeights(graph, *it) && codegen::isGemvShaped(it->m, it->n, it->k, it->right);
 }
 
 void inlineCaches(Graph& graph) {
@@ -71,16 +70,16 @@ void inlineCaches(Graph& graph) {
 void keepWeightsPacked(Graph& graph, const Arithmetic& arithmetic) {
   for (ValueId id = 0, end = graph.values.size(); id < end; ++id) {
     auto* contract = std::get_if<Contract>(&graph[id].definition);
-    if (!contract || !holdsWeights(graph, *contract) || contract->depth.size() != 1 ||
-        !codegen::asQuantised(contract->right, contract->depth[0])) {
+    if (!contract || !holdsWeights(graph, *contract) || contract->k.size() != 1 ||
+        !codegen::asQuantised(contract->right, contract->k[0])) {
       continue;
     }
     const Expr weights = contract->right;
     contract->right = withNibblesMasked(graph, weights);
-    if (!codegen::staysPacked(contract->right, contract->depth)) {
+    if (!codegen::staysPacked(contract->right, contract->k)) {
       contract->right = weights;
     } else if (arithmetic.mmaUnits && !isGemvShaped(graph, graph[id])) {
-      const Exprs axes = joined({contract->columns, contract->depth});
+      const Exprs axes = joined({contract->n, contract->k});
       const Shape shape = extentsOf(axes);
       const ValueId unpacked = graph.add({arithmetic.operandType(graph[id]),
                                           shape,

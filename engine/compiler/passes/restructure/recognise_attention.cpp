@@ -112,12 +112,12 @@ class Matcher {
   /// Whether the Contract multiplies a softmax over its depth by something.
   bool matchSoftmax() {
     const auto& second = std::get<Contract>(graph_[id_].definition);
-    if (second.depth.size() != 1 || second.rows.empty() || second.columns.empty() ||
-        !isPlainLoad(second.left) || !lineages_[second.left.id()].fromSumOfExp) {
+    if (second.k.size() != 1 || second.m.empty() || second.n.empty() || !isPlainLoad(second.left) ||
+        !lineages_[second.left.id()].fromSumOfExp) {
       return false;
     }
     scores_ = sizes_(elementsOf(graph_[second.left.id()]));
-    it_.key = second.depth[0];
+    it_.key = second.k[0];
 
     Expr weight = withoutRounding(expanded(second.left), type_);
     weight = withoutRounding(takeHiddenRows(weight), type_);
@@ -137,25 +137,25 @@ class Matcher {
   /// Completes the Attention, or says why there is none.
   std::optional<std::string> matchProducts(const Readers& readers) {
     const auto& second = std::get<Contract>(graph_[id_].definition);
-    it_.query = second.rows.back();
-    it_.feature = second.columns.back();
+    it_.query = second.m.back();
+    it_.feature = second.n.back();
     it_.values = second.right;
     it_.batch = axesOf(graph_[id_].shape);
     std::erase(it_.batch, it_.query);
     std::erase(it_.batch, it_.feature);
-    if (second.bias != zeroOf(type_)) return "the second product has a bias";
+    if (second.bias != zeroOf(type_)) return "the second matmul has a bias";
 
     const Exprs loads = collect(it_.score, Op::Load);
     const auto scores = std::find_if(loads.begin(), loads.end(),
                                      [&](const Expr& load) { return takeFirstProduct(load); });
-    if (scores == loads.end()) return "the scores are not a product of queries and keys";
+    if (scores == loads.end()) return "the scores are not a matmul of queries and keys";
     // All three operands will be rounded to one type, which must lose nothing.
     const auto hasType = [&](const Expr& operand) {
       return isPlainLoad(operand) && graph_[operand.id()].type == type_;
     };
     if (scores->type() != computeType(type_) ||
         (graph_[scores->id()].type != type_ && !(hasType(it_.queries) && hasType(it_.keys)))) {
-      return "the two products have different types";
+      return "the two matmuls have different types";
     }
     for (const Expr& position : {it_.depth, it_.feature}) {
       if (position.extent().integer().value_or(widestHead + 1) > widestHead) {
@@ -164,7 +164,7 @@ class Matcher {
       }
     }
 
-    // What lies between the two products will no longer be computed, so nothing else may read it.
+    // What lies between the two matmuls will no longer be computed, so nothing else may read it.
     std::set<ValueId> between{scores->id()};
     for (const ValueId id : inlined_) {
       for (const ValueId operand : operandsOf(graph_[id].definition)) {
@@ -191,7 +191,7 @@ class Matcher {
   const std::set<ValueId>& inlined() const { return inlined_; }
 
  private:
-  /// Inlines the Maps between the products; masks and biases stay in memory.
+  /// Inlines the Maps between the matmuls; masks and biases stay in memory.
   Expr expanded(Expr expr) {
     for (int step = 0; step < longestChain && isManageable(expr); ++step) {
       const Expr next = replaceLoads(expr, [&](const Expr& load) {
@@ -243,12 +243,12 @@ class Matcher {
   bool takeFirstProduct(const Expr& load) {
     const Value& source = graph_[load.id()];
     const auto* first = std::get_if<Contract>(&source.definition);
-    if (!first || first->depth.size() != 1 || !isPlainLoad(load) ||
+    if (!first || first->k.size() != 1 || !isPlainLoad(load) ||
         sizes_(elementsOf(source)) != scores_) {
       return false;
     }
-    it_.depth = axis(it_.key.id() + 1, first->depth[0].extent());
-    const Exprs from = joined({axesOf(source.shape), first->depth});
+    it_.depth = axis(it_.key.id() + 1, first->k[0].extent());
+    const Exprs from = joined({axesOf(source.shape), first->k});
     const Exprs to = joined({indicesOf(load), asIndices({it_.depth})});
     it_.queries = substitute(first->left, from, to);
     it_.keys = substitute(first->right, from, to);

@@ -27,8 +27,8 @@ bool dequantises(const Graph& graph, const Value& value) {
          overConstants(graph, body.operand(1));
 }
 
-/// Whether `source` is a better thing to store than the wide sums of the quantised product that it
-/// reads. Those are stored if `reader` does not become that product's epilogue.
+/// Whether `source` is a better thing to store than the wide sums of the quantised matmul that it
+/// reads. Those are stored if `reader` does not become that matmul's epilogue.
 bool narrowsSums(const Graph& graph, const Value& source, const Value& reader) {
   const auto isQuantised = [&](ValueId id) {
     return isMatmul(graph[id]) &&
@@ -37,7 +37,7 @@ bool narrowsSums(const Graph& graph, const Value& source, const Value& reader) {
   if (std::ranges::none_of(operandsOf(source.definition), isQuantised)) return false;
   const auto bringsProduct = [&](ValueId id) {
     return isMatmul(graph[id]) ||
-           (is<Map>(graph[id]) && bytesOf(graph[id].type) > 1 && readsProduct(graph, graph[id]));
+           (is<Map>(graph[id]) && bytesOf(graph[id].type) > 1 && readsMatmul(graph, graph[id]));
   };
   return bytesOf(source.type) == 1 || is<Reduce>(reader) ||
          std::ranges::count_if(operandsOf(reader.definition), bringsProduct) > 1;

@@ -33,17 +33,17 @@ Contract asContract(const Graph& graph, const Conv& conv) {
   summed = varying(summed);
   summed.insert(channelsFirst ? summed.begin() : summed.end(), conv.groupChannel);
 
-  Contract contract{.rows = {conv.batch}, .columns = {conv.feature}, .bias = conv.bias};
+  Contract contract{.m = {conv.batch}, .n = {conv.feature}, .bias = conv.bias};
   Exprs inputs{conv.channel};
   Exprs positions{conv.groupChannel};
   for (const Window& window : conv.windows) {
-    contract.rows.push_back(window.output);
+    contract.m.push_back(window.output);
     inputs.push_back(window.input);
     positions.push_back(window.output * window.stride + window.tap);
   }
-  contract.depth = axesOf(extentsOf(summed), 2 + conv.windows.size());
-  contract.left = substitute(substitute(conv.input, inputs, positions), summed, contract.depth);
-  contract.right = substitute(conv.weight, summed, contract.depth);
+  contract.k = axesOf(extentsOf(summed), 2 + conv.windows.size());
+  contract.left = substitute(substitute(conv.input, inputs, positions), summed, contract.k);
+  contract.right = substitute(conv.weight, summed, contract.k);
   return contract;
 }
 
@@ -51,14 +51,14 @@ void assignRoles(const Graph& graph, Contract& contract) {
   if (overConstants(graph, contract.left) && !overConstants(graph, contract.right) &&
       !has(contract.bias, Op::Axis)) {
     std::swap(contract.left, contract.right);
-    std::swap(contract.rows, contract.columns);
+    std::swap(contract.m, contract.n);
   }
   std::erase_if(contract.batch, [&](const Expr& position) {
     if (contains(contract.right, position)) return false;
-    contract.rows.push_back(position);
+    contract.m.push_back(position);
     return true;
   });
-  std::sort(contract.rows.begin(), contract.rows.end(),
+  std::sort(contract.m.begin(), contract.m.end(),
             [](const Expr& a, const Expr& b) { return a.id() < b.id(); });
 }
 
@@ -72,10 +72,10 @@ void normalisePrimitives(Graph& graph) {
     }
     if (auto* contract = std::get_if<Contract>(&definition)) assignRoles(graph, *contract);
     if (const auto* contract = std::get_if<Contract>(&definition);
-        contract && varying(contract->depth).empty() && isFloat(value.type) &&
+        contract && varying(contract->k).empty() && isFloat(value.type) &&
         contract->left.type() == computeType(value.type)) {
       const Expr term = multiplyAdd(contract->left, contract->right, contract->bias);
-      definition = Map{substitute(term, contract->depth, asIndices(contract->depth))};
+      definition = Map{substitute(term, contract->k, asIndices(contract->k))};
     }
     if (const auto* reduce = std::get_if<Reduce>(&definition);
         reduce && varying(reduce->inner).empty()) {

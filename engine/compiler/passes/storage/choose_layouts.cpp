@@ -16,7 +16,7 @@ std::vector<int> dimensionsOf(const Exprs& axes) {
 /// The order in which a value's own kernel would rather store it.
 Exprs naturalOrder(const Graph& graph, const Value& value) {
   if (const auto* it = std::get_if<Contract>(&value.definition)) {
-    return joined({it->batch, it->rows, it->columns});
+    return joined({it->batch, it->m, it->n});
   }
   if (const auto* it = std::get_if<Attention>(&value.definition)) {
     return joined({it->batch, {it->query, it->feature}});
@@ -41,7 +41,7 @@ void chooseLayouts(Graph& graph) {
   for (const Port& port : graph.inputs) settled[port.value] = true;
   for (const Port& port : graph.outputs) settled[port.value] = true;
 
-  // The first product that reads a value decides its layout, unless it is a Contract or a Conv,
+  // The first matmul that reads a value decides its layout, unless it is a Contract or a Conv,
   // whose columns must be innermost.
   for (Value& value : graph.values) {
     for (const Operand& operand : streamedOperandsOf(graph, value.definition)) {

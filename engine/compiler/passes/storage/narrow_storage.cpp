@@ -125,9 +125,9 @@ bool isAmong(const Value& value, const std::set<std::string>& nodes) {
 
 }  // namespace
 
-ElementType Arithmetic::operandType(const Value& product) const {
-  const bool spared = product.numerics.wide || isAmong(product, wide.whole);
-  return spared ? computeType(product.type) : operandType(product.type);
+ElementType Arithmetic::operandType(const Value& matmul) const {
+  const bool spared = matmul.numerics.wide || isAmong(matmul, wide.whole);
+  return spared ? computeType(matmul.type) : operandType(matmul.type);
 }
 
 void spareHugeWeights(Graph& graph, const Arithmetic& arithmetic) {

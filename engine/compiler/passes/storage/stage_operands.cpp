@@ -68,10 +68,10 @@ class Stager {
  private:
   /// A transposable operand is taken the way that it lies in memory, unless only the other way can
   /// be aligned.
-  Operand oriented(const Value& product, const Operand& operand) const {
-    const ElementType type = byteOperandOf(product).value_or(arithmetic_.operandType(product));
+  Operand oriented(const Value& matmul, const Operand& operand) const {
+    const ElementType type = byteOperandOf(matmul).value_or(arithmetic_.operandType(matmul));
     if (!operand.transposable || !isPlainLoad(*operand.body)) return operand;
-    if (type == ElementType::Float32 && arithmetic_.float32AlongDepth && is<Contract>(product) &&
+    if (type == ElementType::Float32 && arithmetic_.float32AlongK && is<Contract>(matmul) &&
         isCopyFetchable(operand, type)) {
       return operand;
     }
@@ -87,15 +87,15 @@ class Stager {
     return serves || isFetchableLoad(natural, *operand.body, type) ? natural : other;
   }
 
-  void stage(Value& product, const Operand& operand) {
+  void stage(Value& matmul, const Operand& operand) {
     Expr& body = *operand.body;
     if (!arithmetic_.mmaUnits && isCentredByte(body)) return;  // A CPU copies it anyway
-    const ElementType type = byteOperandOf(product).value_or(arithmetic_.operandType(product));
-    if (const auto* contract = std::get_if<Contract>(&product.definition);
-        contract && &body == &contract->left && takeGate(product, operand, type)) {
+    const ElementType type = byteOperandOf(matmul).value_or(arithmetic_.operandType(matmul));
+    if (const auto* contract = std::get_if<Contract>(&matmul.definition);
+        contract && &body == &contract->left && takeGate(matmul, operand, type)) {
       return;
     }
-    const auto* conv = std::get_if<Conv>(&product.definition);
+    const auto* conv = std::get_if<Conv>(&matmul.definition);
     const bool anyStrides =
         conv && (conv->groups > 1 || isTrue(conv->channel.extent() < fewestFetchedChannels));
     if (anyStrides ? isStrided(operand, body) : isAsGoodAsCopy(operand, body, type)) return;
@@ -111,7 +111,7 @@ class Stager {
         graph_[found->second].type != type) {
       const ValueId id = graph_.add(copy);
       graph_[id].origins = {std::string(stagedOrigin) +
-                            (product.origins.empty() ? "a product" : product.origins[0])};
+                            (matmul.origins.empty() ? "a matmul" : matmul.origins[0])};
       found = copies_.insert_or_assign(element, id).first;
     }
     body = graph_.at(found->second, axes);
@@ -146,7 +146,7 @@ class Stager {
 
   /// A large value times a small gate along the depth, as in squeeze-and-excite, stays a prologue:
   /// the gate depends on all of the large value, so their matmul would take a kernel of its own.
-  bool takeGate(Value& product, const Operand& operand, ElementType type) const {
+  bool takeGate(Value& matmul, const Operand& operand, ElementType type) const {
     Expr& body = *operand.body;
     if (!isPlainLoad(body) || !is<Map>(graph_[body.id()]) || readers_[body.id()].size() != 1) {
       return false;
@@ -162,7 +162,7 @@ class Stager {
         !isAsGoodAsCopy(operand, large, type)) {
       return false;
     }
-    addOrigins(product, graph_[body.id()].origins);
+    addOrigins(matmul, graph_[body.id()].origins);
     body = large * gate;
     return true;
   }

@@ -104,7 +104,7 @@ Conv widen(Graph& graph, const Conv& conv, const Value& value, ElementType type)
   // An image that has only been quantised or padded is copied once, not twice.
   Expr input = conv.input;
   while (bytesOf(type) == 1 && isPlainLoad(input) && is<Map>(graph[input.id()]) &&
-         !readsProduct(graph, graph[input.id()])) {
+         !readsMatmul(graph, graph[input.id()])) {
     input = inlineLoad(graph, input);
   }
   const Expr element = paddedAt(input, joined({inputAxes, {conv.channel}}),
