@@ -20,31 +20,32 @@ double overlapped(std::initializer_list<double> times) {
 }  // namespace
 
 const GpuRates h100Rates = {
-    .warpgroupMma = 4171,
-    .warpMma = 2186,
-    .instructions = 3.695,
-    .sharedBytes = 147,
-    .fetchedBytes = 64.93,
-    .epilogueBytes = 24.12,
-    .exchangedBytes = 10.91,
-    .fetchedBytesOfAll = 54.86,
-    .memoryBytes = 17.67,
-    .exponential = 0.201,
-    .copiedByte = 0.005517,
-    .gather = 0.3647,
-    .warpOfStep = 5.072,
-    .warpOfTask = 26.86,
-    .tmaLine = 0.4984,
-    .launch = 1174,
-    .block = 174.8,
-    .task = 107.8,
-    .exchange = 285.1,
-    .step = 141.9,
-    .tmaStep = 359.3,
-    .fetch = 1283,
-    .stalls = 0.2705,
-    .crowding = 0.1496,
-    .serial = 0.1687,
+    .warpgroupMma = 3804,
+    .warpMma = 2057,
+    .instructions = 4.303,
+    .sharedBytes = 143.3,
+    .fetchedBytes = 73.66,
+    .epilogueBytes = 23.33,
+    .exchangedBytes = 19.22,
+    .fetchedBytesOfAll = 48.37,
+    .memoryBytes = 18.8,
+    .exponential = 0.3319,
+    .copiedByte = 0.008806,
+    .gather = 0.3003,
+    .warpOfStep = 7.717,
+    .warpOfTask = 28.1,
+    .tmaLine = 0.4909,
+    .launch = 1152,
+    .block = 150.8,
+    .task = 95.13,
+    .exchange = 274.4,
+    .clusterSync = 1019,
+    .step = 157.9,
+    .tmaStep = 362.2,
+    .fetch = 1415,
+    .stalls = 0.2152,
+    .crowding = 0.1492,
+    .serial = 0.1756,
 };
 
 double cyclesOf(const Work& work, int sms, const GpuRates& rates) {
@@ -67,14 +68,16 @@ double cyclesOf(const Work& work, int sms, const GpuRates& rates) {
   const double shared = work.sharedBytes / rates.sharedBytes;
   const double fetch = work.fetchedBytes / rates.fetchedBytes, tma = work.tmaLines * rates.tmaLine;
   const double epilogueInstructions = work.epilogueInstructions + work.warps * rates.warpOfTask;
-  const double epilogueMemory =
-      work.epilogueBytes / rates.epilogueBytes + work.exchangedBytes / rates.exchangedBytes;
+  const double exchange = work.exchangedBytes / rates.exchangedBytes;
+  const double epilogueMemory = work.epilogueBytes / rates.epilogueBytes + exchange;
 
   const double steps = work.steps;
+  // Nothing overlaps an exchange.
   const double busy =
       tasks *
-      overlapped({steps * mma, steps * shared, steps * tma, steps * fetch + epilogueMemory,
-                  issuing(steps * instructions + epilogueInstructions, work.warps * together)});
+      (overlapped({steps * mma, steps * shared, steps * tma, steps * fetch + epilogueMemory,
+                   issuing(steps * instructions + epilogueInstructions, work.warps * together)}) +
+       exchange + (exchange > 0 && work.cluster > 1 ? rates.clusterSync : 0));
 
   const double issue = issuing(instructions, work.warps);
   const double step = overlapped({mma * share(work.warps) + issue * rates.serial, issue, shared,
@@ -82,7 +85,7 @@ double cyclesOf(const Work& work, int sms, const GpuRates& rates) {
                                   work.ahead > 0 ? rates.fetch / work.ahead : 0});
   const double task = steps * step + issuing(epilogueInstructions, work.warps) + epilogueMemory +
                       rates.task + (work.persistent > 0 ? 0 : rates.block) +
-                      (work.exchangedBytes > 0 ? rates.exchange : 0);
+                      (exchange > 0 ? rates.exchange : 0);
   // The consumers of a persistent block are staggered; other blocks go in waves.
   const double waves =
       work.persistent > 0 ? (tasks + together - 1) / together : std::ceil(tasks / together);

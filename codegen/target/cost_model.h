@@ -48,7 +48,7 @@ struct GpuRates {
   // The instructions for each:
   double exponential, copiedByte, gather, warpOfStep, warpOfTask;
   // Cycles:
-  double tmaLine, launch, block, task, exchange;
+  double tmaLine, launch, block, task, exchange, clusterSync;
   double step, tmaStep;  ///< The least that a step takes
   double fetch;          ///< From asking for a tile to having it
   // Fractions:

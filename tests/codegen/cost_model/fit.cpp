@@ -36,10 +36,10 @@ constexpr std::pair<const char*, double> nominal[] = {
     {"warpOfStep", 5},      {"warpOfTask", 20},
     {"tmaLine", 0.5},       {"launch", 2000},
     {"block", 300},         {"task", 100},
-    {"exchange", 300},      {"step", 150},
-    {"tmaStep", 150},       {"fetch", 600},
-    {"stalls", 1},          {"crowding", 0.1},
-    {"serial", 0.3}};
+    {"exchange", 300},      {"clusterSync", 100},
+    {"step", 150},          {"tmaStep", 150},
+    {"fetch", 600},         {"stalls", 1},
+    {"crowding", 0.1},      {"serial", 0.3}};
 constexpr size_t rateCount = std::size(nominal);
 using Rates = std::array<double, rateCount>;
 using Vector = std::valarray<double>;

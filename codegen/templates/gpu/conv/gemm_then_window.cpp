@@ -315,7 +315,7 @@ void addCompletions(const Problem& problem, const Footprint& footprint, bool poo
             .warps = 1.0 * schedule.warps,
             .concurrency = 1.0 * std::min<int64_t>({fitting, 20 / (schedule.warps + 2), 3}),
             .steps = 1.0 * allSteps,
-            .ahead = aheadOf(schedule.stages, allSteps),
+            .ahead = 0,  // Each tile's epilogue hides the next one's fetch
             .warpgroupMma = 2.0 * rows * schedule.slice * tileK,
             .sharedBytes = 2.0 * rows * (1 + schedule.slice / 64.0) * tileK,
             .fetchedBytes = 1.0 * stageBytes,
