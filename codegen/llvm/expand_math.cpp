@@ -287,7 +287,9 @@ Expr power(const Expr& x, const Expr& y) {
 
 }  // namespace
 
-Expr softmaxWeight(const Expr& difference) { return normalExponential(difference, false, Format(difference).fractionBits + 2); }
+Expr softmaxWeight(const Expr& difference) {
+  return normalExponential(difference, false, Format(difference).fractionBits + 2);
+}
 
 Expr exponentialOfLogistic(const Expr& node) {
   if (node.op() != Op::Divide || node.operand(0).real() != 1 || node.operand(1).op() != Op::Add)

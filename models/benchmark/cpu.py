@@ -51,6 +51,7 @@ class Row:
     network: str
     threads: int
     milliseconds: dict[str, float] = field(default_factory=dict)
+    spreads: dict[str, float] = field(default_factory=dict)  # the rounds' range over their median
     peak_megabytes: dict[str, float] = field(default_factory=dict)
     errors: dict[str, float] = field(default_factory=dict)  # relative L2
     failures: dict[str, str] = field(default_factory=dict)
@@ -136,20 +137,22 @@ def measure(network: str, threads: int, args: argparse.Namespace) -> Row:
                 row.failures[name] = f"{name}'s error is {row.errors[name]:.1e}, over {tolerance:g}"
         rounds = [[it.median_seconds(args.seconds) for it in engines] for _ in range(args.rounds)]
         for engine, medians in zip(engines, zip(*rounds, strict=True), strict=True):
-            row.milliseconds[engine.name] = 1000 * min(medians)
+            row.milliseconds[engine.name] = 1000 * statistics.median(medians)
+            row.spreads[engine.name] = (max(medians) - min(medians)) / statistics.median(medians)
             row.peak_megabytes[engine.name] = engine.peak_bytes() / 1e6
     return row
 
 
 def header(engines: list[str]) -> str:
-    titles = ["threads", *(f"{engine} ms" for engine in engines), "speedup", "error"]
+    titles = ["threads", *(f"{engine} ms" for engine in engines), "speedup", "spread", "error"]
     titles += [*(f"{engine} MB" for engine in engines), "cold MB", "cold s", "cached s"]
     return f"| network | {' | '.join(titles)} |\n|---|{'--:|' * len(titles)}"
 
 
 def line(row: Row, engines: list[str]) -> str:
     cells = [(row.milliseconds.get(engine), "{:.4g}") for engine in engines]
-    cells += [(row.speedup, "{:.2f}x"), (row.errors.get(SMALTI), "{:.0e}")]
+    cells += [(row.speedup, "{:.2f}x"), (max(row.spreads.values(), default=None), "{:.0%}")]
+    cells += [(row.errors.get(SMALTI), "{:.0e}")]
     cells += [(row.peak_megabytes.get(engine), "{:.0f}") for engine in engines]
     cells += [(row.cold_peak_megabytes, "{:.0f}")]
     cells += [(row.cold_start_seconds, "{:.2f}"), (row.cached_start_seconds, "{:.2f}")]

@@ -47,7 +47,8 @@ FusedModel lowerGraph(Graph graph, const codegen::Target& target, ElementType pr
                               !target.isGpu() || usesMma(target, ElementType::Int8),
                               target.hasFloat8Mma(),
                               wide,
-                              target.hasWarpgroupTf32(), target.flushesSubnormalOperands()};
+                              target.hasWarpgroupTf32(),
+                              target.flushesSubnormalOperands()};
   FusedModel model{std::move(graph)};
   runPasses(model.graph, arithmetic, model.refusals);
   model.kernels = emitKernels(model.graph, planGroups(model.graph, model.refusals), arithmetic);

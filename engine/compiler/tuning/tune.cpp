@@ -120,8 +120,8 @@ class Tuner {
   }
 
   /// Infinite for an entrant that is out of the contest.
-  double measure(const CompiledKernel& entrant, size_t position, const Step& step, const std::optional<codegen::Work>& work,
-                 const OutputChecker& checker) const {
+  double measure(const CompiledKernel& entrant, size_t position, const Step& step,
+                 const std::optional<codegen::Work>& work, const OutputChecker& checker) const {
     try {
       const Launch launch =
           makeLaunch(entrant, step, plan_.symbols, bench_.addresses, bench_.spareFault);
@@ -162,7 +162,8 @@ class Tuner {
     double best = std::numeric_limits<double>::infinity();
     for (CompiledKernel* entrant : loaded) {
       const size_t position = entrant - contest.entrants.data();
-      const double seconds = measure(*entrant, position, plan_.steps[contest.step], contest.candidates[position].work, checker);
+      const double seconds = measure(*entrant, position, plan_.steps[contest.step],
+                                     contest.candidates[position].work, checker);
       if (seconds < best * margin) {
         best = seconds;
         contest.winner = position;

@@ -151,7 +151,8 @@ TEST(BFloatOnCpu, RoundsTheOperandsOfWeightedProductsOrIsRefused) {
       c = Conv <pads = [1,1,1,1]> (x, W)  r = Relu(c)  y = MatMul(r, M) })");
   const FusedModel model =
       lowerGraph(graph, codegen::namedTarget("sapphirerapids"), ElementType::BFloat16);
-  EXPECT_EQ(std::ranges::count(model.kernels, ElementType::BFloat16, [](const auto& it) { return it.mainStage().operandType; }),
+  EXPECT_EQ(std::ranges::count(model.kernels, ElementType::BFloat16,
+                               [](const auto& it) { return it.mainStage().operandType; }),
             2);
 
   const Settings settings{.precision = ElementType::BFloat16};

@@ -60,8 +60,7 @@ RunningSoftmax::Keys RunningSoftmax::place(const Expr& key, const Expr& inside) 
   // Rows past the last query only need to read in bounds, which most masks do anyway.
   Point point = (contains(core_, anchor_.query) ? row_ : head_).within({anchor_.key}, key);
   point.valid = point.valid & inside;
-  const bool hasSpareRegisters = anchor_.key.extent().integer() &&
-                                 problem_.target.warpgroupMma &&
+  const bool hasSpareRegisters = anchor_.key.extent().integer() && problem_.target.warpgroupMma &&
                                  problem_.stage.operandType != zero_.type();
   if (masksOnlyKeys(anchor_) && hasSpareRegisters)
     point = keepLoads(b_, problem_.stage, {core_}, point);

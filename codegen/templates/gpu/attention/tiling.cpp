@@ -88,7 +88,8 @@ std::vector<AttentionTiling> warpgroupTilings(const Problem& problem) {
   const auto add = [&](const AttentionTiling& tiling) {
     const bool fits = sharedBytesOf(problem, tiling) <= problem.target.sharedBytes;
     // Staying resident gains nothing unless a block has several tasks.
-    const int64_t tasks = sizeOf(anchor.batch, problem.sizes) * divideUp(sizeOf({anchor.query}, problem.sizes), tiling.queries);
+    const int64_t tasks = sizeOf(anchor.batch, problem.sizes) *
+                          divideUp(sizeOf({anchor.query}, problem.sizes), tiling.queries);
     if (fits && (!tiling.persistent || tasks > problem.target.processors)) found.push_back(tiling);
     return fits;
   };
