@@ -204,9 +204,18 @@ def attention(g: Draft) -> None:
     keys = g.pick([queries, queries, 1, 9, 70, 270 if width < 33 else 2])
     if g.chance(0.3):
         x = g.tensor(g.favourite, (batch, queries, 8), constant=0)
-        split = (
-            g.node("Reshape", project(g, x, heads * width), shape=[0, 0, heads, -1]) for _ in "qkv"
-        )
+        size = heads * width
+        if g.chance(0.5):
+            parts = [project(g, x, size) for _ in "qkv"]
+        else:  # One projection of all three, whose slices at times overlap
+            packed, starts = (
+                project(g, x, 3 * size),
+                [0, g.pick([size] * 4 + [size // 2]), 2 * size],
+            )
+            parts = [
+                g.node("Slice", packed, starts=[it], ends=[it + size], axes=[2]) for it in starts
+            ]
+        split = (g.node("Reshape", it, shape=[0, 0, heads, -1]) for it in parts)
         q, k, v = (g.node("Transpose", it, perm=[0, 2, 1, 3]) for it in split)
     else:
         q, k, v = (

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tests.differential.case import (
-    BFLOAT16,
     FLOAT32,
     FLOAT64,
     INT32,
@@ -22,8 +21,6 @@ from tests.differential.judge.bounds import Bounds, loosen, summed
 from tests.differential.judge.exact_rules import greatest, ranking
 from tests.differential.judge.step import Step, rule
 from tests.differential.judge.sum_rules import norm, per_channel, quotient, stored
-
-SMALLEST_NORMAL = 2.0**-126
 
 
 def biased(step: Step, sums: Bounds, bias: Bounds | None) -> Bounds:
@@ -43,16 +40,6 @@ def is_learned(weights: np.ndarray) -> bool:
     return bounds.quantum(weights) < 2**-12 and np.unique(abs(weights)).size > 16
 
 
-def flushable(x: Bounds) -> Bounds:
-    """AMX and AVX512-BF16 take a subnormal bfloat16 as zero, as docs/reference/numerics.md says."""
-    small = (x.magnitude > 0) & (bounds.absolute(x).low < SMALLEST_NORMAL)
-    low, high = (
-        np.where(small, np.minimum(x.low, 0), x.low),
-        np.where(small, np.maximum(x.high, 0), x.high),
-    )
-    return Bounds(low, high, x.dtype, x.exact and bounds.quantum(x.low) ** 2 >= SMALLEST_NORMAL)
-
-
 def products(
     step: Step,
     function,
@@ -66,13 +53,7 @@ def products(
     exact = step.as_written and not any(is_learned(it.low) for it in operands)
     exact = exact and (not bias or bias.exact)
     operands = [replace(it, exact=it.exact and exact) for it in operands]
-    flushing = step.dtype == BFLOAT16
-    operands = map(flushable, operands) if flushing else operands
-    sums = summed(function, terms, *operands, start=bias.low if bias else 0.0, spill=spill)
-    if flushing and not sums.exact:  # They flush each partial sum too
-        slack = (terms + 1) * SMALLEST_NORMAL
-        return replace(sums, low=sums.low - slack, high=sums.high + slack)
-    return sums
+    return summed(function, terms, *operands, start=bias.low if bias else 0.0, spill=spill)
 
 
 def zero_point_error(step: Step, x: Bounds):
@@ -95,11 +76,6 @@ def multiply(step: Step, a: Bounds, b: Bounds) -> Bounds:
     if not sums.exact:
         slack = zero_point_error(step, a)
         sums = replace(sums, low=sums.low - slack, high=sums.high + slack)
-    if len(b.shape) > 2:
-        # Attention scales its scores, and normalises its weights, only after each product's sum.
-        left, right = (np.nan_to_num(it.magnitude, posinf=0) for it in (a, b))
-        unscaled = np.maximum(256 * left, (a.low >= 0) & (a.low <= 1))
-        sums = sums.freed(unscaled @ right > bounds.largest(bounds.working_type(a.dtype)))
     return stored(step, sums)
 
 

@@ -137,7 +137,7 @@ def softmax(step: Step, x: Bounds) -> Bounds:
     logs, slack = loosen(logs, 8), (rows.shape[axis] + 32) * unit(wide)
     logs = Bounds(logs.low - slack, logs.high + slack, x.dtype)
     if step.operator == "Softmax":
-        result = loosen(widen(logs.map(np.exp), float(np.finfo(wide).smallest_normal)), 2)
+        result = loosen(logs.map(np.exp), 2)
     else:
         result = loosen(logs, 2)
     peak = rows.map(lambda it: it.max(axis, keepdims=True))
