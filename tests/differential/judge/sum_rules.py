@@ -136,10 +136,7 @@ def softmax(step: Step, x: Bounds) -> Bounds:
     # The peak's subtraction errs in proportion to the gap, and the sum to the number of terms.
     logs, slack = loosen(logs, 8), (rows.shape[axis] + 32) * unit(wide)
     logs = Bounds(logs.low - slack, logs.high + slack, x.dtype)
-    if step.operator == "Softmax":
-        result = loosen(logs.map(np.exp), 2)
-    else:
-        result = loosen(logs, 2)
+    result = loosen(logs.map(np.exp) if step.operator == "Softmax" else logs, 2)
     peak = rows.map(lambda it: it.max(axis, keepdims=True))
     invalid = np.isnan(peak.low) | (peak.low == np.inf) | (peak.high == -np.inf)
     doubt = (np.isinf(peak.magnitude) & ~invalid) | rows.free.any(axis, keepdims=True)
