@@ -39,19 +39,34 @@ std::optional<TrailingSum> sumAfter(const Stage& producer, const Stage& consumer
       return std::nullopt;
     sum.outputs.push_back({output.buffer, place(output.offset), place(output.value)});
   }
-  const Stage rest{.anchor = Contract{.left = sum.bias, .right = sum.weight, .bias = sum.bias},
-                   .outputs = sum.outputs};
-  return feeds(producer, rest) ? std::nullopt : std::optional(std::move(sum));
+  sum.through = producer.buffers[source->buffer];
+  if (feeds(producer, {sum.weight, sum.bias}, sum.outputs)) return std::nullopt;
+  return sum;
 }
 
 }  // namespace
 
 bool feeds(const Stage& producer, Stage consumer) {
+  Exprs expressions;
+  forEachExpression(consumer, [&](const Expr& expr) { expressions.push_back(expr); });
+  return feeds(producer, expressions, {});
+}
+
+bool feeds(const Stage& producer, Exprs expressions, const std::vector<Output>& outputs) {
+  for (const Output& it : outputs) expressions.insert(expressions.end(), {it.offset, it.value});
   bool found = false;
-  forEachExpression(consumer, [&](const Expr& expr) {
-    for (const Expr& read : collect(expr, Op::Load)) found |= producer.stores(read.id());
+  forEachNode(expressions, [&](const Expr& node) {
+    found |= node.op() == Op::Load && producer.stores(node.id());
   });
   return found;
+}
+
+void forward(const Stage& producer, const Output& output, std::vector<Output>& readers) {
+  const Buffer& buffer = producer.buffers[output.buffer];
+  for (Output& reader : readers) {
+    reader.value = substitute(reader.value, {load(output.buffer, buffer.type, {output.offset})},
+                              {asStored(buffer.type, buffer.mayOverflow, output.value)});
+  }
 }
 
 Stage withoutOnChipOutputs(Stage stage) {

@@ -2,6 +2,7 @@
 
 // How one stage of a kernel takes the results of another without going through memory.
 
+#include "codegen/target/target.h"
 #include "codegen/templates/common/access.h"
 
 namespace smalti::internal::codegen {
@@ -11,6 +12,18 @@ constexpr int firstJoinedId = 800;
 
 /// Whether `consumer` loads anything that `producer` stores.
 bool feeds(const Stage& producer, Stage consumer);
+
+/// The same for what a template has made of the consumer: these expressions and outputs.
+bool feeds(const Stage& producer, Exprs expressions, const std::vector<Output>& outputs);
+
+/// Gives `readers` the value of the producer's `output`, rounded as its store would round it, in
+/// place of their loads of that very element.
+void forward(const Stage& producer, const Output& output, std::vector<Output>& readers);
+
+/// Whether a stage has 16-bit operands on a GPU with warpgroup MMA, as most such kernels need.
+inline bool isHalfOnWarpgroups(const Stage& stage, const Target& target) {
+  return target.warpgroupMma && stage.operandType != computeType(stage.operandType);
+}
 
 /// `stage` without the outputs that have no memory.
 Stage withoutOnChipOutputs(Stage stage);
@@ -26,6 +39,7 @@ struct TrailingSum {
   Expr bias;     ///< Over `column`
   Expr result;   ///< A Variable
   std::vector<Output> outputs;  ///< Over `column` and the axes that are not summed
+  Buffer through;  ///< Where the producer stores `element`, which says how it is rounded
 };
 
 /// The Contract `consumer`, which keeps the producer's `rows` and sums over its `columns`. Nothing

@@ -50,6 +50,7 @@ CompiledKernel describeProgram(const FusedModel& model, int kernel, codegen::Pro
       compiled.arguments.push_back({-1, product(extentsOf(packed->axes)) * size});
     } else {
       const codegen::Buffer& bound = source.buffers().at(buffer);
+      SMALTI_CHECK(!bound.onChip);
       compiled.arguments.push_back({bound.value, bound.elements * size});
     }
   }

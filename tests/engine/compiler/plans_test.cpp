@@ -351,6 +351,19 @@ TEST(Merger, JoinsTheGateAndUpProjectionsAtAnyM) {
   EXPECT_TRUE(refuses(scalar, "gated GEMM: only an MMA unit")) << toString(scalar);
 }
 
+TEST(Merger, LeavesRowSumsThatAGemmCouldNotGive) {
+  // The second bias is needed before the main loop, and the sum is ready only after it.
+  EXPECT_EQ(anchorsOf(onGpu(R"(
+    g (float16[1,64] x, float16[64,96] wg, float16[64,96] wu) => (float16[1,96] y) {
+      t = ReduceSum(x)  g = MatMul(x, wg)  s = Sigmoid(g)  u = Gemm(x, wu, t)  y = Mul(s, u) })")),
+            "reductions contract+contract");
+  const FusedModel empty = onGpu(R"(
+    g (float16[64,256] x, float16[B,256] k) => (float16[64,1] z, float16[] y)
+      <int64[1] one = {1}, int64[1] end = {9999999999}> {
+      z = ReduceSum(x, one)  rest = Slice(k, one, end)  y = Gemm<transB = 1>(x, rest) })");
+  EXPECT_TRUE(refuses(empty, "N may be zero")) << toString(empty);
+}
+
 /// `late` reads what the gate stores, and the up projection reads `late`.
 TEST(Merger, KeepsApartWhatAnotherKernelMustRunBetween) {
   const FusedModel model = onGpu(R"(

@@ -120,6 +120,25 @@ TEST_P(Rounding, Float16IsRoundedBeforeADecision) {
       ElementsAre(2048));
 }
 
+TEST_P(Rounding, ARowsSumIsRoundedForTheGemmThatTakesIt) {
+  // The sum is 2049, and 2048 in Float16.
+  std::vector<double> row(64, 32);
+  row[0] = 33;
+  EXPECT_THAT(resultOf(R"((float16[8,64] x, float16[64,32] w) => (bool[] y) <int64[1] last = {1}> {
+      s = ReduceSum(x, last) p = MatMul(x, w) y = Equal(p, s) })",
+                       {row, {1}}),
+              Each(1));
+}
+
+TEST_P(Rounding, APoolingSumsWhatIsStored) {
+  // Each result is 2049 or -2048 before it is rounded, so only the rounded ones cancel.
+  EXPECT_THAT(resultOf(R"((float16[1,2,2,2] x) => (float16[] y, float16[] c)
+      <float[2,1,1,2] f = {1, 1, 1, 1}> { w = Cast<to = 10>(f) c = Conv<group = 2>(x, w)
+      y = GlobalAveragePool(c) })",
+                       {{2048, 1, -2048, 0}}),
+              Each(0));
+}
+
 TEST_P(Rounding, WholeQuotientsStayWhole) {
   for (const char* step : {"y = Floor(q)", "p = Add(q, one) f = Floor(p) y = Sub(f, one)",
                            "i = Cast<to = 6>(q) y = Cast<to = 1>(i)"}) {

@@ -1,6 +1,7 @@
 #pragma once
 
-// The online softmax of a tile of queries, in registers: see common/online_softmax.h.
+// The softmax of the GPU's main loop, for a tile of queries in registers. The formulas that it
+// shares with the other attention templates are in common/online_softmax.h.
 
 #include "codegen/templates/common/access.h"
 #include "codegen/templates/common/templates.h"

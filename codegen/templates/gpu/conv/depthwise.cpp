@@ -143,7 +143,7 @@ Candidates depthwiseCandidates(const Problem& problem, const std::optional<Trail
 
 std::variant<Refusal, TrailingSum> poolingOf(const Stage& conv, const Stage& reductions,
                                              const Target& target) {
-  if (!target.warpgroupMma || conv.operandType == computeType(conv.operandType))
+  if (!isHalfOnWarpgroups(conv, target))
     return Refusal{"it is tuned only for 16-bit values on a GPU with warpgroup MMA"};
   auto pooling = poolingAfter(conv, reductions);
   if (!pooling) return Refusal{"the reduction is not a sum of each plane"};

@@ -403,7 +403,7 @@ Verdict acceptGemmThenWindow(const Kernel& kernel, const Target& target) {
     return Refusal{"the GEMM's results are not read only by windows over an image"};
   }
   const ElementType type = producer.operandType;
-  if (!target.warpgroupMma || type == computeType(type) ||
+  if (!isHalfOnWarpgroups(producer, target) ||
       producer.buffers[producer.outputs[0].buffer].type != type ||
       (conv && stages[1].operandType != type)) {
     return Refusal{"it needs warpgroup MMA, and one 16-bit type throughout"};

@@ -94,7 +94,10 @@ void PlaneWriter::write(const std::vector<Point>& pixels) {
   for (Point point : pixels) {
     if (pooling_) {
       const Expr element = b_.tile(lanes_, point(pooling_->element));
-      b_.assign(partial_, partial_ + where(point.valid, element, 0));
+      // Where the element is stored too, that store reports an overflow.
+      const Buffer& through = pooling_->through;
+      const Expr rounded = asStored(through.type, through.mayOverflow || !through.onChip, element);
+      b_.assign(partial_, partial_ + where(point.valid, rounded, 0));
       point = point.with(pooling_->element, element);
     }
     for (const Output& output : stage_.outputs) storeOutput(b_, output, point);

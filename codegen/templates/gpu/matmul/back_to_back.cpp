@@ -169,8 +169,7 @@ Verdict acceptBackToBack(const Kernel& kernel, const Target& target) {
   if (stages.size() != 2 || !stages[1].is<Contract>() || !feeds(stages[0], stages[1])) return {};
   const auto before = asDense(stages[0]), after = asDense(stages[1]);
   if (!before || !after) return {};
-  const ElementType type = stages[0].operandType;
-  if (!target.warpgroupMma || type == computeType(type) || stages[1].operandType != type) {
+  if (!isHalfOnWarpgroups(stages[0], target) || stages[1].operandType != stages[0].operandType) {
     return Refusal{"it needs warpgroup MMA, and one 16-bit type of operands"};
   }
   const auto second = matmulAfter(stages[0], before->rows, before->columns, stages[1]);

@@ -44,7 +44,7 @@ struct Schedule {
   int64_t ahead;   ///< The steps whose weights are in registers
 };
 
-int64_t lengthOf(const Exprs& axes) { return *countOf(axes).integer(); }
+int64_t fixedCountOf(const Exprs& axes) { return *countOf(axes).integer(); }
 
 class Writer {
  public:
@@ -62,7 +62,7 @@ class Writer {
     for (const Expr& weights : form.weights)
       matrices_.emplace_back(b_, stage_, weights, form.columns, form.depth);
     steps_ = divideUp(matrices_[0].chunks(), schedule.slices);
-    for (int64_t row = 0; row < lengthOf(form.rows); ++row)
+    for (int64_t row = 0; row < fixedCountOf(form.rows); ++row)
       rows_.push_back({Point().within(form.rows, row)});
   }
 
@@ -211,8 +211,8 @@ class Writer {
 std::vector<Schedule> schedulesOf(const Problem& problem, const Gemv& form) {
   const Target& target = problem.target;
   const int perWord = WordMatrix::perWordOf(problem.stage, form.weights[0], form.depth);
-  const int64_t chunks = divideUp(lengthOf({form.depth}), perWord * WordMatrix::chunkWords);
-  const int64_t columns = lengthOf(form.columns), products = std::ssize(form.weights);
+  const int64_t chunks = divideUp(fixedCountOf({form.depth}), perWord * WordMatrix::chunkWords);
+  const int64_t columns = fixedCountOf(form.columns), products = std::ssize(form.weights);
 
   std::vector<Schedule> found;
   const auto add = [&](int64_t width, int64_t mostSlices, int64_t vectors) {
@@ -231,7 +231,8 @@ std::vector<Schedule> schedulesOf(const Problem& problem, const Gemv& form) {
     width *= 2;
   }
   // A thread stages about 32 elements of a row.
-  const auto slicesOfRow = std::bit_floor<uint64_t>(lengthOf({form.depth}) / threadsPerSlice / 32);
+  const auto slicesOfRow =
+      std::bit_floor<uint64_t>(fixedCountOf({form.depth}) / threadsPerSlice / 32);
   add(width, std::clamp<int64_t>(slicesOfRow, 4, 16), 8);
   for (const int64_t other : {WordMatrix::groupColumns, 2 * WordMatrix::groupColumns}) {
     for (const int64_t slices : {4, 16}) add(other, slices, 4);
@@ -298,10 +299,10 @@ Verdict acceptGemv(const Kernel& kernel, const Target& target) {
   for (Output& output : stage.outputs)
     output.value = substitute(output.value, form->results, biased);
   if (norm) {
-    if (lengthOf({form->depth}) > longestNormalisedRow)
+    if (fixedCountOf({form->depth}) > longestNormalisedRow)
       return Refusal{"the norm's rows are too long for registers"};
     form = withNorm(*form, *norm);
-    if (!form || feeds(*norm, {.outputs = stage.outputs}))
+    if (!form || feeds(*norm, {}, stage.outputs))
       return Refusal{"the reduction gives more than this left operand"};
   }
   return accepted(stage, target, [form](const Problem& problem) {

@@ -22,18 +22,13 @@ std::variant<Refusal, MatmulStages> matmulStagesOf(const Kernel& kernel) {
     return Refusal{"the matmuls differ in shape or type"};
   }
   found.twins = {{other.right, other.bias, variable(firstJoinedId, second.result.type())}};
-  Exprs from{second.result}, to{found.twins[0].result};
-  for (const Output& output : first.outputs) {
-    const Buffer& buffer = first.buffers[output.buffer];
-    from.push_back(load(output.buffer, output.value.type(), {output.offset}));
-    to.push_back(asStored(buffer.type, buffer.mayOverflow, output.value));
-  }
-  Stage forwarded = second;
-  for (Output& output : forwarded.outputs) output.value = substitute(output.value, from, to);
-  if (feeds(first, forwarded))
+  std::vector<Output> outputs = second.outputs;
+  for (Output& it : outputs)
+    it.value = substitute(it.value, {second.result}, {found.twins[0].result});
+  for (const Output& output : first.outputs) forward(first, output, outputs);
+  if (feeds(first, {other.right, other.bias}, outputs))
     return Refusal{"the second matmul reads results of the first that other threads compute"};
-  found.stage.outputs.insert(found.stage.outputs.end(), forwarded.outputs.begin(),
-                             forwarded.outputs.end());
+  found.stage.outputs.insert(found.stage.outputs.end(), outputs.begin(), outputs.end());
   return found;
 }
 

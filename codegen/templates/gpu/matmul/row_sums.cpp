@@ -38,17 +38,14 @@ std::optional<Gemm> withRowSums(Gemm gemm, const Stage& statistics) {
     place = place.with(result, sum);
   }
   for (const Output& output : statistics.outputs) {
-    const Buffer& buffer = statistics.buffers[output.buffer];
     if (containsAny(output.offset, inner)) return std::nullopt;
     const Output moved{output.buffer, place(output.offset), place(output.value)};
-    for (Output& reader : gemm.outputs) {
-      reader.value = substitute(reader.value, {load(moved.buffer, buffer.type, {moved.offset})},
-                                {moved.value});
-    }
-    if (!buffer.onChip) gemm.rowOutputs.push_back(moved);
+    forward(statistics, moved, gemm.outputs);
+    if (!statistics.buffers[output.buffer].onChip) gemm.rowOutputs.push_back(moved);
   }
-  const Stage rest{.anchor = static_cast<const Contract&>(gemm), .outputs = gemm.outputs};
-  return feeds(statistics, rest) ? std::nullopt : std::optional(std::move(gemm));
+  Exprs operands = {gemm.left, gemm.right, gemm.bias};
+  for (const Twin& twin : gemm.twins) operands.insert(operands.end(), {twin.right, twin.bias});
+  return feeds(statistics, operands, gemm.outputs) ? std::nullopt : std::optional(std::move(gemm));
 }
 
 }  // namespace
@@ -66,10 +63,12 @@ Verdict acceptGemmWithRowSums(const Kernel& kernel, const Target& target) {
   plain.twins = stages->twins;
   const auto gemm = withRowSums(plain, *stages->reductions);
   if (!gemm) return Refusal{"the reductions are not plain sums over the rows that are multiplied"};
-  if (!target.warpgroupMma || stage.operandType == computeType(stage.operandType) ||
-      feedOf(stage, *gemm) != Feed::Copied || !varying(gemm->batch).empty()) {
+  if (!isHalfOnWarpgroups(stage, target) || feedOf(stage, *gemm) != Feed::Copied ||
+      !varying(gemm->batch).empty()) {
     return Refusal{"it needs warpgroup MMA of one matrix of 16-bit operands that TMA can fetch"};
   }
+  if (!isTrue(countOf(gemm->n) > 0))
+    return Refusal{"N may be zero, and no task would then sum the rows"};
   if (typicalCount(gemm->m) > mostRows)
     return Refusal{"with so many rows the sums are faster in a kernel of their own"};
   return accepted(stage, target,
