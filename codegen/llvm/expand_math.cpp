@@ -1,5 +1,6 @@
 #include "codegen/llvm/expand_math.h"
 
+#include <cfloat>
 #include <cmath>
 #include <numbers>
 
@@ -262,7 +263,7 @@ Expr exactWhereWhole(const Expr& x, const Expr& y, const Expr& general) {
     factor = factor * factor;
   }
   const Expr usable =
-      equal(nearest(y), y) & (absolute(y) < 64.0) & (product < 1e300) & (product > 1e-300);
+      equal(nearest(y), y) & (absolute(y) < 64.0) & (product <= DBL_MAX) & (product >= DBL_MIN);
   return where(usable, where(y < 0.0, 1.0 / product, product), general);
 }
 

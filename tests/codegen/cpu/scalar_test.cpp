@@ -143,6 +143,19 @@ TEST(Math, PowerFollowsC) {
   }
 }
 
+TEST(Math, WholePowersReachTheLargestFloat64) {
+  const double largest = std::numeric_limits<double>::max(), root = std::sqrt(largest);
+  std::vector<Tensor> pairs = {Tensor(Float64, {3}), Tensor(Float64, {3})};
+  std::ranges::copy(std::array{largest, -largest, root}, pairs[0].as<double>().begin());
+  std::ranges::copy(std::array{1.0, 1.0, 2.0}, pairs[1].as<double>().begin());
+  const Expr i = axis(0, 3);
+  const Expr body = apply(Op::Power, {load(0, Float64, {i}), load(1, Float64, {i})});
+  const Tensor result = mapOnHost(runnableTargets().back(), Float64, body, i, pairs);
+  EXPECT_EQ(result.realAt(0), largest);
+  EXPECT_EQ(result.realAt(1), -largest);
+  EXPECT_EQ(result.realAt(2), root * root);
+}
+
 void expectAsInterpreted(ElementType type, const Expr& body, const Expr& i,
                          const std::vector<Tensor>& inputs) {
   const Tensor expected = tabulate(type, {i}, body, [&](int id) { return inputs[id]; });
