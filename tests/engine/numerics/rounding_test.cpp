@@ -120,6 +120,16 @@ TEST_P(Rounding, Float16IsRoundedBeforeADecision) {
       ElementsAre(2048));
 }
 
+TEST_P(Rounding, AFoldedConstantIsRoundedForEveryReader) {
+  // The quotient is 1.33 times the least Float16, and is stored as that least one.
+  EXPECT_THAT(resultOf(R"((float16[2] x) => (float16[] y, float16[] z)
+      <float[2] f = {2.384185791015625e-7, 2.384185791015625e-7}, float g = {3}> {
+      a = Cast<to = 10>(f) three = Cast<to = 10>(g) q = Div(a, three) r = Div(q, a)
+      y = Add(x, r) z = Add(x, q) })",
+                       {{0}}),
+              Each(0.25));
+}
+
 TEST_P(Rounding, ARowsSumIsRoundedForTheGemmThatTakesIt) {
   // The sum is 2049, and 2048 in Float16.
   std::vector<double> row(64, 32);

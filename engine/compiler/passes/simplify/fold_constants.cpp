@@ -12,7 +12,8 @@ namespace {
 
 class ConstantFolder {
  public:
-  explicit ConstantFolder(Graph& graph) : graph_(graph), known_(graph.values.size()) {}
+  explicit ConstantFolder(Graph& graph)
+      : graph_(graph), readers_(readersOf(graph)), known_(graph.values.size()) {}
 
   /// A known Map is left pending, expressed over Constants, until a reader needs it in memory.
   void run() {
@@ -58,7 +59,12 @@ class ConstantFolder {
       const Expr element = inlineLoad(graph_, load);
       // Weights that the model itself quantises become what a quantised file would hold.
       if (bytesOf(source.type) == 1 && has(element, Op::RoundEven)) return load;
-      return keepsChecks(load, element) ? asRead(source, element, false) : load;
+      // Every reader of quantised weights unpacks them alike, and must see that they are that.
+      const auto isCode = [](const Expr& it) {
+        return it.op() == Op::Load && isInteger(it.type());
+      };
+      const bool shared = readers_[load.id()].size() > 1 && !anyNode(element, isCode);
+      return keepsChecks(load, element) ? asRead(source, element, shared) : load;
     });
     if (isManageable(inlined)) body = inlined;
   }
@@ -88,6 +94,7 @@ class ConstantFolder {
   }
 
   Graph& graph_;
+  const Readers readers_;
   std::vector<bool> known_;
 };
 
