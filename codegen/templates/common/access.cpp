@@ -145,7 +145,10 @@ bool isCopyable(const Stage& stage, const View& view, ElementType type) {
 Expr countOf(const Exprs& axes) { return product(extentsOf(axes)); }
 
 int64_t mostOf(const Expr& size, const SymbolValues& sizes) {
-  return std::max<int64_t>(boundsWithin(size, sizes).high, 1);
+  // More than any memory holds. A tile as large as two wide ranges allow would overflow its
+  // offsets.
+  constexpr int64_t beyondMemory = int64_t{1} << 42;
+  return std::clamp<int64_t>(boundsWithin(size, sizes).high, 1, beyondMemory);
 }
 
 int64_t sizeOf(const Exprs& axes, const SymbolValues& sizes) {

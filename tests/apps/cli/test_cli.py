@@ -423,6 +423,17 @@ def test_a_saved_engine_keeps_its_ranges(monkeypatch: pytest.MonkeyPatch) -> Non
     assert not Path("cache").exists()
 
 
+def test_ranges_may_multiply_to_more_than_any_memory_holds() -> None:
+    weights = ", ".join(["1"] * 64 * 2)
+    gemm = f"""(float[n,n,64] x) => (float[n,n,2] y) <float[64,2] w = {{{weights}}}>
+        {{ y = MatMul(x, w) }}"""
+    np.save("x.npy", np.ones((3, 3, 64), "f4"))
+    wide = f"1..{2**31}"
+    flags = ["--threads=1", f"--shape=x={wide}x{wide}x64"]
+    smalti("run", model(gemm), "-i", "x.npy", "-o", "out", *flags)
+    np.testing.assert_array_equal(np.load("out/y.npy"), np.full((3, 3, 2), 64))
+
+
 def test_refuses_damaged_engines_and_leaves_no_half_written_one() -> None:
     smalti("build", DEMO / "shapes.onnx", "-o", "good.smalti")
     whole = Path("good.smalti").read_bytes()
