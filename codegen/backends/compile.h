@@ -3,8 +3,7 @@
 #include <string>
 
 #include "codegen/backends/cpu/host_code.h"
-#include "codegen/llvm/code_form.h"
-#include "codegen/target/target.h"
+#include "codegen/llvm/module.h"
 #include "codegen/tile/geometry.h"
 
 namespace smalti::internal::codegen {

@@ -286,6 +286,20 @@ Expr power(const Expr& x, const Expr& y) {
   return where(one, format.real(1), result);
 }
 
+Expr expandMathNode(const Expr& node) {
+  switch (node.op()) {
+    case Op::Exp: return exponential(node.operand(0));
+    case Op::Exp2: return exponential(node.operand(0), true);
+    case Op::Log: return logarithm(node.operand(0));
+    case Op::Sin: return sine(node.operand(0), 0);
+    case Op::Cos: return sine(node.operand(0), 1);
+    case Op::Tanh: return hyperbolicTangent(node.operand(0));
+    case Op::Erf: return errorFunction(withoutDivision(node.operand(0)));
+    case Op::Power: return power(node.operand(0), node.operand(1));
+    default: return node;
+  }
+}
+
 }  // namespace
 
 Expr softmaxWeight(const Expr& difference) {
@@ -308,20 +322,6 @@ bool expandsThroughFloat64(const Expr& node) {
   if (node.op() != Op::Power) return node.op() == Op::Sin || node.op() == Op::Cos;
   const auto exponent = node.operand(1).real();
   return !exponent || !powerByConstant(node.operand(0), *exponent).defined();
-}
-
-Expr expandMathNode(const Expr& node) {
-  switch (node.op()) {
-    case Op::Exp: return exponential(node.operand(0));
-    case Op::Exp2: return exponential(node.operand(0), true);
-    case Op::Log: return logarithm(node.operand(0));
-    case Op::Sin: return sine(node.operand(0), 0);
-    case Op::Cos: return sine(node.operand(0), 1);
-    case Op::Tanh: return hyperbolicTangent(node.operand(0));
-    case Op::Erf: return errorFunction(withoutDivision(node.operand(0)));
-    case Op::Power: return power(node.operand(0), node.operand(1));
-    default: return node;
-  }
 }
 
 Expr expandMath(const Expr& root, const std::function<bool(const Expr&)>& keep) {

@@ -20,10 +20,7 @@ bool isMathFunction(ops::Op op);
 /// Whether a node is one of those whose expansion computes in Float64, whatever its type.
 bool expandsThroughFloat64(const ops::Expr& node);
 
-/// One such node in terms of its operands and plain arithmetic; any other node as it is.
-ops::Expr expandMathNode(const ops::Expr& node);
-
-/// Expands every node of `root`, except those that the target says it will `keep`.
+/// `root` with those functions as plain arithmetic, except those that the target will `keep`.
 ops::Expr expandMath(const ops::Expr& root, const std::function<bool(const ops::Expr&)>& keep = {});
 
 /// e^difference, for a score less the largest score, in two thirds of the operations; but times a

@@ -90,7 +90,7 @@ void Function::addParameterAttribute(int position, std::string_view name, std::s
 void Function::addMetadata(std::string_view name, const std::vector<int>& numbers) {
   std::vector<LLVMMetadataRef> items;
   for (const int number : numbers)
-    items.push_back(LLVMValueAsMetadata(constant(module_.integer(32), number).handle));
+    items.push_back(LLVMValueAsMetadata(module_.word(number).handle));
   LLVMGlobalSetMetadata(function_,
                         LLVMGetMDKindIDInContext(module_.context_, name.data(), name.size()),
                         LLVMMDNodeInContext2(module_.context_, items.data(), items.size()));
@@ -278,12 +278,14 @@ Value Function::extract(Value whole, int position) {
   if (isAggregate(whole.type())) {
     return {LLVMBuildExtractValue(builder_, whole.handle, position, "")};
   }
-  return extract(whole, constant(module_.integer(32), position));
+  if (!whole.type().isVector()) return whole;
+  return {LLVMBuildExtractElement(builder_, whole.handle, module_.word(position).handle, "")};
 }
 
-Value Function::extract(Value vector, Value position) {
-  if (!vector.type().isVector()) return vector;
-  return {LLVMBuildExtractElement(builder_, vector.handle, position.handle, "")};
+Values Function::lanesOf(Value vector) {
+  Values scalars;
+  for (int lane = 0; lane < vector.lanes(); ++lane) scalars.push_back(extract(vector, lane));
+  return scalars;
 }
 
 Value Function::insert(Value whole, int position, Value element) {
@@ -291,7 +293,7 @@ Value Function::insert(Value whole, int position, Value element) {
     return {LLVMBuildInsertValue(builder_, whole.handle, element.handle, position, "")};
   }
   if (!whole.type().isVector()) return element;
-  const Value lane = constant(module_.integer(32), position);
+  const Value lane = module_.word(position);
   return {LLVMBuildInsertElement(builder_, whole.handle, element.handle, lane.handle, "")};
 }
 
@@ -326,40 +328,35 @@ Value Function::intrinsic(std::string_view name, const Values& operands, const T
     internalError("the intrinsic {} is overloaded", name);
   }
   auto types = handlesOf(overloads);
-  auto arguments = handlesOf(operands);
   LLVMValueRef callee =
       LLVMGetIntrinsicDeclaration(module_.module_, id, types.data(), types.size());
-  return {LLVMBuildCall2(builder_, LLVMGlobalGetValueType(callee), callee, arguments.data(),
-                         arguments.size(), "")};
+  return invoke(LLVMGlobalGetValueType(callee), callee, operands);
 }
 
 Value Function::call(Type result, const std::string& name, const Values& operands,
                      Effects effects) {
-  Types parameters;
-  for (const Value operand : operands) parameters.push_back(operand.type());
-  LLVMTypeRef type = functionType(result, parameters);
+  LLVMTypeRef type = functionType(result, typesOf(operands));
   LLVMValueRef callee = LLVMGetNamedFunction(module_.module_, name.c_str());
   if (callee == nullptr) callee = LLVMAddFunction(module_.module_, name.c_str(), type);
-  auto arguments = handlesOf(operands);
-  LLVMValueRef made =
-      LLVMBuildCall2(builder_, type, callee, arguments.data(), arguments.size(), "");
+  const Value made = invoke(type, callee, operands);
   LLVMSetFunctionCallConv(callee, LLVMSPIRFUNCCallConv);
-  LLVMSetInstructionCallConv(made, LLVMSPIRFUNCCallConv);
-  return withEffects({made}, effects);
+  LLVMSetInstructionCallConv(made.handle, LLVMSPIRFUNCCallConv);
+  return withEffects(made, effects);
 }
 
 Value Function::assembly(Type result, std::string_view text, std::string_view constraints,
                          const Values& operands, Effects effects) {
-  Types parameters;
-  for (const Value operand : operands) parameters.push_back(operand.type());
-  LLVMTypeRef type = functionType(result, parameters);
+  LLVMTypeRef type = functionType(result, typesOf(operands));
   LLVMValueRef callee =
       LLVMGetInlineAsm(type, text.data(), text.size(), constraints.data(), constraints.size(),
                        effects.sideEffects, false, LLVMInlineAsmDialectATT, false);
-  auto arguments = handlesOf(operands);
   effects.sideEffects |= constraints.find("~{memory}") != std::string_view::npos;
-  return withEffects(
-      {LLVMBuildCall2(builder_, type, callee, arguments.data(), arguments.size(), "")}, effects);
+  return withEffects(invoke(type, callee, operands), effects);
+}
+
+Value Function::invoke(LLVMTypeRef type, LLVMValueRef callee, const Values& operands) {
+  auto arguments = handlesOf(operands);
+  return {LLVMBuildCall2(builder_, type, callee, arguments.data(), arguments.size(), "")};
 }
 
 Value Function::withEffects(Value call, Effects effects) {

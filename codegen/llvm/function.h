@@ -14,6 +14,7 @@ namespace smalti::internal::codegen::ir {
 
 /// How integers are read; floats ignore it.
 enum class Sign : uint8_t { Unsigned, Signed };
+inline Sign signOf(ElementType type) { return isSigned(type) ? Sign::Signed : Sign::Unsigned; }
 
 /// What inline assembly or a call does besides computing its result from its operands.
 struct Effects {
@@ -99,8 +100,8 @@ class Function {
   /// Of a vector, a structure or an array. A scalar is its own element 0.
   Value extract(Value whole, int position);
   Value insert(Value whole, int position, Value element);
-  /// Of a vector.
-  Value extract(Value vector, Value position);
+  /// Each lane of a vector, or the scalar alone.
+  Values lanesOf(Value vector);
   /// A vector of the scalars, or the only one.
   Value gather(const Values& scalars);
   /// A scalar in every lane; a vector as it is.
@@ -125,6 +126,7 @@ class Function {
 
  private:
   LLVMOpaqueBasicBlock* newBlock();
+  Value invoke(LLVMOpaqueType* type, LLVMOpaqueValue* callee, const Values& operands);
   Value withEffects(Value call, Effects effects);
   void addAttributeAt(unsigned place, std::string_view name, std::string_view value);
   void alignOperand(Value call, int position, int alignment);

@@ -37,6 +37,21 @@ void recordDiagnostic(LLVMDiagnosticInfoRef diagnostic, void* errors) {
   *static_cast<std::string*>(errors) += takeMessage(LLVMGetDiagInfoDescription(diagnostic)) + "\n";
 }
 
+void verify(LLVMModuleRef module) {
+  char* message = nullptr;
+  const bool broken = LLVMVerifyModule(module, LLVMReturnStatusAction, &message);
+  const std::string reason = takeMessage(message);
+  if (broken) internalError("generated invalid LLVM IR: {}", reason.substr(0, 2000));
+}
+
+void optimise(LLVMModuleRef module, LLVMTargetMachineRef machine, const std::string& passes) {
+  LLVMPassBuilderOptionsRef options = LLVMCreatePassBuilderOptions();
+  const std::string pipeline = "function(" + passes + ")";
+  LLVMErrorRef error = LLVMRunPasses(module, pipeline.c_str(), machine, options);
+  LLVMDisposePassBuilderOptions(options);
+  throwIfFailed(error);
+}
+
 Value inEveryLane(Type type, LLVMValueRef scalar) {
   if (!type.isVector()) return {scalar};
   std::vector<LLVMValueRef> lanes(type.lanes(), scalar);
@@ -81,6 +96,12 @@ bool Value::isConstant() const { return LLVMIsConstant(handle); }
 std::optional<int64_t> Value::integer() const {
   if (type().isVector() || !LLVMIsAConstantInt(handle)) return std::nullopt;
   return LLVMConstIntGetSExtValue(handle);
+}
+
+Types typesOf(const Values& values) {
+  Types types;
+  for (const Value value : values) types.push_back(value.type());
+  return types;
 }
 
 Value constant(Type type, int64_t value) {
@@ -161,37 +182,20 @@ Value Module::externalBytes(const std::string& name, int addressSpace, int align
 
 void Module::setFlag(std::string_view name, int value) {
   LLVMAddModuleFlag(module_, LLVMModuleFlagBehaviorError, name.data(), name.size(),
-                    LLVMValueAsMetadata(constant(integer(32), value).handle));
+                    LLVMValueAsMetadata(word(value).handle));
 }
 
-std::string Module::text() const { return takeMessage(LLVMPrintModuleToString(module_)); }
-
 std::string Module::emit(CodeForm form, const std::string& passes) {
-  verify();
+  verify(module_);
   damaged_ = true;
-  optimise(passes);
+  optimise(module_, machine_, passes);
   std::string code = form == CodeForm::LlvmIr
-                         ? text()
+                         ? takeMessage(LLVMPrintModuleToString(module_))
                          : machineCode(form == CodeForm::Loadable &&
                                        !llvmTargetOf(target_.architecture).loadsText);
   damaged_ = false;
   if (!errors_.empty()) internalError("LLVM: {}", errors_);
   return code;
-}
-
-void Module::verify() const {
-  char* message = nullptr;
-  const bool broken = LLVMVerifyModule(module_, LLVMReturnStatusAction, &message);
-  const std::string reason = takeMessage(message);
-  if (broken) internalError("generated invalid LLVM IR: {}", reason.substr(0, 2000));
-}
-
-void Module::optimise(const std::string& passes) {
-  LLVMPassBuilderOptionsRef options = LLVMCreatePassBuilderOptions();
-  const std::string pipeline = "function(" + passes + ")";
-  LLVMErrorRef error = LLVMRunPasses(module_, pipeline.c_str(), machine_, options);
-  LLVMDisposePassBuilderOptions(options);
-  throwIfFailed(error);
 }
 
 std::string Module::machineCode(bool object) {

@@ -20,7 +20,6 @@
 #include <string>
 #include <vector>
 
-#include "codegen/llvm/code_form.h"
 #include "codegen/target/target.h"
 #include "ops/expr/expr.h"
 
@@ -30,7 +29,15 @@ struct LLVMOpaqueTargetMachine;
 struct LLVMOpaqueType;
 struct LLVMOpaqueValue;
 
-namespace smalti::internal::codegen::ir {
+namespace smalti::internal::codegen {
+
+enum class CodeForm {
+  LlvmIr,    ///< Optimised, as text
+  Assembly,  ///< The target's assembly language
+  Loadable,  ///< What a GPU's driver takes, or an object file for HostCode
+};
+
+namespace ir {
 
 struct Type {
   LLVMOpaqueType* handle = nullptr;
@@ -64,6 +71,8 @@ struct Value {
 using Types = std::vector<Type>;
 using Values = std::vector<Value>;
 
+Types typesOf(const Values& values);
+
 /// A number of any integer or float type, in every lane.
 Value constant(Type type, int64_t value);
 Value constantLike(Value model, int64_t value);
@@ -95,6 +104,9 @@ class Module {
   Type pointer(int addressSpace = 0) const;
   Type structure(const Types& members) const;
 
+  /// A 32-bit constant.
+  Value word(int64_t value) const { return constant(integer(32), value); }
+
   /// The address of an external array of no length, as dynamic shared memory is declared.
   Value externalBytes(const std::string& name, int addressSpace, int alignment);
 
@@ -109,14 +121,9 @@ class Module {
   /// Whatever LLVM objects to, even fatally, is thrown as an Internal error.
   std::string emit(CodeForm form, const std::string& passes = usualPasses);
 
-  /// The IR as it stands.
-  std::string text() const;
-
  private:
   friend class Function;
 
-  void verify() const;
-  void optimise(const std::string& passes);
   std::string machineCode(bool object);
 
   Target target_;
@@ -129,4 +136,5 @@ class Module {
   bool damaged_ = false;
 };
 
-}  // namespace smalti::internal::codegen::ir
+}  // namespace ir
+}  // namespace smalti::internal::codegen

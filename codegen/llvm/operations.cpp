@@ -9,8 +9,6 @@
 namespace smalti::internal::codegen::ir {
 namespace {
 
-Sign signOf(ElementType type) { return isSigned(type) ? Sign::Signed : Sign::Unsigned; }
-
 void broadcast(Function& f, Values& operands) {
   int lanes = 1;
   for (const Value operand : operands) lanes = std::max(lanes, operand.lanes());

@@ -1,33 +1,25 @@
 #include "codegen/tile/analysis.h"
 
-#include <unordered_set>
+#include <algorithm>
 
-#include "ops/expr/expr_walk.h"
-#include "ops/expr/index_algebra.h"
+#include "ops/expr/expr_queries.h"
 #include "ops/support/error.h"
-#include "ops/support/overloaded.h"
 
 namespace smalti::internal::codegen {
-namespace {
-
-Expr loadInside(const View& view, ElementType type, const Exprs& position) {
-  Expr offset = view.offset;
-  Expr inside = boolean(true);
-  for (int dimension = 0; dimension < position.size(); ++dimension) {
-    const Expr& index = position[dimension];
-    offset = offset + index * view.strides[dimension];
-    inside = inside & (index >= 0) & (index < view.extents[dimension]);
-  }
-  return load(view.buffer, type, {offset}, inside);
-}
-
-}  // namespace
 
 const Statements* bodyOf(const Statement& statement) {
   if (const auto* loop = std::get_if<Loop>(&statement.kind())) return &loop->body;
   if (const auto* when = std::get_if<When>(&statement.kind())) return &when->body;
   if (const auto* pingPong = std::get_if<PingPong>(&statement.kind())) return &pingPong->body;
   return nullptr;
+}
+
+Exprs nodesOf(const Exprs& roots, Op op) {
+  Exprs found;
+  forEachNode(roots, [&](const Expr& node) {
+    if (node.op() == op) found.push_back(node);
+  });
+  return found;
 }
 
 Expr tileDefinedBy(const Statement& statement) {
@@ -55,15 +47,24 @@ ElementType operandTypeOf(const Program& program, const Dot& dot) {
   return program.pipelines[pipelineIndexOf(program, dot.right)].type;
 }
 
-Exprs windowOrigin(const Patches& patches, const Expr& row) {
+Coordinates coordinatesOf(const Pipeline& pipeline, const Expr& row, const Expr& column) {
+  if (const auto* box = std::get_if<Box>(&pipeline.source)) {
+    Exprs origin = box->origin;
+    origin[box->rowDimension] = origin[box->rowDimension] + row;
+    origin.back() = origin.back() + column;
+    return {origin};
+  }
+  const auto& patches = std::get<Patches>(pipeline.source);
   Shape pixels = {patches.view.extents[0]};
   for (const Window& window : patches.windows) pixels.push_back(window.output.extent());
-  Exprs position = unflatten(patches.firstPixel + row, pixels);
+  Coordinates found{unflatten(patches.firstPixel + row, pixels)};
   for (int index = 0; index < patches.windows.size(); ++index) {
     const Window& window = patches.windows[index];
-    position[index + 1] = position[index + 1] * window.stride - window.padding;
+    found.origin[index + 1] = found.origin[index + 1] * window.stride - window.padding;
+    found.offsets.push_back(patches.taps[index] * window.dilation);
   }
-  return position;
+  found.origin.push_back(patches.firstChannel + column);
+  return found;
 }
 
 const View* viewOf(const Pipeline& pipeline) {
@@ -72,27 +73,18 @@ const View* viewOf(const Pipeline& pipeline) {
   return nullptr;
 }
 
-Expr firstColumnOf(const Pipeline& pipeline) {
-  const auto* box = std::get_if<Box>(&pipeline.source);
-  return box ? box->origin.back() : std::get<Patches>(pipeline.source).firstChannel;
-}
-
-Exprs expressionsOf(const Pipeline& pipeline) {
-  Exprs roots = {pipeline.tile, pipeline.step.extent(), elementOf(pipeline)};
-  const auto add = [&](const Exprs& more) { roots.insert(roots.end(), more.begin(), more.end()); };
-  if (const auto* box = std::get_if<Box>(&pipeline.source)) add(box->origin);
-  if (const auto* patches = std::get_if<Patches>(&pipeline.source)) {
-    add(patches->taps);
-    add({patches->firstPixel, patches->firstChannel});
-    for (const Window& window : patches->windows) add({window.output.extent(), window.padding});
-  }
-  return roots;
-}
-
 Exprs expressionsOf(const Program& program) {
   Exprs roots = {program.task.extent()};
   const auto add = [&](const Exprs& more) { roots.insert(roots.end(), more.begin(), more.end()); };
-  for (const Pipeline& pipeline : program.pipelines) add(expressionsOf(pipeline));
+  for (const Pipeline& pipeline : program.pipelines) {
+    add({pipeline.tile, pipeline.step.extent(), elementOf(pipeline)});
+    if (const auto* box = std::get_if<Box>(&pipeline.source)) add(box->origin);
+    if (const auto* patches = std::get_if<Patches>(&pipeline.source)) {
+      add(patches->taps);
+      add({patches->firstPixel, patches->firstChannel});
+      for (const Window& window : patches->windows) add({window.output.extent(), window.padding});
+    }
+  }
   forEachStatement(program.body,
                    [&](const Statement& statement) { add(expressionsOf(statement)); });
   return roots;
@@ -106,39 +98,31 @@ bool usesFloat64(const Program& program) {
 }
 
 Exprs tileAxesOf(const Program& program, const Exprs& roots) {
-  std::unordered_set<Expr> present;
-  forEachNode(roots, [&](const Expr& node) {
-    if (node.op() == Op::Axis) present.insert(node);
-  });
+  const Exprs present = nodesOf(roots, Op::Axis);
   Exprs axes;
   for (const Exprs& shape : program.tileShapes) {
     for (const Expr& position : shape) {
-      if (present.contains(position)) axes.push_back(position);
+      if (std::ranges::count(present, position) > 0) axes.push_back(position);
     }
   }
   return axes;
 }
 
 Expr elementOf(const Pipeline& pipeline) {
-  const Expr& row = pipeline.tile.operand(0);
-  const Expr& column = pipeline.tile.operand(1);
-  const auto ofBox = [&](const Box& box) {
-    Exprs position = box.origin;
-    position[box.rowDimension] = position[box.rowDimension] + row;
-    position.back() = position.back() + column;
-    return loadInside(box.view, pipeline.type, position);
-  };
-  const auto ofPatches = [&](const Patches& patches) {
-    Exprs position = windowOrigin(patches, row);
-    for (int index = 0; index < patches.windows.size(); ++index) {
-      position[index + 1] =
-          position[index + 1] + patches.taps[index] * patches.windows[index].dilation;
-    }
-    position.push_back(patches.firstChannel + column);
-    return loadInside(patches.view, pipeline.type, position);
-  };
-  return std::visit(Overloaded{[](const Expr& element) { return element; }, ofBox, ofPatches},
-                    pipeline.source);
+  const View* view = viewOf(pipeline);
+  if (!view) return std::get<Expr>(pipeline.source);
+  auto [position, taps] =
+      coordinatesOf(pipeline, pipeline.tile.operand(0), pipeline.tile.operand(1));
+  for (int index = 0; index < taps.size(); ++index)
+    position[index + 1] = position[index + 1] + taps[index];
+  Expr offset = view->offset;
+  Expr inside = boolean(true);
+  for (int dimension = 0; dimension < position.size(); ++dimension) {
+    const Expr& index = position[dimension];
+    offset = offset + index * view->strides[dimension];
+    inside = inside & (index >= 0) & (index < view->extents[dimension]);
+  }
+  return load(view->buffer, pipeline.type, {offset}, inside);
 }
 
 }  // namespace smalti::internal::codegen

@@ -19,6 +19,9 @@ std::vector<const Kind*> statementsOf(const Program& program) {
   return found;
 }
 
+/// The distinct nodes of `roots` with operation `op`, operands first.
+Exprs nodesOf(const Exprs& roots, Op op);
+
 /// The tile that a statement writes, if it writes one.
 Expr tileDefinedBy(const Statement& statement);
 
@@ -31,16 +34,16 @@ int pipelineIndexOf(const Program& program, const Expr& expr);
 /// The type in which a Dot on a GPU multiplies: that of its right operand's pipeline.
 ElementType operandTypeOf(const Program& program, const Dot& dot);
 
-/// The image and input position under the first tap, for the pixel of a tile's `row`.
-Exprs windowOrigin(const Patches& patches, const Expr& row);
-
 /// The view that a pipeline copies from, unless its tiles are computed.
 const View* viewOf(const Pipeline& pipeline);
 
-/// Where such a pipeline's tile starts along the view's last dimension.
-Expr firstColumnOf(const Pipeline& pipeline);
+/// Where an element of such a pipeline's tile lies in the view, outermost dimension first.
+struct Coordinates {
+  Exprs origin;   ///< For Patches, under the filter's first tap
+  Exprs offsets;  ///< From there to the step's tap, along each window
+};
+Coordinates coordinatesOf(const Pipeline& pipeline, const Expr& row, const Expr& column);
 
-Exprs expressionsOf(const Pipeline& pipeline);
 /// Every expression that a running program evaluates, its count of tasks included.
 Exprs expressionsOf(const Program& program);
 

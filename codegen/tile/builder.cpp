@@ -5,7 +5,6 @@
 
 #include "codegen/tile/analysis.h"
 #include "ops/expr/expr_walk.h"
-#include "ops/support/error.h"
 
 namespace smalti::internal::codegen {
 namespace {
@@ -34,14 +33,10 @@ bool needsWideIndices(const Program& program, const SymbolValues& limits) {
 }
 
 bool storesOnlyNarrowFloats(const Program& program) {
-  bool narrow = true;
-  forEachStatement(program.body, [&](const Statement& statement) {
-    if (const auto* store = std::get_if<Store>(&statement.kind())) {
-      const ElementType type = program.buffers[store->buffer].type;
-      narrow &= type != computeType(type);
-    }
+  return std::ranges::all_of(statementsOf<Store>(program), [&](const Store* store) {
+    const ElementType type = program.buffers[store->buffer].type;
+    return type != computeType(type);
   });
-  return narrow;
 }
 
 Expr as(ElementType type, const Expr& value) {
@@ -72,11 +67,14 @@ Exprs Builder::tasks(const Shape& grid) {
 
 Expr Builder::newAxis(Expr extent) { return axis(nextId_++, std::move(extent)); }
 
-Exprs Builder::arange(const std::vector<int64_t>& extents) {
-  Exprs axes;
-  for (const int64_t extent : extents) axes.push_back(newAxis(extent));
-  program_.tileShapes.push_back(axes);
+Exprs Builder::newAxes(const Shape& extents) {
+  Exprs axes = axesOf(extents, nextId_);
+  nextId_ += static_cast<int>(axes.size());
   return axes;
+}
+
+Exprs Builder::arange(const std::vector<int64_t>& extents) {
+  return program_.tileShapes.emplace_back(newAxes({extents.begin(), extents.end()}));
 }
 
 Expr Builder::arange(int64_t extent) { return arange(std::vector{extent})[0]; }
@@ -124,7 +122,7 @@ Expr Builder::tile(Exprs axes, Expr initial) {
 }
 
 Expr Builder::keep(const Expr& value) {
-  return value.op() == Op::Constant ? value : tile(tileAxesOf(value), value);
+  return value.op() == Op::Constant ? value : tile(tileAxesOf(program_, {value}), value);
 }
 
 void Builder::assign(const Expr& tile, Expr value) {
@@ -133,7 +131,7 @@ void Builder::assign(const Expr& tile, Expr value) {
 }
 
 Expr Builder::reduce(Combiner combiner, const Expr& value, const Exprs& over) {
-  Exprs kept = tileAxesOf(value);
+  Exprs kept = tileAxesOf(program_, {value});
   for (const Expr& position : over) std::erase(kept, position);
   Expr result = tile(std::move(kept), value.type());
   statements_.emplace_back(ReduceTile{result, combiner, value, over});
@@ -150,21 +148,18 @@ void Builder::loop(const Expr& count, const std::function<void(const Expr&)>& bo
   if (count.bounds().high <= 0) return;
   if (count.integer() == 1) return body(0);
   const Expr counter = newAxis(count);
-  Statements inner = record([&] { body(counter); });
-  statements_.emplace_back(Loop{counter, std::move(inner)});
+  statements_.emplace_back(Loop{counter, record([&] { body(counter); })});
 }
 
 void Builder::when(const Expr& condition, const std::function<void()>& body) {
   if (isTrue(!condition)) return;
   if (isTrue(condition)) return body();
-  Statements inner = record(body);
-  statements_.emplace_back(When{condition, std::move(inner)});
+  statements_.emplace_back(When{condition, record(body)});
 }
 
 void Builder::pingPong(const std::function<void()>& body) {
   if (program_.config.consumers == 1) return body();
-  Statements inner = record(body);
-  statements_.emplace_back(PingPong{std::move(inner)});
+  statements_.emplace_back(PingPong{record(body)});
 }
 
 Expr Builder::pipeline(ElementType type, Expr rows, Expr columns, Expr step, int stages,
@@ -192,10 +187,6 @@ void Builder::waitForDots(int pending) { statements_.emplace_back(WaitForDots{pe
 
 void Builder::sumAcrossCluster(const Expr& share, const Expr& whole, Exprs totals) {
   statements_.emplace_back(SumAcrossCluster{share, whole, std::move(totals)});
-}
-
-Exprs Builder::tileAxesOf(const Expr& value) const {
-  return codegen::tileAxesOf(program_, {value});
 }
 
 Program Builder::finish(const SymbolValues& limits) {

@@ -43,6 +43,7 @@ class Builder {
   std::array<Expr, 2> arange(int64_t rows, int64_t columns);
   /// A new axis that no statement ranges over: for `pack`, or a pipeline's step or tile.
   Expr newAxis(Expr extent);
+  Exprs newAxes(const Shape& extents);
 
   /// A new constant buffer with one dimension per axis, filled with `body` when the model loads.
   /// It is shared between sizes only if this call does not depend on them.
@@ -82,7 +83,6 @@ class Builder {
 
  private:
   Statements record(const std::function<void()>& body);
-  Exprs tileAxesOf(const Expr& value) const;
 
   Program program_;
   Statements statements_;

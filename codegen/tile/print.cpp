@@ -1,5 +1,4 @@
 #include "codegen/tile/analysis.h"
-#include "ops/expr/expr_walk.h"
 #include "ops/support/error.h"
 #include "ops/support/overloaded.h"
 

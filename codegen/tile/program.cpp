@@ -46,10 +46,8 @@ Signature signatureOf(const Program& program) {
     const bool divides = node.op() == Op::Divide || node.op() == Op::Remainder;
     signature.faults |= node.op() == Op::CheckedIndex || (divides && isInteger(node.type()));
   });
-  forEachStatement(program.body, [&](const Statement& statement) {
-    if (const auto* store = std::get_if<Store>(&statement.kind())) used.insert(store->buffer);
-    if (const auto* hint = std::get_if<Prefetch>(&statement.kind())) used.insert(hint->buffer);
-  });
+  for (const Store* store : statementsOf<Store>(program)) used.insert(store->buffer);
+  for (const Prefetch* hint : statementsOf<Prefetch>(program)) used.insert(hint->buffer);
   for (const Pipeline& pipeline : program.pipelines) {
     if (const View* view = viewOf(pipeline)) used.insert(view->buffer);
   }

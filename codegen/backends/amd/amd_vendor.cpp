@@ -92,18 +92,15 @@ class AmdVendor : public Vendor {
         cdna ? ir::Types() : ir::Types{operands[2].type(), operands[0].type()};
     if (cdna) {
       // No broadcasting between blocks or lanes.
-      operands.insert(operands.end(), 3, ir::constant(module_.integer(32), 0));
+      operands.insert(operands.end(), 3, module_.word(0));
     } else if (bytes) {
       // Whether each operand is signed, and whether the sums saturate.
       const auto flag = [&](bool value) { return ir::constant(module_.boolean(), value ? 1 : 0); };
       operands = {flag(true),  operands[0], flag(!unsignedLeft),
                   operands[1], operands[2], flag(false)};
     }
-    const Value vector =
-        f_.intrinsic(fmt::format("llvm.amdgcn.{}", instruction.name), operands, overloads);
-    Values results;
-    for (int lane = 0; lane < vector.lanes(); ++lane) results.push_back(f_.extract(vector, lane));
-    return results;
+    return f_.lanesOf(
+        f_.intrinsic(fmt::format("llvm.amdgcn.{}", instruction.name), operands, overloads));
   }
 
  protected:

@@ -9,7 +9,8 @@
 // a whole row of the right operand on. One whose left rows are 64 bytes goes to AMX, where there is
 // that: its 32x32 sums then stay in the unit, so they can only be set to zero and stored whole.
 
-#include "codegen/llvm/function.h"
+#include "codegen/target/target.h"
+#include "ops/expr/expr.h"
 
 namespace smalti::internal::codegen::cpu {
 
@@ -33,34 +34,5 @@ Bounds rangeOf(const Expr& value);
 /// Without VNNI, x86 adds pairs of products of bytes in 16 bits, and saturates. Whether the target
 /// has that instruction and these weights are too small to saturate it.
 bool addsPairsOfBytes(const Target& target, const Expr& weights);
-
-struct DotOperand {
-  ir::Value address;
-  ElementType type;
-};
-
-/// `sums` plus, in each lane, the products of the word at `left` and that lane's elements at
-/// `right`, which are widened first if they are narrower than the word's. `inPairs` is from
-/// addsPairsOfBytes.
-ir::Value addDots(ir::Function& f, ir::Value sums, const DotOperand& left, const DotOperand& right,
-                  bool inPairs);
-
-/// AMX, from where it is made until `release`. Strides are in bytes.
-class MatrixTiles {
- public:
-  explicit MatrixTiles(ir::Function& f);
-  void release();
-
-  void zeroSums();
-  void addProducts(ElementType leftType, ir::Value left, int64_t leftStride, ir::Value right,
-                   int64_t rightStride);
-  void storeSums(ir::Value to, int64_t stride);
-
- private:
-  ir::Value tile(int number) const;
-  void move(const char* instruction, int number, ir::Value first, int64_t offset, int64_t stride);
-
-  ir::Function& f_;
-};
 
 }  // namespace smalti::internal::codegen::cpu

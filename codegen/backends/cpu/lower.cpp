@@ -11,8 +11,9 @@
 #include "codegen/llvm/expand_math.h"
 #include "codegen/llvm/operations.h"
 #include "codegen/llvm/storage.h"
-#include "ops/expr/expr_walk.h"
-#include "ops/expr/index_algebra.h"
+#include "codegen/tile/analysis.h"
+#include "codegen/tile/length.h"
+#include "ops/expr/expr_queries.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::codegen {
@@ -36,8 +37,7 @@ std::vector<int64_t> scratchOffsets(const Program& program) {
   for (const ProgramBuffer& buffer : program.buffers) {
     const auto* scratch = std::get_if<Scratch>(&buffer.kind);
     const int64_t bytes = scratch ? scratch->elements * bytesOf(buffer.type) : 0;
-    offsets.push_back(offsets.back() +
-                      (bytes + scratchAlignment - 1) / scratchAlignment * scratchAlignment);
+    offsets.push_back(offsets.back() + roundUp(bytes, scratchAlignment));
   }
   return offsets;
 }
@@ -89,9 +89,7 @@ class Lowering {
     bound_[program_.rank] = constant(module_.index(), 0);
 
     stored_.resize(program_.buffers.size());
-    forEachStatement(program_.body, [&](const Statement& statement) {
-      if (const auto* store = std::get_if<Store>(&statement.kind())) stored_[store->buffer] = true;
-    });
+    for (const Store* store : statementsOf<Store>(program_)) stored_[store->buffer] = true;
   }
 
   void lower(const Statements& statements) {
@@ -134,9 +132,8 @@ class Lowering {
     if (dots_.isInMatrix(store.value)) return dots_.lower(store);
     const Exprs parts{ir::expandMath(store.offset), ir::expandMath(store.value),
                       ir::expandMath(store.mask)};
-    const Exprs loads = collect(store.value, Op::Load);
-    const bool inPlace = std::any_of(loads.begin(), loads.end(),
-                                     [&](const Expr& load) { return load.id() == store.buffer; });
+    const bool inPlace =
+        std::ranges::count(collect(store.value, Op::Load), store.buffer, &Expr::id) > 0;
     const std::vector<Piece> pieces = registers_.piecesOf(parts);
     const bool isLong = floatNodesOf(parts[1]).size() > longestPlainChain;
     const size_t together = inPlace ? pieces.size() : isLong ? interleavedPieces : 1;
@@ -204,13 +201,14 @@ class Lowering {
   }
 
   void lower(const Prefetch& prefetch) {
-    const auto word = [&](int value) { return constant(module_.integer(32), value); };
     forEachPiece({prefetch.offset}, [&] {
       Expr offset = piece_.of(prefetch.offset);
       if (piece_.lanes > 1) offset = substitute(offset, {piece_.lane}, {0});
       // For reading, as far as the second-level cache, of data.
-      f_.intrinsic("llvm.prefetch", {addressOf(prefetch.buffer, offset), word(0), word(2), word(1)},
-                   {module_.pointer()});
+      f_.intrinsic(
+          "llvm.prefetch",
+          {addressOf(prefetch.buffer, offset), module_.word(0), module_.word(2), module_.word(1)},
+          {module_.pointer()});
     });
   }
 
@@ -268,11 +266,7 @@ class Lowering {
   }
 
   Value leaf(const Expr& expr) {
-    if (expr == piece_.lane) {
-      std::vector<int64_t> lanes(piece_.lanes);
-      std::iota(lanes.begin(), lanes.end(), 0);
-      return vectorConstant(laneIndex_, lanes);
-    }
+    if (expr == piece_.lane) return laneNumbers(laneIndex_, piece_.lanes);
     const auto found = bound_.find(expr);
     if (found == bound_.end())
       internalError("{}: {} is not defined", program_.name, toString(expr));
@@ -289,9 +283,8 @@ class Lowering {
       }
     }
     if (const Fault fault = ir::faultOf(expr); fault != Fault::None && faultWord_.defined()) {
-      f_.ifThen(memory_.any(emitFaultCondition(f_, expr, operands)), [&] {
-        f_.store(constant(module_.integer(32), static_cast<int64_t>(fault)), faultWord_, 4);
-      });
+      f_.ifThen(memory_.any(emitFaultCondition(f_, expr, operands)),
+                [&] { f_.store(module_.word(static_cast<int64_t>(fault)), faultWord_, 4); });
     }
     const Value result = emitOperation(f_, expr, operands);
     // LLVM's strength reduction rebuilds, inside the innermost loop, any address in which it sees a

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "codegen/llvm/code_form.h"
-#include "codegen/target/target.h"
+#include "codegen/llvm/module.h"
 #include "codegen/tile/geometry.h"
 
 namespace smalti::internal::codegen {

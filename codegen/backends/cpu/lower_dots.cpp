@@ -1,11 +1,23 @@
 #include "codegen/backends/cpu/lower_dots.h"
 
-#include "ops/expr/expr_walk.h"
-#include "ops/expr/index_algebra.h"
+#include <array>
+
+#include "codegen/backends/cpu/dot.h"
+#include "codegen/llvm/storage.h"
+#include "codegen/tile/analysis.h"
+#include "ops/expr/expr_queries.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::codegen::cpu {
 namespace {
+
+using enum ElementType;
+using ir::Value;
+
+// AMX has eight tiles of 16 rows: four of sums, and two of each operand.
+constexpr int tileRows = 16;
+constexpr int firstLeftTile = 4;
+constexpr int firstRightTile = 6;
 
 int64_t constantOf(const std::optional<Expr>& index) {
   const std::optional<int64_t> value = index ? index->integer() : std::nullopt;
@@ -19,24 +31,140 @@ bool suitsMatrix(const Dot& dot, ElementType type, const Target& target) {
          extentsOf(dot.tile.operands()) == Exprs{matrixSide, matrixSide};
 }
 
+/// With x86's instructions from before VNNI. No value if the target has none of this width.
+Value addInPairs(ir::Function& f, Value sums, Value left, Value right) {
+  const int bits = 32 * sums.lanes();
+  if (bits != 128 && !f.module().has(bits == 256 ? "avx2" : "avx512bw")) return {};
+  const auto multiply = [&](const std::array<const char*, 3>& byWidth) {
+    return f.intrinsic(fmt::format("llvm.x86.{}", byWidth[bits / 256]), {left, right});
+  };
+  if (left.type().bits() == 8) {
+    left = multiply({"ssse3.pmadd.ub.sw.128", "avx2.pmadd.ub.sw", "avx512.pmaddubs.w.512"});
+    right = constantLike(left, 1);
+  }
+  const Value products = multiply({"sse2.pmadd.wd", "avx2.pmadd.wd", "avx512.pmaddw.d.512"});
+  // Added in place and hidden from LLVM, which would gather the products of several steps, or move
+  // the sums between registers, and spill.
+  return f.assembly(sums.type(), f.module().has("avx") ? "vpaddd $2, $0, $0" : "paddd $2, $0",
+                    "=v,0,v", {sums, products});
+}
+
+/// No value if the target has no such instruction at this width.
+Value addDotsInHardware(ir::Function& f, Value sums, Value left, Value right, ElementType type,
+                        bool inPairs) {
+  const ir::Module& module = f.module();
+  const int bits = 32 * sums.lanes();
+  if (bits != 128 && bits != 256 && bits != 512) return {};
+  const bool arm = module.target().architecture == Architecture::Arm;
+  if (!arm && module.target().byteDots == DotUnit::None &&
+      (type == Int16 || (type == UInt8 && inPairs))) {
+    return addInPairs(f, sums, left, right);
+  }
+  if (dotUnitOf(module.target(), type) == DotUnit::None) return {};
+  if (type == BFloat16) {
+    const ir::Type pairs = module.real(BFloat16).withLanes(left.lanes());
+    const ir::Values operands{sums, f.bitcast(left, pairs), f.bitcast(right, pairs)};
+    return arm ? f.intrinsic("llvm.aarch64.neon.bfdot", operands, {sums.type(), pairs})
+               : f.intrinsic(fmt::format("llvm.x86.avx512bf16.dpbf16ps.{}", bits), operands);
+  }
+  if (type != Int16 && type != leftByteOf(module.target())) return {};
+  if (arm) {
+    return f.intrinsic("llvm.aarch64.neon.sdot", {sums, left, right}, {sums.type(), left.type()});
+  }
+  const char* name = type == Int16 ? "vpdpwssd" : "vpdpbusd";
+  return f.intrinsic(fmt::format("llvm.x86.avx512.{}.{}", name, bits), {sums, left, right});
+}
+
+struct DotOperand {
+  Value address;
+  ElementType type;
+};
+
+/// `sums` plus, in each lane, the products of the word on the left and that lane's elements on the
+/// right, which are widened first if they are narrower than the word's. `inPairs` is from
+/// addsPairsOfBytes.
+Value addDots(ir::Function& f, Value sums, const DotOperand& ofLeft, const DotOperand& ofRight,
+              bool inPairs) {
+  const ElementType leftType = ofLeft.type, rightType = ofRight.type;
+  const ir::Module& module = f.module();
+  const int lanes = sums.lanes();
+  const int group = wordBytes / bytesOf(leftType);
+  const ir::Type elements = storageTypeOf(module, leftType).withLanes(group * lanes);
+  const Value left =
+      f.bitcast(f.splat(f.load(module.integer(32), ofLeft.address, wordBytes), lanes), elements);
+  Value right =
+      f.load(storageTypeOf(module, rightType).withLanes(group * lanes), ofRight.address, 1);
+  right = f.convert(right, elements, ir::signOf(rightType));
+  if (const Value result = addDotsInHardware(f, sums, left, right, leftType, inPairs);
+      result.defined()) {
+    return result;
+  }
+  for (int k = 0; k < group; ++k) {
+    const auto element = [&](Value all, ElementType type) {
+      const int bits = 32 / group;
+      const Value words = f.bitcast(all, module.integer(32).withLanes(lanes));
+      const Value atTop = f.shiftLeft(words, constantLike(words, 32 - bits * (k + 1)));
+      if (type == BFloat16)
+        return f.bitcast(f.bitAnd(atTop, constantLike(words, -(1 << bits))), sums.type());
+      return f.shiftRight(atTop, constantLike(words, 32 - bits), ir::signOf(type));
+    };
+    sums = f.add(sums, f.multiply(element(left, leftType), element(right, rightType)));
+  }
+  return sums;
+}
+
+void configureTiles(ir::Function& f) {
+  // The palette, then each tile's bytes in a row as 16 bits, then its rows.
+  std::vector<int64_t> configuration(64);
+  configuration[0] = 1;
+  for (int number = 0; number < 8; ++number) {
+    configuration[16 + 2 * number] = matrixRowBytes;
+    configuration[48 + number] = tileRows;
+  }
+  f.intrinsic("llvm.x86.ldtilecfg",
+              {f.allocate(vectorConstant(f.module().integer(8), configuration))});
+}
+
+Value tileNumber(ir::Function& f, int number) { return constant(f.module().integer(8), number); }
+
+/// Between an AMX tile and the one at (`down`, `across`) of a matrix whose rows are `stride` bytes
+/// apart.
+void moveTile(ir::Function& f, const char* instruction, int number, Value matrix, int64_t stride,
+              int down, int across) {
+  const Value first = f.advance(matrix, down * stride * tileRows + across * matrixRowBytes);
+  f.intrinsic(instruction, {tileNumber(f, number), first, constant(f.module().index(), stride)});
+}
+
+void multiplyTiles(ir::Function& f, ElementType leftType, Value left, int64_t leftStride,
+                   Value right, int64_t rightStride) {
+  const char* load = "llvm.x86.tileloadd64";
+  for (const int down : {0, 1}) {
+    moveTile(f, load, firstLeftTile + down, left, leftStride, down, 0);
+    for (const int across : {0, 1}) {
+      if (down == 0) moveTile(f, load, firstRightTile + across, right, rightStride, 0, across);
+      f.intrinsic(leftType == BFloat16 ? "llvm.x86.tdpbf16ps" : "llvm.x86.tdpbusd",
+                  {tileNumber(f, 2 * down + across), tileNumber(f, firstLeftTile + down),
+                   tileNumber(f, firstRightTile + across)});
+    }
+  }
+}
+
 }  // namespace
 
 DotLowering::DotLowering(ir::Function& f, const Program& program, Registers& registers,
                          AddressOf addressOf)
     : f_(f), program_(program), registers_(registers), addressOf_(std::move(addressOf)) {
-  forEachStatement(program.body, [&](const Statement& statement) {
-    const auto* dot = std::get_if<Dot>(&statement.kind());
-    if (!dot) return;
+  for (const Dot* dot : statementsOf<Dot>(program)) {
     SMALTI_CHECK(dot->left.op() == Op::Load && dot->right.op() == Op::Load &&
                  isTrue(dot->accumulate));
     if (suitsMatrix(*dot, typeOf(dot->left), f.module().target()))
       matrixSums_.insert(dot->tile.id());
-  });
-  if (!matrixSums_.empty()) matrix_.emplace(f);
+  }
+  if (!matrixSums_.empty()) configureTiles(f);
 }
 
 void DotLowering::finish() {
-  if (matrix_) matrix_->release();
+  if (!matrixSums_.empty()) f_.intrinsic("llvm.x86.tilerelease");
 }
 
 bool DotLowering::isInMatrix(const Expr& tile) const {
@@ -57,19 +185,18 @@ void DotLowering::lower(const Dot& dot) {
   };
   const int64_t rightStride = bytesTo(dot.right, {0, 0, group});
   if (isInMatrix(dot.tile)) {
-    return matrix_->addProducts(typeOf(dot.left), addressAt(dot.left, {0, 0, 0}),
-                                bytesTo(dot.left, {1, 0, 0}), addressAt(dot.right, {0, 0, 0}),
-                                rightStride);
+    return multiplyTiles(f_, typeOf(dot.left), addressAt(dot.left, {0, 0, 0}),
+                         bytesTo(dot.left, {1, 0, 0}), addressAt(dot.right, {0, 0, 0}),
+                         rightStride);
   }
 
   const auto* weights = std::get_if<Packed>(&program_.buffers[dot.right.id()].kind);
   const bool inPairs = weights && addsPairsOfBytes(f_.module().target(), weights->body);
-  const auto addWord = [&](ir::Value word) {
+  const auto addWord = [&](Value word) {
     for (const Piece& piece : registers_.piecesOf({dot.tile})) {
       const Expr sums = piece.of(dot.tile);
       const auto operandOf = [&](const Expr& read, int64_t stride) {
-        const ir::Value first =
-            addressAt(read, {sums.operand(0), constantTerm(sums.operand(1)), 0});
+        const Value first = addressAt(read, {sums.operand(0), constantTerm(sums.operand(1)), 0});
         return DotOperand{f_.advance(first, f_.multiply(word, constantLike(word, stride))),
                           typeOf(read)};
       };
@@ -78,20 +205,22 @@ void DotLowering::lower(const Dot& dot) {
       registers_.write(sums, addDots(f_, registers_.read(sums, piece), left, right, inPairs));
     }
   };
-  const ir::Value words = constant(f_.module().index(), constantOf(dot.k.extent()) / group);
-  words.integer() == 1 ? addWord(constantLike(words, 0)) : f_.loop(words, addWord);
+  f_.loop(constant(f_.module().index(), constantOf(dot.k.extent()) / group), addWord);
 }
 
 void DotLowering::lower(const Assign& assign) {
   SMALTI_CHECK(assign.value == cast(0, assign.tile.type()));
-  matrix_->zeroSums();
+  for (int number = 0; number < 4; ++number)
+    f_.intrinsic("llvm.x86.tilezero", {tileNumber(f_, number)});
 }
 
 void DotLowering::lower(const Store& store) {
   const Exprs& axes = store.value.operands();
   SMALTI_CHECK(isTrue(store.mask) && strideOf(store.offset, axes[1]) == 1);
-  matrix_->storeSums(addressOf_(store.buffer, substitute(store.offset, axes, {0, 0})),
-                     constantOf(strideOf(store.offset, axes[0])) * wordBytes);
+  const Value to = addressOf_(store.buffer, substitute(store.offset, axes, {0, 0}));
+  const int64_t stride = constantOf(strideOf(store.offset, axes[0])) * wordBytes;
+  for (int number = 0; number < 4; ++number)
+    moveTile(f_, "llvm.x86.tilestored64", number, to, stride, number / 2, number % 2);
 }
 
 }  // namespace smalti::internal::codegen::cpu

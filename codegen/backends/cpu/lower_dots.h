@@ -2,7 +2,6 @@
 
 #include <set>
 
-#include "codegen/backends/cpu/dot.h"
 #include "codegen/backends/cpu/registers.h"
 
 namespace smalti::internal::codegen::cpu {
@@ -30,8 +29,7 @@ class DotLowering {
   const Program& program_;
   Registers& registers_;
   AddressOf addressOf_;
-  std::optional<MatrixTiles> matrix_;
-  std::set<int> matrixSums_;  ///< The ids of its tiles
+  std::set<int> matrixSums_;  ///< The ids of the tiles that live in AMX
 };
 
 }  // namespace smalti::internal::codegen::cpu

@@ -29,6 +29,12 @@ Value lanesOf(ir::Function& f, Value vector, int first, int count) {
 
 }  // namespace
 
+Value laneNumbers(ir::Type type, int lanes) {
+  std::vector<int64_t> numbers(lanes);
+  std::iota(numbers.begin(), numbers.end(), 0);
+  return vectorConstant(type, numbers);
+}
+
 Memory::Memory(ir::Function& f) : f_(f) {
   // A vector of the widest elements is two registers.
   const int words = 2 * f.module().target().vectorBytes / 8;
@@ -40,8 +46,6 @@ Value Memory::any(Value mask) {
   const Value bits = f_.bitcast(mask, f_.module().integer(mask.lanes()));
   return f_.notEqual(bits, constantLike(bits, 0));
 }
-
-Value Memory::all(Value mask) { return f_.bitNot(any(f_.bitNot(mask))); }
 
 ir::Type Memory::storedType(const Access& access) const {
   return storageTypeOf(f_.module(), access.type).withLanes(access.lanes);
@@ -55,10 +59,8 @@ Value Memory::pointerOfLane(const Access& access, int lane) {
 Value Memory::pointersOf(const Access& access) {
   if (isAdjacent(access)) return access.pointer;
   if (!access.stride.defined()) return f_.advance(access.pointer, access.offsets);
-  std::vector<int64_t> lanes(access.lanes);
-  std::iota(lanes.begin(), lanes.end(), 0);
   return f_.advance(access.pointer, f_.multiply(f_.splat(access.stride, access.lanes),
-                                                vectorConstant(access.stride.type(), lanes)));
+                                                laneNumbers(access.stride.type(), access.lanes)));
 }
 
 bool Memory::hasMaskRegisters() const {

@@ -11,6 +11,9 @@
 
 namespace smalti::internal::codegen::cpu {
 
+/// 0, 1, 2 and so on, as a vector of `type`.
+ir::Value laneNumbers(ir::Type type, int lanes);
+
 /// Where each lane's element is.
 struct Access {
   ElementType type;
@@ -34,11 +37,11 @@ class Memory {
   ir::Value load(const Access& access);
   void store(const Access& access, ir::Value value);
 
-  /// Whether any, or every, lane of a mask is true.
+  /// Whether any lane of a mask is true.
   ir::Value any(ir::Value mask);
-  ir::Value all(ir::Value mask);
 
  private:
+  ir::Value all(ir::Value mask) { return f_.bitNot(any(f_.bitNot(mask))); }
   ir::Value loadOrZero(const Access& access, ir::Type type, ir::Value pointer, ir::Value mask);
   ir::Value loadByLane(const Access& access);
   ir::Value loadByRegister(const Access& access);

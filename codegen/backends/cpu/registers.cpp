@@ -5,8 +5,7 @@
 
 #include "codegen/llvm/storage.h"
 #include "codegen/tile/analysis.h"
-#include "ops/expr/expr_walk.h"
-#include "ops/expr/index_algebra.h"
+#include "ops/expr/expr_queries.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::codegen::cpu {

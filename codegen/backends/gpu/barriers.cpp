@@ -1,10 +1,9 @@
-#include "codegen/backends/gpu/barriers.h"
 
 #include <algorithm>
 #include <set>
 
+#include "codegen/backends/gpu/lowerings.h"
 #include "codegen/tile/analysis.h"
-#include "ops/expr/expr_walk.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::codegen {
@@ -26,9 +25,9 @@ bool meet(const std::set<int>& first, const std::set<int>& second) {
 
 Pending accessesOf(const Program& program, const Statement& statement) {
   Pending own;
-  forEachNode(expressionsOf(statement), [&](const Expr& node) {
-    if (node.op() == Op::Load && program.buffers[node.id()].ordered) own.loaded.insert(node.id());
-  });
+  for (const Expr& read : nodesOf(expressionsOf(statement), Op::Load)) {
+    if (program.buffers[read.id()].ordered) own.loaded.insert(read.id());
+  }
   const auto* store = std::get_if<Store>(&statement.kind());
   if (store && program.buffers[store->buffer].ordered) own.stored.insert(store->buffer);
   if (meet(own.loaded, own.stored))
@@ -63,8 +62,7 @@ Pending place(const Program& program, const Statements& statements, Pending pend
 
 std::unordered_set<const Statement*> placeBarriers(const Program& program) {
   std::unordered_set<const Statement*> barriers;
-  const auto isOrdered = [](const ProgramBuffer& buffer) { return buffer.ordered; };
-  if (std::none_of(program.buffers.begin(), program.buffers.end(), isOrdered)) return barriers;
+  if (std::ranges::none_of(program.buffers, &ProgramBuffer::ordered)) return barriers;
   SMALTI_CHECK(program.config.consumers == 1 && !program.config.persistent);
   place(program, program.body, {}, barriers);
   return barriers;

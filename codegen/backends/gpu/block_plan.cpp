@@ -4,8 +4,7 @@
 #include <numeric>
 
 #include "codegen/tile/analysis.h"
-#include "ops/expr/expr_walk.h"
-#include "ops/expr/index_algebra.h"
+#include "ops/expr/expr_queries.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::codegen {
@@ -27,7 +26,7 @@ bool isAlignedCopy(const Pipeline& pipeline) {
   const int64_t run = bufferAlignment / bytesOf(pipeline.type);
   if (!viewOf(pipeline) || element.op() != Op::Load || lengthOf(column) % run != 0) return false;
   return knownMultiple(element.operand(0) - column) % run == 0 &&
-         knownMultiple(firstColumnOf(pipeline)) % run == 0;
+         knownMultiple(coordinatesOf(pipeline, 0, 0).origin.back()) % run == 0;
 }
 
 void planPrefetching(const Pipeline& pipeline, const Target& target, PipelinePlan& plan) {
@@ -121,8 +120,7 @@ Expr accumulatorOf(const Statement& statement, const Exprs& known) {
 int64_t Staging::stageBytes() const {
   if (transposed && swizzleBytes == 0) return Staging{type, columns, rows}.stageBytes();
   const int64_t bytes = rows * (swizzleBytes == 0 ? paddedColumns(*this) : columns) * bytesOf(type);
-  const int64_t unit = swizzleBytes == 0 ? bufferAlignment : swizzleBytes * 8;
-  return (bytes + unit - 1) / unit * unit;
+  return roundUp(bytes, swizzleBytes == 0 ? bufferAlignment : swizzleBytes * 8);
 }
 
 Expr Staging::offsetOf(const Expr& row, const Expr& column) const {
@@ -134,7 +132,7 @@ Expr Staging::offsetOf(const Expr& row, const Expr& column) const {
 int64_t wordsSentBy(const SumAcrossCluster& sum, const Distribution& distribution) {
   int64_t words = distribution.countOf(sum.share.operands());
   for (const Expr& tile : sum.totals) words += distribution.countOf(tile.operands());
-  return (words + packetWords - 1) / packetWords * packetWords;
+  return roundUp(words, packetWords);
 }
 
 Staging stagingOfLeft(const Dot& dot, const BlockPlan& plan) {
@@ -160,7 +158,7 @@ BlockPlan planBlock(const Program& program, const Target& target) {
   (config.cluster > target.largestCluster ? plan.ranks : plan.cluster) = config.cluster;
   plan.fewBlocks = isTrue(program.task.extent() * 2 <= target.processors * 3);
   const auto reserve = [&](int64_t bytes, int64_t alignment) {
-    const int64_t start = (plan.sharedBytes + alignment - 1) / alignment * alignment;
+    const int64_t start = roundUp(plan.sharedBytes, alignment);
     plan.sharedBytes = start + bytes;
     return start;
   };

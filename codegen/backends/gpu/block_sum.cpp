@@ -1,7 +1,6 @@
-#include "codegen/backends/gpu/block_sum.h"
-
 #include <numeric>
 
+#include "codegen/backends/gpu/thread.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::codegen {
@@ -50,7 +49,7 @@ void lowerSumInBlock(Thread& thread, const SumAcrossCluster& sum) {
                  f.advance(share, rank * plan.rankBytes + first * threads * bytes), packetBytes);
       total = rank == 0 ? part : f.add(total, part);
     }
-    for (int lane = 0; lane < packet; ++lane) totals.push_back(f.extract(total, lane));
+    for (const Value lane : f.lanesOf(total)) totals.push_back(lane);
   }
   thread.write(sum.share, totals);
 }

@@ -9,18 +9,11 @@
 #include "codegen/llvm/operations.h"
 #include "codegen/llvm/storage.h"
 #include "codegen/tile/analysis.h"
-#include "ops/expr/expr_walk.h"
-#include "ops/expr/index_algebra.h"
+#include "ops/expr/expr_queries.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::codegen {
 namespace {
-
-struct Access {
-  int memory;
-  Expr offset;
-  Expr mask;
-};
 
 /// Accesses to consecutive elements from `base + start`, by their positions in some list.
 struct Vector {
@@ -31,15 +24,15 @@ struct Vector {
   std::vector<int> members;
 };
 
-/// In the order of their first members.
-std::vector<Vector> mergeIntoVectors(const Thread& thread, const std::vector<Access>& accesses) {
+/// In the order of their first members. Values play no part, so the accesses may be loads too.
+std::vector<Vector> mergeIntoVectors(const Thread& thread, const std::vector<Write>& accesses) {
   struct Line {
     Expr base;
     std::map<int64_t, int> members;
   };
   std::map<std::tuple<int, const ExprNode*, const ExprNode*>, Line> lines;
   for (int position = 0; position < accesses.size(); ++position) {
-    const auto& [memory, offset, mask] = accesses[position];
+    const auto& [memory, offset, value, mask] = accesses[position];
     const int64_t start = constantTerm(offset);
     const Expr base = offset - start;
     Line& line = lines[{memory, &base.node(), &mask.node()}];
@@ -59,9 +52,7 @@ std::vector<Vector> mergeIntoVectors(const Thread& thread, const std::vector<Acc
       for (; vector.members.size() < width; ++next) vector.members.push_back(next->second);
     }
   }
-  std::sort(vectors.begin(), vectors.end(), [](const Vector& left, const Vector& right) {
-    return left.members[0] < right.members[0];
-  });
+  std::ranges::sort(vectors, {}, [](const Vector& vector) { return vector.members[0]; });
   return vectors;
 }
 
@@ -88,7 +79,7 @@ bool startsQuadRun(const Thread& thread, std::span<const Vector> vectors) {
   };
   const Expr start = split(first.base) + first.start - member * 2;
   return !contains(start, member) && !contains(split(first.mask), member) &&
-         collect(first.mask, Op::Variable).empty() && collect(start, Op::Variable).empty() &&
+         !has(first.mask, Op::Variable) && !has(start, Op::Variable) &&
          knownMultiple(start) % 8 == 0;
 }
 
@@ -128,18 +119,16 @@ ir::Value overflowsFloat16(ir::Function& f, const ir::Values& values) {
 class Evaluator {
  public:
   Evaluator(Thread& thread, const Exprs& roots) : thread_(thread), f_(thread.f) {
-    std::vector<Access> accesses;
-    forEachNode(roots, [&](const Expr& node) {
-      if (node.op() != Op::Load) return;
-      loads_.push_back(node);
-      accesses.push_back({node.id(), node.operand(0), node.mask()});
-    });
+    const Exprs loads = nodesOf(roots, Op::Load);
+    std::vector<Write> accesses;
+    for (const Expr& read : loads)
+      accesses.push_back({read.id(), read.operand(0), read, read.mask()});
     vectors_ = mergeIntoVectors(thread, accesses);
     loaded_.resize(vectors_.size());
     for (int position = 0; position < vectors_.size(); ++position) {
       const std::vector<int>& members = vectors_[position].members;
       for (int lane = 0; lane < members.size(); ++lane)
-        places_[loads_[members[lane]]] = {position, lane};
+        places_[loads[members[lane]]] = {position, lane};
     }
   }
 
@@ -242,12 +231,10 @@ class Evaluator {
     }
     const int count = static_cast<int>(reals.size());
     if (count == 1) reals.push_back(reals[0]);
-    for (auto next = reals.begin(); next < reals.end(); next += std::clamp(count, 2, 4)) {
-      if (!words
-               .emplace_back(
-                   thread_.vendor->packBytes(first->kind, {next, next + std::clamp(count, 2, 4)}))
-               .defined())
-        return {};
+    const int perWord = std::clamp(count, 2, 4);
+    for (auto next = reals.begin(); next < reals.end(); next += perWord) {
+      words.push_back(thread_.vendor->packBytes(first->kind, {next, next + perWord}));
+      if (!words.back().defined()) return {};
     }
     const ir::Type type = f_.module().integer(8).withLanes(count);
     return f_.bitcast(
@@ -299,8 +286,7 @@ class Evaluator {
       // Both are computed outside the branch, since later elements may use them too.
       (*this)(vector.base);
       const ir::Value mask = (*this)(vector.mask);
-      const ir::Value slot = f_.allocate(type);
-      f_.write(slot, ir::zero(type));
+      const ir::Value slot = f_.allocate(ir::zero(type));
       f_.ifThen(mask, [&] { f_.write(slot, read()); });
       return loaded_[position] = f_.read(slot);
     }
@@ -312,18 +298,11 @@ class Evaluator {
 
   Thread& thread_;
   ir::Function& f_;
-  Exprs loads_;
   std::vector<Vector> vectors_;
   ir::Values loaded_;
   std::unordered_map<Expr, std::pair<int, int>> places_;  ///< A load's vector and lane
   std::unordered_map<Expr, ir::Value> values_;
 };
-
-std::vector<Vector> vectorsOf(const Thread& thread, const std::vector<Write>& writes) {
-  std::vector<Access> accesses;
-  for (const Write& write : writes) accesses.push_back({write.memory, write.offset, write.mask});
-  return mergeIntoVectors(thread, accesses);
-}
 
 Exprs expressionsOf(const std::vector<Write>& writes) {
   Exprs roots;
@@ -376,7 +355,7 @@ void addWrites(Thread& thread, int memory, const Staging& staging, const Exprs& 
 void store(Thread& thread, const std::vector<Write>& writes,
            const std::function<void()>& beforeWriting) {
   Evaluator evaluator(thread, expressionsOf(writes));
-  const std::vector<Vector> vectors = vectorsOf(thread, writes);
+  const std::vector<Vector> vectors = mergeIntoVectors(thread, writes);
 
   // The assembler cannot lift a load above a store that may alias it, so we do.
   const int64_t spareRegisters = thread.plan.accumulators > 128 ? 12 : 64;
@@ -406,7 +385,7 @@ void store(Thread& thread, const std::vector<Write>& writes,
 ir::Values computeVectors(Thread& thread, const std::vector<Write>& writes) {
   Evaluator evaluator(thread, expressionsOf(writes));
   ir::Values packed;
-  for (const Vector& vector : vectorsOf(thread, writes)) {
+  for (const Vector& vector : mergeIntoVectors(thread, writes)) {
     packed.push_back(evaluator.packUnchanged(vector, valuesOf(vector, writes)));
   }
   return packed;
@@ -416,7 +395,7 @@ void storeVectors(Thread& thread, const std::vector<Write>& writes,
                   const std::function<ir::Value(size_t)>& valueOf) {
   Evaluator evaluator(thread, expressionsOf(writes));
   size_t next = 0;
-  for (const Vector& vector : vectorsOf(thread, writes))
+  for (const Vector& vector : mergeIntoVectors(thread, writes))
     evaluator.storeVector(vector, valueOf(next++));
 }
 

@@ -1,5 +1,6 @@
 #include "codegen/backends/gpu/fast_math.h"
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <numbers>
@@ -99,12 +100,9 @@ bool isHardwareSigmoid(const Expr& quotient) {
 
 /// Whether the program has a fenced operation that a lower accuracy would approximate.
 bool hasExactFunctions(const Program& program) {
-  bool found = false;
-  forEachNode(expressionsOf(program), [&](const Expr& node) {
-    if (node.op() != Op::Exact) return;
-    found |= node.operand(0).op() == Op::Divide || ir::isMathFunction(node.operand(0).op());
+  return std::ranges::any_of(nodesOf(expressionsOf(program), Op::Exact), [](const Expr& node) {
+    return node.operand(0).op() == Op::Divide || ir::isMathFunction(node.operand(0).op());
   });
-  return found;
 }
 
 /// One step of Newton's method. A zero or an infinity is left as it is.

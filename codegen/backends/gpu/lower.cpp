@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "codegen/backends/gpu/lower_block.h"
+#include "codegen/backends/gpu/thread.h"
 #include "codegen/tile/analysis.h"
 #include "ops/support/error.h"
 

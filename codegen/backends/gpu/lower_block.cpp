@@ -1,16 +1,8 @@
-#include "codegen/backends/gpu/lower_block.h"
-
 #include <algorithm>
 #include <numeric>
 
-#include "codegen/backends/gpu/barriers.h"
-#include "codegen/backends/gpu/block_sum.h"
 #include "codegen/backends/gpu/evaluate.h"
-#include "codegen/backends/gpu/multiply_adds.h"
-#include "codegen/backends/gpu/on_demand_copies.h"
-#include "codegen/backends/gpu/prefetcher.h"
-#include "codegen/backends/gpu/reduce.h"
-#include "codegen/backends/gpu/warp_mma.h"
+#include "codegen/backends/gpu/ring.h"
 #include "codegen/tile/analysis.h"
 #include "ops/expr/expr_walk.h"
 
@@ -74,14 +66,14 @@ class ConsumerLowering {
 
   std::unique_ptr<MmaLowering> createMma(MmaKind kind) {
     if (kind == MmaKind::Warpgroup) return thread_.vendor->warpgroupMma(thread_);
-    if (kind == MmaKind::Warp) return std::make_unique<WarpMma>(thread_);
-    return std::make_unique<MultiplyAdds>(thread_);
+    if (kind == MmaKind::Warp) return createWarpMma(thread_);
+    return createMultiplyAdds(thread_);
   }
 
   std::unique_ptr<CopyLowering> createCopies(Fetch fetch) {
     if (fetch == Fetch::Tma) return thread_.vendor->tmaCopies(thread_, states_);
-    if (fetch == Fetch::OnDemand) return std::make_unique<OnDemandCopies>(thread_, states_);
-    return std::make_unique<Prefetcher>(thread_);
+    if (fetch == Fetch::OnDemand) return createOnDemandCopies(thread_, states_);
+    return createPrefetcher(thread_);
   }
 
   bool isEarly(const Statement& statement) const {

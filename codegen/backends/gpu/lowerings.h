@@ -1,19 +1,36 @@
 #pragma once
 
-// The two parts of a GPU program that have several lowerings. A Vendor supplies the starred ones.
+// The parts of the lowering of a GPU program. Two of them have several forms, of which a Vendor
+// supplies the starred ones.
 //
 //   MmaLowering    MultiplyAdds, WarpMma (over the table of MmaInstructions), warpgroup MMA*
 //   CopyLowering   Prefetcher (through registers, or asynchronous copies), OnDemandCopies, TMA*
 
 #include <functional>
+#include <memory>
 #include <span>
+#include <unordered_set>
 
+#include "codegen/llvm/module.h"
 #include "codegen/tile/program.h"
 
 namespace smalti::internal::codegen {
 
 class Thread;
 struct PipelineState;
+
+/// Emits the life of a consumer's thread: the program's body, for each of its consumer's tasks.
+void lowerConsumer(Thread& thread);
+
+/// Calls `body` with each task of this block bound, from the one at `first` in steps of `stride`.
+/// `body` is given the task's position among the block's.
+void forEachTask(Thread& thread, ir::Value first, int stride,
+                 const std::function<void(ir::Value ordinal)>& body);
+
+/// The statements before which a consumer's threads must wait for each other: those that touch an
+/// ordered buffer which has been stored to since the last such wait, or that store to one which has
+/// been loaded from. Buffers are told apart, and their elements are not.
+std::unordered_set<const Statement*> placeBarriers(const Program& program);
 
 /// Lowers those of one task's Dots that are of one MmaKind.
 class MmaLowering {
@@ -40,5 +57,19 @@ class CopyLowering {
   /// same branch, and may be called again to no effect.
   virtual void refill() {}
 };
+
+std::unique_ptr<MmaLowering> createMultiplyAdds(Thread& thread);
+std::unique_ptr<MmaLowering> createWarpMma(Thread& thread);
+/// Starts the first tiles of the task that is bound.
+std::unique_ptr<CopyLowering> createPrefetcher(Thread& thread);
+std::unique_ptr<CopyLowering> createOnDemandCopies(Thread& thread, std::span<PipelineState> states);
+
+/// Combines in registers, then across lanes by shuffles, then across warps through shared memory.
+/// Every thread that holds an element of the result computes the same bits for it.
+void lowerReduce(Thread& thread, const ReduceTile& reduce);
+
+/// For a cluster whose ranks share one block. Each thread leaves its sums in shared memory, and
+/// adds up its own share of its twins', in the order of their ranks.
+void lowerSumInBlock(Thread& thread, const SumAcrossCluster& sum);
 
 }  // namespace smalti::internal::codegen

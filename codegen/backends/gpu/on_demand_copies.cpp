@@ -1,27 +1,45 @@
-#include "codegen/backends/gpu/on_demand_copies.h"
-
 #include "codegen/backends/gpu/evaluate.h"
+#include "codegen/backends/gpu/ring.h"
 #include "codegen/tile/analysis.h"
 
 namespace smalti::internal::codegen {
+namespace {
 
-void OnDemandCopies::advance(const std::vector<int>& pipelines) {
-  ir::Function& f = thread_.f;
-  std::vector<Write> writes;
-  for (const int position : pipelines) {
-    const Pipeline& pipeline = thread_.program.pipelines[position];
-    PipelineState& state = states_[position];
-    thread_.pointAt(position, state.taken.take().stage);
-    thread_.bind(pipeline.step, f.read(state.step));
-    f.write(state.step, f.add(f.read(state.step), thread_.word(1)));
-    Distribution filling{thread_.plan.distribution.thread};
-    filling.spreadInRuns(pipeline.tile.operands());
-    addWrites(thread_, thread_.memoryOfPipeline(position), thread_.plan.pipelines[position],
-              pipeline.tile.operands(), elementOf(pipeline), filling, writes);
+/// The consumer computes each tile when it advances, while a warpgroup MMA may be reading the last.
+class OnDemandCopies : public CopyLowering {
+ public:
+  OnDemandCopies(Thread& thread, std::span<PipelineState> states)
+      : thread_(thread), states_(states) {}
+
+  void advance(const std::vector<int>& pipelines) override {
+    ir::Function& f = thread_.f;
+    std::vector<Write> writes;
+    for (const int position : pipelines) {
+      const Pipeline& pipeline = thread_.program.pipelines[position];
+      PipelineState& state = states_[position];
+      thread_.pointAt(position, state.taken.take().stage);
+      thread_.bind(pipeline.step, f.read(state.step));
+      f.write(state.step, f.add(f.read(state.step), thread_.word(1)));
+      Distribution filling{thread_.plan.distribution.thread};
+      filling.spreadInRuns(pipeline.tile.operands());
+      addWrites(thread_, thread_.memoryOfPipeline(position), thread_.plan.pipelines[position],
+                pipeline.tile.operands(), elementOf(pipeline), filling, writes);
+    }
+    store(thread_, writes, [&] { thread_.syncConsumer(); });
+    thread_.vendor->publishStores();
+    thread_.syncConsumer();
   }
-  store(thread_, writes, [&] { thread_.syncConsumer(); });
-  thread_.vendor->publishStores();
-  thread_.syncConsumer();
+
+ private:
+  Thread& thread_;
+  std::span<PipelineState> states_;
+};
+
+}  // namespace
+
+std::unique_ptr<CopyLowering> createOnDemandCopies(Thread& thread,
+                                                   std::span<PipelineState> states) {
+  return std::make_unique<OnDemandCopies>(thread, states);
 }
 
 }  // namespace smalti::internal::codegen

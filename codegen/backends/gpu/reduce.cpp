@@ -1,8 +1,6 @@
-#include "codegen/backends/gpu/reduce.h"
-
 #include "codegen/backends/gpu/evaluate.h"
 #include "codegen/llvm/operations.h"
-#include "ops/support/error.h"
+#include "ops/expr/expr_queries.h"
 
 namespace smalti::internal::codegen {
 namespace {
@@ -47,8 +45,7 @@ void combineAcrossWarps(Thread& thread, const ReduceTile& reduce, unsigned bits,
 
 void lowerReduce(Thread& thread, const ReduceTile& reduce) {
   const Distribution& distribution = thread.plan.distribution;
-  Exprs axes = reduce.tile.operands();
-  axes.insert(axes.end(), reduce.over.begin(), reduce.over.end());
+  const Exprs axes = joined({reduce.tile.operands(), reduce.over});
   const ir::Values values = evaluate(thread, thread.atElements(reduce.value, axes));
 
   const size_t length = distribution.countOf(reduce.over);

@@ -64,8 +64,6 @@ Thread::Thread(const Program& program, const Target& target, const BlockPlan& pl
   });
 }
 
-ir::Value Thread::word(int64_t value) const { return ir::constant(f.module().integer(32), value); }
-
 ir::Value Thread::stageAddress(int pipeline, ir::Value stage) {
   const PipelinePlan& ring = plan.pipelines[pipeline];
   return f.add(sharedAddress(ring.start), f.multiply(stage, word(ring.stageBytes())));
@@ -92,8 +90,6 @@ void Thread::report(Fault fault, ir::Value happened) {
   vendor->storeGlobal(word(static_cast<int>(fault)), faultWord, 0, happened);
 }
 
-const ir::Values& Thread::registersOf(const Expr& tile) { return tiles_.at(tile.id()).slots; }
-
 ir::Value Thread::registerAt(const Expr& element) {
   const Tile& tile = tiles_.at(element.id());
   return tile.slots[plan.distribution.registerOf(tile.axes, element.indices())];
@@ -101,12 +97,12 @@ ir::Value Thread::registerAt(const Expr& element) {
 
 ir::Values Thread::read(const Expr& tile) {
   ir::Values values;
-  for (const ir::Value slot : registersOf(tile)) values.push_back(f.read(slot));
+  for (const ir::Value slot : tiles_.at(tile.id()).slots) values.push_back(f.read(slot));
   return values;
 }
 
 void Thread::write(const Expr& tile, const ir::Values& values) {
-  const ir::Values& slots = registersOf(tile);
+  const ir::Values& slots = tiles_.at(tile.id()).slots;
   SMALTI_CHECK(slots.size() == values.size());
   for (size_t position = 0; position < slots.size(); ++position) {
     f.write(slots[position], values[position]);
@@ -131,10 +127,6 @@ Exprs Thread::atElements(const Expr& value, const Exprs& axes,
     found.push_back(substitute(plain, axes, positions));
   }
   return found;
-}
-
-Exprs Thread::atElements(const Expr& value, const Exprs& axes) const {
-  return atElements(value, axes, plan.distribution);
 }
 
 }  // namespace smalti::internal::codegen

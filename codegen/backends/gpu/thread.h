@@ -47,7 +47,7 @@ class Thread {
   /// 32-bit integers. All but `lane` are known to be the same across a warp.
   ir::Value sharedBase, warp, lane, consumer, warpInConsumer, rank;
 
-  ir::Value word(int64_t value) const;
+  ir::Value word(int64_t value) const { return f.module().word(value); }
   ir::Value sharedAddress(int64_t offset) { return f.add(sharedBase, word(offset)); }
   ir::Value sharedPointer(ir::Value address) const { return vendor->sharedPointer(address); }
   int memoryOfPipeline(int pipeline) const {
@@ -64,9 +64,9 @@ class Thread {
   /// Makes the run fail if `happened` is true.
   void report(Fault fault, ir::Value happened);
 
-  /// The slots of the elements that this thread holds of a tile.
-  const ir::Values& registersOf(const Expr& tile);
+  /// The slot of an element that this thread holds.
   ir::Value registerAt(const Expr& element);
+  /// All that it holds of a tile.
   ir::Values read(const Expr& tile);
   void write(const Expr& tile, const ir::Values& values);
 
@@ -74,7 +74,9 @@ class Thread {
   Expr lowered(const Expr& value) const;
   /// That, at each element along `axes` that this thread holds.
   Exprs atElements(const Expr& value, const Exprs& axes, const Distribution& distribution) const;
-  Exprs atElements(const Expr& value, const Exprs& axes) const;
+  Exprs atElements(const Expr& value, const Exprs& axes) const {
+    return atElements(value, axes, plan.distribution);
+  }
 
  private:
   struct Tile {

@@ -44,7 +44,7 @@ ir::Value Vendor::sharedBase() {
   if (plan_.sharedBytes > 0) {
     shared_ = module_.externalBytes("shared", sharedSpace, bufferAlignment);
   }
-  return ir::constant(module_.integer(32), 0);
+  return module_.word(0);
 }
 
 ir::Value Vendor::sharedPointer(Value address) { return f_.advance(shared_, address); }

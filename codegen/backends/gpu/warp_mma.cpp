@@ -5,8 +5,6 @@
 // instruction names, as long as it holds the same ones of both operands. It takes runs that are
 // quick to get: sixteen bytes of a pipeline, or the columns that it has of an earlier Dot's tile.
 
-#include "codegen/backends/gpu/warp_mma.h"
-
 #include <algorithm>
 #include <deque>
 #include <numeric>
@@ -254,12 +252,25 @@ class WarpDot {
   Fragments heldLeft_;
 };
 
+/// Dots on the target's MmaInstruction, which are done as soon as they are started.
+class WarpMma : public MmaLowering {
+ public:
+  explicit WarpMma(Thread& thread) : thread_(thread) {}
+
+  void start(std::span<const Dot> dots, const std::function<void()>& meanwhile) override {
+    std::vector<WarpDot> prepared;
+    for (const Dot& dot : dots) prepared.emplace_back(thread_, dot);
+    for (WarpDot& dot : prepared) dot.multiply(&dot == prepared.data() ? meanwhile : nullptr);
+  }
+
+ private:
+  Thread& thread_;
+};
+
 }  // namespace
 
-void WarpMma::start(std::span<const Dot> dots, const std::function<void()>& meanwhile) {
-  std::vector<WarpDot> prepared;
-  for (const Dot& dot : dots) prepared.emplace_back(thread_, dot);
-  for (WarpDot& dot : prepared) dot.multiply(&dot == prepared.data() ? meanwhile : nullptr);
+std::unique_ptr<MmaLowering> createWarpMma(Thread& thread) {
+  return std::make_unique<WarpMma>(thread);
 }
 
 }  // namespace smalti::internal::codegen

@@ -1,21 +1,36 @@
-#include "codegen/backends/nvidia/cluster_sum.h"
-
 #include <algorithm>
 #include <utility>
 
+#include "codegen/backends/nvidia/hopper.h"
 #include "codegen/backends/nvidia/ptx.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::codegen {
+namespace {
+
+using ir::Value;
+
+/// Four words into another block's shared memory, counted on its barrier.
+void sendToBlock(ir::Function& f, Value address, const ir::Values& words, Value barrier,
+                 Value predicate) {
+  ir::Values operands = {address};
+  for (const Value value : words) operands.push_back(f.bitcast(value, address.type()));
+  operands.push_back(barrier);
+  Ptx(f).issue(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [$0], {$1, $2, $3, $4}, "
+      "[$5]",
+      operands, predicate);
+}
+
+}  // namespace
 
 void lowerClusterSum(Thread& thread, const SumAcrossCluster& sum) {
-  using ir::Value;
   constexpr int packetBytes = 16;
   ir::Function& f = thread.f;
   Ptx ptx(f);
   const Distribution& distribution = thread.plan.distribution;
   const int blocks = thread.program.config.cluster;
-  const int64_t threads = *distribution.thread.extent().integer();
+  const int64_t threads = lengthOf(distribution.thread);
   const int64_t rowLength = distribution.countOf({sum.share.operand(1)});
   const int64_t shared = distribution.countOf(sum.share.operands());
   const int64_t count = wordsSentBy(sum, distribution);
@@ -52,8 +67,8 @@ void lowerClusterSum(Thread& thread, const SumAcrossCluster& sum) {
         const Value value = packet.emplace_back(shareOf(rank, element));
         totals[element] = rank == 0 ? value : f.select(isOwn, value, totals[element]);
       }
-      ptx.sendToBlock(f.add(remote, thread.word(first / packetWords * threads * packetBytes)),
-                      packet, ptx.addressInBlock(barrier, thread.word(rank)), f.bitNot(isOwn));
+      sendToBlock(f, f.add(remote, thread.word(first / packetWords * threads * packetBytes)),
+                  packet, ptx.addressInBlock(barrier, thread.word(rank)), f.bitNot(isOwn));
     }
   }
 

@@ -2,10 +2,8 @@
 
 #include <algorithm>
 
-#include "codegen/backends/nvidia/cluster_sum.h"
+#include "codegen/backends/nvidia/hopper.h"
 #include "codegen/backends/nvidia/ptx.h"
-#include "codegen/backends/nvidia/tma.h"
-#include "codegen/backends/nvidia/wgmma.h"
 #include "codegen/tile/analysis.h"
 #include "ops/support/error.h"
 
@@ -82,14 +80,19 @@ class NvidiaVendor : public Vendor {
   void specialiseWarps(Thread& thread, const std::function<void()>& consumer) override {
     initialiseBarriers(thread);
     if (plan_.producers == 0) return consumer();
+    const auto setRegisters = [&](const char* direction, int RegisterBudget::* role) {
+      if (!plan_.movesRegisters) return;
+      ptx_.issue(fmt::format("setmaxnreg.{}.sync.aligned.u32 {}", direction,
+                             registerBudgetOf(plan_).*role));
+    };
     f_.ifThen(
         f_.less(thread.warp, thread.word(plan_.consumerWarps)),
         [&] {
-          if (plan_.movesRegisters) ptx_.setRegisterCount(registerBudgetOf(plan_).consumer, true);
+          setRegisters("inc", &RegisterBudget::consumer);
           consumer();
         },
         [&] {
-          if (plan_.movesRegisters) ptx_.setRegisterCount(registerBudgetOf(plan_).producer, false);
+          setRegisters("dec", &RegisterBudget::producer);
           lowerProducers(thread);
         });
   }
@@ -120,7 +123,7 @@ class NvidiaVendor : public Vendor {
   }
 
   Value sharedBase() override {
-    if (plan_.sharedBytes == 0) return ir::constant(module_.integer(32), 0);
+    if (plan_.sharedBytes == 0) return module_.word(0);
     const Value base =
         f_.castPointer(module_.externalBytes("shared", sharedSpace, 1024), module_.integer(32));
     // The assembler would otherwise read this address from a special register at every use.
@@ -150,9 +153,8 @@ class NvidiaVendor : public Vendor {
     const auto [count, unit] = registersFor(type);
     const Value bits = type.bits() * type.lanes() == 8 ? f_.convert(value, unit)
                                                        : f_.bitcast(value, unit.withLanes(count));
-    Values operands = {pointer};
-    for (int position = 0; position < count; ++position)
-      operands.push_back(f_.extract(bits, position));
+    Values operands = f_.lanesOf(bits);
+    operands.insert(operands.begin(), pointer);
     ptx_.issue(fmt::format("st.global{} [$0+{}], {}", shapeOf(type, count), offset,
                            registerList(1, count)),
                operands, predicate);
@@ -195,16 +197,16 @@ class NvidiaVendor : public Vendor {
     const ir::Type word = module_.integer(32);
     if (kind == ByteKind::Float8) {
       if (!target.hasFloat8Mma()) return {};
-      const Value low = ptx_.packFloat8(reals[0], reals[1]);
-      return f_.bitcast(
-          f_.gather({low, reals.size() > 2 ? ptx_.packFloat8(reals[2], reals[3]) : low}), word);
+      const Value low = packFloat8(reals[0], reals[1]);
+      return f_.bitcast(f_.gather({low, reals.size() > 2 ? packFloat8(reals[2], reals[3]) : low}),
+                        word);
     }
     if (target.mmaUnit == MmaUnit::None) return {};
     const ElementType type = kind == ByteKind::Signed ? ElementType::Int8 : ElementType::UInt8;
     const bool hasUpper = reals.size() > 2;
-    return ptx_.packIntegers(
+    return packIntegers(
         type, reals[0], reals[1],
-        hasUpper ? ptx_.packIntegers(type, reals[2], reals[3], ir::zero(word)) : ir::zero(word));
+        hasUpper ? packIntegers(type, reals[2], reals[3], ir::zero(word)) : ir::zero(word));
   }
 
   std::unique_ptr<MmaLowering> warpgroupMma(Thread& thread) override { return createWgmma(thread); }
@@ -247,6 +249,23 @@ class NvidiaVendor : public Vendor {
   std::pair<int, ir::Type> registersFor(ir::Type type) const {
     const int bits = type.bits() * type.lanes();
     return {std::max(bits / 32, 1), module_.integer(bits >= 32 ? 32 : 16)};
+  }
+
+  /// Two Float32s as the low half of a word, rounded and saturated to bytes; `above` moves up.
+  Value packIntegers(ElementType type, Value low, Value high, Value above) {
+    // The assembler makes one instruction of these three.
+    const auto rounded = [&](Value real) {
+      return ptx_.issue("cvt.rni.s32.f32 $0, $1", {real}, {}, {above.type()})[0];
+    };
+    return ptx_.issue(
+        fmt::format("cvt.pack.sat.{}8.s32.b32 $0, $1, $2, $3", isSigned(type) ? 's' : 'u'),
+        {rounded(high), rounded(low), above}, {}, {above.type()})[0];
+  }
+
+  /// The same as e4m3 codes, in 16 bits.
+  Value packFloat8(Value low, Value high) {
+    return ptx_.issue("cvt.rn.satfinite.e4m3x2.f32 $0, $1, $2", {high, low}, {},
+                      {module_.integer(16)})[0];
   }
 
   Values inRegisters(const MmaInstruction& instruction, Values pieces) {

@@ -1,19 +1,23 @@
-#include "codegen/backends/nvidia/tma.h"
+// Pipelines that TMA fetches. Each has a producer warp of its own, which runs through the block's
+// tasks ahead of the consumer and has TMA fill a ring of stages. Each stage has a barrier that says
+// "full" and one that says "empty", whose phases count the rounds. A pipeline of constants does not
+// wait for the kernel before, so weights arrive while that one is still running.
 
 #include <algorithm>
 
 #include "codegen/backends/gpu/evaluate.h"
-#include "codegen/backends/gpu/lower_block.h"
 #include "codegen/backends/gpu/ring.h"
+#include "codegen/backends/nvidia/hopper.h"
 #include "codegen/backends/nvidia/ptx.h"
 #include "codegen/tile/analysis.h"
-#include "ops/expr/expr_walk.h"
-#include "ops/expr/index_algebra.h"
+#include "ops/expr/expr_queries.h"
+#include "ops/support/error.h"
 
 namespace smalti::internal::codegen {
 namespace {
 
 using ir::Value;
+using ir::Values;
 
 /// A stage, with the addresses of its barriers.
 struct Slot : RingCursor::Place {
@@ -29,44 +33,50 @@ Value tensorMapOf(Thread& thread, const PipelinePlan& plan) {
   return thread.f.parameter(thread.f.parameterCount() - thread.plan.producers + plan.producer);
 }
 
-/// Where one copy starts, outermost first, and its im2col offsets.
-std::pair<Exprs, Exprs> coordinatesOf(const Pipeline& pipeline, const Expr& row,
-                                      const Expr& column) {
-  if (const auto* box = std::get_if<Box>(&pipeline.source)) {
-    Exprs origin = box->origin;
-    origin[box->rowDimension] = origin[box->rowDimension] + row;
-    origin.back() = origin.back() + column;
-    return {origin, {}};
-  }
-  const auto& patches = std::get<Patches>(pipeline.source);
-  Exprs origin = windowOrigin(patches, row);
-  origin.push_back(patches.firstChannel + column);
-  Exprs offsets;
-  for (int index = 0; index < patches.windows.size(); ++index) {
-    offsets.push_back(patches.taps[index] * patches.windows[index].dilation);
-  }
-  return {origin, offsets};
+/// True in one lane of the warp.
+Value elect(ir::Function& f) {
+  return Ptx(f).issue("elect.sync _|$0, -1", {}, {}, {f.module().boolean()})[0];
 }
 
-ir::Values innermostFirst(Thread& thread, Exprs values) {
+/// Coordinates and im2col offsets go innermost first. `blocks` is a multicast mask, or zero.
+void copyTensor(ir::Function& f, Value destination, Value map, const Values& coordinates,
+                const Values& offsets, Value barrier, int blocks) {
+  const ir::Type half = f.module().integer(16);
+  std::string text = fmt::format(
+      "cp.async.bulk.tensor.{}d.shared::cluster.global{}.mbarrier::complete_tx::bytes{} "
+      "[$0], [$1, {}], [${}]",
+      coordinates.size(), offsets.empty() ? "" : ".im2col", blocks ? ".multicast::cluster" : "",
+      registerList(2, coordinates.size()), 2 + coordinates.size());
+  Values operands = {destination, map};
+  for (const Value value : coordinates) operands.push_back(f.convert(value, barrier.type()));
+  operands.push_back(barrier);
+  if (!offsets.empty()) text += ", " + registerList(operands.size(), offsets.size());
+  for (const Value value : offsets) operands.push_back(f.convert(value, half));
+  if (blocks != 0) {
+    text += fmt::format(", ${}", operands.size());
+    operands.push_back(ir::constant(half, blocks));
+  }
+  Ptx(f).issue(text, operands);
+}
+
+Values innermostFirst(Thread& thread, Exprs values) {
   std::reverse(values.begin(), values.end());
   return evaluate(thread, values);
 }
 
 void copyTile(Thread& thread, int position, const Slot& slot) {
   ir::Function& f = thread.f;
-  Ptx ptx(f);
   const Pipeline& pipeline = thread.program.pipelines[position];
   const PipelinePlan& plan = thread.plan.pipelines[position];
-  ptx.arriveExpecting(slot.full, plan.rows * plan.columns * bytesOf(plan.type));
+  Ptx(f).arriveExpecting(slot.full, plan.rows * plan.columns * bytesOf(plan.type));
   const Expr row = plan.multicast == 1 ? 0 : thread.program.rank * (plan.rows / plan.multicast);
   const Value stage = thread.stageAddress(position, slot.stage);
   for (int64_t panel = 0; panel * plan.panelColumns() < plan.columns; ++panel) {
     const auto [origin, offsets] = coordinatesOf(pipeline, row, panel * plan.panelColumns());
     const Value within = evaluate(thread, row * plan.swizzleBytes + panel * plan.panelBytes());
-    ptx.copyTensor(f.add(stage, f.convert(within, stage.type())), tensorMapOf(thread, plan),
-                   innermostFirst(thread, origin), innermostFirst(thread, offsets), slot.full,
-                   plan.multicast == 1 ? 0 : (1 << plan.multicast) - 1);
+    copyTensor(f, f.add(stage, f.convert(within, stage.type())), tensorMapOf(thread, plan),
+               innermostFirst(thread, origin), innermostFirst(thread, offsets), slot.full,
+               plan.multicast == 1 ? 0 : (1 << plan.multicast) - 1);
   }
 }
 
@@ -78,12 +88,17 @@ void prefetchLaterTiles(Thread& thread, const Pipeline& pipeline, const Pipeline
              product(viewOf(pipeline)->extents) * 2))
     return;
   const Value steps = evaluate(thread, pipeline.step.extent());
-  thread.f.loop(
-      ir::constantLike(steps, plan.stages), steps, ir::constantLike(steps, 1), [&](Value step) {
-        thread.bind(pipeline.step, step);
-        Ptx(thread.f).prefetchTensor(tensorMapOf(thread, plan),
-                                     innermostFirst(thread, coordinatesOf(pipeline, 0, 0).first));
-      });
+  const Exprs origin = coordinatesOf(pipeline, 0, 0).origin;
+  const std::string text = fmt::format("cp.async.bulk.prefetch.tensor.{}d.L2.global [$0, {}]",
+                                       origin.size(), registerList(1, origin.size()));
+  ir::Function& f = thread.f;
+  f.loop(constantLike(steps, plan.stages), steps, constantLike(steps, 1), [&](Value step) {
+    thread.bind(pipeline.step, step);
+    Values operands = {tensorMapOf(thread, plan)};
+    for (const Value value : innermostFirst(thread, origin))
+      operands.push_back(f.convert(value, thread.lane.type()));
+    Ptx(f).issue(text, operands);
+  });
 }
 
 void produce(Thread& thread, int position) {
@@ -91,7 +106,7 @@ void produce(Thread& thread, int position) {
   Ptx ptx(f);
   const Pipeline& pipeline = thread.program.pipelines[position];
   const PipelinePlan& plan = thread.plan.pipelines[position];
-  f.ifThen(ptx.elect(), [&] {
+  f.ifThen(elect(f), [&] {
     RingCursor cursor(thread, plan.stages, thread.word(0));
     const auto nextFreeSlot = [&] {
       const Slot slot(thread, plan, cursor.take());
@@ -150,9 +165,13 @@ class TmaCopies : public CopyLowering {
     const Slot slot(thread_, plan, states_[pipeline].released.take());
     if (isReadByThreads(thread_, thread_.program.pipelines[pipeline])) ptx_.syncWarp();
     const Value sends = thread_.f.less(thread_.lane, thread_.word(plan.multicast));
-    if (plan.multicast == 1) return ptx_.arrive(slot.empty, sends);
+    if (plan.multicast == 1) {
+      ptx_.issue("mbarrier.arrive.shared::cta.b64 _, [$0]", {slot.empty}, sends);
+      return;
+    }
     const Value peer = thread_.f.remainder(thread_.lane, thread_.word(plan.multicast));
-    ptx_.arriveInCluster(ptx_.addressInBlock(slot.empty, peer), sends);
+    ptx_.issue("mbarrier.arrive.shared::cluster.b64 _, [$0]",
+               {ptx_.addressInBlock(slot.empty, peer)}, sends);
   }
 
  private:
@@ -168,32 +187,35 @@ void initialiseBarriers(Thread& thread) {
   const BlockConfig& config = thread.program.config;
   if (plan.producers == 0 && plan.clusterBarrier < 0) return;
   Ptx ptx(thread.f);
+  const auto initialise = [&](Value barrier, int arrivals) {
+    ptx.issue(fmt::format("mbarrier.init.shared::cta.b64 [$0], {}", arrivals), {barrier});
+  };
   const auto inOneLaneOf = [&](int warp, const std::function<void()>& body) {
     thread.f.ifThen(thread.f.equal(thread.warp, thread.word(warp)), [&] {
-      thread.f.ifThen(ptx.elect(), [&] {
+      thread.f.ifThen(elect(thread.f), [&] {
         body();
-        ptx.publishBarriers();
+        ptx.issue("fence.mbarrier_init.release.cluster");
       });
     });
   };
   for (const PipelinePlan& pipeline : plan.pipelines) {
     if (pipeline.fetch != Fetch::Tma) continue;
     inOneLaneOf(plan.consumerWarps + pipeline.producer, [&] {
-      ptx.prefetchTensorMap(tensorMapOf(thread, pipeline));
+      ptx.issue("prefetch.tensormap [$0]", {tensorMapOf(thread, pipeline)});
       for (int stage = 0; stage < pipeline.stages; ++stage) {
         const Slot slot(thread, pipeline, {thread.word(stage)});
-        ptx.initialiseBarrier(slot.full, 1);
-        ptx.initialiseBarrier(slot.empty, config.warps * pipeline.multicast);
+        initialise(slot.full, 1);
+        initialise(slot.empty, config.warps * pipeline.multicast);
       }
     });
   }
   if (plan.clusterBarrier >= 0) {
-    inOneLaneOf(0, [&] { ptx.initialiseBarrier(thread.sharedAddress(plan.clusterBarrier), 1); });
+    inOneLaneOf(0, [&] { initialise(thread.sharedAddress(plan.clusterBarrier), 1); });
   }
   ptx.barrier(thread.word(0), plan.warps * thread.target.warpThreads);
   if (config.cluster > 1) {
-    ptx.arriveAtClusterBarrier();
-    ptx.waitAtClusterBarrier();
+    ptx.issue("barrier.cluster.arrive.relaxed.aligned");
+    ptx.issue("barrier.cluster.wait.aligned");
   }
 }
 

@@ -1,9 +1,8 @@
-#include "codegen/backends/nvidia/wgmma.h"
-
 #include <algorithm>
 #include <deque>
 
 #include "codegen/backends/gpu/evaluate.h"
+#include "codegen/backends/nvidia/hopper.h"
 #include "codegen/backends/nvidia/ptx.h"
 #include "codegen/llvm/storage.h"
 #include "codegen/tile/analysis.h"
@@ -52,6 +51,45 @@ class SharedOperand {
   Value start_;
 };
 
+/// The same values, which LLVM can no longer move across this point.
+Values pinned(ir::Function& f, const Values& values) {
+  return Ptx(f).issue("", {}, {}, typesOf(values), values);
+}
+
+struct Selections {
+  Value word;  ///< None for a dense left operand
+  int pair;    ///< Which two threads of four supply it
+};
+
+/// One wgmma. `left` is a descriptor, or four registers. Bytes with float sums are e4m3 codes.
+Values multiplyMatrices(Ptx& ptx, ElementType leftType, ElementType rightType, const Values& sums,
+                        const Values& left, Value right, Value accumulate, bool transposeRight,
+                        const Selections& sparsity) {
+  const size_t count = sums.size();
+  const bool inRegisters = left.size() > 1;
+  const bool isFloat = sums[0].type().isFloat(), transposes = bytesOf(rightType) == 2;
+  const auto nameOf = [&](ElementType type) {
+    if (type == ElementType::Float32) return "tf32";
+    if (transposes) return type == ElementType::Float16 ? "f16" : "bf16";
+    return isFloat ? "e4m3" : isSigned(type) ? "s8" : "u8";
+  };
+  const bool sparse = sparsity.word.defined();
+  const size_t next = count + left.size();
+  std::string text =
+      fmt::format("wgmma.mma_async{}.sync.aligned.m64n{}k{}.{}32.{}.{} {}, {}, ${}, {}${}",
+                  sparse ? ".sp" : "", count * 2, (sparse ? 64 : 32) / bytesOf(rightType),
+                  isFloat ? 'f' : 's', nameOf(leftType), nameOf(rightType), registerList(0, count),
+                  inRegisters ? registerList(count, left.size()) : fmt::format("${}", count), next,
+                  sparse ? fmt::format("${}, {}, ", next + 2, sparsity.pair) : "", next + 1);
+  if (isFloat) text += ", 1, 1";
+  SMALTI_CHECK(transposes || !(inRegisters || transposeRight));
+  if (transposes) text += fmt::format(", {}{}", inRegisters ? "" : "0, ", transposeRight ? 1 : 0);
+  Values operands = left;
+  operands.insert(operands.end(), {right, accumulate});
+  if (sparse) operands.push_back(sparsity.word);
+  return ptx.issue(text, operands, {}, typesOf(sums), sums);
+}
+
 /// A thread holds two rows of each block, one after the other; an instruction wants them
 /// interleaved in pairs of columns. This is the place in the first order of a register of the
 /// second.
@@ -75,7 +113,7 @@ Values packLeft(Thread& thread, const Dot& dot) {
       packed.push_back(f.bitcast(pair, f.module().integer(32)));
     }
   }
-  return Ptx(thread.f).pin(packed);
+  return pinned(thread.f, packed);
 }
 
 /// For each block of rows, a word with the selections of the thread's two. The first two threads
@@ -89,7 +127,7 @@ Values packSelections(Thread& thread, const Dot& dot) {
   Exprs words;
   for (size_t next = 0; next < halves.size(); next += 2)
     words.push_back(halves[next] | halves[next + 1] * 0x10000);
-  return Ptx(thread.f).pin(evaluate(thread, words));
+  return pinned(thread.f, evaluate(thread, words));
 }
 
 void issue(Thread& thread, const Dot& dot, const Values& registerLeft, const Values& selections) {
@@ -127,16 +165,16 @@ void issue(Thread& thread, const Dot& dot, const Values& registerLeft, const Val
       const Values left = sharedLeft
                               ? Values{sharedLeft->descriptor(block * warpgroupM, step * tileK)}
                               : Values(registers, registers + 4);
-      const Ptx::Sparsity sparsity{selections.empty() ? Value() : selections[block],
-                                   static_cast<int>(step)};
-      sums = ptx.multiplyMatrices(leftType, type, sums, left, right.descriptor(0, step * rightK),
-                                  step == 0 ? accumulate : ir::constantLike(accumulate, 1),
-                                  right.transposed(), sparsity);
+      const Selections sparsity{selections.empty() ? Value() : selections[block],
+                                static_cast<int>(step)};
+      sums = multiplyMatrices(ptx, leftType, type, sums, left, right.descriptor(0, step * rightK),
+                              step == 0 ? accumulate : ir::constantLike(accumulate, 1),
+                              right.transposed(), sparsity);
       for (int next = 0; next < sums.size(); ++next)
         held[heldAt(block, next, rowLength)] = sums[next];
     }
   }
-  ptx.commitMatrixGroup();
+  ptx.issue("wgmma.commit_group.sync.aligned");
   thread.write(dot.tile, held);
 }
 
@@ -153,7 +191,7 @@ class Wgmma : public MmaLowering {
       if (!isTrue(!dot.accumulate)) pin(dot.tile);
     }
     for (size_t next = 0; next < dots.size(); ++next) {
-      ptx_.fenceMatrixRegisters();
+      ptx_.issue("wgmma.fence.sync.aligned");
       issue(thread_, dots[next], registerLefts[next], selections[next]);
       running_.push_back(dots[next].tile);
     }
@@ -161,7 +199,7 @@ class Wgmma : public MmaLowering {
 
   void wait(int pending) override {
     if (running_.empty()) return;
-    ptx_.waitForMatrixGroups(pending);
+    ptx_.issue(fmt::format("wgmma.wait_group.sync.aligned {}", pending));
     while (running_.size() > pending) {
       const Expr tile = running_.front();
       running_.pop_front();
@@ -170,7 +208,7 @@ class Wgmma : public MmaLowering {
   }
 
  private:
-  void pin(const Expr& tile) { thread_.write(tile, ptx_.pin(thread_.read(tile))); }
+  void pin(const Expr& tile) { thread_.write(tile, pinned(thread_.f, thread_.read(tile))); }
 
   Thread& thread_;
   Ptx ptx_;

@@ -43,12 +43,12 @@ class SpirvVendor : public Vendor {
   Value blockCount() override { return position("_Z14get_num_groupsj"); }
 
   void barrier(Value, int) override {
-    f_.call(module_.voidType(), "_Z7barrierj", {word(bothFences)}, {true, true});
+    f_.call(module_.voidType(), "_Z7barrierj", {module_.word(bothFences)}, {true, true});
   }
 
   Value sharedBase() override {
     shared_ = f_.parameter(f_.parameterCount() - 1);
-    return word(0);
+    return module_.word(0);
   }
 
   Value approximate(Approximation function, Value operand) override {
@@ -61,15 +61,14 @@ class SpirvVendor : public Vendor {
   Value exchangeWord(Value value, int bits) override {
     SMALTI_CHECK(bits < subgroupThreads);
     exchanges_ = true;
-    return f_.call(value.type(), "_Z27intel_sub_group_shuffle_xorjj", {value, word(bits)},
+    return f_.call(value.type(), "_Z27intel_sub_group_shuffle_xorjj", {value, module_.word(bits)},
                    {true, true});
   }
 
  private:
-  Value word(int value) const { return ir::constant(module_.integer(32), value); }
-
   Value position(const char* function) {
-    return f_.convert(f_.call(module_.integer(64), function, {word(0)}), word(0).type());
+    return f_.convert(f_.call(module_.integer(64), function, {module_.word(0)}),
+                      module_.integer(32));
   }
 
   bool exchanges_ = false;

@@ -2,29 +2,18 @@
 
 #include <algorithm>
 
-#include "ops/expr/expr_walk.h"
-
 namespace smalti::internal::codegen {
 
 Point Point::within(const Exprs& axes, const Expr& position) const {
-  Point point = *this;
-  const Exprs indices = unflatten(position, extentsOf(axes));
-  point.from.insert(point.from.end(), axes.begin(), axes.end());
-  point.to.insert(point.to.end(), indices.begin(), indices.end());
-  return point;
+  return {joined({from, axes}), joined({to, unflatten(position, extentsOf(axes))}), valid};
 }
 
 Point Point::at(const Exprs& axes, const Expr& position) const {
-  Point point = within(axes, position);
-  point.valid = valid & (position < countOf(axes));
-  return point;
+  return within(axes, position).onlyIf(position < countOf(axes));
 }
 
 Point Point::with(const Expr& variable, const Expr& value) const {
-  Point point = *this;
-  point.from.push_back(variable);
-  point.to.push_back(value);
-  return point;
+  return {joined({from, {variable}}), joined({to, {value}}), valid};
 }
 
 Expr Point::operator()(const Expr& expr) const { return guard(substitute(expr, from, to), valid); }
@@ -35,22 +24,26 @@ Expr Point::orZero(const Expr& expr) const {
   return value.op() == Op::Load ? value : where(valid, value, 0);
 }
 
+Expr inputOf(const Window& window, const Expr& output, const Expr& tap) {
+  return output * window.stride + tap * window.dilation - window.padding;
+}
+
+Expr spanOf(const Window& window, const Expr& outputs) {
+  return (outputs - 1) * window.stride + (window.tap.extent() - 1) * window.dilation + 1;
+}
+
 Point underTap(const Point& point, const Window& window, const Expr& output, const Expr& tap) {
-  const Expr position = output * window.stride + tap * window.dilation - window.padding;
-  Point moved = point.at({window.input}, position);
-  moved.valid = moved.valid & (position >= 0);
-  return moved;
+  const Expr position = inputOf(window, output, tap);
+  return point.at({window.input}, position).onlyIf(position >= 0);
 }
 
 Point keepLoads(Builder& b, const Stage& stage, const Exprs& roots, const Point& point) {
   Point kept = point;
   for (const bool constant : {true, false}) {
-    forEachNode(roots, [&](const Expr& node) {
-      if (node.op() == Op::Load && stage.buffers[node.id()].constant == constant &&
-          collect(node, Op::Variable).empty()) {
-        kept = kept.with(node, b.keep(point(node)));
-      }
-    });
+    for (const Expr& read : nodesOf(roots, Op::Load)) {
+      if (stage.buffers[read.id()].constant == constant && !has(read, Op::Variable))
+        kept = kept.with(read, b.keep(point(read)));
+    }
   }
   return kept;
 }
@@ -61,11 +54,9 @@ void storeOutput(Builder& b, const Output& output, const Point& point) {
 
 Exprs loadOffsets(const Stage& stage, const Exprs& roots) {
   Exprs offsets;
-  forEachNode(roots, [&](const Expr& node) {
-    if (node.op() == Op::Load && !stage.buffers[node.id()].constant) {
-      offsets.push_back(node.operand(0));
-    }
-  });
+  for (const Expr& read : nodesOf(roots, Op::Load)) {
+    if (!stage.buffers[read.id()].constant) offsets.push_back(read.operand(0));
+  }
   return offsets;
 }
 
@@ -77,36 +68,30 @@ int64_t firstStep(const Expr& offset, const Expr& position, const SymbolValues& 
           node.op() == Op::Load || node.op() == Op::Variable || node.op() == Op::CheckedIndex;
       return fromData ? integerConstant(node.type(), 0) : node;
     });
-    return rewrite(placed,
-                   [&](const Expr& node) {
-                     return node.op() == Op::Symbol ? Expr(evaluate(node, sizes)) : node;
-                   })
-        .integer()
-        .value_or(0);
+    const Expr sized = rewrite(placed, [&](const Expr& node) {
+      return node.op() == Op::Symbol ? Expr(evaluate(node, sizes)) : node;
+    });
+    return sized.integer().value_or(0);
   };
   return std::abs(offsetAt(1) - offsetAt(0));
 }
 
 Exprs inMemoryOrder(Exprs axes, const Expr& offset, const SymbolValues& sizes) {
-  std::erase_if(axes, [](const Expr& position) { return position.extent().integer() == 1; });
+  axes = varying(axes);
   const auto stepOf = [&](const Expr& position) {
     const int64_t step = firstStep(offset, position, sizes);
     return step == 0 ? INT64_MAX : step;
   };
-  std::stable_sort(axes.begin(), axes.end(), [&](const Expr& left, const Expr& right) {
-    return stepOf(left) > stepOf(right);
-  });
+  std::ranges::stable_sort(axes, std::greater(), stepOf);
   return axes;
 }
 
 bool isPackable(const Stage& stage, const Expr& expr) {
-  bool packable = true;
-  forEachNode(expr, [&](const Expr& node) {
-    if (node.op() == Op::Load) packable &= stage.buffers[node.id()].constant;
-    if (node.op() == Op::Axis) packable &= node.extent().integer().has_value();
-    packable &= node.op() != Op::Symbol && node.op() != Op::Variable;
+  return !anyNode(expr, [&](const Expr& node) {
+    if (node.op() == Op::Load) return !stage.buffers[node.id()].constant;
+    if (node.op() == Op::Axis) return !node.extent().integer();
+    return node.op() == Op::Symbol || node.op() == Op::Variable;
   });
-  return packable;
 }
 
 std::optional<View> asView(const Expr& operand, const std::vector<Exprs>& dimensions) {
@@ -121,11 +106,8 @@ std::optional<View> asView(const Expr& operand, const std::vector<Exprs>& dimens
     view.strides.push_back(*stride);
     view.offset = view.offset - *stride * position;
   }
-  Exprs parts = view.strides;
-  parts.push_back(view.offset);
-  bool fixed = true;
-  forEachNode(parts,
-              [&](const Expr& node) { fixed &= node.op() != Op::Axis && node.op() != Op::Load; });
+  const Exprs parts = joined({view.strides, {view.offset}});
+  const bool fixed = nodesOf(parts, Op::Axis).empty() && nodesOf(parts, Op::Load).empty();
   return fixed ? std::optional(view) : std::nullopt;
 }
 

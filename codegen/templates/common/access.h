@@ -4,7 +4,9 @@
 
 #include <optional>
 
+#include "codegen/tile/analysis.h"
 #include "codegen/tile/builder.h"
+#include "codegen/tile/length.h"
 #include "ops/expr/expr_queries.h"
 
 namespace smalti::internal::codegen {
@@ -20,6 +22,8 @@ struct Point {
   /// The same where the caller knows that the position is in range.
   Point within(const Exprs& axes, const Expr& position) const;
   Point with(const Expr& variable, const Expr& value) const;
+  /// This point, valid only where `mask` is true too.
+  Point onlyIf(const Expr& mask) const { return {from, to, valid & mask}; }
 
   /// `expr` here, with its loads masked.
   Expr operator()(const Expr& expr) const;
@@ -27,6 +31,10 @@ struct Point {
   Expr orZero(const Expr& expr) const;
 };
 
+/// The input position that is under `tap` for `output`; it may lie in the padding.
+Expr inputOf(const Window& window, const Expr& output, const Expr& tap);
+/// The input positions that `outputs` positions of a window read.
+Expr spanOf(const Window& window, const Expr& outputs);
 /// `point` with a window's input placed under `tap` for `output`; not valid in the padding.
 Point underTap(const Point& point, const Window& window, const Expr& output, const Expr& tap);
 
@@ -62,8 +70,5 @@ Expr countOf(const Exprs& axes);
 int64_t mostOf(const Expr& size, const SymbolValues& sizes);
 /// The same, for the points along `axes`.
 int64_t sizeOf(const Exprs& axes, const SymbolValues& sizes);
-
-constexpr int64_t divideUp(int64_t count, int64_t by) { return (count + by - 1) / by; }
-constexpr int64_t roundUp(int64_t count, int64_t to) { return divideUp(count, to) * to; }
 
 }  // namespace smalti::internal::codegen

@@ -6,32 +6,26 @@
 
 namespace smalti::internal::codegen {
 
-Exprs groupAxesOf(const Attention& attention) {
-  Exprs group;
+Exprs taskAxesOf(const Attention& attention) {
+  Exprs axes;
   int64_t members = 1;
   for (const Expr& position : attention.batch) {
     const int64_t extent = position.extent().integer().value_or(0);
     if (extent < 1 || members * extent > largestHeadGroup || contains(attention.keys, position) ||
         contains(attention.values, position)) {
-      continue;
+      axes.push_back(position);
+    } else {
+      members *= extent;
     }
-    group.push_back(position);
-    members *= extent;
   }
-  return group;
-}
-
-Exprs taskAxesOf(const Attention& attention) {
-  Exprs axes = attention.batch;
-  for (const Expr& position : groupAxesOf(attention)) std::erase(axes, position);
   return axes;
 }
 
 Expr cachedKeysOf(const Attention& attention) {
   for (const Expr& test : collect(attention.keys, Op::Less)) {
     const Expr& bound = test.operand(1);
-    if (test.operand(0) != attention.key || !collect(bound, Op::Axis).empty() ||
-        !collect(bound, Op::Load).empty() || !isTrue(bound > 0)) {
+    if (test.operand(0) != attention.key || has(bound, Op::Axis) || has(bound, Op::Load) ||
+        !isTrue(bound > 0)) {
       continue;
     }
     const Expr old = substitute(attention.keys, {attention.key}, {axis(-1, bound)});
@@ -46,11 +40,10 @@ Point KeyRange::at(const Point& task, const Expr& position) const {
 }
 
 DecodeAttentionTask::DecodeAttentionTask(Builder& b, const Stage& stage, int64_t multiple)
-    : stage(stage),
-      anchor(std::get<Attention>(stage.anchor)),
-      group(groupAxesOf(anchor)),
-      members(*countOf(group).integer()) {
+    : stage(stage), anchor(std::get<Attention>(stage.anchor)), group(anchor.batch) {
   const Exprs outer = taskAxesOf(anchor);
+  for (const Expr& position : outer) std::erase(group, position);
+  members = *countOf(group).integer();
   if (stage.axes.size() > anchor.batch.size() + 2) shareAxes = {stage.axes.back()};
   const int64_t shares = *countOf(shareAxes).integer();
   const Exprs task = b.tasks({shares, countOf(outer)});

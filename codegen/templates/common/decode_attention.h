@@ -16,10 +16,8 @@ inline bool isDecodeAttention(const Attention& attention) {
 /// The most query heads that one task serves from one reading of the keys.
 constexpr int64_t largestHeadGroup = 8;
 
-/// The batch axes that a task takes whole: those that the keys and values ignore, if they are few.
-Exprs groupAxesOf(const Attention& attention);
-
-/// The other batch axes, which tell tasks apart.
+/// The batch axes that tell tasks apart. A task takes the others whole: those that the keys and
+/// values ignore, if they are few.
 Exprs taskAxesOf(const Attention& attention);
 
 /// The number of keys that come straight from a cache; any that follow are new.

@@ -54,11 +54,8 @@ bool feeds(const Stage& producer, Stage consumer) {
 
 bool feeds(const Stage& producer, Exprs expressions, const std::vector<Output>& outputs) {
   for (const Output& it : outputs) expressions.insert(expressions.end(), {it.offset, it.value});
-  bool found = false;
-  forEachNode(expressions, [&](const Expr& node) {
-    found |= node.op() == Op::Load && producer.stores(node.id());
-  });
-  return found;
+  return std::ranges::any_of(nodesOf(expressions, Op::Load),
+                             [&](const Expr& read) { return producer.stores(read.id()); });
 }
 
 void forward(const Stage& producer, const Output& output, std::vector<Output>& readers) {

@@ -9,7 +9,6 @@
 #include <unordered_map>
 
 #include "codegen/templates/common/traversal.h"
-#include "ops/expr/expr_walk.h"
 #include "ops/graph/routine.h"
 #include "ops/support/error.h"
 #include "ops/support/overloaded.h"
@@ -48,7 +47,7 @@ int64_t parallelismOf(const Routine& routine, const SymbolValues& sizes) {
 /// is the same for all of them.
 bool shareWeights(const Stage& stage, const Routine& routine, const Expr& task) {
   const auto isFixed = [&](const Expr& control) {
-    return !contains(control, task) && collect(control, Op::Variable).empty();
+    return !contains(control, task) && !has(control, Op::Variable);
   };
   bool inStep = true, share = false;
   forEachStep(routine.body, [&](const Routine::Step& step) {
@@ -145,11 +144,9 @@ class PhaseWriter {
     cover(count, points, [&](const Expr& position, const Expr& valid) {
       Point point = outer.with(phase.range.axis, position);
       if (total) {
-        Exprs axes = points.axes;
+        Exprs axes = joined({points.axes, terms.axes});
         if (points.member.defined()) axes.insert(axes.begin(), points.member);
-        axes.insert(axes.end(), terms.axes.begin(), terms.axes.end());
-        const Expr partial = b_.tile(axes, total->value.type());
-        b_.assign(partial, identityOf(total->combiner, partial.type()));
+        const Expr partial = b_.tile(axes, identityOf(total->combiner, total->value.type()));
         cover(length, terms, [&](const Expr& at, const Expr& inside) {
           Point here = point.with(total->range.axis, at);
           Exprs holders, weights;
@@ -210,7 +207,7 @@ class PhaseWriter {
     return {along(i), along(j)};
   }
 
-  static Lanes along(const Expr& lane) { return {{lane}, lane, *lane.extent().integer()}; }
+  static Lanes along(const Expr& lane) { return {{lane}, lane, lengthOf(lane)}; }
 
   void cover(const Expr& count, const Lanes& lanes,
              const std::function<void(const Expr& position, const Expr& valid)>& body) {
@@ -263,9 +260,7 @@ class PhaseWriter {
   /// Replaces the loads in `roots` by tiles, which later stores leave as they are.
   void readNow(Exprs& roots) {
     Point kept;
-    forEachNode(roots, [&](const Expr& node) {
-      if (node.op() == Op::Load) kept = kept.with(node, b_.keep(kept(node)));
-    });
+    for (const Expr& read : nodesOf(roots, Op::Load)) kept = kept.with(read, b_.keep(kept(read)));
     for (Expr& root : roots) root = kept(root);
   }
 

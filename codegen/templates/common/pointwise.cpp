@@ -1,14 +1,11 @@
 #include "codegen/templates/common/traversal.h"
-#include "ops/expr/expr_walk.h"
 
 namespace smalti::internal::codegen {
 
 Candidates pointwiseCandidates(const Problem& problem) {
   const Stage& stage = problem.stage;
   Exprs offsets;
-  for (const Output& output : stage.outputs) {
-    offsets.push_back(output.offset);
-  }
+  for (const Output& output : stage.outputs) offsets.push_back(output.offset);
   for (const Output& output : stage.outputs) {
     for (const Expr& read : collect(output.value, Op::Load)) offsets.push_back(read.operand(0));
   }

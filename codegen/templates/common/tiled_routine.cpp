@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cctype>
 
-#include "ops/expr/expr_walk.h"
 #include "ops/support/error.h"
 #include "ops/support/overloaded.h"
 
@@ -28,8 +27,7 @@ Expr placed(const Expr& expr, Exprs from, Exprs to, const Expr& valid) {
   return substitute(guard(expr, from.back()), from, to);
 }
 
-}  // namespace
-
+/// The routine's tile axes, with those along which its arrays are contiguous last.
 Exprs axesByLocality(const Routine& routine) {
   std::unordered_map<Expr, int> votes;
   const auto vote = [&](std::span<const Expr> indices) {
@@ -41,15 +39,14 @@ Exprs axesByLocality(const Routine& routine) {
   forEachStep(routine.body, [&](const Routine::Step& step) {
     if (const auto* store = std::get_if<Routine::Store>(&step.kind()))
       vote(store->element.indices());
-    forEachNode(readsOf(step), [&](const Expr& node) {
-      if (node.op() == Op::Load) vote(node.indices());
-    });
+    for (const Expr& read : nodesOf(readsOf(step), Op::Load)) vote(read.indices());
   });
   Exprs axes = routine.axes;
-  std::stable_sort(axes.begin(), axes.end(),
-                   [&](const Expr& left, const Expr& right) { return votes[left] < votes[right]; });
+  std::ranges::stable_sort(axes, {}, [&](const Expr& position) { return votes[position]; });
   return axes;
 }
+
+}  // namespace
 
 RoutineWriter::RoutineWriter(const Problem& problem, const Routine& routine,
                              std::string_view schedule, BlockConfig config)
@@ -78,7 +75,7 @@ Expr RoutineWriter::here(const Expr& expr) {
     const int operand = node.id() - Routine::firstId;
     const Expr& source = call_.operands[operand];
     const Expr element = placed(source, ops::axesOf(call_.callee->operands[operand].shape),
-                                {node.indices().begin(), node.indices().end()}, node.mask());
+                                indicesOf(node), node.mask());
     return source.op() == Op::Load ? element
                                    : where(node.mask(), element, integerConstant(node.type(), 0));
   });

@@ -15,9 +15,6 @@ namespace smalti::internal::codegen {
 std::variant<Program, Refusal> writeForGpu(const Problem& problem, const Routine& routine);
 Program writeForCpu(const Problem& problem, const Routine& routine);
 
-/// The routine's tile axes, with those along which its arrays are contiguous last.
-Exprs axesByLocality(const Routine& routine);
-
 class RoutineWriter {
  public:
   RoutineWriter(const Problem& problem, const Routine& routine, std::string_view schedule,

@@ -3,14 +3,12 @@
 // them into weights relative to the largest score so far, and adds the weighted values to the
 // queries' totals, which it first rescales if that largest score has grown.
 
-#include <algorithm>
 #include <cmath>
 
 #include "codegen/llvm/expand_math.h"
 #include "codegen/templates/common/online_softmax.h"
 #include "codegen/templates/common/traversal.h"
 #include "codegen/templates/cpu/common/parts.h"
-#include "ops/expr/expr_walk.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::codegen {
@@ -47,8 +45,7 @@ class BlockedAttention {
 
   Program write() {
     const int64_t block = queriesInBlock();
-    const Exprs task =
-        b_.tasks({product(extentsOf(attention_.batch)), ceilDivide(queries_, block)});
+    const Exprs task = b_.tasks({countOf(attention_.batch), ceilDivide(queries_, block)});
     head_ = Point().within(attention_.batch, task[0]);
     const Share queries(queries_, block, task[1]);
     const Expr rowTiles = ceilDivide(queries.count, tile_.rows);
@@ -157,13 +154,11 @@ class BlockedAttention {
   void multiplyInPlace(const Share& keys) {
     const Expr lane = b_.arange(tile_.columns);
     b_.loop(keys.count, [&](const Expr& key) {
-      const Expr sums = b_.tile({lane}, type_);
-      b_.assign(sums, 0);
+      const Expr sums = b_.tile({lane}, number(0));
       sweep(b_, depth_, lane, [&](const Expr& d, const Expr& inside) {
-        Point point = head_.with(attention_.key, keys.first + key).with(attention_.depth, d);
-        point.valid = inside;
+        const Point point = head_.with(attention_.key, keys.first + key).with(attention_.depth, d);
         b_.assign(sums, multiplyAdd(b_.load(stagedQueries_, d, inside),
-                                    orZero(point, attention_.keys), sums));
+                                    orZero(point.onlyIf(inside), attention_.keys), sums));
       });
       b_.store(scores_, key, b_.reduce(Combiner::Sum, sums, {lane}));
     });
@@ -185,8 +180,7 @@ class BlockedAttention {
       const Point point =
           keyAt(queryAt(firstRow + i), keys, key).with(attention_.product, products);
       const auto storeScores = [&](const Expr& valid) {
-        Point masked = point;
-        masked.valid = valid;
+        const Point masked{point.from, point.to, valid};
         b_.store(scores_, i * scorePitch_ + key,
                  where(valid, masked(attention_.score), number(-INFINITY)));
       };
@@ -270,8 +264,7 @@ class BlockedAttention {
     const Expr sum = b_.keep(b_.load(weightSums_, row));
     const Expr scale = b_.keep(query(softmax::finalFactorOf(attention_, sum)));
     sweep(b_, features_, lane, [&](const Expr& feature, const Expr& inside) {
-      Point point = query.with(attention_.feature, feature);
-      point.valid = inside;
+      const Point point = query.with(attention_.feature, feature).onlyIf(inside);
       const Expr total = b_.load(totals_, row * totalPitch_ + feature);
       storeOutputs(b_, problem_.stage, point, total * scale);
     });

@@ -41,9 +41,9 @@ Program decodeAttention(const Problem& problem) {
       }
     });
     b.loop(task.members, [&](const Expr& member) {
-      Point point = range.at(task.point, first + j).within(task.group, member);
-      point = point.with(anchor.product, b.keep(b.load(scores, member * blockKeys + j)));
-      point.valid = j < count;
+      const Point keys =
+          range.at(task.point, first + j).within(task.group, member).onlyIf(j < count);
+      const Point point = keys.with(anchor.product, b.keep(b.load(scores, member * blockKeys + j)));
       const Expr score = b.tile({j}, where(point.valid, point(anchor.score), -INFINITY));
       const Expr before = b.keep(b.load(largests, member));
       const Expr largest = b.keep(maximum(before, b.reduce(Combiner::Maximum, score, {j})));

@@ -5,7 +5,6 @@
 
 #include "codegen/llvm/expand_math.h"
 #include "codegen/templates/common/traversal.h"
-#include "ops/expr/expr_walk.h"
 
 namespace smalti::internal::codegen::cpu {
 namespace {
@@ -16,9 +15,8 @@ constexpr int64_t activatedTogether = 48;
 
 /// How many of the rows of `sums` an epilogue takes at a time, if it takes a few.
 int64_t rowsTogether(const Expr& sums) {
-  const int64_t height = *sums.operand(0).extent().integer();
-  int64_t together =
-      std::min(divideUp(activatedTogether, *sums.operand(1).extent().integer()), height);
+  const int64_t height = lengthOf(sums.operand(0));
+  int64_t together = std::min(divideUp(activatedTogether, lengthOf(sums.operand(1))), height);
   while (height % together != 0) ++together;
   return together;
 }
@@ -113,7 +111,7 @@ void forPanel(Builder& b, const RegisterTile& tile, const Expr& columns, const E
 }
 
 Point inTiles(const Point& point, const Exprs& axes, const Expr& position, int64_t width) {
-  const bool whole = isTrue(equal(product(extentsOf(axes)) % width, 0));
+  const bool whole = isTrue(equal(countOf(axes) % width, 0));
   return whole ? point.within(axes, position) : point.at(axes, position);
 }
 
@@ -124,15 +122,10 @@ Expr orZero(const Point& point, const Expr& value) {
 void forEachTile(Builder& b, const Expr& rowTiles, const Expr& panels, bool rowsOutside,
                  const std::function<void(const Expr&, const Expr&)>& body,
                  const std::function<void(const Expr&)>& enter) {
-  if (rowsOutside) {
-    return b.loop(rowTiles, [&](const Expr& rowTile) {
-      enter(rowTile);
-      b.loop(panels, [&](const Expr& panel) { body(rowTile, panel); });
-    });
-  }
-  b.loop(panels, [&](const Expr& panel) {
-    enter(panel);
-    b.loop(rowTiles, [&](const Expr& rowTile) { body(rowTile, panel); });
+  b.loop(rowsOutside ? rowTiles : panels, [&](const Expr& outer) {
+    enter(outer);
+    b.loop(rowsOutside ? panels : rowTiles,
+           [&](const Expr& inner) { rowsOutside ? body(outer, inner) : body(inner, outer); });
   });
 }
 
@@ -164,9 +157,7 @@ bool runsAlong(const Problem& problem, const Expr& operand, const Exprs& positio
                const Exprs& other) {
   const Expr read = mainLoad(operand);
   if (!read.defined()) return false;
-  Exprs axes = position;
-  axes.insert(axes.end(), other.begin(), other.end());
-  axes = inMemoryOrder(axes, read.operand(0), problem.sizes);
+  const Exprs axes = inMemoryOrder(joined({position, other}), read.operand(0), problem.sizes);
   return !axes.empty() && containsAny(axes.back(), position);
 }
 
@@ -177,11 +168,10 @@ int64_t pitchFor(const Target& target, ElementType type, int64_t elements) {
 
 void prefetchOutputs(Builder& b, const Stage& stage, const Point& point, const Expr& column) {
   const auto prefetch = [&](int buffer, const Expr& offset) {
-    if (stage.buffers[buffer].constant || contains(offset, stage.result) ||
-        !collect(offset, Op::Load).empty())
+    if (stage.buffers[buffer].constant || contains(offset, stage.result) || has(offset, Op::Load))
       return;
     const int64_t line = cacheLineBytes / bytesOf(stage.buffers[buffer].type);
-    for (int64_t first = 0; first < *column.extent().integer(); first += line) {
+    for (int64_t first = 0; first < lengthOf(column); first += line) {
       b.prefetch(buffer, substitute(point(offset), {column}, {first}));
     }
   };
@@ -198,11 +188,9 @@ void storeOutputs(Builder& b, const Stage& stage, const Point& point, const Expr
 }
 
 void storeTile(Builder& b, const Stage& stage, const Point& point, const Expr& sums) {
-  bool activates = false;
-  for (const Output& output : stage.outputs) {
-    forEachNode(output.value,
-                [&](const Expr& node) { activates |= ir::isMathFunction(node.op()); });
-  }
+  const bool activates = std::ranges::any_of(stage.outputs, [](const Output& output) {
+    return anyNode(output.value, [](const Expr& node) { return ir::isMathFunction(node.op()); });
+  });
   // An activation needs the registers that the tile fills.
   if (!activates || sums.operand(0).extent() == rowsTogether(sums)) {
     return storeOutputs(b, stage, point, sums);
@@ -214,8 +202,7 @@ void storeThroughScratch(Builder& b, const Stage& stage, const Point& point, con
                          const Expr& addend) {
   const Expr& i = sums.operand(0);
   const Expr& j = sums.operand(1);
-  const int64_t height = *i.extent().integer();
-  const int64_t width = *j.extent().integer();
+  const int64_t height = lengthOf(i), width = lengthOf(j);
   const int64_t together = rowsTogether(sums);
   const int parked = b.scratch(sums.type(), height * width);
   b.store(parked, i * width + j, sums);

@@ -1,10 +1,6 @@
 #include "codegen/templates/cpu/conv/conv.h"
 
-#include <algorithm>
-
-#include "codegen/templates/cpu/conv/patch.h"
 #include "codegen/templates/cpu/matmul/gemm.h"
-#include "ops/expr/expr_walk.h"
 
 namespace smalti::internal::codegen {
 namespace {
@@ -22,9 +18,9 @@ Unfolded unfold(const Conv& conv) {
   Expr inside = boolean(true);
   for (const Window& window : conv.windows) {
     const Expr tap = window.tap.extent().integer() == 1 ? 0 : window.tap;
-    const Expr input = window.output * window.stride + tap * window.dilation - window.padding;
+    const Expr input = inputOf(window, window.output, tap);
     if (window.padding.integer() != 0 ||
-        !isTrue(cpu::spanOf(window, window.output.extent()) <= window.input.extent())) {
+        !isTrue(spanOf(window, window.output.extent()) <= window.input.extent())) {
       inside = inside & (input >= 0) & (input < window.input.extent());
     }
     contract.m.push_back(window.output);

@@ -11,7 +11,6 @@
 #include "codegen/templates/cpu/conv/conv.h"
 #include "codegen/templates/cpu/conv/expansion.h"
 #include "codegen/templates/cpu/conv/patch.h"
-#include "ops/expr/expr_walk.h"
 
 namespace smalti::internal::codegen::cpu {
 namespace {
@@ -177,16 +176,10 @@ class DepthwiseConv {
   }
 
   void packWeights() {
-    Exprs axes{b_.newAxis(vectors_)};
-    axes.insert(axes.end(), taps_.begin(), taps_.end());
-    axes.push_back(b_.newAxis(lanes_));
+    const Exprs axes = joined({{b_.newAxis(vectors_)}, taps_, {b_.newAxis(lanes_)}});
     const Point point =
         Point().with(conv_.groupChannel, 0).at({conv_.feature}, axes[0] * lanes_ + axes.back());
     weights_ = b_.pack(type_, axes, orZero(point, conv_.weight));
-  }
-
-  static Expr inputOf(const Window& window, const Expr& output, const Expr& tap) {
-    return output * window.stride + tap * window.dilation - window.padding;
   }
 
   static Expr isInside(const Window& window, const Expr& input) {
@@ -225,18 +218,17 @@ class DepthwiseConv {
     Point point = inTiles(image_, {conv_.feature}, vector * lanes_ + j, lanes_);
     for (size_t d = 0; d < pixel.size(); ++d) point = point.with(pixelAxes_[d], pixel[d]);
     const auto addTap = [&](const Point& tap, const Expr& sum) {
-      const Expr packed =
-          vector * product(extentsOf(taps_)) + tap(flatten(taps_, extentsOf(taps_)));
+      const Expr packed = vector * countOf(taps_) + tap(flatten(taps_, extentsOf(taps_)));
       const Expr w = weights_ ? b_.load(*weights_, packed * lanes_ + j) : tap(conv_.weight);
       return isFloat(type_) ? multiplyAdd(readInput(tap, edge), w, sum)
                             : sum + readInput(tap, edge) * w;
     };
     const Exprs outerTaps(taps_.begin(), taps_.end() - 1);
-    const int64_t length = *taps_.back().extent().integer();
+    const int64_t length = lengthOf(taps_.back());
     const int64_t unrolled = length <= mostUnrolledTaps ? length : 1;
 
     b_.assign(sums, point(conv_.bias));
-    b_.loop(product(extentsOf(outerTaps)), [&](const Expr& outer) {
+    b_.loop(countOf(outerTaps), [&](const Expr& outer) {
       const Point row = point.within(outerTaps, outer);
       Expr inside = boolean(true);
       for (size_t d = 0; inPlace_ && d < outerTaps.size(); ++d) {

@@ -18,7 +18,7 @@ constexpr int64_t fewestRowTiles = 8;
 struct Run {
   Exprs axes;
   int64_t stride;
-  Expr length() const { return product(extentsOf(axes)); }
+  Expr length() const { return countOf(axes); }
 };
 
 class DirectConv {
@@ -38,7 +38,7 @@ class DirectConv {
         panels_(ceilDivide(features_, tile_.columns)) {
     for (const Window& window : conv_.windows) depthAxes_.push_back(window.tap);
     depthAxes_.insert(planar_ ? depthAxes_.begin() : depthAxes_.end(), conv_.groupChannel);
-    depth_ = product(extentsOf(depthAxes_));
+    depth_ = countOf(depthAxes_);
     packed_ = isPackable(problem.stage, conv_.weight) && features_.integer() && depth_.integer();
   }
 
@@ -143,10 +143,8 @@ class DirectConv {
     const Expr group = b.newAxis(conv_.groups);
     const Expr panel = b.newAxis(panels_);
     const Expr j = b.newAxis(tile_.columns);
-    Exprs axes{group, panel};
-    axes.insert(axes.end(), depthAxes_.begin(), depthAxes_.end());
-    axes.push_back(j);
-    return b.pack(type_, axes, orZero(featuresOf({}, group, panel, j), conv_.weight));
+    return b.pack(type_, joined({{group, panel}, depthAxes_, {j}}),
+                  orZero(featuresOf({}, group, panel, j), conv_.weight));
   }
 
   /// Outermost first.

@@ -65,8 +65,7 @@ void Expansion::fill(Builder& b, Patch& patch, const Expr& image, const Share& l
   const Expr rowTiles = ceilDivide(pixels, tile_.rows);
   patch.clearPadding(b, lines);
 
-  const Exprs axes{b.newAxis(divideUp(conv_.groups, tile_.columns)), b.newAxis(depth_),
-                   b.newAxis(tile_.columns)};
+  const Exprs axes = b.newAxes({divideUp(conv_.groups, tile_.columns), depth_, tile_.columns});
   const Point weight = Point().at(contract_.n, axes[0] * tile_.columns + axes[2]);
   const int weights =
       b.pack(type, axes, orZero(weight.within(contract_.k, axes[1]), contract_.right));
@@ -85,8 +84,8 @@ void Expansion::fill(Builder& b, Patch& patch, const Expr& image, const Share& l
                          ((byLines_ ? pixel : pixel % width) + across.padding) * patch.stride(1) +
                          (panel - panels.first) * tile_.columns + j;
     const Point row = Point().within(contract_.m, (image * height + line) * width + pixel);
-    Point point = row.within(contract_.n, panel * tile_.columns + j).with(place, inPatch);
-    point.valid = inside;
+    const Point point =
+        row.within(contract_.n, panel * tile_.columns + j).with(place, inPatch).onlyIf(inside);
     const Expr sums = b.tile({i, j}, type);
     b.assign(sums, point(contract_.bias));
     accumulate(

@@ -7,10 +7,6 @@
 
 namespace smalti::internal::codegen::cpu {
 
-Expr spanOf(const Window& window, const Expr& outputs) {
-  return (outputs - 1) * window.stride + (window.tap.extent() - 1) * window.dilation + 1;
-}
-
 Patch::Patch(const Problem& problem, int64_t lines, int64_t channels, bool planar, bool wholeLines)
     : problem_(problem),
       conv_(std::get<Conv>(problem.stage.anchor)),
@@ -93,9 +89,9 @@ void Patch::fill(Builder& b, const Point& image, const Share& lines, const Share
     const Expr span = spanOf(window, d == 0 ? lines.count : window.output.extent());
     const auto at = [&](const Expr& position) {
       const Expr input = (d == 0 ? lines.first * window.stride : 0) + position - window.padding;
-      Point point = outer.with(window.input, input);
-      point.valid = point.valid & (input >= 0) & (input < window.input.extent());
-      return point;
+      return outer.with(window.input, input)
+          .onlyIf(input >= 0)
+          .onlyIf(input < window.input.extent());
     };
     if (planar_ && d + 1 == strides_.size()) {
       return sweep(b, span, lane, [&](const Expr& position, const Expr& mask) {

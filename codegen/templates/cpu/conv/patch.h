@@ -42,7 +42,4 @@ class Patch {
   int buffer_ = 0;
 };
 
-/// The input positions that `outputs` positions of a window read.
-Expr spanOf(const Window& window, const Expr& outputs);
-
 }  // namespace smalti::internal::codegen::cpu

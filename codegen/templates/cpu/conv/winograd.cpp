@@ -10,7 +10,6 @@
 #include <cfloat>
 
 #include "codegen/backends/cpu/dot.h"
-#include "codegen/templates/common/traversal.h"
 #include "codegen/templates/cpu/common/parts.h"
 #include "codegen/templates/cpu/conv/conv.h"
 #include "codegen/templates/cpu/conv/winograd_transforms.h"
@@ -60,14 +59,14 @@ class Winograd {
         outputs_(outputs),
         side_(outputs + 2),
         positions_(side_ * side_),
-        channels_(roundUp(*conv_.channel.extent().integer(), group_)),
+        channels_(roundUp(lengthOf(conv_.channel), group_)),
         grid_{conv_.batch.extent(), ceilDivide(conv_.windows[0].output.extent(), outputs),
               ceilDivide(conv_.windows[1].output.extent(), outputs)},
         squares_(product(grid_)),
         tile_(chooseTile(problem, squares_, conv_.feature.extent(),
                          {.evenRows = true, .spareRegisters = group_ - 1})),
         rowTiles_(ceilDivide(squares_, tile_.rows)),
-        panels_(divideUp(*conv_.feature.extent().integer(), tile_.columns)) {}
+        panels_(divideUp(lengthOf(conv_.feature), tile_.columns)) {}
 
   Block blockSize() const {
     const Target& target = problem_.target;
@@ -175,9 +174,8 @@ class Winograd {
   }
 
   int packFilters(Builder& b) const {
-    const Exprs axes{b.newAxis(panels_),       b.newAxis(side_),
-                     b.newAxis(side_),         b.newAxis(channels_ / group_),
-                     b.newAxis(tile_.columns), b.newAxis(group_)};
+    const Exprs axes =
+        b.newAxes({panels_, side_, side_, channels_ / group_, tile_.columns, group_});
     const Point point = inTiles(featuresAt({}, axes[0], axes[4]), {conv_.groupChannel},
                                 axes[3] * group_ + axes[5], group_);
     const auto transform = [&](const Expr& position, const std::function<Expr(int)>& tapValue) {
@@ -206,8 +204,8 @@ class Winograd {
     for (const int d : {0, 1}) {
       const Window& window = conv_.windows[d];
       const Expr input = place[1 + d] * outputs_ + (d == 0 ? y : x) - window.padding;
-      point = point.with(window.input, input);
-      point.valid = point.valid & (input >= 0) & (input < window.input.extent());
+      point =
+          point.with(window.input, input).onlyIf(input >= 0).onlyIf(input < window.input.extent());
     }
     return orZero(point, conv_.input);
   }
@@ -272,8 +270,7 @@ class Winograd {
   void convolveDirectly(Builder& b, const Exprs& place, const Expr& panel) const {
     const int64_t lanes = lanesOf(problem_.target, type_);
     const auto [x, lane] = b.arange(outputs_, lanes);
-    const Exprs axes{b.newAxis(panels_), b.newAxis(9), b.newAxis(channels_),
-                     b.newAxis(tile_.columns)};
+    const Exprs axes = b.newAxes({panels_, 9, channels_, tile_.columns});
     const Point packed = featuresAt({}, axes[0], axes[3])
                              .within({conv_.windows[0].tap, conv_.windows[1].tap}, axes[1])
                              .with(conv_.groupChannel, axes[2]);

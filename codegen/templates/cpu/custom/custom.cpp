@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "codegen/templates/common/tiled_routine.h"
-#include "codegen/tile/length.h"
 
 namespace smalti::internal::codegen {
 namespace {

@@ -7,8 +7,6 @@
 #include <algorithm>
 
 #include "codegen/templates/cpu/common/parts.h"
-#include "codegen/templates/cpu/matmul/quantised_gemm.h"
-#include "ops/expr/expr_walk.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::codegen {
@@ -26,9 +24,9 @@ class Matmul {
       : problem_(problem),
         contract_(inMemoryOrder(problem, contract)),
         type_(problem.stage.result.type()),
-        rows_(product(extentsOf(contract_.m))),
-        columns_(product(extentsOf(contract_.n))),
-        depth_(product(extentsOf(contract_.k))),
+        rows_(countOf(contract_.m)),
+        columns_(countOf(contract_.n)),
+        depth_(countOf(contract_.k)),
         deepest_(mostOf(depth_, problem.sizes)),
         packsRight_(isPackable(problem.stage, contract_.right) && columns_.integer() &&
                     depth_.integer()),
@@ -49,7 +47,7 @@ class Matmul {
     const Block piece =
         stages ? block : choosePiece(problem_.target, block, rowsOutside, cyclesPerCell());
     const Exprs task =
-        b_.tasks({product(extentsOf(contract_.batch)), ceilDivide(rowTiles_, block.rows),
+        b_.tasks({countOf(contract_.batch), ceilDivide(rowTiles_, block.rows),
                   ceilDivide(panels_, block.columns), divideUp(block.columns, piece.columns),
                   divideUp(block.rows, piece.rows)});
     const Point matrix = Point().within(contract_.batch, task[0]);
@@ -86,8 +84,8 @@ class Matmul {
           if (!stagesLeft_) return leftElement(matrix, row, k);
           return b_.load(staged_, stagedAt(rowsOutside ? 0 : localRowTile, tile.i, k));
         };
-        Point columns = matrix.within(contract_.n, tile.panel * tile_.columns + tile.j);
-        columns.valid = tile.inside;
+        const Point columns =
+            matrix.within(contract_.n, tile.panel * tile_.columns + tile.j).onlyIf(tile.inside);
         const Line rightAt = [&](const Expr& k) {
           if (readsRightInPlace) return orZero(columns.within(contract_.k, k), contract_.right);
           return b_.load(right, startOf(tile.panel) + k * tile_.columns + tile.j);
@@ -115,8 +113,7 @@ class Matmul {
     if (deepest_ <= longestSum) return accumulate(b_, sums, depth_, left, right, lookahead);
     b_.loop(ceilDivide(depth_, longestSum), [&](const Expr& step) {
       const Share part(depth_, longestSum, step);
-      const Expr partial = b_.tile(sums.operands(), type_);
-      b_.assign(partial, 0);
+      const Expr partial = b_.tile(sums.operands(), zeroOf(type_));
       accumulate(
           b_, partial, part.count, [&](const Expr& k) { return left(part.first + k); },
           [&](const Expr& k) { return right(part.first + k); }, lookahead.after(part.first));
@@ -206,12 +203,9 @@ class Matmul {
   }
 
   int packRight() {
-    const Expr panel = b_.newAxis(panels_);
-    const Expr k = b_.newAxis(depth_);
-    const Expr j = b_.newAxis(tile_.columns);
-    Exprs axes = rightBatch();
-    axes.insert(axes.end(), {panel, k, j});
-    return b_.pack(type_, axes, rightElement({}, panel, k, j));
+    const Exprs axes = b_.newAxes({panels_, depth_, tile_.columns});
+    return b_.pack(type_, joined({rightBatch(), axes}),
+                   rightElement({}, axes[0], axes[1], axes[2]));
   }
 
   void stageRight(int buffer, const Point& matrix, const Expr& panel) {
@@ -261,7 +255,7 @@ Program matmul(const Problem& problem, const Contract& contract) {
 }  // namespace cpu
 
 Candidates cpuGemmCandidates(const Problem& problem) {
-  if (isQuantisedGemm(problem.stage)) return cpuQuantisedGemmCandidates(problem);
+  if (Candidates packed = cpu::quantisedGemm(problem); !packed.empty()) return packed;
   const Contract& contract = std::get<Contract>(problem.stage.anchor);
   if (Candidates narrow = cpu::narrowGemm(problem, contract, boolean(true)); !narrow.empty())
     return narrow;

@@ -10,10 +10,13 @@ Contract inMemoryOrder(const Problem& problem, Contract contract);
 /// The kernel with `contract` for its anchor, on the instructions for bfloat16s or for quantised
 /// integers; no candidate unless they apply. The left operand is zero except where `inside`.
 Candidates narrowGemm(const Problem& problem, Contract contract, const Expr& inside);
+/// For a matmul without a batch for which that has a candidate.
+double narrowGemmCycles(const Problem& problem, const Contract& contract);
+
+/// No candidate unless the weights stay packed as codes.
+Candidates quantisedGemm(const Problem& problem);
 
 /// The kernel, with `contract` for its anchor.
 Program matmul(const Problem& problem, const Contract& contract);
-/// For a matmul without a batch for which that has a candidate.
-double narrowGemmCycles(const Problem& problem, const Contract& contract);
 
 }  // namespace smalti::internal::codegen::cpu

@@ -2,6 +2,12 @@
 // [panel][depth / group][tile columns][group], where a group fills a word of the left operand. Each
 // task converts its rows of that operand into scratch memory; for a convolution, that also lays out
 // each pixel's window as a row. See dot.h for the instructions.
+//
+// Quantised operands are bytes less a zero point. Every x86 multiplies 16-bit integers, which hold
+// such differences, and adds the matmuls without saturating. The instructions for bytes are twice
+// as fast or more, so where the weights fit in Int8 the zero point comes out of the sum:
+//
+//   sum((x - zero) * w) = sum(x * w) - zero * sum(w)
 
 #include <algorithm>
 #include <utility>
@@ -10,17 +16,61 @@
 #include "codegen/templates/common/traversal.h"
 #include "codegen/templates/cpu/common/parts.h"
 #include "codegen/templates/cpu/matmul/gemm.h"
-#include "codegen/templates/cpu/matmul/narrow_operands.h"
-#include "ops/expr/expr_walk.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::codegen::cpu {
 namespace {
 
+using enum ElementType;
+
 /// Fewer rows than this leave AMX waiting for the weights as long as vectors would.
 constexpr int64_t fewestMatrixRows = 5;
 /// Four instructions of 16 cycles, whose operands the second-level cache supplies at half the rate.
 constexpr double cyclesPerMatrixStep = 128;
+
+struct NarrowOperands {
+  ElementType leftType;
+  ElementType rightType;
+  /// The left operand plus `shift`, which fits in `leftType`, as `shift` itself does.
+  Expr left;
+  Expr shift;  ///< The same all along the depth
+};
+
+bool fits(const Expr& value, ElementType type) {
+  const Bounds range = rangeOf(value), room = rangeOf(type);
+  return range.low >= room.low && range.high <= room.high;
+}
+
+std::optional<NarrowOperands> asBytes(const Target& target, const Expr& left, const Exprs& depth) {
+  const bool centred = left.op() == Op::Subtract;
+  const Expr byte = centred ? left.operand(0) : left;
+  const Expr zero = centred ? left.operand(1) : integerConstant(Int32, 0);
+  if (byte.op() != Op::Cast || bytesOf(byte.operand(0).type()) != 1 ||
+      !isInteger(byte.operand(0).type()) || !fits(zero, byte.operand(0).type()) ||
+      containsAny(zero, depth)) {
+    return std::nullopt;
+  }
+  const ElementType type = leftByteOf(target);
+  const int64_t flip = rangeOf(type).low - rangeOf(byte).low;
+  return NarrowOperands{type, Int8, byte + flip, zero + flip};
+}
+
+/// Nothing if the kernel's own type must serve.
+std::optional<NarrowOperands> narrowOperands(const Problem& problem, const Contract& contract) {
+  const Expr &left = contract.left, &right = contract.right;
+  const auto& [stage, target, sizes] = problem;
+  // These instructions take subnormals as zero, so a model's own bfloat16s are not enough: the user
+  // must have asked for that precision.
+  if (stage.operandType == BFloat16 && target.bfloatDots != DotUnit::None)
+    return NarrowOperands{BFloat16, BFloat16, left, realConstant(Float32, 0)};
+  if (stage.result.type() != Int32 || !fits(left, Int16) || !fits(right, Int16)) {
+    return std::nullopt;
+  }
+  if (target.byteDots != DotUnit::None ? fits(right, Int8) : addsPairsOfBytes(target, right)) {
+    if (auto bytes = asBytes(target, left, contract.k)) return bytes;
+  }
+  return NarrowOperands{Int16, fits(right, Int8) ? Int8 : Int16, left, integerConstant(Int32, 0)};
+}
 
 class NarrowGemm {
  public:
@@ -109,8 +159,7 @@ class NarrowGemm {
   }
 
   int packRight() {
-    const Exprs axes{b_.newAxis(panels_), b_.newAxis(paddedDepth_ / group_),
-                     b_.newAxis(tile_.columns), b_.newAxis(group_)};
+    const Exprs axes = b_.newAxes({panels_, paddedDepth_ / group_, tile_.columns, group_});
     const Point point = Point()
                             .at(contract_.n, axes[0] * tile_.columns + axes[2])
                             .at(contract_.k, axes[1] * group_ + axes[3]);
@@ -125,7 +174,7 @@ class NarrowGemm {
   /// zero.
   void stageRow(const Expr& start, const Expr& row) {
     const Exprs outer(contract_.k.begin(), contract_.k.end() - 1);
-    const int64_t length = *contract_.k.back().extent().integer();
+    const int64_t length = lengthOf(contract_.k.back());
     const int64_t lanes = lanesOf(problem_.target, type_);
     const Expr lane = b_.arange(length % (4 * lanes) == 0 ? 4 * lanes : lanes);
     b_.loop(countOf(outer), [&](const Expr& run) {
@@ -215,13 +264,13 @@ Candidates narrowGemm(const Problem& problem, Contract contract, const Expr& ins
       countOf(contract.k).integer().value_or(0) == 0 || !countOf(contract.n).integer()) {
     return {};
   }
-  const auto operands = narrowOperands(problem, contract.left, contract.right, contract.k);
+  const auto operands = narrowOperands(problem, contract);
   if (!operands) return {};
   return {[=] { return NarrowGemm(problem, contract, inside, *operands).write(); }};
 }
 
 double narrowGemmCycles(const Problem& problem, const Contract& contract) {
-  const auto operands = narrowOperands(problem, contract.left, contract.right, contract.k);
+  const auto operands = narrowOperands(problem, contract);
   return NarrowGemm(problem, contract, boolean(true), operands.value()).cycles();
 }
 

@@ -11,16 +11,15 @@
 // difference a NaN. A huge x would swamp the others even where its weight is zero. A tile that is
 // not finite, or that has such an x, is therefore computed again as the left side says.
 
-#include "codegen/templates/cpu/matmul/quantised_gemm.h"
-
 #include <algorithm>
 #include <cmath>
 
 #include "codegen/templates/common/quantised.h"
 #include "codegen/templates/cpu/common/parts.h"
+#include "codegen/templates/cpu/matmul/gemm.h"
 #include "ops/support/error.h"
 
-namespace smalti::internal::codegen {
+namespace smalti::internal::codegen::cpu {
 namespace {
 
 using enum ElementType;
@@ -152,7 +151,7 @@ Program quantisedContract(const Problem& problem, const Schedule& schedule) {
       b.assign(sums, multiplyAdd(partial, entryOf(packed.scales, weights.scale, block), sums));
     });
     b.assign(sums, where(swamped, NAN, sums * (1 / magnification)));
-    cpu::unlessFinite(b, sums, [&] {
+    unlessFinite(b, sums, [&] {
       b.assign(sums, 0);
       b.loop(countOf(anchor.k), [&](const Expr& at) {
         const Expr block = at / weights.block;
@@ -168,8 +167,7 @@ Program quantisedContract(const Problem& problem, const Schedule& schedule) {
       });
     });
     const Point point = rowAt(i).at(anchor.n, panel * width + column);
-    const Point result = point.with(stage.result, b.keep(sums + point(anchor.bias)));
-    for (const Output& output : stage.outputs) storeOutput(b, output, result);
+    storeOutputs(b, stage, point, b.keep(sums + point(anchor.bias)));
   };
   const Expr firstPanel = task[0] * schedule.panels;
   b.loop(minimum(panels - firstPanel, schedule.panels), [&](const Expr& panel) {
@@ -182,15 +180,13 @@ Program quantisedContract(const Problem& problem, const Schedule& schedule) {
 
 }  // namespace
 
-bool isQuantisedGemm(const Stage& stage) {
-  const auto* anchor = std::get_if<Contract>(&stage.anchor);
-  return anchor && countOf(anchor->batch).integer() == 1 && countOf(anchor->n).integer() > 0 &&
-         isPackable(stage, anchor->right) && staysPacked(anchor->right, anchor->k);
-}
-
-Candidates cpuQuantisedGemmCandidates(const Problem& problem) {
+Candidates quantisedGemm(const Problem& problem) {
   const auto& [stage, target, sizes] = problem;
   const auto& anchor = std::get<Contract>(stage.anchor);
+  if (countOf(anchor.batch).integer() != 1 || countOf(anchor.n).integer().value_or(0) <= 0 ||
+      !isPackable(stage, anchor.right) || !staysPacked(anchor.right, anchor.k)) {
+    return {};
+  }
   const int64_t width = target.vectorBytes / bytesOf(Float32) * panelVectors;
   const int64_t panels = divideUp(sizeOf(anchor.n, sizes), width);
   // Two vectors of sums for each row, and registers left to unpack in.
@@ -204,4 +200,4 @@ Candidates cpuQuantisedGemmCandidates(const Problem& problem) {
   return {[=] { return quantisedContract(problem, schedule); }};
 }
 
-}  // namespace smalti::internal::codegen
+}  // namespace smalti::internal::codegen::cpu

@@ -7,7 +7,6 @@
 #include <unordered_map>
 
 #include "codegen/templates/common/decode_attention.h"
-#include "ops/expr/expr_walk.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::codegen {
@@ -20,8 +19,7 @@ struct Schedule {
 };
 
 int64_t widthOf(const Attention& anchor) {
-  const int64_t widest =
-      std::max({*anchor.depth.extent().integer(), *anchor.feature.extent().integer(), int64_t{8}});
+  const int64_t widest = std::max({lengthOf(anchor.depth), lengthOf(anchor.feature), int64_t{8}});
   return std::bit_ceil<uint64_t>(widest);
 }
 
@@ -107,9 +105,7 @@ class Writer {
 
   Point placeOf(const KeyRange& source, const Expr& first, int64_t turn) const {
     const Expr position = first + turn * schedule_.lanes + tile_[0];
-    Point point = source.at(task_.point, position);
-    point.valid = position < source.end;
-    return point;
+    return source.at(task_.point, position).onlyIf(position < source.end);
   }
 
   Expr scoreOf(int64_t member) const { return Point().within(task_.group, member)(anchor_.score); }
@@ -127,10 +123,9 @@ class Writer {
       Turn& it = turns[turn];
       read(it.keys, {lane, element}, point.at({anchor_.depth}, element).orZero(source.keys));
       read(it.values, {lane, element}, point.at({anchor_.feature}, element).orZero(source.values));
-      forEachNode(scores, [&](const Expr& node) {
-        if (node.op() == Op::Load && !contains(node, anchor_.product))
-          read(it.ofScore[node], {tile_[0]}, point(node));
-      });
+      for (const Expr& load : nodesOf(scores, Op::Load)) {
+        if (!contains(load, anchor_.product)) read(it.ofScore[load], {lane}, point(load));
+      }
     }
   }
 
@@ -213,16 +208,14 @@ class Writer {
 Candidates decodeAttentionCandidates(const Problem& problem) {
   const Target& target = problem.target;
   const auto& anchor = std::get<Attention>(problem.stage.anchor);
-  std::vector<Schedule> schedules;
+  Candidates found;
   for (const int threads : {128, 64}) {
     // A thread holds 8 elements of a key, and a key has at least 4 threads.
     const int64_t lanes = threads / std::max<int64_t>(widthOf(anchor) / 8, 4);
     const int warps = std::max(threads / target.warpThreads, 1);
-    for (const int unrolled : {4, 2}) schedules.push_back({warps, lanes, unrolled});
+    for (const int unrolled : {4, 2})
+      found.push_back([=] { return Writer(problem, {warps, lanes, unrolled}).write(); });
   }
-  Candidates found;
-  for (const Schedule& schedule : schedules)
-    found.push_back([=] { return Writer(problem, schedule).write(); });
   return found;
 }
 

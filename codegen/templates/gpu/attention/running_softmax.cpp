@@ -4,7 +4,6 @@
 #include <numbers>
 
 #include "codegen/templates/common/online_softmax.h"
-#include "ops/expr/expr_walk.h"
 
 namespace smalti::internal::codegen {
 namespace {
@@ -58,8 +57,8 @@ RunningSoftmax::RunningSoftmax(Builder& b, const Problem& problem, Point head, P
 
 RunningSoftmax::Keys RunningSoftmax::place(const Expr& key, const Expr& inside) {
   // Rows past the last query only need to read in bounds, which most masks do anyway.
-  Point point = (contains(core_, anchor_.query) ? row_ : head_).within({anchor_.key}, key);
-  point.valid = point.valid & inside;
+  Point point =
+      (contains(core_, anchor_.query) ? row_ : head_).within({anchor_.key}, key).onlyIf(inside);
   const bool hasSpareRegisters = anchor_.key.extent().integer() && problem_.target.warpgroupMma &&
                                  problem_.stage.operandType != zero_.type();
   if (masksOnlyKeys(anchor_) && hasSpareRegisters)

@@ -28,9 +28,7 @@ struct AttentionOperands {
 };
 
 /// The width of a head in a tile.
-inline int64_t paddedExtent(const Expr& position) {
-  return roundUp(*position.extent().integer(), 16);
-}
+inline int64_t paddedExtent(const Expr& position) { return roundUp(lengthOf(position), 16); }
 
 /// Those that the target can run.
 std::vector<Rated<AttentionTiling>> attentionTilingsOf(const Problem& problem);

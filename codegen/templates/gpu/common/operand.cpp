@@ -1,7 +1,5 @@
 #include "codegen/templates/gpu/common/operand.h"
 
-#include "ops/expr/expr_walk.h"
-
 namespace smalti::internal::codegen {
 namespace {
 

@@ -11,8 +11,6 @@
 #include "codegen/templates/gpu/conv/depthwise.h"
 #include "codegen/templates/gpu/conv/strip.h"
 #include "codegen/templates/gpu/matmul/band.h"
-#include "codegen/tile/length.h"
-#include "ops/expr/expr_walk.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::codegen {
@@ -36,10 +34,6 @@ struct Footprint {
   Expr firstPixel;             ///< Under the first window of the image; may lie before the image
 };
 
-int64_t spanOf(const Window& window, int64_t outputs) {
-  return (outputs - 1) * window.stride + (lengthOf(window.tap) - 1) * window.dilation + 1;
-}
-
 bool isFixed(const Window& window) {
   return window.input.extent().integer() && window.output.extent().integer() &&
          window.padding.integer() >= 0;
@@ -54,7 +48,7 @@ std::optional<Footprint> footprintOf(const Conv& conv) {
                    across.output,
                    conv.feature,
                    down.stride * width,
-                   spanOf(down, 1) * width,
+                   *spanOf(down, 1).integer() * width,
                    lengthOf(down.tap) * lengthOf(across.tap),
                    conv.batch * lengthOf(down.input) * width};
 }
@@ -72,10 +66,8 @@ std::optional<Footprint> footprintOf(const Stage& stage, const Reductions& pooli
   if (!channels || contains(offset, found.channel) || knownMultiple(offset) % *channels != 0) {
     return std::nullopt;
   }
-  Exprs moving = pooling.inner;
-  moving.insert(moving.end(), {found.line, found.column});
   found.firstPixel = offset / *channels;
-  for (const Expr& position : moving) {
+  for (const Expr& position : joined({pooling.inner, {found.line, found.column}})) {
     const auto step = strideOf(found.firstPixel, position).value_or(-1).integer();
     if (!(step >= 0) || !position.extent().integer()) return std::nullopt;
     found.firstPixel = found.firstPixel - position * *step;
@@ -159,7 +151,7 @@ int64_t pixelsOf(const Stage& stage, const Footprint& footprint, const Schedule&
 /// of a line, and a first line of zeros that stands for all those above and below the image.
 int64_t paddedWidthOf(const Conv& conv, const Schedule& schedule) {
   const Window& across = conv.windows[1];
-  return std::max(spanOf(across, roundUp(lengthOf(across.output), schedule.pixels)),
+  return std::max(*spanOf(across, roundUp(lengthOf(across.output), schedule.pixels)).integer(),
                   *across.padding.integer() + lengthOf(across.input));
 }
 
@@ -221,10 +213,11 @@ Program convolve(const Problem& problem, const Neighbours& neighbours, const Foo
     b.loop(divideUp(strips, lengthOf(s)), [&](const Expr& round) {
       const Expr strip = round * lengthOf(s) + s;
       const Expr output = firstOutputOf(band) + strip / along.extent();
-      Point place = plane.at({down.output}, output).with(along, strip % along.extent());
-      place.valid = place.valid & (strip < strips);
+      const Point place = plane.at({down.output}, output)
+                              .with(along, strip % along.extent())
+                              .onlyIf(strip < strips);
       const auto read = [&](const Point& tap, const Expr& pixel, int64_t column) {
-        const Expr line = output * down.stride + tap(down.tap) * down.dilation - down.padding;
+        const Expr line = inputOf(down, output, tap(down.tap));
         const Expr inside = (strip < strips) & (line >= 0) & (line < down.input.extent());
         const Expr held = where(inside, line - firstLineOf(band) + 1, 0);
         const Expr x = pixel * across.stride + column * across.dilation;
@@ -266,10 +259,9 @@ Program pool(const Problem& problem, const Neighbours& neighbours, const Footpri
   const int64_t width = lengthOf(footprint.column), outputs = schedule.lines * width;
   b.loop(divideUp(outputs, lengthOf(s)), [&, s = s, c = c](const Expr& round) {
     const Expr output = round * lengthOf(s) + s;
-    Point place = plane.at({footprint.line}, task[1] * schedule.lines + output / width)
-                      .with(footprint.column, output % width);
-    place.valid = place.valid & (output < outputs);
-    reduceInEachLane(b, stage, pooling.inner, place, {s, c});
+    const Point place = plane.at({footprint.line}, task[1] * schedule.lines + output / width)
+                            .with(footprint.column, output % width);
+    reduceInEachLane(b, stage, pooling.inner, place.onlyIf(output < outputs), {s, c});
   });
   return b.finish(problem.sizes);
 }

@@ -10,8 +10,6 @@
 
 #include "codegen/backends/gpu/lower.h"
 #include "codegen/templates/common/tiled_routine.h"
-#include "codegen/tile/length.h"
-#include "ops/expr/expr_walk.h"
 
 namespace smalti::internal::codegen {
 namespace {
@@ -22,7 +20,7 @@ constexpr int mostWarps = 8;
 constexpr int64_t elementsPerThread = 8;
 constexpr size_t highestViewRank = 5;
 
-bool readsTiles(const Expr& operand) { return !collect(operand, Op::Variable).empty(); }
+bool readsTiles(const Expr& operand) { return has(operand, Op::Variable); }
 
 /// The sets of tile axes that threads hold together.
 std::vector<Exprs> meetingsOf(const Routine& routine, const Exprs& axes) {
@@ -72,14 +70,12 @@ class DotFinder {
     for (const Routine::Step& step : steps) {
       if (const auto* dot = std::get_if<Routine::Dot>(&step.kind())) {
         possible_ &= pipelinable;
-        if (!counters.empty())
-          dots_.sameStepsInEachTask &= collect(counters[0].extent(), Op::Axis).empty();
+        if (!counters.empty()) dots_.sameStepsInEachTask &= !has(counters[0].extent(), Op::Axis);
         note(*dot);
       } else if (const auto* loop = std::get_if<Routine::Loop>(&step.kind())) {
         const Expr& count = loop->range.count;
-        Exprs inner = counters;
-        inner.push_back(loop->range.axis);
-        const bool regular = collect(count, Op::Axis).empty() && isTrue(count > 0);
+        const Exprs inner = joined({counters, {loop->range.axis}});
+        const bool regular = !has(count, Op::Axis) && isTrue(count > 0);
         visit(loop->body, inner, pipelinable && (counters.empty() || regular));
       } else if (const Routine::Steps* body = bodyOf(step)) {
         visit(*body, counters, false);
@@ -130,10 +126,8 @@ class GpuWriter : public RoutineWriter {
       Exprs together{first};
       const bool ofDot = dots_ && (dots_->alongM.contains(first) || dots_->alongN.contains(first));
       for (size_t known = 0; !ofDot && std::exchange(known, together.size()) < together.size();) {
-        for (Exprs axes : meetings) {
-          if (axesIn(axes, together).empty()) continue;
-          axes.insert(axes.end(), together.begin(), together.end());
-          together = axesOf(axes);
+        for (const Exprs& axes : meetings) {
+          if (!axesIn(axes, together).empty()) together = axesOf(joined({axes, together}));
         }
       }
       std::vector<int64_t> lengths;

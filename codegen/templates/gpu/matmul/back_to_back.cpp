@@ -24,15 +24,11 @@ struct Schedule {
 View packSecondWeights(Builder& b, const Stage& stage, const TrailingSum& second,
                        const Expr& depth) {
   const Expr places = ceilDivide(second.column.extent(), interleavedColumns) * interleavedColumns;
-  const Exprs axes = {b.newAxis(places), b.newAxis(depth)};
+  const Exprs axes = b.newAxes({places, depth});
   const Point point =
       Point().at({second.column}, interleaved(axes[0])).at(second.summed, interleaved(axes[1]));
   return {
       b.pack(stage.operandType, axes, point.orZero(second.weight)), 0, {places, depth}, {depth, 1}};
-}
-
-Expr pipelinableLoadOf(const Stage& stage, const Gemm& gemm, const TrailingSum& second) {
-  return pipelinableEpilogueLoad(stage, gemm, {second.element});
 }
 
 Program chain(const Problem& problem, const Gemm& gemm, const TrailingSum& second,
@@ -59,7 +55,7 @@ Program chain(const Problem& problem, const Gemm& gemm, const TrailingSum& secon
   const Expr weights = b.pipeline(
       stage.operandType, n, j, chunk, schedule.chunkStages,
       Box{packSecondWeights(b, stage, second, places), {firstColumn, chunk * schedule.chunk}});
-  const Expr load = pipelinableLoadOf(stage, gemm, second);
+  const Expr load = pipelinableEpilogueLoad(stage, gemm, {second.element});
   const Expr pipelined = load.defined() ? band.pipelineEpilogue(load, chunk, chunk * schedule.chunk,
                                                                 j, schedule.chunkStages)
                                         : Expr();
@@ -78,7 +74,7 @@ Program chain(const Problem& problem, const Gemm& gemm, const TrailingSum& secon
     }
     const Expr handed = b.tile({i, j}, where(band.atColumn(place).valid, point(second.element), 0));
     // Tasks that share a band compute the same chunks, and the first stores them.
-    point.valid = point.valid & equal(task[1], 0);
+    point = point.onlyIf(equal(task[1], 0));
     if (second.element != stage.result) point = point.with(second.element, handed);
     for (const Output& output : gemm.outputs) storeOutput(b, output, point);
     if (load.defined()) b.release(pipelined);
@@ -116,7 +112,7 @@ bool fitStages(Schedule& schedule, const Problem& problem, const Gemm& gemm, boo
 Candidates candidatesOf(const Problem& problem, const Gemm& gemm, const TrailingSum& second) {
   const int64_t rows = sizeOf(gemm.m, problem.sizes);
   const int64_t places = *GemmBand::placesOf(problem, gemm).integer();
-  const int64_t columns = roundUp(*second.column.extent().integer(), interleavedColumns);
+  const int64_t columns = roundUp(lengthOf(second.column), interleavedColumns);
   const bool fills = rows >= int64_t{problem.target.processors} * 128;
 
   std::vector<Schedule> schedules;
@@ -136,13 +132,11 @@ Candidates candidatesOf(const Problem& problem, const Gemm& gemm, const Trailing
   if (!fills && columns > 32) schedules.push_back({64, chunk, 32, false});
   schedules.push_back({64, chunk, std::min<int64_t>(widest, 128), false});
 
+  const Expr load = pipelinableEpilogueLoad(problem.stage, gemm, {second.element});
   Candidates found;
   for (Schedule schedule : schedules) {
-    if (!fitStages(schedule, problem, gemm,
-                   pipelinableLoadOf(problem.stage, gemm, second).defined())) {
-      continue;
-    }
-    found.push_back([=] { return chain(problem, gemm, second, schedule); });
+    if (fitStages(schedule, problem, gemm, load.defined()))
+      found.push_back([=] { return chain(problem, gemm, second, schedule); });
   }
   return found;
 }

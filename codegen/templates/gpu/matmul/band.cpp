@@ -4,7 +4,6 @@
 #include <bit>
 
 #include "codegen/target/mma_instruction.h"
-#include "ops/expr/expr_walk.h"
 
 namespace smalti::internal::codegen {
 namespace {
@@ -131,8 +130,7 @@ View GemmBand::packWeights(const Expr& weights) {
   const Expr steps = stepsOf(problem_, gemm_);
   const Expr places = placesOf(problem_, gemm_);
   const Expr& depth = k_.extent();
-  Exprs axes = {b_.newAxis(countOf(gemm_.batch)), b_.newAxis(steps), b_.newAxis(places),
-                b_.newAxis(depth)};
+  Exprs axes = b_.newAxes({countOf(gemm_.batch), steps, places, depth});
   const Point point = Point()
                           .within(gemm_.batch, axes[0])
                           .within(gemm_.taps, axes[1] / chunks_)

@@ -14,8 +14,7 @@ Expr sharingColumnLoads(const Gemm& gemm, const Expr& value, const Point& point,
                         const Point& column) {
   Exprs masked, shared;
   for (const Expr& read : collect(value, Op::Load)) {
-    if (containsAny(read, gemm.m) || !collect(read, Op::Variable).empty() ||
-        point(read).op() != Op::Load)
+    if (containsAny(read, gemm.m) || has(read, Op::Variable) || point(read).op() != Op::Load)
       continue;
     masked.push_back(point(read));
     shared.push_back(column(read));
@@ -27,12 +26,10 @@ Expr sharingColumnLoads(const Gemm& gemm, const Expr& value, const Point& point,
 
 Expr pipelinableEpilogueLoad(const Stage& stage, const Gemm& gemm, const Exprs& values) {
   Expr found;
-  forEachNode(values, [&](const Expr& node) {
-    if (node.op() == Op::Load && containsAny(node, gemm.m) &&
-        isCopyable(stage, {node, gemm.batch, gemm.m, gemm.n})) {
-      found = node;
-    }
-  });
+  for (const Expr& read : nodesOf(values, Op::Load)) {
+    if (containsAny(read, gemm.m) && isCopyable(stage, {read, gemm.batch, gemm.m, gemm.n}))
+      found = read;
+  }
   return found;
 }
 

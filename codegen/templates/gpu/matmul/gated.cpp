@@ -4,7 +4,7 @@
 
 #include "codegen/target/mma_instruction.h"
 #include "codegen/templates/common/handover.h"
-#include "codegen/templates/gpu/matmul/matmul_stages.h"
+#include "codegen/templates/gpu/matmul/gemm.h"
 
 namespace smalti::internal::codegen {
 

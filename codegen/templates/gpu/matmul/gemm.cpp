@@ -74,8 +74,7 @@ Program write(const Problem& problem, const Gemm& gemm, const Tiling& tiling) {
   const Expr step = b.newAxis(steps);
   band.pipelineOperands(step, part * steps + step, firstPlace, j, tiling.stages);
 
-  Point biased = band.atColumn(firstPlace + j);
-  biased.valid = biased.valid & equal(part, 0);
+  const Point biased = band.atColumn(firstPlace + j).onlyIf(equal(part, 0));
   Exprs sums;
   for (const Twin& matmul : matmuls) sums.push_back(b.tile({i, j}, biased.orZero(matmul.bias)));
   // After split-K, each block finishes its own share of the columns.

@@ -8,9 +8,8 @@
 #include <bit>
 
 #include "codegen/templates/common/handover.h"
-#include "codegen/templates/gpu/matmul/matmul_stages.h"
+#include "codegen/templates/gpu/matmul/gemm.h"
 #include "codegen/templates/gpu/matmul/word_matrix.h"
-#include "ops/expr/expr_walk.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::codegen {
@@ -154,12 +153,10 @@ class Writer {
     for (Row& row : rows_) {
       Point along = row.point.at({form_.depth}, position);
       for (const bool constant : {false, true}) {
-        forEachNode(roots, [&](const Expr& node) {
-          if (node.op() == Op::Load && stage_.buffers[node.id()].constant == constant &&
-              collect(node, Op::Variable).empty()) {
-            along = along.with(node, b_.keep(along(node)));
-          }
-        });
+        for (const Expr& read : nodesOf(roots, Op::Load)) {
+          if (stage_.buffers[read.id()].constant == constant && !has(read, Op::Variable))
+            along = along.with(read, b_.keep(along(read)));
+        }
       }
       for (const auto& step : form_.statistics) {
         const Expr term =
@@ -211,7 +208,7 @@ class Writer {
 std::vector<Schedule> schedulesOf(const Problem& problem, const Gemv& form) {
   const Target& target = problem.target;
   const int perWord = WordMatrix::perWordOf(problem.stage, form.weights[0], form.depth);
-  const int64_t chunks = divideUp(fixedCountOf({form.depth}), perWord * WordMatrix::chunkWords);
+  const int64_t chunks = divideUp(lengthOf(form.depth), perWord * WordMatrix::chunkWords);
   const int64_t columns = fixedCountOf(form.columns), products = std::ssize(form.weights);
 
   std::vector<Schedule> found;
@@ -231,8 +228,7 @@ std::vector<Schedule> schedulesOf(const Problem& problem, const Gemv& form) {
     width *= 2;
   }
   // A thread stages about 32 elements of a row.
-  const auto slicesOfRow =
-      std::bit_floor<uint64_t>(fixedCountOf({form.depth}) / threadsPerSlice / 32);
+  const auto slicesOfRow = std::bit_floor<uint64_t>(lengthOf(form.depth) / threadsPerSlice / 32);
   add(width, std::clamp<int64_t>(slicesOfRow, 4, 16), 8);
   for (const int64_t other : {WordMatrix::groupColumns, 2 * WordMatrix::groupColumns}) {
     for (const int64_t slices : {4, 16}) add(other, slices, 4);
@@ -299,7 +295,7 @@ Verdict acceptGemv(const Kernel& kernel, const Target& target) {
   for (Output& output : stage.outputs)
     output.value = substitute(output.value, form->results, biased);
   if (norm) {
-    if (fixedCountOf({form->depth}) > longestNormalisedRow)
+    if (lengthOf(form->depth) > longestNormalisedRow)
       return Refusal{"the norm's rows are too long for registers"};
     form = withNorm(*form, *norm);
     if (!form || feeds(*norm, {}, stage.outputs))

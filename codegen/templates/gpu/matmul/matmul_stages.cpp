@@ -1,8 +1,8 @@
-#include "codegen/templates/gpu/matmul/matmul_stages.h"
 
 #include <algorithm>
 
 #include "codegen/templates/common/handover.h"
+#include "codegen/templates/gpu/matmul/gemm.h"
 
 namespace smalti::internal::codegen {
 

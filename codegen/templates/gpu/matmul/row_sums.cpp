@@ -3,8 +3,6 @@
 #include "codegen/target/mma_instruction.h"
 #include "codegen/templates/common/handover.h"
 #include "codegen/templates/gpu/matmul/gemv.h"
-#include "codegen/templates/gpu/matmul/matmul_stages.h"
-#include "codegen/tile/length.h"
 
 namespace smalti::internal::codegen {
 namespace {
@@ -102,8 +100,7 @@ Exprs RowSums::totals() {
 }
 
 void RowSums::store(const Exprs& totals, const Expr& row, const Expr& valid) {
-  Point point = Point().at(gemm_.m, row);
-  point.valid = point.valid & valid;
+  Point point = Point().at(gemm_.m, row).onlyIf(valid);
   for (size_t n = 0; n < totals.size(); ++n) point = point.with(gemm_.rowSums[n].result, totals[n]);
   for (const Output& output : gemm_.rowOutputs) storeOutput(b_, output, point);
 }

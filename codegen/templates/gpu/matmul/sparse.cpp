@@ -1,7 +1,7 @@
 // A matmul whose weights have two zeros in every four along the depth. Only the MMA unit's left
 // operand can be sparse, so a task computes its tile transposed: rows of weights by rows of inputs.
 
-#include <algorithm>
+#include <map>
 
 #include "codegen/templates/gpu/matmul/tiling.h"
 #include "ops/support/error.h"
@@ -59,7 +59,7 @@ class Quad {
 /// As [step][place][kept depth].
 View packKept(Builder& b, const Stage& stage, const Gemm& gemm, const Expr& steps,
               const Expr& places) {
-  const Exprs axes = {b.newAxis(steps), b.newAxis(places), b.newAxis(tileK / 4), b.newAxis(2)};
+  const Exprs axes = b.newAxes({steps, places, tileK / 4, 2});
   const Quad quad(gemm, featureAt(axes[1]), axes[0] * tileK + axes[2] * 4);
   const int buffer =
       b.pack(stage.operandType, axes, where(axes[3] < 1, quad.kept(0), quad.kept(1)));
@@ -68,8 +68,7 @@ View packKept(Builder& b, const Stage& stage, const Gemm& gemm, const Expr& step
 
 /// As [step][four features][word][pair of features], so that a thread loads its own at once.
 int packSelections(Builder& b, const Gemm& gemm, const Expr& steps, const Expr& places) {
-  const Exprs axes = {b.newAxis(steps), b.newAxis(places / 4), b.newAxis(tileK / wordDepth),
-                      b.newAxis(2)};
+  const Exprs axes = b.newAxes({steps, places / 4, tileK / wordDepth, 2});
   Expr pair = integerConstant(ElementType::UInt32, 0);
   for (int next = 0; next < 8; ++next) {
     const Quad quad(gemm, axes[1] * 4 + axes[3] * 2 + next / 4,
@@ -153,13 +152,12 @@ Program multiply(const Problem& problem, const Gemm& gemm, const Schedule& sched
 Candidates sparseCandidates(const Problem& problem, const Gemm& gemm) {
   const Sizes sizes = sizesOf(problem, gemm);
   const int64_t across = divideUp(sizes.n, features);
-  std::vector<std::pair<double, Schedule>> rated;
+  std::multimap<double, Schedule> rated;
   for (const int64_t inputs : {176, 160, 128}) {
     const double waves = divideUp(divideUp(sizes.m, inputs) * across, problem.target.processors);
-    if (across % 2 == 0) rated.emplace_back(waves * (inputs + 32), Schedule{inputs, 2});
-    rated.emplace_back(waves * (inputs + 40), Schedule{inputs, 1});
+    if (across % 2 == 0) rated.emplace(waves * (inputs + 32), Schedule{inputs, 2});
+    rated.emplace(waves * (inputs + 40), Schedule{inputs, 1});
   }
-  std::ranges::stable_sort(rated, {}, &std::pair<double, Schedule>::first);
   Candidates found;
   for (const auto& [time, schedule] : rated) {
     found.push_back([=, schedule = schedule] { return multiply(problem, gemm, schedule); });

@@ -86,7 +86,7 @@ WordMatrix::WordMatrix(Builder& b, const Stage& stage, const Expr& weights, cons
     : type_(stage.operandType),
       quantised_(asQuantised(weights, depth)),
       perWord_(perWordOf(stage, weights, depth)),
-      chunks_(divideUp(*depth.extent().integer(), chunkLength())) {
+      chunks_(divideUp(lengthOf(depth), chunkLength())) {
   const Expr group = b.newAxis(roundUp(*countOf(columns).integer(), mostColumns) / groupColumns);
   const Expr chunk = b.newAxis(chunks_), column = b.newAxis(groupColumns);
   const Expr word = b.newAxis(chunkWords);

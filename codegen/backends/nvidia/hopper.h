@@ -1,9 +1,6 @@
 #pragma once
 
-// Pipelines that TMA fetches. Each has a producer warp of its own, which runs through the block's
-// tasks ahead of the consumer and has TMA fill a ring of stages. Each stage has a barrier that says
-// "full" and one that says "empty", whose phases count the rounds. A pipeline of constants does not
-// wait for the kernel before, so weights arrive while that one is still running.
+// The lowerings of what Hopper added: TMA, wgmma and clusters.
 
 #include "codegen/backends/gpu/thread.h"
 
@@ -15,7 +12,14 @@ void initialiseBarriers(Thread& thread);
 /// The whole life of the producer warps. Their tensor maps are the function's last parameters.
 void lowerProducers(Thread& thread);
 
-/// The consumer's side.
+/// The consumer's side of their pipelines.
 std::unique_ptr<CopyLowering> createTmaCopies(Thread& thread, std::span<PipelineState> states);
+
+/// Issues each Dot as one group of wgmma instructions.
+std::unique_ptr<MmaLowering> createWgmma(Thread& thread);
+
+/// Each thread sends the shares of the other blocks to its twin there, through distributed shared
+/// memory, and adds what its twins sent it, in a fixed order.
+void lowerClusterSum(Thread& thread, const SumAcrossCluster& sum);
 
 }  // namespace smalti::internal::codegen
