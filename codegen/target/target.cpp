@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "codegen/target/llvm_messages.h"
+#include "codegen/target/nvidia_gpu.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::codegen {
@@ -48,6 +49,15 @@ constexpr NvidiaModel nvidiaModels[] = {
     {100, "sm_100", "", 227, 148, MmaUnit::Ampere, Tanh | AsyncCopy | DependentLaunch},
     {120, "sm_120", "", 99, 170, MmaUnit::Ampere, Tanh | AsyncCopy | DependentLaunch},
 };
+
+/// PTX for an earlier model runs on a later one, unless its processor's name ends in "a".
+bool runsOnLaterModels(std::string_view processor) { return !processor.ends_with('a'); }
+
+/// Whether that row's code runs on a GPU of `capability`.
+bool runsOn(const NvidiaModel& model, int capability) {
+  return model.capability == capability ||
+         (model.capability < capability && runsOnLaterModels(model.processor));
+}
 
 struct AmdModel {
   std::string_view processor;
@@ -142,12 +152,9 @@ Target hostTarget(int threads) {
 }
 
 Target nvidiaTarget(int capability, int smCount, int64_t sharedBytes) {
-  // PTX for an earlier model runs on a later one, unless its processor's name ends in "a".
   const NvidiaModel* model = nullptr;
   for (const NvidiaModel& known : nvidiaModels) {
-    const bool portable = !std::string_view(known.processor).ends_with('a');
-    if (known.capability == capability || (known.capability < capability && portable))
-      model = &known;
+    if (runsOn(known, capability)) model = &known;
   }
   if (!model) {
     ops::unsupported("NVIDIA compute capability {}.{} is too old; 7.0 is the earliest supported",
@@ -172,6 +179,28 @@ Target nvidiaTarget(int capability, int smCount, int64_t sharedBytes) {
 
 PeakOperations nvidiaPeakOperations(int capability) {
   return {capability <= 80 ? 128 : 256, capability == 90 ? 4096 : capability == 80 ? 2048 : 0};
+}
+
+Target NvidiaGpu::earlierTarget(const Target& own, std::string_view name) const {
+  Target target = namedTarget(name);
+  const auto serves = [&](const auto& it) {
+    return it.processor == name && runsOn(it, capability_);
+  };
+  if (std::ranges::none_of(nvidiaModels, serves))
+    ops::invalidInput("this GPU is an {}, and cannot run code for {}", own.processor, name);
+  target.processors = own.processors;
+  target.sharedBytes = std::min(target.sharedBytes, own.sharedBytes);
+  return target;
+}
+
+std::optional<int> NvidiaGpu::soleModelOf(const Target& target) const {
+  return runsOnLaterModels(target.processor) ? std::nullopt : std::optional(capability_);
+}
+
+bool suitsNvidiaLinker(std::string_view code) {
+  // The linker takes relocatable code, in which the assembler ignores setmaxnreg (ptxas -c, message
+  // C7504) and the accumulators then spill.
+  return code.find("setmaxnreg") == std::string_view::npos;
 }
 
 Target amdTarget(std::string_view processor, int smCount) {

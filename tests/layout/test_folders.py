@@ -66,6 +66,8 @@ def test_no_header_has_a_using_directive():
 
 
 def test_only_nvidias_own_code_names_its_instructions():
-    own = ("codegen/backends/nvidia/", "codegen/target/", "engine/devices/cuda/")
-    named = [path for path, text in SOURCES.items() if re.search("ptx|wgmma", text, re.IGNORECASE)]
+    own = ("codegen/backends/nvidia/", "codegen/target/")
+    # CU_JIT_INPUT_PTX is a name in the driver's API.
+    words = re.compile(r"(?<!_)PTX|[Pp]tx|(?i:wgmma|setmaxnreg|compute capabilit)")
+    named = [path for path, text in SOURCES.items() if words.search(text)]
     assert [path for path in named if not path.startswith(own)] == []

@@ -4,11 +4,11 @@
 #include <array>
 
 #include "codegen/tile/program.h"
+#include "engine/devices/common/stream_device.h"
 #include "engine/devices/cuda/module.h"
 #include "engine/devices/cuda/nvml.h"
 #include "engine/devices/cuda/queue.h"
 #include "engine/support/text.h"
-#include "ops/support/error.h"
 
 namespace smalti::internal::engine {
 namespace cuda {
@@ -26,9 +26,9 @@ int attributeOf(CUdevice device, CUdevice_attribute attribute) {
   return value;
 }
 
-int capabilityOf(CUdevice device) {
-  return attributeOf(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) * 10 +
-         attributeOf(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+codegen::NvidiaGpu modelOf(CUdevice device) {
+  return {attributeOf(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
+          attributeOf(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)};
 }
 
 int smCountOf(CUdevice device) {
@@ -39,8 +39,8 @@ std::string versionText() {
   return fmt::format("CUDA {}.{}", library().version / 1000, library().version % 1000 / 10);
 }
 
-std::string obstacleOf(int capability) {
-  return obstacleTo([&] { codegen::nvidiaTarget(capability, 1, 0); });
+std::string obstacleOf(codegen::NvidiaGpu model) {
+  return obstacleTo([&] { model.target(1, 0); });
 }
 
 FoundGpu describe(CUdevice device) {
@@ -48,18 +48,17 @@ FoundGpu describe(CUdevice device) {
   SMALTI_CUDA(cuDeviceGetName, name.data(), name.size() - 1, device);
   size_t bytes = 0;
   SMALTI_CUDA(cuDeviceTotalMem, &bytes, device);
-  return {fmt::format("{}, sm_{}, {} SMs, {} GiB, {}", name.data(), capabilityOf(device),
+  return {fmt::format("{}, {}, {} SMs, {} GiB, {}", name.data(), modelOf(device).name(),
                       smCountOf(device), bytes >> 30, versionText()),
-          obstacleOf(capabilityOf(device))};
+          obstacleOf(modelOf(device))};
 }
 
 /// A GPU that is one of `cards`.
 FoundGpu describe(const std::vector<Card>& cards) {
   std::vector<std::string> models;
-  for (const Card& card : cards)
-    models.push_back(fmt::format("{}, sm_{}", card.name, card.capability));
+  for (const Card& card : cards) models.push_back(card.name + ", " + card.model.name());
   return {fmt::format("{}, {}", join(models, " or "), versionText()),
-          obstacleOf(std::ranges::max(cards, {}, &Card::capability).capability)};
+          obstacleOf(std::ranges::max(cards, {}, &Card::model).model)};
 }
 
 int deviceCount() {
@@ -69,134 +68,74 @@ int deviceCount() {
 }
 
 codegen::Target targetOf(CUdevice device, std::string_view name, bool tensorFloat32) {
-  const codegen::Target own = codegen::nvidiaTarget(
-      capabilityOf(device), smCountOf(device),
-      attributeOf(device, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN));
-  codegen::Target target = name.empty() || name == own.processor ? own : codegen::namedTarget(name);
-  // Code for sm_90a runs on no other model.
-  const bool runs = target.processor == own.processor ||
-                    (target.architecture == own.architecture && !name.ends_with('a') &&
-                     std::stoi(target.processor.substr(3)) <= capabilityOf(device));
-  if (!runs)
-    ops::invalidInput("this GPU is an {}, and cannot run code for {}", own.processor, name);
-  target.processors = own.processors;
-  target.sharedBytes = std::min(target.sharedBytes, own.sharedBytes);
+  const int sharedBytes =
+      attributeOf(device, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+  const int smCount = smCountOf(device);
+  codegen::Target target = modelOf(device).target(smCount, sharedBytes);
+  if (!name.empty() && name != target.processor)
+    target = modelOf(device).earlierTarget(target, name);
   target.tensorFloat32 = tensorFloat32;
   return target;
 }
 
-class CudaDevice : public Device {
+class CudaDevice : public StreamDevice<Api> {
  public:
-  CudaDevice(int ordinal, std::string_view target, bool tensorFloat32)
-      : ordinal_(ordinal),
-        device_(deviceAt(ordinal)),
-        capability_(capabilityOf(device_)),
-        integrated_(attributeOf(device_, CU_DEVICE_ATTRIBUTE_INTEGRATED) != 0),
-        readsPageable_(attributeOf(device_, CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS) != 0),
-        target_(targetOf(device_, target, tensorFloat32)),
-        context_(retainPrimaryContext(device_)) {
-    const Current current(context_);
-    idleStream_ = createStream(context_);
-  }
-
-  std::string name() const override { return fmt::format("cuda:{}", ordinal_); }
-  const codegen::Target& target() const override { return target_; }
+  CudaDevice(GpuDescription gpu, CUdevice device, codegen::NvidiaGpu model)
+      : StreamDevice(std::move(gpu), retainPrimaryContext(device)),
+        device_(device),
+        model_(model) {}
 
   /// At the highest clocks, which a card under load does not hold.
   Ceilings ceilings() const override {
     const double cycles =
-        1e3 * attributeOf(device_, CU_DEVICE_ATTRIBUTE_CLOCK_RATE) * target_.processors;
+        1e3 * attributeOf(device_, CU_DEVICE_ATTRIBUTE_CLOCK_RATE) * target().processors;
     const double transfers = 2e3 * attributeOf(device_, CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE);
-    const codegen::PeakOperations peak = codegen::nvidiaPeakOperations(capability_);
+    const codegen::PeakOperations peak = model_.peakOperations();
     return {transfers * attributeOf(device_, CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 8,
             cycles * peak.float32, cycles * peak.float16};
   }
 
   std::string codeFormat() const override {
-    return fmt::format("cuda {} sm_{}", driver().version, capability_);
+    return fmt::format("cuda {} {}", driver().version, model_.name());
   }
 
   CompiledCode compile(const codegen::Program&, const Lowering& lower) const override {
-    std::string ptx = lower();
-    const Current current(context_);
-    return assemble(std::move(ptx), capability_, target_.processor.ends_with('a'));
+    std::string code = lower();
+    const Current current(context());
+    return assemble(std::move(code), model_.soleModelOf(target()));
   }
 
   std::shared_ptr<const Function> load(std::string_view code, const codegen::Program& program,
                                        int64_t localBytes) const override {
-    const Current current(context_);
-    return loadKernel(context_, code, program.name, localBytes);
+    const Current current(context());
+    return loadKernel(context(), code, program.name, localBytes);
   }
 
-  bool usesHostMemory() const override { return false; }
-  bool reachesHostMemory() const override { return integrated_ && readsPageable_; }
-  bool isIntegrated() const override { return integrated_; }
-
   Memory allocate(int64_t bytes, MemoryKind kind) const override {
-    const Current current(context_);
+    const Current current(context());
     const size_t size = std::max(bytes, memoryAlignment);
     if (kind == MemoryKind::Pinned) {
       void* pinned = nullptr;  // With unified addressing, the device's pointer is the same
       check(driver().cuMemHostAlloc(&pinned, size, CU_MEMHOSTALLOC_DEVICEMAP),
             fmt::format("pinning {} bytes", bytes));
-      return own(context_, static_cast<std::byte*>(pinned), driver().cuMemFreeHost);
+      return own(context(), static_cast<std::byte*>(pinned), driver().cuMemFreeHost);
     }
     CUdeviceptr address = 0;
     check(driver().cuMemAlloc(&address, size),
           fmt::format("allocating {} bytes on {}", bytes, name()));
-    return own(context_, reinterpret_cast<std::byte*>(address),
+    return own(context(), reinterpret_cast<std::byte*>(address),
                [](std::byte* memory) { driver().cuMemFree(devicePointer(memory)); });
-  }
-
-  void copy(std::byte* to, const std::byte* from, int64_t bytes) const override {
-    if (bytes == 0) return;
-    const Current current(context_);
-    SMALTI_CUDA(cuMemcpyAsync, devicePointer(to), devicePointer(from), bytes, CU_STREAM_PER_THREAD);
-    SMALTI_CUDA(cuStreamSynchronize, CU_STREAM_PER_THREAD);
-  }
-
-  std::optional<int64_t> bytesInUse() const override {
-    const Current current(context_);
-    size_t free = 0;
-    size_t total = 0;
-    SMALTI_CUDA(cuMemGetInfo, &free, &total);
-    return total - free;
-  }
-
-  /// Once a context has a sticky error, the driver gives it for every stream.
-  std::string failure() const override try {
-    const Current current(context_);
-    SMALTI_CUDA(cuStreamQuery, idleStream_.get());
-    return {};
-  } catch (const ops::Error& error) {
-    return error.what();
   }
 
   void checkProcess() const override { driver(); }
 
-  void finish() const override {
-    const Current current(context_);
-    SMALTI_CUDA(cuCtxSynchronize);
-  }
-
-  void await(ForeignStream stream) const override {
-    const Current current(context_);
-    SMALTI_CUDA(cuStreamSynchronize, static_cast<CUstream>(stream));
-  }
-
   std::unique_ptr<Queue> createQueue() const override {
-    return cuda::createQueue(context_, target_.dependentLaunch);
+    return cuda::createQueue(context(), target().dependentLaunch);
   }
 
  private:
-  int ordinal_;
   CUdevice device_;
-  int capability_;
-  bool integrated_;
-  bool readsPageable_;  ///< A discrete card may too, but slowly
-  codegen::Target target_;
-  Context context_;
-  Owned<CUstream> idleStream_;
+  codegen::NvidiaGpu model_;
 };
 
 }  // namespace
@@ -222,10 +161,15 @@ std::optional<std::vector<FoundGpu>> listCudaDevicesWithoutStarting() {
 std::shared_ptr<const Device> openCuda(int ordinal, std::string_view target, bool tensorFloat32) {
   if (const std::string& problem = cuda::driver().problem; !problem.empty())
     ops::unsupported("cannot use a CUDA device: {}", problem);
-  if (const int count = cuda::deviceCount(); ordinal >= count) {
-    ops::invalidInput("there is no device cuda:{}: this machine has {}", ordinal, count);
-  }
-  return std::make_shared<cuda::CudaDevice>(ordinal, target, tensorFloat32);
+  checkOrdinal("cuda", ordinal, cuda::deviceCount());
+  const CUdevice device = cuda::deviceAt(ordinal);
+  const codegen::NvidiaGpu model = cuda::modelOf(device);
+  const GpuDescription gpu{
+      fmt::format("cuda:{}", ordinal),
+      cuda::attributeOf(device, CU_DEVICE_ATTRIBUTE_INTEGRATED) != 0,
+      cuda::attributeOf(device, CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS) != 0,
+      cuda::targetOf(device, target, tensorFloat32)};
+  return std::make_shared<cuda::CudaDevice>(gpu, device, model);
 }
 
 }  // namespace smalti::internal::engine

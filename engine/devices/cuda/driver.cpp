@@ -1,11 +1,6 @@
 #include "engine/devices/cuda/driver.h"
 
-#include <dlfcn.h>
-
 #include <atomic>
-
-#include "engine/devices/common/device.h"
-#include "ops/support/error.h"
 
 namespace smalti::internal::engine::cuda {
 namespace {
@@ -28,16 +23,9 @@ Driver openLibrary() {
     driver.problem = fmt::format("there is no NVIDIA driver ({})", dlerror());
     return driver;
   }
-  const auto find = [&](const char* name) {
-    void* function = dlsym(library, name);
-    if (function == nullptr) {
-      driver.problem = fmt::format("the NVIDIA driver lacks {}: it must be 570 or later", name);
-    }
-    return function;
-  };
+  constexpr std::string_view lack = "the NVIDIA driver lacks {}: it must be 570 or later";
 #define SMALTI_SPELL(name) #name
-#define SMALTI_FIND(name) \
-  driver.name = reinterpret_cast<decltype(driver.name)>(find(SMALTI_SPELL(name)));
+#define SMALTI_FIND(name) driver.find(library, driver.name, SMALTI_SPELL(name), lack);
   SMALTI_CUDA_FUNCTIONS(SMALTI_FIND)
 #undef SMALTI_FIND
 #undef SMALTI_SPELL
@@ -92,31 +80,6 @@ Context retainPrimaryContext(CUdevice device) {
   return {context, [device, owner = ops::Process()](CUcontext) {
             if (owner.isCurrent()) driver().cuDevicePrimaryCtxRelease(device);
           }};
-}
-
-CaptureMode::CaptureMode(CUstreamCaptureMode mode) : other_(mode) {
-  driver().cuThreadExchangeStreamCaptureMode(&other_);
-}
-
-CaptureMode::~CaptureMode() { driver().cuThreadExchangeStreamCaptureMode(&other_); }
-
-Current::Current(const Context& context) { SMALTI_CUDA(cuCtxPushCurrent, context.get()); }
-
-Current::~Current() {
-  CUcontext popped = nullptr;
-  driver().cuCtxPopCurrent(&popped);
-}
-
-Owned<CUstream> createStream(const Context& context) {
-  CUstream stream = nullptr;
-  SMALTI_CUDA(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
-  return own(context, stream, driver().cuStreamDestroy);
-}
-
-Owned<CUevent> createEvent(const Context& context, unsigned flags) {
-  CUevent event = nullptr;
-  SMALTI_CUDA(cuEventCreate, &event, flags);
-  return own(context, event, driver().cuEventDestroy);
 }
 
 }  // namespace smalti::internal::engine::cuda

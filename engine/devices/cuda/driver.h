@@ -1,15 +1,8 @@
 #pragma once
 
-// NVIDIA's driver, opened at run time so that one binary also serves machines without it.
-
 #include <cuda.h>
 
-#include <memory>
-#include <string>
-#include <string_view>
-#include <type_traits>
-
-#include "ops/support/fork.h"
+#include "engine/devices/common/driver.h"
 
 namespace smalti::internal::engine::cuda {
 
@@ -32,17 +25,12 @@ namespace smalti::internal::engine::cuda {
   X(cuTensorMapEncodeTiled) X(cuTensorMapEncodeIm2col)
 // clang-format on
 
-struct Driver {
+struct Driver : OpenedDriver {
 #define SMALTI_DECLARE(name) decltype(&::name) name = nullptr;  // NOLINT
   SMALTI_CUDA_FUNCTIONS(SMALTI_DECLARE)
 #undef SMALTI_DECLARE
 
   int version = 0;  ///< 13000 for CUDA 13.0
-  /// Whether the machine simply has no NVIDIA GPU, as opposed to one that cannot be used.
-  bool absent = false;
-  /// Why there is no driver to call; empty if there is.
-  std::string problem;
-  ops::Process starter;
 };
 
 /// Opens the driver, the first time, and does not start it.
@@ -63,32 +51,26 @@ void check(CUresult result, std::string_view action);
   ::smalti::internal::engine::cuda::check( \
       ::smalti::internal::engine::cuda::driver().function(__VA_ARGS__), #function)
 
-/// Owns one of the driver's handles, and keeps its context alive.
-template <class Handle>
-using Owned = std::shared_ptr<std::remove_pointer_t<Handle>>;
-
 using Context = Owned<CUcontext>;
 
 Context retainPrimaryContext(CUdevice device);
 
-/// Sets, for a scope, which stream captures forbid this thread to allocate, free or wait. By
-/// default any thread's does, and is ruined by the attempt.
-class CaptureMode {
- public:
-  explicit CaptureMode(CUstreamCaptureMode mode);
-  ~CaptureMode();
-  CaptureMode(const CaptureMode&) = delete;
+inline void exchangeCaptureMode(CUstreamCaptureMode& mode) {
+  driver().cuThreadExchangeStreamCaptureMode(&mode);
+}
+using CaptureMode = ScopedCaptureMode<CUstreamCaptureMode, exchangeCaptureMode>;
 
- private:
-  CUstreamCaptureMode other_;
-};
+inline void popContext() {
+  CUcontext popped = nullptr;
+  driver().cuCtxPopCurrent(&popped);
+}
 
 /// Makes a context this thread's for a scope, and then gives the caller its own back. What it does
 /// meanwhile is no part of another thread's stream capture.
 class Current {
  public:
-  explicit Current(const Context& context);
-  ~Current();
+  explicit Current(const Context& context) { SMALTI_CUDA(cuCtxPushCurrent, context.get()); }
+  ~Current() { popContext(); }
   Current(const Current&) = delete;
 
  private:
@@ -105,17 +87,51 @@ std::shared_ptr<Object> own(const Context& context, Object* handle, Release rele
             const CaptureMode mode(CU_STREAM_CAPTURE_MODE_RELAXED);
             if (driver().cuCtxPushCurrent(context.get()) != CUDA_SUCCESS) return;
             release(object);
-            CUcontext popped = nullptr;
-            driver().cuCtxPopCurrent(&popped);
+            popContext();
           }};
 }
-
-// These two need `context` to be current.
-Owned<CUstream> createStream(const Context& context);
-Owned<CUevent> createEvent(const Context& context, unsigned flags = CU_EVENT_DISABLE_TIMING);
 
 inline CUdeviceptr devicePointer(const void* address) {
   return reinterpret_cast<CUdeviceptr>(address);
 }
+
+/// For StreamQueue and StreamDevice.
+struct Api {
+  using Context = cuda::Context;
+  using Current = cuda::Current;
+  using Stream = CUstream;
+  using Event = CUevent;
+
+  static Stream threadsOwnStream() { return CU_STREAM_PER_THREAD; }
+  static Owned<Stream> createStream(const Context& context) {
+    Stream stream = nullptr;
+    SMALTI_CUDA(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
+    return own(context, stream, driver().cuStreamDestroy);
+  }
+  static Owned<Event> createEvent(const Context& context, bool timed) {
+    Event event = nullptr;
+    SMALTI_CUDA(cuEventCreate, &event, timed ? CU_EVENT_DEFAULT : CU_EVENT_DISABLE_TIMING);
+    return own(context, event, driver().cuEventDestroy);
+  }
+  static void record(Event event, Stream stream) { SMALTI_CUDA(cuEventRecord, event, stream); }
+  static void waitFor(Stream stream, Event event) {
+    SMALTI_CUDA(cuStreamWaitEvent, stream, event, 0);
+  }
+  static void await(Event event) { check(driver().cuEventSynchronize(event), runningKernels); }
+  static void await(Stream stream, std::string_view action = "cuStreamSynchronize") {
+    check(driver().cuStreamSynchronize(stream), action);
+  }
+  static void awaitDevice() { SMALTI_CUDA(cuCtxSynchronize); }
+  static void query(Stream stream) { SMALTI_CUDA(cuStreamQuery, stream); }
+  static void measureMemory(size_t* free, size_t* total) { SMALTI_CUDA(cuMemGetInfo, free, total); }
+  static float millisecondsBetween(Event start, Event end) {
+    float milliseconds = 0;
+    SMALTI_CUDA(cuEventElapsedTime, &milliseconds, start, end);
+    return milliseconds;
+  }
+  static void copy(std::byte* to, const std::byte* from, int64_t bytes, Stream stream) {
+    SMALTI_CUDA(cuMemcpyAsync, devicePointer(to), devicePointer(from), bytes, stream);
+  }
+};
 
 }  // namespace smalti::internal::engine::cuda

@@ -1,6 +1,6 @@
 #include "engine/devices/cuda/module.h"
 
-#include "ops/support/error.h"
+#include "codegen/target/nvidia_gpu.h"
 
 namespace smalti::internal::engine::cuda {
 namespace {
@@ -45,38 +45,35 @@ class JitOptions {
 
 }  // namespace
 
-CompiledCode assemble(std::string ptx, int capability, bool architectureSpecific) {
-  // The linker is the driver's only source of cubins, and it takes relocatable code, in which the
-  // assembler ignores setmaxnreg (ptxas -c, message C7504) and the accumulators then spill.
-  if (ptx.find("setmaxnreg") != std::string::npos) return {std::move(ptx)};
+CompiledCode assemble(std::string code, std::optional<int> soleModel) {
+  // The linker is the driver's only source of cubins.
+  if (!codegen::suitsNvidiaLinker(code)) return {std::move(code)};
 
   JitOptions options;
-  if (architectureSpecific) {
-    options.add(CU_JIT_TARGET, CU_COMPUTE_ACCELERATED_TARGET_BASE + capability);
-  }
+  if (soleModel) options.add(CU_JIT_TARGET, CU_COMPUTE_ACCELERATED_TARGET_BASE + *soleModel);
   CUlinkState state = nullptr;
   CUresult result =
       driver().cuLinkCreate(options.count(), options.keys(), options.values(), &state);
   const std::unique_ptr<CUlinkState_st, CUresult (*)(CUlinkState)> linker(
       result == CUDA_SUCCESS ? state : nullptr, driver().cuLinkDestroy);
   if (result == CUDA_SUCCESS) {
-    result = driver().cuLinkAddData(state, CU_JIT_INPUT_PTX, ptx.data(), ptx.size() + 1, "kernel",
+    result = driver().cuLinkAddData(state, CU_JIT_INPUT_PTX, code.data(), code.size() + 1, "kernel",
                                     0, nullptr, nullptr);
   }
   void* cubin = nullptr;  // The linker's
   size_t bytes = 0;
   if (result == CUDA_SUCCESS) result = driver().cuLinkComplete(state, &cubin, &bytes);
   if (result != CUDA_SUCCESS) {
-    // If the PTX is at fault, loading will say so.
-    return {std::move(ptx), fmt::format("the driver's linker gave {}, so loading compiles it. {}",
-                                        toString(result), options.errors())};
+    // If the code is at fault, loading will say so.
+    return {std::move(code), fmt::format("the driver's linker gave {}, so loading compiles it. {}",
+                                         toString(result), options.errors())};
   }
   return {std::string(static_cast<const char*>(cubin), bytes), options.advice()};
 }
 
 std::shared_ptr<const Function> loadKernel(const Context& context, std::string_view code,
                                            const std::string& name, int64_t sharedBytes) {
-  const std::string image(code);  // PTX must end in a zero
+  const std::string image(code);  // Code that is text must end in a zero
   JitOptions options;
   CUmodule module = nullptr;
   const CUresult result = driver().cuModuleLoadDataEx(&module, image.c_str(), options.count(),

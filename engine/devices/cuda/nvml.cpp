@@ -31,7 +31,7 @@ std::optional<Card> cardOf(void* handle) {
       !call("nvmlDeviceGetCudaComputeCapability", handle, &major, &minor)) {
     return std::nullopt;
   }
-  return Card{name.data(), uuid.data(), major * 10 + minor};
+  return Card{name.data(), uuid.data(), {major, minor}};
 }
 
 /// In the order of the PCI bus.

@@ -2,16 +2,16 @@
 
 // Finds NVIDIA's GPUs through its management library, which does not start CUDA.
 
-#include <optional>
-#include <string>
 #include <vector>
+
+#include "codegen/target/nvidia_gpu.h"
 
 namespace smalti::internal::engine::cuda {
 
 struct Card {
   std::string name;
   std::string uuid;
-  int capability;  ///< 90 for 9.0
+  codegen::NvidiaGpu model;
 };
 
 /// For each of CUDA's ordinals, under CUDA_VISIBLE_DEVICES, a card of each model that it may be.

@@ -1,40 +1,111 @@
 #include "engine/devices/cuda/queue.h"
 
+#include <algorithm>
 #include <map>
-#include <utility>
 
-#include "engine/devices/common/stream_queue.h"
-#include "engine/devices/cuda/kernel_call.h"
-#include "ops/support/error.h"
+#include "engine/devices/common/stream_device.h"
+#include "engine/devices/cuda/module.h"
+#include "engine/devices/cuda/tensor_map.h"
 
 namespace smalti::internal::engine::cuda {
 namespace {
 
-/// For StreamQueue.
-struct Api {
-  using Context = cuda::Context;
-  using Current = cuda::Current;
-  using Stream = CUstream;
-  using Event = CUevent;
+/// A Launch as the driver takes it. Its errors name the kernel, and it needs a current context.
+class KernelCall {
+ public:
+  explicit KernelCall(const Launch& launch)
+      : launch_(launch), tensorMaps_(launch.tensorMaps.size()) {
+    if (launch.blocks > INT32_MAX) {
+      ops::unsupported("{}: {} blocks are more than a grid holds", launch.label, launch.blocks);
+    }
+    for (uint64_t& word : launch_.words) arguments_.push_back(&word);
+    for (CUtensorMap& map : tensorMaps_) arguments_.push_back(&map);
+    encodeTensorMaps();
+  }
+  KernelCall(KernelCall&&) noexcept = default;
 
-  static Owned<Stream> createStream(const Context& context) { return cuda::createStream(context); }
-  static Owned<Event> createEvent(const Context& context, bool timed) {
-    return cuda::createEvent(context, timed ? CU_EVENT_DEFAULT : CU_EVENT_DISABLE_TIMING);
+  const Launch& launch() const { return launch_; }
+
+  /// Takes other addresses. Allocates nothing.
+  void rebind(const Launch& launch) {
+    std::copy(launch.words.begin(), launch.words.end(), launch_.words.begin());
+    launch_.blocks = launch.blocks;
+    launch_.tensorMaps = launch.tensorMaps;
+    encodeTensorMaps();
   }
-  static void record(Event event, Stream stream) { SMALTI_CUDA(cuEventRecord, event, stream); }
-  static void waitFor(Stream stream, Event event) {
-    SMALTI_CUDA(cuStreamWaitEvent, stream, event, 0);
+
+  void start(CUstream stream) {
+    const CUDA_KERNEL_NODE_PARAMS call = parameters();
+    CUlaunchAttribute cluster = clusterAttribute();
+    const CUlaunchConfig config{.gridDimX = call.gridDimX,
+                                .gridDimY = call.gridDimY,
+                                .gridDimZ = call.gridDimZ,
+                                .blockDimX = call.blockDimX,
+                                .blockDimY = call.blockDimY,
+                                .blockDimZ = call.blockDimZ,
+                                .sharedMemBytes = call.sharedMemBytes,
+                                .hStream = stream,
+                                .attrs = &cluster,
+                                .numAttrs = launch_.cluster > 1 ? 1U : 0U};
+    check(driver().cuLaunchKernelEx(&config, call.func, call.kernelParams, nullptr), "launching");
   }
-  static void await(Event event) { check(driver().cuEventSynchronize(event), runningKernels); }
-  static void await(Stream stream) { check(driver().cuStreamSynchronize(stream), runningKernels); }
-  static float millisecondsBetween(Event start, Event end) {
-    float milliseconds = 0;
-    SMALTI_CUDA(cuEventElapsedTime, &milliseconds, start, end);
-    return milliseconds;
+
+  /// Adds a node that has no edges yet.
+  CUgraphNode addTo(CUgraph graph) {
+    const CUDA_KERNEL_NODE_PARAMS call = parameters();
+    CUgraphNode node = nullptr;
+    check(driver().cuGraphAddKernelNode(&node, graph, nullptr, 0, &call), "recording");
+    if (launch_.cluster > 1) {
+      const CUlaunchAttribute cluster = clusterAttribute();
+      check(driver().cuGraphKernelNodeSetAttribute(node, cluster.id, &cluster.value), "recording");
+    }
+    return node;
   }
-  static void copy(std::byte* to, const std::byte* from, int64_t bytes, Stream stream) {
-    SMALTI_CUDA(cuMemcpyAsync, devicePointer(to), devicePointer(from), bytes, stream);
+
+  /// Gives this call's arguments to that node, in a graph instantiated from its own.
+  void update(CUgraphExec graph, CUgraphNode node) {
+    const CUDA_KERNEL_NODE_PARAMS call = parameters();
+    check(driver().cuGraphExecKernelNodeSetParams(graph, node, &call), "rebinding");
   }
+
+  void check(CUresult result, std::string_view action) const {
+    if (result == CUDA_SUCCESS) return;
+    ops::internalError("{} {} ({} blocks of {} threads, clusters of {}, {} shared bytes): {}",
+                       action, launch_.label, launch_.blocks, launch_.threads, launch_.cluster,
+                       launch_.localBytes, toString(result));
+  }
+
+ private:
+  void encodeTensorMaps() try {
+    for (size_t i = 0; i < tensorMaps_.size(); ++i) {
+      const BoundTensorMap& map = launch_.tensorMaps[i];
+      encodeTensorMap(tensorMaps_[i], map, launch_.addressOf(map));
+    }
+  } catch (const ops::Error& error) {
+    ops::internalError("{}: {}", launch_.label, error.what());
+  }
+
+  CUDA_KERNEL_NODE_PARAMS parameters() {
+    CUDA_KERNEL_NODE_PARAMS parameters{};
+    parameters.func = static_cast<const LoadedKernel&>(*launch_.function).function;
+    parameters.gridDimX = launch_.blocks;
+    parameters.blockDimX = launch_.threads;
+    parameters.gridDimY = parameters.gridDimZ = parameters.blockDimY = parameters.blockDimZ = 1;
+    parameters.sharedMemBytes = launch_.localBytes;
+    parameters.kernelParams = arguments_.data();
+    return parameters;
+  }
+
+  CUlaunchAttribute clusterAttribute() const {
+    CUlaunchAttribute cluster{};
+    cluster.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    cluster.value.clusterDim = {static_cast<unsigned>(launch_.cluster), 1, 1};
+    return cluster;
+  }
+
+  Launch launch_;
+  std::vector<CUtensorMap> tensorMaps_;
+  std::vector<void*> arguments_;  ///< Point into the two above
 };
 
 using Streams = StreamQueue<Api>;

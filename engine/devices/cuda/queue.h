@@ -1,6 +1,5 @@
 #pragma once
 
-#include "engine/devices/common/device.h"
 #include "engine/devices/cuda/driver.h"
 
 namespace smalti::internal::engine::cuda {

@@ -4,7 +4,6 @@
 #include <array>
 
 #include "engine/support/text.h"
-#include "ops/support/error.h"
 
 namespace smalti::internal::engine::cuda {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "codegen/tile/program.h"
-#include "engine/devices/hip/queue.h"
-#include "ops/support/error.h"
+#include "engine/devices/common/stream_device.h"
+#include "engine/devices/hip/runtime.h"
 
 namespace smalti::internal::engine {
 namespace hip {
@@ -12,7 +12,6 @@ namespace {
 
 /// hipHostMallocPortable, Mapped and Coherent: a kernel's write shows without a synchronisation.
 constexpr unsigned pinnedFlags = 0x1 | 0x2 | 0x40000000;
-constexpr uintptr_t streamPerThread = 2;
 
 Properties propertiesOf(int ordinal) {
   Properties properties{};
@@ -33,25 +32,114 @@ codegen::Target targetOf(const Properties& properties) {
   return target;
 }
 
-class HipDevice : public Device {
+struct LoadedKernel : Function {
+  std::string image;  ///< The runtime may read it for as long as the module is loaded
+  Owned<Module> module;
+  Entry entry = nullptr;
+};
+
+/// A stream whose recordings launch each kernel again, on streams of their own that fork from it
+/// and join it. They are not HIP graphs, whose updates take memory that is never given back.
+class HipQueue : public StreamQueue<Api> {
  public:
-  HipDevice(int ordinal, const Properties& properties, bool tensorFloat32)
-      : ordinal_(ordinal),
-        integrated_(properties.integrated != 0),
-        readsPageable_(properties.pageableMemoryAccess != 0),
-        target_(targetOf(properties)) {
-    target_.tensorFloat32 = tensorFloat32;
-    const Current current(ordinal_);
-    idleStream_ = Api::createStream(ordinal_);
+  explicit HipQueue(int ordinal) : StreamQueue(ordinal), fork_(Api::createEvent(ordinal, false)) {}
+
+  std::unique_ptr<Recording> record(std::span<const Launch> launches, bool stepByStep) override {
+    const Current current(destination().context);
+    return std::make_unique<Launches>(*this, launches, stepByStep);
   }
 
-  std::string name() const override { return fmt::format("hip:{}", ordinal_); }
-  const codegen::Target& target() const override { return target_; }
+ private:
+  class Launches : public Recording {
+   public:
+    Launches(HipQueue& queue, std::span<const Launch> launches, bool stepByStep)
+        : queue_(queue),
+          stepByStep_(stepByStep),
+          launches_(launches.begin(), launches.end()),
+          ended_(launches.size()) {
+      const int ordinal = queue.destination().context;
+      for (Launch& launch : launches_) {
+        if (stepByStep) {
+          launch.stream = 0;
+          launch.after.clear();
+        }
+        branches_ = std::max<size_t>(branches_, launch.stream);
+        for (const int awaited : launch.after) ended_[awaited] = Api::createEvent(ordinal, false);
+        arguments_.resize(std::max(arguments_.size(), launch.words.size()));
+      }
+      while (queue.branches_.size() < branches_)
+        queue.branches_.push_back(Api::createStream(ordinal));
+    }
+
+    void rebind(int position, const Launch& launch) override {
+      launches_[position].words = launch.words;
+      launches_[position].blocks = launch.blocks;
+    }
+
+    void replay() override {
+      const Current current(queue_.destination().context);
+      Event fork = queue_.fork_.get();
+      const auto join = [&] {
+        for (size_t branch = 1; branch <= branches_; ++branch)
+          chain(stream(0), stream(branch), fork);
+      };
+      for (size_t branch = 1; branch <= branches_; ++branch) chain(stream(branch), stream(0), fork);
+      try {
+        for (size_t position = 0; position < launches_.size(); ++position) start(position);
+      } catch (...) {
+        join();  // So that waiting for the queue still waits for every kernel
+        throw;
+      }
+      join();
+    }
+
+   private:
+    Stream stream(size_t number) const {
+      return number == 0 ? queue_.destination().stream : queue_.branches_[number - 1].get();
+    }
+
+    void start(size_t position) {
+      Launch& launch = launches_[position];
+      if (launch.blocks > UINT32_MAX / launch.threads)
+        ops::unsupported("{}: {} blocks are more than a grid holds", launch.label, launch.blocks);
+      Stream on = stream(launch.stream);
+      for (const int awaited : launch.after) Api::waitFor(on, ended_[awaited].get());
+      for (size_t word = 0; word < launch.words.size(); ++word)
+        arguments_[word] = &launch.words[word];
+      Status status = runtime().hipModuleLaunchKernel(
+          static_cast<const LoadedKernel&>(*launch.function).entry, launch.blocks, 1, 1,
+          launch.threads, 1, 1, launch.localBytes, on, arguments_.data(), nullptr);
+      if (status == success && stepByStep_) status = runtime().hipStreamSynchronize(on);
+      if (status != success) {
+        check(status, fmt::format("running {} ({} blocks of {} threads, {} shared bytes)",
+                                  launch.label, launch.blocks, launch.threads, launch.localBytes));
+      }
+      if (ended_[position]) Api::record(ended_[position].get(), on);
+    }
+
+    HipQueue& queue_;
+    bool stepByStep_;
+    std::vector<Launch> launches_;
+    /// For each launch that another stream awaits.
+    std::vector<Owned<Event>> ended_;
+    size_t branches_ = 0;
+    std::vector<void*> arguments_;
+  };
+
+  Owned<Event> fork_;
+  /// Streams 1 and up of every recording.
+  std::vector<Owned<Stream>> branches_;
+};
+
+class HipDevice : public StreamDevice<Api> {
+ public:
+  using StreamDevice::StreamDevice;
+
   std::string codeFormat() const override { return "hip"; }
 
   std::shared_ptr<const Function> load(std::string_view code, const codegen::Program& program,
                                        int64_t) const override {
-    const Current current(ordinal_);
+    const Current current(context());
     auto kernel = std::make_shared<LoadedKernel>();
     kernel->image = code;
     Module module = nullptr;
@@ -61,12 +149,8 @@ class HipDevice : public Device {
     return kernel;
   }
 
-  bool usesHostMemory() const override { return false; }
-  bool reachesHostMemory() const override { return integrated_ && readsPageable_; }
-  bool isIntegrated() const override { return integrated_; }
-
   Memory allocate(int64_t bytes, MemoryKind kind) const override {
-    const Current current(ordinal_);
+    const Current current(context());
     const size_t size = std::max(bytes, memoryAlignment);
     const bool pinned = kind == MemoryKind::Pinned;
     void* memory = nullptr;
@@ -76,49 +160,12 @@ class HipDevice : public Device {
     return own(static_cast<std::byte*>(memory), pinned ? runtime().hipHostFree : runtime().hipFree);
   }
 
-  void copy(std::byte* to, const std::byte* from, int64_t bytes) const override {
-    if (bytes == 0) return;
-    const Current current(ordinal_);
-    const auto stream = reinterpret_cast<Stream>(streamPerThread);
-    Api::copy(to, from, bytes, stream);
-    SMALTI_HIP(hipStreamSynchronize, stream);
-  }
-
-  std::optional<int64_t> bytesInUse() const override {
-    const Current current(ordinal_);
-    size_t free = 0, total = 0;
-    SMALTI_HIP(hipMemGetInfo, &free, &total);
-    return total - free;
-  }
-
-  std::string failure() const override try {
-    const Current current(ordinal_);
-    SMALTI_HIP(hipStreamQuery, idleStream_.get());
-    return {};
-  } catch (const ops::Error& error) {
-    return error.what();
-  }
-
   void checkProcess() const override { runtime(); }
 
-  void finish() const override {
-    const Current current(ordinal_);
-    SMALTI_HIP(hipDeviceSynchronize);
+  std::unique_ptr<Queue> createQueue() const override {
+    const Current current(context());
+    return std::make_unique<HipQueue>(context());
   }
-
-  void await(ForeignStream stream) const override {
-    const Current current(ordinal_);
-    SMALTI_HIP(hipStreamSynchronize, static_cast<Stream>(stream));
-  }
-
-  std::unique_ptr<Queue> createQueue() const override { return hip::createQueue(ordinal_); }
-
- private:
-  int ordinal_;
-  bool integrated_;
-  bool readsPageable_;
-  codegen::Target target_;
-  std::shared_ptr<OpaqueStream> idleStream_;
 };
 
 }  // namespace
@@ -143,9 +190,12 @@ std::vector<FoundGpu> listHipDevices() {
 std::shared_ptr<const Device> openHip(int ordinal, bool tensorFloat32) {
   const hip::Runtime& runtime = hip::runtime();
   if (!runtime.problem.empty()) ops::unsupported("cannot use a HIP device: {}", runtime.problem);
-  if (ordinal >= runtime.devices)
-    ops::invalidInput("there is no device hip:{}: this machine has {}", ordinal, runtime.devices);
-  return std::make_shared<hip::HipDevice>(ordinal, hip::propertiesOf(ordinal), tensorFloat32);
+  checkOrdinal("hip", ordinal, runtime.devices);
+  const hip::Properties properties = hip::propertiesOf(ordinal);
+  GpuDescription gpu{fmt::format("hip:{}", ordinal), properties.integrated != 0,
+                     properties.pageableMemoryAccess != 0, hip::targetOf(properties)};
+  gpu.target.tensorFloat32 = tensorFloat32;
+  return std::make_shared<hip::HipDevice>(std::move(gpu), ordinal);
 }
 
 }  // namespace smalti::internal::engine

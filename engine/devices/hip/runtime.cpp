@@ -1,18 +1,10 @@
 #include "engine/devices/hip/runtime.h"
 
-#include <dlfcn.h>
-
 #include <cstdlib>
-
-#include "engine/devices/common/stream_queue.h"
-#include "ops/support/error.h"
 
 namespace smalti::internal::engine::hip {
 namespace {
 
-constexpr unsigned streamNonBlocking = 1;
-constexpr unsigned eventDisableTiming = 2;
-constexpr int memcpyDefault = 4;
 constexpr Status noDevice = 100;
 constexpr Status invalidDevice = 101;
 
@@ -39,12 +31,8 @@ Runtime openRuntime() {
     runtime.problem = "there is no HIP runtime (libamdhip64.so.6 or 7, from ROCm 6 or later)";
     return runtime;
   }
-  const auto find = [&](const char* name) {
-    void* function = dlsym(library, name);
-    if (function == nullptr) runtime.problem = fmt::format("the HIP runtime lacks {}", name);
-    return function;
-  };
-#define SMALTI_FIND(name, ...) runtime.name = reinterpret_cast<decltype(runtime.name)>(find(#name));
+#define SMALTI_FIND(name, ...) \
+  runtime.find(library, runtime.name, #name, "the HIP runtime lacks {}");
   SMALTI_HIP_FUNCTIONS(SMALTI_FIND)
   SMALTI_FIND(hipGetErrorName)
 #undef SMALTI_FIND
@@ -73,46 +61,6 @@ const Runtime& runtime() {
 
 void check(Status status, std::string_view action) {
   if (status != success) ops::internalError("{}: {}", action, runtime().hipGetErrorName(status));
-}
-
-CaptureMode::CaptureMode(int mode) : other_(mode) {
-  runtime().hipThreadExchangeStreamCaptureMode(&other_);
-}
-
-CaptureMode::~CaptureMode() { runtime().hipThreadExchangeStreamCaptureMode(&other_); }
-
-Current::Current(int ordinal) {
-  SMALTI_HIP(hipGetDevice, &before_);
-  SMALTI_HIP(hipSetDevice, ordinal);
-}
-
-Current::~Current() { runtime().hipSetDevice(before_); }
-
-std::shared_ptr<OpaqueStream> Api::createStream(Context) {
-  Stream stream = nullptr;
-  SMALTI_HIP(hipStreamCreateWithFlags, &stream, streamNonBlocking);
-  return own(stream, runtime().hipStreamDestroy);
-}
-
-std::shared_ptr<OpaqueEvent> Api::createEvent(Context, bool timed) {
-  Event event = nullptr;
-  SMALTI_HIP(hipEventCreateWithFlags, &event, timed ? 0 : eventDisableTiming);
-  return own(event, runtime().hipEventDestroy);
-}
-
-void Api::record(Event event, Stream stream) { SMALTI_HIP(hipEventRecord, event, stream); }
-void Api::waitFor(Stream stream, Event event) { SMALTI_HIP(hipStreamWaitEvent, stream, event, 0); }
-void Api::await(Event event) { check(runtime().hipEventSynchronize(event), runningKernels); }
-void Api::await(Stream stream) { check(runtime().hipStreamSynchronize(stream), runningKernels); }
-
-float Api::millisecondsBetween(Event start, Event end) {
-  float milliseconds = 0;
-  SMALTI_HIP(hipEventElapsedTime, &milliseconds, start, end);
-  return milliseconds;
-}
-
-void Api::copy(std::byte* to, const std::byte* from, int64_t bytes, Stream stream) {
-  SMALTI_HIP(hipMemcpyAsync, to, from, bytes, memcpyDefault, stream);
 }
 
 }  // namespace smalti::internal::engine::hip

@@ -4,12 +4,8 @@
 // of either, so the little of its interface that is used is declared here.
 
 #include <array>
-#include <cstddef>
-#include <memory>
-#include <string>
-#include <string_view>
 
-#include "ops/support/fork.h"
+#include "engine/devices/common/driver.h"
 
 namespace smalti::internal::engine::hip {
 
@@ -20,6 +16,12 @@ using Module = struct OpaqueModule*;
 using Entry = struct OpaqueFunction*;
 
 constexpr Status success = 0;
+constexpr unsigned streamNonBlocking = 1;
+constexpr uintptr_t streamPerThread = 2;
+constexpr unsigned eventDisableTiming = 2;
+constexpr int memcpyDefault = 4;
+constexpr int captureThreadLocal = 1;
+constexpr int captureRelaxed = 2;
 
 /// hipDeviceProp_tR0600.
 struct Properties {
@@ -60,7 +62,7 @@ static_assert(offsetof(Properties, smCount) == 388 &&
   X(hipThreadExchangeStreamCaptureMode, int*) X(hipDeviceSynchronize, void)
 // clang-format on
 
-struct Runtime {
+struct Runtime : OpenedDriver {
 #define SMALTI_DECLARE(name, ...) Status (*name)(__VA_ARGS__) = nullptr;  // NOLINT
   SMALTI_HIP_FUNCTIONS(SMALTI_DECLARE)
 #undef SMALTI_DECLARE
@@ -68,11 +70,6 @@ struct Runtime {
 
   int version = 0;  ///< 60342134 for HIP 6.3.42134
   int devices = 0;
-  /// Whether the machine simply has no AMD GPU, as opposed to one that cannot be used.
-  bool absent = false;
-  /// Why there is no device; empty if there is.
-  std::string problem;
-  ops::Process starter;
 };
 
 /// Opens and initialises the runtime, the first time. Throws in a child of the process that did.
@@ -85,31 +82,22 @@ void check(Status status, std::string_view action);
   ::smalti::internal::engine::hip::check( \
       ::smalti::internal::engine::hip::runtime().function(__VA_ARGS__), #function)
 
-/// Sets, for a scope, which stream captures forbid this thread to allocate, free or wait. By
-/// default any thread's does, and is ruined by the attempt.
-class CaptureMode {
- public:
-  static constexpr int threadLocal = 1;
-  static constexpr int relaxed = 2;
-
-  explicit CaptureMode(int mode);
-  ~CaptureMode();
-  CaptureMode(const CaptureMode&) = delete;
-
- private:
-  int other_;
-};
+inline void exchangeCaptureMode(int& mode) { runtime().hipThreadExchangeStreamCaptureMode(&mode); }
+using CaptureMode = ScopedCaptureMode<int, exchangeCaptureMode>;
 
 /// Makes a device this thread's for a scope, and then gives the caller its own back. What it does
 /// meanwhile is no part of another thread's stream capture.
 class Current {
  public:
-  explicit Current(int ordinal);
-  ~Current();
+  explicit Current(int ordinal) {
+    SMALTI_HIP(hipGetDevice, &before_);
+    SMALTI_HIP(hipSetDevice, ordinal);
+  }
+  ~Current() { runtime().hipSetDevice(before_); }
   Current(const Current&) = delete;
 
  private:
-  CaptureMode mode_{CaptureMode::threadLocal};
+  CaptureMode mode_{captureThreadLocal};
   int before_ = 0;
 };
 
@@ -119,26 +107,48 @@ std::shared_ptr<Object> own(Object* handle, Status (*release)(Handle)) {
   return {handle, [release, owner = ops::Process()](Object* object) {
             if (!owner.isCurrent()) return;
             // A garbage collector may get here in a thread that is capturing.
-            const CaptureMode mode(CaptureMode::relaxed);
+            const CaptureMode mode(captureRelaxed);
             release(object);
           }};
 }
 
-/// For StreamQueue. A device's ordinal stands for its context.
+/// For StreamQueue and StreamDevice. A device's ordinal stands for its context.
 struct Api {
   using Context = int;
   using Current = hip::Current;
   using Stream = hip::Stream;
   using Event = hip::Event;
 
-  static std::shared_ptr<OpaqueStream> createStream(Context);
-  static std::shared_ptr<OpaqueEvent> createEvent(Context, bool timed);
-  static void record(Event event, Stream stream);
-  static void waitFor(Stream stream, Event event);
-  static void await(Event event);
-  static void await(Stream stream);
-  static float millisecondsBetween(Event start, Event end);
-  static void copy(std::byte* to, const std::byte* from, int64_t bytes, Stream stream);
+  static Stream threadsOwnStream() { return reinterpret_cast<Stream>(streamPerThread); }
+  static Owned<Stream> createStream(Context) {
+    Stream stream = nullptr;
+    SMALTI_HIP(hipStreamCreateWithFlags, &stream, streamNonBlocking);
+    return own(stream, runtime().hipStreamDestroy);
+  }
+  static Owned<Event> createEvent(Context, bool timed) {
+    Event event = nullptr;
+    SMALTI_HIP(hipEventCreateWithFlags, &event, timed ? 0 : eventDisableTiming);
+    return own(event, runtime().hipEventDestroy);
+  }
+  static void record(Event event, Stream stream) { SMALTI_HIP(hipEventRecord, event, stream); }
+  static void waitFor(Stream stream, Event event) {
+    SMALTI_HIP(hipStreamWaitEvent, stream, event, 0);
+  }
+  static void await(Event event) { check(runtime().hipEventSynchronize(event), runningKernels); }
+  static void await(Stream stream, std::string_view action = "hipStreamSynchronize") {
+    check(runtime().hipStreamSynchronize(stream), action);
+  }
+  static void awaitDevice() { SMALTI_HIP(hipDeviceSynchronize); }
+  static void query(Stream stream) { SMALTI_HIP(hipStreamQuery, stream); }
+  static void measureMemory(size_t* free, size_t* total) { SMALTI_HIP(hipMemGetInfo, free, total); }
+  static float millisecondsBetween(Event start, Event end) {
+    float milliseconds = 0;
+    SMALTI_HIP(hipEventElapsedTime, &milliseconds, start, end);
+    return milliseconds;
+  }
+  static void copy(std::byte* to, const std::byte* from, int64_t bytes, Stream stream) {
+    SMALTI_HIP(hipMemcpyAsync, to, from, bytes, memcpyDefault, stream);
+  }
 };
 
 }  // namespace smalti::internal::engine::hip

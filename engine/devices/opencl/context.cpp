@@ -5,8 +5,6 @@
 #include <algorithm>
 #include <cstring>
 
-#include "ops/support/error.h"
-
 namespace smalti::internal::engine::opencl {
 
 Context::Context(cl_device_id device) : device_(device) {

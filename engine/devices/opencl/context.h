@@ -5,7 +5,6 @@
 
 #include <map>
 
-#include "engine/devices/common/device.h"
 #include "engine/devices/opencl/loader.h"
 
 namespace smalti::internal::engine::opencl {

@@ -1,25 +1,20 @@
 #include "engine/devices/opencl/loader.h"
 
-#include <dlfcn.h>
-
 #include <algorithm>
 #include <map>
-
-#include "engine/devices/common/device.h"
-#include "ops/support/error.h"
 
 namespace smalti::internal::engine::opencl {
 namespace {
 
-/// A platform without devices, or one that fails, says so with an error.
-void addDevices(Loader& loader, cl_platform_id platform) {
+/// What `get` lists, when it has said how many there are. A loader without platforms, a platform
+/// without devices and one that fails all say so with an error.
+template <class Handle, class... Arguments>
+std::vector<Handle> listOf(const auto& get, Arguments... arguments) {
   cl_uint count = 0;
-  if (loader.clGetDeviceIDs(platform, CL_DEVICE_TYPE_ALL, 0, nullptr, &count) != CL_SUCCESS) return;
-  std::vector<cl_device_id> devices(count);
-  if (loader.clGetDeviceIDs(platform, CL_DEVICE_TYPE_ALL, count, devices.data(), nullptr) ==
-      CL_SUCCESS) {
-    loader.devices.insert(loader.devices.end(), devices.begin(), devices.end());
-  }
+  if (get(arguments..., 0, nullptr, &count) != CL_SUCCESS) return {};
+  std::vector<Handle> handles(count);
+  if (get(arguments..., count, handles.data(), nullptr) != CL_SUCCESS) return {};
+  return handles;
 }
 
 Loader openLoader() {
@@ -29,22 +24,15 @@ Loader openLoader() {
     loader.problem = fmt::format("there is no OpenCL loader ({})", dlerror());
     return loader;
   }
-  const auto find = [&](const char* name) {
-    void* function = dlsym(library, name);
-    if (function == nullptr)
-      loader.problem = fmt::format("the OpenCL loader lacks {}: it must be for 2.1 or later", name);
-    return function;
-  };
-#define SMALTI_FIND(name) loader.name = reinterpret_cast<decltype(loader.name)>(find(#name));
+  constexpr std::string_view lack = "the OpenCL loader lacks {}: it must be for 2.1 or later";
+#define SMALTI_FIND(name) loader.find(library, loader.name, #name, lack);
   SMALTI_OPENCL_FUNCTIONS(SMALTI_FIND)
 #undef SMALTI_FIND
   if (!loader.problem.empty()) return loader;
 
-  cl_uint count = 0;
-  if (loader.clGetPlatformIDs(0, nullptr, &count) == CL_SUCCESS && count > 0) {
-    std::vector<cl_platform_id> platforms(count);
-    loader.clGetPlatformIDs(count, platforms.data(), nullptr);
-    for (cl_platform_id platform : platforms) addDevices(loader, platform);
+  for (cl_platform_id platform : listOf<cl_platform_id>(loader.clGetPlatformIDs)) {
+    const auto devices = listOf<cl_device_id>(loader.clGetDeviceIDs, platform, CL_DEVICE_TYPE_ALL);
+    loader.devices.insert(loader.devices.end(), devices.begin(), devices.end());
   }
   std::stable_partition(loader.devices.begin(), loader.devices.end(), [&](cl_device_id device) {
     cl_device_type type = 0;

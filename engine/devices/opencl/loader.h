@@ -1,19 +1,12 @@
 #pragma once
 
-// OpenCL's loader of drivers, opened at run time so that one binary also serves machines without
-// it.
+// OpenCL's loader of drivers.
 
 #define CL_TARGET_OPENCL_VERSION 210
 #include <CL/cl.h>
 #include <CL/cl_ext.h>
 
-#include <memory>
-#include <string>
-#include <string_view>
-#include <type_traits>
-#include <vector>
-
-#include "ops/support/fork.h"
+#include "engine/devices/common/driver.h"
 
 namespace smalti::internal::engine::opencl {
 
@@ -30,16 +23,13 @@ namespace smalti::internal::engine::opencl {
   X(clReleaseEvent)
 // clang-format on
 
-struct Loader {
+struct Loader : OpenedDriver {
 #define SMALTI_DECLARE(name) decltype(&::name) name = nullptr;  // NOLINT
   SMALTI_OPENCL_FUNCTIONS(SMALTI_DECLARE)
 #undef SMALTI_DECLARE
 
   /// Of every platform, with those that are CPUs last.
   std::vector<cl_device_id> devices;
-  /// Why there are none; empty if there are.
-  std::string problem;
-  ops::Process starter;
 };
 
 /// Opens the loader, and through it every driver, the first time. Throws in a child of the process
@@ -54,9 +44,6 @@ void check(cl_int status, std::string_view action);
       ::smalti::internal::engine::opencl::loader().function(__VA_ARGS__), #function)
 
 /// Every object of OpenCL's keeps its context alive.
-template <class Handle>
-using Owned = std::shared_ptr<std::remove_pointer_t<Handle>>;
-
 template <class Handle>
 Owned<Handle> own(Handle handle, cl_int (*release)(Handle)) {
   return {handle, [release, owner = ops::Process()](Handle object) {

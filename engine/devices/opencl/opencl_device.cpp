@@ -6,7 +6,6 @@
 #include "codegen/tile/analysis.h"
 #include "engine/devices/cpu/host_device.h"
 #include "engine/devices/opencl/queue.h"
-#include "ops/support/error.h"
 
 namespace smalti::internal::engine {
 namespace opencl {
@@ -220,10 +219,7 @@ std::shared_ptr<const Device> openOpenCl(int ordinal,
                                          const std::optional<codegen::Target>& target) {
   const opencl::Loader& loader = opencl::loader();
   if (!loader.problem.empty()) ops::unsupported("cannot use an OpenCL device: {}", loader.problem);
-  if (ordinal >= std::ssize(loader.devices)) {
-    ops::invalidInput("there is no device opencl:{}: this machine has {}", ordinal,
-                      loader.devices.size());
-  }
+  checkOrdinal("opencl", ordinal, std::ssize(loader.devices));
   if (const std::string obstacle = opencl::obstacleOf(loader.devices[ordinal]); !obstacle.empty())
     ops::unsupported("cannot use opencl:{}: {}", ordinal, obstacle);
   // PoCL 7.1 gets attention wrong if it may compute values again after a barrier, and has no other

@@ -4,8 +4,6 @@
 #include <chrono>
 
 #include "codegen/tile/program.h"
-#include "engine/devices/common/stream_queue.h"
-#include "ops/support/error.h"
 
 namespace smalti::internal::engine::opencl {
 namespace {

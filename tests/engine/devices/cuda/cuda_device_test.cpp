@@ -166,9 +166,9 @@ TEST_F(Cuda, ACardRunsAnEarlierCardsCodeAndNoOther) {
 TEST_F(Cuda, KernelsThatMoveRegistersAvoidTheLinker) {
   const cuda::Context context = cuda::retainPrimaryContext(0);
   const cuda::Current current(context);
-  EXPECT_EQ(cuda::assemble("setmaxnreg.inc", 90, true).bytes, "setmaxnreg.inc");
+  EXPECT_EQ(cuda::assemble("setmaxnreg.inc", 90).bytes, "setmaxnreg.inc");
   EXPECT_EQ(driver_.linked, 0);
-  EXPECT_EQ(cuda::assemble("ret", 90, true).warning, "");
+  EXPECT_EQ(cuda::assemble("ret", 90).warning, "");
   EXPECT_EQ(driver_.linked, 1);
 }
 

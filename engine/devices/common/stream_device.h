@@ -1,6 +1,6 @@
 #pragma once
 
-// A Queue over streams and events, which CUDA and HIP have alike. It remains to give it `record`.
+// A Queue and a Device over streams and events, which CUDA and HIP have alike.
 //
 // `Api` names a driver's Context, Stream and Event; Current, which makes a context the thread's for
 // a scope; and, as static functions that need that, the calls below.
@@ -8,13 +8,12 @@
 #include <utility>
 #include <vector>
 
-#include "engine/devices/common/device.h"
+#include "engine/devices/common/driver.h"
+#include "engine/devices/common/found_gpu.h"
 
 namespace smalti::internal::engine {
 
-/// What waiting for a stream was doing, if that fails.
-constexpr std::string_view runningKernels = "a kernel failed (a step-by-step run will name it)";
-
+/// It remains to give it `record`.
 template <class Api>
 class StreamQueue : public Queue {
  public:
@@ -89,16 +88,13 @@ class StreamQueue : public Queue {
 
   void finish() override {
     const Current current(destination_.context);
-    Api::await(destination_.stream);
+    Api::await(destination_.stream, runningKernels);
   }
 
  protected:
   const Destination& destination() const { return destination_; }
 
  private:
-  template <class Handle>
-  using Owned = std::shared_ptr<std::remove_pointer_t<Handle>>;
-
   void moveTo(Stream stream) {
     chain(stream, std::exchange(destination_.stream, stream), handover_.get());
   }
@@ -109,6 +105,73 @@ class StreamQueue : public Queue {
   Owned<Event> ended_;
   std::vector<Owned<Event>> marks_;
   Destination destination_;
+};
+
+struct GpuDescription {
+  std::string name;
+  bool integrated;
+  bool readsPageable;  ///< A discrete card may too, but slowly
+  codegen::Target target;
+};
+
+/// It remains to give it `load`, `allocate` and `createQueue`.
+template <class Api>
+class StreamDevice : public Device {
+ public:
+  using Context = Api::Context;
+  using Current = Api::Current;
+
+  StreamDevice(GpuDescription gpu, Context context)
+      : gpu_(std::move(gpu)), context_(std::move(context)) {
+    const Current current(context_);
+    idleStream_ = Api::createStream(context_);
+  }
+
+  std::string name() const override { return gpu_.name; }
+  const codegen::Target& target() const override { return gpu_.target; }
+  bool usesHostMemory() const override { return false; }
+  bool reachesHostMemory() const override { return gpu_.integrated && gpu_.readsPageable; }
+  bool isIntegrated() const override { return gpu_.integrated; }
+
+  void copy(std::byte* to, const std::byte* from, int64_t bytes) const override {
+    if (bytes == 0) return;
+    const Current current(context_);
+    Api::copy(to, from, bytes, Api::threadsOwnStream());
+    Api::await(Api::threadsOwnStream());
+  }
+
+  std::optional<int64_t> bytesInUse() const override {
+    const Current current(context_);
+    size_t free = 0, total = 0;
+    Api::measureMemory(&free, &total);
+    return total - free;
+  }
+
+  /// Once a context has a sticky error, the driver gives it for every stream.
+  std::string failure() const override {
+    return obstacleTo([&] {
+      const Current current(context_);
+      Api::query(idleStream_.get());
+    });
+  }
+
+  void finish() const override {
+    const Current current(context_);
+    Api::awaitDevice();
+  }
+
+  void await(ForeignStream stream) const override {
+    const Current current(context_);
+    Api::await(static_cast<Api::Stream>(stream));
+  }
+
+ protected:
+  const Context& context() const { return context_; }
+
+ private:
+  GpuDescription gpu_;
+  Context context_;
+  Owned<typename Api::Stream> idleStream_;
 };
 
 }  // namespace smalti::internal::engine
