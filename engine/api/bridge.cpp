@@ -142,6 +142,17 @@ importers::Specialisation limitsOf(const Options& options) {
   return limits;
 }
 
+void checkCount(size_t count, const std::vector<Port>& ports, std::string_view role) {
+  if (count != ports.size())
+    ops::invalidInput("the model has {} {}s, and {} were given", ports.size(), role, count);
+}
+
+void checkType(const Tensor& input, const Port& port) {
+  if (input.type() == port.type) return;
+  ops::invalidInput("input \"{}\" is {}, and the model's is {}", port.name, nameOf(input.type()),
+                    nameOf(port.type));
+}
+
 const ops::Tensor& hostTensorOf(const Tensor& tensor) {
   toEngine(tensor.type());  // Refuses strings
   if (tensor.location() == Location::Device) {

@@ -58,8 +58,8 @@ struct __attribute__((visibility("hidden"))) Session::State {
   /// Points `inputs` at the tensors or values, and starts `extras` afresh.
   template <class Given>
   void take(const std::vector<Given>& given);
-  /// Points `outputs` at the caller's tensors.
-  void giveInto(const std::vector<Tensor>& tensors);
+  /// The same, and points `outputs` at the caller's `tensors`.
+  void take(const std::vector<Tensor>& given, const std::vector<Tensor>& tensors);
   /// A run on the caller's tensors or values, into new ones.
   template <class Item>
   std::vector<Item> runForNew(const std::vector<Item>& given, const engine::Observer& observe = {});
@@ -97,17 +97,11 @@ struct Access {
   static auto& stateOf(Session& session) { return *session.state_; }
 };
 
-/// Throws the exception being handled as a smalti::Error, whose message names `file` if one is
-/// given.
-[[noreturn]] void rethrowPublicly(const std::filesystem::path& file = {});
-
 /// The calling thread's runs obey the options while the result lives.
 [[nodiscard]] inline engine::StopCheck obey(const RunOptions& options) {
   return {options.stopToken, options.deadline, options.shouldStop};
 }
 
-ElementType toPublic(ops::ElementType type);
-ops::ElementType toEngine(ElementType type);
 std::vector<Port> toPublic(const std::vector<importers::Declaration>& declarations);
 
 std::shared_ptr<const engine::Device> deviceOf(const Options& options);
@@ -133,6 +127,9 @@ Value valueOf(const engine::Content& content, const Port& port, engine::Workspac
 /// A .pb file.
 Value readProto(const std::filesystem::path& path, bool sequence, bool optional);
 
+/// `role` is "input" or "output".
+void checkCount(size_t count, const std::vector<Port>& ports, std::string_view role);
+void checkType(const Tensor& input, const Port& port);
 /// Throws unless the tensor is of numbers, in host memory.
 const ops::Tensor& hostTensorOf(const Tensor& tensor);
 /// Throws unless a tensor in a GPU's memory may be on `device`. Its `home` is null if it is

@@ -53,7 +53,7 @@ Value attribute(const std::string& name, const std::optional<Value>& fallback, c
 }  // namespace
 
 ElementType Array::type() const {
-  return traced([&](Tracer& tracer) { return toPublic(tracer.open(*this).type); });
+  return traced([&](Tracer& tracer) { return detail::toPublic(tracer.open(*this).type); });
 }
 
 int Array::rank() const { return static_cast<int>(shape().size()); }
@@ -163,7 +163,8 @@ Array Kernel::input(int position) const {
 Array Kernel::output(ElementType type, const std::vector<Tile>& shape) {
   return traced([&](Tracer& tracer) {
     tracer.requireOutermost("output");
-    ArrayState array{.type = toEngine(type), .output = static_cast<int>(tracer.outputs.size())};
+    ArrayState array{.type = detail::toEngine(type),
+                     .output = static_cast<int>(tracer.outputs.size())};
     for (const Tile& size : shape) {
       array.shape.push_back(tracer.sizeOf(size, "a shape"));
       nodeOf(tracer).builder.require(array.shape.back() >= 0, "output {} has the negative size {}",

@@ -4,11 +4,9 @@
 #include <cmath>
 #include <set>
 
+#include "engine/api/bridge.h"
 #include "engine/tensors/convert.h"
 #include "ops/reference/interpreter.h"
-
-// Last, since it brings in the API's names.
-#include "engine/api/bridge.h"
 
 namespace smalti {
 
@@ -125,8 +123,7 @@ PlanReport profile(Session& session, const std::vector<Tensor>& inputs,
                    const std::vector<Tensor>& outputs) try {
   auto& state = Access::stateOf(session);
   PlanReport report;
-  state.take(inputs);
-  state.giveInto(outputs);
+  state.take(inputs, outputs);
   state.extras.observe = reporter(report, true);
   state.runner.rehearse(state.inputs, state.outputs, state.extras);
   return report;
@@ -137,8 +134,7 @@ PlanReport profile(Session& session, const std::vector<Tensor>& inputs,
 double timeRuns(Session& session, const std::vector<Tensor>& inputs,
                 const std::vector<Tensor>& outputs, int runs) try {
   auto& state = Access::stateOf(session);
-  state.take(inputs);
-  state.giveInto(outputs);
+  state.take(inputs, outputs);
   return state.runner.time(state.inputs, state.outputs, runs, state.extras);
 } catch (...) {
   rethrowPublicly();

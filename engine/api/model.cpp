@@ -1,9 +1,11 @@
 #include <algorithm>
 
-#include "engine/tools/prove_rows.h"
-
 #include "engine/api/bridge.h"
+#include "engine/tools/prove_rows.h"
+#include "importers/onnx/model/overrides.h"
 #include "ops/support/fork.h"
+
+#include "smalti/overrides.h"
 
 namespace smalti {
 
@@ -28,6 +30,33 @@ void checkSavable(const Options& options, bool hasGpu) {
         "no target is a GPU, so the saved code is float32; for bf16 on a CPU, give it when "
         "loading");
   }
+}
+
+/// Parsing copies all that it keeps, and writes nothing.
+importers::FileBytes asFile(std::span<const std::byte> onnx) {
+  return {{engine::Memory(), const_cast<std::byte*>(onnx.data())}, onnx.size()};
+}
+
+/// `file` is a path or a FileBytes.
+Model loadOverridden(const auto& file, const Overrides& given, const Options& options) {
+  importers::Overrides overrides{.externalFolder = given.externalFolder,
+                                 .sizesByDenotation = given.sizesByDenotation};
+  for (const auto& [name, tensor] : given.initializers)
+    overrides.initializers[name] = hostTensorOf(tensor);
+  for (const auto& [name, bytes] : given.externalFiles)
+    overrides.externalFiles[name] = {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
+
+  auto [model, absent] = importers::overridden(file, overrides);
+  for (const std::string& name : absent) {
+    if (!given.shared.contains(name))
+      ops::invalidInput("the model has no initializer \"{}\"", name);
+  }
+  if (!absent.empty() && options.onWarning) {
+    options.onWarning(fmt::format("the model lacks {} of the given initializers, such as \"{}\"",
+                                  absent.size(), *absent.begin()));
+  }
+  return Access::compile(
+      {std::move(model), limitsOf(options), settingsOf(options), deviceOf(options)}, options);
 }
 
 }  // namespace
@@ -83,12 +112,26 @@ Model Model::load(const std::filesystem::path& path, const Options& options) try
 
 Model Model::fromBytes(std::span<const std::byte> onnx, const Options& options) try {
   const ops::ForkDelay delay;
-  // Parsing copies all that it keeps, and writes nothing.
-  const importers::FileBytes file{{engine::Memory(), const_cast<std::byte*>(onnx.data())},
-                                  onnx.size()};
-  return Access::compile({importers::OnnxModel::fromFiles({{"", file}}, ""), limitsOf(options),
-                          settingsOf(options), deviceOf(options)},
+  return Access::compile({importers::OnnxModel::fromFiles({{"", asFile(onnx)}}, ""),
+                          limitsOf(options), settingsOf(options), deviceOf(options)},
                          options);
+} catch (...) {
+  rethrowPublicly();
+}
+
+Model loadWithOverrides(const std::filesystem::path& path, const Overrides& overrides,
+                        const Options& options) try {
+  if (engine::hasEnding(path.native(), ".smalti"))
+    ops::unsupported(
+        "a saved engine's weights and sizes cannot be overridden; load the ONNX model");
+  return loadOverridden(path, overrides, options);
+} catch (...) {
+  rethrowPublicly(path);
+}
+
+Model loadWithOverrides(std::span<const std::byte> onnx, const Overrides& overrides,
+                        const Options& options) try {
+  return loadOverridden(asFile(onnx), overrides, options);
 } catch (...) {
   rethrowPublicly();
 }

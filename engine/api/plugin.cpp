@@ -5,23 +5,11 @@
 #include <mutex>
 #include <set>
 
-// clang-format off: the engine's names before the API's
-#include "importers/onnx/operators/custom_operators.h"
-#include "ops/graph/routine.h"
-#include "engine/api/bridge.h"
 #include "engine/api/tracer.h"
+#include "importers/onnx/operators/custom_operators.h"
 #include "ops/support/fork.h"
-// clang-format on
 
 namespace smalti {
-namespace tile {
-
-void rethrow() { detail::rethrowPublicly(); }
-ops::ElementType toEngine(ElementType type) { return detail::toEngine(type); }
-ElementType toPublic(ops::ElementType type) { return detail::toPublic(type); }
-
-}  // namespace tile
-
 namespace {
 
 /// Runs a user's code. What it throws is an error of the engine's, so that it gets its context.

@@ -9,11 +9,6 @@ using namespace detail;
 
 namespace {
 
-void checkCount(size_t count, const std::vector<Port>& ports, std::string_view role) {
-  if (count != ports.size())
-    ops::invalidInput("the model has {} {}s, and {} were given", ports.size(), role, count);
-}
-
 // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): it is given only the caller's own
 const Tensor& tensorOf(const Tensor& tensor, const Port&, std::string_view) { return tensor; }
 
@@ -87,7 +82,8 @@ void Session::State::take(const std::vector<Given>& given) {
 }
 template void Session::State::take(const std::vector<Tensor>&);
 
-void Session::State::giveInto(const std::vector<Tensor>& tensors) {
+void Session::State::take(const std::vector<Tensor>& given, const std::vector<Tensor>& tensors) {
+  take(given);
   const std::vector<Port>& ports = Access::stateOf(model).outputs;
   checkCount(tensors.size(), ports, "output");
   outputs.resize(ports.size() + (generator ? 1 : 0));
@@ -197,8 +193,7 @@ std::vector<Value> Session::runValues(const std::vector<Value>& inputs,
 void Session::run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,
                   const RunOptions& options) try {
   const engine::StopCheck stop = obey(options);
-  state_->take(inputs);
-  state_->giveInto(outputs);
+  state_->take(inputs, outputs);
   state_->runner.run(state_->inputs, state_->outputs, state_->extras);
 } catch (...) {
   rethrowPublicly();
@@ -207,8 +202,7 @@ void Session::run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& 
 Ticket Session::submit(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,
                        const RunOptions& options) try {
   const engine::StopCheck stop = obey(options);
-  state_->take(inputs);
-  state_->giveInto(outputs);
+  state_->take(inputs, outputs);
   return Ticket{state_->runner.submit(state_->inputs, state_->outputs, state_->extras)};
 } catch (...) {
   rethrowPublicly();
@@ -223,8 +217,7 @@ void Session::wait(Ticket ticket) try {
 void Session::enqueue(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,
                       void* stream, const RunOptions& options) try {
   const engine::StopCheck stop = obey(options);
-  state_->take(inputs);
-  state_->giveInto(outputs);
+  state_->take(inputs, outputs);
   state_->runner.enqueue(state_->inputs, state_->outputs, stream, state_->extras);
 } catch (...) {
   rethrowPublicly();

@@ -182,7 +182,7 @@ Tile ceilDivide(const Tile& dividend, const Tile& divisor) {
 Tile cast(const Tile& value, ElementType type) {
   return traced([&](Tracer& tracer) {
     const TileState& operand = tracer.open(value);
-    const Type wanted = toEngine(type);
+    const Type wanted = detail::toEngine(type);
     return tracer.wrap(operand.held == wanted ? operand.expr : ops::cast(operand.expr, wanted),
                        wanted);
   });

@@ -102,19 +102,13 @@ class Tracer {
   int nextId_ = ops::Routine::firstId;
 };
 
-/// Throws the exception being handled as a smalti::Error.
-[[noreturn]] void rethrow();
-
 /// Gives `work` the current tracer, on behalf of a public function.
 template <class Work>
 decltype(auto) traced(const Work& work) try {
   return work(Tracer::current());
 } catch (...) {
-  rethrow();
+  detail::rethrowPublicly();
 }
-
-ops::ElementType toEngine(ElementType type);
-ElementType toPublic(ops::ElementType type);
 
 /// The type in which two tiles meet.
 ops::ElementType commonType(const TileState& left, const TileState& right);

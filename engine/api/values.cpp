@@ -21,10 +21,7 @@ Tensor textOf(const Shape& shape, std::vector<std::string> strings) {
 engine::Content detail::contentOf(const Value& value, const Port& port,
                                   engine::Workspace& workspace) {
   const auto datumOf = [&](const Tensor& tensor) -> engine::Datum {
-    if (tensor.type() != port.type) {
-      ops::invalidInput("input \"{}\" is {}, and the model's is {}", port.name,
-                        nameOf(tensor.type()), nameOf(port.type));
-    }
+    checkType(tensor, port);
     if (port.type == ElementType::String)
       return {importers::numberStrings(tensor.shape(), tensor.strings(), workspace.strings())};
     return {Access::unwrap(tensor), viewOf(tensor, workspace.device()).onDevice};

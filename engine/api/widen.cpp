@@ -1,10 +1,8 @@
 // Options::wideNodes and Options::samples, as the nodes that a narrow precision spares.
 
+#include "engine/api/bridge.h"
 #include "engine/tools/find_overflows.h"
 #include "importers/files/context.h"
-
-// Last, since it brings in the API's names.
-#include "engine/api/bridge.h"
 
 namespace smalti::detail {
 namespace {
@@ -58,15 +56,11 @@ std::string describe(const engine::Overflows& found) {
 std::vector<ops::Tensor> referenceInputs(const engine::Specialiser& specialiser,
                                          const std::vector<Tensor>& inputs) {
   const std::vector<Port> ports = toPublic(specialiser.inputs());
-  if (inputs.size() != ports.size())
-    ops::invalidInput("the model has {} inputs, and {} were given", ports.size(), inputs.size());
+  checkCount(inputs.size(), ports, "input");
   std::vector<ops::Tensor> tensors;
   for (const Port& port : ports) {
     const Tensor& input = inputs[tensors.size()];
-    if (input.type() != port.type) {
-      ops::invalidInput("input \"{}\" is {}, and the model's is {}", port.name,
-                        nameOf(input.type()), nameOf(port.type));
-    }
+    checkType(input, port);
     tensors.push_back(hostTensorOf(input));
   }
   if (specialiser.inputs().size() > ports.size()) tensors.push_back(ops::newGenerator());

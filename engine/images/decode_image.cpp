@@ -3,16 +3,11 @@
 #include <re2/re2.h>
 
 #include "engine/images/decoders.h"
-#include "ops/support/error.h"
 
 namespace smalti::internal::engine {
-namespace {
-
-constexpr int64_t mostPixels = int64_t{1} << 28;
-
-}  // namespace
 
 ops::Tensor allocatePixels(ops::ElementType type, int64_t height, int64_t width, int channels) {
+  constexpr int64_t mostPixels = int64_t{1} << 28;
   if (width < 1 || height < 1) ops::invalidInput("its size is {}x{}", width, height);
   if (height > mostPixels / width)
     ops::unsupported("its size is {}x{}, and the limit is 2^28 pixels", width, height);

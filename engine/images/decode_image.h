@@ -33,4 +33,7 @@ std::optional<ImageFormat> imageFormatOf(std::string_view file);
 /// or in a format that we only recognise, is Unsupported.
 Image decodeImage(std::string_view file, Depth depth);
 
+/// The pixels as a viewer shows them.
+ops::Tensor upright(const Image& image);
+
 }  // namespace smalti::internal::engine

@@ -3,6 +3,7 @@
 // A decoder for each format, and what they share.
 
 #include "engine/images/decode_image.h"
+#include "ops/support/error.h"
 
 namespace smalti::internal::engine {
 
@@ -16,5 +17,11 @@ Image decodeWebp(std::string_view file, Depth depth);
 ops::Tensor allocatePixels(ops::ElementType type, int64_t height, int64_t width, int channels);
 
 [[noreturn]] void refuseTruncated();
+
+/// What begins the EXIF block of a JPEG file, and that of some others.
+constexpr std::string_view exifPrefix("Exif\0\0", 6);
+
+/// From 1 to 8. As in any viewer, it is 1 if the block is damaged or has no such tag.
+int orientationIn(std::string_view exif);
 
 }  // namespace smalti::internal::engine

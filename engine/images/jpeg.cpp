@@ -8,8 +8,6 @@
 #include <array>
 
 #include "engine/images/decoders.h"
-#include "engine/images/orientation.h"
-#include "ops/support/error.h"
 
 namespace smalti::internal::engine {
 namespace {

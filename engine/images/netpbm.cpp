@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "engine/images/decoders.h"
-#include "ops/support/error.h"
 
 namespace smalti::internal::engine {
 namespace {

@@ -1,6 +1,8 @@
-#include "engine/images/orientation.h"
+// Cameras store pixels as the sensor saw them, and say in an EXIF tag how to turn them.
 
 #include <algorithm>
+
+#include "engine/images/decoders.h"
 
 namespace smalti::internal::engine {
 

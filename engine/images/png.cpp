@@ -3,8 +3,6 @@
 #include <png.h>
 
 #include "engine/images/decoders.h"
-#include "engine/images/orientation.h"
-#include "ops/support/error.h"
 
 namespace smalti::internal::engine {
 namespace {

@@ -4,8 +4,6 @@
 #include <webp/demux.h>
 
 #include "engine/images/decoders.h"
-#include "engine/images/orientation.h"
-#include "ops/support/error.h"
 
 namespace smalti::internal::engine {
 

@@ -1,12 +1,14 @@
 #include "engine/tensors/npy.h"
 
+#include <re2/re2.h>
+
 #include <algorithm>
 #include <array>
 #include <cerrno>
-#include <charconv>
 #include <cmath>
 #include <cstdio>
 #include <cstring>
+#include <optional>
 
 #include "engine/tensors/convert.h"
 #include "ops/support/error.h"
@@ -32,74 +34,39 @@ struct Header {
 };
 
 /// Reads a Python literal such as {'descr': '<f4', 'fortran_order': False, 'shape': (2, 3), }
-class HeaderParser {
- public:
-  explicit HeaderParser(std::string_view text) : rest_(text) {}
+Header parseHeader(re2::StringPiece rest) {
+  const auto entry = [](std::string_view key, std::string_view value) {
+    return RE2(fmt::format(R"(\s*(?:'{0}'|"{0}")\s*:\s*{1}\s*,?)", key, value), RE2::Latin1);
+  };
+  static const RE2 records = entry("descr", R"(\[)");
+  static const RE2 description = entry("descr", R"(['"]([^'"]*)['"])");
+  static const RE2 order = entry("fortran_order", "(True|False)");
+  static const RE2 shape = entry("shape", R"(\(([^)]*)\))");
+  static const RE2 opening(R"(\s*\{)"), closing(R"(\s*\})"), blank(R"(\s*)");
+  static const RE2 size(R"(\s*(\d+)\s*L?\s*,?)");  // Python 2's long integers end in L
+  const auto expect = [](bool holds) {
+    if (!holds) invalidInput("its .npy header is damaged");
+  };
 
-  Header parse() {
-    Header header;
-    bool hasShape = false;
-    expect("{");
-    while (!accept("}")) {
-      const std::string_view key = quoted();
-      expect(":");
-      if (key == "descr") {
-        if (accept("[")) invalidInput("it holds records with named fields, not numbers");
-        header.description = quoted();
-      } else if (key == "fortran_order") {
-        header.columnMajor = accept("True");
-        if (!header.columnMajor) expect("False");
-      } else if (key == "shape") {
-        header.shape = tuple();
-        hasShape = true;
-      } else {
-        refuse();
-      }
-      accept(",");
+  Header header;
+  std::optional<re2::StringPiece> sizes;
+  expect(RE2::Consume(&rest, opening));
+  for (re2::StringPiece value; !RE2::Consume(&rest, closing);) {
+    if (RE2::Consume(&rest, records))
+      invalidInput("it holds records with named fields, not numbers");
+    if (RE2::Consume(&rest, order, &value)) {
+      header.columnMajor = value == "True";
+    } else if (RE2::Consume(&rest, shape, &value)) {
+      sizes = value;
+    } else {
+      expect(RE2::Consume(&rest, description, &header.description));
     }
-    if (!hasShape || header.description.empty()) refuse();
-    return header;
   }
-
- private:
-  [[noreturn]] static void refuse() { invalidInput("its .npy header is damaged"); }
-
-  bool accept(std::string_view token) {
-    rest_.remove_prefix(std::min(rest_.find_first_not_of(" \t\r\n"), rest_.size()));
-    if (!rest_.starts_with(token)) return false;
-    rest_.remove_prefix(token.size());
-    return true;
-  }
-
-  void expect(std::string_view token) {
-    if (!accept(token)) refuse();
-  }
-
-  std::string_view quoted() {
-    const char quote = accept("\"") ? '"' : (expect("'"), '\'');
-    const size_t length = rest_.find(quote);
-    if (length == std::string_view::npos) refuse();
-    const std::string_view text = rest_.substr(0, length);
-    rest_.remove_prefix(length + 1);
-    return text;
-  }
-
-  std::vector<int64_t> tuple() {
-    std::vector<int64_t> sizes;
-    expect("(");
-    while (!accept(")")) {
-      const auto [end, error] =
-          std::from_chars(rest_.data(), rest_.data() + rest_.size(), sizes.emplace_back());
-      if (error != std::errc() || sizes.back() < 0 || sizes.size() > largestRank) refuse();
-      rest_.remove_prefix(end - rest_.data());
-      accept("L");  // Python 2's long integers
-      accept(",");
-    }
-    return sizes;
-  }
-
-  std::string_view rest_;
-};
+  expect(sizes && !header.description.empty());
+  for (int64_t next = 0; !RE2::FullMatch(*sizes, blank); header.shape.push_back(next))
+    expect(RE2::Consume(&*sizes, size, &next) && header.shape.size() < largestRank);
+  return header;
+}
 
 /// How the file stores an element: as one number, or as a real and an imaginary one.
 struct Encoding {
@@ -152,7 +119,7 @@ Header readHeader(std::FILE* file) {
   uint32_t length = 0;
   readExactly(file, version == 1 ? 2 : 4).copy(reinterpret_cast<char*>(&length), sizeof length);
   if (length > longestHeader) invalidInput("its .npy header is over {} bytes", longestHeader);
-  return HeaderParser(readExactly(file, length)).parse();
+  return parseHeader(readExactly(file, length));
 }
 
 template <class Number>
