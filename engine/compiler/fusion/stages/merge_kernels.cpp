@@ -38,18 +38,18 @@ class Merger {
         target_(target),
         readers_(model.graph.values.size()),
         writers_(model.graph.values.size()) {
-    for (int slot = 0; slot < std::ssize(kernels_); ++slot) enter(slot);
+    for (int place = 0; place < std::ssize(kernels_); ++place) enter(place);
     for (const Port& port : model.graph.outputs) ports_.insert(port.value);
   }
 
   void run() {
-    for (int slot = 0; slot < std::ssize(kernels_); ++slot) proposeFor(slot);
+    for (int place = 0; place < std::ssize(kernels_); ++place) proposeFor(place);
     while (!accepted_.empty()) {
       const Pair pair = accepted_.begin()->second;
       accepted_.erase(accepted_.begin());
       Proposal& proposal = proposals_.at(pair);
-      if (const auto slot = slotFor(pair)) {
-        join(pair, *slot, std::move(proposal.kernel));
+      if (const auto place = placeFor(pair)) {
+        join(pair, *place, std::move(proposal.kernel));
       } else {
         proposal.refusal = "another kernel must run between them";
       }
@@ -64,7 +64,7 @@ class Merger {
   }
 
  private:
-  /// The slots of two kernels, in order.
+  /// The places of two kernels, in order.
   using Pair = std::pair<int, int>;
   struct Proposal {
     Kernel kernel;
@@ -72,36 +72,36 @@ class Merger {
     std::string refusal;
   };
 
-  std::string nameOf(int slot) const {
-    const Kernel& kernel = kernels_[slot];
+  std::string nameOf(int place) const {
+    const Kernel& kernel = kernels_[place];
     return kernel.origins.empty()
                ? labelOf(model_.graph, kernel.buffers()[kernel.stages[0].outputs[0].buffer].value)
                : kernel.origins.front();
   }
 
   /// Calls `visitor` on each value that a kernel uses and that is no constant.
-  void forEachValue(int slot, const std::function<void(ValueId, bool stored)>& visitor) const {
-    const Kernel& kernel = kernels_[slot];
+  void forEachValue(int place, const std::function<void(ValueId, bool stored)>& visitor) const {
+    const Kernel& kernel = kernels_[place];
     for (int position = 0; position < std::ssize(kernel.buffers()); ++position) {
       const Buffer& buffer = kernel.buffers()[position];
       if (!buffer.constant) visitor(buffer.value, kernel.stores(position));
     }
   }
 
-  void enter(int slot) {
-    forEachValue(slot,
-                 [&](ValueId id, bool stored) { (stored ? writers_ : readers_)[id].insert(slot); });
+  void enter(int place) {
+    forEachValue(
+        place, [&](ValueId id, bool stored) { (stored ? writers_ : readers_)[id].insert(place); });
   }
 
-  void proposeFor(int slot) {
-    forEachValue(slot, [&](ValueId id, bool stored) {
-      for (const int other : (stored ? readers_ : writers_)[id]) propose(slot, other, true);
+  void proposeFor(int place) {
+    forEachValue(place, [&](ValueId id, bool stored) {
+      for (const int other : (stored ? readers_ : writers_)[id]) propose(place, other, true);
       if (stored) return;
       const std::set<int>& siblings = readers_[id];
-      auto before = siblings.find(slot), after = std::next(before);
+      auto before = siblings.find(place), after = std::next(before);
       for (int count = 0; count < nearestSiblings; ++count) {
-        if (before != siblings.begin()) propose(slot, *--before, false);
-        if (after != siblings.end()) propose(slot, *after++, false);
+        if (before != siblings.begin()) propose(place, *--before, false);
+        if (after != siblings.end()) propose(place, *after++, false);
       }
     });
   }
@@ -141,7 +141,7 @@ class Merger {
     const Kernel& second = kernels_[pair.second];
     both.stages.insert(both.stages.end(), second.stages.begin(), second.stages.end());
     both.origins.insert(both.origins.end(), second.origins.begin(), second.origins.end());
-    const auto isOutside = [&](int slot) { return slot != pair.first && slot != pair.second; };
+    const auto isOutside = [&](int place) { return place != pair.first && place != pair.second; };
     for (codegen::Stage& stage : both.stages) {
       for (Buffer& buffer : stage.buffers) {
         const ValueId id = buffer.value;
@@ -155,10 +155,10 @@ class Merger {
 
   /// Where the two can run as one: at the first, if what the second reads is ready there, or else
   /// at the second, if nothing before it reads what the first stores.
-  std::optional<int> slotFor(const Pair& pair) const {
-    const auto anyBetween = [&](const std::set<int>& slots) {
-      const auto next = slots.upper_bound(pair.first);
-      return next != slots.end() && *next < pair.second;
+  std::optional<int> placeFor(const Pair& pair) const {
+    const auto anyBetween = [&](const std::set<int>& places) {
+      const auto next = places.upper_bound(pair.first);
+      return next != places.end() && *next < pair.second;
     };
     bool rises = true, sinks = true;
     forEachValue(pair.second,
@@ -168,7 +168,7 @@ class Merger {
     return rises ? std::optional(pair.first) : sinks ? std::optional(pair.second) : std::nullopt;
   }
 
-  void join(const Pair& pair, int slot, Kernel both) {
+  void join(const Pair& pair, int place, Kernel both) {
     for (const int old : {pair.first, pair.second}) {
       forEachValue(old,
                    [&](ValueId id, bool stored) { (stored ? writers_ : readers_)[id].erase(old); });
@@ -179,18 +179,18 @@ class Merger {
       }
     }
     codegen::verify(both);
-    kernels_[slot] = std::move(both);
-    enter(slot);
-    proposeFor(slot);
+    kernels_[place] = std::move(both);
+    enter(place);
+    proposeFor(place);
   }
 
   FusedModel& model_;
-  std::vector<Kernel>& kernels_;  ///< By slot. A join leaves one of its two slots empty.
+  std::vector<Kernel>& kernels_;  ///< By place. A join leaves one of its two places empty.
   const codegen::Target& target_;
-  std::vector<std::set<int>> readers_, writers_;  ///< Slots, by value
+  std::vector<std::set<int>> readers_, writers_;  ///< Places, by value
   std::set<ValueId> ports_;
   std::map<Pair, Proposal> proposals_;
-  std::map<int, std::set<int>> partners_;    ///< The other slot of each of a slot's proposals
+  std::map<int, std::set<int>> partners_;    ///< The other place of each of a place's proposals
   std::set<std::pair<int, Pair>> accepted_;  ///< By rank
 };
 

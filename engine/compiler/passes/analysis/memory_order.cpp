@@ -17,16 +17,16 @@ int dimensionAt(const Value& value, int place) {
 std::vector<int> descending(const std::vector<double>& keys) {
   std::vector<int> order(keys.size());
   std::iota(order.begin(), order.end(), 0);
-  std::stable_sort(order.begin(), order.end(), [&](int a, int b) { return keys[a] > keys[b]; });
+  std::ranges::stable_sort(order, [&](int a, int b) { return keys[a] > keys[b]; });
   return order;
 }
 
 /// Roughly how many iterations of a loop nest over `axes` pass between changes of `index`.
 double periodOf(const Expr& index, const Exprs& axes) {
   if (index.op() == Op::Axis) {
-    const auto found = std::find(axes.begin(), axes.end(), index);
+    const auto found = std::ranges::find(axes, index);
     if (found == axes.end()) return INFINITY;
-    return typicalSize(product(extentsOf({found + 1, axes.end()})));
+    return typicalCount({found + 1, axes.end()});
   }
   if (index.op() == Op::FloorDivide) {
     return periodOf(index.operand(0), axes) * std::max(1.0, typicalSize(index.operand(1)));

@@ -59,7 +59,7 @@ double largestMagnitudeOf(const Graph& graph, const Expr& constant) {
   if (constant.op() == Op::Load) return largestFiniteIn(constantsOf(graph)(constant.id()));
   const Exprs axes = collect(constant, Op::Axis);
   const auto of = [&](int operand) { return largestMagnitudeOf(graph, constant.operand(operand)); };
-  if (typicalSize(product(extentsOf(axes))) > largestTabulated) {
+  if (typicalCount(axes) > largestTabulated) {
     switch (constant.op()) {
       case Op::Add:
       case Op::Subtract: return of(0) + of(1);

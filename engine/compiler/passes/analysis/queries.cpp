@@ -1,7 +1,6 @@
 #include "engine/compiler/passes/analysis/queries.h"
 
 #include <algorithm>
-#include <cmath>
 #include <unordered_map>
 
 #include "ops/expr/walk_memory.h"
@@ -47,6 +46,29 @@ Exprs factorsOf(const Definition& definition) {
   if (const auto* it = std::get_if<Attention>(&definition))
     return {it->queries, it->keys, it->values};
   return {};
+}
+
+std::optional<MatmulParts> matmulPartsOf(Definition& definition) {
+  if (auto* it = std::get_if<Contract>(&definition)) {
+    return MatmulParts{&it->left, &it->right, &it->bias, it->n, it->m, it->k};
+  }
+  auto* conv = std::get_if<Conv>(&definition);
+  if (!conv) return std::nullopt;
+  Exprs depth = {conv->groupChannel};
+  for (const Window& window : conv->windows) depth.push_back(window.tap);
+  return MatmulParts{&conv->input,  &conv->weight, &conv->bias,      {conv->feature},
+                     {conv->batch}, depth,         conv->groups != 1};
+}
+
+Expr reducedTermOf(const Graph& graph, const Expr& load, Combiner combiner, const Expr& position) {
+  if (!isPlainLoad(load)) return {};
+  const Value& value = graph[load.id()];
+  const auto* reduce = std::get_if<Reduce>(&value.definition);
+  if (!reduce || reduce->combiner != combiner ||
+      extentsOf(reduce->inner) != Exprs{position.extent()})
+    return {};
+  return substitute(reduce->body, joined({axesOf(value.shape), reduce->inner}),
+                    joined({indicesOf(load), asIndices({position})}));
 }
 
 bool isOpaque(const Value& value) { return is<RoutineCall>(value); }

@@ -3,7 +3,6 @@
 // Small questions about graphs and expressions that the passes and the planner share.
 
 #include <functional>
-#include <initializer_list>
 #include <optional>
 #include <string>
 #include <vector>
@@ -23,6 +22,22 @@ bool isMatmul(const Value& value);
 
 /// The operands that a matmul rounds; none for any other value.
 Exprs factorsOf(const Definition& definition);
+
+/// The parts of a Contract or a Conv.
+struct MatmulParts {
+  Expr* left;
+  Expr* right;
+  Expr* bias;
+  Exprs columns;
+  Exprs rows;            ///< Along which the left operand's scale may vary
+  Exprs depth;           ///< Of the right operand
+  bool grouped = false;  ///< A Conv of several groups
+};
+
+std::optional<MatmulParts> matmulPartsOf(Definition& definition);
+
+/// What `load` combines at `position`, if it reads a Reduce by `combiner` along one such axis.
+Expr reducedTermOf(const Graph& graph, const Expr& load, Combiner combiner, const Expr& position);
 
 /// A RoutineCall: no pass sees how it is computed, and it stays row-major.
 bool isOpaque(const Value& value);

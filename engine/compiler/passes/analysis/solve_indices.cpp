@@ -76,9 +76,7 @@ class Guess {
   std::optional<Exprs> finish(const Exprs& unknowns) {
     // An expression has all its digits once every larger one has been taken apart.
     while (true) {
-      const auto largest =
-          std::max_element(parts_.begin(), parts_.end(),
-                           [](const Part& a, const Part& b) { return a.size < b.size; });
+      const auto largest = std::ranges::max_element(parts_, {}, &Part::size);
       if (largest == parts_.end() || largest->index.op() == Op::Axis) break;
       const Part part = std::move(*largest);
       parts_.erase(largest);
@@ -101,10 +99,8 @@ class Guess {
   };
 
   Part* find(const Expr& index) {
-    for (Part& part : parts_) {
-      if (part.index == index) return &part;
-    }
-    return nullptr;
+    const auto found = std::ranges::find(parts_, index, &Part::index);
+    return found != parts_.end() ? &*found : nullptr;
   }
 
   void credit(const Expr& index, const Expr& share) {

@@ -8,7 +8,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "engine/compiler/passes/analysis/queries.h"
 #include "engine/compiler/passes/passes.h"
 #include "engine/compiler/passes/quantised/matmul_parts.h"
 #include "ops/reference/interpreter.h"
@@ -48,7 +47,7 @@ Expr offsetOf(Graph& graph, const MatmulParts& parts) {
   return fits ? low - INT8_MIN : Expr();
 }
 
-/// A copy engine pads with zero bytes, so a Conv whose zero is another reads a padded copy.
+/// TMA pads with zero bytes, so a Conv whose zero is another reads a padded copy.
 void padWith(Graph& graph, Conv& conv, const Expr& zero, const std::vector<std::string>& origins) {
   Shape shape = {conv.batch.extent(), conv.channel.extent()};
   bool pads = false;
@@ -81,7 +80,7 @@ void padWith(Graph& graph, Conv& conv, const Expr& zero, const std::vector<std::
 
 /// The Load of the sums of a matmul's left operand.
 Expr addRowSums(Graph& graph, Value value) {
-  const MatmulParts parts = *partsOf(value.definition);
+  const MatmulParts parts = *matmulPartsOf(value.definition);
   Exprs indices = asIndices(axesOf(value.shape)), single;
   for (const Expr& column : parts.columns) {
     value.shape[column.id()] = 1;
@@ -97,7 +96,7 @@ Expr addRowSums(Graph& graph, Value value) {
 
 void feed(Graph& graph, ValueId id) {
   Value value = graph[id];
-  const std::optional<MatmulParts> parts = partsOf(value.definition);
+  const std::optional<MatmulParts> parts = matmulPartsOf(value.definition);
   if (!parts || !isCentredByte(*parts->left) || !hasFixedWeights(graph, *parts)) return;
   const bool centred = parts->left->op() == Op::Subtract;
   const Expr zero = centred ? parts->left->operand(1) : zeroOf(Int32);

@@ -3,26 +3,13 @@
 #include <algorithm>
 #include <utility>
 
-#include "engine/compiler/passes/analysis/queries.h"
-
 namespace smalti::internal::engine {
-
-std::optional<MatmulParts> partsOf(Definition& definition) {
-  if (auto* it = std::get_if<Contract>(&definition)) {
-    return MatmulParts{&it->left, &it->right, &it->bias, it->n, it->m, it->k};
-  }
-  auto* conv = std::get_if<Conv>(&definition);
-  if (!conv || conv->groups != 1) return std::nullopt;
-  Exprs depth = {conv->groupChannel};
-  for (const Window& window : conv->windows) depth.push_back(window.tap);
-  return MatmulParts{&conv->input,    &conv->weight, &conv->bias,
-                     {conv->feature}, {conv->batch}, depth};
-}
 
 bool hasFixedWeights(const Graph& graph, const MatmulParts& parts) {
   const Exprs axes = joined({parts.columns, parts.depth});
-  return !parts.columns.empty() && overConstants(graph, *parts.right) && isStatic(*parts.right) &&
-         variesOnlyAlong(*parts.right, axes) && std::ranges::all_of(axes, isStatic);
+  return !parts.grouped && !parts.columns.empty() && overConstants(graph, *parts.right) &&
+         isStatic(*parts.right) && variesOnlyAlong(*parts.right, axes) &&
+         std::ranges::all_of(axes, isStatic);
 }
 
 bool variesOnlyAlong(const Expr& value, const Exprs& axes) {
@@ -56,7 +43,7 @@ void multiplySteps(Graph& graph, ValueId id, const Scaled& left, const Scaled& r
                    ElementType sumType) {
   Value product = graph[id];
   product.type = sumType;
-  const MatmulParts parts = *partsOf(product.definition);
+  const MatmulParts parts = *matmulPartsOf(product.definition);
   *parts.left = left.steps;
   *parts.right = right.steps;
   const Expr bias = std::exchange(*parts.bias, zeroOf(sumType));

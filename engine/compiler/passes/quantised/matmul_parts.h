@@ -2,24 +2,9 @@
 
 // What the passes for quantised matmuls share.
 
-#include <functional>
-#include <optional>
-
-#include "ops/graph/graph.h"
+#include "engine/compiler/passes/analysis/queries.h"
 
 namespace smalti::internal::engine {
-
-/// The parts of a Contract, or of a Conv of one group.
-struct MatmulParts {
-  Expr* left;
-  Expr* right;
-  Expr* bias;
-  Exprs columns;
-  Exprs rows;   ///< Along which the left operand's scale may vary
-  Exprs depth;  ///< Of the right operand
-};
-
-std::optional<MatmulParts> partsOf(Definition& definition);
 
 /// Whether its right operand is one constant matrix.
 bool hasFixedWeights(const Graph& graph, const MatmulParts& parts);

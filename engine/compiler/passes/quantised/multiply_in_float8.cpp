@@ -1,10 +1,8 @@
 //   sum(round8(x) * scale * w * scales[j]) + bias[j]
 //   sum(code(x) * code(w)) * (scale * scales[j]) + bias[j]
 
-#include <algorithm>
 #include <unordered_map>
 
-#include "engine/compiler/passes/analysis/queries.h"
 #include "engine/compiler/passes/passes.h"
 #include "engine/compiler/passes/quantised/matmul_parts.h"
 #include "ops/expr/float8.h"
@@ -79,7 +77,7 @@ void multiplyInFloat8(Graph& graph, const Arithmetic& arithmetic) {
   Encoder encoder(graph);
   for (ValueId id = 0, end = graph.values.size(); id < end; ++id) {
     Value value = graph[id];
-    const std::optional<MatmulParts> parts = partsOf(value.definition);
+    const std::optional<MatmulParts> parts = matmulPartsOf(value.definition);
     if (!parts || computeType(value.type) != Float32 || !hasFixedWeights(graph, *parts) ||
         !isPlainLoad(*parts->left)) {
       continue;

@@ -8,7 +8,6 @@
 #include <optional>
 #include <utility>
 
-#include "engine/compiler/passes/analysis/queries.h"
 #include "engine/compiler/passes/passes.h"
 #include "engine/compiler/passes/quantised/matmul_parts.h"
 
@@ -59,14 +58,43 @@ bool isCentredByte(const Expr& value) {
   return isByte(zero) && zero.operand(0).type() == type;
 }
 
+void preferUnsignedBytes(Graph& graph) {
+  const auto readers = readersOf(graph);
+  for (ValueId id = 0, end = graph.values.size(); id < end; ++id) {
+    const auto* map = std::get_if<Map>(&graph[id].definition);
+    if (!map || graph[id].type != Int8 || map->body.op() != Op::Cast) continue;
+    const Expr whole = map->body.operand(0);
+    if (whole.op() != Op::Add || whole.operand(0).op() != Op::RoundEven ||
+        whole.operand(1).real() != INT8_MIN || std::ranges::count(readers[id], outputPort) > 0) {
+      continue;
+    }
+    Value moved = graph[id];
+    moved.type = UInt8;
+    moved.definition = Map{cast(whole.operand(0), UInt8)};
+    const ValueId unsignedId = graph.add(moved);
+    const auto readUnsigned = [&](const Expr& node) {
+      if (node.op() != Op::Subtract || node.operand(1).integer() != INT8_MIN ||
+          node.operand(0).op() != Op::Cast)
+        return node;
+      const Expr& read = node.operand(0).operand(0);
+      if (node.type() != Int32 || !isPlainLoad(read) || read.id() != id) return node;
+      return cast(graph.at(unsignedId, indicesOf(read)), Int32);
+    };
+    for (const ValueId reader : readers[id]) {
+      forEachBody(graph[reader].definition,
+                  [&](Expr& body) { body = rewrite(body, readUnsigned); });
+    }
+  }
+}
+
 void multiplyInIntegers(Graph& graph, const Arithmetic& arithmetic) {
   if (!arithmetic.multipliesBytes) return;
   const bool onCpu = !arithmetic.mmaUnits;
   for (ValueId id = 0, end = graph.values.size(); id < end; ++id) {
     Value value = graph[id];
-    const std::optional<MatmulParts> parts = partsOf(value.definition);
-    if (!parts || !overConstants(graph, *parts->right) || !isPlainLoad(*parts->left) ||
-        !is<Map>(graph[parts->left->id()])) {
+    const std::optional<MatmulParts> parts = matmulPartsOf(value.definition);
+    if (!parts || parts->grouped || !overConstants(graph, *parts->right) ||
+        !isPlainLoad(*parts->left) || !is<Map>(graph[parts->left->id()])) {
       continue;
     }
     const Expr left = inlineLoad(graph, *parts->left);

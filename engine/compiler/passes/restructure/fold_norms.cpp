@@ -53,8 +53,7 @@ class NormFolder {
     const std::vector<ValueId>& readers = readers_[id_];
     const auto norm = recognise();
     if (!norm || !keepsRange(norm->gain) ||
-        !std::all_of(readers.begin(), readers.end(),
-                     [&](ValueId reader) { return canTake(reader, *norm); })) {
+        !std::ranges::all_of(readers, [&](ValueId reader) { return canTake(reader, *norm); })) {
       return;
     }
     const Expr sum = norm->sum.defined() ? addSum(norm->x) : Expr();
@@ -99,17 +98,7 @@ class NormFolder {
   }
 
   /// What `load` adds up, if it is a sum along the row.
-  Expr termOf(const Expr& load) const {
-    if (!isPlainLoad(load)) return {};
-    const Value& value = graph_[load.id()];
-    const auto* reduce = std::get_if<Reduce>(&value.definition);
-    if (!reduce || reduce->combiner != Combiner::Sum || reduce->inner.size() != 1 ||
-        reduce->inner[0].extent() != along_.extent()) {
-      return {};
-    }
-    return substitute(reduce->body, joined({axesOf(value.shape), reduce->inner}),
-                      joined({indicesOf(load), {along_}}));
-  }
+  Expr termOf(const Expr& load) const { return reducedTermOf(graph_, load, Combiner::Sum, along_); }
 
   std::optional<Factors> factorsOf(const Expr& expr, const Expr& deviation) const {
     if (expr == deviation) return Factors();

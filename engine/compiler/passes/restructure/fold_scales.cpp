@@ -14,22 +14,10 @@ namespace {
 /// Looking through more, for each of them, would take quadratic time.
 constexpr size_t mostReaders = 8;
 
-/// The parts of a Contract or Conv that a scale and a shift change.
-struct Linear {
-  Exprs columns;
-  Expr* weights;
-  Expr* bias;
-};
-
-std::optional<Linear> asLinear(Value& value) {
-  if (!isFloat(value.type) || value.numerics.exact) return std::nullopt;
-  if (auto* it = std::get_if<Contract>(&value.definition)) {
-    return Linear{it->n, &it->right, &it->bias};
-  }
-  if (auto* it = std::get_if<Conv>(&value.definition)) {
-    return Linear{{it->feature}, &it->weight, &it->bias};
-  }
-  return std::nullopt;
+/// The parts of a Contract or Conv, if a scale and a shift may change them.
+std::optional<MatmulParts> asLinear(Value& value) {
+  return isFloat(value.type) && !value.numerics.exact ? matmulPartsOf(value.definition)
+                                                      : std::nullopt;
 }
 
 /// `slope`, if expr == slope * x + something, and x occurs once.
@@ -37,8 +25,8 @@ std::optional<Expr> slopeOf(const Expr& expr, const Expr& x) {
   if (expr == x) return realConstant(x.type(), 1);
   const Exprs& operands = expr.operands();
   const auto hasX = [&](const Expr& operand) { return contains(operand, x); };
-  if (std::count_if(operands.begin(), operands.end(), hasX) != 1) return std::nullopt;
-  const auto side = std::find_if(operands.begin(), operands.end(), hasX) - operands.begin();
+  if (std::ranges::count_if(operands, hasX) != 1) return std::nullopt;
+  const auto side = std::ranges::find_if(operands, hasX) - operands.begin();
   auto slope = slopeOf(operands[side], x);
   if (!slope) return std::nullopt;
   switch (expr.op()) {
@@ -121,13 +109,13 @@ bool fold(Graph& graph, ValueId id, const Expr& load, const Exprs& others,
 
   const auto slope = slopeOf(body, x);
   if (!slope) return false;
-  const auto rest = factorLeftOver(graph, *linear->weights, *slope, arithmetic.operandType(source));
+  const auto rest = factorLeftOver(graph, *linear->right, *slope, arithmetic.operandType(source));
   // A Float16 matmul might be stored before that factor, and lose its small results.
   if (!rest || (*rest != 1 && source.type == ElementType::Float16)) return false;
-  const Expr weights = *linear->weights * (*slope * (1 / *rest));
+  const Expr weights = *linear->right * (*slope * (1 / *rest));
   const Expr bias = substitute(body, {x}, {*linear->bias}) * (1 / *rest);
   if (!isManageable(weights) || !isManageable(bias)) return false;
-  *linear->weights = weights;
+  *linear->right = weights;
   *linear->bias = bias;
   addOrigins(source, value.origins);
   value.definition = Map{load * *rest};

@@ -1,5 +1,4 @@
-// What a decode step needs of the graph; engine/compiler/fusion/stages/fuse_decoding.h does the
-// rest.
+// What a decode step needs of the graph. The passes in engine/compiler/fusion/stages do the rest.
 
 #include <algorithm>
 

@@ -146,8 +146,8 @@ class Matcher {
     if (second.bias != zeroOf(type_)) return "the second matmul has a bias";
 
     const Exprs loads = collect(it_.score, Op::Load);
-    const auto scores = std::find_if(loads.begin(), loads.end(),
-                                     [&](const Expr& load) { return takeFirstProduct(load); });
+    const auto scores =
+        std::ranges::find_if(loads, [&](const Expr& load) { return takeFirstProduct(load); });
     if (scores == loads.end()) return "the scores are not a matmul of queries and keys";
     // All three operands will be rounded to one type, which must lose nothing.
     const auto hasType = [&](const Expr& operand) {
@@ -226,17 +226,10 @@ class Matcher {
   }
 
   bool reducesOverKeys(const Expr& load, Combiner combiner, const Expr& element) {
-    if (!isPlainLoad(load) || contains(load, it_.key)) return false;
-    const Value& source = graph_[load.id()];
-    const auto* reduce = std::get_if<Reduce>(&source.definition);
-    if (!reduce || reduce->combiner != combiner || reduce->inner.size() != 1 ||
-        reduce->inner[0].extent() != it_.key.extent()) {
-      return false;
-    }
+    const Expr term = reducedTermOf(graph_, load, combiner, it_.key);
+    if (!term.defined() || contains(load, it_.key)) return false;
     inlined_.insert(load.id());
-    return element ==
-           expanded(substitute(reduce->body, joined({axesOf(source.shape), reduce->inner}),
-                               joined({indicesOf(load), asIndices({it_.key})})));
+    return element == expanded(term);
   }
 
   /// Takes the queries and keys from `load`, if it reads a Contract of the two.

@@ -4,8 +4,8 @@
 #include "engine/compiler/passes/analysis/numerics.h"
 #include "engine/compiler/passes/analysis/queries.h"
 #include "engine/compiler/passes/passes.h"
+#include "importers/files/context.h"
 #include "ops/reference/interpreter.h"
-#include "ops/support/error.h"
 
 namespace smalti::internal::engine {
 namespace {
@@ -38,16 +38,15 @@ class ConstantFolder {
 
  private:
   bool isKnown(const Expr& expr) const {
-    const Exprs loads = collect(expr, Op::Load);
-    return isStatic(expr) && std::all_of(loads.begin(), loads.end(),
-                                         [&](const Expr& load) { return known_[load.id()]; });
+    const auto readsUnknown = [&](const Expr& it) {
+      return it.op() == Op::Load && !known_[it.id()];
+    };
+    return isStatic(expr) && !anyNode(expr, readsUnknown);
   }
 
   bool isKnown(const Value& value) const {
-    bool known = !is<Input>(value) && !isOpaque(value);
-    for (const Expr& position : joined({axesOf(value.shape), innerAxesOf(value.definition)})) {
-      known = known && isStatic(position);
-    }
+    const Exprs axes = joined({axesOf(value.shape), innerAxesOf(value.definition)});
+    bool known = !is<Input>(value) && !isOpaque(value) && std::ranges::all_of(axes, isStatic);
     forEachBody(value.definition, [&](const Expr& body) { known = known && isKnown(body); });
     return known;
   }
@@ -86,11 +85,9 @@ class ConstantFolder {
 
   void materialise(ValueId id) {
     if (!known_[id] || is<Constant>(graph_[id])) return;
-    try {
+    importers::inContext(labelOf(graph_, id), [&] {
       graph_[id].definition = Constant{compute(graph_[id], constantsOf(graph_))};
-    } catch (const Error& error) {
-      throw Error(error.kind(), fmt::format("{}: {}", labelOf(graph_, id), error.what()));
-    }
+    });
   }
 
   Graph& graph_;

@@ -23,11 +23,10 @@ Exprs constantPartsOf(const Graph& graph, const Expr& body) {
       if (isStatic(node)) constant.insert(node);
     } else if (op != Op::Symbol && op != Op::Variable &&
                (op != Op::Load || is<Constant>(graph[node.id()])) &&
-               std::all_of(node.operands().begin(), node.operands().end(), isConstant)) {
+               std::ranges::all_of(node.operands(), isConstant)) {
       constant.insert(node);
     } else {
-      std::copy_if(node.operands().begin(), node.operands().end(), std::back_inserter(parts),
-                   isConstant);
+      std::ranges::copy_if(node.operands(), std::back_inserter(parts), isConstant);
     }
   });
   return constant.contains(body) ? Exprs{body} : parts;
@@ -39,14 +38,7 @@ bool worthTabulating(const Graph& graph, const Expr& part, const Exprs& axes) {
   for (const Expr& load : collect(part, Op::Load)) {
     loaded += typicalSize(elementsOf(graph[load.id()]));
   }
-  return loaded > 0 && typicalSize(product(extentsOf(axes))) <= std::max(loaded, smallTable);
-}
-
-/// The operand that a template computes once anyway, when it packs it.
-const Expr* weightsOf(const Definition& definition) {
-  if (const auto* contract = std::get_if<Contract>(&definition)) return &contract->right;
-  if (const auto* conv = std::get_if<Conv>(&definition)) return &conv->weight;
-  return nullptr;
+  return loaded > 0 && typicalCount(axes) <= std::max(loaded, smallTable);
 }
 
 }  // namespace
@@ -55,8 +47,7 @@ void foldSubexpressions(Graph& graph) {
   std::unordered_map<Expr, Expr> tables;
   const auto tableFor = [&](const Expr& part) {
     Exprs axes = collect(part, Op::Axis);
-    std::sort(axes.begin(), axes.end(),
-              [](const Expr& a, const Expr& b) { return a.id() < b.id(); });
+    std::ranges::sort(axes, {}, &Expr::id);
     if (!worthTabulating(graph, part, axes)) return part;
     Expr& table = tables[part];
     if (!table.defined()) {
@@ -68,8 +59,10 @@ void foldSubexpressions(Graph& graph) {
 
   for (ValueId id = 0, end = graph.values.size(); id < end; ++id) {
     Definition definition = graph[id].definition;
+    const std::optional<MatmulParts> matmul = matmulPartsOf(definition);
     forEachBody(definition, [&](Expr& body) {
-      if (&body == weightsOf(definition)) return;
+      // A template computes its weights once anyway, when it packs them.
+      if (matmul && &body == matmul->right) return;
       Exprs parts;
       Exprs loads;
       for (const Expr& part : constantPartsOf(graph, body)) {

@@ -33,7 +33,7 @@ class Fuser {
       return rebuilt;
     }
     // Two equal products must cancel, so neither is spared its rounding.
-    if (subtracts && isMatmul(node.operand(0)) && isMatmul(node.operand(1))) return rebuilt;
+    if (subtracts && isProduct(node.operand(0)) && isProduct(node.operand(1))) return rebuilt;
     for (const int side : {0, 1}) {
       const Expr &product = rebuilt.operand(side), &other = rebuilt.operand(1 - side);
       if (product.op() != Op::Multiply || !isPrivateProduct(node.operand(side))) continue;
@@ -45,8 +45,8 @@ class Fuser {
   }
 
  private:
-  bool isMatmul(const Expr& node) const {
-    if (node.op() == Op::Exact || node.op() == Op::Narrow) return isMatmul(node.operand(0));
+  bool isProduct(const Expr& node) const {
+    if (node.op() == Op::Exact || node.op() == Op::Narrow) return isProduct(node.operand(0));
     const auto* map =
         node.op() == Op::Load ? std::get_if<Map>(&graph_[node.id()].definition) : nullptr;
     return (map ? map->body : node).op() == Op::Multiply;

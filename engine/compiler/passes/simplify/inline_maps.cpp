@@ -66,7 +66,7 @@ void inlineMaps(Graph& graph) {
     forEachBody(value.definition, [&](Expr& body) {
       std::vector<ValueId> loaded;
       for (const Expr& load : collect(body, Op::Load)) loaded.push_back(load.id());
-      std::sort(loaded.begin(), loaded.end());
+      std::ranges::sort(loaded);
       std::vector<ValueId> taken;
       const Expr inlined = replaceLoads(body, [&](const Expr& load) {
         const Value& source = graph[load.id()];

@@ -22,7 +22,7 @@ bool tilesItsInput(const Graph& graph, const Conv& conv) {
            (mayLeaveAMargin ? isTrue(outputs <= it.input.extent() / it.stride)
                             : outputs * it.stride == it.input.extent());
   };
-  return conv.groups == 1 && std::all_of(conv.windows.begin(), conv.windows.end(), tiles);
+  return conv.groups == 1 && std::ranges::all_of(conv.windows, tiles);
 }
 
 Contract asContract(const Graph& graph, const Conv& conv) {
@@ -58,8 +58,7 @@ void assignRoles(const Graph& graph, Contract& contract) {
     contract.m.push_back(position);
     return true;
   });
-  std::sort(contract.m.begin(), contract.m.end(),
-            [](const Expr& a, const Expr& b) { return a.id() < b.id(); });
+  std::ranges::sort(contract.m, {}, &Expr::id);
 }
 
 }  // namespace

@@ -1,4 +1,3 @@
-#include <algorithm>
 #include <cstring>
 #include <unordered_map>
 
@@ -124,10 +123,8 @@ class Simplifier {
       value.definition = Map{literalAt(constant->tensor, 0)};
     } else if (overNothing && is<Reduce>(value)) {
       value.definition = Map{identityOf(std::get<Reduce>(value.definition).combiner, value.type)};
-    } else if (overNothing && is<Contract>(value)) {
-      value.definition = Map{std::get<Contract>(value.definition).bias};
-    } else if (overNothing && is<Conv>(value)) {
-      value.definition = Map{std::get<Conv>(value.definition).bias};
+    } else if (overNothing && (is<Contract>(value) || is<Conv>(value))) {
+      value.definition = Map{*matmulPartsOf(value.definition)->bias};
     }
   }
 

@@ -7,12 +7,6 @@
 namespace smalti::internal::engine {
 namespace {
 
-std::vector<int> dimensionsOf(const Exprs& axes) {
-  std::vector<int> dimensions;
-  for (const Expr& position : axes) dimensions.push_back(position.id());
-  return dimensions;
-}
-
 /// The order in which a value's own kernel would rather store it.
 Exprs naturalOrder(const Graph& graph, const Value& value) {
   if (const auto* it = std::get_if<Contract>(&value.definition)) {
@@ -35,6 +29,22 @@ Exprs naturalOrder(const Graph& graph, const Value& value) {
 
 }  // namespace
 
+void isolateOutputs(Graph& graph) {
+  std::vector<bool> taken(graph.values.size());
+  for (Port& port : graph.outputs) {
+    const Value& source = graph[port.value];
+    // No pass changes how such a value is stored, and its copy would cost a kernel.
+    if (!takesEpilogue(source) && !taken[port.value]) {
+      taken[port.value] = true;
+      continue;
+    }
+    const bool empty = elementsOf(source).integer() == 0;
+    const Expr body = empty ? zeroOf(source.type) : graph.at(port.value, axesOf(source.shape));
+    port.value =
+        graph.add({source.type, source.shape, Map{body}, {"output \"" + port.name + "\""}});
+  }
+}
+
 void chooseLayouts(Graph& graph) {
   std::vector<bool> settled(graph.values.size());
   for (ValueId id = 0; id < graph.values.size(); ++id) settled[id] = isOpaque(graph[id]);
@@ -56,9 +66,12 @@ void chooseLayouts(Graph& graph) {
 
   for (ValueId id = 0; id < graph.values.size(); ++id) {
     Value& value = graph[id];
-    if (!settled[id] && !is<Constant>(value))
-      value.layout = dimensionsOf(naturalOrder(graph, value));
-    if (std::is_sorted(value.layout.begin(), value.layout.end())) value.layout.clear();
+    if (!settled[id] && !is<Constant>(value)) {
+      const Exprs order = naturalOrder(graph, value);
+      value.layout.resize(order.size());
+      std::ranges::transform(order, value.layout.begin(), &Expr::id);
+    }
+    if (std::ranges::is_sorted(value.layout)) value.layout.clear();
   }
 }
 

@@ -27,12 +27,9 @@ class HugeValues {
   bool contains(ValueId id) {
     if (!huge_[id]) {
       const auto* constant = std::get_if<Constant>(&graph_[id].definition);
-      huge_[id] = false;
-      if (constant && constant->tensor.type() == ElementType::Float32) {
-        const auto elements = constant->tensor.as<float>();
-        huge_[id] = std::any_of(elements.begin(), elements.end(),
-                                [&](float element) { return std::abs(element) > limit_; });
-      }
+      const auto isOver = [&](float element) { return std::abs(element) > limit_; };
+      huge_[id] = constant && constant->tensor.type() == ElementType::Float32 &&
+                  std::ranges::any_of(constant->tensor.as<float>(), isOver);
     }
     return *huge_[id];
   }
@@ -42,9 +39,8 @@ class HugeValues {
     std::unordered_set<Expr> huge;
     forEachNode(body, [&](const Expr& node) {
       const Exprs& operands = node.operands();
-      const size_t count =
-          std::count_if(operands.begin(), operands.end(),
-                        [&](const Expr& operand) { return huge.contains(operand); });
+      const size_t count = std::ranges::count_if(
+          operands, [&](const Expr& operand) { return huge.contains(operand); });
       bool result = false;
       switch (node.op()) {
         case Op::Constant: result = std::abs(node.real().value_or(0)) > limit_; break;
@@ -80,7 +76,7 @@ std::vector<bool> findScores(const Graph& graph) {
           const auto* reduce = std::get_if<Reduce>(&graph[load.id()].definition);
           return reduce && reduce->combiner == Combiner::Maximum;
         };
-        if (!scores[id] && std::none_of(loads.begin(), loads.end(), isPeak)) continue;
+        if (!scores[id] && std::ranges::none_of(loads, isPeak)) continue;
         for (const Expr& load : loads) scores[load.id()] = true;
       }
     });

@@ -145,7 +145,7 @@ class Stager {
   }
 
   /// A large value times a small gate along the depth, as in squeeze-and-excite, stays a prologue:
-  /// the gate depends on all of the large value, so their matmul would take a kernel of its own.
+  /// the gate depends on all of the large value, so their product would take a kernel of its own.
   bool takeGate(Value& matmul, const Operand& operand, ElementType type) const {
     Expr& body = *operand.body;
     if (!isPlainLoad(body) || !is<Map>(graph_[body.id()]) || readers_[body.id()].size() != 1) {

@@ -31,7 +31,7 @@ bool needsWidening(const Conv& conv, ElementType type) {
   };
   return conv.groups == 1 && !conv.windows.empty() &&
          conv.channel.extent().integer().value_or(0) % alignedChannelsOf(type) != 0 &&
-         std::all_of(conv.windows.begin(), conv.windows.end(), simple);
+         std::ranges::all_of(conv.windows, simple);
 }
 
 /// `body` with each axis at its position, and zero where one is out of range or `inside` is false.
