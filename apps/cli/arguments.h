@@ -1,9 +1,10 @@
 #pragma once
 
-#include <map>
-#include <string>
+#include <smalti/model.h>
+
 #include <variant>
-#include <vector>
+
+#include "../common/errors.h"
 
 namespace smalti::cli {
 
@@ -14,16 +15,11 @@ struct Arguments {
   std::vector<std::string> folders;
 
   // How to compile
-  std::string device = "auto";
+  Options options;        ///< Those that a flag sets as it stands; optionsOf completes them
   std::string precision;  ///< Empty if it is not given
-  int threads = 0;
-  int streams = 4;
   std::vector<std::string> shapes;
   std::vector<std::string> plugins;
-  bool tune = false;
   std::string tuneLog;
-  bool stepByStep = false;
-  std::vector<std::string> wideNodes;
   std::string samples;
 
   // Data
@@ -61,6 +57,6 @@ struct Arguments {
 };
 
 /// The arguments, or the exit status if help, the version or an error has been printed instead.
-std::variant<Arguments, int> parseArguments(int count, char** words);
+std::variant<Arguments, Exit> parseArguments(int count, char** words);
 
 }  // namespace smalti::cli

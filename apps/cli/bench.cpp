@@ -3,11 +3,9 @@
 #include <cmath>
 
 #include "commands.h"
-#include "figures.h"
 #include "inputs.h"
-#include "options.h"
 #include "outputs.h"
-#include "plan_text.h"
+#include "reports.h"
 #include "text.h"
 
 namespace smalti::cli {
@@ -78,13 +76,13 @@ double timePipelined(Session& session, const std::vector<Operands>& requests, do
 
 /// Leaves `host` with the outputs of a pipelined run, which is the likeliest to show a race.
 void timeTransfers(Session& session, const Model& model, const Operands& host, double seconds,
-                   Figures& figures) {
+                   GpuFigures& gpu) {
   std::vector<Operands> pinned, pageable{host};
   while (pinned.size() < 3) pinned.push_back(copyTo(Location::Pinned, model, host));
   while (pageable.size() < 3) pageable.push_back(copyTo(Location::Host, model, host));
-  figures.transfers = {.pinnedSeconds = timeBlocking(session, pinned[0], seconds),
-                       .pinnedPipelinedSeconds = timePipelined(session, pinned, seconds),
-                       .pipelinedSeconds = timePipelined(session, pageable, seconds)};
+  gpu.pinnedSeconds = timeBlocking(session, pinned[0], seconds);
+  gpu.pinnedPipelinedSeconds = timePipelined(session, pinned, seconds);
+  gpu.pipelinedSeconds = timePipelined(session, pageable, seconds);
 }
 
 void timeOnDevice(Session& session, const Operands& device, double seconds, Figures& figures) {
@@ -105,28 +103,29 @@ void printFigures(const Figures& figures) {
             figures.medianSeconds * 1e3);
   printLine("p99       {:.4g} ms, one at a time", figures.p99Seconds * 1e3);
   printLine("host      {:.4g} ms, from host memory to host memory", figures.hostSeconds * 1e3);
-  if (const auto& transfers = figures.transfers) {
-    printLine("pinned    {:.4g} ms, the same with pinned tensors", transfers->pinnedSeconds * 1e3);
+  const std::optional<GpuFigures>& gpu = figures.gpu;
+  if (gpu) {
+    printLine("pinned    {:.4g} ms, the same with pinned tensors", gpu->pinnedSeconds * 1e3);
     printLine("pipelined {:.4g} ms for each of a stream of requests, and {:.4g} ms pinned",
-              transfers->pipelinedSeconds * 1e3, transfers->pinnedPipelinedSeconds * 1e3);
+              gpu->pipelinedSeconds * 1e3, gpu->pinnedPipelinedSeconds * 1e3);
   }
   printLine("compile   {:.2f} s", figures.compileSeconds);
   printLine("memory    {}{}", describeMemory(figures.plan),
-            figures.deviceBytes ? ", " + describeBytes(*figures.deviceBytes) +
-                                      " used on the device besides inputs and outputs"
-                                : "");
+            gpu ? ", " + describeBytes(gpu->deviceBytes) +
+                      " used on the device besides inputs and outputs"
+                : "");
 }
 
 }  // namespace
 
-Status bench(const Arguments& arguments) {
+Exit bench(const Arguments& arguments) {
   Figures figures;
   const double start = now();
   const Model model = Model::load(arguments.model, optionsOf(arguments));
   figures.compileSeconds = now() - start;
   figures.device = model.device();
   announceDevice(arguments, model);
-  Operands host{inputsOf(arguments, model.inputs(), IfMissing::MakeUp)};
+  Operands host{inputsOf(arguments, model.inputs())};
   const OutputFolder folder(arguments.output, model.outputs());
 
   Session session(model);
@@ -136,14 +135,14 @@ Status bench(const Arguments& arguments) {
     host.outputs.emplace_back(model.outputs()[i].type, shapes[i]);
   const std::optional<int64_t> beforeTensors = deviceBytesUsed(model);
   const Operands device = copyTo(Location::Device, model, host);
-  if (beforeTensors) figures.tensorBytes = *deviceBytesUsed(model) - *beforeTensors;
+  if (beforeTensors) figures.gpu = {.tensorBytes = *deviceBytesUsed(model) - *beforeTensors};
   // No runs at all: this tunes and records.
   figures.compileSeconds += secondsOf([&] { timeRuns(session, device.inputs, device.outputs, 0); });
 
   timeOnDevice(session, device, arguments.seconds, figures);
-  if (figures.tensorBytes) figures.deviceBytes = *deviceBytesUsed(model) - *figures.tensorBytes;
+  if (figures.gpu) figures.gpu->deviceBytes = *deviceBytesUsed(model) - figures.gpu->tensorBytes;
   figures.hostSeconds = timeBlocking(session, host, 0.1 * arguments.seconds);
-  if (figures.tensorBytes) timeTransfers(session, model, host, 0.1 * arguments.seconds, figures);
+  if (figures.gpu) timeTransfers(session, model, host, 0.1 * arguments.seconds, *figures.gpu);
   folder.write(host.outputs);
 
   figures.plan = arguments.profile || !arguments.trace.empty()
@@ -152,11 +151,11 @@ Status bench(const Arguments& arguments) {
   if (!arguments.trace.empty()) writeFile(arguments.trace, toTrace(figures.plan));
   if (arguments.json) {
     fmt::print("{}", toJson(figures, arguments.profile));
-    return Status::Done;
+    return Exit::Done;
   }
   if (arguments.profile) printLine("{}", profileText(figures.plan));
   printFigures(figures);
-  return Status::Done;
+  return Exit::Done;
 }
 
 }  // namespace smalti::cli

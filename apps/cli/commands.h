@@ -1,25 +1,24 @@
 #pragma once
 
-#include <smalti/error.h>
-
 #include "arguments.h"
 
 namespace smalti::cli {
 
-enum class Status { Done = 0, Failed = 1, InvalidInput = 2, Unsupported = 3 };
+Exit run(const Arguments& arguments);
+Exit bench(const Arguments& arguments);
+Exit verify(const Arguments& arguments);
+Exit inspect(const Arguments& arguments);
+Exit build(const Arguments& arguments);
+Exit quantize(const Arguments& arguments);
+Exit compare(const Arguments& arguments);
 
-constexpr Status statusOf(ErrorKind kind) {
-  return kind == ErrorKind::InvalidInput  ? Status::InvalidInput
-         : kind == ErrorKind::Unsupported ? Status::Unsupported
-                                          : Status::Failed;
-}
+/// What the --shape flags say.
+std::map<std::string, std::vector<Range>> shapesOf(const Arguments& arguments);
 
-Status run(const Arguments& arguments);
-Status bench(const Arguments& arguments);
-Status verify(const Arguments& arguments);
-Status inspect(const Arguments& arguments);
-Status build(const Arguments& arguments);
-Status quantize(const Arguments& arguments);
-Status compare(const Arguments& arguments);
+/// Reads the samples, and starts the tuning log, if those are asked for.
+Options optionsOf(const Arguments& arguments);
+
+/// Says which device "auto" chose, and why.
+void announceDevice(const Arguments& arguments, const Model& model);
 
 }  // namespace smalti::cli

@@ -2,7 +2,6 @@
 
 #include "commands.h"
 #include "inputs.h"
-#include "options.h"
 #include "text.h"
 
 namespace smalti::cli {
@@ -29,10 +28,10 @@ std::string firstUsableDevice() {
 
 }  // namespace
 
-Status compare(const Arguments& arguments) {
+Exit compare(const Arguments& arguments) {
   const Options options = optionsOf(arguments);
   const ModelInfo model = readModelInfo(arguments.model, options);
-  const std::vector<Tensor> inputs = inputsOf(arguments, model.inputs, IfMissing::MakeUp);
+  const std::vector<Tensor> inputs = inputsOf(arguments, model.inputs);
   const double tolerance = toleranceOf(arguments, model.outputs);
   const Comparison comparison = compareWithReference(arguments.model, options, inputs, tolerance);
 
@@ -42,11 +41,11 @@ Status compare(const Arguments& arguments) {
   }
   if (comparison.divergence <= tolerance) {
     printLine("agrees with the reference within {:g}", tolerance);
-    return Status::Done;
+    return Exit::Done;
   }
   printLine("first diverges, by {:.2e}, at {}", comparison.divergence,
-            join(comparison.divergingNodes));
-  return Status::Failed;
+            fmt::join(comparison.divergingNodes, ", "));
+  return Exit::Failed;
 }
 
 }  // namespace smalti::cli

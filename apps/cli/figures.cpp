@@ -1,6 +1,6 @@
-#include "figures.h"
-
 #include <nlohmann/json.hpp>
+
+#include "reports.h"
 
 namespace smalti::cli {
 namespace {
@@ -40,12 +40,12 @@ std::string toJson(const Figures& figures, bool withKernels) {
             {"arena_bytes", plan.arenaBytes},
             {"peak_live_bytes", plan.peakLiveBytes},
             {"weight_bytes", plan.weightBytes}};
-  if (figures.deviceBytes) {
-    json["device_bytes"] = *figures.deviceBytes;
-    json["tensor_bytes"] = *figures.tensorBytes;
-    json["pinned_ms"] = figures.transfers->pinnedSeconds * 1e3;
-    json["pipelined_ms"] = figures.transfers->pipelinedSeconds * 1e3;
-    json["pinned_pipelined_ms"] = figures.transfers->pinnedPipelinedSeconds * 1e3;
+  if (const auto& gpu = figures.gpu) {
+    json["device_bytes"] = gpu->deviceBytes;
+    json["tensor_bytes"] = gpu->tensorBytes;
+    json["pinned_ms"] = gpu->pinnedSeconds * 1e3;
+    json["pipelined_ms"] = gpu->pipelinedSeconds * 1e3;
+    json["pinned_pipelined_ms"] = gpu->pinnedPipelinedSeconds * 1e3;
   }
   if (withKernels) {
     Json& kernels = json["profile"] = Json::array();

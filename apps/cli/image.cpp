@@ -1,20 +1,20 @@
-#include "image.h"
-
 #include <smalti/image.h>
 #include <stb/stb_image_resize.h>
 
 #include <algorithm>
 #include <array>
+#include <boost/algorithm/string/case_conv.hpp>
 #include <climits>
 #include <cmath>
 #include <fstream>
 
-#include "../common/lower_case.h"
 #include "inputs.h"
 #include "text.h"
 
 namespace smalti::cli {
 namespace {
+
+namespace fs = std::filesystem;
 
 constexpr int64_t mostFileBytes = 1000'000'000;
 constexpr int64_t mostPixels = int64_t{1} << 28;
@@ -66,7 +66,7 @@ Tensor resize(const Tensor& image, int64_t width, int64_t height, bool crop) {
   Tensor resized(image.type(), {height, width, channels});
   // stb_image_resize keeps its offsets in ints.
   if (std::max(image.bytes(), resized.bytes()) > INT_MAX)
-    throw Error(ErrorKind::Unsupported, "an image of 2 GiB or more cannot be resized");
+    unsupported("an image of 2 GiB or more cannot be resized");
   const std::byte* part = static_cast<const std::byte*>(image.data()) +
                           (oldHeight - partHeight) / 2 * rowBytes +
                           (oldWidth - partWidth) / 2 * (rowBytes / oldWidth);
@@ -96,7 +96,7 @@ std::vector<double> perChannel(const std::vector<double>& given, double otherwis
 /// Nothing for a pipe, which can be read only once.
 std::optional<ImageFormat> formatOf(const std::string& path) {
   std::error_code ignored;
-  if (!std::filesystem::is_regular_file(path, ignored)) return std::nullopt;
+  if (!fs::is_regular_file(path, ignored)) return std::nullopt;
   std::array<char, 32> start{};
   std::ifstream(path, std::ios::binary).read(start.data(), start.size());
   return imageFormatOf(std::as_bytes(std::span(start)));
@@ -104,7 +104,28 @@ std::optional<ImageFormat> formatOf(const std::string& path) {
 
 bool hasImageEnding(const std::string& path) {
   constexpr std::array endings{".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp"};
-  return std::ranges::count(endings, lowerCase(std::filesystem::path(path).extension())) > 0;
+  return std::ranges::count(endings, boost::to_lower_copy(fs::path(path).extension().string())) > 0;
+}
+
+/// `input` is FILE or NAME=FILE, and both may hold "=".
+bool namesImage(const std::string& input) {
+  const size_t equals = input.find('=');
+  return isImage(input) || (equals != input.npos && namesImage(input.substr(equals + 1)));
+}
+
+/// A folder that cannot be read may, so that the complaint is about the folder.
+bool mayHoldImages(const std::string& folder) try {
+  if (folder.empty()) return false;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    if (isImage(entry.path())) return true;
+    if (!entry.is_directory()) continue;
+    for (const fs::directory_entry& inner : fs::directory_iterator(entry)) {
+      if (isImage(inner.path())) return true;
+    }
+  }
+  return false;
+} catch (const fs::filesystem_error&) {
+  return true;
 }
 
 }  // namespace
@@ -114,6 +135,11 @@ bool isImage(const std::string& path) { return hasImageEnding(path) || formatOf(
 bool isImageToRead(const std::string& path) {
   const std::optional<ImageFormat> format = formatOf(path);
   return hasImageEnding(path) || (format && format->decodable);
+}
+
+bool readsImages(const Arguments& arguments) {
+  return std::ranges::any_of(arguments.inputs, namesImage) || mayHoldImages(arguments.samples) ||
+         mayHoldImages(arguments.checks);
 }
 
 Tensor readImage(const std::string& path, const Port& port, const Arguments& arguments) {

@@ -5,7 +5,6 @@
 #include <optional>
 #include <random>
 
-#include "image.h"
 #include "text.h"
 
 namespace smalti::cli {
@@ -15,7 +14,7 @@ std::string listOf(const std::vector<Port>& ports) {
   std::vector<std::string> names;
   for (const Port& port : ports)
     names.push_back(fmt::format("\"{}\" {}", port.name, describe(port)));
-  return ports.empty() ? "no inputs" : join(names);
+  return ports.empty() ? "no inputs" : fmt::to_string(fmt::join(names, ", "));
 }
 
 /// The port that a flag names. Both names and paths may hold "=", so the longest name wins.
@@ -115,9 +114,7 @@ Value readInput(const std::string& path, const Port& port, const Arguments& argu
 
 Tensor tensorFor(const Port& port, const Value& value) {
   if (!port.sequence && std::holds_alternative<Tensor>(value)) return std::get<Tensor>(value);
-  throw Error(
-      ErrorKind::Unsupported,
-      fmt::format("input \"{}\" is not a tensor, so only run and verify take it", port.name));
+  unsupported("input \"{}\" is not a tensor, so only run and verify take it", port.name);
 }
 
 std::map<std::string, int64_t> typicalSizes(const std::vector<Port>& ports,
@@ -161,10 +158,9 @@ std::vector<Value> valuesOf(const Arguments& arguments, const std::vector<Port>&
   return inputs;
 }
 
-std::vector<Tensor> inputsOf(const Arguments& arguments, const std::vector<Port>& ports,
-                             IfMissing ifMissing) {
+std::vector<Tensor> inputsOf(const Arguments& arguments, const std::vector<Port>& ports) {
   std::vector<Tensor> tensors;
-  for (const Value& value : valuesOf(arguments, ports, ifMissing))
+  for (const Value& value : valuesOf(arguments, ports, IfMissing::MakeUp))
     tensors.push_back(tensorFor(ports[tensors.size()], value));
   return tensors;
 }

@@ -2,9 +2,7 @@
 
 #include "commands.h"
 #include "inputs.h"
-#include "options.h"
-#include "plan_page.h"
-#include "plan_text.h"
+#include "reports.h"
 #include "text.h"
 
 namespace smalti::cli {
@@ -31,17 +29,17 @@ std::string portsText(const ModelInfo& model) {
 PlanReport planOfRun(const Arguments& arguments, const Options& options) {
   const Model model = Model::load(arguments.model, options);
   Session session(model);
-  return planOf(session, inputsOf(arguments, model.inputs(), IfMissing::MakeUp));
+  return planOf(session, inputsOf(arguments, model.inputs()));
 }
 
 }  // namespace
 
-Status inspect(const Arguments& arguments) {
+Exit inspect(const Arguments& arguments) {
   const Options options = optionsOf(arguments);
   const ModelInfo model = readModelInfo(arguments.model, options);
   if (!model.unsupported.empty()) {
     fmt::print("{}", printable(portsText(model)));
-    return Status::Unsupported;
+    return Exit::Unsupported;
   }
   const DryRun dryRun{arguments.target, typicalSizes(model.inputs)};
   const auto plan = [&] {
@@ -62,7 +60,7 @@ Status inspect(const Arguments& arguments) {
   } else {
     writeFile(arguments.output, text);
   }
-  return Status::Done;
+  return Exit::Done;
 }
 
 }  // namespace smalti::cli

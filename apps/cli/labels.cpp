@@ -1,9 +1,9 @@
-#include "labels.h"
-
 #include <algorithm>
+#include <boost/algorithm/string.hpp>
 #include <cmath>
 #include <numeric>
 
+#include "outputs.h"
 #include "text.h"
 
 namespace smalti::cli {
@@ -27,20 +27,15 @@ std::vector<double> probabilitiesOf(std::vector<double> scores) {
 }  // namespace
 
 std::vector<std::string> readLabels(const std::string& path) {
-  const std::string contents = readFile(path, mostFileBytes);
+  std::string contents = readFile(path, mostFileBytes);
   if (contents.find('\0') != std::string::npos)
     invalidInput("{}: save the labels as UTF-8 text", path);
-  std::string_view rest = contents;
   constexpr std::string_view byteOrderMark = "\xEF\xBB\xBF";
-  if (rest.starts_with(byteOrderMark)) rest.remove_prefix(byteOrderMark.size());
+  if (contents.starts_with(byteOrderMark)) contents.erase(0, byteOrderMark.size());
+  boost::replace_all(contents, "\r\n", "\n");
   std::vector<std::string> labels;
-  while (!rest.empty()) {
-    const size_t end = std::min(rest.find_first_of("\r\n"), rest.size());
-    std::string& label = labels.emplace_back(rest.substr(0, end));
-    label.erase(label.find_last_not_of(" \t") + 1).erase(0, label.find_first_not_of(" \t"));
-    rest.remove_prefix(end);
-    rest.remove_prefix(rest.starts_with("\r\n") ? 2 : std::min<size_t>(rest.size(), 1));
-  }
+  boost::split(labels, contents, boost::is_any_of("\r\n"));
+  for (std::string& label : labels) boost::trim_if(label, boost::is_any_of(" \t"));
   while (!labels.empty() && labels.back().empty()) labels.pop_back();
   if (labels.empty()) invalidInput("{}: there are no labels in it", path);
   return labels;

@@ -9,15 +9,15 @@
 namespace smalti::cli {
 namespace {
 
-Status devices() {
+Exit devices() {
   for (const DeviceInfo& device : listDevices(/*mayStartCuda=*/true)) {
     printLine("{:<10}{}{}{}", device.name, device.description,
               device.obstacle.empty() ? "" : "; unusable: ", device.obstacle);
   }
-  return Status::Done;
+  return Exit::Done;
 }
 
-Status dispatch(const Arguments& arguments) {
+Exit dispatch(const Arguments& arguments) {
   if (arguments.command == "run") return run(arguments);
   if (arguments.command == "bench") return bench(arguments);
   if (arguments.command == "verify") return verify(arguments);
@@ -28,28 +28,20 @@ Status dispatch(const Arguments& arguments) {
   return devices();
 }
 
-Status execute(const Arguments& arguments) try {
+Exit execute(const std::variant<Arguments, Exit>& parsed) {
+  if (const auto* status = std::get_if<Exit>(&parsed)) return *status;
+  const auto& arguments = std::get<Arguments>(parsed);
   for (const std::string& plugin : arguments.plugins) loadPlugin(plugin);
-  const Status status = dispatch(arguments);
+  const Exit status = dispatch(arguments);
   if (std::fflush(stdout) != 0)
     throw Error(ErrorKind::Internal, "cannot write the standard output");
   return status;
-} catch (const Error& error) {
-  printNotice(error.what());
-  return statusOf(error.kind());
-} catch (const std::filesystem::filesystem_error& error) {
-  printNotice(error.path1().string() + ": " + error.code().message());
-  return Status::InvalidInput;
-} catch (const std::exception& error) {
-  printNotice(error.what());
-  return Status::Failed;
 }
 
 }  // namespace
 }  // namespace smalti::cli
 
-int main(int count, char** words) {
-  const auto parsed = smalti::cli::parseArguments(count, words);
-  if (const int* status = std::get_if<int>(&parsed)) return *status;
-  return static_cast<int>(smalti::cli::execute(*std::get_if<smalti::cli::Arguments>(&parsed)));
+int main(int count, char** words) {  // NOLINT(bugprone-exception-escape): only printing can throw
+  using namespace smalti::cli;
+  return smalti::exitStatusOf([&] { return execute(parseArguments(count, words)); }, printNotice);
 }

@@ -1,11 +1,10 @@
-#include "options.h"
-
 #include <smalti/tools.h>
 
 #include <fstream>
 
 #include "../common/flags.h"
-#include "samples.h"
+#include "commands.h"
+#include "inputs.h"
 #include "text.h"
 
 namespace smalti::cli {
@@ -17,21 +16,16 @@ std::map<std::string, std::vector<Range>> shapesOf(const Arguments& arguments) {
 }
 
 Options optionsOf(const Arguments& arguments) {
-  Options options{
-      .device = arguments.device,
-      .precision = precisionOf(arguments.precision),
-      .threads = arguments.threads,
-      .streams = arguments.streams,
-      .tune = arguments.tune || !arguments.tuneLog.empty(),
-      .stepByStep = arguments.stepByStep,
-      .onProgress = drawProgress,
-      .onWarning = [](const std::string& message) { printNotice("warning: " + message); }};
+  Options options = arguments.options;
+  options.precision = precisionOf(arguments.precision);
+  options.onProgress = drawProgress;
+  options.onWarning = [](const std::string& message) { printNotice("warning: " + message); };
   options.shapes = shapesOf(arguments);
-  options.wideNodes = arguments.wideNodes;
   options.samples = samplesIn(arguments.samples, arguments);
   if (!arguments.target.empty() && arguments.command != "inspect")
     options.device += "@" + arguments.target;
   if (!arguments.tuneLog.empty()) {
+    options.tune = true;
     writeFile(arguments.tuneLog, "");
     // A line at a time, so that the log outlives a kernel that hangs.
     options.onTuningLine = [path = arguments.tuneLog](const std::string& line) {
@@ -42,7 +36,7 @@ Options optionsOf(const Arguments& arguments) {
 }
 
 void announceDevice(const Arguments& arguments, const Model& model) {
-  if (arguments.device == "auto")
+  if (arguments.options.device == "auto")
     printNotice("using " + model.device() + ": " + deviceReason(model));
 }
 

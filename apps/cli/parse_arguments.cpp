@@ -1,30 +1,37 @@
+#include <smalti/saved.h>
 #include <smalti/version.h>
 
 #include <CLI/CLI.hpp>
 
-#include "arguments.h"
-#include "image_flags.h"
-#include "text.h"
+#include "inputs.h"
 
 namespace smalti::cli {
 namespace {
 
+/// The flags that say how an image becomes a tensor, which a saved engine keeps.
+constexpr const char* imageFlags[] = {"--mean", "--std", "--resize"};
+
+/// A flag whose value the help calls `type`. It takes one each time, lest a list swallow MODEL.
+CLI::Option* addValue(CLI::App& command, const char* flag, const char* type, auto& variable,
+                      const std::string& help) {
+  return command.add_option(flag, variable, help)->type_name(type)->allow_extra_args(false);
+}
+
 void addMachine(CLI::App& command, Arguments& arguments) {
-  command.add_option("--device", arguments.device, "auto, cpu, cuda[:N], hip[:N] or opencl[:N]")
-      ->capture_default_str();
-  command.add_option("--threads", arguments.threads, "On the CPU; one for each core by default")
-      ->check(CLI::Range(1, 1024));
   command
-      .add_option("--shape", arguments.shapes,
-                  "Pins an input, x=1x3x224x224, or limits it, ids=1..64x1..512")
-      ->type_name("NAME=SIZES")
-      ->allow_extra_args(false);
-  command.add_option("--plugin", arguments.plugins, "A shared library of your own operators")
-      ->type_name("FILE")
-      ->allow_extra_args(false);
-  command.add_option("--wide", arguments.wideNodes, "A node that stays float32; * is a wildcard")
-      ->type_name("NODE")
-      ->allow_extra_args(false);
+      .add_option("--device", arguments.options.device,
+                  "auto, cpu, cuda[:N], hip[:N] or opencl[:N]")
+      ->capture_default_str();
+  command
+      .add_option("--threads", arguments.options.threads,
+                  "On the CPU; one for each core by default")
+      ->check(CLI::Range(1, 1024));
+  addValue(command, "--shape", "NAME=SIZES", arguments.shapes,
+           "Pins an input, x=1x3x224x224, or limits it, ids=1..64x1..512");
+  addValue(command, "--plugin", "FILE", arguments.plugins,
+           "A shared library of your own operators");
+  addValue(command, "--wide", "NODE", arguments.options.wideNodes,
+           "A node that stays float32; * is a wildcard");
 }
 
 void addCompiling(CLI::App& command, Arguments& arguments) {
@@ -34,7 +41,7 @@ void addCompiling(CLI::App& command, Arguments& arguments) {
           "--precision", arguments.precision,
           "What matmuls' operands round to, on a GPU; fp32, or a saved engine's, by default")
       ->check(CLI::IsMember({"fp32", "tf32", "fp16", "bf16"}));
-  command.add_option("--streams", arguments.streams, "The most to use on a GPU")
+  command.add_option("--streams", arguments.options.streams, "The most to use on a GPU")
       ->check(CLI::Range(1, 16))
       ->capture_default_str();
 }
@@ -42,22 +49,17 @@ void addCompiling(CLI::App& command, Arguments& arguments) {
 void addSamples(
     CLI::App& command, Arguments& arguments,
     const std::string& purpose = "Typical inputs: what they overflow in fp16 stays float32") {
-  command.add_option("--samples", arguments.samples, purpose)->type_name("DIR");
+  addValue(command, "--samples", "DIR", arguments.samples, purpose);
 }
 
 void addRunning(CLI::App& command, Arguments& arguments) {
   addCompiling(command, arguments);
-  command.add_flag("--tune", arguments.tune,
+  command.add_flag("--tune", arguments.options.tune,
                    "Measures each kernel's schedules, and caches the choice");
-  command.add_option("--tune-log", arguments.tuneLog, "Tunes afresh, and writes every measurement")
-      ->type_name("FILE");
-  command.add_flag("--step-by-step", arguments.stepByStep,
+  addValue(command, "--tune-log", "FILE", arguments.tuneLog,
+           "Tunes afresh, and writes every measurement");
+  command.add_flag("--step-by-step", arguments.options.stepByStep,
                    "Waits for each kernel, to name one that fails");
-}
-
-void addTarget(CLI::App& command, Arguments& arguments) {
-  command.add_option("--target", arguments.target,
-                     "Runs an earlier NVIDIA GPU's code on this one: sm_80, sm_75...");
 }
 
 void addModel(CLI::App& command, Arguments& arguments) {
@@ -65,22 +67,15 @@ void addModel(CLI::App& command, Arguments& arguments) {
 }
 
 CLI::Option* addInputFiles(CLI::App& command, Arguments& arguments) {
-  return command.add_option("-i,--input", arguments.inputs, "A .npy, .pb or image file")
-      ->type_name("[NAME=]FILE")
-      ->allow_extra_args(false);
+  return addValue(command, "-i,--input", "[NAME=]FILE", arguments.inputs,
+                  "A .npy, .pb or image file");
 }
 
 void addImages(CLI::App& command, Arguments& arguments) {
-  command
-      .add_option("--mean", arguments.mean,
-                  "Subtracted from an image's channels, once scaled to 0..1")
-      ->type_name("A,B,C")
-      ->delimiter(',')
-      ->allow_extra_args(false);
-  command.add_option("--std", arguments.deviation, "Then divides them")
-      ->type_name("A,B,C")
-      ->delimiter(',')
-      ->allow_extra_args(false);
+  addValue(command, "--mean", "A,B,C", arguments.mean,
+           "Subtracted from an image's channels, once scaled to 0..1")
+      ->delimiter(',');
+  addValue(command, "--std", "A,B,C", arguments.deviation, "Then divides them")->delimiter(',');
   command.add_option("--resize", arguments.resize, "How an image takes the input's proportions")
       ->check(CLI::IsMember({"stretch", "crop"}))
       ->capture_default_str();
@@ -97,19 +92,15 @@ void addInputs(CLI::App& command, Arguments& arguments) {
 void addCommands(CLI::App& app, Arguments& arguments) {
   CLI::App& run = *app.add_subcommand("run", "Runs a model once");
   addInputs(run, arguments);
-  run.add_option("-o,--output", arguments.output, "Gets NAME.npy for each output")
-      ->type_name("DIR");
-  run.add_option("--labels", arguments.labels, "Names the top classes; one name a line")
-      ->type_name("FILE");
+  addValue(run, "-o,--output", "DIR", arguments.output, "Gets NAME.npy for each output");
+  addValue(run, "--labels", "FILE", arguments.labels, "Names the top classes; one name a line");
 
   CLI::App& bench = *app.add_subcommand("bench", "Times a model; inputs not given are made up");
   addInputs(bench, arguments);
-  bench.add_option("-o,--output", arguments.output, "Gets NAME.npy for each output")
-      ->type_name("DIR");
+  addValue(bench, "-o,--output", "DIR", arguments.output, "Gets NAME.npy for each output");
   bench.add_flag("--json", arguments.json, "Prints the figures as JSON");
   bench.add_flag("--profile", arguments.profile, "Times each kernel too");
-  bench.add_option("--trace", arguments.trace, "Writes the kernels' timeline for Perfetto")
-      ->type_name("FILE");
+  addValue(bench, "--trace", "FILE", arguments.trace, "Writes the kernels' timeline for Perfetto");
   bench.add_option("--seconds", arguments.seconds, "Roughly how long to measure")
       ->check(CLI::Range(0.0, 3600.0))
       ->capture_default_str();
@@ -132,8 +123,8 @@ void addCommands(CLI::App& app, Arguments& arguments) {
   inspect.add_option("--emit", arguments.emit, "Prints one stage of compilation")
       ->check(CLI::IsMember({"imported", "graph", "kernels", "tile", "llvm", "asm", "plan"}))
       ->excludes(plan);
-  inspect.add_option("-o,--output", arguments.output, "Writes here; a plan named *.html is a page")
-      ->type_name("FILE");
+  addValue(inspect, "-o,--output", "FILE", arguments.output,
+           "Writes here; a plan named *.html is a page");
   inspect.add_option("--target", arguments.target,
                      "Compiles for sm_90a, sm_80, x86-64-v3... with no such device");
   addInputFiles(inspect, arguments)->excludes("--emit", "--target");
@@ -149,31 +140,28 @@ void addCommands(CLI::App& app, Arguments& arguments) {
 
   CLI::App& build = *app.add_subcommand("build", "Saves an engine that loads without compiling");
   addInputs(build, arguments);
-  build.add_option("-o,--output", arguments.output, "The engine, named *.smalti")
-      ->type_name("FILE")
+  addValue(build, "-o,--output", "FILE", arguments.output, "The engine, named *.smalti")
       ->required();
-  build
-      .add_option("--target", arguments.targets,
-                  "native, or sm_90a, sm_80, x86-64-v3... with no such device")
-      ->type_name("T[,T...]")
-      ->delimiter(',')
-      ->allow_extra_args(false);
+  addValue(build, "--target", "T[,T...]", arguments.targets,
+           "native, or sm_90a, sm_80, x86-64-v3... with no such device")
+      ->delimiter(',');
   build.add_flag("--compact", arguments.compact,
                  "Leaves out the packed weights: smaller, and slower to load");
 
-  for (CLI::App* command : {&run, &bench, &verify, &compare}) addTarget(*command, arguments);
+  for (CLI::App* command : {&run, &bench, &verify, &compare}) {
+    command->add_option("--target", arguments.target,
+                        "Runs an earlier NVIDIA GPU's code on this one: sm_80, sm_75...");
+  }
 
   CLI::App& quantize = *app.add_subcommand("quantize", "Writes a quantized ONNX model");
   addModel(quantize, arguments);
   quantize.add_option("--to", arguments.format, "The type of the weights")
       ->check(CLI::IsMember({"int8", "fp8", "int4"}))
       ->required();
-  quantize.add_option("-o,--output", arguments.output, "The new model")
-      ->type_name("FILE")
-      ->required();
+  addValue(quantize, "-o,--output", "FILE", arguments.output, "The new model")->required();
   addSamples(quantize, arguments, "Typical inputs to calibrate on: a file or a folder for each");
-  quantize.add_option("--check", arguments.checks, "Other inputs, on which to measure the error")
-      ->type_name("DIR");
+  addValue(quantize, "--check", "DIR", arguments.checks,
+           "Other inputs, on which to measure the error");
   addImages(quantize, arguments);
   addMachine(quantize, arguments);
 
@@ -192,7 +180,7 @@ void checkFlagsMatter(const CLI::App& command, const Arguments& arguments) {
   }
   if (arguments.command == "build") {
     refuse("--streams", "an engine does not keep it; give it when you run the engine");
-    if (arguments.tune || !arguments.tuneLog.empty()) return;
+    if (arguments.options.tune || !arguments.tuneLog.empty()) return;
     for (const char* flag : {"--input", "--step-by-step"})
       refuse(flag, "build runs the model only with --tune");
     return;
@@ -207,6 +195,14 @@ void checkFlagsMatter(const CLI::App& command, const Arguments& arguments) {
     refuse(flag, "--mean, --std and --resize apply to images, and there is none");
 }
 
+/// By flag, the values that MODEL was built with. None, unless the command reads images.
+std::map<std::string, std::string> savedImageFlags(const Arguments& arguments) try {
+  if (!readsImages(arguments)) return {};
+  return readEngineNotes(arguments.model);
+} catch (const Error&) {
+  return {};  // The command meets the same error when it opens the model
+}
+
 /// Notes the image flags that are given, and takes the others from a saved engine.
 void completeImageFlags(CLI::App& command, Arguments& arguments) {
   const auto saved = savedImageFlags(arguments);
@@ -214,7 +210,7 @@ void completeImageFlags(CLI::App& command, Arguments& arguments) {
     CLI::Option* option = command.get_option_no_throw(flag);
     if (option == nullptr) continue;
     if (option->count() > 0) {
-      arguments.imageFlags[flag] = join(option->results(), ",");
+      arguments.imageFlags[flag] = fmt::to_string(fmt::join(option->results(), ","));
     } else if (saved.contains(flag)) {
       option->add_result(saved.at(flag))->run_callback();
     }
@@ -223,13 +219,12 @@ void completeImageFlags(CLI::App& command, Arguments& arguments) {
 
 }  // namespace
 
-std::variant<Arguments, int> parseArguments(int count, char** words) {
+std::variant<Arguments, Exit> parseArguments(int count, char** words) {
   Arguments arguments;
   CLI::App app("Smalti runs ONNX models as fused, generated kernels.", "smalti");
   app.set_version_flag("--version", "smalti " + std::string(version()));
   app.require_subcommand(0, 1);
   addCommands(app, arguments);
-  constexpr int wrongUsage = 2;
   try {
     app.parse(count, words);
     for (CLI::App* command : app.get_subcommands()) {
@@ -238,11 +233,11 @@ std::variant<Arguments, int> parseArguments(int count, char** words) {
       completeImageFlags(*command, arguments);
     }
   } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? 0 : wrongUsage;
+    return app.exit(error) == 0 ? Exit::Done : Exit::InvalidInput;
   }
   if (app.get_subcommands().empty()) {
     std::cerr << app.help();
-    return wrongUsage;
+    return Exit::InvalidInput;
   }
   return arguments;
 }

@@ -1,8 +1,6 @@
-#include "plan_page.h"
-
 #include <algorithm>
 
-#include "plan_text.h"
+#include "reports.h"
 #include "text.h"
 
 namespace smalti::cli {
@@ -111,7 +109,7 @@ std::string tabulateKernels(const PlanReport& plan) {
         R"(<tr id="k{0}"><td><span class="{1}">&#9632;</span>&nbsp;{0}<td>{2}<td><code>{3}</code><br>{4})"
         "<td>{5}<td>{6}\n",
         i, kindOf(kernel), kernel.stream, escape(kernel.program), escape(kernel.summary),
-        kernel.blocks, escape(join(kernel.nodes)));
+        kernel.blocks, escape(fmt::to_string(fmt::join(kernel.nodes, ", "))));
   }
   return "<table>\n<tr><th>Kernel<th>Stream<th>Program<th>Blocks<th>Nodes\n" + rows + "</table>\n";
 }

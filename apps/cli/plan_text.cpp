@@ -1,7 +1,6 @@
-#include "plan_text.h"
-
 #include <algorithm>
 
+#include "reports.h"
 #include "text.h"
 
 namespace smalti::cli {
@@ -12,10 +11,10 @@ std::string countOf(size_t count, std::string_view noun) {
 }
 
 std::string firstNodesOf(const KernelReport& kernel) {
-  constexpr size_t shown = 2;
-  if (kernel.nodes.size() <= shown) return join(kernel.nodes);
-  return fmt::format("{} and {} more", join({kernel.nodes.begin(), kernel.nodes.begin() + shown}),
-                     kernel.nodes.size() - shown);
+  const auto shown = std::span(kernel.nodes).first(std::min<size_t>(kernel.nodes.size(), 2));
+  const size_t more = kernel.nodes.size() - shown.size();
+  return fmt::format("{}{}", fmt::join(shown, ", "),
+                     more > 0 ? fmt::format(" and {} more", more) : "");
 }
 
 }  // namespace
@@ -23,9 +22,9 @@ std::string firstNodesOf(const KernelReport& kernel) {
 std::string describePlan(const PlanReport& plan) {
   std::vector<std::string> sizes;
   for (const auto& [name, size] : plan.sizes) sizes.push_back(fmt::format("{}={}", name, size));
-  return fmt::format("{} in {} for {}{}", countOf(plan.kernels.size(), "kernel"),
-                     countOf(plan.streams, "stream"), plan.target,
-                     sizes.empty() ? "" : " at " + join(sizes));
+  return fmt::format("{} in {} for {}{}{}", countOf(plan.kernels.size(), "kernel"),
+                     countOf(plan.streams, "stream"), plan.target, sizes.empty() ? "" : " at ",
+                     fmt::join(sizes, ", "));
 }
 
 std::string describeMemory(const PlanReport& plan) {
@@ -41,10 +40,10 @@ std::string planText(const PlanReport& plan) {
     text += fmt::format("{:4}  {}, {}", i, kernel.program, countOf(kernel.blocks, "block"));
     if (plan.streams > 1) text += fmt::format(", stream {}", kernel.stream);
     for (const int earlier : kernel.after) text += fmt::format(", after {}", earlier);
-    text += fmt::format("\n      {}\n      {}\n", kernel.summary, join(kernel.nodes));
+    text += fmt::format("\n      {}\n      {}\n", kernel.summary, fmt::join(kernel.nodes, ", "));
   }
   if (!plan.refusals.empty())
-    text += fmt::format("\nNot fused:\n  {}\n", join(plan.refusals, "\n  "));
+    text += fmt::format("\nNot fused:\n  {}\n", fmt::join(plan.refusals, "\n  "));
   return fmt::format("{}\n{}\n{}\n", text, describePlan(plan), describeMemory(plan));
 }
 

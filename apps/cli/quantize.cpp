@@ -2,13 +2,12 @@
 #include <smalti/tools.h>
 
 #include "commands.h"
-#include "options.h"
-#include "samples.h"
+#include "inputs.h"
 #include "text.h"
 
 namespace smalti::cli {
 
-Status quantize(const Arguments& arguments) {
+Exit quantize(const Arguments& arguments) {
   const QuantizedType type = arguments.format == "int8"  ? QuantizedType::Int8
                              : arguments.format == "fp8" ? QuantizedType::Float8
                                                          : QuantizedType::Int4;
@@ -28,7 +27,7 @@ Status quantize(const Arguments& arguments) {
   if (!checks.empty()) options.samples = checks;
   if (options.samples.empty()) {
     printLine("its error is not known: give inputs with --samples or --check");
-    return Status::Done;
+    return Exit::Done;
   }
   options.wideNodes.clear();
   const std::vector<OutputError> errors = compareModels(arguments.model, arguments.output, options);
@@ -36,7 +35,7 @@ Status quantize(const Arguments& arguments) {
             checks.empty() ? "samples that it was calibrated on" : "other samples");
   for (const auto& [name, error, cosine] : errors)
     printLine("  {}: relative L2 error {:.1e}, lowest cosine {:.4f}", name, error, cosine);
-  return Status::Done;
+  return Exit::Done;
 }
 
 }  // namespace smalti::cli

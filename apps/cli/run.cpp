@@ -5,8 +5,6 @@
 
 #include "commands.h"
 #include "inputs.h"
-#include "labels.h"
-#include "options.h"
 #include "outputs.h"
 #include "text.h"
 
@@ -18,13 +16,12 @@ std::string summarise(const Tensor& tensor) {
   const int64_t elements = tensor.elements();
   if (tensor.type() == ElementType::String && elements > 0) {
     const auto shown = tensor.strings().first(std::min<int64_t>(elements, 8));
-    return fmt::format("\"{}\"{}", join({shown.begin(), shown.end()}, "\" \""),
-                       elements > 8 ? " ..." : "");
+    return fmt::format("\"{}\"{}", fmt::join(shown, "\" \""), elements > 8 ? " ..." : "");
   }
   if (elements <= 8) {
-    std::vector<std::string> values;
-    for (int64_t i = 0; i < elements; ++i) values.push_back(fmt::format("{:.7g}", tensor.at(i)));
-    return elements == 0 ? "empty" : join(values, " ");
+    std::vector<double> values;
+    for (int64_t i = 0; i < elements; ++i) values.push_back(tensor.at(i));
+    return elements == 0 ? "empty" : fmt::format("{:.7g}", fmt::join(values, " "));
   }
   double least = NAN, most = NAN, sum = 0;
   int64_t undefined = 0;
@@ -41,7 +38,7 @@ std::string summarise(const Tensor& tensor) {
 
 }  // namespace
 
-Status run(const Arguments& arguments) {
+Exit run(const Arguments& arguments) {
   const auto labels =
       arguments.labels.empty() ? std::vector<std::string>() : readLabels(arguments.labels);
   const Model model = Model::load(arguments.model, optionsOf(arguments));
@@ -58,7 +55,7 @@ Status run(const Arguments& arguments) {
     std::vector<std::string> shapes;
     for (const Value& output : outputs) shapes.push_back(describe(output));
     invalidInput("{} has {} lines, and no output has that many classes: {}", arguments.labels,
-                 labels.size(), join(shapes));
+                 labels.size(), fmt::join(shapes, ", "));
   }
   announceDevice(arguments, model);
   for (size_t i = 0; i < outputs.size(); ++i) {
@@ -69,7 +66,7 @@ Status run(const Arguments& arguments) {
                 summarise(tensor));
     if (isLabelled(outputs[i])) printTopClasses(std::get<Tensor>(outputs[i]), labels);
   }
-  return Status::Done;
+  return Exit::Done;
 }
 
 }  // namespace smalti::cli

@@ -1,14 +1,11 @@
-#include "samples.h"
-
 #include <smalti/tools.h>
 
 #include <algorithm>
+#include <boost/algorithm/string/case_conv.hpp>
 #include <set>
 
-#include "../common/lower_case.h"
-#include "image.h"
+#include "commands.h"
 #include "inputs.h"
-#include "options.h"
 #include "outputs.h"
 #include "text.h"
 
@@ -18,7 +15,7 @@ namespace {
 namespace fs = std::filesystem;
 
 bool isData(const fs::path& file) {
-  const std::string ending = lowerCase(file.extension());
+  const std::string ending = boost::to_lower_copy(file.extension().string());
   return isImageToRead(file) || ending == ".npy" || ending == ".pb";
 }
 

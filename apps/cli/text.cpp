@@ -39,19 +39,8 @@ void drawProgress(const std::string& activity, int done, int total) {
   if (done < total) fmt::print(stderr, "{} [{:<{}}] {}/{}", activity, bar, width, done, total);
 }
 
-std::string join(const std::vector<std::string>& parts, std::string_view separator) {
-  std::string text;
-  for (const std::string& part : parts) {
-    if (&part != parts.data()) text += separator;
-    text += part;
-  }
-  return text;
-}
-
 std::string describe(const Tensor& tensor) {
-  std::vector<std::string> sizes;
-  for (const int64_t size : tensor.shape()) sizes.push_back(std::to_string(size));
-  return fmt::format("{}[{}]", nameOf(tensor.type()), join(sizes, ","));
+  return fmt::format("{}[{}]", nameOf(tensor.type()), fmt::join(tensor.shape(), ","));
 }
 
 std::string describe(const Port& port) {
@@ -64,7 +53,7 @@ std::string describe(const Port& port) {
   }
   if (!port.ranked) sizes = {"..."};
   return fmt::format("{}{}{}[{}]", port.optional ? "optional " : "",
-                     port.sequence ? "sequence of " : "", nameOf(port.type), join(sizes, ","));
+                     port.sequence ? "sequence of " : "", nameOf(port.type), fmt::join(sizes, ","));
 }
 
 std::string describe(const Value& value) {

@@ -2,9 +2,9 @@
 
 // What the commands print, and the files of text that they read and write.
 
-#include <fmt/core.h>
-#include <smalti/error.h>
 #include <smalti/value.h>
+
+#include "../common/errors.h"
 
 namespace smalti::cli {
 
@@ -23,12 +23,6 @@ void printNotice(std::string_view message);
 /// Draws a bar on the standard error, if that is a terminal, and wipes it when all is done.
 void drawProgress(const std::string& activity, int done, int total);
 
-template <class... Args>
-[[noreturn]] void invalidInput(fmt::format_string<Args...> format, Args&&... args) {
-  throw Error(ErrorKind::InvalidInput, fmt::format(format, std::forward<Args>(args)...));
-}
-
-std::string join(const std::vector<std::string>& parts, std::string_view separator = ", ");
 /// "float32[1,1000]"
 std::string describe(const Tensor& tensor);
 /// "float32[batch=1..64,1000]"

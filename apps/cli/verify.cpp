@@ -7,7 +7,7 @@
 #include <set>
 
 #include "commands.h"
-#include "options.h"
+#include "inputs.h"
 #include "text.h"
 
 namespace smalti::cli {
@@ -64,7 +64,7 @@ Agreement agreementOf(const Tensor& actual, const Tensor& expected, const Argume
     return {INFINITY, fmt::format("differs first at {}: \"{}\", not \"{}\"", got - strings.begin(),
                                   *got, *wanted)};
   }
-  const bool exact = nameOf(actual.type()).find("float") == std::string_view::npos;
+  const bool exact = !isFloat(actual.type());
   const int64_t elements = actual.elements();
   const auto sameBits = [&](int64_t i) {
     const int64_t size = actual.bytes() / elements;
@@ -125,32 +125,33 @@ Agreement runTest(const Model& model, const fs::path& test, const Arguments& arg
 
 }  // namespace
 
-Status verify(const Arguments& arguments) {
+Exit verify(const Arguments& arguments) {
   std::set<fs::path> visited;
   std::vector<fs::path> tests;
   for (const std::string& folder : arguments.folders) findTests(folder, visited, tests);
-  if (tests.empty()) invalidInput("there is no model.onnx in or below {}", join(arguments.folders));
+  if (tests.empty())
+    invalidInput("there is no model.onnx in or below {}", fmt::join(arguments.folders, ", "));
 
   const Options options = optionsOf(arguments);
   std::optional<Model> model;  // Outlives its test, which keeps the GPU's context for the next
-  std::multiset<Status> failures;
+  std::multiset<Exit> failures;
   for (const fs::path& test : tests) {
     try {
       const std::string before = model ? model->device() : "";
       model = Model::load(test / "model.onnx", options);
       if (model->device() != before) announceDevice(arguments, *model);
       const auto [error, mismatch] = runTest(*model, test, arguments);
-      if (!mismatch.empty()) failures.insert(Status::Failed);
+      if (!mismatch.empty()) failures.insert(Exit::Failed);
       printLine("{} {}: {}relative L2 error {:.1e}", mismatch.empty() ? "ok  " : "FAIL",
                 test.string(), mismatch.empty() ? "" : mismatch + "; ", error);
     } catch (const Error& error) {
-      failures.insert(statusOf(error.kind()));
+      failures.insert(exitFor(error.kind()));
       printLine("FAIL {}: {}", test.string(), error.what());
     }
     std::fflush(stdout);
   }
   printLine("{} passed, {} failed", tests.size() - failures.size(), failures.size());
-  return failures.empty() ? Status::Done : *failures.begin();
+  return failures.empty() ? Exit::Done : *failures.begin();
 }
 
 }  // namespace smalti::cli

@@ -1,9 +1,9 @@
 #include "flags.h"
 
-#include <smalti/error.h>
-
 #include <charconv>
 #include <optional>
+
+#include "errors.h"
 
 namespace smalti {
 namespace {
@@ -37,22 +37,10 @@ void addShape(std::map<std::string, std::vector<Range>>& shapes, const std::stri
   const size_t equals = flag.rfind('=');
   const auto ranges =
       equals == std::string::npos ? std::nullopt : parseSizes(flag.substr(equals + 1));
-  if (!ranges) {
-    throw Error(ErrorKind::InvalidInput,
-                "--shape " + flag + ": write NAME=1x3x224x224, or with ranges, NAME=1..64x1..512");
-  }
-  if (!shapes.emplace(flag.substr(0, equals), *ranges).second) {
-    throw Error(ErrorKind::InvalidInput,
-                "--shape is given twice for \"" + flag.substr(0, equals) + '"');
-  }
-}
-
-Precision precisionOf(const std::string& name) {
-  return name == "fp16"   ? Precision::Float16
-         : name == "bf16" ? Precision::BFloat16
-         : name == "tf32" ? Precision::TensorFloat32
-         : name == "fp32" ? Precision::Float32
-                          : Precision::Default;
+  if (!ranges)
+    invalidInput("--shape {}: write NAME=1x3x224x224, or with ranges, NAME=1..64x1..512", flag);
+  if (!shapes.emplace(flag.substr(0, equals), *ranges).second)
+    invalidInput("--shape is given twice for \"{}\"", flag.substr(0, equals));
 }
 
 }  // namespace smalti

@@ -1,6 +1,6 @@
 #pragma once
 
-// The flags that the command line and the server spell alike.
+// The flags that the command line, the server and Python spell alike.
 
 #include <smalti/model.h>
 
@@ -10,6 +10,12 @@ namespace smalti {
 void addShape(std::map<std::string, std::vector<Range>>& shapes, const std::string& flag);
 
 /// "fp32", "tf32", "fp16" or "bf16"; empty if the flag is not given.
-Precision precisionOf(const std::string& name);
+inline Precision precisionOf(const std::string& name) {
+  return name == "fp16"   ? Precision::Float16
+         : name == "bf16" ? Precision::BFloat16
+         : name == "tf32" ? Precision::TensorFloat32
+         : name == "fp32" ? Precision::Float32
+                          : Precision::Default;
+}
 
 }  // namespace smalti

@@ -22,26 +22,14 @@ bool isNumpy(nb::handle object) {
 
 nb::dlpack::dtype dtypeOf(ElementType type) {
   using enum nb::dlpack::dtype_code;
-  const auto of = [](nb::dlpack::dtype_code code, uint8_t bits) {
-    return nb::dlpack::dtype{static_cast<uint8_t>(code), bits, 1};
-  };
-  switch (type) {
-    case ElementType::Bool: return of(Bool, 8);
-    case ElementType::Int8: return of(Int, 8);
-    case ElementType::Int16: return of(Int, 16);
-    case ElementType::Int32: return of(Int, 32);
-    case ElementType::Int64: return of(Int, 64);
-    case ElementType::UInt8: return of(UInt, 8);
-    case ElementType::UInt16: return of(UInt, 16);
-    case ElementType::UInt32: return of(UInt, 32);
-    case ElementType::UInt64: return of(UInt, 64);
-    case ElementType::Float16: return of(Float, 16);
-    case ElementType::BFloat16: return of(Bfloat, 16);
-    case ElementType::Float32: return of(Float, 32);
-    case ElementType::Float64: return of(Float, 64);
-    case ElementType::String: break;
-  }
-  throw Error(ErrorKind::InvalidInput, "DLPack has no strings");
+  // In the order of ElementType.
+  static constexpr std::pair<nb::dlpack::dtype_code, uint8_t> dtypes[] = {
+      {Bool, 8},  {Int, 8},   {Int, 16},   {Int, 32},    {Int, 64},   {UInt, 8},  {UInt, 16},
+      {UInt, 32}, {UInt, 64}, {Float, 16}, {Bfloat, 16}, {Float, 32}, {Float, 64}};
+  static_assert(std::size(dtypes) == static_cast<size_t>(ElementType::String));
+  if (type == ElementType::String) throw Error(ErrorKind::InvalidInput, "DLPack has no strings");
+  const auto [code, bits] = dtypes[static_cast<size_t>(type)];
+  return {static_cast<uint8_t>(code), bits, 1};
 }
 
 /// The N of "cuda:N", or -1 for any other device.

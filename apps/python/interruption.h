@@ -5,6 +5,8 @@
 
 #include <exception>
 
+#include "gil.h"
+
 namespace smalti::python {
 
 namespace nb = nanobind;
@@ -15,7 +17,10 @@ namespace nb = nanobind;
 class Interruption {
  public:
   /// `runOptions` is None, ours or ONNX Runtime's, and outlives this.
-  explicit Interruption(nb::handle runOptions);
+  explicit Interruption(nb::handle runOptions) : runOptions_(runOptions) {
+    if (isInHandler)
+      throw Error(ErrorKind::Unsupported, "a signal handler cannot use a session during a run");
+  }
 
   /// Their `shouldStop` needs no GIL.
   RunOptions options() {
@@ -23,11 +28,30 @@ class Interruption {
   }
 
   /// Throws what the handler raised, or else an error that names `terminate`.
-  [[noreturn]] void raise() const;
+  [[noreturn]] void raise() const {
+    if (raised_) std::rethrow_exception(raised_);
+    throw Error(ErrorKind::Stopped, "the run's options say to terminate");
+  }
 
  private:
-  bool isAsked();
+  bool isAsked() {
+    const bool takesSignals = gettid() == getpid();
+    if (!takesSignals && runOptions_.is_none()) return false;
+    const WithGil gil;
+    try {
+      isInHandler = true;
+      const bool failed = PyErr_CheckSignals() != 0;
+      isInHandler = false;
+      if (failed) throw nb::python_error();
+      return !runOptions_.is_none() && static_cast<bool>(nb::bool_(runOptions_.attr("terminate")));
+    } catch (const nb::python_error&) {
+      raised_ = std::current_exception();
+      return true;
+    }
+  }
 
+  /// The interrupted run may hold the CPU's threads, or the session's states.
+  static inline thread_local bool isInHandler = false;
   nb::handle runOptions_;
   std::exception_ptr raised_;
 };

@@ -2,28 +2,30 @@
 
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
-#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 #include <smalti/kernel.h>
+#include <smalti/overrides.h>
 #include <smalti/tools.h>
 
 #include <algorithm>
 #include <numeric>
 #include <optional>
 
+#include "../common/flags.h"
 #include "arrays.h"
 #include "gil.h"
 #include "interruption.h"
-#include "load.h"
 #include "session_pool.h"
 
 namespace smalti::python {
 namespace {
 
 using Ports = std::vector<Port>;
+using Ranges = std::vector<std::pair<int64_t, int64_t>>;
 
 size_t positionOf(const Ports& ports, nb::handle name, const std::string& role) {
   std::string_view text;
@@ -77,7 +79,9 @@ class Runner {
   nb::list runPlaced(const nb::dict& places, const nb::dict& feed, nb::handle runOptions) {
     const Ports& ports = model_.outputs();
     Borrower borrower(device_);
-    const std::vector<Tensor> inputs = tensorsOf(feed, borrower);
+    const std::vector<Tensor> inputs = inOrder(
+        feed, model_.inputs(),
+        [&](nb::handle object, const Port& port) { return borrower.readTensor(object, port); });
     std::vector<std::optional<Tensor>> given(ports.size());
     std::vector<Location> locations(ports.size(), Location::Device);  // Also of those not wanted
     for (const auto [name, place] : places) {
@@ -144,12 +148,6 @@ class Runner {
     return positions;
   }
 
-  std::vector<Tensor> tensorsOf(const nb::dict& feed, Borrower& borrower) const {
-    return inOrder(feed, model_.inputs(), [&](nb::handle object, const Port& port) {
-      return borrower.readTensor(object, port);
-    });
-  }
-
   template <class Work>
   void withSession(const Borrower& borrower, const Work& work) {
     withSession(borrower, Py_None, [&](Session& session, const RunOptions&) { work(session); });
@@ -176,6 +174,55 @@ class Runner {
   Device device_;
   SessionPool sessions_;
 };
+
+/// Of a dense array of uint8, for as long as that lives.
+std::span<const std::byte> bytesIn(nb::handle object) {
+  const auto array = nb::cast<nb::ndarray<const uint8_t, nb::c_contig>>(object, false);
+  return std::as_bytes(std::span(array.data(), array.size()));
+}
+
+Overrides overridesOf(nb::handle given) {
+  Overrides overrides{
+      .shared = nb::cast<std::set<std::string>>(given.attr("shared")),
+      .externalFolder = nb::cast<std::filesystem::path>(given.attr("folder")),
+      .sizesByDenotation = nb::cast<std::map<std::string, int64_t>>(given.attr("sizes"))};
+  for (const auto [name, parts] : nb::dict(given.attr("initializers"))) {
+    const ElementType type = typeNamed(nb::cast<std::string>(parts[0]));
+    void* data = const_cast<std::byte*>(bytesIn(parts[2]).data());
+    overrides.initializers.emplace(nb::cast<std::string>(name),
+                                   Tensor::borrow(type, nb::cast<Shape>(parts[1]), data));
+  }
+  for (const auto [name, file] : nb::dict(given.attr("files")))
+    overrides.externalFiles.emplace(nb::cast<std::string>(name), bytesIn(file));
+  return overrides;
+}
+
+/// `source` is a path or bytes. `overrides` is None, or a smalti._options.Overrides.
+Model load(nb::handle source, const std::string& device, const std::string& precision, int threads,
+           const std::map<std::string, Ranges>& shapes,
+           const std::map<std::string, std::string>& state, bool tune, nb::handle overrides) {
+  Options options{.device = device, .threads = threads, .state = state, .tune = tune};
+  options.precision = precisionOf(precision);
+  // From any of the compiler's threads, where Python's warnings could neither be traced nor raised.
+  options.onWarning = [](const std::string& message) {
+    std::fprintf(stderr, "smalti: warning: %s\n", message.c_str());
+  };
+  for (const auto& [name, ranges] : shapes) {
+    std::vector<Range>& shape = options.shapes[name];
+    for (const auto& [low, high] : ranges) shape.emplace_back(low, high);
+  }
+  std::optional<Overrides> given;
+  if (!overrides.is_none()) given = overridesOf(overrides);
+
+  if (nb::bytes bytes; nb::try_cast(source, bytes)) {
+    const std::span onnx(static_cast<const std::byte*>(bytes.data()), bytes.size());
+    const WithoutGil release;
+    return given ? loadWithOverrides(onnx, *given, options) : Model::fromBytes(onnx, options);
+  }
+  const auto path = nb::cast<std::filesystem::path>(source);
+  const WithoutGil release;
+  return given ? loadWithOverrides(path, *given, options) : Model::load(path, options);
+}
 
 /// Text from a model's file, which need not be UTF-8.
 nb::object textOf(std::string_view text) {
@@ -226,11 +273,6 @@ void define(nb::module_& module) {
           nb::make_tuple(it.name, textOf(it.description), it.isCpu, textOf(it.obstacle)));
     return devices;
   });
-  nb::enum_<Precision>(module, "Precision")
-      .value("fp32", Precision::Float32)
-      .value("tf32", Precision::TensorFloat32)
-      .value("fp16", Precision::Float16)
-      .value("bf16", Precision::BFloat16);
   nb::class_<Buffer>(module, "Buffer")
       .def_prop_ro("device", [](const Buffer& it) { return it.device.name(); })
       .def_prop_ro("element", [](const Buffer& it) { return nameOf(it.tensor.type()); })
@@ -241,8 +283,8 @@ void define(nb::module_& module) {
       .def("write", &Buffer::write)
       .def("dlpack", [](nb::handle_t<Buffer> it) { return toDlpack(it); });
   nb::class_<Model>(module, "Model")
-      .def_static("load", load, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(),
-                  nb::arg(), nb::arg(), nb::arg().none())
+      .def_static("load", load, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+                  nb::arg(), nb::arg().none())
       .def("device", &Model::device)
       .def("inputs", [](const Model& model) { return describe(model.inputs()); })
       .def("outputs", [](const Model& model) { return describe(model.outputs()); })

@@ -1,4 +1,3 @@
-find_package(Boost 1.81 REQUIRED)
 find_package(ZLIB REQUIRED)
 
 foreach(asset page.html page.js openapi.json)
@@ -14,6 +13,5 @@ smalti_warnings(smalti_serve)
 set_target_properties(smalti_serve PROPERTIES OUTPUT_NAME smalti-serve)
 target_include_directories(smalti_serve PRIVATE .)
 target_link_libraries(smalti_serve PRIVATE
-  smalti_apps_common Boost::headers fmt::fmt nlohmann_json::nlohmann_json CLI11::CLI11
-  ZLIB::ZLIB Threads::Threads)
+  smalti_apps_common nlohmann_json::nlohmann_json CLI11::CLI11 ZLIB::ZLIB Threads::Threads)
 set_source_files_properties(settings.cpp PROPERTIES COMPILE_OPTIONS -O0)  # CLI11 runs once

@@ -1,14 +1,13 @@
-#include "body.h"
-
 #include <zlib.h>
 
-#include "../common/lower_case.h"
-#include "settings.h"
+#include <boost/algorithm/string/case_conv.hpp>
+
+#include "messages.h"
 
 namespace smalti::server {
 
 void decompress(Request& request, int64_t mostBytes) {
-  const std::string encoding = lowerCase(request.contentEncoding);
+  const std::string encoding = boost::to_lower_copy(request.contentEncoding);
   if (encoding.empty() || encoding == "identity") return;
   if (encoding != "gzip" && encoding != "x-gzip" && encoding != "deflate")
     throw Refusal(Status::WrongEncoding, "the content encodings are gzip and deflate");

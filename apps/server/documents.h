@@ -1,6 +1,7 @@
 #pragma once
 
-// The JSON that describes the server and its models, in the forms that Triton's clients read.
+// What describes the server and its models: JSON in the forms that Triton's clients read, and
+// metrics.
 
 #include "repository.h"
 
@@ -15,5 +16,9 @@ std::string modelMetadata(const ServedModel& model, const ServedModels& versions
 std::string modelConfiguration(const ServedModel& model, const Settings& settings);
 std::string modelStatistics(const ServedModels& models);
 std::string repositoryIndex(const ServedModels& models);
+
+/// In Prometheus's text format. `responses` counts them by HTTP status.
+std::string metricsText(const ServedModels& models, const std::map<int, int64_t>& responses,
+                        int64_t heldBytes);
 
 }  // namespace smalti::server

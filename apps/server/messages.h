@@ -56,4 +56,20 @@ struct Response {
 /// and may throw.
 using Reply = std::function<void(std::function<Response()> make)>;
 
+// What is done to a request's body before a JSON parser may see it.
+
+/// Undoes the request's Content-Encoding.
+void decompress(Request& request, int64_t mostBytes);
+
+struct JsonSurvey {
+  /// At least what the parsed document takes.
+  int64_t treeBytes = 0;
+  /// If the text has NaN or Infinity as Python writes them, which is not JSON: the text with those
+  /// as strings.
+  std::optional<std::string> repaired;
+};
+
+/// Throws a Refusal if the text nests too deep.
+JsonSurvey surveyJson(std::string_view text);
+
 }  // namespace smalti::server

@@ -1,4 +1,4 @@
-#include "metrics.h"
+#include "documents.h"
 
 namespace smalti::server {
 namespace {

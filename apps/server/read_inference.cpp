@@ -5,7 +5,6 @@
 #include <cstring>
 #include <nlohmann/json.hpp>
 
-#include "body.h"
 #include "datatypes.h"
 #include "inference.h"
 

@@ -1,12 +1,10 @@
 #include "repository.h"
 
+#include <boost/algorithm/string/case_conv.hpp>
 #include <charconv>
-#include <set>
 
-#include "../common/lower_case.h"
 #include "documents.h"
 #include "log.h"
-#include "version_policy.h"
 
 namespace smalti::server {
 namespace {
@@ -16,22 +14,17 @@ namespace fs = std::filesystem;
 /// By name and version.
 using Files = std::map<std::pair<std::string, uint64_t>, fs::path>;
 
-template <class... Args>
-[[noreturn]] void invalid(fmt::format_string<Args...> format, Args&&... args) {
-  throw Error(ErrorKind::InvalidInput, fmt::format(format, std::forward<Args>(args)...));
-}
-
 bool isModel(const fs::path& path) {
-  const std::string extension = lowerCase(path.extension());
+  const std::string extension = boost::to_lower_copy(path.extension().string());
   return extension == ".onnx" || extension == ".onnxtxt" || extension == ".smalti";
 }
 
 void add(Files& files, const std::string& name, uint64_t version, const fs::path& path) {
-  if (!isUtf8(name)) invalid("{}: a model's name must be UTF-8", path.string());
+  if (!isUtf8(name)) invalidInput("{}: a model's name must be UTF-8", path.string());
   const auto [entry, isNew] = files.emplace(std::pair(name, version), path);
   if (!isNew) {
-    invalid("{} and {} are both version {} of \"{}\"", entry->second.string(), path.string(),
-            version, name);
+    invalidInput("{} and {} are both version {} of \"{}\"", entry->second.string(), path.string(),
+                 version, name);
   }
 }
 
@@ -79,7 +72,8 @@ Files findFiles(const fs::path& folder) {
       add(files, path.stem(), 1, path);
     }
   }
-  if (files.empty()) invalid("{} has no NAME.onnx or NAME/VERSION/model.onnx", folder.string());
+  if (files.empty())
+    invalidInput("{} has no NAME.onnx or NAME/VERSION/model.onnx", folder.string());
   applyVersionPolicies(files, folder);
   return files;
 }
@@ -91,17 +85,13 @@ Repository::Repository(const Settings& settings, MemoryBudget& budget) {
   for (const auto& entry : settings.shapes) {
     const auto isNamed = [&](const auto& file) { return file.first.first == entry.first; };
     if (std::ranges::none_of(files, isNamed))
-      invalid("--shape names \"{}\", and there is no such model", entry.first);
+      invalidInput("--shape names \"{}\", and there is no such model", entry.first);
   }
   for (const auto& [key, path] : files) {
     const ServedModel& model = *models_.emplace_back(std::make_unique<ServedModel>(
         key.first, std::to_string(key.second), path, settings, budget));
-    std::string devices;
-    for (const std::string& device :
-         std::set(model.workerDevices().begin(), model.workerDevices().end())) {
-      devices += ' ' + device;
-    }
-    log("{} version {}: on{}, {}", model.name(), model.version(), devices,
+    const std::set devices(model.workerDevices().begin(), model.workerDevices().end());
+    log("{} version {}: on {}, {}", model.name(), model.version(), fmt::join(devices, " "),
         model.mostBatchRows() > 0 ? fmt::format("in batches of up to {}", model.mostBatchRows())
                                   : "not batched, since its rows are not proved independent");
   }

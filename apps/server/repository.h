@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "served_model.h"
 
 namespace smalti::server {
@@ -20,5 +22,11 @@ class Repository {
  private:
   std::vector<std::unique_ptr<ServedModel>> models_;
 };
+
+using Versions = std::set<uint64_t>;
+
+/// Those of a model's versions that the `version_policy` in Triton's `config` file selects; all of
+/// them if there is no such file or policy. Throws if the policy cannot be obeyed.
+Versions versionsToServe(const std::filesystem::path& config, Versions present);
 
 }  // namespace smalti::server

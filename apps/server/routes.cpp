@@ -1,14 +1,15 @@
 #include "routes.h"
 
+#include <arpa/inet.h>
 #include <strings.h>
 
+#include <boost/algorithm/string/case_conv.hpp>
 #include <charconv>
 
 #include "assets.h"
 #include "documents.h"
 #include "inference.h"
 #include "log.h"
-#include "metrics.h"
 
 namespace smalti::server {
 namespace {
@@ -20,6 +21,34 @@ std::string_view pathOf(const Request& request) {
   if (!path.starts_with(scheme)) return path;
   const size_t slash = path.find('/', scheme.size());
   return slash == path.npos ? "/" : path.substr(slash);
+}
+
+/// "Example.COM.:80" is example.com, and "[::1]:80" is ::1.
+std::string nameOf(std::string_view host) {
+  const size_t colon = host.rfind(':');
+  const bool hasPort = colon != host.npos && (host.starts_with('[') || host.find(':') == colon) &&
+                       host.find_first_not_of("0123456789", colon + 1) == host.npos;
+  if (hasPort) host = host.substr(0, colon);
+  if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
+  if (host.ends_with('.')) host.remove_suffix(1);
+  return boost::to_lower_copy(std::string(host));
+}
+
+bool isLoopback(const std::string& name) {
+  in_addr old{};
+  in6_addr address{};
+  if (inet_pton(AF_INET, name.c_str(), &old) == 1) return ntohl(old.s_addr) >> 24 == 127;
+  if (inet_pton(AF_INET6, name.c_str(), &address) == 1) return IN6_IS_ADDR_LOOPBACK(&address);
+  return name == "localhost" || name.ends_with(".localhost");
+}
+
+/// A page can point its own site's name at 127.0.0.1 (DNS rebinding), and then read a local server
+/// as if it were that site. Only the Host header gives it away. Ports and case do not count.
+bool isAllowedHost(std::string_view header, const std::vector<std::string>& allowed) {
+  if (header.empty()) return true;  // As from a load balancer's probe, and never from a browser
+  const std::string name = nameOf(header);
+  const auto admits = [&](const std::string& host) { return host == "*" || nameOf(host) == name; };
+  return isLoopback(name) || std::ranges::any_of(allowed, admits);
 }
 
 /// Browsers send Sec-Fetch-Site only over TLS and to loopback, and Origin with every POST.
@@ -123,7 +152,7 @@ void infer(ServedModel& model, Request& request, const Limits& limits, const Rep
 }  // namespace
 
 void Routes::screen(const Request& request) const {
-  if (!hosts_.admits(request.host)) {
+  if (!isAllowedHost(request.host, hosts_)) {
     throw Refusal(Status::Forbidden, "this server is not \"{:.255}\"; see --allowed-host",
                   request.host);
   }

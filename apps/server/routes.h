@@ -1,6 +1,5 @@
 #pragma once
 
-#include "hosts.h"
 #include "messages.h"
 #include "repository.h"
 
@@ -9,8 +8,9 @@ namespace smalti::server {
 /// What each path means. Any number of threads may use it.
 class Routes {
  public:
+  /// It answers to loopback's names and addresses, and to `hosts`, of which "*" allows any.
   Routes(const Repository& repository, const Settings& settings, const MemoryBudget& budget,
-         AllowedHosts hosts)
+         std::vector<std::string> hosts)
       : repository_(repository), settings_(settings), budget_(budget), hosts_(std::move(hosts)) {}
 
   /// Throws a Refusal for a request that is not allowed in, before its body is read.
@@ -35,7 +35,7 @@ class Routes {
   const Repository& repository_;
   const Settings& settings_;
   const MemoryBudget& budget_;
-  const AllowedHosts hosts_;
+  const std::vector<std::string> hosts_;
   std::once_flag failureLogged_;
   std::mutex mutex_;
   std::map<int, int64_t> responses_;  ///< By status

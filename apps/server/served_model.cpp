@@ -62,13 +62,10 @@ ServedModel::ServedModel(std::string name, std::string version, const std::files
   }
 }
 
-ServedModel::~ServedModel() = default;
-
 std::vector<Model> ServedModel::loadCopies(const std::filesystem::path& file,
                                            const Settings& settings) {
-  Options options{.precision = settings.precision, .threads = settings.threads};
+  Options options = settings.options;
   if (settings.shapes.contains(name_)) options.shapes = settings.shapes.at(name_);
-  options.tune = settings.tune;
   options.mostRunBytes = settings.limits.runBytes;
   options.mayCompile = [this] { return mayCompile(); };
   options.onWarning = [this](const std::string& message) { log("{}: {}", name_, message); };
@@ -93,17 +90,16 @@ std::vector<Model> ServedModel::loadCopies(const std::filesystem::path& file,
     }
   }
   if (!copies[0].states().empty()) {
-    throw Error(ErrorKind::Unsupported,
-                fmt::format("{}: the engine has states, which would pass from one request to the "
-                            "next; build it without Options::state",
-                            file.string()));
+    unsupported(
+        "{}: the engine has states, which would pass from one request to the next; build it "
+        "without Options::state",
+        file.string());
   }
   for (const auto* ports : {&copies[0].inputs(), &copies[0].outputs()}) {
     for (const Port& port : *ports) {
       if (!port.sequence && !port.optional) continue;
-      throw Error(ErrorKind::Unsupported,
-                  fmt::format("{}: \"{}\" is a sequence or optional, and KServe has only tensors",
-                              file.string(), port.name));
+      unsupported("{}: \"{}\" is a sequence or optional, and KServe has only tensors",
+                  file.string(), port.name);
     }
   }
   return copies;

@@ -8,13 +8,11 @@
 namespace smalti::server {
 
 /// One version of a model: its copy on each device, its queue and its workers. Any number of
-/// threads may use it.
+/// threads may use it. When it is destroyed, it finishes the jobs that wait.
 class ServedModel {
  public:
   ServedModel(std::string name, std::string version, const std::filesystem::path& file,
               const Settings& settings, MemoryBudget& budget);
-  /// Finishes the jobs that wait.
-  ~ServedModel();
 
   const std::string& name() const { return name_; }
   const std::string& version() const { return version_; }

@@ -9,10 +9,6 @@
 namespace smalti::server {
 namespace {
 
-[[noreturn]] void refuse(const std::string& message) {
-  throw Error(ErrorKind::InvalidInput, message);
-}
-
 /// A file, and not a flag, since any user of a machine can read the flags.
 std::string readToken(const std::string& path) {
   std::ifstream file(path);
@@ -21,7 +17,7 @@ std::string readToken(const std::string& path) {
   if (token.starts_with("\xEF\xBB\xBF")) token.erase(0, 3);
   const auto isVisible = [](char letter) { return letter > ' ' && letter < 127; };
   if (token.empty() || !more.empty() || !std::ranges::all_of(token, isVisible))
-    refuse(path + ": a token file holds one word of ASCII");
+    invalidInput("{}: a token file holds one word of ASCII", path);
   return token;
 }
 
@@ -52,7 +48,7 @@ void addLimits(CLI::App& app, Limits& limits) {
 
 }  // namespace
 
-std::variant<Settings, int> parseSettings(int count, char** words) {
+std::variant<Settings, Exit> parseSettings(int count, char** words) {
   Settings settings;
   std::string folder, tokenFile, precision;
   std::vector<std::string> shapes;
@@ -75,13 +71,14 @@ std::variant<Settings, int> parseSettings(int count, char** words) {
       ->delimiter(',')
       ->allow_extra_args(false);
   app.add_option("--precision", precision)->check(CLI::IsMember({"fp32", "tf32", "fp16", "bf16"}));
-  app.add_option("--threads", settings.threads,
+  app.add_option("--threads", settings.options.threads,
                  "For each model on the CPU; 0 is one for each core");
   app.add_option("--shape", shapes, "MODEL/INPUT=1..64x1..512 limits an input's dimensions")
       ->allow_extra_args(false);
   app.add_option("--plugin", settings.plugins, "A shared library of custom operators")
       ->allow_extra_args(false);
-  app.add_flag("--tune", settings.tune, "Time each kernel's schedules, and keep the fastest");
+  app.add_flag("--tune", settings.options.tune,
+               "Time each kernel's schedules, and keep the fastest");
   app.add_option("--workers", settings.workers,
                  "Sessions for each model and device; 0 is two on a GPU and one on the CPU")
       ->check(CLI::Range(0, 256));
@@ -94,19 +91,20 @@ std::variant<Settings, int> parseSettings(int count, char** words) {
   try {
     app.parse(count, words);
   } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? 0 : 2;
+    return app.exit(error) == 0 ? Exit::Done : Exit::InvalidInput;
   }
 
   settings.folder = folder;
-  settings.precision = precisionOf(precision);
+  settings.options.precision = precisionOf(precision);
   if (app.count("--token-file") > 0) settings.token = readToken(tokenFile);
   for (const std::string& host : settings.allowedHosts) {
     if (host != "*" && host.find_first_of("*/") != std::string::npos)
-      refuse("--allowed-host " + host + ": give one whole name, such as models.example.com, or *");
+      invalidInput("--allowed-host {}: give one whole name, such as models.example.com, or *",
+                   host);
   }
   for (const std::string& shape : shapes) {
     const size_t slash = shape.find('/');
-    if (slash == std::string::npos) refuse("--shape " + shape + ": start with MODEL/");
+    if (slash == std::string::npos) invalidInput("--shape {}: start with MODEL/", shape);
     addShape(settings.shapes[shape.substr(0, slash)], shape.substr(slash + 1));
   }
   return settings;

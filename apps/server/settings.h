@@ -5,6 +5,8 @@
 #include <chrono>
 #include <variant>
 
+#include "../common/errors.h"
+
 namespace smalti::server {
 
 using Clock = std::chrono::steady_clock;
@@ -49,9 +51,7 @@ struct Settings {
 
   std::vector<std::string> plugins;
   std::vector<std::string> devices = {"auto"};
-  Precision precision = Precision::Default;
-  int threads = 0;
-  bool tune = false;
+  Options options;  ///< Those that are the same for every model
   /// By model, and then by input.
   std::map<std::string, std::map<std::string, std::vector<Range>>> shapes;
 
@@ -64,6 +64,6 @@ struct Settings {
 };
 
 /// The settings, or the exit status if help, the version or an error has been printed instead.
-std::variant<Settings, int> parseSettings(int count, char** words);
+std::variant<Settings, Exit> parseSettings(int count, char** words);
 
 }  // namespace smalti::server

@@ -1,14 +1,11 @@
-#include "version_policy.h"
-
-#include <fmt/format.h>
-#include <smalti/error.h>
+// Reads the version_policy in Triton's config.pbtxt.
 
 #include <algorithm>
 #include <charconv>
 #include <fstream>
 #include <optional>
-#include <span>
-#include <vector>
+
+#include "repository.h"
 
 namespace smalti::server {
 namespace {
@@ -18,14 +15,10 @@ using Tokens = std::vector<std::string_view>;
 constexpr uintmax_t mostConfigBytes = 16 << 20;
 constexpr std::string_view field = "version_policy";
 
-[[noreturn]] void refuse(const std::filesystem::path& config, std::string_view reason) {
-  throw Error(ErrorKind::InvalidInput, fmt::format("{}: {}", config.string(), reason));
-}
-
 std::string readConfig(const std::filesystem::path& config) {
-  if (file_size(config) > mostConfigBytes) refuse(config, "it is over 16 MiB");
+  if (file_size(config) > mostConfigBytes) invalidInput("{}: it is over 16 MiB", config.string());
   std::ifstream file(config, std::ios::binary);
-  if (!file) refuse(config, "it cannot be read");
+  if (!file) invalidInput("{}: it cannot be read", config.string());
   std::string text(std::istreambuf_iterator<char>(file), {});
   std::erase(text, '\0');  // Leaves the ASCII of UTF-16
   return text;
@@ -90,7 +83,9 @@ Versions versionsToServe(const std::filesystem::path& config, Versions present) 
   const std::string text = readConfig(config);
   if (text.find(field) == std::string::npos) return present;
   const std::optional<Tokens> policy = findPolicy(tokensOf(text));
-  if (!policy) refuse(config, "its braces or quotes do not pair, so its version_policy is unclear");
+  if (!policy)
+    invalidInput("{}: its braces or quotes do not pair, so its version_policy is unclear",
+                 config.string());
   if (policy->empty()) return present;
 
   // version_policy { KIND { ... } }
@@ -108,15 +103,14 @@ Versions versionsToServe(const std::filesystem::path& config, Versions present) 
         kind == "specific" && named && !named->empty()) {
       for (const uint64_t version : *named) {
         if (!present.contains(version))
-          refuse(config,
-                 fmt::format("its version_policy names version {}, which is not there", version));
+          invalidInput("{}: its version_policy names version {}, which is not there",
+                       config.string(), version);
       }
       return *named;
     }
   }
-  refuse(config,
-         "its version_policy must be one of all {}, latest { num_versions: N } and specific { "
-         "versions: [N, ...] }");
+  invalidInput("{}: its version_policy must be one of {}", config.string(),
+               "all {}, latest { num_versions: N } and specific { versions: [N, ...] }");
 }
 
 }  // namespace smalti::server

@@ -1,4 +1,3 @@
-import enum
 import os
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -16,12 +15,6 @@ def load_plugin(library: str | os.PathLike[str], /) -> None: ...
 
 # Name, description, whether it is a CPU, why it cannot be used
 def devices() -> list[tuple[str, str, bool, str]]: ...
-
-class Precision(enum.Enum):
-    fp32 = 0
-    tf32 = 1
-    fp16 = 2
-    bf16 = 3
 
 class Buffer:
     """A tensor in the memory of a device."""
@@ -43,7 +36,7 @@ class Model:
     def load(
         source: str | bytes | os.PathLike[str],
         device: str,
-        precision: Precision | None,
+        precision: str,  # Empty for the default
         threads: int,
         shapes: dict[str, list[tuple[int, int]]],
         state: dict[str, str],

@@ -86,8 +86,8 @@ class Request:
             return False
 
     @property
-    def precision(self) -> str | None:
-        otherwise = "fp32" if "use_tf32" in self.settings else None
+    def precision(self) -> str:
+        otherwise = "fp32" if "use_tf32" in self.settings else ""
         return next((name for key, name in _PRECISIONS.items() if self._is_set(key)), otherwise)
 
     @property

@@ -82,7 +82,7 @@ class InferenceSession:
         """
         if not isinstance(path_or_bytes, str | bytes | os.PathLike):
             raise TypeError(f"a model is a path or bytes, not a {type(path_or_bytes).__name__}")
-        if precision is not None and precision not in _native.Precision.__members__:
+        if precision not in (None, "fp32", "tf32", "fp16", "bf16"):
             raise InvalidInput(f"precision {precision!r}: give fp32, tf32, fp16 or bf16")
         self._given_options = sess_options or SessionOptions()
         options = self._options = own_session_options(self._given_options)
@@ -139,8 +139,7 @@ class InferenceSession:
             raise Error("the session's options say to cancel loading")
 
     def _compile(self, device: str, request: Request | None) -> _native.Model:
-        name = self._precision or (request.precision if request else None)
-        precision = _native.Precision[name] if name else None
+        precision = self._precision or (request.precision if request else "")
         overrides = self._options._overrides()
 
         def load(ranges: _Ranges) -> _native.Model:

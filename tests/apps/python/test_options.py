@@ -238,9 +238,9 @@ class FakeGpu:
         model, load = smalti._native.Model, smalti._native.Model.load
         device, cpu = smalti._native.Device, smalti._native.Device.open("cpu")
 
-        def load_on_cpu(source: object, device: str, precision: Any, *rest: object) -> object:  # noqa: ANN401
-            self.precision = precision and precision.name
-            return load(source, "cpu", None, *rest)
+        def load_on_cpu(source: object, device: str, precision: str, *rest: object) -> object:
+            self.precision = precision or None
+            return load(source, "cpu", "", *rest)
 
         patch.setattr(smalti._providers, "open_device", smalti._values.open_device.__wrapped__)
         patch.setattr(model, "load", load_on_cpu)
