@@ -79,6 +79,27 @@ def test_refuses_arrays_that_do_not_fit(values: np.ndarray, complaint: str) -> N
     assert complaint in smalti("run", model(NEGATE), "-i", "x.npy", status=2).stderr
 
 
+@pytest.mark.parametrize(
+    ("header", "complaint"),
+    [
+        ("{'descr': '<f4', 'fortran_order': False, 'shape': (1L, 3L, 1L), }", ""),
+        ('{"shape":(1,3,1,),"descr":"<f4"}', ""),
+        ("{'descr': [('a', '<f4')], 'shape': (1, 3, 1)}", "named fields"),
+        ("{'descr': '<f4'}", "damaged"),
+        ("{'descr': '<f4', 'shape': (1, 3, 1), 'other': 1}", "damaged"),
+        ("{'descr': '<f4', 'shape': (1, -3, 1)}", "damaged"),
+        ("{'descr': '<f4', 'shape': (99999999999999999999,)}", "damaged"),
+        ("{'descr': '<f4', 'shape': (" + "1," * 65 + ")}", "damaged"),
+        ("{'descr': '<f4', 'shape': (1, 3, 1)", "damaged"),
+    ],
+)
+def test_reads_npy_headers_that_numpy_would_not_write(header: str, complaint: str) -> None:
+    start = b"\x93NUMPY\1\0" + len(header).to_bytes(2, "little")
+    Path("x.npy").write_bytes(start + header.encode() + bytes(12))
+    result = smalti("run", model(NEGATE), "-i", "x.npy", status=2 if complaint else 0)
+    assert complaint in result.stderr
+
+
 def test_refuses_damaged_npy_files() -> None:
     np.save("x.npy", np.zeros((1, 3, 1), "f4"))
     whole = Path("x.npy").read_bytes()
