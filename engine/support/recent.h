@@ -15,7 +15,7 @@ class Recent {
 
   template <class Predicate>
   Entry* find(const Predicate& matches) {
-    const auto found = std::find_if(entries_.begin(), entries_.end(), matches);
+    const auto found = std::ranges::find_if(entries_, matches);
     if (found == entries_.end()) return nullptr;
     entries_.splice(entries_.begin(), entries_, found);
     return &entries_.front();
@@ -28,10 +28,9 @@ class Recent {
 
   /// Forgets all but the entry used last.
   void keepLatest() { entries_.erase(std::next(entries_.begin()), entries_.end()); }
+  void removeIf(const auto& matches) { entries_.remove_if(matches); }
   void clear() { entries_.clear(); }
   size_t size() const { return entries_.size(); }
-  auto begin() { return entries_.begin(); }
-  auto end() { return entries_.end(); }
 
  private:
   size_t capacity_;

@@ -1,18 +1,12 @@
 #include "engine/support/text.h"
 
+#include <fmt/ranges.h>
 #include <strings.h>
-
-#include <vector>
 
 namespace smalti::internal::engine {
 
 std::string join(std::span<const std::string> parts, std::string_view separator) {
-  std::string text;
-  for (const std::string& part : parts) {
-    if (&part != parts.data()) text += separator;
-    text += part;
-  }
-  return text;
+  return fmt::format("{}", fmt::join(parts, separator));
 }
 
 bool hasEnding(std::string_view name, std::string_view ending) {
@@ -21,9 +15,7 @@ bool hasEnding(std::string_view name, std::string_view ending) {
 }
 
 std::string listOf(std::span<const int64_t> numbers) {
-  std::vector<std::string> parts;
-  for (const int64_t number : numbers) parts.push_back(std::to_string(number));
-  return "[" + join(parts, ",") + "]";
+  return fmt::format("[{}]", fmt::join(numbers, ","));
 }
 
 }  // namespace smalti::internal::engine

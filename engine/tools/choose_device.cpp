@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "engine/compiler/fusion/lower_graph.h"
+#include "engine/compiler/service/compile_service.h"
 #include "engine/compiler/service/kernel_cost.h"
-#include "engine/compiler/service/program_loader.h"
 #include "engine/compiler/service/specialiser.h"
 #include "engine/devices/cpu/cpu_device.h"
 #include "engine/devices/open_device.h"

@@ -3,16 +3,14 @@
 #include <algorithm>
 #include <set>
 
+#include "engine/compiler/passes/analysis/queries.h"
 #include "engine/tensors/convert.h"
 #include "ops/reference/interpreter.h"
 
 namespace smalti::internal::engine {
 namespace {
 
-bool isComputed(const Value& value) {
-  return !std::holds_alternative<Input>(value.definition) &&
-         !std::holds_alternative<Constant>(value.definition);
-}
+bool isComputed(const Value& value) { return !is<Input>(value) && !is<Constant>(value); }
 
 Graph cutAfter(const Graph& graph, ValueId last) {
   std::set<ValueId> crossing{last};
@@ -30,7 +28,7 @@ Graph cutAfter(const Graph& graph, ValueId last) {
 }
 
 double largestOf(const std::vector<double>& errors) {
-  return errors.empty() ? 0 : *std::max_element(errors.begin(), errors.end());
+  return errors.empty() ? 0 : *std::ranges::max_element(errors);
 }
 
 }  // namespace

@@ -11,7 +11,6 @@
 #include <fstream>
 #include <map>
 #include <sstream>
-#include <vector>
 
 namespace smalti::internal::engine {
 namespace {
@@ -55,19 +54,15 @@ std::string findBuildId() {
   return result;
 }
 
-std::string environment(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
-
 }  // namespace
 
 DiskCache DiskCache::standard() {
   for (const auto& [variable, below] : {std::pair{"SMALTI_CACHE_DIR", ""},
                                         {"XDG_CACHE_HOME", "/smalti"},
                                         {"HOME", "/.cache/smalti"}}) {
-    const std::string folder = environment(variable);
-    if (!folder.empty()) return DiskCache(folder + below + "/kernels");
+    const char* folder = std::getenv(variable);
+    if (folder != nullptr && *folder != '\0')
+      return DiskCache(std::string(folder) + below + "/kernels");
   }
   return DiskCache("");
 }

@@ -4,11 +4,12 @@
 #include <charconv>
 #include <set>
 
+#include "codegen/backends/compile.h"
 #include "codegen/llvm/cpu_features.h"
 #include "engine/compiler/cache/archive.h"
-#include "engine/compiler/saved/absent_device.h"
 #include "engine/compiler/service/compiled_model.h"
 #include "engine/devices/cpu/cpu_device.h"
+#include "engine/devices/cpu/host_device.h"
 #include "engine/devices/opencl/opencl_device.h"
 #include "engine/runtime/saved/saved_file.h"
 #include "engine/support/text.h"
@@ -148,6 +149,31 @@ std::string whyNoCodeFits(const Manifest& manifest, const Source& source) {
 
 // Writing
 
+class AbsentDevice : public HostDevice {
+ public:
+  explicit AbsentDevice(codegen::Target target) : target_(std::move(target)) {}
+
+  std::string name() const override { return target_.processor; }
+  const codegen::Target& target() const override { return target_; }
+  /// What a vendor's assembler makes depends on a version that we do not know.
+  std::string codeFormat() const override { return target_.isGpu() ? "" : "cpu"; }
+
+  CompiledCode compile(const codegen::Program&, const Lowering& lower) const override {
+    auto [code, log] = codegen::assembleAhead(lower(), target_);
+    return {std::move(code), std::move(log)};
+  }
+  std::shared_ptr<const Function> load(std::string_view, const codegen::Program&,
+                                       int64_t) const override {
+    return std::make_shared<Function>();
+  }
+  void run(std::span<const Launch>) const override {
+    ops::internalError("there is no {} here to run on", target_.processor);
+  }
+
+ private:
+  codegen::Target target_;
+};
+
 void addPairs(const Texts& texts, Pairs& pairs) {
   for (const auto& [key, value] : texts) {
     saved::Pair& pair = *pairs.Add();
@@ -280,6 +306,10 @@ void adoptSavedCode(Source& source) {
 void warnOfMissingCode(const Source& source) {
   if (!source.file || source.settings.archive || !source.settings.warn) return;
   source.settings.warn("compiling afresh: " + whyNoCodeFits(source.file->manifest(), source));
+}
+
+std::shared_ptr<const Device> absentDevice(const codegen::Target& target) {
+  return std::make_shared<AbsentDevice>(target);
 }
 
 void saveEngine(const Source& source, const std::vector<std::string>& targets, bool packWeights,

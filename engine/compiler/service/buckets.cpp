@@ -2,8 +2,16 @@
 
 #include <algorithm>
 #include <bit>
+#include <charconv>
+#include <mutex>
 
-#include "ops/support/error.h"
+#include "codegen/backends/compile.h"
+#include "codegen/templates/generate.h"
+#include "engine/compiler/cache/archive.h"
+#include "engine/compiler/service/kernel_cost.h"
+#include "engine/support/digest.h"
+#include "importers/files/context.h"
+#include "ops/support/parallel.h"
 
 namespace smalti::internal::engine {
 namespace {
@@ -23,8 +31,8 @@ Exprs symbolsOf(const Graph& graph) {
   Exprs symbols;
   for (const Port& input : graph.inputs) {
     for (const Expr& size : graph[input.value].shape) {
-      const bool seen = std::find(symbols.begin(), symbols.end(), size) != symbols.end();
-      if (size.op() == Op::Symbol && !seen) symbols.push_back(size);
+      if (size.op() == Op::Symbol && std::ranges::count(symbols, size) == 0)
+        symbols.push_back(size);
     }
   }
   return symbols;
@@ -69,6 +77,85 @@ std::vector<SymbolValues> allBuckets(const Exprs& symbols) {
     buckets = std::move(extended);
   }
   return buckets;
+}
+
+std::string keyOf(const codegen::Target& target) {
+  return fmt::format("{} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {}", target.processor,
+                     target.features, target.processors, target.vectorBytes, target.vectorRegisters,
+                     target.level1Bytes, target.level2Bytes, target.warpThreads, target.sharedBytes,
+                     target.largestCluster, static_cast<int>(target.mmaUnit),
+                     static_cast<int>(target.tma), target.dependentLaunch, target.largestBlock,
+                     target.shuffles, target.float16, target.float64, target.tensorFloat32);
+}
+
+std::string choiceKeyOf(const codegen::Kernel& kernel, const codegen::Target& target,
+                        const SymbolValues& limits, const CompiledKernel& favourite, size_t count) {
+  return fmt::format("choice {} {} {} {}", keyOf(target), favourite.digest,
+                     summaryOf(kernel, limits), count);
+}
+
+std::optional<size_t> parseChoice(const std::optional<std::string>& stored, size_t count) {
+  size_t choice = count;
+  if (stored) std::from_chars(stored->data(), stored->data() + stored->size(), choice);
+  return choice < count ? std::optional(choice) : std::nullopt;
+}
+
+CompiledKernel describeProgram(const FusedModel& model, int kernel, codegen::Program program,
+                               const codegen::Target& target) {
+  const codegen::Kernel& source = model.kernels[kernel];
+  CompiledKernel compiled;
+  compiled.kernel = kernel;
+  compiled.label = fmt::format("{} for {}", program.name, originsOf(source));
+  compiled.digest = digestOf({program.name, codegen::toString(program)});
+  compiled.signature = codegen::signatureOf(program);
+  compiled.geometry = codegen::geometryOf(program, target);
+  for (const int buffer : compiled.signature.buffers) {
+    const codegen::ProgramBuffer& declared = program.buffers[buffer];
+    const int64_t size = bytesOf(declared.type);
+    if (const auto* packed = std::get_if<codegen::Packed>(&declared.kind)) {
+      compiled.arguments.push_back({-1, product(extentsOf(packed->axes)) * size});
+    } else {
+      const codegen::Buffer& bound = source.buffers().at(buffer);
+      SMALTI_CHECK(!bound.onChip);
+      compiled.arguments.push_back({bound.value, bound.elements * size});
+    }
+  }
+  compiled.program = std::move(program);
+  return compiled;
+}
+
+Bucket writeBucket(const FusedModel& model, const codegen::Target& target,
+                   const SymbolValues& limits, const Settings& settings) {
+  Bucket bucket{limits, std::vector<CompiledKernel>(model.kernels.size())};
+  std::mutex callbackMutex;
+  parallelFor(model.kernels.size(), [&](size_t position) {
+    const codegen::Kernel& kernel = model.kernels[position];
+    importers::inContext(originsOf(kernel), [&] {
+      const codegen::Candidates candidates = codegen::candidates(kernel, target, limits);
+      size_t choice = 0;
+      if (settings.choose) {
+        const std::scoped_lock lock(callbackMutex);
+        choice = settings.choose(kernel, candidates.size());
+      }
+      SMALTI_CHECK(choice < candidates.size());
+      CompiledKernel& compiled = bucket.kernels[position];
+      compiled = describeProgram(model, static_cast<int>(position), candidates[choice](), target);
+      // The tuner must start from the favourites; without it, a saved engine's choices stand.
+      if (!settings.archive || settings.tune) return;
+      const std::string key = choiceKeyOf(kernel, target, limits, compiled, candidates.size());
+      const size_t tuned =
+          parseChoice(settings.archive->findChoice(key), candidates.size()).value_or(choice);
+      if (tuned != choice)
+        compiled = describeProgram(model, compiled.kernel, candidates[tuned](), target);
+    });
+  });
+  return bucket;
+}
+
+Exprs blocksOf(const Bucket& bucket) {
+  Exprs blocks;
+  for (const CompiledKernel& kernel : bucket.kernels) blocks.push_back(kernel.geometry.blocks);
+  return blocks;
 }
 
 }  // namespace smalti::internal::engine

@@ -2,16 +2,13 @@
 
 #include <malloc.h>
 
-#include "engine/compiler/service/admission.h"
-#include "engine/compiler/service/buckets.h"
+#include "engine/compiler/passes/analysis/queries.h"
 #include "engine/compiler/service/kernel_cost.h"
 #include "engine/compiler/service/make_plan.h"
 #include "engine/compiler/tuning/tune.h"
 
 namespace smalti::internal::engine {
 namespace {
-
-constexpr size_t mostSchedules = 64;
 
 auto hasLimits(const SymbolValues& limits) {
   return [&limits](const auto& bucket) { return bucket->limits == limits; };
@@ -32,15 +29,50 @@ bool onlyGrows(const FusedModel& model, const Exprs& symbols) {
   return true;
 }
 
+// What keeps a stranger's inputs from taking unbounded time or memory: see Settings::mayCompile and
+// Settings::mostRunBytes.
+
+void admitCompilation(const Settings& settings) {
+  if (settings.mayCompile && !settings.mayCompile())
+    unsupported("these inputs need code that is not compiled yet, and compiling is refused");
+}
+
+double bytesAt(ElementType type, const Shape& shape, const SymbolValues& symbols) {
+  double bytes = bytesOf(type);
+  for (const int64_t size : evaluate(shape, symbols)) bytes *= static_cast<double>(size);
+  return bytes;
+}
+
+/// Throws if a tensor that compiling `graph` may compute, from constants alone, is too large.
+void admitConstants(const Graph& graph, int64_t mostBytes) {
+  if (mostBytes == INT64_MAX) return;
+  std::vector<bool> known;
+  for (const Value& value : graph.values) {
+    Shape shape = value.shape;
+    if (is<Reduce>(value)) shape = joined({shape, extentsOf(innerAxesOf(value.definition))});
+    known.push_back(
+        !is<Input>(value) && std::ranges::all_of(shape, isStatic) &&
+        std::ranges::all_of(operandsOf(value.definition), [&](ValueId id) { return known[id]; }));
+    if (known.back() && !is<Constant>(value)) admitBytes(bytesAt(value.type, shape, {}), mostBytes);
+  }
+}
+
+/// Throws if the outputs at these sizes, and `arenaBytes`, are too large.
+void admitRun(const Graph& graph, const SymbolValues& symbols, int64_t arenaBytes,
+              int64_t mostBytes) {
+  if (mostBytes == INT64_MAX) return;
+  auto bytes = static_cast<double>(arenaBytes);
+  for (const Port& output : graph.outputs)
+    bytes += bytesAt(graph[output.value].type, graph[output.value].shape, symbols);
+  admitBytes(bytes, mostBytes);
+}
+
 }  // namespace
 
 CompiledGraph::CompiledGraph(Graph graph, std::shared_ptr<CompileService> service, GraphUse use)
-    : service_(std::move(service)),
-      settings_(service_->settings),
-      buckets_(mostBuckets),
-      schedules_(mostSchedules) {
+    : service_(std::move(service)), settings_(service_->settings) {
   const codegen::Target& target = device().target();
-  admitConstants(settings_, graph);
+  admitConstants(graph, settings_.mostRunBytes);
   admitCompilation(settings_);
   model_ = lowerGraph(std::move(graph), target, settings_.precision, settings_.wide);
   symbols_ = symbolsOf(model_.graph);
@@ -71,7 +103,7 @@ void CompiledGraph::install(std::vector<Bucket> buckets,
   for (Bucket& bucket : buckets) {
     for (CompiledKernel& kernel : bucket.kernels) kernels.push_back(&kernel);
   }
-  service_->loader.load(model_, kernels);
+  service_->load(model_, kernels);
   malloc_trim(0);  // What the compiler freed is in pieces too small for weights
   service_->weights.bind(model_, kernels, release);
   for (Bucket& bucket : buckets) {
@@ -92,7 +124,7 @@ SymbolValues CompiledGraph::plannedSizes(const SymbolValues& sizes) const {
 std::shared_ptr<const Bucket> CompiledGraph::findOrCompile(const SymbolValues& planned) const {
   const SymbolValues limits = bucketOf(symbols_, planned);
   if (buckets_.find(hasLimits(limits)) == nullptr) {
-    admitRun(settings_, model_.graph, planned, 0);
+    admitRun(model_.graph, planned, 0, settings_.mostRunBytes);
     admitCompilation(settings_);
     install({writeBucket(model_, device().target(), limits, settings_)});
   }
@@ -114,7 +146,7 @@ std::shared_ptr<const Schedule> CompiledGraph::scheduleFor(const SymbolValues& s
   Schedule schedule{
       .plan = makePlan(model_, device().target(), symbols, blocksOf(*bucket), settings_.streams),
       .wantsTuning = settings_.tune && !bucket->tuned};
-  admitRun(settings_, model_.graph, symbols, schedule.plan.arenaBytes);
+  admitRun(model_.graph, symbols, schedule.plan.arenaBytes, settings_.mostRunBytes);
   for (const CompiledKernel& kernel : bucket->kernels)
     schedule.kernels.emplace_back(bucket, &kernel);
   return schedules_.add(std::make_shared<const Schedule>(std::move(schedule)));

@@ -7,7 +7,7 @@ namespace smalti::internal::engine {
 
 /// What a model means to do with one of its graphs.
 struct GraphUse {
-  /// As GraphTraits has them; see also grow_in_place.h.
+  /// As GraphTraits has them; see also kv_caches.h.
   std::vector<bool> appends;
   bool lengthens = false;
   /// Whether to compile every bucket at once, if each symbol has an upper bound.
@@ -32,6 +32,8 @@ class CompiledGraph final : public GraphCode {
   std::shared_ptr<const Bucket> bucketFor(const SymbolValues& sizes) const;
 
  private:
+  static constexpr size_t mostSchedules = 64;
+
   SymbolValues plannedSizes(const SymbolValues& sizes) const;
   // These two need the lock.
   std::shared_ptr<const Bucket> findOrCompile(const SymbolValues& planned) const;
@@ -46,8 +48,8 @@ class CompiledGraph final : public GraphCode {
 
   /// Guards the rest, which only remembers what can be made again.
   mutable ForkSafeMutex mutex_;
-  mutable Recent<std::shared_ptr<const Bucket>> buckets_;
-  mutable Recent<std::shared_ptr<const Schedule>> schedules_;
+  mutable Recent<std::shared_ptr<const Bucket>> buckets_{mostBuckets};
+  mutable Recent<std::shared_ptr<const Schedule>> schedules_{mostSchedules};
 };
 
 }  // namespace smalti::internal::engine

@@ -3,19 +3,14 @@
 #include <algorithm>
 
 #include "engine/compiler/passes/passes.h"
-#include "engine/compiler/service/grow_in_place.h"
-#include "engine/compiler/service/pin_decode.h"
-#include "engine/compiler/service/trace_segment.h"
+#include "engine/compiler/service/kv_caches.h"
 
 namespace smalti::internal::engine {
 namespace {
 
-/// For one place in the script.
-constexpr size_t mostSegments = 16;
-
 bool isLimited(const Declaration& input) {
-  return std::all_of(input.shape.begin(), input.shape.end(),
-                     [](const Expr& size) { return size.bounds().high < Bounds::unbounded; });
+  return std::ranges::all_of(
+      input.shape, [](const Expr& size) { return size.bounds().high < Bounds::unbounded; });
 }
 
 }  // namespace
@@ -100,9 +95,7 @@ std::shared_ptr<const Segment> CompiledModel::segmentFor(int position, Operands&
   GraphUse use{.compilesAhead = compilesAhead_};
   Specialiser::Request request{.position = position, .limits = &limits};
   if (hasKvCaches_) {
-    std::vector<TensorView> inputs;
-    for (SlotId slot = 0; slot < std::ssize(outline_.inputs); ++slot)
-      inputs.push_back(*operands.viewOf(slot));
+    const std::vector<TensorView> inputs = operands.firstViews(outline_.inputs.size());
     use.lengthens = pinDecode(limits, outline_.inputs, outline_.states, inputs);
     request.adapt = [&](Graph& graph) {
       use.appends = growInPlace(graph, outline_.states, padded);
@@ -113,14 +106,11 @@ std::shared_ptr<const Segment> CompiledModel::segmentFor(int position, Operands&
 
   const std::scoped_lock lock(mutex_);
   auto& [experience, entries] = sites_[position];
-  const auto known = std::ranges::find_if(entries, [&](const Site::Entry& entry) {
+  const Site::Entry* known = entries.find([&](const Site::Entry& entry) {
     return entry.pins == limits.shapes && entry.segment->padded == padded &&
            entry.segment->admits(operands, symbols);
   });
-  if (known != entries.end()) {
-    entries.splice(entries.begin(), entries, known);
-    return known->segment;
-  }
+  if (known != nullptr) return known->segment;
   request.experience = &experience;
   Segment made = specialiser_->specialise(operands, request);
   SMALTI_CHECK(made.givesOutputs || made.next != position || !made.results.empty());
@@ -128,10 +118,8 @@ std::shared_ptr<const Segment> CompiledModel::segmentFor(int position, Operands&
   made.yields = hasKvCaches_ && !use.lengthens;
   std::shared_ptr<const Segment> segment = compile(std::move(made), std::move(use));
   if (!outline_.script->isOneGraph)
-    entries.remove_if([&](const Site::Entry& old) { return segment->supersedes(*old.segment); });
-  if (entries.size() == mostSegments) entries.pop_back();
-  entries.push_front({std::move(limits.shapes), segment});
-  return segment;
+    entries.removeIf([&](const Site::Entry& old) { return segment->supersedes(*old.segment); });
+  return entries.add({std::move(limits.shapes), segment}).segment;
 }
 
 const Content& CompiledModel::constant(SlotId slot) const {

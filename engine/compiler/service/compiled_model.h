@@ -31,13 +31,14 @@ class CompiledModel final : public ModelCode {
  private:
   /// The segments that start at one place in the script.
   struct Site {
+    static constexpr size_t mostSegments = 16;
     struct Entry {
       /// What pinDecode pinned for it. It serves no run for which that would pin something else.
       decltype(Specialisation::shapes) pins;
       std::shared_ptr<const Segment> segment;
     };
     Experience experience;
-    std::list<Entry> entries;  ///< The last used first
+    Recent<Entry> entries{mostSegments};
   };
 
   CompiledModel(std::shared_ptr<const Device> device, Settings settings);

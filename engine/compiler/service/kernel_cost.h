@@ -15,7 +15,7 @@ struct KernelCost {
 
 KernelCost costOf(const codegen::Kernel& kernel, const SymbolValues& symbols);
 
-/// One line: "Contract float16 batch=1 rows=128 columns=768 depth=3072 outputs=1".
+/// One line: "Contract float16 batch=1 M=128 N=768 K=3072 buffers=3".
 std::string summaryOf(const codegen::Kernel& kernel, const SymbolValues& symbols);
 
 /// The model's nodes in a kernel, cut short for a message.

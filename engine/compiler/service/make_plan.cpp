@@ -3,8 +3,6 @@
 #include <algorithm>
 
 #include "engine/compiler/service/kernel_cost.h"
-#include "engine/runtime/plan/assign_streams.h"
-#include "engine/runtime/plan/place_slots.h"
 #include "ops/graph/routine.h"
 #include "ops/support/error.h"
 

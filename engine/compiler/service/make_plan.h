@@ -1,7 +1,5 @@
 #pragma once
 
-#include <span>
-
 #include "engine/compiler/fusion/lower_graph.h"
 #include "engine/runtime/plan/plan.h"
 #include "ops/expr/index_algebra.h"

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "engine/compiler/service/trace_segment.h"
 #include "engine/support/text.h"
 #include "ops/reference/interpreter.h"
 #include "ops/support/error.h"
@@ -14,9 +13,7 @@ namespace {
 bool mayLackRank(const Declaration& input) { return input.shape.empty(); }
 
 void applyLimits(Declarations& inputs, const std::string& name, const std::vector<Bounds>& limits) {
-  const auto input = std::find_if(inputs.begin(), inputs.end(), [&](const Declaration& declared) {
-    return declared.name == name;
-  });
+  const auto input = std::ranges::find(inputs, name, &Declaration::name);
   if (input == inputs.end()) {
     std::vector<std::string> names;
     for (const Declaration& declared : inputs) names.push_back('"' + declared.name + '"');
@@ -34,8 +31,7 @@ void applyLimits(Declarations& inputs, const std::string& name, const std::vecto
     if (size.op() != Op::Symbol) continue;
     const Expr limited =
         limits[i].low == limits[i].high ? Expr(limits[i].low) : symbol(size.name(), limits[i]);
-    for (Declaration& other : inputs)
-      std::replace(other.shape.begin(), other.shape.end(), size, limited);
+    for (Declaration& other : inputs) std::ranges::replace(other.shape, size, limited);
   }
 }
 
@@ -62,13 +58,6 @@ Trial<std::invoke_result_t<Trace>> tryOut(const Trace& trace) try {
 bool blamesInputs(const Trial<Segment>& trial) {
   const auto* error = std::get_if<Error>(&trial);
   return error == nullptr || error->kind() == ErrorKind::InvalidInput;
-}
-
-bool anyIsEmpty(const Operands& operands, size_t count) {
-  for (SlotId slot = 0; slot < count; ++slot) {
-    if (operands.viewOf(slot)->bytes() == 0) return true;
-  }
-  return false;
 }
 
 }  // namespace
@@ -100,10 +89,7 @@ Segment segmentOf(Graph graph) {
 }
 
 void refuseInputs(const Graph& graph, const Operands& operands) {
-  std::vector<TensorView> inputs;
-  for (SlotId slot = 0; slot < std::ssize(graph.inputs); ++slot)
-    inputs.push_back(*operands.viewOf(slot));
-  bindSymbols(graph, shapesOf(inputs));
+  bindSymbols(graph, shapesOf(operands.firstViews(graph.inputs.size())));
   internalError("a segment's guard refuses inputs that its graph takes");
 }
 
@@ -125,9 +111,8 @@ void Specialiser::refuseUnsupportedNodes() const {
 }
 
 bool Specialiser::hasFreeDimensions() const {
-  return std::any_of(inputs_.begin(), inputs_.end(), [](const Declaration& input) {
-    return mayLackRank(input) || std::any_of(input.shape.begin(), input.shape.end(),
-                                             [](const Expr& size) { return !size.integer(); });
+  return std::ranges::any_of(inputs_, [](const Declaration& input) {
+    return mayLackRank(input) || !staticSizes(input.shape);
   });
 }
 
@@ -198,7 +183,8 @@ Segment Specialiser::specialise(Operands& operands, const Request& request) cons
   // Of two complaints about a whole model's sizes, the first names the input. Of an empty one, it
   // says only that a symbol is never zero.
   const bool firstIsClearer =
-      isWhole && std::ranges::all_of(trials, blamesInputs) && !anyIsEmpty(operands, inputs_.size());
+      isWhole && std::ranges::all_of(trials, blamesInputs) &&
+      std::ranges::count(operands.firstViews(inputs_.size()), 0, &TensorView::bytes) == 0;
   const Trial<Segment>& telling = firstIsClearer ? trials.front() : trials.back();
   if (const auto* error = std::get_if<Error>(&telling)) throw Error(*error);
   if (isWhole) refuseInputs(std::get<Segment>(telling).source, operands);

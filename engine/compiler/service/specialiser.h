@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/compiler/service/experience.h"
+#include "engine/compiler/service/trace_segment.h"
 #include "importers/onnx/onnx_import.h"
 
 namespace smalti::internal::engine {

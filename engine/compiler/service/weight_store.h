@@ -2,7 +2,7 @@
 
 #include <unordered_map>
 
-#include "engine/compiler/service/compiled_kernel.h"
+#include "engine/compiler/service/buckets.h"
 
 namespace smalti::internal::engine {
 

@@ -5,11 +5,11 @@
 #include <cstring>
 #include <numeric>
 
-#include "engine/compiler/service/kernel_cost.h"
 #include "ops/expr/float8.h"
 #include "ops/reference/interpreter.h"
 #include "ops/support/error.h"
 #include "ops/support/parallel.h"
+#include "ops/types/native_type.h"
 
 namespace smalti::internal::engine {
 namespace {
@@ -64,18 +64,15 @@ void widen(const Tensor& tensor, int64_t begin, std::span<double> values, Quanti
                  decodeFloat8(cast(axis(0, 256), ElementType::UInt8)), {});
     const uint8_t* codes = tensor.as<uint8_t>().data() + begin;
     for (size_t i = 0; i < values.size(); ++i) values[i] = numbers.as<float>()[codes[i]];
-  } else if (tensor.type() == ElementType::UInt8) {
-    std::copy_n(tensor.as<uint8_t>().begin() + begin, values.size(), values.begin());
-  } else if (tensor.type() == ElementType::Int8) {
-    std::copy_n(tensor.as<int8_t>().begin() + begin, values.size(), values.begin());
   } else if (bytesOf(tensor.type()) == 2) {
     const float* table = (tensor.type() == ElementType::Float16 ? halves : brainFloats).data();
     const uint16_t* bits = tensor.as<uint16_t>().data() + begin;
     for (size_t i = 0; i < values.size(); ++i) values[i] = table[bits[i]];
-  } else if (tensor.type() == ElementType::Float32) {
-    std::copy_n(tensor.as<float>().begin() + begin, values.size(), values.begin());
   } else {
-    std::copy_n(tensor.as<double>().begin() + begin, values.size(), values.begin());
+    withNativeType(tensor.type(), [&]<class T>(T) {
+      const T* elements = tensor.as<T>().data() + begin;
+      for (size_t i = 0; i < values.size(); ++i) values[i] = convert<double>(elements[i]);
+    });
   }
 }
 
@@ -121,7 +118,7 @@ std::string findMismatch(const Tensor& actual, const Tensor& expected, ElementTy
     const int64_t position = firstMismatch(actual, expected, i * piece, end, tolerance, quantised);
     found[i] = position < end ? position : elements;
   });
-  const auto first = std::min_element(found.begin(), found.end());
+  const auto first = std::ranges::min_element(found);
   if (first == found.end() || *first == elements) return {};
   return fmt::format("element {} of {} is {:.6g}, not {:.6g}", *first, elements,
                      actual.realAt(*first), expected.realAt(*first));

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "codegen/kernel/kernel.h"
-#include "engine/runtime/executor/workbench.h"
+#include "engine/runtime/executor/launches.h"
 
 namespace smalti::internal::engine {
 

@@ -26,14 +26,7 @@ class Tuner {
  public:
   Tuner(const Workbench& bench, const FusedModel& model, const Bucket& bucket,
         CompileService& service)
-      : bench_(bench),
-        model_(model),
-        settings_(service.settings),
-        target_(bench.device.target()),
-        bucket_(bucket),
-        plan_(bench.plan),
-        loader_(service.loader),
-        weights_(service.weights) {}
+      : bench_(bench), model_(model), bucket_(bucket), service_(service) {}
 
   std::vector<CompiledKernel> run() {
     findContests();
@@ -84,7 +77,7 @@ class Tuner {
     if (settings_.tuneLog) return false;
     if (contest.candidates.size() == 1) return true;
     const auto stored =
-        parseChoice(loader_.diskCache().read(contest.key), contest.candidates.size());
+        parseChoice(service_.diskCache.read(contest.key), contest.candidates.size());
     contest.winner = stored.value_or(0);
     return stored.has_value();
   }
@@ -116,7 +109,7 @@ class Tuner {
         alarm(failures[job]);
       }
     }
-    loader_.load(model_, written, [&](const std::string& failure) { alarm("FAILED " + failure); });
+    service_.load(model_, written, [&](const std::string& failure) { alarm("FAILED " + failure); });
   }
 
   /// Infinite for an entrant that is out of the contest.
@@ -154,7 +147,7 @@ class Tuner {
                     contest.kernels.size(), summaryOf(kernel, plan_.symbols), cost.operations,
                     cost.bytes));
     log("  # " + join(names, " "));  // If one never returns, this tells which
-    weights_.bind(model_, loaded);
+    service_.weights.bind(model_, loaded);
 
     // The cost model's order stands unless the gain is more than the clock's noise.
     constexpr double margin = 0.99;
@@ -173,7 +166,7 @@ class Tuner {
     for (CompiledKernel* entrant : loaded) entrant->arguments.clear();  // And so their weights
     log(fmt::format("  chose {} {}", contest.winner,
                     contest.entrants[contest.winner].program.name));
-    loader_.diskCache().write(contest.key, std::to_string(contest.winner));
+    service_.diskCache.write(contest.key, std::to_string(contest.winner));
   }
 
   std::vector<CompiledKernel> winners() const {
@@ -196,12 +189,11 @@ class Tuner {
 
   const Workbench& bench_;
   const FusedModel& model_;
-  const Settings& settings_;
-  const codegen::Target& target_;
   const Bucket& bucket_;
-  const Plan& plan_;
-  ProgramLoader& loader_;
-  WeightStore& weights_;
+  CompileService& service_;
+  const Settings& settings_ = service_.settings;
+  const codegen::Target& target_ = bench_.device.target();
+  const Plan& plan_ = bench_.plan;
   std::vector<Contest> contests_;  ///< In the order of their steps
 };
 

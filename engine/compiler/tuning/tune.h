@@ -1,7 +1,7 @@
 #pragma once
 
 #include "engine/compiler/service/compile_service.h"
-#include "engine/runtime/executor/workbench.h"
+#include "engine/runtime/executor/launches.h"
 
 namespace smalti::internal::engine {
 

@@ -10,6 +10,7 @@
 #include "engine/runtime/plan/plan.h"
 #include "ops/expr/index_algebra.h"
 #include "ops/graph/graph.h"
+#include "ops/support/error.h"
 
 namespace smalti::internal::engine {
 
@@ -53,6 +54,13 @@ inline bool allHold(const std::vector<Requirement>& requirements, const SymbolVa
   return std::ranges::all_of(requirements, [&](const Requirement& requirement) {
     return evaluate(requirement.condition, symbols) != 0;
   });
+}
+
+/// Throws if a run needs more than its limit, which is INT64_MAX if it has none.
+inline void admitBytes(double bytes, int64_t mostBytes) {
+  if (mostBytes == INT64_MAX || bytes <= static_cast<double>(mostBytes)) return;
+  invalidInput("these inputs need at least {:.0f} bytes of memory, and a run's limit is {}", bytes,
+               mostBytes);
 }
 
 /// A graph on a device, for every size. Any number of threads may share it.

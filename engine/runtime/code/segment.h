@@ -24,6 +24,13 @@ class Operands {
   /// Throws an InvalidInput error unless the slot holds a tensor.
   virtual Provenance provenanceOf(SlotId slot) const = 0;
 
+  /// Of the first `count` slots, which hold tensors: a model's inputs.
+  std::vector<TensorView> firstViews(size_t count) const {
+    std::vector<TensorView> views;
+    for (SlotId slot = 0; slot < count; ++slot) views.push_back(*viewOf(slot));
+    return views;
+  }
+
  protected:
   ~Operands() = default;
 };

@@ -5,11 +5,6 @@
 #include "ops/reference/interpreter.h"
 
 namespace smalti::internal::engine {
-namespace {
-
-constexpr size_t mostPrepared = 64;
-
-}  // namespace
 
 Executor::Executor(std::shared_ptr<const GraphCode> code, Flights& flights, Reserve& arena,
                    bool stepByStep)
@@ -20,8 +15,7 @@ Executor::Executor(std::shared_ptr<const GraphCode> code, Flights& flights, Rese
       stepByStep_(stepByStep),
       faults_(flights.device(), code_->traits().origins),
       places_(graph_.inputs.size() + graph_.outputs.size() + 2),
-      addresses_(graph_.values.size()),
-      prepared_(mostPrepared) {}
+      addresses_(graph_.values.size()) {}
 
 bool Executor::recall(TensorViews inputs) {
   for (size_t i = 0; i < inputs.size(); ++i) {
@@ -100,8 +94,8 @@ void Executor::bind() {
   prepared.resized = false;
 }
 
-Workbench Executor::workbench(const Plan& exact) {
-  return {flights_.device(),   exact,          flights_.queue(), addresses_,
+Workbench Executor::workbench() {
+  return {flights_.device(),   plan(),         flights_.queue(), addresses_,
           selected_->launches, faults_.spare()};
 }
 
@@ -113,7 +107,7 @@ void Executor::stage() {
     bind();
     if (!selected_->schedule->wantsTuning) return;
 
-    code_->tune(workbench(plan()));
+    code_->tune(workbench());
     flights_.queue().finish();
     prepared_.keepLatest();
     selected_->schedule = code_->scheduleFor(selected_->symbols);
@@ -161,8 +155,7 @@ void Executor::anticipate(TensorViews inputs, TensorViews outputs) {
 
 std::vector<double> Executor::timeSteps() {
   // In the plan's order, so that each step finds the values that it meets in a real run.
-  const Plan exact = plan();
-  const Workbench bench = workbench(exact);
+  const Workbench bench = workbench();
   std::vector<double> seconds;
   for (const Launch& launch : bench.launches) seconds.push_back(bench.time(launch));
   return seconds;

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "engine/runtime/executor/flights.h"
-#include "engine/runtime/executor/workbench.h"
+#include "engine/runtime/executor/launches.h"
 #include "engine/support/recent.h"
 
 namespace smalti::internal::engine {
@@ -49,6 +49,8 @@ class Executor {
   std::vector<double> timeSteps();
 
  private:
+  static constexpr size_t mostPrepared = 64;
+
   struct Sizes {
     Shapes inputShapes;
     Shapes outputShapes;
@@ -71,7 +73,7 @@ class Executor {
   /// Whether the schedule serves inputs that have gone on lengthening, and the model takes them.
   bool hasRoomFor(const Shapes& longer) const;
   void bind();
-  Workbench workbench(const Plan& exact);
+  Workbench workbench();
 
   std::shared_ptr<const GraphCode> code_;
   const Graph& graph_;
@@ -82,7 +84,7 @@ class Executor {
   /// Where kernels find each input and output in this run, then the fault words and the arena.
   std::vector<std::byte*> places_;
   Addresses addresses_;
-  Recent<Prepared> prepared_;
+  Recent<Prepared> prepared_{mostPrepared};
   Prepared* selected_ = nullptr;
 };
 

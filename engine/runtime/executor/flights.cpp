@@ -66,8 +66,8 @@ Flights::Flight& Flights::addFlight() {
 }
 
 Flights::Flight& Flights::idleFlight() {
-  const auto isOlder = [](const Flight& a, const Flight& b) { return a.ticket < b.ticket; };
-  const auto oldest = std::min_element(flights_.begin() + 1, flights_.end(), isOlder);
+  const auto oldest =
+      std::ranges::min_element(flights_.begin() + 1, flights_.end(), {}, &Flight::ticket);
   if (oldest != flights_.end() && oldest->ticket == 0) return *oldest;
   if (flights_.size() < most) return addFlight();
   land(*oldest);

@@ -186,12 +186,9 @@ void Lane::complete() try {
 }
 
 bool Lane::owes(TensorViews tensors) const {
-  for (const Arrival& arrival : arrivals_) {
-    for (const TensorView& tensor : tensors) {
-      if (tensor.overlaps(arrival.to, arrival.bytes)) return true;
-    }
-  }
-  return false;
+  return std::ranges::any_of(arrivals_, [&](const Arrival& arrival) {
+    return TensorView{ElementType::UInt8, {&arrival.bytes, 1}, arrival.to}.overlapsAny(tensors);
+  });
 }
 
 }  // namespace smalti::internal::engine

@@ -27,13 +27,10 @@ struct TensorView {
     // With a predicate, since to call memcmp takes longer than to compare so few.
     return std::ranges::equal(shape, other, [](int64_t a, int64_t b) { return a == b; });
   }
-  bool overlaps(const std::byte* start, int64_t size) const {
-    return data < start + size && start < data + bytes();
-  }
   bool overlapsAny(std::span<const TensorView> others) const {
     const int64_t size = bytes();
     for (const TensorView& other : others) {
-      if (other.overlaps(data, size)) return true;
+      if (other.data < data + size && data < other.data + other.bytes()) return true;
     }
     return false;
   }

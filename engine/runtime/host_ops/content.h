@@ -37,12 +37,23 @@ using Sequence = std::vector<Datum>;
 using Content = std::variant<std::monostate, Datum, Sequence>;
 using Contents = std::vector<Content>;
 
-/// These throw an InvalidInput error for any other kind of content.
-const Datum& datumOf(const Content& content);
-const Sequence& sequenceOf(const Content& content);
-Sequence& sequenceOf(Content& content);
+/// Throws an InvalidInput error for any other kind of content than the one that is `wanted`.
+template <class Kind>
+auto& checkedGet(auto& content, std::string_view wanted) {
+  if (auto* found = std::get_if<Kind>(&content)) return *found;
+  constexpr std::string_view kinds[] = {"an empty optional", "a tensor", "a sequence"};
+  invalidInput("{} is needed, and {} is given", wanted, kinds[content.index()]);
+}
+inline const Datum& datumOf(const Content& content) {
+  return checkedGet<Datum>(content, "a tensor");
+}
+auto& sequenceOf(auto& content) { return checkedGet<Sequence>(content, "a sequence"); }
 
 /// A host tensor of one element.
-Datum scalarOf(ElementType type, int64_t value);
+inline Datum scalarOf(ElementType type, int64_t value) {
+  Datum scalar{Tensor(type, {})};
+  scalar.tensor.set(0, static_cast<double>(value));
+  return scalar;
+}
 
 }  // namespace smalti::internal::engine

@@ -11,8 +11,7 @@ namespace smalti::internal::engine {
 using HostStep = std::function<Contents(Contents& inputs, Workspace& workspace)>;
 
 /// Checks an instruction's attributes and does what can be done once, such as compiling a pattern.
-/// The instruction outlives the step. The first is for opcodes before Opcode::StringConcat.
-HostStep sequenceStep(const Instruction& instruction);
+/// The instruction outlives the step.
 HostStep stringStep(const Instruction& instruction);
 HostStep imageStep(const Instruction& instruction);
 

@@ -159,9 +159,8 @@ HostStep matcher(const Instruction& instruction) {
   if (!pattern->ok()) invalidInput("the pattern is not valid: {}", pattern->error());
   return [pattern](Contents& inputs, Workspace& workspace) -> Contents {
     const Tensor matches(Bool, shapeOf(inputs[0]));
-    const Strings strings = stringsOf(inputs[0], workspace);
-    std::transform(strings.begin(), strings.end(), matches.as<bool>().begin(),
-                   [&](const std::string& text) { return RE2::FullMatch(text, *pattern); });
+    std::ranges::transform(stringsOf(inputs[0], workspace), matches.as<bool>().begin(),
+                           [&](const std::string& text) { return RE2::FullMatch(text, *pattern); });
     return {Datum{matches}};
   };
 }
@@ -179,7 +178,7 @@ class GramCounter {
     starts.push_back(std::ssize(pool));
     if (mode_ != "TF" && mode_ != "IDF" && mode_ != "TFIDF")
       invalidInput("mode cannot be \"{}\"", mode_);
-    if (starts[0] < 0 || !std::is_sorted(starts.begin(), starts.end()))
+    if (starts[0] < 0 || !std::ranges::is_sorted(starts))
       invalidInput("ngram_counts does not fit the pool");
     for (const int64_t column : columns) {
       if (column < 0 || column > INT32_MAX) invalidInput("ngram_indexes holds {}", column);
@@ -276,12 +275,10 @@ Contents parse(Contents& inputs, Workspace& workspace) {
 Contents rank(Contents& inputs, Workspace& workspace) {
   const Strings strings = stringsOf(inputs[0], workspace);
   Strings sorted = strings;
-  std::sort(sorted.begin(), sorted.end());
+  std::ranges::sort(sorted);
   const Tensor ranks(Int64, shapeOf(inputs[0]));
-  std::transform(strings.begin(), strings.end(), ranks.as<int64_t>().begin(),
-                 [&](const std::string& text) {
-                   return std::lower_bound(sorted.begin(), sorted.end(), text) - sorted.begin();
-                 });
+  for (size_t i = 0; i < strings.size(); ++i)
+    ranks.as<int64_t>()[i] = std::ranges::lower_bound(sorted, strings[i]) - sorted.begin();
   return {Datum{ranks, false, datumOf(inputs[0]).provenance}};
 }
 

@@ -21,12 +21,6 @@ constexpr int64_t stagingBytes = 256 << 10;
 Workspace::Workspace(Flights& flights, const importers::StringTable& constants, int64_t mostBytes)
     : flights_(flights), strings_(&constants), mostBytes_(mostBytes) {}
 
-void Workspace::admitTotal(double bytes) const {
-  if (!isLimited() || bytes <= static_cast<double>(mostBytes_)) return;
-  invalidInput("these inputs need at least {:.0f} bytes of memory, and a run's limit is {}", bytes,
-               mostBytes_);
-}
-
 void Workspace::forgetStrings() {
   strings_.clear();
   textBytes_ = lastText_ = 0;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "engine/runtime/code/graph_code.h"
 #include "engine/runtime/executor/flights.h"
 #include "engine/runtime/host_ops/content.h"
 
@@ -22,7 +23,7 @@ class Workspace {
   void admit(double bytes) const {
     admitTotal(static_cast<double>(heldBytes_ + textBytes_) + bytes);
   }
-  void admitTotal(double bytes) const;
+  void admitTotal(double bytes) const { admitBytes(bytes, mostBytes_); }
   /// Counts a host tensor that was allocated elsewhere, for as long as the result lives.
   Tensor adopt(const Tensor& tensor);
   /// Between a tensor of strings' numbers and the strings themselves.

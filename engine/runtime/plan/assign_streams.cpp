@@ -1,6 +1,6 @@
-#include "engine/runtime/plan/assign_streams.h"
-
 #include <algorithm>
+
+#include "engine/runtime/plan/plan.h"
 
 namespace smalti::internal::engine {
 namespace {
@@ -18,11 +18,8 @@ class Scheduler {
   void place(Step step, const StepLoad& load) {
     // It continues the chain that ends last, unless a move also pays for the way back.
     const std::vector<int>& needed = dependencies_[steps_.size()];
-    int stream = 0;
-    if (!needed.empty()) {
-      const auto endsSooner = [&](int a, int b) { return ends_[a] < ends_[b]; };
-      stream = steps_[*std::max_element(needed.begin(), needed.end(), endsSooner)].stream;
-    }
+    const auto endOf = [&](int earlier) { return ends_[earlier]; };
+    int stream = needed.empty() ? 0 : steps_[std::ranges::max(needed, {}, endOf)].stream;
     double start = startOn(stream);
     if (load.leavesRoom) {
       double toBeat = start - crossingMicroseconds;
@@ -58,7 +55,7 @@ class Scheduler {
     for (auto earlier = needed.rbegin(); earlier != needed.rend(); ++earlier) {
       const auto follows = [&](int step) { return step == *earlier || before_(*earlier, step); };
       if (last >= 0 && follows(last)) continue;
-      if (std::none_of(waits.begin(), waits.end(), follows)) waits.push_back(*earlier);
+      if (std::ranges::none_of(waits, follows)) waits.push_back(*earlier);
     }
     return waits;
   }

@@ -1,5 +1,3 @@
-#include "engine/runtime/plan/place_slots.h"
-
 #include <algorithm>
 #include <functional>
 #include <limits>
@@ -7,6 +5,7 @@
 #include <numeric>
 
 #include "engine/devices/common/device.h"
+#include "engine/runtime/plan/plan.h"
 
 namespace smalti::internal::engine {
 namespace {
@@ -52,8 +51,7 @@ std::vector<Lifetime> lifetimesOf(const Plan& plan) {
   std::erase_if(lifetimes, [&](const Lifetime& life) {
     return !plan.slots[life.slot].inArena || life.bytes == 0 || life.lastStep < 0;
   });
-  std::stable_sort(lifetimes.begin(), lifetimes.end(),
-                   [](const Lifetime& a, const Lifetime& b) { return a.firstStep < b.firstStep; });
+  std::ranges::stable_sort(lifetimes, {}, &Lifetime::firstStep);
   return lifetimes;
 }
 
@@ -62,8 +60,7 @@ std::vector<int> horizonsOf(const std::vector<Lifetime>& lifetimes) {
   std::vector<Lifetime> rest = lifetimes;  // Each stands for itself and all that follow
   for (int life = std::ssize(rest) - 2; life >= 0; --life) {
     std::vector<int>& ended = rest[life].knownEnded;
-    std::transform(ended.begin(), ended.end(), rest[life + 1].knownEnded.begin(), ended.begin(),
-                   [](int a, int b) { return std::min(a, b); });
+    std::ranges::transform(ended, rest[life + 1].knownEnded, ended.begin(), std::ranges::min);
   }
   std::vector<int> horizons;
   for (int life = 0; life < std::ssize(rest); ++life) {
@@ -81,7 +78,7 @@ int64_t peakOf(const std::vector<Lifetime>& lifetimes, size_t steps) {
     live[life.lastStep + 1] -= life.bytes;
   }
   std::partial_sum(live.begin(), live.end(), live.begin());
-  return *std::max_element(live.begin(), live.end());
+  return *std::ranges::max_element(live);
 }
 
 struct Placement {
@@ -101,7 +98,7 @@ Placement placeInOrder(const std::vector<Lifetime>& lifetimes,
       const int64_t start = placement.offsets[rival];
       if (start >= 0) taken.emplace_back(start, start + lifetimes[rival].bytes);
     }
-    std::sort(taken.begin(), taken.end());
+    std::ranges::sort(taken);
     int64_t offset = 0;
     for (const auto& [start, end] : taken) {
       if (offset + lifetimes[life].bytes <= start) break;
@@ -132,13 +129,12 @@ Placement placeTightly(const std::vector<Lifetime>& lifetimes, const std::vector
   // time.
   std::vector<int> order(lifetimes.size());
   std::iota(order.begin(), order.end(), 0);
-  std::stable_sort(order.begin(), order.end(),
-                   [&](int a, int b) { return lifetimes[a].bytes > lifetimes[b].bytes; });
+  std::ranges::stable_sort(order, std::greater(), [&](int life) { return lifetimes[life].bytes; });
   Placement best = placeInOrder(lifetimes, rivals, order);
   constexpr int mostAttempts = 64;
   for (int attempt = 0, highest = best.highest; attempt < mostAttempts && best.bytes > peak;
        ++attempt) {
-    const auto moved = std::find(order.begin(), order.end(), highest);
+    const auto moved = std::ranges::find(order, highest);
     std::rotate(order.begin(), moved, moved + 1);
     Placement placement = placeInOrder(lifetimes, rivals, order);
     highest = placement.highest;

@@ -51,7 +51,7 @@ void verifyArena(const Plan& plan, const HappensBefore& before) {
     }
     if (slot.bytes > 0 && !users[i].empty()) order.push_back(i);
   }
-  std::sort(order.begin(), order.end(), [&](int a, int b) { return users[a][0] < users[b][0]; });
+  std::ranges::sort(order, [&](int a, int b) { return users[a][0] < users[b][0]; });
 
   // Happening before is transitive, so a slot need only follow the last owners of its bytes.
   std::map<int64_t, int> ownerFrom{{0, -1}};

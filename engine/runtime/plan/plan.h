@@ -13,6 +13,7 @@
 
 #include <cstdint>
 #include <map>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -73,6 +74,21 @@ class HappensBefore {
 /// Steps that write the same slot write different parts of it, so they need no order, unless
 /// the later one overwrites.
 std::vector<std::vector<int>> dependenciesOf(const Plan& plan);
+
+/// A guess at how a step runs on a GPU.
+struct StepLoad {
+  double microseconds;
+  bool leavesRoom;  ///< Whether another step could run beside it without slowing either
+};
+
+/// Moves independent small steps to other streams, up to `mostStreams` in all, and adds the waits
+/// that this needs. An edge between streams cannot be a dependent launch, so a plan stays on one
+/// stream unless the overlap is worth more than that.
+void assignStreams(Plan& plan, std::span<const StepLoad> loads, int mostStreams);
+
+/// Sets the slots' offsets, the arena's size and the peak of live bytes. Two slots share bytes only
+/// if every access to one happens before the first write to the other.
+void placeSlots(Plan& plan);
 
 /// Throws an Internal error unless every dependency happens before its step, and two slots share
 /// bytes only if every access to one happens before every access to the other.

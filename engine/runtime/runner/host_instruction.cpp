@@ -1,17 +1,16 @@
-#include "engine/runtime/runner/host_instruction.h"
-
 #include <algorithm>
+
+#include "engine/runtime/runner/runner.h"
 
 namespace smalti::internal::engine {
 
-int runOnHost(const ModelOutline& model, int position, Slots& slots, Workspace& workspace) {
-  const Script& script = *model.script;
-  const Instruction& instruction = script.instructions[position];
+int Runner::runOnHost(int position) {
+  const Instruction& instruction = script_.instructions[position];
   const std::vector<SlotId>& inputs = instruction.inputs;
-  const auto integer = [&](int input) { return slots.integerOf(inputs[input]); };
+  const auto integer = [&](int input) { return slots_.integerOf(inputs[input]); };
   const auto isLastUse = [&](SlotId slot) {
-    return slot != noSlot && !script.isConstant(slot) && std::ranges::count(inputs, slot) == 1 &&
-           (script.slots[slot].last == position ||
+    return slot != noSlot && !script_.isConstant(slot) && std::ranges::count(inputs, slot) == 1 &&
+           (script_.slots[slot].last == position ||
             std::ranges::count(instruction.outputs, slot) > 0);
   };
   switch (instruction.opcode) {
@@ -23,15 +22,15 @@ int runOnHost(const ModelOutline& model, int position, Slots& slots, Workspace& 
       return goesOn ? position + 1 : instruction.target;
     }
     case Opcode::Repeat:
-      slots.write(inputs[0], scalarOf(ElementType::Int64, integer(0) + 1));
+      slots_.write(inputs[0], scalarOf(ElementType::Int64, integer(0) + 1));
       return instruction.target;
     case Opcode::SequenceAt: {
-      const Content& whole = slots.read(inputs[0]);
+      const Content& whole = slots_.read(inputs[0]);
       const auto* sequence = std::get_if<Sequence>(&whole);
       if (sequence == nullptr && instruction.integer("broadcast") == 0)
         invalidInput("the first input is not a sequence");
       const int64_t size = sequence != nullptr ? std::ssize(*sequence) : 0;
-      slots.write(
+      slots_.write(
           instruction.outputs[0],
           sequence != nullptr ? (*sequence)[importers::placeOf(integer(1), size, size)] : whole);
       return position + 1;
@@ -40,19 +39,19 @@ int runOnHost(const ModelOutline& model, int position, Slots& slots, Workspace& 
   }
   Contents contents;
   for (const SlotId slot : inputs)
-    contents.push_back(isLastUse(slot) ? slots.take(slot) : Content(slots.read(slot)));
+    contents.push_back(isLastUse(slot) ? slots_.take(slot) : Content(slots_.read(slot)));
   if (instruction.opcode != Opcode::Move) {
     contents.resize(std::max<size_t>(contents.size(), 3));
-    contents = model.hostSteps[position](contents, workspace);
+    contents = outline_.hostSteps[position](contents, workspace_);
   }
   if (instruction.opcode >= Opcode::StringConcat) {  // These steps allocate for themselves
     for (Content& content : contents) {
       Tensor& made = std::get<Datum>(content).tensor;
-      made = workspace.adopt(made);
+      made = workspace_.adopt(made);
     }
   }
   for (size_t k = 0; k < instruction.outputs.size(); ++k)
-    slots.write(instruction.outputs[k], std::move(contents[k]));
+    slots_.write(instruction.outputs[k], std::move(contents[k]));
   return position + 1;
 }
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "engine/runtime/runner/host_instruction.h"
 #include "engine/support/stop.h"
 #include "engine/support/text.h"
 
@@ -31,18 +30,6 @@ constexpr int64_t noElements[] = {0};
 const TensorView absentInput{ElementType::Bool, {}, unread};
 const TensorView absentOutput{ElementType::Bool, noElements, nullptr, true};
 
-Runner::Runner(std::shared_ptr<const ModelCode> model)
-    : model_(std::move(model)),
-      outline_(model_->outline()),
-      script_(*outline_.script),
-      inputPorts_(withoutStates(outline_.inputs, outline_.states, &StateBinding::input)),
-      outputPorts_(withoutStates(outline_.outputs, outline_.states, &StateBinding::output)),
-      states_(outline_),
-      flights_(*outline_.device, states_.spoilage()),
-      workspace_(flights_, script_.strings, outline_.mostRunBytes),
-      slots_(*model_, flights_, workspace_),
-      dispatcher_(*model_, flights_, workspace_, slots_) {}
-
 Runner::~Runner() {
   try {
     flights_.drain();
@@ -68,8 +55,7 @@ void Runner::follow(TensorViews inputs, const RunExtras& extras) {
     if (position > 0) checkStop();
     const Instruction& instruction = script_.instructions[position];
     if (instruction.opcode != Opcode::Compute) {
-      position = inContext(instruction.origin,
-                           [&] { return runOnHost(outline_, position, slots_, workspace_); });
+      position = inContext(instruction.origin, [&] { return runOnHost(position); });
     } else if (auto found = dispatcher_.match(position, padded_); !found.segment->givesOutputs) {
       position = dispatcher_.runIntoSlots(found, extras.observe);
     } else {
@@ -176,8 +162,7 @@ void Runner::carryOut(Manner manner, const Work& work) {
 }
 
 std::string Runner::runToEnd(TensorViews inputs, TensorViews outputs, const RunExtras& extras) {
-  follow(inputs, extras);
-  deliver(outputs, extras);
+  start(inputs, outputs, extras);
   if (last_.use != nullptr && last_.segment->graph->traits().lengthens &&
       !outline_.device->usesHostMemory())
     last_.use->executor->anticipate(inputs_, outputs_);
@@ -212,31 +197,24 @@ void Runner::run(TensorViews inputs, TensorViews outputs, const RunExtras& extra
 }
 
 uint64_t Runner::submit(TensorViews inputs, TensorViews outputs, const RunExtras& extras) {
-  carryOut(Manner::Submitted, [&] {
-    follow(inputs, extras);
-    deliver(outputs, extras);
-  });
+  carryOut(Manner::Submitted, [&] { start(inputs, outputs, extras); });
   states_.advance();
   return flights_.submitted();
 }
 
-void Runner::checkNotPageable(TensorViews tensors) const {
+void Runner::checkNotPageable(TensorViews inputs, TensorViews outputs) const {
   const Device& device = *outline_.device;
-  for (const TensorView& tensor : tensors) {
-    if (tensor.onDevice || tensor.pinned || device.usesHostMemory()) continue;
+  const auto isPageable = [](const TensorView& it) { return !it.onDevice && !it.pinned; };
+  if (device.usesHostMemory()) return;
+  if (std::ranges::any_of(inputs, isPageable) || std::ranges::any_of(outputs, isPageable))
     invalidInput("these tensors must be on {} or pinned; run and submit take any", device.name());
-  }
 }
 
 void Runner::enqueue(TensorViews inputs, TensorViews outputs, ForeignStream stream,
                      const RunExtras& extras) {
-  const auto work = [&] {
-    follow(inputs, extras);
-    deliver(outputs, extras);
-  };
+  const auto work = [&] { start(inputs, outputs, extras); };
   carryOut(Manner::Enqueued, [&] {
-    checkNotPageable(inputs);
-    checkNotPageable(outputs);
+    checkNotPageable(inputs, outputs);
     flights_.queue().divert(stream, std::cref(work));
   });
   flights_.enqueued();
@@ -267,17 +245,11 @@ void Runner::rehearse(TensorViews inputs, TensorViews outputs, const RunExtras& 
 double Runner::time(TensorViews inputs, TensorViews outputs, int runs, const RunExtras& extras) {
   double seconds = 0;
   carryOut(Manner::Awaited, [&] {
-    if (script_.isOneGraph) {
-      checkNotPageable(inputs);
-      checkNotPageable(outputs);
-    }
+    if (script_.isOneGraph) checkNotPageable(inputs, outputs);
     follow(inputs, extras);
     deliver(outputs, extras, false);
     seconds = flights_.queue().time([&] {
-      for (int run = 0; run < runs; ++run) {
-        follow(inputs, extras);
-        deliver(outputs, extras);
-      }
+      for (int run = 0; run < runs; ++run) start(inputs, outputs, extras);
     });
     if (const std::string fault = flights_.complete(); !fault.empty()) invalidInput("{}", fault);
   });

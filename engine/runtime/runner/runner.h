@@ -29,7 +29,7 @@ struct RunExtras {
 /// in place if they can, and else a copy: so an output may lie over an input.
 class Runner {
  public:
-  explicit Runner(std::shared_ptr<const ModelCode> model);
+  explicit Runner(std::shared_ptr<const ModelCode> model) : model_(std::move(model)) {}
   ~Runner();
 
   /// For a model that is one graph, at sizes that it has met lately, this allocates nothing.
@@ -64,27 +64,36 @@ class Runner {
   void follow(TensorViews inputs, const RunExtras& extras);
   /// The second half. Unless it `launches`, it only gets the last segment ready.
   void deliver(TensorViews outputs, const RunExtras& extras, bool launches = true);
+  /// Both halves.
+  void start(TensorViews inputs, TensorViews outputs, const RunExtras& extras) {
+    follow(inputs, extras);
+    deliver(outputs, extras);
+  }
   /// Both halves and the wait. Describes any bad data.
   std::string runToEnd(TensorViews inputs, TensorViews outputs, const RunExtras& extras);
   /// Whether the run that has just met bad data can be repeated for padded KV caches.
   bool mayBePadded(TensorViews inputs) const;
 
+  /// Does the instruction at `position`, which is no Compute, and gives the position of the next.
+  int runOnHost(int position);
   void findOutputShapes();
   void arrangeOutputs(TensorViews outputs);
-  void checkNotPageable(TensorViews tensors) const;
+  void checkNotPageable(TensorViews inputs, TensorViews outputs) const;
 
   std::shared_ptr<const ModelCode> model_;
-  const ModelOutline& outline_;
-  const Script& script_;
+  const ModelOutline& outline_ = model_->outline();
+  const Script& script_ = *outline_.script;
   // The caller's ports.
-  const Declarations inputPorts_;
-  const Declarations outputPorts_;
+  const Declarations inputPorts_ =
+      withoutStates(outline_.inputs, outline_.states, &StateBinding::input);
+  const Declarations outputPorts_ =
+      withoutStates(outline_.outputs, outline_.states, &StateBinding::output);
 
-  StateKeeper states_;
-  Flights flights_;
-  Workspace workspace_;
-  Slots slots_;
-  Dispatcher dispatcher_;
+  StateKeeper states_{outline_};
+  Flights flights_{*outline_.device, states_.spoilage()};
+  Workspace workspace_{flights_, script_.strings, outline_.mostRunBytes};
+  Slots slots_{*model_, flights_, workspace_};
+  Dispatcher dispatcher_{*model_, flights_, workspace_, slots_};
   bool padded_ = false;  ///< Whether a run since the last reset has found padding in the KV caches
 
   // Of the current run. The lists are kept, so that it allocates nothing.

@@ -47,7 +47,7 @@ std::optional<int> growingDimension(const Declaration& input, const Declaration&
   for (int k = 0; output.ranked && k < std::ssize(input.shape); ++k) {
     const Expr &size = input.shape[k], &next = output.shape[k];
     const auto hasIt = [&](const Declaration& other) {
-      return std::count(other.shape.begin(), other.shape.end(), size) > 0;
+      return std::ranges::count(other.shape, size) > 0;
     };
     if (size.integer() || size == next) continue;
     if (const auto other = std::ranges::find_if(ordinary, hasIt); other != ordinary.end()) {
@@ -72,8 +72,8 @@ StateBindings bindStates(const StateNames& names, const Declarations& inputs,
     const size_t before = bindings.size();
     for (size_t input = 0; input < inputs.size(); ++input) {
       const std::optional<std::string> partner = partnerOf(inputs[input].name, from, to);
-      const auto found = std::find_if(outputs.begin(), outputs.end(),
-                                      [&](const Declaration& it) { return it.name == partner; });
+      const auto found =
+          partner ? std::ranges::find(outputs, *partner, &Declaration::name) : outputs.end();
       if (found == outputs.end()) continue;
       const size_t output = found - outputs.begin();
       for (const StateBinding& earlier : bindings) {
@@ -89,8 +89,7 @@ StateBindings bindStates(const StateNames& names, const Declarations& inputs,
     if (bindings.size() == before)
       invalidInput("the model has no input \"{}\" with an output \"{}\" to be a state", from, to);
   }
-  std::sort(bindings.begin(), bindings.end(),
-            [](const StateBinding& a, const StateBinding& b) { return a.input < b.input; });
+  std::ranges::sort(bindings, {}, &StateBinding::input);
   const Declarations ordinary = withoutStates(inputs, bindings, &StateBinding::input);
   for (StateBinding& binding : bindings) {
     const Declaration &input = inputs[binding.input], &output = outputs[binding.output];

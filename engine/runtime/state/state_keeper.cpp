@@ -49,8 +49,7 @@ StateKeeper::StateKeeper(const ModelOutline& model)
       byOutput_(bindings_.size()),
       held_(bindings_.size()) {
   std::iota(byOutput_.begin(), byOutput_.end(), 0);
-  std::sort(byOutput_.begin(), byOutput_.end(),
-            [&](size_t a, size_t b) { return bindings_[a].output < bindings_[b].output; });
+  std::ranges::sort(byOutput_, {}, [&](size_t which) { return bindings_[which].output; });
 }
 
 void StateKeeper::reset() {
@@ -137,7 +136,6 @@ TensorView StateKeeper::viewOf(ElementType type, std::span<const int64_t> shape,
 }
 
 void StateKeeper::addInputs(std::vector<TensorView>& inputs) {
-  if (held_.empty()) return;
   for (size_t which = 0; which < held_.size(); ++which) {
     Held& held = held_[which];
     if (held.started) {

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "engine/compiler/saved/absent_device.h"
 #include "engine/devices/cpu/cpu_device.h"
 #include "engine/devices/open_device.h"
 #include "ops/support/error.h"

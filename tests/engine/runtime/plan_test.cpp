@@ -6,8 +6,6 @@
 #include <numeric>
 #include <random>
 
-#include "engine/runtime/plan/assign_streams.h"
-#include "engine/runtime/plan/place_slots.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::engine {

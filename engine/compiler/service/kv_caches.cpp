@@ -1,6 +1,7 @@
-#include "engine/compiler/service/grow_in_place.h"
+#include "engine/compiler/service/kv_caches.h"
 
 #include <algorithm>
+#include <unordered_map>
 
 #include "engine/compiler/passes/analysis/queries.h"
 
@@ -12,8 +13,7 @@ constexpr int longestChain = 8;
 
 bool isMapOf(const Graph& graph, ValueId id, ValueId input, int steps) {
   if (steps == 0 || !is<Map>(graph[id])) return false;
-  const std::vector<ValueId> operands = operandsOf(graph[id].definition);
-  return std::any_of(operands.begin(), operands.end(), [&](ValueId operand) {
+  return std::ranges::any_of(operandsOf(graph[id].definition), [&](ValueId operand) {
     return operand == input || isMapOf(graph, operand, input, steps - 1);
   });
 }
@@ -101,8 +101,7 @@ class Rewriter {
       const Exprs axes = collect(starts_[which], Op::Axis);
       const Shape shape = extentsOf(axes);
       const Expr holds = substitute(equal(starts_[which], ends_[which]), axes, axesOf(shape));
-      const auto same = std::find_if(checks.begin(), checks.end(),
-                                     [&](const auto& check) { return check.first == shape; });
+      const auto same = std::ranges::find(checks, shape, &std::pair<Shape, Expr>::first);
       if (same == checks.end()) {
         checks.emplace_back(shape, holds);
       } else {
@@ -144,9 +143,8 @@ class Rewriter {
   }
 
   bool isRequired(const Expr& condition) const {
-    const auto says = [&](const Requirement& it) { return it.condition == condition; };
     return isTrue(condition) ||
-           std::any_of(graph_.requirements.begin(), graph_.requirements.end(), says);
+           std::ranges::count(graph_.requirements, condition, &Requirement::condition) > 0;
   }
 
   void assumeStart(const Append& append, const Expr& length, const Expr& total) {
@@ -154,7 +152,7 @@ class Rewriter {
       graph_.requirements.push_back(
           {adds, "the total length is not that of the cache and the new tokens"});
     }
-    if (std::count(starts_.begin(), starts_.end(), append.start) > 0) return;
+    if (std::ranges::count(starts_, append.start) > 0) return;
     starts_.push_back(append.start);
     ends_.push_back(length);
   }
@@ -175,6 +173,46 @@ std::vector<bool> growInPlace(Graph& graph, const StateBindings& bindings, bool 
   rewriter.finish();
   tidy(graph);
   return appends;
+}
+
+bool pinDecode(importers::Specialisation& specialisation, const importers::Declarations& declared,
+               const StateBindings& bindings, TensorViews inputs) {
+  enum class Role : uint8_t { Ordinary, OfState, Growing };
+  std::unordered_map<Expr, Role> roles;
+  for (const StateBinding& binding : bindings) {
+    for (const Expr& size : declared[binding.input].shape) roles[size] = Role::OfState;
+  }
+  bool empty = false, single = false;
+  for (const StateBinding& binding : bindings) {
+    if (!binding.grows) continue;
+    roles[declared[binding.input].shape[*binding.grows]] = Role::Growing;
+    empty |= inputs[binding.input].shape[*binding.grows] == 0;
+    single |= binding.growsByOne;
+  }
+
+  const auto forEachFreeSize = [&](const auto& visit) {
+    for (size_t input = 0; input < inputs.size(); ++input) {
+      const Shape& shape = declared[input].shape;
+      if (shape.size() != inputs[input].shape.size()) continue;
+      for (size_t k = 0; k < shape.size(); ++k) {
+        if (!shape[k].integer()) visit(declared[input], k, roles[shape[k]], inputs[input].shape[k]);
+      }
+    }
+  };
+  forEachFreeSize([&](const importers::Declaration&, size_t, Role role, int64_t size) {
+    single |= role == Role::Ordinary && size == 1;
+  });
+  const bool decodes = single && !empty;
+  forEachFreeSize([&](const importers::Declaration& input, size_t k, Role role, int64_t size) {
+    const bool stays = role == Role::OfState || (role == Role::Ordinary && size == 1);
+    if (size != 0 && !(decodes && stays)) return;
+    std::vector<Bounds>& limits = specialisation.shapes[input.name];
+    while (limits.size() < input.shape.size())
+      limits.push_back(input.shape[limits.size()].bounds());
+    // A size outside the caller's limits is left for the graph to refuse.
+    if (size == 0 || (size >= limits[k].low && size <= limits[k].high)) limits[k] = {size, size};
+  });
+  return decodes;
 }
 
 }  // namespace smalti::internal::engine

@@ -1,5 +1,7 @@
 #pragma once
 
+// How a graph is made to suit the states that grow, which are KV caches.
+//
 // A growing state is stored with its growing dimension outermost. A longer one then begins with the
 // bytes of the shorter, and a graph that only appends to it need only give the new part:
 //
@@ -9,7 +11,9 @@
 // The session places that output just after the input's last byte. No kernel knows of the room
 // that follows, and none stores to a buffer that it loads.
 
+#include "engine/runtime/executor/tensor_view.h"
 #include "engine/runtime/state/bindings.h"
+#include "importers/onnx/onnx_import.h"
 
 namespace smalti::internal::engine {
 
@@ -21,5 +25,17 @@ namespace smalti::internal::engine {
 /// unless the caches are `padded`. Outputs that are added after the model's own check this; nobody
 /// reads them.
 std::vector<bool> growInPlace(ops::Graph& graph, const StateBindings& bindings, bool padded);
+
+/// Narrows a specialisation to the kind of run that `inputs` are, so that a decoder has three
+/// graphs however long its text:
+///
+///   the first prefill   the KV caches are empty, and that is pinned
+///   a decode step       one token follows them; that is pinned, and so is the batch
+///   a further prefill   nothing is pinned
+///
+/// Returns whether the run is a decode step. `declared` are the model's inputs, and some state
+/// grows.
+bool pinDecode(importers::Specialisation& specialisation, const importers::Declarations& declared,
+               const StateBindings& bindings, TensorViews inputs);
 
 }  // namespace smalti::internal::engine

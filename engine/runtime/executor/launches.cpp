@@ -1,6 +1,7 @@
-#include "engine/runtime/executor/make_launch.h"
+#include "engine/runtime/executor/launches.h"
 
 #include <algorithm>
+#include <array>
 #include <tuple>
 
 #include "ops/support/error.h"
@@ -10,8 +11,7 @@ namespace {
 
 BoundTensorMap bindTensorMap(const codegen::TensorMap& map, const codegen::Signature& signature,
                              const SymbolValues& symbols) {
-  const auto buffer =
-      std::find(signature.buffers.begin(), signature.buffers.end(), map.view.buffer);
+  const auto buffer = std::ranges::find(signature.buffers, map.view.buffer);
   SMALTI_CHECK(buffer != signature.buffers.end());
   return {.type = map.type,
           .word = static_cast<int>(buffer - signature.buffers.begin()),
@@ -24,6 +24,12 @@ BoundTensorMap bindTensorMap(const codegen::TensorMap& map, const codegen::Signa
           .upperCorner = evaluate(map.upperCorner, symbols),
           .windowStrides = map.windowStrides,
           .rounds = map.rounds};
+}
+
+std::vector<Launch> chainOf(Launch launch, int length) {
+  launch.stream = 0;
+  launch.after.clear();
+  return std::vector<Launch>(length, launch);
 }
 
 }  // namespace
@@ -88,6 +94,29 @@ bool bindAddresses(Launch& launch, const KernelCode& kernel, const Addresses& ad
     put(argument.constant ? argument.constant.get() : addresses[argument.value]);
   if (kernel.signature.faults) put(fault);
   return changed;
+}
+
+void Workbench::run(const Launch& launch) const {
+  queue.record(chainOf(launch, 1), true)->replay();
+}
+
+double Workbench::time(const Launch& launch) const {
+  // A short kernel is timed in a chain, which spreads the cost of starting and of the clock.
+  constexpr double chainSeconds = 1e-3;
+  constexpr double longestChain = 20;
+  run(launch);
+  const double once = queue.time([&] { run(launch); });
+  const int length = static_cast<int>(std::clamp(chainSeconds / once, 1.0, longestChain));
+  const std::unique_ptr<Recording> chain = queue.record(chainOf(launch, length), false);
+
+  std::array<double, 5> rounds{};
+  for (double& seconds : rounds) {
+    // A GPU is kept busy while the host enqueues, or the clock would count the host's time.
+    if (device.target().isGpu()) chain->replay();
+    seconds = queue.time([&] { chain->replay(); }) / length;
+  }
+  std::ranges::sort(rounds);
+  return rounds[rounds.size() / 2];
 }
 
 }  // namespace smalti::internal::engine
