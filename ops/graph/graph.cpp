@@ -4,8 +4,7 @@
 #include <unordered_set>
 #include <utility>
 
-#include "ops/expr/expr_walk.h"
-#include "ops/expr/index_algebra.h"
+#include "ops/expr/expr_queries.h"
 #include "ops/graph/routine.h"
 #include "ops/support/error.h"
 #include "ops/support/overloaded.h"
@@ -94,10 +93,8 @@ std::vector<ValueId> dependencyOrder(const Dependencies& dependencies) {
 
 void renumberLoads(Definition& definition, const std::vector<ValueId>& newIds) {
   forEachBody(definition, [&](Expr& body) {
-    body = rewrite(body, [&](const Expr& node) {
-      if (node.op() != Op::Load) return node;
-      const Exprs indices(node.indices().begin(), node.indices().end());
-      return load(newIds[node.id()], node.type(), indices, node.mask());
+    body = replaceLoads(body, [&](const Expr& node) {
+      return load(newIds[node.id()], node.type(), indicesOf(node), node.mask());
     });
   });
 }
@@ -139,8 +136,7 @@ Expr inlineLoad(const Graph& graph, const Expr& load) {
   const Value& value = graph[load.id()];
   const Map* map = std::get_if<Map>(&value.definition);
   SMALTI_CHECK(map != nullptr);
-  const Exprs indices(load.indices().begin(), load.indices().end());
-  Expr element = substitute(map->body, axesOf(value.shape), indices);
+  Expr element = substitute(map->body, axesOf(value.shape), indicesOf(load));
   if (isTrue(load.mask())) return element;
   Expr guarded = guard(element, load.mask());
   if (element.op() == Op::Load) return guarded;  // It is already zero where it is masked.
@@ -154,11 +150,9 @@ void tidy(Graph& graph) {
   for (ValueId id : dependencyOrder(dependencies)) {
     newIds[id] = static_cast<ValueId>(values.size());
     values.push_back(std::move(graph[id]));
-    const std::vector<ValueId>& operands = dependencies.operands[id];
     const auto moved = [&](ValueId operand) { return newIds[operand] != operand; };
-    if (std::any_of(operands.begin(), operands.end(), moved)) {
+    if (std::ranges::any_of(dependencies.operands[id], moved))
       renumberLoads(values.back().definition, newIds);
-    }
   }
   graph.values = std::move(values);
   for (Port& port : graph.inputs) port.value = newIds[port.value];

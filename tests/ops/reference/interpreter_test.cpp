@@ -178,6 +178,18 @@ TEST(Graph, TidyOrdersALongChainAndDropsWhatIsUnused) {
   EXPECT_EQ(valuesOf(interpret(graph, {counting({2})})[0]), (Reals{length, length + 1}));
 }
 
+TEST(Graph, TidyRenumbersALoadOnceEvenIfItsReaderSimplifiesToIt) {
+  Graph graph;
+  graph.add({Float32, {}, Map{realConstant(Float32, 0)}});  // Unused, so the others move down
+  for (const char* name : {"a", "b"})
+    graph.inputs.push_back({name, graph.add({Float32, {}, Input{}})});
+  const Expr a = graph.at(1, {}), b = graph.at(2, {});
+  graph.outputs = {{"y", graph.add({Float32, {}, Map{where(a < b, where(a < b, b, a), b)}})}};
+  tidy(graph);
+  const Tensor y = interpret(graph, {tensorOf(Float32, {}, {1}), tensorOf(Float32, {}, {2})})[0];
+  EXPECT_EQ(valuesOf(y), Reals{2});
+}
+
 TEST(Graph, VerifyRefusesMalformedBodies) {
   const Expr i = axis(0, symbol("n"));
   for (const Expr& body : {load(0, Float32, {i, i}), load(0, Int32, {i}), load(1, Float32, {i}),
