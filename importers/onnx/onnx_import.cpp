@@ -9,8 +9,7 @@
 #include <climits>
 
 #include "importers/onnx/model/model.h"
-#include "importers/onnx/model/proto_tensors.h"
-#include "importers/script/script.h"
+#include "importers/onnx/model/model_files.h"
 
 namespace smalti::internal::importers {
 namespace {
@@ -117,11 +116,6 @@ OnnxModel OnnxModel::fromFile(const std::filesystem::path& path, ExternalData ex
     const bool mapped = external == ExternalData::Mapped;
     result.parsed_.reset(new Parsed{
         {proto, path, mapped ? mapExternalData(*proto, path) : ModelFiles()}, path.string()});
-    // Now, since a node's or a subgraph's tensors may not be wanted until some later run.
-    forEachTensor(*proto, [&](const onnx::TensorProto& tensor) {
-      if (tensor.data_location() == onnx::TensorProto::EXTERNAL)
-        result.parsed_->model.tensors.externalData(tensor);
-    });
   });
   return result;
 }
@@ -143,15 +137,12 @@ OnnxModel OnnxModel::fromFiles(const ModelFiles& files, const std::string& name)
 }
 
 ModelFiles OnnxModel::toFiles() const {
-  return inContext(parsed_->name, [&] { return splitIntoFiles(parsed_->model); });
+  return inContext(parsed_->name,
+                   [&] { return splitIntoFiles(*parsed_->model.proto, parsed_->model.tensors); });
 }
 
 std::vector<Declaration> OnnxModel::inputs() const {
-  std::vector<Declaration> declarations;
-  inContext(parsed_->name, [&] {
-    for (const auto* input : parsed_->model.inputs())
-      declarations.push_back(declarationOf(*input, "input"));
-  });
+  auto declarations = inContext(parsed_->name, [&] { return parsed_->model.declaredInputs(); });
   if (const auto& generator = parsed_->model.generator) declarations.push_back(*generator);
   return declarations;
 }
@@ -229,13 +220,6 @@ StoredValue readValueProto(const std::filesystem::path& path, bool sequence, boo
     }
   });
   return stored;
-}
-
-Tensor readTensorProto(const std::filesystem::path& path) {
-  return inContext(path.string(), [&] {
-    const auto proto = parseBinary<onnx::TensorProto>(InputFile(path), "tensor");
-    return TensorReader(path).read(*proto, proto);
-  });
 }
 
 }  // namespace smalti::internal::importers

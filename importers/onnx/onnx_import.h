@@ -78,16 +78,14 @@ class OnnxModel {
   std::shared_ptr<const Parsed> parsed_;
 };
 
-/// Reads a serialised TensorProto: a .pb file of ONNX's test folders.
-ops::Tensor readTensorProto(const std::filesystem::path& path);
-
 struct StoredValue {
   bool isSequence = false;
   /// Each with whether it holds the numbers of strings. None, for an empty optional.
   std::vector<std::pair<ops::Tensor, bool>> tensors;
 };
 
-/// Reads an OptionalProto, a SequenceProto or else a TensorProto, of numbers or strings.
+/// Reads an OptionalProto, a SequenceProto or else a TensorProto, of numbers or strings: a .pb file
+/// of ONNX's test folders.
 StoredValue readValueProto(const std::filesystem::path& path, bool sequence, bool optional,
                            StringTable& strings);
 

@@ -9,7 +9,7 @@
 #include <cstring>
 
 #include "importers/files/draft_file.h"
-#include "importers/onnx/model/proto_tensors.h"
+#include "importers/onnx/model/model_files.h"
 
 namespace smalti::internal::importers {
 namespace {

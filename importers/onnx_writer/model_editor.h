@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "importers/onnx/model/schemas.h"
+#include "importers/onnx/model/model.h"
 
 namespace smalti::internal::importers {
 

@@ -1,4 +1,3 @@
-#include <cmath>
 #include <unordered_map>
 
 #include "ops/expr/expr_walk.h"

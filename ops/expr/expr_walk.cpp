@@ -58,9 +58,7 @@ bool contains(const Expr& root, const Expr& part) { return containsAny(root, std
 
 bool containsAny(const Expr& root, std::span<const Expr> parts) {
   bool found = false;
-  forEachNode(root, [&](const Expr& node) {
-    found |= std::find(parts.begin(), parts.end(), node) != parts.end();
-  });
+  forEachNode(root, [&](const Expr& node) { found |= std::ranges::count(parts, node) > 0; });
   return found;
 }
 

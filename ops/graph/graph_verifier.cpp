@@ -1,10 +1,8 @@
 #include <algorithm>
-#include <initializer_list>
 #include <numeric>
 #include <unordered_set>
 
 #include "ops/expr/expr_queries.h"
-#include "ops/expr/index_algebra.h"
 #include "ops/graph/graph.h"
 #include "ops/graph/routine.h"
 #include "ops/support/error.h"
@@ -16,9 +14,7 @@ void expect(bool holds, std::string_view complaint) {
   if (!holds) internalError("{}", complaint);
 }
 
-bool has(const Exprs& list, const Expr& item) {
-  return std::find(list.begin(), list.end(), item) != list.end();
-}
+bool has(const Exprs& list, const Expr& item) { return std::ranges::count(list, item) > 0; }
 
 void checkOverSymbols(const Expr& expr, ElementType type, const Exprs& symbols) {
   expect(expr.defined() && expr.type() == type, "a size or a condition has the wrong type");
@@ -41,8 +37,7 @@ class ValueChecker {
     for (const Expr& size : value_.shape) checkOverSymbols(size, ElementType::Index, symbols_);
     std::vector<int> dimensions(value_.shape.size());
     std::iota(dimensions.begin(), dimensions.end(), 0);
-    expect(value_.layout.empty() || std::is_permutation(dimensions.begin(), dimensions.end(),
-                                                        value_.layout.begin(), value_.layout.end()),
+    expect(value_.layout.empty() || std::ranges::is_permutation(dimensions, value_.layout),
            "the layout is not a permutation of the dimensions");
     axes_ = axesOf(value_.shape);
     std::visit([this](const auto& definition) { check(definition); }, value_.definition);
@@ -50,8 +45,7 @@ class ValueChecker {
 
  private:
   void check(const Input&) const {
-    const auto isThis = [this](const Port& port) { return port.value == id_; };
-    expect(std::count_if(graph_.inputs.begin(), graph_.inputs.end(), isThis) == 1,
+    expect(std::ranges::count(graph_.inputs, id_, &Port::value) == 1,
            "an Input needs exactly one port");
   }
 
@@ -71,10 +65,8 @@ class ValueChecker {
 
   void check(const Contract& product) const {
     checkCovers(joined({product.batch, product.m, product.n}));
-    for (const Exprs* list : {&product.batch, &product.m, &product.n}) {
-      const auto before = [](const Expr& a, const Expr& b) { return a.id() < b.id(); };
-      expect(std::is_sorted(list->begin(), list->end(), before), "axes are out of order");
-    }
+    for (const Exprs* list : {&product.batch, &product.m, &product.n})
+      expect(std::ranges::is_sorted(*list, {}, &Expr::id), "axes are out of order");
     checkInner(product.k);
     checkOperand("left", product.left, joined({product.batch, product.m, product.k}));
     checkOperand("right", product.right, joined({product.batch, product.n, product.k}));
@@ -191,7 +183,7 @@ class ValueChecker {
   }
 
   void checkCovers(const Exprs& axes) const {
-    expect(std::is_permutation(axes.begin(), axes.end(), axes_.begin(), axes_.end()),
+    expect(std::ranges::is_permutation(axes, axes_),
            "each of the value's axes needs exactly one role");
   }
 

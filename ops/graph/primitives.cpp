@@ -18,17 +18,12 @@ Expr extreme(ElementType type, bool highest) {
   return integerConstant(type, highest ? ones >> 1 : ~(ones >> 1));
 }
 
-Expr number(ElementType type, int value) {
-  if (type == ElementType::Bool) return boolean(value != 0);
-  return isFloat(type) ? realConstant(type, value) : integerConstant(type, value);
-}
-
 }  // namespace
 
 Expr identityOf(Combiner combiner, ElementType type) {
   switch (combiner) {
-    case Combiner::Sum: return number(type, 0);
-    case Combiner::Product: return number(type, 1);
+    case Combiner::Sum: return integerConstant(type, 0);
+    case Combiner::Product: return integerConstant(type, 1);
     case Combiner::Minimum: return extreme(type, true);
     case Combiner::Maximum: return extreme(type, false);
   }

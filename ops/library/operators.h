@@ -20,6 +20,8 @@ namespace smalti::internal::inline ops {
 /// Broadcasts the operands together. The result has the type of the first operand that computes in
 /// the type of `function`, or else that type itself.
 Array elementwise(const Arrays& operands, const std::function<Expr(const Exprs&)>& function);
+/// Absent terms after the first are left out.
+Array sumOf(const Arrays& terms);
 Array convert(const Array& input, ElementType type);
 Array convert(const Array& input, const SmallFormat& format, SmallRounding rounding = {});
 Array reinterpret(const Array& input, ElementType type);
@@ -76,6 +78,15 @@ Array triangle(const Array& input, const Array& diagonal, bool upper);
 Array gather(const Array& data, const Array& indices, int64_t axis);
 Array gatherElements(const Array& data, const Array& indices, int64_t axis);
 Array gatherNd(const Array& data, const Array& indices, int64_t batchRank);
+/// Without a combiner the last update wins.
+Array scatterElements(const Array& data, const Array& indices, const Array& updates, int64_t axis,
+                      std::optional<Combiner> combiner);
+Array scatterNd(const Array& data, const Array& indices, const Array& updates,
+                std::optional<Combiner> combiner);
+struct WindowOptions;
+/// An empty `shape` is the one that the pooling implies.
+Array maxUnpool(const Array& input, const Array& offsets, const WindowOptions& options,
+                const Shape& shape);
 Array reverseSequence(const Array& input, const Array& lengths, int64_t batchAxis,
                       int64_t timeAxis);
 Array updateCache(const Array& cache, const Array& update, const Array& starts, int64_t axis,
@@ -239,23 +250,15 @@ Array dequantise(const Array& input, const Quantisation& quantisation, ElementTy
 /// The Int32 or Float32 differences from a zero point, which has one entry or one per position on
 /// `axis`.
 Array centred(const Array& input, const Array& zeroPoint, int64_t axis);
+/// The Int32 matmul of two quantised matrices, scaled, plus an optional bias.
+Array dequantisedProduct(const Array& sums, const Array& leftScale, const Array& rightScale,
+                         const Array& bias);
 /// Operands and result with their quantisations.
 Array quantisedMatmul(const Array& left, const Quantisation& ofLeft, const Array& right,
                       const Quantisation& ofRight, const Quantisation& ofResult);
 Array quantisedConv(const Array& input, const Quantisation& ofInput, const Array& weight,
                     const Quantisation& ofWeight, const Array& bias, const Quantisation& ofResult,
                     const WindowOptions& options, int64_t groups);
-
-// heads.cpp
-
-/// From [batch, position, head * feature] to [batch, head, position, feature], unless it is so
-/// already.
-Array splitHeads(const Array& input, const Expr& heads);
-Array mergeHeads(const Array& input);
-/// A rotary embedding of split heads: turns pairs of the first 2 * `pairs` features by the angles
-/// of the row that `position` gives for an element.
-Array rotated(const Array& input, const GraphBuilder::MapBody& position, const Array& cosines,
-              const Array& sines, const Expr& pairs, bool interleaved);
 
 // linear_attention.cpp
 
@@ -272,6 +275,19 @@ Arrays startLinearAttention(const LinearAttention& layer, const Array& past);
 Arrays stepLinearAttention(const LinearAttention& layer, const Array& state, const Array& position);
 
 // attention.cpp
+
+/// From [batch, position, head * feature] to [batch, head, position, feature], unless it is so
+/// already.
+Array splitHeads(const Array& input, const Expr& heads);
+Array mergeHeads(const Array& input);
+/// A rotary embedding of split heads: turns pairs of the first 2 * `pairs` features by the angles
+/// of the row that `position` gives for an element.
+Array rotated(const Array& input, const GraphBuilder::MapBody& position, const Array& cosines,
+              const Array& sines, const Expr& pairs, bool interleaved);
+/// Each of the input's heads serves several neighbouring query heads.
+Array repeatHeads(const Array& input, const Expr& heads);
+/// Checks that split operands fit each other, and gives the scaled products of queries and keys.
+Array scaledScores(const Array& q, const Array& k, const Array& v, std::optional<double> scale);
 
 struct AttentionOptions {
   Array mask, pastKeys, pastValues, keyLengths;

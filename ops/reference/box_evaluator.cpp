@@ -35,11 +35,7 @@ void fillTable(std::vector<Entry>& table, const Box& box, const std::vector<int>
 
 }  // namespace
 
-int Box::lanes() const {
-  int count = 1;
-  for (int64_t length : size) count *= static_cast<int>(length);
-  return count;
-}
+int Box::lanes() const { return std::accumulate(size.begin(), size.end(), 1, std::multiplies()); }
 
 void LinearIndex::resize(const Box& box) {
   std::vector<int> axes(strides.size());

@@ -6,17 +6,12 @@
 #include <cstring>
 #include <numeric>
 
-#include "ops/expr/expr_walk.h"
+#include "ops/expr/expr_queries.h"
 #include "ops/expr/float8.h"
 #include "ops/reference/primitives.h"
 
 namespace smalti::internal::inline ops {
 namespace {
-
-Exprs operator+(Exprs first, const Exprs& second) {
-  first.insert(first.end(), second.begin(), second.end());
-  return first;
-}
 
 /// A value's operands, and the temporaries that are computed from them.
 class Workspace {
@@ -36,7 +31,8 @@ class Workspace {
   /// `body` as a tensor of rank three, each dimension of which runs over a list of axes.
   Tensor matrices(const Exprs& batch, const Exprs& rows, const Exprs& columns,
                   const Expr& body) const {
-    const Tensor tensor = tabulate(type_, batch + rows + columns, widenedOperand(body, type_));
+    const Tensor tensor =
+        tabulate(type_, joined({batch, rows, columns}), widenedOperand(body, type_));
     return {type_,
             {count(batch), count(rows), count(columns)},
             std::shared_ptr<std::byte>(std::make_shared<Tensor>(tensor), tensor.data())};
@@ -88,7 +84,7 @@ Tensor compute(const Value& value, const Contract& it, const TensorSource& sourc
   Workspace space(value, source, symbols);
   const Tensor sums = multiplyMatrices(space.matrices(it.batch, it.m, it.k, it.left),
                                        space.matrices(it.batch, it.n, it.k, it.right));
-  return space.finish(value, space.read(sums, it.batch + it.m + it.n), it.bias);
+  return space.finish(value, space.read(sums, joined({it.batch, it.m, it.n})), it.bias);
 }
 
 Tensor compute(const Value& value, const Conv& conv, const TensorSource& source,
@@ -105,13 +101,14 @@ Tensor compute(const Value& value, const Conv& conv, const TensorSource& source,
     taps.push_back(window.tap);
     positions.push_back(position);
   }
-  const Exprs inputAxes = Exprs{conv.batch, conv.channel} + inputs;
-  const Exprs depth = Exprs{conv.groupChannel} + taps;
+  const Exprs inputAxes = joined({{conv.batch, conv.channel}, inputs});
+  const Exprs depth = joined({{conv.groupChannel}, taps});
   const Tensor input =
       space.tabulate(space.type(), inputAxes, widenedOperand(conv.input, space.type()));
 
   int freeId = 0;
-  for (const Expr& used : inputAxes + depth + outputs) freeId = std::max(freeId, used.id() + 1);
+  for (const Expr& used : joined({inputAxes, depth, outputs}))
+    freeId = std::max(freeId, used.id() + 1);
   const Expr group = axis(freeId, conv.groups);
   const Expr member = axis(freeId + 1, conv.feature.extent() / conv.groups);
   const Tensor weights =
@@ -123,7 +120,7 @@ Tensor compute(const Value& value, const Conv& conv, const TensorSource& source,
   const Expr channel = group * conv.groupChannel.extent() + conv.groupChannel;
   for (int64_t image = 0; image < sums.shape()[0]; ++image) {
     const Expr patch =
-        space.read(input, Exprs{image, channel} + positions, extentsOf(inputAxes), inside);
+        space.read(input, joined({{image, channel}, positions}), extentsOf(inputAxes), inside);
     const Tensor part = multiplyMatrices(weights, space.matrices({group}, outputs, depth, patch));
     std::memcpy(sums.data() + image * part.bytes(), part.data(), part.bytes());
   }
@@ -137,14 +134,14 @@ Tensor compute(const Value& value, const Attention& it, const TensorSource& sour
       multiplyMatrices(space.matrices(it.batch, {it.query}, {it.depth}, it.queries),
                        space.matrices(it.batch, {it.key}, {it.depth}, it.keys));
   const Expr score = substitute(it.score, {it.product},
-                                {space.read(products, it.batch + Exprs{it.query, it.key})});
+                                {space.read(products, joined({it.batch, {it.query, it.key}}))});
   Tensor weights = space.matrices(it.batch, {it.query}, {it.key}, score);
   softmaxRows(weights, it.zeroUndefinedRows,
-              space.tabulate(ElementType::Bool, it.batch + Exprs{it.query}, it.hidden));
+              space.tabulate(ElementType::Bool, joined({it.batch, {it.query}}), it.hidden));
   const Tensor sums =
       multiplyMatrices(weights, space.matrices(it.batch, {it.feature}, {it.key}, it.values));
   return space.tabulate(value.type, axesOf(value.shape),
-                        space.read(sums, it.batch + Exprs{it.query, it.feature}));
+                        space.read(sums, joined({it.batch, {it.query, it.feature}})));
 }
 
 }  // namespace smalti::internal::inline ops

@@ -174,16 +174,11 @@ void castLanes(ElementType type, const Loop<T>& loop) {
 
 void bitcastLanes(const Expr& node, void* result, const void* operand, int count) {
   const ElementType from = node.operand(0).type(), to = node.type();
-  if (bytesOf(from) > bytesOf(to)) {
-    std::transform(static_cast<const float*>(operand), static_cast<const float*>(operand) + count,
-                   static_cast<int64_t*>(result), [](float a) { return Float16::from(a).bits; });
-    return;
-  }
+  if (bytesOf(from) > bytesOf(to))
+    return Loop<float>{result, {operand}, count}([](float a) { return Float16::from(a).bits; });
   if (bytesOf(from) < bytesOf(to)) {
-    std::transform(static_cast<const int64_t*>(operand),
-                   static_cast<const int64_t*>(operand) + count, static_cast<float*>(result),
-                   [](int64_t a) { return static_cast<float>(Float16{static_cast<uint16_t>(a)}); });
-    return;
+    const Loop<int64_t> loop{result, {operand}, count};
+    return loop([](int64_t a) { return static_cast<float>(Float16{static_cast<uint16_t>(a)}); });
   }
   if (lanesAreElements(to)) return lanesToElements(from, result, operand, count);
   if (lanesAreElements(from)) return elementsToLanes(to, result, operand, count);

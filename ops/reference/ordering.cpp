@@ -1,7 +1,6 @@
 // Scan, Sort and Scatter, one element after another.
 
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 
 #include "ops/expr/expr_queries.h"
@@ -11,15 +10,6 @@ namespace smalti::internal::inline ops {
 namespace {
 
 using enum ElementType;
-
-template <class Number>
-Number combined(Combiner combiner, Number a, Number b) {
-  // Integers wrap.
-  using Ring = std::conditional_t<std::integral<Number>, uint64_t, Number>;
-  if (combiner == Combiner::Sum) return static_cast<Ring>(a) + static_cast<Ring>(b);
-  if (combiner == Combiner::Product) return static_cast<Ring>(a) * static_cast<Ring>(b);
-  return (combiner == Combiner::Minimum ? a < b : a > b) || std::isnan(a) ? a : b;
-}
 
 /// Calls `work` with the widest type of the value's kind and a number of that type, and converts
 /// the tensor that it gives to the value's type.

@@ -7,7 +7,6 @@
 #include "ops/reference/box_evaluator.h"
 #include "ops/reference/lanes.h"
 #include "ops/reference/primitives.h"
-#include "ops/support/error.h"
 #include "ops/support/parallel.h"
 
 namespace smalti::internal::inline ops {
@@ -126,19 +125,10 @@ class BoxWriter {
 
 template <class Total, class Lane>
 void accumulate(Combiner combiner, std::vector<Total>& totals, const Lane* lanes, int inner) {
-  const auto fold = [&](auto function) {
-    for (Total& total : totals) {
-      total = std::accumulate(lanes, lanes + inner, total, function);
-      lanes += inner;
-    }
-  };
-  // Integers wrap.
-  using Ring = std::conditional_t<std::integral<Total>, uint64_t, Total>;
-  switch (combiner) {
-    case Combiner::Sum: return fold([](Ring a, Ring b) -> Total { return a + b; });
-    case Combiner::Product: return fold([](Ring a, Ring b) -> Total { return a * b; });
-    case Combiner::Minimum: return fold([](Total a, Total b) { return a < b || a != a ? a : b; });
-    case Combiner::Maximum: return fold([](Total a, Total b) { return a > b || a != a ? a : b; });
+  const auto add = [=](Total total, Total lane) { return combined(combiner, total, lane); };
+  for (Total& total : totals) {
+    total = std::accumulate(lanes, lanes + inner, total, add);
+    lanes += inner;
   }
 }
 

@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <fstream>
 
+#include "importers/script/script.h"
 #include "ops/reference/interpreter.h"
 #include "tests/importers/support.h"
 #include "tests/support/temporary_folder.h"
@@ -112,7 +113,9 @@ TEST_F(Files, FollowsTheLinksOfAHuggingFaceCache) {
 TEST_F(Files, ReadsTensorsFromTypedFields) {
   onnx::TensorProto proto;
   ASSERT_TRUE(onnx::OnnxParser::Parse(proto, "int8[2] t {-3, 4}").IsOK());
-  const Tensor tensor = readTensorProto(write("t.pb", proto.SerializeAsString()));
+  StringTable strings;
+  const fs::path file = write("t.pb", proto.SerializeAsString());
+  const Tensor tensor = readValueProto(file, false, false, strings).tensors.at(0).first;
   EXPECT_EQ(tensor.type(), ElementType::Int8);
   EXPECT_EQ(tensor.integerAt(0), -3);
   EXPECT_EQ(tensor.integerAt(1), 4);

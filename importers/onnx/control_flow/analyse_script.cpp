@@ -1,11 +1,9 @@
-#include "importers/onnx/control_flow/analyse_script.h"
-
 #include <algorithm>
+
+#include "importers/onnx/control_flow/script_writer.h"
 
 namespace smalti::internal::importers {
 namespace {
-
-using Flow = Instruction::Flow;
 
 /// What must be known to know a slot's elements, from least to most.
 enum class Source : uint8_t { Shapes, ShortIntegers, ShortReals, Data };

@@ -1,5 +1,7 @@
 // If, Loop, Scan, SequenceMap and LinearAttention, as jumps. script.h opens with an example.
 
+#include <onnx/defs/schema.h>
+
 #include <algorithm>
 
 #include "importers/onnx/control_flow/script_writer.h"
@@ -170,7 +172,7 @@ SlotId ScriptWriter::asDeclared(const Call& call, SlotId single,
   const int rank = declared.type().tensor_type().shape().dim_size();
   if (rank == 0) return single;
   Instruction instruction{Opcode::Compute, {single}, {}, describe(call.node)};
-  instruction.flow = Instruction::Flow::Arithmetic;
+  instruction.flow = Flow::Arithmetic;
   instruction.build = [shape = Shape(rank, 1)](GraphBuilder&, const Arrays& inputs) {
     return Arrays{reshape(inputs[0], shape)};
   };
@@ -201,7 +203,7 @@ Slots ScriptWriter::writeLoop(const Call& call) {
 
 SlotId ScriptWriter::commonExtent(const Call& call, const Slots& tensors, const Integers& axes) {
   Instruction instruction{Opcode::Compute, tensors, {}, describe(call.node)};
-  instruction.flow = Instruction::Flow::Sizes;
+  instruction.flow = Flow::Sizes;
   instruction.build = [axes](GraphBuilder& builder, const Arrays& inputs) {
     Expr extent;
     for (size_t k = 0; k < inputs.size(); ++k) {
@@ -286,7 +288,7 @@ Slots ScriptWriter::scanPrefix(const Call& call, Slots inputs, SlotId length) {
 }
 
 Slots ScriptWriter::writeScan(const Call& call) {
-  if (versionOf(*call.callee.schema) > 8) return scanOnce(call, call.inputs);
+  if (call.callee.schema->since_version() > 8) return scanOnce(call, call.inputs);
   // In opset 8 every input and output has a batch axis.
   const Slots inputs(call.inputs.begin() + 1, call.inputs.end());
   const auto scanRow = [&](SlotId counter, SlotId, const Slots&) {

@@ -1,7 +1,9 @@
 #include "importers/onnx/control_flow/operator_call.h"
 
+#include <fmt/ranges.h>
+#include <onnx/defs/schema.h>
+
 #include "importers/onnx/control_flow/tracer.h"
-#include "importers/onnx/operators/custom_operators.h"
 
 namespace smalti::internal::importers {
 namespace {
@@ -41,7 +43,111 @@ Arrays applyBody(const OperatorCall& call, const std::string& name, GraphBuilder
   return outputs;
 }
 
+std::string_view typeName(const Array& array) {
+  return array.format ? array.format->name : nameOf(array.type);
+}
+
+bool isUnread(const std::string& attribute, const Node& use) {
+  return !use.attributesRead.contains(attribute) && !isToolsNote(attribute);
+}
+
+bool isUnread(int input, const Node& use) {
+  return use.inputs[input] && !use.inputsRead.contains(input);
+}
+
+bool isDefault(const onnx::OpSchema& schema, const std::string& name,
+               const onnx::AttributeProto& given) {
+  const auto found = schema.attributes().find(name);
+  if (found == schema.attributes().end()) return false;
+  const onnx::AttributeProto& usual = found->second.default_value;
+  return usual.has_type() && given.type() == usual.type() && given.i() == usual.i() &&
+         given.f() == usual.f() && given.s() == usual.s() &&
+         std::ranges::equal(given.ints(), usual.ints()) &&
+         std::ranges::equal(given.floats(), usual.floats()) &&
+         std::ranges::equal(given.strings(), usual.strings());
+}
+
+/// An Unsupported error if the rule that was given `use` left out an optional input, or one of
+/// `attributes` that is not at its default.
+void checkAllRead(const onnx::OpSchema& schema, const Attributes& attributes, const Node& use) {
+  for (const auto& [name, attribute] : attributes) {
+    if (isUnread(name, use) && !isDefault(schema, name, *attribute))
+      unsupported("attribute {} is not supported", name);
+  }
+  for (int k = 0; k < std::ssize(use.inputs) && k < std::ssize(schema.inputs()); ++k) {
+    if (schema.inputs()[k].GetOption() == onnx::OpSchema::Optional && isUnread(k, use))
+      unsupported("input {} is not supported", schema.inputs()[k].GetName());
+  }
+}
+
+/// The same for a user's operator. It has no schema, so what it does not read is invalid.
+void checkAllRead(const Attributes& attributes, const Node& use) {
+  for (const auto& [name, attribute] : attributes) {
+    if (!isUnread(name, use)) continue;
+    invalidInput("attribute {} is unknown: the operator reads [{}]", name,
+                 fmt::join(use.attributesRead, ", "));
+  }
+  // A first input may be there only to place the node in the graph.
+  for (int k = 1; k < std::ssize(use.inputs); ++k) {
+    if (isUnread(k, use)) invalidInput("input {} is given, but the operator never asks for it", k);
+  }
+}
+
+/// Marks the outputs that the type rules put in a SmallFormat.
+Arrays withFormats(Arrays outputs, const onnx::OpSchema& schema, const Attributes& attributes,
+                   const Arrays& inputs) {
+  const SmallFormat* chosen = nullptr;
+  for (const auto& [name, attribute] : attributes) {
+    if (name == "to" || name == "output_dtype") chosen = formatOf(attribute->i());
+    if (attribute->has_t()) chosen = formatOf(attribute->t().data_type());
+  }
+  for (size_t out = 0; out < outputs.size(); ++out) {
+    const std::string& constraint = formalAt(schema.outputs(), out).GetTypeStr();
+    const SmallFormat* format = chosen;
+    for (size_t in = 0; in < inputs.size(); ++in) {
+      if (inputs[in] && formalAt(schema.inputs(), in).GetTypeStr() == constraint)
+        format = inputs[in].format;
+    }
+    outputs[out].format = format && format->carrier() == outputs[out].type ? format : nullptr;
+  }
+  return outputs;
+}
+
 }  // namespace
+
+void checkSignature(const onnx::OpSchema& schema, const onnx::NodeProto& node,
+                    const std::function<bool(int input)>& isGiven) {
+  try {
+    // GroupNormalization-18 was deprecated only after models had been saved with it.
+    const bool wasValid = schema.Deprecated() && schema.Name() == "GroupNormalization";
+    (wasValid ? *onnx::OpSchemaRegistry::Schema(schema.Name()) : schema).Verify(node);
+  } catch (const std::exception& error) {
+    invalidInput("{}", error.what());
+  }
+  for (int k = 0; k < node.input_size(); ++k) {
+    const auto& formal = formalAt(schema.inputs(), k);
+    if (!isGiven(k) && formal.GetOption() != onnx::OpSchema::Optional)
+      invalidInput("input {} is missing", formal.GetName());
+  }
+}
+
+void checkCall(const onnx::OpSchema& schema, const onnx::NodeProto& node, const Arrays& inputs) {
+  checkSignature(schema, node, [&](int k) { return bool(inputs[k]); });
+  std::map<std::string_view, int> firstWithConstraint;
+  for (int k = 0; k < inputs.size(); ++k) {
+    if (!inputs[k]) continue;
+    const auto& formal = formalAt(schema.inputs(), k);
+    onnx::TypeProto type;
+    type.mutable_tensor_type()->set_elem_type(codeOf(inputs[k].type, inputs[k].format));
+    if (!formal.GetTypes().contains(onnx::Utils::DataTypeUtils::ToType(type)))
+      invalidInput("input {} cannot be {}", formal.GetName(), typeName(inputs[k]));
+    const int first = firstWithConstraint.emplace(formal.GetTypeStr(), k).first->second;
+    if (typeName(inputs[first]) != typeName(inputs[k])) {
+      invalidInput("inputs \"{}\" and \"{}\" need one type, but are {} and {}", node.input(first),
+                   node.input(k), typeName(inputs[first]), typeName(inputs[k]));
+    }
+  }
+}
 
 Attributes attributesOf(const onnx::NodeProto& node, const Attributes& ofCaller) {
   Attributes attributes;
@@ -62,12 +168,14 @@ Arrays OperatorCall::operator()(GraphBuilder& builder, const Arrays& inputs) con
   Node use{builder, version, {inputs.begin(), own}, {}, node.output_size()};
   use.generator = draws ? &captured.back() : &noGenerator;
   Attributes attributes = attributesOf(node, *ofCaller);
-  const CustomRule* custom = findCustomOperator(node.domain(), node.op_type());
-  if (custom == nullptr) {
-    checkCall(*callee.schema, node, use.inputs);
-    addDefaults(*callee.schema, attributes);
+  const onnx::OpSchema& schema = *callee.schema;
+  if (callee.custom == nullptr) {
+    checkCall(schema, node, use.inputs);
+    for (const auto& [name, attribute] : schema.attributes()) {
+      if (attribute.default_value.has_type()) attributes.emplace(name, &attribute.default_value);
+    }
     for (int k = 0; k < node.input_size(); ++k)
-      use.inputNames.push_back(inputName(*callee.schema, k));
+      use.inputNames.push_back(formalAt(schema.inputs(), k).GetName());
   }
   for (const auto& [name, attribute] : attributes) {
     if (auto value = valueOf(*attribute, model)) use.attributes.emplace(name, std::move(*value));
@@ -78,12 +186,12 @@ Arrays OperatorCall::operator()(GraphBuilder& builder, const Arrays& inputs) con
     };
   }
 
-  Arrays outputs = custom != nullptr ? (*custom)(use) : applyRow(*callee.row, use);
-  if (custom != nullptr) {
+  Arrays outputs = callee.custom != nullptr ? (*callee.custom)(use) : applyRow(*callee.row, use);
+  if (callee.custom != nullptr) {
     checkAllRead(attributes, use);
   } else {
-    checkAllRead(*callee.schema, attributes, use);
-    outputs = withFormats(std::move(outputs), *callee.schema, attributes, {inputs.begin(), own});
+    checkAllRead(schema, attributes, use);
+    outputs = withFormats(std::move(outputs), schema, attributes, use.inputs);
   }
   outputs.resize(node.output_size());
   for (int k = 0; k < node.output_size(); ++k) {

@@ -1,9 +1,12 @@
 #pragma once
 
-#include "importers/onnx/model/schemas.h"
-#include "importers/script/script.h"
+// One call of an operator: what its schema allows, and what its rule makes of it.
+
+#include "importers/onnx/model/model.h"
 
 namespace smalti::internal::importers {
+
+using Attributes = std::map<std::string, const onnx::AttributeProto*>;
 
 /// A subgraph that an operator's rule applies, such as FlexAttention's score_mod.
 struct Body {
@@ -33,5 +36,18 @@ struct OperatorCall {
 
 /// A node's attributes, with its references to those of a function's caller resolved.
 Attributes attributesOf(const onnx::NodeProto& node, const Attributes& ofCaller);
+
+/// The schema's input or output at `position`. The last one may be variadic.
+template <class Formal>
+const Formal& formalAt(const std::vector<Formal>& formals, size_t position) {
+  if (formals.empty()) invalidInput("it has too many inputs or outputs");
+  return formals[std::min(position, formals.size() - 1)];
+}
+
+/// An InvalidInput error unless the attributes and the number of inputs and outputs are allowed.
+void checkSignature(const onnx::OpSchema& schema, const onnx::NodeProto& node,
+                    const std::function<bool(int input)>& isGiven);
+/// The same, and the types of the inputs too.
+void checkCall(const onnx::OpSchema& schema, const onnx::NodeProto& node, const Arrays& inputs);
 
 }  // namespace smalti::internal::importers

@@ -5,77 +5,14 @@
 #include <algorithm>
 #include <set>
 
-#include "importers/onnx/control_flow/analyse_script.h"
-#include "importers/onnx/operators/custom_operators.h"
 #include "ops/library/common/support.h"
 #include "ops/library/ordering/ordering.h"
 
 namespace smalti::internal::importers {
 namespace {
 
-using Flow = Instruction::Flow;
-using Names = std::set<std::string_view>;
-
 /// Messages name the calls and subgraphs round a node only this far in.
 constexpr int deepestNamed = 4;
-
-Flow flowOf(std::string_view name) {
-  static const Names arithmetic{"Abs",
-                                "Add",
-                                "And",
-                                "Cast",
-                                "Ceil",
-                                "Concat",
-                                "Div",
-                                "Equal",
-                                "Expand",
-                                "Floor",
-                                "Gather",
-                                "Greater",
-                                "Less",
-                                "Max",
-                                "Min",
-                                "Mod",
-                                "Mul",
-                                "Neg",
-                                "Not",
-                                "Or",
-                                "Reshape",
-                                "Slice",
-                                "Split",
-                                "Squeeze",
-                                "Sub",
-                                "Transpose",
-                                "Unsqueeze",
-                                "Where",
-                                "GreaterOrEqual",
-                                "LessOrEqual"};
-  if (name == "CastLike") return Flow::Conversion;
-  if (name == "Shape" || name == "Size") return Flow::Sizes;
-  return arithmetic.contains(name) ? Flow::Arithmetic : Flow::Data;
-}
-
-std::optional<Opcode> hostOpcodeOf(std::string_view name) {
-  using enum Opcode;
-  static const std::map<std::string_view, Opcode> opcodes{
-      {"OptionalHasElement", OptionalHasElement},
-      {"SequenceEmpty", SequenceConstruct},
-      {"SequenceConstruct", SequenceConstruct},
-      {"SequenceInsert", SequenceInsert},
-      {"SequenceErase", SequenceErase},
-      {"SequenceAt", SequenceAt},
-      {"SequenceLength", SequenceLength},
-      {"SplitToSequence", Split},
-      {"ConcatFromSequence", Join},
-      {"StringConcat", StringConcat},
-      {"StringSplit", StringSplit},
-      {"StringNormalizer", StringNormalizer},
-      {"RegexFullMatch", RegexFullMatch},
-      {"TfIdfVectorizer", TfIdfVectorizer},
-      {"ImageDecoder", ImageDecoder}};
-  const auto found = opcodes.find(name);
-  return found == opcodes.end() ? std::nullopt : std::optional(found->second);
-}
 
 /// For a name that is read and not yet defined. `nodes` may be null.
 void checkNotProducedLater(const std::string& name, const NodeList* nodes) {
@@ -108,27 +45,6 @@ SlotId result(const std::string& name, const Frame& frame) {
 void define(Frame& frame, const std::string& name, SlotId slot) {
   if (!name.empty() && !frame.names.emplace(name, slot).second)
     invalidInput("\"{}\" is defined twice", name);
-}
-
-const onnx::OpSchema::FormalParameter& formalAt(
-    const std::vector<onnx::OpSchema::FormalParameter>& formals, size_t position) {
-  if (formals.empty()) invalidInput("it has too many inputs or outputs");
-  return formals[std::min(position, formals.size() - 1)];
-}
-
-/// The number of inputs and outputs, and the attributes. Types are known only in a run.
-void checkSignature(const Call& call) {
-  const onnx::OpSchema& schema = *call.callee.schema;
-  try {
-    schema.Verify(call.node);
-  } catch (const std::exception& error) {
-    invalidInput("{}", error.what());
-  }
-  for (int k = 0; k < std::ssize(call.inputs); ++k) {
-    const auto& formal = formalAt(schema.inputs(), k);
-    if (call[k] == noSlot && formal.GetOption() != onnx::OpSchema::Optional)
-      invalidInput("input {} is missing", formal.GetName());
-  }
 }
 
 /// The results of a data-dependent operator, padded, and then their true extent.
@@ -246,11 +162,10 @@ void ScriptWriter::addInitializers(Frame& frame) {
 void ScriptWriter::writeModel() {
   const onnx::GraphProto& graph = model_.proto->graph();
   Frame frame{model_.opsets, std::make_shared<Attributes>(), 0, "", nullptr, &graph, &graph.node()};
-  Declarations inputs;
-  for (const auto* input : model_.inputs()) {
-    const Declaration& declared = inputs.emplace_back(declarationOf(*input, "input"));
-    isBeyondGraphs_ |= !declared.isPlain();
-    define(frame, input->name(), newSlot(declared.text));
+  Declarations inputs = model_.declaredInputs();
+  for (const Declaration& input : inputs) {
+    isBeyondGraphs_ |= !input.isPlain();
+    define(frame, input.name, newSlot(input.text));
   }
   if (model_.generator) {
     generator_ = newSlot();
@@ -333,18 +248,20 @@ Slots ScriptWriter::writeSubgraph(const Call& call, const std::string& attribute
 }
 
 Slots ScriptWriter::writeOperator(const Call& call) {
-  // A user's operator may have any name, and is none of those below.
-  const bool isCustom = findCustomOperator(call.node.domain(), call.node.op_type()) != nullptr;
-  const std::string name = isCustom ? "" : call.node.op_type();
-  if (std::holds_alternative<BySegments>(call.callee.row->rule)) {
+  // A user's operator may have any name, but its row has none, so it is none of those below.
+  const std::string_view name = call.callee.row->name;
+  const auto* segments = std::get_if<BySegments>(&call.callee.row->rule);
+  // Only the signature, since types are known only in a run.
+  if (segments || name == "Identity")
+    checkSignature(*call.callee.schema, call.node, [&](int k) { return call[k] != noSlot; });
+  if (segments) {
     isBeyondGraphs_ |= name != "If";
-    checkSignature(call);
     if (name == "If") return writeIf(call);
     if (name == "Loop") return writeLoop(call);
     if (name == "Scan") return writeScan(call);
     if (name == "SequenceMap") return writeSequenceMap(call);
     if (name == "LinearAttention") return writeLinearAttention(call);
-    if (const auto opcode = hostOpcodeOf(name)) return writeHostStep(call, *opcode);
+    if (segments->hostStep) return writeHostStep(call, *segments->hostStep);
     if (!name.starts_with("Optional")) return writeCompaction(call);
     if (call[0] != noSlot) return {call[0]};
     if (!call.attributes.contains("type")) invalidInput("it has neither an input nor a type");
@@ -352,10 +269,7 @@ Slots ScriptWriter::writeOperator(const Call& call) {
     *empty.mutable_type() = call.attributes.at("type")->tp();
     return emit({Opcode::Move, {noSlot}}, {declarationOf(empty, "type").text});
   }
-  if (name == "Identity") {
-    checkSignature(call);
-    return call.inputs;
-  }
+  if (name == "Identity") return call.inputs;
   if (name == "Constant" && call.attributes.size() == 1) {
     const auto& [kind, value] = *call.attributes.begin();
     if (value->t().data_type() == onnx::TensorProto::STRING) return {constant(value->t())};
@@ -365,30 +279,31 @@ Slots ScriptWriter::writeOperator(const Call& call) {
   if (name == "Cast" || name == "CastLike") {
     if (Slots outputs = writeCast(call); !outputs.empty()) return outputs;
   }
-  return writeByRule(call, name);
+  return writeByRule(call);
 }
 
-/// `name` is empty for a user's operator.
-Slots ScriptWriter::writeByRule(const Call& call, std::string_view name) {
-  const auto opset = call.frame.opsets.find(call.node.domain());
-  if (name.empty() && opset == call.frame.opsets.end())
-    invalidInput("the model imports no opset for the domain {}", call.node.domain());
-  const int version =
-      name.empty() ? static_cast<int>(opset->second) : versionOf(*call.callee.schema);
+Slots ScriptWriter::writeByRule(const Call& call) {
+  int version = call.callee.schema->since_version();
+  if (call.callee.custom != nullptr) {
+    const auto opset = call.frame.opsets.find(call.node.domain());
+    if (opset == call.frame.opsets.end())
+      invalidInput("the model imports no opset for the domain {}", call.node.domain());
+    version = static_cast<int>(opset->second);
+  }
   OperatorCall use{model_, script_, call.node, call.callee, version, call.frame.attributes};
   use.draws = model_.generator && mayDraw(call.node);
   Instruction instruction{Opcode::Compute, call.inputs, {}, describe(call.node)};
   const auto& known = call.callee.row->knownInputs;
   for (int k = 0; k < std::ssize(call.inputs) && !known.empty(); ++k) {
-    const std::string& formal = inputName(*call.callee.schema, k);
-    if (call[k] != noSlot && std::count(known.begin(), known.end(), formal) > 0)
+    const std::string& formal = formalAt(call.callee.schema->inputs(), k).GetName();
+    if (call[k] != noSlot && std::ranges::count(known, formal) > 0)
       instruction.known.push_back(call[k]);
   }
   writeBodies(call, use, instruction.known);
   const bool draws = use.draws;
   if (draws) use.captures.push_back(generator_);
   instruction.inputs.insert(instruction.inputs.end(), use.captures.begin(), use.captures.end());
-  instruction.flow = draws ? Flow::Chance : flowOf(name);
+  instruction.flow = draws ? Flow::Chance : call.callee.row->flow;
   instruction.build = std::move(use);
   Slots outputs = emit(std::move(instruction), textOutputs(call));
   if (draws) script_.instructions.back().outputs.push_back(generator_);
@@ -407,17 +322,14 @@ void ScriptWriter::writeBodies(const Call& call, OperatorCall& use, Slots& known
       if (std::ranges::none_of(attribute->g().initializer(), isIt))
         body.inputs.push_back(newSlot());
     }
-    std::swap(script_.instructions, body.code);
-    try {
-      body.outputs = writeSubgraph(call, name, body.inputs);
-    } catch (...) {
-      std::swap(script_.instructions, body.code);
-      throw;
-    }
-    std::swap(script_.instructions, body.code);
+    const int start = here();
+    body.outputs = writeSubgraph(call, name, body.inputs);
+    body.code.assign(script_.instructions.begin() + start, script_.instructions.end());
+    script_.instructions.resize(start);
 
     std::set<SlotId> read(body.outputs.begin(), body.outputs.end());
     for (Instruction& inner : body.code) {
+      if (inner.target > 0) inner.target -= start;
       inner.within.erase(0, call.context().size());  // The call's own instruction says that
       read.insert(inner.inputs.begin(), inner.inputs.end());
     }
@@ -434,18 +346,14 @@ void ScriptWriter::writeBodies(const Call& call, OperatorCall& use, Slots& known
 /// An output holds strings if the schema gives it the type of an input that does.
 std::vector<bool> ScriptWriter::textOutputs(const Call& call) const {
   std::vector<bool> outputs(call.node.output_size());
-  const auto holdsText = [&](SlotId slot) { return isText(slot); };
-  if (std::none_of(call.inputs.begin(), call.inputs.end(), holdsText)) return outputs;
-  if (call.callee.schema == nullptr) invalidInput("it takes no strings");
+  if (std::ranges::none_of(call.inputs, [&](SlotId slot) { return isText(slot); })) return outputs;
   const onnx::OpSchema& schema = *call.callee.schema;
   std::map<std::string, bool> byConstraint;
   for (int k = 0; k < std::ssize(call.inputs); ++k) {
     if (call[k] == noSlot) continue;
     const auto& formal = formalAt(schema.inputs(), k);
     const auto isString = [](onnx::DataType type) { return *type == "tensor(string)"; };
-    const bool mayBeText =
-        std::any_of(formal.GetTypes().begin(), formal.GetTypes().end(), isString);
-    if ((isText(call[k]) && !mayBeText) ||
+    if ((isText(call[k]) && std::ranges::none_of(formal.GetTypes(), isString)) ||
         byConstraint.emplace(formal.GetTypeStr(), isText(call[k])).first->second != isText(call[k]))
       invalidInput("input {} cannot {} strings", formal.GetName(),
                    isText(call[k]) ? "be" : "but be");

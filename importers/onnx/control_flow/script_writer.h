@@ -72,7 +72,7 @@ class ScriptWriter {
   Slots writeFunction(const Call& call);
   Slots writeSubgraph(const Call& call, const std::string& attribute, const Slots& inputs);
   Slots writeOperator(const Call& call);
-  Slots writeByRule(const Call& call, std::string_view name);
+  Slots writeByRule(const Call& call);
   void writeBodies(const Call& call, OperatorCall& use, Slots& known);
   std::vector<bool> textOutputs(const Call& call) const;
   Slots writeCast(const Call& call);
@@ -122,5 +122,12 @@ class ScriptWriter {
 };
 
 const onnx::GraphProto& subgraphOf(const Call& call, const std::string& attribute);
+
+// analyse_script.cpp
+/// For each slot, whether building `code` into a graph needs its elements.
+std::vector<bool> slotsNeededByValue(const Script& script, std::span<const Instruction> code);
+/// Finishes a script that has just been written for a model with these inputs. `isBeyondGraphs` if
+/// the writer has met something that no graph can hold.
+void analyseScript(Script& script, const Declarations& inputs, bool isBeyondGraphs);
 
 }  // namespace smalti::internal::importers

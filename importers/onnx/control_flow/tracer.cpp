@@ -70,12 +70,7 @@ std::optional<bool> Tracer::decide(const Array& condition) {
 }
 
 std::optional<Exprs> Tracer::elementsOf(const Array& array) {
-  try {
-    if (!isFloat(array.type)) return builder_.sizesOf(array, "it");
-  } catch (const Error& error) {
-    if (error.kind() != ErrorKind::Unsupported) throw;
-  }
-  return std::nullopt;
+  return isFloat(array.type) ? std::nullopt : builder_.knownSizesOf(array);
 }
 
 /// The one integer in a slot, if it is the same in every run that the graph will do.

@@ -95,13 +95,7 @@ bool computesSomething(const Model& model, const Script& script, const InputShap
 }  // namespace
 
 Graph importGraph(const Model& model, const Script& script, const Specialisation& specialisation) {
-  std::vector<Declaration> inputs;
-  std::vector<bool> ranked;
-  for (const auto* input : model.inputs()) {
-    inputs.push_back(declarationOf(*input, "input"));
-    ranked.push_back(input->type().tensor_type().has_shape());
-  }
-  const InputShapes shapes(std::move(inputs), ranked, specialisation);
+  const InputShapes shapes(model.declaredInputs(), specialisation);
   try {
     return importAt(model, script, shapes, specialisation.values);
   } catch (const Error& error) {

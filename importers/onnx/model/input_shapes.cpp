@@ -22,8 +22,7 @@ Bounds intersection(Bounds first, Bounds second) {
 
 }  // namespace
 
-InputShapes::InputShapes(std::vector<Declaration> inputs, const std::vector<bool>& ranked,
-                         const Specialisation& specialisation)
+InputShapes::InputShapes(Declarations inputs, const Specialisation& specialisation)
     : inputs_(std::move(inputs)) {
   std::vector<std::pair<std::string, std::vector<Bounds>>> limits(specialisation.shapes.begin(),
                                                                   specialisation.shapes.end());
@@ -31,19 +30,17 @@ InputShapes::InputShapes(std::vector<Declaration> inputs, const std::vector<bool
     limits.emplace_back(name, std::vector<Bounds>());
     for (int64_t size : tensor.shape()) limits.back().second.push_back({size, size});
   }
-  std::vector<bool> hasRank = ranked;
   for (const auto& [name, bounds] : limits) {
-    const auto input = std::find_if(inputs_.begin(), inputs_.end(),
-                                    [&](const Declaration& it) { return it.name == name; });
+    const auto input = std::ranges::find(inputs_, name, &Declaration::name);
     if (input == inputs_.end()) invalidInput("the model has no input \"{}\"", name);
-    for (int k = 0; k < bounds.size() && !hasRank[input - inputs_.begin()]; ++k)
+    for (int k = 0; k < bounds.size() && !input->ranked; ++k)
       input->shape.push_back(symbol(anonymousDimension(name, k)));
-    hasRank[input - inputs_.begin()] = true;
+    input->ranked = true;
     limit(*input, bounds);
   }
-  for (size_t i = 0; i < inputs_.size(); ++i) {
-    if (!hasRank[i])
-      unsupported("input \"{}\" declares no rank, so its shape must be given", inputs_[i].name);
+  for (const Declaration& input : inputs_) {
+    if (!input.ranked)
+      unsupported("input \"{}\" declares no rank, so its shape must be given", input.name);
   }
 }
 

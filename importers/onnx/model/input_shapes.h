@@ -3,8 +3,6 @@
 // What is known about the inputs' dimensions: what the model declares, what the caller pins, and
 // what importing the model shows.
 
-#include <optional>
-#include <string>
 #include <vector>
 
 #include "importers/onnx/onnx_import.h"
@@ -13,9 +11,7 @@ namespace smalti::internal::importers {
 
 class InputShapes {
  public:
-  /// `ranked[i]` says whether input i declares a shape at all.
-  InputShapes(std::vector<Declaration> inputs, const std::vector<bool>& ranked,
-              const Specialisation& specialisation);
+  InputShapes(Declarations inputs, const Specialisation& specialisation);
 
   /// Each dimension is a constant or a bare symbol.
   const std::vector<Declaration>& inputs() const { return inputs_; }

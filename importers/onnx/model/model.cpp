@@ -9,8 +9,7 @@
 #include <set>
 #include <sstream>
 
-#include "importers/onnx/operators/contrib_operators.h"
-#include "importers/onnx/operators/custom_operators.h"
+#include "importers/onnx/model/model_files.h"
 
 namespace smalti::internal::importers {
 namespace {
@@ -30,10 +29,8 @@ bool isSuperseded(const std::string& name, int64_t opset) {
 
 std::shared_ptr<onnx::ModelProto> modernised(std::shared_ptr<onnx::ModelProto> model) {
   const int64_t opset = opsetsOf(model->opset_import())[""];
-  const auto& nodes = model->graph().node();
-  if (std::none_of(nodes.begin(), nodes.end(),
-                   [&](const auto& node) { return isSuperseded(node.op_type(), opset); }))
-    return model;
+  const auto isOld = [&](const auto& node) { return isSuperseded(node.op_type(), opset); };
+  if (std::ranges::none_of(model->graph().node(), isOld)) return model;
   try {
     onnx::checker::check_model(*model);  // The converter assumes a valid model.
     auto modern = std::make_shared<onnx::ModelProto>(
@@ -98,16 +95,16 @@ std::optional<Callee> contribCalleeOf(const onnx::NodeProto& node) {
   }
   for (int k = 0; k < node.input_size() && k < schema.inputs().size(); ++k) {
     if (!node.input(k).empty() && schema.inputs()[k].GetTypeStr() == "X")
-      unsupported("input {} is not supported", inputName(schema, k));
+      unsupported("input {} is not supported", schema.inputs()[k].GetName());
   }
   return Callee{nullptr, &schema, &contrib->row};
 }
 
 /// A user's operator checks its own call, so its schema allows any.
-Callee customCallee() {
+Callee customCallee(const CustomRule& rule) {
   static const ContribRow any{{"", ArraysRule()}, "inputs:Z?"};
   static const onnx::OpSchema schema = schemaOf(any);
-  return {nullptr, &schema, &any.row};
+  return {nullptr, &schema, &any.row, &rule};
 }
 
 bool refersTo(const google::protobuf::RepeatedPtrField<onnx::NodeProto>& nodes,
@@ -187,15 +184,16 @@ Model::Model(std::shared_ptr<onnx::ModelProto> parsed,
     functions[{canonicalDomain(function.domain()), function.name(), function.overload()}] =
         &function;
   }
-  for (const auto& tensor : proto->graph().initializer()) {
+  // Now, since a node's or a subgraph's tensors may not be wanted until some later run.
+  forEachTensor(*parsed, [&](const onnx::TensorProto& tensor) {
     if (tensor.data_location() == onnx::TensorProto::EXTERNAL) tensors.externalData(tensor);
-  }
+  });
   inferOutputTypes(*this, *parsed->mutable_graph());
 }
 
 Callee Model::calleeOf(const onnx::NodeProto& node, const Opsets& imported) const {
   const std::string domain = canonicalDomain(node.domain());
-  if (findCustomOperator(domain, node.op_type())) return customCallee();
+  if (const auto* rule = findCustomOperator(domain, node.op_type())) return customCallee(*rule);
   const auto local = functions.find({domain, node.op_type(), node.overload()});
   const Row* row = domain.empty() ? findRow(node.op_type()) : nullptr;
   if (local != functions.end() && !row) return functionCallee(*local->second, node);
@@ -247,18 +245,18 @@ std::vector<const onnx::ValueInfoProto*> Model::inputs() const {
   return found;
 }
 
+Declarations Model::declaredInputs() const {
+  Declarations declared;
+  for (const auto* input : inputs()) declared.push_back(declarationOf(*input, "input"));
+  return declared;
+}
+
 const std::string& nodeName(const onnx::NodeProto& node) {
   return node.name().empty() && node.output_size() > 0 ? node.output(0) : node.name();
 }
 
 std::string describe(const onnx::NodeProto& node) {
   return fmt::format("{} \"{}\"", node.op_type(), nodeName(node));
-}
-
-const std::string& inputName(const onnx::OpSchema& schema, int position) {
-  static const std::string none;
-  const auto& formals = schema.inputs();
-  return formals.empty() ? none : formals[std::min<size_t>(position, formals.size() - 1)].GetName();
 }
 
 bool hasType(const onnx::ValueInfoProto& info) {

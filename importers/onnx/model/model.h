@@ -11,6 +11,7 @@
 #include "importers/files/context.h"
 #include "importers/onnx/model/tensor_reader.h"
 #include "importers/onnx/onnx_import.h"
+#include "importers/onnx/operators/custom_operators.h"
 #include "importers/onnx/operators/operator_table.h"
 
 namespace onnx {
@@ -33,6 +34,8 @@ struct Callee {
   const onnx::FunctionProto* function = nullptr;
   const onnx::OpSchema* schema = nullptr;
   const Row* row = nullptr;
+  /// For a user's operator, which has a schema that allows anything and a row without a name.
+  const CustomRule* custom = nullptr;
 };
 
 struct Model {
@@ -45,6 +48,7 @@ struct Model {
   Opsets opsetsIn(const onnx::FunctionProto& function) const;
   /// Without those that are initializers.
   std::vector<const onnx::ValueInfoProto*> inputs() const;
+  Declarations declaredInputs() const;
 
   std::shared_ptr<const onnx::ModelProto> proto;
   TensorReader tensors;
@@ -59,8 +63,6 @@ struct Model {
 const std::string& nodeName(const onnx::NodeProto& node);
 /// `Conv "stem"`: the operator, and that name.
 std::string describe(const onnx::NodeProto& node);
-/// The schema's name for the input at `position`.
-const std::string& inputName(const onnx::OpSchema& schema, int position);
 /// ONNX reserves attributes whose names start with two underscores for tools' own use.
 inline bool isToolsNote(std::string_view attribute) { return attribute.starts_with("__"); }
 bool hasType(const onnx::ValueInfoProto& info);
@@ -69,11 +71,6 @@ Declaration declarationOf(const onnx::ValueInfoProto& info, std::string_view rol
 
 // graph_import.cpp
 Graph importGraph(const Model& model, const Script& script, const Specialisation& specialisation);
-
-// model_files.cpp
-/// `files`, and the large initializers, which become external data that can be freed one by one.
-ModelFiles detachWeights(onnx::ModelProto& proto, ModelFiles files);
-ModelFiles splitIntoFiles(const Model& model);
 
 // script_writer.cpp
 std::shared_ptr<Script> writeScript(const Model& model);

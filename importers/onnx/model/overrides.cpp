@@ -5,7 +5,7 @@
 #include <climits>
 
 #include "importers/onnx/model/model.h"
-#include "importers/onnx/model/proto_tensors.h"
+#include "importers/onnx/model/model_files.h"
 
 namespace smalti::internal::importers {
 namespace {

@@ -2,8 +2,6 @@
 
 // A model as its file would be with the caller's weights and sizes in it.
 
-#include <optional>
-
 #include "importers/onnx/onnx_import.h"
 
 namespace smalti::internal::importers {

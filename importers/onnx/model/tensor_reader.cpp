@@ -9,7 +9,7 @@
 #include <cstring>
 
 #include "importers/files/context.h"
-#include "importers/onnx/model/proto_tensors.h"
+#include "importers/onnx/model/model_files.h"
 #include "importers/onnx/operators/node.h"
 #include "ops/expr/small_formats.h"
 

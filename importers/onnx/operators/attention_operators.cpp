@@ -1,7 +1,6 @@
 // The standard attention operators. LinearAttention is a loop, and is in control_flow.cpp.
 
 #include "importers/onnx/operators/operator_table.h"
-#include "ops/library/common/scalar_functions.h"
 #include "ops/library/common/support.h"
 
 namespace smalti::internal::importers {
@@ -30,16 +29,6 @@ Arrays attentionNode(N node) {
 Array flexAttentionNode(N node) {
   for (int k = 0; k < 3; ++k) checkRank(node[k], node.inputNames[k], 4, 4);
   const Array &queries = node[0], &keys = node[1], &values = node[2];
-  requireShape(keys, "K", {queries.shape[0], keys.shape[1], keys.shape[2], queries.shape[3]});
-  requireShape(values, "V", replaced(keys.shape, 3, values.shape[3]));
-  node.builder.require((keys.shape[1] > 0) & equal(queries.shape[1] % maximum(keys.shape[1], 1), 0),
-                       "the heads of K {} do not divide those of Q {}", toString(keys.shape),
-                       toString(queries.shape));
-  const auto forEachQueryHead = [&](const Array& shared) {
-    const Shape groups = inserted(shared.shape, 2, queries.shape[1] / shared.shape[1]);
-    return reshape(expand(unsqueeze(shared, {2}), groups),
-                   replaced(shared.shape, 1, queries.shape[1]));
-  };
   const auto modified = [&](std::string_view name, const Array& input) {
     if (!node.has(name)) return input;
     const Arrays results = node.subgraph(name)({input});
@@ -48,15 +37,14 @@ Array flexAttentionNode(N node) {
     requireShape(results[0], fmt::format("the result of {}", name), input.shape);
     return results[0];
   };
-  const ElementType wide = computeType(queries.type), type = node.type("softmax_precision", wide);
+  const auto scale = node.has("scale") ? std::optional(node.real("scale")) : std::nullopt;
+  const Array scores = scaledScores(queries, keys, values, scale);
+  const ElementType type = node.type("softmax_precision", scores.type);
   if (!isFloat(type)) invalidInput("softmax_precision cannot be {}", nameOf(type));
-  const Expr scale = node.has("scale") ? realConstant(wide, node.real("scale"))
-                                       : 1.0 / sqrt(cast(queries.shape[3], wide));
-  const Array products = matmul(queries, transpose(forEachQueryHead(keys), {0, 1, 3, 2}), wide);
-  const Array scores =
-      convert(elementwise({products}, [&](const Exprs& x) { return x[0] * scale; }), type);
-  const Array weights = modified("prob_mod", softmax(modified("score_mod", scores), 3));
-  return convert(matmul(weights, convert(forEachQueryHead(values), type)), queries.type);
+  const Array weights =
+      modified("prob_mod", softmax(modified("score_mod", convert(scores, type)), 3));
+  const Array repeated = convert(repeatHeads(values, queries.shape[1]), type);
+  return convert(matmul(weights, repeated), queries.type);
 }
 
 Array rotaryEmbeddingNode(N node) {

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "importers/onnx/operators/contrib_operators.h"
+#include "importers/onnx/operators/operator_table.h"
 #include "ops/library/common/support.h"
 
 namespace smalti::internal::importers {
@@ -16,10 +16,6 @@ int64_t headCount(N node, std::string_view name = "num_heads") {
   if (node.integer(name) < 1 || node.integer(name) > INT32_MAX)
     invalidInput("{} is {}", name, node.integer(name));
   return node.integer(name);
-}
-
-Array plusBias(const Array& input, const Array& bias) {
-  return bias ? elementwise({input, bias}, [](X x) { return x[0] + x[1]; }) : input;
 }
 
 std::optional<double> scaleOf(N node) {
@@ -112,7 +108,7 @@ Arrays multiHeadAttention(N node) {
   // Keys and values of rank 4 are cached ones, which have their bias.
   for (int k = 0; k < 3; ++k)
     operands.push_back(
-        splitHeads(node[k].rank() == 3 ? plusBias(node[k], biases[k]) : node[k], heads));
+        splitHeads(node[k].rank() == 3 ? sumOf({node[k], biases[k]}) : node[k], heads));
   return attendWithPadding(node, operands, node[4], node[5], node[6], node[7]);
 }
 
@@ -134,7 +130,7 @@ Arrays attendToProjection(N node, const Array& projected, const Array& mask, con
 }
 
 Arrays projectedAttention(N node) {
-  return attendToProjection(node, plusBias(matmul(node[0], node[1]), node[2]), node[3], node[5],
+  return attendToProjection(node, sumOf({matmul(node[0], node[1]), node[2]}), node[3], node[5],
                             node[4]);
 }
 

@@ -1,7 +1,8 @@
-#include "importers/onnx/operators/contrib_operators.h"
+// ONNX Runtime's own operators, other than attention.
 
-#include "ops/library/common/reduction_axes.h"
+#include "importers/onnx/operators/operator_table.h"
 #include "ops/library/common/scalar_functions.h"
+#include "ops/library/common/support.h"
 
 namespace smalti::internal::importers {
 namespace {
@@ -9,15 +10,6 @@ namespace {
 using N = const Node&;
 using X = const Exprs&;
 using enum ElementType;
-
-/// Absent operands are left out.
-Array sumOf(const Arrays& terms) {
-  Array sum = terms.front();
-  for (const Array& term : std::span(terms).subspan(1)) {
-    if (term) sum = elementwise({sum, term}, [](X x) { return x[0] + x[1]; });
-  }
-  return sum;
-}
 
 template <UnaryRule Function>
 Array withBias(N node) {
@@ -188,13 +180,6 @@ Array quantisedGlobalPool(N node) {
 }
 
 }  // namespace
-
-Array dequantisedProduct(const Array& sums, const Array& leftScale, const Array& rightScale,
-                         const Array& bias) {
-  const Array real = elementwise({sums, leftScale, rightScale},
-                                 [](X x) { return cast(x[0], x[1].type()) * (x[1] * x[2]); });
-  return sumOf({real, bias});
-}
 
 std::span<const ContribRow> contribRows() {
   constexpr std::string_view unary = "X:A X_scale:F X_zero_point:A? Y_scale:F Y_zero_point:A?";

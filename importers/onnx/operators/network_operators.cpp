@@ -1,9 +1,8 @@
 // The layers of neural networks.
 
 #include "importers/onnx/operators/operator_table.h"
-#include "ops/library/common/reduction_axes.h"
 #include "ops/library/common/scalar_functions.h"
-#include "ops/library/ordering/ordering.h"
+#include "ops/library/common/support.h"
 
 namespace smalti::internal::importers {
 namespace {

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "importers/onnx/operators/node.h"
+#include "importers/script/script.h"
 
 namespace smalti::internal::importers {
 
@@ -19,7 +20,11 @@ using UnaryRule = Expr (*)(const Expr&);
 using ArrayRule = Array (*)(const Node&);
 using ArraysRule = Arrays (*)(const Node&);
 /// The operator steers the run or needs the host, and becomes instructions of a Script.
-struct BySegments {};
+struct BySegments {
+  /// If the host does the whole operator as one instruction.
+  std::optional<Opcode> hostStep;
+};
+using Flow = Instruction::Flow;
 
 struct Row {
   std::string_view name;
@@ -27,6 +32,19 @@ struct Row {
   std::variant<Op, UnaryRule, ScalarRule, ArrayRule, ArraysRule, BySegments> rule;
   /// The inputs, by their names in the schema, that must be known when the model is compiled.
   std::vector<std::string_view> knownInputs;
+  Flow flow = Flow::Data;
+};
+
+/// One of ONNX Runtime's own operators, of the domain com.microsoft. ONNX has no schemas for them,
+/// so each row brings a signature from which one is made.
+struct ContribRow {
+  Row row;
+  /// "name:T" for each input, with "?" after an optional one. Inputs with one letter have one type:
+  /// F and G floats, A, B and Y bytes, I int32, J int32 or int64, Q and Z anything. An input with
+  /// the letter X is valid, and not supported.
+  std::string_view inputs;
+  /// The integer attributes that are supported only if they are zero or less.
+  std::vector<std::string_view> refusedFlags;
 };
 
 std::span<const Row> elementwiseRows();
@@ -34,6 +52,8 @@ std::span<const Row> tensorRows();
 std::span<const Row> networkRows();
 std::span<const Row> attentionRows();
 std::span<const Row> recurrentRows();
+std::span<const ContribRow> contribRows();
+std::span<const ContribRow> contribAttentionRows();
 
 /// The row of an operator of the default domain, or null.
 const Row* findRow(std::string_view name);

@@ -56,12 +56,9 @@ std::vector<std::function<Expr(X)>> activationsOf(N node, const Texts& defaults,
   };
   std::vector<std::function<Expr(X)>> functions;
   for (const std::string& name : names) {
-    const auto* found =
-        std::find_if(std::begin(activations), std::end(activations), [&](const Activation& it) {
-          return std::equal(
-              name.begin(), name.end(), it.name.begin(), it.name.end(),
-              [](unsigned char given, char known) { return std::tolower(given) == known; });
-        });
+    std::string lowered = name;
+    for (char& letter : lowered) letter = static_cast<char>(std::tolower(uint8_t(letter)));
+    const auto* found = std::ranges::find(activations, lowered, &Activation::name);
     if (found == std::end(activations)) invalidInput("\"{}\" is not an activation", name);
     functions.emplace_back(
         [found, alpha = take(alphas, found->alpha), beta = take(betas, found->beta)](X x) {

@@ -1,7 +1,7 @@
 // The operators that make, rearrange, index and reduce tensors.
 
 #include "importers/onnx/operators/operator_table.h"
-#include "ops/library/common/reduction_axes.h"
+#include "ops/library/common/support.h"
 #include "ops/library/ordering/ordering.h"
 
 namespace smalti::internal::importers {
@@ -11,24 +11,19 @@ using N = const Node&;
 using enum ElementType;
 
 template <class Element>
-Array constantOf(N node, ElementType type, const std::vector<Element>& elements, bool isScalar) {
-  const Tensor tensor(type, isScalar ? Integers{} : Integers{std::ssize(elements)});
-  if (type == Int64) {
-    std::copy(elements.begin(), elements.end(), tensor.as<int64_t>().begin());
-  } else {
-    std::copy(elements.begin(), elements.end(), tensor.as<float>().begin());
-  }
+Array constantOf(N node, const std::vector<Element>& elements, bool isScalar) {
+  constexpr bool isWhole = std::integral<Element>;
+  const Tensor tensor(isWhole ? Int64 : Float32, Integers(isScalar ? 0 : 1, std::ssize(elements)));
+  std::ranges::copy(elements, tensor.as<std::conditional_t<isWhole, int64_t, float>>().begin());
   return node.builder.constant(tensor);
 }
 
 Array constant(N node) {
   if (node.has("value")) return node.builder.constant(node.tensor("value"));
-  if (node.has("value_int"))
-    return constantOf(node, Int64, Integers{node.integer("value_int")}, true);
-  if (node.has("value_ints")) return constantOf(node, Int64, node.integers("value_ints"), false);
-  if (node.has("value_float"))
-    return constantOf(node, Float32, Reals{node.real("value_float")}, true);
-  if (node.has("value_floats")) return constantOf(node, Float32, node.reals("value_floats"), false);
+  if (node.has("value_int")) return constantOf(node, Integers{node.integer("value_int")}, true);
+  if (node.has("value_ints")) return constantOf(node, node.integers("value_ints"), false);
+  if (node.has("value_float")) return constantOf(node, Reals{node.real("value_float")}, true);
+  if (node.has("value_floats")) return constantOf(node, node.reals("value_floats"), false);
   if (node.has("sparse_value")) return node.builder.constant(node.tensor("sparse_value"));
   invalidInput("it has no value");
 }
@@ -145,8 +140,11 @@ std::span<const Row> tensorRows() {
   static const Row rows[] = {
     {"Constant", constant},
     {"ConstantOfShape", constantOfShape, {"input"}},
-    {"Shape", [](N n) { return shapeOf(n[0], n.integer("start", 0), n.integer("end", INT32_MAX)); }},
-    {"Size", [](N n) { return n.builder.literal(Int64, {}, {product(n[0].shape)}); }},
+    {"Shape", [](N n) {
+       return shapeOf(n[0], n.integer("start", 0), n.integer("end", INT32_MAX)); },
+     {}, Flow::Sizes},
+    {"Size", [](N n) { return n.builder.literal(Int64, {}, {product(n[0].shape)}); },
+     {}, Flow::Sizes},
     {"Range", rangeNode, {"start", "limit", "delta"}},
     {"EyeLike", [](N n) { return eyeLike(n[0], n.type("dtype", n[0].type), n.integer("k")); }},
     {"OneHot", [](N n) { return oneHot(n[0], n.size("depth"), n[2], n.axis()); }, {"depth"}},
@@ -157,27 +155,29 @@ std::span<const Row> tensorRows() {
     {"BlackmanWindow", windowNode<Taper::Blackman>, {"size"}},
     {"If", BySegments{}},
 
-    {"Reshape", [](N n) { return reshape(n[0], n.sizes("shape"), n.flag("allowzero")); }, {"shape"}},
+    {"Reshape", [](N n) { return reshape(n[0], n.sizes("shape"), n.flag("allowzero")); },
+     {"shape"}, Flow::Arithmetic},
     {"Flatten", [](N n) { return flattenAt(n[0], n.axis()); }},
-    {"Squeeze", squeezeNode, {"axes"}},
-    {"Unsqueeze", [](N n) { return unsqueeze(n[0], n.integers("axes")); }, {"axes"}},
-    {"Transpose", [](N n) { return transpose(n[0], n.integers("perm")); }},
-    {"Expand", [](N n) { return expand(n[0], n.sizes("shape")); }, {"shape"}},
+    {"Squeeze", squeezeNode, {"axes"}, Flow::Arithmetic},
+    {"Unsqueeze", [](N n) { return unsqueeze(n[0], n.integers("axes")); }, {"axes"},
+     Flow::Arithmetic},
+    {"Transpose", [](N n) { return transpose(n[0], n.integers("perm")); }, {}, Flow::Arithmetic},
+    {"Expand", [](N n) { return expand(n[0], n.sizes("shape")); }, {"shape"}, Flow::Arithmetic},
     {"Tile", [](N n) { return tile(n[0], n.sizes("repeats")); }, {"repeats"}},
     {"DepthToSpace", [](N n) { return depthToSpace(n[0], n.integer("blocksize"), channelsFirst(n)); }},
     {"SpaceToDepth", [](N n) { return spaceToDepth(n[0], n.integer("blocksize"), channelsFirst(n)); }},
 
     {"Slice", [](N n) {
        return slice(n[0], n.sizes("starts"), n.sizes("ends"), n.integers("axes"), n.integers("steps")); },
-     {"starts", "ends", "axes", "steps"}},
-    {"Split", splitNode, {"split"}},
-    {"Concat", [](N n) { return concat(n.inputs, n.axis()); }},
+     {"starts", "ends", "axes", "steps"}, Flow::Arithmetic},
+    {"Split", splitNode, {"split"}, Flow::Arithmetic},
+    {"Concat", [](N n) { return concat(n.inputs, n.axis()); }, {}, Flow::Arithmetic},
     {"Pad", padNode, {"pads", "axes"}},
     {"CenterCropPad", [](N n) { return centreCropOrPad(n[0], n.sizes("shape"), n.integers("axes")); },
      {"shape"}},
     {"Trilu", [](N n) { return triangle(n[0], n[1], n.flag("upper")); }},
 
-    {"Gather", [](N n) { return gather(n[0], n[1], n.axis()); }},
+    {"Gather", [](N n) { return gather(n[0], n[1], n.axis()); }, {}, Flow::Arithmetic},
     {"GatherElements", [](N n) { return gatherElements(n[0], n[1], n.axis()); }},
     {"GatherND", [](N n) { return gatherNd(n[0], n[1], n.integer("batch_dims", 0)); }},
     {"Scatter", scatterElementsNode},
@@ -217,21 +217,21 @@ std::span<const Row> tensorRows() {
     {"NonMaxSuppression", BySegments{}},
     {"Optional", BySegments{}},
     {"OptionalGetElement", BySegments{}},
-    {"OptionalHasElement", BySegments{}},
-    {"SequenceEmpty", BySegments{}},
-    {"SequenceConstruct", BySegments{}},
-    {"SequenceInsert", BySegments{}},
-    {"SequenceErase", BySegments{}},
-    {"SequenceAt", BySegments{}},
-    {"SequenceLength", BySegments{}},
-    {"SplitToSequence", BySegments{}},
-    {"ConcatFromSequence", BySegments{}},
-    {"StringConcat", BySegments{}},
-    {"StringSplit", BySegments{}},
-    {"StringNormalizer", BySegments{}},
-    {"RegexFullMatch", BySegments{}},
-    {"TfIdfVectorizer", BySegments{}},
-    {"ImageDecoder", BySegments{}},
+    {"OptionalHasElement", BySegments{Opcode::OptionalHasElement}},
+    {"SequenceEmpty", BySegments{Opcode::SequenceConstruct}},
+    {"SequenceConstruct", BySegments{Opcode::SequenceConstruct}},
+    {"SequenceInsert", BySegments{Opcode::SequenceInsert}},
+    {"SequenceErase", BySegments{Opcode::SequenceErase}},
+    {"SequenceAt", BySegments{Opcode::SequenceAt}},
+    {"SequenceLength", BySegments{Opcode::SequenceLength}},
+    {"SplitToSequence", BySegments{Opcode::Split}},
+    {"ConcatFromSequence", BySegments{Opcode::Join}},
+    {"StringConcat", BySegments{Opcode::StringConcat}},
+    {"StringSplit", BySegments{Opcode::StringSplit}},
+    {"StringNormalizer", BySegments{Opcode::StringNormalizer}},
+    {"RegexFullMatch", BySegments{Opcode::RegexFullMatch}},
+    {"TfIdfVectorizer", BySegments{Opcode::TfIdfVectorizer}},
+    {"ImageDecoder", BySegments{Opcode::ImageDecoder}},
   };
   // clang-format on
   return rows;

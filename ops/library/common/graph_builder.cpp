@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "ops/expr/expr_queries.h"
 #include "ops/graph/routine.h"
 #include "ops/reference/interpreter.h"
 
@@ -34,8 +35,6 @@ bool hasAtMost(const Shape& shape, int64_t elements) {
   return staticSizes(shape) && *product(shape).integer() <= elements;
 }
 
-bool uses(const Expr& expr, Op op) { return !collect(expr, op).empty(); }
-
 /// Whether `element` checks all that `index` does. One that is the same at every index does not.
 bool keepsChecks(const Expr& index, const Expr& element) {
   return std::ranges::all_of(collect(index, Op::CheckedIndex),
@@ -63,7 +62,7 @@ bool isStatic(const Value& value) {
       inner.insert(inner.end(), {window.input, window.tap});
   }
   bool usesSymbols = false;
-  forEachBody(value.definition, [&](const Expr& body) { usesSymbols |= uses(body, Op::Symbol); });
+  forEachBody(value.definition, [&](const Expr& body) { usesSymbols |= has(body, Op::Symbol); });
   return !std::holds_alternative<Input>(value.definition) && !usesSymbols &&
          staticSizes(value.shape) && staticSizes(extentsOf(inner));
 }
@@ -205,18 +204,17 @@ Array GraphBuilder::add(ElementType type, const Shape& shape, Definition definit
 }
 
 std::optional<Exprs> GraphBuilder::symbolicElements(const Shape& shape, const Expr& body) {
-  if (!hasAtMost(shape, symbolicLimit) || !uses(body, Op::Symbol)) return std::nullopt;
+  if (!hasAtMost(shape, symbolicLimit) || !has(body, Op::Symbol)) return std::nullopt;
   const Exprs axes = axesOf(shape);
   const auto resolve = [&](const Expr& node) {
     if (node.op() != Op::Load || !isTrue(node.mask())) return node;
-    return at({this, node.id(), graph_[node.id()].type, graph_[node.id()].shape},
-              {node.indices().begin(), node.indices().end()});
+    return at({this, node.id(), graph_[node.id()].type, graph_[node.id()].shape}, indicesOf(node));
   };
   Exprs elements;
   for (int64_t i = 0, count = *product(shape).integer(); i < count; ++i) {
     const Expr element =
         liftIntegers(rewrite(substitute(body, axes, unflatten(i, shape)), resolve));
-    if (uses(element, Op::Load) || uses(element, Op::CheckedIndex)) return std::nullopt;
+    if (has(element, Op::Load) || has(element, Op::CheckedIndex)) return std::nullopt;
     elements.push_back(element);
   }
   return elements;
@@ -254,11 +252,8 @@ std::optional<Tensor> GraphBuilder::constantOf(const Array& array) const {
   return needed.at(array.id);
 }
 
-Exprs GraphBuilder::sizesOf(const Array& array, std::string_view role) {
-  if (!hasAtMost(array.shape, foldLimit)) {
-    unsupported("{} has shape {}; at most {} elements can be read when a model is compiled", role,
-                toString(array.shape), foldLimit);
-  }
+std::optional<Exprs> GraphBuilder::knownSizesOf(const Array& array, Expr* obstacle) {
+  if (!hasAtMost(array.shape, foldLimit)) return std::nullopt;
   Exprs sizes;
   if (const auto tensor = constantOf(array)) {
     for (int64_t i = 0; i < tensor->elements(); ++i) sizes.emplace_back(tensor->integerAt(i));
@@ -267,21 +262,31 @@ Exprs GraphBuilder::sizesOf(const Array& array, std::string_view role) {
   for (int64_t i = 0, count = *product(array.shape).integer(); i < count; ++i) {
     const Expr element =
         liftIntegers(cast(at(array, unflatten(i, array.shape)), ElementType::Int64));
-    if (uses(element, Op::Load))
-      unsupported("{} depends on data that is known only at run time", role);
-    const auto size = element.integer() ? Expr(*element.integer()) : asIndex(element);
-    if (!size)
-      unsupported("{} holds {}, which needs the inputs' shapes to be pinned", role,
-                  toString(element));
+    const auto size = has(element, Op::Load) ? std::nullopt : asIndex(element);
+    if (!size) {
+      if (obstacle != nullptr) *obstacle = element;
+      return std::nullopt;
+    }
     sizes.push_back(*size);
   }
   return sizes;
 }
 
+Exprs GraphBuilder::sizesOf(const Array& array, std::string_view role) {
+  Expr obstacle;
+  if (auto sizes = knownSizesOf(array, &obstacle)) return std::move(*sizes);
+  if (!obstacle.defined()) {
+    unsupported("{} has shape {}; at most {} elements can be read when a model is compiled", role,
+                toString(array.shape), foldLimit);
+  }
+  if (has(obstacle, Op::Load))
+    unsupported("{} depends on data that is known only at run time", role);
+  unsupported("{} holds {}, which needs the inputs' shapes to be pinned", role, toString(obstacle));
+}
+
 void GraphBuilder::addRequirement(const Expr& condition, const std::string& message) {
   if (condition.integer()) invalidInput("{}", message);
-  const auto isSame = [&](const Requirement& known) { return known.condition == condition; };
-  if (std::any_of(graph_.requirements.begin(), graph_.requirements.end(), isSame)) return;
+  if (std::ranges::count(graph_.requirements, condition, &Requirement::condition) > 0) return;
   graph_.requirements.push_back({condition, origin_.empty() ? message : origin_ + ": " + message});
 }
 

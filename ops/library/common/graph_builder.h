@@ -79,8 +79,10 @@ class GraphBuilder {
   Expr at(const Array& array, const Exprs& indices) const;
   /// The elements, if they depend on neither inputs nor symbols.
   std::optional<Tensor> constantOf(const Array& array) const;
-  /// The elements of a small integer or Bool array as Index expressions over symbols. If they
-  /// depend on data, an Unsupported error that calls them `role`.
+  /// The elements of a small integer or Bool array as Index expressions over symbols, if they are
+  /// such. `obstacle` is given the first that is not.
+  std::optional<Exprs> knownSizesOf(const Array& array, Expr* obstacle = nullptr);
+  /// The same, or an Unsupported error that calls them `role`.
   Exprs sizesOf(const Array& array, std::string_view role);
   /// `integer` as an Index, if it is made of sizes and positions.
   std::optional<Expr> asIndex(const Expr& integer);

@@ -9,6 +9,9 @@ namespace {
 
 constexpr double infinity = std::numeric_limits<double>::infinity();
 
+/// `value` as a constant of the type of `like`.
+Expr constantLike(const Expr& like, double value) { return realConstant(like.type(), value); }
+
 /// log(1 + x), with the rounding of the sum divided out.
 Expr logOnePlus(const Expr& x) {
   const Expr sum = x + 1.0;
@@ -35,8 +38,6 @@ Expr integerPower(const Expr& base, const Expr& exponent) {
 }
 
 }  // namespace
-
-Expr constantLike(const Expr& like, double value) { return realConstant(like.type(), value); }
 
 Expr abs(const Expr& x) { return isUnsigned(x.type()) ? x : apply(Op::Abs, {x}); }
 Expr sqrt(const Expr& x) { return apply(Op::Sqrt, {x}); }

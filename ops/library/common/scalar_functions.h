@@ -6,9 +6,6 @@
 
 namespace smalti::internal::inline ops {
 
-/// `value` as a constant of the type of `like`.
-Expr constantLike(const Expr& like, double value);
-
 Expr abs(const Expr& x);
 Expr sqrt(const Expr& x);
 Expr exp(const Expr& x);

@@ -18,6 +18,12 @@ std::vector<int> checkedAxes(const Integers& axes, int rank) {
   return checked;
 }
 
+Integers axesFrom(int first, int rank) {
+  Integers axes;
+  for (int axis = first; axis < rank; ++axis) axes.push_back(axis);
+  return axes;
+}
+
 void checkRank(const Array& array, std::string_view role, int lowest, int highest) {
   if (array.rank() >= lowest && array.rank() <= highest) return;
   const bool isShort = array.rank() < lowest;

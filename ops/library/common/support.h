@@ -12,6 +12,8 @@ namespace smalti::internal::inline ops {
 int checkedAxis(int64_t axis, int rank);
 /// The same for a list, in which none may occur twice.
 std::vector<int> checkedAxes(const Integers& axes, int rank);
+/// The axes from `first` to the last.
+Integers axesFrom(int first, int rank);
 void checkRank(const Array& array, std::string_view role, int lowest,
                int highest = GraphBuilder::rankLimit);
 

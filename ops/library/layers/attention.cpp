@@ -14,21 +14,9 @@ constexpr double masked = -std::numeric_limits<double>::infinity();
 /// As [batch, head, position, feature].
 Array byHead(const Array& input, std::string_view role, int64_t heads, int rank) {
   checkRank(input, role, rank, rank);
-  if (rank == 4) return input;
-  if (heads < 1) invalidInput("{} {} needs a number of heads", role, toString(input.shape));
-  return transpose(reshape(input, {input.shape[0], input.shape[1], heads, input.shape[2] / heads}),
-                   {0, 2, 1, 3});
-}
-
-/// Each of the input's heads serves several neighbouring query heads.
-Array repeatHeads(const Array& input, const Expr& heads) {
-  if (input.shape[1] == heads) return input;
-  input.builder->require((input.shape[1] > 0) & equal(heads % input.shape[1], 0),
-                         "the heads of {} do not divide {} query heads", toString(input.shape),
-                         toString(heads));
-  return input.builder->map(input.type, replaced(input.shape, 1, heads), [&](const Exprs& i) {
-    return input(replaced(i, 1, i[1] / (heads / input.shape[1])));
-  });
+  if (rank == 3 && heads < 1)
+    invalidInput("{} {} needs a number of heads", role, toString(input.shape));
+  return splitHeads(input, heads);
 }
 
 /// What a mask adds to a score. One that is shorter than the keys hides the rest.
@@ -84,6 +72,59 @@ void checkOptions(const AttentionOptions& options) {
 
 }  // namespace
 
+Array splitHeads(const Array& input, const Expr& heads) {
+  if (input.rank() == 5) unsupported("packed operands of rank 5 are not supported");
+  checkRank(input, "an operand", 3, 4);
+  if (input.rank() == 4) return input;
+  return transpose(reshape(input, {input.shape[0], input.shape[1], heads, input.shape[2] / heads}),
+                   {0, 2, 1, 3});
+}
+
+Array mergeHeads(const Array& input) {
+  return reshape(transpose(input, {0, 2, 1, 3}),
+                 {input.shape[0], input.shape[2], input.shape[1] * input.shape[3]});
+}
+
+Array rotated(const Array& input, const GraphBuilder::MapBody& position, const Array& cosines,
+              const Array& sines, const Expr& pairs, bool interleaved) {
+  checkRank(cosines, "cos_cache", 2, 2);
+  requireShape(sines, "sin_cache", cosines.shape);
+  if (product(input.shape) == 0) return input;
+  input.builder->require((pairs > 0) & (pairs <= cosines.shape[1]) & (pairs * 2 <= input.shape[3]) &
+                             (cosines.shape[0] > 0),
+                         "cos_cache {} does not fit heads {}", toString(cosines.shape),
+                         toString(input.shape));
+  return input.builder->map(input.type, input.shape, [&](const Exprs& i) {
+    const Expr pair = interleaved ? i[3] / 2 : i[3] % pairs,
+               side = interleaved ? i[3] % 2 : i[3] / pairs;
+    const Expr partner =
+        input(replaced(i, 3, interleaved ? pair * 2 + 1 - side : pair + (1 - side) * pairs));
+    const Exprs angle{checkedIndex(position(i), cosines.shape[0]), pair};
+    const Expr turned =
+        input(i) * cosines(angle) + where(side < 1, -partner, partner) * sines(angle);
+    return guardedWhere(i[3] < pairs * 2, turned, input(i));
+  });
+}
+
+Array repeatHeads(const Array& input, const Expr& heads) {
+  if (input.shape[1] == heads) return input;
+  input.builder->require((input.shape[1] > 0) & equal(heads % input.shape[1], 0),
+                         "the heads of {} do not divide {} query heads", toString(input.shape),
+                         toString(heads));
+  return input.builder->map(input.type, replaced(input.shape, 1, heads), [&](const Exprs& i) {
+    return input(replaced(i, 1, i[1] / (heads / input.shape[1])));
+  });
+}
+
+Array scaledScores(const Array& q, const Array& k, const Array& v, std::optional<double> scale) {
+  requireShape(k, "K", {q.shape[0], k.shape[1], k.shape[2], q.shape[3]});
+  requireShape(v, "V", replaced(k.shape, 3, v.shape[3]));
+  const ElementType wide = computeType(q.type);
+  const Array products = matmul(q, transpose(repeatHeads(k, q.shape[1]), {0, 1, 3, 2}), wide);
+  const Expr factor = scale ? realConstant(wide, *scale) : 1.0 / sqrt(cast(q.shape[3], wide));
+  return elementwise({products}, [&](const Exprs& x) { return x[0] * factor; });
+}
+
 Arrays attention(const Array& queries, const Array& keys, const Array& values,
                  const AttentionOptions& options) {
   GraphBuilder& builder = *queries.builder;
@@ -97,15 +138,10 @@ Arrays attention(const Array& queries, const Array& keys, const Array& values,
     k = concat({options.pastKeys, k}, 2);
     v = concat({options.pastValues, v}, 2);
   }
-  requireShape(k, "K", {q.shape[0], k.shape[1], k.shape[2], q.shape[3]});
-  requireShape(v, "V", replaced(k.shape, 3, v.shape[3]));
+  const Array scaled = scaledScores(q, k, v, options.scale);
   if (options.keyLengths) requireShape(options.keyLengths, "nonpad_kv_seqlen", {q.shape[0]});
 
   const ElementType wide = computeType(q.type);
-  const Array products = matmul(q, transpose(repeatHeads(k, q.shape[1]), {0, 1, 3, 2}), wide);
-  const Expr scale =
-      options.scale ? realConstant(wide, *options.scale) : 1.0 / sqrt(cast(q.shape[3], wide));
-  const Array scaled = elementwise({products}, [&](const Exprs& x) { return x[0] * scale; });
   const Array capped = options.softcap <= 0 ? scaled : elementwise({scaled}, [&](const Exprs& x) {
     return tanh(x[0] / options.softcap) * options.softcap;
   });
@@ -129,10 +165,7 @@ Arrays attention(const Array& queries, const Array& keys, const Array& values,
     return hidden ? where(broadcastAt(hidden, part(i, 0, 3)), 0.0, shares(i)) : shares(i);
   });
   Array result = matmul(weights, repeatHeads(v, q.shape[1]), q.type);
-  if (queries.rank() == 3) {
-    result =
-        reshape(transpose(result, {0, 2, 1, 3}), {q.shape[0], q.shape[2], q.shape[1] * v.shape[3]});
-  }
+  if (queries.rank() == 3) result = mergeHeads(result);
   const Array stages[] = {scaled, capped, scores, weights};
   return {result, k, v, convert(stages[options.exposedStage], q.type)};
 }

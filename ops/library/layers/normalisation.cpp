@@ -102,14 +102,11 @@ Array groupNorm(const Array& input, const Array& scale, const Array& bias, const
       reshape(input, join({input.shape[0], groups, members}, part(input.shape, 2)));
   const Moments moments = momentsOf(grouped, ReductionAxes(grouped, axesFrom(2, grouped.rank())));
   const Array factor = inverseRoot(moments.variance, epsilon);
-  return reshape(input.builder->map(
-                     input.type, grouped.shape,
-                     [&](const Exprs& i) {
-                       const Exprs group = part(i, 0, 2), channel{i[1] * members + i[2]};
-                       return (grouped(i) - moments.mean(group)) * factor(group) * scale(channel) +
-                              bias(channel);
-                     }),
-                 input.shape);
+  const Array result = input.builder->map(input.type, grouped.shape, [&](const Exprs& i) {
+    const Exprs group = part(i, 0, 2), channel{i[1] * members + i[2]};
+    return (grouped(i) - moments.mean(group)) * factor(group) * scale(channel) + bias(channel);
+  });
+  return reshape(result, input.shape);
 }
 
 Array batchNorm(const Array& input, const BatchNormParameters& it) {

@@ -92,8 +92,7 @@ void keepAspect(std::vector<ResizedAxis>& axes, bool notLarger) {
 }
 
 std::vector<ResizedAxis> resizedAxes(const Array& input, const ResizeOptions& options) {
-  Integers listed = options.axes;
-  for (int k = 0; k < input.rank() && options.axes.empty(); ++k) listed.push_back(k);
+  const Integers listed = options.axes.empty() ? axesFrom(0, input.rank()) : options.axes;
   const size_t count = listed.size();
   const bool crops = options.coordinates == Coordinates::Crop;
   if (options.scales.size() + options.sizes.size() != count ||

@@ -18,16 +18,6 @@ Array sortedPositions(const Array& input, const Expr& count, bool descending);
 /// The values, sorted, and their positions.
 Arrays topK(const Array& input, const Expr& count, int64_t axis, bool largest);
 
-// scatter.cpp. Without a combiner the last update wins.
-
-Array scatterElements(const Array& data, const Array& indices, const Array& updates, int64_t axis,
-                      std::optional<Combiner> combiner);
-Array scatterNd(const Array& data, const Array& indices, const Array& updates,
-                std::optional<Combiner> combiner);
-/// An empty `shape` is the one that the pooling implies.
-Array maxUnpool(const Array& input, const Array& offsets, const WindowOptions& options,
-                const Shape& shape);
-
 // selection.cpp
 
 /// Results whose length along one axis depends on data. They have the greatest length possible,

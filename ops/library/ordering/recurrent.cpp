@@ -182,7 +182,7 @@ Arrays recurrent(Cell cell, const Array& input, const Array& weight, const Array
       const Expr afterReset = boolean(options.linearBeforeReset) & (row >= units * 2);
       return bias({direction, row}) + where(afterReset, 0, bias({direction, rows + row}));
     });
-    projected = elementwise({projected, both}, [](const Exprs& x) { return x[0] + x[1]; });
+    projected = sumOf({projected, both});
   }
 
   const Array states = CellWriter(cell, projected, recurrence, options).write();

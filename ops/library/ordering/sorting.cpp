@@ -1,6 +1,5 @@
 // Running totals and sorting.
 
-#include "ops/library/common/reduction_axes.h"
 #include "ops/library/common/support.h"
 #include "ops/library/ordering/ordering.h"
 

@@ -17,6 +17,14 @@ Array elementwise(const Arrays& operands, const std::function<Expr(const Exprs&)
                      [&](const Exprs&) -> const Expr& { return body; });
 }
 
+Array sumOf(const Arrays& terms) {
+  Array sum = terms.front();
+  for (const Array& term : std::span(terms).subspan(1)) {
+    if (term) sum = elementwise({sum, term}, [](const Exprs& x) { return x[0] + x[1]; });
+  }
+  return sum;
+}
+
 Array convert(const Array& input, ElementType type) {
   if (input.type == type && !input.format) return input;
   return input.builder->map(type, input.shape,

@@ -1,4 +1,4 @@
-#include "ops/library/common/reduction_axes.h"
+#include "ops/library/common/support.h"
 
 namespace smalti::internal::inline ops {
 namespace {
@@ -92,6 +92,14 @@ Array centred(const Array& input, const Array& zeroPoint, int64_t axis) {
   return input.builder->map(wide, input.shape, [&](const Exprs& i) {
     return cast(input(i), wide) - zeroPointAt({{}, zeroPoint, axis}, input.shape, i, wide);
   });
+}
+
+Array dequantisedProduct(const Array& sums, const Array& leftScale, const Array& rightScale,
+                         const Array& bias) {
+  const Array real = elementwise({sums, leftScale, rightScale}, [](const Exprs& x) {
+    return cast(x[0], x[1].type()) * (x[1] * x[2]);
+  });
+  return sumOf({real, bias});
 }
 
 Array quantisedMatmul(const Array& left, const Quantisation& ofLeft, const Array& right,

@@ -12,12 +12,8 @@ namespace {
 constexpr int64_t openEnd = 1'000'000'000;
 constexpr int64_t beyondAnySize = int64_t{1} << 46;
 
-std::vector<int> axesOrFirst(Integers axes, size_t count, int rank) {
-  if (axes.empty()) {
-    axes.resize(count);
-    std::iota(axes.begin(), axes.end(), 0);
-  }
-  return checkedAxes(axes, rank);
+std::vector<int> axesOrFirst(const Integers& axes, size_t count, int rank) {
+  return checkedAxes(axes.empty() ? axesFrom(0, static_cast<int>(count)) : axes, rank);
 }
 
 /// The positions start, start + step, ... of one axis.

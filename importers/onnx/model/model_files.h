@@ -6,7 +6,7 @@
 
 #include <functional>
 
-#include "importers/files/file_bytes.h"
+#include "importers/onnx/model/tensor_reader.h"
 
 namespace smalti::internal::importers {
 
@@ -17,5 +17,9 @@ FileBytes fileOf(std::string bytes);
 
 /// Drops the tensor's own bytes, and makes it the whole of an external file.
 void referTo(const std::string& location, onnx::TensorProto& tensor);
+
+/// `files`, and the large initializers, which become external data that can be freed one by one.
+ModelFiles detachWeights(onnx::ModelProto& proto, ModelFiles files);
+ModelFiles splitIntoFiles(onnx::ModelProto proto, const TensorReader& reader);
 
 }  // namespace smalti::internal::importers
