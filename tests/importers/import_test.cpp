@@ -124,6 +124,21 @@ TEST(Import, AnOperatorsSubgraphReadsFromOutside) {
   EXPECT_NEAR(interpret(graph, {values, bias})[0].realAt(0), 2, 1e-6);
 }
 
+TEST(Import, FollowsABranchInAnOperatorsSubgraph) {
+  const Graph graph = OnnxModel::fromText(R"(
+      <ir_version: 10, opset_import: ["" : 23, "ai.onnx.preview" : 1]>
+      model (float[1,1,1,1] v) => (float y) <bool no = {0}> {
+        twice = Add(v, v)
+        y = ai.onnx.preview.FlexAttention(v, v, twice)
+            <prob_mod = g (float[] p) => (float[] q) {
+               q = If(no) <then_branch = a () => (float[] r) { r = Neg(p) },
+                           else_branch = b () => (float[] r) { r = Add(p, p) }> }> })")
+                          .toGraph();
+  Tensor values(ElementType::Float32, {1, 1, 1, 1});
+  values.set(0, 3);
+  EXPECT_EQ(interpret(graph, {values})[0].realAt(0), 12);
+}
+
 TEST(Import, ListsEveryUnsupportedNode) {
   const OnnxModel model = modelOf(
       "(float[2] x) => (float y) { a = Unheard(x)  b = other.Thing(x)  c = Cast <to = 14> (x) "
