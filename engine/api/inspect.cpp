@@ -113,19 +113,19 @@ std::string printKernels(const Lowering& lowering) {
 }
 
 std::vector<BufferReport> buffersOf(const engine::Plan& plan) {
-  std::map<int, BufferReport> bySlot;
+  std::map<int, BufferReport> byBuffer;
   for (int position = 0; position < std::ssize(plan.steps); ++position) {
-    for (const auto* slots : {&plan.steps[position].reads, &plan.steps[position].writes}) {
-      for (const int used : *slots) {
-        const engine::Slot& slot = plan.slots[used];
-        if (!slot.inArena) continue;
-        const BufferReport first{slot.offset, slot.bytes, position};
-        bySlot.emplace(used, first).first->second.lastKernel = position;
+    for (const auto* accessed : {&plan.steps[position].reads, &plan.steps[position].writes}) {
+      for (const int used : *accessed) {
+        const engine::PlanBuffer& buffer = plan.buffers[used];
+        if (!buffer.inArena) continue;
+        const BufferReport first{buffer.offset, buffer.bytes, position};
+        byBuffer.emplace(used, first).first->second.lastKernel = position;
       }
     }
   }
   std::vector<BufferReport> buffers;
-  for (const auto& [slot, buffer] : bySlot) buffers.push_back(buffer);
+  for (const auto& [used, buffer] : byBuffer) buffers.push_back(buffer);
   return buffers;
 }
 

@@ -14,7 +14,7 @@ constexpr int64_t largestBuffer = int64_t{1} << 44;
 
 Plan serialPlan(const FusedModel& model, const SymbolValues& symbols, const Exprs& blocks) {
   Plan plan{symbols};
-  std::map<ValueId, int> slots;
+  std::map<ValueId, int> positions;
   for (int position = 0; position < std::ssize(model.kernels); ++position) {
     const codegen::Kernel& kernel = model.kernels[position];
     Step step{.kernel = position, .blocks = evaluate(blocks[position], symbols)};
@@ -28,9 +28,9 @@ Plan serialPlan(const FusedModel& model, const SymbolValues& symbols, const Expr
       if (elements < 0 || elements > largestBuffer / bytesOf(buffer.type)) {
         invalidInput("{}: no memory holds a tensor of {} elements", originsOf(kernel), elements);
       }
-      const auto [slot, isNew] = slots.emplace(buffer.value, plan.slots.size());
-      if (isNew) plan.slots.push_back({buffer.value, elements * bytesOf(buffer.type)});
-      (kernel.stores(i) ? step.writes : step.reads).push_back(slot->second);
+      const auto [entry, isNew] = positions.emplace(buffer.value, plan.buffers.size());
+      if (isNew) plan.buffers.push_back({buffer.value, elements * bytesOf(buffer.type)});
+      (kernel.stores(i) ? step.writes : step.reads).push_back(entry->second);
     }
     const KernelCost cost = costOf(kernel, symbols);
     step.work = cost.operations + cost.bytes;
@@ -38,7 +38,7 @@ Plan serialPlan(const FusedModel& model, const SymbolValues& symbols, const Expr
   }
   for (const auto* ports : {&model.graph.inputs, &model.graph.outputs}) {
     for (const Port& port : *ports) {
-      if (slots.contains(port.value)) plan.slots[slots.at(port.value)].inArena = false;
+      if (positions.contains(port.value)) plan.buffers[positions.at(port.value)].inArena = false;
     }
   }
   return plan;
@@ -63,7 +63,7 @@ StepLoad loadOf(const codegen::Kernel& kernel, const SymbolValues& symbols, int6
 Plan makePlan(const FusedModel& model, const codegen::Target& target, const SymbolValues& symbols,
               const Exprs& blocks, int mostStreams) {
   Plan plan = serialPlan(model, symbols, blocks);
-  placeSlots(plan);
+  placeBuffers(plan);
   if (target.isGpu() && mostStreams > 1) {
     std::vector<StepLoad> loads;
     for (const Step& step : plan.steps) {
@@ -71,7 +71,7 @@ Plan makePlan(const FusedModel& model, const codegen::Target& target, const Symb
     }
     Plan overlapped = plan;
     assignStreams(overlapped, loads, mostStreams);
-    if (overlapped.streams > 1) placeSlots(overlapped);
+    if (overlapped.streams > 1) placeBuffers(overlapped);
     // Overlap lengthens lifetimes, and may add only a fifth to what the arena must hold.
     if (overlapped.arenaBytes <= std::max(plan.arenaBytes, plan.peakLiveBytes * 6 / 5)) {
       plan = std::move(overlapped);

@@ -66,8 +66,8 @@ void Executor::bind() {
   for (const Port& input : graph_.inputs) addresses_[input.value] = places_[port++];
   for (const Port& output : graph_.outputs) addresses_[output.value] = places_[port++];
   auto* faults = reinterpret_cast<codegen::Fault*>(places_[port]);
-  for (const Slot& slot : plan.slots) {
-    if (slot.inArena) addresses_[slot.value] = places_.back() + slot.offset;
+  for (const PlanBuffer& buffer : plan.buffers) {
+    if (buffer.inArena) addresses_[buffer.value] = places_.back() + buffer.offset;
   }
 
   if (prepared.bound.empty()) {

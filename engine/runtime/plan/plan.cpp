@@ -23,15 +23,16 @@ void verifyOrder(const Plan& plan, const HappensBefore& before) {
 }
 
 void verifyArena(const Plan& plan, const HappensBefore& before) {
-  std::vector<std::vector<int>> users(plan.slots.size());
+  std::vector<std::vector<int>> users(plan.buffers.size());
   for (int step = 0; step < std::ssize(plan.steps); ++step) {
-    for (const int slot : plan.steps[step].reads) {
-      if (plan.slots[slot].inArena && plan.slots[slot].bytes > 0 && users[slot].empty()) {
-        internalError("plan: step {} reads %{}, which nothing wrote", step, plan.slots[slot].value);
+    for (const int buffer : plan.steps[step].reads) {
+      if (plan.buffers[buffer].inArena && plan.buffers[buffer].bytes > 0 && users[buffer].empty()) {
+        internalError("plan: step {} reads %{}, which nothing wrote", step,
+                      plan.buffers[buffer].value);
       }
-      users[slot].push_back(step);
+      users[buffer].push_back(step);
     }
-    for (const int slot : plan.steps[step].writes) users[slot].push_back(step);
+    for (const int buffer : plan.steps[step].writes) users[buffer].push_back(step);
   }
   const auto allBefore = [&](size_t first, size_t second) {
     for (const int earlier : users[first]) {
@@ -42,30 +43,30 @@ void verifyArena(const Plan& plan, const HappensBefore& before) {
     return true;
   };
   std::vector<int> order;
-  for (int i = 0; i < std::ssize(plan.slots); ++i) {
-    const Slot& slot = plan.slots[i];
-    if (!slot.inArena) continue;
-    if (slot.offset < 0 || slot.offset % memoryAlignment != 0 ||
-        slot.offset + slot.bytes > plan.arenaBytes) {
-      internalError("plan: %{} is misplaced at offset {}", slot.value, slot.offset);
+  for (int i = 0; i < std::ssize(plan.buffers); ++i) {
+    const PlanBuffer& buffer = plan.buffers[i];
+    if (!buffer.inArena) continue;
+    if (buffer.offset < 0 || buffer.offset % memoryAlignment != 0 ||
+        buffer.offset + buffer.bytes > plan.arenaBytes) {
+      internalError("plan: %{} is misplaced at offset {}", buffer.value, buffer.offset);
     }
-    if (slot.bytes > 0 && !users[i].empty()) order.push_back(i);
+    if (buffer.bytes > 0 && !users[i].empty()) order.push_back(i);
   }
   std::ranges::sort(order, [&](int a, int b) { return users[a][0] < users[b][0]; });
 
-  // Happening before is transitive, so a slot need only follow the last owners of its bytes.
+  // Happening before is transitive, so a buffer need only follow the last owners of its bytes.
   std::map<int64_t, int> ownerFrom{{0, -1}};
   const auto cutAt = [&](int64_t offset) {
     return ownerFrom.emplace(offset, std::prev(ownerFrom.upper_bound(offset))->second).first;
   };
   for (const int i : order) {
-    const Slot& slot = plan.slots[i];
-    const auto first = cutAt(slot.offset);
-    const auto last = cutAt(slot.offset + slot.bytes);
+    const PlanBuffer& buffer = plan.buffers[i];
+    const auto first = cutAt(buffer.offset);
+    const auto last = cutAt(buffer.offset + buffer.bytes);
     for (auto range = first; range != last; ++range) {
       if (range->second < 0 || allBefore(range->second, i)) continue;
       internalError("plan: %{} and %{} share bytes while both are live",
-                    plan.slots[range->second].value, slot.value);
+                    plan.buffers[range->second].value, buffer.value);
     }
     ownerFrom.erase(std::next(first), last);
     first->second = i;
@@ -95,18 +96,19 @@ void HappensBefore::add(const Step& step) {
 }
 
 std::vector<std::vector<int>> dependenciesOf(const Plan& plan) {
-  std::vector<std::vector<int>> readers(plan.slots.size()), writers(plan.slots.size());
+  std::vector<std::vector<int>> readers(plan.buffers.size()), writers(plan.buffers.size());
   std::vector<std::vector<int>> dependencies;
   for (int position = 0; position < std::ssize(plan.steps); ++position) {
     const Step& step = plan.steps[position];
     std::set<int> needed;
-    for (const int slot : step.reads) needed.insert(writers[slot].begin(), writers[slot].end());
-    for (const int slot : step.writes) {
-      needed.insert(readers[slot].begin(), readers[slot].end());
-      if (step.overwrites) needed.insert(writers[slot].begin(), writers[slot].end());
+    for (const int buffer : step.reads)
+      needed.insert(writers[buffer].begin(), writers[buffer].end());
+    for (const int buffer : step.writes) {
+      needed.insert(readers[buffer].begin(), readers[buffer].end());
+      if (step.overwrites) needed.insert(writers[buffer].begin(), writers[buffer].end());
     }
-    for (const int slot : step.reads) readers[slot].push_back(position);
-    for (const int slot : step.writes) writers[slot].push_back(position);
+    for (const int buffer : step.reads) readers[buffer].push_back(position);
+    for (const int buffer : step.writes) writers[buffer].push_back(position);
     dependencies.emplace_back(needed.begin(), needed.end());
   }
   return dependencies;
@@ -122,12 +124,13 @@ std::string toString(const Plan& plan) {
   std::string text = fmt::format("plan: {} streams, an arena of {} bytes, {} live at the peak",
                                  plan.streams, plan.arenaBytes, plan.peakLiveBytes);
   for (const auto& [name, value] : plan.symbols) text += fmt::format(", {}={}", name, value);
-  const auto slots = [&](const std::vector<int>& positions) {
+  const auto buffers = [&](const std::vector<int>& positions) {
     std::vector<std::string> names;
     for (const int position : positions) {
-      const Slot& slot = plan.slots[position];
-      names.push_back(slot.inArena ? fmt::format("%{}@{}+{}", slot.value, slot.offset, slot.bytes)
-                                   : fmt::format("%{}", slot.value));
+      const PlanBuffer& buffer = plan.buffers[position];
+      names.push_back(buffer.inArena
+                          ? fmt::format("%{}@{}+{}", buffer.value, buffer.offset, buffer.bytes)
+                          : fmt::format("%{}", buffer.value));
     }
     return join(names);
   };
@@ -135,8 +138,8 @@ std::string toString(const Plan& plan) {
     const Step& step = plan.steps[position];
     text += fmt::format("\n  {}: stream {}", position, step.stream);
     for (const int earlier : step.after) text += fmt::format(" after {}", earlier);
-    text += fmt::format(": {} = kernel {} x{} ({})", slots(step.writes), step.kernel, step.blocks,
-                        slots(step.reads));
+    text += fmt::format(": {} = kernel {} x{} ({})", buffers(step.writes), step.kernel, step.blocks,
+                        buffers(step.reads));
   }
   return text + "\n";
 }

@@ -20,7 +20,7 @@
 namespace smalti::internal::engine {
 
 /// A buffer that is not a constant.
-struct Slot {
+struct PlanBuffer {
   int value;  ///< In the fused graph
   int64_t bytes;
   bool inArena = true;  ///< Otherwise it is an input or an output, and the caller places it
@@ -29,8 +29,8 @@ struct Slot {
 
 struct Step {
   int kernel;               ///< In the fused model
-  std::vector<int> reads;   ///< Slots
-  std::vector<int> writes;  ///< Slots
+  std::vector<int> reads;   ///< Buffers
+  std::vector<int> writes;  ///< Buffers
   int64_t blocks = 1;
   int stream = 0;
   std::vector<int> after;   ///< Earlier steps, on other streams, that it waits for
@@ -40,7 +40,7 @@ struct Step {
 
 struct Plan {
   std::map<std::string, int64_t> symbols;
-  std::vector<Slot> slots;
+  std::vector<PlanBuffer> buffers;
   /// Each also follows the earlier ones on its stream. To run them in this order is always right.
   std::vector<Step> steps;
   int streams = 1;
@@ -70,9 +70,9 @@ class HappensBefore {
   std::vector<int> lastOnStream_;
 };
 
-/// For each step, the earlier ones that write a slot that it reads, or read a slot that it writes.
-/// Steps that write the same slot write different parts of it, so they need no order, unless
-/// the later one overwrites.
+/// For each step, the earlier ones that write a buffer that it reads, or read a buffer that it
+/// writes. Steps that write the same buffer write different parts of it, so they need no order,
+/// unless the later one overwrites.
 std::vector<std::vector<int>> dependenciesOf(const Plan& plan);
 
 /// A guess at how a step runs on a GPU.
@@ -86,11 +86,11 @@ struct StepLoad {
 /// stream unless the overlap is worth more than that.
 void assignStreams(Plan& plan, std::span<const StepLoad> loads, int mostStreams);
 
-/// Sets the slots' offsets, the arena's size and the peak of live bytes. Two slots share bytes only
-/// if every access to one happens before the first write to the other.
-void placeSlots(Plan& plan);
+/// Sets the buffers' offsets, the arena's size and the peak of live bytes. Two buffers share bytes
+/// only if every access to one happens before the first write to the other.
+void placeBuffers(Plan& plan);
 
-/// Throws an Internal error unless every dependency happens before its step, and two slots share
+/// Throws an Internal error unless every dependency happens before its step, and two buffers share
 /// bytes only if every access to one happens before every access to the other.
 void verify(const Plan& plan);
 

@@ -11,11 +11,11 @@
 namespace smalti::internal::engine {
 namespace {
 
-/// Step i writes slot i, of `bytes[i]` or else 256, and reads `reads[i]`.
+/// Step i writes buffer i, of `bytes[i]` or else 256, and reads `reads[i]`.
 Plan planOf(const std::vector<std::vector<int>>& reads, const std::vector<int64_t>& bytes = {}) {
   Plan plan;
   for (int i = 0; i < std::ssize(reads); ++i) {
-    plan.slots.push_back({i, bytes.empty() ? 256 : bytes[i]});
+    plan.buffers.push_back({i, bytes.empty() ? 256 : bytes[i]});
     plan.steps.push_back({i, reads[i], {i}});
   }
   return plan;
@@ -40,12 +40,12 @@ bool survivesInterleaving(const Plan& plan, std::mt19937& random) {
   enum State { Waiting, Running, Ended };
   std::vector<State> states(plan.steps.size(), Waiting);
   std::vector<int> owners(plan.arenaBytes / 256, -1);
-  const auto cellsOf = [&](int slot) {
-    return std::span(owners).subspan(plan.slots[slot].offset / 256,
-                                     (plan.slots[slot].bytes + 255) / 256);
+  const auto cellsOf = [&](int buffer) {
+    return std::span(owners).subspan(plan.buffers[buffer].offset / 256,
+                                     (plan.buffers[buffer].bytes + 255) / 256);
   };
-  const auto intact = [&](int slot) {
-    return std::ranges::count(cellsOf(slot), slot) == cellsOf(slot).size();
+  const auto intact = [&](int buffer) {
+    return std::ranges::count(cellsOf(buffer), buffer) == cellsOf(buffer).size();
   };
   while (std::ranges::count(states, Ended) < std::ssize(states)) {
     const int stream = random() % plan.streams;
@@ -56,8 +56,8 @@ bool survivesInterleaving(const Plan& plan, std::mt19937& random) {
     const Step& step = plan.steps[next];
     if (!std::ranges::all_of(step.after, [&](int other) { return states[other] == Ended; }))
       continue;
-    for (const int slot : step.reads) {
-      if (states[slot] != Ended || !intact(slot)) return false;
+    for (const int buffer : step.reads) {
+      if (states[buffer] != Ended || !intact(buffer)) return false;
     }
     if (states[next] == Waiting) std::ranges::fill(cellsOf(step.writes[0]), step.writes[0]);
     if (!intact(step.writes[0])) return false;
@@ -70,9 +70,9 @@ std::vector<StepLoad> loads(const Plan& plan, bool leavesRoom) {
   return std::vector<StepLoad>(plan.steps.size(), {5, leavesRoom});
 }
 
-TEST(Arena, AChainTakesTwoSlots) {
+TEST(Arena, AChainTakesTwoBuffers) {
   Plan plan = planOf({{}, {0}, {1}, {2}, {3}});
-  placeSlots(plan);
+  placeBuffers(plan);
   EXPECT_EQ(plan.arenaBytes, 512);
   EXPECT_EQ(plan.peakLiveBytes, 512);
 }
@@ -82,11 +82,11 @@ TEST(Arena, BytesAreReusedOnlyAfterAWait) {
   plan.streams = 2;
   plan.steps[2].stream = 1;
   plan.steps[2].after = {0};
-  placeSlots(plan);
+  placeBuffers(plan);
   EXPECT_EQ(plan.arenaBytes, 1024) << "step 2 may still be running during step 3";
 
   plan.steps[3].after = {2};
-  placeSlots(plan);
+  placeBuffers(plan);
   EXPECT_EQ(plan.arenaBytes, 768);
   EXPECT_NO_THROW(verify(plan));
   plan.steps[3].after = {};
@@ -95,7 +95,7 @@ TEST(Arena, BytesAreReusedOnlyAfterAWait) {
 
 TEST(Plan, TheVerifierFindsAMissingWait) {
   Plan plan = planOf({{}, {0}});
-  placeSlots(plan);
+  placeBuffers(plan);
   plan.streams = 2;
   plan.steps[1].stream = 1;
   EXPECT_THROW(verify(plan), ops::Error);
@@ -105,7 +105,7 @@ TEST(Plan, TheVerifierFindsAMissingWait) {
 }
 
 TEST(Plan, AReaderFollowsEveryWriterOfAConcatenation) {
-  Plan plan{.slots = {{0, 256}, {1, 256}}, .steps = {{0, {}, {0}}, {1, {}, {0}}, {2, {0}, {1}}}};
+  Plan plan{.buffers = {{0, 256}, {1, 256}}, .steps = {{0, {}, {0}}, {1, {}, {0}}, {2, {0}, {1}}}};
   EXPECT_EQ(dependenciesOf(plan), (std::vector<std::vector<int>>{{}, {}, {0, 1}}));
 }
 
@@ -126,12 +126,12 @@ TEST(Plan, RandomPlansAreTightAndSurviveAnyInterleaving) {
   int harmedWithoutTheRule = 0;
   for (int trial = 0; trial < 200; ++trial) {
     Plan plan = randomPlan(random);
-    placeSlots(plan);
+    placeBuffers(plan);
     EXPECT_LE(plan.arenaBytes, plan.peakLiveBytes * 1.2);
     assignStreams(plan, loads(plan, true), 3);
     ASSERT_GT(plan.streams, 1);
     harmedWithoutTheRule += survivesInterleaving(plan, random) ? 0 : 1;
-    placeSlots(plan);
+    placeBuffers(plan);
     verify(plan);
     for (int run = 0; run < 5; ++run)
       ASSERT_TRUE(survivesInterleaving(plan, random)) << toString(plan);

@@ -10,9 +10,9 @@
 namespace smalti::internal::engine {
 namespace {
 
-/// When a slot of the arena is in use.
+/// When a buffer of the arena is in use.
 struct Lifetime {
-  int slot;
+  int buffer;
   int64_t bytes;
   int firstStep = std::numeric_limits<int>::max();
   int lastStep = -1;
@@ -27,10 +27,10 @@ struct Lifetime {
 
 std::vector<Lifetime> lifetimesOf(const Plan& plan) {
   std::vector<Lifetime> lifetimes;
-  for (int slot = 0; slot < std::ssize(plan.slots); ++slot) {
+  for (int buffer = 0; buffer < std::ssize(plan.buffers); ++buffer) {
     lifetimes.push_back(
-        {.slot = slot,
-         .bytes = alignUp(plan.slots[slot].bytes),
+        {.buffer = buffer,
+         .bytes = alignUp(plan.buffers[buffer].bytes),
          .lastAccess = std::vector<int>(plan.streams, -1),
          .knownEnded = std::vector<int>(plan.streams, std::numeric_limits<int>::max())});
   }
@@ -45,11 +45,11 @@ std::vector<Lifetime> lifetimesOf(const Plan& plan) {
             std::min(life.knownEnded[stream], before.latestBefore(position, stream));
       }
     };
-    for (const int slot : step.reads) access(lifetimes[slot]);
-    for (const int slot : step.writes) access(lifetimes[slot]);
+    for (const int buffer : step.reads) access(lifetimes[buffer]);
+    for (const int buffer : step.writes) access(lifetimes[buffer]);
   }
   std::erase_if(lifetimes, [&](const Lifetime& life) {
-    return !plan.slots[life.slot].inArena || life.bytes == 0 || life.lastStep < 0;
+    return !plan.buffers[life.buffer].inArena || life.bytes == 0 || life.lastStep < 0;
   });
   std::ranges::stable_sort(lifetimes, {}, &Lifetime::firstStep);
   return lifetimes;
@@ -125,7 +125,7 @@ Placement placeTightly(const std::vector<Lifetime>& lifetimes, const std::vector
     }
   }
 
-  // Largest first is usually perfect. Where it is not, the slot that stuck out goes first next
+  // Largest first is usually perfect. Where it is not, the buffer that stuck out goes first next
   // time.
   std::vector<int> order(lifetimes.size());
   std::iota(order.begin(), order.end(), 0);
@@ -164,11 +164,11 @@ Placement placeQuickly(const std::vector<Lifetime>& lifetimes, const std::vector
 
 }  // namespace
 
-void placeSlots(Plan& plan) {
+void placeBuffers(Plan& plan) {
   const std::vector<Lifetime> lifetimes = lifetimesOf(plan);
   plan.peakLiveBytes = peakOf(lifetimes, plan.steps.size());
 
-  // With thousands of slots live at once, the search would take quadratic time.
+  // With thousands of buffers live at once, the search would take quadratic time.
   constexpr int64_t mostRivalsEach = 256;
   const std::vector<int> horizons = horizonsOf(lifetimes);
   int64_t pairs = 0;
@@ -177,9 +177,9 @@ void placeSlots(Plan& plan) {
                              ? placeTightly(lifetimes, horizons, plan.peakLiveBytes)
                              : placeQuickly(lifetimes, horizons);
 
-  for (Slot& slot : plan.slots) slot.offset = 0;
+  for (PlanBuffer& buffer : plan.buffers) buffer.offset = 0;
   for (size_t i = 0; i < lifetimes.size(); ++i) {
-    plan.slots[lifetimes[i].slot].offset = best.offsets[i];
+    plan.buffers[lifetimes[i].buffer].offset = best.offsets[i];
   }
   plan.arenaBytes = best.bytes;
 }
