@@ -11,12 +11,8 @@ namespace smalti::internal::codegen {
 namespace {
 
 std::string rangesOf(const Exprs& axes) {
-  std::string text;
-  for (const Expr& position : axes) {
-    text += fmt::format("{}{}<{}", text.empty() ? "" : " ", toString(position),
-                        toString(position.extent()));
-  }
-  return "{" + text + "}";
+  const auto rangeOf = [](const Expr& it) { return toString(it) + "<" + toString(it.extent()); };
+  return "{" + listed(axes, " ", rangeOf) + "}";
 }
 
 /// An anchor's kind with its axes, and its expressions by name.
@@ -80,21 +76,15 @@ Description describe(const Stage& stage) {
 }
 
 Expr arithmeticOf(const Stage& stage) {
-  const auto count = [](const Exprs& axes) { return product(extentsOf(axes)); };
-  const Expr points = count(stage.axes);
+  const Expr points = countOf(stage.axes);
   return std::visit(
       Overloaded{[&](const Pointwise&) { return Expr(0); },
-                 [&](const Reductions& it) { return points * count(it.inner) * it.steps.size(); },
-                 [&](const Contract& it) { return points * count(it.k) * 2; },
-                 [&](const Conv& it) {
-                   Expr operations = points * it.groupChannel.extent() * 2;
-                   for (const Window& window : it.windows)
-                     operations = operations * window.tap.extent();
-                   return operations;
-                 },
+                 [&](const Reductions& it) { return points * countOf(it.inner) * it.steps.size(); },
+                 [&](const Contract& it) { return points * countOf(it.k) * 2; },
+                 [&](const Conv& it) { return points * countOf(it.depth()) * 2; },
                  [&](const RoutineCall& it) { return ops::arithmeticOf(it.routine()); },
                  [&](const Attention& it) {
-                   return count(it.batch) * count({it.query, it.key}) *
+                   return countOf(it.batch) * countOf({it.query, it.key}) *
                           (it.depth.extent() + it.feature.extent()) * 2;
                  }},
       stage.anchor);

@@ -11,9 +11,7 @@ namespace {
 
 template <class Wrapper>
 auto handlesOf(const std::vector<Wrapper>& wrappers) {
-  std::vector<decltype(Wrapper::handle)> handles;
-  for (const Wrapper wrapper : wrappers) handles.push_back(wrapper.handle);
-  return handles;
+  return mapped(wrappers, &Wrapper::handle);
 }
 
 LLVMTypeRef functionType(Type result, const Types& parameters) {

@@ -168,8 +168,7 @@ Type Module::pointer(int addressSpace) const {
 }
 
 Type Module::structure(const Types& members) const {
-  std::vector<LLVMTypeRef> handles;
-  for (const Type member : members) handles.push_back(member.handle);
+  auto handles = mapped(members, &Type::handle);
   return {LLVMStructTypeInContext(context_, handles.data(), handles.size(), false)};
 }
 

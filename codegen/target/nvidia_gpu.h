@@ -8,6 +8,11 @@
 
 namespace smalti::internal::codegen {
 
+/// The operations of one SM in a cycle; zero where cards of one capability differ.
+struct PeakOperations {
+  int float32, float16;
+};
+
 /// A model of GPU. Later ones compare greater.
 class NvidiaGpu {
  public:
@@ -17,7 +22,7 @@ class NvidiaGpu {
 
   /// "sm_90"
   std::string name() const { return "sm_" + std::to_string(capability_); }
-  PeakOperations peakOperations() const { return nvidiaPeakOperations(capability_); }
+  PeakOperations peakOperations() const;
   /// Throws if it is too old.
   Target target(int smCount, int64_t sharedBytes) const {
     return nvidiaTarget(capability_, smCount, sharedBytes);

@@ -10,6 +10,7 @@
 #include "codegen/target/llvm_messages.h"
 #include "codegen/target/nvidia_gpu.h"
 #include "ops/support/error.h"
+#include "ops/support/lists.h"
 
 namespace smalti::internal::codegen {
 namespace {
@@ -177,8 +178,8 @@ Target nvidiaTarget(int capability, int smCount, int64_t sharedBytes) {
           .approximateTanh = has(Tanh)};
 }
 
-PeakOperations nvidiaPeakOperations(int capability) {
-  return {capability <= 80 ? 128 : 256, capability == 90 ? 4096 : capability == 80 ? 2048 : 0};
+PeakOperations NvidiaGpu::peakOperations() const {
+  return {capability_ <= 80 ? 128 : 256, capability_ == 90 ? 4096 : capability_ == 80 ? 2048 : 0};
 }
 
 Target NvidiaGpu::earlierTarget(const Target& own, std::string_view name) const {
@@ -204,19 +205,17 @@ bool suitsNvidiaLinker(std::string_view code) {
 }
 
 Target amdTarget(std::string_view processor, int smCount) {
-  std::string names;
-  for (const AmdModel& model : amdModels) {
-    if (model.processor == processor) {
-      return {.architecture = Architecture::Amd,
-              .processor = std::string(processor),
-              .processors = smCount,
-              .warpThreads = model.mmaUnit == MmaUnit::Cdna ? 64 : 32,
-              .sharedBytes = model.sharedKibibytes * kibibyte,
-              .mmaUnit = model.mmaUnit};
-    }
-    names += fmt::format("{}{}", names.empty() ? "" : ", ", model.processor);
+  const auto* model = std::ranges::find(amdModels, processor, &AmdModel::processor);
+  if (model == std::end(amdModels)) {
+    ops::unsupported("the AMD GPU {} is not supported; those that are: {}", processor,
+                     listed(amdModels, ", ", &AmdModel::processor));
   }
-  ops::unsupported("the AMD GPU {} is not supported; those that are: {}", processor, names);
+  return {.architecture = Architecture::Amd,
+          .processor = std::string(processor),
+          .processors = smCount,
+          .warpThreads = model->mmaUnit == MmaUnit::Cdna ? 64 : 32,
+          .sharedBytes = model->sharedKibibytes * kibibyte,
+          .mmaUnit = model->mmaUnit};
 }
 
 Target spirvTarget(int computeUnits) {

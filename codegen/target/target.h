@@ -13,14 +13,13 @@ enum class Architecture : uint8_t { X86, Arm, Nvidia, Amd, Spirv };
 /// table in mma_instruction.cpp. Saved engines record these numbers. Only that table and the back
 /// ends tell them apart; templates and passes ask for a capability instead.
 enum class MmaUnit : uint8_t {
-  None,                ///< Multiply-adds
-  Turing,              ///< mma.sync for Float16 and bytes
-  Ampere,              ///< mma.sync for every float too
-  Hopper,              ///< Those, with a larger one for Float64
-  Cdna,                ///< MFMA
-  Rdna3,               ///< WMMA, with the operands repeated in each half of a wave
-  Rdna4,               ///< WMMA
-  Warpgroup = Hopper,  ///< Superseded by Target::warpgroupMma
+  None,    ///< Multiply-adds
+  Turing,  ///< mma.sync for Float16 and bytes
+  Ampere,  ///< mma.sync for every float too
+  Hopper,  ///< Those, with a larger one for Float64
+  Cdna,    ///< MFMA
+  Rdna3,   ///< WMMA, with the operands repeated in each half of a wave
+  Rdna4,   ///< WMMA
 };
 
 /// The one size of sub-group that every Intel GPU has.
@@ -96,12 +95,6 @@ Target hostTarget(int threads);
 /// An NVIDIA GPU; `capability` is 90 for compute capability 9.0. A model that is newer than this
 /// program gets the code of the latest one known, with the `sharedBytes` that its driver reports.
 Target nvidiaTarget(int capability, int smCount, int64_t sharedBytes = 48 << 10);
-
-/// The operations of one of its SMs in a cycle; zero where cards of one capability differ.
-struct PeakOperations {
-  int float32, float16;
-};
-PeakOperations nvidiaPeakOperations(int capability);
 
 /// An AMD GPU; `processor` is "gfx942", without features.
 Target amdTarget(std::string_view processor, int smCount);

@@ -1,8 +1,5 @@
 #include "codegen/tile/analysis.h"
 
-#include <algorithm>
-
-#include "ops/expr/expr_queries.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::codegen {
@@ -12,14 +9,6 @@ const Statements* bodyOf(const Statement& statement) {
   if (const auto* when = std::get_if<When>(&statement.kind())) return &when->body;
   if (const auto* pingPong = std::get_if<PingPong>(&statement.kind())) return &pingPong->body;
   return nullptr;
-}
-
-Exprs nodesOf(const Exprs& roots, Op op) {
-  Exprs found;
-  forEachNode(roots, [&](const Expr& node) {
-    if (node.op() == op) found.push_back(node);
-  });
-  return found;
 }
 
 Expr tileDefinedBy(const Statement& statement) {
@@ -98,14 +87,9 @@ bool usesFloat64(const Program& program) {
 }
 
 Exprs tileAxesOf(const Program& program, const Exprs& roots) {
-  const Exprs present = nodesOf(roots, Op::Axis);
   Exprs axes;
-  for (const Exprs& shape : program.tileShapes) {
-    for (const Expr& position : shape) {
-      if (std::ranges::count(present, position) > 0) axes.push_back(position);
-    }
-  }
-  return axes;
+  for (const Exprs& shape : program.tileShapes) axes.insert(axes.end(), shape.begin(), shape.end());
+  return axesIn(roots, axes);
 }
 
 Expr elementOf(const Pipeline& pipeline) {
@@ -116,13 +100,9 @@ Expr elementOf(const Pipeline& pipeline) {
   for (int index = 0; index < taps.size(); ++index)
     position[index + 1] = position[index + 1] + taps[index];
   Expr offset = view->offset;
-  Expr inside = boolean(true);
-  for (int dimension = 0; dimension < position.size(); ++dimension) {
-    const Expr& index = position[dimension];
-    offset = offset + index * view->strides[dimension];
-    inside = inside & (index >= 0) & (index < view->extents[dimension]);
-  }
-  return load(view->buffer, pipeline.type, {offset}, inside);
+  for (int dimension = 0; dimension < position.size(); ++dimension)
+    offset = offset + position[dimension] * view->strides[dimension];
+  return load(view->buffer, pipeline.type, {offset}, isInside(position, view->extents));
 }
 
 }  // namespace smalti::internal::codegen

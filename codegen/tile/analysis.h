@@ -3,6 +3,7 @@
 // Questions about a Program that the builder, the printer and the lowerings share.
 
 #include "codegen/tile/program.h"
+#include "ops/expr/expr_queries.h"
 
 namespace smalti::internal::codegen {
 
@@ -18,9 +19,6 @@ std::vector<const Kind*> statementsOf(const Program& program) {
   });
   return found;
 }
-
-/// The distinct nodes of `roots` with operation `op`, operands first.
-Exprs nodesOf(const Exprs& roots, Op op);
 
 /// The tile that a statement writes, if it writes one.
 Expr tileDefinedBy(const Statement& statement);

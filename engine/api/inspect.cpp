@@ -96,7 +96,7 @@ std::string printPrograms(const Lowering& lowering, Stage stage) {
     const codegen::Program& program = distinct[i]->program;
     const auto form =
         stage == Stage::Llvm ? codegen::CodeForm::LlvmIr : codegen::CodeForm::Assembly;
-    importers::inContext(engine::originsOf(lowering.model.kernels[distinct[i]->kernel]), [&] {
+    ops::inContext(engine::originsOf(lowering.model.kernels[distinct[i]->kernel]), [&] {
       texts[i] += stage == Stage::Tile ? codegen::toString(program)
                                        : codegen::compile(program, lowering.target, form);
     });

@@ -163,7 +163,7 @@ Tile operator!(const Tile& value) {
 Tile where(const Tile& condition, const Tile& ifTrue, const Tile& ifFalse) {
   return binary(ifTrue, ifFalse, anything, [&](const Expr& first, const Expr& second) {
     const Expr test = Tracer::current().conditionOf(condition);
-    const bool ofData = !collect(test, Op::Load).empty() || !collect(test, Op::Variable).empty();
+    const bool ofData = has(test, Op::Load) || has(test, Op::Variable);
     const Type type = ofData ? storable(first.type()) : first.type();
     return ops::where(test, ops::cast(first, type), ops::cast(second, type));
   });

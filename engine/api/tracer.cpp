@@ -131,11 +131,9 @@ Expr Tracer::conditionOf(const Tile& tile) const {
 
 Expr Tracer::sizeOf(const Tile& tile, std::string_view role) const {
   const Expr& size = open(tile).expr;
-  bool valid = size.type() == ops::ElementType::Index;
-  forEachNode(size, [&](const Expr& node) {
-    valid &= node.op() != Op::Axis && node.op() != Op::Load && node.op() != Op::Variable;
-  });
-  if (!valid) invalidInput("{} must be made of whole numbers and the inputs' sizes", role);
+  if (size.type() != ops::ElementType::Index || has(size, Op::Axis) || has(size, Op::Load) ||
+      has(size, Op::Variable))
+    invalidInput("{} must be made of whole numbers and the inputs' sizes", role);
   return size;
 }
 

@@ -2,7 +2,7 @@
 
 #include "engine/api/bridge.h"
 #include "engine/tools/find_overflows.h"
-#include "importers/files/context.h"
+#include "ops/support/error.h"
 
 namespace smalti::detail {
 namespace {
@@ -73,7 +73,7 @@ void forEachSample(const Options& options, const std::string& activity,
   for (int done = 0; done < count; ++done) {
     const std::string context = fmt::format("sample {} of {}", done + 1, count);
     try {
-      importers::inContext(context, [&] { visit(options.samples[done]); });
+      ops::inContext(context, [&] { visit(options.samples[done]); });
     } catch (const Error& error) {
       throw Error(error.kind(), fmt::format("{}: {}", context, error.what()));
     }

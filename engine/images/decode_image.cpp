@@ -48,12 +48,8 @@ Image decodeImage(std::string_view file, Depth depth) {
   }
   if (format->decode == nullptr)
     ops::unsupported("Smalti decodes {}, but not {}", decoded, format->name);
-  try {
-    return format->decode(file, depth);
-  } catch (const ops::Error& error) {
-    throw ops::Error(error.kind(),
-                     fmt::format("cannot decode the {} image: {}", format->name, error.what()));
-  }
+  return inContext(fmt::format("cannot decode the {} image", format->name),
+                   [&] { return format->decode(file, depth); });
 }
 
 }  // namespace smalti::internal::engine

@@ -147,8 +147,8 @@ DeviceChoice chooseDevice(const Source& source, const codegen::Target& cpu, cons
     return {true, fmt::format("the model uses float64, which {} lacks", gpu.name())};
   if (source.settings.archive) return forSavedCode;
   const SymbolValues sizes = typicalSizes(model.graph, source.limits);
-  std::vector<KernelCost> costs;
-  for (const codegen::Kernel& kernel : model.kernels) costs.push_back(costOf(kernel, sizes));
+  const auto costs =
+      mapped(model.kernels, [&](const codegen::Kernel& kernel) { return costOf(kernel, sizes); });
   int64_t portBytes = 0;
   for (const auto* ports : {&model.graph.inputs, &model.graph.outputs}) {
     for (const Port& port : *ports) {

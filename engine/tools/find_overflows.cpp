@@ -52,39 +52,24 @@ void OverflowFinder::runPassesSparing(const std::set<std::string>& results) {
 
 Overflows OverflowFinder::measure(const std::vector<Tensor>& inputs) {
   Overflows found;
-  std::vector<std::vector<int64_t>> shapes;
-  for (const Tensor& input : inputs) shapes.push_back(input.shape());
-  const SymbolValues symbols = bindSymbols(graph_, shapes);
-  const auto inspect = [&](ValueId id, const Tensor& result, const TensorSource& source) {
-    const auto check = [&](const Tensor& tensor, std::set<std::string>& nodes) {
-      const double peak = largestFiniteIn(tensor);
-      if (peak <= limit) return;
-      double& known = found.peaks[*nodes.insert(labelOf(graph_, id)).first];
-      known = std::max(known, peak);
-    };
-    // A copy that is made for a matmul is checked as its factor.
-    if (narrowed_[id] && !labelOf(graph_, id).starts_with(stagedOrigin))
-      check(result, found.nodes.results);
-    if (graph_[id].type != Float32) return;
-    for (const Expr& factor : factorsOf(graph_[id].definition)) {
-      if (hasSeenWeights_ && overConstants(graph_, factor)) continue;
-      check(tabulate(Float32, collect(factor, Op::Axis), factor, source, symbols),
-            found.nodes.whole);
-    }
-  };
-
-  std::vector<Tensor> tensors(graph_.values.size());
-  for (size_t i = 0; i < inputs.size(); ++i) tensors[graph_.inputs[i].value] = inputs[i];
-  const TensorSource source = [&](int id) { return tensors[id]; };
-  const auto readers = readersOf(graph_);
-  for (ValueId id = 0; id < graph_.values.size(); ++id) {
-    if (is<Input>(graph_[id])) continue;
-    tensors[id] = compute(graph_[id], source, symbols);
-    inspect(id, tensors[id], source);
-    for (const ValueId operand : operandsOf(graph_[id].definition)) {
-      if (std::ranges::max(readers[operand]) == id) tensors[operand] = {};
-    }
-  }
+  interpret(graph_, inputs,
+            [&](ValueId id, const TensorSource& source, const SymbolValues& symbols) {
+              const auto check = [&](const Tensor& tensor, std::set<std::string>& nodes) {
+                const double peak = largestFiniteIn(tensor);
+                if (peak <= limit) return;
+                double& known = found.peaks[*nodes.insert(labelOf(graph_, id)).first];
+                known = std::max(known, peak);
+              };
+              // A copy that is made for a matmul is checked as its factor.
+              if (narrowed_[id] && !labelOf(graph_, id).starts_with(stagedOrigin))
+                check(source(id), found.nodes.results);
+              if (graph_[id].type != Float32) return;
+              for (const Expr& factor : factorsOf(graph_[id].definition)) {
+                if (hasSeenWeights_ && overConstants(graph_, factor)) continue;
+                check(tabulate(Float32, collect(factor, Op::Axis), factor, source, symbols),
+                      found.nodes.whole);
+              }
+            });
   hasSeenWeights_ = true;
   return found;
 }

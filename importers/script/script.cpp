@@ -44,9 +44,7 @@ ops::Tensor numberStrings(const ops::Integers& shape, std::span<const std::strin
 std::vector<std::string> stringsOf(const ops::Tensor& numbers, const StringTable& table) {
   if (numbers.type() != ops::ElementType::Int64)
     ops::invalidInput("the model uses a number as a string");
-  std::vector<std::string> strings;
-  for (const int64_t number : numbers.as<int64_t>()) strings.push_back(table[number]);
-  return strings;
+  return mapped(numbers.as<int64_t>(), [&](const int64_t number) { return table[number]; });
 }
 
 const Parameter& Instruction::operator[](std::string_view name) const {

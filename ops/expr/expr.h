@@ -21,6 +21,7 @@
 #include <string>
 #include <vector>
 
+#include "ops/support/lists.h"
 #include "ops/types/element_type.h"
 
 namespace smalti::internal::inline ops {

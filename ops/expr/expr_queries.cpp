@@ -24,11 +24,9 @@ Exprs varying(const Exprs& axes) {
 }
 
 Exprs asIndices(const Exprs& axes) {
-  Exprs indices;
-  for (const Expr& position : axes) {
-    indices.push_back(position.extent().integer() == 1 ? Expr(0) : position);
-  }
-  return indices;
+  return mapped(axes, [](const Expr& position) {
+    return position.extent().integer() == 1 ? Expr(0) : position;
+  });
 }
 
 Exprs indicesOf(const Expr& load) { return {load.indices().begin(), load.indices().end()}; }
@@ -39,7 +37,9 @@ bool has(const Expr& root, Op op) {
   return anyNode(root, [op](const Expr& node) { return node.op() == op; });
 }
 
-double typicalCount(const Exprs& axes) { return typicalSize(product(extentsOf(axes))); }
+Expr countOf(const Exprs& axes) { return product(extentsOf(axes)); }
+
+double typicalCount(const Exprs& axes) { return typicalSize(countOf(axes)); }
 
 Expr flat(const Exprs& axes) { return flatten(asIndices(axes), extentsOf(axes)); }
 
@@ -79,6 +79,28 @@ Expr replaceLoads(const Expr& root, const std::function<Expr(const Expr&)>& rule
   return rewrite(root, [&](const Expr& node, const Expr& rebuilt) {
     return node.op() == Op::Load && rebuilt.op() == Op::Load ? rule(rebuilt) : rebuilt;
   });
+}
+
+Exprs nodesOf(const Exprs& roots, Op op) {
+  Exprs found;
+  forEachNode(roots, [&](const Expr& node) {
+    if (node.op() == op) found.push_back(node);
+  });
+  return found;
+}
+
+Exprs axesIn(const Exprs& roots, Exprs axes) {
+  const Exprs present = nodesOf(roots, Op::Axis);
+  std::erase_if(axes, [&](const Expr& it) { return std::ranges::count(present, it) == 0; });
+  return axes;
+}
+
+Expr isInside(std::span<const Expr> indices, const Shape& shape) {
+  Expr inside = boolean(true);
+  for (size_t dimension = 0; dimension < shape.size(); ++dimension) {
+    inside = inside & (indices[dimension] >= 0) & (indices[dimension] < shape[dimension]);
+  }
+  return inside;
 }
 
 }  // namespace smalti::internal::inline ops

@@ -17,6 +17,9 @@ Exprs varying(const Exprs& axes);
 /// Axes as they appear in indices, where one of extent one is the constant zero.
 Exprs asIndices(const Exprs& axes);
 
+/// The number of points along `axes`.
+Expr countOf(const Exprs& axes);
+
 /// The row-major position along several axes.
 Expr flat(const Exprs& axes);
 
@@ -37,5 +40,14 @@ bool isPlainLoad(const Expr& expr);
 /// Replaces each Load, innermost first, by what `rule` makes of it. Unlike rewrite(), this never
 /// shows `rule` one of its own results, so it may renumber.
 Expr replaceLoads(const Expr& root, const std::function<Expr(const Expr&)>& rule);
+
+/// The distinct nodes of `roots` with operation `op`, operands first.
+Exprs nodesOf(const Exprs& roots, Op op);
+
+/// Those of `axes` that occur in `roots`.
+Exprs axesIn(const Exprs& roots, Exprs axes);
+
+/// Whether `indices` name an element. A Load's mask includes this.
+Expr isInside(std::span<const Expr> indices, const Shape& shape);
 
 }  // namespace smalti::internal::inline ops

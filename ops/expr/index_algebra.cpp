@@ -22,9 +22,7 @@ int64_t evaluate(const Expr& expr, const SymbolValues& values) {
 }
 
 std::vector<int64_t> evaluate(const Shape& shape, const SymbolValues& values) {
-  std::vector<int64_t> sizes;
-  for (const Expr& dimension : shape) sizes.push_back(evaluate(dimension, values));
-  return sizes;
+  return mapped(shape, [&](const Expr& dimension) { return evaluate(dimension, values); });
 }
 
 Bounds boundsWithin(const Expr& index, const SymbolValues& limits) {
@@ -73,11 +71,7 @@ Expr product(std::span<const Expr> factors) {
   return std::accumulate(factors.begin(), factors.end(), Expr(1), std::multiplies());
 }
 
-Exprs extentsOf(std::span<const Expr> axes) {
-  Exprs extents;
-  for (const Expr& position : axes) extents.push_back(position.extent());
-  return extents;
-}
+Exprs extentsOf(std::span<const Expr> axes) { return mapped(axes, &Expr::extent); }
 
 Exprs axesOf(const Shape& shape, int firstId) {
   Exprs axes;

@@ -48,8 +48,7 @@ struct Dependencies {
 Dependencies findDependencies(const Graph& graph) {
   Dependencies found{std::vector<bool>(graph.values.size()),
                      std::vector<std::vector<ValueId>>(graph.values.size())};
-  std::vector<ValueId> pending;
-  for (const Port& port : graph.inputs) pending.push_back(port.value);
+  auto pending = mapped(graph.inputs, &Port::value);
   for (const Port& port : graph.outputs) pending.push_back(port.value);
   while (!pending.empty()) {
     const ValueId id = pending.back();
@@ -157,6 +156,21 @@ void tidy(Graph& graph) {
   graph.values = std::move(values);
   for (Port& port : graph.inputs) port.value = newIds[port.value];
   for (Port& port : graph.outputs) port.value = newIds[port.value];
+}
+
+Exprs innerAxesOf(const Definition& definition) {
+  if (const auto* reduce = std::get_if<Reduce>(&definition)) return reduce->inner;
+  if (const auto* contract = std::get_if<Contract>(&definition)) return contract->k;
+  if (const auto* it = std::get_if<Attention>(&definition)) return {it->key, it->depth};
+  if (const auto* sort = std::get_if<Sort>(&definition)) return {sort->candidate};
+  if (const auto* scatter = std::get_if<Scatter>(&definition)) return {scatter->update};
+  Exprs inner;
+  if (const auto* conv = std::get_if<Conv>(&definition)) {
+    inner = {conv->channel, conv->groupChannel};
+    for (const Window& window : conv->windows)
+      inner.insert(inner.end(), {window.input, window.tap});
+  }
+  return inner;
 }
 
 }  // namespace smalti::internal::inline ops

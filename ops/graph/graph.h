@@ -82,6 +82,9 @@ void forEachBody(const Definition& definition, const std::function<void(const Ex
 /// The distinct values that a definition loads from, in order of first use.
 std::vector<ValueId> operandsOf(const Definition& definition);
 
+/// The axes that a definition sums or reduces over.
+Exprs innerAxesOf(const Definition& definition);
+
 /// What `load` reads, given that its value is a Map: the body at the load's indices, under its
 /// mask.
 Expr inlineLoad(const Graph& graph, const Expr& load);

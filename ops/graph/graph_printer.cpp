@@ -9,13 +9,11 @@ constexpr int64_t printedElements = 8;
 
 /// "[i2<64,i3<3]"
 std::string withExtents(const Exprs& axes) {
-  std::string text;
-  for (const Expr& position : axes) {
-    if (!text.empty()) text += ",";
-    text += toString(position);
-    if (position.op() == Op::Axis) text += "<" + toString(position.extent());
-  }
-  return "[" + text + "]";
+  const auto withExtent = [](const Expr& position) {
+    return toString(position) +
+           (position.op() == Op::Axis ? "<" + toString(position.extent()) : "");
+  };
+  return "[" + listed(axes, ",", withExtent) + "]";
 }
 
 std::string part(std::string_view name, const Expr& body) {

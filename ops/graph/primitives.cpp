@@ -2,6 +2,7 @@
 
 #include <limits>
 
+#include "ops/expr/expr_queries.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::inline ops {
@@ -42,6 +43,8 @@ Expr combine(Combiner combiner, const Expr& left, const Expr& right) {
   }
   internalError("unknown combiner");
 }
+
+Exprs Conv::depth() const { return joined({{groupChannel}, mapped(windows, &Window::tap)}); }
 
 Expr Attention::isZeroed(const Expr& total) const {
   return hidden | (boolean(zeroUndefinedRows) & !(total > 0)) | equal(key.extent(), 0);

@@ -75,6 +75,9 @@ struct Conv {
   Expr input;         ///< Over batch, channel and each window's input
   Expr weight;        ///< Over feature, groupChannel and each window's tap
   Expr bias;          ///< Over feature; may be the constant zero
+
+  /// The axes that it sums over: groupChannel, and each window's tap.
+  Exprs depth() const;
 };
 
 /// The sum over `key` of softmax(score) * values. The value's axes are `batch`, `query` and

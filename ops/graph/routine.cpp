@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <unordered_map>
-#include <unordered_set>
 
 #include "ops/expr/expr_queries.h"
 #include "ops/support/error.h"
@@ -145,8 +144,7 @@ Expr arithmeticOf(const Routine& routine, const Steps& steps) {
   for (const Step& step : steps) {
     const Steps* body = bodyOf(step);
     const Routine::Range* range = rangeOf(step);
-    Expr each = body ? arithmeticOf(routine, *body)
-                     : product(extentsOf(axesIn(readsOf(step), routine.axes)));
+    Expr each = body ? arithmeticOf(routine, *body) : countOf(axesIn(readsOf(step), routine.axes));
     if (std::holds_alternative<Routine::Dot>(step.kind())) each = each * 2;
     // The terms of a phase's Fold are usually multiply-adds.
     if (range && std::ranges::count(routine.axes, range->axis) == 0)
@@ -198,10 +196,8 @@ std::string spell(const Routine::Range& range) {
 }
 
 std::string spell(const Exprs& axes) {
-  std::string text;
-  for (const Expr& position : axes)
-    text += (text.empty() ? "" : ",") + spell(Routine::Range{position, position.extent()});
-  return "[" + text + "]";
+  const auto asRange = [](const Expr& it) { return spell(Routine::Range{it, it.extent()}); };
+  return "[" + listed(axes, ",", asRange) + "]";
 }
 
 std::string lineOf(const Step& step) {
@@ -245,14 +241,6 @@ bool RoutineCall::isBuiltIn() const { return callee->outputs.empty(); }
 
 bool isTile(const Expr& expr) { return expr.op() == Op::Variable && expr.id() >= Routine::firstId; }
 
-Expr isInside(std::span<const Expr> indices, const Shape& shape) {
-  Expr inside = boolean(true);
-  for (size_t dimension = 0; dimension < shape.size(); ++dimension) {
-    inside = inside & (indices[dimension] >= 0) & (indices[dimension] < shape[dimension]);
-  }
-  return inside;
-}
-
 bool reachesEveryElement(const Exprs& indices, const Shape& shape, const Expr& mask) {
   if (product(shape) == 0) return true;
   Exprs used, inside;
@@ -291,9 +279,7 @@ void forEachStep(const Steps& steps, const std::function<void(const Step&)>& vis
 }
 
 Exprs readsOf(const Step& step) {
-  Exprs reads;
-  for (const Expr* part : partsOf(const_cast<Step&>(step))) reads.push_back(*part);
-  return reads;
+  return mapped(partsOf(const_cast<Step&>(step)), [](const Expr* part) { return *part; });
 }
 
 Expr tileOf(const Step& step) {
@@ -313,16 +299,6 @@ std::vector<Expr*> bodiesOf(Routine& routine) {
   return bodies;
 }
 
-Exprs axesIn(const Exprs& roots, const Exprs& axes) {
-  std::unordered_set<Expr> present;
-  forEachNode(roots, [&](const Expr& node) {
-    if (node.op() == Op::Axis) present.insert(node);
-  });
-  Exprs found = axes;
-  std::erase_if(found, [&](const Expr& position) { return !present.contains(position); });
-  return found;
-}
-
 void simplify(Routine& routine) {
   std::unordered_map<Expr, Expr> sources;
   dropCopies(routine.body, Lifetimes(routine.body), sources);
@@ -330,7 +306,7 @@ void simplify(Routine& routine) {
 }
 
 Expr arithmeticOf(const Routine& routine) {
-  return product(extentsOf(routine.tasks)) * arithmeticOf(routine, routine.body);
+  return countOf(routine.tasks) * arithmeticOf(routine, routine.body);
 }
 
 std::string toString(const Routine& routine) {

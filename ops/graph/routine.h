@@ -130,9 +130,6 @@ struct Callee {
 /// Whether it is a tile's Variable, rather than an array's element or anything else.
 bool isTile(const Expr& expr);
 
-/// Whether `indices` name an element. A Load's mask includes this.
-Expr isInside(std::span<const Expr> indices, const Shape& shape);
-
 /// A proof that, as their axes take all their positions, `indices` name each element of `shape`
 /// with `mask` true. The axes' extents must not depend on one another.
 bool reachesEveryElement(const Exprs& indices, const Shape& shape, const Expr& mask);
@@ -153,9 +150,6 @@ Expr tileOf(const Routine::Step& step);
 
 /// What all the steps evaluate.
 std::vector<Expr*> bodiesOf(Routine& routine);
-
-/// Those of `axes` that occur in `roots`.
-Exprs axesIn(const Exprs& roots, const Exprs& axes);
 
 /// Drops each copy of a tile that could be read in its place, and makes `t = x + dot` an
 /// accumulating Dot.

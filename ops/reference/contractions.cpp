@@ -52,7 +52,7 @@ class Workspace {
     return tabulate(value.type, axesOf(value.shape), cast(sum, bias.type()) + bias);
   }
 
-  int64_t count(const Exprs& axes) const { return evaluate(product(extentsOf(axes)), symbols_); }
+  int64_t count(const Exprs& axes) const { return evaluate(countOf(axes), symbols_); }
   ElementType type() const { return type_; }
 
  private:
@@ -90,19 +90,14 @@ Tensor compute(const Value& value, const Contract& it, const TensorSource& sourc
 Tensor compute(const Value& value, const Conv& conv, const TensorSource& source,
                const SymbolValues& symbols) {
   Workspace space(value, source, symbols);
-  Exprs inputs, outputs, taps, positions;
-  Expr inside = boolean(true);
-  for (const Window& window : conv.windows) {
-    const Expr position =
-        window.output * window.stride + window.tap * window.dilation - window.padding;
-    inside = inside & (position >= 0) & (position < window.input.extent());
-    inputs.push_back(window.input);
-    outputs.push_back(window.output);
-    taps.push_back(window.tap);
-    positions.push_back(position);
-  }
+  const Exprs inputs = mapped(conv.windows, &Window::input);
+  const Exprs outputs = mapped(conv.windows, &Window::output);
+  const Exprs positions = mapped(conv.windows, [](const Window& it) {
+    return it.output * it.stride + it.tap * it.dilation - it.padding;
+  });
+  const Expr inside = isInside(positions, extentsOf(inputs));
   const Exprs inputAxes = joined({{conv.batch, conv.channel}, inputs});
-  const Exprs depth = joined({{conv.groupChannel}, taps});
+  const Exprs depth = conv.depth();
   const Tensor input =
       space.tabulate(space.type(), inputAxes, widenedOperand(conv.input, space.type()));
 

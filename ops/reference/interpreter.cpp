@@ -85,10 +85,10 @@ Tensor compute(const Value& value, const TensorSource& source, const SymbolValue
       value.definition);
 }
 
-std::vector<Tensor> interpret(const Graph& graph, const std::vector<Tensor>& inputs) {
+std::vector<Tensor> interpret(const Graph& graph, const std::vector<Tensor>& inputs,
+                              const ValueObserver& observer) {
   checkInputCount(graph, inputs.size());
   std::vector<Tensor> tensors(graph.values.size());
-  std::vector<std::vector<int64_t>> shapes;
   for (size_t i = 0; i < inputs.size(); ++i) {
     const Port& port = graph.inputs[i];
     if (inputs[i].type() != graph[port.value].type) {
@@ -96,28 +96,23 @@ std::vector<Tensor> interpret(const Graph& graph, const std::vector<Tensor>& inp
                    nameOf(inputs[i].type()), nameOf(graph[port.value].type));
     }
     tensors[port.value] = inputs[i];
-    shapes.push_back(inputs[i].shape());
   }
-  const SymbolValues symbols = bindSymbols(graph, shapes);
+  const SymbolValues symbols = bindSymbols(graph, mapped(inputs, &Tensor::shape));
 
+  const TensorSource source = [&](int id) { return tensors.at(id); };
   const std::vector<ValueId> lastUse = lastUses(graph);
   for (ValueId id = 0; id < graph.values.size(); ++id) {
     const Value& value = graph[id];
     if (std::holds_alternative<Input>(value.definition)) continue;
-    try {
-      tensors[id] = compute(value, [&](int operand) { return tensors.at(operand); }, symbols);
-    } catch (const Error& error) {
-      if (value.origins.empty()) throw;
-      throw Error(error.kind(), fmt::format("{}: {}", value.origins.back(), error.what()));
-    }
+    tensors[id] = inContext(value.origins.empty() ? "" : value.origins.back(),
+                            [&] { return compute(value, source, symbols); });
+    if (observer) observer(id, source, symbols);
     for (ValueId operand : operandsOf(value.definition)) {
       if (lastUse[operand] == id) tensors[operand] = {};
     }
   }
 
-  std::vector<Tensor> outputs;
-  for (const Port& port : graph.outputs) outputs.push_back(tensors[port.value]);
-  return outputs;
+  return mapped(graph.outputs, [&](const Port& port) { return tensors[port.value]; });
 }
 
 }  // namespace smalti::internal::inline ops

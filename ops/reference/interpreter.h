@@ -14,11 +14,16 @@ namespace smalti::internal::inline ops {
 /// inconsistent dimension or a failed requirement is an InvalidInput error that names the input.
 SymbolValues bindSymbols(const Graph& graph, const std::vector<std::vector<int64_t>>& inputShapes);
 
-/// The outputs of `graph`, for inputs in the order of its ports.
-std::vector<Tensor> interpret(const Graph& graph, const std::vector<Tensor>& inputs);
-
 /// Gives the tensor that the Loads with an id read.
 using TensorSource = std::function<Tensor(int id)>;
+
+/// Called when value `id` has been computed. `source` then has it and its operands.
+using ValueObserver =
+    std::function<void(ValueId id, const TensorSource& source, const SymbolValues&)>;
+
+/// The outputs of `graph`, for inputs in the order of its ports.
+std::vector<Tensor> interpret(const Graph& graph, const std::vector<Tensor>& inputs,
+                              const ValueObserver& observer = {});
 
 /// The tensor with one dimension per axis whose elements are `body`. A Load with a single index
 /// reads at that row-major offset, whatever its tensor's rank. This packs weights, so it is fast.

@@ -61,7 +61,7 @@ Tensor compute(const Value& value, const Scatter& it, const TensorSource& source
   const Exprs rows = joined({it.batch, {it.update}});
   const Tensor places = tabulate(Int64, rows, it.place, source, symbols);
   const int64_t count = places.shape().back();
-  const int64_t width = evaluate(product(extentsOf(it.slice)), symbols);
+  const int64_t width = evaluate(countOf(it.slice), symbols);
   const int64_t span = evaluate(product(std::span(value.shape).subspan(it.batch.size())), symbols);
   return inWidestType(value, symbols, [&]<class Number>(ElementType type, Number) {
     Tensor result = tabulate(type, axesOf(value.shape), it.initial, source, symbols);

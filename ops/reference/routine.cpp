@@ -66,10 +66,8 @@ class RoutineRun {
 
   /// `axes` numbered from zero, each as long as it now is.
   Exprs numbered(const Exprs& axes) const {
-    Shape shape;
-    for (const Expr& it : axes)
-      shape.push_back(counts_.contains(it) ? counts_.at(it) : it.extent());
-    return axesOf(shape);
+    return axesOf(mapped(
+        axes, [&](const Expr& it) { return counts_.contains(it) ? counts_.at(it) : it.extent(); }));
   }
 
   /// `expr` as the rest of the interpreter takes it, over numbered(axes).

@@ -14,7 +14,7 @@ enum class ErrorKind {
   Internal,      ///< Our bug, or a failure of the driver or the machine.
 };
 
-/// The one exception that the engine throws. Callers add context by catching and throwing again.
+/// The one exception that the engine throws. Callers add to its message with inContext.
 class Error : public std::runtime_error {
  public:
   Error(ErrorKind kind, const std::string& message) : std::runtime_error(message), kind_(kind) {}
@@ -37,6 +37,17 @@ template <class... Args>
 template <class... Args>
 [[noreturn]] void internalError(fmt::format_string<Args...> format, Args&&... args) {
   throw Error(ErrorKind::Internal, fmt::format(format, std::forward<Args>(args)...));
+}
+
+/// Runs `action`, putting `context` before the message of any Error.
+template <class Action>
+decltype(auto) inContext(std::string_view context, const Action& action) {
+  try {
+    return action();
+  } catch (const Error& error) {
+    if (context.empty()) throw;
+    throw Error(error.kind(), fmt::format("{}: {}", context, error.what()));
+  }
 }
 
 }  // namespace smalti::internal::inline ops

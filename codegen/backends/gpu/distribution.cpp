@@ -5,7 +5,6 @@
 #include <numeric>
 
 #include "codegen/tile/analysis.h"
-#include "ops/expr/index_algebra.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::codegen {

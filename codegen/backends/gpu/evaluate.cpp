@@ -312,9 +312,7 @@ Exprs expressionsOf(const std::vector<Write>& writes) {
 }
 
 Exprs valuesOf(const Vector& vector, const std::vector<Write>& writes) {
-  Exprs values;
-  for (const int member : vector.members) values.push_back(writes[member].value);
-  return values;
+  return mapped(vector.members, [&](const int member) { return writes[member].value; });
 }
 
 Vector elementAt(int memory, const Expr& offset) {

@@ -122,11 +122,8 @@ Expr Thread::lowered(const Expr& value) const {
 Exprs Thread::atElements(const Expr& value, const Exprs& axes,
                          const Distribution& distribution) const {
   const Expr plain = lowered(value);
-  Exprs found;
-  for (const Exprs& positions : distribution.elements(axes)) {
-    found.push_back(substitute(plain, axes, positions));
-  }
-  return found;
+  return mapped(distribution.elements(axes),
+                [&](const Exprs& positions) { return substitute(plain, axes, positions); });
 }
 
 }  // namespace smalti::internal::codegen

@@ -124,8 +124,6 @@ bool isCopyable(const Stage& stage, const View& view, ElementType type) {
   return aligned(view.offset);
 }
 
-Expr countOf(const Exprs& axes) { return product(extentsOf(axes)); }
-
 int64_t mostOf(const Expr& size, const SymbolValues& sizes) {
   // More than any memory holds. A tile as large as two wide ranges allow would overflow its
   // offsets.

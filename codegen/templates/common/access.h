@@ -63,8 +63,6 @@ std::optional<View> asView(const Expr& operand, const std::vector<Exprs>& dimens
 /// Whether a view holds `type`, with contiguous rows that all start on an aligned address.
 bool isCopyable(const Stage& stage, const View& view, ElementType type);
 
-/// The number of points along `axes`.
-Expr countOf(const Exprs& axes);
 /// The most that a size can be while no symbol exceeds `sizes`, and at least one. That need not be
 /// its value there: a size such as `200 - n` shrinks as its symbol grows.
 int64_t mostOf(const Expr& size, const SymbolValues& sizes);

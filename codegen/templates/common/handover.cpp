@@ -107,11 +107,7 @@ bool handsOverMatrix(const Kernel& kernel, const Exprs& rows, const Exprs& colum
   return reads == 1;
 }
 
-Exprs pixelAxesOf(const Conv& conv) {
-  Exprs pixels;
-  for (const Window& window : conv.windows) pixels.push_back(window.output);
-  return pixels;
-}
+Exprs pixelAxesOf(const Conv& conv) { return mapped(conv.windows, &Window::output); }
 
 Expr imageLoadOf(const Conv& conv, const Expr& channels) {
   Exprs image{conv.batch};

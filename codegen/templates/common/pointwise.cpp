@@ -4,8 +4,7 @@ namespace smalti::internal::codegen {
 
 Candidates pointwiseCandidates(const Problem& problem) {
   const Stage& stage = problem.stage;
-  Exprs offsets;
-  for (const Output& output : stage.outputs) offsets.push_back(output.offset);
+  Exprs offsets = mapped(stage.outputs, &Output::offset);
   for (const Output& output : stage.outputs) {
     for (const Expr& read : collect(output.value, Op::Load)) offsets.push_back(read.operand(0));
   }

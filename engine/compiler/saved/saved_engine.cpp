@@ -140,8 +140,7 @@ std::string whyNoCodeFits(const Manifest& manifest, const Source& source) {
     return fmt::format("the engine's code is in {}, and {} is asked for", saved,
                        precisionOf(source));
   }
-  std::vector<std::string> names;
-  for (const saved::Target& target : manifest.targets()) names.push_back(target.name());
+  const auto names = mapped(manifest.targets(), &saved::Target::name);
   const codegen::Target& actual = source.device->target();
   return fmt::format("the engine was built for {}, and this is {}:{}", join(names),
                      actual.processor, actual.processors);

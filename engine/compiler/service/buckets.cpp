@@ -10,7 +10,8 @@
 #include "engine/compiler/cache/archive.h"
 #include "engine/compiler/service/kernel_cost.h"
 #include "engine/support/digest.h"
-#include "importers/files/context.h"
+#include "ops/expr/expr_queries.h"
+#include "ops/support/error.h"
 #include "ops/support/parallel.h"
 
 namespace smalti::internal::engine {
@@ -113,7 +114,7 @@ CompiledKernel describeProgram(const FusedModel& model, int kernel, codegen::Pro
     const codegen::ProgramBuffer& declared = program.buffers[buffer];
     const int64_t size = bytesOf(declared.type);
     if (const auto* packed = std::get_if<codegen::Packed>(&declared.kind)) {
-      compiled.arguments.push_back({-1, product(extentsOf(packed->axes)) * size});
+      compiled.arguments.push_back({-1, countOf(packed->axes) * size});
     } else {
       const codegen::Buffer& bound = source.buffers().at(buffer);
       SMALTI_CHECK(!bound.onChip);
@@ -130,7 +131,7 @@ Bucket writeBucket(const FusedModel& model, const codegen::Target& target,
   std::mutex callbackMutex;
   parallelFor(model.kernels.size(), [&](size_t position) {
     const codegen::Kernel& kernel = model.kernels[position];
-    importers::inContext(originsOf(kernel), [&] {
+    inContext(originsOf(kernel), [&] {
       const codegen::Candidates candidates = codegen::candidates(kernel, target, limits);
       size_t choice = 0;
       if (settings.choose) {
@@ -153,9 +154,8 @@ Bucket writeBucket(const FusedModel& model, const codegen::Target& target,
 }
 
 Exprs blocksOf(const Bucket& bucket) {
-  Exprs blocks;
-  for (const CompiledKernel& kernel : bucket.kernels) blocks.push_back(kernel.geometry.blocks);
-  return blocks;
+  return mapped(bucket.kernels,
+                [](const CompiledKernel& kernel) { return kernel.geometry.blocks; });
 }
 
 }  // namespace smalti::internal::engine

@@ -7,7 +7,7 @@
 #include "engine/compiler/cache/archive.h"
 #include "engine/compiler/service/kernel_cost.h"
 #include "engine/devices/common/found_gpu.h"
-#include "importers/files/context.h"
+#include "ops/support/error.h"
 #include "ops/support/parallel.h"
 
 namespace smalti::internal::engine {
@@ -92,7 +92,7 @@ void CompileService::load(const FusedModel& model, std::span<CompiledKernel* con
   parallelFor(missing.size(), [&](size_t position) {
     CompiledKernel& kernel = *missing[position];
     std::string warning, failure;
-    importers::inContext(originsOf(model.kernels[kernel.kernel]), [&] {
+    inContext(originsOf(model.kernels[kernel.kernel]), [&] {
       try {
         kernel.function = loadOne(kernel, warning);
       } catch (const Error& error) {

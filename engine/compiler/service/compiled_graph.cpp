@@ -80,10 +80,9 @@ CompiledGraph::CompiledGraph(Graph graph, std::shared_ptr<CompileService> servic
   for (const codegen::Kernel& kernel : model_.kernels) traits_.origins.push_back(originsOf(kernel));
   if (!use.compilesAhead && !symbols_.empty()) return;
 
-  std::vector<Bucket> buckets;
-  for (const SymbolValues& limits : allBuckets(symbols_)) {
-    buckets.push_back(writeBucket(model_, target, limits, settings_));
-  }
+  auto buckets = mapped(allBuckets(symbols_), [&](const SymbolValues& limits) {
+    return writeBucket(model_, target, limits, settings_);
+  });
   if (buckets.empty() || settings_.tune || !use.isAlone) {
     install(std::move(buckets));
     return;

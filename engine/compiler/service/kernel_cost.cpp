@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "engine/support/text.h"
+#include "ops/expr/expr_queries.h"
 #include "ops/graph/routine.h"
 #include "ops/support/error.h"
 #include "ops/support/overloaded.h"
@@ -13,7 +14,7 @@ namespace {
 using namespace codegen;
 
 int64_t pointsOf(const Exprs& axes, const SymbolValues& symbols) {
-  return evaluate(product(extentsOf(axes)), symbols);
+  return evaluate(countOf(axes), symbols);
 }
 
 /// The most elements that a kernel can read from one buffer: a gather reads little of its table.
@@ -26,15 +27,13 @@ int64_t mostReads(const Kernel& kernel, const SymbolValues& symbols) {
 
 std::string summaryOf(const Conv& conv, const SymbolValues& symbols) {
   const auto size = [&](const Expr& axis) { return evaluate(axis.extent(), symbols); };
-  std::vector<int64_t> outputs, taps, strides;
-  for (const Window& window : conv.windows) {
-    outputs.push_back(size(window.output));
-    taps.push_back(size(window.tap));
-    strides.push_back(window.stride);
-  }
+  const auto sizes = [&](Expr Window::* axis) {
+    return listOf(mapped(mapped(conv.windows, axis), size));
+  };
   return fmt::format("batch={} channels={} features={} groups={} pixels={} taps={} strides={}",
                      size(conv.batch), size(conv.channel), size(conv.feature), conv.groups,
-                     listOf(outputs), listOf(taps), listOf(strides));
+                     sizes(&Window::output), sizes(&Window::tap),
+                     listOf(mapped(conv.windows, &Window::stride)));
 }
 
 std::string summaryOf(const Stage& stage, const SymbolValues& symbols) {

@@ -73,8 +73,8 @@ class Rewriter {
       assumeStart(*append, length, shape[grows]);
     }
     if (append) shape[grows] = append->count;
-    Shape stored;
-    for (const int dimension : binding.layout) stored.push_back(shape[dimension]);
+    const Shape stored =
+        mapped(binding.layout, [&](const int dimension) { return shape[dimension]; });
     Exprs indices(axes.size());
     for (const Expr& position : axesOf(stored)) indices[binding.layout[position.id()]] = position;
     if (append) indices[grows] = indices[grows] + length;

@@ -138,8 +138,7 @@ class SegmentTracer final : public importers::Tracer {
       if (node.op() != Op::Load || !isTrue(node.mask())) return node;
       const Value& value = graph[node.id()];
       if (std::holds_alternative<Map>(value.definition)) return inlineLoad(graph, node);
-      return builder_.at({nullptr, node.id(), value.type, value.shape},
-                         {node.indices().begin(), node.indices().end()});
+      return builder_.at({nullptr, node.id(), value.type, value.shape}, indicesOf(node));
     };
     uint64_t varying = 0;
     for (int64_t i = 0; i < count; ++i) {

@@ -153,9 +153,7 @@ std::vector<FoundGpu> listCudaDevices() {
 std::optional<std::vector<FoundGpu>> listCudaDevicesWithoutStarting() {
   const auto visible = cuda::awaitsStart() ? cuda::visibleCards() : std::nullopt;
   if (!visible) return std::nullopt;
-  std::vector<FoundGpu> found;
-  for (const std::vector<cuda::Card>& cards : *visible) found.push_back(cuda::describe(cards));
-  return found;
+  return mapped(*visible, [](const auto& cards) { return cuda::describe(cards); });
 }
 
 std::shared_ptr<const Device> openCuda(int ordinal, std::string_view target, bool tensorFloat32) {

@@ -156,9 +156,7 @@ void Executor::anticipate(TensorViews inputs, TensorViews outputs) {
 std::vector<double> Executor::timeSteps() {
   // In the plan's order, so that each step finds the values that it meets in a real run.
   const Workbench bench = workbench();
-  std::vector<double> seconds;
-  for (const Launch& launch : bench.launches) seconds.push_back(bench.time(launch));
-  return seconds;
+  return mapped(bench.launches, [&](const Launch& launch) { return bench.time(launch); });
 }
 
 }  // namespace smalti::internal::engine

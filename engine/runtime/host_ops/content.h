@@ -4,14 +4,13 @@
 
 #include <variant>
 
-#include "importers/files/context.h"
 #include "importers/script/script.h"
+#include "ops/support/error.h"
 
 namespace smalti::internal::engine {
 
 using importers::Declaration;
 using importers::Declarations;
-using importers::inContext;
 using importers::Instruction;
 using importers::noSlot;
 using importers::Opcode;

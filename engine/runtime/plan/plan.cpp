@@ -1,7 +1,6 @@
 #include "engine/runtime/plan/plan.h"
 
 #include <algorithm>
-#include <map>
 #include <set>
 
 #include "engine/devices/common/device.h"

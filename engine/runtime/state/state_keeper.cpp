@@ -15,9 +15,7 @@ constexpr int64_t firstCapacity = 256;
 
 template <class Item>
 std::vector<Item> inLayout(const std::vector<Item>& items, const StateBinding& binding) {
-  std::vector<Item> ordered;
-  for (const int dimension : binding.layout) ordered.push_back(items[dimension]);
-  return ordered;
+  return mapped(binding.layout, [&](const int dimension) { return items[dimension]; });
 }
 
 /// The size that a tensor gives to the dimension `name`, if it has one.

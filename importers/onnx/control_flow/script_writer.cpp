@@ -242,9 +242,7 @@ Slots ScriptWriter::writeSubgraph(const Call& call, const std::string& attribute
     invalidInput("{} has {} inputs, and is given {}", attribute, count, inputs.size());
   for (int k = 0; k < count; ++k) define(frame, graph.input(k).name(), inputs[k]);
   for (const auto& node : graph.node()) writeNode(node, frame);
-  Slots outputs;
-  for (const auto& output : graph.output()) outputs.push_back(result(output.name(), frame));
-  return outputs;
+  return mapped(graph.output(), [&](const auto& output) { return result(output.name(), frame); });
 }
 
 Slots ScriptWriter::writeOperator(const Call& call) {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "importers/files/context.h"
 #include "ops/library/common/support.h"
+#include "ops/support/error.h"
 
 namespace smalti::internal::importers {
 namespace {
@@ -24,8 +24,8 @@ Array Tracer::constantOf(SlotId slot) {
   if (slot == noSlot) return {};
   if (!constants_.contains(slot)) {
     const Instruction& instruction = script_.constants[script_.slots[slot].constant];
-    Arrays inputs;
-    for (const SlotId input : instruction.inputs) inputs.push_back(constantOf(input));
+    const Arrays inputs =
+        mapped(instruction.inputs, [&](const SlotId input) { return constantOf(input); });
     builder_.setOrigin(instruction.origin);
     Arrays outputs =
         inContext(instruction.origin, [&] { return instruction.build(builder_, inputs); });
@@ -102,8 +102,7 @@ bool Tracer::follow(const Instruction& instruction) {
   switch (instruction.opcode) {
     case Opcode::Compute: return compute(instruction);
     case Opcode::Move: {
-      std::vector<Item> moved;
-      for (const SlotId input : inputs) moved.push_back(itemOf(input));
+      const auto moved = mapped(inputs, [&](const SlotId input) { return itemOf(input); });
       for (size_t k = 0; k < moved.size(); ++k) items_[instruction.outputs[k]] = moved[k];
       return true;
     }

@@ -8,12 +8,10 @@ namespace smalti::internal::importers {
 namespace {
 
 std::string describe(const std::vector<Bounds>& limits) {
-  std::string text;
-  for (const auto& [low, high] : limits) {
-    text += (text.empty() ? "" : ",") +
-            (low == high ? std::to_string(low) : fmt::format("{}..{}", low, high));
-  }
-  return "[" + text + "]";
+  const auto spell = [](Bounds it) {
+    return it.low == it.high ? std::to_string(it.low) : fmt::format("{}..{}", it.low, it.high);
+  };
+  return "[" + listed(limits, ",", spell) + "]";
 }
 
 Bounds intersection(Bounds first, Bounds second) {

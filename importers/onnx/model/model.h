@@ -8,11 +8,11 @@
 #include <memory>
 #include <string>
 
-#include "importers/files/context.h"
 #include "importers/onnx/model/tensor_reader.h"
 #include "importers/onnx/onnx_import.h"
 #include "importers/onnx/operators/custom_operators.h"
 #include "importers/onnx/operators/operator_table.h"
+#include "ops/support/error.h"
 
 namespace onnx {
 class OpSchema;

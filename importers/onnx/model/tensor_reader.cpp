@@ -8,10 +8,9 @@
 #include <charconv>
 #include <cstring>
 
-#include "importers/files/context.h"
 #include "importers/onnx/model/model_files.h"
 #include "importers/onnx/operators/node.h"
-#include "ops/expr/small_formats.h"
+#include "ops/support/error.h"
 
 namespace smalti::internal::importers {
 namespace {

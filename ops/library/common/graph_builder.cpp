@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <map>
 
-#include "ops/expr/expr_queries.h"
 #include "ops/graph/routine.h"
 #include "ops/reference/interpreter.h"
 
@@ -43,7 +42,7 @@ bool keepsChecks(const Expr& index, const Expr& element) {
 
 /// Whether a value can be computed without the symbols' values.
 bool isStatic(const Value& value) {
-  Exprs inner;
+  Exprs inner = innerAxesOf(value.definition);
   if (const auto* call = std::get_if<RoutineCall>(&value.definition)) {
     const auto isFixed = [](const auto& local) { return staticSizes(local.shape).has_value(); };
     if (!call->isBuiltIn() || !std::ranges::all_of(call->routine().locals, isFixed)) return false;
@@ -51,15 +50,6 @@ bool isStatic(const Value& value) {
     forEachStep(call->routine().body, [&](const Routine::Step& step) {
       if (const Routine::Range* range = rangeOf(step)) inner.push_back(range->axis);
     });
-  }
-  if (const auto* sort = std::get_if<Sort>(&value.definition)) inner = {sort->candidate};
-  if (const auto* scatter = std::get_if<Scatter>(&value.definition)) inner = {scatter->update};
-  if (const auto* reduce = std::get_if<Reduce>(&value.definition)) inner = reduce->inner;
-  if (const auto* contract = std::get_if<Contract>(&value.definition)) inner = contract->k;
-  if (const auto* conv = std::get_if<Conv>(&value.definition)) {
-    inner = {conv->channel};
-    for (const Window& window : conv->windows)
-      inner.insert(inner.end(), {window.input, window.tap});
   }
   bool usesSymbols = false;
   forEachBody(value.definition, [&](const Expr& body) { usesSymbols |= has(body, Op::Symbol); });

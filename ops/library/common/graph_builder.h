@@ -15,8 +15,7 @@
 #include <string>
 #include <vector>
 
-#include "ops/expr/expr_walk.h"
-#include "ops/expr/index_algebra.h"
+#include "ops/expr/expr_queries.h"
 #include "ops/graph/graph.h"
 #include "ops/support/error.h"
 

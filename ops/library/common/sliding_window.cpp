@@ -89,11 +89,7 @@ void checkPads(GraphBuilder& builder, const std::vector<Slide>& slides,
   }
 }
 
-Shape outputsOf(const std::vector<Slide>& slides) {
-  Shape sizes;
-  for (const Slide& slide : slides) sizes.push_back(slide.output);
-  return sizes;
-}
+Shape outputsOf(const std::vector<Slide>& slides) { return mapped(slides, &Slide::output); }
 
 Shape kernelsOf(const std::vector<Slide>& slides) {
   Shape sizes;

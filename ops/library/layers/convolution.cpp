@@ -123,9 +123,7 @@ Array convolvePhases(const Array& input, const Array& weight, const Array& bias,
   GraphBuilder& builder = *input.builder;
   const Shape digits = featureDigits(weight, phases, groups);
   const Expr channels = weight.shape[0] / groups;
-  std::vector<Slide> forward;
-  forward.reserve(phases.size());
-  for (const Phases& along : phases) forward.push_back(along.forward);
+  const auto forward = mapped(phases, &Phases::forward);
   const Array filters = builder.map(
       weight.type, join({product(digits), channels}, kernelsOf(forward)), [&](const Exprs& i) {
         const Exprs feature = unflatten(i[0], digits);

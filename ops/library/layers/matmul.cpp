@@ -70,8 +70,7 @@ struct Space {
   }
 
   Expr element(const Factor& factor) const {
-    Exprs indices;
-    for (int label : factor.labels) indices.push_back(axisOf.at(label));
+    const Exprs indices = mapped(factor.labels, [&](int label) { return axisOf.at(label); });
     return broadcastAt(factor.array, indices);
   }
 
@@ -101,7 +100,7 @@ Array contract(const Factor& left, const Factor& right, const Labels& result,
   }
   GraphBuilder& builder = *left.array.builder;
   const Shape shape = extentsOf(space.outer);
-  if (ops::product(extentsOf(space.inner)) == 0) return builder.add(type, shape, Map{product.bias});
+  if (countOf(space.inner) == 0) return builder.add(type, shape, Map{product.bias});
   if (space.inner.empty())
     return builder.add(type, shape, Map{product.left * product.right + product.bias});
   return builder.add(type, shape, product);

@@ -7,8 +7,8 @@ Array elementwise(const Arrays& operands, const std::function<Expr(const Exprs&)
   Shape shape;
   for (const Array& operand : operands) shape = broadcastShapes(builder, shape, operand.shape);
   const Exprs axes = axesOf(shape);
-  Exprs elements;
-  for (const Array& operand : operands) elements.push_back(broadcastAt(operand, axes));
+  const Exprs elements =
+      mapped(operands, [&](const Array& operand) { return broadcastAt(operand, axes); });
   const Expr body = function(elements);
   const auto model = std::find_if(operands.begin(), operands.end(), [&](const Array& operand) {
     return computeType(operand.type) == body.type();

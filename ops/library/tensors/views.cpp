@@ -114,8 +114,7 @@ Array transpose(const Array& input, Integers permutation) {
                  toString(input.shape), input.rank());
   }
   const std::vector<int> sources = checkedAxes(permutation, input.rank());
-  Shape shape;
-  for (int source : sources) shape.push_back(input.shape[source]);
+  const Shape shape = mapped(sources, [&](int source) { return input.shape[source]; });
   return input.builder->map(input.type, shape, [&](const Exprs& i) {
     Exprs indices(i.size());
     for (size_t k = 0; k < i.size(); ++k) indices[sources[k]] = i[k];

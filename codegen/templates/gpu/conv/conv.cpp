@@ -77,8 +77,7 @@ std::optional<Dense> asDense(const Stage& stage) {
   }
   const auto* conv = std::get_if<Conv>(&stage.anchor);
   if (!conv || conv->groups != 1 || isUnrollableDepthwise(*conv)) return std::nullopt;
-  Exprs depth = {conv->groupChannel};
-  for (const Window& window : conv->windows) depth.push_back(window.tap);
+  const Exprs depth = conv->depth();
   if (!fixed({conv->feature}) || !fixed(depth) || !isPackable(stage, conv->weight))
     return std::nullopt;
   return Dense{joined({{conv->batch}, pixelAxesOf(*conv)}), {conv->feature}, typicalCount(depth)};

@@ -130,9 +130,7 @@ class GpuWriter : public RoutineWriter {
           if (!axesIn(axes, together).empty()) together = axesOf(joined({axes, together}));
         }
       }
-      std::vector<int64_t> lengths;
-      for (const Expr& position : together) lengths.push_back(lengthOf(position));
-      const Exprs made = b_.arange(lengths);
+      const Exprs made = b_.arange(mapped(together, lengthOf));
       for (size_t k = 0; k < made.size(); ++k) bindings_[together[k]] = made[k];
     }
   }

@@ -33,19 +33,13 @@ Expr pipelinableEpilogueLoad(const Stage& stage, const Gemm& gemm, const Exprs& 
   return found;
 }
 
-Exprs valuesOf(const std::vector<Output>& outputs) {
-  Exprs values;
-  for (const Output& output : outputs) values.push_back(output.value);
-  return values;
-}
-
 Epilogue::Epilogue(Builder& b, const Problem& problem, const Gemm& gemm, const Tiling& tiling,
                    GemmBand& band, const Expr& firstPlace, const Expr& j)
     : b_(b),
       gemm_(gemm),
       column_(band.atColumn(firstPlace + j)),
       point_(band.atResult(firstPlace + j)) {
-  const Exprs values = valuesOf(gemm.outputs);
+  const Exprs values = mapped(gemm.outputs, &Output::value);
   const int64_t threads = tiling.warps * problem.target.warpThreads;
   if (tiling.pipelinesEpilogue) {
     const Expr load = pipelinableEpilogueLoad(problem.stage, gemm, values);

@@ -7,7 +7,6 @@ namespace smalti::internal::codegen {
 
 /// A load of the outputs' values, such as a residual, that TMA could fetch by tiles.
 Expr pipelinableEpilogueLoad(const Stage& stage, const Gemm& gemm, const Exprs& values);
-Exprs valuesOf(const std::vector<Output>& outputs);
 
 /// Computes and stores a GEMM's outputs, straight from its accumulators.
 class Epilogue {

@@ -74,8 +74,7 @@ class Writer {
     hint();
     stageRows();
 
-    Exprs values;
-    for (const Output& output : stage_.outputs) values.push_back(output.value);
+    const Exprs values = mapped(stage_.outputs, &Output::value);
     for (Row& row : rows_) {
       row.result = keepLoads(b_, stage_, values, row.point.at(form_.columns, column_));
       for (size_t n = 0; n < matrices_.size(); ++n)

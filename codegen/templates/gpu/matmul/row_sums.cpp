@@ -94,9 +94,7 @@ void RowSums::add(const GemmBand& band) {
 }
 
 Exprs RowSums::totals() {
-  Exprs totals;
-  for (const Expr& sum : partial_) totals.push_back(b_.reduce(Combiner::Sum, sum, {part_}));
-  return totals;
+  return mapped(partial_, [&](const Expr& sum) { return b_.reduce(Combiner::Sum, sum, {part_}); });
 }
 
 void RowSums::store(const Exprs& totals, const Expr& row, const Expr& valid) {

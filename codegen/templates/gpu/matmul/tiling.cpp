@@ -3,7 +3,6 @@
 #include "codegen/templates/gpu/matmul/tiling.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "codegen/target/mma_instruction.h"
 #include "codegen/templates/gpu/matmul/epilogue.h"
@@ -21,7 +20,7 @@ Sizes sizesOf(const Problem& problem, const Gemm& gemm) {
               depth,
               depth * bytesOf(problem.stage.operandType),
               GemmBand::stepsOf(problem, gemm).integer().value_or(0) > 0};
-  const Exprs values = valuesOf(gemm.outputs);
+  const Exprs values = mapped(gemm.outputs, &Output::value);
   sizes.rowSums = roundUp(std::ssize(gemm.rowSums), 2);
   sizes.pipelinable = pipelinableEpilogueLoad(problem.stage, gemm, values).defined();
   for (const Output& output : gemm.outputs) {

@@ -1,6 +1,5 @@
 #include "engine/compiler/fusion/groups/emit_kernels.h"
 
-#include <algorithm>
 #include <unordered_map>
 #include <unordered_set>
 

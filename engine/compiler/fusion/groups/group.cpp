@@ -4,7 +4,6 @@
 #include <optional>
 
 #include "engine/compiler/passes/analysis/numerics.h"
-#include "engine/compiler/passes/analysis/queries.h"
 #include "engine/compiler/passes/analysis/solve_indices.h"
 
 namespace smalti::internal::engine {
@@ -13,12 +12,8 @@ namespace {
 /// Bounds a kernel's size, and the work of planning it.
 constexpr size_t mostMembers = 32;
 
-Expr pointsOf(const Exprs& axes) { return product(extentsOf(axes)); }
-
 Exprs substituteAll(const Exprs& items, const Exprs& from, const Exprs& to) {
-  Exprs results;
-  for (const Expr& item : items) results.push_back(substitute(item, from, to));
-  return results;
+  return mapped(items, [&](const Expr& item) { return substitute(item, from, to); });
 }
 
 /// A body over axes of its own, moved onto a group's: `point` visits each of its points once.
@@ -43,9 +38,9 @@ class Placer {
     if (group_.members.size() >= mostMembers) return Obstacle{"the kernel is full"};
     if (!takesEpilogue(graph_[group_.members[0].value]))
       return Obstacle{"a routine that works in place or has several outputs has no epilogue"};
-    const Expr points = pointsOf(axes_);
-    alongRow_ = points != pointsOf(group_.axes);
-    if (alongRow_ && points != pointsOf(group_.axes) * pointsOf(group_.reductions.inner)) {
+    const Expr points = countOf(axes_);
+    alongRow_ = points != countOf(group_.axes);
+    if (alongRow_ && points != countOf(group_.axes) * countOf(group_.reductions.inner)) {
       return Obstacle{"it has a different number of elements"};
     }
     auto point = throughMember();
@@ -106,7 +101,7 @@ class Placer {
       for (size_t which = 0; which < axes_.size(); ++which) {
         if (!(*point)[which].defined()) rest.push_back(axes_[which].extent());
       }
-      if (product(rest) != pointsOf(inner)) continue;
+      if (product(rest) != countOf(inner)) continue;
       const Exprs along = unflatten(flatten(inner, extentsOf(inner)), rest);
       auto next = along.begin();
       for (Expr& index : *point) {
@@ -164,7 +159,7 @@ Joined joinReduce(const Graph& graph, const Readers& readers, const Group& group
   const auto movesAlongRow = [&](const Expr& index) {
     return containsAny(index, group.reductions.inner);
   };
-  if (!placement.alongRow || pointsOf(outer) != pointsOf(group.axes) ||
+  if (!placement.alongRow || countOf(outer) != countOf(group.axes) ||
       std::any_of(position.begin(), position.end(), movesAlongRow)) {
     return Obstacle{"it reduces over other rows"};
   }

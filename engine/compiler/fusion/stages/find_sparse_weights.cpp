@@ -68,8 +68,7 @@ bool hasPrunedFilters(const Graph& graph, const Stage& stage) {
   const auto* conv = std::get_if<Conv>(&stage.anchor);
   if (!conv || stage.result.type() != ElementType::Float32 || !isPackable(stage, conv->weight))
     return false;
-  Exprs depth{conv->groupChannel};
-  for (const Window& window : conv->windows) depth.push_back(window.tap);
+  const Exprs depth = conv->depth();
   const auto features = conv->feature.extent().integer(), length = countOf(depth).integer();
   if (!features || !length || *features == 0 || *length == 0 || conv->groups != 1) return false;
   const int64_t sampled = std::min(*features, sampledFeatures);

@@ -58,15 +58,11 @@ Exprs inMemoryOrder(const Exprs& axes, const Value& value, const Exprs& indices)
     }
     heights.push_back(height);
   }
-  Exprs sorted;
-  for (const int which : descending(heights)) sorted.push_back(axes[which]);
-  return sorted;
+  return mapped(descending(heights), [&](const int which) { return axes[which]; });
 }
 
 std::vector<int> layoutFollowing(const Exprs& axes, const Exprs& indices) {
-  std::vector<double> periods;
-  for (const Expr& index : indices) periods.push_back(periodOf(index, axes));
-  return descending(periods);
+  return descending(mapped(indices, [&](const Expr& index) { return periodOf(index, axes); }));
 }
 
 Exprs Operand::axes() const {

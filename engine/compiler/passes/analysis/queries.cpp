@@ -54,10 +54,8 @@ std::optional<MatmulParts> matmulPartsOf(Definition& definition) {
   }
   auto* conv = std::get_if<Conv>(&definition);
   if (!conv) return std::nullopt;
-  Exprs depth = {conv->groupChannel};
-  for (const Window& window : conv->windows) depth.push_back(window.tap);
   return MatmulParts{&conv->input,  &conv->weight, &conv->bias,      {conv->feature},
-                     {conv->batch}, depth,         conv->groups != 1};
+                     {conv->batch}, conv->depth(), conv->groups != 1};
 }
 
 Expr reducedTermOf(const Graph& graph, const Expr& load, Combiner combiner, const Expr& position) {
@@ -96,21 +94,6 @@ std::function<Tensor(int)> constantsOf(const Graph& graph) {
 }
 
 Expr elementsOf(const Value& value) { return product(value.shape); }
-
-Exprs innerAxesOf(const Definition& definition) {
-  if (const auto* reduce = std::get_if<Reduce>(&definition)) return reduce->inner;
-  if (const auto* contract = std::get_if<Contract>(&definition)) return contract->k;
-  if (const auto* it = std::get_if<Attention>(&definition)) return {it->key, it->depth};
-  if (const auto* sort = std::get_if<Sort>(&definition)) return {sort->candidate};
-  if (const auto* scatter = std::get_if<Scatter>(&definition)) return {scatter->update};
-  Exprs inner;
-  if (const auto* conv = std::get_if<Conv>(&definition)) {
-    inner = {conv->channel, conv->groupChannel};
-    for (const Window& window : conv->windows)
-      inner.insert(inner.end(), {window.input, window.tap});
-  }
-  return inner;
-}
 
 std::string labelOf(const Graph& graph, ValueId id) {
   const std::vector<std::string>& origins = graph[id].origins;

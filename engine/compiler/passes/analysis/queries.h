@@ -56,9 +56,6 @@ bool isGemvShaped(const Graph& graph, const Value& value);
 
 Expr elementsOf(const Value& value);
 
-/// The axes that a definition sums or reduces over.
-Exprs innerAxesOf(const Definition& definition);
-
 /// How messages refer to a value.
 std::string labelOf(const Graph& graph, ValueId id);
 

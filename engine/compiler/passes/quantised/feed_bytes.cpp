@@ -116,7 +116,7 @@ void feed(Graph& graph, ValueId id) {
     corrected = corrected - excess;
   }
   if (offset.integer() != 0) {
-    const Expr depth = cast(product(extentsOf(parts->depth)), Int32);
+    const Expr depth = cast(countOf(parts->depth), Int32);
     correction = correction + offset * (addRowSums(graph, value) - zero * depth);
   }
   if (correction.integer() == 0) {

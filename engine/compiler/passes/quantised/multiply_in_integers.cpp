@@ -106,8 +106,7 @@ void multiplyInIntegers(Graph& graph, const Arithmetic& arithmetic) {
     }
     const auto* conv = std::get_if<Conv>(&value.definition);
     if (onCpu && conv && isTrue(conv->channel.extent() < fewestCpuChannels)) continue;
-    if (computeType(value.type) != Float32 ||
-        !isTrue(product(extentsOf(parts->depth)) <= deepestSum))
+    if (computeType(value.type) != Float32 || !isTrue(countOf(parts->depth) <= deepestSum))
       continue;
     const auto inputs = asScaled(left, parts->rows, bytesOfFloat);
     auto weights = asScaled(*parts->right, parts->columns, bytesOfFloat);

@@ -238,7 +238,7 @@ Definition expand(Graph& graph, const Value& value, const Scatter& scatter) {
   const Exprs placeAxes(axes.begin() + std::ssize(scatter.batch),
                         axes.end() - std::ssize(scatter.slice));
   const Shape batch = extentsOf(scatter.batch), slice = extentsOf(scatter.slice);
-  const Expr size = product(extentsOf(placeAxes)), count = scatter.update.extent();
+  const Expr size = countOf(placeAxes), count = scatter.update.extent();
   const Shape table{product(batch), count};
   const Exprs i = axesOf(table);
   const auto placeOf = [&](const Expr& update) {

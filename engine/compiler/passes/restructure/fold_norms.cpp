@@ -188,9 +188,8 @@ class NormFolder {
     };
     return contract->k == Exprs{contract->left.indices().back()} &&
            indices == varying(joined({contract->m, contract->k})) &&
-           product(extentsOf(indices)) == elementsOf(graph_[id_]) &&
-           varying(contract->batch).empty() && isStatic(contract->right) &&
-           std::ranges::all_of(contract->n, isStatic) &&
+           countOf(indices) == elementsOf(graph_[id_]) && varying(contract->batch).empty() &&
+           isStatic(contract->right) && std::ranges::all_of(contract->n, isStatic) &&
            std::ranges::all_of(collect(contract->right, Op::Load), holdsFloats) &&
            overConstants(graph_, contract->bias) && isStatic(contract->bias) &&
            // Centring at most doubles a weight.

@@ -4,8 +4,8 @@
 #include "engine/compiler/passes/analysis/numerics.h"
 #include "engine/compiler/passes/analysis/queries.h"
 #include "engine/compiler/passes/passes.h"
-#include "importers/files/context.h"
 #include "ops/reference/interpreter.h"
+#include "ops/support/error.h"
 
 namespace smalti::internal::engine {
 namespace {
@@ -85,9 +85,8 @@ class ConstantFolder {
 
   void materialise(ValueId id) {
     if (!known_[id] || is<Constant>(graph_[id])) return;
-    importers::inContext(labelOf(graph_, id), [&] {
-      graph_[id].definition = Constant{compute(graph_[id], constantsOf(graph_))};
-    });
+    inContext(labelOf(graph_, id),
+              [&] { graph_[id].definition = Constant{compute(graph_[id], constantsOf(graph_))}; });
   }
 
   Graph& graph_;

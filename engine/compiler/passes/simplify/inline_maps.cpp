@@ -60,12 +60,10 @@ void inlineMaps(Graph& graph) {
   for (ValueId id = 0; id < graph.values.size(); ++id) {
     Value& value = graph[id];
     if ((!is<Map>(value) && !is<Reduce>(value)) || isRoll(value)) continue;
-    const double points =
-        typicalSize(elementsOf(value) * product(extentsOf(innerAxesOf(value.definition))));
+    const double points = typicalSize(elementsOf(value) * countOf(innerAxesOf(value.definition)));
 
     forEachBody(value.definition, [&](Expr& body) {
-      std::vector<ValueId> loaded;
-      for (const Expr& load : collect(body, Op::Load)) loaded.push_back(load.id());
+      auto loaded = mapped(collect(body, Op::Load), &Expr::id);
       std::ranges::sort(loaded);
       std::vector<ValueId> taken;
       const Expr inlined = replaceLoads(body, [&](const Expr& load) {

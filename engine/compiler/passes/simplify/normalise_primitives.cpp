@@ -28,9 +28,7 @@ bool tilesItsInput(const Graph& graph, const Conv& conv) {
 Contract asContract(const Graph& graph, const Conv& conv) {
   // The depth runs in the order in which the input will lie in memory.
   const bool channelsFirst = readsAnInput(graph, conv);
-  Exprs summed;
-  for (const Window& window : conv.windows) summed.push_back(window.tap);
-  summed = varying(summed);
+  Exprs summed = varying(mapped(conv.windows, &Window::tap));
   summed.insert(channelsFirst ? summed.begin() : summed.end(), conv.groupChannel);
 
   Contract contract{.m = {conv.batch}, .n = {conv.feature}, .bias = conv.bias};

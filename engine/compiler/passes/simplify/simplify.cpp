@@ -115,7 +115,7 @@ class Simplifier {
 
   /// Uniform constants, empty values and reductions over nothing become Maps.
   static void replaceIfTrivial(Value& value) {
-    const bool overNothing = product(extentsOf(innerAxesOf(value.definition))).integer() == 0;
+    const bool overNothing = countOf(innerAxesOf(value.definition)).integer() == 0;
     const auto* constant = std::get_if<Constant>(&value.definition);
     if (elementsOf(value).integer() == 0 || (overNothing && is<Attention>(value))) {
       value.definition = Map{zeroOf(value.type)};
