@@ -61,7 +61,7 @@ Overflows OverflowFinder::measure(const std::vector<Tensor>& inputs) {
                 known = std::max(known, peak);
               };
               // A copy that is made for a matmul is checked as its factor.
-              if (narrowed_[id] && !labelOf(graph_, id).starts_with(stagedOrigin))
+              if (narrowed_[id] && !graph_[id].numerics.staged)
                 check(source(id), found.nodes.results);
               if (graph_[id].type != Float32) return;
               for (const Expr& factor : factorsOf(graph_[id].definition)) {

@@ -171,22 +171,6 @@ class Prover {
   std::vector<std::vector<Claim>> claims_;  ///< By value
 };
 
-/// A Squeeze without axes makes the graph assume that no size of its operand is 1. Inputs that
-/// break the assumption get a graph of another rank, of which nothing is proved.
-bool assumesRank(const Graph& graph) {
-  const auto isSqueeze = [](const std::string& text) { return text.starts_with("Squeeze "); };
-  const auto isAssumedOverOne = [](const Expr& size) {
-    const Expr least =
-        rewrite(size, [](const Expr& node) { return node.op() == Op::Symbol ? 1 : node; });
-    return size.bounds().low > 1 && !(least.integer() > 1);
-  };
-  return std::ranges::any_of(graph.requirements, isSqueeze, &Requirement::message) ||
-         std::ranges::any_of(graph.values, [&](const Value& value) {
-           return std::ranges::any_of(value.origins, isSqueeze) &&
-                  std::ranges::any_of(value.shape, isAssumedOverOne);
-         });
-}
-
 }  // namespace
 
 bool proveRowsIndependent(Graph graph) {
@@ -194,7 +178,7 @@ bool proveRowsIndependent(Graph graph) {
   const Shape first = graph[graph.inputs[0].value].shape;
   if (first.empty() || first[0].op() != Op::Symbol) return false;
   // A lone row would get another graph too.
-  if (first[0].bounds().low > 1 || assumesRank(graph)) return false;
+  if (first[0].bounds().low > 1 || graph.assumesRank) return false;
   // Exporters index masks by a range over the rows, which must be inlined to be seen through.
   simplify(graph);
   tidy(graph);

@@ -32,6 +32,8 @@ struct Numerics {
   bool wide = false;
   /// Its 16-bit type is the engine's choice and not the model's, so an overflow is an error.
   bool narrowed = false;
+  /// It is only a copy of a matmul's operand, in the type to which the matmul would round it.
+  bool staged = false;
 };
 
 /// A tensor and how it is computed.
@@ -67,6 +69,8 @@ struct Graph {
   /// One value may be listed twice, or be an input or a constant.
   std::vector<Port> outputs;
   std::vector<Requirement> requirements;
+  /// A Squeeze without axes took some size not to be 1. Inputs that make it 1 need another graph.
+  bool assumesRank = false;
 
   const Value& operator[](ValueId id) const { return values[id]; }
   Value& operator[](ValueId id) { return values[id]; }

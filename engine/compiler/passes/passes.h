@@ -133,8 +133,6 @@ void foldNorms(Graph& graph, const Arithmetic& arithmetic);
 
 /// Copies each operand of a matmul that TMA could not fetch into a form that it can.
 void stageOperands(Graph& graph, const Arithmetic& arithmetic);
-/// What the origin of such a copy starts with.
-constexpr std::string_view stagedOrigin = "operand of ";
 
 /// Makes a multiply-add of each sum with a product that nothing else reads.
 void fuseMultiplyAdds(Graph& graph);

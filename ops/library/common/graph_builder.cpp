@@ -280,6 +280,14 @@ void GraphBuilder::addRequirement(const Expr& condition, const std::string& mess
   graph_.requirements.push_back({condition, origin_.empty() ? message : origin_ + ": " + message});
 }
 
+void GraphBuilder::assumeNotOne(const Expr& size) {
+  const Expr isNotOne = (size > 1) | (size < 1);
+  require(isNotOne, "the rank depends on whether {} is 1", toString(size));
+  // The importer may have made an earlier trace's requirement into the symbols' bounds.
+  const Expr least = rewrite(size, [](const Expr& it) { return it.op() == Op::Symbol ? 1 : it; });
+  graph_.assumesRank |= !isTrue(isNotOne) || (size.bounds().low > 1 && !(least.integer() > 1));
+}
+
 void GraphBuilder::output(const std::string& name, const Array& array) {
   graph_.outputs.push_back({name, array.id});
 }

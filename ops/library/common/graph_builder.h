@@ -75,6 +75,9 @@ class GraphBuilder {
       addRequirement(condition, fmt::format(format, std::forward<Args>(args)...));
   }
 
+  /// The same, for a size on which a rank depends: see Graph::assumesRank.
+  void assumeNotOne(const Expr& size);
+
   Expr at(const Array& array, const Exprs& indices) const;
   /// The elements, if they depend on neither inputs nor symbols.
   std::optional<Tensor> constantOf(const Array& array) const;

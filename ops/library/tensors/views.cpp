@@ -81,9 +81,7 @@ Array squeeze(const Array& input, const std::optional<Integers>& axes) {
       input.builder->require(equal(size, 1), "axis {} of {} is not 1", i, toString(input.shape));
       continue;
     }
-    if (!axes)
-      input.builder->require((size > 1) | (size < 1), "the rank depends on whether {} is 1",
-                             toString(size));
+    if (!axes) input.builder->assumeNotOne(size);
     shape.push_back(size);
     kept.push_back(i);
   }

@@ -102,17 +102,18 @@ class Stager {
 
     const Exprs axes = axesOfCopy(operand);
     const Shape shape = extentsOf(axes);
-    const Value copy{type, shape, Map{substitute(body, axes, axesOf(shape))},
-                     {},   {},    {.narrowed = true}};
+    const Value copy{
+        .type = type,
+        .shape = shape,
+        .definition = Map{substitute(body, axes, axesOf(shape))},
+        .origins = {"operand of " + (matmul.origins.empty() ? "a matmul" : matmul.origins[0])},
+        .numerics = {.narrowed = true, .staged = true}};
     // Several matmuls may want the same copy.
     const auto& element = std::get<Map>(copy.definition).body;
     auto found = copies_.find(element);
     if (found == copies_.end() || graph_[found->second].shape != shape ||
         graph_[found->second].type != type) {
-      const ValueId id = graph_.add(copy);
-      graph_[id].origins = {std::string(stagedOrigin) +
-                            (matmul.origins.empty() ? "a matmul" : matmul.origins[0])};
-      found = copies_.insert_or_assign(element, id).first;
+      found = copies_.insert_or_assign(element, graph_.add(copy)).first;
     }
     body = graph_.at(found->second, axes);
   }
