@@ -2,7 +2,6 @@
 
 #include <llvm-c/Core.h>
 
-#include "codegen/target/llvm_messages.h"
 #include "codegen/target/llvm_target.h"
 #include "ops/support/error.h"
 

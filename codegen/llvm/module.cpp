@@ -9,7 +9,6 @@
 #include <mutex>
 
 #include "codegen/llvm/spirv_labels.h"
-#include "codegen/target/llvm_messages.h"
 #include "codegen/target/llvm_target.h"
 #include "ops/support/error.h"
 

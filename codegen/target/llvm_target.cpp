@@ -1,6 +1,7 @@
 #include "codegen/target/llvm_target.h"
 
 #include <llvm-c/Core.h>
+#include <llvm-c/Error.h>
 #include <llvm-c/ErrorHandling.h>
 #include <llvm-c/Support.h>
 #include <llvm-c/Target.h>
@@ -54,6 +55,20 @@ const LlvmTarget& llvmTargetOf(Architecture architecture) {
     for (const auto initialise : backEnds[row].parts) initialise();
   });
   return backEnds[row].target;
+}
+
+std::string takeMessage(char* message) {
+  std::string text = message ? message : "";
+  LLVMDisposeMessage(message);
+  return text;
+}
+
+void throwIfFailed(LLVMErrorRef error) {
+  if (!error) return;
+  char* message = LLVMGetErrorMessage(error);
+  const std::string text = message;
+  LLVMDisposeErrorMessage(message);
+  ops::internalError("LLVM: {}", text);
 }
 
 }  // namespace smalti::internal::codegen::ir

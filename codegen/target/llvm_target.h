@@ -2,6 +2,8 @@
 
 #include "codegen/target/target.h"
 
+struct LLVMOpaqueError;
+
 namespace smalti::internal::codegen::ir {
 
 /// What LLVM must be told of an architecture.
@@ -13,5 +15,11 @@ struct LlvmTarget {
 
 /// The first call for an architecture registers its back end, and the handler of fatal errors.
 const LlvmTarget& llvmTargetOf(Architecture architecture);
+
+/// Frees a string that LLVM's C interface leaves to its caller.
+std::string takeMessage(char* message);
+
+/// Throws an Internal error unless `error` is null.
+void throwIfFailed(LLVMOpaqueError* error);
 
 }  // namespace smalti::internal::codegen::ir

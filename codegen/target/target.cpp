@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "codegen/target/llvm_messages.h"
+#include "codegen/target/llvm_target.h"
 #include "codegen/target/nvidia_gpu.h"
 #include "ops/support/error.h"
 #include "ops/support/lists.h"

@@ -54,4 +54,10 @@ Exprs tileAxesOf(const Program& program, const Exprs& roots);
 /// A pipeline's source as an expression for one element, whatever its form.
 Expr elementOf(const Pipeline& pipeline);
 
+/// The extent of a tile axis, which is a constant.
+inline int64_t lengthOf(const Expr& position) { return position.extent().integer().value(); }
+
+constexpr int64_t divideUp(int64_t count, int64_t by) { return (count + by - 1) / by; }
+constexpr int64_t roundUp(int64_t count, int64_t to) { return divideUp(count, to) * to; }
+
 }  // namespace smalti::internal::codegen

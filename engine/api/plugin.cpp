@@ -6,7 +6,7 @@
 #include <set>
 
 #include "engine/api/tracer.h"
-#include "importers/onnx/operators/custom_operators.h"
+#include "importers/onnx/operators/operator_table.h"
 #include "ops/support/fork.h"
 
 namespace smalti {

@@ -1,7 +1,6 @@
 // Tensors, and the files that they are read from and written to.
 
 #include "engine/api/bridge.h"
-#include "engine/images/channels.h"
 #include "engine/images/decode_image.h"
 #include "engine/tensors/convert.h"
 #include "engine/tensors/npy.h"

@@ -1,4 +1,4 @@
-#include "engine/images/channels.h"
+#include "engine/images/decode_image.h"
 
 #include <limits>
 

@@ -36,4 +36,8 @@ Image decodeImage(std::string_view file, Depth depth);
 /// The pixels as a viewer shows them.
 ops::Tensor upright(const Image& image);
 
+/// An Image's pixels as grey (1 channel), RGB (3) or RGB and alpha (4). Alpha is dropped, not
+/// blended, or is added as opaque. Grey is by ITU-R BT.601's weights.
+ops::Tensor withChannels(const ops::Tensor& pixels, int channels);
+
 }  // namespace smalti::internal::engine

@@ -6,7 +6,6 @@
 #include <atomic>
 #include <future>
 
-#include "codegen/target/llvm_messages.h"
 #include "codegen/target/llvm_target.h"
 #include "ops/support/fork.h"
 

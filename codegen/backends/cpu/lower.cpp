@@ -12,7 +12,6 @@
 #include "codegen/llvm/operations.h"
 #include "codegen/llvm/storage.h"
 #include "codegen/tile/analysis.h"
-#include "codegen/tile/length.h"
 #include "ops/expr/expr_queries.h"
 #include "ops/support/error.h"
 

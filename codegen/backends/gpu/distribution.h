@@ -15,7 +15,7 @@
 #include <unordered_map>
 
 #include "codegen/target/mma_instruction.h"
-#include "codegen/tile/length.h"
+#include "codegen/tile/analysis.h"
 #include "codegen/tile/program.h"
 
 namespace smalti::internal::codegen {

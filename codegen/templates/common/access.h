@@ -6,7 +6,6 @@
 
 #include "codegen/tile/analysis.h"
 #include "codegen/tile/builder.h"
-#include "codegen/tile/length.h"
 #include "ops/expr/expr_queries.h"
 
 namespace smalti::internal::codegen {

@@ -4,12 +4,8 @@
 
 #include "codegen/target/mma_instruction.h"
 #include "codegen/templates/common/access.h"
-#include "engine/compiler/fusion/groups/emit_kernels.h"
-#include "engine/compiler/fusion/groups/plan_groups.h"
-#include "engine/compiler/fusion/stages/clear_custom_outputs.h"
-#include "engine/compiler/fusion/stages/find_sparse_weights.h"
-#include "engine/compiler/fusion/stages/merge_kernels.h"
-#include "engine/compiler/fusion/stages/split_decode_attention.h"
+#include "engine/compiler/fusion/groups/group.h"
+#include "engine/compiler/fusion/stages/stages.h"
 #include "engine/compiler/passes/passes.h"
 
 namespace smalti::internal::engine {

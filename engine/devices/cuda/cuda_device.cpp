@@ -5,9 +5,8 @@
 
 #include "codegen/tile/program.h"
 #include "engine/devices/common/stream_device.h"
-#include "engine/devices/cuda/module.h"
+#include "engine/devices/cuda/launching.h"
 #include "engine/devices/cuda/nvml.h"
-#include "engine/devices/cuda/queue.h"
 #include "engine/support/text.h"
 
 namespace smalti::internal::engine {

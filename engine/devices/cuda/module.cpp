@@ -1,4 +1,4 @@
-#include "engine/devices/cuda/module.h"
+#include "engine/devices/cuda/launching.h"
 
 #include "codegen/target/nvidia_gpu.h"
 

@@ -1,11 +1,9 @@
-#include "engine/devices/cuda/queue.h"
 
 #include <algorithm>
 #include <map>
 
 #include "engine/devices/common/stream_device.h"
-#include "engine/devices/cuda/module.h"
-#include "engine/devices/cuda/tensor_map.h"
+#include "engine/devices/cuda/launching.h"
 
 namespace smalti::internal::engine::cuda {
 namespace {

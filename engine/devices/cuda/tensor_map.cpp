@@ -1,4 +1,4 @@
-#include "engine/devices/cuda/tensor_map.h"
+#include "engine/devices/cuda/launching.h"
 
 #include <algorithm>
 #include <array>

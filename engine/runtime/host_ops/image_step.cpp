@@ -1,7 +1,6 @@
 // ImageDecoder. As ONNX's reference does, it takes the pixels as they are stored, whatever EXIF
 // says.
 
-#include "engine/images/channels.h"
 #include "engine/images/decode_image.h"
 #include "engine/runtime/host_ops/host_steps.h"
 #include "engine/support/text.h"

@@ -6,7 +6,7 @@
 #include <set>
 
 #include "ops/library/common/support.h"
-#include "ops/library/ordering/ordering.h"
+#include "ops/library/operators.h"
 
 namespace smalti::internal::importers {
 namespace {

@@ -10,7 +10,6 @@
 
 #include "importers/onnx/model/tensor_reader.h"
 #include "importers/onnx/onnx_import.h"
-#include "importers/onnx/operators/custom_operators.h"
 #include "importers/onnx/operators/operator_table.h"
 #include "ops/support/error.h"
 

@@ -1,4 +1,4 @@
-#include "importers/onnx/operators/custom_operators.h"
+#include "importers/onnx/operators/operator_table.h"
 #include "ops/support/fork.h"
 
 #include <mutex>

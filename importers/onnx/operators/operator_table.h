@@ -4,6 +4,7 @@
 // test. ONNX's function bodies are not used: they cancel, overflow and refuse valid types and
 // sizes.
 
+#include <functional>
 #include <span>
 #include <string_view>
 #include <variant>
@@ -60,5 +61,16 @@ const Row* findRow(std::string_view name);
 
 /// The outputs of `node`, by any rule but the last.
 Arrays applyRow(const Row& row, const Node& node);
+
+// The operators that users have registered in this process: custom_operators.cpp.
+
+/// Node::version is that of the operator's domain, and nothing has been checked.
+using CustomRule = std::function<Arrays(const Node&)>;
+
+/// An InvalidInput error if the operator is already registered, or the domain is ONNX's.
+void addCustomOperator(const std::string& domain, const std::string& name, const CustomRule& rule);
+
+/// Null if there is none. A rule lives as long as the process.
+const CustomRule* findCustomOperator(const std::string& domain, const std::string& name);
 
 }  // namespace smalti::internal::importers

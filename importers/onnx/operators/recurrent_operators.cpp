@@ -5,7 +5,7 @@
 
 #include "importers/onnx/operators/operator_table.h"
 #include "ops/library/common/scalar_functions.h"
-#include "ops/library/ordering/ordering.h"
+#include "ops/library/operators.h"
 
 namespace smalti::internal::importers {
 namespace {

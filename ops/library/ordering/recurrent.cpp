@@ -3,7 +3,7 @@
 
 #include "ops/graph/routine_builder.h"
 #include "ops/library/common/support.h"
-#include "ops/library/ordering/ordering.h"
+#include "ops/library/operators.h"
 
 namespace smalti::internal::inline ops {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "ops/library/common/scalar_functions.h"
 #include "ops/library/common/support.h"
-#include "ops/library/ordering/ordering.h"
+#include "ops/library/operators.h"
 
 namespace smalti::internal::inline ops {
 namespace {

@@ -1,7 +1,7 @@
 // Running totals and sorting.
 
 #include "ops/library/common/support.h"
-#include "ops/library/ordering/ordering.h"
+#include "ops/library/operators.h"
 
 namespace smalti::internal::inline ops {
 

@@ -2,7 +2,7 @@
 
 #include <fmt/core.h>
 
-#include "ops/library/ordering/ordering.h"
+#include "ops/library/operators.h"
 #include "tests/codegen/kernels/layer_text.h"
 #include "tests/support/models.h"
 

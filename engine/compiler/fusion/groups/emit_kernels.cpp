@@ -1,4 +1,4 @@
-#include "engine/compiler/fusion/groups/emit_kernels.h"
+#include "engine/compiler/fusion/groups/group.h"
 
 #include <unordered_map>
 #include <unordered_set>

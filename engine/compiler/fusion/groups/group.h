@@ -1,7 +1,7 @@
 #pragma once
 
 // A Group is a kernel in the making: values that are computed together, each as a function of the
-// kernel's axes. This file says what may legally join one; plan_groups.h decides what does.
+// kernel's axes. `join` says what may legally join one; `planGroups` decides what does.
 
 #include <string>
 #include <variant>
@@ -9,6 +9,7 @@
 
 #include "codegen/kernel/kernel.h"
 #include "engine/compiler/passes/analysis/queries.h"
+#include "engine/compiler/passes/passes.h"
 
 namespace smalti::internal::engine {
 
@@ -60,5 +61,12 @@ Joined join(const Graph& graph, const Readers& readers, const Group& group, Valu
 /// `group` with one piece of the Map `id` added.
 Joined join(const Graph& graph, const Readers& readers, const Group& group, ValueId id,
             const Piece& piece);
+
+/// Puts every computed value in a group, and returns the groups in an order in which they can run.
+std::vector<Group> planGroups(const Graph& graph, Refusals& refusals);
+
+/// One Kernel for each group, which stores the members that are read outside it.
+std::vector<codegen::Kernel> emitKernels(const Graph& graph, const std::vector<Group>& groups,
+                                         const Arithmetic& arithmetic);
 
 }  // namespace smalti::internal::engine

@@ -5,7 +5,7 @@
 // Each group has a turn, and reads only from groups whose turns are earlier, so there is no cycle.
 // A group that nothing reads yet may take a later turn, to wait for a new member's operands.
 
-#include "engine/compiler/fusion/groups/plan_groups.h"
+#include "engine/compiler/fusion/groups/group.h"
 
 #include <algorithm>
 #include <map>

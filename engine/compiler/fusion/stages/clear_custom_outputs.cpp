@@ -1,4 +1,4 @@
-#include "engine/compiler/fusion/stages/clear_custom_outputs.h"
+#include "engine/compiler/fusion/stages/stages.h"
 
 #include "ops/expr/expr_walk.h"
 #include "ops/expr/index_algebra.h"

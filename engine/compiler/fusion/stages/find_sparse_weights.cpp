@@ -1,4 +1,4 @@
-#include "engine/compiler/fusion/stages/find_sparse_weights.h"
+#include "engine/compiler/fusion/stages/stages.h"
 
 #include <algorithm>
 #include <bit>

@@ -7,7 +7,7 @@
 //   gate + up             accepted by the GEMV; gate's results stay on chip
 //   norm + (gate + up)    accepted, now that nothing else reads the norm
 
-#include "engine/compiler/fusion/stages/merge_kernels.h"
+#include "engine/compiler/fusion/stages/stages.h"
 
 #include <algorithm>
 #include <map>

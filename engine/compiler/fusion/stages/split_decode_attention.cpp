@@ -1,4 +1,6 @@
-#include "engine/compiler/fusion/stages/split_decode_attention.h"
+// How the attention of a decode step is divided into tasks.
+
+#include "engine/compiler/fusion/stages/stages.h"
 
 #include <algorithm>
 

@@ -9,8 +9,7 @@
 
 #include "codegen/backends/compile.h"
 #include "codegen/tile/builder.h"
-#include "engine/devices/cuda/module.h"
-#include "engine/devices/cuda/tensor_map.h"
+#include "engine/devices/cuda/launching.h"
 #include "engine/tools/run_graph.h"
 #include "fake_driver.h"
 #include "ops/support/error.h"
