@@ -170,8 +170,7 @@ void verify(const Kernel& kernel) {
     require(std::ranges::equal(stage->buffers, buffers, {}, &Buffer::value, &Buffer::value),
             "the stages have different buffers");
     require(!stage->outputs.empty(), "nothing is stored");
-    Exprs roots;
-    for (const auto& part : describe(*stage).parts) roots.push_back(part.second);
+    Exprs roots = mapped(describe(*stage).parts, [&](const auto& part) { return part.second; });
     for (const Output& output : stage->outputs) {
       require(isBuffer(output.buffer) && !buffers[output.buffer].constant,
               "a store has no writable buffer");

@@ -14,7 +14,6 @@
 // Any operand may be any expression. One that is a strided load runs fastest, and one over
 // constants alone is computed once, in the arrangement that the template wants.
 
-#include <optional>
 #include <string>
 #include <variant>
 #include <vector>

@@ -85,9 +85,8 @@ void Function::addParameterAttribute(int position, std::string_view name, std::s
 }
 
 void Function::addMetadata(std::string_view name, const std::vector<int>& numbers) {
-  std::vector<LLVMMetadataRef> items;
-  for (const int number : numbers)
-    items.push_back(LLVMValueAsMetadata(module_.word(number).handle));
+  auto items = mapped(
+      numbers, [&](const int number) { return LLVMValueAsMetadata(module_.word(number).handle); });
   LLVMGlobalSetMetadata(function_,
                         LLVMGetMDKindIDInContext(module_.context_, name.data(), name.size()),
                         LLVMMDNodeInContext2(module_.context_, items.data(), items.size()));
@@ -309,10 +308,9 @@ Value Function::splat(Value value, int lanes) {
 Value Function::shuffle(Value first, Value second, const std::vector<int>& lanes) {
   checkSameType(first, second);
   const Type word = module_.integer(32);
-  std::vector<LLVMValueRef> mask;
-  for (const int lane : lanes) {
-    mask.push_back((lane < 0 ? poison(word) : constant(word, lane)).handle);
-  }
+  auto mask = mapped(lanes, [&](const int lane) {
+    return (lane < 0 ? poison(word) : constant(word, lane)).handle;
+  });
   const Value result{LLVMBuildShuffleVector(builder_, first.handle, second.handle,
                                             LLVMConstVector(mask.data(), mask.size()), "")};
   return lanes.size() == 1 ? extract(result, 0) : result;

@@ -116,8 +116,7 @@ Value floatConstant(Type type, double value) {
 }
 
 Value vectorConstant(Type scalar, const std::vector<int64_t>& lanes) {
-  std::vector<LLVMValueRef> handles;
-  for (const int64_t lane : lanes) handles.push_back(constant(scalar, lane).handle);
+  auto handles = mapped(lanes, [&](const int64_t lane) { return constant(scalar, lane).handle; });
   return {handles.size() == 1 ? handles[0] : LLVMConstVector(handles.data(), handles.size())};
 }
 

@@ -16,9 +16,8 @@ ops::Graph importGraph(const engine::Source& source) {
   const auto script = model.toScript();
   if (!script->isOneGraph)
     ops::unsupported("it runs in segments that depend on its data, so only a run can compile it");
-  std::vector<std::string> names;
-  for (const engine::SlotId slot : script->inputsByValue)
-    names.push_back(model.inputs()[slot].name);
+  const auto names = ops::mapped(
+      script->inputsByValue, [&](const engine::SlotId slot) { return model.inputs()[slot].name; });
   if (!names.empty()) {
     ops::unsupported("its shapes depend on the values of {}, so only a run can compile it",
                      engine::join(names));

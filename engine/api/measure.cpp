@@ -75,8 +75,7 @@ Comparison compareSegments(const Model& model, const std::vector<Tensor>& inputs
   engine::Divergence first;
   const auto interpret = [&](const engine::Segment& segment, engine::Executor&,
                              engine::TensorViews in, engine::TensorViews out) {
-    std::vector<ops::Tensor> given;
-    for (const engine::TensorView& view : in) given.push_back(fetch(view));
+    const auto given = ops::mapped(in, [&](const engine::TensorView& view) { return fetch(view); });
     const std::vector<ops::Tensor> expected = ops::interpret(segment.source, given);
     for (size_t i = 0; i < out.size(); ++i) {
       if (first.errors.empty() && engine::relativeError(fetch(out[i]), expected[i]) > tolerance)

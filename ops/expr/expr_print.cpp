@@ -143,9 +143,7 @@ std::string toString(const Expr& expr, const std::function<std::string(int)>& na
 }
 
 std::string toString(const Exprs& shape) {
-  std::string text;
-  for (const Expr& dimension : shape) text += (text.empty() ? "" : ",") + toString(dimension);
-  return "[" + text + "]";
+  return "[" + listed(shape, ",", [](const Expr& size) { return toString(size); }) + "]";
 }
 
 }  // namespace smalti::internal::inline ops

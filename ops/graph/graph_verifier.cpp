@@ -74,21 +74,19 @@ class ValueChecker {
   }
 
   void check(const Conv& conv) const {
-    Exprs outer{conv.batch, conv.feature}, inputs, taps;
+    const Exprs inputs = mapped(conv.windows, &Window::input);
     for (const Window& window : conv.windows) {
-      outer.push_back(window.output);
-      inputs.push_back(window.input);
-      taps.push_back(window.tap);
       expect(window.stride > 0 && window.dilation > 0, "a stride or dilation is not positive");
       checkOverSymbols(window.padding, ElementType::Index, symbols_);
     }
-    expect(outer == axes_, "the axes are not [batch, feature, windows...]");
-    checkInner(joined({{conv.channel, conv.groupChannel}, inputs, taps}));
+    expect(joined({{conv.batch, conv.feature}, mapped(conv.windows, &Window::output)}) == axes_,
+           "the axes are not [batch, feature, windows...]");
+    checkInner(joined({{conv.channel}, inputs, conv.depth()}));
     expect(conv.groups > 0 && conv.channel.extent() == conv.groupChannel.extent() * conv.groups &&
                knownMultiple(conv.feature.extent()) % conv.groups == 0,
            "the groups do not divide the channels and features");
     checkOperand("input", conv.input, joined({{conv.batch, conv.channel}, inputs}));
-    checkOperand("weight", conv.weight, joined({{conv.feature, conv.groupChannel}, taps}));
+    checkOperand("weight", conv.weight, joined({{conv.feature}, conv.depth()}));
     checkBody("bias", conv.bias, {conv.feature});
   }
 

@@ -1,5 +1,6 @@
 #include "ops/types/tensor.h"
 
+#include <fmt/ranges.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -18,9 +19,7 @@ constexpr int64_t alignment = 64;
 constexpr int64_t byteLimit = int64_t{1} << 48;
 
 std::string describe(ElementType type, const std::vector<int64_t>& shape) {
-  std::string sizes;
-  for (int64_t size : shape) sizes += (sizes.empty() ? "" : ",") + std::to_string(size);
-  return fmt::format("{}[{}]", nameOf(type), sizes);
+  return fmt::format("{}[{}]", nameOf(type), fmt::join(shape, ","));
 }
 
 void checkShape(ElementType type, const std::vector<int64_t>& shape) {

@@ -10,7 +10,6 @@
 #include "codegen/backends/cpu/registers.h"
 #include "codegen/llvm/expand_math.h"
 #include "codegen/llvm/operations.h"
-#include "codegen/llvm/storage.h"
 #include "codegen/tile/analysis.h"
 #include "ops/expr/expr_queries.h"
 #include "ops/support/error.h"

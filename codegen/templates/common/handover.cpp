@@ -110,9 +110,7 @@ bool handsOverMatrix(const Kernel& kernel, const Exprs& rows, const Exprs& colum
 Exprs pixelAxesOf(const Conv& conv) { return mapped(conv.windows, &Window::output); }
 
 Expr imageLoadOf(const Conv& conv, const Expr& channels) {
-  Exprs image{conv.batch};
-  for (const Window& window : conv.windows) image.push_back(window.input);
-  image.push_back(conv.channel);
+  const Exprs image = joined({{conv.batch}, mapped(conv.windows, &Window::input), {conv.channel}});
   const bool plain = conv.channel.extent() == channels && isPlainLoad(conv.input) &&
                      conv.input.operand(0) == flat(image);
   return plain ? conv.input : Expr();

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 
-#include "ops/expr/expr_walk.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::codegen {

@@ -140,10 +140,10 @@ std::string whyNoCodeFits(const Manifest& manifest, const Source& source) {
     return fmt::format("the engine's code is in {}, and {} is asked for", saved,
                        precisionOf(source));
   }
-  const auto names = mapped(manifest.targets(), &saved::Target::name);
   const codegen::Target& actual = source.device->target();
-  return fmt::format("the engine was built for {}, and this is {}:{}", join(names),
-                     actual.processor, actual.processors);
+  return fmt::format("the engine was built for {}, and this is {}:{}",
+                     listed(manifest.targets(), ", ", &saved::Target::name), actual.processor,
+                     actual.processors);
 }
 
 // Writing

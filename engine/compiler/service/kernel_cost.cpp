@@ -13,16 +13,12 @@ namespace {
 
 using namespace codegen;
 
-int64_t pointsOf(const Exprs& axes, const SymbolValues& symbols) {
-  return evaluate(countOf(axes), symbols);
-}
-
 /// The most elements that a kernel can read from one buffer: a gather reads little of its table.
 int64_t mostReads(const Kernel& kernel, const SymbolValues& symbols) {
   const Stage& stage = kernel.mainStage();
   if (const auto* reductions = std::get_if<Reductions>(&stage.anchor))
-    return pointsOf(stage.axes, symbols) * pointsOf(reductions->inner, symbols);
-  return stage.is<Pointwise>() ? pointsOf(stage.axes, symbols) : Bounds::unbounded;
+    return evaluate(countOf(stage.axes) * countOf(reductions->inner), symbols);
+  return stage.is<Pointwise>() ? evaluate(countOf(stage.axes), symbols) : Bounds::unbounded;
 }
 
 std::string summaryOf(const Conv& conv, const SymbolValues& symbols) {
@@ -37,7 +33,7 @@ std::string summaryOf(const Conv& conv, const SymbolValues& symbols) {
 }
 
 std::string summaryOf(const Stage& stage, const SymbolValues& symbols) {
-  const auto points = [&](const Exprs& axes) { return pointsOf(axes, symbols); };
+  const auto points = [&](const Exprs& axes) { return evaluate(countOf(axes), symbols); };
   const std::string_view type = nameOf(stage.operandType);
   return std::visit(
       Overloaded{[&](const Pointwise&) {

@@ -65,10 +65,9 @@ Plan makePlan(const FusedModel& model, const codegen::Target& target, const Symb
   Plan plan = serialPlan(model, symbols, blocks);
   placeBuffers(plan);
   if (target.isGpu() && mostStreams > 1) {
-    std::vector<StepLoad> loads;
-    for (const Step& step : plan.steps) {
-      loads.push_back(loadOf(model.kernels[step.kernel], symbols, step.blocks, target.processors));
-    }
+    const auto loads = mapped(plan.steps, [&](const Step& step) {
+      return loadOf(model.kernels[step.kernel], symbols, step.blocks, target.processors);
+    });
     Plan overlapped = plan;
     assignStreams(overlapped, loads, mostStreams);
     if (overlapped.streams > 1) placeBuffers(overlapped);

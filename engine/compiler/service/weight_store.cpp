@@ -123,9 +123,8 @@ std::vector<Memory> WeightStore::place(std::vector<Recipe>& recipes, bool spends
     copies.push_back({i, sizes.size() - 1, std::exchange(sizes.back(), sizes.back() + bytes)});
   }
 
-  std::vector<Memory> allocations;
-  for (const int64_t bytes : sizes)
-    allocations.push_back(device_.allocate(bytes, MemoryKind::Device));
+  const auto allocations = mapped(
+      sizes, [&](const int64_t bytes) { return device_.allocate(bytes, MemoryKind::Device); });
   const auto make = [&](size_t position) {
     const size_t i = copies[position].recipe;
     const Memory& allocation = allocations[copies[position].allocation];

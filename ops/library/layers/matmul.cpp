@@ -32,10 +32,8 @@ Labels withBroadcast(int count, const Labels& rest) {
 
 Extents labelExtents(const std::vector<Factor>& factors, bool lettersBroadcast) {
   const auto complaint = [&] {
-    std::string shapes;
-    for (const Factor& factor : factors)
-      shapes += (shapes.empty() ? "" : " by ") + toString(factor.array.shape);
-    return "cannot multiply " + shapes;
+    const auto shapeOf = [](const Factor& factor) { return toString(factor.array.shape); };
+    return "cannot multiply " + listed(factors, " by ", shapeOf);
   };
   Extents extents;
   for (const auto& [array, labels] : factors) {

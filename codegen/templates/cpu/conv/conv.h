@@ -2,8 +2,6 @@
 
 // The schedules of a convolution.
 
-#include <optional>
-
 #include "codegen/templates/common/handover.h"
 #include "codegen/templates/common/templates.h"
 

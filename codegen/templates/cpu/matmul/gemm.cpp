@@ -192,11 +192,7 @@ class Matmul {
   }
 
   /// The batch axes along which the right operand varies.
-  Exprs rightBatch() const {
-    Exprs axes = contract_.batch;
-    std::erase_if(axes, [&](const Expr& position) { return !contains(contract_.right, position); });
-    return axes;
-  }
+  Exprs rightBatch() const { return axesIn({contract_.right}, contract_.batch); }
 
   Expr packedMatrix(const Point& matrix) const {
     return matrix(flatten(rightBatch(), extentsOf(rightBatch())));

@@ -5,11 +5,7 @@ namespace {
 
 constexpr int highestRank = 5;
 
-Exprs batchInUse(const Operand& operand) {
-  Exprs used = operand.batch;
-  std::erase_if(used, [&](const Expr& position) { return !contains(operand.element, position); });
-  return used;
-}
+Exprs batchInUse(const Operand& operand) { return axesIn({operand.element}, operand.batch); }
 
 /// Beside bytes, each operand keeps its own type.
 ElementType typeOf(const Stage& stage, const Operand& operand) {

@@ -3,7 +3,6 @@
 #include "codegen/templates/gpu/conv/depthwise.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "codegen/templates/gpu/common/ranking.h"
 #include "codegen/templates/gpu/conv/strip.h"

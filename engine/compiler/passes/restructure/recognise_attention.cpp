@@ -293,8 +293,7 @@ void applyScale(Graph& graph, ValueId id, const Expr& scale, const Arithmetic& a
       arithmetic.operandType(graph[id]) == ElementType::Float16) {
     it.score = substitute(it.score, {it.product}, {it.product * scale});
   } else {
-    Exprs axes = varying(joined({it.batch, {it.query, it.depth}}));
-    std::erase_if(axes, [&](const Expr& position) { return !contains(it.queries, position); });
+    const Exprs axes = axesIn({it.queries}, varying(joined({it.batch, {it.query, it.depth}})));
     const Shape shape = extentsOf(axes);
     const Map scaled{substitute(it.queries * scale, axes, axesOf(shape))};
     it.queries = graph.at(graph.add({type, shape, scaled}), axes);

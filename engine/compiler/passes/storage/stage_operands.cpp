@@ -120,8 +120,7 @@ class Stager {
 
   static Exprs axesOfCopy(const Operand& operand) {
     Operand used = operand;
-    std::erase_if(used.batch,
-                  [&](const Expr& position) { return !contains(*operand.body, position); });
+    used.batch = axesIn({*operand.body}, operand.batch);
     return varying(used.axes());
   }
 
