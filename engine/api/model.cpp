@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "engine/api/bridge.h"
-#include "engine/tools/prove_rows.h"
+#include "engine/tools/tools.h"
 #include "importers/onnx/model/overrides.h"
 #include "ops/support/fork.h"
 

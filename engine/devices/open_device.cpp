@@ -3,10 +3,8 @@
 #include <algorithm>
 #include <charconv>
 
+#include "engine/devices/common/gpus.h"
 #include "engine/devices/cpu/cpu_device.h"
-#include "engine/devices/cuda/cuda_device.h"
-#include "engine/devices/hip/hip_device.h"
-#include "engine/devices/opencl/opencl_device.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::engine {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "engine/devices/common/device.h"
-#include "engine/devices/common/found_gpu.h"
+#include "engine/devices/common/gpus.h"
 
 namespace smalti::internal::engine {
 

@@ -4,9 +4,9 @@
 #include <functional>
 #include <limits>
 #include <memory>
+#include <set>
 #include <string>
 
-#include "engine/support/wide_nodes.h"
 #include "ops/types/element_type.h"
 
 namespace smalti::internal::codegen {
@@ -16,6 +16,14 @@ struct Kernel;
 namespace smalti::internal::engine {
 
 class Archive;
+
+/// The nodes that a narrow precision spares, as Value::origins spells them.
+struct WideNodes {
+  /// Their results are stored as Float32.
+  std::set<std::string> results;
+  /// So are these nodes', and their matmuls do not round their operands either.
+  std::set<std::string> whole;
+};
 
 /// How a graph is compiled and run. The engine calls one callback at a time.
 struct Settings {

@@ -1,4 +1,4 @@
-#include "engine/tools/find_divergence.h"
+#include "engine/tools/tools.h"
 
 #include <algorithm>
 #include <set>

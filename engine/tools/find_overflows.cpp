@@ -1,4 +1,4 @@
-#include "engine/tools/find_overflows.h"
+#include "engine/tools/tools.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "engine/tools/run_graph.h"
+#include "engine/tools/tools.h"
 
 #include "engine/compiler/service/compiled_model.h"
 #include "engine/runtime/runner/runner.h"

@@ -6,7 +6,7 @@
 #include <sstream>
 
 #include "codegen/tile/program.h"
-#include "engine/tools/run_graph.h"
+#include "engine/tools/tools.h"
 #include "ops/support/error.h"
 #include "tests/support/forwarding_device.h"
 #include "tests/support/models.h"

@@ -5,7 +5,7 @@
 
 #include "codegen/kernel/kernel.h"
 #include "codegen/target/target.h"
-#include "engine/support/wide_nodes.h"
+#include "engine/support/settings.h"
 #include "ops/graph/graph.h"
 
 namespace smalti::internal::engine {

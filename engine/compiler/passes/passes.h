@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/support/wide_nodes.h"
+#include "engine/support/settings.h"
 #include "ops/graph/graph.h"
 
 namespace smalti::internal::engine {

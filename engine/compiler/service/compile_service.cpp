@@ -6,7 +6,7 @@
 #include "codegen/tile/builder.h"
 #include "engine/compiler/cache/archive.h"
 #include "engine/compiler/service/kernel_cost.h"
-#include "engine/devices/common/found_gpu.h"
+#include "engine/devices/common/gpus.h"
 #include "ops/support/error.h"
 #include "ops/support/parallel.h"
 

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "engine/devices/common/driver.h"
-#include "engine/devices/common/found_gpu.h"
+#include "engine/devices/common/gpus.h"
 
 namespace smalti::internal::engine {
 

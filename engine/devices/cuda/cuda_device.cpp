@@ -1,4 +1,4 @@
-#include "engine/devices/cuda/cuda_device.h"
+#include "engine/devices/common/gpus.h"
 
 #include <algorithm>
 #include <array>

@@ -1,4 +1,4 @@
-#include "engine/devices/hip/hip_device.h"
+#include "engine/devices/common/gpus.h"
 
 #include <algorithm>
 

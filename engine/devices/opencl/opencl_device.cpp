@@ -1,11 +1,11 @@
-#include "engine/devices/opencl/opencl_device.h"
+#include "engine/devices/common/gpus.h"
 
 #include <algorithm>
 #include <cstdlib>
 
 #include "codegen/tile/analysis.h"
 #include "engine/devices/cpu/host_device.h"
-#include "engine/devices/opencl/queue.h"
+#include "engine/devices/opencl/context.h"
 
 namespace smalti::internal::engine {
 namespace opencl {

@@ -1,4 +1,4 @@
-#include "engine/devices/opencl/queue.h"
+#include "engine/devices/opencl/context.h"
 
 #include <algorithm>
 #include <chrono>

@@ -4,9 +4,8 @@
 #include <gtest/gtest.h>
 
 #include "engine/api/namespaces.h"
+#include "engine/devices/common/gpus.h"
 #include "engine/devices/cpu/cpu_device.h"
-#include "engine/devices/cuda/cuda_device.h"
-#include "engine/devices/opencl/opencl_device.h"
 #include "ops/graph/routine.h"
 #include "ops/reference/interpreter.h"
 #include "ops/support/error.h"

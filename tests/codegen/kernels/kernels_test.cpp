@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "engine/devices/common/gpus.h"
 #include "engine/devices/cpu/cpu_device.h"
-#include "engine/devices/cuda/cuda_device.h"
 #include "ops/reference/interpreter.h"
 #include "ops/support/error.h"
 #include "tests/codegen/emulator/emulated_device.h"

@@ -8,8 +8,8 @@
 #include <cmath>
 #include <random>
 
+#include "engine/devices/common/gpus.h"
 #include "engine/devices/cpu/cpu_device.h"
-#include "engine/devices/cuda/cuda_device.h"
 #include "ops/reference/interpreter.h"
 #include "tests/codegen/kernels/cases.h"
 #include "tests/codegen/kernels/layer_text.h"

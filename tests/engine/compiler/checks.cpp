@@ -10,7 +10,7 @@
 
 #include "engine/compiler/passes/analysis/queries.h"
 #include "engine/devices/cpu/cpu_device.h"
-#include "engine/tools/run_graph.h"
+#include "engine/tools/tools.h"
 #include "ops/reference/interpreter.h"
 #include "ops/support/error.h"
 

@@ -7,8 +7,7 @@
 
 #include "engine/compiler/fusion/lower_graph.h"
 #include "engine/tensors/convert.h"
-#include "engine/tools/find_overflows.h"
-#include "engine/tools/run_graph.h"
+#include "engine/tools/tools.h"
 #include "importers/onnx/onnx_import.h"
 #include "ops/reference/interpreter.h"
 #include "ops/support/error.h"

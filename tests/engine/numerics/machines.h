@@ -6,9 +6,9 @@
 
 #include <functional>
 
+#include "engine/devices/common/gpus.h"
 #include "engine/devices/cpu/cpu_device.h"
-#include "engine/devices/cuda/cuda_device.h"
-#include "engine/tools/run_graph.h"
+#include "engine/tools/tools.h"
 #include "ops/reference/interpreter.h"
 #include "tests/codegen/emulator/emulated_device.h"
 #include "tests/support/checked_run.h"

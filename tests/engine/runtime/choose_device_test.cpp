@@ -1,4 +1,4 @@
-#include "engine/tools/choose_device.h"
+#include "engine/tools/tools.h"
 
 #include <gtest/gtest.h>
 

@@ -6,7 +6,7 @@
 #include "engine/compiler/tuning/output_checker.h"
 #include "engine/devices/cpu/cpu_device.h"
 #include "engine/devices/cpu/host_device.h"
-#include "engine/tools/find_divergence.h"
+#include "engine/tools/tools.h"
 #include "ops/reference/interpreter.h"
 #include "ops/support/error.h"
 #include "tests/support/graph_runner.h"

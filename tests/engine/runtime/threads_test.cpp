@@ -9,7 +9,7 @@
 #include "engine/devices/cpu/cpu_device.h"
 #include "engine/devices/cpu/shared_pools.h"
 #include "engine/support/stop.h"
-#include "engine/tools/run_graph.h"
+#include "engine/tools/tools.h"
 #include "tests/support/graph_runner.h"
 #include "tests/support/models.h"
 

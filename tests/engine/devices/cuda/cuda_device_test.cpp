@@ -1,7 +1,7 @@
 // What the CUDA device asks of the driver. Whether kernels compute the right values is for
 // tests/codegen/kernels.
 
-#include "engine/devices/cuda/cuda_device.h"
+#include "engine/devices/common/gpus.h"
 
 #include <gtest/gtest.h>
 
@@ -10,7 +10,7 @@
 #include "codegen/backends/compile.h"
 #include "codegen/tile/builder.h"
 #include "engine/devices/cuda/launching.h"
-#include "engine/tools/run_graph.h"
+#include "engine/tools/tools.h"
 #include "fake_driver.h"
 #include "ops/support/error.h"
 #include "tests/support/graph_runner.h"

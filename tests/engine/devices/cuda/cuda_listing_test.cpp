@@ -3,10 +3,10 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include "engine/devices/cuda/cuda_device.h"
+#include "engine/devices/common/gpus.h"
 #include "engine/devices/cuda/nvml.h"
 #include "engine/devices/open_device.h"
-#include "engine/tools/choose_device.h"
+#include "engine/tools/tools.h"
 #include "fake_driver.h"
 #include "ops/support/error.h"
 #include "tests/support/child_process.h"

@@ -1,7 +1,7 @@
 // What the HIP device asks of the runtime. Whether kernels compute the right values is for
 // tests/codegen/kernels.
 
-#include "engine/devices/hip/hip_device.h"
+#include "engine/devices/common/gpus.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -9,8 +9,7 @@
 #include <algorithm>
 
 #include "engine/devices/open_device.h"
-#include "engine/tools/choose_device.h"
-#include "engine/tools/run_graph.h"
+#include "engine/tools/tools.h"
 #include "fake_runtime.h"
 #include "ops/support/error.h"
 #include "tests/support/child_process.h"

@@ -1,7 +1,7 @@
 // The kernels' cases on a real OpenCL driver, and the device as other drivers would describe it.
 // Only one case in 24 runs, unless SMALTI_TEST_CANDIDATES is set.
 
-#include "engine/devices/opencl/opencl_device.h"
+#include "engine/devices/common/gpus.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -11,7 +11,7 @@
 
 #include "engine/devices/open_device.h"
 #include "engine/devices/opencl/loader.h"
-#include "engine/tools/run_graph.h"
+#include "engine/tools/tools.h"
 #include "ops/reference/interpreter.h"
 #include "ops/support/error.h"
 #include "tests/codegen/kernels/cases.h"
