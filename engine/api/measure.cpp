@@ -5,7 +5,7 @@
 #include <set>
 
 #include "engine/api/bridge.h"
-#include "engine/tensors/convert.h"
+#include "engine/tensors/tensors.h"
 #include "ops/reference/interpreter.h"
 
 namespace smalti {

@@ -2,8 +2,7 @@
 
 #include "engine/api/bridge.h"
 #include "engine/images/decode_image.h"
-#include "engine/tensors/convert.h"
-#include "engine/tensors/npy.h"
+#include "engine/tensors/tensors.h"
 
 #include "smalti/image.h"
 

@@ -1,4 +1,4 @@
-#include "engine/tensors/convert.h"
+#include "engine/tensors/tensors.h"
 
 #include <cmath>
 #include <limits>

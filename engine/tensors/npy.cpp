@@ -1,4 +1,3 @@
-#include "engine/tensors/npy.h"
 
 #include <re2/re2.h>
 
@@ -10,7 +9,7 @@
 #include <cstring>
 #include <optional>
 
-#include "engine/tensors/convert.h"
+#include "engine/tensors/tensors.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::engine {

@@ -4,7 +4,9 @@
 #include <set>
 
 #include "engine/compiler/passes/analysis/queries.h"
-#include "engine/tensors/convert.h"
+#include "engine/compiler/service/compiled_model.h"
+#include "engine/runtime/runner/runner.h"
+#include "engine/tensors/tensors.h"
 #include "ops/reference/interpreter.h"
 
 namespace smalti::internal::engine {
@@ -32,6 +34,20 @@ double largestOf(const std::vector<double>& errors) {
 }
 
 }  // namespace
+
+std::vector<Tensor> runGraph(Graph graph, std::shared_ptr<const Device> device,
+                             const std::vector<Tensor>& inputs, const Settings& settings) {
+  const auto model = std::make_shared<CompiledModel>(std::move(graph), std::move(device), settings);
+  std::vector<Tensor> outputs;
+  std::vector<TensorView> inputViews, outputViews;
+  for (const Tensor& input : inputs) inputViews.push_back(viewOf(input));
+  Runner runner(model);
+  for (const auto& shape : runner.outputShapes(inputViews))
+    outputs.emplace_back(model->outline().outputs[outputs.size()].type, shape);
+  for (const Tensor& output : outputs) outputViews.push_back(viewOf(output));
+  runner.run(inputViews, outputViews);
+  return outputs;
+}
 
 Divergence findDivergence(const Graph& graph, const std::shared_ptr<const Device>& device,
                           const std::vector<Tensor>& inputs, const Settings& settings,

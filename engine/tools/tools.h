@@ -1,6 +1,6 @@
 #pragma once
 
-// What the API's tools work out about a model. Each part has a file of its own here.
+// What the API's tools work out about a model.
 
 #include <map>
 

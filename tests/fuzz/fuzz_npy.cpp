@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "engine/tensors/npy.h"
+#include "engine/tensors/tensors.h"
 #include "tests/fuzz/refusal.h"
 
 // NOLINTNEXTLINE(readability-identifier-naming)

@@ -6,7 +6,7 @@
 #include <cstdlib>
 
 #include "engine/compiler/fusion/lower_graph.h"
-#include "engine/tensors/convert.h"
+#include "engine/tensors/tensors.h"
 #include "engine/tools/tools.h"
 #include "importers/onnx/onnx_import.h"
 #include "ops/reference/interpreter.h"
