@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <charconv>
 
-#include "engine/devices/common/gpus.h"
 #include "engine/devices/cpu/cpu_device.h"
 #include "ops/support/error.h"
 

@@ -5,7 +5,6 @@
 
 #include "codegen/llvm/storage.h"
 #include "codegen/tile/analysis.h"
-#include "ops/expr/expr_queries.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::codegen::cpu {

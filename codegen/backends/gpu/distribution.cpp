@@ -4,7 +4,6 @@
 #include <bit>
 #include <numeric>
 
-#include "codegen/tile/analysis.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::codegen {

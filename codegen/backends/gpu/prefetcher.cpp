@@ -13,7 +13,6 @@
 
 #include "codegen/backends/gpu/evaluate.h"
 #include "codegen/tile/analysis.h"
-#include "ops/expr/expr_queries.h"
 
 namespace smalti::internal::codegen {
 namespace {

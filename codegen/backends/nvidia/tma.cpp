@@ -10,7 +10,6 @@
 #include "codegen/backends/nvidia/hopper.h"
 #include "codegen/backends/nvidia/ptx.h"
 #include "codegen/tile/analysis.h"
-#include "ops/expr/expr_queries.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::codegen {

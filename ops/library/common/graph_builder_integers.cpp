@@ -29,9 +29,7 @@ bool isModest(const Expr& index) {
   });
 }
 
-bool isOverSymbols(const Expr& expr) {
-  return collect(expr, Op::Axis).empty() && collect(expr, Op::Load).empty();
-}
+bool isOverSymbols(const Expr& expr) { return !has(expr, Op::Axis) && !has(expr, Op::Load); }
 
 /// Rounds toward zero.
 Expr truncatedQuotient(const Expr& dividend, const Expr& divisor) {
@@ -134,7 +132,7 @@ Expr GraphBuilder::liftIntegers(const Expr& body) {
     const bool selects = node.op() == Op::Select;
     const ElementType type = node.operands().back().type();
     if (type != Int32 && type != Int64) return node;
-    if (selects && !collect(node.operand(0), Op::Load).empty()) return node;
+    if (selects && has(node.operand(0), Op::Load)) return node;
     Exprs indices;
     for (const Expr& operand : std::span(node.operands()).subspan(selects ? 1 : 0)) {
       const auto index = asIndex(operand);

@@ -26,7 +26,7 @@ class Positions {
     builder.require(size > 0, "cannot index an empty axis");
     const Expr integer = indices_(place);
     if (const auto index = builder.asIndex(integer)) {
-      if (!collect(*index, Op::Axis).empty())
+      if (has(*index, Op::Axis))
         return checkedIndex(where(*index < 0, *index + size, *index), size);
       builder.require((*index >= -size) & (*index < size),
                       "index {} is out of range for a dimension of {}", toString(*index),

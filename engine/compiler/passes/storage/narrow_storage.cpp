@@ -106,13 +106,12 @@ std::vector<bool> findUnscaledSums(const Graph& graph) {
 /// Whether a Reduce returns one of the elements that it loads, as max pooling does. Any other is a
 /// statistic.
 bool picksAnElement(const Reduce& reduce) {
-  bool picks = reduce.combiner == Combiner::Minimum || reduce.combiner == Combiner::Maximum;
-  forEachNode(reduce.body, [&](const Expr& node) {
+  if (reduce.combiner != Combiner::Minimum && reduce.combiner != Combiner::Maximum) return false;
+  return !anyNode(reduce.body, [](const Expr& node) {
     const Op op = node.op();
-    picks &= !isFloat(node.type()) || op == Op::Load || op == Op::Constant || op == Op::Select ||
-             op == Op::Minimum || op == Op::Maximum;
+    return isFloat(node.type()) && op != Op::Load && op != Op::Constant && op != Op::Select &&
+           op != Op::Minimum && op != Op::Maximum;
   });
-  return picks;
 }
 
 bool isAmong(const Value& value, const std::set<std::string>& nodes) {
