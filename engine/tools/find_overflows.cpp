@@ -52,24 +52,23 @@ void OverflowFinder::runPassesSparing(const std::set<std::string>& results) {
 
 Overflows OverflowFinder::measure(const std::vector<Tensor>& inputs) {
   Overflows found;
-  interpret(graph_, inputs,
-            [&](ValueId id, const TensorSource& source, const SymbolValues& symbols) {
-              const auto check = [&](const Tensor& tensor, std::set<std::string>& nodes) {
-                const double peak = largestFiniteIn(tensor);
-                if (peak <= limit) return;
-                double& known = found.peaks[*nodes.insert(labelOf(graph_, id)).first];
-                known = std::max(known, peak);
-              };
-              // A copy that is made for a matmul is checked as its factor.
-              if (narrowed_[id] && !graph_[id].numerics.staged)
-                check(source(id), found.nodes.results);
-              if (graph_[id].type != Float32) return;
-              for (const Expr& factor : factorsOf(graph_[id].definition)) {
-                if (hasSeenWeights_ && overConstants(graph_, factor)) continue;
-                check(tabulate(Float32, collect(factor, Op::Axis), factor, source, symbols),
-                      found.nodes.whole);
-              }
-            });
+  const auto inspect = [&](ValueId id, const TensorSource& source, const SymbolValues& symbols) {
+    const auto check = [&](const Tensor& tensor, std::set<std::string>& nodes) {
+      const double peak = largestFiniteIn(tensor);
+      if (peak <= limit) return;
+      double& known = found.peaks[*nodes.insert(labelOf(graph_, id)).first];
+      known = std::max(known, peak);
+    };
+    // A copy that is made for a matmul is checked as its factor.
+    if (narrowed_[id] && !graph_[id].numerics.staged) check(source(id), found.nodes.results);
+    if (graph_[id].type != Float32) return;
+    for (const Expr& factor : factorsOf(graph_[id].definition)) {
+      if (hasSeenWeights_ && overConstants(graph_, factor)) continue;
+      check(tabulate(Float32, collect(factor, Op::Axis), factor, source, symbols),
+            found.nodes.whole);
+    }
+  };
+  interpret(graph_, inputs, inspect);
   hasSeenWeights_ = true;
   return found;
 }
