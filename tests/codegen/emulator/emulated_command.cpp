@@ -6,6 +6,10 @@
 
 namespace smalti::internal::engine {
 
+std::vector<std::pair<std::string, FoundGpu>> listGpus(bool) { return {}; }
+
+FirstGpu openFirstGpu(bool) { return {}; }
+
 std::shared_ptr<const Device> openDevice(std::string_view name, int, bool tensorFloat32) {
   codegen::Target target = codegen::namedTarget(name);
   target.tensorFloat32 = tensorFloat32;
