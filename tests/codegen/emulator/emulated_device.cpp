@@ -50,6 +50,7 @@ class EmulatedFunction : public engine::Function {
                     .cluster = launch.cluster,
                     .sharedBytes = launch.localBytes,
                     .dependent = target.dependentLaunch,
+                    .flushesSubnormalOperands = target.processor == "gfx90a",
                     .seed = seed};
     auto word = launch.words.begin();
     for (size_t buffer = 0; buffer < constant_.size(); ++buffer) {

@@ -51,6 +51,7 @@ struct Launch {
   std::vector<TensorMapDescriptor> tensorMaps;
   /// The kernel before this one may still be running, until griddepcontrol.wait.
   bool dependent = false;
+  bool flushesSubnormalOperands = false;  ///< As MI200's MFMA does
   /// Decides the order of blocks, warps, threads and copies.
   uint64_t seed = 0;
 };

@@ -116,8 +116,8 @@ void multiplyInWave(const Call& call, int lanes, int shapeK, int elements, int (
     const bool isUnsigned = flagged && call.integer(call[2 * operand - 1]) == 0;
     const double value = decode(isUnsigned ? Format::Unsigned : Operands,
                                 call.bytes(call[flagged ? 2 * operand : operand]), index);
-    // MI200's MFMA flushes subnormals. Later ones have the same instruction, so all do here.
-    return Operands == Format::Half && lanes == 64 && std::abs(value) < 0x1p-14 ? 0 : value;
+    const bool flushes = call.thread.cluster().launch.flushesSubnormalOperands;
+    return Operands == Format::Half && flushes && std::abs(value) < 0x1p-14 ? 0 : value;
   };
   const int line = call.thread.lane() % 16, part = call.thread.lane() / 16;
   const bool repeats = elements == shapeK;
