@@ -44,7 +44,8 @@ FusedModel lowerGraph(Graph graph, const codegen::Target& target, ElementType pr
                               target.hasFloat8Mma(),
                               wide,
                               target.hasWarpgroupTf32(),
-                              target.flushesSubnormalOperands()};
+                              target.flushesSubnormalOperands(),
+                              target.processors};
   FusedModel model{std::move(graph)};
   runPasses(model.graph, arithmetic, model.refusals);
   model.kernels = emitKernels(model.graph, planGroups(model.graph, model.refusals), arithmetic);

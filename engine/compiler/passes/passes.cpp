@@ -47,6 +47,8 @@ std::vector<std::string> runPasses(Graph& graph, const Arithmetic& arithmetic, R
       {"narrowStorage", [&](Graph& it) { narrowStorage(it, arithmetic); }},
       {"foldNorms", [&](Graph& it) { foldNorms(it, arithmetic); }},
       {"stageOperands", [&](Graph& it) { stageOperands(it, arithmetic); }},
+      // It needs the layouts, and its partial results must stay wide.
+      {"splitReductions", [&](Graph& it) { splitReductions(it, arithmetic); }},
       // Last, since the others look for products and sums.
       {"fuseMultiplyAdds", fuseMultiplyAdds},
   };

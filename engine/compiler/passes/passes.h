@@ -23,6 +23,7 @@ struct Arithmetic {
   /// Whether the MMA unit takes subnormal 16-bit operands as zero. It then gets them only if the
   /// user asks for a 16-bit precision.
   bool flushesSubnormals = false;
+  int processors = 1;  ///< The threads of a CPU, or the SMs of a GPU
 
   /// For a Contract, Conv or Attention of type `type`.
   ElementType operandType(ElementType type) const {
@@ -133,6 +134,9 @@ void foldNorms(Graph& graph, const Arithmetic& arithmetic);
 
 /// Copies each operand of a matmul that TMA could not fetch into a form that it can.
 void stageOperands(Graph& graph, const Arithmetic& arithmetic);
+
+/// Reduces in two steps the rows that are too few to fill the device, or that lie interleaved.
+void splitReductions(Graph& graph, const Arithmetic& arithmetic);
 
 /// Makes a multiply-add of each sum with a product that nothing else reads.
 void fuseMultiplyAdds(Graph& graph);

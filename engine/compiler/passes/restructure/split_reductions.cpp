@@ -1,0 +1,189 @@
+// A kernel gives each row of a Reduce to one task. Where that would leave processors idle, or read
+// memory with a stride, the rows are cut into pieces that are reduced first.
+//
+// GroupNorm over channels-last x[h, w, c], with 512 x 512 pixels and 32 groups of 4 channels:
+//
+//   sum[g] = the sum over (m, h, w) of x[h, w, 4g + m]        32 rows, in runs of 4 elements
+//
+//   partial[g, m, p] = the sum over k < 256 of x[pixel 256p + k, 4g + m]      131,072 rows
+//   sum[g] = the sum over (m, p) of partial[g, m, p]
+//
+// The pieces are the same on every run, and so are the bits of the result.
+
+#include <algorithm>
+#include <optional>
+#include <unordered_map>
+
+#include "engine/compiler/passes/analysis/memory_order.h"
+#include "engine/compiler/passes/analysis/queries.h"
+#include "engine/compiler/passes/passes.h"
+
+namespace smalti::internal::engine {
+namespace {
+
+/// The rows that take a task about as long as the launches that a split adds. One block of an H100
+/// reads a contiguous row at 150 GB/s, and eight neighbouring columns at 30.
+constexpr int64_t longestContiguousRow = 262144, longestColumn = 8192;
+/// A GPU's block keeps a shorter row in registers, so it reads even a strided one only once.
+constexpr int64_t longestResidentRow = 16384;
+/// A shorter run of a row's elements wastes part of a cache line, or of a vector.
+constexpr int64_t shortestRun = 64;
+/// A piece stays in a block's registers: alone if it is contiguous, and else beside 31 neighbours.
+constexpr int64_t contiguousPiece = 4096, stridedPiece = 256;
+
+/// Splits each inner axis that a reshape has merged into the dimensions that it came from.
+Reduce inDigits(const Graph& graph, Reduce reduce, int firstId) {
+  for (const Expr& digit : collect(largestLoad(graph, reduce.body), Op::FloorDivide)) {
+    const auto merged = std::ranges::find(reduce.inner, digit.operand(0));
+    const Expr& radix = digit.operand(1);
+    if (merged == reduce.inner.end() || has(radix, Op::Axis) || merged->extent() % radix != 0)
+      continue;
+    const Exprs parts = axesOf({merged->extent() / radix, radix}, firstId);
+    reduce.body = substitute(reduce.body, {*merged}, {flat(parts)});
+    reduce.inner.insert(reduce.inner.erase(merged), parts.begin(), parts.end());
+    return inDigits(graph, reduce, firstId + 2);
+  }
+  return reduce;
+}
+
+/// How a Reduce is cut. Its inner axes are `cut`, in memory order, and `kept`.
+struct Pieces {
+  Exprs cut;
+  Exprs kept;  ///< They lie inside an axis of the result, so they wait for the second Reduce
+  int64_t length;
+};
+
+/// One graph serves every size, and a missing split costs far more than a needless one. So rows are
+/// judged where they are long and few.
+SymbolValues hardestSizes(const Expr& rows, const Expr& length) {
+  SymbolValues sizes;
+  for (const Expr& size : collect(rows, Op::Symbol)) sizes[size.name()] = size.bounds().low;
+  for (const Expr& size : collect(length, Op::Symbol))
+    sizes[size.name()] = std::max<int64_t>(size.bounds().low, rows.integer() ? 1 << 20 : 4096);
+  return sizes;
+}
+
+std::optional<Pieces> choosePieces(const Graph& graph, const Value& value, const Reduce& reduce,
+                                   const Arithmetic& arithmetic) {
+  const Exprs outer = varying(axesOf(value.shape));
+  const SymbolValues sizes = hardestSizes(elementsOf(value), product(extentsOf(reduce.inner)));
+  const auto count = [&](const Exprs& axes) {
+    return boundsWithin(product(extentsOf(axes)), sizes).high;
+  };
+  const Expr load = largestLoad(graph, reduce.body);
+  const auto ordered = [&](const Exprs& axes) {
+    return inMemoryOrder(axes, graph[load.id()], indicesOf(load));
+  };
+  const Exprs inner = ordered(varying(reduce.inner));
+  const Exprs all = ordered(joined({outer, inner}));
+  const auto run = std::mismatch(inner.rbegin(), inner.rend(), all.rbegin()).first.base();
+  const Pieces strided{{inner.begin(), run}, {run, inner.end()}, stridedPiece};
+
+  const bool gpu = arithmetic.mmaUnits, contiguous = count(strided.kept) >= shortestRun;
+  if (!contiguous && !strided.kept.empty() && !strided.cut.empty()) {
+    const bool pays = count(inner) >= (gpu ? longestResidentRow : shortestRun);
+    return pays ? std::optional(strided) : std::nullopt;
+  }
+  if (contiguous) {
+    // At that rate, a quarter of a GPU's SMs take all that its memory gives.
+    const bool idles = count(outer) < arithmetic.processors / (gpu ? 4 : 1);
+    if (!idles || count(inner) < longestContiguousRow) return std::nullopt;
+    return Pieces{inner, {}, contiguousPiece};
+  }
+  // Neighbouring columns share a task.
+  const bool idles = std::max<int64_t>(count(outer) / (gpu ? 8 : 32), 1) < arithmetic.processors;
+  return idles && count(inner) >= longestColumn ? std::optional(strided) : std::nullopt;
+}
+
+class Splitter {
+ public:
+  Splitter(Graph& graph, const Arithmetic& arithmetic) : graph_(graph), arithmetic_(arithmetic) {}
+
+  void split(ValueId id) {
+    const Value value = graph_[id];
+    const auto* whole = std::get_if<Reduce>(&value.definition);
+    if (!whole || !largestLoad(graph_, whole->body).defined()) return;
+    const int rank = std::ssize(value.shape);
+    const Reduce reduce = inDigits(graph_, *whole, rank + std::ssize(whole->inner));
+    const auto pieces = choosePieces(graph_, value, reduce, arithmetic_);
+    if (!pieces) return;
+
+    // The partial results have the value's axes, and then the inner axes of the second Reduce.
+    const Expr length = product(extentsOf(pieces->cut));
+    const Shape rest = joined({extentsOf(pieces->kept), {ceilDivide(length, pieces->length)}});
+    const Shape shape = joined({value.shape, rest});
+    const Exprs second = axesOf(rest, rank);
+    const Expr k = axis(std::ssize(shape), pieces->length);
+    const Expr first = second.back() * pieces->length, inside = first + k < length;
+    const Exprs positions =
+        joined({unflatten(first + k, extentsOf(pieces->cut)), {second.begin(), second.end() - 1}});
+    const auto inPiece = [&](const Expr& body) {
+      return guard(substitute(body, joined({pieces->cut, pieces->kept}), positions), inside);
+    };
+    const ElementType type = reduce.body.type();
+    const auto add = [&](Definition definition) {
+      const Numerics numerics{.exact = value.numerics.exact};
+      return graph_.at(
+          graph_.add({type, shape, std::move(definition), value.origins, {}, numerics}),
+          axesOf(shape));
+    };
+    const auto addPartial = [&](const Expr& term) {
+      return add(
+          Reduce{reduce.combiner, {k}, where(inside, term, identityOf(reduce.combiner, type))});
+    };
+
+    Expr term;
+    if (const auto deviation = asDeviation(value, reduce)) {
+      // Each piece measures from its own mean, so that one read gives the mean and the variance.
+      const Expr count = cast(minimum(length - first, pieces->length), type);
+      const Expr mean = add(Map{sums_.at(deviation->element).partial / count});
+      const Expr within = inPiece(deviation->element) - mean, between = mean - deviation->centre;
+      term = addPartial(within * within) + count * (between * between);
+    } else {
+      term = addPartial(inPiece(reduce.body));
+      if (reduce.combiner == Combiner::Sum) sums_[reduce.body] = {value.shape, reduce.inner, term};
+    }
+    graph_[id].definition = Reduce{reduce.combiner, second, term};
+  }
+
+ private:
+  struct Deviation {
+    Expr element, centre;
+  };
+
+  /// For a sum of (element - centre)^2, where the sum of the same elements has been split.
+  std::optional<Deviation> asDeviation(const Value& value, const Reduce& reduce) const {
+    const Expr& square = reduce.body;
+    if (reduce.combiner != Combiner::Sum || value.numerics.exact || !isFloat(square.type()) ||
+        square.op() != Op::Multiply || square.operand(0) != square.operand(1) ||
+        square.operand(0).op() != Op::Subtract) {
+      return std::nullopt;
+    }
+    const Deviation found{square.operand(0).operand(0), square.operand(0).operand(1)};
+    const auto sum = sums_.find(found.element);
+    if (sum == sums_.end() || sum->second.shape != value.shape ||
+        sum->second.inner != reduce.inner || containsAny(found.centre, reduce.inner)) {
+      return std::nullopt;
+    }
+    return found;
+  }
+
+  struct SplitSum {
+    Shape shape;
+    Exprs inner;
+    Expr partial;
+  };
+
+  Graph& graph_;
+  const Arithmetic& arithmetic_;
+  std::unordered_map<Expr, SplitSum> sums_;  ///< By what they add up
+};
+
+}  // namespace
+
+void splitReductions(Graph& graph, const Arithmetic& arithmetic) {
+  Splitter splitter(graph, arithmetic);
+  for (ValueId id = 0, end = graph.values.size(); id < end; ++id) splitter.split(id);
+}
+
+}  // namespace smalti::internal::engine
