@@ -15,7 +15,7 @@ Verdict acceptOneStage(const Kernel& kernel, const Target& target) {
   const bool gpu = target.isGpu();
   const auto candidates = std::visit(
       Overloaded{
-          [](const Pointwise&) { return pointwiseCandidates; },
+          [&](const Pointwise&) { return gpu ? pointwiseCandidates : cpuPointwiseCandidates; },
           [](const Reductions&) { return reductionCandidates; },
           [](const RoutineCall& it) {
             return it.isBuiltIn() ? phasedRoutineCandidates : tiledRoutineCandidates;

@@ -25,6 +25,8 @@ constexpr int scratchAlignment = 64;
 /// A stored value of more float operations than this is computed several pieces at a time.
 constexpr size_t longestPlainChain = 12;
 constexpr size_t interleavedPieces = 6;
+/// Every target shuffles cheaply within this many bytes.
+constexpr int transposedBytes = 16;
 
 /// The parameters of HostCode::Entry.
 enum Parameter { Arguments, FirstTask, EndOfTasks, ScratchMemory };
@@ -134,6 +136,7 @@ class Lowering {
         std::ranges::count(collect(store.value, Op::Load), store.buffer, &Expr::id) > 0;
     const std::vector<Piece> pieces = registers_.piecesOf(parts);
     const bool isLong = floatNodesOf(parts[1]).size() > longestPlainChain;
+    if (!inPlace && storeTransposed(store.buffer, parts, pieces)) return;
     const size_t together = inPlace ? pieces.size() : isLong ? interleavedPieces : 1;
     for (size_t first = 0; first < pieces.size(); first += together) {
       const auto group =
@@ -146,6 +149,33 @@ class Lowering {
         memory_.store(accessOf(store.buffer, piece_.of(parts[0]), mask, piece_.lanes), values[i]);
       }
     }
+  }
+
+  /// Lowers a store whose neighbours in memory are in different registers, and not in one.
+  bool storeTransposed(int buffer, const Exprs& parts, const std::vector<Piece>& pieces) {
+    const auto placeOf = [&](const Piece& piece) { return piece.of(parts[0]); };
+    std::unordered_map<Expr, const Piece*> left;
+    for (const Piece& piece : pieces) left[placeOf(piece)] = &piece;
+    if (pieces[0].lanes == 1 || !left.contains(placeOf(pieces[0]) + 1)) return false;
+
+    const int longest = transposedBytes / bytesOf(program_.buffers[buffer].type);
+    for (const Piece& first : pieces) {
+      const Expr place = placeOf(first), mask = first.of(parts[2]);
+      std::vector<Piece> run;
+      for (auto next = left.find(place); next != left.end() && next->second->lanes == first.lanes &&
+                                         next->second->of(parts[2]) == mask && run.size() < longest;
+           next = left.find(place + run.size())) {
+        run.push_back(*next->second);
+      }
+      if (run.empty()) continue;
+      run.resize(std::gcd(std::bit_floor(run.size()), first.lanes));
+      for (const Piece& piece : run) left.erase(placeOf(piece));
+      const Values values = interleave(parts[1], run);
+      piece_ = first;
+      const Access access = accessOf(buffer, place, mask, first.lanes);
+      run.size() == 1 ? memory_.store(access, values[0]) : memory_.storeTransposed(access, values);
+    }
+    return true;
   }
 
   /// Computes several pieces a step of each at a time. The processor does not look far enough
@@ -311,6 +341,11 @@ class Lowering {
     }
     access.pointer = addressOf(buffer, uniform);
     if (lanes == 1) return access;
+    for (int lane = 0; lane < lanes && access.pattern.size() == lane; ++lane) {
+      if (const auto element = substitute(varying, {piece_.lane}, {lane}).integer())
+        access.pattern.push_back(*element);
+    }
+    if (access.pattern.size() < lanes) access.pattern.clear();
     if (const std::optional<Expr> stride = strideOf(varying, piece_.lane)) {
       access.stride = valueOf(*stride * bytes);
     } else {

@@ -16,6 +16,13 @@ bool isAdjacent(const Access& access) {
          (access.stride.defined() && access.stride.integer() == bytesOf(access.type));
 }
 
+/// Whether its elements lie within a few vectors, as those of a short stride or a repeat do.
+bool isCompact(const Access& access) {
+  if (access.pattern.empty()) return false;
+  const auto [low, high] = std::ranges::minmax(access.pattern);
+  return high - low < 4 * access.lanes;
+}
+
 bool isAlwaysTrue(Value mask) { return mask == constantLike(mask, 1); }
 bool isAlwaysFalse(Value mask) { return mask == constantLike(mask, 0); }
 
@@ -118,6 +125,30 @@ Value Memory::loadOrZero(const Access& access, ir::Type type, Value pointer, Val
   return f_.load(type, f_.select(mask, pointer, zeros_), bytesOf(access.type));
 }
 
+/// An adjacent or compact access with every lane on. The last vector ends at the last element.
+Value Memory::loadWhole(const Access& access) {
+  const ir::Type type = storedType(access);
+  const int bytes = bytesOf(access.type);
+  if (isAdjacent(access)) return f_.load(type, access.pointer, bytes, access.invariant);
+  const auto [low, high] = std::ranges::minmax(access.pattern);
+  const int width = std::min<int64_t>(access.lanes, std::bit_floor<uint64_t>(high - low + 1));
+  Value picked = ir::zero(type);
+  for (int64_t next = low; next <= high; next += width) {
+    const int64_t first = std::min(next, high + 1 - width);
+    const Value part = f_.load(type.scalar().withLanes(width),
+                               f_.advance(access.pointer, first * bytes), bytes, access.invariant);
+    std::vector<int> picks;
+    for (const int64_t element : access.pattern) {
+      const bool inside = element >= first && element < first + width;
+      picks.push_back(inside ? access.lanes + element - first : picks.size());
+    }
+    const Value wide =
+        width == 1 ? f_.splat(part, access.lanes) : lanesOf(f_, part, 0, access.lanes);
+    picked = f_.shuffle(picked, wide, picks);
+  }
+  return picked;
+}
+
 Value Memory::loadByLane(const Access& access) {
   ir::Values lanes;
   for (int lane = 0; lane < access.lanes; ++lane) {
@@ -130,7 +161,10 @@ Value Memory::loadByLane(const Access& access) {
 Value Memory::loadRegister(const Access& part) {
   if (isAlwaysFalse(part.mask) || (isAlwaysTrue(part.mask) && isAdjacent(part)))
     return loadOrZero(part, storedType(part), part.pointer, part.mask);
-  return f_.maskedLoad(storedType(part), pointersOf(part), bytesOf(part.type), opaqueMask(part));
+  // With no lane on the address may be unmapped, which costs hundreds of cycles in microcode.
+  const Value pointers =
+      isAdjacent(part) ? f_.select(any(part.mask), part.pointer, zeros_) : pointersOf(part);
+  return f_.maskedLoad(storedType(part), pointers, bytesOf(part.type), opaqueMask(part));
 }
 
 Value Memory::loadByRegister(const Access& access) {
@@ -146,14 +180,15 @@ Value Memory::load(const Access& access) {
   Value stored;
   if (isAdjacent(access) && access.mask.lanes() == 1) {
     stored = loadOrZero(access, type, access.pointer, access.mask);
+  } else if (isCompact(access) && isAlwaysTrue(access.mask)) {
+    stored = loadWhole(access);
   } else if (hasMaskedInstruction(access)) {
     stored = loadByRegister(access);
-  } else if (isAdjacent(access)) {
+  } else if (isAdjacent(access) || isCompact(access)) {
     // Most masks are full.
     const Value slot = f_.allocate(type);
     f_.ifThen(
-        all(access.mask),
-        [&] { f_.write(slot, f_.load(type, access.pointer, bytesOf(access.type))); },
+        all(access.mask), [&] { f_.write(slot, loadWhole(access)); },
         [&] { f_.write(slot, loadByLane(access)); });
     stored = f_.read(slot);
   } else {
@@ -193,6 +228,31 @@ void Memory::storeByRegister(const Access& access, Value stored) {
       f_.maskedStore(value, pointersOf(part), bytes, opaqueMask(part));
     }
     first += part.lanes;
+  }
+}
+
+// With vectors a, b, c and d, two rounds of interleaving within each four lanes give
+//   a0 b0 c0 d0 a4 b4 c4 d4,  a1 b1 c1 d1 a5 b5 c5 d5,  and so on.
+void Memory::storeTransposed(const Access& access, ir::Values values) {
+  const int run = std::ssize(values), lanes = access.lanes;
+  for (Value& value : values) value = f_.splat(toStorage(access, value), lanes);
+  for (int round = 1; round < run; round *= 2) {
+    ir::Values interleaved;
+    for (int number = 0; number < run; ++number) {
+      std::vector<int> picks;
+      for (int lane = 0; lane < lanes; ++lane)
+        picks.push_back(lane % 2 * lanes + lane / run * run + (number % 2 * run + lane % run) / 2);
+      interleaved.push_back(f_.shuffle(values[number / 2], values[(number + run) / 2], picks));
+    }
+    values = interleaved;
+  }
+  for (int lane = 0; lane < lanes; ++lane) {
+    const Value wanted = f_.extract(f_.splat(access.mask, lanes), lane);
+    const auto store = [&] {
+      f_.store(lanesOf(f_, values[lane % run], lane / run * run, run), pointerOfLane(access, lane),
+               bytesOf(access.type));
+    };
+    isAlwaysTrue(wanted) ? store() : f_.ifThen(wanted, store);
   }
 }
 

@@ -23,6 +23,8 @@ struct Access {
   /// lane i of `offsets`.
   ir::Value stride;
   ir::Value offsets;
+  /// The same in elements, where they are constants.
+  std::vector<int64_t> pattern;
   ir::Value mask;          ///< A scalar or a vector
   bool invariant = false;  ///< The program never stores to this buffer
   bool isScratch = false;  ///< So a store may flush subnormals, as arithmetic on them would
@@ -37,12 +39,17 @@ class Memory {
   ir::Value load(const Access& access);
   void store(const Access& access, ir::Value value);
 
+  /// Stores 2, 4, 8 or 16 vectors, of which the first goes to `access` and each of the others one
+  /// element further. They are transposed in registers, so that each lane takes one store.
+  void storeTransposed(const Access& access, ir::Values values);
+
   /// Whether any lane of a mask is true.
   ir::Value any(ir::Value mask);
 
  private:
   ir::Value all(ir::Value mask) { return f_.bitNot(any(f_.bitNot(mask))); }
   ir::Value loadOrZero(const Access& access, ir::Type type, ir::Value pointer, ir::Value mask);
+  ir::Value loadWhole(const Access& access);
   ir::Value loadByLane(const Access& access);
   ir::Value loadByRegister(const Access& access);
   ir::Value loadRegister(const Access& part);

@@ -43,6 +43,7 @@ Verdict acceptGatedGemm(const Kernel& kernel, const Target& target);
 Verdict acceptGemmWithRowSums(const Kernel& kernel, const Target& target);
 
 // For CPUs
+Candidates cpuPointwiseCandidates(const Problem& problem);
 Candidates cpuGemmCandidates(const Problem& problem);
 Candidates cpuConvCandidates(const Problem& problem);
 Candidates cpuAttentionCandidates(const Problem& problem);

@@ -8,25 +8,6 @@
 namespace smalti::internal::codegen {
 namespace {
 
-/// The kernel's axes as a matrix whose columns are neighbours in memory.
-struct Order {
-  Exprs rows;
-  Exprs columns;
-};
-
-/// Takes as columns as many of the innermost axes as every offset treats as one.
-Order mergeInnermost(const Exprs& axes, const Exprs& offsets) {
-  const auto actAsOne = [&](const Exprs& columns) {
-    const Expr position = axis(-1, countOf(columns));
-    const Point point = Point().within(columns, position);
-    return std::all_of(offsets.begin(), offsets.end(),
-                       [&](const Expr& offset) { return strideOf(point(offset), position); });
-  };
-  auto first = axes.end() - (axes.empty() ? 0 : 1);
-  while (first != axes.begin() && actAsOne({first - 1, axes.end()})) --first;
-  return {{axes.begin(), first}, {first, axes.end()}};
-}
-
 Program onCpu(const Problem& problem, const std::string& name, const Order& order, int64_t cost,
               const PointWork& work) {
   const Expr rows = countOf(order.rows);
@@ -42,16 +23,16 @@ Program onCpu(const Problem& problem, const std::string& name, const Order& orde
   Builder b(problem.stage, name);
   const Expr pieces = length <= span ? Expr(1) : ceilDivide(columns, span);
   const Exprs task = b.tasks({ceilDivide(rows, band), pieces});
-  const Expr lane = b.arange(width);
   const Expr count = length <= span ? columns : minimum(span, columns - task[1] * span);
   b.loop(minimum(band, rows - task[0] * band), [&](const Expr& row) {
-    sweep(b, count, lane, [&](const Expr& column, const Expr& mask) {
-      Point point = Point()
-                        .within(order.rows, task[0] * band + row)
-                        .within(order.columns, task[1] * span + column);
-      point.valid = mask;
-      work(b, point, {lane});
-    });
+    sweepVectors(b, problem.target, count, width,
+                 [&](const Expr& column, const Expr& mask, const Expr& lane) {
+                   Point point = Point()
+                                     .within(order.rows, task[0] * band + row)
+                                     .within(order.columns, task[1] * span + column);
+                   point.valid = mask;
+                   work(b, point, {lane});
+                 });
   });
   return b.finish(problem.sizes);
 }
@@ -72,6 +53,37 @@ Program onGpu(const Problem& problem, const std::string& name, const Order& orde
 
 }  // namespace
 
+Order mergeInnermost(const Exprs& axes, const Exprs& offsets) {
+  const auto actAsOne = [&](const Exprs& columns) {
+    const Expr position = axis(-1, countOf(columns));
+    const Point point = Point().within(columns, position);
+    return std::all_of(offsets.begin(), offsets.end(),
+                       [&](const Expr& offset) { return strideOf(point(offset), position); });
+  };
+  auto first = axes.end() - (axes.empty() ? 0 : 1);
+  while (first != axes.begin() && actAsOne({first - 1, axes.end()})) --first;
+  return {{axes.begin(), first}, {first, axes.end()}};
+}
+
+bool crosses(const Expr& offset, const Exprs& axes, const SymbolValues& sizes) {
+  return axes.size() > 1 && firstStep(offset, axes.back(), sizes) > 4 &&
+         firstStep(offset, inMemoryOrder(axes, offset, sizes).back(), sizes) == 1;
+}
+
+void sweepVectors(Builder& b, const Target& target, const Expr& count, int64_t width,
+                  const std::function<void(const Expr&, const Expr&, const Expr&)>& body) {
+  const Expr whole = count / width, rest = count % width;
+  const Expr lane = b.arange(width);
+  b.loop(whole, [&](const Expr& step) { body(step * width + lane, boolean(true), lane); });
+  if (rest == 0) return;
+  const Expr tail =
+      b.arange(rest.integer().value_or(std::min<int64_t>(width, target.vectorBytes / 4)));
+  b.loop(ceilDivide(rest, tail.extent()), [&](const Expr& step) {
+    const Expr position = step * tail.extent() + tail;
+    body(whole * width + position, position < rest, tail);
+  });
+}
+
 void sweep(Builder& b, const Expr& count, const Expr& lane,
            const std::function<void(const Expr&, const Expr&)>& body) {
   const Expr& width = lane.extent();
@@ -89,11 +101,8 @@ Candidates traversals(const Problem& problem, const std::string& name, const Exp
 
   // Where one access is contiguous along the last axis and another is not, a tile must be wide in
   // both directions for both to use whole sectors of memory.
-  const auto crosses = [&](const Expr& offset) {
-    return axes.size() > 1 && firstStep(offset, axes.back(), sizes) > 4 &&
-           firstStep(offset, inMemoryOrder(axes, offset, sizes).back(), sizes) == 1;
-  };
-  const auto crossing = std::find_if(offsets.begin(), offsets.end(), crosses);
+  const auto crossing = std::ranges::find_if(
+      offsets, [&](const Expr& it) { return crosses(it, axes, problem.sizes); });
   Order order{{}, axes};
   if (crossing != offsets.end()) {
     order = mergeInnermost(axes, offsets);

@@ -48,7 +48,8 @@ FusedModel lowerGraph(Graph graph, const codegen::Target& target, ElementType pr
                               target.processors};
   FusedModel model{std::move(graph)};
   runPasses(model.graph, arithmetic, model.refusals);
-  model.kernels = emitKernels(model.graph, planGroups(model.graph, model.refusals), arithmetic);
+  model.kernels = emitKernels(model.graph, planGroups(model.graph, !target.isGpu(), model.refusals),
+                              arithmetic);
   // Each kernel has one stage until the merger.
   if (!target.isGpu()) roundOperandsOnCpu(model, arithmetic);
   findSparseWeights(model, target);

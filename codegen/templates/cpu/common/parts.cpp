@@ -10,6 +10,7 @@ namespace smalti::internal::codegen::cpu {
 namespace {
 
 constexpr int64_t unrolledSteps = 4;
+constexpr int64_t transposedColumns = 4, transposedLanes = 16;
 /// Elements: enough independent vectors to hide the latency of a polynomial.
 constexpr int64_t activatedTogether = 48;
 
@@ -134,14 +135,21 @@ void copyToScratch(Builder& b, const Target& target, int buffer, const Expr& row
   const Expr& along = down ? rows : columns;
   int64_t width = std::clamp<int64_t>(along.bounds().high, 1, target.vectorBytes / 4);
   while (width < target.vectorBytes && isTrue(equal(along % (2 * width), 0))) width *= 2;
-  const Expr lane = b.arange(width);
-  b.loop(down ? columns : rows, [&](const Expr& across) {
-    sweep(b, along, lane, [&](const Expr& position, const Expr& inside) {
-      const Expr& row = down ? position : across;
-      const Expr& column = down ? across : position;
-      b.store(buffer, place(row, column), guard(source(row, column), inside), inside);
+  // Going down, several columns at a time let the store be transposed in registers.
+  const auto copy = [&](int64_t height, const Expr& first, const Expr& count) {
+    const auto [i, lane] = b.arange(height, height > 1 ? std::min(width, transposedLanes) : width);
+    b.loop(count, [&](const Expr& step) {
+      sweep(b, along, lane, [&](const Expr& position, const Expr& inside) {
+        const Expr across = first + step * height + i;
+        const Expr& row = down ? position : across;
+        const Expr& column = down ? across : position;
+        b.store(buffer, place(row, column), guard(source(row, column), inside), inside);
+      });
     });
-  });
+  };
+  if (!down) return copy(1, 0, rows);
+  copy(transposedColumns, 0, columns / transposedColumns);
+  copy(1, columns / transposedColumns * transposedColumns, columns % transposedColumns);
 }
 
 Expr mainLoad(const Expr& operand) {

@@ -18,6 +18,8 @@ namespace smalti::internal::engine {
 namespace {
 
 constexpr size_t mostPieces = 16;
+/// Copying this many elements takes a CPU several times as long as a launch.
+constexpr double fewestSplit = 32768;
 constexpr size_t mostCandidates = 4;
 /// Keeps a kernel's arguments within the 4 KB that every GPU driver accepts.
 constexpr size_t mostOperands = 200;
@@ -55,8 +57,9 @@ std::vector<Piece> piecesOf(const Value& value) {
 
 class Planner {
  public:
-  Planner(const Graph& graph, Refusals& refusals)
+  Planner(const Graph& graph, bool cheapLaunches, Refusals& refusals)
       : graph_(graph),
+        cheapLaunches_(cheapLaunches),
         readers_(readersOf(graph)),
         refusals_(refusals),
         writers_(graph.values.size()),
@@ -126,24 +129,33 @@ class Planner {
     return false;
   }
 
-  /// Has each part of a concatenation stored by the kernel that computes it. Unless every part can
-  /// be, a kernel is needed anyway, and does them all.
+  /// Has each part of a concatenation stored by the kernel that computes it. A part that cannot be
+  /// gets a kernel of its own where that costs less than masks; otherwise one kernel does them all.
   bool joinInPieces(ValueId id) {
     if (!is<Map>(graph_[id])) return false;
+    const bool splits = cheapLaunches_ && typicalSize(elementsOf(graph_[id])) >= fewestSplit;
     std::map<int, Group> grown;
     std::vector<std::pair<int, std::vector<ValueId>>> slotsAndOperands;
+    int nextSlot = std::ssize(slots_);
     for (const Piece& piece : piecesOf(graph_[id])) {
       const std::vector<ValueId> operands = operandsOf(Map{piece.body});
       const std::vector<int> candidates = candidatesFor(id, operands);
-      if (candidates.empty() || waitFor(candidates[0], operands) != Wait::None) return false;
-      const int slot = candidates[0];
-      if (!hasRoom(slot, operands)) return false;
-      Group& group = grown.try_emplace(slot, slots_[slot].group).first->second;
-      Joined joined = join(graph_, readers_, group, id, piece);
-      if (std::holds_alternative<Obstacle>(joined)) return false;
-      group = std::get<Group>(std::move(joined));
+      int slot = candidates.empty() ? -1 : candidates[0];
+      Joined joined = Obstacle{};
+      if (slot >= 0 && waitFor(slot, operands) == Wait::None && hasRoom(slot, operands)) {
+        const Group& group = grown.contains(slot) ? grown[slot] : slots_[slot].group;
+        joined = join(graph_, readers_, group, id, piece);
+      }
+      if (std::holds_alternative<Obstacle>(joined)) {
+        if (!splits) return false;
+        slot = nextSlot++;
+        joined = Group{.axes = varying(piece.axes),
+                       .members = {{id, piece.position, piece.body, false, true}}};
+      }
+      grown[slot] = std::get<Group>(std::move(joined));
       slotsAndOperands.emplace_back(slot, operands);
     }
+    while (slots_.size() < nextSlot) slots_.push_back({{}, nextTurn_++});
     for (auto& [slot, group] : grown) slots_[slot].group = std::move(group);
     for (const auto& [slot, operands] : slotsAndOperands) record(slot, id, operands);
     return !grown.empty();
@@ -195,6 +207,7 @@ class Planner {
   }
 
   const Graph& graph_;
+  const bool cheapLaunches_;
   const Readers readers_;
   Refusals& refusals_;
   std::vector<Slot> slots_;
@@ -205,8 +218,8 @@ class Planner {
 
 }  // namespace
 
-std::vector<Group> planGroups(const Graph& graph, Refusals& refusals) {
-  return Planner(graph, refusals).run();
+std::vector<Group> planGroups(const Graph& graph, bool cheapLaunches, Refusals& refusals) {
+  return Planner(graph, cheapLaunches, refusals).run();
 }
 
 }  // namespace smalti::internal::engine
