@@ -65,7 +65,15 @@ bool containsAny(const Expr& root, std::span<const Expr> parts) {
 Expr rewrite(const Expr& root, const std::function<Expr(const Expr&)>& rule) {
   WalkMemory memory;
   Rewritten done(memory.resource());
-  return rebuild(root, done, [&](const Expr&, const Expr& rebuilt) { return rule(rebuilt); });
+  return rebuild(root, done, [&](const Expr& node, const Expr& rebuilt) {
+    // A node may simplify to a part of an operand, which the rule has already had.
+    const auto holdsIt = [&](const Expr& it) { return contains(done.at(&it.node()), rebuilt); };
+    const auto isKept = [&](const Expr& now, const Expr& it) { return now == done.at(&it.node()); };
+    const bool collapsed = rebuilt != node &&
+                           !std::ranges::equal(rebuilt.operands(), node.operands(), isKept) &&
+                           std::ranges::any_of(node.operands(), holdsIt);
+    return collapsed ? rebuilt : rule(rebuilt);
+  });
 }
 
 Expr rewrite(const Expr& root, const std::function<Expr(const Expr&, const Expr&)>& rule) {

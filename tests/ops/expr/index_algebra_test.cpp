@@ -104,6 +104,16 @@ TEST(Expr, LiteralsTakeTheOtherOperandsType) {
   EXPECT_THROW(x + axis(0, 4), Error);
 }
 
+TEST(Expr, RewriteNeverShowsARuleItsOwnResult) {
+  const Expr x = variable(0, ElementType::Float32), y = variable(1, ElementType::Float32);
+  const Expr either = where(variable(9, ElementType::Bool), x, y);
+  const Expr renamed = rewrite(either, [](const Expr& node) {
+    if (node.op() != Op::Variable || node.type() == ElementType::Bool) return node;
+    return variable(node.id() < 2 ? 2 : 3, node.type());
+  });
+  EXPECT_SAME(renamed, variable(2, ElementType::Float32));
+}
+
 TEST(Expr, GuardMasksLoadsAndDivisions) {
   const Expr i = axis(0, 4);
   const Expr x = load(0, ElementType::Int32, {i});
