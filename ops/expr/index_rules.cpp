@@ -182,6 +182,14 @@ std::optional<Polynomial> joinDigit(const Polynomial& sum, const Expr& low, cons
   };
   // x / m * m + x % m == x
   if (auto result = replace(carry, [&] { return number; })) return result;
+  // The same, where the remainder has lost a modulo that the quotient keeps.
+  for (const Expr& high : digits) {
+    if (high.op() != Op::FloorDivide || high.operand(1) != radix || high.operand(0) == number ||
+        high.operand(0) % radix != low) {
+      continue;
+    }
+    if (auto result = replace(Polynomial(high), [&] { return high.operand(0); })) return result;
+  }
   // (x / m + y) % n * m + x % m == (x + m * y) % (m * n)
   for (const Expr& high : digits) {
     if (high.op() != Op::Modulo || high == low) continue;

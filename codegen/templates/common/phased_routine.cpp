@@ -185,7 +185,9 @@ class PhaseWriter {
       const auto [member, lane] = b_.arange(members_, width);
       return {Lanes{{lane}, lane, width, member}, Lanes()};
     }
-    return {width == 1 ? Lanes() : along(b_.arange(width)), Lanes()};
+    if (width > 1) return {along(b_.arange(width)), Lanes()};
+    const int64_t terms = totalOf(phase) ? widthFor(totalOf(phase)->range, problem_.sizes) : 1;
+    return {Lanes(), terms == 1 ? Lanes() : along(b_.arange(std::min(terms, 4 * vector)))};
   }
 
   std::array<Lanes, 2> gpuTile(const Phase& phase) {

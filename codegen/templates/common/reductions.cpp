@@ -13,7 +13,8 @@
 namespace smalti::internal::codegen {
 namespace {
 
-/// Rows up to this long are unrolled, which puts all their loads in flight at once.
+/// Rows, or their innermost axes, are unrolled up to this length, which puts all their loads in
+/// flight at once.
 constexpr int64_t longestUnrolledRow = 16;
 /// A lane adds up a longer row in blocks of this length: added one by one, 4,099 exponentials were
 /// off by 2e-5.
@@ -140,18 +141,18 @@ std::vector<Schedule> gpuSchedules(const Target& target, int64_t rows, int64_t l
 void reduceInEachLane(Builder& b, const Stage& stage, const Exprs& inner, Point row,
                       const Exprs& lanes, bool isLong) {
   const Expr length = countOf(inner);
+  auto first = inner.end();
+  while (first != inner.begin() &&
+         countOf({first - 1, inner.end()}).integer().value_or(INT64_MAX) <= longestUnrolledRow) {
+    --first;
+  }
+  const Exprs looped(inner.begin(), first), unrolled(first, inner.end());
   const auto loopAlongRow = [&](const std::function<void(const Point&)>& body) {
     b.loop(length, [&](const Expr& position) { body(row.within(inner, position)); });
   };
   for (const auto& step : anchorOf(stage).steps) {
     const Expr total = identityTile(b, lanes, step);
-    if (length.integer() && *length.integer() <= longestUnrolledRow) {
-      Expr value = total;
-      for (int64_t position = 0; position < *length.integer(); ++position) {
-        value = combine(step.combiner, value, row.within(inner, position)(step.body));
-      }
-      b.assign(total, value);
-    } else if (isLong && step.combiner == Combiner::Sum && isFloat(step.body.type())) {
+    if (isLong && step.combiner == Combiner::Sum && isFloat(step.body.type())) {
       b.loop(ceilDivide(length, longestRunningSum), [&](const Expr& block) {
         const Expr first = block * longestRunningSum, partial = identityTile(b, lanes, step);
         b.loop(minimum(length - first, longestRunningSum), [&](const Expr& position) {
@@ -160,8 +161,13 @@ void reduceInEachLane(Builder& b, const Stage& stage, const Exprs& inner, Point 
         b.assign(total, total + partial);
       });
     } else {
-      loopAlongRow([&](const Point& point) {
-        b.assign(total, combine(step.combiner, total, point(step.body)));
+      b.loop(countOf(looped), [&](const Expr& outer) {
+        Expr value = total;
+        for (int64_t position = 0; position < *countOf(unrolled).integer(); ++position) {
+          const Point point = row.within(looped, outer).within(unrolled, position);
+          value = combine(step.combiner, value, point(step.body));
+        }
+        b.assign(total, value);
       });
     }
     row = row.with(step.result, total);

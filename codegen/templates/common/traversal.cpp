@@ -8,6 +8,26 @@
 namespace smalti::internal::codegen {
 namespace {
 
+/// Merges no more axes than fill two vectors if a condition, such as a padding's, would then divide
+/// in every lane.
+Order orderOnCpu(const Problem& problem, const Exprs& axes, Exprs offsets) {
+  const Order widest = mergeInnermost(axes, offsets);
+  Stage stage = problem.stage;
+  forEachExpression(stage, [&](Expr& root) {
+    for (const Expr& test : collect(root, Op::Less)) {
+      if (test.operand(0).type() == ElementType::Index)
+        offsets.push_back(test.operand(1) - test.operand(0));
+    }
+  });
+  auto first = axes.end() - std::ssize(mergeInnermost(axes, offsets).columns);
+  while (axes.end() - first < std::ssize(widest.columns) &&
+         sizeOf({first, axes.end()}, problem.sizes) < problem.target.vectorBytes / 2 &&
+         countOf({first, axes.end()}).integer()) {
+    --first;
+  }
+  return {{axes.begin(), first}, {first, axes.end()}};
+}
+
 Program onCpu(const Problem& problem, const std::string& name, const Order& order, int64_t cost,
               const PointWork& work) {
   const Expr rows = countOf(order.rows);
@@ -96,7 +116,7 @@ Candidates traversals(const Problem& problem, const std::string& name, const Exp
   const auto& [stage, target, sizes] = problem;
   const Exprs axes = inMemoryOrder(stage.axes, offsets.front(), sizes);
   if (!target.isGpu()) {
-    return {[=] { return onCpu(problem, name, mergeInnermost(axes, offsets), cost, work); }};
+    return {[=] { return onCpu(problem, name, orderOnCpu(problem, axes, offsets), cost, work); }};
   }
 
   // Where one access is contiguous along the last axis and another is not, a tile must be wide in

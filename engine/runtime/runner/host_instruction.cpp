@@ -3,15 +3,42 @@
 #include "engine/runtime/runner/runner.h"
 
 namespace smalti::internal::engine {
+namespace {
+
+/// Whether any path from `start` reads a slot before it writes it.
+bool isLive(const Script& script, SlotId slot, int start) {
+  std::vector<bool> seen(script.instructions.size());
+  for (std::vector<int> open{start}; !open.empty();) {
+    const int position = open.back();
+    open.pop_back();
+    if (position == std::ssize(seen)) {
+      if (std::ranges::count(script.outputs, slot) > 0) return true;
+      continue;
+    }
+    const Instruction& it = script.instructions[position];
+    if (std::ranges::count(it.inputs, slot) > 0) return true;
+    if (seen[position] || std::ranges::count(it.outputs, slot) > 0) continue;
+    seen[position] = true;
+    if (it.opcode != Opcode::Jump && it.opcode != Opcode::Repeat) open.push_back(position + 1);
+    if (it.opcode >= Opcode::Jump && it.opcode <= Opcode::Repeat) open.push_back(it.target);
+  }
+  return false;
+}
+
+}  // namespace
 
 int Runner::runOnHost(int position) {
   const Instruction& instruction = script_.instructions[position];
   const std::vector<SlotId>& inputs = instruction.inputs;
   const auto integer = [&](int input) { return slots_.integerOf(inputs[input]); };
   const auto isLastUse = [&](SlotId slot) {
-    return slot != noSlot && !script_.isConstant(slot) && std::ranges::count(inputs, slot) == 1 &&
-           (script_.slots[slot].last == position ||
-            std::ranges::count(instruction.outputs, slot) > 0);
+    if (slot == noSlot || script_.isConstant(slot) || std::ranges::count(inputs, slot) > 1)
+      return false;
+    if (script_.slots[slot].last == position || std::ranges::count(instruction.outputs, slot) > 0)
+      return true;
+    // To copy a sequence that a loop carries would take each trip longer than the one before.
+    return std::holds_alternative<Sequence>(slots_.read(slot)) &&
+           !isLive(script_, slot, position + 1);
   };
   switch (instruction.opcode) {
     case Opcode::Jump: return instruction.target;

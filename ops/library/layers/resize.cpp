@@ -190,8 +190,14 @@ Expr interpolate(const Array& input, std::span<const ResizedAxis> axes, const Ex
   const ResizedAxis& axis = axes.front();
   const Fraction source = sourceOf(axis, indices[axis.position], options.coordinates);
   const auto element = [&](const Expr& index) {
-    return interpolate(input, axes.subspan(1),
-                       replaced(indices, axis.position, clamp(index, 0, axis.input - 1)), options,
+    // An index moves one way, so its ends show whether it can leave the input.
+    const auto isInside = [&](const Expr& at) {
+      return isTrue(within(substitute(index, {indices[axis.position]}, {at}), axis.input));
+    };
+    const bool inside =
+        !indices[axis.position].integer() && isInside(0) && isInside(axis.output - 1);
+    const Expr position = inside ? index : clamp(index, 0, axis.input - 1);
+    return interpolate(input, axes.subspan(1), replaced(indices, axis.position, position), options,
                        type);
   };
   if (options.interpolation == Interpolation::Nearest)
@@ -219,7 +225,7 @@ Expr interpolate(const Array& input, std::span<const ResizedAxis> axes, const Ex
 
 Array resize(const Array& input, const ResizeOptions& options) {
   GraphBuilder& builder = *input.builder;
-  const std::vector<ResizedAxis> axes = resizedAxes(input, options);
+  std::vector<ResizedAxis> axes = resizedAxes(input, options);
   Shape shape = input.shape;
   for (const ResizedAxis& axis : axes) shape[axis.position] = axis.output;
   if (product(shape) == 0) return builder.map(input.type, shape, {});
@@ -227,9 +233,16 @@ Array resize(const Array& input, const ResizeOptions& options) {
   const ElementType wide =
       !blends || isFloat(input.type) ? computeType(input.type) : ElementType::Float64;
 
+  // Dividing by a size that only a run knows is slow. The last axis then has a pass of its own,
+  // before the others have grown, and they divide once for each line.
+  const bool lastApart = blends && axes.size() > 1 && axes.back().position == input.rank() - 1 &&
+                         !axes.back().scale.numerator.integer();
+  if (lastApart) std::rotate(axes.begin(), axes.end() - 1, axes.end());
+
   Array result = input;
   for (size_t begin = 0, end = 0; begin < axes.size(); begin = end) {
     int64_t loads = tapCount(axes[end++], options);
+    if (lastApart && begin == 0) loads = loadsPerPass;
     while (end < axes.size() && (loads *= tapCount(axes[end], options)) <= loadsPerPass) ++end;
     const auto pass = std::span(axes).subspan(begin, end - begin);
     const bool isLast = end == axes.size();

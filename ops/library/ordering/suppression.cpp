@@ -120,6 +120,30 @@ Array keepBoxes(const Array& boxes, bool centred, const Array& order, const Arra
   return boxes.builder->add(Int32, shape, r.finish());
 }
 
+/// The triples (image, class, box). A task writes only its own, so the work does not grow with a
+/// capacity that goes unused.
+Padded listKept(const Array& kept, const Array& order, const Expr& capacity) {
+  GraphBuilder& builder = *kept.builder;
+  const Shape tasks = part(kept.shape, 0, 2);
+  const Expr lists = product(tasks), bound = lists * capacity;
+  requireCountable(builder, bound);
+  const Array counts = builder.map(
+      Int32, {lists}, [&](const Exprs& i) { return kept(join(unflatten(i[0], tasks), {0})); });
+  const Array ends = cumulative(counts, Combiner::Sum, 0, false, false);
+
+  RoutineBuilder r(Int64, tasks);
+  const Exprs list{flatten(r.tasks(), tasks)};
+  r.phase({checkedIndex(counts(list), capacity + 1), capacity}, [&](const Expr& k) {
+    const Expr place = checkedIndex(ends(list) - counts(list) + cast(k, Int32), bound);
+    const Expr rank = checkedIndex(kept(join(r.tasks(), {k + 1})), order.shape[2]);
+    const Exprs triple = join(r.tasks(), {order(join(r.tasks(), {rank}))});
+    for (int field = 0; field < 3; ++field) r.write(r.result()[place * 3 + field], triple[field]);
+  });
+  return {{builder.add(Int64, {bound, 3}, r.finish())}, builder.map(Int64, {}, [&](const Exprs&) {
+            return guardedWhere(lists > 0, ends({lists - 1}), integerConstant(Int32, 0));
+          })};
+}
+
 }  // namespace
 
 Padded nonMaxSuppression(const Array& boxes, const Array& scores, const Array& mostPerClass,
@@ -152,19 +176,7 @@ Padded nonMaxSuppression(const Array& boxes, const Array& scores, const Array& m
                 cast(clamp(most, 0, cast(capacity, Int64)), Int32),
                 overlapThreshold ? onlyElement(overlapThreshold, "iou_threshold") : Expr(0));
 
-  const Shape slots = join(tasks, {capacity});
-  const auto isFilled = [&](const Exprs& slot) {
-    return cast(slot[2], Int32) < kept(replaced(slot, 2, 0));
-  };
-  const Padded filled = truePositions(
-      builder.map(Bool, {bound}, [&](const Exprs& i) { return isFilled(unflatten(i[0], slots)); }));
-  const Array triples = builder.map(Int64, {bound, 3}, [&](const Exprs& i) {
-    const Exprs slot = unflatten(checkedIndex(filled.results[0]({i[0]}), bound), slots);
-    const Expr rank = checkedIndex(kept(replaced(slot, 2, slot[2] + 1)), length);
-    const Expr box = guard(order(replaced(slot, 2, rank)), isFilled(slot));
-    return where(i[1] < 2, cast(where(i[1] < 1, slot[0], slot[1]), Int32), box);
-  });
-  return {{triples}, filled.count};
+  return listKept(kept, order, capacity);
 }
 
 }  // namespace smalti::internal::inline ops

@@ -34,6 +34,11 @@ TEST(IndexAlgebra, JoinsDigitsAgain) {
   }
 }
 
+TEST(IndexAlgebra, JoinsTheDigitsOfATileInAGrid) {
+  const Expr position = axis(0, 144) % 72 * 64 + axis(1, 64);
+  EXPECT_SAME(flatten(unflatten(position, {256, 18}), {256, 18}), position);
+}
+
 TEST(IndexAlgebra, NeighboursShareAMask) {
   const Expr first = axis(0, 7) * 128 + axis(1, 16) * 8;
   EXPECT_TRUE((first < 776) == (first + 7 < 776));

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "codegen/templates/common/traversal.h"
 #include "codegen/templates/cpu/common/parts.h"
 #include "ops/support/error.h"
 
@@ -18,11 +19,31 @@ constexpr int64_t fewestRowTiles = 8;
 /// Deeper sums are made in parts, since rounding errors grow with the length of a sum.
 constexpr int64_t longestSum = 4096;
 
+/// Where results are stored along the rows, as a convolution's are in NCHW, each run of rows
+/// becomes a matrix of its own, so that a tile's stores are neighbours. If the left operand lies
+/// that way too, the operands change places.
+Contract oriented(const Problem& problem, Contract contract) {
+  constexpr int64_t fewestRows = 64;
+  const Expr& stored = problem.stage.outputs.front().offset;
+  const Exprs rows = codegen::inMemoryOrder(contract.m, stored, problem.sizes);
+  const Order order = mergeInnermost(rows, {stored});
+  if (!rows.empty() && !varying(contract.n).empty() && strideOf(stored, rows.back()) == 1 &&
+      typicalCount(order.columns) >= fewestRows) {
+    std::erase_if(contract.m, [&](const Expr& it) { return std::ranges::count(order.rows, it); });
+    contract.batch = joined({contract.batch, order.rows});
+    if (runsAlong(problem, contract.left, contract.m, contract.k)) {
+      std::swap(contract.m, contract.n);
+      std::swap(contract.left, contract.right);
+    }
+  }
+  return inMemoryOrder(problem, contract);
+}
+
 class Matmul {
  public:
   Matmul(const Problem& problem, const Contract& contract)
       : problem_(problem),
-        contract_(inMemoryOrder(problem, contract)),
+        contract_(oriented(problem, contract)),
         type_(problem.stage.result.type()),
         rows_(countOf(contract_.m)),
         columns_(countOf(contract_.n)),
@@ -93,7 +114,7 @@ class Matmul {
         const Point point = columns.within(contract_.m, row);
         prefetchOutputs(b_, problem_.stage, point, tile.j);
         const Expr sums = b_.tile({tile.i, tile.j}, type_);
-        b_.assign(sums, columns(contract_.bias));
+        b_.assign(sums, point(contract_.bias));
         sumOverDepth(sums, leftAt, rightAt, lookahead);
         storeTile(b_, problem_.stage, point, sums);
       });

@@ -8,11 +8,19 @@ namespace smalti::internal::engine {
 
 using enum ElementType;
 
-Expr sortItem(const Value& value, const Sort& sort, const Expr& row, const Expr& position) {
+namespace {
+
+Expr sortKey(const Value& value, const Sort& sort, const Expr& row, const Expr& position) {
   const Exprs rows = axesOf({value.shape.begin(), value.shape.end() - 1});
-  const Expr key = substitute(sort.key, joined({rows, {sort.candidate}}),
-                              joined({unflatten(row, extentsOf(rows)), {position}}));
-  return apply(Op::ShiftLeft, {cast(key, UInt64), 32}) | cast(position, UInt64);
+  return substitute(sort.key, joined({rows, {sort.candidate}}),
+                    joined({unflatten(row, extentsOf(rows)), {position}}));
+}
+
+}  // namespace
+
+Expr sortItem(const Value& value, const Sort& sort, const Expr& row, const Expr& position) {
+  const Expr key = cast(sortKey(value, sort, row, position), UInt64);
+  return apply(Op::ShiftLeft, {key, 32}) | cast(position, UInt64);
 }
 
 RoutineBuilder::Count blockOf(const Expr& total, int64_t size, const Expr& block) {
@@ -23,6 +31,50 @@ RoutineBuilder::Count blockOf(const Expr& total, int64_t size, const Expr& block
 namespace sequential {
 namespace {
 
+Expr keyOf(const Expr& item) { return cast(apply(Op::ShiftRight, {item, 32}), UInt32); }
+
+constexpr int64_t candidateBlock = 32;
+
+/// Calls `body` on the position of each candidate. A block whose keys all exceed `bound`, which a
+/// few vector instructions show, is left out, or given whole to `otherwise` by its first position.
+void forEachCandidate(RoutineBuilder& r, const Value& value, const Sort& sort, const Expr& bound,
+                      const RoutineBuilder::Body& body,
+                      const RoutineBuilder::Body& otherwise = {}) {
+  const Expr& length = sort.candidate.extent();
+  if (isTrue(length <= 4 * candidateBlock)) return r.loop(length, body);
+  const Expr least = r.local(UInt32, 1)[0], blocks = length / candidateBlock;
+  r.loop(blocks, [&](const Expr& block) {
+    const Expr first = block * candidateBlock;
+    const auto key = [&](const Expr& k) { return sortKey(value, sort, r.task(0), first + k); };
+    r.once([&] { r.write(least, r.total(Combiner::Minimum, candidateBlock, key)); });
+    if (otherwise) r.when(least > bound, [&] { otherwise(first); });
+    r.when(least <= bound,
+           [&] { r.loop(candidateBlock, [&](const Expr& k) { body(first + k); }); });
+  });
+  r.loop({length % candidateBlock, candidateBlock - 1},
+         [&](const Expr& k) { body(blocks * candidateBlock + k); });
+}
+
+/// A key that none of the kept exceeds: the largest among the least keys of `kept` groups. Of
+/// random keys, about kept * ln(kept) lie below it.
+Expr boundOfKept(RoutineBuilder& r, const Value& value, const Sort& sort) {
+  const Expr &length = sort.candidate.extent(), &kept = value.shape.back();
+  const Expr largest = identityOf(Combiner::Minimum, UInt32);
+  if (isTrue(length < kept * 8) || kept == length) return largest;
+  const FlatArray least = r.local(UInt32, kept);
+  const Expr bound = r.local(UInt32, 1)[0];
+  r.phase(kept, [&](const Expr& k) { r.write(least[k], largest); });
+  r.loop({length / maximum(kept, 1), length}, [&](const Expr& step) {
+    r.phase(kept, [&](const Expr& k) {
+      r.write(least[k], minimum(least[k], sortKey(value, sort, r.task(0), step * kept + k)));
+    });
+  });
+  r.once([&] {
+    r.write(bound, r.total(Combiner::Maximum, kept, [&](const Expr& k) { return least[k]; }));
+  });
+  return bound;
+}
+
 /// Keeps the best so far in order. Most candidates cost one comparison.
 Definition sortByInsertion(const Value& value, const Sort& sort, const Expr& rows) {
   const Expr& kept = value.shape.back();
@@ -32,7 +84,7 @@ Definition sortByInsertion(const Value& value, const Sort& sort, const Expr& row
   r.phase(kept + 1, [&](const Expr& k) {
     r.write(best[k], where(k > 0, identityOf(Combiner::Minimum, UInt64), 0));
   });
-  r.loop(sort.candidate.extent(), [&](const Expr& position) {
+  forEachCandidate(r, value, sort, keyOf(best[kept]), [&](const Expr& position) {
     const Expr item = sortItem(value, sort, r.task(0), position);
     r.when(item < best[kept], [&] {
       r.phase(kept, [&](const Expr& k) {
@@ -45,23 +97,22 @@ Definition sortByInsertion(const Value& value, const Sort& sort, const Expr& row
   return r.finish();
 }
 
-/// Four counting sorts, by the key's bytes from the lowest up. Candidates with the largest key,
-/// which is how those that do not matter are marked, are set aside first.
+/// Four counting sorts, by the key's bytes from the lowest up, of the candidates that may be kept.
+/// Those with the largest key, which is how those that do not matter are marked, follow unsorted.
 Definition sortByDigits(const Value& value, const Sort& sort, const Expr& rows) {
   constexpr int digits = 256;
   const Expr &length = sort.candidate.extent(), &kept = value.shape.back();
   RoutineBuilder r(Int32, {rows});
   const FlatArray items = r.local(UInt64, length * 2), places = r.local(Int32, digits);
   const Expr placed = r.local(Int32, 1)[0];
-  const FlatArray aside = r.local(Int32, length);
   const Expr taken = r.local(Int32, 1)[0];
+  const Expr bound = minimum(boundOfKept(r, value, sort), UINT32_MAX - 1);
   r.once([&] { r.write(taken, 0); });
-  r.loop(length, [&](const Expr& k) {
+  forEachCandidate(r, value, sort, bound, [&](const Expr& k) {
     r.once([&] {
-      const Expr item = sortItem(value, sort, r.task(0), k), next = checkedIndex(taken, length);
-      r.write(items[next], item);
-      r.write(aside[k - next], k);
-      r.write(taken, taken + cast(apply(Op::ShiftRight, {item, 32}) < UINT32_MAX, Int32));
+      const Expr item = sortItem(value, sort, r.task(0), k);
+      r.write(items[checkedIndex(taken, length)], item);
+      r.write(taken, taken + cast(keyOf(item) <= bound, Int32));
     });
   });
   const Expr count = checkedIndex(taken, length + 1);
@@ -92,8 +143,24 @@ Definition sortByDigits(const Value& value, const Sort& sort, const Expr& rows) 
   });
   const auto result = [&](const Expr& k) { return r.result()[r.task(0) * kept + k]; };
   r.phase({minimum(count, kept), kept}, [&](const Expr& k) { r.write(result(k), items[k]); });
-  r.phase({maximum(kept - count, 0), kept},
-          [&](const Expr& k) { r.write(result(count + k), aside[k]); });
+  const Expr next = checkedIndex(placed, length + 1);
+  const auto appendIfLast = [&](const Expr& k) {
+    r.once([&] {
+      const Expr isLast = equal(sortKey(value, sort, r.task(0), k), UINT32_MAX);
+      r.write(result(next), k, isLast & (next < kept));
+      r.write(placed, placed + cast(isLast, Int32));
+    });
+  };
+  const auto appendBlock = [&](const Expr& first) {
+    r.phase(candidateBlock,
+            [&](const Expr& k) { r.write(result(next + k), first + k, next + k < kept); });
+    r.once([&] { r.write(placed, placed + candidateBlock); });
+  };
+  r.when(count < kept, [&] {
+    r.once([&] { r.write(placed, taken); });
+    forEachCandidate(r, value, sort, integerConstant(UInt32, UINT32_MAX - 1), appendIfLast,
+                     appendBlock);
+  });
   return r.finish();
 }
 
@@ -124,9 +191,9 @@ Definition expand(const Value& value, const Scan& scan) {
 Definition expand(const Value& value, const Sort& sort) {
   const Expr rows = product(std::span(value.shape).first(value.shape.size() - 1));
   const Expr& kept = value.shape.back();
-  // An insertion costs in proportion to `kept`, and of random rows only the start has many.
+  // An insertion costs in proportion to `kept`, and a sort by digits a few microseconds at least.
   const bool few =
-      isTrue(kept <= 64) || (isTrue(kept <= 512) && !isTrue(sort.candidate.extent() < kept * 32));
+      isTrue(kept <= 16) || (isTrue(kept <= 64) && isTrue(sort.candidate.extent() < 1024));
   return few ? sortByInsertion(value, sort, rows) : sortByDigits(value, sort, rows);
 }
 
@@ -160,6 +227,14 @@ void expandOrdering(Graph& graph, const Arithmetic& arithmetic) {
   for (ValueId id = 0; id < graph.values.size(); ++id) {
     if (!is<Scan>(graph[id]) && !is<Sort>(graph[id]) && !is<Scatter>(graph[id])) continue;
     const Value value = graph[id];
+    if (const auto* sort = std::get_if<Sort>(&value.definition); sort && value.shape.back() == 1) {
+      const Expr row = flat(axesOf(value.shape));
+      const Reduce least{
+          Combiner::Minimum, {sort->candidate}, sortItem(value, *sort, row, sort->candidate)};
+      const ValueId item = graph.add({UInt64, value.shape, least, value.origins});
+      graph[id].definition = Map{cast(graph.at(item, axesOf(value.shape)), Int32)};
+      continue;
+    }
     const auto expand = [&](const auto* primitive) {
       if (!primitive) return;
       Definition expanded = arithmetic.mmaUnits ? parallel::expand(graph, value, *primitive)

@@ -110,11 +110,12 @@ class Splitter {
 
     // The partial results have the value's axes, and then the inner axes of the second Reduce.
     const Expr length = product(extentsOf(pieces->cut));
-    const Shape rest = joined({extentsOf(pieces->kept), {ceilDivide(length, pieces->length)}});
+    const int64_t piece = std::min(pieces->length, length.bounds().high);
+    const Shape rest = joined({extentsOf(pieces->kept), {ceilDivide(length, piece)}});
     const Shape shape = joined({value.shape, rest});
     const Exprs second = axesOf(rest, rank);
-    const Expr k = axis(std::ssize(shape), pieces->length);
-    const Expr first = second.back() * pieces->length, inside = first + k < length;
+    const Expr k = axis(std::ssize(shape), piece);
+    const Expr first = second.back() * piece, inside = first + k < length;
     const Exprs positions =
         joined({unflatten(first + k, extentsOf(pieces->cut)), {second.begin(), second.end() - 1}});
     const auto inPiece = [&](const Expr& body) {
@@ -135,7 +136,7 @@ class Splitter {
     Expr term;
     if (const auto deviation = asDeviation(value, reduce)) {
       // Each piece measures from its own mean, so that one read gives the mean and the variance.
-      const Expr count = cast(minimum(length - first, pieces->length), type);
+      const Expr count = cast(minimum(length - first, piece), type);
       const Expr mean = add(Map{sums_.at(deviation->element).partial / count});
       const Expr within = inPiece(deviation->element) - mean, between = mean - deviation->centre;
       term = addPartial(within * within) + count * (between * between);

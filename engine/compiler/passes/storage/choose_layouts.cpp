@@ -31,6 +31,7 @@ Exprs naturalOrder(const Graph& graph, const Value& value) {
 
 void isolateOutputs(Graph& graph) {
   std::vector<bool> taken(graph.values.size());
+  const Readers readers = readersOf(graph);
   for (Port& port : graph.outputs) {
     const Value& source = graph[port.value];
     // No pass changes how such a value is stored, and its copy would cost a kernel.
@@ -39,9 +40,15 @@ void isolateOutputs(Graph& graph) {
       continue;
     }
     const bool empty = elementsOf(source).integer() == 0;
+    const std::string origin = "output \"" + port.name + "\"";
+    // Nothing else wants another layout or type, and a copy of a concatenation may cost a kernel.
+    if (is<Map>(source) && !empty && readers[port.value].size() == 1 && !taken[port.value]) {
+      taken[port.value] = true;
+      addOrigins(graph[port.value], {origin});
+      continue;
+    }
     const Expr body = empty ? zeroOf(source.type) : graph.at(port.value, axesOf(source.shape));
-    port.value =
-        graph.add({source.type, source.shape, Map{body}, {"output \"" + port.name + "\""}});
+    port.value = graph.add({source.type, source.shape, Map{body}, {origin}});
   }
 }
 
