@@ -7,8 +7,9 @@ target_link_libraries(smalti_codegen_runtime PUBLIC smalti_ops PRIVATE smalti_ll
 smalti_warnings(smalti_codegen_runtime)
 
 # The whole.
+find_library(SMALTI_RE2 re2 REQUIRED)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 list(REMOVE_ITEM sources ${runtime_sources})
 add_library(smalti_codegen STATIC ${sources})
-target_link_libraries(smalti_codegen PUBLIC smalti_codegen_runtime PRIVATE smalti_llvm)
+target_link_libraries(smalti_codegen PUBLIC smalti_codegen_runtime PRIVATE smalti_llvm ${SMALTI_RE2})
 smalti_warnings(smalti_codegen)

@@ -24,7 +24,9 @@ SAMPLES = 4
 
 def calibrate(model: onnx.ModelProto) -> None:
     """Gives each convolution the output that it would have for an input of unit white noise."""
-    if any(node.op_type == "LayerNormalization" for node in model.graph.node):
+    if any(node.op_type.endswith("Normalization") for node in model.graph.node):
+        return
+    if not any(node.op_type == "Conv" for node in model.graph.node):
         return
     tensors = {tensor.name: tensor for tensor in model.graph.initializer}
     values = {name: weightless.values_of(tensor) for name, tensor in tensors.items()}

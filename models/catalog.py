@@ -1,7 +1,7 @@
 """The networks that the zoo knows by name, and where it keeps them."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -75,11 +75,18 @@ class Network:
 
 @dataclass(frozen=True)
 class Architecture:
-    """A case of `architectures.untrained`."""
+    """A case of `architectures.untrained` or `suite.untrained`."""
 
     # The shape of one sample of the float input; None for a network that takes tokens and a mask.
     sample_shape: tuple[int, ...] | None
     torchscript: bool = False
+    more_inputs: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    large: bool = False  # for one ONNX message
+
+    @property
+    def samples(self) -> dict[str, tuple[int, ...]]:
+        """The shape of one sample of each input, unless they are tokens and a mask."""
+        return {"input": self.sample_shape, **self.more_inputs} if self.sample_shape else {}
 
 
 def _sizes(dimensions: str, *rows: tuple[int, ...]) -> tuple[DataSet, ...]:
@@ -232,6 +239,24 @@ ARCHITECTURES = {
     "swin_tiny": Architecture(IMAGE),
     "unet": Architecture((3, 256, 256)),
 }
+
+# Only the benchmark runs these.
+SUITE = {
+    "sd_vae_decoder": Architecture((4, 64, 64)),
+    "sd_unet": Architecture((4, 64, 64), more_inputs={"time": (), "text": (77, 768)}, large=True),
+    "unet3d": Architecture((4, 128, 128, 128), torchscript=True),
+    "lstm": Architecture((200, 256), torchscript=True),
+    "gru": Architecture((500, 128), torchscript=True),
+    "resnext50": Architecture(IMAGE, torchscript=True),
+    "r3d": Architecture((3, 16, 112, 112), torchscript=True),
+    "deeplabv3": Architecture((3, 520, 520), torchscript=True),
+    "fcos": Architecture((3, 640, 640), torchscript=True),
+    "dlrm": Architecture((13,), torchscript=True, more_inputs={"input_ids": (26,)}),
+    "gpt2_prefill": Architecture(None),
+    "t5_small_encoder": Architecture(None),
+    "wav2vec2_base": Architecture((160_000,)),
+}
+UNTRAINED = ARCHITECTURES | SUITE
 
 # Published networks that also come as NAME-random: the same graph, with weights of the same spread.
 STRIPPED = [

@@ -1,16 +1,18 @@
 """PyTorch modules to float32 ONNX graphs with symbolic dimensions."""
 
 import io
+import math
 import re
 
 import onnx
 import onnx_ir
 import torch
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
-from models import architectures
+from models import architectures, suite, weightless
 from models.architectures import TOKENS, Shapes, Signed
-from models.catalog import ARCHITECTURES, Export
+from models.catalog import SUITE, UNTRAINED, Export
 
 # The root mean square of a layer's output for a unit input, by the layer's name. Quiet ends of
 # residual branches keep tokens apart and rounding errors from growing; loud queries and keys make
@@ -18,6 +20,7 @@ from models.catalog import ARCHITECTURES, Export
 GAINS = {
     r"(output\.dense|attn\.proj|out_proj|fc2|conv3)$": 0.4,
     r"(query|key|q_proj|k_proj|qkv)$": 1.3,
+    r"SelfAttention\.q$": 0.16,  # T5 does not scale its scores
 }
 
 # Exporters take a size of one, equal sizes, or a mask that hides nothing for a constant.
@@ -37,13 +40,26 @@ def export_trained(name: str, source: Export) -> onnx.ModelProto:
     return to_onnx(architectures.trained(name, source.repository), source.torchscript)
 
 
-def export_untrained(name: str) -> onnx.ModelProto:
+def untrained(name: str) -> nn.Module:
     torch.manual_seed(0)
-    module = architectures.untrained(name)
+    return (suite if name in SUITE else architectures).untrained(name)
+
+
+def export_untrained(name: str) -> onnx.ModelProto:
+    """As a weightless graph."""
+    module, architecture = untrained(name), UNTRAINED[name]
     _randomize(module)
-    shape = ARCHITECTURES[name].sample_shape
-    inputs: Shapes = TOKENS if shape is None else {"input": ("batch", *shape)}
-    return to_onnx(Signed(module, inputs), ARCHITECTURES[name].torchscript)
+    inputs: Shapes = {key: ("batch", *shape) for key, shape in architecture.samples.items()}
+    model = to_onnx(Signed(module, inputs or TOKENS), architecture.torchscript, architecture.large)
+    by_rows = {node.input[1] for node in model.graph.node if node.op_type == "MatMul"}
+    for tensor in model.graph.initializer:
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            tensor.ClearField("data_location")
+            tensor.ClearField("external_data")
+            summed = tensor.dims[0] if tensor.name in by_rows else math.prod(tensor.dims[1:])
+            weightless.set_deviation(tensor, summed**-0.5)
+    weightless.strip(model)
+    return model
 
 
 def export_llama_1b() -> onnx.ModelProto:
@@ -53,7 +69,7 @@ def export_llama_1b() -> onnx.ModelProto:
     for parameter in module.parameters():
         if parameter.dim() == 1:
             nn.init.normal_(parameter, 1, 0.1)
-    return to_onnx(architectures.language_model_step(module), torchscript=False, weightless=True)
+    return to_onnx(architectures.language_model_step(module), torchscript=False, large=True)
 
 
 @torch.no_grad()
@@ -62,14 +78,14 @@ def _randomize(module: nn.Module) -> None:
     for layer_name, layer in module.named_modules():
         gain = next((gain for name, gain in GAINS.items() if re.search(name, layer_name)), 1.0)
         for name, parameter in layer.named_parameters(recurse=False):
-            if name == "bias":
+            if name.startswith("bias"):
                 parameter.normal_(0, 0.05)
             elif parameter.dim() == 1:  # the scale of a norm or of a residual branch
                 parameter.normal_(1 if name == "weight" else 0.4, 0.1)
-            elif isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d):
+            elif isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.RNNBase):
                 parameter.normal_(0, gain * parameter[0].numel() ** -0.5)
-            elif isinstance(layer, nn.ConvTranspose2d):
-                parameter.normal_(0, gain * layer.in_channels**-0.5)
+            elif isinstance(layer, nn.ConvTranspose2d | nn.ConvTranspose3d | Conv1D):
+                parameter.normal_(0, gain * len(parameter) ** -0.5)
             else:  # an embedding: a word should outweigh what all inputs have in common
                 parameter.normal_(0, 1 if layer_name.endswith("word_embeddings") else 0.3)
 
@@ -84,7 +100,8 @@ def _example(name: str, shape: tuple[int | str, ...], real: torch.dtype) -> torc
     return torch.randn(sizes, dtype=real)
 
 
-def to_onnx(signed: Signed, torchscript: bool, weightless: bool = False) -> onnx.ModelProto:
+def to_onnx(signed: Signed, torchscript: bool, large: bool = False) -> onnx.ModelProto:
+    """The weights of a `large` model are external data that does not exist."""
     real = next(signed.module.parameters()).dtype
     examples = tuple(_example(name, shape, real) for name, shape in signed.inputs.items())
     axes = {
@@ -109,7 +126,7 @@ def to_onnx(signed: Signed, torchscript: bool, weightless: bool = False) -> onnx
     program.rename_axes(
         {x.shape[axis].value: name for x in graph.inputs for axis, name in axes[x.name].items()}
     )
-    matrices = [x for x in graph.initializers.values() if weightless and len(x.shape) == 2]
+    matrices = [x for x in graph.initializers.values() if large and math.prod(x.shape) > 1 << 16]
     for matrix in matrices:
         # A reference to data that is nowhere, since a message cannot hold it all.
         matrix.const_value = onnx_ir.ExternalTensor(

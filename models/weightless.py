@@ -18,7 +18,8 @@ _DEVIATION = "smalti.deviation"
 def strip(model: onnx.ModelProto) -> None:
     """Replaces each weight matrix's data with its standard deviation."""
     for tensor in model.graph.initializer:
-        if tensor.data_type != onnx.TensorProto.FLOAT or sum(size > 1 for size in tensor.dims) < 2:
+        is_matrix = sum(size > 1 for size in tensor.dims) >= 2 and deviation(tensor) is None
+        if tensor.data_type != onnx.TensorProto.FLOAT or not is_matrix:
             continue
         values = numpy_helper.to_array(tensor)
         # A constant of few distinct values, such as a window mask, is structure and not weight.

@@ -37,7 +37,6 @@ def weightless_graph(name: str, folder: Path = catalog.WEIGHTLESS) -> Path:
             from models import export  # needs PyTorch
 
             model = export.export_untrained(name)
-            weightless.strip(model)
             calibration.calibrate(model)
         folder.mkdir(parents=True, exist_ok=True)
         onnx.save(model, path)

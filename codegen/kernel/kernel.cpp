@@ -61,6 +61,12 @@ Description describe(const Attention& attention) {
        {"values", attention.values},
        {"score", attention.score}}};
   if (!isTrue(!attention.hidden)) description.parts.emplace_back("hidden", attention.hidden);
+  if (const auto& keys = attention.ranges) {
+    description.parts.insert(description.parts.end(), {{"first key", keys->first},
+                                                       {"end of keys", keys->end},
+                                                       {"first plain key", keys->plainFirst},
+                                                       {"end of plain keys", keys->plainEnd}});
+  }
   return description;
 }
 

@@ -212,7 +212,14 @@ Value emitOperation(Function& f, const Expr& node, Values operands) {
   switch (op) {
     case Op::CheckedIndex: {
       const Value index = f.convert(a, f.module().index(), sign);
-      return f.select(isWithinExtent(f, node, operands), index, constantLike(index, 0));
+      const Value checked =
+          f.select(isWithinExtent(f, node, operands), index, constantLike(index, 0));
+      // LLVM 22 loses the mask of `(x << 1) & 6` in an x86 address where it knows that bits 2 to 31
+      // of x are zero, as in a key packed above a position. So it must not look into an index from
+      // data.
+      const bool hides =
+          f.module().target().architecture == Architecture::X86 && checked.lanes() == 1;
+      return hides ? f.assembly(checked.type(), "", "=r,0", {checked}) : checked;
     }
     case Op::Add: return fold(Combiner::Sum);
     case Op::Multiply: return fold(Combiner::Product);

@@ -2,6 +2,9 @@
 
 #include "codegen/templates/generate.h"
 
+#include <algorithm>
+
+#include "codegen/templates/common/access.h"
 #include "codegen/templates/common/templates.h"
 #include "ops/support/error.h"
 #include "ops/support/overloaded.h"
@@ -27,6 +30,13 @@ Verdict acceptOneStage(const Kernel& kernel, const Target& target) {
   return accepted(stage, target, candidates);
 }
 
+/// One for all the kernels that have no work at these sizes, so that they cost no compilation.
+Program idleProgram(const SymbolValues& sizes) {
+  Builder b({}, "idle");
+  b.tasks({0});
+  return b.finish(sizes);
+}
+
 struct Template {
   std::string_view name;
   Verdict (*accept)(const Kernel&, const Target&);
@@ -41,6 +51,7 @@ constexpr Template gpuTemplates[] = {
     {"GEMM and window", acceptGemmThenWindow},
     {"gated GEMM", acceptGatedGemm},
     {"GEMM with row sums", acceptGemmWithRowSums},
+    {"recurrence", acceptRecurrence},
     {"one stage", acceptOneStage},
 };
 constexpr Template cpuTemplates[] = {
@@ -75,6 +86,10 @@ std::variant<int, Refusal> accepts(const Kernel& kernel, const Target& target) {
 }
 
 Candidates candidates(const Kernel& kernel, const Target& target, const SymbolValues& sizes) {
+  const auto isEmpty = [&](const Stage& it) {
+    return boundsWithin(countOf(it.axes), sizes).high <= 0;
+  };
+  if (std::ranges::all_of(kernel.stages, isEmpty)) return {[=] { return idleProgram(sizes); }};
   const Verdict verdict = verdictOf(kernel, target).second;
   if (const auto* refusal = std::get_if<Refusal>(&verdict))
     internalError("no template accepts the kernel. {}\n{}", refusal->reason, toString(kernel));

@@ -65,6 +65,7 @@ const View* viewOf(const Pipeline& pipeline) {
 Exprs expressionsOf(const Program& program) {
   Exprs roots = {program.task.extent()};
   const auto add = [&](const Exprs& more) { roots.insert(roots.end(), more.begin(), more.end()); };
+  for (const TaskValue& each : program.taskValues) roots.push_back(each.value);
   for (const Pipeline& pipeline : program.pipelines) {
     add({pipeline.tile, pipeline.step.extent(), elementOf(pipeline)});
     if (const auto* box = std::get_if<Box>(&pipeline.source)) add(box->origin);

@@ -65,6 +65,11 @@ Exprs Builder::tasks(const Shape& grid) {
   return unflatten(program_.task, grid);
 }
 
+Expr Builder::perTask(const Expr& value, const Expr& most) {
+  if (value.integer()) return *value.integer();
+  return program_.taskValues.emplace_back(TaskValue{newAxis(most + 1), value}).axis;
+}
+
 Expr Builder::newAxis(Expr extent) { return axis(nextId_++, std::move(extent)); }
 
 Exprs Builder::newAxes(const Shape& extents) {
@@ -96,6 +101,11 @@ int Builder::pack(ElementType type, Exprs axes, Expr body) {
 int Builder::scratch(ElementType type, int64_t elements) {
   program_.buffers.push_back({type, false, Scratch{elements}, true});
   return static_cast<int>(program_.buffers.size()) - 1;
+}
+
+void Builder::keepInOrder(int buffer, bool storedOnce) {
+  program_.buffers.at(buffer).ordered = true;
+  program_.buffers[buffer].storedOnce = storedOnce;
 }
 
 Expr Builder::load(int buffer, Expr offset, Expr mask) const {

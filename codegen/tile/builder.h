@@ -37,6 +37,9 @@ class Builder {
   /// This block's position in its cluster.
   Expr rank() const { return program_.rank; }
 
+  /// An integer from zero to `most` as an Index, which pipelines may use too: see TaskValue.
+  Expr perTask(const Expr& value, const Expr& most);
+
   /// New tile axes.
   Exprs arange(const std::vector<int64_t>& extents);
   Expr arange(int64_t extent);
@@ -49,8 +52,9 @@ class Builder {
   /// It is shared between sizes only if this call does not depend on them.
   int pack(ElementType type, Exprs axes, Expr body);
   int scratch(ElementType type, int64_t elements);
-  /// Lets a task load from one of the kernel's outputs, and store to an element of it again.
-  void keepInOrder(int buffer) { program_.buffers.at(buffer).ordered = true; }
+  /// Lets a task load from one of the kernel's outputs, and store to an element of it again unless
+  /// it is `storedOnce`.
+  void keepInOrder(int buffer, bool storedOnce = false);
   Expr load(int buffer, Expr offset, Expr mask = boolean(true)) const;
   /// `offset` must differ at each point of the tile axes that the statement contains.
   void store(int buffer, Expr offset, Expr value, Expr mask = boolean(true));

@@ -29,6 +29,7 @@ struct Geometry {
   int cluster = 1;
   int64_t localBytes = 0;  ///< Dynamic shared memory for a block, or scratch for a CPU thread
   std::vector<TensorMap> tensorMaps;
+  bool startsEarly = true;  ///< Whether it is worth a dependent launch
 };
 
 }  // namespace smalti::internal::codegen

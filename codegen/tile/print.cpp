@@ -78,11 +78,14 @@ std::string toString(const Program& program) {
     const auto* scratch = std::get_if<Scratch>(&buffer.kind);
     text += fmt::format("  %{}: {}{} {}\n", position, nameOf(buffer.type),
                         buffer.mayOverflow ? " unchecked" : "",
-                        scratch           ? fmt::format("scratch[{}]", scratch->elements)
-                        : buffer.constant ? "constant"
-                        : buffer.ordered  ? "ordered buffer"
-                                          : "buffer");
+                        scratch             ? fmt::format("scratch[{}]", scratch->elements)
+                        : buffer.constant   ? "constant"
+                        : buffer.storedOnce ? "ordered buffer, stored once"
+                        : buffer.ordered    ? "ordered buffer"
+                                            : "buffer");
   }
+  for (const auto& [position, value] : program.taskValues)
+    text += fmt::format("  {} = {}\n", toString(position), toString(value));
   for (const Exprs& shape : program.tileShapes) {
     text += "  arange";
     for (const Expr& position : shape) text += fmt::format(" ({})", rangeOf(position));

@@ -63,6 +63,7 @@ class Verifier {
  public:
   explicit Verifier(const Program& program) : program_(program) {
     scope_ = {program.task, program.rank};
+    for (const TaskValue& each : program.taskValues) scope_.push_back(each.axis);
     for (const Exprs& shape : program.tileShapes) {
       scope_.insert(scope_.end(), shape.begin(), shape.end());
     }

@@ -83,13 +83,15 @@ struct Patches {
 
 /// A sequence of two-dimensional tiles that is fetched ahead of its use into a ring of `stages` in
 /// on-chip memory. Each task takes every tile, in order, with Advance, and gives it back with
-/// Release.
+/// Release, which one that is computed on demand does not need.
 struct Pipeline {
   Expr tile;  ///< A Variable over (rows, columns): the tile taken last
   ElementType type;
-  Expr step;  ///< An Axis that counts a task's tiles: the same number, if it is persistent
+  /// An Axis that counts a task's tiles: the same number in every task, if consumers are several.
+  Expr step;
   int stages;
-  /// Over the task and `step`. An Expr, over the tile's axes too, is computed element by element.
+  /// Over the task and `step`. An Expr, over the tile's axes too, is computed element by element;
+  /// and not ahead of its Advance, if it loads from an ordered buffer.
   std::variant<Expr, Box, Patches> source;
 };
 
@@ -105,7 +107,8 @@ struct Release {
 /// Starts tile(m, n) = the sum over k of left * right, added to the tile's old value where
 /// `accumulate` is true. `right` is a pipeline's tile; `left` is one too, or any expression. The
 /// tile may not be touched, except by further Dots, until a WaitForDots. Bytes have Int32 sums, or
-/// are float8e4m3fn codes and have Float32 sums.
+/// are float8e4m3fn codes and have Float32 sums. On warpgroups, a left pipeline may have more rows
+/// than m, and be indexed by m plus a constant.
 struct Dot {
   Expr tile;
   Expr left;
@@ -165,10 +168,12 @@ struct ProgramBuffer {
   ElementType type;
   bool constant = false;
   std::variant<Bound, Packed, Scratch> kind;
-  /// A task's statements see what its earlier ones stored, whichever threads ran them. Scratch is
-  /// ordered. Any other buffer is only loaded, or has each element stored once.
+  /// A task's statements see what its earlier ones stored, whichever threads ran them, in any block
+  /// of its cluster. Scratch is ordered, but each block has its own. Any other buffer is only
+  /// loaded, or has each element stored once.
   bool ordered = false;
   bool mayOverflow = false;  ///< Whatever Program::checksStores says
+  bool storedOnce = false;   ///< Although it is ordered; so no store has to wait
 };
 
 /// How a GPU gives threads to tasks. A CPU runs each task on one thread and ignores this.
@@ -183,12 +188,19 @@ struct BlockConfig {
   bool tensorFloatGroups = false;
 };
 
+/// An integer that every thread of a GPU's block computes as it starts a task, producers too.
+struct TaskValue {
+  Expr axis;   ///< Stands for it, and bounds it
+  Expr value;  ///< Over the task and earlier such axes; it may load
+};
+
 struct Program {
   /// The template and its schedule, as an identifier: "matmul_128x256x64".
   std::string name;
   std::vector<ProgramBuffer> buffers;
   Expr task;  ///< An Axis, whose extent is the number of tasks
   Expr rank;  ///< An Axis over the blocks of a cluster
+  std::vector<TaskValue> taskValues;
   BlockConfig config;
   /// The tile axes, as they were declared together; the last of each set varies fastest.
   std::vector<Exprs> tileShapes;

@@ -62,7 +62,10 @@ Overflows OverflowFinder::measure(const std::vector<Tensor>& inputs) {
     // A copy that is made for a matmul is checked as its factor.
     if (narrowed_[id] && !graph_[id].numerics.staged) check(source(id), found.nodes.results);
     if (graph_[id].type != Float32) return;
-    for (const Expr& factor : factorsOf(graph_[id].definition)) {
+    const Exprs factors = factorsOf(graph_[id].definition);
+    // A recurrence's other factor is its own result.
+    if (isOpaque(graph_[id]) && !factors.empty()) check(source(id), found.nodes.whole);
+    for (const Expr& factor : factors) {
       if (hasSeenWeights_ && overConstants(graph_, factor)) continue;
       check(tabulate(Float32, collect(factor, Op::Axis), factor, source, symbols),
             found.nodes.whole);

@@ -29,6 +29,19 @@ GPU_CASES = [
     "swin_tiny:64",
     "unet:1",
     "unet:16",
+    "sd_vae_decoder:1",
+    "sd_unet:2",
+    "unet3d:1",
+    "lstm:32",
+    "gru:8",
+    "resnext50:32",
+    "r3d:8",
+    "deeplabv3:4",
+    "fcos:4",
+    "dlrm:4096",
+    "gpt2_prefill_1024:8",
+    "t5_small_encoder_512:16",
+    "wav2vec2_base:4",
 ]
 CPU_CASES = ["resnet50:1", "efficientnet_b0:1", "vit_b16:1", "bert_128:1", "minilm_128:1"]
 
@@ -50,7 +63,7 @@ class Case:
         name, _, batch = text.partition(":")
         stem, _, length = name.rpartition("_")
         architecture, tokens = (stem, int(length)) if length.isdigit() else (name, 0)
-        network = catalog.ARCHITECTURES.get(architecture)
+        network = catalog.UNTRAINED.get(architecture)
         if network is None or (network.sample_shape is None) != (tokens > 0) or int(batch) < 1:
             raise ValueError(text)
         return Case(architecture, int(batch), tokens)
@@ -109,7 +122,11 @@ def prepare(workloads: list[Workload], graphs: Path) -> None:
 def _write_model(load: Workload, graphs: Path) -> None:
     load.work.mkdir(parents=True, exist_ok=True)
     unfinished = load.model.with_suffix(".partial.onnx")
-    onnx.save(zoo.refilled(load.case.architecture, graphs), unfinished)
+    name = load.case.architecture
+    apart = catalog.UNTRAINED[name].large
+    (load.work / f"{name}.data").unlink(missing_ok=True)
+    model = zoo.refilled(name, graphs)
+    onnx.save(model, unfinished, save_as_external_data=apart, location=f"{name}.data")
     unfinished.rename(load.model)
 
 
@@ -117,7 +134,8 @@ def _write_data(load: Workload, threads: int) -> None:
     case = load.case
     distinct = min(case.batch, DISTINCT_SAMPLES)
     order = np.random.default_rng(0).permutation(case.batch) % distinct
-    samples = make_inputs(onnx.load(load.model).graph, distinct, case.length, padded=load.ragged)
+    graph = onnx.load(load.model, load_external_data=False).graph
+    samples = make_inputs(graph, distinct, case.length, padded=load.ragged)
     outputs = reference.run(reference.open_session(load.model, threads), samples)
     load.folder.mkdir(exist_ok=True)
     for name, array in samples.items():

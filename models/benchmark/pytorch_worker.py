@@ -19,7 +19,7 @@ from torch import nn
 from torch._inductor.runtime.benchmarking import benchmarker
 from torch.fx.experimental.optimization import fuse
 
-from models import architectures, catalog
+from models import architectures, catalog, export
 from models.benchmark.cases import Case
 
 Forward = Callable[..., torch.Tensor]
@@ -49,24 +49,28 @@ class GpuLock:
 
 def build(case: Case) -> tuple[nn.Module, list[torch.Tensor]]:
     """The float32 module and its inputs, on the CPU."""
-    torch.manual_seed(0)
-    module = architectures.untrained(case.architecture).eval()
-    if case.architecture in ("resnet50", "efficientnet_b0"):
+    module = export.untrained(case.architecture).eval()
+    if case.architecture in ("resnet50", "efficientnet_b0", "resnext50", "r3d"):
         module = fuse(module)
-    shape = catalog.ARCHITECTURES[case.architecture].sample_shape
-    if shape is not None:
-        return module, [torch.randn(case.batch, *shape)]
-    # A mask of four dimensions goes straight to attention: the peer is spared its expansion.
-    mask = torch.ones(case.batch, 1, 1, case.length, dtype=torch.bool)
-    return module, [torch.randint(1000, 30000, (case.batch, case.length)), mask]
+    samples = catalog.UNTRAINED[case.architecture].samples or {"input_ids": (case.length,)}
+    inputs = [
+        torch.randint(1000, 30000, (case.batch, *shape))
+        if name == "input_ids"
+        else torch.randn(case.batch, *shape)
+        for name, shape in samples.items()
+    ]
+    # The peer is spared the mask, or its expansion: one of rank four goes straight to attention.
+    if isinstance(module, architectures.Bert):
+        inputs.append(torch.ones(case.batch, 1, 1, case.length, dtype=torch.bool))
+    return module, inputs
 
 
 def to_gpu(module: nn.Module, inputs: list[torch.Tensor]) -> tuple[nn.Module, list[torch.Tensor]]:
-    module = module.half().cuda()
+    module = module.cuda().half()
     inputs = [x.cuda().half() if x.is_floating_point() else x.cuda() for x in inputs]
-    if inputs[0].dim() == 4:
-        module = module.to(memory_format=torch.channels_last)
-        inputs[0] = inputs[0].contiguous(memory_format=torch.channels_last)
+    if layout := {4: torch.channels_last, 5: torch.channels_last_3d}.get(inputs[0].dim()):
+        module = module.to(memory_format=layout)
+        inputs[0] = inputs[0].contiguous(memory_format=layout)
     return module, inputs
 
 
@@ -91,7 +95,7 @@ def cudnn_fused_resnet(net: nn.Module) -> Forward:
 def compiled(architecture: str, module: nn.Module, inputs: list[torch.Tensor]) -> Forward:
     # Autotuning EfficientNet, or Triton's convolutions for ResNet-50, takes over nine minutes. The
     # other networks with as many distinct layers are compiled without it too.
-    untuned = ("efficientnet_b0", "convnext_tiny", "swin_tiny", "unet")
+    untuned = ("efficientnet_b0", "convnext_tiny", "swin_tiny", "unet", *catalog.SUITE)
     options = {
         "freezing": True,
         "max_autotune": architecture not in untuned,

@@ -22,9 +22,13 @@ std::vector<Expr*> bodiesOf(Definition& definition) {
           [](Reduce& reduce) { return Bodies{&reduce.body}; },
           [](Contract& product) { return Bodies{&product.left, &product.right, &product.bias}; },
           [](Conv& conv) { return Bodies{&conv.input, &conv.weight, &conv.bias}; },
-          [](Attention& attention) {
-            return Bodies{&attention.queries, &attention.keys, &attention.values, &attention.score,
-                          &attention.hidden};
+          [](Attention& it) {
+            Bodies bodies{&it.queries, &it.keys, &it.values, &it.score, &it.hidden};
+            if (auto& keys = it.ranges) {
+              bodies.insert(bodies.end(), {&keys->first, &keys->end, &keys->plainFirst,
+                                           &keys->plainEnd, &keys->plainScore});
+            }
+            return bodies;
           },
           [](Scan& scan) { return Bodies{&scan.body}; },
           [](Sort& sort) { return Bodies{&sort.key}; },

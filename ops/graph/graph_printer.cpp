@@ -68,7 +68,10 @@ std::string describe(const Attention& attention) {
                      attention.zeroUndefinedRows ? " zeroing undefined rows" : "") +
          part("queries", attention.queries) + part("keys", attention.keys) +
          part("values", attention.values) + part("score", attention.score) +
-         (isTrue(!attention.hidden) ? "" : part("hidden", attention.hidden));
+         (isTrue(!attention.hidden) ? "" : part("hidden", attention.hidden)) +
+         (!attention.ranges ? ""
+                            : part("first key", attention.ranges->first) +
+                                  part("end of keys", attention.ranges->end));
 }
 
 std::string describe(const Scan& scan) {

@@ -99,6 +99,11 @@ class ValueChecker {
     checkBody("values", it.values, joined({it.batch, {it.key, it.feature}}));
     checkBody("score", it.score, joined({it.batch, {it.query, it.key, it.product}}));
     checkBody("hidden", cast(it.hidden, it.score.type()), joined({it.batch, {it.query}}));
+    if (!it.ranges) return;
+    const auto& [first, end, plainFirst, plainEnd, plainScore] = *it.ranges;
+    for (const Expr& bound : {first, end, plainFirst, plainEnd})
+      checkTyped("a key range", bound, ElementType::Int32, joined({it.batch, {it.query}}));
+    checkBody("the plain score", plainScore, {it.product});
   }
 
   void check(const Scan& scan) const {
@@ -166,11 +171,15 @@ class ValueChecker {
 
   void checkPhase(const Routine::Phase& phase) {
     expect(!phase.body.empty(), "a phase is empty");
-    const auto* total = std::get_if<Routine::Fold>(&phase.body[0].kind());
-    expect(!total || !contains(total->range.count, phase.range.axis), "a Fold's count varies");
-    for (const Routine::Step& step : std::span(phase.body).subspan(total ? 1 : 0))
+    const std::vector<const Routine::Fold*> folds = foldsOf(phase);
+    for (const Routine::Fold* fold : folds) {
+      expect(!contains(fold->range.count, phase.range.axis) &&
+                 fold->range.count == folds[0]->range.count,
+             "a Fold's count varies");
+    }
+    for (const Routine::Step& step : std::span(phase.body).subspan(folds.size()))
       expect(std::holds_alternative<Routine::Store>(step.kind()),
-             "a phase is not a Fold and Stores");
+             "a phase is not Folds and Stores");
     tiles_.clear();
   }
 

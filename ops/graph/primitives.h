@@ -80,6 +80,19 @@ struct Conv {
   Exprs depth() const;
 };
 
+/// What a mask leaves of an Attention's keys. It is a hint: the result is the same without it.
+///
+/// Each bound is an Int32 from zero to the number of keys, over batch and query. For queries that
+/// are at most `span` apart, its values at the two enclose those at the queries between them.
+struct KeyRanges {
+  static constexpr int64_t span = 64;
+
+  /// The other keys have weights of zero, and finite values.
+  Expr first, end;
+  /// These keys are not masked, so their score is `plainScore`, which is over the product alone.
+  Expr plainFirst, plainEnd, plainScore;
+};
+
 /// The sum over `key` of softmax(score) * values. The value's axes are `batch`, `query` and
 /// `feature`, in any order.
 struct Attention {
@@ -97,6 +110,7 @@ struct Attention {
   bool zeroUndefinedRows = false;
   /// So has a row where this is true, over batch and query. Zero times a NaN is still NaN.
   Expr hidden = boolean(false);
+  std::optional<KeyRanges> ranges;
 
   bool mayZeroRows() const { return zeroUndefinedRows || !isTrue(!hidden); }
   /// Whether a row's weights are zero, given their sum before they were normalised.

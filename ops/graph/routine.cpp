@@ -271,6 +271,14 @@ const Routine::Range* rangeOf(const Step& step) {
       step.kind());
 }
 
+std::vector<const Routine::Fold*> foldsOf(const Routine::Phase& phase) {
+  std::vector<const Routine::Fold*> folds;
+  for (const Step& step : phase.body) {
+    if (const auto* fold = std::get_if<Routine::Fold>(&step.kind())) folds.push_back(fold);
+  }
+  return folds;
+}
+
 void forEachStep(const Steps& steps, const std::function<void(const Step&)>& visitor) {
   for (const Step& step : steps) {
     visitor(step);

@@ -13,14 +13,12 @@
 //   array0[t,j] = e[j] / total if j < n
 //
 // The built-in scans, sorts, scatters and RNNs (routine_builder.h) are written in phases, which the
-// compiler tiles. This is an RNN, with its hidden state in array 1 and its sums in array 2:
+// compiler tiles. This is an RNN, whose hidden states are the rows of its output:
 //
 //   loop s < steps
 //     phase u < units
-//       total = Sum over k < units of %0[u,k] * array1[k]
-//       array2[u] = total
-//     phase u < units
-//       array1[u] = tanh(array2[u] + %1[s,u])
+//       total = Sum over k < units of %0[u,k] * array0[s*units + k]
+//       array0[(s+1)*units + u] = tanh(total + %1[s,u])
 
 #include <functional>
 #include <string>
@@ -80,8 +78,8 @@ struct Routine {
     Expr value;
     Expr mask;
   };
-  /// A parallel loop, whose body is at most one Fold and then Stores. The Fold's range is the same
-  /// at every point, and its tile has no axes. A point reads before it stores, and touches no
+  /// A parallel loop, whose body is Folds and then Stores. The Folds have one count, the same at
+  /// every point, and their tiles have no axes. A point reads before it stores, and touches no
   /// element that another point stores.
   struct Phase {
     Range range;
@@ -109,6 +107,8 @@ struct Routine {
   Steps body;
   /// What Kernel::choose gave.
   std::vector<int64_t> choices;
+  /// A built-in routine's promise to store no element of its output twice.
+  bool storesOnce = false;
 };
 
 /// What a RoutineCall runs.
@@ -139,6 +139,8 @@ const Routine::Steps* bodyOf(const Routine::Step& step);
 
 /// That of a Fold, a Phase or a Loop.
 const Routine::Range* rangeOf(const Routine::Step& step);
+
+std::vector<const Routine::Fold*> foldsOf(const Routine::Phase& phase);
 
 /// Calls `visitor` on every step, a nesting one before its body.
 void forEachStep(const Routine::Steps& steps,

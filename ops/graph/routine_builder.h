@@ -48,7 +48,7 @@ class RoutineBuilder {
 
   void loop(const Count& count, const Body& body);
   void when(const Expr& condition, const std::function<void()>& body);
-  /// `body` calls total() at most once, and then write().
+  /// `body` calls total() for each of its sums, and then write().
   void phase(const Count& count, const Body& body);
   /// A phase of one point.
   void once(const std::function<void()>& body);
@@ -56,6 +56,9 @@ class RoutineBuilder {
   Expr total(Combiner combiner, const Count& count, const std::function<Expr(const Expr&)>& term);
   /// `value` is cast to the type of `element`.
   void write(const Expr& element, const Expr& value, const Expr& mask = boolean(true));
+
+  /// See Routine::storesOnce.
+  void promiseToStoreOnce() { routine_.storesOnce = true; }
 
   RoutineCall finish();
 

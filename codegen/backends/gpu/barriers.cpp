@@ -1,4 +1,3 @@
-
 #include <algorithm>
 #include <set>
 
@@ -19,35 +18,50 @@ struct Pending {
   }
 };
 
-bool meet(const std::set<int>& first, const std::set<int>& second) {
-  return std::any_of(first.begin(), first.end(), [&](int id) { return second.contains(id); });
-}
-
 Pending accessesOf(const Program& program, const Statement& statement) {
   Pending own;
-  for (const Expr& read : nodesOf(expressionsOf(statement), Op::Load)) {
+  const auto* advance = std::get_if<Advance>(&statement.kind());
+  const Exprs roots =
+      advance ? Exprs{elementOf(program.pipelines[advance->pipeline])} : expressionsOf(statement);
+  for (const Expr& read : nodesOf(roots, Op::Load)) {
     if (program.buffers[read.id()].ordered) own.loaded.insert(read.id());
   }
   const auto* store = std::get_if<Store>(&statement.kind());
   if (store && program.buffers[store->buffer].ordered) own.stored.insert(store->buffer);
-  if (meet(own.loaded, own.stored))
+  if (store && own.loaded.contains(store->buffer))
     internalError("{}: a store loads from its own buffer", program.name);
   return own;
 }
 
+/// The barrier that orders the accesses to a buffer.
+Barrier barrierFor(const Program& program, int buffer) {
+  const bool own = std::holds_alternative<Scratch>(program.buffers[buffer].kind);
+  return own || program.config.cluster == 1 ? Barrier::Consumer : Barrier::Cluster;
+}
+
 Pending place(const Program& program, const Statements& statements, Pending pending,
-              std::unordered_set<const Statement*>& barriers) {
+              Barriers& barriers) {
   for (const Statement& statement : statements) {
     const Pending own = accessesOf(program, statement);
     // One wait before a loop is cheaper than one in it.
     Pending all = own;
     if (const auto* loop = std::get_if<Loop>(&statement.kind()))
       forEachStatement(loop->body, [&](const Statement& it) { all.add(accessesOf(program, it)); });
-    if (meet(all.loaded, pending.stored) || meet(all.stored, pending.stored) ||
-        meet(all.stored, pending.loaded)) {
-      barriers.insert(&statement);
+    const auto wait = [&](int buffer) {
+      barriers[&statement] = std::max(barriers[&statement], barrierFor(program, buffer));
+    };
+    for (const int buffer : all.loaded) {
+      if (pending.stored.contains(buffer)) wait(buffer);
     }
-    if (barriers.contains(&statement)) pending = {};
+    for (const int buffer : all.stored) {
+      const bool inUse = pending.stored.contains(buffer) || pending.loaded.contains(buffer);
+      if (inUse && !program.buffers[buffer].storedOnce) wait(buffer);
+    }
+    if (const auto barrier = barriers.find(&statement); barrier != barriers.end()) {
+      const auto isOrdered = [&](int it) { return barrierFor(program, it) <= barrier->second; };
+      std::erase_if(pending.loaded, isOrdered);
+      std::erase_if(pending.stored, isOrdered);
+    }
     pending.add(own);
     if (const Statements* body = bodyOf(statement)) {
       // A body may be skipped, and a loop's also follows itself.
@@ -60,8 +74,8 @@ Pending place(const Program& program, const Statements& statements, Pending pend
 
 }  // namespace
 
-std::unordered_set<const Statement*> placeBarriers(const Program& program) {
-  std::unordered_set<const Statement*> barriers;
+Barriers placeBarriers(const Program& program) {
+  Barriers barriers;
   if (std::ranges::none_of(program.buffers, &ProgramBuffer::ordered)) return barriers;
   SMALTI_CHECK(program.config.consumers == 1 && !program.config.persistent);
   place(program, program.body, {}, barriers);

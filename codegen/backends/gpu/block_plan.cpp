@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "codegen/backends/gpu/lowerings.h"
 #include "codegen/tile/analysis.h"
 #include "ops/expr/expr_queries.h"
 #include "ops/support/error.h"
@@ -62,6 +63,12 @@ bool suitsTma(const Pipeline& pipeline, const Program& program, const Target& ta
   return usesTma(target, pipeline.type) && hasRoom && !plan.transposed;
 }
 
+bool loadsOrdered(const Pipeline& pipeline, const Program& program) {
+  return anyNode(elementOf(pipeline), [&](const Expr& node) {
+    return node.op() == Op::Load && program.buffers[node.id()].ordered;
+  });
+}
+
 PipelinePlan planPipeline(const Pipeline& pipeline, const Program& program, const Target& target) {
   PipelinePlan plan{
       {pipeline.type, lengthOf(pipeline.tile.operand(0)), lengthOf(pipeline.tile.operand(1))}};
@@ -80,7 +87,8 @@ PipelinePlan planPipeline(const Pipeline& pipeline, const Program& program, cons
         plan.rows % (8 * cluster) == 0) {
       plan.multicast = cluster;
     }
-  } else if (mmaKindOf(program, target, pipeline.type) == MmaKind::Warpgroup) {
+  } else if (mmaKindOf(program, target, pipeline.type) == MmaKind::Warpgroup ||
+             loadsOrdered(pipeline, program)) {
     // One stage is filled while a Dot may still be reading the other.
     plan.fetch = Fetch::OnDemand;
     plan.stages = std::min(pipeline.stages, 2);
@@ -202,6 +210,11 @@ BlockPlan planBlock(const Program& program, const Target& target) {
   plan.clusterInbox = reserve(inboxBytes, bufferAlignment);
   plan.clusterBarrier =
       inboxBytes > 0 && plan.ranks == 1 ? reserve(barrierBytes, barrierBytes) : -1;
+  if (std::ranges::count(placeBarriers(program), Barrier::Cluster, &Barriers::value_type::second) >
+      0) {
+    SMALTI_CHECK(plan.ranks == 1);
+    plan.clusterSyncBarriers = reserve(int64_t{2} * barrierBytes, barrierBytes);
+  }
   for (PipelinePlan& staged : plan.pipelines) {
     if (staged.fetch == Fetch::Tma)
       staged.barriers = reserve(2 * staged.stages * barrierBytes, barrierBytes);

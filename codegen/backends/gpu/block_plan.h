@@ -31,7 +31,7 @@ constexpr int barrierBytes = 8;
 /// How a pipeline's tiles reach their stages.
 enum class Fetch : uint8_t {
   Tma,       ///< A producer warp of its own drives TMA
-  OnDemand,  ///< The consumer computes each when it advances, while a warpgroup MMA reads the last
+  OnDemand,  ///< The consumer computes each when it advances; a warpgroup MMA may read the last
   Prefetch,  ///< The consumer fetches ahead
 };
 
@@ -68,6 +68,8 @@ struct BlockPlan {
   int64_t exchange = 0;      ///< Where threads pass values: reductions, and a Dot's left operand
   int64_t clusterInbox = 0;
   int64_t clusterBarrier = 0;
+  /// Two, used in turn, since one block may reach its next wait while another is in the last.
+  int64_t clusterSyncBarriers = -1;
   int64_t sharedBytes = 0;
   /// What the block needs more of than the target has; empty if it fits.
   std::string shortfall;

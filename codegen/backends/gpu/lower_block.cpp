@@ -4,7 +4,7 @@
 #include "codegen/backends/gpu/evaluate.h"
 #include "codegen/backends/gpu/ring.h"
 #include "codegen/tile/analysis.h"
-#include "ops/expr/expr_walk.h"
+#include "ops/support/error.h"
 
 namespace smalti::internal::codegen {
 namespace {
@@ -34,23 +34,35 @@ class ConsumerLowering {
     const BlockPlan& plan = thread_.plan;
     // A loop over tasks must not wait each time round.
     if (program_.config.persistent) waitForPredecessor();
+    // Slots that count the tiles of this consumer's earlier tasks, where tasks may differ in that.
+    ir::Values earlierTiles;
+    for (size_t count = program_.pipelines.size(); count > 0 && !program_.taskValues.empty();
+         --count)
+      earlierTiles.push_back(f_.allocate(thread_.word(0)));
+    SMALTI_CHECK(earlierTiles.empty() || program_.config.consumers == 1);
+    if (plan.clusterSyncBarriers >= 0) clusterSyncs_.emplace(thread_, 2, thread_.word(0));
+
     forEachTask(thread_, thread_.consumer, program_.config.consumers, [&](Value ordinal) {
       ordinal_ = ordinal;
       for (const Dot* dot : statementsOf<Dot>(program_)) {
         if (!mma_.contains(kindOf(*dot))) mma_[kindOf(*dot)] = createMma(kindOf(*dot));
-      }
-      for (size_t pipeline = 0; pipeline < program_.pipelines.size(); ++pipeline) {
-        const Value steps = evaluate(thread_, program_.pipelines[pipeline].step.extent());
-        const Value before = f_.multiply(ordinal, f_.convert(steps, ordinal.type()));
-        const int stages = plan.pipelines[pipeline].stages;
-        states_.push_back(
-            {{thread_, stages, before}, {thread_, stages, before}, f_.allocate(thread_.word(0))});
       }
       // Leading statements that read only constants overlap the kernel before.
       const auto first = std::find_if(program_.body.begin(), program_.body.end(),
                                       [&](const Statement& next) { return !isEarly(next); });
       lower({program_.body.begin(), first});
       if (!program_.config.persistent) waitForPredecessor();
+      bindTaskValues(thread_, true);
+      for (size_t pipeline = 0; pipeline < program_.pipelines.size(); ++pipeline) {
+        const Value steps = f_.convert(
+            evaluate(thread_, program_.pipelines[pipeline].step.extent()), ordinal.type());
+        const Value before =
+            earlierTiles.empty() ? f_.multiply(ordinal, steps) : f_.read(earlierTiles[pipeline]);
+        if (!earlierTiles.empty()) f_.write(earlierTiles[pipeline], f_.add(before, steps));
+        const int stages = plan.pipelines[pipeline].stages;
+        states_.push_back(
+            {{thread_, stages, before}, {thread_, stages, before}, f_.allocate(thread_.word(0))});
+      }
       for (const PipelinePlan& pipeline : plan.pipelines) {
         if (!copies_.contains(pipeline.fetch))
           copies_[pipeline.fetch] = createCopies(pipeline.fetch);
@@ -83,7 +95,7 @@ class ConsumerLowering {
     forEachNode(expressionsOf(statement), [&](const Expr& node) {
       early &= node.op() != Op::Load || program_.buffers[node.id()].constant;
     });
-    return early;
+    return early && program_.taskValues.empty();
   }
 
   void waitForPredecessor() {
@@ -103,12 +115,19 @@ class ConsumerLowering {
       const auto end = std::find_if(statements.begin() + 1, statements.end(),
                                     [&](const Statement& next) { return !joins(first, next); });
       if (!std::holds_alternative<Dot>(first.kind())) refill();
-      if (barriers_.contains(&first)) thread_.syncConsumer();
+      if (const auto barrier = barriers_.find(&first); barrier != barriers_.end()) {
+        barrier->second == Barrier::Consumer ? thread_.syncConsumer() : syncCluster();
+      }
       run_ = {statements.begin(), end};
       std::visit([&](const auto& kind) { lower(kind); }, first.kind());
       statements = {end, statements.end()};
     }
     refill();
+  }
+
+  void syncCluster() {
+    const auto [barrier, parity] = clusterSyncs_.value().take();
+    thread_.vendor->syncCluster(thread_, barrier, parity);
   }
 
   /// A Dot that follows an Advance does this itself, once it is under way.
@@ -247,7 +266,8 @@ class ConsumerLowering {
   Thread& thread_;
   ir::Function& f_;
   const Program& program_;
-  const std::unordered_set<const Statement*> barriers_;
+  const Barriers barriers_;
+  std::optional<RingCursor> clusterSyncs_;
   Value ordinal_;
   std::vector<PipelineState> states_;
   std::map<MmaKind, std::unique_ptr<MmaLowering>> mma_;
@@ -272,6 +292,17 @@ void forEachTask(Thread& thread, Value first, int stride, const std::function<vo
                 body(f.read(ordinal));
                 f.write(ordinal, f.add(f.read(ordinal), thread.word(stride)));
               });
+}
+
+void bindTaskValues(Thread& thread, bool wholeWarp) {
+  // Together, so that they share their loads.
+  const std::vector<TaskValue>& all = thread.program.taskValues;
+  const ir::Values values = evaluate(thread, mapped(all, &TaskValue::value));
+  for (size_t n = 0; n < all.size(); ++n) {
+    // The assembler must know that loops over these do not diverge.
+    const Value word = thread.f.convert(values[n], thread.lane.type());
+    thread.bind(all[n].axis, wholeWarp ? thread.vendor->uniform(word) : word);
+  }
 }
 
 void lowerConsumer(Thread& thread) { ConsumerLowering(thread).run(); }

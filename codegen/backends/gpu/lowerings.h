@@ -9,7 +9,7 @@
 #include <functional>
 #include <memory>
 #include <span>
-#include <unordered_set>
+#include <unordered_map>
 
 #include "codegen/llvm/module.h"
 #include "codegen/tile/program.h"
@@ -27,10 +27,17 @@ void lowerConsumer(Thread& thread);
 void forEachTask(Thread& thread, ir::Value first, int stride,
                  const std::function<void(ir::Value ordinal)>& body);
 
-/// The statements before which a consumer's threads must wait for each other: those that touch an
-/// ordered buffer which has been stored to since the last such wait, or that store to one which has
-/// been loaded from. Buffers are told apart, and their elements are not.
-std::unordered_set<const Statement*> placeBarriers(const Program& program);
+/// Computes Program::taskValues for the task that is bound, once the kernel before has ended.
+void bindTaskValues(Thread& thread, bool wholeWarp);
+
+/// The threads that wait for each other.
+enum class Barrier : uint8_t { Consumer, Cluster };
+using Barriers = std::unordered_map<const Statement*, Barrier>;
+
+/// The statements that need one before them: those that touch an ordered buffer which has been
+/// stored to since the last barrier, or that store to one which has been loaded from. Buffers are
+/// told apart, and their elements are not.
+Barriers placeBarriers(const Program& program);
 
 /// Lowers those of one task's Dots that are of one MmaKind.
 class MmaLowering {

@@ -26,7 +26,7 @@ class OnDemandCopies : public CopyLowering {
                 pipeline.tile.operands(), elementOf(pipeline), filling, writes);
     }
     store(thread_, writes, [&] { thread_.syncConsumer(); });
-    thread_.vendor->publishStores();
+    if (thread_.target.warpgroupMma) thread_.vendor->publishStores();
     thread_.syncConsumer();
   }
 

@@ -122,6 +122,13 @@ class Vendor {
     lacks("clusters");
   }
 
+  /// Waits for the consumers of all the blocks, which then see each other's global stores.
+  /// `barrier` counts among BlockPlan::clusterSyncBarriers, and `parity` is that of its earlier
+  /// uses.
+  virtual void syncCluster(Thread& /*thread*/, Value /*barrier*/, Value /*parity*/) {
+    lacks("clusters");
+  }
+
   // Target::dependentLaunch
   /// Waits for the kernel before this one, and lets the one after it start.
   virtual void waitForPredecessor() { lacks("dependent launch"); }

@@ -6,7 +6,7 @@
 
 namespace smalti::internal::codegen {
 
-/// Run by every thread, before anything else. It also covers the barrier of a SumAcrossCluster.
+/// Run by every thread, before anything else. It also covers the cluster's barriers.
 void initialiseBarriers(Thread& thread);
 
 /// The whole life of the producer warps. Their tensor maps are the function's last parameters.

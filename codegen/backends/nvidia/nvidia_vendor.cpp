@@ -101,10 +101,11 @@ class NvidiaVendor : public Vendor {
     // Hoisting out of loops is left to the assembler, which knows how many registers are spare. But
     // it does not regroup the sums in a pipeline's addresses, most of which are the same at each
     // step.
-    return module_.emit(
+    const std::string code = module_.emit(
         form,
         fmt::format("sroa,early-cse,instcombine<no-verify-fixpoint>,simplifycfg,{}early-cse,adce",
                     plan_.uses(Fetch::Prefetch) ? "reassociate,loop-mssa(licm)," : ""));
+    return form == CodeForm::LlvmIr ? code : avoidAssemblerFaults(code);
   }
 
   Value threadIndex() override { return f_.intrinsic("llvm.nvvm.read.ptx.sreg.tid.x"); }
@@ -233,6 +234,18 @@ class NvidiaVendor : public Vendor {
 
   void sumAcrossCluster(Thread& thread, const SumAcrossCluster& sum) override {
     lowerClusterSum(thread, sum);
+  }
+
+  /// By mbarriers, since the cluster's own barrier would count the producers too.
+  void syncCluster(Thread& thread, Value barrier, Value parity) override {
+    const Value address = f_.add(thread.sharedAddress(plan_.clusterSyncBarriers),
+                                 f_.multiply(barrier, thread.word(barrierBytes)));
+    const Value blocks = thread.word(plan_.cluster);
+    ptx_.syncWarp();
+    ptx_.issue("mbarrier.arrive.release.cluster.shared::cluster.b64 _, [$0]",
+               {ptx_.addressInBlock(address, f_.remainder(thread.lane, blocks))},
+               f_.less(thread.lane, blocks));
+    ptx_.waitForPhase(address, parity, true);
   }
 
   void waitForPredecessor() override { ptx_.waitForPredecessor(); }

@@ -12,6 +12,9 @@ namespace smalti::internal::codegen {
 /// "{$3, $4}"
 std::string registerList(size_t first, size_t count);
 
+/// The same PTX, without the patterns that ptxas is known to miscompile.
+std::string avoidAssemblerFaults(const std::string& ptx);
+
 class Ptx {
  public:
   using Value = ir::Value;

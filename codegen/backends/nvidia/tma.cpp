@@ -79,27 +79,6 @@ void copyTile(Thread& thread, int position, const Slot& slot) {
   }
 }
 
-/// A block with one task starts while the kernel before it runs. That is the time to bring the
-/// weights that its stages cannot hold as far as the L2 cache.
-void prefetchLaterTiles(Thread& thread, const Pipeline& pipeline, const PipelinePlan& plan) {
-  // A pipeline that is longer than its weights goes round them, and has soon fetched them all.
-  if (isTrue(pipeline.step.extent() * plan.rows * plan.columns >
-             product(viewOf(pipeline)->extents) * 2))
-    return;
-  const Value steps = evaluate(thread, pipeline.step.extent());
-  const Exprs origin = coordinatesOf(pipeline, 0, 0).origin;
-  const std::string text = fmt::format("cp.async.bulk.prefetch.tensor.{}d.L2.global [$0, {}]",
-                                       origin.size(), registerList(1, origin.size()));
-  ir::Function& f = thread.f;
-  f.loop(constantLike(steps, plan.stages), steps, constantLike(steps, 1), [&](Value step) {
-    thread.bind(pipeline.step, step);
-    Values operands = {tensorMapOf(thread, plan)};
-    for (const Value value : innermostFirst(thread, origin))
-      operands.push_back(f.convert(value, thread.lane.type()));
-    Ptx(f).issue(text, operands);
-  });
-}
-
 void produce(Thread& thread, int position) {
   ir::Function& f = thread.f;
   Ptx ptx(f);
@@ -114,12 +93,10 @@ void produce(Thread& thread, int position) {
       return slot;
     };
     const bool constant = thread.program.buffers[viewOf(pipeline)->buffer].constant;
-    if (!constant && thread.target.dependentLaunch) ptx.waitForPredecessor();
+    if (thread.target.dependentLaunch && !(constant && thread.program.taskValues.empty()))
+      ptx.waitForPredecessor();
     forEachTask(thread, thread.word(0), 1, [&](Value) {
-      if (constant && !thread.program.config.persistent &&
-          std::holds_alternative<Box>(pipeline.source)) {
-        prefetchLaterTiles(thread, pipeline, plan);
-      }
+      bindTaskValues(thread, false);
       f.loop(evaluate(thread, pipeline.step.extent()), [&](Value step) {
         thread.bind(pipeline.step, step);
         copyTile(thread, position, nextFreeSlot());
@@ -137,7 +114,7 @@ bool isReadByThreads(const Thread& thread, const Pipeline& pipeline) {
   forEachStatement(thread.program.body, [&](const Statement& statement) {
     const bool isDot = std::holds_alternative<Dot>(statement.kind());
     for (const Expr& root : expressionsOf(statement)) {
-      if (isDot && root == pipeline.tile) continue;
+      if (isDot && pipelineOf(thread.program, root) == &pipeline) continue;
       for (const Expr& tile : collect(root, Op::Variable)) read |= tile.id() == pipeline.tile.id();
     }
   });
@@ -184,7 +161,7 @@ class TmaCopies : public CopyLowering {
 void initialiseBarriers(Thread& thread) {
   const BlockPlan& plan = thread.plan;
   const BlockConfig& config = thread.program.config;
-  if (plan.producers == 0 && plan.clusterBarrier < 0) return;
+  if (plan.producers == 0 && plan.clusterBarrier < 0 && plan.clusterSyncBarriers < 0) return;
   Ptx ptx(thread.f);
   const auto initialise = [&](Value barrier, int arrivals) {
     ptx.issue(fmt::format("mbarrier.init.shared::cta.b64 [$0], {}", arrivals), {barrier});
@@ -210,6 +187,13 @@ void initialiseBarriers(Thread& thread) {
   }
   if (plan.clusterBarrier >= 0) {
     inOneLaneOf(0, [&] { initialise(thread.sharedAddress(plan.clusterBarrier), 1); });
+  }
+  if (plan.clusterSyncBarriers >= 0) {
+    inOneLaneOf(0, [&] {
+      for (const int offset : {0, barrierBytes})
+        initialise(thread.sharedAddress(plan.clusterSyncBarriers + offset),
+                   config.cluster * config.warps);
+    });
   }
   ptx.barrier(thread.word(0), plan.warps * thread.target.warpThreads);
   if (config.cluster > 1) {

@@ -22,9 +22,13 @@ class SharedOperand {
     const int pipeline = pipelineIndexOf(thread.program, tile);
     staging_ = thread.plan.pipelines[pipeline];
     ir::Function& f = thread.f;
+    // The swizzle goes by the bits of each address, so a matrix may start at any row of a stage.
+    firstRow = f.add(firstRow, thread.word(constantTerm(tile.operand(0))));
     const Value address = f.add(f.read(thread.memories[thread.memoryOfPipeline(pipeline)].base),
                                 f.multiply(firstRow, thread.word(staging_.swizzleBytes)));
     start_ = f.shiftRight(f.bitAnd(address, thread.word(0x3FFFF)), thread.word(4));
+    // The assembler would move each of so many descriptors to a uniform register on its own.
+    if (lengthOf(k) * bytesOf(staging_.type) >= 512) start_ = thread.vendor->uniform(start_);
   }
 
   /// Whether K runs down the rows.

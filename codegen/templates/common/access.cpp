@@ -111,6 +111,20 @@ std::optional<View> asView(const Expr& operand, const std::vector<Exprs>& dimens
   return fixed ? std::optional(view) : std::nullopt;
 }
 
+OwnBatch::OwnBatch(const Expr& operand, const Exprs& batch)
+    : operand(operand), axes(axesIn({operand}, batch)), positions(axes) {
+  for (const Expr& quotient : collect(operand, Op::FloorDivide)) {
+    const auto found = std::ranges::find(axes, quotient.operand(0));
+    if (found == axes.end() || !quotient.operand(1).integer()) continue;
+    const Expr shared = axis(found->id(), ceilDivide(found->extent(), quotient.operand(1)));
+    const Expr replaced = substitute(this->operand, {quotient}, {shared});
+    if (contains(replaced, *found)) continue;
+    this->operand = replaced;
+    positions[found - axes.begin()] = quotient;
+    *found = shared;
+  }
+}
+
 bool isCopyable(const Stage& stage, const View& view, ElementType type) {
   const auto aligned = [&](const Expr& elements) {
     return knownMultiple(elements) * bytesOf(type) % bufferAlignment == 0;

@@ -59,6 +59,16 @@ bool isPackable(const Stage& stage, const Expr& expr);
 /// A bare load as a strided view, with one dimension for each list of axes.
 std::optional<View> asView(const Expr& operand, const std::vector<Exprs>& dimensions);
 
+/// An operand's batch axes, as its own memory counts them: where four query heads share each KV
+/// head, the operand has an axis of KV heads, at `head / 4`.
+struct OwnBatch {
+  OwnBatch(const Expr& operand, const Exprs& batch);
+
+  Expr operand;  ///< Over `axes`
+  Exprs axes;    ///< Only those that it uses
+  Exprs positions;
+};
+
 /// Whether a view holds `type`, with contiguous rows that all start on an aligned address.
 bool isCopyable(const Stage& stage, const View& view, ElementType type);
 

@@ -62,4 +62,22 @@ Expr finalFactorOf(const Attention& attention, const Expr& total) {
   return where(attention.isZeroed(total), 0, 1.0 / (total * unitOf(total)));
 }
 
+KeyRanges rangesOfTile(const Attention& anchor, const Point& head, const Expr& firstQuery,
+                       int64_t count) {
+  const KeyRanges& each = anchor.ranges.value();
+  const auto over = [&](Combiner combiner, const Expr& bound) {
+    const auto at = [&](int64_t row) {
+      return head.with(anchor.query, minimum(firstQuery + std::min(row, count - 1),
+                                             anchor.query.extent() - 1))(bound);
+    };
+    Expr found = at(0);
+    for (int64_t row = 0; row < count - 1 && contains(bound, anchor.query);)
+      found = combine(combiner, found, at(row += KeyRanges::span));
+    return found;
+  };
+  using enum Combiner;
+  return {over(Minimum, each.first), over(Maximum, each.end), over(Maximum, each.plainFirst),
+          over(Minimum, each.plainEnd), each.plainScore};
+}
+
 }  // namespace smalti::internal::codegen::softmax

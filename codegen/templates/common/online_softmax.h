@@ -10,9 +10,14 @@
 
 #include <vector>
 
-#include "ops/graph/primitives.h"
+#include "codegen/templates/common/access.h"
 
 namespace smalti::internal::codegen::softmax {
+
+/// An Attention's KeyRanges for `count` queries from `firstQuery`, in the head that `head` picks:
+/// the keys that any of them sees, and those that are plain for all.
+KeyRanges rangesOfTile(const Attention& anchor, const Point& head, const Expr& firstQuery,
+                       int64_t count);
 
 struct Sums {
   Expr largest, total, mixed;

@@ -25,7 +25,7 @@ int64_t widthFor(const Routine::Range& range, const SymbolValues& sizes) {
   return std::bit_ceil<uint64_t>(mostOf(range.axis.extent(), sizes));
 }
 
-/// Its Fold, if it has one.
+/// Its first Fold, if it has any.
 const Routine::Fold* totalOf(const Phase& phase) {
   return std::get_if<Routine::Fold>(&phase.body.at(0).kind());
 }
@@ -97,7 +97,7 @@ class PhaseWriter {
 
   Program write(const Routine& routine) {
     buffers_ = {problem_.stage.outputs[0].buffer};
-    b_.keepInOrder(buffers_[0]);
+    b_.keepInOrder(buffers_[0], routine.storesOnce);
     starts_ = {0};
     for (const auto& [type, shape] : routine.locals) {
       const int64_t elements = mostOf(shape[0], problem_.sizes);
@@ -130,36 +130,23 @@ class PhaseWriter {
   }
 
   void writePhase(const Phase& phase, Point outer) {
-    const Routine::Fold* total = totalOf(phase);
-    const auto stores = std::span(phase.body).subspan(total ? 1 : 0);
+    const std::vector<const Routine::Fold*> folds = foldsOf(phase);
+    const auto stores = std::span(phase.body).subspan(folds.size());
     const Expr count = valueOf(phase.range.count, outer);
     const std::array<Lanes, 2> tile = gpu_ ? gpuTile(phase) : cpuTile(phase);
     const Lanes& points = tile[0];
-    const Lanes& terms = tile[1];
     if (points.member.defined()) {
       for (Expr& position : outer.to) position = substitute(position, {member_}, {points.member});
       outer = outer.with(member_, points.member);
     }
-    const Expr length = total ? valueOf(total->range.count, outer) : Expr();
+    const Expr length = folds.empty() ? Expr() : valueOf(folds[0]->range.count, outer);
     cover(count, points, [&](const Expr& position, const Expr& valid) {
       Point point = outer.with(phase.range.axis, position);
-      if (total) {
-        Exprs axes = joined({points.axes, terms.axes});
-        if (points.member.defined()) axes.insert(axes.begin(), points.member);
-        const Expr partial = b_.tile(axes, identityOf(total->combiner, total->value.type()));
-        cover(length, terms, [&](const Expr& at, const Expr& inside) {
-          Point here = point.with(total->range.axis, at);
-          Exprs holders, weights;
-          packWeights(phase, tile, here, holders, weights);
-          const Expr guarded =
-              guardLanes(guardLanes(here(withLoads(total->value)), points, valid), terms, inside);
-          const Expr term = substitute(guarded, holders, weights);
-          b_.assign(partial, where(inside, combine(total->combiner, partial, term), partial));
-        });
-        const Expr result =
-            terms.axes.empty() ? partial : b_.reduce(total->combiner, partial, terms.axes);
-        point = point.with(total->tile, result);
-      }
+      // Several tasks in step fill the registers with the sums of one Fold.
+      const size_t together = members_ > 1 ? 1 : folds.size();
+      for (size_t first = 0; first < folds.size(); first += together)
+        point = withTotals(std::span(folds).subspan(first, together), phase, tile, length, point,
+                           valid);
       Exprs parts;
       for (const Routine::Step& step : stores) {
         const auto& [element, value, mask] = std::get<Routine::Store>(step.kind());
@@ -176,11 +163,43 @@ class PhaseWriter {
     });
   }
 
+  /// `point` with the results of `folds`, which are computed in one loop.
+  Point withTotals(std::span<const Routine::Fold* const> folds, const Phase& phase,
+                   const std::array<Lanes, 2>& tile, const Expr& length, Point point,
+                   const Expr& valid) {
+    const Lanes &points = tile[0], &terms = tile[1];
+    Exprs axes = joined({points.axes, terms.axes});
+    if (points.member.defined()) axes.insert(axes.begin(), points.member);
+    Exprs partials;
+    for (const Routine::Fold* fold : folds)
+      partials.push_back(b_.tile(axes, identityOf(fold->combiner, fold->value.type())));
+    cover(length, terms, [&](const Expr& at, const Expr& inside) {
+      for (size_t n = 0; n < folds.size(); ++n) {
+        const Routine::Fold& fold = *folds[n];
+        Point here = point.with(fold.range.axis, at);
+        Exprs holders, weights;
+        packWeights(phase, fold, tile, here, holders, weights);
+        const Expr guarded =
+            guardLanes(guardLanes(here(withLoads(fold.value)), points, valid), terms, inside);
+        const Expr term = substitute(guarded, holders, weights);
+        b_.assign(partials[n],
+                  where(inside, combine(fold.combiner, partials[n], term), partials[n]));
+      }
+    });
+    for (size_t n = 0; n < folds.size(); ++n) {
+      point = point.with(folds[n]->tile, terms.axes.empty() ? partials[n]
+                                                            : b_.reduce(folds[n]->combiner,
+                                                                        partials[n], terms.axes));
+    }
+    return point;
+  }
+
   /// Eight accumulators hide the latency of a multiply-add.
   std::array<Lanes, 2> cpuTile(const Phase& phase) {
     const int64_t vector = problem_.target.vectorBytes / 4;
-    const int64_t width = std::min(widthFor(phase.range, problem_.sizes),
-                                   vector * (totalOf(phase) ? 8 / members_ : 1));
+    const uint64_t sums = members_ > 1 ? members_ : std::max<size_t>(foldsOf(phase).size(), 1);
+    const int64_t vectors = totalOf(phase) ? std::bit_floor(std::max<uint64_t>(8 / sums, 1)) : 1;
+    const int64_t width = std::min(widthFor(phase.range, problem_.sizes), vector * vectors);
     if (members_ > 1) {
       const auto [member, lane] = b_.arange(members_, width);
       return {Lanes{{lane}, lane, width, member}, Lanes()};
@@ -223,10 +242,10 @@ class PhaseWriter {
 
   /// Packs each constant matrix of a total in the order in which tiles read it. `here` then has one
   /// of `holders` in its place, which stands for one of `weights`: those need no mask.
-  void packWeights(const Phase& phase, const std::array<Lanes, 2>& tile, Point& here,
-                   Exprs& holders, Exprs& weights) {
-    const Exprs matrix{phase.range.axis, totalOf(phase)->range.axis};
-    for (const Expr& read : collect(totalOf(phase)->value, Op::Load)) {
+  void packWeights(const Phase& phase, const Routine::Fold& fold, const std::array<Lanes, 2>& tile,
+                   Point& here, Exprs& holders, Exprs& weights) {
+    const Exprs matrix{phase.range.axis, fold.range.axis};
+    for (const Expr& read : collect(fold.value, Op::Load)) {
       if (!isPackable(problem_.stage, read)) continue;
       Exprs axes = collect(read, Op::Axis);
       if (std::erase(axes, matrix[0]) + std::erase(axes, matrix[1]) < 2) continue;

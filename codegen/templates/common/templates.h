@@ -39,6 +39,7 @@ Verdict acceptGemv(const Kernel& kernel, const Target& target);
 Verdict acceptBackToBack(const Kernel& kernel, const Target& target);
 Verdict acceptDepthwiseAndPooling(const Kernel& kernel, const Target& target);
 Verdict acceptGemmThenWindow(const Kernel& kernel, const Target& target);
+Verdict acceptRecurrence(const Kernel& kernel, const Target& target);
 Verdict acceptGatedGemm(const Kernel& kernel, const Target& target);
 Verdict acceptGemmWithRowSums(const Kernel& kernel, const Target& target);
 

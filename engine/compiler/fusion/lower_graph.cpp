@@ -56,6 +56,7 @@ FusedModel lowerGraph(Graph graph, const codegen::Target& target, ElementType pr
   groupQueryHeads(model);
   mergeKernels(model, target);
   splitKeys(model, target);
+  splitLongSums(model, target);
   clearCustomOutputs(model);
   if (target.isGpu() && precision == ElementType::Float16) checkRanges(model);
   return model;

@@ -30,6 +30,7 @@ std::vector<std::string> runPasses(Graph& graph, const Arithmetic& arithmetic, R
       {"simplify", simplify},
       {"inlineCaches", inlineCaches},
       {"mergeProjections", mergeProjections},
+      {"splitProjections", splitProjections},
       {"preferUnsignedBytes", preferUnsignedBytes},
       {"multiplyInIntegers", [&](Graph& it) { multiplyInIntegers(it, arithmetic); }},
       {"feedBytes", [&](Graph& it) { feedBytes(it, arithmetic); }},
@@ -49,6 +50,8 @@ std::vector<std::string> runPasses(Graph& graph, const Arithmetic& arithmetic, R
       {"stageOperands", [&](Graph& it) { stageOperands(it, arithmetic); }},
       // It needs the layouts, and its partial results must stay wide.
       {"splitReductions", [&](Graph& it) { splitReductions(it, arithmetic); }},
+      // It reads the operands as they are stored, and its readers must not sway the passes above.
+      {"findKeyRanges", [&](Graph& it) { findKeyRanges(it, arithmetic); }},
       // Last, since the others look for products and sums.
       {"fuseMultiplyAdds", fuseMultiplyAdds},
   };

@@ -31,8 +31,8 @@ struct Arithmetic {
       return computeType(type);
     return type == ElementType::Float32 ? precision : type;
   }
-  /// For this one, which may be among the wide nodes.
-  ElementType operandType(const Value& matmul) const;
+  /// For this one, which may be among the wide nodes, or have Float32 sums of 16-bit operands.
+  ElementType operandType(const Graph& graph, const Value& matmul) const;
 };
 
 /// Why each fusion that was considered did not happen.
@@ -85,6 +85,10 @@ void inlineCaches(Graph& graph);
 /// Merges the Contracts that project one operand for attention into one, read in slices.
 void mergeProjections(Graph& graph);
 
+/// Splits a Contract by weights whose two halves only Maps read, as in a GEGLU, so that those can
+/// be epilogues.
+void splitProjections(Graph& graph);
+
 /// Stores as a UInt8 what a model quantises to an Int8 with the lowest zero point, as it does after
 /// a ReLU. Its zero is then the byte zero.
 void preferUnsignedBytes(Graph& graph);
@@ -134,6 +138,9 @@ void foldNorms(Graph& graph, const Arithmetic& arithmetic);
 
 /// Copies each operand of a matmul that TMA could not fetch into a form that it can.
 void stageOperands(Graph& graph, const Arithmetic& arithmetic);
+
+/// Gives each long Attention the KeyRanges that its mask leaves.
+void findKeyRanges(Graph& graph, const Arithmetic& arithmetic);
 
 /// Reduces in two steps the rows that are too few to fill the device, or that lie interleaved.
 void splitReductions(Graph& graph, const Arithmetic& arithmetic);

@@ -53,6 +53,7 @@ struct Launch {
   /// run the list in order is always right.
   int stream = 0;
   std::vector<int> after;
+  bool startsEarly = true;  ///< As in its Geometry
 
   /// The address of the first element of one of `tensorMaps`.
   uint64_t addressOf(const BoundTensorMap& map) const {

@@ -139,7 +139,9 @@ class GraphRecording : public Recording {
       };
       // A kernel's own wait is only promised to cover the kernel ahead of it on its stream.
       if (CUgraphNode ahead = std::exchange(lastOnStream[launch.stream], node))
-        follow(ahead, dependentLaunch && launch.after.empty() ? programmaticEdge : plainEdge);
+        follow(ahead, dependentLaunch && launch.startsEarly && launch.after.empty()
+                          ? programmaticEdge
+                          : plainEdge);
       for (const int awaited : launch.after) follow(nodes_[awaited], plainEdge);
     }
     CUgraphExec executable = nullptr;

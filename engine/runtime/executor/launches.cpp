@@ -46,7 +46,8 @@ Launch makeLaunch(const KernelCode& kernel, const Step& step, const SymbolValues
       .words = std::vector<uint64_t>(kernel.signature.buffers.size() + kernel.signature.faults),
       .work = step.work,
       .stream = step.stream,
-      .after = step.after};
+      .after = step.after,
+      .startsEarly = kernel.geometry.startsEarly};
   for (const KernelCode::Argument& argument : kernel.arguments)
     launch.bufferBytes.push_back(evaluate(argument.bytes, symbols));
   bindAddresses(launch, kernel, addresses, fault);

@@ -1,5 +1,6 @@
 // RNN, GRU and LSTM. The matmuls of the input are one Contract over all of time. The rest is a
-// Routine with a task for each direction and sequence, whose state stays in its locals.
+// Routine with a task for each direction and sequence, in which a step is a matmul of the hidden
+// state by the recurrent weights, with the gates as its epilogue.
 
 #include "ops/graph/routine_builder.h"
 #include "ops/library/common/support.h"
@@ -12,8 +13,9 @@ using Direction = RecurrentOptions::Direction;
 
 int gatesOf(Cell cell) { return cell == Cell::Lstm ? 4 : cell == Cell::Gru ? 3 : 1; }
 
-/// Writes [steps + 2, directions, batch, units]: each hidden state, then the last hidden state and
-/// the last cell state.
+/// Writes [rows, directions, batch, units]. The rows are each hidden state, the last one, the last
+/// cell state and the first hidden state; and then, for a GRU that resets before it multiplies,
+/// each hidden state after its reset gate.
 class CellWriter {
  public:
   /// `projected` is [steps, batch, directions * gates * units].
@@ -23,32 +25,35 @@ class CellWriter {
         projected_(projected),
         weight_(weight),
         options_(options),
+        resetsFirst_(cell == Cell::Gru && !options.linearBeforeReset),
         steps_(projected.shape[0]),
         units_(weight.shape[2]),
-        shape_{steps_ + 2, weight.shape[0], projected.shape[1], units_},
+        shape_{steps_ * (resetsFirst_ ? 2 : 1) + 3, weight.shape[0], projected.shape[1], units_},
         r_(weight.type, {shape_[1], shape_[2]}),
         direction_(r_.task(0)),
         hidden_(r_.local(weight.type, units_)),
-        memory_(r_.local(weight.type, units_)),
-        sums_(r_.local(weight.type, weight.shape[1])) {}
+        memory_(r_.local(weight.type, units_)) {}
 
   Array write() {
+    const Expr firstRow = steps_ + 2;
+    r_.promiseToStoreOnce();
     r_.phase(units_, [&](const Expr& unit) {
       r_.write(hidden_[unit], initial(options_.initialHidden, unit));
       r_.write(memory_[unit], initial(options_.initialCell, unit));
+      r_.write(result(firstRow, unit), initial(options_.initialHidden, unit));
     });
+    // All sequences take every step, so that they can share matmuls. One that has ended writes
+    // zeros.
     const Array& lengths = options_.lengths;
     const Expr length = lengths ? checkedIndex(lengths({r_.task(1)}), steps_ + 1) : steps_;
     const Expr reversed = boolean(options_.direction == Direction::Reverse) | (direction_ > 0);
-    r_.loop({length, steps_}, [&](const Expr& step) {
-      time_ = where(reversed, length - 1 - step, step);
-      writeStep();
+    r_.loop(steps_, [&](const Expr& step) {
+      running_ = step < length;
+      const Expr backwards = reversed & running_;
+      time_ = where(backwards, length - 1 - step, step);
+      writeStep(where(step > 0, where(backwards, length - step, step - 1), firstRow),
+                firstRow + 1 + step);
     });
-    if (lengths) {
-      r_.loop({steps_ - length, steps_}, [&](const Expr& step) {
-        r_.phase(units_, [&](const Expr& unit) { r_.write(result(length + step, unit), 0); });
-      });
-    }
     r_.phase(units_, [&](const Expr& unit) {
       const Expr ran = lengths ? length > 0 : boolean(true);
       r_.write(result(steps_, unit), where(ran, hidden_[unit], 0));
@@ -58,67 +63,64 @@ class CellWriter {
   }
 
  private:
-  void writeStep() {
-    if (cell_ == Cell::Gru && !options_.linearBeforeReset) {
-      multiply(0, 2, hidden_);
+  void writeStep(const Expr& previousRow, const Expr& resetRow) {
+    if (resetsFirst_) {
       r_.phase(units_, [&](const Expr& unit) {
-        r_.write(memory_[unit], activated(0, gate(1, unit)) * hidden_[unit]);
+        const Expr update = gate(0, previousRow, unit), reset = gate(1, previousRow, unit);
+        r_.write(memory_[unit], activated(0, update));
+        r_.write(result(resetRow, unit), activated(0, reset) * hidden_[unit]);
       });
-      multiply(2, 1, memory_);
-    } else {
-      multiply(0, gatesOf(cell_), hidden_);
     }
     r_.phase(units_, [&](const Expr& unit) {
-      const Expr next = cell_ == Cell::Lstm  ? lstmStep(unit)
-                        : cell_ == Cell::Gru ? gruStep(unit)
-                                             : activated(0, gate(0, unit));
-      r_.write(hidden_[unit], next);
-      r_.write(result(time_, unit), next);
-    });
-  }
-
-  /// The recurrent matmuls of `count` gates.
-  void multiply(int first, int count, const FlatArray& operand) {
-    r_.phase(units_ * count, [&](const Expr& position) {
-      const Expr row = units_ * first + position;
-      r_.write(sums_[row], r_.total(Combiner::Sum, units_, [&](const Expr& k) {
-        return weight_({direction_, row, k}) * operand[k];
-      }));
+      const Expr next = cell_ == Cell::Lstm  ? lstmStep(previousRow, unit)
+                        : cell_ == Cell::Gru ? gruStep(resetsFirst_ ? resetRow : previousRow, unit)
+                                             : activated(0, gate(0, previousRow, unit));
+      r_.write(hidden_[unit], next, running_);
+      r_.write(result(time_, unit), where(running_, next, 0));
     });
   }
 
   /// The gates are input, output, forget and cell.
-  Expr lstmStep(const Expr& unit) {
+  Expr lstmStep(const Expr& row, const Expr& unit) {
+    Exprs sums;
+    for (int which = 0; which < 4; ++which) sums.push_back(gate(which, row, unit));
     const auto opened = [&](int which, const Expr& state) {
       const Array& peepholes = options_.peepholes;
-      const Expr sum = gate(which, unit);
+      const Expr& sum = sums[which];
       return activated(
           0, peepholes ? sum + peepholes({direction_, units_ * which + unit}) * state : sum);
     };
     const Expr input = opened(0, memory_[unit]);
     const Expr forget = options_.coupleInputAndForget ? 1 - input : opened(2, memory_[unit]);
-    const Expr state = forget * memory_[unit] + input * activated(1, gate(3, unit));
-    r_.write(memory_[unit], state);
+    const Expr state = forget * memory_[unit] + input * activated(1, sums[3]);
+    r_.write(memory_[unit], state, running_);
     return opened(1, state) * function(2, state);
   }
 
   /// The gates are update, reset and hidden.
-  Expr gruStep(const Expr& unit) const {
-    Expr sum = gate(2, unit);
-    if (options_.linearBeforeReset) {
-      const Expr bias = options_.bias ? options_.bias({direction_, units_ * 5 + unit}) : Expr(0);
-      sum = ofInput(2, unit) + activated(0, gate(1, unit)) * (sums_[units_ * 2 + unit] + bias);
+  Expr gruStep(const Expr& row, const Expr& unit) {
+    const Expr update = resetsFirst_ ? memory_[unit] : activated(0, gate(0, row, unit));
+    Expr sum = ofState(2, row, unit);
+    if (!resetsFirst_) {
+      if (options_.bias) sum = sum + options_.bias({direction_, units_ * 5 + unit});
+      sum = activated(0, gate(1, row, unit)) * sum;
     }
-    const Expr update = activated(0, gate(0, unit));
-    return (1 - update) * activated(1, sum) + update * hidden_[unit];
+    return (1 - update) * activated(1, ofInput(2, unit) + sum) + update * hidden_[unit];
   }
 
   Expr ofInput(int which, const Expr& unit) const {
     return projected_({time_, r_.task(1), (direction_ * gatesOf(cell_) + which) * units_ + unit});
   }
 
-  Expr gate(int which, const Expr& unit) const {
-    return ofInput(which, unit) + sums_[units_ * which + unit];
+  /// A gate's recurrent matmul, of one row of the result.
+  Expr ofState(int which, const Expr& row, const Expr& unit) {
+    return r_.total(Combiner::Sum, units_, [&](const Expr& k) {
+      return weight_({direction_, units_ * which + unit, k}) * result(row, k);
+    });
+  }
+
+  Expr gate(int which, const Expr& row, const Expr& unit) {
+    return ofInput(which, unit) + ofState(which, row, unit);
   }
 
   Expr function(int which, const Expr& x) const {
@@ -145,12 +147,13 @@ class CellWriter {
   const Array& projected_;
   const Array& weight_;
   const RecurrentOptions& options_;
+  bool resetsFirst_;
   Expr steps_, units_;
   Shape shape_;
   RoutineBuilder r_;
-  Expr direction_, time_;
-  /// `memory_` is an LSTM's cell state, and a GRU's hidden state after its reset gate.
-  FlatArray hidden_, memory_, sums_;
+  Expr direction_, time_, running_;
+  /// Unrounded. `memory_` is an LSTM's cell state, or a GRU's update gate.
+  FlatArray hidden_, memory_;
 };
 
 }  // namespace

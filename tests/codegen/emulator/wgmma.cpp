@@ -106,11 +106,6 @@ class SharedMatrix {
     if (descriptor & ~0xc0003fff3fff3fffU) {
       internalError("the descriptor {:#018x} has a base offset or reserved bits", descriptor);
     }
-    const uint32_t line = start_ / 128 % std::max(swizzleBytes_ / 16, 1);
-    if (line != 0) {
-      internalError("the descriptor {:#018x} starts {} lines into its swizzle pattern", descriptor,
-                    line);
-    }
   }
 
   /// Of the chunk of eight elements that starts at (outer, k).

@@ -41,6 +41,11 @@ std::vector<Case> mapCases() {
        model("float[10,37] x", "s = Slice(x, starts, ends, axes, steps) y = Pad(s, pads)",
              "int64[2] starts = {1,3}, int64[2] ends = {9,35}, int64[2] axes = {0,1}, "
              "int64[2] steps = {2,1}, int64[4] pads = {1,2,0,3}")},
+      {"map_concat_large",
+       model("float[300,201] a, float[300,35] b", "y = Concat<axis = 1>(a, b)")},
+      {"map_transpose_symbolic",
+       model("float[n,3,m] x", "t = Transpose<perm = [2,1,0]>(x) y = Relu(t)"),
+       {{{"n", 37}, {"m", 70}}}},
       {"map_symbolic",
        model("float[n,m] a, float[m] b", "y = Add(a, b)"),
        {{{"n", 1}, {"m", 1}}, {{"n", 13}, {"m", 101}}}},
@@ -58,6 +63,9 @@ std::vector<Case> reduceCases() {
       {"reduce_columns", over("130,72", "ReduceMax", 0)},
       {"reduce_middle", over("3,50,17", "ReduceMean", 1)},
       {"reduce_all", model("float[7,3001] x", "a = Abs(x) y = ReduceSum(a)")},
+      {"reduce_negated_integers",
+       "(int32[300,5] x) => (int32[] y) <int64[1] last = {1}> { n = Neg(x) y = ReduceMin(n, last) "
+       "}"},
       {"reduce_argmax", "(float[9,1000] x) => (int64[] y) { y = ArgMax<axis = 1>(x) }"},
       {"reduce_softmax", model("float[21,197] x", "y = Softmax(x)")},
       {"reduce_long_softmax", model("float[2,20011] x", "y = Softmax(x)")},
@@ -69,6 +77,14 @@ std::vector<Case> reduceCases() {
       {"reduce_average_pool",
        model("float[1,5,9,10] x", "y = AveragePool<kernel_shape = [3,2], pads = [1,0,1,1]>(x)")},
       {"reduce_global_pool", model("float[2,40,7,7] x", "y = GlobalAveragePool(x)")},
+      {"reduce_split_row", over("1,300007", "ReduceMean", 1)},
+      {"reduce_split_columns", over("9001,8", "ReduceSum", 0)},
+      {"reduce_split_group_norm",
+       model(
+           "float[n,70,61,16] x, float[4] Scale, float[4] B",
+           "t = Transpose<perm = [0,3,1,2]>(x) g = GroupNormalization<num_groups = 4>(t, Scale, B) "
+           "y = Transpose<perm = [0,2,3,1]>(g)"),
+       {{{"n", 2}}}},
       {"reduce_symbolic",
        model("float[n,m] x", "y = Softmax(x)"),
        {{{"n", 3}, {"m", 1}}, {{"n", 10}, {"m", 333}}}},
@@ -86,6 +102,7 @@ std::vector<Case> matmulCases() {
                                     "g = Mul(x, gate) y = MatMul(g, W)")},
       {"matmul_sparse", sparse("n", 1544, 440), {{{"n", 200}}}},
       {"matmul_odd", dense("77", 45, 51)},
+      {"matmul_padded_rows", product("420,403", "403,397")},
       {"matmul_integers", "(int32[20,256] a, int32[256,40] b) => (int32[] y) { y = MatMul(a, b) }"},
       {"matmul_wrapping_bytes", R"((uint8[20,64] a, uint8[64,40] b) => (uint8[] y)
            { y = Einsum<equation = "ik,kj->ij">(a, b) })"},
@@ -94,6 +111,8 @@ std::vector<Case> matmulCases() {
       {"matmul_one_row", dense("1", 512, 200)},
       {"matmul_one_column", dense("90", 64, 1)},
       {"matmul_long_depth", dense("40", 3080, 96)},
+      {"matmul_split_through_memory", dense("20", 16384, 24, "Relu")},
+      {"matmul_padded_steps", dense("9", 8264, 40)},
       {"matmul_gelu", dense("2,65", 192, 136, "Gelu")},
       {"matmul_residual", denseResidual("130", 320, 128)},
       {"matmul_chain", model("float[150,64] x, float[64,328] Up, float[328,72] Down",
@@ -108,6 +127,9 @@ std::vector<Case> matmulCases() {
              "float[128,72] Up",
              "h = MatMul(x, In) n = LayerNormalization(h, Gain) g = MatMul(n, Gate) "
              "a = Gelu(g) u = MatMul(n, Up) y = Mul(a, u)")},
+      {"matmul_gated_halves", model("float[70,64] x, float[64,160] W, float[160] Bias",
+                                    "p = MatMul(x, W) b = Add(p, Bias) u, g = Split<axis = 1, "
+                                    "num_outputs = 2>(b) a = Gelu(g) y = Mul(u, a)")},
       {"matmul_two_inputs", product("100,136", "136,88")},
       {"matmul_batched", product("2,3,33,40", "2,3,40,72")},
       {"matmul_broadcast_batch", product("3,1,20,19", "2,19,7")},
@@ -148,6 +170,26 @@ std::vector<Case> convCases() {
       {"conv_dilated",
        innerConv("2", "12,13", 32, 16, "32,3,3", "pads = [2,3,2,3], dilations = [2,3]")},
       {"conv_grouped", innerConv("2", "8,8", 64, 96, "16,3,3", "pads = [1,1,1,1], group = 4")},
+      {"conv_small_groups",
+       innerConv("2", "9,12", 128, 128, "4,3,3", "pads = [1,1,1,1], group = 32")},
+      {"conv_ragged_groups",
+       innerConv("1", "7,9", 72, 48, "24,3,3", "pads = [1,1,1,1], strides = [2,2], group = 3")},
+      {"conv_unaligned_groups",
+       innerConv("1", "6,9", 104, 56, "13,3,3", "pads = [1,1,1,1], group = 8")},
+      {"conv_padded_channels",
+       conv("1,11,40,40", 192, "11,5,5", "pads = [4,4,4,4], dilations = [2,2]")},
+      {"conv_groups_beside_infinity", model("float[1,32,9,8] x, float[32,4,3,3] W, float[32] B",
+                                            "high = Greater(x, limit) s = Where(high, endless, x) "
+                                            "c = Conv<pads = [1,1,1,1], group = 8>(s, W, B) "
+                                            "lost = IsNaN(c) t = Tanh(c) y = Where(lost, limit, t)",
+                                            "float limit = {1.72}, float endless = {inf}")},
+      {"conv_halo", innerConv("2", "20,37", 32, 32, "32,3,3", same)},
+      {"conv_long_halo",
+       innerConv("2", "2,150", 128, 64, "128,1,7", "pads = [0,9,0,4], dilations = [1,3]")},
+      {"conv_multiplier", innerConv("2", "9,9", 12, 36, "1,3,3", "pads = [1,1,1,1], group = 12")},
+      {"conv_wide_depthwise",
+       innerConv("1", "5,40", 8, 8, "1,3,27", "pads = [1,13,1,13], group = 8")},
+      {"conv_planar_depthwise", conv("2,6,100", 6, "1,31", "pads = [15,15], group = 6")},
       {"conv_depthwise", innerConv("2", "14,14", 96, 96, "1,3,3", "pads = [1,1,1,1], group = 96")},
       {"conv_strided_depthwise",
        conv("1,24,15,15", 24, "1,5,5", "pads = [2,2,2,2], strides = [2,2], group = 24")},
@@ -155,6 +197,39 @@ std::vector<Case> convCases() {
        innerConv("n", "h,w", 32, 32, "32,3,3", same),
        {{{"n", 1}, {"h", 2}, {"w", 1}}, {{"n", 3}, {"h", 7}, {"w", 10}}}},
   };
+}
+
+/// Eight heads under a mask of -10,000 that the model computes: a window of 200 keys, less the keys
+/// after one that the data picks. `values` may spoil those; `loud` queries give products over
+/// 10,000.
+std::string paddedAttention(Text queries, Text values) {
+  return model(
+      "float[8,n,16] q, float[8,n,16] k, float[8,n,16] v, int64[1] cut",
+      fmt::format(
+          "sizes = Shape(k) n = Gather(sizes, one) key = Range(from, n, one) query = "
+          "Unsqueeze(key, last) "
+          "gap = Sub(query, key) apart = Abs(gap) near = Less(apart, reach) rest = Sub(n, reach) "
+          "end = Add(rest, cut) "
+          "given = Less(key, end) seen = And(near, given) mask = Where(seen, zero, low) "
+          "far = Greater(query, end) chosen = {} signs = Sign(q) loud = Mul(signs, gain) keys = "
+          "Sign(k) "
+          "t = Transpose<perm = [0,2,1]>(keys) p = MatMul({}, t) s = Add(p, mask) w = Softmax(s) "
+          "r = MatMul(w, chosen) lost = IsNaN(r) y = Where(lost, gain, r)",
+          values, queries),
+      "int64 from = {0}, int64 one = {1}, int64 reach = {200}, int64[1] last = {1}, float zero = "
+      "{0}, "
+      "float low = {-10000}, float undefined = {nan}, float gain = {8192}");
+}
+
+/// Two heads of queries share one of keys.
+ops::Graph windowedAttention() {
+  GraphBuilder builder;
+  const auto input = [&](const char* name, int heads) {
+    return builder.input(name, ElementType::Float32, {1, heads, 530, 16});
+  };
+  const Array q = input("q", 2), k = input("k", 1), v = input("v", 1);
+  builder.output("y", ops::attention(q, k, v, {.causal = true, .leftWindow = 150})[0]);
+  return builder.finish();
 }
 
 std::vector<Case> attentionCases() {
@@ -169,6 +244,9 @@ std::vector<Case> attentionCases() {
       {"attention_odd_depth", attention("1,2", "50", "77", 40)},
       {"attention_bias",
        attention("2,2", "49", "49", 32, ", float[2,49,49] bias", "masked = Add(scores, bias)")},
+      {"attention_transposed_bias",
+       attention("2,3", "40", "70", 32, ", float[40,70,3] Bias",
+                 "b = Transpose<perm = [2,0,1]>(Bias) masked = Add(scores, b)")},
       {"attention_undefined_rows", attention("2,1", "70", "150", 32, masks, hide)},
       {"attention_zeroed_rows",
        attention("2,1", "70", "150", 64, masks, hide,
@@ -185,6 +263,13 @@ std::vector<Case> attentionCases() {
            "each = Reshape(vast, two) keep = Greater(m, zero) some = Where(keep, zero, lowest) "
            "mask = Min(some, each) masked = Add(scores, mask)")},
       {"attention_causal", causalAttention("1,2", 300, 32)},
+      {"attention_skips_causal", causalAttention("1,1", 600, 32)},
+      {"attention_skips_padding", paddedAttention("q", "Identity(v)"), {{{"n", 40}}, {{"n", 520}}}},
+      {"attention_keeps_masked_nan",
+       paddedAttention("q", "Where(far, undefined, v)"),
+       {{{"n", 520}}}},
+      {"attention_keeps_outweighed_mask", paddedAttention("loud", "Identity(v)"), {{{"n", 520}}}},
+      {"attention_grouped_window", "", {{}}, windowedAttention},
       {"attention_symbolic",
        attention("n,2", "m", "m", 64),
        {{{"n", 1}, {"m", 1}}, {{"n", 2}, {"m", 131}}}},
@@ -244,19 +329,34 @@ std::vector<Case> orderCases() {
   return {
       {"scan_short", cumSum("float[70,9]", 1, "exclusive = 1")},
       {"scan_columns", cumSum("float[2,45,11]", 1, "reverse = 1, exclusive = 1")},
+      {"scan_long_columns", cumSum("float[2,n,9]", 1), {{{"n", 1}}, {{"n", 700}}}},
       {"scan_symbolic", cumSum("int64[2,n]", 1), {{{"n", 1}}, {{"n", 2500}}}},
       {"sort_short_rows", topK("float[5,1,20]", 3, "largest = 0, axis = 0", "Sqrt(x)")},
       {"sort_few_of_many", topK("float[2,4200]", 10)},
+      {"sort_one_of_many", topK("float[3,700]", 1, "largest = 0", "Round(x)")},
+      {"sort_few_of_many_ties",
+       topK("float[2,n]", 7, "largest = 1", "Round(x)"),
+       {{{"n", 9}}, {{"n", 3001}}}},
+      {"sort_short_ties", topK("float[3,13,40]", 9, "axis = 1", "Round(x)")},
       {"sort_ties", topK("float[2300]", 2300, "largest = 1", "Round(x)")},
       {"sort_wide_keys", topK("double[3,100]", 70)},
       {"sort_symbolic", topK("int32[n]", 3), {{{"n", 3}}, {{"n", 2100}}}},
       {"scatter_last_wins", scatter("3,9,4", "3,30,3", "3,30,3", "ScatterElements<axis = 1>")},
       {"scatter_crowded", scatter("8", "2200", "2200", "ScatterElements<reduction = \"add\">")},
+      {"scatter_few_into_many",
+       scatter("2,90,3", "2,14,3", "2,14,3", "ScatterElements<axis = 1, reduction = \"mul\">")},
+      {"scatter_few_rows", scatter("70,5", "11,1", "11,5", "ScatterND<reduction = \"add\">")},
       {"scatter_slices",
        scatter("8,9,5", "n,2", "n,5", "ScatterND<reduction = \"max\">"),
        {{{"n", 50}}}},
       {"lstm", recurrent("LSTM<direction = \"bidirectional\">", 2, 4, 20), {{{"n", 7}, {"m", 2}}}},
       {"gru", recurrent("GRU<direction = \"reverse\">", 1, 3, 16), {{{"n", 8}, {"m", 3}}}},
+      {"lstm_in_cluster", recurrent("LSTM", 1, 4, 136), {{{"n", 8}, {"m", 11}}}},
+      {"gru_resets_after",
+       recurrent("GRU<linear_before_reset = 1>", 1, 3, 72),
+       {{{"n", 8}, {"m", 3}}}},
+      {"rnn_streamed_weights",
+       model("float[2,3,5] x, float[1,600,5] W, float[1,600,600] R", "y = RNN(x, W, R)")},
       {"rnn_batch",
        model("float[3,m,5] x, float[2,21,5] W, float[2,21,21] R",
              "y = RNN<direction = \"bidirectional\">(x, W, R)"),
@@ -360,6 +460,11 @@ const std::vector<Case>& largeCases() {
       {"int8", quantisedCases().front().model},
       {"float8", quantisedCases().back().model},
       {"float8_deep", quantisedDense("8192", 3072, 768, "f0", "f0")},
+      {"unaligned_results",
+       "(float16[4096,1024] a, float16[1024,1001] W) => (float16[] y) { y = MatMul(a, W) }"},
+      {"halo_conv", innerConv("8", "128,128", 32, 32, "32,3,3", same)},
+      {"small_groups", innerConv("32", "56,56", 128, 128, "4,3,3", "pads = [1,1,1,1], group = 32")},
+      {"lstm", recurrent("LSTM", 1, 4, 512), {{{"n", 200}, {"m", 32}}}},
       {"causal_attention", causalAttention("4,16", 2048, 128)},
   };
   return cases;

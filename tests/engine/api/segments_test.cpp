@@ -134,6 +134,16 @@ TEST_F(Segments, ALoopInAFunctionSlicesByItsCounter) {
   EXPECT_EQ(run({floats({1, 2, 3, 4, 5})}), "[10] 1 1 2 1 2 3 1 2 3 4");
 }
 
+TEST_F(Segments, ALoopExtendsASequenceThatItsNextTripReadsAgain) {
+  load(R"((float[1] x, int64 trips) => (float[m] y) {
+    outer = SequenceConstruct(x)
+    y = Loop(trips, "", x) <body = g (i, go, last) => (go, joined) {
+        twice = Add(last, last)
+        longer = SequenceInsert(outer, twice)
+        joined = ConcatFromSequence<axis = 0>(longer) }> })");
+  EXPECT_EQ(run({floats({1}), count(3)}), "[4] 1 2 4 8");
+}
+
 TEST_F(Segments, ScansFollowTheirAxesAndDirections) {
   load(R"((float[2] start, float[2,n] x) => (float[2] sum, float[2,n] sums) {
     sum, sums = Scan(start, x) <num_scan_inputs = 1, scan_input_axes = [-1],

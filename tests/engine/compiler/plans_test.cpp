@@ -37,6 +37,10 @@ FusedModel checked(const std::string& text, const char* target, ElementType prec
   for (const SymbolValues& symbols : {SymbolValues{{"B", 1}, {"S", 1}}, {{"B", 3}, {"S", 5}}}) {
     expectSameResults(graph, model, symbols, precision == Float32 ? 1e-5 : 1e-2);
   }
+  // Those that look for keys to skip run only at long lengths.
+  std::erase_if(model.kernels, [](const Kernel& it) {
+    return !it.origins.empty() && it.origins.back().starts_with("mask of");
+  });
   return model;
 }
 

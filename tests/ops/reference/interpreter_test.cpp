@@ -242,10 +242,10 @@ TEST(Routine, IsVerified) {
                    [](const Expr& term) { return load(0, Float32, {term}); });
   };
   EXPECT_EQ(failure([&](auto& r, auto& k) { r.write(r.result()[k], sum(r, 1)); }), std::nullopt);
-  // A count that varies, two totals, an array that does not exist, and no store at all.
+  // A count that varies, totals of two counts, an array that does not exist, and no store at all.
   EXPECT_EQ(failure([&](auto& r, auto& k) { r.write(r.result()[k], sum(r, k)); }),
             ErrorKind::Internal);
-  EXPECT_EQ(failure([&](auto& r, auto& k) { r.write(r.result()[k], sum(r, 1) + sum(r, 1)); }),
+  EXPECT_EQ(failure([&](auto& r, auto& k) { r.write(r.result()[k], sum(r, 1) + sum(r, 2)); }),
             ErrorKind::Internal);
   EXPECT_EQ(failure([](auto& r, auto& k) { r.write(FlatArray{1, Float32}[k], 0); }),
             ErrorKind::Internal);

@@ -62,12 +62,17 @@ class BlockedAttention {
     start(rowTiles * tile_.rows);
     b_.loop(size(keys_) <= keyBlock_ ? 1 : ceilDivide(keys_, keyBlock_), [&](const Expr& step) {
       const Share keys = size(keys_) <= keyBlock_ ? Share(0, keys_) : Share(keys_, keyBlock_, step);
-      if (stagesKeys_) stageKeys(keys);
-      if (stagesValues_) stageValues(keys);
-      b_.loop(rowTiles, [&](const Expr& rowTile) {
-        score(rowTile * tile_.rows, keys);
-        weigh(rowTile * tile_.rows, keys);
-        addValues(rowTile * tile_.rows, keys);
+      whereSeen(keys, 0, block, [&](const Share& staged) {
+        if (stagesKeys_) stageKeys(staged);
+        if (stagesValues_) stageValues(staged);
+        b_.loop(rowTiles, [&](const Expr& rowTile) {
+          const Expr row = rowTile * tile_.rows;
+          whereSeen(staged, row, tile_.rows, [&](const Share& seen) {
+            score(row, seen);
+            weigh(row, seen);
+            addValues(row, seen);
+          });
+        });
       });
     });
     b_.loop(queries.count, [&](const Expr& row) { finishRow(row); });
@@ -83,6 +88,20 @@ class BlockedAttention {
     const Expr query = firstQuery_ + row;
     const bool whole = isTrue(equal(queries_ % tile_.rows, 0));
     return head_.with(attention_.query, whole ? query : minimum(query, queries_ - 1));
+  }
+
+  /// Runs `body` on the panels of `keys` up to the last that a mask leaves to these rows, if it
+  /// leaves any.
+  void whereSeen(const Share& keys, const Expr& firstRow, int64_t rows,
+                 const std::function<void(const Share&)>& body) {
+    if (!attention_.ranges) return body(keys);
+    const KeyRanges seen = softmax::rangesOfTile(attention_, head_, firstQuery_ + firstRow, rows);
+    const auto index = [&](const Expr& bound) { return b_.keep(cast(bound, ElementType::Index)); };
+    const Expr first = index(seen.first), reach = maximum(index(seen.end) - keys.first, 0);
+    b_.when((reach > 0) & (first < keys.first + keys.count), [&] {
+      body({keys.first,
+            minimum(keys.count, ceilDivide(minimum(reach, keys_), tile_.columns) * tile_.columns)});
+    });
   }
 
   int64_t queriesInBlock() const {

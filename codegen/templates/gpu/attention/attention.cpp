@@ -1,7 +1,10 @@
 // Attention on a GPU, as FlashAttention does it. A task keeps a tile of queries and goes through
 // the keys once. While its threads turn one tile of scores into weights, the MMA unit applies the
-// previous tile's weights to the values.
+// previous tile's weights to the values. It skips the tiles that a mask empties, and evaluates the
+// mask only in those that it touches.
 
+#include <algorithm>
+#include "codegen/templates/common/online_softmax.h"
 #include "codegen/templates/gpu/attention/running_softmax.h"
 #include "codegen/templates/gpu/attention/tiling.h"
 #include "ops/support/error.h"
@@ -15,14 +18,51 @@ struct Tiles {
   Expr queries, keys, values;
 };
 
+/// The tiles of keys that a task takes. The last `trailing` come first, backwards, so that only
+/// step zero can have a partial tile. The rest follow in order, and those after `masked` steps are
+/// plain.
+///
+///   tile   0 1 2 3 4 5 6     . empty   m masked   p plain
+///          . m p p m m .
+///   step     2 3 4 1 0
+struct Visit {
+  Expr first, steps, trailing, masked;
+
+  Expr tileAt(const Expr& step) const {
+    return first + where(step < trailing, steps - 1 - step, step - trailing);
+  }
+};
+
+Visit visitOf(Builder& b, const Problem& problem, const AttentionTiling& tiling, const Point& head,
+              const Expr& firstQuery) {
+  const auto& anchor = std::get<Attention>(problem.stage.anchor);
+  const Expr& length = anchor.key.extent();
+  if (mostOf(length, problem.sizes) <= tiling.keys) return {0, 1, 0, 1};
+  const Expr tiles = maximum(ceilDivide(length, tiling.keys), 1);
+  if (!skipsKeys(problem)) return {0, tiles, isTrue(equal(length % tiling.keys, 0)) ? 0 : 1, tiles};
+
+  const KeyRanges keys = softmax::rangesOfTile(anchor, head, firstQuery, tiling.queries);
+  const auto down = [&](const Expr& key) { return key / tiling.keys; };
+  const auto up = [&](const Expr& key) { return (key + (tiling.keys - 1)) / tiling.keys; };
+  const Expr last = maximum(up(keys.end), 1) - 1, first = minimum(down(keys.first), last);
+  const Expr plainEnd = minimum(maximum(down(keys.plainEnd), first), last);
+  const Expr plainFirst = minimum(maximum(up(keys.plainFirst), first), plainEnd);
+  const auto tilesOf = [&](const Expr& count) { return b.perTask(count, tiles - 1); };
+  return {tilesOf(first), tilesOf(last - first) + 1, tilesOf(last - plainEnd) + 1,
+          tilesOf(last - plainEnd + (plainFirst - first)) + 1};
+}
+
 /// The sum of weight * value over `length` keys, for each query.
 Expr mainLoop(Builder& b, const Tiles& t, RunningSoftmax& softmax, ElementType type,
-              const Expr& length, bool onePass) {
+              const Expr& length, const Visit& visit) {
   const Expr& width = t.j.extent();
   const Expr mixed = b.tile({t.i, t.f}, realConstant(type, 0));
   const Expr scores = b.tile({t.i, t.j}, type);
 
-  const auto first = softmax.place(t.j, t.j < length);
+  const Expr firstKey = visit.tileAt(0) * width + t.j;
+  const auto first =
+      softmax.place(firstKey, isTrue(equal(length % width, 0) & (length > 0)) ? boolean(true)
+                                                                              : firstKey < length);
   b.advance(t.queries);
   b.advance(t.keys);
   b.dot(scores, t.queries, t.keys, t.d, boolean(false));
@@ -30,8 +70,7 @@ Expr mainLoop(Builder& b, const Tiles& t, RunningSoftmax& softmax, ElementType t
   b.release(t.keys);
   softmax.update(scores, first);
 
-  const auto attend = [&](const Expr& tile, const Expr& inside) {
-    const auto keys = softmax.place(tile * width + t.j, inside);
+  const auto attend = [&](const RunningSoftmax::Keys& keys) {
     const Expr weights = b.keep(scores);
     b.advance(t.keys);
     b.advance(t.values);
@@ -44,11 +83,10 @@ Expr mainLoop(Builder& b, const Tiles& t, RunningSoftmax& softmax, ElementType t
     b.release(t.values);
     b.assign(mixed, mixed * softmax.rescale());
   };
-  if (!onePass) {
-    const Expr whole = length / width, rest = length % width;
-    b.loop(whole - 1, [&](const Expr& before) { attend(before + 1, boolean(true)); });
-    b.when((whole > 0) & (rest > 0), [&] { attend(whole, t.j < rest); });
-  }
+  b.loop(visit.masked - 1, [&](const Expr& before) {
+    attend(softmax.place(visit.tileAt(before + 1) * width + t.j, boolean(true)));
+  });
+  b.loop(visit.steps - visit.masked, [&](const Expr&) { attend(softmax.placePlain()); });
 
   b.release(t.queries);
   b.advance(t.values);
@@ -58,28 +96,47 @@ Expr mainLoop(Builder& b, const Tiles& t, RunningSoftmax& softmax, ElementType t
   return mixed;
 }
 
+/// A task's head and its tile of queries. Under a causal mask later queries take longer, so they
+/// start first, in all of a set of heads whose keys and values the L2 cache holds.
+std::array<Expr, 2> declareTasks(Builder& b, const Problem& problem,
+                                 const AttentionTiling& tiling) {
+  const auto& anchor = std::get<Attention>(problem.stage.anchor);
+  const Expr heads = countOf(anchor.batch),
+             tiles = ceilDivide(anchor.query.extent(), tiling.queries);
+  if (!hasUnevenTasks(problem)) {
+    const Exprs task = b.tasks({heads, tiles});
+    return {task[0], task[1]};
+  }
+  const int64_t bytes = sizeOf({anchor.key}, problem.sizes) *
+                        (lengthOf(anchor.depth) + lengthOf(anchor.feature)) *
+                        bytesOf(problem.stage.operandType);
+  int64_t together = std::clamp<int64_t>(cachedBytes / bytes, 1, 1024);
+  while (knownMultiple(heads) % together != 0) --together;
+  const Exprs task = b.tasks({heads / together, tiles, together});
+  return {task[0] * together + task[2], tiles - 1 - task[1]};
+}
+
 Program attention(const Problem& problem, const AttentionTiling& tiling) {
   const Stage& stage = problem.stage;
   const auto& anchor = std::get<Attention>(stage.anchor);
   Builder b(
       stage,
-      fmt::format("attention_{}x{}_s{}_consumers{}{}", tiling.queries, tiling.keys, tiling.stages,
-                  tiling.consumers, tiling.persistent ? "_persistent" : ""),
+      fmt::format("attention_{}x{}x{}_s{}_consumers{}{}", tiling.queries, tiling.keys,
+                  tiling.padded(anchor.depth), tiling.stages, tiling.consumers,
+                  tiling.persistent ? "_persistent" : ""),
       {.warps = tiling.warps, .consumers = tiling.consumers, .persistent = tiling.persistent});
-  const Exprs task =
-      b.tasks({countOf(anchor.batch), ceilDivide(anchor.query.extent(), tiling.queries)});
+  const auto task = declareTasks(b, problem, tiling);
   const auto [i, j] = b.arange(tiling.queries, tiling.keys);
-  Tiles t{i, j, b.newAxis(paddedExtent(anchor.depth)), b.arange(paddedExtent(anchor.feature))};
+  Tiles t{i, j, b.newAxis(tiling.padded(anchor.depth)), b.arange(tiling.padded(anchor.feature))};
   const Expr firstQuery = task[1] * tiling.queries;
   const Point head = Point().within(anchor.batch, task[0]);
   const Point row = head.at({anchor.query}, firstQuery + i);
 
-  const Expr& length = anchor.key.extent();
-  const bool onePass = mostOf(length, problem.sizes) <= tiling.keys;
+  const Visit visit = visitOf(b, problem, tiling, head, firstQuery);
   const auto alongKeys = [&](const Operand& operand, const Expr& columns) {
-    const Expr step = b.newAxis(onePass ? 1 : ceilDivide(length, tiling.keys));
-    return pipelineTiles(b, stage, operand, {head, step * tiling.keys, 0}, t.j, columns, step,
-                         tiling.stages);
+    const Expr step = b.newAxis(visit.steps);
+    return pipelineTiles(b, stage, operand, {head, visit.tileAt(step) * tiling.keys, 0}, t.j,
+                         columns, step, tiling.stages);
   };
   const AttentionOperands operands(anchor);
   t.queries = pipelineTiles(b, stage, operands.queries, {head, firstQuery, 0}, i, t.d, b.newAxis(1),
@@ -88,7 +145,7 @@ Program attention(const Problem& problem, const AttentionTiling& tiling) {
   t.values = alongKeys(operands.values, t.f);
 
   RunningSoftmax softmax(b, problem, head, row, i);
-  const Expr mixed = mainLoop(b, t, softmax, stage.result.type(), length, onePass);
+  const Expr mixed = mainLoop(b, t, softmax, stage.result.type(), anchor.key.extent(), visit);
   const Point point = row.at({anchor.feature}, t.f).with(stage.result, softmax.finish(mixed, t.f));
   for (const Output& output : stage.outputs) storeOutput(b, output, point);
   return b.finish(problem.sizes);

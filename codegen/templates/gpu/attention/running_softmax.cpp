@@ -17,7 +17,28 @@ struct Score {
   double scale = 1;
 };
 
+/// Whether it is zero or minus infinity, which no scale changes.
+bool isHardMask(const Expr& bias) {
+  if (bias.op() == Op::Select) return isHardMask(bias.operand(1)) && isHardMask(bias.operand(2));
+  return bias.real() == 0 || bias.real() == -INFINITY;
+}
+
 Score factorScore(const Expr& score) {
+  const Exprs& operands = score.operands();
+  if (score.op() == Op::MultiplyAdd) {
+    const Score unfused = factorScore(operands[0] * operands[1] + operands[2]);
+    return unfused.scale == 1 ? Score{score} : unfused;
+  }
+  if (score.op() == Op::Add || score.op() == Op::Select) {
+    const size_t last = operands.size() - 1;
+    for (const size_t side : {last - 1, last}) {
+      if (!isHardMask(operands[2 * last - 1 - side])) continue;
+      const Score inner = factorScore(operands[side]);
+      Exprs masked = operands;
+      masked[side] = inner.core;
+      return {withOperands(score, masked), inner.scale};
+    }
+  }
   const bool scales = score.op() == Op::Multiply || score.op() == Op::Divide;
   for (int side = score.op() == Op::Divide ? 1 : 0; scales && side < 2; ++side) {
     const double factor = score.operand(side).real().value_or(0);
@@ -35,8 +56,10 @@ Score factorScore(const Expr& score) {
 
 bool isMasked(const Attention& anchor) { return factorScore(anchor.score).core != anchor.product; }
 
-bool masksOnlyKeys(const Attention& anchor) {
-  return isMasked(anchor) && !contains(anchor.score, anchor.query);
+Exprs keyMasksOf(const Attention& anchor) {
+  Exprs loads = collect(anchor.score, Op::Load);
+  std::erase_if(loads, [&](const Expr& it) { return contains(it, anchor.query); });
+  return loads;
 }
 
 RunningSoftmax::RunningSoftmax(Builder& b, const Problem& problem, Point head, Point row,
@@ -55,15 +78,27 @@ RunningSoftmax::RunningSoftmax(Builder& b, const Problem& problem, Point head, P
       rescale_(b.tile({i}, zero_.type())),
       lost_(b.tile({i}, zero_)) {}
 
+RunningSoftmax::Keys RunningSoftmax::placePlain() const {
+  const Expr& score = anchor_.ranges.value().plainScore;
+  const double scale = factorScore(anchor_.score).scale;
+  const Score plain = factorScore(score);
+  return {head_, boolean(true),
+          scale == 1             ? score
+          : plain.scale == scale ? plain.core
+                                 : score / scale};
+}
+
 RunningSoftmax::Keys RunningSoftmax::place(const Expr& key, const Expr& inside) {
   // Rows past the last query only need to read in bounds, which most masks do anyway.
   Point point =
       (contains(core_, anchor_.query) ? row_ : head_).within({anchor_.key}, key).onlyIf(inside);
   const bool hasSpareRegisters = anchor_.key.extent().integer() && problem_.target.warpgroupMma &&
                                  problem_.stage.operandType != zero_.type();
-  if (masksOnlyKeys(anchor_) && hasSpareRegisters)
-    point = keepLoads(b_, problem_.stage, {core_}, point);
-  return {point, inside};
+  if (hasSpareRegisters) {
+    const Point column = head_.within({anchor_.key}, key).onlyIf(inside);
+    for (const Expr& read : keyMasksOf(anchor_)) point = point.with(read, b_.keep(column(read)));
+  }
+  return {point, inside, core_};
 }
 
 /// The power of two by which weights are scaled up, so that the hardware flushes none that the
@@ -77,7 +112,8 @@ Expr RunningSoftmax::boostFor(const Expr& shift) const {
 
 void RunningSoftmax::update(const Expr& scores, const Keys& keys) {
   const Expr& j = scores.operand(1);
-  b_.assign(scores, where(keys.inside, keys.point.with(anchor_.product, scores)(core_), -INFINITY));
+  b_.assign(scores,
+            where(keys.inside, keys.point.with(anchor_.product, scores)(keys.core), -INFINITY));
   const Expr grown = b_.keep(maximum(largest_, b_.reduce(Combiner::Maximum, scores, {j})));
   const Expr shift = b_.keep(where(equal(grown, -INFINITY), zero_, grown));
 

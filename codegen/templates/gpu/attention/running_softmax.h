@@ -10,8 +10,8 @@ namespace smalti::internal::codegen {
 
 /// Whether a score is more than a constant times q * k.
 bool isMasked(const Attention& anchor);
-/// Whether the rest of it is the same for every query.
-bool masksOnlyKeys(const Attention& anchor);
+/// The loads in it that are the same for every query, such as a padding mask's.
+Exprs keyMasksOf(const Attention& anchor);
 
 class RunningSoftmax {
  public:
@@ -22,9 +22,12 @@ class RunningSoftmax {
   struct Keys {
     Point point;
     Expr inside;
+    Expr core;  ///< Their score, less a constant factor
   };
   /// Starts to fetch their mask, if there are registers for it, so call it ahead of the MMA.
   Keys place(const Expr& key, const Expr& inside);
+  /// For a whole tile that is in the plain range of every query.
+  Keys placePlain() const;
 
   /// Turns the tile of q * k into its weights, in place.
   void update(const Expr& scores, const Keys& keys);

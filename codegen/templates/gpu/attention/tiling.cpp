@@ -3,6 +3,8 @@
 #include "codegen/templates/gpu/attention/tiling.h"
 
 #include <algorithm>
+#include <cmath>
+#include <numeric>
 
 #include "codegen/target/mma_instruction.h"
 #include "codegen/templates/gpu/attention/running_softmax.h"
@@ -12,15 +14,15 @@ namespace {
 
 /// The share of a thread's registers that tiles of `keys` scores need, among `groups` warpgroups,
 /// with `more` for other things.
-double registerLoad(const Attention& anchor, int64_t keys, int groups, int64_t more) {
-  const int64_t needed = keys * 3 / 4 + paddedExtent(anchor.feature) / 2 + more;
+double registerLoad(int64_t features, int64_t keys, int groups, int64_t more) {
+  const int64_t needed = keys * 3 / 4 + features / 2 + more;
   return static_cast<double>(needed) / (groups == 4 ? 80 : groups == 3 ? 160 : 224);
 }
 
 int64_t sharedBytesOf(const Problem& problem, const AttentionTiling& tiling) {
   const auto& [stage, target, sizes] = problem;
   const auto& anchor = std::get<Attention>(stage.anchor);
-  const int64_t depth = paddedExtent(anchor.depth), features = paddedExtent(anchor.feature);
+  const int64_t depth = tiling.padded(anchor.depth), features = tiling.padded(anchor.feature);
   const int64_t bytes = bytesOf(stage.operandType);
   // Multiply-adds pad each row, and take the weights through shared memory too.
   const bool mma = usesMma(target, stage.operandType);
@@ -34,29 +36,35 @@ int64_t sharedBytesOf(const Problem& problem, const AttentionTiling& tiling) {
 Work workOf(const Problem& problem, const AttentionTiling& tiling) {
   const auto& [stage, target, sizes] = problem;
   const auto& anchor = std::get<Attention>(stage.anchor);
-  const double depth = paddedExtent(anchor.depth), features = paddedExtent(anchor.feature);
+  const double depth = tiling.padded(anchor.depth), features = tiling.padded(anchor.feature);
   const double bytes = bytesOf(stage.operandType), queries = tiling.queries, keys = tiling.keys;
-  const int64_t steps = divideUp(sizeOf({anchor.key}, sizes), tiling.keys);
+  const int64_t length = sizeOf({anchor.key}, sizes);
+  // A mask that varies with the query is taken to be causal.
+  const double steps = hasUnevenTasks(problem) ? (length + queries) / 2 / keys +
+                                                     (tiling.queries % tiling.keys == 0 ? 0 : 0.5)
+                                               : divideUp(length, tiling.keys);
+  const bool masked = isMasked(anchor) && !skipsKeys(problem);
   int64_t threads = int64_t{tiling.warps} * target.warpThreads;
   const double multiplyAdds = queries * keys * (depth + features);
   Work work{.tasks = 1.0 * sizeOf(anchor.batch, sizes) *
                      divideUp(sizeOf({anchor.query}, sizes), tiling.queries),
             .warps = threads / 32.0,
             .persistent = 1.0 * tiling.persistent,
-            .steps = 1.0 * steps,
-            .ahead = aheadOf(tiling.stages, steps, tiling.persistent),
+            .steps = steps,
+            .ahead = aheadOf(tiling.stages, std::ceil(steps), tiling.persistent),
             // Those of each score, and of rescaling a row, which four threads share.
-            .instructions = queries * (keys * (isMasked(anchor) ? 8 : 5) + features + 100) / 32,
+            .instructions = queries * (keys * (masked ? 8 : 5) + features + 100) / 32,
             .exponentials = queries * keys,
             .fetchedBytes = keys * (depth + features) * bytes,
             .epilogueInstructions = queries * features * 3 / 32,
             .epilogueBytes = queries * (depth + features) * bytes};
   int64_t registers = 48;
   if (usesWarpgroupMma(target, stage.operandType)) {
-    work.crowded = registerLoad(anchor, tiling.keys, tiling.warps / 4, 16) > 0.85;
+    work.crowded = registerLoad(features, tiling.keys, tiling.warps / 4, 16) > 0.85;
     work.warpgroupMma = multiplyAdds * bytes;
     work.sharedBytes = queries * (depth * bytes + work.fetchedBytes / warpgroupM);
-    work.tmaLines = 2 * keys;
+    const auto linesOf = [&](int64_t width) { return width / std::gcd(width, 64); };
+    work.tmaLines = keys * (linesOf(depth) + linesOf(features));
     registers += keys * 0.75 + features / 2;
     threads += warpgroupThreads;  // The producers
   } else {
@@ -84,8 +92,14 @@ std::vector<AttentionTiling> warpgroupTilings(const Problem& problem) {
                       isCopyable(stage, operands.keys) && isCopyable(stage, operands.values);
   const int64_t length = sizeOf({anchor.key}, sizes);
 
+  // Lines of 32 bytes were up to 10% slower on an H100 than padding a head to lines of 64.
+  const int64_t unit = lengthOf(anchor.depth) > 32 && lengthOf(anchor.feature) > 32 ? 32 : 16;
+
+  const size_t loads = collect(anchor.score, Op::Load).size(), keyMasks = keyMasksOf(anchor).size();
+
   std::vector<AttentionTiling> found;
-  const auto add = [&](const AttentionTiling& tiling) {
+  const auto add = [&](AttentionTiling tiling) {
+    tiling.unit = unit;
     const bool fits = sharedBytesOf(problem, tiling) <= problem.target.sharedBytes;
     // Staying resident gains nothing unless a block has several tasks.
     const int64_t tasks = sizeOf(anchor.batch, problem.sizes) *
@@ -99,8 +113,11 @@ std::vector<AttentionTiling> warpgroupTilings(const Problem& problem) {
   }
   for (const int64_t keys : widths) {
     for (const int groups : {1, 2, 3, 4}) {
-      const int64_t more = masksOnlyKeys(anchor) ? keys / 4 + 20 : isMasked(anchor) ? 32 : 16;
-      if (registerLoad(anchor, keys, groups, more) > 1 || keys > 256) continue;
+      const int64_t more = keyMasks == 0 ? (isMasked(anchor) ? 32 : 16)
+                                         : keys / 4 + 20 + (loads > keyMasks ? keys / 2 : 0);
+      if (registerLoad(roundUp(lengthOf(anchor.feature), unit), keys, groups, more) > 1 ||
+          keys > 256)
+        continue;
       if (groups > 1 && !copied) continue;
       if (groups > 1 && keys >= length && !add({64, keys, 4, groups * 2, true, groups})) {
         add({64, keys, 4, groups, true, groups});
@@ -108,7 +125,9 @@ std::vector<AttentionTiling> warpgroupTilings(const Problem& problem) {
       if ((groups - 1) * 64 >= sizeOf({anchor.query}, sizes)) continue;
       const int stages = groups > 1 && keys < length ? 3 : 2;
       add({groups * 64, keys, groups * 4, keys >= length ? 1 : stages});
-      if (groups > 1) add({groups * 64, keys, groups * 4, stages, true});
+      // Resident blocks take tasks in turn, which evens out only short ones.
+      if (groups > 1 && !(hasUnevenTasks(problem) && length > 2048))
+        add({groups * 64, keys, groups * 4, stages, true});
     }
   }
   return found;
@@ -119,7 +138,8 @@ std::vector<AttentionTiling> warpTilings(const Problem& problem) {
   const auto& [stage, target, sizes] = problem;
   const auto& anchor = std::get<Attention>(stage.anchor);
   const bool matrix = usesMma(target, stage.operandType);
-  const int64_t depth = paddedExtent(anchor.depth), features = paddedExtent(anchor.feature);
+  const int64_t depth = roundUp(lengthOf(anchor.depth), 16),
+                features = roundUp(lengthOf(anchor.feature), 16);
   const int64_t length = roundUp(sizeOf({anchor.key}, sizes), 16);
   const int64_t bytes = bytesOf(stage.operandType), sumBytes = bytesOf(stage.result.type());
 
@@ -155,6 +175,16 @@ std::vector<AttentionTiling> warpTilings(const Problem& problem) {
 }
 
 }  // namespace
+
+bool skipsKeys(const Problem& problem) {
+  const auto& anchor = std::get<Attention>(problem.stage.anchor);
+  return anchor.ranges && sizeOf({anchor.key}, problem.sizes) > 256;
+}
+
+bool hasUnevenTasks(const Problem& problem) {
+  const auto& anchor = std::get<Attention>(problem.stage.anchor);
+  return skipsKeys(problem) && contains(anchor.ranges->end, anchor.query);
+}
 
 std::vector<Rated<AttentionTiling>> attentionTilingsOf(const Problem& problem) {
   const bool groups = usesWarpgroupMma(problem.target, problem.stage.operandType);

@@ -13,6 +13,10 @@ struct AttentionTiling {
   bool persistent = false;
   /// More than one only if a task has a single tile of keys; each then has its own stages.
   int consumers = 1;
+  /// Heads are padded to a multiple of this.
+  int64_t unit = 16;
+
+  int64_t padded(const Expr& position) const { return roundUp(lengthOf(position), unit); }
 };
 
 inline int queryStagesOf(const AttentionTiling& tiling) {
@@ -27,8 +31,10 @@ struct AttentionOperands {
   Operand queries, keys, values;
 };
 
-/// The width of a head in a tile.
-inline int64_t paddedExtent(const Expr& position) { return roundUp(lengthOf(position), 16); }
+/// Whether the Attention has KeyRanges, and enough keys at these sizes to use them.
+bool skipsKeys(const Problem& problem);
+/// Whether they then differ between the queries of a head.
+bool hasUnevenTasks(const Problem& problem);
 
 /// Those that the target can run.
 std::vector<Rated<AttentionTiling>> attentionTilingsOf(const Problem& problem);

@@ -5,8 +5,6 @@ namespace {
 
 constexpr int highestRank = 5;
 
-Exprs batchInUse(const Operand& operand) { return axesIn({operand.element}, operand.batch); }
-
 /// Beside bytes, each operand keeps its own type.
 ElementType typeOf(const Stage& stage, const Operand& operand) {
   const Expr& element = operand.element;
@@ -22,9 +20,10 @@ ElementType typeOf(const Stage& stage, const Operand& operand) {
 
 std::optional<View> copyableView(const Stage& stage, const Operand& operand) {
   std::vector<Exprs> dimensions;
-  for (const Expr& position : batchInUse(operand)) dimensions.push_back({position});
+  const OwnBatch batch(operand.element, operand.batch);
+  for (const Expr& position : batch.axes) dimensions.push_back({position});
   dimensions.insert(dimensions.end(), {operand.rows, operand.columns});
-  auto view = asView(operand.element, dimensions);
+  auto view = asView(batch.operand, dimensions);
   const bool fits = view && dimensions.size() <= highestRank;
   return fits && isCopyable(stage, *view, typeOf(stage, operand)) ? view : std::nullopt;
 }
@@ -39,7 +38,8 @@ Expr pipelineTiles(Builder& b, const Stage& stage, const Operand& operand, const
                    const Expr& rows, const Expr& columns, const Expr& step, int depth) {
   if (const auto view = copyableView(stage, operand)) {
     Box box{*view};
-    for (const Expr& position : batchInUse(operand)) box.origin.push_back(place.batch(position));
+    for (const Expr& position : OwnBatch(operand.element, operand.batch).positions)
+      box.origin.push_back(place.batch(position));
     box.rowDimension = static_cast<int>(box.origin.size());
     box.origin.insert(box.origin.end(), {place.firstRow, place.firstColumn});
     return b.pipeline(typeOf(stage, operand), rows, columns, step, depth, box);

@@ -7,6 +7,10 @@
 
 namespace smalti::internal::codegen {
 
+/// What tasks may count on finding in the L2 cache: under half of an H100's or an A100's, each half
+/// of which may hold its own copy.
+constexpr int64_t cachedBytes = 20 << 20;
+
 template <class Schedule>
 struct Rated {
   Schedule schedule;

@@ -1,17 +1,17 @@
-// Depthwise convolution on a GPU. It has too little arithmetic for the MMA unit.
+// Depthwise convolution on a GPU, which has too little arithmetic for the MMA unit; and other small
+// groups, where there is no such unit.
 
 #include "codegen/templates/gpu/conv/depthwise.h"
 
 #include <algorithm>
 
+#include "codegen/target/mma_instruction.h"
 #include "codegen/templates/gpu/common/ranking.h"
 #include "codegen/templates/gpu/conv/strip.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::codegen {
 namespace {
-
-constexpr int64_t widestFilter = 16;
 
 struct Schedule : Strip {
   // When pooling, a task takes a slice of the channels of one image, some strips at a time.
@@ -21,6 +21,13 @@ struct Schedule : Strip {
 
 const Conv& convOf(const Stage& stage) { return std::get<Conv>(stage.anchor); }
 
+/// Whether neighbours in the input's memory are pixels of a line, rather than channels.
+bool isPlanar(const Problem& problem) {
+  const Conv& conv = convOf(problem.stage);
+  return conv.input.op() == Op::Load && conv.channel.extent() != 1 &&
+         firstStep(conv.input.operand(0), conv.channel, problem.sizes) >= 32;
+}
+
 Program depthwise(const Problem& problem, const Schedule& schedule) {
   const Stage& stage = problem.stage;
   const Conv& conv = convOf(stage);
@@ -29,7 +36,7 @@ Program depthwise(const Problem& problem, const Schedule& schedule) {
   Exprs places = stripAxes(b, conv, schedule.pixels);
   const Expr strip = places.back();
   places.insert(places.begin(), conv.batch);
-  places.push_back(conv.feature);
+  places.insert(isPlanar(problem) ? places.begin() + 1 : places.end(), conv.feature);
   const int64_t span = config.warps * problem.target.warpThreads * schedule.channels;
   const Expr task = b.tasks({ceilDivide(countOf(places), span)})[0];
   const Expr lane = b.arange(span);
@@ -73,7 +80,7 @@ Work workOf(const Problem& problem, const Schedule& schedule) {
   const Window& last = conv.windows.back();
   const int64_t width = *last.tap.extent().integer();
   int64_t strips = divideUp(sizeOf({last.output}, problem.sizes), schedule.pixels);
-  int64_t lines = 1;
+  int64_t lines = lengthOf(conv.groupChannel);
   for (const Window& window : std::span(conv.windows).first(conv.windows.size() - 1)) {
     strips *= sizeOf({window.output}, problem.sizes);
     lines *= *window.tap.extent().integer();
@@ -81,10 +88,13 @@ Work workOf(const Problem& problem, const Schedule& schedule) {
   const int64_t images = sizeOf({conv.batch}, problem.sizes);
   const bool pools = schedule.slice > 0;
   const int64_t warps = pools ? threadsOf(schedule) / 32 : 4;
-  const int64_t blocks = pools ? images * divideUp(conv.groups, schedule.slice)
-                               : divideUp(images * strips * conv.groups / schedule.channels, 128);
+  const int64_t blocks =
+      pools ? images * divideUp(conv.groups, schedule.slice)
+            : divideUp(images * strips * lengthOf(conv.feature) / schedule.channels, 128);
   const double bytes = bytesOf(problem.stage.operandType);
-  const double loads = lines * ((schedule.pixels - 1) * last.stride + 2 * width);
+  const double loads =
+      lines *
+      (divideUp(width, columnsAtOnce(width)) * (schedule.pixels - 1) * last.stride + 2 * width);
   const double instructions = 60 + loads * (2 + schedule.channels) +
                               (lines * width + 8.0) * schedule.pixels * schedule.channels;
   // A warp's load takes the L1 cache a cycle for each line of 128 bytes that it touches, and a
@@ -104,17 +114,29 @@ Work workOf(const Problem& problem, const Schedule& schedule) {
           .epilogueInstructions = pools ? 40.0 * warps : 0};
 }
 
+bool suitsStrips(const Conv& conv) {
+  // Bytes for the MMA unit may have one channel and one feature too.
+  return conv.input.type() == conv.bias.type() && !conv.windows.empty() &&
+         countOf(joined({conv.depth(), {conv.feature}})).integer().value_or(0) > 0;
+}
+
 }  // namespace
 
 bool isUnrollableDepthwise(const Conv& conv) {
-  const auto small = [](const Window& window) {
-    return window.tap.extent().integer().value_or(INT64_MAX) <= widestFilter;
+  const auto small = [](const Window& it) {
+    return columnsAtOnce(lengthOf(it.tap)) == it.tap.extent();
   };
-  // Bytes for the MMA unit may have one channel and one feature too.
-  return conv.input.type() == conv.bias.type() && !conv.windows.empty() &&
-         conv.feature.extent().integer() == conv.groups &&
-         conv.groupChannel.extent().integer() == 1 &&
-         std::all_of(conv.windows.begin(), conv.windows.end(), small);
+  return suitsStrips(conv) && conv.feature.extent() == conv.groups &&
+         conv.groupChannel.extent() == 1 && std::ranges::all_of(conv.windows, small);
+}
+
+bool runsInStrips(const Problem& problem) {
+  const Conv& conv = convOf(problem.stage);
+  if (!suitsStrips(conv)) return false;
+  // The narrowest tile of multiply-adds has 32 columns.
+  const int64_t features = lengthOf(conv.feature) / conv.groups;
+  const bool multiplyAdds = !usesMma(problem.target, problem.stage.operandType);
+  return features <= 8 && (conv.groupChannel.extent() == 1 || (conv.groups > 1 && multiplyAdds));
 }
 
 Candidates depthwiseCandidates(const Problem& problem, const std::optional<TrailingSum>& pooling) {
@@ -123,7 +145,8 @@ Candidates depthwiseCandidates(const Problem& problem, const std::optional<Trail
   const int64_t strip = longestStripFor(sizeOf({conv.windows.back().output}, problem.sizes));
   std::vector<Schedule> schedules;
   for (const int64_t channels : {4, 2, 1}) {
-    if (conv.groups % channels != 0 || (channels == 1 && conv.groups % 2 == 0)) continue;
+    const int64_t neighbours = !pools && isPlanar(problem) ? 1 : lengthOf(conv.feature);
+    if (neighbours % channels != 0 || (channels == 1 && neighbours % 2 == 0)) continue;
     for (const int64_t pixels : {strip, int64_t{4}, int64_t{2}}) {
       if (!pools) schedules.push_back({{channels, pixels}});
       for (int64_t slice = 8; pools && slice <= 128; slice *= 2) {

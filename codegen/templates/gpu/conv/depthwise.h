@@ -8,6 +8,9 @@ namespace smalti::internal::codegen {
 /// Whether each feature reads the one channel of its own index, through a small filter.
 bool isUnrollableDepthwise(const Conv& conv);
 
+/// Whether this template, rather than the GEMM, takes the Conv.
+bool runsInStrips(const Problem& problem);
+
 /// For a stage whose Conv is that.
 Candidates depthwiseCandidates(const Problem& problem, const std::optional<TrailingSum>& pooling);
 

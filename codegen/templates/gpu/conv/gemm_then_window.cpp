@@ -216,7 +216,7 @@ Program convolve(const Problem& problem, const Neighbours& neighbours, const Foo
       const Point place = plane.at({down.output}, output)
                               .with(along, strip % along.extent())
                               .onlyIf(strip < strips);
-      const auto read = [&](const Point& tap, const Expr& pixel, int64_t column) {
+      const auto read = [&](const Point& tap, const Expr& pixel, const Expr& column) {
         const Expr line = inputOf(down, output, tap(down.tap));
         const Expr inside = (strip < strips) & (line >= 0) & (line < down.input.extent());
         const Expr held = where(inside, line - firstLineOf(band) + 1, 0);

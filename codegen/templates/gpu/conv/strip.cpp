@@ -11,19 +11,19 @@ const Conv& convOf(const Stage& stage) { return std::get<Conv>(stage.anchor); }
 
 Expr packedWeight(Builder& b, const Stage& stage) {
   const Conv& conv = convOf(stage);
-  Expr weight = Point().with(conv.groupChannel, 0)(conv.weight);
+  const Expr& weight = conv.weight;
   if (!isPackable(stage, weight)) return weight;
-  Exprs axes;
-  for (const Window& window : conv.windows) axes.push_back(window.tap);
-  axes.push_back(conv.feature);
+  const Exprs axes = joined({conv.depth(), {conv.feature}});
   return b.load(b.pack(stage.operandType, axes, weight), flatten(axes, extentsOf(axes)));
 }
 
 }  // namespace
 
 InputReader readerOf(const Conv& conv) {
-  return [&conv](const Point& tap, const Expr& pixel, int64_t column) {
-    Point input = tap.with(conv.channel, tap(conv.feature));
+  return [&conv](const Point& tap, const Expr& pixel, const Expr& column) {
+    const Expr group = tap(conv.feature) / (conv.feature.extent() / conv.groups);
+    Point input =
+        tap.with(conv.channel, group * conv.groupChannel.extent() + tap(conv.groupChannel));
     for (const Window& window : std::span(conv.windows).first(conv.windows.size() - 1)) {
       input = underTap(input, window, tap(window.output), tap(window.tap));
     }
@@ -49,26 +49,32 @@ std::vector<Point> convolveStrip(Builder& b, const Stage& stage, const Strip& st
   const Expr weight = packedWeight(b, stage);
   Exprs outerTaps;
   for (const Window& window : outer) outerTaps.push_back(window.tap);
+  outerTaps.push_back(conv.groupChannel);
 
   const Expr bias = b.tile(lanes, place(conv.bias));
   Exprs sums;
   for (int64_t pixel = 0; pixel < strip.pixels; ++pixel) sums.push_back(b.tile(lanes, bias));
-  const auto addLine = [&](const Expr& line) {
-    const Point tap = place.within(outerTaps, line);
+  const auto addColumns = [&](const Point& tap, const Expr& first, int64_t count) {
     Exprs weights;
-    for (int64_t column = 0; column < width; ++column) {
-      weights.push_back(b.tile(lanes, tap.with(last.tap, column)(weight)));
+    for (int64_t column = 0; column < count; ++column) {
+      weights.push_back(b.tile(lanes, tap.with(last.tap, first + column)(weight)));
     }
     std::map<int64_t, Expr> inputs;
     Exprs updated = sums;
     for (int64_t pixel = 0; pixel < strip.pixels; ++pixel) {
-      for (int64_t column = 0; column < width; ++column) {
+      for (int64_t column = 0; column < count; ++column) {
         Expr& kept = inputs[pixel * last.stride + column * last.dilation];
-        if (!kept.defined()) kept = b.tile(lanes, read(tap, firstPixel + pixel, column));
+        if (!kept.defined()) kept = b.tile(lanes, read(tap, firstPixel + pixel, first + column));
         updated[pixel] = multiplyAdd(kept, weights[column], updated[pixel]);
       }
     }
     for (int64_t pixel = 0; pixel < strip.pixels; ++pixel) b.assign(sums[pixel], updated[pixel]);
+  };
+  const auto addLine = [&](const Expr& line) {
+    const Point tap = place.within(outerTaps, line);
+    const int64_t run = columnsAtOnce(width), rest = width % run;
+    b.loop(width / run, [&](const Expr& part) { addColumns(tap, part * run, run); });
+    if (rest > 0) addColumns(tap, width - rest, rest);
   };
   const int64_t lines = *countOf(outerTaps).integer();
   if (lines * width * strip.pixels * strip.channels <= mostUnrolledProducts) {

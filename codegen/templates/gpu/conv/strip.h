@@ -1,7 +1,7 @@
 #pragma once
 
-// The arithmetic of a depthwise convolution on a GPU. Each thread takes a few channels of a strip
-// of pixels, and reuses every input across the strip's windows.
+// The arithmetic of a convolution of small groups on a GPU. Each thread takes a few features of a
+// strip of pixels, and reuses every input across the strip's windows.
 
 #include "codegen/templates/common/handover.h"
 
@@ -17,9 +17,12 @@ inline int64_t longestStripFor(int64_t width) {
   return roundUp(width, 7) <= roundUp(width, 8) ? 7 : 8;
 }
 
+/// The columns of a filter whose weights, and the inputs under them, registers hold at once.
+inline int64_t columnsAtOnce(int64_t width) { return width <= 16 ? width : 8; }
+
 /// Gives the input under one `column` of the filter for one `pixel` of a strip. `tap` is the
-/// strip's place, with a position for the taps of the other windows.
-using InputReader = std::function<Expr(const Point& tap, const Expr& pixel, int64_t column)>;
+/// strip's place, with a position for the taps of the other windows and in the group's channels.
+using InputReader = std::function<Expr(const Point& tap, const Expr& pixel, const Expr& column)>;
 
 /// Reads the Conv's own input.
 InputReader readerOf(const Conv& conv);

@@ -34,6 +34,12 @@ bool isPackedByDepth(const Problem& problem, const Gemm& gemm) {
   return hasWeights(problem.stage, gemm) && !usesMma(problem.target, problem.stage.operandType);
 }
 
+/// The steps of one tap. A long sum gets a few more, of zeros, so that split-K can divide it.
+Expr chunksOf(const Problem& problem, const Gemm& gemm) {
+  const Expr chunks = ceilDivide(countOf(gemm.k), tileKOf(problem, gemm));
+  return gemm.taps.empty() && chunks.integer() > 128 ? ceilDivide(chunks, 4) * 4 : chunks;
+}
+
 /// The left operand if it is a load that can be copied, else such a load inside it.
 Expr copiedLoadOf(const Stage& stage, const Gemm& gemm) {
   if (!gemm.taps.empty()) return {};
@@ -92,7 +98,7 @@ GemmBand::GemmBand(Builder& b, const Problem& problem, const Gemm& gemm, Expr ma
       firstRow_(std::move(firstRow)),
       i_(std::move(i)),
       k_(b.arange(tileKOf(problem, gemm))),
-      chunks_(ceilDivide(countOf(gemm.k), k_.extent())),
+      chunks_(chunksOf(problem, gemm)),
       copiedLoad_(copiedLoadOf(stage_, gemm)) {}
 
 Expr GemmBand::placesOf(const Problem& problem, const Gemm& gemm) {
@@ -104,7 +110,7 @@ Expr GemmBand::placesOf(const Problem& problem, const Gemm& gemm) {
 }
 
 Expr GemmBand::stepsOf(const Problem& problem, const Gemm& gemm) {
-  return countOf(gemm.taps) * ceilDivide(countOf(gemm.k), tileKOf(problem, gemm));
+  return countOf(gemm.taps) * chunksOf(problem, gemm);
 }
 
 Expr GemmBand::columnAt(const Expr& place) const {
@@ -116,7 +122,15 @@ Point GemmBand::atColumn(const Expr& place) const {
 }
 
 Point GemmBand::atResult(const Expr& place) const {
-  return atColumn(place).at(gemm_.m, firstRow_ + i_);
+  Point point = atColumn(place).at(gemm_.m, firstRow_ + i_);
+  if (gemm_.halo == 0) return point;
+  const Expr& pixel = gemm_.m.back();
+  return point.onlyIf(point(pixel) < pixel.extent() - gemm_.halo);
+}
+
+Expr GemmBand::packedStepAt(const Expr& position) const {
+  const Expr tile = position / slides();
+  return (tile / chunks_ * slides() + position % slides()) * chunks_ + tile % chunks_;
 }
 
 Point GemmBand::tapAt(const Expr& position) const {
@@ -154,10 +168,16 @@ void GemmBand::pipelineOperands(const Expr& step, const Expr& position, const Ex
   };
 
   if (gemm_.image) {
+    // Only a whole sum has a halo.
+    const bool halo = gemm_.halo > 0;
+    const Expr tile = halo ? b_.newAxis(step.extent() / slides()) : step;
+    const Expr start = packedStepAt(halo ? tile * slides() : position);
     const Patches patches{*gemm_.image, gemm_.windows, firstRow_,
-                          unflatten(position / chunks_, extentsOf(gemm_.taps)),
-                          matrix_ * countOf(gemm_.k) + firstK};
-    left_ = b_.pipeline(stage_.operandType, i_, k_, step, stages, patches);
+                          unflatten(start / chunks_, extentsOf(gemm_.taps)),
+                          tapAt(start)(gemm_.firstChannel) + firstKAt(start)};
+    const Expr rows = halo ? b_.newAxis(i_.extent() + roundUp(gemm_.halo, 8)) : i_;
+    left_ =
+        b_.pipeline(stage_.operandType, rows, k_, tile, leftStagesOf(stages, slides()), patches);
   } else {
     const Expr& element = copiedLoad_.defined() ? copiedLoad_ : gemm_.left;
     left_ = pipeline(leftOf(gemm_, element), firstRow_, firstK, i_, k_);
@@ -165,7 +185,7 @@ void GemmBand::pipelineOperands(const Expr& step, const Expr& position, const Ex
 
   const Operand right = rightOf(gemm_);
   if (hasWeights(stage_, gemm_)) {
-    const Expr slab = matrix_ * stepsOf(problem_, gemm_) + position;
+    const Expr slab = matrix_ * stepsOf(problem_, gemm_) + packedStepAt(position);
     const auto packed = [&](const Expr& weights) {
       const ElementType type = weightTypeOf(stage_, gemm_);
       const View view = packWeights(weights);
@@ -189,17 +209,19 @@ Expr GemmBand::pipelineEpilogue(const Expr& load, const Expr& step, const Expr& 
                        stages);
 }
 
-void GemmBand::advance() {
+void GemmBand::advance(int64_t slide) {
   for (const Expr& right : rights_) b_.advance(right);
-  b_.advance(left_);
+  if (slide == 0) b_.advance(left_);
 }
 
-void GemmBand::release() {
-  b_.release(left_);
+void GemmBand::release(int64_t slide) {
+  if (slide == 0) b_.release(left_);
   for (const Expr& right : rights_) b_.release(right);
 }
 
 Expr GemmBand::leftAt(const Expr& position) const {
+  if (gemm_.halo > 0)
+    return withOperands(left_, {i_ + position % slides() * gemm_.windows.back().dilation, k_});
   if (!scalesLeft()) return left_;
   const Point point =
       tapAt(position).at(gemm_.k, firstKAt(position) + k_).at(gemm_.m, firstRow_ + i_);

@@ -12,6 +12,11 @@ namespace smalti::internal::codegen {
 Expr interleaved(const Expr& place);
 constexpr int64_t interleavedColumns = 32;
 
+/// The stages of the left operand that last as long as `stages` of the right.
+inline int leftStagesOf(int stages, int64_t slides) {
+  return static_cast<int>(divideUp(stages - 1, slides)) + 1;
+}
+
 /// The tiles of one band of a matmul's rows, as a task pipelines and multiplies them.
 class GemmBand {
  public:
@@ -38,9 +43,11 @@ class GemmBand {
   Expr pipelineEpilogue(const Expr& load, const Expr& step, const Expr& firstPlace, const Expr& j,
                         int stages);
 
-  /// Takes the next tiles of the operands, and gives back the oldest.
-  void advance();
-  void release();
+  int64_t slides() const { return gemm_.slides(); }
+  /// Takes the next tiles of the operands, and gives back the oldest. The left one changes only at
+  /// the first of its slides.
+  void advance(int64_t slide);
+  void release(int64_t slide);
   /// The tiles taken last, over the tile axis `k()`. The left one is for a position in the sum, and
   /// the right ones are the matmul's own and then its twins'.
   Expr leftAt(const Expr& position) const;
@@ -51,6 +58,8 @@ class GemmBand {
   bool promotesSums() const { return codegen::promotesSums(problem_, gemm_); }
 
  private:
+  /// The packed weights' step for a position in the sum, in which a halo's slides come together.
+  Expr packedStepAt(const Expr& position) const;
   Point tapAt(const Expr& position) const;
   Expr firstKAt(const Expr& position) const;
   View packWeights(const Expr& weights);

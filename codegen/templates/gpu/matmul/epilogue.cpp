@@ -27,7 +27,8 @@ Expr sharingColumnLoads(const Gemm& gemm, const Expr& value, const Point& point,
 Expr pipelinableEpilogueLoad(const Stage& stage, const Gemm& gemm, const Exprs& values) {
   Expr found;
   for (const Expr& read : nodesOf(values, Op::Load)) {
-    if (containsAny(read, gemm.m) && isCopyable(stage, {read, gemm.batch, gemm.m, gemm.n}))
+    if (gemm.halo == 0 && containsAny(read, gemm.m) &&
+        isCopyable(stage, {read, gemm.batch, gemm.m, gemm.n}))
       found = read;
   }
   return found;

@@ -28,7 +28,7 @@ Verdict acceptGatedGemm(const Kernel& kernel, const Target& target) {
   if (sparsityOf(stage, gemm.right) == Sparsity::TwoInFour)
     return Refusal{"the sparse GEMM takes one matrix of weights"};
   return accepted(stage, target,
-                  [gemm](const Problem& problem) { return gemmCandidates(problem, gemm); });
+                  [gemm](const Problem& problem) { return gemmCandidates(problem, {gemm}); });
 }
 
 }  // namespace smalti::internal::codegen

@@ -16,18 +16,21 @@ void mainLoop(Builder& b, GemmBand& band, const Exprs& accumulators, const Expr&
   if (promotes) sums = {b.tile(sums[0].operands(), sums[0].type())};
 
   b.pingPong([&] {
-    b.loop(count, [&](const Expr& step) {
-      band.advance();
-      for (size_t n = 0; n < sums.size(); ++n)
-        b.dot(sums[n], band.leftAt(first + step), band.rights()[n], band.k(), boolean(!promotes));
-      if (meanwhile) meanwhile();
-      b.waitForDots(inFlight);
-      b.when(step >= inFlight, [&] { band.release(); });
-      if (promotes) b.assign(accumulators[0], accumulators[0] + sums[0]);
+    b.loop(count / band.slides(), [&](const Expr& round) {
+      for (int64_t slide = 0; slide < band.slides(); ++slide) {
+        const Expr step = round * band.slides() + slide;
+        band.advance(slide);
+        for (size_t n = 0; n < sums.size(); ++n)
+          b.dot(sums[n], band.leftAt(first + step), band.rights()[n], band.k(), boolean(!promotes));
+        if (meanwhile) meanwhile();
+        b.waitForDots(inFlight);
+        b.when(step >= inFlight, [&] { band.release(slide); });
+        if (promotes) b.assign(accumulators[0], accumulators[0] + sums[0]);
+      }
     });
   });
   b.waitForDots();
-  b.when((count > 0) & boolean(inFlight > 0), [&] { band.release(); });
+  b.when((count > 0) & boolean(inFlight > 0), [&] { band.release(0); });
 }
 
 namespace {
@@ -38,7 +41,8 @@ std::string nameOf(const Problem& problem, const Gemm& gemm, const Tiling& tilin
   };
   return fmt::format(
       "{}_{}x{}x{}_w{}_s{}{}{}{}{}{}{}",
-      !gemm.taps.empty()   ? "conv"
+      gemm.halo > 0        ? "halo_conv"
+      : !gemm.taps.empty() ? "conv"
       : gemm.twins.empty() ? "matmul"
                            : "gated_matmul",
       tiling.m, tiling.n, tileKOf(problem, gemm), tiling.warps, tiling.stages,
@@ -58,7 +62,7 @@ Program write(const Problem& problem, const Gemm& gemm, const Tiling& tiling) {
   const int64_t width = tiling.n / std::ssize(matmuls);
   const Expr tiles = ceilDivide(GemmBand::placesOf(problem, gemm), width);
   const int64_t panels =
-      tiles.integer() > 0 ? panelsOf(sizesOf(problem, gemm), *tiles.integer()) : 1;
+      tiles.integer() > 0 ? panelsOf(problem, sizesOf(problem, gemm), tiling, *tiles.integer()) : 1;
   const Expr inPanel = ceilDivide(tiles, panels);
   const Exprs task = b.tasks({countOf(gemm.batch), panels,
                               ceilDivide(countOf(gemm.m), tiling.m * tiling.multicast), inPanel});
@@ -80,12 +84,15 @@ Program write(const Problem& problem, const Gemm& gemm, const Tiling& tiling) {
   // After split-K, each block finishes its own share of the columns.
   const Expr share = tiling.splitK > 1 ? b.arange(width / tiling.splitK) : j;
   const Exprs results = tiling.splitK > 1 ? Exprs{b.tile({i, share}, sums[0].type())} : sums;
-  Epilogue epilogue(b, problem, gemm, tiling, band, firstPlace + part * share.extent(), share);
+  const Expr firstResult = firstPlace + part * share.extent();
+  Epilogue epilogue(b, problem, gemm, tiling, band, firstResult, share);
   RowSums rowSums(b, problem, gemm, i);
 
   mainLoop(b, band, sums, part * steps, steps, [&] { rowSums.add(band); });
   const Exprs totals = rowSums.totals();
   if (tiling.splitK > 1) b.sumAcrossCluster(results[0], sums[0], totals);
+  if (gemm.overrunsGroups)
+    repairGroups(b, problem.stage, gemm, band.atResult(firstResult + share), results[0]);
 
   // Every task of a band has its rows' sums, and the first stores what follows from them.
   rowSums.store(totals, firstRow + i, equal(tile, 0) & equal(part, 0));
@@ -99,10 +106,18 @@ Program write(const Problem& problem, const Gemm& gemm, const Tiling& tiling) {
 
 }  // namespace
 
-Candidates gemmCandidates(const Problem& problem, const Gemm& gemm) {
-  Candidates found = fastestOf(problem, tilingsOf(problem, gemm),
-                               [=](const Tiling& tiling) { return write(problem, gemm, tiling); });
-  if (sparsityOf(problem.stage, gemm.right) == Sparsity::TwoInFour && gemm.rowSums.empty()) {
+Candidates gemmCandidates(const Problem& problem, const std::vector<Gemm>& forms) {
+  using Schedule = std::pair<size_t, Tiling>;
+  std::vector<Rated<Schedule>> all;
+  for (size_t form = 0; form < forms.size(); ++form) {
+    for (const auto& [tiling, work] : tilingsOf(problem, forms[form]))
+      all.push_back({{form, tiling}, work});
+  }
+  Candidates found = fastestOf(
+      problem, all, [=](const Schedule& it) { return write(problem, forms[it.first], it.second); });
+  const Gemm& gemm = forms[0];
+  if (sparsityOf(problem.stage, gemm.right) == Sparsity::TwoInFour && gemm.rowSums.empty() &&
+      !gemm.overrunsGroups) {
     const Candidates sparse = sparseCandidates(problem, gemm);
     while (found.size() + sparse.size() > shortList) found.pop_back();
     found.insert(isSparseFaster(problem, gemm) ? found.begin() : found.end(), sparse.begin(),
@@ -112,7 +127,7 @@ Candidates gemmCandidates(const Problem& problem, const Gemm& gemm) {
 }
 
 Candidates matmulCandidates(const Problem& problem) {
-  return gemmCandidates(problem, gemmOf(problem));
+  return gemmCandidates(problem, {gemmOf(problem)});
 }
 
 }  // namespace smalti::internal::codegen

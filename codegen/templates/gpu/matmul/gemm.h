@@ -21,10 +21,19 @@ struct Gemm : Contract {
   /// For a convolution that TMA can unfold: its input and its windows.
   std::optional<View> image;
   std::vector<Window> windows;
+  Expr firstChannel;  ///< Of the image, where K starts; over `batch`
   std::vector<Twin> twins;
   /// Sums over K, for each row, of functions of the left operand alone: the statistics of a norm.
   std::vector<Reductions::Step> rowSums;
   std::vector<Output> rowOutputs;  ///< Of those alone
+  /// With a halo, each line of output pixels has this many more rows, whose results are dropped.
+  /// One tile of the image, as many rows longer, then serves all the taps along the line.
+  int64_t halo = 0;
+  /// Whether a group's sum also runs over channels of other groups, with weights of zero.
+  bool overrunsGroups = false;
+
+  /// The successive steps that share a tile of the left operand.
+  int64_t slides() const { return halo > 0 ? lengthOf(taps.back()) : 1; }
 };
 
 /// The stages that the GEMM and the GEMV both take: a norm's, and one or two matmuls.
@@ -52,6 +61,11 @@ std::optional<Dense> asDense(const Stage& stage);
 /// For a stage whose anchor is a Contract or a Conv.
 Gemm gemmOf(const Problem& problem);
 
+/// Computes `sums` again, channel by channel, where they are NaN: with Gemm::overrunsGroups, that
+/// may be another group's infinity times zero. `point` places them.
+void repairGroups(Builder& b, const Stage& stage, const Gemm& gemm, const Point& point,
+                  const Expr& sums);
+
 /// How a matmul's left operand reaches the MMA unit.
 enum class Feed : uint8_t {
   Copied,
@@ -71,7 +85,8 @@ int64_t tileKOf(const Problem& problem, const Gemm& gemm);
 /// a running sum of float8 matmuls to about 14 bits, which loses 1.5% of 1,024 positive terms.
 bool promotesSums(const Problem& problem, const Gemm& gemm);
 
-Candidates gemmCandidates(const Problem& problem, const Gemm& gemm);
+/// `forms` are ways to compute the same stage, the plainest first.
+Candidates gemmCandidates(const Problem& problem, const std::vector<Gemm>& forms);
 
 /// Two warpgroups take 128 each.
 constexpr int64_t sparseTileColumns = 256;

@@ -70,7 +70,7 @@ Verdict acceptGemmWithRowSums(const Kernel& kernel, const Target& target) {
   if (typicalCount(gemm->m) > mostRows)
     return Refusal{"with so many rows the sums are faster in a kernel of their own"};
   return accepted(stage, target,
-                  [gemm](const Problem& problem) { return gemmCandidates(problem, *gemm); });
+                  [gemm](const Problem& problem) { return gemmCandidates(problem, {*gemm}); });
 }
 
 RowSums::RowSums(Builder& b, const Problem& problem, const Gemm& gemm, const Expr& i)

@@ -41,6 +41,8 @@ Sizes sizesOf(const Problem& problem, const Gemm& gemm) {
   sizes.epilogueBytes /= matmuls;
   sizes.epilogueOperations /= matmuls;
   sizes.matmuls = matmuls;
+  sizes.halo = gemm.halo;
+  sizes.slides = gemm.slides();
   return sizes;
 }
 
@@ -67,16 +69,17 @@ Work commonWorkOf(const Problem& problem, const Sizes& sizes, const Tiling& tili
       .steps = 1.0 * steps,
       .ahead = aheadOf(tiling.stages, steps, tiling.persistent),
       // Multicast saves much less than the half of the weights that it no longer fetches.
-      .fetchedBytes = (tiling.m + tiling.n * (tiling.multicast > 1 ? 0.84 : 1)) * sizes.stepBytes,
+      .fetchedBytes = (sizes.fetchedRows(tiling.m) + tiling.n * (tiling.multicast > 1 ? 0.84 : 1)) *
+                      sizes.stepBytes,
       .epilogueInstructions = results * (2 + sizes.epilogueOperations) / 32,
       .epilogueBytes = results * (sizes.epilogueBytes - (tiling.pipelinesEpilogue ? 0.5 : 0)) *
                        (narrow ? 1.3 : 1),
       .exchangedBytes = results * (tiling.splitK - 1) * bytesOf(problem.stage.result.type())};
 }
 
-int64_t panelsOf(const Sizes& sizes, int64_t tiles) {
-  // Under half of the cache of an H100 or an A100, each half of which may hold its own copy.
-  constexpr int64_t cachedBytes = 20 << 20;
+int64_t panelsOf(const Problem& problem, const Sizes& sizes, const Tiling& tiling, int64_t tiles) {
+  // Tasks that all run at once have no order, and a last panel that is not full would add some.
+  if (tasksOf(sizes, tiling) * tiling.splitK <= int64_t{2} * problem.target.processors) return 1;
   const int64_t fewest = divideUp(sizes.n * sizes.steps * sizes.stepBytes, cachedBytes);
   for (int64_t panels = fewest; panels <= 2 * fewest; ++panels) {
     if (tiles % panels == 0) return panels;
@@ -104,21 +107,24 @@ Work workOf(const Problem& problem, const Sizes& sizes, const Tiling& tiling, Fe
     work.gathers = 1.0 * tiling.m * sizes.tileK;
     work.concurrency = 8.0 / tiling.warps;
   }
-  work.tmaLines = tiling.m + 1.0 * tiling.n / tiling.multicast;
+  work.tmaLines = sizes.fetchedRows(tiling.m) + 1.0 * tiling.n / tiling.multicast;
   return work;
 }
 
 /// Gives a tiling as many stages as fit in `bytes` and are of use; false if too few fit.
 bool fitStages(Tiling& tiling, const Sizes& sizes, int64_t bytes) {
-  const int64_t stageBytes = (tiling.m + tiling.n) * sizes.stepBytes;
   const int64_t inbox = (tiling.m * tiling.n * 4 / tiling.splitK + tiling.m * sizes.rowSums * 16) *
                         (tiling.splitK - 1);
   const int64_t epilogue =
       tiling.pipelinesEpilogue ? tiling.m * tiling.n * 2 * std::max(tiling.consumers, 2) : 0;
   const int64_t useful =
       tiling.persistent || !sizes.fixedSteps ? mostStages : sizes.steps / tiling.splitK;
-  const int64_t fitting = (bytes - inbox - epilogue - 2048) / stageBytes;
-  tiling.stages = static_cast<int>(std::min({fitting, useful, int64_t{mostStages}}));
+  const auto fits = [&](int stages) {
+    const int64_t rows = leftStagesOf(stages, sizes.slides) * (tiling.m + roundUp(sizes.halo, 8));
+    return (rows + stages * tiling.n) * sizes.stepBytes <= bytes - inbox - epilogue - 2048;
+  };
+  tiling.stages = static_cast<int>(std::min<int64_t>(useful, mostStages));
+  while (tiling.stages > 0 && !fits(tiling.stages)) --tiling.stages;
   return tiling.stages >= std::min<int64_t>(useful, 3);
 }
 
@@ -134,7 +140,7 @@ void addSingleWave(const Problem& problem, const Sizes& sizes, std::vector<Tilin
     for (const int64_t columns : {16, 32, 48, 64, 96, 128, 192, 256}) {
       for (const int splitK : {1, 2, 3, 4, 6, 8}) {
         Tiling tiling{rows, columns, static_cast<int>(rows / 16), 1, false, splitK};
-        const bool divides = sizes.fixedSteps && sizes.steps % splitK == 0 &&
+        const bool divides = sizes.fixedSteps && sizes.halo == 0 && sizes.steps % splitK == 0 &&
                              columns % (8 * splitK) == 0 && splitK <= target.largestCluster;
         const int64_t most = (splitK > 1 ? 1 : 2) * target.processors;
         if ((splitK > 1 && !divides) || tasksOf(sizes, tiling) * splitK > most) continue;

@@ -33,6 +33,10 @@ struct Sizes {
   bool pipelinable;           ///< Whether the epilogue has a load that could be pipelined
   double epilogueBytes;       ///< Read and written for each result
   double epilogueOperations;  ///< For each result
+  int64_t halo, slides;       ///< As in Gemm
+
+  /// The rows of the left operand that each step fetches for a tile of `rows`.
+  double fetchedRows(int64_t rows) const { return 1.0 * (rows + roundUp(halo, 8)) / slides; }
 };
 
 Sizes sizesOf(const Problem& problem, const Gemm& gemm);
@@ -44,6 +48,6 @@ Work commonWorkOf(const Problem& problem, const Sizes& sizes, const Tiling& tili
 
 /// How many panels of neighbouring columns the `tiles` tiles along N form. The tasks finish one
 /// panel before they start the next, so that its weights stay in the L2 cache.
-int64_t panelsOf(const Sizes& sizes, int64_t tiles);
+int64_t panelsOf(const Problem& problem, const Sizes& sizes, const Tiling& tiling, int64_t tiles);
 
 }  // namespace smalti::internal::codegen

@@ -78,10 +78,10 @@ class Emitter {
     stage_.axes = group_.axes;
     stage_.result = group_.result;
     stage_.numerics = {value.numerics.exact, value.numerics.wide};
-    stage_.operandType = byteOperandOf(value).value_or(arithmetic.operandType(value));
+    stage_.operandType = byteOperandOf(value).value_or(arithmetic.operandType(graph_, value));
     if (const auto* it = std::get_if<RoutineCall>(&definition)) {
       stage_.anchor = *it;
-      stage_.operandType = arithmetic.operandType(ElementType::Float32);
+      if (!it->isBuiltIn()) stage_.operandType = arithmetic.operandType(ElementType::Float32);
     }
     // Heads too shallow for one matrix instruction gain nothing from rounding their weights.
     const auto* attention = std::get_if<Attention>(&definition);

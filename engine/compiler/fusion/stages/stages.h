@@ -17,6 +17,10 @@ void groupQueryHeads(FusedModel& model);
 /// and adds a kernel that combines their sums.
 void splitKeys(FusedModel& model, const codegen::Target& target);
 
+/// Split-K through memory: where a GEMM has too few tiles to fill a GPU even with the split that
+/// its template makes on chip, divides K among a batch of GEMMs, and adds a kernel that sums them.
+void splitLongSums(FusedModel& model, const codegen::Target& target);
+
 /// Joins kernels into kernels of several stages, wherever a template accepts the result, and notes
 /// why each other edge between two kernels stays. It knows no template and no operator.
 void mergeKernels(FusedModel& model, const codegen::Target& target);

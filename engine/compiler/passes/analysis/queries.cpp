@@ -1,4 +1,5 @@
 #include "engine/compiler/passes/analysis/queries.h"
+#include "ops/graph/routine.h"
 
 #include <algorithm>
 #include <unordered_map>
@@ -45,7 +46,17 @@ Exprs factorsOf(const Definition& definition) {
   if (const auto* it = std::get_if<Conv>(&definition)) return {it->input, it->weight};
   if (const auto* it = std::get_if<Attention>(&definition))
     return {it->queries, it->keys, it->values};
-  return {};
+  Exprs weights;
+  if (const auto* it = std::get_if<RoutineCall>(&definition); it && it->isBuiltIn()) {
+    forEachStep(it->routine().body, [&](const Routine::Step& step) {
+      const auto* fold = std::get_if<Routine::Fold>(&step.kind());
+      if (!fold || fold->value.op() != Op::Multiply) return;
+      for (const Expr& factor : fold->value.operands()) {
+        if (!has(factor, Op::Variable)) weights.push_back(factor);
+      }
+    });
+  }
+  return weights;
 }
 
 std::optional<MatmulParts> matmulPartsOf(Definition& definition) {

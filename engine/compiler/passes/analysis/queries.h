@@ -20,7 +20,7 @@ bool is(const Value& value) {
 /// A Contract, Conv or Attention.
 bool isMatmul(const Value& value);
 
-/// The operands that a matmul rounds; none for any other value.
+/// The operands that a matmul rounds, and the weights of a recurrence; none for any other value.
 Exprs factorsOf(const Definition& definition);
 
 /// The parts of a Contract or a Conv.

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "engine/compiler/passes/restructure/expand_ordering.h"
 
@@ -11,6 +12,11 @@ namespace {
 
 using enum ElementType;
 using Count = RoutineBuilder::Count;
+
+/// The candidates that one block sorts.
+constexpr int64_t longestRun = 2048;
+/// Comparing all the pairs of a row takes fewer instructions than a network up to this length.
+constexpr int64_t longestCountedRow = 32;
 
 /// Appends a value that stands for the same nodes as `like`.
 ValueId append(Graph& graph, const Value& like, ElementType type, const Shape& shape,
@@ -59,6 +65,23 @@ struct Runs {
   /// The last holds positions alone.
   ElementType type() const { return isWhole() ? Int32 : UInt64; }
 };
+
+/// A candidate's place is the number of those before it. A row needs no block of its own for that.
+Reduce sortByCounting(Graph& graph, const Value& value, const Sort& sort) {
+  Shape shape = value.shape;
+  shape.back() = sort.candidate.extent();
+  Exprs axes = axesOf(shape);
+  const Expr own = axes.back(), other = axis(std::ssize(shape), shape.back());
+  const auto key = [&](const Expr& position) {
+    return substitute(sort.key, {sort.candidate}, {position});
+  };
+  const Expr precedes = (key(other) < key(own)) | (equal(key(other), key(own)) & (other < own));
+  const ValueId places =
+      append(graph, value, Int32, shape, Reduce{Combiner::Sum, {other}, cast(precedes, Int32)});
+  axes.back() = other;
+  const Expr found = equal(graph.at(places, axes), cast(axesOf(value.shape).back(), Int32));
+  return {Combiner::Sum, {other}, where(found, cast(other, Int32), 0)};
+}
 
 /// A bitonic network for each run, in which every comparison has the same direction.
 RoutineCall sortRuns(const Value& value, const Sort& sort, const Runs& runs) {
@@ -151,20 +174,44 @@ ValueId countBelow(Graph& graph, const Value& like, ValueId places, const Expr& 
   return append(graph, like, Int32, {batches, size + 1}, r.finish());
 }
 
-}  // namespace
+/// At each point of `axes`, `initial` and the first `count` of the terms along `step`.
+struct Updates {
+  Exprs axes;
+  Expr count, step, term, initial;
+};
+
+/// The more updates an element has, its `load`, the fewer elements a task takes: its threads share
+/// them.
+RoutineCall combineUpdates(ElementType type, Combiner combiner, const Updates& it, double load,
+                           double slice) {
+  const int64_t block = load <= 16 ? 256 : load <= 256 || slice >= 32 ? 32 : 1;
+  const Expr elements = countOf(it.axes), &most = it.step.extent();
+  RoutineBuilder r(type, {ceilDivide(elements, block)});
+  const Count points = blockOf(elements, block, r.task(0));
+  const auto at = [&](const Expr& body, const Expr& k, const Expr& step = 0) {
+    return substitute(body, joined({it.axes, {it.step}}),
+                      joined({unflatten(r.task(0) * block + k, extentsOf(it.axes)), {step}}));
+  };
+  const Expr longest = r.local(Int32, 1)[0];
+  r.once([&] {
+    r.write(longest,
+            r.total(Combiner::Maximum, points, [&](const Expr& k) { return at(it.count, k); }));
+  });
+  r.phase(points, [&](const Expr& k) {
+    const Expr total = r.total(combiner, {checkedIndex(longest, most + 1), most},
+                               [&](const Expr& step) { return at(it.term, k, step); });
+    r.write(r.result()[r.task(0) * block + k], combine(combiner, at(it.initial, k), total));
+  });
+  return r.finish();
+}
 
 /// A task takes a piece of a row, tile by tile, starting from the totals of the pieces before it.
 /// In a tile, each pass combines four results of the pass before.
-Definition expand(Graph& graph, const Value& value, const Scan& scan) {
-  constexpr int64_t shortRow = 32, mostPieces = 1024, manyRows = 256;
+Definition scanRows(Graph& graph, const Value& value, const Scan& scan) {
+  constexpr int64_t mostPieces = 1024, manyRows = 256;
   const Combiner combiner = scan.combiner;
   const Expr &length = scan.along.extent(), identity = identityOf(combiner, value.type);
   const Exprs axes = axesOf(value.shape);
-  if (isTrue(length <= shortRow)) {
-    const Expr k = axis(static_cast<int>(axes.size()), length);
-    return Reduce{
-        combiner, {k}, where(k <= scan.along, substitute(scan.body, {scan.along}, {k}), identity)};
-  }
   Shape others = value.shape;
   others.erase(others.begin() + scan.along.id());
   const auto indicesAt = [&](const Expr& row, const Expr& position) {
@@ -215,12 +262,70 @@ Definition expand(Graph& graph, const Value& value, const Scan& scan) {
   return r.finish();
 }
 
+/// A thread takes a short piece of a row, beside the same piece of the rows that lie between its
+/// elements. It starts from a scan of the pieces' totals.
+Definition scanColumns(Graph& graph, const Value& value, const Scan& scan) {
+  constexpr int64_t piece = 16, block = 256;
+  const int along = scan.along.id();
+  const Expr &length = scan.along.extent(), identity = identityOf(scan.combiner, value.type);
+  Value pieces{computeType(value.type), value.shape, {}, value.origins};
+  pieces.shape[along] = ceilDivide(length, piece);
+  const Exprs i = axesOf(pieces.shape);
+  const auto indicesAt = [&](Exprs at, const Expr& step) {
+    at[along] = at[along] * piece + step;
+    return at;
+  };
+  const auto element = [&](const Exprs& at) {
+    return guardedWhere(at[along] < length, substitute(scan.body, axesOf(value.shape), at),
+                        identity);
+  };
+  const Expr k = axis(std::ssize(i), piece);
+  const ValueId totals = append(graph, value, pieces.type, pieces.shape,
+                                Reduce{scan.combiner, {k}, element(indicesAt(i, k))});
+  const Scan ofTotals{scan.combiner, i[along], graph.at(totals, i)};
+  pieces.definition = length.integer() ? Definition(ofTotals) : scanRows(graph, pieces, ofTotals);
+  const ValueId running = graph.add(pieces);
+
+  RoutineBuilder r(value.type, {ceilDivide(countOf(i), block)});
+  r.promiseToStoreOnce();
+  r.phase(blockOf(countOf(i), block, r.task(0)), [&](const Expr& point) {
+    const Exprs own = unflatten(r.task(0) * block + point, pieces.shape);
+    Exprs before = own;
+    before[along] = own[along] - 1;
+    Expr total = guardedWhere(own[along] > 0, graph.at(running, before), identity);
+    for (int64_t step = 0; step < piece; ++step) {
+      const Exprs at = indicesAt(own, step);
+      total = combine(scan.combiner, total, element(at));
+      r.write(r.result()[flatten(at, value.shape)], total, at[along] < length);
+    }
+  });
+  return r.finish();
+}
+
+}  // namespace
+
+Definition expand(Graph& graph, const Value& value, const Scan& scan) {
+  constexpr int64_t shortRow = 32, fewestColumns = 4;
+  const Expr& length = scan.along.extent();
+  if (isTrue(length <= shortRow)) {
+    const Expr k = axis(std::ssize(value.shape), length);
+    return Reduce{scan.combiner,
+                  {k},
+                  where(k <= scan.along, substitute(scan.body, {scan.along}, {k}),
+                        identityOf(scan.combiner, value.type))};
+  }
+  const bool strided =
+      typicalSize(product(std::span(value.shape).subspan(scan.along.id() + 1))) >= fewestColumns;
+  return strided ? scanColumns(graph, value, scan) : scanRows(graph, value, scan);
+}
+
 /// Sorts runs that fit in a block, then merges them up to eight at a time.
 Definition expand(Graph& graph, const Value& value, const Sort& sort) {
   const Expr& length = sort.candidate.extent();
+  if (isTrue(length <= longestCountedRow)) return sortByCounting(graph, value, sort);
   const auto longest = static_cast<int64_t>(std::bit_ceil<uint64_t>(mostOf(length)));
   Runs runs{product(std::span(value.shape).first(value.shape.size() - 1)), length,
-            value.shape.back(), std::clamp<int64_t>(longest, 2, 2048)};
+            value.shape.back(), std::clamp<int64_t>(longest, 2, longestRun)};
   RoutineCall sorted = sortRuns(value, sort, runs);
   while (!runs.isWhole()) {
     const ValueId source = append(graph, value, runs.type(), runs.shape(), std::move(sorted));
@@ -229,6 +334,50 @@ Definition expand(Graph& graph, const Value& value, const Sort& sort) {
     sorted = mergeRuns(graph, source, shorter, runs);
   }
   return sorted;
+}
+
+/// The best k of a row lie in the k blocks whose own best are best. So the top 100 of a million
+/// take one pass for 8,192 minima, and then sorts of those and of 12,800 candidates.
+std::optional<Map> narrowCandidates(Graph& graph, const Value& value, const Sort& sort) {
+  const Expr& length = sort.candidate.extent();
+  const Shape rows(value.shape.begin(), value.shape.end() - 1);
+  const int64_t wanted = value.shape.back().integer().value_or(0), most = mostOf(length);
+  if (wanted == 0 || (most <= longestRun && typicalSize(product(rows) * length) < 1 << 20))
+    return std::nullopt;
+  const int64_t block = std::clamp<int64_t>(std::bit_ceil<uint64_t>(std::sqrt(most / wanted)), 8,
+                                            length.integer() ? 256 : 32);
+  if (wanted * block * 4 > most) return std::nullopt;
+
+  const Exprs row = axesOf(rows);
+  const int rank = std::ssize(rows);
+  const auto add = [&](ElementType type, const Expr& size, Definition definition) {
+    const ValueId id = append(graph, value, type, joined({rows, {size}}), std::move(definition));
+    return [&graph, row, id](const Expr& at) { return graph.at(id, joined({row, {at}})); };
+  };
+  const auto keyAt = [&](const Expr& position) {
+    return guardedWhere(position < length, substitute(sort.key, {sort.candidate}, {position}),
+                        identityOf(Combiner::Minimum, UInt32));
+  };
+  const auto sorted = [&](const Expr& count, const Expr& kept,
+                          const std::function<Expr(const Expr&)>& key) {
+    const Expr candidate = axis(rank + 1, count);
+    const auto order = add(Int32, kept, Sort{candidate, key(candidate)});
+    return [order, count](const Expr& at) { return checkedIndex(order(at), count); };
+  };
+  const Expr blocks = ceilDivide(length, block), taken = minimum(blocks, wanted),
+             within = axis(rank + 1, block);
+  const auto least =
+      add(UInt32, blocks,
+          Reduce{Combiner::Minimum, {within}, keyAt(axis(rank, blocks) * block + within)});
+  const auto best = sorted(blocks, taken, least);
+  // Equal keys must keep the order of their positions.
+  const auto inOrder = sorted(taken, taken, [&](const Expr& at) { return cast(best(at), UInt32); });
+  const auto positionOf = [&](const Expr& at) {
+    return best(inOrder(at / block)) * block + at % block;
+  };
+  const auto winners =
+      sorted(taken * block, wanted, [&](const Expr& at) { return keyAt(positionOf(at)); });
+  return Map{cast(positionOf(winners(axis(rank, wanted))), Int32)};
 }
 
 /// Sorts the updates by place, so that each element of the result can find its own and no two
@@ -265,33 +414,37 @@ Definition expand(Graph& graph, const Value& value, const Scatter& scatter) {
   };
   if (!scatter.combiner) return Map{guardedWhere(begin < end, element(end - 1), scatter.initial)};
 
-  // The more updates an element has, the fewer elements a task takes: its threads share them.
+  const Expr identity = identityOf(*scatter.combiner, value.type),
+             rank = begin + cast(scatter.update, Int32);
+  const Updates runs{axes, end - begin, scatter.update,
+                     guardedWhere(rank < end, element(rank), identity), scatter.initial};
   const double load = typicalSize(count) / std::max(typicalSize(size), 1.0);
-  const int64_t block = load <= 16                                         ? 256
-                        : load <= 256 || typicalSize(product(slice)) >= 32 ? 32
-                                                                           : 1;
-  const Expr elements = elementsOf(value);
-  RoutineBuilder r(value.type, {ceilDivide(elements, block)});
-  const Count points = blockOf(elements, block, r.task(0));
-  const auto at = [&](const Expr& body, const Expr& k, const Expr& step = 0) {
-    return substitute(body, joined({axes, {scatter.update}}),
-                      joined({unflatten(r.task(0) * block + k, value.shape), {step}}));
+  if (load > 0.25)
+    return combineUpdates(value.type, *scatter.combiner, runs, load, typicalSize(product(slice)));
+
+  // Most elements have none. So only the first update of each place combines, and the rest is a
+  // copy.
+  const Exprs own = axesOf(joined({table, slice}));
+  const Expr ownPlace = checkedIndex(graph.at(places, {own[0], own[1]}), size);
+  const Expr step = axis(std::max(std::ssize(own), std::ssize(axes)), count);
+  const auto moved = [&](const Expr& body) {
+    return substitute(body, joined({scatter.batch, placeAxes, scatter.slice, {scatter.update}}),
+                      joined({unflatten(own[0], batch),
+                              unflatten(ownPlace, extentsOf(placeAxes)),
+                              {own.begin() + 2, own.end()},
+                              {step}}));
   };
-  const Expr longest = r.local(Int32, 1)[0];
-  r.once([&] {
-    r.write(longest,
-            r.total(Combiner::Maximum, points, [&](const Expr& k) { return at(end - begin, k); }));
-  });
-  r.phase(points, [&](const Expr& k) {
-    const Expr rank = begin + cast(scatter.update, Int32);
-    const Expr term =
-        guardedWhere(rank < end, element(rank), identityOf(*scatter.combiner, value.type));
-    const Expr total = r.total(*scatter.combiner, {checkedIndex(longest, count + 1), count},
-                               [&](const Expr& step) { return at(term, k, step); });
-    r.write(r.result()[r.task(0) * block + k],
-            combine(*scatter.combiner, at(scatter.initial, k), total));
-  });
-  return r.finish();
+  const Expr leads = equal(moved(begin), cast(own[1], Int32));
+  const Updates firsts{own, where(leads, moved(runs.count), 0), step,
+                       guardedWhere(leads, moved(runs.term), identity), identity};
+  const ElementType type = computeType(value.type);
+  const ValueId totals =
+      append(graph, value, type, extentsOf(own),
+             combineUpdates(type, *scatter.combiner, firsts, load, typicalSize(product(slice))));
+  const Expr total = graph.at(totals, joined({{row, checkedIndex(begin, count)}, scatter.slice}));
+  return Map{where(begin < end,
+                   combine(*scatter.combiner, scatter.initial, guard(total, begin < end)),
+                   scatter.initial)};
 }
 
 }  // namespace smalti::internal::engine::parallel

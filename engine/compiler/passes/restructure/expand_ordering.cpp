@@ -59,7 +59,7 @@ void forEachCandidate(RoutineBuilder& r, const Value& value, const Sort& sort, c
 /// random keys, about kept * ln(kept) lie below it.
 Expr boundOfKept(RoutineBuilder& r, const Value& value, const Sort& sort) {
   const Expr &length = sort.candidate.extent(), &kept = value.shape.back();
-  const Expr largest = identityOf(Combiner::Minimum, UInt32);
+  Expr largest = identityOf(Combiner::Minimum, UInt32);
   if (isTrue(length < kept * 8) || kept == length) return largest;
   const FlatArray least = r.local(UInt32, kept);
   const Expr bound = r.local(UInt32, 1)[0];
@@ -224,6 +224,12 @@ Definition expand(const Value& value, const Scatter& scatter) {
 }  // namespace sequential
 
 void expandOrdering(Graph& graph, const Arithmetic& arithmetic) {
+  for (ValueId id = 0, end = graph.values.size(); arithmetic.mmaUnits && id < end; ++id) {
+    if (!is<Sort>(graph[id]) || graph[id].shape.back() == 1) continue;
+    const Value value = graph[id];
+    if (auto narrowed = parallel::narrowCandidates(graph, value, std::get<Sort>(value.definition)))
+      graph[id].definition = std::move(*narrowed);
+  }
   for (ValueId id = 0; id < graph.values.size(); ++id) {
     if (!is<Scan>(graph[id]) && !is<Sort>(graph[id]) && !is<Scatter>(graph[id])) continue;
     const Value value = graph[id];

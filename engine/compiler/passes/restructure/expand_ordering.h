@@ -20,6 +20,8 @@ namespace parallel {
 Definition expand(Graph& graph, const Value& value, const Scan& scan);
 Definition expand(Graph& graph, const Value& value, const Sort& sort);
 Definition expand(Graph& graph, const Value& value, const Scatter& scatter);
+/// A Sort that keeps few of many, by Sorts of far fewer; nothing for any other.
+std::optional<Map> narrowCandidates(Graph& graph, const Value& value, const Sort& sort);
 }  // namespace parallel
 
 /// The UInt64 that holds a Sort's key above its position: no two of a row are equal. `row` counts

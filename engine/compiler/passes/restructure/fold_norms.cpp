@@ -177,7 +177,7 @@ class NormFolder {
     const auto* contract = std::get_if<Contract>(&value.definition);
     if (isGemvShaped(graph_, value)) return false;  // Its kernel takes the norm as it is
     if (!contract || !isPlainLoad(contract->left) || contract->left.id() != id_ ||
-        arithmetic_.operandType(value) != graph_[norm.x.id()].type) {
+        arithmetic_.operandType(graph_, value) != graph_[norm.x.id()].type) {
       return false;
     }
     Exprs indices = indicesOf(contract->left);
@@ -194,7 +194,7 @@ class NormFolder {
            overConstants(graph_, contract->bias) && isStatic(contract->bias) &&
            // Centring at most doubles a weight.
            2 * largestMagnitudeOf(graph_, norm.gain) * largestMagnitudeOf(graph_, contract->right) <
-               largestOf(arithmetic_.operandType(value));
+               largestOf(arithmetic_.operandType(graph_, value));
   }
 
   /// If `body` is the norm plus a matmul that nothing else reads, gives that matmul's bias the

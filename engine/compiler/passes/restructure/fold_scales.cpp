@@ -109,7 +109,8 @@ bool fold(Graph& graph, ValueId id, const Expr& load, const Exprs& others,
 
   const auto slope = slopeOf(body, x);
   if (!slope) return false;
-  const auto rest = factorLeftOver(graph, *linear->right, *slope, arithmetic.operandType(source));
+  const auto rest =
+      factorLeftOver(graph, *linear->right, *slope, arithmetic.operandType(graph, source));
   // A Float16 matmul might be stored before that factor, and lose its small results.
   if (!rest || (*rest != 1 && source.type == ElementType::Float16)) return false;
   const Expr weights = *linear->right * (*slope * (1 / *rest));

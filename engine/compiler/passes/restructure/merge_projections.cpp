@@ -1,4 +1,7 @@
+// Which projections of one operand are one GEMM.
+
 #include <algorithm>
+#include <set>
 #include <unordered_map>
 
 #include "codegen/templates/common/quantised.h"
@@ -69,6 +72,20 @@ void merge(Graph& graph, const std::vector<ValueId>& siblings) {
   }
 }
 
+bool hasFloatWeights(const Graph& graph, const Contract& contract) {
+  const auto isCode = [](const Expr& it) { return it.op() == Op::Load && !isFloat(it.type()); };
+  return overConstants(graph, contract.right) && !anyNode(contract.right, isCode);
+}
+
+Value columnsOf(Value value, int64_t first, int64_t count) {
+  auto& part = std::get<Contract>(value.definition);
+  const Expr column = axis(part.n[0].id(), count);
+  for (Expr* body : {&part.right, &part.bias}) *body = substitute(*body, part.n, {column + first});
+  part.n = {column};
+  value.shape[column.id()] = count;
+  return value;
+}
+
 }  // namespace
 
 void mergeProjections(Graph& graph) {
@@ -99,6 +116,46 @@ void mergeProjections(Graph& graph) {
                     [&](Expr& body) { body = replaceLoads(body, readSlice); });
       }
     }
+  }
+}
+
+void splitProjections(Graph& graph) {
+  const auto readers = readersOf(graph);
+  for (ValueId id = 0; id < std::ssize(readers); ++id) {
+    const auto* contract = std::get_if<Contract>(&graph[id].definition);
+    if (!contract || contract->n.size() != 1 || !hasFloatWeights(graph, *contract)) continue;
+    const Expr column = contract->n[0];
+    const int64_t half = column.extent().integer().value_or(0) / 2;
+    // Which half a load reads, or two for both.
+    const auto halfOf = [&](const Expr& load) {
+      const Bounds read = load.operand(column.id()).bounds();
+      return read.high < half ? 0 : read.low >= half ? 1 : 2;
+    };
+    std::set<int> halves;
+    for (const ValueId reader : readers[id]) {
+      if (reader == outputPort || !is<Map>(graph[reader])) halves.insert(2);
+      for (const Expr& load :
+           halves.contains(2) ? Exprs()
+                              : collect(std::get<Map>(graph[reader].definition).body, Op::Load)) {
+        if (load.id() == id)
+          halves.insert(isPlainLoad(load) && elementsOf(graph[reader]) * 2 == elementsOf(graph[id])
+                            ? halfOf(load)
+                            : 2);
+      }
+    }
+    if (halves != std::set{0, 1} || column.extent() != 2 * half) continue;
+
+    const ValueId first = graph.add(columnsOf(graph[id], 0, half));
+    graph.add(columnsOf(graph[id], half, half));
+    const auto readHalf = [&](const Expr& load) {
+      if (load.id() != id) return load;
+      Exprs indices = indicesOf(load);
+      indices[column.id()] = indices[column.id()] - halfOf(load) * half;
+      return graph.at(first + halfOf(load), indices);
+    };
+    for (const ValueId reader : readers[id])
+      forEachBody(graph[reader].definition,
+                  [&](Expr& body) { body = replaceLoads(body, readHalf); });
   }
 }
 

@@ -80,7 +80,7 @@ void keepWeightsPacked(Graph& graph, const Arithmetic& arithmetic) {
     } else if (arithmetic.mmaUnits && !isGemvShaped(graph, graph[id])) {
       const Exprs axes = joined({contract->n, contract->k});
       const Shape shape = extentsOf(axes);
-      const ValueId unpacked = graph.add({arithmetic.operandType(graph[id]),
+      const ValueId unpacked = graph.add({arithmetic.operandType(graph, graph[id]),
                                           shape,
                                           Map{substitute(weights, axes, axesOf(shape))},
                                           {"the weights of " + labelOf(graph, id)},

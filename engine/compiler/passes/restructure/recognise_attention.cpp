@@ -290,7 +290,7 @@ void applyScale(Graph& graph, ValueId id, const Expr& scale, const Arithmetic& a
   Attention it = std::get<Attention>(graph[id].definition);
   const ElementType type = graph[id].type;
   if (std::abs(scale.real().value_or(0)) >= 1 || type == ElementType::Float16 ||
-      arithmetic.operandType(graph[id]) == ElementType::Float16) {
+      arithmetic.operandType(graph, graph[id]) == ElementType::Float16) {
     it.score = substitute(it.score, {it.product}, {it.product * scale});
   } else {
     const Exprs axes = axesIn({it.queries}, varying(joined({it.batch, {it.query, it.depth}})));

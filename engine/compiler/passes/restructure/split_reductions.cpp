@@ -22,10 +22,11 @@ namespace smalti::internal::engine {
 namespace {
 
 /// The rows that take a task about as long as the launches that a split adds. One block of an H100
-/// reads a contiguous row at 150 GB/s, and eight neighbouring columns at 30.
-constexpr int64_t longestContiguousRow = 262144, longestColumn = 8192;
-/// A GPU's block keeps a shorter row in registers, so it reads even a strided one only once.
-constexpr int64_t longestResidentRow = 16384;
+/// sums a contiguous row at 150 GB/s, and eight neighbouring columns at 30.
+constexpr int64_t longestContiguousRow = 65536, longestColumn = 4096;
+/// A block takes about 3 ns for each element of a row that comes in runs, since it divides to find
+/// it.
+constexpr int64_t longestBrokenRow = 3000;
 /// A shorter run of a row's elements wastes part of a cache line, or of a vector.
 constexpr int64_t shortestRun = 64;
 /// A piece stays in a block's registers: alone if it is contiguous, and else beside 31 neighbours.
@@ -80,18 +81,18 @@ std::optional<Pieces> choosePieces(const Graph& graph, const Value& value, const
   const Pieces strided{{inner.begin(), run}, {run, inner.end()}, stridedPiece};
 
   const bool gpu = arithmetic.mmaUnits, contiguous = count(strided.kept) >= shortestRun;
-  if (!contiguous && !strided.kept.empty() && !strided.cut.empty()) {
-    const bool pays = count(inner) >= (gpu ? longestResidentRow : shortestRun);
+  if (count(strided.kept) < (gpu ? stridedPiece : shortestRun) && !strided.kept.empty() &&
+      !strided.cut.empty()) {
+    const bool pays = count(inner) >= (gpu ? longestBrokenRow : shortestRun);
     return pays ? std::optional(strided) : std::nullopt;
   }
   if (contiguous) {
-    // At that rate, a quarter of a GPU's SMs take all that its memory gives.
-    const bool idles = count(outer) < arithmetic.processors / (gpu ? 4 : 1);
+    const bool idles = count(outer) < arithmetic.processors;
     if (!idles || count(inner) < longestContiguousRow) return std::nullopt;
     return Pieces{inner, {}, contiguousPiece};
   }
   // Neighbouring columns share a task.
-  const bool idles = std::max<int64_t>(count(outer) / (gpu ? 8 : 32), 1) < arithmetic.processors;
+  const bool idles = std::max<int64_t>(count(outer) / 32, 1) < arithmetic.processors;
   return idles && count(inner) >= longestColumn ? std::optional(strided) : std::nullopt;
 }
 
@@ -160,7 +161,7 @@ class Splitter {
         square.operand(0).op() != Op::Subtract) {
       return std::nullopt;
     }
-    const Deviation found{square.operand(0).operand(0), square.operand(0).operand(1)};
+    Deviation found{square.operand(0).operand(0), square.operand(0).operand(1)};
     const auto sum = sums_.find(found.element);
     if (sum == sums_.end() || sum->second.shape != value.shape ||
         sum->second.inner != reduce.inner || containsAny(found.centre, reduce.inner)) {

@@ -52,6 +52,25 @@ bool readsOnce(const Value& source, const Expr& load, int loadsOfSource, double 
   return !isTrue(load.mask()) && isCheap(std::get<Map>(source.definition).body);
 }
 
+/// Has an Attention compute a mask that is broadcast together from smaller tensors, as a causal one
+/// is with the padding, instead of loading it.
+void inlineMasks(const Graph& graph, Attention& attention) {
+  attention.score = replaceLoads(attention.score, [&](const Expr& load) {
+    const Value& source = graph[load.id()];
+    if (!is<Map>(source) || !isPlainLoad(load) || !contains(load, attention.query)) return load;
+    const Expr element = inlineLoad(graph, load);
+    const Exprs parts = collect(element, Op::Load);
+    const auto isSmall = [&](const Expr& part) {
+      return isPlainLoad(part) &&
+             typicalSize(elementsOf(graph[part.id()])) * 2 <= typicalSize(elementsOf(source));
+    };
+    const bool pays = isCheap(element) && parts.size() <= 2 &&
+                      std::ranges::all_of(parts, isSmall) &&
+                      treeSize(element) <= 4 * largestRepeated;
+    return pays && keepsChecks(load, element) ? asRead(source, withoutFusing(element), true) : load;
+  });
+}
+
 }  // namespace
 
 void inlineMaps(Graph& graph) {
@@ -59,6 +78,7 @@ void inlineMaps(Graph& graph) {
   std::vector<bool> repeatable(graph.values.size());
   for (ValueId id = 0; id < graph.values.size(); ++id) {
     Value& value = graph[id];
+    if (auto* attention = std::get_if<Attention>(&value.definition)) inlineMasks(graph, *attention);
     if ((!is<Map>(value) && !is<Reduce>(value)) || isRoll(value)) continue;
     const double points = typicalSize(elementsOf(value) * countOf(innerAxesOf(value.definition)));
 

@@ -120,9 +120,16 @@ bool isAmong(const Value& value, const std::set<std::string>& nodes) {
 
 }  // namespace
 
-ElementType Arithmetic::operandType(const Value& matmul) const {
+ElementType Arithmetic::operandType(const Graph& graph, const Value& matmul) const {
   const bool spared = matmul.numerics.wide || isAmong(matmul, wide.whole);
-  return spared ? computeType(matmul.type) : operandType(matmul.type);
+  if (spared) return computeType(matmul.type);
+  const auto* it = std::get_if<Contract>(&matmul.definition);
+  if (it && operandType(matmul.type) == ElementType::Float32 && it->left.op() == Op::Load &&
+      it->right.op() == Op::Load) {
+    const ElementType stored = graph[it->left.id()].type;
+    if (isFloat(stored) && stored == graph[it->right.id()].type) return operandType(stored);
+  }
+  return operandType(matmul.type);
 }
 
 void spareHugeWeights(Graph& graph, const Arithmetic& arithmetic) {

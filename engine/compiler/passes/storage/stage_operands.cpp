@@ -2,16 +2,20 @@
 #include <optional>
 #include <unordered_map>
 
-#include "codegen/kernel/kernel.h"
+#include "codegen/templates/common/access.h"
 #include "engine/compiler/passes/analysis/memory_order.h"
 #include "engine/compiler/passes/analysis/queries.h"
 #include "engine/compiler/passes/passes.h"
+#include "ops/reference/interpreter.h"
 
 namespace smalti::internal::engine {
 namespace {
 
 /// A Conv with fewer input channels has templates of its own, which read any strides.
 constexpr int64_t fewestFetchedChannels = 8;
+/// A matmul of fewer multiply-adds, or of fewer for each element, takes no longer than a copy
+/// would.
+constexpr double fewestPaddedProducts = 1 << 24, fewestPaddedUses = 16;
 
 /// The stride of each axis, if `offset` is affine in them.
 std::optional<Exprs> stridesOf(const Expr& offset, const Exprs& axes) {
@@ -58,9 +62,15 @@ class Stager {
     for (ValueId id = 0, end = graph_.values.size(); id < end; ++id) {
       if (!isMatmul(graph_[id]) || isDecodeAttention(graph_[id])) continue;
       Value value = graph_[id];
-      for (const Operand& operand : streamedOperandsOf(graph_, value.definition)) {
+      for (Operand operand : streamedOperandsOf(graph_, value.definition)) {
+        // Heads that share an operand share its copy too.
+        const codegen::OwnBatch own(*operand.body, operand.batch);
+        *operand.body = own.operand;
+        operand.batch = own.axes;
         stage(value, oriented(value, operand));
+        *operand.body = substitute(*operand.body, own.axes, own.positions);
       }
+      if (auto* attention = std::get_if<Attention>(&value.definition)) stageBiases(*attention);
       graph_[id] = std::move(value);
     }
   }
@@ -69,7 +79,8 @@ class Stager {
   /// A transposable operand is taken the way that it lies in memory, unless only the other way can
   /// be aligned.
   Operand oriented(const Value& matmul, const Operand& operand) const {
-    const ElementType type = byteOperandOf(matmul).value_or(arithmetic_.operandType(matmul));
+    const ElementType type =
+        byteOperandOf(matmul).value_or(arithmetic_.operandType(graph_, matmul));
     if (!operand.transposable || !isPlainLoad(*operand.body)) return operand;
     if (type == ElementType::Float32 && arithmetic_.float32AlongK && is<Contract>(matmul) &&
         isCopyFetchable(operand, type)) {
@@ -90,32 +101,92 @@ class Stager {
   void stage(Value& matmul, const Operand& operand) {
     Expr& body = *operand.body;
     if (!arithmetic_.mmaUnits && isCentredByte(body)) return;  // A CPU copies it anyway
-    const ElementType type = byteOperandOf(matmul).value_or(arithmetic_.operandType(matmul));
+    const ElementType type =
+        byteOperandOf(matmul).value_or(arithmetic_.operandType(graph_, matmul));
     if (const auto* contract = std::get_if<Contract>(&matmul.definition);
         contract && &body == &contract->left && takeGate(matmul, operand, type)) {
       return;
     }
     const auto* conv = std::get_if<Conv>(&matmul.definition);
     const bool anyStrides =
-        conv && (conv->groups > 1 || isTrue(conv->channel.extent() < fewestFetchedChannels));
-    if (anyStrides ? isStrided(operand, body) : isAsGoodAsCopy(operand, body, type)) return;
+        conv &&
+        ((conv->groups > 1 && (!arithmetic_.mmaUnits || conv->groupChannel.extent() == 1)) ||
+         isTrue(conv->channel.extent() < fewestFetchedChannels));
+    const bool pads = !(anyStrides && conv->groups > 1) && padsRows(matmul, operand, type);
+    const bool serves = pads ? isStrided(operand, body) && isFetchableLoad(operand, body, type)
+                        : anyStrides ? isStrided(operand, body)
+                                     : isAsGoodAsCopy(operand, body, type);
+    if (serves) return;
 
-    const Exprs axes = axesOfCopy(operand);
-    const Shape shape = extentsOf(axes);
-    const Value copy{
+    Exprs axes = axesOfCopy(operand);
+    Shape shape = extentsOf(axes);
+    Expr element = substitute(body, axes, axesOf(shape));
+    if (pads) {
+      const Exprs row = varying(operand.dimensions.back());
+      const int64_t unit = codegen::bufferAlignment / bytesOf(type);
+      axes.resize(axes.size() - row.size());
+      shape = joined({extentsOf(axes), {ceilDivide(countOf(row), unit) * unit}});
+      const Exprs at = axesOf(shape);
+      const Expr placed =
+          substitute(body, joined({axes, row}),
+                     joined({{at.begin(), at.end() - 1}, unflatten(at.back(), extentsOf(row))}));
+      element = guardedWhere(at.back() < countOf(row), placed, zeroOf(body.type()));
+      axes.push_back(flat(row));
+    }
+    Value copy{
         .type = type,
         .shape = shape,
-        .definition = Map{substitute(body, axes, axesOf(shape))},
+        .definition = Map{element},
         .origins = {"operand of " + (matmul.origins.empty() ? "a matmul" : matmul.origins[0])},
         .numerics = {.narrowed = true, .staged = true}};
-    // Several matmuls may want the same copy.
-    const auto& element = std::get<Map>(copy.definition).body;
-    auto found = copies_.find(element);
-    if (found == copies_.end() || graph_[found->second].shape != shape ||
-        graph_[found->second].type != type) {
-      found = copies_.insert_or_assign(element, graph_.add(copy)).first;
-    }
-    body = graph_.at(found->second, axes);
+    body = graph_.at(shared(std::move(copy)), axes);
+  }
+
+  /// Several matmuls may want the same copy.
+  ValueId shared(Value copy) {
+    const Expr element = std::get<Map>(copy.definition).body;
+    const auto found = copies_.find(element);
+    if (found != copies_.end() && graph_[found->second].shape == copy.shape &&
+        graph_[found->second].type == copy.type)
+      return found->second;
+    if (overConstants(graph_, element) && isStatic(element))
+      copy.definition = Constant{compute(copy, constantsOf(graph_))};
+    return copies_[element] = graph_.add(std::move(copy));
+  }
+
+  /// A bias that several rows of scores read, as T5's and Swin's are, must run along the keys.
+  void stageBiases(Attention& it) {
+    const Exprs scores = varying(joined({it.batch, {it.query, it.key}}));
+    it.score = replaceLoads(it.score, [&](const Expr& load) {
+      const Exprs axes = axesIn({load}, scores);
+      const Value& source = graph_[load.id()];
+      if (!isPlainLoad(load) || !contains(load, it.query) || !contains(load, it.key) ||
+          (axes == scores && !is<Constant>(source)) ||
+          inMemoryOrder(axes, source, indicesOf(load)).back() == it.key) {
+        return load;
+      }
+      const Shape shape = extentsOf(axes);
+      return graph_.at(shared({source.type,
+                               shape,
+                               Map{substitute(load, axes, axesOf(shape))},
+                               source.origins,
+                               {},
+                               source.numerics}),
+                       axes);
+    });
+  }
+
+  /// Whether rows that are not aligned are worth a copy in which they are. Threads that gather them
+  /// feed an MMA unit at a quarter of its rate, which matters if each element is read by several
+  /// tiles.
+  bool padsRows(const Value& matmul, const Operand& operand, ElementType type) const {
+    if (!arithmetic_.mmaUnits || bytesOf(type) > 2 || isCopyFetchable(operand, type)) return false;
+    const auto* conv = std::get_if<Conv>(&matmul.definition);
+    const double work =
+        typicalSize(elementsOf(matmul)) *
+        typicalCount(conv ? conv->depth() : Exprs{innerAxesOf(matmul.definition).front()});
+    return work >= fewestPaddedProducts &&
+           work >= fewestPaddedUses * typicalCount(axesOfCopy(operand));
   }
 
   static Exprs axesOfCopy(const Operand& operand) {

@@ -29,7 +29,9 @@ bool needsWidening(const Conv& conv, ElementType type) {
     const auto taps = window.tap.extent().integer();
     return taps && window.dilation == 1 && window.stride <= *taps;
   };
+  // Wider pixels are only padded, by stageOperands.
   return conv.groups == 1 && !conv.windows.empty() &&
+         isTrue(conv.channel.extent() < 4 * widestPixel) &&
          conv.channel.extent().integer().value_or(0) % alignedChannelsOf(type) != 0 &&
          std::ranges::all_of(conv.windows, simple);
 }
@@ -123,7 +125,7 @@ void widenChannels(Graph& graph, const Arithmetic& arithmetic) {
   for (ValueId id = 0, end = graph.values.size(); id < end; ++id) {
     const Value value = graph[id];
     const auto* conv = std::get_if<Conv>(&value.definition);
-    const ElementType type = byteOperandOf(value).value_or(arithmetic.operandType(value));
+    const ElementType type = byteOperandOf(value).value_or(arithmetic.operandType(graph, value));
     if (!conv || type == computeType(value.type) || !needsWidening(*conv, type)) continue;
     Conv wide = widen(graph, *conv, value, type);
     graph[id].definition = std::move(wide);

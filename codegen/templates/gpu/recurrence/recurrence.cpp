@@ -1,0 +1,413 @@
+// An LSTM, GRU or RNN on the MMA unit: any phased Routine whose totals multiply constant weights by
+// a vector of its task.
+//
+// Several sequences run in step, as the columns of a GEMM whose rows are a phase's points. The
+// blocks of a cluster divide those rows, so each has only a share of the weights, which stays in
+// its shared memory if it fits. They pass the hidden state to each other through the routine's
+// output.
+
+#include <algorithm>
+#include <bit>
+#include <map>
+
+#include "codegen/target/mma_instruction.h"
+#include "codegen/templates/common/access.h"
+#include "codegen/templates/common/templates.h"
+#include "ops/graph/routine.h"
+#include "ops/support/error.h"
+
+namespace smalti::internal::codegen {
+namespace {
+
+using Phase = Routine::Phase;
+
+constexpr int64_t tileRows = 64;
+/// Each pipeline that TMA fills takes a producer warp.
+constexpr int64_t mostPipelines = 4;
+
+/// The Folds of a phase, over one axis `k`.
+struct Matmuls {
+  Expr k;
+  Expr vector;
+  Exprs weights;
+};
+
+struct Recurrence {
+  int64_t points = 0;  ///< Of every phase
+  int64_t depth = 0;   ///< Of every Fold
+  int64_t folds = 0;
+  std::map<int, Matmuls> matmuls;  ///< By the id of their phase's axis
+};
+
+std::optional<Matmuls> matmulsOf(const Stage& stage, const Routine& routine, const Phase& phase) {
+  Matmuls found{foldsOf(phase)[0]->range.axis};
+  const Exprs allowed =
+      joined({{routine.tasks.begin(), routine.tasks.end() - 1}, {phase.range.axis, found.k}});
+  for (const Routine::Fold* fold : foldsOf(phase)) {
+    const Expr term = substitute(fold->value, {fold->range.axis}, {found.k});
+    if (fold->combiner != Combiner::Sum || term.op() != Op::Multiply) return std::nullopt;
+    const int side = isPackable(stage, term.operand(0)) ? 0 : 1;
+    const Expr &weight = term.operand(side), &vector = term.operand(1 - side);
+    const auto isAllowed = [&](const Expr& position) {
+      return std::ranges::count(allowed, position) > 0;
+    };
+    if (!isPackable(stage, weight) || !std::ranges::all_of(collect(weight, Op::Axis), isAllowed) ||
+        vector.op() != Op::Variable || vector.id() != 0 || contains(vector, phase.range.axis) ||
+        (found.vector.defined() && found.vector != vector)) {
+      return std::nullopt;
+    }
+    found.vector = vector;
+    found.weights.push_back(weight);
+  }
+  return found;
+}
+
+std::optional<Recurrence> asRecurrence(const Stage& stage, const Routine& routine) {
+  Recurrence found;
+  bool fits = !routine.tasks.empty();
+  const auto agrees = [](int64_t& size, const Expr& count) {
+    if (size == 0) size = count.integer().value_or(0);
+    return size > 0 && count == size;
+  };
+  forEachStep(routine.body, [&](const Routine::Step& step) {
+    const Routine::Range* range = rangeOf(step);
+    fits &= !std::holds_alternative<Routine::When>(step.kind()) &&
+            (!range || range->count == range->axis.extent());
+    const auto* phase = std::get_if<Phase>(&step.kind());
+    if (!fits || !phase) return;
+    fits = agrees(found.points, range->count);
+    // A block has only its own points' elements of a local.
+    for (const Routine::Step& inner : phase->body) {
+      const auto* store = std::get_if<Routine::Store>(&inner.kind());
+      const Exprs roots = store ? Exprs{store->element, store->value, store->mask} : readsOf(inner);
+      for (const Expr& it : nodesOf(roots, Op::Variable))
+        fits &= isTile(it) || it.id() == 0 || it.operand(0) == range->axis;
+    }
+    if (!fits || foldsOf(*phase).empty()) return;
+    const auto matmuls = matmulsOf(stage, routine, *phase);
+    fits = matmuls && agrees(found.depth, matmuls->k.extent());
+    if (fits) found.matmuls[range->axis.id()] = *matmuls;
+    found.folds += std::ssize(foldsOf(*phase));
+  });
+  fits &= found.folds > 0 && found.folds <= mostPipelines;
+  return fits ? std::optional(found) : std::nullopt;
+}
+
+struct Schedule {
+  int64_t sequences;  ///< Of a task
+  int cluster;
+  int64_t turns;  ///< The tiles of points that each block takes
+  int64_t tileK;
+  int stages;  ///< Of weights that are fetched again at each step; zero if they stay
+};
+
+class RecurrenceWriter {
+ public:
+  RecurrenceWriter(const Problem& problem, const Recurrence& recurrence, const Schedule& schedule)
+      : problem_(problem),
+        routine_(std::get<RoutineCall>(problem.stage.anchor).routine()),
+        recurrence_(recurrence),
+        schedule_(schedule),
+        chunks_(divideUp(recurrence.depth, schedule.tileK)),
+        b_(problem.stage,
+           fmt::format("recurrence_{}x{}x{}_cluster{}_{}", tileRows * schedule.turns,
+                       schedule.sequences, schedule.tileK, schedule.cluster,
+                       schedule.stages > 0 ? fmt::format("s{}", schedule.stages) : "resident"),
+           {.cluster = schedule.cluster}),
+        tile_(b_.arange(tileRows, schedule.sequences)),
+        k_(b_.arange(schedule.tileK)) {}
+
+  Program write() {
+    arrays_ = {problem_.stage.outputs[0].buffer};
+    b_.keepInOrder(arrays_[0], routine_.storesOnce);
+    for (const Routine::Array& local : routine_.locals) {
+      if (schedule_.turns == 1) {
+        locals_.push_back(b_.tile({tile_[0], tile_[1]}, zeroOf(local.type)));
+      } else {
+        arrays_.push_back(b_.scratch(local.type, schedule_.turns * tileRows * schedule_.sequences));
+      }
+    }
+    const Exprs shared(routine_.tasks.begin(), routine_.tasks.end() - 1);
+    const Exprs task = b_.tasks(
+        {countOf(shared), ceilDivide(routine_.tasks.back().extent(), schedule_.sequences)});
+    matrix_ = task[0];
+    const Point sequences =
+        Point()
+            .within(shared, matrix_)
+            .at({routine_.tasks.back()}, task[1] * schedule_.sequences + tile_[1]);
+    declarePipelines(routine_.body, sequences, {});
+    write(routine_.body, sequences);
+    Program program = b_.finish(problem_.sizes);
+    // The next step rounds them. An exact division would take most of a step.
+    program.narrowResults = bytesOf(problem_.stage.operandType) == 2;
+    return program;
+  }
+
+ private:
+  struct Pipelines {
+    Expr vectors;
+    Exprs weights;  ///< For each Fold
+  };
+
+  bool isResident() const { return schedule_.stages == 0; }
+  /// Whether several turns multiply one tile of vectors.
+  bool sharesVectors() const { return chunks_ == 1 && schedule_.turns > 1; }
+  Expr rankOfBlock() const { return schedule_.cluster > 1 ? b_.rank() : 0; }
+
+  /// `loops` are the axes of those around `steps`.
+  void declarePipelines(const Routine::Steps& steps, const Point& sequences, const Exprs& loops) {
+    for (const Routine::Step& step : steps) {
+      const Expr& position = rangeOf(step)->axis;
+      if (const auto* loop = std::get_if<Routine::Loop>(&step.kind())) {
+        declarePipelines(loop->body, sequences, joined({loops, {position}}));
+      } else if (const auto it = recurrence_.matmuls.find(position.id());
+                 it != recurrence_.matmuls.end()) {
+        pipelines_[position.id()] = {pipelineVectors(it->second, sequences, loops),
+                                     pipelineWeights(it->second, position, countOf(loops))};
+      }
+    }
+  }
+
+  /// Vectors of one chunk serve all the turns.
+  Expr pipelineVectors(const Matmuls& matmuls, const Point& sequences, const Exprs& loops) {
+    const int64_t each = chunks_ > 1 ? schedule_.turns * chunks_ : 1;
+    const Expr step = b_.newAxis(countOf(loops) * each);
+    const Point point =
+        sequences.within(loops, step / each).at({matmuls.k}, step % chunks_ * schedule_.tileK + k_);
+    return b_.pipeline(problem_.stage.operandType, tile_[1], k_, step, chunks_ > 1 ? 2 : 1,
+                       point.orZero(withLoads(matmuls.vector, 0)));
+  }
+
+  /// Packs them as [matrix][tile of points][chunk][fold][row][k].
+  Exprs pipelineWeights(const Matmuls& matmuls, const Expr& unit, const Expr& repeats) {
+    const Exprs shared(routine_.tasks.begin(), routine_.tasks.end() - 1);
+    const int64_t folds = std::ssize(matmuls.weights), tileK = schedule_.tileK;
+    const Exprs axes = b_.newAxes(
+        {countOf(shared), schedule_.cluster * schedule_.turns, chunks_, folds, tileRows, tileK});
+    const Point source = Point()
+                             .within(shared, axes[0])
+                             .at({unit}, axes[1] * tileRows + axes[4])
+                             .at({matmuls.k}, axes[2] * tileK + axes[5]);
+    Expr weight = source.orZero(matmuls.weights[0]);
+    for (int64_t fold = 1; fold < folds; ++fold)
+      weight = where(equal(axes[3], fold), source.orZero(matmuls.weights[fold]), weight);
+
+    const ElementType type = problem_.stage.operandType;
+    const int64_t ofBlock = schedule_.turns * chunks_ * folds;
+    const View view{b_.pack(type, axes, weight),
+                    0,
+                    {countOf(shared) * schedule_.cluster * ofBlock, tileRows, tileK},
+                    {tileRows * tileK, tileK, 1}};
+    const auto pipeline = [&](const Expr& step, const Expr& slab, int stages) {
+      const Expr first = (matrix_ * schedule_.cluster + rankOfBlock()) * ofBlock;
+      return b_.pipeline(type, tile_[0], k_, step, stages, Box{view, {first + slab, 0, 0}, 1});
+    };
+    if (!isResident()) {
+      const Expr step = b_.newAxis(repeats * ofBlock);
+      Exprs same(folds, pipeline(step, step % ofBlock, schedule_.stages));
+      return same;
+    }
+    Exprs kept;
+    for (int64_t fold = 0; fold < folds; ++fold)
+      b_.advance(kept.emplace_back(pipeline(b_.newAxis(1), fold, 1)));
+    return kept;
+  }
+
+  void write(const Routine::Steps& steps, const Point& point) {
+    for (const Routine::Step& step : steps) {
+      if (const auto* loop = std::get_if<Routine::Loop>(&step.kind())) {
+        const Point kept = schedule_.turns == 1 ? withInvariants(*loop, point) : point;
+        b_.loop(loop->range.count, [&](const Expr& at) {
+          step_ = at.op() == Op::Axis ? at : Expr();
+          write(loop->body, kept.with(loop->range.axis, at));
+        });
+        continue;
+      }
+      const auto& phase = std::get<Phase>(step.kind());
+      const auto found = pipelines_.find(phase.range.axis.id());
+      const Pipelines* pipelines = found == pipelines_.end() ? nullptr : &found->second;
+      if (pipelines && sharesVectors()) b_.advance(pipelines->vectors);
+      b_.loop(schedule_.turns, [&](const Expr& turn) { writeTile(phase, point, turn, pipelines); });
+    }
+  }
+
+  Point tileOf(const Phase& phase, const Point& sequences, const Expr& turn) const {
+    return sequences.at({phase.range.axis},
+                        (rankOfBlock() * schedule_.turns + turn) * tileRows + tile_[0]);
+  }
+
+  /// `point` with the biases and the like in registers, since a cluster's barrier empties the L1
+  /// cache.
+  Point withInvariants(const Routine::Loop& loop, Point point) {
+    for (const Routine::Step& step : loop.body) {
+      const auto* phase = std::get_if<Phase>(&step.kind());
+      if (!phase) continue;
+      for (const Routine::Step& store : std::span(phase->body).subspan(foldsOf(*phase).size())) {
+        for (const Expr& read : nodesOf(readsOf(store), Op::Load)) {
+          if (!contains(read, loop.range.axis) && !has(read, Op::Variable) &&
+              std::ranges::count(point.from, read) == 0)
+            point = point.with(read, b_.keep(tileOf(*phase, point, 0)(read)));
+        }
+      }
+    }
+    return point;
+  }
+
+  void writeTile(const Phase& phase, const Point& sequences, const Expr& turn,
+                 const Pipelines* pipelines) {
+    const std::vector<const Routine::Fold*> folds = foldsOf(phase);
+    Exprs parts;
+    const auto stores = std::span(phase.body).subspan(folds.size());
+    for (const Routine::Step& step : stores) {
+      const auto& [element, value, mask] = std::get<Routine::Store>(step.kind());
+      parts.insert(parts.end(), {withLoads(value, turn), withLoads(mask, turn)});
+    }
+    Point point = tileOf(phase, sequences, turn);
+    const auto keep = [&](bool ofArrays) {
+      for (const Expr& read : nodesOf(parts, Op::Load)) {
+        if ((std::ranges::count(arrays_, read.id()) > 0) == ofArrays)
+          point = point.with(read, b_.keep(point(read)));
+      }
+    };
+    Exprs sums;
+    for (const Routine::Fold* fold : folds) {
+      sums.push_back(b_.tile({tile_[0], tile_[1]}, zeroOf(fold->tile.type())));
+      point = point.with(fold->tile, sums.back());
+    }
+    // These take no longer than the wait for the other blocks, if an earlier step has prefetched
+    // them.
+    const Point placed = point;
+    keep(false);
+    if (pipelines) multiply(sums, *pipelines);
+    for (const Expr& read : nodesOf(parts, Op::Load)) {
+      const Expr here = placed(read).op() == Op::Load ? placed(read).operand(0) : Expr(0);
+      if (step_.defined() && contains(here, step_) && std::ranges::count(arrays_, read.id()) == 0)
+        b_.prefetch(read.id(), substitute(here, {step_}, {step_ + 2}));
+    }
+    keep(true);
+    // Every store reads the locals as they were before any.
+    for (Expr& part : parts) part = b_.keep(point(part));
+    for (size_t n = 0; n < stores.size(); ++n) {
+      const Expr place = withLoads(std::get<Routine::Store>(stores[n].kind()).element, turn);
+      const Expr &value = parts[2 * n], &mask = parts[2 * n + 1];
+      if (place.op() == Op::Load) {
+        b_.store(place.id(), point(place.operand(0)), value, mask & point.valid);
+      } else {
+        b_.assign(place, where(mask, value, place));
+      }
+    }
+  }
+
+  void multiply(const Exprs& sums, const Pipelines& pipelines) {
+    const Expr& streamed = pipelines.weights[0];
+    b_.loop(chunks_, [&](const Expr& chunk) {
+      if (!sharesVectors()) b_.advance(pipelines.vectors);
+      for (size_t fold = 0; fold < sums.size(); ++fold) {
+        if (!isResident()) b_.advance(streamed);
+        b_.dot(sums[fold], pipelines.weights[fold], pipelines.vectors, k_, boolean(true));
+        if (isResident()) continue;
+        b_.waitForDots(1);
+        b_.when(chunk + fold > 0, [&] { b_.release(streamed); });
+      }
+    });
+    b_.waitForDots();
+    if (!isResident()) b_.release(streamed);
+  }
+
+  /// `expr` with the elements of the routine's arrays as loads.
+  Expr withLoads(const Expr& expr, const Expr& turn) const {
+    return rewrite(expr, [&](const Expr& node) {
+      if (node.op() != Op::Variable || isTile(node)) return node;
+      if (node.id() > 0 && schedule_.turns == 1) return locals_[node.id() - 1];
+      const Expr own = (turn * tileRows + tile_[0]) * schedule_.sequences + tile_[1];
+      return b_.load(arrays_[node.id()], node.id() == 0 ? node.operand(0) : own);
+    });
+  }
+
+  const Problem& problem_;
+  const Routine& routine_;
+  const Recurrence& recurrence_;
+  Schedule schedule_;
+  int64_t chunks_;  ///< Of K
+  Builder b_;
+  std::array<Expr, 2> tile_;  ///< Points and sequences
+  Expr k_;
+  Expr matrix_;
+  Expr step_;                ///< The counter of the latest loop
+  std::vector<int> arrays_;  ///< The buffers of the routine's
+  Exprs locals_;             ///< In place of scratch, where a block has one tile of points
+  std::map<int, Pipelines> pipelines_;  ///< By the id of their phase's axis
+};
+
+/// Nothing if the locals leave too little shared memory.
+std::optional<Schedule> scheduleFor(const Problem& problem, const Recurrence& recurrence,
+                                    int64_t sequences) {
+  const auto& [stage, target, sizes] = problem;
+  const int64_t tiles = divideUp(recurrence.points, tileRows);
+  const int64_t turns = divideUp(tiles, target.largestCluster);
+  Schedule schedule{sequences, static_cast<int>(divideUp(tiles, turns)), turns};
+
+  int64_t room = target.sharedBytes - 4096;
+  for (const Routine::Array& local : std::get<RoutineCall>(stage.anchor).routine().locals)
+    room -= (turns > 1 ? turns : 0) * tileRows * sequences * bytesOf(local.type);
+  const int64_t bytes = bytesOf(stage.operandType), phases = std::ssize(recurrence.matmuls);
+  const int64_t line = 128 / bytes;
+  // A row may be padded. Without copies of its own, a tile passes through registers.
+  const auto bytesOfRows = [&](int64_t rows) {
+    return rows * (schedule.tileK * bytes + bufferAlignment);
+  };
+  const int64_t deepest = line * (!target.asynchronousCopies           ? 2
+                                  : usesMma(target, stage.operandType) ? 8
+                                                                       : 4);
+  for (int64_t chunks = divideUp(recurrence.depth, deepest); schedule.tileK != line; ++chunks) {
+    schedule.tileK = roundUp(divideUp(recurrence.depth, chunks), line);
+    const int64_t vectors = bytesOfRows(sequences * phases * (chunks > 1 ? 2 : 1));
+    const int64_t fitting = (room - vectors) / bytesOfRows(tileRows);
+    if (turns * chunks == 1 && fitting >= recurrence.folds) return schedule;
+    const int stages = static_cast<int>(std::min<int64_t>(fitting / phases, 8));
+    if (stages >= (schedule.tileK == line ? 2 : 3))
+      return Schedule{sequences, schedule.cluster, turns, schedule.tileK, stages};
+  }
+  return std::nullopt;
+}
+
+/// Fewer sequences make a step shorter, until the tasks are so many that they wait for SMs, or for
+/// the L2 cache to give them all their weights.
+Candidates candidatesOf(const Problem& problem, const Recurrence& recurrence) {
+  const auto& [stage, target, sizes] = problem;
+  const Exprs& tasks = std::get<RoutineCall>(stage.anchor).routine().tasks;
+  const int64_t batch = sizeOf({tasks.back()}, sizes),
+                matrices = sizeOf({tasks.begin(), tasks.end() - 1}, sizes);
+  Candidates roomy, crowded;
+  for (int64_t sequences = usesWarpgroupMma(target, stage.operandType) ? 8 : 16; sequences <= 32;
+       sequences *= 2) {
+    const auto schedule = scheduleFor(problem, recurrence, sequences);
+    if (!schedule) break;
+    const int64_t blocks = matrices * divideUp(batch, sequences) * schedule->cluster;
+    Candidates& list =
+        blocks <= target.processors / (schedule->stages > 0 ? 4 : 1) ? roomy : crowded;
+    list.emplace_back([=] { return RecurrenceWriter(problem, recurrence, *schedule).write(); });
+    if (sequences >= batch) break;
+  }
+  roomy.insert(roomy.end(), crowded.rbegin(), crowded.rend());
+  return roomy;
+}
+
+}  // namespace
+
+Verdict acceptRecurrence(const Kernel& kernel, const Target& target) {
+  const Stage& stage = kernel.stages[0];
+  const auto* call = std::get_if<RoutineCall>(&stage.anchor);
+  if (kernel.stages.size() > 1 || !call || !call->isBuiltIn() ||
+      computeType(stage.operandType) != ElementType::Float32)
+    return {};
+  const auto recurrence = asRecurrence(stage, call->routine());
+  if (!recurrence) return {};
+  if (!scheduleFor({stage, target}, *recurrence, 16))
+    return Refusal{"its state does not fit in shared memory"};
+  return accepted(stage, target, [recurrence](const Problem& problem) {
+    return candidatesOf(problem, *recurrence);
+  });
+}
+
+}  // namespace smalti::internal::codegen

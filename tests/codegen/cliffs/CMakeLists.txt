@@ -1,0 +1,3 @@
+add_executable(find_cliffs find_cliffs.cpp)
+target_link_libraries(find_cliffs PRIVATE smalti_engine)
+smalti_warnings(find_cliffs)
