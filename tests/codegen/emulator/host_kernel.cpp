@@ -216,8 +216,20 @@ class Retargeter {
         if (addressSpaceOf(LLVMGetOperand(instruction, 0)) == sharedSpace) notModelled();
         return;
       case LLVMCall: return rewriteCall(instruction);
+      case LLVMGetElementPtr: return hideMaskedOffset(instruction);
       default: return;
     }
+  }
+
+  /// From the x86 back end, which can lose the mask: see CheckedIndex in llvm/operations.cpp.
+  void hideMaskedOffset(LLVMValueRef address) {
+    LLVMValueRef offset = LLVMGetOperand(address, LLVMGetNumOperands(address) - 1);
+    if (LLVMTypeOf(offset) != word_ || LLVMGetInstructionOpcode(offset) != LLVMAnd) return;
+    LLVMTypeRef type = LLVMFunctionType(word_, &word_, 1, false);
+    LLVMValueRef identity =
+        LLVMGetInlineAsm(type, "", 0, "=r,0", 4, false, false, LLVMInlineAsmDialectATT, false);
+    LLVMSetOperand(address, LLVMGetNumOperands(address) - 1,
+                   LLVMBuildCall2(builder_, type, identity, &offset, 1, ""));
   }
 
   void rewriteAccess(LLVMValueRef instruction, int operand, LLVMTypeRef type) {

@@ -143,7 +143,7 @@ std::vector<AttentionTiling> warpTilings(const Problem& problem) {
   const int64_t length = roundUp(sizeOf({anchor.key}, sizes), 16);
   const int64_t bytes = bytesOf(stage.operandType), sumBytes = bytesOf(stage.result.type());
 
-  const int64_t registers = isMasked(anchor) ? 160 : 180;
+  const int64_t registers = skipsKeys(problem) ? 140 : isMasked(anchor) ? 160 : 180;
 
   const auto fits = [&](const AttentionTiling& tiling) {
     const int64_t tile = tiling.keys * (depth + features) * bytes;

@@ -16,6 +16,9 @@ class Fuser {
   Fuser(const Graph& graph, const Definition& definition) : graph_(graph) {
     Exprs bodies;
     forEachBody(definition, [&](const Expr& body) { ++uses_[bodies.emplace_back(body)]; });
+    // It stands in for the score, and so is no second reader of the score's product.
+    if (const auto* it = std::get_if<Attention>(&definition); it && it->ranges)
+      --uses_[it->ranges->plainScore];
     forEachNode(bodies, [&](const Expr& node) {
       if (node.op() == Op::Exact) fenced_.insert(node.operand(0));
       if (node.op() == Op::Load || node.op() == Op::Variable) ofData_.insert(node);
