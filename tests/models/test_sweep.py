@@ -7,7 +7,7 @@ from models.sweep import seeds
 ROOT = Path(__file__).parents[2]
 
 
-def test_a_draw_of_each_family_agrees_with_onnx_runtime(binary):
+def test_a_draw_of_each_family_agrees_with_onnx_runtime(binary: Path) -> None:
     count = len(seeds.FAMILIES)
     command = [sys.executable, "-m", "models.sweep", "--seeds", f"0-{count}", "--device", "cpu"]
     command += ["--smalti", str(binary)]

@@ -143,7 +143,9 @@ std::vector<AttentionTiling> warpTilings(const Problem& problem) {
   const int64_t length = roundUp(sizeOf({anchor.key}, sizes), 16);
   const int64_t bytes = bytesOf(stage.operandType), sumBytes = bytesOf(stage.result.type());
 
-  const int64_t registers = skipsKeys(problem) ? 140 : isMasked(anchor) ? 160 : 180;
+  // Key ranges beside asynchronous copies need more registers: tiles of 144 spill.
+  const bool crowded = skipsKeys(problem) && target.asynchronousCopies;
+  const int64_t registers = crowded ? 140 : isMasked(anchor) ? 160 : 180;
 
   const auto fits = [&](const AttentionTiling& tiling) {
     const int64_t tile = tiling.keys * (depth + features) * bytes;
