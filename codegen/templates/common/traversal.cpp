@@ -123,9 +123,16 @@ Candidates traversals(const Problem& problem, const std::string& name, const Exp
   // both directions for both to use whole sectors of memory.
   const auto crossing = std::ranges::find_if(
       offsets, [&](const Expr& it) { return crosses(it, axes, problem.sizes); });
+  constexpr int64_t fewestColumns = 16;
   Order order{{}, axes};
   if (crossing != offsets.end()) {
     order = mergeInnermost(axes, offsets);
+    const Expr along = inMemoryOrder(axes, *crossing, sizes).back();
+    while (sizeOf(order.columns, sizes) < fewestColumns && !order.rows.empty() &&
+           order.rows.back() != along) {
+      order.columns.insert(order.columns.begin(), order.rows.back());
+      order.rows.pop_back();
+    }
     order.rows = inMemoryOrder(order.rows, *crossing, sizes);
   }
 
@@ -133,11 +140,12 @@ Candidates traversals(const Problem& problem, const std::string& name, const Exp
   const int64_t filling = std::max<int64_t>(sizeOf(axes, sizes) / (target.processors * 128), 1);
   const int64_t columns = std::bit_ceil<uint64_t>(sizeOf(order.columns, sizes));
   const int64_t best = std::min<int64_t>({8, columns, int64_t(std::bit_floor<uint64_t>(filling))});
+  const int64_t rows = std::bit_ceil<uint64_t>(sizeOf(order.rows, sizes));
   Candidates found;
   for (const int64_t run : {best, best == 8 ? 4 : std::min(best * 2, columns)}) {
     for (const int warps : {4, 8}) {
       const int64_t across =
-          order.rows.empty() ? warps * target.warpThreads : std::min<int64_t>(4, columns / run);
+          std::max(warps * target.warpThreads / rows, std::min<int64_t>(4, columns / run));
       found.push_back([=] { return onGpu(problem, name, order, run, across, warps, work); });
     }
   }
