@@ -144,8 +144,8 @@ inline engine::TensorView viewOf(const Tensor& tensor, const engine::Device& dev
           location == Location::Pinned};
 }
 
-PlanReport reportOf(const engine::FusedModel& model, const codegen::Target& target,
-                    const engine::Bucket& bucket, const engine::Plan& plan);
+PlanReport reportOf(const codegen::Target& target, const engine::Bucket& bucket,
+                    const engine::Plan& plan);
 
 }  // namespace detail
 }  // namespace smalti

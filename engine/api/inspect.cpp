@@ -51,15 +51,14 @@ struct Lowering {
     target.tensorFloat32 = source.tensorFloat32 && target.isGpu();
     widen(source, options);
     if (target.isGpu()) settings.precision = source.settings.precision;
-    model =
-        engine::lowerGraph(importGraph(source), target, settings.precision, source.settings.wide);
-    symbols = symbolsFor(model.graph, dryRun);
+    ops::Graph graph = importGraph(source);
+    symbols = symbolsFor(graph, dryRun);
+    limits = engine::bucketOf(engine::symbolsOf(graph), symbols);
+    model = engine::lowerGraph(std::move(graph), target, settings.precision, source.settings.wide,
+                               limits);
   }
 
-  engine::Bucket bucket() const {
-    const ops::SymbolValues limits = engine::bucketOf(engine::symbolsOf(model.graph), symbols);
-    return engine::writeBucket(model, target, limits, settings);
-  }
+  engine::Bucket bucket() const { return engine::writeBucket(model, target, limits, settings); }
 
   engine::Plan plan(const engine::Bucket& bucket) const {
     return engine::makePlan(model, target, symbols, engine::blocksOf(bucket), settings.streams);
@@ -73,6 +72,7 @@ struct Lowering {
   codegen::Target target;
   engine::FusedModel model;
   ops::SymbolValues symbols;
+  ops::SymbolValues limits;  ///< Of their bucket
 };
 
 /// Each distinct program, under a comment that lists the kernels that use it.
@@ -130,8 +130,9 @@ std::vector<BufferReport> buffersOf(const engine::Plan& plan) {
 
 }  // namespace
 
-PlanReport detail::reportOf(const engine::FusedModel& model, const codegen::Target& target,
-                            const engine::Bucket& bucket, const engine::Plan& plan) {
+PlanReport detail::reportOf(const codegen::Target& target, const engine::Bucket& bucket,
+                            const engine::Plan& plan) {
+  const engine::FusedModel& model = *bucket.model;
   PlanReport report{.target = target.processor,
                     .sizes = plan.symbols,
                     .buffers = buffersOf(plan),
@@ -139,7 +140,7 @@ PlanReport detail::reportOf(const engine::FusedModel& model, const codegen::Targ
                     .streams = plan.streams,
                     .arenaBytes = plan.arenaBytes,
                     .peakLiveBytes = plan.peakLiveBytes,
-                    .weightBytes = engine::WeightStore::bytesOf(model, bucket)};
+                    .weightBytes = engine::WeightStore::bytesOf(bucket)};
   for (const engine::Step& step : plan.steps) {
     const codegen::Kernel& kernel = model.kernels[step.kernel];
     const engine::KernelCost cost = engine::costOf(kernel, plan.symbols);
@@ -179,7 +180,7 @@ PlanReport planModel(const std::filesystem::path& path, const Options& options,
                      const DryRun& dryRun) try {
   const Lowering lowering(path, options, dryRun);
   const engine::Bucket bucket = lowering.bucket();
-  return reportOf(lowering.model, lowering.target, bucket, lowering.plan(bucket));
+  return reportOf(lowering.target, bucket, lowering.plan(bucket));
 } catch (...) {
   rethrowPublicly(path);
 }

@@ -26,12 +26,12 @@ double rooflineOf(const KernelReport& report, ops::ElementType operandType,
 PlanReport reportOn(engine::Executor& executor, bool timed) {
   const engine::CompiledGraph& graph = engine::compiledGraphOf(executor.code());
   const engine::Plan plan = executor.plan();
-  PlanReport report =
-      reportOf(graph.model(), graph.device().target(), *graph.bucketFor(plan.symbols), plan);
+  const auto bucket = graph.bucketFor(plan.symbols);
+  PlanReport report = reportOf(graph.device().target(), *bucket, plan);
   const std::vector<double> seconds = timed ? executor.timeSteps() : std::vector<double>();
   const engine::Ceilings ceilings = graph.device().ceilings();
   for (size_t i = 0; i < seconds.size(); ++i) {
-    const codegen::Kernel& kernel = graph.model().kernels[plan.steps[i].kernel];
+    const codegen::Kernel& kernel = bucket->model->kernels[plan.steps[i].kernel];
     report.kernels[i].seconds = seconds[i];
     report.kernels[i].rooflineSeconds =
         rooflineOf(report.kernels[i], kernel.mainStage().operandType, ceilings);

@@ -41,7 +41,8 @@ void OverflowFinder::runPassesSparing(const std::set<std::string>& results) {
   narrowed_.clear();
   hasSeenWeights_ = false;
   Refusals ignored;
-  runPasses(graph_, {.mmaUnits = true, .precision = Float16, .wide = {results}}, ignored);
+  Regime regime;
+  runPasses(graph_, {.mmaUnits = true, .precision = Float16, .wide = {results}}, regime, ignored);
   for (ValueId id = 0; id < graph_.values.size(); ++id) {
     Value& value = graph_[id];
     narrowed_.push_back(value.type == Float16 && !is<Input>(value) && !is<Constant>(value) &&

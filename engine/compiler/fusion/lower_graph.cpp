@@ -37,7 +37,7 @@ void checkRanges(FusedModel& model) {
 }  // namespace
 
 FusedModel lowerGraph(Graph graph, const codegen::Target& target, ElementType precision,
-                      const WideNodes& wide) {
+                      const WideNodes& wide, const SymbolValues& limits) {
   const Arithmetic arithmetic{target.isGpu(),
                               precision,
                               !target.isGpu() || usesMma(target, ElementType::Int8),
@@ -46,8 +46,8 @@ FusedModel lowerGraph(Graph graph, const codegen::Target& target, ElementType pr
                               target.hasWarpgroupTf32(),
                               target.flushesSubnormalOperands(),
                               target.processors};
-  FusedModel model{std::move(graph)};
-  runPasses(model.graph, arithmetic, model.refusals);
+  FusedModel model{.graph = std::move(graph), .regime = Regime(limits)};
+  runPasses(model.graph, arithmetic, model.regime, model.refusals);
   model.kernels = emitKernels(model.graph, planGroups(model.graph, !target.isGpu(), model.refusals),
                               arithmetic);
   // Each kernel has one stage until the merger.

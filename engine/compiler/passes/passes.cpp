@@ -6,8 +6,8 @@
 
 namespace smalti::internal::engine {
 
-std::vector<std::string> runPasses(Graph& graph, const Arithmetic& arithmetic, Refusals& refusals,
-                                   int limit) {
+std::vector<std::string> runPasses(Graph& graph, const Arithmetic& arithmetic, Regime& regime,
+                                   Refusals& refusals, int limit) {
   struct Pass {
     const char* name;
     std::function<void(Graph&)> run;
@@ -35,7 +35,7 @@ std::vector<std::string> runPasses(Graph& graph, const Arithmetic& arithmetic, R
       {"multiplyInIntegers", [&](Graph& it) { multiplyInIntegers(it, arithmetic); }},
       {"feedBytes", [&](Graph& it) { feedBytes(it, arithmetic); }},
       {"multiplyInFloat8", [&](Graph& it) { multiplyInFloat8(it, arithmetic); }},
-      {"expandOrdering", [&](Graph& it) { expandOrdering(it, arithmetic); }},
+      {"expandOrdering", [&](Graph& it) { expandOrdering(it, arithmetic, regime); }},
       {"inlineMaps", inlineMaps},
       {"foldRequantisation", foldRequantisation},
       {"foldSubexpressions", foldSubexpressions},
@@ -49,7 +49,7 @@ std::vector<std::string> runPasses(Graph& graph, const Arithmetic& arithmetic, R
       {"foldNorms", [&](Graph& it) { foldNorms(it, arithmetic); }},
       {"stageOperands", [&](Graph& it) { stageOperands(it, arithmetic); }},
       // It needs the layouts, and its partial results must stay wide.
-      {"splitReductions", [&](Graph& it) { splitReductions(it, arithmetic); }},
+      {"splitReductions", [&](Graph& it) { splitReductions(it, arithmetic, regime); }},
       // It reads the operands as they are stored, and its readers must not sway the passes above.
       {"findKeyRanges", [&](Graph& it) { findKeyRanges(it, arithmetic); }},
       // Last, since the others look for products and sums.

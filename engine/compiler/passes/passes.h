@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "engine/compiler/passes/analysis/regime.h"
 #include "engine/support/settings.h"
 #include "ops/graph/graph.h"
 
@@ -40,8 +41,8 @@ using Refusals = std::vector<std::string>;
 
 /// Runs the passes below in order, verifying the graph after each, and returns the names of those
 /// that ran. Stopping after `limit` of them finds by bisection the one that breaks a model.
-std::vector<std::string> runPasses(Graph& graph, const Arithmetic& arithmetic, Refusals& refusals,
-                                   int limit = std::numeric_limits<int>::max());
+std::vector<std::string> runPasses(Graph& graph, const Arithmetic& arithmetic, Regime& regime,
+                                   Refusals& refusals, int limit = std::numeric_limits<int>::max());
 
 /// Cuts a Map of very many operands, a long sum or concatenation, into a tree of smaller ones.
 void splitWideMaps(Graph& graph);
@@ -62,7 +63,7 @@ void markExactValues(Graph& graph);
 void foldConstants(Graph& graph);
 
 /// Replaces each Scan, Sort and Scatter by an algorithm that suits the device.
-void expandOrdering(Graph& graph, const Arithmetic& arithmetic);
+void expandOrdering(Graph& graph, const Arithmetic& arithmetic, Regime& regime);
 
 /// Turns Contract, pointwise chain, softmax, Contract into one Attention.
 void recogniseAttention(Graph& graph, const Arithmetic& arithmetic, Refusals& refusals);
@@ -143,7 +144,7 @@ void stageOperands(Graph& graph, const Arithmetic& arithmetic);
 void findKeyRanges(Graph& graph, const Arithmetic& arithmetic);
 
 /// Reduces in two steps the rows that are too few to fill the device, or that lie interleaved.
-void splitReductions(Graph& graph, const Arithmetic& arithmetic);
+void splitReductions(Graph& graph, const Arithmetic& arithmetic, Regime& regime);
 
 /// Makes a multiply-add of each sum with a product that nothing else reads.
 void fuseMultiplyAdds(Graph& graph);

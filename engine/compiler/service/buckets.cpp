@@ -105,6 +105,7 @@ CompiledKernel describeProgram(const FusedModel& model, int kernel, codegen::Pro
                                const codegen::Target& target) {
   const codegen::Kernel& source = model.kernels[kernel];
   CompiledKernel compiled;
+  compiled.model = &model;
   compiled.kernel = kernel;
   compiled.label = fmt::format("{} for {}", program.name, originsOf(source));
   compiled.digest = digestOf({program.name, codegen::toString(program)});
@@ -127,7 +128,7 @@ CompiledKernel describeProgram(const FusedModel& model, int kernel, codegen::Pro
 
 Bucket writeBucket(const FusedModel& model, const codegen::Target& target,
                    const SymbolValues& limits, const Settings& settings) {
-  Bucket bucket{limits, std::vector<CompiledKernel>(model.kernels.size())};
+  Bucket bucket{&model, limits, std::vector<CompiledKernel>(model.kernels.size())};
   std::mutex callbackMutex;
   parallelFor(model.kernels.size(), [&](size_t position) {
     const codegen::Kernel& kernel = model.kernels[position];

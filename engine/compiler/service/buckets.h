@@ -28,6 +28,7 @@ std::vector<SymbolValues> allBuckets(const Exprs& symbols);
 /// One program for one of a model's kernels. CompileService sets its function, and WeightStore its
 /// constants.
 struct CompiledKernel : KernelCode {
+  const FusedModel* model = nullptr;
   int kernel = 0;  ///< In FusedModel::kernels
   codegen::Program program;
   std::string digest;  ///< Of the program's text
@@ -35,6 +36,7 @@ struct CompiledKernel : KernelCode {
 
 /// A model's kernels, for all sizes up to `limits`.
 struct Bucket {
+  const FusedModel* model;
   SymbolValues limits;
   std::vector<CompiledKernel> kernels;
   bool tuned = false;

@@ -75,7 +75,7 @@ std::shared_ptr<const Function> CompileService::loadOne(const CompiledKernel& ke
   return function;
 }
 
-void CompileService::load(const FusedModel& model, std::span<CompiledKernel* const> kernels,
+void CompileService::load(std::span<CompiledKernel* const> kernels,
                           const std::function<void(const std::string&)>& onFailure) {
   const std::scoped_lock turn(mutex_);
   std::erase_if(loaded_, [](const auto& entry) { return entry.second.expired(); });
@@ -92,7 +92,7 @@ void CompileService::load(const FusedModel& model, std::span<CompiledKernel* con
   parallelFor(missing.size(), [&](size_t position) {
     CompiledKernel& kernel = *missing[position];
     std::string warning, failure;
-    inContext(originsOf(model.kernels[kernel.kernel]), [&] {
+    inContext(originsOf(kernel.model->kernels[kernel.kernel]), [&] {
       try {
         kernel.function = loadOne(kernel, warning);
       } catch (const Error& error) {

@@ -23,7 +23,7 @@ class CompileService {
   /// Sets each kernel's `function`: in parallel, equal programs once, and through the disk cache. A
   /// function stays loaded while a CompiledKernel holds it. Given `onFailure`, a program that
   /// cannot be compiled is reported to it and left without one; otherwise its error is thrown.
-  void load(const FusedModel& model, std::span<CompiledKernel* const> kernels,
+  void load(std::span<CompiledKernel* const> kernels,
             const std::function<void(const std::string&)>& onFailure = {});
 
   const std::shared_ptr<const Device> device;

@@ -29,6 +29,12 @@ bool onlyGrows(const FusedModel& model, const Exprs& symbols) {
   return true;
 }
 
+void releaseConstants(Graph& graph) {
+  for (Value& value : graph.values) {
+    if (auto* constant = std::get_if<Constant>(&value.definition)) constant->tensor = {};
+  }
+}
+
 // What keeps a stranger's inputs from taking unbounded time or memory: see Settings::mayCompile and
 // Settings::mostRunBytes.
 
@@ -71,18 +77,17 @@ void admitRun(const Graph& graph, const SymbolValues& symbols, int64_t arenaByte
 
 CompiledGraph::CompiledGraph(Graph graph, std::shared_ptr<CompileService> service, GraphUse use)
     : service_(std::move(service)), settings_(service_->settings) {
-  const codegen::Target& target = device().target();
   admitConstants(graph, settings_.mostRunBytes);
   admitCompilation(settings_);
-  model_ = lowerGraph(std::move(graph), target, settings_.precision, settings_.wide);
-  symbols_ = symbolsOf(model_.graph);
-  traits_ = {{}, std::move(use.appends), use.lengthens && onlyGrows(model_, symbols_)};
-  for (const codegen::Kernel& kernel : model_.kernels) traits_.origins.push_back(originsOf(kernel));
+  if (!symbolsOf(graph).empty()) source_ = graph;
+  general_ = lower(std::move(graph), {});
+  if (general_.model.regime.includesAllSizes()) source_ = {};
+  symbols_ = symbolsOf(general_.model.graph);
+  traits_ = {std::move(use.appends), use.lengthens && onlyGrows(general_.model, symbols_)};
   if (!use.compilesAhead && !symbols_.empty()) return;
 
-  auto buckets = mapped(allBuckets(symbols_), [&](const SymbolValues& limits) {
-    return writeBucket(model_, target, limits, settings_);
-  });
+  auto buckets =
+      mapped(allBuckets(symbols_), [&](const SymbolValues& limits) { return write(limits); });
   if (buckets.empty() || settings_.tune || !use.isAlone) {
     install(std::move(buckets));
     return;
@@ -90,10 +95,34 @@ CompiledGraph::CompiledGraph(Graph graph, std::shared_ptr<CompileService> servic
   // The device gets every form of the weights that it will ever need, so each original can go as
   // soon as it has been read, and the two are never whole side by side.
   install(std::move(buckets), [&] {
-    for (Value& value : model_.graph.values) {
-      if (auto* constant = std::get_if<Constant>(&value.definition)) constant->tensor = {};
-    }
+    source_ = {};
+    releaseConstants(general_.model.graph);
+    for (Lowering& other : others_) releaseConstants(other.model.graph);
   });
+}
+
+CompiledGraph::Lowering CompiledGraph::lower(Graph graph, const SymbolValues& limits) const {
+  FusedModel model =
+      lowerGraph(std::move(graph), device().target(), settings_.precision, settings_.wide, limits);
+  Numbering numbering{.values = model.graph.values.size()};
+  for (const auto* ports : {&model.graph.inputs, &model.graph.outputs}) {
+    for (const Port& port : *ports) numbering.ports.push_back(port.value);
+  }
+  for (const codegen::Kernel& kernel : model.kernels)
+    numbering.origins.push_back(originsOf(kernel));
+  return {std::move(model), std::move(numbering)};
+}
+
+const CompiledGraph::Lowering& CompiledGraph::loweringFor(const SymbolValues& limits) const {
+  const auto suits = [&](const Lowering& it) { return it.model.regime.includes(limits); };
+  if (suits(general_)) return general_;
+  auto found = std::ranges::find_if(others_, suits);
+  if (found == others_.end()) found = others_.insert(found, lower(source_, limits));
+  return traits_.lengthens && !onlyGrows(found->model, symbols_) ? general_ : *found;
+}
+
+Bucket CompiledGraph::write(const SymbolValues& limits) const {
+  return writeBucket(loweringFor(limits).model, device().target(), limits, settings_);
 }
 
 void CompiledGraph::install(std::vector<Bucket> buckets,
@@ -102,9 +131,9 @@ void CompiledGraph::install(std::vector<Bucket> buckets,
   for (Bucket& bucket : buckets) {
     for (CompiledKernel& kernel : bucket.kernels) kernels.push_back(&kernel);
   }
-  service_->load(model_, kernels);
+  service_->load(kernels);
   malloc_trim(0);  // What the compiler freed is in pieces too small for weights
-  service_->weights.bind(model_, kernels, release);
+  service_->weights.bind(kernels, release);
   for (Bucket& bucket : buckets) {
     auto installed = std::make_shared<const Bucket>(std::move(bucket));
     if (auto* replaced = buckets_.find(hasLimits(installed->limits))) {
@@ -123,9 +152,9 @@ SymbolValues CompiledGraph::plannedSizes(const SymbolValues& sizes) const {
 std::shared_ptr<const Bucket> CompiledGraph::findOrCompile(const SymbolValues& planned) const {
   const SymbolValues limits = bucketOf(symbols_, planned);
   if (buckets_.find(hasLimits(limits)) == nullptr) {
-    admitRun(model_.graph, planned, 0, settings_.mostRunBytes);
+    admitRun(graph(), planned, 0, settings_.mostRunBytes);
     admitCompilation(settings_);
-    install({writeBucket(model_, device().target(), limits, settings_)});
+    install({write(limits)});
   }
   return *buckets_.find(hasLimits(limits));
 }
@@ -142,10 +171,11 @@ std::shared_ptr<const Schedule> CompiledGraph::scheduleFor(const SymbolValues& s
   if (const auto* known = schedules_.find(matches)) return *known;
 
   const std::shared_ptr<const Bucket> bucket = findOrCompile(symbols);
-  Schedule schedule{
-      .plan = makePlan(model_, device().target(), symbols, blocksOf(*bucket), settings_.streams),
-      .wantsTuning = settings_.tune && !bucket->tuned};
-  admitRun(model_.graph, symbols, schedule.plan.arenaBytes, settings_.mostRunBytes);
+  Schedule schedule{.numbering = &loweringFor(bucket->limits).numbering,
+                    .plan = makePlan(*bucket->model, device().target(), symbols, blocksOf(*bucket),
+                                     settings_.streams),
+                    .wantsTuning = settings_.tune && !bucket->tuned};
+  admitRun(graph(), symbols, schedule.plan.arenaBytes, settings_.mostRunBytes);
   for (const CompiledKernel& kernel : bucket->kernels)
     schedule.kernels.emplace_back(bucket, &kernel);
   return schedules_.add(std::make_shared<const Schedule>(std::move(schedule)));
@@ -155,7 +185,7 @@ void CompiledGraph::tune(const Workbench& bench) const {
   const std::scoped_lock lock(mutex_);
   const std::shared_ptr<const Bucket> current = findOrCompile(plannedSizes(bench.plan.symbols));
   if (current->tuned) return;  // By another thread
-  Bucket tuned{current->limits, fastestKernels(bench, model_, *current, *service_), true};
+  Bucket tuned{current->model, current->limits, fastestKernels(bench, *current, *service_), true};
   // To share one weight with the bucket that it replaces would keep all of that one's.
   if (service_->buckets == 1) service_->weights.forget();
   install({std::move(tuned)});

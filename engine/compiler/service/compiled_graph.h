@@ -1,5 +1,7 @@
 #pragma once
 
+#include <list>
+
 #include "engine/compiler/service/compile_service.h"
 #include "engine/support/recent.h"
 
@@ -16,38 +18,48 @@ struct GraphUse {
   bool isAlone = false;
 };
 
-/// A graph's code, compiled for each bucket of sizes when a run first needs it.
+/// A graph's code. It is lowered for each regime, and compiled for each bucket, when a run first
+/// needs that.
 class CompiledGraph final : public GraphCode {
  public:
   CompiledGraph(Graph graph, std::shared_ptr<CompileService> service, GraphUse use);
 
-  const Graph& graph() const override { return model_.graph; }
+  const Graph& graph() const override { return general_.model.graph; }
   const GraphTraits& traits() const override { return traits_; }
   std::shared_ptr<const Schedule> scheduleFor(const SymbolValues& sizes) const override;
   void tune(const Workbench& bench) const override;
 
-  /// Its constants have no elements once no more buckets can be needed.
-  const FusedModel& model() const { return model_; }
   const Device& device() const { return *service_->device; }
+  /// Its model's constants have no elements once no more buckets can be needed.
   std::shared_ptr<const Bucket> bucketFor(const SymbolValues& sizes) const;
 
  private:
   static constexpr size_t mostSchedules = 64;
 
+  struct Lowering {
+    FusedModel model;
+    Numbering numbering;
+  };
+
+  Lowering lower(Graph graph, const SymbolValues& limits) const;
   SymbolValues plannedSizes(const SymbolValues& sizes) const;
-  // These two need the lock.
+  // These four need the lock.
+  const Lowering& loweringFor(const SymbolValues& limits) const;
+  Bucket write(const SymbolValues& limits) const;
   std::shared_ptr<const Bucket> findOrCompile(const SymbolValues& planned) const;
   /// Compiles the programs and places the weights of new buckets.
   void install(std::vector<Bucket> buckets, const std::function<void()>& release = {}) const;
 
   std::shared_ptr<CompileService> service_;
   const Settings& settings_;
-  FusedModel model_;
+  Lowering general_;  ///< Right at every size
+  Graph source_;      ///< Empty unless there are other regimes
   Exprs symbols_;
   GraphTraits traits_;
 
   /// Guards the rest, which only remembers what can be made again.
   mutable ForkSafeMutex mutex_;
+  mutable std::list<Lowering> others_;
   mutable Recent<std::shared_ptr<const Bucket>> buckets_{mostBuckets};
   mutable Recent<std::shared_ptr<const Schedule>> schedules_{mostSchedules};
 };

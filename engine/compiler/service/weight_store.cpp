@@ -36,9 +36,9 @@ size_t WeightStore::RecipeHash::operator()(const Recipe& recipe) const {
   return hash;
 }
 
-std::optional<WeightStore::Recipe> WeightStore::recipeOf(const FusedModel& model,
-                                                         const CompiledKernel& kernel,
+std::optional<WeightStore::Recipe> WeightStore::recipeOf(const CompiledKernel& kernel,
                                                          size_t argument) {
+  const FusedModel& model = *kernel.model;
   const std::vector<codegen::Buffer>& buffers = model.kernels[kernel.kernel].buffers();
   const auto sourceIn = [&](int buffer) {
     const ValueId id = buffers.at(buffer).value;
@@ -151,7 +151,7 @@ std::vector<Memory> WeightStore::place(std::vector<Recipe>& recipes, bool spends
   return memories;
 }
 
-void WeightStore::bind(const FusedModel& model, std::span<CompiledKernel* const> kernels,
+void WeightStore::bind(std::span<CompiledKernel* const> kernels,
                        const std::function<void()>& release) {
   const std::scoped_lock lock(mutex_);
   std::erase_if(placed_, [](const auto& entry) { return entry.second.expired(); });
@@ -160,7 +160,7 @@ void WeightStore::bind(const FusedModel& model, std::span<CompiledKernel* const>
   std::vector<std::pair<Memory*, size_t>> waiting;
   for (CompiledKernel* kernel : kernels) {
     for (size_t i = 0; i < kernel->arguments.size(); ++i) {
-      const std::optional<Recipe> recipe = recipeOf(model, *kernel, i);
+      const std::optional<Recipe> recipe = recipeOf(*kernel, i);
       if (!recipe) continue;
       Memory& constant = kernel->arguments[i].constant;
       const auto known = placed_.find(*recipe);
@@ -184,12 +184,12 @@ void WeightStore::forget() {
   placed_.clear();
 }
 
-int64_t WeightStore::bytesOf(const FusedModel& model, const Bucket& bucket) {
+int64_t WeightStore::bytesOf(const Bucket& bucket) {
   std::unordered_set<Recipe, RecipeHash> seen;
   int64_t bytes = 0;
   for (const CompiledKernel& kernel : bucket.kernels) {
     for (size_t i = 0; i < kernel.arguments.size(); ++i) {
-      const std::optional<Recipe> recipe = recipeOf(model, kernel, i);
+      const std::optional<Recipe> recipe = recipeOf(kernel, i);
       if (recipe && seen.insert(*recipe).second) bytes += recipe->bytes;
     }
   }

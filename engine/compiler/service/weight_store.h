@@ -18,14 +18,13 @@ class WeightStore {
   ///
   /// With `release`, no later call will want them. It is called once the graph's own tensors are no
   /// longer needed; each is then freed as soon as its last form has been made.
-  void bind(const FusedModel& model, std::span<CompiledKernel* const> kernels,
-            const std::function<void()>& release = {});
+  void bind(std::span<CompiledKernel* const> kernels, const std::function<void()>& release = {});
 
   /// Makes later calls share nothing with earlier ones, so that those allocations can go.
   void forget();
 
   /// The bytes of the distinct constants that a bucket's programs name.
-  static int64_t bytesOf(const FusedModel& model, const Bucket& bucket);
+  static int64_t bytesOf(const Bucket& bucket);
 
  private:
   /// Graphs number their values differently, but their constants lie at the same addresses.
@@ -50,8 +49,7 @@ class WeightStore {
     size_t operator()(const Recipe& recipe) const;
   };
 
-  static std::optional<Recipe> recipeOf(const FusedModel& model, const CompiledKernel& kernel,
-                                        size_t argument);
+  static std::optional<Recipe> recipeOf(const CompiledKernel& kernel, size_t argument);
   /// Empty if the archive has no part in it.
   std::string archiveKeyOf(const Recipe& recipe) const;
   /// The bytes, if they are in the model or the archive; else null.

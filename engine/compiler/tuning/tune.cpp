@@ -24,9 +24,8 @@ struct Contest {
 
 class Tuner {
  public:
-  Tuner(const Workbench& bench, const FusedModel& model, const Bucket& bucket,
-        CompileService& service)
-      : bench_(bench), model_(model), bucket_(bucket), service_(service) {}
+  Tuner(const Workbench& bench, const Bucket& bucket, CompileService& service)
+      : bench_(bench), model_(*bucket.model), bucket_(bucket), service_(service) {}
 
   std::vector<CompiledKernel> run() {
     findContests();
@@ -109,7 +108,7 @@ class Tuner {
         alarm(failures[job]);
       }
     }
-    service_.load(model_, written, [&](const std::string& failure) { alarm("FAILED " + failure); });
+    service_.load(written, [&](const std::string& failure) { alarm("FAILED " + failure); });
   }
 
   /// Infinite for an entrant that is out of the contest.
@@ -147,7 +146,7 @@ class Tuner {
                     contest.kernels.size(), summaryOf(kernel, plan_.symbols), cost.operations,
                     cost.bytes));
     log("  # " + join(names, " "));  // If one never returns, this tells which
-    service_.weights.bind(model_, loaded);
+    service_.weights.bind(loaded);
 
     // The cost model's order stands unless the gain is more than the clock's noise.
     constexpr double margin = 0.99;
@@ -199,9 +198,9 @@ class Tuner {
 
 }  // namespace
 
-std::vector<CompiledKernel> fastestKernels(const Workbench& bench, const FusedModel& model,
-                                           const Bucket& bucket, CompileService& service) {
-  return Tuner(bench, model, bucket, service).run();
+std::vector<CompiledKernel> fastestKernels(const Workbench& bench, const Bucket& bucket,
+                                           CompileService& service) {
+  return Tuner(bench, bucket, service).run();
 }
 
 }  // namespace smalti::internal::engine

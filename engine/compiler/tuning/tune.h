@@ -9,7 +9,7 @@ namespace smalti::internal::engine {
 /// Each distinct kernel's candidates are timed once, on the values that it meets in this run, and
 /// the choice is kept in the disk cache. A candidate that fails to compile or launch, or whose
 /// outputs differ from the first one's, is reported and never chosen.
-std::vector<CompiledKernel> fastestKernels(const Workbench& bench, const FusedModel& model,
-                                           const Bucket& bucket, CompileService& service);
+std::vector<CompiledKernel> fastestKernels(const Workbench& bench, const Bucket& bucket,
+                                           CompileService& service);
 
 }  // namespace smalti::internal::engine

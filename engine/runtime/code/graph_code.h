@@ -19,7 +19,7 @@ struct Workbench;
 /// A kernel that a device has loaded, and all that launching it takes.
 struct KernelCode {
   struct Argument {
-    ValueId value;  ///< In the graph
+    ValueId value;
     Expr bytes;
     Memory constant;  ///< Null unless it is a weight, which then lies here in place of `value`
   };
@@ -31,9 +31,19 @@ struct KernelCode {
   std::vector<Argument> arguments;  ///< One for each of the signature's buffers
 };
 
+/// How a schedule numbers values and kernels. A graph may be fused in more than one way, each for
+/// some of its sizes, and the schedules of one way share this.
+struct Numbering {
+  size_t values = 0;
+  std::vector<ValueId> ports;  ///< The inputs, and then the outputs
+  /// For each kernel, the model's nodes in it, as a message lists them.
+  std::vector<std::string> origins;
+};
+
 /// All that a run at one set of sizes needs, but for its buffers.
 struct Schedule {
   std::vector<std::shared_ptr<const KernelCode>> kernels;  ///< By Step::kernel
+  const Numbering* numbering = nullptr;                    ///< It lives as long as the GraphCode
   Plan plan;
   /// Whether the first run is to be offered to GraphCode::tune.
   bool wantsTuning = false;
@@ -41,8 +51,6 @@ struct Schedule {
 
 /// What holds for a graph's code at every size.
 struct GraphTraits {
-  /// For each kernel, the model's nodes in it, as a message lists them.
-  std::vector<std::string> origins;
   /// For each of the model's states, whether the graph's output is only what it appends.
   std::vector<bool> appends;
   /// Whether each run is a little longer than the last, as in decoding. A schedule then has room

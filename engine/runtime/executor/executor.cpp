@@ -13,9 +13,7 @@ Executor::Executor(std::shared_ptr<const GraphCode> code, Flights& flights, Rese
       flights_(flights),
       arena_(arena),
       stepByStep_(stepByStep),
-      faults_(flights.device(), code_->traits().origins),
-      places_(graph_.inputs.size() + graph_.outputs.size() + 2),
-      addresses_(graph_.values.size()) {}
+      places_(graph_.inputs.size() + graph_.outputs.size() + 2) {}
 
 bool Executor::recall(TensorViews inputs) {
   for (size_t i = 0; i < inputs.size(); ++i) {
@@ -47,6 +45,10 @@ void Executor::select(TensorViews inputs) {
     selected_->resized = true;
     return;
   }
+  const Numbering* numbering = prepared.schedule->numbering;
+  prepared.faults =
+      &faults_.try_emplace(numbering, flights_.device(), numbering->origins).first->second;
+  addresses_.resize(std::max(addresses_.size(), numbering->values));
   if (prepared_.size() == mostPrepared)
     flights_.queue().finish();  // The one that goes may be running
   selected_ = &prepared_.add(std::move(prepared));
@@ -61,10 +63,9 @@ Plan Executor::plan() const {
 void Executor::bind() {
   Prepared& prepared = *selected_;
   if (prepared.bound == places_ && !prepared.resized && !prepared.schedule->wantsTuning) return;
-  const auto& [kernels, plan, wantsTuning] = *prepared.schedule;
+  const auto& [kernels, numbering, plan, wantsTuning] = *prepared.schedule;
   size_t port = 0;
-  for (const Port& input : graph_.inputs) addresses_[input.value] = places_[port++];
-  for (const Port& output : graph_.outputs) addresses_[output.value] = places_[port++];
+  for (const ValueId value : numbering->ports) addresses_[value] = places_[port++];
   auto* faults = reinterpret_cast<codegen::Fault*>(places_[port]);
   for (const PlanBuffer& buffer : plan.buffers) {
     if (buffer.inArena) addresses_[buffer.value] = places_.back() + buffer.offset;
@@ -95,12 +96,12 @@ void Executor::bind() {
 }
 
 Workbench Executor::workbench() {
-  return {flights_.device(),   plan(),         flights_.queue(), addresses_,
-          selected_->launches, faults_.spare()};
+  return {flights_.device(),         plan(), flights_.queue(), addresses_, selected_->launches,
+          selected_->faults->spare()};
 }
 
 void Executor::stage() {
-  places_[places_.size() - 2] = reinterpret_cast<std::byte*>(flights_.watch(faults_));
+  places_[places_.size() - 2] = reinterpret_cast<std::byte*>(flights_.watch(*selected_->faults));
   while (true) {
     places_.back() =
         arena_.atLeast(arenaBytes(), flights_.device(), MemoryKind::Device, flights_.queue());

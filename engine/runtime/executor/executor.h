@@ -60,6 +60,7 @@ class Executor {
   struct Prepared : Sizes {
     /// If the graph lengthens, it is for larger sizes, and runs at other sizes share all below.
     std::shared_ptr<const Schedule> schedule;
+    const FaultWords* faults = nullptr;
     bool resized = false;  ///< Since the recording was bound
     std::vector<Launch> launches;
     std::unique_ptr<Recording> recording;
@@ -80,7 +81,7 @@ class Executor {
   Flights& flights_;
   Reserve& arena_;
   bool stepByStep_;
-  FaultWords faults_;
+  std::map<const Numbering*, FaultWords> faults_;
   /// Where kernels find each input and output in this run, then the fault words and the arena.
   std::vector<std::byte*> places_;
   Addresses addresses_;

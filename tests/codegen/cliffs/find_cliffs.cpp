@@ -127,7 +127,9 @@ std::string scalarFallback(const Subject& it) {
 void run(const char* path, const SymbolValues& sizes) {
   const Target target = namedTarget("sm_90a");
   const Graph graph = importers::OnnxModel::fromFile(path).toGraph();
-  for (const Kernel& kernel : engine::lowerGraph(graph, target, ElementType::Float16).kernels) {
+  const engine::FusedModel model =
+      engine::lowerGraph(graph, target, ElementType::Float16, {}, sizes);
+  for (const Kernel& kernel : model.kernels) {
     const Program program = candidates(kernel, target, sizes).front()();
     for (const auto check : {idleSms, wastedSectors, scalarFallback}) {
       if (const std::string cliff = check({kernel, program, target, sizes}); !cliff.empty())

@@ -382,7 +382,8 @@ TEST(Passes, CanStopEarly) {
   for (int limit = 0; limit < 10; ++limit) {
     Graph graph = original;
     Refusals refusals;
-    const std::vector<std::string> ran = runPasses(graph, {}, refusals, limit);
+    Regime regime;
+    const std::vector<std::string> ran = runPasses(graph, {}, regime, refusals, limit);
     EXPECT_EQ(ran.size(), limit);
     EXPECT_EQ(std::count_if(graph.values.begin(), graph.values.end(), is<Attention>),
               std::count(ran.begin(), ran.end(), "recogniseAttention"));

@@ -1,4 +1,4 @@
-#include <gtest/gtest.h>
+#include <gmock/gmock.h>
 
 #include <algorithm>
 #include <atomic>
@@ -85,6 +85,37 @@ TEST_F(Execution, EqualLayersAndNearSizesShareOneProgram) {
   Runner runner = runnerFor(graph_);
   for (int64_t rows = 33; rows <= 64; ++rows) EXPECT_EQ(errorAt(runner, graph_, rows), "");
   EXPECT_EQ(device_->loads, 1);
+}
+
+TEST_F(Execution, ASumIsSplitOnlyAtTheSizesThatNeedIt) {
+  const Graph graph = modelOf("(float[2,n] x) => (float[] y) { y = Softmax(x) }");
+  Runner runner = runnerFor(graph);
+  const auto plannedAt = [&](int64_t length) {
+    EXPECT_EQ(errorAt(runner, graph, length), "");
+    return plannedFor(runner, std::array{viewOf(inputsFor(graph, {{"n", length}})[0])});
+  };
+  const Planned brief = plannedAt(10), lengthy = plannedAt(70000);
+  EXPECT_EQ(brief.plan.steps.size(), 1);
+  EXPECT_GT(lengthy.plan.steps.size(), 1);
+  EXPECT_EQ(plannedAt(3000).bucket->model, brief.bucket->model);
+  EXPECT_EQ(plannedAt(300000).bucket->model, lengthy.bucket->model);
+  EXPECT_EQ(plannedAt(10).bucket, brief.bucket);
+}
+
+TEST_F(Execution, AFaultNamesItsNodeInEveryRegime) {
+  const Graph graph = modelOf(R"((float[2,n] x, int64[1] i) => (float[] y) {
+    s = Softmax(x)  [picking] y = Gather<axis = 1>(s, i) })");
+  Runner runner = runnerFor(graph);
+  for (const int64_t length : {10, 70000, 20}) {
+    const std::vector<Tensor> inputs = inputsFor(graph, {{"n", length}});
+    inputs[1].as<int64_t>()[0] = length;
+    const Tensor output(ElementType::Float32, {2, 1});
+    EXPECT_THAT(
+        [&] {
+          runner.run(std::array{viewOf(inputs[0]), viewOf(inputs[1])}, std::array{viewOf(output)});
+        },
+        testing::ThrowsMessage<Error>(testing::ContainsRegex("out of range in .*picking")));
+  }
 }
 
 TEST_F(Execution, EachWeightIsFreedWhenItsLastFormHasBeenPacked) {

@@ -44,7 +44,8 @@ class Quadrupling : public GraphCode {
   const GraphTraits& traits() const override { return traits_; }
   std::shared_ptr<const Schedule> scheduleFor(const SymbolValues& sizes) const override {
     const int64_t bytes = 4 * sizes.at("n");
-    Schedule schedule{.plan = {.symbols = sizes, .buffers = {{1, bytes}}, .arenaBytes = bytes}};
+    Schedule schedule{.numbering = &numbering_,
+                      .plan = {.symbols = sizes, .buffers = {{1, bytes}}, .arenaBytes = bytes}};
     for (const int from : {0, 1}) {
       schedule.kernels.push_back(std::make_shared<KernelCode>(
           KernelCode{.signature = {{0, 1}},
@@ -59,7 +60,8 @@ class Quadrupling : public GraphCode {
 
  private:
   Graph graph_;
-  GraphTraits traits_{{"first", "second"}};
+  GraphTraits traits_;
+  Numbering numbering_{3, {0, 2}, {"first", "second"}};
 };
 
 /// y = go ? 4 * x : x

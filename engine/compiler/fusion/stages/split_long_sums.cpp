@@ -2,8 +2,9 @@
 //
 //   partial[p, i, j] = the sum over k < 4096 of left[i, 4096p + k] * right[4096p + k, j]
 //   result[i, j] = bias[j] + the sum over p < 128 of partial[p, i, j]
-
-#include <numeric>
+//
+// The pieces are equal, and keep the alignment of the operands' rows, so that TMA can still fetch
+// them. Where no such pieces make up K, the rest of it is a GEMM of its own.
 
 #include "codegen/templates/common/access.h"
 #include "codegen/templates/gpu/matmul/gemv.h"
@@ -21,48 +22,65 @@ constexpr int64_t shortestPiece = 1024;
 /// The template's own split-K has at most eight parts.
 constexpr int64_t fewestPieces = 16;
 
-/// They are equal, and keep the alignment of the operands' rows, so that TMA can still fetch them.
-int64_t piecesFor(const Stage& stage, const Target& target) {
+/// The K of each piece, or zero for a stage that stays whole.
+int64_t pieceFor(const Stage& stage, const Target& target, Regime& regime) {
   const auto* it = std::get_if<Contract>(&stage.anchor);
-  if (!it || it->k.size() != 1 || isGemv(stage)) return 1;
-  const auto depth = it->k[0].extent().integer(), columns = countOf(it->n).integer();
+  if (!it || it->k.size() != 1 || isGemv(stage)) return 0;
+  const Expr& k = it->k[0].extent();
   const Expr tiles =
       countOf(it->batch) * ceilDivide(countOf(it->m), 64) * ceilDivide(countOf(it->n), 64);
-  if (!depth || columns.value_or(0) == 0) return 1;
-  // Where rows may be many, their partial sums must be small beside the left operand.
-  const int64_t most =
-      std::min({2 * target.processors / std::max<int64_t>(tiles.bounds().low, 1),
-                *depth / shortestPiece, tiles.integer() ? *depth : *depth / *columns / 32});
-  const int64_t unit = std::gcd(*depth, bufferAlignment);
-  for (int64_t pieces = most; pieces >= fewestPieces; --pieces) {
-    if (*depth % (pieces * unit) == 0) return pieces;
+  const int64_t blocks = int64_t{2} * target.processors;
+  if (!regime.reaches(k, fewestPieces * shortestPiece) ||
+      regime.reaches(tiles, blocks / fewestPieces + 1)) {
+    return 0;
   }
-  return 1;
+  const int64_t depth = regime.magnitudeOf(k);
+  const int64_t most =
+      std::min(blocks / std::max<int64_t>(regime.magnitudeOf(tiles), 1), depth / shortestPiece);
+  if (most < fewestPieces) return 0;
+  // The rest of K runs on few SMs, so it is made as short as can be.
+  const int64_t shortest = roundUp(divideUp(depth, most), bufferAlignment);
+  int64_t best = shortest;
+  for (int64_t length = shortest; length < 2 * shortest; length += bufferAlignment) {
+    if (depth % length < depth % best) best = length;
+  }
+  return best;
 }
 
-/// Leaves `stage` the partial sums, and gives the stage that finishes them.
-Stage divideSum(Graph& graph, Stage& stage, const std::vector<std::string>& origins,
-                int64_t pieces) {
-  auto& it = std::get<Contract>(stage.anchor);
-  const ElementType type = stage.result.type();
-  const Expr piece = axis(pieceId, pieces), k = axis(it.k[0].id(), it.k[0].extent() / pieces);
+/// The stages that compute the partial sums, and then the one that finishes them.
+std::vector<Stage> divideSum(Graph& graph, Stage whole, const std::vector<std::string>& origins,
+                             int64_t length) {
+  const Contract it = std::get<Contract>(whole.anchor);
+  const ElementType type = whole.result.type();
+  const Expr& depth = it.k[0].extent();
+  const Expr piece = axis(pieceId, ceilDivide(depth, length));
   const Exprs results = varying(joined({it.batch, it.m, it.n})), all = joined({{piece}, results});
-  const int buffer = std::ssize(stage.buffers);
-  stage.buffers.push_back(
+  const int buffer = std::ssize(whole.buffers);
+  whole.buffers.push_back(
       {graph.add({type, {countOf(all)}, Map{zeroOf(type)}, origins}), type, countOf(all)});
 
-  Stage finishing{.buffers = stage.buffers, .axes = results, .outputs = stage.outputs};
-  finishing.anchor =
-      Reductions{{piece}, {{Combiner::Sum, load(buffer, type, {flat(all)}), stage.result}}};
-  for (Output& output : finishing.outputs)
-    output.value = substitute(output.value, {stage.result}, {stage.result + it.bias});
+  const auto partialSums = [&](const Exprs& batch, const Expr& number, const Expr& extent) {
+    const Expr k = axis(it.k[0].id(), extent);
+    const Point inPiece = Point().with(it.k[0], number * length + k);
+    Stage stage = whole;
+    stage.anchor = Contract{joined({it.batch, batch}), it.m,        it.n, {k}, inPiece(it.left),
+                            inPiece(it.right),         zeroOf(type)};
+    stage.axes = joined({whole.axes, batch});
+    stage.outputs = {{buffer, number * countOf(results) + flat(results), whole.result}};
+    return stage;
+  };
+  const bool even = depth % length == 0;
+  const Expr equal = axis(pieceId, (even ? depth : depth - 1) / length);
+  std::vector<Stage> stages{partialSums({equal}, equal, length)};
+  if (!even) stages.push_back(partialSums({}, equal.extent(), (depth - 1) % length + 1));
 
-  const Point inPiece = Point().with(it.k[0], piece * k.extent() + k);
-  it = {joined({it.batch, {piece}}), it.m,        it.n, {k}, inPiece(it.left),
-        inPiece(it.right),           zeroOf(type)};
-  stage.axes.push_back(piece);
-  stage.outputs = {{buffer, flat(all), stage.result}};
-  return finishing;
+  Stage finishing{.buffers = whole.buffers, .axes = results, .outputs = whole.outputs};
+  finishing.anchor =
+      Reductions{{piece}, {{Combiner::Sum, load(buffer, type, {flat(all)}), whole.result}}};
+  for (Output& output : finishing.outputs)
+    output.value = substitute(output.value, {whole.result}, {whole.result + it.bias});
+  stages.push_back(std::move(finishing));
+  return stages;
 }
 
 }  // namespace
@@ -71,14 +89,14 @@ void splitLongSums(FusedModel& model, const Target& target) {
   if (!target.isGpu()) return;
   std::vector<Kernel> kernels;
   for (Kernel& kernel : model.kernels) {
-    const int64_t pieces = kernel.stages.size() == 1 ? piecesFor(kernel.stages[0], target) : 1;
-    if (pieces == 1) {
+    const int64_t length =
+        kernel.stages.size() == 1 ? pieceFor(kernel.stages[0], target, model.regime) : 0;
+    if (length == 0) {
       kernels.push_back(std::move(kernel));
       continue;
     }
-    const Stage finishing = divideSum(model.graph, kernel.stages[0], kernel.origins, pieces);
-    kernels.push_back(kernelOf(std::move(kernel.stages), kernel.origins));
-    kernels.push_back(kernelOf({finishing}, kernel.origins));
+    for (const Stage& stage : divideSum(model.graph, kernel.stages[0], kernel.origins, length))
+      kernels.push_back(kernelOf({stage}, kernel.origins));
   }
   model.kernels = std::move(kernels);
 }

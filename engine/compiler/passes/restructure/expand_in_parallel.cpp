@@ -1,5 +1,4 @@
-// Scan, Sort and Scatter for a GPU. The number of kernels may not depend on the symbols' values,
-// so a row of unbounded length gets as many as its bounds need, and those to spare do little.
+// Scan, Sort and Scatter for a GPU. A row gets as many kernels as the longest in its regime needs.
 
 #include <algorithm>
 #include <bit>
@@ -55,8 +54,9 @@ void search(RoutineBuilder& r, const FlatArray& found, const Count& points, cons
 struct Runs {
   Expr rows, length, wanted;
   int64_t span;
+  int64_t longest;  ///< No row is longer
 
-  bool isWhole() const { return span >= mostOf(length); }
+  bool isWhole() const { return span >= longest; }
   Expr count() const { return isWhole() ? Expr(1) : ceilDivide(length, span); }
   Expr kept() const { return isWhole() ? wanted : minimum(wanted, span); }
   /// Not positive past the last run.
@@ -183,8 +183,8 @@ struct Updates {
 /// The more updates an element has, its `load`, the fewer elements a task takes: its threads share
 /// them.
 RoutineCall combineUpdates(ElementType type, Combiner combiner, const Updates& it, double load,
-                           double slice) {
-  const int64_t block = load <= 16 ? 256 : load <= 256 || slice >= 32 ? 32 : 1;
+                           bool wideSlices) {
+  const int64_t block = load <= 16 ? 256 : load <= 256 || wideSlices ? 32 : 1;
   const Expr elements = countOf(it.axes), &most = it.step.extent();
   RoutineBuilder r(type, {ceilDivide(elements, block)});
   const Count points = blockOf(elements, block, r.task(0));
@@ -205,9 +205,38 @@ RoutineCall combineUpdates(ElementType type, Combiner combiner, const Updates& i
   return r.finish();
 }
 
+/// Many updates of few places: each run that one block can sort goes into a copy of its own, and
+/// the copies are combined. No runs need merging, and no place is one task's work alone.
+Map scatterIntoCopies(Graph& graph, const Value& value, const Scatter& scatter) {
+  const ElementType type = computeType(value.type);
+  const Expr &count = scatter.update.extent(), identity = identityOf(*scatter.combiner, type);
+  const Shape shape = joined({{ceilDivide(count, longestRun)}, value.shape});
+  const Exprs axes = axesOf(value.shape), own = axesOf(shape);
+  const Expr update = axis(std::ssize(shape), longestRun), position = own[0] * longestRun + update;
+  const auto inRun = [&](const Expr& body, const Expr& otherwise) {
+    return guardedWhere(position < count,
+                        substitute(body, joined({axes, {scatter.update}}),
+                                   joined({{own.begin() + 1, own.end()}, {position}})),
+                        otherwise);
+  };
+  const ValueId copies = append(graph, value, type, shape,
+                                Scatter{{own.begin(), own.begin() + 1 + std::ssize(scatter.batch)},
+                                        {own.end() - std::ssize(scatter.slice), own.end()},
+                                        update,
+                                        identity,
+                                        inRun(scatter.place, 0),
+                                        inRun(scatter.element, identity),
+                                        scatter.combiner});
+  const Expr copy = axis(std::ssize(axes), shape[0]);
+  const ValueId totals =
+      append(graph, value, type, value.shape,
+             Reduce{*scatter.combiner, {copy}, graph.at(copies, joined({{copy}, axes}))});
+  return Map{combine(*scatter.combiner, scatter.initial, graph.at(totals, axes))};
+}
+
 /// A task takes a piece of a row, tile by tile, starting from the totals of the pieces before it.
 /// In a tile, each pass combines four results of the pass before.
-Definition scanRows(Graph& graph, const Value& value, const Scan& scan) {
+Definition scanRows(Graph& graph, Regime& regime, const Value& value, const Scan& scan) {
   constexpr int64_t mostPieces = 1024, manyRows = 256;
   const Combiner combiner = scan.combiner;
   const Expr &length = scan.along.extent(), identity = identityOf(combiner, value.type);
@@ -225,7 +254,7 @@ Definition scanRows(Graph& graph, const Value& value, const Scan& scan) {
   };
   const int64_t tile = std::min<int64_t>(std::bit_ceil<uint64_t>(mostOf(length)), 1024);
   const Expr rows = product(others), tiles = ceilDivide(length, tile);
-  const bool whole = isTrue(tiles <= 4) || isTrue(rows >= manyRows);
+  const bool whole = !regime.reaches(tiles, 5) || regime.reaches(rows, manyRows);
   const Expr pieces = whole ? Expr(1) : minimum(tiles, mostPieces);
   const Expr share = whole ? tiles : ceilDivide(tiles, mostPieces);
 
@@ -264,7 +293,7 @@ Definition scanRows(Graph& graph, const Value& value, const Scan& scan) {
 
 /// A thread takes a short piece of a row, beside the same piece of the rows that lie between its
 /// elements. It starts from a scan of the pieces' totals.
-Definition scanColumns(Graph& graph, const Value& value, const Scan& scan) {
+Definition scanColumns(Graph& graph, Regime& regime, const Value& value, const Scan& scan) {
   constexpr int64_t piece = 16, block = 256;
   const int along = scan.along.id();
   const Expr &length = scan.along.extent(), identity = identityOf(scan.combiner, value.type);
@@ -283,7 +312,8 @@ Definition scanColumns(Graph& graph, const Value& value, const Scan& scan) {
   const ValueId totals = append(graph, value, pieces.type, pieces.shape,
                                 Reduce{scan.combiner, {k}, element(indicesAt(i, k))});
   const Scan ofTotals{scan.combiner, i[along], graph.at(totals, i)};
-  pieces.definition = length.integer() ? Definition(ofTotals) : scanRows(graph, pieces, ofTotals);
+  pieces.definition =
+      length.integer() ? Definition(ofTotals) : scanRows(graph, regime, pieces, ofTotals);
   const ValueId running = graph.add(pieces);
 
   RoutineBuilder r(value.type, {ceilDivide(countOf(i), block)});
@@ -304,7 +334,7 @@ Definition scanColumns(Graph& graph, const Value& value, const Scan& scan) {
 
 }  // namespace
 
-Definition expand(Graph& graph, const Value& value, const Scan& scan) {
+Definition expand(Graph& graph, Regime& regime, const Value& value, const Scan& scan) {
   constexpr int64_t shortRow = 32, fewestColumns = 4;
   const Expr& length = scan.along.extent();
   if (isTrue(length <= shortRow)) {
@@ -315,17 +345,18 @@ Definition expand(Graph& graph, const Value& value, const Scan& scan) {
                         identityOf(scan.combiner, value.type))};
   }
   const bool strided =
-      typicalSize(product(std::span(value.shape).subspan(scan.along.id() + 1))) >= fewestColumns;
-  return strided ? scanColumns(graph, value, scan) : scanRows(graph, value, scan);
+      regime.reaches(product(std::span(value.shape).subspan(scan.along.id() + 1)), fewestColumns);
+  return strided ? scanColumns(graph, regime, value, scan) : scanRows(graph, regime, value, scan);
 }
 
 /// Sorts runs that fit in a block, then merges them up to eight at a time.
-Definition expand(Graph& graph, const Value& value, const Sort& sort) {
+Definition expand(Graph& graph, Regime& regime, const Value& value, const Sort& sort) {
   const Expr& length = sort.candidate.extent();
-  if (isTrue(length <= longestCountedRow)) return sortByCounting(graph, value, sort);
-  const auto longest = static_cast<int64_t>(std::bit_ceil<uint64_t>(mostOf(length)));
+  const int64_t most = mostOf(regime.boundOf(length));
+  if (most <= longestCountedRow) return sortByCounting(graph, value, sort);
+  const auto longest = static_cast<int64_t>(std::bit_ceil<uint64_t>(most));
   Runs runs{product(std::span(value.shape).first(value.shape.size() - 1)), length,
-            value.shape.back(), std::clamp<int64_t>(longest, 2, longestRun)};
+            value.shape.back(), std::min(longest, longestRun), longest};
   RoutineCall sorted = sortRuns(value, sort, runs);
   while (!runs.isWhole()) {
     const ValueId source = append(graph, value, runs.type(), runs.shape(), std::move(sorted));
@@ -338,14 +369,16 @@ Definition expand(Graph& graph, const Value& value, const Sort& sort) {
 
 /// The best k of a row lie in the k blocks whose own best are best. So the top 100 of a million
 /// take one pass for 8,192 minima, and then sorts of those and of 12,800 candidates.
-std::optional<Map> narrowCandidates(Graph& graph, const Value& value, const Sort& sort) {
+std::optional<Map> narrowCandidates(Graph& graph, Regime& regime, const Value& value,
+                                    const Sort& sort) {
   const Expr& length = sort.candidate.extent();
   const Shape rows(value.shape.begin(), value.shape.end() - 1);
-  const int64_t wanted = value.shape.back().integer().value_or(0), most = mostOf(length);
-  if (wanted == 0 || (most <= longestRun && typicalSize(product(rows) * length) < 1 << 20))
+  const int64_t wanted = value.shape.back().integer().value_or(0),
+                most = mostOf(regime.boundOf(length));
+  if (wanted == 0 || (most <= longestRun && !regime.reaches(product(rows) * length, 1 << 20)))
     return std::nullopt;
-  const int64_t block = std::clamp<int64_t>(std::bit_ceil<uint64_t>(std::sqrt(most / wanted)), 8,
-                                            length.integer() ? 256 : 32);
+  const int64_t block =
+      std::clamp<int64_t>(std::bit_ceil<uint64_t>(std::sqrt(most / wanted)), 8, 256);
   if (wanted * block * 4 > most) return std::nullopt;
 
   const Exprs row = axesOf(rows);
@@ -382,12 +415,16 @@ std::optional<Map> narrowCandidates(Graph& graph, const Value& value, const Sort
 
 /// Sorts the updates by place, so that each element of the result can find its own and no two
 /// threads write one.
-Definition expand(Graph& graph, const Value& value, const Scatter& scatter) {
+Definition expand(Graph& graph, Regime& regime, const Value& value, const Scatter& scatter) {
   const Exprs axes = axesOf(value.shape);
   const Exprs placeAxes(axes.begin() + std::ssize(scatter.batch),
                         axes.end() - std::ssize(scatter.slice));
   const Shape batch = extentsOf(scatter.batch), slice = extentsOf(scatter.slice);
   const Expr size = countOf(placeAxes), count = scatter.update.extent();
+  if (scatter.combiner && !scatter.ordered && regime.reaches(count, 8 * longestRun + 1) &&
+      !regime.reaches(size * minimum(product(slice), 16), 2 * longestRun + 1)) {
+    return scatterIntoCopies(graph, value, scatter);
+  }
   const Shape table{product(batch), count};
   const Exprs i = axesOf(table);
   const auto placeOf = [&](const Expr& update) {
@@ -418,9 +455,10 @@ Definition expand(Graph& graph, const Value& value, const Scatter& scatter) {
              rank = begin + cast(scatter.update, Int32);
   const Updates runs{axes, end - begin, scatter.update,
                      guardedWhere(rank < end, element(rank), identity), scatter.initial};
-  const double load = typicalSize(count) / std::max(typicalSize(size), 1.0);
-  if (load > 0.25)
-    return combineUpdates(value.type, *scatter.combiner, runs, load, typicalSize(product(slice)));
+  const double load = static_cast<double>(regime.magnitudeOf(count)) /
+                      static_cast<double>(std::max<int64_t>(regime.magnitudeOf(size), 1));
+  const bool wide = regime.reaches(product(slice), 32);
+  if (load > 0.25) return combineUpdates(value.type, *scatter.combiner, runs, load, wide);
 
   // Most elements have none. So only the first update of each place combines, and the rest is a
   // copy.
@@ -438,9 +476,8 @@ Definition expand(Graph& graph, const Value& value, const Scatter& scatter) {
   const Updates firsts{own, where(leads, moved(runs.count), 0), step,
                        guardedWhere(leads, moved(runs.term), identity), identity};
   const ElementType type = computeType(value.type);
-  const ValueId totals =
-      append(graph, value, type, extentsOf(own),
-             combineUpdates(type, *scatter.combiner, firsts, load, typicalSize(product(slice))));
+  const ValueId totals = append(graph, value, type, extentsOf(own),
+                                combineUpdates(type, *scatter.combiner, firsts, load, wide));
   const Expr total = graph.at(totals, joined({{row, checkedIndex(begin, count)}, scatter.slice}));
   return Map{where(begin < end,
                    combine(*scatter.combiner, scatter.initial, guard(total, begin < end)),

@@ -223,11 +223,12 @@ Definition expand(const Value& value, const Scatter& scatter) {
 
 }  // namespace sequential
 
-void expandOrdering(Graph& graph, const Arithmetic& arithmetic) {
+void expandOrdering(Graph& graph, const Arithmetic& arithmetic, Regime& regime) {
   for (ValueId id = 0, end = graph.values.size(); arithmetic.mmaUnits && id < end; ++id) {
     if (!is<Sort>(graph[id]) || graph[id].shape.back() == 1) continue;
     const Value value = graph[id];
-    if (auto narrowed = parallel::narrowCandidates(graph, value, std::get<Sort>(value.definition)))
+    if (auto narrowed =
+            parallel::narrowCandidates(graph, regime, value, std::get<Sort>(value.definition)))
       graph[id].definition = std::move(*narrowed);
   }
   for (ValueId id = 0; id < graph.values.size(); ++id) {
@@ -243,7 +244,7 @@ void expandOrdering(Graph& graph, const Arithmetic& arithmetic) {
     }
     const auto expand = [&](const auto* primitive) {
       if (!primitive) return;
-      Definition expanded = arithmetic.mmaUnits ? parallel::expand(graph, value, *primitive)
+      Definition expanded = arithmetic.mmaUnits ? parallel::expand(graph, regime, value, *primitive)
                                                 : sequential::expand(value, *primitive);
       graph[id].definition = std::move(expanded);
     };

@@ -4,6 +4,7 @@
 // each gives a new definition for `value`, and may append to the graph the values that it reads.
 
 #include "engine/compiler/passes/analysis/queries.h"
+#include "engine/compiler/passes/analysis/regime.h"
 #include "ops/graph/routine_builder.h"
 
 namespace smalti::internal::engine {
@@ -17,11 +18,12 @@ Definition expand(const Value& value, const Scatter& scatter);
 
 /// For a GPU: rows are split over tasks, and tasks over threads.
 namespace parallel {
-Definition expand(Graph& graph, const Value& value, const Scan& scan);
-Definition expand(Graph& graph, const Value& value, const Sort& sort);
-Definition expand(Graph& graph, const Value& value, const Scatter& scatter);
+Definition expand(Graph& graph, Regime& regime, const Value& value, const Scan& scan);
+Definition expand(Graph& graph, Regime& regime, const Value& value, const Sort& sort);
+Definition expand(Graph& graph, Regime& regime, const Value& value, const Scatter& scatter);
 /// A Sort that keeps few of many, by Sorts of far fewer; nothing for any other.
-std::optional<Map> narrowCandidates(Graph& graph, const Value& value, const Sort& sort);
+std::optional<Map> narrowCandidates(Graph& graph, Regime& regime, const Value& value,
+                                    const Sort& sort);
 }  // namespace parallel
 
 /// The UInt64 that holds a Sort's key above its position: no two of a row are equal. `row` counts

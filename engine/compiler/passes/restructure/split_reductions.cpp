@@ -54,22 +54,12 @@ struct Pieces {
   int64_t length;
 };
 
-/// One graph serves every size, and a missing split costs far more than a needless one. So rows are
-/// judged where they are long and few.
-SymbolValues hardestSizes(const Expr& rows, const Expr& length) {
-  SymbolValues sizes;
-  for (const Expr& size : collect(rows, Op::Symbol)) sizes[size.name()] = size.bounds().low;
-  for (const Expr& size : collect(length, Op::Symbol))
-    sizes[size.name()] = std::max<int64_t>(size.bounds().low, rows.integer() ? 1 << 20 : 4096);
-  return sizes;
-}
-
+/// It asks first what is seldom true, so that most sizes share a regime.
 std::optional<Pieces> choosePieces(const Graph& graph, const Value& value, const Reduce& reduce,
-                                   const Arithmetic& arithmetic) {
+                                   const Arithmetic& arithmetic, Regime& regime) {
   const Exprs outer = varying(axesOf(value.shape));
-  const SymbolValues sizes = hardestSizes(elementsOf(value), product(extentsOf(reduce.inner)));
-  const auto count = [&](const Exprs& axes) {
-    return boundsWithin(product(extentsOf(axes)), sizes).high;
+  const auto reach = [&](const Exprs& axes, int64_t count) {
+    return regime.reaches(countOf(axes), count);
   };
   const Expr load = largestLoad(graph, reduce.body);
   const auto ordered = [&](const Exprs& axes) {
@@ -80,25 +70,27 @@ std::optional<Pieces> choosePieces(const Graph& graph, const Value& value, const
   const auto run = std::mismatch(inner.rbegin(), inner.rend(), all.rbegin()).first.base();
   const Pieces strided{{inner.begin(), run}, {run, inner.end()}, stridedPiece};
 
-  const bool gpu = arithmetic.mmaUnits, contiguous = count(strided.kept) >= shortestRun;
-  if (count(strided.kept) < (gpu ? stridedPiece : shortestRun) && !strided.kept.empty() &&
-      !strided.cut.empty()) {
-    const bool pays = count(inner) >= (gpu ? longestBrokenRow : shortestRun);
-    return pays ? std::optional(strided) : std::nullopt;
+  const bool gpu = arithmetic.mmaUnits;
+  if (!strided.kept.empty() && !strided.cut.empty() &&
+      reach(inner, gpu ? longestBrokenRow : shortestRun) &&
+      !reach(strided.kept, gpu ? stridedPiece : shortestRun)) {
+    return strided;
   }
-  if (contiguous) {
-    const bool idles = count(outer) < arithmetic.processors;
-    if (!idles || count(inner) < longestContiguousRow) return std::nullopt;
-    return Pieces{inner, {}, contiguousPiece};
+  const int64_t processors = arithmetic.processors;
+  if (processors == 1) return std::nullopt;
+  if (!strided.kept.empty()) {
+    const bool idles = reach(inner, longestContiguousRow) && !reach(outer, processors);
+    return idles ? std::optional(Pieces{inner, {}, contiguousPiece}) : std::nullopt;
   }
   // Neighbouring columns share a task.
-  const bool idles = std::max<int64_t>(count(outer) / 32, 1) < arithmetic.processors;
-  return idles && count(inner) >= longestColumn ? std::optional(strided) : std::nullopt;
+  const bool idles = reach(inner, longestColumn) && !reach(outer, 32 * processors);
+  return idles ? std::optional(strided) : std::nullopt;
 }
 
 class Splitter {
  public:
-  Splitter(Graph& graph, const Arithmetic& arithmetic) : graph_(graph), arithmetic_(arithmetic) {}
+  Splitter(Graph& graph, const Arithmetic& arithmetic, Regime& regime)
+      : graph_(graph), arithmetic_(arithmetic), regime_(regime) {}
 
   void split(ValueId id) {
     const Value value = graph_[id];
@@ -106,7 +98,7 @@ class Splitter {
     if (!whole || !largestLoad(graph_, whole->body).defined()) return;
     const int rank = std::ssize(value.shape);
     const Reduce reduce = inDigits(graph_, *whole, rank + std::ssize(whole->inner));
-    const auto pieces = choosePieces(graph_, value, reduce, arithmetic_);
+    const auto pieces = choosePieces(graph_, value, reduce, arithmetic_, regime_);
     if (!pieces) return;
 
     // The partial results have the value's axes, and then the inner axes of the second Reduce.
@@ -178,13 +170,14 @@ class Splitter {
 
   Graph& graph_;
   const Arithmetic& arithmetic_;
+  Regime& regime_;
   std::unordered_map<Expr, SplitSum> sums_;  ///< By what they add up
 };
 
 }  // namespace
 
-void splitReductions(Graph& graph, const Arithmetic& arithmetic) {
-  Splitter splitter(graph, arithmetic);
+void splitReductions(Graph& graph, const Arithmetic& arithmetic, Regime& regime) {
+  Splitter splitter(graph, arithmetic, regime);
   for (ValueId id = 0, end = graph.values.size(); id < end; ++id) splitter.split(id);
 }
 
