@@ -85,10 +85,11 @@ LLVMOrcLLJITRef createJit() {
   if (LLVMGetTargetFromTriple(triple.c_str(), &target, &message)) {
     internalError("{}", taken(message));
   }
-  LLVMTargetMachineRef machine =
-      LLVMCreateTargetMachine(target, triple.c_str(), taken(LLVMGetHostCPUName()).c_str(),
-                              taken(LLVMGetHostCPUFeatures()).c_str(), LLVMCodeGenLevelNone,
-                              LLVMRelocPIC, LLVMCodeModelSmall);
+  // The host's instructions for rounding to bfloat16 flush subnormals, and a GPU's do not.
+  const std::string features = taken(LLVMGetHostCPUFeatures()) + ",-avx512bf16,-avxneconvert";
+  LLVMTargetMachineRef machine = LLVMCreateTargetMachine(
+      target, triple.c_str(), taken(LLVMGetHostCPUName()).c_str(), features.c_str(),
+      LLVMCodeGenLevelNone, LLVMRelocPIC, LLVMCodeModelSmall);
   LLVMOrcLLJITBuilderRef builder = LLVMOrcCreateLLJITBuilder();
   LLVMOrcLLJITBuilderSetJITTargetMachineBuilder(
       builder, LLVMOrcJITTargetMachineBuilderCreateFromTargetMachine(machine));
