@@ -20,7 +20,7 @@ bool isAdjacent(const Access& access) {
 bool isCompact(const Access& access) {
   if (access.pattern.empty()) return false;
   const auto [low, high] = std::ranges::minmax(access.pattern);
-  return high - low < 4 * access.lanes;
+  return high - low < 8 * access.lanes;
 }
 
 bool isAlwaysTrue(Value mask) { return mask == constantLike(mask, 1); }
@@ -125,18 +125,51 @@ Value Memory::loadOrZero(const Access& access, ir::Type type, Value pointer, Val
   return f_.load(type, f_.select(mask, pointer, zeros_), bytesOf(access.type));
 }
 
-/// An adjacent or compact access with every lane on. The last vector ends at the last element.
+/// The `width` elements from `first` on, of a compact access. Each is on if a lane that is on reads
+/// it.
+Access Memory::runOf(const Access& access, int64_t first, int width) {
+  const int bytes = bytesOf(access.type);
+  Access run = access;
+  run.lanes = width;
+  run.pointer = f_.advance(access.pointer, first * bytes);
+  run.stride = constant(f_.module().index(), bytes);
+  if (isAlwaysTrue(access.mask)) return run;
+  const int padded = std::bit_ceil<unsigned>(access.lanes);
+  std::vector<std::vector<int>> readers;  // Each element's first, then its second, and so on
+  for (int lane = 0; lane < access.lanes; ++lane) {
+    const int64_t element = access.pattern[lane] - first;
+    if (element < 0 || element >= width) continue;
+    const size_t turn =
+        std::count(access.pattern.begin(), access.pattern.begin() + lane, access.pattern[lane]);
+    if (turn == readers.size()) readers.emplace_back(width, padded);
+    readers[turn][element] = lane;
+  }
+  // LLVM would move the bits of a mask one by one, so empty assembly hides that these are a mask's.
+  const Value signs = lanesOf(
+      f_,
+      f_.convert(f_.splat(access.mask, access.lanes), f_.module().integer(32), ir::Sign::Signed), 0,
+      padded);
+  const Value words = f_.assembly(signs.type(), "", "=v,0", {signs});
+  Value wanted = ir::zero(words.type().scalar().withLanes(width));
+  for (const std::vector<int>& picks : readers)
+    wanted = f_.bitOr(wanted, f_.shuffle(words, ir::zero(words.type()), picks));
+  run.mask = f_.less(wanted, constantLike(wanted, 0));
+  return run;
+}
+
+/// An adjacent access with every lane on, or a compact one, whose lanes that are off hold anything.
+/// The last vector ends at the last element.
 Value Memory::loadWhole(const Access& access) {
   const ir::Type type = storedType(access);
-  const int bytes = bytesOf(access.type);
-  if (isAdjacent(access)) return f_.load(type, access.pointer, bytes, access.invariant);
+  if (isAdjacent(access))
+    return f_.load(type, access.pointer, bytesOf(access.type), access.invariant);
   const auto [low, high] = std::ranges::minmax(access.pattern);
   const int width = std::min<int64_t>(access.lanes, std::bit_floor<uint64_t>(high - low + 1));
   Value picked = ir::zero(type);
   for (int64_t next = low; next <= high; next += width) {
     const int64_t first = std::min(next, high + 1 - width);
-    const Value part = f_.load(type.scalar().withLanes(width),
-                               f_.advance(access.pointer, first * bytes), bytes, access.invariant);
+    const Access run = runOf(access, first, width);
+    const Value part = isAlwaysTrue(run.mask) ? loadWhole(run) : loadByRegister(run);
     std::vector<int> picks;
     for (const int64_t element : access.pattern) {
       const bool inside = element >= first && element < first + width;
@@ -177,22 +210,28 @@ Value Memory::loadByRegister(const Access& access) {
 
 Value Memory::load(const Access& access) {
   const ir::Type type = storedType(access);
+  const auto loadSomeLanes = [&] {
+    if (!hasMaskedInstruction(access)) return loadByLane(access);
+    if (!isCompact(access) || isAdjacent(access) || access.pattern.front() == access.pattern.back())
+      return loadByRegister(access);
+    return f_.select(access.mask, loadWhole(access), ir::zero(type));
+  };
   Value stored;
   if (isAdjacent(access) && access.mask.lanes() == 1) {
     stored = loadOrZero(access, type, access.pointer, access.mask);
   } else if (isCompact(access) && isAlwaysTrue(access.mask)) {
     stored = loadWhole(access);
-  } else if (hasMaskedInstruction(access)) {
-    stored = loadByRegister(access);
-  } else if (isAdjacent(access) || isCompact(access)) {
+  } else if (isAdjacent(access) ? !hasMaskedInstruction(access) : isCompact(access)) {
     // Most masks are full.
     const Value slot = f_.allocate(type);
+    Access whole = access;
+    whole.mask = constant(f_.module().boolean(), 1);
     f_.ifThen(
-        all(access.mask), [&] { f_.write(slot, loadWhole(access)); },
-        [&] { f_.write(slot, loadByLane(access)); });
+        all(access.mask), [&] { f_.write(slot, loadWhole(whole)); },
+        [&] { f_.write(slot, loadSomeLanes()); });
     stored = f_.read(slot);
   } else {
-    stored = loadByLane(access);
+    stored = loadSomeLanes();
   }
   return fromStorage(f_, stored, access.type);
 }

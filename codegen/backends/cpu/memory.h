@@ -49,6 +49,7 @@ class Memory {
  private:
   ir::Value all(ir::Value mask) { return f_.bitNot(any(f_.bitNot(mask))); }
   ir::Value loadOrZero(const Access& access, ir::Type type, ir::Value pointer, ir::Value mask);
+  Access runOf(const Access& access, int64_t first, int width);
   ir::Value loadWhole(const Access& access);
   ir::Value loadByLane(const Access& access);
   ir::Value loadByRegister(const Access& access);

@@ -199,7 +199,11 @@ class PhaseWriter {
     const int64_t vector = problem_.target.vectorBytes / 4;
     const uint64_t sums = members_ > 1 ? members_ : std::max<size_t>(foldsOf(phase).size(), 1);
     const int64_t vectors = totalOf(phase) ? std::bit_floor(std::max<uint64_t>(8 / sums, 1)) : 1;
-    const int64_t width = std::min(widthFor(phase.range, problem_.sizes), vector * vectors);
+    // A load must wait for a masked store to reach the cache, so a short count gets its own width.
+    const int64_t count = phase.range.count.integer().value_or(0);
+    const int64_t width =
+        std::min(count > 0 && count < vector ? count : widthFor(phase.range, problem_.sizes),
+                 vector * vectors);
     if (members_ > 1) {
       const auto [member, lane] = b_.arange(members_, width);
       return {Lanes{{lane}, lane, width, member}, Lanes()};
@@ -317,10 +321,14 @@ Candidates phasedRoutineCandidates(const Problem& problem) {
     const int64_t threads =
         std::clamp<int64_t>(parallelismOf(routine, sizes), target.warpThreads, most);
     const Exprs& tasks = routine.tasks;
-    const bool inStep = !target.isGpu() && !tasks.empty() && sizeOf({tasks.back()}, sizes) > 2 &&
-                        divideUp(sizeOf(tasks, sizes), 4) >= target.processors &&
-                        shareWeights(stage, routine, tasks.back());
-    return PhaseWriter(problem, threads, inStep ? 4 : 1).write(routine);
+    int64_t members = 1;
+    if (!target.isGpu() && !tasks.empty() && shareWeights(stage, routine, tasks.back())) {
+      while (members < std::min<int64_t>(sizeOf({tasks.back()}, sizes), 4) &&
+             divideUp(sizeOf(tasks, sizes), 2 * members) >= target.processors) {
+        members *= 2;
+      }
+    }
+    return PhaseWriter(problem, threads, members).write(routine);
   }};
 }
 

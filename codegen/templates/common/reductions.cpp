@@ -16,6 +16,10 @@ namespace {
 /// Rows, or their innermost axes, are unrolled up to this length, which puts all their loads in
 /// flight at once.
 constexpr int64_t longestUnrolledRow = 16;
+/// A CPU takes every fourth element out of whole vectors.
+constexpr int64_t longestShuffledRow = 4;
+/// In elements, which fill half of a CPU's second-level cache.
+constexpr int64_t longestParkedRow = 65536;
 /// A lane adds up a longer row in blocks of this length: added one by one, 4,099 exponentials were
 /// off by 2e-5.
 constexpr int64_t longestRunningSum = 256;
@@ -68,26 +72,50 @@ Program reduceAcrossLanes(const Problem& problem, const Exprs& outer, const Expr
       if (containsAny(read, inner)) alongRows.push_back(read);
     }
   }
+  // A CPU takes a row in runs, such as a group norm's channels, if it need not then divide in every
+  // lane.
+  Order runs =
+      mergeInnermost(inner, mapped(alongRows, [](const Expr& read) { return read.operand(0); }));
+  if (problem.target.isGpu() || sizeOf(runs.columns, problem.sizes) < 2 * schedule.width)
+    runs = {{}, inner};
   Point wholeRow = resident ? keepLoads(b, stage, alongRows, row.at(inner, j)) : row;
   const auto alongRow = [&](const std::function<void(const Point&, const Expr& inside)>& body) {
     if (resident) return body(wholeRow, j < length);
-    sweep(b, length, j, [&](const Expr& position, const Expr& inside) {
-      Point point = row.within(inner, position);
-      point.valid = point.valid & inside;
-      body(point, inside);
+    b.loop(countOf(runs.rows), [&](const Expr& run) {
+      sweep(b, countOf(runs.columns), j, [&](const Expr& position, const Expr& inside) {
+        body(row.within(runs.rows, run).within(runs.columns, position).onlyIf(inside), inside);
+      });
     });
   };
+  std::vector<Output> outputs = stage.outputs;
 
   for (const auto& step : anchorOf(stage).steps) {
     const Expr partial = identityTile(b, {tile[0], tile[1]}, step);
-    alongRow([&](const Point& point, const Expr& inside) {
+    // A CPU parks a softmax's exponentials, instead of computing them again.
+    const int64_t most = sizeOf(inner, problem.sizes);
+    const bool parks =
+        !problem.target.isGpu() && step.body.op() == Op::Exp && most <= longestParkedRow &&
+        std::ranges::any_of(stage.outputs,
+                            [&](const Output& it) { return contains(it.value, step.body); });
+    const Expr parked =
+        parks ? b.load(b.scratch(step.body.type(), schedule.rows * most), i * most + flat(inner))
+              : Expr();
+    alongRow([&](Point point, const Expr& inside) {
+      if (parks) {
+        point = point.with(step.body, b.keep(point(step.body)));
+        storeOutput(b, {parked.id(), parked.operand(0), step.body}, point);
+      }
       b.assign(partial, where(inside, combine(step.combiner, partial, point(step.body)), partial));
     });
+    for (Output& output : outputs) {
+      if (parks && isAlongRow(stage, output))
+        output.value = substitute(output.value, {step.body}, {parked});
+    }
     const Expr total = b.reduce(step.combiner, partial, {j});
     row = row.with(step.result, total);
     wholeRow = wholeRow.with(step.result, total);
   }
-  for (const Output& output : stage.outputs) {
+  for (const Output& output : outputs) {
     if (isAlongRow(stage, output)) {
       alongRow([&](const Point& point, const Expr&) { storeOutput(b, output, point); });
     } else {
@@ -98,6 +126,12 @@ Program reduceAcrossLanes(const Problem& problem, const Exprs& outer, const Expr
 }
 
 int64_t powerOfTwoAbove(int64_t count) { return std::bit_ceil<uint64_t>(count); }
+
+/// Four vectors are in flight, of one row or of several.
+Schedule cpuSchedule(const Target& target, int64_t length) {
+  const int64_t width = std::min<int64_t>(powerOfTwoAbove(length), target.vectorBytes);
+  return {std::min<int64_t>(target.vectorBytes / width, 4), width, 1, false};
+}
 
 std::vector<Schedule> gpuSchedules(const Target& target, int64_t rows, int64_t length,
                                    bool rowsAdjacent, bool storesRows) {
@@ -196,7 +230,11 @@ Candidates reductionCandidates(const Problem& problem) {
   const bool rowsAdjacent = !outer.empty() && firstStep(offsets[0], outer.back(), sizes) == 1;
 
   const bool enoughRows = !target.isGpu() || rows >= int64_t{target.processors} * 2048;
-  if (length <= longestUnrolledRow || (rowsAdjacent && enoughRows)) {
+  // A CPU's lanes would have to gather the elements of such rows.
+  const bool liesApart = !target.isGpu() && !rowsAdjacent && length > longestShuffledRow &&
+                         firstStep(offsets[0], inner.back(), sizes) == 1 &&
+                         mergeInnermost(inner, {offsets[0]}).rows.empty();
+  if ((length <= longestUnrolledRow && !liesApart) || (rowsAdjacent && enoughRows)) {
     return traversals(problem, "reduce_lanes", offsets, std::max<int64_t>(length, 1),
                       [=](Builder& b, const Point& point, const Exprs& lanes) {
                         reduceInEachLane(b, problem.stage, inner, point, lanes,
@@ -207,7 +245,7 @@ Candidates reductionCandidates(const Problem& problem) {
       stage.outputs, [&](const Output& it) { return isAlongRow(problem.stage, it); });
   const std::vector<Schedule> schedules =
       target.isGpu() ? gpuSchedules(target, rows, length, rowsAdjacent, storesRows)
-                     : std::vector<Schedule>{{1, target.vectorBytes, 1, false}};
+                     : std::vector{cpuSchedule(target, length)};
   Candidates found;
   for (const Schedule& schedule : schedules) {
     found.push_back([=] { return reduceAcrossLanes(problem, outer, inner, schedule); });

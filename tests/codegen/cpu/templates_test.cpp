@@ -21,6 +21,7 @@ struct Case {
   Stage stage;
   /// The programs are made for the first, and run at each.
   std::vector<SymbolValues> sizes = {{}};
+  std::string_view favourite;  ///< How the first candidate's name starts
 };
 
 template <class Layer>
@@ -32,6 +33,11 @@ Case make(const char* name, const Layer& layer, std::vector<SymbolValues> sizes 
 Case activated(Case plain) {
   Expr& value = plain.stage.outputs[0].value;
   value = value * apply(Op::Tanh, {value});
+  return plain;
+}
+
+Case by(std::string_view favourite, Case plain) {
+  plain.favourite = favourite;
   return plain;
 }
 
@@ -68,6 +74,8 @@ std::vector<Case> cases() {
       make("matmul_two_inputs", M{31, 50, 19, 2, false}),
       make("matmul_one_row", M{1, 50, 19, 2, false}),
       make("matmul_deep_vector", M{3, 1, 300001, 1, false}),
+      by("dot_products", activated(make("matmul_few_columns", M{m, 3, 301, 2}, sizes))),
+      by("dot_products", make("matmul_symbolic_depth", M{5, 1, m * 9, n, false}, sizes)),
       make("matmul_transposed", M{31, 50, 19, 2, false, true}),
       make("matmul_symbolic_rows", M{m * n, 40, 33}, sizes),
       make("matmul_symbolic", M{m, n, m + n, n, false}, sizes),
@@ -89,6 +97,32 @@ std::vector<Case> cases() {
                           .stride = 2,
                           .channelsLast = false}),
       make("conv_planar", C{.image = {6, 7}, .channels = 18, .features = 5, .channelsLast = false}),
+      by("planar",
+         activated(make("conv_few_features", C{.image = {5, 45}, .channels = 37, .features = 3}))),
+      by("planar", make("conv_planes_symbolic",
+                        C{.image = {n, 3 * m},
+                          .channels = 10,
+                          .features = 14,
+                          .stride = 2,
+                          .groups = 2,
+                          .channelsLast = false},
+                        sizes)),
+      by("planar", make("conv_planes_1d",
+                        C{.image = {40 * m},
+                          .channels = 7,
+                          .features = 7,
+                          .taps = 5,
+                          .dilation = 3,
+                          .groups = 7,
+                          .channelsLast = false},
+                        sizes)),
+      by("planar", make("conv_small_groups_3d",
+                        C{.image = {3, 2, 31}, .channels = 22, .features = 22, .groups = 11})),
+      by("conv", make("conv_from_planes", C{.image = {6, 7},
+                                            .channels = 21,
+                                            .features = 64,
+                                            .stride = 2,
+                                            .channelsLast = false})),
       make("conv_dilated", C{.image = {11, 9}, .channels = 5, .features = 9, .dilation = 2}),
       make("conv_grouped", C{.image = {6, 7}, .channels = 12, .features = 30, .groups = 3}),
       make("conv_multiplier", C{.image = {6, 7}, .channels = 4, .features = 8, .groups = 4}),
@@ -141,6 +175,7 @@ std::vector<Case> cases() {
               {UInt8, {}, UInt8, {}}, sizes),
       make("attention_ragged", A{23, 45, 20}),
       make("attention_one_query", A{1, 600, 64}),
+      make("attention_few_queries", A{3, m, 41}, sizes),
       make("attention_one_ragged_query", A{1, m, 21}, sizes),
       make("attention_symbolic", A{m, 20 * n, 32}, sizes),
       make("attention_undefined_rows", A{11, 900, 8, 1, -INFINITY}),
@@ -175,7 +210,13 @@ void expectClose(const Tensor& actual, const std::vector<double>& expected) {
 class Templates : public ::testing::TestWithParam<Case> {};
 
 TEST_P(Templates, MatchTheInterpreter) {
-  const auto& [name, stage, sizes] = GetParam();
+  const auto& [name, stage, sizes, favourite] = GetParam();
+  if (!favourite.empty()) {
+    Target oneCore = namedTarget("x86-64-v4");
+    oneCore.processors = 1;
+    const Program first = candidates({{stage}}, oneCore, sizes.front()).front()();
+    EXPECT_EQ(first.name.substr(0, favourite.size()), favourite);
+  }
   std::vector<std::pair<Target, Target>> plannedAndRun;
   for (const Target& target : runnableTargets()) plannedAndRun.emplace_back(target, target);
   // The schedules for AVX-512 and AMX are checked even where only plainer instructions can run

@@ -16,6 +16,8 @@ namespace cpu {
 namespace {
 
 constexpr int64_t mostKeysInBlock = 256;
+/// For more queries, to transpose a key takes less time than to sum the lanes of their products.
+constexpr int64_t mostQueriesInPlace = 4;
 /// An exponential and the passes round it, for one vector of scores.
 constexpr double cyclesPerSoftmaxVector = 8;
 
@@ -39,7 +41,7 @@ class BlockedAttention {
         totalPitch_(roundUp(size(features_), tile_.columns)),
         keysAdjacent_(runsAlong(problem, attention_.keys, {attention_.key}, {attention_.depth})),
         // A copy pays only if it is read several times, which in a decode step it is not.
-        stagesKeys_(size(queries_) > 1 || keysAdjacent_),
+        stagesKeys_(size(queries_) > mostQueriesInPlace || keysAdjacent_),
         stagesValues_(size(queries_) > tile_.rows),
         b_(problem.stage, fmt::format("attention_{}x{}", tile_.rows, tile_.columns)) {}
 
@@ -169,27 +171,28 @@ class BlockedAttention {
     });
   }
 
-  /// Puts one query's products in its row of scores, with vectors along the depth.
-  void multiplyInPlace(const Share& keys) {
-    const Expr lane = b_.arange(tile_.columns);
+  /// Puts a tile's products in their rows of scores, with vectors along the depth.
+  void multiplyInPlace(const Expr& firstRow, const Share& keys) {
+    const auto [i, lane] = b_.arange(tile_.rows, tile_.columns);
     b_.loop(keys.count, [&](const Expr& key) {
-      const Expr sums = b_.tile({lane}, number(0));
+      const Expr sums = b_.tile({i, lane}, number(0));
       sweep(b_, depth_, lane, [&](const Expr& d, const Expr& inside) {
         const Point point = head_.with(attention_.key, keys.first + key).with(attention_.depth, d);
-        b_.assign(sums, multiplyAdd(b_.load(stagedQueries_, d, inside),
-                                    orZero(point.onlyIf(inside), attention_.keys), sums));
+        b_.assign(sums,
+                  multiplyAdd(b_.load(stagedQueries_, (firstRow + i) * queryPitch_ + d, inside),
+                              orZero(point.onlyIf(inside), attention_.keys), sums));
       });
-      b_.store(scores_, key, b_.reduce(Combiner::Sum, sums, {lane}));
+      b_.store(scores_, i * scorePitch_ + key, b_.reduce(Combiner::Sum, sums, {lane}));
     });
   }
 
   void score(const Expr& firstRow, const Share& keys) {
-    if (!stagesKeys_) multiplyInPlace(keys);
+    if (!stagesKeys_) multiplyInPlace(firstRow, keys);
     const auto [i, j] = b_.arange(tile_.rows, tile_.columns);
     b_.loop(ceilDivide(keys.count, tile_.columns), [&](const Expr& panel) {
       const Expr key = panel * tile_.columns + j;
       const Expr products = b_.tile({i, j}, type_);
-      b_.assign(products, stagesKeys_ ? 0 : b_.load(scores_, key));
+      b_.assign(products, stagesKeys_ ? 0 : b_.load(scores_, i * scorePitch_ + key));
       accumulate(
           b_, products, stagesKeys_ ? depth_ : 0,
           [&](const Expr& d) { return b_.load(stagedQueries_, (firstRow + i) * queryPitch_ + d); },

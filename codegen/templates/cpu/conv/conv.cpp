@@ -1,5 +1,8 @@
 #include "codegen/templates/cpu/conv/conv.h"
 
+#include <algorithm>
+
+#include "codegen/templates/cpu/conv/patch.h"
 #include "codegen/templates/cpu/matmul/gemm.h"
 
 namespace smalti::internal::codegen {
@@ -43,36 +46,75 @@ SymbolValues typicalSizes(const Conv& conv, SymbolValues sizes) {
   return sizes;
 }
 
+/// The middle of a bucket.
+SymbolValues likelySizes(SymbolValues limits) {
+  for (auto& [name, size] : limits) size -= size / 4;
+  return limits;
+}
+
+struct Schedule {
+  std::function<double(const Problem&)> cycles;
+  Candidate candidate;
+};
+
+/// What it takes to transpose the input and the output, where they do not lie as a schedule's
+/// vectors run.
+double transposingCycles(const Problem& problem, const Conv& conv, bool alongLines) {
+  constexpr double cyclesPerElement = 0.8;
+  const auto& [stage, target, sizes] = problem;
+  const Exprs inputs = joined({{conv.batch, conv.channel}, mapped(conv.windows, &Window::input)});
+  const Exprs stored = inMemoryOrder(stage.axes, stage.outputs.front().offset, sizes);
+  // A few channels are left in their planes.
+  const bool readsAcross =
+      cpu::liesInPlanes(problem, conv) != alongLines && sizeOf({conv.channel}, sizes) > 4;
+  const bool storesAcross = !stored.empty() && (stored.back() != conv.feature) != alongLines;
+  return cyclesPerElement / target.processors *
+         static_cast<double>((readsAcross ? sizeOf(inputs, sizes) : 0) +
+                             (storesAcross ? sizeOf(stage.axes, sizes) : 0));
+}
+
 }  // namespace
 
 Candidates cpuConvCandidates(const Problem& problem) {
   const auto& [stage, target, sizes] = problem;
   const Conv& conv = std::get<Conv>(stage.anchor);
-  if (cpu::isDepthwise(conv)) return {[=] { return cpu::depthwiseConv(problem, {}); }};
-  const SymbolValues typical = typicalSizes(conv, sizes);
-  const Problem model{stage, target, typical};
   const std::vector<int> squares = cpu::winogradSquares(problem);
-  std::multimap<double, Candidate> byCost;
+  std::vector<Schedule> schedules;
   if (conv.groups == 1) {
     const Unfolded unfolded = unfold(conv);
     const auto& [contract, inside] = unfolded;
     Candidates narrow = cpu::narrowGemm(problem, contract, inside);
     if (!narrow.empty()) {
       if (squares.empty() || isFloat(stage.result.type())) return narrow;
-      byCost.emplace(cpu::narrowGemmCycles(model, contract), narrow.front());
+      schedules.push_back(
+          {[=](const Problem& it) { return cpu::narrowGemmCycles(it, unfolded.contract); },
+           narrow.front()});
     } else if (contract.k.size() == 1 && isTrue(inside)) {
       return {[=] { return cpu::matmul(problem, unfolded.contract); }};
     }
   }
-  const auto direct = [=] { return cpu::directConv(problem); };
-  if (squares.empty()) return {direct};
-  if (byCost.empty()) byCost.emplace(cpu::directConvCycles(model), direct);
-  for (const int outputs : squares) {
-    byCost.emplace(cpu::winogradConvCycles(model, outputs),
-                   [=] { return cpu::winogradConv(problem, outputs); });
+  if (cpu::isDepthwise(conv)) {
+    schedules.push_back(
+        {cpu::depthwiseConvCycles, [=] { return cpu::depthwiseConv(problem, {}); }});
+  } else if (schedules.empty()) {
+    schedules.push_back({cpu::directConvCycles, [=] { return cpu::directConv(problem); }});
   }
-  Candidates found;
-  for (const auto& [cycles, candidate] : byCost) found.push_back(candidate);
+  for (const int outputs : squares) {
+    schedules.push_back({[=](const Problem& it) { return cpu::winogradConvCycles(it, outputs); },
+                         [=] { return cpu::winogradConv(problem, outputs); }});
+  }
+  const SymbolValues typical = typicalSizes(conv, sizes), likely = likelySizes(sizes);
+  std::ranges::stable_sort(schedules, {},
+                           [&](const Schedule& it) { return it.cycles({stage, target, typical}); });
+  Candidates found = mapped(schedules, &Schedule::candidate);
+
+  // The width of the image decides this, so it is worth a second form of the weights.
+  const Problem here{stage, target, likely};
+  if (cpu::suitsPlanarConv(stage) &&
+      cpu::planarConvCycles(here) + transposingCycles(here, conv, true) <
+          schedules[0].cycles(here) + transposingCycles(here, conv, false)) {
+    found.emplace(found.begin(), [=] { return cpu::planarConv(problem); });
+  }
   return found;
 }
 

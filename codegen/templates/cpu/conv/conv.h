@@ -11,9 +11,15 @@ namespace smalti::internal::codegen::cpu {
 Program directConv(const Problem& problem);
 double directConvCycles(const Problem& problem);
 
+/// The same with vectors along the pixels. It needs constant weights and a short stride.
+bool suitsPlanarConv(const Stage& stage);
+Program planarConv(const Problem& problem);
+double planarConvCycles(const Problem& problem);
+
 /// One whose groups have a single channel and a single feature.
 bool isDepthwise(const Conv& conv);
 Program depthwiseConv(const Problem& problem, const Neighbours& neighbours);
+double depthwiseConvCycles(const Problem& problem);
 
 /// The sides of the squares of outputs in which Winograd's algorithm can compute it. There are some
 /// for a dense 3x3 of stride one, in Float32 or quantised, with constant weights and enough

@@ -66,7 +66,8 @@ class DepthwiseConv {
     firstLine_ = lines.first;
     firstVector_ = vectors.first;
     if (!inPlace_)
-      patch_.emplace(problem_, block.rows, block.columns * lanes_, false, expansion_.has_value());
+      patch_.emplace(problem_, block.rows, block.columns * lanes_,
+                     PatchShape{.wholeLines = expansion_.has_value()});
     if (expansion_) {
       const int64_t width = expansion_->panelChannels();
       expansion_->fill(b_, *patch_, task[0], lines,
@@ -103,7 +104,6 @@ class DepthwiseConv {
     return b_.finish(problem_.sizes);
   }
 
- private:
   Block blockSize() const {
     const auto& [stage, target, sizes] = problem_;
     const int64_t taps = sizeOf(taps_, sizes);
@@ -111,9 +111,7 @@ class DepthwiseConv {
     // In place, a task takes as many channels as leave their weights in the first-level cache.
     const int64_t most = std::clamp<int64_t>(
         (inPlace_ ? target.level1Bytes / 4 / taps : mostStagedBytes) / vectorBytes, 1, vectors_);
-    const auto patchBytes = [&](int64_t lines) {
-      return Patch(problem_, lines, lanes_, false).bytes();
-    };
+    const auto patchBytes = [&](int64_t lines) { return Patch(problem_, lines, lanes_).bytes(); };
     const int64_t lineBytes = patchBytes(2) - patchBytes(1);
     const int64_t linePixels = sizeOf({pixelAxes_.begin() + 1, pixelAxes_.end()}, sizes);
     const Side vectors{vectors_, most, (patchBytes(1) - lineBytes) * cyclesPerFarByte};
@@ -121,13 +119,14 @@ class DepthwiseConv {
                    linePixels * taps / 2.0 + lineBytes * cyclesPerFarByte);
   }
 
+ private:
   /// Each band computes again the lines that it shares with the next.
   Block expandedBlockSize() const {
     const auto& [stage, target, sizes] = problem_;
     const Window& down = conv_.windows[0];
     const int64_t width = expansion_->panelChannels();
-    const int64_t lineBytes = Patch(problem_, 2, width, false, true).bytes() -
-                              Patch(problem_, 1, width, false, true).bytes();
+    const int64_t lineBytes = Patch(problem_, 2, width, {.wholeLines = true}).bytes() -
+                              Patch(problem_, 1, width, {.wholeLines = true}).bytes();
     // Lines come before channels in the cache.
     const int64_t most =
         std::clamp<int64_t>(mostStagedBytes / bytesOf(type_) / width, 1,
@@ -308,6 +307,11 @@ bool isDepthwise(const Conv& conv) {
 
 Program depthwiseConv(const Problem& problem, const Neighbours& neighbours) {
   return DepthwiseConv(problem, neighbours).write();
+}
+
+double depthwiseConvCycles(const Problem& problem) {
+  const Neighbours none;
+  return DepthwiseConv(problem, none).blockSize().cycles;
 }
 
 }  // namespace smalti::internal::codegen::cpu

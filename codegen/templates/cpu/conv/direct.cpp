@@ -14,13 +14,6 @@ namespace {
 /// A band has at least this many row tiles, to amortise each panel of weights.
 constexpr int64_t fewestRowTiles = 8;
 
-/// Axes of the depth that are one stride apart in the patch, and so make one loop.
-struct Run {
-  Exprs axes;
-  int64_t stride;
-  Expr length() const { return countOf(axes); }
-};
-
 class DirectConv {
  public:
   explicit DirectConv(const Problem& problem)
@@ -33,11 +26,10 @@ class DirectConv {
         channels_(conv_.groupChannel.extent()),
         features_(conv_.feature.extent() / conv_.groups),
         planar_(channels_.integer().value_or(INT64_MAX) < lanesOf(problem.target, type_) &&
-                runsAlong(problem, conv_.input, {conv_.windows.back().input}, {conv_.channel})),
+                liesInPlanes(problem, conv_)),
         tile_(chooseTile(problem, lines_ * linePixels_, features_, {.narrowsLastPanel = true})),
         panels_(ceilDivide(features_, tile_.columns)) {
-    for (const Window& window : conv_.windows) depthAxes_.push_back(window.tap);
-    depthAxes_.insert(planar_ ? depthAxes_.begin() : depthAxes_.end(), conv_.groupChannel);
+    depthAxes_ = patchFor(1).depthAxes();
     depth_ = countOf(depthAxes_);
     packed_ = isPackable(problem.stage, conv_.weight) && features_.integer() && depth_.integer();
   }
@@ -99,16 +91,13 @@ class DirectConv {
                                                   depth_, tile_.columns, passes, rowTile)
                                       : Lookahead();
       const Expr corner = patch.offsetOf(unflatten(row, extentsOf(pixelAxes_)));
-      forEachRun(b, runsOf(patch), corner, 0,
-                 [&](const Run& run, const Expr& at, const Expr& done) {
-                   accumulate(
-                       b, sums, run.length(),
-                       [&](const Expr& k) { return b.load(patch.buffer(), at + k * run.stride); },
-                       [&](const Expr& k) {
-                         return b.load(weights, start + (done + k) * tile_.columns + j);
-                       },
-                       lookahead.after(done));
-                 });
+      patch.forEachRun(b, [&](const Expr& length, const Line& offset, const Expr& done) {
+        accumulate(
+            b, sums, length,
+            [&](const Expr& k) { return b.load(patch.buffer(), corner + offset(k)); },
+            [&](const Expr& k) { return b.load(weights, start + (done + k) * tile_.columns + j); },
+            lookahead.after(done));
+      });
       storeTile(b, problem_.stage, point, sums);
     };
     const auto inPanel = [&](const Expr& rowTile, const Expr& localPanel) {
@@ -125,7 +114,9 @@ class DirectConv {
  private:
   int64_t size(const Expr& extent) const { return mostOf(extent, problem_.sizes); }
   int64_t panelBytes() const { return size(depth_) * tile_.columns * bytesOf(type_); }
-  Patch patchFor(int64_t lines) const { return {problem_, lines, size(channels_), planar_}; }
+  Patch patchFor(int64_t lines) const {
+    return {problem_, lines, size(channels_), {.planar = planar_}};
+  }
 
   /// `point` at column `j` of one of a group's panels.
   Point featuresOf(const Point& point, const Expr& group, const Expr& panel, const Expr& j) const {
@@ -145,33 +136,6 @@ class DirectConv {
     const Expr j = b.newAxis(tile_.columns);
     return b.pack(type_, joined({{group, panel}, depthAxes_, {j}}),
                   orZero(featuresOf({}, group, panel, j), conv_.weight));
-  }
-
-  /// Outermost first.
-  std::vector<Run> runsOf(const Patch& patch) const {
-    std::vector<Run> runs;
-    int window = 0;
-    for (const Expr& position : depthAxes_) {
-      const int64_t stride =
-          position == conv_.groupChannel ? patch.channelStride() : patch.tapStride(window++);
-      if (position.extent().integer() == 1) continue;
-      if (runs.empty() || position.extent() * stride != runs.back().stride) runs.emplace_back();
-      runs.back().axes.push_back(position);
-      runs.back().stride = stride;
-    }
-    if (runs.empty()) runs.push_back({{}, 1});
-    return runs;
-  }
-
-  /// Loops over all runs but the last, which `body` gets with its offset in the patch and the
-  /// steps of the depth before it.
-  static void forEachRun(Builder& b, std::span<const Run> runs, const Expr& at, const Expr& outer,
-                         const std::function<void(const Run&, const Expr&, const Expr&)>& body) {
-    const Run& run = runs.front();
-    if (runs.size() == 1) return body(run, at, outer * run.length());
-    b.loop(run.length(), [&](const Expr& step) {
-      forEachRun(b, runs.subspan(1), at + step * run.stride, outer * run.length() + step, body);
-    });
   }
 
   const Problem& problem_;

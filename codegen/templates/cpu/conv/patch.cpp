@@ -7,21 +7,65 @@
 
 namespace smalti::internal::codegen::cpu {
 
-Patch::Patch(const Problem& problem, int64_t lines, int64_t channels, bool planar, bool wholeLines)
+bool liesInPlanes(const Problem& problem, const Conv& conv) {
+  return runsAlong(problem, conv.input, {conv.windows.back().input}, {conv.channel});
+}
+
+Patch::Patch(const Problem& problem, int64_t lines, int64_t channels, PatchShape shape)
     : problem_(problem),
       conv_(std::get<Conv>(problem.stage.anchor)),
-      planar_(planar),
+      shape_(shape),
       strides_(conv_.windows.size()),
-      elements_(planar ? 1 : channels) {
+      elements_(shape.planar ? 1 : channels) {
   for (size_t d = strides_.size(); d-- > 0;) {
     const Window& window = conv_.windows[d];
     strides_[d] = elements_;
-    Expr span = spanOf(window, d == 0 ? lines : window.output.extent());
-    if (d > 0 && wholeLines) span = maximum(span, window.padding + window.input.extent());
+    Expr span = spanAlong(d, lines);
+    if (d > 0 && shape.wholeLines) span = maximum(span, window.padding + window.input.extent());
     elements_ *= mostOf(span, problem.sizes);
   }
-  channelStride_ = planar ? elements_ : 1;
-  if (planar) elements_ *= channels;
+  channelStride_ = shape.planar ? elements_ : 1;
+  if (shape.planar) elements_ *= channels;
+}
+
+Expr Patch::spanAlong(size_t window, const Expr& lines) const {
+  const Expr outputs = window == 0 ? lines : conv_.windows[window].output.extent();
+  const int64_t run = window + 1 == conv_.windows.size() ? shape_.run : 1;
+  return spanOf(conv_.windows[window], ceilDivide(outputs, run) * run);
+}
+
+Exprs Patch::depthAxes() const {
+  Exprs axes = mapped(conv_.windows, &Window::tap);
+  axes.insert(shape_.planar ? axes.begin() : axes.end(), conv_.groupChannel);
+  return axes;
+}
+
+void Patch::forEachRun(Builder& b, const RunBody& body) const {
+  struct Run {
+    Expr length;
+    int64_t stride;
+  };
+  std::vector<Run> runs;
+  int window = 0;
+  for (const Expr& position : depthAxes()) {
+    const int64_t stride = position == conv_.groupChannel ? channelStride_ : tapStride(window++);
+    if (position.extent() == 1) continue;
+    if (runs.empty() || position.extent() * stride != runs.back().stride) runs.push_back({1, 0});
+    runs.back() = {runs.back().length * position.extent(), stride};
+  }
+  if (runs.empty()) runs.push_back({1, 1});
+
+  std::function<void(size_t, const Expr&, const Expr&)> loopFrom;
+  loopFrom = [&](size_t number, const Expr& at, const Expr& outer) {
+    const Run& run = runs[number];
+    if (number + 1 == runs.size())
+      return body(
+          run.length, [&](const Expr& k) { return at + k * run.stride; }, outer * run.length);
+    b.loop(run.length, [&](const Expr& step) {
+      loopFrom(number + 1, at + step * run.stride, outer * run.length + step);
+    });
+  };
+  loopFrom(0, 0, 0);
 }
 
 int64_t Patch::bytes() const { return elements_ * bytesOf(problem_.stage.result.type()); }
@@ -63,8 +107,12 @@ void Patch::fill(Builder& b, const Point& image, const Share& lines, const Share
   const ElementType type = problem_.stage.result.type();
   buffer_ = b.scratch(type, elements_);
   const int64_t lanes = lanesOf(problem_.target, type);
-  const Expr lane =
-      b.arange(planar_ ? lanes : std::clamp<int64_t>(channels.count.bounds().high, 1, 2 * lanes));
+  // Vectors run the way that the input lies, unless it has too few channels to fill half of one.
+  const bool alongLines =
+      liesInPlanes(problem_, conv_) || (shape_.planar && isTrue(channels.count < lanes / 2));
+  const bool transposes = alongLines != shape_.planar;
+  const Expr lane = b.arange(
+      alongLines ? lanes : std::clamp<int64_t>(channels.count.bounds().high, 1, 2 * lanes));
   const auto inChannel = [&](const Point& point, const Expr& channel) {
     return point.with(conv_.channel, channels.first + channel);
   };
@@ -86,14 +134,29 @@ void Patch::fill(Builder& b, const Point& image, const Share& lines, const Share
   copyFrom = [&](size_t d, const Point& outer, const Expr& offset) {
     if (d == strides_.size()) return copyPixel(outer, offset);
     const Window& window = conv_.windows[d];
-    const Expr span = spanOf(window, d == 0 ? lines.count : window.output.extent());
+    const Expr span = spanAlong(d, lines.count);
     const auto at = [&](const Expr& position) {
       const Expr input = (d == 0 ? lines.first * window.stride : 0) + position - window.padding;
       return outer.with(window.input, input)
           .onlyIf(input >= 0)
           .onlyIf(input < window.input.extent());
     };
-    if (planar_ && d + 1 == strides_.size()) {
+    if (transposes && d + 1 == strides_.size()) {
+      const auto place = [&](const Expr& position, const Expr& channel) {
+        return offset + position * strides_[d] + channel * channelStride_;
+      };
+      const auto source = [&](const Expr& position, const Expr& channel) {
+        return orZero(inChannel(at(position), channel), conv_.input);
+      };
+      if (alongLines)
+        return copyToScratch(b, problem_.target, buffer_, span, channels.count, true, place,
+                             source);
+      return copyToScratch(
+          b, problem_.target, buffer_, channels.count, span, true,
+          [&](const Expr& channel, const Expr& position) { return place(position, channel); },
+          [&](const Expr& channel, const Expr& position) { return source(position, channel); });
+    }
+    if (alongLines && d + 1 == strides_.size()) {
       return sweep(b, span, lane, [&](const Expr& position, const Expr& mask) {
         b.store(buffer_, offset + position, orZero(at(position), conv_.input), mask);
       });
@@ -103,7 +166,7 @@ void Patch::fill(Builder& b, const Point& image, const Share& lines, const Share
     });
   };
 
-  if (!planar_) return copyFrom(0, image, 0);
+  if (transposes || !alongLines) return copyFrom(0, image, 0);
   b.loop(channels.count, [&](const Expr& channel) {
     copyFrom(0, inChannel(image, channel), channel * channelStride_);
   });

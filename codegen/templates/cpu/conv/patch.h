@@ -8,14 +8,21 @@
 
 namespace smalti::internal::codegen::cpu {
 
+/// Whether a convolution's input moves less along a line than along the channels.
+bool liesInPlanes(const Problem& problem, const Conv& conv);
+
+struct PatchShape {
+  bool planar = false;      ///< Otherwise the channel varies fastest
+  bool wholeLines = false;  ///< Whether there is room too for the inputs that no window reads
+  int64_t run = 1;  ///< The outputs along the last window are rounded up to a multiple of it
+};
+
 /// What a band of output lines reads. Lines are counted along the first window, and are whole
 /// along the others.
 class Patch {
  public:
-  /// Has room for `lines` output lines and `channels` channels. The channel varies fastest, unless
-  /// `planar`. With `wholeLines` it also has room for the inputs that no window reads.
-  Patch(const Problem& problem, int64_t lines, int64_t channels, bool planar,
-        bool wholeLines = false);
+  /// Has room for `lines` output lines and `channels` channels.
+  Patch(const Problem& problem, int64_t lines, int64_t channels, PatchShape shape = {});
 
   int64_t bytes() const;
 
@@ -32,10 +39,19 @@ class Patch {
   int64_t channelStride() const { return channelStride_; }
   int buffer() const { return buffer_; }
 
+  /// The taps and a group's channels, in the patch's order.
+  Exprs depthAxes() const;
+  /// Loops over those, but for the innermost ones that are one stride apart. `body` gets their
+  /// number, the offset of each from a pixel's first tap, and the steps of the depth before them.
+  using RunBody = std::function<void(const Expr& length, const Line& offset, const Expr& done)>;
+  void forEachRun(Builder& b, const RunBody& body) const;
+
  private:
+  Expr spanAlong(size_t window, const Expr& lines) const;
+
   const Problem& problem_;
   const Conv& conv_;
-  bool planar_;
+  PatchShape shape_;
   std::vector<int64_t> strides_;  ///< For each window
   int64_t channelStride_;
   int64_t elements_;

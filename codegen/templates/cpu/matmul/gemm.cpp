@@ -276,6 +276,7 @@ Candidates cpuGemmCandidates(const Problem& problem) {
   const Contract& contract = std::get<Contract>(problem.stage.anchor);
   if (Candidates narrow = cpu::narrowGemm(problem, contract, boolean(true)); !narrow.empty())
     return narrow;
+  if (Candidates dots = cpu::dotProductGemm(problem, contract); !dots.empty()) return dots;
   return {[=] { return cpu::matmul(problem, contract); }};
 }
 

@@ -16,6 +16,9 @@ double narrowGemmCycles(const Problem& problem, const Contract& contract);
 /// No candidate unless the weights stay packed as codes.
 Candidates quantisedGemm(const Problem& problem);
 
+/// No candidate unless both operands run along K, and the columns or the rows are few.
+Candidates dotProductGemm(const Problem& problem, const Contract& contract);
+
 /// The kernel, with `contract` for its anchor.
 Program matmul(const Problem& problem, const Contract& contract);
 

@@ -13,8 +13,8 @@ namespace {
 
 /// A block's elements, which fill half of the first-level cache, and the side of a square one.
 constexpr int64_t blockElements = 4096, blockSide = 64;
-/// Fewer columns than this are gathered as fast as they are copied.
-constexpr int64_t fewestColumns = 8;
+/// A side of up to this many is shuffled in registers.
+constexpr int64_t longestShuffledSide = 8;
 
 /// A batch of matrices. Stores run along the columns, and the crossing loads along the rows.
 struct Matrices {
@@ -39,7 +39,6 @@ std::optional<Matrices> matricesOf(const Problem& problem) {
   const Expr& offset = crossing[0].operand(0);
   const auto down = std::ranges::find(axes, inMemoryOrder(axes, offset, sizes).back());
   const Exprs columns = mergeInnermost({down + 1, axes.end()}, straight).columns;
-  if (sizeOf(columns, sizes) < fewestColumns) return std::nullopt;
   const Exprs others(axes.begin(), axes.end() - std::ssize(columns));
   const Order order = mergeInnermost(inMemoryOrder(others, offset, sizes), {offset});
   return Matrices{order.rows, order.columns, columns, crossing};
@@ -84,12 +83,38 @@ Program transpose(const Problem& problem, const Matrices& matrices) {
   return b.finish(sizes);
 }
 
+/// The same without a copy, where one side is short: a tile has all of it, by a vector of the
+/// other.
+Program shuffle(const Problem& problem, const Exprs& batch, const Exprs& shortSide,
+                const Exprs& longSide) {
+  const auto& [stage, target, sizes] = problem;
+  constexpr int64_t span = 1024;
+  Builder b(stage, "transpose_in_registers");
+  const Exprs task = b.tasks({countOf(batch), ceilDivide(countOf(longSide), span)});
+  const cpu::Share part(countOf(longSide), span, task[1]);
+  const auto [i, lane] = b.arange(*countOf(shortSide).integer(), target.vectorBytes / 4);
+  const Point matrix = Point().within(batch, task[0]).within(shortSide, i);
+  sweep(b, part.count, lane, [&](const Expr& position, const Expr& mask) {
+    for (const Output& output : stage.outputs)
+      storeOutput(b, output, matrix.within(longSide, part.first + position).onlyIf(mask));
+  });
+  return b.finish(sizes);
+}
+
 }  // namespace
 
 Candidates cpuPointwiseCandidates(const Problem& problem) {
   const auto matrices = matricesOf(problem);
   if (!matrices) return pointwiseCandidates(problem);
-  return {[=] { return transpose(problem, *matrices); }};
+  const auto isShort = [&](const Exprs& side) {
+    return sizeOf(side, problem.sizes) <= longestShuffledSide;
+  };
+  const Matrices& it = *matrices;
+  if (!isShort(it.rows) && !isShort(it.columns)) return {[=] { return transpose(problem, it); }};
+  const Exprs &shortSide = isShort(it.rows) ? it.rows : it.columns,
+              &longSide = isShort(it.rows) ? it.columns : it.rows;
+  if (isShort(longSide) || !countOf(shortSide).integer()) return pointwiseCandidates(problem);
+  return {[=] { return shuffle(problem, it.batch, shortSide, longSide); }};
 }
 
 }  // namespace smalti::internal::codegen

@@ -167,10 +167,11 @@ Definition sortByDigits(const Value& value, const Sort& sort, const Expr& rows) 
 }  // namespace
 
 Definition expand(const Value& value, const Scan& scan) {
-  constexpr int64_t block = 256;
   const Exprs axes = axesOf(value.shape);
   const Shape outer(value.shape.begin(), value.shape.begin() + scan.along.id());
   const Shape inner(value.shape.begin() + scan.along.id() + 1, value.shape.end());
+  // A page of each row at a time lets the hardware prefetch.
+  const int64_t block = typicalSize(product(inner)) > 2048 ? 1024 : 256;
   RoutineBuilder r(value.type, {product(outer), ceilDivide(product(inner), block)});
   const auto columns = blockOf(product(inner), block, r.task(1));
   const FlatArray totals = r.local(value.type, columns.most);

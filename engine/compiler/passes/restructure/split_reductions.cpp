@@ -27,6 +27,8 @@ constexpr int64_t longestContiguousRow = 65536, longestColumn = 4096;
 /// A block takes about 3 ns for each element of a row that comes in runs, since it divides to find
 /// it.
 constexpr int64_t longestBrokenRow = 3000;
+/// A CPU unrolls such a row, and would divide in every lane of a longer one.
+constexpr int64_t longestUnrolledRow = 16;
 /// A shorter run of a row's elements wastes part of a cache line, or of a vector.
 constexpr int64_t shortestRun = 64;
 /// A piece stays in a block's registers: alone if it is contiguous, and else beside 31 neighbours.
@@ -72,7 +74,7 @@ std::optional<Pieces> choosePieces(const Graph& graph, const Value& value, const
 
   const bool gpu = arithmetic.mmaUnits;
   if (!strided.kept.empty() && !strided.cut.empty() &&
-      reach(inner, gpu ? longestBrokenRow : shortestRun) &&
+      reach(inner, gpu ? longestBrokenRow : longestUnrolledRow + 1) &&
       !reach(strided.kept, gpu ? stridedPiece : shortestRun)) {
     return strided;
   }
@@ -97,6 +99,7 @@ class Splitter {
     const auto* whole = std::get_if<Reduce>(&value.definition);
     if (!whole || !largestLoad(graph_, whole->body).defined()) return;
     const int rank = std::ssize(value.shape);
+    if (!arithmetic_.mmaUnits && separate(id, value, *whole)) return;
     const Reduce reduce = inDigits(graph_, *whole, rank + std::ssize(whole->inner));
     const auto pieces = choosePieces(graph_, value, reduce, arithmetic_, regime_);
     if (!pieces) return;
@@ -141,6 +144,43 @@ class Splitter {
   }
 
  private:
+  /// Pools a large window one dimension at a time, which takes k + k steps in place of k * k:
+  ///
+  ///   columns[y, p] = the largest of x[y + i, p]        result[y, x] = the largest of columns[y, x
+  ///   + j]
+  bool separate(ValueId id, const Value& value, const Reduce& reduce) {
+    const Expr load = largestLoad(graph_, reduce.body);
+    Exprs taps = inMemoryOrder(varying(reduce.inner), graph_[load.id()], indicesOf(load));
+    if (taps.size() < 2 || countOf(taps).integer().value_or(0) <= longestUnrolledRow) return false;
+    const Expr tap = taps.back();
+    taps.pop_back();
+    const Exprs indices = indicesOf(load), axes = axesOf(value.shape);
+    const Expr index =
+        *std::ranges::find_if(indices, [&](const Expr& it) { return contains(it, tap); });
+    const Exprs outputs = axesIn({index}, axes);
+    const auto stride = outputs.size() == 1 ? strideOf(index, outputs[0]) : std::nullopt;
+    if (!stride || !isTrue(*stride > 0) || !isTrue(*stride <= tap.extent())) return false;
+
+    const Expr &output = outputs[0], under = output * *stride + tap;
+    Shape shape = value.shape;
+    shape[output.id()] = (output.extent() - 1) * *stride + tap.extent();
+    const Expr position = axesOf(shape)[output.id()];
+    const Expr body = substitute(reduce.body, {output, tap}, {0, position});
+    if (substitute(body, {position}, {under}) != reduce.body) return false;
+    Exprs inner = reduce.inner, place = axes;
+    std::erase(inner, tap);
+    place[output.id()] = under;
+    const ValueId columns = graph_.add({body.type(),
+                                        shape,
+                                        Reduce{reduce.combiner, inner, body},
+                                        value.origins,
+                                        value.layout,
+                                        {.exact = value.numerics.exact}});
+    graph_[id].definition = Reduce{reduce.combiner, {tap}, graph_.at(columns, place)};
+    split(columns);
+    return true;
+  }
+
   struct Deviation {
     Expr element, centre;
   };

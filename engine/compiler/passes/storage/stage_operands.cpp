@@ -109,10 +109,11 @@ class Stager {
     }
     const auto* conv = std::get_if<Conv>(&matmul.definition);
     const bool anyStrides =
-        conv &&
-        ((conv->groups > 1 && (!arithmetic_.mmaUnits || conv->groupChannel.extent() == 1)) ||
-         isTrue(conv->channel.extent() < fewestFetchedChannels));
-    const bool pads = !(anyStrides && conv->groups > 1) && padsRows(matmul, operand, type);
+        isCopiedByTasks(matmul, body, type) ||
+        (conv &&
+         ((conv->groups > 1 && (!arithmetic_.mmaUnits || conv->groupChannel.extent() == 1)) ||
+          isTrue(conv->channel.extent() < fewestFetchedChannels)));
+    const bool pads = !(anyStrides && conv && conv->groups > 1) && padsRows(matmul, operand, type);
     const bool serves = pads ? isStrided(operand, body) && isFetchableLoad(operand, body, type)
                         : anyStrides ? isStrided(operand, body)
                                      : isAsGoodAsCopy(operand, body, type);
@@ -140,6 +141,21 @@ class Stager {
         .origins = {"operand of " + (matmul.origins.empty() ? "a matmul" : matmul.origins[0])},
         .numerics = {.narrowed = true, .staged = true}};
     body = graph_.at(shared(std::move(copy)), axes);
+  }
+
+  /// A model's input has no producer to store it in another layout, and a CPU's Float32 templates
+  /// transpose what they read, except for Winograd's and a GEMM over several axes.
+  bool isCopiedByTasks(const Value& matmul, const Expr& body, ElementType type) const {
+    if (arithmetic_.mmaUnits || arithmetic_.precision != ElementType::Float32 ||
+        type != ElementType::Float32 || !isPlainLoad(body) || !is<Input>(graph_[body.id()])) {
+      return false;
+    }
+    if (const auto* it = std::get_if<Contract>(&matmul.definition))
+      return varying(it->k).size() == 1;
+    const auto* conv = std::get_if<Conv>(&matmul.definition);
+    const auto isDense3 = [](const Window& it) { return it.tap.extent() == 3 && it.stride == 1; };
+    return conv && (conv->windows.size() != 2 || !std::ranges::all_of(conv->windows, isDense3) ||
+                    isTrue(conv->feature.extent() < 16));
   }
 
   /// Several matmuls may want the same copy.
