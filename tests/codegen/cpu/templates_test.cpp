@@ -86,6 +86,8 @@ std::vector<Case> cases() {
       make("conv_winograd", C{.image = {9, 14}, .channels = 19, .features = 43, .batch = 2}),
       make("conv_winograd_unpadded", C{{10, 6}, 32, 48, 3, 1, 0}),
       make("conv_winograd_symbolic", C{.image = {m, n}, .channels = 16, .features = 16}, sizes),
+      by("winograd", make("conv_winograd_dilated", C{{23, 17}, 32, 32, 3, 1, 2, 2})),
+      make("conv_winograd_dilated_symbolic", C{{m, n}, 16, 16, 3, 1, 7, 7}, sizes),
       make("conv_strided", C{.image = {15, 12}, .channels = 21, .features = 30, .stride = 2}),
       make("conv_pointwise",
            C{.image = {7, 9}, .channels = 21, .features = 30, .taps = 1, .stride = 2, .batch = 2}),
@@ -280,17 +282,20 @@ TEST(Tasks, CoverAProductOnAnyNumberOfThreads) {
 
 TEST(Winograd, KeepsInfinitiesAndNansToTheOutputsThatReadThem) {
   constexpr int width = 14, channels = 19;
-  const ConvLayer layer{.image = {13, width}, .channels = channels, .features = 43};
-  expectInterpreters(stageOf(layer), [&](std::vector<Tensor>& buffers) {
-    const auto set = [&](int y, int x, int channel, double value) {
-      buffers[0].set((y * width + x) * channels + channel, value);
-    };
-    set(0, 0, 0, NAN);
-    set(5, 6, 18, INFINITY);
-    set(5, 7, 3, -INFINITY);
-    set(3, 11, 9, INFINITY);
-    set(12, 13, 7, NAN);
-  });
+  for (const int64_t dilation : {1, 2}) {
+    const ConvLayer layer{
+        .image = {13, width}, .channels = channels, .features = 43, .dilation = dilation};
+    expectInterpreters(stageOf(layer), [&](std::vector<Tensor>& buffers) {
+      const auto set = [&](int y, int x, int channel, double value) {
+        buffers[0].set((y * width + x) * channels + channel, value);
+      };
+      set(0, 0, 0, NAN);
+      set(5, 6, 18, INFINITY);
+      set(5, 7, 3, -INFINITY);
+      set(3, 11, 9, INFINITY);
+      set(12, 13, 7, NAN);
+    });
+  }
 }
 
 TEST(Winograd, IsExactForTheLargestSumsOfBytes) {

@@ -47,6 +47,14 @@ bool suitsIntegers(const Conv& conv) {
          isTrue(conv.channel.extent() * (9 * input * weight) < 1 << 29);
 }
 
+/// A square's pixels are a dilation apart, so that many squares interleave.
+Expr squaresAlong(const Window& window, int outputs) {
+  const Expr& length = window.output.extent();
+  if (window.dilation == 1) return ceilDivide(length, outputs);
+  const int64_t period = outputs * window.dilation;
+  return length / period * window.dilation + minimum(length % period, window.dilation);
+}
+
 class Winograd {
  public:
   Winograd(const Problem& problem, int outputs)
@@ -60,8 +68,8 @@ class Winograd {
         side_(outputs + 2),
         positions_(side_ * side_),
         channels_(roundUp(lengthOf(conv_.channel), group_)),
-        grid_{conv_.batch.extent(), ceilDivide(conv_.windows[0].output.extent(), outputs),
-              ceilDivide(conv_.windows[1].output.extent(), outputs)},
+        grid_{conv_.batch.extent(), squaresAlong(conv_.windows[0], outputs),
+              squaresAlong(conv_.windows[1], outputs)},
         squares_(product(grid_)),
         tile_(chooseTile(problem, squares_, conv_.feature.extent(),
                          {.evenRows = true, .spareRegisters = group_ - 1})),
@@ -198,12 +206,18 @@ class Winograd {
                   }));
   }
 
+  /// Along window `d`, the output that is `within` steps into the square at `place`.
+  Expr outputAt(const Exprs& place, int d, const Expr& within) const {
+    const int64_t dilation = conv_.windows[d].dilation;
+    return (place[1 + d] / dilation * outputs_ + within) * dilation + place[1 + d] % dilation;
+  }
+
   /// Of a channel, counting from the first input that the square at `place` reads.
   Expr inputAt(const Exprs& place, const Expr& y, const Expr& x, const Expr& channel) const {
     Point point = Point().with(conv_.batch, place[0]).at({conv_.channel}, channel);
     for (const int d : {0, 1}) {
       const Window& window = conv_.windows[d];
-      const Expr input = place[1 + d] * outputs_ + (d == 0 ? y : x) - window.padding;
+      const Expr input = outputAt(place, d, d == 0 ? y : x) - window.padding;
       point =
           point.with(window.input, input).onlyIf(input >= 0).onlyIf(input < window.input.extent());
     }
@@ -247,7 +261,7 @@ class Winograd {
         for (const int d : {0, 1}) {
           const Expr& output = conv_.windows[d].output;
           const int within = d == 0 ? y : x;
-          const Expr position = place[1 + d] * outputs_ + within;
+          const Expr position = outputAt(place, d, within);
           point = point.with(output, position);
           if (within > 0) inside = inside & (position < output.extent());
         }
@@ -275,14 +289,15 @@ class Winograd {
                              .within({conv_.windows[0].tap, conv_.windows[1].tap}, axes[1])
                              .with(conv_.groupChannel, axes[2]);
     const int filters = b.pack(type_, axes, orZero(packed, conv_.weight));
-    const Expr top = place[1] * outputs_;
-    const Expr lines = minimum(conv_.windows[0].output.extent() - top, outputs_);
+    const Window& down = conv_.windows[0];
+    const Expr lines =
+        minimum(ceilDivide(down.output.extent() - outputAt(place, 0, 0), down.dilation), outputs_);
     b.loop(tile_.columns / lanes * lines, [&](const Expr& step) {
       const Expr y = step / (tile_.columns / lanes);
       const Expr column = step % (tile_.columns / lanes) * lanes + lane;
       const Point point = featuresAt(Point().with(conv_.batch, place[0]), panel, column)
-                              .with(conv_.windows[0].output, top + y)
-                              .at({conv_.windows[1].output}, place[2] * outputs_ + x);
+                              .with(down.output, outputAt(place, 0, y))
+                              .at({conv_.windows[1].output}, outputAt(place, 1, x));
       const Expr sums = b.tile({x, lane}, point(conv_.bias));
       b.loop(9, [&](const Expr& tap) {
         b.loop(channels_, [&](const Expr& channel) {
@@ -318,7 +333,7 @@ class Winograd {
 std::vector<int> winogradSquares(const Problem& problem) {
   const Conv& conv = std::get<Conv>(problem.stage.anchor);
   const auto plain = [](const Window& window) {
-    return window.tap.extent().integer() == 3 && window.stride == 1 && window.dilation == 1;
+    return window.tap.extent().integer() == 3 && window.stride == 1;
   };
   if (conv.groups != 1 || conv.windows.size() != 2 || !std::ranges::all_of(conv.windows, plain) ||
       conv.channel.extent().integer().value_or(0) < fewestChannels ||
