@@ -41,7 +41,9 @@ Value extremum(Function& f, bool largest, ElementType type, Value left, Value ri
   const Sign sign = signOf(type);
   const Value rightWins = largest ? f.less(left, right, sign) : f.less(right, left, sign);
   const Value winner = f.select(rightWins, right, left);
-  return isFloat(type) ? f.select(isNan(f, right), right, winner) : winner;
+  // With `right` for the NaN, LLVM would merge the two selects and lose that instruction.
+  return isFloat(type) ? f.select(isNan(f, right), floatConstant(winner.type(), NAN), winner)
+                       : winner;
 }
 
 Value divideIntegers(Function& f, Op op, Sign sign, Value dividend, Value divisor) {

@@ -19,7 +19,7 @@ constexpr int64_t longestUnrolledRow = 16;
 /// A CPU takes every fourth element out of whole vectors.
 constexpr int64_t longestShuffledRow = 4;
 /// In elements, which fill half of a CPU's second-level cache.
-constexpr int64_t longestParkedRow = 65536;
+constexpr int64_t mostParked = 65536;
 /// A lane adds up a longer row in blocks of this length: added one by one, 4,099 exponentials were
 /// off by 2e-5.
 constexpr int64_t longestRunningSum = 256;
@@ -52,78 +52,134 @@ struct Schedule {
   bool rowsAdjacent;  ///< Neighbours in memory lie in different rows
 };
 
-Program reduceAcrossLanes(const Problem& problem, const Exprs& outer, const Exprs& inner,
-                          const Schedule& schedule) {
-  const Stage& stage = problem.stage;
-  Builder b(stage, fmt::format("reduce_{}x{}_w{}", schedule.rows, schedule.width, schedule.warps),
-            {schedule.warps});
-  const Expr task = b.tasks({ceilDivide(countOf(outer), schedule.rows)})[0];
-  const auto tile = schedule.rowsAdjacent ? b.arange(schedule.width, schedule.rows)
-                                          : b.arange(schedule.rows, schedule.width);
-  const Expr& i = tile[schedule.rowsAdjacent ? 1 : 0];
-  const Expr& j = tile[schedule.rowsAdjacent ? 0 : 1];
-  const Expr length = countOf(inner);
-  Point row = Point().at(outer, task * schedule.rows + i);
+/// A task takes a tile of rows, whose lanes share each row.
+class AcrossLanes {
+ public:
+  AcrossLanes(const Problem& problem, const Exprs& outer, const Exprs& inner,
+              const Schedule& schedule)
+      : problem_(problem),
+        inner_(inner),
+        schedule_(schedule),
+        longest_(sizeOf(inner, problem.sizes)),
+        resident_(problem.target.isGpu() && longest_ <= schedule.width),
+        outputs_(problem.stage.outputs),
+        runs_{{}, inner},
+        b_(problem.stage,
+           fmt::format("reduce_{}x{}_w{}", schedule.rows, schedule.width, schedule.warps),
+           {schedule.warps}) {
+    const Expr task = b_.tasks({ceilDivide(countOf(outer), schedule.rows)})[0];
+    tile_ = schedule.rowsAdjacent ? b_.arange(schedule.width, schedule.rows)
+                                  : b_.arange(schedule.rows, schedule.width);
+    i_ = tile_[schedule.rowsAdjacent ? 1 : 0];
+    j_ = tile_[schedule.rowsAdjacent ? 0 : 1];
+    row_ = Point().at(outer, task * schedule.rows + i_);
 
-  const bool resident = problem.target.isGpu() && sizeOf(inner, problem.sizes) <= schedule.width;
-  Exprs alongRows;
-  for (const Expr& root : expressionsOf(stage)) {
-    for (const Expr& read : collect(root, Op::Load)) {
-      if (containsAny(read, inner)) alongRows.push_back(read);
-    }
+    Exprs reads = nodesOf(expressionsOf(problem.stage), Op::Load);
+    std::erase_if(reads, [&](const Expr& read) { return !containsAny(read, inner); });
+    wholeRow_ = resident_ ? keepLoads(b_, problem.stage, reads, row_.at(inner, j_)) : row_;
+    // A CPU takes a row in runs, such as a group norm's channels, so as not to divide in every
+    // lane.
+    const Order runs =
+        mergeInnermost(inner, mapped(reads, [](const Expr& read) { return read.operand(0); }));
+    if (!problem.target.isGpu() && sizeOf(runs.columns, problem.sizes) >= 2 * schedule.width)
+      runs_ = runs;
   }
-  // A CPU takes a row in runs, such as a group norm's channels, if it need not then divide in every
-  // lane.
-  Order runs =
-      mergeInnermost(inner, mapped(alongRows, [](const Expr& read) { return read.operand(0); }));
-  if (problem.target.isGpu() || sizeOf(runs.columns, problem.sizes) < 2 * schedule.width)
-    runs = {{}, inner};
-  Point wholeRow = resident ? keepLoads(b, stage, alongRows, row.at(inner, j)) : row;
-  const auto alongRow = [&](const std::function<void(const Point&, const Expr& inside)>& body) {
-    if (resident) return body(wholeRow, j < length);
-    b.loop(countOf(runs.rows), [&](const Expr& run) {
-      sweep(b, countOf(runs.columns), j, [&](const Expr& position, const Expr& inside) {
-        body(row.within(runs.rows, run).within(runs.columns, position).onlyIf(inside), inside);
+
+  Program write() {
+    for (const auto& step : anchorOf(problem_.stage).steps) {
+      const Expr total = b_.reduce(step.combiner, partialResults(step), {j_});
+      row_ = row_.with(step.result, total);
+      wholeRow_ = wholeRow_.with(step.result, total);
+    }
+    for (const Output& output : outputs_) {
+      if (isAlongRow(problem_.stage, output)) {
+        alongRow([&](const Point& point, const Expr&) { storeOutput(b_, output, point); });
+      } else {
+        storeOutput(b_, output, row_);
+      }
+    }
+    return b_.finish(problem_.sizes);
+  }
+
+ private:
+  /// `afterBlock`, if there is one, follows each block of `longestRunningSum` tiles.
+  void alongRow(const std::function<void(const Point&, const Expr& inside)>& body,
+                const std::function<void()>& afterBlock = {}) {
+    if (resident_) return body(wholeRow_, j_ < countOf(inner_));
+    const Expr length = countOf(runs_.columns);
+    const int64_t block = longestRunningSum * schedule_.width;
+    b_.loop(countOf(runs_.rows), [&](const Expr& run) {
+      b_.loop(afterBlock ? ceilDivide(length, block) : 1, [&](const Expr& number) {
+        const Expr first = number * block;
+        sweep(b_, afterBlock ? minimum(length - first, block) : length, j_,
+              [&](const Expr& position, const Expr& inside) {
+                body(row_.within(runs_.rows, run)
+                         .within(runs_.columns, first + position)
+                         .onlyIf(inside),
+                     inside);
+              });
+        if (afterBlock) afterBlock();
       });
     });
-  };
-  std::vector<Output> outputs = stage.outputs;
+  }
 
-  for (const auto& step : anchorOf(stage).steps) {
-    const Expr partial = identityTile(b, {tile[0], tile[1]}, step);
-    // A CPU parks a softmax's exponentials, instead of computing them again.
-    const int64_t most = sizeOf(inner, problem.sizes);
-    const bool parks =
-        !problem.target.isGpu() && step.body.op() == Op::Exp && most <= longestParkedRow &&
-        std::ranges::any_of(stage.outputs,
-                            [&](const Output& it) { return contains(it.value, step.body); });
-    const Expr parked =
-        parks ? b.load(b.scratch(step.body.type(), schedule.rows * most), i * most + flat(inner))
-              : Expr();
-    alongRow([&](Point point, const Expr& inside) {
-      if (parks) {
-        point = point.with(step.body, b.keep(point(step.body)));
-        storeOutput(b, {parked.id(), parked.operand(0), step.body}, point);
+  /// One for each lane.
+  Expr partialResults(const Reductions::Step& step) {
+    const Exprs axes{tile_[0], tile_[1]};
+    Expr partial = identityTile(b_, axes, step);
+    const Expr parked = park(step.body);
+    const auto add = [&](Point point, const Expr& inside) {
+      if (parked.defined()) {
+        point = point.with(step.body, b_.keep(point(step.body)));
+        storeOutput(b_, {parked.id(), parked.operand(0), step.body}, point);
       }
-      b.assign(partial, where(inside, combine(step.combiner, partial, point(step.body)), partial));
+      b_.assign(partial, where(inside, combine(step.combiner, partial, point(step.body)), partial));
+    };
+    // A GPU has so many lanes that none has a long sum.
+    if (problem_.target.isGpu() || step.combiner != Combiner::Sum || !isFloat(step.body.type()) ||
+        longest_ <= longestRunningSum * schedule_.width) {
+      alongRow(add);
+      return partial;
+    }
+    Expr blocks = identityTile(b_, axes, step);
+    alongRow(add, [&] {
+      b_.assign(blocks, blocks + partial);
+      b_.assign(partial, 0);
     });
-    for (Output& output : outputs) {
-      if (parks && isAlongRow(stage, output))
-        output.value = substitute(output.value, {step.body}, {parked});
-    }
-    const Expr total = b.reduce(step.combiner, partial, {j});
-    row = row.with(step.result, total);
-    wholeRow = wholeRow.with(step.result, total);
+    return blocks;
   }
-  for (const Output& output : outputs) {
-    if (isAlongRow(stage, output)) {
-      alongRow([&](const Point& point, const Expr&) { storeOutput(b, output, point); });
-    } else {
-      storeOutput(b, output, row);
+
+  /// A CPU keeps a softmax's exponentials in scratch memory, from which the outputs then load them.
+  /// Gives that Load, if `term` is worth it.
+  Expr park(const Expr& term) {
+    const auto uses = [&](const Output& it) {
+      return isAlongRow(problem_.stage, it) && contains(it.value, term);
+    };
+    if (problem_.target.isGpu() || term.op() != Op::Exp || schedule_.rows * longest_ > mostParked ||
+        std::ranges::none_of(outputs_, uses)) {
+      return {};
     }
+    Expr parked = b_.load(
+        b_.scratch(term.type(), schedule_.rows * longest_),
+        schedule_.rowsAdjacent ? flat(inner_) * schedule_.rows + i_ : i_ * longest_ + flat(inner_));
+    for (Output& output : outputs_) {
+      if (uses(output)) output.value = substitute(output.value, {term}, {parked});
+    }
+    return parked;
   }
-  return b.finish(problem.sizes);
-}
+
+  const Problem& problem_;
+  Exprs inner_;
+  Schedule schedule_;
+  int64_t longest_;
+  bool resident_;  ///< Whether a row stays in registers
+  std::vector<Output> outputs_;
+  Order runs_;
+  Builder b_;
+  std::array<Expr, 2> tile_;
+  Expr i_, j_;  ///< The tile's axes: over the rows, and along them
+  Point row_, wholeRow_;
+};
 
 int64_t powerOfTwoAbove(int64_t count) { return std::bit_ceil<uint64_t>(count); }
 
@@ -229,7 +285,13 @@ Candidates reductionCandidates(const Problem& problem) {
   const int64_t length = sizeOf(inner, sizes);
   const bool rowsAdjacent = !outer.empty() && firstStep(offsets[0], outer.back(), sizes) == 1;
 
-  const bool enoughRows = !target.isGpu() || rows >= int64_t{target.processors} * 2048;
+  // With a vector of rows or less, a CPU would wait for each step of one chain.
+  const int64_t neighbours =
+      rowsAdjacent ? outer.back().extent().integer().value_or(INT64_MAX) : INT64_MAX;
+  const bool enoughRows = target.isGpu()
+                              ? rows >= int64_t{target.processors} * 2048
+                              : neighbours > target.vectorBytes / 4 ||
+                                    mergeInnermost(outer, {offsets[0]}).columns.size() > 1;
   // A CPU's lanes would have to gather the elements of such rows.
   const bool liesApart = !target.isGpu() && !rowsAdjacent && length > longestShuffledRow &&
                          firstStep(offsets[0], inner.back(), sizes) == 1 &&
@@ -245,10 +307,11 @@ Candidates reductionCandidates(const Problem& problem) {
       stage.outputs, [&](const Output& it) { return isAlongRow(problem.stage, it); });
   const std::vector<Schedule> schedules =
       target.isGpu() ? gpuSchedules(target, rows, length, rowsAdjacent, storesRows)
-                     : std::vector{cpuSchedule(target, length)};
+                     : std::vector{rowsAdjacent ? Schedule{neighbours, 8, 1, true}
+                                                : cpuSchedule(target, length)};
   Candidates found;
   for (const Schedule& schedule : schedules) {
-    found.push_back([=] { return reduceAcrossLanes(problem, outer, inner, schedule); });
+    found.push_back([=] { return AcrossLanes(problem, outer, inner, schedule).write(); });
   }
   return found;
 }

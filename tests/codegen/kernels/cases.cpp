@@ -89,6 +89,7 @@ std::vector<Case> reduceCases() {
       {"reduce_in_runs",
        model("float[2,3,n] x, float[3,1] Scale", "y = LayerNormalization<axis = 1>(x, Scale)"),
        {{{"n", 143}}}},
+      {"reduce_few_long_columns", model("float[2,n,6] x", "y = Softmax<axis = 1>(x)"), {{{"n", 21}}, {{"n", 2300}}}},
       {"reduce_global_pool", model("float[2,40,7,7] x", "y = GlobalAveragePool(x)")},
       {"reduce_split_row", over("1,300007", "ReduceMean", 1)},
       {"reduce_split_symbolic",

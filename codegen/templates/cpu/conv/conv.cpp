@@ -60,7 +60,7 @@ struct Schedule {
 /// What it takes to transpose the input and the output, where they do not lie as a schedule's
 /// vectors run.
 double transposingCycles(const Problem& problem, const Conv& conv, bool alongLines) {
-  constexpr double cyclesPerElement = 0.8;
+  constexpr double cyclesPerRead = 1, cyclesPerStore = 2;
   const auto& [stage, target, sizes] = problem;
   const Exprs inputs = joined({{conv.batch, conv.channel}, mapped(conv.windows, &Window::input)});
   const Exprs stored = inMemoryOrder(stage.axes, stage.outputs.front().offset, sizes);
@@ -68,9 +68,9 @@ double transposingCycles(const Problem& problem, const Conv& conv, bool alongLin
   const bool readsAcross =
       cpu::liesInPlanes(problem, conv) != alongLines && sizeOf({conv.channel}, sizes) > 4;
   const bool storesAcross = !stored.empty() && (stored.back() != conv.feature) != alongLines;
-  return cyclesPerElement / target.processors *
-         static_cast<double>((readsAcross ? sizeOf(inputs, sizes) : 0) +
-                             (storesAcross ? sizeOf(stage.axes, sizes) : 0));
+  return ((readsAcross ? sizeOf(inputs, sizes) * cyclesPerRead : 0) +
+          (storesAcross ? sizeOf(stage.axes, sizes) * cyclesPerStore : 0)) /
+         target.processors;
 }
 
 }  // namespace

@@ -115,8 +115,10 @@ class DepthwiseConv {
     const int64_t lineBytes = patchBytes(2) - patchBytes(1);
     const int64_t linePixels = sizeOf({pixelAxes_.begin() + 1, pixelAxes_.end()}, sizes);
     const Side vectors{vectors_, most, (patchBytes(1) - lineBytes) * cyclesPerFarByte};
+    // Taps that are not unrolled share no loads.
+    const double cyclesPerTap = lengthOf(taps_.back()) <= mostUnrolledTaps ? 0.5 : 1;
     return blockOf(roomFor(target, 2 * lineBytes * most), 4.0 * linePixels, vectors,
-                   linePixels * taps / 2.0 + lineBytes * cyclesPerFarByte);
+                   linePixels * taps * cyclesPerTap + lineBytes * cyclesPerFarByte);
   }
 
  private:

@@ -30,13 +30,26 @@ std::optional<Matrices> matricesOf(const Problem& problem) {
     values.push_back(output.value);
     straight.push_back(output.offset);
   }
-  for (const Expr& read : nodesOf(values, Op::Load)) {
-    const bool staged = crosses(read.operand(0), axes, sizes) && crossing.size() < 4;
+  // An interleaving reads some elements for two neighbouring columns.
+  const auto isAcross = [&](const Expr& read) {
+    const Expr& offset = read.operand(0);
+    return crosses(offset, axes, sizes) ||
+           (!axes.empty() &&
+            crosses(substitute(offset, {axes.back()}, {axes.back() + 1}), axes, sizes));
+  };
+  const Exprs reads = nodesOf(values, Op::Load);
+  for (const Expr& read : reads) {
+    const bool staged = isAcross(read) && crossing.size() < 4;
     staged ? crossing.push_back(read) : straight.push_back(read.operand(0));
   }
   if (crossing.empty()) return std::nullopt;
 
-  const Expr& offset = crossing[0].operand(0);
+  const Expr offset = substitute(crossing[0].operand(0), {axes.back()}, {0});
+  // One copy then serves for them all.
+  if (values.size() == 1 && reads.size() > 1 && std::ranges::all_of(reads, isAcross)) {
+    crossing = values;
+    straight.resize(1);
+  }
   const auto down = std::ranges::find(axes, inMemoryOrder(axes, offset, sizes).back());
   const Exprs columns = mergeInnermost({down + 1, axes.end()}, straight).columns;
   const Exprs others(axes.begin(), axes.end() - std::ssize(columns));

@@ -63,7 +63,8 @@ Joined join(const Graph& graph, const Readers& readers, const Group& group, Valu
             const Piece& piece);
 
 /// Puts every computed value in a group, and returns the groups in an order in which they can run.
-/// With `cheapLaunches`, as on a CPU, a large concatenation may take a group for each part.
+/// With `cheapLaunches`, as on a CPU, a large concatenation may take a group for each part, and a
+/// transposition one of its own.
 std::vector<Group> planGroups(const Graph& graph, bool cheapLaunches, Refusals& refusals);
 
 /// One Kernel for each group, which stores the members that are read outside it.

@@ -6,6 +6,7 @@
 // A group that nothing reads yet may take a later turn, to wait for a new member's operands.
 
 #include "engine/compiler/fusion/groups/group.h"
+#include "engine/compiler/passes/analysis/memory_order.h"
 
 #include <algorithm>
 #include <map>
@@ -115,6 +116,10 @@ class Planner {
       Joined joined = wait == Wait::Never ? Obstacle{"it reads a value that is ready only later"}
                       : !hasRoom(slot, operands) ? Obstacle{"the kernel has too many operands"}
                                                  : join(graph_, readers_, slots_[slot].group, id);
+      if (const auto* group = std::get_if<Group>(&joined);
+          group && cheapLaunches_ && scatters(*group))
+        joined =
+            Obstacle{"no two of the matmul's neighbouring results would be stored side by side"};
       if (const auto* obstacle = std::get_if<Obstacle>(&joined)) {
         reasons.push_back(fmt::format("{} does not share a stage with {}: {}", labelOf(graph_, id),
                                       labelOf(graph_, slots_[slot].group.members[0].value),
@@ -127,6 +132,20 @@ class Planner {
       return true;
     }
     return false;
+  }
+
+  /// Whether a matmul would store its last member one element at a time. A CPU transposes faster.
+  bool scatters(const Group& group) const {
+    const Member& member = group.members.back();
+    const Exprs axes = varying(group.axes);
+    if (!isMatmul(graph_[group.members[0].value]) || axes.empty()) return false;
+    const Expr offset = offsetOf(graph_[member.value], member.position);
+    const Exprs zeros(axes.size(), 0);
+    return std::ranges::none_of(axes, [&](const Expr& position) {
+      const Expr step = substitute(substitute(offset, {position}, {1}), axes, zeros) -
+                        substitute(offset, axes, zeros);
+      return step == 1 || step == -1;
+    });
   }
 
   /// Has each part of a concatenation stored by the kernel that computes it. A part that cannot be

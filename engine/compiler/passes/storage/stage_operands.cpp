@@ -13,6 +13,8 @@ namespace {
 
 /// A Conv with fewer input channels has templates of its own, which read any strides.
 constexpr int64_t fewestFetchedChannels = 8;
+/// A CPU's prefetcher cannot follow more streams.
+constexpr int64_t mostPlanesRead = 64;
 /// A matmul of fewer multiply-adds, or of fewer for each element, takes no longer than a copy
 /// would.
 constexpr double fewestPaddedProducts = 1 << 24, fewestPaddedUses = 16;
@@ -151,11 +153,12 @@ class Stager {
       return false;
     }
     if (const auto* it = std::get_if<Contract>(&matmul.definition))
-      return varying(it->k).size() == 1;
+      return varying(it->k).size() == 1 && isTrue(countOf(it->k) <= mostPlanesRead);
     const auto* conv = std::get_if<Conv>(&matmul.definition);
     const auto isDense3 = [](const Window& it) { return it.tap.extent() == 3 && it.stride == 1; };
-    return conv && (conv->windows.size() != 2 || !std::ranges::all_of(conv->windows, isDense3) ||
-                    isTrue(conv->feature.extent() < 16));
+    return conv && isTrue(conv->channel.extent() <= mostPlanesRead) &&
+           (conv->windows.size() != 2 || !std::ranges::all_of(conv->windows, isDense3) ||
+            isTrue(conv->feature.extent() < 16));
   }
 
   /// Several matmuls may want the same copy.
