@@ -156,7 +156,10 @@ class Lowering {
     const auto placeOf = [&](const Piece& piece) { return piece.of(parts[0]); };
     std::unordered_map<Expr, const Piece*> left;
     for (const Piece& piece : pieces) left[placeOf(piece)] = &piece;
-    if (pieces[0].lanes == 1 || !left.contains(placeOf(pieces[0]) + 1)) return false;
+    // Pieces share a place where a mask leaves one column of a tile.
+    if (pieces[0].lanes == 1 || left.size() < pieces.size() ||
+        !left.contains(placeOf(pieces[0]) + 1))
+      return false;
 
     const int longest = transposedBytes / bytesOf(program_.buffers[buffer].type);
     for (const Piece& first : pieces) {

@@ -35,6 +35,8 @@ def of_integers(step: Step, *inputs: Bounds) -> list[Bounds]:
     doubt = not all(it.known.all() for it in inputs if it)
     if step.operator == "ReduceL2":  # The specification does not say whether its squares wrap round
         doubt |= (inputs[0].low.astype(float) ** 2).sum() > np.iinfo(inputs[0].dtype).max
+    if step.operator == "ReduceMean":  # The reference divides in float64
+        doubt |= abs(inputs[0].low.astype(float)).sum() >= 2**53
     return [it.freed(doubt) for it in literally(step)]
 
 

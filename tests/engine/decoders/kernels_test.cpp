@@ -82,6 +82,16 @@ TEST(PackedWeights, MatMulNBits) {
   }
 }
 
+TEST(PackedWeights, OneColumnOfSeveralRowsOnTheCpu) {
+  ModelText text;
+  text.line("y = Identity(" + text.product("x", 128, 1, 4) + ")");
+  const Graph graph = text.finish("(float[2,128] x) => (float[] y)").toGraph();
+  for (const Machine& machine : machines()) {
+    if (isGpu(machine)) continue;
+    EXPECT_THAT(check(graph, machine), HasSubstr("contract_4bit"));
+  }
+}
+
 TEST(PackedWeights, HugeAndInfiniteActivationsOnTheCpu) {
   ModelText text;
   text.line("y = Identity(" + text.product("x", 200, 45, 4) + ")");

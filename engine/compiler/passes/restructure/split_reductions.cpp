@@ -155,6 +155,7 @@ class Splitter {
     const Expr tap = taps.back();
     taps.pop_back();
     const Exprs indices = indicesOf(load), axes = axesOf(value.shape);
+    if (axesIn(indices, {tap}).empty()) return false;
     const Expr index =
         *std::ranges::find_if(indices, [&](const Expr& it) { return contains(it, tap); });
     const Exprs outputs = axesIn({index}, axes);
