@@ -86,7 +86,10 @@ Order mergeInnermost(const Exprs& axes, const Exprs& offsets) {
 }
 
 bool crosses(const Expr& offset, const Exprs& axes, const SymbolValues& sizes) {
-  return axes.size() > 1 && firstStep(offset, axes.back(), sizes) > 4 &&
+  if (axes.size() < 2) return false;
+  // An interleaving may take no step from the first position to the second.
+  const Expr &last = axes.back(), later = substitute(offset, {last}, {last + 1});
+  return std::max(firstStep(offset, last, sizes), firstStep(later, last, sizes)) > 4 &&
          firstStep(offset, inMemoryOrder(axes, offset, sizes).back(), sizes) == 1;
 }
 

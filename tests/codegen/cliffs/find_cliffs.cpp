@@ -51,6 +51,8 @@ std::string idleSms(const Subject& it) {
     const bool gathered = buffer.constant || signatureOf(it.program).faults;
     bytes += gathered && !it.kernel.mainStage().is<Contract>() ? 0 : it.bytesOf(buffer);
   }
+  // The rest of a split K reads only the ends of its operands' rows.
+  if (it.kernel.mainStage().is<Contract>()) bytes = std::min(bytes, 4 * it.operations());
   const double time = std::max(bytes / smBytes, it.operations() / smOperations) / blocks;
   return time < noticeableMicroseconds ? "" : fmt::format("has only {} blocks", blocks);
 }

@@ -30,13 +30,7 @@ std::optional<Matrices> matricesOf(const Problem& problem) {
     values.push_back(output.value);
     straight.push_back(output.offset);
   }
-  // An interleaving reads some elements for two neighbouring columns.
-  const auto isAcross = [&](const Expr& read) {
-    const Expr& offset = read.operand(0);
-    return crosses(offset, axes, sizes) ||
-           (!axes.empty() &&
-            crosses(substitute(offset, {axes.back()}, {axes.back() + 1}), axes, sizes));
-  };
+  const auto isAcross = [&](const Expr& read) { return crosses(read.operand(0), axes, sizes); };
   const Exprs reads = nodesOf(values, Op::Load);
   for (const Expr& read : reads) {
     const bool staged = isAcross(read) && crossing.size() < 4;
