@@ -70,7 +70,7 @@ std::optional<Pieces> choosePieces(const Graph& graph, const Value& value, const
   const Exprs inner = ordered(varying(reduce.inner));
   const Exprs all = ordered(joined({outer, inner}));
   const auto run = std::mismatch(inner.rbegin(), inner.rend(), all.rbegin()).first.base();
-  const Pieces strided{{inner.begin(), run}, {run, inner.end()}, stridedPiece};
+  Pieces strided{{inner.begin(), run}, {run, inner.end()}, stridedPiece};
 
   const bool gpu = arithmetic.mmaUnits;
   if (!strided.kept.empty() && !strided.cut.empty() &&
