@@ -147,6 +147,19 @@ TEST(RandomNumbers, HaveTheirMomentsAndDifferBetweenNodes) {
   }
 }
 
+TEST(FourierTransform, LeavesAPhaseWhereTheNyquistBinCancels) {
+  const Graph graph = modelOf(R"((float[1,4,1] x) => (float y) <int64 zero = {0}, int64 one = {1}> {
+      s = DFT <onesided = 1> (x)  real = Gather <axis = 2> (s, zero)  imaginary = Gather <axis = 2> (s, one)
+      slope = Div(imaginary, real)  y = Atan(slope) })")
+                          .toGraph();
+  Tensor input(ElementType::Float32, {1, 4, 1});
+  for (int i = 0; i < 4; ++i) input.set(i, i < 2 ? 3 : 1);
+  const Tensor phases = interpret(graph, {input})[0];
+  EXPECT_EQ(phases.realAt(0), 0);
+  EXPECT_NEAR(phases.realAt(1), -std::atan(1), 1e-6);
+  EXPECT_TRUE(std::isfinite(phases.realAt(2)));
+}
+
 TEST(ScalarFunctions, KeepTheirRelativeAccuracyAtEveryScale) {
   const std::pair<const char*, double (*)(double)> functions[] = {
       {"Atan", std::atan},

@@ -1,6 +1,7 @@
 // Fourier transforms as matmuls with the transform's matrix. A signal's last dimension holds its
 // real part and, if it has size 2, its imaginary part.
 
+#include <cmath>
 #include <numbers>
 
 #include "ops/library/common/support.h"
@@ -21,7 +22,11 @@ Array fourierMatrix(GraphBuilder& builder, ElementType real, const Shape& shape,
     const Expr folded = minimum(quarters, length * 4 - quarters);
     Expr cosine =
         apply(Op::Sin, {cast(length - folded, real) / cast(length, real) * (std::numbers::pi / 2)});
-    if (!inverse) return cosine;
+    // The Nyquist bin keeps the rounding error of sin(pi), as it does in ONNX Runtime. Its real
+    // part often cancels to zero, and PyTorch exports a phase as Atan(imaginary / real): with two
+    // exact zeros, one quiet frame would make a vocoder's whole output NaN.
+    const Expr isResidue = equal(i[2] * 2, length) & equal(i[0] % 2, 1) & (i[1] < i[3]);
+    if (!inverse) return where(isResidue, -std::sin(std::numbers::pi), cosine);
     // A one-sided spectrum leaves out the mirror image of all but its end points.
     const Expr isMirrored = boolean(oneSided) & (i[0] > 0) & (i[0] * 2 < length);
     return where(isMirrored, cosine * 2.0, cosine) / cast(length, real);
