@@ -29,6 +29,28 @@ bool onlyGrows(const FusedModel& model, const Exprs& symbols) {
   return true;
 }
 
+/// Gives each constant of `graph` the tensor of an equal one in `earlier`. The weight store knows
+/// constants by their addresses, and each lowering folds its own.
+void shareConstants(Graph& graph, const Graph& earlier) {
+  std::multimap<std::pair<ElementType, std::vector<int64_t>>, Tensor> known;
+  for (const Value& value : earlier.values) {
+    if (const auto* it = std::get_if<Constant>(&value.definition))
+      known.emplace(std::pair(it->tensor.type(), it->tensor.shape()), it->tensor);
+  }
+  for (Value& value : graph.values) {
+    auto* constant = std::get_if<Constant>(&value.definition);
+    if (!constant) continue;
+    Tensor& own = constant->tensor;
+    const auto [first, last] = known.equal_range({own.type(), own.shape()});
+    if (std::any_of(first, last, [&](const auto& it) { return it.second.data() == own.data(); }))
+      continue;
+    const auto equal = std::find_if(first, last, [&](const auto& it) {
+      return std::equal(own.data(), own.data() + own.bytes(), it.second.data());
+    });
+    if (equal != last) own = equal->second;
+  }
+}
+
 void releaseConstants(Graph& graph) {
   for (Value& value : graph.values) {
     if (auto* constant = std::get_if<Constant>(&value.definition)) constant->tensor = {};
@@ -117,7 +139,10 @@ const CompiledGraph::Lowering& CompiledGraph::loweringFor(const SymbolValues& li
   const auto suits = [&](const Lowering& it) { return it.model.regime.includes(limits); };
   if (suits(general_)) return general_;
   auto found = std::ranges::find_if(others_, suits);
-  if (found == others_.end()) found = others_.insert(found, lower(source_, limits));
+  if (found == others_.end()) {
+    found = others_.insert(found, lower(source_, limits));
+    shareConstants(found->model.graph, general_.model.graph);
+  }
   return traits_.lengthens && !onlyGrows(found->model, symbols_) ? general_ : *found;
 }
 

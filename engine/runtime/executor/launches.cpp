@@ -13,10 +13,13 @@ BoundTensorMap bindTensorMap(const codegen::TensorMap& map, const codegen::Signa
                              const SymbolValues& symbols) {
   const auto buffer = std::ranges::find(signature.buffers, map.view.buffer);
   SMALTI_CHECK(buffer != signature.buffers.end());
+  // A map cannot be empty. Nothing is fetched from the operands of a sum without terms.
+  std::vector<int64_t> extents = evaluate(map.view.extents, symbols);
+  std::ranges::replace(extents, 0, 1);
   return {.type = map.type,
           .word = static_cast<int>(buffer - signature.buffers.begin()),
           .offset = evaluate(map.view.offset, symbols),
-          .extents = evaluate(map.view.extents, symbols),
+          .extents = std::move(extents),
           .strides = evaluate(map.view.strides, symbols),
           .swizzleBytes = map.swizzleBytes,
           .box = map.box,

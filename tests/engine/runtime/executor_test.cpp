@@ -102,6 +102,31 @@ TEST_F(Execution, ASumIsSplitOnlyAtTheSizesThatNeedIt) {
   EXPECT_EQ(plannedAt(10).bucket, brief.bucket);
 }
 
+TEST_F(Execution, RegimesShareTheWeightsThatEachFolds) {
+  const Graph graph = modelOf(R"((float[1,n,64] x, float[64,64] W, float[64] S) => (float[] y)
+      <int64[1] rows = {1}> {
+    e = Exp(S)  p = MatMul(x, W)  q = Mul(p, e)  y = ReduceMax(q, rows) })");
+  Runner runner = runnerFor(graph);
+  const auto bucketAt = [&](int64_t rows) {
+    return plannedFor(runner, std::array{viewOf(inputsFor(graph, {{"n", rows}})[0])}).bucket;
+  };
+  const auto few = bucketAt(100), many = bucketAt(5000);
+  const auto weightsOf = [](const Bucket& bucket) {
+    return std::ranges::find(bucket.kernels[0].arguments, -1, &KernelCode::Argument::value)
+        ->constant;
+  };
+  EXPECT_NE(few->model, many->model);
+  EXPECT_EQ(weightsOf(*few), weightsOf(*many));
+}
+
+TEST_F(Execution, AConvolutionMayHaveLinesOfNoPixels) {
+  const Graph graph = modelOf(R"((float[1,32,8,n] x, float[2,32,3,1] W) => (float[] y)
+      <int64[1] from = {5}, int64[1] to = {99999999}, int64[1] last = {3}> {
+    s = Slice(x, from, to, last)  y = Conv <strides = [1, 2], auto_pad = "SAME_UPPER"> (s, W) })");
+  Runner runner = runnerFor(graph);
+  for (const int64_t width : {5, 16}) EXPECT_EQ(errorAt(runner, graph, width), "");
+}
+
 TEST_F(Execution, AFaultNamesItsNodeInEveryRegime) {
   const Graph graph = modelOf(R"((float[2,n] x, int64[1] i) => (float[] y) {
     s = Softmax(x)  [picking] y = Gather<axis = 1>(s, i) })");

@@ -31,7 +31,8 @@ Patch::Patch(const Problem& problem, int64_t lines, int64_t channels, PatchShape
 Expr Patch::spanAlong(size_t window, const Expr& lines) const {
   const Expr outputs = window == 0 ? lines : conv_.windows[window].output.extent();
   const int64_t run = window + 1 == conv_.windows.size() ? shape_.run : 1;
-  return spanOf(conv_.windows[window], ceilDivide(outputs, run) * run);
+  // Without outputs, a stride that is longer than the window would make it negative.
+  return maximum(spanOf(conv_.windows[window], ceilDivide(outputs, run) * run), 0);
 }
 
 Exprs Patch::depthAxes() const {

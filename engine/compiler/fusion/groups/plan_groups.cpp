@@ -140,11 +140,14 @@ class Planner {
     const Exprs axes = varying(group.axes);
     if (!isMatmul(graph_[group.members[0].value]) || axes.empty()) return false;
     const Expr offset = offsetOf(graph_[member.value], member.position);
+    const auto* contract = std::get_if<Contract>(&graph_[group.members[0].value].definition);
     const Exprs zeros(axes.size(), 0);
     return std::ranges::none_of(axes, [&](const Expr& position) {
       const Expr step = substitute(substitute(offset, {position}, {1}), axes, zeros) -
                         substitute(offset, axes, zeros);
-      return step == 1 || step == -1;
+      // A short stride along the vectors keeps to a few cache lines.
+      const int64_t near = contract && containsAny(position, contract->n) ? 4 : 1;
+      return step != 0 && isTrue(step <= near) && isTrue(step >= -near);
     });
   }
 

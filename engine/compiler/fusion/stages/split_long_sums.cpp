@@ -53,7 +53,9 @@ std::vector<Stage> divideSum(Graph& graph, Stage whole, const std::vector<std::s
   const Contract it = std::get<Contract>(whole.anchor);
   const ElementType type = whole.result.type();
   const Expr& depth = it.k[0].extent();
-  const Expr piece = axis(pieceId, ceilDivide(depth, length));
+  const bool even = depth % length == 0;
+  const Expr equal = axis(pieceId, (even ? depth : maximum(depth - 1, 0)) / length);
+  const Expr piece = axis(pieceId, equal.extent() + (even ? 0 : 1));
   const Exprs results = varying(joined({it.batch, it.m, it.n})), all = joined({{piece}, results});
   const int buffer = std::ssize(whole.buffers);
   whole.buffers.push_back(
@@ -69,10 +71,9 @@ std::vector<Stage> divideSum(Graph& graph, Stage whole, const std::vector<std::s
     stage.outputs = {{buffer, number * countOf(results) + flat(results), whole.result}};
     return stage;
   };
-  const bool even = depth % length == 0;
-  const Expr equal = axis(pieceId, (even ? depth : depth - 1) / length);
   std::vector<Stage> stages{partialSums({equal}, equal, length)};
-  if (!even) stages.push_back(partialSums({}, equal.extent(), (depth - 1) % length + 1));
+  if (!even)
+    stages.push_back(partialSums({}, equal.extent(), minimum((depth - 1) % length + 1, depth)));
 
   Stage finishing{.buffers = whole.buffers, .axes = results, .outputs = whole.outputs};
   finishing.anchor =

@@ -146,8 +146,8 @@ class Splitter {
  private:
   /// Pools a large window one dimension at a time, which takes k + k steps in place of k * k:
   ///
-  ///   columns[y, p] = the largest of x[y + i, p]        result[y, x] = the largest of columns[y, x
-  ///   + j]
+  ///   columns[y, p] = the largest of x[y + i, p]
+  ///   result[y, x] = the largest of columns[y, x + j]
   bool separate(ValueId id, const Value& value, const Reduce& reduce) {
     const Expr load = largestLoad(graph_, reduce.body);
     Exprs taps = inMemoryOrder(varying(reduce.inner), graph_[load.id()], indicesOf(load));
@@ -155,9 +155,14 @@ class Splitter {
     const Expr tap = taps.back();
     taps.pop_back();
     const Exprs indices = indicesOf(load), axes = axesOf(value.shape);
-    if (axesIn(indices, {tap}).empty()) return false;
-    const Expr index =
-        *std::ranges::find_if(indices, [&](const Expr& it) { return contains(it, tap); });
+    const auto indexOf = [&](const Expr& inner) {
+      const auto found =
+          std::ranges::find_if(indices, [&](const Expr& it) { return contains(it, inner); });
+      return found == indices.end() ? Expr(0) : *found;
+    };
+    // A group norm's channels look like one window, but its pixels are no other.
+    if (!containsAny(indexOf(taps.back()), axes)) return false;
+    const Expr index = indexOf(tap);
     const Exprs outputs = axesIn({index}, axes);
     const auto stride = outputs.size() == 1 ? strideOf(index, outputs[0]) : std::nullopt;
     if (!stride || !isTrue(*stride > 0) || !isTrue(*stride <= tap.extent())) return false;

@@ -96,7 +96,8 @@ class Stager {
     const bool alongColumns = !order.empty() && containsAny(order.back(), columns);
     const Operand& natural = alongColumns ? transposed : operand;
     const Operand& other = alongColumns ? operand : transposed;
-    const bool serves = isCopyFetchable(natural, type) || !isCopyFetchable(other, type);
+    const bool serves =
+        !arithmetic_.mmaUnits || isCopyFetchable(natural, type) || !isCopyFetchable(other, type);
     return serves || isFetchableLoad(natural, *operand.body, type) ? natural : other;
   }
 
