@@ -176,8 +176,8 @@ std::map<std::string, ModelEditor::Weight> ModelEditor::weights() const {
   const auto add = [&](const std::string& name, const Proto& tensor) {
     const bool isReal = tensor.data_type() == Proto::FLOAT || tensor.data_type() == Proto::FLOAT16;
     if (!isReal || tensor.dims_size() < 2) return;
-    weights[name] = {inContext(fmt::format("initializer \"{}\"", name),
-                               [&] { return reader.read(tensor, nullptr); })};
+    weights[name] = {name, inContext(fmt::format("initializer \"{}\"", name),
+                                     [&] { return reader.read(tensor, nullptr); })};
   };
   for (const auto& tensor : graph().initializer()) add(tensor.name(), tensor);
   for (const auto& node : graph().node()) {
@@ -187,11 +187,11 @@ std::map<std::string, ModelEditor::Weight> ModelEditor::weights() const {
     if (node.op_type() == "Constant") add(node.output(0), first.t());
     const auto source = node.input_size() == 1 ? weights.find(node.input(0)) : weights.end();
     if (source == weights.end()) continue;
-    const auto& [stored, isTransposed] = source->second;
+    const auto& [name, stored, isTransposed] = source->second;
     if (node.op_type() == "Identity") weights[node.output(0)] = source->second;
     if (node.op_type() == "Transpose" && stored.shape().size() == 2) {
       const bool swaps = first.ints_size() == 0 || first.ints(0) == 1;
-      weights[node.output(0)] = {stored, isTransposed != swaps};
+      weights[node.output(0)] = {name, stored, isTransposed != swaps};
     }
   }
   return weights;

@@ -12,6 +12,7 @@ class ModelEditor {
  public:
   /// A constant that a node reads, perhaps through Identities and a Transpose.
   struct Weight {
+    std::string name;  ///< Of the constant
     Tensor stored;
     bool isTransposed = false;
   };

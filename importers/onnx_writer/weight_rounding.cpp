@@ -75,7 +75,9 @@ RoundedWeights roundBlocks(const Matrix<float>& weights, ops::ElementType scaleT
 
 float representable(float scale, ops::ElementType type) {
   if (type == ops::ElementType::Float32) return std::clamp(scale, 0x1p-60F, 0x1p127F);
-  return static_cast<float>(ops::Float16::from(std::clamp(scale, 0x1p-14F, 0x1p15F)));
+  // Subnormals lie so far apart that the one below would clip much of the range.
+  if (scale < leastNormalHalf) return std::max(std::ceil(scale * 0x1p24F), 1.0F) * 0x1p-24F;
+  return static_cast<float>(ops::Float16::from(std::min(scale, 0x1p15F)));
 }
 
 RoundedWeights roundWeights(const Matrix<float>& weights, WeightFormat format,

@@ -18,6 +18,7 @@ enum class WeightFormat : uint8_t {
 
 constexpr int64_t int4Block = 32;
 constexpr float largestFloat8 = 448;
+constexpr float leastNormalHalf = 0x1p-14F;
 
 /// Row-major.
 template <class Element>
@@ -50,7 +51,7 @@ struct RoundedWeights {
   Matrix<uint8_t> zeroPoints;
 };
 
-/// A positive normal number of `type` near `scale`.
+/// A positive number of `type` near `scale`.
 float representable(float scale, ops::ElementType type);
 
 /// `weights` has a row for each output. `importance`, which may be empty, has the mean square of

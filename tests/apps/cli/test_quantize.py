@@ -18,10 +18,12 @@ RANDOM = np.random.default_rng(0)
 ERRORS = {"int8": 0.03, "fp8": 0.1, "int4": 0.2}
 
 
-def save(graph: str, opset: int = 11, dtype: str = "f4", **shapes: tuple[int, ...]) -> None:
+def save(
+    graph: str, opset: int = 11, dtype: str = "f4", spread: float = 0.2, **shapes: tuple[int, ...]
+) -> None:
     model = onnx.parser.parse_model(f'<ir_version: 7, opset_import: ["" : {opset}]> m {graph}')
     for name, shape in shapes.items():
-        weight = RANDOM.normal(0, 0.2, shape).astype(dtype)
+        weight = RANDOM.normal(0, spread, shape).astype(dtype)
         model.graph.initializer.append(numpy_helper.from_array(weight, name))
     onnx.save(model, "model.onnx")
 
@@ -85,9 +87,46 @@ def test_a_huge_channel_does_not_drown_the_others() -> None:
     check("int8", samples)
 
 
-def test_float16_weights() -> None:
-    save("(float16[n,64] x) => (float16[n,8] y) { y = MatMul(x, A) }", 17, "f2", A=(64, 8))
-    check("int4", RANDOM.normal(size=(3, 20, 64)).astype("f2"))
+def stored_sizes() -> list[int]:
+    """The elements of the quantised model's large constants."""
+    sizes = [int(np.prod(tensor.dims)) for tensor in onnx.load("q.onnx").graph.initializer]
+    return [size for size in sizes if size >= 2048]
+
+
+@pytest.mark.parametrize("kind", ERRORS)
+def test_a_shared_weight_is_stored_once(kind: str) -> None:
+    """Both weights meet two activations, one of them the same, in three spellings."""
+    graph = """(float[n,64] x) => (float[n,64] y) {
+        r = Relu(x)  s = Tanh(x)  same = Identity(A)  t = Transpose(A)
+        a = MatMul(x, A)  b = MatMul(s, B)  c = MatMul(r, same)  d = MatMul(r, B)
+        e = Gemm<transB = 1>(x, t)  y = Sum(a, b, c, d, e) }"""
+    save(graph, A=(64, 64), B=(64, 64))
+    samples = RANDOM.normal(size=(9, 50, 64)) * RANDOM.uniform(0.3, 3, 64)
+    assert "with 5 of 5 nodes" in check(kind, samples.astype("f4"))
+    assert stored_sizes() == [4096, 4096]
+    if kind == "int8":
+        kernels = smalti("inspect", "q.onnx", "--target", "x86-64-v3", "--plan").stdout
+        assert "Contract int32" in kernels
+        assert "Contract float32" not in kernels
+
+
+@pytest.mark.parametrize(("flags", "copies"), [([], 2), (["--wide", "y"], 1)])
+def test_a_shared_table_is_quantised_if_its_floats_then_go(flags: list[str], copies: int) -> None:
+    graph = """(int64[n] x) => (float[n,4096] y) {
+        e = Gather(E, x)  back = Neg(x)  f = Gather(E, back)  s = Add(e, f)
+        a = MatMul(s, A)  y = Gemm<transB = 1>(a, E) }"""
+    save(graph, 18, E=(4096, 64), A=(64, 64))
+    report = check("int8", RANDOM.integers(0, 4096, (9, 99)), *flags)
+    assert ('kept Gather "f"' in report) == bool(flags)
+    assert stored_sizes().count(4096 * 64) == copies
+
+
+@pytest.mark.parametrize("kind", ERRORS)
+@pytest.mark.parametrize(("inputs", "weights"), [(1, 1), (1e-4, 1e3), (1e3, 5e-4)])
+def test_float16_of_any_magnitude(kind: str, inputs: float, weights: float) -> None:
+    graph = "(float16[n,64] x) => (float16[n,8] y) { y = MatMul(x, A) }"
+    save(graph, 17, "f2", 0.2 * weights, A=(64, 8))
+    check(kind, RANDOM.normal(0, inputs, (9, 50, 64)).astype("f2"))
 
 
 @pytest.mark.parametrize(
