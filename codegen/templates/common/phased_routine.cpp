@@ -43,23 +43,42 @@ int64_t parallelismOf(const Routine& routine, const SymbolValues& sizes) {
   return most;
 }
 
-/// Whether tasks that differ along `task` take the same steps, and some total reads a constant that
-/// is the same for all of them.
-bool shareWeights(const Stage& stage, const Routine& routine, const Expr& task) {
+/// The bytes of the constants that totals read alike in all the tasks along the last axis, or zero
+/// if those tasks take different steps.
+int64_t sharedWeightBytes(const Problem& problem, const Routine& routine) {
+  const Expr& task = routine.tasks.back();
   const auto isFixed = [&](const Expr& control) {
     return !contains(control, task) && !has(control, Op::Variable);
   };
-  bool inStep = true, share = false;
+  bool inStep = true;
+  int64_t bytes = 0;
   forEachStep(routine.body, [&](const Routine::Step& step) {
     if (const Routine::Range* range = rangeOf(step)) inStep &= isFixed(range->count);
     if (const auto* when = std::get_if<Routine::When>(&step.kind()))
       inStep &= isFixed(when->condition);
     if (const auto* total = std::get_if<Routine::Fold>(&step.kind())) {
-      for (const Expr& read : collect(total->value, Op::Load))
-        share |= isPackable(stage, read) && !contains(read, task);
+      for (const Expr& read : collect(total->value, Op::Load)) {
+        if (!isPackable(problem.stage, read) || contains(read, task)) continue;
+        Exprs axes = collect(read, Op::Axis);
+        for (const Expr& other : routine.tasks) std::erase(axes, other);
+        bytes += sizeOf(axes, problem.sizes) * bytesOf(read.type());
+      }
     }
   });
-  return inStep && share;
+  return inStep ? bytes : 0;
+}
+
+/// How many tasks a CPU runs in step.
+int64_t membersOf(const Problem& problem, const Routine& routine) {
+  const auto& [stage, target, sizes] = problem;
+  const int64_t weights = routine.tasks.empty() ? 0 : sharedWeightBytes(problem, routine);
+  if (weights == 0) return 1;
+  // Each group reads all the weights at each step. From beyond the level 2 cache that takes longer
+  // than the arithmetic, so a group is then as large as the registers allow.
+  const int64_t most = weights > target.level2Bytes ? target.vectorRegisters / 2 - 2 : 4;
+  const int64_t count = sizeOf({routine.tasks.back()}, sizes),
+                others = sizeOf(routine.tasks, sizes) / count;
+  return divideUp(count, std::max(divideUp(count, most), divideUp(target.processors, others)));
 }
 
 /// Successive positions of a range that one statement handles.
@@ -198,7 +217,8 @@ class PhaseWriter {
   std::array<Lanes, 2> cpuTile(const Phase& phase) {
     const int64_t vector = problem_.target.vectorBytes / 4;
     const uint64_t sums = members_ > 1 ? members_ : std::max<size_t>(foldsOf(phase).size(), 1);
-    const int64_t vectors = totalOf(phase) ? std::bit_floor(std::max<uint64_t>(8 / sums, 1)) : 1;
+    const uint64_t fewest = members_ > 1 ? 2 : 1;  // So that a broadcast serves two of them
+    const int64_t vectors = totalOf(phase) ? std::bit_floor(std::max(8 / sums, fewest)) : 1;
     // A load must wait for a masked store to reach the cache, so a short count gets its own width.
     const int64_t count = phase.range.count.integer().value_or(0);
     const int64_t width =
@@ -320,14 +340,7 @@ Candidates phasedRoutineCandidates(const Problem& problem) {
         sizeOf(routine.tasks, sizes) < 2 * target.processors ? target.largestBlock : 256;
     const int64_t threads =
         std::clamp<int64_t>(parallelismOf(routine, sizes), target.warpThreads, most);
-    const Exprs& tasks = routine.tasks;
-    int64_t members = 1;
-    if (!target.isGpu() && !tasks.empty() && shareWeights(stage, routine, tasks.back())) {
-      while (members < std::min<int64_t>(sizeOf({tasks.back()}, sizes), 4) &&
-             divideUp(sizeOf(tasks, sizes), 2 * members) >= target.processors) {
-        members *= 2;
-      }
-    }
+    const int64_t members = target.isGpu() ? 1 : membersOf(problem, routine);
     return PhaseWriter(problem, threads, members).write(routine);
   }};
 }

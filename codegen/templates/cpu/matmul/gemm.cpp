@@ -89,12 +89,15 @@ class Matmul {
     const auto startOf = [&](const Expr& panel) {
       return packsRight_ ? (packedMatrix(matrix) * panels_ + panel) * depth_ * tile_.columns : 0;
     };
+    // Where the cache holds one panel, fetching the next evicts it. That only pays over many rows.
+    const bool fetchesPanels =
+        packsRight_ && (roomFor(problem_.target, panelBytes) > 1 || block.rows > 2);
     const auto multiply = [&](const Expr& localRowTile, const Expr& localPanel) {
       const Expr rowTile = rowTiles.first + localRowTile;
       Lookahead lookahead;
       if (rowsOutside) {
         lookahead = fetchRows(matrix, rowTile + 1, block.columns, localPanel);
-      } else if (packsRight_) {
+      } else if (fetchesPanels) {
         const Expr next = startOf(nextPanel(panels.first + localPanel, blockPanels, block));
         lookahead = {right,         next,       depth_,
                      tile_.columns, block.rows, task[4] * piece.rows + localRowTile};
