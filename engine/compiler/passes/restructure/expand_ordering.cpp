@@ -2,6 +2,9 @@
 
 #include "engine/compiler/passes/restructure/expand_ordering.h"
 
+#include <algorithm>
+#include <cmath>
+
 #include "engine/compiler/passes/passes.h"
 
 namespace smalti::internal::engine {
@@ -166,24 +169,48 @@ Definition sortByDigits(const Value& value, const Sort& sort, const Expr& rows) 
 
 }  // namespace
 
-Definition expand(const Value& value, const Scan& scan) {
+Definition expand(const Value& value, const Scan& scan, int threads) {
+  constexpr double vector = 16, narrowest = 256, widest = 4096;
   const Exprs axes = axesOf(value.shape);
   const Shape outer(value.shape.begin(), value.shape.begin() + scan.along.id());
   const Shape inner(value.shape.begin() + scan.along.id() + 1, value.shape.end());
-  // A page of each row at a time lets the hardware prefetch.
-  const int64_t block = typicalSize(product(inner)) > 2048 ? 1024 : 256;
+  // The hardware prefetches long runs best, so columns are only split to give each thread some.
+  const double width = typicalSize(product(inner)),
+               parts = std::ceil(threads / std::max<double>(product(outer).bounds().low, 1));
+  const int64_t block = std::clamp(std::ceil(width / parts / vector) * vector, narrowest, widest);
   RoutineBuilder r(value.type, {product(outer), ceilDivide(product(inner), block)});
   const auto columns = blockOf(product(inner), block, r.task(1));
+  const auto placeOf = [&](const Expr& position, const Expr& k) {
+    return joined(
+        {unflatten(r.task(0), outer), {position}, unflatten(r.task(1) * block + k, inner)});
+  };
+  const auto resultAt = [&](const Exprs& at) { return r.result()[flatten(at, value.shape)]; };
+  const auto plusTerm = [&](const Expr& total, const Exprs& at) {
+    return combine(scan.combiner, total, substitute(scan.body, axes, at));
+  };
+  const Expr identity = identityOf(scan.combiner, value.type);
+  // Wide rows add to the row before, which saves a store. Narrow totals stay in a register.
+  if (width > vector) {
+    r.loop(scan.along.extent(), [&](const Expr& position) {
+      for (const bool isFirst : {true, false}) {
+        r.when(isFirst ? position < 1 : position > 0, [&] {
+          r.phase(columns, [&](const Expr& k) {
+            const Exprs at = placeOf(position, k);
+            r.write(resultAt(at),
+                    plusTerm(isFirst ? identity : resultAt(placeOf(position - 1, k)), at));
+          });
+        });
+      }
+    });
+    return r.finish();
+  }
   const FlatArray totals = r.local(value.type, columns.most);
-  r.phase(columns,
-          [&](const Expr& k) { r.write(totals[k], identityOf(scan.combiner, value.type)); });
+  r.phase(columns, [&](const Expr& k) { r.write(totals[k], identity); });
   r.loop(scan.along.extent(), [&](const Expr& position) {
     r.phase(columns, [&](const Expr& k) {
-      const Exprs at = joined(
-          {unflatten(r.task(0), outer), {position}, unflatten(r.task(1) * block + k, inner)});
-      const Expr total = combine(scan.combiner, totals[k], substitute(scan.body, axes, at));
+      const Expr total = plusTerm(totals[k], placeOf(position, k));
       r.write(totals[k], total);
-      r.write(r.result()[flatten(at, value.shape)], total);
+      r.write(resultAt(placeOf(position, k)), total);
     });
   });
   return r.finish();
@@ -243,13 +270,13 @@ void expandOrdering(Graph& graph, const Arithmetic& arithmetic, Regime& regime) 
       graph[id].definition = Map{cast(graph.at(item, axesOf(value.shape)), Int32)};
       continue;
     }
-    const auto expand = [&](const auto* primitive) {
+    const auto expand = [&](const auto* primitive, const auto&... onCpu) {
       if (!primitive) return;
       Definition expanded = arithmetic.mmaUnits ? parallel::expand(graph, regime, value, *primitive)
-                                                : sequential::expand(value, *primitive);
+                                                : sequential::expand(value, *primitive, onCpu...);
       graph[id].definition = std::move(expanded);
     };
-    expand(std::get_if<Scan>(&value.definition));
+    expand(std::get_if<Scan>(&value.definition), arithmetic.processors);
     expand(std::get_if<Sort>(&value.definition));
     expand(std::get_if<Scatter>(&value.definition));
   }

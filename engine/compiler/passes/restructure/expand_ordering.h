@@ -11,7 +11,7 @@ namespace smalti::internal::engine {
 
 /// For a few fast threads: each row is taken in order.
 namespace sequential {
-Definition expand(const Value& value, const Scan& scan);
+Definition expand(const Value& value, const Scan& scan, int threads);
 Definition expand(const Value& value, const Sort& sort);
 Definition expand(const Value& value, const Scatter& scatter);
 }  // namespace sequential
