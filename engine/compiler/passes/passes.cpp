@@ -27,6 +27,7 @@ std::vector<std::string> runPasses(Graph& graph, const Arithmetic& arithmetic, R
       {"normalisePrimitives", normalisePrimitives},
       {"spareHugeWeights", [&](Graph& it) { spareHugeWeights(it, arithmetic); }},
       {"foldScales", [&](Graph& it) { foldScales(it, arithmetic); }},
+      {"sumTapsLast", [&](Graph& it) { sumTapsLast(it, arithmetic); }},
       {"simplify", simplify},
       {"inlineCaches", inlineCaches},
       {"mergeProjections", mergeProjections},

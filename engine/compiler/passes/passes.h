@@ -79,6 +79,9 @@ void spareHugeWeights(Graph& graph, const Arithmetic& arithmetic);
 /// Folds constant scales and shifts of a matmul's columns into its weights and bias.
 void foldScales(Graph& graph, const Arithmetic& arithmetic);
 
+/// On a CPU, makes a GEMM and a sum over taps of a Conv with few features and many channels.
+void sumTapsLast(Graph& graph, const Arithmetic& arithmetic);
+
 /// Inlines into an Attention of one query the Maps that lead to its operands: the concatenation of
 /// a cache with a new key, and rotary embeddings.
 void inlineCaches(Graph& graph);

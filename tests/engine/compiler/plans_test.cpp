@@ -272,6 +272,20 @@ TEST(Weights, DoNotTakeAScaleThatWouldUnderflow) {
   EXPECT_TRUE(isPlainLoad(std::get<Contract>(model.kernels.back().mainStage().anchor).right));
 }
 
+TEST(Convolutions, WithFewFeaturesSumTheirTapsLastOnACpu) {
+  const auto text = [](const char* weights) {
+    return fmt::format(R"(
+      g (float[B,80,7,6] x, float[2,80,3,3] w, float[2] wb) => (float[B,2,7,5] y) {{ f = {}(w)
+        y = Conv<pads=[1,0,3,1], dilations=[2,1]>(x, f, wb) }})",
+                       weights);
+  };
+  EXPECT_EQ(anchorsOf(onCpu(text("Neg"))), "pointwise contract reductions");
+  // The padding's zeros times a NaN are NaN too.
+  const FusedModel spoiled =
+      lowerGraph(parse(text("Log")), codegen::namedTarget("x86-64-v3"), Float32);
+  EXPECT_EQ(anchorsOf(spoiled), "pointwise conv");
+}
+
 TEST(Layouts, AreChannelsLastBetweenConvolutions) {
   const FusedModel model = onGpu(R"(
     g (float[B,8,9,9] x, float[8,8,3,3] w) => (float[B,8,3,3] y) {

@@ -100,6 +100,11 @@ std::optional<ElementType> byteOperandOf(const Value& value) {
   return type != computeType(value.type) ? std::optional(type) : std::nullopt;
 }
 
+bool hasFloatWeights(const Graph& graph, const Expr& root) {
+  const auto isCode = [](const Expr& it) { return it.op() == Op::Load && !isFloat(it.type()); };
+  return overConstants(graph, root) && !anyNode(root, isCode);
+}
+
 std::function<Tensor(int)> constantsOf(const Graph& graph) {
   return [&graph](int id) { return std::get<Constant>(graph[id].definition).tensor; };
 }
@@ -185,6 +190,11 @@ Expr largestLoad(const Graph& graph, const Expr& root) {
     largest = candidate;
   }
   return largest;
+}
+
+bool readsAnInput(const Graph& graph, const Conv& conv) {
+  const Expr source = largestLoad(graph, conv.input);
+  return source.defined() && is<Input>(graph[source.id()]);
 }
 
 bool keepsChecks(const Expr& load, const Expr& element) {

@@ -80,6 +80,9 @@ bool isCheap(const Expr& root);
 /// Whether every Load in it reads a Constant.
 bool overConstants(const Graph& graph, const Expr& root);
 
+/// Whether those are floats too, and not the codes of quantised weights.
+bool hasFloatWeights(const Graph& graph, const Expr& root);
+
 /// Gives the tensors of a graph's Constants.
 std::function<Tensor(int)> constantsOf(const Graph& graph);
 
@@ -92,6 +95,9 @@ bool isRoll(const Value& value);
 
 /// The Load of the largest value that is not a Constant, if there is one.
 Expr largestLoad(const Graph& graph, const Expr& root);
+
+/// Whether it reads an Input of the graph, whose channels are not innermost.
+bool readsAnInput(const Graph& graph, const Conv& conv);
 
 /// Whether replacing `load` by `element` keeps the range checks of its indices.
 bool keepsChecks(const Expr& load, const Expr& element);

@@ -72,11 +72,6 @@ void merge(Graph& graph, const std::vector<ValueId>& siblings) {
   }
 }
 
-bool hasFloatWeights(const Graph& graph, const Contract& contract) {
-  const auto isCode = [](const Expr& it) { return it.op() == Op::Load && !isFloat(it.type()); };
-  return overConstants(graph, contract.right) && !anyNode(contract.right, isCode);
-}
-
 Value columnsOf(Value value, int64_t first, int64_t count) {
   auto& part = std::get<Contract>(value.definition);
   const Expr column = axis(part.n[0].id(), count);
@@ -123,7 +118,7 @@ void splitProjections(Graph& graph) {
   const auto readers = readersOf(graph);
   for (ValueId id = 0; id < std::ssize(readers); ++id) {
     const auto* contract = std::get_if<Contract>(&graph[id].definition);
-    if (!contract || contract->n.size() != 1 || !hasFloatWeights(graph, *contract)) continue;
+    if (!contract || contract->n.size() != 1 || !hasFloatWeights(graph, contract->right)) continue;
     const Expr column = contract->n[0];
     const int64_t half = column.extent().integer().value_or(0) / 2;
     // Which half a load reads, or two for both.

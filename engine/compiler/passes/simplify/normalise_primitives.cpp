@@ -6,11 +6,6 @@
 namespace smalti::internal::engine {
 namespace {
 
-bool readsAnInput(const Graph& graph, const Conv& conv) {
-  const Expr source = largestLoad(graph, conv.input);
-  return source.defined() && is<Input>(graph[source.id()]);
-}
-
 /// Whether the windows lie side by side inside the input, as a 1x1 filter's or a patch's do. Those
 /// over a computed value must also cover it, or its kernel could not store the patches.
 bool tilesItsInput(const Graph& graph, const Conv& conv) {
