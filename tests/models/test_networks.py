@@ -75,9 +75,11 @@ def test_a_light_network_tells_inputs_and_classes_apart(name: str) -> None:
 
 def check_new_lengths(binary: Path, model: Path) -> None:
     command = [binary.with_name("smalti_new_lengths"), model]
-    figures = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    # glibc counts the freed blocks in its per-thread caches as in use, and they vary by 100 kB.
+    uncached = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+    figures = json.loads(subprocess.check_output(command, env=uncached))
     assert 1 <= figures["rounds"] <= 8
-    # Less than 100 more plans would take; the allocator's own caches vary by some kilobytes.
+    # Less than 100 more plans would take.
     assert figures["final_bytes"] - figures["halfway_bytes"] < 32 * 1024
 
 
