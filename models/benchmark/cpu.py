@@ -4,9 +4,9 @@
     python -m models.benchmark.cpu --threads 4 bert-random
     python -m models.benchmark.cpu all-MiniLM-L6-v2 --quantised model_quantized.onnx
 
-The engines take turns, a round each. A figure is the median run of an engine's fastest round, so
-that another program's burst of work counts against none of them. Exits with 1 if Smalti fails or
-is wrong: on a quantised file, if it is clearly farther than the first peer from the original.
+The engines take turns, a round each. A figure is the median run of an engine's median round.
+Exits with 1 if Smalti fails or is wrong: on a quantised file, if it is clearly farther than the
+first peer from the original.
 """
 
 import argparse
