@@ -57,6 +57,7 @@ class BlockedAttention {
     stagedValues_ = b_.scratch(type_, keyBlock_ * totalPitch_);
     scores_ = b_.scratch(type_, tile_.rows * scorePitch_);
     rescales_ = b_.scratch(type_, tile_.rows);
+    units_ = b_.scratch(type_, tile_.rows);
     peaks_ = b_.scratch(type_, block);
     weightSums_ = b_.scratch(type_, block);
     totals_ = b_.scratch(type_, block * totalPitch_);
@@ -235,30 +236,35 @@ class BlockedAttention {
     const Expr across = b_.arange(tile_.rows);
     b_.store(rescales_, across, apply(Op::Exp, {b_.load(rescales_, across)}));
 
+    const auto forEachVector = [&](const Expr& r, const std::function<void(const Expr&)>& body) {
+      b_.loop(ceilDivide(keys.count, tile_.columns), [&](const Expr& panel) {
+        for (int64_t first = 0; first < tile_.columns; first += lanes_)
+          body(r * scorePitch_ + panel * tile_.columns + first + lane);
+      });
+    };
     // A row at a time leaves registers for the exponential's constants.
     b_.loop(tile_.rows, [&](const Expr& r) {
       const Expr shift = b_.keep(shiftFor(b_.load(peaks_, firstRow + r)));
-      const auto forEachVector = [&](const std::function<void(const Expr& place)>& body) {
-        b_.loop(ceilDivide(keys.count, tile_.columns), [&](const Expr& panel) {
-          for (int64_t first = 0; first < tile_.columns; first += lanes_)
-            body(r * scorePitch_ + panel * tile_.columns + first + lane);
-        });
-      };
       const Expr sums = b_.tile({lane}, number(0));
-      forEachVector([&](const Expr& place) {
+      forEachVector(r, [&](const Expr& place) {
         const Expr weights = b_.keep(ir::softmaxWeight(b_.load(scores_, place) - shift));
         b_.store(scores_, place, weights);
         b_.assign(sums, sums + weights);
       });
-      const Expr earlier = b_.keep(b_.load(weightSums_, firstRow + r));
-      const Expr shrink = b_.keep(b_.load(rescales_, r));
-      const Expr total =
-          b_.keep(multiplyAdd(earlier, shrink, b_.reduce(Combiner::Sum, sums, {lane})));
-      b_.store(weightSums_, firstRow + r, total);
-      b_.store(rescales_, r,
-               softmax::ofValues(attention_, softmax::rescaleOf(shrink, earlier, total)));
-      const Expr unit = b_.keep(softmax::unitOf(total));
-      forEachVector([&](const Expr& place) {
+      b_.store(units_, r, b_.reduce(Combiner::Sum, sums, {lane}));
+    });
+
+    // The rows' totals are updated together, so that no row waits for the sum of its own lanes.
+    const Expr earlier = b_.keep(b_.load(weightSums_, firstRow + across));
+    const Expr shrink = b_.keep(b_.load(rescales_, across));
+    const Expr total = b_.keep(multiplyAdd(earlier, shrink, b_.load(units_, across)));
+    b_.store(weightSums_, firstRow + across, total);
+    b_.store(rescales_, across,
+             softmax::ofValues(attention_, softmax::rescaleOf(shrink, earlier, total)));
+    b_.store(units_, across, softmax::unitOf(total));
+    b_.loop(tile_.rows, [&](const Expr& r) {
+      const Expr unit = b_.keep(b_.load(units_, r));
+      forEachVector(r, [&](const Expr& place) {
         b_.store(scores_, place, softmax::ofValues(attention_, b_.load(scores_, place) * unit));
       });
     });
@@ -318,6 +324,7 @@ class BlockedAttention {
   int stagedValues_ = 0;
   int scores_ = 0;      ///< Of one row tile; they become its weights
   int rescales_ = 0;    ///< What the new peaks multiply that tile's earlier sums by
+  int units_ = 0;       ///< The sums of its new weights, and then what scales those
   int peaks_ = 0;       ///< The largest score of each query so far
   int weightSums_ = 0;  ///< The sum of each query's weights so far
   int totals_ = 0;
