@@ -8,8 +8,11 @@ Exits with 1 if a draw fails or is wrong.
 """
 
 import argparse
+import json
+import os
 import shutil
 import statistics
+import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -19,13 +22,15 @@ from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import NDArray
 
 from models import reference
-from models.command import DEFAULT_BINARY, CommandError, Smalti
+from models.command import DEFAULT_BINARY
 from models.sweep import peers, seeds
 
-SECONDS = 0.1  # of timing
-BATCH = 16  # draws that are compiled side by side, and then timed one at a time
+# The draws that are compiled side by side, and then timed one at a time; and the seconds for that.
+BATCH = 2 * len(os.sched_getaffinity(0))
+TIMEOUT = 60
 
 
 @dataclass
@@ -49,44 +54,66 @@ class Result:
 
 
 class Trial:
-    """A draw on disk, which Smalti has compiled and run once."""
+    """A draw on disk."""
 
-    def __init__(self, seed: int, work: Path, args: argparse.Namespace) -> None:
-        self.args = args
-        on_cpu = args.device == "cpu"
+    def __init__(self, seed: int, work: Path, on_cpu: bool) -> None:
         self.draw = seeds.draw(seed, seeds.CPU if on_cpu else seeds.GPU)
         self.result = Result(f"{seed} {seeds.family_of(seed)}: {self.draw.label}")
         self.inputs, self.learned = self.draw.tensors(np.float32 if on_cpu else np.float16)
+        self.tolerance = 1e-4 if on_cpu else 3e-3
         self.folder = work / str(seed)
-        self.folder.mkdir(parents=True, exist_ok=True)
+        self.folder.mkdir()
         onnx.save(self.draw.model(self.inputs, self.learned), self.folder / "model.onnx")
-        files = {name: self.folder / f"{name}.npy" for name in self.inputs}
-        for name, file in files.items():
-            np.save(file, self.inputs[name])
-        flags = ["--device", args.device, *(["--threads", str(args.threads)] if on_cpu else [])]
-        self.smalti = Smalti(args.smalti, self.folder / "model.onnx", files, flags, timeout=60)
-        try:
-            self.smalti.call("run", "-o", str(self.folder))
-        except CommandError as error:
-            self.result.failure = str(error)
+        for name, value in self.inputs.items():
+            np.save(self.folder / f"{name}.npy", value)
 
-    def measure(self) -> None:
-        args, result = self.args, self.result
-        if args.peer == "onnxruntime":
-            answer = peers.onnx_runtime(self.smalti.model, self.inputs, args.threads)
-        else:
-            answer = peers.pytorch(self.draw, self.inputs | self.learned, args.device)
-        expected, result.peer_ms = answer
-        error = reference.relative_l2(np.load(self.folder / "y.npy"), expected)
-        if error > (1e-4 if args.device == "cpu" else 3e-3):
-            result.failure = f"wrong, by {error:.1e}"
+    def record(self, figures: dict[str, Any]) -> None:
+        if "failure" in figures:
+            self.result.failure = figures["failure"]
             return
-        figures: dict[str, Any] = self.smalti.bench("--profile", "--seconds", str(SECONDS))
-        result.ms = figures["median_ms"]
-        kernel = max(figures["profile"], key=lambda it: it["us"])
+        self.result.ms = figures["ms"]
+        kernel = max(figures["kernels"], key=lambda it: it["us"])
         roofline = kernel["roofline_us"]
         share = f", {kernel['us'] / roofline:.1f} times its roofline" if roofline else ""
-        result.slowest = f"[{kernel['program']} of {figures['kernels']}{share}]"
+        self.result.slowest = f"[{kernel['program']} of {len(figures['kernels'])}{share}]"
+
+    def ask_peer(self, args: argparse.Namespace) -> NDArray[Any]:
+        if args.peer == "onnxruntime":
+            answer = peers.onnx_runtime(self.folder / "model.onnx", self.inputs, args.threads)
+        else:
+            answer = peers.pytorch(self.draw, self.inputs | self.learned, args.device)
+        expected, self.result.peer_ms = answer
+        return expected
+
+    def check(self, expected: NDArray[Any]) -> None:
+        error = reference.relative_l2(np.load(self.folder / "y.npy"), expected)
+        if error > self.tolerance:
+            self.result.failure = f"wrong, by {error:.1e}"
+
+
+def time_smalti(trials: list[Trial], args: argparse.Namespace) -> None:
+    """If one draw ends the process, the halves of the batch are tried apart to find it."""
+    command = [args.timer, args.device, str(args.threads), *(it.folder for it in trials)]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT, check=True)
+    except subprocess.SubprocessError as error:
+        if len(trials) == 1:
+            trials[0].result.failure = str(error)
+            return
+        time_smalti(trials[: len(trials) // 2], args)
+        time_smalti(trials[len(trials) // 2 :], args)
+        return
+    for trial, line in zip(trials, done.stdout.splitlines(), strict=True):
+        trial.record(json.loads(line))
+
+
+def run_batch(batch: list[int], work: Path, args: argparse.Namespace) -> list[Trial]:
+    with ThreadPoolExecutor() as pool:
+        trials = list(pool.map(lambda seed: Trial(seed, work, args.device == "cpu"), batch))
+        time_smalti(trials, args)
+        timed = [it for it in trials if not it.result.failure]
+        list(pool.map(Trial.check, timed, [it.ask_peer(args) for it in timed]))
+    return trials
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -98,7 +125,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--seeds", type=lambda text: range(*map(int, text.split("-"))), default=range(300))
     add("--only", nargs="+", choices=sorted({it.__name__ for it in seeds.FAMILIES}))
-    add("--smalti", type=Path, default=DEFAULT_BINARY)
+    add("--timer", type=Path, default=DEFAULT_BINARY.with_name("smalti_sweep_timer"))
     add("--device", default="cuda")
     add("--threads", type=int, default=1, help="of both, on the CPU")
     add("--peer", choices=["pytorch", "onnxruntime"], help="by default, the device's usual one")
@@ -114,12 +141,7 @@ def main() -> int:
     results = []
     for first in range(0, len(chosen), BATCH):
         with tempfile.TemporaryDirectory() as work:
-            with ThreadPoolExecutor() as pool:
-                batch = chosen[first : first + BATCH]
-                trials = list(pool.map(lambda seed: Trial(seed, Path(work), args), batch))
-            for trial in trials:
-                if not trial.result.failure:
-                    trial.measure()
+            for trial in run_batch(chosen[first : first + BATCH], Path(work), args):
                 if args.keep and trial.result.speedup < 1:
                     shutil.copytree(trial.folder, args.keep / trial.folder.name, dirs_exist_ok=True)
                 results.append(trial.result)

@@ -9,3 +9,8 @@ endforeach()
 add_executable(smalti_decode_steps ${PROJECT_SOURCE_DIR}/models/benchmark/decode_steps.cpp)
 smalti_warnings(smalti_decode_steps)
 target_link_libraries(smalti_decode_steps PRIVATE smalti::smalti fmt::fmt)
+
+find_package(nlohmann_json REQUIRED)
+add_executable(smalti_sweep_timer ${PROJECT_SOURCE_DIR}/models/sweep/timer.cpp)
+smalti_warnings(smalti_sweep_timer)
+target_link_libraries(smalti_sweep_timer PRIVATE smalti::smalti nlohmann_json::nlohmann_json)
