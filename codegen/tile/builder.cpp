@@ -199,6 +199,13 @@ void Builder::sumAcrossCluster(const Expr& share, const Expr& whole, Exprs total
   statements_.emplace_back(SumAcrossCluster{share, whole, std::move(totals)});
 }
 
+void Builder::gatherAcrossCluster(int buffer, Expr first, int64_t elements,
+                                  const std::function<void()>& meanwhile) {
+  if (program_.config.cluster == 1) return meanwhile();
+  statements_.emplace_back(
+      GatherAcrossCluster{buffer, std::move(first), elements, record(meanwhile)});
+}
+
 Program Builder::finish(const SymbolValues& limits) {
   program_.body = std::move(statements_);
   program_.wideIndices = needsWideIndices(program_, limits);

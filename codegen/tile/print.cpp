@@ -43,6 +43,10 @@ std::string lineOf(const Statement& statement) {
             return fmt::format("{} = share of the cluster's {}, adding up {}", toString(s.share),
                                toString(s.whole), toString(s.totals));
           },
+          [](const GatherAcrossCluster& s) {
+            return fmt::format("gather {} of each block at %{}[{}], and meanwhile:", s.elements,
+                               s.buffer, toString(s.first));
+          },
           [](const PingPong&) { return std::string("ping-pong:"); }},
       statement.kind());
 }

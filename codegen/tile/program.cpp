@@ -32,6 +32,7 @@ Exprs expressionsOf(const Statement& statement) {
                           return all;
                         },
                         [](const SumAcrossCluster& s) { return Exprs{s.share, s.whole}; },
+                        [](const GatherAcrossCluster& s) { return Exprs{s.first}; },
                         [](const auto&) { return Exprs(); },
                     },
                     statement.kind());

@@ -137,13 +137,24 @@ struct SumAcrossCluster {
   Exprs totals;  ///< Tiles over the same rows, which are added up in place for every block
 };
 
+/// Each block of a cluster has stored `elements` of a Scratch, from `first + rank * elements`, and
+/// gets those of the others. These are whole runs of 16 bytes. `body` runs while they travel, and
+/// leaves that buffer alone. Another block may be one gather ahead, so successive ones must fill
+/// different elements.
+struct GatherAcrossCluster {
+  int buffer;
+  Expr first;
+  int64_t elements;
+  Statements body;
+};
+
 /// The part of a task that consumers run one at a time, in the order of their tasks.
 struct PingPong {
   Statements body;
 };
 
 struct Statement : std::variant<Assign, Store, ReduceTile, Loop, When, Prefetch, Advance, Release,
-                                Dot, WaitForDots, SumAcrossCluster, PingPong> {
+                                Dot, WaitForDots, SumAcrossCluster, GatherAcrossCluster, PingPong> {
   using variant::variant;
   const variant& kind() const { return *this; }
   variant& kind() { return *this; }
@@ -168,9 +179,9 @@ struct ProgramBuffer {
   ElementType type;
   bool constant = false;
   std::variant<Bound, Packed, Scratch> kind;
-  /// A task's statements see what its earlier ones stored, whichever threads ran them, in any block
-  /// of its cluster. Scratch is ordered, but each block has its own. Any other buffer is only
-  /// loaded, or has each element stored once.
+  /// A task's statements see what its earlier ones stored, whichever threads of a block ran them.
+  /// Scratch is ordered, and each block has its own. Any other buffer is only loaded, or has each
+  /// element stored once.
   bool ordered = false;
   bool mayOverflow = false;  ///< Whatever Program::checksStores says
   bool storedOnce = false;   ///< Although it is ordered; so no store has to wait

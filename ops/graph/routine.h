@@ -13,12 +13,14 @@
 //   array0[t,j] = e[j] / total if j < n
 //
 // The built-in scans, sorts, scatters and RNNs (routine_builder.h) are written in phases, which the
-// compiler tiles. This is an RNN, whose hidden states are the rows of its output:
+// compiler tiles. This is an RNN, whose hidden state is the local array 1:
 //
 //   loop s < steps
 //     phase u < units
-//       total = Sum over k < units of %0[u,k] * array0[s*units + k]
-//       array0[(s+1)*units + u] = tanh(total + %1[s,u])
+//       array2[u] = array1[u]
+//     phase u < units
+//       total = Sum over k < units of %0[u,k] * array2[k]
+//       array0[s*units + u] = array1[u] = tanh(total + %1[s,u])
 
 #include <functional>
 #include <string>

@@ -26,17 +26,13 @@ Pending accessesOf(const Program& program, const Statement& statement) {
   for (const Expr& read : nodesOf(roots, Op::Load)) {
     if (program.buffers[read.id()].ordered) own.loaded.insert(read.id());
   }
+  if (const auto* gather = std::get_if<GatherAcrossCluster>(&statement.kind()))
+    own.loaded.insert(gather->buffer);
   const auto* store = std::get_if<Store>(&statement.kind());
   if (store && program.buffers[store->buffer].ordered) own.stored.insert(store->buffer);
   if (store && own.loaded.contains(store->buffer))
     internalError("{}: a store loads from its own buffer", program.name);
   return own;
-}
-
-/// The barrier that orders the accesses to a buffer.
-Barrier barrierFor(const Program& program, int buffer) {
-  const bool own = std::holds_alternative<Scratch>(program.buffers[buffer].kind);
-  return own || program.config.cluster == 1 ? Barrier::Consumer : Barrier::Cluster;
 }
 
 Pending place(const Program& program, const Statements& statements, Pending pending,
@@ -47,21 +43,14 @@ Pending place(const Program& program, const Statements& statements, Pending pend
     Pending all = own;
     if (const auto* loop = std::get_if<Loop>(&statement.kind()))
       forEachStatement(loop->body, [&](const Statement& it) { all.add(accessesOf(program, it)); });
-    const auto wait = [&](int buffer) {
-      barriers[&statement] = std::max(barriers[&statement], barrierFor(program, buffer));
-    };
     for (const int buffer : all.loaded) {
-      if (pending.stored.contains(buffer)) wait(buffer);
+      if (pending.stored.contains(buffer)) barriers.insert(&statement);
     }
     for (const int buffer : all.stored) {
       const bool inUse = pending.stored.contains(buffer) || pending.loaded.contains(buffer);
-      if (inUse && !program.buffers[buffer].storedOnce) wait(buffer);
+      if (inUse && !program.buffers[buffer].storedOnce) barriers.insert(&statement);
     }
-    if (const auto barrier = barriers.find(&statement); barrier != barriers.end()) {
-      const auto isOrdered = [&](int it) { return barrierFor(program, it) <= barrier->second; };
-      std::erase_if(pending.loaded, isOrdered);
-      std::erase_if(pending.stored, isOrdered);
-    }
+    if (barriers.contains(&statement)) pending = {};
     pending.add(own);
     if (const Statements* body = bodyOf(statement)) {
       // A body may be skipped, and a loop's also follows itself.

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "codegen/backends/gpu/lowerings.h"
 #include "codegen/tile/analysis.h"
 #include "ops/expr/expr_queries.h"
 #include "ops/support/error.h"
@@ -210,10 +209,9 @@ BlockPlan planBlock(const Program& program, const Target& target) {
   plan.clusterInbox = reserve(inboxBytes, bufferAlignment);
   plan.clusterBarrier =
       inboxBytes > 0 && plan.ranks == 1 ? reserve(barrierBytes, barrierBytes) : -1;
-  if (std::ranges::count(placeBarriers(program), Barrier::Cluster, &Barriers::value_type::second) >
-      0) {
+  if (!statementsOf<GatherAcrossCluster>(program).empty()) {
     SMALTI_CHECK(plan.ranks == 1);
-    plan.clusterSyncBarriers = reserve(int64_t{2} * barrierBytes, barrierBytes);
+    plan.gatherBarriers = reserve(int64_t{2} * barrierBytes, barrierBytes);
   }
   for (PipelinePlan& staged : plan.pipelines) {
     if (staged.fetch == Fetch::Tma)

@@ -68,8 +68,8 @@ struct BlockPlan {
   int64_t exchange = 0;      ///< Where threads pass values: reductions, and a Dot's left operand
   int64_t clusterInbox = 0;
   int64_t clusterBarrier = 0;
-  /// Two, used in turn, since one block may reach its next wait while another is in the last.
-  int64_t clusterSyncBarriers = -1;
+  /// Two, used in turn, since one block may send its next share while another waits for the last.
+  int64_t gatherBarriers = -1;
   int64_t sharedBytes = 0;
   /// What the block needs more of than the target has; empty if it fits.
   std::string shortfall;

@@ -73,7 +73,7 @@ Geometry gpuGeometry(const Program& program, const Target& machine) {
                     plan.warps * target.warpThreads, plan.cluster, plan.sharedBytes};
   // Clusters that start beside the kernel before crowd onto whichever SMs it leaves first. Those
   // that wait for each other at every step then lose far more than the launch.
-  geometry.startsEarly = plan.clusterSyncBarriers < 0;
+  geometry.startsEarly = plan.gatherBarriers < 0;
   for (const int pipeline : plan.pipelinesWith(Fetch::Tma)) {
     geometry.tensorMaps.push_back(
         tensorMapOf(program.pipelines[pipeline], plan.pipelines[pipeline]));

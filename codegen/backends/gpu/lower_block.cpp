@@ -40,7 +40,7 @@ class ConsumerLowering {
          --count)
       earlierTiles.push_back(f_.allocate(thread_.word(0)));
     SMALTI_CHECK(earlierTiles.empty() || program_.config.consumers == 1);
-    if (plan.clusterSyncBarriers >= 0) clusterSyncs_.emplace(thread_, 2, thread_.word(0));
+    if (plan.gatherBarriers >= 0) gathers_.emplace(thread_, 2, thread_.word(0));
 
     forEachTask(thread_, thread_.consumer, program_.config.consumers, [&](Value ordinal) {
       ordinal_ = ordinal;
@@ -115,19 +115,12 @@ class ConsumerLowering {
       const auto end = std::find_if(statements.begin() + 1, statements.end(),
                                     [&](const Statement& next) { return !joins(first, next); });
       if (!std::holds_alternative<Dot>(first.kind())) refill();
-      if (const auto barrier = barriers_.find(&first); barrier != barriers_.end()) {
-        barrier->second == Barrier::Consumer ? thread_.syncConsumer() : syncCluster();
-      }
+      if (barriers_.contains(&first)) thread_.syncConsumer();
       run_ = {statements.begin(), end};
       std::visit([&](const auto& kind) { lower(kind); }, first.kind());
       statements = {end, statements.end()};
     }
     refill();
-  }
-
-  void syncCluster() {
-    const auto [barrier, parity] = clusterSyncs_.value().take();
-    thread_.vendor->syncCluster(thread_, barrier, parity);
   }
 
   /// A Dot that follows an Advance does this itself, once it is under way.
@@ -247,6 +240,12 @@ class ConsumerLowering {
     thread_.vendor->sumAcrossCluster(thread_, sum);
   }
 
+  void lower(const GatherAcrossCluster& gather) {
+    const auto [barrier, parity] = gathers_.value().take();
+    thread_.vendor->gatherAcrossCluster(thread_, gather, barrier, parity,
+                                        [&] { lower(gather.body); });
+  }
+
   void lower(const PingPong& pingPong) {
     const int twoConsumers = 2 * program_.config.warps * thread_.target.warpThreads;
     const auto barrierOf = [&](Value consumer) {
@@ -267,7 +266,7 @@ class ConsumerLowering {
   ir::Function& f_;
   const Program& program_;
   const Barriers barriers_;
-  std::optional<RingCursor> clusterSyncs_;
+  std::optional<RingCursor> gathers_;
   Value ordinal_;
   std::vector<PipelineState> states_;
   std::map<MmaKind, std::unique_ptr<MmaLowering>> mma_;

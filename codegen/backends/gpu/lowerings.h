@@ -9,7 +9,7 @@
 #include <functional>
 #include <memory>
 #include <span>
-#include <unordered_map>
+#include <unordered_set>
 
 #include "codegen/llvm/module.h"
 #include "codegen/tile/program.h"
@@ -30,11 +30,9 @@ void forEachTask(Thread& thread, ir::Value first, int stride,
 /// Computes Program::taskValues for the task that is bound, once the kernel before has ended.
 void bindTaskValues(Thread& thread, bool wholeWarp);
 
-/// The threads that wait for each other.
-enum class Barrier : uint8_t { Consumer, Cluster };
-using Barriers = std::unordered_map<const Statement*, Barrier>;
+using Barriers = std::unordered_set<const Statement*>;
 
-/// The statements that need one before them: those that touch an ordered buffer which has been
+/// The statements that need a barrier before them: those that touch an ordered buffer which has been
 /// stored to since the last barrier, or that store to one which has been loaded from. Buffers are
 /// told apart, and their elements are not.
 Barriers placeBarriers(const Program& program);

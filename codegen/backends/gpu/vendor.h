@@ -122,10 +122,10 @@ class Vendor {
     lacks("clusters");
   }
 
-  /// Waits for the consumers of all the blocks, which then see each other's global stores.
-  /// `barrier` counts among BlockPlan::clusterSyncBarriers, and `parity` is that of its earlier
-  /// uses.
-  virtual void syncCluster(Thread& /*thread*/, Value /*barrier*/, Value /*parity*/) {
+  /// `barrier` counts among BlockPlan::gatherBarriers, and `parity` is that of its earlier uses.
+  virtual void gatherAcrossCluster(Thread& /*thread*/, const GatherAcrossCluster& /*gather*/,
+                                   Value /*barrier*/, Value /*parity*/,
+                                   const std::function<void()>& /*meanwhile*/) {
     lacks("clusters");
   }
 

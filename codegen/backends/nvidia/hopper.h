@@ -22,4 +22,9 @@ std::unique_ptr<MmaLowering> createWgmma(Thread& thread);
 /// memory, and adds what its twins sent it, in a fixed order.
 void lowerClusterSum(Thread& thread, const SumAcrossCluster& sum);
 
+/// The threads send their block's share to the same place in each other block, and then wait for
+/// the bytes of all the others' shares. That needs no fence, so it waits for no global store.
+void lowerClusterGather(Thread& thread, const GatherAcrossCluster& gather, ir::Value barrier,
+                        ir::Value parity, const std::function<void()>& meanwhile);
+
 }  // namespace smalti::internal::codegen

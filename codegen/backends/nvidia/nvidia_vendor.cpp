@@ -236,16 +236,9 @@ class NvidiaVendor : public Vendor {
     lowerClusterSum(thread, sum);
   }
 
-  /// By mbarriers, since the cluster's own barrier would count the producers too.
-  void syncCluster(Thread& thread, Value barrier, Value parity) override {
-    const Value address = f_.add(thread.sharedAddress(plan_.clusterSyncBarriers),
-                                 f_.multiply(barrier, thread.word(barrierBytes)));
-    const Value blocks = thread.word(plan_.cluster);
-    ptx_.syncWarp();
-    ptx_.issue("mbarrier.arrive.release.cluster.shared::cluster.b64 _, [$0]",
-               {ptx_.addressInBlock(address, f_.remainder(thread.lane, blocks))},
-               f_.less(thread.lane, blocks));
-    ptx_.waitForPhase(address, parity, true);
+  void gatherAcrossCluster(Thread& thread, const GatherAcrossCluster& gather, Value barrier,
+                           Value parity, const std::function<void()>& meanwhile) override {
+    lowerClusterGather(thread, gather, barrier, parity, meanwhile);
   }
 
   void waitForPredecessor() override { ptx_.waitForPredecessor(); }

@@ -161,7 +161,7 @@ class TmaCopies : public CopyLowering {
 void initialiseBarriers(Thread& thread) {
   const BlockPlan& plan = thread.plan;
   const BlockConfig& config = thread.program.config;
-  if (plan.producers == 0 && plan.clusterBarrier < 0 && plan.clusterSyncBarriers < 0) return;
+  if (plan.producers == 0 && plan.clusterBarrier < 0 && plan.gatherBarriers < 0) return;
   Ptx ptx(thread.f);
   const auto initialise = [&](Value barrier, int arrivals) {
     ptx.issue(fmt::format("mbarrier.init.shared::cta.b64 [$0], {}", arrivals), {barrier});
@@ -188,11 +188,10 @@ void initialiseBarriers(Thread& thread) {
   if (plan.clusterBarrier >= 0) {
     inOneLaneOf(0, [&] { initialise(thread.sharedAddress(plan.clusterBarrier), 1); });
   }
-  if (plan.clusterSyncBarriers >= 0) {
+  if (plan.gatherBarriers >= 0) {
     inOneLaneOf(0, [&] {
       for (const int offset : {0, barrierBytes})
-        initialise(thread.sharedAddress(plan.clusterSyncBarriers + offset),
-                   config.cluster * config.warps);
+        initialise(thread.sharedAddress(plan.gatherBarriers + offset), 1);
     });
   }
   ptx.barrier(thread.word(0), plan.warps * thread.target.warpThreads);

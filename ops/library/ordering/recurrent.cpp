@@ -2,6 +2,8 @@
 // Routine with a task for each direction and sequence, in which a step is a matmul of the hidden
 // state by the recurrent weights, with the gates as its epilogue.
 
+#include <utility>
+
 #include "ops/graph/routine_builder.h"
 #include "ops/library/common/support.h"
 #include "ops/library/operators.h"
@@ -13,9 +15,8 @@ using Direction = RecurrentOptions::Direction;
 
 int gatesOf(Cell cell) { return cell == Cell::Lstm ? 4 : cell == Cell::Gru ? 3 : 1; }
 
-/// Writes [rows, directions, batch, units]. The rows are each hidden state, the last one, the last
-/// cell state and the first hidden state; and then, for a GRU that resets before it multiplies,
-/// each hidden state after its reset gate.
+/// Writes [rows, directions, batch, units]. The rows are each hidden state, the last one and the last
+/// cell state.
 class CellWriter {
  public:
   /// `projected` is [steps, batch, directions * gates * units].
@@ -28,19 +29,17 @@ class CellWriter {
         resetsFirst_(cell == Cell::Gru && !options.linearBeforeReset),
         steps_(projected.shape[0]),
         units_(weight.shape[2]),
-        shape_{steps_ * (resetsFirst_ ? 2 : 1) + 3, weight.shape[0], projected.shape[1], units_},
+        shape_{steps_ + 2, weight.shape[0], projected.shape[1], units_},
         r_(weight.type, {shape_[1], shape_[2]}),
         direction_(r_.task(0)),
         hidden_(r_.local(weight.type, units_)),
         memory_(r_.local(weight.type, units_)) {}
 
   Array write() {
-    const Expr firstRow = steps_ + 2;
     r_.promiseToStoreOnce();
     r_.phase(units_, [&](const Expr& unit) {
       r_.write(hidden_[unit], initial(options_.initialHidden, unit));
       r_.write(memory_[unit], initial(options_.initialCell, unit));
-      r_.write(result(firstRow, unit), initial(options_.initialHidden, unit));
     });
     // All sequences take every step, so that they can share matmuls. One that has ended writes
     // zeros.
@@ -49,10 +48,8 @@ class CellWriter {
     const Expr reversed = boolean(options_.direction == Direction::Reverse) | (direction_ > 0);
     r_.loop(steps_, [&](const Expr& step) {
       running_ = step < length;
-      const Expr backwards = reversed & running_;
-      time_ = where(backwards, length - 1 - step, step);
-      writeStep(where(step > 0, where(backwards, length - step, step - 1), firstRow),
-                firstRow + 1 + step);
+      time_ = where(reversed & running_, length - 1 - step, step);
+      writeStep();
     });
     r_.phase(units_, [&](const Expr& unit) {
       const Expr ran = lengths ? length > 0 : boolean(true);
@@ -63,27 +60,31 @@ class CellWriter {
   }
 
  private:
-  void writeStep(const Expr& previousRow, const Expr& resetRow) {
+  /// A matmul reads all the units, so its vector is a copy that its own phase leaves alone.
+  void writeStep() {
+    FlatArray vector = r_.local(weight_.type, units_);
+    r_.phase(units_, [&](const Expr& unit) { r_.write(vector[unit], hidden_[unit]); });
     if (resetsFirst_) {
+      const FlatArray previous = std::exchange(vector, r_.local(weight_.type, units_));
       r_.phase(units_, [&](const Expr& unit) {
-        const Expr update = gate(0, previousRow, unit), reset = gate(1, previousRow, unit);
+        const Expr update = gate(0, previous, unit), reset = gate(1, previous, unit);
         r_.write(memory_[unit], activated(0, update));
-        r_.write(result(resetRow, unit), activated(0, reset) * hidden_[unit]);
+        r_.write(vector[unit], activated(0, reset) * hidden_[unit]);
       });
     }
     r_.phase(units_, [&](const Expr& unit) {
-      const Expr next = cell_ == Cell::Lstm  ? lstmStep(previousRow, unit)
-                        : cell_ == Cell::Gru ? gruStep(resetsFirst_ ? resetRow : previousRow, unit)
-                                             : activated(0, gate(0, previousRow, unit));
+      const Expr next = cell_ == Cell::Lstm  ? lstmStep(vector, unit)
+                        : cell_ == Cell::Gru ? gruStep(vector, unit)
+                                             : activated(0, gate(0, vector, unit));
       r_.write(hidden_[unit], next, running_);
       r_.write(result(time_, unit), where(running_, next, 0));
     });
   }
 
   /// The gates are input, output, forget and cell.
-  Expr lstmStep(const Expr& row, const Expr& unit) {
+  Expr lstmStep(const FlatArray& vector, const Expr& unit) {
     Exprs sums;
-    for (int which = 0; which < 4; ++which) sums.push_back(gate(which, row, unit));
+    for (int which = 0; which < 4; ++which) sums.push_back(gate(which, vector, unit));
     const auto opened = [&](int which, const Expr& state) {
       const Array& peepholes = options_.peepholes;
       const Expr& sum = sums[which];
@@ -98,12 +99,12 @@ class CellWriter {
   }
 
   /// The gates are update, reset and hidden.
-  Expr gruStep(const Expr& row, const Expr& unit) {
-    const Expr update = resetsFirst_ ? memory_[unit] : activated(0, gate(0, row, unit));
-    Expr sum = ofState(2, row, unit);
+  Expr gruStep(const FlatArray& vector, const Expr& unit) {
+    const Expr update = resetsFirst_ ? memory_[unit] : activated(0, gate(0, vector, unit));
+    Expr sum = ofState(2, vector, unit);
     if (!resetsFirst_) {
       if (options_.bias) sum = sum + options_.bias({direction_, units_ * 5 + unit});
-      sum = activated(0, gate(1, row, unit)) * sum;
+      sum = activated(0, gate(1, vector, unit)) * sum;
     }
     return (1 - update) * activated(1, ofInput(2, unit) + sum) + update * hidden_[unit];
   }
@@ -112,15 +113,15 @@ class CellWriter {
     return projected_({time_, r_.task(1), (direction_ * gatesOf(cell_) + which) * units_ + unit});
   }
 
-  /// A gate's recurrent matmul, of one row of the result.
-  Expr ofState(int which, const Expr& row, const Expr& unit) {
+  /// A gate's recurrent matmul.
+  Expr ofState(int which, const FlatArray& vector, const Expr& unit) {
     return r_.total(Combiner::Sum, units_, [&](const Expr& k) {
-      return weight_({direction_, units_ * which + unit, k}) * result(row, k);
+      return weight_({direction_, units_ * which + unit, k}) * vector[k];
     });
   }
 
-  Expr gate(int which, const Expr& row, const Expr& unit) {
-    return ofInput(which, unit) + ofState(which, row, unit);
+  Expr gate(int which, const FlatArray& vector, const Expr& unit) {
+    return ofInput(which, unit) + ofState(which, vector, unit);
   }
 
   Expr function(int which, const Expr& x) const {

@@ -3,8 +3,8 @@
 //
 // Several sequences run in step, as the columns of a GEMM whose rows are a phase's points. The
 // blocks of a cluster divide those rows, so each has only a share of the weights, which stays in
-// its shared memory if it fits. They pass the hidden state to each other through the routine's
-// output.
+// its shared memory if it fits. At each step they gather the vector from each other's shared
+// memory.
 
 #include <algorithm>
 #include <bit>
@@ -24,19 +24,24 @@ using Phase = Routine::Phase;
 constexpr int64_t tileRows = 64;
 /// Each pipeline that TMA fills takes a producer warp.
 constexpr int64_t mostPipelines = 4;
+/// The shortest steps take a quarter of the time that a load from memory does.
+constexpr int64_t stepsAhead = 4;
 
 /// The Folds of a phase, over one axis `k`.
 struct Matmuls {
   Expr k;
-  Expr vector;
+  int vector = 0;  ///< The local that they multiply
   Exprs weights;
 };
 
 struct Recurrence {
-  int64_t points = 0;  ///< Of every phase
-  int64_t depth = 0;   ///< Of every Fold
+  int64_t points = 0;  ///< Of every phase, and the terms of every Fold
   int64_t folds = 0;
   std::map<int, Matmuls> matmuls;  ///< By the id of their phase's axis
+
+  bool isVector(int array) const {
+    return std::ranges::any_of(matmuls, [&](const auto& it) { return it.second.vector == array; });
+  }
 };
 
 std::optional<Matmuls> matmulsOf(const Stage& stage, const Routine& routine, const Phase& phase) {
@@ -52,44 +57,55 @@ std::optional<Matmuls> matmulsOf(const Stage& stage, const Routine& routine, con
       return std::ranges::count(allowed, position) > 0;
     };
     if (!isPackable(stage, weight) || !std::ranges::all_of(collect(weight, Op::Axis), isAllowed) ||
-        vector.op() != Op::Variable || vector.id() != 0 || contains(vector, phase.range.axis) ||
-        (found.vector.defined() && found.vector != vector)) {
+        vector.op() != Op::Variable || isTile(vector) || vector.id() == 0 ||
+        vector.operand(0) != found.k || (found.vector > 0 && found.vector != vector.id())) {
       return std::nullopt;
     }
-    found.vector = vector;
+    found.vector = vector.id();
     found.weights.push_back(weight);
   }
   return found;
 }
 
+/// Whether a block needs only its own points' elements of the locals, but for the vectors. Each of
+/// those is written whole, in one place, and only one phase's Folds read it.
+bool keepsToItsPoints(const Routine& routine, const Recurrence& recurrence) {
+  bool keeps = true;
+  std::map<int, int> writers, readers;
+  for (const auto& [phase, matmuls] : recurrence.matmuls) ++readers[matmuls.vector];
+  forEachStep(routine.body, [&](const Routine::Step& step) {
+    const auto* phase = std::get_if<Phase>(&step.kind());
+    if (!phase) return;
+    const auto isOwn = [&](const Expr& it) { return it.operand(0) == phase->range.axis; };
+    for (const Routine::Step& inner : std::span(phase->body).subspan(foldsOf(*phase).size())) {
+      const auto& [element, value, mask] = std::get<Routine::Store>(inner.kind());
+      for (const Expr& it : nodesOf({element.operand(0), value, mask}, Op::Variable))
+        keeps &= isTile(it) || (it.id() > 0 && !recurrence.isVector(it.id()) && isOwn(it));
+      keeps &= element.id() == 0 || isOwn(element);
+      if (recurrence.isVector(element.id())) writers[element.id()] += isTrue(mask) ? 1 : 2;
+    }
+  });
+  return keeps && writers == readers && readers.size() == recurrence.matmuls.size();
+}
+
 std::optional<Recurrence> asRecurrence(const Stage& stage, const Routine& routine) {
   Recurrence found;
-  bool fits = !routine.tasks.empty();
-  const auto agrees = [](int64_t& size, const Expr& count) {
-    if (size == 0) size = count.integer().value_or(0);
-    return size > 0 && count == size;
-  };
+  bool fits = !routine.tasks.empty() && routine.storesOnce;
   forEachStep(routine.body, [&](const Routine::Step& step) {
     const Routine::Range* range = rangeOf(step);
     fits &= !std::holds_alternative<Routine::When>(step.kind()) &&
             (!range || range->count == range->axis.extent());
+    if (!fits || !range || std::holds_alternative<Routine::Loop>(step.kind())) return;
+    if (found.points == 0) found.points = range->count.integer().value_or(0);
+    fits = found.points > 0 && range->count == found.points;
     const auto* phase = std::get_if<Phase>(&step.kind());
-    if (!fits || !phase) return;
-    fits = agrees(found.points, range->count);
-    // A block has only its own points' elements of a local.
-    for (const Routine::Step& inner : phase->body) {
-      const auto* store = std::get_if<Routine::Store>(&inner.kind());
-      const Exprs roots = store ? Exprs{store->element, store->value, store->mask} : readsOf(inner);
-      for (const Expr& it : nodesOf(roots, Op::Variable))
-        fits &= isTile(it) || it.id() == 0 || it.operand(0) == range->axis;
-    }
-    if (!fits || foldsOf(*phase).empty()) return;
+    if (!fits || !phase || foldsOf(*phase).empty()) return;
     const auto matmuls = matmulsOf(stage, routine, *phase);
-    fits = matmuls && agrees(found.depth, matmuls->k.extent());
+    fits = matmuls.has_value();
     if (fits) found.matmuls[range->axis.id()] = *matmuls;
     found.folds += std::ssize(foldsOf(*phase));
   });
-  fits &= found.folds > 0 && found.folds <= mostPipelines;
+  fits = fits && found.folds > 0 && found.folds <= mostPipelines && keepsToItsPoints(routine, found);
   return fits ? std::optional(found) : std::nullopt;
 }
 
@@ -99,6 +115,13 @@ struct Schedule {
   int64_t turns;  ///< The tiles of points that each block takes
   int64_t tileK;
   int stages;  ///< Of weights that are fetched again at each step; zero if they stay
+
+  /// A vector lies in shared memory as [copy][block][sequence][point], with padded rows. In a
+  /// cluster, steps use two copies in turn.
+  int64_t copies() const { return cluster > 1 ? 2 : 1; }
+  int64_t rowLength() const { return turns * tileRows + 8; }
+  int64_t shareOfBlock() const { return sequences * rowLength(); }
+  int64_t vectorElements() const { return copies() * cluster * shareOfBlock(); }
 };
 
 class RecurrenceWriter {
@@ -108,7 +131,7 @@ class RecurrenceWriter {
         routine_(std::get<RoutineCall>(problem.stage.anchor).routine()),
         recurrence_(recurrence),
         schedule_(schedule),
-        chunks_(divideUp(recurrence.depth, schedule.tileK)),
+        chunks_(divideUp(recurrence.points, schedule.tileK)),
         b_(problem.stage,
            fmt::format("recurrence_{}x{}x{}_cluster{}_{}", tileRows * schedule.turns,
                        schedule.sequences, schedule.tileK, schedule.cluster,
@@ -118,13 +141,18 @@ class RecurrenceWriter {
         k_(b_.arange(schedule.tileK)) {}
 
   Program write() {
-    arrays_ = {problem_.stage.outputs[0].buffer};
-    b_.keepInOrder(arrays_[0], routine_.storesOnce);
+    const int output = problem_.stage.outputs[0].buffer;
+    arrays_ = {output};
+    locals_.resize(1 + routine_.locals.size());
     for (const Routine::Array& local : routine_.locals) {
-      if (schedule_.turns == 1) {
-        locals_.push_back(b_.tile({tile_[0], tile_[1]}, zeroOf(local.type)));
-      } else {
+      const int array = std::ssize(arrays_);
+      if (recurrence_.isVector(array)) {
+        arrays_.push_back(b_.scratch(problem_.stage.operandType, schedule_.vectorElements()));
+      } else if (schedule_.turns > 1) {
         arrays_.push_back(b_.scratch(local.type, schedule_.turns * tileRows * schedule_.sequences));
+      } else {
+        arrays_.push_back(-1);
+        locals_[array] = b_.tile({tile_[0], tile_[1]}, zeroOf(local.type));
       }
     }
     const Exprs shared(routine_.tasks.begin(), routine_.tasks.end() - 1);
@@ -135,9 +163,11 @@ class RecurrenceWriter {
         Point()
             .within(shared, matrix_)
             .at({routine_.tasks.back()}, task[1] * schedule_.sequences + tile_[1]);
-    declarePipelines(routine_.body, sequences, {});
-    write(routine_.body, sequences);
+    declarePipelines(routine_.body, {});
+    write(routine_.body, sequences, 0);
     Program program = b_.finish(problem_.sizes);
+    for (const auto& [phase, matmuls] : recurrence_.matmuls)
+      program.buffers[arrays_[matmuls.vector]].mayOverflow = program.buffers[output].mayOverflow;
     // The next step rounds them. An exact division would take most of a step.
     program.narrowResults = bytesOf(problem_.stage.operandType) == 2;
     return program;
@@ -145,6 +175,7 @@ class RecurrenceWriter {
 
  private:
   struct Pipelines {
+    int buffer;  ///< Of the vectors
     Expr vectors;
     Exprs weights;  ///< For each Fold
   };
@@ -155,27 +186,37 @@ class RecurrenceWriter {
   Expr rankOfBlock() const { return schedule_.cluster > 1 ? b_.rank() : 0; }
 
   /// `loops` are the axes of those around `steps`.
-  void declarePipelines(const Routine::Steps& steps, const Point& sequences, const Exprs& loops) {
+  void declarePipelines(const Routine::Steps& steps, const Exprs& loops) {
     for (const Routine::Step& step : steps) {
       const Expr& position = rangeOf(step)->axis;
       if (const auto* loop = std::get_if<Routine::Loop>(&step.kind())) {
-        declarePipelines(loop->body, sequences, joined({loops, {position}}));
+        declarePipelines(loop->body, joined({loops, {position}}));
       } else if (const auto it = recurrence_.matmuls.find(position.id());
                  it != recurrence_.matmuls.end()) {
-        pipelines_[position.id()] = {pipelineVectors(it->second, sequences, loops),
+        const int buffer = arrays_[it->second.vector];
+        pipelines_[position.id()] = {buffer, pipelineVectors(buffer, countOf(loops)),
                                      pipelineWeights(it->second, position, countOf(loops))};
       }
     }
   }
 
+  /// Where a vector starts in a `round` of the loops around its phases.
+  Expr copyFor(const Expr& round) const {
+    return round % schedule_.copies() * (schedule_.cluster * schedule_.shareOfBlock());
+  }
+  /// From there, for each of the sequences.
+  Expr placeOf(const Expr& block, const Expr& point) const {
+    return block * schedule_.shareOfBlock() + tile_[1] * schedule_.rowLength() + point;
+  }
+
   /// Vectors of one chunk serve all the turns.
-  Expr pipelineVectors(const Matmuls& matmuls, const Point& sequences, const Exprs& loops) {
+  Expr pipelineVectors(int buffer, const Expr& rounds) {
     const int64_t each = chunks_ > 1 ? schedule_.turns * chunks_ : 1;
-    const Expr step = b_.newAxis(countOf(loops) * each);
-    const Point point =
-        sequences.within(loops, step / each).at({matmuls.k}, step % chunks_ * schedule_.tileK + k_);
+    const int64_t points = schedule_.turns * tileRows;
+    const Expr step = b_.newAxis(rounds * each), k = step % chunks_ * schedule_.tileK + k_;
     return b_.pipeline(problem_.stage.operandType, tile_[1], k_, step, chunks_ > 1 ? 2 : 1,
-                       point.orZero(withLoads(matmuls.vector, 0)));
+                       b_.load(buffer, copyFor(step / each) + placeOf(k / points, k % points),
+                               k < schedule_.cluster * points));
   }
 
   /// Packs them as [matrix][tile of points][chunk][fold][row][k].
@@ -213,22 +254,28 @@ class RecurrenceWriter {
     return kept;
   }
 
-  void write(const Routine::Steps& steps, const Point& point) {
+  void write(const Routine::Steps& steps, const Point& point, const Expr& round) {
     for (const Routine::Step& step : steps) {
       if (const auto* loop = std::get_if<Routine::Loop>(&step.kind())) {
         const Point kept = schedule_.turns == 1 ? withInvariants(*loop, point) : point;
         b_.loop(loop->range.count, [&](const Expr& at) {
           step_ = at.op() == Op::Axis ? at : Expr();
-          write(loop->body, kept.with(loop->range.axis, at));
+          write(loop->body, kept.with(loop->range.axis, at), round * loop->range.count + at);
         });
         continue;
       }
       const auto& phase = std::get<Phase>(step.kind());
       const auto found = pipelines_.find(phase.range.axis.id());
       const Pipelines* pipelines = found == pipelines_.end() ? nullptr : &found->second;
+      if (pipelines && schedule_.turns > 1) gather(*pipelines, round, [] {});
       if (pipelines && sharesVectors()) b_.advance(pipelines->vectors);
-      b_.loop(schedule_.turns, [&](const Expr& turn) { writeTile(phase, point, turn, pipelines); });
+      b_.loop(schedule_.turns,
+              [&](const Expr& turn) { writeTile(phase, point, round, turn, pipelines); });
     }
+  }
+
+  void gather(const Pipelines& pipelines, const Expr& round, const std::function<void()>& meanwhile) {
+    b_.gatherAcrossCluster(pipelines.buffer, copyFor(round), schedule_.shareOfBlock(), meanwhile);
   }
 
   Point tileOf(const Phase& phase, const Point& sequences, const Expr& turn) const {
@@ -236,8 +283,7 @@ class RecurrenceWriter {
                         (rankOfBlock() * schedule_.turns + turn) * tileRows + tile_[0]);
   }
 
-  /// `point` with the biases and the like in registers, since a cluster's barrier empties the L1
-  /// cache.
+  /// `point` with the biases and the like in registers.
   Point withInvariants(const Routine::Loop& loop, Point point) {
     for (const Routine::Step& step : loop.body) {
       const auto* phase = std::get_if<Phase>(&step.kind());
@@ -253,7 +299,7 @@ class RecurrenceWriter {
     return point;
   }
 
-  void writeTile(const Phase& phase, const Point& sequences, const Expr& turn,
+  void writeTile(const Phase& phase, const Point& sequences, const Expr& round, const Expr& turn,
                  const Pipelines* pipelines) {
     const std::vector<const Routine::Fold*> folds = foldsOf(phase);
     Exprs parts;
@@ -274,23 +320,32 @@ class RecurrenceWriter {
       sums.push_back(b_.tile({tile_[0], tile_[1]}, zeroOf(fold->tile.type())));
       point = point.with(fold->tile, sums.back());
     }
-    // These take no longer than the wait for the other blocks, if an earlier step has prefetched
-    // them.
-    const Point placed = point;
-    keep(false);
-    if (pipelines) multiply(sums, *pipelines);
-    for (const Expr& read : nodesOf(parts, Op::Load)) {
-      const Expr here = placed(read).op() == Op::Load ? placed(read).operand(0) : Expr(0);
-      if (step_.defined() && contains(here, step_) && std::ranges::count(arrays_, read.id()) == 0)
-        b_.prefetch(read.id(), substitute(here, {step_}, {step_ + 2}));
+    // These arrive during the matmuls, if an earlier step has prefetched them.
+    const auto fetch = [&, placed = point] {
+      keep(false);
+      for (const Expr& read : nodesOf(parts, Op::Load)) {
+        const Expr here = placed(read).op() == Op::Load ? placed(read).operand(0) : Expr(0);
+        if (step_.defined() && contains(here, step_) && std::ranges::count(arrays_, read.id()) == 0)
+          b_.prefetch(read.id(), substitute(here, {step_}, {step_ + stepsAhead}));
+      }
+    };
+    if (pipelines && schedule_.turns == 1) {
+      gather(*pipelines, round, fetch);
+    } else {
+      fetch();
     }
+    if (pipelines) multiply(sums, *pipelines);
     keep(true);
     // Every store reads the locals as they were before any.
     for (Expr& part : parts) part = b_.keep(point(part));
     for (size_t n = 0; n < stores.size(); ++n) {
-      const Expr place = withLoads(std::get<Routine::Store>(stores[n].kind()).element, turn);
+      const Expr& element = std::get<Routine::Store>(stores[n].kind()).element;
       const Expr &value = parts[2 * n], &mask = parts[2 * n + 1];
-      if (place.op() == Op::Load) {
+      if (recurrence_.isVector(element.id())) {
+        b_.store(arrays_[element.id()],
+                 copyFor(round) + placeOf(rankOfBlock(), turn * tileRows + tile_[0]),
+                 where(point.valid, value, 0));
+      } else if (const Expr place = withLoads(element, turn); place.op() == Op::Load) {
         b_.store(place.id(), point(place.operand(0)), value, mask & point.valid);
       } else {
         b_.assign(place, where(mask, value, place));
@@ -318,7 +373,7 @@ class RecurrenceWriter {
   Expr withLoads(const Expr& expr, const Expr& turn) const {
     return rewrite(expr, [&](const Expr& node) {
       if (node.op() != Op::Variable || isTile(node)) return node;
-      if (node.id() > 0 && schedule_.turns == 1) return locals_[node.id() - 1];
+      if (locals_[node.id()].defined()) return locals_[node.id()];
       const Expr own = (turn * tileRows + tile_[0]) * schedule_.sequences + tile_[1];
       return b_.load(arrays_[node.id()], node.id() == 0 ? node.operand(0) : own);
     });
@@ -335,7 +390,7 @@ class RecurrenceWriter {
   Expr matrix_;
   Expr step_;                ///< The counter of the latest loop
   std::vector<int> arrays_;  ///< The buffers of the routine's
-  Exprs locals_;             ///< In place of scratch, where a block has one tile of points
+  Exprs locals_;             ///< In their place, where a block has one tile of points
   std::map<int, Pipelines> pipelines_;  ///< By the id of their phase's axis
 };
 
@@ -347,10 +402,13 @@ std::optional<Schedule> scheduleFor(const Problem& problem, const Recurrence& re
   const int64_t turns = divideUp(tiles, target.largestCluster);
   Schedule schedule{sequences, static_cast<int>(divideUp(tiles, turns)), turns};
 
-  int64_t room = target.sharedBytes - 4096;
-  for (const Routine::Array& local : std::get<RoutineCall>(stage.anchor).routine().locals)
-    room -= (turns > 1 ? turns : 0) * tileRows * sequences * bytesOf(local.type);
   const int64_t bytes = bytesOf(stage.operandType), phases = std::ssize(recurrence.matmuls);
+  int64_t room = target.sharedBytes - 4096 - phases * schedule.vectorElements() * bytes;
+  int array = 0;
+  for (const Routine::Array& local : std::get<RoutineCall>(stage.anchor).routine().locals) {
+    if (!recurrence.isVector(++array) && turns > 1)
+      room -= turns * tileRows * sequences * bytesOf(local.type);
+  }
   const int64_t line = 128 / bytes;
   // A row may be padded. Without copies of its own, a tile passes through registers.
   const auto bytesOfRows = [&](int64_t rows) {
@@ -359,8 +417,8 @@ std::optional<Schedule> scheduleFor(const Problem& problem, const Recurrence& re
   const int64_t deepest = line * (!target.asynchronousCopies           ? 2
                                   : usesMma(target, stage.operandType) ? 8
                                                                        : 4);
-  for (int64_t chunks = divideUp(recurrence.depth, deepest); schedule.tileK != line; ++chunks) {
-    schedule.tileK = roundUp(divideUp(recurrence.depth, chunks), line);
+  for (int64_t chunks = divideUp(recurrence.points, deepest); schedule.tileK != line; ++chunks) {
+    schedule.tileK = roundUp(divideUp(recurrence.points, chunks), line);
     const int64_t vectors = bytesOfRows(sequences * phases * (chunks > 1 ? 2 : 1));
     const int64_t fitting = (room - vectors) / bytesOfRows(tileRows);
     if (turns * chunks == 1 && fitting >= recurrence.folds) return schedule;

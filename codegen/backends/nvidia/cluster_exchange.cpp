@@ -1,6 +1,9 @@
+// What the blocks of a cluster send each other, through distributed shared memory.
+
 #include <algorithm>
 #include <utility>
 
+#include "codegen/backends/gpu/evaluate.h"
 #include "codegen/backends/nvidia/hopper.h"
 #include "codegen/backends/nvidia/ptx.h"
 #include "ops/support/error.h"
@@ -9,6 +12,8 @@ namespace smalti::internal::codegen {
 namespace {
 
 using ir::Value;
+
+constexpr int packetBytes = 16;
 
 /// Four words into another block's shared memory, counted on its barrier.
 void sendToBlock(ir::Function& f, Value address, const ir::Values& words, Value barrier,
@@ -25,7 +30,6 @@ void sendToBlock(ir::Function& f, Value address, const ir::Values& words, Value 
 }  // namespace
 
 void lowerClusterSum(Thread& thread, const SumAcrossCluster& sum) {
-  constexpr int packetBytes = 16;
   ir::Function& f = thread.f;
   Ptx ptx(f);
   const Distribution& distribution = thread.plan.distribution;
@@ -90,6 +94,43 @@ void lowerClusterSum(Thread& thread, const SumAcrossCluster& sum) {
   };
   receive(sum.share);
   std::ranges::for_each(sum.totals, receive);
+}
+
+void lowerClusterGather(Thread& thread, const GatherAcrossCluster& gather, Value barrier,
+                        Value parity, const std::function<void()>& meanwhile) {
+  ir::Function& f = thread.f;
+  Ptx ptx(f);
+  const Expr &self = thread.plan.distribution.thread, &rank = thread.program.rank;
+  const int blocks = thread.program.config.cluster;
+  const int run = packetBytes / bytesOf(thread.memories[gather.buffer].type);
+  SMALTI_CHECK(gather.elements % run == 0 && knownMultiple(gather.first) % run == 0);
+  const int64_t packets = gather.elements / run, all = packets * (blocks - 1);
+  const Value counter = f.add(thread.sharedAddress(thread.plan.gatherBarriers),
+                              f.multiply(barrier, thread.word(barrierBytes)));
+  ptx.arriveExpecting(counter, all * packetBytes, evaluate(thread, equal(self, 0)));
+
+  struct Packet {
+    Expr number;
+    Value address, words;
+  };
+  std::vector<Packet> held;
+  for (int64_t first = 0; first < all; first += lengthOf(self)) {
+    const Expr number = first + self;
+    const auto [base, offset] = sharedAddressOf(
+        thread, gather.buffer, gather.first + rank * gather.elements + number % packets * run);
+    const Value address = f.add(base, thread.word(offset));
+    held.push_back({number, address,
+                    f.load(address.type().withLanes(packetWords), thread.sharedPointer(address),
+                           packetBytes)});
+  }
+  for (const auto& [number, address, words] : held) {
+    const Value peer =
+        f.convert(evaluate(thread, (rank + 1 + number / packets) % blocks), address.type());
+    sendToBlock(f, ptx.addressInBlock(address, peer), f.lanesOf(words),
+                ptx.addressInBlock(counter, peer), evaluate(thread, number < all));
+  }
+  meanwhile();
+  ptx.waitForPhase(counter, parity);
 }
 
 }  // namespace smalti::internal::codegen
