@@ -256,7 +256,21 @@ SUITE = {
     "t5_small_encoder": Architecture(None),
     "wav2vec2_base": Architecture((160_000,)),
 }
-UNTRAINED = ARCHITECTURES | SUITE
+# The third of the suite that was chosen after the kernels had been tuned.
+LATE = {
+    "densenet121": Architecture(IMAGE, torchscript=True),
+    "mobilevit_s": Architecture((3, 256, 256), torchscript=True),
+    "segformer_b2": Architecture((3, 512, 512)),
+    "detr_r50": Architecture((3, 640, 640)),
+    "depth_anything_s": Architecture((3, 518, 518)),
+    "timesformer": Architecture((8, 3, 224, 224)),
+    "hifigan": Architecture((400, 80), torchscript=True),
+    "conformer": Architecture((500, 160)),
+    "modernbert": Architecture(None),
+    "deberta_v3": Architecture(None),
+    "qwen2_prefill": Architecture(None, large=True),
+}
+UNTRAINED = ARCHITECTURES | SUITE | LATE
 
 # Published networks that also come as NAME-random: the same graph, with weights of the same spread.
 STRIPPED = [

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from models import architectures, suite, weightless
+from models import architectures, late_suite, suite, weightless
 from models.architectures import TOKENS, Shapes, Signed
-from models.catalog import SUITE, UNTRAINED, Export
+from models.catalog import LATE, SUITE, UNTRAINED, Export
 
 # The root mean square of a layer's output for a unit input, by the layer's name. Quiet ends of
 # residual branches keep tokens apart and rounding errors from growing; loud queries and keys make
@@ -42,7 +42,9 @@ def export_trained(name: str, source: Export) -> onnx.ModelProto:
 
 def untrained(name: str) -> nn.Module:
     torch.manual_seed(0)
-    return (suite if name in SUITE else architectures).untrained(name)
+    return (late_suite if name in LATE else suite if name in SUITE else architectures).untrained(
+        name
+    )
 
 
 def export_untrained(name: str) -> onnx.ModelProto:

@@ -125,7 +125,8 @@ def main() -> int:
         print(report.row(result, peers), flush=True)
         rows = [dataclasses.asdict(result) for result in results]
         (args.out / "results.json").write_text(json.dumps(rows, indent=1))
-    print("\n" + report.summary(results, pytorch_peers.RECORDED_ON))
+    late = [load.name for load in workloads if load.case.architecture in catalog.LATE]
+    print("\n" + report.summary(results, pytorch_peers.RECORDED_ON, late))
     return 1 if any(result.failure for result in results) else 0
 
 

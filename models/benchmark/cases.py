@@ -42,6 +42,17 @@ GPU_CASES = [
     "gpt2_prefill_1024:8",
     "t5_small_encoder_512:16",
     "wav2vec2_base:4",
+    "densenet121:32",
+    "mobilevit_s:64",
+    "segformer_b2:4",
+    "detr_r50:4",
+    "depth_anything_s:4",
+    "timesformer:2",
+    "hifigan:4",
+    "conformer:8",
+    "modernbert_1024:8",
+    "deberta_v3_256:16",
+    "qwen2_prefill_1024:4",
 ]
 CPU_CASES = ["resnet50:1", "efficientnet_b0:1", "vit_b16:1", "bert_128:1", "minilm_128:1"]
 

@@ -68,7 +68,8 @@ def build(case: Case) -> tuple[nn.Module, list[torch.Tensor]]:
 def to_gpu(module: nn.Module, inputs: list[torch.Tensor]) -> tuple[nn.Module, list[torch.Tensor]]:
     module = module.cuda().half()
     inputs = [x.cuda().half() if x.is_floating_point() else x.cuda() for x in inputs]
-    if layout := {4: torch.channels_last, 5: torch.channels_last_3d}.get(inputs[0].dim()):
+    layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(inputs[0].dim())
+    if layout and any(it.dim() == inputs[0].dim() for it in module.parameters()):
         module = module.to(memory_format=layout)
         inputs[0] = inputs[0].contiguous(memory_format=layout)
     return module, inputs
@@ -95,7 +96,14 @@ def cudnn_fused_resnet(net: nn.Module) -> Forward:
 def compiled(architecture: str, module: nn.Module, inputs: list[torch.Tensor]) -> Forward:
     # Autotuning EfficientNet, or Triton's convolutions for ResNet-50, takes over nine minutes. The
     # other networks with as many distinct layers are compiled without it too.
-    untuned = ("efficientnet_b0", "convnext_tiny", "swin_tiny", "unet", *catalog.SUITE)
+    untuned = (
+        "efficientnet_b0",
+        "convnext_tiny",
+        "swin_tiny",
+        "unet",
+        *catalog.SUITE,
+        *catalog.LATE,
+    )
     options = {
         "freezing": True,
         "max_autotune": architecture not in untuned,
@@ -138,7 +146,8 @@ def main(case: Case, lock: GpuLock, peers: list[str]) -> None:
         with lock.held():
             print(peer, replay_ms(forward, inputs), flush=True)
 
-    if "eager" in peers:
+    # DeBERTa copies a number from the host in each run, which a CUDA graph cannot hold.
+    if "eager" in peers and case.architecture != "deberta_v3":
         report("eager", module)
     if "fused" in peers and case.architecture == "resnet50":
         report("fused", cudnn_fused_resnet(module))

@@ -1,6 +1,7 @@
 """The benchmark's results, as rows of a Markdown table."""
 
 import statistics
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 
@@ -48,13 +49,17 @@ def row(result: Result, peers: tuple[str, ...]) -> str:
     )
 
 
-def summary(results: list[Result], recorded_on: str) -> str:
+def summary(results: list[Result], recorded_on: str, late: Collection[str] = ()) -> str:
+    """`late` names the cases whose mean is also given apart."""
     lines = [f"{result.case}: {result.failure}" for result in results if result.failure]
-    if speedups := [result.speedup for result in results if result.speedup is not None]:
-        mean = statistics.geometric_mean(speedups)
-        lines.append(
-            f"Geometric mean speedup: {mean:.2f}x ({len(speedups)} of {len(results)} cases)"
-        )
+    groups = {
+        "Geometric mean speedup": results,
+        "Of the late third": [result for result in results if result.case in late],
+    }
+    for title, group in groups.items():
+        if speedups := [result.speedup for result in group if result.speedup is not None]:
+            mean = statistics.geometric_mean(speedups)
+            lines.append(f"{title}: {mean:.2f}x ({len(speedups)} of {len(group)} cases)")
     if any(result.recorded_peers.keys() - result.measured_peers.keys() for result in results):
         lines.append(f"(r): not measured in this run, but recorded on {recorded_on}")
     return "\n".join(lines)

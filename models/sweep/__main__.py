@@ -72,6 +72,8 @@ class Trial:
             self.result.failure = figures["failure"]
             return
         self.result.ms = figures["ms"]
+        if "kernels" not in figures:
+            return
         kernel = max(figures["kernels"], key=lambda it: it["us"])
         roofline = kernel["roofline_us"]
         share = f", {kernel['us'] / roofline:.1f} times its roofline" if roofline else ""
@@ -96,9 +98,9 @@ def time_smalti(trials: list[Trial], args: argparse.Namespace) -> None:
     command = [args.timer, args.device, str(args.threads), *(it.folder for it in trials)]
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT, check=True)
-    except subprocess.SubprocessError as error:
+    except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:
         if len(trials) == 1:
-            trials[0].result.failure = str(error)
+            trials[0].result.failure = f"{error} {error.stderr or ''}".strip()
             return
         time_smalti(trials[: len(trials) // 2], args)
         time_smalti(trials[len(trials) // 2 :], args)

@@ -112,3 +112,14 @@ def test_recorded_figures_are_labelled_and_give_way_to_measured_ones() -> None:
     cells = [cell.strip() for cell in report.row(result, ("eager", "compiled")).split("|")]
     assert cells[1:6] == ["resnet50:1", "2.000", "4.000", "3.000 (r)", "1.50x"]
     assert "recorded on a card" in report.summary([result], "a card")
+
+
+def test_the_late_third_has_a_mean_of_its_own() -> None:
+    results = [
+        report.Result(case, measured_peers={"eager": ms}, figures={"median_ms": 1.0})
+        for case, ms in [("resnet50:1", 8.0), ("hifigan:4", 2.0)]
+    ]
+    assert report.summary(results, "a card", ["hifigan:4"]).splitlines() == [
+        "Geometric mean speedup: 4.00x (2 of 2 cases)",
+        "Of the late third: 2.00x (1 of 1 cases)",
+    ]
