@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <ranges>
 
 #include "ops/expr/expr_node.h"
 #include "ops/expr/polynomial.h"
@@ -23,6 +24,20 @@ std::optional<Polynomial> ceilingOf(const Expr& atom) {
   return std::nullopt;
 }
 
+/// c * x for the term c * m * (x / m), where x is over symbols alone.
+std::optional<Polynomial> beforeRounding(const Term& term) {
+  if (term.atoms.size() != 1 || term.atoms[0].op() != Op::FloorDivide) return std::nullopt;
+  const Expr& size = term.atoms[0].operand(0);
+  const auto by = term.atoms[0].operand(1).integer();
+  const auto isSymbol = [](const Expr& atom) { return atom.op() == Op::Symbol; };
+  const Polynomial whole(size);
+  if (!by || term.coefficient % *by != 0 ||
+      !std::ranges::all_of(whole.terms(),
+                           [&](const Term& it) { return std::ranges::all_of(it.atoms, isSymbol); }))
+    return std::nullopt;
+  return number(term.coefficient / *by) * whole;
+}
+
 /// Tries intervals, and then again with each subtracted position at the end of its range, where
 /// symbols may cancel.
 bool provedNonNegative(const Polynomial& value, int attempts = 4) {
@@ -35,6 +50,11 @@ bool provedNonNegative(const Polynomial& value, int attempts = 4) {
         term.coefficient < 0 && std::all_of(
                                     term.atoms.begin(), term.atoms.end(),
                                     [](const Expr& atom) { return atom.bounds().low >= 0; });
+    if (const auto size = falls ? beforeRounding(term) : std::nullopt) {
+      lowered = lowered + *size;
+      changed = true;
+      continue;
+    }
     Polynomial least = number(term.coefficient);
     for (const Expr& atom : term.atoms) {
       auto ceiling = falls ? ceilingOf(atom) : std::nullopt;
@@ -87,8 +107,8 @@ struct Digits {
 };
 
 std::optional<Digits> splitLowDigit(const Polynomial& value, const Polynomial& divisor) {
-  if (divisor.terms().size() != 1) return std::nullopt;
-  const Term& whole = divisor.terms().front();
+  Term whole = divisor.terms().front();
+  for (const Term& term : divisor.terms() | std::views::drop(1)) whole = commonFactor(term, whole);
   Term commonToAll = whole;
   std::vector<Term> factors;
   for (const Term& term : value.terms()) {
@@ -98,11 +118,13 @@ std::optional<Digits> splitLowDigit(const Polynomial& value, const Polynomial& d
   }
   factors.push_back(commonToAll);
   for (const Term& factor : factors) {
-    if (factor == Term{1} || factor == whole) continue;
+    if (factor == Term{1} || divisor.terms() == std::vector{factor}) continue;
     const Division parts = takeMultiples(value, Polynomial(factor));
     if (!provedWithin(parts.rest, Polynomial(factor))) continue;
-    return Digits{Polynomial(factor).toExpr(), Polynomial(*divideExactly(whole, factor)).toExpr(),
-                  parts.quotient.toExpr(), parts.rest.toExpr()};
+    Polynomial cofactor;
+    for (const Term& term : divisor.terms()) cofactor += *divideExactly(term, factor);
+    return Digits{Polynomial(factor).toExpr(), cofactor.toExpr(), parts.quotient.toExpr(),
+                  parts.rest.toExpr()};
   }
   return std::nullopt;
 }

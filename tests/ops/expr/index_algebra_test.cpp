@@ -45,7 +45,16 @@ TEST(IndexAlgebra, NeighboursShareAMask) {
   EXPECT_FALSE((first < 777) == (first + 7 < 777));
 }
 
+TEST(IndexAlgebra, NeighboursShareAQuotientByAnyDynamicLength) {
+  const Expr first = axis(0, 1000) * 8, row = symbol("width") * 512 + 256;
+  EXPECT_SAME((first + 7) / row, first / row);
+  EXPECT_SAME((first + 7) % row, first % row + 7);
+  EXPECT_NE((first + 7) / (row + 4), first / (row + 4));
+}
+
 TEST(IndexAlgebra, ProvesBoundsOverSymbols) {
+  EXPECT_TRUE(isTrue(axis(0, symbol("size") / 2) * 2 + 1 < symbol("size")));
+  EXPECT_FALSE(isTrue(axis(0, symbol("size") / 2) * 2 + 2 < symbol("size")));
   const Expr length = symbol("length");
   EXPECT_TRUE(isTrue(axis(0, length) * 64 + axis(1, 64) < length * 64));
   EXPECT_FALSE(isTrue(axis(0, length) + 1 < length));
