@@ -40,6 +40,7 @@ struct Buffer {
   bool constant = false;
   /// Whether it holds Float16s that the model declares, which may overflow as a mask does.
   bool mayOverflow = false;
+  bool partial = false;  ///< As in Numerics
   /// Only this kernel's stages use it, so it has no memory: the template hands it over on chip.
   bool onChip = false;
   Sparsity sparsity = Sparsity::Dense;

@@ -51,6 +51,7 @@ constexpr Template gpuTemplates[] = {
     {"GEMM and window", acceptGemmThenWindow},
     {"gated GEMM", acceptGatedGemm},
     {"GEMM with row sums", acceptGemmWithRowSums},
+    {"GEMM with column sums", acceptGemmWithColumnSums},
     {"recurrence", acceptRecurrence},
     {"one stage", acceptOneStage},
 };

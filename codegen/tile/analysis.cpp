@@ -7,7 +7,6 @@ namespace smalti::internal::codegen {
 const Statements* bodyOf(const Statement& statement) {
   if (const auto* loop = std::get_if<Loop>(&statement.kind())) return &loop->body;
   if (const auto* when = std::get_if<When>(&statement.kind())) return &when->body;
-  if (const auto* gather = std::get_if<GatherAcrossCluster>(&statement.kind())) return &gather->body;
   if (const auto* pingPong = std::get_if<PingPong>(&statement.kind())) return &pingPong->body;
   return nullptr;
 }

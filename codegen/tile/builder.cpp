@@ -199,11 +199,9 @@ void Builder::sumAcrossCluster(const Expr& share, const Expr& whole, Exprs total
   statements_.emplace_back(SumAcrossCluster{share, whole, std::move(totals)});
 }
 
-void Builder::gatherAcrossCluster(int buffer, Expr first, int64_t elements,
-                                  const std::function<void()>& meanwhile) {
-  if (program_.config.cluster == 1) return meanwhile();
-  statements_.emplace_back(
-      GatherAcrossCluster{buffer, std::move(first), elements, record(meanwhile)});
+void Builder::gatherAcrossCluster(int buffer, Expr first, int64_t elements) {
+  if (program_.config.cluster > 1)
+    statements_.emplace_back(GatherAcrossCluster{buffer, std::move(first), elements});
 }
 
 Program Builder::finish(const SymbolValues& limits) {

@@ -80,8 +80,7 @@ class Builder {
   void dot(const Expr& tile, Expr left, Expr right, Expr k, Expr accumulate, Expr selection = {});
   void waitForDots(int pending = 0);
   void sumAcrossCluster(const Expr& share, const Expr& whole, Exprs totals = {});
-  void gatherAcrossCluster(int buffer, Expr first, int64_t elements,
-                           const std::function<void()>& meanwhile);
+  void gatherAcrossCluster(int buffer, Expr first, int64_t elements);
   void pingPong(const std::function<void()>& body);
 
   /// The verified program, valid while no symbol exceeds its entry in `limits`.

@@ -44,8 +44,8 @@ std::string lineOf(const Statement& statement) {
                                toString(s.whole), toString(s.totals));
           },
           [](const GatherAcrossCluster& s) {
-            return fmt::format("gather {} of each block at %{}[{}], and meanwhile:", s.elements,
-                               s.buffer, toString(s.first));
+            return fmt::format("gather {} of each block at %{}[{}]", s.elements, s.buffer,
+                               toString(s.first));
           },
           [](const PingPong&) { return std::string("ping-pong:"); }},
       statement.kind());
@@ -70,11 +70,12 @@ uint64_t fingerprintOf(const Program& program) {
 std::string toString(const Program& program) {
   const BlockConfig& config = program.config;
   std::string text = fmt::format(
-      "program {}: task {}, {} warps, {} consumers, cluster of {}{}{}{}{}{}{}, expressions "
+      "program {}: task {}, {} warps, {} consumers, cluster of {}{}{}{}{}{}{}{}, expressions "
       "{:016x}\n",
       program.name, rangeOf(program.task), config.warps, config.consumers, config.cluster,
       config.persistent ? ", persistent" : "", config.tensorFloatGroups ? ", warpgroups" : "",
-      program.wideIndices ? ", wide indices" : "", program.narrowResults ? ", narrow results" : "",
+      config.staggered ? ", staggered" : "", program.wideIndices ? ", wide indices" : "",
+      program.narrowResults ? ", narrow results" : "",
       program.wideOperands ? ", wide operands" : "", program.checksStores ? ", checked range" : "",
       fingerprintOf(program));
   for (int position = 0; position < program.buffers.size(); ++position) {

@@ -138,14 +138,12 @@ struct SumAcrossCluster {
 };
 
 /// Each block of a cluster has stored `elements` of a Scratch, from `first + rank * elements`, and
-/// gets those of the others. These are whole runs of 16 bytes. `body` runs while they travel, and
-/// leaves that buffer alone. Another block may be one gather ahead, so successive ones must fill
-/// different elements.
+/// gets those of the others. These are whole runs of 16 bytes. Another block may be one gather
+/// ahead, so successive ones must fill different elements.
 struct GatherAcrossCluster {
   int buffer;
   Expr first;
   int64_t elements;
-  Statements body;
 };
 
 /// The part of a task that consumers run one at a time, in the order of their tasks.
@@ -197,6 +195,10 @@ struct BlockConfig {
   /// Target::hasWarpgroupTf32. Every pipeline must then be a Dot's operand, and a view whose
   /// columns run along K.
   bool tensorFloatGroups = false;
+  /// Whether the warpgroups of the one consumer start their Dots in turn, so that the MMA unit
+  /// works for one while the others compute something else. Every pipeline must then be fetched by
+  /// TMA.
+  bool staggered = false;
 };
 
 /// An integer that every thread of a GPU's block computes as it starts a task, producers too.

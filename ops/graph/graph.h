@@ -34,6 +34,9 @@ struct Numerics {
   bool narrowed = false;
   /// It is only a copy of a matmul's operand, in the type to which the matmul would round it.
   bool staged = false;
+  /// It holds the sums of the pieces of rows, along its last axis, and only their total matters. So
+  /// a kernel may cut the rows anywhere else.
+  bool partial = false;
 };
 
 /// A tensor and how it is computed.

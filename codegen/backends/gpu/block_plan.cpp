@@ -1,6 +1,7 @@
 #include "codegen/backends/gpu/block_plan.h"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 
 #include "codegen/tile/analysis.h"
@@ -102,7 +103,7 @@ int64_t exchangeBytesOf(const Statement& statement, const Program& program, cons
   const Distribution& distribution = plan.distribution;
   if (const auto* reduce = std::get_if<ReduceTile>(&statement.kind())) {
     if (distribution.threadBitsOf(reduce->over) < target.shuffledLanes()) return 0;
-    return distribution.countOf(reduce->tile.operands()) * lengthOf(distribution.thread) *
+    return totalsExchangedBy(*reduce, distribution, target) * lengthOf(distribution.thread) *
            std::max(bytesOf(reduce->tile.type()), 4);
   }
   const auto* dot = std::get_if<Dot>(&statement.kind());
@@ -140,6 +141,14 @@ int64_t wordsSentBy(const SumAcrossCluster& sum, const Distribution& distributio
   int64_t words = distribution.countOf(sum.share.operands());
   for (const Expr& tile : sum.totals) words += distribution.countOf(tile.operands());
   return roundUp(words, packetWords);
+}
+
+int64_t totalsExchangedBy(const ReduceTile& reduce, const Distribution& distribution,
+                          const Target& target) {
+  const int64_t totals = distribution.countOf(reduce.tile.operands());
+  const unsigned bits = distribution.threadBitsOf(reduce.over), lanes = target.shuffledLanes();
+  if (bits < lanes || totals < 4) return totals;
+  return totals / std::gcd(totals, 1 << std::popcount(bits & (lanes - 1)));
 }
 
 Staging stagingOfLeft(const Dot& dot, const BlockPlan& plan) {
@@ -184,11 +193,11 @@ BlockPlan planBlock(const Program& program, const Target& target) {
         scratch ? reserve(scratch->elements * bytesOf(buffer.type), bufferAlignment) : -1);
   }
 
-  int64_t exchangeBytes = 0;
   int64_t inboxBytes = 0;
   Exprs accumulators;
   forEachStatement(program.body, [&](const Statement& statement) {
-    exchangeBytes = std::max(exchangeBytes, exchangeBytesOf(statement, program, target, plan));
+    plan.exchangeBytes =
+        std::max(plan.exchangeBytes, exchangeBytesOf(statement, program, target, plan));
     if (const auto* sum = std::get_if<SumAcrossCluster>(&statement.kind())) {
       SMALTI_CHECK(inboxBytes == 0 && !config.persistent);
       inboxBytes = wordsSentBy(*sum, plan.distribution) * lengthOf(plan.distribution.thread) *
@@ -204,8 +213,7 @@ BlockPlan planBlock(const Program& program, const Target& target) {
       plan.accumulators += plan.distribution.countOf(tile.operands());
     }
   });
-  SMALTI_CHECK(exchangeBytes == 0 || config.consumers == 1);
-  plan.exchange = reserve(exchangeBytes, bufferAlignment);
+  plan.exchange = reserve(plan.exchangeBytes * config.consumers, bufferAlignment);
   plan.clusterInbox = reserve(inboxBytes, bufferAlignment);
   plan.clusterBarrier =
       inboxBytes > 0 && plan.ranks == 1 ? reserve(barrierBytes, barrierBytes) : -1;

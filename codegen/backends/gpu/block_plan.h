@@ -63,9 +63,10 @@ struct BlockPlan {
   /// Whether the producers hand their registers to the consumer, which needs a whole warpgroup of
   /// them.
   bool movesRegisters = false;
-  bool fewBlocks = false;    ///< Hardly more than one for each SM
-  int64_t accumulators = 0;  ///< Registers of each thread that Dots write
-  int64_t exchange = 0;      ///< Where threads pass values: reductions, and a Dot's left operand
+  bool fewBlocks = false;     ///< Hardly more than one for each SM
+  int64_t accumulators = 0;   ///< Registers of each thread that Dots write
+  int64_t exchange = 0;       ///< Where threads pass values: reductions, and a Dot's left operand
+  int64_t exchangeBytes = 0;  ///< Of each consumer
   int64_t clusterInbox = 0;
   int64_t clusterBarrier = 0;
   /// Two, used in turn, since one block may send its next share while another waits for the last.
@@ -84,6 +85,11 @@ BlockPlan planBlock(const Program& program, const Target& target);
 /// block.
 constexpr int packetWords = 4;
 int64_t wordsSentBy(const SumAcrossCluster& sum, const Distribution& distribution);
+
+/// Where warps must meet in a reduction, the lanes of each first divide its totals between them.
+/// This is how many a thread is then left with.
+int64_t totalsExchangedBy(const ReduceTile& reduce, const Distribution& distribution,
+                          const Target& target);
 
 /// How a Dot without an MMA unit lays out a left operand that is not a pipeline.
 Staging stagingOfLeft(const Dot& dot, const BlockPlan& plan);

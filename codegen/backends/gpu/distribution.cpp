@@ -4,14 +4,13 @@
 #include <bit>
 #include <numeric>
 
+#include "ops/expr/expr_queries.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::codegen {
 namespace {
 
 constexpr int threadId = -2;
-/// Sixteen bytes of a 16-bit type.
-constexpr int64_t longestRun = 8;
 constexpr int floatsInVector = 4;
 
 /// `threads` threads, `stride` apart, take turns at runs of `run` positions.
@@ -113,6 +112,46 @@ DotSpreads spreadsOf(const Dot& dot, const Program& program, const Target& targe
                                        program.config.warps));
 }
 
+/// Whether one instruction can move `run` successive elements along `position`.
+bool movesAsVector(const Expr& offset, const Expr& mask, const Expr& position, int64_t run) {
+  const Expr member = axis(threadId - 1, run);
+  const auto inRuns = [&](const Expr& it) {
+    const Expr runs = axis(position.id(), divideUp(lengthOf(position), run));
+    return substitute(it, {position}, {runs * run + member});
+  };
+  const Expr start = inRuns(offset) - member;
+  return !contains(start, member) && !contains(inRuns(mask), member) &&
+         knownMultiple(start) % run == 0;
+}
+
+/// Runs no longer than the widest vector that the program can move along a tile's last axis. Where
+/// rows are not aligned, a warp's accesses to longer ones would use a few bytes of each sector.
+Runs runsAlong(const Expr& position, const Program& program) {
+  int64_t widest = 0;
+  bool crossed = false;
+  const auto note = [&](int buffer, const Expr& offset, const Expr& mask) {
+    if (program.buffers[buffer].constant || !contains(offset, position)) return;
+    int64_t run = Runs().longest;
+    while (run > std::max<int64_t>(widest, 1) && !movesAsVector(offset, mask, position, run))
+      run /= 2;
+    widest = std::max(widest, run);
+    crossed |= !isTrue(strideOf(offset, position).value_or(1) <= 4);
+  };
+  // Shared memory has no sectors.
+  if (!program.pipelines.empty() || std::ranges::any_of(program.buffers, &ProgramBuffer::ordered))
+    return {};
+  Exprs roots;
+  forEachStatement(program.body, [&](const Statement& statement) {
+    if (const auto* store = std::get_if<Store>(&statement.kind()))
+      note(store->buffer, store->offset, store->mask);
+    std::ranges::copy(expressionsOf(statement), std::back_inserter(roots));
+  });
+  for (const Expr& read : nodesOf(roots, Op::Load)) note(read.id(), read.operand(0), read.mask());
+  if (widest == 0) return {};
+  // A transpose needs threads along the other axis too.
+  return {widest, std::max<int64_t>((crossed ? 8 : 16) / widest, 4)};
+}
+
 }  // namespace
 
 MmaKind mmaKindOf(const Program& program, const Target& target, ElementType type) {
@@ -175,11 +214,11 @@ Expr Distribution::ownerOf(const Exprs& axes) const {
   return equal(replica, 0);
 }
 
-void Distribution::spreadInRuns(const Exprs& axes) {
+void Distribution::spreadInRuns(const Exprs& axes, Runs runs) {
   const int64_t length = lengthOf(axes.back());
   const int64_t available = int64_t{1} << std::countr_zero<uint64_t>(lengthOf(thread));
-  // Four runs side by side fill whole sectors; the other axes have first call on further threads.
-  const int64_t reserved = std::gcd(length / std::gcd(length, longestRun), 4);
+  // The other axes have first call on further threads.
+  const int64_t reserved = std::gcd(length / std::gcd(length, runs.longest), runs.sideBySide);
   std::vector<int64_t> threads;
   int64_t left = available / reserved;
   for (const Expr& position : std::span(axes).first(axes.size() - 1)) {
@@ -189,7 +228,7 @@ void Distribution::spreadInRuns(const Exprs& axes) {
   int64_t stride = 1;
   for (size_t dimension = axes.size(); dimension-- > 0;) {
     const bool last = dimension + 1 == axes.size();
-    const int64_t run = last ? std::gcd(length / threads.back(), longestRun) : 1;
+    const int64_t run = last ? std::gcd(length / threads.back(), runs.longest) : 1;
     spreads[axes[dimension]] =
         cyclic(thread, lengthOf(axes[dimension]), stride, threads[dimension], run);
     stride *= threads[dimension];
@@ -209,7 +248,8 @@ bool wantsLeftTransposed(const Dot& dot, const Program& program, const Target& t
 Distribution distribute(const Program& program, const Target& target) {
   const int threads = program.config.warps * target.warpThreads;
   Distribution result{axis(threadId, threads)};
-  for (const Exprs& shape : program.tileShapes) result.spreadInRuns(shape);
+  for (const Exprs& shape : program.tileShapes)
+    result.spreadInRuns(shape, runsAlong(shape.back(), program));
 
   // Dots decide the spread of their own axes.
   const Expr& thread = result.thread;

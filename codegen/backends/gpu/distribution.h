@@ -31,6 +31,12 @@ struct Spread {
   unsigned threadBits = 0;
 };
 
+/// Four runs of sixteen bytes of a 16-bit type fill whole sectors of memory.
+struct Runs {
+  int64_t longest = 8;
+  int64_t sideBySide = 4;
+};
+
 struct Distribution {
   /// An Axis: a thread's index in its consumer.
   Expr thread;
@@ -45,8 +51,9 @@ struct Distribution {
   /// True in one of each set of threads that hold the same elements.
   Expr ownerOf(const Exprs& axes) const;
 
-  /// Spreads a tile so that each thread holds runs along the last axis.
-  void spreadInRuns(const Exprs& axes);
+  /// Spreads a tile so that each thread holds runs along the last axis, and a few threads hold
+  /// neighbouring runs.
+  void spreadInRuns(const Exprs& axes, Runs runs = {});
 };
 
 /// Whether a Dot of multiply-adds has so many sums in each thread that its left operand is worth

@@ -356,12 +356,17 @@ void store(Thread& thread, const std::vector<Write>& writes,
   const std::vector<Vector> vectors = mergeIntoVectors(thread, writes);
 
   // The assembler cannot lift a load above a store that may alias it, so we do.
-  const int64_t spareRegisters = thread.plan.accumulators > 128 ? 12 : 64;
+  // Many accumulators leave few registers for that, until some of them have been stored.
+  const int64_t accumulators = thread.plan.accumulators;
+  const auto spareAt = [&](int64_t stored) -> int64_t {
+    if (accumulators <= 128) return 64;
+    return std::min<int64_t>(12 + accumulators * stored / std::ssize(vectors) * 3 / 4, 64);
+  };
   std::vector<int64_t> filled;
   int64_t inFlight = 0;
   ir::Values packed;
   for (size_t next = 0; next < vectors.size(); ++next) {
-    while (filled.size() <= next || (filled.size() < vectors.size() && inFlight < spareRegisters)) {
+    while (filled.size() <= next || (filled.size() < vectors.size() && inFlight < spareAt(next))) {
       inFlight +=
           filled.emplace_back(evaluator.loadAhead(valuesOf(vectors[filled.size()], writes)));
     }

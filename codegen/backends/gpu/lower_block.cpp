@@ -12,7 +12,10 @@ namespace {
 using ir::Value;
 
 /// Named barrier 0 is the whole block's, and each consumer has one after it; these follow.
-constexpr int firstPingPongBarrier = 8;
+constexpr int firstTurnBarrier = 8;
+constexpr int sectorBytes = 32;
+/// Stores that are lowered together hold eight registers for each, as of a bias or a scale.
+constexpr int64_t mostColumnLoads = 5;
 
 Value clusterCount(Thread& thread) {
   return thread.f.divide(thread.vendor->blockCount(), thread.word(thread.plan.cluster));
@@ -40,6 +43,11 @@ class ConsumerLowering {
          --count)
       earlierTiles.push_back(f_.allocate(thread_.word(0)));
     SMALTI_CHECK(earlierTiles.empty() || program_.config.consumers == 1);
+    if (program_.config.staggered) {
+      SMALTI_CHECK(program_.config.consumers == 1 && plan.producers == std::ssize(plan.pipelines));
+      f_.ifThen(f_.less(thread_.word(program_.config.warps - 5), thread_.warp),
+                [&] { passTurn(); });
+    }
     if (plan.gatherBarriers >= 0) gathers_.emplace(thread_, 2, thread_.word(0));
 
     forEachTask(thread_, thread_.consumer, program_.config.consumers, [&](Value ordinal) {
@@ -135,18 +143,22 @@ class ConsumerLowering {
         return std::get<Advance>(earlier.kind()).pipeline == advance->pipeline;
       });
     }
-    return std::holds_alternative<Dot>(first.kind()) ||
-           (std::holds_alternative<Store>(first.kind()) && axesOf(first) == axesOf(next));
+    if (!std::holds_alternative<Store>(first.kind()))
+      return std::holds_alternative<Dot>(first.kind());
+    const int64_t held = columnLoadsOf({&first, &next + 1});
+    return axesOf(first) == axesOf(next) &&
+           held <= std::max(mostColumnLoads, columnLoadsOf({&first, &next}));
   }
 
-  bool loadsByColumn(const Exprs& axes) const {
-    bool found = false;
-    for (const Statement& statement : run_) {
-      for (const Expr& read : collect(std::get<Store>(statement.kind()).value, Op::Load)) {
-        found |= tileAxesOf(program_, {read.operand(0)}) == Exprs{axes[1]};
-      }
-    }
-    return found && thread_.plan.accumulators > 0;
+  /// How many loads of these Stores are the same down the columns of an accumulator.
+  int64_t columnLoadsOf(std::span<const Statement> stores) const {
+    const Exprs axes = axesOf(stores.front());
+    if (axes.size() != 2 || thread_.plan.accumulators == 0) return 0;
+    const Exprs values =
+        mapped(stores, [](const Statement& it) { return std::get<Store>(it.kind()).value; });
+    return std::ranges::count_if(nodesOf(values, Op::Load), [&](const Expr& read) {
+      return tileAxesOf(program_, {read.operand(0)}) == Exprs{axes[1]};
+    });
   }
 
   Exprs axesOf(const Statement& statement) const {
@@ -166,7 +178,7 @@ class ConsumerLowering {
     // And down a few columns at a time, if the rows would all hold on to what they load alike.
     const int64_t count = distribution.countOf(axes);
     const int64_t width = axes.size() == 2 ? distribution.countOf({axes[1]}) : 1;
-    const int64_t band = width > 1 && loadsByColumn(axes) ? std::gcd(width, 8) : width;
+    const int64_t band = width > 1 && columnLoadsOf(run_) > 0 ? std::gcd(width, 8) : width;
     const auto turnOf = [&](int64_t element) {
       return (element % width / band * (count / width) + element / width) * band + element % band;
     };
@@ -205,8 +217,13 @@ class ConsumerLowering {
 
   void lower(const Prefetch& hint) {
     const Memory& memory = thread_.memories[hint.buffer];
-    const Exprs offsets =
-        thread_.atElements(hint.offset * bytesOf(memory.type), tileAxesOf(program_, {hint.offset}));
+    Exprs offsets;
+    for (const Expr& offset : thread_.atElements(hint.offset * bytesOf(memory.type),
+                                                 tileAxesOf(program_, {hint.offset}))) {
+      // One hint serves a run of neighbours.
+      const auto step = offsets.empty() ? std::nullopt : (offset - offsets.back()).integer();
+      if (!(step >= 0 && step < sectorBytes)) offsets.push_back(offset);
+    }
     for (const Value offset : evaluate(thread_, offsets)) {
       thread_.vendor->prefetchGlobal(f_.advance(memory.base, offset));
     }
@@ -228,8 +245,21 @@ class ConsumerLowering {
   void lower(const Dot& first) {
     std::vector<Dot> dots;
     for (const Statement& statement : run_) dots.push_back(std::get<Dot>(statement.kind()));
-    mma_.at(kindOf(first))->start(dots, [&] { refill(); });
+    mma_.at(kindOf(first))->start(dots, [&] {
+      refill();
+      if (program_.config.staggered) thread_.vendor->barrier(turnOf(0), 2 * warpgroupThreads);
+    });
+    if (program_.config.staggered) passTurn();
   }
+
+  /// The barrier at which a warpgroup, this one or a `later`, waits for its turn to start Dots.
+  Value turnOf(int later) {
+    const Value group = f_.add(f_.divide(thread_.warp, thread_.word(4)), thread_.word(later));
+    return f_.add(f_.remainder(group, thread_.word(program_.config.warps / 4)),
+                  thread_.word(firstTurnBarrier));
+  }
+
+  void passTurn() { thread_.vendor->arriveAtBarrier(turnOf(1), 2 * warpgroupThreads); }
 
   void lower(const WaitForDots& wait) {
     for (const auto& [kind, mma] : mma_) mma->wait(wait.pending);
@@ -242,14 +272,13 @@ class ConsumerLowering {
 
   void lower(const GatherAcrossCluster& gather) {
     const auto [barrier, parity] = gathers_.value().take();
-    thread_.vendor->gatherAcrossCluster(thread_, gather, barrier, parity,
-                                        [&] { lower(gather.body); });
+    thread_.vendor->gatherAcrossCluster(thread_, gather, barrier, parity);
   }
 
   void lower(const PingPong& pingPong) {
     const int twoConsumers = 2 * program_.config.warps * thread_.target.warpThreads;
     const auto barrierOf = [&](Value consumer) {
-      return f_.add(consumer, thread_.word(firstPingPongBarrier));
+      return f_.add(consumer, thread_.word(firstTurnBarrier));
     };
     f_.ifThen(f_.notEqual(ordinal_, thread_.word(0)),
               [&] { thread_.vendor->barrier(barrierOf(thread_.consumer), twoConsumers); });

@@ -32,9 +32,9 @@ void bindTaskValues(Thread& thread, bool wholeWarp);
 
 using Barriers = std::unordered_set<const Statement*>;
 
-/// The statements that need a barrier before them: those that touch an ordered buffer which has been
-/// stored to since the last barrier, or that store to one which has been loaded from. Buffers are
-/// told apart, and their elements are not.
+/// The statements that need a barrier before them: those that touch an ordered buffer which has
+/// been stored to since the last barrier, or that store to one which has been loaded from. Buffers
+/// are told apart, and their elements are not.
 Barriers placeBarriers(const Program& program);
 
 /// Lowers those of one task's Dots that are of one MmaKind.

@@ -1,3 +1,5 @@
+#include <ranges>
+
 #include "codegen/backends/gpu/evaluate.h"
 #include "codegen/llvm/operations.h"
 #include "ops/expr/expr_queries.h"
@@ -21,7 +23,7 @@ void combineAcrossWarps(Thread& thread, const ReduceTile& reduce, unsigned bits,
   const auto slot = [&](ir::Value first, int64_t distance) {
     const ir::Value offset = f.multiply(first, thread.word(bytes));
     return f.advance(
-        thread.sharedPointer(f.add(thread.sharedAddress(thread.plan.exchange), offset)),
+        thread.sharedPointer(f.add(f.read(thread.memories[thread.exchangeMemory()].base), offset)),
         distance * bytes);
   };
   thread.syncConsumer();
@@ -41,6 +43,15 @@ void combineAcrossWarps(Thread& thread, const ReduceTile& reduce, unsigned bits,
   }
 }
 
+/// In the lanes that have `bit` set.
+void swapHalves(Thread& thread, ir::Values& values, int bit) {
+  ir::Function& f = thread.f;
+  const ir::Value swaps = f.notEqual(f.bitAnd(thread.lane, thread.word(bit)), thread.word(0));
+  const ir::Values before = values;
+  for (size_t n = 0; n < values.size(); ++n)
+    values[n] = f.select(swaps, before[(n + values.size() / 2) % values.size()], before[n]);
+}
+
 }  // namespace
 
 void lowerReduce(Thread& thread, const ReduceTile& reduce) {
@@ -54,16 +65,30 @@ void lowerReduce(Thread& thread, const ReduceTile& reduce) {
     totals.push_back(combineAll(thread, reduce, std::span(values).subspan(start, length)));
   }
   const unsigned bits = distribution.threadBitsOf(reduce.over);
-  for (int bit = 1; bit < thread.target.shuffledLanes(); bit *= 2) {
+  const int lanes = thread.target.shuffledLanes();
+  const int64_t fewest = totalsExchangedBy(reduce, distribution, thread.target);
+  std::vector<int> dividing;
+  for (int bit = 1; bit < lanes; bit *= 2) {
     if ((bits & bit) == 0) continue;
-    for (ir::Value& total : totals) {
-      total = combineAll(thread, reduce, ir::Values{total, thread.vendor->exchange(total, bit)});
+    ir::Values sent = totals;
+    if (std::ssize(totals) > fewest) {
+      swapHalves(thread, totals, dividing.emplace_back(bit));
+      sent.assign(totals.begin() + std::ssize(totals) / 2, totals.end());
+      totals.resize(sent.size());
     }
+    for (size_t n = 0; n < totals.size(); ++n)
+      totals[n] =
+          combineAll(thread, reduce, ir::Values{totals[n], thread.vendor->exchange(sent[n], bit)});
   }
   // Without shuffles it takes two rounds, or each thread would read the whole block's totals.
   for (const unsigned round : {15U, ~15U}) {
-    if (const unsigned warpBits = bits & round & -thread.target.shuffledLanes())
+    if (const unsigned warpBits = bits & round & -lanes)
       combineAcrossWarps(thread, reduce, warpBits, totals);
+  }
+  for (const int bit : dividing | std::views::reverse) {
+    for (const ir::Value own : ir::Values(totals))
+      totals.push_back(thread.vendor->exchange(own, bit));
+    swapHalves(thread, totals, bit);
   }
   thread.write(reduce.tile, totals);
 }

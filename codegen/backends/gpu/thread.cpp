@@ -52,7 +52,10 @@ Thread::Thread(const Program& program, const Target& target, const BlockPlan& pl
     memories.push_back({pipeline.type, f.allocate(sharedAddress(pipeline.start)), true, false,
                         pipeline.swizzleBytes});
   }
-  memories.push_back({ElementType::Float32, f.allocate(sharedAddress(plan.exchange)), true});
+  memories.push_back({ElementType::Float32,
+                      f.allocate(f.add(sharedAddress(plan.exchange),
+                                       f.multiply(consumer, word(plan.exchangeBytes)))),
+                      true});
 
   forEachStatement(program.body, [&](const Statement& statement) {
     const Expr tile = tileDefinedBy(statement);

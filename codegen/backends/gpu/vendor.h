@@ -124,8 +124,7 @@ class Vendor {
 
   /// `barrier` counts among BlockPlan::gatherBarriers, and `parity` is that of its earlier uses.
   virtual void gatherAcrossCluster(Thread& /*thread*/, const GatherAcrossCluster& /*gather*/,
-                                   Value /*barrier*/, Value /*parity*/,
-                                   const std::function<void()>& /*meanwhile*/) {
+                                   Value /*barrier*/, Value /*parity*/) {
     lacks("clusters");
   }
 

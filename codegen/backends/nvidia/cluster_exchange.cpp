@@ -97,7 +97,7 @@ void lowerClusterSum(Thread& thread, const SumAcrossCluster& sum) {
 }
 
 void lowerClusterGather(Thread& thread, const GatherAcrossCluster& gather, Value barrier,
-                        Value parity, const std::function<void()>& meanwhile) {
+                        Value parity) {
   ir::Function& f = thread.f;
   Ptx ptx(f);
   const Expr &self = thread.plan.distribution.thread, &rank = thread.program.rank;
@@ -129,8 +129,7 @@ void lowerClusterGather(Thread& thread, const GatherAcrossCluster& gather, Value
     sendToBlock(f, ptx.addressInBlock(address, peer), f.lanesOf(words),
                 ptx.addressInBlock(counter, peer), evaluate(thread, number < all));
   }
-  meanwhile();
-  ptx.waitForPhase(counter, parity);
+  ptx.waitForPhase(counter, parity, true);
 }
 
 }  // namespace smalti::internal::codegen

@@ -25,6 +25,6 @@ void lowerClusterSum(Thread& thread, const SumAcrossCluster& sum);
 /// The threads send their block's share to the same place in each other block, and then wait for
 /// the bytes of all the others' shares. That needs no fence, so it waits for no global store.
 void lowerClusterGather(Thread& thread, const GatherAcrossCluster& gather, ir::Value barrier,
-                        ir::Value parity, const std::function<void()>& meanwhile);
+                        ir::Value parity);
 
 }  // namespace smalti::internal::codegen

@@ -237,8 +237,8 @@ class NvidiaVendor : public Vendor {
   }
 
   void gatherAcrossCluster(Thread& thread, const GatherAcrossCluster& gather, Value barrier,
-                           Value parity, const std::function<void()>& meanwhile) override {
-    lowerClusterGather(thread, gather, barrier, parity, meanwhile);
+                           Value parity) override {
+    lowerClusterGather(thread, gather, barrier, parity);
   }
 
   void waitForPredecessor() override { ptx_.waitForPredecessor(); }

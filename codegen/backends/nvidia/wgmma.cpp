@@ -187,13 +187,13 @@ class Wgmma : public MmaLowering {
   explicit Wgmma(Thread& thread) : thread_(thread), ptx_(thread.f) {}
 
   void start(std::span<const Dot> dots, const std::function<void()>& meanwhile) override {
-    meanwhile();
     std::vector<Values> registerLefts, selections;
     for (const Dot& dot : dots) {
       registerLefts.push_back(packLeft(thread_, dot));
       selections.push_back(packSelections(thread_, dot));
       if (!isTrue(!dot.accumulate)) pin(dot.tile);
     }
+    meanwhile();
     for (size_t next = 0; next < dots.size(); ++next) {
       ptx_.issue("wgmma.fence.sync.aligned");
       issue(thread_, dots[next], registerLefts[next], selections[next]);

@@ -44,7 +44,7 @@ DecodeAttentionTask::DecodeAttentionTask(Builder& b, const Stage& stage, int64_t
   const Exprs outer = taskAxesOf(anchor);
   for (const Expr& position : outer) std::erase(group, position);
   members = *countOf(group).integer();
-  if (stage.axes.size() > anchor.batch.size() + 2) shareAxes = {stage.axes.back()};
+  shareAxes = softmax::shareAxesOf(stage);
   const int64_t shares = *countOf(shareAxes).integer();
   const Exprs task = b.tasks({shares, countOf(outer)});
   point = Point().within(outer, task[1]).within({anchor.query}, 0).within(shareAxes, task[0]);
@@ -66,7 +66,7 @@ DecodeAttentionTask::DecodeAttentionTask(Builder& b, const Stage& stage, int64_t
 
 void DecodeAttentionTask::storeOutputs(Builder& b, const Expr& member, const Expr& feature,
                                        const softmax::Sums& sums) const {
-  const softmax::Sums share = sumsOfShare(stage.result.type());
+  const softmax::Sums share = softmax::sumsOfShare(stage.result.type());
   const Point head = point.within(group, member);
   Attention placed = anchor;
   placed.hidden = head(anchor.hidden);

@@ -23,12 +23,6 @@ Exprs taskAxesOf(const Attention& attention);
 /// The number of keys that come straight from a cache; any that follow are new.
 Expr cachedKeysOf(const Attention& attention);
 
-/// A stage may divide the keys into shares, which a later kernel combines. It then has one more
-/// axis than its anchor, the last, and its outputs use these Variables in place of its result.
-inline softmax::Sums sumsOfShare(ElementType type) {
-  return {variable(2, type), variable(3, type), variable(4, type)};
-}
-
 /// Some of the keys and values, as expressions over the axis `key`.
 struct KeyRange {
   Expr keys, values;

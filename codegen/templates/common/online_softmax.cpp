@@ -18,6 +18,15 @@ Expr exponentOf(const Expr& real) {
 
 }  // namespace
 
+Sums sumsOfShare(ElementType type) {
+  return {variable(2, type), variable(3, type), variable(4, type)};
+}
+
+Exprs shareAxesOf(const Stage& stage) {
+  const size_t own = std::get<Attention>(stage.anchor).batch.size() + 2;
+  return stage.axes.size() > own ? Exprs{stage.axes.back()} : Exprs();
+}
+
 Sums merge(const Attention& attention, const std::vector<Sums>& parts) {
   const Expr zero = realConstant(parts[0].total.type(), 0);
   Sums all{parts[0].largest, zero, zero};

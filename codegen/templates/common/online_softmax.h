@@ -23,6 +23,12 @@ struct Sums {
   Expr largest, total, mixed;
 };
 
+/// A stage may divide the keys into shares, which a later kernel merges. It then has one more axis
+/// than its anchor, the last, and its outputs use these Variables in place of its result.
+Sums sumsOfShare(ElementType type);
+/// That axis, or none.
+Exprs shareAxesOf(const Stage& stage);
+
 /// The sums over all the keys, from those over some each. An empty part's largest is minus
 /// infinity.
 Sums merge(const Attention& attention, const std::vector<Sums>& parts);

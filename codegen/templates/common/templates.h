@@ -42,6 +42,7 @@ Verdict acceptGemmThenWindow(const Kernel& kernel, const Target& target);
 Verdict acceptRecurrence(const Kernel& kernel, const Target& target);
 Verdict acceptGatedGemm(const Kernel& kernel, const Target& target);
 Verdict acceptGemmWithRowSums(const Kernel& kernel, const Target& target);
+Verdict acceptGemmWithColumnSums(const Kernel& kernel, const Target& target);
 
 // For CPUs
 Candidates cpuPointwiseCandidates(const Problem& problem);

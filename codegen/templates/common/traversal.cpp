@@ -138,6 +138,14 @@ Candidates traversals(const Problem& problem, const std::string& name, const Exp
     }
     order.rows = inMemoryOrder(order.rows, *crossing, sizes);
   }
+  // Along one flat axis, a thread divides to find its row: once for each run, if that stays in the
+  // row. By a dynamic length, it is too slow to do so for each element.
+  const Order inRows = mergeInnermost(axes, offsets);
+  const bool divides = crossing == offsets.end() && !inRows.rows.empty() &&
+                       !countOf({axes.begin() + 1, axes.end()}).integer() &&
+                       knownMultiple(countOf(inRows.columns)) % 8 != 0 &&
+                       sizeOf(inRows.columns, sizes) >= 2 * fewestColumns;
+  if (divides) order = inRows;
 
   // Long runs make wide accesses, but a small kernel needs all the threads that it can get.
   const int64_t filling = std::max<int64_t>(sizeOf(axes, sizes) / (target.processors * 128), 1);
@@ -147,8 +155,8 @@ Candidates traversals(const Problem& problem, const std::string& name, const Exp
   Candidates found;
   for (const int64_t run : {best, best == 8 ? 4 : std::min(best * 2, columns)}) {
     for (const int warps : {4, 8}) {
-      const int64_t across =
-          std::max(warps * target.warpThreads / rows, std::min<int64_t>(4, columns / run));
+      const int64_t across = std::max(warps * target.warpThreads / rows,
+                                      std::min<int64_t>(divides ? 16 : 4, columns / run));
       found.push_back([=] { return onGpu(problem, name, order, run, across, warps, work); });
     }
   }

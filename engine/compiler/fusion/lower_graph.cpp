@@ -57,6 +57,7 @@ FusedModel lowerGraph(Graph graph, const codegen::Target& target, ElementType pr
   mergeKernels(model, target);
   splitKeys(model, target);
   splitLongSums(model, target);
+  peelLastWaves(model, target);
   clearCustomOutputs(model);
   if (target.isGpu() && precision == ElementType::Float16) checkRanges(model);
   return model;

@@ -27,6 +27,7 @@ std::vector<std::string> runPasses(Graph& graph, const Arithmetic& arithmetic, R
       {"normalisePrimitives", normalisePrimitives},
       {"spareHugeWeights", [&](Graph& it) { spareHugeWeights(it, arithmetic); }},
       {"foldScales", [&](Graph& it) { foldScales(it, arithmetic); }},
+      {"mergeSummedGemms", [&](Graph& it) { mergeSummedGemms(it, arithmetic, regime); }},
       {"sumTapsLast", [&](Graph& it) { sumTapsLast(it, arithmetic); }},
       {"simplify", simplify},
       {"inlineCaches", inlineCaches},

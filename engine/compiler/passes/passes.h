@@ -79,6 +79,9 @@ void spareHugeWeights(Graph& graph, const Arithmetic& arithmetic);
 /// Folds constant scales and shifts of a matmul's columns into its weights and bias.
 void foldScales(Graph& graph, const Arithmetic& arithmetic);
 
+/// Makes one GEMM of two whose results are only added, as a block's last and its downsample are.
+void mergeSummedGemms(Graph& graph, const Arithmetic& arithmetic, Regime& regime);
+
 /// On a CPU, makes a GEMM and a sum over taps of a Conv with few features and many channels.
 void sumTapsLast(Graph& graph, const Arithmetic& arithmetic);
 

@@ -15,8 +15,8 @@ using Direction = RecurrentOptions::Direction;
 
 int gatesOf(Cell cell) { return cell == Cell::Lstm ? 4 : cell == Cell::Gru ? 3 : 1; }
 
-/// Writes [rows, directions, batch, units]. The rows are each hidden state, the last one and the last
-/// cell state.
+/// Writes [rows, directions, batch, units]. The rows are each hidden state, the last one and the
+/// last cell state.
 class CellWriter {
  public:
   /// `projected` is [steps, batch, directions * gates * units].

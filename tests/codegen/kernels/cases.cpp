@@ -82,6 +82,9 @@ std::vector<Case> reduceCases() {
        model("float[2,3,n,19] x",
              "y = MaxPool<kernel_shape = [5,7], strides = [1,2], pads = [2,3,1,3]>(x)"),
        {{{"n", 2}}, {{"n", 13}}}},
+      {"reduce_huge_window",
+       model("float[1,3,12,n] x", "y = AveragePool<kernel_shape = [9,9], pads = [4,4,4,4]>(x)"),
+       {{{"n", 11}}}},
       {"reduce_average_pool_3d",
        model("float[1,2,6,7,9] x",
              "y = AveragePool<kernel_shape = [5,5,3], pads = [2,2,1,2,2,1]>(x)")},
@@ -145,6 +148,10 @@ std::vector<Case> matmulCases() {
       {"matmul_padded_steps", dense("9", 8264, 40)},
       {"matmul_gelu", dense("2,65", 192, 136, "Gelu")},
       {"matmul_residual", denseResidual("130", 320, 128)},
+      {"matmul_summed",
+       model("float[n,8] x, float[n,16] z, float[8,1024] U, float[16,1024] V",
+             "r = Relu(x) a = MatMul(r, U) b = MatMul(z, V) y = Add(a, b)"),
+       {{{"n", 2049}}}},
       {"matmul_chain", model("float[150,64] x, float[64,328] Up, float[328,72] Down",
                              "u = MatMul(x, Up) r = Relu(u) y = MatMul(r, Down)")},
       {"matmul_gated",
@@ -213,6 +220,12 @@ std::vector<Case> convCases() {
                                             "c = Conv<pads = [1,1,1,1], group = 8>(s, W, B) "
                                             "lost = IsNaN(c) t = Tanh(c) y = Where(lost, limit, t)",
                                             "float limit = {1.72}, float endless = {inf}")},
+      {"conv_many_outputs",
+       "(float[1,16,9,7] x, float[32,16,3,3] W, float[32,1,1] A, float[32,1,1] B, float[32,1,1] C, "
+       "float[32,1,1] D) => (float[] p, float[] q, float[] r, float[] s, float[] t, float[] u, "
+       "float[] v) { c = Conv(x, W) "
+       "p = Max(c, A) q = Min(c, B) r = Max(c, C) s = Min(c, D) e = Add(A, B) t = Max(c, e) "
+       "f = Add(C, D) u = Min(c, f) g = Sub(A, D) v = Min(c, g) }"},
       {"conv_halo", innerConv("2", "20,37", 32, 32, "32,3,3", same)},
       {"conv_long_halo",
        innerConv("2", "2,150", 128, 64, "128,1,7", "pads = [0,9,0,4], dilations = [1,3]")},
@@ -265,6 +278,17 @@ ops::Graph windowedAttention() {
   return builder.finish();
 }
 
+/// The mask leaves nothing of the later shares of the keys.
+ops::Graph shortCausalAttention() {
+  GraphBuilder builder;
+  const auto input = [&](const char* name, int length) {
+    return builder.input(name, ElementType::Float32, {1, 1, length, 16});
+  };
+  const Array q = input("q", 64), k = input("k", 4200), v = input("v", 4200);
+  builder.output("y", ops::attention(q, k, v, {.causal = true})[0]);
+  return builder.finish();
+}
+
 std::vector<Case> attentionCases() {
   constexpr Text masks = ", bool[2,1,70,1] rows, bool[2,1,1,150] columns";
   constexpr Text hide = "keep = And(rows, columns) masked = Where(keep, scores, never)";
@@ -274,6 +298,21 @@ std::vector<Case> attentionCases() {
       {"attention_197", attention("1,2", "197", "197", 64)},
       {"attention_300", attention("1,1", "300", "300", 128)},
       {"attention_one_query", attention("2,2", "1", "300", 64)},
+      {"attention_shares_keys", attention("1,1", "9", "1100", 32)},
+      {"attention_empty_share_beside_infinity",
+       model(
+           "float[1,1,64,16] q, float[1,1,16,4200] k, float[1,1,4199,16] v",
+           "last = ConstantOfShape<value = float[1] {inf}>(row) all = Concat<axis = 2>(v, last) "
+           "s = MatMul(q, k) t = Mul(s, scale) p = Softmax(t) o = MatMul(p, all) y = Min(o, scale)",
+           "int64[4] row = {1,1,1,16}, float scale = {0.125}")},
+      {"attention_shares_hidden_keys",
+       attention("1,1", "64", "4200", 16, ", bool[64,1] rows",
+                 "from = Constant<value_int = 0>() to = Constant<value_int = 4200>() "
+                 "by = Constant<value_int = 1>() key = Range(from, to, by) "
+                 "cut = Constant<value_int = 1500>() late = Greater(key, cut) "
+                 "keep = And(rows, late) masked = Where(keep, scores, never)",
+                 "undefined = IsNaN(softmax) weights = Where(undefined, zero, softmax)")},
+      {"attention_shares_causal_keys", "", {{}}, shortCausalAttention},
       {"attention_odd_depth", attention("1,2", "50", "77", 40)},
       {"attention_bias",
        attention("2,2", "49", "49", 32, ", float[2,49,49] bias", "masked = Add(scores, bias)")},
@@ -374,6 +413,11 @@ std::vector<Case> orderCases() {
        topK("float[2,n]", 7, "largest = 1", "Round(x)"),
        {{{"n", 9}}, {{"n", 3001}}}},
       {"sort_short_ties", topK("float[3,13,40]", 9, "axis = 1", "Round(x)")},
+      {"sort_many_rows", topK("float[n,50]", 20, "largest = 1", "Round(x)"), {{{"n", 8195}}}},
+      {"sort_many_columns", topK("float[130,2051]", 70, "axis = 0")},
+      {"sort_one_value",
+       "(float x) => (float[] y, int64[] at) <int64[1] n = {500}, int64[1] k = {50}> "
+       "{ e = Expand(x, n) y, at = TopK(e, k) }"},
       {"sort_ties", topK("float[2300]", 2300, "largest = 1", "Round(x)")},
       {"sort_wide_keys", topK("double[3,100]", 70)},
       {"sort_symbolic", topK("int32[n]", 3), {{{"n", 3}}, {{"n", 2100}}}},
@@ -394,6 +438,9 @@ std::vector<Case> orderCases() {
       {"gru_resets_after",
        recurrent("GRU<linear_before_reset = 1>", 1, 3, 72),
        {{{"n", 8}, {"m", 3}}}},
+      {"lstm_partly_resident",
+       model("float[3,2,5] x, float[1,1824,5] W, float[1,1824,456] R", "y = LSTM(x, W, R)")},
+      {"gru_resets_first_in_cluster", recurrent("GRU", 1, 3, 130), {{{"n", 7}, {"m", 2}}}},
       {"rnn_streamed_weights",
        model("float[2,3,5] x, float[1,600,5] W, float[1,600,600] R", "y = RNN(x, W, R)")},
       {"rnn_large_groups",
@@ -462,6 +509,29 @@ std::vector<Case> blockCases() {
       {"on_chip_average", model("float[5,16,39,42] x, float[40,16,3,3] W, float[8,40,1,1] V",
                                 "c = Conv(x, W) r = Tanh(c) a = AveragePool<kernel_shape = [3,2], "
                                 "strides = [1,2], pads = [1,0,1,1]>(r) y = Conv(a, V)")},
+      {"norm_summed_by_conv",
+       model("float[n,16,29,31] x, float[32,16,3,3] W, float[32] B, float[8] Scale, float[8] Shift",
+             "c = Conv<pads = [1,1,1,1]>(x, W, B) y = GroupNormalization<num_groups = 8>(c, Scale, "
+             "Shift)"),
+       {{{"n", 3}}}},
+      {"norm_summed_by_gemm", model("float[1,8,64,65] x, float[1,40,64,65] z, float[40,8,1,1] W, "
+                                    "float[40] Scale, float[40] Shift, float[8,40,1,1] V",
+                                    "c = Conv(x, W) s = Add(c, z) n = InstanceNormalization(s, "
+                                    "Scale, Shift) y = Conv(n, V)")},
+      {"pooling_of_half_lines",
+       model("float[1,64,8192] x, float[32,64,3] W",
+             "r = Relu(x) c = Conv<pads = [1,1]>(r, W) s = Reshape(c, halves) "
+             "y = ReduceMean(s, last)",
+             "int64[4] halves = {1,32,2,4096}, int64[1] last = {3}")},
+      {"pooling_of_dynamic_lines",
+       model(
+           "float[1,16,n,8192] x, float[16,16,3,3] W",
+           "r = Relu(x) c = Conv<pads = [1,1,1,1], strides = [2,2]>(r, W) y = ReduceMean(c, last)",
+           "int64[1] last = {3}"),
+       {{{"n", 2}}}},
+      {"pooling_summed_by_conv",
+       model("float[2,16,67,64] x, float[24,16,3,3] W",
+             "c = Conv<pads = [1,1,1,1]>(x, W) r = Relu(c) y = GlobalAveragePool(r)")},
       {"block_squeeze", squeezeAndExcite("2", "14,14", 96, 3, 1)},
       {"block_strided_squeeze", squeezeAndExcite("3", "19,10", 40, 5, 2)},
       {"block_resnet", resnet("2", 40, 32)},

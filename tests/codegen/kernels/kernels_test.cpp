@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "codegen/kernel/kernel.h"
 #include "engine/devices/common/gpus.h"
 #include "engine/devices/cpu/cpu_device.h"
 #include "ops/reference/interpreter.h"
@@ -173,6 +174,34 @@ TEST(LongGemm, TakesTheLargestTilesOfMultiplyAdds) {
   const CheckedRun run = runAndCompare(graph, device, inputs, interpret(graph, inputs), {});
   EXPECT_EQ(run.failure, "");
   EXPECT_NE(run.programs.find("128x128x16_w4"), std::string::npos) << run.programs;
+}
+
+TEST(LastWave, OfAConvolutionRunsAsASmallerOne) {
+  const Graph graph = modelOf(R"((float16[1,27,19,512] x, float16[256,512,3,3] W) => (float16[] y) {
+      t = Transpose<perm = [0,3,1,2]>(x) y = Conv<pads = [9,9,9,9], dilations = [9,9]>(t, W) })");
+  const std::vector<Tensor> inputs = inputsFor(graph, {});
+  const DevicePointer device = emulator::openEmulatedGpu(codegen::nvidiaTarget(90, 4));
+  const CheckedRun run = runAndCompare(graph, device, inputs, interpret(graph, inputs),
+                                       {.precision = ElementType::Float16});
+  EXPECT_EQ(run.failure, "");
+  EXPECT_NE(run.programs.find("conv_"), run.programs.rfind("conv_")) << run.programs;
+}
+
+TEST(ColumnSums, ComeFromEveryCandidateOfASparseGemm) {
+  const Graph graph = modelOf(R"((float[1,4096,128] x) => (float[] y)
+      <float[4,2] p = {0.25,0, 0.75,0, 0,1, 0,0.5}, int64[2] r = {32,16}, int64[1] rows = {1}>
+      { w = Tile(p, r) m = MatMul(x, w) u = ReduceMean(m, rows) y = Sub(m, u) })");
+  const std::vector<Tensor> inputs = inputsFor(graph, {}), expected = interpret(graph, inputs);
+  const DevicePointer device = emulator::openEmulatedGpu(codegen::nvidiaTarget(90, 3));
+  bool merged = false;
+  // The sparse candidates would come last.
+  const auto last = [&](const codegen::Kernel& kernel, size_t count) {
+    merged |= kernel.stages.size() == 2 && kernel.stages[0].is<ops::Contract>();
+    return count - 1;
+  };
+  const engine::Settings settings{.precision = ElementType::Float16, .choose = last};
+  EXPECT_EQ(runAndCompare(graph, device, inputs, expected, settings).failure, "");
+  EXPECT_TRUE(merged);
 }
 
 /// Tests are named MACHINE.CASE.

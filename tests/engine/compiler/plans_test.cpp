@@ -1,9 +1,11 @@
 // What small models become. Every model is also run, on a CPU's plan and on a GPU's in 16 bits.
 
 #include <fmt/core.h>
+#include <fmt/format.h>
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <ranges>
 
 #include "engine/compiler/passes/analysis/queries.h"
 #include "engine/compiler/passes/passes.h"
@@ -249,6 +251,64 @@ TEST(Attention, SaysWhyItIsRefused) {
   for (const Kernel& kernel : model.kernels) {
     if (!std::holds_alternative<Contract>(kernel.mainStage().anchor)) continue;
     EXPECT_EQ(storedType(kernel), Float32) << toString(model);
+  }
+}
+
+TEST(Attention, DividesManyKeysOfFewQueriesIntoShares) {
+  for (const auto& [queries, kernels] : {std::pair(64, 2), std::pair(4200, 1)}) {
+    const Graph graph = parse(fmt::format(R"(
+      g (float16[1,1,{0},16] q, float16[1,1,16,4200] k, float16[1,1,4200,16] v)
+      => (float16[1,1,{0},16] y) {{ s = MatMul(q, k)  p = Softmax(s)  y = MatMul(p, v) }})",
+                                          queries));
+    const FusedModel model = lowerGraph(graph, codegen::namedTarget("sm_90a"), Float32);
+    EXPECT_EQ(model.kernels.size(), kernels) << toString(model);
+  }
+}
+
+TEST(Gemms, ThatAreAddedBecomeOneIfTheirResultsAreMany) {
+  const Graph graph = parse(R"(
+    g (float[B,16,9,9] x, float[8,16,3,3] w, float[32,8,1,1] wu, float[32,16,1,1] wd, float[32] wb)
+    => (float[B,32,5,5] y) { c = Conv<pads=[1,1,1,1], strides=[2,2]>(x, w)  r = Relu(c)
+      a = Conv(r, wu, wb)  d = Conv<strides=[2,2]>(x, wd, wb)  s = Add(a, d)  y = Relu(s) })");
+  for (const auto& [batch, gemms] : {std::pair(8, 3), std::pair(8192, 2)}) {
+    const FusedModel model =
+        lowerGraph(graph, codegen::namedTarget("sm_80"), Float16, {}, {{"B", batch}});
+    const auto multiplies = [](const Kernel& it) {
+      return !it.mainStage().is<codegen::Pointwise>();
+    };
+    EXPECT_EQ(std::ranges::count_if(model.kernels, multiplies), gemms) << toString(model);
+    expectSameResults(graph, model, {{"B", 2}}, 2e-3);
+  }
+}
+
+TEST(Gemms, PeelOffRowsThatWouldTakeAWaveOfTheirOwn) {
+  codegen::Target target = codegen::namedTarget("sm_90a");
+  target.processors = 4;
+  for (const char* text :
+       {"g (float16[2,257,4096] x, float16[4096,256] w, float16[2,257,256] z) => "
+        "(float16[2,257,256] y)"
+        "{ p = MatMul(x, w)  y = Add(p, z) }",
+        "g (float16[1,27,19,512] x, float16[256,512,3,3] w) => (float16[1,256,27,19] y) {"
+        "t = Transpose<perm=[0,3,1,2]>(x)  y = Conv<pads=[9,9,9,9], dilations=[9,9]>(t, w) }"}) {
+    const Graph graph = parse(text);
+    const FusedModel model = lowerGraph(graph, target, Float32);
+    const auto multiplies = [](const Kernel& it) {
+      return !it.mainStage().is<codegen::Pointwise>();
+    };
+    EXPECT_EQ(std::ranges::count_if(model.kernels, multiplies), 2) << toString(model);
+    expectSameResults(graph, model, {}, 2e-3);
+  }
+}
+
+TEST(Gathers, ReadManyConstantIndicesInSixteenBitsIfTheyFit) {
+  for (const int last : {-30000, -1}) {
+    const Graph graph = parse(fmt::format(R"(g (float[B,40000] x) => (float[B,4500] y)
+      <int64[4500] i = {{{}, {}}}> {{ y = Gather<axis=1>(x, i) }})",
+                                          fmt::join(std::views::iota(0, 4499), ","), last));
+    const FusedModel model = lowerGraph(graph, codegen::namedTarget("sm_80"), Float32);
+    EXPECT_EQ(std::ranges::count(model.kernels.at(0).buffers(), Int16, &codegen::Buffer::type),
+              last + 40000 <= INT16_MAX ? 1 : 0);
+    expectSameResults(graph, model, {{"B", 2}}, 0);
   }
 }
 

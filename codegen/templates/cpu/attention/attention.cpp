@@ -57,6 +57,7 @@ class BlockedAttention {
     stagedValues_ = b_.scratch(type_, keyBlock_ * totalPitch_);
     scores_ = b_.scratch(type_, tile_.rows * scorePitch_);
     rescales_ = b_.scratch(type_, tile_.rows);
+    newSums_ = b_.scratch(type_, tile_.rows);
     units_ = b_.scratch(type_, tile_.rows);
     peaks_ = b_.scratch(type_, block);
     weightSums_ = b_.scratch(type_, block);
@@ -251,13 +252,13 @@ class BlockedAttention {
         b_.store(scores_, place, weights);
         b_.assign(sums, sums + weights);
       });
-      b_.store(units_, r, b_.reduce(Combiner::Sum, sums, {lane}));
+      b_.store(newSums_, r, b_.reduce(Combiner::Sum, sums, {lane}));
     });
 
     // The rows' totals are updated together, so that no row waits for the sum of its own lanes.
     const Expr earlier = b_.keep(b_.load(weightSums_, firstRow + across));
     const Expr shrink = b_.keep(b_.load(rescales_, across));
-    const Expr total = b_.keep(multiplyAdd(earlier, shrink, b_.load(units_, across)));
+    const Expr total = b_.keep(multiplyAdd(earlier, shrink, b_.load(newSums_, across)));
     b_.store(weightSums_, firstRow + across, total);
     b_.store(rescales_, across,
              softmax::ofValues(attention_, softmax::rescaleOf(shrink, earlier, total)));
@@ -324,7 +325,8 @@ class BlockedAttention {
   int stagedValues_ = 0;
   int scores_ = 0;      ///< Of one row tile; they become its weights
   int rescales_ = 0;    ///< What the new peaks multiply that tile's earlier sums by
-  int units_ = 0;       ///< The sums of its new weights, and then what scales those
+  int newSums_ = 0;     ///< Of its new weights
+  int units_ = 0;       ///< What scales those
   int peaks_ = 0;       ///< The largest score of each query so far
   int weightSums_ = 0;  ///< The sum of each query's weights so far
   int totals_ = 0;

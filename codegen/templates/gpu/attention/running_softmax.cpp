@@ -3,8 +3,6 @@
 #include <cmath>
 #include <numbers>
 
-#include "codegen/templates/common/online_softmax.h"
-
 namespace smalti::internal::codegen {
 namespace {
 
@@ -140,8 +138,8 @@ void RunningSoftmax::update(const Expr& scores, const Keys& keys) {
   b_.assign(total_, total);
 }
 
-Expr RunningSoftmax::finish(const Expr& mixed, const Expr& f) {
-  const Expr zeroed = b_.keep(row_(anchor_.isZeroed(total_)));
+Expr RunningSoftmax::mendZeroedRows(const Expr& mixed, const Expr& f) {
+  Expr zeroed = b_.keep(row_(anchor_.isZeroed(total_)));
   if (anchor_.mayZeroRows()) {
     // Weights of zero still carry a NaN in the values to the result, but NaN weights hide whether
     // there is one. Only such rows go through the values again.
@@ -154,8 +152,22 @@ Expr RunningSoftmax::finish(const Expr& mixed, const Expr& f) {
       });
     });
   }
+  return zeroed;
+}
+
+Expr RunningSoftmax::finish(const Expr& mixed, const Expr& f) {
+  const Expr zeroed = mendZeroedRows(mixed, f);
   const Expr divisor = fullRange_ ? total_ * softmax::unitOf(total_) : total_;
   return mixed * b_.keep(where(zeroed, zero_, 1.0 / divisor));
+}
+
+softmax::Sums RunningSoftmax::finishShare(const Expr& mixed, const Expr& f) {
+  mendZeroedRows(mixed, f);
+  const Expr shrink = b_.keep(apply(Op::Exp2, {-lost_})), total = b_.keep(total_ * shrink);
+  const Expr factor =
+      fullRange_ ? softmax::rescaleOf(shrink, total_, total) : shrink * softmax::unitOf(total);
+  return {largest_ * factorScore(anchor_.score).scale, total,
+          mixed * b_.keep(softmax::ofValues(anchor_, factor))};
 }
 
 }  // namespace smalti::internal::codegen

@@ -4,6 +4,7 @@
 // shares with the other attention templates are in common/online_softmax.h.
 
 #include "codegen/templates/common/access.h"
+#include "codegen/templates/common/online_softmax.h"
 #include "codegen/templates/common/templates.h"
 
 namespace smalti::internal::codegen {
@@ -36,9 +37,13 @@ class RunningSoftmax {
 
   /// The results, from that sum over all the keys. Its features run along the tile axis `f`.
   Expr finish(const Expr& mixed, const Expr& f);
+  /// The same where the keys were only a share, which softmax::merge will join to the others.
+  softmax::Sums finishShare(const Expr& mixed, const Expr& f);
 
  private:
   Expr boostFor(const Expr& shift) const;
+  /// Returns whether each row is one that the model zeroes.
+  Expr mendZeroedRows(const Expr& mixed, const Expr& f);
 
   Builder& b_;
   const Problem& problem_;

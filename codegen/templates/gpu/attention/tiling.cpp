@@ -38,15 +38,16 @@ Work workOf(const Problem& problem, const AttentionTiling& tiling) {
   const auto& anchor = std::get<Attention>(stage.anchor);
   const double depth = tiling.padded(anchor.depth), features = tiling.padded(anchor.feature);
   const double bytes = bytesOf(stage.operandType), queries = tiling.queries, keys = tiling.keys;
-  const int64_t length = sizeOf({anchor.key}, sizes);
+  const int64_t length = divideUp(sizeOf({anchor.key}, sizes), sharesOf(problem));
   // A mask that varies with the query is taken to be causal.
-  const double steps = hasUnevenTasks(problem) ? (length + queries) / 2 / keys +
-                                                     (tiling.queries % tiling.keys == 0 ? 0 : 0.5)
-                                               : divideUp(length, tiling.keys);
+  const double steps =
+      hasUnevenTasks(problem) && sharesOf(problem) == 1
+          ? (length + queries) / 2 / keys + (tiling.queries % tiling.keys == 0 ? 0 : 0.5)
+          : divideUp(length, tiling.keys);
   const bool masked = isMasked(anchor) && !skipsKeys(problem);
   int64_t threads = int64_t{tiling.warps} * target.warpThreads;
   const double multiplyAdds = queries * keys * (depth + features);
-  Work work{.tasks = 1.0 * sizeOf(anchor.batch, sizes) *
+  Work work{.tasks = 1.0 * sharesOf(problem) * sizeOf(anchor.batch, sizes) *
                      divideUp(sizeOf({anchor.query}, sizes), tiling.queries),
             .warps = threads / 32.0,
             .persistent = 1.0 * tiling.persistent,
@@ -119,7 +120,8 @@ std::vector<AttentionTiling> warpgroupTilings(const Problem& problem) {
           keys > 256)
         continue;
       if (groups > 1 && !copied) continue;
-      if (groups > 1 && keys >= length && !add({64, keys, 4, groups * 2, true, groups})) {
+      if (groups > 1 && keys >= length && sharesOf(problem) == 1 &&
+          !add({64, keys, 4, groups * 2, true, groups})) {
         add({64, keys, 4, groups, true, groups});
       }
       if ((groups - 1) * 64 >= sizeOf({anchor.query}, sizes)) continue;
@@ -177,6 +179,10 @@ std::vector<AttentionTiling> warpTilings(const Problem& problem) {
 }
 
 }  // namespace
+
+int64_t sharesOf(const Problem& problem) {
+  return sizeOf(softmax::shareAxesOf(problem.stage), problem.sizes);
+}
 
 bool skipsKeys(const Problem& problem) {
   const auto& anchor = std::get<Attention>(problem.stage.anchor);

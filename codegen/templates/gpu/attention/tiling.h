@@ -31,6 +31,9 @@ struct AttentionOperands {
   Operand queries, keys, values;
 };
 
+/// Among how many tasks the keys of a tile of queries are divided.
+int64_t sharesOf(const Problem& problem);
+
 /// Whether the Attention has KeyRanges, and enough keys at these sizes to use them.
 bool skipsKeys(const Problem& problem);
 /// Whether they then differ between the queries of a head.

@@ -123,6 +123,13 @@ std::optional<Gemm> withHalo(const Problem& problem, Gemm gemm) {
 
 }  // namespace
 
+bool hasFixedWindows(const Conv& conv) {
+  return std::ranges::all_of(conv.windows, [](const Window& window) {
+    return window.input.extent().integer() && window.output.extent().integer() &&
+           window.padding.integer() >= 0;
+  });
+}
+
 Gemm gemmOf(const Problem& problem) {
   if (const auto* contract = std::get_if<Contract>(&problem.stage.anchor)) {
     return {*contract, {}, problem.stage.outputs};
@@ -170,15 +177,20 @@ std::optional<Dense> asDense(const Stage& stage) {
   return Dense{joined({{conv->batch}, pixelAxesOf(*conv)}), {conv->feature}, typicalCount(depth)};
 }
 
-Candidates convCandidates(const Problem& problem) {
+std::vector<Gemm> formsOf(const Problem& problem) {
+  if (problem.stage.is<Contract>()) return {gemmOf(problem)};
   const auto& conv = std::get<Conv>(problem.stage.anchor);
-  if (runsInStrips(problem)) return depthwiseCandidates(problem, std::nullopt);
   std::vector<Gemm> forms;
   for (const int64_t merged : mergesOf(problem, conv)) {
     forms.push_back(gemmOf(problem, conv, merged));
     if (auto sliding = withHalo(problem, forms.back())) forms.push_back(std::move(*sliding));
   }
-  return gemmCandidates(problem, forms);
+  return forms;
+}
+
+Candidates convCandidates(const Problem& problem) {
+  if (runsInStrips(problem)) return depthwiseCandidates(problem, std::nullopt);
+  return gemmCandidates(problem, formsOf(problem));
 }
 
 }  // namespace smalti::internal::codegen

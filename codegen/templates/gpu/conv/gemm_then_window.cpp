@@ -34,13 +34,8 @@ struct Footprint {
   Expr firstPixel;             ///< Under the first window of the image; may lie before the image
 };
 
-bool isFixed(const Window& window) {
-  return window.input.extent().integer() && window.output.extent().integer() &&
-         window.padding.integer() >= 0;
-}
-
 std::optional<Footprint> footprintOf(const Conv& conv) {
-  if (conv.windows.size() != 2 || !std::ranges::all_of(conv.windows, isFixed)) return std::nullopt;
+  if (conv.windows.size() != 2 || !hasFixedWindows(conv)) return std::nullopt;
   const Window &down = conv.windows[0], &across = conv.windows[1];
   const int64_t width = lengthOf(across.input);
   return Footprint{{conv.batch},
@@ -268,7 +263,7 @@ Program pool(const Problem& problem, const Neighbours& neighbours, const Footpri
 
 /// Adds `schedule` with each tile of the GEMM and each number of stages that fit.
 void addCompletions(const Problem& problem, const Footprint& footprint, bool pools,
-                    Schedule schedule, int64_t steps, int64_t tileK,
+                    Schedule schedule, int64_t steps, int64_t tileK, double rowCost,
                     std::vector<Rated<Schedule>>& found) {
   const auto& [stage, target, sizes] = problem;
   const int64_t pixels = pixelsOf(stage, footprint, schedule);
@@ -310,7 +305,7 @@ void addCompletions(const Problem& problem, const Footprint& footprint, bool poo
             .ahead = 0,  // Each tile's epilogue hides the next one's fetch
             .warpgroupMma = 2.0 * rows * schedule.slice * tileK,
             .sharedBytes = 2.0 * rows * (1 + schedule.slice / 64.0) * tileK,
-            .fetchedBytes = 1.0 * stageBytes,
+            .fetchedBytes = (rows * rowCost + schedule.slice) * tileK * 2,
             .tmaLines = 1.0 * (rows + schedule.slice),
             .epilogueInstructions =
                 bandsOfTask * schedule.warps * (tiles * (25 + results * 16) + rounds * window),
@@ -327,9 +322,8 @@ Candidates candidatesOf(const Problem& problem, const Neighbours& neighbours) {
       conv ? footprintOf(*conv) : footprintOf(stage, std::get<Reductions>(stage.anchor));
   if (!footprint) return {};
   const Stage& first = *neighbours.producer;
-  // Whether its patches can be copied must not depend on the sizes of a run.
   const auto* firstConv = std::get_if<Conv>(&first.anchor);
-  if (firstConv && !std::ranges::all_of(firstConv->windows, isFixed)) return {};
+  if (firstConv && !hasFixedWindows(*firstConv)) return {};
   const Problem before{first, problem.target, problem.sizes};
   const Gemm gemm = gemmOf(before);
   if (feedOf(first, gemm) != Feed::Copied) return {};
@@ -338,6 +332,10 @@ Candidates candidatesOf(const Problem& problem, const Neighbours& neighbours) {
   const int64_t height = lengthOf(footprint->line);
   const int64_t pixels = !conv ? 1 : longestStripFor(lengthOf(footprint->column));
   const int64_t tileK = tileKOf(before, gemm);
+  // Rows that start inside a cache line, as the overlapping ones of an RGB image do, came from an
+  // H100's L2 cache at a third of the rate.
+  const bool straddles = gemm.image && knownMultiple(gemm.image->strides.end()[-2]) % tileK != 0;
+  const double rowCost = straddles ? 3 : 1;
   const auto cycles = [&](const auto& it) { return cyclesOf(it.work, problem.target.processors); };
   std::vector<Rated<Schedule>> rated;
   for (const int64_t slice : {32, 64}) {
@@ -346,7 +344,7 @@ Candidates candidatesOf(const Problem& problem, const Neighbours& neighbours) {
         std::vector<Rated<Schedule>> alike;
         for (int64_t lines = 1; lines <= std::min<int64_t>(height, 32); ++lines) {
           addCompletions(problem, *footprint, neighbours.pooling.has_value(),
-                         {{channels, pixels}, slice, lines, warps}, steps, tileK, alike);
+                         {{channels, pixels}, slice, lines, warps}, steps, tileK, rowCost, alike);
         }
         if (!alike.empty()) rated.push_back(std::ranges::min(alike, {}, cycles));
       }

@@ -168,6 +168,10 @@ Verdict acceptBackToBack(const Kernel& kernel, const Target& target) {
   }
   const auto second = matmulAfter(stages[0], before->rows, before->columns, stages[1]);
   if (!second) return Refusal{"the second does not only sum the columns of the first"};
+  if (const auto* conv = std::get_if<Conv>(&stages[0].anchor);
+      conv && !conv->windows.empty() && conv->windows.back().stride == 1 &&
+      conv->windows.back().tap.extent() != 1 && typicalCount(before->rows) > target.processors)
+    return Refusal{"the convolution is faster alone, where its taps share a halo"};
   if (!isFaster(*before, *after, target))
     return Refusal{"each band of rows would read too many weights for what it saves"};
   return accepted(withoutOnChipOutputs(stages[0]), target, [second](const Problem& problem) {

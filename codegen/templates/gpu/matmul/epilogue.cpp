@@ -2,11 +2,20 @@
 
 #include <algorithm>
 
+#include "codegen/templates/gpu/matmul/column_sums.h"
+
 namespace smalti::internal::codegen {
 namespace {
 
-/// Up to this many results for each thread, what the epilogue reads is fetched before the matmul.
-constexpr int64_t mostKeptResults = 32;
+/// What the epilogue reads is fetched before the matmul, if a thread has few results, and the
+/// registers for that.
+constexpr int64_t mostKeptResults = 32, mostKeptRegisters = 96;
+/// In steps. A longer main loop hides even an epilogue that waits for memory.
+constexpr int64_t longestExposedLoop = 24;
+
+bool isColumnLoad(const Gemm& gemm, const Expr& read) {
+  return !containsAny(read, gemm.m) && !has(read, Op::Variable);
+}
 
 /// `value` at `point`. A load that is the same down a `column` is not masked row by row, so that
 /// one serves all the rows.
@@ -14,8 +23,7 @@ Expr sharingColumnLoads(const Gemm& gemm, const Expr& value, const Point& point,
                         const Point& column) {
   Exprs masked, shared;
   for (const Expr& read : collect(value, Op::Load)) {
-    if (containsAny(read, gemm.m) || has(read, Op::Variable) || point(read).op() != Op::Load)
-      continue;
+    if (!isColumnLoad(gemm, read) || point(read).op() != Op::Load) continue;
     masked.push_back(point(read));
     shared.push_back(column(read));
   }
@@ -37,28 +45,60 @@ Expr pipelinableEpilogueLoad(const Stage& stage, const Gemm& gemm, const Exprs& 
 Epilogue::Epilogue(Builder& b, const Problem& problem, const Gemm& gemm, const Tiling& tiling,
                    GemmBand& band, const Expr& firstPlace, const Expr& j)
     : b_(b),
+      stage_(problem.stage),
       gemm_(gemm),
+      j_(j),
       column_(band.atColumn(firstPlace + j)),
       point_(band.atResult(firstPlace + j)) {
   const Exprs values = mapped(gemm.outputs, &Output::value);
   const int64_t threads = tiling.warps * problem.target.warpThreads;
+  const int64_t results = tiling.m * tiling.n / tiling.splitK / threads;
+  // What is loaded for a column serves two of a thread's results or more.
+  int64_t registers = 0;
+  for (const Expr& read : nodesOf(values, Op::Load)) {
+    if (containsAny(read, gemm.n)) registers += isColumnLoad(gemm, read) ? results / 2 : results;
+  }
   if (tiling.pipelinesEpilogue) {
     const Expr load = pipelinableEpilogueLoad(problem.stage, gemm, values);
     pipelined_ =
         band.pipelineEpilogue(load, b.newAxis(1), firstPlace, j, std::max(tiling.consumers, 2));
     point_ = point_.with(load, substitute(pipelined_, {j}, {band.columnAt(j)}));
-  } else if (tiling.m * tiling.n / tiling.splitK <= mostKeptResults * threads) {
+  } else if (results <= mostKeptResults &&
+             registers <= mostKeptRegisters / (tiling.consumers > 2 ? 2 : 1)) {
+    for (const Expr& read : nodesOf(values, Op::Load)) {
+      if (isColumnLoad(gemm, read) && problem.stage.buffers[read.id()].constant)
+        point_ = point_.with(read, b.keep(column_(read)));
+    }
     point_ = keepLoads(b, problem.stage, values, point_);
+  } else if (isTrue(GemmBand::stepsOf(problem, gemm) <= longestExposedLoop)) {
+    // Registers hold only a few loads at a time, each of which would wait for memory.
+    for (const Expr& read : nodesOf(values, Op::Load)) {
+      const Expr& offset = read.operand(0);
+      if (isPlainLoad(read) && !has(offset, Op::Variable) && containsAny(offset, gemm.m) &&
+          containsAny(offset, gemm.n))
+        b.prefetch(read.id(), point_(offset));
+    }
   }
 }
 
-void Epilogue::store() {
+void Epilogue::store(const Expr& firstRow, const Expr& i) {
+  const auto valueOf = [&](const Output& it) {
+    return sharingColumnLoads(gemm_, it.value, point_, column_);
+  };
+  const Output* summed = gemm_.columnSums ? &gemm_.outputs[gemm_.columnSums->source] : nullptr;
   if (pipelined_.defined()) b_.advance(pipelined_);
   for (const Output& output : gemm_.outputs) {
-    b_.store(output.buffer, point_(output.offset),
-             sharingColumnLoads(gemm_, output.value, point_, column_), point_.valid);
+    if (&output != summed)
+      b_.store(output.buffer, point_(output.offset), valueOf(output), point_.valid);
   }
+  // It comes last, to take the accumulators' registers.
+  const Expr elements = summed ? b_.tile({i, j_}, valueOf(*summed)) : Expr();
   if (pipelined_.defined()) b_.release(pipelined_);
+  if (!summed) return;
+  const Buffer& buffer = stage_.buffers[summed->buffer];
+  if (!buffer.onChip) b_.store(summed->buffer, point_(summed->offset), elements, point_.valid);
+  b_.assign(elements, asStored(buffer.type, buffer.mayOverflow, elements));
+  storeColumnSums(b_, gemm_, elements, firstRow, point_, column_);
 }
 
 bool hasNarrowResults(const Stage& stage, const Gemm& gemm) {

@@ -18,11 +18,14 @@ class Epilogue {
 
   /// Gives the tile that one of the outputs' Variables stands for.
   void define(const Expr& variable, const Expr& tile) { point_ = point_.with(variable, tile); }
-  void store();
+  /// Of the tile of rows from `firstRow`, along the tile axis `i`.
+  void store(const Expr& firstRow, const Expr& i);
 
  private:
   Builder& b_;
+  const Stage& stage_;
   const Gemm& gemm_;
+  Expr j_;
   Point column_, point_;
   Expr pipelined_;  ///< The tile of a load that TMA fetches, if any
 };

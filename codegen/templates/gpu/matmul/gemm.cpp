@@ -98,7 +98,7 @@ Program write(const Problem& problem, const Gemm& gemm, const Tiling& tiling) {
   rowSums.store(totals, firstRow + i, equal(tile, 0) & equal(part, 0));
   for (size_t n = 0; n < totals.size(); ++n) epilogue.define(gemm.rowSums[n].result, totals[n]);
   for (size_t n = 0; n < results.size(); ++n) epilogue.define(matmuls[n].result, results[n]);
-  epilogue.store();
+  epilogue.store(firstRow, i);
   Program program = b.finish(problem.sizes);
   program.narrowResults = hasNarrowResults(problem.stage, gemm);
   return program;
@@ -117,7 +117,7 @@ Candidates gemmCandidates(const Problem& problem, const std::vector<Gemm>& forms
       problem, all, [=](const Schedule& it) { return write(problem, forms[it.first], it.second); });
   const Gemm& gemm = forms[0];
   if (sparsityOf(problem.stage, gemm.right) == Sparsity::TwoInFour && gemm.rowSums.empty() &&
-      !gemm.overrunsGroups) {
+      !gemm.columnSums && !gemm.overrunsGroups) {
     const Candidates sparse = sparseCandidates(problem, gemm);
     while (found.size() + sparse.size() > shortList) found.pop_back();
     found.insert(isSparseFaster(problem, gemm) ? found.begin() : found.end(), sparse.begin(),

@@ -14,6 +14,15 @@ struct Twin {
   Expr result;  ///< A Variable
 };
 
+/// Partial sums over the rows of each image, of functions of an output: see column_sums.h.
+struct ColumnSums {
+  size_t source;  ///< Among the outputs
+  Expr element;   ///< A Variable for its value, as it is stored
+  Expr image, column, piece;
+  /// Their offsets are over those three axes, and their values are the terms.
+  std::vector<Output> outputs;
+};
+
 struct Gemm : Contract {
   /// Further axes of the sum, outside `depth`.
   Exprs taps;
@@ -26,6 +35,7 @@ struct Gemm : Contract {
   /// Sums over K, for each row, of functions of the left operand alone: the statistics of a norm.
   std::vector<Reductions::Step> rowSums;
   std::vector<Output> rowOutputs;  ///< Of those alone
+  std::optional<ColumnSums> columnSums;
   /// With a halo, each line of output pixels has this many more rows, whose results are dropped.
   /// One tile of the image, as many rows longer, then serves all the taps along the line.
   int64_t halo = 0;
@@ -58,8 +68,13 @@ struct Dense {
 /// Nothing for any other stage, or for one that runs as a GEMV.
 std::optional<Dense> asDense(const Stage& stage);
 
+/// If so, whether TMA can fetch its patches does not depend on the sizes of a run.
+bool hasFixedWindows(const Conv& conv);
+
 /// For a stage whose anchor is a Contract or a Conv.
 Gemm gemmOf(const Problem& problem);
+/// That, and the other ways to compute the stage that may be faster.
+std::vector<Gemm> formsOf(const Problem& problem);
 
 /// Computes `sums` again, channel by channel, where they are NaN: with Gemm::overrunsGroups, that
 /// may be another group's infinity times zero. `point` places them.

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "codegen/target/mma_instruction.h"
+#include "codegen/templates/gpu/matmul/column_sums.h"
 #include "codegen/templates/gpu/matmul/epilogue.h"
 
 namespace smalti::internal::codegen {
@@ -43,6 +44,8 @@ Sizes sizesOf(const Problem& problem, const Gemm& gemm) {
   sizes.matmuls = matmuls;
   sizes.halo = gemm.halo;
   sizes.slides = gemm.slides();
+  sizes.sumsColumns = gemm.columnSums.has_value();
+  if (sizes.sumsColumns) sizes.epilogueOperations += 3.0 * (1 + gemm.columnSums->outputs.size());
   return sizes;
 }
 
@@ -117,11 +120,14 @@ bool fitStages(Tiling& tiling, const Sizes& sizes, int64_t bytes) {
                         (tiling.splitK - 1);
   const int64_t epilogue =
       tiling.pipelinesEpilogue ? tiling.m * tiling.n * 2 * std::max(tiling.consumers, 2) : 0;
+  // Warps pass each other the sums of their columns.
+  const int64_t exchange = sizes.sumsColumns ? tiling.n * tiling.warps * tiling.consumers * 16 : 0;
   const int64_t useful =
       tiling.persistent || !sizes.fixedSteps ? mostStages : sizes.steps / tiling.splitK;
   const auto fits = [&](int stages) {
     const int64_t rows = leftStagesOf(stages, sizes.slides) * (tiling.m + roundUp(sizes.halo, 8));
-    return (rows + stages * tiling.n) * sizes.stepBytes <= bytes - inbox - epilogue - 2048;
+    return (rows + stages * tiling.n) * sizes.stepBytes <=
+           bytes - inbox - epilogue - exchange - 2048;
   };
   tiling.stages = static_cast<int>(std::min<int64_t>(useful, mostStages));
   while (tiling.stages > 0 && !fits(tiling.stages)) --tiling.stages;
@@ -129,6 +135,11 @@ bool fitStages(Tiling& tiling, const Sizes& sizes, int64_t bytes) {
 }
 
 bool suits(const Sizes& sizes, const Tiling& tiling) {
+  // A thread holds the sums of its columns beside its results, and about 70 other registers. With
+  // more than eight warps it has 160 in all, and else 232.
+  const int64_t registers = tiling.m * tiling.n / (tiling.warps * 32) + tiling.n / 4;
+  const int64_t most = tiling.warps * tiling.consumers > 8 ? 88 : 160;
+  if (sizes.sumsColumns && (tiling.m < fewestSummedRows || registers > most)) return false;
   return suitsTwins(sizes, tiling) && (tiling.m == 64 || tiling.m < sizes.m + 64) &&
          tiling.n < roundUp(sizes.n, 32) + 32;
 }
@@ -214,7 +225,8 @@ std::vector<Rated<Tiling>> tilingsOf(const Problem& problem, const Gemm& gemm) {
       return tiling.consumers > 1 || sums > (tiling.warps > 8 ? 64 : 96);
     });
   }
-  if (found.empty()) found.push_back({.m = 64, .n = 32, .stages = 4});
+  if (found.empty())
+    found.push_back({.m = sizes.sumsColumns ? fewestSummedRows : 64, .n = 32, .stages = 4});
   std::vector<Rated<Tiling>> rated;
   for (Tiling& tiling : found) {
     tiling.tensorFloatGroups = tensorFloats;

@@ -34,6 +34,7 @@ struct Sizes {
   double epilogueBytes;       ///< Read and written for each result
   double epilogueOperations;  ///< For each result
   int64_t halo, slides;       ///< As in Gemm
+  bool sumsColumns;
 
   /// The rows of the left operand that each step fetches for a tile of `rows`.
   double fetchedRows(int64_t rows) const { return 1.0 * (rows + roundUp(halo, 8)) / slides; }

@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <bit>
 #include <map>
+#include <utility>
 
 #include "codegen/target/mma_instruction.h"
 #include "codegen/templates/common/access.h"
@@ -24,8 +25,7 @@ using Phase = Routine::Phase;
 constexpr int64_t tileRows = 64;
 /// Each pipeline that TMA fills takes a producer warp.
 constexpr int64_t mostPipelines = 4;
-/// The shortest steps take a quarter of the time that a load from memory does.
-constexpr int64_t stepsAhead = 4;
+constexpr int fewestStages = 3;
 
 /// The Folds of a phase, over one axis `k`.
 struct Matmuls {
@@ -36,7 +36,7 @@ struct Matmuls {
 
 struct Recurrence {
   int64_t points = 0;  ///< Of every phase, and the terms of every Fold
-  int64_t folds = 0;
+  int folds = 0;
   std::map<int, Matmuls> matmuls;  ///< By the id of their phase's axis
 
   bool isVector(int array) const {
@@ -103,9 +103,10 @@ std::optional<Recurrence> asRecurrence(const Stage& stage, const Routine& routin
     const auto matmuls = matmulsOf(stage, routine, *phase);
     fits = matmuls.has_value();
     if (fits) found.matmuls[range->axis.id()] = *matmuls;
-    found.folds += std::ssize(foldsOf(*phase));
+    found.folds += static_cast<int>(foldsOf(*phase).size());
   });
-  fits = fits && found.folds > 0 && found.folds <= mostPipelines && keepsToItsPoints(routine, found);
+  fits =
+      fits && found.folds > 0 && found.folds <= mostPipelines && keepsToItsPoints(routine, found);
   return fits ? std::optional(found) : std::nullopt;
 }
 
@@ -114,7 +115,8 @@ struct Schedule {
   int cluster;
   int64_t turns;  ///< The tiles of points that each block takes
   int64_t tileK;
-  int stages;  ///< Of weights that are fetched again at each step; zero if they stay
+  int64_t kept;  ///< The tiles of a phase's weights that stay in shared memory
+  int stages;    ///< Of those that are fetched again at each step; zero if there are none
 
   /// A vector lies in shared memory as [copy][block][sequence][point], with padded rows. In a
   /// cluster, steps use two copies in turn.
@@ -135,7 +137,9 @@ class RecurrenceWriter {
         b_(problem.stage,
            fmt::format("recurrence_{}x{}x{}_cluster{}_{}", tileRows * schedule.turns,
                        schedule.sequences, schedule.tileK, schedule.cluster,
-                       schedule.stages > 0 ? fmt::format("s{}", schedule.stages) : "resident"),
+                       schedule.stages > 0
+                           ? fmt::format("kept{}_s{}", schedule.kept, schedule.stages)
+                           : "resident"),
            {.cluster = schedule.cluster}),
         tile_(b_.arange(tileRows, schedule.sequences)),
         k_(b_.arange(schedule.tileK)) {}
@@ -177,10 +181,10 @@ class RecurrenceWriter {
   struct Pipelines {
     int buffer;  ///< Of the vectors
     Expr vectors;
-    Exprs weights;  ///< For each Fold
+    Exprs kept;     ///< The first chunk of the first Folds' weights
+    Expr streamed;  ///< All the other weights, if there are any
   };
 
-  bool isResident() const { return schedule_.stages == 0; }
   /// Whether several turns multiply one tile of vectors.
   bool sharesVectors() const { return chunks_ == 1 && schedule_.turns > 1; }
   Expr rankOfBlock() const { return schedule_.cluster > 1 ? b_.rank() : 0; }
@@ -194,8 +198,9 @@ class RecurrenceWriter {
       } else if (const auto it = recurrence_.matmuls.find(position.id());
                  it != recurrence_.matmuls.end()) {
         const int buffer = arrays_[it->second.vector];
-        pipelines_[position.id()] = {buffer, pipelineVectors(buffer, countOf(loops)),
-                                     pipelineWeights(it->second, position, countOf(loops))};
+        Pipelines& made =
+            pipelines_[position.id()] = {buffer, pipelineVectors(buffer, countOf(loops))};
+        pipelineWeights(it->second, position, countOf(loops), made);
       }
     }
   }
@@ -220,7 +225,8 @@ class RecurrenceWriter {
   }
 
   /// Packs them as [matrix][tile of points][chunk][fold][row][k].
-  Exprs pipelineWeights(const Matmuls& matmuls, const Expr& unit, const Expr& repeats) {
+  void pipelineWeights(const Matmuls& matmuls, const Expr& unit, const Expr& repeats,
+                       Pipelines& made) {
     const Exprs shared(routine_.tasks.begin(), routine_.tasks.end() - 1);
     const int64_t folds = std::ssize(matmuls.weights), tileK = schedule_.tileK;
     const Exprs axes = b_.newAxes(
@@ -243,39 +249,30 @@ class RecurrenceWriter {
       const Expr first = (matrix_ * schedule_.cluster + rankOfBlock()) * ofBlock;
       return b_.pipeline(type, tile_[0], k_, step, stages, Box{view, {first + slab, 0, 0}, 1});
     };
-    if (!isResident()) {
-      const Expr step = b_.newAxis(repeats * ofBlock);
-      Exprs same(folds, pipeline(step, step % ofBlock, schedule_.stages));
-      return same;
-    }
-    Exprs kept;
-    for (int64_t fold = 0; fold < folds; ++fold)
-      b_.advance(kept.emplace_back(pipeline(b_.newAxis(1), fold, 1)));
-    return kept;
+    const int64_t kept = std::min(schedule_.kept, folds);
+    for (int64_t fold = 0; fold < kept; ++fold)
+      b_.advance(made.kept.emplace_back(pipeline(b_.newAxis(1), fold, 1)));
+    if (kept == ofBlock) return;
+    const Expr step = b_.newAxis(repeats * (ofBlock - kept));
+    made.streamed = pipeline(step, kept + step % (ofBlock - kept), schedule_.stages);
   }
 
   void write(const Routine::Steps& steps, const Point& point, const Expr& round) {
     for (const Routine::Step& step : steps) {
       if (const auto* loop = std::get_if<Routine::Loop>(&step.kind())) {
-        const Point kept = schedule_.turns == 1 ? withInvariants(*loop, point) : point;
-        b_.loop(loop->range.count, [&](const Expr& at) {
-          step_ = at.op() == Op::Axis ? at : Expr();
-          write(loop->body, kept.with(loop->range.axis, at), round * loop->range.count + at);
-        });
+        write(*loop, point, round);
         continue;
       }
       const auto& phase = std::get<Phase>(step.kind());
       const auto found = pipelines_.find(phase.range.axis.id());
       const Pipelines* pipelines = found == pipelines_.end() ? nullptr : &found->second;
-      if (pipelines && schedule_.turns > 1) gather(*pipelines, round, [] {});
+      if (pipelines) {
+        b_.gatherAcrossCluster(pipelines->buffer, copyFor(round), schedule_.shareOfBlock());
+      }
       if (pipelines && sharesVectors()) b_.advance(pipelines->vectors);
       b_.loop(schedule_.turns,
               [&](const Expr& turn) { writeTile(phase, point, round, turn, pipelines); });
     }
-  }
-
-  void gather(const Pipelines& pipelines, const Expr& round, const std::function<void()>& meanwhile) {
-    b_.gatherAcrossCluster(pipelines.buffer, copyFor(round), schedule_.shareOfBlock(), meanwhile);
   }
 
   Point tileOf(const Phase& phase, const Point& sequences, const Expr& turn) const {
@@ -283,20 +280,47 @@ class RecurrenceWriter {
                         (rankOfBlock() * schedule_.turns + turn) * tileRows + tile_[0]);
   }
 
-  /// `point` with the biases and the like in registers.
-  Point withInvariants(const Routine::Loop& loop, Point point) {
-    for (const Routine::Step& step : loop.body) {
-      const auto* phase = std::get_if<Phase>(&step.kind());
-      if (!phase) continue;
+  /// With one tile of points, its biases and the like stay in registers, and each step loads the
+  /// next one's inputs beside its matmuls.
+  void write(const Routine::Loop& loop, Point point, const Expr& round) {
+    struct Input {
+      Expr read;
+      Point tile;
+      Expr next;
+    };
+    std::vector<Input> inputs;
+    const Expr &step = loop.range.axis, &steps = loop.range.count;
+    Exprs seen;
+    for (const Routine::Step& each : loop.body) {
+      const auto* phase = std::get_if<Phase>(&each.kind());
+      if (!phase || schedule_.turns > 1) continue;
       for (const Routine::Step& store : std::span(phase->body).subspan(foldsOf(*phase).size())) {
         for (const Expr& read : nodesOf(readsOf(store), Op::Load)) {
-          if (!contains(read, loop.range.axis) && !has(read, Op::Variable) &&
-              std::ranges::count(point.from, read) == 0)
-            point = point.with(read, b_.keep(tileOf(*phase, point, 0)(read)));
+          if (has(read, Op::Variable) || std::ranges::count(seen, read) > 0) continue;
+          seen.push_back(read);
+          const Point tile = tileOf(*phase, point, 0);
+          if (contains(read, step)) {
+            inputs.push_back({read, tile, b_.keep(tile.with(step, 0).onlyIf(steps > 0)(read))});
+          } else {
+            point = point.with(read, b_.keep(tile(read)));
+          }
         }
       }
     }
-    return point;
+    b_.loop(steps, [&](const Expr& at) {
+      Point now = point.with(step, at);
+      for (const Input& input : inputs) now = now.with(input.read, b_.keep(input.next));
+      fetchAhead_ = [&] {
+        for (const auto& [read, tile, next] : inputs)
+          b_.assign(next, tile.with(step, at + 1).onlyIf(at + 1 < steps)(read));
+      };
+      write(loop.body, now, round * steps + at);
+      fetchAhead();
+    });
+  }
+
+  void fetchAhead() {
+    if (fetchAhead_) std::exchange(fetchAhead_, nullptr)();
   }
 
   void writeTile(const Phase& phase, const Point& sequences, const Expr& round, const Expr& turn,
@@ -320,20 +344,7 @@ class RecurrenceWriter {
       sums.push_back(b_.tile({tile_[0], tile_[1]}, zeroOf(fold->tile.type())));
       point = point.with(fold->tile, sums.back());
     }
-    // These arrive during the matmuls, if an earlier step has prefetched them.
-    const auto fetch = [&, placed = point] {
-      keep(false);
-      for (const Expr& read : nodesOf(parts, Op::Load)) {
-        const Expr here = placed(read).op() == Op::Load ? placed(read).operand(0) : Expr(0);
-        if (step_.defined() && contains(here, step_) && std::ranges::count(arrays_, read.id()) == 0)
-          b_.prefetch(read.id(), substitute(here, {step_}, {step_ + stepsAhead}));
-      }
-    };
-    if (pipelines && schedule_.turns == 1) {
-      gather(*pipelines, round, fetch);
-    } else {
-      fetch();
-    }
+    keep(false);
     if (pipelines) multiply(sums, *pipelines);
     keep(true);
     // Every store reads the locals as they were before any.
@@ -354,19 +365,23 @@ class RecurrenceWriter {
   }
 
   void multiply(const Exprs& sums, const Pipelines& pipelines) {
-    const Expr& streamed = pipelines.weights[0];
-    b_.loop(chunks_, [&](const Expr& chunk) {
+    const Expr& streamed = pipelines.streamed;
+    const auto multiplyChunk = [&](std::span<const Expr> kept, bool isFirst) {
       if (!sharesVectors()) b_.advance(pipelines.vectors);
+      fetchAhead();
       for (size_t fold = 0; fold < sums.size(); ++fold) {
-        if (!isResident()) b_.advance(streamed);
-        b_.dot(sums[fold], pipelines.weights[fold], pipelines.vectors, k_, boolean(true));
-        if (isResident()) continue;
+        const bool stays = fold < kept.size();
+        if (!stays) b_.advance(streamed);
+        b_.dot(sums[fold], stays ? kept[fold] : streamed, pipelines.vectors, k_, boolean(true));
+        if (stays) continue;
         b_.waitForDots(1);
-        b_.when(chunk + fold > 0, [&] { b_.release(streamed); });
+        if (!isFirst || fold > kept.size()) b_.release(streamed);
       }
-    });
+    };
+    multiplyChunk(pipelines.kept, true);
+    b_.loop(chunks_ - 1, [&](const Expr&) { multiplyChunk({}, false); });
     b_.waitForDots();
-    if (!isResident()) b_.release(streamed);
+    if (streamed.defined()) b_.release(streamed);
   }
 
   /// `expr` with the elements of the routine's arrays as loads.
@@ -388,9 +403,9 @@ class RecurrenceWriter {
   std::array<Expr, 2> tile_;  ///< Points and sequences
   Expr k_;
   Expr matrix_;
-  Expr step_;                ///< The counter of the latest loop
-  std::vector<int> arrays_;  ///< The buffers of the routine's
-  Exprs locals_;             ///< In their place, where a block has one tile of points
+  std::function<void()> fetchAhead_;    ///< What is yet to be loaded for the next step
+  std::vector<int> arrays_;             ///< The buffers of the routine's
+  Exprs locals_;                        ///< In their place, where a block has one tile of points
   std::map<int, Pipelines> pipelines_;  ///< By the id of their phase's axis
 };
 
@@ -421,12 +436,26 @@ std::optional<Schedule> scheduleFor(const Problem& problem, const Recurrence& re
     schedule.tileK = roundUp(divideUp(recurrence.points, chunks), line);
     const int64_t vectors = bytesOfRows(sequences * phases * (chunks > 1 ? 2 : 1));
     const int64_t fitting = (room - vectors) / bytesOfRows(tileRows);
-    if (turns * chunks == 1 && fitting >= recurrence.folds) return schedule;
-    const int stages = static_cast<int>(std::min<int64_t>(fitting / phases, 8));
-    if (stages >= (schedule.tileK == line ? 2 : 3))
-      return Schedule{sequences, schedule.cluster, turns, schedule.tileK, stages};
+    if (turns * chunks == 1 && fitting >= recurrence.folds) {
+      schedule.kept = recurrence.folds;
+      schedule.stages = 0;
+      return schedule;
+    }
+    schedule.stages = static_cast<int>(std::min<int64_t>(fitting / phases, 8));
+    // The L2 cache gives a cluster only a quarter of the weights that it could multiply, so it is
+    // worth cutting them into tiles of which some can stay.
+    const int keepable = turns == 1 && phases == 1 && target.tma ? recurrence.folds - 1 : 0;
+    if (schedule.stages < (schedule.tileK == line ? 2 : fewestStages + (keepable + 1) / 2))
+      continue;
+    schedule.kept = std::clamp(schedule.stages - fewestStages, 0, keepable);
+    schedule.stages -= static_cast<int>(schedule.kept);
+    return schedule;
   }
   return std::nullopt;
+}
+
+int64_t fewestSequences(const Stage& stage, const Target& target) {
+  return usesWarpgroupMma(target, stage.operandType) ? 8 : 16;
 }
 
 /// Fewer sequences make a step shorter, until the tasks are so many that they wait for SMs, or for
@@ -437,13 +466,12 @@ Candidates candidatesOf(const Problem& problem, const Recurrence& recurrence) {
   const int64_t batch = sizeOf({tasks.back()}, sizes),
                 matrices = sizeOf({tasks.begin(), tasks.end() - 1}, sizes);
   Candidates roomy, crowded;
-  for (int64_t sequences = usesWarpgroupMma(target, stage.operandType) ? 8 : 16; sequences <= 32;
-       sequences *= 2) {
+  for (int64_t sequences = fewestSequences(stage, target); sequences <= 32; sequences *= 2) {
     const auto schedule = scheduleFor(problem, recurrence, sequences);
     if (!schedule) break;
     const int64_t blocks = matrices * divideUp(batch, sequences) * schedule->cluster;
     Candidates& list =
-        blocks <= target.processors / (schedule->stages > 0 ? 4 : 1) ? roomy : crowded;
+        blocks <= target.processors / (schedule->stages > 0 ? 2 : 1) ? roomy : crowded;
     list.emplace_back([=] { return RecurrenceWriter(problem, recurrence, *schedule).write(); });
     if (sequences >= batch) break;
   }
@@ -461,7 +489,7 @@ Verdict acceptRecurrence(const Kernel& kernel, const Target& target) {
     return {};
   const auto recurrence = asRecurrence(stage, call->routine());
   if (!recurrence) return {};
-  if (!scheduleFor({stage, target}, *recurrence, 16))
+  if (!scheduleFor({stage, target}, *recurrence, fewestSequences(stage, target)))
     return Refusal{"its state does not fit in shared memory"};
   return accepted(stage, target, [recurrence](const Problem& problem) {
     return candidatesOf(problem, *recurrence);

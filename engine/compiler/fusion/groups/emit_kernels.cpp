@@ -124,7 +124,8 @@ class Emitter {
     const Value& value = graph_[id];
     if (added) {
       stage_.buffers.push_back({id, value.type, elementsOf(value), is<Constant>(value),
-                                value.type == ElementType::Float16 && !value.numerics.narrowed});
+                                value.type == ElementType::Float16 && !value.numerics.narrowed,
+                                value.numerics.partial});
     }
     return entry->second;
   }

@@ -46,6 +46,7 @@ class Placer {
     auto point = throughMember();
     if (!point && alongRow_) point = throughSharedLoad();
     if (!point && alongRow_) point = throughRowResult();
+    if (!point && alongRow_) point = throughSameRows();
     if (!point) return Obstacle{"it does not read each element exactly once"};
 
     bool elsewhere = false;
@@ -110,6 +111,16 @@ class Placer {
       return point;
     }
     return std::nullopt;
+  }
+
+  /// The first reduction's own points, for another over the same axes that makes the same load,
+  /// even a masked one.
+  std::optional<Exprs> throughSameRows() const {
+    const Value& first = graph_[group_.members[0].value];
+    const auto* reduce = std::get_if<Reduce>(&first.definition);
+    const bool isSame = reduce && axes_ == joined({axesOf(first.shape), reduce->inner}) &&
+                        std::ranges::count(loads_, largestLoad(graph_, reduce->body)) > 0;
+    return isSame ? std::optional(asIndices(axes_)) : std::nullopt;
   }
 
   const Graph& graph_;

@@ -21,6 +21,8 @@ namespace {
 constexpr size_t mostPieces = 16;
 /// Copying this many elements takes a CPU several times as long as a launch.
 constexpr double fewestSplit = 32768;
+/// Copying this many elements takes a GPU as long as one launch.
+constexpr double elementsOfLaunch = 1 << 21;
 constexpr size_t mostCandidates = 4;
 /// Keeps a kernel's arguments within the 4 KB that every GPU driver accepts.
 constexpr size_t mostOperands = 200;
@@ -152,10 +154,11 @@ class Planner {
   }
 
   /// Has each part of a concatenation stored by the kernel that computes it. A part that cannot be
-  /// gets a kernel of its own where that costs less than masks; otherwise one kernel does them all.
+  /// gets a kernel of its own where that costs less than a masked copy of all; otherwise one kernel
+  /// does them all.
   bool joinInPieces(ValueId id) {
     if (!is<Map>(graph_[id])) return false;
-    const bool splits = cheapLaunches_ && typicalSize(elementsOf(graph_[id])) >= fewestSplit;
+    double spared = 0;  // The elements that need no copy
     std::map<int, Group> grown;
     std::vector<std::pair<int, std::vector<ValueId>>> slotsAndOperands;
     int nextSlot = std::ssize(slots_);
@@ -169,14 +172,19 @@ class Planner {
         joined = join(graph_, readers_, group, id, piece);
       }
       if (std::holds_alternative<Obstacle>(joined)) {
-        if (!splits) return false;
         slot = nextSlot++;
         joined = Group{.axes = varying(piece.axes),
                        .members = {{id, piece.position, piece.body, false, true}}};
+      } else {
+        spared += typicalCount(piece.axes);
       }
       grown[slot] = std::get<Group>(std::move(joined));
       slotsAndOperands.emplace_back(slot, operands);
     }
+    const int64_t launches = nextSlot - std::ssize(slots_);
+    const bool splits = cheapLaunches_ ? typicalSize(elementsOf(graph_[id])) >= fewestSplit
+                                       : spared >= launches * elementsOfLaunch;
+    if (launches > 0 && !splits) return false;
     while (slots_.size() < nextSlot) slots_.push_back({{}, nextTurn_++});
     for (auto& [slot, group] : grown) slots_[slot].group = std::move(group);
     for (const auto& [slot, operands] : slotsAndOperands) record(slot, id, operands);

@@ -13,13 +13,17 @@ void findSparseWeights(FusedModel& model, const codegen::Target& target);
 /// that share each, so that a task reads the KV cache once for the whole group.
 void groupQueryHeads(FusedModel& model);
 
-/// Flash-decoding: where heads are too few to fill the device, divides the keys among tasks too,
-/// and adds a kernel that combines their sums.
+/// Flash-decoding: where heads and queries are too few to fill the device, divides the keys among
+/// tasks too, and adds a kernel that combines their sums.
 void splitKeys(FusedModel& model, const codegen::Target& target);
 
 /// Split-K through memory: where a GEMM has too few tiles to fill a GPU even with the split that
 /// its template makes on chip, divides K among a batch of GEMMs, and adds a kernel that sums them.
 void splitLongSums(FusedModel& model, const codegen::Target& target);
+
+/// Where a GEMM's last wave of tiles would leave most SMs idle, gives its last rows to a kernel of
+/// their own.
+void peelLastWaves(FusedModel& model, const codegen::Target& target);
 
 /// Joins kernels into kernels of several stages, wherever a template accepts the result, and notes
 /// why each other edge between two kernels stays. It knows no template and no operator.

@@ -99,6 +99,9 @@ Expr largestLoad(const Graph& graph, const Expr& root);
 /// Whether it reads an Input of the graph, whose channels are not innermost.
 bool readsAnInput(const Graph& graph, const Conv& conv);
 
+/// A Conv of one group as a GEMM, given that it has no dilation and never reads its padding.
+Contract asContract(const Graph& graph, const Conv& conv);
+
 /// Whether replacing `load` by `element` keeps the range checks of its indices.
 bool keepsChecks(const Expr& load, const Expr& element);
 

@@ -83,38 +83,91 @@ Reduce sortByCounting(Graph& graph, const Value& value, const Sort& sort) {
   return {Combiner::Sum, {other}, where(found, cast(other, Int32), 0)};
 }
 
-/// A bitonic network for each run, in which every comparison has the same direction.
-RoutineCall sortRuns(const Value& value, const Sort& sort, const Runs& runs) {
-  const Expr longest = minimum(runs.length, runs.span);
-  Expr pairs = 1;
-  for (int64_t power = 2; power < runs.span; power *= 2)
-    pairs = pairs + where(longest > power, power / 2, 0);
-  const Expr mostPairs = pairs.integer() ? pairs : minimum(longest + 1, runs.span / 2);
-  const Expr levels = digitsOf(maximum(longest - 1, 1));
+/// One stage of a bitonic network, between those of a thread's items that are `distance` apart.
+void compareItems(Exprs& items, size_t distance, const std::function<Expr(size_t)>& descends) {
+  for (size_t low = 0; low < items.size(); ++low) {
+    if ((low & distance) != 0) continue;
+    const Expr first = items[low], second = items[low + distance];
+    const Expr stays = equal(second < first, descends(low));
+    items[low] = where(stays, first, second);
+    items[low + distance] = where(stays, second, first);
+  }
+}
 
-  RoutineBuilder r(runs.type(), {runs.rows, runs.count()});
-  const FlatArray items = r.local(UInt64, mostPairs * 2);
-  r.phase({pairs * 2, mostPairs * 2}, [&](const Expr& k) {
-    const Expr position = r.task(1) * runs.span + k;
-    r.write(items[k],
-            guardedWhere(position < runs.length, sortItem(value, sort, r.task(0), position),
-                         identityOf(Combiner::Minimum, UInt64)));
+/// A bitonic network for each run, and for `together` rows in each task. Its level L sorts each 2^L
+/// items, by a stage for each of their positions' L bits, from the highest. A thread takes eight
+/// items through three stages at a time, so level 5 takes two rounds:
+///
+///   round   bits of its stages   thread 1 holds the items
+///   0       4 3 2                1 5 9 ... 29
+///   1       2 1 0                8 9 10 ... 15
+RoutineCall sortRuns(const Value& value, const Sort& sort, const Runs& runs, int64_t together) {
+  constexpr int bits = 3, held = 1 << bits;
+  const Expr longest = minimum(runs.length, runs.span);
+  Expr rowThreads = 1;
+  for (int64_t power = held; power < runs.span; power *= 2)
+    rowThreads = rowThreads + where(longest > power, power / held, 0);
+  const Expr most = (rowThreads.integer() ? rowThreads : runs.span / held) * together;
+  const Count threads{rowThreads * together, most};
+  const Expr levels = digitsOf(maximum(longest - 1, held - 1)) - bits;
+
+  RoutineBuilder r(runs.type(), {ceilDivide(runs.rows, together), runs.count()});
+  // A gap after each eight keeps neighbouring threads in different banks.
+  const FlatArray padded = r.local(UInt64, most * (held + 1));
+  const auto item = [&](const Expr& k) { return padded[k + k / held]; };
+  const auto finishLevel = [&](Exprs& items, const Expr& first, const Expr& level) {
+    const Expr descends = (first & powerOfTwo(level) & cast(rowThreads * held - 1, Int32)) > 0;
+    for (size_t distance = held / 2; distance > 0; distance /= 2)
+      compareItems(items, distance, [&](size_t) { return descends; });
+  };
+
+  const bool alongRows = std::ranges::any_of(collect(sort.key, Op::Load), [&](const Expr& read) {
+    const Exprs indices = indicesOf(read);
+    return !indices.empty() && contains(indices.back(), sort.candidate);
   });
-  r.loop(levels, [&](const Expr& level) {
-    r.loop({level + 1, levels}, [&](const Expr& step) {
-      r.phase({pairs, mostPairs}, [&](const Expr& pair) {
-        const Expr distance = powerOfTwo(level - step), number = cast(pair, Int32);
-        const Expr low = number * 2 - (number & (distance - 1));
-        const Expr high = apply(Op::Xor, {low, where(step < 1, distance * 2 - 1, distance)});
-        const Expr first = items[checkedIndex(low, runs.span)];
-        const Expr second = items[checkedIndex(high, runs.span)];
-        r.write(first, second, second < first);
-        r.write(second, first, second < first);
+  r.phase(threads, [&](const Expr& thread) {
+    const Expr member = alongRows ? thread / rowThreads : thread % together,
+               lane = alongRows ? thread % rowThreads : thread / together;
+    const Expr row = r.task(0) * together + member, first = (member * rowThreads + lane) * held;
+    Exprs items;
+    for (int n = 0; n < held; ++n) {
+      const Expr position = r.task(1) * runs.span + n * rowThreads + lane;
+      items.push_back(guardedWhere((position < runs.length) & (row < runs.rows),
+                                   sortItem(value, sort, row, position),
+                                   identityOf(Combiner::Minimum, UInt64)));
+    }
+    for (size_t size = 2; size < held; size *= 2) {
+      for (size_t distance = size / 2; distance > 0; distance /= 2)
+        compareItems(items, distance, [&](size_t n) { return boolean((n & size) != 0); });
+    }
+    finishLevel(items, cast(first, Int32), bits);
+    for (int n = 0; n < held; ++n) r.write(item(first + n), items[n]);
+  });
+  r.loop(levels, [&](const Expr& before) {
+    const Expr level = before + bits + 1;
+    // The last round may repeat a stage, which changes nothing.
+    r.loop({ceilDivide(level, bits), levels + 2}, [&](const Expr& round) {
+      r.phase(threads, [&](const Expr& thread) {
+        const Expr number = cast(thread, Int32);
+        const Expr stride = powerOfTwo(maximum(level - (round + 1) * bits, 0));
+        const Expr first = number * held - (number & (stride - 1)) * (held - 1);
+        Exprs places;
+        const Expr start = checkedIndex(first, longestRun), step = checkedIndex(stride, longestRun);
+        for (int n = 0; n < held; ++n) places.push_back(item(start + step * n));
+        Exprs items = places;
+        finishLevel(items, first, level);
+        for (int n = 0; n < held; ++n) r.write(places[n], items[n]);
       });
     });
   });
-  r.phase({runs.sizeOf(r.task(1)), minimum(runs.kept(), runs.span)}, [&](const Expr& k) {
-    r.write(r.result()[flatten(joined({r.tasks(), {k}}), runs.shape())], items[k]);
+  r.phase(threads, [&](const Expr& thread) {
+    const Expr member = thread / rowThreads, row = r.task(0) * together + member;
+    for (int n = 0; n < held; ++n) {
+      const Expr k = n * rowThreads + thread % rowThreads;
+      r.write(r.result()[flatten(Exprs{row, r.task(1), k}, runs.shape())],
+              item(member * rowThreads * held + k),
+              (k < runs.sizeOf(r.task(1))) & (row < runs.rows));
+    }
   });
   return r.finish();
 }
@@ -219,12 +272,16 @@ Map scatterIntoCopies(Graph& graph, const Value& value, const Scatter& scatter) 
                                    joined({{own.begin() + 1, own.end()}, {position}})),
                         otherwise);
   };
+  const Expr places = maximum(
+      countOf({axes.begin() + std::ssize(scatter.batch), axes.end() - std::ssize(scatter.slice)}),
+      1);
   const ValueId copies = append(graph, value, type, shape,
                                 Scatter{{own.begin(), own.begin() + 1 + std::ssize(scatter.batch)},
                                         {own.end() - std::ssize(scatter.slice), own.end()},
                                         update,
                                         identity,
-                                        inRun(scatter.place, 0),
+                                        // The last run's spare updates must not crowd one place.
+                                        inRun(scatter.place, update % places),
                                         inRun(scatter.element, identity),
                                         scatter.combiner});
   const Expr copy = axis(std::ssize(axes), shape[0]);
@@ -357,7 +414,8 @@ Definition expand(Graph& graph, Regime& regime, const Value& value, const Sort& 
   const auto longest = static_cast<int64_t>(std::bit_ceil<uint64_t>(most));
   Runs runs{product(std::span(value.shape).first(value.shape.size() - 1)), length,
             value.shape.back(), std::min(longest, longestRun), longest};
-  RoutineCall sorted = sortRuns(value, sort, runs);
+  const bool manyRows = regime.reaches(runs.rows * runs.span, 256 * longestRun);
+  RoutineCall sorted = sortRuns(value, sort, runs, manyRows ? longestRun / runs.span : 1);
   while (!runs.isWhole()) {
     const ValueId source = append(graph, value, runs.type(), runs.shape(), std::move(sorted));
     const Runs shorter = runs;

@@ -169,7 +169,8 @@ Definition sortByDigits(const Value& value, const Sort& sort, const Expr& rows) 
 
 }  // namespace
 
-Definition expand(const Value& value, const Scan& scan, int threads) {
+Definition expand(const Value& value, const Scan& scan, const Arithmetic& arithmetic) {
+  const int threads = arithmetic.processors;
   constexpr double vector = 16, narrowest = 256, widest = 4096;
   const Exprs axes = axesOf(value.shape);
   const Shape outer(value.shape.begin(), value.shape.begin() + scan.along.id());
@@ -216,7 +217,7 @@ Definition expand(const Value& value, const Scan& scan, int threads) {
   return r.finish();
 }
 
-Definition expand(const Value& value, const Sort& sort) {
+Definition expand(const Value& value, const Sort& sort, const Arithmetic&) {
   const Expr rows = product(std::span(value.shape).first(value.shape.size() - 1));
   const Expr& kept = value.shape.back();
   // An insertion costs in proportion to `kept`, and a sort by digits a few microseconds at least.
@@ -225,7 +226,7 @@ Definition expand(const Value& value, const Sort& sort) {
   return few ? sortByInsertion(value, sort, rows) : sortByDigits(value, sort, rows);
 }
 
-Definition expand(const Value& value, const Scatter& scatter) {
+Definition expand(const Value& value, const Scatter& scatter, const Arithmetic&) {
   const Exprs axes = axesOf(value.shape);
   const Shape rest(value.shape.begin() + std::ssize(scatter.batch), value.shape.end());
   const Shape slice = extentsOf(scatter.slice);
@@ -270,13 +271,13 @@ void expandOrdering(Graph& graph, const Arithmetic& arithmetic, Regime& regime) 
       graph[id].definition = Map{cast(graph.at(item, axesOf(value.shape)), Int32)};
       continue;
     }
-    const auto expand = [&](const auto* primitive, const auto&... onCpu) {
+    const auto expand = [&](const auto* primitive) {
       if (!primitive) return;
       Definition expanded = arithmetic.mmaUnits ? parallel::expand(graph, regime, value, *primitive)
-                                                : sequential::expand(value, *primitive, onCpu...);
+                                                : sequential::expand(value, *primitive, arithmetic);
       graph[id].definition = std::move(expanded);
     };
-    expand(std::get_if<Scan>(&value.definition), arithmetic.processors);
+    expand(std::get_if<Scan>(&value.definition));
     expand(std::get_if<Sort>(&value.definition));
     expand(std::get_if<Scatter>(&value.definition));
   }

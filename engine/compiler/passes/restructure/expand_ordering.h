@@ -4,16 +4,16 @@
 // each gives a new definition for `value`, and may append to the graph the values that it reads.
 
 #include "engine/compiler/passes/analysis/queries.h"
-#include "engine/compiler/passes/analysis/regime.h"
+#include "engine/compiler/passes/passes.h"
 #include "ops/graph/routine_builder.h"
 
 namespace smalti::internal::engine {
 
 /// For a few fast threads: each row is taken in order.
 namespace sequential {
-Definition expand(const Value& value, const Scan& scan, int threads);
-Definition expand(const Value& value, const Sort& sort);
-Definition expand(const Value& value, const Scatter& scatter);
+Definition expand(const Value& value, const Scan& scan, const Arithmetic& arithmetic);
+Definition expand(const Value& value, const Sort& sort, const Arithmetic& arithmetic);
+Definition expand(const Value& value, const Scatter& scatter, const Arithmetic& arithmetic);
 }  // namespace sequential
 
 /// For a GPU: rows are split over tasks, and tasks over threads.

@@ -7,7 +7,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <set>
 #include <unordered_map>
 
 #include "engine/compiler/passes/analysis/attention_mask.h"
@@ -163,39 +162,66 @@ class RangeFinder {
   Expr isSafeToSkip(const Value& value, const AttentionMask& mask, const Expr& depth) {
     const auto& it = std::get<Attention>(value.definition);
     // No finite Float16s overflow a sum, and a query that is not finite spoils its row either way.
-    const bool needsQueries = depth != real(deepest) ||
-                              arithmetic_.operandType(graph_, value) != Float16 ||
-                              has(it.score, Op::Tanh) || has(it.score, Op::Narrow);
-    std::set<ValueId> sources{it.keys.id(), it.values.id()};
-    if (needsQueries) sources.insert(it.queries.id());
-    const Expr largest = largestAmong(sources, depth < INFINITY);
-    const Expr product = largest * largest * cast(it.depth.extent(), Float32);
-    // One score may rise by so much and another fall, and both are rounded.
-    const Expr swing = product * (2.1 * mask.slope) - 2 * seenBias;
+    constexpr double largestHalf = 65504;
+    const bool isBounded = arithmetic_.operandType(graph_, value) == Float16 &&
+                           !has(it.score, Op::Tanh) && !has(it.score, Op::Narrow);
+    const auto swingOf = [&](const Expr& product) {
+      // One score may rise by so much and another fall, and both are rounded.
+      return product * (2.1 * mask.slope) - 2 * seenBias;
+    };
+    const Expr terms = cast(it.depth.extent(), Float32), masks = depth < INFINITY;
+    const Expr needsQueries =
+        isBounded ? depth <= swingOf(terms * (largestHalf * largestHalf)) : masks;
+    const Expr largest =
+        largestAmong({{it.keys, masks}, {it.values, masks}, {it.queries, needsQueries}});
+    const Expr product = largest * largest * terms;
     const bool rounds = has(it.score, Op::Narrow);
-    return (swing < depth) & (product * std::max(mask.slope, 1.0) < (rounds ? 6e4 : deepest));
+    return (swingOf(product) < depth) &
+           (product * std::max(mask.slope, 1.0) < (rounds ? 6e4 : deepest));
   }
 
-  /// The largest magnitude in all of these values, or NaN; they are read only if `wanted`.
-  Expr largestAmong(const std::set<ValueId>& sources, const Expr& wanted) {
+  struct Operand {
+    Expr load;
+    Expr wanted;  ///< Whether it is read
+  };
+
+  /// The part of a value that a load may read, such as the keys in a merged projection.
+  struct Region {
+    Exprs first;
+    Shape shape;
+  };
+
+  Region regionOf(const Expr& load) const {
+    Region region{{}, graph_[load.id()].shape};
+    for (size_t dimension = 0; dimension < region.shape.size(); ++dimension) {
+      const Bounds read = load.operand(dimension).bounds();
+      const bool isInside =
+          read.low >= 0 && read.low <= read.high && read.high < region.shape[dimension].integer();
+      region.first.emplace_back(isInside ? read.low : 0);
+      if (isInside) region.shape[dimension] = read.high - read.low + 1;
+    }
+    return region;
+  }
+
+  /// The largest magnitude in all of these, or NaN.
+  Expr largestAmong(std::vector<Operand> operands) {
     constexpr int64_t pieceLength = 8192;
+    std::erase_if(operands, [](const Operand& it) { return isTrue(!it.wanted); });
     Expr most = 0;
-    for (const ValueId id : sources) most = maximum(most, elementsOf(graph_[id]));
+    for (const Operand& it : operands) most = maximum(most, product(regionOf(it.load).shape));
     const Expr piece = axis(0, ceilDivide(most, pieceLength)), within = axis(1, pieceLength);
     const Expr position = piece * pieceLength + within;
     Expr magnitude = real(0);
-    for (const ValueId id : sources) {
-      const Value& source = graph_[id];
-      std::vector<int> order = source.layout;
-      for (int dimension = std::ssize(order); dimension < source.shape.size(); ++dimension)
+    for (const auto& [load, wanted] : operands) {
+      auto [indices, shape] = regionOf(load);
+      std::vector<int> order = graph_[load.id()].layout;
+      for (int dimension = std::ssize(order); dimension < shape.size(); ++dimension)
         order.push_back(dimension);
-      const Exprs digits =
-          unflatten(position, mapped(order, [&](int it) { return source.shape[it]; }));
-      Exprs indices(order.size());
-      for (size_t n = 0; n < order.size(); ++n) indices[order[n]] = digits[n];
-      magnitude =
-          maximum(magnitude, apply(Op::Abs, {guard(graph_.at(id, indices),
-                                                   wanted & (position < elementsOf(source)))}));
+      const Exprs digits = unflatten(position, mapped(order, [&](int it) { return shape[it]; }));
+      for (size_t n = 0; n < order.size(); ++n) indices[order[n]] = indices[order[n]] + digits[n];
+      const Expr element =
+          guard(graph_.at(load.id(), indices), wanted & (position < product(shape)));
+      magnitude = maximum(magnitude, apply(Op::Abs, {element}));
     }
     return reduce(Maximum, {}, {piece}, reduce(Maximum, {piece}, {within}, magnitude));
   }

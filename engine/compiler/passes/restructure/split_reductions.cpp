@@ -29,10 +29,14 @@ constexpr int64_t longestContiguousRow = 65536, longestColumn = 4096;
 constexpr int64_t longestBrokenRow = 3000;
 /// A CPU unrolls such a row, and would divide in every lane of a longer one.
 constexpr int64_t longestUnrolledRow = 16;
+/// A GPU reads such a window from its L1 cache as fast as it could store and load the columns.
+constexpr int64_t largestWindowOnGpu = 64;
 /// A shorter run of a row's elements wastes part of a cache line, or of a vector.
 constexpr int64_t shortestRun = 64;
 /// A piece stays in a block's registers: alone if it is contiguous, and else beside 31 neighbours.
 constexpr int64_t contiguousPiece = 4096, stridedPiece = 256;
+/// The fewest rows of a GEMM's tile whose epilogue sums the pieces, as in `column_sums.h`.
+constexpr int64_t tiledPiece = 128;
 
 /// Splits each inner axis that a reshape has merged into the dimensions that it came from.
 Reduce inDigits(const Graph& graph, Reduce reduce, int firstId) {
@@ -99,15 +103,22 @@ class Splitter {
     const auto* whole = std::get_if<Reduce>(&value.definition);
     if (!whole || !largestLoad(graph_, whole->body).defined()) return;
     const int rank = std::ssize(value.shape);
-    if (!arithmetic_.mmaUnits && separate(id, value, *whole)) return;
+    if (separate(id, value, *whole)) return;
     const Reduce reduce = inDigits(graph_, *whole, rank + std::ssize(whole->inner));
     const auto pieces = choosePieces(graph_, value, reduce, arithmetic_, regime_);
     if (!pieces) return;
 
     // The partial results have the value's axes, and then the inner axes of the second Reduce.
     const Expr length = product(extentsOf(pieces->cut));
-    const int64_t piece = std::min(pieces->length, length.bounds().high);
-    const Shape rest = joined({extentsOf(pieces->kept), {ceilDivide(length, piece)}});
+    const auto deviation = asDeviation(value, reduce);
+    // Its sum and its variance must have the same pieces.
+    const bool isPartial =
+        deviation ? graph_[sums_.at(deviation->element).partial.id()].numerics.partial
+                  : pieces->length == stridedPiece && length.integer() && sumsGemm(value, reduce);
+    const int64_t piece = isPartial ? tiledPiece : std::min(pieces->length, length.bounds().high);
+    // A GEMM's halo adds rows, and its tiles need not start where an image does.
+    const Expr count = isPartial ? (length + length / 8) / piece + 2 : ceilDivide(length, piece);
+    const Shape rest = joined({extentsOf(pieces->kept), {count}});
     const Shape shape = joined({value.shape, rest});
     const Exprs second = axesOf(rest, rank);
     const Expr k = axis(std::ssize(shape), piece);
@@ -119,7 +130,7 @@ class Splitter {
     };
     const ElementType type = reduce.body.type();
     const auto add = [&](Definition definition) {
-      const Numerics numerics{.exact = value.numerics.exact};
+      const Numerics numerics{.exact = value.numerics.exact, .partial = isPartial};
       return graph_.at(
           graph_.add({type, shape, std::move(definition), value.origins, {}, numerics}),
           axesOf(shape));
@@ -130,12 +141,24 @@ class Splitter {
     };
 
     Expr term;
-    if (const auto deviation = asDeviation(value, reduce)) {
+    if (deviation && isPartial) {
+      // The square is multiplied out. What cancels then is less than the elements' own rounding.
+      const Expr element = inPiece(deviation->element), &centre = deviation->centre;
+      const Expr share = cast(length, type) / cast(count, type);
+      term = addPartial(element * element) +
+             centre * (centre * share - sums_.at(deviation->element).partial * 2.0);
+      Value sum = value;
+      sum.definition = Reduce{Combiner::Sum, second, term};
+      const Expr total = graph_.at(graph_.add(std::move(sum)), axesOf(value.shape));
+      graph_[id].definition = Map{maximum(total, zeroOf(type))};
+      return;
+    }
+    if (deviation) {
       // Each piece measures from its own mean, so that one read gives the mean and the variance.
-      const Expr count = cast(minimum(length - first, piece), type);
-      const Expr mean = add(Map{sums_.at(deviation->element).partial / count});
+      const Expr size = cast(minimum(length - first, piece), type);
+      const Expr mean = add(Map{sums_.at(deviation->element).partial / size});
       const Expr within = inPiece(deviation->element) - mean, between = mean - deviation->centre;
-      term = addPartial(within * within) + count * (between * between);
+      term = addPartial(within * within) + size * (between * between);
     } else {
       term = addPartial(inPiece(reduce.body));
       if (reduce.combiner == Combiner::Sum) sums_[reduce.body] = {value.shape, reduce.inner, term};
@@ -144,6 +167,18 @@ class Splitter {
   }
 
  private:
+  /// Whether it sums what a GEMM's epilogue computes in Float16, and so might sum too, or its ReLU.
+  bool sumsGemm(const Value& value, const Reduce& reduce) const {
+    if (reduce.combiner != Combiner::Sum || value.numerics.exact) return false;
+    const Expr& element = reduce.body;
+    const Exprs loads = collect(element, Op::Load);
+    if (!arithmetic_.mmaUnits || loads.size() != 1 || !isPlainLoad(loads[0])) return false;
+    const Expr rectified = maximum(loads[0], zeroOf(loads[0].type()));
+    if (element != loads[0] && element != rectified) return false;
+    const Value& source = graph_[loads[0].id()];
+    return source.type == ElementType::Float16 && (isMatmul(source) || readsMatmul(graph_, source));
+  }
+
   /// Pools a large window one dimension at a time, which takes k + k steps in place of k * k:
   ///
   ///   columns[y, p] = the largest of x[y + i, p]
@@ -151,7 +186,8 @@ class Splitter {
   bool separate(ValueId id, const Value& value, const Reduce& reduce) {
     const Expr load = largestLoad(graph_, reduce.body);
     Exprs taps = inMemoryOrder(varying(reduce.inner), graph_[load.id()], indicesOf(load));
-    if (taps.size() < 2 || countOf(taps).integer().value_or(0) <= longestUnrolledRow) return false;
+    const int64_t largest = arithmetic_.mmaUnits ? largestWindowOnGpu : longestUnrolledRow;
+    if (taps.size() < 2 || countOf(taps).integer().value_or(0) <= largest) return false;
     const Expr tap = taps.back();
     taps.pop_back();
     const Exprs indices = indicesOf(load), axes = axesOf(value.shape);

@@ -74,12 +74,12 @@ void sumTapsLast(Graph& graph, const Arithmetic& arithmetic) {
 
     const Exprs taps = axesOf(extentsOf(windows), std::ssize(value.shape));
     Exprs at{conv.batch};
-    Expr inside = boolean(true);
     for (size_t d = 0; d < taps.size(); ++d) {
       const Window& window = conv.windows[d];
       at.push_back(codegen::inputOf(window, window.output, taps[d]));
-      inside = inside & (at.back() >= 0) & (at.back() < window.input.extent());
     }
+    const Expr inside =
+        isInside(std::span(at).subspan(1), extentsOf(mapped(conv.windows, &Window::input)));
     at.push_back(flat(joined({taps, {conv.feature}})));
     value.definition =
         Reduce{Combiner::Sum, taps, guardedWhere(inside, graph.at(products, at), zeroOf(Float32))};

@@ -32,19 +32,48 @@ Exprs constantPartsOf(const Graph& graph, const Expr& body) {
   return constant.contains(body) ? Exprs{body} : parts;
 }
 
-bool worthTabulating(const Graph& graph, const Expr& part, const Exprs& axes) {
-  if (part.type() == ElementType::Index || part.op() == Op::Load) return false;
+double elementsLoadedBy(const Graph& graph, const Expr& part) {
   double loaded = 0;
   for (const Expr& load : collect(part, Op::Load)) {
     loaded += typicalSize(elementsOf(graph[load.id()]));
   }
+  return loaded;
+}
+
+bool worthTabulating(const Graph& graph, const Expr& part, const Exprs& axes) {
+  if (part.type() == ElementType::Index || part.op() == Op::Load) return false;
+  const double loaded = elementsLoadedBy(graph, part);
   return loaded > 0 && typicalCount(axes) <= std::max(loaded, smallTable);
+}
+
+/// For an Index that comes from many constants, as a relative position's does: the same from one
+/// table of 16 bits, with no check of its range. Any other node is left as it is.
+Expr fromNarrowTable(Graph& graph, const Expr& node) {
+  const bool isChecked = node.op() == Op::CheckedIndex;
+  if (!isChecked && (node.op() != Op::Cast || node.type() != ElementType::Index)) return node;
+  const Expr& indices = node.operand(0);
+  Exprs axes = collect(indices, Op::Axis);
+  std::ranges::sort(axes, {}, &Expr::id);
+  if (!isInteger(indices.type()) || bytesOf(indices.type()) <= 2 ||
+      has(indices, Op::CheckedIndex) || constantPartsOf(graph, indices) != Exprs{indices} ||
+      typicalCount(axes) <= smallTable || typicalCount(axes) > elementsLoadedBy(graph, indices)) {
+    return node;
+  }
+  const auto tableOf = [&](ElementType type) {
+    return tabulate(type, axes, cast(indices, type), constantsOf(graph));
+  };
+  const Tensor wide = tableOf(ElementType::Int64);
+  const auto [least, most] = std::ranges::minmax(wide.as<int64_t>());
+  if (least < 0 || most > INT16_MAX || (isChecked && !isTrue(most < node.operand(1)))) return node;
+  const ValueId table =
+      graph.add({ElementType::Int16, extentsOf(axes), Constant{tableOf(ElementType::Int16)}});
+  return minimum(maximum(cast(graph.at(table, axes), ElementType::Index), 0), most);
 }
 
 }  // namespace
 
 void foldSubexpressions(Graph& graph) {
-  std::unordered_map<Expr, Expr> tables;
+  std::unordered_map<Expr, Expr> tables, indices;
   const auto tableFor = [&](const Expr& part) {
     Exprs axes = collect(part, Op::Axis);
     std::ranges::sort(axes, {}, &Expr::id);
@@ -71,7 +100,12 @@ void foldSubexpressions(Graph& graph) {
         parts.push_back(part);
         loads.push_back(table);
       }
-      body = substitute(body, parts, loads);
+      body = rewrite(substitute(body, parts, loads), [&](const Expr& node) {
+        if (node.type() != ElementType::Index) return node;
+        Expr& index = indices[node];
+        if (!index.defined()) index = fromNarrowTable(graph, node);
+        return index;
+      });
     });
     graph[id].definition = std::move(definition);
   }

@@ -20,26 +20,6 @@ bool tilesItsInput(const Graph& graph, const Conv& conv) {
   return conv.groups == 1 && std::ranges::all_of(conv.windows, tiles);
 }
 
-Contract asContract(const Graph& graph, const Conv& conv) {
-  // The depth runs in the order in which the input will lie in memory.
-  const bool channelsFirst = readsAnInput(graph, conv);
-  Exprs summed = varying(mapped(conv.windows, &Window::tap));
-  summed.insert(channelsFirst ? summed.begin() : summed.end(), conv.groupChannel);
-
-  Contract contract{.m = {conv.batch}, .n = {conv.feature}, .bias = conv.bias};
-  Exprs inputs{conv.channel};
-  Exprs positions{conv.groupChannel};
-  for (const Window& window : conv.windows) {
-    contract.m.push_back(window.output);
-    inputs.push_back(window.input);
-    positions.push_back(window.output * window.stride + window.tap);
-  }
-  contract.k = axesOf(extentsOf(summed), 2 + conv.windows.size());
-  contract.left = substitute(substitute(conv.input, inputs, positions), summed, contract.k);
-  contract.right = substitute(conv.weight, summed, contract.k);
-  return contract;
-}
-
 void assignRoles(const Graph& graph, Contract& contract) {
   if (overConstants(graph, contract.left) && !overConstants(graph, contract.right) &&
       !has(contract.bias, Op::Axis)) {

@@ -1,4 +1,4 @@
-// How the attention of a decode step is divided into tasks.
+// How attention with few queries, as in a decode step, is divided into tasks.
 
 #include "engine/compiler/fusion/stages/stages.h"
 
@@ -44,18 +44,33 @@ int64_t sharesFor(const Attention& attention, const Target& target) {
   if (tasks.value_or(0) == 0) return 1;
   const int64_t shares = std::min({target.processors / *tasks, mostShares,
                                    attention.key.extent().bounds().high / fewestKeysInShare});
-  if (shares < 4) return 1;
+  if (shares < 2) return 1;
   return shares + (cachedKeysOf(attention) != attention.key.extent() ? 1 : 0);
+}
+
+/// The same for the GPU's tiles of queries.
+int64_t sharesOfTiles(const Attention& attention, const Target& target, Regime& regime) {
+  constexpr int64_t tileRows = 64, fewestShares = 3, fewestKeys = 256;
+  const Expr &queries = attention.query.extent(), &keys = attention.key.extent();
+  const Expr tasks = countOf(attention.batch) * ceilDivide(queries, tileRows);
+  // Self-attention, with as many queries as keys, fails the first test at any length.
+  if (!target.isGpu() || !regime.reaches(keys - 2 * queries, 4 * fewestKeys) ||
+      regime.reaches(tasks, target.processors / fewestShares + 1)) {
+    return 1;
+  }
+  return std::clamp<int64_t>(target.processors / std::max<int64_t>(regime.magnitudeOf(tasks), 1), 1,
+                             std::min(regime.magnitudeOf(keys) / fewestKeys, mostShares));
 }
 
 /// Divides an Attention's keys among `shares` tasks, and gives the stage that combines them.
 Stage divideKeys(Graph& graph, Stage& stage, const std::vector<std::string>& origins,
                  int64_t shares) {
-  const Attention anchor = *decodeAttentionIn(stage);
+  const Attention anchor = std::get<Attention>(stage.anchor);
   const ElementType type = stage.result.type();
-  const Exprs axes = joined({anchor.batch, {anchor.feature}});
+  const Exprs rows = joined({anchor.batch, varying({anchor.query})});
+  const Exprs axes = joined({rows, {anchor.feature}});
   const Expr share = axis(firstNewId + 2, shares);
-  const softmax::Sums variables = sumsOfShare(type);
+  const softmax::Sums variables = softmax::sumsOfShare(type);
 
   std::vector<Output> finished;
   std::erase_if(stage.outputs, [&](const Output& output) {
@@ -71,8 +86,8 @@ Stage divideKeys(Graph& graph, Stage& stage, const std::vector<std::string>& ori
     stage.outputs.push_back({buffer, flat(all), variable});
     return load(buffer, type, {flat(all)});
   };
-  const Expr largests = store(variables.largest, anchor.batch);
-  const Expr totals = store(variables.total, anchor.batch), mixeds = store(variables.mixed, axes);
+  const Expr largests = store(variables.largest, rows);
+  const Expr totals = store(variables.total, rows), mixeds = store(variables.mixed, axes);
   stage.axes.push_back(share);
 
   const auto of = [&](const Expr& read, int64_t which) {
@@ -98,9 +113,14 @@ void groupQueryHeads(FusedModel& model) {
 void splitKeys(FusedModel& model, const Target& target) {
   std::vector<Kernel> kernels;
   for (Kernel& kernel : model.kernels) {
-    const auto stage = std::ranges::find_if(kernel.stages, decodeAttentionIn);
-    const int64_t shares =
-        stage == kernel.stages.end() ? 1 : sharesFor(*decodeAttentionIn(*stage), target);
+    const auto stage = std::ranges::find_if(kernel.stages, &Stage::is<Attention>);
+    int64_t shares = 1;
+    if (stage != kernel.stages.end()) {
+      const auto& attention = std::get<Attention>(stage->anchor);
+      shares = codegen::isDecodeAttention(attention)
+                   ? sharesFor(attention, target)
+                   : sharesOfTiles(attention, target, model.regime);
+    }
     if (shares == 1) {
       kernels.push_back(std::move(kernel));
       continue;
