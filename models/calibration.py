@@ -16,10 +16,13 @@ from models import reference, weightless
 from models.samples import Tensors, make_inputs
 
 # The share of each channel's mean that its bias cancels. More makes the answer depend more on the
-# input, and on rounding errors too. At 0.7 two of EfficientNet-B0's answers differ by 18%, and
-# rounding every layer to fp16 moves the U-Net's by 0.3%: the zoo's worst on each count.
+# input, and on rounding errors too. At 0.7, rounding every layer to fp16 moves the U-Net's answer
+# by 0.3%.
 CENTERING = 0.7
 SAMPLES = 4
+# Near one, a SiLU's gain grows with its input, so that a slightly louder sample explodes. Inputs
+# this much larger see nearly a ReLU. Centring has the same fault, so such a network gets none.
+SILU_LOUDNESS = 4
 
 
 def calibrate(model: onnx.ModelProto) -> None:
@@ -32,11 +35,15 @@ def calibrate(model: onnx.ModelProto) -> None:
     values = {name: weightless.values_of(tensor) for name, tensor in tensors.items()}
     values |= make_inputs(model.graph, SAMPLES, seed=1)
     readers = Counter(name for node in model.graph.node for name in node.input)
+    gated = {node.input[0] for node in model.graph.node if node.op_type == "Sigmoid"}
+    feed_silus = {name for name in gated if readers[name] > 1}
+    centering = 0 if feed_silus else CENTERING
     for node in model.graph.node:
         if node.op_type == "Conv":
             _, weight, bias = (tensors.get(name) for name in node.input)
             assert weight is not None and bias is not None
-            _calibrate_convolution(model, node, weight, bias, values)
+            loudness = SILU_LOUDNESS if node.output[0] in feed_silus else 1
+            _calibrate_convolution(model, node, weight, bias, values, loudness, centering)
         values |= evaluate(model, node, values)
         for name in node.input:
             readers[name] -= 1
@@ -50,13 +57,15 @@ def _calibrate_convolution(
     weight: onnx.TensorProto,
     bias: onnx.TensorProto,
     values: Tensors,
+    loudness: float,
+    centering: float,
 ) -> None:
     offset = values[bias.name]
     (output,) = evaluate(model, node, values | {bias.name: np.zeros_like(offset)}).values()
-    shift = CENTERING * output.mean(axis=(0, *range(2, output.ndim)), keepdims=True)
+    shift = centering * output.mean(axis=(0, *range(2, output.ndim)), keepdims=True)
     deviation = weightless.deviation(weight)
     assert deviation is not None
-    gain = deviation * np.sqrt(np.prod(weight.dims[1:]))
+    gain = loudness * deviation * np.sqrt(np.prod(weight.dims[1:]))
     factor = float(gain / np.sqrt(np.mean((output - shift) ** 2)))
     weightless.set_deviation(weight, deviation * factor)
     values[weight.name] = weightless.values_of(weight)
