@@ -291,6 +291,15 @@ Map scatterIntoCopies(Graph& graph, const Value& value, const Scatter& scatter) 
   return Map{combine(*scatter.combiner, scatter.initial, graph.at(totals, axes))};
 }
 
+/// Only a scan of very many rows is worth a regime for each range of lengths.
+int64_t longestRowOf(Regime& regime, const Value& value, const Scan& scan) {
+  Shape rows = value.shape;
+  rows.erase(rows.begin() + scan.along.id());
+  const Expr& length = scan.along.extent();
+  const bool bounds = !length.integer() && regime.reaches(product(rows), 4096);
+  return mostOf(bounds ? regime.boundOf(length) : length);
+}
+
 /// A task takes a piece of a row, tile by tile, starting from the totals of the pieces before it.
 /// In a tile, each pass combines four results of the pass before.
 Definition scanRows(Graph& graph, Regime& regime, const Value& value, const Scan& scan) {
@@ -309,7 +318,8 @@ Definition scanRows(Graph& graph, Regime& regime, const Value& value, const Scan
     return guardedWhere(position < length, substitute(scan.body, axes, indicesAt(row, position)),
                         identity);
   };
-  const int64_t tile = std::min<int64_t>(std::bit_ceil<uint64_t>(mostOf(length)), 1024);
+  const int64_t tile =
+      std::min<int64_t>(std::bit_ceil<uint64_t>(longestRowOf(regime, value, scan)), 1024);
   const Expr rows = product(others), tiles = ceilDivide(length, tile);
   const bool whole = !regime.reaches(tiles, 5) || regime.reaches(rows, manyRows);
   const Expr pieces = whole ? Expr(1) : minimum(tiles, mostPieces);
@@ -394,7 +404,7 @@ Definition scanColumns(Graph& graph, Regime& regime, const Value& value, const S
 Definition expand(Graph& graph, Regime& regime, const Value& value, const Scan& scan) {
   constexpr int64_t shortRow = 32, fewestColumns = 4;
   const Expr& length = scan.along.extent();
-  if (isTrue(length <= shortRow)) {
+  if (longestRowOf(regime, value, scan) <= shortRow) {
     const Expr k = axis(std::ssize(value.shape), length);
     return Reduce{scan.combiner,
                   {k},
@@ -479,8 +489,9 @@ Definition expand(Graph& graph, Regime& regime, const Value& value, const Scatte
                         axes.end() - std::ssize(scatter.slice));
   const Shape batch = extentsOf(scatter.batch), slice = extentsOf(scatter.slice);
   const Expr size = countOf(placeAxes), count = scatter.update.extent();
+  // On an H100, merging a run with the others takes as long as a copy of some 30,000 elements.
   if (scatter.combiner && !scatter.ordered && regime.reaches(count, 8 * longestRun + 1) &&
-      !regime.reaches(size * minimum(product(slice), 16), 2 * longestRun + 1)) {
+      !regime.reaches(size * minimum(product(slice), 64), 8 * longestRun + 1)) {
     return scatterIntoCopies(graph, value, scatter);
   }
   const Shape table{product(batch), count};
