@@ -83,6 +83,24 @@ bool startsQuadRun(const Thread& thread, std::span<const Vector> vectors) {
          knownMultiple(start) % 8 == 0;
 }
 
+constexpr int unalignedRun = 8;
+
+/// Whether the next eight vectors are consecutive elements of 16 bits at an unknown alignment, as a
+/// GEMM's results are in rows of an odd length.
+bool startsUnalignedRun(const Thread& thread, std::span<const Vector> vectors) {
+  const Vector& first = vectors[0];
+  const Memory& memory = thread.memories[first.memory];
+  if (vectors.size() < unalignedRun || memory.shared || bytesOf(memory.type) != 2) return false;
+  for (int next = 0; next < unalignedRun; ++next) {
+    const Vector& vector = vectors[next];
+    if (vector.members.size() != 1 || vector.memory != first.memory || vector.base != first.base ||
+        vector.start != first.start + next) {
+      return false;
+    }
+  }
+  return true;
+}
+
 /// Gives each thread of a quad the vector that has its own position, from all four.
 ir::Value transposeQuad(Thread& thread, ir::Values words) {
   ir::Function& f = thread.f;
@@ -190,6 +208,37 @@ class Evaluator {
     f_.ifThen(mask, [&, pointer = sharedPointer(vector)] {
       f_.store(stored, pointer, bytes * stored.lanes());
     });
+  }
+
+  /// Every store passes its sector to the L2 cache, so this makes two to four of the eight, by
+  /// where the run starts. With three elements before a multiple of four, they hold 1, 2, 4 and 1.
+  void storeUnalignedRun(std::span<const Vector> run, ir::Values elements) {
+    const ir::Value always = (*this)(boolean(true));
+    ir::Value whole = always;
+    for (const Vector& vector : run) whole = f_.bitAnd(whole, (*this)(vector.mask));
+    auto [pointer, offset] = globalAddress(run[0]);
+    f_.ifThen(f_.bitNot(whole), [&] {
+      for (size_t n = 0; n < run.size(); ++n) storeVector(run[n], elements[n]);
+    });
+
+    for (ir::Value& element : elements) element = f_.extract(element, 0);
+    const ir::Value base = f_.convert((*this)(run[0].base), f_.module().integer(32));
+    const ir::Value before =
+        f_.bitAnd(f_.subtract(thread_.word(-run[0].start % 4), base), thread_.word(3));
+    const ir::Value after = f_.subtract(thread_.word(4), before);
+    const auto hasBit = [&](ir::Value count, int bit) {
+      return f_.notEqual(f_.bitAnd(count, thread_.word(bit)), thread_.word(0));
+    };
+    const std::pair<int, ir::Value> pieces[] = {
+        {1, hasBit(before, 1)}, {2, hasBit(before, 2)}, {4, always},
+        {4, hasBit(after, 4)},  {2, hasBit(after, 2)},  {1, hasBit(after, 1)}};
+    for (const auto& [width, taken] : pieces) {
+      const ir::Values piece(elements.begin(), elements.begin() + width);
+      thread_.vendor->storeGlobal(f_.gather(piece), pointer, offset, f_.bitAnd(whole, taken));
+      pointer = f_.advance(pointer, f_.select(taken, thread_.word(width * 2), thread_.word(0)));
+      for (size_t n = 0; n + width < elements.size(); ++n)
+        elements[n] = f_.select(taken, elements[n + width], elements[n]);
+    }
   }
 
   Address globalAddress(const Vector& vector) {
@@ -352,15 +401,18 @@ void addWrites(Thread& thread, int memory, const Staging& staging, const Exprs& 
 
 void store(Thread& thread, const std::vector<Write>& writes,
            const std::function<void()>& beforeWriting) {
-  Evaluator evaluator(thread, expressionsOf(writes));
+  const Exprs roots = expressionsOf(writes);
+  Evaluator evaluator(thread, roots);
   const std::vector<Vector> vectors = mergeIntoVectors(thread, writes);
 
   // The assembler cannot lift a load above a store that may alias it, so we do.
-  // Many accumulators leave few registers for that, until some of them have been stored.
+  // Many accumulators leave few registers for that, until some of them have been stored. With
+  // dynamic sizes, offsets and masks take those.
   const int64_t accumulators = thread.plan.accumulators;
+  const int64_t freed = nodesOf(roots, Op::Symbol).empty() ? accumulators * 3 / 4 : 0;
   const auto spareAt = [&](int64_t stored) -> int64_t {
     if (accumulators <= 128) return 64;
-    return std::min<int64_t>(12 + accumulators * stored / std::ssize(vectors) * 3 / 4, 64);
+    return std::min<int64_t>(12 + freed * stored / std::ssize(vectors), 64);
   };
   std::vector<int64_t> filled;
   int64_t inFlight = 0;
@@ -374,7 +426,11 @@ void store(Thread& thread, const std::vector<Write>& writes,
     inFlight -= filled[next];
     packed.push_back(evaluator.pack(vectors[next], valuesOf(vectors[next], writes)));
     const size_t first = next + 1 - packed.size();
-    if (packed.size() == 1 && !startsQuadRun(thread, std::span(vectors).subspan(first))) {
+    const auto rest = std::span(vectors).subspan(first);
+    if (startsUnalignedRun(thread, rest)) {
+      if (packed.size() == unalignedRun)
+        evaluator.storeUnalignedRun(rest.first(unalignedRun), std::exchange(packed, {}));
+    } else if (packed.size() == 1 && !startsQuadRun(thread, rest)) {
       evaluator.storeVector(vectors[first], packed[0]);
       packed.clear();
     } else if (packed.size() == quad) {

@@ -255,7 +255,8 @@ TEST(Attention, SaysWhyItIsRefused) {
 }
 
 TEST(Attention, DividesManyKeysOfFewQueriesIntoShares) {
-  for (const auto& [queries, kernels] : {std::pair(64, 2), std::pair(4200, 1)}) {
+  // One kernel transposes the keys.
+  for (const auto& [queries, kernels] : {std::pair(64, 3), std::pair(4200, 2)}) {
     const Graph graph = parse(fmt::format(R"(
       g (float16[1,1,{0},16] q, float16[1,1,16,4200] k, float16[1,1,4200,16] v)
       => (float16[1,1,{0},16] y) {{ s = MatMul(q, k)  p = Softmax(s)  y = MatMul(p, v) }})",

@@ -76,10 +76,10 @@ Visit visitOf(Builder& b, const Problem& problem, const AttentionTiling& tiling,
   return visit;
 }
 
-/// The sum of weight * value over `length` keys, for each query. `overlaps` says that a Dot runs
-/// beside the statements that follow it.
+/// The sum of weight * value over `length` keys, for each query. `early` says to wait for a tile
+/// of values a step before its Dot, which pays where Dots are asynchronous.
 Expr mainLoop(Builder& b, const Tiles& t, RunningSoftmax& softmax, ElementType type,
-              const Expr& length, const Visit& visit, bool overlaps) {
+              const Expr& length, const Visit& visit, bool early) {
   const Expr& width = t.j.extent();
   const Expr mixed = b.tile({t.i, t.f}, realConstant(type, 0));
   const Expr scores = b.tile({t.i, t.j}, type);
@@ -95,19 +95,19 @@ Expr mainLoop(Builder& b, const Tiles& t, RunningSoftmax& softmax, ElementType t
   b.waitForDots();
   b.release(t.keys);
   softmax.update(scores, first);
-  if (overlaps) b.advance(t.values);
+  if (early) b.advance(t.values);
 
   const auto attend = [&](const RunningSoftmax::Keys& keys) {
     const Expr weights = b.keep(scores);
     b.advance(t.keys);
-    if (!overlaps) b.advance(t.values);
+    if (!early) b.advance(t.values);
     b.dot(scores, t.queries, t.keys, t.d, boolean(false));  // This tile's Q K^T
     b.dot(mixed, weights, t.values, t.j, boolean(true));    // The previous tile's P V
     b.waitForDots(1);
     b.release(t.keys);
     softmax.update(scores, keys);
     // The assembler would lift the wait for P V above the softmax, but not across this other wait.
-    if (overlaps) b.advance(t.values);
+    if (early) b.advance(t.values);
     b.waitForDots();
     b.release(t.values);
     b.assign(mixed, mixed * softmax.rescale());
@@ -118,7 +118,7 @@ Expr mainLoop(Builder& b, const Tiles& t, RunningSoftmax& softmax, ElementType t
   b.loop(visit.steps - visit.masked, [&](const Expr&) { attend(softmax.placePlain()); });
 
   b.release(t.queries);
-  if (!overlaps) b.advance(t.values);
+  if (!early) b.advance(t.values);
   b.dot(mixed, scores, t.values, t.j, boolean(true));
   b.waitForDots();
   b.release(t.values);
@@ -178,9 +178,12 @@ Program attention(const Problem& problem, const AttentionTiling& tiling) {
   t.keys = alongKeys(operands.keys, t.d);
   t.values = alongKeys(operands.values, t.f);
 
+  // A lone warpgroup with the largest tiles would spill.
+  const bool early = overlaps && (tiling.warps * tiling.consumers > 4 ||
+                                  tiling.keys * tiling.padded(anchor.feature) < 128 * 128);
   RunningSoftmax softmax(b, problem, head, row, i);
   const Expr mixed =
-      mainLoop(b, t, softmax, stage.result.type(), anchor.key.extent(), visit, overlaps);
+      mainLoop(b, t, softmax, stage.result.type(), anchor.key.extent(), visit, early);
   Point point = row.within(softmax::shareAxesOf(stage), task[2]);
   const softmax::Sums names = softmax::sumsOfShare(mixed.type());
   if (sharesOf(problem) == 1) {

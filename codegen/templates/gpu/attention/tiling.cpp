@@ -116,7 +116,10 @@ std::vector<AttentionTiling> warpgroupTilings(const Problem& problem) {
     for (const int groups : {1, 2, 3, 4}) {
       const int64_t more = keyMasks == 0 ? (isMasked(anchor) ? 32 : 16)
                                          : keys / 4 + 20 + (loads > keyMasks ? keys / 2 : 0);
-      if (registerLoad(roundUp(lengthOf(anchor.feature), unit), keys, groups, more) > 1 ||
+      // A second loop, for the plain tiles, makes three warpgroups spill.
+      const int64_t ofRanges = skipsKeys(problem) && groups > 2 ? 48 : 0;
+      if (registerLoad(roundUp(lengthOf(anchor.feature), unit), keys, groups, more + ofRanges) >
+              1 ||
           keys > 256)
         continue;
       if (groups > 1 && !copied) continue;

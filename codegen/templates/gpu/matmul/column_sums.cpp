@@ -31,7 +31,10 @@ std::optional<ColumnSums> asColumnSums(const Stage& producer, const Dense& matri
     return std::nullopt;
 
   // In memory order, its axes are those of the images, that of the pieces, and those of a row.
-  const Exprs axes = inMemoryOrder(reading.axes, offset, {});
+  Exprs axes = varying(reading.axes);
+  std::ranges::stable_sort(axes, std::greater(), [&](const Expr& it) {
+    return typicalSize(strideOf(offset, it).value_or(0));
+  });
   const auto piece = std::ranges::find_if(
       axes, [&](const Expr& it) { return strideOf(offset, it) == inner[0].extent() * width; });
   if (piece == axes.end()) return std::nullopt;

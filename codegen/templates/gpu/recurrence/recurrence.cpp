@@ -441,6 +441,8 @@ std::optional<Schedule> scheduleFor(const Problem& problem, const Recurrence& re
       schedule.stages = 0;
       return schedule;
     }
+    // Without TMA, threads hold the addresses of the weights beside the next chunk of the vectors.
+    if (!target.tma && chunks > 1 && schedule.tileK > line) continue;
     schedule.stages = static_cast<int>(std::min<int64_t>(fitting / phases, 8));
     // The L2 cache gives a cluster only a quarter of the weights that it could multiply, so it is
     // worth cutting them into tiles of which some can stay.
