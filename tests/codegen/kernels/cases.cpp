@@ -402,6 +402,7 @@ ops::Graph suppression() {
 std::vector<Case> orderCases() {
   return {
       {"scan_short", cumSum("float[70,9]", 1, "exclusive = 1")},
+      {"scan_short_columns", cumSum("float[5,13,4]", 1)},
       {"scan_columns", cumSum("float[2,45,11]", 1, "reverse = 1, exclusive = 1")},
       {"scan_long_columns", cumSum("float[2,n,9]", 1), {{{"n", 1}}, {{"n", 700}}}},
       {"scan_wide_rows",

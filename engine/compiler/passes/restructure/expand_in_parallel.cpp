@@ -402,17 +402,17 @@ Definition scanColumns(Graph& graph, Regime& regime, const Value& value, const S
 }  // namespace
 
 Definition expand(Graph& graph, Regime& regime, const Value& value, const Scan& scan) {
-  constexpr int64_t shortRow = 32, fewestColumns = 4;
+  constexpr int64_t shortRow = 32, shortColumn = 4, fewestColumns = 4;
   const Expr& length = scan.along.extent();
-  if (longestRowOf(regime, value, scan) <= shortRow) {
+  const bool strided =
+      regime.reaches(product(std::span(value.shape).subspan(scan.along.id() + 1)), fewestColumns);
+  if (strided ? isTrue(length <= shortColumn) : longestRowOf(regime, value, scan) <= shortRow) {
     const Expr k = axis(std::ssize(value.shape), length);
     return Reduce{scan.combiner,
                   {k},
                   where(k <= scan.along, substitute(scan.body, {scan.along}, {k}),
                         identityOf(scan.combiner, value.type))};
   }
-  const bool strided =
-      regime.reaches(product(std::span(value.shape).subspan(scan.along.id() + 1)), fewestColumns);
   return strided ? scanColumns(graph, regime, value, scan) : scanRows(graph, regime, value, scan);
 }
 
