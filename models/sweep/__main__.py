@@ -98,9 +98,10 @@ def time_smalti(trials: list[Trial], args: argparse.Namespace) -> None:
     command = [args.timer, args.device, str(args.threads), *(it.folder for it in trials)]
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT, check=True)
-    except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:
+    except subprocess.SubprocessError as error:
         if len(trials) == 1:
-            trials[0].result.failure = f"{error} {error.stderr or ''}".strip()
+            said = error.stderr if isinstance(error, subprocess.CalledProcessError) else ""
+            trials[0].result.failure = f"{error} {said}".strip()
             return
         time_smalti(trials[: len(trials) // 2], args)
         time_smalti(trials[len(trials) // 2 :], args)
