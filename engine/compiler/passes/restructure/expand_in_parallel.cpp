@@ -116,7 +116,7 @@ RoutineCall sortRuns(const Value& value, const Sort& sort, const Runs& runs, int
   const FlatArray padded = r.local(UInt64, most * (held + 1));
   const auto item = [&](const Expr& k) { return padded[k + k / held]; };
   const auto finishLevel = [&](Exprs& items, const Expr& first, const Expr& level) {
-    const Expr descends = (first & powerOfTwo(level) & cast(rowThreads * held - 1, Int32)) > 0;
+    Expr descends = (first & powerOfTwo(level) & cast(rowThreads * held - 1, Int32)) > 0;
     for (size_t distance = held / 2; distance > 0; distance /= 2)
       compareItems(items, distance, [&](size_t) { return descends; });
   };
