@@ -56,21 +56,31 @@ std::vector<Vector> mergeIntoVectors(const Thread& thread, const std::vector<Wri
   return vectors;
 }
 
+/// Whether the next `count` vectors have `width` elements each, `step` apart in global memory.
+bool startsRun(const Thread& thread, std::span<const Vector> vectors, int count, int width,
+               int step) {
+  const Vector& first = vectors[0];
+  if (vectors.size() < count || thread.memories[first.memory].shared) return false;
+  for (int next = 0; next < count; ++next) {
+    const Vector& vector = vectors[next];
+    if (vector.members.size() != width || vector.memory != first.memory ||
+        vector.base != first.base || vector.start != first.start + int64_t{step} * next) {
+      return false;
+    }
+  }
+  return true;
+}
+
 constexpr int quad = 4;
 
 /// Whether, over four neighbouring threads, the next four vectors are the pairs of 32 consecutive
 /// elements of 16 bits or 8, as they are in an MMA's accumulator.
 bool startsQuadRun(const Thread& thread, std::span<const Vector> vectors) {
   const Vector& first = vectors[0];
-  const Memory& memory = thread.memories[first.memory];
-  if (!thread.target.shuffles) return false;
-  if (vectors.size() < quad || memory.shared || bytesOf(memory.type) > 2) return false;
-  for (int next = 0; next < quad; ++next) {
-    const Vector& vector = vectors[next];
-    if (vector.members.size() != 2 || vector.memory != first.memory || vector.base != first.base ||
-        vector.mask != first.mask || vector.start != first.start + 8 * next) {
-      return false;
-    }
+  if (!thread.target.shuffles || bytesOf(thread.memories[first.memory].type) > 2 ||
+      !startsRun(thread, vectors, quad, 2, 8) ||
+      std::ranges::count(vectors.first(quad), first.mask, &Vector::mask) < quad) {
+    return false;
   }
   const Expr& self = thread.plan.distribution.thread;
   const Expr member = axis(-4, quad);
@@ -88,17 +98,8 @@ constexpr int unalignedRun = 8;
 /// Whether the next eight vectors are consecutive elements of 16 bits at an unknown alignment, as a
 /// GEMM's results are in rows of an odd length.
 bool startsUnalignedRun(const Thread& thread, std::span<const Vector> vectors) {
-  const Vector& first = vectors[0];
-  const Memory& memory = thread.memories[first.memory];
-  if (vectors.size() < unalignedRun || memory.shared || bytesOf(memory.type) != 2) return false;
-  for (int next = 0; next < unalignedRun; ++next) {
-    const Vector& vector = vectors[next];
-    if (vector.members.size() != 1 || vector.memory != first.memory || vector.base != first.base ||
-        vector.start != first.start + next) {
-      return false;
-    }
-  }
-  return true;
+  return bytesOf(thread.memories[vectors[0].memory].type) == 2 &&
+         startsRun(thread, vectors, unalignedRun, 1, 1);
 }
 
 /// Gives each thread of a quad the vector that has its own position, from all four.

@@ -59,9 +59,9 @@ Kernel partOf(Stage stage, int64_t first, int64_t count, const std::vector<std::
   return kernelOf({std::move(stage)}, origins);
 }
 
-/// Of its favourite schedule, as if memory cost nothing.
-double cyclesOf(const Kernel& kernel, const Target& target) {
-  std::optional<Work> work = candidates(kernel, target, {}).front().work;
+/// Of the favourite, as if memory cost nothing.
+double cyclesOf(const Candidates& schedules, const Target& target) {
+  std::optional<Work> work = schedules.front().work;
   if (!work) return INFINITY;
   work->kernelBytes = 0;
   return codegen::cyclesOf(*work, target.processors);
@@ -85,7 +85,7 @@ std::vector<Kernel> fastestPartsOf(const Kernel& kernel, const Target& target) {
   const Candidates schedules = candidates(kernel, target, {});
   const std::optional<Work>& favourite = schedules.front().work;
   if (!favourite) return best;
-  double fewest = cyclesOf(kernel, target) / leastGain;
+  double fewest = cyclesOf(schedules, target) / leastGain;
   // Memory would bound the parts too.
   if (codegen::cyclesOf(*favourite, target.processors) > fewest * leastGain * leastGain)
     return best;
@@ -103,7 +103,8 @@ std::vector<Kernel> fastestPartsOf(const Kernel& kernel, const Target& target) {
     if (cut == 0) continue;
     std::vector parts{partOf(stage, 0, cut, kernel.origins),
                       partOf(stage, cut, rows - cut, kernel.origins)};
-    const double cycles = cyclesOf(parts[0], target) + cyclesOf(parts[1], target) + cyclesOfStart;
+    const double cycles = cyclesOf(candidates(parts[0], target, {}), target) +
+                          cyclesOf(candidates(parts[1], target, {}), target) + cyclesOfStart;
     if (cycles >= fewest) continue;
     fewest = cycles;
     best = std::move(parts);
