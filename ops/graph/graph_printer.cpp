@@ -80,7 +80,8 @@ std::string describe(const Scan& scan) {
 }
 
 std::string describe(const Sort& sort) {
-  return fmt::format("Sort {} by {}", withExtents({sort.candidate}), toString(sort.key));
+  return fmt::format("Sort {} by {} bits of {}", withExtents({sort.candidate}), sort.bits,
+                     toString(sort.key));
 }
 
 std::string describe(const Scatter& it) {

@@ -129,6 +129,7 @@ struct Scan {
 struct Sort {
   Expr candidate;  ///< An inner axis, no shorter than the last
   Expr key;        ///< A UInt32, over the value's other axes and `candidate`
+  int bits = 32;   ///< A promise that a key has no more
 };
 
 /// `initial`, with each update in turn combined with the slice at its place, or replacing it. The

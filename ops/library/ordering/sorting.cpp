@@ -48,10 +48,14 @@ Array sortedPositions(const Array& input, const Expr& count, bool descending) {
     const Expr key = sortKey(cast(input(join(row, {position})), input.type));
     return descending ? !key : key;
   };
-  const auto sort = [&](const Expr& kept, const Expr& key) {
+  const auto sort = [&](const Expr& kept, const Expr& key, int bits = 32) {
+    const Expr high = bits < 32 ? apply(Op::ShiftRight, {key, 32 - bits}) : key;
     return builder.add(Int32, replaced(input.shape, last, kept),
-                       Sort{candidate, cast(key, UInt32)});
+                       Sort{candidate, cast(high, UInt32), bits});
   };
+  // As a Float32, a 16-bit float has a sign, 8 bits of exponent and its own fraction.
+  if (input.type == Float16 || input.type == BFloat16)
+    return sort(count, keyAt(candidate), input.type == Float16 ? 19 : 16);
   if (bytesOf(input.type) < 8 || count == 0) return sort(count, keyAt(candidate));
   // The second sort, by the high halves, keeps the order of the low ones.
   const Array low = sort(length, keyAt(candidate));

@@ -11,20 +11,19 @@ namespace smalti::internal::engine {
 
 using enum ElementType;
 
-namespace {
-
 Expr sortKey(const Value& value, const Sort& sort, const Expr& row, const Expr& position) {
   const Exprs rows = axesOf({value.shape.begin(), value.shape.end() - 1});
   return substitute(sort.key, joined({rows, {sort.candidate}}),
                     joined({unflatten(row, extentsOf(rows)), {position}}));
 }
 
-}  // namespace
-
-Expr sortItem(const Value& value, const Sort& sort, const Expr& row, const Expr& position) {
-  const Expr key = cast(sortKey(value, sort, row, position), UInt64);
-  return apply(Op::ShiftLeft, {key, 32}) | cast(position, UInt64);
+Expr itemOf(const Expr& key, const Expr& position) {
+  return apply(Op::ShiftLeft, {cast(key, UInt64), 32}) | cast(position, UInt64);
 }
+
+Expr keyOf(const Expr& item) { return cast(apply(Op::ShiftRight, {item, 32}), UInt32); }
+
+Expr positionOf(const Expr& item) { return cast(item, UInt32); }
 
 RoutineBuilder::Count blockOf(const Expr& total, int64_t size, const Expr& block) {
   if (knownMultiple(total) % size == 0) return size;
@@ -34,7 +33,9 @@ RoutineBuilder::Count blockOf(const Expr& total, int64_t size, const Expr& block
 namespace sequential {
 namespace {
 
-Expr keyOf(const Expr& item) { return cast(apply(Op::ShiftRight, {item, 32}), UInt32); }
+Expr sortItem(const Value& value, const Sort& sort, const Expr& row, const Expr& position) {
+  return itemOf(sortKey(value, sort, row, position), position);
+}
 
 constexpr int64_t candidateBlock = 32;
 
@@ -264,9 +265,7 @@ void expandOrdering(Graph& graph, const Arithmetic& arithmetic, Regime& regime) 
     if (!is<Scan>(graph[id]) && !is<Sort>(graph[id]) && !is<Scatter>(graph[id])) continue;
     const Value value = graph[id];
     if (const auto* sort = std::get_if<Sort>(&value.definition); sort && value.shape.back() == 1) {
-      const Expr row = flat(axesOf(value.shape));
-      const Reduce least{
-          Combiner::Minimum, {sort->candidate}, sortItem(value, *sort, row, sort->candidate)};
+      const Reduce least{Combiner::Minimum, {sort->candidate}, itemOf(sort->key, sort->candidate)};
       const ValueId item = graph.add({UInt64, value.shape, least, value.origins});
       graph[id].definition = Map{cast(graph.at(item, axesOf(value.shape)), Int32)};
       continue;

@@ -3,6 +3,8 @@
 // Scan, Sort and Scatter say what is computed. These say how, with Routines, Maps and Reduces:
 // each gives a new definition for `value`, and may append to the graph the values that it reads.
 
+#include <bit>
+
 #include "engine/compiler/passes/analysis/queries.h"
 #include "engine/compiler/passes/passes.h"
 #include "ops/graph/routine_builder.h"
@@ -24,11 +26,49 @@ Definition expand(Graph& graph, Regime& regime, const Value& value, const Scatte
 /// A Sort that keeps few of many, by Sorts of far fewer; nothing for any other.
 std::optional<Map> narrowCandidates(Graph& graph, Regime& regime, const Value& value,
                                     const Sort& sort);
+
+/// The candidates that one block sorts.
+constexpr int64_t longestRun = 2048;
+
+/// `count` rows of `length` keys, which are UInt32s of at most `bits` bits.
+struct Rows {
+  using Element = std::function<Expr(const Expr& row, const Expr& position)>;
+  Expr count, length, wanted;
+  int bits;
+  Element key;
+};
+
+/// The first `wanted` items of each row in order, with the shape [count, 1, wanted].
+ValueId sortItems(Graph& graph, Regime& regime, const Value& like, const Rows& rows);
+
+/// For each of some rows of sorted keys, and each number up to and including `keys`, how many of
+/// the row's keys are below it. No row is longer than `longest`.
+ValueId countBelow(Graph& graph, const Value& like, const Expr& rows, const Expr& keys,
+                   int64_t longest, const std::function<Expr(const Expr& row)>& lengthOf,
+                   const Rows::Element& key);
+
+/// Appends a value that stands for the same nodes as `like`.
+inline ValueId append(Graph& graph, const Value& like, ElementType type, const Shape& shape,
+                      Definition definition) {
+  return graph.add({type, shape, std::move(definition), like.origins});
+}
+
+/// Sorts and scatters count with an Int32.
+inline int64_t mostOf(const Expr& size) { return std::min<int64_t>(size.bounds().high, INT32_MAX); }
+
+/// The bits of a key that is below `count`.
+inline int bitsFor(int64_t count) {
+  return static_cast<int>(std::bit_width<uint64_t>(std::max<int64_t>(count - 1, 1)));
+}
 }  // namespace parallel
 
-/// The UInt64 that holds a Sort's key above its position: no two of a row are equal. `row` counts
-/// the value's rows.
-Expr sortItem(const Value& value, const Sort& sort, const Expr& row, const Expr& position);
+/// A Sort's key, where `row` counts the value's rows.
+Expr sortKey(const Value& value, const Sort& sort, const Expr& row, const Expr& position);
+
+/// An item is a UInt64 that holds a key above its position, so no two of a row are equal.
+Expr itemOf(const Expr& key, const Expr& position);
+Expr keyOf(const Expr& item);
+Expr positionOf(const Expr& item);
 
 /// The part of `total` positions that the block numbered `block` holds.
 RoutineBuilder::Count blockOf(const Expr& total, int64_t size, const Expr& block);
