@@ -26,6 +26,9 @@ constexpr int64_t longestRunningSum = 256;
 /// The elements of a row that one GPU thread can keep in registers for several passes.
 constexpr int64_t residentPerThread = 32;
 
+/// The elements that a GPU thread loads together, and the shortest row that is worth aligning.
+constexpr int64_t alignedRun = 8, shortestAlignedRow = 256;
+
 const Reductions& anchorOf(const Stage& stage) { return std::get<Reductions>(stage.anchor); }
 
 bool isAlongRow(const Stage& stage, const Output& output) {
@@ -76,7 +79,12 @@ class AcrossLanes {
 
     Exprs reads = nodesOf(expressionsOf(problem.stage), Op::Load);
     std::erase_if(reads, [&](const Expr& read) { return !containsAny(read, inner); });
-    wholeRow_ = resident_ ? keepLoads(b_, problem.stage, reads, row_.at(inner, j_)) : row_;
+    head_ = headOf(reads);
+    if (head_.defined()) parts_.push_back(edges());
+    if (resident_)
+      parts_.push_back(head_.defined() ? aligned(j_)
+                                       : Part{row_.at(inner, j_), j_ < countOf(inner)});
+    for (Part& part : parts_) part.point = keepLoads(b_, problem.stage, reads, part.point);
     // A CPU takes a row in runs, such as a group norm's channels, so as not to divide in every
     // lane.
     const Order runs =
@@ -89,7 +97,7 @@ class AcrossLanes {
     for (const auto& step : anchorOf(problem_.stage).steps) {
       const Expr total = b_.reduce(step.combiner, partialResults(step), {j_});
       row_ = row_.with(step.result, total);
-      wholeRow_ = wholeRow_.with(step.result, total);
+      for (Part& part : parts_) part.point = part.point.with(step.result, total);
     }
     for (const Output& output : outputs_) {
       if (isAlongRow(problem_.stage, output)) {
@@ -102,11 +110,65 @@ class AcrossLanes {
   }
 
  private:
+  /// A tile of each row's elements.
+  struct Part {
+    Point point;
+    Expr inside;
+  };
+
+  /// Rows of an odd or dynamic length start anywhere. A GPU can still load them in vectors, apart
+  /// from the few elements at either edge:
+  ///
+  ///   offset  5 6 7 | 8 ... 15 | 16 ... 23 | 24 25      the head has three elements
+  ///
+  /// This is the length of the head, if all that is loaded along a row lies alike. Sums of
+  /// floats have none, since equal rows would then be added in different orders.
+  Expr headOf(const Exprs& reads) const {
+    const auto rounds = [](const Reductions::Step& it) {
+      return isFloat(it.body.type()) &&
+             (it.combiner == Combiner::Sum || it.combiner == Combiner::Product);
+    };
+    if (std::ranges::any_of(anchorOf(problem_.stage).steps, rounds)) return {};
+    if (!problem_.target.isGpu() || schedule_.rowsAdjacent || inner_.size() != 1 || reads.empty() ||
+        longest_ < shortestAlignedRow) {
+      return {};
+    }
+    const Expr& offset = reads[0].operand(0);
+    const auto liesAlike = [&](const Expr& it) {
+      return isPlainLoad(it) && it.operand(0) == offset;
+    };
+    if (!std::ranges::all_of(reads, liesAlike) || strideOf(offset, inner_[0]) != Expr(1)) return {};
+    const Expr start = row_(offset - inner_[0]);
+    if (knownMultiple(start) % 4 == 0 && knownMultiple(countOf(inner_)) % 4 == 0) return {};
+    return ceilDivide(start, alignedRun) * alignedRun - start;
+  }
+
+  Expr alignedLength() const {
+    return maximum(countOf(inner_) - head_, 0) / alignedRun * alignedRun;
+  }
+
+  Part aligned(const Expr& position) const {
+    const Expr inside = position / alignedRun < alignedLength() / alignedRun;
+    return {row_.within(inner_, head_ + position).onlyIf(inside), inside};
+  }
+
+  Part edges() const {
+    const Expr inside = (j_ < 2 * alignedRun) & (j_ < countOf(inner_) - alignedLength());
+    return {row_.within(inner_, j_ + where(j_ < head_, 0, alignedLength())).onlyIf(inside), inside};
+  }
+
   /// `afterBlock`, if there is one, follows each block of `longestRunningSum` tiles.
   void alongRow(const std::function<void(const Point&, const Expr& inside)>& body,
                 const std::function<void()>& afterBlock = {}) {
-    if (resident_) return body(wholeRow_, j_ < countOf(inner_));
+    for (const Part& part : parts_) body(part.point, part.inside);
+    if (resident_) return;
     const Expr length = countOf(runs_.columns);
+    if (head_.defined()) {
+      return b_.loop(ceilDivide(length, schedule_.width), [&](const Expr& step) {
+        const Part part = aligned(step * schedule_.width + j_);
+        body(part.point, part.inside);
+      });
+    }
     const int64_t block = longestRunningSum * schedule_.width;
     b_.loop(countOf(runs_.rows), [&](const Expr& run) {
       b_.loop(afterBlock ? ceilDivide(length, block) : 1, [&](const Expr& number) {
@@ -178,7 +240,9 @@ class AcrossLanes {
   Builder b_;
   std::array<Expr, 2> tile_;
   Expr i_, j_;  ///< The tile's axes: over the rows, and along them
-  Point row_, wholeRow_;
+  Point row_;
+  Expr head_;
+  std::vector<Part> parts_;  ///< Those that stay in registers
 };
 
 int64_t powerOfTwoAbove(int64_t count) { return std::bit_ceil<uint64_t>(count); }
@@ -226,10 +290,31 @@ std::vector<Schedule> gpuSchedules(const Target& target, int64_t rows, int64_t l
   return found;
 }
 
+/// The least or greatest of some positions, as an arg-max takes, is found in 32 bits if they fit.
+Problem withNarrowPositions(Problem problem) {
+  for (auto& step : std::get<Reductions>(problem.stage.anchor).steps) {
+    if (step.body.op() != Op::Cast || step.body.type() != ElementType::Int64) continue;
+    const Expr position = step.body.operand(0);
+    const bool selects = step.combiner == Combiner::Minimum || step.combiner == Combiner::Maximum;
+    if (!selects || position.type() != ElementType::Index ||
+        !isTrue(countOf(anchorOf(problem.stage).inner) > 0)) {
+      continue;
+    }
+    const Bounds bounds = boundsWithin(position, problem.sizes);
+    if (bounds.low < INT32_MIN || bounds.high > INT32_MAX) continue;
+    const Expr wide = step.result, narrow = variable(wide.id(), ElementType::Int32);
+    forEachExpression(problem.stage, [&](Expr& root) {
+      root = substitute(root, {wide}, {cast(narrow, ElementType::Int64)});
+    });
+    step = {step.combiner, cast(position, ElementType::Int32), narrow};
+  }
+  return problem;
+}
+
 }  // namespace
 
 void reduceInEachLane(Builder& b, const Stage& stage, const Exprs& inner, Point row,
-                      const Exprs& lanes, bool isLong) {
+                      const Exprs& lanes, bool isLong, int64_t ahead) {
   const Expr length = countOf(inner);
   auto first = inner.end();
   while (first != inner.begin() &&
@@ -238,27 +323,44 @@ void reduceInEachLane(Builder& b, const Stage& stage, const Exprs& inner, Point 
   }
   const Exprs looped(inner.begin(), first), unrolled(first, inner.end());
   const auto loopAlongRow = [&](const std::function<void(const Point&)>& body) {
-    b.loop(length, [&](const Expr& position) { body(row.within(inner, position)); });
+    if (ahead == 1 || !isTrue(length <= longestShuffledRow) || !looped.empty())
+      return b.loop(length, [&](const Expr& position) { body(row.within(inner, position)); });
+    // A GPU's thread then stores its rows as vectors.
+    for (int64_t position = 0; position < length.integer(); ++position)
+      body(row.within(inner, position));
   };
   for (const auto& step : anchorOf(stage).steps) {
+    // Combines into `total` the `count` groups of `size` elements that `pointOf` places.
+    const auto fold = [&](const Expr& total, const Expr& count, int64_t size, const auto& pointOf) {
+      b.loop(count, [&](const Expr& group) {
+        Expr value = total;
+        for (int64_t member = 0; member < size; ++member)
+          value = combine(step.combiner, value, pointOf(group, member)(step.body));
+        b.assign(total, value);
+      });
+    };
+    const auto foldPart = [&](const Expr& total, const Expr& first, const Expr& count) {
+      fold(total, count / ahead, ahead, [&](const Expr& group, int64_t member) {
+        return row.within(inner, first + group * ahead + member);
+      });
+      fold(total, count % ahead, 1, [&](const Expr& rest, int64_t) {
+        return row.within(inner, first + count / ahead * ahead + rest);
+      });
+    };
     const Expr total = identityTile(b, lanes, step);
     if (isLong && step.combiner == Combiner::Sum && isFloat(step.body.type())) {
       b.loop(ceilDivide(length, longestRunningSum), [&](const Expr& block) {
         const Expr first = block * longestRunningSum, partial = identityTile(b, lanes, step);
-        b.loop(minimum(length - first, longestRunningSum), [&](const Expr& position) {
-          b.assign(partial, partial + row.within(inner, first + position)(step.body));
-        });
+        foldPart(partial, first, minimum(length - first, longestRunningSum));
         b.assign(total, total + partial);
       });
+    } else if (unrolled.empty()) {
+      foldPart(total, 0, length);
     } else {
-      b.loop(countOf(looped), [&](const Expr& outer) {
-        Expr value = total;
-        for (int64_t position = 0; position < *countOf(unrolled).integer(); ++position) {
-          const Point point = row.within(looped, outer).within(unrolled, position);
-          value = combine(step.combiner, value, point(step.body));
-        }
-        b.assign(total, value);
-      });
+      fold(total, countOf(looped), *countOf(unrolled).integer(),
+           [&](const Expr& outer, int64_t position) {
+             return row.within(looped, outer).within(unrolled, position);
+           });
     }
     row = row.with(step.result, total);
   }
@@ -271,7 +373,8 @@ void reduceInEachLane(Builder& b, const Stage& stage, const Exprs& inner, Point 
   }
 }
 
-Candidates reductionCandidates(const Problem& problem) {
+Candidates reductionCandidates(const Problem& given) {
+  const Problem problem = withNarrowPositions(given);
   const auto& [stage, target, sizes] = problem;
   // The access that moves most data decides the order: one that runs along the rows.
   Exprs offsets = loadOffsets(stage, expressionsOf(stage));
@@ -292,19 +395,27 @@ Candidates reductionCandidates(const Problem& problem) {
                               ? rows >= int64_t{target.processors} * 2048
                               : neighbours > target.vectorBytes / 4 ||
                                     mergeInnermost(outer, {offsets[0]}).columns.size() > 1;
-  // A CPU's lanes would have to gather the elements of such rows.
-  const bool liesApart = !target.isGpu() && !rowsAdjacent && length > longestShuffledRow &&
+  const bool storesRows = std::ranges::any_of(
+      stage.outputs, [&](const Output& it) { return isAlongRow(problem.stage, it); });
+  // A CPU's lanes would have to gather the elements of such rows, and a GPU's to scatter them.
+  const bool liesApart = (!target.isGpu() || storesRows) && !rowsAdjacent &&
+                         length > longestShuffledRow &&
                          firstStep(offsets[0], inner.back(), sizes) == 1 &&
                          mergeInnermost(inner, {offsets[0]}).rows.empty();
-  if ((length <= longestUnrolledRow && !liesApart) || (rowsAdjacent && enoughRows)) {
+  // Lanes that shared a window would each divide to find their place in it.
+  const bool isWindow = target.isGpu() && inner.size() > 1 && rows >= target.processors * 256 &&
+                        isTrue(countOf(mergeInnermost(inner, {offsets[0]}).columns) <= 8);
+  if ((length <= longestUnrolledRow && !liesApart) || (rowsAdjacent && enoughRows) || isWindow) {
+    // Beside a long row, what is loaded or stored once has no say in the order.
+    if (target.isGpu() && length > longestUnrolledRow && containsAny(offsets[0], inner))
+      std::erase_if(offsets, [&](const Expr& it) { return !containsAny(it, inner); });
     return traversals(problem, "reduce_lanes", offsets, std::max<int64_t>(length, 1),
                       [=](Builder& b, const Point& point, const Exprs& lanes) {
                         reduceInEachLane(b, problem.stage, inner, point, lanes,
-                                         length > longestRunningSum);
+                                         length > longestRunningSum,
+                                         problem.target.isGpu() ? 8 : 1);
                       });
   }
-  const bool storesRows = std::ranges::any_of(
-      stage.outputs, [&](const Output& it) { return isAlongRow(problem.stage, it); });
   const std::vector<Schedule> schedules =
       target.isGpu() ? gpuSchedules(target, rows, length, rowsAdjacent, storesRows)
                      : std::vector{rowsAdjacent ? Schedule{neighbours, 8, 1, true}

@@ -147,8 +147,10 @@ Candidates traversals(const Problem& problem, const std::string& name, const Exp
                        sizeOf(inRows.columns, sizes) >= 2 * fewestColumns;
   if (divides) order = inRows;
 
-  // Long runs make wide accesses, but a small kernel needs all the threads that it can get.
-  const int64_t filling = std::max<int64_t>(sizeOf(axes, sizes) / (target.processors * 128), 1);
+  // Long runs make wide accesses, but a small kernel needs all the threads that it can get, and
+  // more of them if each waits for memory many times in turn.
+  const int64_t threads = int64_t{target.processors} * (cost > 16 ? 1024 : 128);
+  const int64_t filling = std::max<int64_t>(sizeOf(axes, sizes) / threads, 1);
   const int64_t columns = std::bit_ceil<uint64_t>(sizeOf(order.columns, sizes));
   const int64_t best = std::min<int64_t>({8, columns, int64_t(std::bit_floor<uint64_t>(filling))});
   const int64_t rows = std::bit_ceil<uint64_t>(sizeOf(order.rows, sizes));

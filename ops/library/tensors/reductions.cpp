@@ -59,8 +59,7 @@ Array argExtreme(const Array& input, Combiner combiner, int64_t axis, bool keepD
         const Expr wins = isFloat(input.type) ? equal(element(i), extreme) | isNaN(element(i))
                                               : equal(element(i), extreme);
         const Expr otherwise = last ? 0 : input.shape[position] - 1;
-        return where(wins, cast(i[position], ElementType::Int64),
-                     cast(otherwise, ElementType::Int64));
+        return cast(where(wins, i[position], otherwise), ElementType::Int64);
       });
 }
 

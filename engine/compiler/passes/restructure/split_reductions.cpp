@@ -12,11 +12,11 @@
 
 #include <algorithm>
 #include <optional>
-#include <unordered_map>
 
 #include "engine/compiler/passes/analysis/memory_order.h"
 #include "engine/compiler/passes/analysis/queries.h"
 #include "engine/compiler/passes/passes.h"
+#include "ops/library/common/scalar_functions.h"
 
 namespace smalti::internal::engine {
 namespace {
@@ -93,6 +93,62 @@ std::optional<Pieces> choosePieces(const Graph& graph, const Value& value, const
   return idles ? std::optional(strided) : std::nullopt;
 }
 
+/// The partial results of one Reduce. They have the value's axes, and then `second`, the inner axes
+/// of the Reduce that finishes them.
+class Partials {
+ public:
+  Partials(Graph& graph, const Value& value, const Pieces& pieces, bool inEpilogue)
+      : length(countOf(pieces.cut)),
+        piece(inEpilogue ? tiledPiece : std::min(pieces.length, length.bounds().high)),
+        // A GEMM's halo adds rows, and its tiles need not start where an image does.
+        count(inEpilogue ? (length + length / 8) / piece + 2 : ceilDivide(length, piece)),
+        second(axesOf(joined({extentsOf(pieces.kept), {count}}), std::ssize(value.shape))),
+        first(second.back() * piece),
+        graph_(graph),
+        pieces_(pieces),
+        like_{.shape = joined({value.shape, extentsOf(second)}),
+              .origins = value.origins,
+              .numerics = {.exact = value.numerics.exact, .partial = inEpilogue}},
+        k_(axis(std::ssize(like_.shape), piece)) {}
+
+  const Expr length;
+  const int64_t piece;
+  const Expr count;
+  const Exprs second;
+  const Expr first;  ///< Of the piece's elements
+
+  Expr inside() const { return first + k_ < length; }
+
+  /// `body`, which is over the Reduce's own inner axes, at each element of a piece.
+  Expr inPiece(const Expr& body) const {
+    const Exprs positions =
+        joined({unflatten(first + k_, extentsOf(pieces_.cut)), {second.begin(), second.end() - 1}});
+    return guard(substitute(body, joined({pieces_.cut, pieces_.kept}), positions), inside());
+  }
+
+  Expr add(ElementType type, Definition definition) const {
+    Value value = like_;
+    value.type = type;
+    value.definition = std::move(definition);
+    return graph_.at(graph_.add(std::move(value)), axesOf(like_.shape));
+  }
+
+  /// `term` must be harmless past the last element.
+  Expr reduceAll(Combiner combiner, const Expr& term) const {
+    return add(term.type(), Reduce{combiner, {k_}, term});
+  }
+
+  Expr reduce(Combiner combiner, const Expr& term) const {
+    return reduceAll(combiner, where(inside(), term, identityOf(combiner, term.type())));
+  }
+
+ private:
+  Graph& graph_;
+  Pieces pieces_;
+  Value like_;
+  Expr k_;
+};
+
 class Splitter {
  public:
   Splitter(Graph& graph, const Arithmetic& arithmetic, Regime& regime)
@@ -102,71 +158,122 @@ class Splitter {
     const Value value = graph_[id];
     const auto* whole = std::get_if<Reduce>(&value.definition);
     if (!whole || !largestLoad(graph_, whole->body).defined()) return;
-    const int rank = std::ssize(value.shape);
     if (separate(id, value, *whole)) return;
-    const Reduce reduce = inDigits(graph_, *whole, rank + std::ssize(whole->inner));
+    const Reduce reduce =
+        inDigits(graph_, *whole, std::ssize(value.shape) + std::ssize(whole->inner));
     const auto pieces = choosePieces(graph_, value, reduce, arithmetic_, regime_);
     if (!pieces) return;
 
-    // The partial results have the value's axes, and then the inner axes of the second Reduce.
-    const Expr length = product(extentsOf(pieces->cut));
-    const auto deviation = asDeviation(value, reduce);
-    // Its sum and its variance must have the same pieces.
-    const bool isPartial =
-        deviation ? graph_[sums_.at(deviation->element).partial.id()].numerics.partial
-                  : pieces->length == stridedPiece && length.integer() && sumsGemm(value, reduce);
-    const int64_t piece = isPartial ? tiledPiece : std::min(pieces->length, length.bounds().high);
-    // A GEMM's halo adds rows, and its tiles need not start where an image does.
-    const Expr count = isPartial ? (length + length / 8) / piece + 2 : ceilDivide(length, piece);
-    const Shape rest = joined({extentsOf(pieces->kept), {count}});
-    const Shape shape = joined({value.shape, rest});
-    const Exprs second = axesOf(rest, rank);
-    const Expr k = axis(std::ssize(shape), piece);
-    const Expr first = second.back() * piece, inside = first + k < length;
-    const Exprs positions =
-        joined({unflatten(first + k, extentsOf(pieces->cut)), {second.begin(), second.end() - 1}});
-    const auto inPiece = [&](const Expr& body) {
-      return guard(substitute(body, joined({pieces->cut, pieces->kept}), positions), inside);
-    };
-    const ElementType type = reduce.body.type();
-    const auto add = [&](Definition definition) {
-      const Numerics numerics{.exact = value.numerics.exact, .partial = isPartial};
-      return graph_.at(
-          graph_.add({type, shape, std::move(definition), value.origins, {}, numerics}),
-          axesOf(shape));
-    };
-    const auto addPartial = [&](const Expr& term) {
-      return add(
-          Reduce{reduce.combiner, {k}, where(inside, term, identityOf(reduce.combiner, type))});
-    };
-
-    Expr term;
-    if (deviation && isPartial) {
-      // The square is multiplied out. What cancels then is less than the elements' own rounding.
-      const Expr element = inPiece(deviation->element), &centre = deviation->centre;
-      const Expr share = cast(length, type) / cast(count, type);
-      term = addPartial(element * element) +
-             centre * (centre * share - sums_.at(deviation->element).partial * 2.0);
-      Value sum = value;
-      sum.definition = Reduce{Combiner::Sum, second, term};
-      const Expr total = graph_.at(graph_.add(std::move(sum)), axesOf(value.shape));
-      graph_[id].definition = Map{maximum(total, zeroOf(type))};
-      return;
-    }
-    if (deviation) {
-      // Each piece measures from its own mean, so that one read gives the mean and the variance.
-      const Expr size = cast(minimum(length - first, piece), type);
-      const Expr mean = add(Map{sums_.at(deviation->element).partial / size});
-      const Expr within = inPiece(deviation->element) - mean, between = mean - deviation->centre;
-      term = addPartial(within * within) + size * (between * between);
+    Definition finished;
+    if (const Split* sum = sumBeforeVariance(value, reduce)) {
+      finished = splitVariance(value, reduce, *pieces, sum->partial);
+    } else if (const Split* extreme = extremeBeforePosition(value, reduce)) {
+      finished = splitPosition(value, reduce, *pieces, *extreme);
     } else {
-      term = addPartial(inPiece(reduce.body));
-      if (reduce.combiner == Combiner::Sum) sums_[reduce.body] = {value.shape, reduce.inner, term};
+      const bool inEpilogue = pieces->length == stridedPiece && countOf(pieces->cut).integer() &&
+                              sumsGemm(value, reduce);
+      const Partials partials(graph_, value, *pieces, inEpilogue);
+      const Expr partial = partials.reduce(reduce.combiner, partials.inPiece(reduce.body));
+      splits_.push_back({id, reduce, partial});
+      finished = Reduce{reduce.combiner, partials.second, partial};
     }
-    graph_[id].definition = Reduce{reduce.combiner, second, term};
+    graph_[id].definition = std::move(finished);
   }
 
  private:
+  struct Split {
+    ValueId id;
+    Reduce whole;
+    Expr partial;
+  };
+
+  /// An earlier split, of the same rows, that passes `test`.
+  const Split* findSplit(const Value& value, const Reduce& reduce,
+                         const std::function<bool(const Split&)>& test) const {
+    const auto found = std::find_if(splits_.rbegin(), splits_.rend(), [&](const Split& it) {
+      return it.whole.inner == reduce.inner && graph_[it.id].shape == value.shape && test(it);
+    });
+    return found == splits_.rend() ? nullptr : &*found;
+  }
+
+  /// For a sum of (element - centre)^2, the sum of the same elements.
+  const Split* sumBeforeVariance(const Value& value, const Reduce& reduce) const {
+    const Expr& square = reduce.body;
+    if (reduce.combiner != Combiner::Sum || value.numerics.exact || !isFloat(square.type()) ||
+        square.op() != Op::Multiply || square.operand(0) != square.operand(1) ||
+        square.operand(0).op() != Op::Subtract ||
+        containsAny(square.operand(0).operand(1), reduce.inner)) {
+      return nullptr;
+    }
+    return findSplit(value, reduce, [&](const Split& it) {
+      return it.whole.combiner == Combiner::Sum && it.whole.body == square.operand(0).operand(0);
+    });
+  }
+
+  /// One read gives the mean and the variance. `sum` is that of each piece.
+  Definition splitVariance(const Value& value, const Reduce& reduce, const Pieces& pieces,
+                           const Expr& sum) {
+    const ElementType type = reduce.body.type();
+    const bool inEpilogue = graph_[sum.id()].numerics.partial;
+    const Partials partials(graph_, value, pieces, inEpilogue);
+    const Expr &deviation = reduce.body.operand(0), &centre = deviation.operand(1);
+    const Expr element = partials.inPiece(deviation.operand(0));
+    if (inEpilogue) {
+      // The square is multiplied out. What cancels then is less than the elements' own rounding.
+      const Expr share = cast(partials.length, type) / cast(partials.count, type);
+      Value squares = value;
+      squares.definition = Reduce{Combiner::Sum, partials.second,
+                                  partials.reduce(Combiner::Sum, element * element) +
+                                      centre * (centre * share - sum * 2.0)};
+      const Expr total = graph_.at(graph_.add(std::move(squares)), axesOf(value.shape));
+      return Map{maximum(total, zeroOf(type))};
+    }
+    // Each piece measures from its own mean.
+    const Expr size = cast(minimum(partials.length - partials.first, partials.piece), type);
+    const Expr mean = partials.add(type, Map{sum / size});
+    const Expr within = element - mean, between = mean - centre;
+    return Reduce{Combiner::Sum, partials.second,
+                  partials.reduce(Combiner::Sum, within * within) + size * (between * between)};
+  }
+
+  /// For the first or last position that holds a row's extreme or a NaN, that extreme.
+  const Split* extremeBeforePosition(const Value& value, const Reduce& reduce) const {
+    const auto selects = [](Combiner it) {
+      return it == Combiner::Minimum || it == Combiner::Maximum;
+    };
+    if (!selects(reduce.combiner) || reduce.body.op() != Op::Cast) return nullptr;
+    const Expr& choice = reduce.body.operand(0);
+    if (choice.op() != Op::Select || containsAny(choice.operand(2), reduce.inner)) return nullptr;
+    const Expr &position = choice.operand(1), &otherwise = choice.operand(2);
+    if (!isTrue(reduce.combiner == Combiner::Minimum ? position <= otherwise
+                                                     : position >= otherwise))
+      return nullptr;
+    return findSplit(value, reduce, [&](const Split& it) {
+      const Expr& element = it.whole.body;
+      if (!selects(it.whole.combiner)) return false;
+      const Expr holds = equal(element, graph_.at(it.id, axesOf(value.shape)));
+      return choice.operand(0) == (isFloat(element.type()) ? holds | isNaN(element) : holds);
+    });
+  }
+
+  /// One read gives both: each piece finds the position of its own extreme.
+  Reduce splitPosition(const Value& value, const Reduce& reduce, const Pieces& pieces,
+                       const Split& extreme) {
+    const Partials partials(graph_, value, pieces, false);
+    const Expr& choice = reduce.body.operand(0);
+    const Expr &wins = choice.operand(0), &otherwise = choice.operand(2);
+    const Expr winsInPiece = substitute(
+        partials.inPiece(wins), {partials.inPiece(graph_.at(extreme.id, axesOf(value.shape)))},
+        {extreme.partial});
+    const Expr own = partials.reduceAll(
+        reduce.combiner,
+        cast(where(partials.inside() & winsInPiece, partials.inPiece(choice.operand(1)), otherwise),
+             value.type));
+    return {reduce.combiner, partials.second,
+            where(substitute(wins, {extreme.whole.body}, {extreme.partial}), own,
+                  cast(otherwise, value.type))};
+  }
+
   /// Whether it sums what a GEMM's epilogue computes in Float16, and so might sum too, or its ReLU.
   bool sumsGemm(const Value& value, const Reduce& reduce) const {
     if (reduce.combiner != Combiner::Sum || value.numerics.exact) return false;
@@ -223,37 +330,10 @@ class Splitter {
     return true;
   }
 
-  struct Deviation {
-    Expr element, centre;
-  };
-
-  /// For a sum of (element - centre)^2, where the sum of the same elements has been split.
-  std::optional<Deviation> asDeviation(const Value& value, const Reduce& reduce) const {
-    const Expr& square = reduce.body;
-    if (reduce.combiner != Combiner::Sum || value.numerics.exact || !isFloat(square.type()) ||
-        square.op() != Op::Multiply || square.operand(0) != square.operand(1) ||
-        square.operand(0).op() != Op::Subtract) {
-      return std::nullopt;
-    }
-    Deviation found{square.operand(0).operand(0), square.operand(0).operand(1)};
-    const auto sum = sums_.find(found.element);
-    if (sum == sums_.end() || sum->second.shape != value.shape ||
-        sum->second.inner != reduce.inner || containsAny(found.centre, reduce.inner)) {
-      return std::nullopt;
-    }
-    return found;
-  }
-
-  struct SplitSum {
-    Shape shape;
-    Exprs inner;
-    Expr partial;
-  };
-
   Graph& graph_;
   const Arithmetic& arithmetic_;
   Regime& regime_;
-  std::unordered_map<Expr, SplitSum> sums_;  ///< By what they add up
+  std::vector<Split> splits_;
 };
 
 }  // namespace
