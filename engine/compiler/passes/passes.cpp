@@ -24,7 +24,7 @@ std::vector<std::string> runPasses(Graph& graph, const Arithmetic& arithmetic, R
       {"simplify", simplify},
       // The next four match one operator at a time, so they come before inlineMaps.
       {"recogniseAttention", [&](Graph& it) { recogniseAttention(it, arithmetic, refusals); }},
-      {"normalisePrimitives", normalisePrimitives},
+      {"normalisePrimitives", [&](Graph& it) { normalisePrimitives(it, arithmetic); }},
       {"spareHugeWeights", [&](Graph& it) { spareHugeWeights(it, arithmetic); }},
       {"foldScales", [&](Graph& it) { foldScales(it, arithmetic); }},
       {"mergeSummedGemms", [&](Graph& it) { mergeSummedGemms(it, arithmetic, regime); }},

@@ -68,10 +68,11 @@ void expandOrdering(Graph& graph, const Arithmetic& arithmetic, Regime& regime);
 /// Turns Contract, pointwise chain, softmax, Contract into one Attention.
 void recogniseAttention(Graph& graph, const Arithmetic& arithmetic, Refusals& refusals);
 
-/// Gives each value the simplest primitive that expresses it: a Conv whose windows tile its input
-/// is a Contract, and a Reduce or Contract over one element is a Map. A Contract gets its constant
-/// on the right, and counts as rows the batch axes that its right operand ignores.
-void normalisePrimitives(Graph& graph);
+/// Gives each value the simplest primitive that expresses it: a Conv loses the taps that read only
+/// padding, one whose windows tile its input is a Contract, and a Reduce or Contract over one
+/// element is a Map. A Contract gets its constant on the right, and counts as rows the batch axes
+/// that its right operand ignores. On a GPU, a large batch of tiny matmuls is a Reduce.
+void normalisePrimitives(Graph& graph, const Arithmetic& arithmetic);
 
 /// Sets Numerics::wide on each matmul whose weights would overflow the precision.
 void spareHugeWeights(Graph& graph, const Arithmetic& arithmetic);
