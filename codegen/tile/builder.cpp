@@ -112,9 +112,10 @@ Expr Builder::load(int buffer, Expr offset, Expr mask) const {
   return ops::load(buffer, program_.buffers.at(buffer).type, {std::move(offset)}, std::move(mask));
 }
 
-void Builder::store(int buffer, Expr offset, Expr value, Expr mask) {
+void Builder::store(int buffer, Expr offset, Expr value, Expr mask, bool joinsRun) {
   value = as(program_.buffers.at(buffer).type, value);
-  statements_.emplace_back(Store{buffer, std::move(offset), std::move(value), std::move(mask)});
+  statements_.emplace_back(
+      Store{buffer, std::move(offset), std::move(value), std::move(mask), joinsRun});
 }
 
 void Builder::prefetch(int buffer, Expr offset) {

@@ -57,7 +57,7 @@ class Builder {
   void keepInOrder(int buffer, bool storedOnce = false);
   Expr load(int buffer, Expr offset, Expr mask = boolean(true)) const;
   /// `offset` must differ at each point of the tile axes that the statement contains.
-  void store(int buffer, Expr offset, Expr value, Expr mask = boolean(true));
+  void store(int buffer, Expr offset, Expr value, Expr mask = boolean(true), bool joinsRun = false);
   void prefetch(int buffer, Expr offset);
 
   /// A tile in registers over `axes`, which may be none.

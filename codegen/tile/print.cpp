@@ -17,8 +17,9 @@ std::string lineOf(const Statement& statement) {
             return fmt::format("{} = {}", toString(s.tile), toString(s.value));
           },
           [](const Store& s) {
-            return fmt::format("store %{}[{}]{} = {}", s.buffer, toString(s.offset),
-                               isTrue(s.mask) ? "" : " if " + toString(s.mask), toString(s.value));
+            return fmt::format("{}store %{}[{}]{} = {}", s.joinsRun ? "and " : "", s.buffer,
+                               toString(s.offset), isTrue(s.mask) ? "" : " if " + toString(s.mask),
+                               toString(s.value));
           },
           [&](const ReduceTile& s) {
             return fmt::format("{} = {} over {} of {}", toString(s.tile),
@@ -73,7 +74,10 @@ std::string toString(const Program& program) {
       "program {}: task {}, {} warps, {} consumers, cluster of {}{}{}{}{}{}{}{}, expressions "
       "{:016x}\n",
       program.name, rangeOf(program.task), config.warps, config.consumers, config.cluster,
-      config.persistent ? ", persistent" : "", config.tensorFloatGroups ? ", warpgroups" : "",
+      config.persistent ? ", persistent" : "",
+      config.splitsProducts      ? ", split products"
+      : config.tensorFloatGroups ? ", warpgroups"
+                                 : "",
       config.staggered ? ", staggered" : "", program.wideIndices ? ", wide indices" : "",
       program.narrowResults ? ", narrow results" : "",
       program.wideOperands ? ", wide operands" : "", program.checksStores ? ", checked range" : "",

@@ -25,6 +25,9 @@ struct Store {
   Expr offset;
   Expr value;
   Expr mask;
+  /// A promise that it touches no element which another point stores in the Stores just before it,
+  /// back to one that makes no such promise. A GPU then needs no barrier between them.
+  bool joinsRun = false;
 };
 
 /// Combines `value` over the tile axes `over`, in a fixed order.
@@ -192,13 +195,16 @@ struct BlockConfig {
   int cluster = 1;          ///< Blocks that run each task together, told apart by Program::rank
   bool persistent = false;  ///< One block per SM loops over tasks, prefetching across them
   /// Whether tf32 Dots run on warpgroups, as narrower ones always do; needs
-  /// Target::hasWarpgroupTf32. Every pipeline must then be a Dot's operand, and a view whose
+  /// Target::hasWarpgroupTf32. Every pipeline must then be an operand's, and a view whose
   /// columns run along K.
   bool tensorFloatGroups = false;
   /// Whether the warpgroups of the one consumer start their Dots in turn, so that the MMA unit
   /// works for one while the others compute something else. Every pipeline must then be fetched by
   /// TMA.
   bool staggered = false;
+  /// With `tensorFloatGroups`, that the program splits Float32 operands into tf32 pieces itself. It
+  /// then needs only Target::warpgroupMma, and nothing else is rounded or approximated.
+  bool splitsProducts = false;
 };
 
 /// An integer that every thread of a GPU's block computes as it starts a task, producers too.

@@ -37,8 +37,15 @@ Pending accessesOf(const Program& program, const Statement& statement) {
 
 Pending place(const Program& program, const Statements& statements, Pending pending,
               Barriers& barriers) {
-  for (const Statement& statement : statements) {
-    const Pending own = accessesOf(program, statement);
+  const auto joinsRun = [](const Statement& it) {
+    const auto* store = std::get_if<Store>(&it.kind());
+    return store != nullptr && store->joinsRun;
+  };
+  for (auto next = statements.begin(); next != statements.end();) {
+    const Statement& statement = *next;
+    Pending own = accessesOf(program, statement);
+    for (++next; next != statements.end() && joinsRun(*next); ++next)
+      own.add(accessesOf(program, *next));
     // One wait before a loop is cheaper than one in it.
     Pending all = own;
     if (const auto* loop = std::get_if<Loop>(&statement.kind()))

@@ -117,9 +117,12 @@ int64_t exchangeBytesOf(const Statement& statement, const Program& program, cons
 Expr accumulatorOf(const Statement& statement, const Exprs& known) {
   if (const auto* dot = std::get_if<Dot>(&statement.kind())) return dot->tile;
   const auto* assign = std::get_if<Assign>(&statement.kind());
-  const bool promotes = assign && assign->value.op() == Op::Add &&
-                        assign->value.operand(0) == assign->tile &&
-                        std::ranges::count(known, assign->value.operand(1)) > 0;
+  if (!assign) return {};
+  const Exprs& terms = assign->value.operands();
+  const bool promotes = (assign->value.op() == Op::Add || assign->value.op() == Op::MultiplyAdd) &&
+                        std::ranges::count(terms, assign->tile) > 0 &&
+                        std::ranges::find_first_of(terms, known) != terms.end() &&
+                        std::ranges::count(known, assign->tile) == 0;
   return promotes ? assign->tile : Expr();
 }
 

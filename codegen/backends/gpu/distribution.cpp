@@ -41,10 +41,12 @@ struct DotSpreads {
   Spread m, n, k;
 };
 
-DotSpreads overWarpgroups(const Expr& thread, const Dot& dot, AccumulatorLayout layout) {
+DotSpreads overWarpgroups(const Expr& thread, const Dot& dot, AccumulatorLayout layout,
+                          ElementType type) {
   return {warpgroupRows(thread, lengthOf(dot.m())),
           cyclic(thread, lengthOf(dot.n()), 1, layout.threads, layout.run),
-          cyclic(thread, lengthOf(dot.k), 1, layout.threads, layout.run)};
+          cyclic(thread, lengthOf(dot.k), 1, layout.threads,
+                 type == ElementType::Float32 ? 1 : layout.run)};
 }
 
 /// Each warp takes a rectangle, `across` of which lie side by side.
@@ -98,7 +100,7 @@ DotSpreads spreadsOf(const Dot& dot, const Program& program, const Target& targe
                      const Expr& thread) {
   const ElementType type = operandTypeOf(program, dot);
   if (mmaKindOf(program, target, type) == MmaKind::Warpgroup)
-    return overWarpgroups(thread, dot, accumulatorLayoutOf(target, type).value());
+    return overWarpgroups(thread, dot, accumulatorLayoutOf(target, type).value(), type);
   const MmaInstruction* instruction = mmaInstructionOf(target, type);
   if (!instruction) {
     return overThreads(thread, dot, program.config.cluster,

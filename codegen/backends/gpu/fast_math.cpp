@@ -77,11 +77,14 @@ Expr exponential(const Expr& x) {
 
 /// Its reciprocal does so too, and flushes subnormal operands, so an extreme divisor is scaled
 /// first.
+Expr scaleOfDivisor(const Expr& divisor) {
+  const Expr size = apply(Op::Abs, {divisor});
+  return where(size > 0x1p126, 0.25, where(size < 0x1p-126, 0x1p24, realConstant(size.type(), 1)));
+}
+
 Expr quotient(const Expr& dividend, const Expr& divisor) {
   if (divisor.op() == Op::Sqrt) return dividend * (1.0 / divisor);
-  const Expr size = apply(Op::Abs, {divisor});
-  const Expr scale =
-      where(size > 0x1p126, 0.25, where(size < 0x1p-126, 0x1p24, realConstant(size.type(), 1)));
+  const Expr scale = scaleOfDivisor(divisor);
   return dividend * scale * (1.0 / (divisor * scale));
 }
 
@@ -111,6 +114,18 @@ Expr corrected(const Expr& estimate, const Expr& residue, const Expr& slope) {
   return where(apply(Op::Abs, {step}) < apply(Op::Abs, {estimate}), estimate + step, estimate);
 }
 
+/// A division by the hardware's reciprocal, corrected to about half a unit in the last place.
+Expr refinedDivision(const Expr& node) {
+  if (node.op() != Op::Divide || node.type() != ElementType::Float32) return node;
+  const Expr &dividend = node.operand(0), &divisor = node.operand(1);
+  const Expr scale = scaleOfDivisor(divisor), reciprocal = 1.0 / (divisor * scale);
+  const Expr estimate = dividend * scale * reciprocal;
+  const Expr better =
+      multiplyAdd(multiplyAdd(-estimate, divisor, dividend) * scale, reciprocal, estimate);
+  // A zero keeps its sign.
+  return where((apply(Op::Abs, {better}) < INFINITY) & !equal(estimate, 0), better, estimate);
+}
+
 /// A byte, perhaps less a zero point, as a float. The instruction for that is a slow one, so the
 /// byte is put into the mantissa of a constant.
 Expr widenByte(const Expr& node) {
@@ -132,6 +147,7 @@ Expr widenByte(const Expr& node) {
 Accuracy accuracyOf(const Program& program, const Target& target) {
   if (hasExactFunctions(program)) return Accuracy::Full;
   // An exact division calls a routine, and any call makes the assembler serialise the MMAs.
+  if (program.config.splitsProducts) return Accuracy::Refined;
   if (program.config.tensorFloatGroups) return Accuracy::Narrow;
   if (!program.narrowResults) return Accuracy::Full;
   return program.pipelines.empty() || !target.approximateTanh ? Accuracy::Narrow
@@ -148,10 +164,11 @@ Expr refinedRoot(const Expr& square, const Expr& estimate) {
 
 Expr lowerFunctions(const Expr& root, Accuracy accuracy, const Target& target) {
   Expr fused = accuracy == Accuracy::NarrowOperands ? rewrite(root, siluByTanh) : root;
-  if (accuracy != Accuracy::Full) fused = rewrite(fused, sigmoidByHardware);
+  const bool narrow = accuracy == Accuracy::Narrow || accuracy == Accuracy::NarrowOperands;
+  if (narrow) fused = rewrite(fused, sigmoidByHardware);
   const Expr cheaper = rewrite(fused, [&](const Expr& node) {
     if (node.op() == Op::Cast) return widenByte(node);
-    if (accuracy == Accuracy::Full || node.type() != ElementType::Float32) return node;
+    if (!narrow || node.type() != ElementType::Float32) return node;
     switch (node.op()) {
       case Op::Exp: return exponential(node.operand(0));
       case Op::Divide:
@@ -167,7 +184,8 @@ Expr lowerFunctions(const Expr& root, Accuracy accuracy, const Target& target) {
                            node.type() == ElementType::Float32 && ir::expandsThroughFloat64(node);
     return inLibrary || hardwareFunctionOf(node, accuracy).has_value();
   });
-  if (accuracy != Accuracy::Full) return rewrite(expanded, byReciprocal);
+  if (narrow) return rewrite(expanded, byReciprocal);
+  if (accuracy == Accuracy::Refined) return rewrite(expanded, refinedDivision);
   if (target.architecture != Architecture::Spirv) return expanded;
   // OpenCL lets a device be off by a few units in these, and Intel's Gen12LP is.
   return rewrite(expanded, [](const Expr& node) {

@@ -9,6 +9,8 @@ namespace smalti::internal::codegen {
 enum class Accuracy : uint8_t {
   /// Also for any program with a function under Op::Exact.
   Full,
+  /// The same, but a division is an estimate and a correction, which call no routine.
+  Refined,
   /// Results are rounded to 16 bits, or come from tf32s: the hardware's exponential and reciprocal
   /// will do.
   Narrow,

@@ -12,6 +12,7 @@ namespace {
 /// `target` as this program uses it.
 Target targetFor(const Program& program, Target target) {
   if (program.wideOperands) target.tensorFloat32 = false;
+  if (program.config.splitsProducts) target.tensorFloat32 = true;
   return target;
 }
 
@@ -71,14 +72,17 @@ Geometry gpuGeometry(const Program& program, const Target& machine) {
   const int resident = std::max(target.processors / plan.cluster, 1);
   Geometry geometry{(config.persistent ? minimum(tasks, resident) : tasks) * plan.cluster,
                     plan.warps * target.warpThreads, plan.cluster, plan.sharedBytes};
-  // Clusters that start beside the kernel before crowd onto whichever SMs it leaves first. Those
-  // that wait for each other at every step then lose far more than the launch.
-  geometry.startsEarly = plan.gatherBarriers < 0;
+  // Blocks that start beside the kernel before crowd onto whichever SMs it leaves first. They lose
+  // far more than the launch if many fit on an SM and each runs long, as a routine's do and those
+  // that compute their tiles, or if they wait for each other at every step.
+  const bool isRoutine =
+      program.pipelines.empty() && std::ranges::any_of(program.buffers, &ProgramBuffer::ordered);
+  geometry.startsEarly = plan.gatherBarriers < 0 && !isRoutine && !plan.uses(Fetch::OnDemand);
   for (const int pipeline : plan.pipelinesWith(Fetch::Tma)) {
     geometry.tensorMaps.push_back(
         tensorMapOf(program.pipelines[pipeline], plan.pipelines[pipeline]));
     // The MMA would only cut off the low bits.
-    geometry.tensorMaps.back().rounds = config.tensorFloatGroups;
+    geometry.tensorMaps.back().rounds = config.tensorFloatGroups && !config.splitsProducts;
   }
   return geometry;
 }

@@ -86,7 +86,7 @@ Values multiplyMatrices(Ptx& ptx, ElementType leftType, ElementType rightType, c
                   inRegisters ? registerList(count, left.size()) : fmt::format("${}", count), next,
                   sparse ? fmt::format("${}, {}, ", next + 2, sparsity.pair) : "", next + 1);
   if (isFloat) text += ", 1, 1";
-  SMALTI_CHECK(transposes || !(inRegisters || transposeRight));
+  SMALTI_CHECK((transposes || !transposeRight) && (bytesOf(rightType) > 1 || !inRegisters));
   if (transposes) text += fmt::format(", {}{}", inRegisters ? "" : "0, ", transposeRight ? 1 : 0);
   Values operands = left;
   operands.insert(operands.end(), {right, accumulate});
@@ -101,20 +101,21 @@ int64_t heldAt(int64_t block, int64_t fragment, int64_t rowLength) {
   return (block * 2 + fragment / 2 % 2) * rowLength + fragment / 4 * 2 + fragment % 2;
 }
 
-/// An accumulator's layout, in pairs of 16-bit values, is that of a left operand in registers.
+/// An accumulator's layout, in pairs of 16-bit values, is that of a left operand in registers. A
+/// tf32 takes the place of a pair.
 Values packLeft(Thread& thread, const Dot& dot) {
   if (pipelineOf(thread.program, dot.left)) return {};
   const ElementType type = operandTypeOf(thread.program, dot);
   const int64_t blocks = thread.plan.distribution.countOf({dot.m()}) / 2;
   ir::Function& f = thread.f;
   const Values values = evaluateLeftOperand(thread, dot);
-  const int64_t rowLength = std::ssize(values) / (2 * blocks);
+  const int64_t perWord = 4 / bytesOf(type), rowLength = std::ssize(values) / (2 * blocks);
   Values packed;
   for (int64_t block = 0; block < blocks; ++block) {
-    for (int64_t fragment = 0; fragment < 2 * rowLength; fragment += 2) {
-      const int64_t first = heldAt(block, fragment, rowLength);
-      const Value pair = ir::toStorage(f, f.gather({values[first], values[first + 1]}), type);
-      packed.push_back(f.bitcast(pair, f.module().integer(32)));
+    for (int64_t word = 0; word < 2 * rowLength / perWord; ++word) {
+      const auto first = values.begin() + (block * 2 + word % 2) * rowLength + word / 2 * perWord;
+      const Value stored = ir::toStorage(f, f.gather({first, first + perWord}), type);
+      packed.push_back(f.bitcast(stored, f.module().integer(32)));
     }
   }
   return pinned(thread.f, packed);
@@ -194,8 +195,10 @@ class Wgmma : public MmaLowering {
       if (!isTrue(!dot.accumulate)) pin(dot.tile);
     }
     meanwhile();
+    // With a fence for each Dot, the assembler would put off packing a later one's left operand,
+    // and spill its Float32s meanwhile.
+    ptx_.issue("wgmma.fence.sync.aligned");
     for (size_t next = 0; next < dots.size(); ++next) {
-      ptx_.issue("wgmma.fence.sync.aligned");
       issue(thread_, dots[next], registerLefts[next], selections[next]);
       running_.push_back(dots[next].tile);
     }

@@ -176,7 +176,8 @@ class PhaseWriter {
       auto part = parts.begin();
       for (const Routine::Step& step : stores) {
         const int array = std::get<Routine::Store>(step.kind()).element.id();
-        b_.store(buffers_[array], point(starts_[array]) + part[0], part[1], part[2] & valid);
+        b_.store(buffers_[array], point(starts_[array]) + part[0], part[1], part[2] & valid,
+                 part != parts.begin());
         part += 3;
       }
     });

@@ -177,7 +177,7 @@ void claimOperands(const Call& call, MatrixOperation& operation) {
   const Operands& operands = operation.operands;
   const auto [ofLeft, ofRight] = operation.decoders;
   const bool halves = !ofLeft && !operation.tensorFloats;
-  if (!halves && !operands.left) internalError("only 16-bit floats are modelled in registers");
+  if (ofLeft && !operands.left) internalError("bytes are not modelled in registers");
   const int skipped = operation.selections.empty() ? 0 : 2;
   if (call.operandCount() - skipped != (operation.integers ? 4
                                         : !halves          ? 6
@@ -198,10 +198,31 @@ void claimOperands(const Call& call, MatrixOperation& operation) {
                           ofRight, skipped > 0 ? 2 * shapeK : shapeK);
 }
 
+/// As an H100 adds tf32 products: each term is cut 25 bits below the largest one's leading bit, and
+/// their sum is cut to a Float32.
+float truncatedSum(const MatrixOperation& operation, int row, int column, float old) {
+  std::array<double, shapeK / 2 + 1> terms{old};
+  double largest = std::abs(old), whole = old;
+  for (int k = 0; k < shapeK / 2; ++k) {
+    const double term = terms[k + 1] =
+        double{operation.left[k * rows + row]} * operation.right[k * operation.columns + column];
+    largest = std::max(largest, std::abs(term));
+    whole += term;
+  }
+  if (!std::isfinite(whole) || largest == 0) return static_cast<float>(whole);
+  const double unit = std::ldexp(1.0, std::ilogb(largest) - 25), perUnit = 1 / unit;
+  int64_t units = 0;
+  for (const double term : terms) units += static_cast<int64_t>(term * perUnit);
+  const double sum = static_cast<double>(units) * unit;
+  const auto nearest = static_cast<float>(sum);
+  return std::isfinite(nearest) && std::abs(nearest) > std::abs(sum) ? std::nextafter(nearest, 0.0F)
+                                                                     : nearest;
+}
+
 void multiply(Warpgroup& group, MatrixOperation& operation) {
   const int columns = operation.columns;
   std::vector<float> product(rows * columns);
-  for (int row = 0; row < rows; ++row) {
+  for (int row = 0; !operation.tensorFloats && row < rows; ++row) {
     float* sums = &product[row * columns];
     for (int k = 0; k * rows < operation.left.size(); ++k) {
       const float left = operation.left[k * rows + row];
@@ -221,6 +242,11 @@ void multiply(Warpgroup& group, MatrixOperation& operation) {
       uint32_t old = operation.operands.accumulates ? *accumulator : 0;
       if (isToken(old)) old = redeem(group, sequenceOf(old, group.executed), thread, old);
       const auto [row, column] = rowAndColumnOf(thread, index);
+      if (operation.tensorFloats) {
+        *accumulator = std::bit_cast<uint32_t>(
+            truncatedSum(operation, row, column, std::bit_cast<float>(old)));
+        continue;
+      }
       const float sum = product[row * columns + column];  // Exact, for 32 pairs of bytes
       *accumulator = operation.integers ? old + static_cast<int32_t>(sum)
                                         : std::bit_cast<uint32_t>(std::bit_cast<float>(old) + sum);
@@ -286,7 +312,12 @@ void issue(const Call& call) {
   }
 
   const int member = thread.index % warpgroupThreads;
-  for (int index = 0; !operands.left && index < 8; ++index) {
+  for (int index = 0; !operands.left && operation.tensorFloats && index < 4; ++index) {
+    const int row = rowAndColumnOf(member, index % 2 * 2).first, k = member % 4 + index / 2 * 4;
+    operation.left[k * rows + row] =
+        std::bit_cast<float>(static_cast<uint32_t>(call.word(call[1][index]) & 0xffffe000));
+  }
+  for (int index = 0; !operands.left && !operation.tensorFloats && index < 8; ++index) {
     const auto [row, k] = rowAndColumnOf(member, index);
     operation.left[k * rows + row] =
         widen(call.word(call[1][index / 2]) >> index % 2 * 16, operation.bfloat);

@@ -6,6 +6,7 @@
 #include <cstdlib>
 
 #include "codegen/kernel/kernel.h"
+#include "codegen/templates/generate.h"
 #include "engine/devices/common/gpus.h"
 #include "engine/devices/cpu/cpu_device.h"
 #include "ops/reference/interpreter.h"
@@ -170,7 +171,7 @@ TEST(LongGemm, TakesTheLargestTilesOfMultiplyAdds) {
   const Graph graph =
       modelOf("(float[250,4092] x, float[4092,380] W) => (float[] y) { y = MatMul(x, W) }");
   const std::vector<Tensor> inputs = inputsFor(graph, {});
-  const DevicePointer device = emulator::openEmulatedGpu(codegen::nvidiaTarget(90, 1));
+  const DevicePointer device = emulator::openEmulatedGpu(codegen::nvidiaTarget(80, 1));
   const CheckedRun run = runAndCompare(graph, device, inputs, interpret(graph, inputs), {});
   EXPECT_EQ(run.failure, "");
   EXPECT_NE(run.programs.find("128x128x16_w4"), std::string::npos) << run.programs;
@@ -185,6 +186,24 @@ TEST(LastWave, OfAConvolutionRunsAsASmallerOne) {
                                        {.precision = ElementType::Float16});
   EXPECT_EQ(run.failure, "");
   EXPECT_NE(run.programs.find("conv_"), run.programs.rfind("conv_")) << run.programs;
+}
+
+TEST(ColumnSums, CoverTheImageWhenTapsAreGathered) {
+  const Graph graph = modelOf(R"((float16[1,8,70,70] x, float16[64,8,3,3] W) => (float16[] y) {
+      c = Conv<pads = [1,1,1,1]>(x, W) r = Relu(c) y = GlobalAveragePool(r) })");
+  const std::vector<Tensor> inputs = inputsFor(graph, {});
+  const DevicePointer device = emulator::openEmulatedGpu(codegen::nvidiaTarget(90, 132));
+  engine::Settings settings{.precision = ElementType::Float16};
+  settings.choose = [&](const codegen::Kernel& kernel, size_t count) {
+    const codegen::Candidates all = codegen::candidates(kernel, device->target(), {});
+    const auto gathers = [](const codegen::Candidate& it) {
+      return it.work && it.work->gathers > 0;
+    };
+    return static_cast<size_t>(std::ranges::find_if(all, gathers) - all.begin()) % count;
+  };
+  const CheckedRun run = runAndCompare(graph, device, inputs, interpret(graph, inputs), settings);
+  EXPECT_EQ(run.failure, "");
+  EXPECT_NE(run.programs.find("conv_128x64x64_w8_s2"), std::string::npos) << run.programs;
 }
 
 TEST(ColumnSums, ComeFromEveryCandidateOfASparseGemm) {

@@ -35,6 +35,13 @@ TEST_P(Range, SubnormalsAreKept) {
       ElementsAre(DoubleNear(-87.498, 1e-3)));
 }
 
+TEST_P(FullRange, AnInfiniteWeightOverThePaddingGivesNaN) {
+  EXPECT_THAT(resultOf(R"((float[1,1,1] x) => (float[] y) <float[1,1,3] t = {0, 1, 1}> {
+                  w = Reciprocal(t) y = Conv<pads = [1, 1]>(x, w) })",
+                       {{2}}),
+              ElementsAre(IsNan()));
+}
+
 TEST_P(Range, BFloat16FunctionsCoverItsWholeRange) {
   EXPECT_THAT(resultOf("(bfloat16[3] a, bfloat16[3] b) => (bfloat16[] y) { y = Div(a, b) }",
                        {{0x1.8p127, 0x1p-129, 1}, {0x1p127, 0x1p-130, 0x1p127}}),

@@ -177,6 +177,14 @@ TEST_P(Rounding, AProductIsRoundedBeforeASumThatDecides) {
               Each(0));
 }
 
+TEST_P(Rounding, EqualRowsOfAnOddLengthHaveEqualSums) {
+  std::vector<double> row(1001);
+  for (size_t k = 0; k < row.size(); ++k) row[k] = std::sin(k);
+  const std::vector<double> sums = resultOf(
+      "(float[8,1001] x) => (float[] y) <int64[1] last = {1}> { y = ReduceSum(x, last) }", {row});
+  EXPECT_EQ(sums, std::vector(8, sums[0]));
+}
+
 TEST_P(Rounding, ASumOfAMaskIsExact) {
   std::vector<double> mask(256, 1);
   for (int line = 3; line < 12; ++line) std::fill_n(mask.begin() + line * 16 + 5, 9, 0);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 #include <set>
+#include <utility>
 
 #include "codegen/target/mma_instruction.h"
 #include "codegen/templates/gpu/conv/depthwise.h"
@@ -121,6 +122,20 @@ std::optional<Gemm> withHalo(const Problem& problem, Gemm gemm) {
   return gemm;
 }
 
+/// With few channels, a step for each tap is mostly padding, in lines too short for TMA to be
+/// fast. Threads can gather several taps into each step instead.
+std::optional<Gemm> withTapsInK(const Problem& problem, Gemm gemm) {
+  const Stage& stage = problem.stage;
+  if (!usesMma(problem.target, stage.operandType) || gemm.overrunsGroups ||
+      !isTrue(countOf(gemm.k) * bytesOf(stage.operandType) <= 32) ||
+      countOf(gemm.taps).integer().value_or(0) < 2) {
+    return std::nullopt;
+  }
+  gemm.k = joined({std::exchange(gemm.taps, {}), gemm.k});
+  gemm.image.reset();
+  return gemm;
+}
+
 }  // namespace
 
 bool hasFixedWindows(const Conv& conv) {
@@ -182,15 +197,17 @@ std::vector<Gemm> formsOf(const Problem& problem) {
   const auto& conv = std::get<Conv>(problem.stage.anchor);
   std::vector<Gemm> forms;
   for (const int64_t merged : mergesOf(problem, conv)) {
-    forms.push_back(gemmOf(problem, conv, merged));
-    if (auto sliding = withHalo(problem, forms.back())) forms.push_back(std::move(*sliding));
+    const Gemm plain = gemmOf(problem, conv, merged);
+    forms.push_back(plain);
+    if (auto sliding = withHalo(problem, plain)) forms.push_back(std::move(*sliding));
+    if (auto gathered = withTapsInK(problem, plain)) forms.push_back(std::move(*gathered));
   }
   return forms;
 }
 
 Candidates convCandidates(const Problem& problem) {
   if (runsInStrips(problem)) return depthwiseCandidates(problem, std::nullopt);
-  return gemmCandidates(problem, formsOf(problem));
+  return matmulCandidates(problem);
 }
 
 }  // namespace smalti::internal::codegen

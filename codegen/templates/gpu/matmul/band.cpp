@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "codegen/target/mma_instruction.h"
+#include "codegen/templates/gpu/matmul/split_products.h"
 
 namespace smalti::internal::codegen {
 namespace {
@@ -34,10 +36,9 @@ bool isPackedByDepth(const Problem& problem, const Gemm& gemm) {
   return hasWeights(problem.stage, gemm) && !usesMma(problem.target, problem.stage.operandType);
 }
 
-/// The steps of one tap. A long sum gets a few more, of zeros, so that split-K can divide it.
+/// The steps of one tap.
 Expr chunksOf(const Problem& problem, const Gemm& gemm) {
-  const Expr chunks = ceilDivide(countOf(gemm.k), tileKOf(problem, gemm));
-  return gemm.taps.empty() && chunks.integer() > 128 ? ceilDivide(chunks, 4) * 4 : chunks;
+  return ceilDivide(countOf(gemm.k), tileKOf(problem, gemm));
 }
 
 /// The left operand if it is a load that can be copied, else such a load inside it.
@@ -82,8 +83,19 @@ int64_t tileKOf(const Problem& problem, const Gemm& gemm) {
                            128 / bytes);
 }
 
+bool canSplitProducts(const Stage& stage, const Gemm& gemm) {
+  // Where a few terms dominate a shorter sum, the pieces leave over 1.5 times the error of
+  // multiply-adds: 2.3 times at K = 64, and 1.54 at 200.
+  constexpr int64_t shortestSum = 256;
+  // Merged groups add only zeros.
+  const auto* conv = std::get_if<Conv>(&stage.anchor);
+  return hasWeights(stage, gemm) && feedOf(stage, gemm) != Feed::Computed &&
+         isTrue(countOf(conv ? conv->depth() : gemm.k) >= shortestSum);
+}
+
 bool promotesSums(const Problem& problem, const Gemm& gemm) {
   const Stage& stage = problem.stage;
+  if (gemm.splitsProducts) return true;
   return problem.target.truncatesFloat8Sums() && bytesOf(stage.operandType) == 1 &&
          isFloat(stage.result.type()) && !isTrue(GemmBand::stepsOf(problem, gemm) <= 1);
 }
@@ -188,12 +200,17 @@ void GemmBand::pipelineOperands(const Expr& step, const Expr& position, const Ex
     const Expr slab = matrix_ * stepsOf(problem_, gemm_) + packedStepAt(position);
     const auto packed = [&](const Expr& weights) {
       const ElementType type = weightTypeOf(stage_, gemm_);
-      const View view = packWeights(weights);
+      const View view = weights_.emplace_back(packWeights(weights));
       return isPackedByDepth(problem_, gemm_)
                  ? b_.pipeline(type, k_, j, step, stages, Box{view, {slab, 0, firstPlace}, 1})
                  : b_.pipeline(type, j, k_, step, stages, Box{view, {slab, firstPlace, 0}, 1});
     };
-    rights_ = {packed(gemm_.right)};
+    if (gemm_.splitsProducts) {
+      const Pieces pieces = piecesOfWeight(gemm_.right);
+      rights_ = {packed(pieces.high), packed(pieces.low)};
+    } else {
+      rights_ = {packed(gemm_.right)};
+    }
     for (const Twin& twin : gemm_.twins) rights_.push_back(packed(twin.right));
   } else if (!isCopyable(stage_, right) && isCopyable(stage_, right.transposed())) {
     rights_ = {pipeline(right.transposed(), firstK, firstPlace, k_, j)};
@@ -217,6 +234,23 @@ void GemmBand::advance(int64_t slide) {
 void GemmBand::release(int64_t slide) {
   if (slide == 0) b_.release(left_);
   for (const Expr& right : rights_) b_.release(right);
+}
+
+void GemmBand::repairSplitProducts(const Expr& sums, const Expr& place) {
+  const Expr isFinite = apply(Op::Abs, {sums}) < INFINITY;
+  b_.when(!isFinite, [&] {
+    const Expr steps = stepsOf(problem_, gemm_), &places = weights_[0].extents[1];
+    const Expr whole = b_.tile(sums.operands(), atColumn(place).orZero(gemm_.bias));
+    b_.loop(steps * k_.extent(), [&](const Expr& position) {
+      const Expr step = position / k_.extent(), k = position % k_.extent();
+      const Expr offset = ((matrix_ * steps + step) * places + place) * k_.extent() + k;
+      const Pieces weight{b_.load(weights_[0].buffer, offset, place < places),
+                          b_.load(weights_[1].buffer, offset, place < places)};
+      const Point point = tapAt(step).at(gemm_.k, firstKAt(step) + k).at(gemm_.m, firstRow_ + i_);
+      b_.assign(whole, multiplyAdd(point.orZero(gemm_.left), weightOf(weight), whole));
+    });
+    b_.assign(sums, where(isFinite, sums, whole));
+  });
 }
 
 Expr GemmBand::leftAt(const Expr& position) const {

@@ -56,6 +56,10 @@ class GemmBand {
   /// Whether the left tile is computed in registers, from one that is copied.
   bool scalesLeft() const { return copiedLoad_.defined() && copiedLoad_ != gemm_.left; }
   bool promotesSums() const { return codegen::promotesSums(problem_, gemm_); }
+  /// If so, the right tiles are the high and the low pieces of the weights.
+  bool splitsProducts() const { return gemm_.splitsProducts; }
+  /// Computes again, by multiply-adds, those split `sums` at `place` that are not finite.
+  void repairSplitProducts(const Expr& sums, const Expr& place);
 
  private:
   /// The packed weights' step for a position in the sum, in which a halo's slides come together.
@@ -73,6 +77,7 @@ class GemmBand {
   Expr copiedLoad_;
   Expr left_;
   Exprs rights_;
+  std::vector<View> weights_;  ///< Of each right tile, if they are packed
 };
 
 /// Adds `count` steps of the sum, from position `first` on, to the accumulators: one for each right

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "codegen/templates/common/handover.h"
+#include "ops/support/error.h"
 
 namespace smalti::internal::codegen {
 namespace {
@@ -101,6 +102,7 @@ Verdict acceptGemmWithColumnSums(const Kernel& kernel, const Target& target) {
 
 void storeColumnSums(Builder& b, const Gemm& gemm, const Expr& elements, const Expr& firstRow,
                      const Point& result, const Point& column) {
+  SMALTI_CHECK(lengthOf(elements.operand(0)) >= fewestSummedRows);
   const ColumnSums& sums = gemm.columnSums.value();
   const Expr &i = elements.operand(0), &height = i.extent(), &images = sums.image.extent();
   const Expr rows = rowsOfImage(gemm, sums), &pieces = sums.piece.extent();

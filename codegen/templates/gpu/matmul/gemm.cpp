@@ -1,8 +1,11 @@
 // The GEMM's algorithm. Its operands are in band.h, its tiles in tiling.h, and its stores in
 // epilogue.h.
 
+#include <algorithm>
+
 #include "codegen/templates/gpu/matmul/epilogue.h"
 #include "codegen/templates/gpu/matmul/row_sums.h"
+#include "codegen/templates/gpu/matmul/split_products.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::codegen {
@@ -10,7 +13,7 @@ namespace smalti::internal::codegen {
 void mainLoop(Builder& b, GemmBand& band, const Exprs& accumulators, const Expr& first,
               const Expr& count, const std::function<void()>& meanwhile) {
   // A step's MMAs run while the next step's tiles are awaited, unless they hold registers.
-  const bool promotes = band.promotesSums();
+  const bool promotes = band.promotesSums(), splits = band.splitsProducts();
   const int inFlight = band.scalesLeft() || promotes ? 0 : 1;
   Exprs sums = accumulators;
   if (promotes) sums = {b.tile(sums[0].operands(), sums[0].type())};
@@ -20,12 +23,19 @@ void mainLoop(Builder& b, GemmBand& band, const Exprs& accumulators, const Expr&
       for (int64_t slide = 0; slide < band.slides(); ++slide) {
         const Expr step = round * band.slides() + slide;
         band.advance(slide);
-        for (size_t n = 0; n < sums.size(); ++n)
-          b.dot(sums[n], band.leftAt(first + step), band.rights()[n], band.k(), boolean(!promotes));
+        const Expr left = band.leftAt(first + step);
+        const Exprs& rights = band.rights();
+        if (splits) {
+          dotPieces(b, sums[0], left, {rights[0], rights[1]}, band.k());
+        } else {
+          for (size_t n = 0; n < sums.size(); ++n)
+            b.dot(sums[n], left, rights[n], band.k(), boolean(!promotes));
+        }
         if (meanwhile) meanwhile();
         b.waitForDots(inFlight);
         b.when(step >= inFlight, [&] { band.release(slide); });
-        if (promotes) b.assign(accumulators[0], accumulators[0] + sums[0]);
+        const Expr& total = accumulators[0];
+        if (promotes) b.assign(total, splits ? plusScaled(total, sums[0]) : total + sums[0]);
       }
     });
   });
@@ -39,22 +49,29 @@ std::string nameOf(const Problem& problem, const Gemm& gemm, const Tiling& tilin
   const auto option = [](const char* word, int value) {
     return value > 1 ? fmt::format("_{}{}", word, value) : "";
   };
-  return fmt::format(
-      "{}_{}x{}x{}_w{}_s{}{}{}{}{}{}{}",
-      gemm.halo > 0        ? "halo_conv"
-      : !gemm.taps.empty() ? "conv"
-      : gemm.twins.empty() ? "matmul"
-                           : "gated_matmul",
-      tiling.m, tiling.n, tileKOf(problem, gemm), tiling.warps, tiling.stages,
-      option("consumers", tiling.consumers), option("split", tiling.splitK),
-      option("multicast", tiling.multicast), tiling.pipelinesEpilogue ? "_pipelined" : "",
-      tiling.persistent ? "_persistent" : "", tiling.tensorFloatGroups ? "_groups" : "");
+  return fmt::format("{}_{}x{}x{}_w{}_s{}{}{}{}{}{}{}",
+                     gemm.halo > 0           ? "halo_conv"
+                     : !gemm.windows.empty() ? "conv"
+                     : gemm.twins.empty()    ? "matmul"
+                                             : "gated_matmul",
+                     tiling.m, tiling.n, tileKOf(problem, gemm), tiling.warps, tiling.stages,
+                     option("consumers", tiling.consumers), option("split", tiling.splitK),
+                     option("multicast", tiling.multicast),
+                     tiling.pipelinesEpilogue ? "_pipelined" : "",
+                     tiling.persistent ? "_persistent" : "",
+                     gemm.splitsProducts        ? "_3xtf32"
+                     : tiling.tensorFloatGroups ? "_groups"
+                                                : "");
 }
 
 Program write(const Problem& problem, const Gemm& gemm, const Tiling& tiling) {
   Builder b(problem.stage, nameOf(problem, gemm, tiling),
-            {tiling.warps, tiling.consumers, tiling.splitK * tiling.multicast, tiling.persistent,
-             tiling.tensorFloatGroups});
+            {.warps = tiling.warps,
+             .consumers = tiling.consumers,
+             .cluster = tiling.splitK * tiling.multicast,
+             .persistent = tiling.persistent,
+             .tensorFloatGroups = tiling.tensorFloatGroups,
+             .splitsProducts = gemm.splitsProducts});
   std::vector<Twin> matmuls = {{gemm.right, gemm.bias, problem.stage.result}};
   matmuls.insert(matmuls.end(), gemm.twins.begin(), gemm.twins.end());
 
@@ -74,9 +91,12 @@ Program write(const Problem& problem, const Gemm& gemm, const Tiling& tiling) {
   const auto [i, j] = b.arange(tiling.m, width);
 
   GemmBand band(b, problem, gemm, task[0], firstRow, i);
-  const Expr steps = GemmBand::stepsOf(problem, gemm) / tiling.splitK;
+  // The first parts take the steps that are left over.
+  const Expr all = GemmBand::stepsOf(problem, gemm), spare = all % tiling.splitK;
+  const Expr firstStep = part * (all / tiling.splitK) + minimum(part, spare);
+  const Expr steps = all / tiling.splitK + where(part < spare, 1, 0);
   const Expr step = b.newAxis(steps);
-  band.pipelineOperands(step, part * steps + step, firstPlace, j, tiling.stages);
+  band.pipelineOperands(step, firstStep + step, firstPlace, j, tiling.stages);
 
   const Point biased = band.atColumn(firstPlace + j).onlyIf(equal(part, 0));
   Exprs sums;
@@ -88,9 +108,10 @@ Program write(const Problem& problem, const Gemm& gemm, const Tiling& tiling) {
   Epilogue epilogue(b, problem, gemm, tiling, band, firstResult, share);
   RowSums rowSums(b, problem, gemm, i);
 
-  mainLoop(b, band, sums, part * steps, steps, [&] { rowSums.add(band); });
+  mainLoop(b, band, sums, firstStep, steps, [&] { rowSums.add(band); });
   const Exprs totals = rowSums.totals();
   if (tiling.splitK > 1) b.sumAcrossCluster(results[0], sums[0], totals);
+  if (gemm.splitsProducts) band.repairSplitProducts(results[0], firstResult + share);
   if (gemm.overrunsGroups)
     repairGroups(b, problem.stage, gemm, band.atResult(firstResult + share), results[0]);
 
@@ -127,7 +148,25 @@ Candidates gemmCandidates(const Problem& problem, const std::vector<Gemm>& forms
 }
 
 Candidates matmulCandidates(const Problem& problem) {
-  return gemmCandidates(problem, {gemmOf(problem)});
+  Candidates found = gemmCandidates(problem, formsOf(problem));
+  const auto split = forSplitProducts(problem);
+  if (!split) return found;
+  std::vector<Gemm> forms = formsOf(*split);
+  std::erase_if(forms, [&](const Gemm& it) { return !canSplitProducts(problem.stage, it); });
+  if (forms.empty()) return found;
+  for (Gemm& form : forms) form.splitsProducts = true;
+  const Gemm& plain = forms[0];
+  const int64_t weights =
+      sizeOf(joined({plain.batch, plain.n, plain.taps, plain.k}), problem.sizes);
+  for (Candidate& each : gemmCandidates(*split, forms)) {
+    each.work.value().kernelBytes += 1.0 * weights * sizeof(float);  // The second pieces
+    found.push_back(std::move(each));
+  }
+  std::ranges::stable_sort(found, {}, [&](const Candidate& it) {
+    return cyclesOf(it.work.value(), problem.target.processors);
+  });
+  if (found.size() > shortList) found.erase(found.begin() + shortList, found.end());
+  return found;
 }
 
 }  // namespace smalti::internal::codegen

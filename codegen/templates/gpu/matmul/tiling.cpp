@@ -45,6 +45,8 @@ Sizes sizesOf(const Problem& problem, const Gemm& gemm) {
   sizes.halo = gemm.halo;
   sizes.slides = gemm.slides();
   sizes.sumsColumns = gemm.columnSums.has_value();
+  sizes.pieces = gemm.splitsProducts ? 2 : 1;
+  sizes.shortLines = gemm.image && sizes.stepBytes == 32 && size(gemm.k) < depth;
   if (sizes.sumsColumns) sizes.epilogueOperations += 3.0 * (1 + gemm.columnSums->outputs.size());
   return sizes;
 }
@@ -61,29 +63,30 @@ int64_t tasksOf(const Sizes& sizes, const Tiling& tiling) {
 
 Work commonWorkOf(const Problem& problem, const Sizes& sizes, const Tiling& tiling) {
   const double results = 1.0 * tiling.m * tiling.n / tiling.splitK;
-  const int64_t steps = sizes.steps / tiling.splitK;
+  const int64_t steps = divideUp(sizes.steps, tiling.splitK);
   // A thread that lacks a whole group of interleaved columns stores fewer bytes at a time.
   const bool narrow = usesMma(problem.target, problem.stage.operandType) &&
                       tiling.n / tiling.splitK % interleavedColumns != 0;
-  return {
-      .tasks = 1.0 * tasksOf(sizes, tiling) * tiling.splitK * tiling.multicast,
-      .warps = tiling.warps * problem.target.warpThreads / 32.0,
-      .persistent = 1.0 * tiling.persistent,
-      .steps = 1.0 * steps,
-      .ahead = aheadOf(tiling.stages, steps, tiling.persistent),
-      // Multicast saves much less than the half of the weights that it no longer fetches.
-      .fetchedBytes = (sizes.fetchedRows(tiling.m) + tiling.n * (tiling.multicast > 1 ? 0.84 : 1)) *
-                      sizes.stepBytes,
-      .epilogueInstructions = results * (2 + sizes.epilogueOperations) / 32,
-      .epilogueBytes = results * (sizes.epilogueBytes - (tiling.pipelinesEpilogue ? 0.5 : 0)) *
-                       (narrow ? 1.3 : 1),
-      .exchangedBytes = results * (tiling.splitK - 1) * bytesOf(problem.stage.result.type())};
+  return {.tasks = 1.0 * tasksOf(sizes, tiling) * tiling.splitK * tiling.multicast,
+          .warps = tiling.warps * problem.target.warpThreads / 32.0,
+          .persistent = 1.0 * tiling.persistent,
+          .steps = 1.0 * steps,
+          .ahead = aheadOf(tiling.stages, steps, tiling.persistent),
+          // Multicast saves much less than the half of the weights that it no longer fetches.
+          .fetchedBytes = (sizes.fetchedRows(tiling.m) +
+                           tiling.n * sizes.pieces * (tiling.multicast > 1 ? 0.84 : 1)) *
+                          sizes.stepBytes,
+          .epilogueInstructions = results * (2 + sizes.epilogueOperations) / 32,
+          .epilogueBytes = results * (sizes.epilogueBytes - (tiling.pipelinesEpilogue ? 0.5 : 0)) *
+                           (narrow ? 1.3 : 1),
+          .exchangedBytes = results * (tiling.splitK - 1) * bytesOf(problem.stage.result.type())};
 }
 
 int64_t panelsOf(const Problem& problem, const Sizes& sizes, const Tiling& tiling, int64_t tiles) {
   // Tasks that all run at once have no order, and a last panel that is not full would add some.
   if (tasksOf(sizes, tiling) * tiling.splitK <= int64_t{2} * problem.target.processors) return 1;
-  const int64_t fewest = divideUp(sizes.n * sizes.steps * sizes.stepBytes, cachedBytes);
+  const int64_t fewest =
+      divideUp(sizes.n * sizes.pieces * sizes.steps * sizes.stepBytes, cachedBytes);
   for (int64_t panels = fewest; panels <= 2 * fewest; ++panels) {
     if (tiles % panels == 0) return panels;
   }
@@ -108,9 +111,17 @@ Work workOf(const Problem& problem, const Sizes& sizes, const Tiling& tiling, Fe
       sizes.stepBytes;
   if (feed == Feed::Computed) {
     work.gathers = 1.0 * tiling.m * sizes.tileK;
-    work.concurrency = 8.0 / tiling.warps;
+    work.concurrency = residentBlocks(problem.target, int64_t{32} * tiling.warps, 80 + tiling.n / 2,
+                                      2 * (tiling.m + tiling.n) * sizes.stepBytes);
   }
-  work.tmaLines = sizes.fetchedRows(tiling.m) + 1.0 * tiling.n / tiling.multicast;
+  if (sizes.pieces > 1) {
+    work.warpgroupMma *= 3;
+    work.sharedBytes += 2.0 * tiling.n * tiling.m / warpgroupM * sizes.stepBytes;
+    work.instructions += tiling.m * (5 * sizes.tileK + tiling.n) / 32.0;
+  }
+  // On an H100 a short line takes 3 to 8 cycles.
+  work.tmaLines = sizes.fetchedRows(tiling.m) * (sizes.shortLines ? 8 : 1) +
+                  1.0 * tiling.n * sizes.pieces / tiling.multicast;
   return work;
 }
 
@@ -123,10 +134,10 @@ bool fitStages(Tiling& tiling, const Sizes& sizes, int64_t bytes) {
   // Warps pass each other the sums of their columns.
   const int64_t exchange = sizes.sumsColumns ? tiling.n * tiling.warps * tiling.consumers * 16 : 0;
   const int64_t useful =
-      tiling.persistent || !sizes.fixedSteps ? mostStages : sizes.steps / tiling.splitK;
+      tiling.persistent || !sizes.fixedSteps ? mostStages : divideUp(sizes.steps, tiling.splitK);
   const auto fits = [&](int stages) {
     const int64_t rows = leftStagesOf(stages, sizes.slides) * (tiling.m + roundUp(sizes.halo, 8));
-    return (rows + stages * tiling.n) * sizes.stepBytes <=
+    return (rows + stages * tiling.n * sizes.pieces) * sizes.stepBytes <=
            bytes - inbox - epilogue - exchange - 2048;
   };
   tiling.stages = static_cast<int>(std::min<int64_t>(useful, mostStages));
@@ -144,6 +155,28 @@ bool suits(const Sizes& sizes, const Tiling& tiling) {
          tiling.n < roundUp(sizes.n, 32) + 32;
 }
 
+bool suitsSplit(const Target& target, const Sizes& sizes, const Tiling& tiling) {
+  return tiling.splitK == 1 ||
+         (sizes.halo == 0 &&
+          tiling.splitK <= std::min<int64_t>(sizes.steps, target.largestCluster) &&
+          tiling.n % (int64_t{8} * tiling.splitK) == 0);
+}
+
+/// A block that computes its tiles waits for memory at every step, so an SM needs several blocks.
+void addComputed(const Target& target, const Sizes& sizes, std::vector<Tiling>& found) {
+  const int64_t columns = std::min<int64_t>(roundUp(sizes.n, 32), 128);
+  for (const int64_t rows : {64, 128}) {
+    if (sizes.sumsColumns && rows < fewestSummedRows) continue;
+    for (const int splitK : {1, 2, 4}) {
+      const Tiling tiling{rows, columns, static_cast<int>(rows / 16), 1, false, splitK, 1, 2};
+      if (splitK == 1 || (suitsSplit(target, sizes, tiling) && suits(sizes, tiling) &&
+                          tasksOf(sizes, tiling) * splitK <= int64_t{8} * target.processors)) {
+        found.push_back(tiling);
+      }
+    }
+  }
+}
+
 /// One tile for each block: small matmuls, whose time is latency.
 void addSingleWave(const Problem& problem, const Sizes& sizes, std::vector<Tiling>& found) {
   const Target& target = problem.target;
@@ -151,10 +184,8 @@ void addSingleWave(const Problem& problem, const Sizes& sizes, std::vector<Tilin
     for (const int64_t columns : {16, 32, 48, 64, 96, 128, 192, 256}) {
       for (const int splitK : {1, 2, 3, 4, 6, 8}) {
         Tiling tiling{rows, columns, static_cast<int>(rows / 16), 1, false, splitK};
-        const bool divides = sizes.fixedSteps && sizes.halo == 0 && sizes.steps % splitK == 0 &&
-                             columns % (8 * splitK) == 0 && splitK <= target.largestCluster;
         const int64_t most = (splitK > 1 ? 1 : 2) * target.processors;
-        if ((splitK > 1 && !divides) || tasksOf(sizes, tiling) * splitK > most) continue;
+        if (!suitsSplit(target, sizes, tiling) || tasksOf(sizes, tiling) * splitK > most) continue;
         // With half the shared memory the next kernel can start beside this one. But two blocks of
         // this one may then share a processor while another idles, which a long kernel cannot
         // afford.
@@ -177,7 +208,11 @@ void addPersistent(const Target& target, const Sizes& sizes, std::vector<Tiling>
       {192, 128, 12, 1}, {128, 192, 4, 2}, {128, 160, 4, 2}, {128, 128, 4, 2}, {128, 96, 4, 2},
       {128, 64, 4, 2},   {64, 256, 4, 2},  {64, 128, 4, 2},  {256, 64, 4, 2},  {256, 32, 4, 2},
       {128, 96, 4, 3},   {128, 64, 4, 3},  {64, 128, 4, 3},  {128, 32, 4, 3},  {64, 64, 4, 3}};
-  for (Tiling tiling : shapes) {
+  // Split products hold two sets of sums and of left operands.
+  constexpr Tiling splitShapes[] = {{128, 128, 8}, {128, 96, 8},  {128, 64, 8},  {256, 32, 8},
+                                    {128, 32, 8},  {192, 64, 12}, {192, 96, 12}, {192, 32, 12}};
+  using Shapes = std::span<const Tiling>;
+  for (Tiling tiling : sizes.pieces > 1 ? Shapes(splitShapes) : Shapes(shapes)) {
     tiling.persistent = true;
     if (!suits(sizes, tiling) || !fitStages(tiling, sizes, target.sharedBytes)) continue;
     if (tasksOf(sizes, tiling) <= target.processors && !found.empty()) continue;
@@ -197,16 +232,14 @@ std::vector<Rated<Tiling>> tilingsOf(const Problem& problem, const Gemm& gemm) {
   const Target& target = problem.target;
   const ElementType type = problem.stage.operandType;
   const bool tensorFloats = type == ElementType::Float32 && target.hasWarpgroupTf32() &&
-                            isCopiedAlongK(problem.stage, gemm);
+                            (gemm.splitsProducts || isCopiedAlongK(problem.stage, gemm));
   if (!tensorFloats && !usesWarpgroupMma(target, type)) return warpTilingsOf(problem, gemm);
   const Feed feed = feedOf(problem.stage, gemm);
   Sizes sizes = sizesOf(problem, gemm);
   sizes.pipelinable &= !tensorFloats;  // A copy would round it
   std::vector<Tiling> found;
   if (feed == Feed::Computed) {
-    const int64_t columns = std::min<int64_t>(roundUp(sizes.n, 32), 128);
-    found = {{.m = 64, .n = columns, .stages = 2},
-             {.m = 128, .n = columns, .warps = 8, .stages = 2}};
+    addComputed(target, sizes, found);
   } else {
     addSingleWave(problem, sizes, found);
     if (target.tma) addPersistent(target, sizes, found);
@@ -220,9 +253,11 @@ std::vector<Rated<Tiling>> tilingsOf(const Problem& problem, const Gemm& gemm) {
   if (promotesSums(problem, gemm) && feed != Feed::Computed) {
     // A consumer that waits for every step would leave the MMA unit idle during its turn. The
     // warpgroups of one consumer fill each other's gaps.
-    std::erase_if(found, [](const Tiling& tiling) {
+    std::erase_if(found, [&](const Tiling& tiling) {
       const int64_t sums = tiling.m * tiling.n / (tiling.warps * 32);
-      return tiling.consumers > 1 || sums > (tiling.warps > 8 ? 64 : 96);
+      const int64_t most =
+          sizes.pieces > 1 ? (tiling.warps > 8 ? 48 : 64) : (tiling.warps > 8 ? 64 : 96);
+      return tiling.consumers > 1 || sums > most;
     });
   }
   if (found.empty())

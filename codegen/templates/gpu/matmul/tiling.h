@@ -35,6 +35,8 @@ struct Sizes {
   double epilogueOperations;  ///< For each result
   int64_t halo, slides;       ///< As in Gemm
   bool sumsColumns;
+  int64_t pieces;   ///< Of each weight: two with split products
+  bool shortLines;  ///< Whether TMA pads each pixel of an image to its shortest line
 
   /// The rows of the left operand that each step fetches for a tile of `rows`.
   double fetchedRows(int64_t rows) const { return 1.0 * (rows + roundUp(halo, 8)) / slides; }

@@ -7,6 +7,7 @@
 // them. Where no such pieces make up K, the rest of it is a GEMM of its own.
 
 #include "codegen/templates/common/access.h"
+#include "codegen/templates/gpu/matmul/gemm.h"
 #include "codegen/templates/gpu/matmul/gemv.h"
 #include "engine/compiler/fusion/stages/stages.h"
 
@@ -17,19 +18,27 @@ using namespace codegen;
 
 /// Apart from the ids that any stage uses.
 constexpr int pieceId = 700;
-/// A piece of this K takes about as long as the launch that sums the pieces.
-constexpr int64_t shortestPiece = 1024;
-/// The template's own split-K has at most eight parts.
-constexpr int64_t fewestPieces = 16;
+struct Limits {
+  int64_t shortestPiece;  ///< It takes about as long as the launch that sums the pieces
+  int64_t fewestPieces;   ///< Twice the most parts of the template's own split-K
+  int64_t blocksOnSm;
+};
+/// A block that gathers its tiles waits for memory at every step.
+constexpr Limits whenCopied{1024, 16, 2}, whenGathered{256, 8, 4};
 
 /// The K of each piece, or zero for a stage that stays whole.
 int64_t pieceFor(const Stage& stage, const Target& target, Regime& regime) {
   const auto* it = std::get_if<Contract>(&stage.anchor);
   if (!it || it->k.size() != 1 || isGemv(stage)) return 0;
   const Expr& k = it->k[0].extent();
-  const Expr tiles =
-      countOf(it->batch) * ceilDivide(countOf(it->m), 64) * ceilDivide(countOf(it->n), 64);
-  const int64_t blocks = int64_t{2} * target.processors;
+  const auto [shortestPiece, fewestPieces, blocksOnSm] =
+      feedOf(stage, Gemm{*it}) == Feed::Computed ? whenGathered : whenCopied;
+  const auto tilesOf = [&](int64_t side) {
+    return countOf(it->batch) * ceilDivide(countOf(it->m), side) * ceilDivide(countOf(it->n), side);
+  };
+  // A tile of 128 by 128 takes the place of two of 64 by 64.
+  const Expr tiles = minimum(tilesOf(64), tilesOf(128) * 2);
+  const int64_t blocks = blocksOnSm * target.processors;
   if (!regime.reaches(k, fewestPieces * shortestPiece) ||
       regime.reaches(tiles, blocks / fewestPieces + 1)) {
     return 0;

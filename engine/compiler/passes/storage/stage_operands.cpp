@@ -18,6 +18,8 @@ constexpr int64_t mostPlanesRead = 64;
 /// A matmul of fewer multiply-adds, or of fewer for each element, takes no longer than a copy
 /// would.
 constexpr double fewestPaddedProducts = 1 << 24, fewestPaddedUses = 16;
+/// An input has no producer to store the copy, which then pays only if several tiles read it.
+constexpr double usesOfTwoTiles = 129;
 
 /// The stride of each axis, if `offset` is affine in them.
 std::optional<Exprs> stridesOf(const Expr& offset, const Exprs& axes) {
@@ -96,8 +98,8 @@ class Stager {
     const bool alongColumns = !order.empty() && containsAny(order.back(), columns);
     const Operand& natural = alongColumns ? transposed : operand;
     const Operand& other = alongColumns ? operand : transposed;
-    const bool serves =
-        !arithmetic_.mmaUnits || isCopyFetchable(natural, type) || !isCopyFetchable(other, type);
+    const bool serves = !arithmetic_.mmaUnits || !isReadOften(matmul, operand) ||
+                        isCopyFetchable(natural, type) || !isCopyFetchable(other, type);
     return serves || isFetchableLoad(natural, *operand.body, type) ? natural : other;
   }
 
@@ -201,12 +203,21 @@ class Stager {
   /// tiles.
   bool padsRows(const Value& matmul, const Operand& operand, ElementType type) const {
     if (!arithmetic_.mmaUnits || bytesOf(type) > 2 || isCopyFetchable(operand, type)) return false;
+    return workOf(matmul) >= fewestPaddedProducts && isReadOften(matmul, operand);
+  }
+
+  static double workOf(const Value& matmul) {
     const auto* conv = std::get_if<Conv>(&matmul.definition);
-    const double work =
-        typicalSize(elementsOf(matmul)) *
-        typicalCount(conv ? conv->depth() : Exprs{innerAxesOf(matmul.definition).front()});
-    return work >= fewestPaddedProducts &&
-           work >= fewestPaddedUses * typicalCount(axesOfCopy(operand));
+    return typicalSize(elementsOf(matmul)) *
+           typicalCount(conv ? conv->depth() : Exprs{innerAxesOf(matmul.definition).front()});
+  }
+
+  bool isReadOften(const Value& matmul, const Operand& operand) const {
+    const Expr& body = *operand.body;
+    const bool costsAKernel = is<Contract>(matmul) && isPlainLoad(body) &&
+                              is<Input>(graph_[body.id()]) && bytesOf(graph_[body.id()].type) == 2;
+    return workOf(matmul) >=
+           (costsAKernel ? usesOfTwoTiles : fewestPaddedUses) * typicalCount(axesOfCopy(operand));
   }
 
   static Exprs axesOfCopy(const Operand& operand) {
