@@ -50,7 +50,9 @@ def parse_arguments() -> argparse.Namespace:
     add("--flags", type=shlex.split, default=[], help="more flags for `run` and `bench`")
     add("--also", type=shlex.split, help="flags of one more `bench`, whose output goes to --out")
     add("--timeout", type=float, default=120, help="seconds for each Smalti process")
-    add("--peers", type=lambda text: text.split(","), default=[], help="eager,fused,compiled")
+    add(
+        "--peers", type=lambda text: text.split(","), default=[], help=",".join(pytorch_peers.PEERS)
+    )
     add("--peer-timeout", type=float, default=1800, help="seconds for all PyTorch's cases together")
     add("--graphs", type=Path, default=catalog.WEIGHTLESS, help="folder of weightless graphs")
     add("--work", type=Path, default=catalog.CACHE / "benchmark", help="keeps models and inputs")
@@ -106,7 +108,7 @@ def main() -> int:
         logs = args.work / "pytorch"
         logs.mkdir(exist_ok=True)
         cases = [load.case for load in workloads]
-        measured = pytorch_peers.measure(cases, args.peers, logs, args.peer_timeout)
+        measured = pytorch_peers.measure(cases, args.precision, args.peers, logs, args.peer_timeout)
 
     peers = ("onnxruntime",) if args.device == "cpu" else pytorch_peers.PEERS
     print(report.header(peers), flush=True)
@@ -119,8 +121,7 @@ def main() -> int:
                 result.measured_peers = {peer.name: 1000 * peer.median_seconds(PEER_SECONDS)}
         elif isinstance(load, Workload):
             result.measured_peers = measured.get(load.case, {})
-            if args.precision == "fp16":
-                result.recorded_peers = pytorch_peers.recorded(load.case)
+            result.recorded_peers = pytorch_peers.recorded(load.case, args.precision)
         results.append(result)
         print(report.row(result, peers), flush=True)
         rows = [dataclasses.asdict(result) for result in results]

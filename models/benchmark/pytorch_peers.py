@@ -10,7 +10,7 @@ from pathlib import Path
 
 from models.benchmark.cases import Case
 
-PEERS = ("eager", "fused", "compiled")
+PEERS = ("eager", "tf32", "fused", "compiled")
 
 Times = dict[str, float]  # milliseconds by peer
 
@@ -18,11 +18,17 @@ _RECORD = json.loads(Path(__file__).with_name("recorded_peers.json").read_text()
 RECORDED_ON: str = _RECORD["measured_on"]
 
 
-def recorded(case: Case) -> Times:
-    return dict(_RECORD["milliseconds"].get(str(case), {}))
+def _type_of(precision: str) -> str:
+    return "fp32" if precision in ("fp32", "tf32") else "fp16"
 
 
-def measure(cases: list[Case], peers: list[str], logs: Path, seconds: float) -> dict[Case, Times]:
+def recorded(case: Case, precision: str = "fp16") -> Times:
+    return dict(_RECORD["milliseconds"][_type_of(precision)].get(str(case), {}))
+
+
+def measure(
+    cases: list[Case], precision: str, peers: list[str], logs: Path, seconds: float
+) -> dict[Case, Times]:
     """Gives up on whatever is unfinished after `seconds`, and keeps the rest."""
     compile_threads = max(2, 2 * len(os.sched_getaffinity(0)) // len(cases))
     environment = os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": str(compile_threads)}
@@ -32,7 +38,8 @@ def measure(cases: list[Case], peers: list[str], logs: Path, seconds: float) -> 
     try:
         for case in cases:
             module = "models.benchmark.pytorch_worker"
-            command = [sys.executable, "-m", module, str(case), str(logs / "gpu.lock"), *peers]
+            command = [sys.executable, "-m", module, str(case), str(logs / "gpu.lock")]
+            command += [_type_of(precision), *peers]
             with log_of[case].open("w") as log:
                 workers[case] = subprocess.Popen(
                     command, stdout=log, stderr=log, env=environment, process_group=0

@@ -1,14 +1,16 @@
-"""Times one case under PyTorch, in fp16, with inputs and outputs on the GPU.
+"""Times one case under PyTorch, with inputs and outputs on the GPU.
 
-    python -m models.benchmark.pytorch_worker CASE LOCK_FILE PEER...
+    python -m models.benchmark.pytorch_worker CASE LOCK_FILE fp16|fp32 PEER...
 
 `eager` is cuDNN and cuBLAS with batch norms folded and channels last, `fused` is cuDNN's
-convolution + bias + add + ReLU kernels (ResNet-50 alone), and `compiled` is torch.compile. All are
-replayed from a CUDA graph, so no Python is in the figure. It prints "PEER MILLISECONDS" for each.
+convolution + bias + add + ReLU kernels (ResNet-50 alone), and `compiled` is torch.compile. In fp32
+they have TF32 off, and `tf32` is `eager` with it on. All are replayed from a CUDA graph, so no
+Python is in the figure. It prints "PEER MILLISECONDS" for each.
 """
 
 import contextlib
 import fcntl
+import math
 import statistics
 import sys
 from collections.abc import Callable, Iterator
@@ -26,6 +28,7 @@ Forward = Callable[..., torch.Tensor]
 
 ROUNDS = 15
 REPLAYS = 20
+LONGEST_ROUND_MS = 40
 
 
 class GpuLock:
@@ -65,9 +68,11 @@ def build(case: Case) -> tuple[nn.Module, list[torch.Tensor]]:
     return module, inputs
 
 
-def to_gpu(module: nn.Module, inputs: list[torch.Tensor]) -> tuple[nn.Module, list[torch.Tensor]]:
-    module = module.cuda().half()
-    inputs = [x.cuda().half() if x.is_floating_point() else x.cuda() for x in inputs]
+def to_gpu(
+    module: nn.Module, inputs: list[torch.Tensor], dtype: torch.dtype
+) -> tuple[nn.Module, list[torch.Tensor]]:
+    module = module.to("cuda", dtype)
+    inputs = [x.to("cuda", dtype) if x.is_floating_point() else x.cuda() for x in inputs]
     layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(inputs[0].dim())
     if layout and any(it.dim() == inputs[0].dim() for it in module.parameters()):
         module = module.to(memory_format=layout)
@@ -121,34 +126,45 @@ def replay_ms(forward: Forward, inputs: list[torch.Tensor]) -> float:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         forward(*inputs)
-    rounds: list[float] = []
-    for _ in range(ROUNDS):
+
+    def round_ms(replays: int) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         start.record()
-        for _ in range(REPLAYS):
+        for _ in range(replays):
             graph.replay()
         end.record()
         end.synchronize()
-        rounds.append(start.elapsed_time(end) / REPLAYS)
-    return statistics.median(rounds)
+        return float(start.elapsed_time(end) / replays)
+
+    replays = min(REPLAYS, math.ceil(LONGEST_ROUND_MS / round_ms(1)))
+    return statistics.median(round_ms(replays) for _ in range(ROUNDS))
 
 
-def main(case: Case, lock: GpuLock, peers: list[str]) -> None:
+def allow_tf32(allowed: bool) -> None:
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = allowed
+
+
+def main(case: Case, lock: GpuLock, precision: str, peers: list[str]) -> None:
     torch.set_grad_enabled(False)
     torch.set_num_threads(2)
     torch.backends.cudnn.benchmark = True
+    allow_tf32(False)
     benchmarker.benchmark_gpu = lock.held()(benchmarker.benchmark_gpu)  # the autotuner's timings
     module, inputs = build(case)
     with lock.held():
-        module, inputs = to_gpu(module, inputs)
+        module, inputs = to_gpu(module, inputs, torch.half if precision == "fp16" else torch.float)
 
     def report(peer: str, forward: Forward) -> None:
+        allow_tf32(peer == "tf32")
         with lock.held():
             print(peer, replay_ms(forward, inputs), flush=True)
+            torch.cuda.empty_cache()
+        allow_tf32(False)
 
     # DeBERTa copies a number from the host in each run, which a CUDA graph cannot hold.
-    if "eager" in peers and case.architecture != "deberta_v3":
-        report("eager", module)
+    for peer in ("eager", "tf32"):
+        if peer in peers and case.architecture != "deberta_v3":
+            report(peer, module)
     if "fused" in peers and case.architecture == "resnet50":
         report("fused", cudnn_fused_resnet(module))
     if "compiled" in peers:
@@ -156,4 +172,4 @@ def main(case: Case, lock: GpuLock, peers: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(Case.parse(sys.argv[1]), GpuLock(Path(sys.argv[2])), sys.argv[3:])
+    main(Case.parse(sys.argv[1]), GpuLock(Path(sys.argv[2])), sys.argv[3], sys.argv[4:])
