@@ -25,8 +25,8 @@ constexpr int scratchAlignment = 64;
 /// A stored value of more float operations than this is computed several pieces at a time.
 constexpr size_t longestPlainChain = 12;
 constexpr size_t interleavedPieces = 6;
-/// Every target shuffles cheaply within this many bytes.
-constexpr int transposedBytes = 16;
+/// Interleaving n vectors takes n * (n - 1) shuffles. With more, a store for each lane is quicker.
+constexpr size_t mostInterleaved = 7;
 
 /// The parameters of HostCode::Entry.
 enum Parameter { Arguments, FirstTask, EndOfTasks, ScratchMemory };
@@ -51,6 +51,23 @@ Exprs floatNodesOf(const Expr& root) {
   return nodes;
 }
 
+/// Those that must all hold for `mask` to.
+Exprs conditionsOf(const Expr& mask) {
+  if (mask.op() != Op::And) return {mask};
+  return joined({conditionsOf(mask.operand(0)), conditionsOf(mask.operand(1))});
+}
+
+/// The scalar divisions by a variable that depend only on symbols and loop counters.
+Exprs sharedDivisionsOf(const Program& program) {
+  const Exprs roots = expressionsOf(program);
+  Exprs divisions = joined({nodesOf(roots, Op::FloorDivide), nodesOf(roots, Op::Modulo)});
+  std::erase_if(divisions, [&](const Expr& it) {
+    return it.operand(1).integer() || has(it, Op::Load) || has(it, Op::Variable) ||
+           has(it, Op::CheckedIndex) || !tileAxesOf(program, {it}).empty();
+  });
+  return divisions;
+}
+
 /// Lowers each statement piece by piece. Scalar indices always have 64 bits, as addresses do;
 /// vectors of them have 32 where the program allows.
 class Lowering {
@@ -62,7 +79,8 @@ class Lowering {
         registers_(f, program),
         memory_(f),
         dots_(f, program, registers_, std::bind_front(&Lowering::addressOf, this)),
-        laneIndex_(module_.integer(program.wideIndices ? 64 : 32)) {}
+        laneIndex_(module_.integer(program.wideIndices ? 64 : 32)),
+        divisions_(sharedDivisionsOf(program)) {}
 
   void run() {
     bindArguments();
@@ -103,8 +121,29 @@ class Lowering {
   void lowerLoopBody(const Expr& counter, Value value, const Statements& body) {
     bound_[counter] = value;
     counters_.push_back(counter);
+    const Exprs divided = divideNow();
     lower(body);
+    for (const Expr& division : divided) quotients_.erase(division);
     counters_.pop_back();
+  }
+
+  /// Computes the divisions that the innermost open loop completes, and gives them. LLVM would
+  /// leave each inside the loops that use it, for fear of a divisor of zero.
+  Exprs divideNow() {
+    const auto isOpen = [&](const Expr& axis) { return std::ranges::count(counters_, axis) > 0; };
+    known_.clear();
+    piece_ = {};
+    Exprs divided;
+    for (const Expr& division : divisions_) {
+      if (quotients_.contains(division) ||
+          !std::ranges::all_of(collect(division, Op::Axis), isOpen)) {
+        continue;
+      }
+      const Value quotient = valueOf(division);
+      quotients_[division] = quotient;
+      divided.push_back(division);
+    }
+    return divided;
   }
 
   void lower(const Loop& loop) {
@@ -161,22 +200,34 @@ class Lowering {
         !left.contains(placeOf(pieces[0]) + 1))
       return false;
 
-    const int longest = transposedBytes / bytesOf(program_.buffers[buffer].type);
     for (const Piece& first : pieces) {
+      const size_t longest = std::bit_ceil<unsigned>(first.lanes);
       const Expr place = placeOf(first), mask = first.of(parts[2]);
       std::vector<Piece> run;
-      for (auto next = left.find(place); next != left.end() && next->second->lanes == first.lanes &&
-                                         next->second->of(parts[2]) == mask && run.size() < longest;
+      for (auto next = left.find(place);
+           next != left.end() && next->second->lanes == first.lanes && run.size() < longest;
            next = left.find(place + run.size())) {
         run.push_back(*next->second);
       }
       if (run.empty()) continue;
-      run.resize(std::gcd(std::bit_floor(run.size()), first.lanes));
+      const bool isDense = run.size() > 1 && run.size() <= mostInterleaved &&
+                           strideOf(place, first.lane) == std::ssize(run);
+      if (!isDense) {
+        const auto isMaskedApart = [&](const Piece& it) { return it.of(parts[2]) != mask; };
+        run.resize(std::bit_floor<size_t>(std::ranges::find_if(run, isMaskedApart) - run.begin()));
+      }
       for (const Piece& piece : run) left.erase(placeOf(piece));
       const Values values = interleave(parts[1], run);
       piece_ = first;
       const Access access = accessOf(buffer, place, mask, first.lanes);
-      run.size() == 1 ? memory_.store(access, values[0]) : memory_.storeTransposed(access, values);
+      if (isDense) {
+        memory_.storeInterleaved(
+            access, values, mapped(run, [&](const Piece& it) { return valueOf(it.of(parts[2])); }));
+      } else if (run.size() > 1) {
+        memory_.storeTransposed(access, values);
+      } else {
+        memory_.store(access, values[0]);
+      }
     }
     return true;
   }
@@ -273,6 +324,7 @@ class Lowering {
   /// A vector if `expr` contains the current piece's lane, else a scalar.
   Value valueOf(const Expr& expr) {
     if (const auto found = known_.find(expr); found != known_.end()) return found->second;
+    if (const auto found = quotients_.find(expr); found != quotients_.end()) return found->second;
     Value value = compute(expr);
     if (expr.type() == ElementType::Index && value.lanes() > 1) {
       value = f_.convert(value, laneIndex_, ir::Sign::Signed);
@@ -288,12 +340,24 @@ class Lowering {
       case Op::Variable:
         SMALTI_CHECK(!dots_.isInMatrix(expr));
         return registers_.read(expr, piece_);
-      case Op::Load: {
-        const int lanes = variesByLane(expr) ? piece_.lanes : 1;
-        return memory_.load(accessOf(expr.id(), expr.indices()[0], expr.mask(), lanes));
-      }
+      case Op::Load: return load(expr);
       default: return operation(expr);
     }
+  }
+
+  /// The part of a mask that all lanes share picks the address. The rest then often stays the same
+  /// throughout a loop, as that of an image's columns does over its lines.
+  Value load(const Expr& read) {
+    const Expr& offset = read.indices()[0];
+    if (!variesByLane(read)) return memory_.load(accessOf(read.id(), offset, read.mask(), 1));
+    Expr shared = boolean(true), own = boolean(true);
+    for (const Expr& condition : conditionsOf(read.mask())) {
+      Expr& part = variesByLane(condition) ? own : shared;
+      part = part & condition;
+    }
+    if (isTrue(shared) || isTrue(own) || strideOf(offset, piece_.lane) != 1)
+      return memory_.load(accessOf(read.id(), offset, read.mask(), piece_.lanes));
+    return memory_.loadIf(valueOf(shared), accessOf(read.id(), offset, own, piece_.lanes));
   }
 
   Value leaf(const Expr& expr) {
@@ -381,12 +445,14 @@ class Lowering {
   Memory memory_;
   DotLowering dots_;
   ir::Type laneIndex_;
+  Exprs divisions_;
 
   Values buffers_;
   std::vector<bool> stored_;
   Value faultWord_;
-  std::unordered_map<Expr, Value> bound_;  ///< Symbols and loop counters
-  Exprs counters_;                         ///< Of the loops now open, outermost first
+  std::unordered_map<Expr, Value> bound_;      ///< Symbols and loop counters
+  Exprs counters_;                             ///< Of the loops now open, outermost first
+  std::unordered_map<Expr, Value> quotients_;  ///< Those of `divisions_` that these loops decide
 
   Piece piece_;
   std::unordered_map<Expr, Value> known_;  ///< What the current statement has computed

@@ -4,6 +4,7 @@
 #include <bit>
 #include <numeric>
 
+#include "codegen/backends/cpu/shuffles.h"
 #include "codegen/llvm/storage.h"
 
 namespace smalti::internal::codegen::cpu {
@@ -25,14 +26,6 @@ bool isCompact(const Access& access) {
 
 bool isAlwaysTrue(Value mask) { return mask == constantLike(mask, 1); }
 bool isAlwaysFalse(Value mask) { return mask == constantLike(mask, 0); }
-
-/// `count` lanes of `vector` from `first` on, with zeros past its end.
-Value lanesOf(ir::Function& f, Value vector, int first, int count) {
-  if (first == 0 && count == vector.lanes()) return vector;
-  std::vector<int> picks;
-  for (int lane = 0; lane < count; ++lane) picks.push_back(std::min(first + lane, vector.lanes()));
-  return f.shuffle(vector, ir::zero(vector.type()), picks);
-}
 
 }  // namespace
 
@@ -125,6 +118,15 @@ Value Memory::loadOrZero(const Access& access, ir::Type type, Value pointer, Val
   return f_.load(type, f_.select(mask, pointer, zeros_), bytesOf(access.type));
 }
 
+/// A mask as words to shuffle, in a power of two of lanes. LLVM would move the bits of a mask one
+/// by one, so empty assembly hides that these are a mask's.
+Value Memory::wordsOf(Value mask, int lanes) {
+  const Value signs = f_.convert(f_.splat(mask, lanes), f_.module().integer(32), ir::Sign::Signed);
+  const Value padded = lanesOf(f_, signs, 0, std::bit_ceil<unsigned>(lanes));
+  if (!hasMaskRegisters() || padded.lanes() < 4 || padded.isConstant()) return padded;
+  return f_.assembly(padded.type(), "", "=v,0", {padded});
+}
+
 /// The `width` elements from `first` on, of a compact access. Each is on if a lane that is on reads
 /// it.
 Access Memory::runOf(const Access& access, int64_t first, int width) {
@@ -144,12 +146,7 @@ Access Memory::runOf(const Access& access, int64_t first, int width) {
     if (turn == readers.size()) readers.emplace_back(width, padded);
     readers[turn][element] = lane;
   }
-  // LLVM would move the bits of a mask one by one, so empty assembly hides that these are a mask's.
-  const Value signs = lanesOf(
-      f_,
-      f_.convert(f_.splat(access.mask, access.lanes), f_.module().integer(32), ir::Sign::Signed), 0,
-      padded);
-  const Value words = f_.assembly(signs.type(), "", "=v,0", {signs});
+  const Value words = wordsOf(access.mask, access.lanes);
   Value wanted = ir::zero(words.type().scalar().withLanes(width));
   for (const std::vector<int>& picks : readers)
     wanted = f_.bitOr(wanted, f_.shuffle(words, ir::zero(words.type()), picks));
@@ -236,6 +233,12 @@ Value Memory::load(const Access& access) {
   return fromStorage(f_, stored, access.type);
 }
 
+Value Memory::loadIf(Value condition, Access access) {
+  access.pointer = f_.select(condition, access.pointer, zeros_);
+  access.invariant = false;
+  return load(access);
+}
+
 Value Memory::toStorage(const Access& access, Value value) {
   const ir::Module& module = f_.module();
   if (access.isScratch && access.type == ElementType::BFloat16 && value.lanes() == 16 &&
@@ -270,21 +273,31 @@ void Memory::storeByRegister(const Access& access, Value stored) {
   }
 }
 
-// With vectors a, b, c and d, two rounds of interleaving within each four lanes give
-//   a0 b0 c0 d0 a4 b4 c4 d4,  a1 b1 c1 d1 a5 b5 c5 d5,  and so on.
+void Memory::storeInterleaved(const Access& access, ir::Values values, ir::Values masks) {
+  const int bytes = bytesOf(access.type), lanes = access.lanes;
+  for (Value& value : values) value = f_.splat(value, lanes);
+  values = interleaved(f_, values);
+  if (masks[0].lanes() > 1 || std::ranges::count(masks, masks[0]) < std::ssize(masks)) {
+    for (Value& mask : masks) mask = lanesOf(f_, wordsOf(mask, lanes), 0, lanes);
+    masks = interleaved(f_, masks);
+    for (Value& mask : masks) mask = f_.less(mask, constantLike(mask, 0));
+  }
+  Access part = access;
+  part.stride = constant(f_.module().index(), bytes);
+  for (int64_t number = 0; number < std::ssize(values); ++number) {
+    part.pointer = f_.advance(access.pointer, number * lanes * bytes);
+    part.mask = masks[number];
+    store(part, values[number]);
+  }
+}
+
 void Memory::storeTransposed(const Access& access, ir::Values values) {
   const int run = std::ssize(values), lanes = access.lanes;
-  for (Value& value : values) value = f_.splat(toStorage(access, value), lanes);
-  for (int round = 1; round < run; round *= 2) {
-    ir::Values interleaved;
-    for (int number = 0; number < run; ++number) {
-      std::vector<int> picks;
-      for (int lane = 0; lane < lanes; ++lane)
-        picks.push_back(lane % 2 * lanes + lane / run * run + (number % 2 * run + lane % run) / 2);
-      interleaved.push_back(f_.shuffle(values[number / 2], values[(number + run) / 2], picks));
-    }
-    values = interleaved;
+  for (Value& value : values) {
+    value =
+        lanesOf(f_, f_.splat(toStorage(access, value), lanes), 0, std::bit_ceil<unsigned>(lanes));
   }
+  values = transposed(f_, std::move(values), bytesOf(access.type));
   for (int lane = 0; lane < lanes; ++lane) {
     const Value wanted = f_.extract(f_.splat(access.mask, lanes), lane);
     const auto store = [&] {

@@ -38,10 +38,14 @@ class Memory {
   /// These two convert from and to the storage type.
   ir::Value load(const Access& access);
   void store(const Access& access, ir::Value value);
+  /// Loads adjacent elements if the scalar `condition` is true, and else gives zeros.
+  ir::Value loadIf(ir::Value condition, Access access);
 
   /// Stores 2, 4, 8 or 16 vectors, of which the first goes to `access` and each of the others one
   /// element further. They are transposed in registers, so that each lane takes one store.
   void storeTransposed(const Access& access, ir::Values values);
+  /// The same for any number of vectors that leave no gap between the lanes. Each has its own mask.
+  void storeInterleaved(const Access& access, ir::Values values, ir::Values masks);
 
   /// Whether any lane of a mask is true.
   ir::Value any(ir::Value mask);
@@ -49,6 +53,7 @@ class Memory {
  private:
   ir::Value all(ir::Value mask) { return f_.bitNot(any(f_.bitNot(mask))); }
   ir::Value loadOrZero(const Access& access, ir::Type type, ir::Value pointer, ir::Value mask);
+  ir::Value wordsOf(ir::Value mask, int lanes);
   Access runOf(const Access& access, int64_t first, int width);
   ir::Value loadWhole(const Access& access);
   ir::Value loadByLane(const Access& access);

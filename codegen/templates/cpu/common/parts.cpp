@@ -10,7 +10,6 @@ namespace smalti::internal::codegen::cpu {
 namespace {
 
 constexpr int64_t unrolledSteps = 4;
-constexpr int64_t transposedColumns = 4, transposedLanes = 16;
 /// Elements: enough independent vectors to hide the latency of a polynomial.
 constexpr int64_t activatedTogether = 48;
 
@@ -39,7 +38,7 @@ Lookahead Lookahead::after(const Expr& steps) const {
 void Lookahead::fetch(Builder& b, const Expr& first, int64_t steps, ElementType type) const {
   const int64_t line = cacheLineBytes / bytesOf(type);
   for (int64_t ahead = 0; ahead < steps * elementsPerStep; ahead += line) {
-    b.prefetch(buffer, after(first).offset + ahead);
+    b.prefetch(buffer, place(after(first).offset + ahead));
   }
 }
 
@@ -133,11 +132,12 @@ void forEachTile(Builder& b, const Expr& rowTiles, const Expr& panels, bool rows
 void copyToScratch(Builder& b, const Target& target, int buffer, const Expr& rows,
                    const Expr& columns, bool down, const Plane& place, const Plane& source) {
   const Expr& along = down ? rows : columns;
-  int64_t width = std::clamp<int64_t>(along.bounds().high, 1, target.vectorBytes / 4);
+  const int64_t lanes = target.vectorBytes / 4;
+  int64_t width = std::clamp<int64_t>(along.bounds().high, 1, lanes);
   while (width < target.vectorBytes && isTrue(equal(along % (2 * width), 0))) width *= 2;
   // Going down, several columns at a time let the store be transposed in registers.
   const auto copy = [&](int64_t height, const Expr& first, const Expr& count) {
-    const auto [i, lane] = b.arange(height, height > 1 ? std::min(width, transposedLanes) : width);
+    const auto [i, lane] = b.arange(height, height > 1 ? std::min(width, lanes) : width);
     b.loop(count, [&](const Expr& step) {
       sweep(b, along, lane, [&](const Expr& position, const Expr& inside) {
         const Expr across = first + step * height + i;
@@ -148,8 +148,12 @@ void copyToScratch(Builder& b, const Target& target, int buffer, const Expr& row
     });
   };
   if (!down) return copy(1, 0, rows);
-  copy(transposedColumns, 0, columns / transposedColumns);
-  copy(1, columns / transposedColumns * transposedColumns, columns % transposedColumns);
+  Expr done = 0, left = columns;
+  for (const int64_t height : {lanes, int64_t{4}, int64_t{1}}) {
+    copy(height, done, left / height);
+    done = columns / height * height;
+    left = columns % height;
+  }
 }
 
 Expr mainLoad(const Expr& operand) {

@@ -26,6 +26,8 @@ struct Lookahead {
   int buffer = 0;
   Expr offset;
   int64_t elementsPerStep = 0;
+  /// Where each element of the panel is in `buffer`, if they are not one after another.
+  Line place = std::identity();
 };
 
 /// The panel to fetch during `panel`, one of a task's `panels`: itself, if the next is another
