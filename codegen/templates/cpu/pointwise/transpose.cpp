@@ -7,14 +7,16 @@
 
 #include "codegen/templates/common/traversal.h"
 #include "codegen/templates/cpu/common/parts.h"
+#include "codegen/templates/cpu/pointwise/interleave.h"
 
 namespace smalti::internal::codegen {
 namespace {
 
 /// A block's elements, which fill half of the first-level cache, and the side of a square one.
 constexpr int64_t blockElements = 4096, blockSide = 64;
-/// A side of up to this many is shuffled in registers.
-constexpr int64_t longestShuffledSide = 8;
+/// A short side is shuffled in registers. The loads of n rows take n shuffles each, so that pays
+/// for fewer of them than of columns.
+constexpr int64_t mostShuffledRows = 4, mostShuffledColumns = 8;
 
 /// A batch of matrices. Stores run along the columns, and the crossing loads along the rows.
 struct Matrices {
@@ -45,10 +47,69 @@ std::optional<Matrices> matricesOf(const Problem& problem) {
     straight.resize(1);
   }
   const auto down = std::ranges::find(axes, inMemoryOrder(axes, offset, sizes).back());
-  const Exprs columns = mergeInnermost({down + 1, axes.end()}, straight).columns;
+  // Columns that the loads do not see as one axis cost a division each, so only few are merged.
+  Exprs columns =
+      mergeInnermost({down + 1, axes.end()}, joined({straight, loadOffsets(stage, crossing)}))
+          .columns;
+  if (sizeOf(columns, sizes) < blockSide / 2)
+    columns = mergeInnermost({down + 1, axes.end()}, straight).columns;
   const Exprs others(axes.begin(), axes.end() - std::ssize(columns));
   const Order order = mergeInnermost(inMemoryOrder(others, offset, sizes), {offset});
   return Matrices{order.rows, order.columns, columns, crossing};
+}
+
+/// The rows or the columns, and those of them that a task has.
+struct Side {
+  Exprs axes;
+  cpu::Share share;
+};
+
+void transposeThroughScratch(Builder& b, const Problem& problem, const Exprs& crossing,
+                             const Point& matrix, const Side& down, const Side& across,
+                             int64_t height, int64_t width) {
+  const int64_t pitch = cpu::pitchFor(problem.target, ElementType::Float32, width);
+  const auto at = [&](const Expr& row, const Expr& column) {
+    return matrix.within(down.axes, down.share.first + row)
+        .within(across.axes, across.share.first + column);
+  };
+  const auto place = [&](const Expr& row, const Expr& column) { return row * pitch + column; };
+
+  std::vector<int> copies;
+  for (const Expr& read : crossing) {
+    copies.push_back(b.scratch(read.type(), height * pitch));
+    cpu::copyToScratch(b, problem.target, copies.back(), down.share.count, across.share.count, true,
+                       place,
+                       [&](const Expr& row, const Expr& column) { return at(row, column)(read); });
+  }
+  b.loop(down.share.count, [&](const Expr& row) {
+    sweepVectors(b, problem.target, across.share.count, 16,
+                 [&](const Expr& column, const Expr& mask, auto&) {
+                   Point point = at(row, column).onlyIf(mask);
+                   for (size_t n = 0; n < copies.size(); ++n)
+                     point = point.with(crossing[n], b.load(copies[n], place(row, column)));
+                   for (const Output& output : problem.stage.outputs) storeOutput(b, output, point);
+                 });
+  });
+}
+
+/// The same without a copy, where one side has this short `length`: a tile has all of it, by a
+/// vector of the other.
+void shuffle(Builder& b, const Problem& problem, const Point& matrix, const Exprs& shortSide,
+             int64_t length, const Side& longSide) {
+  const Expr count = countOf(shortSide);
+  // Offsets must show their strides. The loops' own axes keep their extents.
+  const auto fixed = [&](const Expr& it) {
+    const Exprs axes = collect(it, Op::Axis);
+    return count.integer() ? it : substitute(it, joined({axes, {count}}), joined({axes, {length}}));
+  };
+  const auto [i, lane] = b.arange(length, problem.target.vectorBytes / 4);
+  sweep(b, longSide.share.count, lane, [&](const Expr& position, const Expr& mask) {
+    const Point point = matrix.within(shortSide, i)
+                            .within(longSide.axes, longSide.share.first + position)
+                            .onlyIf(mask);
+    for (const Output& output : problem.stage.outputs)
+      b.store(output.buffer, fixed(point(output.offset)), fixed(point(output.value)), mask);
+  });
 }
 
 Program transpose(const Problem& problem, const Matrices& matrices) {
@@ -59,51 +120,27 @@ Program transpose(const Problem& problem, const Matrices& matrices) {
   };
   const int64_t width = side(columns, std::min(side(rows, 1), blockSide));
   const int64_t height = side(rows, width);
-  const int64_t pitch = cpu::pitchFor(target, ElementType::Float32, width);
 
   Builder b(stage, fmt::format("transpose_{}x{}", height, width));
   const Exprs task =
       b.tasks({countOf(matrices.batch), ceilDivide(rows, height), ceilDivide(columns, width)});
-  const cpu::Share down(rows, height, task[1]), across(columns, width, task[2]);
-  const auto at = [&](const Expr& row, const Expr& column) {
-    return Point()
-        .within(matrices.batch, task[0])
-        .within(matrices.rows, down.first + row)
-        .within(matrices.columns, across.first + column);
-  };
-  const auto place = [&](const Expr& row, const Expr& column) { return row * pitch + column; };
+  const Point matrix = Point().within(matrices.batch, task[0]);
+  const Side down{matrices.rows, {rows, height, task[1]}},
+      across{matrices.columns, {columns, width, task[2]}};
 
-  std::vector<int> copies;
-  for (const Expr& read : matrices.crossing) {
-    copies.push_back(b.scratch(read.type(), height * pitch));
-    cpu::copyToScratch(b, target, copies.back(), down.count, across.count, true, place,
-                       [&](const Expr& row, const Expr& column) { return at(row, column)(read); });
-  }
-  b.loop(down.count, [&](const Expr& row) {
-    sweepVectors(b, target, across.count, 16, [&](const Expr& column, const Expr& mask, auto&) {
-      Point point = at(row, column).onlyIf(mask);
-      for (size_t n = 0; n < copies.size(); ++n)
-        point = point.with(matrices.crossing[n], b.load(copies[n], place(row, column)));
-      for (const Output& output : stage.outputs) storeOutput(b, output, point);
+  // Shuffles are fixed, so a symbol that is small gets code for each of its short values.
+  const bool fewRows = mostOf(rows, sizes) < mostOf(columns, sizes);
+  const Expr& count = fewRows ? rows : columns;
+  const int64_t most = mostOf(count, sizes);
+  const bool isSmall = count.integer() || (count.op() == Op::Symbol && most <= 16);
+  const int64_t shuffled = !isSmall ? 0 : fewRows ? mostShuffledRows : mostShuffledColumns;
+  for (int64_t length = 1; length <= std::min(most, shuffled); ++length) {
+    b.when(equal(count, length), [&] {
+      shuffle(b, problem, matrix, (fewRows ? down : across).axes, length, fewRows ? across : down);
     });
-  });
-  return b.finish(sizes);
-}
-
-/// The same without a copy, where one side is short: a tile has all of it, by a vector of the
-/// other.
-Program shuffle(const Problem& problem, const Exprs& batch, const Exprs& shortSide,
-                const Exprs& longSide) {
-  const auto& [stage, target, sizes] = problem;
-  constexpr int64_t span = 1024;
-  Builder b(stage, "transpose_in_registers");
-  const Exprs task = b.tasks({countOf(batch), ceilDivide(countOf(longSide), span)});
-  const cpu::Share part(countOf(longSide), span, task[1]);
-  const auto [i, lane] = b.arange(*countOf(shortSide).integer(), target.vectorBytes / 4);
-  const Point matrix = Point().within(batch, task[0]).within(shortSide, i);
-  sweep(b, part.count, lane, [&](const Expr& position, const Expr& mask) {
-    for (const Output& output : stage.outputs)
-      storeOutput(b, output, matrix.within(longSide, part.first + position).onlyIf(mask));
+  }
+  b.when(boolean(most > shuffled) & (count > shuffled), [&] {
+    transposeThroughScratch(b, problem, matrices.crossing, matrix, down, across, height, width);
   });
   return b.finish(sizes);
 }
@@ -111,17 +148,14 @@ Program shuffle(const Problem& problem, const Exprs& batch, const Exprs& shortSi
 }  // namespace
 
 Candidates cpuPointwiseCandidates(const Problem& problem) {
+  if (Candidates phases = cpu::interleaving(problem); !phases.empty()) return phases;
   const auto matrices = matricesOf(problem);
-  if (!matrices) return pointwiseCandidates(problem);
   const auto isShort = [&](const Exprs& side) {
-    return sizeOf(side, problem.sizes) <= longestShuffledSide;
+    return sizeOf(side, problem.sizes) <= mostShuffledColumns;
   };
-  const Matrices& it = *matrices;
-  if (!isShort(it.rows) && !isShort(it.columns)) return {[=] { return transpose(problem, it); }};
-  const Exprs &shortSide = isShort(it.rows) ? it.rows : it.columns,
-              &longSide = isShort(it.rows) ? it.columns : it.rows;
-  if (isShort(longSide) || !countOf(shortSide).integer()) return pointwiseCandidates(problem);
-  return {[=] { return shuffle(problem, it.batch, shortSide, longSide); }};
+  if (!matrices || (isShort(matrices->rows) && isShort(matrices->columns)))
+    return pointwiseCandidates(problem);
+  return {[=] { return transpose(problem, *matrices); }};
 }
 
 }  // namespace smalti::internal::codegen
