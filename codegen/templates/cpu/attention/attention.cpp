@@ -150,9 +150,9 @@ class BlockedAttention {
   void stageKeys(const Share& keys) {
     b_.loop(ceilDivide(keys.count, tile_.columns), [&](const Expr& panel) {
       copyToScratch(
-          b_, problem_.target, stagedKeys_, tile_.columns, depth_, keysAdjacent_,
-          [&](const Expr& j, const Expr& d) { return (panel * depth_ + d) * tile_.columns + j; },
-          [&](const Expr& j, const Expr& d) {
+          b_, problem_.target, stagedKeys_, depth_, tile_.columns, !keysAdjacent_,
+          [&](const Expr& d, const Expr& j) { return (panel * depth_ + d) * tile_.columns + j; },
+          [&](const Expr& d, const Expr& j) {
             const Point point = keyAt(head_, keys, panel * tile_.columns + j);
             return orZero(point.with(attention_.depth, d), attention_.keys);
           });
@@ -272,8 +272,8 @@ class BlockedAttention {
   }
 
   void addValues(const Expr& firstRow, const Share& keys) {
-    const auto [i, j] = b_.arange(tile_.rows, tile_.columns);
-    b_.loop(ceilDivide(features_, tile_.columns), [&](const Expr& panel) {
+    const auto addPanel = [&](const PanelTile& tile) {
+      const auto& [i, j, panel, inside] = tile;
       const Expr place = (firstRow + i) * totalPitch_ + panel * tile_.columns + j;
       const Expr totals = b_.tile({i, j}, b_.load(totals_, place) * b_.load(rescales_, i));
       accumulate(
@@ -284,7 +284,9 @@ class BlockedAttention {
             return b_.load(stagedValues_, (panel * keyBlock_ + key) * tile_.columns + j);
           });
       b_.store(totals_, place, totals);
-    });
+    };
+    b_.loop(ceilDivide(features_, tile_.columns),
+            [&](const Expr& panel) { forPanel(b_, tile_, features_, panel, addPanel); });
   }
 
   void finishRow(const Expr& row) {
