@@ -9,6 +9,7 @@
 #include "codegen/templates/common/traversal.h"
 #include "codegen/templates/cpu/common/parts.h"
 #include "codegen/templates/cpu/matmul/gemm.h"
+#include "codegen/templates/cpu/matmul/orientation.h"
 
 namespace smalti::internal::codegen::cpu {
 namespace {
@@ -18,12 +19,17 @@ constexpr int64_t shortestSum = 8;
 /// In vectors. Deeper sums are made in parts, since rounding errors grow with the length of a sum.
 constexpr int64_t longestSum = 2048;
 /// With more, the copy of the right operand takes less time than reading it for every four rows.
-constexpr int64_t mostRows = 24;
+constexpr int64_t mostRows = 8;
 
-bool isAlongDepth(const Expr& operand, const Contract& contract) {
+/// A vector of the right operand is shuffled out of up to this many, if its columns lie
+/// interleaved.
+constexpr int64_t longestStride = 4;
+
+bool isAlongDepth(const Expr& operand, const Contract& contract, int64_t mostStride = 1) {
+  if (operand.op() != Op::Load || !isTrue(operand.mask())) return false;
   const Expr k = axis(-1, countOf(contract.k));
-  return operand.op() == Op::Load && isTrue(operand.mask()) &&
-         strideOf(Point().within(contract.k, k)(operand.operand(0)), k) == 1;
+  const auto stride = strideOf(Point().within(contract.k, k)(operand.operand(0)), k);
+  return stride && stride->integer() >= 1 && stride->integer() <= mostStride;
 }
 
 Program dotProducts(const Problem& problem, const Contract& contract, bool packs) {
@@ -92,9 +98,10 @@ Candidates dotProductGemm(const Problem& problem, const Contract& original) {
   const bool packs =
       isPackable(stage, contract.right) && countOf(joined({contract.n, contract.k})).integer();
   const bool fewColumns = sizeOf(contract.n, sizes) <= lanes / 2;
-  const bool suits = packs ? fewColumns
-                           : isAlongDepth(contract.right, contract) &&
-                                 (fewColumns || sizeOf(contract.m, sizes) <= mostRows);
+  const bool suits = packs
+                         ? fewColumns
+                         : isAlongDepth(contract.right, contract, fewColumns ? longestStride : 1) &&
+                               (fewColumns || sizeOf(contract.m, sizes) <= mostRows);
   if (!suits) return {};
   return {[=] { return dotProducts(problem, contract, packs); }};
 }

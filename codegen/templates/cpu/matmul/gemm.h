@@ -4,9 +4,6 @@
 
 namespace smalti::internal::codegen::cpu {
 
-/// Orders each list of axes as memory does, so that flattening it leaves a plain stride.
-Contract inMemoryOrder(const Problem& problem, Contract contract);
-
 /// The kernel with `contract` for its anchor, on the instructions for bfloat16s or for quantised
 /// integers; no candidate unless they apply. The left operand is zero except where `inside`.
 Candidates narrowGemm(const Problem& problem, Contract contract, const Expr& inside);

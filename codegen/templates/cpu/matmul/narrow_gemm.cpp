@@ -16,6 +16,7 @@
 #include "codegen/templates/common/traversal.h"
 #include "codegen/templates/cpu/common/parts.h"
 #include "codegen/templates/cpu/matmul/gemm.h"
+#include "codegen/templates/cpu/matmul/orientation.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::codegen::cpu {

@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "codegen/templates/common/access.h"
+#include "codegen/templates/cpu/matmul/orientation.h"
 #include "engine/compiler/passes/analysis/memory_order.h"
 #include "engine/compiler/passes/analysis/queries.h"
 #include "engine/compiler/passes/passes.h"
@@ -153,8 +154,12 @@ class Stager {
         type != ElementType::Float32 || !isPlainLoad(body) || !is<Input>(graph_[body.id()])) {
       return false;
     }
-    if (const auto* it = std::get_if<Contract>(&matmul.definition))
-      return varying(it->k).size() == 1 && isTrue(countOf(it->k) <= mostPlanesRead);
+    if (const auto* it = std::get_if<Contract>(&matmul.definition)) {
+      if (varying(it->k).size() != 1) return false;
+      const auto plane = strideOf(offsetOf(graph_[body.id()], indicesOf(body)), varying(it->k)[0]);
+      return isTrue(countOf(it->k) <= mostPlanesRead) ||
+             (&body == &it->left && plane && codegen::cpu::takesPlanes(*it, typicalSize(*plane)));
+    }
     const auto* conv = std::get_if<Conv>(&matmul.definition);
     const auto isDense3 = [](const Window& it) { return it.tap.extent() == 3 && it.stride == 1; };
     return conv && isTrue(conv->channel.extent() <= mostPlanesRead) &&
