@@ -19,7 +19,7 @@ Verdict acceptOneStage(const Kernel& kernel, const Target& target) {
   const auto candidates = std::visit(
       Overloaded{
           [&](const Pointwise&) { return gpu ? pointwiseCandidates : cpuPointwiseCandidates; },
-          [](const Reductions&) { return reductionCandidates; },
+          [&](const Reductions&) { return gpu ? reductionCandidates : cpuReductionCandidates; },
           [](const RoutineCall& it) {
             return it.isBuiltIn() ? phasedRoutineCandidates : tiledRoutineCandidates;
           },

@@ -46,6 +46,7 @@ Verdict acceptGemmWithColumnSums(const Kernel& kernel, const Target& target);
 
 // For CPUs
 Candidates cpuPointwiseCandidates(const Problem& problem);
+Candidates cpuReductionCandidates(const Problem& problem);
 Candidates cpuGemmCandidates(const Problem& problem);
 Candidates cpuConvCandidates(const Problem& problem);
 Candidates cpuAttentionCandidates(const Problem& problem);
