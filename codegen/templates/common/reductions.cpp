@@ -189,6 +189,13 @@ Schedule cpuSchedule(const Target& target, int64_t length) {
   return {std::min<int64_t>(target.vectorBytes / width, 4), width, 1, false};
 }
 
+/// For rows that lie interleaved. A few would leave a vector across them nearly empty, so its lanes
+/// run along each row, whose elements are shuffled out of whole vectors.
+Schedule cpuInterleavedSchedule(const Target& target, int64_t rows) {
+  if (rows > longestShuffledRow) return {rows, 8, 1, true};
+  return {rows, target.vectorBytes / 4, 1, false};
+}
+
 std::vector<Schedule> gpuSchedules(const Target& target, int64_t rows, int64_t length,
                                    bool rowsAdjacent, bool storesRows) {
   const int64_t most = std::min(512, target.largestBlock);
@@ -283,7 +290,13 @@ Candidates reductionCandidates(const Problem& problem) {
   const Exprs inner = inMemoryOrder(anchorOf(stage).inner, offsets[0], sizes);
   const int64_t rows = sizeOf(outer, sizes);
   const int64_t length = sizeOf(inner, sizes);
-  const bool rowsAdjacent = !outer.empty() && firstStep(offsets[0], outer.back(), sizes) == 1;
+  // A long window has more taps to fill a CPU's vectors with than it has places.
+  const bool isLongWindow =
+      !target.isGpu() && !outer.empty() && !inner.empty() &&
+      firstStep(offsets[0], inner.back(), sizes) == 1 &&
+      sizeOf({inner.back()}, sizes) > std::max(sizeOf({outer.back()}, sizes), longestUnrolledRow);
+  const bool rowsAdjacent =
+      !outer.empty() && firstStep(offsets[0], outer.back(), sizes) == 1 && !isLongWindow;
 
   // With a vector of rows or less, a CPU would wait for each step of one chain.
   const int64_t neighbours =
@@ -307,7 +320,7 @@ Candidates reductionCandidates(const Problem& problem) {
       stage.outputs, [&](const Output& it) { return isAlongRow(problem.stage, it); });
   const std::vector<Schedule> schedules =
       target.isGpu() ? gpuSchedules(target, rows, length, rowsAdjacent, storesRows)
-                     : std::vector{rowsAdjacent ? Schedule{neighbours, 8, 1, true}
+                     : std::vector{rowsAdjacent ? cpuInterleavedSchedule(target, neighbours)
                                                 : cpuSchedule(target, length)};
   Candidates found;
   for (const Schedule& schedule : schedules) {

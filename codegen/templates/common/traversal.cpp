@@ -34,8 +34,12 @@ Program onCpu(const Problem& problem, const std::string& name, const Order& orde
   const Expr columns = countOf(order.columns);
   const int64_t length = mostOf(columns, problem.sizes);
   const int64_t vector = problem.target.vectorBytes / 4;
-  const int64_t width = std::min<int64_t>(std::bit_ceil<uint64_t>(length),
-                                          length % (4 * vector) == 0 ? 4 * vector : 2 * vector);
+  // The prefetcher follows fewer rows than this, so a point that reads more takes a long run of
+  // each.
+  constexpr int64_t manyRows = 64;
+  int64_t vectors = cost >= manyRows ? problem.target.vectorRegisters / 2 : 4;
+  while (vectors > 2 && length % (vectors * vector) != 0) vectors /= 2;
+  const int64_t width = std::min<int64_t>(std::bit_ceil<uint64_t>(length), vectors * vector);
   // A task takes a few microseconds: long enough to hide the cost of handing it out.
   const int64_t span = roundUp(divideUp(8192, cost), width);
   const int64_t band = std::bit_floor<uint64_t>(divideUp(span, length));
