@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "codegen/templates/common/traversal.h"
 #include "codegen/templates/cpu/conv/patch.h"
 #include "codegen/templates/cpu/matmul/gemm.h"
 
@@ -35,6 +36,66 @@ Unfolded unfold(const Conv& conv) {
   contract.right = point(conv.weight);
   contract.bias = conv.bias;
   return {contract, inside};
+}
+
+/// A window of one tap reads a slice of its input, which is then all that a task copies.
+Problem withStridesAsSlices(Problem problem) {
+  Conv& conv = std::get<Conv>(problem.stage.anchor);
+  for (Window& window : conv.windows) {
+    if (window.tap.extent() != 1 || window.stride == 1 || window.padding != 0 ||
+        !isTrue(spanOf(window, window.output.extent()) <= window.input.extent())) {
+      continue;
+    }
+    const Expr slice = axis(window.input.id(), window.output.extent());
+    conv.input = substitute(conv.input, {window.input}, {slice * window.stride});
+    window.input = slice;
+    window.stride = 1;
+  }
+  return problem;
+}
+
+/// Makes one line of the last two windows, for as long as they have one tap and their pixels follow
+/// one another in memory. Short lines then fill vectors too.
+Problem withLinesJoined(Problem problem) {
+  Stage& stage = problem.stage;
+  Conv& conv = std::get<Conv>(stage.anchor);
+  if (conv.groups == 1 || conv.windows.size() < 2) return problem;
+  const std::vector<Window> pair(conv.windows.end() - 2, conv.windows.end());
+  const Exprs inputs = mapped(pair, &Window::input), outputs = mapped(pair, &Window::output);
+  const auto isPlain = [](const Window& it) {
+    return it.tap.extent() == 1 && it.stride == 1 && it.padding == 0 &&
+           it.input.extent() == it.output.extent();
+  };
+  if (!std::ranges::all_of(pair, isPlain) ||
+      !mergeInnermost(inputs, loadOffsets(stage, {conv.input})).rows.empty() ||
+      !mergeInnermost(outputs, mapped(stage.outputs, &Output::offset)).rows.empty()) {
+    return problem;
+  }
+  conv.windows.pop_back();
+  Window& line = conv.windows.back();
+  line.input = axis(line.input.id(), countOf(inputs));
+  line.output = axis(line.output.id(), countOf(outputs));
+  const Point point =
+      Point().within(inputs, line.input).within(outputs, line.output).with(pair[1].tap, 0);
+  conv.input = point(conv.input);
+  conv.weight = point(conv.weight);
+  for (Output& output : stage.outputs)
+    output = {output.buffer, point(output.offset), point(output.value)};
+  stage.axes.pop_back();
+  stage.axes.back() = line.output;
+  return withLinesJoined(std::move(problem));
+}
+
+/// Where each group makes several features of one channel, gives each feature a copy of that.
+std::optional<Problem> asDepthwise(Problem problem) {
+  Conv& conv = std::get<Conv>(problem.stage.anchor);
+  const int64_t features = conv.feature.extent().integer().value_or(0);
+  if (conv.groups == 1 || features <= conv.groups) return std::nullopt;
+  const Expr copy = axis(conv.channel.id(), features);
+  conv.input = substitute(conv.input, {conv.channel}, {copy / (features / conv.groups)});
+  conv.channel = copy;
+  conv.groups = features;
+  return cpu::isDepthwise(conv) ? std::optional(problem) : std::nullopt;
 }
 
 /// Sizes that do not depend on the bucket, for a choice that decides how weights are packed: one
@@ -75,7 +136,8 @@ double transposingCycles(const Problem& problem, const Conv& conv, bool alongLin
 
 }  // namespace
 
-Candidates cpuConvCandidates(const Problem& problem) {
+Candidates cpuConvCandidates(const Problem& original) {
+  const Problem problem = withLinesJoined(withStridesAsSlices(original));
   const auto& [stage, target, sizes] = problem;
   const Conv& conv = std::get<Conv>(stage.anchor);
   const std::vector<int> squares = cpu::winogradSquares(problem);
@@ -98,6 +160,13 @@ Candidates cpuConvCandidates(const Problem& problem) {
         {cpu::depthwiseConvCycles, [=] { return cpu::depthwiseConv(problem, {}); }});
   } else if (schedules.empty()) {
     schedules.push_back({cpu::directConvCycles, [=] { return cpu::directConv(problem); }});
+  }
+  if (const auto copied = asDepthwise(problem)) {
+    const auto at = [copied](const SymbolValues& it) {
+      return Problem{copied->stage, copied->target, it};
+    };
+    schedules.push_back({[=](const Problem& it) { return cpu::depthwiseConvCycles(at(it.sizes)); },
+                         [=] { return cpu::depthwiseConv(*copied, {}); }});
   }
   for (const int outputs : squares) {
     schedules.push_back({[=](const Problem& it) { return cpu::winogradConvCycles(it, outputs); },

@@ -10,6 +10,7 @@
 #include "codegen/templates/common/traversal.h"
 #include "codegen/templates/cpu/conv/conv.h"
 #include "codegen/templates/cpu/conv/expansion.h"
+#include "codegen/templates/cpu/conv/padding.h"
 #include "codegen/templates/cpu/conv/patch.h"
 
 namespace smalti::internal::codegen::cpu {
@@ -53,6 +54,10 @@ class DepthwiseConv {
                sizeOf({last.output}, problem.sizes) > 2 * mostTilePixels &&
                conv_.input.op() == Op::Load && isTrue(conv_.input.mask()) &&
                strideOf(conv_.input.operand(0), conv_.channel) == 1;
+    // Unrolled taps share loads, and so take half the time.
+    skipsPadding_ =
+        !inPlace_ && !expansion_ && isFloat(type_) && isPackable(problem.stage, conv_.weight) &&
+        tapsInside(conv_.windows, problem.sizes) <= mostTapsLeft / (unrollsTaps() ? 2 : 1);
   }
 
   Program write() {
@@ -65,6 +70,15 @@ class DepthwiseConv {
     const Share vectors(vectors_, block.columns, task[2]);
     firstLine_ = lines.first;
     firstVector_ = vectors.first;
+    if (isPackable(problem_.stage, conv_.weight)) packWeights();
+
+    Shape band = extentsOf(pixelAxes_);
+    band[0] = lines.count;
+    const Expr width = band.back();
+    band.pop_back();
+    const int64_t widest = band.empty() ? block.rows : mostOf(width, problem_.sizes);
+    const int64_t pixels = tilePixels(widest);
+
     if (!inPlace_)
       patch_.emplace(problem_, block.rows, block.columns * lanes_,
                      PatchShape{.wholeLines = expansion_.has_value()});
@@ -73,33 +87,28 @@ class DepthwiseConv {
       expansion_->fill(b_, *patch_, task[0], lines,
                        {divideUp(conv_.groups, width), block.columns * lanes_ / width, task[2]});
     } else if (!inPlace_) {
-      patch_->fill(b_, image_, lines, {conv_.groups, block.columns * lanes_, task[2]});
+      if (skipsPadding_) chooseMargins(vectors, pixels);
+      patch_->fill(b_, image_, lines, {conv_.groups, block.columns * lanes_, task[2]}, margins_);
     }
-    if (isPackable(problem_.stage, conv_.weight)) packWeights();
 
-    Shape band = extentsOf(pixelAxes_);
-    band[0] = lines.count;
-    const Expr width = band.back();
-    band.pop_back();
-    const int64_t widest = band.empty() ? block.rows : mostOf(width, problem_.sizes);
-    const auto [i, j] = b_.arange(tilePixels(widest), lanes_);
-
-    const auto convolveTile = [&](const Expr& line, const Expr& tile) {
-      Exprs pixel = unflatten(line, band);
-      pixel.push_back(rowOf(tile, i, width));
-      pixel[0] = pixel[0] + lines.first;
-      const Expr interior = inPlace_ ? isInterior(pixel.back(), i) : boolean(true);
-      for (const bool edge : {false, true}) {
-        b_.when(edge ? !interior : interior, [&] {
-          b_.loop(vectors.count, [&](const Expr& vector) {
-            convolve(pixel, vectors.first + vector, b_.tile({i, j}, type_), edge);
-          });
+    // Only in a line that is known to hold a whole tile are the pixels known to be neighbours.
+    const auto convolveLines = [&](int64_t length, bool holdsTile) {
+      const auto [i, j] = b_.arange(length, lanes_);
+      b_.loop(product(band), [&](const Expr& line) {
+        b_.loop(ceilDivide(width, length), [&](const Expr& tile) {
+          Exprs pixel = unflatten(line, band);
+          pixel.push_back(holdsTile && knownMultiple(width) % length != 0
+                              ? maximum(minimum(tile * length, width - length), 0) + i
+                              : rowOf(tile, i, width));
+          pixel[0] = pixel[0] + lines.first;
+          convolveTile(pixel, vectors, i, j);
         });
-      }
+      });
     };
-    b_.loop(product(band), [&](const Expr& line) {
-      b_.loop(ceilDivide(width, i.extent()), [&](const Expr& tile) { convolveTile(line, tile); });
-    });
+    const Expr holdsTile = boolean(knownMultiple(width) % pixels == 0) | (width >= pixels);
+    b_.when(holdsTile, [&] { convolveLines(pixels, true); });
+    // Far below its bucket's limit, so short a line is too rare to be worth much code.
+    b_.when(!holdsTile, [&] { convolveLines(widest > 4 * pixels ? 1 : pixels, false); });
     if (pooling_) b_.loop(vectors.count, [&](const Expr& vector) { pool(vectors.first + vector); });
     return b_.finish(problem_.sizes);
   }
@@ -116,12 +125,24 @@ class DepthwiseConv {
     const int64_t linePixels = sizeOf({pixelAxes_.begin() + 1, pixelAxes_.end()}, sizes);
     const Side vectors{vectors_, most, (patchBytes(1) - lineBytes) * cyclesPerFarByte};
     // Taps that are not unrolled share no loads.
-    const double cyclesPerTap = lengthOf(taps_.back()) <= mostUnrolledTaps ? 0.5 : 1;
+    const double cyclesPerTap =
+        (unrollsTaps() ? 0.5 : 1) * (skipsPadding_ ? tapsInside(conv_.windows, sizes) : 1);
     return blockOf(roomFor(target, 2 * lineBytes * most), 4.0 * linePixels, vectors,
                    linePixels * taps * cyclesPerTap + lineBytes * cyclesPerFarByte);
   }
 
  private:
+  bool unrollsTaps() const { return !skipsPadding_ && lengthOf(taps_.back()) <= mostUnrolledTaps; }
+
+  /// A tile skips the taps at which all its pixels read padding, so the patch needs only as much of
+  /// that as the rest of a tile reads when one of its `pixels` is inside.
+  void chooseMargins(const Share& vectors, int64_t pixels) {
+    const Expr weights = countOf(taps_) * lanes_;
+    margins_ =
+        marginsFor(b_, problem_, *weights_, vectors.first * weights, vectors.count * weights);
+    margins_.back() = margins_.back() + (pixels - 1) * conv_.windows.back().stride;
+  }
+
   /// Each band computes again the lines that it shares with the next.
   Block expandedBlockSize() const {
     const auto& [stage, target, sizes] = problem_;
@@ -214,38 +235,61 @@ class DepthwiseConv {
     return tap.with(conv_.channel, tap(conv_.feature))(conv_.input);
   }
 
+  void convolveTile(const Exprs& pixel, const Share& vectors, const Expr& i, const Expr& j) {
+    const Expr interior = inPlace_ ? isInterior(pixel.back(), i) : boolean(true);
+    for (const bool edge : {false, true}) {
+      b_.when(edge ? !interior : interior, [&] {
+        b_.loop(vectors.count, [&](const Expr& vector) {
+          convolve(pixel, vectors.first + vector, b_.tile({i, j}, type_), edge);
+        });
+      });
+    }
+  }
+
   void convolve(const Exprs& pixel, const Expr& vector, const Expr& sums, bool edge) {
     const Expr& j = sums.operand(1);
     Point point = inTiles(image_, {conv_.feature}, vector * lanes_ + j, lanes_);
     for (size_t d = 0; d < pixel.size(); ++d) point = point.with(pixelAxes_[d], pixel[d]);
-    const auto addTap = [&](const Point& tap, const Expr& sum) {
+    const auto addTap = [&](const Point& tap, const Expr& input, const Expr& sum) {
       const Expr packed = vector * countOf(taps_) + tap(flatten(taps_, extentsOf(taps_)));
       const Expr w = weights_ ? b_.load(*weights_, packed * lanes_ + j) : tap(conv_.weight);
-      return isFloat(type_) ? multiplyAdd(readInput(tap, edge), w, sum)
-                            : sum + readInput(tap, edge) * w;
+      return isFloat(type_) ? multiplyAdd(input, w, sum) : sum + input * w;
     };
-    const Exprs outerTaps(taps_.begin(), taps_.end() - 1);
-    const int64_t length = lengthOf(taps_.back());
-    const int64_t unrolled = length <= mostUnrolledTaps ? length : 1;
+    const int64_t unrolled = unrollsTaps() ? lengthOf(taps_.back()) : 1;
+    const Expr& i = sums.operand(0);
+    const auto tapsAlong = [&](size_t d) {
+      if (!skipsPadding_) return Share(0, taps_[d].extent());
+      return tapsWithin(conv_.windows[d], margins_[d], substitute(pixel[d], {i}, {0}),
+                        substitute(pixel[d], {i}, {i.extent() - 1}));
+    };
+    const auto addLine = [&](const Point& line, bool isPadding) {
+      const Share taps = tapsAlong(taps_.size() - 1);
+      b_.loop(taps.count / unrolled, [&](const Expr& first) {
+        Expr sum = sums;
+        for (int64_t number = 0; number < unrolled; ++number) {
+          const Point tap = line.with(taps_.back(), taps.first + first + number);
+          sum = addTap(tap, isPadding ? zeroOf(type_) : readInput(tap, edge), sum);
+        }
+        b_.assign(sums, sum);
+      });
+    };
+    std::function<void(size_t, const Point&, const Expr&)> addFrom;
+    addFrom = [&](size_t d, const Point& outer, const Expr& inside) {
+      if (d + 1 == taps_.size()) {
+        b_.when(inside, [&] { addLine(outer, false); });
+        return b_.when(!inside, [&] { addLine(outer, true); });
+      }
+      const Window& window = conv_.windows[d];
+      const Share taps = tapsAlong(d);
+      b_.loop(taps.count, [&](const Expr& step) {
+        const Expr tap = taps.first + step;
+        addFrom(d + 1, outer.with(taps_[d], tap),
+                inPlace_ ? inside & isInside(window, inputOf(window, pixel[d], tap)) : inside);
+      });
+    };
 
     b_.assign(sums, point(conv_.bias));
-    b_.loop(countOf(outerTaps), [&](const Expr& outer) {
-      const Point row = point.within(outerTaps, outer);
-      Expr inside = boolean(true);
-      for (size_t d = 0; inPlace_ && d < outerTaps.size(); ++d) {
-        const Window& window = conv_.windows[d];
-        inside = inside & isInside(window, row(inputOf(window, window.output, window.tap)));
-      }
-      b_.when(inside, [&] {
-        b_.loop(length / unrolled, [&](const Expr& first) {
-          Expr sum = sums;
-          for (int64_t tap = 0; tap < unrolled; ++tap) {
-            sum = addTap(row.with(taps_.back(), first + tap), sum);
-          }
-          b_.assign(sums, sum);
-        });
-      });
-    });
+    addFrom(0, point, boolean(true));
     storeTile(b_, problem_.stage, point, sums);
   }
 
@@ -257,6 +301,7 @@ class DepthwiseConv {
   Exprs pixelAxes_;
   Exprs taps_;
   bool inPlace_;  ///< The input is read where it lies, and not from a Patch
+  bool skipsPadding_ = false;
   std::optional<Expansion> expansion_;
   const std::optional<TrailingSum>& pooling_;
   Builder b_;
@@ -265,6 +310,7 @@ class DepthwiseConv {
   Expr firstLine_;
   Expr firstVector_;
   std::optional<Patch> patch_;
+  Exprs margins_;               ///< Of the padding that it holds, if it skips the rest
   std::optional<int> weights_;  ///< Packed as [vector][taps][lane]
 };
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "codegen/templates/cpu/conv/conv.h"
+#include "codegen/templates/cpu/conv/padding.h"
 #include "codegen/templates/cpu/conv/patch.h"
 #include "ops/support/error.h"
 
@@ -32,6 +33,19 @@ class DirectConv {
     depthAxes_ = patchFor(1).depthAxes();
     depth_ = countOf(depthAxes_);
     packed_ = isPackable(problem.stage, conv_.weight) && features_.integer() && depth_.integer();
+    // A tile has much of a line, along which it can skip only the taps that no pixel of that uses.
+    const Window& last = conv_.windows.back();
+    const double alongLine =
+        (2.0 * size(last.input.extent()) - 1) / size(last.tap.extent() * last.dilation);
+    cutWindows_ = conv_.windows.size() - (alongLine < 1 && !planar_ ? 0 : 1);
+    const double left =
+        tapsInside(std::span(conv_.windows).first(conv_.windows.size() - 1), problem.sizes) *
+        (cutWindows_ == conv_.windows.size() ? alongLine : 1);
+    if (packed_ && isFloat(type_) && left <= mostTapsLeft) {
+      tapsLeft_ = left;
+    } else {
+      cutWindows_ = 0;
+    }
   }
 
   Block blockSize() const {
@@ -42,7 +56,7 @@ class DirectConv {
         size(lines_),
         std::max(roomFor(target, lineBytes), divideUp(fewestRowTiles * tile_.rows, linePixels)),
         2 * lineBytes * cyclesPerFarByte};
-    const double tileCycles = size(depth_) * tile_.cyclesPerStep;
+    const double tileCycles = size(depth_) * tile_.cyclesPerStep * tapsLeft_;
     // On average half a tile at the end of each band is wasted.
     const Side panels{size(panels_), size(panels_),
                       panelBytes() * cyclesPerFarByte * (packed_ ? 1 : 5) + tileCycles / 2};
@@ -61,7 +75,6 @@ class DirectConv {
     const Share panels(panels_, block.columns, task[3]);
 
     Patch patch = patchFor(block.rows);
-    patch.fill(b, image, lines, {group * channels_, channels_});
     const int weights = packed_ ? packWeights(b) : b.scratch(type_, size(depth_) * tile_.columns);
     const auto stageWeights = [&](const Expr& panel) {
       if (packed_) return;
@@ -75,6 +88,20 @@ class DirectConv {
                              block.columns <= roomFor(problem_.target, panelBytes());
     const Expr pixels = lines.count * linePixels_;
     const Expr panelSize = depth_ * tile_.columns;
+    Exprs margins, filled;
+    if (cutWindows_ > 0) {
+      margins = marginsFor(b, problem_, weights, (group * panels_ + panels.first) * panelSize,
+                           panels.count * panelSize);
+    }
+    // While one of a tile's pixels is within the margins, the others may be far outside them.
+    for (size_t d = 0; d < margins.size(); ++d) {
+      const Window& window = conv_.windows[d];
+      const Expr& outputs = window.output.extent();
+      filled.push_back(margins[d] + (d < cutWindows_
+                                         ? outputs * window.stride
+                                         : spanOf(window, outputs) + maximum(window.padding, 0)));
+    }
+    patch.fill(b, image, lines, {group * channels_, channels_}, filled);
     const auto multiply = [&](const Expr& rowTile, const Expr& next, const PanelTile& tile) {
       const auto& [i, j, panel, inside] = tile;
       const Expr row = rowOf(rowTile, i, pixels);
@@ -91,13 +118,14 @@ class DirectConv {
                                                   depth_, tile_.columns, passes, rowTile)
                                       : Lookahead();
       const Expr corner = patch.offsetOf(unflatten(row, extentsOf(pixelAxes_)));
-      patch.forEachRun(b, [&](const Expr& length, const Line& offset, const Expr& done) {
+      const auto addRun = [&](const Expr& length, const Line& offset, const Expr& done) {
         accumulate(
             b, sums, length,
             [&](const Expr& k) { return b.load(patch.buffer(), corner + offset(k)); },
             [&](const Expr& k) { return b.load(weights, start + (done + k) * tile_.columns + j); },
             lookahead.after(done));
-      });
+      };
+      patch.forEachRun(b, addRun, tapsOfTile(point, i, margins));
       storeTile(b, problem_.stage, point, sums);
     };
     const auto inPanel = [&](const Expr& rowTile, const Expr& localPanel) {
@@ -116,6 +144,21 @@ class DirectConv {
   int64_t panelBytes() const { return size(depth_) * tile_.columns * bytesOf(type_); }
   Patch patchFor(int64_t lines) const {
     return {problem_, lines, size(channels_), {.planar = planar_}};
+  }
+
+  /// For each window that is cut, the taps at which some row `i` of a tile is within the margins.
+  std::vector<Share> tapsOfTile(const Point& point, const Expr& i, const Exprs& margins) const {
+    std::vector<Share> taps;
+    for (size_t d = 0; d < cutWindows_; ++d) {
+      const Expr output = substitute(pixelAxes_[d], point.from, point.to);
+      Expr least = substitute(output, {i}, {0}), most = least;
+      for (int64_t row = 1; row < tile_.rows; ++row) {
+        least = minimum(least, substitute(output, {i}, {row}));
+        most = maximum(most, substitute(output, {i}, {row}));
+      }
+      taps.push_back(tapsWithin(conv_.windows[d], margins[d], most, least));
+    }
+    return taps;
   }
 
   /// `point` at column `j` of one of a group's panels.
@@ -152,6 +195,8 @@ class DirectConv {
   Exprs depthAxes_;  ///< Taps and channels, in the patch's order
   Expr depth_;
   bool packed_;
+  size_t cutWindows_;    ///< Along so many, a tile skips the taps that read only padding
+  double tapsLeft_ = 1;  ///< The share of them that it takes
 };
 
 }  // namespace

@@ -41,20 +41,27 @@ Exprs Patch::depthAxes() const {
   return axes;
 }
 
-void Patch::forEachRun(Builder& b, const RunBody& body) const {
+void Patch::forEachRun(Builder& b, const RunBody& body, const std::vector<Share>& taps) const {
   struct Run {
     Expr length;
     int64_t stride;
+    std::optional<Share> taken;
   };
   std::vector<Run> runs;
-  int window = 0;
+  size_t window = 0;
   for (const Expr& position : depthAxes()) {
-    const int64_t stride = position == conv_.groupChannel ? channelStride_ : tapStride(window++);
+    const bool isTap = position != conv_.groupChannel, isCut = isTap && window < taps.size();
+    const int64_t stride = isTap ? tapStride(window++) : channelStride_;
     if (position.extent() == 1) continue;
-    if (runs.empty() || position.extent() * stride != runs.back().stride) runs.push_back({1, 0});
+    if (isCut) {
+      runs.push_back({position.extent(), stride, taps[window - 1]});
+      continue;
+    }
+    if (runs.empty() || runs.back().taken || position.extent() * stride != runs.back().stride)
+      runs.push_back({1, 0});
     runs.back() = {runs.back().length * position.extent(), stride};
   }
-  if (runs.empty()) runs.push_back({1, 1});
+  if (runs.empty() || runs.back().taken) runs.push_back({1, 1});
 
   std::function<void(size_t, const Expr&, const Expr&)> loopFrom;
   loopFrom = [&](size_t number, const Expr& at, const Expr& outer) {
@@ -62,7 +69,9 @@ void Patch::forEachRun(Builder& b, const RunBody& body) const {
     if (number + 1 == runs.size())
       return body(
           run.length, [&](const Expr& k) { return at + k * run.stride; }, outer * run.length);
-    b.loop(run.length, [&](const Expr& step) {
+    const Share taken = run.taken.value_or(Share(0, run.length));
+    b.loop(taken.count, [&](const Expr& counter) {
+      const Expr step = taken.first + counter;
       loopFrom(number + 1, at + step * run.stride, outer * run.length + step);
     });
   };
@@ -104,7 +113,8 @@ void Patch::clearPadding(Builder& b, const Share& lines) {
   });
 }
 
-void Patch::fill(Builder& b, const Point& image, const Share& lines, const Share& channels) {
+void Patch::fill(Builder& b, const Point& image, const Share& lines, const Share& channels,
+                 const Exprs& margins) {
   const ElementType type = problem_.stage.result.type();
   buffer_ = b.scratch(type, elements_);
   const int64_t lanes = lanesOf(problem_.target, type);
@@ -131,31 +141,62 @@ void Patch::fill(Builder& b, const Point& image, const Share& lines, const Share
     }
   };
 
+  // The `span` pixels from `first` on. Only those of the input are transposed, and need no mask.
+  const auto transposeLine = [&](Point line, const Expr& first, const Expr& span,
+                                 const Expr& offset) {
+    const Expr& input = conv_.windows.back().input;
+    const int64_t pitch = strides_.back();
+    const auto clear = [&](const Expr& begin, const Expr& end) {
+      sweep(b, maximum(end - begin, 0) * pitch, lane, [&](const Expr& element, const Expr& mask) {
+        b.store(buffer_, offset + begin * pitch + element, 0, mask);
+      });
+    };
+    const Expr before = minimum(maximum(-first, 0), span);
+    const Expr count = maximum(minimum(input.extent() - first, span) - before, 0);
+    const Expr inside = std::exchange(line.valid, boolean(true));
+    b.when(!inside, [&] { clear(0, span); });
+    b.when(inside, [&] {
+      clear(0, before);
+      copyToScratch(
+          b, problem_.target, buffer_, count, channels.count, true,
+          [&](const Expr& pixel, const Expr& channel) {
+            return offset + (before + pixel) * pitch + channel;
+          },
+          [&](const Expr& pixel, const Expr& channel) {
+            return inChannel(line.with(input, first + before + pixel), channel)(conv_.input);
+          });
+      clear(before + count, span);
+    });
+  };
+
   std::function<void(size_t, const Point&, const Expr&)> copyFrom;
-  copyFrom = [&](size_t d, const Point& outer, const Expr& offset) {
+  copyFrom = [&](size_t d, const Point& outer, Expr offset) {
     if (d == strides_.size()) return copyPixel(outer, offset);
     const Window& window = conv_.windows[d];
-    const Expr span = spanAlong(d, lines.count);
+    Expr span = spanAlong(d, lines.count);
+    Expr first = (d == 0 ? lines.first * window.stride : 0) - window.padding;
+    if (!margins.empty()) {
+      const Expr skipped = maximum(-margins[d] - first, 0);
+      span = maximum(minimum(span, window.input.extent() + margins[d] - first) - skipped, 0);
+      first = first + skipped;
+      offset = offset + skipped * strides_[d];
+    }
     const auto at = [&](const Expr& position) {
-      const Expr input = (d == 0 ? lines.first * window.stride : 0) + position - window.padding;
+      const Expr input = first + position;
       return outer.with(window.input, input)
           .onlyIf(input >= 0)
           .onlyIf(input < window.input.extent());
     };
     if (transposes && d + 1 == strides_.size()) {
-      const auto place = [&](const Expr& position, const Expr& channel) {
-        return offset + position * strides_[d] + channel * channelStride_;
-      };
-      const auto source = [&](const Expr& position, const Expr& channel) {
-        return orZero(inChannel(at(position), channel), conv_.input);
-      };
-      if (alongLines)
-        return copyToScratch(b, problem_.target, buffer_, span, channels.count, true, place,
-                             source);
+      if (alongLines) return transposeLine(outer, first, span, offset);
       return copyToScratch(
           b, problem_.target, buffer_, channels.count, span, true,
-          [&](const Expr& channel, const Expr& position) { return place(position, channel); },
-          [&](const Expr& channel, const Expr& position) { return source(position, channel); });
+          [&](const Expr& channel, const Expr& position) {
+            return offset + position + channel * channelStride_;
+          },
+          [&](const Expr& channel, const Expr& position) {
+            return orZero(inChannel(at(position), channel), conv_.input);
+          });
     }
     if (alongLines && d + 1 == strides_.size()) {
       return sweep(b, span, lane, [&](const Expr& position, const Expr& mask) {

@@ -26,8 +26,10 @@ class Patch {
 
   int64_t bytes() const;
 
-  /// Copies it for the image that `image` names.
-  void fill(Builder& b, const Point& image, const Share& lines, const Share& channels);
+  /// Copies it for the image that `image` names. If there are `margins`, it writes only so much of
+  /// the padding on either side along each window.
+  void fill(Builder& b, const Point& image, const Share& lines, const Share& channels,
+            const Exprs& margins = {});
 
   /// Instead, writes only the padding of a patch with two windows, for the caller to fill the rest.
   void clearPadding(Builder& b, const Share& lines);
@@ -44,7 +46,8 @@ class Patch {
   /// Loops over those, but for the innermost ones that are one stride apart. `body` gets their
   /// number, the offset of each from a pixel's first tap, and the steps of the depth before them.
   using RunBody = std::function<void(const Expr& length, const Line& offset, const Expr& done)>;
-  void forEachRun(Builder& b, const RunBody& body) const;
+  /// Of the first few windows, it may take only some `taps`.
+  void forEachRun(Builder& b, const RunBody& body, const std::vector<Share>& taps = {}) const;
 
  private:
   Expr spanAlong(size_t window, const Expr& lines) const;
