@@ -45,7 +45,8 @@ FusedModel lowerGraph(Graph graph, const codegen::Target& target, ElementType pr
                               wide,
                               target.hasWarpgroupTf32(),
                               target.flushesSubnormalOperands(),
-                              target.processors};
+                              target.processors,
+                              target.vectorBytes};
   FusedModel model{.graph = std::move(graph), .regime = Regime(limits)};
   runPasses(model.graph, arithmetic, model.regime, model.refusals);
   model.kernels = emitKernels(model.graph, planGroups(model.graph, !target.isGpu(), model.refusals),

@@ -24,7 +24,8 @@ struct Arithmetic {
   /// Whether the MMA unit takes subnormal 16-bit operands as zero. It then gets them only if the
   /// user asks for a 16-bit precision.
   bool flushesSubnormals = false;
-  int processors = 1;  ///< The threads of a CPU, or the SMs of a GPU
+  int processors = 1;    ///< The threads of a CPU, or the SMs of a GPU
+  int vectorBytes = 64;  ///< Of a CPU
 
   /// For a Contract, Conv or Attention of type `type`.
   ElementType operandType(ElementType type) const {
@@ -82,7 +83,8 @@ void foldScales(Graph& graph, const Arithmetic& arithmetic);
 /// Makes one GEMM of two whose results are only added, as a block's last and its downsample are.
 void mergeSummedGemms(Graph& graph, const Arithmetic& arithmetic, Regime& regime);
 
-/// On a CPU, makes a GEMM and a sum over taps of a Conv with few features and many channels.
+/// On a CPU, makes a GEMM and a sum over taps of the Convs of one input, if they have few
+/// features and many channels.
 void sumTapsLast(Graph& graph, const Arithmetic& arithmetic);
 
 /// Inlines into an Attention of one query the Maps that lead to its operands: the concatenation of

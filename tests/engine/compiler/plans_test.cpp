@@ -340,11 +340,22 @@ TEST(Convolutions, WithFewFeaturesSumTheirTapsLastOnACpu) {
         y = Conv<pads=[1,0,3,1], dilations=[2,1]>(x, f, wb) }})",
                        weights);
   };
-  EXPECT_EQ(anchorsOf(onCpu(text("Neg"))), "pointwise contract reductions");
+  EXPECT_EQ(anchorsOf(onCpu(text("Neg"))), "contract reductions");
   // The padding's zeros times a NaN are NaN too.
   const FusedModel spoiled =
       lowerGraph(parse(text("Log")), codegen::namedTarget("x86-64-v3"), Float32);
   EXPECT_EQ(anchorsOf(spoiled), "pointwise conv");
+}
+
+TEST(Convolutions, OfOneInputShareAGemmOnACpu) {
+  const auto anchors = [](const char* source) {
+    return anchorsOf(onCpu(fmt::format(R"(
+      g (float[B,40,5,S] x, float[40,3,3,3] w, float[3] wb) => (float[] y) {{ s = {}(x)
+        y = ConvTranspose<strides=[2,2], pads=[1,0,1,1]>(s, w, wb) }})",
+                                       source)));
+  };
+  EXPECT_EQ(anchors("Identity"), "contract reductions reductions reductions pointwise");
+  EXPECT_EQ(anchors("Exp"), "pointwise contract reductions reductions reductions pointwise");
 }
 
 TEST(Layouts, AreChannelsLastBetweenConvolutions) {
