@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "engine/compiler/passes/analysis/memory_order.h"
 #include "engine/compiler/passes/passes.h"
 
 namespace smalti::internal::engine {
@@ -37,11 +38,20 @@ namespace {
 Expr keyOf(const Expr& item) { return cast(apply(Op::ShiftRight, {item, 32}), UInt32); }
 
 constexpr int64_t candidateBlock = 32;
+/// An insertion costs in proportion to those kept, and a sort by digits a few microseconds at
+/// least.
+constexpr int64_t mostInserted = 16;
+
+/// What earlier kernels have found out about a row of a Sort, if anything.
+struct Survey {
+  std::function<Expr(const Expr& row, const Expr& block)> least;  ///< Of each whole block's keys
+  std::function<Expr(const Expr& row)> bound;  ///< A key that none of the kept exceeds
+};
 
 /// Calls `body` on the position of each candidate. A block whose keys all exceed `bound`, which a
 /// few vector instructions show, is left out, or given whole to `otherwise` by its first position.
-void forEachCandidate(RoutineBuilder& r, const Value& value, const Sort& sort, const Expr& bound,
-                      const RoutineBuilder::Body& body,
+void forEachCandidate(RoutineBuilder& r, const Value& value, const Sort& sort, const Survey& survey,
+                      const Expr& bound, const RoutineBuilder::Body& body,
                       const RoutineBuilder::Body& otherwise = {}) {
   const Expr& length = sort.candidate.extent();
   if (isTrue(length <= 4 * candidateBlock)) return r.loop(length, body);
@@ -49,7 +59,10 @@ void forEachCandidate(RoutineBuilder& r, const Value& value, const Sort& sort, c
   r.loop(blocks, [&](const Expr& block) {
     const Expr first = block * candidateBlock;
     const auto key = [&](const Expr& k) { return sortKey(value, sort, r.task(0), first + k); };
-    r.once([&] { r.write(least, r.total(Combiner::Minimum, candidateBlock, key)); });
+    r.once([&] {
+      r.write(least, survey.least ? survey.least(r.task(0), block)
+                                  : r.total(Combiner::Minimum, candidateBlock, key));
+    });
     if (otherwise) r.when(least > bound, [&] { otherwise(first); });
     r.when(least <= bound,
            [&] { r.loop(candidateBlock, [&](const Expr& k) { body(first + k); }); });
@@ -79,7 +92,8 @@ Expr boundOfKept(RoutineBuilder& r, const Value& value, const Sort& sort) {
 }
 
 /// Keeps the best so far in order. Most candidates cost one comparison.
-Definition sortByInsertion(const Value& value, const Sort& sort, const Expr& rows) {
+Definition sortByInsertion(const Value& value, const Sort& sort, const Survey& survey,
+                           const Expr& rows) {
   const Expr& kept = value.shape.back();
   RoutineBuilder r(Int32, {rows});
   // best[0] is below every item.
@@ -87,7 +101,9 @@ Definition sortByInsertion(const Value& value, const Sort& sort, const Expr& row
   r.phase(kept + 1, [&](const Expr& k) {
     r.write(best[k], where(k > 0, identityOf(Combiner::Minimum, UInt64), 0));
   });
-  forEachCandidate(r, value, sort, keyOf(best[kept]), [&](const Expr& position) {
+  const Expr bound =
+      survey.bound ? minimum(keyOf(best[kept]), survey.bound(r.task(0))) : keyOf(best[kept]);
+  forEachCandidate(r, value, sort, survey, bound, [&](const Expr& position) {
     const Expr item = sortItem(value, sort, r.task(0), position);
     r.when(item < best[kept], [&] {
       r.phase(kept, [&](const Expr& k) {
@@ -102,16 +118,18 @@ Definition sortByInsertion(const Value& value, const Sort& sort, const Expr& row
 
 /// Four counting sorts, by the key's bytes from the lowest up, of the candidates that may be kept.
 /// Those with the largest key, which is how those that do not matter are marked, follow unsorted.
-Definition sortByDigits(const Value& value, const Sort& sort, const Expr& rows) {
+Definition sortByDigits(const Value& value, const Sort& sort, const Survey& survey,
+                        const Expr& rows) {
   constexpr int digits = 256;
   const Expr &length = sort.candidate.extent(), &kept = value.shape.back();
   RoutineBuilder r(Int32, {rows});
   const FlatArray items = r.local(UInt64, length * 2), places = r.local(Int32, digits);
   const Expr placed = r.local(Int32, 1)[0];
   const Expr taken = r.local(Int32, 1)[0];
-  const Expr bound = minimum(boundOfKept(r, value, sort), UINT32_MAX - 1);
+  const Expr bound =
+      minimum(survey.bound ? survey.bound(r.task(0)) : boundOfKept(r, value, sort), UINT32_MAX - 1);
   r.once([&] { r.write(taken, 0); });
-  forEachCandidate(r, value, sort, bound, [&](const Expr& k) {
+  forEachCandidate(r, value, sort, survey, bound, [&](const Expr& k) {
     r.once([&] {
       const Expr item = sortItem(value, sort, r.task(0), k);
       r.write(items[checkedIndex(taken, length)], item);
@@ -161,13 +179,86 @@ Definition sortByDigits(const Value& value, const Sort& sort, const Expr& rows) 
   };
   r.when(count < kept, [&] {
     r.once([&] { r.write(placed, taken); });
-    forEachCandidate(r, value, sort, integerConstant(UInt32, UINT32_MAX - 1), appendIfLast,
+    forEachCandidate(r, value, sort, survey, integerConstant(UInt32, UINT32_MAX - 1), appendIfLast,
                      appendBlock);
   });
   return r.finish();
 }
 
+Definition sortRows(const Value& value, const Sort& sort, const Survey& survey) {
+  const Expr rows = product(std::span(value.shape).first(value.shape.size() - 1));
+  const Expr& kept = value.shape.back();
+  const bool few = isTrue(kept <= mostInserted) ||
+                   (isTrue(kept <= 4 * mostInserted) && isTrue(sort.candidate.extent() < 1024));
+  return few ? sortByInsertion(value, sort, survey, rows) : sortByDigits(value, sort, survey, rows);
+}
+
+/// A Reduce for each of the kept, which finds the least item above the one before.
+Map selectInTurn(Graph& graph, const Value& value, const Sort& sort) {
+  const Shape rows(value.shape.begin(), value.shape.end() - 1);
+  const Exprs row = axesOf(rows);
+  const Expr item = sortItem(value, sort, flat(row), sort.candidate);
+  const Expr rank = axesOf(value.shape).back();
+  Expr found, result;
+  for (int64_t number = 0; number < *rank.extent().integer(); ++number) {
+    const Expr term =
+        number == 0 ? item : where(found < item, item, identityOf(Combiner::Minimum, UInt64));
+    found = graph.at(
+        graph.add({UInt64, rows, Reduce{Combiner::Minimum, {sort.candidate}, term}, value.origins}),
+        row);
+    result = number == 0 ? found : where(rank < number, result, found);
+  }
+  return {cast(result, Int32)};
+}
+
+/// Of the least keys of the blocks, the one of the last rank that is kept is a bound.
+Survey surveyBlocks(Graph& graph, const Value& value, const Sort& sort) {
+  const Shape rows(value.shape.begin(), value.shape.end() - 1);
+  const Expr blocks = sort.candidate.extent() / candidateBlock, &kept = value.shape.back();
+  const auto add = [&](ElementType type, const Expr& size, Definition definition) {
+    const ValueId id =
+        graph.add({type, joined({rows, {size}}), std::move(definition), value.origins});
+    return [&graph, rows, id](const Expr& row, const Expr& at) {
+      return graph.at(id, joined({unflatten(row, rows), {at}}));
+    };
+  };
+  const int rank = std::ssize(rows);
+  const Expr row = flat(axesOf(rows)), within = axis(rank + 1, candidateBlock);
+  const Expr key =
+      substitute(sort.key, {sort.candidate}, {axis(rank, blocks) * candidateBlock + within});
+  const auto least = add(UInt32, blocks, Reduce{Combiner::Minimum, {within}, key});
+  const Expr block = axis(rank + 1, blocks);
+  const auto order = add(Int32, minimum(blocks, kept), Sort{block, least(row, block)});
+  const auto bound =
+      add(UInt32, 1,
+          Map{guardedWhere(kept <= blocks, least(row, checkedIndex(order(row, kept - 1), blocks)),
+                           identityOf(Combiner::Minimum, UInt32))});
+  return {least, [bound](const Expr& at) { return bound(at, 0); }};
+}
+
 }  // namespace
+
+std::optional<Definition> narrowCandidates(Graph& graph, Regime& regime, const Value& value,
+                                           const Sort& sort) {
+  // A pass over keys that lie across the rows takes about a sixth of the time of one along them.
+  constexpr int64_t mostPasses = 6;
+  // With fewer blocks for each key that is kept, most of them would be read again.
+  constexpr int64_t fewestBlocksPerKept = 3;
+  const int64_t kept = value.shape.back().integer().value_or(0);
+  const Expr read = largestLoad(graph, sort.key);
+  if (kept == 0 || !read.defined()) return std::nullopt;
+  const Exprs rows = varying(axesOf({value.shape.begin(), value.shape.end() - 1}));
+  const bool liesAcross =
+      inMemoryOrder(joined({rows, {sort.candidate}}), graph[read.id()], indicesOf(read)).back() !=
+      sort.candidate;
+  if (liesAcross && kept <= mostPasses) return selectInTurn(graph, value, sort);
+  // Insertion reads a row only once as it is.
+  if ((!liesAcross && kept <= mostInserted) ||
+      !regime.reaches(sort.candidate.extent(), fewestBlocksPerKept * kept * candidateBlock)) {
+    return std::nullopt;
+  }
+  return sortRows(value, sort, surveyBlocks(graph, value, sort));
+}
 
 Definition expand(const Value& value, const Scan& scan, const Arithmetic& arithmetic) {
   const int threads = arithmetic.processors;
@@ -218,12 +309,7 @@ Definition expand(const Value& value, const Scan& scan, const Arithmetic& arithm
 }
 
 Definition expand(const Value& value, const Sort& sort, const Arithmetic&) {
-  const Expr rows = product(std::span(value.shape).first(value.shape.size() - 1));
-  const Expr& kept = value.shape.back();
-  // An insertion costs in proportion to `kept`, and a sort by digits a few microseconds at least.
-  const bool few =
-      isTrue(kept <= 16) || (isTrue(kept <= 64) && isTrue(sort.candidate.extent() < 1024));
-  return few ? sortByInsertion(value, sort, rows) : sortByDigits(value, sort, rows);
+  return sortRows(value, sort, {});
 }
 
 Definition expand(const Value& value, const Scatter& scatter, const Arithmetic&) {
@@ -253,12 +339,14 @@ Definition expand(const Value& value, const Scatter& scatter, const Arithmetic&)
 }  // namespace sequential
 
 void expandOrdering(Graph& graph, const Arithmetic& arithmetic, Regime& regime) {
-  for (ValueId id = 0, end = graph.values.size(); arithmetic.mmaUnits && id < end; ++id) {
+  for (ValueId id = 0, end = graph.values.size(); id < end; ++id) {
     if (!is<Sort>(graph[id]) || graph[id].shape.back() == 1) continue;
     const Value value = graph[id];
-    if (auto narrowed =
-            parallel::narrowCandidates(graph, regime, value, std::get<Sort>(value.definition)))
-      graph[id].definition = std::move(*narrowed);
+    const Sort& sort = std::get<Sort>(value.definition);
+    std::optional<Definition> narrowed =
+        arithmetic.mmaUnits ? parallel::narrowCandidates(graph, regime, value, sort)
+                            : sequential::narrowCandidates(graph, regime, value, sort);
+    if (narrowed) graph[id].definition = std::move(*narrowed);
   }
   for (ValueId id = 0; id < graph.values.size(); ++id) {
     if (!is<Scan>(graph[id]) && !is<Sort>(graph[id]) && !is<Scatter>(graph[id])) continue;

@@ -14,6 +14,10 @@ namespace sequential {
 Definition expand(const Value& value, const Scan& scan, const Arithmetic& arithmetic);
 Definition expand(const Value& value, const Sort& sort, const Arithmetic& arithmetic);
 Definition expand(const Value& value, const Scatter& scatter, const Arithmetic& arithmetic);
+/// A Sort that keeps few of many, by way of Reduces, whose vectors run whichever way the keys lie;
+/// nothing for one that is better taken a row at a time.
+std::optional<Definition> narrowCandidates(Graph& graph, Regime& regime, const Value& value,
+                                           const Sort& sort);
 }  // namespace sequential
 
 /// For a GPU: rows are split over tasks, and tasks over threads.
