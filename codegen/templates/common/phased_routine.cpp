@@ -206,6 +206,12 @@ class PhaseWriter {
       }
     });
     for (size_t n = 0; n < folds.size(); ++n) {
+      // Left in registers, these sums would make LLVM spill those of the next Fold in its loop.
+      if (points.member.defined()) {
+        const int parked = b_.scratch(partials[n].type(), lengthOf(points.member) * points.width);
+        b_.store(parked, flat(axes), partials[n]);
+        partials[n] = b_.load(parked, flat(axes));
+      }
       point = point.with(folds[n]->tile, terms.axes.empty() ? partials[n]
                                                             : b_.reduce(folds[n]->combiner,
                                                                         partials[n], terms.axes));
