@@ -1,6 +1,6 @@
 #include "tests/codegen/cpu/layers.h"
 
-#include "ops/expr/expr_walk.h"
+#include "ops/expr/expr_queries.h"
 #include "ops/reference/interpreter.h"
 #include "tests/codegen/cpu/host_run.h"
 
@@ -93,6 +93,38 @@ Stage stageOf(const AttentionLayer& layer) {
   return stage;
 }
 
+Stage stageOf(const PoolingLayer& layer) {
+  const auto paddingOf = [&](size_t d) { return layer.padded ? layer.taps[d] / 2 : 0; };
+  Shape shape{layer.planes};
+  for (size_t d = 0; d < layer.image.size(); ++d)
+    shape.push_back(
+        maximum((layer.image[d] + 2 * paddingOf(d) - layer.taps[d]) / layer.stride + 1, 0));
+  Stage stage{.axes = axesOf(shape)};
+  const Exprs taps = axesOf({layer.taps.begin(), layer.taps.end()}, shape.size());
+  Exprs place{stage.axes[0]};
+  for (size_t d = 0; d < taps.size(); ++d)
+    place.push_back(stage.axes[d + 1] * layer.stride + taps[d] - paddingOf(d));
+  const Shape input = joined({{layer.planes}, layer.image});
+  const int buffer = operand(stage, layer.type, axesOf(input)).id();
+  const Expr term =
+      guardedWhere(isInside(place, input), load(buffer, layer.type, {flatten(place, input)}),
+                   identityOf(layer.combiner, layer.type));
+  addOutput(stage, layer.type, stage.axes);
+  stage.anchor = Reductions{
+      varying(taps), {{layer.combiner, substitute(term, taps, asIndices(taps)), stage.result}}};
+  return stage;
+}
+
+Stage stageOf(const MovingLayer& layer) {
+  Stage stage{.axes = axesOf(layer.shape)};
+  const int buffer = operand(stage, layer.type, axesOf(layer.source)).id();
+  addOutput(stage, layer.type, stage.axes);
+  const Expr moved = load(buffer, layer.type, {flatten(layer.indices(stage.axes), layer.source)});
+  Expr& value = stage.outputs[0].value;
+  value = substitute(value, {stage.result}, {moved});
+  return stage;
+}
+
 Stage quantised(Stage stage, const Quantisation& quantisation) {
   const Buffer output = stage.buffers.back();
   stage.buffers.pop_back();
@@ -144,6 +176,9 @@ std::vector<double> expectedOutput(const Stage& stage, const std::vector<Tensor>
   std::visit(
       [&]<class Kind>(const Kind& anchor) {
         if constexpr (std::is_constructible_v<Definition, Kind>) value.definition = anchor;
+        if constexpr (std::is_same_v<Kind, Pointwise>) value.definition = Map{zeroOf(value.type)};
+        if constexpr (std::is_same_v<Kind, Reductions>)
+          value.definition = Reduce{anchor.steps[0].combiner, anchor.inner, anchor.steps[0].body};
       },
       stage.anchor);
   forEachBody(value.definition, [&](Expr& body) {

@@ -2,6 +2,8 @@
 
 // Kernels with an anchor and a small epilogue, written directly so that a test controls layouts.
 
+#include <functional>
+
 #include "codegen/kernel/kernel.h"
 #include "ops/expr/index_algebra.h"
 
@@ -43,10 +45,31 @@ struct AttentionLayer {
   ElementType type = ElementType::Float32;
 };
 
+/// Over planes, with a window along each dimension of `image`.
+struct PoolingLayer {
+  Combiner combiner;
+  Shape image;
+  std::vector<int64_t> taps;
+  int64_t stride = 1;
+  bool padded = true;
+  Expr planes = 5;
+  ElementType type = ElementType::Float32;
+};
+
+/// Gives each element of `shape` the one of `source` that `indices` names.
+struct MovingLayer {
+  Shape shape;
+  Shape source;
+  std::function<Exprs(const Exprs&)> indices;
+  ElementType type = ElementType::Float32;
+};
+
 /// The last buffer is the only output.
 Stage stageOf(const MatmulLayer& layer);
 Stage stageOf(const ConvLayer& layer);
 Stage stageOf(const AttentionLayer& layer);
+Stage stageOf(const PoolingLayer& layer);
+Stage stageOf(const MovingLayer& layer);
 
 /// An Int32 product with its operands made bytes of these types, less these zero points. A zero
 /// point of no value is read from a buffer: one in all on the left, and one for each column on the

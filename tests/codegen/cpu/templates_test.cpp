@@ -53,7 +53,25 @@ Case inBytes(const char* name, Layer layer, const Quantisation& quantisation,
   return {name, quantised(stageOf(layer), quantisation), std::move(sizes)};
 }
 
+MovingLayer transposed(const Expr& rows, const Expr& columns, ElementType type = Float32) {
+  return {{2, columns, rows},
+          {2, rows, columns},
+          [](const Exprs& i) { return Exprs{i[0], i[2], i[1]}; },
+          type};
+}
+
+/// Three lines of `length` pixels, which lie in `phases` planes, and start at the second.
+MovingLayer interleaved(const Expr& length, int64_t phases, int64_t channels = 1,
+                        ElementType type = Float32) {
+  const auto indices = [=](const Exprs& i) {
+    return Exprs{(i[1] + 1) % phases, i[0], (i[1] + 1) / phases, i[2]};
+  };
+  return {{3, length, channels}, {phases, 3, length / phases + 1, channels}, indices, type};
+}
+
 std::vector<Case> cases() {
+  using enum Combiner;
+  using P = PoolingLayer;
   using M = MatmulLayer;
   using C = ConvLayer;
   using A = AttentionLayer;
@@ -61,6 +79,8 @@ std::vector<Case> cases() {
   const Expr n = symbol("n");
   const std::vector<SymbolValues> sizes{
       {{"m", 37}, {"n", 21}}, {{"m", 1}, {"n", 1}}, {{"m", 16}, {"n", 5}}};
+  std::vector<SymbolValues> everyCount;
+  for (int64_t count = 16; count >= 0; --count) everyCount.push_back({{"m", count}});
   return {
       make("matmul_ragged", M{77, 51, 45}),
       activated(make("matmul_activated", M{m, 51, 45}, sizes)),
@@ -79,6 +99,14 @@ std::vector<Case> cases() {
       make("matmul_transposed", M{31, 50, 19, 2, false, true}),
       make("matmul_symbolic_rows", M{m * n, 40, 33}, sizes),
       make("matmul_symbolic", M{m, n, m + n, n, false}, sizes),
+      activated(make("matmul_in_parts", M{19, 700, 530, 1, false})),
+      make("matmul_in_parts_transposed", M{m, 5 * n, 20 * m, 2, false, true}, sizes),
+      make("matmul_packed_in_parts", M{29, 70, 4200}),
+      make("matmul_few_symbolic_rows", M{m, 50, 19}, everyCount),
+      by("dot_products", make("matmul_interleaved_columns", M{m, 3, 301, 2, false}, sizes)),
+      make("matmul_from_planes", M{5 * m, 7, 300, 2, true, true}, sizes),
+      make("matmul_from_planes_to_one", M{5 * m, 1, 21, 2, true, true}, sizes),
+      make("matmul_from_planes_to_many", M{5 * m, 70, 21, 1, true, true}, sizes),
       make("matmul_int32", M{.rows = 14, .columns = 19, .depth = 23, .type = Int32}),
       make("matmul_int64", M{7, 9, 11, 1, false, false, Int64}),
       make("matmul_float16", M{.rows = 14, .columns = 19, .depth = 23, .type = Float16}),
@@ -111,7 +139,7 @@ std::vector<Case> cases() {
                         sizes)),
       by("planar", make("conv_planes_1d",
                         C{.image = {40 * m},
-                          .channels = 7,
+                          .channels = 14,
                           .features = 14,
                           .taps = 21,
                           .dilation = 3,
@@ -119,7 +147,7 @@ std::vector<Case> cases() {
                           .channelsLast = false},
                         sizes)),
       by("planar", make("conv_small_groups_3d",
-                        C{.image = {3, 2, 31}, .channels = 22, .features = 22, .groups = 11})),
+                        C{.image = {5, 4, 31}, .channels = 22, .features = 22, .groups = 11})),
       by("conv", make("conv_from_planes", C{.image = {6, 7},
                                             .channels = 21,
                                             .features = 64,
@@ -128,6 +156,30 @@ std::vector<Case> cases() {
       make("conv_dilated", C{.image = {11, 9}, .channels = 5, .features = 9, .dilation = 2}),
       make("conv_grouped", C{.image = {6, 7}, .channels = 12, .features = 30, .groups = 3}),
       make("conv_multiplier", C{.image = {6, 7}, .channels = 4, .features = 8, .groups = 4}),
+      make("conv_multiplier_3", C{.image = {m}, .channels = 23, .features = 69, .groups = 23},
+           sizes),
+      make("conv_grouped_pointwise",
+           C{.image = {3, m, n}, .channels = 12, .features = 30, .taps = 1, .groups = 3}, sizes),
+      make("conv_grouped_sliced",
+           C{.image = {m, n},
+             .channels = 12,
+             .features = 30,
+             .taps = 1,
+             .stride = 2,
+             .groups = 3,
+             .channelsLast = false},
+           sizes),
+      make("conv_mostly_padding", C{{4, 3, 5}, 3, 20, 5, 1, 4, 2}),
+      make("conv_mostly_padding_dilated",
+           C{.image = {n, 4},
+             .channels = 19,
+             .features = 20,
+             .taps = 5,
+             .padding = 7,
+             .dilation = 3,
+             .channelsLast = false},
+           sizes),
+      make("conv_mostly_padding_strided", C{{n, m}, 3, 20, 31, 2}, sizes),
       make("conv_1d", C{.image = {m}, .channels = 10, .features = 17, .taps = 5, .batch = n},
            sizes),
       make("conv_3d", C{.image = {4, 5, 6}, .channels = 6, .features = 9}),
@@ -157,6 +209,35 @@ std::vector<Case> cases() {
       make("depthwise_long",
            C{.image = {30 * m}, .channels = 9, .features = 9, .taps = 9, .stride = 3, .groups = 9},
            sizes),
+      make("depthwise_mostly_padding", C{{n, m}, 19, 19, 7, 1, 27, 9, 19}, sizes),
+      make("depthwise_mostly_padding_strided", C{.image = {5, 11},
+                                                 .channels = 83,
+                                                 .features = 83,
+                                                 .taps = 15,
+                                                 .stride = 2,
+                                                 .groups = 83,
+                                                 .channelsLast = false}),
+      make("depthwise_mostly_padding_1d", C{{12}, 16, 16, 31, 1, 15, 1, 16}),
+      by("pooling", make("pooling_symbolic", P{Maximum, {m, n}, {3, 3}}, sizes)),
+      by("pooling", make("pooling_strided", P{Sum, {n, m}, {3, 5}, 2}, sizes)),
+      by("pooling", make("pooling_unpadded", P{Minimum, {7, m}, {3, 3}, 3, false}, everyCount)),
+      by("pooling", make("pooling_in_bands", P{Maximum, {150, 70}, {3, 2}, 1, true, 2})),
+      by("pooling", make("pooling_many_planes", P{Sum, {5, 6}, {2, 2}, 2, false, 40 * m}, sizes)),
+      by("pooling", make("pooling_long_lines", P{Maximum, {300 * m}, {7}, 7, false}, sizes)),
+      by("pooling", make("pooling_down", P{Maximum, {9, 20}, {13, 2}})),
+      by("pooling", make("pooling_3d", P{Sum, {4, 5, 6}, {3, 3, 3}, 2, true, 3, Float64})),
+      by("reduce_1x", make("pooling_whole_lines", P{Maximum, {8 * m}, {290}, 1, false}, sizes)),
+      by("transpose", make("transpose_ragged", transposed(77, 85))),
+      by("transpose", make("transpose_nine_rows", transposed(300, 9, Float64))),
+      by("transpose", make("transpose_bytes", transposed(37, 50, UInt8))),
+      by("transpose", make("transpose_halves", transposed(3, 50, Float16))),
+      by("transpose",
+         make("transpose_few_symbolic_columns", transposed(m, 20 * m + 3), everyCount)),
+      by("transpose", make("transpose_few_symbolic_rows", transposed(270, m), everyCount)),
+      by("interleave", make("interleave_two", interleaved(m * n, 2), sizes)),
+      by("interleave", make("interleave_three", interleaved(9001, 3, 1, Float16))),
+      by("interleave", make("interleave_eight", interleaved(8 * m + 3, 8, 1, Float64), sizes)),
+      by("interleave", make("interleave_pixels", interleaved(m, 2, 19), sizes)),
       inBFloat(make("bfloat_matmul", M{77, 51, 141})),
       inBFloat(activated(make("bfloat_activated", M{m, 64, 45}, sizes))),
       inBFloat(make("bfloat_two_rows", M{2, 40, 64})),
@@ -176,6 +257,7 @@ std::vector<Case> cases() {
       inBytes("bytes_winograd_uneven", C{.image = {m, n}, .channels = 32, .features = 16},
               {UInt8, {}, UInt8, {}}, sizes),
       make("attention_ragged", A{23, 45, 20}),
+      make("attention_narrow_last_panel", A{30, 70, 40}),
       make("attention_one_query", A{1, 600, 64}),
       make("attention_few_queries", A{3, m, 41}, sizes),
       make("attention_one_ragged_query", A{1, m, 21}, sizes),
@@ -277,6 +359,29 @@ TEST(Tasks, CoverAProductOnAnyNumberOfThreads) {
     Target target = runnableTargets().back();
     for (target.processors = 2; target.processors <= 32; target.processors *= 2)
       expectInterpreters(stageOf(layer), [](std::vector<Tensor>&) {}, target);
+  }
+}
+
+TEST(Padding, TimesAWeightThatIsNotFiniteIsNan) {
+  // The first two skip taps in the padding, and the third reads its input in place.
+  for (const ConvLayer& layer : {ConvLayer{{3, 4}, 5, 20, 7},
+                                 {{3, 4}, 19, 19, 9, 1, 4, 1, 19},
+                                 {{3, 40}, 19, 19, 3, 1, 1, 1, 19}}) {
+    expectInterpreters(stageOf(layer), [](std::vector<Tensor>& buffers) {
+      buffers[1].set(0, INFINITY);
+      buffers[1].set(buffers[1].elements() - 1, NAN);
+    });
+  }
+}
+
+TEST(Pooling, KeepsNansToTheWindowsThatHoldThem) {
+  for (const Combiner combiner : {Combiner::Maximum, Combiner::Minimum, Combiner::Sum}) {
+    expectInterpreters(stageOf(PoolingLayer{combiner, {9, 11}, {3, 5}}),
+                       [](std::vector<Tensor>& buffers) {
+                         for (const int64_t place : {0, 43, 98, 150}) buffers[0].set(place, NAN);
+                         buffers[0].set(200, INFINITY);
+                         buffers[0].set(201, -INFINITY);
+                       });
   }
 }
 
