@@ -38,9 +38,10 @@ int64_t phasesOf(const Exprs& reads, const Lines& order) {
     const Expr& along = order.channels.empty() ? step : order.channels[0];
     const auto runsOn = [&](const Expr& read) {
       const Expr offset = substitute(read.operand(0), {across}, {step * phases});
-      // One that lies as the stores do is shuffled apart.
-      return !contains(offset, along) || strideOf(offset, along) == 1 ||
-             strideOf(read.operand(0), across) == 1;
+      if (!contains(offset, along) || strideOf(offset, along) == 1) return true;
+      // One that lies as the stores do must be shuffled apart. That beats a gather, but not the one
+      // shuffle that repeats elements, as for a group norm's statistics.
+      return digit.op() == Op::Modulo && strideOf(read.operand(0), across) == 1;
     };
     if (std::ranges::all_of(reads, runsOn)) return phases;
   }
