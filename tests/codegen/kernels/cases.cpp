@@ -178,6 +178,10 @@ std::vector<Case> matmulCases() {
       {"matmul_broadcast_batch", product("3,1,20,19", "2,19,7")},
       {"matmul_transposed", model("float[80,70] a, float[56,80] b, float[56] C",
                                   "y = Gemm<transA = 1, transB = 1, alpha = 0.5>(a, b, C)")},
+      {"matmul_transposed_symbolic_result",
+       model("float[2,n,24] x, float[24,72] W",
+             "p = MatMul(x, W) y = Transpose<perm = [0,2,1]>(p)"),
+       {{{"n", 3}}, {{"n", 77}}}},
       {"matmul_transposed_result", model("float[2,50,64] x, float[64,48] W",
                                          "p = MatMul(x, W) y = Transpose<perm = [0,2,1]>(p)")},
       {"matmul_float16", R"((float16[140,200] a, float16[200,136] b, float16[136,72] W)

@@ -97,6 +97,20 @@ Expr rowOf(const Expr& tile, const Expr& i, const Expr& height, const Expr& rows
   return minimum(tile * height + i, rows - 1);
 }
 
+void forRowsOf(Builder& b, const Expr& tile, int64_t height, const Expr& rows, bool runsDown,
+               const std::function<void(const Line&)>& body) {
+  const bool mayRepeat = runsDown && !isTrue(height <= rows) && !isTrue(equal(rows % height, 0));
+  const Expr whole = mayRepeat ? (tile + 1) * height <= rows : boolean(false);
+  b.when(whole, [&] { body([&](const Expr& i) { return tile * height + i; }); });
+  b.when(!whole, [&] { body([&](const Expr& i) { return rowOf(tile, i, height, rows); }); });
+}
+
+bool storesDown(const Problem& problem, const Exprs& rows) {
+  const Stage& stage = problem.stage;
+  const Exprs order = inMemoryOrder(stage.axes, stage.outputs.front().offset, problem.sizes);
+  return !order.empty() && containsAny(order.back(), rows);
+}
+
 void forPanel(Builder& b, const RegisterTile& tile, const Expr& columns, const Expr& panel,
               const std::function<void(const PanelTile&)>& body) {
   const auto write = [&](int64_t width, const Expr& number, const Expr& existing) {

@@ -61,6 +61,14 @@ void unlessFinite(Builder& b, const Expr& values, const std::function<void()>& b
 Expr rowOf(const Expr& tile, const Expr& i, const Expr& rows);
 Expr rowOf(const Expr& tile, const Expr& i, const Expr& height, const Expr& rows);
 
+/// Calls `body` with that row as a function of `i`. For an access that `runsDown` the rows, a whole
+/// tile gets code of its own, since rows that may repeat the last would be taken one by one.
+void forRowsOf(Builder& b, const Expr& tile, int64_t height, const Expr& rows, bool runsDown,
+               const std::function<void(const Line& rowAt)>& body);
+
+/// Whether the first output is stored along `rows`.
+bool storesDown(const Problem& problem, const Exprs& rows);
+
 /// The tile axes for one panel.
 struct PanelTile {
   Expr i;

@@ -126,7 +126,11 @@ class DirectConv {
             lookahead.after(done));
       };
       patch.forEachRun(b, addRun, tapsOfTile(point, i, margins));
-      storeTile(b, problem_.stage, point, sums);
+      const auto store = [&](const Line& rowAt) {
+        const Expr pixel = lines.first * linePixels_ + rowAt(tile.i);
+        storeTile(b, problem_.stage, features.within(pixelAxes_, pixel), sums);
+      };
+      forRowsOf(b, rowTile, tile_.rows, pixels, storesDown(problem_, pixelAxes_), store);
     };
     const auto inPanel = [&](const Expr& rowTile, const Expr& localPanel) {
       const Expr panel = panels.first + localPanel;

@@ -175,7 +175,12 @@ class Matmul {
       b_.when(!isFirst, [&] { b_.assign(sums, sums + b_.load(parked_, place)); });
       b_.when(!isLast, [&] { b_.store(parked_, place, sums); });
     }
-    b_.when(isLast, [&] { storeTile(b_, problem_.stage, point, sums); });
+    const bool down = lengthOf(tile.i) == tile_.rows && storesDown(problem_, contract_.m);
+    b_.when(isLast, [&] {
+      forRowsOf(b_, work.rowTiles.first + rowTile, tile_.rows, rows_, down, [&](const Line& rowAt) {
+        storeTile(b_, problem_.stage, columns.within(contract_.m, rowAt(tile.i)), sums);
+      });
+    });
   }
 
   Lookahead lookaheadFor(const Work& work, const Share& part, const Expr& rowTile,
@@ -285,12 +290,7 @@ class Matmul {
             return leftElement(matrix, rowAt(i), part.first + k);
           });
     };
-    // A vector of rows that may repeat the last would be gathered.
-    const bool mayRepeat = down && !isTrue(tile_.rows <= rows_);
-    const Expr whole = mayRepeat ? (rowTile + 1) * tile_.rows <= rows_ : boolean(false);
-    b_.when(whole, [&] { copy([&](const Expr& i) { return rowTile * tile_.rows + i; }); });
-    b_.when(!whole,
-            [&] { copy([&](const Expr& i) { return rowOf(rowTile, i, tile_.rows, rows_); }); });
+    forRowsOf(b_, rowTile, tile_.rows, rows_, down, copy);
   }
 
   Expr rightElement(const Point& matrix, const Expr& panel, const Expr& k, const Expr& j) const {
