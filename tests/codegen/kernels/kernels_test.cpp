@@ -192,7 +192,7 @@ TEST(ColumnSums, CoverTheImageWhenTapsAreGathered) {
   const Graph graph = modelOf(R"((float16[1,8,70,70] x, float16[64,8,3,3] W) => (float16[] y) {
       c = Conv<pads = [1,1,1,1]>(x, W) r = Relu(c) y = GlobalAveragePool(r) })");
   const std::vector<Tensor> inputs = inputsFor(graph, {});
-  const DevicePointer device = emulator::openEmulatedGpu(codegen::nvidiaTarget(90, 132));
+  const DevicePointer device = emulator::openEmulatedGpu(codegen::nvidiaTarget(90, 3));
   engine::Settings settings{.precision = ElementType::Float16};
   settings.choose = [&](const codegen::Kernel& kernel, size_t count) {
     const codegen::Candidates all = codegen::candidates(kernel, device->target(), {});

@@ -457,7 +457,9 @@ std::optional<Schedule> scheduleFor(const Problem& problem, const Recurrence& re
 }
 
 int64_t fewestSequences(const Stage& stage, const Target& target) {
-  return usesWarpgroupMma(target, stage.operandType) ? 8 : 16;
+  if (usesWarpgroupMma(target, stage.operandType)) return 8;
+  const MmaInstruction* instruction = mmaInstructionOf(target, stage.operandType);
+  return instruction ? instruction->lines : 16;
 }
 
 /// Fewer sequences make a step shorter, until the tasks are so many that they wait for SMs, or for
