@@ -447,6 +447,9 @@ std::vector<Case> orderCases() {
        {{{"n", 9}}, {{"n", 3001}}}},
       {"sort_short_ties", topK("float[3,13,40]", 9, "axis = 1", "Round(x)")},
       {"sort_many_rows", topK("float[n,50]", 20, "largest = 1", "Round(x)"), {{{"n", 8195}}}},
+      {"sort_many_short_rows",
+       topK("float[m,n]", 3),
+       {{{"m", 16400}, {"n", 5}}, {{"m", 9001}, {"n", 31}}}},
       {"sort_many_columns", topK("float[130,2051]", 70, "axis = 0")},
       {"sort_one_value",
        "(float x) => (float[] y, int64[] at) <int64[1] n = {500}, int64[1] k = {50}> "

@@ -113,7 +113,7 @@ Definition expand(Graph& graph, Regime& regime, const Value& value, const Scatte
   }
   const ValueId below = countBelow(
       graph, value, table[0], size, mostOf(regime.boundOf(count)),
-      [&](const Expr&) { return count; }, sortedPlace);
+      [&](const Expr&) { return table[1]; }, sortedPlace);
 
   // These are over the value's axes.
   const Expr row = flatten(scatter.batch, batch), place = flatten(placeAxes, extentsOf(placeAxes));

@@ -13,8 +13,9 @@ namespace {
 using enum ElementType;
 using Count = RoutineBuilder::Count;
 
-/// Comparing all the pairs of a row takes fewer instructions than a network up to this length.
-constexpr int64_t longestCountedRow = 32;
+/// Comparing all the pairs of a row has less latency than a network up to the first length, and
+/// takes fewer instructions up to the second.
+constexpr int64_t longestCountedRow = 32, longestOfManyCountedRows = 8;
 constexpr int64_t mostMerged = 8;
 /// A radix pass takes five kernels, which is too many for fewer items.
 constexpr int64_t fewestRadixItems = 1 << 18;
@@ -308,8 +309,10 @@ ValueId countBelow(Graph& graph, const Value& like, const Expr& rows, const Expr
 
 ValueId sortItems(Graph& graph, Regime& regime, const Value& like, const Rows& it) {
   const int64_t most = mostOf(regime.boundOf(it.length));
-  if (most <= longestCountedRow)
+  if (most <= longestOfManyCountedRows ||
+      (most <= longestCountedRow && !regime.reaches(it.count * it.length, fewestRadixItems))) {
     return append(graph, like, UInt64, {it.count, 1, it.wanted}, sortByCounting(graph, like, it));
+  }
   const auto longest = static_cast<int64_t>(std::bit_ceil<uint64_t>(most));
   // Merges that keep little of each run soon have little to do.
   if (longest > mostMerged * longestRun && regime.reaches(it.wanted, longestRun) &&

@@ -156,7 +156,7 @@ std::optional<Tensor> weightsOf(const Graph& graph, const Family& family) {
   }
   if (!std::ranges::all_of(all, [](float it) { return std::isfinite(it); })) return std::nullopt;
   const int64_t channels = lengthOf(family[0].conv.channel);
-  const Tensor weights(Float32, {std::ssize(all) / channels, channels});
+  Tensor weights(Float32, {std::ssize(all) / channels, channels});
   std::ranges::copy(all, weights.as<float>().begin());
   return weights;
 }
