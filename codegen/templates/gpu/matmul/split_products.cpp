@@ -12,8 +12,7 @@ using enum ElementType;
 /// It makes the least subnormal a normal number.
 constexpr double scale = 0x1p23;
 
-}  // namespace
-
+/// Their sum is exactly `value` times the scale, if that is finite.
 Pieces piecesOf(const Expr& value) {
   // Rounding to nearest leaves the low piece a random sign, so the MMA's cutting of it has no bias.
   constexpr int32_t dropped = (1 << 13) - 1;
@@ -23,6 +22,8 @@ Pieces piecesOf(const Expr& value) {
       Float32);
   return {high, scaled - high};
 }
+
+}  // namespace
 
 Pieces piecesOfWeight(const Expr& weight) {
   const Pieces pieces = piecesOf(weight);

@@ -23,10 +23,8 @@ struct Pieces {
   Expr high, low;
 };
 
-/// Their sum is exactly `value` times the scale, if that is finite.
-Pieces piecesOf(const Expr& value);
-
-/// The same for a weight. One that cannot be split has a NaN as its high piece, and is its low one.
+/// Their sum is exactly the scaled weight. One that cannot be split has a NaN as its high piece,
+/// and is its low one.
 Pieces piecesOfWeight(const Expr& weight);
 /// The inverse.
 Expr weightOf(const Pieces& pieces);

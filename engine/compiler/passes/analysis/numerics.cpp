@@ -34,6 +34,13 @@ Expr withoutFusing(const Expr& element) {
                  [](const Expr& node) { return node.op() == Op::Multiply ? exact(node) : node; });
 }
 
+std::optional<Tensor> finiteWeightsOf(const Graph& graph, const Conv& conv, const Exprs& axes) {
+  Tensor weights = tabulate(Float32, axes, conv.weight, constantsOf(graph));
+  if (!std::ranges::all_of(weights.as<float>(), [](float it) { return std::isfinite(it); }))
+    return std::nullopt;
+  return weights;
+}
+
 double largestFiniteIn(const Tensor& tensor) {
   if (tensor.type() == Float32) {  // Most weights. As integers, their magnitudes vectorise.
     constexpr auto infinity = std::bit_cast<int32_t>(INFINITY);

@@ -17,6 +17,10 @@ Expr asRead(const Value& value, const Expr& element, bool shared);
 /// `element`, made to give the same bits in each reader that it is copied into.
 Expr withoutFusing(const Expr& element);
 
+/// A convolution's weights along `axes`, if they are all finite. Only then may its padding be
+/// skipped, since zero times an infinity is NaN.
+std::optional<Tensor> finiteWeightsOf(const Graph& graph, const Conv& conv, const Exprs& axes);
+
 double largestFiniteIn(const Tensor& tensor);
 
 /// A bound on the magnitudes of an expression over constants and static axes; NaNs and infinities

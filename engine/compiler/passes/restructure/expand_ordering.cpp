@@ -31,6 +31,25 @@ RoutineBuilder::Count blockOf(const Expr& total, int64_t size, const Expr& block
   return {minimum(size, total - block * size), minimum(size, total)};
 }
 
+namespace {
+
+/// A Reduce for each of the kept, which finds the least item above the one before.
+Map selectInTurn(Graph& graph, const Value& value, const Sort& sort) {
+  const Shape rows(value.shape.begin(), value.shape.end() - 1);
+  const Expr item = itemOf(sort.key, sort.candidate), rank = axesOf(value.shape).back();
+  Expr found, result;
+  for (int64_t number = 0; number < *rank.extent().integer(); ++number) {
+    const Expr term =
+        number == 0 ? item : where(found < item, item, identityOf(Combiner::Minimum, UInt64));
+    const Reduce least{Combiner::Minimum, {sort.candidate}, term};
+    found = graph.at(append(graph, value, UInt64, rows, least), axesOf(rows));
+    result = number == 0 ? found : where(rank < number, result, found);
+  }
+  return {cast(result, Int32)};
+}
+
+}  // namespace
+
 namespace sequential {
 namespace {
 
@@ -194,31 +213,12 @@ Definition sortRows(const Value& value, const Sort& sort, const Survey& survey) 
   return few ? sortByInsertion(value, sort, survey, rows) : sortByDigits(value, sort, survey, rows);
 }
 
-/// A Reduce for each of the kept, which finds the least item above the one before.
-Map selectInTurn(Graph& graph, const Value& value, const Sort& sort) {
-  const Shape rows(value.shape.begin(), value.shape.end() - 1);
-  const Exprs row = axesOf(rows);
-  const Expr item = sortItem(value, sort, flat(row), sort.candidate);
-  const Expr rank = axesOf(value.shape).back();
-  Expr found, result;
-  for (int64_t number = 0; number < *rank.extent().integer(); ++number) {
-    const Expr term =
-        number == 0 ? item : where(found < item, item, identityOf(Combiner::Minimum, UInt64));
-    found = graph.at(
-        graph.add({UInt64, rows, Reduce{Combiner::Minimum, {sort.candidate}, term}, value.origins}),
-        row);
-    result = number == 0 ? found : where(rank < number, result, found);
-  }
-  return {cast(result, Int32)};
-}
-
 /// Of the least keys of the blocks, the one of the last rank that is kept is a bound.
 Survey surveyBlocks(Graph& graph, const Value& value, const Sort& sort) {
   const Shape rows(value.shape.begin(), value.shape.end() - 1);
   const Expr blocks = sort.candidate.extent() / candidateBlock, &kept = value.shape.back();
   const auto add = [&](ElementType type, const Expr& size, Definition definition) {
-    const ValueId id =
-        graph.add({type, joined({rows, {size}}), std::move(definition), value.origins});
+    const ValueId id = append(graph, value, type, joined({rows, {size}}), std::move(definition));
     return [&graph, rows, id](const Expr& row, const Expr& at) {
       return graph.at(id, joined({unflatten(row, rows), {at}}));
     };
@@ -353,9 +353,8 @@ void expandOrdering(Graph& graph, const Arithmetic& arithmetic, Regime& regime) 
     if (!is<Scan>(graph[id]) && !is<Sort>(graph[id]) && !is<Scatter>(graph[id])) continue;
     const Value value = graph[id];
     if (const auto* sort = std::get_if<Sort>(&value.definition); sort && value.shape.back() == 1) {
-      const Reduce least{Combiner::Minimum, {sort->candidate}, itemOf(sort->key, sort->candidate)};
-      const ValueId item = graph.add({UInt64, value.shape, least, value.origins});
-      graph[id].definition = Map{cast(graph.at(item, axesOf(value.shape)), Int32)};
+      Map least = selectInTurn(graph, value, *sort);
+      graph[id].definition = std::move(least);
       continue;
     }
     const auto expand = [&](const auto* primitive) {

@@ -51,12 +51,6 @@ ValueId countBelow(Graph& graph, const Value& like, const Expr& rows, const Expr
                    int64_t longest, const std::function<Expr(const Expr& row)>& lengthOf,
                    const Rows::Element& key);
 
-/// Appends a value that stands for the same nodes as `like`.
-inline ValueId append(Graph& graph, const Value& like, ElementType type, const Shape& shape,
-                      Definition definition) {
-  return graph.add({type, shape, std::move(definition), like.origins});
-}
-
 /// Sorts and scatters count with an Int32.
 inline int64_t mostOf(const Expr& size) { return std::min<int64_t>(size.bounds().high, INT32_MAX); }
 
@@ -65,6 +59,12 @@ inline int bitsFor(int64_t count) {
   return static_cast<int>(std::bit_width<uint64_t>(std::max<int64_t>(count - 1, 1)));
 }
 }  // namespace parallel
+
+/// Appends a value that stands for the same nodes as `like`.
+inline ValueId append(Graph& graph, const Value& like, ElementType type, const Shape& shape,
+                      Definition definition) {
+  return graph.add({type, shape, std::move(definition), like.origins});
+}
 
 /// A Sort's key, where `row` counts the value's rows.
 Expr sortKey(const Value& value, const Sort& sort, const Expr& row, const Expr& position);

@@ -10,6 +10,7 @@
 #include <unordered_map>
 
 #include "engine/compiler/passes/analysis/attention_mask.h"
+#include "engine/compiler/passes/analysis/numerics.h"
 #include "engine/compiler/passes/analysis/queries.h"
 #include "engine/compiler/passes/passes.h"
 #include "ops/reference/interpreter.h"
@@ -162,7 +163,7 @@ class RangeFinder {
   Expr isSafeToSkip(const Value& value, const AttentionMask& mask, const Expr& depth) {
     const auto& it = std::get<Attention>(value.definition);
     // No finite Float16s overflow a sum, and a query that is not finite spoils its row either way.
-    constexpr double largestHalf = 65504;
+    const double largestHalf = largestOf(Float16);
     const bool isBounded = arithmetic_.operandType(graph_, value) == Float16 &&
                            !has(it.score, Op::Tanh) && !has(it.score, Op::Narrow);
     const auto swingOf = [&](const Expr& product) {

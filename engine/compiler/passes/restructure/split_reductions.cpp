@@ -13,6 +13,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "codegen/templates/gpu/matmul/column_sums.h"
 #include "engine/compiler/passes/analysis/memory_order.h"
 #include "engine/compiler/passes/analysis/queries.h"
 #include "engine/compiler/passes/passes.h"
@@ -35,8 +36,6 @@ constexpr int64_t largestWindowOnGpu = 64;
 constexpr int64_t shortestRun = 64;
 /// A piece stays in a block's registers: alone if it is contiguous, and else beside 31 neighbours.
 constexpr int64_t contiguousPiece = 4096, stridedPiece = 256;
-/// The fewest rows of a GEMM's tile whose epilogue sums the pieces, as in `column_sums.h`.
-constexpr int64_t tiledPiece = 128;
 
 /// Splits each inner axis that a reshape has merged into the dimensions that it came from.
 Reduce inDigits(const Graph& graph, Reduce reduce, int firstId) {
@@ -99,7 +98,8 @@ class Partials {
  public:
   Partials(Graph& graph, const Value& value, const Pieces& pieces, bool inEpilogue)
       : length(countOf(pieces.cut)),
-        piece(inEpilogue ? tiledPiece : std::min(pieces.length, length.bounds().high)),
+        piece(inEpilogue ? codegen::fewestSummedRows
+                         : std::min(pieces.length, length.bounds().high)),
         // A GEMM's halo adds rows, and its tiles need not start where an image does.
         count(inEpilogue ? (length + length / 8) / piece + 2 : ceilDivide(length, piece)),
         second(axesOf(joined({extentsOf(pieces.kept), {count}}), std::ssize(value.shape))),

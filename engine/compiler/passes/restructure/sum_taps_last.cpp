@@ -8,14 +8,14 @@
 // Convolutions of one input, as the phases of a transposed convolution are, share that GEMM.
 
 #include <algorithm>
-#include <cmath>
 #include <unordered_map>
 
 #include "codegen/templates/common/access.h"
+#include "codegen/templates/common/handover.h"
 #include "engine/compiler/passes/analysis/memory_order.h"
+#include "engine/compiler/passes/analysis/numerics.h"
 #include "engine/compiler/passes/analysis/queries.h"
 #include "engine/compiler/passes/passes.h"
-#include "ops/reference/interpreter.h"
 
 namespace smalti::internal::engine {
 namespace {
@@ -132,8 +132,7 @@ bool isFaster(const Graph& graph, const Family& family, int64_t lanes) {
     const int64_t features = lengthOf(conv.feature), taps = columnsOf(conv) / features;
     // Winograd's algorithm needs far fewer products.
     if (extentsOf(tapsOf(conv)) == Shape{3, 3} && features >= 16) return false;
-    const double outputs =
-        typicalCount(mapped(conv.windows, &Window::output)) / typicalCount(inputsOf(conv));
+    const double outputs = typicalCount(codegen::pixelAxesOf(conv)) / typicalCount(inputsOf(conv));
     direct += outputs * taps * channels *
               std::max(divideUp(features, lanes) * cyclesPerVector, cyclesPerLoneVector);
     summing += taps * (features * cyclesPerProduct + cyclesPerTap);
@@ -144,17 +143,16 @@ bool isFaster(const Graph& graph, const Family& family, int64_t lanes) {
   return columns <= channels && channels * width / lanes * cyclesPerVector + summing < direct;
 }
 
-/// As [columns, channel], if they are finite. The padding is skipped, though its zeros times an
-/// infinity would be NaN.
+/// As [columns, channel], if they are finite.
 std::optional<Tensor> weightsOf(const Graph& graph, const Family& family) {
   std::vector<float> all;
   for (const Member& member : family) {
     const Conv& conv = member.conv;
     const Exprs axes = joined({tapsOf(conv), {conv.feature, conv.groupChannel}});
-    const Tensor own = tabulate(Float32, axes, conv.weight, constantsOf(graph));
-    std::ranges::copy(own.as<float>(), std::back_inserter(all));
+    const std::optional<Tensor> own = finiteWeightsOf(graph, conv, axes);
+    if (!own) return std::nullopt;
+    std::ranges::copy(own->as<float>(), std::back_inserter(all));
   }
-  if (!std::ranges::all_of(all, [](float it) { return std::isfinite(it); })) return std::nullopt;
   const int64_t channels = lengthOf(family[0].conv.channel);
   Tensor weights(Float32, {std::ssize(all) / channels, channels});
   std::ranges::copy(all, weights.as<float>().begin());

@@ -1,9 +1,8 @@
 #include <algorithm>
-#include <cmath>
 
+#include "engine/compiler/passes/analysis/numerics.h"
 #include "engine/compiler/passes/analysis/queries.h"
 #include "engine/compiler/passes/passes.h"
-#include "ops/reference/interpreter.h"
 
 namespace smalti::internal::engine {
 namespace {
@@ -43,11 +42,7 @@ void dropIdleTaps(const Graph& graph, Conv& conv) {
       !isStatic(conv.weight) || conv.weight.type() != ElementType::Float32) {
     return;
   }
-  // The padding's zeros times an infinity would be NaN.
-  const Tensor weights = tabulate(ElementType::Float32, collect(conv.weight, Op::Axis), conv.weight,
-                                  constantsOf(graph));
-  if (std::ranges::all_of(weights.as<float>(), [](float it) { return std::isfinite(it); }))
-    conv = std::move(trimmed);
+  if (finiteWeightsOf(graph, conv, collect(conv.weight, Op::Axis))) conv = std::move(trimmed);
 }
 
 void assignRoles(const Graph& graph, Contract& contract) {
