@@ -1,4 +1,5 @@
 #include "codegen/tile/analysis.h"
+#include "codegen/tile/split_products.h"
 #include "ops/support/error.h"
 #include "ops/support/overloaded.h"
 
@@ -71,15 +72,13 @@ uint64_t fingerprintOf(const Program& program) {
 std::string toString(const Program& program) {
   const BlockConfig& config = program.config;
   std::string text = fmt::format(
-      "program {}: task {}, {} warps, {} consumers, cluster of {}{}{}{}{}{}{}{}, expressions "
+      "program {}: task {}, {} warps, {} consumers, cluster of {}{}{}{}{}{}{}{}{}, expressions "
       "{:016x}\n",
       program.name, rangeOf(program.task), config.warps, config.consumers, config.cluster,
       config.persistent ? ", persistent" : "",
-      config.splitsProducts      ? ", split products"
-      : config.tensorFloatGroups ? ", warpgroups"
-                                 : "",
-      config.staggered ? ", staggered" : "", program.wideIndices ? ", wide indices" : "",
-      program.narrowResults ? ", narrow results" : "",
+      config.split == Split::None ? "" : fmt::format(", {}", formatOf(config.split).name),
+      config.tensorFloatGroups ? ", warpgroups" : "", config.staggered ? ", staggered" : "",
+      program.wideIndices ? ", wide indices" : "", program.narrowResults ? ", narrow results" : "",
       program.wideOperands ? ", wide operands" : "", program.checksStores ? ", checked range" : "",
       fingerprintOf(program));
   for (int position = 0; position < program.buffers.size(); ++position) {

@@ -94,7 +94,8 @@ struct Pipeline {
   Expr step;
   int stages;
   /// Over the task and `step`. An Expr, over the tile's axes too, is computed element by element;
-  /// and not ahead of its Advance, if it loads from an ordered buffer.
+  /// and not ahead of its Advance, if it reads an ordered buffer or, on warpgroups, another
+  /// pipeline.
   std::variant<Expr, Box, Patches> source;
 };
 
@@ -111,7 +112,8 @@ struct Release {
 /// `accumulate` is true. `right` is a pipeline's tile; `left` is one too, or any expression. The
 /// tile may not be touched, except by further Dots, until a WaitForDots. Bytes have Int32 sums, or
 /// are float8e4m3fn codes and have Float32 sums. On warpgroups, a left pipeline may have more rows
-/// than m, and be indexed by m plus a constant.
+/// than m, and be indexed by m plus a constant; and a Dot may take only some of a pipeline's
+/// columns, from a constant on.
 struct Dot {
   Expr tile;
   Expr left;
@@ -188,6 +190,9 @@ struct ProgramBuffer {
   bool storedOnce = false;   ///< Although it is ordered; so no store has to wait
 };
 
+/// The pieces as which tensor cores multiply Float32 operands: see split_products.h.
+enum class Split : uint8_t { None, TensorFloat, BFloat };
+
 /// How a GPU gives threads to tasks. A CPU runs each task on one thread and ignores this.
 struct BlockConfig {
   int warps = 4;            ///< That work on one task together
@@ -195,16 +200,16 @@ struct BlockConfig {
   int cluster = 1;          ///< Blocks that run each task together, told apart by Program::rank
   bool persistent = false;  ///< One block per SM loops over tasks, prefetching across them
   /// Whether tf32 Dots run on warpgroups, as narrower ones always do; needs
-  /// Target::hasWarpgroupTf32. Every pipeline must then be an operand's, and a view whose
-  /// columns run along K.
+  /// Target::hasWarpgroupTf32. TMA then rounds whatever it fetches, and the columns of a Dot's
+  /// pipelines must run along K. If K is another Dot's n, the right one must be computed.
   bool tensorFloatGroups = false;
   /// Whether the warpgroups of the one consumer start their Dots in turn, so that the MMA unit
   /// works for one while the others compute something else. Every pipeline must then be fetched by
   /// TMA.
   bool staggered = false;
-  /// With `tensorFloatGroups`, that the program splits Float32 operands into tf32 pieces itself. It
-  /// then needs only Target::warpgroupMma, and nothing else is rounded or approximated.
-  bool splitsProducts = false;
+  /// With `tensorFloatGroups`, that the program splits Float32 operands into pieces itself. It then
+  /// needs only Target::warpgroupMma, its pipelines may be of any kind, and nothing is rounded.
+  Split split = Split::None;
 };
 
 /// An integer that every thread of a GPU's block computes as it starts a task, producers too.

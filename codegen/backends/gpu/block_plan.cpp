@@ -73,6 +73,10 @@ PipelinePlan planPipeline(const Pipeline& pipeline, const Program& program, cons
   PipelinePlan plan{
       {pipeline.type, lengthOf(pipeline.tile.operand(0)), lengthOf(pipeline.tile.operand(1))}};
   plan.transposed = needsTransposing(pipeline, program, target);
+  plan.evensFirst = std::ranges::any_of(statementsOf<Dot>(program), [&](const Dot* dot) {
+    return pipelineOf(program, dot->right) == &pipeline && takesSumsAsTensorFloats(*dot, program);
+  });
+  SMALTI_CHECK(!plan.evensFirst || !viewOf(pipeline));
   if (usesMma(target, pipeline.type)) {
     const int64_t length = plan.transposed ? plan.rows : plan.columns;
     plan.swizzleBytes = static_cast<int>(std::gcd(length * bytesOf(pipeline.type), 128));
@@ -136,6 +140,10 @@ int64_t Staging::stageBytes() const {
 
 Expr Staging::offsetOf(const Expr& row, const Expr& column) const {
   if (transposed) return Staging{type, columns, rows, swizzleBytes}.offsetOf(column, row);
+  if (evensFirst) {
+    return Staging{type, rows, columns, swizzleBytes}.offsetOf(
+        row, column / 8 * 8 + column % 2 * 4 + column / 2 % 4);
+  }
   if (swizzleBytes == 0) return row * paddedColumns(*this) + column;
   return (column / panelColumns() * rows + row) * panelColumns() + column % panelColumns();
 }

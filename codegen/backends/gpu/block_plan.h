@@ -18,6 +18,8 @@ struct Staging {
   int64_t start = 0;
   /// Whether it is the tile's transpose that is stored so.
   bool transposed = false;
+  /// Whether each eight columns lie in the order 0 2 4 6 1 3 5 7: see takesSumsAsTensorFloats().
+  bool evensFirst = false;
 
   int64_t panelColumns() const { return swizzleBytes / bytesOf(type); }
   int64_t panelBytes() const { return rows * swizzleBytes; }

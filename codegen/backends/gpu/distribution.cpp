@@ -237,6 +237,14 @@ void Distribution::spreadInRuns(const Exprs& axes, Runs runs) {
   }
 }
 
+void Distribution::spreadByRows(const Expr& rows, const Expr& columns) {
+  const int64_t available = int64_t{1} << std::countr_zero<uint64_t>(lengthOf(thread));
+  const int64_t down = std::gcd(lengthOf(rows), available), run = Runs().longest;
+  spreads[rows] = cyclic(thread, lengthOf(rows), 1, down, 1);
+  spreads[columns] = cyclic(thread, lengthOf(columns), down,
+                            std::gcd(lengthOf(columns) / run, available / down), run);
+}
+
 bool wantsLeftTransposed(const Dot& dot, const Program& program, const Target& target) {
   constexpr int64_t fewestSums = 64;
   const Pipeline* left = pipelineOf(program, dot.left);
@@ -245,6 +253,11 @@ bool wantsLeftTransposed(const Dot& dot, const Program& program, const Target& t
   return left && left->type == ElementType::Float32 && !usesMma(target, left->type) &&
          dot.left.operand(1) == dot.k && rows * columns >= fewestSums * threads &&
          rows % (threads / 16 * floatsInVector) == 0;
+}
+
+bool takesSumsAsTensorFloats(const Dot& dot, const Program& program) {
+  return program.config.tensorFloatGroups && operandTypeOf(program, dot) == ElementType::Float32 &&
+         std::ranges::count(statementsOf<Dot>(program), dot.k, &Dot::n) > 0;
 }
 
 Distribution distribute(const Program& program, const Target& target) {
@@ -260,7 +273,8 @@ Distribution distribute(const Program& program, const Target& target) {
       DotSpreads spreads = spreadsOf(*dot, program, target, thread);
       result.spreads[dot->m()] = std::move(spreads.m);
       result.spreads[dot->n()] = std::move(spreads.n);
-      if (!pipelineOf(program, dot->left)) result.spreads[dot->k] = std::move(spreads.k);
+      if (!pipelineOf(program, dot->left) && !takesSumsAsTensorFloats(*dot, program))
+        result.spreads[dot->k] = std::move(spreads.k);
     }
     if (const auto* sum = std::get_if<SumAcrossCluster>(&statement.kind())) {
       Spread share = result.spreads.at(sum->whole.operand(1));

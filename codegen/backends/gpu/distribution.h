@@ -54,12 +54,18 @@ struct Distribution {
   /// Spreads a tile so that each thread holds runs along the last axis, and a few threads hold
   /// neighbouring runs.
   void spreadInRuns(const Exprs& axes, Runs runs = {});
+  /// The same, but neighbouring threads hold neighbouring rows.
+  void spreadByRows(const Expr& rows, const Expr& columns);
 };
 
 /// Whether a Dot of multiply-adds has so many sums in each thread that its left operand is worth
 /// staging transposed, although that takes it through registers. Both operands then arrive as
 /// vectors at one k, which the assembler spreads over the register banks with few conflicts.
 bool wantsLeftTransposed(const Dot& dot, const Program& program, const Target& target);
+
+/// Whether a tf32 Dot on warpgroups sums over the columns of another. A thread holds columns 2t and
+/// 2t + 1 of each eight, and passes them as t and t + 4, so the right operand is stored to match.
+bool takesSumsAsTensorFloats(const Dot& dot, const Program& program);
 
 Distribution distribute(const Program& program, const Target& target);
 

@@ -147,8 +147,8 @@ Expr widenByte(const Expr& node) {
 Accuracy accuracyOf(const Program& program, const Target& target) {
   if (hasExactFunctions(program)) return Accuracy::Full;
   // An exact division calls a routine, and any call makes the assembler serialise the MMAs.
-  if (program.config.splitsProducts) return Accuracy::Refined;
-  if (program.config.tensorFloatGroups) return Accuracy::Narrow;
+  if (program.config.tensorFloatGroups)
+    return program.config.split == Split::None ? Accuracy::Narrow : Accuracy::Refined;
   if (!program.narrowResults) return Accuracy::Full;
   return program.pipelines.empty() || !target.approximateTanh ? Accuracy::Narrow
                                                               : Accuracy::NarrowOperands;

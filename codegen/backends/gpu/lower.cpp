@@ -12,7 +12,7 @@ namespace {
 /// `target` as this program uses it.
 Target targetFor(const Program& program, Target target) {
   if (program.wideOperands) target.tensorFloat32 = false;
-  if (program.config.splitsProducts) target.tensorFloat32 = true;
+  if (program.config.split != Split::None) target.tensorFloat32 = true;
   return target;
 }
 
@@ -82,7 +82,7 @@ Geometry gpuGeometry(const Program& program, const Target& machine) {
     geometry.tensorMaps.push_back(
         tensorMapOf(program.pipelines[pipeline], plan.pipelines[pipeline]));
     // The MMA would only cut off the low bits.
-    geometry.tensorMaps.back().rounds = config.tensorFloatGroups && !config.splitsProducts;
+    geometry.tensorMaps.back().rounds = config.tensorFloatGroups && config.split == Split::None;
   }
   return geometry;
 }

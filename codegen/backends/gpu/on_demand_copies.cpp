@@ -5,6 +5,21 @@
 namespace smalti::internal::codegen {
 namespace {
 
+/// Which thread computes which element. In global memory, neighbouring threads should read along a
+/// row. Between two swizzled stages they should take a row each, which keeps them in different
+/// banks whichever way the source runs.
+Distribution fillingOf(const Thread& thread, const Pipeline& pipeline) {
+  const Exprs& axes = pipeline.tile.operands();
+  Distribution filling{thread.plan.distribution.thread};
+  if (!anyNode(elementOf(pipeline),
+               [&](const Expr& it) { return pipelineOf(thread.program, it) != nullptr; })) {
+    filling.spreadInRuns(axes);
+  } else {
+    filling.spreadByRows(axes[0], axes[1]);
+  }
+  return filling;
+}
+
 /// The consumer computes each tile when it advances, while a warpgroup MMA may be reading the last.
 class OnDemandCopies : public CopyLowering {
  public:
@@ -20,10 +35,9 @@ class OnDemandCopies : public CopyLowering {
       thread_.pointAt(position, state.taken.take().stage);
       thread_.bind(pipeline.step, f.read(state.step));
       f.write(state.step, f.add(f.read(state.step), thread_.word(1)));
-      Distribution filling{thread_.plan.distribution.thread};
-      filling.spreadInRuns(pipeline.tile.operands());
       addWrites(thread_, thread_.memoryOfPipeline(position), thread_.plan.pipelines[position],
-                pipeline.tile.operands(), elementOf(pipeline), filling, writes);
+                pipeline.tile.operands(), elementOf(pipeline), fillingOf(thread_, pipeline),
+                writes);
     }
     store(thread_, writes, [&] { thread_.syncConsumer(); });
     if (thread_.target.warpgroupMma) thread_.vendor->publishStores();

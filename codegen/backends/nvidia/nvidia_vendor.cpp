@@ -276,12 +276,9 @@ class NvidiaVendor : public Vendor {
 
   Values inRegisters(const MmaInstruction& instruction, Values pieces) {
     if (instruction.operand == ElementType::Float64) return pieces;
-    const ir::Type word = module_.integer(32), real = module_.real(ElementType::Float32);
-    for (Value& piece : pieces) {
-      piece = instruction.rounds
-                  ? f_.assembly(word, "cvt.rna.tf32.f32 $0, $1;", "=r,f", {f_.bitcast(piece, real)})
-                  : f_.bitcast(piece, word);
-    }
+    for (Value& piece : pieces)
+      piece = instruction.rounds ? ptx_.roundToTensorFloat(piece)
+                                 : f_.bitcast(piece, module_.integer(32));
     return pieces;
   }
 

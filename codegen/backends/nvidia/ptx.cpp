@@ -56,6 +56,12 @@ Values Ptx::issue(const std::string& text, const Values& operands, Value predica
   return results;
 }
 
+Value Ptx::roundToTensorFloat(Value value) {
+  const ir::Module& module = f_.module();
+  return f_.assembly(module.integer(32), "cvt.rna.tf32.f32 $0, $1;", "=r,f",
+                     {f_.bitcast(value, module.real(ElementType::Float32))});
+}
+
 void Ptx::syncWarp() { issue("bar.warp.sync -1"); }
 void Ptx::barrier(Value id, int threads) { issue(fmt::format("bar.sync $0, {}", threads), {id}); }
 

@@ -27,6 +27,9 @@ class Ptx {
   Values issue(const std::string& text, const Values& operands = {}, Value predicate = {},
                const ir::Types& outputs = {}, const Values& tied = {});
 
+  /// The bits of the nearest tf32 to a Float32, or to its bits.
+  Value roundToTensorFloat(Value value);
+
   void syncWarp();
   void barrier(Value id, int threads);
 

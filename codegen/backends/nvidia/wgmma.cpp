@@ -18,7 +18,9 @@ using ir::Values;
 class SharedOperand {
  public:
   SharedOperand(Thread& thread, const Expr& tile, const Expr& k, Value firstRow)
-      : thread_(thread), transposed_(tile.operand(0) == k) {
+      : thread_(thread),
+        transposed_(tile.operand(0) == k),
+        firstColumn_(constantTerm(tile.operand(1))) {
     const int pipeline = pipelineIndexOf(thread.program, tile);
     staging_ = thread.plan.pipelines[pipeline];
     ir::Function& f = thread.f;
@@ -27,8 +29,12 @@ class SharedOperand {
     const Value address = f.add(f.read(thread.memories[thread.memoryOfPipeline(pipeline)].base),
                                 f.multiply(firstRow, thread.word(staging_.swizzleBytes)));
     start_ = f.shiftRight(f.bitAnd(address, thread.word(0x3FFFF)), thread.word(4));
-    // The assembler would move each of so many descriptors to a uniform register on its own.
-    if (lengthOf(k) * bytesOf(staging_.type) >= 512) start_ = thread.vendor->uniform(start_);
+    // The assembler would move each of so many descriptors to a uniform register on its own. Those
+    // of pieces in one stage, it would compute before the loop, and spill.
+    if (lengthOf(k) * bytesOf(staging_.type) >= 512 ||
+        (thread.program.config.split != Split::None && staging_.stages == 1)) {
+      start_ = thread.vendor->uniform(start_);
+    }
   }
 
   /// Whether K runs down the rows.
@@ -36,9 +42,10 @@ class SharedOperand {
 
   Value descriptor(int64_t row, int64_t k) const {
     const int64_t swizzle = staging_.swizzleBytes;
-    const int64_t bytes =
-        *(transposed_ ? staging_.offsetOf(k, row) : staging_.offsetOf(row, k)).integer() *
-        bytesOf(staging_.type);
+    const int64_t bytes = *(transposed_ ? staging_.offsetOf(k, firstColumn_ + row)
+                                        : staging_.offsetOf(row, firstColumn_ + k))
+                               .integer() *
+                          bytesOf(staging_.type);
     const int64_t betweenPanels = transposed_ ? staging_.panelBytes() : 16;
     const int64_t betweenEightRows = 8 * swizzle;
     const int64_t mode = swizzle == 128 ? 1 : swizzle == 64 ? 2 : 3;
@@ -51,6 +58,7 @@ class SharedOperand {
  private:
   Thread& thread_;
   bool transposed_;
+  int64_t firstColumn_;
   Staging staging_{};
   Value start_;
 };
@@ -110,12 +118,15 @@ Values packLeft(Thread& thread, const Dot& dot) {
   ir::Function& f = thread.f;
   const Values values = evaluateLeftOperand(thread, dot);
   const int64_t perWord = 4 / bytesOf(type), rowLength = std::ssize(values) / (2 * blocks);
+  // The MMA would only cut off the low bits.
+  const bool rounds = type == ElementType::Float32 && thread.program.config.split == Split::None;
   Values packed;
   for (int64_t block = 0; block < blocks; ++block) {
     for (int64_t word = 0; word < 2 * rowLength / perWord; ++word) {
       const auto first = values.begin() + (block * 2 + word % 2) * rowLength + word / 2 * perWord;
       const Value stored = ir::toStorage(f, f.gather({first, first + perWord}), type);
-      packed.push_back(f.bitcast(stored, f.module().integer(32)));
+      packed.push_back(rounds ? Ptx(f).roundToTensorFloat(stored)
+                              : f.bitcast(stored, f.module().integer(32)));
     }
   }
   return pinned(thread.f, packed);

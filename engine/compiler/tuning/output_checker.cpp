@@ -128,6 +128,9 @@ OutputChecker::OutputChecker(const Workbench& bench, const codegen::Kernel& kern
     : bench_(bench), step_(step) {
   const Device& device = bench.device;
   operandType_ = kernel.mainStage().operandType;
+  // A tf32 has as many bits.
+  if (operandType_ == ElementType::Float32 && device.target().tensorFloat32)
+    operandType_ = ElementType::Float16;
   bench.queue.finish();
   for (int i = 0; i < std::ssize(kernel.buffers()); ++i) {
     const codegen::Buffer& buffer = kernel.buffers()[i];

@@ -5,8 +5,8 @@
 #include <llvm-c/IRReader.h>
 #include <llvm-c/LLJIT.h>
 #include <llvm-c/Target.h>
-#include <llvm/ADT/ArrayRef.h>
-#include <llvm/IR/ReplaceConstant.h>
+#include <llvm/IR/Constants.h>
+#include <llvm/IR/Instruction.h>
 
 #include <algorithm>
 #include <bit>
@@ -199,8 +199,25 @@ class Retargeter {
     for (auto* global = LLVMGetFirstGlobal(module_); global; global = LLVMGetNextGlobal(global)) {
       if (addressSpaceOf(global) != sharedSpace) continue;
       if (!LLVMIsDeclaration(global)) internalError("static shared memory is not modelled");
-      llvm::convertUsersOfConstantsToInstructions({reinterpret_cast<llvm::Constant*>(global)});
-      LLVMReplaceAllUsesWith(global, base);
+      replaceConstant(reinterpret_cast<llvm::Constant*>(global), base);
+    }
+  }
+
+  /// The constant expressions over it become instructions at the function's start. LLVM 22's
+  /// convertUsersOfConstantsToInstructions may put one after some of its uses.
+  void replaceConstant(llvm::Constant* constant, LLVMValueRef value) {
+    while (!constant->use_empty()) {
+      llvm::Use& use = *constant->use_begin();
+      auto* expression = llvm::dyn_cast<llvm::ConstantExpr>(use.getUser());
+      if (!expression) {
+        use.set(llvm::unwrap(value));
+        continue;
+      }
+      llvm::Instruction* instruction = expression->getAsInstruction();
+      instruction->replaceUsesOfWith(constant, llvm::unwrap(value));
+      LLVMInsertIntoBuilder(builder_, llvm::wrap(instruction));
+      replaceConstant(expression, llvm::wrap(instruction));
+      expression->destroyConstant();
     }
   }
 

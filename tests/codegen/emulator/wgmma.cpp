@@ -198,31 +198,48 @@ void claimOperands(const Call& call, MatrixOperation& operation) {
                           ofRight, skipped > 0 ? 2 * shapeK : shapeK);
 }
 
-/// As an H100 adds tf32 products: each term is cut 25 bits below the largest one's leading bit, and
+/// As an H100 adds products: each term is cut 25 bits below the largest one's leading bit, and
 /// their sum is cut to a Float32.
-float truncatedSum(const MatrixOperation& operation, int row, int column, float old) {
-  std::array<double, shapeK / 2 + 1> terms{old};
-  double largest = std::abs(old), whole = old;
-  for (int k = 0; k < shapeK / 2; ++k) {
-    const double term = terms[k + 1] =
-        double{operation.left[k * rows + row]} * operation.right[k * operation.columns + column];
-    largest = std::max(largest, std::abs(term));
-    whole += term;
+void addTruncated(const MatrixOperation& operation, int row, std::span<float> sums) {
+  const int columns = operation.columns;
+  const auto forEachTerm = [&](const auto& visit) {
+    for (int column = 0; column < columns; ++column) visit(column, double{sums[column]});
+    for (int k = 0; k * rows < operation.left.size(); ++k) {
+      const double left = operation.left[k * rows + row];
+      const float* right = &operation.right[k * columns];
+      for (int column = 0; column < columns; ++column) visit(column, left * right[column]);
+    }
+  };
+  constexpr int mostColumns = 256;
+  std::array<double, mostColumns> largest{}, whole{}, perUnit{};
+  forEachTerm([&](int column, double term) {
+    largest[column] = std::max(largest[column], std::abs(term));
+    whole[column] += term;
+  });
+  for (int column = 0; column < columns; ++column) {
+    const uint64_t exponent = std::bit_cast<uint64_t>(largest[column]) & uint64_t{0x7ff} << 52;
+    if (exponent != 0 && std::isfinite(whole[column]))
+      perUnit[column] = 0x1p25 / std::bit_cast<double>(exponent);
   }
-  if (!std::isfinite(whole) || largest == 0) return static_cast<float>(whole);
-  const double unit = std::ldexp(1.0, std::ilogb(largest) - 25), perUnit = 1 / unit;
-  int64_t units = 0;
-  for (const double term : terms) units += static_cast<int64_t>(term * perUnit);
-  const double sum = static_cast<double>(units) * unit;
-  const auto nearest = static_cast<float>(sum);
-  return std::isfinite(nearest) && std::abs(nearest) > std::abs(sum) ? std::nextafter(nearest, 0.0F)
-                                                                     : nearest;
+  std::array<int32_t, mostColumns> units{};
+  forEachTerm([&](int column, double term) {
+    units[column] += static_cast<int32_t>(perUnit[column] > 0 ? term * perUnit[column] : 0);
+  });
+  for (int column = 0; column < columns; ++column) {
+    const double sum = perUnit[column] > 0 ? units[column] / perUnit[column] : whole[column];
+    const auto nearest = static_cast<float>(sum);
+    const bool isLarger = std::isfinite(nearest) && std::abs(nearest) > std::abs(sum);
+    sums[column] = std::bit_cast<float>(std::bit_cast<uint32_t>(nearest) - isLarger);
+  }
 }
 
 void multiply(Warpgroup& group, MatrixOperation& operation) {
   const int columns = operation.columns;
   std::vector<float> product(rows * columns);
-  for (int row = 0; !operation.tensorFloats && row < rows; ++row) {
+  // That is slow, so it is modelled only for the types of split products.
+  const bool truncates =
+      operation.tensorFloats || (operation.bfloat && operation.selections.empty());
+  for (int row = 0; !truncates && row < rows; ++row) {
     float* sums = &product[row * columns];
     for (int k = 0; k * rows < operation.left.size(); ++k) {
       const float left = operation.left[k * rows + row];
@@ -236,21 +253,28 @@ void multiply(Warpgroup& group, MatrixOperation& operation) {
       for (int column = 0; column < columns; ++column) sums[column] += left * right[column];
     }
   }
-  uint32_t* accumulator = operation.accumulators.data();
-  for (int thread = 0; thread < warpgroupThreads; ++thread) {
-    for (int index = 0; index < operation.registers(); ++index, ++accumulator) {
-      uint32_t old = operation.operands.accumulates ? *accumulator : 0;
-      if (isToken(old)) old = redeem(group, sequenceOf(old, group.executed), thread, old);
-      const auto [row, column] = rowAndColumnOf(thread, index);
-      if (operation.tensorFloats) {
-        *accumulator = std::bit_cast<uint32_t>(
-            truncatedSum(operation, row, column, std::bit_cast<float>(old)));
-        continue;
+  const auto forEachSum = [&](const auto& visit) {
+    uint32_t* accumulator = operation.accumulators.data();
+    for (int thread = 0; thread < warpgroupThreads; ++thread) {
+      for (int index = 0; index < operation.registers(); ++index, ++accumulator) {
+        const auto [row, column] = rowAndColumnOf(thread, index);
+        visit(thread, *accumulator, product[row * columns + column]);
       }
-      const float sum = product[row * columns + column];  // Exact, for 32 pairs of bytes
-      *accumulator = operation.integers ? old + static_cast<int32_t>(sum)
-                                        : std::bit_cast<uint32_t>(std::bit_cast<float>(old) + sum);
     }
+  };
+  // `sum` is exact for 32 pairs of bytes.
+  forEachSum([&](int thread, uint32_t& accumulator, float& sum) {
+    uint32_t old = operation.operands.accumulates ? accumulator : 0;
+    if (isToken(old)) old = redeem(group, sequenceOf(old, group.executed), thread, old);
+    if (truncates) sum = std::bit_cast<float>(old);
+    accumulator = operation.integers ? old + static_cast<int32_t>(sum)
+                                     : std::bit_cast<uint32_t>(std::bit_cast<float>(old) + sum);
+  });
+  if (truncates) {
+    for (int row = 0; row < rows; ++row)
+      addTruncated(operation, row, std::span(product).subspan(size_t{1} * row * columns, columns));
+    forEachSum(
+        [](int, uint32_t& accumulator, float sum) { accumulator = std::bit_cast<uint32_t>(sum); });
   }
   ++group.executed;
   group.issued.wakeAll();

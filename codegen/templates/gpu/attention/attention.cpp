@@ -3,11 +3,11 @@
 // previous tile's weights to the values. It skips the tiles that a mask empties, and evaluates the
 // mask only in those that it touches.
 
-#include <algorithm>
+#include <cmath>
+
 #include "codegen/target/mma_instruction.h"
-#include "codegen/templates/common/online_softmax.h"
-#include "codegen/templates/gpu/attention/running_softmax.h"
-#include "codegen/templates/gpu/attention/tiling.h"
+#include "codegen/templates/gpu/attention/split_loop.h"
+#include "codegen/templates/gpu/common/splitting.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::codegen {
@@ -17,188 +17,130 @@ namespace {
 /// gained nothing on an H100.
 constexpr int64_t narrowestStaggered = 128;
 
-/// The tile axes of queries, keys, the width of those, and the width of values; and the pipelines.
-struct Tiles {
-  Expr i, j, d, f;
-  Expr queries, keys, values;
-};
-
-/// The tiles of keys that a task takes. The last `trailing` come first, backwards, so that only
-/// step zero can have a partial tile. The rest follow in order, and those after `masked` steps are
-/// plain.
-///
-///   tile   0 1 2 3 4 5 6     . empty   m masked   p plain
-///          . m p p m m .
-///   step     2 3 4 1 0
-struct Visit {
-  Expr first, steps, trailing, masked;
-  /// The keys of the task's share, if they are divided. Step zero's tile may lie outside it.
-  Expr firstKey = 0, endKey;
-
-  Expr tileAt(const Expr& step) const {
-    return first + where(step < trailing, steps - 1 - step, step - trailing);
-  }
-};
-
-Visit visitOf(Builder& b, const Problem& problem, const AttentionTiling& tiling, const Point& head,
-              const Expr& firstQuery, const Expr& share) {
-  const auto& anchor = std::get<Attention>(problem.stage.anchor);
-  const Expr& length = anchor.key.extent();
-  const int64_t shares = sharesOf(problem);
-  if (shares == 1 && mostOf(length, problem.sizes) <= tiling.keys) return {0, 1, 0, 1};
-  const Expr tiles = maximum(ceilDivide(length, tiling.keys), 1);
-  if (shares == 1 && !skipsKeys(problem))
-    return {0, tiles, isTrue(equal(length % tiling.keys, 0)) ? 0 : 1, tiles};
-
-  const auto word = [](const Expr& index) { return cast(index, ElementType::Int32); };
-  KeyRanges keys = skipsKeys(problem)
-                       ? softmax::rangesOfTile(anchor, head, firstQuery, tiling.queries)
-                       : KeyRanges{word(0), word(length), word(0), word(0)};
-  Visit visit;
-  if (shares > 1) {
-    const Expr each = ceilDivide(tiles, shares) * tiling.keys;
-    visit.firstKey = share * each;
-    visit.endKey = visit.firstKey + each;
-    keys.first = maximum(keys.first, word(visit.firstKey));
-    keys.end = minimum(keys.end, word(visit.endKey));
-  }
-  const auto down = [&](const Expr& key) { return key / tiling.keys; };
-  const auto up = [&](const Expr& key) { return (key + (tiling.keys - 1)) / tiling.keys; };
-  const Expr last = maximum(up(keys.end), 1) - 1, first = minimum(down(keys.first), last);
-  const Expr plainEnd = minimum(maximum(down(keys.plainEnd), first), last);
-  const Expr plainFirst = minimum(maximum(up(keys.plainFirst), first), plainEnd);
-  const auto tilesOf = [&](const Expr& count) { return b.perTask(count, tiles - 1); };
-  visit.first = tilesOf(first);
-  visit.steps = tilesOf(last - first) + 1;
-  visit.trailing = skipsKeys(problem) ? tilesOf(last - plainEnd) + 1 : 1;
-  visit.masked =
-      skipsKeys(problem) ? tilesOf(last - plainEnd + (plainFirst - first)) + 1 : visit.steps;
-  return visit;
-}
-
-/// The sum of weight * value over `length` keys, for each query. `early` says to wait for a tile
-/// of values a step before its Dot, which pays where Dots are asynchronous.
-Expr mainLoop(Builder& b, const Tiles& t, RunningSoftmax& softmax, ElementType type,
-              const Expr& length, const Visit& visit, bool early) {
-  const Expr& width = t.j.extent();
-  const Expr mixed = b.tile({t.i, t.f}, realConstant(type, 0));
-  const Expr scores = b.tile({t.i, t.j}, type);
-
-  const Expr firstKey = visit.tileAt(0) * width + t.j;
-  Expr inside = isTrue(equal(length % width, 0) & (length > 0)) ? boolean(true) : firstKey < length;
-  if (visit.endKey.defined())
-    inside = inside & (firstKey >= visit.firstKey) & (firstKey < visit.endKey);
-  const auto first = softmax.place(firstKey, inside);
-  b.advance(t.queries);
-  b.advance(t.keys);
-  b.dot(scores, t.queries, t.keys, t.d, boolean(false));
-  b.waitForDots();
-  b.release(t.keys);
-  softmax.update(scores, first);
-  if (early) b.advance(t.values);
-
-  const auto attend = [&](const RunningSoftmax::Keys& keys) {
-    const Expr weights = b.keep(scores);
-    b.advance(t.keys);
-    if (!early) b.advance(t.values);
-    b.dot(scores, t.queries, t.keys, t.d, boolean(false));  // This tile's Q K^T
-    b.dot(mixed, weights, t.values, t.j, boolean(true));    // The previous tile's P V
-    b.waitForDots(1);
-    b.release(t.keys);
-    softmax.update(scores, keys);
-    // The assembler would lift the wait for P V above the softmax, but not across this other wait.
-    if (early) b.advance(t.values);
-    b.waitForDots();
-    b.release(t.values);
-    b.assign(mixed, mixed * softmax.rescale());
+/// The sum of weight * value over the keys, for each query.
+Expr mainLoop(Builder& b, const Problem& problem, const AttentionTiling& tiling,
+              const AttentionTask& task, RunningSoftmax& softmax) {
+  const Stage& stage = problem.stage;
+  const auto& anchor = std::get<Attention>(stage.anchor);
+  const auto pipeline = [&](const Operand& operand, const Expr& firstRow, const Expr& rows,
+                            const Expr& columns, const Expr& step, int stages) {
+    const Expr padded = b.newAxis(tiling.padded(operand.columns[0]));
+    return withOperands(
+        pipelineTiles(b, stage, operand, {task.head, firstRow, 0}, rows, padded, step, stages),
+        {rows, columns});
   };
-  b.loop(visit.masked - 1, [&](const Expr& before) {
-    attend(softmax.place(visit.tileAt(before + 1) * width + t.j, boolean(true)));
-  });
-  b.loop(visit.steps - visit.masked, [&](const Expr&) { attend(softmax.placePlain()); });
+  const auto alongKeys = [&](const Operand& operand, const Expr& columns) {
+    const Expr step = b.newAxis(task.visit.steps);
+    return pipeline(operand, task.visit.tileAt(step) * tiling.keys, task.j, columns, step,
+                    tiling.stages);
+  };
+  const AttentionOperands operands(anchor);
+  const Expr queries = pipeline(operands.queries, task.firstQuery, task.i, task.d, b.newAxis(1),
+                                queryStagesOf(tiling));
+  const Expr keys = alongKeys(operands.keys, task.d), fetched = alongKeys(operands.values, task.f);
+  // A tf32 MMA on warpgroups needs K along the rows, so the consumer transposes the values.
+  const bool transposes = tiling.tensorFloatGroups;
+  const Expr values = transposes ? b.pipeline(stage.operandType, task.f, task.j,
+                                              b.newAxis(task.visit.steps), 1, fetched)
+                                 : fetched;
+  const auto advanceValues = [&] {
+    if (transposes) b.advance(fetched);
+    b.advance(values);
+    if (transposes) b.release(fetched);
+  };
+  // Where Dots are asynchronous, it pays to wait for a tile of values a step before its Dot. A lone
+  // warpgroup with the largest tiles would spill.
+  const bool early = usesWarpgroupMma(problem.target, stage.operandType) &&
+                     (tiling.warps * tiling.consumers > 4 ||
+                      tiling.keys * tiling.padded(anchor.feature) < 128 * 128);
 
-  b.release(t.queries);
-  if (!early) b.advance(t.values);
-  b.dot(mixed, scores, t.values, t.j, boolean(true));
+  const Expr mixed = b.tile({task.i, task.f}, realConstant(stage.result.type(), 0));
+  const Expr scores = b.tile({task.i, task.j}, mixed.type());
+  const auto first = task.placeFirst(softmax);
+  b.advance(queries);
+  b.advance(keys);
+  b.dot(scores, queries, keys, task.d, boolean(false));
   b.waitForDots();
-  b.release(t.values);
-  return mixed;
-}
+  b.release(keys);
+  softmax.update(scores, first);
+  if (early) advanceValues();
 
-/// A task's head, its tile of queries and its share of the keys. Under a causal mask later queries
-/// take longer, so they start first, in all of a set of heads whose keys and values the L2 cache
-/// holds.
-std::array<Expr, 3> declareTasks(Builder& b, const Problem& problem,
-                                 const AttentionTiling& tiling) {
-  const auto& anchor = std::get<Attention>(problem.stage.anchor);
-  const Expr heads = countOf(anchor.batch),
-             tiles = ceilDivide(anchor.query.extent(), tiling.queries);
-  if (!hasUnevenTasks(problem)) {
-    const Exprs task = b.tasks({heads, sharesOf(problem), tiles});
-    return {task[0], task[2], task[1]};
-  }
-  const int64_t bytes = sizeOf({anchor.key}, problem.sizes) *
-                        (lengthOf(anchor.depth) + lengthOf(anchor.feature)) *
-                        bytesOf(problem.stage.operandType);
-  int64_t together = std::clamp<int64_t>(cachedBytes / bytes, 1, 1024);
-  while (knownMultiple(heads) % together != 0) --together;
-  const Exprs task = b.tasks({heads / together, tiles, together, sharesOf(problem)});
-  return {task[0] * together + task[2], tiles - 1 - task[1], task[3]};
+  task.forEachLaterStep(b, softmax, [&](const Expr&, const RunningSoftmax::Keys& place) {
+    const Expr weights = b.keep(scores);
+    b.advance(keys);
+    if (!early) advanceValues();
+    b.dot(scores, queries, keys, task.d, boolean(false));  // This tile's Q K^T
+    b.dot(mixed, weights, values, task.j, boolean(true));  // The previous tile's P V
+    b.waitForDots(1);
+    b.release(keys);
+    softmax.update(scores, place);
+    // The assembler would lift the wait for P V above the softmax, but not across this other wait.
+    if (early) advanceValues();
+    b.waitForDots();
+    b.release(values);
+    b.assign(mixed, mixed * softmax.rescale());
+  });
+
+  b.release(queries);
+  if (!early) advanceValues();
+  b.dot(mixed, scores, values, task.j, boolean(true));
+  b.waitForDots();
+  b.release(values);
+  return mixed;
 }
 
 Program attention(const Problem& problem, const AttentionTiling& tiling) {
   const Stage& stage = problem.stage;
   const auto& anchor = std::get<Attention>(stage.anchor);
-  const bool overlaps = usesWarpgroupMma(problem.target, stage.operandType);
+  const bool splits = tiling.split != Split::None, whole = sharesOf(problem) == 1;
   Builder b(stage,
-            fmt::format("attention_{}x{}x{}_s{}_consumers{}{}", tiling.queries, tiling.keys,
-                        tiling.padded(anchor.depth), tiling.stages, tiling.consumers,
-                        tiling.persistent ? "_persistent" : ""),
+            fmt::format("attention_{}x{}x{}_s{}_consumers{}{}{}", tiling.queries, tiling.keys,
+                        AttentionTiling::multipliedDepth(anchor), tiling.stages, tiling.consumers,
+                        tiling.persistent ? "_persistent" : "",
+                        splits || !tiling.tensorFloatGroups ? suffixOf(tiling.split) : "_groups"),
             {.warps = tiling.warps,
              .consumers = tiling.consumers,
              .persistent = tiling.persistent,
-             .staggered = overlaps && tiling.warps > 4 &&
-                          tiling.padded(anchor.feature) >= narrowestStaggered});
-  const auto task = declareTasks(b, problem, tiling);
-  const auto [i, j] = b.arange(tiling.queries, tiling.keys);
-  Tiles t{i, j, b.newAxis(tiling.padded(anchor.depth)), b.arange(tiling.padded(anchor.feature))};
-  const Expr firstQuery = task[1] * tiling.queries;
-  const Point head = Point().within(anchor.batch, task[0]);
-  const Point row = head.at({anchor.query}, firstQuery + i);
+             .tensorFloatGroups = tiling.tensorFloatGroups,
+             .staggered = usesWarpgroupMma(problem.target, stage.operandType) && tiling.warps > 4 &&
+                          tiling.padded(anchor.feature) >= narrowestStaggered,
+             .split = tiling.split});
+  const AttentionTask task(b, problem, tiling);
+  RunningSoftmax softmax(b, problem, task.head, task.row, task.i);
+  const Expr mixed = (splits ? splitLoop : mainLoop)(b, problem, tiling, task, softmax);
+  const Expr spoilt = b.keep(splits ? !(apply(Op::Abs, {mixed}) < INFINITY) : boolean(false));
 
-  const Visit visit = visitOf(b, problem, tiling, head, firstQuery, task[2]);
-  const auto alongKeys = [&](const Operand& operand, const Expr& columns) {
-    const Expr step = b.newAxis(visit.steps);
-    return pipelineTiles(b, stage, operand, {head, visit.tileAt(step) * tiling.keys, 0}, t.j,
-                         columns, step, tiling.stages);
-  };
-  const AttentionOperands operands(anchor);
-  t.queries = pipelineTiles(b, stage, operands.queries, {head, firstQuery, 0}, i, t.d, b.newAxis(1),
-                            queryStagesOf(tiling));
-  t.keys = alongKeys(operands.keys, t.d);
-  t.values = alongKeys(operands.values, t.f);
-
-  // A lone warpgroup with the largest tiles would spill.
-  const bool early = overlaps && (tiling.warps * tiling.consumers > 4 ||
-                                  tiling.keys * tiling.padded(anchor.feature) < 128 * 128);
-  RunningSoftmax softmax(b, problem, head, row, i);
-  const Expr mixed =
-      mainLoop(b, t, softmax, stage.result.type(), anchor.key.extent(), visit, early);
-  Point point = row.within(softmax::shareAxesOf(stage), task[2]);
+  // What is stored: the results, or a share's sums.
   const softmax::Sums names = softmax::sumsOfShare(mixed.type());
-  if (sharesOf(problem) == 1) {
-    point = point.with(stage.result, softmax.finish(mixed, t.f));
-  } else {
-    const softmax::Sums sums = softmax.finishShare(mixed, t.f);
+  const Exprs variables =
+      whole ? Exprs{stage.result} : Exprs{names.mixed, names.largest, names.total};
+  const auto ofShare = [&](const softmax::Sums& sums) {
     // A share past the last key has weighted another's values by zero, which infinities survive.
-    const Expr own = where(visit.firstKey < anchor.key.extent(), sums.mixed, 0);
-    point = point.with(names.largest, sums.largest)
-                .with(names.total, sums.total)
-                .with(names.mixed, own);
+    return Exprs{where(task.visit.firstKey < anchor.key.extent(), sums.mixed, 0), sums.largest,
+                 sums.total};
+  };
+  Exprs values =
+      whole ? Exprs{softmax.finish(mixed, task.f)} : ofShare(softmax.finishShare(mixed, task.f));
+  if (splits) {
+    // All the threads of a row must agree on its sums.
+    const Expr spoiltRow =
+        b.reduce(Combiner::Maximum, cast(spoilt, ElementType::Int32), {task.f}) > 0;
+    for (Expr& value : values) value = b.keep(value);
+    b.when(spoiltRow, [&] {
+      const softmax::Sums sums = attendByMultiplyAdds(b, problem, task);
+      const Exprs repaired =
+          whole ? Exprs{sums.mixed * task.row(softmax::finalFactorOf(anchor, sums.total))}
+                : ofShare(sums);
+      for (size_t n = 0; n < values.size(); ++n)
+        b.assign(values[n], where(spoiltRow, repaired[n], values[n]));
+    });
   }
+
+  Point point = task.row.within(softmax::shareAxesOf(stage), task.share);
+  for (size_t n = 0; n < values.size(); ++n) point = point.with(variables[n], values[n]);
   for (const Output& output : stage.outputs) {
     const bool isOfRow = output.value == names.largest || output.value == names.total;
-    storeOutput(b, output, isOfRow ? point : point.at({anchor.feature}, t.f));
+    storeOutput(b, output, isOfRow ? point : point.at({anchor.feature}, task.f));
   }
   return b.finish(problem.sizes);
 }
@@ -206,8 +148,16 @@ Program attention(const Problem& problem, const AttentionTiling& tiling) {
 }  // namespace
 
 Candidates attentionCandidates(const Problem& problem) {
-  return fastestOf(problem, attentionTilingsOf(problem),
-                   [=](const AttentionTiling& tiling) { return attention(problem, tiling); });
+  const auto candidatesOf = [](const Problem& it, Split split) {
+    return fastestOf(it, attentionTilingsOf(it, split),
+                     [=](const AttentionTiling& tiling) { return attention(it, tiling); });
+  };
+  Candidates plain = candidatesOf(problem, Split::None);
+  const auto allowed = forSplitProducts(problem);
+  const Expr& depth = std::get<Attention>(problem.stage.anchor).depth.extent();
+  if (!allowed || splitFor(depth) == Split::None) return plain;
+  // However many keys there are, a few often have most of the weight.
+  return fastestOfBoth(problem.target, std::move(plain), candidatesOf(*allowed, Split::BFloat));
 }
 
 }  // namespace smalti::internal::codegen

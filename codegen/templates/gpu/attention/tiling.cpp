@@ -8,6 +8,7 @@
 
 #include "codegen/target/mma_instruction.h"
 #include "codegen/templates/gpu/attention/running_softmax.h"
+#include "codegen/tile/split_products.h"
 
 namespace smalti::internal::codegen {
 namespace {
@@ -24,6 +25,17 @@ int64_t sharedBytesOf(const Problem& problem, const AttentionTiling& tiling) {
   const auto& anchor = std::get<Attention>(stage.anchor);
   const int64_t depth = tiling.padded(anchor.depth), features = tiling.padded(anchor.feature);
   const int64_t bytes = bytesOf(stage.operandType);
+  if (tiling.split != Split::None) {
+    const int64_t ofKeys = tiling.keys * (depth + features);
+    return (tiling.queries * depth + ofKeys) * formatOf(tiling.split).bytes() +
+           tiling.stages * ofKeys * bytes + 4096;
+  }
+  if (tiling.tensorFloatGroups) {
+    return (tiling.queries * depth * queryStagesOf(tiling) +
+            tiling.keys * (tiling.stages * (depth + features) + features)) *
+               bytes +
+           4096;
+  }
   // Multiply-adds pad each row, and take the weights through shared memory too.
   const bool mma = usesMma(target, stage.operandType);
   const int64_t padding = mma ? 0 : bufferAlignment;
@@ -46,7 +58,9 @@ Work workOf(const Problem& problem, const AttentionTiling& tiling) {
           : divideUp(length, tiling.keys);
   const bool masked = isMasked(anchor) && !skipsKeys(problem);
   int64_t threads = int64_t{tiling.warps} * target.warpThreads;
-  const double multiplyAdds = queries * keys * (depth + features);
+  const double multiplyAdds =
+      queries * keys *
+      (AttentionTiling::multipliedDepth(anchor) + tiling.multipliedFeatures(anchor));
   Work work{.tasks = 1.0 * sharesOf(problem) * sizeOf(anchor.batch, sizes) *
                      divideUp(sizeOf({anchor.query}, sizes), tiling.queries),
             .warps = threads / 32.0,
@@ -60,13 +74,36 @@ Work workOf(const Problem& problem, const AttentionTiling& tiling) {
             .epilogueInstructions = queries * features * 3 / 32,
             .epilogueBytes = queries * (depth + features) * bytes};
   int64_t registers = 48;
-  if (usesWarpgroupMma(target, stage.operandType)) {
-    work.crowded = registerLoad(features, tiling.keys, tiling.warps / 4, 16) > 0.85;
+  // A line that runs past the end of a head takes TMA about eight cycles on an H100.
+  const auto linesOf = [&](const Expr& position) {
+    const int64_t width = problem.stage.operandType == ElementType::Float32 ? 32 : 64,
+                  padded = tiling.padded(position);
+    return padded / std::gcd(padded, width) + (padded > lengthOf(position) ? 15 : 0);
+  };
+  if (tiling.split != Split::None) {
+    const SplitFormat& format = formatOf(tiling.split);
+    const double products = format.products.size(), made = keys * (depth + features);
+    work.ahead = 0;  // A tile is split a step before it is used
+    work.gathers = tiling.stages == 0 ? made / 4 : 0;
+    work.warpgroupMma = multiplyAdds * products * 2;
+    work.sharedBytes =
+        queries * (depth + made / warpgroupM) * products * 2 + made * (2 * bytes + format.bytes());
+    work.instructions += (queries * keys + made) * (format.instructions() + 2) / 32;
+    work.tmaLines = keys * (linesOf(anchor.depth) + linesOf(anchor.feature));
+    work.epilogueInstructions += queries * depth * (format.instructions() + 2) / 32;
+    registers += 48 + keys + features;
+    threads += 64 * tiling.stages;  // The producers
+  } else if (tiling.tensorFloatGroups || usesWarpgroupMma(target, stage.operandType)) {
+    work.crowded =
+        registerLoad(tiling.multipliedFeatures(anchor), tiling.keys, tiling.warps / 4, 16) > 0.85;
     work.warpgroupMma = multiplyAdds * bytes;
     work.sharedBytes = queries * (depth * bytes + work.fetchedBytes / warpgroupM);
-    const auto linesOf = [&](int64_t width) { return width / std::gcd(width, 64); };
-    work.tmaLines = keys * (linesOf(depth) + linesOf(features));
-    registers += keys * 0.75 + features / 2;
+    work.tmaLines = keys * (linesOf(anchor.depth) + linesOf(anchor.feature));
+    if (tiling.tensorFloatGroups) {
+      work.sharedBytes += 2 * keys * features * bytes;
+      work.instructions += keys * (queries * 2 + features * 1.5) / 32;
+    }
+    registers += keys * (0.5 + bytes / 8) + features / 2;
     threads += warpgroupThreads;  // The producers
   } else {
     const bool mma = usesMma(target, stage.operandType);
@@ -85,12 +122,18 @@ Work workOf(const Problem& problem, const AttentionTiling& tiling) {
   return work;
 }
 
+/// Whether TMA can fetch all the operands.
+bool isCopied(const Problem& problem) {
+  const Stage& stage = problem.stage;
+  const AttentionOperands operands(std::get<Attention>(stage.anchor));
+  return problem.target.tma && isCopyable(stage, operands.queries) &&
+         isCopyable(stage, operands.keys) && isCopyable(stage, operands.values);
+}
+
 std::vector<AttentionTiling> warpgroupTilings(const Problem& problem) {
   const auto& [stage, target, sizes] = problem;
   const auto& anchor = std::get<Attention>(stage.anchor);
-  const AttentionOperands operands(anchor);
-  const bool copied = target.tma && isCopyable(stage, operands.queries) &&
-                      isCopyable(stage, operands.keys) && isCopyable(stage, operands.values);
+  const bool copied = isCopied(problem);
   const int64_t length = sizeOf({anchor.key}, sizes);
 
   // Lines of 32 bytes were up to 10% slower on an H100 than padding a head to lines of 64.
@@ -133,6 +176,57 @@ std::vector<AttentionTiling> warpgroupTilings(const Problem& problem) {
       // Resident blocks take tasks in turn, which evens out only short ones.
       if (groups > 1 && !(hasUnevenTasks(problem) && length > 2048))
         add({groups * 64, keys, groups * 4, stages, true});
+    }
+  }
+  return found;
+}
+
+/// For tf32, where TMA can fetch every operand, and so round it.
+std::vector<AttentionTiling> tensorFloatTilings(const Problem& problem) {
+  const auto& [stage, target, sizes] = problem;
+  const auto& anchor = std::get<Attention>(stage.anchor);
+  if (stage.operandType != ElementType::Float32 || !target.hasWarpgroupTf32() || !isCopied(problem))
+    return {};
+  const int64_t length = roundUp(sizeOf({anchor.key}, sizes), 16);
+  std::vector<AttentionTiling> found;
+  for (const int64_t keys : {128, 96, 64, 32}) {
+    for (const int groups : {1, 2}) {
+      const AttentionTiling tiling{.queries = int64_t{groups} * warpgroupM,
+                                   .keys = keys,
+                                   .warps = groups * 4,
+                                   .stages = 2,
+                                   .tensorFloatGroups = true};
+      if (keys < length + 32 && sharedBytesOf(problem, tiling) <= target.sharedBytes &&
+          registerLoad(tiling.padded(anchor.feature), keys, groups,
+                       keys / 4 + (isMasked(anchor) ? 48 : 32)) <= 1) {
+        found.push_back(tiling);
+      }
+    }
+  }
+  return found;
+}
+
+/// The tensor cores truncate what they add up, so a tile has few keys.
+std::vector<AttentionTiling> splitTilings(const Problem& problem, Split split) {
+  const auto& anchor = std::get<Attention>(problem.stage.anchor);
+  const int64_t length = roundUp(sizeOf({anchor.key}, problem.sizes), 16);
+  std::vector<AttentionTiling> found;
+  for (const int64_t keys : {64, 48, 32, 16}) {
+    for (const int groups : {1, 2}) {
+      AttentionTiling tiling{.queries = int64_t{groups} * warpgroupM,
+                             .keys = keys,
+                             .warps = groups * 4,
+                             .tensorFloatGroups = true,
+                             .split = split};
+      // Two blocks of one warpgroup fit on an SM only without producers.
+      tiling.stages = groups - 1;
+      // A thread holds two sets of sums, and the weights whole and in pieces.
+      const int64_t registers = tiling.padded(anchor.feature) + keys + (isMasked(anchor) ? 16 : 0);
+      if (keys <= length && registers <= 208 &&
+          (groups - 1) * warpgroupM < sizeOf({anchor.query}, problem.sizes) &&
+          sharedBytesOf(problem, tiling) <= problem.target.sharedBytes) {
+        found.push_back(tiling);
+      }
     }
   }
   return found;
@@ -197,11 +291,18 @@ bool hasUnevenTasks(const Problem& problem) {
   return skipsKeys(problem) && contains(anchor.ranges->end, anchor.query);
 }
 
-std::vector<Rated<AttentionTiling>> attentionTilingsOf(const Problem& problem) {
-  const bool groups = usesWarpgroupMma(problem.target, problem.stage.operandType);
+std::vector<Rated<AttentionTiling>> attentionTilingsOf(const Problem& problem, Split split) {
+  std::vector<AttentionTiling> all;
+  if (split != Split::None) {
+    all = splitTilings(problem, split);
+  } else if (usesWarpgroupMma(problem.target, problem.stage.operandType)) {
+    all = warpgroupTilings(problem);
+  } else {
+    all = warpTilings(problem);
+    std::ranges::copy(tensorFloatTilings(problem), std::back_inserter(all));
+  }
   std::vector<Rated<AttentionTiling>> rated;
-  for (const AttentionTiling& tiling : groups ? warpgroupTilings(problem) : warpTilings(problem))
-    rated.push_back({tiling, workOf(problem, tiling)});
+  for (const AttentionTiling& tiling : all) rated.push_back({tiling, workOf(problem, tiling)});
   return rated;
 }
 

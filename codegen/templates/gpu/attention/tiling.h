@@ -13,10 +13,17 @@ struct AttentionTiling {
   bool persistent = false;
   /// More than one only if a task has a single tile of keys; each then has its own stages.
   int consumers = 1;
-  /// Heads are padded to a multiple of this.
+  /// In shared memory, heads are padded to a multiple of this.
   int64_t unit = 16;
+  bool tensorFloatGroups = false;  ///< As in BlockConfig
+  Split split = Split::None;
 
   int64_t padded(const Expr& position) const { return roundUp(lengthOf(position), unit); }
+  /// How much of that the Dots take. Only warpgroups have a larger unit.
+  static int64_t multipliedDepth(const Attention& it) { return roundUp(lengthOf(it.depth), 16); }
+  int64_t multipliedFeatures(const Attention& it) const {
+    return roundUp(lengthOf(it.feature), unit > 16 ? 8 : 16);
+  }
 };
 
 inline int queryStagesOf(const AttentionTiling& tiling) {
@@ -40,6 +47,6 @@ bool skipsKeys(const Problem& problem);
 bool hasUnevenTasks(const Problem& problem);
 
 /// Those that the target can run.
-std::vector<Rated<AttentionTiling>> attentionTilingsOf(const Problem& problem);
+std::vector<Rated<AttentionTiling>> attentionTilingsOf(const Problem& problem, Split split);
 
 }  // namespace smalti::internal::codegen

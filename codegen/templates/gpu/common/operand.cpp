@@ -34,6 +34,13 @@ bool isCopyable(const Stage& stage, const Operand& operand) {
   return copyableView(stage, operand).has_value();
 }
 
+Expr elementOfTile(const Operand& operand, const Placement& place, const Expr& rows,
+                   const Expr& columns) {
+  return place.batch.at(operand.rows, place.firstRow + rows)
+      .at(operand.columns, place.firstColumn + columns)
+      .orZero(operand.element);
+}
+
 Expr pipelineTiles(Builder& b, const Stage& stage, const Operand& operand, const Placement& place,
                    const Expr& rows, const Expr& columns, const Expr& step, int depth) {
   if (const auto view = copyableView(stage, operand)) {
@@ -44,10 +51,8 @@ Expr pipelineTiles(Builder& b, const Stage& stage, const Operand& operand, const
     box.origin.insert(box.origin.end(), {place.firstRow, place.firstColumn});
     return b.pipeline(typeOf(stage, operand), rows, columns, step, depth, box);
   }
-  const Point point = place.batch.at(operand.rows, place.firstRow + rows)
-                          .at(operand.columns, place.firstColumn + columns);
   return b.pipeline(typeOf(stage, operand), rows, columns, step, depth,
-                    point.orZero(operand.element));
+                    elementOfTile(operand, place, rows, columns));
 }
 
 }  // namespace smalti::internal::codegen

@@ -24,6 +24,10 @@ struct Placement {
   Expr firstColumn;
 };
 
+/// At the tile axes `rows` and `columns` of such a tile, and zero outside the matrix.
+Expr elementOfTile(const Operand& operand, const Placement& place, const Expr& rows,
+                   const Expr& columns);
+
 /// A pipeline of tiles over (rows, columns), zero outside the matrix: copied if it can be, else
 /// computed.
 Expr pipelineTiles(Builder& b, const Stage& stage, const Operand& operand, const Placement& place,

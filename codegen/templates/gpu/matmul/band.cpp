@@ -5,7 +5,6 @@
 #include <cmath>
 
 #include "codegen/target/mma_instruction.h"
-#include "codegen/templates/gpu/matmul/split_products.h"
 
 namespace smalti::internal::codegen {
 namespace {
@@ -83,19 +82,13 @@ int64_t tileKOf(const Problem& problem, const Gemm& gemm) {
                            128 / bytes);
 }
 
-bool canSplitProducts(const Stage& stage, const Gemm& gemm) {
-  // Where a few terms dominate a shorter sum, the pieces leave over 1.5 times the error of
-  // multiply-adds: 2.3 times at K = 64, and 1.54 at 200.
-  constexpr int64_t shortestSum = 256;
-  // Merged groups add only zeros.
-  const auto* conv = std::get_if<Conv>(&stage.anchor);
-  return hasWeights(stage, gemm) && feedOf(stage, gemm) != Feed::Computed &&
-         isTrue(countOf(conv ? conv->depth() : gemm.k) >= shortestSum);
+bool splitsRightTiles(const Stage& stage, const Gemm& gemm) {
+  return gemm.split != Split::None && !hasWeights(stage, gemm);
 }
 
 bool promotesSums(const Problem& problem, const Gemm& gemm) {
   const Stage& stage = problem.stage;
-  if (gemm.splitsProducts) return true;
+  if (gemm.split != Split::None) return true;
   return problem.target.truncatesFloat8Sums() && bytesOf(stage.operandType) == 1 &&
          isFloat(stage.result.type()) && !isTrue(GemmBand::stepsOf(problem, gemm) <= 1);
 }
@@ -152,7 +145,7 @@ Point GemmBand::tapAt(const Expr& position) const {
 Expr GemmBand::firstKAt(const Expr& position) const { return position % chunks_ * k_.extent(); }
 
 /// As [matrix and step][place][depth], so that every tile is one run of memory, unless by depth.
-View GemmBand::packWeights(const Expr& weights) {
+View GemmBand::packWeights(const Expr& weights, ElementType type) {
   const Expr steps = stepsOf(problem_, gemm_);
   const Expr places = placesOf(problem_, gemm_);
   const Expr& depth = k_.extent();
@@ -164,7 +157,7 @@ View GemmBand::packWeights(const Expr& weights) {
                           .at(gemm_.k, firstKAt(axes[1]) + axes[3]);
   if (isPackedByDepth(problem_, gemm_)) std::swap(axes[2], axes[3]);
   const Expr &rows = axes[2].extent(), &columns = axes[3].extent();
-  return {b_.pack(weightTypeOf(stage_, gemm_), axes, point.orZero(weights)),
+  return {b_.pack(type, axes, point.orZero(weights)),
           0,
           {countOf(gemm_.batch) * steps, rows, columns},
           {rows * columns, columns, 1}};
@@ -198,20 +191,25 @@ void GemmBand::pipelineOperands(const Expr& step, const Expr& position, const Ex
   const Operand right = rightOf(gemm_);
   if (hasWeights(stage_, gemm_)) {
     const Expr slab = matrix_ * stepsOf(problem_, gemm_) + packedStepAt(position);
+    const Split split = gemm_.split;
     const auto packed = [&](const Expr& weights) {
-      const ElementType type = weightTypeOf(stage_, gemm_);
-      const View view = weights_.emplace_back(packWeights(weights));
+      const ElementType type =
+          split == Split::None ? weightTypeOf(stage_, gemm_) : formatOf(split).type;
+      const View view = weights_.emplace_back(packWeights(weights, type));
       return isPackedByDepth(problem_, gemm_)
                  ? b_.pipeline(type, k_, j, step, stages, Box{view, {slab, 0, firstPlace}, 1})
                  : b_.pipeline(type, j, k_, step, stages, Box{view, {slab, firstPlace, 0}, 1});
     };
-    if (gemm_.splitsProducts) {
-      const Pieces pieces = piecesOfWeight(gemm_.right);
-      rights_ = {packed(pieces.high), packed(pieces.low)};
-    } else {
-      rights_ = {packed(gemm_.right)};
-    }
+    // The pieces of the longer sums, which hold most weights, are their only copy.
+    rights_ = mapped(split == Split::None          ? Exprs{gemm_.right}
+                     : split == Split::TensorFloat ? reversiblePiecesOf(gemm_.right)
+                                                   : piecesOf(gemm_.right, split),
+                     packed);
     for (const Twin& twin : gemm_.twins) rights_.push_back(packed(twin.right));
+  } else if (gemm_.split != Split::None) {
+    rightPieces_.emplace(b_, stage_, gemm_.split, right,
+                         Placement{tapAt(position), firstPlace, firstK}, j, k_, step, stages, 2);
+    rights_ = rightPieces_->pieces();
   } else if (!isCopyable(stage_, right) && isCopyable(stage_, right.transposed())) {
     rights_ = {pipeline(right.transposed(), firstK, firstPlace, k_, j)};
   } else {
@@ -227,27 +225,36 @@ Expr GemmBand::pipelineEpilogue(const Expr& load, const Expr& step, const Expr& 
 }
 
 void GemmBand::advance(int64_t slide) {
-  for (const Expr& right : rights_) b_.advance(right);
+  for (const Expr& right : rightPieces_ ? Exprs() : rights_) b_.advance(right);
   if (slide == 0) b_.advance(left_);
 }
 
 void GemmBand::release(int64_t slide) {
   if (slide == 0) b_.release(left_);
-  for (const Expr& right : rights_) b_.release(right);
+  for (const Expr& right : rightPieces_ ? Exprs() : rights_) b_.release(right);
+}
+
+void GemmBand::splitRight(const Expr& exists) {
+  if (rightPieces_) b_.when(exists, [&] { rightPieces_->advance(b_); });
 }
 
 void GemmBand::repairSplitProducts(const Expr& sums, const Expr& place) {
   const Expr isFinite = apply(Op::Abs, {sums}) < INFINITY;
   b_.when(!isFinite, [&] {
-    const Expr steps = stepsOf(problem_, gemm_), &places = weights_[0].extents[1];
+    const Expr steps = stepsOf(problem_, gemm_), places = placesOf(problem_, gemm_);
     const Expr whole = b_.tile(sums.operands(), atColumn(place).orZero(gemm_.bias));
     b_.loop(steps * k_.extent(), [&](const Expr& position) {
       const Expr step = position / k_.extent(), k = position % k_.extent();
       const Expr offset = ((matrix_ * steps + step) * places + place) * k_.extent() + k;
-      const Pieces weight{b_.load(weights_[0].buffer, offset, place < places),
-                          b_.load(weights_[1].buffer, offset, place < places)};
-      const Point point = tapAt(step).at(gemm_.k, firstKAt(step) + k).at(gemm_.m, firstRow_ + i_);
-      b_.assign(whole, multiplyAdd(point.orZero(gemm_.left), weightOf(weight), whole));
+      const auto pieceIn = [&](const View& it) {
+        return b_.load(it.buffer, offset, place < places);
+      };
+      const Point term = tapAt(step).at(gemm_.k, firstKAt(step) + k);
+      const Expr right = gemm_.split == Split::TensorFloat && !rightPieces_
+                             ? wholeOf(mapped(weights_, pieceIn))
+                             : term.at(gemm_.n, columnAt(place)).orZero(gemm_.right);
+      b_.assign(whole,
+                multiplyAdd(term.at(gemm_.m, firstRow_ + i_).orZero(gemm_.left), right, whole));
     });
     b_.assign(sums, where(isFinite, sums, whole));
   });

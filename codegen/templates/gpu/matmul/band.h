@@ -2,6 +2,7 @@
 
 // How a GEMM's operands are packed, and reach shared memory.
 
+#include "codegen/templates/gpu/common/splitting.h"
 #include "codegen/templates/gpu/matmul/gemm.h"
 
 namespace smalti::internal::codegen {
@@ -56,8 +57,10 @@ class GemmBand {
   /// Whether the left tile is computed in registers, from one that is copied.
   bool scalesLeft() const { return copiedLoad_.defined() && copiedLoad_ != gemm_.left; }
   bool promotesSums() const { return codegen::promotesSums(problem_, gemm_); }
-  /// If so, the right tiles are the high and the low pieces of the weights.
-  bool splitsProducts() const { return gemm_.splitsProducts; }
+  /// Not None if the right tiles are the pieces of the one right operand.
+  Split split() const { return gemm_.split; }
+  /// Where `exists`, makes the next of those, unless advance() takes them from packed weights.
+  void splitRight(const Expr& exists);
   /// Computes again, by multiply-adds, those split `sums` at `place` that are not finite.
   void repairSplitProducts(const Expr& sums, const Expr& place);
 
@@ -66,7 +69,7 @@ class GemmBand {
   Expr packedStepAt(const Expr& position) const;
   Point tapAt(const Expr& position) const;
   Expr firstKAt(const Expr& position) const;
-  View packWeights(const Expr& weights);
+  View packWeights(const Expr& weights, ElementType type);
 
   Builder& b_;
   const Problem& problem_;
@@ -77,6 +80,7 @@ class GemmBand {
   Expr copiedLoad_;
   Expr left_;
   Exprs rights_;
+  std::optional<PieceTiles> rightPieces_;
   std::vector<View> weights_;  ///< Of each right tile, if they are packed
 };
 

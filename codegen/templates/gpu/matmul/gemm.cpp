@@ -3,9 +3,9 @@
 
 #include <algorithm>
 
+#include "codegen/templates/gpu/common/splitting.h"
 #include "codegen/templates/gpu/matmul/epilogue.h"
 #include "codegen/templates/gpu/matmul/row_sums.h"
-#include "codegen/templates/gpu/matmul/split_products.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::codegen {
@@ -13,11 +13,13 @@ namespace smalti::internal::codegen {
 void mainLoop(Builder& b, GemmBand& band, const Exprs& accumulators, const Expr& first,
               const Expr& count, const std::function<void()>& meanwhile) {
   // A step's MMAs run while the next step's tiles are awaited, unless they hold registers.
-  const bool promotes = band.promotesSums(), splits = band.splitsProducts();
+  const Split split = band.split();
+  const bool promotes = band.promotesSums(), splits = split != Split::None;
   const int inFlight = band.scalesLeft() || promotes ? 0 : 1;
   Exprs sums = accumulators;
   if (promotes) sums = {b.tile(sums[0].operands(), sums[0].type())};
 
+  band.splitRight(count > 0);
   b.pingPong([&] {
     b.loop(count / band.slides(), [&](const Expr& round) {
       for (int64_t slide = 0; slide < band.slides(); ++slide) {
@@ -26,7 +28,8 @@ void mainLoop(Builder& b, GemmBand& band, const Exprs& accumulators, const Expr&
         const Expr left = band.leftAt(first + step);
         const Exprs& rights = band.rights();
         if (splits) {
-          dotPieces(b, sums[0], left, {rights[0], rights[1]}, band.k());
+          dotPieces(b, split, sums[0], keepPieces(b, split, left), rights, band.k());
+          band.splitRight(step + 1 < count);
         } else {
           for (size_t n = 0; n < sums.size(); ++n)
             b.dot(sums[n], left, rights[n], band.k(), boolean(!promotes));
@@ -35,7 +38,10 @@ void mainLoop(Builder& b, GemmBand& band, const Exprs& accumulators, const Expr&
         b.waitForDots(inFlight);
         b.when(step >= inFlight, [&] { band.release(slide); });
         const Expr& total = accumulators[0];
-        if (promotes) b.assign(total, splits ? plusScaled(total, sums[0]) : total + sums[0]);
+        if (promotes) {
+          b.assign(total, splits ? multiplyAdd(sums[0], formatOf(split).inverseScale(), total)
+                                 : total + sums[0]);
+        }
       }
     });
   });
@@ -49,7 +55,7 @@ std::string nameOf(const Problem& problem, const Gemm& gemm, const Tiling& tilin
   const auto option = [](const char* word, int value) {
     return value > 1 ? fmt::format("_{}{}", word, value) : "";
   };
-  return fmt::format("{}_{}x{}x{}_w{}_s{}{}{}{}{}{}{}",
+  return fmt::format("{}_{}x{}x{}_w{}_s{}{}{}{}{}{}{}{}",
                      gemm.halo > 0           ? "halo_conv"
                      : !gemm.windows.empty() ? "conv"
                      : gemm.twins.empty()    ? "matmul"
@@ -59,9 +65,7 @@ std::string nameOf(const Problem& problem, const Gemm& gemm, const Tiling& tilin
                      option("multicast", tiling.multicast),
                      tiling.pipelinesEpilogue ? "_pipelined" : "",
                      tiling.persistent ? "_persistent" : "",
-                     gemm.splitsProducts        ? "_3xtf32"
-                     : tiling.tensorFloatGroups ? "_groups"
-                                                : "");
+                     tiling.tensorFloatGroups ? "_groups" : "", suffixOf(gemm.split));
 }
 
 Program write(const Problem& problem, const Gemm& gemm, const Tiling& tiling) {
@@ -71,7 +75,7 @@ Program write(const Problem& problem, const Gemm& gemm, const Tiling& tiling) {
              .cluster = tiling.splitK * tiling.multicast,
              .persistent = tiling.persistent,
              .tensorFloatGroups = tiling.tensorFloatGroups,
-             .splitsProducts = gemm.splitsProducts});
+             .split = gemm.split});
   std::vector<Twin> matmuls = {{gemm.right, gemm.bias, problem.stage.result}};
   matmuls.insert(matmuls.end(), gemm.twins.begin(), gemm.twins.end());
 
@@ -111,7 +115,7 @@ Program write(const Problem& problem, const Gemm& gemm, const Tiling& tiling) {
   mainLoop(b, band, sums, firstStep, steps, [&] { rowSums.add(band); });
   const Exprs totals = rowSums.totals();
   if (tiling.splitK > 1) b.sumAcrossCluster(results[0], sums[0], totals);
-  if (gemm.splitsProducts) band.repairSplitProducts(results[0], firstResult + share);
+  if (gemm.split != Split::None) band.repairSplitProducts(results[0], firstResult + share);
   if (gemm.overrunsGroups)
     repairGroups(b, problem.stage, gemm, band.atResult(firstResult + share), results[0]);
 
@@ -148,25 +152,24 @@ Candidates gemmCandidates(const Problem& problem, const std::vector<Gemm>& forms
 }
 
 Candidates matmulCandidates(const Problem& problem) {
-  Candidates found = gemmCandidates(problem, formsOf(problem));
-  const auto split = forSplitProducts(problem);
-  if (!split) return found;
-  std::vector<Gemm> forms = formsOf(*split);
-  std::erase_if(forms, [&](const Gemm& it) { return !canSplitProducts(problem.stage, it); });
-  if (forms.empty()) return found;
-  for (Gemm& form : forms) form.splitsProducts = true;
-  const Gemm& plain = forms[0];
-  const int64_t weights =
-      sizeOf(joined({plain.batch, plain.n, plain.taps, plain.k}), problem.sizes);
-  for (Candidate& each : gemmCandidates(*split, forms)) {
-    each.work.value().kernelBytes += 1.0 * weights * sizeof(float);  // The second pieces
-    found.push_back(std::move(each));
-  }
-  std::ranges::stable_sort(found, {}, [&](const Candidate& it) {
-    return cyclesOf(it.work.value(), problem.target.processors);
-  });
-  if (found.size() > shortList) found.erase(found.begin() + shortList, found.end());
-  return found;
+  Candidates plain = gemmCandidates(problem, formsOf(problem));
+  const auto allowed = forSplitProducts(problem);
+  if (!allowed) return plain;
+  std::vector<Gemm> forms = formsOf(*allowed);
+  // Merged groups add only zeros.
+  const auto* conv = std::get_if<Conv>(&problem.stage.anchor);
+  const Expr terms = countOf(conv ? conv->depth() : forms[0].k);
+  // A shorter sum waits for memory: at K = 16 on an H100, pieces took 1.4 times as long.
+  constexpr int64_t shortestSum = 48;
+  if (!isTrue(terms >= shortestSum)) return plain;
+  for (Gemm& form : forms) form.split = splitFor(terms);
+  Candidates others = gemmCandidates(*allowed, forms);
+  // The pieces are larger than the weights.
+  const Gemm& gemm = forms[0];
+  const double weights = sizeOf(joined({gemm.batch, gemm.n, gemm.taps, gemm.k}), problem.sizes);
+  const double extra = sizesOf(*allowed, gemm).rightSize - 1;
+  for (Candidate& each : others) each.work.value().kernelBytes += weights * sizeof(float) * extra;
+  return fastestOfBoth(problem.target, std::move(plain), std::move(others));
 }
 
 }  // namespace smalti::internal::codegen

@@ -41,7 +41,7 @@ struct Gemm : Contract {
   int64_t halo = 0;
   /// Whether a group's sum also runs over channels of other groups, with weights of zero.
   bool overrunsGroups = false;
-  bool splitsProducts = false;  ///< See split_products.h
+  Split split = Split::None;
 
   /// The successive steps that share a tile of the left operand.
   int64_t slides() const { return halo > 0 ? lengthOf(taps.back()) : 1; }
@@ -97,8 +97,8 @@ bool isCopiedAlongK(const Stage& stage, const Gemm& gemm);
 /// The depth of one step. It depends on no run-time size, since weights are packed by it.
 int64_t tileKOf(const Problem& problem, const Gemm& gemm);
 
-/// Whether a GEMM in a problem from forSplitProducts() can take that form.
-bool canSplitProducts(const Stage& stage, const Gemm& gemm);
+/// Whether its products are split, and its right operand is not packed as pieces.
+bool splitsRightTiles(const Stage& stage, const Gemm& gemm);
 
 /// Whether each step's sums leave the tensor cores, which doubles a tile's registers. Some cut
 /// a running sum of float8 matmuls to about 14 bits, which loses 1.5% of 1,024 positive terms.

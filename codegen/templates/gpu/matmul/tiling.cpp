@@ -3,10 +3,12 @@
 #include "codegen/templates/gpu/matmul/tiling.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "codegen/target/mma_instruction.h"
 #include "codegen/templates/gpu/matmul/column_sums.h"
 #include "codegen/templates/gpu/matmul/epilogue.h"
+#include "codegen/tile/split_products.h"
 
 namespace smalti::internal::codegen {
 
@@ -45,7 +47,11 @@ Sizes sizesOf(const Problem& problem, const Gemm& gemm) {
   sizes.halo = gemm.halo;
   sizes.slides = gemm.slides();
   sizes.sumsColumns = gemm.columnSums.has_value();
-  sizes.pieces = gemm.splitsProducts ? 2 : 1;
+  sizes.split = gemm.split;
+  if (gemm.split != Split::None) {
+    (splitsRightTiles(problem.stage, gemm) ? sizes.madeSize : sizes.rightSize) =
+        formatOf(gemm.split).bytes() / 4.0;
+  }
   sizes.shortLines = gemm.image && sizes.stepBytes == 32 && size(gemm.k) < depth;
   if (sizes.sumsColumns) sizes.epilogueOperations += 3.0 * (1 + gemm.columnSums->outputs.size());
   return sizes;
@@ -74,7 +80,7 @@ Work commonWorkOf(const Problem& problem, const Sizes& sizes, const Tiling& tili
           .ahead = aheadOf(tiling.stages, steps, tiling.persistent),
           // Multicast saves much less than the half of the weights that it no longer fetches.
           .fetchedBytes = (sizes.fetchedRows(tiling.m) +
-                           tiling.n * sizes.pieces * (tiling.multicast > 1 ? 0.84 : 1)) *
+                           tiling.n * sizes.rightSize * (tiling.multicast > 1 ? 0.84 : 1)) *
                           sizes.stepBytes,
           .epilogueInstructions = results * (2 + sizes.epilogueOperations) / 32,
           .epilogueBytes = results * (sizes.epilogueBytes - (tiling.pipelinesEpilogue ? 0.5 : 0)) *
@@ -86,7 +92,7 @@ int64_t panelsOf(const Problem& problem, const Sizes& sizes, const Tiling& tilin
   // Tasks that all run at once have no order, and a last panel that is not full would add some.
   if (tasksOf(sizes, tiling) * tiling.splitK <= int64_t{2} * problem.target.processors) return 1;
   const int64_t fewest =
-      divideUp(sizes.n * sizes.pieces * sizes.steps * sizes.stepBytes, cachedBytes);
+      std::ceil(sizes.rightSize * sizes.n * sizes.steps * sizes.stepBytes / cachedBytes);
   for (int64_t panels = fewest; panels <= 2 * fewest; ++panels) {
     if (tiles % panels == 0) return panels;
   }
@@ -114,14 +120,20 @@ Work workOf(const Problem& problem, const Sizes& sizes, const Tiling& tiling, Fe
     work.concurrency = residentBlocks(problem.target, int64_t{32} * tiling.warps, 80 + tiling.n / 2,
                                       2 * (tiling.m + tiling.n) * sizes.stepBytes);
   }
-  if (sizes.pieces > 1) {
+  int pieces = 1;
+  if (sizes.split != Split::None) {
+    const SplitFormat& format = formatOf(sizes.split);
+    const int64_t made = sizes.madeSize > 0 ? tiling.n : 0;
+    if (made == 0) pieces = format.pieces;
     work.warpgroupMma *= 3;
-    work.sharedBytes += 2.0 * tiling.n * tiling.m / warpgroupM * sizes.stepBytes;
-    work.instructions += tiling.m * (5 * sizes.tileK + tiling.n) / 32.0;
+    work.sharedBytes +=
+        (2.0 * tiling.n * tiling.m / warpgroupM + made * (2 + sizes.madeSize)) * sizes.stepBytes;
+    work.instructions +=
+        ((tiling.m + made) * (2 + format.instructions()) * sizes.tileK + tiling.m * tiling.n) / 32;
   }
   // On an H100 a short line takes 3 to 8 cycles.
   work.tmaLines = sizes.fetchedRows(tiling.m) * (sizes.shortLines ? 8 : 1) +
-                  1.0 * tiling.n * sizes.pieces / tiling.multicast;
+                  1.0 * tiling.n * pieces / tiling.multicast;
   return work;
 }
 
@@ -137,7 +149,7 @@ bool fitStages(Tiling& tiling, const Sizes& sizes, int64_t bytes) {
       tiling.persistent || !sizes.fixedSteps ? mostStages : divideUp(sizes.steps, tiling.splitK);
   const auto fits = [&](int stages) {
     const int64_t rows = leftStagesOf(stages, sizes.slides) * (tiling.m + roundUp(sizes.halo, 8));
-    return (rows + stages * tiling.n * sizes.pieces) * sizes.stepBytes <=
+    return (rows + tiling.n * (stages * sizes.rightSize + 2 * sizes.madeSize)) * sizes.stepBytes <=
            bytes - inbox - epilogue - exchange - 2048;
   };
   tiling.stages = static_cast<int>(std::min<int64_t>(useful, mostStages));
@@ -212,7 +224,7 @@ void addPersistent(const Target& target, const Sizes& sizes, std::vector<Tiling>
   constexpr Tiling splitShapes[] = {{128, 128, 8}, {128, 96, 8},  {128, 64, 8},  {256, 32, 8},
                                     {128, 32, 8},  {192, 64, 12}, {192, 96, 12}, {192, 32, 12}};
   using Shapes = std::span<const Tiling>;
-  for (Tiling tiling : sizes.pieces > 1 ? Shapes(splitShapes) : Shapes(shapes)) {
+  for (Tiling tiling : sizes.split != Split::None ? Shapes(splitShapes) : Shapes(shapes)) {
     tiling.persistent = true;
     if (!suits(sizes, tiling) || !fitStages(tiling, sizes, target.sharedBytes)) continue;
     if (tasksOf(sizes, tiling) <= target.processors && !found.empty()) continue;
@@ -232,7 +244,7 @@ std::vector<Rated<Tiling>> tilingsOf(const Problem& problem, const Gemm& gemm) {
   const Target& target = problem.target;
   const ElementType type = problem.stage.operandType;
   const bool tensorFloats = type == ElementType::Float32 && target.hasWarpgroupTf32() &&
-                            (gemm.splitsProducts || isCopiedAlongK(problem.stage, gemm));
+                            (gemm.split != Split::None || isCopiedAlongK(problem.stage, gemm));
   if (!tensorFloats && !usesWarpgroupMma(target, type)) return warpTilingsOf(problem, gemm);
   const Feed feed = feedOf(problem.stage, gemm);
   Sizes sizes = sizesOf(problem, gemm);
@@ -256,7 +268,7 @@ std::vector<Rated<Tiling>> tilingsOf(const Problem& problem, const Gemm& gemm) {
     std::erase_if(found, [&](const Tiling& tiling) {
       const int64_t sums = tiling.m * tiling.n / (tiling.warps * 32);
       const int64_t most =
-          sizes.pieces > 1 ? (tiling.warps > 8 ? 48 : 64) : (tiling.warps > 8 ? 64 : 96);
+          sizes.split != Split::None ? (tiling.warps > 8 ? 48 : 64) : (tiling.warps > 8 ? 64 : 96);
       return tiling.consumers > 1 || sums > most;
     });
   }

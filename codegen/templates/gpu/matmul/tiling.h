@@ -35,7 +35,10 @@ struct Sizes {
   double epilogueOperations;  ///< For each result
   int64_t halo, slides;       ///< As in Gemm
   bool sumsColumns;
-  int64_t pieces;   ///< Of each weight: two with split products
+  Split split;
+  /// Over the size of the right operand: that of what is fetched of it, and that of the pieces
+  /// which the consumer makes of it.
+  double rightSize = 1, madeSize = 0;
   bool shortLines;  ///< Whether TMA pads each pixel of an image to its shortest line
 
   /// The rows of the left operand that each step fetches for a tile of `rows`.

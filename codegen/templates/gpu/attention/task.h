@@ -1,0 +1,46 @@
+#pragma once
+
+// What a task of attention takes: its queries, and its tiles of keys in their order.
+
+#include "codegen/templates/gpu/attention/running_softmax.h"
+#include "codegen/templates/gpu/attention/tiling.h"
+
+namespace smalti::internal::codegen {
+
+/// The tiles of keys that a task takes. The last `trailing` come first, backwards, so that only
+/// step zero can have a partial tile. The rest follow in order, and those after `masked` steps are
+/// plain.
+///
+///   tile   0 1 2 3 4 5 6     . empty   m masked   p plain
+///          . m p p m m .
+///   step     2 3 4 1 0
+struct Visit {
+  Expr first, steps, trailing, masked;
+  /// The keys of the task's share, if they are divided. Step zero's tile may lie outside it.
+  Expr firstKey = 0, endKey;
+
+  Expr tileAt(const Expr& step) const {
+    return first + where(step < trailing, steps - 1 - step, step - trailing);
+  }
+};
+
+struct AttentionTask {
+  /// Declares the tasks and the tile axes.
+  AttentionTask(Builder& b, const Problem& problem, const AttentionTiling& tiling);
+
+  /// The keys of step zero.
+  RunningSoftmax::Keys placeFirst(RunningSoftmax& softmax) const;
+  /// Writes the loops over the other steps.
+  void forEachLaterStep(
+      Builder& b, RunningSoftmax& softmax,
+      const std::function<void(const Expr& step, const RunningSoftmax::Keys&)>& attend) const;
+
+  /// The tile axes of queries, keys, the width of those, and the width of values.
+  Expr i, j, d, f;
+  Expr firstQuery, share;
+  Point head, row;  ///< The second also picks the query at `i`
+  Visit visit;
+  Expr length;  ///< Of all the keys
+};
+
+}  // namespace smalti::internal::codegen
