@@ -69,6 +69,13 @@ bool loadsOrdered(const Pipeline& pipeline, const Program& program) {
   });
 }
 
+/// Whether a pipeline beside warpgroup MMA is worth holding in registers for a step: it only copies
+/// rows, and the program has no further Dots, whose tiles would need those registers.
+bool suitsRegisters(const Pipeline& pipeline, const Program& program) {
+  return copiesRows(pipeline) && !loadsOrdered(pipeline, program) &&
+         statementsOf<Dot>(program).size() == 1;
+}
+
 PipelinePlan planPipeline(const Pipeline& pipeline, const Program& program, const Target& target) {
   PipelinePlan plan{
       {pipeline.type, lengthOf(pipeline.tile.operand(0)), lengthOf(pipeline.tile.operand(1))}};
@@ -90,7 +97,7 @@ PipelinePlan planPipeline(const Pipeline& pipeline, const Program& program, cons
   } else if (mmaKindOf(program, target, pipeline.type) == MmaKind::Warpgroup ||
              loadsOrdered(pipeline, program)) {
     // One stage is filled while a Dot may still be reading the other.
-    plan.fetch = Fetch::OnDemand;
+    plan.fetch = suitsRegisters(pipeline, program) ? Fetch::Prefetch : Fetch::OnDemand;
     plan.stages = std::min(pipeline.stages, 2);
   } else {
     planPrefetching(pipeline, target, plan);
@@ -127,6 +134,12 @@ Expr accumulatorOf(const Statement& statement, const Exprs& known) {
 }
 
 }  // namespace
+
+bool copiesRows(const Pipeline& pipeline) {
+  const Expr element = elementOf(pipeline);
+  return element.op() == Op::Load && strideOf(element.operand(0), pipeline.tile.operand(0)) &&
+         strideOf(element.operand(0), pipeline.tile.operand(1)).value_or(0) == 1;
+}
 
 int64_t Staging::stageBytes() const {
   if (transposed && swizzleBytes == 0) return Staging{type, columns, rows}.stageBytes();
@@ -186,8 +199,10 @@ BlockPlan planBlock(const Program& program, const Target& target) {
     PipelinePlan& staged = plan.pipelines.emplace_back(planPipeline(pipeline, program, target));
     if (staged.fetch == Fetch::Tma) staged.producer = plan.producers++;
     SMALTI_CHECK(staged.fetch == Fetch::Tma || config.consumers == 1);
-    staged.start = reserve(staged.stageBytes() * staged.stages,
-                           staged.fetch == Fetch::Prefetch ? bankPeriod : stageAlignment);
+    const bool isOnWarpgroups = mmaKindOf(program, target, pipeline.type) == MmaKind::Warpgroup;
+    staged.start =
+        reserve(staged.stageBytes() * staged.stages,
+                staged.fetch == Fetch::Prefetch && !isOnWarpgroups ? bankPeriod : stageAlignment);
   }
 
   for (const ProgramBuffer& buffer : program.buffers) {

@@ -79,6 +79,10 @@ struct BlockPlan {
   bool uses(Fetch fetch) const { return !pipelinesWith(fetch).empty(); }
 };
 
+/// Whether a pipeline's tiles are parts of a row-major matrix, aligned or not. A thread can then
+/// take a little of many rows, which it cannot afford if it must divide to find each.
+bool copiesRows(const Pipeline& pipeline);
+
 BlockPlan planBlock(const Program& program, const Target& target);
 
 /// A SumAcrossCluster sends whole packets of 32-bit words: this many from each thread to each

@@ -133,10 +133,7 @@ Runs runsAlong(const Expr& position, const Program& program) {
   bool crossed = false;
   const auto note = [&](int buffer, const Expr& offset, const Expr& mask) {
     if (program.buffers[buffer].constant || !contains(offset, position)) return;
-    int64_t run = Runs().longest;
-    while (run > std::max<int64_t>(widest, 1) && !movesAsVector(offset, mask, position, run))
-      run /= 2;
-    widest = std::max(widest, run);
+    if (widest < Runs().longest) widest = std::max(widest, widestVectorOf(offset, mask, position));
     crossed |= !isTrue(strideOf(offset, position).value_or(1) <= 4);
   };
   // Shared memory has no sectors.
@@ -155,6 +152,12 @@ Runs runsAlong(const Expr& position, const Program& program) {
 }
 
 }  // namespace
+
+int64_t widestVectorOf(const Expr& offset, const Expr& mask, const Expr& position) {
+  int64_t run = Runs().longest;
+  while (run > 1 && !movesAsVector(offset, mask, position, run)) run /= 2;
+  return run;
+}
 
 MmaKind mmaKindOf(const Program& program, const Target& target, ElementType type) {
   if (program.config.tensorFloatGroups || usesWarpgroupMma(target, type)) return MmaKind::Warpgroup;

@@ -37,6 +37,9 @@ struct Runs {
   int64_t sideBySide = 4;
 };
 
+/// The most successive elements along `position` that one instruction can move, up to a whole run.
+int64_t widestVectorOf(const Expr& offset, const Expr& mask, const Expr& position);
+
 struct Distribution {
   /// An Axis: a thread's index in its consumer.
   Expr thread;

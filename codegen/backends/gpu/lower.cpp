@@ -77,7 +77,12 @@ Geometry gpuGeometry(const Program& program, const Target& machine) {
   // that compute their tiles, or if they wait for each other at every step.
   const bool isRoutine =
       program.pipelines.empty() && std::ranges::any_of(program.buffers, &ProgramBuffer::ordered);
-  geometry.startsEarly = plan.gatherBarriers < 0 && !isRoutine && !plan.uses(Fetch::OnDemand);
+  const bool gathers =
+      plan.uses(Fetch::OnDemand) ||
+      std::ranges::any_of(plan.pipelinesWith(Fetch::Prefetch), [&](const int pipeline) {
+        return mmaKindOf(program, target, plan.pipelines[pipeline].type) == MmaKind::Warpgroup;
+      });
+  geometry.startsEarly = plan.gatherBarriers < 0 && !isRoutine && !gathers;
   for (const int pipeline : plan.pipelinesWith(Fetch::Tma)) {
     geometry.tensorMaps.push_back(
         tensorMapOf(program.pipelines[pipeline], plan.pipelines[pipeline]));

@@ -6,6 +6,9 @@
 //   barrier                                   barrier
 //   start tile n + stages - 1                 load tile n + 1 into the registers
 //   use tile n                                use tile n
+//
+// A warpgroup's MMA may still be reading the tile before the last, so its stores need a barrier
+// before them too.
 
 #include <algorithm>
 #include <numeric>
@@ -19,6 +22,9 @@ namespace {
 
 using ir::Value;
 
+/// The threads that share a row. With 16, GEMMs that gather take up to 24% longer on an H100.
+constexpr int64_t mostAcross = 32;
+
 /// Up to sixteen bytes of a tile's row.
 struct Chunk {
   Expr row, column;
@@ -26,10 +32,20 @@ struct Chunk {
   Expr exists;
 };
 
-/// Those of this thread. Neighbouring threads take neighbouring chunks.
-std::vector<Chunk> chunksOf(const Staging& staging, const Expr& self) {
-  const int64_t length = std::gcd(staging.columns, bufferAlignment / bytesOf(staging.type));
-  const int64_t across = std::gcd(staging.columns / length, lengthOf(self));
+/// Those of this thread. Neighbouring threads take neighbouring chunks. In rows that are not
+/// aligned, a chunk is what one load can move, so that each load of a warp uses whole sectors.
+std::vector<Chunk> chunksOf(const Pipeline& pipeline, const PipelinePlan& staging,
+                            const Expr& self) {
+  int64_t length = std::gcd(staging.columns, bufferAlignment / bytesOf(staging.type));
+  int64_t threads = lengthOf(self);
+  if (!staging.asynchronous && !staging.transposed && bytesOf(staging.type) == 2 &&
+      copiesRows(pipeline)) {
+    threads = std::gcd(threads, mostAcross);
+    const Expr element = elementOf(pipeline);
+    length = std::gcd(length,
+                      widestVectorOf(element.operand(0), element.mask(), pipeline.tile.operand(1)));
+  }
+  const int64_t across = std::gcd(staging.columns / length, threads);
   const int64_t down = lengthOf(self) / across;
   const int64_t turns = divideUp(staging.rows, down);
   std::vector<Chunk> chunks;
@@ -78,7 +94,7 @@ class Prefetcher : public CopyLowering {
 
   void advance(const std::vector<int>& pipelines) override {
     std::vector<int> held;
-    bool overwrites = false;
+    bool overwrites = false, feedsWarpgroups = false;
     int ahead = INT32_MAX;
     for (const int pipeline : pipelines) {
       const PipelinePlan& plan = thread_.plan.pipelines[pipeline];
@@ -94,7 +110,9 @@ class Prefetcher : public CopyLowering {
         ahead = std::min(ahead, aheadOf(pipeline));
       } else {
         held.push_back(pipeline);
-        overwrites |= plan.stages == 1 && stepsOf(pipeline).integer() != 1;
+        feedsWarpgroups |=
+            mmaKindOf(thread_.program, thread_.target, plan.type) == MmaKind::Warpgroup;
+        overwrites |= (plan.stages == 1 || feedsWarpgroups) && stepsOf(pipeline).integer() != 1;
       }
     }
 
@@ -103,6 +121,7 @@ class Prefetcher : public CopyLowering {
       storeVectors(thread_, writesOf(pipeline),
                    [&](size_t vector) { return f_.read(rings_[pipeline].held[vector]); });
     }
+    if (feedsWarpgroups) thread_.vendor->publishStores();
     // Every advance ends a group of copies, so at least this many have ended since the tiles' own.
     if (!drained_.empty()) thread_.vendor->waitForCopies(ahead - 1);
     thread_.syncConsumer();
@@ -153,7 +172,7 @@ class Prefetcher : public CopyLowering {
     const PipelinePlan& plan = thread_.plan.pipelines[pipeline];
     const Expr element = thread_.lowered(elementOf(source));
     std::vector<Write> writes;
-    for (const Chunk& chunk : chunksOf(plan, thread_.plan.distribution.thread)) {
+    for (const Chunk& chunk : chunksOf(source, plan, thread_.plan.distribution.thread)) {
       for (int64_t next = 0; next < chunk.length; ++next) {
         const Expr column = chunk.column + next;
         const Expr value = substitute(element, source.tile.operands(), {chunk.row, column});
@@ -173,7 +192,7 @@ class Prefetcher : public CopyLowering {
     thread_.bind(source.step, step);
     thread_.pointAt(pipeline, stage);
     const Expr element = elementOf(source);
-    for (const Chunk& chunk : chunksOf(plan, thread_.plan.distribution.thread)) {
+    for (const Chunk& chunk : chunksOf(source, plan, thread_.plan.distribution.thread)) {
       const Expr first = substitute(element, source.tile.operands(), {chunk.row, chunk.column});
       const bool reads = first.op() == Op::Load;
       const Expr bytes =

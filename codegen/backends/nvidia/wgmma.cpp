@@ -24,8 +24,11 @@ class SharedOperand {
     ir::Function& f = thread.f;
     // The swizzle goes by the bits of each address, so a matrix may start at any row of a stage.
     firstRow = f.add(firstRow, thread.word(constantTerm(tile.operand(0))));
+    // Of a transposed one it is a column, at the start of a panel.
+    const int64_t rowBytes =
+        transposed_ ? staging_.rows * bytesOf(staging_.type) : staging_.swizzleBytes;
     const Value address = f.add(f.read(thread.memories[thread.memoryOfPipeline(pipeline)].base),
-                                f.multiply(firstRow, thread.word(staging_.swizzleBytes)));
+                                f.multiply(firstRow, thread.word(rowBytes)));
     start_ = f.shiftRight(f.bitAnd(address, thread.word(0x3FFFF)), thread.word(4));
     // The assembler would move each of so many descriptors to a uniform register on its own.
     if (lengthOf(k) * bytesOf(staging_.type) >= 512) start_ = thread.vendor->uniform(start_);
@@ -67,8 +70,8 @@ struct Selections {
 
 /// One wgmma. `left` is a descriptor, or four registers. Bytes with float sums are e4m3 codes.
 Values multiplyMatrices(Ptx& ptx, ElementType leftType, ElementType rightType, const Values& sums,
-                        const Values& left, Value right, Value accumulate, bool transposeRight,
-                        const Selections& sparsity) {
+                        const Values& left, Value right, Value accumulate, bool transposeLeft,
+                        bool transposeRight, const Selections& sparsity) {
   const size_t count = sums.size();
   const bool inRegisters = left.size() > 1;
   const bool isFloat = sums[0].type().isFloat(), transposes = bytesOf(rightType) == 2;
@@ -86,8 +89,10 @@ Values multiplyMatrices(Ptx& ptx, ElementType leftType, ElementType rightType, c
                   inRegisters ? registerList(count, left.size()) : fmt::format("${}", count), next,
                   sparse ? fmt::format("${}, {}, ", next + 2, sparsity.pair) : "", next + 1);
   if (isFloat) text += ", 1, 1";
-  SMALTI_CHECK((transposes || !transposeRight) && (bytesOf(rightType) > 1 || !inRegisters));
-  if (transposes) text += fmt::format(", {}{}", inRegisters ? "" : "0, ", transposeRight ? 1 : 0);
+  SMALTI_CHECK(transposes || !(transposeLeft || transposeRight));
+  SMALTI_CHECK(bytesOf(rightType) > 1 || !inRegisters);
+  if (transposes && !inRegisters) text += transposeLeft ? ", 1" : ", 0";
+  if (transposes) text += transposeRight ? ", 1" : ", 0";
   Values operands = left;
   operands.insert(operands.end(), {right, accumulate});
   if (sparse) operands.push_back(sparsity.word);
@@ -174,7 +179,7 @@ void issue(Thread& thread, const Dot& dot, const Values& registerLeft, const Val
                                 static_cast<int>(step)};
       sums = multiplyMatrices(ptx, leftType, type, sums, left, right.descriptor(0, step * rightK),
                               step == 0 ? accumulate : ir::constantLike(accumulate, 1),
-                              right.transposed(), sparsity);
+                              sharedLeft && sharedLeft->transposed(), right.transposed(), sparsity);
       for (int next = 0; next < sums.size(); ++next)
         held[heldAt(block, next, rowLength)] = sums[next];
     }

@@ -193,7 +193,11 @@ std::optional<Dense> asDense(const Stage& stage) {
 }
 
 std::vector<Gemm> formsOf(const Problem& problem) {
-  if (problem.stage.is<Contract>()) return {gemmOf(problem)};
+  if (problem.stage.is<Contract>()) {
+    const Gemm plain = gemmOf(problem);
+    const auto planes = withLeftAlongM(problem, plain);
+    return {planes && sizeOf(planes->m, problem.sizes) >= fewestRowsAlongM ? *planes : plain};
+  }
   const auto& conv = std::get<Conv>(problem.stage.anchor);
   std::vector<Gemm> forms;
   for (const int64_t merged : mergesOf(problem, conv)) {

@@ -166,6 +166,8 @@ Verdict acceptBackToBack(const Kernel& kernel, const Target& target) {
   if (!isHalfOnWarpgroups(stages[0], target) || stages[1].operandType != stages[0].operandType) {
     return Refusal{"it needs warpgroup MMA, and one 16-bit type of operands"};
   }
+  if (stages[0].is<Contract>() && withLeftAlongM({stages[0], target}, gemmOf({stages[0], target})))
+    return Refusal{"the first reads its left operand along M"};
   const auto second = matmulAfter(stages[0], before->rows, before->columns, stages[1]);
   if (!second) return Refusal{"the second does not only sum the columns of the first"};
   if (const auto* conv = std::get_if<Conv>(&stages[0].anchor);

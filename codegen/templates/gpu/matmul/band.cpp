@@ -5,13 +5,21 @@
 #include <cmath>
 
 #include "codegen/target/mma_instruction.h"
+#include "codegen/templates/common/handover.h"
+#include "codegen/templates/common/traversal.h"
 #include "codegen/templates/gpu/matmul/split_products.h"
 
 namespace smalti::internal::codegen {
 namespace {
 
 Operand leftOf(const Gemm& gemm, const Expr& element) {
-  return {element, gemm.batch, gemm.m, gemm.k};
+  const Operand left{element, gemm.batch, gemm.m, gemm.k};
+  return gemm.leftAlongM ? left.transposed() : left;
+}
+
+/// The axes of the batch along which the weights differ.
+Exprs weightBatchOf(const Gemm& gemm) {
+  return {gemm.batch.begin() + gemm.outerRows, gemm.batch.end()};
 }
 
 Operand rightOf(const Gemm& gemm) { return {gemm.right, gemm.batch, gemm.n, gemm.k}; }
@@ -19,7 +27,7 @@ Operand rightOf(const Gemm& gemm) { return {gemm.right, gemm.batch, gemm.n, gemm
 bool hasWeights(const Stage& stage, const Gemm& gemm) {
   const auto fixed = [](const Exprs& axes) { return countOf(axes).integer(); };
   return isPackable(stage, gemm.right) && fixed(gemm.n) && fixed(gemm.k) && fixed(gemm.taps) &&
-         fixed(gemm.batch);
+         fixed(weightBatchOf(gemm));
 }
 
 ElementType weightTypeOf(const Stage& stage, const Gemm& gemm) {
@@ -36,6 +44,22 @@ bool isPackedByDepth(const Problem& problem, const Gemm& gemm) {
   return hasWeights(problem.stage, gemm) && !usesMma(problem.target, problem.stage.operandType);
 }
 
+/// Whether a load's neighbours in memory lie along the last of `axes`.
+bool runsAlong(const Expr& element, const Exprs& axes) {
+  const Exprs moving = varying(axes);
+  return element.op() == Op::Load && !moving.empty() &&
+         strideOf(element.operand(0), moving.back()).value_or(0) == 1;
+}
+
+/// Whether the right operand's tiles have N along their rows, since it lies so in memory.
+bool isRightAlongN(const Problem& problem, const Gemm& gemm) {
+  const Stage& stage = problem.stage;
+  const Operand right = rightOf(gemm);
+  return !isCopyable(stage, right) &&
+         (isCopyable(stage, right.transposed()) ||
+          (isHalfOnWarpgroups(stage, problem.target) && runsAlong(gemm.right, gemm.n)));
+}
+
 /// The steps of one tap.
 Expr chunksOf(const Problem& problem, const Gemm& gemm) {
   return ceilDivide(countOf(gemm.k), tileKOf(problem, gemm));
@@ -44,6 +68,8 @@ Expr chunksOf(const Problem& problem, const Gemm& gemm) {
 /// The left operand if it is a load that can be copied, else such a load inside it.
 Expr copiedLoadOf(const Stage& stage, const Gemm& gemm) {
   if (!gemm.taps.empty()) return {};
+  // Registers take a left tile only with K along its rows.
+  if (gemm.leftAlongM) return isCopyable(stage, leftOf(gemm, gemm.left)) ? gemm.left : Expr();
   for (const Expr& read : collect(gemm.left, Op::Load)) {
     if (isCopyable(stage, leftOf(gemm, read))) return read;
   }
@@ -56,14 +82,33 @@ Expr interleaved(const Expr& place) {
   return place / 32 * 32 + place / 2 % 4 * 8 + place / 8 % 4 * 2 + place % 2;
 }
 
-Feed feedOf(const Stage& stage, const Gemm& gemm) {
+std::optional<Gemm> withLeftAlongM(const Problem& problem, Gemm gemm) {
+  if (!isHalfOnWarpgroups(problem.stage, problem.target) || !runsAlong(gemm.left, gemm.m) ||
+      !gathersLeft(problem.stage, gemm)) {
+    return std::nullopt;
+  }
+  const Exprs outer = mergeInnermost(varying(gemm.m), {gemm.left.operand(0)}).rows;
+  std::erase_if(gemm.m, [&](const Expr& it) { return containsAny(it, outer); });
+  gemm.batch = joined({outer, gemm.batch});
+  gemm.outerRows = std::ssize(outer);
+  gemm.leftAlongM = true;
+  return gemm;
+}
+
+bool gathersLeft(const Stage& stage, const Gemm& gemm) {
+  return !gemm.image && !copiedLoadOf(stage, gemm).defined();
+}
+
+bool gathersRight(const Stage& stage, const Gemm& gemm) {
   const Operand right = rightOf(gemm);
-  const bool rightCopied =
-      hasWeights(stage, gemm) ||
-      (gemm.taps.empty() && (isCopyable(stage, right) || isCopyable(stage, right.transposed())));
-  const Expr copied = copiedLoadOf(stage, gemm);
-  if (!rightCopied || !(gemm.image || copied.defined())) return Feed::Computed;
-  return gemm.image || copied == gemm.left ? Feed::Copied : Feed::Scaled;
+  return !hasWeights(stage, gemm) &&
+         !(gemm.taps.empty() &&
+           (isCopyable(stage, right) || isCopyable(stage, right.transposed())));
+}
+
+Feed feedOf(const Stage& stage, const Gemm& gemm) {
+  if (gathersLeft(stage, gemm) || gathersRight(stage, gemm)) return Feed::Computed;
+  return gemm.image || copiedLoadOf(stage, gemm) == gemm.left ? Feed::Copied : Feed::Scaled;
 }
 
 bool isCopiedAlongK(const Stage& stage, const Gemm& gemm) {
@@ -156,9 +201,10 @@ View GemmBand::packWeights(const Expr& weights) {
   const Expr steps = stepsOf(problem_, gemm_);
   const Expr places = placesOf(problem_, gemm_);
   const Expr& depth = k_.extent();
-  Exprs axes = b_.newAxes({countOf(gemm_.batch), steps, places, depth});
+  const Exprs batch = weightBatchOf(gemm_);
+  Exprs axes = b_.newAxes({countOf(batch), steps, places, depth});
   const Point point = Point()
-                          .within(gemm_.batch, axes[0])
+                          .within(batch, axes[0])
                           .within(gemm_.taps, axes[1] / chunks_)
                           .at(gemm_.n, columnAt(axes[2]))
                           .at(gemm_.k, firstKAt(axes[1]) + axes[3]);
@@ -166,7 +212,7 @@ View GemmBand::packWeights(const Expr& weights) {
   const Expr &rows = axes[2].extent(), &columns = axes[3].extent();
   return {b_.pack(weightTypeOf(stage_, gemm_), axes, point.orZero(weights)),
           0,
-          {countOf(gemm_.batch) * steps, rows, columns},
+          {countOf(batch) * steps, rows, columns},
           {rows * columns, columns, 1}};
 }
 
@@ -190,6 +236,8 @@ void GemmBand::pipelineOperands(const Expr& step, const Expr& position, const Ex
     const Expr rows = halo ? b_.newAxis(i_.extent() + roundUp(gemm_.halo, 8)) : i_;
     left_ =
         b_.pipeline(stage_.operandType, rows, k_, tile, leftStagesOf(stages, slides()), patches);
+  } else if (gemm_.leftAlongM) {
+    left_ = pipeline(leftOf(gemm_, gemm_.left), firstK, firstRow_, k_, i_);
   } else {
     const Expr& element = copiedLoad_.defined() ? copiedLoad_ : gemm_.left;
     left_ = pipeline(leftOf(gemm_, element), firstRow_, firstK, i_, k_);
@@ -197,7 +245,8 @@ void GemmBand::pipelineOperands(const Expr& step, const Expr& position, const Ex
 
   const Operand right = rightOf(gemm_);
   if (hasWeights(stage_, gemm_)) {
-    const Expr slab = matrix_ * stepsOf(problem_, gemm_) + packedStepAt(position);
+    const Expr matrix = gemm_.outerRows > 0 ? matrix_ % countOf(weightBatchOf(gemm_)) : matrix_;
+    const Expr slab = matrix * stepsOf(problem_, gemm_) + packedStepAt(position);
     const auto packed = [&](const Expr& weights) {
       const ElementType type = weightTypeOf(stage_, gemm_);
       const View view = weights_.emplace_back(packWeights(weights));
@@ -212,7 +261,7 @@ void GemmBand::pipelineOperands(const Expr& step, const Expr& position, const Ex
       rights_ = {packed(gemm_.right)};
     }
     for (const Twin& twin : gemm_.twins) rights_.push_back(packed(twin.right));
-  } else if (!isCopyable(stage_, right) && isCopyable(stage_, right.transposed())) {
+  } else if (isRightAlongN(problem_, gemm_)) {
     rights_ = {pipeline(right.transposed(), firstK, firstPlace, k_, j)};
   } else {
     rights_ = {pipeline(right, firstPlace, firstK, j, k_)};

@@ -42,6 +42,10 @@ struct Gemm : Contract {
   /// Whether a group's sum also runs over channels of other groups, with weights of zero.
   bool overrunsGroups = false;
   bool splitsProducts = false;  ///< See split_products.h
+  /// Whether the left operand's tiles have M along their rows, as they lie in memory.
+  bool leftAlongM = false;
+  /// How many of the first axes of `batch` are the stage's rows, which share the weights.
+  int64_t outerRows = 0;
 
   /// The successive steps that share a tile of the left operand.
   int64_t slides() const { return halo > 0 ? lengthOf(taps.back()) : 1; }
@@ -77,6 +81,13 @@ Gemm gemmOf(const Problem& problem);
 /// That, and the other ways to compute the stage that may be faster.
 std::vector<Gemm> formsOf(const Problem& problem);
 
+/// Of each matrix whose left operand is read along M. Fewer would leave much of a tile empty.
+constexpr int64_t fewestRowsAlongM = 48;
+
+/// For a Contract whose left operand is contiguous along M, as the planes of an NCHW image are, if
+/// the target can multiply it so. Each plane is then a matrix of the batch.
+std::optional<Gemm> withLeftAlongM(const Problem& problem, Gemm gemm);
+
 /// Computes `sums` again, channel by channel, where they are NaN: with Gemm::overrunsGroups, that
 /// may be another group's infinity times zero. `point` places them.
 void repairGroups(Builder& b, const Stage& stage, const Gemm& gemm, const Point& point,
@@ -90,6 +101,10 @@ enum class Feed : uint8_t {
 };
 
 Feed feedOf(const Stage& stage, const Gemm& gemm);
+
+/// Whether threads gather that operand, since TMA cannot fetch it.
+bool gathersLeft(const Stage& stage, const Gemm& gemm);
+bool gathersRight(const Stage& stage, const Gemm& gemm);
 
 /// Whether both operands are copied with their depth along the rows of a tile.
 bool isCopiedAlongK(const Stage& stage, const Gemm& gemm);

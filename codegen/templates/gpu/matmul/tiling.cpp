@@ -46,6 +46,8 @@ Sizes sizesOf(const Problem& problem, const Gemm& gemm) {
   sizes.slides = gemm.slides();
   sizes.sumsColumns = gemm.columnSums.has_value();
   sizes.pieces = gemm.splitsProducts ? 2 : 1;
+  sizes.gathersLeft = gathersLeft(problem.stage, gemm);
+  sizes.gathersRight = gathersRight(problem.stage, gemm);
   sizes.shortLines = gemm.image && sizes.stepBytes == 32 && size(gemm.k) < depth;
   if (sizes.sumsColumns) sizes.epilogueOperations += 3.0 * (1 + gemm.columnSums->outputs.size());
   return sizes;
@@ -110,7 +112,8 @@ Work workOf(const Problem& problem, const Sizes& sizes, const Tiling& tiling, Fe
       (tiling.m * (sizes.rowSums > 0 ? 2.0 : 1.0) + 1.0 * tiling.n * tiling.m / warpgroupM) *
       sizes.stepBytes;
   if (feed == Feed::Computed) {
-    work.gathers = 1.0 * tiling.m * sizes.tileK;
+    work.gathers =
+        1.0 * (tiling.m * sizes.gathersLeft + tiling.n * sizes.gathersRight) * sizes.tileK;
     work.concurrency = residentBlocks(problem.target, int64_t{32} * tiling.warps, 80 + tiling.n / 2,
                                       2 * (tiling.m + tiling.n) * sizes.stepBytes);
   }
@@ -163,8 +166,8 @@ bool suitsSplit(const Target& target, const Sizes& sizes, const Tiling& tiling) 
 }
 
 /// A block that computes its tiles waits for memory at every step, so an SM needs several blocks.
-void addComputed(const Target& target, const Sizes& sizes, std::vector<Tiling>& found) {
-  const int64_t columns = std::min<int64_t>(roundUp(sizes.n, 32), 128);
+void addComputed(const Target& target, const Sizes& sizes, int64_t columns,
+                 std::vector<Tiling>& found) {
   for (const int64_t rows : {64, 128}) {
     if (sizes.sumsColumns && rows < fewestSummedRows) continue;
     for (const int splitK : {1, 2, 4}) {
@@ -239,7 +242,12 @@ std::vector<Rated<Tiling>> tilingsOf(const Problem& problem, const Gemm& gemm) {
   sizes.pipelinable &= !tensorFloats;  // A copy would round it
   std::vector<Tiling> found;
   if (feed == Feed::Computed) {
-    addComputed(target, sizes, found);
+    const int64_t widest = std::min<int64_t>(roundUp(sizes.n, 32), 128);
+    addComputed(target, sizes, widest, found);
+    // Narrower tiles share out the gathering of the right operand.
+    for (const int64_t columns : {64, 32}) {
+      if (sizes.gathersRight && columns < widest) addComputed(target, sizes, columns, found);
+    }
   } else {
     addSingleWave(problem, sizes, found);
     if (target.tma) addPersistent(target, sizes, found);

@@ -35,7 +35,8 @@ struct Sizes {
   double epilogueOperations;  ///< For each result
   int64_t halo, slides;       ///< As in Gemm
   bool sumsColumns;
-  int64_t pieces;   ///< Of each weight: two with split products
+  int64_t pieces;  ///< Of each weight: two with split products
+  bool gathersLeft, gathersRight;
   bool shortLines;  ///< Whether TMA pads each pixel of an image to its shortest line
 
   /// The rows of the left operand that each step fetches for a tile of `rows`.

@@ -3,7 +3,9 @@
 #include <unordered_map>
 
 #include "codegen/templates/common/access.h"
+#include "codegen/templates/common/traversal.h"
 #include "codegen/templates/cpu/matmul/orientation.h"
+#include "codegen/templates/gpu/matmul/gemm.h"
 #include "engine/compiler/passes/analysis/memory_order.h"
 #include "engine/compiler/passes/analysis/queries.h"
 #include "engine/compiler/passes/passes.h"
@@ -21,6 +23,8 @@ constexpr int64_t mostPlanesRead = 64;
 constexpr double fewestPaddedProducts = 1 << 24, fewestPaddedUses = 16;
 /// An input has no producer to store the copy, which then pays only if several tiles read it.
 constexpr double usesOfTwoTiles = 129;
+/// From this many rows in each matrix, its last, partial tile wastes an eighth at most.
+constexpr double fewestRowsOfFullTiles = 1024;
 
 /// The stride of each axis, if `offset` is affine in them.
 std::optional<Exprs> stridesOf(const Expr& offset, const Exprs& axes) {
@@ -110,7 +114,8 @@ class Stager {
     const ElementType type =
         byteOperandOf(matmul).value_or(arithmetic_.operandType(graph_, matmul));
     if (const auto* contract = std::get_if<Contract>(&matmul.definition);
-        contract && &body == &contract->left && takeGate(matmul, operand, type)) {
+        contract && &body == &contract->left &&
+        (isReadAlongM(matmul, operand, type) || takeGate(matmul, operand, type))) {
       return;
     }
     const auto* conv = std::get_if<Conv>(&matmul.definition);
@@ -147,6 +152,26 @@ class Stager {
         .origins = {"operand of " + (matmul.origins.empty() ? "a matmul" : matmul.origins[0])},
         .numerics = {.narrowed = true, .staged = true}};
     body = graph_.at(shared(std::move(copy)), axes);
+  }
+
+  /// Whether a GEMM's left operand is a model's input that is best read as it lies, along M. A copy
+  /// would take a kernel of its own.
+  bool isReadAlongM(const Value& matmul, const Operand& operand, ElementType type) const {
+    const Expr& body = *operand.body;
+    if (!arithmetic_.takesLeftAlongM || bytesOf(type) != 2 || !isStrided(operand, body) ||
+        !is<Input>(graph_[body.id()]) || !isFloat(graph_[body.id()].type) ||
+        isGemvShaped(graph_, matmul)) {
+      return false;
+    }
+    const Expr offset = offsetOf(graph_[body.id()], indicesOf(body));
+    const auto [outer, line] = codegen::mergeInnermost(varying(operand.dimensions[0]), {offset});
+    if (line.empty() || strideOf(offset, line.back()).value_or(0) != 1) return false;
+    if (!isReadOften(matmul, operand)) return typicalCount(line) >= codegen::fewestRowsAlongM;
+    const Operand planes{
+        operand.body, joined({outer, operand.batch}), {operand.dimensions[1], line}};
+    return typicalCount(line) >=
+               (outer.empty() ? codegen::fewestRowsAlongM : fewestRowsOfFullTiles) &&
+           isFetchableLoad(planes, body, type);
   }
 
   /// A model's input has no producer to store it in another layout, and a CPU's Float32 templates
@@ -258,6 +283,8 @@ class Stager {
     if (!isPlainLoad(body) || !is<Map>(graph_[body.id()]) || readers_[body.id()].size() != 1) {
       return false;
     }
+    // Float32 sums have 16-bit operands only while those are plain loads.
+    if (bytesOf(type) == 2 && arithmetic_.operandType(matmul.type) != type) return false;
     const Expr gated = inlineLoad(graph_, body);
     if (gated.op() != Op::Multiply) return false;
     const Expr large = largestLoad(graph_, gated);
