@@ -188,6 +188,21 @@ TEST(LastWave, OfAConvolutionRunsAsASmallerOne) {
   EXPECT_NE(run.programs.find("conv_"), run.programs.rfind("conv_")) << run.programs;
 }
 
+TEST(SumOverTaps, KeepsProductsThatOverflowFloat16) {
+  const Graph graph = modelOf(R"((float16[1,128,4,9] x) => (float16[] y)
+      <float[1,1,2,2] p = {256,-256,-256,256}, int64[4] r = {1,128,1,1}, float four = {4}> {
+      t = Tile(p, r) w = Cast<to = 10>(t) s = Sign(x) f = CastLike(four, x) a = Add(s, f)
+      y = Conv(a, w) })");
+  const std::vector<Tensor> inputs = inputsFor(graph, {});
+  const DevicePointer device = emulator::openEmulatedGpu(codegen::namedTarget("sm_90a"));
+  for (const ElementType precision : {ElementType::Float32, ElementType::Float16}) {
+    const CheckedRun run =
+        runAndCompare(graph, device, inputs, interpret(graph, inputs), {.precision = precision});
+    EXPECT_EQ(run.failure, "");
+    EXPECT_NE(run.programs.find("matmul_"), std::string::npos) << run.programs;
+  }
+}
+
 TEST(ColumnSums, CoverTheImageWhenTapsAreGathered) {
   const Graph graph = modelOf(R"((float16[1,8,70,70] x, float16[64,8,3,3] W) => (float16[] y) {
       c = Conv<pads = [1,1,1,1]>(x, W) r = Relu(c) y = GlobalAveragePool(r) })");

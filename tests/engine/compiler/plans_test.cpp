@@ -358,6 +358,24 @@ TEST(Convolutions, OfOneInputShareAGemmOnACpu) {
   EXPECT_EQ(anchors("Exp"), "pointwise contract reductions reductions reductions pointwise");
 }
 
+TEST(Convolutions, SumTheirTapsLastOnAGpuIfTheyHaveFarMoreChannels) {
+  const auto anchors = [](int features) {
+    return anchorsOf(onGpu(fmt::format(R"(
+      g (float16[B,7,6,128] x, float16[{},128,3,3] w) => (float16[] y) {{
+        t = Transpose<perm=[0,3,1,2]>(x) y = Conv<pads=[1,0,3,1], dilations=[2,1]>(t, w) }})",
+                                       features)));
+  };
+  EXPECT_EQ(anchors(2), "contract pointwise");
+  EXPECT_EQ(anchors(3), "conv");
+}
+
+TEST(Convolutions, ReadThePlanesOfAnInputInPlaceOnHopper) {
+  const std::string text =
+      "g (float16[B,32,8,8] x, float16[16,32,1,1] w) => (float16[] y) { y = Conv(x, w) }";
+  EXPECT_EQ(anchorsOf(onGpu(text)), "contract");
+  EXPECT_EQ(anchorsOf(checked(text, "sm_80", Float16)), "pointwise contract");
+}
+
 TEST(Layouts, AreChannelsLastBetweenConvolutions) {
   const FusedModel model = onGpu(R"(
     g (float[B,8,9,9] x, float[8,8,3,3] w) => (float[B,8,3,3] y) {

@@ -1,6 +1,6 @@
-// A convolution with a few features leaves most lanes of a CPU's vectors empty. If it multiplies
-// each pixel by all its taps at once, it is a GEMM with taps times as many columns, after which an
-// output only adds one product of each tap:
+// A convolution with a few features leaves most lanes of a CPU's vectors empty, or most columns of
+// a GPU's tiles. If it multiplies each pixel by all its taps at once, it is a GEMM with taps times
+// as many columns, after which an output only adds one product of each tap:
 //
 //   products[x, tap, feature] = sum(input[x, channel] * weight[feature, channel, tap])
 //   output[x, feature]        = sum(products[x + tap, tap, feature]) + bias[feature]
@@ -16,6 +16,7 @@
 #include "engine/compiler/passes/analysis/numerics.h"
 #include "engine/compiler/passes/analysis/queries.h"
 #include "engine/compiler/passes/passes.h"
+#include "ops/reference/interpreter.h"
 
 namespace smalti::internal::engine {
 namespace {
@@ -31,6 +32,16 @@ constexpr double cyclesPerVector = 0.5, cyclesPerLoneVector = 0.7;
 constexpr double cyclesPerProduct = 0.5, cyclesPerTap = 3;
 /// To bring an element of an input that lies in planes next to the other channels.
 constexpr double cyclesPerTransposed = 0.7;
+
+/// The features that fill a GPU's narrowest tile, and the taps under which it only waits for
+/// memory.
+constexpr int64_t featuresOfTile = 32, fewestTaps = 4;
+/// On an H100, a 3x3 convolution of a large image gains 2% to 27% with seven channels for each
+/// column, and loses 7% with under five. Small images and larger filters gain much more.
+constexpr int64_t channelsPerColumn = 6;
+/// On a GPU, a sum of up to this many taps is written out, so that it joins the kernel that reads
+/// it.
+constexpr int64_t mostUnrolledTaps = 49;
 
 /// One of the convolutions of an input.
 struct Member {
@@ -51,7 +62,8 @@ std::optional<Member> asMember(const Graph& graph, ValueId id, const Conv& conv)
     return it.stride == 1 && 2 * typicalSize(it.output.extent()) > typicalSize(it.input.extent());
   };
   const Exprs axes = joined({tapsOf(conv), {conv.feature, conv.groupChannel}});
-  if (graph[id].type != Float32 || conv.groups > 1 || countOf(axes).integer().value_or(0) == 0 ||
+  if (computeType(graph[id].type) != Float32 || conv.groups > 1 ||
+      countOf(axes).integer().value_or(0) == 0 ||
       lengthOf(conv.groupChannel) < std::max(columnsOf(conv), fewestChannels) ||
       !std::ranges::all_of(conv.windows, readsAll) || !hasFloatWeights(graph, conv.weight) ||
       !isStatic(conv.weight)) {
@@ -121,7 +133,7 @@ bool liesInPlanes(const Graph& graph, const Conv& conv) {
   return inMemoryOrder({across, conv.channel}, graph[read.id()], indicesOf(read)).back() == across;
 }
 
-bool isFaster(const Graph& graph, const Family& family, int64_t lanes) {
+bool isFasterOnCpu(const Graph& graph, const Family& family, int64_t lanes) {
   const Conv& first = family[0].conv;
   const int64_t channels = lengthOf(first.channel);
   const bool planar = liesInPlanes(graph, first);
@@ -143,6 +155,33 @@ bool isFaster(const Graph& graph, const Family& family, int64_t lanes) {
   return columns <= channels && channels * width / lanes * cyclesPerVector + summing < direct;
 }
 
+bool isFasterOnGpu(const Graph& graph, const Family& family) {
+  int64_t columns = 0, taps = 0;
+  for (const auto& [id, conv] : family) {
+    if (lengthOf(conv.feature) > featuresOfTile) return false;
+    columns += columnsOf(conv);
+    taps += columnsOf(conv) / lengthOf(conv.feature);
+  }
+  // Each convolution reads the input, and one that lies in planes is first copied.
+  const int64_t reads = std::ssize(family) + (liesInPlanes(graph, family[0].conv) ? 1 : 0);
+  return taps >= fewestTaps &&
+         columns * channelsPerColumn <= reads * lengthOf(family[0].conv.channel);
+}
+
+/// Whether a GEMM with Float32 results would have the members' own type of operands, and that is
+/// the type which the estimates are for: Float32 on a CPU, and one of 16 bits on a GPU.
+bool keepsOperandType(const Graph& graph, const Family& family, const Arithmetic& arithmetic) {
+  return std::ranges::all_of(family, [&](const Member& member) {
+    const Value& value = graph[member.id];
+    if (!arithmetic.mmaUnits) return value.type == Float32 && arithmetic.precision == Float32;
+    const ElementType type = arithmetic.operandType(graph, value);
+    const Expr& input = member.conv.input;
+    if (bytesOf(type) != 2 || value.type != graph[family[0].id].type) return false;
+    return arithmetic.precision == type || (arithmetic.precision == Float32 && isPlainLoad(input) &&
+                                            graph[input.id()].type == type);
+  });
+}
+
 /// As [columns, channel], if they are finite.
 std::optional<Tensor> weightsOf(const Graph& graph, const Family& family) {
   std::vector<float> all;
@@ -156,23 +195,30 @@ std::optional<Tensor> weightsOf(const Graph& graph, const Family& family) {
   const int64_t channels = lengthOf(family[0].conv.channel);
   Tensor weights(Float32, {std::ssize(all) / channels, channels});
   std::ranges::copy(all, weights.as<float>().begin());
-  return weights;
+  const ElementType type = graph[family[0].id].type;
+  if (type == Float32) return weights;
+  const Exprs axes = axesOf({weights.shape()[0], channels});
+  return tabulate(type, axes, load(0, Float32, axes), [&](int) { return weights; });
 }
 
-/// Appends the GEMM, and gives its result at an image, a pixel and a column. Its vectors run the
-/// way that the input lies, so that nothing is transposed.
+/// Appends the GEMM, and gives its result at an image, a pixel and a column. A CPU's vectors run
+/// the way that the input lies, so that nothing is transposed. A GPU always stores planes, from
+/// which neighbouring threads then add neighbouring products: that is up to twice as fast.
 std::function<Expr(Exprs, const Expr&)> addProducts(Graph& graph, const Family& family,
-                                                    const Tensor& tensor) {
+                                                    const Tensor& tensor, bool onGpu) {
   const Conv& conv = family[0].conv;
   Value value = graph[family[0].id];
   for (const Member& member : family) addOrigins(value, graph[member.id].origins);
   const Expr columns = tensor.shape()[0];
   const ValueId weights =
-      graph.add({Float32, {columns, conv.channel.extent()}, Constant{tensor}, value.origins});
+      graph.add({tensor.type(), {columns, conv.channel.extent()}, Constant{tensor}, value.origins});
 
-  const bool planar = liesInPlanes(graph, conv);
+  // The products may cancel, or overflow a narrower type where their sum does not.
+  value.type = Float32;
+  value.numerics.partial = true;
+  const bool planar = !onGpu && liesInPlanes(graph, conv);
   const Exprs inputs = joined({{conv.batch}, inputsOf(conv)});
-  const int64_t place = planar ? 1 : std::ssize(inputs);
+  const int64_t place = planar || onGpu ? 1 : std::ssize(inputs);
   value.shape = extentsOf(inputs);
   value.shape.insert(value.shape.begin() + place, columns);
   Exprs rows = axesOf(value.shape);
@@ -201,14 +247,18 @@ std::function<Expr(Exprs, const Expr&)> addProducts(Graph& graph, const Family& 
 }  // namespace
 
 void sumTapsLast(Graph& graph, const Arithmetic& arithmetic) {
-  if (arithmetic.mmaUnits || arithmetic.precision != Float32) return;
+  const bool onGpu = arithmetic.mmaUnits;
   const Readers readers = readersOf(graph);
   for (Family& family : familiesOf(graph)) {
     addContracts(graph, readers, family);
-    if (!isFaster(graph, family, arithmetic.vectorBytes / bytesOf(Float32))) continue;
+    if (!keepsOperandType(graph, family, arithmetic) ||
+        !(onGpu ? isFasterOnGpu(graph, family)
+                : isFasterOnCpu(graph, family, arithmetic.vectorBytes / bytesOf(Float32)))) {
+      continue;
+    }
     const std::optional<Tensor> weights = weightsOf(graph, family);
     if (!weights) continue;
-    const auto productAt = addProducts(graph, family, *weights);
+    const auto productAt = addProducts(graph, family, *weights, onGpu);
     int64_t firstColumn = 0;
     for (const auto& [id, conv] : family) {
       Value value = graph[id];
@@ -221,7 +271,14 @@ void sumTapsLast(Graph& graph, const Arithmetic& arithmetic) {
       const Expr inside = isInside(std::span(at).subspan(1), extentsOf(inputsOf(conv)));
       const Expr product = productAt(at, firstColumn + flat(joined({taps, {conv.feature}})));
       Expr sum = guardedWhere(inside, product, zeroOf(Float32));
-      if (!varying(taps).empty()) {
+      if (const int64_t count = *countOf(taps).integer(); onGpu && count <= mostUnrolledTaps) {
+        const Expr term = sum;
+        for (int64_t tap = 0; tap < count; ++tap) {
+          const Expr next = substitute(term, taps, unflatten(tap, extentsOf(taps)));
+          sum = tap == 0 ? next : sum + next;
+        }
+      } else if (count > 1) {
+        value.type = Float32;
         value.definition = Reduce{Combiner::Sum, taps, sum};
         sum = graph.at(graph.add(value), axesOf(value.shape));
       }

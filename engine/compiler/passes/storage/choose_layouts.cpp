@@ -54,7 +54,9 @@ void isolateOutputs(Graph& graph) {
 
 void chooseLayouts(Graph& graph) {
   std::vector<bool> settled(graph.values.size());
-  for (ValueId id = 0; id < graph.values.size(); ++id) settled[id] = isOpaque(graph[id]);
+  // Partial sums are laid out for the kernel that adds them up.
+  for (ValueId id = 0; id < graph.values.size(); ++id)
+    settled[id] = isOpaque(graph[id]) || graph[id].numerics.partial;
   for (const Port& port : graph.inputs) settled[port.value] = true;
   for (const Port& port : graph.outputs) settled[port.value] = true;
 

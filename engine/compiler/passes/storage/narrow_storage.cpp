@@ -162,7 +162,7 @@ void narrowStorage(Graph& graph, const Arithmetic& arithmetic) {
     if (!(isFloat32 || isQuantised) || (reduce && !picksAnElement(*reduce))) continue;
     downstream[id] = isMatmul(value) && !value.numerics.wide;
     if (isOpaque(value) || isQuantised || unscaled[id] || value.numerics.exact ||
-        value.numerics.wide)
+        value.numerics.wide || value.numerics.partial)
       kept[id] = true;
     if (isAmong(value, arithmetic.wide.results) || isAmong(value, arithmetic.wide.whole))
       kept[id] = true;
