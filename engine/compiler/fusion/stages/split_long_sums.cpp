@@ -20,11 +20,12 @@ using namespace codegen;
 constexpr int pieceId = 700;
 struct Limits {
   int64_t shortestPiece;  ///< It takes about as long as the launch that sums the pieces
-  int64_t fewestPieces;   ///< Twice the most parts of the template's own split-K
+  int64_t fewestPieces;   ///< Fewer are left to the template's own split-K
   int64_t blocksOnSm;
 };
-/// A block that gathers its tiles waits for memory at every step.
-constexpr Limits whenCopied{1024, 16, 2}, whenGathered{256, 8, 4};
+/// On an H100, eight pieces are up to a third faster than a cluster of eight, which cannot use
+/// every SM. A block that gathers its tiles waits for memory at every step.
+constexpr Limits whenCopied{1024, 8, 2}, whenGathered{256, 8, 4};
 
 /// The K of each piece, or zero for a stage that stays whole.
 int64_t pieceFor(const Stage& stage, const Target& target, Regime& regime) {
