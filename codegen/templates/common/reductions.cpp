@@ -294,6 +294,10 @@ std::vector<Schedule> gpuSchedules(const Target& target, int64_t rows, int64_t l
   // Many rows that are only read go twice as fast on an H100 with few threads each, in large
   // blocks.
   if (!storesRows && !scarce) std::ranges::reverse(found);
+  // Rows that are also stored gain up to a half, once they take several warps: an SM then holds
+  // more.
+  if (storesRows && !scarce && perRow > target.warpThreads)
+    std::rotate(found.begin(), found.begin() + 2, found.end());
   return found;
 }
 

@@ -158,9 +158,12 @@ Candidates traversals(const Problem& problem, const std::string& name, const Exp
   const int64_t columns = std::bit_ceil<uint64_t>(sizeOf(order.columns, sizes));
   const int64_t best = std::min<int64_t>({8, columns, int64_t(std::bit_floor<uint64_t>(filling))});
   const int64_t rows = std::bit_ceil<uint64_t>(sizeOf(order.rows, sizes));
+  // An H100 starts a block only every 1.3 ns, which is longer than its L2 cache takes to serve a
+  // few accesses of four warps. Eight are then up to a third faster.
+  const bool isLight = cost == 1 && best == 8 && filling >= 4 * best && offsets.size() <= 4;
   Candidates found;
   for (const int64_t run : {best, best == 8 ? 4 : std::min(best * 2, columns)}) {
-    for (const int warps : {4, 8}) {
+    for (const int warps : {isLight ? 8 : 4, isLight ? 4 : 8}) {
       const int64_t across = std::max(warps * target.warpThreads / rows,
                                       std::min<int64_t>(divides ? 16 : 4, columns / run));
       found.push_back([=] { return onGpu(problem, name, order, run, across, warps, work); });
