@@ -68,6 +68,32 @@ Exprs sharedDivisionsOf(const Program& program) {
   return divisions;
 }
 
+/// A run of one buffer that becomes a run of another.
+struct Copy {
+  int to, from;
+  Expr toOffset, fromOffset, bytes;
+};
+
+/// What a loop does, if it only copies successive vectors between two of the kernel's buffers.
+std::optional<Copy> copyOf(const Loop& loop, const Program& program) {
+  const auto* store = loop.body.size() == 1 ? std::get_if<Store>(&loop.body[0].kind()) : nullptr;
+  if (!store || store->value.op() != Op::Load || !isTrue(store->mask & store->value.mask()))
+    return std::nullopt;
+  const ProgramBuffer &to = program.buffers[store->buffer],
+                      &from = program.buffers[store->value.id()];
+  const Exprs offsets{store->offset, store->value.operand(0)}, lanes = tileAxesOf(program, offsets);
+  if (&to == &from || to.type != from.type || std::holds_alternative<Scratch>(to.kind) ||
+      lanes.size() != 1)
+    return std::nullopt;
+  Exprs starts;
+  for (const Expr& offset : offsets) {
+    starts.push_back(offset - loop.counter * lanes[0].extent() - lanes[0]);
+    if (containsAny(starts.back(), Exprs{loop.counter, lanes[0]})) return std::nullopt;
+  }
+  return Copy{store->buffer, store->value.id(), starts[0], starts[1],
+              loop.counter.extent() * lanes[0].extent() * bytesOf(to.type)};
+}
+
 /// Lowers each statement piece by piece. Scalar indices always have 64 bits, as addresses do;
 /// vectors of them have 32 where the program allows.
 class Lowering {
@@ -147,8 +173,20 @@ class Lowering {
   }
 
   void lower(const Loop& loop) {
-    f_.loop(valueOf(loop.counter.extent()),
-            [&](Value counter) { lowerLoopBody(loop.counter, counter, loop.body); });
+    const Value count = valueOf(loop.counter.extent());
+    const auto byVectors = [&] {
+      f_.loop(count, [&](Value counter) { lowerLoopBody(loop.counter, counter, loop.body); });
+    };
+    const std::optional<Copy> copy = copyOf(loop, program_);
+    if (!copy) return byVectors();
+    // An empty loop must not check its indices.
+    f_.ifThen(f_.less(constantLike(count, 0), count), [&] {
+      const Value bytes = valueOf(copy->bytes);
+      Value total = bytes;
+      for (const Expr& counter : counters_) total = f_.multiply(total, valueOf(counter.extent()));
+      const Value to = addressOf(copy->to, copy->toOffset);
+      memory_.copy(to, addressOf(copy->from, copy->fromOffset), bytes, total, byVectors);
+    });
   }
 
   void lower(const When& when) {

@@ -233,6 +233,32 @@ Value Memory::load(const Access& access) {
   return fromStorage(f_, stored, access.type);
 }
 
+void Memory::copy(Value to, Value from, Value bytes, Value total,
+                  const std::function<void()>& otherwise) {
+  // `rep movsb` writes whole cache lines without reading them first. On Zen 5 that copies 24 MB
+  // twice as fast as vectors do, in runs of 24 KB. Runs of 2 KB lose, and small copies gain little.
+  constexpr int64_t shortestRun = 8192, leastTotal = 8 << 20, pageBytes = 4096;
+  const ir::Module& module = f_.module();
+  if (!module.has("avx512f")) return otherwise();
+  const auto atLeast = [&](Value count, int64_t least) {
+    return f_.lessEqual(constantLike(count, least), count);
+  };
+  const auto numberOf = [&](Value pointer) {
+    return f_.assembly(module.index(), "", "=r,0", {pointer});
+  };
+  // AMD's processors fall back to single bytes where the stores lie just after the loads in a page.
+  const Value distance =
+      f_.bitAnd(f_.subtract(f_.subtract(numberOf(to), numberOf(from)), constantLike(bytes, 1)),
+                constantLike(bytes, pageBytes - 1));
+  const Value pays = f_.bitAnd(f_.bitAnd(atLeast(bytes, shortestRun), atLeast(total, leastTotal)),
+                               atLeast(distance, 63));
+  const auto moveString = [&] {
+    f_.assembly(module.structure({to.type(), from.type(), bytes.type()}), "rep movsb",
+                "={di},={si},={cx},0,1,2,~{memory}", {to, from, bytes});
+  };
+  f_.ifThen(pays, moveString, otherwise);
+}
+
 Value Memory::loadIf(Value condition, Access access) {
   access.pointer = f_.select(condition, access.pointer, zeros_);
   access.invariant = false;

@@ -47,6 +47,11 @@ class Memory {
   /// The same for any number of vectors that leave no gap between the lanes. Each has its own mask.
   void storeInterleaved(const Access& access, ir::Values values, ir::Values masks);
 
+  /// Copies `bytes` with the processor's string instruction where that is faster than vectors, and
+  /// else calls `otherwise`. `total` is the bytes that the whole program copies so.
+  void copy(ir::Value to, ir::Value from, ir::Value bytes, ir::Value total,
+            const std::function<void()>& otherwise);
+
   /// Whether any lane of a mask is true.
   ir::Value any(ir::Value mask);
 

@@ -197,10 +197,17 @@ class DepthwiseConv {
       storeOutput(b_, output, channels.with(pooling_->column, 0).with(pooling_->result, total));
   }
 
+  /// In place, the last vector of channels overlaps the one before, so that none needs a mask. With
+  /// masks, images that outgrow the cache take twice as long on Zen 5.
+  Point atVector(const Point& point, const Expr& vector, const Expr& lane) const {
+    if (!inPlace_ || conv_.groups % lanes_ == 0)
+      return inTiles(point, {conv_.feature}, vector * lanes_ + lane, lanes_);
+    return point.within({conv_.feature}, minimum(vector * lanes_, conv_.groups - lanes_) + lane);
+  }
+
   void packWeights() {
     const Exprs axes = joined({{b_.newAxis(vectors_)}, taps_, {b_.newAxis(lanes_)}});
-    const Point point =
-        Point().with(conv_.groupChannel, 0).at({conv_.feature}, axes[0] * lanes_ + axes.back());
+    const Point point = atVector(Point().with(conv_.groupChannel, 0), axes[0], axes.back());
     weights_ = b_.pack(type_, axes, orZero(point, conv_.weight));
   }
 
@@ -248,7 +255,7 @@ class DepthwiseConv {
 
   void convolve(const Exprs& pixel, const Expr& vector, const Expr& sums, bool edge) {
     const Expr& j = sums.operand(1);
-    Point point = inTiles(image_, {conv_.feature}, vector * lanes_ + j, lanes_);
+    Point point = atVector(image_, vector, j);
     for (size_t d = 0; d < pixel.size(); ++d) point = point.with(pixelAxes_[d], pixel[d]);
     const auto addTap = [&](const Point& tap, const Expr& input, const Expr& sum) {
       const Expr packed = vector * countOf(taps_) + tap(flatten(taps_, extentsOf(taps_)));

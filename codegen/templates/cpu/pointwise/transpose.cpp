@@ -14,6 +14,7 @@ namespace {
 
 /// A block's elements, which fill half of the first-level cache, and the side of a square one.
 constexpr int64_t blockElements = 4096, blockSide = 64;
+constexpr int64_t lineElements = 16;  ///< Of Float32, in a line of the cache
 /// A short side is shuffled in registers. The loads of n rows take n shuffles each, so that pays
 /// for fewer of them than of columns.
 constexpr int64_t mostShuffledRows = 4, mostShuffledColumns = 8;
@@ -81,7 +82,24 @@ void transposeThroughScratch(Builder& b, const Problem& problem, const Exprs& cr
                        place,
                        [&](const Expr& row, const Expr& column) { return at(row, column)(read); });
   }
+  // Transposes of 10 to 25 MB gain up to 39% from prefetching, on Zen 5.
+  const bool isLarge = sizeOf(across.axes, problem.sizes) > width &&
+                       sizeOf(problem.stage.axes, problem.sizes) * 4 > problem.target.level2Bytes;
+  Exprs prefetched = isLarge ? crossing : Exprs();
+  std::erase_if(prefetched, [](const Expr& it) {
+    return it.op() != Op::Load || has(it.operand(0), Op::Load) ||
+           has(it.operand(0), Op::CheckedIndex);
+  });
   b.loop(down.share.count, [&](const Expr& row) {
+    // The processor cannot follow so many short runs, so each row asks for a part of the next
+    // block.
+    for (const Expr& read : prefetched) {
+      for (int64_t part = 0; part < width / lineElements; ++part) {
+        const Expr line = row * (width / lineElements) + part, lines = height / lineElements;
+        b.prefetch(read.id(),
+                   at(line % lines * lineElements, width + line / lines)(read.operand(0)));
+      }
+    }
     sweepVectors(b, problem.target, across.share.count, 16,
                  [&](const Expr& column, const Expr& mask, auto&) {
                    Point point = at(row, column).onlyIf(mask);
