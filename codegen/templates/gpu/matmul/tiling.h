@@ -39,6 +39,7 @@ struct Sizes {
   /// Over the size of the right operand: that of what is fetched of it, and that of the pieces
   /// which the consumer makes of it.
   double rightSize = 1, madeSize = 0;
+  bool gathersLeft, gathersRight;
   bool shortLines;  ///< Whether TMA pads each pixel of an image to its shortest line
 
   /// The rows of the left operand that each step fetches for a tile of `rows`.
