@@ -53,7 +53,7 @@ def test_the_cases_pass_at_onnxs_tolerances(verify: Verify) -> None:
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("target", ["sm_80", "gfx942", "gfx1100"])
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a", "gfx942", "gfx1100"])
 def test_the_cases_pass_on_an_emulated_gpu(target: str, tmp_path: Path) -> None:
     emulated = verifier(BINARY.with_name("smalti_emulated"), target, tmp_path)
     test_the_cases_pass_at_onnxs_tolerances(emulated)

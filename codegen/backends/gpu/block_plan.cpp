@@ -72,8 +72,8 @@ bool loadsOrdered(const Pipeline& pipeline, const Program& program) {
 /// Whether a pipeline beside warpgroup MMA is worth holding in registers for a step: it only copies
 /// rows, and the program has no further Dots, whose tiles would need those registers.
 bool suitsRegisters(const Pipeline& pipeline, const Program& program) {
-  return copiesRows(pipeline) && !loadsOrdered(pipeline, program) &&
-         statementsOf<Dot>(program).size() == 1;
+  return copiesRows(pipeline) && !roundsToTensorFloats(program) &&
+         !loadsOrdered(pipeline, program) && statementsOf<Dot>(program).size() == 1;
 }
 
 PipelinePlan planPipeline(const Pipeline& pipeline, const Program& program, const Target& target) {

@@ -25,6 +25,11 @@ enum class MmaKind : uint8_t { MultiplyAdds, Warp, Warpgroup };
 /// What a program's Dots of `type` run on.
 MmaKind mmaKindOf(const Program& program, const Target& target, ElementType type);
 
+/// Whether its Dots take tf32 on warpgroups, whose operands must be rounded beforehand.
+inline bool roundsToTensorFloats(const Program& program) {
+  return program.config.tensorFloatGroups && program.config.split == Split::None;
+}
+
 struct Spread {
   Expr first = 0;
   std::vector<int64_t> offsets;

@@ -87,7 +87,7 @@ Geometry gpuGeometry(const Program& program, const Target& machine) {
     geometry.tensorMaps.push_back(
         tensorMapOf(program.pipelines[pipeline], plan.pipelines[pipeline]));
     // The MMA would only cut off the low bits.
-    geometry.tensorMaps.back().rounds = config.tensorFloatGroups && config.split == Split::None;
+    geometry.tensorMaps.back().rounds = roundsToTensorFloats(program);
   }
   return geometry;
 }

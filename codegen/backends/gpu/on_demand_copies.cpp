@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "codegen/backends/gpu/evaluate.h"
 #include "codegen/backends/gpu/ring.h"
 #include "codegen/tile/analysis.h"
@@ -20,6 +22,17 @@ Distribution fillingOf(const Thread& thread, const Pipeline& pipeline) {
   return filling;
 }
 
+/// A tf32 MMA would only cut off the low bits.
+Expr storedElementOf(const Program& program, const Pipeline& pipeline) {
+  Expr element = elementOf(pipeline);
+  const bool isRounded = pipelineOf(program, element) != nullptr;  // By TMA
+  if (!roundsToTensorFloats(program) || isRounded) return element;
+  constexpr uint32_t half = 1 << 12;
+  const Expr bits = (bitcast(element, ElementType::UInt32) + half) &
+                    integerConstant(ElementType::UInt32, -2 * half);
+  return where(equal(element, element), bitcast(bits, ElementType::Float32), NAN);
+}
+
 /// The consumer computes each tile when it advances, while a warpgroup MMA may be reading the last.
 class OnDemandCopies : public CopyLowering {
  public:
@@ -36,8 +49,8 @@ class OnDemandCopies : public CopyLowering {
       thread_.bind(pipeline.step, f.read(state.step));
       f.write(state.step, f.add(f.read(state.step), thread_.word(1)));
       addWrites(thread_, thread_.memoryOfPipeline(position), thread_.plan.pipelines[position],
-                pipeline.tile.operands(), elementOf(pipeline), fillingOf(thread_, pipeline),
-                writes);
+                pipeline.tile.operands(), storedElementOf(thread_.program, pipeline),
+                fillingOf(thread_, pipeline), writes);
     }
     store(thread_, writes, [&] { thread_.syncConsumer(); });
     if (thread_.target.warpgroupMma) thread_.vendor->publishStores();

@@ -124,7 +124,7 @@ Values packLeft(Thread& thread, const Dot& dot) {
   const Values values = evaluateLeftOperand(thread, dot);
   const int64_t perWord = 4 / bytesOf(type), rowLength = std::ssize(values) / (2 * blocks);
   // The MMA would only cut off the low bits.
-  const bool rounds = type == ElementType::Float32 && thread.program.config.split == Split::None;
+  const bool rounds = roundsToTensorFloats(thread.program);
   Values packed;
   for (int64_t block = 0; block < blocks; ++block) {
     for (int64_t word = 0; word < 2 * rowLength / perWord; ++word) {

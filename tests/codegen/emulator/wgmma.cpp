@@ -204,7 +204,7 @@ void addTruncated(const MatrixOperation& operation, int row, std::span<float> su
   const int columns = operation.columns;
   const auto forEachTerm = [&](const auto& visit) {
     for (int column = 0; column < columns; ++column) visit(column, double{sums[column]});
-    for (int k = 0; k * rows < operation.left.size(); ++k) {
+    for (int k = 0; k * columns < operation.right.size(); ++k) {
       const double left = operation.left[k * rows + row];
       const float* right = &operation.right[k * columns];
       for (int column = 0; column < columns; ++column) visit(column, left * right[column]);

@@ -38,6 +38,10 @@ Candidates fastestOf(const Problem& problem, std::vector<Rated<Schedule>> all, c
   return found;
 }
 
+/// Of candidates with multiply-adds and with split products, those that the cost model finds
+/// fastest, and at least one of each.
+Candidates fastestOfBoth(const Target& target, Candidates plain, Candidates split);
+
 /// Work::ahead for a pipeline of `stages`.
 inline double aheadOf(int stages, int64_t steps, bool persistent = false) {
   return persistent || stages < steps ? std::max(stages - 1, 1) : 0;

@@ -1,6 +1,5 @@
 #include "codegen/templates/gpu/common/splitting.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "codegen/target/mma_instruction.h"
@@ -20,19 +19,6 @@ std::optional<Problem> forSplitProducts(const Problem& problem) {
 
 std::string suffixOf(Split split) {
   return split == Split::None ? "" : std::string("_") + formatOf(split).name;
-}
-
-Candidates fastestOfBoth(const Target& target, Candidates some, Candidates others) {
-  const auto shorten = [](Candidates& list, size_t most) {
-    if (list.size() > most) list.erase(list.begin() + most, list.end());
-  };
-  shorten(some, shortList - 1);
-  shorten(others, shortList - 1);
-  some.insert(some.end(), others.begin(), others.end());
-  std::ranges::stable_sort(
-      some, {}, [&](const Candidate& it) { return cyclesOf(it.work.value(), target.processors); });
-  shorten(some, shortList);
-  return some;
 }
 
 PieceTiles::PieceTiles(Builder& b, const Stage& stage, Split split, const Operand& operand,

@@ -14,9 +14,6 @@ std::optional<Problem> forSplitProducts(const Problem& problem);
 /// The end of a program's name.
 std::string suffixOf(Split split);
 
-/// Those that the cost model finds fastest, and at least one of each.
-Candidates fastestOfBoth(const Target& target, Candidates some, Candidates others);
-
 /// The tiles of an operand that is not constant, as pieces in shared memory. The consumer makes
 /// them, best while the MMA unit is busy with other tiles.
 class PieceTiles {

@@ -110,9 +110,8 @@ Feed feedOf(const Stage& stage, const Gemm& gemm) {
   return gemm.image || copiedLoadOf(stage, gemm) == gemm.left ? Feed::Copied : Feed::Scaled;
 }
 
-bool isCopiedAlongK(const Stage& stage, const Gemm& gemm) {
-  return feedOf(stage, gemm) == Feed::Copied &&
-         (hasWeights(stage, gemm) || isCopyable(stage, rightOf(gemm)));
+bool isRightAlongK(const Stage& stage, const Gemm& gemm) {
+  return hasWeights(stage, gemm) || (gemm.taps.empty() && isCopyable(stage, rightOf(gemm)));
 }
 
 int64_t tileKOf(const Problem& problem, const Gemm& gemm) {

@@ -106,8 +106,8 @@ Feed feedOf(const Stage& stage, const Gemm& gemm);
 bool gathersLeft(const Stage& stage, const Gemm& gemm);
 bool gathersRight(const Stage& stage, const Gemm& gemm);
 
-/// Whether both operands are copied with their depth along the rows of a tile.
-bool isCopiedAlongK(const Stage& stage, const Gemm& gemm);
+/// Whether the right operand is copied with K along the rows of a tile.
+bool isRightAlongK(const Stage& stage, const Gemm& gemm);
 
 /// The depth of one step. It depends on no run-time size, since weights are packed by it.
 int64_t tileKOf(const Problem& problem, const Gemm& gemm);

@@ -246,10 +246,12 @@ void addPersistent(const Target& target, const Sizes& sizes, std::vector<Tiling>
 std::vector<Rated<Tiling>> tilingsOf(const Problem& problem, const Gemm& gemm) {
   const Target& target = problem.target;
   const ElementType type = problem.stage.operandType;
-  const bool tensorFloats = type == ElementType::Float32 && target.hasWarpgroupTf32() &&
-                            (gemm.split != Split::None || isCopiedAlongK(problem.stage, gemm));
-  if (!tensorFloats && !usesWarpgroupMma(target, type)) return warpTilingsOf(problem, gemm);
   const Feed feed = feedOf(problem.stage, gemm);
+  // TMA would round a load before it is scaled.
+  const bool tensorFloats =
+      type == ElementType::Float32 && target.hasWarpgroupTf32() &&
+      (gemm.split != Split::None || (feed != Feed::Scaled && isRightAlongK(problem.stage, gemm)));
+  if (!tensorFloats && !usesWarpgroupMma(target, type)) return warpTilingsOf(problem, gemm);
   Sizes sizes = sizesOf(problem, gemm);
   sizes.pipelinable &= !tensorFloats;  // A copy would round it
   std::vector<Tiling> found;
@@ -283,6 +285,9 @@ std::vector<Rated<Tiling>> tilingsOf(const Problem& problem, const Gemm& gemm) {
   if (found.empty())
     found.push_back({.m = sizes.sumsColumns ? fewestSummedRows : 64, .n = 32, .stages = 4});
   std::vector<Rated<Tiling>> rated;
+  // Warps fetch the tiles that they gather a step ahead.
+  if (tensorFloats && gemm.split == Split::None && feed == Feed::Computed)
+    rated = warpTilingsOf(problem, gemm);
   for (Tiling& tiling : found) {
     tiling.tensorFloatGroups = tensorFloats;
     rated.push_back({tiling, workOf(problem, sizes, tiling, feed)});
