@@ -1,5 +1,7 @@
 #include "codegen/templates/gpu/recurrence/multiply_adds.h"
 
+#include <algorithm>
+
 namespace smalti::internal::codegen {
 
 constexpr int64_t run = RecurrenceSchedule::Lanes::run;
@@ -86,13 +88,15 @@ Exprs LaneMatmuls::multiply(const Expr& turn, const Vector& vector) {
   };
 
   for (int64_t chunk = 0; chunk < lanes_.held; ++chunk) add(held_[chunk], chunk);
-  if (lanes_.kept > 0) {
-    b_.loop(lanes_.kept,
-            [&](const Expr& chunk) { add(load(scratch_, chunk), lanes_.held + chunk); });
-  }
-  if (lanes_.streamed > 0) {
+  // Streamed chunks come more slowly than they are multiplied, so kept ones fill the gaps.
+  const int64_t rounds = lanes_.streamed > 0 ? lanes_.streamed / lanes_.ahead : 0;
+  const int64_t between = rounds > 0 ? std::min(lanes_.kept / rounds, lanes_.ahead) : 0;
+  const auto addKept = [&](const Expr& chunk) { add(load(scratch_, chunk), lanes_.held + chunk); };
+  if (const int64_t rest = lanes_.kept - rounds * between; rest > 0)
+    b_.loop(rest, [&](const Expr& chunk) { addKept(rounds * between + chunk); });
+  if (rounds > 0) {
     // The last loads are for the next turn, or the next step.
-    const int64_t first = lanes_.held + lanes_.kept, rounds = lanes_.streamed / lanes_.ahead;
+    const int64_t first = lanes_.held + lanes_.kept;
     b_.loop(rounds, [&](const Expr& round) {
       const Expr next =
           where(round + 1 < rounds, turn * lanes_.chunks() + (round + 1) * lanes_.ahead,
@@ -101,6 +105,7 @@ Exprs LaneMatmuls::multiply(const Expr& turn, const Vector& vector) {
         add(ahead_[chunk], first + round * lanes_.ahead + chunk);
         const Exprs weights = loadPacked(first + next + chunk);
         for (int64_t fold = 0; fold < folds_; ++fold) b_.assign(ahead_[chunk][fold], weights[fold]);
+        if (chunk < between) addKept(round * between + chunk);
       }
     });
   }
