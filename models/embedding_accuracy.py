@@ -15,10 +15,8 @@ from tokenizers import Tokenizer
 
 from models import reference, zoo
 from models.command import DEFAULT_BINARY
+from models.real_inputs import CALIBRATION, HELD_OUT
 from models.samples import Tensors
-
-SENTENCES = Path(__file__).with_name("sentences.txt").read_text()
-CALIBRATION, HELD_OUT = (paragraph.splitlines() for paragraph in SENTENCES.split("\n\n"))
 
 
 @dataclass(frozen=True)

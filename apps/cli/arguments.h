@@ -2,6 +2,7 @@
 
 #include <smalti/model.h>
 
+#include <optional>
 #include <variant>
 
 #include "../common/errors.h"
@@ -46,9 +47,12 @@ struct Arguments {
   bool compact = false;
   std::map<std::string, std::string> imageFlags;  ///< Those that were given, for the engine to keep
 
+  // build and quantize
+  std::optional<double> maxError;
+  std::string checks;
+
   // quantize
   std::string format;
-  std::string checks;
 
   // inspect
   bool plan = false;

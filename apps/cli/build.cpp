@@ -1,6 +1,7 @@
 #include <smalti/saved.h>
 #include <smalti/session.h>
 
+#include "budget.h"
 #include "commands.h"
 #include "inputs.h"
 #include "text.h"
@@ -15,8 +16,13 @@ Exit build(const Arguments& arguments) {
     Session(model).run(inputsOf(arguments, model.inputs()));
     options.stepByStep = false;
   }
-  buildEngine(arguments.model, arguments.output, options,
-              {arguments.targets, !arguments.compact, arguments.imageFlags});
+  const BuildOptions build{arguments.targets, !arguments.compact, arguments.imageFlags};
+  if (const std::optional<double> maxError = arguments.maxError) {
+    const ErrorBudget budget = budgetOf(arguments, *maxError);
+    printReport(buildEngine(arguments.model, arguments.output, options, build, budget), *maxError);
+  } else {
+    buildEngine(arguments.model, arguments.output, options, build);
+  }
   printLine("{}: {}, for {}", arguments.output,
             describeBytes(std::filesystem::file_size(arguments.output)),
             fmt::join(arguments.targets, ", "));

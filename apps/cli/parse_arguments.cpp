@@ -34,13 +34,15 @@ void addMachine(CLI::App& command, Arguments& arguments) {
            "A node that stays float32; * is a wildcard");
 }
 
+void addPrecision(CLI::App& command, Arguments& arguments, const std::string& help) {
+  command.add_option("--precision", arguments.precision, help)
+      ->check(CLI::IsMember({"fp32", "tf32", "fp16", "bf16"}));
+}
+
 void addCompiling(CLI::App& command, Arguments& arguments) {
   addMachine(command, arguments);
-  command
-      .add_option(
-          "--precision", arguments.precision,
-          "What matmuls' operands round to, on a GPU; fp32, or a saved engine's, by default")
-      ->check(CLI::IsMember({"fp32", "tf32", "fp16", "bf16"}));
+  addPrecision(command, arguments,
+               "What matmuls' operands round to, on a GPU; fp32, or a saved engine's, by default");
   command.add_option("--streams", arguments.options.streams, "The most to use on a GPU")
       ->check(CLI::Range(1, 16))
       ->capture_default_str();
@@ -50,6 +52,14 @@ void addSamples(
     CLI::App& command, Arguments& arguments,
     const std::string& purpose = "Typical inputs: what they overflow in fp16 stays float32") {
   addValue(command, "--samples", "DIR", arguments.samples, purpose);
+}
+
+void addBudget(CLI::App& command, Arguments& arguments) {
+  addValue(command, "--max-error", "E", arguments.maxError,
+           "Chooses each node's precision, for a relative L2 error within E")
+      ->needs("--samples");
+  addValue(command, "--check", "DIR", arguments.checks,
+           "Other inputs, on which to measure the error");
 }
 
 void addRunning(CLI::App& command, Arguments& arguments) {
@@ -147,6 +157,9 @@ void addCommands(CLI::App& app, Arguments& arguments) {
       ->delimiter(',');
   build.add_flag("--compact", arguments.compact,
                  "Leaves out the packed weights: smaller, and slower to load");
+  addBudget(build, arguments);
+  build.get_option("--max-error")->excludes("--precision", "--tune", "--tune-log");
+  build.get_option("--check")->needs("--max-error");
 
   for (CLI::App* command : {&run, &bench, &verify, &compare}) {
     command->add_option("--target", arguments.target,
@@ -160,8 +173,9 @@ void addCommands(CLI::App& app, Arguments& arguments) {
       ->required();
   addValue(quantize, "-o,--output", "FILE", arguments.output, "The new model")->required();
   addSamples(quantize, arguments, "Typical inputs to calibrate on: a file or a folder for each");
-  addValue(quantize, "--check", "DIR", arguments.checks,
-           "Other inputs, on which to measure the error");
+  addBudget(quantize, arguments);
+  addPrecision(quantize, arguments, "What the new model will run with, under --max-error");
+  quantize.get_option("--precision")->needs("--max-error");
   addImages(quantize, arguments);
   addMachine(quantize, arguments);
 

@@ -1,6 +1,8 @@
 #include <smalti/quantize.h>
 #include <smalti/tools.h>
 
+#include "../common/flags.h"
+#include "budget.h"
 #include "commands.h"
 #include "inputs.h"
 #include "text.h"
@@ -8,12 +10,17 @@
 namespace smalti::cli {
 
 Exit quantize(const Arguments& arguments) {
-  const QuantizedType type = arguments.format == "int8"  ? QuantizedType::Int8
-                             : arguments.format == "fp8" ? QuantizedType::Float8
-                                                         : QuantizedType::Int4;
+  const QuantizedType type = quantizedTypeOf(arguments.format);
   if (arguments.samples.empty() && type != QuantizedType::Int4)
     invalidInput("--to {} needs --samples DIR, to find the activations' ranges", arguments.format);
   Options options = optionsOf(arguments);
+  if (const std::optional<double> maxError = arguments.maxError) {
+    const ErrorBudget budget = budgetOf(arguments, *maxError);
+    printReport(quantizeModel(arguments.model, arguments.output, type, options, budget), *maxError);
+    printLine("{}: {}", arguments.output,
+              describeBytes(std::filesystem::file_size(arguments.output)));
+    return Exit::Done;
+  }
   // Before the long part, so that a bad folder is refused at once.
   const Samples checks = samplesIn(arguments.checks, arguments);
 
@@ -33,8 +40,7 @@ Exit quantize(const Arguments& arguments) {
   const std::vector<OutputError> errors = compareModels(arguments.model, arguments.output, options);
   printLine("against the original, on {} {}:", options.samples.size(),
             checks.empty() ? "samples that it was calibrated on" : "other samples");
-  for (const auto& [name, error, cosine] : errors)
-    printLine("  {}: relative L2 error {:.1e}, lowest cosine {:.4f}", name, error, cosine);
+  printErrors(errors);
   return Exit::Done;
 }
 

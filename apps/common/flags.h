@@ -2,7 +2,7 @@
 
 // The flags that the command line, the server and Python spell alike.
 
-#include <smalti/model.h>
+#include <smalti/quantize.h>
 
 namespace smalti {
 
@@ -16,6 +16,13 @@ inline Precision precisionOf(const std::string& name) {
          : name == "tf32" ? Precision::TensorFloat32
          : name == "fp32" ? Precision::Float32
                           : Precision::Default;
+}
+
+/// "int8", "fp8" or "int4"
+inline QuantizedType quantizedTypeOf(const std::string& name) {
+  return name == "int8"  ? QuantizedType::Int8
+         : name == "fp8" ? QuantizedType::Float8
+                         : QuantizedType::Int4;
 }
 
 }  // namespace smalti

@@ -15,44 +15,15 @@
 #include <numeric>
 #include <optional>
 
-#include "../common/flags.h"
+#include "arguments.h"
 #include "arrays.h"
+#include "budget.h"
 #include "gil.h"
 #include "interruption.h"
 #include "session_pool.h"
 
 namespace smalti::python {
 namespace {
-
-using Ports = std::vector<Port>;
-using Ranges = std::vector<std::pair<int64_t, int64_t>>;
-
-size_t positionOf(const Ports& ports, nb::handle name, const std::string& role) {
-  std::string_view text;
-  const bool isText = nb::try_cast(name, text);
-  const auto found = std::ranges::find(ports, text, &Port::name);
-  if (isText && found != ports.end()) return found - ports.begin();
-  std::string message = "the model has no " + role + " " + nb::repr(name).c_str() + "; it has";
-  for (const Port& port : ports) message += " \"" + port.name + '"';
-  throw Error(ErrorKind::InvalidInput, ports.empty() ? message + " none" : message);
-}
-
-/// What `make` makes of the entry for each input, in the order of the ports.
-template <class Make>
-auto inOrder(const nb::dict& given, const Ports& ports, const Make& make) {
-  std::vector<nb::object> objects(ports.size());
-  for (const auto [name, object] : given)
-    objects[positionOf(ports, name, "input")] = nb::borrow(object);
-  std::vector<decltype(make(nb::handle(), ports[0]))> made;
-  made.reserve(ports.size());
-  for (const Port& port : ports) {
-    const nb::handle object = objects[made.size()];
-    if (!object && !port.optional)
-      throw Error(ErrorKind::InvalidInput, "input \"" + port.name + "\" is missing");
-    made.push_back(make(object ? object : nb::handle(Py_None), port));
-  }
-  return made;
-}
 
 /// A model that any number of threads may run.
 class Runner {
@@ -199,18 +170,11 @@ Overrides overridesOf(nb::handle given) {
 
 /// `source` is a path or bytes. `overrides` is None, or a smalti._options.Overrides.
 Model load(nb::handle source, const std::string& device, const std::string& precision, int threads,
-           const std::map<std::string, Ranges>& shapes,
-           const std::map<std::string, std::string>& state, bool tune, nb::handle overrides) {
-  Options options{.device = device, .threads = threads, .state = state, .tune = tune};
-  options.precision = precisionOf(precision);
-  // From any of the compiler's threads, where Python's warnings could neither be traced nor raised.
-  options.onWarning = [](const std::string& message) {
-    std::fprintf(stderr, "smalti: warning: %s\n", message.c_str());
-  };
-  for (const auto& [name, ranges] : shapes) {
-    std::vector<Range>& shape = options.shapes[name];
-    for (const auto& [low, high] : ranges) shape.emplace_back(low, high);
-  }
+           const Shapes& shapes, const std::map<std::string, std::string>& state, bool tune,
+           nb::handle overrides) {
+  Options options = optionsOf(device, precision, threads, shapes);
+  options.state = state;
+  options.tune = tune;
   std::optional<Overrides> given;
   if (!overrides.is_none()) given = overridesOf(overrides);
 
@@ -222,11 +186,6 @@ Model load(nb::handle source, const std::string& device, const std::string& prec
   const auto path = nb::cast<std::filesystem::path>(source);
   const WithoutGil release;
   return given ? loadWithOverrides(path, *given, options) : Model::load(path, options);
-}
-
-/// Text from a model's file, which need not be UTF-8.
-nb::object textOf(std::string_view text) {
-  return nb::steal(PyUnicode_DecodeUTF8(text.data(), text.size(), "replace"));
 }
 
 nb::list describe(const Ports& ports) {
@@ -273,6 +232,8 @@ void define(nb::module_& module) {
           nb::make_tuple(it.name, textOf(it.description), it.isCpu, textOf(it.obstacle)));
     return devices;
   });
+  module.def("build_engine", buildWithin);
+  module.def("quantize_model", quantizeWithin);
   nb::class_<Buffer>(module, "Buffer")
       .def_prop_ro("device", [](const Buffer& it) { return it.device.name(); })
       .def_prop_ro("element", [](const Buffer& it) { return nameOf(it.tensor.type()); })

@@ -91,7 +91,7 @@ struct Access {
   }
   static const auto& stateOf(const Tensor& tensor) { return *tensor.state_; }
   static const ops::Tensor& unwrap(const Tensor& tensor) { return tensor.state_->tensor; }
-  static Model compile(engine::Source source, const Options& options);
+  static Model compile(engine::Source source, const Options& options, bool mayCompileAhead = true);
   static const auto& stateOf(const Model& model) { return *model.state_; }
   static auto& stateOf(Session& session) { return *session.state_; }
 };
@@ -109,6 +109,10 @@ engine::Settings settingsOf(const Options& options);
 engine::Source sourceOf(const std::filesystem::path& path, const Options& options,
                         std::shared_ptr<const engine::Device> device = nullptr);
 importers::Specialisation limitsOf(const Options& options);
+
+/// Saves what `makeSource` gives, which is called once the options have been checked.
+void writeEngine(const std::filesystem::path& engine, const Options& options,
+                 const BuildOptions& build, const std::function<engine::Source()>& makeSource);
 
 /// Puts in the source's settings the nodes that the options name, or that their samples overflow.
 void widen(engine::Source& source, const Options& options);

@@ -63,7 +63,7 @@ Model loadOverridden(const auto& file, const Overrides& given, const Options& op
 
 Model::Model(std::shared_ptr<const State> state) : state_(std::move(state)) {}
 
-Model Access::compile(engine::Source source, const Options& options) {
+Model Access::compile(engine::Source source, const Options& options, bool mayCompileAhead) {
   source.tensorFloat32 |= options.precision == Precision::TensorFloat32;
   widen(source, options);
   const std::string reason =
@@ -73,7 +73,7 @@ Model Access::compile(engine::Source source, const Options& options) {
   const std::shared_ptr<Model::State> state(new Model::State{
       source.device->bytesInUse(),
       std::make_shared<engine::CompiledModel>(std::move(source.model), source.limits, source.device,
-                                              source.settings, options.state)});
+                                              source.settings, options.state, mayCompileAhead)});
   engine::checkRestOfFile(source);
   state->deviceReason = reason;
   const engine::ModelOutline& outline = state->compiled->outline();
@@ -136,9 +136,9 @@ Model loadWithOverrides(std::span<const std::byte> onnx, const Overrides& overri
   rethrowPublicly();
 }
 
-void buildEngine(const std::filesystem::path& model, const std::filesystem::path& engine,
-                 const Options& options, const BuildOptions& build) try {
-  const ops::ForkDelay delay;
+void detail::writeEngine(const std::filesystem::path& engine, const Options& options,
+                         const BuildOptions& build,
+                         const std::function<engine::Source()>& makeSource) {
   std::vector<std::string> targets = build.targets;
   std::shared_ptr<const engine::Device> native;
   bool hasGpu = false;
@@ -151,12 +151,22 @@ void buildEngine(const std::filesystem::path& model, const std::filesystem::path
   }
   checkSavable(options, hasGpu);
 
-  engine::Source source = sourceOf(model, options);
-  widen(source, options);
+  engine::Source source = makeSource();
   source.device = std::move(native);
   if (!options.state.empty()) source.state = options.state;
   for (const auto& [name, text] : build.notes) source.notes[name] = text;
+  const ops::ForkDelay delay;
   engine::saveEngine(source, targets, build.packWeights, engine);
+}
+
+void buildEngine(const std::filesystem::path& model, const std::filesystem::path& engine,
+                 const Options& options, const BuildOptions& build) try {
+  const ops::ForkDelay delay;
+  writeEngine(engine, options, build, [&] {
+    engine::Source source = sourceOf(model, options);
+    widen(source, options);
+    return source;
+  });
 } catch (...) {
   rethrowPublicly(model);
 }

@@ -46,8 +46,12 @@ double secondsOf(const KernelCost& cost, const Rates& rates) {
   return rates.kernel + std::max(cost.operations / rates.operations, cost.bytes / rates.bytes);
 }
 
+Rates ratesOfCore(const codegen::Target& target) {
+  return {0, 0, coreOperationsPerVectorByte * target.vectorBytes, coreBytesPerSecond};
+}
+
 double cpuSeconds(const std::vector<KernelCost>& costs, const codegen::Target& target) {
-  const Rates one{0, 0, coreOperationsPerVectorByte * target.vectorBytes, coreBytesPerSecond};
+  const Rates one = ratesOfCore(target);
   const double cores = std::max(1.0, shareOfThreads * target.processors);
   const Rates all{wakingThreads, forkAndJoin, one.operations * cores, one.bytes * cores};
   int64_t work = 0;
@@ -124,6 +128,15 @@ std::string whyNoGpu() {
 }
 
 }  // namespace
+
+double secondsOfWork(const KernelCost& cost, ElementType operandType, const Device& device) {
+  const codegen::Target& target = device.target();
+  if (!target.isGpu()) return secondsOf(cost, ratesOfCore(target)) / target.processors;
+  const Ceilings peak = peakOf(device);
+  const double narrow = bytesOf(operandType) < 4 ? peak.float16Operations : 0;
+  return secondsOf(cost, {0, 0, std::max(narrow, peak.float32Operations), peak.bytes}) /
+         gpuShareOfPeak;
+}
 
 DeviceChoice chooseDevice(const Source& source, const codegen::Target& cpu, const Device& gpu) {
   DeviceChoice forSavedCode{false, "the saved engine has code for it"};

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "engine/compiler/saved/saved_engine.h"
+#include "engine/compiler/service/kernel_cost.h"
 #include "engine/support/settings.h"
 #include "ops/graph/graph.h"
 
@@ -63,6 +64,9 @@ class OverflowFinder {
 /// outputs is the same function of that row of the inputs, whatever the number of rows. Sound and
 /// not complete: false only means that no proof was found.
 bool proveRowsIndependent(ops::Graph graph);
+
+/// Roughly how long a kernel's arithmetic and memory traffic take, apart from starting it.
+double secondsOfWork(const KernelCost& cost, ops::ElementType operandType, const Device& device);
 
 /// What `--device auto` decides once it has a model and the best of the machine's devices.
 struct DeviceChoice {

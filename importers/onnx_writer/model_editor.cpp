@@ -227,6 +227,15 @@ std::string ModelEditor::addConstant(const std::string& hint, int type, const In
   return tensor.name();
 }
 
+std::string ModelEditor::addScalarInput(const std::string& hint, int type) {
+  onnx::ValueInfoProto& input = *graph().add_input();
+  input.set_name(newName(hint));
+  onnx::TypeProto::Tensor& declared = *input.mutable_type()->mutable_tensor_type();
+  declared.set_elem_type(type);
+  declared.mutable_shape();
+  return input.name();
+}
+
 std::string ModelEditor::addNode(const std::string& hint, const std::string& operation,
                                  const std::vector<std::string>& inputs,
                                  const std::vector<onnx::AttributeProto>& attributes) {

@@ -37,6 +37,8 @@ class ModelEditor {
   /// `type` is ONNX's code.
   std::string addConstant(const std::string& hint, int type, const Integers& shape,
                           std::string bytes);
+  /// After the last input.
+  std::string addScalarInput(const std::string& hint, int type);
   /// After the last node.
   std::string addNode(const std::string& hint, const std::string& operation,
                       const std::vector<std::string>& inputs,

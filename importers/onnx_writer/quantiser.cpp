@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "importers/onnx_writer/sites.h"
+#include "importers/onnx_writer/switches.h"
 
 namespace smalti::internal::importers {
 namespace {
@@ -261,12 +262,17 @@ class Writer {
 struct Quantiser::Plan {
   ModelEditor editor;
   WeightFormat format;
+  std::set<std::string> spared;
   Sites sites;
+
+  ModelEditor rewritten(const std::function<void(int done, int total)>& progress) const;
 };
+
+Quantiser::Quantiser(std::unique_ptr<Plan> plan) : plan_(std::move(plan)) {}
 
 Quantiser::Quantiser(const OnnxModel& model, WeightFormat format,
                      const std::set<std::string>& spared)
-    : plan_(new Plan{ModelEditor(model), format}) {
+    : plan_(new Plan{ModelEditor(model), format, spared}) {
   const auto isHalf = [](const Proto& tensor) { return tensor.data_type() == Proto::FLOAT16; };
   const auto holdsHalf = [&](const onnx::NodeProto& node) {
     return node.attribute_size() > 0 && isHalf(node.attribute(0).t());
@@ -286,6 +292,7 @@ Quantiser::Quantiser(const OnnxModel& model, WeightFormat format,
   }
 }
 
+Quantiser::Quantiser(Quantiser&&) noexcept = default;
 Quantiser::~Quantiser() = default;
 
 const std::vector<std::string>& Quantiser::quantisedNodes() const { return plan_->sites.quantised; }
@@ -330,26 +337,76 @@ void Quantiser::observe(const std::vector<Tensor>& statistics) {
   }
 }
 
-void Quantiser::write(const std::filesystem::path& path,
-                      const std::function<void(int done, int total)>& progress) const {
-  const ModelEditor& original = plan_->editor;
+Quantiser Quantiser::sparing(const std::set<std::string>& nodes) const {
+  auto plan = std::make_unique<Plan>(Plan{plan_->editor, plan_->format, plan_->spared});
+  plan->spared.insert(nodes.begin(), nodes.end());
+  plan->sites = findSites(plan->editor, plan->format, plan->spared);
+  for (const auto& [position, site] : plan->sites.byPosition) {
+    if (site.activation < 0) continue;
+    const Activation& seen =
+        plan_->sites.activations[plan_->sites.byPosition.at(position).activation];
+    Activation& x = plan->sites.activations[site.activation];
+    std::tie(x.low, x.high, x.energy) = std::tie(seen.low, seen.high, seen.energy);
+  }
+  return Quantiser(std::move(plan));
+}
+
+SwitchedModel Quantiser::switched() const {
   const std::map<int, Site>& sites = plan_->sites.byPosition;
-  ModelEditor editor = original;
+  ModelEditor editor = plan_->editor;
   editor.graph().clear_node();
   Writer writer(editor, plan_->format, plan_->sites);
-  int done = 0;
-  for (int position = 0; position < original.graph().node_size(); ++position) {
-    onnx::NodeProto node = original.graph().node(position);
+  Switches switches(editor);
+  std::map<std::string, std::string> byOperand;  // An Add follows the Conv whose codes it reads
+  for (int position = 0; position < plan_->editor.graph().node_size(); ++position) {
+    const onnx::NodeProto& node = plan_->editor.graph().node(position);
+    onnx::NodeProto rounded = node;
+    std::string input;
     if (const auto site = sites.find(position); site != sites.end()) {
+      inContext(describe(node), [&] { writer.quantise(rounded, site->second); });
+      input = byOperand[node.input(0)] = switches.inputFor(node);
+    } else if (node.op_type() == "Add") {
+      writer.readQuantisedImages(rounded);
+      for (int k = 0; k < node.input_size(); ++k) {
+        if (rounded.input(k) != node.input(k)) input = byOperand.at(node.input(k));
+      }
+    }
+    if (input.empty()) {
+      *editor.graph().add_node() = node;
+    } else {
+      switches.addBoth(node, rounded, input);
+    }
+  }
+  return switches.finish();
+}
+
+ModelEditor Quantiser::Plan::rewritten(
+    const std::function<void(int done, int total)>& progress) const {
+  ModelEditor result = editor;
+  result.graph().clear_node();
+  Writer writer(result, format, sites);
+  int done = 0;
+  for (int position = 0; position < editor.graph().node_size(); ++position) {
+    onnx::NodeProto node = editor.graph().node(position);
+    if (const auto site = sites.byPosition.find(position); site != sites.byPosition.end()) {
       inContext(describe(node), [&] { writer.quantise(node, site->second); });
-      progress(++done, static_cast<int>(sites.size()));
+      progress(++done, static_cast<int>(sites.byPosition.size()));
     } else if (node.op_type() == "Add") {
       writer.readQuantisedImages(node);
     }
-    *editor.graph().add_node() = std::move(node);
+    *result.graph().add_node() = std::move(node);
   }
-  editor.prune();
-  editor.write(path);
+  result.prune();
+  return result;
+}
+
+OnnxModel Quantiser::model() const {
+  return plan_->rewritten([](int, int) {}).model();
+}
+
+void Quantiser::write(const std::filesystem::path& path,
+                      const std::function<void(int done, int total)>& progress) const {
+  plan_->rewritten(progress).write(path);
 }
 
 }  // namespace smalti::internal::importers

@@ -13,7 +13,7 @@
 #include <functional>
 #include <set>
 
-#include "importers/onnx/onnx_import.h"
+#include "importers/onnx_writer/layers.h"
 #include "importers/onnx_writer/weight_rounding.h"
 
 namespace smalti::internal::importers {
@@ -23,6 +23,7 @@ class Quantiser {
   /// An Unsupported error if the model has nothing to quantise. It and the lists below spell nodes
   /// as messages do.
   Quantiser(const OnnxModel& model, WeightFormat format, const std::set<std::string>& spared);
+  Quantiser(Quantiser&&) noexcept;
   ~Quantiser();
 
   const std::vector<std::string>& quantisedNodes() const;
@@ -32,11 +33,20 @@ class Quantiser {
   OnnxModel probe() const;
   void observe(const std::vector<ops::Tensor>& statistics);
 
+  /// One that has observed the same, and leaves these nodes alone too. It may quantise none.
+  Quantiser sparing(const std::set<std::string>& nodes) const;
+  /// With a switch for each node that is quantised.
+  SwitchedModel switched() const;
+
+  /// What `write` writes.
+  OnnxModel model() const;
   void write(const std::filesystem::path& path,
              const std::function<void(int done, int total)>& progress) const;
 
  private:
   struct Plan;
+  explicit Quantiser(std::unique_ptr<Plan> plan);
+
   std::unique_ptr<Plan> plan_;
 };
 

@@ -8,6 +8,7 @@ session = ort.InferenceSession("model.onnx")
 
 from smalti import _native
 from smalti._binding import IOBinding
+from smalti._budget import BudgetReport, build_engine, quantize_model
 from smalti._errors import Error, InvalidInput, Unsupported
 from smalti._foreign_options import watch_onnxruntime as _watch_onnxruntime
 from smalti._native import load_plugin
@@ -29,6 +30,7 @@ from smalti._values import OrtValue
 
 __version__ = _native.version
 __all__ = [
+    "BudgetReport",
     "Error",
     "ExecutionMode",
     "ExecutionOrder",
@@ -42,6 +44,7 @@ __all__ = [
     "RunOptions",
     "SessionOptions",
     "Unsupported",
+    "build_engine",
     "devices",
     "disable_telemetry_events",
     "get_all_providers",
@@ -49,6 +52,7 @@ __all__ = [
     "get_device",
     "load_plugin",
     "preload_dlls",
+    "quantize_model",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
 ]

@@ -4,6 +4,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from smalti._budget import Request
 from smalti._options import Overrides, RunOptions
 
 # Name, element type, shape, whether it is a sequence, whether it is optional
@@ -15,6 +16,10 @@ def load_plugin(library: str | os.PathLike[str], /) -> None: ...
 
 # Name, description, whether it is a CPU, why it cannot be used
 def devices() -> list[tuple[str, str, bool, str]]: ...
+
+# These give BudgetReport's fields, with tuples for its parts.
+def build_engine(request: Request, target: str, compact: bool, /) -> dict[str, Any]: ...
+def quantize_model(request: Request, to: str, /) -> dict[str, Any]: ...
 
 class Buffer:
     """A tensor in the memory of a device."""

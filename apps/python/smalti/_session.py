@@ -10,6 +10,7 @@ from typing import Any, Literal, Self, TypeVar
 from numpy.typing import NDArray
 
 from smalti import _native
+from smalti._arguments import Precision, Ranges, Shapes, check_precision, ranges_of
 from smalti._binding import IOBinding
 from smalti._errors import Error, InvalidInput
 from smalti._foreign_options import check_run_options, own_session_options
@@ -18,7 +19,6 @@ from smalti._options import RunOptions, SessionOptions
 from smalti._providers import Provider, Request, load_on_first, provider_of, requests_of
 from smalti._values import OrtValue, open_device
 
-_Ranges = dict[str, list[tuple[int, int]]]
 _UserData = TypeVar("_UserData")
 _UNLIMITED = 2**63 - 1
 
@@ -31,7 +31,7 @@ def _background() -> ThreadPoolExecutor:
 os.register_at_fork(after_in_child=_background.cache_clear)  # A child has none of its threads
 
 
-def _pinned(model: _native.Model, sizes: Mapping[str, int]) -> _Ranges:
+def _pinned(model: _native.Model, sizes: Mapping[str, int]) -> Ranges:
     """Limits for the inputs that have a dimension named in `sizes`."""
 
     def range_of(size: int | str) -> tuple[int, int]:
@@ -56,9 +56,9 @@ class InferenceSession:
         provider_options: Sequence[Mapping[str, Any]] | None = None,
         *,
         device: str | None = None,
-        precision: Literal["fp32", "tf32", "fp16", "bf16"] | None = None,
+        precision: Precision | None = None,
         threads: int | None = None,
-        shapes: Mapping[str, Sequence[int | tuple[int, int]]] | None = None,
+        shapes: Shapes | None = None,
         state: Mapping[str, str] | None = None,
         tune: bool = False,
         disabled_optimizers: Iterable[str] | None = None,
@@ -82,8 +82,7 @@ class InferenceSession:
         """
         if not isinstance(path_or_bytes, str | bytes | os.PathLike):
             raise TypeError(f"a model is a path or bytes, not a {type(path_or_bytes).__name__}")
-        if precision not in (None, "fp32", "tf32", "fp16", "bf16"):
-            raise InvalidInput(f"precision {precision!r}: give fp32, tf32, fp16 or bf16")
+        check_precision(precision)
         self._given_options = sess_options or SessionOptions()
         options = self._options = own_session_options(self._given_options)
         options._check()
@@ -95,10 +94,7 @@ class InferenceSession:
         )
         self._precision = precision
         self._threads = options.intra_op_num_threads if threads is None else threads
-        self._ranges = {
-            name: [size if isinstance(size, tuple) else (size, size) for size in shape]
-            for name, shape in (shapes or {}).items()
-        }
+        self._ranges = ranges_of(shapes)
         self._state = dict(state or {})
         self._tune = tune
         self._load(device, providers, provider_options)
@@ -142,7 +138,7 @@ class InferenceSession:
         precision = self._precision or (request.precision if request else "")
         overrides = self._options._overrides()
 
-        def load(ranges: _Ranges) -> _native.Model:
+        def load(ranges: Ranges) -> _native.Model:
             settings = precision, self._threads, ranges, self._state, self._tune, overrides
             return _native.Model.load(self._source, device, *settings)
 

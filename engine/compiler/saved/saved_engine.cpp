@@ -311,10 +311,14 @@ std::shared_ptr<const Device> absentDevice(const codegen::Target& target) {
   return std::make_shared<AbsentDevice>(target);
 }
 
-void saveEngine(const Source& source, const std::vector<std::string>& targets, bool packWeights,
-                const std::filesystem::path& path) {
+void checkEngineName(const std::filesystem::path& path) {
   if (!isSavedEngine(path))
     invalidInput("{}: a saved engine's name must end in .smalti", path.string());
+}
+
+void saveEngine(const Source& source, const std::vector<std::string>& targets, bool packWeights,
+                const std::filesystem::path& path) {
+  checkEngineName(path);
   std::vector<codegen::Target> machines;
   for (const std::string& name : targets) {
     machines.push_back(name == native ? source.device->target() : targetNamed(name));

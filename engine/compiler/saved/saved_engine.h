@@ -60,6 +60,9 @@ void warnOfMissingCode(const Source& source);
 /// A device that compiles for `target`, as far as codegen::assembleAhead goes, and can run nothing.
 std::shared_ptr<const Device> absentDevice(const codegen::Target& target);
 
+/// Throws unless a saved engine may have that name.
+void checkEngineName(const std::filesystem::path& path);
+
 /// Each target is as targetNamed takes it, or "native" for the source's device. With
 /// Settings::tune, choices in the disk cache are saved too.
 void saveEngine(const Source& source, const std::vector<std::string>& targets, bool packWeights,

@@ -30,7 +30,7 @@ CompiledModel::CompiledModel(Graph graph, std::shared_ptr<const Device> device, 
 
 CompiledModel::CompiledModel(importers::OnnxModel model, const Specialisation& limits,
                              std::shared_ptr<const Device> device, Settings settings,
-                             const StateNames& states)
+                             const StateNames& states, bool mayCompileAhead)
     : CompiledModel(std::move(device), std::move(settings)) {
   specialiser_.emplace(std::move(model), limits);
   Declarations& inputs = outline_.inputs = specialiser_->inputs();
@@ -55,7 +55,7 @@ CompiledModel::CompiledModel(importers::OnnxModel model, const Specialisation& l
     }
   }
   arrangeKvCaches();
-  compilesAhead_ = isBounded && !hasKvCaches_;
+  compilesAhead_ = mayCompileAhead && isBounded && !hasKvCaches_;
   if (hasKvCaches_ || !graph) return;
   if (!specialiser_->hasFreeDimensions()) specialiser_.reset();
   general_ =

@@ -11,10 +11,10 @@ namespace smalti::internal::engine {
 class CompiledModel final : public ModelCode {
  public:
   /// Give it the only copy of `model`, and weights that it needs no more are freed as it packs
-  /// them.
+  /// them. Unless it `mayCompileAhead`, each bucket waits for a run that needs it.
   CompiledModel(importers::OnnxModel model, const Specialisation& limits,
                 std::shared_ptr<const Device> device, Settings settings,
-                const StateNames& states = {});
+                const StateNames& states = {}, bool mayCompileAhead = true);
   /// The same for a graph, which it cannot specialise.
   CompiledModel(Graph graph, std::shared_ptr<const Device> device, Settings settings = {});
 

@@ -1,0 +1,53 @@
+#include "budget.h"
+
+#include <ranges>
+
+#include "inputs.h"
+#include "text.h"
+
+namespace smalti::cli {
+namespace {
+
+constexpr int nodesListed = 5;
+
+void printTried(const BudgetReport& report) {
+  const bool timed = report.chosen.seconds > 0;
+  printLine("tried on {}, searching on {} samples and judging on {} others:", report.device,
+            report.samplesSearched, report.samplesSetAside);
+  printLine("  {:>8}  {:>11}{}  mix", "error", "with margin", timed ? "        ms" : "");
+  for (const MixReport& mix : report.tried) {
+    const std::string time = timed ? fmt::format("{:>10.4g}", mix.seconds * 1e3) : "";
+    if (mix.failure.empty()) {
+      printLine("  {:>8.2e}  {:>11.2e}{}  {}", mix.error, mix.bound, time, mix.summary);
+    } else {
+      printLine("  not {}: {}", mix.summary, mix.failure);
+    }
+  }
+}
+
+}  // namespace
+
+ErrorBudget budgetOf(const Arguments& arguments, double maxError) {
+  return {maxError, samplesIn(arguments.checks, arguments)};
+}
+
+void printErrors(const std::vector<OutputError>& errors) {
+  for (const auto& [name, error, cosine] : errors)
+    printLine("  {}: relative L2 error {:.1e}, lowest cosine {:.4f}", name, error, cosine);
+}
+
+void printReport(const BudgetReport& report, double maxError) {
+  printTried(report);
+  if (!report.nodes.empty() && report.nodes[0].sensitivity > 0)
+    printLine("most sensitive, by the error if only that node were {}:", report.sensitivityTo);
+  for (const auto& [node, precision, sensitivity] : report.nodes | std::views::take(nodesListed)) {
+    if (sensitivity > 0) printLine("  {:.2e}  {}, now in {}", sensitivity, node, precision);
+  }
+  printLine("chose {}", report.chosen.summary);
+  printLine("against the original, on the {} samples set aside:", report.samplesSetAside);
+  printErrors(report.errors);
+  printLine("with a margin for other inputs the error is {:.2e}, within {:g}", report.chosen.bound,
+            maxError);
+}
+
+}  // namespace smalti::cli

@@ -1,0 +1,25 @@
+#pragma once
+
+// The steps of quantizeModel, which a budget for the error takes too.
+
+#include "engine/api/bridge.h"
+#include "importers/onnx_writer/quantiser.h"
+
+#include "smalti/quantize.h"
+
+namespace smalti::detail {
+
+/// The options for a run in a model's own types.
+Options exactly(Options options);
+
+/// Throws unless the quantised `model` may be written to `output`.
+void checkQuantizedName(const std::filesystem::path& model, const std::filesystem::path& output);
+
+/// One that spares Options::wideNodes, and has observed Options::samples.
+importers::Quantiser calibratedQuantiser(const importers::OnnxModel& model, QuantizedType type,
+                                         const Options& options);
+
+void writeQuantized(const importers::Quantiser& quantiser, const std::filesystem::path& output,
+                    const Options& options);
+
+}  // namespace smalti::detail

@@ -1,0 +1,69 @@
+#pragma once
+
+// Measures mixes of precisions on a device, against the float32 model on the same device.
+
+#include "engine/api/quantize.h"
+
+#include "smalti/budget.h"
+
+namespace smalti::detail {
+
+/// A precision for every node.
+struct Mix {
+  Precision precision = Precision::Float32;
+  engine::WideNodes wide;
+  /// Null if no node is quantised.
+  std::shared_ptr<const importers::Quantiser> quantiser;
+  QuantizedType type = QuantizedType::Int8;
+};
+
+struct Trial {
+  Mix mix;
+  MixReport report;
+  std::vector<OutputError> errors;
+  std::vector<NodeReport> nodes;            ///< Without sensitivities
+  std::map<std::string, double> secondsOf;  ///< An estimate for each layer's node
+  std::vector<size_t> hardest;  ///< The samples that are searched on, by their errors, downwards
+};
+
+/// As the flags spell them.
+std::string flagFor(Precision precision);
+std::string flagFor(QuantizedType type);
+
+class Trials {
+ public:
+  /// Divides the samples, and runs the source's model on them, on the source's device.
+  Trials(engine::Source source, const Options& options, const ErrorBudget& budget);
+
+  const engine::Source& source() const { return source_; }
+  const std::vector<importers::Layer>& layers() const { return layers_; }
+  /// The caller's, with only the samples that are not set aside.
+  const Options& options() const { return searched_.options; }
+  int samplesSetAside() const { return static_cast<int>(setAside_.expected.size()); }
+
+  /// What would be compiled or saved for a mix.
+  engine::Source sourceFor(const Mix& mix) const;
+  /// Compiles it and runs every sample.
+  Trial measure(const Mix& mix, bool timed);
+  /// By node, the worst output's error if that node alone is rounded. It is measured on the samples
+  /// that were hardest for `all`, which rounds every node, since those decide the margin.
+  std::map<std::string, double> sensitivitiesOf(const importers::SwitchedModel& switched,
+                                                const std::string& rounding,
+                                                const Trial& all) const;
+
+ private:
+  struct SampleSet {
+    Options options;  ///< With its samples
+    std::vector<std::vector<Tensor>> expected;
+  };
+
+  const std::vector<Tensor>& largestSample() const;
+  void describeNodes(Session& session, Trial& trial) const;
+
+  engine::Source source_;
+  std::vector<importers::Layer> layers_;
+  SampleSet searched_, setAside_;
+  int measured_ = 0;
+};
+
+}  // namespace smalti::detail

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <vector>
+
+#include "ops/types/tensor.h"
+
+namespace smalti::internal::engine {
+
+/// How far one output of a changed model is from the original's, over any number of samples.
+class ErrorTally {
+ public:
+  /// Infinities and NaNs count for nothing where both have them, and otherwise without limit.
+  void add(const ops::Tensor& actual, const ops::Tensor& expected);
+
+  /// L2, over all the samples.
+  double relativeError() const;
+  /// One sample's part of its square. They are numbered as they were added.
+  double shareOf(size_t sample) const;
+  double lowestCosine() const { return lowestCosine_; }
+
+  /// What the error on further samples of the same kind is expected to stay under. It adds to the
+  /// squared error a one-sided 97.5% prediction interval for one more sample, so it is wide if the
+  /// samples are few or their errors differ. Many further samples together vary far less than one.
+  /// There must be at least four.
+  double bound() const;
+
+ private:
+  /// Of squares, over one sample's elements.
+  struct Sums {
+    double difference = 0, expected = 0;
+  };
+
+  Sums total_;
+  std::vector<Sums> samples_;
+  double lowestCosine_ = 1;
+};
+
+}  // namespace smalti::internal::engine
