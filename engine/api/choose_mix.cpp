@@ -14,6 +14,8 @@ using Nodes = std::set<std::string>;
 
 /// Timings vary by about this much, and a mix that is tried later is the less accurate.
 constexpr double leastSpeedup = 1.03;
+/// Three times the squared error, which chance seldom gives.
+constexpr double leastJump = 1.73;
 constexpr int float16Digits = 11;
 
 /// A narrower precision, and the mixes that give it to some of the nodes that can have it.
@@ -26,19 +28,54 @@ struct Narrowing {
   std::optional<std::map<std::string, double>> sensitivities;  ///< Once they are measured
 };
 
+/// Whether both ran in the same type, and the first typically erred more.
+bool isCoarser(const Trial& first, const Trial& second) {
+  return narrowestTypeOf(first.mix) == narrowestTypeOf(second.mix) &&
+         std::isfinite(first.report.bound) && second.report.failure.empty() &&
+         first.typicalError > second.typicalError;
+}
+
 class Search {
  public:
   Search(Trials& trials, double maxError, bool timed)
       : trials_(trials), maxError_(maxError), timed_(timed) {}
 
-  bool passes(const Trial& trial) const { return trial.report.bound <= maxError_; }
+  /// An input near a jump in a model's function may land on either side in each mix, so a search
+  /// would find the mixes that are lucky on the samples. Each therefore gets at least the margin,
+  /// in proportion to its typical error, that any coarser mix of its type has needed.
+  MixReport reportOf(const Trial& trial) const {
+    MixReport report = trial.report;
+    report.bound = std::max(report.bound, largestJump(narrowestTypeOf(trial.mix)));
+    for (const Trial& other : tried_) {
+      if (!isCoarser(other, trial)) continue;
+      report.bound =
+          std::max(report.bound, other.report.bound * trial.typicalError / other.typicalError);
+    }
+    return report;
+  }
+
+  /// The largest bound that a mix of `type` has had although a coarser one did far better. That
+  /// proves a jump, which rounding less would not make smaller. Zero if there is none.
+  double largestJump(const std::string& type) const {
+    double largest = 0;
+    for (const Trial& trial : tried_) {
+      const auto didBetter = [&](const Trial& other) {
+        return isCoarser(other, trial) && leastJump * other.report.bound < trial.report.bound;
+      };
+      if (narrowestTypeOf(trial.mix) == type && std::ranges::any_of(tried_, didBetter))
+        largest = std::max(largest, trial.report.bound);
+    }
+    return largest;
+  }
+
+  bool passes(const Trial& trial) const { return reportOf(trial).bound <= maxError_; }
 
   const Trial& measure(const Mix& mix) { return tried_.emplace_back(trials_.measure(mix, timed_)); }
 
   /// The mix that every other is narrower than. Throws unless it passes.
   const Trial& start(const Mix& mix) {
     const Trial& trial = measure(mix);
-    if (!passes(trial)) refuse("even " + flagFor(mix.precision) + " alone", trial);
+    if (!passes(trial)) refuse(trial);
     return trial;
   }
 
@@ -57,14 +94,26 @@ class Search {
                         seconds == none.secondsOf.end() ? 0 : seconds->second});
     }
     engine::rankNodes(ranked, maxError_);
-    std::map<size_t, const Trial*> byCount{{0, &none}};
+    std::map<size_t, const Trial*> byCount{{0, &none}, {ranked.size(), &all}};
     const auto boundOf = [&](size_t count) {
+      if (const double jump = largestJump(narrowing.name); count > 0 && jump > maxError_)
+        return jump;
       Nodes spared;
       for (size_t k = count; k < ranked.size(); ++k) spared.insert(ranked[k].node);
-      return (byCount[count] = &measure(narrowing.mixOf(spared)))->report.bound;
+      if (!byCount.contains(count)) byCount[count] = &measure(narrowing.mixOf(spared));
+      return reportOf(*byCount[count]).bound;
     };
-    return *byCount.at(
-        engine::searchCut(ranked, maxError_, none.report.bound, all.report.bound, boundOf));
+    // A later cut can widen the margin of the one that passed, and then those below it are tried.
+    size_t count = ranked.size();
+    for (int round = 0; round < 2 && count > 0 && !passes(*byCount[count]); ++round) {
+      count = engine::searchCut(std::span(ranked).first(count), maxError_, boundOf(0),
+                                boundOf(count), boundOf);
+    }
+    const Trial* best = &none;
+    for (const auto& [nodes, trial] : byCount) {
+      if (passes(*trial)) best = trial;
+    }
+    return *best;
   }
 
   const Trial& fastest() const {
@@ -81,12 +130,16 @@ class Search {
     return all.report.seconds * leastSpeedup < fastest().report.seconds;
   }
 
-  const Trial& last() const { return tried_.back(); }
+  /// Of the mixes after the first.
+  const Trial& mostAccurate() const {
+    return *std::ranges::min_element(tried_.begin() + 1, tried_.end(), {},
+                                     [&](const Trial& trial) { return reportOf(trial).bound; });
+  }
 
-  [[noreturn]] void refuse(const std::string& what, const Trial& trial) const {
-    const MixReport& report = trial.report;
-    ops::unsupported("an error within {:g} cannot be met on {}: {} {}", maxError_,
-                     trials_.source().device->name(), what,
+  [[noreturn]] void refuse(const Trial& trial) const {
+    const MixReport report = reportOf(trial);
+    ops::unsupported("an error within {:g} cannot be met on {}: the nearest mix, {}, {}", maxError_,
+                     trials_.source().device->name(), report.summary,
                      report.failure.empty()
                          ? fmt::format("gives {:.2e}, or {:.2e} with a margin for other inputs",
                                        report.error, report.bound)
@@ -98,7 +151,7 @@ class Search {
     BudgetReport report{.device = trials_.source().device->name(),
                         .samplesSearched = static_cast<int>(trials_.options().samples.size()),
                         .samplesSetAside = trials_.samplesSetAside(),
-                        .chosen = trial.report,
+                        .chosen = reportOf(trial),
                         .errors = trial.errors,
                         .nodes = trial.nodes};
     if (narrowing != nullptr) {
@@ -107,7 +160,7 @@ class Search {
         node.sensitivity = sensitivitiesOf(*narrowing)[node.node];
       std::ranges::stable_sort(report.nodes, std::greater(), &NodeReport::sensitivity);
     }
-    for (const Trial& other : tried_) report.tried.push_back(other.report);
+    for (const Trial& other : tried_) report.tried.push_back(reportOf(other));
     return {trial.mix, std::move(report)};
   }
 
@@ -171,10 +224,16 @@ Narrowing toQuantized(Search& search, importers::Quantiser calibrated, Quantized
           &search.measure(mixOf({}))};
 }
 
+/// Fixed scales would clip the inputs that are larger than any sample, by an amount that the
+/// samples cannot show.
+importers::Quantiser quantiserOf(const Trials& trials, QuantizedType type) {
+  return calibratedQuantiser(trials.source().model, type, importers::ActivationScales::PerRow,
+                             trials.options());
+}
+
 /// Without the lookups in tables, which only shrink the file.
 importers::Quantiser quantiserOfLayers(const Trials& trials, QuantizedType type) {
-  const importers::Quantiser all =
-      calibratedQuantiser(trials.source().model, type, trials.options());
+  const importers::Quantiser all = quantiserOf(trials, type);
   Nodes lookups(all.quantisedNodes().begin(), all.quantisedNodes().end());
   for (const importers::Layer& layer : trials.layers()) lookups.erase(layer.node);
   return all.sparing(lookups);
@@ -255,11 +314,10 @@ Choice chooseQuantizedMix(Trials& trials, QuantizedType type, double maxError) {
   std::string overflows;
   // The file cannot say which nodes are wide, so those that are named only stay unquantised.
   const Trial& floats = search.start(uniformMix(trials, options.precision, {}, overflows));
-  Narrowing narrowing = toQuantized(
-      search, calibratedQuantiser(trials.source().model, type, options), type, floats.mix);
+  Narrowing narrowing = toQuantized(search, quantiserOf(trials, type), type, floats.mix);
   const Trial& best = search.narrowest(floats, narrowing);
   if (!best.mix.quantiser || best.mix.quantiser->quantisedNodes().empty())
-    search.refuse("even one node in " + narrowing.name, search.last());
+    search.refuse(search.mostAccurate());
   warnOfOverflows(overflows, best.mix, options);
   return search.choose(best, &narrowing);
 }

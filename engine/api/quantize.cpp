@@ -49,10 +49,13 @@ void detail::checkQuantizedName(const std::filesystem::path& model,
 }
 
 importers::Quantiser detail::calibratedQuantiser(const importers::OnnxModel& model,
-                                                 QuantizedType type, const Options& options) {
+                                                 QuantizedType type,
+                                                 importers::ActivationScales scales,
+                                                 const Options& options) {
   if (const std::vector<std::string> nodes = model.unsupportedNodes(); !nodes.empty())
     ops::unsupported("{}", engine::join(nodes, "\n"));
-  importers::Quantiser quantiser(model, formatOf(type), model.nodesNamed(options.wideNodes));
+  importers::Quantiser quantiser(model, formatOf(type), scales,
+                                 model.nodesNamed(options.wideNodes));
   if (!options.samples.empty()) calibrate(quantiser, options);
   return quantiser;
 }
@@ -72,8 +75,8 @@ QuantizeReport quantizeModel(const std::filesystem::path& model,
   if (!options.state.empty())
     ops::unsupported("it is calibrated without Options::state: give states in the samples");
   checkQuantizedName(model, output);
-  const importers::Quantiser quantiser =
-      calibratedQuantiser(engine::openSource(model, {}).model, type, options);
+  const importers::Quantiser quantiser = calibratedQuantiser(
+      engine::openSource(model, {}).model, type, importers::ActivationScales::Fixed, options);
   writeQuantized(quantiser, output, options);
   return {quantiser.quantisedNodes(), quantiser.keptNodes()};
 } catch (...) {

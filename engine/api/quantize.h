@@ -17,6 +17,7 @@ void checkQuantizedName(const std::filesystem::path& model, const std::filesyste
 
 /// One that spares Options::wideNodes, and has observed Options::samples.
 importers::Quantiser calibratedQuantiser(const importers::OnnxModel& model, QuantizedType type,
+                                         importers::ActivationScales scales,
                                          const Options& options);
 
 void writeQuantized(const importers::Quantiser& quantiser, const std::filesystem::path& output,

@@ -127,7 +127,12 @@ std::string summaryOf(const std::vector<NodeReport>& nodes, Precision precision)
     const char* noun = !parts.empty() ? "" : count == 1 ? " node" : " nodes";
     if (count > 0) parts.push_back(fmt::format("{}{} in {}", count, noun, name));
   }
-  return parts.empty() ? "everything in " + flagFor(precision) : engine::join(parts);
+  const std::string rest = flagFor(precision);
+  if (parts.empty()) return "everything in " + rest;
+  if (rest != flagFor(Precision::Float32) &&
+      std::ranges::count(nodes, rest, &NodeReport::precision) == 0)
+    parts.push_back("the rest in " + rest);
+  return engine::join(parts);
 }
 
 }  // namespace
@@ -143,6 +148,10 @@ std::string flagFor(Precision precision) {
 
 std::string flagFor(QuantizedType type) {
   return type == QuantizedType::Int8 ? "int8" : type == QuantizedType::Float8 ? "fp8" : "int4";
+}
+
+std::string narrowestTypeOf(const Mix& mix) {
+  return mix.quantiser ? flagFor(mix.type) : flagFor(mix.precision);
 }
 
 Trials::Trials(engine::Source source, const Options& options, const ErrorBudget& budget)
@@ -231,8 +240,7 @@ void Trials::describeNodes(Session& session, Trial& trial) const {
 
 Trial Trials::measure(const Mix& mix, bool timed) {
   const std::string activity =
-      fmt::format("trying mix {}, with {}", ++measured_,
-                  mix.quantiser ? flagFor(mix.type) : flagFor(mix.precision));
+      fmt::format("trying mix {}, with {}", ++measured_, narrowestTypeOf(mix));
   options().onProgress(activity, 0, 1);
   const Model model = compileForSamples(sourceFor(mix));
   Session session(model);
@@ -253,7 +261,7 @@ Trial Trials::measure(const Mix& mix, bool timed) {
     setAside = compare(setAside_);
   });
   if (!report.failure.empty()) {
-    report.summary = mix.quantiser ? flagFor(mix.type) : flagFor(mix.precision);
+    report.summary = narrowestTypeOf(mix);
     report.error = report.bound = INFINITY;
     return trial;
   }
@@ -267,6 +275,8 @@ Trial Trials::measure(const Mix& mix, bool timed) {
   report.error = worstOf(setAside, &engine::ErrorTally::relativeError);
   report.bound = std::max(worstOf(searched, &engine::ErrorTally::bound),
                           worstOf(setAside, &engine::ErrorTally::bound));
+  trial.typicalError = std::midpoint(worstOf(searched, &engine::ErrorTally::medianError),
+                                     worstOf(setAside, &engine::ErrorTally::medianError));
   if (timed) report.seconds = secondsOfRun(model, session, largestSample());
   for (const engine::ErrorTally& tally : setAside) {
     trial.errors.push_back(

@@ -17,9 +17,13 @@ struct Mix {
   QuantizedType type = QuantizedType::Int8;
 };
 
+/// That of its quantised nodes, or else its precision, as the flags spell them.
+std::string narrowestTypeOf(const Mix& mix);
+
 struct Trial {
   Mix mix;
-  MixReport report;
+  MixReport report;         ///< Whose bound is from this mix's samples alone
+  double typicalError = 0;  ///< The median sample's
   std::vector<OutputError> errors;
   std::vector<NodeReport> nodes;            ///< Without sensitivities
   std::map<std::string, double> secondsOf;  ///< An estimate for each layer's node

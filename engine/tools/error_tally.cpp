@@ -65,6 +65,14 @@ double ErrorTally::relativeError() const {
   return total_.difference == 0 ? 0 : std::sqrt(total_.difference / total_.expected);
 }
 
+double ErrorTally::medianError() const {
+  std::vector<double> errors;
+  for (const auto& [difference, expected] : samples_)
+    errors.push_back(difference == 0 ? 0 : std::sqrt(difference / expected));
+  std::ranges::sort(errors);
+  return errors.at((errors.size() - 1) / 2);
+}
+
 double ErrorTally::shareOf(size_t sample) const {
   const double difference = samples_.at(sample).difference;
   return difference == 0 ? 0 : difference / total_.expected;

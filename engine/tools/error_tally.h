@@ -14,6 +14,8 @@ class ErrorTally {
 
   /// L2, over all the samples.
   double relativeError() const;
+  /// Of the samples' own relative errors.
+  double medianError() const;
   /// One sample's part of its square. They are numbered as they were added.
   double shareOf(size_t sample) const;
   double lowestCosine() const { return lowestCosine_; }

@@ -247,6 +247,14 @@ std::string ModelEditor::addNode(const std::string& hint, const std::string& ope
   return node.output(0);
 }
 
+std::string ModelEditor::addReduction(const std::string& hint, const std::string& operation,
+                                      const std::string& input, int64_t axis) {
+  if (opset() < 18)
+    return addNode(hint, operation, {input}, {onnx::MakeAttribute("axes", Integers{axis})});
+  const std::string bytes(reinterpret_cast<const char*>(&axis), sizeof(axis));
+  return addNode(hint, operation, {input, addConstant(hint + "_axes", Proto::INT64, {1}, bytes)});
+}
+
 void ModelEditor::prune() {
   std::set<std::string> needed;
   for (const auto& output : graph().output()) needed.insert(output.name());

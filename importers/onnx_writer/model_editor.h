@@ -43,6 +43,9 @@ class ModelEditor {
   std::string addNode(const std::string& hint, const std::string& operation,
                       const std::vector<std::string>& inputs,
                       const std::vector<onnx::AttributeProto>& attributes = {});
+  /// The same for a ReduceMax or the like, but no ReduceSum. It keeps the axis.
+  std::string addReduction(const std::string& hint, const std::string& operation,
+                           const std::string& input, int64_t axis);
 
   /// Drops the nodes and initializers that no output needs.
   void prune();

@@ -76,8 +76,8 @@ std::vector<float> importanceOf(const SharedWeight& weight, const Sites& sites) 
 /// Appends the nodes and constants that stand for quantised tensors, each when it is first read.
 class Writer {
  public:
-  Writer(ModelEditor& editor, WeightFormat format, const Sites& sites)
-      : editor_(editor), format_(format), sites_(sites) {}
+  Writer(ModelEditor& editor, WeightFormat format, ActivationScales scales, const Sites& sites)
+      : editor_(editor), format_(format), scales_(scales), sites_(sites) {}
 
   void quantise(onnx::NodeProto& node, const Site& site) {
     if (site.activation < 0) return lookUp(node, site);
@@ -90,6 +90,7 @@ class Writer {
     node.set_input(1, isDepthFirst == site.isDepthFirst
                           ? name
                           : editor_.addNode(name + "_transposed", "Transpose", {name}));
+    if (peaks_.contains(site.activation)) restoreRows(node, site.activation);
   }
 
   /// A residual connection reads the codes too, so that the floats need never be stored.
@@ -100,6 +101,12 @@ class Writer {
   }
 
  private:
+  /// What is to be rounded, and the range that its codes cover.
+  struct Operand {
+    std::string name;
+    float low = 0, high = 0;
+  };
+
   /// Empty if `x` is not smoothed.
   const std::vector<float>& factorsOf(const Activation& x) {
     const auto [entry, isNew] = factors_.try_emplace(x.family);
@@ -112,26 +119,74 @@ class Writer {
     const Activation& x = sites_.activations[number];
     if (format_ == WeightFormat::Int4) return x.name;
     std::string& name = activations_[number];
-    if (name.empty())
-      name = format_ == WeightFormat::Int8 ? int8Activation(x) : float8Activation(x);
+    if (name.empty()) {
+      Operand operand = smoothed(x);
+      if (scales_ == ActivationScales::PerRow && !x.isImage)
+        operand = withUnitRows(operand.name, number);
+      name =
+          format_ == WeightFormat::Int8 ? int8Activation(x, operand) : float8Activation(x, operand);
+    }
     if (x.isImage) images_[x.name] = name;
     return name;
   }
 
-  std::string int8Activation(const Activation& x) {
+  Operand smoothed(const Activation& x) {
     const std::vector<float>& factors = factorsOf(x);
-    std::string source = x.name;
+    Operand operand{x.name};
     if (!factors.empty()) {
-      source = editor_.addNode(
+      operand.name = editor_.addNode(
           x.name + "_smooth", "Mul",
-          {source, reals(x.name + "_smoothing", x.type, {std::ssize(factors)}, factors)});
+          {x.name, reals(x.name + "_smoothing", x.type, {std::ssize(factors)}, factors)});
     }
-    float low = 0, high = 0;
     for (size_t k = 0; k < x.low.size(); ++k) {
       const float factor = factors.empty() ? 1 : factors[k] * headroom;
-      low = std::min(low, x.low[k] * factor);
-      high = std::max(high, x.high[k] * factor);
+      operand.low = std::min(operand.low, x.low[k] * factor);
+      operand.high = std::max(operand.high, x.high[k] * factor);
     }
+    return operand;
+  }
+
+  /// `source` is that activation, perhaps smoothed.
+  Operand withUnitRows(const std::string& source, int number) {
+    const Activation& x = sites_.activations[number];
+    const std::string sizes = editor_.addNode(x.name + "_sizes", "Abs", {source});
+    const std::string largest = editor_.addReduction(x.name + "_largest", "ReduceMax", sizes, -1);
+    // For a row of zeros.
+    const float least = x.type == Float16 ? leastNormalHalf : representable(0, x.type);
+    peaks_[number] = editor_.addNode(x.name + "_peaks", "Max",
+                                     {largest, reals(x.name + "_least", x.type, {}, {least})});
+    return {editor_.addNode(x.name + "_unit_rows", "Div", {source, peaks_[number]}), -1, 1};
+  }
+
+  /// Appends the matmul, and makes `node` what undoes withUnitRows and adds any bias.
+  void restoreRows(onnx::NodeProto& node, int activation) {
+    const std::string result = node.output(0);
+    const std::string product =
+        editor_.addNode(result + "_unit_rows", node.op_type(), {node.input(0), node.input(1)},
+                        {node.attribute().begin(), node.attribute().end()});
+    // So that messages and lists of wide nodes still mean it.
+    editor_.graph().mutable_node()->rbegin()->set_name(node.name().empty() ? result : node.name());
+    std::string operation = "Mul";
+    std::vector operands{product, peaks_.at(activation)};
+    if (node.input_size() > 2 && !node.input(2).empty()) {
+      std::string bias = node.input(2);
+      for (const auto& attribute : node.attribute()) {
+        if (attribute.name() != "beta" || attribute.f() == 1) continue;
+        const ElementType type = sites_.activations[activation].type;
+        bias = editor_.addNode(result + "_bias", "Mul",
+                               {bias, reals(result + "_beta", type, {}, {attribute.f()})});
+      }
+      operands = {editor_.addNode(result + "_unbiased", operation, operands), bias};
+      operation = "Add";
+    }
+    node.Clear();
+    node.set_op_type(operation);
+    node.mutable_input()->Add(operands.begin(), operands.end());
+    node.add_output(result);
+  }
+
+  std::string int8Activation(const Activation& x, const Operand& operand) {
+    const auto& [source, low, high] = operand;
     const float step = representable((high - low) / 255, x.type);
     const auto zero = static_cast<char>(std::min(std::lround(-low / step), 255L));
     const std::string scale = reals(x.name + "_scale", x.type, {}, {step});
@@ -143,15 +198,16 @@ class Writer {
   /// ONNX Runtime 1.30 takes float8 for int8 when it fuses: it drops a Relu before a
   /// QuantizeLinear, and fails on a matmul of two DequantizeLinears. So here and for weights, a
   /// Mul does the scaling.
-  std::string float8Activation(const Activation& x) {
-    const float peak = std::max(-std::ranges::min(x.low), std::ranges::max(x.high));
+  std::string float8Activation(const Activation& x, const Operand& operand) {
+    const float peak = std::max(-operand.low, operand.high);
     // A power of two costs a float no digits. ONNX Runtime would drop a Mul by one.
     const float least = x.type == Float16 ? leastNormalHalf : 0;  // Or it would have no reciprocal
     float step = representable(std::max(peak / largestFloat8, least), x.type);
     step = std::exp2(std::ceil(std::log2(step)));
     if (step == 1) step = 2;
-    const std::string scaled = editor_.addNode(
-        x.name + "_scaled", "Mul", {x.name, reals(x.name + "_factor", x.type, {}, {1 / step})});
+    const std::string scaled =
+        editor_.addNode(x.name + "_scaled", "Mul",
+                        {operand.name, reals(x.name + "_factor", x.type, {}, {1 / step})});
     return roundTrip(x.name, scaled, reals(x.name + "_unit", x.type, {}, {1}),
                      reals(x.name + "_scale", x.type, {}, {step}),
                      editor_.addConstant(x.name + "_zero_point", Proto::FLOAT8E4M3FN, {}, {0}));
@@ -248,10 +304,12 @@ class Writer {
 
   ModelEditor& editor_;
   WeightFormat format_;
+  ActivationScales scales_;
   const Sites& sites_;
   std::map<int, std::vector<float>> factors_;  ///< By family
   // The names of what has been written.
   std::map<int, std::string> activations_;
+  std::map<int, std::string> peaks_;                           ///< Of the rows of an activation
   std::map<std::string, std::string> images_;                  ///< By the original's name
   std::map<int, std::pair<std::string, bool>> weights_;        ///< With Site::isDepthFirst
   std::map<int, std::pair<std::string, std::string>> tables_;  ///< Codes and scales
@@ -262,6 +320,7 @@ class Writer {
 struct Quantiser::Plan {
   ModelEditor editor;
   WeightFormat format;
+  ActivationScales scales;
   std::set<std::string> spared;
   Sites sites;
 
@@ -270,9 +329,9 @@ struct Quantiser::Plan {
 
 Quantiser::Quantiser(std::unique_ptr<Plan> plan) : plan_(std::move(plan)) {}
 
-Quantiser::Quantiser(const OnnxModel& model, WeightFormat format,
+Quantiser::Quantiser(const OnnxModel& model, WeightFormat format, ActivationScales scales,
                      const std::set<std::string>& spared)
-    : plan_(new Plan{ModelEditor(model), format, spared}) {
+    : plan_(new Plan{ModelEditor(model), format, scales, spared}) {
   const auto isHalf = [](const Proto& tensor) { return tensor.data_type() == Proto::FLOAT16; };
   const auto holdsHalf = [&](const onnx::NodeProto& node) {
     return node.attribute_size() > 0 && isHalf(node.attribute(0).t());
@@ -304,19 +363,14 @@ OnnxModel Quantiser::probe() const {
   const auto integers = [&](const Integers& values) {
     return editor.addConstant("probe", tensorOf(Int64, {std::ssize(values)}, values));
   };
-  const std::string firstAxis = integers({0});
   for (const Activation& x : plan_->sites.activations) {
     const std::string reals = editor.addNode(x.name + "_reals", "Cast", {x.name},
                                              {onnx::MakeAttribute("to", int64_t{Proto::FLOAT})});
     const std::string rows =
         editor.addNode(x.name + "_rows", "Reshape", {reals, integers({-1, std::ssize(x.low)})});
     for (const char* reduction : {"ReduceMin", "ReduceMax", "ReduceSumSquare"}) {
-      const std::string name = x.name + "_" + reduction;
       onnx::ValueInfoProto& output = *editor.graph().add_output();
-      output.set_name(editor.opset() >= 18
-                          ? editor.addNode(name, reduction, {rows, firstAxis})
-                          : editor.addNode(name, reduction, {rows},
-                                           {onnx::MakeAttribute("axes", Integers{0})}));
+      output.set_name(editor.addReduction(x.name + "_" + reduction, reduction, rows, 0));
       output.mutable_type()->mutable_tensor_type()->set_elem_type(Proto::FLOAT);
     }
   }
@@ -338,7 +392,8 @@ void Quantiser::observe(const std::vector<Tensor>& statistics) {
 }
 
 Quantiser Quantiser::sparing(const std::set<std::string>& nodes) const {
-  auto plan = std::make_unique<Plan>(Plan{plan_->editor, plan_->format, plan_->spared});
+  auto plan =
+      std::make_unique<Plan>(Plan{plan_->editor, plan_->format, plan_->scales, plan_->spared});
   plan->spared.insert(nodes.begin(), nodes.end());
   plan->sites = findSites(plan->editor, plan->format, plan->spared);
   for (const auto& [position, site] : plan->sites.byPosition) {
@@ -355,7 +410,7 @@ SwitchedModel Quantiser::switched() const {
   const std::map<int, Site>& sites = plan_->sites.byPosition;
   ModelEditor editor = plan_->editor;
   editor.graph().clear_node();
-  Writer writer(editor, plan_->format, plan_->sites);
+  Writer writer(editor, plan_->format, plan_->scales, plan_->sites);
   Switches switches(editor);
   std::map<std::string, std::string> byOperand;  // An Add follows the Conv whose codes it reads
   for (int position = 0; position < plan_->editor.graph().node_size(); ++position) {
@@ -384,7 +439,7 @@ ModelEditor Quantiser::Plan::rewritten(
     const std::function<void(int done, int total)>& progress) const {
   ModelEditor result = editor;
   result.graph().clear_node();
-  Writer writer(result, format, sites);
+  Writer writer(result, format, scales, sites);
   int done = 0;
   for (int position = 0; position < editor.graph().node_size(); ++position) {
     onnx::NodeProto node = editor.graph().node(position);

@@ -18,11 +18,21 @@
 
 namespace smalti::internal::importers {
 
+/// How the codes of a MatMul's or a Gemm's activation are scaled. A Conv's are always Fixed.
+enum class ActivationScales : uint8_t {
+  /// To the samples' range. The kernel that computes it can store the codes, but a larger input is
+  /// clipped, and a rare token can take a transformer's activations to many times that range.
+  Fixed,
+  /// Each run divides each row by its own peak, and multiplies that row of the result by it.
+  PerRow,
+};
+
 class Quantiser {
  public:
   /// An Unsupported error if the model has nothing to quantise. It and the lists below spell nodes
   /// as messages do.
-  Quantiser(const OnnxModel& model, WeightFormat format, const std::set<std::string>& spared);
+  Quantiser(const OnnxModel& model, WeightFormat format, ActivationScales scales,
+            const std::set<std::string>& spared);
   Quantiser(Quantiser&&) noexcept;
   ~Quantiser();
 

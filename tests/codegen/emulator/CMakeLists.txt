@@ -11,8 +11,8 @@ add_library(smalti_emulated_device STATIC emulated_device.cpp)
 target_link_libraries(smalti_emulated_device PUBLIC smalti_engine PRIVATE smalti_emulator)
 smalti_warnings(smalti_emulated_device)
 
-# The command line over the emulator, for the full tier.
-add_executable(smalti_emulated EXCLUDE_FROM_ALL emulated_command.cpp
+# The command line over the emulator.
+add_executable(smalti_emulated emulated_command.cpp
   $<TARGET_OBJECTS:smalti_cli> $<TARGET_OBJECTS:smalti_apps_common> $<TARGET_OBJECTS:smalti>)
 target_link_libraries(smalti_emulated PRIVATE smalti_emulated_device ${SMALTI_STB})
 smalti_warnings(smalti_emulated)

@@ -85,6 +85,38 @@ class EmulatedFunction : public engine::Function {
   bool faults_ = false;
 };
 
+/// Its clock counts the bytes of the kernels' buffers. The emulator's own speed says nothing about
+/// a GPU's, and a choice that is made by timing should be the same in every test.
+class CountingQueue : public engine::Queue {
+ public:
+  CountingQueue(std::unique_ptr<engine::Queue> queue, const std::atomic<int64_t>& bytes)
+      : queue_(std::move(queue)), bytes_(bytes) {}
+
+  double time(const std::function<void()>& work) override {
+    constexpr double secondsOfByte = 1e-6;
+    const int64_t before = bytes_;
+    work();
+    return secondsOfByte * static_cast<double>(bytes_ - before);
+  }
+
+  std::unique_ptr<engine::Recording> record(std::span<const engine::Launch> launches,
+                                            bool stepByStep) override {
+    return queue_->record(launches, stepByStep);
+  }
+  void copy(std::byte* to, const std::byte* from, int64_t bytes) override {
+    queue_->copy(to, from, bytes);
+  }
+  void divert(engine::ForeignStream, const std::function<void()>& work) override { work(); }
+  void follow(engine::Queue&) override {}
+  void mark(size_t) override {}
+  void await(size_t) override {}
+  void finish() override {}
+
+ private:
+  std::unique_ptr<engine::Queue> queue_;
+  const std::atomic<int64_t>& bytes_;
+};
+
 class EmulatedGpu : public engine::HostDevice {
  public:
   explicit EmulatedGpu(codegen::Target target) : target_(std::move(target)) {}
@@ -108,12 +140,18 @@ class EmulatedGpu : public engine::HostDevice {
   void run(std::span<const engine::Launch> launches) const override {
     for (const engine::Launch& launch : launches) {
       static_cast<const EmulatedFunction&>(*launch.function).run(launch, target_, nextSeed_++);
+      for (const int64_t bytes : launch.bufferBytes) bytes_ += bytes;
     }
+  }
+
+  std::unique_ptr<engine::Queue> createQueue() const override {
+    return std::make_unique<CountingQueue>(HostDevice::createQueue(), bytes_);
   }
 
  private:
   codegen::Target target_;
   mutable std::atomic<uint64_t> nextSeed_ = 0;
+  mutable std::atomic<int64_t> bytes_ = 0;
 };
 
 }  // namespace
