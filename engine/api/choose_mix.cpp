@@ -247,6 +247,14 @@ std::vector<QuantizedType> quantizedTypesOf(const codegen::Target& target) {
   return types;
 }
 
+/// 8-bit operands have hundreds of times the squared error of 11-bit ones. So where the latter take
+/// half the budget, too few nodes could be quantised to repay a search.
+bool leavesRoomForBytes(const Trial& floats, double maxError) {
+  const Precision precision = floats.mix.precision;
+  const bool has11Bits = precision == Precision::Float16 || precision == Precision::TensorFloat32;
+  return !has11Bits || 2 * floats.report.bound <= maxError;
+}
+
 bool hasTensorFloat32(codegen::Target target) {
   target.tensorFloat32 = true;
   const codegen::MmaInstruction* mma = codegen::mmaInstructionOf(target, ops::ElementType::Float32);
@@ -288,6 +296,7 @@ Choice chooseFastestMix(Trials& trials, double maxError) {
 
   const Trial& floats = search.fastest();
   for (const QuantizedType type : quantizedTypesOf(target)) {
+    if (!leavesRoomForBytes(floats, maxError)) break;
     std::optional<importers::Quantiser> quantiser;
     const std::string obstacle =
         engine::obstacleTo([&] { quantiser.emplace(quantiserOfLayers(trials, type)); });

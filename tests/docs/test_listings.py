@@ -20,6 +20,7 @@ SCRIPTS = [listing for listing in LISTINGS if listing.language in ("sh", "python
 
 # What the C++ listings that are not whole files take for granted.
 CONTEXT = """
+#include <smalti/budget.h>
 #include <smalti/kernel.h>
 #include <smalti/quantize.h>
 #include <smalti/saved.h>
