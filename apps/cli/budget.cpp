@@ -48,6 +48,8 @@ void printReport(const BudgetReport& report, double maxError) {
   printErrors(report.errors);
   printLine("with a margin for other inputs the error is {:.2e}, within {:g}", report.chosen.bound,
             maxError);
+  printLine("a kind of input that is too rare to be among the {} samples may err more",
+            report.samplesSearched + report.samplesSetAside);
 }
 
 }  // namespace smalti::cli

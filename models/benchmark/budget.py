@@ -68,6 +68,13 @@ def unpack(archive: Path, folder: Path) -> None:
         np.save(folder / f"{key}.npy", array)
 
 
+def redraw(folder: Path, count: int, random: np.random.Generator) -> None:
+    """Makes samples of `count` inputs of either set, and fresh inputs of the rest."""
+    inputs = sorted(folder.glob("*/*"))
+    for place, number in enumerate(random.permutation(len(inputs))):
+        inputs[number].rename(folder / ("samples" if place < count else "fresh") / f"r{place:03}")
+
+
 def shape_flags(folder: Path) -> list[str]:
     """Ranges that cover every input, so that the engine holds code."""
     shapes = defaultdict(list)
@@ -95,21 +102,18 @@ def fresh_errors(model: Path, engine: Smalti, fresh: Path) -> tuple[float, list[
     return whole, list(map(reference.relative_l2, actual, expected))
 
 
-def check(model: Path, archive: Path, budget: float, binary: Path, flags: list[str]) -> bool:
+def check(model: Path, inputs: Path, budget: float, binary: Path, flags: list[str]) -> bool:
     """Prints what the build reports on the standard error, and a row of the table."""
     with tempfile.TemporaryDirectory() as scratch:
         work = Path(scratch)
-        unpack(archive, work / "inputs")
         os.environ["SMALTI_CACHE_DIR"] = os.environ["CUDA_CACHE_PATH"] = str(work / "cache")
         engine = work / "engine.smalti"
-        words = [f"--max-error={budget}", f"--samples={work}/inputs/samples", f"-o{engine}"]
+        words = [f"--max-error={budget}", f"--samples={inputs}/samples", f"-o{engine}"]
         start = time.monotonic()
-        report = Smalti(binary, model, {}, flags).call(
-            "build", *words, *shape_flags(work / "inputs")
-        )
+        report = Smalti(binary, model, {}, flags).call("build", *words, *shape_flags(inputs))
         seconds = time.monotonic() - start
         print(report, file=sys.stderr)
-        error, each = fresh_errors(model, Smalti(binary, engine, {}, flags), work / "inputs/fresh")
+        error, each = fresh_errors(model, Smalti(binary, engine, {}, flags), inputs / "fresh")
     (mix,) = re.findall(r"^chose (.*)", report, re.MULTILINE)
     (reported,) = re.findall(r"relative L2 error (\S+),", report)
     within = sum(it <= budget for it in each)
@@ -131,6 +135,7 @@ def main() -> int:
     add("cases", nargs="*", default=NETWORKS, metavar="NAME[=E,...]", help=f"by default {BUDGETS}")
     add("--photos", type=Path, help="a folder of photographs, for resnet50")
     add("--prepare", action="store_true", help="only make the inputs")
+    add("--draw", type=int, metavar="COUNT", help="for each build, so many samples at random")
     add("--smalti", type=Path, default=DEFAULT_BINARY, help="the binary (build/bin/smalti)")
     add("--flags", type=shlex.split, default="--device cuda", help="of the build and the runs")
     add("--models", type=Path, default=catalog.MODELS, help="holds NAME/model.onnx")
@@ -146,11 +151,15 @@ def main() -> int:
 
     print("| Network | Budget | Mix | Set aside | Fresh | Fresh inputs within it | Build, s |")
     print("|---|--:|---|--:|--:|--:|--:|")
-    kept = True
+    kept, random = True, np.random.default_rng(0)
     for network, budgets in cases:
         model = zoo.fetch(network, args.models) / "model.onnx"
         for budget in map(float, (budgets or BUDGETS).split(",")):
-            kept &= check(model, archives[network], budget, args.smalti, args.flags)
+            with tempfile.TemporaryDirectory() as folder:
+                unpack(archives[network], Path(folder))
+                if args.draw:
+                    redraw(Path(folder), args.draw, random)
+                kept &= check(model, Path(folder), budget, args.smalti, args.flags)
     return int(not kept)
 
 
