@@ -5,6 +5,7 @@
 #include <deque>
 
 #include "codegen/target/mma_instruction.h"
+#include "engine/tools/error_tally.h"
 #include "engine/tools/search_cut.h"
 
 namespace smalti::detail {
@@ -14,8 +15,6 @@ using Nodes = std::set<std::string>;
 
 /// Timings vary by about this much, and a mix that is tried later is the less accurate.
 constexpr double leastSpeedup = 1.03;
-/// Three times the squared error, which chance seldom gives.
-constexpr double leastJump = 1.73;
 constexpr int float16Digits = 11;
 
 /// A narrower precision, and the mixes that give it to some of the nodes that can have it.
@@ -28,44 +27,17 @@ struct Narrowing {
   std::optional<std::map<std::string, double>> sensitivities;  ///< Once they are measured
 };
 
-/// Whether both ran in the same type, and the first typically erred more.
-bool isCoarser(const Trial& first, const Trial& second) {
-  return narrowestTypeOf(first.mix) == narrowestTypeOf(second.mix) &&
-         std::isfinite(first.report.bound) && second.report.failure.empty() &&
-         first.typicalError > second.typicalError;
-}
-
 class Search {
  public:
   Search(Trials& trials, double maxError, bool timed)
       : trials_(trials), maxError_(maxError), timed_(timed) {}
 
-  /// An input near a jump in a model's function may land on either side in each mix, so a search
-  /// would find the mixes that are lucky on the samples. Each therefore gets at least the margin,
-  /// in proportion to its typical error, that any coarser mix of its type has needed.
+  /// With the bound that all the mixes of its type so far give it.
   MixReport reportOf(const Trial& trial) const {
     MixReport report = trial.report;
-    report.bound = std::max(report.bound, largestJump(narrowestTypeOf(trial.mix)));
-    for (const Trial& other : tried_) {
-      if (!isCoarser(other, trial)) continue;
-      report.bound =
-          std::max(report.bound, other.report.bound * trial.typicalError / other.typicalError);
-    }
+    report.bound = engine::boundAmong({trial.typicalError, report.bound},
+                                      errorsOfMixesIn(narrowestTypeOf(trial.mix)));
     return report;
-  }
-
-  /// The largest bound that a mix of `type` has had although a coarser one did far better. That
-  /// proves a jump, which rounding less would not make smaller. Zero if there is none.
-  double largestJump(const std::string& type) const {
-    double largest = 0;
-    for (const Trial& trial : tried_) {
-      const auto didBetter = [&](const Trial& other) {
-        return isCoarser(other, trial) && leastJump * other.report.bound < trial.report.bound;
-      };
-      if (narrowestTypeOf(trial.mix) == type && std::ranges::any_of(tried_, didBetter))
-        largest = std::max(largest, trial.report.bound);
-    }
-    return largest;
   }
 
   bool passes(const Trial& trial) const { return reportOf(trial).bound <= maxError_; }
@@ -96,7 +68,8 @@ class Search {
     engine::rankNodes(ranked, maxError_);
     std::map<size_t, const Trial*> byCount{{0, &none}, {ranked.size(), &all}};
     const auto boundOf = [&](size_t count) {
-      if (const double jump = largestJump(narrowing.name); count > 0 && jump > maxError_)
+      if (const double jump = engine::largestJump(errorsOfMixesIn(narrowing.name));
+          count > 0 && jump > maxError_)
         return jump;
       Nodes spared;
       for (size_t k = count; k < ranked.size(); ++k) spared.insert(ranked[k].node);
@@ -165,6 +138,15 @@ class Search {
   }
 
  private:
+  std::vector<engine::MixErrors> errorsOfMixesIn(const std::string& type) const {
+    std::vector<engine::MixErrors> errors;
+    for (const Trial& trial : tried_) {
+      if (narrowestTypeOf(trial.mix) == type && trial.report.failure.empty())
+        errors.push_back({trial.typicalError, trial.report.bound});
+    }
+    return errors;
+  }
+
   std::map<std::string, double>& sensitivitiesOf(Narrowing& narrowing) {
     if (narrowing.sensitivities) return *narrowing.sensitivities;
     importers::SwitchedModel switched;

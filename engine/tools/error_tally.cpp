@@ -10,6 +10,8 @@ namespace {
 
 /// Samples may be more alike than later inputs are.
 constexpr double leastMargin = 1.05;
+/// Three times the squared error, which chance seldom gives.
+constexpr double leastJump = 1.73;
 
 /// Sums of products over the elements of an output.
 struct Moments {
@@ -88,6 +90,26 @@ double ErrorTally::bound() const {
     deviations += std::pow((difference - error * error * expected) / (total_.expected / count), 2);
   const double spread = std::sqrt(deviations / (count - 1) * (1 + 1 / count));
   return std::max(std::sqrt(error * error + studentsT(count - 1) * spread), leastMargin * error);
+}
+
+double largestJump(const std::vector<MixErrors>& mixes) {
+  double largest = 0;
+  for (const MixErrors& mix : mixes) {
+    const auto didBetter = [&](const MixErrors& other) {
+      return other.typical > mix.typical && leastJump * other.bound < mix.bound;
+    };
+    if (std::ranges::any_of(mixes, didBetter)) largest = std::max(largest, mix.bound);
+  }
+  return largest;
+}
+
+double boundAmong(const MixErrors& mix, const std::vector<MixErrors>& mixes) {
+  double bound = std::max(mix.bound, largestJump(mixes));
+  for (const MixErrors& other : mixes) {
+    if (other.typical > mix.typical && std::isfinite(other.bound))
+      bound = std::max(bound, other.bound * mix.typical / other.typical);
+  }
+  return bound;
 }
 
 }  // namespace smalti::internal::engine

@@ -37,4 +37,19 @@ class ErrorTally {
   double lowestCosine_ = 1;
 };
 
+/// What the samples showed of one of several mixes that round different nodes to the same type.
+struct MixErrors {
+  double typical;  ///< The median sample's
+  double bound;
+};
+
+/// The largest bound that one of `mixes` has had although a coarser one did far better. That proves
+/// a jump in the model's function, which rounding less would not make smaller. Zero if none has.
+double largestJump(const std::vector<MixErrors>& mixes);
+
+/// An input near a jump may land on either side in each mix, so a search would find the mixes that
+/// are lucky on the samples. This bound is therefore at least the largest jump, and has at least
+/// the margin, in proportion to the typical error, that any coarser one of `mixes` has needed.
+double boundAmong(const MixErrors& mix, const std::vector<MixErrors>& mixes);
+
 }  // namespace smalti::internal::engine

@@ -1,6 +1,7 @@
 """--max-error, on the CPU and on an emulated H100."""
 
 import os
+import platform
 import pty
 import re
 import subprocess
@@ -151,6 +152,34 @@ def test_the_error_includes_that_of_the_precision() -> None:
     assert "cannot be met on emulated sm_90a: the nearest mix, 4 nodes in fp16, gives" in refusal
     assert "needs a GPU" in smalti("quantize", *words, status=3).stderr
     assert not Path("q.onnx").exists()
+
+
+def test_a_model_with_control_flow(random: np.random.Generator) -> None:
+    graph = """(float[8,32] x) => (float[8,32] y) {
+        a = MatMul(x, A)  s = ReduceSum<keepdims = 0>(x)  z = Sub(s, s)  p = Greater(s, z)
+        b = If<then_branch = t () => (float[8,32] u) { u = MatMul(a, B) },
+               else_branch = e () => (float[8,32] v) { v = Neg(a) }>(p)
+        y = MatMul(b, C) }"""
+    save(graph, **dict(zip("ABC", random.normal(size=(3, 32, 32)), strict=True)))
+    inputs = random.normal(size=(9, 8, 32)).astype("f4")
+    write_samples("samples", inputs[1:])
+    report = smalti("quantize", *budget(0.03, "q.onnx"), "--to", "int8").stdout
+    assert precisions(report) == {"a": "int8", "y": "int8"}
+    actual = relative_l2(*(in_onnx_runtime(path, inputs[0]) for path in ("q.onnx", "model.onnx")))
+    assert actual == pytest.approx(reported(report), rel=0.2)
+    assert "2 nodes in int8" in smalti("build", *budget(0.03, "e.smalti")).stdout
+
+
+@pytest.mark.usefixtures("fresh")
+def test_a_named_cpu_target_and_tuning_afterwards() -> None:
+    target = "x86-64" if platform.machine() == "x86_64" else "aarch64"
+    report = smalti("build", *budget(1, "e.smalti"), "--target", target).stdout
+    smalti("build", "e.smalti", "--tune", "-o", "tuned.smalti")
+    expected = in_onnx_runtime("model.onnx", np.load("fresh.npy"))
+    for engine in ("e.smalti", "tuned.smalti"):
+        assert not smalti("run", engine, "-i", "fresh.npy", "-o", "out").stderr
+        error = relative_l2(np.load("out/y.npy"), expected)
+        assert error == pytest.approx(reported(report), rel=0.15, abs=1e-4)
 
 
 def test_a_model_with_nothing_to_narrow_is_built_as_it_is(random: np.random.Generator) -> None:

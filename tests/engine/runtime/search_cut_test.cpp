@@ -78,6 +78,20 @@ TEST(ErrorTally, TheBoundCoversMostFreshSamples) {
   EXPECT_THAT(covered, testing::AllOf(testing::Gt(950), testing::Lt(990)));
 }
 
+TEST(BoundAmong, AFinerMixInheritsTheMarginOfACoarserOne) {
+  const std::vector<MixErrors> mixes{{0.04, 0.12}, {0.02, 0.03}, {0.01, 0.05}, {0.5, INFINITY}};
+  EXPECT_EQ(largestJump(mixes), 0);
+  EXPECT_DOUBLE_EQ(boundAmong(mixes[0], mixes), 0.12);
+  EXPECT_DOUBLE_EQ(boundAmong(mixes[1], mixes), 0.06);
+  EXPECT_DOUBLE_EQ(boundAmong(mixes[2], mixes), 0.05);
+}
+
+TEST(BoundAmong, NoMixEscapesAJump) {
+  const std::vector<MixErrors> mixes{{0.034, 0.04}, {0.033, 0.09}, {0.001, 0.002}};
+  EXPECT_EQ(largestJump(mixes), 0.09);
+  for (const MixErrors& mix : mixes) EXPECT_EQ(boundAmong(mix, mixes), 0.09);
+}
+
 TEST(Sensitivities, AFewRunsFindTheWorstOfManyNodes) {
   std::vector<double> truth(1000, 1e-4);
   truth[137] = 0.3;
