@@ -227,6 +227,15 @@ std::string ModelEditor::addConstant(const std::string& hint, int type, const In
   return tensor.name();
 }
 
+std::string ModelEditor::addScalarInput(const std::string& hint, int type) {
+  onnx::ValueInfoProto& input = *graph().add_input();
+  input.set_name(newName(hint));
+  onnx::TypeProto::Tensor& declared = *input.mutable_type()->mutable_tensor_type();
+  declared.set_elem_type(type);
+  declared.mutable_shape();
+  return input.name();
+}
+
 std::string ModelEditor::addNode(const std::string& hint, const std::string& operation,
                                  const std::vector<std::string>& inputs,
                                  const std::vector<onnx::AttributeProto>& attributes) {
@@ -236,6 +245,14 @@ std::string ModelEditor::addNode(const std::string& hint, const std::string& ope
   node.mutable_attribute()->Add(attributes.begin(), attributes.end());
   node.add_output(newName(hint));
   return node.output(0);
+}
+
+std::string ModelEditor::addReduction(const std::string& hint, const std::string& operation,
+                                      const std::string& input, int64_t axis) {
+  if (opset() < 18)
+    return addNode(hint, operation, {input}, {onnx::MakeAttribute("axes", Integers{axis})});
+  const std::string bytes(reinterpret_cast<const char*>(&axis), sizeof(axis));
+  return addNode(hint, operation, {input, addConstant(hint + "_axes", Proto::INT64, {1}, bytes)});
 }
 
 void ModelEditor::prune() {

@@ -13,16 +13,27 @@
 #include <functional>
 #include <set>
 
-#include "importers/onnx/onnx_import.h"
+#include "importers/onnx_writer/layers.h"
 #include "importers/onnx_writer/weight_rounding.h"
 
 namespace smalti::internal::importers {
+
+/// How the codes of a MatMul's or a Gemm's activation are scaled. A Conv's are always Fixed.
+enum class ActivationScales : uint8_t {
+  /// To the samples' range. The kernel that computes it can store the codes, but a larger input is
+  /// clipped, and a rare token can take a transformer's activations to many times that range.
+  Fixed,
+  /// Each run divides each row by its own peak, and multiplies that row of the result by it.
+  PerRow,
+};
 
 class Quantiser {
  public:
   /// An Unsupported error if the model has nothing to quantise. It and the lists below spell nodes
   /// as messages do.
-  Quantiser(const OnnxModel& model, WeightFormat format, const std::set<std::string>& spared);
+  Quantiser(const OnnxModel& model, WeightFormat format, ActivationScales scales,
+            const std::set<std::string>& spared);
+  Quantiser(Quantiser&&) noexcept;
   ~Quantiser();
 
   const std::vector<std::string>& quantisedNodes() const;
@@ -32,11 +43,20 @@ class Quantiser {
   OnnxModel probe() const;
   void observe(const std::vector<ops::Tensor>& statistics);
 
+  /// One that has observed the same, and leaves these nodes alone too. It may quantise none.
+  Quantiser sparing(const std::set<std::string>& nodes) const;
+  /// With a switch for each node that is quantised.
+  SwitchedModel switched() const;
+
+  /// What `write` writes.
+  OnnxModel model() const;
   void write(const std::filesystem::path& path,
              const std::function<void(int done, int total)>& progress) const;
 
  private:
   struct Plan;
+  explicit Quantiser(std::unique_ptr<Plan> plan);
+
   std::unique_ptr<Plan> plan_;
 };
 
