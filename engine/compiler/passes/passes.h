@@ -24,9 +24,9 @@ struct Arithmetic {
   /// Whether the MMA unit takes subnormal 16-bit operands as zero. It then gets them only if the
   /// user asks for a 16-bit precision.
   bool flushesSubnormals = false;
-  int processors = 1;            ///< The threads of a CPU, or the SMs of a GPU
-  int vectorBytes = 64;          ///< Of a CPU
-  bool takesLeftAlongM = false;  ///< Whether a 16-bit GEMM can read a transposed left operand
+  int processors = 1;         ///< The threads of a CPU, or the SMs of a GPU
+  int vectorBytes = 64;       ///< Of a CPU
+  bool warpgroupMma = false;  ///< It takes a left operand transposed, or with a halo
 
   /// For a Contract, Conv or Attention of type `type`.
   ElementType operandType(ElementType type) const {

@@ -127,10 +127,12 @@ std::string findMismatch(const Tensor& actual, const Tensor& expected, ElementTy
 OutputChecker::OutputChecker(const Workbench& bench, const codegen::Kernel& kernel, size_t step)
     : bench_(bench), step_(step) {
   const Device& device = bench.device;
-  operandType_ = kernel.mainStage().operandType;
-  // A tf32 has as many bits.
-  if (operandType_ == ElementType::Float32 && device.target().tensorFloat32)
-    operandType_ = ElementType::Float16;
+  const codegen::Stage& stage = kernel.mainStage();
+  const bool isTensorFloat = device.target().tensorFloat32 &&
+                             stage.operandType == ElementType::Float32 && !stage.numerics.wide &&
+                             !stage.is<codegen::Pointwise>() && !stage.is<codegen::Reductions>();
+  operandType_ =
+      isTensorFloat ? ElementType::Float16 : stage.operandType;  // Which has as many bits
   bench.queue.finish();
   for (int i = 0; i < std::ssize(kernel.buffers()); ++i) {
     const codegen::Buffer& buffer = kernel.buffers()[i];

@@ -521,6 +521,8 @@ std::vector<Case> orderCases() {
        model("float[3,2,5] x, float[1,1824,5] W, float[1,1824,456] R", "y = LSTM(x, W, R)")},
       {"lstm_partly_in_registers",
        model("float[3,5,5] x, float[1,1280,5] W, float[1,1280,320] R", "y = LSTM(x, W, R)")},
+      {"gru_resets_first_streamed",
+       model("float[2,2,5] x, float[1,1560,5] W, float[1,1560,520] R", "y = GRU(x, W, R)")},
       {"gru_resets_first_in_cluster", recurrent("GRU", 1, 3, 130), {{{"n", 7}, {"m", 2}}}},
       {"rnn_streamed_weights",
        model("float[2,3,5] x, float[1,600,5] W, float[1,600,600] R", "y = RNN(x, W, R)")},

@@ -72,6 +72,11 @@ std::vector<Case> quantisedCases() {
       {"int8_one_channel", model("float[2,1,9,9] x, float[8,1,3,3] W",
                                  rounded("x", "fine", "u37") + rounded("W", "tiny", "u37") +
                                      "y = Conv<dilations = [2,2], pads = [1,1,1,1]>(xq, Wq)")},
+      {"int8_cut_filters",
+       model("float[2,16,n,9] x, float[24,16,4,3] W",
+             rounded("x", "fine", "u37") + rounded("W", "tiny", "s0") +
+                 "y = Conv<dilations = [2,1], strides = [1,2], pads = [5,4,3,1]>(xq, Wq)"),
+       {{{"n", 2}}, {{"n", 11}}}},
       {"int8_operator", model("uint8[2,16,9,9] x, float[24,16,3,3] W",
                               "w = QuantizeLinear(W, tiny, s6) y = QLinearConv<pads = "
                               "[1,1,1,1]>(x, coarse, u37, w, tiny, s6, coarse, u128)",

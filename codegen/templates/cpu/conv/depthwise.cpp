@@ -198,7 +198,8 @@ class DepthwiseConv {
   }
 
   /// In place, the last vector of channels overlaps the one before, so that none needs a mask. With
-  /// masks, images that outgrow the cache take twice as long on Zen 5.
+  /// masks, images that outgrow the cache take twice as long on Zen 5. Two tasks may then store
+  /// the same bits to an element.
   Point atVector(const Point& point, const Expr& vector, const Expr& lane) const {
     if (!inPlace_ || conv_.groups % lanes_ == 0)
       return inTiles(point, {conv_.feature}, vector * lanes_ + lane, lanes_);

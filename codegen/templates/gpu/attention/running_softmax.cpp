@@ -1,5 +1,6 @@
 #include "codegen/templates/gpu/attention/running_softmax.h"
 
+#include <algorithm>
 #include <cmath>
 #include <numbers>
 
@@ -50,6 +51,17 @@ Score factorScore(const Expr& score) {
   return {score};
 }
 
+Expr dependsOn(const Expr& value, const Expr& product) {
+  if (value == product || !contains(value, product)) return boolean(value == product);
+  const Exprs& operands = value.operands();
+  if (value.op() == Op::Select && !contains(operands[0], product))
+    return where(operands[0], dependsOn(operands[1], product), dependsOn(operands[2], product));
+  const auto reads = [&](const Expr& it) { return contains(it, product); };
+  return std::ranges::count_if(operands, reads) > 1
+             ? boolean(true)
+             : dependsOn(*std::ranges::find_if(operands, reads), product);
+}
+
 }  // namespace
 
 bool isMasked(const Attention& anchor) { return factorScore(anchor.score).core != anchor.product; }
@@ -97,6 +109,10 @@ RunningSoftmax::Keys RunningSoftmax::place(const Expr& key, const Expr& inside) 
     for (const Expr& read : keyMasksOf(anchor_)) point = point.with(read, b_.keep(column(read)));
   }
   return {point, inside, core_};
+}
+
+Expr RunningSoftmax::readsProducts(const Keys& keys) const {
+  return keys.inside & keys.point(dependsOn(keys.core, anchor_.product));
 }
 
 /// The power of two by which weights are scaled up, so that the hardware flushes none that the

@@ -30,6 +30,9 @@ class RunningSoftmax {
   /// For a whole tile that is in the plain range of every query.
   Keys placePlain() const;
 
+  /// Where the scores of those keys depend on their q * k.
+  Expr readsProducts(const Keys& keys) const;
+
   /// Turns the tile of q * k into its weights, in place.
   void update(const Expr& scores, const Keys& keys);
   /// What that update multiplies the earlier sum of weighted values by.

@@ -55,7 +55,9 @@ Expr splitLoop(Builder& b, const Problem& problem, const AttentionTiling& tiling
     values.advance(b);
     b.waitForDots();
     b.assign(scores, products * inverse);
-    b.assign(spoilt, multiplyAdd(b.reduce(Combiner::Sum, scores, {task.j}), zero, spoilt));
+    // An unused key of a KV cache may hold anything.
+    const Expr read = where(softmax.readsProducts(place), scores, zero);
+    b.assign(spoilt, multiplyAdd(b.reduce(Combiner::Sum, read, {task.j}), zero, spoilt));
     softmax.update(scores, place);
     dotPieces(b, split, sums, keepPieces(b, split, scores), over(values, task.f), task.j);
     b.when(step + 1 < visit.steps, [&] { keys.advance(b); });

@@ -220,7 +220,8 @@ std::vector<AttentionTiling> splitTilings(const Problem& problem, Split split) {
                              .split = split};
       // Two blocks of one warpgroup fit on an SM only without producers.
       tiling.stages = groups - 1;
-      // A thread holds two sets of sums, and the weights whole and in pieces.
+      // A thread holds two sets of sums, and the weights whole and in pieces. Of its 240 registers,
+      // addresses and the tile that it splits take 32.
       const int64_t registers = tiling.padded(anchor.feature) + keys + (isMasked(anchor) ? 16 : 0);
       if (keys <= length && registers <= 208 &&
           (groups - 1) * warpgroupM < sizeOf({anchor.query}, problem.sizes) &&

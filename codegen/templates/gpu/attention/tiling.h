@@ -9,7 +9,7 @@ struct AttentionTiling {
   int64_t queries;
   int64_t keys;
   int warps;
-  int stages = 1;
+  int stages = 1;  ///< Of keys and values; zero if split products load them without TMA
   bool persistent = false;
   /// More than one only if a task has a single tile of keys; each then has its own stages.
   int consumers = 1;

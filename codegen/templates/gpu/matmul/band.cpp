@@ -273,13 +273,16 @@ Expr GemmBand::pipelineEpilogue(const Expr& load, const Expr& step, const Expr& 
 }
 
 void GemmBand::advance(int64_t slide) {
-  for (const Expr& right : rightPieces_ ? Exprs() : rights_) b_.advance(right);
+  if (!rightPieces_) {
+    for (const Expr& right : rights_) b_.advance(right);
+  }
   if (slide == 0) b_.advance(left_);
 }
 
 void GemmBand::release(int64_t slide) {
   if (slide == 0) b_.release(left_);
-  for (const Expr& right : rightPieces_ ? Exprs() : rights_) b_.release(right);
+  if (rightPieces_) return;
+  for (const Expr& right : rights_) b_.release(right);
 }
 
 void GemmBand::splitRight(const Expr& exists) {

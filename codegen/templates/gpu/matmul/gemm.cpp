@@ -160,8 +160,8 @@ Candidates matmulCandidates(const Problem& problem) {
   const auto* conv = std::get_if<Conv>(&problem.stage.anchor);
   const Expr terms = countOf(conv ? conv->depth() : forms[0].k);
   // A shorter sum waits for memory: at K = 16 on an H100, pieces took 1.4 times as long.
-  constexpr int64_t shortestSum = 48;
-  if (!isTrue(terms >= shortestSum)) return plain;
+  constexpr int64_t fewestTerms = 48;
+  if (!isTrue(terms >= fewestTerms)) return plain;
   for (Gemm& form : forms) form.split = splitFor(terms);
   Candidates others = gemmCandidates(*allowed, forms);
   // The pieces are larger than the weights.

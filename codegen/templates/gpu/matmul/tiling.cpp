@@ -54,7 +54,8 @@ Sizes sizesOf(const Problem& problem, const Gemm& gemm) {
   }
   sizes.gathersLeft = gathersLeft(problem.stage, gemm);
   sizes.gathersRight = gathersRight(problem.stage, gemm);
-  sizes.shortLines = gemm.image && sizes.stepBytes == 32 && size(gemm.k) < depth;
+  // On an H100 a pixel of 32 bytes takes two cycles, or 3 to 8 if it is padded to that.
+  if (gemm.image && sizes.stepBytes == 32) sizes.lineCost = size(gemm.k) < depth ? 8 : 4;
   if (sizes.sumsColumns) sizes.epilogueOperations += 3.0 * (1 + gemm.columnSums->outputs.size());
   return sizes;
 }
@@ -134,9 +135,8 @@ Work workOf(const Problem& problem, const Sizes& sizes, const Tiling& tiling, Fe
     work.instructions +=
         ((tiling.m + made) * (2 + format.instructions()) * sizes.tileK + tiling.m * tiling.n) / 32;
   }
-  // On an H100 a short line takes 3 to 8 cycles.
-  work.tmaLines = sizes.fetchedRows(tiling.m) * (sizes.shortLines ? 8 : 1) +
-                  1.0 * tiling.n * pieces / tiling.multicast;
+  work.tmaLines =
+      sizes.fetchedRows(tiling.m) * sizes.lineCost + 1.0 * tiling.n * pieces / tiling.multicast;
   return work;
 }
 

@@ -40,7 +40,7 @@ struct Sizes {
   /// which the consumer makes of it.
   double rightSize = 1, madeSize = 0;
   bool gathersLeft, gathersRight;
-  bool shortLines;  ///< Whether TMA pads each pixel of an image to its shortest line
+  int lineCost = 1;  ///< How many lines of a matrix TMA could copy instead of a pixel of the image
 
   /// The rows of the left operand that each step fetches for a tile of `rows`.
   double fetchedRows(int64_t rows) const { return 1.0 * (rows + roundUp(halo, 8)) / slides; }

@@ -19,9 +19,9 @@ LaneAxes::LaneAxes(Builder& b, const RecurrenceSchedule& schedule) {
   sequence = axes[5];
 }
 
-LaneMatmuls::LaneMatmuls(Builder& b, const RecurrenceSchedule& schedule, LaneAxes axes,
-                         const Matmuls& matmuls, const Exprs& matrices, const Expr& unit,
-                         Expr block)
+LaneMatmuls::LaneMatmuls(Builder& b, ElementType type, const RecurrenceSchedule& schedule,
+                         LaneAxes axes, const Matmuls& matmuls, const Exprs& matrices,
+                         const Expr& unit, Expr block)
     : b_(b),
       lanes_(schedule.lanes.value()),
       turns_(schedule.turns),
@@ -35,7 +35,7 @@ LaneMatmuls::LaneMatmuls(Builder& b, const RecurrenceSchedule& schedule, LaneAxe
                            .within(matrices, at[0])
                            .at({unit}, at[1] * schedule.rows + at[4] * 2 + at[6])
                            .at({matmuls.k}, (at[2] * lanes_.count + at[5]) * run + at[7]);
-  packed_ = b.pack(ElementType::Float32, at, weightOfFold(matmuls, source, at[3]));
+  packed_ = b.pack(type, at, weightOfFold(matmuls, source, at[3]));
 
   const auto inRegisters = [&](int64_t chunk) {
     return mapped(loadPacked(chunk), [&](const Expr& it) { return b.keep(it); });
@@ -44,8 +44,7 @@ LaneMatmuls::LaneMatmuls(Builder& b, const RecurrenceSchedule& schedule, LaneAxe
   for (int64_t chunk = 0; chunk < lanes_.ahead; ++chunk)
     ahead_.push_back(inRegisters(lanes_.held + lanes_.kept + chunk));
   if (lanes_.kept == 0) return;
-  scratch_ =
-      b.scratch(ElementType::Float32, lanes_.kept * folds_ * schedule.rows * lanes_.count * run);
+  scratch_ = b.scratch(type, lanes_.kept * folds_ * schedule.rows * lanes_.count * run);
   b.loop(lanes_.kept, [&](const Expr& chunk) {
     const Exprs weights = loadPacked(lanes_.held + chunk);
     for (int64_t fold = 0; fold < folds_; ++fold)

@@ -33,8 +33,8 @@ class LaneMatmuls {
 
   /// Fetches the weights that stay. `matrices` are the axes that choose between weights, `unit` is
   /// that of their rows, and `block` counts the blocks of all the matrices.
-  LaneMatmuls(Builder& b, const RecurrenceSchedule& schedule, LaneAxes axes, const Matmuls& matmuls,
-              const Exprs& matrices, const Expr& unit, Expr block);
+  LaneMatmuls(Builder& b, ElementType type, const RecurrenceSchedule& schedule, LaneAxes axes,
+              const Matmuls& matmuls, const Exprs& matrices, const Expr& unit, Expr block);
 
   /// Each Fold's sums, for a thread's own sequences.
   Exprs multiply(const Expr& turn, const Vector& vector);

@@ -115,7 +115,7 @@ class RecurrenceWriter {
         Operands& made = operands_[position.id()];
         made.buffer = arrays_[matmuls.vector];
         if (laneAxes_) {
-          made.inLanes.emplace(b_, schedule_, *laneAxes_, matmuls,
+          made.inLanes.emplace(b_, problem_.stage.operandType, schedule_, *laneAxes_, matmuls,
                                Exprs(routine_.tasks.begin(), routine_.tasks.end() - 1), position,
                                matrix_ * schedule_.cluster + rankOfBlock());
         } else {

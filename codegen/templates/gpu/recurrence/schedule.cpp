@@ -32,14 +32,18 @@ std::optional<Schedule> inLanes(const Problem& problem, const Recurrence& recurr
   // With so many a thread may have 255 registers, and this many of them can hold weights and sums.
   constexpr int64_t threads = 256, registers = 168, registersAhead = 64;
   const auto& [stage, target, sizes] = problem;
-  if (stage.operandType != ElementType::Float32 || target.shuffledLanes() < 32) return std::nullopt;
+  if (target.shuffledLanes() < 32) return std::nullopt;
   const int64_t points = recurrence.points, ofChunk = recurrence.folds * Schedule::Lanes::run;
   const auto chunksWith = [&](int64_t rows) {
     return divideUp(points, threads / rows * Schedule::Lanes::run);
   };
+  // Each sequence has its sums, and a run of its vector.
+  const auto spareWith = [&](int64_t count) {
+    return registers - count * (recurrence.folds + Schedule::Lanes::run);
+  };
   int64_t rows = std::clamp<int64_t>(std::bit_ceil<uint64_t>(points), 16, threads);
   while (rows > 16 && divideUp(points, rows / 2) <= target.largestCluster &&
-         chunksWith(rows) * ofChunk > registers - 8) {
+         chunksWith(rows) * ofChunk > spareWith(1)) {
     rows /= 2;
   }
   const int64_t tiles = divideUp(points, rows), turns = divideUp(tiles, target.largestCluster);
@@ -51,9 +55,12 @@ std::optional<Schedule> inLanes(const Problem& problem, const Recurrence& recurr
 
   Schedule::Lanes& lanes = *schedule.lanes;
   const int64_t chunks = chunksWith(rows);
-  const int64_t spare = registers - sequences * (recurrence.folds + Schedule::Lanes::run);
   const int64_t keepable = turns > 1 ? 0 : room / (ofChunk * threads * bytesOf(stage.operandType));
-  lanes.held = turns > 1 ? 0 : std::min(chunks, spare / ofChunk);
+  lanes.held = turns > 1 ? 0 : std::min(chunks, spareWith(sequences) / ofChunk);
+  // An MMA unit for 16 bits loses only to a few sequences whose weights are all in registers.
+  if (bytesOf(stage.operandType) == 2 && usesMma(target, stage.operandType) &&
+      (lanes.held < chunks || sequences > 2))
+    return std::nullopt;
   if (lanes.held + keepable < chunks) {
     lanes.ahead = registersAhead / ofChunk;
     lanes.held = std::max<int64_t>(lanes.held - lanes.ahead, 0);
@@ -114,7 +121,8 @@ int64_t fewestSequences(const Stage& stage, const Target& target) {
 }  // namespace
 
 bool canSchedule(const Stage& stage, const Target& target, const Recurrence& recurrence) {
-  return pipelined({stage, target}, recurrence, fewestSequences(stage, target)).has_value();
+  return pipelined({stage, target}, recurrence, fewestSequences(stage, target)) ||
+         inLanes({stage, target}, recurrence, 1);
 }
 
 /// Fewer sequences make a step shorter, until the tasks are so many that they wait for SMs, or for
@@ -138,9 +146,8 @@ std::vector<Schedule> schedulesOf(const Problem& problem, const Recurrence& recu
     }
   };
   addAll(inLanes, 1, 8);
-  // Dots read all their weights from shared memory at every step, so they gain only on an MMA unit
-  // that has many sequences.
-  if (roomy.empty() && (crowded.empty() || usesMma(target, stage.operandType)))
+  // Without an MMA unit, Dots are several times as slow.
+  if ((roomy.empty() && crowded.empty()) || usesMma(target, stage.operandType))
     addAll(pipelined, fewestSequences(stage, target), 32);
   roomy.insert(roomy.end(), crowded.rbegin(), crowded.rend());
   return roomy;

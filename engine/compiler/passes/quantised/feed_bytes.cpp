@@ -3,7 +3,8 @@
 //
 //   sum((x - zero) * w)  =  sum(x * v) - zero * sum(v)[j] + d[j] * (sum(x) - zero * depth)
 //
-// Most models have d = 0; otherwise sum(x) is a second matmul, by a column of ones.
+// Most models have d = 0; otherwise sum(x) is a second matmul, by a column of ones. TMA pads an
+// image with zero bytes, so at its borders sum(v) is only over the taps that lie inside.
 
 #include <algorithm>
 #include <utility>
@@ -47,7 +48,40 @@ Expr offsetOf(Graph& graph, const MatmulParts& parts) {
   return fits ? low - INT8_MIN : Expr();
 }
 
-/// TMA pads with zero bytes, so a Conv whose zero is another reads a padded copy.
+/// The Load of the sum of the weights whose taps lie inside the image, from a table with an entry
+/// for each way in which the borders can cut the filter. Nothing if those are too many.
+Expr addTotalsInside(Graph& graph, const Conv& conv, const Expr& weights) {
+  constexpr int64_t mostCuts = 1024;
+  Shape shape;
+  Exprs cuts, taps;  // For each window, the taps before the image and those after it
+  for (const Window& window : conv.windows) {
+    const Expr first = window.output * window.stride - window.padding;
+    const Expr last = first + (window.tap.extent() - 1) * window.dilation;
+    for (const Expr& outside : {-first, last + 1 - window.input.extent()}) {
+      cuts.push_back(
+          minimum(ceilDivide(maximum(outside, 0), window.dilation), window.tap.extent()));
+      shape.push_back(std::min(cuts.back().bounds().high, *window.tap.extent().integer()) + 1);
+    }
+    taps.push_back(window.tap);
+  }
+  if (!isTrue(product(shape) > 1) || !isTrue(product(shape) <= mostCuts)) return {};
+  const MatmulParts byTap{.columns = joined({taps, {conv.feature}}), .depth = {conv.groupChannel}};
+  const Expr ofTap = addColumnTotals(graph, byTap, Combiner::Sum, weights);
+
+  shape.push_back(conv.feature.extent());
+  const Exprs axes = axesOf(shape), inner = axesOf(extentsOf(taps), std::ssize(shape));
+  Expr inside = boolean(true);
+  for (size_t n = 0; n < inner.size(); ++n)
+    inside = inside & (inner[n] >= axes[2 * n]) & (inner[n] + axes[2 * n + 1] < inner[n].extent());
+  const Expr term =
+      where(inside, substitute(ofTap, byTap.columns, joined({inner, {axes.back()}})), 0);
+  const Tensor table =
+      compute({Int32, shape, Reduce{Combiner::Sum, inner, term}}, constantsOf(graph));
+  return graph.at(graph.add({Int32, shape, Constant{table}}),
+                  joined({cuts, asIndices({conv.feature})}));
+}
+
+/// Makes a Conv read a copy that is padded with its zero.
 void padWith(Graph& graph, Conv& conv, const Expr& zero, const std::vector<std::string>& origins) {
   Shape shape = {conv.batch.extent(), conv.channel.extent()};
   bool pads = false;
@@ -108,9 +142,13 @@ void feed(Graph& graph, ValueId id) {
   *parts->left = (centred ? parts->left->operand(0) : *parts->left).operand(0);
   *parts->right = cast(weights, Int8);
   Expr correction = zeroOf(Int32);
-  if (centred) {
-    if (auto* conv = std::get_if<Conv>(&value.definition))
-      padWith(graph, *conv, zero, value.origins);
+  auto* conv = std::get_if<Conv>(&value.definition);
+  const Expr inside =
+      centred && conv && offset.integer() == 0 ? addTotalsInside(graph, *conv, weights) : Expr();
+  if (inside.defined()) {
+    correction = correction - zero * inside;
+  } else if (centred) {
+    if (conv) padWith(graph, *conv, zero, value.origins);
     const Expr excess = zero * addColumnTotals(graph, *parts, Combiner::Sum, weights);
     Expr& corrected = zero.integer() ? *parts->bias : correction;
     corrected = corrected - excess;

@@ -158,7 +158,7 @@ class Stager {
   /// would take a kernel of its own.
   bool isReadAlongM(const Value& matmul, const Operand& operand, ElementType type) const {
     const Expr& body = *operand.body;
-    if (!arithmetic_.takesLeftAlongM || bytesOf(type) != 2 || !isStrided(operand, body) ||
+    if (!arithmetic_.warpgroupMma || bytesOf(type) != 2 || !isStrided(operand, body) ||
         !is<Input>(graph_[body.id()]) || !isFloat(graph_[body.id()].type) ||
         isGemvShaped(graph_, matmul)) {
       return false;

@@ -36,6 +36,13 @@ bool needsWidening(const Conv& conv, ElementType type) {
          std::ranges::all_of(conv.windows, simple);
 }
 
+/// A widened line is fetched again for each of its taps. With many, it is better to pad the
+/// channels and let one tile serve them all.
+bool prefersHalo(const Conv& conv) {
+  const Window& line = conv.windows.back();
+  return line.stride == 1 && isTrue((line.tap.extent() >= 5) & (conv.channel.extent() > 16));
+}
+
 /// `body` with each axis at its position, and zero where one is out of range or `inside` is false.
 Expr paddedAt(const Expr& body, const Exprs& axes, const Exprs& positions, Expr inside) {
   for (size_t index = 0; index < axes.size(); ++index) {
@@ -127,6 +134,7 @@ void widenChannels(Graph& graph, const Arithmetic& arithmetic) {
     const auto* conv = std::get_if<Conv>(&value.definition);
     const ElementType type = byteOperandOf(value).value_or(arithmetic.operandType(graph, value));
     if (!conv || type == computeType(value.type) || !needsWidening(*conv, type)) continue;
+    if (arithmetic.warpgroupMma && prefersHalo(*conv)) continue;
     Conv wide = widen(graph, *conv, value, type);
     graph[id].definition = std::move(wide);
   }
