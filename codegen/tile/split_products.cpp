@@ -11,9 +11,10 @@ constexpr std::pair<int, int> threeProducts[] = {{1, 0}, {0, 1}, {0, 0}};
 constexpr std::pair<int, int> sixProducts[] = {{2, 0}, {0, 2}, {1, 1}, {1, 0}, {0, 1}, {0, 0}};
 
 // Their scales make the least subnormal a normal tf32, and the least bfloat16.
-constexpr SplitFormat tensorFloats{"3xtf32", ElementType::Float32, 11, 2,
-                                   0x1p23,   threeProducts,        256};
-constexpr SplitFormat bfloats{"6xbf16", ElementType::BFloat16, 8, 3, 0x1p16, sixProducts, 16};
+constexpr SplitFormat tensorFloats{"3xtf32", ElementType::Float32, 11,  2,
+                                   0x1p23,   threeProducts,        256, 8e-8};
+constexpr SplitFormat bfloats{"6xbf16", ElementType::BFloat16, 8,  3,
+                              0x1p16,   sixProducts,           16, 4.5e-8};
 
 }  // namespace
 
@@ -41,6 +42,12 @@ Exprs piecesOf(const Expr& value, Split split) {
     pieces.push_back(multiplyAdd(rest, scale, -pieces.back()));
   }
   return pieces;
+}
+
+Expr plusUnbiased(const Expr& sum, const Expr& addend, Split split) {
+  // A sum of small integers has lost nothing.
+  const Expr looksExact = equal(bitcast(sum, ElementType::UInt32) & 15, 0);
+  return sum + where(looksExact, addend, multiplyAdd(sum, formatOf(split).shrinkage, addend));
 }
 
 Exprs reversiblePiecesOf(const Expr& value) {

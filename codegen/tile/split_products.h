@@ -32,6 +32,8 @@ struct SplitFormat {
   std::span<const std::pair<int, int>> products;
   /// With fewer terms, a sum that a few dominate has over 1.5 times the error of multiply-adds.
   int64_t shortestSum;
+  /// The share of itself that a GEMM's sum loses, on average, as 32 of K at a time are truncated.
+  double shrinkage;
 
   int bytes() const { return pieces * bytesOf(type); }
   /// Each piece but the last takes two, and the rest of it one. Narrow ones are also paired.
@@ -47,6 +49,10 @@ Split splitFor(const Expr& terms);
 
 /// Largest first. Their sum is exactly `value` times the scale, if they are finite.
 Exprs piecesOf(const Expr& value, Split split);
+
+/// `sum` plus `addend`, and plus what truncation has taken from the sum on average. That is under a
+/// unit in the last place, but every layer of a network without norms would lose it again.
+Expr plusUnbiased(const Expr& sum, const Expr& addend, Split split);
 
 /// Two tf32 pieces from which wholeOf() gives `value` back, whatever it is. One that cannot be
 /// split has a NaN as its high piece, and is its low one.

@@ -23,29 +23,36 @@ from models.reference import relative_l2
 LARGEST_RATIO = 1.5
 
 
-def widen(graph: onnx.GraphProto) -> None:
-    """Makes a graph compute in float64, from the same float32 inputs and weights."""
+def widen(model: onnx.ModelProto) -> None:
+    """Makes a model compute in float64 whatever follows from its float inputs and its weights."""
+    graph = model.graph
+    known = onnx.shape_inference.infer_shapes(model).graph
     floats = {it.name for it in graph.initializer if it.data_type == TensorProto.FLOAT}
-    floats |= {it.name for it in graph.input if it.type.tensor_type.elem_type == TensorProto.FLOAT}
+    for value in (*known.input, *known.value_info, *known.output):
+        if value.type.tensor_type.elem_type == TensorProto.FLOAT:
+            floats.add(value.name)
+    # What follows from sizes alone may decide an index, as T5's position buckets do.
+    sources = {it.name for it in graph.input} | {it.name for it in graph.initializer if it.dims}
+    sources &= floats
+    wide: set[str] = set()
     nodes = []
     for number, node in enumerate(graph.node):
-        for port, name in enumerate(node.input):
-            is_scale = node.op_type == "Resize" and port in (1, 2)
-            if name and (name in floats) != is_scale:
-                node.input[port] = f"{name}/cast_{number}_{port}"
-                to = TensorProto.FLOAT if is_scale else TensorProto.DOUBLE
-                nodes.append(helper.make_node("Cast", [name], [node.input[port]], to=to))
-        for attribute in node.attribute:
-            if attribute.name in ("to", "stash_type") and attribute.i == TensorProto.FLOAT:
-                attribute.i = TensorProto.DOUBLE
-            if attribute.t.data_type == TensorProto.FLOAT or attribute.name == "value_float":
-                floats.add(node.output[0])
+        if any(name in wide or name in sources for name in node.input):
+            for port, name in enumerate(node.input):
+                if name in floats and name not in wide and not (node.op_type == "Resize" and port):
+                    node.input[port] = f"{name}/cast_{number}_{port}"
+                    cast = [name], [node.input[port]]
+                    nodes.append(helper.make_node("Cast", *cast, to=TensorProto.DOUBLE))
+            for attribute in node.attribute:
+                if attribute.name in ("to", "stash_type") and attribute.i == TensorProto.FLOAT:
+                    attribute.i = TensorProto.DOUBLE
+            wide |= floats.intersection(node.output)
         nodes.append(node)
     graph.CopyFrom(
         helper.make_graph(nodes, graph.name, graph.input, graph.output, graph.initializer)
     )
     for output in graph.output:
-        if output.type.tensor_type.elem_type == TensorProto.FLOAT:
+        if output.name in wide:
             output.type.tensor_type.elem_type = TensorProto.DOUBLE
 
 
@@ -54,7 +61,7 @@ def errors_of(load: Workload, arguments: argparse.Namespace) -> tuple[float, flo
     flags = ["--device", arguments.device, *shape_flags(load.input_files())]
     narrow = Smalti(arguments.smalti, load.model, load.input_files(), flags)
     model = onnx.load(load.model, load_external_data=False)
-    widen(model.graph)
+    widen(model)
     wide = replace(narrow, model=load.work / f"{load.case.file_name}.float64.onnx")
     wide.model.write_bytes(model.SerializeToString())
     with tempfile.TemporaryDirectory() as folder:

@@ -195,6 +195,32 @@ TEST_P(SplitProducts, OfPositiveNumbersWhoseSumsTruncationWouldBias) {
   expectAsAccurateAsMultiplyAdds(multiply(16, 65536, positive, positive));
 }
 
+/// Or the loss would add up over the layers of a network.
+TEST_P(SplitProducts, AreNoSmallerOnAverage) {
+  for (const int64_t depth : {64, 512}) {
+    const Product it =
+        multiply(256, depth, [](int64_t, float x, float) { return std::max(x, 0.0F); }, normal);
+    double lost = 0, squares = 0;
+    for (int64_t place = 0; place < it.result.elements(); ++place) {
+      double exact = 0;
+      for (int64_t k = 0; k < depth; ++k)
+        exact += it.left.realAt(place / columns * depth + k) *
+                 it.weights.realAt(k * columns + place % columns);
+      lost += (exact - it.result.realAt(place)) * exact;
+      squares += exact * exact;
+    }
+    EXPECT_NEAR(lost / squares, 0, 1.5e-8) << "K = " << depth;
+  }
+}
+
+TEST_P(SplitProducts, OfSmallIntegersAreExact) {
+  const Element whole = [](int64_t, float x, float) { return std::round(x * 20); };
+  for (const int64_t depth : {64, 512}) {
+    const Product it = multiply(64, depth, whole, whole);
+    EXPECT_THAT(it.result.as<float>(), Each(Truly([](float x) { return x == std::round(x); })));
+  }
+}
+
 TEST_P(SplitProducts, OfVeryDifferentMagnitudes) {
   check(scattered, scattered);
   check(scattered, normal);

@@ -289,7 +289,8 @@ void GemmBand::splitRight(const Expr& exists) {
   if (rightPieces_) b_.when(exists, [&] { rightPieces_->advance(b_); });
 }
 
-void GemmBand::repairSplitProducts(const Expr& sums, const Expr& place) {
+void GemmBand::finishSplitProducts(const Expr& sums, const Expr& place) {
+  b_.assign(sums, plusUnbiased(sums, atColumn(place).orZero(gemm_.bias), gemm_.split));
   const Expr isFinite = apply(Op::Abs, {sums}) < INFINITY;
   b_.when(!isFinite, [&] {
     const Expr steps = stepsOf(problem_, gemm_), places = placesOf(problem_, gemm_);

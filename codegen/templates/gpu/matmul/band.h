@@ -61,8 +61,9 @@ class GemmBand {
   Split split() const { return gemm_.split; }
   /// Where `exists`, makes the next of those, unless advance() takes them from packed weights.
   void splitRight(const Expr& exists);
-  /// Computes again, by multiply-adds, those split `sums` at `place` that are not finite.
-  void repairSplitProducts(const Expr& sums, const Expr& place);
+  /// Adds the bias to split `sums` at `place`, and computes again, by multiply-adds, those that are
+  /// not finite.
+  void finishSplitProducts(const Expr& sums, const Expr& place);
 
  private:
   /// The packed weights' step for a position in the sum, in which a halo's slides come together.

@@ -102,7 +102,8 @@ Program write(const Problem& problem, const Gemm& gemm, const Tiling& tiling) {
   const Expr step = b.newAxis(steps);
   band.pipelineOperands(step, firstStep + step, firstPlace, j, tiling.stages);
 
-  const Point biased = band.atColumn(firstPlace + j).onlyIf(equal(part, 0));
+  const Point biased =
+      band.atColumn(firstPlace + j).onlyIf(equal(part, 0) & boolean(gemm.split == Split::None));
   Exprs sums;
   for (const Twin& matmul : matmuls) sums.push_back(b.tile({i, j}, biased.orZero(matmul.bias)));
   // After split-K, each block finishes its own share of the columns.
@@ -115,7 +116,7 @@ Program write(const Problem& problem, const Gemm& gemm, const Tiling& tiling) {
   mainLoop(b, band, sums, firstStep, steps, [&] { rowSums.add(band); });
   const Exprs totals = rowSums.totals();
   if (tiling.splitK > 1) b.sumAcrossCluster(results[0], sums[0], totals);
-  if (gemm.split != Split::None) band.repairSplitProducts(results[0], firstResult + share);
+  if (gemm.split != Split::None) band.finishSplitProducts(results[0], firstResult + share);
   if (gemm.overrunsGroups)
     repairGroups(b, problem.stage, gemm, band.atResult(firstResult + share), results[0]);
 
