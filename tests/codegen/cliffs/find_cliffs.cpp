@@ -118,6 +118,8 @@ std::string scalarFallback(const Subject& it) {
       (stage.is<RoutineCall>() && std::ranges::any_of(stage.buffers, &Buffer::constant)) ||
       (conv && conv->groupChannel.extent() != 1);
   if (!multiplies || it.operations() < noticeableMicroseconds * scalarOperations) return {};
+  // A recurrence whose weights are all in registers is faster without them.
+  if (it.program.name.ends_with("_kept0_streamed0")) return {};
   const auto dots = statementsOf<Dot>(it.program);
   if (dots.empty() || bytesOf(operandTypeOf(it.program, *dots[0])) > 2)
     return "multiplies without the tensor cores";

@@ -57,9 +57,10 @@ std::optional<Schedule> inLanes(const Problem& problem, const Recurrence& recurr
   const int64_t chunks = chunksWith(rows);
   const int64_t keepable = turns > 1 ? 0 : room / (ofChunk * threads * bytesOf(stage.operandType));
   lanes.held = turns > 1 ? 0 : std::min(chunks, spareWith(sequences) / ofChunk);
-  // An MMA unit for 16 bits loses only to a few sequences whose weights are all in registers.
+  // An MMA unit for 16 bits loses only to one sequence whose weights are all in registers: on an
+  // H100 that takes half as long, at 32 units and at 256.
   if (bytesOf(stage.operandType) == 2 && usesMma(target, stage.operandType) &&
-      (lanes.held < chunks || sequences > 2))
+      (lanes.held < chunks || sequences > 1))
     return std::nullopt;
   if (lanes.held + keepable < chunks) {
     lanes.ahead = registersAhead / ofChunk;
