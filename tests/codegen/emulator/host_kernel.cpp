@@ -12,8 +12,8 @@
 #include <bit>
 #include <cctype>
 #include <cmath>
-#include <mutex>
 
+#include "codegen/target/llvm_target.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::emulator {
@@ -74,11 +74,9 @@ float roundToBfloat(Real value) {
 
 /// Unoptimised: a kernel runs for less time than LLVM would take to improve it.
 LLVMOrcLLJITRef createJit() {
-  static std::once_flag once;
-  std::call_once(once, [] {
-    LLVMInitializeNativeTarget();
-    LLVMInitializeNativeAsmPrinter();
-  });
+  // Its back end must be registered as the compiler's are, or two threads may corrupt LLVM's list.
+  static const codegen::Architecture host = codegen::hostTarget(1).architecture;
+  codegen::ir::llvmTargetOf(host);
   const std::string triple = taken(LLVMGetDefaultTargetTriple());
   LLVMTargetRef target = nullptr;
   char* message = nullptr;
