@@ -7,6 +7,10 @@
 
 namespace smalti::internal::codegen::cpu {
 
+/// The longest stride at which a matmul or a convolution reads a vector of its operand. The vector
+/// is then shuffled out of as many whole ones.
+constexpr int64_t longestShuffledStride = 4;
+
 /// An operand as a function of one position, or of two.
 using Line = std::function<Expr(const Expr&)>;
 using Plane = std::function<Expr(const Expr&, const Expr&)>;

@@ -12,9 +12,6 @@
 namespace smalti::internal::codegen::cpu {
 namespace {
 
-/// A vector of inputs with a longer stride is gathered.
-constexpr int64_t longestStride = 4;
-
 /// Accumulators: some features, at a run of pixels on each of some lines.
 struct PlanarTile {
   int64_t features, lines, pixels;
@@ -155,7 +152,7 @@ class PlanarConv {
 bool suitsPlanarConv(const Stage& stage) {
   const Conv& conv = std::get<Conv>(stage.anchor);
   return isFloat(stage.result.type()) && isPackable(stage, conv.weight) &&
-         conv.windows.back().stride <= longestStride &&
+         conv.windows.back().stride <= longestShuffledStride &&
          product(extentsOf(joined({{conv.feature}, conv.depth()}))).integer() > 0;
 }
 

@@ -21,10 +21,6 @@ constexpr int64_t longestSum = 2048;
 /// With more, the copy of the right operand takes less time than reading it for every four rows.
 constexpr int64_t mostRows = 8;
 
-/// A vector of the right operand is shuffled out of up to this many, if its columns lie
-/// interleaved.
-constexpr int64_t longestStride = 4;
-
 bool isAlongDepth(const Expr& operand, const Contract& contract, int64_t mostStride = 1) {
   if (operand.op() != Op::Load || !isTrue(operand.mask())) return false;
   const Expr k = axis(-1, countOf(contract.k));
@@ -98,10 +94,10 @@ Candidates dotProductGemm(const Problem& problem, const Contract& original) {
   const bool packs =
       isPackable(stage, contract.right) && countOf(joined({contract.n, contract.k})).integer();
   const bool fewColumns = sizeOf(contract.n, sizes) <= lanes / 2;
-  const bool suits = packs
-                         ? fewColumns
-                         : isAlongDepth(contract.right, contract, fewColumns ? longestStride : 1) &&
-                               (fewColumns || sizeOf(contract.m, sizes) <= mostRows);
+  const bool suits =
+      packs ? fewColumns
+            : isAlongDepth(contract.right, contract, fewColumns ? longestShuffledStride : 1) &&
+                  (fewColumns || sizeOf(contract.m, sizes) <= mostRows);
   if (!suits) return {};
   return {[=] { return dotProducts(problem, contract, packs); }};
 }

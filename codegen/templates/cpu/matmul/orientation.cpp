@@ -44,7 +44,6 @@ bool takesPlanes(const Contract& contract, double rows) {
 }
 
 Contract oriented(const Problem& problem, Contract contract) {
-  constexpr int64_t longestShuffledStride = 4;
   const auto keepOnly = [&](const Exprs& run) {
     const auto isOuter = [&](const Expr& it) { return it.extent() != 1 && !containsAny(it, run); };
     std::ranges::copy_if(contract.m, std::back_inserter(contract.batch), isOuter);
