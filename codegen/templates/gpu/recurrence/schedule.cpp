@@ -26,6 +26,14 @@ int64_t roomOf(const Problem& problem, const Recurrence& recurrence, const Sched
   return room;
 }
 
+/// Shares tiles of `rows` points among the blocks of one cluster, in the fewest turns.
+Schedule inTilesOf(int64_t rows, const Target& target, const Recurrence& recurrence,
+                   int64_t sequences) {
+  const int64_t tiles = divideUp(recurrence.points, rows);
+  const int64_t turns = divideUp(tiles, target.largestCluster);
+  return {sequences, static_cast<int>(divideUp(tiles, turns)), turns, rows};
+}
+
 /// On the fewest blocks whose registers hold the weights, or else on as many as there may be.
 std::optional<Schedule> inLanes(const Problem& problem, const Recurrence& recurrence,
                                 int64_t sequences) {
@@ -46,15 +54,14 @@ std::optional<Schedule> inLanes(const Problem& problem, const Recurrence& recurr
          chunksWith(rows) * ofChunk > spareWith(1)) {
     rows /= 2;
   }
-  const int64_t tiles = divideUp(points, rows), turns = divideUp(tiles, target.largestCluster);
-  Schedule schedule{
-      sequences, static_cast<int>(divideUp(tiles, turns)),       turns,
-      rows,      static_cast<int>(threads / target.warpThreads), Schedule::Lanes{threads / rows}};
+  Schedule schedule = inTilesOf(rows, target, recurrence, sequences);
+  schedule.warps = static_cast<int>(threads / target.warpThreads);
+  schedule.lanes = Schedule::Lanes{threads / rows};
   const int64_t room = roomOf(problem, recurrence, schedule);
   if (room < 0) return std::nullopt;
 
   Schedule::Lanes& lanes = *schedule.lanes;
-  const int64_t chunks = chunksWith(rows);
+  const int64_t chunks = chunksWith(rows), turns = schedule.turns;
   const int64_t keepable = turns > 1 ? 0 : room / (ofChunk * threads * bytesOf(stage.operandType));
   lanes.held = turns > 1 ? 0 : std::min(chunks, spareWith(sequences) / ofChunk);
   // An MMA unit for 16 bits loses only to one sequence whose weights are all in registers: on an
@@ -75,9 +82,8 @@ std::optional<Schedule> inLanes(const Problem& problem, const Recurrence& recurr
 std::optional<Schedule> pipelined(const Problem& problem, const Recurrence& recurrence,
                                   int64_t sequences) {
   const auto& [stage, target, sizes] = problem;
-  const int64_t tiles = divideUp(recurrence.points, RecurrenceSchedule().rows);
-  const int64_t turns = divideUp(tiles, target.largestCluster);
-  Schedule schedule{sequences, static_cast<int>(divideUp(tiles, turns)), turns};
+  Schedule schedule = inTilesOf(Schedule().rows, target, recurrence, sequences);
+  const int64_t turns = schedule.turns;
 
   const int64_t bytes = bytesOf(stage.operandType), phases = std::ssize(recurrence.matmuls);
   const int64_t room = roomOf(problem, recurrence, schedule);
