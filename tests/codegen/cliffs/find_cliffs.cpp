@@ -14,6 +14,7 @@
 
 #include "codegen/templates/common/access.h"
 #include "codegen/templates/generate.h"
+#include "codegen/templates/gpu/recurrence/schedule.h"
 #include "engine/compiler/fusion/lower_graph.h"
 #include "importers/onnx/onnx_import.h"
 #include "ops/reference/interpreter.h"
@@ -40,12 +41,18 @@ struct Subject {
   double operations() const { return count(arithmeticOf(kernel)); }
 };
 
+/// That of the program, if the recurrence template wrote it.
+std::optional<RecurrenceSchedule> scheduleOf(const Subject& it) {
+  if (!std::holds_alternative<Scheduler>(acceptRecurrence(it.kernel, it.target))) return {};
+  const Stage& stage = it.kernel.mainStage();
+  const auto recurrence = asRecurrence(stage, std::get<RoutineCall>(stage.anchor).routine());
+  return schedulesOf({stage, it.target, it.sizes}, recurrence.value()).front();
+}
+
 std::string idleSms(const Subject& it) {
   const double blocks = it.count(it.program.task.extent()) * it.program.config.cluster;
   // A recurrence's steps follow one another.
-  if (blocks == 0 || blocks * 4 >= it.target.processors ||
-      it.program.name.starts_with("recurrence"))
-    return {};
+  if (blocks == 0 || blocks * 4 >= it.target.processors || scheduleOf(it)) return {};
   double bytes = 0;
   for (const Buffer& buffer : it.kernel.buffers()) {
     const bool gathered = buffer.constant || signatureOf(it.program).faults;
@@ -119,7 +126,8 @@ std::string scalarFallback(const Subject& it) {
       (conv && conv->groupChannel.extent() != 1);
   if (!multiplies || it.operations() < noticeableMicroseconds * scalarOperations) return {};
   // A recurrence whose weights are all in registers is faster without them.
-  if (it.program.name.ends_with("_kept0_streamed0")) return {};
+  const auto schedule = scheduleOf(it);
+  if (schedule && schedule->lanes && schedule->lanes->held == schedule->lanes->chunks()) return {};
   const auto dots = statementsOf<Dot>(it.program);
   if (dots.empty() || bytesOf(operandTypeOf(it.program, *dots[0])) > 2)
     return "multiplies without the tensor cores";
