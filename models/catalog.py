@@ -82,6 +82,8 @@ class Architecture:
     torchscript: bool = False
     more_inputs: dict[str, tuple[int, ...]] = field(default_factory=dict)
     large: bool = False  # for one ONNX message
+    # In each eager run under PyTorch, which a CUDA graph then cannot hold.
+    copies_from_host: bool = False
 
     @property
     def samples(self) -> dict[str, tuple[int, ...]]:
@@ -267,7 +269,7 @@ LATE = {
     "hifigan": Architecture((400, 80), torchscript=True),
     "conformer": Architecture((500, 160)),
     "modernbert": Architecture(None),
-    "deberta_v3": Architecture(None),
+    "deberta_v3": Architecture(None, copies_from_host=True),
     "qwen2_prefill": Architecture(None, large=True),
 }
 UNTRAINED = ARCHITECTURES | SUITE | LATE

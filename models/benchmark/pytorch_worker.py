@@ -161,9 +161,8 @@ def main(case: Case, lock: GpuLock, precision: str, peers: list[str]) -> None:
             torch.cuda.empty_cache()
         allow_tf32(False)
 
-    # DeBERTa copies a number from the host in each run, which a CUDA graph cannot hold.
     for peer in ("eager", "tf32"):
-        if peer in peers and case.architecture != "deberta_v3":
+        if peer in peers and not catalog.UNTRAINED[case.architecture].copies_from_host:
             report(peer, module)
     if "fused" in peers and case.architecture == "resnet50":
         report("fused", cudnn_fused_resnet(module))
