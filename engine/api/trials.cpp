@@ -221,12 +221,11 @@ void Trials::describeNodes(Session& session, Trial& trial) const {
       std::erase_if(nodes, [&](const std::string& node) { return !precisions.contains(node); });
       const double seconds = engine::secondsOfWork(engine::costOf(kernel, plan.symbols),
                                                    stage.operandType, *source_.device);
-      const bool multiplies = !stage.is<codegen::Pointwise>() && !stage.is<codegen::Reductions>();
       const bool staysWide = stage.operandType == ops::ElementType::Float32 &&
                              mix.precision != Precision::TensorFloat32;
       for (const std::string& node : nodes) {
         trial.secondsOf[node] += seconds / static_cast<double>(nodes.size());
-        if (multiplies && staysWide) precisions[node] = flagFor(Precision::Float32);
+        if (engine::multiplies(stage) && staysWide) precisions[node] = flagFor(Precision::Float32);
       }
     }
   };

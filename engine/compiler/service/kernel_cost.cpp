@@ -65,6 +65,8 @@ std::string summaryOf(const Stage& stage, const SymbolValues& symbols) {
 
 }  // namespace
 
+bool multiplies(const Stage& stage) { return !stage.is<Pointwise>() && !stage.is<Reductions>(); }
+
 KernelCost costOf(const Kernel& kernel, const SymbolValues& symbols) {
   const int64_t most = mostReads(kernel, symbols);
   int64_t bytes = 0;

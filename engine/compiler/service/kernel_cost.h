@@ -15,6 +15,9 @@ struct KernelCost {
 
 KernelCost costOf(const codegen::Kernel& kernel, const SymbolValues& symbols);
 
+/// Whether it is a matmul, a convolution or the like, whose operands a precision rounds.
+bool multiplies(const codegen::Stage& stage);
+
 /// One line: "Contract float16 batch=1 M=128 N=768 K=3072 buffers=3".
 std::string summaryOf(const codegen::Kernel& kernel, const SymbolValues& symbols);
 

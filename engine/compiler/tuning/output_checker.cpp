@@ -5,6 +5,7 @@
 #include <cstring>
 #include <numeric>
 
+#include "engine/compiler/service/kernel_cost.h"
 #include "ops/expr/float8.h"
 #include "ops/reference/interpreter.h"
 #include "ops/support/error.h"
@@ -130,7 +131,7 @@ OutputChecker::OutputChecker(const Workbench& bench, const codegen::Kernel& kern
   const codegen::Stage& stage = kernel.mainStage();
   const bool isTensorFloat = device.target().tensorFloat32 &&
                              stage.operandType == ElementType::Float32 && !stage.numerics.wide &&
-                             !stage.is<codegen::Pointwise>() && !stage.is<codegen::Reductions>();
+                             multiplies(stage);
   operandType_ =
       isTensorFloat ? ElementType::Float16 : stage.operandType;  // Which has as many bits
   bench.queue.finish();
