@@ -45,22 +45,45 @@ Tensor convertExactly(const Tensor& tensor, ElementType type) {
   return converted;
 }
 
-double relativeError(const Tensor& actual, const Tensor& expected) {
-  constexpr double infinity = std::numeric_limits<double>::infinity();
-  if (actual.shape() != expected.shape()) return infinity;
-  Exact differences = 0;
-  Exact sizes = 0;
-  for (int64_t i = 0, elements = actual.elements(); i < elements; ++i) {
-    const Exact got = exactAt(actual, i);
-    const Exact wanted = exactAt(expected, i);
-    if (std::isfinite(got) && std::isfinite(wanted)) {
-      differences += (got - wanted) * (got - wanted);
-      sizes += wanted * wanted;
-    } else if (got != wanted && !(std::isnan(got) && std::isnan(wanted))) {
-      return infinity;
+Moments& Moments::operator+=(const Moments& other) {
+  actual += other.actual;
+  expected += other.expected;
+  difference += other.difference;
+  mixed += other.mixed;
+  return *this;
+}
+
+double Moments::relativeError() const {
+  return difference == 0 ? 0 : static_cast<double>(std::sqrt(difference / expected));
+}
+
+double Moments::cosine() const {
+  const Exact value = difference == 0 ? 1 : mixed / std::sqrt(expected * actual);
+  return std::isnan(value) ? 0 : static_cast<double>(value);
+}
+
+Moments momentsOf(const Tensor& actual, const Tensor& expected) {
+  if (actual.shape() != expected.shape()) return {.actual = INFINITY, .difference = INFINITY};
+  Moments sums;
+  const auto add = [&](Exact x, Exact y) {
+    if (std::isfinite(x) && std::isfinite(y)) {
+      sums += {x * x, y * y, (x - y) * (x - y), x * y};
+    } else if (x != y && !(std::isnan(x) && std::isnan(y))) {
+      sums.actual = sums.difference = INFINITY;
     }
+  };
+  if (actual.type() == ElementType::Float32 && expected.type() == ElementType::Float32) {
+    const auto x = actual.as<float>(), y = expected.as<float>();
+    for (size_t i = 0; i < x.size(); ++i) add(x[i], y[i]);
+  } else {
+    for (int64_t i = 0, elements = actual.elements(); i < elements; ++i)
+      add(exactAt(actual, i), exactAt(expected, i));
   }
-  return differences == 0 ? 0 : static_cast<double>(std::sqrt(differences / sizes));
+  return sums;
+}
+
+double relativeError(const Tensor& actual, const Tensor& expected) {
+  return momentsOf(actual, expected).relativeError();
 }
 
 }  // namespace smalti::internal::engine

@@ -9,8 +9,22 @@ namespace smalti::internal::engine {
 /// `tensor` with elements of `type`. It is an InvalidInput error for any value to change.
 ops::Tensor convertExactly(const ops::Tensor& tensor, ops::ElementType type);
 
-/// |actual - expected| / |expected|, over elements that are not the same infinity or both NaN.
-/// Infinite if the shapes differ or any other element is not finite.
+/// Sums of products over the elements of two tensors, except where both have the same infinity or a
+/// NaN. `difference` and `actual` are infinite if the shapes differ or any other element is not
+/// finite.
+struct Moments {
+  /// Squares. The type holds those of any float64.
+  long double actual = 0, expected = 0, difference = 0;
+  long double mixed = 0;  ///< Of `actual` times `expected`
+
+  Moments& operator+=(const Moments& other);
+  /// |actual - expected| / |expected|
+  double relativeError() const;
+  double cosine() const;
+};
+
+Moments momentsOf(const ops::Tensor& actual, const ops::Tensor& expected);
+/// That of their moments.
 double relativeError(const ops::Tensor& actual, const ops::Tensor& expected);
 
 // NumPy's .npy format, versions 1 to 3.

@@ -13,40 +13,6 @@ constexpr double leastMargin = 1.05;
 /// Three times the squared error, which chance seldom gives.
 constexpr double leastJump = 1.73;
 
-/// Sums of products over the elements of an output.
-struct Moments {
-  double expected = 0, actual = 0, mixed = 0, difference = 0;
-
-  Moments(const Tensor& got, const Tensor& wanted) {
-    if (got.shape() != wanted.shape()) {
-      difference = INFINITY;
-      expected = actual = 1;
-    } else if (got.type() == ElementType::Float32 && wanted.type() == ElementType::Float32) {
-      const auto x = got.as<float>(), y = wanted.as<float>();
-      for (size_t i = 0; i < x.size(); ++i) add(x[i], y[i]);
-    } else {
-      for (int64_t i = 0, count = got.elements(); i < count; ++i)
-        add(got.realAt(i), wanted.realAt(i));
-    }
-  }
-
-  void add(double x, double y) {
-    if (!std::isfinite(x) || !std::isfinite(y)) {
-      if (x != y && !(std::isnan(x) && std::isnan(y))) difference = actual = INFINITY;
-      return;
-    }
-    expected += y * y;
-    actual += x * x;
-    mixed += x * y;
-    difference += (x - y) * (x - y);
-  }
-
-  double cosine() const {
-    const double value = difference == 0 ? 1 : mixed / std::sqrt(expected * actual);
-    return std::isnan(value) ? 0 : value;
-  }
-};
-
 /// The 97.5th percentile of Student's t, by Fisher's expansion: 3.18 for three degrees of freedom,
 /// and 2.13 for fifteen.
 double studentsT(double freedom) {
@@ -56,28 +22,25 @@ double studentsT(double freedom) {
 }  // namespace
 
 void ErrorTally::add(const Tensor& actual, const Tensor& expected) {
-  const Moments moments(actual, expected);
-  samples_.push_back({moments.difference, moments.expected});
-  total_.difference += moments.difference;
-  total_.expected += moments.expected;
-  lowestCosine_ = std::min(lowestCosine_, moments.cosine());
+  total_ += samples_.emplace_back(momentsOf(actual, expected));
 }
 
-double ErrorTally::relativeError() const {
-  return total_.difference == 0 ? 0 : std::sqrt(total_.difference / total_.expected);
+double ErrorTally::lowestCosine() const {
+  double lowest = 1;
+  for (const Moments& sample : samples_) lowest = std::min(lowest, sample.cosine());
+  return lowest;
 }
 
 double ErrorTally::medianError() const {
   std::vector<double> errors;
-  for (const auto& [difference, expected] : samples_)
-    errors.push_back(difference == 0 ? 0 : std::sqrt(difference / expected));
+  for (const Moments& sample : samples_) errors.push_back(sample.relativeError());
   std::ranges::sort(errors);
   return errors.at((errors.size() - 1) / 2);
 }
 
 double ErrorTally::shareOf(size_t sample) const {
-  const double difference = samples_.at(sample).difference;
-  return difference == 0 ? 0 : difference / total_.expected;
+  const long double difference = samples_.at(sample).difference;
+  return difference == 0 ? 0 : static_cast<double>(difference / total_.expected);
 }
 
 double ErrorTally::bound() const {
@@ -86,8 +49,10 @@ double ErrorTally::bound() const {
   if (error == 0 || std::isinf(error)) return error;
   // A sample deviates by a share of the mean size and not of its own, which may be near zero.
   double deviations = 0;
-  for (const auto& [difference, expected] : samples_)
-    deviations += std::pow((difference - error * error * expected) / (total_.expected / count), 2);
+  for (const Moments& sample : samples_) {
+    const long double excess = sample.difference - error * error * sample.expected;
+    deviations += std::pow(static_cast<double>(excess / (total_.expected / count)), 2);
+  }
   const double spread = std::sqrt(deviations / (count - 1) * (1 + 1 / count));
   return std::max(std::sqrt(error * error + studentsT(count - 1) * spread), leastMargin * error);
 }

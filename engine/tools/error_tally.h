@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "ops/types/tensor.h"
+#include "engine/tensors/tensors.h"
 
 namespace smalti::internal::engine {
 
@@ -13,12 +13,12 @@ class ErrorTally {
   void add(const ops::Tensor& actual, const ops::Tensor& expected);
 
   /// L2, over all the samples.
-  double relativeError() const;
+  double relativeError() const { return total_.relativeError(); }
   /// Of the samples' own relative errors.
   double medianError() const;
   /// One sample's part of its square. They are numbered as they were added.
   double shareOf(size_t sample) const;
-  double lowestCosine() const { return lowestCosine_; }
+  double lowestCosine() const;
 
   /// What the error on further samples of the same kind is expected to stay under. It adds to the
   /// squared error a one-sided 97.5% prediction interval for one more sample, so it is wide if the
@@ -27,14 +27,8 @@ class ErrorTally {
   double bound() const;
 
  private:
-  /// Of squares, over one sample's elements.
-  struct Sums {
-    double difference = 0, expected = 0;
-  };
-
-  Sums total_;
-  std::vector<Sums> samples_;
-  double lowestCosine_ = 1;
+  Moments total_;
+  std::vector<Moments> samples_;
 };
 
 /// What the samples showed of one of several mixes that round different nodes to the same type.

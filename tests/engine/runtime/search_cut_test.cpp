@@ -65,6 +65,18 @@ TEST(ErrorTally, ANewNanOrShapeIsInfinitelyWrong) {
   EXPECT_EQ(boundOf(tensorOf({1}), tensorOf({0})), INFINITY);
 }
 
+TEST(ErrorTally, Float64OfAnyMagnitude) {
+  for (const double scale : {1e-200, 1e200}) {
+    Tensor actual(ElementType::Float64, {}), expected(ElementType::Float64, {});
+    actual.set(0, 5 * scale);
+    expected.set(0, 4 * scale);
+    ErrorTally tally;
+    for (int sample = 0; sample < 4; ++sample) tally.add(actual, expected);
+    EXPECT_NEAR(tally.bound(), 0.25 * 1.05, 1e-12);
+    EXPECT_DOUBLE_EQ(tally.lowestCosine(), 1);
+  }
+}
+
 TEST(ErrorTally, TheBoundCoversMostFreshSamples) {
   std::mt19937 random(1);
   std::normal_distribution errors(0.1, 0.01);
