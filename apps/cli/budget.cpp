@@ -1,5 +1,6 @@
 #include "budget.h"
 
+#include <cmath>
 #include <ranges>
 
 #include "inputs.h"
@@ -9,6 +10,9 @@ namespace smalti::cli {
 namespace {
 
 constexpr int nodesListed = 5;
+
+/// The share of all inputs that a kind must have, for so many samples to hold one 19 times in 20.
+double leastShareSeenBy(int samples) { return 1 - std::pow(0.05, 1.0 / samples); }
 
 void printTried(const BudgetReport& report) {
   const bool timed = report.chosen.seconds > 0;
@@ -48,8 +52,9 @@ void printReport(const BudgetReport& report, double maxError) {
   printErrors(report.errors);
   printLine("with a margin for other inputs the error is {:.2e}, within {:g}", report.chosen.bound,
             maxError);
-  printLine("a kind of input that is too rare to be among the {} samples may err more",
-            report.samplesSearched + report.samplesSetAside);
+  const int samples = report.samplesSearched + report.samplesSetAside;
+  printLine("{} samples can miss a kind of input that is under {:.2g}% of all, and it may err more",
+            samples, 100 * leastShareSeenBy(samples));
 }
 
 }  // namespace smalti::cli

@@ -51,9 +51,8 @@ std::shared_ptr<const engine::Device> deviceFor(const std::string& name, const O
   if (!target.isGpu() && codegen::hasInstructionsOf(actual, target))
     return engine::openCpu(target, actual.processors);
   ops::unsupported(
-      "--max-error measures the error of the target's own code, and {} here is {}, not {}: build "
-      "on "
-      "a machine that has it",
+      "--max-error measures the error of the target's own code, and {} here is {}, not {}: "
+      "build on a machine that has it",
       device->name(), actual.processor, name);
 }
 
@@ -90,7 +89,7 @@ BudgetReport quantizeModel(const std::filesystem::path& model, const std::filesy
   const Options exact = exactly(options);
   Trials trials(sourceOf(model, exact, deviceOf(exact)), options, budget);
   const Choice choice = chooseQuantizedMix(trials, type, budget.maxError);
-  writeQuantized(*choice.mix.quantiser, output, options);
+  writeQuantized(*choice.mix.quantiser, output, trials.options());
   return choice.report;
 } catch (...) {
   rethrowPublicly(model);

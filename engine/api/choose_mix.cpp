@@ -150,8 +150,8 @@ class Search {
   std::map<std::string, double>& sensitivitiesOf(Narrowing& narrowing) {
     if (narrowing.sensitivities) return *narrowing.sensitivities;
     importers::SwitchedModel switched;
-    const std::string obstacle = engine::obstacleTo([&] { switched = narrowing.switched(); });
-    if (!obstacle.empty()) noteFailure("sensitivities to " + narrowing.name, obstacle);
+    const std::string failure = failureOf([&] { switched = narrowing.switched(); });
+    if (!failure.empty()) noteFailure("sensitivities to " + narrowing.name, failure);
     if (switched.nodes.empty()) return narrowing.sensitivities.emplace();
     return narrowing.sensitivities.emplace(
         trials_.sensitivitiesOf(switched, narrowing.name, *narrowing.all));
@@ -163,13 +163,12 @@ class Search {
   std::deque<Trial> tried_;  ///< Whose addresses last
 };
 
-/// Every node in `precision` but those named in `wideNodes`, and any that the samples overflow.
+/// Every node in `precision` but the `wide` ones, and any that the samples overflow.
 /// `warning` gets the list of the latter.
-Mix uniformMix(const Trials& trials, Precision precision, std::vector<std::string> wideNodes,
-               std::string& warning) {
+Mix uniformMix(const Trials& trials, Precision precision, const Nodes& wide, std::string& warning) {
   engine::Source source = trials.sourceFor({precision});
+  source.settings.wide.whole = wide;
   Options options = trials.options();
-  options.wideNodes = std::move(wideNodes);
   options.onWarning = [&](const std::string& message) { warning = message; };
   widen(source, options);
   return {precision, source.settings.wide};
@@ -208,14 +207,18 @@ Narrowing toQuantized(Search& search, importers::Quantiser calibrated, Quantized
 
 /// Fixed scales would clip the inputs that are larger than any sample, by an amount that the
 /// samples cannot show.
-importers::Quantiser quantiserOf(const Trials& trials, QuantizedType type) {
-  return calibratedQuantiser(trials.source().model, type, importers::ActivationScales::PerRow,
-                             trials.options());
+importers::Quantiser perRowQuantiser(const Trials& trials, QuantizedType type) {
+  return quantiserOf(trials.source().model, type, importers::ActivationScales::PerRow,
+                     trials.namedNodes());
 }
 
-/// Without the lookups in tables, which only shrink the file.
-importers::Quantiser quantiserOfLayers(const Trials& trials, QuantizedType type) {
-  const importers::Quantiser all = quantiserOf(trials, type);
+void calibrateOnSearched(const Trials& trials, std::vector<importers::Quantiser*> quantisers) {
+  ops::inContext("of the samples that are not set aside",
+                 [&] { calibrate(std::move(quantisers), trials.options()); });
+}
+
+/// Lookups in tables only shrink the file.
+importers::Quantiser withoutLookups(const importers::Quantiser& all, const Trials& trials) {
   Nodes lookups(all.quantisedNodes().begin(), all.quantisedNodes().end());
   for (const importers::Layer& layer : trials.layers()) lookups.erase(layer.node);
   return all.sparing(lookups);
@@ -227,6 +230,23 @@ std::vector<QuantizedType> quantizedTypesOf(const codegen::Target& target) {
     types.push_back(QuantizedType::Int8);
   if (target.hasFloat8Mma()) types.push_back(QuantizedType::Float8);
   return types;
+}
+
+/// One for each type that the device and the model allow. The search notes why any other has none.
+std::map<QuantizedType, importers::Quantiser> calibratedQuantisers(Search& search,
+                                                                   const Trials& trials) {
+  std::map<QuantizedType, importers::Quantiser> quantisers;
+  std::vector<importers::Quantiser*> made;
+  for (const QuantizedType type : quantizedTypesOf(trials.source().device->target())) {
+    const std::string failure = failureOf([&] {
+      made.push_back(&quantisers.emplace(type, perRowQuantiser(trials, type)).first->second);
+    });
+    if (!failure.empty()) search.noteFailure(flagFor(type), failure);
+  }
+  const std::string failure = failureOf([&] { calibrateOnSearched(trials, made); });
+  if (failure.empty()) return quantisers;
+  for (const auto& [type, quantiser] : quantisers) search.noteFailure(flagFor(type), failure);
+  return {};
 }
 
 /// 8-bit operands have hundreds of times the squared error of 11-bit ones. So where the latter take
@@ -246,7 +266,7 @@ bool hasTensorFloat32(codegen::Target target) {
 /// Tries a GPU's narrow floats, after `float32`.
 Narrowing tryFloats(Search& search, const Trials& trials, const Trial& float32,
                     std::string& overflows) {
-  const std::vector<std::string>& named = trials.options().wideNodes;
+  const Nodes& named = trials.namedNodes();
   const Trial& all = search.measure(uniformMix(trials, Precision::Float16, named, overflows));
   // It has the range that fp16 lacks, and is otherwise no faster and less accurate.
   if (!overflows.empty() || !all.report.failure.empty())
@@ -272,23 +292,17 @@ Choice chooseFastestMix(Trials& trials, double maxError) {
   Search search(trials, maxError, /*timed=*/true);
   std::string overflows;
   const Trial& float32 =
-      search.start(uniformMix(trials, Precision::Float32, trials.options().wideNodes, overflows));
+      search.start(uniformMix(trials, Precision::Float32, trials.namedNodes(), overflows));
   std::vector<Narrowing> narrowings;
   if (target.isGpu()) narrowings.push_back(tryFloats(search, trials, float32, overflows));
 
   const Trial& floats = search.fastest();
-  for (const QuantizedType type : quantizedTypesOf(target)) {
-    if (!leavesRoomForBytes(floats, maxError)) break;
-    std::optional<importers::Quantiser> quantiser;
-    const std::string obstacle =
-        engine::obstacleTo([&] { quantiser.emplace(quantiserOfLayers(trials, type)); });
-    if (!quantiser) {
-      search.noteFailure(flagFor(type), obstacle);
-      continue;
+  if (leavesRoomForBytes(floats, maxError)) {
+    for (const auto& [type, quantiser] : calibratedQuantisers(search, trials)) {
+      Narrowing& narrowing = narrowings.emplace_back(
+          toQuantized(search, withoutLookups(quantiser, trials), type, floats.mix));
+      if (search.isPromising(*narrowing.all)) search.narrowest(floats, narrowing);
     }
-    Narrowing& narrowing =
-        narrowings.emplace_back(toQuantized(search, std::move(*quantiser), type, floats.mix));
-    if (search.isPromising(*narrowing.all)) search.narrowest(floats, narrowing);
   }
 
   const Trial& best = search.fastest();
@@ -305,7 +319,9 @@ Choice chooseQuantizedMix(Trials& trials, QuantizedType type, double maxError) {
   std::string overflows;
   // The file cannot say which nodes are wide, so those that are named only stay unquantised.
   const Trial& floats = search.start(uniformMix(trials, options.precision, {}, overflows));
-  Narrowing narrowing = toQuantized(search, quantiserOf(trials, type), type, floats.mix);
+  importers::Quantiser quantiser = perRowQuantiser(trials, type);
+  calibrateOnSearched(trials, {&quantiser});
+  Narrowing narrowing = toQuantized(search, std::move(quantiser), type, floats.mix);
   const Trial& best = search.narrowest(floats, narrowing);
   if (!best.mix.quantiser || best.mix.quantiser->quantisedNodes().empty())
     search.refuse(search.mostAccurate());

@@ -1,6 +1,7 @@
 #include "engine/api/quantize.h"
 
 #include "engine/tools/error_tally.h"
+#include "importers/onnx/model/inline_functions.h"
 
 namespace smalti {
 
@@ -15,18 +16,6 @@ importers::WeightFormat formatOf(QuantizedType type) {
     case QuantizedType::Int4: return importers::WeightFormat::Int4;
   }
   ops::invalidInput("there is no quantized type {}", static_cast<int>(type));
-}
-
-void calibrate(importers::Quantiser& quantiser, const Options& options) {
-  const Options exact = exactly(options);
-  Session session(Access::compile({quantiser.probe(), limitsOf(exact), settingsOf(exact),
-                                   engine::openDevice(exact.device, exact.threads)},
-                                  exact, /*mayCompileAhead=*/false));
-  forEachSample(options, "calibrating", [&](const std::vector<Tensor>& sample) {
-    std::vector<ops::Tensor> statistics;
-    for (const Tensor& output : session.run(sample)) statistics.push_back(hostTensorOf(output));
-    quantiser.observe(statistics);
-  });
 }
 
 }  // namespace
@@ -48,16 +37,35 @@ void detail::checkQuantizedName(const std::filesystem::path& model,
   }
 }
 
-importers::Quantiser detail::calibratedQuantiser(const importers::OnnxModel& model,
-                                                 QuantizedType type,
-                                                 importers::ActivationScales scales,
-                                                 const Options& options) {
+importers::Quantiser detail::quantiserOf(const importers::OnnxModel& model, QuantizedType type,
+                                         importers::ActivationScales scales,
+                                         const std::set<std::string>& spared) {
   if (const std::vector<std::string> nodes = model.unsupportedNodes(); !nodes.empty())
     ops::unsupported("{}", engine::join(nodes, "\n"));
-  importers::Quantiser quantiser(model, formatOf(type), scales,
-                                 model.nodesNamed(options.wideNodes));
-  if (!options.samples.empty()) calibrate(quantiser, options);
-  return quantiser;
+  return {model, formatOf(type), scales, spared};
+}
+
+void detail::calibrate(std::vector<importers::Quantiser*> quantisers, const Options& options) {
+  const Options exact = exactly(options);
+  while (!quantisers.empty() && !options.samples.empty()) {
+    std::vector observers{quantisers.back()};
+    quantisers.pop_back();
+    const importers::OnnxModel probe = observers[0]->probe();
+    std::erase_if(quantisers, [&](importers::Quantiser* other) {
+      constexpr auto name = &importers::Declaration::name;
+      if (std::ranges::equal(other->probe().outputs(), probe.outputs(), {}, name, name))
+        observers.push_back(other);
+      return observers.back() == other;
+    });
+    Session session(Access::compile({probe, limitsOf(exact), settingsOf(exact),
+                                     engine::openDevice(exact.device, exact.threads)},
+                                    exact, /*mayCompileAhead=*/false));
+    forEachSample(options, "calibrating", [&](const std::vector<Tensor>& sample) {
+      std::vector<ops::Tensor> statistics;
+      for (const Tensor& output : session.run(sample)) statistics.push_back(hostTensorOf(output));
+      for (importers::Quantiser* observer : observers) observer->observe(statistics);
+    });
+  }
 }
 
 void detail::writeQuantized(const importers::Quantiser& quantiser,
@@ -75,8 +83,11 @@ QuantizeReport quantizeModel(const std::filesystem::path& model,
   if (!options.state.empty())
     ops::unsupported("it is calibrated without Options::state: give states in the samples");
   checkQuantizedName(model, output);
-  const importers::Quantiser quantiser = calibratedQuantiser(
-      engine::openSource(model, {}).model, type, importers::ActivationScales::Fixed, options);
+  const auto [inlined, spared] =
+      importers::inlineFunctions(engine::openSource(model, {}).model, options.wideNodes);
+  importers::Quantiser quantiser =
+      quantiserOf(inlined, type, importers::ActivationScales::Fixed, spared);
+  calibrate({&quantiser}, options);
   writeQuantized(quantiser, output, options);
   return {quantiser.quantisedNodes(), quantiser.keptNodes()};
 } catch (...) {

@@ -15,10 +15,14 @@ Options exactly(Options options);
 /// Throws unless the quantised `model` may be written to `output`.
 void checkQuantizedName(const std::filesystem::path& model, const std::filesystem::path& output);
 
-/// One that spares Options::wideNodes, and has observed Options::samples.
-importers::Quantiser calibratedQuantiser(const importers::OnnxModel& model, QuantizedType type,
-                                         importers::ActivationScales scales,
-                                         const Options& options);
+/// One that has yet to observe any sample.
+importers::Quantiser quantiserOf(const importers::OnnxModel& model, QuantizedType type,
+                                 importers::ActivationScales scales,
+                                 const std::set<std::string>& spared);
+
+/// Has them observe Options::samples. They are of one model, and those that watch the same
+/// activations share its runs.
+void calibrate(std::vector<importers::Quantiser*> quantisers, const Options& options);
 
 void writeQuantized(const importers::Quantiser& quantiser, const std::filesystem::path& output,
                     const Options& options);

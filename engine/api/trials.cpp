@@ -9,11 +9,13 @@
 #include "engine/support/digest.h"
 #include "engine/tools/error_tally.h"
 #include "engine/tools/search_cut.h"
+#include "importers/onnx/model/inline_functions.h"
 #include "ops/support/fork.h"
 
 namespace smalti::detail {
 namespace {
 
+using Role = SampleRole;
 using Sample = std::vector<Tensor>;
 using Tallies = std::vector<engine::ErrorTally>;  ///< By output
 
@@ -24,8 +26,6 @@ constexpr int fewestSamples = 4;
 // every output.
 constexpr int64_t sensitivityElements = 4096;
 constexpr int64_t fewestSensitivitySamples = 2, mostSensitivitySamples = 8;
-
-enum class Role { Searched, SetAside, Repeated };
 
 std::string digestOf(const Sample& sample) {
   std::string digests;
@@ -53,9 +53,8 @@ std::vector<Role> rolesOf(const std::vector<Sample>& samples, size_t checks) {
   if (std::min(searched, setAside) >= fewestSamples) return roles;
   if (checks > 0) {
     ops::invalidInput(
-        "--max-error needs at least {0} different samples, and {0} other inputs to check; there "
-        "are "
-        "{1} and {2}",
+        "--max-error needs at least {0} different samples, and {0} other inputs to check; "
+        "there are {1} and {2}",
         fewestSamples, searched, setAside);
   }
   ops::invalidInput(
@@ -82,13 +81,17 @@ Model compileForSamples(engine::Source source) {
   return Access::compile(std::move(source), options, /*mayCompileAhead=*/false);
 }
 
-/// The message of a run that fails on data which float32 takes, by overflowing float16, say.
-std::string faultOf(const std::function<void()>& runs) try {
-  runs();
-  return {};
-} catch (const Error& error) {
-  if (error.kind() != ErrorKind::InvalidInput) throw;
-  return error.what();
+/// Any mix would seem to have no error on such a sample.
+bool isOnlyNan(const Sample& outputs) {
+  bool hasNan = false;
+  for (const Tensor& output : outputs) {
+    const ops::Tensor& host = hostTensorOf(output);
+    for (int64_t i = 0; i < host.elements(); ++i) {
+      if (!std::isnan(host.realAt(i))) return false;
+      hasNan = true;
+    }
+  }
+  return hasNan;
 }
 
 void add(Tallies& tallies, const Sample& actual, const Sample& expected) {
@@ -154,8 +157,19 @@ std::string narrowestTypeOf(const Mix& mix) {
   return mix.quantiser ? flagFor(mix.type) : flagFor(mix.precision);
 }
 
+std::string failureOf(const std::function<void()>& attempt) try {
+  attempt();
+  return {};
+} catch (const ops::Error& error) {
+  if (error.kind() == ops::ErrorKind::Internal) throw;
+  return error.what();
+} catch (const Error& error) {
+  if (error.kind() != ErrorKind::InvalidInput && error.kind() != ErrorKind::Unsupported) throw;
+  return error.what();
+}
+
 Trials::Trials(engine::Source source, const Options& options, const ErrorBudget& budget)
-    : source_(std::move(source)) {
+    : source_(std::move(source)), all_(options) {
   for (const auto& declarations : {source_.model.inputs(), source_.model.outputs()}) {
     for (const Port& port : toPublic(declarations)) {
       if (port.type == ElementType::String || port.sequence || port.optional) {
@@ -164,24 +178,28 @@ Trials::Trials(engine::Source source, const Options& options, const ErrorBudget&
       }
     }
   }
-  Options all = options;
-  all.samples.insert(all.samples.end(), budget.checks.begin(), budget.checks.end());
-  all.onProgress = progressOf(options, budget);
-  const std::vector<Role> roles = rolesOf(all.samples, budget.checks.size());
-  for (SampleSet* set : {&searched_, &setAside_}) {
-    set->options = all;
-    set->options.samples.clear();
-  }
-  Session session(compileForSamples(sourceFor({})));
-  auto next = roles.begin();
-  forEachSample(all, "running in float32", [&](const Sample& sample) {
-    const Role role = *next++;
-    if (role == Role::Repeated) return;
-    SampleSet& set = role == Role::Searched ? searched_ : setAside_;
-    set.options.samples.push_back(sample);
-    set.expected.push_back(session.run(sample));
-  });
+  auto [inlined, named] = importers::inlineFunctions(source_.model, options.wideNodes);
+  source_.model = std::move(inlined);
+  namedNodes_ = std::move(named);
   layers_ = importers::layersOf(source_.model);
+
+  all_.wideNodes.clear();
+  all_.samples.insert(all_.samples.end(), budget.checks.begin(), budget.checks.end());
+  all_.onProgress = progressOf(options, budget);
+  roles_ = rolesOf(all_.samples, budget.checks.size());
+  searched_ = all_;
+  searched_.samples.clear();
+  Session session(compileForSamples(sourceFor({})));
+  forEachSample(all_, "running in float32", [&](const Sample& sample) {
+    const Role role = roles_[expected_.size()];
+    if (role == Role::Searched) searched_.samples.push_back(sample);
+    if (isOnlyNan(expected_.emplace_back(role == Role::Repeated ? Sample() : session.run(sample))))
+      ops::invalidInput("float32 gives nothing but NaN for it, so it can show no error");
+  });
+}
+
+int Trials::samplesSetAside() const {
+  return static_cast<int>(std::ranges::count(roles_, Role::SetAside));
 }
 
 engine::Source Trials::sourceFor(const Mix& mix) const {
@@ -241,36 +259,37 @@ Trial Trials::measure(const Mix& mix, bool timed) {
   const std::string activity =
       fmt::format("trying mix {}, with {}", ++measured_, narrowestTypeOf(mix));
   options().onProgress(activity, 0, 1);
-  const Model model = compileForSamples(sourceFor(mix));
-  Session session(model);
-  const auto compare = [&](const SampleSet& set) {
-    Tallies tallies;
-    auto expected = set.expected.begin();
-    forEachSample(set.options, activity,
-                  [&](const Sample& sample) { add(tallies, session.run(sample), *expected++); });
-    return tallies;
-  };
-
-  Trial trial{.mix = mix, .hardest = std::vector<size_t>(searched_.expected.size())};
-  std::iota(trial.hardest.begin(), trial.hardest.end(), 0);
-  MixReport& report = trial.report;
-  Tallies searched, setAside;
-  report.failure = faultOf([&] {
-    searched = compare(searched_);
-    setAside = compare(setAside_);
-  });
-  if (!report.failure.empty()) {
-    report.summary = narrowestTypeOf(mix);
-    report.error = report.bound = INFINITY;
-    return trial;
+  Trial trial{.mix = mix};
+  for (size_t place = 0; place < roles_.size(); ++place) {
+    if (roles_[place] == Role::Searched) trial.hardest.push_back(place);
   }
-  std::ranges::stable_sort(trial.hardest, std::greater(), [&](size_t sample) {
-    double share = 0;
-    for (const engine::ErrorTally& tally : searched) share = std::max(share, tally.shareOf(sample));
-    return share;
+  if (const std::string failure = failureOf([&] { run(trial, activity, timed); }); !failure.empty())
+    trial.report = {narrowestTypeOf(mix), INFINITY, INFINITY, 0, failure};
+  return trial;
+}
+
+void Trials::run(Trial& trial, const std::string& activity, bool timed) const {
+  const Model model = compileForSamples(sourceFor(trial.mix));
+  Session session(model);
+  Tallies searched, setAside;
+  size_t next = 0;
+  forEachSample(all_, activity, [&](const Sample& sample) {
+    const size_t place = next++;
+    if (roles_[place] == Role::Repeated) return;
+    add(roles_[place] == Role::Searched ? searched : setAside, session.run(sample),
+        expected_[place]);
   });
+
+  std::vector<double> shares(roles_.size());
+  for (size_t k = 0; k < trial.hardest.size(); ++k) {
+    double& share = shares[trial.hardest[k]];
+    for (const engine::ErrorTally& tally : searched) share = std::max(share, tally.shareOf(k));
+  }
+  std::ranges::stable_sort(trial.hardest, std::greater(),
+                           [&](size_t place) { return shares[place]; });
   describeNodes(session, trial);
-  report.summary = summaryOf(trial.nodes, mix.precision);
+  MixReport& report = trial.report;
+  report.summary = summaryOf(trial.nodes, trial.mix.precision);
   report.error = worstOf(setAside, &engine::ErrorTally::relativeError);
   report.bound = std::max(worstOf(searched, &engine::ErrorTally::bound),
                           worstOf(setAside, &engine::ErrorTally::bound));
@@ -281,7 +300,6 @@ Trial Trials::measure(const Mix& mix, bool timed) {
     trial.errors.push_back(
         {model.outputs()[trial.errors.size()].name, tally.relativeError(), tally.lowestCosine()});
   }
-  return trial;
 }
 
 std::map<std::string, double> Trials::sensitivitiesOf(const importers::SwitchedModel& switched,
@@ -296,7 +314,7 @@ std::map<std::string, double> Trials::sensitivitiesOf(const importers::SwitchedM
   Session session(compileForSamples(std::move(source)));
 
   int64_t smallest = sensitivityElements;
-  for (const Tensor& output : searched_.expected[0])
+  for (const Tensor& output : expected_[0])
     smallest = std::clamp<int64_t>(output.elements(), 1, smallest);
   const auto samples =
       all.hardest | std::views::take(std::clamp(sensitivityElements / smallest,
@@ -307,15 +325,15 @@ std::map<std::string, double> Trials::sensitivitiesOf(const importers::SwitchedM
     for (size_t k = 0; k < nodes; ++k)
       switches.emplace_back(ElementType::Bool, Shape()).set(0, first <= k && k < last ? 1 : 0);
     Tallies tallies;
-    const std::string fault = faultOf([&] {
+    const std::string failure = failureOf([&] {
       for (const size_t position : samples) {
-        Sample inputs = options().samples[position];
+        Sample inputs = all_.samples[position];
         inputs.insert(inputs.end(), switches.begin(), switches.end());
-        add(tallies, session.run(inputs), searched_.expected[position]);
+        add(tallies, session.run(inputs), expected_[position]);
       }
     });
     options().onProgress(activity, ++done, runs);
-    return fault.empty() ? worstOf(tallies, &engine::ErrorTally::relativeError) : INFINITY;
+    return failure.empty() ? worstOf(tallies, &engine::ErrorTally::relativeError) : INFINITY;
   };
   std::map<std::string, double> byNode;
   for (const double sensitivity : engine::findSensitivities(nodes, errorOf))

@@ -27,23 +27,33 @@ struct Trial {
   std::vector<OutputError> errors;
   std::vector<NodeReport> nodes;            ///< Without sensitivities
   std::map<std::string, double> secondsOf;  ///< An estimate for each layer's node
-  std::vector<size_t> hardest;  ///< The samples that are searched on, by their errors, downwards
+  /// The places among all the samples of those that are searched on, by their errors, downwards.
+  std::vector<size_t> hardest;
 };
+
+enum class SampleRole { Searched, SetAside, Repeated };
 
 /// As the flags spell them.
 std::string flagFor(Precision precision);
 std::string flagFor(QuantizedType type);
+
+/// Why `attempt` could not make or run a mix, whose rounding takes an index out of range, say;
+/// empty if it could. An internal error says nothing about the mix, and ends the search.
+std::string failureOf(const std::function<void()>& attempt);
 
 class Trials {
  public:
   /// Divides the samples, and runs the source's model on them, on the source's device.
   Trials(engine::Source source, const Options& options, const ErrorBudget& budget);
 
+  /// With its functions inlined, since each call has its own precision.
   const engine::Source& source() const { return source_; }
+  /// Those that Options::wideNodes names.
+  const std::set<std::string>& namedNodes() const { return namedNodes_; }
   const std::vector<importers::Layer>& layers() const { return layers_; }
-  /// The caller's, with only the samples that are not set aside.
-  const Options& options() const { return searched_.options; }
-  int samplesSetAside() const { return static_cast<int>(setAside_.expected.size()); }
+  /// The caller's, without wide nodes, and with only the samples that are not set aside.
+  const Options& options() const { return searched_; }
+  int samplesSetAside() const;
 
   /// What would be compiled or saved for a mix.
   engine::Source sourceFor(const Mix& mix) const;
@@ -56,17 +66,19 @@ class Trials {
                                                 const Trial& all) const;
 
  private:
-  struct SampleSet {
-    Options options;  ///< With its samples
-    std::vector<std::vector<Tensor>> expected;
-  };
-
+  /// Fills in the rest of a trial that has only its mix.
+  void run(Trial& trial, const std::string& activity, bool timed) const;
   const std::vector<Tensor>& largestSample() const;
   void describeNodes(Session& session, Trial& trial) const;
 
   engine::Source source_;
   std::vector<importers::Layer> layers_;
-  SampleSet searched_, setAside_;
+  std::set<std::string> namedNodes_;
+  Options all_;  ///< With every sample, and then the checks
+  Options searched_;
+  // For each of all_'s samples:
+  std::vector<SampleRole> roles_;
+  std::vector<std::vector<Tensor>> expected_;
   int measured_ = 0;
 };
 

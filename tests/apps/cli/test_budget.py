@@ -13,7 +13,7 @@ import onnx.parser
 import pytest
 from onnx import numpy_helper
 from test_cli import BINARY, BUILD, call, scratch, smalti  # noqa: F401
-from test_quantize import in_onnx_runtime, write_samples
+from test_quantize import in_onnx_runtime, save_with_functions, write_samples
 
 from models.reference import relative_l2
 
@@ -98,6 +98,7 @@ def test_convolutions_residuals_and_rows_of_zeros(
     write_samples("others", inputs[9:])
     report = smalti("quantize", *budget(0.1, "q.onnx"), "--to", "int8", "--check", "others").stdout
     assert "searching on 8 samples and judging on 8 others" in report
+    assert "16 samples can miss a kind of input that is under 17% of all" in report
     each = [float(it) for it in re.findall(r"  (\S+)  \w+ \"\w\", now in int8", report)]
     assert np.hypot(*each) == pytest.approx(reported(report), rel=0.25)
     np.save("fresh.npy", inputs[0])
@@ -182,6 +183,44 @@ def test_a_named_cpu_target_and_tuning_afterwards() -> None:
         assert error == pytest.approx(reported(report), rel=0.15, abs=1e-4)
 
 
+@pytest.mark.parametrize(("wide", "spared"), [("first", 1), ("inner", 2)])
+def test_a_wide_node_may_be_a_call_or_in_a_function(
+    random: np.random.Generator, wide: str, spared: int
+) -> None:
+    save_with_functions()
+    write_samples("samples", random.normal(size=(8, 8, 32)))
+    report = smalti("quantize", *budget(0.1, "q.onnx"), "--to", "int8", "--wide", wide).stdout
+    assert re.search(rf"chose {3 - spared} nodes? in int8, {spared} in fp32", report)
+
+
+def test_a_node_in_a_function_can_be_spared_from_fp16(random: np.random.Generator) -> None:
+    save_with_functions()
+    inputs = random.normal(size=(9, 8, 32)).astype("f4")
+    write_samples("samples", inputs[1:])
+    np.save("fresh.npy", inputs[0])
+    report = call(EMULATED, "build", *budget(0.0005, "e.smalti"), *H100).stdout
+    assert re.search(r"chose \d nodes? in fp16, \d in fp32", report)
+    assert emulated_error("e.smalti") == pytest.approx(reported(report), rel=0.2)
+
+
+@pytest.mark.usefixtures("fresh")
+def test_an_overflow_among_those_set_aside_names_its_sample() -> None:
+    np.save("samples/3.npy", 1e6 * np.load("samples/3.npy"))
+    report = call(EMULATED, "build", *budget(0.001, "e.smalti"), *H100).stdout
+    assert "not fp16: sample 4 of 8: a number overflows float16" in report
+
+
+@pytest.mark.parametrize("bad", ["weight", "sample"])
+def test_what_cannot_be_quantized_is_still_built(random: np.random.Generator, bad: str) -> None:
+    weight, inputs = random.normal(size=(32, 32)), random.normal(size=(8, 8, 32))
+    (weight if bad == "weight" else inputs).flat[0] = np.inf
+    save("(float[8,32] x) => (float[8,32] y) { a = MatMul(x, A)  y = Tanh(a) }", A=weight)
+    write_samples("samples", inputs)
+    report = smalti("build", *budget(0.1, "e.smalti")).stdout
+    assert re.search(rf"not int8: .*{bad}.*not finite", report)
+    assert "chose 1 node in fp32" in report
+
+
 def test_a_model_with_nothing_to_narrow_is_built_as_it_is(random: np.random.Generator) -> None:
     save("(float[4] x) => (float[4] y) { y = Tanh(x) }")
     write_samples("samples", random.normal(size=(8, 4)))
@@ -217,15 +256,29 @@ def test_what_cannot_be_promised_is_refused(words: list[object], status: int, me
     assert set(Path().iterdir()) == before
 
 
-@pytest.mark.usefixtures("fresh")
-def test_a_terminal_shows_progress() -> None:
+def on_a_terminal(*words: object) -> bytes:
+    """What a command shows until its last line, which is of a file's size or an error."""
     reader, writer = pty.openpty()
-    words = [BINARY, "quantize", "--device", "cpu", "--to", "int8", *budget(1, "q.onnx")]
     shown = b""
     with subprocess.Popen(map(str, words), stdout=writer, stderr=writer):
         while b"q.onnx: " not in shown and b"smalti: " not in shown:
             shown += os.read(reader, 4096)
     os.close(reader)
     os.close(writer)
+    return shown
+
+
+@pytest.mark.usefixtures("fresh")
+def test_a_terminal_shows_progress() -> None:
+    words = ["--device", "cpu", "--to", "int8", *budget(1, "q.onnx")]
+    shown = on_a_terminal(BINARY, "quantize", *words)
     assert b"trying mix 2, with int8 [###" in shown
     assert b"finding the nodes that are sensitive to int8 [###" in shown
+
+
+@pytest.mark.usefixtures("fresh")
+def test_int8_and_fp8_share_one_calibration() -> None:
+    shown = on_a_terminal(EMULATED, "build", *H100, *budget(1, "e.smalti"))
+    assert b"4 nodes in int8" in shown
+    assert b"4 nodes in fp8" in shown
+    assert re.findall(rb"calibrating \[[# ]*\] (\d)/4", shown) == [b"1", b"2", b"3"]

@@ -28,6 +28,22 @@ def save(
     onnx.save(model, "model.onnx")
 
 
+def save_with_functions() -> None:
+    """Two calls multiply by A and by B, the second through another function, and "y" by C."""
+    graph = """(float[8,32] x) => (float[8,32] y) {
+            [first] a = own.layer(x, A)  [second] b = own.block(a, B)  y = MatMul(b, C) }
+        <domain: "own", opset_import: ["" : 17]>
+        layer (p, w) => (q) { [inner] i = MatMul(p, w)  q = Relu(i) }
+        <domain: "own", opset_import: ["" : 17, "own" : 1]>
+        block (p, w) => (q) { i = own.layer(p, w)  q = Add(i, p) }"""
+    model = onnx.parser.parse_model(
+        f'<ir_version: 8, opset_import: ["" : 17, "own" : 1]> m {graph}'
+    )
+    weights = np.random.default_rng(0).normal(0, 0.2, (3, 32, 32)).astype("f4")
+    model.graph.initializer.extend(map(numpy_helper.from_array, weights, "ABC"))
+    onnx.save(model, "model.onnx")
+
+
 def write_samples(folder: str, arrays: np.ndarray) -> None:
     Path(folder).mkdir()
     for number, array in enumerate(arrays):
@@ -73,6 +89,13 @@ def test_a_table_shrinks_and_a_named_node_is_spared() -> None:
     save(graph, 18, E=(4096, 64), A=(64, 8), B=(8, 8))
     assert 'kept MatMul "y"' in check("int8", RANDOM.integers(0, 4096, (5, 99)), "--wide", "y*")
     assert Path("q.onnx").stat().st_size < 0.3 * Path("model.onnx").stat().st_size
+
+
+@pytest.mark.parametrize(("wide", "floats"), [("first", "A"), ("second", "B"), ("inn*", "AB")])
+def test_a_wide_node_may_be_a_call_or_in_a_function(wide: str, floats: str) -> None:
+    save_with_functions()
+    check("int8", np.random.default_rng(0).normal(size=(9, 8, 32)).astype("f4"), "--wide", wide)
+    assert {it.name for it in onnx.load("q.onnx").graph.initializer} & set("ABC") == set(floats)
 
 
 def test_a_huge_channel_does_not_drown_the_others() -> None:

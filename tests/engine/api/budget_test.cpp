@@ -178,6 +178,9 @@ TEST_F(Budget, WrongRequestsAreRefusedByName) {
               HasSubstr("at least 8 different samples"));
   EXPECT_THAT(refusalAfter([](Options& it) { it.samples[5] = {tensorOf({1}, Floats{1})}; }),
               HasSubstr("sample 6 of 8"));
+  const Tensor nans = tensorOf({1, width}, Floats(width, NAN));
+  EXPECT_THAT(refusalAfter([&](Options& it) { it.samples[3] = {nans}; }),
+              HasSubstr("sample 4 of 8: float32 gives nothing but NaN"));
   EXPECT_THAT(refusalAfter([](Options& it) { it.precision = Precision::Float32; }),
               HasSubstr("Options::precision"));
   EXPECT_THAT(refusalAfter([](Options& it) { it.tune = true; }), HasSubstr("Options::tune"));
@@ -191,6 +194,10 @@ TEST_F(Budget, ItReportsProgressAndCanBeStopped) {
   options_.onProgress = [&](const std::string& now, int, int) { activity = now; };
   const auto shouldStop = [&] { return activity.starts_with("finding the nodes"); };
   EXPECT_THAT(errorOf([&] { quantize({0.03, {}, shouldStop}); }, ErrorKind::Stopped),
+              HasSubstr("interrupted"));
+  EXPECT_FALSE(fs::exists(quantized_));
+  const auto isWriting = [&] { return activity == "quantizing"; };
+  EXPECT_THAT(errorOf([&] { quantize({0.03, {}, isWriting}); }, ErrorKind::Stopped),
               HasSubstr("interrupted"));
   EXPECT_FALSE(fs::exists(quantized_));
 }
