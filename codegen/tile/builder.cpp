@@ -32,10 +32,12 @@ bool needsWideIndices(const Program& program, const SymbolValues& limits) {
   return wide;
 }
 
+/// Under a Float16 precision, a quantised value is narrower still.
 bool storesOnlyNarrowFloats(const Program& program) {
   return std::ranges::all_of(statementsOf<Store>(program), [&](const Store* store) {
     const ElementType type = program.buffers[store->buffer].type;
-    return type != computeType(type);
+    return type != computeType(type) ||
+           (program.checksStores && (type == ElementType::Int8 || type == ElementType::UInt8));
   });
 }
 

@@ -16,8 +16,10 @@ namespace {
 
 double rooflineOf(const KernelReport& report, ops::ElementType operandType,
                   const engine::Ceilings& ceilings) {
+  // Tensor cores multiply bytes twice as fast.
+  const int bytes = ops::bytesOf(operandType);
   const double rate =
-      ops::bytesOf(operandType) == 2 ? ceilings.float16Operations : ceilings.float32Operations;
+      bytes <= 2 ? ceilings.float16Operations * 2 / bytes : ceilings.float32Operations;
   if (rate == 0 || ceilings.bytes == 0) return 0;
   return std::max(report.operations / rate, report.bytes / ceilings.bytes);
 }

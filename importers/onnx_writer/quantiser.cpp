@@ -4,9 +4,8 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
-#include "importers/onnx_writer/sites.h"
+#include "importers/onnx_writer/calibration.h"
 #include "importers/onnx_writer/switches.h"
 
 namespace smalti::internal::importers {
@@ -24,53 +23,6 @@ Tensor tensorOf(ElementType type, const Integers& shape, const std::vector<Numbe
   Tensor tensor(type, shape);
   for (size_t i = 0; i < elements.size(); ++i) tensor.set(i, static_cast<double>(elements[i]));
   return tensor;
-}
-
-/// As shares of their mean. All are one if they were zero.
-std::vector<float> relative(std::vector<float> sizes) {
-  const double mean = std::accumulate(sizes.begin(), sizes.end(), 0.0) / sizes.size();
-  for (float& size : sizes) size = mean > 0 ? static_cast<float>(size / mean) : 1;
-  return sizes;
-}
-
-/// For each channel of `x` and its family, what it is multiplied by: halfway, in proportion,
-/// between giving all channels of the activations one range and giving all those of the weights one
-/// norm.
-std::vector<float> smoothingOf(const Activation& x, const Sites& sites) {
-  // A channel that the samples left quiet may not stay so.
-  constexpr float least = 0.25F;
-  std::vector<float> peaks(x.low.size(), least), norms(x.low.size()), factors;
-  for (const Activation& member : sites.activations) {
-    if (member.family != x.family) continue;
-    std::vector<float> own = member.high;
-    for (size_t k = 0; k < own.size(); ++k) own[k] = std::max(own[k], -member.low[k]);
-    own = relative(own);
-    for (size_t k = 0; k < own.size(); ++k) peaks[k] = std::max(peaks[k], own[k]);
-  }
-  for (const SharedWeight& weight : sites.weights) {
-    if (weight.activations.empty() || sites.activations[weight.activations[0]].family != x.family)
-      continue;
-    const Matrix<float> matrix = weight.matrix();
-    for (int64_t row = 0; row < matrix.rows; ++row) {
-      for (int64_t k = 0; k < matrix.columns; ++k) norms[k] += matrix[row][k] * matrix[row][k];
-    }
-  }
-  for (float& norm : norms) norm = std::sqrt(norm);
-  norms = relative(norms);
-  for (size_t k = 0; k < peaks.size(); ++k)
-    factors.push_back(representable(std::sqrt(std::max(norms[k], least) / peaks[k]), x.type));
-  return factors;
-}
-
-/// How much an error in each column of a weight matters.
-std::vector<float> importanceOf(const SharedWeight& weight, const Sites& sites) {
-  std::vector<float> importance(sites.activations[weight.activations[0]].energy.size());
-  for (const int activation : weight.activations) {
-    const std::vector<float> energy = relative(sites.activations[activation].energy);
-    // No channel counts for nothing, whatever the samples say.
-    for (size_t k = 0; k < energy.size(); ++k) importance[k] += energy[k] + 0.1F;
-  }
-  return importance;
 }
 
 /// Appends the nodes and constants that stand for quantised tensors, each when it is first read.
@@ -93,11 +45,17 @@ class Writer {
     if (peaks_.contains(site.activation)) restoreRows(node, site.activation);
   }
 
-  /// A residual connection reads the codes too, so that the floats need never be stored.
-  void readQuantisedImages(onnx::NodeProto& add) const {
-    for (std::string& input : *add.mutable_input()) {
-      if (images_.contains(input)) input = images_.at(input);
+  /// Whether the node now reads any codes.
+  bool handOver(onnx::NodeProto& node, int position) {
+    const auto found = sites_.handovers.find(position);
+    if (found == sites_.handovers.end()) return false;
+    if (const Handover& first = found->second[0]; first.heads > 0) {
+      // Other heads would be rounded, and still be multiplied in 16 bits.
+      const int64_t depth = sites_.activations[first.activation].width / first.heads;
+      if (depth % 32 != 0 || depth > 128) return false;
     }
+    for (const Handover& it : found->second) node.set_input(it.input, activation(it.activation));
+    return true;
   }
 
  private:
@@ -126,7 +84,6 @@ class Writer {
       name =
           format_ == WeightFormat::Int8 ? int8Activation(x, operand) : float8Activation(x, operand);
     }
-    if (x.isImage) images_[x.name] = name;
     return name;
   }
 
@@ -187,17 +144,20 @@ class Writer {
 
   std::string int8Activation(const Activation& x, const Operand& operand) {
     const auto& [source, low, high] = operand;
-    const float step = representable((high - low) / 255, x.type);
-    const auto zero = static_cast<char>(std::min(std::lround(-low / step), 255L));
+    // An even zero point can be added before the rounding, in the multiply-add that scales.
+    const int steps = low < 0 && high > 0 ? 253 : 255;
+    const float step = representable((high - low) / steps, x.type);
+    const auto zero =
+        static_cast<char>(std::min(std::lround(std::ceil(-low / step / 2)) * 2, 255L));
     const std::string scale = reals(x.name + "_scale", x.type, {}, {step});
     const std::string zeroPoint =
         editor_.addConstant(x.name + "_zero_point", Proto::UINT8, {}, {zero});
-    return roundTrip(x.name, source, scale, scale, zeroPoint);
+    return roundTrip(x.name, source, scale, zeroPoint);
   }
 
   /// ONNX Runtime 1.30 takes float8 for int8 when it fuses: it drops a Relu before a
-  /// QuantizeLinear, and fails on a matmul of two DequantizeLinears. So here and for weights, a
-  /// Mul does the scaling.
+  /// QuantizeLinear, and fails on a matmul of two DequantizeLinears, or a pooling of one. So here
+  /// and for weights, Muls do the scaling.
   std::string float8Activation(const Activation& x, const Operand& operand) {
     const float peak = std::max(-operand.low, operand.high);
     // A power of two costs a float no digits. ONNX Runtime would drop a Mul by one.
@@ -208,9 +168,11 @@ class Writer {
     const std::string scaled =
         editor_.addNode(x.name + "_scaled", "Mul",
                         {operand.name, reals(x.name + "_factor", x.type, {}, {1 / step})});
-    return roundTrip(x.name, scaled, reals(x.name + "_unit", x.type, {}, {1}),
-                     reals(x.name + "_scale", x.type, {}, {step}),
-                     editor_.addConstant(x.name + "_zero_point", Proto::FLOAT8E4M3FN, {}, {0}));
+    const std::string rounded =
+        roundTrip(x.name, scaled, reals(x.name + "_unit", x.type, {}, {1}),
+                  editor_.addConstant(x.name + "_zero_point", Proto::FLOAT8E4M3FN, {}, {0}));
+    return editor_.addNode(x.name + "_rescaled", "Mul",
+                           {rounded, reals(x.name + "_scale", x.type, {}, {step})});
   }
 
   std::string weight(const std::string& name, const Site& site) {
@@ -222,7 +184,7 @@ class Writer {
       matrix.elements[i] /= factors[i % factors.size()];
     RoundedWeights rounded = roundWeights(matrix, format_, type, importanceOf(shared, sites_));
     if (site.isDepthFirst) {
-      rounded = {rounded.codes.transposed(), rounded.scales.transposed(),
+      rounded = {rounded.codes.transposed(shared.taps()), rounded.scales.transposed(),
                  rounded.zeroPoints.transposed()};
     }
     int codeType = format_ == WeightFormat::Int8     ? Proto::INT8
@@ -279,10 +241,9 @@ class Writer {
   }
 
   std::string roundTrip(const std::string& name, const std::string& source,
-                        const std::string& divisor, const std::string& scale,
-                        const std::string& zeroPoint) {
+                        const std::string& scale, const std::string& zeroPoint) {
     const std::string rounded =
-        editor_.addNode(name + "_quantized", "QuantizeLinear", {source, divisor, zeroPoint});
+        editor_.addNode(name + "_quantized", "QuantizeLinear", {source, scale, zeroPoint});
     return editor_.addNode(name + "_dequantized", "DequantizeLinear", {rounded, scale, zeroPoint});
   }
 
@@ -310,7 +271,6 @@ class Writer {
   // The names of what has been written.
   std::map<int, std::string> activations_;
   std::map<int, std::string> peaks_;                           ///< Of the rows of an activation
-  std::map<std::string, std::string> images_;                  ///< By the original's name
   std::map<int, std::pair<std::string, bool>> weights_;        ///< With Site::isDepthFirst
   std::map<int, std::pair<std::string, std::string>> tables_;  ///< Codes and scales
 };
@@ -323,6 +283,7 @@ struct Quantiser::Plan {
   ActivationScales scales;
   std::set<std::string> spared;
   Sites sites;
+  Calibration calibration;
 
   ModelEditor rewritten(const std::function<void(int done, int total)>& progress) const;
 };
@@ -347,8 +308,14 @@ Quantiser::Quantiser(const OnnxModel& model, WeightFormat format, ActivationScal
   if (plan_->sites.activations.empty()) {
     unsupported(
         "outside its subgraphs it has no {} by a float32 or float16 weight left to quantize",
-        format == WeightFormat::Int4 ? "MatMul or Gemm" : "MatMul, Gemm or dense Conv");
+        format == WeightFormat::Int4 ? "MatMul or Gemm" : "MatMul, Gemm or convolution");
   }
+  // One run of the samples then serves both.
+  const std::vector formats = format == WeightFormat::Int4
+                                  ? std::vector{format}
+                                  : std::vector{WeightFormat::Float8, WeightFormat::Int8};
+  for (const WeightFormat each : formats)
+    plan_->calibration.watch(findSites(plan_->editor, each, spared));
 }
 
 Quantiser::Quantiser(Quantiser&&) noexcept = default;
@@ -357,52 +324,19 @@ Quantiser::~Quantiser() = default;
 const std::vector<std::string>& Quantiser::quantisedNodes() const { return plan_->sites.quantised; }
 const std::vector<std::string>& Quantiser::keptNodes() const { return plan_->sites.kept; }
 
-OnnxModel Quantiser::probe() const {
-  ModelEditor editor = plan_->editor;
-  editor.graph().clear_output();
-  const auto integers = [&](const Integers& values) {
-    return editor.addConstant("probe", tensorOf(Int64, {std::ssize(values)}, values));
-  };
-  for (const Activation& x : plan_->sites.activations) {
-    const std::string reals = editor.addNode(x.name + "_reals", "Cast", {x.name},
-                                             {onnx::MakeAttribute("to", int64_t{Proto::FLOAT})});
-    const std::string rows =
-        editor.addNode(x.name + "_rows", "Reshape", {reals, integers({-1, std::ssize(x.low)})});
-    for (const char* reduction : {"ReduceMin", "ReduceMax", "ReduceSumSquare"}) {
-      onnx::ValueInfoProto& output = *editor.graph().add_output();
-      output.set_name(editor.addReduction(x.name + "_" + reduction, reduction, rows, 0));
-      output.mutable_type()->mutable_tensor_type()->set_elem_type(Proto::FLOAT);
-    }
-  }
-  editor.prune();
-  return editor.model();
-}
+OnnxModel Quantiser::probe() const { return plan_->calibration.probe(plan_->editor); }
 
 void Quantiser::observe(const std::vector<Tensor>& statistics) {
-  auto next = statistics.begin();
-  for (Activation& x : plan_->sites.activations) {
-    const auto low = next++->as<float>(), high = next++->as<float>(), energy = next++->as<float>();
-    for (size_t k = 0; k < x.low.size(); ++k) {
-      if (!std::isfinite(energy[k])) invalidInput("\"{}\" is huge or not finite", x.name);
-      x.low[k] = std::min(x.low[k], low[k]);
-      x.high[k] = std::max(x.high[k], high[k]);
-      x.energy[k] += energy[k];
-    }
-  }
+  plan_->calibration.observe(statistics);
+  plan_->calibration.describe(plan_->sites);
 }
 
 Quantiser Quantiser::sparing(const std::set<std::string>& nodes) const {
-  auto plan =
-      std::make_unique<Plan>(Plan{plan_->editor, plan_->format, plan_->scales, plan_->spared});
+  auto plan = std::make_unique<Plan>(*plan_);
   plan->spared.insert(nodes.begin(), nodes.end());
+  // This quantises no tensor that was not quantised before.
   plan->sites = findSites(plan->editor, plan->format, plan->spared);
-  for (const auto& [position, site] : plan->sites.byPosition) {
-    if (site.activation < 0) continue;
-    const Activation& seen =
-        plan_->sites.activations[plan_->sites.byPosition.at(position).activation];
-    Activation& x = plan->sites.activations[site.activation];
-    std::tie(x.low, x.high, x.energy) = std::tie(seen.low, seen.high, seen.energy);
-  }
+  plan->calibration.describe(plan->sites);
   return Quantiser(std::move(plan));
 }
 
@@ -412,19 +346,16 @@ SwitchedModel Quantiser::switched() const {
   editor.graph().clear_node();
   Writer writer(editor, plan_->format, plan_->scales, plan_->sites);
   Switches switches(editor);
-  std::map<std::string, std::string> byOperand;  // An Add follows the Conv whose codes it reads
   for (int position = 0; position < plan_->editor.graph().node_size(); ++position) {
     const onnx::NodeProto& node = plan_->editor.graph().node(position);
     onnx::NodeProto rounded = node;
     std::string input;
     if (const auto site = sites.find(position); site != sites.end()) {
       inContext(describe(node), [&] { writer.quantise(rounded, site->second); });
-      input = byOperand[node.input(0)] = switches.inputFor(node);
-    } else if (node.op_type() == "Add") {
-      writer.readQuantisedImages(rounded);
-      for (int k = 0; k < node.input_size(); ++k) {
-        if (rounded.input(k) != node.input(k)) input = byOperand.at(node.input(k));
-      }
+      input = switches.inputFor(node);
+    } else if (writer.handOver(rounded, position)) {
+      const int owner = plan_->sites.handovers.at(position)[0].site;
+      input = switches.inputFor(plan_->editor.graph().node(owner));
     }
     if (input.empty()) {
       *editor.graph().add_node() = node;
@@ -446,9 +377,8 @@ ModelEditor Quantiser::Plan::rewritten(
     if (const auto site = sites.byPosition.find(position); site != sites.byPosition.end()) {
       inContext(describe(node), [&] { writer.quantise(node, site->second); });
       progress(++done, static_cast<int>(sites.byPosition.size()));
-    } else if (node.op_type() == "Add") {
-      writer.readQuantisedImages(node);
     }
+    writer.handOver(node, position);
     *result.graph().add_node() = std::move(node);
   }
   result.prune();

@@ -3,33 +3,32 @@
 #include <algorithm>
 #include <cmath>
 
+#include "importers/onnx_writer/handovers.h"
+
 namespace smalti::internal::importers {
 namespace {
 
 using Weight = ModelEditor::Weight;
 
-/// A Conv over fewer, such as an image's, gains nothing from narrow operands.
+/// A filter over fewer, such as an image's, gains nothing from narrow operands.
 constexpr int64_t fewestChannels = 8;
 /// Smaller tables, such as those of positions, cost more accuracy than they save bytes.
 constexpr int64_t smallestTable = 1 << 18;
-
-int64_t integerOf(const onnx::NodeProto& node, std::string_view name, int64_t fallback = 0) {
-  for (const auto& attribute : node.attribute()) {
-    if (attribute.name() == name) return attribute.i();
-  }
-  return fallback;
-}
 
 Integers shapeOf(const Weight& weight) {
   const Integers& stored = weight.stored.shape();
   return weight.isTransposed ? Integers{stored[1], stored[0]} : stored;
 }
 
+bool convolves(const onnx::NodeProto& node) {
+  return node.op_type() == "Conv" || node.op_type() == "ConvTranspose";
+}
+
 /// The weight by which a node multiplies, or the large table in which it looks up.
 const Weight* weightOf(const onnx::NodeProto& node, const std::map<std::string, Weight>& weights) {
   const std::string& kind = node.op_type();
   const bool isLookUp = kind == "Gather";
-  if (!isLookUp && kind != "Conv" && kind != "MatMul" && kind != "Gemm") return nullptr;
+  if (!isLookUp && !convolves(node) && kind != "MatMul" && kind != "Gemm") return nullptr;
   if (node.input_size() < 2 || node.output_size() != 1 || !node.domain().empty()) return nullptr;
   const auto found = weights.find(node.input(isLookUp ? 0 : 1));
   if (found == weights.end()) return nullptr;
@@ -38,9 +37,14 @@ const Weight* weightOf(const onnx::NodeProto& node, const std::map<std::string, 
 
 bool gains(const onnx::NodeProto& node, const Integers& shape, WeightFormat format) {
   if (std::ranges::count(shape, 0) > 0) return false;
-  if (node.op_type() == "Conv") {
-    return format != WeightFormat::Int4 && integerOf(node, "group", 1) == 1 &&
-           shape[1] >= fewestChannels;
+  if (convolves(node)) {
+    const int64_t groups = integerOf(node, "group", 1);
+    if (format == WeightFormat::Int4 || shape.size() < 3) return false;
+    if (node.op_type() == "ConvTranspose") return groups == 1 && shape[0] >= fewestChannels;
+    // A depthwise filter is faster in floats, between the codes of the layers around it.
+    if (groups > 1) return format == WeightFormat::Int8 && shape[1] > 1;
+    return shape[1] >= fewestChannels ||
+           std::all_of(shape.begin() + 2, shape.end(), [](int64_t taps) { return taps == 1; });
   }
   return shape.size() == 2 && integerOf(node, "axis") == 0 && integerOf(node, "transA") == 0;
 }
@@ -57,8 +61,9 @@ std::map<std::string, int> usesOf(const ModelEditor& editor,
 class SiteList {
  public:
   void add(int position, const onnx::NodeProto& node, const Weight& weight) {
-    const bool isLookUp = node.op_type() == "Gather", isConv = node.op_type() == "Conv";
-    const bool isDepthFirst = !isLookUp && !isConv && integerOf(node, "transB") == 0;
+    const bool isLookUp = node.op_type() == "Gather", isConv = convolves(node);
+    const bool isDepthFirst =
+        !isLookUp && node.op_type() != "Conv" && integerOf(node, "transB") == 0;
     const bool isTransposed = weight.isTransposed != isDepthFirst;
     // A matmul's codes would make a poor table: they are smoothed, or have fewer bits.
     const auto [entry, isNew] =
@@ -71,6 +76,14 @@ class SiteList {
     std::vector<int>& multipliers = sites.weights[site.weight].activations;
     multipliers.push_back(site.activation);
     relate(multipliers.front(), site.activation);
+  }
+
+  void add(Handover handover, const onnx::NodeProto& node) {
+    const int ofSite = sites.byPosition.at(handover.site).activation;
+    handover.activation =
+        activationOf(node.input(handover.input), sites.activations[ofSite].type, 0);
+    sites.activations[handover.activation].isQueries |= handover.heads > 0 && handover.input == 0;
+    sites.handovers[handover.position].push_back(handover);
   }
 
   Sites sites;
@@ -99,13 +112,20 @@ class SiteList {
 
 }  // namespace
 
+int64_t integerOf(const onnx::NodeProto& node, std::string_view name, int64_t fallback) {
+  for (const auto& attribute : node.attribute()) {
+    if (attribute.name() == name) return attribute.i();
+  }
+  return fallback;
+}
+
 Matrix<float> SharedWeight::matrix() const {
   Matrix<float> values(stored.shape()[0], stored.elements() / stored.shape()[0]);
   for (int64_t i = 0; i < std::ssize(values.elements); ++i) {
     values.elements[i] = static_cast<float>(stored.realAt(i));
     if (!std::isfinite(values.elements[i])) invalidInput("a weight is not finite");
   }
-  return isTransposed ? values.transposed() : values;
+  return isTransposed ? values.transposed(taps()) : values;
 }
 
 Sites findSites(const ModelEditor& editor, WeightFormat format,
@@ -130,6 +150,13 @@ Sites findSites(const ModelEditor& editor, WeightFormat format,
         suits(node, *weight) && (node.op_type() != "Gather" || floatUses[weight->name] == 0);
     (chosen ? list.sites.quantised : list.sites.kept).push_back(describe(node));
     if (chosen) list.add(position, node, *weight);
+  }
+  std::vector<Handover> handovers = findHandovers(editor.graph(), list.sites);
+  if (format == WeightFormat::Float8)
+    std::ranges::copy(findQueriesAndKeys(editor.graph(), list.sites), back_inserter(handovers));
+  for (const Handover& handover : handovers) {
+    const onnx::NodeProto& node = editor.graph().node(handover.position);
+    if (!spared.contains(describe(node))) list.add(handover, node);
   }
   return std::move(list.sites);
 }

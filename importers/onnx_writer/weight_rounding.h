@@ -31,10 +31,11 @@ struct Matrix {
     return {&elements[row * columns], size_t(columns)};
   }
 
-  Matrix transposed() const {
-    Matrix result(columns, rows);
+  /// Each `run` neighbours in a row move as one, as the taps of a filter do.
+  Matrix transposed(int64_t run = 1) const {
+    Matrix result(columns / run, rows * run);
     for (int64_t i = 0; i < rows; ++i) {
-      for (int64_t j = 0; j < columns; ++j) result[j][i] = (*this)[i][j];
+      for (int64_t j = 0; j < columns; ++j) result[j / run][i * run + j % run] = (*this)[i][j];
     }
     return result;
   }

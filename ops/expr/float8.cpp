@@ -16,6 +16,8 @@ constexpr int droppedBits = 23 - format.mantissaBits;
 /// From a Float32's exponent and leading mantissa bits to a code.
 constexpr int rebias = (127 - format.bias) << format.mantissaBits;
 constexpr int codeOfNan = 0x7f;
+/// The last place of this number is the step between subnormal codes.
+constexpr float anchor = 0x1p14F;
 
 /// Both encodings begin by taking the magnitude of what they are given.
 Expr sourceOf(const Expr& result, const std::function<Expr(const Expr&)>& convert) {
@@ -32,8 +34,6 @@ Expr encodeFloat8(const Expr& real) {
   const auto leading = [](const Expr& bits) { return apply(Op::ShiftRight, {bits, droppedBits}); };
   const Expr bits = bitcast(size, Int32);
   const Expr normal = leading(bits + ((1 << (droppedBits - 1)) - 1) + (leading(bits) & 1)) - rebias;
-  // The last place of this number is the step between subnormal codes.
-  constexpr float anchor = 0x1p14F;
   const Expr subnormal = bitcast(size + anchor, Int32) - std::bit_cast<int32_t>(anchor);
   const Expr magnitude =
       where(size < 0x1p-6, subnormal, where(equal(size, size), normal, codeOfNan));
@@ -43,8 +43,10 @@ Expr encodeFloat8(const Expr& real) {
 Expr decodeFloat8(const Expr& code) {
   const Expr magnitude = cast(code, Int32) & 0x7f;
   const Expr normal = bitcast(apply(Op::ShiftLeft, {magnitude + rebias, droppedBits}), Float32);
+  // With no product, which a pass might fence and so hide from codeOfReal.
+  const Expr subnormal = bitcast(magnitude | std::bit_cast<int32_t>(anchor), Float32) - anchor;
   const Expr size =
-      where(magnitude < 8, cast(magnitude, Float32) * 0x1p-9,
+      where(magnitude < 8, subnormal,
             where(magnitude < codeOfNan, normal, std::numeric_limits<double>::quiet_NaN()));
   return where(code < 0x80, size, -size);
 }
@@ -53,6 +55,13 @@ Expr realOfCode(const Expr& code) {
   const bool plausible =
       code.op() == Op::Cast && code.type() == UInt8 && code.operand(0).op() == Op::Or;
   return plausible ? sourceOf(code, encodeFloat8) : Expr();
+}
+
+Expr codeOfReal(const Expr& real) {
+  if (real.op() != Op::Select || real.type() != Float32 || real.operand(0).op() != Op::Less)
+    return {};
+  const Expr& code = real.operand(0).operand(0);
+  return code.type() == UInt8 && decodeFloat8(code) == real ? code : Expr();
 }
 
 Expr realOfRounded(const Expr& rounded) {

@@ -1,7 +1,7 @@
 #pragma once
 
-// The codes of float8e4m3fn, for MMA units that multiply them. A model's float8 tensors are held
-// in a wider carrier (small_formats.h); codes exist only as the operands of such a matmul.
+// The codes of float8e4m3fn, for MMA units that multiply them. A model's float8 tensors are
+// imported in a wider carrier (small_formats.h), and become codes only on such a target.
 
 #include "ops/expr/expr.h"
 
@@ -13,6 +13,8 @@ Expr decodeFloat8(const Expr& code);
 
 /// `real`, if `code` is encodeFloat8(real).
 Expr realOfCode(const Expr& code);
+/// `code`, if `real` is decodeFloat8(code).
+Expr codeOfReal(const Expr& real);
 /// `real`, if `rounded` is what a saturating roundTo makes of it in this format.
 Expr realOfRounded(const Expr& rounded);
 

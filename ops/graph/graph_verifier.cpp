@@ -94,8 +94,8 @@ class ValueChecker {
     checkCovers(joined({it.batch, {it.query, it.feature}}));
     checkInner({it.key, it.depth});
     expect(it.product.defined() && it.product.op() == Op::Variable, "product is not a Variable");
-    checkBody("queries", it.queries, joined({it.batch, {it.query, it.depth}}));
-    checkBody("keys", it.keys, joined({it.batch, {it.key, it.depth}}));
+    checkOperand("queries", it.queries, joined({it.batch, {it.query, it.depth}}));
+    checkOperand("keys", it.keys, joined({it.batch, {it.key, it.depth}}));
     checkBody("values", it.values, joined({it.batch, {it.key, it.feature}}));
     checkBody("score", it.score, joined({it.batch, {it.query, it.key, it.product}}));
     checkBody("hidden", cast(it.hidden, it.score.type()), joined({it.batch, {it.query}}));
@@ -211,10 +211,12 @@ class ValueChecker {
 
   void checkOperand(std::string_view role, const Expr& body, const Exprs& scope) const {
     using enum ElementType;
+    // An Attention's scores are Float32 whatever its results are.
+    const bool isAttention = std::holds_alternative<Attention>(value_.definition);
+    const ElementType sums = isAttention ? computeType(value_.type) : value_.type;
     const bool isByte =
-        body.defined() &&
-        ((body.type() == Int8 && value_.type == Int32) ||
-         (body.type() == UInt8 && (value_.type == Int32 || value_.type == Float32)));
+        body.defined() && ((body.type() == Int8 && sums == Int32) ||
+                           (body.type() == UInt8 && (sums == Int32 || sums == Float32)));
     checkTyped(role, body, isByte ? body.type() : computeType(value_.type), scope);
   }
 

@@ -45,8 +45,7 @@ DotSpreads overWarpgroups(const Expr& thread, const Dot& dot, AccumulatorLayout 
                           ElementType type) {
   return {warpgroupRows(thread, lengthOf(dot.m())),
           cyclic(thread, lengthOf(dot.n()), 1, layout.threads, layout.run),
-          cyclic(thread, lengthOf(dot.k), 1, layout.threads,
-                 type == ElementType::Float32 ? 1 : layout.run)};
+          cyclic(thread, lengthOf(dot.k), 1, layout.threads, 4 / bytesOf(type))};
 }
 
 /// Each warp takes a rectangle, `across` of which lie side by side.

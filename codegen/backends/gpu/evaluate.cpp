@@ -10,6 +10,7 @@
 #include "codegen/llvm/storage.h"
 #include "codegen/tile/analysis.h"
 #include "ops/expr/expr_queries.h"
+#include "ops/expr/float8.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::codegen {
@@ -268,7 +269,42 @@ class Evaluator {
     return {f_.add(f_.read(memory.base), offset), vector.start * bytes - within};
   }
 
+  /// Computes the elements as one word, if they are floats rounded to bytes.
+  void roundTogether(const Exprs& elements) {
+    const ir::Value bytes = packBytes(elements);
+    for (int lane = 0; bytes.defined() && lane < elements.size(); ++lane)
+      values_[elements[lane]] = f_.extract(bytes, lane);
+  }
+
  private:
+  /// The number of a float8 code, if the vendor can convert it. Loaded neighbours share that.
+  ir::Value widenFloat8(const Expr& code) {
+    const ir::Type pair = f_.module().integer(16);
+    const auto [position, lane] = code.op() == Op::Load ? places_.at(code) : std::pair(-1, 0);
+    const int pairs = position < 0 ? 0 : static_cast<int>(vectors_[position].members.size()) / 2;
+    const ir::Value halves = thread_.vendor->widenFloat8(
+        pairs == 0 ? f_.convert((*this)(code), pair)
+                   : f_.extract(f_.bitcast(loadVector(position), pair.withLanes(pairs)), lane / 2));
+    if (!halves.defined()) return {};
+    return ir::fromStorage(f_, f_.extract(halves, lane % 2), ElementType::Float16);
+  }
+
+  /// If `node` is a loaded byte in the low end of a constant, the same as one permutation of bytes.
+  ir::Value insertByte(const Expr& node) {
+    if (node.op() != Op::Or || node.type() != ElementType::Int32 ||
+        node.operand(0).op() != Op::Cast || node.operand(1).integer().value_or(1) % 256 != 0)
+      return {};
+    const Expr& byte = node.operand(0).operand(0);
+    if (byte.op() != Op::Load || byte.type() != ElementType::UInt8) return {};
+    const auto [position, lane] = places_.at(byte);
+    const int words = static_cast<int>(vectors_[position].members.size()) / 4;
+    if (words == 0) return {};
+    const ir::Value loaded =
+        f_.bitcast(loadVector(position), f_.module().integer(32).withLanes(words));
+    return thread_.vendor->insertByte(f_.extract(loaded, lane / 4), lane % 4,
+                                      (*this)(node.operand(1)));
+  }
+
   /// A vector of `elements`, if they are all floats rounded to bytes and the vendor can do that.
   ir::Value packBytes(const Exprs& elements) {
     const auto first = byteRoundingOf(elements[0]);
@@ -310,6 +346,10 @@ class Evaluator {
       return thread_.vendor->approximate(function->kind, (*this)(function->operand));
     }
     if (const ir::Value byte = packBytes({node}); byte.defined()) return byte;
+    if (const ir::Value word = insertByte(node); word.defined()) return word;
+    if (const Expr code = codeOfReal(node); code.defined()) {
+      if (const ir::Value real = widenFloat8(code); real.defined()) return real;
+    }
     ir::Values operands;
     for (const Expr& operand : node.operands()) operands.push_back((*this)(operand));
     if (const Fault fault = ir::faultOf(node); fault != Fault::None)
@@ -373,8 +413,12 @@ Vector elementAt(int memory, const Expr& offset) {
 
 ir::Values evaluate(Thread& thread, const Exprs& elements) {
   Evaluator evaluator(thread, elements);
+  const int run = std::gcd(static_cast<int>(elements.size()), 4);
   ir::Values values;
-  for (const Expr& element : elements) values.push_back(evaluator(element));
+  for (auto next = elements.begin(); next != elements.end(); ++next) {
+    if (values.size() % run == 0) evaluator.roundTogether({next, next + run});
+    values.push_back(evaluator(*next));
+  }
   return values;
 }
 

@@ -97,6 +97,11 @@ class Vendor {
   /// one.
   virtual Value packBytes(ByteKind /*kind*/, const Values& /*reals*/) { return {}; }
 
+  /// `high` with its lowest byte from that place in `word`; nothing unless that is one instruction.
+  virtual Value insertByte(Value /*word*/, int /*place*/, Value /*high*/) { return {}; }
+  /// Two Float16s from the float8 codes in 16 bits; nothing if no instruction makes them.
+  virtual Value widenFloat8(Value /*pair*/) { return {}; }
+
   // Target::warpgroupMma
   virtual std::unique_ptr<MmaLowering> warpgroupMma(Thread& /*thread*/) { lacks("warpgroup MMA"); }
   /// Lets such an MMA read what this thread has stored to shared memory.

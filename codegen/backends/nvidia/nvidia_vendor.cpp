@@ -4,6 +4,7 @@
 
 #include "codegen/backends/nvidia/hopper.h"
 #include "codegen/backends/nvidia/ptx.h"
+#include "codegen/llvm/storage.h"
 #include "codegen/tile/analysis.h"
 #include "ops/support/error.h"
 
@@ -208,6 +209,18 @@ class NvidiaVendor : public Vendor {
     return packIntegers(
         type, reals[0], reals[1],
         hasUpper ? packIntegers(type, reals[2], reals[3], ir::zero(word)) : ir::zero(word));
+  }
+
+  Value insertByte(Value word, int place, Value high) override {
+    return f_.assembly(word.type(), "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r",
+                       {word, high, module_.word(0x7650 + place)});
+  }
+
+  Value widenFloat8(Value pair) override {
+    if (!module_.target().hasFloat8Mma()) return {};
+    return f_.bitcast(
+        f_.assembly(module_.integer(32), "cvt.rn.f16x2.e4m3x2 $0, $1;", "=r,h", {pair}),
+        ir::storageTypeOf(module_, ElementType::Float16).withLanes(2));
   }
 
   std::unique_ptr<MmaLowering> warpgroupMma(Thread& thread) override { return createWgmma(thread); }

@@ -98,7 +98,6 @@ Values multiplyMatrices(Ptx& ptx, ElementType leftType, ElementType rightType, c
                   sparse ? fmt::format("${}, {}, ", next + 2, sparsity.pair) : "", next + 1);
   if (isFloat) text += ", 1, 1";
   SMALTI_CHECK(transposes || !(transposeLeft || transposeRight));
-  SMALTI_CHECK(bytesOf(rightType) > 1 || !inRegisters);
   if (transposes && !inRegisters) text += transposeLeft ? ", 1" : ", 0";
   if (transposes) text += transposeRight ? ", 1" : ", 0";
   Values operands = left;
@@ -115,7 +114,7 @@ int64_t heldAt(int64_t block, int64_t fragment, int64_t rowLength) {
 }
 
 /// An accumulator's layout, in pairs of 16-bit values, is that of a left operand in registers. A
-/// tf32 takes the place of a pair.
+/// tf32, or four bytes, take the place of a pair.
 Values packLeft(Thread& thread, const Dot& dot) {
   if (pipelineOf(thread.program, dot.left)) return {};
   const ElementType type = operandTypeOf(thread.program, dot);
@@ -159,8 +158,9 @@ void issue(Thread& thread, const Dot& dot, const Values& registerLeft, const Val
   const int64_t blocks = distribution.countOf({dot.m()}) / 2;
   const int64_t rowLength = distribution.countOf({dot.n()});
   const int tileK = warpgroupKBytes / bytesOf(type);
-  const ElementType leftType =
-      registerLeft.empty() ? pipelineOf(thread.program, dot.left)->type : type;
+  const ElementType leftType = registerLeft.empty() ? pipelineOf(thread.program, dot.left)->type
+                               : bytesOf(type) == 1 ? dot.left.type()
+                                                    : type;
   const int rightK = tileK * (selections.empty() ? 1 : 2);
   const int64_t steps = lengthOf(dot.k) / rightK;
 

@@ -1,6 +1,7 @@
 #include "codegen/templates/common/handover.h"
 
 #include <algorithm>
+#include <tuple>
 
 namespace smalti::internal::codegen {
 namespace {
@@ -84,9 +85,16 @@ std::optional<TrailingSum> poolingAfter(const Stage& conv, const Stage& pooling)
   if (steps.size() != 1 || steps[0].combiner != Combiner::Sum || steps[0].body.type() != type)
     return std::nullopt;
   const Conv& anchor = std::get<Conv>(conv.anchor);
+  const Exprs loads = collect(steps[0].body, Op::Load);
+  if (loads.size() != 1) return std::nullopt;
+  const Expr element = variable(firstJoinedId + 1, loads[0].type());
+  const Expr term = substitute(steps[0].body, loads, {element});
+  if (has(term, Op::Axis)) return std::nullopt;
   const Handover handover{
-      {anchor.batch, anchor.feature}, pixelAxesOf(anchor), pooling.axes, inner, steps[0].body};
-  return sumAfter(conv, pooling, handover, {}, cast(1, type), zeroOf(type), steps[0].result);
+      {anchor.batch, anchor.feature}, pixelAxesOf(anchor), pooling.axes, inner, loads[0]};
+  auto sum = sumAfter(conv, pooling, handover, {}, cast(1, type), zeroOf(type), steps[0].result);
+  if (sum) std::tie(sum->term, sum->stored) = std::pair(term, element);
+  return sum;
 }
 
 bool handsOverMatrix(const Kernel& kernel, const Exprs& rows, const Exprs& columns,

@@ -22,9 +22,10 @@ std::vector<std::string> runPasses(Graph& graph, const Arithmetic& arithmetic, R
       {"foldConstants", foldConstants},
       // Folding reveals uniform constants, such as a mask that is true everywhere.
       {"simplify", simplify},
-      // The next four match one operator at a time, so they come before inlineMaps.
+      // The next ones match one operator at a time, so they come before inlineMaps.
       {"recogniseAttention", [&](Graph& it) { recogniseAttention(it, arithmetic, refusals); }},
       {"normalisePrimitives", [&](Graph& it) { normalisePrimitives(it, arithmetic); }},
+      {"holdFloat8AsCodes", [&](Graph& it) { holdFloat8AsCodes(it, arithmetic); }},
       {"spareHugeWeights", [&](Graph& it) { spareHugeWeights(it, arithmetic); }},
       {"foldScales", [&](Graph& it) { foldScales(it, arithmetic); }},
       {"mergeSummedGemms", [&](Graph& it) { mergeSummedGemms(it, arithmetic, regime); }},

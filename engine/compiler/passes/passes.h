@@ -76,6 +76,9 @@ void recogniseAttention(Graph& graph, const Arithmetic& arithmetic, Refusals& re
 /// that its right operand ignores. On a GPU, a large batch of tiny matmuls is a Reduce.
 void normalisePrimitives(Graph& graph, const Arithmetic& arithmetic);
 
+/// Where the MMA unit multiplies float8e4m3fn, stores each value that is rounded to it as codes.
+void holdFloat8AsCodes(Graph& graph, const Arithmetic& arithmetic);
+
 /// Sets Numerics::wide on each matmul whose weights would overflow the precision.
 void spareHugeWeights(Graph& graph, const Arithmetic& arithmetic);
 
@@ -97,7 +100,7 @@ void inlineCaches(Graph& graph);
 void mergeProjections(Graph& graph);
 
 /// Splits a Contract by weights whose two halves only Maps read, as in a GEGLU, so that those can
-/// be epilogues.
+/// be epilogues. So too one of queries, keys and values, if some of them are quantised.
 void splitProjections(Graph& graph);
 
 /// Stores as a UInt8 what a model quantises to an Int8 with the lowest zero point, as it does after
@@ -107,14 +110,11 @@ void preferUnsignedBytes(Graph& graph);
 /// Makes each matmul of dequantised bytes by dequantised weights one of integers.
 void multiplyInIntegers(Graph& graph, const Arithmetic& arithmetic);
 
-/// Whether an Int32 is a loaded byte, less a zero point of the same type or none: the operands that
-/// this leaves.
-bool isCentredByte(const Expr& value);
-
 /// On a GPU, takes the zero points out of such a matmul, and leaves it bare bytes by Int8 weights.
 void feedBytes(Graph& graph, const Arithmetic& arithmetic);
 
-/// Makes each matmul of dequantised float8e4m3fn operands one of their codes.
+/// Makes each matmul of dequantised float8e4m3fn operands one of their codes, and so an Attention's
+/// product of queries and keys.
 void multiplyInFloat8(Graph& graph, const Arithmetic& arithmetic);
 
 /// Takes the division of a QuantizeLinear that follows a matmul into the scales before it.

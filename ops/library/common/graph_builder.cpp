@@ -180,10 +180,13 @@ Array GraphBuilder::add(ElementType type, const Shape& shape, Definition definit
       return std::holds_alternative<Constant>(graph_[id].definition);
     };
     const std::vector<ValueId> operands = operandsOf(value.definition);
-    // A product must see that its weights are quantised, however few they are.
+    // A product must see that its weights are quantised, however few they are. Float16 carries the
+    // small floats.
     const bool dequantises =
         isFloat(type) && shape.size() > 1 && std::ranges::any_of(operands, [&](ValueId id) {
-          return isInteger(graph_[id].type) && bytesOf(graph_[id].type) == 1;
+          const ElementType stored = graph_[id].type;
+          return (isInteger(stored) && bytesOf(stored) == 1) ||
+                 (stored == ElementType::Float16 && type == ElementType::Float32);
         });
     if (!dequantises && std::all_of(operands.begin(), operands.end(), isConstant)) {
       return constant(

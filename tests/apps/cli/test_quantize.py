@@ -83,6 +83,67 @@ def test_every_kind_of_weight(kind: str) -> None:
     assert not {"G", "A", "B"} & {tensor.name for tensor in onnx.load("q.onnx").graph.initializer}
 
 
+def read_as_codes(kind: str) -> list[list[bool]]:
+    """For each node of that kind in the quantised model, which inputs are dequantised."""
+    nodes = onnx.load("q.onnx").graph.node
+    codes = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
+    codes |= {node.output[0] for node in nodes if node.output[0].endswith("_rescaled")}
+    return [[name in codes for name in node.input] for node in nodes if node.op_type == kind]
+
+
+def kernels_on_hopper(shape: str) -> str:
+    flags = ["--target", "sm_90a", "--precision", "fp16", "--shape", f"x={shape}"]
+    return smalti("inspect", "q.onnx", *flags, "--emit", "kernels").stdout
+
+
+@pytest.mark.parametrize("kind", ["int8", "fp8"])
+def test_images_stay_quantised_between_convolutions(kind: str) -> None:
+    graph = """(float[n,16,8,8] x) => (float[n,16,16,16] y) <float[4] s = {1, 1, 2, 2}> {
+        a = Conv(x, A)  skip = Relu(a)  p = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(skip)
+        b = Conv(p, B)  c = Conv(p, C)  d = Add(b, c)  u = ConvTranspose<strides = [2, 2]>(d, U)
+        j = Concat<axis = 1>(skip, u)  e = Conv(j, E)  r = Resize(e, "", s)  y = Conv(r, F) }"""
+    square = (16, 16, 1, 1)
+    save(graph, 13, A=square, B=square, C=square, U=(16, 32, 2, 2), E=(16, 48, 1, 1), F=square)
+    assert "with 6 of 6 nodes" in check(kind, RANDOM.normal(size=(9, 4, 16, 8, 8)).astype("f4"))
+    assert read_as_codes("MaxPool") == [[True]]
+    assert read_as_codes("Add") == [[True, False]]
+    assert read_as_codes("Resize") == [[True, False, False]]
+    assert "buffer float16" not in kernels_on_hopper("64x16x8x8")
+
+
+def test_groups_and_gates_are_quantised() -> None:
+    graph = """(float[n,32,6,6] x) => (float[n,16,6,6] y) {
+        g = Conv<group = 8, pads = [1, 1, 1, 1]>(x, G)  r = Relu(g)  m = GlobalAveragePool(r)
+        a = Conv(m, A)  b = Conv(a, B)  s = Sigmoid(b)  t = Mul(s, r)  y = Conv(t, C) }"""
+    save(graph, G=(32, 4, 3, 3), A=(4, 32, 1, 1), B=(32, 4, 1, 1), C=(16, 32, 1, 1))
+    assert "with 4 of 4 nodes" in check("int8", RANDOM.normal(size=(9, 8, 32, 6, 6)).astype("f4"))
+    assert read_as_codes("GlobalAveragePool") == [[True]]
+    assert read_as_codes("Mul") == [[False, True]]
+    kernels = kernels_on_hopper("64x32x6x6")
+    assert "Conv uint8" in kernels
+    assert kernels.count("Pointwise") == 1
+
+
+@pytest.mark.parametrize(
+    ("depth", "keys", "rounded"),
+    [(32, "Identity(k)", True), (24, "Identity(k)", False), (32, "Concat<axis = 1>(x, k)", False)],
+)
+def test_fp8_rounds_queries_and_keys_where_that_is_faster(
+    depth: int, keys: str, rounded: bool
+) -> None:
+    """Keys that are joined to an input stand for a KV cache."""
+    graph = f"""(float[n,40,{depth}] x) => (float[n,40,{depth}] y) {{
+        all = MatMul(x, A)  q, k, v = Split<axis = 2>(all)  j = {keys}  w = {keys.replace("k", "v")}
+        t = Transpose<perm = [0, 2, 1]>(j)  p = MatMul(q, t)  s = Softmax(p)  y = MatMul(s, w) }}"""
+    save(graph, 13, spread=0.06, A=(depth, 3 * depth))
+    check("fp8", RANDOM.normal(size=(9, 4, 40, depth)).astype("f4"))
+    assert read_as_codes("MatMul")[1] == [rounded, rounded]
+    flags = ["--target", "sm_90a", "--precision", "fp16", "--shape", f"x=64x40x{depth}", "--plan"]
+    plan = smalti("inspect", "q.onnx", *flags).stdout
+    assert ("e4m3" in plan) == rounded
+    assert not rounded or plan.count("pointwise_") == 1
+
+
 def test_a_table_shrinks_and_a_named_node_is_spared() -> None:
     graph = """(int64[n] x) => (float[n,8] y) {
         e = Gather(E, x)  a = MatMul(e, A)  y = MatMul(a, B) }"""

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "ops/types/tensor.h"
 #include "tests/codegen/emulator/machine.h"
 
 namespace smalti::internal::emulator {
@@ -113,6 +114,26 @@ void packIntegers(const Call& call) {
   call.set(call[0], static_cast<uint32_t>(call.integer(call[3])) << 16 | byte(1) << 8 | byte(2));
 }
 
+/// Without the selectors that spread a sign.
+void permuteBytes(const Call& call) {
+  const auto word = [&](int operand) {
+    return uint64_t{static_cast<uint32_t>(call.integer(call[operand]))};
+  };
+  const uint64_t bytes = word(2) << 32 | word(1);
+  if ((word(3) & 0x8888) != 0) internalError("this selector is not modelled");
+  uint32_t result = 0;
+  for (int place = 0; place < 4; ++place)
+    result |= (bytes >> (word(3) >> place * 4 & 7) * 8 & 0xff) << place * 8;
+  call.set(call[0], result);
+}
+
+void unpackFloat8(const Call& call) {
+  Tensor halves(ElementType::Float16, {2});
+  for (const int half : {0, 1})
+    halves.set(half, widenFloat8(call.word(call[1]) >> half * 8 & 0xff));
+  call.set(call[0], *reinterpret_cast<const uint32_t*>(halves.data()));
+}
+
 void packFloat8(const Call& call) {
   const auto codeOf = [](float real) {
     if (std::isnan(real)) return 0x7f;
@@ -145,6 +166,8 @@ constexpr Model threadModels[] = {
     {"cvt.pack.sat.s8.s32.b32", packIntegers<-128>},
     {"cvt.pack.sat.u8.s32.b32", packIntegers<0>},
     {"cvt.rn.satfinite.e4m3x2.f32", packFloat8},
+    {"cvt.rn.f16x2.e4m3x2", unpackFloat8},
+    {"prmt.b32", permuteBytes},
     {"ld.global", loadGlobal},
     {"st.global", storeGlobal},
     {"cp.async.cg.shared.global", startCopy},

@@ -177,7 +177,6 @@ void claimOperands(const Call& call, MatrixOperation& operation) {
   const Operands& operands = operation.operands;
   const auto [ofLeft, ofRight] = operation.decoders;
   const bool halves = !ofLeft && !operation.tensorFloats;
-  if (ofLeft && !operands.left) internalError("bytes are not modelled in registers");
   const int skipped = operation.selections.empty() ? 0 : 2;
   if (call.operandCount() - skipped != (operation.integers ? 4
                                         : !halves          ? 6
@@ -341,7 +340,15 @@ void issue(const Call& call) {
     operation.left[k * rows + row] =
         std::bit_cast<float>(static_cast<uint32_t>(call.word(call[1][index]) & 0xffffe000));
   }
-  for (int index = 0; !operands.left && !operation.tensorFloats && index < 8; ++index) {
+  const auto decode = operation.decoders[0];
+  for (int index = 0; !operands.left && decode && index < 16; ++index) {
+    // In the order of claim(): the even bytes of a row, and then the odd ones.
+    const auto [row, k] = rowAndColumnOf(member, index / 2);
+    operation.left.resize(size_t{2} * shapeK * rows);
+    operation.left[(index % 2 * shapeK + k) * rows + row] =
+        decode(call.word(call[1][index / 4]) >> index % 4 * 8 & 0xff);
+  }
+  for (int index = 0; !operands.left && !operation.tensorFloats && !decode && index < 8; ++index) {
     const auto [row, k] = rowAndColumnOf(member, index);
     operation.left[k * rows + row] =
         widen(call.word(call[1][index / 2]) >> index % 2 * 16, operation.bfloat);

@@ -394,7 +394,8 @@ Verdict acceptCpuDepthwise(const Kernel& kernel, const Target& target) {
   }
   if (pools) {
     neighbours.pooling = poolingAfter(stage, stages.back());
-    if (!neighbours.pooling) return Refusal{"the reduction is not a sum of each plane"};
+    if (!neighbours.pooling || neighbours.pooling->term != neighbours.pooling->stored)
+      return Refusal{"the reduction is not a sum of each plane"};
     if (stage.outputs.size() != 1 || stage.buffers[stage.outputs[0].buffer].onChip)
       return Refusal{"the pooling reads back the one output, which nothing else needs in memory"};
   }

@@ -94,10 +94,11 @@ Program attention(const Problem& problem, const AttentionTiling& tiling) {
   const auto& anchor = std::get<Attention>(stage.anchor);
   const bool splits = tiling.split != Split::None, whole = sharesOf(problem) == 1;
   Builder b(stage,
-            fmt::format("attention_{}x{}x{}_s{}_consumers{}{}{}", tiling.queries, tiling.keys,
+            fmt::format("attention_{}x{}x{}_s{}_consumers{}{}{}{}", tiling.queries, tiling.keys,
                         AttentionTiling::multipliedDepth(anchor), tiling.stages, tiling.consumers,
                         tiling.persistent ? "_persistent" : "",
-                        splits || !tiling.tensorFloatGroups ? suffixOf(tiling.split) : "_groups"),
+                        splits || !tiling.tensorFloatGroups ? suffixOf(tiling.split) : "_groups",
+                        anchor.keys.type() == ElementType::UInt8 ? "_e4m3" : ""),
             {.warps = tiling.warps,
              .consumers = tiling.consumers,
              .persistent = tiling.persistent,

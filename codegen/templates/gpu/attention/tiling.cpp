@@ -20,6 +20,12 @@ double registerLoad(int64_t features, int64_t keys, int groups, int64_t more) {
   return static_cast<double>(needed) / (groups == 4 ? 80 : groups == 3 ? 160 : 224);
 }
 
+/// Of an element of the queries or the keys, which may be float8 codes beside 16-bit values.
+int64_t keyBytesOf(const Stage& stage) {
+  return std::min(bytesOf(std::get<Attention>(stage.anchor).keys.type()),
+                  bytesOf(stage.operandType));
+}
+
 int64_t sharedBytesOf(const Problem& problem, const AttentionTiling& tiling) {
   const auto& [stage, target, sizes] = problem;
   const auto& anchor = std::get<Attention>(stage.anchor);
@@ -40,8 +46,9 @@ int64_t sharedBytesOf(const Problem& problem, const AttentionTiling& tiling) {
   const bool mma = usesMma(target, stage.operandType);
   const int64_t padding = mma ? 0 : bufferAlignment;
   const int64_t weights = mma ? 0 : tiling.keys * bytesOf(stage.result.type()) + padding;
-  return tiling.queries * ((depth * bytes + padding) * queryStagesOf(tiling) + weights) +
-         tiling.stages * tiling.keys * ((depth + features) * bytes + 2 * padding) +
+  const int64_t headBytes = depth * keyBytesOf(stage);
+  return tiling.queries * ((headBytes + padding) * queryStagesOf(tiling) + weights) +
+         tiling.stages * tiling.keys * (headBytes + features * bytes + 2 * padding) +
          (usesWarpgroupMma(target, stage.operandType) ? 4096 : 512);
 }
 
@@ -70,7 +77,7 @@ Work workOf(const Problem& problem, const AttentionTiling& tiling) {
             // Those of each score, and of rescaling a row, which four threads share.
             .instructions = queries * (keys * (masked ? 8 : 5) + features + 100) / 32,
             .exponentials = queries * keys,
-            .fetchedBytes = keys * (depth + features) * bytes,
+            .fetchedBytes = keys * (depth * keyBytesOf(stage) + features * bytes),
             .epilogueInstructions = queries * features * 3 / 32,
             .epilogueBytes = queries * (depth + features) * bytes};
   int64_t registers = 48;
@@ -96,8 +103,8 @@ Work workOf(const Problem& problem, const AttentionTiling& tiling) {
   } else if (tiling.tensorFloatGroups || usesWarpgroupMma(target, stage.operandType)) {
     work.crowded =
         registerLoad(tiling.multipliedFeatures(anchor), tiling.keys, tiling.warps / 4, 16) > 0.85;
-    work.warpgroupMma = multiplyAdds * bytes;
-    work.sharedBytes = queries * (depth * bytes + work.fetchedBytes / warpgroupM);
+    work.warpgroupMma = multiplyAdds * bytes - queries * keys * depth * (bytes - keyBytesOf(stage));
+    work.sharedBytes = queries * (depth * keyBytesOf(stage) + work.fetchedBytes / warpgroupM);
     work.tmaLines = keys * (linesOf(anchor.depth) + linesOf(anchor.feature));
     if (tiling.tensorFloatGroups) {
       work.sharedBytes += 2 * keys * features * bytes;

@@ -5,17 +5,15 @@ namespace {
 
 constexpr int highestRank = 5;
 
-/// Beside bytes, each operand keeps its own type.
+/// Bytes keep their type, and so does an operand beside them.
 ElementType typeOf(const Stage& stage, const Operand& operand) {
   const Expr& element = operand.element;
-  if (bytesOf(stage.operandType) > 1) return stage.operandType;
-  const bool isNarrowLoad = element.op() == Op::Load &&
+  const bool isByte = element.type() == ElementType::Int8 || element.type() == ElementType::UInt8;
+  if (isByte && (bytesOf(stage.operandType) == 1 || stage.is<Attention>())) return element.type();
+  const bool isNarrowLoad = bytesOf(stage.operandType) == 1 && element.op() == Op::Load &&
                             bytesOf(stage.buffers[element.id()].type) == 2 &&
                             isFloat(element.type());
-  if (isNarrowLoad) return stage.buffers[element.id()].type;
-  return element.type() == ElementType::Int8 || element.type() == ElementType::UInt8
-             ? element.type()
-             : stage.operandType;
+  return isNarrowLoad ? stage.buffers[element.id()].type : stage.operandType;
 }
 
 std::optional<View> copyableView(const Stage& stage, const Operand& operand) {

@@ -47,6 +47,13 @@ std::optional<View> imageOf(const Problem& problem, const Conv& conv) {
   return usable && fitsPatches(conv, problem.sizes) ? view : std::nullopt;
 }
 
+/// Whether a sum may take in other groups' channels, with weights of zero. Nothing repairs float8
+/// sums, and wider integers do not reach the MMA unit.
+bool mayOverrunGroups(const Stage& stage, const Conv& conv) {
+  const bool isBytes = bytesOf(stage.operandType) == 1;
+  return isBytes != isFloat(stage.result.type()) && isPackable(stage, conv.weight);
+}
+
 /// A GEMM for each `merged` groups, whose weights are zero outside their blocks on the diagonal.
 /// For TMA, its K starts at the aligned channel before theirs.
 Gemm gemmOf(const Problem& problem, const Conv& conv, int64_t merged) {
@@ -56,8 +63,7 @@ Gemm gemmOf(const Problem& problem, const Conv& conv, int64_t merged) {
   const Expr feature = axis(conv.feature.id(), features * merged), run = channels * merged;
   const Point grouped = Point().with(conv.feature, group * feature.extent() + feature);
   const auto image = imageOf(problem, conv);
-  const bool mayOverrun =
-      bytes > 1 && isFloat(conv.input.type()) && isPackable(problem.stage, conv.weight);
+  const bool mayOverrun = mayOverrunGroups(problem.stage, conv);
   const int64_t unit = image && mayOverrun && conv.groups > merged ? bufferAlignment / bytes : 1;
   const Expr k = axis(conv.groupChannel.id(), run + unit - std::gcd(knownMultiple(run), unit));
   const Expr firstChannel = group * run / unit * unit;
@@ -87,13 +93,13 @@ Gemm gemmOf(const Problem& problem, const Conv& conv, int64_t merged) {
   return gemm;
 }
 
-/// The numbers of groups that are worth merging: the most that fit in a step, and in half of one.
+/// The numbers of groups that are worth merging: the most that fit in a step of 16-bit operands,
+/// and in half of one.
 std::set<int64_t> mergesOf(const Problem& problem, const Conv& conv) {
   const Stage& stage = problem.stage;
-  const int64_t bytes = bytesOf(stage.operandType);
+  const int64_t bytes = std::max(bytesOf(stage.operandType), 2);
   const auto channels = conv.groupChannel.extent().integer();
-  if (!channels || bytes == 1 || !usesMma(problem.target, stage.operandType) ||
-      !isPackable(stage, conv.weight))
+  if (!channels || !usesMma(problem.target, stage.operandType) || !mayOverrunGroups(stage, conv))
     return {1};
   std::set<int64_t> found;
   for (const int64_t stepBytes : {64, 128}) {
@@ -108,8 +114,7 @@ std::set<int64_t> mergesOf(const Problem& problem, const Conv& conv) {
 std::optional<Gemm> withHalo(const Problem& problem, Gemm gemm) {
   const Stage& stage = problem.stage;
   if (!gemm.image || !problem.target.tma || !usesWarpgroupMma(problem.target, stage.operandType) ||
-      !isPackable(stage, gemm.right) || feedOf(stage, gemm) != Feed::Copied ||
-      promotesSums(problem, gemm)) {
+      !isPackable(stage, gemm.right) || feedOf(stage, gemm) != Feed::Copied) {
     return std::nullopt;
   }
   Window& line = gemm.windows.back();
@@ -154,6 +159,7 @@ Gemm gemmOf(const Problem& problem) {
 
 void repairGroups(Builder& b, const Stage& stage, const Gemm& gemm, const Point& point,
                   const Expr& sums) {
+  if (!isFloat(sums.type())) return;
   const auto& conv = std::get<Conv>(stage.anchor);
   const Expr feature = point(gemm.batch[0] * gemm.n[0].extent() + gemm.n[0]);
   const Expr firstChannel =

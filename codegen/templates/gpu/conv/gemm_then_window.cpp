@@ -6,11 +6,12 @@
 #include <algorithm>
 #include <cmath>
 
+#include "codegen/target/mma_instruction.h"
 #include "codegen/templates/common/reductions.h"
 #include "codegen/templates/gpu/common/ranking.h"
 #include "codegen/templates/gpu/conv/depthwise.h"
 #include "codegen/templates/gpu/conv/strip.h"
-#include "codegen/templates/gpu/matmul/band.h"
+#include "codegen/templates/gpu/matmul/epilogue.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::codegen {
@@ -96,7 +97,9 @@ class Patch {
     const Expr step = b.newAxis(bands * tiles * steps);
     band_.moveTo(firstPixelOf_(step / steps / tiles) + step / steps % tiles * schedule.rows);
     band_.pipelineOperands(step, step % steps, firstChannel, tile_[1], schedule.stages);
-    bias_ = b.keep(band_.atColumn(firstChannel + tile_[1]).orZero(gemm_.bias));
+    const Point column = band_.atColumn(firstChannel + tile_[1]);
+    bias_ = b.keep(column.orZero(gemm_.bias));
+    element_ = keepingColumnLoads(b, gemm_, gemm_.outputs[0].value, column);
   }
 
   /// Stores each pixel's slice in `scratch`, at the offset that `placeOf` gives.
@@ -108,8 +111,7 @@ class Patch {
       const Expr sums = b_.tile({i, j}, bias_);
       mainLoop(b_, band_, {sums}, 0, GemmBand::stepsOf(problem_, gemm_));
       const Point point = band_.atResult(firstChannel_ + j).with(problem_.stage.result, sums);
-      b_.store(scratch, placeOf(pixel) + band_.columnAt(j), point(gemm_.outputs[0].value),
-               pixel < pixels_);
+      b_.store(scratch, placeOf(pixel) + band_.columnAt(j), point(element_), pixel < pixels_);
     });
   }
 
@@ -123,6 +125,7 @@ class Patch {
   const std::function<Expr(const Expr&)> firstPixelOf_;
   GemmBand band_;
   Expr bias_;
+  Expr element_;  ///< With what it loads for each column in registers
 };
 
 int64_t threadsOf(const Problem& problem, const Schedule& schedule) {
@@ -263,12 +266,13 @@ Program pool(const Problem& problem, const Neighbours& neighbours, const Footpri
 
 /// Adds `schedule` with each tile of the GEMM and each number of stages that fit.
 void addCompletions(const Problem& problem, const Footprint& footprint, bool pools,
-                    Schedule schedule, int64_t steps, int64_t tileK, double rowCost,
+                    Schedule schedule, int64_t steps, int64_t stepBytes, double rowCost,
                     std::vector<Rated<Schedule>>& found) {
   const auto& [stage, target, sizes] = problem;
   const int64_t pixels = pixelsOf(stage, footprint, schedule);
-  const int64_t patchBytes = patchElementsOf(stage, footprint, schedule) * 2 +
-                             threadsOf(problem, schedule) * schedule.channels * 4 + 2048;
+  const int64_t patchBytes =
+      patchElementsOf(stage, footprint, schedule) * bytesOf(stage.operandType) +
+      threadsOf(problem, schedule) * schedule.channels * 4 + 2048;
   const int64_t bands = divideUp(lengthOf(footprint.line), schedule.lines);
   const int64_t bandsOfTask = pools ? bands : 1;
   // A double, since the merger asks whether anything fits with no limit on the images.
@@ -284,7 +288,7 @@ void addCompletions(const Problem& problem, const Footprint& footprint, bool poo
     const int64_t results = rows * schedule.slice / threadsOf(problem, schedule);
     if (rows < schedule.warps * 16 || results > 32) continue;
     const int64_t tiles = divideUp(pixels, rows);
-    const int64_t stageBytes = (rows + schedule.slice) * tileK * 2;
+    const int64_t stageBytes = (rows + schedule.slice) * stepBytes;
     for (const int64_t together : {1, 2, 3}) {
       const int64_t useful = std::min<int64_t>(bandsOfTask * tiles * steps, 6);
       const int64_t stages =
@@ -303,9 +307,9 @@ void addCompletions(const Problem& problem, const Footprint& footprint, bool poo
             .concurrency = 1.0 * std::min<int64_t>({fitting, 20 / (schedule.warps + 2), 3}),
             .steps = 1.0 * allSteps,
             .ahead = 0,  // Each tile's epilogue hides the next one's fetch
-            .warpgroupMma = 2.0 * rows * schedule.slice * tileK,
-            .sharedBytes = 2.0 * rows * (1 + schedule.slice / 64.0) * tileK,
-            .fetchedBytes = (rows * rowCost + schedule.slice) * tileK * 2,
+            .warpgroupMma = 1.0 * rows * schedule.slice * stepBytes,
+            .sharedBytes = rows * (1 + schedule.slice / 64.0) * stepBytes,
+            .fetchedBytes = (rows * rowCost + schedule.slice) * stepBytes,
             .tmaLines = 1.0 * (rows + schedule.slice),
             .epilogueInstructions =
                 bandsOfTask * schedule.warps * (tiles * (25 + results * 16) + rounds * window),
@@ -344,7 +348,8 @@ Candidates candidatesOf(const Problem& problem, const Neighbours& neighbours) {
         std::vector<Rated<Schedule>> alike;
         for (int64_t lines = 1; lines <= std::min<int64_t>(height, 32); ++lines) {
           addCompletions(problem, *footprint, neighbours.pooling.has_value(),
-                         {{channels, pixels}, slice, lines, warps}, steps, tileK, rowCost, alike);
+                         {{channels, pixels}, slice, lines, warps}, steps,
+                         tileK * bytesOf(first.operandType), rowCost, alike);
         }
         if (!alike.empty()) rated.push_back(std::ranges::min(alike, {}, cycles));
       }
@@ -392,11 +397,10 @@ Verdict acceptGemmThenWindow(const Kernel& kernel, const Target& target) {
                        windowLoadOf(stages[1], countOf(gemm->columns)))) {
     return Refusal{"the GEMM's results are not read only by windows over an image"};
   }
-  const ElementType type = producer.operandType;
-  if (!isHalfOnWarpgroups(producer, target) ||
-      producer.buffers[producer.outputs[0].buffer].type != type ||
-      (conv && stages[1].operandType != type)) {
-    return Refusal{"it needs warpgroup MMA, and one 16-bit type throughout"};
+  const ElementType type = producer.buffers[producer.outputs[0].buffer].type;
+  if (!usesWarpgroupMma(target, producer.operandType) || bytesOf(type) > 2 ||
+      (conv && (bytesOf(type) != 2 || stages[1].operandType != type))) {
+    return Refusal{"it needs warpgroup MMA, and a narrow type between them that the windows take"};
   }
   if (gemm->depth > 256)
     return Refusal{"with K over 256 the GEMM is bound by arithmetic, and is faster alone"};

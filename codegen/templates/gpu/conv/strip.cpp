@@ -93,7 +93,7 @@ std::vector<Point> convolveStrip(Builder& b, const Stage& stage, const Strip& st
 PlaneWriter::PlaneWriter(Builder& b, const Stage& stage, const std::optional<TrailingSum>& pooling,
                          const Expr& strips, const Expr& channels)
     : b_(b), stage_(stage), pooling_(pooling), lanes_{strips, channels} {
-  if (pooling) partial_ = b.tile(lanes_, realConstant(pooling->element.type(), 0));
+  if (pooling) partial_ = b.tile(lanes_, realConstant(pooling->term.type(), 0));
 }
 
 void PlaneWriter::write(const std::vector<Point>& pixels) {
@@ -103,7 +103,8 @@ void PlaneWriter::write(const std::vector<Point>& pixels) {
       // Where the element is stored too, that store reports an overflow.
       const Buffer& through = pooling_->through;
       const Expr rounded = asStored(through.type, through.mayOverflow || !through.onChip, element);
-      b_.assign(partial_, partial_ + where(point.valid, rounded, 0));
+      const Expr term = substitute(pooling_->term, {pooling_->stored}, {rounded});
+      b_.assign(partial_, partial_ + where(point.valid, term, 0));
       point = point.with(pooling_->element, element);
     }
     for (const Output& output : stage_.outputs) storeOutput(b_, output, point);

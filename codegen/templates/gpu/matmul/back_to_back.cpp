@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "codegen/target/mma_instruction.h"
 #include "codegen/templates/common/handover.h"
 #include "codegen/templates/gpu/matmul/epilogue.h"
 #include "ops/support/error.h"
@@ -20,15 +21,25 @@ struct Schedule {
   int chunkStages = 1;  ///< Of what is pipelined once for each chunk
 };
 
-/// As [place of the column][place of the depth], both interleaved.
+/// The place in the first matmul's accumulator that gives the second its left operand at `k`. A
+/// thread has pairs of columns, but must pass runs of four bytes.
+Expr handedPlaceOf(const Stage& stage, const Expr& k) {
+  if (bytesOf(stage.operandType) > 1) return k;
+  return k / 16 * 16 + k / 2 % 2 * 8 + k / 4 % 4 * 2 + k % 2;
+}
+
+/// As [place of the column][k], both interleaved.
 View packSecondWeights(Builder& b, const Stage& stage, const TrailingSum& second,
                        const Expr& depth) {
   const Expr places = ceilDivide(second.column.extent(), interleavedColumns) * interleavedColumns;
   const Exprs axes = b.newAxes({places, depth});
-  const Point point =
-      Point().at({second.column}, interleaved(axes[0])).at(second.summed, interleaved(axes[1]));
-  return {
-      b.pack(stage.operandType, axes, point.orZero(second.weight)), 0, {places, depth}, {depth, 1}};
+  const Point point = Point()
+                          .at({second.column}, interleaved(axes[0]))
+                          .at(second.summed, interleaved(handedPlaceOf(stage, axes[1])));
+  return {b.pack(weightTypeOf(stage, second.weight), axes, point.orZero(second.weight)),
+          0,
+          {places, depth},
+          {depth, 1}};
 }
 
 Program chain(const Problem& problem, const Gemm& gemm, const TrailingSum& second,
@@ -45,6 +56,8 @@ Program chain(const Problem& problem, const Gemm& gemm, const TrailingSum& secon
   const Expr firstColumn = task[1] * schedule.columns;
   const auto [i, j] = b.arange(schedule.rows, schedule.chunk);
   const Expr n = b.arange(schedule.columns);
+  const bool isBytes = bytesOf(stage.operandType) == 1;
+  const Expr k = isBytes ? b.arange(schedule.chunk) : j;
 
   GemmBand band(b, problem, gemm, 0, firstRow, i);
   const Expr places = GemmBand::placesOf(problem, gemm);
@@ -53,7 +66,7 @@ Program chain(const Problem& problem, const Gemm& gemm, const TrailingSum& secon
   const Expr step = b.newAxis(chunk.extent() * steps);
   band.pipelineOperands(step, step % steps, step / steps * schedule.chunk, j, schedule.stages);
   const Expr weights = b.pipeline(
-      stage.operandType, n, j, chunk, schedule.chunkStages,
+      weightTypeOf(stage, second.weight), n, k, chunk, schedule.chunkStages,
       Box{packSecondWeights(b, stage, second, places), {firstColumn, chunk * schedule.chunk}});
   const Expr load = pipelinableEpilogueLoad(stage, gemm, {second.element});
   const Expr pipelined = load.defined() ? band.pipelineEpilogue(load, chunk, chunk * schedule.chunk,
@@ -65,6 +78,9 @@ Program chain(const Problem& problem, const Gemm& gemm, const TrailingSum& secon
   b.loop(chunk.extent(), [&, i = i, j = j](const Expr& counter) {
     const Expr place = counter * schedule.chunk + j;
     const Expr sums = b.tile({i, j}, band.atColumn(place).orZero(gemm.bias));
+    const Point inFirst = band.atColumn(place);
+    // A quantised matmul's scales arrive while it runs.
+    const Expr element = keepingColumnLoads(b, gemm, second.element, inFirst);
     mainLoop(b, band, {sums}, 0, steps);
 
     Point point = band.atResult(place).with(stage.result, sums);
@@ -72,7 +88,9 @@ Program chain(const Problem& problem, const Gemm& gemm, const TrailingSum& secon
       b.advance(pipelined);
       point = point.with(load, substitute(pipelined, {j}, {interleaved(j)}));
     }
-    const Expr handed = b.tile({i, j}, where(band.atColumn(place).valid, point(second.element), 0));
+    // The weights of the padding are zeros, which no byte can spoil.
+    const Expr handed =
+        b.tile({i, j}, isBytes ? point(element) : where(inFirst.valid, point(element), 0));
     // Tasks that share a band compute the same chunks, and the first stores them.
     point = point.onlyIf(equal(task[1], 0));
     if (second.element != stage.result) point = point.with(second.element, handed);
@@ -80,23 +98,30 @@ Program chain(const Problem& problem, const Gemm& gemm, const TrailingSum& secon
     if (load.defined()) b.release(pipelined);
 
     b.advance(weights);
-    b.dot(totals, handed, weights, j, boolean(true));
+    b.dot(totals, withOperands(handed, {i, handedPlaceOf(stage, k)}), weights, k, boolean(true));
     b.waitForDots();
     b.release(weights);
   });
 
   const Point point = column.at(gemm.m, firstRow + i).with(second.result, totals);
-  for (const Output& output : second.outputs) storeOutput(b, output, point);
+  for (const Output& output : second.outputs) {
+    b.store(output.buffer, point(output.offset),
+            sharingColumnLoads(gemm, output.value, point, column), point.valid);
+  }
   return b.finish(problem.sizes);
 }
 
 /// Prefetches as many chunks ahead as shared memory allows; false if that is too few.
-bool fitStages(Schedule& schedule, const Problem& problem, const Gemm& gemm, bool pipelinesLoad) {
+bool fitStages(Schedule& schedule, const Problem& problem, const Gemm& gemm, const Expr& load) {
+  const Stage& stage = problem.stage;
+  const int64_t operandBytes = bytesOf(stage.operandType);
+  const int64_t loadBytes = load.defined() ? bytesOf(stage.buffers[load.id()].type) : 0;
   const int64_t steps = *GemmBand::stepsOf(problem, gemm).integer();
   const int64_t chunks = divideUp(*GemmBand::placesOf(problem, gemm).integer(), schedule.chunk);
-  const int64_t stepBytes = (schedule.rows + schedule.chunk) * tileKOf(problem, gemm) * 2;
+  const int64_t stepBytes =
+      (schedule.rows + schedule.chunk) * tileKOf(problem, gemm) * operandBytes;
   const int64_t chunkBytes =
-      (schedule.columns + (pipelinesLoad ? schedule.rows : 0)) * schedule.chunk * 2;
+      (schedule.columns * operandBytes + schedule.rows * loadBytes) * schedule.chunk;
   const int64_t bytes = problem.target.sharedBytes / (schedule.persistent ? 1 : 2) - 4096;
   const int64_t useful = schedule.persistent ? 4 : std::min<int64_t>(chunks, 4);
   for (int64_t ahead = useful; ahead >= std::min<int64_t>(useful, 2); --ahead) {
@@ -135,7 +160,7 @@ Candidates candidatesOf(const Problem& problem, const Gemm& gemm, const Trailing
   const Expr load = pipelinableEpilogueLoad(problem.stage, gemm, {second.element});
   Candidates found;
   for (Schedule schedule : schedules) {
-    if (fitStages(schedule, problem, gemm, load.defined()))
+    if (fitStages(schedule, problem, gemm, load))
       found.push_back([=] { return chain(problem, gemm, second, schedule); });
   }
   return found;
@@ -163,8 +188,13 @@ Verdict acceptBackToBack(const Kernel& kernel, const Target& target) {
   if (stages.size() != 2 || !stages[1].is<Contract>() || !feeds(stages[0], stages[1])) return {};
   const auto before = asDense(stages[0]), after = asDense(stages[1]);
   if (!before || !after) return {};
-  if (!isHalfOnWarpgroups(stages[0], target) || stages[1].operandType != stages[0].operandType) {
-    return Refusal{"it needs warpgroup MMA, and one 16-bit type of operands"};
+  // Float8 sums would have to leave the tensor cores.
+  const auto suits = [&](const Stage& it) {
+    return usesWarpgroupMma(target, it.operandType) &&
+           (bytesOf(it.operandType) == 1) != isFloat(it.result.type());
+  };
+  if (!std::ranges::all_of(stages, suits) || stages[1].operandType != stages[0].operandType) {
+    return Refusal{"it needs warpgroup MMA, and one 16-bit or int8 type of operands"};
   }
   if (stages[0].is<Contract>() && withLeftAlongM({stages[0], target}, gemmOf({stages[0], target})))
     return Refusal{"the first reads its left operand along M"};

@@ -29,10 +29,6 @@ bool hasWeights(const Stage& stage, const Gemm& gemm) {
          fixed(weightBatchOf(gemm));
 }
 
-ElementType weightTypeOf(const Stage& stage, const Gemm& gemm) {
-  return bytesOf(stage.operandType) == 1 ? gemm.right.type() : stage.operandType;
-}
-
 bool isShuffled(const Problem& problem, const Gemm& gemm) {
   const auto layout = accumulatorLayoutOf(problem.target, problem.stage.operandType);
   return hasWeights(problem.stage, gemm) && layout && layout->run == 2;
@@ -81,6 +77,10 @@ Expr interleaved(const Expr& place) {
   return place / 32 * 32 + place / 2 % 4 * 8 + place / 8 % 4 * 2 + place % 2;
 }
 
+ElementType weightTypeOf(const Stage& stage, const Expr& weights) {
+  return bytesOf(stage.operandType) == 1 ? weights.type() : stage.operandType;
+}
+
 std::optional<Gemm> withLeftAlongM(const Problem& problem, Gemm gemm) {
   if (!isHalfOnWarpgroups(problem.stage, problem.target) || !runsAlong(gemm.left, gemm.m) ||
       !gathersLeft(problem.stage, gemm)) {
@@ -121,9 +121,12 @@ int64_t tileKOf(const Problem& problem, const Gemm& gemm) {
     // Each tap of a filter over an image's few channels would be mostly padding.
     return gemm.taps.empty() ? 16 : std::clamp<int64_t>(std::bit_ceil<uint64_t>(depth), 4, 16);
   }
-  // A step costs TMA the same however shallow it is, so padding is cheap.
+  // A step costs TMA the same however shallow it is, so padding is cheap, unless threads compute
+  // it.
+  const Expr copied = copiedLoadOf(problem.stage, gemm);
+  const int64_t deepest = bytes == 1 && copied.defined() && copied != gemm.left ? 64 : 128 / bytes;
   return std::min<int64_t>(std::bit_ceil<uint64_t>(std::max<int64_t>({depth, 16, 32 / bytes})),
-                           128 / bytes);
+                           deepest);
 }
 
 bool splitsRightTiles(const Stage& stage, const Gemm& gemm) {
@@ -242,7 +245,7 @@ void GemmBand::pipelineOperands(const Expr& step, const Expr& position, const Ex
     const Expr slab = matrix * stepsOf(problem_, gemm_) + packedStepAt(position);
     const auto packed = [&](const Expr& weights) {
       const ElementType type =
-          split == Split::None ? weightTypeOf(stage_, gemm_) : formatOf(split).type;
+          split == Split::None ? weightTypeOf(stage_, weights) : formatOf(split).type;
       const View view = weights_.emplace_back(packWeights(weights, type));
       return isPackedByDepth(problem_, gemm_)
                  ? b_.pipeline(type, k_, j, step, stages, Box{view, {slab, 0, firstPlace}, 1})
@@ -280,7 +283,7 @@ void GemmBand::advance(int64_t slide) {
 }
 
 void GemmBand::release(int64_t slide) {
-  if (slide == 0) b_.release(left_);
+  if ((slide + 1) % slides() == 0) b_.release(left_);
   if (rightPieces_) return;
   for (const Expr& right : rights_) b_.release(right);
 }
@@ -318,7 +321,9 @@ Expr GemmBand::leftAt(const Expr& position) const {
   if (!scalesLeft()) return left_;
   const Point point =
       tapAt(position).at(gemm_.k, firstKAt(position) + k_).at(gemm_.m, firstRow_ + i_);
-  return point.with(copiedLoad_, left_).orZero(gemm_.left);
+  const Point copied = point.with(copiedLoad_, left_);
+  // Any code of a number will do where the weights are zero, and a Select would round each alone.
+  return bytesOf(stage_.operandType) == 1 ? copied(gemm_.left) : copied.orZero(gemm_.left);
 }
 
 }  // namespace smalti::internal::codegen

@@ -13,6 +13,9 @@ namespace smalti::internal::codegen {
 Expr interleaved(const Expr& place);
 constexpr int64_t interleavedColumns = 32;
 
+/// In which they are packed.
+ElementType weightTypeOf(const Stage& stage, const Expr& weights);
+
 /// The stages of the left operand that last as long as `stages` of the right.
 inline int leftStagesOf(int stages, int64_t slides) {
   return static_cast<int>(divideUp(stages - 1, slides)) + 1;
@@ -45,8 +48,8 @@ class GemmBand {
                         int stages);
 
   int64_t slides() const { return gemm_.slides(); }
-  /// Takes the next tiles of the operands, and gives back the oldest. The left one changes only at
-  /// the first of its slides.
+  /// Takes the tiles of the operands for a slide, and gives them back. The left one lasts from the
+  /// first slide to the last, which is also the slide before the first.
   void advance(int64_t slide);
   void release(int64_t slide);
   /// The tiles taken last, over the tile axis `k()`. The left one is for a position in the sum, and

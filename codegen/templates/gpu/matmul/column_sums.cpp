@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "codegen/target/mma_instruction.h"
 #include "codegen/templates/common/handover.h"
 #include "ops/support/error.h"
 
@@ -77,10 +78,11 @@ Verdict acceptGemmWithColumnSums(const Kernel& kernel, const Target& target) {
   const auto* conv = std::get_if<Conv>(&stage.anchor);
   if (conv && !hasFixedWindows(*conv))
     return Refusal{"whether TMA can fetch its patches depends on the sizes of a run"};
-  if (!isHalfOnWarpgroups(stage, target) || !target.tma ||
-      stage.result.type() != sums->element.type() ||
-      feedOf(stage, gemmOf({stage, target})) != Feed::Copied) {
-    return Refusal{"it needs warpgroup MMA of 16-bit operands that TMA can fetch"};
+  const Gemm plain = gemmOf({stage, target});
+  if (!usesWarpgroupMma(target, stage.operandType) || !target.tma ||
+      promotesSums({stage, target}, plain) || sums->element.type() != ElementType::Float32 ||
+      feedOf(stage, plain) != Feed::Copied) {
+    return Refusal{"it needs warpgroup MMA of 16-bit or int8 operands that TMA can fetch"};
   }
   if (typicalCount(joined({matrix->rows, matrix->columns})) < fewestResults * target.processors)
     return Refusal{"with so few results the sums are faster in a kernel of their own"};
@@ -91,7 +93,7 @@ Verdict acceptGemmWithColumnSums(const Kernel& kernel, const Target& target) {
            isTrue(rows >= fewestImageRows) &&
            isTrue(ceilDivide(rows, fewestSummedRows) < sums->piece.extent());
   };
-  if (!hasRoom(gemmOf({stage, target}))) return Refusal{"an image has too few pixels or pieces"};
+  if (!hasRoom(plain)) return Refusal{"an image has too few pixels or pieces"};
   return accepted(stage, target, [=](const Problem& problem) {
     std::vector<Gemm> forms = formsOf(problem);
     std::erase_if(forms, std::not_fn(hasRoom));

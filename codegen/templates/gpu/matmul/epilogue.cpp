@@ -17,8 +17,8 @@ bool isColumnLoad(const Gemm& gemm, const Expr& read) {
   return !containsAny(read, gemm.m) && !has(read, Op::Variable);
 }
 
-/// `value` at `point`. A load that is the same down a `column` is not masked row by row, so that
-/// one serves all the rows.
+}  // namespace
+
 Expr sharingColumnLoads(const Gemm& gemm, const Expr& value, const Point& point,
                         const Point& column) {
   Exprs masked, shared;
@@ -30,7 +30,11 @@ Expr sharingColumnLoads(const Gemm& gemm, const Expr& value, const Point& point,
   return substitute(point(value), masked, shared);
 }
 
-}  // namespace
+Expr keepingColumnLoads(Builder& b, const Gemm& gemm, const Expr& value, const Point& column) {
+  return replaceLoads(value, [&](const Expr& read) {
+    return isColumnLoad(gemm, read) ? b.keep(column(read)) : read;
+  });
+}
 
 Expr pipelinableEpilogueLoad(const Stage& stage, const Gemm& gemm, const Exprs& values) {
   Expr found;
@@ -74,8 +78,8 @@ Epilogue::Epilogue(Builder& b, const Problem& problem, const Gemm& gemm, const T
     // Registers hold only a few loads at a time, each of which would wait for memory.
     for (const Expr& read : nodesOf(values, Op::Load)) {
       const Expr& offset = read.operand(0);
-      if (isPlainLoad(read) && !has(offset, Op::Variable) && containsAny(offset, gemm.m) &&
-          containsAny(offset, gemm.n))
+      if (isPlainLoad(read) && !problem.stage.buffers[read.id()].constant &&
+          !has(offset, Op::Variable) && containsAny(offset, gemm.m) && containsAny(offset, gemm.n))
         b.prefetch(read.id(), point_(offset));
     }
   }

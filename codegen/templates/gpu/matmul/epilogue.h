@@ -8,6 +8,14 @@ namespace smalti::internal::codegen {
 /// A load of the outputs' values, such as a residual, that TMA could fetch by tiles.
 Expr pipelinableEpilogueLoad(const Stage& stage, const Gemm& gemm, const Exprs& values);
 
+/// `value` at `point`. A load that is the same down a `column` is not masked row by row, so that
+/// one serves all the rows.
+Expr sharingColumnLoads(const Gemm& gemm, const Expr& value, const Point& point,
+                        const Point& column);
+
+/// `value`, with those loads made now, into registers.
+Expr keepingColumnLoads(Builder& b, const Gemm& gemm, const Expr& value, const Point& column);
+
 /// Computes and stores a GEMM's outputs, straight from its accumulators.
 class Epilogue {
  public:

@@ -36,7 +36,7 @@ void mainLoop(Builder& b, GemmBand& band, const Exprs& accumulators, const Expr&
         }
         if (meanwhile) meanwhile();
         b.waitForDots(inFlight);
-        b.when(step >= inFlight, [&] { band.release(slide); });
+        b.when(step >= inFlight, [&] { band.release(slide - inFlight); });
         const Expr& total = accumulators[0];
         if (promotes) {
           b.assign(total, splits ? multiplyAdd(sums[0], formatOf(split).inverseScale(), total)
@@ -46,7 +46,7 @@ void mainLoop(Builder& b, GemmBand& band, const Exprs& accumulators, const Expr&
     });
   });
   b.waitForDots();
-  b.when((count > 0) & boolean(inFlight > 0), [&] { band.release(0); });
+  b.when((count > 0) & boolean(inFlight > 0), [&] { band.release(-1); });
 }
 
 namespace {

@@ -33,8 +33,11 @@ Sizes sizesOf(const Problem& problem, const Gemm& gemm) {
   Exprs results = {problem.stage.result};
   for (const Twin& twin : gemm.twins) results.push_back(twin.result);
   forEachNode(values, [&](const Expr& node) {
-    if (node.op() == Op::Load && containsAny(node, gemm.m) && containsAny(node, gemm.n)) {
-      sizes.epilogueBytes += bytesOf(problem.stage.buffers[node.id()].type);
+    if (node.op() == Op::Load) {
+      const Buffer& buffer = problem.stage.buffers[node.id()];
+      const bool ofRow = containsAny(node, gemm.m), ofColumn = containsAny(node, gemm.n);
+      ++(!ofRow ? sizes.columnLoads : ofColumn ? sizes.elementLoads : sizes.rowLoads);
+      if (ofRow && ofColumn && !buffer.constant) sizes.epilogueBytes += bytesOf(buffer.type);
     }
     if (isFloat(node.type()) && node.op() >= Op::Add &&
         (containsAny(node, results) || containsAny(node, gemm.n))) {
@@ -48,6 +51,7 @@ Sizes sizesOf(const Problem& problem, const Gemm& gemm) {
   sizes.slides = gemm.slides();
   sizes.sumsColumns = gemm.columnSums.has_value();
   sizes.split = gemm.split;
+  sizes.promotes = promotesSums(problem, gemm);
   if (gemm.split != Split::None) {
     (splitsRightTiles(problem.stage, gemm) ? sizes.madeSize : sizes.rightSize) =
         formatOf(gemm.split).bytes() / 4.0;
@@ -112,8 +116,9 @@ Work workOf(const Problem& problem, const Sizes& sizes, const Tiling& tiling, Fe
   work.concurrency = tiling.consumers;
   work.cluster = tiling.splitK * tiling.multicast;
   work.warpgroupMma = 1.0 * tiling.m * tiling.n * sizes.stepBytes;
-  work.instructions =
-      tiling.m * sizes.tileK * (4 * sizes.rowSums + 2 * (feed == Feed::Scaled)) / 32.0;
+  // Bytes must be dequantised too.
+  const int scaling = feed != Feed::Scaled ? 0 : sizes.stepBytes == sizes.tileK ? 8 : 2;
+  work.instructions = tiling.m * sizes.tileK * (4 * sizes.rowSums + scaling) / 32.0;
   // Each MMA reads the right operand again.
   work.sharedBytes =
       (tiling.m * (sizes.rowSums > 0 ? 2.0 : 1.0) + 1.0 * tiling.n * tiling.m / warpgroupM) *
@@ -125,6 +130,7 @@ Work workOf(const Problem& problem, const Sizes& sizes, const Tiling& tiling, Fe
                                       2 * (tiling.m + tiling.n) * sizes.stepBytes);
   }
   int pieces = 1;
+  if (sizes.promotes) work.instructions += tiling.m * tiling.n / 32.0;
   if (sizes.split != Split::None) {
     const SplitFormat& format = formatOf(sizes.split);
     const int64_t made = sizes.madeSize > 0 ? tiling.n : 0;
@@ -132,8 +138,7 @@ Work workOf(const Problem& problem, const Sizes& sizes, const Tiling& tiling, Fe
     work.warpgroupMma *= 3;
     work.sharedBytes +=
         (2.0 * tiling.n * tiling.m / warpgroupM + made * (2 + sizes.madeSize)) * sizes.stepBytes;
-    work.instructions +=
-        ((tiling.m + made) * (2 + format.instructions()) * sizes.tileK + tiling.m * tiling.n) / 32;
+    work.instructions += (tiling.m + made) * (2 + format.instructions()) * sizes.tileK / 32.0;
   }
   work.tmaLines =
       sizes.fetchedRows(tiling.m) * sizes.lineCost + 1.0 * tiling.n * pieces / tiling.multicast;
@@ -166,6 +171,12 @@ bool suits(const Sizes& sizes, const Tiling& tiling) {
   const int64_t registers = tiling.m * tiling.n / (tiling.warps * 32) + tiling.n / 4;
   const int64_t most = tiling.warps * tiling.consumers > 8 ? 88 : 160;
   if (sizes.sumsColumns && (tiling.m < fewestSummedRows || registers > most)) return false;
+  // The epilogue works on eight columns of a thread's rows at a time. The largest tiles leave it 24
+  // registers for what it loads.
+  const int64_t rows = tiling.m / (tiling.warps * 8), sums = rows * tiling.n / 4;
+  const int64_t loaded =
+      8 * (sizes.columnLoads + std::min(sizes.elementLoads, 1)) + rows * sizes.rowLoads;
+  if (sums >= 192 && loaded > 24) return false;
   return suitsTwins(sizes, tiling) && (tiling.m == 64 || tiling.m < sizes.m + 64) &&
          tiling.n < roundUp(sizes.n, 32) + 32;
 }
@@ -223,11 +234,13 @@ void addPersistent(const Target& target, const Sizes& sizes, std::vector<Tiling>
       {192, 128, 12, 1}, {128, 192, 4, 2}, {128, 160, 4, 2}, {128, 128, 4, 2}, {128, 96, 4, 2},
       {128, 64, 4, 2},   {64, 256, 4, 2},  {64, 128, 4, 2},  {256, 64, 4, 2},  {256, 32, 4, 2},
       {128, 96, 4, 3},   {128, 64, 4, 3},  {64, 128, 4, 3},  {128, 32, 4, 3},  {64, 64, 4, 3}};
-  // Split products hold two sets of sums and of left operands.
-  constexpr Tiling splitShapes[] = {{128, 128, 8}, {128, 96, 8},  {128, 64, 8},  {256, 32, 8},
-                                    {128, 32, 8},  {192, 64, 12}, {192, 96, 12}, {192, 32, 12}};
-  using Shapes = std::span<const Tiling>;
-  for (Tiling tiling : sizes.split != Split::None ? Shapes(splitShapes) : Shapes(shapes)) {
+  // Sums that are promoted take two sets of registers, and split products their left operands too.
+  constexpr Tiling promotedShapes[] = {{128, 128, 8}, {128, 96, 8},  {128, 64, 8},  {256, 32, 8},
+                                       {128, 32, 8},  {192, 64, 12}, {192, 96, 12}, {192, 32, 12}};
+  std::vector<Tiling> all;
+  if (sizes.split == Split::None) all.assign(std::begin(shapes), std::end(shapes));
+  if (sizes.promotes) all.insert(all.end(), std::begin(promotedShapes), std::end(promotedShapes));
+  for (Tiling tiling : all) {
     tiling.persistent = true;
     if (!suits(sizes, tiling) || !fitStages(tiling, sizes, target.sharedBytes)) continue;
     if (tasksOf(sizes, tiling) <= target.processors && !found.empty()) continue;
@@ -272,7 +285,7 @@ std::vector<Rated<Tiling>> tilingsOf(const Problem& problem, const Gemm& gemm) {
       return tiling.m * (tiling.n + 64) / tiling.warps > (tiling.consumers == 3 ? 3072 : 5120);
     });
   }
-  if (promotesSums(problem, gemm) && feed != Feed::Computed) {
+  if (sizes.promotes && feed != Feed::Computed) {
     // A consumer that waits for every step would leave the MMA unit idle during its turn. The
     // warpgroups of one consumer fill each other's gaps.
     std::erase_if(found, [&](const Tiling& tiling) {

@@ -33,8 +33,11 @@ struct Sizes {
   bool pipelinable;           ///< Whether the epilogue has a load that could be pipelined
   double epilogueBytes;       ///< Read and written for each result
   double epilogueOperations;  ///< For each result
-  int64_t halo, slides;       ///< As in Gemm
+  /// The epilogue's loads that are the same down a column, along a row, and neither.
+  int columnLoads, rowLoads, elementLoads;
+  int64_t halo, slides;  ///< As in Gemm
   bool sumsColumns;
+  bool promotes;  ///< As in promotesSums()
   Split split;
   /// Over the size of the right operand: that of what is fetched of it, and that of the pieces
   /// which the consumer makes of it.

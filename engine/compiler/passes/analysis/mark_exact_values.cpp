@@ -43,6 +43,7 @@ struct Lineage {
   bool exponential = false;  ///< An exponential, as a softmax's weights do
   int products = 0;          ///< By varied weights, one after another, since it was last made whole
   bool nonnegative = false;
+  bool rectified = false;  ///< Inexact, or else a zero or an infinity, which any precision keeps
 
   Lineage operator|(const Lineage& other) const {
     return {learned || other.learned,
@@ -155,6 +156,7 @@ class Marker {
       forEachNode(body, [&](const Expr& node) {
         Lineage lineage = lineageOf(node);
         lineage.nonnegative = isNonnegative(node);
+        lineage.rectified = lineage.inexact || isRectified(node);
         nodes_[node] = lineage;
       });
       bodies.push_back(nodes_.at(body));
@@ -204,6 +206,19 @@ class Marker {
     }
   }
 
+  /// Such as a ReLU of a matmul, and a max pooling of that.
+  bool isRectified(const Expr& node) const {
+    const auto holds = [&](const Expr& number) { return nodes_.at(number).rectified; };
+    switch (node.op()) {
+      case Op::Constant: return node.real() == 0 || std::isinf(node.real().value_or(0));
+      case Op::Load: return values_[node.id()].rectified;
+      case Op::Minimum:
+      case Op::Maximum:
+      case Op::Select: return std::ranges::all_of(numbersIn(node), holds);
+      default: return false;
+    }
+  }
+
   /// Whether its form shows that, as it does for a variance.
   bool isNonnegative(const Expr& node) const {
     const std::span<const Expr> numbers = numbersIn(node);
@@ -236,7 +251,8 @@ class Marker {
     // A rounding to float8 is one discontinuous step, which the quantised passes look for.
     const Expr real = realOfRounded(body);
     const Expr& root = real.defined() ? real : body;
-    if (isExact || real.defined()) mark(root);
+    // What has been through learned weights was rounded before, and is near a tie only by chance.
+    if (real.defined() ? !nodes_.at(real).summed : isExact) mark(root);
 
     Exprs nodes;
     forEachNode(root, [&](const Expr& node) { nodes.push_back(node); });
@@ -245,7 +261,8 @@ class Marker {
         std::ranges::for_each(node->operands(), mark);
       } else if (marked.contains(*node)) {
         std::ranges::for_each(numbersIn(*node), mark);
-        if (node->op() == Op::Load) graph_[node->id()].numerics.exact = true;
+        if (node->op() == Op::Load && !nodes_.at(*node).rectified)
+          graph_[node->id()].numerics.exact = true;
       }
       // These turn to NaN just below zero, and a logarithm to infinity at it.
       const bool isRoot = node->op() == Op::Sqrt || node->op() == Op::Power;

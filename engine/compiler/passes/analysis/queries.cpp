@@ -1,9 +1,9 @@
 #include "engine/compiler/passes/analysis/queries.h"
-#include "ops/graph/routine.h"
 
 #include <algorithm>
 #include <unordered_map>
 
+#include "ops/expr/float8.h"
 #include "ops/expr/walk_memory.h"
 #include "ops/graph/routine.h"
 #include "ops/support/error.h"
@@ -98,6 +98,32 @@ std::optional<ElementType> byteOperandOf(const Value& value) {
   if (!contract && !conv) return std::nullopt;
   const ElementType type = (contract ? contract->left : conv->input).type();
   return type != computeType(value.type) ? std::optional(type) : std::nullopt;
+}
+
+bool isCentredByte(const Expr& value) {
+  using enum ElementType;
+  const auto isByte = [](const Expr& it) {
+    return it.op() == Op::Cast && it.type() == Int32 &&
+           (it.operand(0).type() == Int8 || it.operand(0).type() == UInt8);
+  };
+  if (value.op() != Op::Subtract) return isByte(value);
+  const Expr& zero = value.operand(1);
+  if (!isByte(value.operand(0))) return false;
+  const ElementType type = value.operand(0).operand(0).type();
+  if (zero.integer()) return cast(cast(zero, type), Int32) == zero;
+  return isByte(zero) && zero.operand(0).type() == type;
+}
+
+bool dequantises(const Graph& graph, const Value& value) {
+  const auto* map = std::get_if<Map>(&value.definition);
+  if (!map || !isFloat(value.type)) return false;
+  const Expr& body = map->body;
+  const bool scales = body.op() == Op::Multiply && overConstants(graph, body.operand(1));
+  const Expr& steps = scales ? body.operand(0) : body;
+  if (const Expr code = codeOfReal(steps); code.defined()) return code.op() == Op::Load;
+  const Expr bytes = largestLoad(graph, body);
+  return scales && bytes.defined() && isInteger(bytes.type()) && bytesOf(bytes.type()) == 1 &&
+         steps.op() == Op::Cast && isCentredByte(steps.operand(0));
 }
 
 bool hasFloatWeights(const Graph& graph, const Expr& root) {

@@ -50,6 +50,12 @@ bool readsMatmul(const Graph& graph, const Value& value);
 /// The type of the left operand of a Contract or Conv, if that is bytes which it widens itself.
 std::optional<ElementType> byteOperandOf(const Value& value);
 
+/// Whether an Int32 is a loaded byte, less a zero point of the same type or none.
+bool isCentredByte(const Expr& value);
+
+/// A DequantizeLinear of bytes, which is a few instructions.
+bool dequantises(const Graph& graph, const Value& value);
+
 /// An Attention of one query, and a Contract of a few rows with large weights: a decode step.
 bool isDecodeAttention(const Value& value);
 bool isGemvShaped(const Graph& graph, const Value& value);

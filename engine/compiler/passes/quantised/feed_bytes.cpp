@@ -112,7 +112,7 @@ void padWith(Graph& graph, Conv& conv, const Expr& zero, const std::vector<std::
   conv.input = graph.at(graph.add({type, shape, Map{element}, origins}), indices);
 }
 
-/// The Load of the sums of a matmul's left operand.
+/// The Load of the sums of a matmul's left operand, in each group of a Conv.
 Expr addRowSums(Graph& graph, Value value) {
   const MatmulParts parts = *matmulPartsOf(value.definition);
   Exprs indices = asIndices(axesOf(value.shape)), single;
@@ -123,7 +123,11 @@ Expr addRowSums(Graph& graph, Value value) {
   }
   *parts.right = integerConstant(Int8, 1);
   *parts.bias = zeroOf(Int32);
-  if (auto* conv = std::get_if<Conv>(&value.definition)) conv->feature = single[0];
+  if (auto* conv = std::get_if<Conv>(&value.definition)) {
+    const int dimension = conv->feature.id();
+    indices[dimension] = conv->feature / (conv->feature.extent() / conv->groups);
+    conv->feature = axis(dimension, value.shape[dimension] = conv->groups);
+  }
   if (auto* contract = std::get_if<Contract>(&value.definition)) contract->n = single;
   return graph.at(graph.add(value), indices);
 }

@@ -44,12 +44,18 @@ class Folder {
 
  private:
   bool isFoldable(const Expr& quotient) const {
-    if (quotient.op() != Op::Divide || quotient.type() != Float32) return false;
-    const double step = quotient.operand(1).real().value_or(0);
-    return step > 0x1p-60 && step < 0x1p60;
+    return quotient.op() == Op::Divide && quotient.type() == Float32 &&
+           isModest(quotient.operand(1));
   }
 
+  static bool isModest(const Expr& step) { return step.real() > 0x1p-60 && step.real() < 0x1p60; }
+
   Expr undivided(const Expr& quotient, double shift) const {
+    // The quantiser scales to float8 with a Mul by a power of two, which rounds nothing.
+    int exponent = 0;
+    if (quotient.op() == Op::Multiply && quotient.type() == Float32 &&
+        isModest(quotient.operand(1)) && std::frexp(*quotient.operand(1).real(), &exponent) == 0.5)
+      return affine(quotient.operand(0), *quotient.operand(1).real(), shift);
     if (!isFoldable(quotient)) return quotient + shift;
     return affine(quotient.operand(0), 1 / *quotient.operand(1).real(), shift);
   }
@@ -64,9 +70,10 @@ class Folder {
   /// On its magnitude; infinite if it holds a float that the run computes.
   double boundOf(const Expr& expr) const {
     const auto bound = [&](int operand) { return boundOf(expr.operand(operand)); };
-    if (!isFloat(expr.type())) return 0x1p64;
+    if (!isFloat(expr.type()) || codeOfReal(expr).defined()) return 0x1p64;
     switch (expr.op()) {
-      case Op::Cast: return bound(0);
+      case Op::Cast:
+      case Op::Exact: return bound(0);
       case Op::Multiply: return bound(0) * bound(1);
       case Op::Add:
       case Op::Subtract:
@@ -93,6 +100,10 @@ class Folder {
 
   /// value * factor + shift, for a positive factor, with both taken into its constants.
   Expr affine(const Expr& value, double factor, double shift) const {
+    // A dequantisation with several readers is fenced only against becoming a multiply-add.
+    if (value.op() == Op::Exact && value.operand(0).op() == Op::Multiply &&
+        std::isfinite(boundOf(value)))
+      return affine(value.operand(0), factor, shift);
     const bool binary = value.operands().size() == 2 && !isConstant(value);
     if (binary &&
         (value.op() == Op::Add || value.op() == Op::Maximum || value.op() == Op::Minimum)) {
@@ -106,6 +117,12 @@ class Folder {
     for (int side = 0; binary && value.op() == Op::Multiply && side < 2; ++side) {
       if (takesFactor(value.operand(side), factor))
         return value.operand(1 - side) * (value.operand(side) * factor) + shift;
+    }
+    // Dequantised bytes times a gate.
+    for (int side = 0; binary && value.op() == Op::Multiply && side < 2; ++side) {
+      const Expr& term = value.operand(side);
+      if (!isConstant(term) && boundOf(term) * factor < largestOf(Float32))
+        return affine(term, factor, 0) * value.operand(1 - side) + shift;
     }
     return value * factor + shift;
   }

@@ -7,9 +7,8 @@ namespace smalti::internal::engine {
 
 bool hasFixedWeights(const Graph& graph, const MatmulParts& parts) {
   const Exprs axes = joined({parts.columns, parts.depth});
-  return !parts.grouped && !parts.columns.empty() && overConstants(graph, *parts.right) &&
-         isStatic(*parts.right) && variesOnlyAlong(*parts.right, axes) &&
-         std::ranges::all_of(axes, isStatic);
+  return !parts.columns.empty() && overConstants(graph, *parts.right) && isStatic(*parts.right) &&
+         variesOnlyAlong(*parts.right, axes) && std::ranges::all_of(axes, isStatic);
 }
 
 bool variesOnlyAlong(const Expr& value, const Exprs& axes) {

@@ -6,7 +6,7 @@
 
 namespace smalti::internal::engine {
 
-/// Whether its right operand is one constant matrix.
+/// Whether its right operand is a constant, and the same for all of its batch.
 bool hasFixedWeights(const Graph& graph, const MatmulParts& parts);
 
 bool variesOnlyAlong(const Expr& value, const Exprs& axes);

@@ -31,7 +31,7 @@ class Encoder {
  public:
   explicit Encoder(Graph& graph) : graph_(graph) {}
 
-  /// The code of `number`, if it is known to be a float8.
+  /// The code of a weight, if it is known to be a float8.
   Expr operator()(const Expr& number) {
     if (number.op() != Op::Load) {
       const Expr real = realOfRounded(number);
@@ -46,12 +46,6 @@ class Encoder {
  private:
   std::optional<ValueId> encode(Value value) {
     value.type = UInt8;
-    if (auto* map = std::get_if<Map>(&value.definition)) {
-      const Expr real = realOfRounded(map->body);
-      if (!real.defined()) return std::nullopt;
-      map->body = encodeFloat8(real);
-      return graph_.add(value);
-    }
     auto* constant = std::get_if<Constant>(&value.definition);
     if (!constant) return std::nullopt;
     const auto* halves = reinterpret_cast<const uint16_t*>(constant->tensor.data());
@@ -70,23 +64,76 @@ class Encoder {
   std::unordered_map<ValueId, std::optional<ValueId>> encoded_;
 };
 
+/// An activation as a load of codes, times factors that vary only along `scaleAxes`.
+std::optional<Scaled> asScaledCodes(const Graph& graph, Expr operand, const Exprs& scaleAxes) {
+  // A DequantizeLinear, and an attention's scale.
+  constexpr int mostMaps = 2;
+  for (int maps = 0; maps <= mostMaps; ++maps) {
+    if (auto scaled = asScaled(operand, scaleAxes, codeOfReal))
+      return isPlainLoad(scaled->steps) ? scaled : std::nullopt;
+    const Expr load = largestLoad(graph, operand);
+    if (!load.defined() || !isPlainLoad(load) || !is<Map>(graph[load.id()])) break;
+    operand = substitute(operand, {load}, {inlineLoad(graph, load)});
+  }
+  return std::nullopt;
+}
+
+/// The weights of the softmax are not rounded in the model, so only Q K^T can take codes.
+void scoreInFloat8(Graph& graph, Value& value, const Arithmetic& arithmetic) {
+  auto& it = std::get<Attention>(value.definition);
+  // One MMA takes 32 codes, and the sums of more than four would have to leave the tensor cores.
+  const int64_t depth = it.depth.extent().integer().value_or(0);
+  if (!arithmetic.warpgroupMma || bytesOf(arithmetic.operandType(graph, value)) != 2 ||
+      isDecodeAttention(value) || depth == 0 || depth % 32 != 0 || depth > 128) {
+    return;
+  }
+  const auto queries = asScaledCodes(graph, it.queries, {}),
+             keys = asScaledCodes(graph, it.keys, {});
+  if (!queries || !keys) return;
+  it.queries = queries->steps;
+  it.keys = keys->steps;
+  it.score = substitute(it.score, {it.product}, {it.product * (queries->scale * keys->scale)});
+}
+
 }  // namespace
+
+void holdFloat8AsCodes(Graph& graph, const Arithmetic& arithmetic) {
+  if (!arithmetic.multipliesFloat8) return;
+  const auto readers = readersOf(graph);
+  for (ValueId id = 0; id < std::ssize(readers); ++id) {
+    Value codes = graph[id];
+    auto* map = std::get_if<Map>(&codes.definition);
+    const Expr real = map && codes.type == Float16 ? realOfRounded(map->body) : Expr();
+    if (!real.defined()) continue;
+    codes.type = UInt8;
+    map->body = encodeFloat8(real);
+    const ValueId held = graph.add(codes);
+    graph[id].definition = Map{decodeFloat8(graph.at(held, asIndices(axesOf(codes.shape))))};
+    // The code of zero is zero, so a masked load needs nothing more.
+    const auto decoded = [&](const Expr& it) {
+      return it.id() == id ? decodeFloat8(load(held, UInt8, indicesOf(it), it.mask())) : it;
+    };
+    for (const ValueId reader : readers[id]) {
+      if (reader == outputPort || isOpaque(graph[reader])) continue;
+      forEachBody(graph[reader].definition,
+                  [&](Expr& body) { body = replaceLoads(body, decoded); });
+    }
+  }
+}
 
 void multiplyInFloat8(Graph& graph, const Arithmetic& arithmetic) {
   if (!arithmetic.multipliesFloat8) return;
   Encoder encoder(graph);
   for (ValueId id = 0, end = graph.values.size(); id < end; ++id) {
+    if (is<Attention>(graph[id])) scoreInFloat8(graph, graph[id], arithmetic);
     Value value = graph[id];
     const std::optional<MatmulParts> parts = matmulPartsOf(value.definition);
-    if (!parts || computeType(value.type) != Float32 || !hasFixedWeights(graph, *parts) ||
-        !isPlainLoad(*parts->left)) {
+    // Merged groups would multiply another group's NaN by zero.
+    if (!parts || parts->grouped || computeType(value.type) != Float32 ||
+        !hasFixedWeights(graph, *parts)) {
       continue;
     }
-    // A scale of one leaves no Map between the rounding and the matmul.
-    auto inputs = asScaled(*parts->left, parts->rows, std::ref(encoder));
-    if (!inputs && is<Map>(graph[parts->left->id()])) {
-      inputs = asScaled(inlineLoad(graph, *parts->left), parts->rows, std::ref(encoder));
-    }
+    const auto inputs = asScaledCodes(graph, *parts->left, parts->rows);
     const auto weights =
         inputs ? asScaled(*parts->right, parts->columns, std::ref(encoder)) : std::nullopt;
     if (weights) multiplySteps(graph, id, *inputs, *weights, Float32);

@@ -43,20 +43,11 @@ Expr withRange(const Graph& graph, const Expr& steps) {
   return small ? minimum(maximum(steps, -limit), limit) : steps;
 }
 
-}  // namespace
+/// Of the Convs of several groups, a depthwise one does not. With 32 channels to a tile, a 7x7
+/// filter in int8 took an H100 1.2 to 2.7 times as long as it does in floats.
+bool suitsMma(const Conv& conv) { return conv.groupChannel.extent() != 1; }
 
-bool isCentredByte(const Expr& value) {
-  const auto isByte = [](const Expr& it) {
-    return it.op() == Op::Cast && it.type() == Int32 &&
-           (it.operand(0).type() == Int8 || it.operand(0).type() == UInt8);
-  };
-  if (value.op() != Op::Subtract) return isByte(value);
-  const Expr& zero = value.operand(1);
-  if (!isByte(value.operand(0))) return false;
-  const ElementType type = value.operand(0).operand(0).type();
-  if (zero.integer()) return cast(cast(zero, type), Int32) == zero;
-  return isByte(zero) && zero.operand(0).type() == type;
-}
+}  // namespace
 
 void preferUnsignedBytes(Graph& graph) {
   const auto readers = readersOf(graph);
@@ -93,8 +84,10 @@ void multiplyInIntegers(Graph& graph, const Arithmetic& arithmetic) {
   for (ValueId id = 0, end = graph.values.size(); id < end; ++id) {
     Value value = graph[id];
     const std::optional<MatmulParts> parts = matmulPartsOf(value.definition);
-    if (!parts || parts->grouped || !overConstants(graph, *parts->right) ||
-        !isPlainLoad(*parts->left) || !is<Map>(graph[parts->left->id()])) {
+    const auto* conv = std::get_if<Conv>(&value.definition);
+    if (!parts || (parts->grouped && (onCpu || !suitsMma(*conv))) ||
+        !overConstants(graph, *parts->right) || !isPlainLoad(*parts->left) ||
+        !is<Map>(graph[parts->left->id()])) {
       continue;
     }
     const Expr left = inlineLoad(graph, *parts->left);
@@ -104,7 +97,6 @@ void multiplyInIntegers(Graph& graph, const Arithmetic& arithmetic) {
       graph[id] = std::move(value);
       continue;
     }
-    const auto* conv = std::get_if<Conv>(&value.definition);
     if (onCpu && conv && isTrue(conv->channel.extent() < fewestCpuChannels)) continue;
     if (computeType(value.type) != Float32 || !isTrue(countOf(parts->depth) <= deepestSum))
       continue;

@@ -13,6 +13,7 @@
 #include "engine/compiler/passes/analysis/numerics.h"
 #include "engine/compiler/passes/analysis/queries.h"
 #include "engine/compiler/passes/passes.h"
+#include "ops/expr/float8.h"
 #include "ops/reference/interpreter.h"
 
 namespace smalti::internal::engine {
@@ -222,7 +223,7 @@ class RangeFinder {
       for (size_t n = 0; n < order.size(); ++n) indices[order[n]] = indices[order[n]] + digits[n];
       const Expr element =
           guard(graph_.at(load.id(), indices), wanted & (position < product(shape)));
-      magnitude = maximum(magnitude, apply(Op::Abs, {element}));
+      magnitude = maximum(magnitude, apply(Op::Abs, {widenedOperand(element, magnitude.type())}));
     }
     return reduce(Maximum, {}, {piece}, reduce(Maximum, {piece}, {within}, magnitude));
   }

@@ -7,6 +7,9 @@
 //
 // Rounding V, and taking the variance in one pass, each err in proportion to m. Neither errs by
 // more than storing x in 16 bits does, so this is done only where x is such a value.
+//
+// A quantised matmul reads bytes, which the kernel of the sums stores. The norm's floats are still
+// spared: a residual connection computes them again from x.
 
 #include <algorithm>
 #include <cmath>
@@ -37,6 +40,10 @@ struct Norm : Factors {
   Expr squares;  ///< The Load of the sum of the squared deviations
 };
 
+bool isQuantised(const Value& value) {
+  return is<Map>(value) && (value.type == ElementType::Int8 || value.type == ElementType::UInt8);
+}
+
 class NormFolder {
  public:
   NormFolder(Graph& graph, const Readers& readers, const Arithmetic& arithmetic, ValueId id)
@@ -65,14 +72,15 @@ class NormFolder {
         norm->shift.defined() ? multiplyAdd(normal, norm->gain, norm->shift) : normal * norm->gain};
 
     for (const ValueId reader : readers) {
-      if (auto* map = std::get_if<Map>(&graph_[reader].definition)) {
-        const bool unshifted = norm->shift.defined() && moveShift(map->body, norm->shift);
-        map->body = replaceLoads(map->body, [&](const Expr& load) {
+      if (is<Map>(graph_[reader])) {
+        Expr body = std::get<Map>(graph_[reader].definition).body;
+        const bool unshifted = norm->shift.defined() && moveShift(body, norm->shift);
+        graph_[reader].definition = Map{replaceLoads(body, [&](const Expr& load) {
           if (load.id() != id_) return load;
           return unshifted
                      ? substitute(normal * norm->gain, axesOf(graph_[id_].shape), indicesOf(load))
                      : inlineLoad(graph_, load);
-        });
+        })};
       } else {
         foldInto(reader, *norm, scale);
       }
@@ -169,10 +177,10 @@ class NormFolder {
     if (reader == outputPort) return false;
     const Value& value = graph_[reader];
     if (const auto* map = std::get_if<Map>(&value.definition)) {
-      // Only as the residual of another matmul, for anything else would have to store it.
+      // Only as the residual of another matmul or quantised, for anything else would store it.
       const Exprs loads = collect(map->body, Op::Load);
       return isManageable(map->body) && std::ranges::all_of(loads, isPlainLoad) &&
-             readsMatmul(graph_, value);
+             (readsMatmul(graph_, value) || isQuantised(value));
     }
     const auto* contract = std::get_if<Contract>(&value.definition);
     if (isGemvShaped(graph_, value)) return false;  // Its kernel takes the norm as it is
@@ -199,15 +207,28 @@ class NormFolder {
 
   /// If `body` is the norm plus a matmul that nothing else reads, gives that matmul's bias the
   /// shift, for which its epilogue would have no registers.
-  bool moveShift(const Expr& body, const Expr& shift) {
-    if (body.op() != Op::Add || !std::ranges::all_of(body.operands(), isPlainLoad)) return false;
-    const int side = body.operand(0).id() == id_ ? 0 : 1;
-    const Expr& sums = body.operand(1 - side);
+  bool moveShift(Expr& body, const Expr& shift) {
+    const auto isNorm = [&](const Expr& it) { return it.op() == Op::Load && it.id() == id_; };
+    if (body.op() != Op::Add || std::ranges::none_of(body.operands(), isNorm)) return false;
+    const int side = isNorm(body.operand(0)) ? 0 : 1;
+    const Expr sums = body.operand(1 - side), column = body.operand(side).indices().back();
+    // A quantised matmul's bias follows its scale.
+    if (sums.op() == Op::Add && overConstants(graph_, sums.operand(1)) &&
+        collect(sums.operand(1), Op::Axis) == Exprs{column} && isStatic(sums.operand(1)) &&
+        column.extent() == along_.extent() &&
+        std::ranges::none_of(collect(sums, Op::Load), isNorm)) {
+      const Expr bias = substitute(sums.operand(1), {column}, {along_}) + shift;
+      const ValueId biases = graph_.add(
+          {wide, {along_.extent()}, Constant{tabulate(wide, {along_}, bias, constantsOf(graph_))}});
+      body = sums.operand(0) + graph_.at(biases, {column}) + body.operand(side);
+      return true;
+    }
+    if (!isPlainLoad(sums)) return false;
     Value& value = graph_[sums.id()];
     auto* contract = std::get_if<Contract>(&value.definition);
     if (!contract || readers_[sums.id()].size() != 1 || computeType(value.type) != wide ||
         value.shape != graph_[id_].shape || contract->n != Exprs{along_} ||
-        sums.indices().back() != body.operand(side).indices().back()) {
+        sums.indices().back() != column) {
       return false;
     }
     contract->bias = contract->bias + shift;
@@ -302,8 +323,10 @@ void foldNorms(Graph& graph, const Arithmetic& arithmetic) {
   // Last first, so that every norm still follows its matmul when it is looked at.
   for (ValueId id = graph.values.size(); id-- > 0;) {
     if (!is<Map>(graph[id]) || graph[id].shape.empty()) continue;
-    const auto isContract = [&](ValueId it) { return it != outputPort && is<Contract>(graph[it]); };
-    if (graph[id].shape.back().integer() > 1 && std::ranges::any_of(readers[id], isContract)) {
+    const auto multiplies = [&](ValueId it) {
+      return it != outputPort && (is<Contract>(graph[it]) || isQuantised(graph[it]));
+    };
+    if (graph[id].shape.back().integer() > 1 && std::ranges::any_of(readers[id], multiplies)) {
       NormFolder(graph, readers, arithmetic, id).fold();
     }
   }

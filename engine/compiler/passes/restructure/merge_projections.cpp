@@ -81,6 +81,58 @@ Value columnsOf(Value value, int64_t first, int64_t count) {
   return value;
 }
 
+/// Whether it starts a short chain of Maps, each of one load, that ends in bytes.
+bool leadsToCodes(const Graph& graph, const Readers& readers, ValueId id) {
+  constexpr int longestChain = 4;
+  for (int link = 0; link < longestChain && id != outputPort && id < std::ssize(readers); ++link) {
+    const auto* map = std::get_if<Map>(&graph[id].definition);
+    if (!map || collect(map->body, Op::Load).size() != 1) break;
+    if (graph[id].type == ElementType::UInt8) return true;
+    if (readers[id].size() != 1) break;
+    id = readers[id][0];
+  }
+  return false;
+}
+
+/// Cuts the columns of a Contract into equal parts, if each is read, and only on its own.
+bool split(Graph& graph, ValueId id, const std::vector<ValueId>& readers, int parts) {
+  const Expr column = contractOf(graph[id]).n[0];
+  const int64_t width = column.extent().integer().value_or(0) / parts;
+  if (width == 0 || column.extent() != parts * width) return false;
+  const auto partOf = [&](const Expr& load) {
+    return load.operand(column.id()).bounds().low / width;
+  };
+  std::set<int64_t> read;
+  bool suits = true;
+  for (const ValueId reader : readers) {
+    const Value& value = graph[reader];
+    suits &= is<Attention>(value) ||
+             (is<Map>(value) && elementsOf(value) * parts == elementsOf(graph[id]));
+    forEachBody(value.definition, [&](const Expr& body) {
+      for (const Expr& load : collect(body, Op::Load)) {
+        if (load.id() != id) continue;
+        const Bounds range = load.operand(column.id()).bounds();
+        suits &= isPlainLoad(load) && range.low >= 0 && range.high / width == partOf(load) &&
+                 partOf(load) < parts;
+        read.insert(partOf(load));
+      }
+    });
+  }
+  if (!suits || std::ssize(read) != parts) return false;
+
+  const auto first = static_cast<ValueId>(graph.values.size());
+  for (int part = 0; part < parts; ++part) graph.add(columnsOf(graph[id], part * width, width));
+  const auto readPart = [&](const Expr& load) {
+    if (load.id() != id) return load;
+    Exprs indices = indicesOf(load);
+    indices[column.id()] = indices[column.id()] - partOf(load) * width;
+    return graph.at(first + partOf(load), indices);
+  };
+  for (const ValueId reader : readers)
+    forEachBody(graph[reader].definition, [&](Expr& body) { body = replaceLoads(body, readPart); });
+  return true;
+}
+
 }  // namespace
 
 void mergeProjections(Graph& graph) {
@@ -118,39 +170,14 @@ void splitProjections(Graph& graph) {
   const auto readers = readersOf(graph);
   for (ValueId id = 0; id < std::ssize(readers); ++id) {
     const auto* contract = std::get_if<Contract>(&graph[id].definition);
-    if (!contract || contract->n.size() != 1 || !hasFloatWeights(graph, contract->right)) continue;
-    const Expr column = contract->n[0];
-    const int64_t half = column.extent().integer().value_or(0) / 2;
-    // Which half a load reads, or two for both.
-    const auto halfOf = [&](const Expr& load) {
-      const Bounds read = load.operand(column.id()).bounds();
-      return read.high < half ? 0 : read.low >= half ? 1 : 2;
-    };
-    std::set<int> halves;
-    for (const ValueId reader : readers[id]) {
-      if (reader == outputPort || !is<Map>(graph[reader])) halves.insert(2);
-      for (const Expr& load :
-           halves.contains(2) ? Exprs()
-                              : collect(std::get<Map>(graph[reader].definition).body, Op::Load)) {
-        if (load.id() == id)
-          halves.insert(isPlainLoad(load) && elementsOf(graph[reader]) * 2 == elementsOf(graph[id])
-                            ? halfOf(load)
-                            : 2);
-      }
+    if (!contract || contract->n.size() != 1 || !overConstants(graph, contract->right) ||
+        bitsOf(*contract) != 0 || std::ranges::count(readers[id], outputPort) > 0) {
+      continue;
     }
-    if (halves != std::set{0, 1} || column.extent() != 2 * half) continue;
-
-    const ValueId first = graph.add(columnsOf(graph[id], 0, half));
-    graph.add(columnsOf(graph[id], half, half));
-    const auto readHalf = [&](const Expr& load) {
-      if (load.id() != id) return load;
-      Exprs indices = indicesOf(load);
-      indices[column.id()] = indices[column.id()] - halfOf(load) * half;
-      return graph.at(first + halfOf(load), indices);
-    };
-    for (const ValueId reader : readers[id])
-      forEachBody(graph[reader].definition,
-                  [&](Expr& body) { body = replaceLoads(body, readHalf); });
+    const auto isMap = [&](ValueId reader) { return is<Map>(graph[reader]); };
+    const auto quantises = [&](ValueId reader) { return leadsToCodes(graph, readers, reader); };
+    const bool halves = std::ranges::all_of(readers[id], isMap) && split(graph, id, readers[id], 2);
+    if (!halves && std::ranges::any_of(readers[id], quantises)) split(graph, id, readers[id], 3);
   }
 }
 

@@ -30,6 +30,7 @@ std::optional<Contract> asGemm(const Graph& graph, const Value& value) {
     found = asContract(graph, *conv);
   const bool suits = found && found->batch.empty() && found->n.size() == 1 &&
                      found->k.size() == 1 && isPlainLoad(found->left) &&
+                     !dequantises(graph, graph[found->left.id()]) &&
                      hasFloatWeights(graph, found->right) && isStatic(found->right) &&
                      !value.numerics.exact && !value.numerics.wide;
   return suits ? found : std::nullopt;

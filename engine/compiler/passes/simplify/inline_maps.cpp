@@ -3,6 +3,7 @@
 #include "engine/compiler/passes/analysis/numerics.h"
 #include "engine/compiler/passes/analysis/queries.h"
 #include "engine/compiler/passes/passes.h"
+#include "ops/expr/float8.h"
 
 namespace smalti::internal::engine {
 namespace {
@@ -17,14 +18,10 @@ bool isWorthRepeating(const Graph& graph, const Expr& body) {
          treeSize(body) <= largestRepeated;
 }
 
-/// A DequantizeLinear, which is a few instructions, of what takes a quarter of the memory.
-bool dequantises(const Graph& graph, const Value& value) {
+bool isQuantised(const Value& value) {
   const Expr& body = std::get<Map>(value.definition).body;
-  const Expr bytes = largestLoad(graph, body);
-  return isFloat(value.type) && bytes.defined() && isInteger(bytes.type()) &&
-         bytesOf(bytes.type()) == 1 && body.op() == Op::Multiply &&
-         isCentredByte(body.operand(0).op() == Op::Cast ? body.operand(0).operand(0) : body) &&
-         overConstants(graph, body.operand(1));
+  return (body.op() == Op::Cast && bytesOf(value.type) == 1 && isFloat(body.operand(0).type())) ||
+         realOfCode(body).defined();
 }
 
 /// Whether `source` is a better thing to store than the wide sums of the quantised matmul that it
@@ -89,6 +86,8 @@ void inlineMaps(Graph& graph) {
       const Expr inlined = replaceLoads(body, [&](const Expr& load) {
         const Value& source = graph[load.id()];
         if (!is<Map>(source) || isRoll(source)) return load;
+        // If anything near it must be stored, codes are the least.
+        if (isQuantised(source)) return load;
         const auto [first, last] = std::equal_range(loaded.begin(), loaded.end(), load.id());
         const bool windowed = is<Reduce>(value) && points > typicalSize(elementsOf(source));
         const bool shared = readers[load.id()].size() > 1 && !repeatable[load.id()];

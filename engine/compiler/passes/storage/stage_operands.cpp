@@ -85,11 +85,17 @@ class Stager {
   }
 
  private:
+  /// In which the MMA unit takes the operand.
+  ElementType typeOf(const Value& matmul, const Operand& operand) const {
+    if (is<Attention>(matmul) && operand.body->type() == ElementType::UInt8)
+      return ElementType::UInt8;
+    return byteOperandOf(matmul).value_or(arithmetic_.operandType(graph_, matmul));
+  }
+
   /// A transposable operand is taken the way that it lies in memory, unless only the other way can
   /// be aligned.
   Operand oriented(const Value& matmul, const Operand& operand) const {
-    const ElementType type =
-        byteOperandOf(matmul).value_or(arithmetic_.operandType(graph_, matmul));
+    const ElementType type = typeOf(matmul, operand);
     if (!operand.transposable || !isPlainLoad(*operand.body)) return operand;
     if (type == ElementType::Float32 && arithmetic_.float32AlongK && is<Contract>(matmul) &&
         isCopyFetchable(operand, type)) {
@@ -111,8 +117,7 @@ class Stager {
   void stage(Value& matmul, const Operand& operand) {
     Expr& body = *operand.body;
     if (!arithmetic_.mmaUnits && isCentredByte(body)) return;  // A CPU copies it anyway
-    const ElementType type =
-        byteOperandOf(matmul).value_or(arithmetic_.operandType(graph_, matmul));
+    const ElementType type = typeOf(matmul, operand);
     if (const auto* contract = std::get_if<Contract>(&matmul.definition);
         contract && &body == &contract->left &&
         (isReadAlongM(matmul, operand, type) || takeGate(matmul, operand, type))) {
@@ -286,18 +291,24 @@ class Stager {
     // Float32 sums have 16-bit operands only while those are plain loads.
     if (bytesOf(type) == 2 && arithmetic_.operandType(matmul.type) != type) return false;
     const Expr gated = inlineLoad(graph_, body);
-    if (gated.op() != Op::Multiply) return false;
     const Expr large = largestLoad(graph_, gated);
-    if (large != gated.operand(0) && large != gated.operand(1)) return false;
-    const Expr& gate = gated.operand(large == gated.operand(0) ? 1 : 0);
-    if (!isStrided(operand, gate) || is<Constant>(graph_[gate.id()]) ||
+    Exprs others = collect(gated, Op::Load);
+    std::erase(others, large);
+    if (!large.defined() || others.size() != 1) return false;
+    const Expr& gate = others[0];
+    // Bytes are dequantised and quantised again, which only warpgroups can do in registers.
+    const bool suits = bytesOf(type) == 1
+                           ? arithmetic_.warpgroupMma && large.type() == type && isCheap(gated)
+                           : gated.op() == Op::Multiply &&
+                                 std::ranges::is_permutation(gated.operands(), Exprs{large, gate});
+    if (!suits || !isStrided(operand, gate) || is<Constant>(graph_[gate.id()]) ||
         !containsAny(gate, operand.dimensions.back()) ||
         typicalSize(elementsOf(graph_[gate.id()])) >= typicalSize(elementsOf(graph_[large.id()])) ||
         !isAsGoodAsCopy(operand, large, type)) {
       return false;
     }
     addOrigins(matmul, graph_[body.id()].origins);
-    body = large * gate;
+    body = gated;
     return true;
   }
 
