@@ -21,7 +21,12 @@ bool isPointwise(const onnx::NodeProto& node) {
 }
 
 bool hasWindows(const onnx::NodeProto& node) {
-  return isAmong(node, {"AveragePool", "MaxPool", "Resize"});
+  // ONNX Runtime 1.30 fuses an AveragePool of codes into a kernel that refuses any dilations, and
+  // that counts what a window overhangs as padding.
+  const bool isPlain =
+      std::ranges::count(node.attribute(), "dilations", &onnx::AttributeProto::name) == 0 &&
+      integerOf(node, "ceil_mode") == 0;
+  return isAmong(node, {"MaxPool", "Resize"}) || (isAmong(node, {"AveragePool"}) && isPlain);
 }
 
 /// Whether it may come between a projection and its attention.
@@ -140,7 +145,8 @@ std::vector<Handover> findHandovers(const onnx::GraphProto& graph, const Sites& 
 std::vector<Handover> findQueriesAndKeys(const onnx::GraphProto& graph, const Sites& sites) {
   std::set<std::string> scores, inputs;
   for (const onnx::NodeProto& node : graph.node() | std::views::reverse) {
-    const bool adjusts = isAmong(node, {"Add", "Cast", "Div", "Mul", "Reshape", "Sub", "Where"});
+    const bool adjusts =
+        isAmong(node, {"Add", "Cast", "Div", "Flatten", "Mul", "Reshape", "Sub", "Where"});
     if (isAmong(node, {"Softmax"}) || (adjusts && scores.contains(node.output(0))))
       scores.insert(node.input().begin(), node.input().end());
   }

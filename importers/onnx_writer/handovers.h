@@ -14,8 +14,8 @@ namespace smalti::internal::importers {
 /// For pooling, Resize, residual connections and the gates of squeeze-and-excite.
 std::vector<Handover> findHandovers(const onnx::GraphProto& graph, const Sites& sites);
 
-/// Those of each attention, in that order, if quantised matmuls compute both. Keys that join a KV
-/// cache are left out, since each run would round all of it again.
+/// The queries and then the keys of each attention, if quantised matmuls compute both. Keys that
+/// join a KV cache are left out, since each run would round the whole cache again.
 std::vector<Handover> findQueriesAndKeys(const onnx::GraphProto& graph, const Sites& sites);
 
 }  // namespace smalti::internal::importers

@@ -7,6 +7,7 @@
 
 #include "importers/onnx_writer/calibration.h"
 #include "importers/onnx_writer/switches.h"
+#include "ops/expr/float8.h"
 
 namespace smalti::internal::importers {
 namespace {
@@ -50,9 +51,9 @@ class Writer {
     const auto found = sites_.handovers.find(position);
     if (found == sites_.handovers.end()) return false;
     if (const Handover& first = found->second[0]; first.heads > 0) {
-      // Other heads would be rounded, and still be multiplied in 16 bits.
+      // Queries and keys have a fixed scale, which would clip the inputs that PerRow is for.
       const int64_t depth = sites_.activations[first.activation].width / first.heads;
-      if (depth % 32 != 0 || depth > 128) return false;
+      if (scales_ == ActivationScales::PerRow || !suitsFloat8Heads(depth)) return false;
     }
     for (const Handover& it : found->second) node.set_input(it.input, activation(it.activation));
     return true;
@@ -310,7 +311,7 @@ Quantiser::Quantiser(const OnnxModel& model, WeightFormat format, ActivationScal
         "outside its subgraphs it has no {} by a float32 or float16 weight left to quantize",
         format == WeightFormat::Int4 ? "MatMul or Gemm" : "MatMul, Gemm or convolution");
   }
-  // One run of the samples then serves both.
+  // A search that tries both int8 and fp8 then runs the samples only once.
   const std::vector formats = format == WeightFormat::Int4
                                   ? std::vector{format}
                                   : std::vector{WeightFormat::Float8, WeightFormat::Int8};

@@ -7,6 +7,12 @@
 
 namespace smalti::internal::inline ops {
 
+/// Whether attention multiplies queries and keys of this width as codes. One MMA takes 32, and the
+/// sums of more than four MMAs would have to leave the tensor cores.
+constexpr bool suitsFloat8Heads(int64_t depth) {
+  return depth > 0 && depth % 32 == 0 && depth <= 128;
+}
+
 /// The UInt8 code of the nearest number to a Float32, saturating.
 Expr encodeFloat8(const Expr& real);
 Expr decodeFloat8(const Expr& code);

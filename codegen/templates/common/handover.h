@@ -40,8 +40,8 @@ struct TrailingSum {
   Expr result;   ///< A Variable
   std::vector<Output> outputs;  ///< Over `column` and the axes that are not summed
   Buffer through;  ///< Where the producer stores `element`, which says how it is rounded
-  /// A Variable for the stored element, and what a pooling adds up of it: it may be dequantised.
-  Expr stored, term;
+  Expr stored;     ///< In a pooling, a Variable for the element as it is stored
+  Expr term;       ///< What a pooling adds up: `stored`, or that dequantised
 };
 
 /// The Contract `consumer`, which keeps the producer's `rows` and sums over its `columns`. Nothing

@@ -111,6 +111,27 @@ def test_images_stay_quantised_between_convolutions(kind: str) -> None:
     assert "buffer float16" not in kernels_on_hopper("64x16x8x8")
 
 
+@pytest.mark.parametrize(
+    "attributes",
+    ["pads = [1, 1, 1, 1]", "ceil_mode = 1, count_include_pad = 1", "dilations = [1, 1]"],
+)
+def test_onnx_runtime_pools_a_quantised_image_alike(attributes: str) -> None:
+    graph = f"""(float[n,16,8,8] x) => (float[n,16,h,w] y) {{ a = Conv(x, A)  r = Relu(a)
+        p = AveragePool<kernel_shape = [3, 3], strides = [2, 2], {attributes}>(r)  y = Conv(p, B) }}"""
+    save(graph, 19, A=(16, 16, 1, 1), B=(16, 16, 1, 1))
+    check("int8", RANDOM.normal(size=(9, 4, 16, 8, 8)).astype("f4"))
+
+
+def test_a_budget_leaves_queries_and_keys_unclipped() -> None:
+    graph = """(float[n,40,32] x) => (float[n,40,32] y) { q = MatMul(x, A)  k = MatMul(x, B)
+        t = Transpose<perm = [0, 2, 1]>(k)  p = MatMul(q, t)  s = Softmax(p)  y = MatMul(s, x) }"""
+    save(graph, 13, spread=0.06, A=(32, 32), B=(32, 32))
+    write_samples("samples", RANDOM.normal(size=(16, 4, 40, 32)).astype("f4"))
+    flags = ["--to", "fp8", "--max-error", "0.2", "--samples", "samples", "-o", "q.onnx"]
+    assert "2 nodes in fp8" in smalti("quantize", "model.onnx", *flags).stdout
+    assert read_as_codes("MatMul")[2] == [False, False]
+
+
 def test_groups_and_gates_are_quantised() -> None:
     graph = """(float[n,32,6,6] x) => (float[n,16,6,6] y) {
         g = Conv<group = 8, pads = [1, 1, 1, 1]>(x, G)  r = Relu(g)  m = GlobalAveragePool(r)

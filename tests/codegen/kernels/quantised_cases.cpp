@@ -88,7 +88,7 @@ std::string quantisedMeans() {
 }
 
 std::string float8Residual() {
-  return model("float[2,64,14,14] x, float[32,64,3,3] W, float[64,32,1,1] V",
+  return model("float[1,64,9,30] x, float[32,64,3,3] W, float[64,32,1,1] V",
                wholeFloat8("x") + "w = Sign(W) v = Sign(V) " + rounded("w", "coarse", "f0") +
                    rounded("v", "coarse", "f0") + "a = Conv<pads = [1,1,1,1]>(xq, wq) " +
                    rounded("a", "two", "f0") + "b = Conv(aq, vq) y = Add(b, xq)");

@@ -46,7 +46,7 @@ INSTANTIATE_TEST_SUITE_P(
         {"pooling", quantisedPooling(), R"(gemm\w+pool)", 2},
         {"groups", quantisedGroups(64, 16, 64, 3, "s0"), "conv", 2},
         {"column_sums", quantisedMeans(), "conv", 3},
-        {"float8_residual", float8Residual(), "conv", 3},
+        {"float8_residual", float8Residual(), "halo_conv", 3},
         {"float8_attention", float8Attention("300", 64), R"(attention\w+e4m3)", 4}}),
     [](const auto& info) { return info.param.name; });
 

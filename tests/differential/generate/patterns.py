@@ -286,6 +286,38 @@ def requantisation(g: Draft) -> None:
 
 
 @pattern
+def quantised_block(g: Draft) -> None:
+    """Convolutions with groups, and the poolings, gates and shortcuts between them."""
+    g.favourite, g.opset = FLOAT32, max(g.opset, 19)
+    float8 = np.dtype(ml_dtypes.float8_e4m3fn)
+    is_float8 = g.chance(0.3)
+
+    def rounded(x: Value) -> Value:
+        if not is_float8:
+            return through_bytes(g, x, 0.05)
+        pair = scale(g, (), FLOAT32, 0.05), zero_point(g, float8)
+        return g.node("DequantizeLinear", g.node("QuantizeLinear", x, *pair), *pair)
+
+    channels = g.pick([16, 24, 32, 48])
+    first = x = rounded(picture(g, channels, most=7))
+    if g.chance(0.4):
+        x = rounded(g.node("Mul", x, g.leaf(g.random.random((*x.shape[:2], 1, 1)), FLOAT32, 0)))
+    for _ in range(g.between(1, 2)):
+        groups, taps = g.pick([1, 1, 2, 8, channels]), g.pick([1, 1, 3])
+        dtype, each = float8 if is_float8 else g.pick([INT8, INT8, UINT8]), (channels,)
+        weights = codes(g, dtype, (channels, channels // groups, taps, taps), 1)
+        parameters = (
+            scale(g, each, FLOAT32, 0.1 if is_float8 else 0.002),
+            zero_point(g, dtype, each),
+        )
+        w = g.node("DequantizeLinear", weights, *parameters, axis=0)
+        x = rounded(g.node("Conv", x, w, group=groups, pads=[taps // 2] * 4))
+    x = g.node("Add", x, first) if g.chance(0.5) else x
+    if g.chance(0.5):
+        g.node(g.pick(["MaxPool", "AveragePool"]), x, kernel_shape=[3, 3], pads=[1] * 4)
+
+
+@pattern
 def packed_weights(g: Draft) -> None:
     g.opset = max(g.opset, 21)
     x, block = rows(g), g.pick([16, 32])

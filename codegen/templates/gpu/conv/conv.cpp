@@ -47,11 +47,11 @@ std::optional<View> imageOf(const Problem& problem, const Conv& conv) {
   return usable && fitsPatches(conv, problem.sizes) ? view : std::nullopt;
 }
 
-/// Whether a sum may take in other groups' channels, with weights of zero. Nothing repairs float8
-/// sums, and wider integers do not reach the MMA unit.
+/// Whether a sum may take in other groups' channels, with weights of zero. Nothing would repair
+/// float8 sums that their NaNs spoil.
 bool mayOverrunGroups(const Stage& stage, const Conv& conv) {
-  const bool isBytes = bytesOf(stage.operandType) == 1;
-  return isBytes != isFloat(stage.result.type()) && isPackable(stage, conv.weight);
+  return (isFloat(stage.operandType) || bytesOf(stage.operandType) == 1) &&
+         !multipliesFloat8(stage) && isPackable(stage, conv.weight);
 }
 
 /// A GEMM for each `merged` groups, whose weights are zero outside their blocks on the diagonal.

@@ -190,8 +190,7 @@ Verdict acceptBackToBack(const Kernel& kernel, const Target& target) {
   if (!before || !after) return {};
   // Float8 sums would have to leave the tensor cores.
   const auto suits = [&](const Stage& it) {
-    return usesWarpgroupMma(target, it.operandType) &&
-           (bytesOf(it.operandType) == 1) != isFloat(it.result.type());
+    return usesWarpgroupMma(target, it.operandType) && !multipliesFloat8(it);
   };
   if (!std::ranges::all_of(stages, suits) || stages[1].operandType != stages[0].operandType) {
     return Refusal{"it needs warpgroup MMA, and one 16-bit or int8 type of operands"};

@@ -136,8 +136,8 @@ bool splitsRightTiles(const Stage& stage, const Gemm& gemm) {
 bool promotesSums(const Problem& problem, const Gemm& gemm) {
   const Stage& stage = problem.stage;
   if (gemm.split != Split::None) return true;
-  return problem.target.truncatesFloat8Sums() && bytesOf(stage.operandType) == 1 &&
-         isFloat(stage.result.type()) && !isTrue(GemmBand::stepsOf(problem, gemm) <= 1);
+  return problem.target.truncatesFloat8Sums() && multipliesFloat8(stage) &&
+         !isTrue(GemmBand::stepsOf(problem, gemm) <= 1);
 }
 
 GemmBand::GemmBand(Builder& b, const Problem& problem, const Gemm& gemm, Expr matrix, Expr firstRow,

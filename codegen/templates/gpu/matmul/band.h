@@ -13,7 +13,7 @@ namespace smalti::internal::codegen {
 Expr interleaved(const Expr& place);
 constexpr int64_t interleavedColumns = 32;
 
-/// In which they are packed.
+/// The type in which a matmul's weights are packed.
 ElementType weightTypeOf(const Stage& stage, const Expr& weights);
 
 /// The stages of the left operand that last as long as `stages` of the right.
@@ -48,8 +48,8 @@ class GemmBand {
                         int stages);
 
   int64_t slides() const { return gemm_.slides(); }
-  /// Takes the tiles of the operands for a slide, and gives them back. The left one lasts from the
-  /// first slide to the last, which is also the slide before the first.
+  /// Takes the operands' tiles for a slide, and gives them back. The left tile serves all the
+  /// slides, so it is taken at the first and given back at the last, for which -1 stands too.
   void advance(int64_t slide);
   void release(int64_t slide);
   /// The tiles taken last, over the tile axis `k()`. The left one is for a position in the sum, and

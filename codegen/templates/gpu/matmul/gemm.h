@@ -115,6 +115,11 @@ int64_t tileKOf(const Problem& problem, const Gemm& gemm);
 /// Whether its products are split, and its right operand is not packed as pieces.
 bool splitsRightTiles(const Stage& stage, const Gemm& gemm);
 
+/// Whether its operands are float8 codes, rather than integers or wider floats.
+inline bool multipliesFloat8(const Stage& stage) {
+  return bytesOf(stage.operandType) == 1 && isFloat(stage.result.type());
+}
+
 /// Whether each step's sums leave the tensor cores, which doubles a tile's registers. Some cut
 /// a running sum of float8 matmuls to about 14 bits, which loses 1.5% of 1,024 positive terms.
 bool promotesSums(const Problem& problem, const Gemm& gemm);

@@ -114,6 +114,13 @@ bool isCentredByte(const Expr& value) {
   return isByte(zero) && zero.operand(0).type() == type;
 }
 
+bool quantises(const Value& value) {
+  const auto* map = std::get_if<Map>(&value.definition);
+  if (!map || (value.type != ElementType::Int8 && value.type != ElementType::UInt8)) return false;
+  const Expr& body = map->body;
+  return (body.op() == Op::Cast && isFloat(body.operand(0).type())) || realOfCode(body).defined();
+}
+
 bool dequantises(const Graph& graph, const Value& value) {
   const auto* map = std::get_if<Map>(&value.definition);
   if (!map || !isFloat(value.type)) return false;

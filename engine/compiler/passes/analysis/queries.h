@@ -53,6 +53,9 @@ std::optional<ElementType> byteOperandOf(const Value& value);
 /// Whether an Int32 is a loaded byte, less a zero point of the same type or none.
 bool isCentredByte(const Expr& value);
 
+/// A QuantizeLinear to bytes, or any other Map that rounds floats to them.
+bool quantises(const Value& value);
+
 /// A DequantizeLinear of bytes, which is a few instructions.
 bool dequantises(const Graph& graph, const Value& value);
 

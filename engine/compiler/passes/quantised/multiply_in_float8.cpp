@@ -81,10 +81,8 @@ std::optional<Scaled> asScaledCodes(const Graph& graph, Expr operand, const Expr
 /// The weights of the softmax are not rounded in the model, so only Q K^T can take codes.
 void scoreInFloat8(Graph& graph, Value& value, const Arithmetic& arithmetic) {
   auto& it = std::get<Attention>(value.definition);
-  // One MMA takes 32 codes, and the sums of more than four would have to leave the tensor cores.
-  const int64_t depth = it.depth.extent().integer().value_or(0);
   if (!arithmetic.warpgroupMma || bytesOf(arithmetic.operandType(graph, value)) != 2 ||
-      isDecodeAttention(value) || depth == 0 || depth % 32 != 0 || depth > 128) {
+      isDecodeAttention(value) || !suitsFloat8Heads(it.depth.extent().integer().value_or(0))) {
     return;
   }
   const auto queries = asScaledCodes(graph, it.queries, {}),

@@ -43,8 +43,8 @@ Expr withRange(const Graph& graph, const Expr& steps) {
   return small ? minimum(maximum(steps, -limit), limit) : steps;
 }
 
-/// Of the Convs of several groups, a depthwise one does not. With 32 channels to a tile, a 7x7
-/// filter in int8 took an H100 1.2 to 2.7 times as long as it does in floats.
+/// Whether a Conv of several groups is faster on a GPU's MMA unit. A depthwise 7x7 filter in int8,
+/// with 32 channels to a tile, took an H100 1.4 to 2.9 times as long as it does in floats.
 bool suitsMma(const Conv& conv) { return conv.groupChannel.extent() != 1; }
 
 }  // namespace

@@ -40,10 +40,6 @@ struct Norm : Factors {
   Expr squares;  ///< The Load of the sum of the squared deviations
 };
 
-bool isQuantised(const Value& value) {
-  return is<Map>(value) && (value.type == ElementType::Int8 || value.type == ElementType::UInt8);
-}
-
 class NormFolder {
  public:
   NormFolder(Graph& graph, const Readers& readers, const Arithmetic& arithmetic, ValueId id)
@@ -180,7 +176,7 @@ class NormFolder {
       // Only as the residual of another matmul or quantised, for anything else would store it.
       const Exprs loads = collect(map->body, Op::Load);
       return isManageable(map->body) && std::ranges::all_of(loads, isPlainLoad) &&
-             (readsMatmul(graph_, value) || isQuantised(value));
+             (readsMatmul(graph_, value) || quantises(value));
     }
     const auto* contract = std::get_if<Contract>(&value.definition);
     if (isGemvShaped(graph_, value)) return false;  // Its kernel takes the norm as it is
@@ -324,7 +320,7 @@ void foldNorms(Graph& graph, const Arithmetic& arithmetic) {
   for (ValueId id = graph.values.size(); id-- > 0;) {
     if (!is<Map>(graph[id]) || graph[id].shape.empty()) continue;
     const auto multiplies = [&](ValueId it) {
-      return it != outputPort && (is<Contract>(graph[it]) || isQuantised(graph[it]));
+      return it != outputPort && (is<Contract>(graph[it]) || quantises(graph[it]));
     };
     if (graph[id].shape.back().integer() > 1 && std::ranges::any_of(readers[id], multiplies)) {
       NormFolder(graph, readers, arithmetic, id).fold();

@@ -87,7 +87,7 @@ bool leadsToCodes(const Graph& graph, const Readers& readers, ValueId id) {
   for (int link = 0; link < longestChain && id != outputPort && id < std::ssize(readers); ++link) {
     const auto* map = std::get_if<Map>(&graph[id].definition);
     if (!map || collect(map->body, Op::Load).size() != 1) break;
-    if (graph[id].type == ElementType::UInt8) return true;
+    if (quantises(graph[id])) return true;
     if (readers[id].size() != 1) break;
     id = readers[id][0];
   }
@@ -175,9 +175,9 @@ void splitProjections(Graph& graph) {
       continue;
     }
     const auto isMap = [&](ValueId reader) { return is<Map>(graph[reader]); };
-    const auto quantises = [&](ValueId reader) { return leadsToCodes(graph, readers, reader); };
+    const auto isRounded = [&](ValueId reader) { return leadsToCodes(graph, readers, reader); };
     const bool halves = std::ranges::all_of(readers[id], isMap) && split(graph, id, readers[id], 2);
-    if (!halves && std::ranges::any_of(readers[id], quantises)) split(graph, id, readers[id], 3);
+    if (!halves && std::ranges::any_of(readers[id], isRounded)) split(graph, id, readers[id], 3);
   }
 }
 

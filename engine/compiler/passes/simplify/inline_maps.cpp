@@ -3,7 +3,6 @@
 #include "engine/compiler/passes/analysis/numerics.h"
 #include "engine/compiler/passes/analysis/queries.h"
 #include "engine/compiler/passes/passes.h"
-#include "ops/expr/float8.h"
 
 namespace smalti::internal::engine {
 namespace {
@@ -16,12 +15,6 @@ bool isWorthRepeating(const Graph& graph, const Expr& body) {
   const Exprs loads = collect(body, Op::Load);
   return loads.size() == 1 && is<Input>(graph[loads[0].id()]) && isCheap(body) &&
          treeSize(body) <= largestRepeated;
-}
-
-bool isQuantised(const Value& value) {
-  const Expr& body = std::get<Map>(value.definition).body;
-  return (body.op() == Op::Cast && bytesOf(value.type) == 1 && isFloat(body.operand(0).type())) ||
-         realOfCode(body).defined();
 }
 
 /// Whether `source` is a better thing to store than the wide sums of the quantised matmul that it
@@ -85,9 +78,8 @@ void inlineMaps(Graph& graph) {
       std::vector<ValueId> taken;
       const Expr inlined = replaceLoads(body, [&](const Expr& load) {
         const Value& source = graph[load.id()];
-        if (!is<Map>(source) || isRoll(source)) return load;
-        // If anything near it must be stored, codes are the least.
-        if (isQuantised(source)) return load;
+        // Codes stay a value, so that a kernel that must store something can store those.
+        if (!is<Map>(source) || isRoll(source) || quantises(source)) return load;
         const auto [first, last] = std::equal_range(loaded.begin(), loaded.end(), load.id());
         const bool windowed = is<Reduce>(value) && points > typicalSize(elementsOf(source));
         const bool shared = readers[load.id()].size() > 1 && !repeatable[load.id()];
