@@ -40,6 +40,16 @@ def is_learned(weights: np.ndarray) -> bool:
     return bounds.quantum(weights) < 2**-12 and np.unique(abs(weights)).size > 16
 
 
+def multiplies_float8(step: Step) -> bool:
+    makers = [step.makers.get(name) for name in step.node.input[:2]]
+    return all(
+        maker
+        and maker.op_type == "DequantizeLinear"
+        and step.values[maker.input[0]].dtype == ml_dtypes.float8_e4m3fn
+        for maker in makers
+    )
+
+
 def products(
     step: Step,
     function,
@@ -53,7 +63,12 @@ def products(
     exact = step.as_written and not any(is_learned(it.low) for it in operands)
     exact = exact and (not bias or bias.exact)
     operands = [replace(it, exact=it.exact and exact) for it in operands]
-    return summed(function, terms, *operands, start=bias.low if bias else 0.0, spill=spill)
+    sums = summed(function, terms, *operands, start=bias.low if bias else 0.0, spill=spill)
+    if not multiplies_float8(step):
+        return sums
+    # The tensor cores keep 14 bits of a running sum, by docs/reference/numerics.md.
+    slack = 2**-13 * np.nan_to_num(function(*(it.magnitude for it in operands)), posinf=0)
+    return replace(sums, low=sums.low - slack, high=sums.high + slack, exact=False)
 
 
 def zero_point_error(step: Step, x: Bounds):
