@@ -35,6 +35,11 @@ target_link_libraries(smalti_engine PUBLIC smalti_runtime smalti_importers smalt
 # The disk cache tells builds apart by it.
 target_link_options(smalti_engine INTERFACE LINKER:--build-id)
 
+# It works on the public API's own requests and events.
+smalti_folder_library(smalti_generation generation)
+target_include_directories(smalti_generation PUBLIC include)
+target_link_libraries(smalti_generation PUBLIC smalti_engine)
+
 # libsmalti, which exports the public API and nothing else.
 file(GLOB api_sources CONFIGURE_DEPENDS api/*.cpp)
 add_library(smalti SHARED ${api_sources})
@@ -44,7 +49,7 @@ target_compile_features(smalti PUBLIC cxx_std_20)
 target_include_directories(smalti PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_link_libraries(smalti PRIVATE smalti_engine)
+target_link_libraries(smalti PRIVATE smalti_generation)
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/api/libsmalti.map)
 target_link_options(smalti PRIVATE
   LINKER:--version-script=${exports},--exclude-libs,ALL,--gc-sections)

@@ -22,6 +22,25 @@ def run(session: onnxruntime.InferenceSession, inputs: Tensors) -> Tensors:
     return dict(zip(names, session.run(names, inputs), strict=True))
 
 
+def greedy(session: onnxruntime.InferenceSession, prompt: list[int], count: int) -> list[int]:
+    """The likeliest tokens to follow. The decoder gives its logits, and then its cache in order."""
+    ports = [port for port in session.get_inputs() if len(port.shape) == 4]
+    cache = [np.zeros((1, port.shape[1], 0, port.shape[3]), np.float32) for port in ports]
+    text, new = list(prompt), prompt
+    for _ in range(count):
+        inputs = {
+            "input_ids": np.array([new]),
+            "attention_mask": np.ones((1, len(text)), np.int64),
+            "position_ids": np.arange(len(text) - len(new), len(text))[None],
+        } | {port.name: tensor for port, tensor in zip(ports, cache, strict=True)}
+        logits, *cache = session.run(
+            None, {it.name: inputs[it.name] for it in session.get_inputs()}
+        )
+        new = [int(logits[0, -1].argmax())]
+        text += new
+    return text[len(prompt) :]
+
+
 def relative_l2(actual: NDArray[Any], expected: NDArray[Any]) -> float:
     """|actual - expected| / |expected|; infinite for a wrong shape or integer, and for NaN."""
     if actual.shape != expected.shape or not np.isfinite(actual).all():

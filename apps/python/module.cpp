@@ -7,6 +7,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
+#include <smalti/generation.h>
 #include <smalti/kernel.h>
 #include <smalti/overrides.h>
 #include <smalti/tools.h>
@@ -18,6 +19,7 @@
 #include "arguments.h"
 #include "arrays.h"
 #include "budget.h"
+#include "generation.h"
 #include "gil.h"
 #include "interruption.h"
 #include "session_pool.h"
@@ -212,9 +214,11 @@ void raise(const std::exception_ptr& thrown, void*) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
-    const char* name = error.kind() == ErrorKind::InvalidInput  ? "InvalidInput"
-                       : error.kind() == ErrorKind::Unsupported ? "Unsupported"
-                                                                : "Error";
+    const char* name = dynamic_cast<const PromptTooLong*>(&error) ? "PromptTooLong"
+                       : dynamic_cast<const Overloaded*>(&error)  ? "Overloaded"
+                       : error.kind() == ErrorKind::InvalidInput  ? "InvalidInput"
+                       : error.kind() == ErrorKind::Unsupported   ? "Unsupported"
+                                                                  : "Error";
     const nb::object type = nb::module_::import_("smalti._errors").attr(name);
     PyErr_SetObject(type.ptr(), textOf(error.what()).ptr());
   }
@@ -234,6 +238,7 @@ void define(nb::module_& module) {
   });
   module.def("build_engine", buildWithin);
   module.def("quantize_model", quantizeWithin);
+  defineGenerator(module);
   nb::class_<Buffer>(module, "Buffer")
       .def_prop_ro("device", [](const Buffer& it) { return it.device.name(); })
       .def_prop_ro("element", [](const Buffer& it) { return nameOf(it.tensor.type()); })

@@ -8,7 +8,7 @@ LAYERS = {
     "ops": "support types expr graph reference library",
     "importers": "files script onnx onnx_writer",
     "codegen": "target kernel tile llvm backends templates",
-    "engine": "support tensors images devices runtime compiler tools include api",
+    "engine": "support tensors images devices runtime compiler tools include generation api",
 }
 ORDER = [f"{top}/{name}/" for top, names in LAYERS.items() for name in names.split()]
 RUNTIME = ("engine/support/", "engine/images/", "engine/devices/", "engine/runtime/")

@@ -7,6 +7,7 @@ import pytest
 
 import smalti
 from models import reference
+from tests.apps.python.test_generation import tokens_of
 from tests.models.test_networks import fetch
 
 TOKENS = 64
@@ -33,16 +34,15 @@ def test_greedy_text_is_onnx_runtimes(name: str) -> None:
     prompt = [504, 3575, 282, 4649, 314, 253]
     session = smalti.InferenceSession(model, device="cpu", state=generate.ZOO_STATE)
     ours = list(itertools.islice(generate.greedy(session, prompt), TOKENS))
-
     peer = reference.open_session(model)
-    ports = peer.get_inputs()[2:]
-    cache = [np.zeros((1, port.shape[1], 0, port.shape[3]), np.float32) for port in ports]
-    text, new = list(prompt), prompt
-    for _ in range(TOKENS):
-        inputs = {"input_ids": np.array([new]), "attention_mask": np.ones((1, len(text)), np.int64)}
-        past = {port.name: tensor for port, tensor in zip(ports, cache, strict=True)}
-        logits, *cache = peer.run(None, inputs | past)
-        new = [int(logits[0, -1].argmax())]
-        text += new
-    assert ours == text[len(prompt) :]
+    assert ours == reference.greedy(peer, prompt, TOKENS)
     assert len(set(ours)) > 8
+
+    prompts = [prompt + ours[:length] for length in range(0, 32, 4)]
+    limits = {"context_length": 96, "cache_tokens": 128, "max_step_tokens": 16}
+    with smalti.Generator(model, device="cpu", **limits) as generator:
+        sampling = smalti.Sampling(temperature=0)
+        requests = [generator.submit(it, sampling, max_tokens=32) for it in prompts]
+        expected = [ours[length : length + 32] for length in range(0, 32, 4)]
+        assert tokens_of(generator, *requests) == expected
+        assert generator.statistics().preemptions > 0

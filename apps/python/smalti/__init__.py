@@ -9,8 +9,9 @@ session = ort.InferenceSession("model.onnx")
 from smalti import _native
 from smalti._binding import IOBinding
 from smalti._budget import BudgetReport, build_engine, quantize_model
-from smalti._errors import Error, InvalidInput, Unsupported
+from smalti._errors import Error, InvalidInput, Overloaded, PromptTooLong, Unsupported
 from smalti._foreign_options import watch_onnxruntime as _watch_onnxruntime
+from smalti._generation import Generator, GeneratorStatistics, Sampling, TokenEvent
 from smalti._native import load_plugin
 from smalti._onnxruntime import (
     ExecutionMode,
@@ -34,6 +35,8 @@ __all__ = [
     "Error",
     "ExecutionMode",
     "ExecutionOrder",
+    "Generator",
+    "GeneratorStatistics",
     "GraphOptimizationLevel",
     "IOBinding",
     "InferenceSession",
@@ -41,8 +44,12 @@ __all__ = [
     "ModelMetadata",
     "NodeArg",
     "OrtValue",
+    "Overloaded",
+    "PromptTooLong",
     "RunOptions",
+    "Sampling",
     "SessionOptions",
+    "TokenEvent",
     "Unsupported",
     "build_engine",
     "devices",

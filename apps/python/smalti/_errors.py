@@ -8,3 +8,11 @@ class InvalidInput(Error, ValueError):
 
 class Unsupported(Error, NotImplementedError):
     """It is valid, and this version or this machine cannot run it."""
+
+
+class PromptTooLong(InvalidInput):
+    """A prompt leaves no room in the model's context for a token."""
+
+
+class Overloaded(Error):
+    """Too many requests are waiting. The same one may be accepted later."""

@@ -5,10 +5,16 @@ from typing import Any
 from numpy.typing import NDArray
 
 from smalti._budget import Request
+from smalti._generation import FinishReason
 from smalti._options import Overrides, RunOptions
 
 # Name, element type, shape, whether it is a sequence, whether it is optional
 _Port = tuple[str, str, list[int | str], bool, bool]
+
+# TokenEvent's fields
+_Event = tuple[
+    int, int | None, float | None, list[tuple[int, float]], FinishReason | None, str | None
+]
 
 version: str
 
@@ -76,3 +82,31 @@ class Runner:
     def reset_states(self) -> None: ...
     def read_state(self, name: str, /) -> NDArray[Any]: ...
     def write_state(self, name: str, value: object, /) -> None: ...
+
+class Generator:
+    @staticmethod
+    def load(
+        path: str | os.PathLike[str],
+        device: str,
+        precision: str,  # Empty for the default
+        threads: int,
+        limits: dict[str, int],
+        prefix_caching: bool,
+        /,
+    ) -> Generator: ...
+    def context_length(self) -> int: ...
+    def vocabulary_size(self) -> int: ...
+    def device(self) -> str: ...
+    def statistics(self) -> tuple[int, ...]: ...
+    def submit(
+        self,
+        prompt: Iterable[int],
+        stop_tokens: Iterable[int],
+        settings: dict[str, Any],  # Sampling's fields, max_tokens and logprobs
+        masked: bool,
+        /,
+    ) -> int: ...
+    def wait(self, timeout: float | None, /) -> list[_Event]: ...
+    def cancel(self, request: int, /) -> None: ...
+    def set_mask(self, request: int, mask: bytes, /) -> None: ...
+    def close(self) -> None: ...

@@ -52,15 +52,21 @@ DecodeAttentionTask::DecodeAttentionTask(Builder& b, const Stage& stage, int64_t
 
   const Expr &length = anchor.key.extent(), cached = cachedKeysOf(anchor);
   const int64_t ofCache = shares > 1 && cached != length ? shares - 1 : shares;
-  const Expr each = ceilDivide(cached, ofCache * multiple) * multiple;
+  Expr first = 0, end = cached;
+  if (anchor.ranges) {
+    const auto index = [&](const Expr& it) { return b.keep(cast(point(it), ElementType::Index)); };
+    first = index(anchor.ranges->first);
+    end = minimum(index(anchor.ranges->end), cached);
+  }
+  const Expr each = ceilDivide(maximum(end - first, 0), ofCache * multiple) * multiple;
   // Over a shorter axis, the operands lose their choice between old and new.
   const Expr key = b.newAxis(cached);
   old = {substitute(anchor.keys, {anchor.key}, {key}),
          substitute(anchor.values, {anchor.key}, {key}),
          key,
          anchor.key,
-         task[0] * each,
-         minimum(task[0] * each + each, cached)};
+         first + task[0] * each,
+         minimum(first + task[0] * each + each, end)};
   fresh = {anchor.keys, anchor.values, anchor.key, anchor.key, cached, length};
 }
 

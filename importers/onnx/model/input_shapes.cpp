@@ -48,9 +48,9 @@ void InputShapes::limit(Declaration& input, const std::vector<Bounds>& limits) {
   if (limits.size() != input.shape.size()) invalidInput("{}", complaint);
   for (size_t k = 0; k < limits.size(); ++k) {
     const Expr size = input.shape[k];
-    // Only a pinned dimension is ever empty.
-    if (!size.integer() && limits[k] == Bounds{0, 0}) {
-      replace(size, 0);
+    // A dimension is never empty, unless its limits start at zero.
+    if (!size.integer() && limits[k].low == 0) {
+      replace(size, symbol(size.name(), limits[k]));
     } else if (!narrow(size, limits[k])) {
       invalidInput("{}", complaint);
     }

@@ -1,0 +1,2 @@
+smalti_test_suite(generation_tests smalti_generation smalti_test_support smalti_emulated_device)
+target_sources(generation_tests PRIVATE ../decoders/model_text.cpp)

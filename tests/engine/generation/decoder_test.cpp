@@ -1,0 +1,278 @@
+// Small decoders in each exporter's spelling generate for several requests at once. The interpreter
+// then runs the export itself on each whole text, with no cache.
+
+#include <gmock/gmock.h>
+
+#include "engine/generation/generation_loop.h"
+#include "ops/reference/interpreter.h"
+#include "tests/codegen/emulator/emulated_device.h"
+#include "tests/engine/decoders/model_text.h"
+#include "tests/support/models.h"
+
+namespace smalti::internal::tests {
+namespace {
+
+using namespace engine;
+using importers::OnnxModel;
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+using Tokens = std::vector<int32_t>;
+
+enum class Spelling : uint8_t { GroupQueryAttention, OnnxAttention, Matmuls };
+
+constexpr int64_t hidden = 64, vocabulary = 72, positions = 40, layers = 2;
+
+struct Design {
+  Spelling spelling;
+  int window = 0;
+  int bits = 0;
+  bool causal = true;
+};
+
+/// Four query heads and two key heads, of 16.
+class DecoderText {
+ public:
+  explicit DecoderText(const Design& design) : design_(design) {}
+
+  OnnxModel write() {
+    std::string x = node("Gather({}, input_ids)", text_.floats({vocabulary, hidden}, 0, 1));
+    std::string inputs, outputs;
+    for (int layer = 0; layer < layers; ++layer) {
+      const std::string norm = node("RMSNormalization({}, {})", x, text_.floats({hidden}, 1, 0.2));
+      const std::string q = product(norm, 64), k = product(norm, 32), v = product(norm, 32);
+      x = node("Add({}, {})", x, product(attend(layer, q, k, v), hidden));
+      x = node("Add({}, {})", x, node("Tanh({})", product(x, hidden)));
+      inputs += fmt::format(", float[b,2,p,16] past_k{0}, float[b,2,p,16] past_v{0}", layer);
+      // In another order, since only their structure pairs them with the inputs.
+      outputs.insert(0,
+                     fmt::format("float[b,2,t,16] next_v{0}, float[b,2,t,16] next_k{0}, ", layer));
+    }
+    text_.line(fmt::format("logits = Identity({})", product(x, vocabulary)));
+    return text_.finish(fmt::format(
+        "(int64[b,n] input_ids, int64[b,t] attention_mask, int64[b,n] position_ids{}) => "
+        "({}float[b,n,{}] logits)",
+        inputs, outputs, vocabulary));
+  }
+
+ private:
+  std::string node(std::string_view format, const auto&... operands) {
+    return text_.node(fmt::format(fmt::runtime(format), operands...));
+  }
+  std::string ints(std::string_view list) { return node("Constant<value_ints = [{}]>()", list); }
+  std::string product(const std::string& x, int64_t columns) {
+    return text_.product(x, hidden, columns, design_.bits);
+  }
+
+  std::string attend(int layer, std::string q, std::string k, std::string v) {
+    const std::string cosines = text_.floats({positions, 8}, 0, 1),
+                      sines = text_.floats({positions, 8}, 0, 1);
+    const std::string results = fmt::format("mixed{0}, next_k{0}, next_v{0}", layer);
+    std::string mixed = fmt::format("mixed{}", layer);
+    const std::string past = fmt::format("past_k{0}, past_v{0}", layer);
+    if (design_.spelling == Spelling::GroupQueryAttention) {
+      const std::string lasts =
+          node("Sub({}, {})", node("ReduceSum(attention_mask, {})", ints("1")), ints("1"));
+      text_.line(fmt::format(
+          "{} = com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2, do_rotary = 1, "
+          "local_window_size = {}>({}, {}, {}, {}, {}, {}, {}, {})",
+          results, design_.window > 0 ? design_.window : -1, q, k, v, past,
+          node("Cast<to = 6>({})", lasts),
+          node("Cast<to = 6>({})", node("Shape<start = 1>(attention_mask)")), cosines, sines));
+      return mixed;
+    }
+    for (std::string* operand : {&q, &k, &v}) {
+      *operand =
+          node("Transpose<perm = [0,2,1,3]>({})",
+               node("Reshape({}, {})", *operand, ints(operand == &q ? "0,0,4,16" : "0,0,2,16")));
+    }
+    // Positions as some exports find them: by counting the mask.
+    const std::string counts =
+        node("CumSum(attention_mask, {})", node("Constant<value_int = 1>()"));
+    const std::string keys = node("Sub({}, {})", counts, ints("1"));
+    const std::string own =
+        node("Slice({}, {}, {}, {})", keys, node("Shape<start = 2, end = 3>(past_k0)"),
+             node("Shape<start = 1>(attention_mask)"), ints("1"));
+    q = node("RotaryEmbedding({}, {}, {}, position_ids)", q, cosines, sines);
+    k = node("RotaryEmbedding({}, {}, {}, {})", k, cosines, sines, own);
+    if (design_.spelling == Spelling::OnnxAttention) {
+      const std::string keep =
+          node("Cast<to = 9>({})", node("Unsqueeze(attention_mask, {})", ints("1,2")));
+      text_.line(fmt::format("{} = Attention<is_causal = {}, softcap = 2.0>({}, {}, {}, {}, {})",
+                             results, int{design_.causal}, q, k, v, keep, past));
+    } else {
+      mixed = attendByMatmuls(layer, q, k, v, keys);
+    }
+    return node("Reshape({}, {})", node("Transpose<perm = [0,2,1,3]>({})", mixed), ints("0,0,64"));
+  }
+
+  /// With an additive mask, and a bias that falls with distance, as ALiBi's does.
+  std::string attendByMatmuls(int layer, const std::string& q, const std::string& k,
+                              const std::string& v, const std::string& keys) {
+    const auto cached = [&](char which, const std::string& fresh) {
+      text_.line(
+          fmt::format("next_{0}{1} = Concat<axis = 2>(past_{0}{1}, {2})", which, layer, fresh));
+      const std::string apart = node("Unsqueeze(next_{}{}, {})", which, layer, ints("2"));
+      return node("Reshape({}, {})", node("Expand({}, {})", apart, ints("1,1,2,1,1")),
+                  ints("0,4,-1,16"));
+    };
+    const auto real = [&](std::string_view value) {
+      return node("Constant<value_float = {}>()", value);
+    };
+    const std::string distance =
+        node("Sub({}, {})", node("Unsqueeze(position_ids, {})", ints("1,3")),
+             node("Unsqueeze({}, {})", keys, ints("1,2")));
+    const std::string seen =
+        node("And({}, {})",
+             node("GreaterOrEqual({}, {})", distance, ints(design_.causal ? "0" : "-1000")),
+             node("Less({}, {})", distance,
+                  ints(design_.window > 0 ? std::to_string(design_.window) : "1000")));
+    const std::string bias =
+        node("Mul({}, {})", node("Cast<to = 1>({})", distance), text_.floats({4, 1, 1}, -0.1, 0.1));
+    const std::string products =
+        node("MatMul({}, {})", q, node("Transpose<perm = [0,1,3,2]>({})", cached('k', k)));
+    const std::string scores = node("Add({}, {})", node("Mul({}, {})", products, real("0.25")),
+                                    node("Where({}, {}, {})", seen, bias, real("-3e38")));
+    return node("MatMul({}, {})", node("Softmax({})", scores), cached('v', v));
+  }
+
+  Design design_;
+  ModelText text_;
+};
+
+/// The export's log-probabilities of each token after each position of `tokens`.
+std::vector<std::vector<double>> logprobsOf(const OnnxModel& model, const Tokens& tokens) {
+  const int64_t length = std::ssize(tokens);
+  std::vector<Tensor> inputs;
+  for (int input = 0; input < 3; ++input) {
+    Tensor& tensor = inputs.emplace_back(ElementType::Int64, std::vector<int64_t>{1, length});
+    for (int i = 0; i < length; ++i) tensor.set(i, input == 0 ? tokens[i] : input == 1 ? 1 : i);
+  }
+  inputs.resize(3 + 2 * layers, Tensor(ElementType::Float32, {1, 2, 0, 16}));
+  const importers::Specialisation empty{
+      .shapes = {{"past_k0", {{1, 1}, {2, 2}, {0, 0}, {16, 16}}}}};
+  const Tensor logits = interpret(model.toGraph(empty), inputs).back();
+  std::vector<std::vector<double>> rows(length);
+  for (int64_t position = 0; position < length; ++position) {
+    double total = 0;
+    for (int token = 0; token < vocabulary; ++token)
+      total += std::exp(rows[position].emplace_back(logits.realAt(position * vocabulary + token)));
+    for (double& logit : rows[position]) logit -= std::log(total);
+  }
+  return rows;
+}
+
+/// Too few pages for all its requests, and steps that are shorter than their prompts.
+constexpr GeneratorOptions tight{
+    .cacheTokens = 40, .pageTokens = 4, .maxSequences = 4, .maxStepTokens = 4};
+
+void check(const Design& design, const Machine& machine) {
+  SCOPED_TRACE(machine.name);
+  const OnnxModel model = DecoderText(design).write();
+  GenerationLoop loop(DecoderRunner(model, machine.device, {machine.precision}, tight));
+  EXPECT_EQ(loop.runner().limits().contextLength, positions);
+  EXPECT_EQ(loop.runner().vocabularySize(), vocabulary);
+
+  std::map<RequestId, Tokens> texts;
+  std::map<RequestId, std::vector<TokenEvent>> events;
+  const auto generate = [&](const std::vector<Tokens>& prompts, int64_t most) {
+    // Masked ones wait at their last token, so all of them start to decode together.
+    for (const Tokens& prompt : prompts)
+      texts[loop.submit({prompt, {.seed = texts.size()}, most, {}, 2, true})] = prompt;
+    const std::vector<uint32_t> all(3, ~0U);
+    for (const auto& [id, text] : texts) loop.setMask(id, all);
+    const RequestId unmasked = loop.submit({{9}, {.seed = 9}, most, {}, 2});
+    texts[unmasked] = {9};
+    for (size_t left = prompts.size() + 1; left > 0;) {
+      for (const TokenEvent& event : loop.wait(std::nullopt)) {
+        ASSERT_EQ(event.error, "");
+        texts[event.request].push_back(event.token.value());
+        events[event.request].push_back(event);
+        if (event.request != unmasked) loop.setMask(event.request, all);
+        left -= event.finish ? 1 : 0;
+      }
+    }
+  };
+  generate({{1, 2, 3, 4, 5, 6, 7, 8, 9}}, 2);
+  generate({{1, 2, 3, 4, 5, 6, 7, 8, 70}, {1, 2, 3, 4, 0}},
+           machine.device->target().isGpu() ? 18 : Range::unlimited);
+  const GeneratorStatistics totals = loop.statistics();
+  EXPECT_EQ(totals.prefixHitTokens, 12);
+  EXPECT_GT(totals.preemptions, 0);
+
+  for (auto& [id, text] : texts) {
+    const auto expected = logprobsOf(model, text);
+    const std::vector<TokenEvent>& own = events[id];
+    Tensor actual(ElementType::Float64, {std::ssize(own), 3}),
+        wanted(actual.type(), actual.shape());
+    for (int64_t i = 0; i < std::ssize(own); ++i) {
+      const std::vector<double>& row = expected[text.size() - own.size() - 1 + i];
+      const std::pair<double, double> pairs[] = {
+          {own[i].logprob.value(), row[*own[i].token]},
+          {own[i].topLogprobs.at(0).logprob, std::ranges::max(row)},
+          {own[i].topLogprobs.at(1).logprob, row[own[i].topLogprobs[1].token]}};
+      for (int k = 0; k < 3; ++k) {
+        actual.set(i * 3 + k, pairs[k].first);
+        wanted.set(i * 3 + k, pairs[k].second);
+      }
+    }
+    EXPECT_EQ(difference(actual, wanted, toleranceOf(machine.precision)), "");
+  }
+}
+
+TEST(PagedDecoder, GroupQueryAttention) {
+  for (const Machine& machine : machines()) check({Spelling::GroupQueryAttention}, machine);
+}
+
+TEST(PagedDecoder, ASlidingWindowAndFourBitWeights) {
+  for (const Machine& machine : machines())
+    check({.spelling = Spelling::GroupQueryAttention, .window = 6, .bits = 4}, machine);
+}
+
+TEST(PagedDecoder, OnnxAttention) { check({Spelling::OnnxAttention}, machines()[0]); }
+
+TEST(PagedDecoder, MatmulsWithABiasAndAWindow) {
+  const Design design{.spelling = Spelling::Matmuls, .window = 6};
+  check(design, machines()[0]);
+  check(design, {"gfx942", emulator::openEmulatedGpu(codegen::namedTarget("gfx942")),
+                 ElementType::Float16});
+}
+
+void load(const OnnxModel& model, const GeneratorOptions& limits = tight) {
+  const DecoderRunner runner(model, machines()[0].device, {}, limits);
+}
+
+TEST(PagedDecoder, RefusesAContextBeyondTheTableOfPositions) {
+  EXPECT_THAT(
+      [] { load(DecoderText({Spelling::GroupQueryAttention}).write(), {.contextLength = 41}); },
+      ThrowsMessage<Error>(HasSubstr("41 tokens is asked for, and the model takes 40")));
+}
+
+TEST(PagedDecoder, RefusesAttentionThatIsNotCausal) {
+  for (const Spelling spelling : {Spelling::OnnxAttention, Spelling::Matmuls}) {
+    EXPECT_THAT([&] { load(DecoderText({.spelling = spelling, .causal = false}).write()); },
+                ThrowsMessage<Error>(HasSubstr("lets a token see the one after it")));
+  }
+}
+
+TEST(PagedDecoder, RefusesWhatIsNotAKvCache) {
+  const auto refusal = [](std::string_view inputs, std::string_view body, const std::string& why) {
+    const OnnxModel model = OnnxModel::fromText(fmt::format(
+        R"(<ir_version: 10, opset_import: ["": 23]> model (int64[b,n] input_ids{}) =>
+           (float[b,n,2] logits, float[b,t,2] next) <float[2,2] w = {{1,2,3,4}}, int64[1] one = {{1}}>
+           {{ x = Gather(w, input_ids) {} }})",
+        inputs, body));
+    EXPECT_THAT([&] { load(model, {.contextLength = 8}); }, ThrowsMessage<Error>(HasSubstr(why)));
+  };
+  const std::string past = ", float[b,p,2] past", kept = "next = Concat<axis = 1>(past, x) ";
+  refusal("", "logits = Relu(x) next = Neg(x)", "no inputs for past keys and values");
+  refusal(past + ", int64[b,n] token_type_ids", kept + "logits = Relu(x)",
+          "input \"token_type_ids\" is int64[b,n]: a decoder's inputs are");
+  refusal(past, "next = Concat<axis = 1>(x, past) logits = Relu(x)", "\"past\" is not a KV cache");
+  refusal(past, kept + "mean = ReduceMean(next, one) logits = Add(x, mean)",
+          "reads \"past\" other than as the keys or values of attention");
+  refusal(past, kept + "s = Einsum<equation = \"bnd,btd->bnt\">(x, next) logits = MatMul(s, next)",
+          "works on all the positions so far, and is not attention");
+}
+
+}  // namespace
+}  // namespace smalti::internal::tests
