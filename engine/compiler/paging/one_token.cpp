@@ -6,7 +6,7 @@
 #include "engine/compiler/paging/decoder_inputs.h"
 #include "engine/compiler/paging/replace_axes.h"
 #include "engine/compiler/passes/analysis/queries.h"
-#include "ops/library/common/graph_builder.h"
+#include "ops/library/common/support.h"
 
 namespace smalti::internal::engine {
 namespace {
@@ -98,7 +98,8 @@ class Rebuilder {
     });
   }
 
-  /// The body of a Map, or of the Map that a sum or a running sum of one integer is.
+  /// The body of a Map, or of one that the value amounts to: a sum or a running sum of one integer,
+  /// or a Scatter that replaces every element in order, as PyTorch's `mask[..., :n] = x` does.
   static Expr elementOf(const Value& value) {
     if (const auto* map = std::get_if<Map>(&value.definition)) return map->body;
     const auto repeated = [&](Combiner combiner, const Expr& term, const Expr& count) {
@@ -111,7 +112,12 @@ class Rebuilder {
       return repeated(it->combiner, it->body, countOf(it->inner));
     if (const auto* it = std::get_if<Scan>(&value.definition))
       return repeated(it->combiner, it->body, it->along + 1);
-    return {};
+    const auto* it = std::get_if<Scatter>(&value.definition);
+    if (it == nullptr || it->combiner || it->place != asIndices({it->update})[0]) return {};
+    const Exprs places =
+        part(axesOf(value.shape), it->batch.size(), value.shape.size() - it->slice.size());
+    if (countOf(places) != it->update.extent()) return {};
+    return substitute(it->element, {it->update}, {flat(places)});
   }
 
   const Graph& source_;
@@ -169,10 +175,10 @@ OneToken withContext(const Graph& graph, int64_t length) {
 }  // namespace
 
 OneToken traceOneToken(const importers::OnnxModel& model, int64_t contextLength) {
-  const Graph imported = importDecoder(model, {0, mostPositions - 1}, 1);
+  const int64_t most = contextLength > 0 ? contextLength : mostPositions;
+  const Graph imported = importDecoder(model, {0, most - 1}, 1);
   // Once the context's length is known, the checks and the clamps of positions fall away.
-  OneToken step =
-      withContext(imported, contextOf(withContext(imported, mostPositions), contextLength));
+  OneToken step = withContext(imported, contextOf(withContext(imported, most), contextLength));
   step.graph.requirements.clear();
   checkCausality(model);
   return step;

@@ -76,7 +76,7 @@ def tokens_of(generator: smalti.Generator, *requests: int) -> list[list[int | No
     return [[event.token for event in events] for events in events_of(generator, *requests)]
 
 
-def test_64_requests_at_once_get_onnx_runtimes_tokens(
+def test_64_requests_get_onnx_runtimes_tokens(
     model: Path, generator: smalti.Generator
 ) -> None:
     random = np.random.default_rng(1)

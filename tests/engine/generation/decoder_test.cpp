@@ -130,8 +130,16 @@ class DecoderText {
         node("Mul({}, {})", node("Cast<to = 1>({})", distance), text_.floats({4, 1, 1}, -0.1, 0.1));
     const std::string products =
         node("MatMul({}, {})", q, node("Transpose<perm = [0,1,3,2]>({})", cached('k', k)));
+    // The mask is assigned to a copy, along the keys.
+    const std::string mask =
+        node("Transpose({})", node("Where({}, {}, {})", seen, bias, real("-3e38")));
+    const std::string range = node("Range({}, {}, {})", node("Constant<value_int = 0>()"),
+                                   node("Squeeze({})", node("Shape<start = 1>(attention_mask)")),
+                                   node("Constant<value_int = 1>()"));
+    const std::string copy = node("ScatterND({}, {}, {})", node("Neg({})", mask),
+                                  node("Unsqueeze({}, {})", range, ints("1")), mask);
     const std::string scores = node("Add({}, {})", node("Mul({}, {})", products, real("0.25")),
-                                    node("Where({}, {}, {})", seen, bias, real("-3e38")));
+                                    node("Transpose({})", copy));
     return node("MatMul({}, {})", node("Softmax({})", scores), cached('v', v));
   }
 
