@@ -1,6 +1,7 @@
 #include "engine/compiler/service/specialiser.h"
 
 #include <algorithm>
+#include <unordered_map>
 
 #include "engine/support/text.h"
 #include "ops/reference/interpreter.h"
@@ -58,6 +59,38 @@ Trial<std::invoke_result_t<Trace>> tryOut(const Trace& trace) try {
 bool blamesInputs(const Trial<Segment>& trial) {
   const auto* error = std::get_if<Error>(&trial);
   return error == nullptr || error->kind() == ErrorKind::InvalidInput;
+}
+
+/// Limits that say how the run's sizes compare, where `wide` assumed the opposite. Operators take a
+/// KV cache to be shorter than the total length, say; one of 128 positions is a fixed buffer for
+/// any total up to 128, and one segment serves all of those.
+std::optional<Specialisation> withOrderKnown(Specialisation limits, const Segment& wide,
+                                             const Declarations& inputs, const Operands& operands) {
+  const auto forEachSize = [&](const auto& visit) {
+    for (SlotId slot = 0; slot < std::ssize(inputs); ++slot) {
+      const Shape& shape = wide.source[wide.source.inputs[slot].value].shape;
+      const std::span<const int64_t> sizes = operands.viewOf(slot)->shape;
+      for (size_t k = 0; k < std::min(shape.size(), sizes.size()); ++k)
+        visit(slot, shape, k, sizes[k]);
+    }
+  };
+  std::unordered_map<Expr, int64_t> actual;
+  forEachSize([&](SlotId, const Shape& shape, size_t k, int64_t size) {
+    if (shape[k].op() == Op::Symbol && size > 0) actual[shape[k]] = size;
+  });
+  for (const auto& [condition, message] : wide.requirements) {
+    if (condition.op() != Op::Less) continue;
+    const Expr &room = condition.operand(0), &used = condition.operand(1);
+    if (!actual.contains(room) || !actual.contains(used) || actual[room] < actual[used]) continue;
+    forEachSize([&](SlotId slot, const Shape& shape, size_t k, int64_t) {
+      if (shape[k] != room && shape[k] != used) return;
+      const auto entry = limits.shapes.try_emplace(inputs[slot].name, mapped(shape, &Expr::bounds));
+      Bounds& limit = entry.first->second[k];
+      limit = {shape[k] == room ? actual[room] : limit.low, std::min(limit.high, actual[room])};
+    });
+    return limits;
+  }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -171,14 +204,24 @@ Segment Specialiser::specialise(Operands& operands, const Request& request) cons
   const auto ladder = !isWhole           ? std::vector{Widest, OnesAndRealsFixed, Exact}
                       : mayPin(operands) ? std::vector{Widest, Exact}
                                          : std::vector{Widest};
+  const auto admitting = [&](Trial<Segment>& trial) {
+    SymbolValues symbols;
+    auto* made = std::get_if<Segment>(&trial);
+    return made != nullptr && made->admits(operands, symbols) ? made : nullptr;
+  };
   std::vector<Trial<Segment>> trials;
   for (const Generality generality : ladder) {
     Trial<Segment>& trial =
         trials.emplace_back(tryOut([&] { return trace(operands, request, generality); }));
-    SymbolValues symbols;
-    if (auto* made = std::get_if<Segment>(&trial);
-        made != nullptr && made->admits(operands, symbols))
-      return std::move(*made);
+    if (Segment* made = admitting(trial)) return std::move(*made);
+    const auto* wide = std::get_if<Segment>(&trial);
+    if (!isWhole || generality != Widest || wide == nullptr) continue;
+    if (const auto ordered =
+            withOrderKnown(request.limits ? *request.limits : limits_, *wide, inputs_, operands)) {
+      const Request narrower{.limits = &*ordered, .adapt = request.adapt};
+      Trial<Segment> again = tryOut([&] { return trace(operands, narrower, Widest); });
+      if (Segment* made = admitting(again)) return std::move(*made);
+    }
   }
   // Of two complaints about a whole model's sizes, the first names the input. Of an empty one, it
   // says only that a symbol is never zero.

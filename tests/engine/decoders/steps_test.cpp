@@ -254,6 +254,31 @@ TEST(Steps, OfAMergedExportAppendUnderOnePlan) {
   EXPECT_TRUE(step.lengthens);
 }
 
+TEST(Steps, InAFixedSizeCacheShareTheirCode) {
+  const importers::OnnxModel source = layerOf(Spelling::GroupQueryAttention, 0);
+  int compilations = 0;
+  Runner runner(
+      std::make_shared<CompiledModel>(source, Specialisation(), machines()[0].device,
+                                      Settings{.mayCompile = [&] { return ++compilations > 0; }}));
+  int afterFirst = 0;
+  for (const int64_t total : {70, 71, 72, 128}) {
+    const Graph pinned =
+        source.toGraph({.shapes = {{"mask", {{1, 1}, {total, total}}},
+                                   {"past_k", {{1, 1}, {2, 2}, {128, 128}, {64, 64}}}}});
+    const std::vector<Tensor> inputs = inputsFor(pinned, {{"n", 1}});
+    std::ranges::fill(inputs[1].as<int64_t>(), 1);
+    const std::vector<Tensor> expected = interpret(pinned, inputs);
+    const auto actual =
+        mapped(expected, [](const Tensor& it) { return Tensor(it.type(), it.shape()); });
+    const auto view = [](const Tensor& it) { return viewOf(it); };
+    runner.run(mapped(inputs, view), mapped(actual, view));
+    for (size_t port = 0; port < actual.size(); ++port)
+      EXPECT_EQ(difference(actual[port], expected[port], toleranceOf(ElementType::Float32)), "");
+    if (total == 70) afterFirst = compilations;
+    EXPECT_EQ(compilations, afterFirst);
+  }
+}
+
 TEST(Steps, FollowPrefillsInABatch) {
   for (const Spelling spelling : {Spelling::OnnxAttention, Spelling::GroupQueryAttention}) {
     const importers::OnnxModel source = layerOf(spelling, 0);
