@@ -76,9 +76,9 @@ def tokens_of(generator: smalti.Generator, *requests: int) -> list[list[int | No
     return [[event.token for event in events] for events in events_of(generator, *requests)]
 
 
-def test_64_requests_get_onnx_runtimes_tokens(
-    model: Path, generator: smalti.Generator
-) -> None:
+@pytest.mark.parametrize("step_tokens", [7, 100])
+def test_64_requests_get_onnx_runtimes_tokens(model: Path, step_tokens: int) -> None:
+    generator = load(model, max_step_tokens=step_tokens)
     random = np.random.default_rng(1)
     starts = random.integers(VOCABULARY, size=(3, 9))
     prompts = [[*starts[i % 3], *random.integers(VOCABULARY, size=i % 20)] for i in range(64)]

@@ -3,6 +3,8 @@
 
 #include <gmock/gmock.h>
 
+#include "codegen/templates/common/paged_attention.h"
+#include "engine/compiler/paging/paged_decoder.h"
 #include "engine/generation/generation_loop.h"
 #include "ops/reference/interpreter.h"
 #include "tests/codegen/emulator/emulated_device.h"
@@ -173,10 +175,10 @@ std::vector<std::vector<double>> logprobsOf(const OnnxModel& model, const Tokens
 constexpr GeneratorOptions tight{
     .cacheTokens = 40, .pageTokens = 4, .maxSequences = 4, .maxStepTokens = 4};
 
-void check(const Design& design, const Machine& machine) {
+void check(const Design& design, const Machine& machine, const GeneratorOptions& limits = tight) {
   SCOPED_TRACE(machine.name);
   const OnnxModel model = DecoderText(design).write();
-  GenerationLoop loop(DecoderRunner(model, machine.device, {machine.precision}, tight));
+  GenerationLoop loop(DecoderRunner(model, machine.device, {machine.precision}, limits));
   EXPECT_EQ(loop.runner().limits().contextLength, positions);
   EXPECT_EQ(loop.runner().vocabularySize(), vocabulary);
 
@@ -243,6 +245,26 @@ TEST(PagedDecoder, MatmulsWithABiasAndAWindow) {
   check(design, machines()[0]);
   check(design, {"gfx942", emulator::openEmulatedGpu(codegen::namedTarget("gfx942")),
                  ElementType::Float16});
+}
+
+TEST(PagedDecoder, TheCpuPrefillsLongerChunksInTiles) {
+  GeneratorOptions limits = tight;
+  limits.maxStepTokens = 32;
+  for (const Spelling spelling : {Spelling::GroupQueryAttention, Spelling::Matmuls}) {
+    const Design design{.spelling = spelling, .window = 6};
+    check(design, machines()[0], limits);
+
+    // The proof that tokens share their keys must survive the passes.
+    Graph trunk =
+        pageDecoder(traceOneToken(DecoderText(design).write(), 0), {4, 10, 4, 32}, {}).trunk;
+    const FusedModel model =
+        lowerGraph(std::move(trunk), machines()[0].device->target(), ElementType::Float32);
+    const auto isPaged = [](const codegen::Kernel& kernel) {
+      const auto* attention = std::get_if<Attention>(&kernel.mainStage().anchor);
+      return attention != nullptr && codegen::asPaged(*attention);
+    };
+    EXPECT_EQ(std::ranges::count_if(model.kernels, isPaged), layers);
+  }
 }
 
 void load(const OnnxModel& model, const GeneratorOptions& limits = tight) {

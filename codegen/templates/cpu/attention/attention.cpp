@@ -3,6 +3,8 @@
 // them into weights relative to the largest score so far, and adds the weighted values to the
 // queries' totals, which it first rescales if that largest score has grown.
 
+#include "codegen/templates/cpu/attention/attention.h"
+
 #include <cmath>
 
 #include "codegen/llvm/expand_math.h"
@@ -21,9 +23,15 @@ constexpr int64_t mostQueriesInPlace = 4;
 /// An exponential and the passes round it, for one vector of scores.
 constexpr double cyclesPerSoftmaxVector = 8;
 
+/// Two vectors divide the usual head sizes.
+RegisterTile tileFor(const Problem& problem) {
+  return chooseTile(problem, std::get<Attention>(problem.stage.anchor).query.extent(),
+                    2 * lanesOf(problem.target, problem.stage.result.type()), {.evenRows = true});
+}
+
 class BlockedAttention {
  public:
-  explicit BlockedAttention(const Problem& problem)
+  BlockedAttention(Builder& b, const Problem& problem)
       : problem_(problem),
         attention_(std::get<Attention>(problem.stage.anchor)),
         type_(problem.stage.result.type()),
@@ -32,8 +40,7 @@ class BlockedAttention {
         keys_(attention_.key.extent()),
         depth_(attention_.depth.extent()),
         features_(attention_.feature.extent()),
-        // Two vectors divide the usual head sizes.
-        tile_(chooseTile(problem, queries_, 2 * lanes_, {.evenRows = true})),
+        tile_(tileFor(problem)),
         keyBlock_(
             roundUp(divideUp(size(keys_), divideUp(size(keys_), mostKeysInBlock)), tile_.columns)),
         queryPitch_(pitchFor(problem.target, type_, size(depth_))),
@@ -43,13 +50,20 @@ class BlockedAttention {
         // A copy pays only if it is read several times, which in a decode step it is not.
         stagesKeys_(size(queries_) > mostQueriesInPlace || keysAdjacent_),
         stagesValues_(size(queries_) > tile_.rows),
-        b_(problem.stage, fmt::format("attention_{}x{}", tile_.rows, tile_.columns)) {}
+        b_(b) {}
 
-  Program write() {
+  void writeTasks() {
     const int64_t block = queriesInBlock();
     const Exprs task = b_.tasks({countOf(attention_.batch), ceilDivide(queries_, block)});
     head_ = Point().within(attention_.batch, task[0]);
-    const Share queries(queries_, block, task[1]);
+    attend(Share(queries_, block, task[1]), block);
+  }
+
+  void writeWhole() { attend(Share(0, queries_), roundUp(size(queries_), tile_.rows)); }
+
+ private:
+  /// `block` is the most rows that the tiles of `queries` have.
+  void attend(const Share& queries, int64_t block) {
     const Expr rowTiles = ceilDivide(queries.count, tile_.rows);
     firstQuery_ = queries.first;
     stagedQueries_ = b_.scratch(type_, block * queryPitch_);
@@ -80,10 +94,8 @@ class BlockedAttention {
       });
     });
     b_.loop(queries.count, [&](const Expr& row) { finishRow(row); });
-    return b_.finish(problem_.sizes);
   }
 
- private:
   int64_t size(const Expr& extent) const { return mostOf(extent, problem_.sizes); }
   Expr number(double value) const { return realConstant(type_, value); }
 
@@ -317,7 +329,7 @@ class BlockedAttention {
   bool keysAdjacent_;
   bool stagesKeys_;
   bool stagesValues_;
-  Builder b_;
+  Builder& b_;
 
   Point head_;
   Expr firstQuery_;
@@ -335,10 +347,20 @@ class BlockedAttention {
 };
 
 }  // namespace
+
+void attendInTiles(Builder& b, const Problem& problem) {
+  BlockedAttention(b, problem).writeWhole();
+}
+
 }  // namespace cpu
 
 Candidates cpuAttentionCandidates(const Problem& problem) {
-  return {[=] { return cpu::BlockedAttention(problem).write(); }};
+  return {[=] {
+    const cpu::RegisterTile tile = cpu::tileFor(problem);
+    Builder b(problem.stage, fmt::format("attention_{}x{}", tile.rows, tile.columns));
+    cpu::BlockedAttention(b, problem).writeTasks();
+    return b.finish(problem.sizes);
+  }};
 }
 
 }  // namespace smalti::internal::codegen

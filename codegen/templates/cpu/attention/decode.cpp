@@ -5,16 +5,16 @@
 
 #include <cmath>
 
+#include "codegen/templates/cpu/attention/paged_prefill.h"
+
 namespace smalti::internal::codegen {
 namespace {
 
 constexpr int64_t blockKeys = 32;
 
-Program decodeAttention(const Problem& problem) {
-  Builder b(problem.stage, "decode_attention");
-  const DecodeAttentionTask task(b, problem.stage, 1);
+void attendAlone(Builder& b, const DecodeAttentionTask& task) {
   const Attention& anchor = task.anchor;
-  const ElementType type = problem.stage.result.type();
+  const ElementType type = task.stage.result.type();
   const int64_t depth = sizeOf({anchor.depth}, {}), features = sizeOf({anchor.feature}, {});
   const Expr d = b.arange(depth), f = b.arange(features), j = b.arange(blockKeys);
   // For each member of the group.
@@ -78,6 +78,12 @@ Program decodeAttention(const Problem& problem) {
         b, member, f,
         {b.load(largests, member), b.load(totals, member), b.load(mixeds, member * features + f)});
   });
+}
+
+Program decodeAttention(const Problem& problem) {
+  Builder b(problem.stage, "decode_attention");
+  const DecodeAttentionTask task(b, problem.stage, 1);
+  b.when(cpu::attendToRun(b, problem, task), [&] { attendAlone(b, task); });
   return b.finish(problem.sizes);
 }
 

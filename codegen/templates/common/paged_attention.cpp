@@ -1,0 +1,29 @@
+#include "codegen/templates/common/paged_attention.h"
+
+#include "codegen/templates/common/decode_attention.h"
+
+namespace smalti::internal::codegen {
+
+std::optional<PagedKeys> asPaged(const Attention& attention) {
+  if (!isDecodeAttention(attention) || !attention.ranges || attention.batch.empty())
+    return std::nullopt;
+  const Expr& end = attention.ranges->end;
+  if (end.op() != Op::Cast || end.operand(0).type() != ElementType::Index) return std::nullopt;
+  PagedKeys paged{.token = attention.batch[0], .position = end.operand(0) - 1};
+  // A key after the position stands for the one at it.
+  const Exprs operands = mapped(Exprs{attention.keys, attention.values}, [&](const Expr& it) {
+    return substitute(it, {minimum(attention.key, paged.position)}, {attention.key});
+  });
+  for (const Expr& read : nodesOf(operands, Op::Load)) {
+    if (collect(read, Op::Axis) == Exprs{paged.token}) paged.sequence = read;
+  }
+  if (!paged.sequence.defined() || collect(paged.position, Op::Axis) != Exprs{paged.token})
+    return std::nullopt;
+  for (const Expr& operand : operands) {
+    const Expr any = variable(0, paged.sequence.type());
+    if (contains(substitute(operand, {paged.sequence}, {any}), paged.token)) return std::nullopt;
+  }
+  return paged;
+}
+
+}  // namespace smalti::internal::codegen
