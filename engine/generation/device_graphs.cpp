@@ -18,7 +18,7 @@ DeviceGraphs::DeviceGraphs(std::vector<Graph> graphs,
             product(std::span(value.shape).subspan(1)).bounds().high * bytesOf(value.type);
       }
     }
-    const GraphUse use{.compilesAhead = true, .isAlone = true};
+    const GraphUse use{.compilesAhead = true, .isAlone = true, .plansPerBucket = true};
     executors_.emplace_back(std::make_shared<CompiledGraph>(std::exchange(graph, {}), service, use),
                             flights_, arena_, service->settings.stepByStep);
   }

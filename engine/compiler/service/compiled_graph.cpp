@@ -106,6 +106,7 @@ CompiledGraph::CompiledGraph(Graph graph, std::shared_ptr<CompileService> servic
   if (general_.model.regime.includesAllSizes()) source_ = {};
   symbols_ = symbolsOf(general_.model.graph);
   traits_ = {std::move(use.appends), use.lengthens && onlyGrows(general_.model, symbols_)};
+  plansPerBucket_ = use.plansPerBucket && onlyGrows(general_.model, symbols_);
   if (!use.compilesAhead && !symbols_.empty()) return;
 
   auto buckets =
@@ -143,7 +144,8 @@ const CompiledGraph::Lowering& CompiledGraph::loweringFor(const SymbolValues& li
     found = others_.insert(found, lower(source_, limits));
     shareConstants(found->model.graph, general_.model.graph);
   }
-  return traits_.lengthens && !onlyGrows(found->model, symbols_) ? general_ : *found;
+  const bool sharesPlans = traits_.lengthens || plansPerBucket_;
+  return sharesPlans && !onlyGrows(found->model, symbols_) ? general_ : *found;
 }
 
 Bucket CompiledGraph::write(const SymbolValues& limits) const {
@@ -171,7 +173,8 @@ void CompiledGraph::install(std::vector<Bucket> buckets,
 }
 
 SymbolValues CompiledGraph::plannedSizes(const SymbolValues& sizes) const {
-  return traits_.lengthens ? roomFor(symbols_, sizes) : sizes;
+  if (traits_.lengthens) return roomFor(symbols_, sizes);
+  return plansPerBucket_ ? bucketOf(symbols_, sizes) : sizes;
 }
 
 std::shared_ptr<const Bucket> CompiledGraph::findOrCompile(const SymbolValues& planned) const {

@@ -16,6 +16,8 @@ struct GraphUse {
   bool compilesAhead = false;
   /// Whether no other graph is likely to want its weights.
   bool isAlone = false;
+  /// Whether its sizes differ in most runs. Each bucket then has one schedule, for its limits.
+  bool plansPerBucket = false;
 };
 
 /// A graph's code. It is lowered for each regime, and compiled for each bucket, when a run first
@@ -56,6 +58,7 @@ class CompiledGraph final : public GraphCode {
   Graph source_;      ///< Empty unless there are other regimes
   Exprs symbols_;
   GraphTraits traits_;
+  bool plansPerBucket_ = false;
 
   /// Guards the rest, which only remembers what can be made again.
   mutable ForkSafeMutex mutex_;

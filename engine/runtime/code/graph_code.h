@@ -79,7 +79,7 @@ class GraphCode {
   /// The runtime reads its ports and requirements, and no definition.
   virtual const Graph& graph() const = 0;
   virtual const GraphTraits& traits() const = 0;
-  /// If the graph lengthens, the plan's symbols may exceed `sizes`.
+  /// The plan's symbols may exceed `sizes`, as they do if the graph lengthens.
   virtual std::shared_ptr<const Schedule> scheduleFor(const SymbolValues& sizes) const = 0;
   /// Afterwards the schedule for the bench's sizes does not want tuning.
   virtual void tune(const Workbench&) const {}

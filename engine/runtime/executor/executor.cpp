@@ -73,11 +73,12 @@ void Executor::bind() {
 
   if (prepared.bound.empty()) {
     prepared.launches.clear();
+    const bool hasRoom = plan.symbols != prepared.symbols;
     for (const Step& step : plan.steps) {
       const KernelCode& kernel = *kernels[step.kernel];
       Launch& launch = prepared.launches.emplace_back(
           makeLaunch(kernel, step, plan.symbols, addresses_, faults + step.kernel));
-      if (code_->traits().lengthens) bindSizes(launch, kernel, prepared.symbols);
+      if (hasRoom) bindSizes(launch, kernel, prepared.symbols);
     }
     prepared.recording = flights_.queue().record(prepared.launches, stepByStep_);
   } else {

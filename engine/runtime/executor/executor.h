@@ -58,7 +58,7 @@ class Executor {
   };
   /// What is kept for one set of sizes.
   struct Prepared : Sizes {
-    /// If the graph lengthens, it is for larger sizes, and runs at other sizes share all below.
+    /// It may be for larger sizes, and runs at other sizes then share all below.
     std::shared_ptr<const Schedule> schedule;
     const FaultWords* faults = nullptr;
     bool resized = false;  ///< Since the recording was bound

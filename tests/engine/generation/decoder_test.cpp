@@ -9,6 +9,7 @@
 #include "ops/reference/interpreter.h"
 #include "tests/codegen/emulator/emulated_device.h"
 #include "tests/engine/decoders/model_text.h"
+#include "tests/engine/generation/late_device.h"
 #include "tests/support/models.h"
 
 namespace smalti::internal::tests {
@@ -265,6 +266,54 @@ TEST(PagedDecoder, TheCpuPrefillsLongerChunksInTiles) {
     };
     EXPECT_EQ(std::ranges::count_if(model.kernels, isPaged), layers);
   }
+}
+
+TEST(PagedDecoder, AGpuGetsEachStepBeforeTheLastIsRead) {
+  const auto device = std::make_shared<LateDevice>(machines()[2].device);
+  check({Spelling::GroupQueryAttention}, {"late", device, machines()[2].precision});
+  EXPECT_GT(device->record.overlaps, 10);
+  EXPECT_LE(device->record.recordings, 6);  // Three graphs, each with buckets of 1 and 4
+}
+
+TEST(PagedDecoder, AStepThatFailsEndsOnlyItsOwnRequests) {
+  const auto device = std::make_shared<LateDevice>(machines()[1].device);
+  GenerationLoop loop(DecoderRunner(DecoderText({Spelling::GroupQueryAttention}).write(), device,
+                                    {machines()[1].precision}, tight));
+  const auto next = [&] { return loop.wait(std::chrono::minutes(1)).at(0); };
+  const GenerationRequest request{
+      .prompt = {1, 2, 3}, .sampling = {.temperature = 0}, .maxTokens = 1};
+  loop.submit(request);
+  const std::optional<int32_t> token = next().token;
+  device->record.fails = true;
+  loop.submit(request);
+  EXPECT_EQ(next().error, "the launch failed");
+  loop.submit(request);
+  EXPECT_EQ(next().token, token.value());
+  EXPECT_EQ(loop.statistics().pagesUsed, 0);
+}
+
+TEST(PagedDecoder, ABadIndexFailsItsStepAndSparesTheNext) {
+  // It has logits for three tokens, and embeddings for two.
+  const OnnxModel model = OnnxModel::fromText(R"(
+      <ir_version: 11, opset_import: ["": 23]>
+      model (int64[b,n] input_ids, float[b,1,p,2] k, float[b,1,p,2] v)
+          => (float[b,n,3] logits, float[b,1,t,2] next_k, float[b,1,t,2] next_v)
+      <float[2,2] table = {1,2,3,4}, float[2,3] head = {0,1,0,0,2,0}> {
+        x = Gather(table, input_ids)
+        y, next_k, next_v = Attention<is_causal = 1, q_num_heads = 1, kv_num_heads = 1>(x, x, x, "", k, v)
+        logits = MatMul(y, head)
+      })");
+  GenerationLoop loop(DecoderRunner(model, std::make_shared<LateDevice>(machines()[2].device), {},
+                                    {.contextLength = 8, .maxStepTokens = 1}));
+  for (const int32_t token : {2, 0}) loop.submit({{token}, {.temperature = 0}, 3});
+  std::vector<TokenEvent> events;
+  while (events.size() < 4) {
+    const std::vector<TokenEvent> more = loop.wait(std::chrono::minutes(1));
+    ASSERT_FALSE(more.empty());
+    events.insert(events.end(), more.begin(), more.end());
+  }
+  EXPECT_THAT(events[0].error, HasSubstr("an index is out of range"));
+  EXPECT_THAT(mapped(events, &TokenEvent::token), testing::ElementsAre(std::nullopt, 1, 1, 1));
 }
 
 void load(const OnnxModel& model, const GeneratorOptions& limits = tight) {
