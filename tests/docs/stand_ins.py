@@ -15,19 +15,20 @@ ENCODER = """(int64[batch,length] input_ids, int64[batch,length] attention_mask)
 }"""
 
 DECODER = """(int64[1,new] input_ids, int64[1,total] attention_mask,
-    float[1,past,64] "past_key_values.0.key")
-    => (float[1,new,100] logits, float[1,total,64] "present.0.key") {
-  embedded = Gather(table, input_ids)
-  "present.0.key" = Concat<axis = 1>("past_key_values.0.key", embedded)
-  mask = Cast<to = 1>(attention_mask)
-  context = MatMul(mask, "present.0.key")
-  hidden = Add(embedded, context)
+    float[1,1,past,64] "past_key_values.0.key", float[1,1,past,64] "past_key_values.0.value")
+    => (float[1,new,100] logits, float[1,1,total,64] "present.0.key",
+        float[1,1,total,64] "present.0.value") {
+  x = Gather(table, input_ids)
+  mask = Cast<to = 9>(attention_mask)
+  hidden, "present.0.key", "present.0.value" =
+      Attention<is_causal = 1, q_num_heads = 1, kv_num_heads = 1>(
+          x, x, x, mask, "past_key_values.0.key", "past_key_values.0.value")
   logits = MatMul(hidden, head)
 }"""
 
 
 def write_model(path: Path, graph: str, **weights: tuple[int, ...]) -> None:
-    model = onnx.parser.parse_model('<ir_version: 10, opset_import: ["" : 21]> model ' + graph)
+    model = onnx.parser.parse_model('<ir_version: 11, opset_import: ["" : 23]> model ' + graph)
     random = np.random.default_rng(0)
     for name, shape in weights.items():
         values = random.normal(size=shape).astype(np.float32)
