@@ -10,8 +10,12 @@ GenerationLoop::GenerationLoop(DecoderRunner runner)
       seeds_(std::random_device()()),
       thread_([this] { run(); }) {}
 
-std::unique_lock<std::mutex> GenerationLoop::locked() const {
+void GenerationLoop::checkProcess() const {
   if (!isInItsProcess()) unsupported("a generator does not work in a forked child; load it there");
+}
+
+std::unique_lock<std::mutex> GenerationLoop::locked() const {
+  checkProcess();
   return std::unique_lock(mutex_);
 }
 
@@ -103,8 +107,13 @@ void GenerationLoop::setMask(RequestId request, std::span<const uint32_t> mask) 
 }
 
 void GenerationLoop::close() {
+  checkProcess();
+  stop();
+}
+
+void GenerationLoop::stop() {
   {
-    const auto lock = locked();
+    const std::scoped_lock lock(mutex_);
     closed_ = true;
     scheduler_.cancelAll();
     changed_.notify_all();

@@ -18,7 +18,7 @@ namespace smalti::internal::engine {
 class GenerationLoop {
  public:
   explicit GenerationLoop(DecoderRunner runner);
-  ~GenerationLoop() { close(); }
+  ~GenerationLoop() { stop(); }
 
   /// Only what does not change may be read from it.
   const DecoderRunner& runner() const { return runner_; }
@@ -33,8 +33,10 @@ class GenerationLoop {
   void close();
 
  private:
+  void checkProcess() const;
   std::unique_lock<std::mutex> locked() const;
   void run();
+  void stop();
   /// Does `work` for a step, and if that throws, ends the step's requests with the error.
   bool succeeds(const Batch& batch, const std::function<void()>& work);
 

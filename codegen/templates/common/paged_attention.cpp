@@ -9,7 +9,9 @@ std::optional<PagedKeys> asPaged(const Attention& attention) {
     return std::nullopt;
   const Expr& end = attention.ranges->end;
   if (end.op() != Op::Cast || end.operand(0).type() != ElementType::Index) return std::nullopt;
-  PagedKeys paged{.token = attention.batch[0], .position = end.operand(0) - 1};
+  PagedKeys paged{.token = attention.batch[0],
+                  .sequence = integerConstant(ElementType::Int32, 0),
+                  .position = end.operand(0) - 1};
   // A key after the position stands for the one at it.
   const Exprs operands = mapped(Exprs{attention.keys, attention.values}, [&](const Expr& it) {
     return substitute(it, {minimum(attention.key, paged.position)}, {attention.key});
@@ -17,10 +19,9 @@ std::optional<PagedKeys> asPaged(const Attention& attention) {
   for (const Expr& read : nodesOf(operands, Op::Load)) {
     if (collect(read, Op::Axis) == Exprs{paged.token}) paged.sequence = read;
   }
-  if (!paged.sequence.defined() || collect(paged.position, Op::Axis) != Exprs{paged.token})
-    return std::nullopt;
+  if (collect(paged.position, Op::Axis) != Exprs{paged.token}) return std::nullopt;
+  const Expr any = variable(0, paged.sequence.type());
   for (const Expr& operand : operands) {
-    const Expr any = variable(0, paged.sequence.type());
     if (contains(substitute(operand, {paged.sequence}, {any}), paged.token)) return std::nullopt;
   }
   return paged;

@@ -13,7 +13,7 @@ namespace smalti::internal::codegen {
 /// Two tokens with the same `sequence` have the same keys and values, up to the smaller `position`.
 struct PagedKeys {
   Expr token;     ///< One of the batch axes
-  Expr sequence;  ///< An integer, over `token`: where its page table starts
+  Expr sequence;  ///< Over `token`: where its page table starts. Zero if there is only one.
   Expr position;  ///< An Index, over `token`: its last key
 };
 

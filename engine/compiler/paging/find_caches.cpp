@@ -115,7 +115,10 @@ class CacheFinder {
   }
 
   void readCaches(Attention& it) const {
-    if (it.key.extent() != position_ + 1 || !it.query.extent().integer()) return;
+    // Some exports fold the heads that share their keys into the queries. Those are a batch too.
+    const auto single = std::ranges::find(it.batch, Expr(1), &Expr::extent);
+    if (it.query.extent() != 1 && single != it.batch.end()) std::swap(it.query, *single);
+    if (it.key.extent() != position_ + 1 || it.query.extent() != 1) return;
     it.keys = fromCaches(it.keys, it.key);
     it.values = fromCaches(it.values, it.key);
     const auto mask = maskOf(it);

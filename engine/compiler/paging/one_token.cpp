@@ -68,7 +68,7 @@ class Rebuilder {
     if (const auto* constant = std::get_if<Constant>(&value.definition))
       return builder_.constant(constant->tensor);
     forEachBody(value.definition, [&](Expr& body) { body = withFormulas(body); });
-    if (const Expr body = elementOf(value); body.defined())
+    if (Expr body = elementOf(value); body.defined())
       return builder_.map(value.type, value.shape, [&](const Exprs&) { return body; });
     Array array = builder_.add(value.type, value.shape, value.definition);
     if (value.numerics.wide) builder_.keepWide(array);

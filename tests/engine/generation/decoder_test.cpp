@@ -5,6 +5,7 @@
 
 #include "codegen/templates/common/paged_attention.h"
 #include "engine/compiler/paging/paged_decoder.h"
+#include "engine/compiler/passes/analysis/queries.h"
 #include "engine/generation/generation_loop.h"
 #include "ops/reference/interpreter.h"
 #include "tests/codegen/emulator/emulated_device.h"
@@ -30,6 +31,7 @@ struct Design {
   int window = 0;
   int bits = 0;
   bool causal = true;
+  bool hasExperts = false;
 };
 
 /// Four query heads and two key heads, of 16.
@@ -44,7 +46,8 @@ class DecoderText {
       const std::string norm = node("RMSNormalization({}, {})", x, text_.floats({hidden}, 1, 0.2));
       const std::string q = product(norm, 64), k = product(norm, 32), v = product(norm, 32);
       x = node("Add({}, {})", x, product(attend(layer, q, k, v), hidden));
-      x = node("Add({}, {})", x, node("Tanh({})", product(x, hidden)));
+      x = node("Add({}, {})", x,
+               node("Tanh({})", design_.hasExperts ? mixExperts(x) : product(x, hidden)));
       inputs += fmt::format(", float[b,2,p,16] past_k{0}, float[b,2,p,16] past_v{0}", layer);
       // In another order, since only their structure pairs them with the inputs.
       outputs.insert(0,
@@ -64,6 +67,21 @@ class DecoderText {
   std::string ints(std::string_view list) { return node("Constant<value_ints = [{}]>()", list); }
   std::string product(const std::string& x, int64_t columns) {
     return text_.product(x, hidden, columns, design_.bits);
+  }
+
+  /// Two of four for each token, which takes a sort, a scatter, a scan, and every kind of matmul.
+  std::string mixExperts(const std::string& x) {
+    const std::string gates = "gates" + x, picks = "picks" + x;
+    text_.line(fmt::format("{}, {} = TopK({}, {})", gates, picks,
+                           node("Softmax({})", product(x, 4)), ints("2")));
+    const std::string shares =
+        node("ScatterElements<axis = 2>({}, {}, {})", product(x, 4), picks,
+             node("CumSum({}, {})", gates, node("Constant<value_int = 2>()")));
+    const std::string columns = node("MatMul({}, {})", text_.floats({4 * hidden, hidden}, 0, 0.2),
+                                     node("Unsqueeze({}, {})", x, ints("3")));
+    const std::string mixed = node("MatMul({}, {})", node("Unsqueeze({}, {})", shares, ints("2")),
+                                   node("Reshape({}, {})", columns, ints("0,0,4,64")));
+    return node("Squeeze({}, {})", mixed, ints("2"));
   }
 
   std::string attend(int layer, std::string q, std::string k, std::string v) {
@@ -241,6 +259,11 @@ TEST(PagedDecoder, ASlidingWindowAndFourBitWeights) {
 
 TEST(PagedDecoder, OnnxAttention) { check({Spelling::OnnxAttention}, machines()[0]); }
 
+TEST(PagedDecoder, EachTokenPicksItsOwnExperts) {
+  for (const int machine : {0, 2})
+    check({.spelling = Spelling::GroupQueryAttention, .hasExperts = true}, machines()[machine]);
+}
+
 TEST(PagedDecoder, MatmulsWithABiasAndAWindow) {
   const Design design{.spelling = Spelling::Matmuls, .window = 6};
   check(design, machines()[0]);
@@ -290,6 +313,43 @@ TEST(PagedDecoder, AStepThatFailsEndsOnlyItsOwnRequests) {
   loop.submit(request);
   EXPECT_EQ(next().token, token.value());
   EXPECT_EQ(loop.statistics().pagesUsed, 0);
+}
+
+TEST(PagedDecoder, HeadsMayBeFoldedIntoTheQueriesOfOneToken) {
+  ModelText text;
+  text.line(fmt::format(R"(
+      q = Gather({}, input_ids)
+      x = Gather({}, input_ids)
+      next = Concat<axis = 1>(past, x)
+      s = Einsum<equation = "bnhd,btd->bht">(q, next)
+      w = Softmax(s)
+      y = MatMul(w, next)
+      logits = Flatten(y))",
+                        text.floats({8, 2, 4}, 0, 2), text.floats({8, 4}, 0, 2)));
+  const OnnxModel model = text.finish(
+      "(int64[1,1] input_ids, float[1,p,4] past) => (float[1,8] logits, float[1,t,4] next)");
+  const Graph trunk = pageDecoder(traceOneToken(model, 8), {4, 2, 1, 4}, {}).trunk;
+  EXPECT_TRUE(std::ranges::any_of(trunk.values, [](const internal::Value& value) {
+    return is<Attention>(value) && codegen::asPaged(std::get<Attention>(value.definition));
+  }));
+
+  const Tokens prompt{3, 1, 4};
+  std::vector<Tensor> results{{}, Tensor(ElementType::Float32, {1, 0, 4})};
+  for (int64_t past = 0; past < std::ssize(prompt); ++past) {
+    Tensor token(ElementType::Int64, {1, 1});
+    token.set(0, prompt[past]);
+    results = interpret(model.toGraph({.shapes = {{"past", {{1, 1}, {past, past}, {4, 4}}}}}),
+                        {token, results[1]});
+  }
+  GenerationLoop loop(
+      DecoderRunner(model, machines()[0].device, {}, {.contextLength = 8, .maxStepTokens = 4}));
+  loop.submit({.prompt = prompt, .maxTokens = 1, .logprobs = 8});
+  const std::vector<TokenLogprob> top = loop.wait(std::nullopt).at(0).topLogprobs;
+  ASSERT_EQ(top.size(), 8);
+  for (const auto& [token, logprob] : top) {
+    EXPECT_NEAR(logprob - top[0].logprob,
+                results[0].realAt(token) - results[0].realAt(top[0].token), 1e-5);
+  }
 }
 
 TEST(PagedDecoder, ABadIndexFailsItsStepAndSparesTheNext) {
