@@ -18,7 +18,7 @@ set(package ${PROJECT_BINARY_DIR}/python/smalti)
 set_target_properties(smalti_python PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package})
 file(MAKE_DIRECTORY ${package}/capi)
 file(GLOB modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/smalti
-  smalti/*.* smalti/capi/*.py)
+  smalti/*.* smalti/capi/*.py smalti/text)
 foreach(module ${modules})
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/smalti/${module} ${package}/${module} SYMBOLIC)
 endforeach()

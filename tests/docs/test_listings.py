@@ -14,6 +14,8 @@ import pytest
 from pages import PAGES, ROOT, Listing, each_page, listings_of, name_of, prose_of
 from stand_ins import write_stand_ins
 
+from tests.apps.server.harness import TEXT_COMMAND
+
 BUILD = ROOT / "build"
 LISTINGS = [listing for page in PAGES for listing in listings_of(page)]
 SCRIPTS = [listing for listing in LISTINGS if listing.language in ("sh", "python")]
@@ -135,7 +137,9 @@ def test_cpp_listings_compile() -> None:
 @functools.cache
 def flags_of(command: str) -> set[str]:
     program, *words = command.split()
-    return set(re.findall(r"--[\w-]+", call(BUILD / "bin" / program, *words, "--help")))
+    start = TEXT_COMMAND if program == "smalti-text" else [BUILD / "bin" / program]
+    helped = call("env", f"PYTHONPATH={BUILD / 'python'}", *start, *words, "--help")
+    return set(re.findall(r"--[\w-]+", helped))
 
 
 def test_scripts_name_real_flags_and_modules() -> None:
@@ -146,7 +150,7 @@ def test_scripts_name_real_flags_and_modules() -> None:
             continue
         call("bash", "-n", given=listing.code)
         code = re.sub(r"\\\n|#.*", "", listing.code)
-        for command, rest in re.findall(r"\b(smalti-serve|smalti [a-z]+) (.*)", code):
+        for command, rest in re.findall(r"\b(smalti-serve|smalti(?:-text)? [a-z]+) (.*)", code):
             assert {*re.findall(r"--[\w-]+", rest)} <= flags_of(command), listing.place
         for module in re.findall(r"-m ((?:models|tests)\.[\w.]+)", code):
             path = ROOT / module.replace(".", "/")
@@ -157,6 +161,7 @@ def test_the_reference_has_every_flag() -> None:
     commands = re.findall(r"^  ([a-z]+) ", call(BUILD / "bin/smalti", "--help"), re.MULTILINE)
     assert "run" in commands
     flags = flags_of("smalti-serve").union(*(flags_of(f"smalti {it}") for it in commands))
+    flags |= flags_of("smalti-text serve")
     reference = "".join(page.read_text() for page in PAGES if page.parent.name == "reference")
     assert not flags - {*re.findall(r"--[\w-]+", reference)}
 

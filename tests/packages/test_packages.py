@@ -15,7 +15,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.apps.server.harness import DEMO, ROOT, serving
+from tests.apps.server.harness import DEMO, ROOT, running, serving
+from tests.apps.text.encoders import write_embedder
 
 pytestmark = pytest.mark.full
 
@@ -102,6 +103,11 @@ def test_the_archive() -> None:
 
 def test_the_wheel() -> None:
     check_pip(package("*.whl"))
+    call("venv/bin/pip", "install", "--no-compile", f"{package('*.whl')}[text]")
+    model = write_embedder(Path("embedder"))
+    # This keeps the checkout's package out of its sight.
+    with running("env", "-u", "PYTHONPATH", "venv/bin/smalti-text", "serve", model) as server:
+        assert server.call("/v1/embeddings", {"model": "embedder", "input": "a"}).status == 200
 
 
 def test_pip_from_git(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:

@@ -1,4 +1,4 @@
-"""Starts smalti-serve on loopback, and speaks to it with the standard library."""
+"""Starts a server on loopback, and speaks to it with the standard library."""
 
 import contextlib
 import http.client
@@ -7,6 +7,7 @@ import os
 import re
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -16,6 +17,8 @@ from typing import Any
 
 ROOT = Path(__file__).parents[3]
 PROGRAM = Path(os.environ.get("SMALTI_SERVE", ROOT / "build/bin/smalti-serve"))
+TEXT_COMMAND = sys.executable, "-m", "smalti.text"
+CACHE = ROOT / "build/test-cache"
 DEMO = ROOT / "models/demo"
 
 TWICE = "(float[n,k] x) => (float[n,k] y) { y = Add(x, x) }"
@@ -62,7 +65,9 @@ class Answer:
         return self.json["outputs"][0]["data"]
 
     def refuses(self, status: int, words: str) -> bool:
-        assert (self.status, words in self.json["error"]) == (status, True), self.body
+        error = self.json["error"]  # KServe's is a string, and OpenAI's an object
+        message = error if isinstance(error, str) else error["message"]
+        assert (self.status, words in message) == (status, True), self.body
         return True
 
 
@@ -100,20 +105,31 @@ class Server:
     def metric(self, name: str) -> float:
         """The sum of its samples."""
         text = self.call("/metrics").body.decode()
-        return sum(map(float, re.findall(rf"^smalti_{name}{{.*}} (\S+)$", text, re.MULTILINE)))
+        return sum(map(float, re.findall(rf"^smalti_{name}(?:{{.*}})? (\S+)$", text, re.MULTILINE)))
+
+
+def serving(
+    folder: Path, *flags: object, program: Path = PROGRAM, cache: Path = CACHE
+) -> contextlib.AbstractContextManager[Server]:
+    return running(program, folder, *flags, cache=cache)
+
+
+def serving_text(*arguments: object) -> contextlib.AbstractContextManager[Server]:
+    return running(*TEXT_COMMAND, "serve", *arguments)
+
+
+def environment_of(cache: Path = CACHE) -> dict[str, str]:
+    return os.environ | {"SMALTI_CACHE_DIR": str(cache), "PYTHONPATH": str(ROOT / "build/python")}
 
 
 @contextlib.contextmanager
-def serving(
-    folder: Path, *flags: object, program: Path = PROGRAM, cache: Path = ROOT / "build/test-cache"
-) -> Iterator[Server]:
+def running(*words: object, cache: Path = CACHE) -> Iterator[Server]:
     """Ends it with SIGTERM, after which it must exit with 0."""
-    environment = os.environ | {"SMALTI_CACHE_DIR": str(cache)}
-    device = () if "--device" in flags else ("--device", "cpu")
-    command = [str(word) for word in (program, folder, "--port", 0, *device, *flags)]
+    device = () if "--device" in words else ("--device", "cpu")
+    command = [str(word) for word in (*words, "--port", 0, *device)]
     with tempfile.NamedTemporaryFile("a") as file:
         log = Path(file.name).read_text
-        process = subprocess.Popen(command, stderr=file, env=environment)
+        process = subprocess.Popen(command, stderr=file, env=environment_of(cache))
         try:
             wait_until(lambda: process.poll() is not None or "listening on" in log())
             listening = re.search(r"listening on http://127\.0\.0\.1:(\d+)", log())

@@ -1,0 +1,43 @@
+import argparse
+import logging
+import sys
+
+from smalti._errors import Error, InvalidInput, Unsupported
+from smalti.text._cli.arguments import model_options, parse_arguments
+from smalti.text._models.folder import read_text
+from smalti.text._server.access import is_loopback
+from smalti.text._server.app import create_app
+from smalti.text._server.listen import bind, listen
+from smalti.text._server.refusal import log
+from smalti.text._server.settings import ServerOptions
+
+
+def _serve(arguments: argparse.Namespace) -> None:
+    listener = bind(arguments.host, arguments.port)
+    is_local = is_loopback(listener.getsockname()[0])
+    server = ServerOptions(
+        token=read_text(arguments.token_file).strip() if arguments.token_file else None,
+        allowed_hosts=arguments.allowed_host or ([] if is_local else ["*"]),
+        max_body=arguments.max_body,
+        max_memory=arguments.max_memory,
+        client_timeout=arguments.client_timeout,
+        request_timeout=arguments.request_timeout,
+    )
+    app = create_app(arguments.models, model_options(arguments), server)
+    listen(app, listener, arguments.max_connections, server.client_timeout)
+
+
+def main() -> None:
+    """Exits with the statuses of the smalti command."""
+    arguments = parse_arguments()
+    logging.basicConfig(format="smalti-text: %(message)s")
+    log.setLevel(logging.INFO)
+    try:
+        _serve(arguments)
+    except Error as error:
+        log.error("%s", error)
+        sys.exit(
+            2 if isinstance(error, InvalidInput) else 3 if isinstance(error, Unsupported) else 1
+        )
+    except KeyboardInterrupt:
+        sys.exit(130)

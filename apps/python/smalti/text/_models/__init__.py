@@ -1,0 +1,1 @@
+"""From text to tokens and back, for one model. Nothing here knows of HTTP."""

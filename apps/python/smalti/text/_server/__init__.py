@@ -1,0 +1,1 @@
+"""OpenAI's API over the models, and what guards it."""
