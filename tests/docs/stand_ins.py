@@ -1,5 +1,6 @@
 """Small files under the names that listings give to the reader's own."""
 
+import shlex
 import shutil
 from pathlib import Path
 
@@ -7,6 +8,9 @@ import numpy as np
 import onnx
 import onnx.parser
 from pages import ROOT
+
+from tests.apps.server.harness import TEXT_COMMAND
+from tests.apps.text.decoders import write_decoder
 
 ENCODER = """(int64[batch,length] input_ids, int64[batch,length] attention_mask)
     => (float[batch,length,64] hidden) {
@@ -41,3 +45,6 @@ def write_stand_ins(folder: Path) -> None:
     np.save(folder / "input.npy", np.zeros((1, 3, 32, 32), np.float32))
     write_model(folder / "bert.onnx", ENCODER, table=(100, 64))
     write_model(folder / "decoder.onnx", DECODER, table=(100, 64), head=(64, 100))
+    write_decoder(folder / "smollm2")
+    (folder / "smalti-text").write_text(f'#!/bin/sh\nexec {shlex.join(TEXT_COMMAND)} "$@"\n')
+    (folder / "smalti-text").chmod(0o755)  # As the wheel installs one

@@ -67,14 +67,16 @@ def checkout(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CURL_HOME", str(tmp_path))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setenv("PATH", f"{BUILD / 'bin'}:{Path(sys.executable).parent}", prepend=":")
+    monkeypatch.setenv(
+        "PATH", f"{BUILD / 'bin'}:{Path(sys.executable).parent}:{tmp_path}", prepend=":"
+    )
     monkeypatch.setenv("PYTHONPATH", str(BUILD / "python"))
     monkeypatch.setenv("SMALTI_CACHE_DIR", str(BUILD / "test-cache"))
 
 
 @contextlib.contextmanager
 def server(command: str) -> Iterator[str]:
-    """Runs a listing that starts smalti-serve, but on a free port, and gives its address."""
+    """Runs a listing that starts a server, but on a free port, and gives its address."""
     words = [*command.split(), "--port", "0"]
     with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as process:
         try:
@@ -101,7 +103,7 @@ def test_listings_run(page: Path) -> None:
                 Path(listing.argument).write_text(code)
             elif not is_run(listing):
                 continue
-            elif code.startswith("smalti-serve"):
+            elif code.startswith(("smalti-serve", "smalti-text serve")):
                 address = stack.enter_context(server(code))
             elif listing.language == "sh":
                 call("bash", "-euo", "pipefail", given=code)
@@ -161,7 +163,7 @@ def test_the_reference_has_every_flag() -> None:
     commands = re.findall(r"^  ([a-z]+) ", call(BUILD / "bin/smalti", "--help"), re.MULTILINE)
     assert "run" in commands
     flags = flags_of("smalti-serve").union(*(flags_of(f"smalti {it}") for it in commands))
-    flags |= flags_of("smalti-text serve")
+    flags |= flags_of("smalti-text serve") | flags_of("smalti-text chat")
     reference = "".join(page.read_text() for page in PAGES if page.parent.name == "reference")
     assert not flags - {*re.findall(r"--[\w-]+", reference)}
 

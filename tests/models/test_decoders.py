@@ -1,7 +1,5 @@
 """Real networks with states on the CPU, beside ONNX Runtime, which is handed each state back."""
 
-import itertools
-
 import numpy as np
 import pytest
 
@@ -28,12 +26,14 @@ def test_silero_hears_a_stream_as_onnx_runtime_does() -> None:
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["gpt2", "smollm2"])
 def test_greedy_text_is_onnx_runtimes(name: str) -> None:
-    from models.examples import generate  # needs PyTorch
-
     model = fetch(name) / "model.onnx"
     prompt = [504, 3575, 282, 4649, 314, 253]
-    session = smalti.InferenceSession(model, device="cpu", state=generate.ZOO_STATE)
-    ours = list(itertools.islice(generate.greedy(session, prompt), TOKENS))
+    session = smalti.InferenceSession(model, device="cpu", state={"past.*": "present.*"})
+    ours: list[int] = []
+    while len(ours) < TOKENS:
+        mask = np.ones((1, len(prompt + ours)), np.int64)
+        feed = {"input_ids": np.array([ours[-1:] or prompt]), "attention_mask": mask}
+        ours.append(int(session.run(["logits"], feed)[0][0, -1].argmax()))
     peer = reference.open_session(model)
     assert ours == reference.greedy(peer, prompt, TOKENS)
     assert len(set(ours)) > 8

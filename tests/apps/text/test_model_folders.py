@@ -11,7 +11,9 @@ import pytest
 import smalti
 from smalti.text import ModelOptions, create_app
 from smalti.text._models.folder import open_folder
+from smalti.text._models.load import load_models
 from tests.apps.server.harness import TEXT_COMMAND, environment_of
+from tests.apps.text.decoders import END, LENGTH, write_decoder
 from tests.apps.text.encoders import write_embedder, write_reranker
 from tests.apps.text.vocabularies import write_json
 
@@ -107,3 +109,16 @@ def test_the_command_says_what_is_wrong(tmp_path: Path) -> None:
         )
         assert (done.returncode, words in done.stderr) == (status, True), done.stderr
         assert "Traceback" not in done.stderr
+
+
+def test_takes_a_decoders_settings_from_onnxruntime_genais_file(tmp_path: Path) -> None:
+    write_decoder(tmp_path)
+    for name in "config.json", "generation_config.json":
+        (tmp_path / name).unlink()
+    about = {"context_length": LENGTH, "eos_token_id": END}
+    search = {"do_sample": True, "top_k": 5, "temperature": 0.5, "num_beams": 1}
+    write_json(tmp_path / "genai_config.json", {"model": about, "search": search})
+    (model,) = load_models([str(tmp_path)], CPU).values()
+    assert model.context_length == LENGTH
+    assert model.sampling == smalti.Sampling(top_k=5, temperature=0.5)
+    assert END in model.vocabulary.guide.eos_tokens

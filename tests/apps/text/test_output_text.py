@@ -8,7 +8,7 @@ import pytest
 
 import smalti
 from smalti.text._models.detokenizer import Detokenizer, StopScanner, Vocabulary
-from smalti.text._models.grammar import compile_grammar, json_grammar, tool_grammar
+from smalti.text._models.grammar import Tool, compile_grammar, reply_grammar
 from smalti.text._models.tokenizer import MARK
 from smalti.text._models.tools import ToolCall, learn_tool_format
 from tests.apps.text import vocabularies
@@ -117,14 +117,23 @@ def test_reads_and_enforces_the_calls_that_a_template_writes(tmp_path: Path, sty
     assert form.parse(text[: text.index("Rome")], SCHEMAS) == []
     assert form.parse(text, ["other"]) == []
 
-    def accepts(schemas: dict, several: bool) -> bool:
-        grammar = tool_grammar(form, schemas, vocabulary, several=several)
-        matcher = compile_grammar(grammar, vocabulary)
+    def accepts(text: str, tools: list[Tool], schema: dict | None = None, **how: bool) -> bool:
+        matcher = compile_grammar(reply_grammar(vocabulary, schema, form, tools, **how), vocabulary)
+        ids = tokenizer.encode(text, framed=False, most=1000).ids
         return matcher.consume_tokens(ids) and matcher.is_accepting()
 
-    assert accepts(SCHEMAS, several=True)
-    assert accepts(SCHEMAS, several=False) == (len(calls) == 1)
-    assert not accepts({"for-get": {}}, several=True)
+    tools = [Tool(name, "", schema, strict=True) for name, schema in SCHEMAS.items()]
+    assert accepts(written, tools, must_call=True)
+    assert accepts(written, tools, must_call=True, several=False) == (len(calls) == 1)
+    assert not accepts(written, tools[1:], must_call=True)
+    assert not accepts("Yes", tools, must_call=True)
+    # Left to choose, it may say anything but an invalid call.
+    for free in "Yes", written, f"So <b>,\n{written}":
+        assert accepts(free, tools)
+    assert not accepts(f"So {written}", tools[1:])
+    assert not accepts(f"So {written}".replace(MARK, ""), tools[1:])
+    number = {"type": "integer"}
+    assert [accepts(it, tools, number) for it in ("12", written, "Yes")] == [True, True, False]
 
 
 @pytest.mark.parametrize(
@@ -145,4 +154,5 @@ def test_knows_when_it_cannot_read_calls(tmp_path: Path, source: str) -> None:
 def test_refuses_a_schema_that_it_cannot_enforce(tmp_path: Path) -> None:
     vocabulary = vocabulary_of(Prompter(tmp_path, ""))
     with pytest.raises(smalti.InvalidInput, match="uniqueItems"):
-        compile_grammar(json_grammar({"type": "array", "uniqueItems": True}), vocabulary)
+        grammar = reply_grammar(vocabulary, {"type": "array", "uniqueItems": True})
+        compile_grammar(grammar, vocabulary)

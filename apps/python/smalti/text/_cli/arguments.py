@@ -43,6 +43,21 @@ def _add_model_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda:1 and so on")
     parser.add_argument("--precision", choices=typing.get_args(Precision))
     _add_limit(parser, "--threads", _within(int, 0, 4096), "on the CPU; 0 is one for each core")
+    parser.add_argument("--chat-template", type=Path, metavar="FILE", help="in place of its own")
+    tokens = _within(int, 0, 2**30)
+    _add_limit(parser, "--context-length", tokens, "tokens in a sequence; 0 takes the model's")
+    _add_limit(parser, "--cache-tokens", tokens, "tokens in the KV cache; 0 takes the default")
+    _add_limit(parser, "--max-step-tokens", _within(int, 1, 2**20), "tokens in one run of a model")
+
+
+def _add_chat(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=_MODEL)
+    _add_model_flags(parser)
+    parser.add_argument("--system", metavar="TEXT", help="the system message")
+    parser.add_argument("--temperature", type=_within(float, 0, 2), help="0 is greedy")
+    parser.add_argument("--seed", type=int)
+    parser.add_argument("--max-tokens", type=_within(int, 1, 2**30), metavar="N", help="in a reply")
+    parser.set_defaults(max_sequences=1)
 
 
 def _add_serve(parser: argparse.ArgumentParser) -> None:
@@ -64,6 +79,7 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
     count, seconds = _within(int, 1, 1_000_000), _within(float, 0.01, 86400)
     _add_limit(limits, "--max-body", _size, "bytes in a request's body, as 64MiB")
     _add_limit(limits, "--max-memory", _size, "bytes in the bodies of all requests under way")
+    _add_limit(limits, "--max-sequences", count, "sequences that a model runs at once")
     _add_limit(limits, "--max-queue", count, "requests that wait for one model")
     limits.add_argument("--max-connections", type=count, default=1024, metavar="N", help="[1024]")
     _add_limit(limits, "--client-timeout", seconds, "seconds to wait for a client")
@@ -76,6 +92,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--version", action="version", version=f"smalti-text {smalti.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
+    _add_chat(commands.add_parser("chat", help="talk to a model", allow_abbrev=False))
     _add_serve(commands.add_parser("serve", help="serve OpenAI's API", allow_abbrev=False))
     return parser.parse_args()
 

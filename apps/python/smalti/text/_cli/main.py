@@ -1,15 +1,33 @@
 import argparse
+import dataclasses
 import logging
+import signal
 import sys
 
 from smalti._errors import Error, InvalidInput, Unsupported
 from smalti.text._cli.arguments import model_options, parse_arguments
-from smalti.text._models.folder import read_text
+from smalti.text._cli.chat import chat
+from smalti.text._models.choice import Wishes
+from smalti.text._models.decoder import Decoder
+from smalti.text._models.folder import open_folder, read_text
 from smalti.text._server.access import is_loopback
 from smalti.text._server.app import create_app
 from smalti.text._server.listen import bind, listen
 from smalti.text._server.refusal import log
 from smalti.text._server.settings import ServerOptions
+
+
+def _chat(arguments: argparse.Namespace) -> None:
+    folder = open_folder(arguments.model)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # To end quietly in a pipeline
+    if folder.task() != "generate":
+        raise InvalidInput(f"{folder.name} is an encoder, which cannot chat: serve it")
+    model = Decoder(folder, model_options(arguments))
+    log.info("%s: on %s, for up to %d tokens", folder.name, model.device, model.context_length)
+    sampling = dataclasses.replace(model.sampling, seed=arguments.seed)
+    if arguments.temperature is not None:
+        sampling = dataclasses.replace(sampling, temperature=arguments.temperature)
+    chat(model, Wishes(sampling=sampling, max_tokens=arguments.max_tokens), arguments.system)
 
 
 def _serve(arguments: argparse.Namespace) -> None:
@@ -33,7 +51,7 @@ def main() -> None:
     logging.basicConfig(format="smalti-text: %(message)s")
     log.setLevel(logging.INFO)
     try:
-        _serve(arguments)
+        {"chat": _chat, "serve": _serve}[arguments.command](arguments)
     except Error as error:
         log.error("%s", error)
         sys.exit(

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from smalti._errors import Unsupported
 from smalti._session import InferenceSession
 from smalti.text._models.folder import Folder
-from smalti.text._models.options import ModelOptions
+from smalti.text._models.options import DEFAULT_MOST_TOKENS, ModelOptions
 from smalti.text._models.tokenizer import Encoded, Tokenizer
 
 Floats = NDArray[np.float32]
@@ -30,7 +30,7 @@ class Encoder:
             folder.settings("tokenizer_config.json").get("model_max_length"),
             folder.settings("sentence_bert_config.json").get("max_seq_length"),
         ]
-        self.context_length = int(min([*filter(None, lengths), 16384]))
+        self.context_length = int(min([*filter(None, lengths), DEFAULT_MOST_TOKENS]))
         self._session = InferenceSession(
             folder.onnx, device=options.device, precision=options.precision, threads=options.threads
         )

@@ -1,13 +1,14 @@
 import re
 from collections.abc import Iterable
 
-from smalti._errors import InvalidInput, Unsupported
+from smalti._errors import InvalidInput
+from smalti.text._models.decoder import Decoder
 from smalti.text._models.embedder import Embedder
 from smalti.text._models.folder import open_folder
 from smalti.text._models.options import ModelOptions
 from smalti.text._models.reranker import Reranker
 
-Model = Embedder | Reranker
+Model = Decoder | Embedder | Reranker
 
 
 def load_models(specifications: Iterable[str], options: ModelOptions) -> dict[str, Model]:
@@ -20,7 +21,5 @@ def load_models(specifications: Iterable[str], options: ModelOptions) -> dict[st
             raise InvalidInput(f'two models are named "{name}": give one as NAME=MODEL')
         sources[name] = source
     folders = {name: open_folder(source) for name, source in sources.items()}
-    kinds: dict[str, type[Model]] = {"embed": Embedder, "rerank": Reranker}
-    if any(it.task() == "generate" for it in folders.values()):
-        raise Unsupported("smalti.text does not run decoders")
+    kinds: dict[str, type[Model]] = {"generate": Decoder, "embed": Embedder, "rerank": Reranker}
     return {name: kinds[it.task()](it, options) for name, it in folders.items()}

@@ -6,6 +6,8 @@ from smalti._arguments import Precision
 
 Pooling = Literal["mean", "cls", "last", "max"]
 
+DEFAULT_MOST_TOKENS = 16384
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
@@ -19,7 +21,7 @@ class ModelOptions:
     chat_template: Path | None = None
     """A Jinja file, in place of the model's own template."""
     context_length: int = 0
-    """The most tokens in a sequence. Zero takes the model's, up to 16,384."""
+    """The most tokens in a sequence. Zero takes the model's, up to `cache_tokens` or 16,384."""
     cache_tokens: int = 0
     """The tokens in the KV cache for all sequences together. Zero takes the generator's default."""
     max_sequences: int = 64

@@ -62,6 +62,7 @@ class Tokenizer:
         """Such as `eos_token`."""
 
         added = inner.get_added_tokens_decoder()
+        self.added: set[int] = set(added)
         self.special = {
             id for id, it in added.items() if it.special or it.content in self.named.values()
         }

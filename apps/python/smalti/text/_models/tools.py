@@ -71,7 +71,7 @@ def _render_reply(template: ChatTemplate, **reply: object) -> str:
 def learn_tool_format(
     template: ChatTemplate, tokenizer: Tokenizer, stop_tokens: Collection[int]
 ) -> ToolFormat | None:
-    """None if the template shows no tools, or does not put calls of that form in an answer's place."""
+    """None if the template shows no tools, or does not put such calls in an answer's place."""
     before = _render_reply(template, content=_ANSWER).partition(_ANSWER)[0].rstrip()
     if _NAME not in before:
         return None

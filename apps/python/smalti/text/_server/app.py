@@ -10,11 +10,14 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from smalti.text._models.decoder import Decoder
 from smalti.text._models.embedder import Embedder
 from smalti.text._models.load import Model, load_models
 from smalti.text._models.options import ModelOptions
 from smalti.text._models.reranker import Reranker
 from smalti.text._server import encodings
+from smalti.text._server.completion_requests import ChatRequest, CompletionRequest
+from smalti.text._server.completions import Completion
 from smalti.text._server.guard import Guard
 from smalti.text._server.metrics import Metrics
 from smalti.text._server.refusal import Refusal, log
@@ -24,20 +27,27 @@ from smalti.text._server.settings import ServerOptions
 _Request = TypeVar("_Request", bound=ModelRequest)
 _Model = TypeVar("_Model", bound=Model)
 
-_PATHS = {Embedder: "/v1/embeddings", Reranker: "/v1/rerank"}
+_PATHS = {
+    Decoder: "/v1/chat/completions and /v1/completions",
+    Embedder: "/v1/embeddings",
+    Reranker: "/v1/rerank",
+}
 
 
 class _Api:
-    def __init__(self, models: Mapping[str, Model], max_queue: int) -> None:
-        self._models, self._max_queue = models, max_queue
+    def __init__(self, models: Mapping[str, Model], options: ModelOptions) -> None:
+        self._models, self._options = models, options
         self._started = int(time.time())
         self._active = dict.fromkeys(models, 0)
-        self.metrics = Metrics(self._active)
+        generators = {name: it.generator for name, it in models.items() if isinstance(it, Decoder)}
+        self.metrics = Metrics(self._active, generators)
         self.routes = [
             Route("/health", self._health),
             Route("/metrics", self._report),
             Route("/v1/models", self._list),
             Route("/v1/models/{name:path}", self._retrieve),
+            self._post("/v1/chat/completions", ChatRequest, Decoder, self._complete),
+            self._post("/v1/completions", CompletionRequest, Decoder, self._complete),
             self._post("/v1/embeddings", EmbeddingRequest, Embedder, encodings.embed),
             self._post("/v1/rerank", RerankRequest, Reranker, encodings.rerank),
         ]
@@ -65,6 +75,9 @@ class _Api:
     async def _retrieve(self, request: Request) -> Response:
         return JSONResponse(self._describe(request.path_params["name"]))
 
+    async def _complete(self, model: Decoder, request: ChatRequest | CompletionRequest) -> ASGIApp:
+        return Completion(model, request, self.metrics.first_token.labels(request.model).observe)
+
     def _post(
         self,
         path: str,
@@ -79,8 +92,10 @@ class _Api:
             if not isinstance(model, kind):
                 message = f'the model "{request.model}" answers at {_PATHS[type(model)]}'
                 raise Refusal(400, message, param="model")
-            if self._active[request.model] >= self._max_queue:
-                raise Refusal(429, f"{self._max_queue} requests already wait for this model")
+            queue = self._options.max_queue
+            running = self._options.max_sequences if isinstance(model, Decoder) else 0
+            if self._active[request.model] >= running + queue:
+                raise Refusal(429, f"{queue} requests already wait for this model")
             self._active[request.model] += 1
             try:
                 await (await answer(model, request))(scope, receive, send)
@@ -98,12 +113,6 @@ class _Api:
         raise Refusal(404, f"there is no such path; there is {paths}")
 
 
-def app_of(models: Mapping[str, Model], options: ModelOptions, server: ServerOptions) -> ASGIApp:
-    api = _Api(models, options.max_queue)
-    router = Router(api.routes, redirect_slashes=False, default=api.not_found)
-    return Guard(router, server, api.metrics, open_paths={"/health"})
-
-
 def create_app(
     models: Iterable[str], options: ModelOptions | None = None, server: ServerOptions | None = None
 ) -> ASGIApp:
@@ -115,4 +124,6 @@ def create_app(
     for name, model in loaded.items():
         about = _PATHS[type(model)], model.device, model.context_length
         log.info("%s: at %s, on %s, for up to %d tokens", name, *about)
-    return app_of(loaded, options, server or ServerOptions())
+    api = _Api(loaded, options)
+    router = Router(api.routes, redirect_slashes=False, default=api.not_found)
+    return Guard(router, server or ServerOptions(), api.metrics, open_paths={"/health"})

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from smalti._errors import InvalidInput, Unsupported
+from smalti._errors import InvalidInput, Overloaded, Unsupported
 from smalti.text._models.tokenizer import TooLong
 
 log = logging.getLogger("smalti.text")
@@ -49,6 +49,8 @@ def refusal_of(error: Exception) -> Refusal:
             return Refusal(error.status_code, error.detail, headers=error.headers)
         case TooLong():
             return Refusal(400, str(error), code="context_length_exceeded")
+        case Overloaded():
+            return Refusal(429, str(error))
         case InvalidInput() | Unsupported():
             return Refusal(400, str(error))
     log.error("a request failed", exc_info=error)

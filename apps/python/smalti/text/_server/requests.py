@@ -1,6 +1,7 @@
 """The bodies of requests. A parameter that is not listed here is refused by name."""
 
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 import pydantic_core
@@ -13,6 +14,8 @@ MOST_TEXTS = 2048
 
 class Body(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+    neutral: ClassVar[Mapping[str, object]] = {}
+    """Parameters that are not implemented, each with the value that asks for nothing."""
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -20,7 +23,7 @@ class Body(pydantic.BaseModel):
         """To OpenAI, a null is a parameter that is not given."""
         if not isinstance(value, dict):
             return value
-        value = {name: it for name, it in value.items() if it is not None}
+        value = {name: it for name, it in value.items() if it not in (None, cls.neutral.get(name))}
         # All but the first that is unknown are left out, since each would cost an error.
         known = {field.alias or name for name, field in cls.model_fields.items()}
         unknown = [name for name in value if name not in known]
@@ -62,7 +65,7 @@ def _is_member_of_union(step: str | int) -> bool:
     return isinstance(step, str) and (step in ("str", "constrained-str") or step.endswith("]"))
 
 
-def _as_list(value: object) -> object:
+def as_list(value: object) -> object:
     """One text, or one list of tokens, is a list of one."""
     is_tokens = isinstance(value, list) and value and isinstance(value[0], int)
     return [value] if isinstance(value, str) or is_tokens else value
@@ -74,7 +77,7 @@ def items(least: int, most: int | None) -> Any:  # noqa: ANN401
 
 
 Text = str | Annotated[list[int], items(1, None)]
-Texts = Annotated[list[Text], items(1, MOST_TEXTS), BeforeValidator(_as_list)]
+Texts = Annotated[list[Text], items(1, MOST_TEXTS), BeforeValidator(as_list)]
 
 
 class ModelRequest(Body):
