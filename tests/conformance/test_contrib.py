@@ -13,6 +13,7 @@ from onnx import helper, numpy_helper
 from models.command import DEFAULT_BINARY
 from tests.conformance.node_tests import write_data_set
 
+EMULATED = DEFAULT_BINARY.with_name("smalti_emulated")
 RANDOM = np.random.default_rng(0)
 SCALE = np.array(0.02, np.float32)
 ZERO = np.array(120, np.uint8)
@@ -101,44 +102,86 @@ CASES = [
     ("SimplifiedLayerNormalization", [TOKENS, reals(32)], "x", {"axis": -1, "stash_type": 1}),
     ("Attention", [TOKENS, reals(32, 48), reals(48)], "x",
      HEADS | {"mask_filter_value": -1e30, "do_rotary": 0, "past_present_share_buffer": 0}),
+    # Attention sinks: in a prefill with padding or a window, after a past, and in a fixed buffer.
+    *[("GroupQueryAttention", [reals(2, 3, 64), None, None, None, None, ints([2, last]), ints(3),
+                               *[None] * 4, reals(2)], "xxx", GROUPED | {"local_window_size": size})
+      for last, size in [(1, -1), (2, 2)]],
+    ("GroupQueryAttention", [reals(2, 1, 64), None, None, *PAST, ints([4, 2]), ints(5), *ANGLES,
+                             None, reals(2, 2, 1, 5), reals(2) * 4], "xxx",
+     GROUPED | {"do_rotary": 1, "softcap": 0.5}),
+    ("GroupQueryAttention", [reals(2, 1, 64), None, None, *[STALE_CACHE] * 2, ints([2, 1]),
+                             ints(3)], "x??", GROUPED | {"smooth_softmax": 1}),
 ]
 # fmt: on
 
 
-def verify(folder: Path, cache: Path) -> None:
+def verify(folder: Path, cache: Path, emulated: str = "") -> None:
     binary = os.environ.get("SMALTI_BINARY", DEFAULT_BINARY)
-    command = [binary, "verify", "--device", os.environ.get("SMALTI_TEST_DEVICE", "cpu"), folder]
+    device = emulated or os.environ.get("SMALTI_TEST_DEVICE", "cpu")
+    command = [EMULATED if emulated else binary, "verify", "--device", device, folder]
     environment = os.environ | {"SMALTI_CACHE_DIR": str(cache)}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     failures = [line for line in result.stdout.splitlines() if line.startswith("FAIL")]
     assert (result.returncode, failures) == (0, []), result.stderr
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case[0])
-def test_an_operator_agrees_with_onnx_runtime(case: tuple, tmp_path: Path) -> None:
+def model_of(case: tuple, fed: int = 1) -> onnx.ModelProto:
+    """The first `fed` of the operator's inputs are the model's, and the rest are constants."""
     operator, inputs, wanted, attributes = case
     names = ["" if array is None else f"x{k}" for k, array in enumerate(inputs)]
     results = ["" if mark == "-" else f"y{k}" for k, mark in enumerate(wanted)]
     domain = "" if operator == "SimplifiedLayerNormalization" else "com.microsoft"
-    first_type = helper.np_dtype_to_tensor_dtype(inputs[0].dtype)
     graph = helper.make_graph(
         [helper.make_node(operator, names, results, domain=domain, **attributes)],
         operator,
-        [helper.make_tensor_value_info("x0", first_type, inputs[0].shape)],
+        [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(it.dtype), it.shape)
+            for it, name in zip(inputs[:fed], names, strict=False)
+        ],
         [helper.make_empty_tensor_value_info(f"y{k}") for k, it in enumerate(wanted) if it == "x"],
         [
             numpy_helper.from_array(np.asarray(array), name)
-            for array, name in zip(inputs[1:], names[1:], strict=True)
+            for array, name in zip(inputs[fed:], names[fed:], strict=True)
             if name
         ],
     )
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
-    model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
-    expected = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x0": inputs[0]})
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10)
+
+
+def results_of(case: tuple, fed: int = 1) -> list[np.ndarray]:
+    session = onnxruntime.InferenceSession(model_of(case, fed).SerializeToString())
+    return session.run(None, {f"x{k}": it for k, it in enumerate(case[1][:fed])})
+
+
+def write_folder(folder: Path, case: tuple, expected: list[np.ndarray], fed: int = 1) -> None:
+    model = model_of(case, fed)
     for output, array in zip(model.graph.output, expected, strict=True):
         output.type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(array.dtype)
-    onnx.save(model, tmp_path / "model.onnx")
-    write_data_set(tmp_path / "test_data_set_0", model.graph, inputs[:1], expected)
+    onnx.save(model, folder / "model.onnx")
+    write_data_set(folder / "test_data_set_0", model.graph, case[1][:fed], expected)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case[0])
+def test_an_operator_agrees_with_onnx_runtime(case: tuple, tmp_path: Path) -> None:
+    write_folder(tmp_path, case, results_of(case))
+    verify(tmp_path, tmp_path / "cache")
+
+
+@pytest.mark.parametrize("epsilon", [{}, {"qk_norm_epsilon": 0.25}])
+def test_queries_and_keys_are_normalised_before_they_turn(epsilon: dict, tmp_path: Path) -> None:
+    """ONNX Runtime's CPU has no q_norm_weight, so it is given operands that NumPy normalised."""
+    operands, weights = [reals(2, 1, 32) / 100, reals(2, 1, 16) / 100], [reals(16), reals(16)]
+    normalised = []
+    for operand, weight in zip(operands, weights, strict=True):
+        heads = operand.reshape(-1, 16)
+        squares = (heads**2).mean(1, keepdims=True) + epsilon.get("qk_norm_epsilon", 1e-6)
+        normalised.append((heads / np.sqrt(squares) * weight).reshape(operand.shape))
+    rest = [reals(2, 1, 16), *PAST, ints([4, 2]), ints(5), *ANGLES]
+    attributes = GROUPED | {"do_rotary": 1}
+    expected = results_of(("GroupQueryAttention", normalised + rest, "xxx", attributes))
+    inputs = operands + rest + [None] * 5 + weights
+    write_folder(tmp_path, ("GroupQueryAttention", inputs, "xxx", attributes | epsilon), expected)
     verify(tmp_path, tmp_path / "cache")
 
 

@@ -35,6 +35,12 @@ TEST(Refusals, NameWhatIsNotObeyed) {
       {R"(y = com.microsoft.GroupQueryAttention
           <num_heads = 1, kv_num_heads = 1, causal = 0> (x, x, x, , , one, two))",
        R"(unsupported: GroupQueryAttention "y": attribute causal is not supported)"},
+      {R"(y = com.microsoft.GroupQueryAttention <num_heads = 1, kv_num_heads = 1>
+          (x, x, x, , , one, two, , , , , , , , c))",
+       R"(invalid: GroupQueryAttention "y": q_norm_weight and k_norm_weight go together)"},
+      {R"(y = com.microsoft.GroupQueryAttention <num_heads = 1, kv_num_heads = 1>
+          (x, x, x, , , one, two, , , , , c))",
+       R"(invalid: GroupQueryAttention "y": head_sink has shape [2,2], but needs [1])"},
       {R"(b = Cast <to = 2> (c)  s = Constant <value_float = 1.0> ()
           y = com.microsoft.QGemm (b, s, zero, b, s, zero, , , zero))",
        R"(unsupported: QGemm "y": input y_zero_point is not supported)"},

@@ -48,7 +48,10 @@ void checkCausality(const importers::OnnxModel& model) {
   graph.outputs.clear();
   for (ValueId id = 0, end = graph.values.size(); id < end; ++id) {
     const auto* it = std::get_if<Attention>(&graph[id].definition);
-    if (it == nullptr || it->query.extent() != 2 || it->key.extent() != 2) continue;
+    // A third key is an attention sink.
+    if (it == nullptr || it->query.extent() != 2 ||
+        (it->key.extent() != 2 && it->key.extent() != 3))
+      continue;
     const std::string label = labelOf(graph, id);
     graph.outputs.push_back({label, graph.add(seesNext(*it))});
   }

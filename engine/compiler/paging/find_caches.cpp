@@ -118,13 +118,24 @@ class CacheFinder {
     // Some exports fold the heads that share their keys into the queries. Those are a batch too.
     const auto single = std::ranges::find(it.batch, Expr(1), &Expr::extent);
     if (it.query.extent() != 1 && single != it.batch.end()) std::swap(it.query, *single);
-    if (it.key.extent() != position_ + 1 || it.query.extent() != 1) return;
-    it.keys = fromCaches(it.keys, it.key);
-    it.values = fromCaches(it.values, it.key);
-    const auto mask = maskOf(it);
-    const auto seen = mask ? solveForKeys(it, mask->isSeen) : std::nullopt;
+    // One more key after the token's own is an attention sink, which is in no cache.
+    const Expr count = it.key.extent();
+    if ((count != position_ + 1 && count != position_ + 2) || it.query.extent() != 1) return;
+    Attention cached = it;
+    cached.key = axis(it.key.id(), position_ + 1);
+    cached.score = substitute(it.score, {it.key}, {cached.key});
+    for (Expr* operand : {&it.keys, &it.values}) {
+      const Expr stored = fromCaches(substitute(*operand, {it.key}, {cached.key}), cached.key);
+      *operand = count == cached.key.extent()
+                     ? stored
+                     : where(it.key <= position_,
+                             substitute(stored, {cached.key}, {minimum(it.key, position_)}),
+                             substitute(*operand, {it.key}, {count - 1}));
+    }
+    const auto mask = maskOf(cached);
+    const auto seen = mask ? solveForKeys(cached, mask->isSeen) : std::nullopt;
     const auto word = [](const Expr& index) { return cast(index, ElementType::Int32); };
-    it.ranges = {word(seen ? seen->first : 0), word(position_ + 1), word(0), word(0), it.product};
+    it.ranges = {word(seen ? seen->first : 0), word(count), word(0), word(0), it.product};
   }
 
   /// `operand` over the caches with the new token in them, if that is what it is: what it makes of

@@ -182,15 +182,16 @@ class Batcher {
       lead(it->batch);
     } else if (auto* it = std::get_if<Attention>(&value.definition)) {
       lead(it->batch);
-      if (it->ranges) hideLaterKeys(*it);
+      if (it->ranges)
+        hideLaterKeys(*it, std::get<Attention>(source_[id].definition).key.extent() - 1);
     }
   }
 
-  /// They have no weight, and stand for the newest key, so that no stale slot is ever read.
-  void hideLaterKeys(Attention& it) const {
+  /// Those after `last` have no weight, and stand for it, so that no stale slot is ever read.
+  void hideLaterKeys(Attention& it, const Expr& last) const {
     for (Expr* body : {&it.keys, &it.values, &it.score})
-      *body = substitute(*body, {it.key}, {minimum(it.key, position_)});
-    it.score = where(it.key <= position_, it.score, -INFINITY);
+      *body = substitute(*body, {it.key}, {minimum(it.key, last)});
+    it.score = where(it.key <= last, it.score, -INFINITY);
   }
 
   const Graph& source_;

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "importers/onnx/operators/operator_table.h"
+#include "ops/library/common/scalar_functions.h"
 #include "ops/library/common/support.h"
 
 namespace smalti::internal::importers {
@@ -140,14 +141,34 @@ Arrays quantisedAttention(N node) {
                             node[8]);
 }
 
+/// Attention with one more key, whose value is zero and whose score is the head's entry of `sinks`,
+/// or zero without those. Every query sees it, so no row needs attention()'s search for a key.
+Array attendWithSink(const Array& queries, const Array& keys, const Array& values,
+                     const Array& sinks, const AttentionOptions& options) {
+  const Expr &heads = queries.shape[1], &count = keys.shape[2];
+  if (sinks) requireShape(sinks, "head_sink", {heads});
+  const Array k = pad(keys, {0, 1}, {2}, PadMode::Constant, {}),
+              v = pad(values, {0, 1}, {2}, PadMode::Constant, {});
+  const Array products = scaledScores(queries, k, v, options.scale);
+  const Array scores = queries.builder->map(products.type, products.shape, [&](X i) {
+    const Expr zero = zeroOf(products.type), given = broadcastAt(options.mask, i);
+    const Expr bias = guardedWhere(
+        i[3] < count, options.mask.type == Bool ? where(given, zero, -INFINITY) : given,
+        sinks ? sinks({i[1]}) : zero);
+    const double cap = options.softcap;
+    const Expr score = (cap > 0 ? tanh(products(i) / cap) * cap : products(i)) + bias;
+    return options.skipsHiddenKeys ? where(equal(bias, -INFINITY), -INFINITY, score) : score;
+  });
+  return matmul(convert(softmax(scores, -1), v.type), repeatHeads(v, heads), queries.type);
+}
+
 /// Each sequence's new keys follow its own past ones, in a cache that may have room to spare.
 Arrays groupQueryAttention(N node) {
   GraphBuilder& builder = node.builder;
   node.assume("causal", int64_t{1});
-  node.assume("smooth_softmax", int64_t{-1});
   node.assume("k_quant_type", std::string("NONE"));
   node.assume("v_quant_type", std::string("NONE"));
-  node.ignore({"kv_cache_bit_width", "qk_norm_epsilon"});  // Without a quantised cache or norms
+  node.ignore({"kv_cache_bit_width"});  // Without a quantised cache
   if (!node.flag("do_rotary"))
     node.ignore({"rotary_interleaved", "cos_cache", "sin_cache", "position_ids"});
   const int64_t heads = headCount(node), keyHeads = headCount(node, "kv_num_heads");
@@ -169,6 +190,12 @@ Arrays groupQueryAttention(N node) {
     return checkedIndex(maximum(lasts({i[0]}) + 1 - cast(length, Int32), 0), capacity - length + 1);
   };
 
+  if (bool(node[14]) != bool(node[15])) invalidInput("q_norm_weight and k_norm_weight go together");
+  const double epsilon = node.real("qk_norm_epsilon", 1e-6);
+  for (int k = 0; k < 2 && node[14]; ++k) {
+    requireShape(node[14 + k], node.inputNames[14 + k], {operands[k].shape[3]});
+    operands[k] = rmsNorm(operands[k], node[14 + k], -1, epsilon);
+  }
   for (int k = 0; k < 2 && node.flag("do_rotary"); ++k) {
     if (!node[7] || !node[8]) invalidInput("do_rotary needs cos_cache and sin_cache");
     checkRank(node[7], "cos_cache", 2, 2);
@@ -205,12 +232,14 @@ Arrays groupQueryAttention(N node) {
       grows ? operands[2] : builder.map(operands[2].type, operands[2].shape, [&](X i) {
         return where(i[2] < start(i) + length, operands[2](i), 0);
       });
-  const Arrays results = attention(operands[0], operands[1], values,
-                                   {.mask = mask,
-                                    .scale = scaleOf(node),
-                                    .softcap = node.real("softcap", 0),
-                                    .skipsHiddenKeys = !grows});
-  return {mergeHeads(results[0]), operands[1], operands[2]};
+  const AttentionOptions options{.mask = mask,
+                                 .scale = scaleOf(node),
+                                 .softcap = node.real("softcap", 0),
+                                 .skipsHiddenKeys = !grows};
+  const Array result = node.integer("smooth_softmax", 0) == 1 || node[11]
+                           ? attendWithSink(operands[0], operands[1], values, node[11], options)
+                           : attention(operands[0], operands[1], values, options)[0];
+  return {mergeHeads(result), operands[1], operands[2]};
 }
 
 }  // namespace
@@ -232,9 +261,9 @@ std::span<const ContribRow> contribAttentionRows() {
      "past_value:F? past_sequence_length:X? cache_indirection:X?"},
     {{"GroupQueryAttention", groupQueryAttention, {"total_sequence_length"}},
      "query:F key:F? value:F? past_key:F? past_value:F? seqlens_k:I total_sequence_length:I "
-     "cos_cache:F? sin_cache:F? position_ids:J? attention_bias:F? head_sink:X? k_scale:X? v_scale:X? "
-     "q_norm_weight:X? k_norm_weight:X?",
-     {"smooth_softmax", "sliding_window_cache", "qk_output"}},
+     "cos_cache:F? sin_cache:F? position_ids:J? attention_bias:F? head_sink:F? k_scale:X? v_scale:X? "
+     "q_norm_weight:F? k_norm_weight:F?",
+     {"sliding_window_cache", "qk_output"}},
   };
   // clang-format on
   return rows;

@@ -32,6 +32,7 @@ struct Design {
   int bits = 0;
   bool causal = true;
   bool hasExperts = false;
+  bool hasSinks = false;
 };
 
 /// Four query heads and two key heads, of 16.
@@ -93,12 +94,14 @@ class DecoderText {
     if (design_.spelling == Spelling::GroupQueryAttention) {
       const std::string lasts =
           node("Sub({}, {})", node("ReduceSum(attention_mask, {})", ints("1")), ints("1"));
+      const std::string sinks = design_.hasSinks ? ", , , " + text_.floats({4}, 1, 2) : "";
       text_.line(fmt::format(
           "{} = com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2, do_rotary = 1, "
-          "local_window_size = {}>({}, {}, {}, {}, {}, {}, {}, {})",
+          "local_window_size = {}>({}, {}, {}, {}, {}, {}, {}, {}{})",
           results, design_.window > 0 ? design_.window : -1, q, k, v, past,
           node("Cast<to = 6>({})", lasts),
-          node("Cast<to = 6>({})", node("Shape<start = 1>(attention_mask)")), cosines, sines));
+          node("Cast<to = 6>({})", node("Shape<start = 1>(attention_mask)")), cosines, sines,
+          sinks));
       return mixed;
     }
     for (std::string* operand : {&q, &k, &v}) {
@@ -255,6 +258,29 @@ TEST(PagedDecoder, GroupQueryAttention) {
 TEST(PagedDecoder, ASlidingWindowAndFourBitWeights) {
   for (const Machine& machine : machines())
     check({.spelling = Spelling::GroupQueryAttention, .window = 6, .bits = 4}, machine);
+}
+
+TEST(PagedDecoder, AttentionSinks) {
+  for (const Machine& machine : machines())
+    check({.spelling = Spelling::GroupQueryAttention, .window = 6, .hasSinks = true}, machine);
+  GeneratorOptions limits = tight;
+  limits.maxStepTokens = 32;
+  check({.spelling = Spelling::GroupQueryAttention, .hasSinks = true}, machines()[0], limits);
+}
+
+TEST(PagedDecoder, ASinkKeepsTheWorkWithinTheWindow) {
+  const Design design{.spelling = Spelling::GroupQueryAttention, .window = 6, .hasSinks = true};
+  const Graph trunk =
+      pageDecoder(traceOneToken(DecoderText(design).write(), 0), {4, 10, 4, 4}, {}).trunk;
+  const auto skipsKeys = [](const Value& value) {
+    const auto* it = std::get_if<Attention>(&value.definition);
+    return it != nullptr && has(it->ranges.value().first, Op::Load);
+  };
+  const auto scansKeys = [](const Value& value) {
+    return is<Reduce>(value) && countOf(innerAxesOf(value.definition)) == positions + 1;
+  };
+  EXPECT_EQ(std::ranges::count_if(trunk.values, skipsKeys), layers);
+  EXPECT_EQ(std::ranges::count_if(trunk.values, scansKeys), 0);
 }
 
 TEST(PagedDecoder, OnnxAttention) { check({Spelling::OnnxAttention}, machines()[0]); }
