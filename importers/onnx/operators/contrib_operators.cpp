@@ -1,8 +1,11 @@
 // ONNX Runtime's own operators, other than attention.
 
+#include <cmath>
+
 #include "importers/onnx/operators/operator_table.h"
 #include "ops/library/common/scalar_functions.h"
 #include "ops/library/common/support.h"
+#include "ops/library/layers/experts.h"
 
 namespace smalti::internal::importers {
 namespace {
@@ -57,19 +60,23 @@ Array fusedMatmul(N node) {
   return elementwise({sums}, [&](X x) { return x[0] * node.real("alpha", 1); });
 }
 
-int checkedBits(N node) {
-  const int64_t bits = node.integer("bits", 4);
+int checkedBits(N node, std::string_view name = "bits") {
+  const int64_t bits = node.integer(name, 4);
   if (bits != 2 && bits != 4 && bits != 8) unsupported("{}-bit weights are not supported", bits);
   return static_cast<int>(bits);
 }
 
-/// Bytes hold fields of `bits` along the last dimension, lowest first; `length` of them are used.
-Array unpacked(const Array& bytes, int bits, const Expr& length) {
+/// Bytes hold fields of `bits` along the last dimension, lowest first.
+Expr fieldAt(const Array& bytes, int bits, X i) {
   const int last = bytes.rank() - 1, perByte = 8 / bits;
-  return bytes.builder->map(UInt8, replaced(bytes.shape, last, length), [&](X i) {
-    const Expr byte = bytes(replaced(i, last, i[last] / perByte));
-    return apply(Op::ShiftRight, {byte, cast(i[last] % perByte * bits, UInt8)}) & ((1 << bits) - 1);
-  });
+  const Expr byte = bytes(replaced(i, last, i[last] / perByte));
+  return apply(Op::ShiftRight, {byte, cast(i[last] % perByte * bits, UInt8)}) & ((1 << bits) - 1);
+}
+
+/// The first `length` fields of each row.
+Array unpacked(const Array& bytes, int bits, const Expr& length) {
+  return bytes.builder->map(UInt8, replaced(bytes.shape, bytes.rank() - 1, length),
+                            [&](X i) { return fieldAt(bytes, bits, i); });
 }
 
 Array midpoints(const Array& scales, int bits) {
@@ -127,6 +134,107 @@ Array gatherBlockQuantised(N node) {
                                   node.integer("block_size", 128)};
   return gather(dequantise(codes, quantisation, scales.type), node[1],
                 node.integer("gather_axis", 0));
+}
+
+/// Checks that the input at `position` has `shape`, unless it is absent.
+const Array& inputOfShape(N node, int position, const Shape& shape) {
+  if (node[position]) requireShape(node[position], node.inputNames[position], shape);
+  return node[position];
+}
+
+/// Reads the layer that ONNX Runtime calls fc1, fc2 or fc3, given 0, 1 or 2 and its shape.
+using LayerReader = std::function<ExpertLayer(int, const Shape&)>;
+
+/// The activation of an expert's first layer, gated by `third` if there is one.
+Array activateExperts(N node, const Array& first, const Array& third, bool isSwiglu,
+                      int64_t fusion) {
+  if (!isSwiglu) {
+    const auto function = node.choice<UnaryRule>(
+        "activation_type", {{"relu", [](const Expr& x) { return maximum(x, 0); }},
+                            {"gelu", tanhGelu},
+                            {"silu", [](const Expr& x) { return x * sigmoid(x); }},
+                            {"identity", [](const Expr& x) { return x; }}});
+    node.assume("activation_alpha", 1.0);
+    node.assume("activation_beta", 0.0);
+    node.assume("swiglu_limit", double{INFINITY});
+    if (!third) return elementwise({first}, [&](X x) { return function(x[0]); });
+    return elementwise({first, third}, [&](X x) { return function(x[0]) * x[1]; });
+  }
+  const Expr width = first.shape[2] / (fusion == 0 ? 1 : 2);
+  const double alpha = node.real("activation_alpha", 1), beta = node.real("activation_beta", 0),
+               limit = node.real("swiglu_limit", INFINITY);
+  return node.builder.map(first.type, replaced(first.shape, 2, width), [&](X i) {
+    const auto half = [&](int which) {
+      return first(replaced(i, 2, fusion == 1 ? i[2] * 2 + which : i[2] + width * which));
+    };
+    const Expr gate = minimum(half(0), limit), linear = fusion == 0 ? third(i) : half(1);
+    return gate * sigmoid(gate * alpha) * (clamp(linear, -limit, limit) + beta);
+  });
+}
+
+/// `width` is that of an expert's hidden layer.
+Array mixtureOfExperts(N node, const Expr& width, bool hasThird, const Array& routerWeights,
+                       const LayerReader& layer) {
+  checkRank(node[0], "input", 2, 3);
+  checkRank(node[1], "router_probs", 2, 2);
+  const Array input = flattenAt(node[0], -1);
+  const Expr &hidden = input.shape[1], &experts = node[1].shape[1];
+  const Array& logits = inputOfShape(node, 1, {input.shape[0], experts});
+  if (routerWeights) requireShape(routerWeights, "router_weights", logits.shape);
+  const bool isSwiglu = node.has("activation_type") && node.text("activation_type") == "swiglu";
+  const int64_t fusion = node.integer("swiglu_fusion", 0);
+  if (fusion < 0 || fusion > (isSwiglu ? 2 : 0))
+    invalidInput("swiglu_fusion cannot be {} with this activation_type", fusion);
+  if (isSwiglu && hasThird != (fusion == 0))
+    invalidInput("swiglu needs either fc3_experts_weights or swiglu_fusion");
+
+  const Routing routing = routeTokens(logits, routerWeights, node.integer("k", 1),
+                                      node.flag("normalize_routing_weights"));
+  const Shape up{experts, width * (fusion == 0 ? 1 : 2), hidden};
+  const Array first = applyExperts(input, routing, layer(0, up));
+  const Array third = hasThird ? applyExperts(input, routing, layer(2, up)) : Array();
+  const Array outputs = applyExperts(activateExperts(node, first, third, isSwiglu, fusion), routing,
+                                     layer(1, {experts, hidden, width}));
+  return reshape(convert(mixExperts(outputs, routing), input.type), node[0].shape);
+}
+
+Array floatExperts(N node) {
+  checkRank(node[4], "fc2_experts_weights", 3, 3);
+  return mixtureOfExperts(node, node[4].shape[2], bool(node[6]), {}, [&](int n, X shape) {
+    return ExpertLayer{shape, inputOfShape(node, 2 + 2 * n, shape),
+                       inputOfShape(node, 3 + 2 * n, part(shape, 0, 2))};
+  });
+}
+
+Array quantisedExperts(N node) {
+  if (node.has("quant_type") && node.text("quant_type") != "int")
+    unsupported("quant_type \"{}\" is not supported", node.text("quant_type"));
+  node.assume("weights_prepacked", int64_t{-1});
+  const int bits = checkedBits(node, "expert_weight_bits"), perByte = 8 / bits;
+  const int64_t block = node.integer("block_size", 0);
+  if (block < 0) invalidInput("block_size is {}", block);
+  checkRank(node[5], "fc2_experts_weights", 3, 3);
+  const auto layer = [&](int n, X shape) {
+    // Scales are for each row, or for each block of one.
+    const Shape rows = part(shape, 0, 2),
+                groups = block > 0 ? join(rows, {ceilDivide(shape[2], block)}) : rows;
+    const auto packed = [&](const Shape& it) {
+      return replaced(it, static_cast<int>(it.size()) - 1, ceilDivide(it.back(), perByte));
+    };
+    const Array &codes = inputOfShape(node, 2 + 3 * n, packed(shape)),
+                &scales = inputOfShape(node, 3 + 3 * n, groups),
+                &zeros = inputOfShape(node, 11 + n, packed(groups));
+    if (!scales) invalidInput("{} is missing", node.inputNames[3 + 3 * n]);
+    if (codes.type != UInt8) unsupported("{} must be uint8", node.inputNames[2 + 3 * n]);
+    const auto weight = [=](X i) {
+      const Exprs group = block > 0 ? replaced(i, 2, i[2] / block) : part(i, 0, 2);
+      const ElementType wide = computeType(scales.type);
+      const Expr zero = zeros ? fieldAt(zeros, bits, group) : Expr(1 << (bits - 1));
+      return (cast(fieldAt(codes, bits, i), wide) - cast(zero, wide)) * scales(group);
+    };
+    return ExpertLayer{shape, weight, inputOfShape(node, 4 + 3 * n, rows)};
+  };
+  return mixtureOfExperts(node, node[5].shape[2] * perByte, bool(node[8]), node[14], layer);
 }
 
 Array matmulIntegerToFloat(N node) {
@@ -212,6 +320,18 @@ std::span<const ContribRow> contribRows() {
     {{"QLinearMul", quantisedBinary<Op::Multiply>}, binary},
     {{"QLinearSigmoid", quantisedSigmoid}, unary},
     {{"QLinearGlobalAveragePool", quantisedGlobalPool}, unary},
+
+    {{"MoE", floatExperts},
+     "input:F router_probs:F fc1_experts_weights:F fc1_experts_bias:F? fc2_experts_weights:F "
+     "fc2_experts_bias:F? fc3_experts_weights:F? fc3_experts_bias:F?",
+     {"use_sparse_mixer"}},
+    {{"QMoE", quantisedExperts},
+     "input:F router_probs:F fc1_experts_weights:B fc1_scales:G? fc1_experts_bias:F? "
+     "fc2_experts_weights:B fc2_scales:G? fc2_experts_bias:F? fc3_experts_weights:B? fc3_scales:G? "
+     "fc3_experts_bias:F? fc1_zero_points:B? fc2_zero_points:B? fc3_zero_points:B? router_weights:F? "
+     "fc1_global_scale:X? fc2_global_scale:X? fc1_act_scale:X? fc2_act_scale:X? "
+     "fc1_act_block_scale:X? fc2_act_block_scale:X?",
+     {"use_sparse_mixer", "weights_prepacked"}},
   };
   // clang-format on
   return rows;

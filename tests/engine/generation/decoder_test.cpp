@@ -33,6 +33,8 @@ struct Design {
   bool causal = true;
   bool hasExperts = false;
   bool hasSinks = false;
+  /// Of the weights of a QMoE node, or 32 for an MoE node.
+  int expertBits = 0;
 };
 
 /// Four query heads and two key heads, of 16.
@@ -48,7 +50,9 @@ class DecoderText {
       const std::string q = product(norm, 64), k = product(norm, 32), v = product(norm, 32);
       x = node("Add({}, {})", x, product(attend(layer, q, k, v), hidden));
       x = node("Add({}, {})", x,
-               node("Tanh({})", design_.hasExperts ? mixExperts(x) : product(x, hidden)));
+               node("Tanh({})", design_.expertBits > 0 ? expertsNode(x)
+                                : design_.hasExperts   ? mixExperts(x)
+                                                       : product(x, hidden)));
       inputs += fmt::format(", float[b,2,p,16] past_k{0}, float[b,2,p,16] past_v{0}", layer);
       // In another order, since only their structure pairs them with the inputs.
       outputs.insert(0,
@@ -83,6 +87,21 @@ class DecoderText {
     const std::string mixed = node("MatMul({}, {})", node("Unsqueeze({}, {})", shares, ints("2")),
                                    node("Reshape({}, {})", columns, ints("0,0,4,64")));
     return node("Squeeze({}, {})", mixed, ints("2"));
+  }
+
+  /// Every token takes all three, so that 16-bit rounding can change their order but not the sum.
+  std::string expertsNode(const std::string& x) {
+    const int bits = design_.expertBits;
+    const auto layer = [&](int64_t rows, int64_t depth) {
+      if (bits == 32) return text_.floats({3, rows, depth}, 0, 0.2);
+      const std::string codes = text_.codes("uint8", {3, rows, depth * bits / 8});
+      return codes + ", " + text_.floats({3, rows, depth / 16}, 0, 0.5 / (1 << bits));
+    };
+    const std::string up = layer(64, hidden), down = layer(hidden, 32);
+    return node(
+        R"(com.microsoft.{}k = 3, activation_type = "swiglu", swiglu_fusion = 1>({}, {}, {}, , {}))",
+        bits == 32 ? "MoE<" : fmt::format("QMoE<block_size = 16, expert_weight_bits = {}, ", bits),
+        x, node("Reshape({}, {})", product(x, 3), ints("-1,3")), up, down);
   }
 
   std::string attend(int layer, std::string q, std::string k, std::string v) {
@@ -281,6 +300,12 @@ TEST(PagedDecoder, ASinkKeepsTheWorkWithinTheWindow) {
   };
   EXPECT_EQ(std::ranges::count_if(trunk.values, skipsKeys), layers);
   EXPECT_EQ(std::ranges::count_if(trunk.values, scansKeys), 0);
+}
+
+TEST(PagedDecoder, MixturesOfExperts) {
+  check({.spelling = Spelling::GroupQueryAttention, .expertBits = 32}, machines()[0]);
+  for (const Machine& machine : machines())
+    check({.spelling = Spelling::GroupQueryAttention, .expertBits = 4}, machine);
 }
 
 TEST(PagedDecoder, OnnxAttention) { check({Spelling::OnnxAttention}, machines()[0]); }

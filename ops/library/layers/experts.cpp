@@ -1,0 +1,52 @@
+#include "ops/library/layers/experts.h"
+
+#include "ops/library/common/support.h"
+
+namespace smalti::internal::inline ops {
+
+Routing routeTokens(const Array& logits, const Array& weights, int64_t count, bool normalise) {
+  const ElementType wide = computeType(logits.type);
+  logits.builder->require(boolean(count >= 1) & (logits.shape[1] >= count),
+                          "k is {}, and there are {} experts", count, toString(logits.shape[1]));
+  const Array experts = sortedPositions(logits, count, true);
+  const auto chosen = [&](const Array& all) { return gatherElements(all, experts, 1); };
+  if (!weights) {
+    const Array scores = convert(logits, wide);
+    return {experts, normalise ? softmax(chosen(scores), 1) : chosen(softmax(scores, 1))};
+  }
+  const Array shares = chosen(convert(weights, wide));
+  if (!normalise) return {experts, shares};
+  return {experts,
+          elementwise({shares, reduce(shares, Reduction::Sum, {1}, true)}, [](const Exprs& x) {
+            return where(equal(x[1], 0), zeroOf(x[0].type()), x[0] / x[1]);
+          })};
+}
+
+// A Reduce, and not a Contract: a GEMM template streams its operands from strided memory, and so
+// would be given a copy of the weights for each token.
+Array applyExperts(const Array& input, const Routing& routing, const ExpertLayer& layer) {
+  GraphBuilder& builder = *input.builder;
+  const ElementType wide = computeType(input.type);
+  const Shape shape = join(routing.experts.shape, {layer.shape[1]});
+  const auto expert = [&](const Exprs& i) {
+    return checkedIndex(routing.experts(part(i, 0, 2)), layer.shape[0]);
+  };
+  const Array sums = builder.reduce(wide, shape, Combiner::Sum, {layer.shape[2]},
+                                    [&](const Exprs& i, const Exprs& k) {
+                                      return input(join(part(i, 0, input.rank() - 1), k)) *
+                                             cast(layer.weight({expert(i), i[2], k[0]}), wide);
+                                    });
+  return builder.map(wide, shape, [&](const Exprs& i) {
+    return layer.bias ? sums(i) + layer.bias({expert(i), i[2]}) : sums(i);
+  });
+}
+
+Array mixExperts(const Array& outputs, const Routing& routing) {
+  return outputs.builder->reduce(outputs.type, without(outputs.shape, 1), Combiner::Sum,
+                                 {outputs.shape[1]}, [&](const Exprs& i, const Exprs& slot) {
+                                   return routing.shares({i[0], slot[0]}) *
+                                          outputs({i[0], slot[0], i[1]});
+                                 });
+}
+
+}  // namespace smalti::internal::inline ops
