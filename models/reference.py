@@ -22,10 +22,17 @@ def run(session: onnxruntime.InferenceSession, inputs: Tensors) -> Tensors:
     return dict(zip(names, session.run(names, inputs), strict=True))
 
 
-def greedy(session: onnxruntime.InferenceSession, prompt: list[int], count: int) -> list[int]:
-    """The likeliest tokens to follow. The decoder gives its logits, and then its cache in order."""
+def greedy(
+    session: onnxruntime.InferenceSession, prompt: list[int], count: int, head_size: int = 0
+) -> list[int]:
+    """The likeliest tokens to follow. The decoder gives its logits, and then its cache in order.
+
+    `head_size` is needed if the model leaves that free.
+    """
     ports = [port for port in session.get_inputs() if len(port.shape) == 4]
-    cache = [np.zeros((1, port.shape[1], 0, port.shape[3]), np.float32) for port in ports]
+    cache = [
+        np.zeros((1, port.shape[1], 0, head_size or port.shape[3]), np.float32) for port in ports
+    ]
     text, new = list(prompt), prompt
     for _ in range(count):
         inputs = {

@@ -91,15 +91,32 @@ def _download(repository: str, file: str) -> str:
         raise DownloadError(f"{repository} cannot be downloaded: {error}") from error
 
 
+def download_checkpoint(repository: str) -> str:
+    """The folder that holds a language model's weights, configuration and tokeniser."""
+    for file in (
+        "config.json",
+        "generation_config.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+    ):
+        _download(repository, file)
+    return str(Path(_download(repository, "model.safetensors")).parent)
+
+
+def run_pip(action: str, destination: str, *requirements: str) -> None:
+    """Downloads or installs wheels, without what they depend on."""
+    command = [sys.executable, "-m", "pip", action, "--no-deps", "--only-binary=:all:"]
+    command += ["--retries=1", "--disable-pip-version-check", destination, *requirements]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode != 0:
+        raise DownloadError(f"{requirements[0]} cannot be downloaded: {done.stderr.strip()}")
+
+
 def _download_wheel(requirement: str) -> Path:
     """The package alone, which is neither installed nor run."""
     folder = catalog.WHEELS / requirement
     if not any(folder.glob("*.whl")):
-        command = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:"]
-        command += ["--retries=1", "--disable-pip-version-check", f"--dest={folder}", requirement]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
-        if done.returncode != 0:
-            raise DownloadError(f"{requirement} cannot be downloaded: {done.stderr.strip()}")
+        run_pip("download", f"--dest={folder}", requirement)
     return next(folder.glob("*.whl"))
 
 
