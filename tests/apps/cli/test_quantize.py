@@ -117,7 +117,8 @@ def test_images_stay_quantised_between_convolutions(kind: str) -> None:
 )
 def test_onnx_runtime_pools_a_quantised_image_alike(attributes: str) -> None:
     graph = f"""(float[n,16,8,8] x) => (float[n,16,h,w] y) {{ a = Conv(x, A)  r = Relu(a)
-        p = AveragePool<kernel_shape = [3, 3], strides = [2, 2], {attributes}>(r)  y = Conv(p, B) }}"""
+        p = AveragePool<kernel_shape = [3, 3], strides = [2, 2], {attributes}>(r)
+        y = Conv(p, B) }}"""
     save(graph, 19, A=(16, 16, 1, 1), B=(16, 16, 1, 1))
     check("int8", RANDOM.normal(size=(9, 4, 16, 8, 8)).astype("f4"))
 
