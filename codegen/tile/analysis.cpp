@@ -39,7 +39,11 @@ ElementType operandTypeOf(const Program& program, const Dot& dot) {
 Coordinates coordinatesOf(const Pipeline& pipeline, const Expr& row, const Expr& column) {
   if (const auto* box = std::get_if<Box>(&pipeline.source)) {
     Exprs origin = box->origin;
-    origin[box->rowDimension] = origin[box->rowDimension] + row;
+    for (Expr& coordinate : origin) {
+      if (box->partRows > 0) coordinate = substitute(coordinate, {pipeline.tile.operand(0)}, {row});
+    }
+    origin[box->rowDimension] =
+        origin[box->rowDimension] + (box->partRows > 0 ? row % box->partRows : row);
     origin.back() = origin.back() + column;
     return {origin};
   }

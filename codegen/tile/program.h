@@ -72,6 +72,9 @@ struct Box {
   View view;
   Exprs origin;
   int rowDimension = 0;
+  /// If not zero, the tile is made of parts of so many rows, as a paged KV cache's is. Each has its
+  /// own origin, which is then over the tile's axis of rows too, and may load.
+  int64_t partRows = 0;
 };
 
 /// One filter tap of a convolution over a view [image, windows..., channel]. Rows are successive

@@ -27,7 +27,7 @@ TensorMap tensorMapOf(const Pipeline& pipeline, const PipelinePlan& plan) {
   const int columns = static_cast<int>(plan.panelColumns());
   if (const auto* box = std::get_if<Box>(&pipeline.source)) {
     map.box.assign(view.extents.size(), 1);
-    map.box[box->rowDimension] = rows;
+    map.box[box->rowDimension] = box->partRows > 0 ? static_cast<int>(box->partRows) : rows;
     map.box.back() = columns;
     return map;
   }

@@ -323,13 +323,19 @@ void forEachTask(Thread& thread, Value first, int stride, const std::function<vo
 }
 
 void bindTaskValues(Thread& thread, bool wholeWarp) {
-  // Together, so that they share their loads.
-  const std::vector<TaskValue>& all = thread.program.taskValues;
-  const ir::Values values = evaluate(thread, mapped(all, &TaskValue::value));
-  for (size_t n = 0; n < all.size(); ++n) {
-    // The assembler must know that loops over these do not diverge.
-    const Value word = thread.f.convert(values[n], thread.lane.type());
-    thread.bind(all[n].axis, wholeWarp ? thread.vendor->uniform(word) : word);
+  for (std::span<const TaskValue> rest = thread.program.taskValues; !rest.empty();) {
+    // Those that do not read each other go together, so that they share their loads.
+    Exprs axes, together;
+    for (; !rest.empty() && !containsAny(rest[0].value, axes); rest = rest.subspan(1)) {
+      axes.push_back(rest[0].axis);
+      together.push_back(rest[0].value);
+    }
+    const ir::Values values = evaluate(thread, together);
+    for (size_t n = 0; n < axes.size(); ++n) {
+      // The assembler must know that loops over these do not diverge.
+      const Value word = thread.f.convert(values[n], thread.lane.type());
+      thread.bind(axes[n], wholeWarp ? thread.vendor->uniform(word) : word);
+    }
   }
 }
 

@@ -58,23 +58,39 @@ void copyTensor(ir::Function& f, Value destination, Value map, const Values& coo
   Ptx(f).issue(text, operands);
 }
 
-Values innermostFirst(Thread& thread, Exprs values) {
-  std::reverse(values.begin(), values.end());
-  return evaluate(thread, values);
-}
-
 void copyTile(Thread& thread, int position, const Slot& slot) {
   ir::Function& f = thread.f;
   const Pipeline& pipeline = thread.program.pipelines[position];
   const PipelinePlan& plan = thread.plan.pipelines[position];
   Ptx(f).arriveExpecting(slot.full, plan.rows * plan.columns * bytesOf(plan.type));
-  const Expr row = plan.multicast == 1 ? 0 : thread.program.rank * (plan.rows / plan.multicast);
+  const Expr first = plan.multicast == 1 ? 0 : thread.program.rank * (plan.rows / plan.multicast);
+  const auto* box = std::get_if<Box>(&pipeline.source);
+  const int64_t partRows = box && box->partRows > 0 ? box->partRows : plan.rows;
+  SMALTI_CHECK(partRows == plan.rows || (plan.multicast == 1 && partRows % 8 == 0));
+  // Every copy's place comes first, so that any loads for them overlap.
+  Exprs places;
+  std::vector<Coordinates> copies;
+  for (int64_t part = 0; part < plan.rows; part += partRows) {
+    for (int64_t panel = 0; panel * plan.panelColumns() < plan.columns; ++panel) {
+      const Expr row = first + part;
+      const auto& [origin, offsets] =
+          copies.emplace_back(coordinatesOf(pipeline, row, panel * plan.panelColumns()));
+      places.push_back(row * plan.swizzleBytes + panel * plan.panelBytes());
+      places.insert(places.end(), origin.rbegin(), origin.rend());
+      places.insert(places.end(), offsets.rbegin(), offsets.rend());
+    }
+  }
+  const Values values = evaluate(thread, places);
   const Value stage = thread.stageAddress(position, slot.stage);
-  for (int64_t panel = 0; panel * plan.panelColumns() < plan.columns; ++panel) {
-    const auto [origin, offsets] = coordinatesOf(pipeline, row, panel * plan.panelColumns());
-    const Value within = evaluate(thread, row * plan.swizzleBytes + panel * plan.panelBytes());
-    copyTensor(f, f.add(stage, f.convert(within, stage.type())), tensorMapOf(thread, plan),
-               innermostFirst(thread, origin), innermostFirst(thread, offsets), slot.full,
+  auto next = values.begin();
+  const auto take = [&](size_t count) {
+    next += static_cast<std::ptrdiff_t>(count);
+    return Values(next - static_cast<std::ptrdiff_t>(count), next);
+  };
+  for (const Coordinates& copy : copies) {
+    const Value within = f.convert(take(1)[0], stage.type());
+    const Values origin = take(copy.origin.size()), offsets = take(copy.offsets.size());
+    copyTensor(f, f.add(stage, within), tensorMapOf(thread, plan), origin, offsets, slot.full,
                plan.multicast == 1 ? 0 : (1 << plan.multicast) - 1);
   }
 }

@@ -7,6 +7,7 @@
 #include <unordered_map>
 
 #include "codegen/templates/common/decode_attention.h"
+#include "codegen/templates/gpu/attention/paged.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::codegen {
@@ -208,7 +209,7 @@ class Writer {
 Candidates decodeAttentionCandidates(const Problem& problem) {
   const Target& target = problem.target;
   const auto& anchor = std::get<Attention>(problem.stage.anchor);
-  Candidates found;
+  Candidates found = pagedAttentionCandidates(problem);
   for (const int threads : {128, 64}) {
     // A thread holds 8 elements of a key, and a key has at least 4 threads.
     const int64_t lanes = threads / std::max<int64_t>(widthOf(anchor) / 8, 4);

@@ -64,27 +64,32 @@ std::array<Expr, 3> declareTasks(Builder& b, const Problem& problem,
 
 }  // namespace
 
-AttentionTask::AttentionTask(Builder& b, const Problem& problem, const AttentionTiling& tiling) {
-  const auto& anchor = std::get<Attention>(problem.stage.anchor);
-  const auto task = declareTasks(b, problem, tiling);
+AttentionTask::AttentionTask(Builder& b, const Attention& anchor, const AttentionTiling& tiling) {
   const auto scores = b.arange(tiling.queries, tiling.keys);
   i = scores[0];
   j = scores[1];
   d = b.arange(AttentionTiling::multipliedDepth(anchor));
   f = b.arange(tiling.multipliedFeatures(anchor));
+  firstQuery = share = 0;
+  row = head.at({anchor.query}, i);
+}
+
+AttentionTask::AttentionTask(Builder& b, const Problem& problem, const AttentionTiling& tiling)
+    : AttentionTask(b, std::get<Attention>(problem.stage.anchor), tiling) {
+  const auto& anchor = std::get<Attention>(problem.stage.anchor);
+  const auto task = declareTasks(b, problem, tiling);
   firstQuery = task[1] * tiling.queries;
   share = task[2];
   head = Point().within(anchor.batch, task[0]);
   row = head.at({anchor.query}, firstQuery + i);
   visit = visitOf(b, problem, tiling, head, firstQuery, share);
-  length = anchor.key.extent();
-}
 
-RunningSoftmax::Keys AttentionTask::placeFirst(RunningSoftmax& softmax) const {
-  const Expr key = visit.tileAt(0) * j.extent() + j;
-  Expr inside = isTrue(equal(length % j.extent(), 0) & (length > 0)) ? boolean(true) : key < length;
-  if (visit.endKey.defined()) inside = inside & (key >= visit.firstKey) & (key < visit.endKey);
-  return softmax.place(key, inside);
+  const Expr& length = anchor.key.extent();
+  firstKeys = visit.tileAt(0) * tiling.keys + j;
+  firstExist =
+      isTrue(equal(length % tiling.keys, 0) & (length > 0)) ? boolean(true) : firstKeys < length;
+  if (visit.endKey.defined())
+    firstExist = firstExist & (firstKeys >= visit.firstKey) & (firstKeys < visit.endKey);
 }
 
 void AttentionTask::forEachLaterStep(

@@ -27,9 +27,12 @@ struct Visit {
 struct AttentionTask {
   /// Declares the tasks and the tile axes.
   AttentionTask(Builder& b, const Problem& problem, const AttentionTiling& tiling);
+  /// Declares only the tile axes. The caller must set the visit, and the keys of step zero.
+  AttentionTask(Builder& b, const Attention& anchor, const AttentionTiling& tiling);
 
-  /// The keys of step zero.
-  RunningSoftmax::Keys placeFirst(RunningSoftmax& softmax) const;
+  RunningSoftmax::Keys placeFirst(RunningSoftmax& softmax) const {
+    return softmax.place(firstKeys, firstExist);
+  }
   /// Writes the loops over the other steps.
   void forEachLaterStep(
       Builder& b, RunningSoftmax& softmax,
@@ -40,7 +43,7 @@ struct AttentionTask {
   Expr firstQuery, share;
   Point head, row;  ///< The second also picks the query at `i`
   Visit visit;
-  Expr length;  ///< Of all the keys
+  Expr firstKeys, firstExist;  ///< At `j`, the keys of step zero, and whether each is one to take
 };
 
 }  // namespace smalti::internal::codegen

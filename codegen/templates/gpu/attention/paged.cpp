@@ -1,0 +1,260 @@
+// Attention over a paged KV cache on tensor cores, for prefill and decode alike. The rows of a tile
+// are a run of one sequence's tokens, each with the query heads that share a KV head. Every token
+// has a task for each KV head, but only a run's first does any work. With 4 tokens to a tile:
+//
+//   sequence   a b c c | c c c d      runs   a, b, c c | c c c, d
+//
+// TMA fetches the keys a page at a time. The slots after a sequence's last key hold whatever was
+// there before, perhaps NaNs, which even a weight of zero would spread. So the copy of a page that
+// lacks n keys starts n rows before it, where TMA gives zeros: its keys then come last.
+
+#include "codegen/templates/gpu/attention/paged.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "codegen/target/mma_instruction.h"
+#include "codegen/templates/common/decode_attention.h"
+#include "codegen/templates/common/handover.h"
+#include "codegen/templates/common/paged_attention.h"
+#include "codegen/templates/gpu/attention/main_loop.h"
+#include "ops/support/error.h"
+
+namespace smalti::internal::codegen {
+namespace {
+
+/// A swizzled tile's rows come in eights.
+constexpr int64_t shortestPage = 8;
+
+/// The keys or the values, as rows of a pool.
+struct Pool {
+  int buffer;
+  Expr slot;          ///< Over the token and the key
+  Expr firstColumn;   ///< Over the KV head
+  int64_t slotWidth;  ///< The elements of all the heads
+  int64_t pageKeys;   ///< So many neighbours have neighbouring slots
+};
+
+std::optional<Pool> poolOf(const Stage& stage, const PagedKeys& paged, const Expr& operand,
+                           const Expr& column) {
+  const Expr& key = std::get<Attention>(stage.anchor).key;
+  const Expr read = substitute(operand, {minimum(key, paged.position)}, {key});
+  if (read.op() != Op::Load || !isTrue(read.mask()) ||
+      stage.buffers[read.id()].type != stage.operandType || lengthOf(column) % 32 != 0) {
+    return std::nullopt;
+  }
+  const Expr offset = read.operand(0) - column;
+  const Exprs quotients = collect(offset, Op::FloorDivide);
+  const auto page = std::ranges::find_if(quotients, [&](auto& it) { return it.operand(0) == key; });
+  if (contains(offset, column) || page == quotients.end()) return std::nullopt;
+  const int64_t pageKeys = page->operand(1).integer().value_or(0);
+  if (pageKeys < shortestPage || !std::has_single_bit<uint64_t>(pageKeys)) return std::nullopt;
+
+  const Exprs parts = axesOf({ceilDivide(key.extent(), pageKeys), pageKeys}, firstJoinedId);
+  const Expr step = strideOf(substitute(offset, {key}, {flat(parts)}), parts[1]).value_or(0);
+  if (step.integer().value_or(0) <= 0 || knownMultiple(step) % 32 != 0) return std::nullopt;
+  const Pool pool{read.id(), offset / step, offset % step, *step.integer(), pageKeys};
+  const bool isAligned =
+      knownMultiple(pool.firstColumn) % 32 == 0 &&
+      knownMultiple(substitute(pool.slot, {key}, {parts[0] * pageKeys})) % pageKeys == 0;
+  if (!isAligned || containsAny(pool.firstColumn, Exprs{key, paged.token})) return std::nullopt;
+  return pool;
+}
+
+/// The tokens of a task.
+struct Run {
+  Expr first;
+  Expr count;     ///< Zero unless the task's own token starts it
+  Expr position;  ///< Of the first
+  Expr last;      ///< The position of the last
+};
+
+/// Whether `other` is `distance` further along the same sequence as `token`.
+Expr follows(const PagedKeys& paged, const Expr& token, const Expr& distance, const Expr& wanted) {
+  const auto at = [&](const Expr& it) { return Point().with(paged.token, it).onlyIf(wanted); };
+  const Point own = at(token), other = at(token + distance);
+  return wanted & equal(other(paged.sequence), own(paged.sequence)) &
+         equal(other(paged.position), own(paged.position) + distance);
+}
+
+/// No run crosses a multiple of `most` tokens.
+Run runOf(Builder& b, const PagedKeys& paged, const Expr& token, int64_t most, const Expr& keys) {
+  const Expr place = token % most;
+  Expr count = b.perTask(where(follows(paged, token, -1, place > 0), Expr(0), Expr(1)), 1);
+  // By bisection.
+  for (auto step = static_cast<int64_t>(std::bit_floor<uint64_t>(most - 1)); step > 0; step /= 2) {
+    const Expr distance = count + step - 1;
+    const Expr exists =
+        (count > 0) & (place + distance < most) & (token + distance < paged.token.extent());
+    count = b.perTask(count + where(follows(paged, token, distance, exists), Expr(step), Expr(0)),
+                      most);
+  }
+  const Expr position = b.perTask(Point().with(paged.token, token)(paged.position), keys - 1);
+  return {token, count, position, b.perTask(position + maximum(count - 1, 0), keys - 1)};
+}
+
+/// Of the keys that the mask leaves whole, if it does nothing else to them.
+Expr plainScoreOf(const Attention& anchor, const PagedKeys& paged) {
+  const Expr score = substitute(anchor.score, {anchor.key <= paged.position}, {boolean(true)});
+  return has(score, Op::Axis) || has(score, Op::Load) ? Expr() : score;
+}
+
+class Writer {
+ public:
+  Writer(const Problem& problem, const PagedKeys& paged, const AttentionTiling& tiling)
+      : problem_(problem),
+        whole_(std::get<Attention>(problem.stage.anchor)),
+        paged_(paged),
+        tiling_(tiling),
+        b_(problem.stage,
+           fmt::format("paged_attention_{}x{}_s{}{}", tiling.queries, tiling.keys, tiling.stages,
+                       tiling.persistent ? "_persistent" : ""),
+           {.warps = tiling.warps, .persistent = tiling.persistent}),
+        group_(whole_.batch) {
+    Exprs heads = taskAxesOf(whole_);
+    for (const Expr& position : heads) std::erase(group_, position);
+    std::erase(heads, paged.token);
+    members_ = *countOf(group_).integer();
+    const Exprs task = b_.tasks({paged.token.extent(), countOf(heads)});
+    head_ = Point().within(heads, task[1]).within({whole_.query}, 0);
+    run_ = runOf(b_, paged, task[0], tiling.queries / members_, whole_.key.extent());
+  }
+
+  Program write(const Pool& keys, const Pool& values) {
+    const Stage stage = stageOfRun();
+    const auto& anchor = std::get<Attention>(stage.anchor);
+    const Problem problem{stage, problem_.target, problem_.sizes};
+    AttentionTask task(b_, anchor, tiling_);
+    task.visit = visitOf(anchor);
+    const int64_t partKeys = std::min({keys.pageKeys, values.pageKeys, tiling_.keys});
+    const Expr key = task.visit.tileAt(0) * tiling_.keys + task.j;
+    const Expr missing = missingFrom(key / partKeys * partKeys, partKeys);
+    task.firstKeys = minimum(maximum(key - missing, 0), run_.last);
+    task.firstExist = task.j % partKeys >= missing;
+
+    const Expr works = minimum(run_.count, 1);
+    const auto pipeline = [&](const Pool& pool, const Expr& columns) {
+      const Expr step = b_.newAxis(where(works > 0, task.visit.steps, 0));
+      const Expr first = task.visit.tileAt(step) * tiling_.keys + task.j / partKeys * partKeys;
+      return b_.pipeline(stage.operandType, task.j, columns, step, tiling_.stages,
+                         boxOf(pool, first, partKeys));
+    };
+    const AttentionTiles tiles{
+        b_.pipeline(stage.operandType, task.i, task.d, b_.newAxis(works), 1,
+                    task.row.with(anchor.depth, task.d).orZero(anchor.queries)),
+        pipeline(keys, task.d), pipeline(values, task.f)};
+    b_.when(works > 0, [&] {
+      RunningSoftmax softmax(b_, problem, task.head, task.row, task.i);
+      const Expr results =
+          softmax.finish(mainLoop(b_, problem, tiling_, task, softmax, tiles), task.f);
+      // Bisection may step over a token of another sequence, which has a run of its own.
+      const Expr isOwn = b_.keep(follows(paged_, run_.first, task.i / members_, task.row.valid));
+      const Point point =
+          task.row.onlyIf(isOwn).with(anchor.feature, task.f).with(stage.result, results);
+      for (const Output& output : stage.outputs) storeOutput(b_, output, point);
+    });
+    return b_.finish(problem_.sizes);
+  }
+
+ private:
+  /// `expr` for the token `distance` along the run.
+  Expr atToken(const Expr& expr, const Expr& distance) const {
+    const Expr position = minimum(run_.position + distance, run_.last);
+    return head_.with(paged_.token,
+                      run_.first + distance)(substitute(expr, {paged_.position}, {position}));
+  }
+
+  /// With the run's queries, and no batch.
+  Stage stageOfRun() {
+    const Expr query = b_.newAxis(run_.count * members_);
+    const auto ofRow = [&](const Expr& expr) {
+      return Point().within(group_, query % members_)(atToken(expr, query / members_));
+    };
+    Attention it = whole_;
+    it.batch = {};
+    it.query = query;
+    for (Expr* body : {&it.queries, &it.score, &it.hidden}) *body = ofRow(*body);
+    it.values = atToken(it.values, maximum(run_.count - 1, 0));
+    it.ranges->first = atToken(it.ranges->first, 0);
+    if (const Expr plain = plainScoreOf(whole_, paged_); plain.defined())
+      it.ranges->plainScore = plain;
+    Stage stage = problem_.stage;
+    stage.axes = {query, it.feature};
+    stage.anchor = it;
+    for (Output& output : stage.outputs)
+      output = {output.buffer, ofRow(output.offset), ofRow(output.value)};
+    return stage;
+  }
+
+  Visit visitOf(const Attention& anchor) {
+    const Expr most = (anchor.key.extent() - 1) / tiling_.keys, last = run_.last / tiling_.keys;
+    const Expr first = b_.perTask(
+        minimum(cast(anchor.ranges->first, ElementType::Index) / tiling_.keys, last), most);
+    const Expr plainEnd = plainScoreOf(whole_, paged_).defined()
+                              ? minimum(maximum((run_.position + 1) / tiling_.keys, first), last)
+                              : first;
+    const Expr masked = b_.perTask(last - plainEnd, most) + 1;
+    return {first, b_.perTask(last - first, most) + 1, masked, masked};
+  }
+
+  /// How many of the `count` keys from `first` on come after the run's last.
+  Expr missingFrom(const Expr& first, int64_t count) const {
+    return minimum(maximum(first + count - 1 - run_.last, 0), count);
+  }
+
+  /// For the part of a tile whose first key is `first`.
+  Box boxOf(const Pool& pool, const Expr& first, int64_t partKeys) const {
+    const Expr existing = minimum(first, run_.last / partKeys * partKeys);
+    const Expr slot = Point().with(whole_.key, existing)(atToken(pool.slot, 0));
+    const int64_t part = partKeys * pool.slotWidth;
+    const View view{pool.buffer,
+                    0,
+                    {problem_.stage.buffers[pool.buffer].elements / part, partKeys, pool.slotWidth},
+                    {part, pool.slotWidth, 1}};
+    return {view,
+            {slot / partKeys, -missingFrom(first, partKeys), head_(pool.firstColumn)},
+            1,
+            partKeys};
+  }
+
+  const Problem& problem_;
+  const Attention& whole_;
+  const PagedKeys& paged_;
+  const AttentionTiling& tiling_;
+  Builder b_;
+  Exprs group_;  ///< The batch axes of the query heads that share a KV head
+  int64_t members_;
+  Point head_;
+  Run run_;
+};
+
+}  // namespace
+
+Candidates pagedAttentionCandidates(const Problem& problem) {
+  const Stage& stage = problem.stage;
+  const auto& anchor = std::get<Attention>(stage.anchor);
+  const auto paged = asPaged(anchor);
+  const auto isResult = [&](const Output& it) { return contains(it.value, stage.result); };
+  if (!paged || !problem.target.tma || !isHalfOnWarpgroups(stage, problem.target) ||
+      !softmax::shareAxesOf(stage).empty() || !std::ranges::all_of(stage.outputs, isResult) ||
+      !containsAny(paged->token, taskAxesOf(anchor))) {
+    return {};
+  }
+  const auto keys = poolOf(stage, *paged, anchor.keys, anchor.depth),
+             values = poolOf(stage, *paged, anchor.values, anchor.feature);
+  if (!keys || !values) return {};
+
+  // Two blocks of the first fit on an SM, and hide each other's start. A larger step is mostly
+  // prefill, whose many idle tasks only resident blocks skip quickly.
+  constexpr int64_t mostDecodedTokens = 256;
+  const int64_t tileKeys =
+      std::max(lengthOf(anchor.depth), lengthOf(anchor.feature)) > 128 ? 32 : 64;
+  std::vector<AttentionTiling> tilings{{64, tileKeys, 4, 2}, {128, 2 * tileKeys, 8, 2, true}};
+  if (sizeOf({paged->token}, problem.sizes) > mostDecodedTokens) std::ranges::reverse(tilings);
+  Candidates found;
+  for (const AttentionTiling& tiling : tilings)
+    found.push_back([=] { return Writer(problem, *paged, tiling).write(*keys, *values); });
+  return found;
+}
+
+}  // namespace smalti::internal::codegen
