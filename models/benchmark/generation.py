@@ -1,13 +1,14 @@
 """Times a Generator on a Llama of random weights: decode steps, a prefill, and whole workloads.
 
     python -m models.benchmark.generation 1b
-    python -m models.benchmark.generation 8b --workloads 128/128 1000/1000
+    python -m models.benchmark.generation 8b --workloads 2048x128/128 430x1000/1000
 
 The likeliest tokens' log-probabilities after a prompt are checked against ONNX Runtime's on the
 CPU. Exits with 1 if they are wrong.
 """
 
 import argparse
+import re
 import statistics
 import sys
 import time
@@ -142,10 +143,9 @@ def main() -> int:
     add("size", choices=SIZES)
     add("--device", default="cuda")
     add("--sequences", type=int, nargs="*", default=[1, 8, 32, 128], help="in a decode step")
-    add("--workloads", nargs="*", default=["128/128"], metavar="PROMPT/OUTPUT")
-    add("--requests", type=int, default=1024, help="of a workload, all queued at once")
-    add("--max-sequences", type=int, default=256)
-    add("--cache-tokens", type=int, default=300_000)
+    add("--workloads", nargs="*", default=["2048x128/128"], metavar="REQUESTSxPROMPT/OUTPUT")
+    add("--max-sequences", type=int, default=1024)
+    add("--cache-tokens", type=int, default=430_000)
     add("--work", type=Path, default=catalog.CACHE / "benchmark", help="keeps the model")
     args = parser.parse_args()
     model = args.work / f"llama_{args.size}_gqa.onnx"
@@ -160,7 +160,7 @@ def main() -> int:
         cache_tokens=args.cache_tokens,
         max_sequences=args.max_sequences,
         max_step_tokens=4096,
-        max_waiting=args.requests,
+        max_waiting=1 << 16,
     ) as generator:
         print(f"load: {time.perf_counter() - start:.1f} s", flush=True)
         driver = Driver(generator)
@@ -169,9 +169,9 @@ def main() -> int:
         prefill = statistics.median(driver.run(1, 4096, 1)[0][0] for _ in range(5))
         print(f"prefill of 4096: {prefill * 1e3:.1f} ms", flush=True)
         for workload in args.workloads:
-            prompt, output = map(int, workload.split("/"))
-            seconds = max(it[-1] for it in driver.run(args.requests, prompt, output))
-            print(f"{workload}: {args.requests * output / seconds:.0f} tokens/s", flush=True)
+            requests, prompt, output = map(int, re.split("[x/]", workload))
+            seconds = max(it[-1] for it in driver.run(requests, prompt, output))
+            print(f"{workload}: {requests * output / seconds:.0f} tokens/s", flush=True)
         error = driver.error(model, SIZES[args.size])
     print(f"error: {error:.1e}")
     return int(not error <= TOLERANCE)

@@ -244,12 +244,12 @@ Candidates pagedAttentionCandidates(const Problem& problem) {
              values = poolOf(stage, *paged, anchor.values, anchor.feature);
   if (!keys || !values) return {};
 
-  // Two blocks of the first fit on an SM, and hide each other's start. A larger step is mostly
-  // prefill, whose many idle tasks only resident blocks skip quickly.
+  // Two blocks fit on an SM, and hide each other's start. A larger step is mostly prefill, whose
+  // many idle tasks only resident blocks skip quickly.
   constexpr int64_t mostDecodedTokens = 256;
   const int64_t tileKeys =
       std::max(lengthOf(anchor.depth), lengthOf(anchor.feature)) > 128 ? 32 : 64;
-  std::vector<AttentionTiling> tilings{{64, tileKeys, 4, 2}, {128, 2 * tileKeys, 8, 2, true}};
+  std::vector<AttentionTiling> tilings{{64, tileKeys, 4, 3}, {64, tileKeys, 4, 2, true}};
   if (sizeOf({paged->token}, problem.sizes) > mostDecodedTokens) std::ranges::reverse(tilings);
   Candidates found;
   for (const AttentionTiling& tiling : tilings)
