@@ -20,6 +20,9 @@ struct Heads {
   int window;  ///< Or -1
   int pageTokens;
   size_t candidate;
+  const char* attribute = "softcap = 0.0";
+  ElementType precision = ElementType::Float16;
+  const char* kernel = "paged_attention";
 };
 
 importers::OnnxModel decoderOf(const Heads& heads) {
@@ -37,9 +40,10 @@ importers::OnnxModel decoderOf(const Heads& heads) {
       ends = Sub(counts, one) lasts = Cast<to = 6>(ends)
       length = Shape<start = 1>(attention_mask) total = Cast<to = 6>(length)
       mixed, next_k, next_v = com.microsoft.GroupQueryAttention<num_heads = {}, kv_num_heads = {},
-          do_rotary = 1, local_window_size = {}>(q, k, v, past_k, past_v, lasts, total, {}, {})
+          do_rotary = 1, local_window_size = {}, {}>(q, k, v, past_k, past_v, lasts, total, {}, {})
       logits = MatMul(mixed, {}))",
-                        q, k, v, heads.queries, heads.keys, heads.window, cosines, sines, head));
+                        q, k, v, heads.queries, heads.keys, heads.window, heads.attribute, cosines,
+                        sines, head));
   return text.finish(fmt::format(
       "(int64[b,n] input_ids, int64[b,t] attention_mask, float[b,{0},p,{1}] past_k, "
       "float[b,{0},p,{1}] past_v) => (float[b,n,{2}] logits, float[b,{0},t,{1}] next_k, "
@@ -78,28 +82,32 @@ Tensor logprobsOn(const Heads& heads, const std::shared_ptr<const Device>& devic
 
 class PagedAttention : public testing::TestWithParam<Heads> {};
 
-TEST_P(PagedAttention, OnTensorCoresIsRight) {
+TEST_P(PagedAttention, IsRightOnHopper) {
   const Heads& heads = GetParam();
   const auto gpu = emulator::openEmulatedGpu(codegen::nvidiaTarget(90, 3));
   std::set<std::string> names;
-  Settings settings{.precision = ElementType::Float16};
+  Settings settings{.precision = heads.precision};
   settings.choose = [&](const codegen::Kernel& kernel, size_t) -> size_t {
     if (!kernel.mainStage().is<Attention>()) return 0;
     const SymbolValues sizes{{"tokens", 100}};
     names.insert(codegen::candidates(kernel, gpu->target(), sizes)[heads.candidate]().name);
     return heads.candidate;
   };
-  EXPECT_EQ(
-      difference(logprobsOn(heads, gpu, settings), logprobsOn(heads, machines()[0].device, {}),
-                 toleranceOf(ElementType::Float16)),
-      "");
+  EXPECT_EQ(difference(logprobsOn(heads, gpu, settings),
+                       logprobsOn(heads, machines()[0].device, {}), toleranceOf(heads.precision)),
+            "");
   ASSERT_EQ(names.size(), 1);
-  EXPECT_TRUE(names.begin()->starts_with("paged_attention")) << *names.begin();
+  EXPECT_TRUE(names.begin()->starts_with(heads.kernel)) << *names.begin();
 }
 
 INSTANTIATE_TEST_SUITE_P(, PagedAttention,
                          testing::Values(Heads{8, 2, 64, -1, 16, 0}, Heads{7, 1, 128, -1, 16, 1},
-                                         Heads{2, 2, 32, 70, 8, 1}, Heads{4, 2, 96, 90, 128, 0}));
+                                         Heads{2, 2, 32, 70, 8, 1}, Heads{4, 2, 96, 90, 128, 0},
+                                         Heads{2, 1, 256, -1, 16, 0, "softcap = 1.5"},
+                                         Heads{3, 1, 64, 1, 32, 1, "scale = 0.05",
+                                               ElementType::BFloat16},
+                                         Heads{4, 2, 64, -1, 16, 0, "smooth_softmax = 1",
+                                               ElementType::Float16, "decode_attention"}));
 
 }  // namespace
 }  // namespace smalti::internal::tests
