@@ -131,6 +131,7 @@ void defineGenerator(nb::module_& module) {
       .def("context_length", &Generator::contextLength)
       .def("vocabulary_size", &Generator::vocabularySize)
       .def("device", &Generator::device)
+      .def("device_failure", &Generator::deviceFailure, nb::call_guard<WithoutGil>())
       .def("statistics", statisticsOf)
       .def("submit", submit)
       .def("wait", wait, nb::arg().none())

@@ -252,6 +252,7 @@ void define(nb::module_& module) {
       .def_static("load", load, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
                   nb::arg(), nb::arg().none())
       .def("device", &Model::device)
+      .def("device_failure", deviceFailure, nb::call_guard<WithoutGil>())
       .def("inputs", [](const Model& model) { return describe(model.inputs()); })
       .def("outputs", [](const Model& model) { return describe(model.outputs()); })
       .def("states", [](const Model& model) { return describe(model.states()); })

@@ -77,6 +77,7 @@ Generator Generator::load(const std::filesystem::path& path, const Options& opti
 int64_t Generator::contextLength() const { return state_->loop->runner().limits().contextLength; }
 int64_t Generator::vocabularySize() const { return state_->loop->runner().vocabularySize(); }
 std::string Generator::device() const { return state_->loop->runner().device().name(); }
+std::string Generator::deviceFailure() const { return state_->loop->runner().device().failure(); }
 
 GeneratorStatistics Generator::statistics() const {
   return publicly([&] { return state_->loop->statistics(); });

@@ -36,6 +36,7 @@ class Clock:
     """
 
     context_length, vocabulary_size, device = 1 << 20, 0, "a clock"
+    device_failure = str
 
     def __init__(self, rate: float, sequences: int) -> None:
         self._period = sequences / rate if rate else 0

@@ -111,6 +111,10 @@ class Generator:
     def device(self) -> str:
         return self._native.device()
 
+    def device_failure(self) -> str:
+        """Why the GPU can run nothing more in this process; empty while it can."""
+        return self._native.device_failure()
+
     def statistics(self) -> GeneratorStatistics:
         return GeneratorStatistics(*self._native.statistics())
 

@@ -160,6 +160,10 @@ class InferenceSession:
     def device(self) -> str:
         return self._model.device()
 
+    def device_failure(self) -> str:
+        """Why the GPU can run nothing more in this process; empty while it can."""
+        return self._model.device_failure()
+
     def get_inputs(self) -> list[NodeArg]:
         return list(self._inputs)
 

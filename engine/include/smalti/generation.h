@@ -144,6 +144,8 @@ class SMALTI_API Generator {
   int64_t vocabularySize() const;
   /// Such as "cpu" or "cuda:0".
   std::string device() const;
+  /// Why the GPU can run nothing more in this process; empty while it can.
+  std::string deviceFailure() const;
   GeneratorStatistics statistics() const;
 
   /// Returns at once. Throws PromptTooLong, Overloaded, or Error for any other fault in `request`.

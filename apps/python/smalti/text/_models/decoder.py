@@ -66,6 +66,7 @@ class Decoder:
             max_waiting=options.max_queue,
         )
         self.device, self.context_length = self.generator.device, self.generator.context_length
+        self.device_failure = self.generator.device_failure
         self.vocabulary = Vocabulary(tokenizer, self.generator.vocabulary_size, self._stop_tokens)
         self._dispatcher = Dispatcher(self.generator)
 

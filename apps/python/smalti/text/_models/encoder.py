@@ -34,7 +34,7 @@ class Encoder:
         self._session = InferenceSession(
             folder.onnx, device=options.device, precision=options.precision, threads=options.threads
         )
-        self.device = self._session.device
+        self.device, self.device_failure = self._session.device, self._session.device_failure
         self.outputs = {port.name: port.shape for port in self._session.get_outputs()}
         self._inputs = {port.name: port for port in self._session.get_inputs()}
         for name, port in self._inputs.items():

@@ -63,6 +63,9 @@ class _Api:
         return about | {"max_model_len": self._find(name).context_length}
 
     async def _health(self, _: Request) -> Response:
+        for model in self._models.values():
+            if failure := model.device_failure():
+                raise Refusal(503, f"{model.device} has failed: {failure}")
         return JSONResponse({"ready": True})
 
     async def _report(self, _: Request) -> Response:
