@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
+import onnx.parser
 import pytest
 from small_models import DEMO
 
@@ -15,28 +17,40 @@ IMAGES = np.random.default_rng(0).random((24, 1, 3, 32, 32), np.float32)
 SAMPLES = [{"image": image} for image in IMAGES[:16]]
 
 
-def error_of(path: Path, images: np.ndarray) -> float:
+def error_of(path: Path, images: np.ndarray, original: Path = DEMO) -> float:
     def scores(model: Path) -> np.ndarray:
         session = smalti.InferenceSession(model, device="cpu")
         return np.array([session.run(None, {"image": image})[0] for image in images])
 
-    return relative_l2(scores(path), scores(DEMO))
+    return relative_l2(scores(path), scores(original))
 
 
-def quantize(path: Path, **given: Any) -> smalti.BudgetReport:  # noqa: ANN401
+def quantize(path: Path, original: Path = DEMO, **given: Any) -> smalti.BudgetReport:  # noqa: ANN401
     usual = {"to": "int8", "max_error": 1, "samples": SAMPLES, "device": "cpu"}
-    return smalti.quantize_model(DEMO, path, **usual | given)
+    return smalti.quantize_model(original, path, **usual | given)
+
+
+def write_linear_chain(path: Path) -> Path:
+    """Each node adds about the same error to every sample, unlike in front of a softmax."""
+    nodes = " ".join(f"x{n + 1} = MatMul(x{n}, W{n})" for n in range(6))
+    model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 21]>
+        chain (float[1,3,32,32] image) => (float[1,3,32,32] x6) {{ x0 = Relu(image) {nodes} }}""")
+    for n, noise in enumerate(np.random.default_rng(1).normal(size=(6, 32, 32))):
+        rotation = np.linalg.qr(noise)[0].astype(np.float32)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(rotation, f"W{n}"))
+    onnx.save(model, path)
+    return path
 
 
 def test_a_tighter_budget_quantizes_fewer_nodes(tmp_path: Path) -> None:
-    path = tmp_path / "q.onnx"
-    loose = quantize(path, samples=iter(SAMPLES))
-    assert loose.chosen.error == pytest.approx(error_of(path, IMAGES[1:16:2]), rel=1e-3)
+    path, chain = tmp_path / "q.onnx", write_linear_chain(tmp_path / "chain.onnx")
+    loose = quantize(path, chain, samples=iter(SAMPLES))
+    assert loose.chosen.error == pytest.approx(error_of(path, IMAGES[1:16:2], chain), rel=1e-3)
     budget = 0.7 * loose.chosen.bound
-    tight = quantize(path, max_error=budget)
+    tight = quantize(path, chain, max_error=budget)
     counts = [sum(node.precision == "int8" for node in it.nodes) for it in (tight, loose)]
     assert 0 < counts[0] < counts[1]
-    assert 0 < error_of(path, IMAGES[16:]) <= budget
+    assert 0 < error_of(path, IMAGES[16:], chain) <= budget
     assert tight.chosen in tight.tried
     assert (tight.device, tight.sensitivity_to, tight.samples_set_aside) == ("cpu", "int8", 8)
     assert tight.nodes[0].sensitivity == max(node.sensitivity for node in tight.nodes) > 0
