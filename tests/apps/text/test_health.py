@@ -1,6 +1,8 @@
 """The server on the stand-in for NVIDIA's driver."""
 
 import signal
+from collections.abc import Callable
+from pathlib import Path
 
 import pytest
 
@@ -10,7 +12,9 @@ from tests.apps.text.encoders import write_reranker
 
 
 @pytest.mark.parametrize("write", [write_decoder, write_reranker])
-def test_is_not_healthy_once_its_gpu_is_dead(write, tmp_path, monkeypatch) -> None:
+def test_is_not_healthy_once_its_gpu_is_dead(
+    write: Callable, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
     monkeypatch.setenv("LD_PRELOAD", str(ROOT / "build/tests/apps/server/libmortal_gpu.so"))
     with serving_text(f"m={write(tmp_path)}", "--device", "cuda") as server:
         assert server.call("/health").status == 200
