@@ -53,7 +53,7 @@ std::optional<Pool> poolOf(const Stage& stage, const PagedKeys& paged, const Exp
   const Exprs parts = axesOf({ceilDivide(key.extent(), pageKeys), pageKeys}, firstJoinedId);
   const Expr step = strideOf(substitute(offset, {key}, {flat(parts)}), parts[1]).value_or(0);
   if (step.integer().value_or(0) <= 0 || knownMultiple(step) % 32 != 0) return std::nullopt;
-  const Pool pool{read.id(), offset / step, offset % step, *step.integer(), pageKeys};
+  Pool pool{read.id(), offset / step, offset % step, *step.integer(), pageKeys};
   const bool isAligned =
       knownMultiple(pool.firstColumn) % 32 == 0 &&
       knownMultiple(substitute(pool.slot, {key}, {parts[0] * pageKeys})) % pageKeys == 0;
