@@ -115,11 +115,11 @@ def serving(
 
 
 def serving_text(*arguments: object) -> contextlib.AbstractContextManager[Server]:
-    return running(*TEXT_COMMAND, "serve", *arguments)
+    return running("env", f"PYTHONPATH={ROOT}/build/python", *TEXT_COMMAND, "serve", *arguments)
 
 
-def environment_of(cache: Path = CACHE) -> dict[str, str]:
-    return os.environ | {"SMALTI_CACHE_DIR": str(cache), "PYTHONPATH": str(ROOT / "build/python")}
+def environment_of() -> dict[str, str]:
+    return os.environ | {"SMALTI_CACHE_DIR": str(CACHE), "PYTHONPATH": str(ROOT / "build/python")}
 
 
 @contextlib.contextmanager
@@ -129,7 +129,8 @@ def running(*words: object, cache: Path = CACHE) -> Iterator[Server]:
     command = [str(word) for word in (*words, "--port", 0, *device)]
     with tempfile.NamedTemporaryFile("a") as file:
         log = Path(file.name).read_text
-        process = subprocess.Popen(command, stderr=file, env=environment_of(cache))
+        environment = os.environ | {"SMALTI_CACHE_DIR": str(cache)}
+        process = subprocess.Popen(command, stderr=file, env=environment)
         try:
             wait_until(lambda: process.poll() is not None or "listening on" in log())
             listening = re.search(r"listening on http://127\.0\.0\.1:(\d+)", log())
