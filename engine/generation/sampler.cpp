@@ -32,9 +32,6 @@ enum Integer : uint8_t {
 
 int64_t maskWordsOf(const SamplerSizes& sizes) { return (sizes.vocabulary + 31) / 32; }
 
-/// An Int32 from the host or from this graph, as an Index below `end`.
-Expr below(const Expr& integer, const Expr& end) { return clamp(cast(integer, Index), 0, end - 1); }
-
 /// A UInt32 that is in the same order as the floats.
 Expr orderOf(const Expr& real) {
   const Expr bits = bitcast(real + 0.0, UInt32);
@@ -95,20 +92,21 @@ class SamplerWriter {
     r.phase(vocabulary_, [&](const Expr& token) { r.write(at(token), logit(row, token)); });
 
     const Expr hasUnread = integer(row, UnreadRow) >= 0;
-    const Expr unread = sampled_({below(integer(row, UnreadRow), sizes_.rows)});
+    const Expr unread = sampled_({asIndexBelow(integer(row, UnreadRow), sizes_.rows)});
     r.when(hasUnread, [&] {
-      r.once([&] { penalise(below(unread, vocabulary_), integerConstant(Int32, 1)); });
+      r.once([&] { penalise(asIndexBelow(unread, vocabulary_), integerConstant(Int32, 1)); });
     });
-    const Expr start = below(integer(row, SeenStart), (sizes_.rows - 1) * mostSeen_ + 1);
-    r.phase({below(integer(row, SeenCount), mostSeen_ + 1), mostSeen_}, [&](const Expr& entry) {
-      const Expr token = seen_({start + entry, 0});
-      penalise(below(token, vocabulary_),
-               seen_({start + entry, 1}) + cast(hasUnread & equal(token, unread), Int32));
-    });
+    const Expr start = asIndexBelow(integer(row, SeenStart), (sizes_.rows - 1) * mostSeen_ + 1);
+    r.phase({asIndexBelow(integer(row, SeenCount), mostSeen_ + 1), mostSeen_},
+            [&](const Expr& entry) {
+              const Expr token = seen_({start + entry, 0});
+              penalise(asIndexBelow(token, vocabulary_),
+                       seen_({start + entry, 1}) + cast(hasUnread & equal(token, unread), Int32));
+            });
 
     r.when(integer(row, MaskRow) >= 0, [&] {
       r.phase(vocabulary_, [&](const Expr& token) {
-        const Expr word = masks_({below(integer(row, MaskRow), sizes_.rows), token / 32});
+        const Expr word = masks_({asIndexBelow(integer(row, MaskRow), sizes_.rows), token / 32});
         const Expr bit = apply(Op::ShiftRight, {word, cast(token % 32, UInt32)}) & 1;
         r.write(at(token), realConstant(Float32, -INFINITY), equal(bit, 0));
       });
@@ -203,7 +201,7 @@ class SamplerWriter {
       r.write(last, -1);
       r.write(lastLogit, INFINITY);
     });
-    r.loop({below(integer(row, TopCount), mostTopLogprobs + 1), mostTopLogprobs},
+    r.loop({asIndexBelow(integer(row, TopCount), mostTopLogprobs + 1), mostTopLogprobs},
            [&](const Expr& rank) {
              r.once([&] {
                r.write(best, r.total(Combiner::Maximum, vocabulary_, [&](const Expr& at) {
@@ -232,7 +230,7 @@ class SamplerWriter {
         [&](const Exprs& i, const Exprs& j) { return apply(Op::Exp, {shifted(i[0], j[0])}); });
     return builder_.map(Float32, {rows_, mostTopLogprobs + 1}, [&](const Exprs& i) {
       const Expr token = guardedWhere(i[1] < mostTopLogprobs, top(i), chosen({i[0]}));
-      return shifted(i[0], below(token, vocabulary_)) - apply(Op::Log, {totals({i[0]})});
+      return shifted(i[0], asIndexBelow(token, vocabulary_)) - apply(Op::Log, {totals({i[0]})});
     });
   }
 

@@ -27,4 +27,21 @@ std::optional<PagedKeys> asPaged(const Attention& attention) {
   return paged;
 }
 
+Exprs headAxesOf(const Attention& attention, const PagedKeys& paged) {
+  Exprs heads = taskAxesOf(attention);
+  std::erase(heads, paged.token);
+  return heads;
+}
+
+Stage withQueries(Stage stage, const Expr& query, const std::function<Expr(const Expr&)>& ofRow) {
+  auto& it = std::get<Attention>(stage.anchor);
+  it.batch = {};
+  it.query = query;
+  for (Expr* body : {&it.queries, &it.score, &it.hidden}) *body = ofRow(*body);
+  stage.axes = {query, it.feature};
+  for (Output& output : stage.outputs)
+    output = {output.buffer, ofRow(output.offset), ofRow(output.value)};
+  return stage;
+}
+
 }  // namespace smalti::internal::codegen

@@ -4,9 +4,10 @@
 // decode templates run it as it is, a token at a time. This tells a template which tokens it may
 // take together instead, as the queries of a prefill.
 
+#include <functional>
 #include <optional>
 
-#include "ops/graph/primitives.h"
+#include "codegen/templates/common/templates.h"
 
 namespace smalti::internal::codegen {
 
@@ -19,5 +20,13 @@ struct PagedKeys {
 
 /// Nothing unless the expressions prove that.
 std::optional<PagedKeys> asPaged(const Attention& attention);
+
+/// Those of taskAxesOf() that tell the KV heads apart.
+Exprs headAxesOf(const Attention& attention, const PagedKeys& paged);
+
+/// `stage` for one KV head and a run of tokens, which are its queries: it has no batch. `ofRow`
+/// puts an expression at the token and the head of `query`. The caller places the keys, the values
+/// and the key ranges.
+Stage withQueries(Stage stage, const Expr& query, const std::function<Expr(const Expr&)>& ofRow);
 
 }  // namespace smalti::internal::codegen

@@ -16,11 +16,6 @@ namespace {
 
 using enum ElementType;
 
-/// The host writes these integers itself, so a clamp serves to bound them, and no kernel checks.
-Expr asIndexBelow(const Expr& integer, const Expr& end) {
-  return clamp(cast(integer, Index), 0, end - 1);
-}
-
 Exprs after(const Expr& first, const Exprs& rest) { return joined({{first}, rest}); }
 
 /// Gives a leading axis, over the step's tokens, to each value that depends on the token or its
@@ -249,6 +244,10 @@ PagedDecoder splitOffHead(Graph whole, const PagingLimits& limits) {
 }
 
 }  // namespace
+
+Expr asIndexBelow(const Expr& integer, const Expr& end) {
+  return clamp(cast(integer, Index), 0, end - 1);
+}
 
 PagedDecoder pageDecoder(OneToken step, const PagingLimits& limits, const Arithmetic& arithmetic) {
   const std::vector<KvCache> caches = findCaches(step, arithmetic);

@@ -45,6 +45,10 @@ constexpr const char* wanted = "wanted";
 constexpr const char* logits = "logits";
 }  // namespace paged
 
+/// For an integer that the generator itself wrote. A clamp serves to bound it, and no kernel
+/// checks.
+Expr asIndexBelow(const Expr& integer, const Expr& end);
+
 /// Each graph has one symbol, so that its buckets are few. An input of `head` that has the name of
 /// an output of `trunk` starts with that output.
 struct PagedDecoder {

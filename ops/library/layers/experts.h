@@ -5,8 +5,8 @@
 //
 //   experts, shares [T,2]     = the two best of the router's [T,8], and how much each counts
 //   hidden          [T,2,I]   = the sum over h of x[t,h] * up[experts[t,s],i,h]
-//   each            [T,2,H]   = the sum over i of activation(hidden)[t,s,i] *
-//   down[experts[t,s],h,i] result          [T,H]     = the sum over s of shares[t,s] * each[t,s,h]
+//   each            [T,2,H]   = the sum over i of act(hidden)[t,s,i] * down[experts[t,s],h,i]
+//   result          [T,H]     = the sum over s of shares[t,s] * each[t,s,h]
 
 #include "ops/library/operators.h"
 

@@ -29,18 +29,12 @@ Stage stageOfRun(Builder& b, const DecodeAttentionTask& task, const PagedKeys& p
                         .within(task.group, query % task.members)
                         .with(anchor.key, key);
 
-  Attention it = anchor;
-  it.batch = {};
-  it.query = query;
+  Stage stage = withQueries(task.stage, query, row);
+  auto& it = std::get<Attention>(stage.anchor);
   it.key = key;
-  for (Expr* body : {&it.queries, &it.score, &it.hidden, &it.ranges->end}) *body = row(*body);
+  it.ranges->end = row(it.ranges->end);
   for (Expr* body : {&it.keys, &it.values}) *body = last.with(anchor.key, key)(*body);
   it.ranges->first = it.ranges->plainFirst = it.ranges->plainEnd = zeroOf(ElementType::Int32);
-  Stage stage = task.stage;
-  stage.axes = {query, it.feature};
-  stage.anchor = it;
-  for (Output& output : stage.outputs)
-    output = {output.buffer, row(output.offset), row(output.value)};
   return stage;
 }
 
@@ -66,8 +60,7 @@ Expr attendToRun(Builder& b, const Problem& problem, const DecodeAttentionTask& 
   const Expr first = block + minimum(maximum(start, 0), blockTokens - 1);
 
   // Each KV head has another of the run's tasks, since neighbours go to the same thread.
-  Exprs heads = taskAxesOf(task.anchor);
-  std::erase(heads, paged->token);
+  const Exprs heads = headAxesOf(task.anchor, *paged);
   const Expr leads = equal(own, first + task.point(flat(heads)) * count / countOf(heads));
   b.when((count >= fewestTokens) & leads, [&] {
     const int64_t most = std::min(blockTokens, sizeOf({paged->token}, problem.sizes));

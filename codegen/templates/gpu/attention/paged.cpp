@@ -111,9 +111,8 @@ class Writer {
                        tiling.persistent ? "_persistent" : ""),
            {.warps = tiling.warps, .persistent = tiling.persistent}),
         group_(whole_.batch) {
-    Exprs heads = taskAxesOf(whole_);
-    for (const Expr& position : heads) std::erase(group_, position);
-    std::erase(heads, paged.token);
+    for (const Expr& position : taskAxesOf(whole_)) std::erase(group_, position);
+    const Exprs heads = headAxesOf(whole_, paged);
     members_ = *countOf(group_).integer();
     const Exprs task = b_.tasks({paged.token.extent(), countOf(heads)});
     head_ = Point().within(heads, task[1]).within({whole_.query}, 0);
@@ -170,19 +169,12 @@ class Writer {
     const auto ofRow = [&](const Expr& expr) {
       return Point().within(group_, query % members_)(atToken(expr, query / members_));
     };
-    Attention it = whole_;
-    it.batch = {};
-    it.query = query;
-    for (Expr* body : {&it.queries, &it.score, &it.hidden}) *body = ofRow(*body);
+    Stage stage = withQueries(problem_.stage, query, ofRow);
+    auto& it = std::get<Attention>(stage.anchor);
     it.values = atToken(it.values, maximum(run_.count - 1, 0));
     it.ranges->first = atToken(it.ranges->first, 0);
     if (const Expr plain = plainScoreOf(whole_, paged_); plain.defined())
       it.ranges->plainScore = plain;
-    Stage stage = problem_.stage;
-    stage.axes = {query, it.feature};
-    stage.anchor = it;
-    for (Output& output : stage.outputs)
-      output = {output.buffer, ofRow(output.offset), ofRow(output.value)};
     return stage;
   }
 
