@@ -43,9 +43,9 @@ std::vector<int32_t> tokensOf(nb::handle tokens, const std::string& role) {
 }
 
 Generator load(const std::filesystem::path& path, const std::string& device,
-               const std::string& precision, int threads, const nb::dict& given,
-               bool prefixCaching) {
-  GeneratorOptions limits{.prefixCaching = prefixCaching};
+               const std::string& precision, int threads, const nb::dict& given, bool prefixCaching,
+               bool fp8Cache) {
+  GeneratorOptions limits{.prefixCaching = prefixCaching, .fp8Cache = fp8Cache};
   take(limits.contextLength, given, "context_length");
   take(limits.cacheTokens, given, "cache_tokens");
   take(limits.pageTokens, given, "page_tokens");

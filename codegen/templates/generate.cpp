@@ -45,6 +45,7 @@ struct Template {
 // By rank.
 constexpr Template gpuTemplates[] = {
     {"GEMV", acceptGemv},
+    {"quantised GEMM", acceptQuantisedGemm},
     {"decode attention", acceptDecodeAttention},
     {"back-to-back GEMM", acceptBackToBack},
     {"depthwise convolution and pooling", acceptDepthwiseAndPooling},
@@ -80,10 +81,10 @@ std::pair<int, Verdict> verdictOf(const Kernel& kernel, Target target) {
 
 }  // namespace
 
-std::variant<int, Refusal> accepts(const Kernel& kernel, const Target& target) {
+std::variant<Acceptance, Refusal> accepts(const Kernel& kernel, const Target& target) {
   const auto [rank, verdict] = verdictOf(kernel, target);
   if (const auto* refusal = std::get_if<Refusal>(&verdict)) return *refusal;
-  return rank;
+  return Acceptance{rank, std::get<Scheduler>(verdict).ceiling};
 }
 
 Candidates candidates(const Kernel& kernel, const Target& target, const SymbolValues& sizes) {
@@ -94,7 +95,7 @@ Candidates candidates(const Kernel& kernel, const Target& target, const SymbolVa
   const Verdict verdict = verdictOf(kernel, target).second;
   if (const auto* refusal = std::get_if<Refusal>(&verdict))
     internalError("no template accepts the kernel. {}\n{}", refusal->reason, toString(kernel));
-  return std::get<Scheduler>(verdict)(sizes);
+  return std::get<Scheduler>(verdict).candidates(sizes);
 }
 
 }  // namespace smalti::internal::codegen

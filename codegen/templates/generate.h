@@ -27,9 +27,21 @@ struct Refusal {
   std::string reason;
 };
 
-/// The rank of the first template that accepts `kernel`, or why none does. Where a kernel could
-/// join either of two others, the lower rank gains more. Some template takes any one stage.
-std::variant<int, Refusal> accepts(const Kernel& kernel, const Target& target);
+/// A join that is right at every size, but pays only while `size` is at most `most`.
+struct Ceiling {
+  Expr size;
+  int64_t most;
+  Refusal above;
+};
+
+struct Acceptance {
+  int rank;  ///< Of the template. Where a kernel could join either of two, the lower gains more.
+  std::optional<Ceiling> ceiling;
+};
+
+/// That of the first template that accepts `kernel`, or why none does. Some template takes any one
+/// stage.
+std::variant<Acceptance, Refusal> accepts(const Kernel& kernel, const Target& target);
 
 /// The programs of that template. They are tuned for the symbol values `sizes`, and are right for
 /// all values up to those.

@@ -67,7 +67,7 @@ const View* viewOf(const Pipeline& pipeline) {
 }
 
 Exprs expressionsOf(const Program& program) {
-  Exprs roots = {program.task.extent()};
+  Exprs roots = {program.task.extent(), program.works};
   const auto add = [&](const Exprs& more) { roots.insert(roots.end(), more.begin(), more.end()); };
   for (const TaskValue& each : program.taskValues) roots.push_back(each.value);
   for (const Pipeline& pipeline : program.pipelines) {

@@ -37,6 +37,8 @@ class Builder {
   /// This block's position in its cluster.
   Expr rank() const { return program_.rank; }
 
+  /// See Program::works.
+  void skipTasksUnless(Expr works) { program_.works = std::move(works); }
   /// An integer from zero to `most` as an Index, which pipelines may use too: see TaskValue.
   Expr perTask(const Expr& value, const Expr& most);
 

@@ -75,7 +75,8 @@ std::string toString(const Program& program) {
       "program {}: task {}, {} warps, {} consumers, cluster of {}{}{}{}{}{}{}{}{}, expressions "
       "{:016x}\n",
       program.name, rangeOf(program.task), config.warps, config.consumers, config.cluster,
-      config.persistent ? ", persistent" : "",
+      std::string(config.persistent ? ", persistent" : "") +
+          (config.residents > 1 ? fmt::format(", {} residents", config.residents) : ""),
       config.split == Split::None ? "" : fmt::format(", {}", formatOf(config.split).name),
       config.tensorFloatGroups ? ", warpgroups" : "", config.staggered ? ", staggered" : "",
       program.wideIndices ? ", wide indices" : "", program.narrowResults ? ", narrow results" : "",
@@ -92,6 +93,7 @@ std::string toString(const Program& program) {
                         : buffer.ordered    ? "ordered buffer"
                                             : "buffer");
   }
+  if (!isTrue(program.works)) text += fmt::format("  if {}\n", toString(program.works));
   for (const auto& [position, value] : program.taskValues)
     text += fmt::format("  {} = {}\n", toString(position), toString(value));
   for (const Exprs& shape : program.tileShapes) {

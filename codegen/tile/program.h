@@ -202,6 +202,7 @@ struct BlockConfig {
   int consumers = 1;        ///< Sets of such warps in a block, which take its tasks in rotation
   int cluster = 1;          ///< Blocks that run each task together, told apart by Program::rank
   bool persistent = false;  ///< One block per SM loops over tasks, prefetching across them
+  int residents = 1;        ///< The blocks that must fit on an SM, and that a persistent grid has
   /// Whether tf32 Dots run on warpgroups, as narrower ones always do; needs
   /// Target::hasWarpgroupTf32. TMA then rounds whatever it fetches, and the columns of a Dot's
   /// pipelines must run along K. If K is another Dot's n, the right one must be computed.
@@ -227,6 +228,9 @@ struct Program {
   std::vector<ProgramBuffer> buffers;
   Expr task;  ///< An Axis, whose extent is the number of tasks
   Expr rank;  ///< An Axis over the blocks of a cluster
+  /// Over the task; it may load. A GPU skips the tasks for which it is false, and their TaskValues,
+  /// of which there must then be some.
+  Expr works = boolean(true);
   std::vector<TaskValue> taskValues;
   BlockConfig config;
   /// The tile axes, as they were declared together; the last of each set varies fastest.

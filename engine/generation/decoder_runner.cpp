@@ -22,7 +22,7 @@ DecoderRunner::DecoderRunner(importers::OnnxModel model, std::shared_ptr<const D
   limits_ = settled(limits, step.contextLength());
   const PagingLimits paging{limits_.pageTokens, limits_.cacheTokens / limits_.pageTokens,
                             std::min(limits_.maxSequences, limits_.maxStepTokens),
-                            limits_.maxStepTokens};
+                            limits_.maxStepTokens, limits_.fp8Cache};
   PagedDecoder decoder = pageDecoder(std::move(step), paging, arithmetic);
 
   const Value& logits = decoder.head[decoder.head.outputs[0].value];

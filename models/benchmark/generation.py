@@ -1,6 +1,6 @@
 """Times a Generator on a Llama of random weights: decode steps, a prefill, and whole workloads.
 
-    python -m models.benchmark.generation 1b
+    python -m models.benchmark.generation 1b --weights int4
     python -m models.benchmark.generation 8b --workloads 2048x128/128 430x1000/1000
 
 The likeliest tokens' log-probabilities after a prompt are checked against ONNX Runtime's on the
@@ -43,6 +43,7 @@ class Sizes:
 
 # Llama 3.2 1B and 3.1 8B
 SIZES = {"1b": Sizes(16, 2048, 8192), "8b": Sizes(32, 4096, 14336)}
+QUANTISERS = {"int4": decoders.to_four_bits, "fp8": decoders.to_float8}
 
 LAYER = """
     a{n} = SimplifiedLayerNormalization(x{n}, gain)  qkv{n} = MatMul(a{n}, QKV{n})
@@ -88,6 +89,17 @@ def weightless_llama(sizes: Sizes) -> onnx.ModelProto:
     }.items():
         model.graph.initializer.append(numpy_helper.from_array(array.astype(np.float16), name))
     return model
+
+
+def filled_llama(size: str, weights: str, folder: Path) -> Path:
+    path = folder / f"llama_{size}_gqa{'' if weights == 'fp16' else '_' + weights}.onnx"
+    if not path.exists():
+        model = weightless_llama(SIZES[size])
+        if weights != "fp16":
+            QUANTISERS[weights](model)
+        folder.mkdir(parents=True, exist_ok=True)
+        decoders.save_filled(model, path)
+    return path
 
 
 class Driver:
@@ -141,6 +153,8 @@ def main() -> int:
     )
     add = parser.add_argument
     add("size", choices=SIZES)
+    add("--weights", choices=["fp16", *QUANTISERS], default="fp16")
+    add("--fp8-cache", action="store_true")
     add("--device", default="cuda")
     add("--sequences", type=int, nargs="*", default=[1, 8, 32, 128], help="in a decode step")
     add("--workloads", nargs="*", default=["2048x128/128"], metavar="REQUESTSxPROMPT/OUTPUT")
@@ -148,10 +162,7 @@ def main() -> int:
     add("--cache-tokens", type=int, default=430_000)
     add("--work", type=Path, default=catalog.CACHE / "benchmark", help="keeps the model")
     args = parser.parse_args()
-    model = args.work / f"llama_{args.size}_gqa.onnx"
-    if not model.exists():
-        args.work.mkdir(parents=True, exist_ok=True)
-        decoders.save_filled(weightless_llama(SIZES[args.size]), model)
+    model = filled_llama(args.size, args.weights, args.work)
 
     start = time.perf_counter()
     with smalti.Generator(
@@ -161,6 +172,7 @@ def main() -> int:
         max_sequences=args.max_sequences,
         max_step_tokens=4096,
         max_waiting=1 << 16,
+        fp8_cache=args.fp8_cache,
     ) as generator:
         print(f"load: {time.perf_counter() - start:.1f} s", flush=True)
         driver = Driver(generator)

@@ -85,6 +85,7 @@ class Generator:
         max_step_tokens: int = 512,
         max_waiting: int = 1024,
         prefix_caching: bool = True,
+        fp8_cache: bool = False,
     ) -> None:
         limits = {
             "context_length": context_length,
@@ -95,7 +96,7 @@ class Generator:
             "max_waiting": max_waiting,
         }
         self._native = _native.Generator.load(
-            model, device, precision or "", threads, limits, bool(prefix_caching)
+            model, device, precision or "", threads, limits, bool(prefix_caching), bool(fp8_cache)
         )
 
     @property

@@ -93,6 +93,7 @@ class Generator:
         threads: int,
         limits: dict[str, int],
         prefix_caching: bool,
+        fp8_cache: bool,
         /,
     ) -> Generator: ...
     def context_length(self) -> int: ...

@@ -53,11 +53,15 @@ bool needsTransposing(const Pipeline& pipeline, const Program& program, const Ta
   });
 }
 
+/// Whether a pipeline's tiles are packed weights, which threads read and no MMA does.
+bool holdsWords(const Pipeline& pipeline) { return pipeline.type == ElementType::UInt32; }
+
 bool suitsTma(const Pipeline& pipeline, const Program& program, const Target& target,
               const PipelinePlan& plan) {
   if (!target.tma || !viewOf(pipeline) || program.config.cluster > target.largestCluster)
     return false;
   if (mmaKindOf(program, target, pipeline.type) == MmaKind::Warpgroup) return true;
+  if (holdsWords(pipeline)) return true;
   // A program for warp MMA may take a tile before it gives back the last, even with one stage.
   const bool hasRoom = pipeline.stages > 1 || pipeline.step.extent().integer() == 1;
   return usesTma(target, pipeline.type) && hasRoom && !plan.transposed;
@@ -84,7 +88,7 @@ PipelinePlan planPipeline(const Pipeline& pipeline, const Program& program, cons
     return pipelineOf(program, dot->right) == &pipeline && takesSumsAsTensorFloats(*dot, program);
   });
   SMALTI_CHECK(!plan.evensFirst || !viewOf(pipeline));
-  if (usesMma(target, pipeline.type)) {
+  if (usesMma(target, pipeline.type) || holdsWords(pipeline)) {
     const int64_t length = plan.transposed ? plan.rows : plan.columns;
     plan.swizzleBytes = static_cast<int>(std::gcd(length * bytesOf(pipeline.type), 128));
     SMALTI_CHECK(plan.swizzleBytes >= 32 && plan.rows % 8 == 0);

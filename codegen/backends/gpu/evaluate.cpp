@@ -121,21 +121,6 @@ ir::Value transposeQuad(Thread& thread, ir::Values words) {
   return f.gather(words);
 }
 
-/// Whether the largest of these Float32s is finite, and would be infinite as a Float16. It is asked
-/// for each vector, since the assembler puts off a longer chain of maxima and spills their
-/// operands.
-ir::Value overflowsFloat16(ir::Function& f, const ir::Values& values) {
-  const ir::Type type = values[0].type();
-  ir::Value largest;
-  for (const ir::Value value : values) {
-    const ir::Value size = f.intrinsic("llvm.fabs", {value}, {type});
-    largest = largest.defined() ? f.intrinsic("llvm.maxnum", {largest, size}, {type}) : size;
-  }
-  constexpr double firstOverflow = 65520;  // Half way from the largest Float16 to 2^16
-  return f.bitAnd(f.lessEqual(ir::floatConstant(type, firstOverflow), largest),
-                  f.less(largest, ir::floatConstant(type, INFINITY)));
-}
-
 class Evaluator {
  public:
   Evaluator(Thread& thread, const Exprs& roots) : thread_(thread), f_(thread.f) {
@@ -175,6 +160,10 @@ class Evaluator {
     ir::Values values;
     for (const Expr& element : elements) values.push_back((*this)(element));
     const ElementType type = thread_.memories[vector.memory].type;
+    // Every float8 is a Float16, and LLVM sees only element by element that it was one just before.
+    if (type == ElementType::Float16 &&
+        std::ranges::all_of(elements, [](const Expr& it) { return codeOfReal(it).defined(); }))
+      return f_.gather(mapped(values, [&](ir::Value it) { return ir::toStorage(f_, it, type); }));
     const auto isCopied = [&](const Expr& it) {
       return it.op() == Op::Load && thread_.memories[it.id()].type == type;
     };
@@ -422,12 +411,16 @@ ir::Values evaluate(Thread& thread, const Exprs& elements) {
   return values;
 }
 
-ir::Values evaluateLeftOperand(Thread& thread, const Dot& dot) {
-  const ir::Values values = evaluate(thread, thread.atElements(dot.left, {dot.m(), dot.k}));
-  if (thread.program.checksOperands && operandTypeOf(thread.program, dot) == ElementType::Float16) {
-    thread.report(Fault::Overflow, overflowsFloat16(thread.f, values));
+ir::Value overflowsFloat16(ir::Function& f, const ir::Values& values) {
+  const ir::Type type = values[0].type();
+  ir::Value largest;
+  for (const ir::Value value : values) {
+    const ir::Value size = f.intrinsic("llvm.fabs", {value}, {type});
+    largest = largest.defined() ? f.intrinsic("llvm.maxnum", {largest, size}, {type}) : size;
   }
-  return values;
+  constexpr double firstOverflow = 65520;  // Half way from the largest Float16 to 2^16
+  return f.bitAnd(f.lessEqual(ir::floatConstant(type, firstOverflow), largest),
+                  f.less(largest, ir::floatConstant(type, INFINITY)));
 }
 
 ir::Value evaluate(Thread& thread, const Expr& scalar) {

@@ -15,8 +15,11 @@ namespace smalti::internal::codegen {
 
 ir::Values evaluate(Thread& thread, const Exprs& elements);
 ir::Value evaluate(Thread& thread, const Expr& scalar);
-/// This thread's elements of a Dot's left operand, by m and then by k, to be rounded.
-ir::Values evaluateLeftOperand(Thread& thread, const Dot& dot);
+
+/// Whether the largest of these Float32s is finite, and would be infinite as a Float16. A store
+/// asks for each vector, since the assembler puts off a longer chain of maxima and spills their
+/// operands.
+ir::Value overflowsFloat16(ir::Function& f, const ir::Values& values);
 
 /// Adds this thread's part of storing `value`, a tile over two `axes`, in a stage.
 void addWrites(Thread& thread, int memory, const Staging& staging, const Exprs& axes,

@@ -69,7 +69,7 @@ Geometry gpuGeometry(const Program& program, const Target& machine) {
   const BlockPlan plan = fittingPlan(program, target);
   const BlockConfig& config = program.config;
   const Expr& tasks = program.task.extent();
-  const int resident = std::max(target.processors / plan.cluster, 1);
+  const int resident = std::max(target.processors / plan.cluster, 1) * config.residents;
   Geometry geometry{(config.persistent ? minimum(tasks, resident) : tasks) * plan.cluster,
                     plan.warps * target.warpThreads, plan.cluster, plan.sharedBytes};
   // Blocks that start beside the kernel before crowd onto whichever SMs it leaves first. They lose

@@ -60,26 +60,31 @@ class ConsumerLowering {
                                       [&](const Statement& next) { return !isEarly(next); });
       lower({program_.body.begin(), first});
       if (!program_.config.persistent) waitForPredecessor();
-      bindTaskValues(thread_, true);
-      for (size_t pipeline = 0; pipeline < program_.pipelines.size(); ++pipeline) {
-        const Value steps = f_.convert(
-            evaluate(thread_, program_.pipelines[pipeline].step.extent()), ordinal.type());
-        const Value before =
-            earlierTiles.empty() ? f_.multiply(ordinal, steps) : f_.read(earlierTiles[pipeline]);
-        if (!earlierTiles.empty()) f_.write(earlierTiles[pipeline], f_.add(before, steps));
-        const int stages = plan.pipelines[pipeline].stages;
-        states_.push_back(
-            {{thread_, stages, before}, {thread_, stages, before}, f_.allocate(thread_.word(0))});
-      }
-      for (const PipelinePlan& pipeline : plan.pipelines) {
-        if (!copies_.contains(pipeline.fetch))
-          copies_[pipeline.fetch] = createCopies(pipeline.fetch);
-      }
-      lower({first, program_.body.end()});
+      withTaskValues(thread_, true, [&] {
+        startPipelines(earlierTiles);
+        lower({first, program_.body.end()});
+      });
     });
   }
 
  private:
+  void startPipelines(const ir::Values& earlierTiles) {
+    const BlockPlan& plan = thread_.plan;
+    for (size_t pipeline = 0; pipeline < program_.pipelines.size(); ++pipeline) {
+      const Value steps = f_.convert(evaluate(thread_, program_.pipelines[pipeline].step.extent()),
+                                     ordinal_.type());
+      const Value before =
+          earlierTiles.empty() ? f_.multiply(ordinal_, steps) : f_.read(earlierTiles[pipeline]);
+      if (!earlierTiles.empty()) f_.write(earlierTiles[pipeline], f_.add(before, steps));
+      const int stages = plan.pipelines[pipeline].stages;
+      states_.push_back(
+          {{thread_, stages, before}, {thread_, stages, before}, f_.allocate(thread_.word(0))});
+    }
+    for (const PipelinePlan& pipeline : plan.pipelines) {
+      if (!copies_.contains(pipeline.fetch)) copies_[pipeline.fetch] = createCopies(pipeline.fetch);
+    }
+  }
+
   MmaKind kindOf(const Dot& dot) const {
     return mmaKindOf(program_, thread_.target, operandTypeOf(program_, dot));
   }
@@ -322,21 +327,29 @@ void forEachTask(Thread& thread, Value first, int stride, const std::function<vo
               });
 }
 
-void bindTaskValues(Thread& thread, bool wholeWarp) {
-  for (std::span<const TaskValue> rest = thread.program.taskValues; !rest.empty();) {
-    // Those that do not read each other go together, so that they share their loads.
-    Exprs axes, together;
-    for (; !rest.empty() && !containsAny(rest[0].value, axes); rest = rest.subspan(1)) {
-      axes.push_back(rest[0].axis);
-      together.push_back(rest[0].value);
+void withTaskValues(Thread& thread, bool wholeWarp, const std::function<void()>& body) {
+  ir::Function& f = thread.f;
+  // The assembler must know that loops and branches on these do not diverge.
+  const auto asWord = [&](Value value) {
+    const Value word = f.convert(value, thread.lane.type());
+    return wholeWarp ? thread.vendor->uniform(word) : word;
+  };
+  const auto work = [&] {
+    for (std::span<const TaskValue> rest = thread.program.taskValues; !rest.empty();) {
+      // Those that do not read each other go together, so that they share their loads.
+      Exprs axes, together;
+      for (; !rest.empty() && !containsAny(rest[0].value, axes); rest = rest.subspan(1)) {
+        axes.push_back(rest[0].axis);
+        together.push_back(rest[0].value);
+      }
+      const ir::Values values = evaluate(thread, together);
+      for (size_t n = 0; n < axes.size(); ++n) thread.bind(axes[n], asWord(values[n]));
     }
-    const ir::Values values = evaluate(thread, together);
-    for (size_t n = 0; n < axes.size(); ++n) {
-      // The assembler must know that loops over these do not diverge.
-      const Value word = thread.f.convert(values[n], thread.lane.type());
-      thread.bind(axes[n], wholeWarp ? thread.vendor->uniform(word) : word);
-    }
-  }
+    body();
+  };
+  if (isTrue(thread.program.works)) return work();
+  SMALTI_CHECK(!thread.program.taskValues.empty());
+  f.ifThen(f.notEqual(asWord(evaluate(thread, thread.program.works)), thread.word(0)), work);
 }
 
 void lowerConsumer(Thread& thread) { ConsumerLowering(thread).run(); }

@@ -27,8 +27,9 @@ void lowerConsumer(Thread& thread);
 void forEachTask(Thread& thread, ir::Value first, int stride,
                  const std::function<void(ir::Value ordinal)>& body);
 
-/// Computes Program::taskValues for the task that is bound, once the kernel before has ended.
-void bindTaskValues(Thread& thread, bool wholeWarp);
+/// If the task that is bound works, computes Program::taskValues and emits `body`. The kernel
+/// before must have ended.
+void withTaskValues(Thread& thread, bool wholeWarp, const std::function<void()>& body);
 
 using Barriers = std::unordered_set<const Statement*>;
 

@@ -99,6 +99,10 @@ class Vendor {
 
   /// `high` with its lowest byte from that place in `word`; nothing unless that is one instruction.
   virtual Value insertByte(Value /*word*/, int /*place*/, Value /*high*/) { return {}; }
+  /// The `mask` of a word, and the bits of `set`.
+  virtual Value maskAndSet(Value word, Value mask, Value set) {
+    return f_.bitOr(f_.bitAnd(word, mask), set);
+  }
   /// Two Float16s from the float8 codes in 16 bits; nothing if no instruction makes them.
   virtual Value widenFloat8(Value /*pair*/) { return {}; }
 

@@ -10,6 +10,7 @@
 #include <numeric>
 
 #include "codegen/backends/gpu/evaluate.h"
+#include "codegen/backends/gpu/left_operand.h"
 #include "codegen/llvm/storage.h"
 #include "codegen/tile/analysis.h"
 #include "ops/expr/expr_walk.h"
@@ -125,32 +126,20 @@ class WarpDot {
     }
   }
 
-  /// `values` are those of each line in turn.
-  Fragments inPieces(const Values& values, size_t lines, size_t run, bool loaded) {
+  /// `pieces` are those of each line in turn.
+  static Fragments byLine(const Values& pieces, size_t lines) {
     Fragments fragments(lines);
-    for (size_t first = 0; first < values.size(); first += run) {
-      Values piece(values.begin() + first, values.begin() + first + run);
-      // Pairs are rounded in one instruction, but LLVM only sees element by element that a loaded
-      // value need not be widened and rounded at all.
-      if (loaded) {
-        for (Value& value : piece) value = ir::toStorage(f_, value, type_);
-      }
-      fragments[first * lines / values.size()].push_back(
-          loaded ? f_.gather(piece) : ir::toStorage(f_, f_.gather(piece), type_));
-    }
+    for (size_t next = 0; next < pieces.size(); ++next)
+      fragments[next * lines / pieces.size()].push_back(pieces[next]);
     return fragments;
   }
 
   Fragments packLeft() {
-    const Values values = evaluateLeftOperand(thread_, dot_);
-    if (!instruction_.repeatsOperands) {
-      return inPieces(values, rows_.offsets.size(), instruction_.kRun, false);
-    }
-    Fragments halves = inPieces(values, rows_.offsets.size(), instruction_.columnRun(), false);
-    for (Values& line : halves) {
-      for (Value& piece : line) piece = withOtherPart(piece);
-    }
-    return halves;
+    const bool repeats = instruction_.repeatsOperands;
+    Values pieces =
+        packLeftOperand(thread_, dot_, repeats ? instruction_.columnRun() : instruction_.kRun);
+    if (repeats) pieces = mapped(pieces, [&](Value it) { return withOtherPart(it); });
+    return byLine(pieces, rows_.offsets.size());
   }
 
   /// The pieces of both parts of a line, in order.
@@ -209,7 +198,13 @@ class WarpDot {
         }
       }
     }
-    return inPieces(evaluate(thread_, elements), blocks, instruction_.kRun, true);
+    // LLVM only sees element by element that a loaded value need not be widened and rounded.
+    const Values values =
+        mapped(evaluate(thread_, elements), [&](Value it) { return ir::toStorage(f_, it, type_); });
+    Values pieces;
+    for (auto next = values.begin(); next != values.end(); next += instruction_.kRun)
+      pieces.push_back(f_.gather({next, next + instruction_.kRun}));
+    return byLine(pieces, blocks);
   }
 
   /// Two blocks of lines by two along K at a time, in the order in which the instruction takes

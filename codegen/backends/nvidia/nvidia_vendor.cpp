@@ -55,7 +55,8 @@ class NvidiaVendor : public Vendor {
                [&](const ir::Module& module, int) {
                  return ir::Types(plan.producers, module.pointer());
                }),
-        ptx_(f_) {
+        ptx_(f_),
+        residents_(program.config.residents) {
     for (int map = f_.parameterCount() - plan.producers; map < f_.parameterCount(); ++map) {
       f_.passByValue(map, tensorMapBytes, 64);
       f_.addParameterAttribute(map, "nvvm.grid_constant");
@@ -73,7 +74,8 @@ class NvidiaVendor : public Vendor {
     const int halved = registersPerLane / ((2 * plan_.warps + 3) / 4);
     const bool pairs = 2 * plan_.sharedBytes <= target.sharedBytes &&
                        plan_.accumulators * 3 / 2 + workingRegisters <= halved;
-    if (plan_.accumulators > 0) f_.addAttribute("nvvm.minctasm", pairs ? "2" : "1");
+    if (plan_.accumulators > 0)
+      f_.addAttribute("nvvm.minctasm", std::to_string(std::max(residents_, pairs ? 2 : 1)));
     // Told nothing, the assembler saves registers by issuing loads late. A small grid has them all.
     if (plan_.accumulators == 0 && plan_.fewBlocks) f_.addAttribute("nvvm.minctasm", "1");
   }
@@ -216,6 +218,12 @@ class NvidiaVendor : public Vendor {
                        {word, high, module_.word(0x7650 + place)});
   }
 
+  /// Written as two operations, each with a literal, it would stay two instructions.
+  Value maskAndSet(Value word, Value mask, Value set) override {
+    return f_.assembly(word.type(), "lop3.b32 $0, $1, $2, $3, 0xea;", "=r,r,r,r",
+                       {word, mask, set});
+  }
+
   Value widenFloat8(Value pair) override {
     if (!module_.target().hasFloat8Mma()) return {};
     return f_.bitcast(
@@ -296,6 +304,7 @@ class NvidiaVendor : public Vendor {
   }
 
   Ptx ptx_;
+  int residents_;
 };
 
 }  // namespace

@@ -112,10 +112,11 @@ void produce(Thread& thread, int position) {
     if (thread.target.dependentLaunch && !(constant && thread.program.taskValues.empty()))
       ptx.waitForPredecessor();
     forEachTask(thread, thread.word(0), 1, [&](Value) {
-      bindTaskValues(thread, false);
-      f.loop(evaluate(thread, pipeline.step.extent()), [&](Value step) {
-        thread.bind(pipeline.step, step);
-        copyTile(thread, position, nextFreeSlot());
+      withTaskValues(thread, false, [&] {
+        f.loop(evaluate(thread, pipeline.step.extent()), [&](Value step) {
+          thread.bind(pipeline.step, step);
+          copyTile(thread, position, nextFreeSlot());
+        });
       });
     });
     // The block must outlive the arrivals that its peers have yet to send it.

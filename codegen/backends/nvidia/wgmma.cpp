@@ -2,9 +2,9 @@
 #include <deque>
 
 #include "codegen/backends/gpu/evaluate.h"
+#include "codegen/backends/gpu/left_operand.h"
 #include "codegen/backends/nvidia/hopper.h"
 #include "codegen/backends/nvidia/ptx.h"
-#include "codegen/llvm/storage.h"
 #include "codegen/tile/analysis.h"
 #include "ops/support/error.h"
 
@@ -120,15 +120,14 @@ Values packLeft(Thread& thread, const Dot& dot) {
   const ElementType type = operandTypeOf(thread.program, dot);
   const int64_t blocks = thread.plan.distribution.countOf({dot.m()}) / 2;
   ir::Function& f = thread.f;
-  const Values values = evaluateLeftOperand(thread, dot);
-  const int64_t perWord = 4 / bytesOf(type), rowLength = std::ssize(values) / (2 * blocks);
+  const Values words = packLeftOperand(thread, dot, 4 / bytesOf(type));
+  const int64_t rowLength = std::ssize(words) / (2 * blocks);
   // The MMA would only cut off the low bits.
   const bool rounds = roundsToTensorFloats(thread.program);
   Values packed;
   for (int64_t block = 0; block < blocks; ++block) {
-    for (int64_t word = 0; word < 2 * rowLength / perWord; ++word) {
-      const auto first = values.begin() + (block * 2 + word % 2) * rowLength + word / 2 * perWord;
-      const Value stored = ir::toStorage(f, f.gather({first, first + perWord}), type);
+    for (int64_t word = 0; word < 2 * rowLength; ++word) {
+      const Value stored = words[(block * 2 + word % 2) * rowLength + word / 2];
       packed.push_back(rounds ? Ptx(f).roundToTensorFloat(stored)
                               : f.bitcast(stored, f.module().integer(32)));
     }

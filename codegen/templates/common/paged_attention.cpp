@@ -4,14 +4,20 @@
 
 namespace smalti::internal::codegen {
 
-std::optional<PagedKeys> asPaged(const Attention& attention) {
-  if (!isDecodeAttention(attention) || !attention.ranges || attention.batch.empty())
-    return std::nullopt;
+Expr lastKeyOf(const Attention& attention) {
+  if (!attention.ranges) return {};
   const Expr& end = attention.ranges->end;
-  if (end.op() != Op::Cast || end.operand(0).type() != ElementType::Index) return std::nullopt;
+  if (end.op() != Op::Cast || end.operand(0).type() != ElementType::Index) return {};
+  return end.operand(0) - 1;
+}
+
+std::optional<PagedKeys> asPaged(const Attention& attention) {
+  const Expr last = lastKeyOf(attention);
+  if (!isDecodeAttention(attention) || !last.defined() || attention.batch.empty())
+    return std::nullopt;
   PagedKeys paged{.token = attention.batch[0],
                   .sequence = integerConstant(ElementType::Int32, 0),
-                  .position = end.operand(0) - 1};
+                  .position = last};
   // A key after the position stands for the one at it.
   const Exprs operands = mapped(Exprs{attention.keys, attention.values}, [&](const Expr& it) {
     return substitute(it, {minimum(attention.key, paged.position)}, {attention.key});

@@ -18,6 +18,9 @@ struct PagedKeys {
   Expr position;  ///< An Index, over `token`: its last key
 };
 
+/// The Index before the end of the key ranges, if they end so.
+Expr lastKeyOf(const Attention& attention);
+
 /// Nothing unless the expressions prove that.
 std::optional<PagedKeys> asPaged(const Attention& attention);
 

@@ -12,13 +12,18 @@ struct Problem {
 };
 
 /// A template's answer to a kernel: why not, or how to find its programs for any sizes.
-using Scheduler = std::function<Candidates(const SymbolValues& sizes)>;
+struct Scheduler {
+  std::function<Candidates(const SymbolValues& sizes)> candidates;
+  std::optional<Ceiling> ceiling;
+};
 using Verdict = std::variant<Refusal, Scheduler>;
 
 inline Verdict accepted(Stage stage, const Target& target,
-                        std::function<Candidates(const Problem&)> candidates) {
-  return [stage = std::move(stage), target, candidates = std::move(candidates)](
-             const SymbolValues& sizes) { return candidates({stage, target, sizes}); };
+                        std::function<Candidates(const Problem&)> candidates,
+                        std::optional<Ceiling> ceiling = {}) {
+  return Scheduler{[stage = std::move(stage), target, candidates = std::move(candidates)](
+                       const SymbolValues& sizes) { return candidates({stage, target, sizes}); },
+                   std::move(ceiling)};
 }
 
 /// The most candidates that a template offers, and so that tuning times.
@@ -36,6 +41,7 @@ Candidates matmulCandidates(const Problem& problem);
 Candidates convCandidates(const Problem& problem);
 Candidates attentionCandidates(const Problem& problem);
 Verdict acceptGemv(const Kernel& kernel, const Target& target);
+Verdict acceptQuantisedGemm(const Kernel& kernel, const Target& target);
 Verdict acceptBackToBack(const Kernel& kernel, const Target& target);
 Verdict acceptDepthwiseAndPooling(const Kernel& kernel, const Target& target);
 Verdict acceptGemmThenWindow(const Kernel& kernel, const Target& target);

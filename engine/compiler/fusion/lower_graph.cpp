@@ -47,7 +47,8 @@ FusedModel lowerGraph(Graph graph, const codegen::Target& target, ElementType pr
                               target.flushesSubnormalOperands(),
                               target.processors,
                               target.vectorBytes,
-                              usesWarpgroupMma(target, ElementType::Float16)};
+                              usesWarpgroupMma(target, ElementType::Float16),
+                              usesMma(target, ElementType::Float16)};
   FusedModel model{.graph = std::move(graph), .regime = Regime(limits)};
   runPasses(model.graph, arithmetic, model.regime, model.refusals);
   model.kernels = emitKernels(model.graph, planGroups(model.graph, !target.isGpu(), model.refusals),

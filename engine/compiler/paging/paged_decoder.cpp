@@ -8,6 +8,7 @@
 #include "engine/compiler/paging/find_caches.h"
 #include "engine/compiler/paging/replace_axes.h"
 #include "engine/compiler/passes/analysis/queries.h"
+#include "ops/expr/float8.h"
 #include "ops/graph/routine_builder.h"
 #include "ops/library/common/support.h"
 
@@ -99,6 +100,7 @@ class Batcher {
     if (const auto cache = caches_.find(it.id()); cache != caches_.end()) {
       const int dimension = cache->second->dimension;
       indices = after(slotOf(indices[dimension]), without(indices, dimension));
+      if (limits_.float8) return cast(decodeFloat8(load(id, UInt8, indices, it.mask())), it.type());
     } else if (perToken) {
       indices = after(token_, indices);
     }
@@ -140,19 +142,22 @@ class Batcher {
     const Shape slot = without(fresh.shape, cache.dimension);
     // A matmul that is kept wide may be the attention that reads it.
     const bool narrows = fresh.type == Float32 && arithmetic_.wide.whole.empty();
-    const ElementType type = narrows ? arithmetic_.operandType(Float32) : fresh.type;
+    const ElementType type = limits_.float8 ? UInt8
+                             : narrows      ? arithmetic_.operandType(Float32)
+                                            : fresh.type;
     RoutineBuilder r(type, {token_.extent()});
     r.promiseToStoreOnce();
     r.phase(product(slot), [&](const Expr& element) {
+      const Expr real = read(source_.at(cache.fresh, unflatten(element, fresh.shape)));
       r.write(r.result()[slotOf(ownPosition_) * product(slot) + element],
-              read(source_.at(cache.fresh, unflatten(element, fresh.shape))));
+              limits_.float8 ? encodeFloat8(cast(real, Float32)) : real);
     });
     const ValueId pool = graph_.add({type,
                                      after(limits_.pages * limits_.pageTokens, slot),
                                      r.finish(),
                                      {fmt::format("the pages of \"{}\"", cache.name)},
                                      {},
-                                     {.narrowed = type != fresh.type}});
+                                     {.narrowed = isFloat(type) && type != fresh.type}});
     graph_.outputs.push_back({"pool " + cache.name, pool});
     return pool;
   }

@@ -30,8 +30,9 @@ namespace smalti::internal::engine {
 struct PagingLimits {
   int64_t pageTokens;
   int64_t pages;
-  int64_t sequences;  ///< In one step
-  int64_t tokens;     ///< In one step
+  int64_t sequences;    ///< In one step
+  int64_t tokens;       ///< In one step
+  bool float8 = false;  ///< Whether the pools hold float8e4m3fn codes
 };
 
 /// The names of the ports above, all of which are Int32 but for the logits.
@@ -59,7 +60,8 @@ struct PagedDecoder {
   Graph head;
 };
 
-/// The pools have the type to which `arithmetic` rounds the operands of attention.
+/// Unless they hold float8, the pools have the type to which `arithmetic` rounds the operands of
+/// attention.
 PagedDecoder pageDecoder(OneToken step, const PagingLimits& limits, const Arithmetic& arithmetic);
 
 }  // namespace smalti::internal::engine

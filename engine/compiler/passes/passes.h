@@ -27,6 +27,7 @@ struct Arithmetic {
   int processors = 1;         ///< The threads of a CPU, or the SMs of a GPU
   int vectorBytes = 64;       ///< Of a CPU
   bool warpgroupMma = false;  ///< It takes a left operand transposed, or with a halo
+  bool halfMma = false;       ///< Whether there are tensor cores for 16-bit floats
 
   /// For a Contract, Conv or Attention of type `type`.
   ElementType operandType(ElementType type) const {
@@ -126,8 +127,8 @@ void inlineMaps(Graph& graph);
 /// Computes the parts of bodies that depend on constants alone.
 void foldSubexpressions(Graph& graph);
 
-/// Keeps 4-bit weights, and 8-bit ones in blocks, as codes. Where an MMA unit needs them as
-/// floats, a kernel unpacks them in each run.
+/// Keeps 4-bit weights, and 8-bit ones in blocks, as codes. Where a GPU multiplies them without
+/// 16-bit tensor cores, a kernel unpacks them in each run.
 void keepWeightsPacked(Graph& graph, const Arithmetic& arithmetic);
 
 /// Gives each output port a copy of its own, which frees the layout and type of the original.

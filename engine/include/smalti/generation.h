@@ -38,6 +38,9 @@ struct GeneratorOptions {
   int maxWaiting = 1024;
   /// Whether prompts that start alike share the pages of the KV cache that hold that start.
   bool prefixCaching = true;
+  /// Whether the KV cache holds 8-bit floats, float8e4m3fn, which round each key and value by up to
+  /// 6% and saturate at 448.
+  bool fp8Cache = false;
 };
 
 /// How a token is chosen from the logits. The steps apply in this order: the mask, the penalties,

@@ -127,6 +127,19 @@ void permuteBytes(const Call& call) {
   call.set(call[0], result);
 }
 
+/// Any function of three words, bit by bit, from its truth table.
+void lookUpBits(const Call& call) {
+  int64_t result = 0;
+  for (int row = 0; row < 8; ++row) {
+    int64_t matches = -(call.integer(call[4]) >> row & 1);
+    for (int word = 1; word <= 3; ++word)
+      matches &=
+          (row >> (3 - word) & 1) != 0 ? call.integer(call[word]) : ~call.integer(call[word]);
+    result |= matches;
+  }
+  call.set(call[0], static_cast<uint32_t>(result));
+}
+
 void unpackFloat8(const Call& call) {
   Tensor halves(ElementType::Float16, {2});
   for (const int half : {0, 1})
@@ -167,6 +180,7 @@ constexpr Model threadModels[] = {
     {"cvt.pack.sat.u8.s32.b32", packIntegers<0>},
     {"cvt.rn.satfinite.e4m3x2.f32", packFloat8},
     {"cvt.rn.f16x2.e4m3x2", unpackFloat8},
+    {"lop3.b32", lookUpBits},
     {"prmt.b32", permuteBytes},
     {"ld.global", loadGlobal},
     {"st.global", storeGlobal},

@@ -1,4 +1,4 @@
-// Hopper's paged attention against the CPU's, in steps that mix prefill and decode.
+// A GPU's paged attention against the CPU's, in steps that mix prefill and decode.
 
 #include <gtest/gtest.h>
 
@@ -22,6 +22,9 @@ struct Heads {
   size_t candidate;
   const char* attribute = "softcap = 0.0";
   ElementType precision = ElementType::Float16;
+  bool fp8Cache = false;
+  const char* target = "sm_90a";
+  int processors = 3;  ///< With many, the keys are divided into shares
   const char* kernel = "paged_attention";
 };
 
@@ -55,9 +58,11 @@ importers::OnnxModel decoderOf(const Heads& heads) {
 Tensor logprobsOn(const Heads& heads, const std::shared_ptr<const Device>& device,
                   const Settings& settings) {
   constexpr int64_t lengths[] = {5, 270, 1, 62, 31}, steps = 4;
-  GenerationLoop loop(
-      DecoderRunner(decoderOf(heads), device, settings,
-                    {.cacheTokens = 1024, .pageTokens = heads.pageTokens, .maxStepTokens = 100}));
+  GenerationLoop loop(DecoderRunner(decoderOf(heads), device, settings,
+                                    {.cacheTokens = 1024,
+                                     .pageTokens = heads.pageTokens,
+                                     .maxStepTokens = 100,
+                                     .fp8Cache = heads.fp8Cache}));
   std::map<RequestId, int64_t> rows;
   for (const int64_t length : lengths) {
     std::vector<int32_t> prompt;
@@ -82,9 +87,11 @@ Tensor logprobsOn(const Heads& heads, const std::shared_ptr<const Device>& devic
 
 class PagedAttention : public testing::TestWithParam<Heads> {};
 
-TEST_P(PagedAttention, IsRightOnHopper) {
+TEST_P(PagedAttention, IsRight) {
   const Heads& heads = GetParam();
-  const auto gpu = emulator::openEmulatedGpu(codegen::nvidiaTarget(90, 3));
+  codegen::Target target = codegen::namedTarget(heads.target);
+  target.processors = heads.processors;
+  const auto gpu = emulator::openEmulatedGpu(target);
   std::set<std::string> names;
   Settings settings{.precision = heads.precision};
   settings.choose = [&](const codegen::Kernel& kernel, size_t) -> size_t {
@@ -100,14 +107,33 @@ TEST_P(PagedAttention, IsRightOnHopper) {
   EXPECT_TRUE(names.begin()->starts_with(heads.kernel)) << *names.begin();
 }
 
-INSTANTIATE_TEST_SUITE_P(, PagedAttention,
+constexpr const char *plain = "softcap = 0.0", *sink = "smooth_softmax = 1";
+constexpr ElementType half = ElementType::Float16, brain = ElementType::BFloat16;
+
+INSTANTIATE_TEST_SUITE_P(Hopper, PagedAttention,
                          testing::Values(Heads{8, 2, 64, -1, 16, 0}, Heads{7, 1, 128, -1, 16, 1},
                                          Heads{2, 2, 32, 70, 8, 1}, Heads{4, 2, 96, 90, 128, 0},
                                          Heads{2, 1, 256, -1, 16, 0, "softcap = 1.5"},
-                                         Heads{3, 1, 64, 1, 32, 1, "scale = 0.05",
-                                               ElementType::BFloat16},
-                                         Heads{4, 2, 64, -1, 16, 0, "smooth_softmax = 1",
-                                               ElementType::Float16, "decode_attention"}));
+                                         Heads{3, 1, 64, 1, 32, 1, "scale = 0.05", brain},
+                                         Heads{4, 2, 64, -1, 16, 0, sink},
+                                         Heads{4, 2, 64, 40, 16, 1, sink, brain}));
+INSTANTIATE_TEST_SUITE_P(
+    Shares, PagedAttention,
+    testing::Values(Heads{4, 1, 64, -1, 16, 0, plain, half, false, "sm_90a", 132},
+                    Heads{4, 1, 32, 100, 16, 1, sink, half, false, "sm_90a", 132}));
+INSTANTIATE_TEST_SUITE_P(Float8, PagedAttention,
+                         testing::Values(Heads{4, 1, 128, -1, 16, 0, plain, half, true},
+                                         Heads{4, 2, 32, 70, 8, 1, sink, brain, true},
+                                         Heads{4, 2, 64, -1, 16, 0, plain, half, true, "sm_80", 3,
+                                               "decode_attention"},
+                                         Heads{4, 2, 64, -1, 16, 0, plain, half, true, "gfx942", 3,
+                                               "decode_attention"}));
+INSTANTIATE_TEST_SUITE_P(OtherGpus, PagedAttention,
+                         testing::Values(Heads{4, 1, 128, -1, 16, 0, plain, half, false, "sm_80"},
+                                         Heads{4, 1, 64, 70, 16, 0, sink, brain, false, "sm_80",
+                                               108},
+                                         Heads{4, 1, 128, -1, 16, 0, plain, half, false, "gfx942"},
+                                         Heads{2, 1, 256, 70, 8, 0, sink, half, false, "gfx942"}));
 
 }  // namespace
 }  // namespace smalti::internal::tests

@@ -39,17 +39,7 @@ Program attention(const Problem& problem, const AttentionTiling& tiling) {
                                        pipelineOperands(b, problem, tiling, task));
   const Expr spoilt = b.keep(splits ? !(apply(Op::Abs, {mixed}) < INFINITY) : boolean(false));
 
-  // What is stored: the results, or a share's sums.
-  const softmax::Sums names = softmax::sumsOfShare(mixed.type());
-  const Exprs variables =
-      whole ? Exprs{stage.result} : Exprs{names.mixed, names.largest, names.total};
-  const auto ofShare = [&](const softmax::Sums& sums) {
-    // A share past the last key has weighted another's values by zero, which infinities survive.
-    return Exprs{where(task.visit.firstKey < anchor.key.extent(), sums.mixed, 0), sums.largest,
-                 sums.total};
-  };
-  Exprs values =
-      whole ? Exprs{softmax.finish(mixed, task.f)} : ofShare(softmax.finishShare(mixed, task.f));
+  Exprs values = task.finish(softmax, mixed);
   if (splits) {
     // All the threads of a row must agree on its sums.
     const Expr spoiltRow =
@@ -59,18 +49,13 @@ Program attention(const Problem& problem, const AttentionTiling& tiling) {
       const softmax::Sums sums = attendByMultiplyAdds(b, problem, task);
       const Exprs repaired =
           whole ? Exprs{sums.mixed * task.row(softmax::finalFactorOf(anchor, sums.total))}
-                : ofShare(sums);
+                : task.resultsOf(sums);
       for (size_t n = 0; n < values.size(); ++n)
         b.assign(values[n], where(spoiltRow, repaired[n], values[n]));
     });
   }
 
-  Point point = task.row.within(softmax::shareAxesOf(stage), task.share);
-  for (size_t n = 0; n < values.size(); ++n) point = point.with(variables[n], values[n]);
-  for (const Output& output : stage.outputs) {
-    const bool isOfRow = output.value == names.largest || output.value == names.total;
-    storeOutput(b, output, isOfRow ? point : point.at({anchor.feature}, task.f));
-  }
+  task.store(b, stage, task.row.within(softmax::shareAxesOf(stage), task.share), values);
   return b.finish(problem.sizes);
 }
 

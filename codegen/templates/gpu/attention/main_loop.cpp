@@ -23,27 +23,31 @@ AttentionTiles pipelineOperands(Builder& b, const Problem& problem, const Attent
   const AttentionOperands operands(anchor);
   return {pipeline(operands.queries, task.firstQuery, task.i, task.d, b.newAxis(1),
                    queryStagesOf(tiling)),
-          alongKeys(operands.keys, task.d), alongKeys(operands.values, task.f)};
+          {alongKeys(operands.keys, task.d)},
+          {alongKeys(operands.values, task.f)}};
 }
 
 Expr mainLoop(Builder& b, const Problem& problem, const AttentionTiling& tiling,
               const AttentionTask& task, RunningSoftmax& softmax, const AttentionTiles& tiles) {
   const Stage& stage = problem.stage;
   const auto& anchor = std::get<Attention>(stage.anchor);
-  const Expr &queries = tiles.queries, &keys = tiles.keys, &fetched = tiles.values;
+  KeyTiles valueTiles = tiles.values;
   // A tf32 MMA on warpgroups needs K along the rows, so the consumer transposes the values.
-  const bool transposes = tiling.tensorFloatGroups;
-  const Expr values = transposes ? b.pipeline(stage.operandType, task.f, task.j,
-                                              b.newAxis(task.visit.steps), 1, fetched)
-                                 : fetched;
-  const auto advanceValues = [&] {
-    if (transposes) b.advance(fetched);
-    b.advance(values);
-    if (transposes) b.release(fetched);
+  if (tiling.tensorFloatGroups) {
+    valueTiles = {b.pipeline(stage.operandType, task.f, task.j, b.newAxis(task.visit.steps), 1,
+                             tiles.values.tile),
+                  tiles.values.tile};
+  }
+  const Expr &queries = tiles.queries, &keys = tiles.keys.tile, &values = valueTiles.tile;
+  const auto advance = [&](const KeyTiles& it) {
+    if (it.source.defined()) b.advance(it.source);
+    b.advance(it.tile);
+    if (it.source.defined()) b.release(it.source);
   };
   // Where Dots are asynchronous, it pays to wait for a tile of values a step before its Dot. A lone
   // warpgroup with the largest tiles would spill.
   const bool early = usesWarpgroupMma(problem.target, stage.operandType) &&
+                     !valueTiles.source.defined() &&
                      (tiling.warps * tiling.consumers > 4 ||
                       tiling.keys * tiling.padded(anchor.feature) < 128 * 128);
 
@@ -51,31 +55,31 @@ Expr mainLoop(Builder& b, const Problem& problem, const AttentionTiling& tiling,
   const Expr scores = b.tile({task.i, task.j}, mixed.type());
   const auto first = task.placeFirst(softmax);
   b.advance(queries);
-  b.advance(keys);
+  advance(tiles.keys);
   b.dot(scores, queries, keys, task.d, boolean(false));
   b.waitForDots();
   b.release(keys);
   softmax.update(scores, first);
-  if (early) advanceValues();
+  if (early) advance(valueTiles);
 
   task.forEachLaterStep(b, softmax, [&](const Expr&, const RunningSoftmax::Keys& place) {
     const Expr weights = b.keep(scores);
-    b.advance(keys);
-    if (!early) advanceValues();
+    advance(tiles.keys);
+    if (!early) advance(valueTiles);
     b.dot(scores, queries, keys, task.d, boolean(false));  // This tile's Q K^T
     b.dot(mixed, weights, values, task.j, boolean(true));  // The previous tile's P V
     b.waitForDots(1);
     b.release(keys);
     softmax.update(scores, place);
     // The assembler would lift the wait for P V above the softmax, but not across this other wait.
-    if (early) advanceValues();
+    if (early) advance(valueTiles);
     b.waitForDots();
     b.release(values);
     b.assign(mixed, mixed * softmax.rescale());
   });
 
   b.release(queries);
-  if (!early) advanceValues();
+  if (!early) advance(valueTiles);
   b.dot(mixed, scores, values, task.j, boolean(true));
   b.waitForDots();
   b.release(values);

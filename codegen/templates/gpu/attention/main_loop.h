@@ -9,9 +9,15 @@
 
 namespace smalti::internal::codegen {
 
-/// The tiles of three pipelines. The last two have a step for each of the task's tiles of keys.
+/// A pipeline with a step for each of the task's tiles of keys.
+struct KeyTiles {
+  Expr tile;
+  Expr source;  ///< If the consumer makes each tile from that of another pipeline
+};
+
 struct AttentionTiles {
-  Expr queries, keys, values;
+  Expr queries;
+  KeyTiles keys, values;
 };
 
 AttentionTiles pipelineOperands(Builder& b, const Problem& problem, const AttentionTiling& tiling,

@@ -4,7 +4,7 @@
 
 namespace smalti::internal::codegen {
 
-/// For a decode Attention over a paged KV cache, on warpgroups with TMA. None for any other.
+/// For a decode Attention over a paged KV cache, on 16-bit tensor cores. None for any other.
 Candidates pagedAttentionCandidates(const Problem& problem);
 
 }  // namespace smalti::internal::codegen

@@ -88,8 +88,31 @@ AttentionTask::AttentionTask(Builder& b, const Problem& problem, const Attention
   firstKeys = visit.tileAt(0) * tiling.keys + j;
   firstExist =
       isTrue(equal(length % tiling.keys, 0) & (length > 0)) ? boolean(true) : firstKeys < length;
-  if (visit.endKey.defined())
-    firstExist = firstExist & (firstKeys >= visit.firstKey) & (firstKeys < visit.endKey);
+  if (!visit.endKey.defined()) return;
+  firstExist = firstExist & (firstKeys >= visit.firstKey) & (firstKeys < visit.endKey);
+  hasKeys = visit.firstKey < length;
+}
+
+Exprs AttentionTask::finish(RunningSoftmax& softmax, const Expr& mixed) const {
+  return hasKeys.defined() ? resultsOf(softmax.finishShare(mixed, f))
+                           : Exprs{softmax.finish(mixed, f)};
+}
+
+Exprs AttentionTask::resultsOf(const softmax::Sums& share) const {
+  // A share without keys has weighted another's values by zero, which infinities survive.
+  return {where(hasKeys, share.mixed, 0), share.largest, share.total};
+}
+
+void AttentionTask::store(Builder& b, const Stage& stage, Point rows, const Exprs& results) const {
+  const softmax::Sums names = softmax::sumsOfShare(stage.result.type());
+  const Exprs variables =
+      hasKeys.defined() ? Exprs{names.mixed, names.largest, names.total} : Exprs{stage.result};
+  for (size_t n = 0; n < results.size(); ++n) rows = rows.with(variables[n], results[n]);
+  const Point elements = rows.at({std::get<Attention>(stage.anchor).feature}, f);
+  for (const Output& output : stage.outputs) {
+    const bool isOfRow = output.value == names.largest || output.value == names.total;
+    storeOutput(b, output, isOfRow ? rows : elements);
+  }
 }
 
 void AttentionTask::forEachLaterStep(

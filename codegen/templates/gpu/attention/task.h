@@ -38,9 +38,16 @@ struct AttentionTask {
       Builder& b, RunningSoftmax& softmax,
       const std::function<void(const Expr& step, const RunningSoftmax::Keys&)>& attend) const;
 
+  /// What the task stores, from the weighted sum of its values: the results, or a share's sums.
+  Exprs finish(RunningSoftmax& softmax, const Expr& mixed) const;
+  Exprs resultsOf(const softmax::Sums& share) const;
+  /// Stores those for the queries at `rows`.
+  void store(Builder& b, const Stage& stage, Point rows, const Exprs& results) const;
+
   /// The tile axes of queries, keys, the width of those, and the width of values.
   Expr i, j, d, f;
   Expr firstQuery, share;
+  Expr hasKeys;     ///< Whether the share starts before the last key. Only if the keys are divided.
   Point head, row;  ///< The second also picks the query at `i`
   Visit visit;
   Expr firstKeys, firstExist;  ///< At `j`, the keys of step zero, and whether each is one to take

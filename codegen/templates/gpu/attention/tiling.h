@@ -17,6 +17,7 @@ struct AttentionTiling {
   int64_t unit = 16;
   bool tensorFloatGroups = false;  ///< As in BlockConfig
   Split split = Split::None;
+  int residents = 1;  ///< As in BlockConfig
 
   int64_t padded(const Expr& position) const { return roundUp(lengthOf(position), unit); }
   /// How much of that the Dots take. Only warpgroups have a larger unit.

@@ -185,7 +185,7 @@ std::optional<Dense> asDense(const Stage& stage) {
   const auto fixed = [](const Exprs& axes) { return countOf(axes).integer().value_or(0) > 0; };
   if (const auto* it = std::get_if<Contract>(&stage.anchor)) {
     if (!varying(it->batch).empty() || !fixed(it->n) || !fixed(it->k) ||
-        !isPackable(stage, it->right) || isGemv(stage)) {
+        !isPackable(stage, it->right) || isGemv(stage) || hasPackedWeights(stage)) {
       return std::nullopt;
     }
     return Dense{it->m, it->n, typicalCount(it->k)};

@@ -70,7 +70,10 @@ struct Dense {
   double depth;
 };
 
-/// Nothing for any other stage, or for one that runs as a GEMV.
+/// Whether a stage is a GEMM whose 4- or 8-bit weights stay as codes.
+bool hasPackedWeights(const Stage& stage);
+
+/// Nothing for any other stage, for such a one, or for one that runs as a GEMV.
 std::optional<Dense> asDense(const Stage& stage);
 
 /// If so, whether TMA can fetch its patches does not depend on the sizes of a run.

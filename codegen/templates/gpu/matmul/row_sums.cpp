@@ -9,7 +9,7 @@ namespace {
 
 /// Every tile of columns repeats the sums, and on an H100 they delay its MMAs. That costs about as
 /// much as a launch for 200 rows, and for 12,000 thrice what their own kernel takes.
-constexpr double mostRows = 512;
+constexpr int64_t mostRows = 512;
 
 /// A function of the operand alone that is zero where it is, as it is in a tile's padding. Its type
 /// must be that of the matmul's sums, with which it is exchanged under split-K.
@@ -51,7 +51,8 @@ std::optional<Gemm> withRowSums(Gemm gemm, const Stage& statistics) {
 Verdict acceptGemmWithRowSums(const Kernel& kernel, const Target& target) {
   const auto matched = matmulStagesOf(kernel);
   const auto* stages = std::get_if<MatmulStages>(&matched);
-  if (!stages || !stages->reductions || isGemv(stages->stage)) return {};
+  if (!stages || !stages->reductions || isGemv(stages->stage) || hasPackedWeights(stages->stage))
+    return {};
   const Stage& stage = stages->stage;
   if (!stages->twins.empty()) {
     const Verdict pair = acceptGatedGemm({{kernel.stages[1], kernel.stages[2]}}, target);
@@ -67,10 +68,11 @@ Verdict acceptGemmWithRowSums(const Kernel& kernel, const Target& target) {
   }
   if (!isTrue(countOf(gemm->n) > 0))
     return Refusal{"N may be zero, and no task would then sum the rows"};
-  if (typicalCount(gemm->m) > mostRows)
-    return Refusal{"with so many rows the sums are faster in a kernel of their own"};
-  return accepted(stage, target,
-                  [gemm](const Problem& problem) { return gemmCandidates(problem, {*gemm}); });
+  return accepted(
+      stage, target, [gemm](const Problem& problem) { return gemmCandidates(problem, {*gemm}); },
+      Ceiling{countOf(gemm->m),
+              mostRows,
+              {"with so many rows the sums are faster in a kernel of their own"}});
 }
 
 RowSums::RowSums(Builder& b, const Problem& problem, const Gemm& gemm, const Expr& i)

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "codegen/templates/common/access.h"
+#include "codegen/tile/packed_codes.h"
 
 namespace smalti::internal::codegen {
 namespace {
@@ -20,20 +21,8 @@ Expr shiftedRight(const Expr& word, int bits) {
   return bits == 0 ? word : apply(Op::ShiftRight, {word, bits});
 }
 
-/// As the low bits of a UInt32.
-Expr bitsOf(const Expr& value, ElementType type) {
-  if (type == Float16) return cast(bitcast(value, UInt16), UInt32);
-  return shiftedRight(bitcast(cast(value, type), UInt32), 32 - 8 * bytesOf(type));
-}
-
-Expr floatIn(const Expr& word, int element, ElementType type) {
-  if (type == Float16) return bitcast(cast(shiftedRight(word, 16 * element), UInt16), Float16);
-  if (type == Float32) return bitcast(word, Float32);
-  return bitcast(element == 0 ? shiftedLeft(word, 16) : word & 0xffff0000, Float32);
-}
-
-/// The code less `zero`. Under the right exponent a code is a float where it lies, and the
-/// subtraction takes that power of two away again: no conversion, and hardly a shift.
+/// The code less `zero`. As in packed_codes.h, but each code that fits in a mantissa has an
+/// exponent of its own, and so hardly any needs a shift.
 Expr centredCode(const Expr& word, int element, int bits, const Exprs& exponents, const Expr& zero,
                  bool zeroIsWhole) {
   const size_t slot = element % exponents.size();
@@ -95,7 +84,7 @@ WordMatrix::WordMatrix(Builder& b, const Stage& stage, const Expr& weights, cons
   for (int element = 0; element < perWord_; ++element) {
     const Point point = top.at({depth}, (chunk * chunkWords + word) * perWord_ + element);
     const Expr bits =
-        quantised_ ? point.orZero(quantised_->code) : bitsOf(point.orZero(weights), type_);
+        quantised_ ? point.orZero(quantised_->code) : bitsOfFloat(point.orZero(weights), type_);
     packed = element == 0 ? bits : packed | shiftedLeft(bits, element * 32 / perWord_);
   }
   words_ = b.pack(UInt32, {group, chunk, column, word}, packed);

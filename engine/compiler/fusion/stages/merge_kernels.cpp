@@ -120,11 +120,14 @@ class Merger {
       }
       Kernel both = together(pair);
       const auto verdict = codegen::accepts(both, target_);
-      if (const int* rank = std::get_if<int>(&verdict)) {
-        proposal = {std::move(both), *rank};
-        accepted_.emplace(*rank, pair);
-      } else {
+      const auto* it = std::get_if<codegen::Acceptance>(&verdict);
+      if (!it) {
         proposal.refusal = std::get<codegen::Refusal>(verdict).reason;
+      } else if (it->ceiling && model_.regime.reaches(it->ceiling->size, it->ceiling->most + 1)) {
+        proposal.refusal = it->ceiling->above.reason;
+      } else {
+        proposal = {std::move(both), it->rank};
+        accepted_.emplace(it->rank, pair);
       }
     }
     // Siblings that no template is for are not worth a word.

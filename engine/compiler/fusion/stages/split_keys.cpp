@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "codegen/templates/common/decode_attention.h"
+#include "codegen/templates/common/paged_attention.h"
 
 namespace smalti::internal::engine {
 namespace {
@@ -39,10 +40,13 @@ void groupHeads(Stage& stage) {
   }
 }
 
-int64_t sharesFor(const Attention& attention, const Target& target) {
-  const auto tasks = countOf(taskAxesOf(attention)).integer();
-  if (tasks.value_or(0) == 0) return 1;
-  const int64_t shares = std::min({target.processors / *tasks, mostShares,
+int64_t sharesFor(const Attention& attention, const Target& target, Regime& regime) {
+  const Expr tasks = countOf(taskAxesOf(attention));
+  // Two blocks of a GPU's paged attention fit on an SM.
+  const int64_t places =
+      target.processors * (target.isGpu() && lastKeyOf(attention).defined() ? 2 : 1);
+  if (tasks.integer() == 0 || regime.reaches(tasks, places / 2 + 1)) return 1;
+  const int64_t shares = std::min({places / regime.magnitudeOf(tasks), mostShares,
                                    attention.key.extent().bounds().high / fewestKeysInShare});
   if (shares < 2) return 1;
   return shares + (cachedKeysOf(attention) != attention.key.extent() ? 1 : 0);
@@ -118,7 +122,7 @@ void splitKeys(FusedModel& model, const Target& target) {
     if (stage != kernel.stages.end()) {
       const auto& attention = std::get<Attention>(stage->anchor);
       shares = codegen::isDecodeAttention(attention)
-                   ? sharesFor(attention, target)
+                   ? sharesFor(attention, target, model.regime)
                    : sharesOfTiles(attention, target, model.regime);
     }
     if (shares == 1) {

@@ -30,7 +30,7 @@ constexpr Limits whenCopied{1024, 8, 2}, whenGathered{256, 8, 4};
 /// The K of each piece, or zero for a stage that stays whole.
 int64_t pieceFor(const Stage& stage, const Target& target, Regime& regime) {
   const auto* it = std::get_if<Contract>(&stage.anchor);
-  if (!it || it->k.size() != 1 || isGemv(stage)) return 0;
+  if (!it || it->k.size() != 1 || isGemv(stage) || hasPackedWeights(stage)) return 0;
   const Expr& k = it->k[0].extent();
   const auto [shortestPiece, fewestPieces, blocksOnSm] =
       feedOf(stage, Gemm{*it}) == Feed::Computed ? whenGathered : whenCopied;

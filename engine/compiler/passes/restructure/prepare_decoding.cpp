@@ -77,7 +77,8 @@ void keepWeightsPacked(Graph& graph, const Arithmetic& arithmetic) {
     contract->right = withNibblesMasked(graph, weights);
     if (!codegen::staysPacked(contract->right, contract->k)) {
       contract->right = weights;
-    } else if (arithmetic.mmaUnits && !isGemvShaped(graph, graph[id])) {
+    } else if (arithmetic.mmaUnits && !isGemvShaped(graph, graph[id]) &&
+               !(arithmetic.halfMma && bytesOf(arithmetic.operandType(graph, graph[id])) == 2)) {
       const Exprs axes = joined({contract->n, contract->k});
       const Shape shape = extentsOf(axes);
       const ValueId unpacked = graph.add({arithmetic.operandType(graph, graph[id]),
