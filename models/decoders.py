@@ -102,7 +102,7 @@ def to_float8(model: onnx.ModelProto) -> None:
             weightless.set_deviation(tensor, FLOAT8_DEVIATION)
             codes = add("QuantizeLinear", f"{x}.codes", add("Mul", f"{x}.up", x, up), unit, zero)
             steps = add("DequantizeLinear", f"{x}.steps", codes, unit, zero)
-            scales = np.full((1, tensor.dims[1]), deviation / FLOAT8_DEVIATION)
+            scales = np.linspace(0.8, 1.2, tensor.dims[1])[None] * deviation / FLOAT8_DEVIATION
             weights = add("DequantizeLinear", f"{w}.steps", w, unit)
             node.input[0] = add("Mul", f"{x}.rounded", steps, down)
             node.input[1] = add("Mul", f"{w}.rounded", weights, constant(f"{w}.scales", scales))

@@ -138,7 +138,7 @@ struct WaitForDots {
 };
 
 /// Adds up `whole`, a Dot's tile, over the blocks of a cluster. Each block gets its own share of
-/// the columns, in rank order, in `share`.
+/// the columns, in rank order, in `share`. If that is `whole` itself, each gets all of them.
 struct SumAcrossCluster {
   Expr share;
   Expr whole;

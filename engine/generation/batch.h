@@ -14,9 +14,9 @@ constexpr int mostTopLogprobs = 20;
 /// How to choose one sequence's next token.
 struct SamplerRow {
   Sampling sampling;
-  float draw = 0;  ///< The random number, from 0 up to 1
-  int topLogprobs = 0;
-  std::vector<uint32_t> mask;  ///< Empty if any token may come
+  float draw = 0;                  ///< The random number, from 0 up to 1
+  std::optional<int> topLogprobs;  ///< As GenerationRequest::logprobs
+  std::vector<uint32_t> mask;      ///< Empty if any token may come
   /// If it has penalties: each of its distinct tokens, and how often that has been generated.
   std::vector<std::array<int32_t, 2>> seen;
   /// The row of the step before that gave its last token, if `seen` cannot count that yet.

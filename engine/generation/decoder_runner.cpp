@@ -27,8 +27,8 @@ DecoderRunner::DecoderRunner(importers::OnnxModel model, std::shared_ptr<const D
 
   const Value& logits = decoder.head[decoder.head.outputs[0].value];
   sizes_ = {logits.shape[1].bounds().high, paging.sequences, limits_.contextLength};
-  std::vector<Graph> graphs(Sampler + 1);
-  graphs[Sampler] = samplerGraph(logits.type, sizes_);
+  std::vector<Graph> graphs = samplerGraphs(logits.type, sizes_);
+  graphs.insert(graphs.begin(), Sampler, {});
   graphs[Trunk] = std::move(decoder.trunk);
   graphs[Head] = std::move(decoder.head);
   graphs_ = std::make_unique<DeviceGraphs>(std::move(graphs), service);

@@ -54,13 +54,17 @@ class SamplerWriter {
     builder_.setOrigin("sampling");
   }
 
-  Graph write() {
+  Graph writeChoice() {
     const Array scores = adjustedLogits(), peaks = largestOf(scores);
     const Array weights = builder_.map(Float32, scores.shape, [&](const Exprs& i) {
       return apply(Op::Exp, {(scores(i) - peaks({i[0]})) * real(i[0], Coldness)});
     });
-    const Array chosen = choose(scores, peaks, weights), top = likeliest();
-    builder_.output(chosenPort, chosen);
+    builder_.output(chosenPort, choose(scores, peaks, weights));
+    return builder_.finish();
+  }
+
+  Graph writeLogprobs() {
+    const Array chosen = builder_.input(chosenPort, Int32, {rows_}), top = likeliest();
     builder_.output(topPort, top);
     builder_.output(logprobsPort, logprobsOf(chosen, top));
     return builder_.finish();
@@ -243,8 +247,8 @@ class SamplerWriter {
 
 }  // namespace
 
-Graph samplerGraph(ops::ElementType type, const SamplerSizes& sizes) {
-  return SamplerWriter(type, sizes).write();
+std::vector<Graph> samplerGraphs(ops::ElementType type, const SamplerSizes& sizes) {
+  return {SamplerWriter(type, sizes).writeChoice(), SamplerWriter(type, sizes).writeLogprobs()};
 }
 
 void launchSampler(DeviceGraphs& graphs, size_t position, const SamplerSizes& sizes,
@@ -261,7 +265,7 @@ void launchSampler(DeviceGraphs& graphs, size_t position, const SamplerSizes& si
     reals.push_back({coldness, it.topP, it.minP, it.repetitionPenalty, it.presencePenalty,
                      it.frequencyPenalty, row.draw});
     integers.push_back({it.temperature > 0 ? 1 : 0, it.topK < sizes.vocabulary ? it.topK : 0,
-                        row.topLogprobs,
+                        row.topLogprobs.value_or(0),
                         row.mask.empty() ? -1 : static_cast<int32_t>(std::ssize(masks) / words),
                         row.unreadRow.value_or(-1), static_cast<int32_t>(seen.size()),
                         static_cast<int32_t>(row.seen.size())});
@@ -277,18 +281,23 @@ void launchSampler(DeviceGraphs& graphs, size_t position, const SamplerSizes& si
   graphs.upload(seenPort, std::as_bytes(std::span(seen)));
   graphs.launch(position, count);
   graphs.copy(paged::sampled, chosenPort, count);
-  for (const char* port : {chosenPort, topPort, logprobsPort}) graphs.download(port, count);
+  graphs.download(chosenPort, count);
+  if (std::ranges::none_of(rows, [](const SamplerRow& it) { return it.topLogprobs.has_value(); }))
+    return;
+  graphs.launch(position + 1, count);
+  for (const char* port : {topPort, logprobsPort}) graphs.download(port, count);
 }
 
 std::vector<Sampled> readSampled(const DeviceGraphs& graphs, std::span<const SamplerRow> rows) {
   std::vector<Sampled> results;
   for (size_t row = 0; row < rows.size(); ++row) {
+    Sampled& result = results.emplace_back(Sampled{graphs.downloaded<int32_t>(chosenPort)[row]});
+    const std::optional<int> wanted = rows[row].topLogprobs;
+    if (!wanted) continue;
     const int32_t* top = graphs.downloaded<int32_t>(topPort) + row * mostTopLogprobs;
     const float* logprobs = graphs.downloaded<float>(logprobsPort) + row * (mostTopLogprobs + 1);
-    Sampled& result = results.emplace_back(
-        Sampled{graphs.downloaded<int32_t>(chosenPort)[row], logprobs[mostTopLogprobs]});
-    for (int rank = 0; rank < rows[row].topLogprobs; ++rank)
-      result.top.push_back({top[rank], logprobs[rank]});
+    result.logprob = logprobs[mostTopLogprobs];
+    for (int rank = 0; rank < *wanted; ++rank) result.top.push_back({top[rank], logprobs[rank]});
   }
   return results;
 }

@@ -18,11 +18,12 @@ struct SamplerSizes {
   int64_t context;  ///< The most tokens that a row has seen
 };
 
-/// It reads the ports paged::logits, of type `type`, and paged::sampled.
-Graph samplerGraph(ops::ElementType type, const SamplerSizes& sizes);
+/// One chooses the tokens, and the next finds log-probabilities in the steps that want them. They
+/// read the ports paged::logits, of type `type`, and paged::sampled.
+std::vector<Graph> samplerGraphs(ops::ElementType type, const SamplerSizes& sizes);
 
-/// Queues the graph at `position`, which is such a one, and the copies of its results: to the host,
-/// and to paged::sampled for the next step.
+/// Queues those graphs, the first of which is at `position`, and the copies of their results: to
+/// the host, and to paged::sampled for the next step.
 void launchSampler(DeviceGraphs& graphs, size_t position, const SamplerSizes& sizes,
                    std::span<const SamplerRow> rows);
 

@@ -144,7 +144,7 @@ void Scheduler::append(Sequence& sequence, int64_t count, Batch& batch) const {
   const GenerationRequest& request = sequence.request;
   SamplerRow row{request.sampling,
                  drawFor(request.sampling.seed.value_or(0), end - sequence.promptLength),
-                 request.logprobs.value_or(0), std::exchange(sequence.mask, {})};
+                 request.logprobs, std::exchange(sequence.mask, {})};
   for (const auto& [token, times] : sequence.seen) row.seen.push_back({token, times});
   if (sequence.unread > 0 && hasPenalties(request.sampling)) row.unreadRow = sequence.lastRow;
   ++sequence.unread;

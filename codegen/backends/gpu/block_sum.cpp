@@ -7,7 +7,7 @@ namespace smalti::internal::codegen {
 
 void lowerSumInBlock(Thread& thread, const SumAcrossCluster& sum) {
   using ir::Value;
-  SMALTI_CHECK(sum.totals.empty());
+  SMALTI_CHECK(sum.totals.empty() && sum.share != sum.whole);
   ir::Function& f = thread.f;
   const BlockPlan& plan = thread.plan;
   const Distribution& distribution = plan.distribution;

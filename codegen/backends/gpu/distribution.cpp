@@ -278,7 +278,8 @@ Distribution distribute(const Program& program, const Target& target) {
       if (!pipelineOf(program, dot->left) && !takesSumsAsTensorFloats(*dot, program))
         result.spreads[dot->k] = std::move(spreads.k);
     }
-    if (const auto* sum = std::get_if<SumAcrossCluster>(&statement.kind())) {
+    const auto* sum = std::get_if<SumAcrossCluster>(&statement.kind());
+    if (sum && sum->share != sum->whole) {
       Spread share = result.spreads.at(sum->whole.operand(1));
       share.offsets.resize(share.offsets.size() / program.config.cluster);
       result.spreads[sum->share.operand(1)] = std::move(share);

@@ -75,8 +75,11 @@ Geometry gpuGeometry(const Program& program, const Target& machine) {
   // Blocks that start beside the kernel before crowd onto whichever SMs it leaves first. They lose
   // far more than the launch if many fit on an SM and each runs long, as a routine's do and those
   // that compute their tiles, or if they wait for each other at every step.
-  const bool isRoutine =
-      program.pipelines.empty() && std::ranges::any_of(program.buffers, &ProgramBuffer::ordered);
+  const auto isShort = [](const Loop* loop) { return isTrue(loop->counter.extent() <= 4); };
+  const bool isRoutine = program.pipelines.empty() &&
+                         std::ranges::any_of(program.buffers, &ProgramBuffer::ordered) &&
+                         !(std::ranges::any_of(program.buffers, &ProgramBuffer::storedOnce) &&
+                           std::ranges::all_of(statementsOf<Loop>(program), isShort));
   const bool gathers =
       plan.uses(Fetch::OnDemand) ||
       std::ranges::any_of(plan.pipelinesWith(Fetch::Prefetch), [&](const int pipeline) {

@@ -48,6 +48,7 @@ void lowerClusterSum(Thread& thread, const SumAcrossCluster& sum) {
   common.resize(count - shared, ir::zero(whole[0].type()));
   const auto shareOf = [&](int rank, int64_t element) {
     if (element >= shared) return common[element - shared];
+    if (sum.share == sum.whole) return whole[element];
     return whole[(element / rowLength * blocks + rank) * rowLength + element % rowLength];
   };
   // The inbox holds [how many ranks back the sender is - 1][packet][thread].

@@ -19,6 +19,26 @@ using enum ElementType;
 
 Exprs after(const Expr& first, const Exprs& rest) { return joined({{first}, rest}); }
 
+/// The caches that lie side by side in each slot of a pool, and that one kernel appends to.
+using Pool = std::vector<const KvCache*>;
+
+/// By each cache's present. Those that are alike, and that the same values read, share a pool: a
+/// layer's keys and values.
+std::map<ValueId, Pool> poolsOf(const Graph& graph, const std::vector<KvCache>& caches) {
+  const Readers readers = readersOf(graph);
+  std::map<ValueId, Pool> pools;
+  for (const KvCache& cache : caches) {
+    for (const KvCache& other : caches) {
+      const Value &one = graph[cache.present], &two = graph[other.present];
+      if (one.type == two.type && one.shape == two.shape &&
+          readers[cache.present] == readers[other.present]) {
+        pools[cache.present].push_back(&other);
+      }
+    }
+  }
+  return pools;
+}
+
 /// Gives a leading axis, over the step's tokens, to each value that depends on the token or its
 /// position. One token's results therefore cannot depend on another's, but through the pools.
 class Batcher {
@@ -36,14 +56,15 @@ class Batcher {
         positions_(addInput(paged::positions, token_.extent())),
         tables_(addInput(paged::tables, token_.extent())),
         pages_(addInput(paged::pages, limits.sequences * tableLength_)),
-        ownPosition_(asIndexBelow(graph_.at(positions_, {token_}), step.contextLength())) {
-    for (const KvCache& cache : caches) caches_[cache.present] = &cache;
-  }
+        ownPosition_(asIndexBelow(graph_.at(positions_, {token_}), step.contextLength())),
+        pools_(poolsOf(source_, caches)) {}
 
   /// Its outputs are the pools, and then the logits of every token.
   Graph run() {
     const ValueId logits = source_.outputs[0].value;
-    for (const ValueId id : orderFor(logits)) made_[id] = batched(id);
+    for (const ValueId id : orderFor(logits)) {
+      if (!made_.contains(id)) made_[id] = batched(id);
+    }
     const Shape& shape = source_[logits].shape;
     const Exprs row = unflatten(axis(1, shape.back()), shape);
     const Map flat{read(source_.at(logits, row))};
@@ -63,8 +84,8 @@ class Batcher {
   }
 
   std::vector<ValueId> sourcesOf(ValueId id) const {
-    return caches_.contains(id) ? std::vector{caches_.at(id)->fresh}
-                                : operandsOf(source_[id].definition);
+    return pools_.contains(id) ? mapped(pools_.at(id), &KvCache::fresh)
+                               : operandsOf(source_[id].definition);
   }
 
   /// The values that `root` needs, operands first.
@@ -97,9 +118,11 @@ class Batcher {
   Expr read(const Expr& it) const {
     const auto [id, perToken] = made_.at(it.id());
     Exprs indices = indicesOf(it);
-    if (const auto cache = caches_.find(it.id()); cache != caches_.end()) {
-      const int dimension = cache->second->dimension;
-      indices = after(slotOf(indices[dimension]), without(indices, dimension));
+    if (const auto pool = pools_.find(it.id()); pool != pools_.end()) {
+      const auto cache = std::ranges::find(pool->second, it.id(), &KvCache::present);
+      const int dimension = (*cache)->dimension;
+      indices = joined({{slotOf(indices[dimension]), cache - pool->second.begin()},
+                        without(indices, dimension)});
       if (limits_.float8) return cast(decodeFloat8(load(id, UInt8, indices, it.mask())), it.type());
     } else if (perToken) {
       indices = after(token_, indices);
@@ -114,7 +137,7 @@ class Batcher {
   }
 
   Made batched(ValueId id) {
-    if (caches_.contains(id)) return {addPool(*caches_.at(id)), true};
+    if (pools_.contains(id)) return {addPool(pools_.at(id)), true};
     Value value = source_[id];
     if (is<Input>(value)) return {addTokens(value), true};
     bool perToken = contains(countOf(innerAxesOf(value.definition)), position_);
@@ -136,10 +159,10 @@ class Batcher {
         {input.type, after(token_.extent(), input.shape), Map{cast(token, input.type)}});
   }
 
-  /// Stores each token's keys or values in its slot, and leaves the other slots as they are.
-  ValueId addPool(const KvCache& cache) {
-    const Value& fresh = source_[cache.fresh];
-    const Shape slot = without(fresh.shape, cache.dimension);
+  /// Stores each token's keys and values in its slot, and leaves the other slots as they are.
+  ValueId addPool(const Pool& caches) {
+    const Value& fresh = source_[caches[0]->fresh];
+    const Shape entry = without(fresh.shape, caches[0]->dimension);
     // A matmul that is kept wide may be the attention that reads it.
     const bool narrows = fresh.type == Float32 && arithmetic_.wide.whole.empty();
     const ElementType type = limits_.float8 ? UInt8
@@ -147,18 +170,23 @@ class Batcher {
                                             : fresh.type;
     RoutineBuilder r(type, {token_.extent()});
     r.promiseToStoreOnce();
-    r.phase(product(slot), [&](const Expr& element) {
-      const Expr real = read(source_.at(cache.fresh, unflatten(element, fresh.shape)));
-      r.write(r.result()[slotOf(ownPosition_) * product(slot) + element],
-              limits_.float8 ? encodeFloat8(cast(real, Float32)) : real);
+    r.phase(product(entry), [&](const Expr& element) {
+      for (int64_t place = 0; place < std::ssize(caches); ++place) {
+        const Expr real = read(source_.at(caches[place]->fresh, unflatten(element, fresh.shape)));
+        r.write(r.result()[(slotOf(ownPosition_) * std::ssize(caches) + place) * product(entry) +
+                           element],
+                limits_.float8 ? encodeFloat8(cast(real, Float32)) : real);
+      }
     });
-    const ValueId pool = graph_.add({type,
-                                     after(limits_.pages * limits_.pageTokens, slot),
-                                     r.finish(),
-                                     {fmt::format("the pages of \"{}\"", cache.name)},
-                                     {},
-                                     {.narrowed = isFloat(type) && type != fresh.type}});
-    graph_.outputs.push_back({"pool " + cache.name, pool});
+    const ValueId pool =
+        graph_.add({type,
+                    joined({{limits_.pages * limits_.pageTokens, std::ssize(caches)}, entry}),
+                    r.finish(),
+                    {fmt::format("the pages of \"{}\"", caches[0]->name)},
+                    {},
+                    {.narrowed = isFloat(type) && type != fresh.type}});
+    graph_.outputs.push_back({"pool " + caches[0]->name, pool});
+    for (const KvCache* cache : caches) made_[cache->present] = {pool, true};
     return pool;
   }
 
@@ -202,17 +230,26 @@ class Batcher {
   Expr token_;
   int64_t tableLength_;
   ValueId tokens_, sampled_, positions_, tables_, pages_;
-  Expr ownPosition_;                          ///< Of the token `token_`
-  std::map<ValueId, const KvCache*> caches_;  ///< By present
+  Expr ownPosition_;  ///< Of the token `token_`
+  std::map<ValueId, Pool> pools_;
   std::map<ValueId, Made> made_;
 };
 
-/// The first value of the head: the last matmul, unless a layer's attention comes after that.
+/// The first value of the head, which has the last matmul and the norm before it, but nothing that
+/// reads a pool.
 ValueId startOfHead(const Graph& graph) {
+  const auto isPool = [&](ValueId id) {
+    return std::ranges::count(graph.outputs, id, &Port::value) > 0;
+  };
   ValueId id = static_cast<ValueId>(graph.values.size()) - 1;
-  while (id > 0 && !is<Contract>(graph[id]) && !is<Attention>(graph[id - 1]) &&
-         !is<Input>(graph[id - 1]))
-    --id;
+  for (int matmuls = 0; id > 0; --id) {
+    const Value& before = graph[id - 1];
+    matmuls += is<Contract>(before) ? 1 : 0;
+    if (matmuls > 1 || is<Input>(before) || is<Conv>(before) || is<RoutineCall>(before) ||
+        std::ranges::any_of(operandsOf(before.definition), isPool)) {
+      break;
+    }
+  }
   return id;
 }
 

@@ -3,9 +3,9 @@
 // A decoder over a flat list of tokens from any number of sequences, with a paged KV cache.
 // Prefill, a chunk of one, decode and any mix of those are the same graph.
 //
-// Each cache is a pool of pages, [pages * pageTokens, ...], with the model's other dimensions
-// inside the slot. With pages of 4 tokens, this step prefills 3 tokens of one sequence after 3
-// cached ones, and decodes the token at position 5 of another:
+// A layer's keys and values are a pool of pages, [pages * pageTokens, 2, ...], with the model's
+// other dimensions inside the slot. With pages of 4 tokens, this step prefills 3 tokens of one
+// sequence after 3 cached ones, and decodes the token at position 5 of another:
 //
 //   tokens     [17, 9, 30, -2]     -2 is sampled[1]: a token that the host has not read yet
 //   positions  [ 3, 4,  5,  5]
@@ -55,7 +55,7 @@ Expr asIndexBelow(const Expr& integer, const Expr& end);
 struct PagedDecoder {
   /// For every token, all the layers.
   Graph trunk;
-  /// For the wanted tokens, the last matmul and what follows it. It gives logits [wanted,
+  /// For the wanted tokens, the last norm and matmul. It gives logits [wanted,
   /// vocabulary].
   Graph head;
 };

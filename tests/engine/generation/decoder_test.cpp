@@ -346,7 +346,7 @@ TEST(PagedDecoder, AGpuGetsEachStepBeforeTheLastIsRead) {
   const auto device = std::make_shared<LateDevice>(machines()[2].device);
   check({Spelling::GroupQueryAttention}, {"late", device, machines()[2].precision});
   EXPECT_GT(device->record.overlaps, 10);
-  EXPECT_LE(device->record.recordings, 6);  // Three graphs, each with buckets of 1 and 4
+  EXPECT_LE(device->record.recordings, 8);  // Four graphs, each with buckets of 1 and 4
 }
 
 TEST(PagedDecoder, AStepThatFailsEndsOnlyItsOwnRequests) {

@@ -21,7 +21,7 @@ constexpr SamplerSizes sizes{.vocabulary = 301, .rows = 4, .context = 16};
 class Sampler {
  public:
   explicit Sampler(const Machine& machine)
-      : graphs_({samplerGraph(ElementType::Float32, sizes)},
+      : graphs_(samplerGraphs(ElementType::Float32, sizes),
                 std::make_shared<CompileService>(machine.device, Settings{machine.precision})) {}
 
   /// All the rows have the same logits.

@@ -274,25 +274,18 @@ Expr takeSink(Attention& it) {
   return sink;
 }
 
-/// Two blocks fit on an SM, and hide each other's start. A larger step is mostly prefill, whose
-/// many idle tasks only resident blocks skip quickly.
-std::vector<AttentionTiling> tilingsOf(const Problem& problem, const PagedKeys& paged,
-                                       bool widens) {
-  constexpr int64_t mostDecodedTokens = 256;
+std::vector<AttentionTiling> tilingsOf(const Problem& problem) {
   const auto& anchor = std::get<Attention>(problem.stage.anchor);
   const int64_t width = lengthOf(anchor.depth) + lengthOf(anchor.feature);
-  if (!isHalfOnWarpgroups(problem.stage, problem.target))
-    return {{64, width > 256 ? 16 : 32, 4, 2}};
-  const int64_t keys = width > 256 ? 32 : 64;
-  std::vector<AttentionTiling> tilings{{64, keys, 4, 3},
-                                       {.queries = 64,
-                                        .keys = keys,
-                                        .warps = 4,
-                                        .stages = widens ? 3 : 2,
-                                        .persistent = true,
-                                        .residents = width > 256 ? 1 : 2}};
-  if (sizeOf({paged.token}, problem.sizes) > mostDecodedTokens) std::ranges::reverse(tilings);
-  return tilings;
+  const bool isWide = width > 256;
+  if (!isHalfOnWarpgroups(problem.stage, problem.target)) return {{64, isWide ? 16 : 32, 4, 2}};
+  // Two blocks on an SM hide each other's waits. Most tasks of a prefill are idle, and only
+  // resident blocks skip those quickly.
+  const AttentionTiling plain{64, isWide ? 32 : 64, 4, 3};
+  AttentionTiling persistent = plain;
+  persistent.persistent = true;
+  persistent.residents = isWide ? 1 : 2;
+  return {persistent, plain};
 }
 
 }  // namespace
@@ -317,7 +310,7 @@ Candidates pagedAttentionCandidates(const Problem& given) {
   if (widens && !isHalfOnWarpgroups(stage, problem.target)) return {};
 
   Candidates found;
-  for (const AttentionTiling& tiling : tilingsOf(problem, *paged, widens))
+  for (const AttentionTiling& tiling : tilingsOf(problem))
     found.push_back([=] { return Writer(problem, *paged, sink, tiling).write(*keys, *values); });
   return found;
 }

@@ -3,7 +3,6 @@
 // of weights by rows of inputs. A few inputs then need no padding to 64 rows either.
 
 #include <algorithm>
-#include <utility>
 
 #include "codegen/templates/common/handover.h"
 #include "codegen/templates/gpu/common/ranking.h"
@@ -22,6 +21,9 @@ struct Schedule {
   int splitK = 1;
   bool persistent = false;
   int weightStages = 2, inputStages = 2;
+  int64_t inputChunks = 1;  ///< In a tile of the inputs
+  /// Whether the blocks of split-K share out the inputs. With too few, the first finishes them all.
+  bool sharesInputs = false;
 };
 
 Program write(const Problem& problem, const std::vector<Twin>& matmuls, const Schedule& schedule) {
@@ -44,12 +46,14 @@ Program write(const Problem& problem, const std::vector<Twin>& matmuls, const Sc
   // Every part takes as many steps, and TMA gives zeros past the last.
   const Expr steps = ceilDivide(ceilDivide(countOf(contract.k), CodeMatrix::stepK), splitK);
   const Expr part = splitK > 1 ? b.rank() : 0;
-  const Expr step = b.newAxis(steps), chunk = b.newAxis(steps * chunks);
+  const int64_t inputChunks = schedule.inputChunks;
+  const Expr step = b.newAxis(steps), inputStep = b.newAxis(steps * (chunks / inputChunks));
+  const Expr along = inputChunks > 1 ? b.newAxis(inputChunks * CodeMatrix::chunkK) : k;
   const Point matrix = Point().within(contract.batch, 0);
   const Expr inputs =
       pipelineTiles(b, stage, {contract.left, contract.batch, contract.m, contract.k},
-                    {matrix, firstRow, (part * chunk.extent() + chunk) * CodeMatrix::chunkK}, i, k,
-                    chunk, schedule.inputStages);
+                    {matrix, firstRow, (part * inputStep.extent() + inputStep) * along.extent()}, i,
+                    along, inputStep, schedule.inputStages);
   const Point column = matrix.at(contract.n, firstPlace + CodeMatrix::featureAt(f));
   std::vector<CodeMatrix> matrices;
   Exprs codes, sums;
@@ -61,14 +65,16 @@ Program write(const Problem& problem, const std::vector<Twin>& matmuls, const Sc
   }
 
   // Each chunk is unpacked while the MMAs of the last one run.
-  b.loop(steps, [&, f = f](const Expr& position) {
+  b.loop(steps, [&, f = f, i = i](const Expr& position) {
     for (const Expr& tile : codes) b.advance(tile);
     for (int64_t next = 0; next < chunks; ++next) {
-      b.advance(inputs);
+      const int64_t within = next % inputChunks;
+      if (within == 0) b.advance(inputs);
+      const Expr right = withOperands(inputs, {i, k + within * CodeMatrix::chunkK});
       for (size_t n = 0; n < sums.size(); ++n) {
-        b.dot(sums[n], matrices[n].weightIn(codes[n], f, next, k), inputs, k, boolean(true));
+        b.dot(sums[n], matrices[n].weightIn(codes[n], f, next, k), right, k, boolean(true));
         b.waitForDots(1);
-        if (n == 0) b.when(position + next > 0, [&] { b.release(inputs); });
+        if (n == 0 && within == 0) b.when(position + next > 0, [&] { b.release(inputs); });
       }
     }
     for (const Expr& tile : codes) b.release(tile);
@@ -76,100 +82,150 @@ Program write(const Problem& problem, const std::vector<Twin>& matmuls, const Sc
   b.waitForDots();
   b.release(inputs);
 
-  // After split-K, each block finishes its own share of the inputs.
-  const Expr share = splitK > 1 ? b.arange(schedule.inputs / splitK) : i;
-  if (splitK > 1) {
-    const Expr whole = std::exchange(sums[0], b.tile({f, share}, sums[0].type()));
-    b.sumAcrossCluster(sums[0], whole);
+  Point result = column.at(contract.m, firstRow + i).onlyIf(equal(part, 0));
+  const Expr whole = sums[0];
+  if (schedule.sharesInputs) {
+    const Expr share = b.arange(schedule.inputs / splitK);
+    sums[0] = b.tile({f, share}, whole.type());
+    result = column.at(contract.m, firstRow + part * share.extent() + share);
   }
-  Point result = column.at(contract.m, firstRow + part * share.extent() + share);
+  if (splitK > 1) b.sumAcrossCluster(sums[0], whole, {sums.begin() + 1, sums.end()});
   for (size_t n = 0; n < sums.size(); ++n) result = result.with(matmuls[n].result, sums[n]);
   for (const Output& output : stage.outputs) storeOutput(b, output, result);
   return b.finish(problem.sizes);
 }
 
-/// Gives a schedule its stages, and counts its work. Nothing if it does not suit the problem.
-std::optional<Rated<Schedule>> rated(const Problem& problem, const std::vector<Twin>& matmuls,
-                                     Schedule it) {
-  const Target& target = problem.target;
-  const auto& contract = std::get<Contract>(problem.stage.anchor);
-  const MmaInstruction* instruction = mmaInstructionOf(target, problem.stage.operandType);
-  const int64_t rows = sizeOf(contract.m, problem.sizes), columns = sizeOf(contract.n, {});
-  const int64_t allSteps = divideUp(lengthOf(contract.k[0]), CodeMatrix::stepK);
-  const int64_t fewestInputs = (instruction ? instruction->lines : 8) * int64_t{it.splitK};
-  const int64_t features = it.features * std::ssize(matmuls);
-  const int64_t threads = int64_t{it.warps} * target.warpThreads;
-  const int64_t sums = features * it.inputs / threads;
-  const int64_t tasks = divideUp(rows, it.inputs) * divideUp(columns, it.features) * it.splitK;
-  const bool hasClusters = it.splitK <= target.largestCluster;
-  if (it.inputs < fewestInputs || (it.inputs > fewestInputs && it.inputs >= 2 * rows) ||
-      sums > (it.warps > 8  ? 32
-              : instruction ? 64
-                            : 128) ||
-      it.features >= columns + CodeMatrix::groupFeatures ||
-      threads * (hasClusters ? 1 : it.splitK) > target.largestBlock) {
-    return std::nullopt;
-  }
-  if (it.splitK > 1 &&
-      (matmuls.size() > 1 || allSteps < 2 * it.splitK || tasks > int64_t{4} * target.processors)) {
-    return std::nullopt;
+/// Lists the schedules of one problem.
+class Planner {
+ public:
+  Planner(const Problem& problem, const std::vector<Twin>& matmuls)
+      : target_(problem.target),
+        instruction_(mmaInstructionOf(target_, problem.stage.operandType)),
+        matrices_(mapped(matmuls, [&](const Twin& it) { return CodeMatrix(problem, it.right); })) {
+    const auto& contract = std::get<Contract>(problem.stage.anchor);
+    rows_ = sizeOf(contract.m, problem.sizes);
+    columns_ = sizeOf(contract.n, problem.sizes);
+    steps_ = divideUp(lengthOf(contract.k[0]), CodeMatrix::stepK);
   }
 
-  int64_t weightBytes = 0;
-  for (const Twin& matmul : matmuls)
-    weightBytes += CodeMatrix(problem, matmul.right).stageBytes(it.features);
-  const int64_t inputBytes = it.inputs * CodeMatrix::chunkK * bytesOf(problem.stage.operandType);
-  const int64_t inbox = it.splitK > 1 ? it.features * it.inputs * 4 : 0;
-  const int64_t steps = divideUp(allSteps, it.splitK);
-  it.persistent = target.tma && it.splitK == 1 && sums > 64 && tasks > target.processors;
-  // The blocks that share an SM hide each other's waits. Where registers allow, they also leave
-  // room for the next kernel to fetch its weights.
-  const int64_t together = sums > 64 ? 1
-                                     : std::clamp<int64_t>(divideUp(tasks, target.processors), 1,
-                                                           (sums > 32 ? 12 : 16) / it.warps);
-  const int64_t blocks = (hasClusters ? 1 : it.splitK) * (sums > 32 ? together : together + 1);
-  int64_t room = target.sharedBytes / blocks - inbox - 2048;
-  it.inputStages = static_cast<int>(std::clamp<int64_t>(
-      room * chunks / (weightBytes + chunks * inputBytes), target.tma ? 3 : 2, 6));
-  it.weightStages = static_cast<int>(
-      std::clamp<int64_t>((room - it.inputStages * inputBytes) / weightBytes, 2, 16));
-  if (!it.persistent)
-    it.weightStages = static_cast<int>(std::min<int64_t>(it.weightStages, steps + 1));
-  const int64_t bytes = it.weightStages * weightBytes + it.inputStages * inputBytes + inbox + 2048;
-  if (bytes * (hasClusters ? 1 : it.splitK) > target.sharedBytes) return std::nullopt;
-
-  const double products = 2.0 * features * it.inputs * CodeMatrix::stepK;
-  const double results = 1.0 * it.features * it.inputs / it.splitK;
-  return {{it,
-           {.tasks = 1.0 * tasks,
-            .warps = threads / 32.0,
-            .concurrency = 1.0 * std::min(together, target.sharedBytes / bytes),
-            .cluster = 1.0 * it.splitK,
-            .persistent = 1.0 * it.persistent,
-            .steps = 1.0 * steps,
-            .ahead = aheadOf(it.weightStages, steps, it.persistent),
-            // A warpgroup's MMA takes as long for 8 inputs as for 32.
-            .warpgroupMma = instruction ? 0 : products * std::max(32.0 / it.inputs, 1.0),
-            .warpMma = instruction ? products : 0,
-            .instructions = 2.5 * features * CodeMatrix::stepK / 32,
-            .sharedBytes = weightBytes + 1.0 * chunks * inputBytes * features / warpgroupM,
-            .fetchedBytes = 1.0 * weightBytes + 1.0 * chunks * inputBytes,
-            .tmaLines = target.tma ? weightBytes / 128.0 + 1.0 * chunks * it.inputs : 0,
-            .epilogueInstructions = results * 4 / 32,
-            .epilogueBytes = results * 4,
-            .exchangedBytes = results * (it.splitK - 1) * 4}}};
-}
-
-Candidates candidatesOf(const Problem& problem, const std::vector<Twin>& matmuls) {
-  std::vector<Rated<Schedule>> all;
-  for (const auto& [features, warps] : {std::pair{64, 4}, {128, 8}, {256, 8}, {256, 16}}) {
-    for (const int64_t inputs : {8, 16, 32, 64, 128, 256}) {
-      for (const int splitK : {1, 2, 4, 8}) {
-        if (const auto it = rated(problem, matmuls, {features, inputs, warps, splitK}))
-          all.push_back(*it);
+  std::vector<Rated<Schedule>> all() const {
+    std::vector<Rated<Schedule>> found;
+    for (const auto& [features, warps] : {std::pair{64, 4}, {128, 8}, {256, 8}}) {
+      for (const int64_t inputs : {8, 16, 32, 64, 128, 256}) {
+        for (const int splitK : {1, 2, 4, 8}) {
+          Schedule it{features, inputs, warps, splitK};
+          it.sharesInputs =
+              splitK > 1 && matrices_.size() == 1 && inputs >= fewestInputs() * splitK;
+          if (suits(it) && fitStages(it)) found.push_back({it, workOf(it)});
+        }
       }
     }
+    return found;
   }
+
+ private:
+  int64_t fewestInputs() const { return instruction_ ? instruction_->lines : 8; }
+  int64_t featuresOf(const Schedule& it) const { return it.features * std::ssize(matrices_); }
+  int64_t threadsOf(const Schedule& it) const { return int64_t{it.warps} * target_.warpThreads; }
+  int64_t sumsOf(const Schedule& it) const { return featuresOf(it) * it.inputs / threadsOf(it); }
+  /// Without clusters, the parts of split-K share a block.
+  int ranksOf(const Schedule& it) const {
+    return it.splitK > target_.largestCluster ? it.splitK : 1;
+  }
+  int64_t tasksOf(const Schedule& it) const {
+    return divideUp(rows_, it.inputs) * divideUp(columns_, it.features) * it.splitK;
+  }
+  /// Those that share an SM, and hide each other's waits, as far as their registers allow.
+  int64_t residentsOf(const Schedule& it) const {
+    const int64_t warps = sumsOf(it) > 64 ? 0 : sumsOf(it) > 16 ? 12 : 16;
+    return std::max<int64_t>(std::min(divideUp(tasksOf(it), target_.processors), warps / it.warps),
+                             1);
+  }
+  int64_t weightBytesOf(const Schedule& it) const {
+    int64_t bytes = 0;
+    for (const CodeMatrix& matrix : matrices_) bytes += matrix.stageBytes(it.features);
+    return bytes;
+  }
+  static int64_t inputBytesOf(const Schedule& it) { return it.inputs * CodeMatrix::stepK * 2; }
+  int64_t inboxBytesOf(const Schedule& it) const {
+    const int64_t whole = featuresOf(it) * it.inputs * 4;
+    return it.sharesInputs ? whole : whole * (it.splitK - 1);
+  }
+
+  bool suits(const Schedule& it) const {
+    const bool isFilled = it.inputs == fewestInputs() * ranksOf(it) || it.inputs < 2 * rows_;
+    if (it.inputs < fewestInputs() || !isFilled || sumsOf(it) > (instruction_ ? 64 : 128) ||
+        it.features >= columns_ + CodeMatrix::groupFeatures ||
+        threadsOf(it) * ranksOf(it) > target_.largestBlock) {
+      return false;
+    }
+    return it.splitK == 1 ||
+           (steps_ >= int64_t{2} * it.splitK && tasksOf(it) <= int64_t{4} * target_.processors &&
+            (it.sharesInputs || (ranksOf(it) == 1 && inboxBytesOf(it) <= mostInboxBytes)));
+  }
+
+  /// Both pipelines get as far ahead. False if too few stages fit.
+  bool fitStages(Schedule& it) const {
+    it.persistent =
+        target_.tma && it.splitK == 1 && sumsOf(it) > 64 && tasksOf(it) > target_.processors;
+    // Only a warpgroup can multiply a part of a tile, and ptxas serialises more than two Dots with
+    // no wait for a tile between them.
+    it.inputChunks = !instruction_ && matrices_.size() == 1 && it.inputs <= 64 ? chunks : 1;
+    // Small tiles leave room for a block of the next kernel to fetch its weights.
+    const int64_t blocks = ranksOf(it) * (residentsOf(it) + (sumsOf(it) > 16 ? 0 : 1));
+    const int64_t fixed = inboxBytesOf(it) + 2048;
+    int64_t room = target_.sharedBytes / blocks - fixed;
+    const int64_t weights = weightBytesOf(it), tilesInStep = chunks / it.inputChunks;
+    const int64_t inputs = inputBytesOf(it) / tilesInStep;
+    const int64_t useful =
+        it.persistent ? mostStages : std::min(divideUp(steps_, it.splitK) + 1, mostStages);
+    it.inputStages = static_cast<int>(std::max<int64_t>(
+        std::min(room * tilesInStep / (weights + inputBytesOf(it)), useful * tilesInStep),
+        target_.tma ? 3 : 2));
+    it.weightStages = static_cast<int>(
+        std::clamp<int64_t>((room - it.inputStages * inputs) / weights, 2, useful));
+    return (it.weightStages * weights + it.inputStages * inputs + fixed) * ranksOf(it) <=
+           target_.sharedBytes;
+  }
+
+  /// Each Dot is a step, since a warp waits for it.
+  Work workOf(const Schedule& it) const {
+    const double dots = 1.0 * chunks * std::ssize(matrices_);
+    const int64_t steps = divideUp(steps_, it.splitK);
+    const double weights = 1.0 * it.features * CodeMatrix::chunkK;
+    const double bytes = weightBytesOf(it) / dots, inputBytes = inputBytesOf(it) / dots;
+    const double results = 1.0 * it.features * it.inputs / (it.sharesInputs ? it.splitK : 1);
+    return {.tasks = 1.0 * tasksOf(it),
+            .warps = threadsOf(it) / 32.0,
+            .concurrency = 1.0 * residentsOf(it),
+            .cluster = 1.0 * it.splitK,
+            .persistent = 1.0 * it.persistent,
+            .steps = dots * steps,
+            .ahead = dots * aheadOf(it.weightStages, steps, it.persistent),
+            // A warpgroup's MMA takes as long for 8 inputs as for 32.
+            .warpgroupMma = instruction_ ? 0 : 2 * weights * std::max<int64_t>(it.inputs, 32),
+            .warpMma = instruction_ ? 2 * weights * it.inputs : 0,
+            .instructions = instructionsOfWeight * weights / 32,
+            .sharedBytes = bytes + 2 * weights * it.inputs / warpgroupM,
+            .fetchedBytes = bytes + inputBytes,
+            .tmaLines = target_.tma ? (bytes + inputBytes) / 128 : 0,
+            .epilogueInstructions = results * 4 / 32,
+            .epilogueBytes = results * 2,
+            .exchangedBytes = results * (it.splitK - 1) * 4};
+  }
+
+  static constexpr int64_t mostStages = 12, mostInboxBytes = 16 << 10;
+  /// Unpacking and the loop take three, most of which an H100 issues at half rate.
+  static constexpr double instructionsOfWeight = 4.5;
+
+  const Target& target_;
+  const MmaInstruction* instruction_;
+  std::vector<CodeMatrix> matrices_;
+  int64_t rows_, columns_, steps_;
+};
+
+Candidates candidatesOf(const Problem& problem, const std::vector<Twin>& matmuls) {
+  auto all = Planner(problem, matmuls).all();
   return fastestOf(problem, all, [=](const Schedule& it) { return write(problem, matmuls, it); });
 }
 

@@ -42,11 +42,11 @@ void groupHeads(Stage& stage) {
 
 int64_t sharesFor(const Attention& attention, const Target& target, Regime& regime) {
   const Expr tasks = countOf(taskAxesOf(attention));
-  // Two blocks of a GPU's paged attention fit on an SM.
-  const int64_t places =
-      target.processors * (target.isGpu() && lastKeyOf(attention).defined() ? 2 : 1);
+  // Two blocks of a GPU's paged attention fit on an SM, and a bucket is often half empty.
+  const int64_t each = target.isGpu() && lastKeyOf(attention).defined() ? 2 : 1;
+  const int64_t places = target.processors * each;
   if (tasks.integer() == 0 || regime.reaches(tasks, places / 2 + 1)) return 1;
-  const int64_t shares = std::min({places / regime.magnitudeOf(tasks), mostShares,
+  const int64_t shares = std::min({places * each / regime.magnitudeOf(tasks), mostShares,
                                    attention.key.extent().bounds().high / fewestKeysInShare});
   if (shares < 2) return 1;
   return shares + (cachedKeysOf(attention) != attention.key.extent() ? 1 : 0);

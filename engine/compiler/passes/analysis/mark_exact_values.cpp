@@ -86,7 +86,16 @@ Lineage lineageOfConstant(const Tensor& tensor) {
     if (const double number = tensor.realAt(next * stride % elements); number != 0)
       sample.push_back(number);
   }
-  return lineageOfNumbers(sample);
+  Lineage lineage = lineageOfNumbers(sample);
+  // No fraction is long in 16 bits, but learned ones that need them all were rounded to them.
+  const int digits = tensor.type() == ElementType::Float16 ? 11 : 8;
+  const auto fillsType = [&](double number) {
+    return std::isfinite(number) && number != std::round(number) &&
+           std::fmod(std::ldexp(number, digits - 1 - std::ilogb(number)), 2) != 0;
+  };
+  if (lineage.learned && tensor.type() != computeType(tensor.type()))
+    lineage.fractional |= std::ranges::any_of(sample, fillsType);
+  return lineage;
 }
 
 /// A test for a NaN or an infinity, which no rounding changes.
