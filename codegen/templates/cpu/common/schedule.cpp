@@ -83,7 +83,8 @@ RegisterTile chooseTile(const Problem& problem, const Expr& rows, const Expr& co
   };
   // A tile that suits one image's rows suits a batch of them too.
   const int64_t unit = std::max<int64_t>(knownMultiple(rows), 1);
-  const int64_t height = rows.integer() || unit >= mostTileRows ? unit : manyElements;
+  const bool isKnown = (rows.integer() && !needs.suitsAnyRows) || unit >= mostTileRows;
+  const int64_t height = isKnown ? unit : manyElements;
   // With more rows than columns, the threads share out the rows instead.
   const int waitingThreads = needs.narrowsLastPanel && height < width ? target.processors - 1 : 0;
   const int64_t vectors =

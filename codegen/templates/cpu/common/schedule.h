@@ -30,6 +30,8 @@ struct TileNeeds {
   bool narrowsLastPanel = false;
   /// For products that are not added by the instruction that makes them.
   int64_t spareRegisters = 0;
+  /// The width is that for any number of rows, so that other graphs share the packed weights.
+  bool suitsAnyRows = false;
   int64_t vectors = 0;  ///< Across the tile; zero for any number
 };
 

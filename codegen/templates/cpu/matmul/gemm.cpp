@@ -53,9 +53,10 @@ class Matmul {
         packsLeft_(!isReadInPlace() && !packsRight_ && isPackable(problem.stage, contract_.left) &&
                    rows_.integer() && depth_.integer()),
         stagesLeft_(!isReadInPlace() && !packsLeft_),
-        tile_(chooseTile(
-            problem, rows_, columns_,
-            {.evenRows = stagesLeft_ || packsLeft_ || hasEvenRows(), .narrowsLastPanel = true})),
+        tile_(chooseTile(problem, rows_, columns_,
+                         {.evenRows = stagesLeft_ || packsLeft_ || hasEvenRows(),
+                          .narrowsLastPanel = true,
+                          .suitsAnyRows = isBoundByWeights()})),
         rowTiles_(ceilDivide(rows_, tile_.rows)),
         panels_(ceilDivide(columns_, tile_.columns)),
         b_(problem.stage, fmt::format("matmul_{}x{}", tile_.rows, tile_.columns)) {}
@@ -242,6 +243,13 @@ class Matmul {
           .within(contract_.k, step + (copiesDown() ? along : across))(read.operand(0));
     };
     return lookahead;
+  }
+
+  /// One row by weights that outgrow the L1 cache many times over, as in a decode step. Their
+  /// fetching sets the pace whatever the tile.
+  bool isBoundByWeights() const {
+    const int64_t weights = (depth_ * columns_).integer().value_or(0);
+    return packsRight_ && rows_ == 1 && weights >= 2 * problem_.target.level1Bytes;
   }
 
   bool hasEvenRows() const {
