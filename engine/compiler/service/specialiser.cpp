@@ -61,28 +61,51 @@ bool blamesInputs(const Trial<Segment>& trial) {
   return error == nullptr || error->kind() == ErrorKind::InvalidInput;
 }
 
+/// Calls `visit(slot, shape, k, size)` for each dimension of each input of a whole model's segment,
+/// with its size in the run.
+template <class Visit>
+void forEachSize(const Segment& wide, const Operands& operands, const Visit& visit) {
+  for (SlotId slot = 0; slot < std::ssize(wide.source.inputs); ++slot) {
+    const Shape& shape = wide.source[wide.source.inputs[slot].value].shape;
+    const std::span<const int64_t> sizes = operands.viewOf(slot)->shape;
+    for (size_t k = 0; k < std::min(shape.size(), sizes.size()); ++k)
+      visit(slot, shape, k, sizes[k]);
+  }
+}
+
+/// Limits for the sizes below the least that `wide` assumed, if the run has one. Beside a KV cache
+/// that is declared with 128 positions, operators take the total length to be at least 129.
+std::optional<Specialisation> belowAssumed(Specialisation limits, const Segment& wide,
+                                           const Declarations& inputs, const Operands& operands) {
+  bool isBelow = false;
+  forEachSize(wide, operands, [&](SlotId slot, const Shape& shape, size_t k, int64_t size) {
+    const int64_t least = shape[k].bounds().low;
+    if (shape[k].op() != Op::Symbol || size == 0 || size >= least) return;
+    const Shape& declared = mayLackRank(inputs[slot]) ? shape : inputs[slot].shape;
+    const auto entry =
+        limits.shapes.try_emplace(inputs[slot].name, mapped(declared, &Expr::bounds));
+    if (Bounds& limit = entry.first->second[k]; size >= limit.low) {
+      limit.high = std::min(limit.high, least - 1);
+      isBelow = true;
+    }
+  });
+  return isBelow ? std::optional(std::move(limits)) : std::nullopt;
+}
+
 /// Limits that say how the run's sizes compare, where `wide` assumed the opposite. Operators take a
 /// KV cache to be shorter than the total length, say; one of 128 positions is a fixed buffer for
 /// any total up to 128, and one segment serves all of those.
 std::optional<Specialisation> withOrderKnown(Specialisation limits, const Segment& wide,
                                              const Declarations& inputs, const Operands& operands) {
-  const auto forEachSize = [&](const auto& visit) {
-    for (SlotId slot = 0; slot < std::ssize(inputs); ++slot) {
-      const Shape& shape = wide.source[wide.source.inputs[slot].value].shape;
-      const std::span<const int64_t> sizes = operands.viewOf(slot)->shape;
-      for (size_t k = 0; k < std::min(shape.size(), sizes.size()); ++k)
-        visit(slot, shape, k, sizes[k]);
-    }
-  };
   std::unordered_map<Expr, int64_t> actual;
-  forEachSize([&](SlotId, const Shape& shape, size_t k, int64_t size) {
+  forEachSize(wide, operands, [&](SlotId, const Shape& shape, size_t k, int64_t size) {
     if (shape[k].op() == Op::Symbol && size > 0) actual[shape[k]] = size;
   });
   for (const auto& [condition, message] : wide.requirements) {
     if (condition.op() != Op::Less) continue;
     const Expr &room = condition.operand(0), &used = condition.operand(1);
     if (!actual.contains(room) || !actual.contains(used) || actual[room] < actual[used]) continue;
-    forEachSize([&](SlotId slot, const Shape& shape, size_t k, int64_t) {
+    forEachSize(wide, operands, [&](SlotId slot, const Shape& shape, size_t k, int64_t) {
       if (shape[k] != room && shape[k] != used) return;
       const auto entry = limits.shapes.try_emplace(inputs[slot].name, mapped(shape, &Expr::bounds));
       Bounds& limit = entry.first->second[k];
@@ -216,8 +239,10 @@ Segment Specialiser::specialise(Operands& operands, const Request& request) cons
     if (Segment* made = admitting(trial)) return std::move(*made);
     const auto* wide = std::get_if<Segment>(&trial);
     if (!isWhole || generality != Widest || wide == nullptr) continue;
-    if (const auto ordered =
-            withOrderKnown(request.limits ? *request.limits : limits_, *wide, inputs_, operands)) {
+    const Specialisation& limits = request.limits ? *request.limits : limits_;
+    std::optional<Specialisation> ordered = belowAssumed(limits, *wide, inputs_, operands);
+    if (!ordered) ordered = withOrderKnown(limits, *wide, inputs_, operands);
+    if (ordered) {
       const Request narrower{.limits = &*ordered, .adapt = request.adapt};
       Trial<Segment> again = tryOut([&] { return trace(operands, narrower, Widest); });
       if (Segment* made = admitting(again)) return std::move(*made);
