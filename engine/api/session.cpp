@@ -227,7 +227,7 @@ void Session::finish() try { state_->runner.finish(); } catch (...) {
   rethrowPublicly();
 }
 
-void Session::resetStates() try { state_->runner.resetStates(); } catch (...) {
+void Session::resetStates() try { state_->runner.states().reset(); } catch (...) {
   rethrowPublicly();
 }
 

@@ -7,6 +7,7 @@
 #include <functional>
 #include <stdexcept>
 #include <stop_token>
+#include <utility>
 
 namespace smalti::internal::engine {
 
@@ -29,6 +30,7 @@ class StopCheck {
 
   /// Throws Stopped if the calling thread's run is to end. It costs a few nanoseconds.
   friend void checkStop();
+  friend class StopDeferral;
 
  private:
   void check();
@@ -39,6 +41,17 @@ class StopCheck {
   const Time deadline_;
   const std::function<bool()>& shouldStop_;
   Time nextPoll_ = Time::max();
+};
+
+/// While one lives, its thread's run is not stopped.
+class StopDeferral {
+ public:
+  StopDeferral() = default;
+  ~StopDeferral() { StopCheck::current = deferred_; }
+  StopDeferral(const StopDeferral&) = delete;
+
+ private:
+  StopCheck* deferred_ = std::exchange(StopCheck::current, nullptr);
 };
 
 inline void checkStop() {

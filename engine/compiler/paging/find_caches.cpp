@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "engine/compiler/paging/find_append.h"
 #include "engine/compiler/passes/analysis/attention_mask.h"
 #include "engine/compiler/passes/analysis/queries.h"
 #include "engine/support/text.h"
@@ -69,14 +70,10 @@ class CacheFinder {
     const Value input = graph_[past.value];
     const int dimension =
         static_cast<int>(std::ranges::find(input.shape, position_) - input.shape.begin());
-    const Exprs earlier = axesOf(input.shape);
-    Shape longer = input.shape, single = input.shape;
-    longer[dimension] = position_ + 1;
-    single[dimension] = 1;
+    std::optional<Append> append;
     const auto port = std::ranges::find_if(graph_.outputs, [&](const Port& output) {
-      const Value& value = graph_[output.value];
-      return is<Map>(value) && value.shape == longer && value.type == input.type &&
-             inlineLoad(graph_, graph_.at(output.value, earlier)) == graph_.at(past.value, earlier);
+      append = findAppend(graph_, past.value, output.value, dimension);
+      return append && !append->start.defined() && append->count() == 1;
     });
     if (port == graph_.outputs.end()) {
       unsupported("input \"{}\" is not a KV cache: no output is that input and one more position",
@@ -85,10 +82,8 @@ class CacheFinder {
     const ValueId output = port->value;
     graph_.outputs.erase(port);
 
-    Exprs last = axesOf(single);
-    last[dimension] = position_;
-    const Value fresh{input.type, single, Map{inlineLoad(graph_, graph_.at(output, last))},
-                      graph_[output].origins};
+    const Shape longer = graph_[output].shape;
+    const Value fresh{input.type, append->shape, Map{append->element}, graph_[output].origins};
     KvCache cache{past.name, dimension, graph_.add(fresh)};
     checkIsPerToken(cache.fresh);
     const Exprs all = axesOf(longer);

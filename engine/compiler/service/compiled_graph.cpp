@@ -98,20 +98,25 @@ void admitRun(const Graph& graph, const SymbolValues& symbols, int64_t arenaByte
 }  // namespace
 
 CompiledGraph::CompiledGraph(Graph graph, std::shared_ptr<CompileService> service, GraphUse use)
-    : service_(std::move(service)), settings_(service_->settings) {
+    : service_(std::move(service)),
+      settings_(service_->settings),
+      traits_(std::move(use.traits)),
+      steady_(std::move(use.steady)),
+      tunes_(settings_.tune && use.mayTune) {
   admitConstants(graph, settings_.mostRunBytes);
   admitCompilation(settings_);
   if (!symbolsOf(graph).empty()) source_ = graph;
   general_ = lower(std::move(graph), {});
   if (general_.model.regime.includesAllSizes()) source_ = {};
   symbols_ = symbolsOf(general_.model.graph);
-  traits_ = {std::move(use.appends), use.lengthens && onlyGrows(general_.model, symbols_)};
+  std::erase_if(steady_, [&](const Expr& it) { return std::ranges::count(symbols_, it) == 0; });
+  traits_.lengthens = traits_.lengthens && onlyGrows(general_.model, symbols_);
   plansPerBucket_ = use.plansPerBucket && onlyGrows(general_.model, symbols_);
   if (!use.compilesAhead && !symbols_.empty()) return;
 
   auto buckets =
       mapped(allBuckets(symbols_), [&](const SymbolValues& limits) { return write(limits); });
-  if (buckets.empty() || settings_.tune || !use.isAlone) {
+  if (buckets.empty() || tunes_ || !use.isAlone) {
     install(std::move(buckets));
     return;
   }
@@ -173,8 +178,10 @@ void CompiledGraph::install(std::vector<Bucket> buckets,
 }
 
 SymbolValues CompiledGraph::plannedSizes(const SymbolValues& sizes) const {
-  if (traits_.lengthens) return roomFor(symbols_, sizes);
-  return plansPerBucket_ ? bucketOf(symbols_, sizes) : sizes;
+  if (!traits_.lengthens) return plansPerBucket_ ? bucketOf(symbols_, sizes) : sizes;
+  SymbolValues planned = roomFor(symbols_, sizes);
+  for (const auto& [name, limit] : bucketOf(steady_, sizes)) planned[name] = limit;
+  return planned;
 }
 
 std::shared_ptr<const Bucket> CompiledGraph::findOrCompile(const SymbolValues& planned) const {
@@ -202,7 +209,7 @@ std::shared_ptr<const Schedule> CompiledGraph::scheduleFor(const SymbolValues& s
   Schedule schedule{.numbering = &loweringFor(bucket->limits).numbering,
                     .plan = makePlan(*bucket->model, device().target(), symbols, blocksOf(*bucket),
                                      settings_.streams),
-                    .wantsTuning = settings_.tune && !bucket->tuned};
+                    .wantsTuning = tunes_ && !bucket->tuned};
   admitRun(graph(), symbols, schedule.plan.arenaBytes, settings_.mostRunBytes);
   for (const CompiledKernel& kernel : bucket->kernels)
     schedule.kernels.emplace_back(bucket, &kernel);

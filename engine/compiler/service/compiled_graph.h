@@ -9,9 +9,12 @@ namespace smalti::internal::engine {
 
 /// What a model means to do with one of its graphs.
 struct GraphUse {
-  /// As GraphTraits has them; see also kv_caches.h.
-  std::vector<bool> appends;
-  bool lengthens = false;
+  GraphTraits traits;
+  /// If it lengthens, the symbols that stay as they are meanwhile, such as the batch. They have
+  /// their usual buckets.
+  Exprs steady;
+  /// Not if it stores to a state in place, since the tuner runs kernels on a run's own buffers.
+  bool mayTune = true;
   /// Whether to compile every bucket at once, if each symbol has an upper bound.
   bool compilesAhead = false;
   /// Whether no other graph is likely to want its weights.
@@ -58,7 +61,9 @@ class CompiledGraph final : public GraphCode {
   Graph source_;      ///< Empty unless there are other regimes
   Exprs symbols_;
   GraphTraits traits_;
+  Exprs steady_;
   bool plansPerBucket_ = false;
+  bool tunes_;
 
   /// Guards the rest, which only remembers what can be made again.
   mutable ForkSafeMutex mutex_;

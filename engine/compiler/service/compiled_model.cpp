@@ -2,15 +2,30 @@
 
 #include <algorithm>
 
-#include "engine/compiler/passes/passes.h"
-#include "engine/compiler/service/kv_caches.h"
+#include "engine/compiler/service/pin_decode.h"
 
 namespace smalti::internal::engine {
 namespace {
 
+/// A GPU's GEMV takes up to so many rows, and only if their number is a constant.
+constexpr int64_t mostGemvRows = 4;
+
 bool isLimited(const Declaration& input) {
   return std::ranges::all_of(
       input.shape, [](const Expr& size) { return size.bounds().high < Bounds::unbounded; });
+}
+
+/// Those of the states' dimensions that do not grow.
+Exprs steadySymbolsOf(const Graph& graph, const StateBindings& states) {
+  Exprs symbols;
+  for (const StateBinding& state : states) {
+    const Shape& shape = graph[graph.inputs[state.input].value].shape;
+    for (int k = 0; k < std::ssize(shape); ++k) {
+      if (state.grows != k && !shape[k].integer() && std::ranges::count(symbols, shape[k]) == 0)
+        symbols.push_back(shape[k]);
+    }
+  }
+  return symbols;
 }
 
 }  // namespace
@@ -55,28 +70,45 @@ CompiledModel::CompiledModel(importers::OnnxModel model, const Specialisation& l
     }
   }
   arrangeKvCaches();
+  hasKvCaches_ |= graph && !isBounded && hasStartFromData(*graph, outline_.states);
   compilesAhead_ = mayCompileAhead && isBounded && !hasKvCaches_;
   if (hasKvCaches_ || !graph) return;
   if (!specialiser_->hasFreeDimensions()) specialiser_.reset();
-  general_ =
-      compile(segmentOf(std::move(*graph)), {.compilesAhead = compilesAhead_, .isAlone = true});
+  InPlace inPlace = appendInPlace(*graph, outline_.states, arithmetic());
+  general_ = compile(segmentOf(std::move(*graph)),
+                     {.compilesAhead = compilesAhead_, .isAlone = true}, std::move(inPlace));
+}
+
+Arithmetic CompiledModel::arithmetic() const {
+  return {.mmaUnits = outline_.device->target().isGpu(),
+          .precision = service_->settings.precision,
+          .wide = service_->settings.wide};
 }
 
 void CompiledModel::arrangeKvCaches() {
-  const Settings& settings = service_->settings;
-  const Arithmetic arithmetic{outline_.device->target().isGpu(), settings.precision};
   for (StateBinding& state : outline_.states) {
     if (!state.grows) continue;
     hasKvCaches_ = true;
     const auto growing = state.layout.begin() + *state.grows;
     std::rotate(state.layout.begin(), growing, growing + 1);
     // A matmul that is kept wide may be the attention that reads it.
-    if (state.type == ElementType::Float32 && settings.wide.whole.empty())
-      state.type = arithmetic.operandType(state.type);
+    if (state.type == ElementType::Float32 && service_->settings.wide.whole.empty())
+      state.type = arithmetic().operandType(state.type);
   }
 }
 
-std::shared_ptr<const Segment> CompiledModel::compile(Segment segment, GraphUse use) const {
+std::shared_ptr<const Segment> CompiledModel::compile(Segment segment, GraphUse use,
+                                                      InPlace inPlace) const {
+  use.traits.renewals = std::move(inPlace.renewals);
+  if (inPlace.placer) {
+    use.traits.placer =
+        std::make_shared<CompiledGraph>(std::move(*inPlace.placer), service_,
+                                        GraphUse{.traits = {.lengthens = !use.compilesAhead},
+                                                 .steady = use.steady,
+                                                 .mayTune = false,
+                                                 .compilesAhead = use.compilesAhead,
+                                                 .plansPerBucket = true});
+  }
   if (segment.givesOutputs || !segment.source.outputs.empty()) {
     Graph graph = outline_.script->isOneGraph ? std::exchange(segment.source, {}) : segment.source;
     segment.graph = std::make_shared<CompiledGraph>(std::move(graph), service_, std::move(use));
@@ -84,8 +116,7 @@ std::shared_ptr<const Segment> CompiledModel::compile(Segment segment, GraphUse 
   return std::make_shared<const Segment>(std::move(segment));
 }
 
-std::shared_ptr<const Segment> CompiledModel::segmentFor(int position, Operands& operands,
-                                                         bool padded) const {
+std::shared_ptr<const Segment> CompiledModel::segmentFor(int position, Operands& operands) const {
   SymbolValues symbols;
   if (general_ && general_->admits(operands, symbols)) return general_;
   if (general_ && !(specialiser_ && specialiser_->mayPin(operands)))
@@ -96,27 +127,29 @@ std::shared_ptr<const Segment> CompiledModel::segmentFor(int position, Operands&
   Specialiser::Request request{.position = position, .limits = &limits};
   if (hasKvCaches_) {
     const std::vector<TensorView> inputs = operands.firstViews(outline_.inputs.size());
-    use.lengthens = pinDecode(limits, outline_.inputs, outline_.states, inputs);
-    request.adapt = [&](Graph& graph) {
-      use.appends = growInPlace(graph, outline_.states, padded);
-    };
+    use.traits.lengthens = pinDecode(limits, outline_.inputs, outline_.states, inputs,
+                                     outline_.device->target().isGpu() ? mostGemvRows : 1);
   }
+  InPlace inPlace;
+  request.adapt = [&](Graph& graph) {
+    inPlace = appendInPlace(graph, outline_.states, arithmetic());
+    use.steady = steadySymbolsOf(graph, outline_.states);
+  };
   // Any wait for the values is then over before other sessions can be waiting for the lock.
   for (const SlotId slot : specialiser_->script()->inputsByValue) operands.elementsOf(slot);
 
   const std::scoped_lock lock(mutex_);
   auto& [experience, entries] = sites_[position];
   const Site::Entry* known = entries.find([&](const Site::Entry& entry) {
-    return entry.pins == limits.shapes && entry.segment->padded == padded &&
-           entry.segment->admits(operands, symbols);
+    return entry.pins == limits.shapes && entry.segment->admits(operands, symbols);
   });
   if (known != nullptr) return known->segment;
   request.experience = &experience;
   Segment made = specialiser_->specialise(operands, request);
   SMALTI_CHECK(made.givesOutputs || made.next != position || !made.results.empty());
-  made.padded = padded;
-  made.yields = hasKvCaches_ && !use.lengthens;
-  std::shared_ptr<const Segment> segment = compile(std::move(made), std::move(use));
+  made.yields = hasKvCaches_ && !use.traits.lengthens;
+  std::shared_ptr<const Segment> segment =
+      compile(std::move(made), std::move(use), std::move(inPlace));
   if (!outline_.script->isOneGraph)
     entries.removeIf([&](const Site::Entry& old) { return segment->supersedes(*old.segment); });
   return entries.add({std::move(limits.shapes), segment}).segment;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "engine/compiler/paging/append_in_place.h"
 #include "engine/compiler/service/compiled_graph.h"
 #include "engine/compiler/service/specialiser.h"
 #include "engine/runtime/code/model_code.h"
@@ -19,8 +20,7 @@ class CompiledModel final : public ModelCode {
   CompiledModel(Graph graph, std::shared_ptr<const Device> device, Settings settings = {});
 
   const ModelOutline& outline() const override { return outline_; }
-  std::shared_ptr<const Segment> segmentFor(int position, Operands& operands,
-                                            bool padded) const override;
+  std::shared_ptr<const Segment> segmentFor(int position, Operands& operands) const override;
   const Content& constant(SlotId slot) const override;
 
   /// The graph for most inputs as it is imported, if it has free dimensions.
@@ -44,7 +44,8 @@ class CompiledModel final : public ModelCode {
   CompiledModel(std::shared_ptr<const Device> device, Settings settings);
   /// Decides how the states that grow are stored.
   void arrangeKvCaches();
-  std::shared_ptr<const Segment> compile(Segment segment, GraphUse use) const;
+  Arithmetic arithmetic() const;
+  std::shared_ptr<const Segment> compile(Segment segment, GraphUse use, InPlace inPlace = {}) const;
 
   std::shared_ptr<CompileService> service_;
   ModelOutline outline_;

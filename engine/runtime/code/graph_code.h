@@ -8,12 +8,14 @@
 #include "codegen/tile/geometry.h"
 #include "engine/devices/common/device.h"
 #include "engine/runtime/plan/plan.h"
+#include "engine/runtime/state/bindings.h"
 #include "ops/expr/index_algebra.h"
 #include "ops/graph/graph.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::engine {
 
+class GraphCode;
 struct Workbench;
 
 /// A kernel that a device has loaded, and all that launching it takes.
@@ -51,8 +53,18 @@ struct Schedule {
 
 /// What holds for a graph's code at every size.
 struct GraphTraits {
-  /// For each of the model's states, whether the graph's output is only what it appends.
-  std::vector<bool> appends;
+  /// For each of the model's states; or empty, if each is renewed whole.
+  std::vector<Renewal> renewals;
+  /// Null unless data says where each sequence's new positions start in a KV cache. It then runs
+  /// after the graph, and stores them there. These follow the model's among the graph's outputs:
+  ///
+  ///   some gaps         Int32s: how far each start is before the end of the past
+  ///   as many starts
+  ///   the new part of each state that may be placed
+  ///
+  /// The placer takes the starts, and then for each such state its new part and its past, of which
+  /// it reads only the shape. Its outputs are those states, and it stores only what changes.
+  std::shared_ptr<const GraphCode> placer;
   /// Whether each run is a little longer than the last, as in decoding. A schedule then has room
   /// for many sizes.
   bool lengthens = false;

@@ -30,10 +30,9 @@ class ModelCode {
   virtual ~ModelCode() = default;
 
   virtual const ModelOutline& outline() const = 0;
-  /// A segment that starts with the Compute at `position`, admits `operands`, and is `padded`. A
-  /// runner goes on using it for as long as the model keeps it. Throws if there can be none.
-  virtual std::shared_ptr<const Segment> segmentFor(int position, Operands& operands,
-                                                    bool padded) const = 0;
+  /// A segment that starts with the Compute at `position` and admits `operands`. A runner goes on
+  /// using it for as long as the model keeps it. Throws if there can be none.
+  virtual std::shared_ptr<const Segment> segmentFor(int position, Operands& operands) const = 0;
   /// What a constant slot of the script holds, in host memory.
   virtual const Content& constant(SlotId slot) const = 0;
 };

@@ -75,7 +75,7 @@ struct Segment {
   std::shared_ptr<const GraphCode> graph;
 
   /// Whether it ends the script, and the graph's outputs are the model's. Any that follow those
-  /// only check that the KV caches are not padded.
+  /// are for GraphTraits::placer.
   bool givesOutputs = false;
   /// Otherwise, what it leaves in the slots,
   std::vector<Result> results;
@@ -84,8 +84,6 @@ struct Segment {
   /// and the instruction that follows.
   int next = 0;
 
-  /// Whether it is for KV caches that some sequence does not fill.
-  bool padded = false;
   /// Whether the model may prefer another for some runs that this admits: a prefill's admits a
   /// decode step.
   bool yields = false;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "engine/support/stop.h"
 #include "ops/types/native_type.h"
 
 namespace smalti::internal::engine {
@@ -74,12 +75,12 @@ bool Dispatcher::tryGuard(const Segment& segment, Use& use) {
   return true;
 }
 
-Dispatcher::Match Dispatcher::match(int position, bool padded) {
+Dispatcher::Match Dispatcher::match(int position) {
   std::list<Use>& uses = uses_[position];
   const auto find = [&](const auto& serves) -> Match {
     for (auto use = uses.begin(); use != uses.end(); ++use) {
       std::shared_ptr<const Segment> segment = use->segment.lock();
-      if (!segment || segment->padded != padded || !serves(*segment, *use)) continue;
+      if (!segment || !serves(*segment, *use)) continue;
       uses.splice(uses.begin(), uses, use);
       return {std::move(segment), &uses.front()};
     }
@@ -92,7 +93,7 @@ Dispatcher::Match Dispatcher::match(int position, bool padded) {
 
   // Nothing is to be compiled for bad data, nor the model kept waiting for a value.
   if (!outline_.script->isOneGraph) flights_.settle();
-  const std::shared_ptr<const Segment> given = model_.segmentFor(position, slots_, padded);
+  const std::shared_ptr<const Segment> given = model_.segmentFor(position, slots_);
   const auto isGiven = [&](const Use& use) { return use.segment.lock() == given; };
   if (std::ranges::none_of(uses, isGiven)) uses.emplace_front().segment = given;
   hasStaleUses_ |= std::ranges::any_of(uses, [](const Use& use) { return use.segment.expired(); });
@@ -129,6 +130,19 @@ void Dispatcher::launch(const Match& found, const Observer& observe, bool launch
                        executor.outputPlaces()[i], onDevice});
   }
   observe(segment, executor, inputs, outputs);
+}
+
+void Dispatcher::launchPlacer(const Match& found, TensorViews inputs,
+                              std::span<std::byte* const> outputs) {
+  std::optional<Executor>& placer = found.use->placer;
+  if (!placer)
+    placer.emplace(found.segment->graph->traits().placer, flights_, arena_, outline_.stepByStep);
+  placer->select(inputs);
+  std::ranges::transform(inputs, placer->inputPlaces().begin(), &TensorView::data);
+  std::ranges::copy(outputs, placer->outputPlaces().begin());
+  placer->stage();
+  const StopDeferral deferral;  // Half of its work would leave no state that the caller knows
+  placer->replay();
 }
 
 int Dispatcher::runIntoSlots(const Match& found, const Observer& observe) {

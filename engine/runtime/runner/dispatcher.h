@@ -20,6 +20,7 @@ class Dispatcher {
   struct Use {
     std::weak_ptr<const Segment> segment;
     std::optional<Executor> executor;
+    std::optional<Executor> placer;
     // Of the last run for which the guard was tried.
     Integers values;
     SymbolValues symbols;
@@ -33,11 +34,13 @@ class Dispatcher {
 
   Dispatcher(const ModelCode& model, Flights& flights, Workspace& workspace, Slots& slots);
 
-  Match match(int position, bool padded);
+  Match match(int position);
   /// For a segment that does not give the outputs. Returns the position of the next instruction.
   int runIntoSlots(const Match& found, const Observer& observe);
   /// Once the places of its outputs are set. Unless it `launches`, it only gets ready to.
   void launch(const Match& found, const Observer& observe, bool launches = true);
+  /// Launches the placer of the segment's graph, on tensors that kernels can use in place.
+  void launchPlacer(const Match& found, TensorViews inputs, std::span<std::byte* const> outputs);
   /// Between runs: lets go of the segments that the model has dropped.
   void dropStale();
 

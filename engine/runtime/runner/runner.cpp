@@ -56,7 +56,7 @@ void Runner::follow(TensorViews inputs, const RunExtras& extras) {
     const Instruction& instruction = script_.instructions[position];
     if (instruction.opcode != Opcode::Compute) {
       position = inContext(instruction.origin, [&] { return runOnHost(position); });
-    } else if (auto found = dispatcher_.match(position, padded_); !found.segment->givesOutputs) {
+    } else if (auto found = dispatcher_.match(position); !found.segment->givesOutputs) {
       position = dispatcher_.runIntoSlots(found, extras.observe);
     } else {
       shapes_ = &found.use->executor->outputShapes();
@@ -80,7 +80,7 @@ void Runner::findOutputShapes() {
 
 void Runner::arrangeOutputs(TensorViews outputs) {
   checkTypes(outputPorts_, outputs, "output", &Declaration::isPlain);
-  outputs_ = callersOutputs_ = outputs;
+  outputs_ = outputs;
   if (!outline_.states.empty()) {
     arrangedOutputs_.assign(outputs.begin(), outputs.end());
     states_.addOutputs(*shapes_, last_.segment ? last_.segment->graph.get() : nullptr,
@@ -161,44 +161,33 @@ void Runner::carryOut(Manner manner, const Work& work) {
   tidy();
 }
 
-std::string Runner::runToEnd(TensorViews inputs, TensorViews outputs, const RunExtras& extras) {
+void Runner::runToEnd(TensorViews inputs, TensorViews outputs, const RunExtras& extras) {
   start(inputs, outputs, extras);
   if (last_.use != nullptr && last_.segment->graph->traits().lengthens &&
       !outline_.device->usesHostMemory())
     last_.use->executor->anticipate(inputs_, outputs_);
-  return flights_.complete();
+  if (const std::string fault = flights_.complete(); !fault.empty()) invalidInput("{}", fault);
 }
 
-bool Runner::mayBePadded(TensorViews inputs) const {
-  if (outputs_.size() == outline_.outputs.size()) return false;  // Nothing checked for it
-  for (size_t i = 0; i < outputPorts_.size(); ++i) {
-    if (!outputPorts_[i].isGenerator() && callersOutputs_[i].overlapsAny(inputs)) return false;
-  }
-  return true;
+void Runner::renewStates(bool hasEnded) {
+  if (outline_.states.empty()) return;
+  if (states_.needsPlacer(hasEnded))
+    dispatcher_.launchPlacer(last_, states_.placerInputs(), states_.placerOutputs());
+  states_.advance();
 }
 
 void Runner::run(TensorViews inputs, TensorViews outputs, const RunExtras& extras) {
-  const bool wasPadded = padded_;
-  try {
-    carryOut(Manner::Awaited, [&] {
-      std::string fault = runToEnd(inputs, outputs, extras);
-      // Only a run can tell that the KV caches are padded. It leaves them as they were.
-      if (!fault.empty() && mayBePadded(inputs)) {
-        padded_ = true;
-        fault = runToEnd(inputs, outputs, extras);
-      }
-      if (!fault.empty()) invalidInput("{}", fault);
-    });
-  } catch (...) {
-    padded_ = wasPadded;
-    throw;
-  }
-  states_.advance();
+  carryOut(Manner::Awaited, [&] {
+    runToEnd(inputs, outputs, extras);
+    renewStates(true);
+  });
 }
 
 uint64_t Runner::submit(TensorViews inputs, TensorViews outputs, const RunExtras& extras) {
-  carryOut(Manner::Submitted, [&] { start(inputs, outputs, extras); });
-  states_.advance();
+  carryOut(Manner::Submitted, [&] {
+    start(inputs, outputs, extras);
+    renewStates(false);
+  });
   return flights_.submitted();
 }
 
@@ -212,13 +201,15 @@ void Runner::checkNotPageable(TensorViews inputs, TensorViews outputs) const {
 
 void Runner::enqueue(TensorViews inputs, TensorViews outputs, ForeignStream stream,
                      const RunExtras& extras) {
-  const auto work = [&] { start(inputs, outputs, extras); };
+  const auto work = [&] {
+    start(inputs, outputs, extras);
+    renewStates(false);
+  };
   carryOut(Manner::Enqueued, [&] {
     checkNotPageable(inputs, outputs);
     flights_.queue().divert(stream, std::cref(work));
   });
   flights_.enqueued();
-  states_.advance();
 }
 
 Shapes Runner::outputShapes(TensorViews inputs, const RunExtras& extras) {
@@ -236,10 +227,7 @@ Shapes Runner::outputShapes(TensorViews inputs, const RunExtras& extras) {
 }
 
 void Runner::rehearse(TensorViews inputs, TensorViews outputs, const RunExtras& extras) {
-  carryOut(Manner::Awaited, [&] {
-    if (const std::string fault = runToEnd(inputs, outputs, extras); !fault.empty())
-      invalidInput("{}", fault);
-  });
+  carryOut(Manner::Awaited, [&] { runToEnd(inputs, outputs, extras); });
 }
 
 double Runner::time(TensorViews inputs, TensorViews outputs, int runs, const RunExtras& extras) {
@@ -259,11 +247,6 @@ double Runner::time(TensorViews inputs, TensorViews outputs, int runs, const Run
 StateKeeper& Runner::states() {
   flights_.drain();
   return states_;
-}
-
-void Runner::resetStates() {
-  states().reset();
-  padded_ = false;
 }
 
 }  // namespace smalti::internal::engine

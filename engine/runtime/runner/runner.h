@@ -52,7 +52,6 @@ class Runner {
 
   /// Waits for every run.
   StateKeeper& states();
-  void resetStates();
   /// For the strings of the next run's inputs, and for RunExtras::receive.
   Workspace& workspace() { return workspace_; }
 
@@ -69,10 +68,10 @@ class Runner {
     follow(inputs, extras);
     deliver(outputs, extras);
   }
-  /// Both halves and the wait. Describes any bad data.
-  std::string runToEnd(TensorViews inputs, TensorViews outputs, const RunExtras& extras);
-  /// Whether the run that has just met bad data can be repeated for padded KV caches.
-  bool mayBePadded(TensorViews inputs) const;
+  /// Both halves and the wait. Throws if the run meets bad data.
+  void runToEnd(TensorViews inputs, TensorViews outputs, const RunExtras& extras);
+  /// Makes the run's results the states. Unless it `hasEnded`, its kernels may still be running.
+  void renewStates(bool hasEnded);
 
   /// Does the instruction at `position`, which is no Compute, and gives the position of the next.
   int runOnHost(int position);
@@ -94,12 +93,10 @@ class Runner {
   Workspace workspace_{flights_, script_.strings, outline_.mostRunBytes};
   Slots slots_{*model_, flights_, workspace_};
   Dispatcher dispatcher_{*model_, flights_, workspace_, slots_};
-  bool padded_ = false;  ///< Whether a run since the last reset has found padding in the KV caches
 
   // Of the current run. The lists are kept, so that it allocates nothing.
   TensorViews inputs_;
   TensorViews outputs_;
-  TensorViews callersOutputs_;
   const Shapes* shapes_ = nullptr;
   Dispatcher::Match last_;
   std::vector<TensorView> arrangedInputs_;

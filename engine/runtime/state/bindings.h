@@ -28,6 +28,23 @@ struct StateBinding {
 
 using StateBindings = std::vector<StateBinding>;
 
+/// How a graph renews a state.
+enum class Renewal : uint8_t {
+  Whole,     ///< Its output is the next value
+  Appended,  ///< Its output is only the new positions, which follow the old
+  /// The same, unless some sequence does not fill the cache. The placer must then run.
+  AppendedOrPlaced,
+  Placed,  ///< Its output is empty, and the placer overwrites some positions
+};
+
+/// One item for each dimension of a state, in the order in which those are stored.
+template <class Item>
+std::vector<Item> inLayout(const std::vector<Item>& items, const StateBinding& binding) {
+  std::vector<Item> stored;
+  for (const int dimension : binding.layout) stored.push_back(items[dimension]);
+  return stored;
+}
+
 /// In the order of the inputs, each stored as it is declared.
 StateBindings bindStates(const StateNames& names, const importers::Declarations& inputs,
                          const importers::Declarations& outputs);

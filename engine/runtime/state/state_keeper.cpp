@@ -13,9 +13,8 @@ namespace {
 /// A KV cache starts with room for this many positions.
 constexpr int64_t firstCapacity = 256;
 
-template <class Item>
-std::vector<Item> inLayout(const std::vector<Item>& items, const StateBinding& binding) {
-  return mapped(binding.layout, [&](const int dimension) { return items[dimension]; });
+bool mayBePlaced(Renewal renewal) {
+  return renewal == Renewal::AppendedOrPlaced || renewal == Renewal::Placed;
 }
 
 /// The size that a tensor gives to the dimension `name`, if it has one.
@@ -119,13 +118,20 @@ std::vector<int64_t> StateKeeper::firstShape(size_t which, TensorViews ordinaryI
   return shape;
 }
 
-std::byte* StateKeeper::reserve(Room& room, int64_t bytes, int64_t kept) const {
+std::byte* StateKeeper::reserve(Room& room, int64_t bytes, int64_t kept, MemoryKind kind) const {
   if (!room.memory || bytes > room.bytes) {
-    const Memory larger = device_.allocate(std::max(bytes, memoryAlignment), MemoryKind::Device);
+    const Memory larger = device_.allocate(std::max(bytes, memoryAlignment), kind);
     device_.copy(larger.get(), room.memory.get(), kept);
     room = {larger, bytes};
   }
   return room.memory.get();
+}
+
+std::byte* StateKeeper::grow(Room& room, Queue& queue, int64_t needed, int64_t least, int64_t kept,
+                             MemoryKind kind) const {
+  if (room.memory && needed <= room.bytes) return room.memory.get();
+  if (room.memory) queue.finish();
+  return reserve(room, std::max({needed, least, room.bytes * 2}), kept, kind);
 }
 
 TensorView StateKeeper::viewOf(ElementType type, std::span<const int64_t> shape,
@@ -153,13 +159,8 @@ void StateKeeper::addInputs(std::vector<TensorView>& inputs) {
 
 void StateKeeper::addOutputs(const Shapes& shapes, const GraphCode* writer, Queue& queue,
                              std::vector<TensorView>& inputs, std::vector<TensorView>& outputs) {
-  const auto grow = [&](Room& room, int64_t needed, int64_t least, int64_t kept) {
-    if (room.memory && needed <= room.bytes) return room.memory.get();
-    if (room.memory) queue.finish();
-    return reserve(room, std::max({needed, least, room.bytes * 2}), kept);
-  };
-  const std::vector<bool> none;
-  const std::vector<bool>& appends = writer != nullptr ? writer->traits().appends : none;
+  const std::vector<Renewal> none;
+  const std::vector<Renewal>& renewals = writer != nullptr ? writer->traits().renewals : none;
   for (const size_t which : byOutput_) {
     const StateBinding& binding = bindings_[which];
     Held& held = held_[which];
@@ -171,29 +172,57 @@ void StateKeeper::addOutputs(const Shapes& shapes, const GraphCode* writer, Queu
     }
     for (size_t k = 0; k < output.shape.size(); ++k)
       held.nextShape[binding.layout[k]] = output.shape[k];
-    held.appended = which < appends.size() && appends[which];
-    if (held.appended) {
+    held.renewal = renewals.empty() ? Renewal::Whole : renewals[which];
+    if (held.renewal == Renewal::Whole) {
+      output.data = grow(held.spare, queue, output.bytes());
+    } else if (held.renewal == Renewal::Placed) {
+      held.nextShape = held.shape;
+    } else {
       TensorView& past = inputs[binding.input];
       const int64_t positionBytes = viewOf(binding.type, output.shape.subspan(1), nullptr).bytes();
-      past.data = grow(held.current, past.bytes() + output.bytes(), firstCapacity * positionBytes,
-                       past.bytes());
+      past.data = grow(held.current, queue, past.bytes() + output.bytes(),
+                       firstCapacity * positionBytes, past.bytes());
       output.data = past.data + past.bytes();
       held.nextShape[*binding.grows] += held.shape[*binding.grows];
-    } else {
-      output.data = grow(held.spare, output.bytes(), 0, 0);
     }
     outputs.insert(outputs.begin() + binding.output, output);
   }
+  gapViews_.clear();
+  placerInputs_.clear();
+  placerOutputs_.clear();
+  if (writer != nullptr && writer->traits().placer)
+    addPlacerPorts(shapes, writer->graph(), queue, outputs);
+}
 
-  if (writer == nullptr) return;
-  const Graph& graph = writer->graph();
-  checks_.resize(std::max(checks_.size(), shapes.size() - outputs.size()));
-  for (auto room = checks_.begin(); outputs.size() < shapes.size(); ++room) {
-    TensorView check =
-        viewOf(graph[graph.outputs[outputs.size()].value].type, shapes[outputs.size()], nullptr);
-    check.data = grow(*room, check.bytes(), 0, 0);
-    outputs.push_back(check);
+void StateKeeper::addPlacerPorts(const Shapes& shapes, const Graph& graph, Queue& queue,
+                                 std::vector<TensorView>& outputs) {
+  const size_t placed = std::ranges::count_if(held_, mayBePlaced, &Held::renewal);
+  const size_t starts = (shapes.size() - outputs.size() - placed) / 2;
+  gaps_.resize(std::max(gaps_.size(), starts));
+  handed_.resize(std::max(handed_.size(), starts + placed));
+  const auto add = [&](Extra& extra, MemoryKind kind) {
+    extra.shape = shapes[outputs.size()];
+    TensorView view = viewOf(graph[graph.outputs[outputs.size()].value].type, extra.shape, nullptr);
+    view.data = grow(extra.room, queue, view.bytes(), 0, 0, kind);
+    return outputs.emplace_back(view);
+  };
+  for (size_t i = 0; i < starts; ++i) gapViews_.push_back(add(gaps_[i], MemoryKind::Pinned));
+  auto next = handed_.begin();
+  for (size_t i = 0; i < starts; ++i) placerInputs_.push_back(add(*next++, MemoryKind::Device));
+  for (size_t which = 0; which < held_.size(); ++which) {
+    const Held& held = held_[which];
+    if (!mayBePlaced(held.renewal)) continue;
+    placerInputs_.push_back(add(*next++, MemoryKind::Device));
+    placerInputs_.push_back(viewOf(bindings_[which].type, held.shape, nullptr));
+    placerOutputs_.push_back(held.current.memory.get());
   }
+}
+
+bool StateKeeper::needsPlacer(bool runHasEnded) const {
+  return std::ranges::any_of(gapViews_, [&](const TensorView& gaps) {
+    const auto isSet = [](std::byte it) { return it != std::byte{0}; };
+    return !runHasEnded || std::any_of(gaps.data, gaps.data + gaps.bytes(), isSet);
+  });
 }
 
 bool StateKeeper::isLeftOut(size_t which) const {
@@ -210,7 +239,7 @@ void StateKeeper::advance() {
   for (size_t which = 0; which < held_.size(); ++which) {
     if (isLeftOut(which)) continue;
     Held& held = held_[which];
-    if (!held.appended) std::swap(held.current, held.spare);
+    if (held.renewal == Renewal::Whole) std::swap(held.current, held.spare);
     held.shape = held.nextShape;
     held.started = true;
   }

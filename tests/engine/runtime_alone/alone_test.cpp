@@ -87,7 +87,7 @@ class Conditional : public ModelCode {
   }
 
   const ModelOutline& outline() const override { return outline_; }
-  std::shared_ptr<const Segment> segmentFor(int, Operands&, bool) const override {
+  std::shared_ptr<const Segment> segmentFor(int, Operands&) const override {
     ++questions;
     return segment_;
   }

@@ -86,7 +86,7 @@ class Writer {
     const Point point = source.at(task_.point, maximum(minimum(position, source.end - 1), 0))
                             .within({anchor_.depth, anchor_.feature}, 0);
     for (const Expr& operand : {source.keys, source.values}) {
-      if (operand.op() == Op::Load && collect(operand, Op::Load).size() == 1)
+      if (operand.op() == Op::Load && !has(operand.operand(0), Op::Load))
         b_.prefetch(operand.id(), point(operand.operand(0)));
     }
   }

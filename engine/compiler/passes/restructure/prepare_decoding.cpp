@@ -55,8 +55,9 @@ void inlineCaches(Graph& graph) {
         const Expr inlined = replaceLoads(*operand, [&](const Expr& load) {
           const auto* map = std::get_if<Map>(&graph[load.id()].definition);
           if (!map || !isCheap(map->body) || has(load, Op::CheckedIndex)) return load;
-          // A gather, of angles say, is done once for all the layers.
-          if (map->body.op() == Op::Load && has(map->body, Op::CheckedIndex)) return load;
+          // A gather, of angles say, or the check of an index, is done once for all the layers.
+          const bool isShared = map->body.op() == Op::Load || isInteger(map->body.type());
+          if (isShared && has(map->body, Op::CheckedIndex)) return load;
           return inlineLoad(graph, load);
         });
         if (inlined == *operand || !isManageable(inlined)) break;
