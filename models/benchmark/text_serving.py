@@ -3,28 +3,34 @@
 python -m models.benchmark.text_serving MODEL --clients 256 --prompt 128 --output 128
 python -m models.benchmark.text_serving MODEL --simulate 16000
 
+Both times are of one Generator. An ONNX file that has no tokenizer gets a synthetic one.
 With --simulate, a clock stands in for the model, and shows what the server itself can carry.
 """
 
 import argparse
 import asyncio
+import itertools
 import json
+import multiprocessing
 import os
 import random
-import re
+import signal
 import statistics
-import subprocess
-import sys
+import string
+import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from unittest import mock
 
+import tokenizers
 import uvloop
 
 import smalti
-from smalti.text._cli.main import main as smalti_text
+from smalti.text import ModelOptions, ServerOptions, create_app
 from smalti.text._models.folder import open_folder
+from smalti.text._server.listen import bind, listen
 
 TOKENS = range(260, 400)  # Ordinary ones, in most vocabularies
 
@@ -67,6 +73,22 @@ class Clock:
                 del self._left[request]
             token = TOKENS[(request + left) % len(TOKENS)]
             yield smalti.TokenEvent(request, token, None, [], None if left > 1 else "length", None)
+
+
+def write_synthetic_folder(folder: Path, onnx: Path, vocabulary: int) -> None:
+    """The tokens are the bytes, then words of four letters, and last the end of a text."""
+    byte_level = tokenizers.pre_tokenizers.ByteLevel
+    words = ("\u0120" + "".join(it) for it in itertools.product(string.ascii_letters, repeat=4))
+    pieces = itertools.islice(itertools.chain(sorted(byte_level.alphabet()), words), vocabulary - 1)
+    ids = {piece: id for id, piece in enumerate(pieces)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(ids, [], ignore_merges=True))
+    tokenizer.pre_tokenizer = byte_level(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|end|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"architectures": ["ForCausalLM"], "eos_token_id": vocabulary - 1}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "model.onnx").symlink_to(onnx)
 
 
 def prompt_of(args: argparse.Namespace) -> list[int]:
@@ -123,30 +145,40 @@ def time_clients(port: int, args: argparse.Namespace, rounds: int) -> tuple[floa
     return len(waits) * args.output / (time.monotonic() - start), waits
 
 
-def cpu_seconds(process: int) -> float:
-    fields = Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()
+def cpu_seconds(task: str) -> float:
+    fields = Path(f"/proc/{task}/stat").read_text().rpartition(")")[2].split()
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
-def time_server(args: argparse.Namespace) -> float:
-    command = [sys.executable, "-m", __spec__.name, *sys.argv[1:], "--be-the-server"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            assert server.stderr
-            while not (
-                found := re.search(r"listening on .*:(\d+)", line := server.stderr.readline())
-            ):
-                print(line or sys.exit("the server has ended"), end="", file=sys.stderr)
-            time_clients(int(found[1]), args, 1)
-            before = cpu_seconds(server.pid)
-            rate, waits = time_clients(int(found[1]), args, args.rounds)
-            cost = (cpu_seconds(server.pid) - before) / (len(waits) * args.output)
-        finally:
-            server.terminate()
-    print(f"through HTTP: {rate:,.0f} tokens/s, and {cost * 1e6:.1f} µs of the server's CPU each")
+def be_the_clients(server: int, port: int, args: argparse.Namespace) -> float:
+    time_clients(port, args, 1)
+    tasks = f"{server}", f"{server}/task/{server}"
+    before = list(map(cpu_seconds, tasks))
+    rate, waits = time_clients(port, args, args.rounds)
+    tokens = len(waits) * args.output
+    process, loop = ((cpu_seconds(it) - t) / tokens for it, t in zip(tasks, before, strict=True))
+    print(
+        f"through HTTP: {rate:,.0f} tokens/s, and {process * 1e6:.1f} µs of the server's CPU each"
+    )
+    print(f"the server's event loop is busy for {loop * rate:.0%} of the time")
     first = statistics.median(waits), statistics.quantiles(waits, n=100, method="inclusive")[-1]
-    print("time to first token: median {:.3f} s, 99th percentile {:.3f} s".format(*first))
+    print(
+        "time to first token: median {:.3f} s, 99th percentile {:.3f} s".format(*first), flush=True
+    )
     return rate
+
+
+def time_server(generator: smalti.Generator | Clock, model: str, args: argparse.Namespace) -> float:
+    """This process serves, so that the model is loaded once, and another is the clients."""
+    with mock.patch("smalti.text._models.decoder.Generator", return_value=generator):
+        app = create_app([f"m={model}"], ModelOptions(max_sequences=args.clients))
+    listener = bind("127.0.0.1", 0)
+    listener.listen(args.clients)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as clients:
+        rate = clients.submit(be_the_clients, os.getpid(), listener.getsockname()[1], args)
+        rate.add_done_callback(lambda _: os.kill(os.getpid(), signal.SIGTERM))  # Ends `listen`
+        listen(app, listener, 2 * args.clients, ServerOptions().client_timeout)
+    return rate.result()
 
 
 def main() -> None:
@@ -164,30 +196,33 @@ def main() -> None:
     parser.add_argument("--precision")
     parser.add_argument("--max-step-tokens", type=int, default=512)
     parser.add_argument("--simulate", type=float, metavar="RATE", help="0 is without a limit")
-    parser.add_argument("--be-the-server", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
 
+    start, folder = time.monotonic(), open_folder(args.model)
     length = args.prompt + args.output
-    options = {"device": args.device, "context_length": length, "max_sequences": args.clients}
-    options |= {
-        "cache_tokens": args.clients * (length + 16),
-        "max_step_tokens": args.max_step_tokens,
-    }
-    options |= {"precision": args.precision} if args.precision else {}
-    clock = None if args.simulate is None else Clock(args.simulate, args.clients)
-    if args.be_the_server:
-        flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
-        sys.argv[1:] = ["serve", f"m={args.model}", "--port=0", *flags]
-        if clock:
-            mock.patch("smalti.text._models.decoder.Generator", return_value=clock).start()
-        return smalti_text()
-
-    generator = clock or smalti.Generator(open_folder(args.model).onnx, **options)
+    generator: smalti.Generator | Clock
+    if args.simulate is None:
+        generator = smalti.Generator(
+            folder.onnx,
+            device=args.device,
+            precision=args.precision,
+            context_length=length,
+            cache_tokens=args.clients * (length + 16),
+            max_sequences=args.clients,
+            max_step_tokens=args.max_step_tokens,
+        )
+        print(f"load: {time.monotonic() - start:.1f} s", flush=True)
+    else:
+        generator = Clock(args.simulate, args.clients)
     time_engine(generator, args, 1)
     engine = time_engine(generator, args, args.rounds)
-    del generator  # The server needs its memory
-    print(f"the engine alone: {engine:,.0f} tokens/s")
-    print(f"HTTP has {time_server(args) / engine:.0%} of the engine's rate")
+    print(f"the engine alone: {engine:,.0f} tokens/s", flush=True)
+    with tempfile.TemporaryDirectory() as synthetic:
+        if not (has_tokenizer := folder.find("tokenizer.json")):
+            vocabulary = generator.vocabulary_size or TOKENS.stop + 1
+            write_synthetic_folder(Path(synthetic), folder.onnx, vocabulary)
+        server = time_server(generator, args.model if has_tokenizer else synthetic, args)
+    print(f"HTTP has {server / engine:.0%} of the engine's rate")
 
 
 if __name__ == "__main__":

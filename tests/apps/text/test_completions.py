@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -339,8 +340,11 @@ def test_counts_tokens_for_prometheus(server: Server, client: openai.OpenAI) -> 
     assert list([server.metric(name) for name in names] - before) == [3, 7, 1]
 
 
-@pytest.mark.parametrize("engine", [(), ("--simulate", "1000")], ids=["model", "clock"])
-def test_the_benchmark_runs(folder: Path, engine: tuple[str, ...]) -> None:
+@pytest.mark.parametrize("case", ["model", "clock", "no tokenizer"])
+def test_the_benchmark_runs(folder: Path, tmp_path: Path, case: str) -> None:
+    engine = ["--simulate", "1000"] if case == "clock" else []
+    if case == "no tokenizer":
+        folder = Path(shutil.copy(folder / "model.onnx", tmp_path))
     command = [sys.executable, "-m", "models.benchmark.text_serving", folder, "--device", "cpu"]
     command += ["--clients", "2", "--prompt", "4", "--output", "4", "--rounds", "1", *engine]
     printed = subprocess.check_output(
