@@ -52,15 +52,18 @@ RANDOM: dict[str, dict[str, Any]] = {
 }
 
 
-def fetch(exporter: str, name: str, precision: str = "fp32", provider: str = "cpu") -> Path:
-    """The folder of an export. Only onnxruntime-genai takes a precision and a provider."""
-    folder = EXPORTS / "-".join([exporter, name, precision, provider])
+def fetch(
+    exporter: str, name: str, precision: str = "fp32", provider: str = "cpu", *options: str
+) -> Path:
+    """The folder of an export. Only onnxruntime-genai takes the arguments after the name."""
+    folder = EXPORTS / "-".join([exporter, name, precision, provider, *options])
     if folder.exists():
         return folder
     source = zoo.download_checkpoint(TRAINED[name]) if name in TRAINED else name
     environment = os.environ | {"PYTHONPATH": str(_install(exporter)), "ORT_DISABLE_TELEMETRY": "1"}
     with tempfile.TemporaryDirectory(dir=EXPORTS, prefix=".") as staging:
         command = [sys.executable, "-m", __name__, exporter, source, staging, precision, provider]
+        command += options
         subprocess.run(command, env=environment, cwd=Path(__file__).parents[1], check=True)
         shutil.move(Path(staging) / "export", folder)
     return folder
@@ -100,7 +103,9 @@ def _save_random(architecture: str, folder: Path) -> None:
     tokenizer.save_pretrained(folder)
 
 
-def _export(exporter: str, source: str, staging: str, precision: str, provider: str) -> None:
+def _export(
+    exporter: str, source: str, staging: str, precision: str, provider: str, *options: str
+) -> None:
     # Optimum imports these if it can, and they need a later transformers than it does.
     sys.modules.update(dict.fromkeys(["diffusers", "timm"]))  # type: ignore[arg-type]
     if source in RANDOM:
@@ -114,8 +119,9 @@ def _export(exporter: str, source: str, staging: str, precision: str, provider: 
         return
     sys.argv[1:] = ["-i", source, "-o", f"{staging}/export", "-c", f"{staging}/cache"]
     sys.argv += ["-p", precision, "-e", provider]
-    # ONNX Runtime would round the activations of 4-bit matmuls to bytes.
+    # At its default level, 4-bit matmuls round their activations to bytes.
     sys.argv += ["--extra_options", "hf_token=false", "windowed_kv_cache=false", "accuracy_level=1"]
+    sys.argv += options
     runpy.run_module("onnxruntime_genai.models.builder", run_name="__main__")
 
 

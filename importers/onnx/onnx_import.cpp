@@ -10,6 +10,7 @@
 
 #include "importers/onnx/model/model.h"
 #include "importers/onnx/model/model_files.h"
+#include "importers/onnx/model/plain_caches.h"
 
 namespace smalti::internal::importers {
 namespace {
@@ -139,6 +140,18 @@ OnnxModel OnnxModel::fromFiles(const ModelFiles& files, const std::string& name)
 ModelFiles OnnxModel::toFiles() const {
   return inContext(parsed_->name,
                    [&] { return splitIntoFiles(*parsed_->model.proto, parsed_->model.tensors); });
+}
+
+OnnxModel OnnxModel::withPlainCaches() const {
+  if (std::ranges::none_of(parsed_->model.proto->graph().node(), managesItsCache)) return *this;
+  const ModelFiles files = toFiles();
+  OnnxModel result;
+  inContext(parsed_->name, [&] {
+    const auto proto = parseBinary<onnx::ModelProto>(files.at(""), "model");
+    makeCachesPlain(*proto->mutable_graph());
+    result.parsed_.reset(new Parsed{{proto, std::nullopt, files}, parsed_->name});
+  });
+  return result;
 }
 
 std::vector<Declaration> OnnxModel::inputs() const {

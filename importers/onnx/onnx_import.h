@@ -52,6 +52,10 @@ class OnnxModel {
   /// The whole model, with each large tensor as external data in a file of its own.
   ModelFiles toFiles() const;
 
+  /// This model, in which each paged or windowed KV cache is the whole past of one sequence, as
+  /// [batch, heads, past, depth]. It shares the weights.
+  OnnxModel withPlainCaches() const;
+
   /// Without the initializers that are also listed as inputs.
   std::vector<Declaration> inputs() const;
   std::vector<Declaration> outputs() const;

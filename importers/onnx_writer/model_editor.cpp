@@ -36,11 +36,6 @@ void collectNames(const onnx::GraphProto& graph, std::set<std::string>& names) {
   }
 }
 
-template <class Messages, class Predicate>
-void eraseIf(Messages& messages, const Predicate& predicate) {
-  messages.erase(std::remove_if(messages.begin(), messages.end(), predicate), messages.end());
-}
-
 /// ONNX's converter knows nothing of the operator that ONNX Runtime put in the default domain.
 void moveStrayOperator(onnx::GraphProto& graph, const std::string& domain) {
   for (auto& node : *graph.mutable_node()) {

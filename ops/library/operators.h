@@ -301,6 +301,9 @@ struct AttentionOptions {
   bool softmaxInFloat64 = false;
   /// Whether a hidden key counts for nothing even if its score is NaN. ONNX adds its mask instead.
   bool skipsHiddenKeys = false;
+  /// For each query head, the score of one more key, whose value is zero. Every query sees it, and
+  /// the exposed stage ends with it.
+  Array sinks;
 };
 /// The result, all keys, all values and the exposed stage.
 Arrays attention(const Array& queries, const Array& keys, const Array& values,

@@ -14,6 +14,7 @@ from tests.apps.python.test_generation import GREEDY, tokens_of
 pytestmark = pytest.mark.full
 
 REQUESTS, ALONE = 64, 8
+PAGED, PRUNED, WINDOWED = "use_paged_attention=true", "prune_lm_head=true", "windowed_kv_cache=true"
 SYSTEM_PROMPTS = [
     "You are a helpful assistant. Answer briefly, politely and in plain English, without lists.",
     "You are a poet. Reply to everything with a short verse about the sea and the sky above it.",
@@ -80,6 +81,13 @@ def random_prompts() -> list[list[int]]:
     return [starts[i % 3] + end.tolist() for i, end in enumerate(ends)]
 
 
+def greedy_tokens(model: Path) -> list[list[int | None]]:
+    """One request at a time, so that steps have the same sizes, and logits the same last bits."""
+    with smalti.Generator(model, device="cpu", max_sequences=1, max_step_tokens=16) as generator:
+        requests = [generator.submit(it, GREEDY, max_tokens=24) for it in random_prompts()]
+        return tokens_of(generator, *requests)
+
+
 @pytest.mark.parametrize(
     "export",
     # Neither exporter takes every architecture.
@@ -91,6 +99,36 @@ def random_prompts() -> list[list[int]]:
 def test_a_random_model_gives_onnx_runtimes_tokens(export: tuple[str, ...]) -> None:
     limits = {"context_length": 64, "cache_tokens": 1024, "page_tokens": 4, "max_step_tokens": 64}
     check_greedy_text(fetch(*export), random_prompts(), 24, **limits)
+
+
+@pytest.mark.parametrize("name", ["gemma2", "gpt_oss"])
+def test_a_windowed_cache_gives_the_tokens_of_a_whole_one(name: str) -> None:
+    windowed = fetch("genai", name, "fp32", "cpu", WINDOWED) / "model.onnx"
+    assert b"sliding_window_cache" in windowed.read_bytes()
+    assert greedy_tokens(windowed) == onnx_runtimes_tokens(
+        fetch("genai", name), random_prompts(), 24
+    )
+
+
+@pytest.mark.parametrize(
+    "export",
+    [
+        ("llama", PAGED),
+        ("phi", PAGED),
+        ("qwen3", PAGED, PRUNED),
+        ("gemma2", PAGED, PRUNED, WINDOWED),
+        ("gpt_oss", PAGED, PRUNED, WINDOWED),
+    ],
+    ids="-".join,
+)
+def test_a_paged_export_gives_the_ordinary_ones_tokens(export: tuple[str, ...]) -> None:
+    """Such exports are only for CUDA and in 16 bits, and ONNX Runtime's CPU cannot run them."""
+    name, *options = export
+    paged = fetch("genai", name, "fp16", "cuda", *options) / "model.onnx"
+    assert b"PagedAttention" in paged.read_bytes()
+    expected = greedy_tokens(fetch("genai", name, "fp16", "cuda") / "model.onnx")
+    assert len({token for text in expected for token in text}) > 200
+    assert greedy_tokens(paged) == expected
 
 
 def test_qwen3s_cuda_export_is_close_to_its_float32_one() -> None:

@@ -29,7 +29,7 @@ Tensor promptFor(const Graph& graph, const Port& port) {
   Tensor tensor(graph[port.value].type, staticSizes(graph[port.value].shape).value());
   const InputRole role = roleOf(port.name);
   if (role == InputRole::Mask) tensor.set(0, 1);
-  if (role == InputRole::Mask || role == InputRole::Positions) tensor.set(1, 1);
+  if (role != InputRole::Tokens && role != InputRole::Past) tensor.set(1, 1);
   return tensor;
 }
 
@@ -37,7 +37,7 @@ Tensor promptFor(const Graph& graph, const Port& port) {
 
 void checkCausality(const importers::OnnxModel& model) {
   for (const importers::Declaration& input : model.inputs()) {
-    if (roleOf(input.name) == InputRole::Tokens && input.shape.at(1) == 1) return;  // No prompts
+    if (roleOf(input.name) == InputRole::Tokens && input.shape.back() == 1) return;  // No prompts
   }
   // With only the scores' masks as its outputs, the graph needs none of its layers.
   Graph graph = importDecoder(model, {0, 0}, 2);

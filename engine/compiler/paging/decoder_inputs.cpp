@@ -14,10 +14,15 @@ using importers::Declaration;
 std::vector<Bounds> limitsFor(const Declaration& input, Bounds past, int64_t length) {
   const InputRole role = roleOf(input.name);
   if (role != InputRole::Past) {
-    if (input.shape.size() != 2 || (role != InputRole::Mask && !isInteger(input.type))) {
-      unsupported("input \"{}\" is {}{}, and not integers of shape [batch, length]", input.name,
-                  nameOf(input.type), toString(input.shape));
+    // A paged export has a flat list of tokens.
+    const bool isFlat = input.shape.size() == 1 && role != InputRole::Mask;
+    const bool isBatch = input.shape.size() == 2 && role != InputRole::Wanted;
+    if (!(isFlat || isBatch) || (role != InputRole::Mask && !isInteger(input.type))) {
+      unsupported("input \"{}\" is {}{}, and not integers of shape [{}length]", input.name,
+                  nameOf(input.type), toString(input.shape),
+                  role == InputRole::Wanted ? "" : "batch, ");
     }
+    if (isFlat) return {{length, length}};
     if (role != InputRole::Mask) past = {0, 0};
     return {{1, 1}, {past.low + length, past.high + length}};
   }
@@ -28,8 +33,8 @@ std::vector<Bounds> limitsFor(const Declaration& input, Bounds past, int64_t len
   }
   if (!input.isPlain() || !isFloat(input.type) || free.empty()) {
     unsupported(
-        "input \"{}\" is {}{}: a decoder's inputs are input_ids, attention_mask, position_ids, and "
-        "past keys and values of a free length",
+        "input \"{}\" is {}{}: a decoder's inputs are input_ids, attention_mask, position_ids, "
+        "logits_indices, and past keys and values of a free length",
         input.name, nameOf(input.type), toString(input.shape));
   }
   // The batch comes before the length. Operators fix any size after those, such as a head's.
@@ -43,6 +48,7 @@ std::vector<Bounds> limitsFor(const Declaration& input, Bounds past, int64_t len
 InputRole roleOf(const std::string& name) {
   if (name == "input_ids") return InputRole::Tokens;
   if (name == "attention_mask") return InputRole::Mask;
+  if (name == "logits_indices") return InputRole::Wanted;
   return name == "position_ids" ? InputRole::Positions : InputRole::Past;
 }
 

@@ -4,10 +4,17 @@
 
 namespace smalti::internal::engine {
 
-enum class InputRole : uint8_t { Tokens, Mask, Positions, Past };
+enum class InputRole : uint8_t {
+  Tokens,
+  Mask,
+  Positions,
+  Wanted,  ///< Which of the tokens get logits
+  Past,
+};
 
 /// What an integer input means is for its caller to know, and no structure tells positions from,
-/// say, token types. Exporters use the names that Hugging Face's models do.
+/// say, token types. Exporters use the names that Hugging Face's models and
+/// onnxruntime-genai do.
 InputRole roleOf(const std::string& name);
 
 /// The graph for one sequence, with `length` new tokens after a `past` within those limits. Throws

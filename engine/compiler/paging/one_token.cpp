@@ -80,7 +80,7 @@ class Rebuilder {
     if (role == InputRole::Tokens || role == InputRole::Past)
       return builder_.input(port.name, value.type, value.shape);
     return builder_.map(value.type, value.shape, [&](const Exprs&) {
-      return role == InputRole::Mask ? Expr(1) : position_;
+      return role == InputRole::Positions ? position_ : Expr(role == InputRole::Mask ? 1 : 0);
     });
   }
 
@@ -174,7 +174,8 @@ OneToken withContext(const Graph& graph, int64_t length) {
 
 }  // namespace
 
-OneToken traceOneToken(const importers::OnnxModel& model, int64_t contextLength) {
+OneToken traceOneToken(const importers::OnnxModel& exported, int64_t contextLength) {
+  const importers::OnnxModel model = exported.withPlainCaches();
   const int64_t most = contextLength > 0 ? contextLength : mostPositions;
   const Graph imported = importDecoder(model, {0, most - 1}, 1);
   // Once the context's length is known, the checks and the clamps of positions fall away.

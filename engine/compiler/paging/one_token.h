@@ -19,7 +19,7 @@ namespace smalti::internal::engine {
 constexpr int64_t mostPositions = int64_t{1} << 20;
 
 struct OneToken {
-  /// Its inputs are the token, of shape [1,1], and then the others that are not formulas.
+  /// Its inputs are the token, of shape [1,1] or [1], and then the others that are not formulas.
   Graph graph;
   /// The only symbol: the number of tokens before this one, from zero to the context's length
   /// less one.
@@ -29,6 +29,6 @@ struct OneToken {
 };
 
 /// A `contextLength` of zero takes the model's own limit, or 2,048 if it shows none.
-OneToken traceOneToken(const importers::OnnxModel& model, int64_t contextLength);
+OneToken traceOneToken(const importers::OnnxModel& exported, int64_t contextLength);
 
 }  // namespace smalti::internal::engine

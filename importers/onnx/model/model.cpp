@@ -10,6 +10,7 @@
 #include <sstream>
 
 #include "importers/onnx/model/model_files.h"
+#include "importers/onnx/model/plain_caches.h"
 
 namespace smalti::internal::importers {
 namespace {
@@ -87,6 +88,11 @@ std::optional<Callee> contribCalleeOf(const onnx::NodeProto& node) {
   const auto found = known.find(node.op_type());
   if (found == known.end()) return std::nullopt;
   const auto& [contrib, schema] = found->second;
+  if (managesItsCache(node) &&
+      std::ranges::count(node.attribute(), plainCacheMark, &onnx::AttributeProto::name) == 0) {
+    unsupported("{} is supported only by a generator, and only in the main graph",
+                node.op_type() == "PagedAttention" ? "this operator" : "sliding_window_cache");
+  }
   for (const auto& attribute : node.attribute()) {
     const auto& refused = contrib->refusedFlags;
     const bool isSet = attribute.i() > 0 || !attribute.ref_attr_name().empty();

@@ -4,6 +4,7 @@
 
 #include <onnx/onnx_pb.h>
 
+#include <algorithm>
 #include <map>
 #include <memory>
 #include <string>
@@ -67,6 +68,11 @@ inline bool isToolsNote(std::string_view attribute) { return attribute.starts_wi
 bool hasType(const onnx::ValueInfoProto& info);
 /// `role` is "input" or "output".
 Declaration declarationOf(const onnx::ValueInfoProto& info, std::string_view role);
+
+template <class Messages, class Predicate>
+void eraseIf(Messages& messages, const Predicate& predicate) {
+  messages.erase(std::remove_if(messages.begin(), messages.end(), predicate), messages.end());
+}
 
 // graph_import.cpp
 Graph importGraph(const Model& model, const Script& script, const Specialisation& specialisation);

@@ -141,72 +141,58 @@ Arrays quantisedAttention(N node) {
                             node[8]);
 }
 
-/// Attention with one more key, whose value is zero and whose score is the head's entry of `sinks`,
-/// or zero without those. Every query sees it, so no row needs attention()'s search for a key.
-Array attendWithSink(const Array& queries, const Array& keys, const Array& values,
-                     const Array& sinks, const AttentionOptions& options) {
-  const Expr &heads = queries.shape[1], &count = keys.shape[2];
-  if (sinks) requireShape(sinks, "head_sink", {heads});
-  const Array k = pad(keys, {0, 1}, {2}, PadMode::Constant, {}),
-              v = pad(values, {0, 1}, {2}, PadMode::Constant, {});
-  const Array products = scaledScores(queries, k, v, options.scale);
-  const Array scores = queries.builder->map(products.type, products.shape, [&](X i) {
-    const Expr zero = zeroOf(products.type), given = broadcastAt(options.mask, i);
-    const Expr bias = guardedWhere(
-        i[3] < count, options.mask.type == Bool ? where(given, zero, -INFINITY) : given,
-        sinks ? sinks({i[1]}) : zero);
-    const double cap = options.softcap;
-    const Expr score = (cap > 0 ? tanh(products(i) / cap) * cap : products(i)) + bias;
-    return options.skipsHiddenKeys ? where(equal(bias, -INFINITY), -INFINITY, score) : score;
-  });
-  return matmul(convert(softmax(scores, -1), v.type), repeatHeads(v, heads), queries.type);
-}
+/// What GroupQueryAttention and PagedAttention both take, in the shapes of the former.
+struct GroupedInputs {
+  Array query, key, value, pastKeys, pastValues;
+  Array lasts;  ///< The position of each sequence's last token
+  Expr total;   ///< The longest sequence's length
+  Array cosines, sines, positions, bias, sinks, queryNorm, keyNorm;
+};
 
 /// Each sequence's new keys follow its own past ones, in a cache that may have room to spare.
-Arrays groupQueryAttention(N node) {
+Arrays attendInGroups(N node, const GroupedInputs& in) {
   GraphBuilder& builder = node.builder;
-  node.assume("causal", int64_t{1});
   node.assume("k_quant_type", std::string("NONE"));
   node.assume("v_quant_type", std::string("NONE"));
-  node.ignore({"kv_cache_bit_width"});  // Without a quantised cache
-  if (!node.flag("do_rotary"))
-    node.ignore({"rotary_interleaved", "cos_cache", "sin_cache", "position_ids"});
+  if (!node.flag("do_rotary")) node.ignore({"rotary_interleaved"});
   const int64_t heads = headCount(node), keyHeads = headCount(node, "kv_num_heads");
-  if (bool(node[1]) != bool(node[2])) invalidInput("key and value go together");
+  if (bool(in.key) != bool(in.value)) invalidInput("key and value go together");
   Arrays operands =
-      node[1] ? Arrays{splitHeads(node[0], heads), splitHeads(node[1], keyHeads),
-                       splitHeads(node[2], keyHeads)}
-              : split(splitHeads(node[0], heads + 2 * keyHeads), 1, {heads, keyHeads, keyHeads});
+      in.key ? Arrays{splitHeads(in.query, heads), splitHeads(in.key, keyHeads),
+                      splitHeads(in.value, keyHeads)}
+             : split(splitHeads(in.query, heads + 2 * keyHeads), 1, {heads, keyHeads, keyHeads});
   const Expr batch = operands[0].shape[0], length = operands[0].shape[2];
-  if (node[3]) checkRank(node[3], "past_key", 4, 4);
-  const Expr past = node[3] ? node[3].shape[2] : 0, total = node.size("total_sequence_length");
+  if (in.pastKeys) checkRank(in.pastKeys, "past_key", 4, 4);
+  const Expr past = in.pastKeys ? in.pastKeys.shape[2] : 0, total = in.total;
   // A cache without room to spare grows; one with it is a fixed buffer.
   const bool grows = !isTrue(total <= past);
   if (grows) builder.require(total > past, "total_sequence_length does not exceed the past");
   const Expr capacity = grows ? total : past;
   builder.require(length <= capacity, "total_sequence_length is less than the query's length");
-  const Array lasts = reshape(node[5], {batch});
+  const Array lasts = reshape(in.lasts, {batch});
   const auto start = [&](X i) {
     return checkedIndex(maximum(lasts({i[0]}) + 1 - cast(length, Int32), 0), capacity - length + 1);
   };
 
-  if (bool(node[14]) != bool(node[15])) invalidInput("q_norm_weight and k_norm_weight go together");
+  if (bool(in.queryNorm) != bool(in.keyNorm))
+    invalidInput("q_norm_weight and k_norm_weight go together");
   const double epsilon = node.real("qk_norm_epsilon", 1e-6);
-  for (int k = 0; k < 2 && node[14]; ++k) {
-    requireShape(node[14 + k], node.inputNames[14 + k], {operands[k].shape[3]});
-    operands[k] = rmsNorm(operands[k], node[14 + k], -1, epsilon);
+  for (int k = 0; k < 2 && in.queryNorm; ++k) {
+    const Array& gain = k == 0 ? in.queryNorm : in.keyNorm;
+    requireShape(gain, k == 0 ? "q_norm_weight" : "k_norm_weight", {operands[k].shape[3]});
+    operands[k] = rmsNorm(operands[k], gain, -1, epsilon);
   }
   for (int k = 0; k < 2 && node.flag("do_rotary"); ++k) {
-    if (!node[7] || !node[8]) invalidInput("do_rotary needs cos_cache and sin_cache");
-    checkRank(node[7], "cos_cache", 2, 2);
-    const auto position = [&, &ids = node[9]](X i) {
-      return ids ? positionFrom(ids, operands[k], i) : start(i) + i[2];
+    if (!in.cosines || !in.sines) invalidInput("do_rotary needs cos_cache and sin_cache");
+    checkRank(in.cosines, "cos_cache", 2, 2);
+    const auto position = [&](X i) {
+      return in.positions ? positionFrom(in.positions, operands[k], i) : start(i) + i[2];
     };
-    operands[k] = rotated(operands[k], position, node[7], node[8], node[7].shape[1],
+    operands[k] = rotated(operands[k], position, in.cosines, in.sines, in.cosines.shape[1],
                           node.flag("rotary_interleaved"));
   }
   for (int k = 1; k < 3; ++k) {
-    const Array fresh = operands[k], &old = node[2 + k];
+    const Array fresh = operands[k], &old = k == 1 ? in.pastKeys : in.pastValues;
     requireShape(fresh, "key or value", {batch, keyHeads, length, fresh.shape[3]});
     if (old) requireShape(old, "the past", replaced(fresh.shape, 2, past));
     operands[k] = builder.map(fresh.type, replaced(fresh.shape, 2, capacity), [&](X i) {
@@ -217,7 +203,7 @@ Arrays groupQueryAttention(N node) {
     });
   }
   const int64_t window = node.integer("local_window_size", -1);
-  const Array& bias = node[10];
+  const Array& bias = in.bias;
   const Shape scores{batch, bias ? heads : 1, length, capacity};
   if (bias) requireBroadcast(bias, "attention_bias", replaced(scores, 3, total));
   const Array mask = builder.map(bias ? computeType(bias.type) : Bool, scores, [&](X i) {
@@ -232,14 +218,67 @@ Arrays groupQueryAttention(N node) {
       grows ? operands[2] : builder.map(operands[2].type, operands[2].shape, [&](X i) {
         return where(i[2] < start(i) + length, operands[2](i), 0);
       });
-  const AttentionOptions options{.mask = mask,
-                                 .scale = scaleOf(node),
-                                 .softcap = node.real("softcap", 0),
-                                 .skipsHiddenKeys = !grows};
-  const Array result = node.integer("smooth_softmax", 0) == 1 || node[11]
-                           ? attendWithSink(operands[0], operands[1], values, node[11], options)
-                           : attention(operands[0], operands[1], values, options)[0];
+  const Array result = attention(operands[0], operands[1], values,
+                                 {.mask = mask,
+                                  .scale = scaleOf(node),
+                                  .softcap = node.real("softcap", 0),
+                                  .skipsHiddenKeys = !grows,
+                                  .sinks = in.sinks})[0];
   return {mergeHeads(result), operands[1], operands[2]};
+}
+
+Arrays groupQueryAttention(N node) {
+  node.assume("causal", int64_t{1});
+  node.ignore({"kv_cache_bit_width"});  // Without a quantised cache
+  Array sinks = node[11];
+  if (node.integer("smooth_softmax", 0) == 1 && !sinks)
+    sinks = node.builder.map(node[0].type, {headCount(node)}, [](X) { return Expr(0); });
+  return attendInGroups(node, {.query = node[0],
+                               .key = node[1],
+                               .value = node[2],
+                               .pastKeys = node[3],
+                               .pastValues = node[4],
+                               .lasts = node[5],
+                               .total = node.size("total_sequence_length"),
+                               .cosines = node[7],
+                               .sines = node[8],
+                               .positions = node[9],
+                               .bias = node[10],
+                               .sinks = sinks,
+                               .queryNorm = node[14],
+                               .keyNorm = node[15]});
+}
+
+/// In the form that plain_caches.h gives it, so its tokens are of one sequence.
+Arrays pagedAttention(N node) {
+  node.assume("is_causal", int64_t{1});
+  node.assume("kv_cache_layout", std::string("SEPARATE"));
+  if (node[3].type != node[0].type) unsupported("a quantised cache is not supported");
+  for (const char* name : {"k_cache_dtype", "v_cache_dtype"}) {
+    node.assume(name, std::string());
+    node.assume(name, std::string(nameOf(node[0].type)));
+  }
+  checkRank(node[0], "query", 2, 2);
+  checkRank(node[3], "key_cache", 4, 4);
+  const auto batched = [&](int k) {
+    if (node[k]) checkRank(node[k], node.inputNames[k], 2, 2);
+    return node[k] ? unsqueeze(node[k], {0}) : Array();
+  };
+  const Expr total = node[3].shape[2] + node[0].shape[0];
+  const Arrays results =
+      attendInGroups(node, {.query = batched(0),
+                            .key = batched(1),
+                            .value = batched(2),
+                            .pastKeys = node[3],
+                            .pastValues = node[4],
+                            .lasts = node.builder.literal(Int32, {1}, {total - 1}),
+                            .total = total,
+                            .cosines = node[8],
+                            .sines = node[9],
+                            .sinks = node[11],
+                            .queryNorm = node[12],
+                            .keyNorm = node[13]});
+  return {squeeze(results[0], Integers{0}), results[1], results[2]};
 }
 
 }  // namespace
@@ -264,6 +303,11 @@ std::span<const ContribRow> contribAttentionRows() {
      "cos_cache:F? sin_cache:F? position_ids:J? attention_bias:F? head_sink:F? k_scale:X? v_scale:X? "
      "q_norm_weight:F? k_norm_weight:F?",
      {"sliding_window_cache", "qk_output"}},
+    {{"PagedAttention", pagedAttention},
+     "query:F key:F? value:F? key_cache:Z value_cache:Z cumulative_sequence_length:X? "
+     "past_seqlens:X? block_table:X? cos_cache:F? sin_cache:F? slot_mapping:X? head_sink:F? "
+     "q_norm_weight:F? k_norm_weight:F? k_scale:X? v_scale:X? attention_metadata:X?",
+     {"rotary_offset", "v_head_size"}},
   };
   // clang-format on
   return rows;

@@ -138,7 +138,13 @@ Arrays attention(const Array& queries, const Array& keys, const Array& values,
     k = concat({options.pastKeys, k}, 2);
     v = concat({options.pastValues, v}, 2);
   }
-  const Array scaled = scaledScores(q, k, v, options.scale);
+  const Array& sinks = options.sinks;
+  if (sinks) requireShape(sinks, "head_sink", {q.shape[1]});
+  const auto withSink = [&](const Array& it) {
+    return sinks ? pad(it, {0, 1}, {2}, PadMode::Constant, {}) : it;
+  };
+  const Array allValues = withSink(v);
+  const Array scaled = scaledScores(q, withSink(k), allValues, options.scale);
   if (options.keyLengths) requireShape(options.keyLengths, "nonpad_kv_seqlen", {q.shape[0]});
 
   const ElementType wide = computeType(q.type);
@@ -146,25 +152,28 @@ Arrays attention(const Array& queries, const Array& keys, const Array& values,
     return tanh(x[0] / options.softcap) * options.softcap;
   });
   const Exprs axes = axesOf(capped.shape);
-  const Expr bias =
+  const Expr isKey = axes[3] < k.shape[2];
+  Expr bias =
       where(isVisible(axes, q.shape[2], options),
             options.mask ? biasOf(options.mask, wide, capped.shape, axes) : realConstant(wide, 0),
             masked);
+  if (sinks) bias = where(isKey, bias, cast(sinks({axes[1]}), wide));
   const Array scores = builder.map(wide, capped.shape, [&](const Exprs& i) {
     // The unused part of a cache may hold anything.
     if (options.skipsHiddenKeys) return where(equal(bias, masked), masked, capped(i) + bias);
     if (!options.keyLengths) return capped(i) + bias;
-    return where(cast(i[3], ElementType::Int64) < options.keyLengths({i[0]}), capped(i) + bias,
-                 masked);
+    const Expr isUsed = cast(i[3], ElementType::Int64) < options.keyLengths({i[0]});
+    return where(isUsed | !isKey, capped(i) + bias, masked);
   });
   const Array shares =
       softmax(options.softmaxInFloat64 ? convert(scores, ElementType::Float64) : scores, -1);
-  const bool mayHideRows = options.mask || options.keyLengths || options.leftWindow >= 0;
+  const bool mayHideRows =
+      !sinks && (options.mask || options.keyLengths || options.leftWindow >= 0);
   const Array hidden = mayHideRows ? hiddenRows(builder, scores.shape, bias) : Array();
   const Array weights = builder.map(v.type, shares.shape, [&](const Exprs& i) {
     return hidden ? where(broadcastAt(hidden, part(i, 0, 3)), 0.0, shares(i)) : shares(i);
   });
-  Array result = matmul(weights, repeatHeads(v, q.shape[1]), q.type);
+  Array result = matmul(weights, repeatHeads(allValues, q.shape[1]), q.type);
   if (queries.rank() == 3) result = mergeHeads(result);
   const Array stages[] = {scaled, capped, scores, weights};
   return {result, k, v, convert(stages[options.exposedStage], q.type)};
