@@ -210,7 +210,7 @@ TEST(Import, SaysWhenNodesAreInACycleOrOutOfOrder) {
 TEST(Import, RefusesOpsetsThatItDoesNotKnow) {
   constexpr std::string_view graph = "(float[2] x) => (float y) { y = Add(x, x) }";
   EXPECT_EQ(errorOf([&] { modelOf(graph, 99).toGraph(); }),
-            R"(unsupported: Add "y": opset 99 is not supported; the newest is 28)");
+            R"(unsupported: Add "y": opset 99 is not supported; the newest is 29)");
 }
 
 }  // namespace

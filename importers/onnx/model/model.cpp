@@ -18,7 +18,11 @@ namespace {
 /// Opset 7 introduced NumPy's broadcasting. ONNX's version converter brings older models up to it.
 constexpr int oldestOpset = 7;
 /// The last one against which the operator table was checked.
-constexpr int newestOpset = 28;
+constexpr int newestOpset = 29;
+/// The ONNX library that we link has no schemas of that opset, which redefines these operators.
+constexpr std::string_view redefinedInNewest[] = {
+    "CausalConvWithState",       "GatherND",        "Gemm",     "HammingWindow", "LinearAttention",
+    "MeanVarianceNormalization", "ScatterElements", "ScatterND"};
 
 std::string canonicalDomain(const std::string& domain) { return domain == "ai.onnx" ? "" : domain; }
 
@@ -74,6 +78,19 @@ onnx::OpSchema schemaOf(const ContribRow& contrib) {
     schema.Attr(std::string(flag), "", onnx::AttributeProto::INT, int64_t{0});
   schema.Output(0, "outputs", "", "O", Schema::Variadic, false).Finalize();
   return schema;
+}
+
+/// Of the one operator that we have and the ONNX library lacks, or else from that library.
+const onnx::OpSchema* standardSchema(const Row& row, int opset) {
+  static const onnx::OpSchema grouped = [] {
+    onnx::OpSchema schema =
+        schemaOf({*findRow("GroupedMatMul"), "input:F weights:F group_indices:J bias:F?"});
+    return schema.SinceVersion(newestOpset);
+  }();
+  if (row.name == grouped.Name()) return opset >= grouped.SinceVersion() ? &grouped : nullptr;
+  if (opset == newestOpset && std::ranges::count(redefinedInNewest, row.name) > 0)
+    unsupported("its form in opset {} is not supported; that of opset {} is", opset, opset - 1);
+  return onnx::OpSchemaRegistry::Schema(std::string(row.name), opset);
 }
 
 std::optional<Callee> contribCalleeOf(const onnx::NodeProto& node) {
@@ -223,7 +240,7 @@ Callee Model::calleeOf(const onnx::NodeProto& node, const Opsets& imported) cons
   if (imported.at("") > newestOpset)
     unsupported("opset {} is not supported; the newest is {}", imported.at(""), newestOpset);
   const int opset = static_cast<int>(std::max<int64_t>(imported.at(""), 0));
-  const onnx::OpSchema* schema = onnx::OpSchemaRegistry::Schema(node.op_type(), opset);
+  const onnx::OpSchema* schema = standardSchema(*row, opset);
   if (!schema && local != functions.end()) return functionCallee(*local->second, node);
   if (!schema) invalidInput("opset {} does not have this operator", opset);
   if (isSuperseded(node.op_type(), opset)) {

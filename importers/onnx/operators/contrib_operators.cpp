@@ -191,10 +191,10 @@ Array mixtureOfExperts(N node, const Expr& width, bool hasThird, const Array& ro
   const Routing routing = routeTokens(logits, routerWeights, node.integer("k", 1),
                                       node.flag("normalize_routing_weights"));
   const Shape up{experts, width * (fusion == 0 ? 1 : 2), hidden};
-  const Array first = applyExperts(input, routing, layer(0, up));
-  const Array third = hasThird ? applyExperts(input, routing, layer(2, up)) : Array();
-  const Array outputs = applyExperts(activateExperts(node, first, third, isSwiglu, fusion), routing,
-                                     layer(1, {experts, hidden, width}));
+  const Array first = applyExperts(input, routing.experts, layer(0, up));
+  const Array third = hasThird ? applyExperts(input, routing.experts, layer(2, up)) : Array();
+  const Array outputs = applyExperts(activateExperts(node, first, third, isSwiglu, fusion),
+                                     routing.experts, layer(1, {experts, hidden, width}));
   return reshape(convert(mixExperts(outputs, routing), input.type), node[0].shape);
 }
 

@@ -3,6 +3,7 @@
 #include "importers/onnx/operators/operator_table.h"
 #include "ops/library/common/scalar_functions.h"
 #include "ops/library/common/support.h"
+#include "ops/library/layers/experts.h"
 
 namespace smalti::internal::importers {
 namespace {
@@ -234,6 +235,7 @@ std::span<const Row> networkRows() {
   // clang-format off
   static const Row rows[] = {
     {"MatMul", [](N n) { return matmul(n[0], n[1]); }},
+    {"GroupedMatMul", [](N n) { return groupedMatmul(n[0], n[1], n[2], n[3], n.flag("transB")); }},
     {"Gemm", [](N n) {
        return gemm(n[0], n[1], n[2], n.real("alpha"), n.real("beta"), n.flag("transA"),
                    n.flag("transB")); }},

@@ -22,14 +22,13 @@ Routing routeTokens(const Array& logits, const Array& weights, int64_t count, bo
           })};
 }
 
-// A Reduce, and not a Contract: a GEMM template streams its operands from strided memory, and so
-// would be given a copy of the weights for each token.
-Array applyExperts(const Array& input, const Routing& routing, const ExpertLayer& layer) {
+// A Reduce, which suits few tokens. Where there are many, the pass groupExperts makes it a GEMM.
+Array applyExperts(const Array& input, const Array& experts, const ExpertLayer& layer) {
   GraphBuilder& builder = *input.builder;
   const ElementType wide = computeType(input.type);
-  const Shape shape = join(routing.experts.shape, {layer.shape[1]});
+  const Shape shape = join(experts.shape, {layer.shape[1]});
   const auto expert = [&](const Exprs& i) {
-    return checkedIndex(routing.experts(part(i, 0, 2)), layer.shape[0]);
+    return checkedIndex(experts(part(i, 0, 2)), layer.shape[0]);
   };
   const Array sums = builder.reduce(wide, shape, Combiner::Sum, {layer.shape[2]},
                                     [&](const Exprs& i, const Exprs& k) {
@@ -39,6 +38,21 @@ Array applyExperts(const Array& input, const Routing& routing, const ExpertLayer
   return builder.map(wide, shape, [&](const Exprs& i) {
     return layer.bias ? sums(i) + layer.bias({expert(i), i[2]}) : sums(i);
   });
+}
+
+Array groupedMatmul(const Array& input, const Array& weights, const Array& experts,
+                    const Array& bias, bool transposed) {
+  checkRank(input, "input", 2, 2);
+  checkRank(weights, "weights", 3, 3);
+  checkRank(experts, "group_indices", 2, 2);
+  const auto oriented = [=](const Exprs& it) {
+    return transposed ? it : Exprs{it[0], it[2], it[1]};
+  };
+  const Shape shape = oriented(weights.shape);
+  requireShape(input, "input", {experts.shape[0], shape[2]});
+  if (bias) requireShape(bias, "bias", part(shape, 0, 2));
+  const ExpertLayer layer{shape, [&](const Exprs& i) { return weights(oriented(i)); }, bias};
+  return convert(applyExperts(input, experts, layer), input.type);
 }
 
 Array mixExperts(const Array& outputs, const Routing& routing) {

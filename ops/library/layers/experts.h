@@ -30,7 +30,11 @@ struct ExpertLayer {
 };
 
 /// [token, slot, output], from an input that is [token, input] or [token, slot, input].
-Array applyExperts(const Array& input, const Routing& routing, const ExpertLayer& layer);
+Array applyExperts(const Array& input, const Array& experts, const ExpertLayer& layer);
+
+/// That, with `weights` of [expert, input, output], or of [expert, output, input] if `transposed`.
+Array groupedMatmul(const Array& input, const Array& weights, const Array& experts,
+                    const Array& bias, bool transposed);
 
 /// From [token, slot, output] to [token, output].
 Array mixExperts(const Array& outputs, const Routing& routing);
