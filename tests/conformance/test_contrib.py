@@ -115,10 +115,10 @@ CASES = [
 # fmt: on
 
 
-def verify(folder: Path, cache: Path, emulated: str = "") -> None:
+def verify(folder: Path, cache: Path, emulated: str = "", *flags: str) -> None:
     binary = os.environ.get("SMALTI_BINARY", DEFAULT_BINARY)
     device = emulated or os.environ.get("SMALTI_TEST_DEVICE", "cpu")
-    command = [EMULATED if emulated else binary, "verify", "--device", device, folder]
+    command = [EMULATED if emulated else binary, "verify", "--device", device, *flags, folder]
     environment = os.environ | {"SMALTI_CACHE_DIR": str(cache)}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     failures = [line for line in result.stdout.splitlines() if line.startswith("FAIL")]

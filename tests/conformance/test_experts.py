@@ -67,6 +67,11 @@ def relaid(case: tuple, changes: dict) -> tuple:
     return case[0], inputs[: 8 if case[0] == "MoE" else 14], "x", case[3] | changes
 
 
+def with_many_tokens(case: tuple) -> tuple:
+    """Enough for a grouped GEMM on any device."""
+    return case[0], [reals(2, 20, HIDDEN), reals(40, EXPERTS) * 3, *case[1][2:]], *case[2:]
+
+
 CASES = {
     "defaults": moe({}, biased=False),
     **{it: moe(TOP_2 | {"activation_type": it}) for it in ("gelu", "silu", "identity")},
@@ -79,7 +84,9 @@ CASES = {
     "row_zeros": qmoe({"activation_type": "relu"}, 4, zeros=True),
     **{f"router_weights_{it}": with_router_weights(qmoe(SWIGLU, 8), it) for it in (0, 1)},
 }
+CASES |= {f"many_{it}": with_many_tokens(CASES[it]) for it in ("clamped", "4_bit_zeros", "8_bits")}
 LAYOUTS = {
+    "many_apart": ("many_clamped", {"swiglu_fusion": 0}),
     "halves": ("clamped", {"swiglu_fusion": 2}),
     "apart": ("clamped", {"swiglu_fusion": 0}),
     "gated_silu": ("unnormalised", {"swiglu_fusion": 0, "activation_type": "silu"}),
@@ -119,17 +126,18 @@ def test_qmoe_obeys_normalize_routing_weights(tmp_path: Path) -> None:
     np.testing.assert_allclose(actual, results_of(case, fed=2)[0] * chosen, rtol=1e-3, atol=1e-5)
 
 
-def test_an_expert_that_no_token_chose_is_not_read(tmp_path: Path) -> None:
-    inputs = [it.copy() for it in CASES["clamped"][1]]
+@pytest.mark.parametrize("name", ["clamped", "many_clamped"])
+def test_an_expert_that_no_token_chose_is_not_read(name: str, tmp_path: Path) -> None:
+    inputs = [it.copy() for it in CASES[name][1]]
     inputs[1][:, 3] = -100
-    case = "MoE", inputs, "x", CASES["clamped"][3]
+    case = "MoE", inputs, "x", CASES[name][3]
     (expected,) = results_of(case, fed=2)
     for weights in inputs[2:]:
         weights[3] = np.nan
     np.testing.assert_allclose(run(case, tmp_path), expected, rtol=1e-3, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["clamped", "4_bit_blocks"])
+@pytest.mark.parametrize("name", ["clamped", "4_bit_blocks", "many_clamped"])
 def test_float16_rounds_only_the_operands_and_the_result(name: str, tmp_path: Path) -> None:
     def converted(inputs: list, kind: type) -> list:
         return [it if it is None or it.dtype == np.uint8 else it.astype(kind) for it in inputs]

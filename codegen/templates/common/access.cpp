@@ -113,15 +113,23 @@ std::optional<View> asView(const Expr& operand, const std::vector<Exprs>& dimens
 
 OwnBatch::OwnBatch(const Expr& operand, const Exprs& batch)
     : operand(operand), axes(axesIn({operand}, batch)), positions(axes) {
-  for (const Expr& quotient : collect(operand, Op::FloorDivide)) {
-    const auto found = std::ranges::find(axes, quotient.operand(0));
-    if (found == axes.end() || !quotient.operand(1).integer()) continue;
-    const Expr shared = axis(found->id(), ceilDivide(found->extent(), quotient.operand(1)));
-    const Expr replaced = substitute(this->operand, {quotient}, {shared});
-    if (contains(replaced, *found)) continue;
-    this->operand = replaced;
-    positions[found - axes.begin()] = quotient;
+  const auto share = [&](const Expr& position, const Expr& original, const Expr& count) {
+    const auto found = std::ranges::find(axes, original);
+    if (found == axes.end()) return;
+    const Expr shared = axis(found->id(), count);
+    if (contains(substitute(this->operand, {position}, {0}), original)) return;
+    this->operand = substitute(this->operand, {position}, {shared});
+    positions[found - axes.begin()] = position;
     *found = shared;
+  };
+  for (const Expr& quotient : collect(operand, Op::FloorDivide)) {
+    const Expr &dividend = quotient.operand(0), &divisor = quotient.operand(1);
+    if (dividend.op() == Op::Axis && divisor.integer())
+      share(quotient, dividend, ceilDivide(dividend.extent(), divisor));
+  }
+  for (const Expr& pick : collect(operand, Op::CheckedIndex)) {
+    if (const Exprs used = collect(pick, Op::Axis); used.size() == 1)
+      share(pick, used[0], pick.operand(1));
   }
 }
 

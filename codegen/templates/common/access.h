@@ -60,7 +60,8 @@ bool isPackable(const Stage& stage, const Expr& expr);
 std::optional<View> asView(const Expr& operand, const std::vector<Exprs>& dimensions);
 
 /// An operand's batch axes, as its own memory counts them: where four query heads share each KV
-/// head, the operand has an axis of KV heads, at `head / 4`.
+/// head, the operand has an axis of KV heads, at `head / 4`. Where each matrix of the batch picks
+/// an expert, it has an axis of experts, at a position that is loaded.
 struct OwnBatch {
   OwnBatch(const Expr& operand, const Exprs& batch);
 

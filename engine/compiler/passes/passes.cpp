@@ -22,6 +22,8 @@ std::vector<std::string> runPasses(Graph& graph, const Arithmetic& arithmetic, R
       {"foldConstants", foldConstants},
       // Folding reveals uniform constants, such as a mask that is true everywhere.
       {"simplify", simplify},
+      // A later simplify merges the groupings of the layers that share their picks.
+      {"groupExperts", [&](Graph& it) { groupExperts(it, arithmetic, regime); }},
       // The next ones match one operator at a time, so they come before inlineMaps.
       {"recogniseAttention", [&](Graph& it) { recogniseAttention(it, arithmetic, refusals); }},
       {"normalisePrimitives", [&](Graph& it) { normalisePrimitives(it, arithmetic); }},

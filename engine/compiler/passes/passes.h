@@ -65,6 +65,10 @@ void markExactValues(Graph& graph);
 /// inlined there instead, so that the only copy made is the one a template packs.
 void foldConstants(Graph& graph);
 
+/// Makes a batched Contract, a grouped GEMM, of each Reduce in which many rows are multiplied by
+/// matrices that they pick, as in a mixture of experts.
+void groupExperts(Graph& graph, const Arithmetic& arithmetic, Regime& regime);
+
 /// Replaces each Scan, Sort and Scatter by an algorithm that suits the device.
 void expandOrdering(Graph& graph, const Arithmetic& arithmetic, Regime& regime);
 

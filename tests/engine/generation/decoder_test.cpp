@@ -308,6 +308,27 @@ TEST(PagedDecoder, MixturesOfExperts) {
     check({.spelling = Spelling::GroupQueryAttention, .expertBits = 4}, machine);
 }
 
+TEST(PagedDecoder, TheExpertsOfALongStepAreGroupedGemms) {
+  const Design design{.spelling = Spelling::GroupQueryAttention, .expertBits = 4};
+  GeneratorOptions limits = tight;
+  limits.maxStepTokens = 16;
+  for (const int machine : {0, 1}) {
+    check(design, machines()[machine], limits);
+    const Graph trunk =
+        pageDecoder(traceOneToken(DecoderText(design).write(), 0), {4, 10, 4, 16}, {}).trunk;
+    const auto groupedAt = [&](int64_t tokens) {
+      const FusedModel model = lowerGraph(trunk, machines()[machine].device->target(),
+                                          machines()[machine].precision, {}, {{"tokens", tokens}});
+      return std::ranges::count_if(model.graph.values, [](const Value& value) {
+        const auto* it = std::get_if<Contract>(&value.definition);
+        return it != nullptr && has(it->left * it->right, Op::CheckedIndex);
+      });
+    };
+    EXPECT_EQ(groupedAt(1), 0);
+    EXPECT_EQ(groupedAt(16), 2 * layers);
+  }
+}
+
 TEST(PagedDecoder, OnnxAttention) { check({Spelling::OnnxAttention}, machines()[0]); }
 
 TEST(PagedDecoder, EachTokenPicksItsOwnExperts) {

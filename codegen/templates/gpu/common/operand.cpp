@@ -43,8 +43,10 @@ Expr pipelineTiles(Builder& b, const Stage& stage, const Operand& operand, const
                    const Expr& rows, const Expr& columns, const Expr& step, int depth) {
   if (const auto view = copyableView(stage, operand)) {
     Box box{*view};
-    for (const Expr& position : OwnBatch(operand.element, operand.batch).positions)
-      box.origin.push_back(place.batch(position));
+    for (const Expr& position : OwnBatch(operand.element, operand.batch).positions) {
+      const Expr at = place.batch(position);
+      box.origin.push_back(has(at, Op::Load) ? b.perTask(at, position.operand(1) - 1) : at);
+    }
     box.rowDimension = static_cast<int>(box.origin.size());
     box.origin.insert(box.origin.end(), {place.firstRow, place.firstColumn});
     return b.pipeline(typeOf(stage, operand), rows, columns, step, depth, box);

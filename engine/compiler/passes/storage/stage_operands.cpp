@@ -74,6 +74,7 @@ class Stager {
       for (Operand operand : streamedOperandsOf(graph_, value.definition)) {
         // Heads that share an operand share its copy too.
         const codegen::OwnBatch own(*operand.body, operand.batch);
+        if (overConstants(graph_, own.operand)) continue;  // Picked weights, which are held once
         *operand.body = own.operand;
         operand.batch = own.axes;
         stage(value, oriented(value, operand));
