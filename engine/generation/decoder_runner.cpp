@@ -2,6 +2,7 @@
 
 #include "engine/compiler/paging/paged_decoder.h"
 #include "engine/generation/checks.h"
+#include "engine/generation/tied_weights.h"
 
 namespace smalti::internal::engine {
 namespace {
@@ -24,6 +25,7 @@ DecoderRunner::DecoderRunner(importers::OnnxModel model, std::shared_ptr<const D
                             std::min(limits_.maxSequences, limits_.maxStepTokens),
                             limits_.maxStepTokens, limits_.fp8Cache};
   PagedDecoder decoder = pageDecoder(std::move(step), paging, arithmetic);
+  shareTiedCodes(decoder.trunk, decoder.head, device_->target());
 
   const Value& logits = decoder.head[decoder.head.outputs[0].value];
   sizes_ = {logits.shape[1].bounds().high, paging.sequences, limits_.contextLength};

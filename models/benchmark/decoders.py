@@ -89,15 +89,15 @@ def peer_options(threads: int) -> onnxruntime.SessionOptions:
     return options
 
 
-def peer_milliseconds(model: Path, inputs: Tensors, threads: int) -> float:
-    """Of a step of ONNX Runtime on the file as it is."""
+def peer_step(model: Path, inputs: Tensors, threads: int) -> tuple[float, NDArray[Any]]:
+    """The milliseconds and the logits of a step of ONNX Runtime on the file as it is."""
     session = onnxruntime.InferenceSession(model, peer_options(threads), PEER_PROVIDERS)
     seconds = []
     for _ in range(PEER_RUNS):
         start = time.perf_counter()
-        session.run(None, inputs)
+        logits = session.run(None, inputs)[0]
         seconds.append(time.perf_counter() - start)
-    return 1000 * statistics.median(seconds)
+    return 1000 * statistics.median(seconds), logits
 
 
 def measure(case: str, args: argparse.Namespace) -> dict[str, Any]:
@@ -111,9 +111,12 @@ def measure(case: str, args: argparse.Namespace) -> dict[str, Any]:
     command = [args.program, model, args.device, folder, str(args.threads)]
     figures = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     expected = expected_logits(model, inputs, args.threads)
-    peer_ms = peer_milliseconds(model, inputs, args.threads) if args.device == "cpu" else None
+    peer_ms, rounding = None, 0.0
+    if args.device == "cpu":  # Both engines round the activations if the file asks for that
+        peer_ms, logits = peer_step(model, inputs, args.threads)
+        rounding = reference.relative_l2(logits, expected)
     error = reference.relative_l2(np.load(folder / "logits.npy"), expected)
-    correct = error <= TOLERANCE
+    correct = error <= max(TOLERANCE, 2 * rounding)
     return {"case": case, **figures, "onnxruntime_ms": peer_ms, "error": error, "correct": correct}
 
 

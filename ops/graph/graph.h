@@ -37,6 +37,9 @@ struct Numerics {
   /// It holds partial sums, which stay wide and keep their layout. Those of a Reduce lie along its
   /// last axis, and only their total matters, so a kernel may cut the rows anywhere else.
   bool partial = false;
+  /// It is a matmul by 4- or 8-bit weights whose model lets it round its left operand to Int8s,
+  /// with a scale for each block along K.
+  bool roundsToBytes = false;
 };
 
 /// A tensor and how it is computed.

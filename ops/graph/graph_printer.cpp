@@ -105,6 +105,7 @@ std::string describe(const Value& value) {
   }
   if (value.numerics.exact) text += " exact";
   if (value.numerics.wide) text += " wide";
+  if (value.numerics.roundsToBytes) text += " int8";
   std::string definition =
       std::visit([](const auto& it) { return describe(it); }, value.definition);
   std::string origins;

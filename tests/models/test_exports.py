@@ -9,6 +9,7 @@ import pytest
 
 import smalti
 from models import exporters, reference, zoo
+from models.benchmark.llama_cpp import onnx_runtimes_logprobs
 from tests.apps.python.test_generation import GREEDY, tokens_of
 
 pytestmark = pytest.mark.full
@@ -147,6 +148,31 @@ def test_qwen3s_cuda_export_is_close_to_its_float32_one() -> None:
             generator.submit(prompt[:length], GREEDY, max_tokens=1, logprobs=20)
             tokens, logprobs = zip(*generator.wait(60)[0].top_logprobs, strict=True)
             assert reference.relative_l2(np.array(logprobs), expected[length - 1, tokens]) < 1e-2
+
+
+def test_smollm2_in_four_bits_rounds_activations_only_if_it_asks_to() -> None:
+    """At accuracy level 4, by about as much as ONNX Runtime does."""
+    from tokenizers import Tokenizer
+
+    exact = fetch("genai", "smollm2", "int4")
+    rounding = fetch("genai", "smollm2", "int4", "cpu", "accuracy_level=4")
+    text = Path(exporters.__file__).with_name("sentences.txt").read_text()
+    prompt = Tokenizer.from_file(str(exact / "tokenizer.json")).encode(text).ids[:100]
+    expected = onnx_runtimes_logprobs(exact, prompt)
+
+    def errors_of(folder: Path) -> tuple[float, float]:
+        with smalti.Generator(folder / "model.onnx", device="cpu", max_step_tokens=64) as generator:
+            generator.submit(prompt, GREEDY, max_tokens=1, logprobs=20)
+            tokens, ours = map(np.array, zip(*generator.wait(60)[0].top_logprobs, strict=True))
+        theirs = onnx_runtimes_logprobs(folder, prompt)[tokens]
+        return (
+            reference.relative_l2(ours, expected[tokens]),
+            reference.relative_l2(theirs, expected[tokens]),
+        )
+
+    assert errors_of(exact)[0] < 1e-4
+    ours, theirs = errors_of(rounding)
+    assert 1e-3 < ours < 2 * theirs
 
 
 def test_a_session_keeps_the_kv_cache_of_experts_with_sinks() -> None:

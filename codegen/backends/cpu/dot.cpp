@@ -50,4 +50,10 @@ bool addsPairsOfBytes(const Target& target, const Expr& weights) {
          weights.type() == Int32 && rangeOf(weights).low >= -64 && rangeOf(weights).high <= 64;
 }
 
+bool multipliesCodes(const Target& target, int bits) {
+  const bool isX86 = target.architecture == Architecture::X86;
+  if (target.byteDots != DotUnit::None) return isX86 || bits < 8;  // Arm's take them as signed
+  return isX86 && target.vectorBytes >= 32 && bits < 8;
+}
+
 }  // namespace smalti::internal::codegen::cpu

@@ -31,22 +31,38 @@ bool suitsMatrix(const Dot& dot, ElementType type, const Target& target) {
          extentsOf(dot.tile.operands()) == Exprs{matrixSide, matrixSide};
 }
 
-/// With x86's instructions from before VNNI. No value if the target has none of this width.
+/// Whether the target has x86's instructions from before VNNI, for vectors of `bits`.
+bool addsInPairs(const ir::Module& module, int bits) {
+  return module.target().architecture == Architecture::X86 &&
+         module.target().byteDots == DotUnit::None &&
+         (bits == 128 || (bits == 256 && module.has("avx2")) ||
+          (bits == 512 && module.has("avx512bw")));
+}
+
+/// The sums of neighbouring products, at twice the width: of unsigned by signed bytes, or of Int16s.
+Value multiplyPairs(ir::Function& f, Value left, Value right) {
+  constexpr std::array ofBytes{"ssse3.pmadd.ub.sw.128", "avx2.pmadd.ub.sw", "avx512.pmaddubs.w.512"};
+  constexpr std::array ofShorts{"sse2.pmadd.wd", "avx2.pmadd.wd", "avx512.pmaddw.d.512"};
+  const int bits = left.type().bits();
+  const char* name = (bits == 8 ? ofBytes : ofShorts)[bits * left.lanes() / 256];
+  return f.intrinsic(fmt::format("llvm.x86.{}", name), {left, right});
+}
+
+/// Hidden from LLVM, which would gather the products of several steps, or move the sums between
+/// registers, and spill.
+Value addInPlace(ir::Function& f, Value sums, Value products) {
+  const char size = sums.type().bits() == 16 ? 'w' : 'd';
+  const std::string text = f.module().has("avx") ? fmt::format("vpadd{} $2, $0, $0", size)
+                                                 : fmt::format("padd{} $2, $0", size);
+  return f.assembly(sums.type(), text, "=v,0,v", {sums, products});
+}
+
 Value addInPairs(ir::Function& f, Value sums, Value left, Value right) {
-  const int bits = 32 * sums.lanes();
-  if (bits != 128 && !f.module().has(bits == 256 ? "avx2" : "avx512bw")) return {};
-  const auto multiply = [&](const std::array<const char*, 3>& byWidth) {
-    return f.intrinsic(fmt::format("llvm.x86.{}", byWidth[bits / 256]), {left, right});
-  };
   if (left.type().bits() == 8) {
-    left = multiply({"ssse3.pmadd.ub.sw.128", "avx2.pmadd.ub.sw", "avx512.pmaddubs.w.512"});
+    left = multiplyPairs(f, left, right);
     right = constantLike(left, 1);
   }
-  const Value products = multiply({"sse2.pmadd.wd", "avx2.pmadd.wd", "avx512.pmaddw.d.512"});
-  // Added in place and hidden from LLVM, which would gather the products of several steps, or move
-  // the sums between registers, and spill.
-  return f.assembly(sums.type(), f.module().has("avx") ? "vpaddd $2, $0, $0" : "paddd $2, $0",
-                    "=v,0,v", {sums, products});
+  return addInPlace(f, sums, multiplyPairs(f, left, right));
 }
 
 /// No value if the target has no such instruction at this width.
@@ -56,10 +72,8 @@ Value addDotsInHardware(ir::Function& f, Value sums, Value left, Value right, El
   const int bits = 32 * sums.lanes();
   if (bits != 128 && bits != 256 && bits != 512) return {};
   const bool arm = module.target().architecture == Architecture::Arm;
-  if (!arm && module.target().byteDots == DotUnit::None &&
-      (type == Int16 || (type == UInt8 && inPairs))) {
+  if (addsInPairs(module, bits) && (type == Int16 || (type == UInt8 && inPairs)))
     return addInPairs(f, sums, left, right);
-  }
   if (dotUnitOf(module.target(), type) == DotUnit::None) return {};
   if (type == BFloat16) {
     const ir::Type pairs = module.real(BFloat16).withLanes(left.lanes());
@@ -155,8 +169,7 @@ DotLowering::DotLowering(ir::Function& f, const Program& program, Registers& reg
                          AddressOf addressOf)
     : f_(f), program_(program), registers_(registers), addressOf_(std::move(addressOf)) {
   for (const Dot* dot : statementsOf<Dot>(program)) {
-    SMALTI_CHECK(dot->left.op() == Op::Load && dot->right.op() == Op::Load &&
-                 isTrue(dot->accumulate));
+    SMALTI_CHECK(dot->left.op() == Op::Load && isTrue(dot->accumulate));
     if (suitsMatrix(*dot, typeOf(dot->left), f.module().target()))
       matrixSums_.insert(dot->tile.id());
   }
@@ -171,7 +184,52 @@ bool DotLowering::isInMatrix(const Expr& tile) const {
   return tile.op() == Op::Variable && matrixSums_.contains(tile.id());
 }
 
+void DotLowering::lowerCodes(const Dot& dot) {
+  const ir::Module& module = f_.module();
+  SMALTI_CHECK(dot.right.op() == Op::And && typeOf(dot.left) == Int8);
+  const int64_t largestCode = constantOf(dot.right.operand(1));
+  const int64_t steps = constantOf(dot.k.extent()) / wordBytes;
+  // So many pairs of products fit in 16 bits.
+  const int64_t together = INT16_MAX / (2 * -INT8_MIN * largestCode);
+  const std::vector<Piece> pieces = registers_.piecesOf({dot.tile});
+  ir::Values pending(pieces.size());
+  for (int64_t step = 0; step < steps; ++step) {
+    for (size_t i = 0; i < pieces.size(); ++i) {
+      const Expr sums = pieces[i].of(dot.tile);
+      const auto first = [&](const Expr& operand) {
+        return substitute(operand, {dot.m(), dot.n(), dot.k},
+                          {sums.operand(0), constantTerm(sums.operand(1)), step * wordBytes});
+      };
+      const auto load = [&](const Expr& read, int lanes) {
+        return f_.load(module.integer(32).withLanes(lanes), addressOf_(read.id(), read.operand(0)),
+                       wordBytes);
+      };
+      const int lanes = pieces[i].lanes;
+      const Expr field = first(dot.right.operand(0));
+      const bool shifts = field.op() == Op::ShiftRight;
+      Value codes = load(shifts ? field.operand(0) : field, lanes);
+      if (shifts) codes = f_.shiftRight(codes, constantLike(codes, constantOf(field.operand(1))));
+      const ir::Type bytes = module.integer(8).withLanes(wordBytes * lanes);
+      codes = f_.bitcast(f_.bitAnd(codes, constantLike(codes, largestCode * 0x01010101)), bytes);
+      const Value left = f_.bitcast(f_.splat(load(first(dot.left), 1), lanes), bytes);
+
+      Value total = registers_.read(sums, pieces[i]);
+      if (addsInPairs(module, 32 * lanes) && together > 0) {
+        const Value pairs = multiplyPairs(f_, codes, left);
+        pending[i] = step % together == 0 ? pairs : addInPlace(f_, pending[i], pairs);
+        if ((step + 1) % together != 0 && step + 1 < steps) continue;
+        total = addInPairs(f_, total, pending[i], constantLike(pending[i], 1));
+      } else {
+        total = addDotsInHardware(f_, total, codes, left, leftByteOf(module.target()), false);
+        SMALTI_CHECK(total.defined());
+      }
+      registers_.write(sums, total);
+    }
+  }
+}
+
 void DotLowering::lower(const Dot& dot) {
+  if (dot.right.op() != Op::Load) return lowerCodes(dot);
   const Exprs axes{dot.m(), dot.n(), dot.k};
   const int64_t group = wordBytes / bytesOf(typeOf(dot.left));
   const auto offsetAt = [&](const Expr& read, const Exprs& place) {

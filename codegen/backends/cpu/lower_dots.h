@@ -23,6 +23,7 @@ class DotLowering {
   void lower(const Store& store);
 
  private:
+  void lowerCodes(const Dot& dot);
   ElementType typeOf(const Expr& read) const { return program_.buffers[read.id()].type; }
 
   ir::Function& f_;

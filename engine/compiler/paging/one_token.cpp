@@ -72,6 +72,7 @@ class Rebuilder {
       return builder_.map(value.type, value.shape, [&](const Exprs&) { return body; });
     Array array = builder_.add(value.type, value.shape, value.definition);
     if (value.numerics.wide) builder_.keepWide(array);
+    if (value.numerics.roundsToBytes) builder_.permitBytes(array);
     return array;
   }
 

@@ -47,6 +47,7 @@ std::vector<std::string> runPasses(Graph& graph, const Arithmetic& arithmetic, R
       {"keepWeightsPacked", [&](Graph& it) { keepWeightsPacked(it, arithmetic); }},
       // The rest decide how values are stored. They add copies, which simplify would remove, and
       // which the planner turns into stores of the kernel that computes the original.
+      {"narrowScales", [&](Graph& it) { narrowScales(it, arithmetic); }},
       {"isolateOutputs", isolateOutputs},
       {"chooseLayouts", chooseLayouts},
       {"widenChannels", [&](Graph& it) { widenChannels(it, arithmetic); }},

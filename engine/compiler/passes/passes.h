@@ -135,6 +135,9 @@ void foldSubexpressions(Graph& graph);
 /// 16-bit tensor cores, a kernel unpacks them in each run.
 void keepWeightsPacked(Graph& graph, const Arithmetic& arithmetic);
 
+/// On a CPU, stores the Float32 scales of such weights as bfloat16s, if that changes none of them.
+void narrowScales(Graph& graph, const Arithmetic& arithmetic);
+
 /// Gives each output port a copy of its own, which frees the layout and type of the original.
 void isolateOutputs(Graph& graph);
 

@@ -19,6 +19,9 @@ std::string_view bytesIn(const Tensor& tensor) {
   return {reinterpret_cast<const char*>(tensor.data()), static_cast<size_t>(tensor.bytes())};
 }
 
+/// The CPU reads what is this large where the model or the archive has it.
+constexpr int64_t leastBorrowed = 1 << 20;
+
 }  // namespace
 
 intptr_t WeightStore::Source::identity() const {
@@ -73,10 +76,25 @@ std::string WeightStore::archiveKeyOf(const Recipe& recipe) const {
   return key;
 }
 
+bool WeightStore::repeatsSource(const Recipe& recipe) const {
+  if (!device_.usesHostMemory() || recipe.sources.size() != 1 || recipe.bytes < leastBorrowed)
+    return false;
+  const Tensor& source = recipe.sources.begin()->second.tensor;
+  const auto startsSource = [&](const Exprs& axes, const Expr& body) {
+    const Tensor packed = tabulate(recipe.type, axes, body, [&](int) { return source; });
+    return bytesIn(source).starts_with(bytesIn(packed));
+  };
+  // The first slice rules out nearly all the others cheaply.
+  return source.bytes() == recipe.bytes &&
+         startsSource({recipe.axes.begin() + 1, recipe.axes.end()}, substitute(recipe.body, {recipe.axes[0]}, {0})) &&
+         startsSource(recipe.axes, recipe.body);
+}
+
 Memory WeightStore::findMade(const Recipe& recipe, const std::string& key) const {
-  if (!recipe.body.defined()) {
-    const auto owner = std::make_shared<Tensor>(recipe.sources.at(0).tensor);
-    SMALTI_CHECK(owner->type() == recipe.type && owner->bytes() == recipe.bytes);
+  if (!recipe.body.defined() || (key.empty() && repeatsSource(recipe))) {
+    const auto owner = std::make_shared<Tensor>(recipe.sources.begin()->second.tensor);
+    SMALTI_CHECK((recipe.body.defined() || owner->type() == recipe.type) &&
+                 owner->bytes() == recipe.bytes);
     return {owner, owner->data()};
   }
   const auto saved = key.empty() ? std::nullopt : archive_->find(key);
@@ -112,8 +130,6 @@ std::vector<Memory> WeightStore::place(std::vector<Recipe>& recipes, bool spends
   std::vector<int64_t> sizes;  // One allocation, unless the device limits their size
   const int64_t largest = device_.largestAllocation();
   for (size_t i = 0; i < recipes.size(); ++i) {
-    // The CPU reads what is large where the model or the archive has it.
-    constexpr int64_t leastBorrowed = 1 << 20;
     if (device_.usesHostMemory() && memories[i] && recipes[i].bytes >= leastBorrowed &&
         reinterpret_cast<uintptr_t>(memories[i].get()) % codegen::bufferAlignment == 0) {
       continue;

@@ -52,6 +52,8 @@ class WeightStore {
   static std::optional<Recipe> recipeOf(const CompiledKernel& kernel, size_t argument);
   /// Empty if the archive has no part in it.
   std::string archiveKeyOf(const Recipe& recipe) const;
+  /// Whether a CPU's large packed form has the very bytes of the one constant that it is made of.
+  bool repeatsSource(const Recipe& recipe) const;
   /// The bytes, if they are in the model or the archive; else null.
   Memory findMade(const Recipe& recipe, const std::string& key) const;
   void pack(const Recipe& recipe, const std::string& key, const Memory& destination) const;

@@ -87,7 +87,9 @@ Array matmulNBits(N node) {
   const int64_t depth = node.integer("K"), columns = node.integer("N"),
                 block = node.integer("block_size");
   const int bits = checkedBits(node);
-  node.ignore({"accuracy_level"});  // It permits rounding A, and does not ask for it
+  // The least precise type to which A may be rounded. Only int8 is faster than A's own.
+  constexpr int64_t int8Level = 4;
+  const bool permitsBytes = node.integer("accuracy_level", 0) == int8Level;
   if (std::min({depth, columns, block}) < 1 || block % 8 != 0)
     invalidInput("K, N and block_size are {}, {} and {}", depth, columns, block);
   if (node[1].type != UInt8) unsupported("B must be uint8");
@@ -110,7 +112,9 @@ Array matmulNBits(N node) {
     const ElementType wide = computeType(scales.type);
     return (cast(codes({i[1], i[0]}), wide) - cast(zeros(group), wide)) * scales(group);
   });
-  return sumOf({matmul(node[0], weights), node[5]});
+  const Array sums = matmul(node[0], weights);
+  if (permitsBytes) node.builder.permitBytes(sums);
+  return sumOf({sums, node[5]});
 }
 
 Array gatherBlockQuantised(N node) {

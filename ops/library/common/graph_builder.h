@@ -66,6 +66,8 @@ class GraphBuilder {
   Array add(ElementType type, const Shape& shape, Definition definition);
   /// Marks a matmul as one that an operator uses inside: see Numerics::wide.
   void keepWide(const Array& product) { graph_[product.id].numerics.wide = true; }
+  /// See Numerics::roundsToBytes.
+  void permitBytes(const Array& product) { graph_[product.id].numerics.roundsToBytes = true; }
   void output(const std::string& name, const Array& array);
 
   /// An InvalidInput error if `condition` is false, and a Requirement if that depends on symbols.

@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "engine/compiler/fusion/lower_graph.h"
 #include "engine/devices/cpu/cpu_device.h"
 #include "ops/reference/interpreter.h"
 #include "ops/support/error.h"
@@ -103,6 +104,55 @@ TEST(PackedWeights, HugeAndInfiniteActivationsOnTheCpu) {
         runAndCompare(graph, engine::openCpu(1), inputs, interpret(graph, inputs));
     EXPECT_THAT(run.programs, HasSubstr("contract_4bit"));
     EXPECT_EQ(run.failure, "") << large;
+  }
+}
+
+TEST(PackedWeights, OnlyAccuracyLevelFourRoundsActivationsOnTheCpu) {
+  if (!__builtin_cpu_supports("x86-64-v3")) GTEST_SKIP() << "this CPU has no AVX2";
+  for (const int level : {0, 1, 3, 4}) {
+    ModelText text;
+    const std::string codes = text.codes("uint8", {40, 4, 16});
+    text.line(fmt::format(
+        "y = com.microsoft.MatMulNBits<K = 128, N = 40, block_size = 32, accuracy_level = {}>"
+        "(x, {}, {})",
+        level, codes, text.floats({40, 4}, 0, 0.05)));
+    const Graph graph = text.finish("(float[3,128] x) => (float[] y)").toGraph();
+    std::vector<Tensor> inputs = inputsFor(graph, {});
+    // Whole steps, with 127 of them in each block, lose nothing.
+    for (int i = 0; level == 4 && i < 3 * 128; ++i)
+      inputs[0].set(i, (i % 32 == 0 ? 127 : i * 37 % 255 - 127) / 64.0);
+    const CheckedRun run =
+        runAndCompare(graph, engine::openCpu(2), inputs, interpret(graph, inputs));
+    EXPECT_EQ(run.programs.find("int8") != std::string::npos, level == 4) << run.programs;
+    EXPECT_EQ(run.failure, "") << level;
+  }
+}
+
+TEST(PackedWeights, ScalesAreNarrowedOnlyIfThatLosesNothing) {
+  for (const ElementType origin : {ElementType::BFloat16, ElementType::Float32}) {
+    ModelText text;
+    const std::string codes = text.codes("uint8", {40, 4, 16});
+    text.line(fmt::format(
+        "y = com.microsoft.MatMulNBits<K = 128, N = 40, block_size = 32>(x, {}, {})", codes,
+        text.floats({40, 4}, 0, 0.05)));
+    Graph graph = text.finish("(float[3,128] x) => (float[] y)").toGraph();
+    const auto holdsScales = [](const Value& value) {
+      return std::holds_alternative<Constant>(value.definition) && value.shape == Shape{40, 4} &&
+             isFloat(value.type);
+    };
+    for (Value& value : graph.values) {
+      if (!holdsScales(value)) continue;
+      Tensor& scales = std::get<Constant>(value.definition).tensor;
+      const Exprs i = axesOf(value.shape);
+      scales = tabulate(value.type, i, cast(load(0, value.type, i), origin),
+                        [&](int) { return scales; });
+    }
+    const Machine& cpu = machines()[0];
+    check(graph, cpu);
+    const Graph lowered = engine::lowerGraph(graph, cpu.device->target(), cpu.precision).graph;
+    const auto scales = std::ranges::find_if(lowered.values, holdsScales);
+    ASSERT_NE(scales, lowered.values.end());
+    EXPECT_EQ(scales->type, origin);
   }
 }
 

@@ -12,6 +12,8 @@ double narrowGemmCycles(const Problem& problem, const Contract& contract);
 
 /// No candidate unless the weights stay packed as codes.
 Candidates quantisedGemm(const Problem& problem);
+/// Given such weights; no candidate unless the left operand may be rounded to bytes, and that pays.
+Candidates roundedGemm(const Problem& problem);
 
 /// No candidate unless both operands run along K, and the columns or the rows are few.
 Candidates dotProductGemm(const Problem& problem, const Contract& contract);

@@ -1,5 +1,4 @@
-// A matmul with 4- or 8-bit weights, which are unpacked as they are used. A word holds codes that
-// are neighbours along the depth, and a vector the words of neighbouring columns. Over one block,
+// A matmul with 4- or 8-bit weights, which are unpacked as they are used. Over one block,
 //
 //   sum x * (code - zero) * scale  =  (sum x * code - zero * sum x) * scale
 //
@@ -14,8 +13,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "codegen/templates/common/quantised.h"
-#include "codegen/templates/cpu/common/parts.h"
+#include "codegen/templates/cpu/matmul/code_panels.h"
 #include "codegen/templates/cpu/matmul/gemm.h"
 #include "ops/support/error.h"
 
@@ -24,8 +22,6 @@ namespace {
 
 using enum ElementType;
 
-constexpr int64_t panelVectors = 4;
-constexpr int64_t longestBlock = 64;
 constexpr int64_t wordsPerLine = 16;
 constexpr int64_t prefetchedWords = 512;
 /// Inputs this much smaller than their row's largest lose most of their bits to it.
@@ -39,34 +35,6 @@ struct Schedule {
   int64_t vectors;  ///< Of a tile; they divide a panel's
   int64_t panels;   ///< Of a task
 };
-
-struct PackedWeights {
-  int words;  ///< [panel][word of the depth][column]
-  /// [panel][block][column], unless they are the same throughout.
-  int zeros = -1;
-  int scales = -1;
-};
-
-PackedWeights pack(Builder& b, const Stage& stage, const Quantised& weights, int64_t width) {
-  const auto& anchor = std::get<Contract>(stage.anchor);
-  const Expr blocks = ceilDivide(countOf(anchor.k), weights.block);
-  const Expr panel = b.newAxis(ceilDivide(countOf(anchor.n), width));
-  const Expr word = b.newAxis(blocks * (weights.block / weights.perWord()));
-  const Expr block = b.newAxis(blocks), column = b.newAxis(width);
-  const Point top = Point().at(anchor.n, panel * width + column);
-  Expr codes = integerConstant(UInt32, 0);
-  for (int element = 0; element < weights.perWord(); ++element) {
-    const Expr code = top.at(anchor.k, word * weights.perWord() + element).orZero(weights.code);
-    codes = codes | apply(Op::ShiftLeft, {code, element * weights.bits});
-  }
-  const auto tableOf = [&](const Expr& value) {
-    if (value.op() == Op::Constant) return -1;
-    return b.pack(Float32, {panel, block, column},
-                  top.at(anchor.k, block * weights.block).orZero(value));
-  };
-  return {b.pack(UInt32, {panel, word, column}, codes), tableOf(weights.zero),
-          tableOf(weights.scale)};
-}
 
 /// The last code is shifted after all, since it holds the word's sign.
 Expr codeInPlace(const Expr& word, int element, const Quantised& weights) {
@@ -86,18 +54,14 @@ Expr compensationAt(const Expr& position, const Quantised& weights) {
 Program quantisedContract(const Problem& problem, const Schedule& schedule) {
   const Stage& stage = problem.stage;
   const auto& anchor = std::get<Contract>(stage.anchor);
-  Quantised weights = *asQuantised(anchor.right, anchor.k[0]);
-  weights.block = std::min(weights.block, longestBlock);
-  const int64_t lanes = problem.target.vectorBytes / bytesOf(Float32), width = lanes * panelVectors;
-  const int64_t blocks = divideUp(*countOf(anchor.k).integer(), weights.block);
-  const int64_t wordsPerBlock = weights.block / weights.perWord();
-  const int64_t panels = divideUp(*countOf(anchor.n).integer(), width);
-
-  Builder b(stage, fmt::format("contract_{}bit_{}x{}_p{}", weights.bits, schedule.rows,
+  const int64_t lanes = lanesOf(problem.target, Float32);
+  Builder b(stage, fmt::format("contract_{}bit_{}x{}_p{}", asQuantised(anchor.right, anchor.k[0])->bits, schedule.rows,
                                schedule.vectors * lanes, schedule.panels));
-  const PackedWeights packed = pack(b, stage, weights, width);
+  const CodePanels panels(b, problem);
+  const Quantised& weights = panels.weights;
+  const int64_t blocks = panels.blocks;
   const Exprs task =
-      b.tasks({divideUp(panels, schedule.panels), ceilDivide(countOf(anchor.m), schedule.rows)});
+      b.tasks({divideUp(panels.count, schedule.panels), ceilDivide(countOf(anchor.m), schedule.rows)});
   const auto rowAt = [&](const Expr& row) {
     return Point().within(anchor.batch, 0).at(anchor.m, task[1] * schedule.rows + row);
   };
@@ -131,47 +95,28 @@ Program quantisedContract(const Problem& problem, const Schedule& schedule) {
   const Expr &i = tile[0], &j = tile[1];
   const auto multiply = [&](const Expr& panel, const Expr& column) {
     const Expr sums = b.tile(tile, realConstant(Float32, 0));
-    const auto entryOf = [&](int table, const Expr& same, const Expr& block) {
-      return table < 0 ? same : b.load(table, (panel * blocks + block) * width + column);
-    };
     b.loop(blocks, [&](const Expr& block) {
       const Expr partial = b.tile(
-          tile, -entryOf(packed.zeros, weights.zero, block) * b.load(leftSums, i * blocks + block));
-      b.loop(wordsPerBlock, [&](const Expr& word) {
-        const Expr start = ((panel * blocks + block) * wordsPerBlock + word) * width;
-        for (int64_t line = 0; line < width && schedule.rows == 1; line += wordsPerLine)
-          b.prefetch(packed.words, start + prefetchedWords + line);
-        const Expr words = b.keep(b.load(packed.words, start + column));
+          tile, -panels.zeroAt(panel, block, column) * b.load(leftSums, i * blocks + block));
+      b.loop(panels.wordsPerBlock, [&](const Expr& word) {
+        const Expr start = panels.offsetOf(panel, block * panels.wordsPerBlock + word);
+        for (int64_t line = 0; line < panels.width && schedule.rows == 1; line += wordsPerLine)
+          b.prefetch(panels.words, start + prefetchedWords + line);
+        const Expr words = b.keep(b.load(panels.words, start + column));
         const Expr first = (i * blocks + block) * weights.block + word * weights.perWord();
         for (int element = 0; element < weights.perWord(); ++element) {
           b.assign(partial, multiplyAdd(b.load(left, first + element),
                                         codeInPlace(words, element, weights), partial));
         }
       });
-      b.assign(sums, multiplyAdd(partial, entryOf(packed.scales, weights.scale, block), sums));
+      b.assign(sums, multiplyAdd(partial, panels.scaleAt(panel, block, column), sums));
     });
     b.assign(sums, where(swamped, NAN, sums * (1 / magnification)));
-    unlessFinite(b, sums, [&] {
-      b.assign(sums, 0);
-      b.loop(countOf(anchor.k), [&](const Expr& at) {
-        const Expr block = at / weights.block;
-        const Expr word = panel * blocks * wordsPerBlock + at / weights.perWord();
-        const Expr place = cast(at % weights.perWord() * weights.bits, UInt32);
-        const Expr code =
-            apply(Op::ShiftRight, {b.load(packed.words, word * width + column), place}) &
-            ((1 << weights.bits) - 1);
-        const Expr weight = (cast(code, Float32) - entryOf(packed.zeros, weights.zero, block)) *
-                            entryOf(packed.scales, weights.scale, block);
-        b.assign(sums,
-                 multiplyAdd(rowAt(i).within(anchor.k, at).orZero(anchor.left), weight, sums));
-      });
-    });
-    const Point point = rowAt(i).at(anchor.n, panel * width + column);
-    storeOutputs(b, stage, point, b.keep(sums + point(anchor.bias)));
+    panels.store(sums, rowAt(i), panel, column);
   };
   const Expr firstPanel = task[0] * schedule.panels;
-  b.loop(minimum(panels - firstPanel, schedule.panels), [&](const Expr& panel) {
-    b.loop(panelVectors / schedule.vectors, [&](const Expr& part) {
+  b.loop(minimum(panels.count - firstPanel, schedule.panels), [&](const Expr& panel) {
+    b.loop(codePanelVectors / schedule.vectors, [&](const Expr& part) {
       multiply(firstPanel + panel, part * schedule.vectors * lanes + j);
     });
   });
@@ -187,7 +132,8 @@ Candidates quantisedGemm(const Problem& problem) {
       !isPackable(stage, anchor.right) || !staysPacked(anchor.right, anchor.k)) {
     return {};
   }
-  const int64_t width = target.vectorBytes / bytesOf(Float32) * panelVectors;
+  if (Candidates rounded = roundedGemm(problem); !rounded.empty()) return rounded;
+  const int64_t width = codePanelColumns(target);
   const int64_t panels = divideUp(sizeOf(anchor.n, sizes), width);
   // Two vectors of sums for each row, and registers left to unpack in.
   const int64_t rows = std::min<int64_t>(sizeOf(anchor.m, sizes), target.vectorRegisters / 4);
@@ -196,7 +142,7 @@ Candidates quantisedGemm(const Problem& problem) {
   const int64_t cached = target.level2Bytes / 2 / (sizeOf(anchor.k, sizes) * width);
   const int64_t tasks = target.processors == 1 ? 1 : divideUp(target.processors * 2, rowTiles);
   const int64_t each = std::max<int64_t>(std::min(divideUp(panels, tasks), cached), 1);
-  const Schedule schedule{rows, rows == 1 ? panelVectors : 2, each};
+  const Schedule schedule{rows, rows == 1 ? codePanelVectors : 2, each};
   return {[=] { return quantisedContract(problem, schedule); }};
 }
 

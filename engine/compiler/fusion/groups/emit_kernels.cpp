@@ -78,6 +78,7 @@ class Emitter {
     stage_.axes = group_.axes;
     stage_.result = group_.result;
     stage_.numerics = {value.numerics.exact, value.numerics.wide};
+    stage_.numerics.roundsToBytes = value.numerics.roundsToBytes;
     stage_.operandType = byteOperandOf(value).value_or(arithmetic.operandType(graph_, value));
     if (const auto* it = std::get_if<RoutineCall>(&definition)) {
       stage_.anchor = *it;

@@ -37,7 +37,7 @@ int bitsOf(const Contract& contract) {
 }
 
 bool areSiblings(const Value& a, const Value& b) {
-  return a.type == b.type && bitsOf(contractOf(a)) == bitsOf(contractOf(b)) &&
+  return a.type == b.type && a.numerics.roundsToBytes == b.numerics.roundsToBytes && bitsOf(contractOf(a)) == bitsOf(contractOf(b)) &&
          contractOf(a).m == contractOf(b).m && contractOf(a).k == contractOf(b).k;
 }
 
