@@ -96,7 +96,7 @@ int Builder::pack(ElementType type, Exprs axes, Expr body) {
   Exprs numbered = axesOf(extentsOf(axes));
   body = substitute(body, axes, numbered);
   axes = std::move(numbered);
-  program_.buffers.push_back({type, true, Packed{std::move(axes), std::move(body)}});
+  program_.buffers.push_back({type, true, Packed{type, std::move(axes), std::move(body)}});
   return static_cast<int>(program_.buffers.size()) - 1;
 }
 

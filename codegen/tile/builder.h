@@ -53,6 +53,8 @@ class Builder {
   /// A new constant buffer with one dimension per axis, filled with `body` when the model loads.
   /// It is shared between sizes only if this call does not depend on them.
   int pack(ElementType type, Exprs axes, Expr body);
+  /// Makes the elements of such a buffer UInt32s, with the same bytes.
+  void readAsWords(int packed) { program_.buffers.at(packed).type = ElementType::UInt32; }
   int scratch(ElementType type, int64_t elements);
   /// Lets a task load from one of the kernel's outputs, and store to an element of it again unless
   /// it is `storedOnce`.

@@ -169,6 +169,7 @@ struct Statement : std::variant<Assign, Store, ReduceTile, Loop, When, Prefetch,
 /// A constant that the engine computes once, when it loads the model: tabulate(type, axes, body),
 /// with `body` loading from the kernel's constant buffers.
 struct Packed {
+  ElementType type;  ///< The buffer's own, unless the program reads it as words
   Exprs axes;
   Expr body;
 };

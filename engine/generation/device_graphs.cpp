@@ -18,7 +18,11 @@ DeviceGraphs::DeviceGraphs(std::vector<Graph> graphs,
             product(std::span(value.shape).subspan(1)).bounds().high * bytesOf(value.type);
       }
     }
-    const GraphUse use{.compilesAhead = true, .isAlone = true, .plansPerBucket = true};
+    // Tensor cores take 8 tokens or 16 with 4-bit weights, and the first is a fifth faster.
+    const GraphUse use{.compilesAhead = true,
+                       .isAlone = true,
+                       .plansPerBucket = true,
+                       .doublesFrom = device_->target().isGpu() ? 4 : usualDoubling};
     executors_.emplace_back(std::make_shared<CompiledGraph>(std::exchange(graph, {}), service, use),
                             flights_, arena_, service->settings.stepByStep);
   }

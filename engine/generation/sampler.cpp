@@ -55,11 +55,9 @@ class SamplerWriter {
   }
 
   Graph writeChoice() {
-    const Array scores = adjustedLogits(), peaks = largestOf(scores);
-    const Array weights = builder_.map(Float32, scores.shape, [&](const Exprs& i) {
-      return apply(Op::Exp, {(scores(i) - peaks({i[0]})) * real(i[0], Coldness)});
-    });
-    builder_.output(chosenPort, choose(scores, peaks, weights));
+    adjusted_ = adjustedLogits();
+    const Array peaks = largestOf(&SamplerWriter::score);
+    builder_.output(chosenPort, choose(peaks, weightsOf(peaks)));
     return builder_.finish();
   }
 
@@ -77,12 +75,34 @@ class SamplerWriter {
     return cast(logits_({row, token}), Float32);
   }
 
-  Array largestOf(const Array& rows) {
-    return builder_.reduce(Float32, {rows_}, Combiner::Maximum, {vocabulary_},
-                           [&](const Exprs& i, const Exprs& j) { return rows({i[0], j[0]}); });
+  Expr isAdjusted(const Expr& row) const {
+    return (integer(row, SeenCount) > 0) | (integer(row, UnreadRow) >= 0) |
+           (integer(row, MaskRow) >= 0);
+  }
+  Expr score(const Expr& row, const Expr& token) const {
+    return guardedWhere(isAdjusted(row), adjusted_({row, token}), logit(row, token));
   }
 
-  /// With the penalties and the mask.
+  Array largestOf(Expr (SamplerWriter::*term)(const Expr&, const Expr&) const) {
+    return builder_.reduce(
+        Float32, {rows_}, Combiner::Maximum, {vocabulary_},
+        [&](const Exprs& i, const Exprs& j) { return (this->*term)(i[0], j[0]); });
+  }
+
+  /// Of the rows that draw. The others are not written.
+  Array weightsOf(const Array& peaks) {
+    RoutineBuilder r(Float32, {rows_});
+    const Expr row = r.task(0);
+    r.when(integer(row, Draws) > 0, [&] {
+      r.phase(vocabulary_, [&](const Expr& token) {
+        r.write(r.result()[row * vocabulary_ + token],
+                apply(Op::Exp, {(score(row, token) - peaks({row})) * real(row, Coldness)}));
+      });
+    });
+    return builder_.add(Float32, logits_.shape, r.finish());
+  }
+
+  /// With the penalties and the mask, for the rows that have any. The others are not written.
   Array adjustedLogits() {
     RoutineBuilder r(Float32, {rows_});
     const Expr row = r.task(0);
@@ -93,7 +113,9 @@ class SamplerWriter {
                              real(row, Frequency) * cast(generated, Float32) -
                              where(generated > 0, real(row, Presence), 0));
     };
-    r.phase(vocabulary_, [&](const Expr& token) { r.write(at(token), logit(row, token)); });
+    r.when(isAdjusted(row), [&] {
+      r.phase(vocabulary_, [&](const Expr& token) { r.write(at(token), logit(row, token)); });
+    });
 
     const Expr hasUnread = integer(row, UnreadRow) >= 0;
     const Expr unread = sampled_({asIndexBelow(integer(row, UnreadRow), sizes_.rows)});
@@ -118,7 +140,7 @@ class SamplerWriter {
     return builder_.add(Float32, logits_.shape, r.finish());
   }
 
-  Array choose(const Array& scores, const Array& peaks, const Array& weights) {
+  Array choose(const Array& peaks, const Array& weights) {
     RoutineBuilder r(Int32, {rows_});
     const Expr row = r.task(0), peak = peaks({row});
     const Expr floor = r.local(UInt32, 1)[0], found = r.local(UInt32, 1)[0];
@@ -137,7 +159,7 @@ class SamplerWriter {
       });
     };
     const auto reaches = [&](const Expr& token, const Expr& bound) {
-      return orderOf(scores({row, token})) >= bound;
+      return orderOf(score(row, token)) >= bound;
     };
     const auto raiseFloor = [&] {
       r.once([&] { r.write(floor, maximum(floor, minimum(found, orderOf(peak)))); });
@@ -172,8 +194,7 @@ class SamplerWriter {
     });
     r.when(integer(row, Draws) <= 0, [&] {
       r.once([&] {
-        r.write(found,
-                firstWhere(r, [&](const Expr& at) { return equal(scores({row, at}), peak); }));
+        r.write(found, firstWhere(r, [&](const Expr& at) { return equal(score(row, at), peak); }));
       });
     });
     r.once([&] {
@@ -225,7 +246,7 @@ class SamplerWriter {
 
   /// Those of the top tokens, and last that of the chosen one.
   Array logprobsOf(const Array& chosen, const Array& top) {
-    const Array peaks = largestOf(logits_);
+    const Array peaks = largestOf(&SamplerWriter::logit);
     const auto shifted = [&](const Expr& row, const Expr& at) {
       return logit(row, at) - peaks({row});
     };
@@ -242,7 +263,7 @@ class SamplerWriter {
   GraphBuilder builder_;
   Expr rows_;
   int64_t vocabulary_, mostSeen_;
-  Array logits_, sampled_, reals_, integers_, masks_, seen_;
+  Array logits_, sampled_, reals_, integers_, masks_, seen_, adjusted_;
 };
 
 }  // namespace

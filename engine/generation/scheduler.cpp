@@ -1,6 +1,7 @@
 #include "engine/generation/scheduler.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace smalti::internal::engine {
 namespace {
@@ -62,6 +63,8 @@ void Scheduler::cancelAll() {
 
 void Scheduler::finish(TokenEvent event) {
   Sequence& sequence = sequences_.at(event.request);
+  constexpr double weight = 1.0 / 64;
+  typicalOutput_ += (std::ssize(sequence.tokens) - sequence.promptLength - typicalOutput_) * weight;
   pool_.release(sequence.table);
   std::erase(running_, &sequence);
   std::erase(waiting_, &sequence);
@@ -107,6 +110,36 @@ void Scheduler::preemptYoungest() {
   ++totals_.preemptions;
 }
 
+int64_t Scheduler::expectedTokens(const Sequence& sequence) const {
+  const GenerationRequest& request = sequence.request;
+  const bool isKnown = request.stopTokens.empty() &&
+                       sequence.mostLength - sequence.promptLength == request.maxTokens;
+  const int64_t typical = sequence.promptLength + std::llround(typicalOutput_);
+  return std::clamp(isKnown ? sequence.mostLength : typical, sequence.length(),
+                    sequence.mostLength) -
+         sequence.length();
+}
+
+bool Scheduler::hasRoomToGrow(const Sequence& next) const {
+  std::vector<std::pair<int64_t, int64_t>> growth;  // The tokens to come, and those so far
+  int64_t shared = -pool_.pagesUsed();
+  const auto add = [&](const Sequence& it) {
+    growth.emplace_back(expectedTokens(it), it.length());
+    shared += std::ssize(it.table.pages);
+  };
+  for (const Sequence* it : running_) add(*it);
+  add(next);
+  // The peak is at some sequence's end, when those that have more to come are still running.
+  std::ranges::sort(growth, std::greater());
+  const int64_t room = (pool_.pagesTotal() + shared) * limits_.pageTokens;
+  int64_t count = 0, held = 0;
+  for (const auto& [toCome, length] : growth) {
+    held += length + (limits_.pageTokens - 1) / 2;
+    if (++count > 1 && toCome > 0 && held + count * toCome > room) return false;
+  }
+  return true;
+}
+
 void Scheduler::admitWaiting(Batch& batch) {
   while (!waiting_.empty() && std::ssize(running_) < limits_.maxSequences &&
          std::ssize(batch.tokens) < limits_.maxStepTokens) {
@@ -115,7 +148,8 @@ void Scheduler::admitWaiting(Batch& batch) {
     // so that no prefill starts only to be preempted by its own next chunk.
     const int64_t cached =
         pool_.adopt(sequence.table, std::span(sequence.tokens).first(sequence.tokens.size() - 1));
-    if (!pool_.extend(sequence.table, sequence.length())) return pool_.release(sequence.table);
+    if (!hasRoomToGrow(sequence) || !pool_.extend(sequence.table, sequence.length()))
+      return pool_.release(sequence.table);
     waiting_.pop_front();
     running_.push_back(&sequence);
     sequence.scheduled = cached;

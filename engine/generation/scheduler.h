@@ -6,7 +6,8 @@
 // and then fills what is left of its tokens with waiting ones; a prompt that does not fit goes on
 // in the next. When a sequence needs a page and none is free, the youngest is preempted: it loses
 // its pages, returns to the head of the queue, and later computes again what no cached prefix
-// holds.
+// holds. That is wasteful, so a request also waits while the running ones are expected to need its
+// pages.
 //
 // One step may be scheduled before the last is complete, and then names the tokens that it has not
 // seen by their rows. If such a token turns out to stop its sequence, the extra one is dropped.
@@ -66,6 +67,10 @@ class Scheduler {
   /// How many of its tokens could join the batch.
   int64_t readyTokens(const Sequence& sequence, const Batch& batch) const;
   void continueRunning(Batch& batch);
+  /// How many more tokens it is likely to generate.
+  int64_t expectedTokens(const Sequence& sequence) const;
+  /// Whether the pages are likely to last while the running sequences and `next` grow and end.
+  bool hasRoomToGrow(const Sequence& next) const;
   void admitWaiting(Batch& batch);
   void preemptYoungest();
   void append(Sequence& sequence, int64_t count, Batch& batch) const;
@@ -80,6 +85,7 @@ class Scheduler {
   std::vector<TokenEvent> events_;
   GeneratorStatistics totals_;
   uint64_t lastId_ = 0;
+  double typicalOutput_ = 0;  ///< A moving average of the tokens that requests generated
 };
 
 }  // namespace smalti::internal::engine

@@ -18,6 +18,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnx.parser
+from numpy.typing import NDArray
 from onnx import TensorProto, numpy_helper
 
 import smalti
@@ -132,17 +133,47 @@ class Driver:
         times = self.run(sequences, cached - steps, 2 * steps + sequences // 2)[-1]
         return (times[steps + 4] - times[4]) / steps * 1e3
 
-    def error(self, model: Path, sizes: Sizes) -> float:
-        prompt = self.prompt(CHECKED_TOKENS)
+    def likeliest(self, prompt: list[int]) -> dict[int, float]:
+        """The log-probabilities of the likeliest next tokens."""
         self._generator.submit(prompt, GREEDY, max_tokens=1, logprobs=20)
-        tokens, logprobs = zip(*self._generator.wait()[0].top_logprobs, strict=True)
-        empty = np.zeros((1, KV_HEADS, 0, sizes.depth), np.float16)
-        inputs = {f"{it}{n}": empty for n in range(sizes.layers) for it in "kv"}
-        ids = np.array([prompt])
-        inputs |= {"input_ids": ids, "attention_mask": np.ones_like(ids)}
-        logits = expected_logits(model, inputs, 0)[0, -1].astype(np.float64)
-        actual = np.array(logprobs) + np.log(np.exp(logits).sum())
-        return relative_l2(actual, logits[list(tokens)])
+        return dict(self._generator.wait()[0].top_logprobs)
+
+
+def last_logits(model: Path, sizes: Sizes, prompt: list[int]) -> NDArray[np.float64]:
+    empty = np.zeros((1, KV_HEADS, 0, sizes.depth), np.float16)
+    inputs = {f"{it}{n}": empty for n in range(sizes.layers) for it in "kv"}
+    ids = np.array([prompt])
+    inputs |= {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+    return np.asarray(expected_logits(model, inputs, 0)[0, -1], np.float64)
+
+
+def without_rounded_activations(path: Path) -> Path:
+    model = onnx.load(path, load_external_data=False)
+    sources = {
+        it.output[0]: it.input[0] for it in model.graph.node if it.op_type == "QuantizeLinear"
+    }
+    for node in model.graph.node:
+        if node.op_type == "DequantizeLinear" and node.input[0] in sources:
+            node.op_type, node.input[:] = "Identity", [sources[node.input[0]]]
+    onnx.save(model, unrounded := path.with_suffix(".unrounded.onnx"))
+    return unrounded
+
+
+def is_right(
+    model: Path, args: argparse.Namespace, prompt: list[int], likeliest: dict[int, float]
+) -> bool:
+    """A last bit can tip a float8 rounding, so two right engines soon round differently. In fp8,
+    each is therefore compared with the model that rounds no activation."""
+    sizes, tokens = SIZES[args.size], list(likeliest)
+    logits = last_logits(model, sizes, prompt)
+    tolerance = TOLERANCE
+    if args.weights == "fp8":
+        rounded, logits = logits, last_logits(without_rounded_activations(model), sizes, prompt)
+        tolerance = 2 * relative_l2(rounded[tokens], logits[tokens])
+    actual = np.array(list(likeliest.values())) + np.log(np.exp(logits).sum())
+    error = relative_l2(actual, logits[tokens])
+    print(f"error: {error:.1e}, of {tolerance:.1e} allowed")
+    return error <= tolerance
 
 
 def main() -> int:
@@ -184,9 +215,9 @@ def main() -> int:
             requests, prompt, output = map(int, re.split("[x/]", workload))
             seconds = max(it[-1] for it in driver.run(requests, prompt, output))
             print(f"{workload}: {requests * output / seconds:.0f} tokens/s", flush=True)
-        error = driver.error(model, SIZES[args.size])
-    print(f"error: {error:.1e}")
-    return int(not error <= TOLERANCE)
+        checked = driver.prompt(CHECKED_TOKENS)
+        likeliest = driver.likeliest(checked)
+    return int(not is_right(model, args, checked, likeliest))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import pytest
 
 import smalti
 from models import reference
-from tests.apps.python.test_generation import tokens_of
+from tests.apps.python.test_generation import tokens_of, unused_tokens
 from tests.models.test_networks import fetch
 
 TOKENS = 64
@@ -42,7 +42,10 @@ def test_greedy_text_is_onnx_runtimes(name: str) -> None:
     limits = {"context_length": 96, "cache_tokens": 128, "max_step_tokens": 16}
     with smalti.Generator(model, device="cpu", **limits) as generator:
         sampling = smalti.Sampling(temperature=0)
-        requests = [generator.submit(it, sampling, max_tokens=32) for it in prompts]
+        stop = unused_tokens([ours])
+        requests = [
+            generator.submit(it, sampling, max_tokens=32, stop_tokens=stop) for it in prompts
+        ]
         expected = [ours[length : length + 32] for length in range(0, 32, 4)]
         assert tokens_of(generator, *requests) == expected
         assert generator.statistics().preemptions > 0

@@ -10,7 +10,7 @@ import pytest
 import smalti
 from models import exporters, reference, zoo
 from models.benchmark.llama_cpp import onnx_runtimes_logprobs
-from tests.apps.python.test_generation import GREEDY, tokens_of
+from tests.apps.python.test_generation import GREEDY, tokens_of, unused_tokens
 
 pytestmark = pytest.mark.full
 
@@ -51,7 +51,10 @@ def check_greedy_text(folder: Path, prompts: list[list[int]], count: int, **limi
                 text
             ]
         before = generator.statistics()
-        requests = [generator.submit(it, GREEDY, max_tokens=count) for it in prompts]
+        stop = unused_tokens(expected)
+        requests = [
+            generator.submit(it, GREEDY, max_tokens=count, stop_tokens=stop) for it in prompts
+        ]
         assert tokens_of(generator, *requests) == expected
         assert generator.statistics().preemptions > before.preemptions
         assert generator.statistics().prefix_hit_tokens > before.prefix_hit_tokens

@@ -62,8 +62,9 @@ double rootMeanSquare(const Tensor& tensor) {
 Graph modelOf(std::string_view text, int opset) {
   Graph graph =
       importers::OnnxModel::fromText(
-          fmt::format(R"(<ir_version: 10, opset_import: ["": {}, "example": 3]> model {})", opset,
-                      text))
+          fmt::format(
+              R"(<ir_version: 10, opset_import: ["": {}, "com.microsoft": 1, "example": 3]> model {})",
+              opset, text))
           .toGraph();
   std::erase_if(graph.inputs, [&](const Port& port) {
     if (!std::isupper(static_cast<unsigned char>(port.name.front()))) return false;

@@ -12,7 +12,8 @@
 // Beside Int8s on the left, the right operand may instead be unsigned codes that are unpacked in
 // registers. Each four along K must lie a byte apart in one word:
 //
-//   sums(i, j) += left[i * pitch + k] * (words[k / 8 * width + j] >> (k % 4 * 8 + k / 4 % 2 * 4) & 15)
+//   sums(i, j) += left[i * pitch + k] * (words[k / 8 * width + j] >> (k % 4 * 8 + k / 4 % 2 * 4) &
+//   15)
 
 #include "codegen/target/target.h"
 #include "ops/expr/expr.h"

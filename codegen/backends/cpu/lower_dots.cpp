@@ -39,9 +39,11 @@ bool addsInPairs(const ir::Module& module, int bits) {
           (bits == 512 && module.has("avx512bw")));
 }
 
-/// The sums of neighbouring products, at twice the width: of unsigned by signed bytes, or of Int16s.
+/// The sums of neighbouring products, at twice the width: of unsigned by signed bytes, or of
+/// Int16s.
 Value multiplyPairs(ir::Function& f, Value left, Value right) {
-  constexpr std::array ofBytes{"ssse3.pmadd.ub.sw.128", "avx2.pmadd.ub.sw", "avx512.pmaddubs.w.512"};
+  constexpr std::array ofBytes{"ssse3.pmadd.ub.sw.128", "avx2.pmadd.ub.sw",
+                               "avx512.pmaddubs.w.512"};
   constexpr std::array ofShorts{"sse2.pmadd.wd", "avx2.pmadd.wd", "avx512.pmaddw.d.512"};
   const int bits = left.type().bits();
   const char* name = (bits == 8 ? ofBytes : ofShorts)[bits * left.lanes() / 256];

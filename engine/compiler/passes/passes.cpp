@@ -44,7 +44,7 @@ std::vector<std::string> runPasses(Graph& graph, const Arithmetic& arithmetic, R
       {"inlineMaps", inlineMaps},
       {"foldRequantisation", foldRequantisation},
       {"foldSubexpressions", foldSubexpressions},
-      {"keepWeightsPacked", [&](Graph& it) { keepWeightsPacked(it, arithmetic); }},
+      {"keepWeightsPacked", [&](Graph& it) { keepWeightsPacked(it, arithmetic, regime); }},
       // The rest decide how values are stored. They add copies, which simplify would remove, and
       // which the planner turns into stores of the kernel that computes the original.
       {"narrowScales", [&](Graph& it) { narrowScales(it, arithmetic); }},

@@ -131,9 +131,9 @@ void inlineMaps(Graph& graph);
 /// Computes the parts of bodies that depend on constants alone.
 void foldSubexpressions(Graph& graph);
 
-/// Keeps 4-bit weights, and 8-bit ones in blocks, as codes. Where a GPU multiplies them without
-/// 16-bit tensor cores, a kernel unpacks them in each run.
-void keepWeightsPacked(Graph& graph, const Arithmetic& arithmetic);
+/// Keeps 4-bit weights, and 8-bit ones in blocks, as codes. Where a GPU multiplies them by many
+/// rows without 16-bit tensor cores, a kernel unpacks them in each run.
+void keepWeightsPacked(Graph& graph, const Arithmetic& arithmetic, Regime& regime);
 
 /// On a CPU, stores the Float32 scales of such weights as bfloat16s, if that changes none of them.
 void narrowScales(Graph& graph, const Arithmetic& arithmetic);

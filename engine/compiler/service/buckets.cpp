@@ -1,7 +1,6 @@
 #include "engine/compiler/service/buckets.h"
 
 #include <algorithm>
-#include <bit>
 #include <charconv>
 #include <mutex>
 
@@ -17,12 +16,9 @@
 namespace smalti::internal::engine {
 namespace {
 
-int64_t rungFor(int64_t size, const Bounds& bounds) {
-  // Below 16 the best schedule seldom changes, and each rung costs a round of compilation.
-  const int64_t rung = size <= 1    ? 1
-                       : size <= 4  ? 4
-                       : size <= 16 ? 16
-                                    : static_cast<int64_t>(std::bit_ceil<uint64_t>(size));
+int64_t rungFor(int64_t size, const Bounds& bounds, int64_t doublesFrom) {
+  int64_t rung = 1;
+  while (rung < size) rung *= rung < doublesFrom ? 4 : 2;
   return std::min(rung, bounds.high);
 }
 
@@ -39,7 +35,7 @@ Exprs symbolsOf(const Graph& graph) {
   return symbols;
 }
 
-SymbolValues bucketOf(const Exprs& symbols, const SymbolValues& values) {
+SymbolValues bucketOf(const Exprs& symbols, const SymbolValues& values, int64_t doublesFrom) {
   SymbolValues limits;
   for (const Expr& symbol : symbols) {
     const int64_t size = values.at(symbol.name());
@@ -48,7 +44,7 @@ SymbolValues bucketOf(const Exprs& symbols, const SymbolValues& values) {
       invalidInput("dimension \"{}\" is {}, and the model was compiled for {} to {}", symbol.name(),
                    size, bounds.low, bounds.high);
     }
-    limits[symbol.name()] = rungFor(size, bounds);
+    limits[symbol.name()] = rungFor(size, bounds, doublesFrom);
   }
   return limits;
 }
@@ -63,15 +59,16 @@ SymbolValues roomFor(const Exprs& symbols, const SymbolValues& values) {
   return limits;
 }
 
-std::vector<SymbolValues> allBuckets(const Exprs& symbols) {
+std::vector<SymbolValues> allBuckets(const Exprs& symbols, int64_t doublesFrom) {
   std::vector<SymbolValues> buckets(1);
   for (const Expr& symbol : symbols) {
     const Bounds bounds = symbol.bounds();
     if (bounds.high >= Bounds::unbounded) return {};
     std::vector<SymbolValues> extended;
-    for (int64_t size = bounds.low; size <= bounds.high; size = rungFor(size, bounds) + 1) {
+    for (int64_t size = bounds.low; size <= bounds.high;
+         size = rungFor(size, bounds, doublesFrom) + 1) {
       for (const SymbolValues& bucket : buckets) {
-        extended.emplace_back(bucket)[symbol.name()] = rungFor(size, bounds);
+        extended.emplace_back(bucket)[symbol.name()] = rungFor(size, bounds, doublesFrom);
       }
     }
     if (extended.size() > mostBuckets) return {};
@@ -113,13 +110,12 @@ CompiledKernel describeProgram(const FusedModel& model, int kernel, codegen::Pro
   compiled.geometry = codegen::geometryOf(program, target);
   for (const int buffer : compiled.signature.buffers) {
     const codegen::ProgramBuffer& declared = program.buffers[buffer];
-    const int64_t size = bytesOf(declared.type);
     if (const auto* packed = std::get_if<codegen::Packed>(&declared.kind)) {
-      compiled.arguments.push_back({-1, countOf(packed->axes) * size});
+      compiled.arguments.push_back({-1, countOf(packed->axes) * bytesOf(packed->type)});
     } else {
       const codegen::Buffer& bound = source.buffers().at(buffer);
       SMALTI_CHECK(!bound.onChip);
-      compiled.arguments.push_back({bound.value, bound.elements * size});
+      compiled.arguments.push_back({bound.value, bound.elements * bytesOf(declared.type)});
     }
   }
   compiled.program = std::move(program);

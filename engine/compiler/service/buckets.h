@@ -16,14 +16,19 @@ constexpr size_t mostBuckets = 256;
 /// The distinct symbols in the shapes of a graph's inputs.
 Exprs symbolsOf(const Graph& graph);
 
+/// Limits are 1, 4 and so on up to this, and then double. Below it the best schedule seldom
+/// changes, and each limit costs a round of compilation.
+constexpr int64_t usualDoubling = 16;
+
 /// The bucket that serves `values`. No limit is above its symbol's upper bound.
-SymbolValues bucketOf(const Exprs& symbols, const SymbolValues& values);
+SymbolValues bucketOf(const Exprs& symbols, const SymbolValues& values,
+                      int64_t doublesFrom = usualDoubling);
 
 /// The limits of a bucket with room for sizes that grow from `values` for a long time.
 SymbolValues roomFor(const Exprs& symbols, const SymbolValues& values);
 
 /// Every bucket there is, or none if a symbol has no upper bound or there are over `mostBuckets`.
-std::vector<SymbolValues> allBuckets(const Exprs& symbols);
+std::vector<SymbolValues> allBuckets(const Exprs& symbols, int64_t doublesFrom = usualDoubling);
 
 /// One program for one of a model's kernels. CompileService sets its function, and WeightStore its
 /// constants.

@@ -115,7 +115,8 @@ CompiledGraph::CompiledGraph(Graph graph, std::shared_ptr<CompileService> servic
       settings_(service_->settings),
       traits_(std::move(use.traits)),
       steady_(std::move(use.steady)),
-      tunes_(settings_.tune && use.mayTune) {
+      tunes_(settings_.tune && use.mayTune),
+      doublesFrom_(use.doublesFrom) {
   admitConstants(graph, settings_.mostRunBytes);
   admitCompilation(settings_);
   if (!symbolsOf(graph).empty()) source_ = graph;
@@ -127,8 +128,8 @@ CompiledGraph::CompiledGraph(Graph graph, std::shared_ptr<CompileService> servic
   plansPerBucket_ = use.plansPerBucket && onlyGrows(general_.model, symbols_);
   if (!use.compilesAhead && !symbols_.empty()) return;
 
-  auto buckets =
-      mapped(allBuckets(symbols_), [&](const SymbolValues& limits) { return write(limits); });
+  auto buckets = mapped(allBuckets(symbols_, doublesFrom_),
+                        [&](const SymbolValues& limits) { return write(limits); });
   if (buckets.empty() || tunes_ || !use.isAlone) {
     install(std::move(buckets));
     return;
@@ -193,14 +194,14 @@ void CompiledGraph::install(std::vector<Bucket> buckets,
 }
 
 SymbolValues CompiledGraph::plannedSizes(const SymbolValues& sizes) const {
-  if (!traits_.lengthens) return plansPerBucket_ ? bucketOf(symbols_, sizes) : sizes;
+  if (!traits_.lengthens) return plansPerBucket_ ? bucketOf(symbols_, sizes, doublesFrom_) : sizes;
   SymbolValues planned = roomFor(symbols_, sizes);
   for (const auto& [name, limit] : bucketOf(steady_, sizes)) planned[name] = limit;
   return planned;
 }
 
 std::shared_ptr<const Bucket> CompiledGraph::findOrCompile(const SymbolValues& planned) const {
-  const SymbolValues limits = bucketOf(symbols_, planned);
+  const SymbolValues limits = bucketOf(symbols_, planned, doublesFrom_);
   if (buckets_.find(hasLimits(limits)) == nullptr) {
     admitRun(graph(), planned, 0, settings_.mostRunBytes);
     admitCompilation(settings_);

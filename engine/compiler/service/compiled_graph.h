@@ -21,6 +21,7 @@ struct GraphUse {
   bool isAlone = false;
   /// Whether its sizes differ in most runs. Each bucket then has one schedule, for its limits.
   bool plansPerBucket = false;
+  int64_t doublesFrom = usualDoubling;  ///< Of the buckets' limits
 };
 
 /// A graph's code. It is lowered for each regime, and compiled for each bucket, when a run first
@@ -64,6 +65,7 @@ class CompiledGraph final : public GraphCode {
   Exprs steady_;
   bool plansPerBucket_ = false;
   bool tunes_;
+  int64_t doublesFrom_;
 
   /// Guards the rest, which only remembers what can be made again.
   mutable ForkSafeMutex mutex_;

@@ -7,9 +7,6 @@
 namespace smalti::internal::engine {
 namespace {
 
-/// A GPU's GEMV takes up to so many rows, and only if their number is a constant.
-constexpr int64_t mostGemvRows = 4;
-
 bool isLimited(const Declaration& input) {
   return std::ranges::all_of(
       input.shape, [](const Expr& size) { return size.bounds().high < Bounds::unbounded; });
@@ -127,8 +124,7 @@ std::shared_ptr<const Segment> CompiledModel::segmentFor(int position, Operands&
   Specialiser::Request request{.position = position, .limits = &limits};
   if (hasKvCaches_) {
     const std::vector<TensorView> inputs = operands.firstViews(outline_.inputs.size());
-    use.traits.lengthens = pinDecode(limits, outline_.inputs, outline_.states, inputs,
-                                     outline_.device->target().isGpu() ? mostGemvRows : 1);
+    use.traits.lengthens = pinDecode(limits, outline_.inputs, outline_.states, inputs);
   }
   InPlace inPlace;
   request.adapt = [&](Graph& graph) {

@@ -6,7 +6,7 @@
 namespace smalti::internal::engine {
 
 bool pinDecode(importers::Specialisation& specialisation, const importers::Declarations& declared,
-               const StateBindings& bindings, TensorViews inputs, int64_t mostPinnedBatch) {
+               const StateBindings& bindings, TensorViews inputs) {
   enum class Role : uint8_t { Ordinary, OfState, Batch, Growing };
   std::unordered_map<Expr, Role> roles;
   for (const StateBinding& binding : bindings) {
@@ -46,9 +46,8 @@ bool pinDecode(importers::Specialisation& specialisation, const importers::Decla
     Bounds& limit = limits[k];
     // A size outside the caller's limits is left for the graph to refuse.
     if (size != 0 && (size < limit.low || size > limit.high)) return;
-    limit = role == Role::Batch && size > mostPinnedBatch
-                ? Bounds{std::max(limit.low, mostPinnedBatch + 1), limit.high}
-                : Bounds{size, size};
+    limit = role == Role::Batch && size > 1 ? Bounds{std::max<int64_t>(limit.low, 2), limit.high}
+                                            : Bounds{size, size};
   });
   return decodes;
 }

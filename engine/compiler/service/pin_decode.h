@@ -13,9 +13,9 @@ namespace smalti::internal::engine {
 ///   a decode step       one token follows them; that is pinned, and so are the caches' other sizes
 ///   a further prefill   nothing is pinned
 ///
-/// In a decode step a batch over `mostPinnedBatch` stays a symbol. Returns whether the run is one.
+/// In a decode step a batch of several sequences stays a symbol. Returns whether the run is one.
 /// `declared` are the model's inputs, and some state is a KV cache.
 bool pinDecode(importers::Specialisation& specialisation, const importers::Declarations& declared,
-               const StateBindings& bindings, TensorViews inputs, int64_t mostPinnedBatch);
+               const StateBindings& bindings, TensorViews inputs);
 
 }  // namespace smalti::internal::engine

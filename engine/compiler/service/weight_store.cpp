@@ -7,6 +7,7 @@
 
 #include "engine/compiler/cache/archive.h"
 #include "engine/support/digest.h"
+#include "ops/expr/expr_queries.h"
 #include "ops/expr/expr_walk.h"
 #include "ops/reference/interpreter.h"
 #include "ops/support/error.h"
@@ -24,18 +25,22 @@ constexpr int64_t leastBorrowed = 1 << 20;
 
 }  // namespace
 
-intptr_t WeightStore::Source::identity() const {
-  return tensor.data() != nullptr ? reinterpret_cast<intptr_t>(tensor.data()) : value;
+size_t WeightStore::Source::hash() const {
+  constexpr size_t sample = 256;
+  if (tensor.data() == nullptr) return value;
+  return std::hash<std::string_view>()(bytesIn(tensor).substr(0, sample));
 }
 
 bool WeightStore::Source::operator==(const Source& other) const {
-  return identity() == other.identity() && tensor.type() == other.tensor.type() &&
-         tensor.shape() == other.tensor.shape();
+  if (tensor.type() != other.tensor.type() || tensor.shape() != other.tensor.shape()) return false;
+  if (tensor.data() == nullptr || other.tensor.data() == nullptr)
+    return tensor.data() == other.tensor.data() && value == other.value;
+  return tensor.data() == other.tensor.data() || bytesIn(tensor) == bytesIn(other.tensor);
 }
 
 size_t WeightStore::RecipeHash::operator()(const Recipe& recipe) const {
   size_t hash = recipe.body.defined() ? recipe.body.hash() : 0;
-  for (const auto& [id, source] : recipe.sources) hash = hash * 31 + source.identity();
+  for (const auto& [id, source] : recipe.sources) hash = hash * 31 + source.hash();
   return hash;
 }
 
@@ -53,10 +58,16 @@ std::optional<WeightStore::Recipe> WeightStore::recipeOf(const CompiledKernel& k
   const codegen::ProgramBuffer& wanted = kernel.program.buffers[buffer];
   Recipe recipe{wanted.type};
   if (const auto* packed = std::get_if<codegen::Packed>(&wanted.kind)) {
+    recipe.type = packed->type;
     recipe.axes = packed->axes;
-    recipe.body = packed->body;
-    for (const Expr& read : collect(packed->body, Op::Load))
-      recipe.sources[read.id()] = sourceIn(read.id());
+    // Kernels number their buffers differently, so the sources are numbered as they come.
+    std::map<int, int> ids;
+    recipe.body = replaceLoads(packed->body, [&](const Expr& read) {
+      const auto [entry, isNew] = ids.try_emplace(read.id(), ids.size());
+      if (isNew) recipe.sources[entry->second] = sourceIn(read.id());
+      const Exprs indices(read.indices().begin(), read.indices().end());
+      return load(entry->second, read.type(), indices, read.mask());
+    });
   } else if (buffers.at(buffer).constant) {
     recipe.sources[0] = sourceIn(buffer);
   } else {
@@ -86,7 +97,8 @@ bool WeightStore::repeatsSource(const Recipe& recipe) const {
   };
   // The first slice rules out nearly all the others cheaply.
   return source.bytes() == recipe.bytes &&
-         startsSource({recipe.axes.begin() + 1, recipe.axes.end()}, substitute(recipe.body, {recipe.axes[0]}, {0})) &&
+         startsSource({recipe.axes.begin() + 1, recipe.axes.end()},
+                      substitute(recipe.body, {recipe.axes[0]}, {0})) &&
          startsSource(recipe.axes, recipe.body);
 }
 

@@ -27,12 +27,12 @@ class WeightStore {
   static int64_t bytesOf(const Bucket& bucket);
 
  private:
-  /// Graphs number their values differently, but their constants lie at the same addresses.
+  /// Known by its elements, since each graph numbers its values and folds its constants itself.
   struct Source {
-    Tensor tensor;  ///< Held, so that no other takes its address
+    Tensor tensor;
     ValueId value;  ///< Tells apart those that have no elements any more
 
-    intptr_t identity() const;
+    size_t hash() const;
     bool operator==(const Source& other) const;
   };
   /// How one constant buffer is made.

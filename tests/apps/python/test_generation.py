@@ -1,5 +1,6 @@
 """smalti.Generator, on a small random decoder, beside ONNX Runtime."""
 
+import itertools
 import os
 import signal
 import threading
@@ -76,15 +77,25 @@ def tokens_of(generator: smalti.Generator, *requests: int) -> list[list[int | No
     return [[event.token for event in events] for events in events_of(generator, *requests)]
 
 
+def unused_tokens(texts: list[list[int]]) -> list[int]:
+    """With a stop token, a generator does not know a request's length, and so may preempt it."""
+    used = {token for text in texts for token in text}
+    return [next(it for it in itertools.count() if it not in used)]
+
+
 @pytest.mark.parametrize("step_tokens", [7, 100])
 def test_64_requests_get_onnx_runtimes_tokens(model: Path, step_tokens: int) -> None:
     generator = load(model, max_step_tokens=step_tokens)
     random = np.random.default_rng(1)
     starts = random.integers(VOCABULARY, size=(3, 9))
     prompts = [[*starts[i % 3], *random.integers(VOCABULARY, size=i % 20)] for i in range(64)]
-    requests = [generator.submit(np.array(it), GREEDY, max_tokens=30) for it in prompts]
     peer = reference.open_session(model)
-    assert tokens_of(generator, *requests) == [reference.greedy(peer, it, 30) for it in prompts]
+    expected = [reference.greedy(peer, it, 30) for it in prompts]
+    requests = [
+        generator.submit(np.array(it), GREEDY, max_tokens=30, stop_tokens=unused_tokens([text]))
+        for it, text in zip(prompts, expected, strict=True)
+    ]
+    assert tokens_of(generator, *requests) == expected
     totals = generator.statistics()
     assert totals.preemptions > 0
     assert totals.prefix_hit_tokens > 0

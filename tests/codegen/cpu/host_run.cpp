@@ -56,7 +56,7 @@ HostRun::HostRun(const Program& program, const Target& target, std::vector<Tenso
     const ProgramBuffer& buffer = program.buffers[position];
     if (const auto* packed = std::get_if<Packed>(&buffer.kind)) {
       buffers_[position] =
-          tabulate(buffer.type, packed->axes, packed->body, [&](int id) { return buffers_[id]; });
+          tabulate(packed->type, packed->axes, packed->body, [&](int id) { return buffers_[id]; });
     }
     arguments_.push_back(buffers_[position]);
   }

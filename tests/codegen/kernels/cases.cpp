@@ -640,6 +640,10 @@ const std::vector<Case>& smallCases() {
 }
 
 const std::vector<Case>& largeCases() {
+  constexpr const char* fourBits = R"(
+      (float16[n,1024] x, uint8[2048,32,16] Codes, float16[65536] Scale) => (float16[] y) {
+        y = com.microsoft.MatMulNBits<K = 1024, N = 2048, block_size = 32>(x, Codes, Scale)
+      })";
   static const std::vector<Case> cases = {
       {"matmul",
        "(float16[4096,4096] a, float16[4096,4096] b) => (float16[] y) { y = MatMul(a, b) }"},
@@ -654,6 +658,8 @@ const std::vector<Case>& largeCases() {
       {"int8", quantisedCases().front().model},
       {"float8", quantisedCases().back().model},
       {"float8_deep", quantisedDense("8192", 3072, 768, "f0", "f0")},
+      {"four_bits_few_rows", fourBits, {{{"n", 8}}}},
+      {"four_bits", fourBits, {{{"n", 4096}}}},
       {"unaligned_results",
        "(float16[4096,1024] a, float16[1024,1001] W) => (float16[] y) { y = MatMul(a, W) }"},
       {"halo_conv", innerConv("8", "128,128", 32, 32, "32,3,3", same)},

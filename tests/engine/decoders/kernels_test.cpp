@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "engine/compiler/fusion/lower_graph.h"
+#include "engine/compiler/service/buckets.h"
 #include "engine/devices/cpu/cpu_device.h"
 #include "ops/reference/interpreter.h"
 #include "ops/support/error.h"
@@ -65,21 +66,38 @@ TEST(Gemv, RowsTooLongToStageAreReadInPlace) {
   }
 }
 
-void checkStaysPacked(const Graph& graph, int bits, bool few = true) {
+TEST(Gemv, TakesOneRowOfADynamicBatchWithTheSumsOfAFoldedNorm) {
+  const Graph graph = modelOf(R"(
+      (float[n,24] x, float[24,520] First, float[520] Scale, float[520] Shift, float[520,264] Up,
+       float[264,520] Down) => (float[] y) {
+        h = MatMul(x, First)  normed = LayerNormalization(h, Scale, Shift)
+        u = MatMul(normed, Up)  r = Relu(u)  d = MatMul(r, Down)  y = Add(d, normed)
+      })");
+  EXPECT_THAT(check(graph, machines()[1], {{"n", 1}}),
+              testing::AllOf(HasSubstr("gemv"), testing::Not(HasSubstr("reduce"))));
+  EXPECT_THAT(check(graph, machines()[1], {{"n", 2}}), testing::Not(HasSubstr("gemv")));
+}
+
+void checkStaysPacked(const Graph& graph, int bits, int64_t rows = 1) {
   for (const Machine& machine : machines()) {
+    const bool isHalf = machine.precision != ElementType::Float32;
     const std::string expected = !isGpu(machine) ? fmt::format("contract_{}bit", bits)
-                                 : few           ? "gemv"
-                                                 : "pointwise";
-    EXPECT_THAT(check(graph, machine, {{"n", 11}}), HasSubstr(expected)) << machine.name;
+                                 : isHalf && !engine::symbolsOf(graph).empty() ? "quantised_matmul"
+                                 : rows <= 16                                  ? "gemv"
+                                                                               : "pointwise";
+    EXPECT_THAT(check(graph, machine, {{"n", rows}}), HasSubstr(expected)) << machine.name;
   }
 }
 
 TEST(PackedWeights, MatMulNBits) {
-  for (const auto& [bits, rows] : {std::pair(4, "1"), {8, "2"}, {4, "n"}}) {
+  for (const auto& [bits, rows] : {std::pair(4, "1"), {8, "2"}, {4, "n"}, {8, "n"}}) {
     ModelText text;
     text.line("y = Relu(" + text.product("x", 200, 45, bits) + ")");
-    checkStaysPacked(text.finish(fmt::format("(float[{},200] x) => (float[] y)", rows)).toGraph(),
-                     bits, *rows != 'n');
+    const Graph graph =
+        text.finish(fmt::format("(float[{},200] x) => (float[] y)", rows)).toGraph();
+    for (const int64_t n : {1, 11, 17}) {
+      if (n == 1 || *rows == 'n') checkStaysPacked(graph, bits, n);
+    }
   }
 }
 
@@ -132,9 +150,9 @@ TEST(PackedWeights, ScalesAreNarrowedOnlyIfThatLosesNothing) {
   for (const ElementType origin : {ElementType::BFloat16, ElementType::Float32}) {
     ModelText text;
     const std::string codes = text.codes("uint8", {40, 4, 16});
-    text.line(fmt::format(
-        "y = com.microsoft.MatMulNBits<K = 128, N = 40, block_size = 32>(x, {}, {})", codes,
-        text.floats({40, 4}, 0, 0.05)));
+    text.line(
+        fmt::format("y = com.microsoft.MatMulNBits<K = 128, N = 40, block_size = 32>(x, {}, {})",
+                    codes, text.floats({40, 4}, 0, 0.05)));
     Graph graph = text.finish("(float[3,128] x) => (float[] y)").toGraph();
     const auto holdsScales = [](const Value& value) {
       return std::holds_alternative<Constant>(value.definition) && value.shape == Shape{40, 4} &&

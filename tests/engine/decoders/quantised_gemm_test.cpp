@@ -73,18 +73,18 @@ std::string productOf(ModelText& text, const Weights& it) {
                   it.k, it.n, it.bits, it.block, operands));
 }
 
-Graph graphOf(const ModelText& text, const Weights& it) {
+Graph graphOf(const ModelText& text, const Weights& it, std::string_view rows = "n") {
   return text
-      .finish(fmt::format("({0}[n,{1}] x) => ({0}[] y)",
-                          it.type == Float32 ? "float" : nameOf(it.type), it.k))
+      .finish(fmt::format("({0}[{2},{1}] x) => ({0}[] y)",
+                          it.type == Float32 ? "float" : nameOf(it.type), it.k, rows))
       .toGraph();
 }
 
-Graph layerOf(const Weights& it) {
+Graph layerOf(const Weights& it, std::string_view rows = "n") {
   ModelText text;
   const std::string product = productOf(text, it);
   text.line(fmt::format("y = Add({}, {})", product, text.floats({it.n}, 0, 1, it.type)));
-  return graphOf(text, it);
+  return graphOf(text, it, rows);
 }
 
 TEST_P(QuantisedGemm, EveryScheduleWithPartialTiles) {
@@ -101,6 +101,8 @@ TEST_P(QuantisedGemm, EveryFormat) {
                             {256, 48, 4, 128, BFloat16},
                             {128, 48, 8, 32, BFloat16}}) {
     check(layerOf(it), 9, 1, it.type);
+    check(layerOf(it, "1"), 1, 1, it.type, "gemv_[0-9a-z_]+ ?");
+    check(layerOf(it), 6, 1, Float32, ".*(gemv|quantised_matmul).*");
   }
 }
 

@@ -380,7 +380,7 @@ std::set<const std::byte*> largeConstantsOf(const Planned& planned) {
   std::set<const std::byte*> found;
   for (const CompiledKernel& kernel : planned.bucket->kernels) {
     for (const KernelCode::Argument& argument : kernel.arguments) {
-      if (argument.constant && argument.bytes.bounds().low >= hidden * 128)
+      if (argument.constant && argument.bytes.bounds().low >= hidden * 160)
         found.insert(argument.constant.get());
     }
   }
@@ -388,10 +388,11 @@ std::set<const std::byte*> largeConstantsOf(const Planned& planned) {
 }
 
 TEST(Steps, OfEveryLargerBatchShareAGraphAndItsWeights) {
-  for (const Spelling spelling : {Spelling::Optimum, Spelling::GroupQueryAttention}) {
-    const importers::OnnxModel source = layerOf(spelling, 0);
+  for (const auto& [spelling, bits] :
+       {std::pair(Spelling::Optimum, 0), {Spelling::GroupQueryAttention, 4}}) {
+    const importers::OnnxModel source = layerOf(spelling, bits);
     for (const Machine& machine : machines()) {
-      if (machine.name == "sm80_fp32") continue;
+      if (machine.name.ends_with("fp32")) continue;
       Conversation conversation(source, machine, 1);
       const auto stepOf = [&](int64_t batch) {
         conversation.startAgain(batch, 3);
@@ -405,12 +406,9 @@ TEST(Steps, OfEveryLargerBatchShareAGraphAndItsWeights) {
       EXPECT_EQ(larger.graph, first.graph);
       EXPECT_THAT(largeConstantsOf(first), testing::SizeIs(testing::Ge(4)));
       EXPECT_EQ(largeConstantsOf(larger), largeConstantsOf(first));
-      if (machine.device->target().isGpu()) {
-        EXPECT_THAT(templatesOf(stepOf(4)), testing::HasSubstr("gemv"));
-      } else {
-        EXPECT_EQ(stepOf(2).graph, first.graph);
-        EXPECT_EQ(largeConstantsOf(stepOf(1)), largeConstantsOf(first));
-      }
+      EXPECT_EQ(stepOf(2).graph, first.graph);
+      EXPECT_EQ(largeConstantsOf(stepOf(1)), largeConstantsOf(first));
+      EXPECT_EQ(largeConstantsOf(conversation.say(530)), largeConstantsOf(first));
     }
   }
 }

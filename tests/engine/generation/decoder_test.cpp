@@ -226,10 +226,11 @@ void check(const Design& design, const Machine& machine, const GeneratorOptions&
   std::map<RequestId, Tokens> texts;
   std::map<RequestId, std::vector<TokenEvent>> events;
   const auto generate = [&](const std::vector<Tokens>& prompts, int64_t most) {
-    // Masked ones wait at their last token, so all of them start to decode together.
+    // Masked ones wait at their last token, so all of them start to decode together. Their stop
+    // token is masked, but keeps the scheduler from planning for their lengths.
     for (const Tokens& prompt : prompts)
-      texts[loop.submit({prompt, {.seed = texts.size()}, most, {}, 2, true})] = prompt;
-    const std::vector<uint32_t> all(3, ~0U);
+      texts[loop.submit({prompt, {.seed = texts.size()}, most, {0}, 2, true})] = prompt;
+    const std::vector<uint32_t> all{~1U, ~0U, ~0U};
     for (const auto& [id, text] : texts) loop.setMask(id, all);
     const RequestId unmasked = loop.submit({{9}, {.seed = 9}, most, {}, 2});
     texts[unmasked] = {9};
@@ -325,7 +326,7 @@ TEST(PagedDecoder, TheExpertsOfALongStepAreGroupedGemms) {
       });
     };
     EXPECT_EQ(groupedAt(1), 0);
-    EXPECT_EQ(groupedAt(16), 2 * layers);
+    EXPECT_EQ(groupedAt(16), 2 * (layers - 1));  // The last layer's are in the head
   }
 }
 

@@ -115,6 +115,28 @@ TEST(Scheduler, ComputesOnlyWhatFollowsACachedPrefix) {
   }
 }
 
+/// Of running three requests, of which the pages hold two to their ends.
+int64_t preemptionsOfThree(Scheduler& scheduler, const Tokens& stopTokens) {
+  const int64_t before = scheduler.statistics().preemptions;
+  for (const int32_t token : {2, 3, 4})
+    scheduler.add({.prompt = {token}, .maxTokens = 13, .stopTokens = stopTokens});
+  step(scheduler);
+  EXPECT_GE(scheduler.statistics().running, 2);
+  while (!step(scheduler).empty()) continue;
+  return scheduler.statistics().preemptions - before;
+}
+
+TEST(Scheduler, AdmitsNoRequestThatItExpectsToPreempt) {
+  GeneratorOptions limits = small;
+  limits.prefixCaching = false;
+  Scheduler scheduler(limits);
+  EXPECT_EQ(preemptionsOfThree(scheduler, {}), 0);
+  // It has yet to learn that these never stop early.
+  EXPECT_GT(preemptionsOfThree(scheduler, {9}), 0);
+  for (int round = 0; round < 100; ++round) preemptionsOfThree(scheduler, {9});
+  EXPECT_EQ(preemptionsOfThree(scheduler, {9}), 0);
+}
+
 TEST(Scheduler, AMaskedRequestWaitsAloneForEachMask) {
   Scheduler scheduler(small);
   const RequestId masked = scheduler.add({.prompt = {7, 8, 9}, .masked = true});

@@ -55,13 +55,14 @@ Program quantisedContract(const Problem& problem, const Schedule& schedule) {
   const Stage& stage = problem.stage;
   const auto& anchor = std::get<Contract>(stage.anchor);
   const int64_t lanes = lanesOf(problem.target, Float32);
-  Builder b(stage, fmt::format("contract_{}bit_{}x{}_p{}", asQuantised(anchor.right, anchor.k[0])->bits, schedule.rows,
-                               schedule.vectors * lanes, schedule.panels));
+  Builder b(stage,
+            fmt::format("contract_{}bit_{}x{}_p{}", asQuantised(anchor.right, anchor.k[0])->bits,
+                        schedule.rows, schedule.vectors * lanes, schedule.panels));
   const CodePanels panels(b, problem);
   const Quantised& weights = panels.weights;
   const int64_t blocks = panels.blocks;
-  const Exprs task =
-      b.tasks({divideUp(panels.count, schedule.panels), ceilDivide(countOf(anchor.m), schedule.rows)});
+  const Exprs task = b.tasks(
+      {divideUp(panels.count, schedule.panels), ceilDivide(countOf(anchor.m), schedule.rows)});
   const auto rowAt = [&](const Expr& row) {
     return Point().within(anchor.batch, 0).at(anchor.m, task[1] * schedule.rows + row);
   };
@@ -96,8 +97,8 @@ Program quantisedContract(const Problem& problem, const Schedule& schedule) {
   const auto multiply = [&](const Expr& panel, const Expr& column) {
     const Expr sums = b.tile(tile, realConstant(Float32, 0));
     b.loop(blocks, [&](const Expr& block) {
-      const Expr partial = b.tile(
-          tile, -panels.zeroAt(panel, block, column) * b.load(leftSums, i * blocks + block));
+      const Expr partial =
+          b.tile(tile, -panels.zeroAt(panel, block, column) * b.load(leftSums, i * blocks + block));
       b.loop(panels.wordsPerBlock, [&](const Expr& word) {
         const Expr start = panels.offsetOf(panel, block * panels.wordsPerBlock + word);
         for (int64_t line = 0; line < panels.width && schedule.rows == 1; line += wordsPerLine)

@@ -85,8 +85,8 @@ Program roundedContract(const Problem& problem, const Schedule& schedule, int bi
   const CodePanels panels(b, problem);
   const Quantised& weights = panels.weights;
   const int64_t taskRows = schedule.rowTiles * schedule.rows, parts = panels.width / columns;
-  const Exprs task = b.tasks(
-      {divideUp(panels.count, schedule.panels), ceilDivide(countOf(anchor.m), taskRows)});
+  const Exprs task =
+      b.tasks({divideUp(panels.count, schedule.panels), ceilDivide(countOf(anchor.m), taskRows)});
   const Share ownPanels(panels.count, schedule.panels, task[0]);
   const Share ownRows(countOf(anchor.m), taskRows, task[1]);
   const Expr rowTiles = schedule.rowTiles == 1 ? 1 : ceilDivide(ownRows.count, schedule.rows);

@@ -29,16 +29,6 @@ bool hasWeights(const Stage& stage, const Gemm& gemm) {
          fixed(weightBatchOf(gemm));
 }
 
-bool isShuffled(const Problem& problem, const Gemm& gemm) {
-  const auto layout = accumulatorLayoutOf(problem.target, problem.stage.operandType);
-  return hasWeights(problem.stage, gemm) && layout && layout->run == 2;
-}
-
-/// Multiply-adds take their weights by depth, so that a thread's columns are neighbours.
-bool isPackedByDepth(const Problem& problem, const Gemm& gemm) {
-  return hasWeights(problem.stage, gemm) && !usesMma(problem.target, problem.stage.operandType);
-}
-
 /// Whether a load's neighbours in memory lie along the last of `axes`.
 bool runsAlong(const Expr& element, const Exprs& axes) {
   const Exprs moving = varying(axes);
@@ -75,6 +65,39 @@ Expr copiedLoadOf(const Stage& stage, const Gemm& gemm) {
 
 Expr interleaved(const Expr& place) {
   return place / 32 * 32 + place / 2 % 4 * 8 + place / 8 % 4 * 2 + place % 2;
+}
+
+Packing packingOf(const Problem& problem, const Gemm& gemm) {
+  const ElementType type = problem.stage.operandType;
+  const int64_t tileK = tileKOf(problem, gemm);
+  if (!hasWeights(problem.stage, gemm)) return {tileK};
+  // Multiply-adds take their weights by depth, so that a thread's columns are neighbours.
+  if (!usesMma(problem.target, type))
+    return {.tileK = tileK, .placeGroup = bufferAlignment / bytesOf(type), .byDepth = true};
+  const auto layout = accumulatorLayoutOf(problem.target, type);
+  if (!layout || layout->run != 2) return {tileK};
+  return {.tileK = tileK, .placeGroup = interleavedColumns, .shuffled = true};
+}
+
+Expr Packing::placesOf(const Gemm& gemm) const {
+  return ceilDivide(countOf(gemm.n), placeGroup) * placeGroup;
+}
+
+View Packing::pack(Builder& b, const Gemm& gemm, const Expr& weights, ElementType type) const {
+  const Expr chunks = ceilDivide(countOf(gemm.k), tileK), steps = countOf(gemm.taps) * chunks;
+  const Exprs batch = weightBatchOf(gemm);
+  Exprs axes = b.newAxes({countOf(batch), steps, placesOf(gemm), tileK});
+  const Point point = Point()
+                          .within(batch, axes[0])
+                          .within(gemm.taps, axes[1] / chunks)
+                          .at(gemm.n, columnAt(axes[2]))
+                          .at(gemm.k, axes[1] % chunks * tileK + axes[3]);
+  if (byDepth) std::swap(axes[2], axes[3]);
+  const Expr &rows = axes[2].extent(), &columns = axes[3].extent();
+  return {b.pack(type, axes, point.orZero(weights)),
+          0,
+          {countOf(batch) * steps, rows, columns},
+          {rows * columns, columns, 1}};
 }
 
 ElementType weightTypeOf(const Stage& stage, const Expr& weights) {
@@ -146,6 +169,7 @@ GemmBand::GemmBand(Builder& b, const Problem& problem, const Gemm& gemm, Expr ma
       problem_(problem),
       stage_(problem.stage),
       gemm_(gemm),
+      packing_(packingOf(problem, gemm)),
       matrix_(std::move(matrix)),
       firstRow_(std::move(firstRow)),
       i_(std::move(i)),
@@ -154,20 +178,14 @@ GemmBand::GemmBand(Builder& b, const Problem& problem, const Gemm& gemm, Expr ma
       copiedLoad_(copiedLoadOf(stage_, gemm)) {}
 
 Expr GemmBand::placesOf(const Problem& problem, const Gemm& gemm) {
-  const int64_t group = isShuffled(problem, gemm) ? interleavedColumns
-                        : isPackedByDepth(problem, gemm)
-                            ? bufferAlignment / bytesOf(problem.stage.operandType)
-                            : 1;
-  return ceilDivide(countOf(gemm.n), group) * group;
+  return packingOf(problem, gemm).placesOf(gemm);
 }
 
 Expr GemmBand::stepsOf(const Problem& problem, const Gemm& gemm) {
   return countOf(gemm.taps) * chunksOf(problem, gemm);
 }
 
-Expr GemmBand::columnAt(const Expr& place) const {
-  return isShuffled(problem_, gemm_) ? interleaved(place) : place;
-}
+Expr GemmBand::columnAt(const Expr& place) const { return packing_.columnAt(place); }
 
 Point GemmBand::atColumn(const Expr& place) const {
   return Point().within(gemm_.batch, matrix_).at(gemm_.n, columnAt(place));
@@ -190,26 +208,6 @@ Point GemmBand::tapAt(const Expr& position) const {
 }
 
 Expr GemmBand::firstKAt(const Expr& position) const { return position % chunks_ * k_.extent(); }
-
-/// As [matrix and step][place][depth], so that every tile is one run of memory, unless by depth.
-View GemmBand::packWeights(const Expr& weights, ElementType type) {
-  const Expr steps = stepsOf(problem_, gemm_);
-  const Expr places = placesOf(problem_, gemm_);
-  const Expr& depth = k_.extent();
-  const Exprs batch = weightBatchOf(gemm_);
-  Exprs axes = b_.newAxes({countOf(batch), steps, places, depth});
-  const Point point = Point()
-                          .within(batch, axes[0])
-                          .within(gemm_.taps, axes[1] / chunks_)
-                          .at(gemm_.n, columnAt(axes[2]))
-                          .at(gemm_.k, firstKAt(axes[1]) + axes[3]);
-  if (isPackedByDepth(problem_, gemm_)) std::swap(axes[2], axes[3]);
-  const Expr &rows = axes[2].extent(), &columns = axes[3].extent();
-  return {b_.pack(type, axes, point.orZero(weights)),
-          0,
-          {countOf(batch) * steps, rows, columns},
-          {rows * columns, columns, 1}};
-}
 
 void GemmBand::pipelineOperands(const Expr& step, const Expr& position, const Expr& firstPlace,
                                 const Expr& j, int stages) {
@@ -246,8 +244,8 @@ void GemmBand::pipelineOperands(const Expr& step, const Expr& position, const Ex
     const auto packed = [&](const Expr& weights) {
       const ElementType type =
           split == Split::None ? weightTypeOf(stage_, weights) : formatOf(split).type;
-      const View view = weights_.emplace_back(packWeights(weights, type));
-      return isPackedByDepth(problem_, gemm_)
+      const View view = weights_.emplace_back(packing_.pack(b_, gemm_, weights, type));
+      return packing_.byDepth
                  ? b_.pipeline(type, k_, j, step, stages, Box{view, {slab, 0, firstPlace}, 1})
                  : b_.pipeline(type, j, k_, step, stages, Box{view, {slab, firstPlace, 0}, 1});
     };

@@ -16,6 +16,21 @@ constexpr int64_t interleavedColumns = 32;
 /// The type in which a matmul's weights are packed.
 ElementType weightTypeOf(const Stage& stage, const Expr& weights);
 
+/// The order of a matmul's packed weights. It depends on no run-time size and no tiling.
+struct Packing {
+  int64_t tileK;
+  int64_t placeGroup = 1;  ///< The columns are padded to a multiple of this
+  bool shuffled = false;   ///< Whether they are interleaved
+  bool byDepth = false;
+
+  Expr placesOf(const Gemm& gemm) const;
+  Expr columnAt(const Expr& place) const { return shuffled ? interleaved(place) : place; }
+  /// As [matrix and step][place][depth], so that every tile is one run of memory, unless by depth.
+  View pack(Builder& b, const Gemm& gemm, const Expr& weights, ElementType type) const;
+};
+
+Packing packingOf(const Problem& problem, const Gemm& gemm);
+
 /// The stages of the left operand that last as long as `stages` of the right.
 inline int leftStagesOf(int stages, int64_t slides) {
   return static_cast<int>(divideUp(stages - 1, slides)) + 1;
@@ -73,12 +88,12 @@ class GemmBand {
   Expr packedStepAt(const Expr& position) const;
   Point tapAt(const Expr& position) const;
   Expr firstKAt(const Expr& position) const;
-  View packWeights(const Expr& weights, ElementType type);
 
   Builder& b_;
   const Problem& problem_;
   const Stage& stage_;
   const Gemm& gemm_;
+  Packing packing_;
   Expr matrix_, firstRow_, i_, k_;
   Expr chunks_;  ///< The steps of one tap
   Expr copiedLoad_;

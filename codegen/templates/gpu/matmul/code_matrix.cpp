@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "codegen/tile/packed_codes.h"
-
 namespace smalti::internal::codegen {
 namespace {
 
@@ -47,13 +45,30 @@ Expr shiftOf(const Expr& element, int bits) {
   return cast(element / 2 * bits + element % 2 * 16, UInt32);
 }
 
+AccumulatorLayout layoutFor(const Problem& problem, const Quantised& weights,
+                            CodeMatrix::Reader reader) {
+  const ElementType type = problem.stage.operandType;
+  const auto layout = accumulatorLayoutOf(problem.target, type);
+  const bool suits = layout && bytesOf(type) == 2 &&
+                     (reader == CodeMatrix::Reader::Mma ||
+                      weights.block % (int64_t{layout->threads} * weights.perWord()) == 0);
+  return suits ? *layout : AccumulatorLayout{1, 2};
+}
+
+/// Within each chunk, runs that were `rows` by `columns` become `columns` by `rows`.
+Expr transposed(const Expr& index, int64_t run, int64_t rows, int64_t columns) {
+  const Expr own = index / run % (rows * columns);
+  return index / CodeMatrix::chunkK * CodeMatrix::chunkK +
+         (own % columns * rows + own / columns) * run + index % run;
+}
+
 }  // namespace
 
-CodeMatrix::CodeMatrix(const Problem& problem, const Expr& weights)
+CodeMatrix::CodeMatrix(const Problem& problem, const Expr& weights, Reader reader)
     : stage_(problem.stage),
       contract_(std::get<Contract>(stage_.anchor)),
       weights_(asQuantised(weights, contract_.k[0]).value()),
-      layout_(accumulatorLayoutOf(problem.target, stage_.operandType).value()),
+      layout_(layoutFor(problem, weights_, reader)),
       blocks_(divideUp(stepK, weights_.block)),
       scales_(tableOf(weights_.scale, isHeldBy(stage_.operandType, stage_, weights_.scale),
                       groupFeatures * stepK / weights_.perWord())),
@@ -107,19 +122,41 @@ Expr CodeMatrix::packedWord(const Expr& step, const Expr& group, const Expr& wor
   return packed;
 }
 
+Expr CodeMatrix::places() const {
+  return ceilDivide(countOf(contract_.n), groupFeatures) * groupFeatures;
+}
+
+int CodeMatrix::pack(Builder& b) const {
+  const Exprs axes =
+      b.newAxes({ceilDivide(countOf(contract_.k), stepK), places() / groupFeatures, groupWords()});
+  return b.pack(UInt32, axes, packedWord(axes[0], axes[1], axes[2]));
+}
+
 Expr CodeMatrix::pipeline(Builder& b, const Expr& firstPlace, const Expr& f, const Expr& step,
                           const Expr& position, int stages) const {
-  const Expr steps = ceilDivide(countOf(contract_.k), stepK);
-  const Expr groups = ceilDivide(countOf(contract_.n), groupFeatures);
-  const Exprs axes = b.newAxes({steps, groups, groupWords()});
+  const Expr groups = places() / groupFeatures;
   const int64_t groupRows = groupWords() / rowWords;
-  const View view{b.pack(UInt32, axes, packedWord(axes[0], axes[1], axes[2])),
+  const View view{pack(b),
                   0,
-                  {steps, groups * groupRows, rowWords},
+                  {ceilDivide(countOf(contract_.k), stepK), groups * groupRows, rowWords},
                   {groups * groupWords(), rowWords, 1}};
   return b.pipeline(UInt32, b.newAxis(stageBytes(lengthOf(f)) / 4 / rowWords), b.newAxis(rowWords),
                     step, stages,
                     Box{view, {position, firstPlace / groupFeatures * groupRows, 0}, 1});
+}
+
+Expr CodeMatrix::entryAt(const Expr& place, const Expr& k) const {
+  return featureAt(place % groupFeatures) * blocks_ + k / (stepK / blocks_);
+}
+
+Expr CodeMatrix::wordOf(const Table& table, const Expr& entry) {
+  return table.first + entry / (4 / bytesOf(table.type));
+}
+
+Expr CodeMatrix::valueIn(const Table& table, const Expr& word, const Expr& entry) {
+  if (table.words == 0) return table.entry;
+  return cast(floatIn(word, entry % (4 / bytesOf(table.type)), table.type),
+              table.type == BFloat16 ? BFloat16 : Float32);
 }
 
 Expr CodeMatrix::weightIn(const Expr& tile, const Expr& f, int64_t chunk, const Expr& k) const {
@@ -128,12 +165,9 @@ Expr CodeMatrix::weightIn(const Expr& tile, const Expr& f, int64_t chunk, const 
         tile, {f / groupFeatures * (groupWords() / rowWords) + word / rowWords, word % rowWords});
   };
   const Expr place = f % groupFeatures;
+  const Expr entry = entryAt(f, chunk * chunkK + k);
   const auto entryOf = [&](const Table& table) {
-    if (table.words == 0) return table.entry;
-    const int perWord = 4 / bytesOf(table.type);
-    const Expr entry = featureAt(place) * blocks_ + (chunk * chunkK + k) / (stepK / blocks_);
-    return cast(floatIn(wordAt(table.first + entry / perWord), entry % perWord, table.type),
-                table.type == BFloat16 ? BFloat16 : Float32);
+    return valueIn(table, wordAt(wordOf(table, entry)), entry);
   };
   const auto [threads, run] = layout_;
   const Expr ordinal = k / (threads * run) * run + k % run;
@@ -145,6 +179,40 @@ Expr CodeMatrix::weightIn(const Expr& tile, const Expr& f, int64_t chunk, const 
                       entryOf(scales_),
                       hasWholeZeros(weights_)}
       .value();
+}
+
+Expr CodeMatrix::kAt(const Expr& position) const {
+  const auto [threads, run] = layout_;
+  return transposed(position, run, threads, chunkK / threads / run);
+}
+
+Expr CodeMatrix::positionOf(const Expr& k) const {
+  const auto [threads, run] = layout_;
+  return transposed(k, run, chunkK / threads / run, threads);
+}
+
+std::array<Expr, 3> CodeMatrix::wordsAt(const Expr& place, const Expr& word,
+                                        const std::function<Expr(const Expr&)>& at) const {
+  const int64_t inChunk = chunkK / weights_.perWord(), inStep = stepK / weights_.perWord();
+  const Expr group =
+      (word / inStep * (places() / groupFeatures) + place / groupFeatures) * groupWords();
+  const Expr entry = entryAt(place, kAt(word % inStep * weights_.perWord()));
+  const auto entryOf = [&](const Table& table) {
+    return table.words == 0 ? table.entry : at(group + wordOf(table, entry));
+  };
+  const Expr row = word % inStep / inChunk * groupFeatures + place % groupFeatures;
+  return {at(group + row * inChunk + word % inChunk), entryOf(zeros_), entryOf(scales_)};
+}
+
+PackedWeight CodeMatrix::firstIn(const Expr& place, const Expr& word,
+                                 std::span<const Expr> words) const {
+  const Expr entry = entryAt(place, kAt(word * weights_.perWord() % stepK));
+  return {words[0],
+          shiftOf(0, weights_.bits),
+          weights_.bits,
+          cast(valueIn(zeros_, words[1], entry), Float32),
+          cast(valueIn(scales_, words[2], entry), Float32),
+          hasWholeZeros(weights_)};
 }
 
 }  // namespace smalti::internal::codegen

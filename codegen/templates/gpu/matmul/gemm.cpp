@@ -148,8 +148,9 @@ Candidates gemmCandidates(const Problem& problem, const std::vector<Gemm>& forms
     while (found.size() + sparse.size() > shortList) found.pop_back();
     found.insert(isSparseFaster(problem, gemm) ? found.begin() : found.end(), sparse.begin(),
                  sparse.end());
+    return found;
   }
-  return found;
+  return withGemvForOneRow(problem, gemm, std::move(found));
 }
 
 Candidates matmulCandidates(const Problem& problem) {

@@ -130,6 +130,13 @@ bool promotesSums(const Problem& problem, const Gemm& gemm);
 /// `forms` are ways to compute the same stage, the plainest first.
 Candidates gemmCandidates(const Problem& problem, const std::vector<Gemm>& forms);
 
+/// Why a GEMV cannot compute a matmul by weights, whatever its sizes, if it cannot.
+std::optional<Refusal> refuseGemv(const Stage& stage, const Gemm& gemm);
+/// They are right for any M, and fetch the weights again for every few rows.
+Candidates gemvCandidates(const Problem& problem, const Gemm& gemm);
+/// Puts a GEMV before the `others` if M is dynamic, and is one at these sizes.
+Candidates withGemvForOneRow(const Problem& problem, const Gemm& gemm, Candidates others);
+
 /// Two warpgroups take 128 each.
 constexpr int64_t sparseTileColumns = 256;
 /// For a stage whose weights are sparse, and whether to prefer them.

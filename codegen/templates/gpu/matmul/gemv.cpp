@@ -8,7 +8,7 @@
 #include <bit>
 
 #include "codegen/templates/common/handover.h"
-#include "codegen/templates/gpu/matmul/gemm.h"
+#include "codegen/templates/gpu/matmul/row_sums.h"
 #include "codegen/templates/gpu/matmul/word_matrix.h"
 #include "ops/support/error.h"
 
@@ -16,26 +16,14 @@ namespace smalti::internal::codegen {
 namespace {
 
 constexpr ElementType real = ElementType::Float32;
-/// Beyond these an MMA unit is faster, even if it must have the weights unpacked first.
+/// Beyond these an MMA unit is faster.
 constexpr int64_t mostRows = 4;
-constexpr int64_t mostQuantisedRows = 8;
 /// Smaller matmuls cost only their launch, and may be chained.
 constexpr int64_t fewestWeights = 1 << 17;
-constexpr int64_t threadsPerSlice = 32;
+constexpr int64_t threadsPerSlice = 32, mostColumns = 32;
 
 /// A thread holds its part of a row while it takes a norm's statistics.
 constexpr int64_t longestNormalisedRow = 16384;
-
-struct Gemv {
-  Exprs rows;
-  Exprs columns;
-  Expr depth;
-  Expr left;
-  std::vector<Reductions::Step> statistics;  ///< Over the row, which `left` may use
-  /// One of each for every matmul.
-  Exprs weights;
-  Exprs results;
-};
 
 struct Schedule {
   int64_t columns;
@@ -43,11 +31,10 @@ struct Schedule {
   int64_t ahead;   ///< The steps whose weights are in registers
 };
 
-int64_t fixedCountOf(const Exprs& axes) { return *countOf(axes).integer(); }
-
 class Writer {
  public:
-  Writer(const Problem& problem, const Gemv& form, const Schedule& schedule)
+  /// The rows' sums of `form` may be any statistics, which its left operand may use too.
+  Writer(const Problem& problem, const Gemm& form, const Schedule& schedule)
       : problem_(problem),
         stage_(problem.stage),
         form_(form),
@@ -55,14 +42,23 @@ class Writer {
         threads_(schedule.slices * threadsPerSlice),
         b_(stage_, fmt::format("gemv_{}x{}_a{}", schedule.columns, schedule.slices, schedule.ahead),
            {.warps = static_cast<int>(threads_ / problem.target.warpThreads)}),
-        task_(b_.tasks({ceilDivide(countOf(form.columns), schedule.columns)})[0]),
         tile_(b_.arange({schedule.slices, schedule.columns, WordMatrix::chunkWords})),
-        column_(task_ * schedule.columns + tile_[1]) {
-    for (const Expr& weights : form.weights)
-      matrices_.emplace_back(b_, stage_, weights, form.columns, form.depth);
+        outputs_(form.outputs) {
+    std::vector<Twin> matmuls = form.twins;
+    matmuls.insert(matmuls.begin(), {form.right, form.bias, stage_.result});
+    for (const auto& [weights, bias, result] : matmuls) {
+      matrices_.emplace_back(b_, problem, form, weights);
+      results_.push_back(result);
+      if (bias == zeroOf(real)) continue;
+      for (Output& it : outputs_) it.value = substitute(it.value, {result}, {result + bias});
+    }
     steps_ = divideUp(matrices_[0].chunks(), schedule.slices);
-    for (int64_t row = 0; row < fixedCountOf(form.rows); ++row)
-      rows_.push_back({Point().within(form.rows, row)});
+    const int64_t rows = std::clamp<int64_t>(sizeOf(form.m, problem.sizes), 1, mostRows);
+    task_ = b_.tasks(
+        {ceilDivide(countOf(form.m), rows), ceilDivide(matrices_[0].places(), schedule.columns)});
+    place_ = task_[1] * schedule.columns + tile_[1];
+    for (int64_t row = 0; row < rows; ++row)
+      rows_.push_back({Point().within(form.batch, 0).at(form.m, task_[0] * rows + row)});
   }
 
   Program write() {
@@ -74,9 +70,10 @@ class Writer {
     hint();
     stageRows();
 
-    const Exprs values = mapped(stage_.outputs, &Output::value);
+    const Exprs values = mapped(outputs_, &Output::value);
     for (Row& row : rows_) {
-      row.result = keepLoads(b_, stage_, values, row.point.at(form_.columns, column_));
+      row.result =
+          keepLoads(b_, stage_, values, row.point.at(form_.n, matrices_[0].columnAt(place_)));
       for (size_t n = 0; n < matrices_.size(); ++n)
         row.sums.push_back(b_.tile(tile_, realConstant(real, 0)));
     }
@@ -96,10 +93,12 @@ class Writer {
 
     for (Row& row : rows_) {
       for (size_t n = 0; n < matrices_.size(); ++n) {
-        row.result = row.result.with(form_.results[n],
+        row.result = row.result.with(results_[n],
                                      b_.reduce(Combiner::Sum, row.sums[n], {tile_[0], tile_[2]}));
       }
-      for (const Output& output : stage_.outputs) storeOutput(b_, output, row.result);
+      for (const Output& output : outputs_) storeOutput(b_, output, row.result);
+      for (const Output& output : form_.rowOutputs)
+        storeOutput(b_, output, row.point.onlyIf(equal(task_[1], 0)));
     }
     return b_.finish(problem_.sizes);
   }
@@ -114,13 +113,14 @@ class Writer {
     Exprs sums;
   };
 
-  Expr chunkAt(const Expr& step) const { return step * schedule_.slices + tile_[0]; }
+  Expr wordAt(const Expr& step) const {
+    return (step * schedule_.slices + tile_[0]) * WordMatrix::chunkWords + tile_[2];
+  }
 
   Fetched fetch(const Expr& step) const {
     Fetched parts;
     for (const WordMatrix& matrix : matrices_) {
-      for (const Expr& part : matrix.load(b_, column_, chunkAt(step), tile_[2]))
-        parts.push_back(part);
+      for (const Expr& part : matrix.load(b_, place_, wordAt(step))) parts.push_back(part);
     }
     return parts;
   }
@@ -128,8 +128,8 @@ class Writer {
   /// Asks the cache for the left operand's constants, such as a norm's gains.
   void hint() {
     const Expr thread = b_.arange(threads_);
-    const Expr& depth = form_.depth.extent();
-    const Point spread = rows_[0].point.within({form_.depth}, thread * depth / threads_);
+    const Expr depth = countOf(form_.k);
+    const Point spread = rows_[0].point.within(form_.k, thread * depth / threads_);
     for (const Expr& read : collect(form_.left, Op::Load)) {
       if (isPackable(stage_, read)) b_.prefetch(read.id(), spread(read.operand(0)));
     }
@@ -144,71 +144,73 @@ class Writer {
     const int64_t elements = *stagedOffset(width).integer();
     const bool fits =
         std::ssize(rows_) * elements * bytesOf(real) <= problem_.target.sharedBytes / 2;
-    if (!fits && form_.statistics.empty()) return;
+    if (!fits && form_.rowSums.empty()) return;
 
-    const Expr position = b_.arange(width);
+    const Expr k = b_.arange(width);
     Exprs roots{form_.left};
-    for (const auto& step : form_.statistics) roots.push_back(step.body);
+    for (const auto& step : form_.rowSums) roots.push_back(step.body);
     for (Row& row : rows_) {
-      Point along = row.point.at({form_.depth}, position);
+      Point along = row.point.at(form_.k, k);
       for (const bool constant : {false, true}) {
         for (const Expr& read : nodesOf(roots, Op::Load)) {
           if (stage_.buffers[read.id()].constant == constant && !has(read, Op::Variable))
             along = along.with(read, b_.keep(along(read)));
         }
       }
-      for (const auto& step : form_.statistics) {
+      for (const auto& step : form_.rowSums) {
         const Expr term =
             where(along.valid, along(step.body), identityOf(step.combiner, step.body.type()));
-        const Expr total = b_.reduce(step.combiner, term, {position});
+        const Expr total = b_.reduce(step.combiner, term, {k});
         along = along.with(step.result, total);
         row.point = row.point.with(step.result, total);
       }
       if (!fits) continue;
       row.staged = b_.scratch(real, elements);
-      b_.store(row.staged, stagedOffset(position), along.orZero(form_.left));
+      b_.store(row.staged, stagedOffset(matrices_[0].positionOf(k)), along.orZero(form_.left));
     }
   }
 
   Expr leftAt(const Row& row, const Expr& position) const {
     if (row.staged >= 0) return b_.load(row.staged, stagedOffset(position));
-    return row.point.at({form_.depth}, position).orZero(form_.left);
+    return row.point.at(form_.k, matrices_[0].kAt(position)).orZero(form_.left);
   }
 
   void multiply(const Fetched& fetched, const Expr& step) {
     const int perWord = matrices_[0].perWord();
-    const Expr first = (chunkAt(step) * WordMatrix::chunkWords + tile_[2]) * perWord;
+    const Expr word = wordAt(step);
     for (const Row& row : rows_) {
       Exprs left;
       for (int element = 0; element < perWord; ++element)
-        left.push_back(leftAt(row, first + element));
+        left.push_back(leftAt(row, word * perWord + element));
       for (size_t n = 0; n < matrices_.size(); ++n) {
         const auto parts = std::span(fetched).subspan(n * WordMatrix::parts, WordMatrix::parts);
-        b_.assign(row.sums[n], matrices_[n].addProducts(row.sums[n], parts, left));
+        b_.assign(row.sums[n], matrices_[n].addProducts(row.sums[n], place_, word, parts, left));
       }
     }
   }
 
   const Problem& problem_;
   const Stage& stage_;
-  const Gemv& form_;
+  const Gemm& form_;
   const Schedule& schedule_;
   int64_t threads_;
   Builder b_;
-  Expr task_;
-  Exprs tile_;  ///< A slice, a column and a word
-  Expr column_;
+  Exprs tile_;                   ///< A slice, a column and a word
+  std::vector<Output> outputs_;  ///< With the biases
+  Exprs task_;                   ///< Its rows and its columns
+  Expr place_;
   std::vector<WordMatrix> matrices_;
+  Exprs results_;  ///< Of each matrix
   int64_t steps_;
   std::vector<Row> rows_;
 };
 
 /// The first was measured on an H100, over whole steps of a decoder.
-std::vector<Schedule> schedulesOf(const Problem& problem, const Gemv& form) {
+std::vector<Schedule> schedulesOf(const Problem& problem, const Gemm& form) {
   const Target& target = problem.target;
-  const int perWord = WordMatrix::perWordOf(problem.stage, form.weights[0], form.depth);
-  const int64_t chunks = divideUp(lengthOf(form.depth), perWord * WordMatrix::chunkWords);
-  const int64_t columns = fixedCountOf(form.columns), products = std::ssize(form.weights);
+  const int perWord = WordMatrix::perWordOf(problem.stage, form.right, form.k[0]);
+  const int64_t chunks = divideUp(lengthOf(form.k[0]), perWord * WordMatrix::chunkWords);
+  const int64_t columns = sizeOf(form.n, {}), products = 1 + std::ssize(form.twins);
 
   std::vector<Schedule> found;
   const auto add = [&](int64_t width, int64_t mostSlices, int64_t vectors) {
@@ -222,12 +224,12 @@ std::vector<Schedule> schedulesOf(const Problem& problem, const Gemv& form) {
   };
   // Every block reads the whole left operand, so it takes more columns where they are few bytes.
   int64_t width = WordMatrix::groupColumns;
-  while (width < WordMatrix::mostColumns && width * products < int64_t{4} * perWord &&
+  while (width < mostColumns && width * products < int64_t{4} * perWord &&
          columns / width >= int64_t{2} * target.processors) {
     width *= 2;
   }
   // A thread stages about 32 elements of a row.
-  const auto slicesOfRow = std::bit_floor<uint64_t>(lengthOf(form.depth) / threadsPerSlice / 32);
+  const auto slicesOfRow = std::bit_floor<uint64_t>(lengthOf(form.k[0]) / threadsPerSlice / 32);
   add(width, std::clamp<int64_t>(slicesOfRow, 4, 16), 8);
   for (const int64_t other : {WordMatrix::groupColumns, 2 * WordMatrix::groupColumns}) {
     for (const int64_t slices : {4, 16}) add(other, slices, 4);
@@ -236,23 +238,30 @@ std::vector<Schedule> schedulesOf(const Problem& problem, const Gemv& form) {
 }
 
 /// `form` with the norm that gives its left operand, if that has no other use.
-std::optional<Gemv> withNorm(Gemv form, const Stage& norm) {
+std::optional<Gemm> withNorm(Gemm form, const Stage& norm) {
   const auto& [inner, steps] = std::get<Reductions>(norm.anchor);
   const Output& normed = norm.outputs[0];
   if (norm.outputs.size() != 1 || !norm.buffers[normed.buffer].onChip ||
-      countOf(norm.axes) != countOf(form.rows) || countOf(inner) != form.depth.extent()) {
+      countOf(norm.axes) != countOf(form.m) || countOf(inner) != countOf(form.k) ||
+      feeds(norm, {}, form.outputs)) {
     return std::nullopt;
   }
-  Point place = Point().within(norm.axes, flat(form.rows)).within(inner, form.depth);
+  Point place = Point().within(norm.axes, flat(form.m)).within(inner, form.k[0]);
   if (load(normed.buffer, normed.value.type(), {place(normed.offset)}) != form.left)
     return std::nullopt;
   for (const auto& [combiner, body, result] : steps) {
-    const Expr total = variable(firstJoinedId + 1 + std::ssize(form.statistics), result.type());
-    form.statistics.push_back({combiner, place(body), total});
+    const Expr total = variable(firstJoinedId + 1 + std::ssize(form.rowSums), result.type());
+    form.rowSums.push_back({combiner, place(body), total});
     place = place.with(result, total);
   }
   form.left = place(normed.value);
   return form;
+}
+
+bool isGemvWith(const Stage& stage, const Exprs& rows) {
+  const auto* it = std::get_if<Contract>(&stage.anchor);
+  return it && varying(it->batch).empty() && isGemvShaped(rows, it->n, it->k, it->right) &&
+         isPackable(stage, it->right) && containsAny(it->right, it->n);
 }
 
 }  // namespace
@@ -261,51 +270,61 @@ bool isGemvShaped(const Exprs& rows, const Exprs& columns, const Exprs& depth,
                   const Expr& weights) {
   const auto count = countOf(rows).integer(), size = (countOf(columns) * countOf(depth)).integer();
   if (!count || !size || *count == 0 || depth.size() != 1 || weights.type() != real) return false;
-  if (staysPacked(weights, depth)) return *count <= mostQuantisedRows && *size > 0;
-  return *count <= mostRows && *size >= fewestWeights;
+  return *count <= mostRows && *size >= (staysPacked(weights, depth) ? 1 : fewestWeights);
 }
 
 bool isGemv(const Stage& stage) {
   const auto* it = std::get_if<Contract>(&stage.anchor);
-  return it && varying(it->batch).empty() && isGemvShaped(it->m, it->n, it->k, it->right) &&
-         isPackable(stage, it->right) && containsAny(it->right, it->n);
+  return it && isGemvWith(stage, it->m);
+}
+
+std::optional<Refusal> refuseGemv(const Stage& stage, const Gemm& gemm) {
+  const Expr& k = gemm.k[0];
+  const auto formatOf = [&](const Expr& weights) {
+    const auto quantised = asQuantised(weights, k);
+    return quantised ? std::pair(quantised->bits, quantised->block) : std::pair(0, int64_t{0});
+  };
+  for (const Twin& twin : gemm.twins) {
+    if (formatOf(twin.right) != formatOf(gemm.right) || !isPackable(stage, twin.right))
+      return Refusal{"the weights have different formats"};
+  }
+  if (!gemm.rowSums.empty() && lengthOf(k) > longestNormalisedRow)
+    return Refusal{"the norm's rows are too long for registers"};
+  return std::nullopt;
+}
+
+Candidates gemvCandidates(const Problem& problem, const Gemm& form) {
+  Candidates found;
+  for (const Schedule& schedule : schedulesOf(problem, form))
+    found.push_back([=] { return Writer(problem, form, schedule).write(); });
+  return found;
+}
+
+Candidates withGemvForOneRow(const Problem& problem, const Gemm& gemm, Candidates others) {
+  const Stage& stage = problem.stage;
+  // In other types the GEMM packs its weights otherwise.
+  if (bytesOf(stage.operandType) != 2 || !usesMma(problem.target, stage.operandType) ||
+      !isGemvWith(stage, {}) || sizeOf(gemm.m, problem.sizes) != 1 || gemm.columnSums ||
+      refuseGemv(stage, gemm)) {
+    return others;
+  }
+  others.insert(others.begin(), gemvCandidates(problem, gemm).front());
+  return others;
 }
 
 Verdict acceptGemv(const Kernel& kernel, const Target& target) {
   if (!isGemv(kernel.mainStage()) || !isGemv(kernel.stages.back())) return {};
   const auto matched = matmulStagesOf(kernel);
   if (const auto* refusal = std::get_if<Refusal>(&matched)) return *refusal;
-  auto [norm, stage, matmuls] = std::get<MatmulStages>(matched);
-  const Contract contract = std::get<Contract>(stage.anchor);
-  matmuls.insert(matmuls.begin(), {contract.right, contract.bias, stage.result});
-
-  std::optional<Gemv> form =
-      Gemv{varying(contract.m), varying(contract.n), contract.k[0], contract.left};
-  Exprs biased;
-  for (const auto& [weights, bias, result] : matmuls) {
-    if (WordMatrix::perWordOf(stage, weights, form->depth) !=
-        WordMatrix::perWordOf(stage, contract.right, form->depth)) {
-      return Refusal{"the weights have different widths"};
-    }
-    form->weights.push_back(weights);
-    form->results.push_back(result);
-    biased.push_back(bias == zeroOf(real) ? result : result + bias);
-  }
-  for (Output& output : stage.outputs)
-    output.value = substitute(output.value, form->results, biased);
-  if (norm) {
-    if (lengthOf(form->depth) > longestNormalisedRow)
-      return Refusal{"the norm's rows are too long for registers"};
-    form = withNorm(*form, *norm);
-    if (!form || feeds(*norm, {}, stage.outputs))
-      return Refusal{"the reduction gives more than this left operand"};
-  }
-  return accepted(stage, target, [form](const Problem& problem) {
-    Candidates found;
-    for (const Schedule& schedule : schedulesOf(problem, *form))
-      found.push_back([=] { return Writer(problem, *form, schedule).write(); });
-    return found;
-  });
+  const auto& [norm, stage, twins] = std::get<MatmulStages>(matched);
+  Gemm plain = gemmOf({stage, target});
+  plain.twins = twins;
+  auto form = norm ? withRowSums(plain, *norm) : plain;
+  if (!form) form = withNorm(plain, *norm);
+  if (!form) return Refusal{"the reductions give more than this left operand, or its rows' sums"};
+  if (const auto refusal = refuseGemv(stage, *form)) return *refusal;
+  return accepted(stage, target,
+                  [form](const Problem& problem) { return gemvCandidates(problem, *form); });
 }
 
 }  // namespace smalti::internal::codegen

@@ -195,17 +195,20 @@ class Planner {
     const double weights = 1.0 * it.features * CodeMatrix::chunkK;
     const double bytes = weightBytesOf(it) / dots, inputBytes = inputBytesOf(it) / dots;
     const double results = 1.0 * it.features * it.inputs / (it.sharesInputs ? it.splitK : 1);
+    const double warps = static_cast<double>(threadsOf(it) * residentsOf(it)) / 32;
     return {.tasks = 1.0 * tasksOf(it),
             .warps = threadsOf(it) / 32.0,
             .concurrency = 1.0 * residentsOf(it),
-            .cluster = 1.0 * it.splitK,
+            // Blocks so small that several share an SM leave none unused, whatever their clusters.
+            .cluster = 1.0 * (residentsOf(it) > 1 && sumsOf(it) <= 16 ? std::min(it.splitK, 2)
+                                                                      : it.splitK),
             .persistent = 1.0 * it.persistent,
             .steps = dots * steps,
             .ahead = dots * aheadOf(it.weightStages, steps, it.persistent),
             // A warpgroup's MMA takes as long for 8 inputs as for 32.
             .warpgroupMma = instruction_ ? 0 : 2 * weights * std::max<int64_t>(it.inputs, 32),
             .warpMma = instruction_ ? 2 * weights * it.inputs : 0,
-            .instructions = instructionsOfWeight * weights / 32,
+            .instructions = instructionsOfWeight * (1 + warpsForHalfRate / warps) * weights / 32,
             .sharedBytes = bytes + 2 * weights * it.inputs / warpgroupM,
             .fetchedBytes = bytes + inputBytes,
             .tmaLines = target_.tma ? (bytes + inputBytes) / 128 : 0,
@@ -215,8 +218,9 @@ class Planner {
   }
 
   static constexpr int64_t mostStages = 12, mostInboxBytes = 16 << 10;
-  /// Unpacking and the loop take three, most of which an H100 issues at half rate.
-  static constexpr double instructionsOfWeight = 4.5;
+  /// Each instruction of the unpacking waits for the last. On an H200, an SM with 4, 8 and 16 warps
+  /// took 3, 2 and 1.5 times as long as it needs to issue them.
+  static constexpr double instructionsOfWeight = 3.3, warpsForHalfRate = 8;
 
   const Target& target_;
   const MmaInstruction* instruction_;
@@ -238,20 +242,23 @@ bool hasPackedWeights(const Stage& stage) {
 }
 
 Verdict acceptQuantisedGemm(const Kernel& kernel, const Target& target) {
-  const ElementType type = kernel.mainStage().operandType;
-  if (!std::ranges::all_of(kernel.stages, hasPackedWeights) || bytesOf(type) != 2 ||
-      !usesMma(target, type)) {
-    return {};
-  }
+  if (!std::ranges::all_of(kernel.stages, hasPackedWeights)) return {};
   if (kernel.stages.size() == 2 && !feeds(kernel.stages[0], kernel.stages[1])) return {};
   const auto matched = matmulStagesOf(kernel);
   if (const auto* refusal = std::get_if<Refusal>(&matched)) return *refusal;
-  auto [norm, stage, matmuls] = std::get<MatmulStages>(matched);
-  const auto& contract = std::get<Contract>(stage.anchor);
-  matmuls.insert(matmuls.begin(), {contract.right, contract.bias, stage.result});
-  return accepted(stage, target, [matmuls = matmuls](const Problem& problem) {
-    return candidatesOf(problem, matmuls);
-  });
+  const auto& [norm, stage, twins] = std::get<MatmulStages>(matched);
+  Gemm gemm = gemmOf({stage, target});
+  gemm.twins = twins;
+  // Without such tensor cores, only a matmul of few rows keeps its weights packed.
+  if (bytesOf(stage.operandType) != 2 || !usesMma(target, stage.operandType)) {
+    if (const auto refusal = refuseGemv(stage, gemm)) return *refusal;
+    return accepted(stage, target,
+                    [gemm](const Problem& problem) { return gemvCandidates(problem, gemm); });
+  }
+  std::vector<Twin> matmuls = twins;
+  matmuls.insert(matmuls.begin(), {gemm.right, gemm.bias, stage.result});
+  return accepted(stage, target,
+                  [matmuls](const Problem& problem) { return candidatesOf(problem, matmuls); });
 }
 
 }  // namespace smalti::internal::codegen

@@ -22,7 +22,8 @@ bool isSummable(const Expr& term, const Expr& operand) {
          collect(function, Op::Variable) == Exprs{argument};
 }
 
-/// `gemm` with the work of `statistics`, if they only sum its rows and its epilogue reads them.
+}  // namespace
+
 std::optional<Gemm> withRowSums(Gemm gemm, const Stage& statistics) {
   const auto& [inner, steps] = std::get<Reductions>(statistics.anchor);
   if (countOf(statistics.axes) != countOf(gemm.m) || countOf(inner) != countOf(gemm.k))
@@ -45,8 +46,6 @@ std::optional<Gemm> withRowSums(Gemm gemm, const Stage& statistics) {
   for (const Twin& twin : gemm.twins) operands.insert(operands.end(), {twin.right, twin.bias});
   return feeds(statistics, operands, gemm.outputs) ? std::nullopt : std::optional(std::move(gemm));
 }
-
-}  // namespace
 
 Verdict acceptGemmWithRowSums(const Kernel& kernel, const Target& target) {
   const auto matched = matmulStagesOf(kernel);

@@ -7,6 +7,9 @@
 
 namespace smalti::internal::codegen {
 
+/// `gemm` with the work of `statistics`, if they only sum its rows and its epilogue reads them.
+std::optional<Gemm> withRowSums(Gemm gemm, const Stage& statistics);
+
 /// Takes a Gemm's `rowSums`, if it has any, from the tiles of its left operand.
 class RowSums {
  public:

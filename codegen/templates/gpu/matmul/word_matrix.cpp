@@ -3,14 +3,14 @@
 #include <cmath>
 
 #include "codegen/templates/common/access.h"
-#include "codegen/tile/packed_codes.h"
 
 namespace smalti::internal::codegen {
 namespace {
 
 using enum ElementType;
 
-constexpr int64_t chunkSize = WordMatrix::groupColumns * WordMatrix::chunkWords;
+/// Of floats, as a tile of the GEMM has them.
+constexpr int64_t rowWords = 32;
 constexpr int mantissaBits = 23;
 
 Expr shiftedLeft(const Expr& word, int bits) {
@@ -45,24 +45,6 @@ Exprs loadExponents(Builder& b, int bits) {
   return exponents;
 }
 
-/// The narrowest of UInt8, Float16 and Float32 that is known to hold every value.
-ElementType narrowestFor(const Stage& stage, const Expr& value) {
-  if (value.op() == Op::Select) {
-    const ElementType first = narrowestFor(stage, value.operand(1));
-    return first == narrowestFor(stage, value.operand(2)) ? first : Float32;
-  }
-  if (value.op() == Op::Cast) {
-    const Expr& inner = value.operand(0);
-    if (inner.type() == UInt8) return UInt8;
-    return inner.type() == Int32 && narrowestFor(stage, inner) == UInt8 ? UInt8 : Float32;
-  }
-  return value.op() == Op::Load && stage.buffers[value.id()].type == Float16 ? Float16 : Float32;
-}
-
-Expr widened(const Expr& entry) {
-  return entry.type() == UInt16 ? bitcast(entry, Float16) : cast(entry, Float32);
-}
-
 }  // namespace
 
 int WordMatrix::perWordOf(const Stage& stage, const Expr& weights, const Expr& depth) {
@@ -70,78 +52,58 @@ int WordMatrix::perWordOf(const Stage& stage, const Expr& weights, const Expr& d
   return quantised ? quantised->perWord() : 4 / bytesOf(stage.operandType);
 }
 
-WordMatrix::WordMatrix(Builder& b, const Stage& stage, const Expr& weights, const Exprs& columns,
-                       const Expr& depth)
-    : type_(stage.operandType),
-      quantised_(asQuantised(weights, depth)),
-      perWord_(perWordOf(stage, weights, depth)),
-      chunks_(divideUp(lengthOf(depth), chunkLength())) {
-  const Expr group = b.newAxis(roundUp(*countOf(columns).integer(), mostColumns) / groupColumns);
-  const Expr chunk = b.newAxis(chunks_), column = b.newAxis(groupColumns);
-  const Expr word = b.newAxis(chunkWords);
-  const Point top = Point().at(columns, group * groupColumns + column);
-  Expr packed;
-  for (int element = 0; element < perWord_; ++element) {
-    const Point point = top.at({depth}, (chunk * chunkWords + word) * perWord_ + element);
-    const Expr bits =
-        quantised_ ? point.orZero(quantised_->code) : bitsOfFloat(point.orZero(weights), type_);
-    packed = element == 0 ? bits : packed | shiftedLeft(bits, element * 32 / perWord_);
+WordMatrix::WordMatrix(Builder& b, const Problem& problem, const Gemm& gemm, const Expr& weights)
+    : type_(problem.stage.operandType),
+      perWord_(perWordOf(problem.stage, weights, gemm.k[0])),
+      chunks_(divideUp(lengthOf(gemm.k[0]), chunkLength())),
+      packing_(packingOf(problem, gemm)) {
+  if (asQuantised(weights, gemm.k[0])) {
+    codes_.emplace(problem, weights, CodeMatrix::Reader::Gemv);
+    places_ = codes_->places();
+    words_ = codes_->pack(b);
+    exponents_ = loadExponents(b, 32 / perWord_);
+    return;
   }
-  words_ = b.pack(UInt32, {group, chunk, column, word}, packed);
-  if (!quantised_) return;
-
-  exponents_ = loadExponents(b, quantised_->bits);
-  blocks_ = divideUp(chunks_ * chunkLength(), quantised_->block);
-  const auto tableOf = [&](const Expr& value) -> Table {
-    if (value.op() == Op::Constant) return {value};
-    const Expr block = b.newAxis(blocks_);
-    const ElementType type = narrowestFor(stage, value);
-    const Expr entry = top.at({depth}, block * quantised_->block).orZero(value);
-    const Expr stored = type == Float16 ? bitcast(entry, UInt16) : cast(entry, type);
-    return {{}, b.pack(stored.type(), {group, block, column}, stored)};
-  };
-  zeros_ = tableOf(quantised_->zero);
-  scales_ = tableOf(quantised_->scale);
+  packing_.tileK = rowWords * perWord_;
+  packing_.byDepth = false;
+  places_ = packing_.placesOf(gemm);
+  words_ = packing_.pack(b, gemm, weights, type_).buffer;
+  b.readAsWords(words_);
 }
 
-std::array<Expr, WordMatrix::parts> WordMatrix::load(const Builder& b, const Expr& column,
-                                                     const Expr& chunk, const Expr& word) const {
-  const Expr group = column / groupColumns, member = column % groupColumns;
-  const Expr inside = chunk < chunks_;
-  const Expr words =
-      b.load(words_, (group * chunks_ + chunk) * chunkSize + member * chunkWords + word, inside);
-  if (!quantised_) return {words, 0, 1};
-  const Expr block = (chunk * chunkWords + word) * perWord_ / quantised_->block;
-  const auto entryOf = [&](const Table& table) {
-    if (table.buffer < 0) return table.constant;
-    return b.load(table.buffer, (group * blocks_ + block) * groupColumns + member, inside);
-  };
-  return {words, entryOf(zeros_), entryOf(scales_)};
+Expr WordMatrix::columnAt(const Expr& place) const {
+  return codes_ ? CodeMatrix::featureAt(place) : packing_.columnAt(place);
 }
 
-Expr WordMatrix::addProducts(Expr sum, std::span<const Expr> loaded, const Exprs& left) const {
-  if (!quantised_) {
+std::array<Expr, WordMatrix::parts> WordMatrix::load(const Builder& b, const Expr& place,
+                                                     const Expr& word) const {
+  const Expr inside = (word / chunkWords < chunks_) & (place < places_);
+  const auto at = [&](const Expr& offset) { return b.load(words_, offset, inside); };
+  if (codes_) return codes_->wordsAt(place, word, at);
+  return {at((word / rowWords * places_ + place) * rowWords + word % rowWords), 0, 1};
+}
+
+Expr WordMatrix::addProducts(Expr sum, const Expr& place, const Expr& word,
+                             std::span<const Expr> loaded, const Exprs& left) const {
+  if (!codes_) {
     for (int element = 0; element < perWord_; ++element)
       sum = multiplyAdd(left[element], floatIn(loaded[0], element, type_), sum);
     return sum;
   }
-  const Expr zero = widened(loaded[1]);
-  const double known = zero.real().value_or(NAN);
-  const bool whole =
-      loaded[1].type() == UInt8 || (known == std::round(known) && known >= 0 && known < 256);
+  const PackedWeight first = codes_->firstIn(place, word, loaded);
   const auto codeAt = [&](int element) {
-    return centredCode(loaded[0], element, quantised_->bits, exponents_, zero, whole);
+    const int slot = element / 2 + element % 2 * perWord_ / 2;
+    return centredCode(first.word, slot, first.bits, exponents_, first.zero, first.wholeZero);
   };
-  const Expr scale = widened(loaded[2]);
   if (type_ != Float16) {  // An activation times a bare code could overflow
     for (int element = 0; element < perWord_; ++element)
-      sum = multiplyAdd(left[element], codeAt(element) * scale, sum);
+      sum = multiplyAdd(left[element], codeAt(element) * first.scale, sum);
     return sum;
   }
   Expr unscaled = left[0] * codeAt(0);
   for (int element = 1; element < perWord_; ++element)
     unscaled = multiplyAdd(left[element], codeAt(element), unscaled);
-  return multiplyAdd(unscaled, scale, sum);
+  return multiplyAdd(unscaled, first.scale, sum);
 }
 
 }  // namespace smalti::internal::codegen

@@ -179,7 +179,6 @@ class NormFolder {
              (readsMatmul(graph_, value) || quantises(value));
     }
     const auto* contract = std::get_if<Contract>(&value.definition);
-    if (isGemvShaped(graph_, value)) return false;  // Its kernel takes the norm as it is
     if (!contract || !isPlainLoad(contract->left) || contract->left.id() != id_ ||
         arithmetic_.operandType(graph_, value) != graph_[norm.x.id()].type) {
       return false;

@@ -17,9 +17,47 @@ constexpr int64_t columnMultiple = 8;
 
 const Contract& contractOf(const Value& value) { return std::get<Contract>(value.definition); }
 
-/// A slice cannot be an epilogue, so merging pays only where no epilogue follows; or in a decoder's
-/// step, whose attention also stores the new keys and values.
-bool isProjection(const Graph& graph, ValueId id, const std::vector<ValueId>& readers) {
+/// What each value reaches through Maps alone.
+struct Reach {
+  bool attention = false, output = false;
+};
+
+std::vector<Reach> reachesOf(const Graph& graph, const Readers& readers) {
+  std::vector<Reach> found(readers.size());
+  for (ValueId id = readers.size(); id-- > 0;) {
+    for (const ValueId reader : readers[id]) {
+      const bool isOutput = reader == outputPort, passes = !isOutput && is<Map>(graph[reader]);
+      found[id].output |= isOutput || (passes && found[reader].output);
+      found[id].attention |=
+          passes ? found[reader].attention : !isOutput && is<Attention>(graph[reader]);
+    }
+  }
+  return found;
+}
+
+/// The projections of self-attention with a KV cache: one operand gives queries, and keys or values
+/// that are outputs too.
+std::set<ValueId> cachedProjectionsOf(const Graph& graph, const Readers& readers) {
+  const std::vector<Reach> reaches = reachesOf(graph, readers);
+  std::unordered_map<Expr, std::vector<ValueId>> byLeft;
+  for (ValueId id = 0; id < std::ssize(readers); ++id) {
+    if (is<Contract>(graph[id]) && reaches[id].attention)
+      byLeft[contractOf(graph[id]).left].push_back(id);
+  }
+  std::set<ValueId> found;
+  const auto isCached = [&](ValueId id) { return reaches[id].output; };
+  for (const auto& [left, ids] : byLeft) {
+    if (std::ranges::any_of(ids, isCached) && !std::ranges::all_of(ids, isCached))
+      found.insert(ids.begin(), ids.end());
+  }
+  return found;
+}
+
+/// A slice cannot be an epilogue, so merging pays only where no epilogue follows; or in a decode
+/// step, whose attention also stores the new keys and values. A prefill, which `isCached`, then
+/// does the same, so that the two share their packed weights.
+bool isProjection(const Graph& graph, ValueId id, const std::vector<ValueId>& readers,
+                  bool isCached) {
   const auto* contract = std::get_if<Contract>(&graph[id].definition);
   const auto isStep = [&](ValueId reader) { return isDecodeAttention(graph[reader]); };
   const auto attends = [&](ValueId reader) { return is<Attention>(graph[reader]); };
@@ -27,7 +65,8 @@ bool isProjection(const Graph& graph, ValueId id, const std::vector<ValueId>& re
          contract->n[0].extent().integer().value_or(1) % columnMultiple == 0 &&
          overConstants(graph, contract->right) && overConstants(graph, contract->bias) &&
          std::ranges::count(readers, outputPort) == 0 &&
-         (std::ranges::all_of(readers, attends) || std::ranges::any_of(readers, isStep));
+         (isCached || std::ranges::all_of(readers, attends) ||
+          std::ranges::any_of(readers, isStep));
 }
 
 /// Of the codes in which its weights are kept; zero for floats.
@@ -37,8 +76,9 @@ int bitsOf(const Contract& contract) {
 }
 
 bool areSiblings(const Value& a, const Value& b) {
-  return a.type == b.type && a.numerics.roundsToBytes == b.numerics.roundsToBytes && bitsOf(contractOf(a)) == bitsOf(contractOf(b)) &&
-         contractOf(a).m == contractOf(b).m && contractOf(a).k == contractOf(b).k;
+  return a.type == b.type && a.numerics.roundsToBytes == b.numerics.roundsToBytes &&
+         bitsOf(contractOf(a)) == bitsOf(contractOf(b)) && contractOf(a).m == contractOf(b).m &&
+         contractOf(a).k == contractOf(b).k;
 }
 
 /// Appends the merged Contract, and makes each sibling a view of it.
@@ -137,10 +177,11 @@ bool split(Graph& graph, ValueId id, const std::vector<ValueId>& readers, int pa
 
 void mergeProjections(Graph& graph) {
   const auto readers = readersOf(graph);
+  const std::set<ValueId> cached = cachedProjectionsOf(graph, readers);
   std::vector<std::vector<ValueId>> families;
   std::unordered_map<Expr, size_t> familyByLeft;
   for (ValueId id = 0; id < graph.values.size(); ++id) {
-    if (!isProjection(graph, id, readers[id])) continue;
+    if (!isProjection(graph, id, readers[id], cached.contains(id))) continue;
     size_t& family =
         familyByLeft.try_emplace(contractOf(graph[id]).left, families.size()).first->second;
     if (family == families.size() || families[family].size() == mostSiblings ||

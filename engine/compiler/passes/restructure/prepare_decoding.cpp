@@ -14,6 +14,10 @@ namespace {
 /// A concatenation, a rotary embedding and the casts between them.
 constexpr int longestChain = 12;
 
+/// Unpacking stores and loads 8 bytes for each weight. In that time a GEMV multiplies this many
+/// rows.
+constexpr int64_t mostRowsOfGemv = 16;
+
 bool holdsWeights(const Graph& graph, const Contract& contract) {
   return varying(contract.batch).empty() && overConstants(graph, contract.right) &&
          isStatic(contract.right);
@@ -67,7 +71,7 @@ void inlineCaches(Graph& graph) {
   }
 }
 
-void keepWeightsPacked(Graph& graph, const Arithmetic& arithmetic) {
+void keepWeightsPacked(Graph& graph, const Arithmetic& arithmetic, Regime& regime) {
   for (ValueId id = 0, end = graph.values.size(); id < end; ++id) {
     auto* contract = std::get_if<Contract>(&graph[id].definition);
     if (!contract || !holdsWeights(graph, *contract) || contract->k.size() != 1 ||
@@ -78,8 +82,9 @@ void keepWeightsPacked(Graph& graph, const Arithmetic& arithmetic) {
     contract->right = withNibblesMasked(graph, weights);
     if (!codegen::staysPacked(contract->right, contract->k)) {
       contract->right = weights;
-    } else if (arithmetic.mmaUnits && !isGemvShaped(graph, graph[id]) &&
-               !(arithmetic.halfMma && bytesOf(arithmetic.operandType(graph, graph[id])) == 2)) {
+    } else if (arithmetic.mmaUnits &&
+               !(arithmetic.halfMma && bytesOf(arithmetic.operandType(graph, graph[id])) == 2) &&
+               regime.reaches(countOf(contract->m), mostRowsOfGemv + 1)) {
       const Exprs axes = joined({contract->n, contract->k});
       const Shape shape = extentsOf(axes);
       const ValueId unpacked = graph.add({arithmetic.operandType(graph, graph[id]),

@@ -31,7 +31,8 @@ Exprs fingerprintOf(const Value& value) {
     print.emplace_back(items.size());
     print.insert(print.end(), items.begin(), items.end());
   };
-  add({boolean(value.numerics.exact), boolean(value.numerics.wide), boolean(value.numerics.roundsToBytes)});
+  add({boolean(value.numerics.exact), boolean(value.numerics.wide),
+       boolean(value.numerics.roundsToBytes)});
   add(value.shape);
   add(innerAxesOf(definition));
   forEachBody(definition, [&](const Expr& body) { print.push_back(body); });

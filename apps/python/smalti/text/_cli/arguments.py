@@ -47,6 +47,7 @@ def _add_model_flags(parser: argparse.ArgumentParser) -> None:
     tokens = _within(int, 0, 2**30)
     _add_limit(parser, "--context-length", tokens, "tokens in a sequence; 0 takes the model's")
     _add_limit(parser, "--cache-tokens", tokens, "tokens in the KV cache; 0 takes the default")
+    parser.add_argument("--fp8-cache", action="store_true", help="round the KV cache to float8")
     _add_limit(parser, "--max-step-tokens", _within(int, 1, 2**20), "tokens in one run of a model")
 
 

@@ -61,6 +61,7 @@ class Decoder:
             threads=options.threads,
             context_length=options.context_length or declared,
             cache_tokens=options.cache_tokens,
+            fp8_cache=options.fp8_cache,
             max_sequences=options.max_sequences,
             max_step_tokens=options.max_step_tokens,
             max_waiting=options.max_queue,

@@ -24,6 +24,8 @@ class ModelOptions:
     """The most tokens in a sequence. Zero takes the model's, up to `cache_tokens` or 16,384."""
     cache_tokens: int = 0
     """The tokens in the KV cache for all sequences together. Zero takes the generator's default."""
+    fp8_cache: bool = False
+    """Whether the KV cache holds float8, in half the memory and with less accuracy."""
     max_sequences: int = 64
     max_step_tokens: int = 512
     max_queue: int = 1024
