@@ -32,6 +32,7 @@ struct Starts {
   Exprs axes;    ///< Along which they vary
   Expr length;   ///< Of the pasts
   Expr most;
+  std::vector<std::string> origins;  ///< Of the first append
   ValueId stored = 0;
 
   /// In a graph where `id` holds them.
@@ -69,15 +70,15 @@ class Rewriter {
       if (!hasStart(append) || startsOf(*append) != starts_.end()) continue;
       const Expr length = graph_[append->past].shape[append->dimension];
       starts_.push_back({append->start, axesIn({append->start}, axesOf(append->shape)), length,
-                         append->hasFixedSize ? length - append->count() : length});
+                         append->hasFixedSize ? length - append->count() : length,
+                         graph_[append->present].origins});
     }
     const auto end = static_cast<ValueId>(graph_.values.size());
     for (Starts& it : starts_) {
       const Shape shape = extentsOf(it.axes);
-      it.stored = graph_.add({Int32,
-                              shape,
+      it.stored = graph_.add({Int32, shape,
                               Map{cast(substitute(it.checked, it.axes, axesOf(shape)), Int32)},
-                              {"the start of a sequence's new positions in its KV cache"}});
+                              it.origins});
     }
     const Exprs checked = mapped(starts_, &Starts::checked);
     const Exprs read = mapped(starts_, [](const Starts& it) { return it.from(it.stored); });

@@ -115,7 +115,8 @@ CompiledGraph::CompiledGraph(Graph graph, std::shared_ptr<CompileService> servic
       settings_(service_->settings),
       traits_(std::move(use.traits)),
       steady_(std::move(use.steady)),
-      tunes_(settings_.tune && use.mayTune),
+      tunes_(settings_.tune && !use.storesInPlace),
+      storesInPlace_(use.storesInPlace),
       doublesFrom_(use.doublesFrom) {
   admitConstants(graph, settings_.mostRunBytes);
   admitCompilation(settings_);
@@ -203,7 +204,7 @@ SymbolValues CompiledGraph::plannedSizes(const SymbolValues& sizes) const {
 std::shared_ptr<const Bucket> CompiledGraph::findOrCompile(const SymbolValues& planned) const {
   const SymbolValues limits = bucketOf(symbols_, planned, doublesFrom_);
   if (buckets_.find(hasLimits(limits)) == nullptr) {
-    admitRun(graph(), planned, 0, settings_.mostRunBytes);
+    if (!storesInPlace_) admitRun(graph(), planned, 0, settings_.mostRunBytes);
     admitCompilation(settings_);
     install({write(limits)});
   }
@@ -226,7 +227,7 @@ std::shared_ptr<const Schedule> CompiledGraph::scheduleFor(const SymbolValues& s
                     .plan = makePlan(*bucket->model, device().target(), symbols, blocksOf(*bucket),
                                      settings_.streams),
                     .wantsTuning = tunes_ && !bucket->tuned};
-  admitRun(graph(), symbols, schedule.plan.arenaBytes, settings_.mostRunBytes);
+  if (!storesInPlace_) admitRun(graph(), symbols, schedule.plan.arenaBytes, settings_.mostRunBytes);
   for (const CompiledKernel& kernel : bucket->kernels)
     schedule.kernels.emplace_back(bucket, &kernel);
   return schedules_.add(std::make_shared<const Schedule>(std::move(schedule)));

@@ -13,8 +13,9 @@ struct GraphUse {
   /// If it lengthens, the symbols that stay as they are meanwhile, such as the batch. They have
   /// their usual buckets.
   Exprs steady;
-  /// Not if it stores to a state in place, since the tuner runs kernels on a run's own buffers.
-  bool mayTune = true;
+  /// Whether its outputs are states that it changes in place. They are no memory of the run's, and
+  /// the tuner, which runs kernels on a run's own buffers, must leave them alone.
+  bool storesInPlace = false;
   /// Whether to compile every bucket at once, if each symbol has an upper bound.
   bool compilesAhead = false;
   /// Whether no other graph is likely to want its weights.
@@ -65,6 +66,7 @@ class CompiledGraph final : public GraphCode {
   Exprs steady_;
   bool plansPerBucket_ = false;
   bool tunes_;
+  bool storesInPlace_;
   int64_t doublesFrom_;
 
   /// Guards the rest, which only remembers what can be made again.

@@ -102,7 +102,7 @@ std::shared_ptr<const Segment> CompiledModel::compile(Segment segment, GraphUse 
         std::make_shared<CompiledGraph>(std::move(*inPlace.placer), service_,
                                         GraphUse{.traits = {.lengthens = !use.compilesAhead},
                                                  .steady = use.steady,
-                                                 .mayTune = false,
+                                                 .storesInPlace = true,
                                                  .compilesAhead = use.compilesAhead,
                                                  .plansPerBucket = true});
   }

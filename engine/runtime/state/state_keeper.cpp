@@ -17,6 +17,8 @@ bool mayBePlaced(Renewal renewal) {
   return renewal == Renewal::AppendedOrPlaced || renewal == Renewal::Placed;
 }
 
+bool admits(const Expr& size, int64_t given) { return size.integer().value_or(given) == given; }
+
 /// The size that a tensor gives to the dimension `name`, if it has one.
 std::optional<int64_t> sizeIn(const importers::Declaration& declared,
                               std::span<const int64_t> shape, const Expr& name) {
@@ -75,9 +77,6 @@ Tensor StateKeeper::read(size_t which) const {
 void StateKeeper::write(size_t which, const TensorView& value) {
   const StateBinding& binding = bindings_[which];
   const importers::Declaration& declared = model_.inputs[binding.input];
-  const auto admits = [](const Expr& size, int64_t given) {
-    return size.integer().value_or(given) == given;
-  };
   if (value.type != declared.type || !std::ranges::equal(declared.shape, value.shape, admits)) {
     invalidInput("state \"{}\" is {}{}, and {}{} is given", declared.name, nameOf(declared.type),
                  toString(declared.shape), nameOf(value.type), listOf(value.shape));
@@ -184,6 +183,11 @@ void StateKeeper::addOutputs(const Shapes& shapes, const GraphCode* writer, Queu
                        firstCapacity * positionBytes, past.bytes());
       output.data = past.data + past.bytes();
       held.nextShape[*binding.grows] += held.shape[*binding.grows];
+    }
+    const importers::Declaration& declared = model_.inputs[binding.input];
+    if (!isLeftOut(which) && !std::ranges::equal(declared.shape, held.nextShape, admits)) {
+      invalidInput("state \"{}\" is {}, and would become {}", declared.name,
+                   toString(declared.shape), listOf(held.nextShape));
     }
     outputs.insert(outputs.begin() + binding.output, output);
   }

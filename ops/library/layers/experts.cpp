@@ -51,6 +51,8 @@ Array groupedMatmul(const Array& input, const Array& weights, const Array& exper
   const Shape shape = oriented(weights.shape);
   requireShape(input, "input", {experts.shape[0], shape[2]});
   if (bias) requireShape(bias, "bias", part(shape, 0, 2));
+  if (shape[0].integer() == 0 && product(experts.shape).integer() != 0)
+    invalidInput("weights have no group for group_indices to choose");
   const ExpertLayer layer{shape, [&](const Exprs& i) { return weights(oriented(i)); }, bias};
   return convert(applyExperts(input, experts, layer), input.type);
 }

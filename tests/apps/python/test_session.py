@@ -176,6 +176,17 @@ def test_keeps_states() -> None:
     np.testing.assert_array_equal(session.run(None, {"a": A})[0], A)
 
 
+def test_a_state_may_not_outgrow_its_declared_size() -> None:
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 21]>
+        m (float[n] x, float[2] past) => (float[] y, float[] present) {
+            y = Neg(past)  present = Identity(x) }""")
+    session = smalti.InferenceSession(model.SerializeToString(), state={"past": "present"})
+    session.run(None, {"x": np.ones(2, np.float32)})
+    with pytest.raises(smalti.InvalidInput, match="would become"):
+        session.run(None, {"x": np.zeros(3, np.float32)})
+    np.testing.assert_array_equal(session.read_state("past"), [1, 1])
+
+
 def test_steps_after_a_padded_prompt_of_group_query_attention() -> None:
     model = onnx.parser.parse_model("""
         <ir_version: 9, opset_import: ["" : 20, "com.microsoft" : 1]> model

@@ -29,7 +29,8 @@ SHORT = ENDLESS | {"max_tokens": 2}
 @pytest.fixture(scope="module")
 def flags(tmp_path_factory: pytest.TempPathFactory) -> tuple:
     folder: Path = write_decoder(tmp_path_factory.mktemp("decoder"))
-    return f"m={folder}", "--context-length", LONG, "--max-sequences", 2, "--max-queue", 1
+    sizes = "--context-length", LONG, "--cache-tokens", 3 * LONG
+    return f"m={folder}", *sizes, "--max-sequences", 2, "--max-queue", 1
 
 
 @pytest.fixture(scope="module")

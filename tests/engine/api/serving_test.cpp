@@ -130,6 +130,18 @@ TEST(Limits, ALoopThatKeepsLittleMayRunLong) {
   EXPECT_EQ(session.run({tensorOf<int64_t>({}, {999}), ones})[0].at(7), 1000);
 }
 
+TEST(Limits, AKvCacheThatIsChangedInPlaceDoesNotCount) {
+  Session session(modelOf(R"(
+      (float[1,1,4] x, int64[1] start, float[1,9000,4] past) => (float[1,1,4] y, float[1,9000,4] present) {
+        present = TensorScatter(past, x, start)  y = Neg(x) })",
+                          {.state = {{"past", "present"}}, .mostRunBytes = 100000}, 24));
+  const auto runAt = [&](int64_t start) {
+    return session.run({tensorOf({1, 1, 4}, Floats(4, 1)), tensorOf<int64_t>({1}, {start})});
+  };
+  EXPECT_EQ(runAt(5)[0].at(0), -1);
+  EXPECT_THAT(errorOf([&] { runAt(9000); }), HasSubstr("TensorScatter"));
+}
+
 TEST(Limits, CopiesOfOneStringOrTensorCount) {
   const auto refusal = [](const std::string& text, const std::vector<Value>& inputs) {
     return errorOf([&] { Session(modelOf(text, {.mostRunBytes = 1'000'000})).runValues(inputs); });

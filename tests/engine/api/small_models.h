@@ -20,9 +20,9 @@ class ModelFile {
   ~ModelFile() { unlink(path_.c_str()); }
 
   /// `text` is a graph from its inputs on.
-  const std::string& write(const std::string& text) const {
-    std::ofstream(path_) << R"(<ir_version: 9, opset_import: ["" : 20, "local" : 1]> model )"
-                         << text;
+  const std::string& write(const std::string& text, int opset = 20) const {
+    std::ofstream(path_) << R"(<ir_version: 9, opset_import: ["local" : 1, "" : )" << opset
+                         << "]> model " << text;
     return path_;
   }
   const std::string& path() const { return path_; }
@@ -32,10 +32,10 @@ class ModelFile {
 };
 
 /// On two threads of the CPU.
-inline Model modelOf(const std::string& text, Options options = {}) {
+inline Model modelOf(const std::string& text, Options options = {}, int opset = 20) {
   options.device = "cpu";
   options.threads = 2;
-  return Model::load(ModelFile().write(text), options);
+  return Model::load(ModelFile().write(text, opset), options);
 }
 
 template <class Element = float>

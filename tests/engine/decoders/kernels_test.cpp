@@ -143,6 +143,11 @@ TEST(PackedWeights, OnlyAccuracyLevelFourRoundsActivationsOnTheCpu) {
         runAndCompare(graph, engine::openCpu(2), inputs, interpret(graph, inputs));
     EXPECT_EQ(run.programs.find("int8") != std::string::npos, level == 4) << run.programs;
     EXPECT_EQ(run.failure, "") << level;
+    const std::vector<std::string>& nodes = graph[graph.outputs[0].value].origins;
+    const engine::Settings wide{.wide = {.whole = {nodes.begin(), nodes.end()}}};
+    EXPECT_THAT(
+        runAndCompare(graph, engine::openCpu(2), inputs, interpret(graph, inputs), wide).programs,
+        testing::Not(HasSubstr("int8")));
   }
 }
 

@@ -217,6 +217,15 @@ TEST(LearnedWeights, KeepEverySpeedTrickBeforeADecision) {
   }
 }
 
+TEST(LearnedWeights, AreKnownByTheirLastBitInFloat16) {
+  const engine::FusedModel model = engine::lowerGraph(
+      modelOf(R"((float16[4,64] x, float16[64] Scale) => (float16[] y) <float wide = {41}> {
+        c = CastLike(wide, x) s = Mul(x, Scale) d = Div(s, c) y = Floor(d) })"),
+      codegen::hostTarget(1), Float32);
+  EXPECT_THAT(toString(model.kernels.at(0).mainStage().outputs.at(0).value),
+              Not(HasSubstr("exact")));
+}
+
 TEST(Attention, StaysFusedBeforeADecision) {
   const engine::FusedModel model = engine::lowerGraph(
       modelOf("(float[20,16] q, float[16,70] k, float[70,16] v) => (int64[] y) { s = MatMul(q, k) "

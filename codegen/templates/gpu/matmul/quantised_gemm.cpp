@@ -168,8 +168,8 @@ class Planner {
   bool fitStages(Schedule& it) const {
     it.persistent =
         target_.tma && it.splitK == 1 && sumsOf(it) > 64 && tasksOf(it) > target_.processors;
-    // Only a warpgroup can multiply a part of a tile, and ptxas serialises more than two Dots with
-    // no wait for a tile between them.
+    // Only a warpgroup can multiply a part of a tile, and the assembler serialises more than two
+    // Dots with no wait for a tile between them.
     it.inputChunks = !instruction_ && matrices_.size() == 1 && it.inputs <= 64 ? chunks : 1;
     // Small tiles leave room for a block of the next kernel to fetch its weights.
     const int64_t blocks = ranksOf(it) * (residentsOf(it) + (sumsOf(it) > 16 ? 0 : 1));

@@ -1,5 +1,6 @@
 #include "engine/compiler/fusion/groups/group.h"
 
+#include <algorithm>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -78,7 +79,11 @@ class Emitter {
     stage_.axes = group_.axes;
     stage_.result = group_.result;
     stage_.numerics = {value.numerics.exact, value.numerics.wide};
-    stage_.numerics.roundsToBytes = value.numerics.roundsToBytes;
+    const auto isWide = [&](const std::string& node) {
+      return arithmetic.wide.whole.contains(node);
+    };
+    stage_.numerics.roundsToBytes =
+        value.numerics.roundsToBytes && std::ranges::none_of(value.origins, isWide);
     stage_.operandType = byteOperandOf(value).value_or(arithmetic.operandType(graph_, value));
     if (const auto* it = std::get_if<RoutineCall>(&definition)) {
       stage_.anchor = *it;
