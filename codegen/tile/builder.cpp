@@ -59,6 +59,7 @@ Builder::Builder(const Stage& stage, std::string name, BlockConfig config) : nex
   program_.task = newAxis(1);
   for (const Buffer& buffer : stage.buffers) {
     program_.buffers.push_back({buffer.type, buffer.constant, Bound{}, false, buffer.mayOverflow});
+    isDynamic_ |= !buffer.elements.integer();
   }
 }
 
@@ -70,6 +71,13 @@ Exprs Builder::tasks(const Shape& grid) {
 Expr Builder::perTask(const Expr& value, const Expr& most) {
   if (value.integer()) return *value.integer();
   return program_.taskValues.emplace_back(TaskValue{newAxis(most + 1), value}).axis;
+}
+
+Expr Builder::parameter(const Expr& value, Bounds bounds) {
+  if (!isDynamic_) return value;
+  const Expr name = symbol("schedule #" + std::to_string(program_.parameters.size()), bounds);
+  program_.parameters.push_back({name, withParameters(program_, value)});
+  return name;
 }
 
 Expr Builder::newAxis(Expr extent) { return axis(nextId_++, std::move(extent)); }
@@ -209,7 +217,16 @@ void Builder::gatherAcrossCluster(int buffer, Expr first, int64_t elements) {
 
 Program Builder::finish(const SymbolValues& limits) {
   program_.body = std::move(statements_);
-  program_.wideIndices = needsWideIndices(program_, limits);
+  const std::vector<int64_t> offsets = scratchOffsetsOf(program_);
+  for (size_t buffer = 0; buffer < program_.buffers.size() && !program_.parameters.empty();
+       ++buffer) {
+    if (auto* scratch = std::get_if<Scratch>(&program_.buffers[buffer].kind))
+      scratch->start = parameter(offsets[buffer] / scratchAlignment, {0, Bounds::unbounded});
+  }
+  SymbolValues all = limits;
+  for (const auto& [name, value] : program_.parameters)
+    all[name.name()] = boundsWithin(value, limits).high;
+  program_.wideIndices = needsWideIndices(program_, all);
   program_.narrowResults = storesOnlyNarrowFloats(program_);
   verify(program_);
   return std::move(program_);

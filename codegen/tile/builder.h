@@ -50,6 +50,11 @@ class Builder {
   Expr newAxis(Expr extent);
   Exprs newAxes(const Shape& extents);
 
+  /// Whether some size of the stage is a symbol, so that it may be scheduled for several buckets.
+  bool isDynamic() const { return isDynamic_; }
+  /// If so, a new Parameter, of which the program knows only the `bounds`; else `value` itself.
+  Expr parameter(const Expr& value, Bounds bounds = {1, Bounds::unbounded});
+
   /// A new constant buffer with one dimension per axis, filled with `body` when the model loads.
   /// It is shared between sizes only if this call does not depend on them.
   int pack(ElementType type, Exprs axes, Expr body);
@@ -96,6 +101,7 @@ class Builder {
   Program program_;
   Statements statements_;
   int nextId_;
+  bool isDynamic_ = false;
 };
 
 }  // namespace smalti::internal::codegen

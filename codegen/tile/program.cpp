@@ -47,6 +47,11 @@ Signature signatureOf(const Program& program) {
     const bool divides = node.op() == Op::Divide || node.op() == Op::Remainder;
     signature.faults |= node.op() == Op::CheckedIndex || (divides && isInteger(node.type()));
   });
+  for (const ProgramBuffer& buffer : program.buffers) {
+    const auto* scratch = std::get_if<Scratch>(&buffer.kind);
+    if (scratch && scratch->start.defined()) signature.symbols.push_back(scratch->start);
+  }
+  for (const Expr& it : signature.symbols) signature.values.push_back(withParameters(program, it));
   for (const Store* store : statementsOf<Store>(program)) used.insert(store->buffer);
   for (const Prefetch* hint : statementsOf<Prefetch>(program)) used.insert(hint->buffer);
   for (const Pipeline& pipeline : program.pipelines) {
@@ -56,6 +61,22 @@ Signature signatureOf(const Program& program) {
     return !std::holds_alternative<Scratch>(program.buffers[buffer].kind);
   });
   return signature;
+}
+
+Expr withParameters(const Program& program, const Expr& size) {
+  return substitute(size, mapped(program.parameters, &Parameter::symbol),
+                    mapped(program.parameters, &Parameter::value));
+}
+
+std::vector<int64_t> scratchOffsetsOf(const Program& program) {
+  std::vector<int64_t> offsets{0};
+  for (const ProgramBuffer& buffer : program.buffers) {
+    const auto* scratch = std::get_if<Scratch>(&buffer.kind);
+    const int64_t bytes = scratch ? scratch->elements * bytesOf(buffer.type) : 0;
+    offsets.push_back(offsets.back() +
+                      (bytes + scratchAlignment - 1) / scratchAlignment * scratchAlignment);
+  }
+  return offsets;
 }
 
 namespace {

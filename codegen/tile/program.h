@@ -177,6 +177,8 @@ struct Packed {
 /// Memory private to a task, with no defined contents at its start. On a GPU it is shared memory.
 struct Scratch {
   int64_t elements;
+  /// In a program with Parameters, one of them: its place in a thread's memory, in cache lines.
+  Expr start;
 };
 
 /// One of the kernel's own buffers, at the same position.
@@ -223,6 +225,13 @@ struct TaskValue {
   Expr value;  ///< Over the task and earlier such axes; it may load
 };
 
+/// A number in a CPU's schedule, such as the rows of a task, that is an argument and not part of
+/// the code. Buckets whose schedules differ only in such numbers then share one compiled program.
+struct Parameter {
+  Expr symbol;  ///< Stands for it
+  Expr value;   ///< Over the kernel's symbols
+};
+
 struct Program {
   /// The template and its schedule, as an identifier: "matmul_128x256x64".
   std::string name;
@@ -233,6 +242,7 @@ struct Program {
   /// of which there must then be some.
   Expr works = boolean(true);
   std::vector<TaskValue> taskValues;
+  std::vector<Parameter> parameters;
   BlockConfig config;
   /// The tile axes, as they were declared together; the last of each set varies fastest.
   std::vector<Exprs> tileShapes;
@@ -256,6 +266,7 @@ struct Signature {
   /// The program writes a Fault to a 32-bit word when the data is bad, and otherwise leaves it.
   bool faults = false;
   Exprs symbols;
+  Exprs values;  ///< Of those, over the kernel's symbols: a Parameter's, or the symbol itself
 
   int addresses() const { return static_cast<int>(buffers.size()) + (faults ? 1 : 0); }
 };
@@ -263,6 +274,14 @@ struct Signature {
 enum class Fault : uint32_t { None, IndexOutOfRange, DivisionByZero, Overflow };
 
 Signature signatureOf(const Program& program);
+
+/// `size` with the values of the program's Parameters.
+Expr withParameters(const Program& program, const Expr& size);
+
+/// In bytes. A CPU's scratch buffers each start on a cache line.
+constexpr int scratchAlignment = 64;
+/// Where each buffer starts in a thread's scratch memory, in bytes, and then the end of them all.
+std::vector<int64_t> scratchOffsetsOf(const Program& program);
 
 /// Calls `visitor` on every statement, a nesting one before its body.
 void forEachStatement(const Statements& statements,
@@ -274,7 +293,8 @@ Exprs expressionsOf(const Statement& statement);
 /// Throws an Internal error if `program` breaks a rule of this file.
 void verify(const Program& program);
 
-/// Everything that affects the machine code, so that equal text means equal code on one target.
 std::string toString(const Program& program);
+/// Bytes with everything that affects the machine code: equal ones mean equal code on one target.
+std::string identityOf(const Program& program);
 
 }  // namespace smalti::internal::codegen

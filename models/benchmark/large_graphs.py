@@ -10,9 +10,11 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
@@ -28,23 +30,25 @@ class Builder:
 
     def __init__(self) -> None:
         self.random = np.random.default_rng(0)
+        self.rows = 3  # Of the input that it is tried on
         self.nodes: list[onnx.NodeProto] = []
         self.weights: list[onnx.TensorProto] = []
 
-    def add(self, operator: str, *inputs: str) -> str:
-        self.nodes.append(helper.make_node(operator, inputs, [f"v{len(self.nodes)}"]))
+    def add(self, operator: str, *inputs: str, **attributes: Any) -> str:
+        self.nodes.append(helper.make_node(operator, inputs, [f"v{len(self.nodes)}"], **attributes))
         return str(self.nodes[-1].output[0])
 
     def weight(self, spread: float, *shape: int) -> str:
-        values = self.random.normal(0, spread, shape).astype(np.float32)
+        return self.constant(np.asarray(self.random.normal(0, spread, shape), np.float32))
+
+    def constant(self, values: NDArray[Any]) -> str:
         self.weights.append(numpy_helper.from_array(values, f"w{len(self.weights)}"))
         return str(self.weights[-1].name)
 
     def model(self) -> onnx.ModelProto:
         self.nodes[-1].output[0] = "y"
-        x, y = (
-            helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, ["n", WIDTH]) for n in "xy"
-        )
+        x = helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, ["n", WIDTH])
+        y = helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, [None, None])
         graph = helper.make_graph(self.nodes, "large", [x], [y], self.weights)
         return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
 
@@ -55,6 +59,34 @@ def chain(graph: Builder, nodes: int) -> None:
     for _ in range(nodes // 4):
         value = graph.add("Neg", graph.add("Add", value, graph.weight(0.1, WIDTH)))
         value = graph.add("Abs", graph.add("Sub", value, "x"))
+
+
+def varied(graph: Builder, nodes: int) -> None:
+    """The same in no regular order, with transcendental functions and many scalars."""
+    value = "x"
+    for _ in range(nodes // 2):
+        value = graph.add(graph.random.choice(["Tanh", "Sigmoid", "Erf", "Sin", "Softplus"]), value)
+        other = graph.weight(1) if graph.random.random() < 0.8 else "x"
+        value = graph.add(graph.random.choice(["Add", "Sub", "Mul"]), value, other)
+
+
+def growing(graph: Builder, nodes: int) -> None:
+    """Each Concat lengthens the last, as a decoder's unrolled loop does, and all of it is used."""
+    value = "x"
+    for _ in range(nodes // 2):
+        value = graph.add("Tanh", graph.add("Concat", value, "x", axis=1))
+
+
+def recurrent(graph: Builder, nodes: int) -> None:
+    """An unrolled RNN, whose steps share their weights, each read one row and are all stacked."""
+    graph.rows = nodes // 5
+    across, into = graph.weight(0.2, WIDTH, WIDTH), graph.weight(0.2, WIDTH, WIDTH)
+    states = [graph.weight(1, 1, WIDTH)]
+    for step in range(graph.rows):
+        row = graph.add("Gather", "x", graph.constant(np.array([step])))
+        terms = graph.add("MatMul", states[-1], across), graph.add("MatMul", row, into)
+        states.append(graph.add("Tanh", graph.add("Add", *terms)))
+    graph.add("Concat", *states[1:], axis=0)
 
 
 def wide(graph: Builder, nodes: int) -> None:
@@ -72,7 +104,9 @@ def residual(graph: Builder, nodes: int) -> None:
         value = graph.add("Add", value, layer)
 
 
-KINDS: dict[str, Callable[[Builder, int], None]] = {f.__name__: f for f in (chain, wide, residual)}
+KINDS: dict[str, Callable[[Builder, int], None]] = {
+    f.__name__: f for f in (chain, varied, growing, recurrent, wide, residual)
+}
 
 
 def prepare(kind: str, nodes: int, folder: Path, binary: Path) -> tuple[Smalti, Tensors]:
@@ -80,7 +114,7 @@ def prepare(kind: str, nodes: int, folder: Path, binary: Path) -> tuple[Smalti, 
     graph = Builder()
     KINDS[kind](graph, nodes)
     model = graph.model()
-    x = graph.random.standard_normal((3, WIDTH), np.float32)
+    x = graph.random.standard_normal((graph.rows, WIDTH), np.float32)
     onnx.save(model, folder / "model.onnx")
     np.save(folder / "x.npy", x)
     command = Smalti(binary, folder / "model.onnx", {"x": folder / "x.npy"}, ["--device", "cpu"])

@@ -181,7 +181,19 @@ Expr castConstant(const Expr& value, ElementType type) {
 
 }  // namespace
 
-Expr Expr::indexLiteral(int64_t value) { return intern({Op::Constant, Index, {}, value}); }
+Expr Expr::indexLiteral(int64_t value) {
+  const auto make = [](int64_t it) { return intern({Op::Constant, Index, {}, it}); };
+  // Most literals are small. These live for ever, so that threads need not share their counts.
+  constexpr int64_t least = -64, end = 1024;
+  static const auto* small = [&] {
+    auto* all = new Exprs;
+    for (int64_t it = least; it < end; ++it) all->push_back(make(it));
+    return all;
+  }();
+  if (value < least || value >= end) return make(value);
+  return Expr(
+      std::shared_ptr<const ExprNode>(std::shared_ptr<void>(), &(*small)[value - least].node()));
+}
 
 Expr Expr::realLiteral(double value) { return realConstant(Float64, value); }
 

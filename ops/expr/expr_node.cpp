@@ -18,6 +18,12 @@ struct Shard {
   };
   ops::ForkSafeMutex mutex;
   std::unordered_multimap<uint64_t, Entry> entries;
+
+  struct Result {
+    Op op = Op::Constant;
+    Expr left, right, value;
+  };
+  std::array<Result, 256> results;  ///< By their hashes; each replaces the last
 };
 
 Shard& shardOf(uint64_t hash) {
@@ -45,22 +51,6 @@ int64_t saturate(__int128 value) {
   return static_cast<int64_t>(std::clamp<__int128>(value, -unbounded, unbounded));
 }
 
-Bounds sumBounds(Bounds left, Bounds right) {
-  return {left.low == -unbounded || right.low == -unbounded
-              ? -unbounded
-              : saturate(__int128{left.low} + right.low),
-          left.high == unbounded || right.high == unbounded
-              ? unbounded
-              : saturate(__int128{left.high} + right.high)};
-}
-
-Bounds productBounds(Bounds left, Bounds right) {
-  const auto [low, high] = std::minmax(
-      {saturate(__int128{left.low} * right.low), saturate(__int128{left.low} * right.high),
-       saturate(__int128{left.high} * right.low), saturate(__int128{left.high} * right.high)});
-  return {low, high};
-}
-
 Bounds quotientBounds(Bounds dividend, Bounds divisor) {
   const int64_t least = std::max<int64_t>(divisor.low, 1);
   const int64_t most = std::max<int64_t>(divisor.high, 1);
@@ -80,6 +70,22 @@ Bounds below(Bounds extent) {
 }
 
 }  // namespace
+
+Bounds sumBounds(Bounds left, Bounds right) {
+  return {left.low == -unbounded || right.low == -unbounded
+              ? -unbounded
+              : saturate(__int128{left.low} + right.low),
+          left.high == unbounded || right.high == unbounded
+              ? unbounded
+              : saturate(__int128{left.high} + right.high)};
+}
+
+Bounds productBounds(Bounds left, Bounds right) {
+  const auto [low, high] = std::minmax(
+      {saturate(__int128{left.low} * right.low), saturate(__int128{left.low} * right.high),
+       saturate(__int128{left.high} * right.low), saturate(__int128{left.high} * right.high)});
+  return {low, high};
+}
 
 Bounds deriveBounds(const ExprFields& node, const std::function<Bounds(const Expr&)>& boundsOf) {
   const auto of = [&](int position) { return boundsOf(node.operands[position]); };
@@ -121,6 +127,22 @@ Expr intern(ExprFields fields) {
   auto node = std::make_shared<const ExprNode>(std::move(fields), hash);
   shard.entries.emplace(hash, Shard::Entry{node.get(), node});
   return Expr(std::move(node));
+}
+
+Expr remembered(Op op, const Expr& left, const Expr& right, const std::function<Expr()>& compute) {
+  const uint64_t hash = mix(mix(static_cast<uint64_t>(op), left.hash()), right.hash());
+  Shard& shard = shardOf(hash);
+  Shard::Result& kept = shard.results[hash % shard.results.size()];
+  {
+    const std::lock_guard lock(shard.mutex);
+    if (kept.op == op && kept.left == left && kept.right == right) return kept.value;
+  }
+  Expr value = compute();
+  // The old one must end after the lock is released, since its nodes remove themselves.
+  Shard::Result other{op, left, right, value};
+  const std::lock_guard lock(shard.mutex);
+  std::swap(kept, other);
+  return value;
 }
 
 ExprNode::~ExprNode() {

@@ -30,6 +30,13 @@ struct ExprNode : ExprFields {
 /// The one node with these fields. Nothing is simplified or checked.
 Expr intern(ExprFields fields);
 
+/// `compute()`, which depends only on the other arguments. Recent results are kept, since templates
+/// and passes ask for the same few sums and proofs over and over.
+Expr remembered(Op op, const Expr& left, const Expr& right, const std::function<Expr()>& compute);
+
+Bounds sumBounds(Bounds left, Bounds right);
+Bounds productBounds(Bounds left, Bounds right);
+
 /// The bounds of an Index node, given those of its operands.
 Bounds deriveBounds(const ExprFields& node, const std::function<Bounds(const Expr&)>& boundsOf);
 

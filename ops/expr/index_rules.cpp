@@ -41,7 +41,7 @@ std::optional<Polynomial> beforeRounding(const Term& term) {
 /// Tries intervals, and then again with each subtracted position at the end of its range, where
 /// symbols may cancel.
 bool provedNonNegative(const Polynomial& value, int attempts = 4) {
-  if (value.toExpr().bounds().low >= 0) return true;
+  if (value.bounds().low >= 0) return true;
   if (attempts == 0) return false;
   Polynomial lowered;
   bool changed = false;
@@ -59,7 +59,7 @@ bool provedNonNegative(const Polynomial& value, int attempts = 4) {
     for (const Expr& atom : term.atoms) {
       auto ceiling = falls ? ceilingOf(atom) : std::nullopt;
       // Intervals already cover constant ranges, and without overflow.
-      if (ceiling && term.atoms.size() == 1 && ceiling->toExpr().integer()) ceiling.reset();
+      if (ceiling && term.atoms.size() == 1 && ceiling->isConstant()) ceiling.reset();
       changed |= ceiling.has_value();
       least = least * ceiling.value_or(Polynomial(atom));
     }
@@ -307,9 +307,7 @@ Expr less(const Expr& left, const Expr& right, bool orEqual) {
   return isNegative(Polynomial(left) - Polynomial(right) - number(orEqual ? 1 : 0));
 }
 
-}  // namespace
-
-Expr applyToIndices(Op op, const Exprs& operands) {
+Expr simplified(Op op, const Exprs& operands) {
   const Expr& left = operands.front();
   const Expr& right = operands.back();
   switch (op) {
@@ -339,6 +337,13 @@ Expr applyToIndices(Op op, const Exprs& operands) {
       return isZero(Polynomial(left) - Polynomial(right));
     default: internalError("operation {} does not apply to an index", static_cast<int>(op));
   }
+}
+
+}  // namespace
+
+Expr applyToIndices(Op op, const Exprs& operands) {
+  if (operands.size() != 2) return simplified(op, operands);
+  return remembered(op, operands[0], operands[1], [&] { return simplified(op, operands); });
 }
 
 }  // namespace smalti::internal::inline ops

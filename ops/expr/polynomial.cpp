@@ -87,6 +87,16 @@ Expr Polynomial::toExpr() const {
   return join(Op::Add, std::move(sum));
 }
 
+Bounds Polynomial::bounds() const {
+  Bounds sum{0, 0};
+  for (const Term& term : terms_) {
+    Bounds product{1, 1};
+    for (const Expr& atom : term.atoms) product = productBounds(product, atom.bounds());
+    sum = sumBounds(sum, productBounds(product, {term.coefficient, term.coefficient}));
+  }
+  return sum;
+}
+
 Polynomial& Polynomial::operator+=(const Term& term) {
   if (term.coefficient == 0) return *this;
   const auto place = std::lower_bound(terms_.begin(), terms_.end(), term, termBefore);
@@ -106,7 +116,10 @@ Polynomial Polynomial::operator+(const Polynomial& other) const {
 }
 
 Polynomial Polynomial::operator-(const Polynomial& other) const {
-  return *this + other * Polynomial(Term{-1});
+  Polynomial difference = *this;
+  for (const Term& term : other.terms_)
+    difference += {narrow(-__int128{term.coefficient}), term.atoms};
+  return difference;
 }
 
 Polynomial Polynomial::operator*(const Polynomial& other) const {

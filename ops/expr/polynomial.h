@@ -25,7 +25,10 @@ class Polynomial {
 
   const std::vector<Term>& terms() const { return terms_; }
   int64_t constant() const;
+  bool isConstant() const { return terms_.empty() || terms_.front().atoms.empty(); }
   Expr toExpr() const;
+  /// Those of toExpr(), without making it.
+  Bounds bounds() const;
 
   Polynomial& operator+=(const Term& term);
   Polynomial operator+(const Polynomial& other) const;

@@ -21,7 +21,6 @@ namespace {
 using ir::Value;
 using ir::Values;
 
-constexpr int scratchAlignment = 64;
 /// A stored value of more float operations than this is computed several pieces at a time.
 constexpr size_t longestPlainChain = 12;
 constexpr size_t interleavedPieces = 6;
@@ -29,18 +28,7 @@ constexpr size_t interleavedPieces = 6;
 constexpr size_t mostInterleaved = 7;
 
 /// The parameters of HostCode::Entry.
-enum Parameter { Arguments, FirstTask, EndOfTasks, ScratchMemory };
-
-/// The offset in bytes of each buffer in a thread's scratch memory, then the end of them all.
-std::vector<int64_t> scratchOffsets(const Program& program) {
-  std::vector<int64_t> offsets{0};
-  for (const ProgramBuffer& buffer : program.buffers) {
-    const auto* scratch = std::get_if<Scratch>(&buffer.kind);
-    const int64_t bytes = scratch ? scratch->elements * bytesOf(buffer.type) : 0;
-    offsets.push_back(offsets.back() + roundUp(bytes, scratchAlignment));
-  }
-  return offsets;
-}
+enum EntryParameter { Arguments, FirstTask, EndOfTasks, ScratchMemory };
 
 /// Operands first.
 Exprs floatNodesOf(const Expr& root) {
@@ -122,14 +110,21 @@ class Lowering {
     const auto next = [&](ir::Type type) {
       return f_.load(type, f_.advance(f_.parameter(Arguments), 8 * position++), 8, true);
     };
-    const std::vector<int64_t> offsets = scratchOffsets(program_);
-    for (size_t buffer = 0; buffer < program_.buffers.size(); ++buffer) {
-      buffers_.push_back(f_.advance(f_.parameter(ScratchMemory), offsets[buffer]));
-    }
+    buffers_.resize(program_.buffers.size());
     const Signature signature = signatureOf(program_);
     for (const int buffer : signature.buffers) buffers_[buffer] = next(module_.pointer());
     if (signature.faults) faultWord_ = next(module_.pointer());
     for (const Expr& symbol : signature.symbols) bound_[symbol] = next(module_.index());
+    const std::vector<int64_t> offsets = scratchOffsetsOf(program_);
+    for (size_t buffer = 0; buffer < buffers_.size(); ++buffer) {
+      const auto* scratch = std::get_if<Scratch>(&program_.buffers[buffer].kind);
+      if (!scratch) continue;
+      const Value line = constant(module_.index(), scratchAlignment);
+      buffers_[buffer] =
+          f_.advance(f_.parameter(ScratchMemory), scratch->start.defined()
+                                                      ? f_.multiply(bound_.at(scratch->start), line)
+                                                      : constant(module_.index(), offsets[buffer]));
+    }
     bound_[program_.rank] = constant(module_.index(), 0);
 
     stored_.resize(program_.buffers.size());
@@ -504,7 +499,7 @@ std::string compileForCpu(const Program& program, const Target& target, CodeForm
   ir::Function f(module, program.name,
                  {module.pointer(), module.index(), module.index(), module.pointer()});
   f.addParameterAttribute(cpu::ScratchMemory, "noalias");
-  f.addParameterAttribute(cpu::ScratchMemory, "align", std::to_string(cpu::scratchAlignment));
+  f.addParameterAttribute(cpu::ScratchMemory, "align", std::to_string(scratchAlignment));
   f.addAttribute("no-builtins");
   // Without these, LLVM splits 512-bit vectors in two for Intel's processors.
   f.addAttribute("min-legal-vector-width", std::to_string(8 * target.vectorBytes));
@@ -515,7 +510,8 @@ std::string compileForCpu(const Program& program, const Target& target, CodeForm
 }
 
 Geometry cpuGeometry(const Program& program) {
-  return {.blocks = program.task.extent(), .localBytes = cpu::scratchOffsets(program).back()};
+  return {.blocks = withParameters(program, program.task.extent()),
+          .localBytes = scratchOffsetsOf(program).back()};
 }
 
 }  // namespace smalti::internal::codegen

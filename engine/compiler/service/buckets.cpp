@@ -105,7 +105,7 @@ CompiledKernel describeProgram(const FusedModel& model, int kernel, codegen::Pro
   compiled.model = &model;
   compiled.kernel = kernel;
   compiled.label = fmt::format("{} for {}", program.name, originsOf(source));
-  compiled.digest = digestOf({program.name, codegen::toString(program)});
+  compiled.digest = digestOf({codegen::identityOf(program)});
   compiled.signature = codegen::signatureOf(program);
   compiled.geometry = codegen::geometryOf(program, target);
   for (const int buffer : compiled.signature.buffers) {

@@ -54,9 +54,8 @@ Launch makeLaunch(const KernelCode& kernel, const Step& step, const SymbolValues
   for (const KernelCode::Argument& argument : kernel.arguments)
     launch.bufferBytes.push_back(evaluate(argument.bytes, symbols));
   bindAddresses(launch, kernel, addresses, fault);
-  for (const Expr& symbol : kernel.signature.symbols) {
-    launch.words.push_back(evaluate(symbol, symbols));
-  }
+  for (const Expr& value : kernel.signature.values)
+    launch.words.push_back(evaluate(value, symbols));
   for (const codegen::TensorMap& map : kernel.geometry.tensorMaps) {
     launch.tensorMaps.push_back(bindTensorMap(map, kernel.signature, symbols));
   }
@@ -70,7 +69,7 @@ bool bindSizes(Launch& launch, const KernelCode& kernel, const SymbolValues& sym
     return false;
   launch.blocks = evaluate(geometry.blocks, symbols);
   auto word = launch.words.end() - std::ssize(signature.symbols);
-  for (const Expr& symbol : signature.symbols) *word++ = evaluate(symbol, symbols);
+  for (const Expr& value : signature.values) *word++ = evaluate(value, symbols);
   for (size_t i = 0; i < signature.buffers.size(); ++i) {
     const KernelCode::Argument& argument = kernel.arguments[i];
     if (!argument.constant) launch.bufferBytes[i] = evaluate(argument.bytes, symbols);

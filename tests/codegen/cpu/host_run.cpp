@@ -61,7 +61,7 @@ HostRun::HostRun(const Program& program, const Target& target, std::vector<Tenso
     arguments_.push_back(buffers_[position]);
   }
   if (signature.faults) arguments_.push_back(fault_);
-  for (const Expr& symbol : signature.symbols) symbols_.push_back(evaluate(symbol, sizes));
+  for (const Expr& value : signature.values) symbols_.push_back(evaluate(value, sizes));
 }
 
 Fault HostRun::run() {

@@ -70,7 +70,7 @@ class AssemblyTest : public testing::Test {
 
  private:
   void check(const Program& program, const Kernel& kernel, const Target& target) {
-    if (!checked_.insert(toString(program)).second) return;
+    if (!checked_.insert(identityOf(program)).second) return;
     SCOPED_TRACE(program.name + " of " + kernel.origins.front());
     const std::string text = compile(program, target, CodeForm::Assembly);
     code_ += text;

@@ -41,8 +41,10 @@ class BlockedAttention {
         depth_(attention_.depth.extent()),
         features_(attention_.feature.extent()),
         tile_(tileFor(problem)),
-        keyBlock_(
-            roundUp(divideUp(size(keys_), divideUp(size(keys_), mostKeysInBlock)), tile_.columns)),
+        keyBlock_(keys_.integer()
+                      ? roundUp(divideUp(size(keys_), divideUp(size(keys_), mostKeysInBlock)),
+                                tile_.columns)
+                      : mostKeysInBlock),
         queryPitch_(pitchFor(problem.target, type_, size(depth_))),
         scorePitch_(pitchFor(problem.target, type_, keyBlock_)),
         totalPitch_(roundUp(size(features_), tile_.columns)),
@@ -54,14 +56,20 @@ class BlockedAttention {
 
   void writeTasks() {
     const int64_t block = queriesInBlock();
-    const Exprs task = b_.tasks({countOf(attention_.batch), ceilDivide(queries_, block)});
+    const Cut down(b_, problem_, ceilDivide(queries_, tile_.rows), block / tile_.rows);
+    const Exprs task = b_.tasks({countOf(attention_.batch), down.blocks});
     head_ = Point().within(attention_.batch, task[0]);
-    attend(Share(queries_, block, task[1]), block);
+    attend(Share(queries_, down.size * tile_.rows, task[1]), block);
   }
 
   void writeWhole() { attend(Share(0, queries_), roundUp(size(queries_), tile_.rows)); }
 
  private:
+  /// The keys that a mask leaves to some rows.
+  struct Reach {
+    Expr first, end;
+  };
+
   /// `block` is the most rows that the tiles of `queries` have.
   void attend(const Share& queries, int64_t block) {
     const Expr rowTiles = ceilDivide(queries.count, tile_.rows);
@@ -78,14 +86,16 @@ class BlockedAttention {
     totals_ = b_.scratch(type_, block * totalPitch_);
 
     start(rowTiles * tile_.rows);
-    b_.loop(size(keys_) <= keyBlock_ ? 1 : ceilDivide(keys_, keyBlock_), [&](const Expr& step) {
-      const Share keys = size(keys_) <= keyBlock_ ? Share(0, keys_) : Share(keys_, keyBlock_, step);
-      whereSeen(keys, 0, block, [&](const Share& staged) {
+    const Reach reach = reachOfAll(rowTiles);
+    const bool isOneBlock = isTrue(keys_ <= keyBlock_);
+    b_.loop(isOneBlock ? 1 : ceilDivide(keys_, keyBlock_), [&](const Expr& step) {
+      const Share keys = isOneBlock ? Share(0, keys_) : Share(keys_, keyBlock_, step);
+      whereSeen(keys, reach, [&](const Share& staged) {
         if (stagesKeys_) stageKeys(staged);
         if (stagesValues_) stageValues(staged);
         b_.loop(rowTiles, [&](const Expr& rowTile) {
           const Expr row = rowTile * tile_.rows;
-          whereSeen(staged, row, tile_.rows, [&](const Share& seen) {
+          whereSeen(staged, reachOf(row), [&](const Share& seen) {
             score(row, seen);
             weigh(row, seen);
             addValues(row, seen);
@@ -106,15 +116,32 @@ class BlockedAttention {
     return head_.with(attention_.query, whole ? query : minimum(query, queries_ - 1));
   }
 
-  /// Runs `body` on the panels of `keys` up to the last that a mask leaves to these rows, if it
-  /// leaves any.
-  void whereSeen(const Share& keys, const Expr& firstRow, int64_t rows,
+  /// Of the row tile from `firstRow`.
+  Reach reachOf(const Expr& firstRow) {
+    if (!attention_.ranges) return {};
+    const KeyRanges seen =
+        softmax::rangesOfTile(attention_, head_, firstQuery_ + firstRow, tile_.rows);
+    const auto index = [&](const Expr& bound) { return b_.keep(cast(bound, ElementType::Index)); };
+    return {index(seen.first), index(seen.end)};
+  }
+
+  Reach reachOfAll(const Expr& rowTiles) {
+    if (!attention_.ranges) return {};
+    Reach all{b_.tile({}, keys_), b_.tile({}, Expr(0))};
+    b_.loop(rowTiles, [&](const Expr& rowTile) {
+      const Reach own = reachOf(rowTile * tile_.rows);
+      b_.assign(all.first, minimum(all.first, own.first));
+      b_.assign(all.end, maximum(all.end, own.end));
+    });
+    return all;
+  }
+
+  /// Runs `body` on the panels of `keys` up to the last that is `seen`, if any is.
+  void whereSeen(const Share& keys, const Reach& seen,
                  const std::function<void(const Share&)>& body) {
     if (!attention_.ranges) return body(keys);
-    const KeyRanges seen = softmax::rangesOfTile(attention_, head_, firstQuery_ + firstRow, rows);
-    const auto index = [&](const Expr& bound) { return b_.keep(cast(bound, ElementType::Index)); };
-    const Expr first = index(seen.first), reach = maximum(index(seen.end) - keys.first, 0);
-    b_.when((reach > 0) & (first < keys.first + keys.count), [&] {
+    const Expr reach = maximum(seen.end - keys.first, 0);
+    b_.when((reach > 0) & (seen.first < keys.first + keys.count), [&] {
       body({keys.first,
             minimum(keys.count, ceilDivide(minimum(reach, keys_), tile_.columns) * tile_.columns)});
     });

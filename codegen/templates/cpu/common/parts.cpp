@@ -23,9 +23,16 @@ int64_t rowsTogether(const Expr& sums) {
 
 }  // namespace
 
-Lookahead::Lookahead(int buffer, const Expr& next, const Expr& depth, int64_t columns,
+Lookahead::Lookahead(Builder& b, int buffer, const Expr& next, const Expr& depth, int64_t columns,
                      int64_t passes, const Expr& pass)
-    : buffer(buffer), elementsPerStep(divideUp(columns, std::max<int64_t>(passes, 1))) {
+    : buffer(buffer), mostPerStep(divideUp(columns, std::max<int64_t>(passes, 1))) {
+  elementsPerStep = mostPerStep;
+  // One program serves every larger number of passes, and asks for some lines twice.
+  constexpr int64_t manyPasses = 4;
+  if (b.isDynamic() && passes >= manyPasses) {
+    elementsPerStep = b.parameter(mostPerStep);
+    mostPerStep = divideUp(columns, manyPasses);
+  }
   offset = next + pass * depth * elementsPerStep;
 }
 
@@ -37,13 +44,14 @@ Lookahead Lookahead::after(const Expr& steps) const {
 
 void Lookahead::fetch(Builder& b, const Expr& first, int64_t steps, ElementType type) const {
   const int64_t line = cacheLineBytes / bytesOf(type);
-  for (int64_t ahead = 0; ahead < steps * elementsPerStep; ahead += line) {
+  for (int64_t ahead = 0; ahead < steps * mostPerStep; ahead += line) {
     b.prefetch(buffer, place(after(first).offset + ahead));
   }
 }
 
-Expr nextPanel(const Expr& panel, const Share& panels, const Block& block) {
-  return block.runsOn ? panel + 1 : minimum(panel + 1, panels.first + panels.count - 1);
+Expr nextPanel(Builder& b, const Expr& panel, const Share& panels, const Block& block) {
+  const Expr beyond = b.parameter(block.runsOn ? 1 : 0, {0, 1});
+  return beyond == 1 ? panel + 1 : minimum(panel + 1, panels.first + panels.count - 1 + beyond);
 }
 
 void accumulate(Builder& b, const Expr& sums, const Expr& depth, const Line& left,

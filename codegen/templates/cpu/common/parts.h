@@ -21,22 +21,23 @@ using Plane = std::function<Expr(const Expr&, const Expr&)>;
 struct Lookahead {
   Lookahead() = default;
   /// The next panel starts at `next` in `buffer`, and has `depth` rows of `columns`.
-  Lookahead(int buffer, const Expr& next, const Expr& depth, int64_t columns, int64_t passes,
-            const Expr& pass);
+  Lookahead(Builder& b, int buffer, const Expr& next, const Expr& depth, int64_t columns,
+            int64_t passes, const Expr& pass);
   Lookahead after(const Expr& steps) const;
   /// Asks for the part that falls to `steps` steps from `first` on. The buffer holds `type`.
   void fetch(Builder& b, const Expr& first, int64_t steps, ElementType type) const;
 
   int buffer = 0;
   Expr offset;
-  int64_t elementsPerStep = 0;
+  Expr elementsPerStep;
+  int64_t mostPerStep = 0;
   /// Where each element of the panel is in `buffer`, if they are not one after another.
   Line place = std::identity();
 };
 
 /// The panel to fetch during `panel`, one of a task's `panels`: itself, if the next is another
 /// thread's.
-Expr nextPanel(const Expr& panel, const Share& panels, const Block& block);
+Expr nextPanel(Builder& b, const Expr& panel, const Share& panels, const Block& block);
 
 /// The micro-kernel: adds left(k) * right(k) to the tile `sums`, for each k below `depth`.
 void accumulate(Builder& b, const Expr& sums, const Expr& depth, const Line& left,

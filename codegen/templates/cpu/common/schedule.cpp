@@ -11,6 +11,7 @@ namespace {
 /// Stands for a symbolic size where a choice must hold for all sizes; every tile divides it.
 constexpr int64_t manyElements = 55440 * 64;
 constexpr int64_t mostRowPointers = 8;
+constexpr int64_t mostRowsOfOwnTile = 32, roundRows = 256;
 
 constexpr double cyclesPerTask = 400;
 constexpr double cyclesPerPiece = 8000;
@@ -89,7 +90,12 @@ RegisterTile chooseTile(const Problem& problem, const Expr& rows, const Expr& co
   const int waitingThreads = needs.narrowsLastPanel && height < width ? target.processors - 1 : 0;
   const int64_t vectors =
       needs.vectors > 0 ? needs.vectors : best(height, 1, 4, waitingThreads).columns / lanes;
-  return best(mostOf(rows, problem.sizes), vectors, vectors, 0);
+  // Few runs are at their bucket's limit, so the larger buckets all take one height.
+  const int64_t most = mostOf(rows, problem.sizes);
+  return best(rows.integer() || most <= mostRowsOfOwnTile ? most
+              : isKnown                                   ? unit
+                                                          : roundRows,
+              vectors, vectors, 0);
 }
 
 Block chooseBlock(const Target& target, int64_t grids, const Side& rows, const Side& columns,
@@ -131,12 +137,21 @@ int64_t roomFor(const Target& target, int64_t bytes) {
   return std::max<int64_t>(target.level2Bytes * 3 / 4 / std::max<int64_t>(bytes, 1), 1);
 }
 
-Share::Share(const Expr& units, int64_t size, const Expr& block)
+Share::Share(const Expr& units, const Expr& size, const Expr& block)
     : first(block * size),
       count(isTrue(equal(units % size, 0)) ? size : minimum(size, units - first)) {}
 
-Share Share::part(int64_t size, const Expr& number) const {
+Share Share::part(const Expr& size, const Expr& number) const {
   return {first + number * size, maximum(minimum(size, count - number * size), 0)};
+}
+
+Cut::Cut(Builder& b, const Problem& problem, Expr units, int64_t most) : units(std::move(units)) {
+  const Expr& all = this->units;
+  const int64_t planned = divideUp(mostOf(all, problem.sizes), most);
+  const Expr fewest =
+      maximum(ceilDivide(all, most), std::min<int64_t>(planned, 2 * problem.target.processors));
+  size = b.parameter(all.integer() ? most : maximum(ceilDivide(all, fewest), 1));
+  blocks = b.parameter(ceilDivide(all, size), {0, Bounds::unbounded});
 }
 
 }  // namespace smalti::internal::codegen::cpu

@@ -3,6 +3,7 @@
 // The sizes of register tiles and of tasks, from a model of what they cost in cycles.
 
 #include "codegen/templates/common/templates.h"
+#include "codegen/tile/builder.h"
 
 namespace smalti::internal::codegen::cpu {
 
@@ -73,12 +74,24 @@ int64_t roomFor(const Target& target, int64_t bytes);
 struct Share {
   Share(Expr first, Expr count) : first(std::move(first)), count(std::move(count)) {}
   /// Block number `block` of `units`, in blocks of `size`.
-  Share(const Expr& units, int64_t size, const Expr& block);
+  Share(const Expr& units, const Expr& size, const Expr& block);
   /// The same within this share. It may be empty.
-  Share part(int64_t size, const Expr& number) const;
+  Share part(const Expr& size, const Expr& number) const;
 
   Expr first;
   Expr count;
+};
+
+/// One side of a grid, cut into blocks of at most `most` units. For a dynamic stage the blocks are
+/// Parameters, and a run below its bucket's limit gets smaller ones, so that no thread is idle.
+struct Cut {
+  Cut(Builder& b, const Problem& problem, Expr units, int64_t most);
+
+  Share operator[](const Expr& block) const { return {units, size, block}; }
+
+  Expr units;
+  Expr size;  ///< Of a block
+  Expr blocks;
 };
 
 }  // namespace smalti::internal::codegen::cpu

@@ -63,10 +63,12 @@ class DepthwiseConv {
   Program write() {
     const Block block = expansion_ ? expandedBlockSize() : blockSize();
     const Expr lineCount = pixelAxes_[0].extent();
-    const Exprs task = b_.tasks({conv_.batch.extent(), ceilDivide(lineCount, block.rows),
-                                 divideUp(vectors_, block.columns)});
+    // A pooling needs whole planes.
+    const Cut down(b_, problem_, lineCount, block.rows);
+    const Exprs task = b_.tasks(
+        {conv_.batch.extent(), pooling_ ? 1 : down.blocks, divideUp(vectors_, block.columns)});
     image_ = Point().with(conv_.batch, task[0]).with(conv_.groupChannel, 0);
-    const Share lines(lineCount, block.rows, task[1]);
+    const Share lines = pooling_ ? Share(0, lineCount) : down[task[1]];
     const Share vectors(vectors_, block.columns, task[2]);
     firstLine_ = lines.first;
     firstVector_ = vectors.first;
@@ -77,7 +79,8 @@ class DepthwiseConv {
     const Expr width = band.back();
     band.pop_back();
     const int64_t widest = band.empty() ? block.rows : mostOf(width, problem_.sizes);
-    const int64_t pixels = tilePixels(widest);
+    const bool isLong = !width.integer() && widest > 2 * mostTilePixels;
+    const int64_t pixels = isLong ? mostTilePixels : tilePixels(widest);
 
     if (!inPlace_)
       patch_.emplace(problem_, block.rows, block.columns * lanes_,
@@ -170,6 +173,15 @@ class DepthwiseConv {
                 double cyclesPerCell) const {
     const int64_t images = sizeOf({conv_.batch}, problem_.sizes);
     const int64_t lines = sizeOf({pixelAxes_[0]}, problem_.sizes);
+    if (!pooling_ && !pixelAxes_[0].extent().integer()) {
+      // The channels of a task are part of the code, so every bucket takes the same.
+      const int64_t slices = divideUp(channels.units, channels.mostPerTask);
+      const int64_t each = divideUp(channels.units, slices);
+      Block block = chooseBlock(problem_.target, images, {lines, mostLines, cyclesPerLine},
+                                {slices, 1, each * channels.cyclesPerUnit}, each * cyclesPerCell);
+      block.columns = each;
+      return block;
+    }
     if (!pooling_) {
       return chooseBlock(problem_.target, images, {lines, mostLines, cyclesPerLine}, channels,
                          cyclesPerCell);

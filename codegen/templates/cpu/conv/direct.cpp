@@ -67,12 +67,12 @@ class DirectConv {
   Program write() const {
     Builder b(problem_.stage, fmt::format("conv_{}x{}", tile_.rows, tile_.columns));
     const Block block = blockSize();
-    const Exprs task = b.tasks({conv_.batch.extent(), ceilDivide(lines_, block.rows), conv_.groups,
-                                ceilDivide(panels_, block.columns)});
+    const Cut down(b, problem_, lines_, block.rows), across(b, problem_, panels_, block.columns);
+    const Exprs task = b.tasks({conv_.batch.extent(), down.blocks, conv_.groups, across.blocks});
     const Point image = Point().with(conv_.batch, task[0]);
-    const Share lines(lines_, block.rows, task[1]);
+    const Share lines = down[task[1]];
     const Expr& group = task[2];
-    const Share panels(panels_, block.columns, task[3]);
+    const Share panels = across[task[3]];
 
     Patch patch = patchFor(block.rows);
     const int weights = packed_ ? packWeights(b) : b.scratch(type_, size(depth_) * tile_.columns);
@@ -114,7 +114,7 @@ class DirectConv {
       const Expr start = packed_ ? (group * panels_ + panel) * panelSize : 0;
       const int64_t passes = divideUp(block.rows * size(linePixels_), tile_.rows);
       const Lookahead lookahead = packed_ && !rowsOutside
-                                      ? Lookahead(weights, (group * panels_ + next) * panelSize,
+                                      ? Lookahead(b, weights, (group * panels_ + next) * panelSize,
                                                   depth_, tile_.columns, passes, rowTile)
                                       : Lookahead();
       const Expr corner = patch.offsetOf(unflatten(row, extentsOf(pixelAxes_)));
@@ -135,7 +135,7 @@ class DirectConv {
     const auto inPanel = [&](const Expr& rowTile, const Expr& localPanel) {
       const Expr panel = panels.first + localPanel;
       forPanel(b, tile_, features_, panel, [&](const PanelTile& tile) {
-        multiply(rowTile, nextPanel(panel, panels, block), tile);
+        multiply(rowTile, nextPanel(b, panel, panels, block), tile);
       });
     };
     forEachTile(b, ceilDivide(pixels, tile_.rows), panels.count, rowsOutside, inPanel,

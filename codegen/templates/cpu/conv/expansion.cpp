@@ -98,7 +98,7 @@ void Expansion::fill(Builder& b, Patch& patch, const Expr& image, const Share& l
     const Expr panel = panels.first + localPanel;
     b.loop(runs, [&](const Expr& run) {
       b.loop(rowTiles, [&](const Expr& rowTile) {
-        const Lookahead lookahead(weights, (panel + 1) * depth_ * tile_.columns, depth_,
+        const Lookahead lookahead(b, weights, (panel + 1) * depth_ * tile_.columns, depth_,
                                   tile_.columns, passes, run * rowTiles + rowTile);
         forPanel(b, tile_, conv_.groups, panel, [&](const PanelTile& tile) {
           multiply(tile, firstLine + run, rowTile, lookahead);

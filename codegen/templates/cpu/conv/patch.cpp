@@ -28,6 +28,16 @@ Patch::Patch(const Problem& problem, int64_t lines, int64_t channels, PatchShape
   if (shape.planar) elements_ *= channels;
 }
 
+void Patch::allocate(Builder& b) {
+  buffer_ = b.scratch(problem_.stage.result.type(), elements_);
+  bool varies = false;
+  for (size_t d = strides_.size(); d-- > 0;) {
+    if (varies) strides_[d] = b.parameter(strides_[d]);
+    varies |= !conv_.windows[d].output.extent().integer();
+  }
+  if (shape_.planar) channelStride_ = b.parameter(channelStride_);
+}
+
 Expr Patch::spanAlong(size_t window, const Expr& lines) const {
   const Expr outputs = window == 0 ? lines : conv_.windows[window].output.extent();
   const int64_t run = window + 1 == conv_.windows.size() ? shape_.run : 1;
@@ -44,14 +54,14 @@ Exprs Patch::depthAxes() const {
 void Patch::forEachRun(Builder& b, const RunBody& body, const std::vector<Share>& taps) const {
   struct Run {
     Expr length;
-    int64_t stride;
+    Expr stride;
     std::optional<Share> taken;
   };
   std::vector<Run> runs;
   size_t window = 0;
   for (const Expr& position : depthAxes()) {
     const bool isTap = position != conv_.groupChannel, isCut = isTap && window < taps.size();
-    const int64_t stride = isTap ? tapStride(window++) : channelStride_;
+    const Expr stride = isTap ? tapStride(window++) : channelStride_;
     if (position.extent() == 1) continue;
     if (isCut) {
       runs.push_back({position.extent(), stride, taps[window - 1]});
@@ -80,7 +90,7 @@ void Patch::forEachRun(Builder& b, const RunBody& body, const std::vector<Share>
 
 int64_t Patch::bytes() const { return elements_ * bytesOf(problem_.stage.result.type()); }
 
-int64_t Patch::tapStride(int window) const {
+Expr Patch::tapStride(int window) const {
   return strides_[window] * conv_.windows[window].dilation;
 }
 
@@ -94,7 +104,7 @@ Expr Patch::offsetOf(const Exprs& pixel) const {
 
 void Patch::clearPadding(Builder& b, const Share& lines) {
   const ElementType type = problem_.stage.result.type();
-  buffer_ = b.scratch(type, elements_);
+  allocate(b);
   const Window& down = conv_.windows[0];
   const Window& across = conv_.windows[1];
   const Expr lane = b.arange(lanesOf(problem_.target, type));
@@ -116,7 +126,7 @@ void Patch::clearPadding(Builder& b, const Share& lines) {
 void Patch::fill(Builder& b, const Point& image, const Share& lines, const Share& channels,
                  const Exprs& margins) {
   const ElementType type = problem_.stage.result.type();
-  buffer_ = b.scratch(type, elements_);
+  allocate(b);
   const int64_t lanes = lanesOf(problem_.target, type);
   // Vectors run the way that the input lies, unless it has too few channels to fill half of one.
   const bool alongLines =
@@ -145,7 +155,7 @@ void Patch::fill(Builder& b, const Point& image, const Share& lines, const Share
   const auto transposeLine = [&](Point line, const Expr& first, const Expr& span,
                                  const Expr& offset) {
     const Expr& input = conv_.windows.back().input;
-    const int64_t pitch = strides_.back();
+    const Expr& pitch = strides_.back();
     const auto clear = [&](const Expr& begin, const Expr& end) {
       sweep(b, maximum(end - begin, 0) * pitch, lane, [&](const Expr& element, const Expr& mask) {
         b.store(buffer_, offset + begin * pitch + element, 0, mask);

@@ -36,9 +36,9 @@ class Patch {
 
   /// The offset of the first tap of an output pixel, whose line counts from the band's first.
   Expr offsetOf(const Exprs& pixel) const;
-  int64_t stride(int window) const { return strides_[window]; }
-  int64_t tapStride(int window) const;
-  int64_t channelStride() const { return channelStride_; }
+  const Expr& stride(int window) const { return strides_[window]; }
+  Expr tapStride(int window) const;
+  const Expr& channelStride() const { return channelStride_; }
   int buffer() const { return buffer_; }
 
   /// The taps and a group's channels, in the patch's order.
@@ -51,12 +51,14 @@ class Patch {
 
  private:
   Expr spanAlong(size_t window, const Expr& lines) const;
+  /// Also makes Parameters of the strides that depend on the bucket.
+  void allocate(Builder& b);
 
   const Problem& problem_;
   const Conv& conv_;
   PatchShape shape_;
-  std::vector<int64_t> strides_;  ///< For each window
-  int64_t channelStride_;
+  Exprs strides_;  ///< For each window
+  Expr channelStride_;
   int64_t elements_;
   int buffer_ = 0;
 };

@@ -84,10 +84,11 @@ class PlanarConv {
               fmt::format("planar_conv_{}x{}x{}", tile_.features, tile_.lines, tile_.pixels));
     const Block block = blockSize();
     const Expr& lineCount = pixelAxes_[0].extent();
-    const Exprs task = b.tasks({conv_.batch.extent(), ceilDivide(lineCount, block.rows * bandUnit_),
-                                divideUp(conv_.groups, block.columns)});
+    const Cut down(b, problem_, ceilDivide(lineCount, bandUnit_), block.rows);
+    const Exprs task =
+        b.tasks({conv_.batch.extent(), down.blocks, divideUp(conv_.groups, block.columns)});
     const Point image = Point().with(conv_.batch, task[0]);
-    const Share lines(lineCount, block.rows * bandUnit_, task[1]);
+    const Share lines(lineCount, down.size * bandUnit_, task[1]);
     const Share groups(conv_.groups, block.columns, task[2]);
     Patch patch = patchFor(block.rows, block.columns);
     patch.fill(b, image, lines, {groups.first * channels_, groups.count * channels_});

@@ -102,11 +102,10 @@ class Winograd {
               fmt::format("winograd{}{}_{}x{}", outputs_, type_ == Int32 ? "_int16" : "",
                           tile_.rows, tile_.columns));
     const Block block = blockSize();
-    const Exprs task =
-        b.tasks({ceilDivide(rowTiles_, block.rows), divideUp(panels_, block.columns)});
-    const Share rowTiles(rowTiles_, block.rows, task[0]);
-    const Share squares(squares_, block.rows * tile_.rows, task[0]);
-    const Share panels(panels_, block.columns, task[1]);
+    const Cut down(b, problem_, rowTiles_, block.rows), across(b, problem_, panels_, block.columns);
+    const Exprs task = b.tasks({down.blocks, across.blocks});
+    const Share rowTiles = down[task[0]], panels = across[task[1]];
+    const Share squares(squares_, down.size * tile_.rows, task[0]);
     const Slabs inputs =
         slabs(b, block, operandType_, pitchFor(problem_.target, operandType_, channels_));
     const Slabs products = slabs(b, block, type_, tile_.columns);
@@ -125,7 +124,7 @@ class Winograd {
         b.loop(rowTiles.count, [&](const Expr& rowTile) {
           const Expr row = rowTile * tile_.rows + i;
           const Expr sums = b.tile({i, j}, type_);
-          const Lookahead lookahead(filters, filtersAt(panel, position + 1), channels_,
+          const Lookahead lookahead(b, filters, filtersAt(panel, position + 1), channels_,
                                     tile_.columns, block.rows, rowTile);
           const Line left = [&](const Expr& k) {
             return b.load(inputs.buffer, inputs.at(position, row, k));
@@ -157,7 +156,7 @@ class Winograd {
   struct Slabs {
     int buffer;
     int64_t pitch;
-    int64_t size;
+    Expr size;
     Expr at(const Expr& position, const Expr& row, const Expr& column) const {
       return position * size + row * pitch + column;
     }
@@ -174,7 +173,7 @@ class Winograd {
     // An odd number of lines apart, the positions of one square spread over the cache's sets.
     const int64_t line = cacheLineBytes / bytesOf(type);
     const int64_t size = (divideUp(block.rows * tile_.rows * pitch, line) | 1) * line;
-    return {b.scratch(type, positions_ * size), pitch, size};
+    return {b.scratch(type, positions_ * size), pitch, b.parameter(size / line) * line};
   }
 
   Point featuresAt(const Point& point, const Expr& panel, const Expr& column) const {

@@ -48,9 +48,9 @@ Program dotProducts(const Problem& problem, const Contract& contract, bool packs
       target, sizeOf(contract.batch, sizes), sideOf(rows, height), sideOf(columns, width),
       static_cast<double>(height * width * mostOf(depth, sizes)) / lanes);
   const Expr rowTiles = ceilDivide(rows, height), columnTiles = ceilDivide(columns, width);
-  const Exprs task = b.tasks({countOf(contract.batch), ceilDivide(rowTiles, block.rows),
-                              ceilDivide(columnTiles, block.columns)});
-  const Share down(rowTiles, block.rows, task[1]), across(columnTiles, block.columns, task[2]);
+  const Cut bands(b, problem, rowTiles, block.rows), strips(b, problem, columnTiles, block.columns);
+  const Exprs task = b.tasks({countOf(contract.batch), bands.blocks, strips.blocks});
+  const Share down = bands[task[1]], across = strips[task[2]];
   Expr right = contract.right;
   if (packs) {
     const Exprs axes = joined({axesIn({right}, contract.batch), contract.n, contract.k});

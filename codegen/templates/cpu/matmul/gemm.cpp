@@ -71,16 +71,18 @@ class Matmul {
     // A piece of several parts would fetch its share of the other operand anew.
     const bool isCut = !stages && (parts_ == 1 || block_.rows == 1 || block_.columns == 1);
     piece_ = isCut ? choosePiece(problem_.target, block_, rowsOutside_, cyclesPerCell()) : block_;
-    const Exprs task =
-        b_.tasks({countOf(contract_.batch), ceilDivide(rowTiles_, block_.rows),
-                  ceilDivide(panels_, block_.columns), divideUp(block_.columns, piece_.columns),
-                  divideUp(block_.rows, piece_.rows)});
-    const Share blockPanels(panels_, block_.columns, task[2]);
+    const Cut down(b_, problem_, rowTiles_, block_.rows),
+        across(b_, problem_, panels_, block_.columns);
+    const Expr pieceRows = b_.parameter(piece_.rows);
+    pieceColumns_ = b_.parameter(piece_.columns);
+    const Exprs task = b_.tasks({countOf(contract_.batch), down.blocks, across.blocks,
+                                 b_.parameter(ceilDivide(across.size, pieceColumns_)),
+                                 b_.parameter(ceilDivide(down.size, pieceRows))});
     const Work work{.matrix = Point().within(contract_.batch, task[0]),
-                    .rowTiles = Share(rowTiles_, block_.rows, task[1]).part(piece_.rows, task[4]),
-                    .panels = blockPanels.part(piece_.columns, task[3]),
-                    .blockPanels = blockPanels,
-                    .earlierRowTiles = task[4] * piece_.rows};
+                    .rowTiles = down[task[1]].part(pieceRows, task[4]),
+                    .panels = across[task[2]].part(pieceColumns_, task[3]),
+                    .blockPanels = across[task[2]],
+                    .earlierRowTiles = task[4] * pieceRows};
 
     stagesRight_ = !packsRight_ && (block_.rows > 1 || !runsAlong(problem_, contract_.right,
                                                                   contract_.n, contract_.k));
@@ -171,7 +173,7 @@ class Matmul {
     accumulate(b_, sums, part.count, left, right, lookaheadFor(work, part, rowTile, panel));
     if (parts_ > 1) {
       const Expr place =
-          ((rowTile * piece_.columns + panel) * tile_.rows + tile.i) * tile_.columns + tile.j;
+          ((rowTile * pieceColumns_ + panel) * tile_.rows + tile.i) * tile_.columns + tile.j;
       b_.when(isFirst, [&] { b_.assign(sums, sums + point(contract_.bias)); });
       b_.when(!isFirst, [&] { b_.assign(sums, sums + b_.load(parked_, place)); });
       b_.when(!isLast, [&] { b_.store(parked_, place, sums); });
@@ -185,7 +187,7 @@ class Matmul {
   }
 
   Lookahead lookaheadFor(const Work& work, const Share& part, const Expr& rowTile,
-                         const Expr& panel) const {
+                         const Expr& panel) {
     if (stagesRight_ && block_.rows <= mostTilesThatFetch &&
         (parts_ > 1 || block_.columns < size(panels_))) {
       return fetchPanels(work, part, rowTile * block_.columns + panel);
@@ -196,9 +198,14 @@ class Matmul {
     }
     // Where the cache holds one panel, fetching the next evicts it. That only pays over many rows.
     if (roomFor(problem_.target, panelBytes()) == 1 && block_.rows <= 2) return {};
-    const Expr next = nextPanel(work.panels.first + panel, work.blockPanels, block_);
-    return {right_,      packedAt(work.matrix, next, part.first), part.count, tile_.columns,
-            block_.rows, work.earlierRowTiles + rowTile};
+    const Expr next = nextPanel(b_, work.panels.first + panel, work.blockPanels, block_);
+    return {b_,
+            right_,
+            packedAt(work.matrix, next, part.first),
+            part.count,
+            tile_.columns,
+            block_.rows,
+            work.earlierRowTiles + rowTile};
   }
 
   /// Whether the left operand is a plain load that runs along the depth.
@@ -219,24 +226,23 @@ class Matmul {
   }
 
   /// Fetches a row tile of the left operand, if that is one piece of memory.
-  Lookahead fetchRows(const Point& matrix, const Expr& rowTile, int64_t passes,
-                      const Expr& pass) const {
+  Lookahead fetchRows(const Point& matrix, const Expr& rowTile, int64_t passes, const Expr& pass) {
     const Expr read = mainLoad(contract_.left);
     if (!read.defined() || collect(read, Op::Load).size() > 1 || rowStride(read) != depth_)
       return {};
     const Point first = matrix.within(contract_.m, rowTile * tile_.rows).within(contract_.k, 0);
-    return {read.id(), first(read.operand(0)), depth_, tile_.rows, passes, pass};
+    return {b_, read.id(), first(read.operand(0)), depth_, tile_.rows, passes, pass};
   }
 
   /// Fetches what the next copy of the right operand will read, in the order in which that lies.
-  Lookahead fetchPanels(const Work& work, const Share& part, const Expr& pass) const {
+  Lookahead fetchPanels(const Work& work, const Share& part, const Expr& pass) {
     const Expr read = mainLoad(contract_.right);
     if (!read.defined() || collect(read, Op::Load).size() > 1) return {};
     const int64_t width = std::min(block_.columns * tile_.columns, size(columns_));
     const int64_t run = copiesDown() ? partDepth_ : width;
     const Expr column = work.panels.first * tile_.columns + (parts_ > 1 ? 0 : width);
     const Expr step = part.first + (parts_ > 1 ? partDepth_ : 0);
-    Lookahead lookahead(read.id(), 0, partDepth_, width, block_.rows * block_.columns, pass);
+    Lookahead lookahead(b_, read.id(), 0, partDepth_, width, block_.rows * block_.columns, pass);
     lookahead.place = [=, this](const Expr& element) {
       const Expr along = element % run, across = element / run;
       return work.matrix.within(contract_.n, column + (copiesDown() ? across : along))
@@ -396,6 +402,7 @@ class Matmul {
   bool rowsOutside_ = false;
   bool stagesRight_ = false;
   Block block_{}, piece_{};
+  Expr pieceColumns_;
   // Buffers
   int left_ = 0;    ///< Its staged rows
   int right_ = 0;   ///< Its panels

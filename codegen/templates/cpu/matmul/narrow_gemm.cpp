@@ -98,10 +98,10 @@ class NarrowGemm {
 
   Program write() {
     const Block block = blockSize();
-    const Exprs task =
-        b_.tasks({ceilDivide(rowTiles_, block.rows), divideUp(panels_, block.columns)});
-    const Share rowTiles(rowTiles_, block.rows, task[0]);
-    const Share panels(panels_, block.columns, task[1]);
+    const Cut down(b_, problem_, rowTiles_, block.rows),
+        across(b_, problem_, panels_, block.columns);
+    const Exprs task = b_.tasks({down.blocks, across.blocks});
+    const Share rowTiles = down[task[0]], panels = across[task[1]];
     left_ = b_.scratch(operands_.leftType, block.rows * tile_.rows * pitch_);
     right_ = packRight();
     b_.loop(rowTiles.count, [&](const Expr& rowTile) {
@@ -116,8 +116,9 @@ class NarrowGemm {
       const Expr panel = panels.first + localPanel;
       if (isShifted()) sumColumns(panel);
       b_.loop(rowTiles.count, [&](const Expr& rowTile) {
-        const Expr next = nextPanel(panel, panels, block) * (paddedDepth_ * tile_.columns);
-        const Lookahead lookahead(right_, next, paddedDepth_, tile_.columns, block.rows, rowTile);
+        const Expr next = nextPanel(b_, panel, panels, block) * (paddedDepth_ * tile_.columns);
+        const Lookahead lookahead(b_, right_, next, paddedDepth_, tile_.columns, block.rows,
+                                  rowTile);
         forPanel(b_, tile_, columns_, panel, [&](const PanelTile& tile) {
           multiply(tile, rowTile, rowTiles.first + rowTile, lookahead);
         });

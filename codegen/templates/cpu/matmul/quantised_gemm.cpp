@@ -55,14 +55,13 @@ Program quantisedContract(const Problem& problem, const Schedule& schedule) {
   const Stage& stage = problem.stage;
   const auto& anchor = std::get<Contract>(stage.anchor);
   const int64_t lanes = lanesOf(problem.target, Float32);
-  Builder b(stage,
-            fmt::format("contract_{}bit_{}x{}_p{}", asQuantised(anchor.right, anchor.k[0])->bits,
-                        schedule.rows, schedule.vectors * lanes, schedule.panels));
+  Builder b(stage, fmt::format("contract_{}bit_{}x{}", asQuantised(anchor.right, anchor.k[0])->bits,
+                               schedule.rows, schedule.vectors * lanes));
   const CodePanels panels(b, problem);
   const Quantised& weights = panels.weights;
   const int64_t blocks = panels.blocks;
-  const Exprs task = b.tasks(
-      {divideUp(panels.count, schedule.panels), ceilDivide(countOf(anchor.m), schedule.rows)});
+  const Cut across(b, problem, panels.count, schedule.panels);
+  const Exprs task = b.tasks({across.blocks, ceilDivide(countOf(anchor.m), schedule.rows)});
   const auto rowAt = [&](const Expr& row) {
     return Point().within(anchor.batch, 0).at(anchor.m, task[1] * schedule.rows + row);
   };
@@ -115,8 +114,8 @@ Program quantisedContract(const Problem& problem, const Schedule& schedule) {
     b.assign(sums, where(swamped, NAN, sums * (1 / magnification)));
     panels.store(sums, rowAt(i), panel, column);
   };
-  const Expr firstPanel = task[0] * schedule.panels;
-  b.loop(minimum(panels.count - firstPanel, schedule.panels), [&](const Expr& panel) {
+  const Expr firstPanel = across[task[0]].first;
+  b.loop(across[task[0]].count, [&](const Expr& panel) {
     b.loop(codePanelVectors / schedule.vectors, [&](const Expr& part) {
       multiply(firstPanel + panel, part * schedule.vectors * lanes + j);
     });

@@ -80,14 +80,14 @@ RoundedRows roundRows(Builder& b, const Contract& anchor, const CodePanels& pane
 Program roundedContract(const Problem& problem, const Schedule& schedule, int bits) {
   const auto& anchor = std::get<Contract>(problem.stage.anchor);
   const int64_t columns = schedule.vectors * lanesOf(problem.target, Float32);
-  Builder b(problem.stage, fmt::format("contract_{}bit_int8_{}x{}_r{}_p{}", bits, schedule.rows,
-                                       columns, schedule.rowTiles, schedule.panels));
+  Builder b(problem.stage, fmt::format("contract_{}bit_int8_{}x{}_r{}", bits, schedule.rows,
+                                       columns, schedule.rowTiles));
   const CodePanels panels(b, problem);
   const Quantised& weights = panels.weights;
   const int64_t taskRows = schedule.rowTiles * schedule.rows, parts = panels.width / columns;
-  const Exprs task =
-      b.tasks({divideUp(panels.count, schedule.panels), ceilDivide(countOf(anchor.m), taskRows)});
-  const Share ownPanels(panels.count, schedule.panels, task[0]);
+  const Cut across(b, problem, panels.count, schedule.panels);
+  const Exprs task = b.tasks({across.blocks, ceilDivide(countOf(anchor.m), taskRows)});
+  const Share ownPanels = across[task[0]];
   const Share ownRows(countOf(anchor.m), taskRows, task[1]);
   const Expr rowTiles = schedule.rowTiles == 1 ? 1 : ceilDivide(ownRows.count, schedule.rows);
   const auto rowAt = [&](const Expr& row) {

@@ -33,7 +33,7 @@ void check(const Graph& graph, const SymbolValues& sizes, const Target& target,
   std::set<std::string> checked;
   for (const Kernel& kernel : engine::lowerGraph(graph, target, precision).kernels) {
     const Program program = candidates(kernel, target, sizes).front()();
-    if (!checked.insert(toString(program)).second) continue;
+    if (!checked.insert(identityOf(program)).second) continue;
     EXPECT_LE(geometryOf(program, target).threads, target.largestBlock) << program.name;
     const auto result = runTool({"sh", "-c", command, "sh"}, compile(program, target), ".spv");
     EXPECT_TRUE(result->succeeded) << program.name << ": " << result->log;
