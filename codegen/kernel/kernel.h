@@ -44,16 +44,20 @@ struct Buffer {
   /// Only this kernel's stages use it, so it has no memory: the template hands it over on chip.
   bool onChip = false;
   Sparsity sparsity = Sparsity::Dense;
+  bool operator==(const Buffer&) const = default;
 };
 
 struct Output {
   int buffer;
   Expr offset;  ///< Different at each point of the axes that it contains
   Expr value;
+  bool operator==(const Output&) const = default;
 };
 
 /// No anchor: each output is computed at every point of the stage's axes.
-struct Pointwise {};
+struct Pointwise {
+  bool operator==(const Pointwise&) const = default;
+};
 
 /// A chain of reductions over the same inner axes at every point of the stage's axes: a norm, a
 /// softmax, a pooling. An output whose offset contains an inner axis is stored along the row.
@@ -62,9 +66,11 @@ struct Reductions {
     Combiner combiner;
     Expr body;    ///< May use the results of earlier steps
     Expr result;  ///< A Variable without indices
+    bool operator==(const Step&) const = default;
   };
   Exprs inner;
   std::vector<Step> steps;
+  bool operator==(const Reductions&) const = default;
 };
 
 /// A built-in routine writes its own value: the stage's one output only names the buffer. A user's
@@ -92,6 +98,7 @@ struct Stage {
     return std::holds_alternative<Primitive>(anchor);
   }
   bool stores(int buffer) const;
+  bool operator==(const Stage&) const = default;
 };
 
 struct Kernel {

@@ -21,6 +21,8 @@ class DecoderRunner {
   void launch(const Batch& batch);
   /// The results of the oldest step, which `batch` is. Throws if it failed.
   std::vector<Sampled> await(const Batch& batch);
+  /// Frees the weights and the pages. No step may follow.
+  void release() { graphs_.reset(); }
 
  private:
   std::shared_ptr<const Device> device_;

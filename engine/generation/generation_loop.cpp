@@ -118,7 +118,10 @@ void GenerationLoop::stop() {
     scheduler_.cancelAll();
     changed_.notify_all();
   }
-  std::call_once(joined_, [&] { thread_.join(); });
+  std::call_once(joined_, [&] {
+    thread_.join();
+    runner_.release();
+  });
 }
 
 }  // namespace smalti::internal::engine

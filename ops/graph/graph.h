@@ -40,6 +40,7 @@ struct Numerics {
   /// It is a matmul by 4- or 8-bit weights whose model lets it round its left operand to Int8s,
   /// with a scale for each block along K.
   bool roundsToBytes = false;
+  bool operator==(const Numerics&) const = default;
 };
 
 /// A tensor and how it is computed.

@@ -50,6 +50,7 @@ struct Contract {
   Expr left;   ///< Over batch, m and k
   Expr right;  ///< Over batch, n and k
   Expr bias;   ///< Over n; may be the constant zero
+  bool operator==(const Contract&) const = default;
 };
 
 /// How a filter slides along one spatial dimension: output position p and tap t read the input at
@@ -61,6 +62,7 @@ struct Window {
   int64_t stride = 1;
   int64_t dilation = 1;
   Expr padding;  ///< Before the first element; over symbols alone
+  bool operator==(const Window&) const = default;
 };
 
 /// A convolution, whose value has the axes [batch, feature, windows...]. Feature f belongs to
@@ -78,6 +80,7 @@ struct Conv {
 
   /// The axes that it sums over: groupChannel, and each window's tap.
   Exprs depth() const;
+  bool operator==(const Conv&) const = default;
 };
 
 /// What a mask leaves of an Attention's keys. It is a hint: the result is the same without it.
@@ -91,6 +94,7 @@ struct KeyRanges {
   Expr first, end;
   /// These keys are not masked, so their score is `plainScore`, which is over the product alone.
   Expr plainFirst, plainEnd, plainScore;
+  bool operator==(const KeyRanges&) const = default;
 };
 
 /// The sum over `key` of softmax(score) * values. The value's axes are `batch`, `query` and
@@ -115,6 +119,7 @@ struct Attention {
   bool mayZeroRows() const { return zeroUndefinedRows || !isTrue(!hidden); }
   /// Whether a row's weights are zero, given their sum before they were normalised.
   Expr isZeroed(const Expr& total) const;
+  bool operator==(const Attention&) const = default;
 };
 
 /// The combination of `body` at every position up to and including this one along an axis.
@@ -160,6 +165,7 @@ struct RoutineCall {
   const Routine& routine() const;
   /// Whether the callee is the engine's own, rather than a user's operator.
   bool isBuiltIn() const;
+  bool operator==(const RoutineCall&) const = default;
 };
 
 }  // namespace smalti::internal::inline ops

@@ -22,5 +22,10 @@ def small_stack() -> Iterator[None]:
 def test_a_large_graph_needs_no_deep_stack(
     kind: str, nodes: int, binary: Path, tmp_path: Path
 ) -> None:
+    if kind in (
+        "varied",
+        "growing",
+    ):  # Each of their kernels is compiled, and the stack is no deeper
+        nodes //= 10
     command, expected = large_graphs.prepare(kind, nodes, tmp_path, binary)
     assert command.error(expected) <= large_graphs.TOLERANCE

@@ -67,6 +67,13 @@ void forward(const Stage& producer, const Output& output, std::vector<Output>& r
   }
 }
 
+bool hasNarrowResults(const Stage& stage, const std::vector<Output>& outputs) {
+  return std::ranges::all_of(outputs, [&](const Output& output) {
+    const ElementType type = stage.buffers[output.buffer].type;
+    return type != computeType(type) || (bytesOf(type) == 1 && bytesOf(stage.operandType) <= 2);
+  });
+}
+
 Stage withoutOnChipOutputs(Stage stage) {
   std::erase_if(stage.outputs, [&](const Output& it) { return stage.buffers[it.buffer].onChip; });
   return stage;

@@ -25,6 +25,10 @@ inline bool isHalfOnWarpgroups(const Stage& stage, const Target& target) {
   return target.warpgroupMma && stage.operandType != computeType(stage.operandType);
 }
 
+/// Whether no output has more than 16 bits' worth of accuracy. Statistics of 16-bit values are no
+/// better than those, however they are stored.
+bool hasNarrowResults(const Stage& stage, const std::vector<Output>& outputs);
+
 /// `stage` without the outputs that have no memory.
 Stage withoutOnChipOutputs(Stage stage);
 

@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "codegen/backends/compile.h"
+#include "codegen/kernel/families.h"
 #include "codegen/templates/generate.h"
 #include "engine/compiler/cache/archive.h"
 #include "engine/compiler/service/kernel_cost.h"
@@ -20,6 +21,30 @@ int64_t rungFor(int64_t size, const Bounds& bounds, int64_t doublesFrom) {
   int64_t rung = 1;
   while (rung < size) rung *= rung < doublesFrom ? 4 : 2;
   return std::min(rung, bounds.high);
+}
+
+std::string labelOf(const codegen::Program& program, const codegen::Kernel& kernel) {
+  return fmt::format("{} for {}", program.name, originsOf(kernel));
+}
+
+/// Gives each member of a family what was `written` for its pattern. Only the first is compiled, so
+/// the others do without the program's statements.
+void spread(CompiledKernel written, const codegen::Family& family, Bucket& bucket) {
+  codegen::Program whole = std::exchange(written.program, {});
+  written.program = {.name = whole.name, .buffers = whole.buffers};
+  for (const auto& [kernel, values] : family.members) {
+    const codegen::Kernel& source = bucket.model->kernels[kernel];
+    CompiledKernel& own = bucket.kernels[kernel] = written;
+    own.kernel = static_cast<int>(kernel);
+    own.label = labelOf(whole, source);
+    for (size_t i = 0; i < own.arguments.size(); ++i) {
+      ValueId& value = own.arguments[i].value;
+      if (value >= 0) value = source.buffers().at(own.signature.buffers[i]).value;
+    }
+    for (Expr& value : own.signature.values) value = substitute(value, family.symbols, values);
+    own.geometry.blocks = substitute(own.geometry.blocks, family.symbols, values);
+  }
+  bucket.kernels[written.kernel].program = std::move(whole);
 }
 
 }  // namespace
@@ -88,8 +113,8 @@ std::string keyOf(const codegen::Target& target) {
 
 std::string choiceKeyOf(const codegen::Kernel& kernel, const codegen::Target& target,
                         const SymbolValues& limits, const CompiledKernel& favourite, size_t count) {
-  return fmt::format("choice {} {} {} {}", keyOf(target), favourite.digest,
-                     summaryOf(kernel, limits), count);
+  return fmt::format("choice {} {} {} {} {}", keyOf(target), favourite.digest,
+                     toString(favourite.signature.values), summaryOf(kernel, limits), count);
 }
 
 std::optional<size_t> parseChoice(const std::optional<std::string>& stored, size_t count) {
@@ -104,7 +129,7 @@ CompiledKernel describeProgram(const FusedModel& model, int kernel, codegen::Pro
   CompiledKernel compiled;
   compiled.model = &model;
   compiled.kernel = kernel;
-  compiled.label = fmt::format("{} for {}", program.name, originsOf(source));
+  compiled.label = labelOf(program, source);
   compiled.digest = digestOf({codegen::identityOf(program)});
   compiled.signature = codegen::signatureOf(program);
   compiled.geometry = codegen::geometryOf(program, target);
@@ -125,26 +150,37 @@ CompiledKernel describeProgram(const FusedModel& model, int kernel, codegen::Pro
 Bucket writeBucket(const FusedModel& model, const codegen::Target& target,
                    const SymbolValues& limits, const Settings& settings) {
   Bucket bucket{&model, limits, std::vector<CompiledKernel>(model.kernels.size())};
+  std::vector<codegen::Family> families;
+  if (settings.choose) {
+    for (const codegen::Kernel& kernel : model.kernels)
+      families.push_back({.pattern = kernel, .members = {{families.size()}}});
+  } else {
+    families = codegen::familiesOf(model.kernels, !target.isGpu());
+  }
   std::mutex callbackMutex;
-  parallelFor(model.kernels.size(), [&](size_t position) {
-    const codegen::Kernel& kernel = model.kernels[position];
-    inContext(originsOf(kernel), [&] {
-      const codegen::Candidates candidates = codegen::candidates(kernel, target, limits);
+  parallelFor(families.size(), [&](size_t position) {
+    const codegen::Family& family = families[position];
+    inContext(originsOf(family.pattern), [&] {
+      SymbolValues sizes = limits;
+      for (const Expr& symbol : family.symbols) sizes[symbol.name()] = symbol.bounds().high;
+      const codegen::Candidates candidates = codegen::candidates(family.pattern, target, sizes);
       size_t choice = 0;
       if (settings.choose) {
         const std::scoped_lock lock(callbackMutex);
-        choice = settings.choose(kernel, candidates.size());
+        choice = settings.choose(model.kernels[position], candidates.size());
       }
       SMALTI_CHECK(choice < candidates.size());
-      CompiledKernel& compiled = bucket.kernels[position];
-      compiled = describeProgram(model, static_cast<int>(position), candidates[choice](), target);
+      const auto first = static_cast<int>(family.members[0].kernel);
+      CompiledKernel written = describeProgram(model, first, candidates[choice](), target);
       // The tuner must start from the favourites; without it, a saved engine's choices stand.
-      if (!settings.archive || settings.tune) return;
-      const std::string key = choiceKeyOf(kernel, target, limits, compiled, candidates.size());
-      const size_t tuned =
-          parseChoice(settings.archive->findChoice(key), candidates.size()).value_or(choice);
-      if (tuned != choice)
-        compiled = describeProgram(model, compiled.kernel, candidates[tuned](), target);
+      if (settings.archive && !settings.tune && family.symbols.empty()) {
+        const std::string key =
+            choiceKeyOf(family.pattern, target, limits, written, candidates.size());
+        const size_t tuned =
+            parseChoice(settings.archive->findChoice(key), candidates.size()).value_or(choice);
+        if (tuned != choice) written = describeProgram(model, first, candidates[tuned](), target);
+      }
+      spread(std::move(written), family, bucket);
     });
   });
   return bucket;

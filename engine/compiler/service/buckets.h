@@ -34,9 +34,9 @@ std::vector<SymbolValues> allBuckets(const Exprs& symbols, int64_t doublesFrom =
 /// constants.
 struct CompiledKernel : KernelCode {
   const FusedModel* model = nullptr;
-  int kernel = 0;  ///< In FusedModel::kernels
-  codegen::Program program;
-  std::string digest;  ///< Of the program's text
+  int kernel = 0;            ///< In FusedModel::kernels
+  codegen::Program program;  ///< Only its name and buffers, if an earlier kernel has the same
+  std::string digest;        ///< Of the program
 };
 
 /// A model's kernels, for all sizes up to `limits`.

@@ -2,8 +2,6 @@
 
 #include <malloc.h>
 
-#include <set>
-
 #include "engine/compiler/passes/analysis/queries.h"
 #include "engine/compiler/service/kernel_cost.h"
 #include "engine/compiler/service/make_plan.h"
@@ -50,17 +48,6 @@ void shareConstants(Graph& graph, const Graph& earlier) {
       return std::equal(own.data(), own.data() + own.bytes(), it.second.data());
     });
     if (equal != last) own = equal->second;
-  }
-}
-
-/// Only the first of equal programs is compiled. The others' statements, in every layer and bucket
-/// of a decoder, are most of what the compiler would leave in memory.
-void forgetRepeatedPrograms(Bucket& bucket) {
-  std::set<std::string_view> seen;
-  for (CompiledKernel& kernel : bucket.kernels) {
-    codegen::Program& program = kernel.program;
-    if (!seen.insert(kernel.digest).second)
-      program = {.name = std::move(program.name), .buffers = std::move(program.buffers)};
   }
 }
 
@@ -169,9 +156,7 @@ const CompiledGraph::Lowering& CompiledGraph::loweringFor(const SymbolValues& li
 }
 
 Bucket CompiledGraph::write(const SymbolValues& limits) const {
-  Bucket bucket = writeBucket(loweringFor(limits).model, device().target(), limits, settings_);
-  if (plansPerBucket_ && !settings_.tune) forgetRepeatedPrograms(bucket);
-  return bucket;
+  return writeBucket(loweringFor(limits).model, device().target(), limits, settings_);
 }
 
 void CompiledGraph::install(std::vector<Bucket> buckets,

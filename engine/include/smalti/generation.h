@@ -166,7 +166,8 @@ class SMALTI_API Generator {
   /// each event without `finish`. Does nothing to a request that has finished.
   void setMask(RequestId request, std::span<const uint32_t> mask);
 
-  /// Cancels every request, ends the thread and wakes `wait`. After it, `submit` throws.
+  /// Cancels every request, wakes `wait`, and frees the weights and the pages. After it, `submit`
+  /// throws.
   void close();
 
  private:

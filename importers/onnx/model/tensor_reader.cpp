@@ -11,6 +11,7 @@
 #include "importers/onnx/model/model_files.h"
 #include "importers/onnx/operators/node.h"
 #include "ops/support/error.h"
+#include "ops/support/parallel.h"
 
 namespace smalti::internal::importers {
 namespace {
@@ -155,11 +156,13 @@ Tensor unpack(const SmallFormat& format, const Integers& shape, Storage storage)
     return k < bytes ? static_cast<const uint8_t*>(storage.data)[k * storage.width] : 0;
   };
   const int width = bytesOf(format.carrier());
-  for (int64_t i = 0, bit = 0; i < elements; ++i, bit += stride) {
-    const int code =
-        (byteAt(bit / 8) | byteAt(bit / 8 + 1) << 8) >> bit % 8 & ((1 << format.bits) - 1);
-    std::copy_n(table.data() + code * width, width, tensor.data() + i * width);
-  }
+  inParallel(elements, 3.0 * elements, [&](int64_t first, int64_t end) {
+    for (int64_t i = first, bit = first * stride; i < end; ++i, bit += stride) {
+      const int code =
+          (byteAt(bit / 8) | byteAt(bit / 8 + 1) << 8) >> bit % 8 & ((1 << format.bits) - 1);
+      std::copy_n(table.data() + code * width, width, tensor.data() + i * width);
+    }
+  });
   return tensor;
 }
 

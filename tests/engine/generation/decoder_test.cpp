@@ -371,6 +371,25 @@ TEST(PagedDecoder, AGpuGetsEachStepBeforeTheLastIsRead) {
   EXPECT_LE(device->record.recordings, 8);  // Four graphs, each with buckets of 1 and 4
 }
 
+TEST(PagedDecoder, ClosingFreesItsMemory) {
+  struct WatchedDevice : ForwardingDevice {
+    using ForwardingDevice::ForwardingDevice;
+    Memory allocate(int64_t bytes, MemoryKind kind) const override {
+      Memory memory = ForwardingDevice::allocate(bytes, kind);
+      if (kind == MemoryKind::Device) given.emplace_back(memory);
+      return memory;
+    }
+    mutable std::vector<std::weak_ptr<std::byte>> given;
+  };
+  const auto device = std::make_shared<WatchedDevice>(machines()[0].device);
+  GenerationLoop loop(
+      DecoderRunner(DecoderText({Spelling::GroupQueryAttention}).write(), device, {}, tight));
+  const auto isFreed = [](const auto& memory) { return memory.expired(); };
+  EXPECT_FALSE(std::ranges::all_of(device->given, isFreed));
+  loop.close();
+  EXPECT_TRUE(std::ranges::all_of(device->given, isFreed));
+}
+
 TEST(PagedDecoder, AStepThatFailsEndsOnlyItsOwnRequests) {
   const auto device = std::make_shared<LateDevice>(machines()[1].device);
   GenerationLoop loop(DecoderRunner(DecoderText({Spelling::GroupQueryAttention}).write(), device,

@@ -220,7 +220,7 @@ TEST(LearnedWeights, KeepEverySpeedTrickBeforeADecision) {
 TEST(LearnedWeights, AreKnownByTheirLastBitInFloat16) {
   const engine::FusedModel model = engine::lowerGraph(
       modelOf(R"((float16[4,64] x, float16[64] Scale) => (float16[] y) <float wide = {41}> {
-        c = CastLike(wide, x) s = Mul(x, Scale) d = Div(s, c) y = Floor(d) })"),
+        c = CastLike(wide, x) s = MatMul(x, Scale) d = Div(s, c) y = Floor(d) })"),
       codegen::hostTarget(1), Float32);
   EXPECT_THAT(toString(model.kernels.at(0).mainStage().outputs.at(0).value),
               Not(HasSubstr("exact")));

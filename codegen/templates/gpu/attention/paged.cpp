@@ -163,7 +163,9 @@ class Writer {
     // Bisection may step over a token of another sequence, which has a run of its own.
     const Expr isOwn = b_.keep(follows(paged_, run_.first, task.i / members_, task.row.valid));
     task.store(b_, stage, task.row.onlyIf(isOwn), results);
-    return b_.finish(problem_.sizes);
+    Program program = b_.finish(problem_.sizes);
+    program.narrowResults |= hasNarrowResults(stage, stage.outputs);
+    return program;
   }
 
  private:

@@ -105,11 +105,4 @@ void Epilogue::store(const Expr& firstRow, const Expr& i) {
   storeColumnSums(b_, gemm_, elements, firstRow, point_, column_);
 }
 
-bool hasNarrowResults(const Stage& stage, const Gemm& gemm) {
-  return std::ranges::all_of(gemm.outputs, [&](const Output& output) {
-    const ElementType type = stage.buffers[output.buffer].type;
-    return type != computeType(type) || (bytesOf(type) == 1 && bytesOf(stage.operandType) <= 2);
-  });
-}
-
 }  // namespace smalti::internal::codegen

@@ -38,8 +38,4 @@ class Epilogue {
   Expr pipelined_;  ///< The tile of a load that TMA fetches, if any
 };
 
-/// Whether no output has more than 16 bits' worth of accuracy. Statistics of 16-bit values are no
-/// better than those, however they are stored.
-bool hasNarrowResults(const Stage& stage, const Gemm& gemm);
-
 }  // namespace smalti::internal::codegen

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "codegen/templates/common/handover.h"
 #include "codegen/templates/gpu/common/splitting.h"
 #include "codegen/templates/gpu/matmul/epilogue.h"
 #include "codegen/templates/gpu/matmul/row_sums.h"
@@ -126,7 +127,7 @@ Program write(const Problem& problem, const Gemm& gemm, const Tiling& tiling) {
   for (size_t n = 0; n < results.size(); ++n) epilogue.define(matmuls[n].result, results[n]);
   epilogue.store(firstRow, i);
   Program program = b.finish(problem.sizes);
-  program.narrowResults = hasNarrowResults(problem.stage, gemm);
+  program.narrowResults = hasNarrowResults(problem.stage, gemm.outputs);
   return program;
 }
 

@@ -20,7 +20,7 @@ constexpr ElementType real = ElementType::Float32;
 constexpr int64_t mostRows = 4;
 /// Smaller matmuls cost only their launch, and may be chained.
 constexpr int64_t fewestWeights = 1 << 17;
-constexpr int64_t threadsPerSlice = 32, mostColumns = 32;
+constexpr int64_t threadsPerSlice = 32;
 
 /// A thread holds its part of a row while it takes a norm's statistics.
 constexpr int64_t longestNormalisedRow = 16384;
@@ -42,7 +42,8 @@ class Writer {
         threads_(schedule.slices * threadsPerSlice),
         b_(stage_, fmt::format("gemv_{}x{}_a{}", schedule.columns, schedule.slices, schedule.ahead),
            {.warps = static_cast<int>(threads_ / problem.target.warpThreads)}),
-        tile_(b_.arange({schedule.slices, schedule.columns, WordMatrix::chunkWords})),
+        tile_(b_.arange({schedule.slices / chunksTogether(), schedule.columns,
+                         WordMatrix::chunkWords * chunksTogether()})),
         outputs_(form.outputs) {
     std::vector<Twin> matmuls = form.twins;
     matmuls.insert(matmuls.begin(), {form.right, form.bias, stage_.result});
@@ -113,8 +114,14 @@ class Writer {
     Exprs sums;
   };
 
+  /// A line of the cache holds two chunks of a column's floats, which one load should take.
+  int64_t chunksTogether() const {
+    return schedule_.slices > 1 && !asQuantised(form_.right, form_.k[0]) ? 2 : 1;
+  }
+
   Expr wordAt(const Expr& step) const {
-    return (step * schedule_.slices + tile_[0]) * WordMatrix::chunkWords + tile_[2];
+    return step * schedule_.slices * WordMatrix::chunkWords + tile_[0] * tile_[2].extent() +
+           tile_[2];
   }
 
   Fetched fetch(const Expr& step) const {
@@ -224,8 +231,10 @@ std::vector<Schedule> schedulesOf(const Problem& problem, const Gemm& form) {
   };
   // Every block reads the whole left operand, so it takes more columns where they are few bytes.
   int64_t width = WordMatrix::groupColumns;
-  while (width < mostColumns && width * products < int64_t{4} * perWord &&
-         columns / width >= int64_t{2} * target.processors) {
+  const bool hasCodes = perWord > 2;
+  const double fewestBlocks = target.processors * (hasCodes ? 0.7 : 1);
+  while (width * products < int64_t{hasCodes ? 8 : 4} * perWord &&
+         columns >= 2 * width * fewestBlocks) {
     width *= 2;
   }
   // A thread stages about 32 elements of a row.

@@ -159,6 +159,8 @@ class Planner {
         threadsOf(it) * ranksOf(it) > target_.largestBlock) {
       return false;
     }
+    // Blocks that share an SM would lack the registers to unpack so many features ahead.
+    if (it.features > 128 && residentsOf(it) > 1) return false;
     return it.splitK == 1 ||
            (steps_ >= int64_t{2} * it.splitK && tasksOf(it) <= int64_t{4} * target_.processors &&
             (it.sharesInputs || (ranksOf(it) == 1 && inboxBytesOf(it) <= mostInboxBytes)));

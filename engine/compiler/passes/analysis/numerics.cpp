@@ -4,10 +4,13 @@
 #include <bit>
 #include <cfloat>
 #include <cmath>
+#include <limits>
+#include <mutex>
 
 #include "codegen/kernel/kernel.h"
 #include "engine/compiler/passes/analysis/queries.h"
 #include "ops/reference/interpreter.h"
+#include "ops/support/parallel.h"
 #include "ops/types/native_type.h"
 
 namespace smalti::internal::engine {
@@ -42,15 +45,26 @@ std::optional<Tensor> finiteWeightsOf(const Graph& graph, const Conv& conv, cons
 }
 
 double largestFiniteIn(const Tensor& tensor) {
-  if (tensor.type() == Float32) {  // Most weights. As integers, their magnitudes vectorise.
-    constexpr auto infinity = std::bit_cast<int32_t>(INFINITY);
-    int32_t largest = 0;
-    for (const int32_t bits : tensor.as<int32_t>()) {
-      const int32_t size = bits & INT32_MAX;
-      largest = std::max(largest, size < infinity ? size : 0);
-    }
-    return std::bit_cast<float>(largest);
-  }
+  // Most weights. As integers, their magnitudes vectorise.
+  const auto byBits = [&]<class Bits>(Bits infinity) {
+    const std::span<const Bits> all = tensor.as<Bits>();
+    const Tensor largest(tensor.type(), {});
+    Bits& found = largest.as<Bits>()[0] = 0;
+    std::mutex mutex;
+    inParallel(std::ssize(all), 0.1 * std::ssize(all), [&](int64_t first, int64_t end) {
+      Bits own = 0;
+      for (const Bits bits : all.subspan(first, end - first)) {
+        const auto size = static_cast<Bits>(bits & std::numeric_limits<Bits>::max());
+        own = std::max(own, size < infinity ? size : Bits{0});
+      }
+      const std::scoped_lock lock(mutex);
+      found = std::max(found, own);
+    });
+    return largest.realAt(0);
+  };
+  if (tensor.type() == Float32) return byBits(std::bit_cast<int32_t>(INFINITY));
+  if (tensor.type() == Float16) return byBits(int16_t{0x7c00});
+  if (tensor.type() == BFloat16) return byBits(int16_t{0x7f80});
   double largest = 0;
   withNativeType(tensor.type(), [&]<class T>(T) {
     for (const T element : tensor.as<T>()) {

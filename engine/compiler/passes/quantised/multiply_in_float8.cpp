@@ -1,12 +1,14 @@
 //   sum(round8(x) * scale * w * scales[j]) + bias[j]
 //   sum(code(x) * code(w)) * (scale * scales[j]) + bias[j]
 
+#include <atomic>
 #include <unordered_map>
 
 #include "engine/compiler/passes/passes.h"
 #include "engine/compiler/passes/quantised/matmul_parts.h"
 #include "ops/expr/float8.h"
 #include "ops/reference/interpreter.h"
+#include "ops/support/parallel.h"
 
 namespace smalti::internal::engine {
 namespace {
@@ -52,10 +54,13 @@ class Encoder {
     const std::vector<int16_t>& table = codesOfHalves();
     const Tensor codes(UInt8, constant->tensor.shape());
     const std::span<uint8_t> bytes = codes.as<uint8_t>();
-    for (size_t next = 0; next < bytes.size(); ++next) {
-      if (table[halves[next]] < 0) return std::nullopt;
-      bytes[next] = static_cast<uint8_t>(table[halves[next]]);
-    }
+    std::atomic<bool> areCodes = true;
+    inParallel(std::ssize(bytes), std::ssize(bytes), [&](int64_t first, int64_t end) {
+      for (; first < end && table[halves[first]] >= 0; ++first)
+        bytes[first] = static_cast<uint8_t>(table[halves[first]]);
+      if (first < end) areCodes = false;
+    });
+    if (!areCodes) return std::nullopt;
     constant->tensor = codes;
     return graph_.add(value);
   }
