@@ -120,7 +120,7 @@ def export(name: str) -> onnx.ModelProto:
         module = torchvision.models.detection.fasterrcnn_mobilenet_v3_large_320_fpn(
             weights_backbone=None
         )
-        nn.init.normal_(module.roi_heads.box_predictor.cls_score.weight, 0, 0.1)
+        nn.init.normal_(module.roi_heads.box_predictor.cls_score.weight, 0, 0.5)
         example = [torch.rand(3, 320, 256)]
     file, first = io.BytesIO(), 2 if name == "yolo" else 1
     torch.onnx.export(

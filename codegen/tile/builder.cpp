@@ -223,10 +223,8 @@ Program Builder::finish(const SymbolValues& limits) {
     if (auto* scratch = std::get_if<Scratch>(&program_.buffers[buffer].kind))
       scratch->start = parameter(offsets[buffer] / scratchAlignment, {0, Bounds::unbounded});
   }
-  SymbolValues all = limits;
-  for (const auto& [name, value] : program_.parameters)
-    all[name.name()] = boundsWithin(value, limits).high;
-  program_.wideIndices = needsWideIndices(program_, all);
+  // A program with Parameters is meant for larger buckets too.
+  program_.wideIndices = !program_.parameters.empty() || needsWideIndices(program_, limits);
   program_.narrowResults = storesOnlyNarrowFloats(program_);
   verify(program_);
   return std::move(program_);

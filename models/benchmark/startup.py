@@ -31,7 +31,7 @@ Random = np.random.Generator
 class Case:
     fetch: Callable[[], Path]
     draw: Callable[[Random], Request]
-    tolerance: float = 1e-3  # Models that round their activations to bytes need more
+    tolerance: float = 1e-3
     past: str = ""  # How the names of its KV cache start
     detects: bool = False
 
@@ -98,7 +98,7 @@ CASES = {
     "minilm_int8": Case(
         lambda: Path(zoo.download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")),
         passages,
-        0.1,
+        0.25,  # It quantises dynamically: ONNX Runtime, with and without fusions, differs by 0.12
     ),
     "smollm2_int4": Case(
         lambda: exporters.fetch("genai", "smollm2", "int4") / "model.onnx",

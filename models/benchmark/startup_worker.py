@@ -39,7 +39,8 @@ def open_model(
         for feed in request:
             own = {name: it for name, it in feed.items() if name not in cache}
             logits, *presents = session.run(None, own if keeps else own | cache)
-            cache = cache if keeps else dict(zip(cache, presents, strict=True))
+            names = [it.name.replace("present", past) for it in session.get_outputs()[1:]]
+            cache |= zip(names, presents, strict=True)
         return [logits]
 
     return answer
