@@ -34,7 +34,7 @@ class Builder:
         self.nodes: list[onnx.NodeProto] = []
         self.weights: list[onnx.TensorProto] = []
 
-    def add(self, operator: str, *inputs: str, **attributes: Any) -> str:
+    def add(self, operator: str, *inputs: str, **attributes: int) -> str:
         self.nodes.append(helper.make_node(operator, inputs, [f"v{len(self.nodes)}"], **attributes))
         return str(self.nodes[-1].output[0])
 

@@ -116,7 +116,7 @@ class Writer {
 
   /// A line of the cache holds two chunks of a column's floats, which one load should take.
   int64_t chunksTogether() const {
-    return schedule_.slices > 1 && !asQuantised(form_.right, form_.k[0]) ? 2 : 1;
+    return schedule_.slices % 2 == 0 && !asQuantised(form_.right, form_.k[0]) ? 2 : 1;
   }
 
   Expr wordAt(const Expr& step) const {
