@@ -34,8 +34,8 @@ class Builder:
         self.nodes: list[onnx.NodeProto] = []
         self.weights: list[onnx.TensorProto] = []
 
-    def add(self, operator: str, *inputs: str, **attributes: int) -> str:
-        self.nodes.append(helper.make_node(operator, inputs, [f"v{len(self.nodes)}"], **attributes))
+    def add(self, operator: str, *inputs: str, axis: int | None = None) -> str:
+        self.nodes.append(helper.make_node(operator, inputs, [f"v{len(self.nodes)}"], axis=axis))
         return str(self.nodes[-1].output[0])
 
     def weight(self, spread: float, *shape: int) -> str:
