@@ -36,7 +36,7 @@ std::optional<PackedWeight> asNarrowWeight(const Expr& value, ElementType type) 
   const Expr zero = offset.op() == Op::Add ? offset.operand(0) : offset - power;
   for (const Expr& field : collect(centred.operand(0), Op::ShiftRight)) {
     for (const int bits : {4, 8}) {
-      const PackedWeight it{field.operand(0), field.operand(1), bits, zero, value.operand(1), true};
+      PackedWeight it{field.operand(0), field.operand(1), bits, zero, value.operand(1), true};
       if (it.value() == value) return it;
     }
   }

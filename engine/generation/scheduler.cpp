@@ -135,7 +135,8 @@ bool Scheduler::hasRoomToGrow(const Sequence& next) const {
   int64_t count = 0, held = 0;
   for (const auto& [toCome, length] : growth) {
     held += length + (limits_.pageTokens - 1) / 2;
-    if (++count > 1 && toCome > 0 && held + count * toCome > room) return false;
+    ++count;
+    if (count > 1 && toCome > 0 && held + count * toCome > room) return false;
   }
   return true;
 }

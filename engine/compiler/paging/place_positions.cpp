@@ -20,7 +20,8 @@ void addPlacement(Graph& placer, const Append& append, const StateBinding& bindi
   const Expr width = hasRows ? append.shape[innermost] : 1;
   RoutineBuilder r(binding.type, hasRows ? replaced(append.shape, innermost, 1) : append.shape);
   const Exprs task = asIndices(r.tasks());
-  const Expr first = substitute(start, axes, task), step = task[along];
+  const Expr first = substitute(start, axes, task);
+  const Expr& step = task[along];
   const auto indicesAt = [&](const Expr& position, const Expr& column) {
     return inLayout(replaced(hasRows ? replaced(task, innermost, column) : task, along, position),
                     binding);
