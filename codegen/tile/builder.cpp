@@ -217,11 +217,12 @@ void Builder::gatherAcrossCluster(int buffer, Expr first, int64_t elements) {
 
 Program Builder::finish(const SymbolValues& limits) {
   program_.body = std::move(statements_);
-  const std::vector<int64_t> offsets = scratchOffsetsOf(program_);
-  for (size_t buffer = 0; buffer < program_.buffers.size() && !program_.parameters.empty();
-       ++buffer) {
-    if (auto* scratch = std::get_if<Scratch>(&program_.buffers[buffer].kind))
-      scratch->start = parameter(offsets[buffer] / scratchAlignment, {0, Bounds::unbounded});
+  if (!program_.parameters.empty()) {
+    const std::vector<int64_t> offsets = scratchOffsetsOf(program_);
+    for (size_t buffer = 0; buffer < program_.buffers.size(); ++buffer) {
+      if (auto* scratch = std::get_if<Scratch>(&program_.buffers[buffer].kind))
+        scratch->start = parameter(offsets[buffer] / scratchAlignment, {0, Bounds::unbounded});
+    }
   }
   // A program with Parameters is meant for larger buckets too.
   program_.wideIndices = !program_.parameters.empty() || needsWideIndices(program_, limits);

@@ -73,8 +73,7 @@ std::vector<int64_t> scratchOffsetsOf(const Program& program) {
   for (const ProgramBuffer& buffer : program.buffers) {
     const auto* scratch = std::get_if<Scratch>(&buffer.kind);
     const int64_t bytes = scratch ? scratch->elements * bytesOf(buffer.type) : 0;
-    offsets.push_back(offsets.back() +
-                      (bytes + scratchAlignment - 1) / scratchAlignment * scratchAlignment);
+    offsets.push_back(offsets.back() + roundUp(bytes, scratchAlignment));
   }
   return offsets;
 }

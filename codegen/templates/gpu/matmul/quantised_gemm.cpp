@@ -231,8 +231,8 @@ class Planner {
 };
 
 Candidates candidatesOf(const Problem& problem, const std::vector<Twin>& matmuls) {
-  auto all = Planner(problem, matmuls).all();
-  return fastestOf(problem, all, [=](const Schedule& it) { return write(problem, matmuls, it); });
+  return fastestOf(problem, Planner(problem, matmuls).all(),
+                   [=](const Schedule& it) { return write(problem, matmuls, it); });
 }
 
 }  // namespace
