@@ -2,6 +2,7 @@ find_path(SMALTI_CUDA_INCLUDE cuda.h PATHS /usr/local/cuda/include
   PATH_SUFFIXES nvidia/cu13/include REQUIRED)  # As in NVIDIA's Python package
 find_path(SMALTI_OPENCL_INCLUDE CL/cl.h REQUIRED)
 find_path(SMALTI_XXHASH_INCLUDE xxhash.h REQUIRED)
+find_package(Boost 1.81 REQUIRED)  # PFR, which is only headers
 find_library(SMALTI_RE2 re2 REQUIRED)
 find_library(SMALTI_WEBP NAMES libwebp.a webp REQUIRED)
 find_library(SMALTI_WEBP_DEMUX NAMES libwebpdemux.a webpdemux REQUIRED)
@@ -23,7 +24,7 @@ set_source_files_properties(support/digest.cpp api/session.cpp runtime/runner/ru
   runtime/runner/dispatcher.cpp runtime/runner/slots.cpp runtime/executor/executor.cpp
   runtime/executor/flights.cpp runtime/executor/lane.cpp PROPERTIES COMPILE_OPTIONS -O2)
 target_link_libraries(smalti_runtime
-  PUBLIC smalti_scripts smalti_codegen_runtime protobuf::libprotobuf-lite
+  PUBLIC smalti_scripts smalti_codegen_runtime protobuf::libprotobuf-lite Boost::headers
   PRIVATE ${SMALTI_RE2} ${SMALTI_JPEG} ${SMALTI_PNG} ${SMALTI_WEBP_DEMUX} ${SMALTI_WEBP}
     Threads::Threads ${CMAKE_DL_LIBS})
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "codegen/tile/program.h"
@@ -30,6 +31,15 @@ struct Geometry {
   int64_t localBytes = 0;  ///< Dynamic shared memory for a block, or scratch for a CPU thread
   std::vector<TensorMap> tensorMaps;
   bool startsEarly = true;  ///< Whether it is worth a dependent launch
+  /// If its blocks are persistent: how many an SM has, and the tasks that they share. Else zero.
+  int residents = 0;
+  Expr tasks;
+
+  /// Persistent blocks step by the size of their grid, so one program suits any number of SMs.
+  void fitTo(int smCount) {
+    if (residents > 0)
+      blocks = minimum(tasks, std::max(smCount / cluster, 1) * residents) * cluster;
+  }
 };
 
 }  // namespace smalti::internal::codegen

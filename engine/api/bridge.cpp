@@ -122,7 +122,8 @@ engine::Settings settingsOf(const Options& options) {
           .progress = options.onProgress,
           .warn = options.onWarning,
           .mostRunBytes = options.mostRunBytes,
-          .mayCompile = options.mayCompile};
+          .mayCompile = options.mayCompile,
+          .compilesInBackground = options.compileInBackground};
 }
 
 importers::Specialisation limitsOf(const Options& options) {

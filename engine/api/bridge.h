@@ -4,10 +4,7 @@
 
 #include "engine/api/namespaces.h"
 #include "engine/compiler/saved/saved_engine.h"
-#include "engine/compiler/service/buckets.h"
-#include "engine/compiler/service/compiled_model.h"
-#include "engine/compiler/service/kernel_cost.h"
-#include "engine/compiler/service/make_plan.h"
+#include "engine/compiler/service/model_compiler.h"
 #include "engine/devices/cpu/host_device.h"
 #include "engine/devices/open_device.h"
 #include "engine/runtime/runner/runner.h"
@@ -38,7 +35,7 @@ struct Device::State {
 
 struct Model::State {
   std::optional<int64_t> deviceBytesBefore;
-  std::shared_ptr<const engine::CompiledModel> compiled;
+  std::shared_ptr<const engine::LoadedModel> compiled;
   std::vector<Port> inputs;
   std::vector<Port> outputs;
   std::vector<Port> states;
@@ -52,7 +49,8 @@ struct Model::State {
 };
 
 struct __attribute__((visibility("hidden"))) Session::State {
-  explicit State(const Model& model);
+  /// `code` is the model's own, or has its ports.
+  State(const Model& model, std::shared_ptr<const engine::ModelCode> code);
 
   /// Points `inputs` at the tensors or values, and starts `extras` afresh.
   template <class Given>
@@ -93,6 +91,9 @@ struct Access {
   static const ops::Tensor& unwrap(const Tensor& tensor) { return tensor.state_->tensor; }
   static Model compile(engine::Source source, const Options& options, bool mayCompileAhead = true);
   static const auto& stateOf(const Model& model) { return *model.state_; }
+  static void replaceCode(Session& session, std::shared_ptr<const engine::ModelCode> code) {
+    session.state_ = std::make_unique<Session::State>(session.state_->model, std::move(code));
+  }
   static auto& stateOf(Session& session) { return *session.state_; }
 };
 
@@ -113,6 +114,13 @@ importers::Specialisation limitsOf(const Options& options);
 /// Saves what `makeSource` gives, which is called once the options have been checked.
 void writeEngine(const std::filesystem::path& engine, const Options& options,
                  const BuildOptions& build, const std::function<engine::Source()>& makeSource);
+
+/// Compiles, for the source's absent device, what its limits and the options' samples call for.
+void compileForEngine(engine::Source source, const Options& options);
+/// The same for a generator, whose sizes the source has.
+void compileGeneratorForEngine(engine::Source source, const Options& options);
+/// As Source::generator has them.
+std::map<std::string, std::string> textsOf(const GeneratorOptions& limits);
 
 /// Puts in the source's settings the nodes that the options name, or that their samples overflow.
 void widen(engine::Source& source, const Options& options);

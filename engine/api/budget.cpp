@@ -2,7 +2,8 @@
 
 #include "codegen/llvm/cpu_features.h"
 #include "engine/api/choose_mix.h"
-#include "engine/compiler/service/compile_service.h"
+#include "engine/compiler/saved/save_engine.h"
+#include "engine/compiler/service/make_loader.h"
 #include "engine/devices/cpu/cpu_device.h"
 #include "importers/files/draft_file.h"
 

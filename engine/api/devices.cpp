@@ -1,4 +1,5 @@
 #include "engine/api/bridge.h"
+#include "engine/compiler/service/make_loader.h"
 
 namespace smalti {
 

@@ -1,6 +1,9 @@
 #include "smalti/generation.h"
 
+#include <charconv>
+
 #include "engine/api/bridge.h"
+#include "engine/compiler/service/make_loader.h"
 #include "engine/generation/checks.h"
 #include "engine/generation/generation_loop.h"
 
@@ -22,14 +25,40 @@ void checkSuitsGenerator(const Options& options) {
   }
 }
 
+/// Calls `visit(name, member)` for each size that an engine keeps.
+void forEachSaved(const auto& visit) {
+  visit("contextLength", &GeneratorOptions::contextLength);
+  visit("cacheTokens", &GeneratorOptions::cacheTokens);
+  visit("pageTokens", &GeneratorOptions::pageTokens);
+  visit("maxSequences", &GeneratorOptions::maxSequences);
+  visit("maxStepTokens", &GeneratorOptions::maxStepTokens);
+  visit("fp8Cache", &GeneratorOptions::fp8Cache);
+}
+
+/// Those that the caller left at their defaults become a saved engine's.
+GeneratorOptions withSaved(GeneratorOptions limits, const engine::Source& source) {
+  forEachSaved([&]<class Number>(const char* name, Number GeneratorOptions::* member) {
+    const auto saved = source.generator.find(name);
+    if (saved == source.generator.end() || limits.*member != GeneratorOptions().*member) return;
+    const std::string& text = saved->second;
+    int64_t number = 0;
+    if (std::from_chars(text.data(), text.data() + text.size(), number).ec != std::errc())
+      ops::invalidInput("the saved engine's {} is not a number", name);
+    limits.*member = static_cast<Number>(number);
+  });
+  return limits;
+}
+
 engine::DecoderRunner runnerFor(const std::filesystem::path& path, const Options& options,
                                 std::shared_ptr<const engine::Device> device,
                                 const GeneratorOptions& limits) try {
-  if (engine::hasEnding(path.native(), ".smalti"))
-    ops::unsupported("a generator takes an ONNX model, and not a saved engine");
   engine::Source source = sourceOf(path, options, std::move(device));
   widen(source, options);
-  return {std::move(source.model), source.device, source.settings, limits};
+  engine::warnOfMissingCode(source);
+  engine::DecoderRunner runner(std::exchange(source.model, {}), source.device, source.settings,
+                               withSaved(limits, source));
+  engine::finishReading(source);
+  return runner;
 } catch (...) {
   rethrowPublicly(path);
 }
@@ -43,6 +72,21 @@ auto publicly(const Work& work) try {
 }
 
 }  // namespace
+
+std::map<std::string, std::string> detail::textsOf(const GeneratorOptions& limits) {
+  engine::checkLimits(limits);
+  std::map<std::string, std::string> texts;
+  forEachSaved([&](const char* name, auto member) {
+    texts[name] = std::to_string(static_cast<int64_t>(limits.*member));
+  });
+  return texts;
+}
+
+void detail::compileGeneratorForEngine(engine::Source source, const Options& options) {
+  checkSuitsGenerator(options);
+  const engine::DecoderRunner runner(std::exchange(source.model, {}), source.device,
+                                     source.settings, withSaved({}, source));
+}
 
 struct __attribute__((visibility("hidden"))) Generator::State {
   struct Leaver {

@@ -4,6 +4,10 @@
 
 #include "codegen/backends/compile.h"
 #include "engine/api/bridge.h"
+#include "engine/compiler/service/make_loader.h"
+#include "engine/compiler/service/outline_kernel.h"
+#include "engine/compiler/service/weight_packer.h"
+#include "engine/runtime/plan/make_plan.h"
 
 namespace smalti {
 
@@ -58,14 +62,27 @@ struct Lowering {
                                limits);
   }
 
-  engine::Bucket bucket() const { return engine::writeBucket(model, target, limits, settings); }
+  engine::WrittenBucket write() const {
+    return engine::writeBucket(model, target, limits, settings);
+  }
+
+  /// With its weights named, and nothing loaded.
+  engine::Bucket bucket() const {
+    std::vector<engine::CompiledKernel> written = write().kernels;
+    std::vector<engine::CompiledKernel*> kernels;
+    for (engine::CompiledKernel& kernel : written) kernels.push_back(&kernel);
+    engine::WeightPacker().name(kernels, engine::digestConstants(model.graph));
+    return {.fusion = std::make_shared<engine::Fusion>(engine::outlineOf(model)),
+            .kernels = {written.begin(), written.end()}};
+  }
 
   engine::Plan plan(const engine::Bucket& bucket) const {
-    return engine::makePlan(model, target, symbols, engine::blocksOf(bucket), settings.streams);
+    return engine::makePlan(*bucket.fusion, target, symbols, bucket.blocks(), settings.streams);
   }
 
   std::string heading(size_t kernel) const {
-    return fmt::format("kernel {}: {}", kernel, engine::summaryOf(model.kernels[kernel], symbols));
+    return fmt::format("kernel {}: {}", kernel,
+                       engine::summaryOf(engine::outlineOf(model.kernels[kernel]), symbols));
   }
 
   engine::Settings settings;
@@ -77,7 +94,7 @@ struct Lowering {
 
 /// Each distinct program, under a comment that lists the kernels that use it.
 std::string printPrograms(const Lowering& lowering, Stage stage) {
-  const engine::Bucket bucket = lowering.bucket();
+  const engine::WrittenBucket bucket = lowering.write();
   const bool isGpu = lowering.target.isGpu();
   const char* comment = stage == Stage::Llvm ? ";" : stage == Stage::Tile || isGpu ? "//" : "#";
   std::map<std::string, size_t> byDigest;
@@ -95,7 +112,7 @@ std::string printPrograms(const Lowering& lowering, Stage stage) {
     const codegen::Program& program = distinct[i]->program;
     const auto form =
         stage == Stage::Llvm ? codegen::CodeForm::LlvmIr : codegen::CodeForm::Assembly;
-    ops::inContext(engine::originsOf(lowering.model.kernels[distinct[i]->kernel]), [&] {
+    ops::inContext(distinct[i]->origins, [&] {
       texts[i] += stage == Stage::Tile ? codegen::toString(program)
                                        : codegen::compile(program, lowering.target, form);
     });
@@ -132,19 +149,19 @@ std::vector<BufferReport> buffersOf(const engine::Plan& plan) {
 
 PlanReport detail::reportOf(const codegen::Target& target, const engine::Bucket& bucket,
                             const engine::Plan& plan) {
-  const engine::FusedModel& model = *bucket.model;
+  const engine::Fusion& fusion = *bucket.fusion;
   PlanReport report{.target = target.processor,
                     .sizes = plan.symbols,
                     .buffers = buffersOf(plan),
-                    .refusals = model.refusals,
+                    .refusals = fusion.refusals,
                     .streams = plan.streams,
                     .arenaBytes = plan.arenaBytes,
                     .peakLiveBytes = plan.peakLiveBytes,
-                    .weightBytes = engine::WeightStore::bytesOf(bucket)};
+                    .weightBytes = engine::weightBytesOf(bucket)};
   for (const engine::Step& step : plan.steps) {
-    const codegen::Kernel& kernel = model.kernels[step.kernel];
+    const engine::KernelOutline& kernel = fusion.kernels[step.kernel];
     const engine::KernelCost cost = engine::costOf(kernel, plan.symbols);
-    report.kernels.push_back({.program = bucket.kernels[step.kernel].program.name,
+    report.kernels.push_back({.program = bucket.kernels[step.kernel].linkage.name,
                               .summary = engine::summaryOf(kernel, plan.symbols),
                               .nodes = kernel.origins,
                               .blocks = step.blocks,

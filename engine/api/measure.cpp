@@ -25,29 +25,28 @@ double rooflineOf(const KernelReport& report, ops::ElementType operandType,
 }
 
 /// Of the sizes that the executor has selected. If it is `timed`, it has just run.
-PlanReport reportOn(engine::Executor& executor, bool timed) {
-  const engine::CompiledGraph& graph = engine::compiledGraphOf(executor.code());
+PlanReport reportOn(engine::Executor& executor, const engine::Device& device, bool timed) {
   const engine::Plan plan = executor.plan();
-  const auto bucket = graph.bucketFor(plan.symbols);
-  PlanReport report = reportOf(graph.device().target(), *bucket, plan);
+  const engine::Bucket& bucket = executor.bucket();
+  PlanReport report = reportOf(device.target(), bucket, plan);
   const std::vector<double> seconds = timed ? executor.timeSteps() : std::vector<double>();
-  const engine::Ceilings ceilings = graph.device().ceilings();
+  const engine::Ceilings ceilings = device.ceilings();
   for (size_t i = 0; i < seconds.size(); ++i) {
-    const codegen::Kernel& kernel = bucket->model->kernels[plan.steps[i].kernel];
+    const engine::KernelOutline& kernel = bucket.fusion->kernels[plan.steps[i].kernel];
     report.kernels[i].seconds = seconds[i];
-    report.kernels[i].rooflineSeconds =
-        rooflineOf(report.kernels[i], kernel.mainStage().operandType, ceilings);
+    report.kernels[i].rooflineSeconds = rooflineOf(report.kernels[i], kernel.operandType, ceilings);
   }
   return report;
 }
 
 /// Puts the segments of a run in `whole` one after another, each as it first ran.
-engine::Observer reporter(PlanReport& whole, bool timed) {
-  return [&whole, timed, seen = std::set<const engine::Executor*>()](
-             const engine::Segment& segment, engine::Executor& executor, engine::TensorViews,
+engine::Observer reporter(const Model& model, PlanReport& whole, bool timed) {
+  const engine::ModelOutline& outline = Access::stateOf(model).compiled->outline();
+  return [&whole, &outline, timed, seen = std::set<const engine::Executor*>()](
+             const engine::Segment&, engine::Executor& executor, engine::TensorViews,
              engine::TensorViews) mutable {
     if (!seen.insert(&executor).second) return;
-    const PlanReport part = reportOn(executor, timed);
+    const PlanReport part = reportOn(executor, *outline.device, timed);
     const int first = static_cast<int>(whole.kernels.size());
     for (const KernelReport& kernel : part.kernels) {
       for (int& earlier : whole.kernels.emplace_back(kernel).after) earlier += first;
@@ -57,7 +56,7 @@ engine::Observer reporter(PlanReport& whole, bool timed) {
     whole.refusals.insert(whole.refusals.end(), part.refusals.begin(), part.refusals.end());
     whole.target = part.target;
     // Only a whole model's symbols have names that the caller knows.
-    if (segment.source.values.empty()) whole.sizes = part.sizes;
+    if (outline.script->isOneGraph) whole.sizes = part.sizes;
     whole.streams = std::max(whole.streams, part.streams);
     whole.arenaBytes = std::max(whole.arenaBytes, part.arenaBytes);
     whole.peakLiveBytes = std::max(whole.peakLiveBytes, part.peakLiveBytes);
@@ -113,7 +112,7 @@ PlanReport planOf(Session& session, const std::vector<Tensor>& inputs) try {
   auto& state = Access::stateOf(session);
   PlanReport report;
   state.take(inputs);
-  state.extras.observe = reporter(report, false);
+  state.extras.observe = reporter(state.model, report, false);
   state.runner.outputShapes(state.inputs, state.extras);
   return report;
 } catch (...) {
@@ -125,7 +124,7 @@ PlanReport profile(Session& session, const std::vector<Tensor>& inputs,
   auto& state = Access::stateOf(session);
   PlanReport report;
   state.take(inputs, outputs);
-  state.extras.observe = reporter(report, true);
+  state.extras.observe = reporter(state.model, report, true);
   state.runner.rehearse(state.inputs, state.outputs, state.extras);
   return report;
 } catch (...) {
@@ -154,6 +153,7 @@ Comparison compareWithReference(const std::filesystem::path& path, const Options
   if (!options.state.empty())
     ops::unsupported("a comparison is of one run, without Options::state: give states as inputs");
   engine::Source source = sourceOf(path, options, deviceOf(options));
+  source.model.digest.clear();  // The segments must be traced, to be interpreted
   const auto device = source.device;
   widen(source, options);
   const engine::Specialiser specialiser(source.model, source.limits);

@@ -1,6 +1,8 @@
 #include <algorithm>
 
 #include "engine/api/bridge.h"
+#include "engine/compiler/saved/save_engine.h"
+#include "engine/compiler/service/make_loader.h"
 #include "engine/tools/tools.h"
 #include "importers/onnx/model/overrides.h"
 #include "ops/support/fork.h"
@@ -19,7 +21,8 @@ void checkSavable(const Options& options, bool hasGpu) {
   const std::pair<const char*, bool> unsaved[] = {
       {"streams", options.streams != usual.streams},
       {"stepByStep", options.stepByStep},
-      {"mostRunBytes", options.mostRunBytes != usual.mostRunBytes}};
+      {"mostRunBytes", options.mostRunBytes != usual.mostRunBytes},
+      {"compileInBackground", options.compileInBackground}};
   for (const auto& [name, given] : unsaved) {
     if (given) ops::unsupported("an engine does not keep Options::{}; give it when loading", name);
   }
@@ -69,12 +72,12 @@ Model Access::compile(engine::Source source, const Options& options, bool mayCom
   const std::string reason =
       options.device == "auto" ? engine::settleDevice(source, options.threads) : "it was asked for";
   engine::warnOfMissingCode(source);
-  auto [producer, graphName, domain, description, version, properties] = source.model.metadata();
+  auto [producer, graphName, domain, description, version, properties] = engine::metadataOf(source);
   const std::shared_ptr<Model::State> state(new Model::State{
       source.device->bytesInUse(),
-      std::make_shared<engine::CompiledModel>(std::move(source.model), source.limits, source.device,
-                                              source.settings, options.state, mayCompileAhead)});
-  engine::checkRestOfFile(source);
+      engine::loadModel(std::exchange(source.model, {}), source.limits, source.device,
+                        source.settings, options.state, mayCompileAhead)});
+  engine::finishReading(source);
   state->deviceReason = reason;
   const engine::ModelOutline& outline = state->compiled->outline();
   const std::vector<Port> inputs = toPublic(outline.inputs);
@@ -85,9 +88,6 @@ Model Access::compile(engine::Source source, const Options& options, bool mayCom
     Port& port = state->states.emplace_back(inputs[binding.input]);
     if (binding.grows) port.shape[*binding.grows].sizes.low = 0;
   }
-  const auto grows = [](const engine::StateBinding& it) { return it.grows.has_value(); };
-  if (source.settings.archive && options.onWarning && std::ranges::any_of(outline.states, grows))
-    options.onWarning("compiling afresh: a saved engine holds no code for a model's KV caches");
   state->metadata = {producer, graphName, domain, description, version, properties};
   return Model(state);
 }
@@ -155,8 +155,11 @@ void detail::writeEngine(const std::filesystem::path& engine, const Options& opt
   source.device = std::move(native);
   if (!options.state.empty()) source.state = options.state;
   for (const auto& [name, text] : build.notes) source.notes[name] = text;
+  if (build.generator) source.generator = textsOf(*build.generator);
+  const auto compile = source.generator.empty() ? compileForEngine : compileGeneratorForEngine;
   const ops::ForkDelay delay;
-  engine::saveEngine(source, targets, build.packWeights, engine);
+  engine::saveEngine(source, targets, build.packWeights, engine,
+                     [&](engine::Source own) { compile(std::move(own), options); });
 }
 
 void buildEngine(const std::filesystem::path& model, const std::filesystem::path& engine,
@@ -190,6 +193,8 @@ bool Model::rowsAreIndependent() const try {
 } catch (...) {
   rethrowPublicly();
 }
+
+void Model::awaitCompilation() const { state_->compiled->awaitCompilation(); }
 
 std::string deviceReason(const Model& model) { return Access::stateOf(model).deviceReason; }
 

@@ -39,10 +39,8 @@ void copyInto(const Tensor& into, const Value& value, const Port& port, const Mo
 
 }  // namespace
 
-Session::State::State(const Model& model)
-    : model(model),
-      device(Access::stateOf(model).device()),
-      runner(Access::stateOf(model).compiled) {
+Session::State::State(const Model& model, std::shared_ptr<const engine::ModelCode> code)
+    : model(model), device(Access::stateOf(model).device()), runner(std::move(code)) {
   if (!Access::stateOf(model).hasGenerator()) return;
   const Tensor fresh = Access::wrap(ops::newGenerator());
   generator = model.allocate(fresh.type(), fresh.shape());
@@ -155,7 +153,8 @@ Tensor Session::State::newOutput(ElementType type, Shape shape) {
   return Access::wrap({toEngine(type), std::move(shape), result->first});
 }
 
-Session::Session(const Model& model) try : state_(new State(model)) {
+Session::Session(const Model& model) try
+    : state_(new State(model, Access::stateOf(model).compiled)) {
 } catch (...) {
   rethrowPublicly();
 }

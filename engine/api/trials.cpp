@@ -204,6 +204,7 @@ int Trials::samplesSetAside() const {
 
 engine::Source Trials::sourceFor(const Mix& mix) const {
   engine::Source source = source_;
+  source.model.digest.clear();  // Few mixes will ever be loaded again
   if (mix.quantiser) source.model = mix.quantiser->model();
   source.settings.precision = settingsOf({.precision = mix.precision}).precision;
   source.settings.wide = mix.wide;
@@ -232,18 +233,16 @@ void Trials::describeNodes(Session& session, Trial& trial) const {
   const auto observe = [&](const engine::Segment&, engine::Executor& executor, engine::TensorViews,
                            engine::TensorViews) {
     const engine::Plan plan = executor.plan();
-    const auto bucket = engine::compiledGraphOf(executor.code()).bucketFor(plan.symbols);
-    for (const codegen::Kernel& kernel : bucket->model->kernels) {
-      const codegen::Stage& stage = kernel.mainStage();
+    for (const engine::KernelOutline& kernel : executor.bucket().fusion->kernels) {
       std::vector<std::string> nodes = kernel.origins;
       std::erase_if(nodes, [&](const std::string& node) { return !precisions.contains(node); });
       const double seconds = engine::secondsOfWork(engine::costOf(kernel, plan.symbols),
-                                                   stage.operandType, *source_.device);
-      const bool staysWide = stage.operandType == ops::ElementType::Float32 &&
+                                                   kernel.operandType, *source_.device);
+      const bool staysWide = kernel.operandType == ops::ElementType::Float32 &&
                              mix.precision != Precision::TensorFloat32;
       for (const std::string& node : nodes) {
         trial.secondsOf[node] += seconds / static_cast<double>(nodes.size());
-        if (engine::multiplies(stage) && staysWide) precisions[node] = flagFor(Precision::Float32);
+        if (kernel.multiplies && staysWide) precisions[node] = flagFor(Precision::Float32);
       }
     }
   };

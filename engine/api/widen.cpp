@@ -12,9 +12,11 @@ using SampleObserver = std::function<void(const std::vector<Tensor>& sample)>;
 /// The host's steps are done by a run on the CPU.
 SampleObserver observerOfSegments(const engine::Source& source, const Options& options,
                                   engine::Overflows& found) {
-  const auto session = std::make_shared<Session>(
-      Access::compile({source.model, source.limits, {}, engine::openDevice("cpu", options.threads)},
-                      {.device = "cpu"}));
+  importers::OnnxModel model = source.model;
+  model.digest.clear();  // The segments must be traced, to be interpreted
+  const auto session = std::make_shared<Session>(Access::compile(
+      {std::move(model), source.limits, {}, engine::openDevice("cpu", options.threads)},
+      {.device = "cpu"}));
   const auto observe = [&found](const engine::Segment& segment, engine::Executor&,
                                 engine::TensorViews inputs, engine::TensorViews) {
     std::vector<ops::Tensor> tensors;

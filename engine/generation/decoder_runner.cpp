@@ -1,13 +1,60 @@
 #include "engine/generation/decoder_runner.h"
 
 #include "engine/compiler/paging/paged_decoder.h"
+#include "engine/compiler/service/graph_compiler.h"
+#include "engine/compiler/service/make_loader.h"
 #include "engine/generation/checks.h"
 #include "engine/generation/tied_weights.h"
+#include "engine/runtime/loading/encoding.h"
 
 namespace smalti::internal::engine {
 namespace {
 
 enum Part : uint8_t { Trunk, Head, Sampler };
+
+/// What a store holds of a decoder, beside its graphs' buckets.
+struct DecoderRecord {
+  int64_t contextLength;
+  int64_t vocabulary;
+  std::vector<GraphRecord> graphs;  ///< By Part
+};
+
+struct LoweredDecoder {
+  DecoderRecord record;
+  std::vector<std::shared_ptr<GraphCompiler>> compilers;
+};
+
+int64_t mostSequencesOf(const GeneratorOptions& limits) {
+  return std::min(limits.maxSequences, limits.maxStepTokens);
+}
+
+LoweredDecoder lowerDecoder(importers::OnnxModel model, GeneratorOptions limits,
+                            const std::shared_ptr<Loader>& loader) {
+  const Arithmetic arithmetic{.mmaUnits = loader->target.isGpu(),
+                              .precision = loader->settings.precision,
+                              .wide = loader->settings.wide};
+  OneToken step = traceOneToken(std::exchange(model, {}), limits.contextLength);
+  limits = settled(limits, step.contextLength());
+  const PagingLimits paging{limits.pageTokens, limits.cacheTokens / limits.pageTokens,
+                            mostSequencesOf(limits), limits.maxStepTokens, limits.fp8Cache};
+  PagedDecoder decoder = pageDecoder(std::move(step), paging, arithmetic);
+  shareTiedCodes(decoder.trunk, decoder.head, loader->target);
+
+  const Value& logits = decoder.head[decoder.head.outputs[0].value];
+  LoweredDecoder lowered{{limits.contextLength, logits.shape[1].bounds().high}};
+  std::vector<Graph> graphs = samplerGraphs(
+      logits.type, {lowered.record.vocabulary, paging.sequences, limits.contextLength});
+  graphs.insert(graphs.begin(), Sampler, {});
+  graphs[Trunk] = std::move(decoder.trunk);
+  graphs[Head] = std::move(decoder.head);
+  for (Graph& graph : graphs) {
+    auto [record, compiler] =
+        lowerForLoading(std::exchange(graph, {}), DeviceGraphs::useOn(loader->target), loader);
+    lowered.record.graphs.push_back(std::move(record));
+    lowered.compilers.push_back(std::move(compiler));
+  }
+  return lowered;
+}
 
 }  // namespace
 
@@ -15,25 +62,28 @@ DecoderRunner::DecoderRunner(importers::OnnxModel model, std::shared_ptr<const D
                              Settings settings, const GeneratorOptions& limits)
     : device_(std::move(device)) {
   checkLimits(limits);
-  const Arithmetic arithmetic{.mmaUnits = device_->target().isGpu(),
-                              .precision = settings.precision,
-                              .wide = settings.wide};
-  const auto service = std::make_shared<CompileService>(device_, std::move(settings));
-  OneToken step = traceOneToken(std::exchange(model, {}), limits.contextLength);
-  limits_ = settled(limits, step.contextLength());
-  const PagingLimits paging{limits_.pageTokens, limits_.cacheTokens / limits_.pageTokens,
-                            std::min(limits_.maxSequences, limits_.maxStepTokens),
-                            limits_.maxStepTokens, limits_.fp8Cache};
-  PagedDecoder decoder = pageDecoder(std::move(step), paging, arithmetic);
-  shareTiedCodes(decoder.trunk, decoder.head, device_->target());
+  const auto loader = makeLoader(device_, std::move(settings), model.digest);
+  GeneratorOptions compiled = limits;  // Without what only the scheduler reads
+  compiled.maxWaiting = 0;
+  compiled.prefixCaching = true;
+  const std::string key = modelKeyOf(*loader, model.digest, "decoder" + encode(compiled));
+  const Lazy<LoweredDecoder> lowered(
+      [&] { return lowerDecoder(std::exchange(model, {}), limits, loader); });
+  const auto stored = loader->findRecord(key);
+  const DecoderRecord record =
+      stored ? decode<DecoderRecord>(stored->text()) : lowered.get().record;
+  if (!stored) loader->keepRecord(key, encode(record));
 
-  const Value& logits = decoder.head[decoder.head.outputs[0].value];
-  sizes_ = {logits.shape[1].bounds().high, paging.sequences, limits_.contextLength};
-  std::vector<Graph> graphs = samplerGraphs(logits.type, sizes_);
-  graphs.insert(graphs.begin(), Sampler, {});
-  graphs[Trunk] = std::move(decoder.trunk);
-  graphs[Head] = std::move(decoder.head);
-  graphs_ = std::make_unique<DeviceGraphs>(std::move(graphs), service);
+  limits_ = settled(limits, record.contextLength);
+  sizes_ = {record.vocabulary, mostSequencesOf(limits_), limits_.contextLength};
+  // Each graph loads all its buckets as it is made, and so is done with `lowered`.
+  std::vector<std::shared_ptr<const LoadedGraph>> graphs;
+  for (size_t part = 0; part < record.graphs.size(); ++part) {
+    LoadedGraph::Origin origin{key.empty() ? "" : fmt::format("part {} {}", part, key),
+                               [&, part] { return lowered.get().compilers[part]; }, !stored};
+    graphs.push_back(std::make_shared<LoadedGraph>(record.graphs[part], std::move(origin), loader));
+  }
+  graphs_ = std::make_unique<DeviceGraphs>(graphs, *loader);
 }
 
 void DecoderRunner::launch(const Batch& batch) {

@@ -1,13 +1,20 @@
 #include "engine/generation/device_graphs.h"
 
-#include "engine/compiler/service/compiled_graph.h"
-
 namespace smalti::internal::engine {
 
-DeviceGraphs::DeviceGraphs(std::vector<Graph> graphs,
-                           const std::shared_ptr<CompileService>& service)
-    : device_(service->device), flights_(*device_, nullptr) {
-  for (Graph& graph : graphs) {
+GraphUse DeviceGraphs::useOn(const codegen::Target& target) {
+  // Tensor cores take 8 tokens or 16 with 4-bit weights, and the first is a fifth faster.
+  return {.compilesAhead = true,
+          .isAlone = true,
+          .plansPerBucket = true,
+          .doublesFrom = target.isGpu() ? 4 : usualDoubling};
+}
+
+DeviceGraphs::DeviceGraphs(const std::vector<std::shared_ptr<const LoadedGraph>>& graphs,
+                           const Loader& loader)
+    : device_(loader.device), flights_(*device_, nullptr) {
+  for (const auto& code : graphs) {
+    const Graph& graph = code->graph();
     for (const auto* ports : {&graph.inputs, &graph.outputs}) {
       for (const Port& port : *ports) {
         const Value& value = graph[port.value];
@@ -18,13 +25,7 @@ DeviceGraphs::DeviceGraphs(std::vector<Graph> graphs,
             product(std::span(value.shape).subspan(1)).bounds().high * bytesOf(value.type);
       }
     }
-    // Tensor cores take 8 tokens or 16 with 4-bit weights, and the first is a fifth faster.
-    const GraphUse use{.compilesAhead = true,
-                       .isAlone = true,
-                       .plansPerBucket = true,
-                       .doublesFrom = device_->target().isGpu() ? 4 : usualDoubling};
-    executors_.emplace_back(std::make_shared<CompiledGraph>(std::exchange(graph, {}), service, use),
-                            flights_, arena_, service->settings.stepByStep);
+    executors_.emplace_back(code, flights_, arena_, loader.settings.stepByStep);
   }
   for (auto& [name, buffer] : buffers_) {
     buffer.memory = inContext(

@@ -7,16 +7,18 @@
 #include <array>
 #include <deque>
 
-#include "engine/compiler/service/compile_service.h"
 #include "engine/runtime/executor/executor.h"
+#include "engine/runtime/loading/loaded_graph.h"
 
 namespace smalti::internal::engine {
 
 class DeviceGraphs {
  public:
-  /// Each graph has at most one symbol, which is bounded. All their buckets are compiled now, and
-  /// share one copy of each weight.
-  DeviceGraphs(std::vector<Graph> graphs, const std::shared_ptr<CompileService>& service);
+  /// How the graphs are to be lowered. All their buckets are loaded at once.
+  static GraphUse useOn(const codegen::Target& target);
+
+  /// Each graph has at most one symbol, which is bounded.
+  DeviceGraphs(const std::vector<std::shared_ptr<const LoadedGraph>>& graphs, const Loader& loader);
   ~DeviceGraphs();
 
   /// Queues a step, which `work` makes of the four calls below. At most one earlier step is still

@@ -30,6 +30,8 @@ class Recent {
   void keepLatest() { entries_.erase(std::next(entries_.begin()), entries_.end()); }
   void removeIf(const auto& matches) { entries_.remove_if(matches); }
   void clear() { entries_.clear(); }
+  auto begin() const { return entries_.begin(); }
+  auto end() const { return entries_.end(); }
   size_t size() const { return entries_.size(); }
 
  private:

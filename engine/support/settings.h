@@ -15,7 +15,7 @@ struct Kernel;
 
 namespace smalti::internal::engine {
 
-class Archive;
+class Store;
 
 /// The nodes that a narrow precision spares, as Value::origins spells them.
 struct WideNodes {
@@ -43,10 +43,18 @@ struct Settings {
   std::function<void(const std::string& activity, int done, int total)> progress;
   std::function<void(const std::string& message)> warn;
   /// The saved engine that is being read or written, if any.
-  std::shared_ptr<Archive> archive;
+  std::shared_ptr<Store> archive;
+  /// Tells one that is being read from every other.
+  std::string archiveDigest;
+  /// The SMs that code is scheduled for, if not the device's own.
+  int processors = 0;
   /// As the API's Options have them.
   int64_t mostRunBytes = std::numeric_limits<int64_t>::max();
   std::function<bool()> mayCompile;
+  bool compilesInBackground = false;
+
+  bool readsArchive() const { return !archiveDigest.empty(); }
+  bool writesArchive() const { return archive && !readsArchive(); }
 };
 
 }  // namespace smalti::internal::engine

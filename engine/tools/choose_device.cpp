@@ -2,12 +2,14 @@
 
 #include <algorithm>
 
+#include "engine/compiler/cache/disk_cache.h"
 #include "engine/compiler/fusion/lower_graph.h"
-#include "engine/compiler/service/compile_service.h"
-#include "engine/compiler/service/kernel_cost.h"
+#include "engine/compiler/service/make_loader.h"
+#include "engine/compiler/service/outline_kernel.h"
 #include "engine/compiler/service/specialiser.h"
 #include "engine/devices/cpu/cpu_device.h"
 #include "engine/devices/open_device.h"
+#include "engine/runtime/loading/encoding.h"
 #include "engine/support/text.h"
 #include "ops/expr/expr_walk.h"
 #include "ops/support/error.h"
@@ -122,6 +124,38 @@ bool computesInFloat64(std::vector<codegen::Kernel> kernels) {
   return found;
 }
 
+DeviceChoice forSavedCode() { return {false, "the saved engine has code for it"}; }
+
+DeviceChoice estimate(const Source& source, const codegen::Target& cpu, const Device& gpu) {
+  std::optional<Graph> graph = Specialiser(source.model, source.limits).generalGraph();
+  if (!graph && gpu.target().float64) return chooseBySize(source.model);
+  if (!graph) {
+    return {true, fmt::format("the model's work depends on its data, and may need float64, which "
+                              "{} lacks",
+                              gpu.name())};
+  }
+
+  const FusedModel model = lowerGraph(std::move(*graph), cpu, ElementType::Float32);
+  if (!gpu.target().float64 && computesInFloat64(model.kernels))
+    return {true, fmt::format("the model uses float64, which {} lacks", gpu.name())};
+  if (source.settings.archive) return forSavedCode();
+  const SymbolValues sizes = typicalSizes(model.graph, source.limits);
+  const auto costs = mapped(model.kernels, [&](const codegen::Kernel& kernel) {
+    return costOf(outlineOf(kernel), sizes);
+  });
+  int64_t portBytes = 0;
+  for (const auto* ports : {&model.graph.inputs, &model.graph.outputs}) {
+    for (const Port& port : *ports) {
+      const Value& value = model.graph[port.value];
+      portBytes += evaluate(product(value.shape), sizes) * bytesOf(value.type);
+    }
+  }
+  const double onCpu = cpuSeconds(costs, cpu), onGpu = gpuSeconds(costs, portBytes, gpu);
+  return {onCpu <= onGpu,
+          fmt::format("a run should take about {} on the CPU, and {} on {} with its transfers",
+                      describe(onCpu), describe(onGpu), gpu.name())};
+}
+
 std::string whyNoGpu() {
   const std::vector<std::string> reasons = openFirstGpu(false).passedOver;
   return reasons.empty() ? "no GPU was found" : join(reasons, "; ");
@@ -139,40 +173,23 @@ double secondsOfWork(const KernelCost& cost, ElementType operandType, const Devi
 }
 
 DeviceChoice chooseDevice(const Source& source, const codegen::Target& cpu, const Device& gpu) {
-  DeviceChoice forSavedCode{false, "the saved engine has code for it"};
-  if (source.settings.archive && gpu.target().float64) return forSavedCode;
+  if (source.settings.archive && gpu.target().float64) return forSavedCode();
   if (source.tensorFloat32) return {false, "tf32 needs a GPU"};
   if (source.settings.precision != ElementType::Float32) {
     return {false, fmt::format("{} is fastest there", nameOf(source.settings.precision))};
   }
   if (const std::string obstacle = obstacleToCompiling(gpu.target()); !obstacle.empty())
     return {true, fmt::format("{} cannot be used: {}", gpu.name(), obstacle)};
-  std::optional<Graph> graph = Specialiser(source.model, source.limits).generalGraph();
-  if (!graph && gpu.target().float64) return chooseBySize(source.model);
-  if (!graph) {
-    return {true, fmt::format("the model's work depends on its data, and may need float64, which "
-                              "{} lacks",
-                              gpu.name())};
-  }
-
-  const FusedModel model = lowerGraph(std::move(*graph), cpu, ElementType::Float32);
-  if (!gpu.target().float64 && computesInFloat64(model.kernels))
-    return {true, fmt::format("the model uses float64, which {} lacks", gpu.name())};
-  if (source.settings.archive) return forSavedCode;
-  const SymbolValues sizes = typicalSizes(model.graph, source.limits);
-  const auto costs =
-      mapped(model.kernels, [&](const codegen::Kernel& kernel) { return costOf(kernel, sizes); });
-  int64_t portBytes = 0;
-  for (const auto* ports : {&model.graph.inputs, &model.graph.outputs}) {
-    for (const Port& port : *ports) {
-      const Value& value = model.graph[port.value];
-      portBytes += evaluate(product(value.shape), sizes) * bytesOf(value.type);
-    }
-  }
-  const double onCpu = cpuSeconds(costs, cpu), onGpu = gpuSeconds(costs, portBytes, gpu);
-  return {onCpu <= onGpu,
-          fmt::format("a run should take about {} on the CPU, and {} on {} with its transfers",
-                      describe(onCpu), describe(onGpu), gpu.name())};
+  if (source.model.digest.empty()) return estimate(source, cpu, gpu);
+  const DiskCache cache = DiskCache::ofKernels();
+  const std::string key =
+      "device " + encode(source.model.digest, source.limits, keyOf(cpu), gpu.name(),
+                         keyOf(gpu.target()), peakOf(gpu), gpu.reachesHostMemory(),
+                         source.settings.archiveDigest);
+  if (const auto known = cache.read(key)) return decode<DeviceChoice>(known->text());
+  DeviceChoice choice = estimate(source, cpu, gpu);
+  cache.write(key, encode(choice));
+  return choice;
 }
 
 std::string settleDevice(Source& source, int threads) {

@@ -4,7 +4,7 @@
 #include <set>
 
 #include "engine/compiler/passes/analysis/queries.h"
-#include "engine/compiler/service/compiled_model.h"
+#include "engine/compiler/service/model_compiler.h"
 #include "engine/runtime/runner/runner.h"
 #include "engine/tensors/tensors.h"
 #include "ops/reference/interpreter.h"
@@ -37,7 +37,7 @@ double largestOf(const std::vector<double>& errors) {
 
 std::vector<Tensor> runGraph(Graph graph, std::shared_ptr<const Device> device,
                              const std::vector<Tensor>& inputs, const Settings& settings) {
-  const auto model = std::make_shared<CompiledModel>(std::move(graph), std::move(device), settings);
+  const auto model = loadModel(std::move(graph), std::move(device), settings);
   std::vector<Tensor> outputs;
   std::vector<TensorView> inputViews, outputViews;
   for (const Tensor& input : inputs) inputViews.push_back(viewOf(input));

@@ -5,14 +5,14 @@
 #include <map>
 
 #include "engine/compiler/saved/saved_engine.h"
-#include "engine/compiler/service/kernel_cost.h"
+#include "engine/runtime/plan/fusion.h"
 #include "engine/support/settings.h"
 #include "ops/graph/graph.h"
 
 namespace smalti::internal::engine {
 
 /// ops::interpret's counterpart: fuses and compiles `graph` for `device`, and runs it once. To run
-/// it again without compiling, keep a Runner of a CompiledModel.
+/// it again without compiling, keep a Runner of a LoadedModel.
 std::vector<ops::Tensor> runGraph(ops::Graph graph, std::shared_ptr<const Device> device,
                                   const std::vector<ops::Tensor>& inputs,
                                   const Settings& settings = {});

@@ -11,6 +11,7 @@
 #include "importers/onnx/model/model.h"
 #include "importers/onnx/model/model_files.h"
 #include "importers/onnx/model/plain_caches.h"
+#include "ops/support/lazy.h"
 
 namespace smalti::internal::importers {
 namespace {
@@ -137,41 +138,49 @@ OnnxModel OnnxModel::fromFiles(const ModelFiles& files, const std::string& name)
   return result;
 }
 
+OnnxModel OnnxModel::fromLaterFiles(std::function<ModelFiles()> read, const std::string& name) {
+  const auto lazy = std::make_shared<Lazy<std::shared_ptr<const Parsed>>>(
+      [read = std::move(read), name] { return fromFiles(inContext(name, read), name).parsed_; });
+  OnnxModel result;
+  result.later_ = [lazy]() -> const auto& { return lazy->get(); };
+  return result;
+}
+
 ModelFiles OnnxModel::toFiles() const {
-  return inContext(parsed_->name,
-                   [&] { return splitIntoFiles(*parsed_->model.proto, parsed_->model.tensors); });
+  return inContext(parsed()->name,
+                   [&] { return splitIntoFiles(*parsed()->model.proto, parsed()->model.tensors); });
 }
 
 OnnxModel OnnxModel::withPlainCaches() const {
-  if (std::ranges::none_of(parsed_->model.proto->graph().node(), managesItsCache)) return *this;
+  if (std::ranges::none_of(parsed()->model.proto->graph().node(), managesItsCache)) return *this;
   const ModelFiles files = toFiles();
   OnnxModel result;
-  inContext(parsed_->name, [&] {
+  inContext(parsed()->name, [&] {
     const auto proto = parseBinary<onnx::ModelProto>(files.at(""), "model");
     makeCachesPlain(*proto->mutable_graph());
-    result.parsed_.reset(new Parsed{{proto, std::nullopt, files}, parsed_->name});
+    result.parsed_.reset(new Parsed{{proto, std::nullopt, files}, parsed()->name});
   });
   return result;
 }
 
 std::vector<Declaration> OnnxModel::inputs() const {
-  auto declarations = inContext(parsed_->name, [&] { return parsed_->model.declaredInputs(); });
-  if (const auto& generator = parsed_->model.generator) declarations.push_back(*generator);
+  auto declarations = inContext(parsed()->name, [&] { return parsed()->model.declaredInputs(); });
+  if (const auto& generator = parsed()->model.generator) declarations.push_back(*generator);
   return declarations;
 }
 
 std::vector<Declaration> OnnxModel::outputs() const {
   std::vector<Declaration> declarations;
-  inContext(parsed_->name, [&] {
-    for (const auto& output : parsed_->model.proto->graph().output())
+  inContext(parsed()->name, [&] {
+    for (const auto& output : parsed()->model.proto->graph().output())
       declarations.push_back(declarationOf(output, "output"));
   });
-  if (const auto& generator = parsed_->model.generator) declarations.push_back(*generator);
+  if (const auto& generator = parsed()->model.generator) declarations.push_back(*generator);
   return declarations;
 }
 
 Metadata OnnxModel::metadata() const {
-  const onnx::ModelProto& proto = *parsed_->model.proto;
+  const onnx::ModelProto& proto = *parsed()->model.proto;
   Metadata metadata{proto.producer_name(), proto.graph().name(), proto.domain(), proto.doc_string(),
                     proto.model_version()};
   for (const auto& entry : proto.metadata_props()) metadata.properties[entry.key()] = entry.value();
@@ -179,25 +188,28 @@ Metadata OnnxModel::metadata() const {
 }
 
 std::vector<std::string> OnnxModel::unsupportedNodes() const {
-  return findUnsupported(parsed_->model, true);
+  return findUnsupported(parsed()->model, true);
 }
 
 bool OnnxModel::hasUnsupportedPorts() const {
-  return !findUnsupported(parsed_->model, false).empty();
+  return !findUnsupported(parsed()->model, false).empty();
 }
 
+bool OnnxModel::hasCustomOperators() const { return callsCustomOperator(*parsed()->model.proto); }
+
 std::set<std::string> OnnxModel::nodesNamed(const std::vector<std::string>& patterns) const {
-  return inContext(parsed_->name, [&] { return findNodesNamed(parsed_->model, patterns); });
+  if (patterns.empty()) return {};
+  return inContext(parsed()->name, [&] { return findNodesNamed(parsed()->model, patterns); });
 }
 
 Graph OnnxModel::toGraph(const Script& script, const Specialisation& specialisation) const {
-  return inContext(parsed_->name,
-                   [&] { return importGraph(parsed_->model, script, specialisation); });
+  return inContext(parsed()->name,
+                   [&] { return importGraph(parsed()->model, script, specialisation); });
 }
 
 std::shared_ptr<const Script> OnnxModel::toScript() const {
-  const auto script = inContext(parsed_->name, [&] { return writeScript(parsed_->model); });
-  script->owner = parsed_;
+  const auto script = inContext(parsed()->name, [&] { return writeScript(parsed()->model); });
+  script->owner = parsed();
   return script;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
 #include <set>
@@ -49,6 +50,8 @@ class OnnxModel {
   static OnnxModel fromText(std::string_view text);
   /// Reads what `toFiles` gave. `name` is for messages.
   static OnnxModel fromFiles(const ModelFiles& files, const std::string& name);
+  /// The same, but `read` is called and its files are parsed only when the model is first used.
+  static OnnxModel fromLaterFiles(std::function<ModelFiles()> read, const std::string& name);
   /// The whole model, with each large tensor as external data in a file of its own.
   ModelFiles toFiles() const;
 
@@ -65,6 +68,8 @@ class OnnxModel {
   std::vector<std::string> unsupportedNodes() const;
   /// Whether that list starts with a port that `inputs` or `outputs` cannot describe.
   bool hasUnsupportedPorts() const;
+  /// Whether a plugin says what any of its nodes computes.
+  bool hasCustomOperators() const;
   /// As messages spell them, the nodes whose name, or else first output, is one of these, in which
   /// `*` and `?` are a shell's wildcards. One that names no node is an InvalidInput error.
   std::set<std::string> nodesNamed(const std::vector<std::string>& patterns) const;
@@ -77,9 +82,16 @@ class OnnxModel {
     return toGraph(*toScript(), specialisation);
   }
 
+  /// Stands for its contents, if it lies in a file and they alone say what it computes. Only then
+  /// may what is made of it be cached. Whoever opens the file sets this.
+  std::string digest;
+
  private:
   struct Parsed;
+  const std::shared_ptr<const Parsed>& parsed() const { return later_ ? later_() : parsed_; }
+
   std::shared_ptr<const Parsed> parsed_;
+  std::function<const std::shared_ptr<const Parsed>&()> later_;
 };
 
 struct StoredValue {

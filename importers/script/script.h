@@ -36,6 +36,8 @@ class StringTable {
 
   int64_t numberOf(std::string_view text);
   const std::string& operator[](int64_t number) const;
+  /// Its own, without those of `base`.
+  const std::deque<std::string>& texts() const { return texts_; }
   void clear();
 
  private:

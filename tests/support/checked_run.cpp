@@ -24,13 +24,13 @@ class WatchedDevice : public ForwardingDevice {
 
   const std::string& programs() const { return programs_; }
 
-  std::shared_ptr<const Function> load(std::string_view code, const codegen::Program& program,
-                                       int64_t localBytes) const override {
+  std::shared_ptr<const Function> load(std::string_view code,
+                                       const engine::Linkage& linkage) const override {
     {
       const std::lock_guard lock(mutex_);
-      programs_ += (programs_.empty() ? "" : " ") + program.name;
+      programs_ += (programs_.empty() ? "" : " ") + linkage.name;
     }
-    return ForwardingDevice::load(code, program, localBytes);
+    return ForwardingDevice::load(code, linkage);
   }
 
   Memory allocate(int64_t bytes, MemoryKind kind) const override {

@@ -18,9 +18,8 @@ class ForwardingDevice : public engine::Device {
     return device_->compile(program, lower);
   }
   std::shared_ptr<const engine::Function> load(std::string_view code,
-                                               const codegen::Program& program,
-                                               int64_t localBytes) const override {
-    return device_->load(code, program, localBytes);
+                                               const engine::Linkage& linkage) const override {
+    return device_->load(code, linkage);
   }
   bool usesHostMemory() const override { return device_->usesHostMemory(); }
   bool reachesHostMemory() const override { return device_->reachesHostMemory(); }

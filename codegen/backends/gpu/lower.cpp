@@ -69,9 +69,13 @@ Geometry gpuGeometry(const Program& program, const Target& machine) {
   const BlockPlan plan = fittingPlan(program, target);
   const BlockConfig& config = program.config;
   const Expr& tasks = program.task.extent();
-  const int resident = std::max(target.processors / plan.cluster, 1) * config.residents;
-  Geometry geometry{(config.persistent ? minimum(tasks, resident) : tasks) * plan.cluster,
-                    plan.warps * target.warpThreads, plan.cluster, plan.sharedBytes};
+  Geometry geometry{.blocks = tasks * plan.cluster,
+                    .threads = plan.warps * target.warpThreads,
+                    .cluster = plan.cluster,
+                    .localBytes = plan.sharedBytes,
+                    .residents = config.persistent ? config.residents : 0,
+                    .tasks = tasks};
+  geometry.fitTo(target.processors);
   // Blocks that start beside the kernel before crowd onto whichever SMs it leaves first. They lose
   // far more than the launch if many fit on an SM and each runs long, as a routine's do and those
   // that compute their tiles, or if they wait for each other at every step.

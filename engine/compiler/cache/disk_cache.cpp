@@ -2,15 +2,17 @@
 
 #include <fcntl.h>
 #include <link.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <charconv>
 #include <cstdlib>
 #include <cstring>
 #include <filesystem>
-#include <fstream>
 #include <map>
-#include <sstream>
+
+#include "ops/support/error.h"
 
 namespace smalti::internal::engine {
 namespace {
@@ -54,17 +56,42 @@ std::string findBuildId() {
   return result;
 }
 
+std::string standardFolder(std::string_view name) {
+  for (const auto& [variable, below] : {std::pair{"SMALTI_CACHE_DIR", "/"},
+                                        {"XDG_CACHE_HOME", "/smalti/"},
+                                        {"HOME", "/.cache/smalti/"}}) {
+    const char* folder = std::getenv(variable);
+    if (folder != nullptr && *folder != '\0') return (std::string(folder) + below).append(name);
+  }
+  return {};
+}
+
+std::string checksumOf(std::string_view key, std::string_view bytes) {
+  return digestOf({key, digestsOf({&bytes, 1})[0]});
+}
+
+bool writeAll(int file, std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t count = TEMP_FAILURE_RETRY(::write(file, bytes.data(), bytes.size()));
+    if (count <= 0) return false;
+    bytes.remove_prefix(count);
+  }
+  return true;
+}
+
 }  // namespace
 
-DiskCache DiskCache::standard() {
-  for (const auto& [variable, below] : {std::pair{"SMALTI_CACHE_DIR", ""},
-                                        {"XDG_CACHE_HOME", "/smalti"},
-                                        {"HOME", "/.cache/smalti"}}) {
-    const char* folder = std::getenv(variable);
-    if (folder != nullptr && *folder != '\0')
-      return DiskCache(std::string(folder) + below + "/kernels");
+DiskCache DiskCache::ofKernels() { return DiskCache(standardFolder("kernels")); }
+
+DiskCache DiskCache::ofWeights() {
+  uint32_t megabytes = 8 << 10;
+  if (const char* given = std::getenv("SMALTI_WEIGHT_CACHE_MB"); given != nullptr && *given != 0) {
+    const char* end = given + std::strlen(given);
+    const auto [last, error] = std::from_chars(given, end, megabytes);
+    if (error != std::errc() || last != end)
+      ops::invalidInput("SMALTI_WEIGHT_CACHE_MB is \"{}\", and must be a whole number", given);
   }
-  return DiskCache("");
+  return DiskCache(standardFolder("weights"), int64_t{megabytes} << 20);
 }
 
 const std::string& buildDigest() {
@@ -74,43 +101,57 @@ const std::string& buildDigest() {
 }
 
 std::string DiskCache::pathOf(std::string_view key) const {
-  if (folder_.empty() || buildDigest().empty()) return {};
+  if (!keepsAny() || buildDigest().empty()) return {};
   return folder_ + "/" + digestOf({buildDigest(), key});
 }
 
-// An entry is the digest of its key and its bytes, and then the bytes.
+// An entry is the bytes, which so start a page, and then a checksum of them and their key.
 
-std::optional<std::string> DiskCache::read(std::string_view key) const {
-  std::ostringstream contents;
-  contents << std::ifstream(pathOf(key), std::ios::binary).rdbuf();
-  const std::string_view entry = contents.view();
-  if (entry.size() < digestLength) return std::nullopt;
-  const std::string_view bytes = entry.substr(digestLength);
-  if (!entry.starts_with(digestOf({key, bytes}))) return std::nullopt;
-  utimensat(AT_FDCWD, pathOf(key).c_str(), nullptr, 0);  // Marks it as used
-  return std::string(bytes);
+bool DiskCache::holds(std::string_view key) const { return access(pathOf(key).c_str(), R_OK) == 0; }
+
+std::optional<importers::FileBytes> DiskCache::read(std::string_view key) const {
+  const int file = open(pathOf(key).c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOFOLLOW);
+  if (file < 0) return std::nullopt;
+  // It may hold machine code, so nobody else may have had a hand in it.
+  struct stat status{};
+  const bool isOwn = fstat(file, &status) == 0 && S_ISREG(status.st_mode) &&
+                     status.st_uid == geteuid() && (status.st_mode & (S_IWGRP | S_IWOTH)) == 0;
+  const size_t size = isOwn ? status.st_size : 0;
+  void* address =
+      size >= digestLength ? mmap(nullptr, size, PROT_READ, MAP_SHARED, file, 0) : MAP_FAILED;
+  if (address != MAP_FAILED) futimens(file, nullptr);  // Marks it as used
+  close(file);
+  if (address == MAP_FAILED) return std::nullopt;
+  const importers::FileBytes entry{
+      {static_cast<std::byte*>(address), [size](void* data) { munmap(data, size); }},
+      size - digestLength};
+  madvise(address, size, MADV_HUGEPAGE);  // Only a hint
+  const std::string_view checksum(entry.text().end(), digestLength);
+  return checksum == checksumOf(key, entry.text()) ? std::optional(entry) : std::nullopt;
 }
 
 void DiskCache::write(std::string_view key, std::string_view bytes) const {
   const std::string path = pathOf(key);
   if (path.empty()) return;
   std::error_code ignored;
-  std::filesystem::create_directories(folder_, ignored);
+  std::filesystem::create_directories(std::filesystem::path(folder_).parent_path(), ignored);
+  mkdir(folder_.c_str(), S_IRWXU);
   std::string draft = path + ".XXXXXX";
-  const int file = mkstemp(draft.data());
+  const int file = mkostemp(draft.data(), O_CLOEXEC);
   if (file < 0) return;
-  const std::string entry = digestOf({key, bytes}).append(bytes);
-  const bool whole = ::write(file, entry.data(), entry.size()) == std::ssize(entry);
+  const bool whole =
+      writeAll(file, bytes) && writeAll(file, checksumOf(key, bytes)) && fchmod(file, S_IRUSR) == 0;
   if (close(file) != 0 || !whole || std::rename(draft.c_str(), path.c_str()) != 0) {
     unlink(draft.c_str());
   }
-  if (path.ends_with("00")) trim();
+  if (path.ends_with("00")) makeRoom();
 }
 
-void DiskCache::trim() const {
+bool DiskCache::makeRoom(int64_t bytes) const {
+  if (!keepsAny() || bytes > mostBytes_ / 2) return false;
   // A killed writer's draft is never used, and so goes in its turn.
   std::multimap<std::pair<int64_t, int64_t>, std::pair<std::string, int64_t>> byLastUse;
-  int64_t total = 0;
+  int64_t total = bytes;
   std::error_code error;
   for (std::filesystem::directory_iterator file(folder_, error), end; !error && file != end;
        file.increment(error)) {
@@ -119,15 +160,16 @@ void DiskCache::trim() const {
                         stem.find_first_not_of("0123456789abcdef") == std::string::npos;
     struct stat status{};
     if (!isOurs || lstat(file->path().c_str(), &status) != 0) continue;
-    const int64_t bytes = (status.st_size / 4096 + 1) * 4096;
-    byLastUse.insert({{status.st_mtim.tv_sec, status.st_mtim.tv_nsec}, {file->path(), bytes}});
-    total += bytes;
+    const int64_t size = (status.st_size / 4096 + 1) * 4096;
+    byLastUse.insert({{status.st_mtim.tv_sec, status.st_mtim.tv_nsec}, {file->path(), size}});
+    total += size;
   }
   for (const auto& [time, entry] : byLastUse) {
-    if (total <= mostBytes_) return;
+    if (total <= mostBytes_) break;
     unlink(entry.first.c_str());
     total -= entry.second;
   }
+  return true;
 }
 
 }  // namespace smalti::internal::engine

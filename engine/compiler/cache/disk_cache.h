@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "engine/support/digest.h"
+#include "importers/files/file_bytes.h"
 
 namespace smalti::internal::engine {
 
@@ -13,22 +14,31 @@ namespace smalti::internal::engine {
 const std::string& buildDigest();
 
 /// Bytes by key, kept between processes, any number of which may share a folder. Only this very
-/// build of the engine finds what it wrote. Nothing here fails: a damaged entry is a missing one,
-/// and a folder that cannot be written stays empty.
+/// build of the engine finds what it wrote, and only for the same user. An entry is never changed,
+/// but only replaced or removed. Nothing here fails: a damaged entry is a missing one, and a folder
+/// that cannot be written stays empty.
 class DiskCache {
  public:
   /// An empty `folder` keeps nothing.
   explicit DiskCache(std::string folder, int64_t mostBytes = 512 << 20)
       : folder_(std::move(folder)), mostBytes_(mostBytes) {}
 
-  /// In $SMALTI_CACHE_DIR, or else in smalti/ in the user's cache folder.
-  static DiskCache standard();
+  // These two are in $SMALTI_CACHE_DIR, or else in smalti/ in the user's cache folder.
 
-  std::optional<std::string> read(std::string_view key) const;
+  /// Code, records and the tuner's choices.
+  static DiskCache ofKernels();
+  /// Of $SMALTI_WEIGHT_CACHE_MB megabytes, or else of 8 GiB.
+  static DiskCache ofWeights();
+
+  bool keepsAny() const { return !folder_.empty() && mostBytes_ > 0; }
+  bool holds(std::string_view key) const;
+  /// A mapping of the entry, which outlives its removal.
+  std::optional<importers::FileBytes> read(std::string_view key) const;
   void write(std::string_view key, std::string_view bytes) const;
 
-  /// Over its size, removes the entries used longest ago. One write in 256 calls this.
-  void trim() const;
+  /// Removes the entries used longest ago until `bytes` more fit; or returns false, if those would
+  /// take over half of it. One write in 256 calls this too.
+  bool makeRoom(int64_t bytes = 0) const;
 
  private:
   /// Empty if nothing can be kept.

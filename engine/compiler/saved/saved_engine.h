@@ -1,14 +1,15 @@
 #pragma once
 
 // A saved engine is a model, its options, and all that compiling it for some targets produced.
-// Loading takes the usual way through the engine, and finds each product instead of making it; so
-// another device, or another release, only takes longer.
+// Loading takes the usual way through the engine, and finds each product instead of making it. The
+// model is parsed only if one is missing; so another device, or another release, only takes longer.
 
 #include <filesystem>
 
 #include "engine/devices/common/device.h"
 #include "engine/support/settings.h"
 #include "importers/onnx/onnx_import.h"
+#include "ops/support/lazy.h"
 
 namespace smalti::internal::engine {
 
@@ -30,7 +31,22 @@ struct Source {
   /// A saved engine's Options::state and BuildOptions::notes.
   std::map<std::string, std::string> state;
   std::map<std::string, std::string> notes;
+  /// And its BuildOptions::generator, by the names of the members.
+  std::map<std::string, std::string> generator;
+  /// Its model's files, while something may still want them and they have not been parsed.
+  std::weak_ptr<const Lazy<importers::ModelFiles>> unread;
 };
+
+/// Among the targets of an engine, the device that it is built on.
+constexpr std::string_view nativeTarget = "native";
+
+bool isSavedEngine(const std::filesystem::path& path);
+
+/// As a manifest spells it.
+std::string precisionOf(const Source& source);
+
+/// What OnnxModel::digest may be, given the model's `toFiles`.
+std::string digestOf(const importers::OnnxModel& model, const importers::ModelFiles& files);
 
 /// A name for codegen::namedTarget, perhaps with ":N" for its processors.
 codegen::Target targetNamed(std::string_view name);
@@ -48,24 +64,17 @@ Source glanceAtSource(const std::filesystem::path& path, importers::Specialisati
 /// Source::notes alone, which is quick. An ONNX file has none.
 std::map<std::string, std::string> notesOf(const std::filesystem::path& path);
 
-/// Throws if a saved engine is damaged where loading it has not read.
-void checkRestOfFile(const Source& source);
+/// Without parsing the model of a saved engine of this build.
+importers::Metadata metadataOf(const Source& source);
+
+/// Once a saved engine is loaded: copies its model if a run may yet need that, so that the file may
+/// change, and throws if loading met any damage.
+void finishReading(const Source& source);
 
 /// Looks for saved code as openSource does, for a source whose device has changed since.
 void adoptSavedCode(Source& source);
 
 /// Warns if the source is a saved engine with no code for its device.
 void warnOfMissingCode(const Source& source);
-
-/// A device that compiles for `target`, as far as codegen::assembleAhead goes, and can run nothing.
-std::shared_ptr<const Device> absentDevice(const codegen::Target& target);
-
-/// Throws unless a saved engine may have that name.
-void checkEngineName(const std::filesystem::path& path);
-
-/// Each target is as targetNamed takes it, or "native" for the source's device. With
-/// Settings::tune, choices in the disk cache are saved too.
-void saveEngine(const Source& source, const std::vector<std::string>& targets, bool packWeights,
-                const std::filesystem::path& path);
 
 }  // namespace smalti::internal::engine

@@ -144,11 +144,6 @@ Segment segmentOf(Graph graph) {
   return segment;
 }
 
-void refuseInputs(const Graph& graph, const Operands& operands) {
-  bindSymbols(graph, shapesOf(operands.firstViews(graph.inputs.size())));
-  internalError("a segment's guard refuses inputs that its graph takes");
-}
-
 Specialiser::Specialiser(importers::OnnxModel model, Specialisation limits)
     : model_(std::move(model)),
       limits_(std::move(limits)),
@@ -209,6 +204,7 @@ Segment Specialiser::trace(Operands& operands, const Request& request,
     for (const TensorView input = *operands.viewOf(slot); const int64_t size : input.shape)
       pinned.push_back({size, size});
   }
+  if (request.traced != nullptr) *request.traced = wanted.shapes;
   Graph graph = model_.toGraph(*script_, wanted);
   if (request.adapt) request.adapt(graph);
   Segment segment = segmentOf(std::move(graph));
@@ -218,6 +214,15 @@ Segment Specialiser::trace(Operands& operands, const Request& request,
     operand.pattern.assign(operand.example.begin(), operand.example.end());
   }
   return segment;
+}
+
+Graph Specialiser::retrace(int position, const Segment& segment,
+                           const decltype(Specialisation::shapes)& traced) const {
+  if (!script_->isOneGraph) return retraceSegment(*script_, model_.outputs(), position, segment);
+  Specialisation wanted{traced, limits_.values};
+  for (const SlotId slot : script_->inputsByValue)
+    wanted.values[inputs_[slot].name] = exampleOf(segment.operands[slot]);
+  return model_.toGraph(*script_, wanted);
 }
 
 Segment Specialiser::specialise(Operands& operands, const Request& request) const {
@@ -243,7 +248,7 @@ Segment Specialiser::specialise(Operands& operands, const Request& request) cons
     std::optional<Specialisation> ordered = belowAssumed(limits, *wide, inputs_, operands);
     if (!ordered) ordered = withOrderKnown(limits, *wide, inputs_, operands);
     if (ordered) {
-      const Request narrower{.limits = &*ordered, .adapt = request.adapt};
+      const Request narrower{.limits = &*ordered, .adapt = request.adapt, .traced = request.traced};
       Trial<Segment> again = tryOut([&] { return trace(operands, narrower, Widest); });
       if (Segment* made = admitting(again)) return std::move(*made);
     }

@@ -41,6 +41,8 @@ class Specialiser {
     /// For one that is: narrower limits than the model's, and a rewrite of the graph's ports.
     const Specialisation* limits = nullptr;
     std::function<void(Graph&)> adapt;
+    /// Gets the limits of the last trace, which is the one that is returned.
+    decltype(Specialisation::shapes)* traced = nullptr;
   };
 
   Specialiser(importers::OnnxModel model, Specialisation limits);
@@ -58,6 +60,9 @@ class Specialiser {
   std::optional<Graph> generalGraph() const;
   /// A segment that admits `operands`, not yet compiled.
   Segment specialise(Operands& operands, const Request& request) const;
+  /// The graph of a segment that it once made, and that was then `traced` with those limits.
+  Graph retrace(int position, const Segment& segment,
+                const decltype(Specialisation::shapes)& traced) const;
 
  private:
   Segment trace(Operands& operands, const Request& request, Generality generality) const;
@@ -68,8 +73,5 @@ class Specialiser {
   Declarations inputs_;
   std::shared_ptr<const Script> script_;
 };
-
-/// Throws the error that names the input for which a whole model's graph is not made.
-[[noreturn]] void refuseInputs(const Graph& graph, const Operands& operands);
 
 }  // namespace smalti::internal::engine

@@ -14,13 +14,36 @@ using enum ElementType;
 constexpr int64_t mostReadEarly = 16;
 constexpr int64_t mostRead = 4096;
 
+/// What a segment is to assume about a slot. It makes the symbols that the assumption has.
+using Describe = std::function<Assumption(SlotId slot, bool byValue)>;
+
+/// The slots as they were in the run that made a segment, as far as its trace read them.
+class Examples final : public Operands {
+ public:
+  explicit Examples(const Segment& segment) {
+    for (const Assumption& it : segment.operands) {
+      if (it.byValue || !slots_.contains(it.slot)) slots_[it.slot] = {exampleOf(it), it.format};
+    }
+  }
+
+  std::optional<TensorView> viewOf(SlotId slot) const override {
+    return engine::viewOf(slots_.at(slot).first);
+  }
+  Tensor elementsOf(SlotId slot) override { return slots_.at(slot).first; }
+  Provenance provenanceOf(SlotId slot) const override { return {.format = slots_.at(slot).second}; }
+
+ private:
+  std::map<SlotId, std::pair<Tensor, const SmallFormat*>> slots_;
+};
+
 class SegmentTracer final : public importers::Tracer {
  public:
   SegmentTracer(const Script& script, GraphBuilder& builder, int start, Operands& given,
-                Experience& experience)
+                Describe describe, const SymbolValues& symbols)
       : Tracer(script, script.instructions, builder, start),
         given_(given),
-        experience_(experience) {}
+        describe_(std::move(describe)),
+        symbols_(symbols) {}
 
   Segment run(const Declarations& outputs) {
     while (step()) {
@@ -61,8 +84,8 @@ class SegmentTracer final : public importers::Tracer {
     Array& array = operands_[{source, byValue}];
     if (array) return array;
 
-    const Assumption& described =
-        segment_.operands.emplace_back(experience_.describe(given_, source, byValue));
+    Assumption& described = segment_.operands.emplace_back(describe_(source, byValue));
+    described.format = provenance.format;
     const Shape shape = part(described.pattern, 0, described.rank);
     const Exprs elements = part(described.pattern, described.rank);
     if (!byValue) {
@@ -100,7 +123,7 @@ class SegmentTracer final : public importers::Tracer {
     const auto condition = elementsOf(array);
     if (!condition || condition->size() != 1) return std::nullopt;
     const Expr isFalse = equal(condition->front(), 0);
-    const bool holds = evaluate(isFalse, experience_.symbols()) == 0;
+    const bool holds = evaluate(isFalse, symbols_) == 0;
     builder_.require(holds ? !isFalse : isFalse, "the other branch is taken");
     return holds;
   }
@@ -178,7 +201,8 @@ class SegmentTracer final : public importers::Tracer {
   }
 
   Operands& given_;
-  Experience& experience_;
+  Describe describe_;
+  const SymbolValues& symbols_;
   Segment segment_;
   std::map<std::pair<SlotId, bool>, Array> operands_;  ///< As data, and by value
   std::set<std::string> unbound_;                      ///< The symbols among elements
@@ -235,7 +259,25 @@ Assumption Experience::describe(Operands& operands, SlotId slot, bool byValue) {
 Segment traceSegment(const Script& script, const Declarations& outputs, int start,
                      Operands& operands, Experience& experience) {
   GraphBuilder builder;
-  return SegmentTracer(script, builder, start, operands, experience).run(outputs);
+  const auto describe = [&](SlotId slot, bool byValue) {
+    return experience.describe(operands, slot, byValue);
+  };
+  return SegmentTracer(script, builder, start, operands, describe, experience.symbols())
+      .run(outputs);
+}
+
+Graph retraceSegment(const Script& script, const Declarations& outputs, int start,
+                     const Segment& segment) {
+  Examples operands(segment);
+  SymbolValues symbols;
+  SMALTI_CHECK(segment.admits(operands, symbols));
+  const auto describe = [&, next = size_t{0}](SlotId slot, bool byValue) mutable {
+    const Assumption& operand = segment.operands.at(next++);
+    SMALTI_CHECK(operand.slot == slot && operand.byValue == byValue);
+    return operand;
+  };
+  GraphBuilder builder;
+  return SegmentTracer(script, builder, start, operands, describe, symbols).run(outputs).source;
 }
 
 Tensor lastingCopyOf(Operands& operands, SlotId slot) {

@@ -43,6 +43,10 @@ class Experience {
 Segment traceSegment(const Script& script, const Declarations& outputs, int start,
                      Operands& operands, Experience& experience);
 
+/// The source graph of a segment that traceSegment once gave, perhaps in another process.
+Graph retraceSegment(const Script& script, const Declarations& outputs, int start,
+                     const Segment& segment);
+
 /// A slot's elements, in a tensor that outlives the run.
 Tensor lastingCopyOf(Operands& operands, SlotId slot);
 

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <numeric>
 
-#include "engine/compiler/service/kernel_cost.h"
+#include "engine/compiler/service/outline_kernel.h"
 #include "ops/expr/float8.h"
 #include "ops/reference/interpreter.h"
 #include "ops/support/error.h"

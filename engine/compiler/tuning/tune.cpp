@@ -3,7 +3,8 @@
 #include <limits>
 
 #include "codegen/templates/generate.h"
-#include "engine/compiler/service/kernel_cost.h"
+#include "engine/compiler/cache/disk_cache.h"
+#include "engine/compiler/service/outline_kernel.h"
 #include "engine/compiler/tuning/output_checker.h"
 #include "engine/support/text.h"
 #include "ops/support/error.h"
@@ -24,8 +25,9 @@ struct Contest {
 
 class Tuner {
  public:
-  Tuner(const Workbench& bench, const Bucket& bucket, CompileService& service)
-      : bench_(bench), model_(*bucket.model), bucket_(bucket), service_(service) {}
+  Tuner(const Workbench& bench, const WrittenBucket& bucket, const ConstantDigests& digests,
+        Loader& loader)
+      : bench_(bench), model_(*bucket.model), bucket_(bucket), digests_(digests), loader_(loader) {}
 
   std::vector<CompiledKernel> run() {
     findContests();
@@ -75,8 +77,7 @@ class Tuner {
   bool recall(Contest& contest) const {
     if (settings_.tuneLog) return false;
     if (contest.candidates.size() == 1) return true;
-    const auto stored =
-        parseChoice(service_.diskCache.read(contest.key), contest.candidates.size());
+    const auto stored = parseChoice(cache_.read(contest.key), contest.candidates.size());
     contest.winner = stored.value_or(0);
     return stored.has_value();
   }
@@ -108,7 +109,8 @@ class Tuner {
         alarm(failures[job]);
       }
     }
-    service_.load(written, [&](const std::string& failure) { alarm("FAILED " + failure); });
+    loadPrograms(loader_, written,
+                 {.onFailure = [&](const std::string& failure) { alarm("FAILED " + failure); }});
   }
 
   /// Infinite for an entrant that is out of the contest.
@@ -141,12 +143,15 @@ class Tuner {
       loaded.push_back(&entrant);
       names.push_back(entrant.program.name);
     }
-    const KernelCost cost = costOf(kernel, plan_.symbols);
+    const KernelOutline outline = outlineOf(kernel);
+    const KernelCost cost = costOf(outline, plan_.symbols);
     log(fmt::format("kernel {} x{} {} operations={} bytes={}", contest.kernels[0],
-                    contest.kernels.size(), summaryOf(kernel, plan_.symbols), cost.operations,
+                    contest.kernels.size(), summaryOf(outline, plan_.symbols), cost.operations,
                     cost.bytes));
     log("  # " + join(names, " "));  // If one never returns, this tells which
-    service_.weights.bind(loaded);
+    WeightPacker packer;
+    packer.name(loaded, digests_);
+    loader_.placeWeights(std::vector<KernelCode*>(loaded.begin(), loaded.end()), &packer, false);
 
     // The cost model's order stands unless the gain is more than the clock's noise.
     constexpr double margin = 0.99;
@@ -165,7 +170,7 @@ class Tuner {
     for (CompiledKernel* entrant : loaded) entrant->arguments.clear();  // And so their weights
     log(fmt::format("  chose {} {}", contest.winner,
                     contest.entrants[contest.winner].program.name));
-    service_.diskCache.write(contest.key, std::to_string(contest.winner));
+    cache_.write(contest.key, std::to_string(contest.winner));
   }
 
   std::vector<CompiledKernel> winners() const {
@@ -188,19 +193,21 @@ class Tuner {
 
   const Workbench& bench_;
   const FusedModel& model_;
-  const Bucket& bucket_;
-  CompileService& service_;
-  const Settings& settings_ = service_.settings;
-  const codegen::Target& target_ = bench_.device.target();
+  const WrittenBucket& bucket_;
+  const ConstantDigests& digests_;
+  Loader& loader_;
+  const Settings& settings_ = loader_.settings;
+  const codegen::Target& target_ = loader_.target;
+  const DiskCache cache_ = DiskCache::ofKernels();
   const Plan& plan_ = bench_.plan;
   std::vector<Contest> contests_;  ///< In the order of their steps
 };
 
 }  // namespace
 
-std::vector<CompiledKernel> fastestKernels(const Workbench& bench, const Bucket& bucket,
-                                           CompileService& service) {
-  return Tuner(bench, bucket, service).run();
+std::vector<CompiledKernel> fastestKernels(const Workbench& bench, const WrittenBucket& bucket,
+                                           const ConstantDigests& digests, Loader& loader) {
+  return Tuner(bench, bucket, digests, loader).run();
 }
 
 }  // namespace smalti::internal::engine

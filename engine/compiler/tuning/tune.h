@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/compiler/service/compile_service.h"
+#include "engine/compiler/service/weight_packer.h"
 #include "engine/runtime/executor/launches.h"
 
 namespace smalti::internal::engine {
@@ -9,7 +9,7 @@ namespace smalti::internal::engine {
 /// Each distinct kernel's candidates are timed once, on the values that it meets in this run, and
 /// the choice is kept in the disk cache. A candidate that fails to compile or launch, or whose
 /// outputs differ from the first one's, is reported and never chosen.
-std::vector<CompiledKernel> fastestKernels(const Workbench& bench, const Bucket& bucket,
-                                           CompileService& service);
+std::vector<CompiledKernel> fastestKernels(const Workbench& bench, const WrittenBucket& bucket,
+                                           const ConstantDigests& digests, Loader& loader);
 
 }  // namespace smalti::internal::engine

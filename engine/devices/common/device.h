@@ -103,11 +103,9 @@ class Device {
   virtual CompiledCode compile(const codegen::Program&, const Lowering& lower) const {
     return {lower()};
   }
-  /// `code` is what `compile` made of this program, perhaps in another process. `localBytes` is its
-  /// Geometry's.
+  /// `code` is what `compile` made, perhaps in another process.
   virtual std::shared_ptr<const Function> load(std::string_view code,
-                                               const codegen::Program& program,
-                                               int64_t localBytes) const = 0;
+                                               const Linkage& linkage) const = 0;
 
   /// Whether its memory is the host's.
   virtual bool usesHostMemory() const = 0;
@@ -138,6 +136,9 @@ class Device {
   /// The device outlives it.
   virtual std::unique_ptr<Queue> createQueue() const = 0;
 };
+
+Linkage linkageOf(const codegen::Program& program, const codegen::Target& target,
+                  int64_t localBytes = 0);
 
 /// No GPU's driver works in the child of the process that started it, so this throws there.
 void checkDriversProcess(std::string_view driver, ops::Process starter);

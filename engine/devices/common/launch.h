@@ -9,6 +9,23 @@
 
 namespace smalti::internal::engine {
 
+/// What a device must know of a program to load its code.
+struct Linkage {
+  struct Buffer {
+    bool isConstant;
+    bool isStored;
+  };
+
+  std::string name;
+  // As in its Signature.
+  std::vector<Buffer> buffers;
+  bool faults = false;
+  size_t symbols = 0;
+
+  int64_t localBytes = 0;    ///< As in its Geometry
+  bool usesFloat64 = false;  ///< Found only for SPIR-V, whose devices may lack it
+};
+
 /// A program that a device has loaded. Each device has its own kind.
 class Function {
  public:

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "codegen/backends/cpu/host_code.h"
-#include "codegen/tile/program.h"
 #include "engine/devices/cpu/host_device.h"
 #include "engine/devices/cpu/shared_pools.h"
 #include "engine/support/stop.h"
@@ -43,9 +42,9 @@ class CpuDevice : public HostDevice {
   std::string name() const override { return "cpu"; }
   const codegen::Target& target() const override { return target_; }
 
-  std::shared_ptr<const Function> load(std::string_view code, const codegen::Program& program,
-                                       int64_t) const override {
-    return std::make_shared<CpuFunction>(code, program.name);
+  std::shared_ptr<const Function> load(std::string_view code,
+                                       const Linkage& linkage) const override {
+    return std::make_shared<CpuFunction>(code, linkage.name);
   }
 
   void run(std::span<const Launch> launches) const override {

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <array>
 
-#include "codegen/tile/program.h"
 #include "engine/devices/common/stream_device.h"
 #include "engine/devices/cuda/launching.h"
 #include "engine/devices/cuda/nvml.h"
 #include "engine/support/text.h"
+#include "ops/support/lists.h"
 
 namespace smalti::internal::engine {
 namespace cuda {
@@ -104,10 +104,10 @@ class CudaDevice : public StreamDevice<Api> {
     return assemble(std::move(code), model_.soleModelOf(target()));
   }
 
-  std::shared_ptr<const Function> load(std::string_view code, const codegen::Program& program,
-                                       int64_t localBytes) const override {
+  std::shared_ptr<const Function> load(std::string_view code,
+                                       const Linkage& linkage) const override {
     const Current current(context());
-    return loadKernel(context(), code, program.name, localBytes);
+    return loadKernel(context(), code, linkage.name, linkage.localBytes);
   }
 
   Memory allocate(int64_t bytes, MemoryKind kind) const override {
@@ -152,7 +152,7 @@ std::vector<FoundGpu> listCudaDevices() {
 std::optional<std::vector<FoundGpu>> listCudaDevicesWithoutStarting() {
   const auto visible = cuda::awaitsStart() ? cuda::visibleCards() : std::nullopt;
   if (!visible) return std::nullopt;
-  return mapped(*visible, [](const auto& cards) { return cuda::describe(cards); });
+  return ops::mapped(*visible, [](const auto& cards) { return cuda::describe(cards); });
 }
 
 std::shared_ptr<const Device> openCuda(int ordinal, std::string_view target, bool tensorFloat32) {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "codegen/tile/program.h"
 #include "engine/devices/common/stream_device.h"
 #include "engine/devices/hip/runtime.h"
 
@@ -137,15 +136,15 @@ class HipDevice : public StreamDevice<Api> {
 
   std::string codeFormat() const override { return "hip"; }
 
-  std::shared_ptr<const Function> load(std::string_view code, const codegen::Program& program,
-                                       int64_t) const override {
+  std::shared_ptr<const Function> load(std::string_view code,
+                                       const Linkage& linkage) const override {
     const Current current(context());
     auto kernel = std::make_shared<LoadedKernel>();
     kernel->image = code;
     Module module = nullptr;
     SMALTI_HIP(hipModuleLoadData, &module, kernel->image.data());
     kernel->module = own(module, runtime().hipModuleUnload);
-    SMALTI_HIP(hipModuleGetFunction, &kernel->entry, module, program.name.c_str());
+    SMALTI_HIP(hipModuleGetFunction, &kernel->entry, module, linkage.name.c_str());
     return kernel;
   }
 

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "codegen/tile/analysis.h"
 #include "engine/devices/cpu/host_device.h"
 #include "engine/devices/opencl/context.h"
+#include "ops/support/lists.h"
 
 namespace smalti::internal::engine {
 namespace opencl {
@@ -55,19 +55,6 @@ std::string obstacleOf(cl_device_id device) {
   return {};
 }
 
-std::vector<bool> writtenBy(const codegen::Program& program) {
-  const codegen::Signature signature = codegen::signatureOf(program);
-  std::vector<bool> written(signature.buffers.size());
-  forEachStatement(program.body, [&](const codegen::Statement& statement) {
-    const auto* store = std::get_if<codegen::Store>(&statement.kind());
-    for (size_t word = 0; store && word < signature.buffers.size(); ++word) {
-      if (signature.buffers[word] == store->buffer) written[word] = true;
-    }
-  });
-  if (signature.faults) written.push_back(true);
-  return written;
-}
-
 /// The models on a device share a context, so that each can take the others' tensors.
 std::shared_ptr<Context> contextOf(cl_device_id device) {
   static std::mutex mutex;
@@ -98,7 +85,7 @@ class OpenClDevice : public Device {
 
   /// The driver's own binary, or SPIR-V if it gives none.
   CompiledCode compile(const codegen::Program& program, const Lowering& lower) const override {
-    checkLimits(program);
+    checkLimits(linkageOf(program, target_));
     std::string spirv = lower();
     const Owned<cl_program> built = build(spirv);
     size_t size = 0;
@@ -112,13 +99,14 @@ class OpenClDevice : public Device {
     return {std::move(binary)};
   }
 
-  std::shared_ptr<const Function> load(std::string_view code, const codegen::Program& program,
-                                       int64_t) const override {
-    checkLimits(program);
+  std::shared_ptr<const Function> load(std::string_view code,
+                                       const Linkage& linkage) const override {
+    checkLimits(linkage);
     auto kernel = std::make_shared<LoadedKernel>();
     kernel->program = build(code);
-    kernel->name = program.name;
-    kernel->written = writtenBy(program);
+    kernel->name = linkage.name;
+    kernel->written = ops::mapped(linkage.buffers, &Linkage::Buffer::isStored);
+    if (linkage.faults) kernel->written.push_back(true);
     return kernel;
   }
 
@@ -148,16 +136,14 @@ class OpenClDevice : public Device {
   std::unique_ptr<Queue> createQueue() const override { return opencl::createQueue(*context_); }
 
  private:
-  void checkLimits(const codegen::Program& program) const {
-    if (!targetOf(device_).float64 && codegen::usesFloat64(program))
+  void checkLimits(const Linkage& linkage) const {
+    if (!targetOf(device_).float64 && linkage.usesFloat64)
       ops::unsupported("it computes in float64, which {} lacks", name());
-    const codegen::Signature signature = codegen::signatureOf(program);
-    const size_t words =
-        2 * (signature.buffers.size() + signature.faults) + signature.symbols.size();
+    const size_t words = 2 * (linkage.buffers.size() + linkage.faults) + linkage.symbols;
     const auto most = numberOf<size_t>(device_, CL_DEVICE_MAX_PARAMETER_SIZE);
     if ((words + 1) * sizeof(uint64_t) > most) {
       ops::unsupported("its {} operands need more than the {} bytes of arguments that {} allows",
-                       signature.buffers.size(), most, name());
+                       linkage.buffers.size(), most, name());
     }
   }
 

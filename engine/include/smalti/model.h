@@ -77,7 +77,8 @@ struct Options {
   /// first output. `*` and `?` are wildcards.
   std::vector<std::string> wideNodes;
   /// Typical values of all the file's inputs, in host memory. With Precision::Float16, the tensors
-  /// that these take near the end of its range stay float32, and `onWarning` lists them.
+  /// that these take near the end of its range stay float32, and `onWarning` lists them. A saved
+  /// engine gets the code that they need.
   std::vector<std::vector<Tensor>> samples;
 
   // These are called one at a time, from any thread, and may not use the model.
@@ -85,6 +86,11 @@ struct Options {
   std::function<void(const std::string& message)> onWarning;
   /// Gets the tuner's measurements. With it, remembered choices are measured afresh.
   std::function<void(const std::string& line)> onTuningLine;
+
+  /// A run at a new size takes code that was compiled for larger sizes, while its own is compiled
+  /// on another thread. It then seldom waits, but rounding may differ between runs on the same
+  /// inputs. `tune` turns this off.
+  bool compileInBackground = false;
 };
 
 /// What a model's file says about itself.
@@ -118,6 +124,9 @@ class SMALTI_API Model {
   /// Whether the graph proves that inputs may be joined along their first dimension, run as one,
   /// and the outputs split along theirs, with no change beyond rounding. It reads the whole graph.
   bool rowsAreIndependent() const;
+
+  /// Waits for the code that Options::compileInBackground has been asked for so far.
+  void awaitCompilation() const;
 
   // As its Device has them.
   Tensor allocate(ElementType type, Shape shape, Location location = Location::Device) const;

@@ -2,6 +2,7 @@
 
 // Saved engines, which Model::load opens without compiling.
 
+#include "smalti/generation.h"
 #include "smalti/model.h"
 
 namespace smalti {
@@ -15,11 +16,14 @@ struct BuildOptions {
   bool packWeights = true;
   /// Any texts by name, for readEngineNotes. They add to those of a `model` that is an engine.
   std::map<std::string, std::string> notes;
+  /// With this, the code is for Generator::load, and the engine keeps these sizes.
+  std::optional<GeneratorOptions> generator;
 };
 
 /// Writes `engine`, whose name ends in ".smalti": the model, the precision, shapes, state and wide
 /// nodes of `options`, and code for each target. The precision is for GPUs alone, and is refused if
 /// no target is one. So are `streams`, `stepByStep` and `mostRunBytes`, which belong to loading.
+/// The code is for all sizes within Options::shapes, and for whatever Options::samples need.
 /// With Options::tune, the schedules are those that earlier tuned runs left in the disk cache.
 /// The file appears whole or not at all.
 SMALTI_API void buildEngine(const std::filesystem::path& model, const std::filesystem::path& engine,

@@ -4,9 +4,11 @@
 // a file is no concern of the runtime's.
 
 #include <algorithm>
+#include <atomic>
 
 #include "codegen/tile/geometry.h"
 #include "engine/devices/common/device.h"
+#include "engine/runtime/plan/fusion.h"
 #include "engine/runtime/plan/plan.h"
 #include "engine/runtime/state/bindings.h"
 #include "ops/expr/index_algebra.h"
@@ -18,37 +20,58 @@ namespace smalti::internal::engine {
 class GraphCode;
 struct Workbench;
 
-/// A kernel that a device has loaded, and all that launching it takes.
+/// Bytes that kernels read and no run changes: one packed form of a constant, or several small
+/// ones.
+struct Weight {
+  std::string name;  ///< A digest of all that they are made from
+  int64_t bytes = 0;
+};
+
+/// A kernel's program, and all that launching it takes. A Loader sets its pointers.
 struct KernelCode {
   struct Argument {
     ValueId value;
     Expr bytes;
-    Memory constant;  ///< Null unless it is a weight, which then lies here in place of `value`
+    /// If it has a name, the argument is not `value`, but lies in it from `offset` on.
+    Weight weight;
+    int64_t offset = 0;
+    Memory constant;  ///< That place
   };
 
-  std::string label;  ///< As Launch has it
-  std::shared_ptr<const Function> function;
+  std::string digest;   ///< Of the program
+  std::string origins;  ///< The model's nodes in it, as a message lists them
+  Linkage linkage;
   codegen::Signature signature;
   codegen::Geometry geometry;
   std::vector<Argument> arguments;  ///< One for each of the signature's buffers
+  std::shared_ptr<const Function> function;
 };
 
-/// How a schedule numbers values and kernels. A graph may be fused in more than one way, each for
-/// some of its sizes, and the schedules of one way share this.
-struct Numbering {
-  size_t values = 0;
-  std::vector<ValueId> ports;  ///< The inputs, and then the outputs
-  /// For each kernel, the model's nodes in it, as a message lists them.
-  std::vector<std::string> origins;
+/// A graph's kernels, which are right for all sizes up to `limits`.
+struct Bucket {
+  SymbolValues limits;
+  std::string fusionName;  ///< Equal names mean equal fusions
+  std::shared_ptr<const Fusion> fusion;
+  std::vector<KernelCode> kernels;  ///< As the fusion has them
+  bool tuned = false;
+
+  /// Each kernel's Geometry::blocks.
+  Exprs blocks() const {
+    return mapped(kernels, [](const KernelCode& kernel) { return kernel.geometry.blocks; });
+  }
 };
 
 /// All that a run at one set of sizes needs, but for its buffers.
 struct Schedule {
-  std::vector<std::shared_ptr<const KernelCode>> kernels;  ///< By Step::kernel
-  const Numbering* numbering = nullptr;                    ///< It lives as long as the GraphCode
+  std::shared_ptr<const Bucket> bucket;  ///< Its fusion lives as long as the GraphCode
   Plan plan;
   /// Whether the first run is to be offered to GraphCode::tune.
   bool wantsTuning = false;
+  /// Null unless the bucket stands in for one that is being compiled. It is set when that has
+  /// ended.
+  std::shared_ptr<const std::atomic<bool>> outdated;
+
+  bool isOutdated() const { return outdated && outdated->load(std::memory_order_relaxed); }
 };
 
 /// What holds for a graph's code at every size.

@@ -4,6 +4,9 @@
 #include <bit>
 #include <cmath>
 
+#include "ops/reference/interpreter.h"
+#include "ops/types/native_type.h"
+
 namespace smalti::internal::engine {
 namespace {
 
@@ -89,6 +92,26 @@ void spell(Operands& given, SlotId slot, bool byValue, Integers& numbers) {
   if (!byValue) return;
   const Tensor tensor = given.elementsOf(slot);
   for (int64_t i = 0; i < tensor.elements(); ++i) numbers.push_back(spellElement(tensor, i));
+}
+
+Tensor exampleOf(const Assumption& operand) {
+  const auto elements = operand.example.begin() + operand.rank;
+  const Integers shape(operand.example.begin(), elements);
+  if (!operand.byValue) return {operand.type, shape, nullptr};
+  const Tensor tensor(operand.type, shape);
+  withNativeType(operand.type, [&]<class T>(T) {
+    std::transform(elements, operand.example.end(), tensor.as<T>().begin(), [&](int64_t number) {
+      const bool isSize = operand.type == Float32 && number >= 1 && number < largestSize;
+      return isFloat(operand.type) && !isSize ? convert<T>(std::bit_cast<double>(number))
+                                              : convert<T>(number);
+    });
+  });
+  return tensor;
+}
+
+void refuseInputs(const Graph& graph, const Operands& operands) {
+  bindSymbols(graph, shapesOf(operands.firstViews(graph.inputs.size())));
+  internalError("a segment's guard refuses inputs that its graph takes");
 }
 
 }  // namespace smalti::internal::engine

@@ -45,6 +45,7 @@ struct Assumption {
   Exprs pattern;
   /// Those numbers in the run that made the segment.
   Integers example;
+  const SmallFormat* format = nullptr;  ///< Of its Provenance in that run
 };
 
 /// A tensor that a segment leaves behind: an output of the graph, a constant, or else integers that
@@ -87,7 +88,8 @@ struct Segment {
   /// Whether the model may prefer another for some runs that this admits: a prefill's admits a
   /// decode step.
   bool yields = false;
-  /// As it was traced, for the tools that interpret it. A model that is one graph does not keep it.
+  /// As it was traced, for the tools that interpret it. A model that is one graph does not keep it,
+  /// and no store does.
   Graph source;
 
   /// Whether the guard holds. If so `symbols` has their values.
@@ -100,6 +102,12 @@ struct Segment {
 
 /// Appends a tensor's numbers, as Assumption::example spells them.
 void spell(Operands& given, SlotId slot, bool byValue, Integers& numbers);
+
+/// The tensor that the example spells. Unless it is read by value, it has no data.
+Tensor exampleOf(const Assumption& operand);
+
+/// Throws the error that names the input for which a whole model's graph is not made.
+[[noreturn]] void refuseInputs(const Graph& graph, const Operands& operands);
 
 /// Larger numbers are sentinels, such as the open end of a slice, or the bits of a float.
 constexpr int64_t largestSize = int64_t{1} << 29;

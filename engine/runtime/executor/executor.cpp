@@ -24,6 +24,11 @@ bool Executor::recall(TensorViews inputs) {
         inputs.begin(), inputs.end(), prepared.inputShapes.begin(),
         [](const TensorView& input, const auto& shape) { return input.hasShape(shape); });
   });
+  if (selected_ != nullptr && selected_->schedule->isOutdated()) {
+    flights_.queue().finish();  // Those that go may be running
+    prepared_.removeIf([](const Prepared& it) { return it.schedule->isOutdated(); });
+    selected_ = nullptr;
+  }
   return selected_ != nullptr;
 }
 
@@ -45,10 +50,9 @@ void Executor::select(TensorViews inputs) {
     selected_->resized = true;
     return;
   }
-  const Numbering* numbering = prepared.schedule->numbering;
-  prepared.faults =
-      &faults_.try_emplace(numbering, flights_.device(), numbering->origins).first->second;
-  addresses_.resize(std::max(addresses_.size(), numbering->values));
+  const Fusion& fusion = *prepared.schedule->bucket->fusion;
+  prepared.faults = &faults_.try_emplace(&fusion, flights_.device(), fusion.kernels).first->second;
+  addresses_.resize(std::max(addresses_.size(), fusion.values));
   if (prepared_.size() == mostPrepared)
     flights_.queue().finish();  // The one that goes may be running
   selected_ = &prepared_.add(std::move(prepared));
@@ -63,9 +67,10 @@ Plan Executor::plan() const {
 void Executor::bind() {
   Prepared& prepared = *selected_;
   if (prepared.bound == places_ && !prepared.resized && !prepared.schedule->wantsTuning) return;
-  const auto& [kernels, numbering, plan, wantsTuning] = *prepared.schedule;
+  const Plan& plan = prepared.schedule->plan;
+  const std::vector<KernelCode>& kernels = bucket().kernels;
   size_t port = 0;
-  for (const ValueId value : numbering->ports) addresses_[value] = places_[port++];
+  for (const ValueId value : bucket().fusion->ports) addresses_[value] = places_[port++];
   auto* faults = reinterpret_cast<codegen::Fault*>(places_[port]);
   for (const PlanBuffer& buffer : plan.buffers) {
     if (buffer.inArena) addresses_[buffer.value] = places_.back() + buffer.offset;
@@ -75,7 +80,7 @@ void Executor::bind() {
     prepared.launches.clear();
     const bool hasRoom = plan.symbols != prepared.symbols;
     for (const Step& step : plan.steps) {
-      const KernelCode& kernel = *kernels[step.kernel];
+      const KernelCode& kernel = kernels[step.kernel];
       Launch& launch = prepared.launches.emplace_back(
           makeLaunch(kernel, step, plan.symbols, addresses_, faults + step.kernel));
       if (hasRoom) bindSizes(launch, kernel, prepared.symbols);
@@ -86,9 +91,8 @@ void Executor::bind() {
     for (int i = 0; i < std::ssize(plan.steps); ++i) {
       Launch& launch = prepared.launches[i];
       const int kernel = plan.steps[i].kernel;
-      const bool resized =
-          prepared.resized && bindSizes(launch, *kernels[kernel], prepared.symbols);
-      if (bindAddresses(launch, *kernels[kernel], addresses_, faults + kernel) || resized)
+      const bool resized = prepared.resized && bindSizes(launch, kernels[kernel], prepared.symbols);
+      if (bindAddresses(launch, kernels[kernel], addresses_, faults + kernel) || resized)
         prepared.recording->rebind(i, launch);
     }
   }

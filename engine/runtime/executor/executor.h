@@ -31,6 +31,7 @@ class Executor {
   const SymbolValues& symbols() const { return selected_->symbols; }
   const Shapes& outputShapes() const { return selected_->outputShapes; }
   int64_t arenaBytes() const { return selected_->schedule->plan.arenaBytes; }
+  const Bucket& bucket() const { return *selected_->schedule->bucket; }
   Plan plan() const;
 
   /// Where kernels are to find each port.
@@ -81,7 +82,7 @@ class Executor {
   Flights& flights_;
   Reserve& arena_;
   bool stepByStep_;
-  std::map<const Numbering*, FaultWords> faults_;
+  std::map<const Fusion*, FaultWords> faults_;
   /// Where kernels find each input and output in this run, then the fault words and the arena.
   std::vector<std::byte*> places_;
   Addresses addresses_;

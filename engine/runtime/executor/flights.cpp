@@ -23,15 +23,15 @@ std::string describe(Fault fault, const std::string& origins) {
 
 }  // namespace
 
-FaultWords::FaultWords(const Device& device, const std::vector<std::string>& origins)
-    : origins_(origins),
-      memory_(device.allocate((Flights::most * origins.size() + 1) * sizeof(Fault),
+FaultWords::FaultWords(const Device& device, const std::vector<KernelOutline>& kernels)
+    : kernels_(kernels),
+      memory_(device.allocate((Flights::most * kernels.size() + 1) * sizeof(Fault),
                               MemoryKind::Pinned)) {
   std::fill(of(0).data(), spare() + 1, Fault::None);
 }
 
 std::span<Fault> FaultWords::of(size_t flight) const {
-  return {reinterpret_cast<Fault*>(memory_.get()) + flight * origins_.size(), origins_.size()};
+  return {reinterpret_cast<Fault*>(memory_.get()) + flight * kernels_.size(), kernels_.size()};
 }
 
 Fault* FaultWords::spare() const { return of(Flights::most).data(); }
@@ -39,7 +39,8 @@ Fault* FaultWords::spare() const { return of(Flights::most).data(); }
 std::string FaultWords::first(size_t flight) const {
   const std::span<Fault> words = of(flight);
   const auto set = std::ranges::find_if(words, [](Fault word) { return word != Fault::None; });
-  return set == words.end() ? std::string() : describe(*set, origins_[set - words.begin()]);
+  return set == words.end() ? std::string()
+                            : describe(*set, briefly(kernels_[set - words.begin()].origins));
 }
 
 std::string Flights::Flight::fault() const {

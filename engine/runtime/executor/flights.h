@@ -5,6 +5,7 @@
 
 #include "codegen/tile/program.h"
 #include "engine/runtime/executor/lane.h"
+#include "engine/runtime/plan/fusion.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::engine {
@@ -27,8 +28,8 @@ struct Spoilage {
 /// kernel.
 class FaultWords {
  public:
-  /// `origins` are the kernels', and outlive it.
-  FaultWords(const Device& device, const std::vector<std::string>& origins);
+  /// The kernels outlive it.
+  FaultWords(const Device& device, const std::vector<KernelOutline>& kernels);
 
   std::span<codegen::Fault> of(size_t flight) const;
   /// A word that nothing reads.
@@ -37,7 +38,7 @@ class FaultWords {
   std::string first(size_t flight) const;
 
  private:
-  const std::vector<std::string>& origins_;
+  const std::vector<KernelOutline>& kernels_;
   Memory memory_;
 };
 

@@ -41,7 +41,7 @@ Launch makeLaunch(const KernelCode& kernel, const Step& step, const SymbolValues
                   const Addresses& addresses, codegen::Fault* fault) {
   Launch launch{
       .function = kernel.function,
-      .label = kernel.label,
+      .label = kernel.linkage.name + " for " + kernel.origins,
       .blocks = evaluate(kernel.geometry.blocks, symbols),
       .threads = kernel.geometry.threads,
       .cluster = kernel.geometry.cluster,

@@ -2,6 +2,7 @@
 
 #include <climits>
 #include <cstring>
+#include <utility>
 
 #include "engine/support/digest.h"
 #include "ops/support/error.h"
@@ -45,8 +46,8 @@ Reader::Reader(const std::filesystem::path& path) : file_(path) {
   checkRange(preamble.manifestOffset, preamble.manifestSize);
   if (preamble.manifestSize > INT_MAX) refuse("its manifest is over 2 GB");
   const FileBytes bytes = file_.read(preamble.manifestOffset, preamble.manifestSize);
-  if (digestOf({bytes.text()}) !=
-          std::string_view(preamble.manifestDigest, sizeof preamble.manifestDigest) ||
+  digest_ = digestOf({bytes.text()});
+  if (digest_ != std::string_view(preamble.manifestDigest, sizeof preamble.manifestDigest) ||
       !manifest_.ParseFromArray(bytes.data.get(), static_cast<int>(bytes.size))) {
     refuse("its manifest does not match its checksum");
   }
@@ -57,6 +58,7 @@ Reader::Reader(const std::filesystem::path& path) : file_(path) {
     }
   }
   checked_ = std::vector<std::atomic<bool>>(manifest_.blobs_size());
+  copies_.resize(checked_.size());
 }
 
 void Reader::checkRange(uint64_t offset, uint64_t size) const {
@@ -75,9 +77,26 @@ void Reader::checkDigest(uint32_t position, const std::string& digest) const {
 
 FileBytes Reader::read(uint32_t position) const {
   const Blob& blob = manifest_.blobs(static_cast<int>(position));
+  std::unique_lock lock(mutex_);
+  if (auto copy = copies_[position].lock()) return {std::move(copy), blob.size()};
+  lock.unlock();
   FileBytes bytes = file_.read(blob.offset(), blob.size());
   checkDigest(position, digestOf({bytes.text()}));
+  lock.lock();
+  copies_[position] = bytes.data;
   return bytes;
+}
+
+void Reader::stream(uint32_t position, std::span<char> buffer,
+                    const Store::Receiver& receive) const {
+  const Blob& blob = manifest_.blobs(static_cast<int>(position));
+  uint64_t done = 0;
+  checkDigest(position, digestOfPieces([&]() -> std::string_view {
+                const std::span piece = buffer.first(std::min(blob.size() - done, buffer.size()));
+                file_.readInto(piece, blob.offset() + done);
+                receive(std::exchange(done, done + piece.size()), {piece.data(), piece.size()});
+                return {piece.data(), piece.size()};
+              }));
 }
 
 importers::ModelFiles Reader::readModel() const {
@@ -96,22 +115,26 @@ std::optional<FileBytes> Reader::tryToRead(uint32_t blob) const try {
   return read(blob);
 } catch (const ops::Error& error) {
   if (error.kind() != ops::ErrorKind::InvalidInput) throw;
+  hasFailed_ = true;
   return std::nullopt;
+}
+
+bool Reader::tryToStream(uint32_t blob, std::span<char> buffer,
+                         const Store::Receiver& receive) const try {
+  stream(blob, buffer, receive);
+  return true;
+} catch (const ops::Error& error) {
+  if (error.kind() != ops::ErrorKind::InvalidInput) throw;
+  hasFailed_ = true;
+  return false;
 }
 
 void Reader::checkTheRest() const {
   parallelFor(checked_.size(), [&](size_t position) {
     if (checked_[position]) return;
-    const Blob& blob = manifest_.blobs(static_cast<int>(position));
     constexpr uint64_t mostAtOnce = 256 << 10;  // It stays in the cache
-    std::string piece;
-    uint64_t done = 0;
-    checkDigest(position, digestOfPieces([&]() -> std::string_view {
-                  piece.resize(std::min(blob.size() - done, mostAtOnce));
-                  file_.readInto(piece, blob.offset() + done);
-                  done += piece.size();
-                  return piece;
-                }));
+    std::string piece(std::min(manifest_.blobs(static_cast<int>(position)).size(), mostAtOnce), 0);
+    stream(position, piece, [](size_t, std::string_view) {});
   });
 }
 

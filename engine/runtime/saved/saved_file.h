@@ -14,34 +14,49 @@
 #include <mutex>
 #include <optional>
 
+#include "engine/runtime/loading/store.h"
 #include "importers/files/draft_file.h"
 #include "importers/files/input_file.h"
 #include "manifest.pb.h"
+#include "ops/support/fork.h"
 
 namespace smalti::internal::engine::saved {
 
-/// Gives private copies of blobs, each checked against its digest as it is read. Whatever happens
-/// to the file after it is opened, no other bytes can come of it. Safe to use from several threads.
+/// Gives the process its own copies of blobs, each checked against its digest as it is read.
+/// Whatever happens to the file after it is opened, no other bytes can come of it. Safe to use from
+/// several threads.
 class Reader {
  public:
   /// Reads only the manifest.
   explicit Reader(const std::filesystem::path& path);
 
   const Manifest& manifest() const { return manifest_; }
+  /// Tells this engine from every other.
+  const std::string& digest() const { return digest_; }
   importers::ModelFiles readModel() const;
   /// Nothing if the file no longer holds the blob.
   std::optional<importers::FileBytes> tryToRead(uint32_t blob) const;
+  /// The same, in pieces that pass through `buffer`. If it returns false, they are void.
+  bool tryToStream(uint32_t blob, std::span<char> buffer, const Store::Receiver& receive) const;
+  /// Whether one of those two has failed.
+  bool hasFailed() const { return hasFailed_; }
   /// Throws if any blob that has not been read is damaged.
   void checkTheRest() const;
 
  private:
   importers::FileBytes read(uint32_t blob) const;
+  void stream(uint32_t blob, std::span<char> buffer, const Store::Receiver& receive) const;
   void checkRange(uint64_t offset, uint64_t size) const;
   void checkDigest(uint32_t blob, const std::string& digest) const;
 
   importers::InputFile file_;
   Manifest manifest_;
+  std::string digest_;
   mutable std::vector<std::atomic<bool>> checked_;  ///< For each blob
+  mutable std::atomic<bool> hasFailed_ = false;
+  /// The model and a CPU's kernels may want the same blob, and then share it.
+  mutable std::vector<std::weak_ptr<std::byte>> copies_;
+  mutable ops::ForkSafeMutex mutex_;  ///< Guards those
 };
 
 /// The file appears at `path` only when it is whole.

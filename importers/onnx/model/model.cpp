@@ -24,8 +24,6 @@ constexpr std::string_view redefinedInNewest[] = {
     "CausalConvWithState",       "GatherND",        "Gemm",     "HammingWindow", "LinearAttention",
     "MeanVarianceNormalization", "ScatterElements", "ScatterND"};
 
-std::string canonicalDomain(const std::string& domain) { return domain == "ai.onnx" ? "" : domain; }
-
 bool isSuperseded(const std::string& name, int64_t opset) {
   using Registry = onnx::OpSchemaRegistry;
   return opset > 0 && opset < oldestOpset &&

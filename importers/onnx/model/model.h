@@ -25,6 +25,10 @@ constexpr int nestingLimit = 64;
 /// Counted after functions are expanded.
 constexpr int nodeLimit = 1'000'000;
 
+inline std::string canonicalDomain(const std::string& domain) {
+  return domain == "ai.onnx" ? "" : domain;
+}
+
 /// The version of each domain; the default domain is "".
 using Opsets = std::map<std::string, int64_t>;
 Opsets opsetsOf(const google::protobuf::RepeatedPtrField<onnx::OperatorSetIdProto>& imports);
@@ -84,6 +88,7 @@ std::shared_ptr<Script> writeScript(const Model& model);
 /// Whether the operator is one that can draw random numbers.
 bool mayDraw(const onnx::NodeProto& node);
 bool drawsRandomNumbers(const onnx::ModelProto& model);
+bool callsCustomOperator(const onnx::ModelProto& model);
 /// The ports that we cannot import and, if it is to look `inside`, the nodes.
 std::vector<std::string> findUnsupported(const Model& model, bool inside);
 std::set<std::string> findNodesNamed(const Model& model, const std::vector<std::string>& patterns);

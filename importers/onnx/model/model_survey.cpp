@@ -100,6 +100,17 @@ bool draws(const onnx::GraphProto& graph) {
   return draws(graph.node(), std::move(falsehoods));
 }
 
+bool isCustom(const onnx::NodeProto& node);
+
+bool holdsCustom(const onnx::AttributeProto& attribute) {
+  return std::ranges::any_of(attribute.g().node(), isCustom);
+}
+
+bool isCustom(const onnx::NodeProto& node) {
+  return findCustomOperator(canonicalDomain(node.domain()), node.op_type()) != nullptr ||
+         std::ranges::any_of(node.attribute(), holdsCustom);
+}
+
 void addNodesNamed(const Nodes& nodes, const std::string& pattern, std::set<std::string>& found) {
   for (const auto& node : nodes) {
     const std::string& name = nodeName(node);
@@ -136,6 +147,14 @@ bool drawsRandomNumbers(const onnx::ModelProto& model) {
   return draws(model.graph()) || std::ranges::any_of(model.functions(), [&](const auto& function) {
            return draws(function.node()) ||
                   std::ranges::any_of(function.attribute_proto(), drawsByDefault);
+         });
+}
+
+bool callsCustomOperator(const onnx::ModelProto& model) {
+  return std::ranges::any_of(model.graph().node(), isCustom) ||
+         std::ranges::any_of(model.functions(), [](const auto& function) {
+           return std::ranges::any_of(function.node(), isCustom) ||
+                  std::ranges::any_of(function.attribute_proto(), holdsCustom);
          });
 }
 

@@ -10,6 +10,7 @@
 
 #include "importers/onnx/model/model_files.h"
 #include "importers/onnx/operators/node.h"
+#include "importers/script/formats.h"
 #include "ops/support/error.h"
 #include "ops/support/parallel.h"
 
@@ -30,20 +31,19 @@ constexpr std::pair<int, ElementType> typeCodes[] = {
     {Proto::DOUBLE, Float64},
 };
 
-using Kind = SmallFormat::Kind;
-constexpr std::pair<int, SmallFormat> formatCodes[] = {
-    {Proto::INT4, {"int4", Kind::Signed, 4}},
-    {Proto::INT2, {"int2", Kind::Signed, 2}},
-    {Proto::UINT4, {"uint4", Kind::Unsigned, 4}},
-    {Proto::UINT2, {"uint2", Kind::Unsigned, 2}},
-    {Proto::FLOAT8E4M3FN, {"float8e4m3fn", Kind::Finite, 8, 3, 7}},
-    {Proto::FLOAT8E4M3FNUZ, {"float8e4m3fnuz", Kind::UnsignedZero, 8, 3, 8}},
-    {Proto::FLOAT8E5M2, {"float8e5m2", Kind::Ieee, 8, 2, 15}},
-    {Proto::FLOAT8E5M2FNUZ, {"float8e5m2fnuz", Kind::UnsignedZero, 8, 2, 16}},
-    {Proto::FLOAT8E8M0, {"float8e8m0", Kind::PowerOfTwo, 8, 0, 127}},
-    {Proto::FLOAT6E2M3, {"float6e2m3", Kind::Numeric, 6, 3, 1}},
-    {Proto::FLOAT6E3M2, {"float6e3m2", Kind::Numeric, 6, 2, 3}},
-    {Proto::FLOAT4E2M1, {"float4e2m1", Kind::Numeric, 4, 1, 1}},
+constexpr std::pair<int, std::string_view> formatCodes[] = {
+    {Proto::INT4, "int4"},
+    {Proto::INT2, "int2"},
+    {Proto::UINT4, "uint4"},
+    {Proto::UINT2, "uint2"},
+    {Proto::FLOAT8E4M3FN, "float8e4m3fn"},
+    {Proto::FLOAT8E4M3FNUZ, "float8e4m3fnuz"},
+    {Proto::FLOAT8E5M2, "float8e5m2"},
+    {Proto::FLOAT8E5M2FNUZ, "float8e5m2fnuz"},
+    {Proto::FLOAT8E8M0, "float8e8m0"},
+    {Proto::FLOAT6E2M3, "float6e2m3"},
+    {Proto::FLOAT6E3M2, "float6e3m2"},
+    {Proto::FLOAT4E2M1, "float4e2m1"},
 };
 
 bool isInside(const fs::path& path, const fs::path& folder) {
@@ -169,8 +169,8 @@ Tensor unpack(const SmallFormat& format, const Integers& shape, Storage storage)
 }  // namespace
 
 const SmallFormat* formatOf(int64_t code) {
-  for (const auto& [known, format] : formatCodes) {
-    if (known == code) return &format;
+  for (const auto& [known, name] : formatCodes) {
+    if (known == code) return formatNamed(name);
   }
   return nullptr;
 }
@@ -187,8 +187,8 @@ ElementType elementTypeOf(int64_t code) {
 }
 
 int codeOf(ElementType type, const SmallFormat* format) {
-  for (const auto& [code, known] : formatCodes) {
-    if (&known == format) return code;
+  for (const auto& [code, name] : formatCodes) {
+    if (format != nullptr && format->name == name) return code;
   }
   for (const auto& [code, known] : typeCodes) {
     if (known == type) return code;

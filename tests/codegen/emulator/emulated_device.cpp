@@ -34,13 +34,10 @@ TensorMapDescriptor encode(const engine::Launch& launch, const engine::BoundTens
 
 class EmulatedFunction : public engine::Function {
  public:
-  EmulatedFunction(std::string_view ir, const codegen::Program& program)
-      : name_(program.name), ir_(ir), kernel_(ir_) {
-    const codegen::Signature signature = signatureOf(program);
-    for (const int buffer : signature.buffers) {
-      constant_.push_back(program.buffers[buffer].constant);
-    }
-    faults_ = signature.faults;
+  EmulatedFunction(std::string_view ir, const engine::Linkage& linkage)
+      : name_(linkage.name), ir_(ir), kernel_(ir_) {
+    for (const auto& buffer : linkage.buffers) constant_.push_back(buffer.isConstant);
+    faults_ = linkage.faults;
   }
 
   void run(const engine::Launch& launch, const codegen::Target& target, uint64_t seed) const {
@@ -132,9 +129,8 @@ class EmulatedGpu : public engine::HostDevice {
   }
 
   std::shared_ptr<const engine::Function> load(std::string_view code,
-                                               const codegen::Program& program,
-                                               int64_t) const override {
-    return std::make_shared<EmulatedFunction>(code, program);
+                                               const engine::Linkage& linkage) const override {
+    return std::make_shared<EmulatedFunction>(code, linkage);
   }
 
   void run(std::span<const engine::Launch> launches) const override {

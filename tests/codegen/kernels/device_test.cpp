@@ -79,7 +79,7 @@ TEST(GpuMemory, IsWeightsAndArenaAndIsReturned) {
       Runner runner = runnerOf(graph, device, Settings{.precision = ElementType::Float16});
       runner.run(viewsOf(input), viewsOf(output));
       const Planned planned = plannedFor(runner, viewsOf(input));
-      const int64_t needed = WeightStore::bytesOf(*planned.bucket) + planned.plan.arenaBytes;
+      const int64_t needed = weightBytesOf(*planned.bucket) + planned.plan.arenaBytes;
       EXPECT_GE(*device->bytesInUse() - before, needed - (4 << 20));
       EXPECT_LE(*device->bytesInUse() - before, needed + (64 << 20));
     }

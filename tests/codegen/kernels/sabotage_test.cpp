@@ -29,13 +29,12 @@ class SabotagedGpu : public ForwardingDevice {
       : ForwardingDevice(emulator::openEmulatedGpu(sabotage.target)), sabotage_(sabotage) {}
 
   std::shared_ptr<const engine::Function> load(std::string_view code,
-                                               const codegen::Program& program,
-                                               int64_t localBytes) const override {
+                                               const engine::Linkage& linkage) const override {
     std::string ir(code);
     for (size_t at = 0; (at = ir.find(sabotage_.from, at)) != ir.npos; at += sabotage_.to.size()) {
       ir.replace(at, sabotage_.from.size(), sabotage_.to);
     }
-    return ForwardingDevice::load(ir, program, localBytes);
+    return ForwardingDevice::load(ir, linkage);
   }
 
  private:

@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "engine/compiler/fusion/lower_graph.h"
-#include "engine/compiler/service/buckets.h"
+#include "engine/compiler/service/write_bucket.h"
 #include "engine/devices/cpu/cpu_device.h"
 #include "ops/reference/interpreter.h"
 #include "ops/support/error.h"

@@ -127,12 +127,11 @@ class Conversation {
                const WideNodes& wide = {})
       : source_(source),
         machine_(machine),
-        model_(std::make_shared<CompiledModel>(
-            source, Specialisation(), machine.device,
-            Settings{.precision = machine.precision,
-                     .wide = wide,
-                     .mayCompile = [this] { return ++compilations > 0; }},
-            StateNames{{"past_*", "present_*"}})),
+        model_(loadModel(source, Specialisation(), machine.device,
+                         Settings{.precision = machine.precision,
+                                  .wide = wide,
+                                  .mayCompile = [this] { return ++compilations > 0; }},
+                         StateNames{{"past_*", "present_*"}})),
         runner_(model_),
         batch_(batch),
         cache_(2, Tensor(ElementType::Float32, {batch, 2, 0, 64})) {}
@@ -214,8 +213,8 @@ class Conversation {
 /// The templates of the layer's kernels, from the first GEMV on.
 std::string templatesOf(const Planned& planned) {
   std::string names;
-  for (const CompiledKernel& kernel : planned.bucket->kernels) {
-    const std::string name = kernel.program.name.substr(0, kernel.program.name.find('_'));
+  for (const KernelCode& kernel : planned.bucket->kernels) {
+    const std::string name = kernel.linkage.name.substr(0, kernel.linkage.name.find('_'));
     if (name == "gemv" || name == "decode" || names.find("decode") != std::string::npos)
       names += name + " ";
   }
@@ -224,9 +223,8 @@ std::string templatesOf(const Planned& planned) {
 
 /// Whether decode attention reads the cached keys as they lie, apart from the new one.
 bool takesNewKeyLast(const Planned& planned) {
-  return std::ranges::any_of(planned.bucket->model->graph.values, [](const Value& value) {
-    const auto* it = std::get_if<Attention>(&value.definition);
-    return it != nullptr && codegen::cachedKeysOf(*it) != it->key.extent();
+  return std::ranges::any_of(planned.bucket->fusion->kernels, [](const KernelOutline& kernel) {
+    return kernel.summary.find(" cached=") != std::string::npos;
   });
 }
 
@@ -286,9 +284,8 @@ TEST(Steps, OfAMergedExportAppendUnderOnePlan) {
             encoded = Neg(x)
           }>
       })");
-  Runner runner(std::make_shared<CompiledModel>(
-      source, Specialisation(), machines()[0].device, Settings(),
-      StateNames{{"past", "present"}, {"past_encoded", "present_encoded"}}));
+  Runner runner(loadModel(source, Specialisation(), machines()[0].device, Settings(),
+                          StateNames{{"past", "present"}, {"past_encoded", "present_encoded"}}));
   const Tensor x(ElementType::Float32, {1, 1}), past(ElementType::Float32, {1, 5});
   Tensor cached(ElementType::Bool, {1});
   cached.set(0, 1);
@@ -301,9 +298,8 @@ TEST(Steps, OfAMergedExportAppendUnderOnePlan) {
 
 void checkFixedSizeInputs(const importers::OnnxModel& source) {
   int compilations = 0;
-  Runner runner(
-      std::make_shared<CompiledModel>(source, Specialisation(), machines()[0].device,
-                                      Settings{.mayCompile = [&] { return ++compilations > 0; }}));
+  Runner runner(loadModel(source, Specialisation(), machines()[0].device,
+                          Settings{.mayCompile = [&] { return ++compilations > 0; }}));
   int afterFirst = 0;
   for (const int64_t total : {70, 71, 72, 128}) {
     const Graph pinned =
@@ -355,8 +351,8 @@ TEST(Steps, OfTensorScatterAreInPlaceUnlessTheyFail) {
         y = Gather(x, index)
       })");
   for (const Machine& machine : machines()) {
-    Runner runner(std::make_shared<CompiledModel>(source, Specialisation(), machine.device,
-                                                  Settings(), StateNames{{"past", "present"}}));
+    Runner runner(loadModel(source, Specialisation(), machine.device, Settings(),
+                            StateNames{{"past", "present"}}));
     std::vector<Tensor> inputs = inputsFor(source.toGraph());
     const Tensor y(ElementType::Float32, {1, 2, 3});
     const std::array in{viewOf(inputs[0]), viewOf(inputs[1]), viewOf(inputs[2])};
@@ -378,7 +374,7 @@ TEST(Steps, OfTensorScatterAreInPlaceUnlessTheyFail) {
 
 std::set<const std::byte*> largeConstantsOf(const Planned& planned) {
   std::set<const std::byte*> found;
-  for (const CompiledKernel& kernel : planned.bucket->kernels) {
+  for (const KernelCode& kernel : planned.bucket->kernels) {
     for (const KernelCode::Argument& argument : kernel.arguments) {
       if (argument.constant && argument.bytes.bounds().low >= hidden * 160)
         found.insert(argument.constant.get());

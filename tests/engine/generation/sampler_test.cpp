@@ -8,6 +8,8 @@
 #include <random>
 
 #include "engine/compiler/paging/paged_decoder.h"
+#include "engine/compiler/service/graph_compiler.h"
+#include "engine/compiler/service/make_loader.h"
 #include "tests/engine/decoders/model_text.h"
 
 namespace smalti::internal::tests {
@@ -21,8 +23,12 @@ constexpr SamplerSizes sizes{.vocabulary = 301, .rows = 4, .context = 16};
 class Sampler {
  public:
   explicit Sampler(const Machine& machine)
-      : graphs_(samplerGraphs(ElementType::Float32, sizes),
-                std::make_shared<CompileService>(machine.device, Settings{machine.precision})) {}
+      : loader_(makeLoader(machine.device, {machine.precision})),
+        graphs_(mapped(samplerGraphs(ElementType::Float32, sizes),
+                       [&](const Graph& graph) {
+                         return loadGraph(graph, DeviceGraphs::useOn(loader_->target), loader_);
+                       }),
+                *loader_) {}
 
   /// All the rows have the same logits.
   std::vector<Sampled> run(const Logits& logits, const std::vector<SamplerRow>& rows) {
@@ -38,6 +44,7 @@ class Sampler {
   }
 
  private:
+  std::shared_ptr<Loader> loader_;
   DeviceGraphs graphs_;
 };
 

@@ -2,7 +2,8 @@
 
 #include <gtest/gtest.h>
 
-#include "engine/compiler/service/compiled_graph.h"
+#include "engine/compiler/service/graph_compiler.h"
+#include "engine/compiler/service/make_loader.h"
 #include "engine/devices/cpu/cpu_device.h"
 #include "ops/reference/interpreter.h"
 #include "tests/engine/decoders/model_text.h"
@@ -48,13 +49,13 @@ TEST(TiedCodes, GiveTheSameResults) {
 
 TEST(TiedCodes, AreInMemoryOnce) {
   constexpr int64_t rows = 8192;
-  const auto service = std::make_shared<CompileService>(openCpu(2), Settings{});
+  const auto loader = makeLoader(openCpu(2), {});
   std::vector<Graph> graphs = tiedGraphs(rows);
-  shareTiedCodes(graphs[0], graphs[1], service->device->target());
+  shareTiedCodes(graphs[0], graphs[1], loader->target);
   std::vector<Memory> copies;
   for (Graph& graph : graphs) {
-    const CompiledGraph code(std::move(graph), service, {.isAlone = true});
-    for (const CompiledKernel& kernel : code.bucketFor({})->kernels) {
+    const auto schedule = loadGraph(std::move(graph), {.isAlone = true}, loader)->scheduleFor({});
+    for (const KernelCode& kernel : schedule->bucket->kernels) {
       for (const KernelCode::Argument& argument : kernel.arguments) {
         if (argument.constant && argument.bytes == rows * 128) copies.push_back(argument.constant);
       }

@@ -1,3 +1,5 @@
+#include "engine/compiler/saved/save_engine.h"
+#include "engine/compiler/service/model_compiler.h"
 #include "engine/tools/tools.h"
 
 #include <gtest/gtest.h>
@@ -81,7 +83,8 @@ TEST(ChooseDevice, FindsTheSavedCodeOfTheCpuThatItTakesOnAnyNumberOfThreads) {
   const std::string path = testing::TempDir() + "chosen.smalti";
   Source original = sourceOf(squares, upTo(2));
   original.device = openCpu(2);
-  saveEngine(original, {"native"}, true, path);
+  saveEngine(original, {"native"}, true, path,
+             [](const Source& it) { loadModel(it.model, it.limits, it.device, it.settings); });
 
   for (const int threads : {2, 1}) {
     const Settings settings{.warn = [](const std::string& text) { ADD_FAILURE() << text; }};

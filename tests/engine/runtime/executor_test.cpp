@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <atomic>
 
+#include "engine/compiler/service/graph_compiler.h"
+#include "engine/compiler/service/make_loader.h"
 #include "engine/compiler/tuning/output_checker.h"
 #include "engine/devices/cpu/cpu_device.h"
 #include "engine/devices/cpu/host_device.h"
@@ -35,10 +37,10 @@ class WatchedDevice : public HostDevice {
   const codegen::Target& target() const override { return cpu_->target(); }
   bool usesHostMemory() const override { return !discrete; }
 
-  std::shared_ptr<const Function> load(std::string_view code, const codegen::Program& program,
-                                       int64_t localBytes) const override {
+  std::shared_ptr<const Function> load(std::string_view code,
+                                       const Linkage& linkage) const override {
     ++loads;
-    return cpu_->load(code, program, localBytes);
+    return cpu_->load(code, linkage);
   }
   Memory allocate(int64_t bytes, MemoryKind kind) const override {
     const Memory memory = HostDevice::allocate(bytes, kind);
@@ -97,8 +99,8 @@ TEST_F(Execution, ASumIsSplitOnlyAtTheSizesThatNeedIt) {
   const Planned brief = plannedAt(10), lengthy = plannedAt(70000);
   EXPECT_EQ(brief.plan.steps.size(), 1);
   EXPECT_GT(lengthy.plan.steps.size(), 1);
-  EXPECT_EQ(plannedAt(3000).bucket->model, brief.bucket->model);
-  EXPECT_EQ(plannedAt(300000).bucket->model, lengthy.bucket->model);
+  EXPECT_EQ(plannedAt(3000).bucket->fusion, brief.bucket->fusion);
+  EXPECT_EQ(plannedAt(300000).bucket->fusion, lengthy.bucket->fusion);
   EXPECT_EQ(plannedAt(10).bucket, brief.bucket);
 }
 
@@ -115,7 +117,7 @@ TEST_F(Execution, RegimesShareTheWeightsThatEachFolds) {
     return std::ranges::find(bucket.kernels[0].arguments, -1, &KernelCode::Argument::value)
         ->constant;
   };
-  EXPECT_NE(few->model, many->model);
+  EXPECT_NE(few->fusion, many->fusion);
   EXPECT_EQ(weightsOf(*few), weightsOf(*many));
 }
 
@@ -187,10 +189,10 @@ TEST_F(Execution, LargeHostTensorsPassThroughStagingInPieces) {
 
 TEST_F(Execution, BucketsShareWeightsAndAllMemoryIsReturned) {
   {
-    const CompiledGraph compiled(graph_, std::make_shared<CompileService>(device_, Settings()), {});
-    compiled.scheduleFor({{"n", 128}});
+    const auto compiled = loadGraph(graph_, {}, makeLoader(device_, {}));
+    compiled->scheduleFor({{"n", 128}});
     EXPECT_EQ(device_->liveBytes, 3 * 64 * 64 * 4);
-    compiled.scheduleFor({{"n", 256}});
+    compiled->scheduleFor({{"n", 256}});
     EXPECT_EQ(device_->liveBytes, 3 * 64 * 64 * 4);
   }
   EXPECT_EQ(device_->liveBytes, 0);
@@ -207,8 +209,8 @@ TEST_F(Execution, AModelsSegmentsShareProgramsAndWeights) {
           v = MatMul(u, w) }}> }})",
       weights));
   // In binary, as the weights of real models are.
-  const auto model = std::make_shared<CompiledModel>(
-      importers::OnnxModel::fromFiles(source.toFiles(), ""), Specialisation(), device_, Settings());
+  const auto model = loadModel(importers::OnnxModel::fromFiles(source.toFiles(), ""),
+                               Specialisation(), device_, Settings());
   const Tensor x(ElementType::Float32, {32, 128}), y(x.type(), x.shape());
   const auto liveAfter = [&](int trips) {
     const Datum count = scalarOf(ElementType::Int64, trips);

@@ -74,25 +74,37 @@ TEST(ParallelFor, ThrowsTheLowestItemsError) {
   }
 }
 
+std::optional<std::string> textIn(const DiskCache& cache, std::string_view key) {
+  const auto bytes = cache.read(key);
+  return bytes ? std::optional(std::string(bytes->text())) : std::nullopt;
+}
+
 TEST(DiskCache, ADamagedEntryIsAMissingOne) {
   const std::filesystem::path folder =
       testing::TempDir() + "smalti-cache-" + std::to_string(getpid());
   const DiskCache cache(folder);
   const std::string bytes("code\0code", 9);
-  EXPECT_EQ(cache.read("key"), std::nullopt);
+  EXPECT_EQ(textIn(cache, "key"), std::nullopt);
   cache.write("key", bytes);
-  EXPECT_EQ(cache.read("key"), bytes);
-  EXPECT_EQ(cache.read("other"), std::nullopt);
+  EXPECT_EQ(textIn(cache, "key"), bytes);
+  EXPECT_EQ(textIn(cache, "other"), std::nullopt);
 
   const std::filesystem::path entry = std::filesystem::directory_iterator(folder)->path();
+  using enum std::filesystem::perms;
+  EXPECT_EQ(std::filesystem::status(folder).permissions(), owner_all);
+  EXPECT_EQ(std::filesystem::status(entry).permissions(), owner_read);
+  std::filesystem::permissions(entry, owner_all | others_write);
+  EXPECT_EQ(textIn(cache, "key"), std::nullopt);
+  std::filesystem::permissions(entry, owner_all);
+  EXPECT_EQ(textIn(cache, "key"), bytes);
   std::filesystem::resize_file(entry, std::filesystem::file_size(entry) - 1);
-  EXPECT_EQ(cache.read("key"), std::nullopt);
+  EXPECT_EQ(textIn(cache, "key"), std::nullopt);
   cache.write("key", bytes);
-  EXPECT_EQ(cache.read("key"), bytes);
+  EXPECT_EQ(textIn(cache, "key"), bytes);
 
   const DiskCache unwritable(entry / "below-a-file");
   unwritable.write("key", bytes);
-  EXPECT_EQ(unwritable.read("key"), std::nullopt);
+  EXPECT_EQ(textIn(unwritable, "key"), std::nullopt);
   std::filesystem::remove_all(folder);
 }
 
@@ -109,7 +121,7 @@ TEST(DiskCache, ForgetsWhatWasUsedLongestAgoAndNothingElse) {
   }
   cache.read("a");
   cache.read("c");
-  cache.trim();
+  cache.makeRoom();
   EXPECT_TRUE(cache.read("a") && cache.read("c") && fs::exists(folder / "notes.txt"));
   EXPECT_FALSE(cache.read("b") || cache.read("d") || fs::exists(draft));
   fs::remove_all(folder);

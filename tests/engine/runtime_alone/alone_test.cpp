@@ -15,8 +15,7 @@ class Doubler : public HostDevice {
  public:
   std::string name() const override { return "doubler"; }
   const codegen::Target& target() const override { return target_; }
-  std::shared_ptr<const Function> load(std::string_view, const codegen::Program&,
-                                       int64_t) const override {
+  std::shared_ptr<const Function> load(std::string_view, const Linkage&) const override {
     return nullptr;
   }
   void run(std::span<const Launch> launches) const override {
@@ -38,22 +37,21 @@ class Quadrupling : public GraphCode {
     for (int value = 0; value < 3; ++value) graph_.add({Float32, {length}, Input{}});
     graph_.inputs = {{"x", 0}};
     graph_.outputs = {{"y", 2}};
+    bucket_->fusion = std::make_shared<Fusion>(Fusion{3, {0, 2}, {{}, {}}});
+    for (const int from : {0, 1}) {
+      bucket_->kernels.push_back({.signature = {{0, 1}},
+                                  .geometry = {length},
+                                  .arguments = {{from, length * 4}, {from + 1, length * 4}}});
+    }
   }
 
   const Graph& graph() const override { return graph_; }
   const GraphTraits& traits() const override { return traits_; }
   std::shared_ptr<const Schedule> scheduleFor(const SymbolValues& sizes) const override {
     const int64_t bytes = 4 * sizes.at("n");
-    Schedule schedule{.numbering = &numbering_,
-                      .plan = {.symbols = sizes, .buffers = {{1, bytes}}, .arenaBytes = bytes}};
-    for (const int from : {0, 1}) {
-      schedule.kernels.push_back(std::make_shared<KernelCode>(
-          KernelCode{.signature = {{0, 1}},
-                     .geometry = {length},
-                     .arguments = {{from, length * 4}, {from + 1, length * 4}}}));
-      schedule.plan.steps.push_back({from});
-    }
-    return std::make_shared<Schedule>(std::move(schedule));
+    return std::make_shared<Schedule>(Schedule{
+        bucket_,
+        {.symbols = sizes, .buffers = {{1, bytes}}, .steps = {{0}, {1}}, .arenaBytes = bytes}});
   }
 
   const Expr length = symbol("n");
@@ -61,7 +59,7 @@ class Quadrupling : public GraphCode {
  private:
   Graph graph_;
   GraphTraits traits_;
-  Numbering numbering_{3, {0, 2}, {"first", "second"}};
+  std::shared_ptr<Bucket> bucket_ = std::make_shared<Bucket>();
 };
 
 /// y = go ? 4 * x : x

@@ -100,7 +100,7 @@ TEST_F(Cuda, AGraphKeepsClustersAndHasOnlyPlainEdgesForAnEarlierCard) {
   const codegen::Program program = codegen::Builder({}, "kernel").finish({});
   const auto function = device->load(
       device->compile(program, [&] { return codegen::compile(program, device->target()); }).bytes,
-      program, 0);
+      linkageOf(program, device->target()));
   std::vector launches(3, Launch{function, "kernel", 8, 32, 1, 0, {0}});
   launches[1].cluster = 4;
   const auto queue = device->createQueue();

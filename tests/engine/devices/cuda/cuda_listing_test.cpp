@@ -123,8 +123,7 @@ TEST_F(CudaListing, AChildIsToldThatAnotherLibraryStartedCuda) {
 }
 
 TEST_F(CudaListing, AChildRefusesItsParentsSessionAndLeavesItsHandlesAlone) {
-  auto runner =
-      std::make_unique<Runner>(std::make_shared<CompiledModel>(modelOf(negation), openCuda(0)));
+  auto runner = std::make_unique<Runner>(loadModel(modelOf(negation), openCuda(0)));
   const Tensor x(ElementType::Float32, {64}), y(ElementType::Float32, {64});
   const auto run = [&] {
     runner->run(std::array{TensorView{x.type(), x.shape(), x.data()}},

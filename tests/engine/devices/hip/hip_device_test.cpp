@@ -187,8 +187,7 @@ TEST_F(Hip, AutoTakesTheCpuWhereTheLinkerFails) {
     EXPECT_THAT(settleDevice(source, 1), AllOf(HasSubstr("hip:0 cannot"), HasSubstr("ld.lld")));
     EXPECT_EQ(source.device->name(), "cpu");
     const Graph graph = source.model.toGraph();
-    EXPECT_THAT([&] { CompiledModel(graph, openHip(0)); },
-                ThrowsMessage<Error>(HasSubstr("ld.lld")));
+    EXPECT_THAT([&] { loadModel(graph, openHip(0)); }, ThrowsMessage<Error>(HasSubstr("ld.lld")));
   });
 }
 

@@ -1,11 +1,11 @@
-#include "engine/compiler/service/pin_decode.h"
+#include "engine/runtime/state/pin_decode.h"
 
 #include <algorithm>
 #include <unordered_map>
 
 namespace smalti::internal::engine {
 
-bool pinDecode(importers::Specialisation& specialisation, const importers::Declarations& declared,
+bool pinDecode(ShapeLimits& shapes, const importers::Declarations& declared,
                const StateBindings& bindings, TensorViews inputs) {
   enum class Role : uint8_t { Ordinary, OfState, Batch, Growing };
   std::unordered_map<Expr, Role> roles;
@@ -40,7 +40,7 @@ bool pinDecode(importers::Specialisation& specialisation, const importers::Decla
   forEachFreeSize([&](const importers::Declaration& input, size_t k, Role role, int64_t size) {
     const bool stays = role == Role::Ordinary ? size == 1 : role != Role::Growing;
     if (size != 0 && !(decodes && stays)) return;
-    std::vector<Bounds>& limits = specialisation.shapes[input.name];
+    std::vector<Bounds>& limits = shapes[input.name];
     while (limits.size() < input.shape.size())
       limits.push_back(input.shape[limits.size()].bounds());
     Bounds& limit = limits[k];

@@ -1,0 +1,177 @@
+// What a saved engine gets code for. Its target is absent, so nothing can run there: a model that
+// is one graph is only shown its inputs' shapes, and any other is run on the CPU.
+
+#include <algorithm>
+
+#include "engine/api/bridge.h"
+
+namespace smalti::detail {
+namespace {
+
+using engine::LoadedModel;
+using engine::Segment;
+using Sample = std::vector<Tensor>;
+
+bool isLimited(const Port& port) {
+  return port.ranked && !port.sequence && !port.optional &&
+         std::ranges::none_of(port.shape,
+                              [](auto& it) { return it.sizes.high == Range::unlimited; });
+}
+
+/// A failure on inputs that the user did not give says nothing against the model.
+void tryMadeUp(const Options& options, const std::function<void()>& work) {
+  std::string failure;
+  try {
+    work();
+  } catch (const ops::Error& error) {
+    if (error.kind() == ops::ErrorKind::Internal) throw;
+    failure = error.what();
+  } catch (const engine::Stopped& stop) {
+    failure = stop.what();
+  }
+  if (!failure.empty() && options.onWarning)
+    options.onWarning("give samples, since some code could not be saved from made-up inputs: " +
+                      failure);
+}
+
+// Models that are one graph
+
+void prepareFor(const LoadedModel& model, std::vector<ops::Tensor> inputs) {
+  for (const engine::StateBinding& state : model.outline().states)
+    inputs[state.input] = {state.type, inputs[state.input].shape(), nullptr};
+  engine::HostOperands operands(inputs);
+  const std::shared_ptr<const Segment> segment = model.segmentFor(0, operands);
+  ops::SymbolValues sizes;
+  SMALTI_CHECK(segment->admits(operands, sizes));
+  engine::loadedGraphOf(*segment->graph).prepareAround(sizes);
+}
+
+/// Small sizes that the graph takes, the largest first. A KV cache is empty in some.
+std::vector<ops::SymbolValues> smallSizesOf(const ops::Graph& graph,
+                                            const engine::StateBindings& states) {
+  constexpr int64_t spread = 4;  // Two new tokens after two cached ones
+  constexpr size_t mostTried = 100'000;
+  std::vector<ops::SymbolValues> all(1);
+  for (const ops::Expr& symbol : engine::symbolsOf(graph)) {
+    const auto [low, high] = symbol.bounds();
+    const bool grows = std::ranges::any_of(states, [&](const engine::StateBinding& it) {
+      return it.grows && graph[graph.inputs[it.input].value].shape[*it.grows] == symbol;
+    });
+    std::vector<int64_t> sizes{std::min(low + 1, high), 0};
+    if (!grows) sizes.clear();
+    for (int64_t size = std::min(low + spread - 1, high); !grows && size >= low; --size)
+      sizes.push_back(size);
+    if (all.size() * sizes.size() > mostTried) sizes.resize(1);
+    for (const ops::SymbolValues& known : std::exchange(all, {})) {
+      for (const int64_t size : sizes) all.emplace_back(known)[symbol.name()] = size;
+    }
+  }
+  std::erase_if(all,
+                [&](const auto& sizes) { return !engine::allHold(graph.requirements, sizes); });
+  return all;
+}
+
+/// One run of each kind that pinDecode tells apart.
+void prepareDecoder(const LoadedModel& model, const ops::Graph& graph, const Options& options) {
+  const engine::ModelOutline& outline = model.outline();
+  std::vector<engine::ShapeLimits> met;
+  for (const ops::SymbolValues& sizes : smallSizesOf(graph, outline.states)) {
+    const auto inputs = ops::mapped(graph.inputs, [&](const ops::Port& port) {
+      const ops::Value& input = graph[port.value];
+      return ops::Tensor(input.type, ops::evaluate(input.shape, sizes), nullptr);
+    });
+    engine::ShapeLimits pins = model.record().limits;
+    engine::pinDecode(pins, outline.inputs, outline.states,
+                      engine::HostOperands(inputs).firstViews(inputs.size()));
+    if (std::ranges::count(met, pins) > 0) continue;
+    met.push_back(std::move(pins));
+    tryMadeUp(options, [&] { prepareFor(model, inputs); });
+  }
+}
+
+void prepareGraph(const LoadedModel& model, const engine::Source& source, const Options& options) {
+  const engine::Specialiser specialiser(source.model, source.limits);
+  forEachSample(options, "compiling for the samples",
+                [&](const Sample& it) { prepareFor(model, referenceInputs(specialiser, it)); });
+  if (const auto& general = model.general()) {
+    if (options.samples.empty()) engine::loadedGraphOf(*general->graph).prepareAround({});
+  } else if (const std::optional<ops::Graph> graph = specialiser.generalGraph()) {
+    prepareDecoder(model, *graph, options);
+  }
+}
+
+// The rest
+
+/// The CPU's model, which asks the target's for whatever it is asked. The two have met the same
+/// runs, and so trace the same segments.
+class Mirror final : public engine::ModelCode {
+ public:
+  Mirror(const LoadedModel& cpu, const LoadedModel& target) : cpu_(cpu), target_(target) {}
+
+  const engine::ModelOutline& outline() const override { return cpu_.outline(); }
+  std::shared_ptr<const Segment> segmentFor(int position,
+                                            engine::Operands& operands) const override {
+    std::shared_ptr<const Segment> segment = cpu_.segmentFor(position, operands);
+    twins_[segment.get()] = target_.segmentFor(position, operands);
+    return segment;
+  }
+  const engine::Content& constant(engine::SlotId slot) const override {
+    target_.constant(slot);
+    return cpu_.constant(slot);
+  }
+
+  const Segment& twinOf(const Segment& segment) const { return *twins_.at(&segment); }
+
+ private:
+  const LoadedModel &cpu_, &target_;
+  mutable std::map<const Segment*, std::shared_ptr<const Segment>> twins_;
+};
+
+Sample zerosAt(const std::vector<Port>& ports, int64_t Range::* end) {
+  return ops::mapped(ports, [&](const Port& port) {
+    return Tensor(port.type, ops::mapped(port.shape, [&](auto& it) { return it.sizes.*end; }));
+  });
+}
+
+void prepareScript(const LoadedModel& target, engine::Source source, const Options& options) {
+  source.model.digest.clear();
+  const Model cpu = Access::compile(
+      {std::move(source.model), source.limits, {}, engine::openDevice("cpu", options.threads)},
+      {.device = "cpu"});
+  const auto mirror = std::make_shared<Mirror>(*Access::stateOf(cpu).compiled, target);
+  Session session(cpu);
+  Access::replaceCode(session, mirror);
+  const auto observe = [&](const Segment& segment, engine::Executor& executor, auto, auto) {
+    engine::loadedGraphOf(*mirror->twinOf(segment).graph).prepareAround(executor.symbols());
+  };
+  const auto run = [&](const Sample& sample) {
+    Access::stateOf(session).runForNew<Value>({sample.begin(), sample.end()}, observe);
+  };
+  // Twice, since a later sample may replace the segment of an earlier one with a more general one.
+  for (int round = 0; round < 2; ++round) forEachSample(options, "compiling for the samples", run);
+  if (!options.samples.empty()) return;
+  tryMadeUp(options, [&] {
+    constexpr std::chrono::minutes patience{5};  // A loop may never end on zeros
+    const RunOptions limit{.deadline = std::chrono::steady_clock::now() + patience};
+    const engine::StopCheck stop = obey(limit);
+    for (const auto end : {&Range::high, &Range::low, &Range::high})
+      run(zerosAt(cpu.inputs(), end));
+  });
+}
+
+}  // namespace
+
+void compileForEngine(engine::Source source, const Options& options) {
+  const auto model =
+      engine::loadModel(source.model, source.limits, source.device, source.settings, source.state);
+  if (model->record().isClosed) return;
+  if (options.samples.empty() && !std::ranges::all_of(toPublic(model->outline().inputs), isLimited))
+    return;
+  if (model->outline().script->isOneGraph) {
+    prepareGraph(*model, source, options);
+  } else {
+    prepareScript(*model, std::move(source), options);
+  }
+}
+
+}  // namespace smalti::detail

@@ -1,0 +1,96 @@
+#include "engine/runtime/loading/background.h"
+
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <condition_variable>
+#include <list>
+#include <thread>
+#include <utility>
+
+#include "ops/support/fork.h"
+
+namespace smalti::internal::engine {
+namespace {
+
+/// Against a busy thread it gets a tenth of a core: little, but enough to end.
+constexpr int niceness = 10;
+
+class Worker {
+ public:
+  void post(const void* owner, std::function<void()> job) {
+    const std::scoped_lock lock(mutex_);
+    if (!isRunning_) std::thread([this] { serve(); }).detach();
+    isRunning_ = true;
+    waiting_.push_back({owner, std::move(job)});
+  }
+
+  /// A null `owner` stands for all.
+  void await(const void* owner, bool cancels) {
+    const auto isOwn = [&](const Job& job) { return owner == nullptr || job.owner == owner; };
+    std::unique_lock lock(mutex_);
+    if (cancels) waiting_.remove_if(isOwn);
+    changed_.wait(lock, [&] {
+      return owner == nullptr ? !isRunning_
+                              : served_ != owner && std::ranges::none_of(waiting_, isOwn);
+    });
+  }
+
+  const ops::Process process;
+
+ private:
+  struct Job {
+    const void* owner;
+    std::function<void()> work;
+  };
+
+  void serve() {
+    setpriority(PRIO_PROCESS, gettid(), niceness);  // Linux applies it to this thread alone
+    std::unique_lock lock(mutex_);
+    while (!waiting_.empty()) {
+      Job job = std::move(waiting_.front());
+      waiting_.pop_front();
+      served_ = job.owner;
+      lock.unlock();
+      {
+        const ops::ForkDelay delay;
+        std::exchange(job.work, nullptr)();
+      }
+      lock.lock();
+      served_ = nullptr;
+      changed_.notify_all();
+    }
+    isRunning_ = false;
+    changed_.notify_all();
+  }
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::list<Job> waiting_;
+  const void* served_ = nullptr;
+  bool isRunning_ = false;
+};
+
+Worker& worker() {
+  // Never destroyed, since a model may outlive any static object.
+  static auto* const mutex = new ops::ForkSafeMutex;
+  static Worker* current = nullptr;
+  const std::scoped_lock lock(*mutex);
+  // LLVM's static objects must not end under a job.
+  if (current == nullptr) std::atexit([] { worker().await(nullptr, true); });
+  if (current == nullptr || !current->process.isCurrent()) current = new Worker;
+  return *current;
+}
+
+}  // namespace
+
+void postInBackground(const void* owner, std::function<void()> job) {
+  worker().post(owner, std::move(job));
+}
+
+void awaitBackground(const void* owner) { worker().await(owner, false); }
+
+void cancelBackground(const void* owner) { worker().await(owner, true); }
+
+}  // namespace smalti::internal::engine

@@ -1,0 +1,47 @@
+#pragma once
+
+// Kernels are right for all sizes up to those that they were written for, so sizes are rounded up
+// to a short ladder, 1, 4, 16, 32, 64, 128 and so on, and each rung is compiled once. A bucket is
+// named by its limits: one rung for each symbol.
+
+#include "ops/expr/index_algebra.h"
+#include "ops/graph/graph.h"
+
+namespace smalti::internal::engine {
+
+/// The most buckets that are compiled ahead of use.
+constexpr size_t mostBuckets = 256;
+
+/// The distinct symbols in the shapes of a graph's inputs.
+Exprs symbolsOf(const Graph& graph);
+
+/// Limits are 1, 4 and so on up to this, and then double. Below it the best schedule seldom
+/// changes, and each limit costs a round of compilation.
+constexpr int64_t usualDoubling = 16;
+
+/// The bucket that serves `values`. No limit is above its symbol's upper bound.
+SymbolValues bucketOf(const Exprs& symbols, const SymbolValues& values,
+                      int64_t doublesFrom = usualDoubling);
+
+/// The limits of a bucket with room for sizes that grow from `values` for a long time.
+SymbolValues roomFor(const Exprs& symbols, const SymbolValues& values);
+
+/// Every bucket there is, or none if a symbol has no upper bound or there are over `mostBuckets`.
+std::vector<SymbolValues> allBuckets(const Exprs& symbols, int64_t doublesFrom = usualDoubling);
+
+/// The buckets in which all the symbols, which have upper bounds, are on one rung, or at their
+/// ends.
+std::vector<SymbolValues> diagonalBuckets(const Exprs& symbols,
+                                          int64_t doublesFrom = usualDoubling);
+
+/// A bucket far larger than `values`, which can stand in for most others. In it none of `volumes`,
+/// which are counts of elements and operations, comes near to overflowing.
+SymbolValues roomyBucket(const Exprs& symbols, const SymbolValues& values, const Exprs& volumes);
+
+/// Whether the bucket with these limits is right for `values`.
+bool covers(const SymbolValues& limits, const SymbolValues& values);
+
+/// Of the buckets that cover `values`, the smallest; or null.
+const SymbolValues* tightestOf(std::span<const SymbolValues> buckets, const SymbolValues& values);
+
+}  // namespace smalti::internal::engine
