@@ -135,9 +135,14 @@ Sample zerosAt(const std::vector<Port>& ports, int64_t Range::* end) {
 
 void prepareScript(const LoadedModel& target, engine::Source source, const Options& options) {
   source.model.digest.clear();
-  const Model cpu = Access::compile(
-      {std::move(source.model), source.limits, {}, engine::openDevice("cpu", options.threads)},
-      {.device = "cpu"});
+  // On made-up inputs, a loop may never end.
+  constexpr std::chrono::minutes patience{2};
+  constexpr int64_t mostMadeUpBytes = int64_t{4} << 30;
+  const engine::Settings settings{.mostRunBytes =
+                                      options.samples.empty() ? mostMadeUpBytes : INT64_MAX};
+  const Model cpu = Access::compile({std::move(source.model), source.limits, settings,
+                                     engine::openDevice("cpu", options.threads)},
+                                    {.device = "cpu"});
   const auto mirror = std::make_shared<Mirror>(*Access::stateOf(cpu).compiled, target);
   Session session(cpu);
   Access::replaceCode(session, mirror);
@@ -151,7 +156,6 @@ void prepareScript(const LoadedModel& target, engine::Source source, const Optio
   for (int round = 0; round < 2; ++round) forEachSample(options, "compiling for the samples", run);
   if (!options.samples.empty()) return;
   tryMadeUp(options, [&] {
-    constexpr std::chrono::minutes patience{5};  // A loop may never end on zeros
     const RunOptions limit{.deadline = std::chrono::steady_clock::now() + patience};
     const engine::StopCheck stop = obey(limit);
     for (const auto end : {&Range::high, &Range::low, &Range::high})

@@ -57,7 +57,7 @@ struct Lowering {
     if (target.isGpu()) settings.precision = source.settings.precision;
     ops::Graph graph = importGraph(source);
     symbols = symbolsFor(graph, dryRun);
-    limits = engine::bucketOf(engine::symbolsOf(graph), symbols);
+    limits = engine::bucketOf(engine::symbolsOf(graph), symbols, {.tiesSymbols = !target.isGpu()});
     model = engine::lowerGraph(std::move(graph), target, settings.precision, source.settings.wide,
                                limits);
   }

@@ -1,6 +1,7 @@
 #pragma once
 
-#include <functional>
+#include <array>
+#include <cstdint>
 #include <initializer_list>
 #include <span>
 #include <string>
@@ -11,10 +12,16 @@ namespace smalti::internal::engine {
 
 /// A 128-bit hash of a list of texts, in hexadecimal.
 std::string digestOf(std::initializer_list<std::string_view> parts);
-/// The same for one text that is never whole in memory. `next` gives its pieces, then an empty one.
-std::string digestOfPieces(const std::function<std::string_view()>& next);
 
-/// For each of several texts, which may be large, a digest of another kind. It takes many threads.
+// A text that may be large has a digest of another kind, which is made of those of its pieces. Any
+// number of threads can then share the work, and need never have the whole in memory.
+
+constexpr size_t digestPieceBytes = 1 << 20;
+using PieceHash = std::array<uint64_t, 2>;
+
+PieceHash hashOfPiece(std::string_view piece);
+std::string digestOfPieces(std::span<const PieceHash> hashes);
+/// That digest for each text.
 std::vector<std::string> digestsOf(std::span<const std::string_view> texts);
 
 }  // namespace smalti::internal::engine

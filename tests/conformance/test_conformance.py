@@ -49,7 +49,8 @@ def verify(tmp_path: Path) -> Verify:
 
 def test_the_cases_pass_at_onnxs_tolerances(verify: Verify) -> None:
     names = [name for name in node_tests.generate() if name not in node_tests.EXCEPTED]
-    assert verify(names, "--rtol=1e-3", "--atol=1e-7") == ({0}, {})
+    for cache in ("empty", "warm"):
+        assert verify(names, "--rtol=1e-3", "--atol=1e-7") == ({0}, {}), cache
 
 
 @pytest.mark.full

@@ -70,6 +70,10 @@ std::string checksumOf(std::string_view key, std::string_view bytes) {
   return digestOf({key, digestsOf({&bytes, 1})[0]});
 }
 
+std::string_view checksumIn(const importers::FileBytes& entry) {
+  return {entry.text().end(), digestLength};
+}
+
 bool writeAll(int file, std::string_view bytes) {
   while (!bytes.empty()) {
     const ssize_t count = TEMP_FAILURE_RETRY(::write(file, bytes.data(), bytes.size()));
@@ -109,8 +113,8 @@ std::string DiskCache::pathOf(std::string_view key) const {
 
 bool DiskCache::holds(std::string_view key) const { return access(pathOf(key).c_str(), R_OK) == 0; }
 
-std::optional<importers::FileBytes> DiskCache::read(std::string_view key) const {
-  const int file = open(pathOf(key).c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOFOLLOW);
+std::optional<importers::FileBytes> DiskCache::map(std::string_view key) const {
+  const int file = ::open(pathOf(key).c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOFOLLOW);
   if (file < 0) return std::nullopt;
   // It may hold machine code, so nobody else may have had a hand in it.
   struct stat status{};
@@ -126,8 +130,24 @@ std::optional<importers::FileBytes> DiskCache::read(std::string_view key) const 
       {static_cast<std::byte*>(address), [size](void* data) { munmap(data, size); }},
       size - digestLength};
   madvise(address, size, MADV_HUGEPAGE);  // Only a hint
-  const std::string_view checksum(entry.text().end(), digestLength);
-  return checksum == checksumOf(key, entry.text()) ? std::optional(entry) : std::nullopt;
+  return entry;
+}
+
+std::optional<importers::FileBytes> DiskCache::read(std::string_view key) const {
+  auto entry = map(key);
+  return entry && checksumIn(*entry) == checksumOf(key, entry->text()) ? entry : std::nullopt;
+}
+
+std::optional<Store::Unread> DiskCache::open(std::string_view key) const {
+  const auto entry = map(key);
+  if (!entry) return std::nullopt;
+  const auto read = [bytes = *entry](size_t offset, std::span<char> into) {
+    bytes.text().copy(into.data(), into.size(), offset);
+  };
+  return Store::Unread{entry->size, read,
+                       [bytes = *entry, key = std::string(key)](const std::string& digest) {
+                         return checksumIn(bytes) == digestOf({key, digest});
+                       }};
 }
 
 void DiskCache::write(std::string_view key, std::string_view bytes) const {

@@ -5,8 +5,8 @@
 #include <string>
 #include <string_view>
 
+#include "engine/runtime/loading/store.h"
 #include "engine/support/digest.h"
-#include "importers/files/file_bytes.h"
 
 namespace smalti::internal::engine {
 
@@ -34,6 +34,7 @@ class DiskCache {
   bool holds(std::string_view key) const;
   /// A mapping of the entry, which outlives its removal.
   std::optional<importers::FileBytes> read(std::string_view key) const;
+  std::optional<Store::Unread> open(std::string_view key) const;
   void write(std::string_view key, std::string_view bytes) const;
 
   /// Removes the entries used longest ago until `bytes` more fit; or returns false, if those would
@@ -43,6 +44,9 @@ class DiskCache {
  private:
   /// Empty if nothing can be kept.
   std::string pathOf(std::string_view key) const;
+
+  /// Without a look at its checksum, which follows these bytes.
+  std::optional<importers::FileBytes> map(std::string_view key) const;
 
   std::string folder_;
   int64_t mostBytes_;

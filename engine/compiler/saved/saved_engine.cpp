@@ -45,8 +45,8 @@ class SavedProducts final : public Store {
   bool holds(Kind, const std::string& key) const override {
     return blobs_.contains(digestOf({key}));
   }
-  bool stream(const std::string& key, std::span<char> buffer, const Receiver& receive) override {
-    return file_->tryToStream(blobs_.at(digestOf({key})), buffer, receive);
+  std::optional<Unread> open(const std::string& key) override {
+    return file_->open(blobs_.at(digestOf({key})));
   }
 
  private:

@@ -45,18 +45,16 @@ void admitConstants(const Graph& graph, int64_t mostBytes) {
   }
 }
 
-/// The distinct counts of elements and operations that depend on the symbols.
-Exprs volumesOf(const Fusion& fusion) {
-  Exprs volumes;
-  std::unordered_set<Expr> seen;
-  const auto add = [&](const Expr& it) {
-    if (!it.integer() && seen.insert(it).second) volumes.push_back(it);
-  };
+void noteVolumes(const Fusion& fusion, GraphRecord& record) {
+  std::unordered_set<Expr> elements, operations;
   for (const KernelOutline& kernel : fusion.kernels) {
-    add(kernel.operations);
-    for (const KernelOutline::Buffer& buffer : kernel.buffers) add(buffer.elements);
+    const Expr& work = kernel.operations;
+    if (!work.integer() && operations.insert(work).second) record.operations.push_back(work);
+    for (const KernelOutline::Buffer& buffer : kernel.buffers) {
+      const Expr& count = buffer.elements;
+      if (!count.integer() && elements.insert(count).second) record.elements.push_back(count);
+    }
   }
-  return volumes;
 }
 
 /// A graph is lowered for each regime, and written for each bucket.
@@ -76,8 +74,10 @@ class Compiler final : public GraphCompiler {
     sharesPlans_ = sharesPlans_ && onlyGrows(*lowering.fusion, symbols_);
     use.lengthens &= sharesPlans_;
     use.plansPerBucket &= sharesPlans_;
-    return {declarationsOf(graph, graph.inputs), declarationsOf(graph, graph.outputs),
-            graph.requirements, std::move(use), volumesOf(*lowering.fusion)};
+    GraphRecord record{declarationsOf(graph, graph.inputs), declarationsOf(graph, graph.outputs),
+                       graph.requirements, std::move(use)};
+    noteVolumes(*lowering.fusion, record);
+    return record;
   }
 
   std::vector<Bucket> compile(std::span<const SymbolValues> limits, Occasion occasion) override {
@@ -161,7 +161,9 @@ class Compiler final : public GraphCompiler {
       for (CompiledKernel& kernel : draft.written.kernels) written.push_back(&kernel);
       packer.name(std::span(written).subspan(first), draft.lowering->digests);
     }
-    loadPrograms(*loader_, written, {.isQuiet = occasion == Occasion::Background});
+    loadPrograms(
+        *loader_, written,
+        {.isQuiet = occasion == Occasion::Background, .mayBeSlow = occasion == Occasion::StandIn});
 
     std::vector<Bucket> buckets;
     std::vector<KernelCode*> kernels;

@@ -20,6 +20,7 @@ class ModelCache final : public Store {
   bool holds(Kind kind, const std::string& key) const override {
     return takes(kind) && cacheOf(kind).holds(scopeOf(kind) + key);
   }
+  std::optional<Unread> open(const std::string& key) override { return weights_.open(key); }
   bool makeRoom(int64_t bytes) override {
     // To look through the folder is not worth while for a few biases.
     constexpr int64_t leastWorthTrimming = 1 << 20;

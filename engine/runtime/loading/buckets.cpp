@@ -1,17 +1,31 @@
 #include "engine/runtime/loading/buckets.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
+#include <set>
+#include <utility>
 
 #include "ops/support/error.h"
 
 namespace smalti::internal::engine {
 namespace {
 
-int64_t rungFor(int64_t size, const Bounds& bounds, int64_t doublesFrom) {
+int64_t rungFor(int64_t size, const Ladder& ladder) {
+  constexpr int64_t lastDoubled = 256;
   int64_t rung = 1;
-  while (rung < size) rung *= rung < doublesFrom ? 4 : 2;
-  return std::min(rung, bounds.high);
+  while (rung < size)
+    rung *= rung < ladder.doublesFrom || (ladder.tiesSymbols && rung >= lastDoubled) ? 4 : 2;
+  return rung;
+}
+
+/// The limit of `size`, in a bucket whose largest size has the rung `top`.
+int64_t limitFor(int64_t size, int64_t top, const Ladder& ladder) {
+  // Up to 4 rows a GEMM is another kernel, so those sizes keep their rungs.
+  constexpr int64_t mostUntied = 4, leastTied = 16, step = 8;
+  if (!ladder.tiesSymbols || size <= mostUntied) return rungFor(size, ladder);
+  while (top / step >= std::max(size, leastTied)) top /= step;
+  return top;
 }
 
 }  // namespace
@@ -27,7 +41,10 @@ Exprs symbolsOf(const Graph& graph) {
   return symbols;
 }
 
-SymbolValues bucketOf(const Exprs& symbols, const SymbolValues& values, int64_t doublesFrom) {
+SymbolValues bucketOf(const Exprs& symbols, const SymbolValues& values, Ladder ladder) {
+  int64_t largest = 1;
+  for (const Expr& symbol : symbols) largest = std::max(largest, values.at(symbol.name()));
+  const int64_t top = rungFor(largest, ladder);
   SymbolValues limits;
   for (const Expr& symbol : symbols) {
     const int64_t size = values.at(symbol.name());
@@ -36,7 +53,7 @@ SymbolValues bucketOf(const Exprs& symbols, const SymbolValues& values, int64_t 
       invalidInput("dimension \"{}\" is {}, and the model was compiled for {} to {}", symbol.name(),
                    size, bounds.low, bounds.high);
     }
-    limits[symbol.name()] = rungFor(size, bounds, doublesFrom);
+    limits[symbol.name()] = std::min(limitFor(size, top, ladder), bounds.high);
   }
   return limits;
 }
@@ -51,51 +68,59 @@ SymbolValues roomFor(const Exprs& symbols, const SymbolValues& values) {
   return limits;
 }
 
-std::vector<SymbolValues> allBuckets(const Exprs& symbols, int64_t doublesFrom) {
-  std::vector<SymbolValues> buckets(1);
+std::vector<SymbolValues> allBuckets(const Exprs& symbols, Ladder ladder) {
+  // Every limit of any ladder is a power of two, so those stand for all the sizes.
+  constexpr size_t mostTried = 64 * mostBuckets;
+  std::vector<SymbolValues> tried(1);
   for (const Expr& symbol : symbols) {
-    const Bounds bounds = symbol.bounds();
-    if (bounds.high >= Bounds::unbounded) return {};
-    std::vector<SymbolValues> extended;
-    for (int64_t size = bounds.low; size <= bounds.high;
-         size = rungFor(size, bounds, doublesFrom) + 1) {
-      for (const SymbolValues& bucket : buckets) {
-        extended.emplace_back(bucket)[symbol.name()] = rungFor(size, bounds, doublesFrom);
-      }
+    const auto [low, high] = symbol.bounds();
+    if (high >= Bounds::unbounded) return {};
+    for (const SymbolValues& known : std::exchange(tried, {})) {
+      for (auto size = static_cast<int64_t>(std::bit_ceil<uint64_t>(low)); size / 2 < high;
+           size *= 2)
+        tried.emplace_back(known)[symbol.name()] = std::min(size, high);
     }
-    if (extended.size() > mostBuckets) return {};
-    buckets = std::move(extended);
+    if (tried.size() > mostTried) return {};
   }
-  return buckets;
+  std::set<SymbolValues> buckets;
+  for (const SymbolValues& sizes : tried) buckets.insert(bucketOf(symbols, sizes, ladder));
+  if (buckets.size() > mostBuckets) return {};
+  return {buckets.begin(), buckets.end()};
 }
 
-std::vector<SymbolValues> diagonalBuckets(const Exprs& symbols, int64_t doublesFrom) {
+std::vector<SymbolValues> diagonalBuckets(const Exprs& symbols, Ladder ladder) {
   std::vector<SymbolValues> buckets;
   bool isLast = false;
-  for (int64_t size = 1; !isLast; size = rungFor(size + 1, {}, doublesFrom)) {
-    SymbolValues limits;
+  for (int64_t size = 1; !isLast; size = rungFor(size + 1, ladder)) {
+    SymbolValues sizes;
     isLast = true;
     for (const Expr& symbol : symbols) {
-      const Bounds bounds = symbol.bounds();
-      limits[symbol.name()] = rungFor(std::max(size, bounds.low), bounds, doublesFrom);
-      isLast &= size >= bounds.high;
+      const auto [low, high] = symbol.bounds();
+      sizes[symbol.name()] = std::clamp(size, low, high);
+      isLast &= size >= high;
     }
-    if (buckets.empty() || buckets.back() != limits) buckets.push_back(std::move(limits));
+    buckets.push_back(bucketOf(symbols, sizes, ladder));
   }
   return buckets;
 }
 
-SymbolValues roomyBucket(const Exprs& symbols, const SymbolValues& values, const Exprs& volumes) {
-  constexpr int64_t leastSpare = 4, largestVolume = int64_t{1} << 52;
+SymbolValues roomyBucket(const Exprs& symbols, const SymbolValues& values,
+                         std::initializer_list<Volumes> volumes) {
+  constexpr int64_t leastSpare = 4;
   SymbolValues spared = values;
   for (auto& [name, size] : spared) size *= leastSpare;
   SymbolValues limits = roomFor(symbols, spared);
   const SymbolValues least = bucketOf(symbols, values);
-  const auto isTooLarge = [&](const Expr& it) {
-    return boundsWithin(it, limits).high > largestVolume;
+  const auto spareOf = [&](const auto& limit) {
+    return 1.0 * limit.second / least.at(limit.first);
   };
-  while (limits != least && std::ranges::any_of(volumes, isTooLarge)) {
-    for (auto& [name, limit] : limits) limit = std::max(limit / 2, least.at(name));
+  for (const auto& [counts, most] : volumes) {
+    for (const Expr& count : counts) {
+      while (limits != least && boundsWithin(count, limits).high > most) {
+        auto& [name, limit] = *std::ranges::max_element(limits, {}, spareOf);
+        limit = std::max(limit / 2, least.at(name));
+      }
+    }
   }
   return limits;
 }

@@ -11,6 +11,7 @@ class GraphCompiler {
  public:
   enum class Occasion : uint8_t {
     Usual,
+    StandIn,     ///< Nobody need be told that the code is slow
     Background,  ///< It calls none of the Settings' callbacks
     Last,        ///< No other call follows, so each weight is freed once it has been packed
   };

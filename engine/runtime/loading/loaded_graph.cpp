@@ -58,7 +58,7 @@ LoadedGraph::LoadedGraph(GraphRecord record, Origin origin, std::shared_ptr<Load
       saved_ = decode<std::vector<SymbolValues>>(list->text());
   }
   if (!use_.compilesAhead && !symbols_.empty()) return;
-  const std::vector<SymbolValues> all = allBuckets(symbols_, use_.doublesFrom);
+  const std::vector<SymbolValues> all = allBuckets(symbols_, ladder_);
   if (all.empty()) return;
   // The device gets every form of the weights that it will ever need, so each original can go as
   // soon as it has been read, and the two are never whole side by side.
@@ -75,7 +75,14 @@ SymbolValues LoadedGraph::plannedSizes(const SymbolValues& sizes) const {
 }
 
 SymbolValues LoadedGraph::limitsFor(const SymbolValues& planned) const {
-  return bucketOf(symbols_, planned, use_.doublesFrom);
+  return bucketOf(symbols_, planned, ladder_);
+}
+
+SymbolValues LoadedGraph::roomyLimits(const SymbolValues& sizes, int64_t mostElements) const {
+  constexpr int64_t farFromOverflow = int64_t{1} << 52;
+  return roomyBucket(symbols_, sizes,
+                     {{record_.elements, std::min(mostElements, farFromOverflow)},
+                      {record_.operations, farFromOverflow}});
 }
 
 // Getting buckets
@@ -137,8 +144,9 @@ std::shared_ptr<const Bucket> LoadedGraph::find(const SymbolValues& limits) cons
   return found != nullptr ? *found : nullptr;
 }
 
-std::shared_ptr<const Bucket> LoadedGraph::findOrCompile(const SymbolValues& limits) const {
-  prepare({limits}, false, Occasion::Usual);
+std::shared_ptr<const Bucket> LoadedGraph::findOrCompile(const SymbolValues& limits,
+                                                         Occasion occasion) const {
+  prepare({limits}, false, occasion);
   return find(limits);
 }
 
@@ -164,16 +172,19 @@ void LoadedGraph::prepareAround(const SymbolValues& sizes) const {
   SymbolValues own;
   for (const Expr& it : symbols_)
     own[it.name()] = sizes.contains(it.name()) ? sizes.at(it.name()) : it.bounds().low;
-  std::vector<SymbolValues> limits = allBuckets(symbols_, use_.doublesFrom);
+  std::vector<SymbolValues> limits = allBuckets(symbols_, ladder_);
   const auto isBounded = [](const Expr& it) { return it.bounds().high < Bounds::unbounded; };
   if (limits.empty() && std::ranges::all_of(symbols_, isBounded))
-    limits = diagonalBuckets(symbols_, use_.doublesFrom);
-  if (limits.empty()) limits.push_back(roomyBucket(symbols_, own, record_.volumes));
+    limits = diagonalBuckets(symbols_, ladder_);
+  const bool needsStandIn = limits.empty();
+  // A GPU is much faster with indices of 32 bits, so it gets a stand-in that has those too.
+  if (needsStandIn && loader_->target.isGpu()) limits.push_back(roomyLimits(own, INT32_MAX / 2));
   limits.push_back(own);
   for (SymbolValues& each : limits) each = limitsFor(plannedSizes(each));
   if (placer_) placer_->prepareAround(sizes);
   const std::scoped_lock lock(mutex_);
   prepare(std::move(limits), true, Occasion::Usual);
+  if (needsStandIn) prepare({roomyLimits(plannedSizes(own))}, true, Occasion::StandIn);
 }
 
 void LoadedGraph::prepareStandIn() const {
@@ -181,7 +192,7 @@ void LoadedGraph::prepareStandIn() const {
   for (const Expr& it : symbols_) least[it.name()] = it.bounds().low;
   const std::scoped_lock lock(mutex_);
   if (!compiler_ || !saved_.empty()) return;
-  prepare({roomyBucket(symbols_, least, record_.volumes)}, true, Occasion::Usual);
+  prepare({roomyLimits(least)}, true, Occasion::StandIn);
 }
 
 // Standing in
@@ -228,8 +239,8 @@ LoadedGraph::Choice LoadedGraph::choose(const SymbolValues& planned) const {
   std::vector<SymbolValues> known = saved_;
   for (const auto& bucket : buckets_) known.push_back(bucket->limits);
   const SymbolValues* tightest = tightestOf(known, planned);
-  const auto larger = findOrCompile(
-      tightest != nullptr ? *tightest : roomyBucket(symbols_, planned, record_.volumes));
+  const auto larger =
+      findOrCompile(tightest != nullptr ? *tightest : roomyLimits(planned), Occasion::StandIn);
   return {larger, larger->limits != limits ? post(limits) : nullptr};
 }
 

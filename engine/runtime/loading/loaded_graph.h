@@ -59,6 +59,8 @@ class LoadedGraph final : public GraphCode, public std::enable_shared_from_this<
 
   SymbolValues plannedSizes(const SymbolValues& sizes) const;
   SymbolValues limitsFor(const SymbolValues& planned) const;
+  /// See roomyBucket. No tensor in it has over `mostElements`.
+  SymbolValues roomyLimits(const SymbolValues& sizes, int64_t mostElements = INT64_MAX) const;
   std::string keyOf(const SymbolValues& limits) const;
   std::vector<Bucket> compile(std::span<const SymbolValues> limits, Occasion occasion) const;
   void compileInBackground(const SymbolValues& limits, Pending& pending) const;
@@ -69,7 +71,8 @@ class LoadedGraph final : public GraphCode, public std::enable_shared_from_this<
   void install(std::vector<Bucket> buckets) const;
   /// Null unless it is loaded, or is in a store.
   std::shared_ptr<const Bucket> find(const SymbolValues& limits) const;
-  std::shared_ptr<const Bucket> findOrCompile(const SymbolValues& limits) const;
+  std::shared_ptr<const Bucket> findOrCompile(const SymbolValues& limits,
+                                              Occasion occasion = Occasion::Usual) const;
   void prepare(std::vector<SymbolValues> limits, bool isAdmitted, Occasion occasion) const;
   Choice choose(const SymbolValues& planned) const;
   std::shared_ptr<Pending> post(const SymbolValues& limits) const;
@@ -82,6 +85,9 @@ class LoadedGraph final : public GraphCode, public std::enable_shared_from_this<
   const std::shared_ptr<const LoadedGraph> placer_;
   const GraphTraits traits_{use_.renewals, placer_, use_.lengthens};
   const bool tunes_ = settings_.tune && !use_.storesInPlace;
+  /// A plan that is for a bucket's limits would pay for loose ones.
+  const Ladder ladder_{use_.doublesFrom,
+                       !loader_->target.isGpu() && !use_.lengthens && !use_.plansPerBucket};
   Graph ports_;
   Exprs symbols_;
   std::vector<SymbolValues> saved_;  ///< The buckets of the engine that is being read

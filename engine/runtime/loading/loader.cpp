@@ -88,7 +88,8 @@ std::shared_ptr<const Function> Loader::loadFunction(const KernelCode& kernel,
     code = cached->text();
   } else if (compilation.compile) {
     CompiledCode compiled = compilation.compile(kernel);
-    if (!compiled.warning.empty()) warning = kernel.linkage.name + ": " + compiled.warning;
+    if (!compiled.warning.empty() && !compilation.mayBeSlow)
+      warning = kernel.linkage.name + ": " + compiled.warning;
     code = std::move(compiled.bytes);
     if (cache_) cache_->keep(Kind::Code, key, code);
   } else {
@@ -124,7 +125,7 @@ bool Loader::loadFunctions(std::span<KernelCode* const> kernels, const Compilati
     }
     if (compilation.isQuiet || !(kernel.function || compilation.compile)) return;
     if (!warning.empty()) warn(warning);
-    if (kernel.function && !kernel.function->warning().empty())
+    if (kernel.function && !compilation.mayBeSlow && !kernel.function->warning().empty())
       warn(kernel.linkage.name + ": " + kernel.function->warning());
     const std::scoped_lock lock(callbackMutex_);
     if (!failure.empty()) compilation.onFailure(failure);

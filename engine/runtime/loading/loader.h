@@ -39,6 +39,8 @@ class Loader {
     std::function<void(const std::string&)> onFailure;
     /// Whether to call none of the Settings' callbacks.
     bool isQuiet = false;
+    /// Whether to keep to itself what an assembler says of the code's speed.
+    bool mayBeSlow = false;
   };
 
   /// The stores are Settings::archive and `cache`. Either may be null.

@@ -2,8 +2,7 @@
 
 #include <malloc.h>
 
-#include <mutex>
-
+#include "engine/runtime/loading/upload.h"
 #include "ops/support/parallel.h"
 
 namespace smalti::internal::engine {
@@ -13,8 +12,6 @@ using Kind = Store::Kind;
 
 /// A process may have only so many mappings, so smaller weights are copied.
 constexpr int64_t leastBorrowed = 256 << 10;
-/// On its way to a GPU, a piece is still in the core's cache when its checksum is taken.
-constexpr int64_t pieceBytes = 2 << 20;
 
 class Placement {
  public:
@@ -138,32 +135,27 @@ class Placement {
     }
   }
 
-  /// Stored weights pass through pinned memory, a piece for each thread.
-  void fillOnGpu(std::vector<Item*> copies) {
-    // The largest first, so that no thread is left alone with one at the end.
-    std::ranges::stable_sort(copies, std::greater(), [](Item* it) { return it->weight.bytes; });
-    std::mutex mutex;
-    std::vector<Memory> spares;
-    const auto stream = [&](const Item& item) {
-      std::unique_lock lock(mutex);
-      if (spares.empty()) spares.push_back(device_.allocate(pieceBytes, MemoryKind::Pinned));
-      const Memory buffer = spares.back();
-      spares.pop_back();
-      lock.unlock();
-      const bool isWhole = item.holder->stream(
-          item.weight.name, {reinterpret_cast<char*>(buffer.get()), pieceBytes},
-          [&](size_t offset, std::string_view piece) {
-            SMALTI_CHECK(offset + piece.size() <= item.weight.bytes);
-            device_.copy(item.place.get() + offset, std::as_bytes(std::span(piece)).data(),
-                         std::ssize(piece));
-          });
-      lock.lock();
-      spares.push_back(buffer);
-      return isWhole;
-    };
-    parallelFor(copies.size(), [&](size_t position) {
-      Item& item = *copies[position];
-      item.holder != nullptr&& stream(item) ? finish(item, nullptr) : fill(item);
+  void fillOnGpu(std::span<Item* const> copies) {
+    std::vector<Item*> rest;
+    // A few at a time, since each may be a mapping.
+    constexpr size_t mostOpen = 1024;
+    for (size_t first = 0; first < copies.size(); first += mostOpen) {
+      std::vector<Item*> opened;
+      std::vector<Upload> uploads;
+      for (Item* item : copies.subspan(first, std::min(mostOpen, copies.size() - first))) {
+        auto source =
+            item->holder != nullptr ? item->holder->open(item->weight.name) : std::nullopt;
+        const bool isStored = source && source->bytes == item->weight.bytes;
+        (isStored ? opened : rest).push_back(item);
+        if (isStored) uploads.push_back({std::move(*source), item->place.get()});
+      }
+      const std::vector<bool> arrived = upload(uploads, device_);
+      for (size_t i = 0; i < opened.size(); ++i)
+        arrived[i] ? finish(*opened[i], nullptr) : rest.push_back(opened[i]);
+    }
+    parallelFor(rest.size(), [&](size_t position) {
+      rest[position]->holder = nullptr;
+      fill(*rest[position]);
     });
   }
 

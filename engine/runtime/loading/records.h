@@ -38,7 +38,8 @@ struct GraphRecord {
   Declarations outputs;
   std::vector<Requirement> requirements;
   GraphUse use;
-  Exprs volumes;  ///< For roomyBucket
+  /// Its kernels' counts that depend on the symbols, for roomyBucket.
+  Exprs elements, operations;
 };
 
 struct SegmentRecord {

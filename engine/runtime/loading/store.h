@@ -20,7 +20,13 @@ class Store {
     Weights,
     Choice,  ///< The position of a tuned kernel's fastest candidate
   };
-  using Receiver = std::function<void(size_t offset, std::string_view piece)>;
+  /// An entry that has not been read or checked yet. Any thread may use it.
+  struct Unread {
+    size_t bytes;
+    std::function<void(size_t offset, std::span<char> into)> read;
+    /// Whether that is the digestOfPieces of what should have been read.
+    std::function<bool(const std::string& digest)> isRight;
+  };
 
   virtual ~Store() = default;
 
@@ -28,12 +34,8 @@ class Store {
   virtual std::optional<importers::FileBytes> find(Kind kind, const std::string& key) = 0;
   /// Whether `find` is likely to succeed.
   virtual bool holds(Kind kind, const std::string& key) const = 0;
-  /// Gives weights in pieces, which may pass through `buffer`. If it returns false, they are void.
-  virtual bool stream(const std::string& key, std::span<char>, const Receiver& receive) {
-    const std::optional<importers::FileBytes> whole = find(Kind::Weights, key);
-    if (whole) receive(0, whole->text());
-    return whole.has_value();
-  }
+  /// For weights that go to a GPU, and need never be whole in the host's memory.
+  virtual std::optional<Unread> open(const std::string&) { return std::nullopt; }
 
   /// Whether it will keep weights of so many bytes in all.
   virtual bool makeRoom(int64_t) { return false; }

@@ -15,7 +15,7 @@ using importers::FileBytes;
 using ops::invalidInput;
 
 constexpr std::string_view magic = "\x89SMALTI\n";
-constexpr uint64_t version = 1;
+constexpr uint64_t version = 2;
 constexpr uint64_t page = 4096;
 
 struct Preamble {
@@ -26,6 +26,8 @@ struct Preamble {
   char manifestDigest[32];
 };
 static_assert(sizeof(Preamble) == 64);
+
+std::string piecewiseDigestOf(std::string_view bytes) { return digestsOf({&bytes, 1})[0]; }
 
 [[noreturn]] void refuse(std::string_view reason) {
   invalidInput("the saved engine is damaged: {}", reason);
@@ -39,8 +41,9 @@ Reader::Reader(const std::filesystem::path& path) : file_(path) {
   Preamble preamble;
   checkRange(0, sizeof preamble);
   std::memcpy(&preamble, start.data(), sizeof preamble);
-  if (preamble.version != version) {
-    ops::unsupported("it is a saved engine of format {}, and this release reads format {}",
+  version_ = preamble.version;
+  if (version_ < 1 || version_ > version) {
+    ops::unsupported("it is a saved engine of format {}, and this release reads formats up to {}",
                      preamble.version, version);
   }
   checkRange(preamble.manifestOffset, preamble.manifestSize);
@@ -81,22 +84,10 @@ FileBytes Reader::read(uint32_t position) const {
   if (auto copy = copies_[position].lock()) return {std::move(copy), blob.size()};
   lock.unlock();
   FileBytes bytes = file_.read(blob.offset(), blob.size());
-  checkDigest(position, digestOf({bytes.text()}));
+  checkDigest(position, version_ == 1 ? digestOf({bytes.text()}) : piecewiseDigestOf(bytes.text()));
   lock.lock();
   copies_[position] = bytes.data;
   return bytes;
-}
-
-void Reader::stream(uint32_t position, std::span<char> buffer,
-                    const Store::Receiver& receive) const {
-  const Blob& blob = manifest_.blobs(static_cast<int>(position));
-  uint64_t done = 0;
-  checkDigest(position, digestOfPieces([&]() -> std::string_view {
-                const std::span piece = buffer.first(std::min(blob.size() - done, buffer.size()));
-                file_.readInto(piece, blob.offset() + done);
-                receive(std::exchange(done, done + piece.size()), {piece.data(), piece.size()});
-                return {piece.data(), piece.size()};
-              }));
 }
 
 importers::ModelFiles Reader::readModel() const {
@@ -119,29 +110,42 @@ std::optional<FileBytes> Reader::tryToRead(uint32_t blob) const try {
   return std::nullopt;
 }
 
-bool Reader::tryToStream(uint32_t blob, std::span<char> buffer,
-                         const Store::Receiver& receive) const try {
-  stream(blob, buffer, receive);
-  return true;
-} catch (const ops::Error& error) {
-  if (error.kind() != ops::ErrorKind::InvalidInput) throw;
-  hasFailed_ = true;
-  return false;
+Store::Unread Reader::open(uint32_t position) const {
+  SMALTI_CHECK(version_ == version);
+  const Blob& blob = manifest_.blobs(static_cast<int>(position));
+  const auto read = [this, &blob](size_t offset, std::span<char> into) {
+    try {
+      file_.readInto(into, blob.offset() + offset);
+    } catch (const ops::Error&) {  // NOLINT(bugprone-empty-catch): the digest will be wrong
+    }
+  };
+  return {blob.size(), read, [this, &blob, position](const std::string& digest) {
+            const bool isRight = digest == blob.digest();
+            (isRight ? checked_[position] : hasFailed_) = true;
+            return isRight;
+          }};
 }
 
 void Reader::checkTheRest() const {
   parallelFor(checked_.size(), [&](size_t position) {
     if (checked_[position]) return;
-    constexpr uint64_t mostAtOnce = 256 << 10;  // It stays in the cache
-    std::string piece(std::min(manifest_.blobs(static_cast<int>(position)).size(), mostAtOnce), 0);
-    stream(position, piece, [](size_t, std::string_view) {});
+    if (version_ == 1) return void(read(position));
+    const Blob& blob = manifest_.blobs(static_cast<int>(position));
+    std::string piece;
+    std::vector<PieceHash> hashes;
+    for (uint64_t done = 0; done < blob.size(); done += piece.size()) {
+      piece.resize(std::min(blob.size() - done, digestPieceBytes));
+      file_.readInto(piece, blob.offset() + done);
+      hashes.push_back(hashOfPiece(piece));
+    }
+    checkDigest(position, digestOfPieces(hashes));
   });
 }
 
 Writer::Writer(const std::filesystem::path& path) : file_(path), end_(sizeof(Preamble)) {}
 
 uint32_t Writer::add(std::string_view bytes) {
-  const std::string digest = digestOf({bytes});
+  const std::string digest = piecewiseDigestOf(bytes);
   const std::scoped_lock lock(mutex_);
   const auto [known, isNew] = byDigest_.emplace(digest, blobs_.size());
   if (isNew) {

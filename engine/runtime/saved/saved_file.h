@@ -3,10 +3,12 @@
 // The file of a saved engine. Numbers are little-endian.
 //
 //   bytes 0-7     "\x89SMALTI\n"
-//         8-15    the version of this layout, 1
+//         8-15    the version of this layout, 2
 //         16-31   the manifest's offset and size
 //         32-63   the manifest's digest
 //   then blobs, each on a multiple of 4096 bytes, and last the manifest (manifest.proto)
+//
+// Version 1 differs only in its blobs' digests.
 
 #include <atomic>
 #include <filesystem>
@@ -36,8 +38,7 @@ class Reader {
   importers::ModelFiles readModel() const;
   /// Nothing if the file no longer holds the blob.
   std::optional<importers::FileBytes> tryToRead(uint32_t blob) const;
-  /// The same, in pieces that pass through `buffer`. If it returns false, they are void.
-  bool tryToStream(uint32_t blob, std::span<char> buffer, const Store::Receiver& receive) const;
+  Store::Unread open(uint32_t blob) const;
   /// Whether one of those two has failed.
   bool hasFailed() const { return hasFailed_; }
   /// Throws if any blob that has not been read is damaged.
@@ -45,12 +46,12 @@ class Reader {
 
  private:
   importers::FileBytes read(uint32_t blob) const;
-  void stream(uint32_t blob, std::span<char> buffer, const Store::Receiver& receive) const;
   void checkRange(uint64_t offset, uint64_t size) const;
   void checkDigest(uint32_t blob, const std::string& digest) const;
 
   importers::InputFile file_;
   Manifest manifest_;
+  uint64_t version_ = 0;
   std::string digest_;
   mutable std::vector<std::atomic<bool>> checked_;  ///< For each blob
   mutable std::atomic<bool> hasFailed_ = false;

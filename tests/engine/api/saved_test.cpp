@@ -116,15 +116,19 @@ TEST_F(SavedFiles, WhatALaterRunWouldHaveTakenFromTheEngineIsMadeAfresh) {
   expectWeight(model, 1, 1);
 }
 
-TEST_F(SavedFiles, DamageIsFoundInWhatThisDeviceUsesAndInWhatItDoesNot) {
-  const fs::path engine = build(writeProduct(1), upToFour, {{"native", "aarch64"}});
-  const std::string whole = read(engine);
-  // Each blob starts a page, and the manifest follows the last without a gap.
-  for (size_t at = 4096; at < whole.size(); at += at < (1 << 20) ? 1 << 20 : 1 << 18) {
-    std::string damaged = whole;
-    damaged[at] ^= 1;
-    write("engine.smalti", damaged);
-    EXPECT_THAT(errorOf([&] { Model::load(engine, onCpu); }), HasSubstr("is damaged")) << at;
+TEST_F(SavedFiles, LoadingFindsDamageInWhatItUsesAndALookFindsAny) {
+  for (const auto& targets : {std::vector<std::string>{"native"}, {"native", "aarch64"}}) {
+    const fs::path engine = build(writeProduct(1), upToFour, {targets});
+    const std::string whole = read(engine);
+    // Each blob starts a page, and the manifest follows the last without a gap.
+    for (size_t at = 4096; at < whole.size(); at += at < (1 << 20) ? 1 << 20 : 1 << 18) {
+      std::string damaged = whole;
+      damaged[at] ^= 1;
+      write("engine.smalti", damaged);
+      EXPECT_THAT(errorOf([&] { readModelInfo(engine); }), HasSubstr("is damaged")) << at;
+      if (targets.size() > 1) continue;
+      EXPECT_THAT(errorOf([&] { Model::load(engine, onCpu); }), HasSubstr("is damaged")) << at;
+    }
   }
 }
 

@@ -164,6 +164,7 @@ TEST(Limits, CopiesOfOneStringOrTensorCount) {
 }
 
 TEST(Limits, CompilingCanBeRefused) {
+  setenv("SMALTI_CACHE_DIR", "/dev/null", 1);  // It is not asked about what is cached
   bool allowed = true;
   Session session(modelOf("(float[n] x) => (float[n] y) { y = Neg(x) }",
                           {.mayCompile = [&] { return allowed; }}));

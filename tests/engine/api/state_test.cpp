@@ -128,22 +128,6 @@ TEST(State, ACacheIsNotGivenTheLengthOfWhatIsAppended) {
               }).ends_with("both call their length n; export the model with a name for each"));
 }
 
-TEST(State, ASavedEngineSaysThatItsCodeIsNotForCaches) {
-  const ModelFile file;
-  const std::string engine = file.path() + ".smalti";
-  Options options{.device = "cpu",
-                  .shapes = {{"x", {{1, 1}, {1, 2}}}, {"past_0", {{1, 1}, {1, 2}}}}};
-  buildEngine(file.write(history), engine, options);
-  std::string warnings;
-  options.state = {{"past_0", "present_0"}};
-  options.onWarning = [&](const std::string& message) { warnings += message; };
-  Session session(Model::load(engine, options));
-  std::filesystem::remove(engine);
-  EXPECT_EQ(warnings, "compiling afresh: a saved engine holds no code for a model's KV caches");
-  session.run({tensorOf({1, 2}, {1, 2})});
-  EXPECT_EQ(floatsOf(session.run({tensorOf({1, 1}, {4})})[0]), Floats{7});
-}
-
 TEST(State, ARefusedRunChangesNothing) {
   Session session(modelOf(history, {.state = {{"past_0", "present_0"}}}));
   session.run({tensorOf({2, 1}, {1, 2})});

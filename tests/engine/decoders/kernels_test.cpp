@@ -7,6 +7,7 @@
 #include "engine/compiler/fusion/lower_graph.h"
 #include "engine/compiler/service/write_bucket.h"
 #include "engine/devices/cpu/cpu_device.h"
+#include "engine/runtime/loading/buckets.h"
 #include "ops/reference/interpreter.h"
 #include "ops/support/error.h"
 #include "tests/engine/decoders/model_text.h"

@@ -203,7 +203,7 @@ class Conversation {
 
   const importers::OnnxModel& source_;
   const Machine& machine_;
-  std::shared_ptr<CompiledModel> model_;
+  std::shared_ptr<const LoadedModel> model_;
   Runner runner_;
   int64_t batch_;
   int64_t length_ = 0;

@@ -4,6 +4,7 @@
 #include <gmock/gmock.h>
 
 #include "codegen/templates/common/paged_attention.h"
+#include "engine/compiler/fusion/lower_graph.h"
 #include "engine/compiler/paging/paged_decoder.h"
 #include "engine/compiler/passes/analysis/queries.h"
 #include "engine/generation/generation_loop.h"

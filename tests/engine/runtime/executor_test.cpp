@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <atomic>
+#include <fstream>
 
+#include "engine/compiler/saved/save_engine.h"
 #include "engine/compiler/service/graph_compiler.h"
 #include "engine/compiler/service/make_loader.h"
 #include "engine/compiler/tuning/output_checker.h"
@@ -220,6 +222,35 @@ TEST_F(Execution, AModelsSegmentsShareProgramsAndWeights) {
   EXPECT_EQ(liveAfter(0), 128 * 128 * 4);
   EXPECT_EQ(liveAfter(2), 128 * 128 * 4);
   EXPECT_EQ(device_->loads, 1);
+}
+
+TEST_F(Execution, SavedWeightsReachADiscreteDeviceInPiecesOrAreMadeAgain) {
+  constexpr int64_t width = 900;  // Three pieces and a bit
+  std::string text = R"(<ir_version: 10, opset_import: ["" : 20]>
+      model (float[1,900] x) => (float[1,900] y) <float[900,900] w = {0)";
+  for (int i = 1; i < width * width; ++i) text += fmt::format(",{}", i % 11);
+  const Source original{
+      importers::OnnxModel::fromText(text + "}> { y = MatMul(x, w) }"), {}, {}, device_};
+  const std::string path = testing::TempDir() + "pieces-" + std::to_string(getpid()) + ".smalti";
+  const auto load = [](const Source& it) {
+    return loadModel(it.model, it.limits, it.device, it.settings);
+  };
+  saveEngine(original, {"native"}, true, path, load);
+  device_->discrete = true;
+  const Graph graph = original.model.toGraph();
+  for (const bool isDamaged : {false, true}) {
+    // The packed weights follow the model's own.
+    if (isDamaged) std::fstream(path).seekp(width * width * 6) << "damage";
+    int compilations = 0;
+    Source source =
+        openSource(path, {}, {.mayCompile = [&] { return ++compilations > 0; }}, device_);
+    setenv("SMALTI_WEIGHT_CACHE_MB", "0", 1);
+    Runner runner(load(source));
+    unsetenv("SMALTI_WEIGHT_CACHE_MB");
+    EXPECT_EQ(errorAt(runner, graph, 1), "");
+    EXPECT_EQ(compilations, isDamaged ? 1 : 0);
+  }
+  std::filesystem::remove(path);
 }
 
 TEST_F(Execution, AFaultNamesItsNodeAndLeavesTheExecutorUsable) {

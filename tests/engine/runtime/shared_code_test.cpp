@@ -6,7 +6,7 @@
 
 #include "codegen/target/target.h"
 #include "engine/compiler/fusion/lower_graph.h"
-#include "engine/compiler/service/buckets.h"
+#include "engine/compiler/service/write_bucket.h"
 #include "engine/devices/cpu/cpu_device.h"
 #include "ops/reference/interpreter.h"
 #include "ops/support/error.h"

@@ -3,9 +3,10 @@
 
 #include <filesystem>
 #include <fstream>
+#include <set>
 
 #include "engine/compiler/cache/disk_cache.h"
-#include "engine/compiler/service/buckets.h"
+#include "engine/runtime/loading/buckets.h"
 #include "ops/support/error.h"
 #include "ops/support/parallel.h"
 #include "ops/support/thread_pool.h"
@@ -138,6 +139,37 @@ TEST(Buckets, CoverEverySizeWithFewRungs) {
   }
   EXPECT_THROW(bucketOf(symbols, {{"batch", 4}, {"length", 2}}), Error);
   EXPECT_TRUE(allBuckets({symbol("any")}).empty());
+}
+
+TEST(Buckets, OfACpuDoNotMultiplyWithItsSymbols) {
+  const Ladder tied{.tiesSymbols = true};
+  const Exprs symbols{symbol("height", {3, 700}), symbol("width", {1, 1100})};
+  const std::vector<SymbolValues> all = allBuckets(symbols, tied);
+  EXPECT_LT(all.size() * 2, allBuckets(symbols).size());
+  std::set<SymbolValues> met;
+  for (int64_t height = 3; height <= 700; height += 1 + height / 40) {
+    for (int64_t width = 1; width <= 1100; ++width) {
+      const SymbolValues sizes{{"height", height}, {"width", width}};
+      const SymbolValues limits = bucketOf(symbols, sizes, tied);
+      ASSERT_TRUE(covers(limits, sizes));
+      if (met.insert(limits).second) {
+        EXPECT_EQ(bucketOf(symbols, limits, tied), limits);
+      }
+    }
+  }
+  EXPECT_EQ(met, std::set(all.begin(), all.end()));
+  EXPECT_EQ(bucketOf(symbols, {{"height", 257}, {"width", 300}}, tied),
+            bucketOf(symbols, {{"height", 200}, {"width", 1000}}, tied));
+}
+
+TEST(Buckets, ARoomyOneGivesWayWhereItHasMostToSpare) {
+  const Expr batch = symbol("batch"), side = symbol("side");
+  const SymbolValues sizes{{"batch", 1}, {"side", 500}};
+  EXPECT_EQ(roomyBucket({batch, side}, sizes, {}), (SymbolValues{{"batch", 4096}, {"side", 4096}}));
+  EXPECT_EQ(roomyBucket({batch, side}, sizes, {{{batch * side * side}, 1 << 24}}),
+            (SymbolValues{{"batch", 4}, {"side", 2048}}));
+  EXPECT_EQ(roomyBucket({batch, side}, sizes, {{{batch * side}, 1}}),
+            bucketOf({batch, side}, sizes));
 }
 
 }  // namespace

@@ -9,6 +9,7 @@
 
 #include "codegen/backends/compile.h"
 #include "codegen/tile/builder.h"
+#include "engine/compiler/saved/save_engine.h"
 #include "engine/devices/cuda/launching.h"
 #include "engine/tools/tools.h"
 #include "fake_driver.h"
@@ -93,6 +94,25 @@ TEST_F(Cuda, OneGraphHoldsThePlansEdgesAndTakesNewAddresses) {
   EXPECT_EQ(driver_.deviceWaits, 0) << "a run waits for other libraries' work";
   device->finish();
   EXPECT_EQ(driver_.deviceWaits, 1);
+}
+
+TEST_F(Cuda, ASavedEngineFillsACardOfAnotherSize) {
+  const std::string path = testing::TempDir() + "resized-" + std::to_string(getpid()) + ".smalti";
+  const Source original{importers::OnnxModel::fromText(R"(<ir_version: 10, opset_import: ["" : 20]>
+      model (float16[4096,4096] x) => (float16[] y) { y = MatMul(x, x) })")};
+  const auto load = [](const Source& it) {
+    return loadModel(it.model, it.limits, it.device, it.settings);
+  };
+  for (const char* target : {"sm_90a:114", "sm_90a:144"}) {
+    const std::string programs = getenv("PATH");
+    setenv("PATH", "/no/such/folder", 1);  // The fake reads PTX, which ptxas would assemble
+    saveEngine(original, {target}, true, path, load);
+    setenv("PATH", programs.c_str(), 1);
+    const Source source = openSource(path, {}, {.mayCompile = [] { return false; }}, openCuda(0));
+    const auto schedule = load(source)->general()->graph->scheduleFor({});
+    EXPECT_EQ(schedule->plan.steps.at(0).blocks, 132) << target;
+  }
+  std::filesystem::remove(path);
 }
 
 TEST_F(Cuda, AGraphKeepsClustersAndHasOnlyPlainEdgesForAnEarlierCard) {

@@ -1,6 +1,7 @@
 // What the HIP device asks of the runtime. Whether kernels compute the right values is for
 // tests/codegen/kernels.
 
+#include "engine/compiler/service/make_loader.h"
 #include "engine/devices/common/gpus.h"
 
 #include <gmock/gmock.h>
