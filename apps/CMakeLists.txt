@@ -5,15 +5,17 @@ find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_library(SMALTI_STB NAMES libstb.a stb REQUIRED)
 
-add_library(smalti_apps_common STATIC common/flags.cpp)
+file(GLOB common_sources CONFIGURE_DEPENDS common/*.cpp)
+add_library(smalti_apps_common STATIC ${common_sources})
 smalti_warnings(smalti_apps_common)
-target_link_libraries(smalti_apps_common PUBLIC smalti::smalti Boost::headers fmt::fmt)
+target_link_libraries(smalti_apps_common PUBLIC smalti::smalti Boost::headers fmt::fmt
+  PRIVATE ${SMALTI_STB} Threads::Threads)
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
 add_executable(smalti_cli ${cli_sources})
 smalti_warnings(smalti_cli)
 target_link_libraries(smalti_cli PRIVATE
-  smalti_apps_common CLI11::CLI11 nlohmann_json::nlohmann_json ${SMALTI_STB})
+  smalti_apps_common CLI11::CLI11 nlohmann_json::nlohmann_json)
 set_target_properties(smalti_cli PROPERTIES OUTPUT_NAME smalti)
 set_source_files_properties(cli/parse_arguments.cpp PROPERTIES
   COMPILE_OPTIONS -O0)  # CLI11 is large, and runs once

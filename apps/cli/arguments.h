@@ -1,11 +1,12 @@
 #pragma once
 
-#include <smalti/model.h>
+#include <smalti/generation.h>
 
 #include <optional>
 #include <variant>
 
 #include "../common/errors.h"
+#include "../common/image.h"
 
 namespace smalti::cli {
 
@@ -26,9 +27,7 @@ struct Arguments {
   // Data
   std::vector<std::string> inputs;
   std::string output;
-  std::vector<double> mean;
-  std::vector<double> deviation;
-  std::string resize = "stretch";
+  ImageFlags images;
   std::string labels;
 
   // bench
@@ -45,6 +44,9 @@ struct Arguments {
   // build
   std::vector<std::string> targets = {"native"};
   bool compact = false;
+  std::vector<std::string> states;
+  bool forGenerator = false;
+  GeneratorOptions generator;
   std::map<std::string, std::string> imageFlags;  ///< Those that were given, for the engine to keep
 
   // build and quantize

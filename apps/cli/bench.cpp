@@ -2,6 +2,7 @@
 #include <chrono>
 #include <cmath>
 
+#include "../common/files.h"
 #include "commands.h"
 #include "inputs.h"
 #include "outputs.h"
@@ -150,7 +151,7 @@ Exit bench(const Arguments& arguments) {
                      : planOf(session, device.inputs);
   if (!arguments.trace.empty()) writeFile(arguments.trace, toTrace(figures.plan));
   if (arguments.json) {
-    fmt::print("{}", toJson(figures, arguments.profile));
+    printText(toJson(figures, arguments.profile));
     return Exit::Done;
   }
   if (arguments.profile) printLine("{}", profileText(figures.plan));

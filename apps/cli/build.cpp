@@ -16,7 +16,8 @@ Exit build(const Arguments& arguments) {
     Session(model).run(inputsOf(arguments, model.inputs()));
     options.stepByStep = false;
   }
-  const BuildOptions build{arguments.targets, !arguments.compact, arguments.imageFlags};
+  BuildOptions build{arguments.targets, !arguments.compact, arguments.imageFlags};
+  if (arguments.forGenerator) build.generator = arguments.generator;
   if (const std::optional<double> maxError = arguments.maxError) {
     const ErrorBudget budget = budgetOf(arguments, *maxError);
     printReport(buildEngine(arguments.model, arguments.output, options, build, budget), *maxError);

@@ -1,14 +1,18 @@
 #include "inputs.h"
 
-#include <algorithm>
-#include <cmath>
-#include <optional>
-#include <random>
+#include <smalti/tools.h>
 
+#include <algorithm>
+#include <optional>
+
+#include "../common/samples.h"
+#include "commands.h"
 #include "text.h"
 
 namespace smalti::cli {
 namespace {
+
+namespace fs = std::filesystem;
 
 std::string listOf(const std::vector<Port>& ports) {
   std::vector<std::string> names;
@@ -54,86 +58,34 @@ std::vector<std::optional<std::string>> filesOf(const Arguments& arguments,
   return files;
 }
 
-/// Values that are valid for what the port's name suggests, and the same every time.
-Tensor makeUp(const Port& port, const std::map<std::string, int64_t>& sizes, unsigned seed) {
-  Shape shape;
-  for (const auto& [range, name] : port.shape)
-    shape.push_back(name.empty() ? range.low : sizes.at(name));
-  const auto suggests = [&](std::string_view word) {
-    return port.name.find(word) != std::string::npos;
-  };
-  std::mt19937 random(seed);
-  std::normal_distribution<double> normal;
-  std::function<double(int64_t)> element = [](int64_t) { return 1; };
-  if (suggests("mask") || port.type == ElementType::Bool) {
-    // Nothing is masked.
-  } else if (isFloat(port.type)) {
-    element = [&](int64_t) { return normal(random); };
-  } else if (suggests("type") || suggests("segment")) {
-    element = [](int64_t) { return 0; };
-  } else if (suggests("position") && !shape.empty()) {
-    element = [&](int64_t position) { return position % shape.back(); };
-  } else if (suggests("ids") || suggests("token")) {
-    constexpr int smallVocabulary = 100;
-    element = [&](int64_t) { return random() % smallVocabulary; };
-  }
-  Tensor tensor(port.type, shape);
-  for (int64_t i = 0, elements = tensor.elements(); i < elements; ++i) tensor.set(i, element(i));
-  return tensor;
+/// `input` is FILE or NAME=FILE, and both may hold "=".
+bool namesImage(const std::string& input) {
+  const size_t equals = input.find('=');
+  return isImage(input) || (equals != input.npos && namesImage(input.substr(equals + 1)));
 }
 
-/// A float may round, as NumPy's default of float64 must. No other value may change.
-Tensor convert(const Tensor& tensor, ElementType type) {
-  if (tensor.type() == type || !isFloat(tensor.type()) || !isFloat(type))
-    return tensor.convert(type);
-  Tensor rounded(type, tensor.shape());
-  for (int64_t i = 0, elements = tensor.elements(); i < elements; ++i) {
-    const double value = tensor.at(i);
-    rounded.set(i, value);
-    if (std::isfinite(value) && !std::isfinite(rounded.at(i)))
-      invalidInput("{} cannot hold element {}, {}", nameOf(type), i, value);
+/// A folder that cannot be read may, so that the complaint is about the folder.
+bool mayHoldImages(const std::string& folder) try {
+  if (folder.empty()) return false;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    if (isImage(entry.path())) return true;
+    if (!entry.is_directory()) continue;
+    for (const fs::directory_entry& inner : fs::directory_iterator(entry)) {
+      if (isImage(inner.path())) return true;
+    }
   }
-  return rounded;
+  return false;
+} catch (const fs::filesystem_error&) {
+  return true;
 }
 
 }  // namespace
-
-bool isFloat(ElementType type) { return nameOf(type).find("float") != std::string_view::npos; }
-
-Value readInput(const std::string& path, const Port& port, const Arguments& arguments) {
-  if (isImage(path)) return readImage(path, port, arguments);
-  Value value = readValue(path, port);
-  if (!std::holds_alternative<Tensor>(value)) return value;
-  try {
-    return convert(std::get<Tensor>(value), port.type);
-  } catch (const Error& error) {
-    throw Error(error.kind(), fmt::format("{}: {}; input \"{}\" is {}, so save it as that", path,
-                                          error.what(), port.name, nameOf(port.type)));
-  }
-}
-
-Tensor tensorFor(const Port& port, const Value& value) {
-  if (!port.sequence && std::holds_alternative<Tensor>(value)) return std::get<Tensor>(value);
-  unsupported("input \"{}\" is not a tensor, so only run and verify take it", port.name);
-}
-
-std::map<std::string, int64_t> typicalSizes(const std::vector<Port>& ports,
-                                            std::map<std::string, int64_t> known) {
-  for (const Port& port : ports) {
-    for (size_t i = 0; i < port.shape.size(); ++i) {
-      const auto& [range, name] = port.shape[i];
-      const int64_t guess = std::max<int64_t>(range.low, i == 0 ? 1 : 128);
-      if (!name.empty()) known.emplace(name, range.high == Range::unlimited ? guess : range.high);
-    }
-  }
-  return known;
-}
 
 std::vector<Value> valuesOf(const Arguments& arguments, const std::vector<Port>& ports,
                             IfMissing ifMissing) {
   const std::vector<std::optional<std::string>> files = filesOf(arguments, ports);
   std::map<size_t, Value> given;
-  std::map<std::string, int64_t> sizes;
+  Sizes sizes;
   for (size_t i = 0; i < ports.size(); ++i) {
     if (!files[i] && ports[i].optional) {
       given[i] = {};
@@ -144,7 +96,7 @@ std::vector<Value> valuesOf(const Arguments& arguments, const std::vector<Port>&
     }
     if (!files[i]) continue;
     const auto* tensor =
-        std::get_if<Tensor>(&(given[i] = readInput(*files[i], ports[i], arguments)));
+        std::get_if<Tensor>(&(given[i] = readInput(*files[i], ports[i], arguments.images)));
     const Shape shape = tensor != nullptr ? tensor->shape() : Shape();
     for (size_t j = 0; j < std::min(shape.size(), ports[i].shape.size()); ++j) {
       sizes.emplace(ports[i].shape[j].name, shape[j]);
@@ -163,6 +115,21 @@ std::vector<Tensor> inputsOf(const Arguments& arguments, const std::vector<Port>
   for (const Value& value : valuesOf(arguments, ports, IfMissing::MakeUp))
     tensors.push_back(tensorFor(ports[tensors.size()], value));
   return tensors;
+}
+
+Samples samplesIn(const std::string& folder, const Arguments& arguments) {
+  if (folder.empty()) return {};
+  const std::vector<Port> ports =
+      readModelInfo(arguments.model, {.shapes = shapesOf(arguments)}).inputs;
+  Samples samples;
+  for (const fs::path& sample : findSamples(folder, ports))
+    samples.push_back(readSample(sample, ports, arguments.images));
+  return samples;
+}
+
+bool readsImages(const Arguments& arguments) {
+  return std::ranges::any_of(arguments.inputs, namesImage) || mayHoldImages(arguments.samples) ||
+         mayHoldImages(arguments.checks);
 }
 
 }  // namespace smalti::cli

@@ -1,5 +1,6 @@
 #include <smalti/tools.h>
 
+#include "../common/files.h"
 #include "commands.h"
 #include "inputs.h"
 #include "reports.h"
@@ -38,7 +39,7 @@ Exit inspect(const Arguments& arguments) {
   const Options options = optionsOf(arguments);
   const ModelInfo model = readModelInfo(arguments.model, options);
   if (!model.unsupported.empty()) {
-    fmt::print("{}", printable(portsText(model)));
+    printText(portsText(model));
     return Exit::Unsupported;
   }
   const DryRun dryRun{arguments.target, typicalSizes(model.inputs)};
@@ -56,7 +57,7 @@ Exit inspect(const Arguments& arguments) {
     text += "\n" + planText(plan());
   }
   if (arguments.output.empty()) {
-    fmt::print("{}", printable(text));
+    printText(text);
   } else {
     writeFile(arguments.output, text);
   }

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "../common/files.h"
 #include "outputs.h"
 #include "text.h"
 

@@ -3,6 +3,7 @@
 
 #include <cstdio>
 
+#include "../common/progress.h"
 #include "commands.h"
 #include "text.h"
 
@@ -31,6 +32,7 @@ Exit dispatch(const Arguments& arguments) {
 Exit execute(const std::variant<Arguments, Exit>& parsed) {
   if (const auto* status = std::get_if<Exit>(&parsed)) return *status;
   const auto& arguments = std::get<Arguments>(parsed);
+  const Progress progress;
   for (const std::string& plugin : arguments.plugins) loadPlugin(plugin);
   const Exit status = dispatch(arguments);
   if (std::fflush(stdout) != 0)

@@ -2,12 +2,25 @@
 
 #include <fstream>
 
+#include "../common/files.h"
 #include "../common/flags.h"
+#include "../common/progress.h"
 #include "commands.h"
 #include "inputs.h"
 #include "text.h"
 
 namespace smalti::cli {
+namespace {
+
+void addState(std::map<std::string, std::string>& states, const std::string& flag) {
+  const size_t equals = flag.find('=');
+  if (equals == 0 || equals >= flag.size() - 1)
+    invalidInput("--state {}: write INPUT=OUTPUT, such as 'past.*=present.*'", flag);
+  if (!states.emplace(flag.substr(0, equals), flag.substr(equals + 1)).second)
+    invalidInput("--state is given twice for \"{}\"", flag.substr(0, equals));
+}
+
+}  // namespace
 
 std::map<std::string, std::vector<Range>> shapesOf(const Arguments& arguments) {
   std::map<std::string, std::vector<Range>> shapes;
@@ -18,9 +31,10 @@ std::map<std::string, std::vector<Range>> shapesOf(const Arguments& arguments) {
 Options optionsOf(const Arguments& arguments) {
   Options options = arguments.options;
   options.precision = precisionOf(arguments.precision);
-  options.onProgress = drawProgress;
+  options.onProgress = Progress::report;
   options.onWarning = [](const std::string& message) { printNotice("warning: " + message); };
   options.shapes = shapesOf(arguments);
+  for (const std::string& state : arguments.states) addState(options.state, state);
   options.samples = samplesIn(arguments.samples, arguments);
   if (!arguments.target.empty() && arguments.command != "inspect")
     options.device += "@" + arguments.target;

@@ -1,16 +1,9 @@
 #include "outputs.h"
 
-#include <algorithm>
-
+#include "../common/files.h"
 #include "text.h"
 
 namespace smalti::cli {
-
-std::string fileStemOf(const Port& port) {
-  std::string stem = port.name;
-  std::replace_if(stem.begin(), stem.end(), [](char c) { return c == '/' || c == '\0'; }, '_');
-  return stem;
-}
 
 OutputFolder::OutputFolder(const std::string& folder, const std::vector<Port>& ports) {
   if (folder.empty()) return;

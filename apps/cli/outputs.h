@@ -6,9 +6,6 @@
 
 namespace smalti::cli {
 
-/// The port's name, with `_` for each character that a file's name cannot hold.
-std::string fileStemOf(const Port& port);
-
 /// Where -o puts a model's outputs. An empty name keeps nothing.
 class OutputFolder {
  public:

@@ -82,11 +82,13 @@ CLI::Option* addInputFiles(CLI::App& command, Arguments& arguments) {
 }
 
 void addImages(CLI::App& command, Arguments& arguments) {
-  addValue(command, "--mean", "A,B,C", arguments.mean,
+  addValue(command, "--mean", "A,B,C", arguments.images.mean,
            "Subtracted from an image's channels, once scaled to 0..1")
       ->delimiter(',');
-  addValue(command, "--std", "A,B,C", arguments.deviation, "Then divides them")->delimiter(',');
-  command.add_option("--resize", arguments.resize, "How an image takes the input's proportions")
+  addValue(command, "--std", "A,B,C", arguments.images.deviation, "Then divides them")
+      ->delimiter(',');
+  command
+      .add_option("--resize", arguments.images.resize, "How an image takes the input's proportions")
       ->check(CLI::IsMember({"stretch", "crop"}))
       ->capture_default_str();
 }
@@ -97,6 +99,25 @@ void addInputs(CLI::App& command, Arguments& arguments) {
   addImages(command, arguments);
   addSamples(command, arguments);
   addRunning(command, arguments);
+}
+
+void addGenerator(CLI::App& build, Arguments& arguments) {
+  CLI::Option* generator =
+      build
+          .add_flag("--generator", arguments.forGenerator,
+                    "Saves a language model's code for smalti-text and Generator")
+          ->excludes("--shape", "--state", "--samples", "--max-error", "--tune", "--tune-log");
+  const auto addSize = [&](const char* flag, auto& size, const char* help) {
+    addValue(build, flag, "N", size, help)->capture_default_str()->needs(generator);
+  };
+  GeneratorOptions& sizes = arguments.generator;
+  addSize("--context-length", sizes.contextLength, "Tokens in a sequence; 0 takes the model's");
+  addSize("--cache-tokens", sizes.cacheTokens,
+          "Tokens in the KV cache; 0 is 16384, or the context if that is more");
+  addSize("--page-tokens", sizes.pageTokens, "Tokens in a page of the KV cache");
+  addSize("--max-sequences", sizes.maxSequences, "Sequences that run at once");
+  addSize("--max-step-tokens", sizes.maxStepTokens, "Tokens in one run of the model");
+  build.add_flag("--fp8-cache", sizes.fp8Cache, "Rounds the KV cache to float8")->needs(generator);
 }
 
 void addCommands(CLI::App& app, Arguments& arguments) {
@@ -157,9 +178,15 @@ void addCommands(CLI::App& app, Arguments& arguments) {
       ->delimiter(',');
   build.add_flag("--compact", arguments.compact,
                  "Leaves out the packed weights: smaller, and slower to load");
+  build.get_option("--samples")
+      ->description(
+          "Typical inputs: their code is saved, and what they overflow in fp16 stays float32");
+  addValue(build, "--state", "INPUT=OUTPUT", arguments.states,
+           "Feeds an output back to an input: 'past.*=present.*'");
   addBudget(build, arguments);
-  build.get_option("--max-error")->excludes("--precision", "--tune", "--tune-log");
+  build.get_option("--max-error")->excludes("--precision", "--state", "--tune", "--tune-log");
   build.get_option("--check")->needs("--max-error");
+  addGenerator(build, arguments);
 
   for (CLI::App* command : {&run, &bench, &verify, &compare}) {
     command->add_option("--target", arguments.target,

@@ -12,7 +12,9 @@ namespace {
 namespace fs = std::filesystem;
 
 /// By name and version.
-using Files = std::map<std::pair<std::string, uint64_t>, fs::path>;
+using Files = std::map<std::pair<std::string, uint64_t>, ModelFiles>;
+
+constexpr std::string_view samplesEnding = ".samples";
 
 bool isModel(const fs::path& path) {
   const std::string extension = boost::to_lower_copy(path.extension().string());
@@ -21,10 +23,14 @@ bool isModel(const fs::path& path) {
 
 void add(Files& files, const std::string& name, uint64_t version, const fs::path& path) {
   if (!isUtf8(name)) invalidInput("{}: a model's name must be UTF-8", path.string());
-  const auto [entry, isNew] = files.emplace(std::pair(name, version), path);
+  // Triton keeps a model that has external data in a folder of its own name.
+  ModelFiles found{fs::is_directory(path) ? path / path.filename() : path,
+                   fs::path(path).replace_extension(samplesEnding)};
+  if (!fs::exists(fs::symlink_status(found.samples))) found.samples.clear();
+  const auto [entry, isNew] = files.emplace(std::pair(name, version), found);
   if (!isNew) {
-    invalidInput("{} and {} are both version {} of \"{}\"", entry->second.string(), path.string(),
-                 version, name);
+    invalidInput("{} and {} are both version {} of \"{}\"", entry->second.model.string(),
+                 found.model.string(), version, name);
   }
 }
 
@@ -32,6 +38,8 @@ void addVersions(Files& files, const fs::path& folder) {
   for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
     if (isModel(entry))
       log("{} is not served: its place is NAME/VERSION/model.onnx", entry.path().string());
+    if (entry.path().extension() == samplesEnding)
+      log("{} is not used: its place is NAME/VERSION/model.samples", entry.path().string());
     const std::string number = entry.path().filename();
     const char* end = number.data() + number.size();
     uint64_t version = 0;
@@ -39,10 +47,7 @@ void addVersions(Files& files, const fs::path& folder) {
     if (error != std::errc() || last != end || !entry.is_directory()) continue;
     const size_t before = files.size();
     for (const fs::path& path : fs::directory_iterator(entry)) {
-      if (path.stem() != "model" || !isModel(path)) continue;
-      // Triton keeps a model that has external data in a folder of its own name.
-      add(files, folder.filename(), version,
-          fs::is_directory(path) ? path / path.filename() : path);
+      if (path.stem() == "model" && isModel(path)) add(files, folder.filename(), version, path);
     }
     if (files.size() == before) log("{} has no model.onnx", entry.path().string());
   }
@@ -50,7 +55,7 @@ void addVersions(Files& files, const fs::path& folder) {
 
 void applyVersionPolicies(Files& files, const fs::path& folder) {
   std::map<std::string, Versions> present;
-  for (const auto& [key, path] : files) present[key.first].insert(key.second);
+  for (const auto& [key, found] : files) present[key.first].insert(key.second);
   for (const auto& [name, versions] : present) {
     const Versions served = versionsToServe(folder / name / "config.pbtxt", versions);
     for (const uint64_t version : versions) {
@@ -63,15 +68,21 @@ void applyVersionPolicies(Files& files, const fs::path& folder) {
 
 Files findFiles(const fs::path& folder) {
   Files files;
+  std::set<fs::path> unusedSamples;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
     const fs::path& path = entry.path();
     if (path.filename().string().starts_with('.')) continue;
-    if (entry.is_directory()) {
+    if (path.extension() == samplesEnding) {
+      unusedSamples.insert(path);
+    } else if (entry.is_directory()) {
       addVersions(files, path);
     } else if (isModel(path)) {
       add(files, path.stem(), 1, path);
     }
   }
+  for (const auto& [key, found] : files) unusedSamples.erase(found.samples);
+  for (const fs::path& path : unusedSamples)
+    log("{} is not used: no model's file has that name", path.string());
   if (files.empty())
     invalidInput("{} has no NAME.onnx or NAME/VERSION/model.onnx", folder.string());
   applyVersionPolicies(files, folder);
@@ -87,13 +98,15 @@ Repository::Repository(const Settings& settings, MemoryBudget& budget) {
     if (std::ranges::none_of(files, isNamed))
       invalidInput("--shape names \"{}\", and there is no such model", entry.first);
   }
-  for (const auto& [key, path] : files) {
+  for (const auto& [key, found] : files) {
+    const Progress progress;
     const ServedModel& model = *models_.emplace_back(std::make_unique<ServedModel>(
-        key.first, std::to_string(key.second), path, settings, budget));
+        key.first, std::to_string(key.second), found, settings, budget));
     const std::set devices(model.workerDevices().begin(), model.workerDevices().end());
     log("{} version {}: on {}, {}", model.name(), model.version(), fmt::join(devices, " "),
-        model.mostBatchRows() > 0 ? fmt::format("in batches of up to {}", model.mostBatchRows())
-                                  : "not batched, since its rows are not proved independent");
+        model.mostBatchRows() > 1    ? fmt::format("in batches of up to {}", model.mostBatchRows())
+        : model.mostBatchRows() == 1 ? "not batched"
+                                     : "not batched, since its rows are not proved independent");
   }
 }
 

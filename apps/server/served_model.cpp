@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "log.h"
+#include "warm_up.h"
 
 namespace smalti::server {
 namespace {
@@ -30,16 +31,17 @@ int64_t rowsOf(const std::vector<Tensor>& inputs) {
 
 }  // namespace
 
-ServedModel::ServedModel(std::string name, std::string version, const std::filesystem::path& file,
+ServedModel::ServedModel(std::string name, std::string version, const ModelFiles& files,
                          const Settings& settings, MemoryBudget& budget)
     : name_(std::move(name)),
       version_(std::move(version)),
       mostCompilations_(settings.limits.compilations),
-      copies_(loadCopies(file, settings)),
+      copies_(loadCopies(files.model, settings)),
       mostBatchRows_(mostRowsOf(copies_[0], settings)),
       queue_(settings.limits.queueLength, mostBatchRows_,
              std::chrono::microseconds(settings.batchDelayMicroseconds)) {
-  loaded_ = true;
+  warmUp(files, settings);
+  ready_ = true;
   std::vector<Worker> workers;
   for (const Model& copy : copies_) {
     // On a GPU, one worker's copies overlap the other's kernels.
@@ -62,14 +64,19 @@ ServedModel::ServedModel(std::string name, std::string version, const std::files
   }
 }
 
-std::vector<Model> ServedModel::loadCopies(const std::filesystem::path& file,
-                                           const Settings& settings) {
+Options ServedModel::optionsOf(const Settings& settings) {
   Options options = settings.options;
   if (settings.shapes.contains(name_)) options.shapes = settings.shapes.at(name_);
   options.mostRunBytes = settings.limits.runBytes;
   options.mayCompile = [this] { return mayCompile(); };
   options.onWarning = [this](const std::string& message) { log("{}: {}", name_, message); };
+  options.onProgress = Progress::report;
+  return options;
+}
 
+std::vector<Model> ServedModel::loadCopies(const std::filesystem::path& file,
+                                           const Settings& settings) {
+  Options options = optionsOf(settings);
   std::vector<Model> copies;
   const auto loadOn = [&](const std::string& device) {
     options.device = device;
@@ -105,9 +112,25 @@ std::vector<Model> ServedModel::loadCopies(const std::filesystem::path& file,
   return copies;
 }
 
+void ServedModel::warmUp(const ModelFiles& files, const Settings& settings) {
+  if (!files.samples.empty()) {
+    for (const Model& copy : copies_) warmUpOnSamples(copy, files.samples, settings.limits);
+    return;
+  }
+  // A model that is one graph, as any that is batched is, has compiled what it can when it loaded.
+  if (mostBatchRows_ > 0 || !readModelInfo(files.model, optionsOf(settings)).plannedByRuns) return;
+  for (const Model& copy : copies_) {
+    const std::string failure = warmUpOnMadeUpInputs(copy, settings.limits);
+    if (failure.empty()) continue;
+    log("{}: a warm-up on made-up inputs failed, so give samples, or requests may wait for the "
+        "compiler: {}",
+        name_, failure);
+  }
+}
+
 bool ServedModel::mayCompile() {
   const std::scoped_lock lock(mutex_);
-  if (!loaded_) return true;
+  if (!ready_) return true;
   const Clock::time_point now = Clock::now();
   const Clock::time_point paid = std::max(compilationsPaid_, now) + Limits::betweenCompilations;
   compilationRefused = paid > now + mostCompilations_ * Limits::betweenCompilations;
@@ -135,7 +158,12 @@ void ServedModel::serve(Worker& worker, std::span<const Job> jobs) {
   compilationRefused = false;
   try {
     run = worker.run(jobs);
+  } catch (const Error& error) {
+    // A run whose background compilation was refused goes on, and may fail for its own reasons.
+    if (error.kind() != ErrorKind::Unsupported) compilationRefused = false;
+    failure = std::current_exception();
   } catch (...) {
+    compilationRefused = false;
     failure = std::current_exception();
   }
 

@@ -7,11 +7,17 @@
 
 namespace smalti::server {
 
+struct ModelFiles {
+  std::filesystem::path model;
+  std::filesystem::path samples;  ///< A folder, or empty
+};
+
 /// One version of a model: its copy on each device, its queue and its workers. Any number of
 /// threads may use it. When it is destroyed, it finishes the jobs that wait.
 class ServedModel {
  public:
-  ServedModel(std::string name, std::string version, const std::filesystem::path& file,
+  /// Loads the model and warms it up.
+  ServedModel(std::string name, std::string version, const ModelFiles& files,
               const Settings& settings, MemoryBudget& budget);
 
   const std::string& name() const { return name_; }
@@ -32,6 +38,8 @@ class ServedModel {
 
  private:
   std::vector<Model> loadCopies(const std::filesystem::path& file, const Settings& settings);
+  Options optionsOf(const Settings& settings);
+  void warmUp(const ModelFiles& files, const Settings& settings);
   bool mayCompile();
   void serve(Worker& worker, std::span<const Job> jobs);
   void count(std::span<const Job> jobs, const Run& run);
@@ -43,7 +51,7 @@ class ServedModel {
 
   mutable std::mutex mutex_;  ///< Guards these three
   Statistics statistics_;
-  bool loaded_ = false;
+  bool ready_ = false;
   /// When the compilations so far would have ended, had they come at the steady rate.
   Clock::time_point compilationsPaid_;
 

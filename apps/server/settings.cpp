@@ -44,6 +44,7 @@ void addLimits(CLI::App& app, Limits& limits) {
   };
   time("--client-timeout", limits.clientSeconds, "Seconds to wait for a client");
   time("--request-timeout", limits.requestSeconds, "Seconds for a request to queue and run");
+  time("--warm-up-timeout", limits.warmUpSeconds, "Seconds for each run that warms a model up");
 }
 
 }  // namespace
@@ -52,6 +53,7 @@ std::variant<Settings, Exit> parseSettings(int count, char** words) {
   Settings settings;
   std::string folder, tokenFile, precision;
   std::vector<std::string> shapes;
+  bool deterministic = false;
 
   CLI::App app("Serves ONNX models over the KServe v2 HTTP protocol", "smalti-serve");
   app.set_version_flag("--version", "smalti-serve " + std::string(version()));
@@ -87,6 +89,9 @@ std::variant<Settings, Exit> parseSettings(int count, char** words) {
   app.add_option("--batch-delay-us", settings.batchDelayMicroseconds,
                  "The longest that a request waits for others to join it")
       ->check(CLI::Range(0, 10'000'000));
+  app.add_flag("--deterministic", deterministic,
+               "The same bits for the same request: no batching, and no background compilation")
+      ->excludes("--max-batch", "--batch-delay-us");
   addLimits(app, settings.limits);
   try {
     app.parse(count, words);
@@ -96,6 +101,8 @@ std::variant<Settings, Exit> parseSettings(int count, char** words) {
 
   settings.folder = folder;
   settings.options.precision = precisionOf(precision);
+  settings.options.compileInBackground = !deterministic;
+  if (deterministic) settings.mostBatchRows = 1;
   if (app.count("--token-file") > 0) settings.token = readToken(tokenFile);
   for (const std::string& host : settings.allowedHosts) {
     if (host != "*" && host.find_first_of("*/") != std::string::npos)

@@ -38,6 +38,8 @@ struct Limits {
   double clientSeconds = 30;
   /// From a request's arrival to its outputs.
   double requestSeconds = 300;
+  /// For each run before a model is ready, with what that compiles.
+  double warmUpSeconds = 120;
 };
 
 struct Settings {

@@ -1,10 +1,8 @@
 """--max-error, on the CPU and on an emulated H100."""
 
-import os
+import itertools
 import platform
-import pty
 import re
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +14,7 @@ from test_cli import BINARY, BUILD, call, scratch, smalti  # noqa: F401
 from test_quantize import in_onnx_runtime, save_with_functions, write_samples
 
 from models.reference import relative_l2
+from tests.apps.terminal import hold_back, on_a_terminal
 
 EMULATED = BUILD / "bin/smalti_emulated"
 H100 = ("--device", "sm_90a")
@@ -256,29 +255,23 @@ def test_what_cannot_be_promised_is_refused(words: list[object], status: int, me
     assert set(Path().iterdir()) == before
 
 
-def on_a_terminal(*words: object) -> bytes:
-    """What a command shows until its last line, which is of a file's size or an error."""
-    reader, writer = pty.openpty()
-    shown = b""
-    with subprocess.Popen(map(str, words), stdout=writer, stderr=writer):
-        while b"q.onnx: " not in shown and b"smalti: " not in shown:
-            shown += os.read(reader, 4096)
-    os.close(reader)
-    os.close(writer)
-    return shown
+def steps_shown_by(*words: object) -> bytes:
+    """It waits for a sample until progress appears, and from then on every step is shown."""
+    return on_a_terminal(*words, once_timed=hold_back(min(Path("samples").rglob("*.npy"))))
 
 
 @pytest.mark.usefixtures("fresh")
 def test_a_terminal_shows_progress() -> None:
     words = ["--device", "cpu", "--to", "int8", *budget(1, "q.onnx")]
-    shown = on_a_terminal(BINARY, "quantize", *words)
+    shown = steps_shown_by(BINARY, "quantize", *words)
     assert b"trying mix 2, with int8 [###" in shown
     assert b"finding the nodes that are sensitive to int8 [###" in shown
 
 
 @pytest.mark.usefixtures("fresh")
 def test_int8_and_fp8_share_one_calibration() -> None:
-    shown = on_a_terminal(EMULATED, "build", *H100, *budget(1, "e.smalti"))
+    shown = steps_shown_by(EMULATED, "build", *H100, *budget(1, "e.smalti"))
     assert b"4 nodes in int8" in shown
     assert b"4 nodes in fp8" in shown
-    assert re.findall(rb"calibrating \[[# ]*\] (\d)/4", shown) == [b"1", b"2", b"3"]
+    steps = re.findall(rb"calibrating \[[# ]*\] (\d)/4", shown)  # The timer draws some again
+    assert [step for step, _ in itertools.groupby(steps)] == [b"1", b"2", b"3"]

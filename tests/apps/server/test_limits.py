@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.apps.server.harness import (
+    LOOK_UP,
     TWICE,
     Server,
     answer_on,
@@ -75,12 +76,22 @@ def test_limits_the_queue(folder: Path) -> None:
 
 
 def test_limits_compilations(folder: Path) -> None:
-    with serving(folder, "--max-compilations", 2) as server:
+    flags = "--max-compilations", 2, "--deterministic"
+    with serving(folder, *flags, cache=folder / ".cache") as server:
         statuses = [server.infer("m", tensor([1] * 2**k, [1, 2**k])).status for k in range(5, 11)]
         assert statuses[:2] == [200, 200]
         assert 503 in statuses
         assert server.metric("compilations_total") == statuses.count(200)
         assert server.infer("m", tensor([1] * 20, [1, 20])).data == [2] * 20  # It has this code
+
+
+def test_larger_code_stands_in_beyond_the_limit_on_compilations(folder: Path) -> None:
+    write_models(folder, {"look_up": LOOK_UP})
+    with serving(folder, "--max-compilations", 0, cache=folder / ".cache") as server:
+        for size in 1, 30, 1000:
+            assert server.infer("m", tensor([1] * size, [1, size])).data == [2] * size
+        assert server.infer("look_up", tensor([9], [1], "INT64")).status == 400
+        assert server.metric("compilations_total") == 0
 
 
 def test_sigterm_drains_the_queue(folder: Path) -> None:

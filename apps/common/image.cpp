@@ -1,3 +1,5 @@
+#include "image.h"
+
 #include <smalti/image.h>
 #include <stb/stb_image_resize.h>
 
@@ -8,10 +10,12 @@
 #include <cmath>
 #include <fstream>
 
+#include "describe.h"
+#include "errors.h"
+#include "files.h"
 #include "inputs.h"
-#include "text.h"
 
-namespace smalti::cli {
+namespace smalti {
 namespace {
 
 namespace fs = std::filesystem;
@@ -107,27 +111,6 @@ bool hasImageEnding(const std::string& path) {
   return std::ranges::count(endings, boost::to_lower_copy(fs::path(path).extension().string())) > 0;
 }
 
-/// `input` is FILE or NAME=FILE, and both may hold "=".
-bool namesImage(const std::string& input) {
-  const size_t equals = input.find('=');
-  return isImage(input) || (equals != input.npos && namesImage(input.substr(equals + 1)));
-}
-
-/// A folder that cannot be read may, so that the complaint is about the folder.
-bool mayHoldImages(const std::string& folder) try {
-  if (folder.empty()) return false;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
-    if (isImage(entry.path())) return true;
-    if (!entry.is_directory()) continue;
-    for (const fs::directory_entry& inner : fs::directory_iterator(entry)) {
-      if (isImage(inner.path())) return true;
-    }
-  }
-  return false;
-} catch (const fs::filesystem_error&) {
-  return true;
-}
-
 }  // namespace
 
 bool isImage(const std::string& path) { return hasImageEnding(path) || formatOf(path); }
@@ -137,21 +120,16 @@ bool isImageToRead(const std::string& path) {
   return hasImageEnding(path) || (format && format->decodable);
 }
 
-bool readsImages(const Arguments& arguments) {
-  return std::ranges::any_of(arguments.inputs, namesImage) || mayHoldImages(arguments.samples) ||
-         mayHoldImages(arguments.checks);
-}
-
-Tensor readImage(const std::string& path, const Port& port, const Arguments& arguments) {
+Tensor readImage(const std::string& path, const Port& port, const ImageFlags& flags) {
   const Layout layout = layoutOf(port, path);
   const int channels = static_cast<int>(port.shape[layout.channel].sizes.low);
   const bool scaled = isFloat(port.type);
-  if (!scaled && !(arguments.mean.empty() && arguments.deviation.empty())) {
+  if (!scaled && !(flags.mean.empty() && flags.deviation.empty())) {
     invalidInput("--mean and --std are for floats, and input \"{}\" is {}", port.name,
                  describe(port));
   }
-  const std::vector<double> mean = perChannel(arguments.mean, 0, channels, "--mean");
-  const std::vector<double> deviation = perChannel(arguments.deviation, 1, channels, "--std");
+  const std::vector<double> mean = perChannel(flags.mean, 0, channels, "--mean");
+  const std::vector<double> deviation = perChannel(flags.deviation, 1, channels, "--std");
 
   const Tensor original = decode(path, channels);
   Shape shape(port.shape.size(), 1);
@@ -165,7 +143,7 @@ Tensor readImage(const std::string& path, const Port& port, const Arguments& arg
   if (height < 1 || width < 1 || height > mostPixels / width) {
     invalidInput("{}: an image cannot be resized to {}x{}", path, width, height);
   }
-  const Tensor image = resize(original, width, height, arguments.resize == "crop");
+  const Tensor image = resize(original, width, height, flags.resize == "crop");
   const double white = image.type() == ElementType::UInt8 ? UINT8_MAX : UINT16_MAX;
 
   // A fixed batch gets the image in each of its places.
@@ -189,4 +167,4 @@ Tensor readImage(const std::string& path, const Port& port, const Arguments& arg
   return tensor;
 }
 
-}  // namespace smalti::cli
+}  // namespace smalti

@@ -1,15 +1,15 @@
-#include <smalti/tools.h>
+#include "samples.h"
 
 #include <algorithm>
 #include <boost/algorithm/string/case_conv.hpp>
 #include <set>
 
-#include "commands.h"
+#include "describe.h"
+#include "errors.h"
+#include "files.h"
 #include "inputs.h"
-#include "outputs.h"
-#include "text.h"
 
-namespace smalti::cli {
+namespace smalti {
 namespace {
 
 namespace fs = std::filesystem;
@@ -28,25 +28,6 @@ std::set<fs::path> entriesOf(const fs::path& folder) {
     if (entry.is_directory() || isData(entry.path())) entries.insert(entry.path());
   }
   return entries;
-}
-
-/// For a model of one input, a folder of images is a class of samples, as in ImageNet.
-std::vector<fs::path> samplesAmong(const std::set<fs::path>& entries,
-                                   const std::vector<Port>& ports) {
-  std::vector<fs::path> samples;
-  for (const fs::path& entry : entries) {
-    std::set<fs::path> images;
-    if (ports.size() == 1 && is_directory(entry)) images = entriesOf(entry);
-    const auto isOther = [&](const fs::path& file) {
-      return !isImage(file) || file.stem() == fileStemOf(ports[0]);
-    };
-    if (images.empty() || std::ranges::any_of(images, isOther)) {
-      samples.push_back(entry);
-    } else {
-      samples.insert(samples.end(), images.begin(), images.end());
-    }
-  }
-  return samples;
 }
 
 /// The engine would notice too, but only in its turn, and it knows a sample by its number.
@@ -81,22 +62,34 @@ std::vector<fs::path> filesOf(const fs::path& sample, const std::vector<Port>& p
 
 }  // namespace
 
-Samples samplesIn(const std::string& folder, const Arguments& arguments) {
-  if (folder.empty()) return {};
+std::vector<fs::path> findSamples(const fs::path& folder, const std::vector<Port>& ports) {
   const std::set<fs::path> entries = entriesOf(folder);
-  if (entries.empty()) invalidInput("{} has no .npy, .pb or image files, and no folders", folder);
-  const std::vector<Port> ports =
-      readModelInfo(arguments.model, {.shapes = shapesOf(arguments)}).inputs;
-  Samples samples;
-  for (const fs::path& entry : samplesAmong(entries, ports)) {
-    std::vector<Tensor>& sample = samples.emplace_back();
-    for (const fs::path& file : filesOf(entry, ports)) {
-      const Port& port = ports[sample.size()];
-      checkShape(file, sample.emplace_back(tensorFor(port, readInput(file, port, arguments))),
-                 port);
+  if (entries.empty())
+    invalidInput("{} has no .npy, .pb or image files, and no folders", folder.string());
+  std::vector<fs::path> samples;
+  for (const fs::path& entry : entries) {
+    std::set<fs::path> images;
+    if (ports.size() == 1 && is_directory(entry)) images = entriesOf(entry);
+    const auto isOther = [&](const fs::path& file) {
+      return !isImage(file) || file.stem() == fileStemOf(ports[0]);
+    };
+    if (images.empty() || std::ranges::any_of(images, isOther)) {
+      samples.push_back(entry);
+    } else {
+      samples.insert(samples.end(), images.begin(), images.end());
     }
   }
   return samples;
 }
 
-}  // namespace smalti::cli
+std::vector<Tensor> readSample(const fs::path& sample, const std::vector<Port>& ports,
+                               const ImageFlags& images) {
+  std::vector<Tensor> inputs;
+  for (const fs::path& file : filesOf(sample, ports)) {
+    const Port& port = ports[inputs.size()];
+    checkShape(file, inputs.emplace_back(tensorFor(port, readInput(file, port, images))), port);
+  }
+  return inputs;
+}
+
+}  // namespace smalti

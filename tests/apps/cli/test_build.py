@@ -1,0 +1,61 @@
+"""What `smalti build` saves code for, and the progress that commands show."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from test_cli import BINARY, NEGATE, model, scratch, smalti  # noqa: F401
+from test_quantize import write_samples
+
+from tests.apps.server.test_warm_up import POSITIVES
+from tests.apps.terminal import TIMER, hold_back, on_a_terminal
+
+SUM = '(float[3] x, float[3] "past.sum") => (float[3] y, float[3] "present.sum") {\
+    "present.sum" = Add(x, "past.sum")  y = Neg("present.sum") }'
+
+
+def run_without_compiling(monkeypatch: pytest.MonkeyPatch, x: np.ndarray) -> np.ndarray:
+    monkeypatch.setenv("SMALTI_CACHE_DIR", "cache")
+    np.save("x.npy", x)
+    assert smalti("run", "e.smalti", "-i", "x.npy", "-o", "out").stderr == ""
+    assert not any(it.is_file() for it in Path("cache").rglob("*"))
+    return np.load("out/y.npy")
+
+
+def test_saves_the_code_that_samples_need(monkeypatch: pytest.MonkeyPatch) -> None:
+    assert "no code is saved" in smalti("build", model(POSITIVES), "-o", "e.smalti").stderr
+    write_samples("samples", [np.array([1, -1, 2, 5], "f4"), np.linspace(-1, 1, 40, dtype="f4")])
+    assert smalti("build", model(POSITIVES), "--samples", "samples", "-o", "e.smalti").stderr == ""
+    assert run_without_compiling(monkeypatch, np.array([3, -1, 4, 0, 5])).tolist() == [6, 8, 10]
+
+
+def test_binds_states(monkeypatch: pytest.MonkeyPatch) -> None:
+    smalti("build", model(SUM), "--state", "past.*=present.*", "-o", "e.smalti")
+    assert run_without_compiling(monkeypatch, np.array([1, 2, 3])).tolist() == [-1, -2, -3]
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        ("--state past.sum", "write INPUT=OUTPUT"),
+        ("--state past.sum=", "write INPUT=OUTPUT"),
+        ("--state x=y --state x=z", "twice"),
+        ("--state absent=y", "absent"),
+        ("--context-length 64", "requires --generator"),
+        ("--generator --shape x=3", "excludes"),
+        ("--generator --page-tokens 3", "not a power of two"),
+    ],
+)
+def test_refuses_wrong_flags(flags: str, complaint: str) -> None:
+    done = smalti("build", model(SUM), "-o", "e.smalti", *flags.split(), status=2)
+    assert complaint in done.stderr
+    assert not Path("e.smalti").exists()
+
+
+def test_a_terminal_shows_a_timer_where_there_are_no_steps() -> None:
+    np.save("x.npy", np.ones((1, 3, 1), "f4"))
+    words = BINARY, "run", model(NEGATE), "--device", "cpu", "-i", "x.npy"
+    shown = on_a_terminal(*words, once_timed=hold_back(Path("x.npy")))
+    assert b"\rworking, " in shown
+    assert b"\r\x1b[Ky float32[1,3,1]: -1 -1 -1\r\n" in shown
+    assert not TIMER.search(shown.rpartition(b"\r\x1b[K")[2])
