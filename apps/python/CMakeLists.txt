@@ -10,7 +10,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 # With nanobind's run time in a package of its own, one module serves every version of Python.
 nanobind_add_module(smalti_python BACKEND_MODULE nanobind_backend NOMINSIZE NB_SUPPRESS_WARNINGS
-  arguments.cpp arrays.cpp budget.cpp generation.cpp module.cpp)
+  arguments.cpp arrays.cpp budget.cpp generation.cpp module.cpp ../common/progress.cpp)
 smalti_warnings(smalti_python)
 target_link_libraries(smalti_python PRIVATE smalti::smalti)
 

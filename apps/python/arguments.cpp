@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "../common/flags.h"
+#include "../common/progress.h"
 
 namespace smalti::python {
 
@@ -13,6 +14,7 @@ Options optionsOf(const std::string& device, const std::string& precision, int t
   Options options{.device = device, .precision = precisionOf(precision), .threads = threads};
   // From any of the compiler's threads, where Python's warnings could neither be traced nor raised.
   options.onWarning = [](const std::string& message) {
+    const Progress::Pause pause;
     std::fprintf(stderr, "smalti: warning: %s\n", message.c_str());
   };
   for (const auto& [name, ranges] : shapes) {

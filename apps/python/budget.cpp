@@ -11,6 +11,8 @@
 #include "../common/flags.h"
 #include "arguments.h"
 #include "arrays.h"
+#include "call_progress.h"
+#include "generation.h"
 #include "interruption.h"
 
 namespace smalti::python {
@@ -42,9 +44,9 @@ nb::dict describe(const BudgetReport& report) {
   return fields;
 }
 
-/// Calls `search` without the GIL, and so that Ctrl-C stops it.
+/// Calls `search` without the GIL, and with any budget, by which Ctrl-C stops it.
 template <class Search>
-nb::dict carryOut(nb::handle request, const Search& search) {
+nb::object carryOut(nb::handle request, const Search& search) {
   const auto model = nb::cast<fs::path>(request.attr("model"));
   const auto output = nb::cast<fs::path>(request.attr("output"));
   Options options =
@@ -53,7 +55,12 @@ nb::dict carryOut(nb::handle request, const Search& search) {
                 nb::cast<int>(request.attr("threads")), nb::cast<Shapes>(request.attr("shapes")));
   options.wideNodes = nb::cast<std::vector<std::string>>(request.attr("wide"));
 
-  const Ports ports = readModelInfo(model, options).inputs;
+  const CallProgress progress(options, nb::cast<bool>(request.attr("shows_progress")));
+  Ports ports;
+  if (nb::list(request.attr("samples")).size() + nb::list(request.attr("check")).size() > 0) {
+    const WithoutGil release;
+    ports = readModelInfo(model, options).inputs;
+  }
   const Device host("cpu");
   Borrower borrower(host);
   const auto samplesIn = [&](nb::handle feeds) {
@@ -67,10 +74,13 @@ nb::dict carryOut(nb::handle request, const Search& search) {
   };
   options.samples = samplesIn(request.attr("samples"));
   Interruption interruption(Py_None);
-  const ErrorBudget budget{nb::cast<double>(request.attr("max_error")),
-                           samplesIn(request.attr("check")), interruption.options().shouldStop};
+  std::optional<ErrorBudget> budget;
+  if (!request.attr("max_error").is_none()) {
+    budget = {nb::cast<double>(request.attr("max_error")), samplesIn(request.attr("check")),
+              interruption.options().shouldStop};
+  }
 
-  BudgetReport report;
+  std::optional<BudgetReport> report;
   try {
     const WithoutGil release;
     report = search(model, output, options, budget);
@@ -78,22 +88,30 @@ nb::dict carryOut(nb::handle request, const Search& search) {
     if (error.kind() == ErrorKind::Stopped) interruption.raise();
     throw;
   }
-  return describe(report);
+  if (!report) return nb::none();
+  return describe(*report);
 }
 
 }  // namespace
 
-nb::dict buildWithin(nb::handle request, const std::string& target, bool compact) {
-  return carryOut(request, [&](const fs::path& model, const fs::path& engine,
-                               const Options& options, const ErrorBudget& budget) {
-    return buildEngine(model, engine, options, {{target}, !compact}, budget);
-  });
+nb::object buildFor(nb::handle request, const std::string& target, bool compact,
+                    const std::map<std::string, std::string>& state, nb::handle generator) {
+  BuildOptions build{{target}, !compact};
+  if (!generator.is_none()) build.generator = generatorSizesOf(nb::cast<nb::dict>(generator));
+  return carryOut(request,
+                  [&](const fs::path& model, const fs::path& engine, Options options,
+                      const std::optional<ErrorBudget>& budget) -> std::optional<BudgetReport> {
+                    options.state = state;
+                    if (budget) return buildEngine(model, engine, options, build, *budget);
+                    buildEngine(model, engine, options, build);
+                    return std::nullopt;
+                  });
 }
 
-nb::dict quantizeWithin(nb::handle request, const std::string& type) {
+nb::object quantizeWithin(nb::handle request, const std::string& type) {
   return carryOut(request, [&](const fs::path& model, const fs::path& output,
-                               const Options& options, const ErrorBudget& budget) {
-    return quantizeModel(model, output, quantizedTypeOf(type), options, budget);
+                               const Options& options, const std::optional<ErrorBudget>& budget) {
+    return quantizeModel(model, output, quantizedTypeOf(type), options, budget.value());
   });
 }
 

@@ -1,16 +1,20 @@
 #pragma once
 
-// smalti/budget.h, for a smalti._budget.Request. The results are the fields of a BudgetReport.
+// Writing models, for a smalti._budget.Request. The results are the fields of a BudgetReport, or
+// None if the request has no budget.
 
 #include <nanobind/nanobind.h>
 
+#include <map>
 #include <string>
 
 namespace smalti::python {
 
 namespace nb = nanobind;
 
-nb::dict buildWithin(nb::handle request, const std::string& target, bool compact);
-nb::dict quantizeWithin(nb::handle request, const std::string& type);
+/// `generator` is None, or its sizes.
+nb::object buildFor(nb::handle request, const std::string& target, bool compact,
+                    const std::map<std::string, std::string>& state, nb::handle generator);
+nb::object quantizeWithin(nb::handle request, const std::string& type);
 
 }  // namespace smalti::python

@@ -9,6 +9,7 @@
 #include <cmath>
 
 #include "arguments.h"
+#include "call_progress.h"
 #include "gil.h"
 
 namespace smalti::python {
@@ -44,15 +45,12 @@ std::vector<int32_t> tokensOf(nb::handle tokens, const std::string& role) {
 
 Generator load(const std::filesystem::path& path, const std::string& device,
                const std::string& precision, int threads, const nb::dict& given, bool prefixCaching,
-               bool fp8Cache) {
-  GeneratorOptions limits{.prefixCaching = prefixCaching, .fp8Cache = fp8Cache};
-  take(limits.contextLength, given, "context_length");
-  take(limits.cacheTokens, given, "cache_tokens");
-  take(limits.pageTokens, given, "page_tokens");
-  take(limits.maxSequences, given, "max_sequences");
-  take(limits.maxStepTokens, given, "max_step_tokens");
+               bool showsProgress) {
+  GeneratorOptions limits = generatorSizesOf(given);
   take(limits.maxWaiting, given, "max_waiting");
-  const Options options = optionsOf(device, precision, threads, {});
+  limits.prefixCaching = prefixCaching;
+  Options options = optionsOf(device, precision, threads, {});
+  const CallProgress progress(options, showsProgress);
   const WithoutGil release;
   return Generator::load(path, options, limits);
 }
@@ -124,6 +122,21 @@ nb::tuple statisticsOf(const Generator& generator) {
 }
 
 }  // namespace
+
+GeneratorOptions generatorSizesOf(const nb::dict& given) {
+  GeneratorOptions sizes;
+  const auto takeIfGiven = [&](auto& size, const char* name) {
+    if (given.contains(name)) take(size, given, name);
+  };
+  takeIfGiven(sizes.contextLength, "context_length");
+  takeIfGiven(sizes.cacheTokens, "cache_tokens");
+  takeIfGiven(sizes.pageTokens, "page_tokens");
+  takeIfGiven(sizes.maxSequences, "max_sequences");
+  takeIfGiven(sizes.maxStepTokens, "max_step_tokens");
+  if (given.contains("fp8_cache"))
+    sizes.fp8Cache = static_cast<bool>(nb::bool_(given["fp8_cache"]));
+  return sizes;
+}
 
 void defineGenerator(nb::module_& module) {
   nb::class_<Generator>(module, "Generator")

@@ -19,6 +19,7 @@
 #include "arguments.h"
 #include "arrays.h"
 #include "budget.h"
+#include "call_progress.h"
 #include "generation.h"
 #include "gil.h"
 #include "interruption.h"
@@ -27,16 +28,34 @@
 namespace smalti::python {
 namespace {
 
+/// Python's Model. Destroying a model waits for its background compilation, so the last copy of
+/// this, which must outlive the model's sessions, lets other threads have the GIL meanwhile.
+class SharedModel {
+ public:
+  explicit SharedModel(Model model)
+      : model_(new Model(std::move(model)), [](const Model* last) {
+          const WithoutGil release;
+          delete last;
+        }) {}
+
+  const Model& operator*() const { return *model_; }
+  const Model* operator->() const { return model_.get(); }
+
+ private:
+  std::shared_ptr<const Model> model_;
+};
+
 /// A model that any number of threads may run.
 class Runner {
  public:
-  explicit Runner(Model model) : model_(std::move(model)), device_(model_), sessions_(model_) {}
+  explicit Runner(SharedModel model)
+      : model_(std::move(model)), device_(*model_), sessions_(*model_) {}
 
   nb::list run(nb::handle names, const nb::dict& feed, nb::handle runOptions) {
     const std::vector<size_t> wanted = positionsOf(names);
     Borrower borrower(device_);
     const std::vector<Value> inputs =
-        inOrder(feed, model_.inputs(),
+        inOrder(feed, model_->inputs(),
                 [&](nb::handle object, const Port& port) { return borrower.read(object, port); });
     std::vector<Value> outputs;
     withSession(borrower, runOptions, [&](Session& session, const RunOptions& options) {
@@ -50,10 +69,10 @@ class Runner {
   /// `places` says by name where each wanted output goes: into an array, with None into a new one,
   /// or with True into a new Buffer. Those are returned, in that order.
   nb::list runPlaced(const nb::dict& places, const nb::dict& feed, nb::handle runOptions) {
-    const Ports& ports = model_.outputs();
+    const Ports& ports = model_->outputs();
     Borrower borrower(device_);
     const std::vector<Tensor> inputs = inOrder(
-        feed, model_.inputs(),
+        feed, model_->inputs(),
         [&](nb::handle object, const Port& port) { return borrower.readTensor(object, port); });
     std::vector<std::optional<Tensor>> given(ports.size());
     std::vector<Location> locations(ports.size(), Location::Device);  // Also of those not wanted
@@ -100,7 +119,7 @@ class Runner {
   }
 
   void writeState(nb::handle name, nb::handle object) {
-    const Port& port = model_.states()[positionOf(model_.states(), name, "state")];
+    const Port& port = model_->states()[positionOf(model_->states(), name, "state")];
     Borrower borrower(device_);
     const Tensor value = borrower.readTensor(object, port);
     withSession(borrower, [&](Session& session) { session.writeState(port.name, value); });
@@ -112,10 +131,10 @@ class Runner {
     std::vector<size_t> positions;
     if (!names.is_none()) {
       for (const nb::handle name : names)
-        positions.push_back(positionOf(model_.outputs(), name, "output"));
+        positions.push_back(positionOf(model_->outputs(), name, "output"));
     }
     if (positions.empty()) {
-      positions.resize(model_.outputs().size());
+      positions.resize(model_->outputs().size());
       std::iota(positions.begin(), positions.end(), 0);
     }
     return positions;
@@ -133,6 +152,7 @@ class Runner {
     SessionPool::Loan loan(sessions_);
     try {
       const WithoutGil release;
+      const CallProgress progress;
       borrower.waitForMakers();
       const RunOptions options = interruption.options();
       work(loan.open(options), options);
@@ -143,7 +163,7 @@ class Runner {
     }
   }
 
-  Model model_;
+  SharedModel model_;
   Device device_;
   SessionPool sessions_;
 };
@@ -171,23 +191,26 @@ Overrides overridesOf(nb::handle given) {
 }
 
 /// `source` is a path or bytes. `overrides` is None, or a smalti._options.Overrides.
-Model load(nb::handle source, const std::string& device, const std::string& precision, int threads,
-           const Shapes& shapes, const std::map<std::string, std::string>& state, bool tune,
-           nb::handle overrides) {
+SharedModel load(nb::handle source, const std::string& device, const std::string& precision,
+                 int threads, const Shapes& shapes, const std::map<std::string, std::string>& state,
+                 bool tune, bool compileInBackground, bool showsProgress, nb::handle overrides) {
   Options options = optionsOf(device, precision, threads, shapes);
   options.state = state;
   options.tune = tune;
+  options.compileInBackground = compileInBackground;
+  const CallProgress progress(options, showsProgress);
   std::optional<Overrides> given;
   if (!overrides.is_none()) given = overridesOf(overrides);
 
   if (nb::bytes bytes; nb::try_cast(source, bytes)) {
     const std::span onnx(static_cast<const std::byte*>(bytes.data()), bytes.size());
     const WithoutGil release;
-    return given ? loadWithOverrides(onnx, *given, options) : Model::fromBytes(onnx, options);
+    return SharedModel(given ? loadWithOverrides(onnx, *given, options)
+                             : Model::fromBytes(onnx, options));
   }
   const auto path = nb::cast<std::filesystem::path>(source);
   const WithoutGil release;
-  return given ? loadWithOverrides(path, *given, options) : Model::load(path, options);
+  return SharedModel(given ? loadWithOverrides(path, *given, options) : Model::load(path, options));
 }
 
 nb::list describe(const Ports& ports) {
@@ -236,7 +259,8 @@ void define(nb::module_& module) {
           nb::make_tuple(it.name, textOf(it.description), it.isCpu, textOf(it.obstacle)));
     return devices;
   });
-  module.def("build_engine", buildWithin);
+  module.def("build_engine", buildFor, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+             nb::arg().none());
   module.def("quantize_model", quantizeWithin);
   defineGenerator(module);
   nb::class_<Buffer>(module, "Buffer")
@@ -248,20 +272,26 @@ void define(nb::module_& module) {
       .def("read", [](const Buffer& it) { return toNumpy(it.read()); })
       .def("write", &Buffer::write)
       .def("dlpack", [](nb::handle_t<Buffer> it) { return toDlpack(it); });
-  nb::class_<Model>(module, "Model")
+  nb::class_<SharedModel>(module, "Model")
       .def_static("load", load, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-                  nb::arg(), nb::arg().none())
-      .def("device", &Model::device)
-      .def("device_failure", deviceFailure, nb::call_guard<WithoutGil>())
-      .def("inputs", [](const Model& model) { return describe(model.inputs()); })
-      .def("outputs", [](const Model& model) { return describe(model.outputs()); })
-      .def("states", [](const Model& model) { return describe(model.states()); })
-      .def("metadata", [](const Model& model) { return describe(model.metadata()); });
+                  nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("device", [](const SharedModel& model) { return model->device(); })
+      .def(
+          "device_failure", [](const SharedModel& model) { return deviceFailure(*model); },
+          nb::call_guard<WithoutGil>())
+      .def(
+          "await_compilation", [](const SharedModel& model) { model->awaitCompilation(); },
+          nb::call_guard<WithoutGil>())
+      .def("inputs", [](const SharedModel& model) { return describe(model->inputs()); })
+      .def("outputs", [](const SharedModel& model) { return describe(model->outputs()); })
+      .def("states", [](const SharedModel& model) { return describe(model->states()); })
+      .def("metadata", [](const SharedModel& model) { return describe(model->metadata()); });
   nb::class_<Device>(module, "Device")
       .def_static(
           "open", [](const std::string& name) { return Device(name); },
           nb::call_guard<WithoutGil>())
-      .def(nb::init<const Model&>())
+      .def("__init__",
+           [](Device* device, const SharedModel& model) { new (device) Device(*model); })
       .def("allocate",
            [](const Device& device, std::string_view element, const Shape& shape) {
              return Buffer{device, device.allocate(typeNamed(element), shape)};
@@ -284,7 +314,7 @@ void define(nb::module_& module) {
           },
           nb::call_guard<WithoutGil>());
   nb::class_<Runner>(module, "Runner")
-      .def(nb::init<Model>())
+      .def(nb::init<SharedModel>())
       .def("run", &Runner::run, nb::arg().none(), nb::arg(), nb::arg().none())
       .def("run_placed", &Runner::runPlaced, nb::arg(), nb::arg(), nb::arg().none())
       .def("reset_states", &Runner::resetStates)

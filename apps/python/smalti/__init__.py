@@ -11,7 +11,8 @@ from smalti._binding import IOBinding
 from smalti._budget import BudgetReport, build_engine, quantize_model
 from smalti._errors import Error, InvalidInput, Overloaded, PromptTooLong, Unsupported
 from smalti._foreign_options import watch_onnxruntime as _watch_onnxruntime
-from smalti._generation import Generator, GeneratorStatistics, Sampling, TokenEvent
+from smalti._generation import Generator, GeneratorSizes, GeneratorStatistics, Sampling, TokenEvent
+from smalti._logging import set_default_logger_severity, set_default_logger_verbosity
 from smalti._native import load_plugin
 from smalti._onnxruntime import (
     ExecutionMode,
@@ -21,8 +22,6 @@ from smalti._onnxruntime import (
     NodeArg,
     disable_telemetry_events,
     preload_dlls,
-    set_default_logger_severity,
-    set_default_logger_verbosity,
 )
 from smalti._options import RunOptions, SessionOptions
 from smalti._providers import get_all_providers, get_available_providers, get_device
@@ -36,6 +35,7 @@ __all__ = [
     "ExecutionMode",
     "ExecutionOrder",
     "Generator",
+    "GeneratorSizes",
     "GeneratorStatistics",
     "GraphOptimizationLevel",
     "IOBinding",

@@ -1,4 +1,4 @@
-"""Letting a budget for the error choose each node's precision."""
+"""Writing saved engines and quantised models, and letting a budget for the error shape them."""
 
 import operator
 import os
@@ -9,7 +9,9 @@ from typing import Any, Literal, NamedTuple
 
 from smalti import _native
 from smalti._arguments import Precision, Ranges, Shapes, check_precision, ranges_of
-from smalti._errors import InvalidInput
+from smalti._errors import InvalidInput, Unsupported
+from smalti._generation import GeneratorSizes
+from smalti._logging import shows_progress
 
 _Path = str | os.PathLike[str]
 _Feeds = Iterable[Mapping[str, Any]]
@@ -55,7 +57,7 @@ class Request:
     def __init__(
         self,
         paths: tuple[_Path, _Path],
-        max_error: float,
+        max_error: float | None,
         feeds: tuple[_Feeds, _Feeds],
         device: str,
         threads: int,
@@ -65,13 +67,14 @@ class Request:
     ) -> None:
         check_precision(precision)
         self.model, self.output = map(Path, paths)
-        self.max_error = float(max_error)
+        self.max_error = None if max_error is None else float(max_error)
         self.samples, self.check = map(_listed, feeds)
         self.device = str(device)
         self.threads = operator.index(threads)
         self.shapes: Ranges = ranges_of(shapes)
         self.wide = [wide] if isinstance(wide, str) else list(map(str, wide))
         self.precision = precision or ""
+        self.shows_progress = shows_progress()
 
 
 def _listed(feeds: _Feeds) -> list[dict[str, Any]]:
@@ -94,28 +97,45 @@ def build_engine(
     model: _Path,
     engine: _Path,
     *,
-    max_error: float,
-    samples: _Feeds,
+    max_error: float | None = None,
+    samples: _Feeds = (),
     check: _Feeds = (),
     device: str = "auto",
     target: str = "native",
+    precision: Precision | None = None,
     threads: int = 0,
     shapes: Shapes | None = None,
+    state: Mapping[str, str] | None = None,
+    generator: GeneratorSizes | None = None,
     wide: Iterable[str] = (),
     compact: bool = False,
-) -> BudgetReport:
-    """Saves an engine with the fastest mix of precisions that is within `max_error`.
+) -> BudgetReport | None:
+    """Saves an engine, with code for all sizes within `shapes` and for what `samples` need.
 
-    max_error: the most that any output may differ from the float32 model's, in relative L2.
-    samples: typical inputs, each as `InferenceSession.run` takes them.
-    check: other inputs, which only judge the result. Without them, half the samples do.
+    samples: typical inputs, each as `InferenceSession.run` takes them, with any states too.
+    state: as `InferenceSession` takes it. The engine keeps it.
+    generator: saves the code of a `Generator` with these sizes; `{}` takes the defaults.
+    max_error: takes the fastest mix of precisions at which no output differs from the float32
+        model's by more, in relative L2, and returns a report. If that cannot be met, this raises
+        Unsupported and writes nothing.
+    check: other inputs, which only judge that mix. Without them, half the samples do.
     wide: the nodes that stay float32; `*` and `?` are wildcards.
 
-    The rest are as the flags of `smalti build`. If the budget cannot be met, this raises
-    Unsupported and writes nothing.
+    The rest are as the flags of `smalti build`.
     """
-    request = Request((model, engine), max_error, (samples, check), device, threads, shapes, wide)
-    return _report(_native.build_engine(request, target, compact))
+    request = Request(
+        (model, engine), max_error, (samples, check), device, threads, shapes, wide, precision
+    )
+    if max_error is None and request.check:
+        raise InvalidInput("check needs max_error")
+    for name, given in ("precision", precision), ("generator", generator):
+        if max_error is not None and given is not None:
+            raise Unsupported(f"max_error cannot go with {name}")
+    known = GeneratorSizes.__annotations__
+    if unknown := [name for name in generator or () if name not in known]:
+        raise InvalidInput(f"a generator has no size {unknown[0]!r}; it has {', '.join(known)}")
+    fields = _native.build_engine(request, target, compact, dict(state or {}), generator)
+    return _report(fields) if fields else None
 
 
 def quantize_model(
@@ -139,6 +159,13 @@ def quantize_model(
     if to not in ("int8", "fp8", "int4"):
         raise InvalidInput(f"type {to!r}: give int8, fp8 or int4")
     request = Request(
-        (model, output), max_error, (samples, check), device, threads, shapes, wide, precision
+        (model, output),
+        float(max_error),
+        (samples, check),
+        device,
+        threads,
+        shapes,
+        wide,
+        precision,
     )
     return _report(_native.quantize_model(request, to))

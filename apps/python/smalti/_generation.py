@@ -4,13 +4,14 @@ import os
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from types import TracebackType
-from typing import Literal, NamedTuple, Self
+from typing import Literal, NamedTuple, Self, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 
 from smalti import _native
 from smalti._errors import InvalidInput
+from smalti._logging import shows_progress
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 
@@ -63,12 +64,26 @@ class GeneratorStatistics(NamedTuple):
     preemptions: int
 
 
+class GeneratorSizes(TypedDict, total=False):
+    """The parameters of `Generator` that its code is compiled for, and a saved engine keeps."""
+
+    context_length: int
+    cache_tokens: int
+    page_tokens: int
+    max_sequences: int
+    max_step_tokens: int
+    fp8_cache: bool
+
+
 class Generator:
     """An ONNX decoder, its paged KV cache, and a thread that runs it. Any thread may use it.
 
     `context_length` is the most tokens in a sequence, and `cache_tokens` the most in the KV cache
     for all sequences together; zero takes the default. `max_sequences` run at once, in steps of up
     to `max_step_tokens` tokens, and `max_waiting` more may wait.
+
+    `model` may be an engine that was saved for a generator. Each size that is left at its default
+    then takes the engine's value.
     """
 
     def __init__(
@@ -94,9 +109,10 @@ class Generator:
             "max_sequences": max_sequences,
             "max_step_tokens": max_step_tokens,
             "max_waiting": max_waiting,
+            "fp8_cache": fp8_cache,
         }
         self._native = _native.Generator.load(
-            model, device, precision or "", threads, limits, bool(prefix_caching), bool(fp8_cache)
+            model, device, precision or "", threads, limits, bool(prefix_caching), shows_progress()
         )
 
     @property

@@ -5,7 +5,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from smalti._budget import Request
-from smalti._generation import FinishReason
+from smalti._generation import FinishReason, GeneratorSizes
 from smalti._options import Overrides, RunOptions
 
 # Name, element type, shape, whether it is a sequence, whether it is optional
@@ -24,7 +24,14 @@ def load_plugin(library: str | os.PathLike[str], /) -> None: ...
 def devices() -> list[tuple[str, str, bool, str]]: ...
 
 # These give BudgetReport's fields, with tuples for its parts.
-def build_engine(request: Request, target: str, compact: bool, /) -> dict[str, Any]: ...
+def build_engine(
+    request: Request,
+    target: str,
+    compact: bool,
+    state: dict[str, str],
+    generator: GeneratorSizes | None,
+    /,
+) -> dict[str, Any] | None: ...
 def quantize_model(request: Request, to: str, /) -> dict[str, Any]: ...
 
 class Buffer:
@@ -52,11 +59,14 @@ class Model:
         shapes: dict[str, list[tuple[int, int]]],
         state: dict[str, str],
         tune: bool,
+        compile_in_background: bool,
+        shows_progress: bool,
         overrides: Overrides | None,
         /,
     ) -> Model: ...
     def device(self) -> str: ...
     def device_failure(self) -> str: ...
+    def await_compilation(self) -> None: ...
     def inputs(self) -> list[_Port]: ...
     def outputs(self) -> list[_Port]: ...
     def states(self) -> list[_Port]: ...
@@ -93,7 +103,7 @@ class Generator:
         threads: int,
         limits: dict[str, int],
         prefix_caching: bool,
-        fp8_cache: bool,
+        shows_progress: bool,
         /,
     ) -> Generator: ...
     def context_length(self) -> int: ...

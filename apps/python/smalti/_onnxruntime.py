@@ -55,14 +55,6 @@ def disable_telemetry_events() -> None:
     """Smalti has no telemetry."""
 
 
-def set_default_logger_severity(level: int) -> None:
-    """Smalti has no log."""
-
-
-def set_default_logger_verbosity(level: int) -> None:
-    """Smalti has no log."""
-
-
 def preload_dlls(
     cuda: bool = True, cudnn: bool = True, msvc: bool = True, directory: str | None = None
 ) -> None:

@@ -73,6 +73,7 @@ class _Options:
 class SessionOptions(_Options):
     """Of the attributes, `intra_op_num_threads` is obeyed, and the rest change no result.
 
+    A `log_severity_level` of 3 or more keeps progress off the terminal.
     A session warns if it is asked for a profile or an optimised model, since it writes neither.
     """
 

@@ -14,6 +14,7 @@ from smalti._arguments import Precision, Ranges, Shapes, check_precision, ranges
 from smalti._binding import IOBinding
 from smalti._errors import Error, InvalidInput
 from smalti._foreign_options import check_run_options, own_session_options
+from smalti._logging import shows_progress
 from smalti._onnxruntime import ModelMetadata, NodeArg, describe
 from smalti._options import RunOptions, SessionOptions
 from smalti._providers import Provider, Request, load_on_first, provider_of, requests_of
@@ -61,6 +62,7 @@ class InferenceSession:
         shapes: Shapes | None = None,
         state: Mapping[str, str] | None = None,
         tune: bool = False,
+        compile_in_background: bool = False,
         disabled_optimizers: Iterable[str] | None = None,
         enable_fallback: bool = True,
         read_config_from_model: bool = False,
@@ -77,6 +79,8 @@ class InferenceSession:
         state: by input, the output from which it takes its value in the next run. A `*` in both
             names stands for the same text. The two leave the session's inputs and outputs.
         tune: whether to time each kernel's schedules, and keep the fastest.
+        compile_in_background: whether a run at a new size takes code for larger sizes while its
+            own is compiled on another thread. Rounding may then differ between runs.
         disabled_optimizers, enable_fallback, read_config_from_model: ONNX Runtime's. They change
             no result, and have no effect.
         """
@@ -97,6 +101,7 @@ class InferenceSession:
         self._ranges = ranges_of(shapes)
         self._state = dict(state or {})
         self._tune = tune
+        self._in_background = bool(compile_in_background)
         self._load(device, providers, provider_options)
 
     def _load(
@@ -137,10 +142,13 @@ class InferenceSession:
     def _compile(self, device: str, request: Request | None) -> _native.Model:
         precision = self._precision or (request.precision if request else "")
         overrides = self._options._overrides()
+        progress = shows_progress(self._options.log_severity_level)
 
         def load(ranges: Ranges) -> _native.Model:
-            settings = precision, self._threads, ranges, self._state, self._tune, overrides
-            return _native.Model.load(self._source, device, *settings)
+            settings = precision, self._threads, ranges, self._state, self._tune
+            return _native.Model.load(
+                self._source, device, *settings, self._in_background, progress, overrides
+            )
 
         model = load(self._ranges)
         # A model with free dimensions has no code yet.
@@ -163,6 +171,10 @@ class InferenceSession:
     def device_failure(self) -> str:
         """Why the GPU can run nothing more in this process; empty while it can."""
         return self._model.device_failure()
+
+    def await_compilation(self) -> None:
+        """Waits, without the GIL, for what `compile_in_background` has been asked for so far."""
+        self._model.await_compilation()
 
     def get_inputs(self) -> list[NodeArg]:
         return list(self._inputs)

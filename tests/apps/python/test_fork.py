@@ -16,13 +16,14 @@ import smalti
 
 PRELUDE = """
 import itertools, multiprocessing, os, sys, threading
+from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import smalti
 from small_models import session_of
 
-def load(device="cpu", scale=1):
+def load(device="cpu", scale=1, **options):
     text = "(float[n,n] x) => (float[n,n] y) <float s = {%d}> { a = MatMul(x, x)  y = Mul(a, s) }"
-    return session_of(text % scale, device=device, threads=2)
+    return session_of(text % scale, device=device, threads=2, **options)
 
 def check(session, n, scale=1):
     (y,) = session.run(None, {"x": np.ones((n, n), "f")})

@@ -12,7 +12,7 @@ from smalti._arguments import Precision
 from smalti.text._models.options import ModelOptions, Pooling
 from smalti.text._server.settings import ServerOptions
 
-_MODEL = "a folder, a name on the Hugging Face Hub, or an .onnx file in either"
+_MODEL = "a folder, a name on the Hugging Face Hub, an .onnx file in either, or a .smalti file"
 _DEFAULTS = dataclasses.asdict(ModelOptions()) | dataclasses.asdict(ServerOptions())
 
 
@@ -58,12 +58,16 @@ def _add_chat(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--temperature", type=_within(float, 0, 2), help="0 is greedy")
     parser.add_argument("--seed", type=int)
     parser.add_argument("--max-tokens", type=_within(int, 1, 2**30), metavar="N", help="in a reply")
-    parser.set_defaults(max_sequences=1)
 
 
 def _add_serve(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("models", nargs="+", metavar="[NAME=]MODEL", help=_MODEL)
     _add_model_flags(parser)
+    parser.add_argument(
+        "--deterministic",
+        action="store_true",
+        help="no request changes another's answer: no batching, and no background compilation",
+    )
     parser.add_argument("--pooling", choices=typing.get_args(Pooling), help="for embeddings")
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on")
     parser.add_argument("--port", type=_within(int, 0, 65535), default=8000, help="0 is a free one")

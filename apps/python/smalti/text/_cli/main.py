@@ -22,7 +22,10 @@ def _chat(arguments: argparse.Namespace) -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # To end quietly in a pipeline
     if folder.task() != "generate":
         raise InvalidInput(f"{folder.name} is an encoder, which cannot chat: serve it")
-    model = Decoder(folder, model_options(arguments))
+    options = model_options(arguments)
+    if not folder.engine:
+        options = dataclasses.replace(options, max_sequences=1)
+    model = Decoder(folder, options)
     log.info("%s: on %s, for up to %d tokens", folder.name, model.device, model.context_length)
     sampling = dataclasses.replace(model.sampling, seed=arguments.seed)
     if arguments.temperature is not None:

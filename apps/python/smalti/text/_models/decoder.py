@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from smalti._errors import InvalidInput, Unsupported
-from smalti._generation import Generator, Sampling
+from smalti._generation import Generator, GeneratorSizes, Sampling
 from smalti.text._models.choice import Choice, Prompt, Wishes
 from smalti.text._models.detokenizer import Vocabulary
 from smalti.text._models.dispatcher import Dispatcher, Listener
@@ -18,6 +18,7 @@ from smalti.text._models.tokenizer import Tokenizer, TooLong
 from smalti.text._models.tools import learn_tool_format
 
 _MODELS_OWN = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
+_MOST_SEQUENCES = 1024  # Of any generator
 
 
 def _stop_tokens(folder: Folder, tokenizer: Tokenizer) -> list[int]:
@@ -39,6 +40,33 @@ def _sampling_of(folder: Folder) -> Sampling:
     return Sampling(**{name: config[name] for name in _MODELS_OWN if config.get(name) is not None})
 
 
+def _sizes_of(folder: Folder, options: ModelOptions) -> GeneratorSizes:
+    """Those that are left out are a saved engine's own."""
+    usual = ModelOptions()
+    sizes: GeneratorSizes = {}
+    if folder.engine:
+        for name in GeneratorSizes.__annotations__:
+            if getattr(options, name, None) != getattr(usual, name, None):
+                raise InvalidInput(
+                    f"{folder.engine} is a saved engine, which has its own sizes: leave out "
+                    f"--{name.replace('_', '-')}, or name the ONNX file"
+                )
+    else:
+        declared = min(folder.declared_length() or 0, options.cache_tokens or DEFAULT_MOST_TOKENS)
+        sizes = {
+            "context_length": options.context_length or declared,
+            "cache_tokens": options.cache_tokens,
+            "fp8_cache": options.fp8_cache,
+            "max_sequences": options.max_sequences,
+            "max_step_tokens": options.max_step_tokens,
+        }
+    if options.deterministic:
+        if options.max_sequences not in (1, usual.max_sequences):
+            raise InvalidInput("--deterministic runs one sequence at a time: drop --max-sequences")
+        sizes["max_sequences"] = 1
+    return sizes
+
+
 class Decoder:
     def __init__(self, folder: Folder, options: ModelOptions) -> None:
         sources = read_templates(folder, options.chat_template)
@@ -53,18 +81,19 @@ class Decoder:
         self.sampling = _sampling_of(folder)
         """For what a request leaves out."""
 
-        declared = min(folder.declared_length() or 0, options.cache_tokens or DEFAULT_MOST_TOKENS)
+        self.engine = folder.engine
+        sizes = _sizes_of(folder, options)
+        self.most_running = sizes.get("max_sequences", _MOST_SEQUENCES)
+        """No more sequences run at once. A saved engine may run fewer."""
         self.generator = Generator(
-            folder.onnx,
+            folder.engine or folder.onnx,
             device=options.device,
             precision=options.precision,
             threads=options.threads,
-            context_length=options.context_length or declared,
-            cache_tokens=options.cache_tokens,
-            fp8_cache=options.fp8_cache,
-            max_sequences=options.max_sequences,
-            max_step_tokens=options.max_step_tokens,
             max_waiting=options.max_queue,
+            # A prefix from the cache was rounded as the request that left it there had it.
+            prefix_caching=not options.deterministic,
+            **sizes,
         )
         self.device, self.context_length = self.generator.device, self.generator.context_length
         self.device_failure = self.generator.device_failure

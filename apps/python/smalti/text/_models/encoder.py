@@ -23,6 +23,8 @@ _MOST_TOKENS = 8192  # In a batch: this bounds its memory, and how long the next
 
 class Encoder:
     def __init__(self, folder: Folder, options: ModelOptions) -> None:
+        if folder.engine:
+            raise Unsupported(f"{folder.name}: only a decoder is served from a saved engine")
         self.tokenizer = Tokenizer(folder)
         lengths = [
             options.context_length,
@@ -32,7 +34,11 @@ class Encoder:
         ]
         self.context_length = int(min([*filter(None, lengths), DEFAULT_MOST_TOKENS]))
         self._session = InferenceSession(
-            folder.onnx, device=options.device, precision=options.precision, threads=options.threads
+            folder.onnx,
+            device=options.device,
+            precision=options.precision,
+            threads=options.threads,
+            compile_in_background=not options.deterministic,
         )
         self.device, self.device_failure = self._session.device, self._session.device_failure
         self.outputs = {port.name: port.shape for port in self._session.get_outputs()}
@@ -44,7 +50,7 @@ class Encoder:
                     f"have {', '.join(_INPUTS)}, of shape [batch, length] for any length."
                 )
         is_batched = all(port.shape[0] != 1 for port in self._inputs.values())
-        self._most_rows = _MOST_ROWS if is_batched else 1
+        self._most_rows = _MOST_ROWS if is_batched and not options.deterministic else 1
         self._queues: dict[int, deque[_Job]] = {}
         self._worker: asyncio.Task[None] | None = None
         self._output = ""

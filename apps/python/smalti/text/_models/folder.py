@@ -49,8 +49,11 @@ class Folder:
     name: str
     """What the user called it."""
     onnx: Path
+    """It may be absent if there is an `engine`."""
     root: Path
     """Where a file is looked for if it is not beside `onnx`."""
+    engine: Path | None = None
+    """A decoder's saved engine, which runs in place of `onnx`."""
 
     def find(self, name: str) -> Path | None:
         places = self.onnx.parent / name, self.root / name
@@ -94,14 +97,16 @@ class Folder:
 
 
 def open_folder(model: str) -> Folder:
-    """`model` is a folder, a name on the Hub, or an ONNX file in either."""
+    """`model` is a folder, a name on the Hub, an ONNX file in either, or a saved engine."""
     path = Path(model).expanduser().absolute()
     if path.is_file():
-        if path.suffix != ".onnx":
-            raise InvalidInput(f"{model} is neither a folder nor an .onnx file")
-        return Folder(model, path, path.parents[1] if path.parent.name == "onnx" else path.parent)
+        if path.suffix not in (".onnx", ".smalti"):
+            raise InvalidInput(f"{model} is neither a folder nor an .onnx or .smalti file")
+        root = path.parents[1] if path.parent.name == "onnx" else path.parent
+        engine = path if path.suffix == ".smalti" else None
+        return Folder(model, path.with_suffix(".onnx"), root, engine)
     if path.is_dir():
-        return Folder(model, _choose_onnx(model, path, fetch=lambda _: None), path)
+        return _choose_file(model, path, fetch=lambda _: None)
     hub = _HUB_NAME.fullmatch(model)
     if not hub or hub["repository"].endswith(".onnx"):
         raise InvalidInput(f"{model} is not a folder, a file, or a Hub name such as owner/model")
@@ -120,21 +125,25 @@ def open_folder(model: str) -> Folder:
 
     root = download("*.json", "*.jinja")
     if not hub["file"]:
-        return Folder(model, _choose_onnx(model, root, fetch), root)
+        return _choose_file(model, root, fetch)
     fetch(hub["file"])
     if not (root / hub["file"]).is_file():
         raise InvalidInput(f"{hub['repository']} has no {hub['file']}")
     return Folder(model, root / hub["file"], root)
 
 
-def _choose_onnx(model: str, root: Path, fetch: Callable[[str], None]) -> Path:
+def _choose_file(model: str, root: Path, fetch: Callable[[str], None]) -> Folder:
     genai = root / "genai_config.json"
     decoder = _read_json(genai, dict).get("model", {}).get("decoder", {}) if genai.exists() else {}
     names = [decoder["filename"]] if "filename" in decoder else _USUAL_FILES
     for name in names:
+        engine = (root / name).with_suffix(".smalti")
+        saved = Folder(model, root / name, root, engine)
+        if engine.is_file() and saved.task() == "generate":
+            return saved
         fetch(name)
         if (root / name).is_file():
-            return root / name
+            return Folder(model, root / name, root)
     message = f"{model} has no {' or '.join(names)}. If its ONNX file has another name, give that: "
     message += f"{model.rstrip('/')}/FILE.onnx."
     if (root / "config.json").exists():

@@ -16,6 +16,8 @@ class ModelOptions:
     device: str = "auto"
     precision: Precision | None = None
     threads: int = 0
+    deterministic: bool = False
+    """Whether each text runs alone and on its own code, so that no request affects another."""
     pooling: Pooling | None = None
     """For an embedding model, in place of the one that its files give."""
     chat_template: Path | None = None

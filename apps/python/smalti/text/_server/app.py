@@ -96,7 +96,7 @@ class _Api:
                 message = f'the model "{request.model}" answers at {_PATHS[type(model)]}'
                 raise Refusal(400, message, param="model")
             queue = self._options.max_queue
-            running = self._options.max_sequences if isinstance(model, Decoder) else 0
+            running = model.most_running if isinstance(model, Decoder) else 0
             if self._active[request.model] >= running + queue:
                 raise Refusal(429, f"{queue} requests already wait for this model")
             self._active[request.model] += 1
@@ -127,6 +127,8 @@ def create_app(
     for name, model in loaded.items():
         about = _PATHS[type(model)], model.device, model.context_length
         log.info("%s: at %s, on %s, for up to %d tokens", name, *about)
+        if isinstance(model, Decoder) and model.engine:
+            log.info("%s: from the saved engine %s", name, model.engine)
     api = _Api(loaded, options)
     router = Router(api.routes, redirect_slashes=False, default=api.not_found)
     return Guard(router, server or ServerOptions(), api.metrics, open_paths={"/health"})
