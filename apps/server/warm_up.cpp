@@ -23,21 +23,28 @@ void runInTime(Session& session, const std::vector<Tensor>& inputs, const Limits
               fmt::format("it ran for over the {} s of --warm-up-timeout", limits.warmUpSeconds));
 }
 
-/// Typical sizes; half of those, so that no segment stays specialised to one size; and the bottoms
-/// of the ranges.
+/// A segment assumes that sizes stay as they were, and that equal ones stay equal, until a run
+/// shows otherwise. So these are typical sizes, halved along the odd axes and then along the even
+/// ones: 128x64 and 64x128 for an image. Then come the ends of any ranges.
 std::vector<Sizes> sizesToTry(const std::vector<Port>& ports) {
   const Sizes typical = typicalSizes(ports);
-  Sizes half = typical, least = typical;
+  std::vector<Sizes> all(4);
   for (const Port& port : ports) {
-    for (const auto& [range, name] : port.shape) {
+    for (size_t axis = 0; axis < port.shape.size(); ++axis) {
+      const auto& [range, name] = port.shape[axis];
       if (name.empty()) continue;
-      half[name] = std::max({range.low, typical.at(name) / 2, int64_t{1}});
-      least[name] = range.high == Range::unlimited ? half[name] : range.low;
+      const int64_t size = typical.at(name), half = std::max(range.low, (size + 1) / 2);
+      const int64_t first = all[0].emplace(name, axis % 2 == 1 ? half : size).first->second;
+      all[1].emplace(name, axis % 2 == 0 ? half : size);
+      all[2].emplace(name, range.high == Range::unlimited ? first : range.high);
+      all[3].emplace(name, range.high == Range::unlimited ? first : range.low);
     }
   }
-  std::vector<Sizes> all{typical, half, least};
-  all.erase(std::ranges::unique(all).begin(), all.end());
-  return all;
+  std::vector<Sizes> distinct;
+  for (const Sizes& sizes : all) {
+    if (std::ranges::count(distinct, sizes) == 0) distinct.push_back(sizes);
+  }
+  return distinct;
 }
 
 std::vector<Tensor> madeUpInputs(const std::vector<Port>& ports, const Sizes& sizes,
@@ -87,7 +94,6 @@ std::string warmUpOnMadeUpInputs(const Model& model, const Limits& limits) {
       }
     }
   }
-  model.awaitCompilation();
   return failure;
 }
 

@@ -1,16 +1,17 @@
 #pragma once
 
-// Running a model before it is ready, so that requests find their code. Both functions return once
-// the background has compiled what the runs asked for.
+// Running a model before it is ready, so that requests find their code.
 
 #include "settings.h"
 
 namespace smalti::server {
 
-/// Throws an error that names the sample that fails.
+/// Also waits for the background to compile the samples' own code. Throws an error that names the
+/// sample that fails.
 void warmUpOnSamples(const Model& model, const std::filesystem::path& folder, const Limits& limits);
 
-/// Returns the first failure's message, or none: inputs that were made up may well be invalid.
+/// Leaves code that can stand in for other sizes, and does not wait for better. Returns the first
+/// failure's message, or none: inputs that were made up may well be invalid.
 std::string warmUpOnMadeUpInputs(const Model& model, const Limits& limits);
 
 }  // namespace smalti::server
