@@ -8,6 +8,7 @@ The first needs the package, as in `./dev python`.
 
 import argparse
 import contextlib
+import http.client
 import itertools
 import json
 import os
@@ -17,6 +18,7 @@ import subprocess
 import tempfile
 import timeit
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -30,17 +32,25 @@ TINY = """<ir_version: 9, opset_import: ["" : 20]> tiny (float[n,4] x) => (float
     sum = Add(x, x)  y = Relu(sum) }"""
 
 
+@dataclass(frozen=True)
+class Server:
+    url: str
+    pid: int
+
+
 @contextlib.contextmanager
-def serving(program: Path, folder: Path, *flags: str) -> Iterator[str]:
-    """Yields the server's URL."""
+def serving(
+    program: Path, folder: Path, *flags: str, cache: Path | None = None
+) -> Iterator[Server]:
     command = [str(program), str(folder), "--port", "0", *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    environment = os.environ | ({"SMALTI_CACHE_DIR": str(cache)} if cache else {})
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
         try:
             log = ""
             for line in process.stderr or []:
                 log += line
                 if listening := re.search(r"listening on (\S+)", line):
-                    yield listening[1]
+                    yield Server(listening[1], process.pid)
                     return
             raise RuntimeError(log)
         finally:
@@ -60,6 +70,44 @@ def encode(inputs: dict[str, NDArray[Any]]) -> tuple[bytes, bytes]:
     ]
     head = json.dumps({"inputs": described, "parameters": {"binary_data_output": True}})
     return head.encode(), b"".join(array.tobytes() for array in inputs.values())
+
+
+class Client:
+    """One connection to one model."""
+
+    def __init__(self, server: Server, model: str) -> None:
+        self._connection = http.client.HTTPConnection(server.url.removeprefix("http://"))
+        self._model = model
+
+    def _call(
+        self, path: str, head: bytes | None = None, tensors: bytes = b""
+    ) -> tuple[bytes, int]:
+        """The response, and the length of its JSON."""
+        length = "Inference-Header-Content-Length"
+        if head:
+            self._connection.request("POST", path, head + tensors, {length: str(len(head))})
+        else:
+            self._connection.request("GET", path)
+        response = self._connection.getresponse()
+        body = response.read()
+        if response.status != 200:
+            raise RuntimeError(body.decode())
+        return body, int(response.headers.get(length, len(body)))
+
+    def run(self, inputs: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+        body, offset = self._call(f"/v2/models/{self._model}/infer", *encode(inputs))
+        outputs = {}
+        for it in json.loads(body[:offset])["outputs"]:
+            element = np.dtype(it["datatype"].lower().replace("fp", "float"))
+            array = outputs[it["name"]] = np.ndarray(it["shape"], element, body, offset)
+            offset += array.nbytes
+        return outputs
+
+    def compilations(self) -> int:
+        text = self._call("/metrics")[0].decode()
+        return sum(
+            map(int, re.findall(r"^smalti_compilations_total\S* (\d+)$", text, re.MULTILINE))
+        )
 
 
 def load(
@@ -103,8 +151,8 @@ def overhead(arguments: argparse.Namespace, folder: Path) -> None:
     rounds = [[timer.timeit(200) / 200 for timer in timers.values()] for _ in range(500)]
     for name, times in zip(timers, zip(*rounds, strict=True), strict=True):
         print(f"{name}: {statistics.median(times) * 1e6:.2f} us a call")
-    with serving(arguments.program, folder, "--device", "cpu", "--shape", "tiny/x=1x4") as url:
-        print("a round trip:", load(arguments, url, "tiny", feed, 1))
+    with serving(arguments.program, folder, "--device", "cpu", "--shape", "tiny/x=1x4") as server:
+        print("a round trip:", load(arguments, server.url, "tiny", feed, 1))
 
 
 def pool_tokens(graph: onnx.GraphProto) -> None:
@@ -129,11 +177,11 @@ def batching(arguments: argparse.Namespace, folder: Path) -> None:
         flags += [f"--shape={tokens}/{name}=1..{arguments.rows}x{tokens}" for name in names]
     flags += [f"--workers={arguments.workers}", f"--batch-delay-us={arguments.delay}"]
     for rows, clients in ((1, [1, 256]), (arguments.rows, [256])):
-        with serving(arguments.program, folder, *flags, f"--max-batch={rows}") as url:
+        with serving(arguments.program, folder, *flags, f"--max-batch={rows}") as server:
             for tokens, count in itertools.product(arguments.tokens, clients):
                 inputs = {name: np.ones((1, tokens), np.int64) for name in names}
                 rates = [
-                    load(arguments, url, str(tokens), inputs, count)["per_second"]
+                    load(arguments, server.url, str(tokens), inputs, count)["per_second"]
                     for _ in range(arguments.samples if count > 1 else 1)
                 ]
                 print(
