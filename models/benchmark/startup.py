@@ -187,7 +187,8 @@ class Trial:
         for file in model.parent.glob(f"{model.name}*"):  # With its external data
             shutil.copy(file, self.samples.with_name("model.onnx" if file == model else file.name))
         program, start = DEFAULT_BINARY.with_name("smalti-serve"), time.perf_counter()
-        flags = "--device=cpu", f"--threads={self.threads}", "--client-timeout=3600"
+        limits = "--client-timeout=3600", "--max-compilations=1000000"  # A stall is to be timed
+        flags = "--device=cpu", f"--threads={self.threads}", *limits
         with serving(
             program, self.folder / "served", *flags, cache=self.folder / "serving"
         ) as server:
