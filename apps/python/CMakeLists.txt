@@ -10,9 +10,13 @@ find_package(nanobind CONFIG REQUIRED)
 
 # With nanobind's run time in a package of its own, one module serves every version of Python.
 nanobind_add_module(smalti_python BACKEND_MODULE nanobind_backend NOMINSIZE NB_SUPPRESS_WARNINGS
-  arguments.cpp arrays.cpp budget.cpp generation.cpp module.cpp ../common/progress.cpp)
+  arguments.cpp arrays.cpp budget.cpp generation.cpp module.cpp)
 smalti_warnings(smalti_python)
-target_link_libraries(smalti_python PRIVATE smalti::smalti)
+# Of what the programs share, only this: the rest would bring its libraries into the wheel.
+add_library(smalti_python_progress OBJECT ../common/progress.cpp)
+smalti_warnings(smalti_python_progress)
+set_target_properties(smalti_python_progress PROPERTIES POSITION_INDEPENDENT_CODE ON)
+target_link_libraries(smalti_python PRIVATE smalti::smalti smalti_python_progress)
 
 set(package ${PROJECT_BINARY_DIR}/python/smalti)
 set_target_properties(smalti_python PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package})
