@@ -117,8 +117,7 @@ void ServedModel::warmUp(const ModelFiles& files, const Settings& settings) {
     for (const Model& copy : copies_) warmUpOnSamples(copy, files.samples, settings.limits);
     return;
   }
-  // A model that is one graph, as any that is batched is, has compiled what it can when it loaded.
-  if (mostBatchRows_ > 0 || !readModelInfo(files.model, optionsOf(settings)).plannedByRuns) return;
+  if (!isPlannedByRuns(copies_[0])) return;  // It has compiled what it can when it loaded
   for (const Model& copy : copies_) {
     const std::string failure = warmUpOnMadeUpInputs(copy, settings.limits);
     if (failure.empty()) continue;

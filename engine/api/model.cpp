@@ -196,6 +196,11 @@ bool Model::rowsAreIndependent() const try {
 
 void Model::awaitCompilation() const { state_->compiled->awaitCompilation(); }
 
+bool isPlannedByRuns(const Model& model) {
+  const engine::ModelRecord& record = Access::stateOf(model).compiled->record();
+  return !record.script.empty() || !record.inputsByValue.empty();
+}
+
 std::string deviceReason(const Model& model) { return Access::stateOf(model).deviceReason; }
 
 Tensor Model::allocate(ElementType type, Shape shape, Location location) const {

@@ -74,20 +74,21 @@ void forEachSize(const Segment& wide, const Operands& operands, const Visit& vis
 }
 
 /// Limits for the sizes below the least that `wide` assumed, if the run has one. Beside a KV cache
-/// that is declared with 128 positions, operators take the total length to be at least 129.
+/// that is declared with 128 positions, operators take the total length to be at least 129. No
+/// symbol is ever zero, so an empty dimension is pinned, and the rest stay symbols.
 std::optional<Specialisation> belowAssumed(Specialisation limits, const Segment& wide,
                                            const Declarations& inputs, const Operands& operands) {
   bool isBelow = false;
   forEachSize(wide, operands, [&](SlotId slot, const Shape& shape, size_t k, int64_t size) {
     const int64_t least = shape[k].bounds().low;
-    if (shape[k].op() != Op::Symbol || size == 0 || size >= least) return;
+    if (shape[k].op() != Op::Symbol || size >= least) return;
     const Shape& declared = mayLackRank(inputs[slot]) ? shape : inputs[slot].shape;
     const auto entry =
         limits.shapes.try_emplace(inputs[slot].name, mapped(declared, &Expr::bounds));
-    if (Bounds& limit = entry.first->second[k]; size >= limit.low) {
-      limit.high = std::min(limit.high, least - 1);
-      isBelow = true;
-    }
+    Bounds& limit = entry.first->second[k];
+    if (size == 0 ? !admits(declared[k], 0) : size < limit.low) return;
+    limit = size == 0 ? Bounds{0, 0} : Bounds{limit.low, std::min(limit.high, least - 1)};
+    isBelow = true;
   });
   return isBelow ? std::optional(std::move(limits)) : std::nullopt;
 }

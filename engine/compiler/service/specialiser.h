@@ -29,8 +29,8 @@ class HostOperands final : public Operands {
 };
 
 /// Makes the segment that a run needs, as general as the operators allow. Most models have one, for
-/// all their inputs. Another is needed for each value that decides a shape, and one with every size
-/// pinned for what symbols do not cover, such as an empty batch.
+/// all their inputs. Another is needed for each value that decides a shape, one for each set of
+/// empty dimensions, and one with every size pinned for whatever else symbols do not cover.
 class Specialiser {
  public:
   /// Where a run has come to, and what it is to be traced with.

@@ -40,6 +40,9 @@ struct ModelInfo {
 /// Reads a model without compiling it. Of `options`, only the shapes matter.
 SMALTI_API ModelInfo readModelInfo(const std::filesystem::path& path, const Options& options = {});
 
+/// ModelInfo::plannedByRuns, of a model that is loaded.
+SMALTI_API bool isPlannedByRuns(const Model& model);
+
 struct KernelReport {
   std::string program;             ///< The template and its schedule
   std::string summary;             ///< Its kind and sizes

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 
 #include "codegen/tile/geometry.h"
 #include "engine/devices/common/device.h"
@@ -67,11 +68,14 @@ struct Schedule {
   Plan plan;
   /// Whether the first run is to be offered to GraphCode::tune.
   bool wantsTuning = false;
-  /// Null unless the bucket stands in for one that is being compiled. It is set when that has
-  /// ended.
+  /// Null unless the bucket stands in for another. It is set when that has been compiled.
   std::shared_ptr<const std::atomic<bool>> outdated;
+  /// When to ask again in any case, since that may have been refused, or lost in a fork.
+  std::chrono::steady_clock::time_point expiry;
 
-  bool isOutdated() const { return outdated && outdated->load(std::memory_order_relaxed); }
+  bool isOutdated() const {
+    return outdated && (*outdated || std::chrono::steady_clock::now() > expiry);
+  }
 };
 
 /// What holds for a graph's code at every size.

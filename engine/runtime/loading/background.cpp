@@ -31,10 +31,9 @@ class Worker {
     const auto isOwn = [&](const Job& job) { return owner == nullptr || job.owner == owner; };
     std::unique_lock lock(mutex_);
     if (cancels) waiting_.remove_if(isOwn);
-    changed_.wait(lock, [&] {
-      return owner == nullptr ? !isRunning_
-                              : served_ != owner && std::ranges::none_of(waiting_, isOwn);
-    });
+    // On a busy machine, this thread does them far sooner than the background would.
+    while (std::ranges::any_of(waiting_, isOwn)) start(std::ranges::find_if(waiting_, isOwn), lock);
+    changed_.wait(lock, [&] { return std::ranges::none_of(started_, isOwn); });
   }
 
   const ops::Process process;
@@ -45,30 +44,29 @@ class Worker {
     std::function<void()> work;
   };
 
+  /// Does a job that waits, without the lock.
+  void start(std::list<Job>::iterator job, std::unique_lock<std::mutex>& lock) {
+    started_.splice(started_.end(), waiting_, job);
+    lock.unlock();
+    {
+      const ops::ForkDelay delay;
+      std::exchange(job->work, nullptr)();
+    }
+    lock.lock();
+    started_.erase(job);
+    changed_.notify_all();
+  }
+
   void serve() {
     setpriority(PRIO_PROCESS, gettid(), niceness);  // Linux applies it to this thread alone
     std::unique_lock lock(mutex_);
-    while (!waiting_.empty()) {
-      Job job = std::move(waiting_.front());
-      waiting_.pop_front();
-      served_ = job.owner;
-      lock.unlock();
-      {
-        const ops::ForkDelay delay;
-        std::exchange(job.work, nullptr)();
-      }
-      lock.lock();
-      served_ = nullptr;
-      changed_.notify_all();
-    }
+    while (!waiting_.empty()) start(waiting_.begin(), lock);
     isRunning_ = false;
-    changed_.notify_all();
   }
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::list<Job> waiting_;
-  const void* served_ = nullptr;
+  std::list<Job> waiting_, started_;
   bool isRunning_ = false;
 };
 

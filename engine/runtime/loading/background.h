@@ -7,10 +7,10 @@
 
 namespace smalti::internal::engine {
 
-/// Jobs run in order, and may not throw.
+/// A job may not throw.
 void postInBackground(const void* owner, std::function<void()> job);
 
-/// Waits until all the owner's jobs have ended, and have been destroyed.
+/// Does the owner's jobs that wait, and returns when all of them have ended and been destroyed.
 void awaitBackground(const void* owner);
 
 /// The same, but drops those that have not started.

@@ -219,7 +219,7 @@ std::shared_ptr<LoadedGraph::Pending> LoadedGraph::post(const SymbolValues& limi
       loader_->warn("slower code stands in for what could not be compiled: " + failure);
     return nullptr;
   }
-  if (settings_.mayCompile && !settings_.mayCompile()) return nullptr;
+  if (settings_.mayCompile && !settings_.mayCompile()) return std::make_shared<Pending>();
   const auto pending = pending_[limits] = std::make_shared<Pending>();
   postInBackground(loader_.get(), [self = weak_from_this(), limits, pending] {
     if (const auto graph = self.lock()) graph->compileInBackground(limits, *pending);
@@ -256,7 +256,11 @@ std::shared_ptr<const Schedule> LoadedGraph::scheduleFor(const SymbolValues& siz
                     .plan = makePlan(*bucket->fusion, loader_->device->target(), symbols,
                                      bucket->blocks(), settings_.streams),
                     .wantsTuning = tunes_ && !bucket->tuned};
-  if (pending) schedule.outdated = {pending, &pending->hasEnded};
+  if (pending) {
+    constexpr std::chrono::seconds patience{15};
+    schedule.outdated = {pending, &pending->hasEnded};
+    schedule.expiry = std::chrono::steady_clock::now() + patience;
+  }
   if (!use_.storesInPlace)
     admitRun(ports_, symbols, schedule.plan.arenaBytes, settings_.mostRunBytes);
   return schedules_.add(std::make_shared<const Schedule>(std::move(schedule)));

@@ -488,5 +488,13 @@ def test_opens_the_first_releases_engine() -> None:
     np.testing.assert_array_equal(np.load("y.npy"), np.arange(96).reshape(3, 32))
 
 
+def test_opens_an_engine_of_the_second_format() -> None:
+    """Its weights are just over one piece of a checksum. Never remake it."""
+    np.save("x.npy", np.eye(3, 513, 510, dtype="f4"))
+    smalti("run", ROOT / "tests/apps/format-2.smalti", "-i", "x.npy", "-o", ".")
+    weights = np.arange(513 * 512).reshape(513, 512) % 7
+    np.testing.assert_array_equal(np.load("y.npy"), weights[510:])
+
+
 def test_the_readme_shows_the_example_that_is_compiled() -> None:
     assert (ROOT / "apps/examples/classify.cpp").read_text() in (ROOT / "README.md").read_text()

@@ -62,6 +62,8 @@ const Kind kinds[] = {
      [](int64_t size) {
        return std::vector<Inputs>{{counting({size, 6}), tensorOf<int64_t>({2}, {-1, 3})}};
      }},
+    {"EmptyInput", "(float[p] past, float[n] x) => (float[t] y) { y = Concat<axis = 0>(past, x) }",
+     [](int64_t size) { return std::vector<Inputs>{{counting({0}), counting({size})}}; }},
     {"CountFromData", R"((float[n] x) => (float[m] y) <float three = {3}, int64[1] zero = {0}> {
        big = Greater(x, three)  where = NonZero(big)  places = Squeeze(where, zero)
        picked = Gather(x, places)  y = Mul(picked, three) })",
@@ -208,8 +210,18 @@ TEST_P(StartOf, AnEngineFromSamplesCompilesNothingAtAnySize) {
   EXPECT_EQ(warnings, "");
 }
 
-TEST_P(StartOf, SoDoesOneFromRanges) {
-  if (kind.shapes.empty()) GTEST_SKIP() << "its code depends on its inputs' values";
+using StartWithinRangesOf = StartOf;
+
+std::vector<Kind> kindsWithRanges() {
+  std::vector<Kind> some(std::begin(kinds), std::end(kinds));
+  std::erase_if(some, [](const Kind& kind) { return kind.shapes.empty(); });
+  return some;
+}
+
+INSTANTIATE_TEST_SUITE_P(Each, StartWithinRangesOf, testing::ValuesIn(kindsWithRanges()),
+                         testing::PrintToStringParamName());
+
+TEST_P(StartWithinRangesOf, AnEngineCompilesNothing) {
   Options options = optionsOf(kind);
   options.shapes = kind.shapes;
   buildEngine(writeModel(kind), folder / "model.smalti", options);
