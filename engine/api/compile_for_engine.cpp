@@ -2,6 +2,7 @@
 // is one graph is only shown its inputs' shapes, and any other is run on the CPU.
 
 #include <algorithm>
+#include <random>
 
 #include "engine/api/bridge.h"
 
@@ -127,10 +128,30 @@ class Mirror final : public engine::ModelCode {
   mutable std::map<const Segment*, std::shared_ptr<const Segment>> twins_;
 };
 
-Sample zerosAt(const std::vector<Port>& ports, int64_t Range::* end) {
-  return ops::mapped(ports, [&](const Port& port) {
-    return Tensor(port.type, ops::mapped(port.shape, [&](auto& it) { return it.sizes.*end; }));
-  });
+/// Inputs within the ranges. A trace takes sizes that have always been equal to be one, so these
+/// differ where they can. Zeros find nothing in a search, and the other values find something.
+std::vector<Sample> madeUpSamples(const std::vector<Port>& ports) {
+  std::vector<Sample> samples;
+  for (const int64_t spacing : {1, 0, -1}) {
+    for (const bool isZero : {false, true}) {
+      std::map<std::string, int64_t> sizes;
+      const auto sizeOf = [&](const Dimension& it) {
+        const auto [low, high] = it.sizes;
+        const int64_t size = spacing < 0 ? low : std::max(low, high - spacing * std::ssize(sizes));
+        return it.name.empty() ? low : sizes.emplace(it.name, size).first->second;
+      };
+      Sample& sample = samples.emplace_back();
+      for (const Port& port : ports) {
+        Tensor& tensor = sample.emplace_back(port.type, ops::mapped(port.shape, sizeOf));
+        if (isZero || port.type == ElementType::String) continue;
+        std::minstd_rand random;  // NOLINT(bugprone-random-generator-seed): a build is repeatable
+        const bool isReal = ops::isFloat(toEngine(port.type));
+        for (int64_t i = 0; i < tensor.elements(); ++i)
+          tensor.set(i, isReal ? std::generate_canonical<float, 24>(random) : 1);
+      }
+    }
+  }
+  return samples;
 }
 
 void prepareScript(const LoadedModel& target, engine::Source source, const Options& options) {
@@ -155,11 +176,11 @@ void prepareScript(const LoadedModel& target, engine::Source source, const Optio
   // Twice, since a later sample may replace the segment of an earlier one with a more general one.
   for (int round = 0; round < 2; ++round) forEachSample(options, "compiling for the samples", run);
   if (!options.samples.empty()) return;
+  const RunOptions limit{.deadline = std::chrono::steady_clock::now() + patience};
+  const std::vector<Sample> samples = madeUpSamples(cpu.inputs());
   tryMadeUp(options, [&] {
-    const RunOptions limit{.deadline = std::chrono::steady_clock::now() + patience};
     const engine::StopCheck stop = obey(limit);
-    for (const auto end : {&Range::high, &Range::low, &Range::high})
-      run(zerosAt(cpu.inputs(), end));
+    for (int round = 0; round < 2; ++round) std::ranges::for_each(samples, run);
   });
 }
 

@@ -67,20 +67,21 @@ DecoderRunner::DecoderRunner(importers::OnnxModel model, std::shared_ptr<const D
   compiled.maxWaiting = 0;
   compiled.prefixCaching = true;
   const std::string key = modelKeyOf(*loader, model.digest, "decoder" + encode(compiled));
-  const Lazy<LoweredDecoder> lowered(
-      [&] { return lowerDecoder(std::exchange(model, {}), limits, loader); });
+  const auto lowered = std::make_shared<Lazy<LoweredDecoder>>(
+      [model = std::exchange(model, {}), limits, loader]() mutable {
+        return lowerDecoder(std::exchange(model, {}), limits, loader);
+      });
   const auto stored = loader->findRecord(key);
   const DecoderRecord record =
-      stored ? decode<DecoderRecord>(stored->text()) : lowered.get().record;
+      stored ? decode<DecoderRecord>(stored->text()) : lowered->get().record;
   if (!stored) loader->keepRecord(key, encode(record));
 
   limits_ = settled(limits, record.contextLength);
   sizes_ = {record.vocabulary, mostSequencesOf(limits_), limits_.contextLength};
-  // Each graph loads all its buckets as it is made, and so is done with `lowered`.
   std::vector<std::shared_ptr<const LoadedGraph>> graphs;
   for (size_t part = 0; part < record.graphs.size(); ++part) {
     LoadedGraph::Origin origin{key.empty() ? "" : fmt::format("part {} {}", part, key),
-                               [&, part] { return lowered.get().compilers[part]; }, !stored};
+                               [lowered, part] { return lowered->get().compilers[part]; }, !stored};
     graphs.push_back(std::make_shared<LoadedGraph>(record.graphs[part], std::move(origin), loader));
   }
   graphs_ = std::make_unique<DeviceGraphs>(graphs, *loader);

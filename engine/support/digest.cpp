@@ -45,4 +45,6 @@ std::vector<std::string> digestsOf(std::span<const std::string_view> texts) {
   return digests;
 }
 
+std::string piecewiseDigestOf(std::string_view text) { return digestsOf({&text, 1})[0]; }
+
 }  // namespace smalti::internal::engine

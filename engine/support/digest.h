@@ -21,7 +21,8 @@ using PieceHash = std::array<uint64_t, 2>;
 
 PieceHash hashOfPiece(std::string_view piece);
 std::string digestOfPieces(std::span<const PieceHash> hashes);
-/// That digest for each text.
+std::string piecewiseDigestOf(std::string_view text);
+/// The same for each text, with the work shared evenly.
 std::vector<std::string> digestsOf(std::span<const std::string_view> texts);
 
 }  // namespace smalti::internal::engine

@@ -67,7 +67,7 @@ std::string standardFolder(std::string_view name) {
 }
 
 std::string checksumOf(std::string_view key, std::string_view bytes) {
-  return digestOf({key, digestsOf({&bytes, 1})[0]});
+  return digestOf({key, piecewiseDigestOf(bytes)});
 }
 
 std::string_view checksumIn(const importers::FileBytes& entry) {

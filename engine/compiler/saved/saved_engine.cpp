@@ -11,6 +11,7 @@
 #include "engine/runtime/loading/loader.h"
 #include "engine/runtime/saved/saved_file.h"
 #include "engine/support/text.h"
+#include "importers/onnx/operators/custom_operators.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::engine {
@@ -181,7 +182,8 @@ Source openSource(const std::filesystem::path& path, importers::Specialisation l
   }
   source.file = std::make_shared<saved::Reader>(path);
   const saved::Reader& file = *source.file;
-  if (source.device && isOfThisBuild(file.manifest())) {
+  // A plugin may take the place of one of the model's functions, which only a look can tell.
+  if (source.device && isOfThisBuild(file.manifest()) && !importers::hasRegisteredOperators()) {
     const auto files = std::make_shared<Lazy<importers::ModelFiles>>(
         [reader = source.file] { return reader->readModel(); });
     source.model = importers::OnnxModel::fromLaterFiles([files] { return files->get(); }, path);

@@ -46,14 +46,15 @@ void admitConstants(const Graph& graph, int64_t mostBytes) {
 }
 
 void noteVolumes(const Fusion& fusion, GraphRecord& record) {
-  std::unordered_set<Expr> elements, operations;
+  std::unordered_set<Expr> elements, operations, localBytes;
+  const auto note = [](const Expr& count, auto& seen, Exprs& list) {
+    if (!count.integer() && seen.insert(count).second) list.push_back(count);
+  };
   for (const KernelOutline& kernel : fusion.kernels) {
-    const Expr& work = kernel.operations;
-    if (!work.integer() && operations.insert(work).second) record.operations.push_back(work);
-    for (const KernelOutline::Buffer& buffer : kernel.buffers) {
-      const Expr& count = buffer.elements;
-      if (!count.integer() && elements.insert(count).second) record.elements.push_back(count);
-    }
+    note(kernel.operations, operations, record.operations);
+    note(kernel.localBytes, localBytes, record.localBytes);
+    for (const KernelOutline::Buffer& it : kernel.buffers)
+      note(it.elements, elements, record.elements);
   }
 }
 

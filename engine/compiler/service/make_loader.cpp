@@ -9,10 +9,17 @@
 namespace smalti::internal::engine {
 namespace {
 
+/// Only what the cost model has chosen is the same in every process.
+bool hasRecords(const Settings& settings, const std::string& modelDigest) {
+  return !modelDigest.empty() && !settings.tune && !settings.choose;
+}
+
 class ModelCache final : public Store {
  public:
   ModelCache(const Device& device, const Settings& settings, bool keepsModel)
-      : format_(device.codeFormat()), keepsModel_(keepsModel), engine_(settings.archiveDigest) {}
+      : format_(device.codeFormat()),
+        keepsModel_(keepsModel && weights_.keepsAny()),  // Records hold constants too
+        engine_(settings.archiveDigest) {}
 
   std::optional<importers::FileBytes> find(Kind kind, const std::string& key) override {
     return takes(kind) ? cacheOf(kind).read(scopeOf(kind) + key) : std::nullopt;
@@ -24,8 +31,7 @@ class ModelCache final : public Store {
   bool makeRoom(int64_t bytes) override {
     // To look through the folder is not worth while for a few biases.
     constexpr int64_t leastWorthTrimming = 1 << 20;
-    return keepsModel_ && weights_.keepsAny() &&
-           (bytes < leastWorthTrimming || weights_.makeRoom(bytes));
+    return keepsModel_ && (bytes < leastWorthTrimming || weights_.makeRoom(bytes));
   }
   void keep(Kind kind, const std::string& key, std::string_view bytes) override {
     if (takes(kind)) cacheOf(kind).write(scopeOf(kind) + key, bytes);
@@ -39,10 +45,10 @@ class ModelCache final : public Store {
     return kind == Kind::Code ? format_ : kind == Kind::Record ? engine_ : "";
   }
 
+  const DiskCache kernels_ = DiskCache::ofKernels(), weights_ = DiskCache::ofWeights();
   const std::string format_;
   const bool keepsModel_;
   const std::string engine_;
-  const DiskCache kernels_ = DiskCache::ofKernels(), weights_ = DiskCache::ofWeights();
 };
 
 }  // namespace
@@ -74,14 +80,14 @@ std::shared_ptr<Loader> makeLoader(std::shared_ptr<const Device> device, Setting
                                    const std::string& modelDigest) {
   checkSettings(settings, device->target());
   // An engine that is being written must be given everything, and so must find nothing.
-  auto cache = std::make_shared<ModelCache>(*device, settings,
-                                            !modelDigest.empty() && !settings.writesArchive());
+  auto cache = std::make_shared<ModelCache>(
+      *device, settings, hasRecords(settings, modelDigest) && !settings.writesArchive());
   return std::make_shared<Loader>(std::move(device), std::move(settings), std::move(cache));
 }
 
 std::string modelKeyOf(const Loader& loader, const std::string& modelDigest, std::string_view use) {
   const Settings& settings = loader.settings;
-  if (modelDigest.empty() || settings.tune || settings.choose) return {};
+  if (!hasRecords(settings, modelDigest)) return {};
   return digestOf(
       {modelDigest, keyOf(loader.target), encode(settings.precision, settings.wide), use});
 }

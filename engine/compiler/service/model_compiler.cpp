@@ -183,6 +183,9 @@ std::shared_ptr<const LoadedModel> loadModel(importers::OnnxModel model,
   if (const auto stored = loader->findRecord(origin.key)) {
     record = decode<ModelRecord>(stored->text());
     origin.compiler = [model = std::exchange(model, {}), limits, loader, record] {
+      if (model.hasCustomOperators())
+        unsupported(
+            "one of the model's operators was registered after it was loaded; load it again");
       return std::make_shared<Compiler>(model, limits, loader, record);
     };
   } else {

@@ -64,10 +64,15 @@ KernelOutline outlineOf(const Kernel& kernel) {
   const auto* call = std::get_if<RoutineCall>(&main.anchor);
   KernelOutline outline{.mostReads = mostReads(main),
                         .operations = arithmeticOf(kernel),
+                        .localBytes = 0,
                         .operandType = main.operandType,
                         .multiplies = multiplies(main),
                         .overwrites = call != nullptr && call->callee->leavesGaps,
                         .origins = kernel.origins};
+  for (size_t i = 0; call != nullptr && i < call->routine().locals.size(); ++i) {
+    const auto& [type, shape] = call->routine().locals[i];
+    outline.localBytes = outline.localBytes + product(shape) * bytesOf(type);
+  }
   for (int i = 0; i < std::ssize(kernel.buffers()); ++i) {
     const Buffer& it = kernel.buffers()[i];
     if (!it.onChip)

@@ -75,11 +75,21 @@ Worker& worker() {
   static auto* const mutex = new ops::ForkSafeMutex;
   static Worker* current = nullptr;
   const std::scoped_lock lock(*mutex);
-  // LLVM's static objects must not end under a job.
-  if (current == nullptr) std::atexit([] { worker().await(nullptr, true); });
   if (current == nullptr || !current->process.isCurrent()) current = new Worker;
   return *current;
 }
+
+/// No static object may end under a job, even one that the job itself has made. `exit` destroys the
+/// calling thread's own objects before any of those, so the main thread has one that waits.
+struct ExitGuard {
+  ~ExitGuard() { worker().await(nullptr, true); }
+};
+const ExitGuard forOtherThreads;
+[[maybe_unused]] const bool guardsMainThread = [] {
+  if (gettid() != getpid()) return false;
+  thread_local const ExitGuard guard;
+  return true;
+}();
 
 }  // namespace
 

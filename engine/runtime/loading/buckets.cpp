@@ -30,6 +30,11 @@ int64_t limitFor(int64_t size, int64_t top, const Ladder& ladder) {
 
 }  // namespace
 
+bool Volumes::allow(const SymbolValues& limits) const {
+  return std::ranges::all_of(counts,
+                             [&](const Expr& it) { return boundsWithin(it, limits).high <= most; });
+}
+
 Exprs symbolsOf(const Graph& graph) {
   Exprs symbols;
   for (const Port& input : graph.inputs) {
@@ -55,7 +60,8 @@ SymbolValues bucketOf(const Exprs& symbols, const SymbolValues& values, Ladder l
     }
     limits[symbol.name()] = std::min(limitFor(size, top, ladder), bounds.high);
   }
-  return limits;
+  if (!ladder.tiesSymbols || ladder.scratch.allow(limits)) return limits;
+  return bucketOf(symbols, values, {ladder.doublesFrom});
 }
 
 SymbolValues roomFor(const Exprs& symbols, const SymbolValues& values) {
@@ -114,12 +120,10 @@ SymbolValues roomyBucket(const Exprs& symbols, const SymbolValues& values,
   const auto spareOf = [&](const auto& limit) {
     return 1.0 * limit.second / least.at(limit.first);
   };
-  for (const auto& [counts, most] : volumes) {
-    for (const Expr& count : counts) {
-      while (limits != least && boundsWithin(count, limits).high > most) {
-        auto& [name, limit] = *std::ranges::max_element(limits, {}, spareOf);
-        limit = std::max(limit / 2, least.at(name));
-      }
+  for (const Volumes& each : volumes) {
+    while (limits != least && !each.allow(limits)) {
+      auto& [name, limit] = *std::ranges::max_element(limits, {}, spareOf);
+      limit = std::max(limit / 2, least.at(name));
     }
   }
   return limits;

@@ -26,10 +26,20 @@ Exprs symbolsOf(const Graph& graph);
 /// changes, and each limit costs a round of compilation.
 constexpr int64_t usualDoubling = 16;
 
+/// Counts over a graph's symbols, none of which is to pass `most`.
+struct Volumes {
+  std::span<const Expr> counts;
+  int64_t most = 0;
+
+  bool allow(const SymbolValues& limits) const;
+};
+
 struct Ladder {
   int64_t doublesFrom = usualDoubling;
   /// Whether it is a CPU's. Its rungs are also four times apart from 256 on.
   bool tiesSymbols = false;
+  /// Where tied limits would pass these, the symbols are not tied.
+  Volumes scratch;
 };
 
 /// The bucket that serves `values`. No limit is above its symbol's upper bound.
@@ -44,12 +54,6 @@ std::vector<SymbolValues> allBuckets(const Exprs& symbols, Ladder ladder = {});
 /// The buckets in which all the symbols, which have upper bounds, are on one rung, or at their
 /// ends.
 std::vector<SymbolValues> diagonalBuckets(const Exprs& symbols, Ladder ladder = {});
-
-/// Counts over a graph's symbols, none of which is to pass `most`.
-struct Volumes {
-  const Exprs& counts;
-  int64_t most;
-};
 
 /// A bucket far larger than `values`, which can stand in for most others. Where it must be cut down
 /// to keep within `volumes`, the symbol with the most room to spare gives way first.

@@ -48,6 +48,7 @@ LoadedGraph::LoadedGraph(GraphRecord record, Origin origin, std::shared_ptr<Load
                          std::shared_ptr<const LoadedGraph> placer)
     : record_(std::move(record)),
       key_(std::move(origin.key)),
+      isNew_(origin.isNew),
       loader_(std::move(loader)),
       placer_(std::move(placer)),
       ports_(portsOf(record_)),
@@ -63,7 +64,7 @@ LoadedGraph::LoadedGraph(GraphRecord record, Origin origin, std::shared_ptr<Load
   // The device gets every form of the weights that it will ever need, so each original can go as
   // soon as it has been read, and the two are never whole side by side.
   const bool isLast = use_.isAlone && !tunes_;
-  prepare(all, origin.isNew, isLast ? Occasion::Last : Occasion::Usual);
+  prepare(all, isNew_ ? Leave::Given : Leave::Needed, isLast ? Occasion::Last : Occasion::Usual);
   if (isLast) compiler_.reset();
 }
 
@@ -81,7 +82,8 @@ SymbolValues LoadedGraph::limitsFor(const SymbolValues& planned) const {
 SymbolValues LoadedGraph::roomyLimits(const SymbolValues& sizes, int64_t mostElements) const {
   constexpr int64_t farFromOverflow = int64_t{1} << 52;
   return roomyBucket(symbols_, sizes,
-                     {{record_.elements, std::min(mostElements, farFromOverflow)},
+                     {scratch_,
+                      {record_.elements, std::min(mostElements, farFromOverflow)},
                       {record_.operations, farFromOverflow}});
 }
 
@@ -91,7 +93,7 @@ std::string LoadedGraph::keyOf(const SymbolValues& limits) const {
   return key_.empty() ? "" : "bucket " + key_ + encode(limits);
 }
 
-std::vector<Bucket> LoadedGraph::fromStores(std::span<const SymbolValues> limits) const {
+LoadedGraph::Stored LoadedGraph::fromStores(std::span<const SymbolValues> limits) const {
   std::vector<Bucket> buckets;
   for (const SymbolValues& each : limits) {
     const auto bytes = loader_->findRecord(keyOf(each));
@@ -106,8 +108,9 @@ std::vector<Bucket> LoadedGraph::fromStores(std::span<const SymbolValues> limits
   for (Bucket& bucket : buckets) {
     for (KernelCode& kernel : bucket.kernels) kernels.push_back(&kernel);
   }
-  if (!loader_->loadFunctions(kernels, {}) || !loader_->placeWeights(kernels, nullptr)) return {};
-  return buckets;
+  if (!loader_->loadFunctions(kernels, {})) return {};
+  if (!loader_->placeWeights(kernels, nullptr)) buckets.clear();
+  return {std::move(buckets), true};
 }
 
 std::vector<Bucket> LoadedGraph::compile(std::span<const SymbolValues> limits,
@@ -139,19 +142,18 @@ void LoadedGraph::install(std::vector<Bucket> buckets) const {
 }
 
 std::shared_ptr<const Bucket> LoadedGraph::find(const SymbolValues& limits) const {
-  if (buckets_.find(hasLimits(limits)) == nullptr) install(fromStores({&limits, 1}));
+  if (buckets_.find(hasLimits(limits)) == nullptr) install(fromStores({&limits, 1}).buckets);
   const auto* found = buckets_.find(hasLimits(limits));
   return found != nullptr ? *found : nullptr;
 }
 
 std::shared_ptr<const Bucket> LoadedGraph::findOrCompile(const SymbolValues& limits,
                                                          Occasion occasion) const {
-  prepare({limits}, false, occasion);
+  prepare({limits}, Leave::Needed, occasion);
   return find(limits);
 }
 
-void LoadedGraph::prepare(std::vector<SymbolValues> limits, bool isAdmitted,
-                          Occasion occasion) const {
+void LoadedGraph::prepare(std::vector<SymbolValues> limits, Leave leave, Occasion occasion) const {
   std::ranges::sort(limits);
   limits.erase(std::ranges::unique(limits).begin(), limits.end());
   if (settings_.writesArchive() && !key_.empty()) {
@@ -160,9 +162,9 @@ void LoadedGraph::prepare(std::vector<SymbolValues> limits, bool isAdmitted,
   }
   std::erase_if(limits, [&](const auto& it) { return buckets_.find(hasLimits(it)) != nullptr; });
   if (limits.empty()) return;
-  std::vector<Bucket> buckets = fromStores(limits);
+  auto [buckets, hasCode] = fromStores(limits);
   if (buckets.empty()) {
-    if (!isAdmitted) admitCompilation(settings_);
+    if (leave == Leave::Needed && !hasCode) admitCompilation(settings_);
     buckets = compile(limits, occasion);
   }
   install(std::move(buckets));
@@ -176,15 +178,16 @@ void LoadedGraph::prepareAround(const SymbolValues& sizes) const {
   const auto isBounded = [](const Expr& it) { return it.bounds().high < Bounds::unbounded; };
   if (limits.empty() && std::ranges::all_of(symbols_, isBounded))
     limits = diagonalBuckets(symbols_, ladder_);
-  const bool needsStandIn = limits.empty();
+  // Without records, an engine cannot say what buckets it has.
+  const bool needsStandIn = limits.empty() && !key_.empty();
   // A GPU is much faster with indices of 32 bits, so it gets a stand-in that has those too.
   if (needsStandIn && loader_->target.isGpu()) limits.push_back(roomyLimits(own, INT32_MAX / 2));
   limits.push_back(own);
   for (SymbolValues& each : limits) each = limitsFor(plannedSizes(each));
   if (placer_) placer_->prepareAround(sizes);
   const std::scoped_lock lock(mutex_);
-  prepare(std::move(limits), true, Occasion::Usual);
-  if (needsStandIn) prepare({roomyLimits(plannedSizes(own))}, true, Occasion::StandIn);
+  prepare(std::move(limits), Leave::Given, Occasion::Usual);
+  if (needsStandIn) prepare({roomyLimits(plannedSizes(own))}, Leave::Given, Occasion::StandIn);
 }
 
 void LoadedGraph::prepareStandIn() const {
@@ -192,7 +195,9 @@ void LoadedGraph::prepareStandIn() const {
   for (const Expr& it : symbols_) least[it.name()] = it.bounds().low;
   const std::scoped_lock lock(mutex_);
   if (!compiler_ || !saved_.empty()) return;
-  prepare({roomyLimits(least)}, true, Occasion::StandIn);
+  const SymbolValues limits = roomyLimits(least);
+  if (!find(limits) && (isNew_ || !settings_.mayCompile || settings_.mayCompile()))
+    prepare({limits}, Leave::Given, Occasion::StandIn);
 }
 
 // Standing in

@@ -66,28 +66,37 @@ class LoadedGraph final : public GraphCode, public std::enable_shared_from_this<
   void compileInBackground(const SymbolValues& limits, Pending& pending) const;
 
   // These need the lock.
-  /// All of them, or none.
-  std::vector<Bucket> fromStores(std::span<const SymbolValues> limits) const;
+  struct Stored {
+    std::vector<Bucket> buckets;  ///< All of them, or none
+    bool hasCode = false;         ///< If so, only weights can be missing
+  };
+  Stored fromStores(std::span<const SymbolValues> limits) const;
   void install(std::vector<Bucket> buckets) const;
   /// Null unless it is loaded, or is in a store.
   std::shared_ptr<const Bucket> find(const SymbolValues& limits) const;
   std::shared_ptr<const Bucket> findOrCompile(const SymbolValues& limits,
                                               Occasion occasion = Occasion::Usual) const;
-  void prepare(std::vector<SymbolValues> limits, bool isAdmitted, Occasion occasion) const;
+  /// Whether Settings::mayCompile is yet to be asked.
+  enum class Leave : uint8_t { Needed, Given };
+  void prepare(std::vector<SymbolValues> limits, Leave leave, Occasion occasion) const;
   Choice choose(const SymbolValues& planned) const;
   std::shared_ptr<Pending> post(const SymbolValues& limits) const;
 
   const GraphRecord record_;
   const GraphUse& use_ = record_.use;
   const std::string key_;
+  const bool isNew_;
   const std::shared_ptr<Loader> loader_;
   const Settings& settings_ = loader_->settings;
   const std::shared_ptr<const LoadedGraph> placer_;
   const GraphTraits traits_{use_.renewals, placer_, use_.lengthens};
   const bool tunes_ = settings_.tune && !use_.storesInPlace;
+  /// What loose limits may have a thread reserve. It touches only what the run's sizes need.
+  const Volumes scratch_{record_.localBytes, 256 << 20};
   /// A plan that is for a bucket's limits would pay for loose ones.
   const Ladder ladder_{use_.doublesFrom,
-                       !loader_->target.isGpu() && !use_.lengthens && !use_.plansPerBucket};
+                       !loader_->target.isGpu() && !use_.lengthens && !use_.plansPerBucket,
+                       scratch_};
   Graph ports_;
   Exprs symbols_;
   std::vector<SymbolValues> saved_;  ///< The buckets of the engine that is being read

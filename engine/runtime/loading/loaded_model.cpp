@@ -7,6 +7,11 @@
 #include "engine/support/digest.h"
 
 namespace smalti::internal::engine {
+namespace {
+
+constexpr std::string_view savedSegments = "saved segments", cachedSegments = "segments";
+
+}  // namespace
 
 LoadedModel::LoadedModel(ModelRecord record, Origin origin, std::shared_ptr<Loader> loader,
                          bool mayCompileAhead)
@@ -63,28 +68,35 @@ std::shared_ptr<const Segment> LoadedModel::load(int position, const SegmentReco
                             });
   source = nullptr;
   const std::string key = key_.empty() ? "" : digestOf({key_, encode(position, record)});
-  const auto loadGraph = [&](GraphRecord graph, std::shared_ptr<const LoadedGraph> placer,
-                             bool isPlacer) {
+  const auto graphOf = [&](GraphRecord graph, const std::string& name, auto member,
+                           std::shared_ptr<const LoadedGraph> placer) {
     graph.use.compilesAhead &= mayCompileAhead_;
-    LoadedGraph::Origin origin{
-        isPlacer && !key.empty() ? "placer " + key : key,
-        [both, isPlacer] { return isPlacer ? both->get().placer : both->get().graph; }, isNew};
+    LoadedGraph::Origin origin{key.empty() ? "" : name + key,
+                               [both, member] { return both->get().*member; }, isNew};
     return std::make_shared<LoadedGraph>(std::move(graph), std::move(origin), loader_,
                                          std::move(placer));
   };
-  segment->graph = loadGraph(*record.graph,
-                             record.placer ? loadGraph(*record.placer, {}, true) : nullptr, false);
+  segment->graph = graphOf(
+      *record.graph, "graph ", &SegmentCompilers::graph,
+      record.placer ? graphOf(*record.placer, "placer ", &SegmentCompilers::placer, {}) : nullptr);
   return segment;
 }
 
 LoadedModel::Site& LoadedModel::siteAt(int position) const {
-  const auto [site, isNew] = sites_.try_emplace(position);
-  if (const auto stored = isNew ? loader_->findRecord(keyOf("segments", position)) : std::nullopt) {
-    auto records = decode<std::vector<SegmentRecord>>(stored->text());
-    for (SegmentRecord& it : records | std::views::reverse)
-      site->second.entries.add({std::move(it)});
-  }
-  return site->second;
+  constexpr size_t mostSegments = 16;
+  const Recent<Entry> none(loader_->settings.writesArchive() ? SIZE_MAX : mostSegments);
+  const auto [place, isNew] = sites_.try_emplace(position, Site{.entries = none});
+  Site& site = place->second;
+  if (!isNew) return site;
+  const auto recordsOf = [&](std::string_view what) {
+    const auto stored = loader_->findRecord(keyOf(what, position));
+    using Records = std::vector<SegmentRecord>;
+    return stored ? decode<Records>(stored->text()) : Records();
+  };
+  for (SegmentRecord& it : recordsOf(savedSegments)) site.saved.push_back({std::move(it)});
+  std::vector<SegmentRecord> cached = recordsOf(cachedSegments);
+  for (SegmentRecord& it : cached | std::views::reverse) site.entries.add({std::move(it)});
+  return site;
 }
 
 std::shared_ptr<const Segment> LoadedModel::segmentFor(int position, Operands& operands) const {
@@ -100,10 +112,13 @@ std::shared_ptr<const Segment> LoadedModel::segmentFor(int position, Operands& o
   for (const SlotId slot : record_.inputsByValue) operands.elementsOf(slot);
 
   const std::scoped_lock lock(mutex_);
-  auto& entries = siteAt(position).entries;
-  Site::Entry* known = entries.find([&](const Site::Entry& entry) {
+  Site& site = siteAt(position);
+  Recent<Entry>& entries = site.entries;
+  const auto serves = [&](const Entry& entry) {
     return entry.record.pins == pins && entry.record.segment.admits(operands, symbols);
-  });
+  };
+  const auto saved = std::ranges::find_if(site.saved, serves);
+  Entry* known = saved != site.saved.end() ? &*saved : entries.find(serves);
   if (known != nullptr) {
     if (!known->segment) known->segment = load(position, known->record, {}, compiler_);
     return known->segment;
@@ -113,11 +128,12 @@ std::shared_ptr<const Segment> LoadedModel::segmentFor(int position, Operands& o
       load(position, record, std::move(compilers), compiler_);
   record.segment.source = {};
   if (!outline_.script->isOneGraph)
-    entries.removeIf(
-        [&](const Site::Entry& old) { return segment->supersedes(old.record.segment); });
+    entries.removeIf([&](const Entry& old) { return segment->supersedes(old.record.segment); });
   entries.add({std::move(record), segment});
   if (!key_.empty())
-    loader_->keepRecord(keyOf("segments", position), encode(mapped(entries, &Site::Entry::record)));
+    loader_->keepRecord(
+        keyOf(loader_->settings.writesArchive() ? savedSegments : cachedSegments, position),
+        encode(mapped(entries, &Entry::record)));
   return segment;
 }
 

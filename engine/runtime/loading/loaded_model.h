@@ -36,15 +36,16 @@ class LoadedModel final : public ModelCode {
  private:
   using Compiler = Lazy<std::shared_ptr<ModelCompiler>>;
 
+  struct Entry {
+    SegmentRecord record;
+    /// Null until a run wants it.
+    std::shared_ptr<const Segment> segment;
+  };
   /// The segments that start at one place in the script.
   struct Site {
-    static constexpr size_t mostSegments = 16;
-    struct Entry {
-      SegmentRecord record;
-      /// Null until a run wants it.
-      std::shared_ptr<const Segment> segment;
-    };
-    Recent<Entry> entries{mostSegments};
+    /// Those of the engine that is being read. They come first, and stay.
+    std::vector<Entry> saved;
+    Recent<Entry> entries;
   };
 
   std::string keyOf(std::string_view what, int number) const;

@@ -2,7 +2,9 @@
 
 #include <set>
 
+#include "engine/runtime/loading/encoding.h"
 #include "engine/runtime/loading/place_weights.h"
+#include "engine/support/digest.h"
 #include "ops/support/parallel.h"
 
 namespace smalti::internal::engine {
@@ -17,14 +19,7 @@ codegen::Target withProcessors(codegen::Target target, int processors) {
 
 }  // namespace
 
-std::string keyOf(const codegen::Target& target) {
-  return fmt::format("{} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {} {}", target.processor,
-                     target.features, target.processors, target.vectorBytes, target.vectorRegisters,
-                     target.level1Bytes, target.level2Bytes, target.warpThreads, target.sharedBytes,
-                     target.largestCluster, static_cast<int>(target.mmaUnit),
-                     static_cast<int>(target.tma), target.dependentLaunch, target.largestBlock,
-                     target.shuffles, target.float16, target.float64, target.tensorFloat32);
-}
+std::string keyOf(const codegen::Target& target) { return digestOf({encode(target)}); }
 
 int64_t weightBytesOf(const Bucket& bucket) {
   std::set<std::pair<std::string, int64_t>> seen;
@@ -55,9 +50,9 @@ void Loader::warn(const std::string& message) {
 }
 
 std::optional<importers::FileBytes> Loader::findRecord(const std::string& key) const {
-  // The cache first, since its list of segments may continue the archive's.
-  for (auto store = stores_.rbegin(); store != stores_.rend() && !key.empty(); ++store) {
-    if (auto bytes = (*store)->find(Kind::Record, key)) return bytes;
+  if (key.empty()) return std::nullopt;
+  for (Store* store : stores_) {
+    if (auto bytes = store->find(Kind::Record, key)) return bytes;
   }
   return std::nullopt;
 }

@@ -38,8 +38,8 @@ struct GraphRecord {
   Declarations outputs;
   std::vector<Requirement> requirements;
   GraphUse use;
-  /// Its kernels' counts that depend on the symbols, for roomyBucket.
-  Exprs elements, operations;
+  /// Its kernels' counts that depend on the symbols, which say how loose a bucket may be.
+  Exprs elements, operations, localBytes;
 };
 
 struct SegmentRecord {

@@ -21,6 +21,7 @@ struct KernelOutline {
   /// The most elements that it reads of any one: a gather reads little of its table.
   Expr mostReads;
   Expr operations;
+  Expr localBytes;  ///< Of a routine's arrays, which a program has at its bucket's limits
   ElementType operandType;
   /// Whether it is a matmul, a convolution or the like, whose operands a precision rounds.
   bool multiplies;

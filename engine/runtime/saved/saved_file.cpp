@@ -27,8 +27,6 @@ struct Preamble {
 };
 static_assert(sizeof(Preamble) == 64);
 
-std::string piecewiseDigestOf(std::string_view bytes) { return digestsOf({&bytes, 1})[0]; }
-
 [[noreturn]] void refuse(std::string_view reason) {
   invalidInput("the saved engine is damaged: {}", reason);
 }

@@ -1,3 +1,5 @@
+#include "importers/onnx/operators/custom_operators.h"
+
 #include "importers/onnx/operators/operator_table.h"
 #include "ops/support/fork.h"
 
@@ -25,6 +27,11 @@ void addCustomOperator(const std::string& domain, const std::string& name, const
   const std::scoped_lock lock(registry().mutex);
   if (!registry().rules.try_emplace({domain, name}, rule).second)
     invalidInput("\"{}\" of the domain \"{}\" is already registered", name, domain);
+}
+
+bool hasRegisteredOperators() {
+  const std::scoped_lock lock(registry().mutex);
+  return !registry().rules.empty();
 }
 
 const CustomRule* findCustomOperator(const std::string& domain, const std::string& name) {

@@ -68,6 +68,14 @@ const Kind kinds[] = {
        big = Greater(x, three)  where = NonZero(big)  places = Squeeze(where, zero)
        picked = Gather(x, places)  y = Mul(picked, three) })",
      [](int64_t size) { return std::vector<Inputs>{{counting({size})}}; }},
+    {"SearchInThreeDimensions",
+     "(float[a,b,c] x) => (float[3,m] y) { w = NonZero(x)  y = Cast<to = 1>(w) }",
+     [](int64_t size) { return std::vector<Inputs>{{counting({4, size, 3})}}; },
+     {},
+     {{"x", {{2, 300}, {1, 300}, {2, 8}}}}},
+    {"ScratchOfEveryDimension", R"((float[n,c,h,w] x) => (float[n,k] y) <int64[1] count = {100}> {
+       flat = Flatten(x)  y, where = TopK(flat, count) })",
+     [](int64_t size) { return std::vector<Inputs>{{counting({1, 3, 20, size})}}; }},
     {"Loop", R"((float[n] x, int64 trips) => (float[n] y) <float two = {2}> {
        y = Loop(trips, "", x) <body = g (int64 i, bool go, float[n] u) => (bool go, float[n] v) {
          v = Add(u, two) }> })",
@@ -240,10 +248,10 @@ TEST_P(StartOf, LargerCodeStandsInForWhatIsRefused) {
   bool allowed = true;
   options.mayCompile = [&] { return allowed; };
   const Model model = Model::load(writeModel(kind), options);
-  answersOf(model, kind, 10);
+  answersOf(model, kind, 70);
   model.awaitCompilation();
   allowed = false;
-  for (const int64_t size : {6, 50, 300})
+  for (const int64_t size : {6, 20, 250})
     EXPECT_EQ(answersOf(model, kind, size), expectedOf(kind, size));
 }
 
@@ -336,6 +344,7 @@ TEST_F(Start, KeepsWeightsWithinTheCachesSize) {
     setenv("SMALTI_WEIGHT_CACHE_MB", megabytes, 1);
     loadWith(1);
     EXPECT_THAT(entriesOf("weights"), testing::IsEmpty());
+    EXPECT_EQ(entriesOf("kernels").size() == 1, *megabytes == '0') << "no record without weights";
   }
   setenv("SMALTI_WEIGHT_CACHE_MB", "3", 1);
   for (const float weight : {1, 2, 3, 4, 5}) loadWith(weight);
@@ -350,6 +359,33 @@ TEST_F(Start, WritesNoWeightThatCameFromMemory) {
   answersOf(loadWithOverrides(writeModel(plain), overrides, optionsOf(plain)), plain, 4);
   EXPECT_THAT(entriesOf("weights"), testing::IsEmpty());
   EXPECT_THAT(entriesOf("kernels"), testing::SizeIs(1));  // The program
+}
+
+TEST_F(Start, AnEngineKeepsEverySegmentWhateverTheCacheHolds) {
+  const Kind reshape{"", "(float[n] x, int64[2] s) => (float[a,b] y) { y = Reshape(x, s) }"};
+  const auto inputsFor = [](int64_t rows) {
+    return Inputs{counting({rows * 2}), tensorOf<int64_t>({2}, {rows, 2})};
+  };
+  Options options = optionsOf(reshape);
+  for (int64_t rows = 1; rows <= 20; ++rows) options.samples.push_back(inputsFor(rows));
+  buildEngine(writeModel(reshape), folder / "model.smalti", options);
+  for (const int64_t first : {21, 1}) {
+    Session session(Model::load(folder / "model.smalti", optionsOf(reshape)));
+    compilations = 0;
+    for (int64_t rows = first; rows < first + 20; ++rows)
+      EXPECT_EQ(session.run(inputsFor(rows))[0].shape(), (Shape{rows, 2}));
+  }
+  EXPECT_EQ(compilations, 0);
+}
+
+TEST_F(Start, ACompactEngineNeedsNoLeaveToPackItsWeights) {
+  Options options = optionsOf(plain);
+  options.shapes = plain.shapes;
+  buildEngine(writeModel(plain), folder / "model.smalti", options, {.packWeights = false});
+  compilations = 0;
+  const Model model = Model::load(folder / "model.smalti", optionsOf(plain));
+  EXPECT_EQ(answersOf(model, plain, 3)[0], Floats(3 * width, width));
+  EXPECT_EQ(compilations, 0);
 }
 
 TEST_F(Start, AnEngineWarnsOnceOfCodeThatItLacks) {

@@ -8,6 +8,7 @@
 #include "engine/compiler/service/graph_compiler.h"
 #include "engine/compiler/service/make_loader.h"
 #include "engine/compiler/tuning/output_checker.h"
+#include "engine/devices/common/gpus.h"
 #include "engine/devices/cpu/cpu_device.h"
 #include "engine/devices/cpu/host_device.h"
 #include "engine/tools/tools.h"
@@ -241,14 +242,10 @@ TEST_F(Execution, SavedWeightsReachADiscreteDeviceInPiecesOrAreMadeAgain) {
   for (const bool isDamaged : {false, true}) {
     // The packed weights follow the model's own.
     if (isDamaged) std::fstream(path).seekp(width * width * 6) << "damage";
-    int compilations = 0;
-    Source source =
-        openSource(path, {}, {.mayCompile = [&] { return ++compilations > 0; }}, device_);
-    setenv("SMALTI_WEIGHT_CACHE_MB", "0", 1);
+    const Source source = openSource(path, {}, {.mayCompile = [] { return false; }}, device_);
     Runner runner(load(source));
-    unsetenv("SMALTI_WEIGHT_CACHE_MB");
     EXPECT_EQ(errorAt(runner, graph, 1), "");
-    EXPECT_EQ(compilations, isDamaged ? 1 : 0);
+    EXPECT_EQ(obstacleTo([&] { finishReading(source); }).empty(), !isDamaged);
   }
   std::filesystem::remove(path);
 }

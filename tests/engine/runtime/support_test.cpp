@@ -166,9 +166,9 @@ TEST(Buckets, ARoomyOneGivesWayWhereItHasMostToSpare) {
   const Expr batch = symbol("batch"), side = symbol("side");
   const SymbolValues sizes{{"batch", 1}, {"side", 500}};
   EXPECT_EQ(roomyBucket({batch, side}, sizes, {}), (SymbolValues{{"batch", 4096}, {"side", 4096}}));
-  EXPECT_EQ(roomyBucket({batch, side}, sizes, {{{batch * side * side}, 1 << 24}}),
+  EXPECT_EQ(roomyBucket({batch, side}, sizes, {{Exprs{batch * side * side}, 1 << 24}}),
             (SymbolValues{{"batch", 4}, {"side", 2048}}));
-  EXPECT_EQ(roomyBucket({batch, side}, sizes, {{{batch * side}, 1}}),
+  EXPECT_EQ(roomyBucket({batch, side}, sizes, {{Exprs{batch * side}, 1}}),
             bucketOf({batch, side}, sizes));
 }
 
