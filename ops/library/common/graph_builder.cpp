@@ -154,8 +154,9 @@ Array GraphBuilder::reduce(ElementType type, const Shape& shape, Combiner combin
   }
   const Exprs innerAxes = axesOf(inner, static_cast<int>(shape.size()));
   const Expr element = cast(body(axesOf(shape), innerAxes), computeType(type));
-  // The product of a shape's sizes, and the like.
-  if (!isFloat(type) && hasAtMost(shape, 1)) {
+  // The product of a shape's sizes, and the like. The greatest or least of floats rounds nothing.
+  const bool selects = combiner == Combiner::Minimum || combiner == Combiner::Maximum;
+  if ((!isFloat(type) || selects) && hasAtMost(shape, 1)) {
     const Expr shifted = substitute(element, innerAxes, axesOf(inner));
     if (const auto terms = symbolicElements(inner, shifted)) {
       Expr total = terms->front();
