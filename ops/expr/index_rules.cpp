@@ -38,6 +38,22 @@ std::optional<Polynomial> beforeRounding(const Term& term) {
   return number(term.coefficient / *by) * whole;
 }
 
+/// c * a for the term c * min(a, b), where a cancels against another term of `sum`.
+std::optional<Polynomial> beforeClamping(const Term& term, const Polynomial& sum) {
+  if (term.atoms.size() != 1 || term.atoms[0].op() != Op::Minimum) return std::nullopt;
+  for (const Expr& limit : term.atoms[0].operands()) {
+    if (limit.integer()) continue;
+    const Polynomial whole = number(term.coefficient) * Polynomial(limit);
+    const auto cancels = [&](const Term& own) {
+      return std::ranges::any_of(sum.terms(), [&](const Term& it) {
+        return own.atoms.empty() || (it.atoms == own.atoms && it.coefficient == -own.coefficient);
+      });
+    };
+    if (std::ranges::all_of(whole.terms(), cancels)) return whole;
+  }
+  return std::nullopt;
+}
+
 /// Tries intervals, and then again with each subtracted position at the end of its range, where
 /// symbols may cancel.
 bool provedNonNegative(const Polynomial& value, int attempts = 4) {
@@ -50,7 +66,9 @@ bool provedNonNegative(const Polynomial& value, int attempts = 4) {
         term.coefficient < 0 && std::all_of(
                                     term.atoms.begin(), term.atoms.end(),
                                     [](const Expr& atom) { return atom.bounds().low >= 0; });
-    if (const auto size = falls ? beforeRounding(term) : std::nullopt) {
+    std::optional<Polynomial> size = falls ? beforeRounding(term) : std::nullopt;
+    if (!size && term.coefficient < 0) size = beforeClamping(term, value);
+    if (size) {
       lowered = lowered + *size;
       changed = true;
       continue;
