@@ -28,6 +28,11 @@ Exprs canonicalIndices(Exprs indices) {
   return indices;
 }
 
+/// For an expression that lives for ever, so that threads need not share its count.
+Expr uncounted(const Expr& lasting) {
+  return Expr(std::shared_ptr<const ExprNode>(std::shared_ptr<void>(), &lasting.node()));
+}
+
 bool isLiteral(const Expr& expr) {
   return expr.op() == Op::Constant && (expr.type() == Index || expr.type() == Float64);
 }
@@ -183,7 +188,7 @@ Expr castConstant(const Expr& value, ElementType type) {
 
 Expr Expr::indexLiteral(int64_t value) {
   const auto make = [](int64_t it) { return intern({Op::Constant, Index, {}, it}); };
-  // Most literals are small. These live for ever, so that threads need not share their counts.
+  // Most literals are small.
   constexpr int64_t least = -64, end = 1024;
   static const auto* small = [&] {
     auto* all = new Exprs;
@@ -191,8 +196,7 @@ Expr Expr::indexLiteral(int64_t value) {
     return all;
   }();
   if (value < least || value >= end) return make(value);
-  return Expr(
-      std::shared_ptr<const ExprNode>(std::shared_ptr<void>(), &(*small)[value - least].node()));
+  return uncounted((*small)[value - least]);
 }
 
 Expr Expr::realLiteral(double value) { return realConstant(Float64, value); }
@@ -212,7 +216,10 @@ Expr realConstant(ElementType type, double value) {
   return intern({Op::Constant, computeType(type), {}, std::bit_cast<int64_t>(value)});
 }
 
-Expr boolean(bool value) { return integerConstant(Bool, value ? 1 : 0); }
+Expr boolean(bool value) {
+  static const auto* both = new Exprs{integerConstant(Bool, 0), integerConstant(Bool, 1)};
+  return uncounted((*both)[value ? 1 : 0]);
+}
 
 Expr symbol(std::string name, Bounds bounds) {
   return canonical(intern({Op::Symbol, Index, {}, 0, std::move(name), bounds}));

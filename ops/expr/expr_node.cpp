@@ -5,19 +5,74 @@
 #include <array>
 #include <bit>
 #include <mutex>
-#include <unordered_map>
+#include <vector>
 
 namespace smalti::internal::inline ops {
 namespace {
 
+/// Nodes by their hashes, with linear probing: a search seldom reads more than one cache line.
+class NodeTable {
+ public:
+  /// The node with these fields, unless its last Expr has gone.
+  std::shared_ptr<const ExprNode> find(uint64_t hash, const ExprFields& fields) const {
+    for (size_t place = wrapped(hash); entries_[place].node; place = wrapped(place + 1)) {
+      const auto& [itsHash, node] = entries_[place];
+      if (itsHash != hash || static_cast<const ExprFields&>(*node) != fields) continue;
+      if (auto live = node->self.lock()) return live;
+    }
+    return nullptr;
+  }
+
+  /// After this, one `add` cannot throw.
+  void makeRoom() {
+    if (2 * count_ < entries_.size()) return;
+    std::vector<Entry> others(2 * entries_.size());
+    entries_.swap(others);
+    for (const Entry& entry : others) {
+      if (entry.node) put(entry);
+    }
+  }
+
+  void add(const ExprNode& node) {
+    put({node.hash, &node});
+    ++count_;
+  }
+
+  void remove(const ExprNode& node) {
+    size_t gap = wrapped(node.hash);
+    while (entries_[gap].node != &node) gap = wrapped(gap + 1);
+    // A later entry whose search passes the gap moves into it.
+    for (size_t place = wrapped(gap + 1); entries_[place].node; place = wrapped(place + 1)) {
+      if (wrapped(place - entries_[place].hash) < wrapped(place - gap)) continue;
+      entries_[gap] = entries_[place];
+      gap = place;
+    }
+    entries_[gap] = {};
+    --count_;
+  }
+
+ private:
+  struct Entry {
+    uint64_t hash = 0;
+    const ExprNode* node = nullptr;
+  };
+
+  size_t wrapped(uint64_t place) const { return place & (entries_.size() - 1); }
+
+  void put(const Entry& entry) {
+    size_t place = wrapped(entry.hash);
+    while (entries_[place].node) place = wrapped(place + 1);
+    entries_[place] = entry;
+  }
+
+  std::vector<Entry> entries_ = std::vector<Entry>(64);  ///< A power of two, at most half full
+  size_t count_ = 0;
+};
+
 /// A part of the table of live nodes. A node removes itself when its last Expr goes.
 struct Shard {
-  struct Entry {
-    const ExprNode* node;
-    std::weak_ptr<const ExprNode> owner;
-  };
   ops::ForkSafeMutex mutex;
-  std::unordered_multimap<uint64_t, Entry> entries;
+  NodeTable nodes;
 
   struct Result {
     Op op = Op::Constant;
@@ -120,13 +175,12 @@ Expr intern(ExprFields fields) {
   const uint64_t hash = hashOf(fields);
   Shard& shard = shardOf(hash);
   const std::lock_guard lock(shard.mutex);
-  for (auto [entry, end] = shard.entries.equal_range(hash); entry != end; ++entry) {
-    if (static_cast<const ExprFields&>(*entry->second.node) != fields) continue;
-    if (auto live = entry->second.owner.lock()) return Expr(std::move(live));
-  }
-  auto node = std::make_shared<const ExprNode>(std::move(fields), hash);
-  shard.entries.emplace(hash, Shard::Entry{node.get(), node});
-  return Expr(std::move(node));
+  if (auto live = shard.nodes.find(hash, fields)) return Expr(std::move(live));
+  shard.nodes.makeRoom();
+  auto node = std::make_shared<ExprNode>(std::move(fields), hash);
+  node->self = node;
+  shard.nodes.add(*node);
+  return Expr(std::shared_ptr<const ExprNode>(std::move(node)));
 }
 
 Expr remembered(Op op, const Expr& left, const Expr& right, const std::function<Expr()>& compute) {
@@ -145,14 +199,21 @@ Expr remembered(Op op, const Expr& left, const Expr& right, const std::function<
   return value;
 }
 
+ExprNode::ExprNode(ExprFields fields, uint64_t hash)
+    : ExprFields(std::move(fields)), hash(hash), ops(bitOf(op)) {
+  const bool isLeaf = op == Op::Symbol || op == Op::Axis || op == Op::Variable || op == Op::Load;
+  leaves = isLeaf ? uint64_t{1} << (hash >> 32 & 63) : 0;
+  if (op == Op::Axis) return;
+  for (const Expr& operand : operands) {
+    ops |= operand.node().ops;
+    leaves |= operand.node().leaves;
+  }
+}
+
 ExprNode::~ExprNode() {
   Shard& shard = shardOf(hash);
   const std::lock_guard lock(shard.mutex);
-  for (auto [entry, end] = shard.entries.equal_range(hash); entry != end; ++entry) {
-    if (entry->second.node != this) continue;
-    shard.entries.erase(entry);
-    break;
-  }
+  shard.nodes.remove(*this);
 }
 
 Expr::Expr(const Expr&) = default;

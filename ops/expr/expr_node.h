@@ -19,13 +19,22 @@ struct ExprFields {
 };
 
 struct ExprNode : ExprFields {
-  ExprNode(ExprFields fields, uint64_t hash) : ExprFields(std::move(fields)), hash(hash) {}
+  ExprNode(ExprFields fields, uint64_t hash);
   ExprNode(const ExprNode&) = delete;
   ExprNode& operator=(const ExprNode&) = delete;
   ~ExprNode();
 
   uint64_t hash;
+  // What a walk would find in it, itself included, so that a search can pass it by.
+  uint64_t ops;     ///< The bitOf() each operation
+  uint64_t leaves;  ///< A bit, picked by its hash, for each Symbol, Axis, Variable and Load
+  /// For the table of live nodes. weak_from_this() holds a count for a moment, and so could end the
+  /// node under the table's lock.
+  std::weak_ptr<const ExprNode> self;
 };
+
+constexpr uint64_t bitOf(Op op) { return uint64_t{1} << static_cast<int>(op); }
+static_assert(static_cast<int>(Op::Erf) < 64);
 
 /// The one node with these fields. Nothing is simplified or checked.
 Expr intern(ExprFields fields);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ops/expr/expr_node.h"
+
 namespace smalti::internal::inline ops {
 
 bool anyNode(const Expr& root, const std::function<bool(const Expr&)>& test) {
@@ -33,9 +35,7 @@ Exprs indicesOf(const Expr& load) { return {load.indices().begin(), load.indices
 
 Expr zeroOf(ElementType type) { return integerConstant(type, 0); }
 
-bool has(const Expr& root, Op op) {
-  return anyNode(root, [op](const Expr& node) { return node.op() == op; });
-}
+bool has(const Expr& root, Op op) { return (root.node().ops & bitOf(op)) != 0; }
 
 Expr countOf(const Exprs& axes) { return product(extentsOf(axes)); }
 

@@ -1,45 +1,108 @@
 #include "ops/expr/expr_walk.h"
 
 #include <algorithm>
-#include <unordered_map>
-#include <unordered_set>
+#include <variant>
 
+#include "ops/expr/expr_node.h"
 #include "ops/expr/walk_memory.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::inline ops {
 namespace {
 
-using Rewritten = std::pmr::unordered_map<const ExprNode*, Expr>;
-
-void visit(const Expr& node, std::pmr::unordered_set<const ExprNode*>& seen,
-           const std::function<void(const Expr&)>& visitor) {
-  if (!seen.insert(&node.node()).second) return;
-  if (node.op() != Op::Axis) {
-    for (const Expr& operand : node.operands()) visit(operand, seen, visitor);
+/// What one walk has made of each node, with linear probing.
+template <class Value>
+class NodeMap {
+ public:
+  const Value* find(const Expr& node) {
+    const Entry& entry = entryOf(&node.node());
+    return entry.node ? &entry.value : nullptr;
   }
-  visitor(node);
+
+  /// False, and no change, if it has the node already.
+  bool add(const Expr& node, Value value = {}) {
+    if (2 * count_ == entries_.size()) grow();
+    Entry& entry = entryOf(&node.node());
+    if (entry.node) return false;
+    entry = {&node.node(), std::move(value)};
+    ++count_;
+    return true;
+  }
+
+ private:
+  struct Entry {
+    const ExprNode* node = nullptr;
+    [[no_unique_address]] Value value;
+  };
+
+  Entry& entryOf(const ExprNode* node) {
+    for (size_t place = node->hash;; ++place) {
+      Entry& entry = entries_[place & (entries_.size() - 1)];
+      if (entry.node == node || !entry.node) return entry;
+    }
+  }
+
+  void grow() {
+    std::pmr::vector<Entry> others(4 * entries_.size(), memory_.resource());
+    entries_.swap(others);
+    for (Entry& entry : others) {
+      if (entry.node) entryOf(entry.node) = std::move(entry);
+    }
+  }
+
+  WalkMemory memory_;
+  std::pmr::vector<Entry> entries_{32, memory_.resource()};  ///< A power of two
+  size_t count_ = 0;
+};
+
+using Seen = NodeMap<std::monostate>;
+using Rewritten = NodeMap<Expr>;
+
+constexpr auto everyNode = [](const ExprNode&) { return true; };
+
+/// A test that is false only for nodes in which none of `parts` occurs.
+auto mayContain(std::span<const Expr> parts) {
+  return [parts](const ExprNode& node) {
+    return std::ranges::any_of(parts, [&](const Expr& part) {
+      return part.defined() && (part.node().leaves & ~node.leaves) == 0 &&
+             (part.node().ops & ~node.ops) == 0;
+    });
+  };
 }
 
-template <class Rule>
-const Expr& rebuild(const Expr& node, Rewritten& done, const Rule& rule) {
-  if (const auto found = done.find(&node.node()); found != done.end()) return found->second;
-  Expr rebuilt = node;
-  if (node.op() != Op::Axis && !node.operands().empty()) {
-    Exprs operands;
-    operands.reserve(node.operands().size());
-    for (const Expr& operand : node.operands()) operands.push_back(rebuild(operand, done, rule));
-    if (operands != node.operands()) rebuilt = withOperands(node, std::move(operands));
+/// These two pass by whatever they are told not to `enter`.
+template <class Enter, class Visitor>
+void visit(const Expr& expr, Seen& seen, const Enter& enter, const Visitor& visitor) {
+  const ExprNode& node = expr.node();
+  if (!enter(node) || !seen.add(expr)) return;
+  if (node.op != Op::Axis) {
+    for (const Expr& operand : node.operands) visit(operand, seen, enter, visitor);
   }
-  return done[&node.node()] = rule(node, rebuilt);
+  visitor(expr);
+}
+
+template <class Enter, class Rule>
+Expr rebuild(const Expr& expr, Rewritten& done, const Enter& enter, const Rule& rule) {
+  const ExprNode& node = expr.node();
+  if (!enter(node)) return expr;
+  if (const Expr* known = done.find(expr)) return *known;
+  Exprs operands;
+  if (node.op != Op::Axis) {
+    operands.reserve(node.operands.size());
+    for (const Expr& operand : node.operands)
+      operands.push_back(rebuild(operand, done, enter, rule));
+  }
+  const bool changed = !operands.empty() && operands != node.operands;
+  Expr result = changed ? rule(expr, withOperands(expr, std::move(operands))) : rule(expr, expr);
+  done.add(expr, result);
+  return result;
 }
 
 }  // namespace
 
 void forEachNode(std::span<const Expr> roots, const std::function<void(const Expr&)>& visitor) {
-  WalkMemory memory;
-  std::pmr::unordered_set<const ExprNode*> seen(memory.resource());
-  for (const Expr& root : roots) visit(root, seen, visitor);
+  Seen seen;
+  for (const Expr& root : roots) visit(root, seen, everyNode, visitor);
 }
 
 void forEachNode(const Expr& root, const std::function<void(const Expr&)>& visitor) {
@@ -48,7 +111,9 @@ void forEachNode(const Expr& root, const std::function<void(const Expr&)>& visit
 
 Exprs collect(const Expr& root, Op op) {
   Exprs found;
-  forEachNode(root, [&](const Expr& node) {
+  Seen seen;
+  const auto hasIt = [op](const ExprNode& node) { return (node.ops & bitOf(op)) != 0; };
+  visit(root, seen, hasIt, [&](const Expr& node) {
     if (node.op() == op) found.push_back(node);
   });
   return found;
@@ -57,18 +122,22 @@ Exprs collect(const Expr& root, Op op) {
 bool contains(const Expr& root, const Expr& part) { return containsAny(root, std::span(&part, 1)); }
 
 bool containsAny(const Expr& root, std::span<const Expr> parts) {
+  const auto mayHaveOne = mayContain(parts);
+  if (!mayHaveOne(root.node())) return false;
   bool found = false;
-  forEachNode(root, [&](const Expr& node) { found |= std::ranges::count(parts, node) > 0; });
+  Seen seen;
+  visit(
+      root, seen, [&](const ExprNode& node) { return !found && mayHaveOne(node); },
+      [&](const Expr& node) { found |= std::ranges::count(parts, node) > 0; });
   return found;
 }
 
 Expr rewrite(const Expr& root, const std::function<Expr(const Expr&)>& rule) {
-  WalkMemory memory;
-  Rewritten done(memory.resource());
-  return rebuild(root, done, [&](const Expr& node, const Expr& rebuilt) {
+  Rewritten done;
+  return rebuild(root, done, everyNode, [&](const Expr& node, const Expr& rebuilt) {
     // A node may simplify to a part of an operand, which the rule has already had.
-    const auto holdsIt = [&](const Expr& it) { return contains(done.at(&it.node()), rebuilt); };
-    const auto isKept = [&](const Expr& now, const Expr& it) { return now == done.at(&it.node()); };
+    const auto holdsIt = [&](const Expr& it) { return contains(*done.find(it), rebuilt); };
+    const auto isKept = [&](const Expr& now, const Expr& it) { return now == *done.find(it); };
     const bool collapsed = rebuilt != node &&
                            !std::ranges::equal(rebuilt.operands(), node.operands(), isKept) &&
                            std::ranges::any_of(node.operands(), holdsIt);
@@ -77,19 +146,26 @@ Expr rewrite(const Expr& root, const std::function<Expr(const Expr&)>& rule) {
 }
 
 Expr rewrite(const Expr& root, const std::function<Expr(const Expr&, const Expr&)>& rule) {
-  WalkMemory memory;
-  Rewritten done(memory.resource());
-  return rebuild(root, done, rule);
+  Rewritten done;
+  return rebuild(root, done, everyNode, rule);
 }
 
 Expr substitute(const Expr& root, const Exprs& from, const Exprs& to) {
   SMALTI_CHECK(from.size() == to.size());
-  WalkMemory memory;
-  Rewritten done(memory.resource());
+  // One test for them all, so that the time does not grow with their number.
+  uint64_t leaves = 0;
+  bool allHaveLeaves = true;
+  Rewritten done;
   for (size_t position = 0; position < from.size(); ++position) {
-    done.emplace(&from[position].node(), to[position]);
+    if (!from[position].defined()) continue;
+    done.add(from[position], to[position]);
+    leaves |= from[position].node().leaves;
+    allHaveLeaves &= from[position].node().leaves != 0;
   }
-  return rebuild(root, done, [](const Expr&, const Expr& rebuilt) { return rebuilt; });
+  return rebuild(
+      root, done,
+      [&](const ExprNode& node) { return !allHaveLeaves || (node.leaves & leaves) != 0; },
+      [](const Expr&, const Expr& rebuilt) { return rebuilt; });
 }
 
 Expr guard(const Expr& root, const Expr& condition) {

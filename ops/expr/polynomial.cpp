@@ -48,6 +48,7 @@ Term termOf(const Expr& expr) {
   if (expr.op() != Op::Multiply) {
     multiply(expr);
   } else {
+    term.atoms.reserve(expr.operands().size());
     for (const Expr& factor : expr.operands()) multiply(factor);
   }
   return term;
@@ -68,6 +69,7 @@ Polynomial::Polynomial(const Expr& index) {
   if (index.op() != Op::Add) {
     *this += termOf(index);
   } else {
+    terms_.reserve(index.operands().size());
     for (const Expr& term : index.operands()) terms_.push_back(termOf(term));
   }
 }
@@ -79,8 +81,15 @@ int64_t Polynomial::constant() const {
 Expr Polynomial::toExpr() const {
   if (terms_.empty()) return 0;
   Exprs sum;
+  sum.reserve(terms_.size());
   for (const Term& term : terms_) {
-    Exprs factors = term.atoms;
+    if (term.coefficient == 1 && term.atoms.size() == 1) {
+      sum.push_back(term.atoms[0]);
+      continue;
+    }
+    Exprs factors;
+    factors.reserve(term.atoms.size() + 1);
+    factors.assign(term.atoms.begin(), term.atoms.end());
     if (term.coefficient != 1 || factors.empty()) factors.emplace_back(term.coefficient);
     sum.push_back(join(Op::Multiply, std::move(factors)));
   }
