@@ -20,6 +20,9 @@ using Phase = Routine::Phase;
 
 /// Neighbouring terms that a GPU thread takes together: 32 bytes of weights.
 constexpr int64_t termRun = 8;
+/// On a CPU a local of a dynamic size has room for so many elements, so that small buckets share
+/// one program. What a run does not touch costs nothing.
+constexpr int64_t roomOfDynamicLocal = 16384;
 
 int64_t widthFor(const Routine::Range& range, const SymbolValues& sizes) {
   return std::bit_ceil<uint64_t>(mostOf(range.axis.extent(), sizes));
@@ -119,7 +122,9 @@ class PhaseWriter {
     b_.keepInOrder(buffers_[0], routine.storesOnce);
     starts_ = {0};
     for (const auto& [type, shape] : routine.locals) {
-      const int64_t elements = mostOf(shape[0], problem_.sizes);
+      int64_t elements = mostOf(shape[0], problem_.sizes);
+      if (!gpu_ && members_ == 1)
+        elements = std::max(elements, std::min(shape[0].bounds().high, roomOfDynamicLocal));
       buffers_.push_back(b_.scratch(type, members_ * elements));
       starts_.push_back(member_ * elements);
     }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "codegen/llvm/expand_math.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::codegen {
@@ -28,8 +29,32 @@ Order orderOnCpu(const Problem& problem, const Exprs& axes, Exprs offsets) {
   return {{axes.begin(), first}, {first, axes.end()}};
 }
 
-Program onCpu(const Problem& problem, const std::string& name, const Order& order, int64_t cost,
-              const PointWork& work) {
+/// Whether each lane must fetch by an index from data, or divide by a size, to find its element.
+bool gathers(const Order& order, const Exprs& offsets) {
+  const Expr column = axis(-1, countOf(order.columns));
+  const Point point = Point().within(order.columns, column);
+  return std::ranges::any_of(offsets, [&](const Expr& offset) {
+    return anyNode(point(offset), [&](const Expr& node) {
+      const bool divides = node.op() == Op::FloorDivide || node.op() == Op::Modulo;
+      return (node.op() == Op::CheckedIndex || (divides && !node.operand(1).integer())) &&
+             contains(node, column);
+    });
+  });
+}
+
+/// Whether a long chain of functions is applied to so few elements that unrolled code would take
+/// longer to compile than it saves in 100,000 runs.
+bool isCold(const Problem& problem) {
+  constexpr int64_t mostElements = 256, fewestFunctions = 4;
+  if (sizeOf(problem.stage.axes, problem.sizes) > mostElements) return false;
+  int64_t functions = 0;
+  forEachNode(mapped(problem.stage.outputs, &Output::value),
+              [&](const Expr& node) { functions += ir::isMathFunction(node.op()); });
+  return functions >= fewestFunctions;
+}
+
+Program onCpu(const Problem& problem, const std::string& name, const Order& order,
+              const Exprs& offsets, int64_t cost, const PointWork& work) {
   const Expr rows = countOf(order.rows);
   const Expr columns = countOf(order.columns);
   const int64_t length = mostOf(columns, problem.sizes);
@@ -37,26 +62,44 @@ Program onCpu(const Problem& problem, const std::string& name, const Order& orde
   // The prefetcher follows fewer rows than this, so a point that reads more takes a long run of
   // each.
   constexpr int64_t manyRows = 64;
+  // Many rows that are shorter than a vector are worth narrower code. With very many, the bounds of
+  // a dynamic band would ask for wide indices.
+  constexpr int64_t longestNarrowRow = 4, mostBandedRows = 1 << 16;
+  const bool suitsAnyLength =
+      !columns.integer() && cost < manyRows &&
+      (rows == 1 || (length > longestNarrowRow && mostOf(rows, problem.sizes) <= mostBandedRows));
+  const int64_t longest = suitsAnyLength ? columns.bounds().high : length;
   int64_t vectors = cost >= manyRows ? problem.target.vectorRegisters / 2 : 4;
-  while (vectors > 2 && length % (vectors * vector) != 0) vectors /= 2;
-  const int64_t width = std::min<int64_t>(std::bit_ceil<uint64_t>(length), vectors * vector);
+  while (!suitsAnyLength && vectors > 2 && length % (vectors * vector) != 0) vectors /= 2;
+  const bool cold = isCold(problem);
+  // The processor overlaps successive gathers and divisions without unrolling.
+  if (cold || (cost == 1 && gathers(order, offsets))) vectors = 1;
+  const int64_t width =
+      std::min<int64_t>(std::bit_ceil<uint64_t>(std::max<int64_t>(longest, 1)), vectors * vector);
   // A task takes a few microseconds: long enough to hide the cost of handing it out.
   const int64_t span = roundUp(divideUp(8192, cost), width);
-  const int64_t band = std::bit_floor<uint64_t>(divideUp(span, length));
+  const Expr band = rows == 1        ? Expr(1)
+                    : suitsAnyLength ? maximum(span / maximum(columns, 1), 1)
+                                     : Expr(std::bit_floor<uint64_t>(divideUp(span, length)));
 
   Builder b(problem.stage, name);
-  const Expr pieces = length <= span ? Expr(1) : ceilDivide(columns, span);
+  const Expr pieces = longest <= span ? Expr(1) : ceilDivide(columns, span);
   const Exprs task = b.tasks({ceilDivide(rows, band), pieces});
-  const Expr count = length <= span ? columns : minimum(span, columns - task[1] * span);
+  const Expr count = longest <= span ? columns : minimum(span, columns - task[1] * span);
   b.loop(minimum(band, rows - task[0] * band), [&](const Expr& row) {
-    sweepVectors(b, problem.target, count, width,
-                 [&](const Expr& column, const Expr& mask, const Expr& lane) {
-                   Point point = Point()
-                                     .within(order.rows, task[0] * band + row)
-                                     .within(order.columns, task[1] * span + column);
-                   point.valid = mask;
-                   work(b, point, {lane});
-                 });
+    const auto body = [&](const Expr& column, const Expr& mask, const Expr& lane) {
+      Point point = Point()
+                        .within(order.rows, task[0] * band + row)
+                        .within(order.columns, task[1] * span + column);
+      point.valid = mask;
+      work(b, point, {lane});
+    };
+    if (!cold || knownMultiple(count) % width == 0)
+      return sweepVectors(b, problem.target, count, width, body);
+    // Every vector is masked, so that the chain is compiled once.
+    const Expr lane = b.arange(width);
+    b.loop(ceilDivide(count, width),
+           [&](const Expr& step) { body(step * width + lane, step * width + lane < count, lane); });
   });
   return b.finish(problem.sizes);
 }
@@ -123,7 +166,9 @@ Candidates traversals(const Problem& problem, const std::string& name, const Exp
   const auto& [stage, target, sizes] = problem;
   const Exprs axes = inMemoryOrder(stage.axes, offsets.front(), sizes);
   if (!target.isGpu()) {
-    return {[=] { return onCpu(problem, name, orderOnCpu(problem, axes, offsets), cost, work); }};
+    return {[=] {
+      return onCpu(problem, name, orderOnCpu(problem, axes, offsets), offsets, cost, work);
+    }};
   }
 
   // Where one access is contiguous along the last axis and another is not, a tile must be wide in

@@ -27,8 +27,6 @@ Lookahead::Lookahead(Builder& b, int buffer, const Expr& next, const Expr& depth
                      int64_t passes, const Expr& pass)
     : buffer(buffer), mostPerStep(divideUp(columns, std::max<int64_t>(passes, 1))) {
   elementsPerStep = mostPerStep;
-  // One program serves every larger number of passes, and asks for some lines twice.
-  constexpr int64_t manyPasses = 4;
   if (b.isDynamic() && passes >= manyPasses) {
     elementsPerStep = b.parameter(mostPerStep);
     mostPerStep = divideUp(columns, manyPasses);

@@ -19,6 +19,10 @@ using Plane = std::function<Expr(const Expr&, const Expr&)>;
 /// over this panel fetches a part, so that memory is busy all the time and the multiply-adds never
 /// wait.
 struct Lookahead {
+  /// For a dynamic stage, one program serves this and every larger number of passes, and asks for
+  /// some lines twice.
+  static constexpr int64_t manyPasses = 4;
+
   Lookahead() = default;
   /// The next panel starts at `next` in `buffer`, and has `depth` rows of `columns`.
   Lookahead(Builder& b, int buffer, const Expr& next, const Expr& depth, int64_t columns,

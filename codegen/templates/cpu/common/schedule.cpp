@@ -12,6 +12,8 @@ namespace {
 constexpr int64_t manyElements = 55440 * 64;
 constexpr int64_t mostRowPointers = 8;
 constexpr int64_t mostRowsOfOwnTile = 32, roundRows = 256;
+/// A small bucket gets a tile of its own, and so a program of its own, only for this much.
+constexpr double leastGainOfOwnTile = 1.15;
 
 constexpr double cyclesPerTask = 400;
 constexpr double cyclesPerPiece = 8000;
@@ -27,6 +29,13 @@ double cyclesPerStep(const Target& target, int64_t rows, int64_t vectors) {
   const double loading = rows * (target.vectorBytes < 64 ? 0.75 : 0.5) + vectors * 0.5;
   const double busiest = std::max({accumulators / 2, loading, 4.0});
   return busiest + 0.06 * rows + 0.15 * vectors + (accumulators < 12 ? 0.15 : 0);
+}
+
+/// For one step, summed over the numbers of rows in the upper half of a bucket.
+double cyclesInBucket(const RegisterTile& tile, int64_t most) {
+  int64_t tiles = 0;
+  for (int64_t rows = most / 2 + 1; rows <= most; ++rows) tiles += divideUp(rows, tile.rows);
+  return tiles * tile.cyclesPerStep;
 }
 
 /// The sizes into which `side` can be cut most evenly.
@@ -92,10 +101,12 @@ RegisterTile chooseTile(const Problem& problem, const Expr& rows, const Expr& co
       needs.vectors > 0 ? needs.vectors : best(height, 1, 4, waitingThreads).columns / lanes;
   // Few runs are at their bucket's limit, so the larger buckets all take one height.
   const int64_t most = mostOf(rows, problem.sizes);
-  return best(rows.integer() || most <= mostRowsOfOwnTile ? most
-              : isKnown                                   ? unit
-                                                          : roundRows,
-              vectors, vectors, 0);
+  if (rows.integer()) return best(most, vectors, vectors, 0);
+  const RegisterTile shared = best(isKnown ? unit : roundRows, vectors, vectors, 0);
+  if (most > mostRowsOfOwnTile) return shared;
+  const RegisterTile own = best(most, vectors, vectors, 0);
+  return cyclesInBucket(own, most) * leastGainOfOwnTile < cyclesInBucket(shared, most) ? own
+                                                                                       : shared;
 }
 
 Block chooseBlock(const Target& target, int64_t grids, const Side& rows, const Side& columns,
@@ -147,6 +158,10 @@ Share Share::part(const Expr& size, const Expr& number) const {
 
 Cut::Cut(Builder& b, const Problem& problem, Expr units, int64_t most) : units(std::move(units)) {
   const Expr& all = this->units;
+  if (all == 1) {
+    size = blocks = 1;
+    return;
+  }
   const int64_t planned = divideUp(mostOf(all, problem.sizes), most);
   const Expr fewest =
       maximum(ceilDivide(all, most), std::min<int64_t>(planned, 2 * problem.target.processors));

@@ -112,6 +112,8 @@ class Winograd {
     const int filters = packFilters(b);
     const Expr lane = b.arange(lanesOf(problem_.target, type_));
     const auto [i, j] = b.arange(tile_.rows, tile_.columns);
+    // Small buckets share the program, and leave the rest of the next filters to the hardware.
+    const int64_t passes = b.isDynamic() ? std::max(block.rows, Lookahead::manyPasses) : block.rows;
 
     // The rows that fill up the last tile repeat the last square, since stale bits can be slow.
     b.loop(rowTiles.count * tile_.rows, [&](const Expr& row) {
@@ -125,7 +127,7 @@ class Winograd {
           const Expr row = rowTile * tile_.rows + i;
           const Expr sums = b.tile({i, j}, type_);
           const Lookahead lookahead(b, filters, filtersAt(panel, position + 1), channels_,
-                                    tile_.columns, block.rows, rowTile);
+                                    tile_.columns, passes, rowTile);
           const Line left = [&](const Expr& k) {
             return b.load(inputs.buffer, inputs.at(position, row, k));
           };

@@ -74,10 +74,11 @@ class Matmul {
     const Cut down(b_, problem_, rowTiles_, block_.rows),
         across(b_, problem_, panels_, block_.columns);
     const Expr pieceRows = b_.parameter(piece_.rows);
-    pieceColumns_ = b_.parameter(piece_.columns);
-    const Exprs task = b_.tasks({countOf(contract_.batch), down.blocks, across.blocks,
-                                 b_.parameter(ceilDivide(across.size, pieceColumns_)),
-                                 b_.parameter(ceilDivide(down.size, pieceRows))});
+    pieceColumns_ = panels_ == 1 ? 1 : b_.parameter(piece_.columns);
+    const Exprs task =
+        b_.tasks({countOf(contract_.batch), down.blocks, across.blocks,
+                  panels_ == 1 ? 1 : b_.parameter(ceilDivide(across.size, pieceColumns_)),
+                  b_.parameter(ceilDivide(down.size, pieceRows))});
     const Work work{.matrix = Point().within(contract_.batch, task[0]),
                     .rowTiles = down[task[1]].part(pieceRows, task[4]),
                     .panels = across[task[2]].part(pieceColumns_, task[3]),
@@ -231,7 +232,13 @@ class Matmul {
     if (!read.defined() || collect(read, Op::Load).size() > 1 || rowStride(read) != depth_)
       return {};
     const Point first = matrix.within(contract_.m, rowTile * tile_.rows).within(contract_.k, 0);
-    return {b_, read.id(), first(read.operand(0)), depth_, tile_.rows, passes, pass};
+    if (!b_.isDynamic() || panels_ == 1)
+      return {b_, read.id(), first(read.operand(0)), depth_, tile_.rows, passes, pass};
+    // One program serves any number of passes. With several, it asks for some lines twice.
+    Lookahead lookahead(b_, read.id(), 0, depth_, tile_.rows, 1, 0);
+    lookahead.elementsPerStep = b_.parameter(divideUp(tile_.rows, passes));
+    lookahead.offset = first(read.operand(0)) + pass * depth_ * lookahead.elementsPerStep;
+    return lookahead;
   }
 
   /// Fetches what the next copy of the right operand will read, in the order in which that lies.
