@@ -14,6 +14,25 @@ using enum ElementType;
 constexpr int64_t mostReadEarly = 16;
 constexpr int64_t mostRead = 4096;
 
+// A count, such as NonZero's, is as likely to be 0 or 1 as anything else. No tensor has a use for
+// the upper half of Provenance::varyingSizes, so a segment marks there which of a result's numbers
+// follow from counts: its sizes and then its elements. A maker that knows nothing sets every bit.
+constexpr int firstMark = GraphBuilder::rankLimit, mostMarks = 63 - firstMark;
+
+void markAsCount(Provenance& provenance, int position) {
+  if (position < mostMarks) provenance.varyingSizes |= uint64_t{1} << (firstMark + position);
+}
+
+bool isCount(const Provenance& provenance, int position) {
+  return provenance.varyingSizes >> 63 == 0 && position < mostMarks &&
+         (provenance.varyingSizes >> (firstMark + position) & 1) != 0;
+}
+
+/// Whether a number is zero when some count is.
+bool followsCount(const Expr& number) {
+  return number.bounds().low == 0 && !importers::countsIn(number).empty();
+}
+
 /// What a segment is to assume about a slot. It makes the symbols that the assumption has.
 using Describe = std::function<Assumption(SlotId slot, bool byValue)>;
 
@@ -58,7 +77,7 @@ class SegmentTracer final : public importers::Tracer {
       addResults();
     }
     for (const std::string& name : unbound_) {
-      builder_.input(name, Bool, {symbol(name), 0});
+      builder_.input(name, Bool, {symbolNamed(name), 0});
       segment_.inputs.push_back(noSlot);
     }
     segment_.source = builder_.finish();
@@ -128,6 +147,15 @@ class SegmentTracer final : public importers::Tracer {
     return holds;
   }
 
+  Expr symbolNamed(const std::string& name) const {
+    for (const Assumption& operand : segment_.operands) {
+      for (const Expr& size : nodesOf(operand.pattern, Op::Symbol)) {
+        if (size.name() == name) return size;
+      }
+    }
+    internalError("no operand has the symbol {}", name);
+  }
+
   /// Whether each output is an array of its declared type, and one at least needs a kernel.
   bool computesAll(const Declarations& outputs) {
     bool needsKernel = false;
@@ -147,6 +175,9 @@ class SegmentTracer final : public importers::Tracer {
       if (!script_.slots[slot].isLiveAt(next_)) continue;
       Result& result = segment_.results.emplace_back(Result{slot, item.source, item.isSequence});
       for (const Array& array : item.arrays) result.pieces.push_back(pieceOf(array));
+      if (!result.pieces.empty() && next_ < std::ssize(code_) &&
+          importers::slotOfCount(code_[next_]) == slot)
+        markAsCount(result.pieces[0].provenance, 0);
     }
     for (const SlotId slot : touched_) {
       if (!script_.slots[slot].isLiveAt(next_)) segment_.consumed.push_back(slot);
@@ -197,6 +228,10 @@ class SegmentTracer final : public importers::Tracer {
     piece.provenance = {0, isSmall ? varyingElements(array, count) : ~uint64_t{0}, array.format};
     for (int k = 0; k < array.rank(); ++k)
       piece.provenance.varyingSizes |= uint64_t{!array.shape[k].integer()} << k;
+    const Exprs numbers = join(array.shape, piece.elements);
+    for (int k = 0; k < std::ssize(numbers); ++k) {
+      if (followsCount(numbers[k])) markAsCount(piece.provenance, k);
+    }
     return piece;
   }
 
@@ -246,10 +281,13 @@ Assumption Experience::describe(Operands& operands, SlotId slot, bool byValue) {
     // Zero and minus one have meanings of their own, and a size of one may broadcast.
     const bool varies = std::abs(number) > 1 ? record.changed || (hints & 1) != 0
                                              : number == 1 && record.changed && isWidest;
-    if (!varies) continue;
-    const Expr fresh = symbol(fmt::format("size{}", symbols_.size()));
-    const Expr& size =
-        symbols_.emplace(std::pair(record.history, std::abs(number)), fresh).first->second;
+    const bool counts = isWidest && number >= 0 && isCount(provenance, i);
+    if (!varies && !counts) continue;
+    const Expr fresh =
+        symbol(fmt::format("size{}", symbols_.size()), {counts ? 0 : 1, Bounds::unbounded});
+    // A count that equals another size does so by chance.
+    const uint64_t history = counts ? ~record.history : record.history;
+    const Expr& size = symbols_.emplace(std::pair(history, std::abs(number)), fresh).first->second;
     values_[size.name()] = std::abs(number);
     term = number < 0 ? -size : size;
   }

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <set>
 
+#include "importers/onnx/control_flow/tracer.h"
 #include "ops/library/common/support.h"
 #include "ops/library/operators.h"
 
@@ -398,6 +399,7 @@ Slots ScriptWriter::writeCompaction(const Call& call) {
     if (k == inverseOfUnique || call.node.output(k).empty()) continue;
     Instruction narrow{Opcode::Compute, {outputs[k], count}, {}, describe(call.node)};
     narrow.known = {count};
+    narrow.parameters[cutsToCount].integers = {1};
     narrow.build = [axis = k == 0 ? axis : 0](GraphBuilder& builder, const Arrays& inputs) {
       const Array& padded = inputs[0];
       const Shape shape = replaced(padded.shape, checkedAxis(axis, padded.rank()),

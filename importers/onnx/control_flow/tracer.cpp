@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/graph/routine.h"
 #include "ops/library/common/support.h"
 #include "ops/support/error.h"
 
@@ -17,7 +18,44 @@ constexpr int64_t mostUnrolledInstructions = 1024;
 /// Longer sequences are left to the host.
 constexpr int64_t longestTracedSequence = 64;
 
+/// Operators take a symbolic size to be positive where they clamp or check an index into it. So a
+/// count that could empty what `value` reads, while the read still happens, must not be zero.
+void requireElements(GraphBuilder& builder, const Value& value) {
+  // The library's routines loop over what there is.
+  const auto* call = std::get_if<RoutineCall>(&value.definition);
+  if (call && call->isBuiltIn()) return;
+  const bool readsByElement = !call && !std::holds_alternative<Scatter>(value.definition);
+  const auto check = [&](const Expr& node, const Expr& elements) {
+    for (const Expr& count : countsIn(elements)) {
+      const auto atZero = [&](const Expr& size) { return substitute(size, {count}, {0}); };
+      if (isTrue(atZero(elements) > 0)) continue;
+      const Expr isUnread =
+          call ? boolean(false)
+               : (atZero(countOf(collect(node, Op::Axis))) < 1) |
+                     (readsByElement ? atZero(product(value.shape)) < 1 : boolean(false));
+      builder.require((count > 0) | isUnread, "it reads an empty tensor");
+    }
+  };
+  forEachBody(value.definition, [&](const Expr& body) {
+    for (const Expr& read : collect(body, Op::Load)) {
+      if (isTrue(read.mask()) || has(read, Op::CheckedIndex) || call)
+        check(read, product(builder.graph()[read.id()].shape));
+    }
+    for (const Expr& index : collect(body, Op::CheckedIndex)) check(index, index.operand(1));
+  });
+}
+
 }  // namespace
+
+SlotId slotOfCount(const Instruction& instruction) {
+  return instruction.integer(cutsToCount) != 0 ? instruction.known[0] : noSlot;
+}
+
+Exprs countsIn(const Expr& size) {
+  Exprs counts = collect(size, Op::Symbol);
+  std::erase_if(counts, [](const Expr& it) { return it.bounds().low > 0; });
+  return counts;
+}
 
 /// Makes each of the script's constants once.
 Array Tracer::constantOf(SlotId slot) {
@@ -131,7 +169,10 @@ bool Tracer::compute(const Instruction& instruction) {
   for (const SlotId slot : instruction.inputs)
     inputs.push_back(arrayOf(slot, std::ranges::count(known, slot) > 0));
   builder_.setOrigin(instruction.origin);
+  const size_t firstNew = builder_.graph().values.size();
   const Arrays outputs = instruction.build(builder_, inputs);
+  for (size_t id = firstNew; !script_.isOneGraph && id < builder_.graph().values.size(); ++id)
+    requireElements(builder_, builder_.graph().values[id]);
   for (size_t k = 0; k < std::min(outputs.size(), instruction.outputs.size()); ++k) {
     if (outputs[k]) set(instruction.outputs[k], outputs[k]);
   }

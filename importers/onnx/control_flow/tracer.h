@@ -6,6 +6,13 @@
 
 namespace smalti::internal::importers {
 
+/// The parameter that marks an instruction which cuts a padded result, such as NonZero's, to size.
+constexpr const char* cutsToCount = "cuts to count";
+/// The slot of that size, or noSlot for any other instruction.
+SlotId slotOfCount(const Instruction& instruction);
+/// The symbols in a size that may be zero. Those stand for counts.
+Exprs countsIn(const Expr& size);
+
 /// Follows instructions as a run would, and builds a graph instead of computing. It goes through
 /// the branches that it can decide, short loops and short sequences.
 ///

@@ -23,7 +23,7 @@ class Positions {
   /// The element at `place`, as a position on an axis of `size`.
   Expr at(const Exprs& place, const Expr& size) const {
     GraphBuilder& builder = *indices_.builder;
-    builder.require(size > 0, "cannot index an empty axis");
+    builder.require((size > 0) | (product(indices_.shape) < 1), "cannot index an empty axis");
     const Expr integer = indices_(place);
     if (const auto index = builder.asIndex(integer)) {
       if (has(*index, Op::Axis))
