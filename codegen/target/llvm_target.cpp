@@ -41,7 +41,10 @@ void initialiseLlvm() {
   // All at once, since the list of back ends is read without a lock.
   for (const BackEnd& backEnd : backEnds) backEnd.list();
   LLVMInitializeX86AsmParser();
-  const char* const options[] = {"smalti", "-nvptx-short-ptr", "-spirv-ext=+SPV_INTEL_subgroups"};
+  // Only x86 has this second scheduler, for AMD's processors. It takes a twentieth of the time to
+  // compile, and they reorder the instructions anyway.
+  const char* const options[] = {"smalti", "-nvptx-short-ptr", "-spirv-ext=+SPV_INTEL_subgroups",
+                                 "-post-RA-scheduler=false"};
   LLVMParseCommandLineOptions(std::size(options), options, "");
 }
 
