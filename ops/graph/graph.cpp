@@ -128,9 +128,9 @@ std::vector<ValueId> operandsOf(const Definition& definition) {
   std::vector<ValueId> operands;
   std::unordered_set<ValueId> seen;
   forEachBody(definition, [&](const Expr& body) {
-    forEachNode(body, [&](const Expr& node) {
-      if (node.op() == Op::Load && seen.insert(node.id()).second) operands.push_back(node.id());
-    });
+    for (const Expr& read : collect(body, Op::Load)) {
+      if (seen.insert(read.id()).second) operands.push_back(read.id());
+    }
   });
   return operands;
 }

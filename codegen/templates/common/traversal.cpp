@@ -29,12 +29,15 @@ Order orderOnCpu(const Problem& problem, const Exprs& axes, Exprs offsets) {
   return {{axes.begin(), first}, {first, axes.end()}};
 }
 
-/// Whether each lane must fetch by an index from data, or divide by a size, to find its element.
+/// Whether neighbouring lanes take their elements at a stride, by indices from data, or by dividing
+/// by a size.
 bool gathers(const Order& order, const Exprs& offsets) {
   const Expr column = axis(-1, countOf(order.columns));
   const Point point = Point().within(order.columns, column);
-  return std::ranges::any_of(offsets, [&](const Expr& offset) {
-    return anyNode(point(offset), [&](const Expr& node) {
+  return std::ranges::any_of(mapped(offsets, point), [&](const Expr& offset) {
+    if (const std::optional<Expr> stride = strideOf(offset, column))
+      return !column.extent().integer() && stride->bounds().low > 1;
+    return anyNode(offset, [&](const Expr& node) {
       const bool divides = node.op() == Op::FloorDivide || node.op() == Op::Modulo;
       return (node.op() == Op::CheckedIndex || (divides && !node.operand(1).integer())) &&
              contains(node, column);
@@ -42,15 +45,22 @@ bool gathers(const Order& order, const Exprs& offsets) {
   });
 }
 
-/// Whether a long chain of functions is applied to so few elements that unrolled code would take
-/// longer to compile than it saves in 100,000 runs.
-bool isCold(const Problem& problem) {
-  constexpr int64_t mostElements = 256, fewestFunctions = 4;
-  if (sizeOf(problem.stage.axes, problem.sizes) > mostElements) return false;
+int64_t mathFunctionsIn(const Stage& stage) {
   int64_t functions = 0;
-  forEachNode(mapped(problem.stage.outputs, &Output::value),
+  forEachNode(mapped(stage.outputs, &Output::value),
               [&](const Expr& node) { functions += ir::isMathFunction(node.op()); });
-  return functions >= fewestFunctions;
+  return functions;
+}
+
+/// Whether the elements are so few that unrolling would save under a microsecond of a run, and yet
+/// take five times as long to compile. A short body stays unrolled in a small bucket, where it can
+/// then share the large buckets' program.
+bool isCold(const Problem& problem) {
+  constexpr int64_t mostElements = 256, longChain = 4;
+  const Expr elements = countOf(problem.stage.axes);
+  return mostOf(elements, problem.sizes) <= mostElements &&
+         ((!elements.integer() && elements.bounds().high <= mostElements) ||
+          mathFunctionsIn(problem.stage) >= longChain);
 }
 
 Program onCpu(const Problem& problem, const std::string& name, const Order& order,
@@ -64,20 +74,23 @@ Program onCpu(const Problem& problem, const std::string& name, const Order& orde
   constexpr int64_t manyRows = 64;
   // Many rows that are shorter than a vector are worth narrower code. With very many, the bounds of
   // a dynamic band would ask for wide indices.
-  constexpr int64_t longestNarrowRow = 4, mostBandedRows = 1 << 16;
+  constexpr int64_t longestNarrowRow = 4, mostBandedElements = 1 << 29, taskElements = 8192;
   const bool suitsAnyLength =
       !columns.integer() && cost < manyRows &&
-      (rows == 1 || (length > longestNarrowRow && mostOf(rows, problem.sizes) <= mostBandedRows));
+      (rows == 1 ||
+       (length > longestNarrowRow &&
+        mostOf(rows, problem.sizes) <= mostBandedElements / roundUp(length, taskElements)));
   const int64_t longest = suitsAnyLength ? columns.bounds().high : length;
   int64_t vectors = cost >= manyRows ? problem.target.vectorRegisters / 2 : 4;
   while (!suitsAnyLength && vectors > 2 && length % (vectors * vector) != 0) vectors /= 2;
-  const bool cold = isCold(problem);
-  // The processor overlaps successive gathers and divisions without unrolling.
-  if (cold || (cost == 1 && gathers(order, offsets))) vectors = 1;
+  const bool cold = cost == 1 && isCold(problem);
+  // The processor overlaps successive gathers and divisions without unrolling, but not chains.
+  if (cold || (cost == 1 && mathFunctionsIn(problem.stage) == 0 && gathers(order, offsets)))
+    vectors = 1;
   const int64_t width =
       std::min<int64_t>(std::bit_ceil<uint64_t>(std::max<int64_t>(longest, 1)), vectors * vector);
   // A task takes a few microseconds: long enough to hide the cost of handing it out.
-  const int64_t span = roundUp(divideUp(8192, cost), width);
+  const int64_t span = roundUp(divideUp(taskElements, cost), width);
   const Expr band = rows == 1        ? Expr(1)
                     : suitsAnyLength ? maximum(span / maximum(columns, 1), 1)
                                      : Expr(std::bit_floor<uint64_t>(divideUp(span, length)));
@@ -86,11 +99,12 @@ Program onCpu(const Problem& problem, const std::string& name, const Order& orde
   const Expr pieces = longest <= span ? Expr(1) : ceilDivide(columns, span);
   const Exprs task = b.tasks({ceilDivide(rows, band), pieces});
   const Expr count = longest <= span ? columns : minimum(span, columns - task[1] * span);
-  b.loop(minimum(band, rows - task[0] * band), [&](const Expr& row) {
+  // The minimum changes nothing, but tells how large an index can be.
+  const Expr firstRow = band.integer() ? task[0] * band : minimum(task[0] * band, rows);
+  b.loop(minimum(band, rows - firstRow), [&](const Expr& row) {
     const auto body = [&](const Expr& column, const Expr& mask, const Expr& lane) {
-      Point point = Point()
-                        .within(order.rows, task[0] * band + row)
-                        .within(order.columns, task[1] * span + column);
+      Point point =
+          Point().within(order.rows, firstRow + row).within(order.columns, task[1] * span + column);
       point.valid = mask;
       work(b, point, {lane});
     };
