@@ -7,6 +7,8 @@
 #include <llvm-c/Transforms/PassBuilder.h>
 
 #include <mutex>
+#include <tuple>
+#include <utility>
 
 #include "codegen/llvm/spirv_labels.h"
 #include "codegen/target/llvm_target.h"
@@ -30,6 +32,36 @@ LLVMTargetMachineRef createMachine(const Target& target) {
   return LLVMCreateTargetMachine(backEnd, triple, processor, target.features.c_str(), level,
                                  LLVMRelocPIC, LLVMCodeModelSmall);
 }
+
+/// The machine of the last module for a CPU that this thread ended. To make one, and its tables for
+/// the processor's features, takes a third as long as to compile a small kernel.
+class SpareMachine {
+ public:
+  ~SpareMachine() { LLVMDisposeTargetMachine(machine_); }
+
+  LLVMTargetMachineRef take(const Target& target) {
+    const bool suits = machine_ != nullptr && key_ == keyOf(target);
+    return suits ? std::exchange(machine_, nullptr) : createMachine(target);
+  }
+
+  void giveBack(LLVMTargetMachineRef machine, const Target& target) {
+    // The GPUs' back ends keep something of each module in their machines.
+    if (!target.isGpu()) {
+      std::swap(machine_, machine);
+      key_ = keyOf(target);
+    }
+    LLVMDisposeTargetMachine(machine);
+  }
+
+ private:
+  using Key = std::tuple<Architecture, std::string, std::string>;
+  static Key keyOf(const Target& it) { return {it.architecture, it.processor, it.features}; }
+
+  LLVMTargetMachineRef machine_ = nullptr;
+  Key key_;
+};
+
+thread_local SpareMachine spareMachine;
 
 void recordDiagnostic(LLVMDiagnosticInfoRef diagnostic, void* errors) {
   if (LLVMGetDiagInfoSeverity(diagnostic) != LLVMDSError) return;
@@ -126,7 +158,7 @@ Value poison(Type type) { return {LLVMGetPoison(type.handle)}; }
 Module::Module(const Target& target, int indexBits)
     : target_(target),
       indexBits_(indexBits),
-      machine_(createMachine(target)),
+      machine_(spareMachine.take(target)),
       context_(LLVMContextCreate()),
       module_(LLVMModuleCreateWithNameInContext("smalti", context_)) {
   LLVMContextSetDiagnosticHandler(context_, recordDiagnostic, &errors_);
@@ -141,7 +173,7 @@ Module::~Module() {
   if (damaged_) return;
   LLVMDisposeModule(module_);
   LLVMContextDispose(context_);
-  LLVMDisposeTargetMachine(machine_);
+  spareMachine.giveBack(machine_, target_);
 }
 
 bool Module::has(std::string_view feature) const {
