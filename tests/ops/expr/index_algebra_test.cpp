@@ -65,6 +65,14 @@ TEST(IndexAlgebra, ProvesBoundsOverSymbols) {
   EXPECT_THROW(evaluate(length * length, {{"length", int64_t{1} << 40}}), Error);
 }
 
+TEST(IndexAlgebra, AClampedPositionIsWithinItsLimit) {
+  const Expr rows = symbol("height") * symbol("width"), row = axis(0, symbol("tiles")) * 6;
+  EXPECT_SAME(minimum(row, rows - 1) % rows, minimum(row, rows - 1));
+  EXPECT_TRUE(isTrue(minimum(rows, 150) <= rows));
+  EXPECT_FALSE(isTrue(minimum(row, rows) < rows));
+  EXPECT_FALSE(isTrue(maximum(row, rows - 1) < rows));
+}
+
 TEST(IndexAlgebra, RefusesRepeatedSquaring) {
   Expr size = symbol("size");
   for (int round = 0; round < 5; ++round) size = size * size;
@@ -110,6 +118,31 @@ TEST(IndexAlgebra, AgreesWithIntegersOnRandomExpressions) {
       ASSERT_GE(pool.back().bounds().high, values.back());
     }
   }
+}
+
+TEST(Expr, EqualNodesStayOneWhileOthersComeAndGo) {
+  std::mt19937 random(1);
+  Exprs live(20000);
+  for (int step = 0; step < 200000; ++step) {
+    const int id = static_cast<int>(random() % live.size());
+    const Expr made = variable(id, ElementType::Float32);
+    if (live[id].defined()) {
+      ASSERT_EQ(live[id], made);
+    }
+    live[id] = random() % 2 == 0 ? made : Expr();
+  }
+}
+
+TEST(Expr, SearchesFindEveryKindOfPart) {
+  const Expr size = symbol("size"), i = axis(0, size), two = realConstant(ElementType::Float32, 2);
+  const Expr read = load(1, ElementType::Float32, {i * 3}), root = apply(Op::Exp, {read * two});
+  for (const Expr& part : {i, i * 3, two, read, root}) EXPECT_TRUE(contains(root, part));
+  EXPECT_FALSE(contains(root, size));  // An axis is a leaf
+  EXPECT_FALSE(contains(root, i * 2));
+  EXPECT_EQ(collect(root, Op::Axis), Exprs{i});
+  EXPECT_EQ(collect(root, Op::Symbol), Exprs{});
+  EXPECT_EQ(substitute(root, {two}, {read}), apply(Op::Exp, {read * read}));
+  EXPECT_EQ(substitute(root, {size, read}, {4, two}), apply(Op::Exp, {two * two}));
 }
 
 TEST(Expr, LiteralsTakeTheOtherOperandsType) {
