@@ -41,7 +41,7 @@ int64_t vectorsOfCode(const Graph& graph, int64_t n) {
   const codegen::Program program = programsOf(graph, {{"n", n}}).at(0);
   int64_t vectors = 0;
   for (const Exprs& shape : program.tileShapes)
-    vectors += divideUp(*countOf(shape).integer(), twoThreads().vectorBytes / 4);
+    vectors += codegen::divideUp(*countOf(shape).integer(), twoThreads().vectorBytes / 4);
   return vectors;
 }
 
@@ -86,13 +86,15 @@ TEST(SmallBuckets, ARoutinesScratchDoesNotFollowTheBucket) {
   check(graph, {300, 2048});
 }
 
-TEST(SmallBuckets, ATileKeepsItsHeightUnlessAnotherIsMuchFaster) {
-  const Graph graph =
-      modelOf("(float[n,64] x, float[64,256] W) => (float[] y) { y = MatMul(x, W) }");
-  const auto tileAt = [&](int64_t n) { return programsOf(graph, {{"n", n}}).at(0).name; };
-  EXPECT_EQ(tileAt(32), tileAt(1024));
+TEST(SmallBuckets, ATileOfPixelsKeepsItsHeightUnlessAnotherIsMuchFaster) {
+  const Graph graph = modelOf(R"((float[1,64,1,n] x, float[256,64,1,1] W) => (float[] y) {
+      a = MaxPool<kernel_shape = [1,1], strides = [1,2]>(x)  b = Conv(a, W)
+      y = Transpose<perm = [0,2,3,1]>(b) })");
+  const auto tileAt = [&](int64_t n) { return programsOf(graph, {{"n", n}}).back().name; };
+  EXPECT_THAT(tileAt(1024), testing::StartsWith("matmul"));
+  EXPECT_EQ(tileAt(64), tileAt(1024));
   EXPECT_NE(tileAt(1), tileAt(1024));
-  check(graph, {1, 16, 17, 32});
+  check(graph, {1, 32, 33, 64});
 }
 
 }  // namespace

@@ -105,6 +105,8 @@ RegisterTile chooseTile(const Problem& problem, const Expr& rows, const Expr& co
   const RegisterTile shared = best(isKnown ? unit : roundRows, vectors, vectors, 0);
   if (most > mostRowsOfOwnTile) return shared;
   const RegisterTile own = best(most, vectors, vectors, 0);
+  // A batch is often a power of two, and so at its limit. The pixels of a scaled image seldom are.
+  if (!has(rows, Op::FloorDivide)) return own;
   return cyclesInBucket(own, most) * leastGainOfOwnTile < cyclesInBucket(shared, most) ? own
                                                                                        : shared;
 }
