@@ -14,18 +14,14 @@ using enum ElementType;
 constexpr int64_t mostReadEarly = 16;
 constexpr int64_t mostRead = 4096;
 
-// A count, such as NonZero's, is as likely to be 0 or 1 as anything else. No tensor has a use for
-// the upper half of Provenance::varyingSizes, so a segment marks there which of a result's numbers
-// follow from counts: its sizes and then its elements. A maker that knows nothing sets every bit.
-constexpr int firstMark = GraphBuilder::rankLimit, mostMarks = 63 - firstMark;
+constexpr int mostMarks = 64;
 
 void markAsCount(Provenance& provenance, int position) {
-  if (position < mostMarks) provenance.varyingSizes |= uint64_t{1} << (firstMark + position);
+  if (position < mostMarks) provenance.counts |= uint64_t{1} << position;
 }
 
 bool isCount(const Provenance& provenance, int position) {
-  return provenance.varyingSizes >> 63 == 0 && position < mostMarks &&
-         (provenance.varyingSizes >> (firstMark + position) & 1) != 0;
+  return position < mostMarks && (provenance.counts >> position & 1) != 0;
 }
 
 /// Whether a number is zero when some count is.

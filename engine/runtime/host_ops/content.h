@@ -23,6 +23,9 @@ struct Provenance {
   uint64_t varyingSizes = ~uint64_t{0};
   uint64_t varyingElements = ~uint64_t{0};
   const SmallFormat* format = nullptr;
+  /// A bit for each of its sizes, and then of its first elements, that follows from a count such as
+  /// NonZero's. Those are as likely to be 0 or 1 as anything else.
+  uint64_t counts = 0;
 };
 
 /// A tensor that is never written again.
