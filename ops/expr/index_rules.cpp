@@ -30,7 +30,7 @@ std::optional<Polynomial> beforeRounding(const Term& term) {
   const Expr& size = term.atoms[0].operand(0);
   const auto by = term.atoms[0].operand(1).integer();
   const auto isSymbol = [](const Expr& atom) { return atom.op() == Op::Symbol; };
-  const Polynomial whole(size);
+  Polynomial whole(size);
   if (!by || term.coefficient % *by != 0 ||
       !std::ranges::all_of(whole.terms(),
                            [&](const Term& it) { return std::ranges::all_of(it.atoms, isSymbol); }))

@@ -126,7 +126,7 @@ std::optional<importers::FileBytes> DiskCache::map(std::string_view key) const {
   if (address != MAP_FAILED) futimens(file, nullptr);  // Marks it as used
   close(file);
   if (address == MAP_FAILED) return std::nullopt;
-  const importers::FileBytes entry{
+  importers::FileBytes entry{
       {static_cast<std::byte*>(address), [size](void* data) { munmap(data, size); }},
       size - digestLength};
   madvise(address, size, MADV_HUGEPAGE);  // Only a hint

@@ -33,7 +33,7 @@ LoadedModel::LoadedModel(ModelRecord record, Origin origin, std::shared_ptr<Load
     outline_.hostSteps = hostStepsOf(*script);
   }
   if (!record_.general) return;
-  general_ = load(0, *record_.general, std::move(origin.general),
+  general_ = load(0, *record_.general, origin.general,
                   record_.isClosed ? std::move(compiler_) : compiler_);
   if (loader_->settings.compilesInBackground && !loader_->settings.tune && mayCompileAhead_)
     loadedGraphOf(*general_->graph).prepareStandIn();
@@ -56,7 +56,7 @@ std::string LoadedModel::keyOf(std::string_view what, int number) const {
 }
 
 std::shared_ptr<const Segment> LoadedModel::load(int position, const SegmentRecord& record,
-                                                 SegmentCompilers compilers,
+                                                 const SegmentCompilers& compilers,
                                                  std::shared_ptr<const Compiler> source) const {
   const auto segment = std::make_shared<Segment>(record.segment);
   if (!record.graph) return segment;
@@ -124,8 +124,7 @@ std::shared_ptr<const Segment> LoadedModel::segmentFor(int position, Operands& o
     return known->segment;
   }
   auto [record, compilers] = compiler_->get()->specialise(position, operands, pins, decodes);
-  const std::shared_ptr<const Segment> segment =
-      load(position, record, std::move(compilers), compiler_);
+  const std::shared_ptr<const Segment> segment = load(position, record, compilers, compiler_);
   record.segment.source = {};
   if (!outline_.script->isOneGraph)
     entries.removeIf([&](const Entry& old) { return segment->supersedes(old.record.segment); });

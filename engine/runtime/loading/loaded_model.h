@@ -50,7 +50,7 @@ class LoadedModel final : public ModelCode {
 
   std::string keyOf(std::string_view what, int number) const;
   std::shared_ptr<const Segment> load(int position, const SegmentRecord& record,
-                                      SegmentCompilers compilers,
+                                      const SegmentCompilers& compilers,
                                       std::shared_ptr<const Compiler> source) const;
   /// Needs the lock.
   Site& siteAt(int position) const;

@@ -43,7 +43,7 @@ struct Kind {
   int opset = 20;
 };
 
-void PrintTo(const Kind& kind, std::ostream* stream) { *stream << kind.name; }
+std::ostream& operator<<(std::ostream& stream, const Kind& kind) { return stream << kind.name; }
 
 const Kind kinds[] = {
     {"Plain",
@@ -303,6 +303,31 @@ TEST_F(Start, AModelMayEndWhileItsCodeIsCompiled) {
   const Model model = Model::load(writeModel(plain), options);
   for (const int64_t size : {1, 3, 10, 30, 60})
     EXPECT_EQ(answersOf(model, plain, size)[0], Floats(size * width, width));
+}
+
+/// After a warm start, the background is the first to make ONNX's and LLVM's static objects.
+TEST_F(Start, SoMayAProcess) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");  // Each child runs this test from its start
+  Options options = optionsOf(plain);
+  options.compileInBackground = true;
+  if (getenv("SMALTI_TEST_PARENT") == nullptr) {
+    setenv("SMALTI_TEST_PARENT", folder.c_str(), 1);
+    Model::load(writeModel(plain), options);
+  }
+  const fs::path parents = getenv("SMALTI_TEST_PARENT");
+  const auto exitAfter = [&](int milliseconds) {
+    fs::remove_all(folder);
+    fs::remove_all(parents / "copy");
+    fs::copy(parents / "cache", parents / "copy", fs::copy_options::recursive);
+    setenv("SMALTI_CACHE_DIR", (parents / "copy").c_str(), 1);
+    const Model model = Model::load(parents / "model.onnxtxt", options);
+    answersOf(model, plain, 3);
+    std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds));
+    std::exit(0);
+  };
+  for (int milliseconds = 0; milliseconds < 40; milliseconds += 4)
+    EXPECT_EXIT(exitAfter(milliseconds), testing::ExitedWithCode(0), "^$");
+  unsetenv("SMALTI_TEST_PARENT");
 }
 
 TEST_F(Start, FollowsTheContentsOfTheFilesAndNotTheirNames) {
