@@ -465,8 +465,8 @@ def test_refuses_damaged_engines_and_leaves_no_half_written_one() -> None:
     for damaged in [b"", whole[:20], whole[:5000], whole[:-1], *flipped]:
         Path("bad.smalti").write_bytes(damaged)
         assert "bad.smalti: " in smalti("inspect", "bad.smalti", status=2).stderr
-    Path("bad.smalti").write_bytes(whole[:8] + b"\2" + whole[9:])
-    assert "format 2" in smalti("inspect", "bad.smalti", status=3).stderr
+    Path("bad.smalti").write_bytes(whole[:8] + b"\3" + whole[9:])
+    assert "format 3" in smalti("inspect", "bad.smalti", status=3).stderr
 
     smalti(
         "build",

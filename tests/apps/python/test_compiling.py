@@ -40,14 +40,16 @@ def test_the_background_compiles_what_a_run_would_have(
     tmp_path: Path, monkeypatch: pytest.MonkeyPatch
 ) -> None:
     cache = empty_cache(monkeypatch, tmp_path)
-    session = session_of(ADD, compile_in_background=True)
+    path = tmp_path / "add.onnx"  # Of a file, each bucket is cached, and not just its code
+    path.write_bytes(serialised(ADD))
+    session = smalti.InferenceSession(path, device="cpu", compile_in_background=True)
     at_load = files_in(cache)
     a = np.ones((50, 3), "f")
     assert (session.run(["sum"], {"a": a, "b": a})[0] == 2).all()
     session.await_compilation()
     compiled = files_in(cache)
     assert set() < at_load < compiled
-    usual = session_of(ADD)
+    usual = smalti.InferenceSession(path, device="cpu")
     assert (usual.run(["sum"], {"a": a, "b": a})[0] == 2).all()
     usual.await_compilation()
     assert files_in(cache) == compiled

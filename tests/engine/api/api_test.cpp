@@ -197,5 +197,17 @@ TEST(Api, RefusesWrongTensors) {
             "tensor int8[-1] has a negative dimension");
 }
 
+TEST(Scan, KeepsItsRunningTotalInFloat32AlongAnyAxis) {
+  // In float16, 2,048 plus one is 2,048.
+  constexpr int64_t length = 4096;
+  Session session(modelOf(
+      "(float16[4096,n] x) => (float16[4096,n] y) <int64 axis = {0}> { y = CumSum(x, axis) }"));
+  for (const int64_t width : {1, 40, 300}) {
+    const Tensor ones = tensorOf({length, width}, Floats(length * width, 1));
+    const Tensor sums = session.run({ones.convert(ElementType::Float16)})[0];
+    EXPECT_EQ(sums.at(sums.elements() - 1), length) << width;
+  }
+}
+
 }  // namespace
 }  // namespace smalti

@@ -282,8 +282,9 @@ Definition expand(const Value& value, const Scan& scan, const Arithmetic& arithm
     return combine(scan.combiner, total, substitute(scan.body, axes, at));
   };
   const Expr identity = identityOf(scan.combiner, value.type);
-  // Wide rows add to the row before, which saves a store. Narrow totals stay in a register.
-  if (width > vector) {
+  // Wide rows add to the row before, which saves a store, unless that has been rounded to 16 bits.
+  // Narrow totals stay in a register.
+  if (width > vector && computeType(value.type) == value.type) {
     r.loop(scan.along.extent(), [&](const Expr& position) {
       for (const bool isFirst : {true, false}) {
         r.when(isFirst ? position < 1 : position > 0, [&] {
