@@ -420,6 +420,14 @@ TEST(Norms, FoldIntoTheProductsBesideThem) {
   }
 }
 
+TEST(Norms, ScaleASquareProductBeforeItIsStored) {
+  // Its shape would let the scale join the sums' kernel, and the unscaled product might overflow.
+  const FusedModel model = onGpu(R"(
+    g (float[600,128] x, float[128,128] w1, float[128] wg, float[128,128] w2) => (float[600,128] y) {
+      p = MatMul(x, w1)  n = LayerNormalization(p, wg)  y = MatMul(n, w2) })");
+  EXPECT_TRUE(anchorsOf(model).ends_with("contract reductions contract")) << toString(model);
+}
+
 TEST(Norms, StayWholeIfTheyAreStoredAnyway) {
   const FusedModel model = onGpu(normBetweenProducts("6", 0, ", float[6,128] n"));
   EXPECT_TRUE(anchorsOf(model).ends_with("contract reductions contract contract"))

@@ -299,7 +299,9 @@ class NormFolder {
     contract.right = weights;
     contract.bias = zeroOf(wide);
     const Expr product = graph_.at(graph_.add(value), asIndices(axesOf(value.shape)));
-    graph_[reader].definition = Map{multiplyAdd(product, placed(scale), bias)};
+    // The scale first, so that the matmul is the later operand and takes this as its epilogue. Were
+    // the product stored without its scale, it could overflow 16 bits.
+    graph_[reader].definition = Map{multiplyAdd(placed(scale), product, bias)};
   }
 
   Graph& graph_;
