@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from small_models import ADD, serialised, session_of
+from small_models import ADD, serialised
 from test_fork import run
 from test_generation import GREEDY, events_of, model  # noqa: F401
 
