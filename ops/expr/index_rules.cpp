@@ -30,7 +30,7 @@ std::optional<Polynomial> beforeRounding(const Term& term) {
   const Expr& size = term.atoms[0].operand(0);
   const auto by = term.atoms[0].operand(1).integer();
   const auto isSymbol = [](const Expr& atom) { return atom.op() == Op::Symbol; };
-  Polynomial whole(size);
+  const Polynomial whole(size);
   if (!by || term.coefficient % *by != 0 ||
       !std::ranges::all_of(whole.terms(),
                            [&](const Term& it) { return std::ranges::all_of(it.atoms, isSymbol); }))
@@ -43,7 +43,7 @@ std::optional<Polynomial> beforeClamping(const Term& term, const Polynomial& sum
   if (term.atoms.size() != 1 || term.atoms[0].op() != Op::Minimum) return std::nullopt;
   for (const Expr& limit : term.atoms[0].operands()) {
     if (limit.integer()) continue;
-    const Polynomial whole = number(term.coefficient) * Polynomial(limit);
+    Polynomial whole = number(term.coefficient) * Polynomial(limit);
     const auto cancels = [&](const Term& own) {
       return std::ranges::any_of(sum.terms(), [&](const Term& it) {
         return own.atoms.empty() || (it.atoms == own.atoms && it.coefficient == -own.coefficient);
