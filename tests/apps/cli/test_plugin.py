@@ -31,6 +31,18 @@ def test_a_saved_engine_needs_its_plugin() -> None:
     assert 'Snake "wavy": no plugin has registered this operator of the domain example' in complaint
 
 
+def test_a_plugin_takes_the_place_of_an_engines_function() -> None:
+    imports = 'opset_import: ["" : 20, "example" : 1]'
+    Path("m.onnxtxt").write_text(f"""<ir_version: 10, {imports}>
+        m (float[4] x) => (float[4] y) {{ y = example.Snake(x) }}
+        <domain: "example", {imports}> Snake (a) => (b) {{ b = Neg(a) }}""")
+    np.save("x.npy", np.ones(4, "f4"))
+    smalti("build", "m.onnxtxt", "-o", "m.smalti")
+    for plugin, wanted in [(PLUGIN, 1 + np.sin(1) ** 2), ([], -1)]:
+        smalti("run", "m.smalti", *plugin, "-i", "x.npy", "-o", "out")
+        np.testing.assert_allclose(np.load("out/y.npy"), wanted, rtol=1e-6)
+
+
 def test_the_tools_see_custom_operators() -> None:
     expected(130)
     smalti("compare", MODEL, *PLUGIN, *INPUTS)
