@@ -64,19 +64,15 @@ ServedModel::ServedModel(std::string name, std::string version, const ModelFiles
   }
 }
 
-Options ServedModel::optionsOf(const Settings& settings) {
+std::vector<Model> ServedModel::loadCopies(const std::filesystem::path& file,
+                                           const Settings& settings) {
   Options options = settings.options;
   if (settings.shapes.contains(name_)) options.shapes = settings.shapes.at(name_);
   options.mostRunBytes = settings.limits.runBytes;
   options.mayCompile = [this] { return mayCompile(); };
   options.onWarning = [this](const std::string& message) { log("{}: {}", name_, message); };
   options.onProgress = Progress::report;
-  return options;
-}
 
-std::vector<Model> ServedModel::loadCopies(const std::filesystem::path& file,
-                                           const Settings& settings) {
-  Options options = optionsOf(settings);
   std::vector<Model> copies;
   const auto loadOn = [&](const std::string& device) {
     options.device = device;

@@ -38,7 +38,6 @@ class ServedModel {
 
  private:
   std::vector<Model> loadCopies(const std::filesystem::path& file, const Settings& settings);
-  Options optionsOf(const Settings& settings);
   void warmUp(const ModelFiles& files, const Settings& settings);
   bool mayCompile();
   void serve(Worker& worker, std::span<const Job> jobs);

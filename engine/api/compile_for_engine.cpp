@@ -58,10 +58,13 @@ std::vector<ops::SymbolValues> smallSizesOf(const ops::Graph& graph,
     const bool grows = std::ranges::any_of(states, [&](const engine::StateBinding& it) {
       return it.grows && graph[graph.inputs[it.input].value].shape[*it.grows] == symbol;
     });
-    std::vector<int64_t> sizes{std::min(low + 1, high), 0};
-    if (!grows) sizes.clear();
-    for (int64_t size = std::min(low + spread - 1, high); !grows && size >= low; --size)
-      sizes.push_back(size);
+    std::vector<int64_t> sizes;
+    if (grows) {
+      sizes = {std::min(low + 1, high), 0};
+    } else {
+      for (int64_t size = std::min(low + spread - 1, high); size >= low; --size)
+        sizes.push_back(size);
+    }
     if (all.size() * sizes.size() > mostTried) sizes.resize(1);
     for (const ops::SymbolValues& known : std::exchange(all, {})) {
       for (const int64_t size : sizes) all.emplace_back(known)[symbol.name()] = size;
