@@ -11,13 +11,14 @@ smalti_warnings(smalti_apps_common)
 target_link_libraries(smalti_apps_common PUBLIC smalti::smalti Boost::headers fmt::fmt
   PRIVATE ${SMALTI_STB} Threads::Threads)
 
-file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
+file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS cli/*.cpp)
 add_executable(smalti_cli ${cli_sources})
 smalti_warnings(smalti_cli)
+target_include_directories(smalti_cli PRIVATE .)
 target_link_libraries(smalti_cli PRIVATE
   smalti_apps_common CLI11::CLI11 nlohmann_json::nlohmann_json)
 set_target_properties(smalti_cli PROPERTIES OUTPUT_NAME smalti)
-set_source_files_properties(cli/parse_arguments.cpp PROPERTIES
+set_source_files_properties(cli/arguments/parse_arguments.cpp PROPERTIES
   COMPILE_OPTIONS -O0)  # CLI11 is large, and runs once
 
 add_executable(smalti_example examples/classify.cpp)

@@ -3,9 +3,9 @@
 
 #include <cstdio>
 
-#include "../common/progress.h"
-#include "commands.h"
-#include "text.h"
+#include "cli/commands/commands.h"
+#include "cli/outputs/text.h"
+#include "common/progress.h"
 
 namespace smalti::cli {
 namespace {

@@ -1,10 +1,11 @@
 #include <smalti/saved.h>
 #include <smalti/session.h>
 
-#include "budget.h"
-#include "commands.h"
-#include "inputs.h"
-#include "text.h"
+#include "cli/arguments/options.h"
+#include "cli/commands/commands.h"
+#include "cli/inputs/inputs.h"
+#include "cli/outputs/text.h"
+#include "cli/reports/budget.h"
 
 namespace smalti::cli {
 

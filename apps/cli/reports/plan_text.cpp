@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "reports.h"
-#include "text.h"
+#include "cli/outputs/text.h"
+#include "cli/reports/reports.h"
 
 namespace smalti::cli {
 namespace {

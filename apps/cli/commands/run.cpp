@@ -3,10 +3,11 @@
 #include <algorithm>
 #include <cmath>
 
-#include "commands.h"
-#include "inputs.h"
-#include "outputs.h"
-#include "text.h"
+#include "cli/arguments/options.h"
+#include "cli/commands/commands.h"
+#include "cli/inputs/inputs.h"
+#include "cli/outputs/outputs.h"
+#include "cli/outputs/text.h"
 
 namespace smalti::cli {
 namespace {

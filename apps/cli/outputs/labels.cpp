@@ -3,9 +3,9 @@
 #include <cmath>
 #include <numeric>
 
-#include "../common/files.h"
-#include "outputs.h"
-#include "text.h"
+#include "cli/outputs/outputs.h"
+#include "cli/outputs/text.h"
+#include "common/files.h"
 
 namespace smalti::cli {
 namespace {

@@ -1,16 +1,10 @@
 #pragma once
 
-#include "arguments.h"
+// From the flags to the library's options.
+
+#include "cli/arguments/arguments.h"
 
 namespace smalti::cli {
-
-Exit run(const Arguments& arguments);
-Exit bench(const Arguments& arguments);
-Exit verify(const Arguments& arguments);
-Exit inspect(const Arguments& arguments);
-Exit build(const Arguments& arguments);
-Exit quantize(const Arguments& arguments);
-Exit compare(const Arguments& arguments);
 
 /// What the --shape flags say.
 std::map<std::string, std::vector<Range>> shapesOf(const Arguments& arguments);

@@ -2,12 +2,13 @@
 #include <chrono>
 #include <cmath>
 
-#include "../common/files.h"
-#include "commands.h"
-#include "inputs.h"
-#include "outputs.h"
-#include "reports.h"
-#include "text.h"
+#include "cli/arguments/options.h"
+#include "cli/commands/commands.h"
+#include "cli/inputs/inputs.h"
+#include "cli/outputs/outputs.h"
+#include "cli/outputs/text.h"
+#include "cli/reports/reports.h"
+#include "common/files.h"
 
 namespace smalti::cli {
 namespace {

@@ -1,13 +1,14 @@
+#include "cli/arguments/options.h"
+
 #include <smalti/tools.h>
 
 #include <fstream>
 
-#include "../common/files.h"
-#include "../common/flags.h"
-#include "../common/progress.h"
-#include "commands.h"
-#include "inputs.h"
-#include "text.h"
+#include "cli/inputs/inputs.h"
+#include "cli/outputs/text.h"
+#include "common/files.h"
+#include "common/flags.h"
+#include "common/progress.h"
 
 namespace smalti::cli {
 namespace {

@@ -4,8 +4,8 @@
 
 #include <smalti/value.h>
 
-#include "../common/describe.h"
-#include "../common/errors.h"
+#include "common/describe.h"
+#include "common/errors.h"
 
 namespace smalti::cli {
 

@@ -1,7 +1,7 @@
-#include "outputs.h"
+#include "cli/outputs/outputs.h"
 
-#include "../common/files.h"
-#include "text.h"
+#include "cli/outputs/text.h"
+#include "common/files.h"
 
 namespace smalti::cli {
 

@@ -3,7 +3,7 @@
 
 #include <CLI/CLI.hpp>
 
-#include "inputs.h"
+#include "cli/inputs/inputs.h"
 
 namespace smalti::cli {
 namespace {

@@ -1,10 +1,11 @@
 #include <smalti/tools.h>
 
-#include "../common/files.h"
-#include "commands.h"
-#include "inputs.h"
-#include "reports.h"
-#include "text.h"
+#include "cli/arguments/options.h"
+#include "cli/commands/commands.h"
+#include "cli/inputs/inputs.h"
+#include "cli/outputs/text.h"
+#include "cli/reports/reports.h"
+#include "common/files.h"
 
 namespace smalti::cli {
 namespace {

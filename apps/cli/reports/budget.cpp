@@ -1,10 +1,10 @@
-#include "budget.h"
+#include "cli/reports/budget.h"
 
 #include <cmath>
 #include <ranges>
 
-#include "inputs.h"
-#include "text.h"
+#include "cli/inputs/inputs.h"
+#include "cli/outputs/text.h"
 
 namespace smalti::cli {
 namespace {

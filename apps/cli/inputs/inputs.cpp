@@ -1,13 +1,13 @@
-#include "inputs.h"
+#include "cli/inputs/inputs.h"
 
 #include <smalti/tools.h>
 
 #include <algorithm>
 #include <optional>
 
-#include "../common/samples.h"
-#include "commands.h"
-#include "text.h"
+#include "cli/arguments/options.h"
+#include "cli/outputs/text.h"
+#include "common/samples.h"
 
 namespace smalti::cli {
 namespace {

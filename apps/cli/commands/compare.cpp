@@ -1,8 +1,9 @@
 #include <smalti/tools.h>
 
-#include "commands.h"
-#include "inputs.h"
-#include "text.h"
+#include "cli/arguments/options.h"
+#include "cli/commands/commands.h"
+#include "cli/inputs/inputs.h"
+#include "cli/outputs/text.h"
 
 namespace smalti::cli {
 namespace {

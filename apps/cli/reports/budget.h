@@ -4,7 +4,7 @@
 
 #include <smalti/budget.h>
 
-#include "arguments.h"
+#include "cli/arguments/arguments.h"
 
 namespace smalti::cli {
 

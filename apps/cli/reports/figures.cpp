@@ -1,6 +1,6 @@
 #include <nlohmann/json.hpp>
 
-#include "reports.h"
+#include "cli/reports/reports.h"
 
 namespace smalti::cli {
 namespace {

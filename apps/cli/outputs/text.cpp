@@ -1,9 +1,9 @@
-#include "text.h"
+#include "cli/outputs/text.h"
 
 #include <algorithm>
 #include <cstdio>
 
-#include "../common/progress.h"
+#include "common/progress.h"
 
 namespace smalti::cli {
 

@@ -6,9 +6,10 @@
 #include <optional>
 #include <set>
 
-#include "commands.h"
-#include "inputs.h"
-#include "text.h"
+#include "cli/arguments/options.h"
+#include "cli/commands/commands.h"
+#include "cli/inputs/inputs.h"
+#include "cli/outputs/text.h"
 
 namespace smalti::cli {
 namespace {

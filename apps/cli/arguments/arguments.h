@@ -5,8 +5,8 @@
 #include <optional>
 #include <variant>
 
-#include "../common/errors.h"
-#include "../common/image.h"
+#include "common/errors.h"
+#include "common/image.h"
 
 namespace smalti::cli {
 

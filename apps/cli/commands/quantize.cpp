@@ -1,11 +1,12 @@
 #include <smalti/quantize.h>
 #include <smalti/tools.h>
 
-#include "../common/flags.h"
-#include "budget.h"
-#include "commands.h"
-#include "inputs.h"
-#include "text.h"
+#include "cli/arguments/options.h"
+#include "cli/commands/commands.h"
+#include "cli/inputs/inputs.h"
+#include "cli/outputs/text.h"
+#include "cli/reports/budget.h"
+#include "common/flags.h"
 
 namespace smalti::cli {
 

@@ -2,8 +2,8 @@
 
 // From the files that the command line names to a model's inputs.
 
-#include "../common/inputs.h"
-#include "arguments.h"
+#include "cli/arguments/arguments.h"
+#include "common/inputs.h"
 
 namespace smalti::cli {
 
