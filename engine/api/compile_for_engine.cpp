@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <random>
 
-#include "engine/api/bridge.h"
+#include "engine/api/session_state.h"
 
 namespace smalti::detail {
 namespace {

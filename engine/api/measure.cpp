@@ -4,7 +4,7 @@
 #include <cmath>
 #include <set>
 
-#include "engine/api/bridge.h"
+#include "engine/api/session_state.h"
 #include "engine/tensors/tensors.h"
 #include "ops/reference/interpreter.h"
 

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <atomic>
 
-#include "engine/api/bridge.h"
+#include "engine/api/session_state.h"
 
 namespace smalti {
 
@@ -151,6 +151,10 @@ Tensor Session::State::newOutput(ElementType type, Shape shape) {
   std::atomic_thread_fence(std::memory_order_acquire);  // Another thread may have dropped it
   if (result == nullptr) result = &results.add({engine::allocateHost(bytes), bytes});
   return Access::wrap({toEngine(type), std::move(shape), result->first});
+}
+
+void Access::replaceCode(Session& session, std::shared_ptr<const engine::ModelCode> code) {
+  session.state_ = std::make_unique<Session::State>(session.state_->model, std::move(code));
 }
 
 Session::Session(const Model& model) try

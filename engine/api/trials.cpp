@@ -1,4 +1,5 @@
 #include "engine/api/trials.h"
+#include "engine/api/session_state.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,6 +1,6 @@
 // Options::wideNodes and Options::samples, as the nodes that a narrow precision spares.
 
-#include "engine/api/bridge.h"
+#include "engine/api/session_state.h"
 #include "engine/tools/tools.h"
 #include "ops/support/error.h"
 
