@@ -10,6 +10,7 @@ function(llvm_query result)
   set(${result} ${words} PARENT_SCOPE)
 endfunction()
 
+llvm_query(llvm_version --version)
 llvm_query(llvm_includes --includedir)
 llvm_query(llvm_libraries --libfiles x86 aarch64 nvptx amdgpu spirv orcjit passes irreader)
 list(FILTER llvm_libraries EXCLUDE REGEX "Polly")

@@ -8,6 +8,7 @@ include(CMakePackageConfigHelpers)
 set_target_properties(smalti PROPERTIES INSTALL_RPATH $ORIGIN/smalti)
 install(TARGETS smalti EXPORT smalti RUNTIME_DEPENDENCY_SET needed
   LIBRARY COMPONENT runtime NAMELINK_COMPONENT Unspecified)
+install(TARGETS smalti-runtime smalti-runtime-static EXPORT smalti)
 install(DIRECTORY engine/include/ TYPE INCLUDE)
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/smalti)
@@ -35,7 +36,7 @@ install(RUNTIME_DEPENDENCY_SET needed
 
 # The licences of what is linked in or bundled, where the system has them as Debian does.
 foreach(package libboost1.81-dev libcli11-dev libeigen3-dev libfmt-dev libjpeg62-turbo-dev
-    libpng-dev libprotobuf-dev libre2-dev libstb-dev libwebp-dev libxxhash-dev libzstd-dev llvm-22-dev
+    libpng-dev libprotobuf-dev libprotozero-dev libre2-dev libstb-dev libwebp-dev libxxhash-dev libzstd-dev llvm-22-dev
     nlohmann-json3-dev zlib1g-dev)
   install(FILES /usr/share/doc/${package}/copyright RENAME ${package}
     DESTINATION ${CMAKE_INSTALL_DATADIR}/smalti/licences COMPONENT bundled EXCLUDE_FROM_ALL OPTIONAL)

@@ -1,9 +1,9 @@
 # What running compiled code takes: targets, a program's signature and geometry, and the loading of
-# CPU code. It holds no template and no lowering.
+# CPU code. It holds no template and no lowering, and needs no LLVM.
 file(GLOB runtime_sources CONFIGURE_DEPENDS target/*.cpp kernel/*.cpp tile/*.cpp
-  llvm/cpu_features.cpp llvm/run_tool.cpp backends/cpu/host_code.cpp)
+  backends/cpu/host_code.cpp)
 add_library(smalti_codegen_runtime STATIC ${runtime_sources})
-target_link_libraries(smalti_codegen_runtime PUBLIC smalti_ops PRIVATE smalti_llvm)
+target_link_libraries(smalti_codegen_runtime PUBLIC smalti_ops)
 smalti_warnings(smalti_codegen_runtime)
 
 # The whole.

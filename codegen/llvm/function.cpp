@@ -2,7 +2,7 @@
 
 #include <llvm-c/Core.h>
 
-#include "codegen/target/llvm_target.h"
+#include "codegen/llvm/llvm_target.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::codegen::ir {

@@ -7,11 +7,11 @@
 #include <llvm-c/Transforms/PassBuilder.h>
 
 #include <mutex>
-#include <tuple>
 #include <utility>
 
+#include "codegen/llvm/llvm_target.h"
 #include "codegen/llvm/spirv_labels.h"
-#include "codegen/target/llvm_target.h"
+#include "codegen/target/cpu_features.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::codegen::ir {
@@ -26,7 +26,8 @@ LLVMTargetMachineRef createMachine(const Target& target) {
     internalError("LLVM: {}", takeMessage(message));
   }
   const bool spirv = target.architecture == Architecture::Spirv;
-  const char* processor = spirv ? "" : target.processor.c_str();
+  // A CPU's name would bring features of its own.
+  const char* processor = spirv || !target.isGpu() ? "" : target.processor.c_str();
   // Optimising, SPIR-V's back end drops a truncation before `x % 2`. The driver optimises anyway.
   const LLVMCodeGenOptLevel level = spirv ? LLVMCodeGenLevelNone : LLVMCodeGenLevelDefault;
   return LLVMCreateTargetMachine(backEnd, triple, processor, target.features.c_str(), level,
@@ -54,8 +55,8 @@ class SpareMachine {
   }
 
  private:
-  using Key = std::tuple<Architecture, std::string, std::string>;
-  static Key keyOf(const Target& it) { return {it.architecture, it.processor, it.features}; }
+  using Key = std::pair<Architecture, std::string>;
+  static Key keyOf(const Target& it) { return {it.architecture, it.features}; }
 
   LLVMTargetMachineRef machine_ = nullptr;
   Key key_;
@@ -176,9 +177,7 @@ Module::~Module() {
   spareMachine.giveBack(machine_, target_);
 }
 
-bool Module::has(std::string_view feature) const {
-  return (target_.features + ",").find(fmt::format("+{},", feature)) != std::string::npos;
-}
+bool Module::has(std::string_view feature) const { return hasFeature(target_, feature); }
 
 Type Module::voidType() const { return {LLVMVoidTypeInContext(context_)}; }
 Type Module::integer(int bits) const { return {LLVMIntTypeInContext(context_, bits)}; }

@@ -1,13 +1,11 @@
 #include "codegen/target/target.h"
 
-#include <llvm-c/TargetMachine.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <vector>
 
-#include "codegen/target/llvm_target.h"
+#include "codegen/target/cpu_features.h"
 #include "codegen/target/nvidia_gpu.h"
 #include "ops/support/error.h"
 #include "ops/support/lists.h"
@@ -82,9 +80,7 @@ Target cpuTarget(Architecture architecture, std::string processor, std::string f
                 .processor = std::move(processor),
                 .features = std::move(features),
                 .processors = std::max(threads, 1)};
-  const auto has = [&](std::string_view feature) {
-    return (target.features + ",").find(fmt::format("+{},", feature)) != std::string::npos;
-  };
+  const auto has = [&](std::string_view feature) { return hasFeature(target, feature); };
   const auto unit = [](bool tiles, bool vector) {
     return tiles ? DotUnit::Tiles : vector ? DotUnit::Vector : DotUnit::None;
   };
@@ -101,10 +97,14 @@ Target cpuTarget(Architecture architecture, std::string processor, std::string f
 
 std::vector<std::pair<std::string, Target>> namedTargets() {
   using enum Architecture;
-  const std::string level3 = "+sse4.1,+avx,+avx2,+fma,+f16c";
-  const std::string level4 = level3 + ",+avx512f,+avx512vl,+avx512bw,+avx512dq";
-  Target sapphire = cpuTarget(
-      X86, "sapphirerapids", level4 + ",+avx512vnni,+avx512bf16,+amx-tile,+amx-int8,+amx-bf16", 16);
+  const std::string level3 =
+      "+sse2,+sse3,+ssse3,+sse4.1,+sse4.2,+popcnt,+avx,+avx2,+fma,+f16c,+bmi,+bmi2,+lzcnt,+movbe";
+  const std::string level4 = level3 + ",+avx512f,+avx512cd,+avx512vl,+avx512bw,+avx512dq";
+  Target sapphire = cpuTarget(X86, "sapphirerapids",
+                              level4 +
+                                  ",+avx512vbmi,+avx512vbmi2,+avx512vnni,+avx512bf16,+avx512fp16,"
+                                  "+avxvnni,+gfni,+amx-tile,+amx-int8,+amx-bf16",
+                              16);
   sapphire.level1Bytes = 48 * kibibyte;
   sapphire.level2Bytes = 2048 * kibibyte;
 
@@ -123,19 +123,6 @@ std::vector<std::pair<std::string, Target>> namedTargets() {
   return all;
 }
 
-std::string hostFeatures() {
-  std::string features = ir::takeMessage(LLVMGetHostCPUFeatures());
-#ifdef __x86_64__
-  // Linux lets a process use AMX only once it has asked.
-  constexpr int requestPermission = 0x1023, tileData = 18;
-  size_t amx = features.find("+amx");
-  if (amx != std::string::npos && syscall(SYS_arch_prctl, requestPermission, tileData) != 0) {
-    for (; amx != std::string::npos; amx = features.find("+amx")) features[amx] = '-';
-  }
-#endif
-  return features;
-}
-
 }  // namespace
 
 Target hostTarget(int threads) {
@@ -144,8 +131,7 @@ Target hostTarget(int threads) {
 #else
   constexpr Architecture architecture = Architecture::X86;
 #endif
-  Target target =
-      cpuTarget(architecture, ir::takeMessage(LLVMGetHostCPUName()), hostFeatures(), threads);
+  Target target = cpuTarget(architecture, "native", hostFeatures(), threads);
   // Some virtual machines do not describe their caches.
   target.level1Bytes = std::max(target.level1Bytes, sysconf(_SC_LEVEL1_DCACHE_SIZE));
   target.level2Bytes = std::max(256 * kibibyte, sysconf(_SC_LEVEL2_CACHE_SIZE));

@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "codegen/llvm/cpu_features.h"
+#include "codegen/target/cpu_features.h"
 #include "engine/api/choose_mix.h"
 #include "engine/compiler/saved/save_engine.h"
 #include "engine/compiler/service/make_loader.h"
@@ -33,7 +33,7 @@ void checkRequest(const std::filesystem::path& model, const std::filesystem::pat
         "--max-error cannot be combined with --tune (Options::tune); build again from the engine "
         "to tune it");
   }
-  if (engine::hasEnding(model.native(), ".smalti"))
+  if (engine::saved::isEngine(model))
     ops::unsupported("--max-error needs the ONNX model, since an engine's may be rounded already");
   if (budget.maxError < float32Error) {
     ops::unsupported("an error within {:g} cannot be met: float32's own rounding is about {:g}",
@@ -67,6 +67,8 @@ BudgetReport buildEngine(const std::filesystem::path& model, const std::filesyst
   if (options.precision != Precision::Default)
     ops::invalidInput(
         "--max-error chooses the precision, so leave out --precision (Options::precision)");
+  if (!build.pins.empty())
+    ops::unsupported("--max-error takes no --pin: build an engine, and then pin its inputs");
   if (build.targets.size() != 1)
     ops::invalidInput("--max-error takes one --target, since each has its own errors and speeds");
   BudgetReport report;

@@ -4,7 +4,9 @@
 #include <algorithm>
 #include <random>
 
-#include "engine/api/session_state.h"
+#include "engine/api/bridge.h"
+#include "engine/api/common/session_state.h"
+#include "engine/runtime/loading/declared_sizes.h"
 
 namespace smalti::detail {
 namespace {
@@ -19,21 +21,50 @@ bool isLimited(const Port& port) {
                               [](auto& it) { return it.sizes.high == Range::unlimited; });
 }
 
-/// A failure on inputs that the user did not give says nothing against the model.
-void tryMadeUp(const Options& options, const std::function<void()>& work) {
-  std::string failure;
-  try {
+/// For a model whose code is written only for sizes that it has been shown.
+void requireLimits(const LoadedModel& model) {
+  for (const Port& port : toPublic(model.outline().inputs)) {
+    if (isLimited(port)) continue;
+    ops::invalidInput(
+        "no code can be saved, since it depends on the shape of input \"{}\": give {}--samples",
+        port.name, port.sequence || port.optional ? "" : "its sizes with --shape, or give ");
+  }
+}
+
+[[noreturn]] void requireValue(const LoadedModel& model, engine::SlotId input,
+                               std::string_view decided) {
+  ops::invalidInput(
+      "no code can be saved, since the value of input \"{}\" decides {}: give it with --pin, or "
+      "give --samples",
+      model.outline().inputs[input].name, decided);
+}
+
+/// A failure on inputs that the user did not give says nothing against the model, unless all fail.
+class MadeUpTrials {
+ public:
+  void attempt(const std::function<void()>& work) try {
     work();
+    hasSucceeded_ = true;
   } catch (const ops::Error& error) {
     if (error.kind() == ops::ErrorKind::Internal) throw;
-    failure = error.what();
+    failure_ = error.what();
   } catch (const engine::Stopped& stop) {
-    failure = stop.what();
+    failure_ = stop.what();
   }
-  if (!failure.empty() && options.onWarning)
-    options.onWarning("give samples, since some code could not be saved from made-up inputs: " +
-                      failure);
-}
+
+  void report(const Options& options) const {
+    if (failure_.empty()) return;
+    const std::string text =
+        fmt::format("give --samples, since {} be saved from made-up inputs: {}",
+                    hasSucceeded_ ? "some code could not" : "no code can", failure_);
+    if (!hasSucceeded_) ops::invalidInput("{}", text);
+    if (options.onWarning) options.onWarning(text);
+  }
+
+ private:
+  bool hasSucceeded_ = false;
+  std::string failure_;
+};
 
 // Models that are one graph
 
@@ -79,6 +110,7 @@ std::vector<ops::SymbolValues> smallSizesOf(const ops::Graph& graph,
 void prepareDecoder(const LoadedModel& model, const ops::Graph& graph, const Options& options) {
   const engine::ModelOutline& outline = model.outline();
   std::vector<engine::ShapeLimits> met;
+  MadeUpTrials trials;
   for (const ops::SymbolValues& sizes : smallSizesOf(graph, outline.states)) {
     const auto inputs = ops::mapped(graph.inputs, [&](const ops::Port& port) {
       const ops::Value& input = graph[port.value];
@@ -89,18 +121,61 @@ void prepareDecoder(const LoadedModel& model, const ops::Graph& graph, const Opt
                       engine::HostOperands(inputs).firstViews(inputs.size()));
     if (std::ranges::count(met, pins) > 0) continue;
     met.push_back(std::move(pins));
-    tryMadeUp(options, [&] { prepareFor(model, inputs); });
+    trials.attempt([&] { prepareFor(model, inputs); });
   }
+  trials.report(options);
+}
+
+/// Where nothing says what sizes will come: some usual ones, each with the larger bucket that
+/// prepareAround adds. A dimension that is only ever an input's first counts as a batch.
+void prepareUsualSizes(const engine::LoadedGraph& code, const Options& options) {
+  const ops::Graph& graph = code.graph();
+  const auto isBatch = [&](const ops::Expr& symbol) {
+    return std::ranges::all_of(graph.inputs, [&](const ops::Port& port) {
+      const ops::Shape& shape = graph[port.value].shape;
+      return shape.empty() || std::count(shape.begin() + 1, shape.end(), symbol) == 0;
+    });
+  };
+  MadeUpTrials trials;
+  for (const int64_t batch : {1, 4, 32}) {
+    for (const int64_t length : {16, 64, 256, 1024}) {
+      ops::SymbolValues sizes;
+      for (const ops::Expr& symbol : engine::symbolsOf(graph)) {
+        const auto [low, high] = symbol.bounds();
+        // The last of each stands for the caller's limit, if there is one.
+        const bool isLast = isBatch(symbol) ? batch == 32 : length == 1024;
+        sizes[symbol.name()] = isLast && high < ops::Bounds::unbounded
+                                   ? high
+                                   : std::clamp(isBatch(symbol) ? batch : length, low, high);
+      }
+      trials.attempt([&] { code.prepareAround(sizes); });
+    }
+  }
+  trials.report(options);
 }
 
 void prepareGraph(const LoadedModel& model, const engine::Source& source, const Options& options) {
+  model.rowsAreIndependent();  // Saves the verdict
   const engine::Specialiser specialiser(source.model, source.limits);
   forEachSample(options, "compiling for the samples",
                 [&](const Sample& it) { prepareFor(model, referenceInputs(specialiser, it)); });
+  const bool hasSamples = !options.samples.empty();
   if (const auto& general = model.general()) {
-    if (options.samples.empty()) engine::loadedGraphOf(*general->graph).prepareAround({});
+    const engine::LoadedGraph& code = engine::loadedGraphOf(*general->graph);
+    if (hasSamples) return;
+    const bool isBounded = std::ranges::all_of(toPublic(model.outline().inputs), isLimited);
+    isBounded ? code.prepareAround({}) : prepareUsualSizes(code, options);
   } else if (const std::optional<ops::Graph> graph = specialiser.generalGraph()) {
     prepareDecoder(model, *graph, options);
+  } else if (!hasSamples) {
+    if (const auto& byValue = model.record().inputsByValue; !byValue.empty())
+      requireValue(model, byValue.front(), "a shape");
+    const auto free = std::ranges::find_if(
+        model.outline().inputs, [](const auto& it) { return engine::hasFreeDimensions({it}); });
+    ops::invalidInput(
+        "no code can be saved, since it depends on the exact shape of input \"{}\": give one size "
+        "for each dimension with --shape, or give --samples",
+        free->name);
   }
 }
 
@@ -158,15 +233,16 @@ std::vector<Sample> madeUpSamples(const std::vector<Port>& ports) {
 }
 
 void prepareScript(const LoadedModel& target, engine::Source source, const Options& options) {
+  if (options.samples.empty()) requireLimits(target);
   source.model.digest.clear();
   // On made-up inputs, a loop may never end.
   constexpr std::chrono::minutes patience{2};
   constexpr int64_t mostMadeUpBytes = int64_t{4} << 30;
   const engine::Settings settings{.mostRunBytes =
                                       options.samples.empty() ? mostMadeUpBytes : INT64_MAX};
-  const Model cpu = Access::compile({std::move(source.model), source.limits, settings,
-                                     engine::openDevice("cpu", options.threads)},
-                                    {.device = "cpu"});
+  const Model cpu = compile({std::move(source.model), source.limits, settings,
+                             engine::openDevice("cpu", options.threads)},
+                            {.device = "cpu"});
   const auto mirror = std::make_shared<Mirror>(*Access::stateOf(cpu).compiled, target);
   Session session(cpu);
   Access::replaceCode(session, mirror);
@@ -181,10 +257,12 @@ void prepareScript(const LoadedModel& target, engine::Source source, const Optio
   if (!options.samples.empty()) return;
   const RunOptions limit{.deadline = std::chrono::steady_clock::now() + patience};
   const std::vector<Sample> samples = madeUpSamples(cpu.inputs());
-  tryMadeUp(options, [&] {
-    const engine::StopCheck stop = obey(limit);
-    for (int round = 0; round < 2; ++round) std::ranges::for_each(samples, run);
-  });
+  const engine::StopCheck stop = obey(limit);
+  MadeUpTrials trials;
+  for (int round = 0; round < 2; ++round) {
+    for (const Sample& sample : samples) trials.attempt([&] { run(sample); });
+  }
+  trials.report(options);
 }
 
 }  // namespace
@@ -193,8 +271,6 @@ void compileForEngine(engine::Source source, const Options& options) {
   const auto model =
       engine::loadModel(source.model, source.limits, source.device, source.settings, source.state);
   if (model->record().isClosed) return;
-  if (options.samples.empty() && !std::ranges::all_of(toPublic(model->outline().inputs), isLimited))
-    return;
   if (model->outline().script->isOneGraph) {
     prepareGraph(*model, source, options);
   } else {

@@ -3,7 +3,6 @@
 #include <charconv>
 
 #include "engine/api/bridge.h"
-#include "engine/compiler/service/make_loader.h"
 #include "engine/generation/checks.h"
 #include "engine/generation/generation_loop.h"
 
@@ -108,8 +107,7 @@ Generator Generator::load(const std::filesystem::path& path, const Options& opti
   // The options first: what is wrong with them is not the file's fault.
   checkSuitsGenerator(options);
   engine::checkLimits(limits);
-  auto device = deviceOf(options);
-  engine::checkSettings(settingsOf(options), device->target());
+  auto device = checkedSetupOf(options).device;
   auto state = std::make_unique<State>();
   state->loop.reset(
       new engine::GenerationLoop(runnerFor(path, options, std::move(device), limits)));

@@ -176,7 +176,7 @@ PlanReport detail::reportOf(const codegen::Target& target, const engine::Bucket&
 ModelInfo readModelInfo(const std::filesystem::path& path, const Options& options) try {
   const engine::Source source = engine::glanceAtSource(path, limitsOf(options));
   const importers::OnnxModel& model = source.model;
-  ModelInfo info{.unsupported = model.unsupportedNodes()};
+  ModelInfo info{.unsupported = model.unsupportedNodes(), .metadata = toPublic(model.metadata())};
   // A port that cannot be described is in that list, and must not hide the rest of it.
   if (model.hasUnsupportedPorts()) return info;
   info.inputs = toPublic(engine::limitedInputs(model, source.limits));
@@ -205,7 +205,7 @@ PlanReport planModel(const std::filesystem::path& path, const Options& options,
 std::string printModel(const std::filesystem::path& path, const Options& options,
                        const DryRun& dryRun, Stage stage) try {
   if (stage == Stage::Imported)
-    return ops::toString(importGraph(engine::openSource(path, limitsOf(options))));
+    return ops::toString(importGraph(engine::openSource(path, {limitsOf(options)})));
   const Lowering lowering(path, options, dryRun);
   switch (stage) {
     case Stage::Graph: return ops::toString(lowering.model.graph);

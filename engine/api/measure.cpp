@@ -4,7 +4,8 @@
 #include <cmath>
 #include <set>
 
-#include "engine/api/session_state.h"
+#include "engine/api/bridge.h"
+#include "engine/api/common/session_state.h"
 #include "engine/tensors/tensors.h"
 #include "ops/reference/interpreter.h"
 
@@ -158,8 +159,8 @@ Comparison compareWithReference(const std::filesystem::path& path, const Options
   widen(source, options);
   const engine::Specialiser specialiser(source.model, source.limits);
   if (!specialiser.script()->isOneGraph)
-    return compareSegments(Access::compile(source, {.device = device->name()}), inputs,
-                           source.settings, tolerance);
+    return compareSegments(compile(source, {.device = device->name()}), inputs, source.settings,
+                           tolerance);
   const std::vector<ops::Tensor> tensors = referenceInputs(specialiser, inputs);
   engine::HostOperands operands(tensors);
   const ops::Graph graph = specialiser.specialise(operands, {}).source;

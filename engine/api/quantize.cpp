@@ -57,9 +57,9 @@ void detail::calibrate(std::vector<importers::Quantiser*> quantisers, const Opti
         observers.push_back(other);
       return observers.back() == other;
     });
-    Session session(Access::compile({probe, limitsOf(exact), settingsOf(exact),
-                                     engine::openDevice(exact.device, exact.threads)},
-                                    exact, /*mayCompileAhead=*/false));
+    Session session(compile({probe, limitsOf(exact), settingsOf(exact),
+                             engine::openDevice(exact.device, exact.threads)},
+                            exact, /*mayCompileAhead=*/false));
     forEachSample(options, "calibrating", [&](const std::vector<Tensor>& sample) {
       std::vector<ops::Tensor> statistics;
       for (const Tensor& output : session.run(sample)) statistics.push_back(hostTensorOf(output));

@@ -5,7 +5,7 @@
 
 #include <set>
 
-#include "engine/api/namespaces.h"
+#include "engine/api/common/namespaces.h"
 #include "importers/onnx/operators/node.h"
 #include "ops/graph/routine.h"
 #include "smalti/kernel.h"

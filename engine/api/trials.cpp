@@ -1,5 +1,5 @@
 #include "engine/api/trials.h"
-#include "engine/api/session_state.h"
+#include "engine/api/common/session_state.h"
 
 #include <algorithm>
 #include <cmath>
@@ -79,7 +79,7 @@ Model compileForSamples(engine::Source source) {
   const ops::ForkDelay delay;
   source.settings.progress = nullptr;
   const Options options{.device = source.device->name()};
-  return Access::compile(std::move(source), options, /*mayCompileAhead=*/false);
+  return compile(std::move(source), options, /*mayCompileAhead=*/false);
 }
 
 /// Any mix would seem to have no error on such a sample.

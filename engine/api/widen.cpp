@@ -1,6 +1,7 @@
 // Options::wideNodes and Options::samples, as the nodes that a narrow precision spares.
 
-#include "engine/api/session_state.h"
+#include "engine/api/bridge.h"
+#include "engine/api/common/session_state.h"
 #include "engine/tools/tools.h"
 #include "ops/support/error.h"
 
@@ -14,9 +15,9 @@ SampleObserver observerOfSegments(const engine::Source& source, const Options& o
                                   engine::Overflows& found) {
   importers::OnnxModel model = source.model;
   model.digest.clear();  // The segments must be traced, to be interpreted
-  const auto session = std::make_shared<Session>(Access::compile(
-      {std::move(model), source.limits, {}, engine::openDevice("cpu", options.threads)},
-      {.device = "cpu"}));
+  const auto session = std::make_shared<Session>(
+      compile({std::move(model), source.limits, {}, engine::openDevice("cpu", options.threads)},
+              {.device = "cpu"}));
   const auto observe = [&found](const engine::Segment& segment, engine::Executor&,
                                 engine::TensorViews inputs, engine::TensorViews) {
     std::vector<ops::Tensor> tensors;

@@ -66,7 +66,7 @@ DecoderRunner::DecoderRunner(importers::OnnxModel model, std::shared_ptr<const D
   GeneratorOptions compiled = limits;  // Without what only the scheduler reads
   compiled.maxWaiting = 0;
   compiled.prefixCaching = true;
-  const std::string key = modelKeyOf(*loader, model.digest, "decoder" + encode(compiled));
+  const std::string key = loader->modelKeyOf(model.digest, "decoder" + encode(compiled));
   const auto lowered = std::make_shared<Lazy<LoweredDecoder>>(
       [model = std::exchange(model, {}), limits, loader]() mutable {
         return lowerDecoder(std::exchange(model, {}), limits, loader);

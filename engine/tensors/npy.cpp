@@ -1,13 +1,12 @@
 
-#include <re2/re2.h>
-
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <charconv>
 #include <cmath>
 #include <cstdio>
 #include <cstring>
-#include <optional>
+#include <utility>
 
 #include "engine/tensors/tensors.h"
 #include "ops/support/error.h"
@@ -33,37 +32,46 @@ struct Header {
 };
 
 /// Reads a Python literal such as {'descr': '<f4', 'fortran_order': False, 'shape': (2, 3), }
-Header parseHeader(re2::StringPiece rest) {
-  const auto entry = [](std::string_view key, std::string_view value) {
-    return RE2(fmt::format(R"(\s*(?:'{0}'|"{0}")\s*:\s*{1}\s*,?)", key, value), RE2::Latin1);
-  };
-  static const RE2 records = entry("descr", R"(\[)");
-  static const RE2 description = entry("descr", R"(['"]([^'"]*)['"])");
-  static const RE2 order = entry("fortran_order", "(True|False)");
-  static const RE2 shape = entry("shape", R"(\(([^)]*)\))");
-  static const RE2 opening(R"(\s*\{)"), closing(R"(\s*\})"), blank(R"(\s*)");
-  static const RE2 size(R"(\s*(\d+)\s*L?\s*,?)");  // Python 2's long integers end in L
+Header parseHeader(std::string_view rest) {
   const auto expect = [](bool holds) {
     if (!holds) invalidInput("its .npy header is damaged");
   };
+  const auto take = [&](std::string_view word) {
+    rest.remove_prefix(std::min(rest.find_first_not_of(" \t\n\f\r"), rest.size()));
+    const bool isNext = rest.starts_with(word);
+    if (isNext) rest.remove_prefix(word.size());
+    return isNext;
+  };
+  const auto takeText = [&] {
+    expect(take("'") || take("\""));
+    const size_t length = rest.find_first_of("'\"");
+    expect(length != rest.npos);
+    return std::exchange(rest, rest.substr(length + 1)).substr(0, length);
+  };
 
   Header header;
-  std::optional<re2::StringPiece> sizes;
-  expect(RE2::Consume(&rest, opening));
-  for (re2::StringPiece value; !RE2::Consume(&rest, closing);) {
-    if (RE2::Consume(&rest, records))
-      invalidInput("it holds records with named fields, not numbers");
-    if (RE2::Consume(&rest, order, &value)) {
-      header.columnMajor = value == "True";
-    } else if (RE2::Consume(&rest, shape, &value)) {
-      sizes = value;
+  bool hasShape = false;
+  for (expect(take("{")); !take("}"); take(",")) {
+    const std::string_view key = takeText();
+    expect(take(":"));
+    if (key == "descr") {
+      if (take("[")) invalidInput("it holds records with named fields, not numbers");
+      header.description = takeText();
+    } else if (key == "fortran_order") {
+      header.columnMajor = take("True");
+      expect(header.columnMajor || take("False"));
     } else {
-      expect(RE2::Consume(&rest, description, &header.description));
+      expect(key == "shape" && !std::exchange(hasShape, true) && take("("));
+      for (; !take(")"); take(",")) {
+        int64_t& size = header.shape.emplace_back();
+        const auto [end, error] = std::from_chars(rest.begin(), rest.end(), size);
+        expect(error == std::errc() && size >= 0 && header.shape.size() <= largestRank);
+        rest = {end, rest.end()};
+        take("L");  // Python 2's long integers end so
+      }
     }
   }
-  expect(sizes && !header.description.empty());
-  for (int64_t next = 0; !RE2::FullMatch(*sizes, blank); header.shape.push_back(next))
-    expect(RE2::Consume(&*sizes, size, &next) && header.shape.size() < largestRank);
+  expect(hasShape && !header.description.empty());
   return header;
 }
 

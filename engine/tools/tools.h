@@ -4,7 +4,7 @@
 
 #include <map>
 
-#include "engine/compiler/saved/saved_engine.h"
+#include "engine/compiler/saved/source.h"
 #include "engine/runtime/plan/fusion.h"
 #include "engine/support/settings.h"
 #include "ops/graph/graph.h"
@@ -59,11 +59,6 @@ class OverflowFinder {
   std::set<std::string> narrowByDesign_;  ///< The nodes that the model itself makes Float16
   bool hasSeenWeights_ = false;
 };
-
-/// Whether every port's first dimension is one symbol, the number of rows, and each row of the
-/// outputs is the same function of that row of the inputs, whatever the number of rows. Sound and
-/// not complete: false only means that no proof was found.
-bool proveRowsIndependent(ops::Graph graph);
 
 /// Roughly how long a kernel's arithmetic and memory traffic take, apart from starting it.
 double secondsOfWork(const KernelCost& cost, ops::ElementType operandType, const Device& device);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "importers/files/input_file.h"
+#include "ops/types/tensor.h"
 
 namespace smalti::internal::importers {
 
@@ -18,6 +19,13 @@ FileBytes readFile(const std::filesystem::path& path) {
 std::string_view withoutByteOrderMark(std::string_view text) {
   constexpr std::string_view mark = "\xEF\xBB\xBF";
   return text.substr(text.starts_with(mark) ? mark.size() : 0);
+}
+
+FileBytes copyOf(std::string_view bytes) {
+  const auto owner =
+      std::make_shared<ops::Tensor>(ops::ElementType::UInt8, std::vector{std::ssize(bytes)});
+  bytes.copy(reinterpret_cast<char*>(owner->data()), bytes.size());
+  return {{owner, owner->data()}, bytes.size()};
 }
 
 std::string_view describeImpostor(std::string_view contents) {

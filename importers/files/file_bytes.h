@@ -23,6 +23,9 @@ using ModelFiles = std::map<std::string, FileBytes>;
 /// A private copy of a whole file: see InputFile.
 FileBytes readFile(const std::filesystem::path& path);
 
+/// It is aligned as a tensor is.
+FileBytes copyOf(std::string_view bytes);
+
 /// What a file is, judging by its first bytes, if it is something that gets mistaken for a model or
 /// its weights; else empty.
 std::string_view describeImpostor(std::string_view contents);

@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <memory>
-#include <string>
 #include <string_view>
 
 namespace smalti::internal::codegen {
@@ -14,12 +13,12 @@ class HostCode {
   /// `scratch` is this thread's Geometry::localBytes, aligned to 64.
   using Entry = void (*)(const uint64_t* arguments, int64_t begin, int64_t end, void* scratch);
 
-  HostCode(std::string_view object, const std::string& name);
-  Entry entry() const { return entry_; }
+  /// `image` is from linkImage.
+  explicit HostCode(std::string_view image);
+  Entry entry() const { return reinterpret_cast<Entry>(memory_.get()); }
 
  private:
   std::shared_ptr<void> memory_;
-  Entry entry_ = nullptr;
 };
 
 }  // namespace smalti::internal::codegen

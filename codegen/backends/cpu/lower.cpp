@@ -5,10 +5,12 @@
 #include <numeric>
 #include <unordered_map>
 
+#include "codegen/backends/cpu/link_image.h"
 #include "codegen/backends/cpu/lower_dots.h"
 #include "codegen/backends/cpu/memory.h"
 #include "codegen/backends/cpu/registers.h"
 #include "codegen/llvm/expand_math.h"
+#include "codegen/llvm/llvm_target.h"
 #include "codegen/llvm/operations.h"
 #include "codegen/tile/analysis.h"
 #include "ops/expr/expr_queries.h"
@@ -501,12 +503,14 @@ std::string compileForCpu(const Program& program, const Target& target, CodeForm
   f.addParameterAttribute(cpu::ScratchMemory, "noalias");
   f.addParameterAttribute(cpu::ScratchMemory, "align", std::to_string(scratchAlignment));
   f.addAttribute("no-builtins");
+  f.addAttribute("tune-cpu", ir::processorOf(target));
   // Without these, LLVM splits 512-bit vectors in two for Intel's processors.
   f.addAttribute("min-legal-vector-width", std::to_string(8 * target.vectorBytes));
   f.addAttribute("prefer-vector-width", std::to_string(8 * target.vectorBytes));
   cpu::Lowering(f, program).run();
   f.finish();
-  return module.emit(form);
+  const std::string code = module.emit(form);
+  return form == CodeForm::Loadable ? linkImage(code) : code;
 }
 
 Geometry cpuGeometry(const Program& program) {

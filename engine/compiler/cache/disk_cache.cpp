@@ -1,7 +1,6 @@
 #include "engine/compiler/cache/disk_cache.h"
 
 #include <fcntl.h>
-#include <link.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -12,49 +11,13 @@
 #include <filesystem>
 #include <map>
 
+#include "engine/support/build_digest.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::engine {
 namespace {
 
 constexpr size_t digestLength = 32;
-
-/// The GNU build id among a segment's notes, or nothing.
-std::string_view buildIdIn(std::string_view notes, size_t alignment) {
-  const auto padded = [&](size_t bytes) { return (bytes + alignment - 1) / alignment * alignment; };
-  for (size_t at = 0; at + sizeof(ElfW(Nhdr)) <= notes.size();) {
-    ElfW(Nhdr) note;
-    std::memcpy(&note, notes.data() + at, sizeof note);
-    const size_t contents = padded(at + sizeof note + note.n_namesz);
-    if (note.n_type == NT_GNU_BUILD_ID) return notes.substr(contents, note.n_descsz);
-    at = padded(contents + note.n_descsz);
-  }
-  return {};
-}
-
-/// The linker's hash of the library or program that holds this function.
-std::string findBuildId() {
-  std::string result;
-  dl_iterate_phdr(
-      [](dl_phdr_info* object, size_t, void* found) {
-        const auto here = reinterpret_cast<uintptr_t>(&findBuildId);
-        bool holdsUs = false;
-        std::string_view id;
-        for (int i = 0; i < object->dlpi_phnum; ++i) {
-          const auto& segment = object->dlpi_phdr[i];
-          const uintptr_t start = object->dlpi_addr + segment.p_vaddr;
-          holdsUs |= segment.p_type == PT_LOAD && here >= start && here < start + segment.p_memsz;
-          if (segment.p_type == PT_NOTE && id.empty()) {
-            id = buildIdIn({reinterpret_cast<const char*>(start), segment.p_memsz},
-                           segment.p_align == 8 ? 8 : 4);
-          }
-        }
-        if (holdsUs) *static_cast<std::string*>(found) = id;
-        return static_cast<int>(holdsUs);
-      },
-      &result);
-  return result;
-}
 
 std::string standardFolder(std::string_view name) {
   for (const auto& [variable, below] : {std::pair{"SMALTI_CACHE_DIR", "/"},
@@ -98,14 +61,8 @@ DiskCache DiskCache::ofWeights() {
   return DiskCache(standardFolder("weights"), int64_t{megabytes} << 20);
 }
 
-const std::string& buildDigest() {
-  static const std::string id = findBuildId();
-  static const std::string digest = id.empty() ? "" : digestOf({id});
-  return digest;
-}
-
 std::string DiskCache::pathOf(std::string_view key) const {
-  if (!keepsAny() || buildDigest().empty()) return {};
+  if (!keepsAny()) return {};
   return folder_ + "/" + digestOf({buildDigest(), key});
 }
 

@@ -10,9 +10,6 @@
 
 namespace smalti::internal::engine {
 
-/// Tells this build of the engine from every other; empty if the linker left no means to.
-const std::string& buildDigest();
-
 /// Bytes by key, kept between processes, any number of which may share a folder. Only this very
 /// build of the engine finds what it wrote, and only for the same user. An entry is never changed,
 /// but only replaced or removed. Nothing here fails: a damaged entry is a missing one, and a folder

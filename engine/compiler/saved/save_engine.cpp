@@ -1,13 +1,12 @@
 #include "engine/compiler/saved/save_engine.h"
 
-#include <set>
-
 #include "codegen/backends/compile.h"
+#include "codegen/target/cpu_features.h"
 #include "engine/compiler/cache/disk_cache.h"
 #include "engine/devices/cpu/host_device.h"
 #include "engine/runtime/loading/encoding.h"
-#include "engine/runtime/loading/loader.h"
-#include "engine/runtime/saved/saved_file.h"
+#include "engine/support/build_digest.h"
+#include "engine/support/text.h"
 
 namespace smalti::internal::engine {
 namespace {
@@ -39,15 +38,6 @@ class AbsentDevice : public HostDevice {
   codegen::Target target_;
 };
 
-void addPairs(const std::map<std::string, std::string>& texts,
-              google::protobuf::RepeatedPtrField<saved::Pair>& pairs) {
-  for (const auto& [key, value] : texts) {
-    saved::Pair& pair = *pairs.Add();
-    pair.set_key(key);
-    pair.set_value(value);
-  }
-}
-
 /// Takes what is compiled for one target.
 class Recorder final : public Store {
  public:
@@ -66,7 +56,7 @@ class Recorder final : public Store {
     const std::optional blob =
         kind != Kind::Record ? std::optional(file_.add(bytes)) : std::nullopt;
     const std::scoped_lock lock(mutex_);
-    kinds_.insert(kind);
+    hasChoices_ |= kind == Kind::Choice;
     if (blob) {
       blobs_[key] = *blob;
     } else {
@@ -74,15 +64,11 @@ class Recorder final : public Store {
     }
   }
 
-  bool hasKept(Kind kind) const { return kinds_.contains(kind); }
+  bool hasChoices() const { return hasChoices_; }
 
   void finish() {
     for (const auto& [key, bytes] : records_) blobs_[key] = file_.add(bytes);
-    for (const auto& [key, blob] : blobs_) {
-      saved::Entry& entry = *manifest_.add_products();
-      entry.set_key(digestOf({key}));
-      entry.set_blob(blob);
-    }
+    for (const auto& [key, blob] : blobs_) manifest_.products[digestOf({key})] = blob;
   }
 
  private:
@@ -94,34 +80,27 @@ class Recorder final : public Store {
   std::mutex mutex_;
   std::map<std::string, uint32_t> blobs_;
   std::map<std::string, std::string> records_;  ///< They wait, since a list of segments grows
-  std::set<Kind> kinds_;
+  bool hasChoices_ = false;
 };
 
 Manifest manifestOf(const Source& source, saved::Writer& file) {
-  Manifest manifest;
   const importers::ModelFiles files = source.model.toFiles();
-  manifest.set_model_digest(digestOf(source.model, files));
-  for (const auto& [name, bytes] : files) {
-    saved::Entry& entry = *manifest.add_model();
-    entry.set_key(name);
-    entry.set_blob(file.add(bytes.text()));
-  }
-  manifest.set_precision(precisionOf(source));
-  addPairs(source.state, *manifest.mutable_states());
-  addPairs(source.notes, *manifest.mutable_notes());
-  addPairs(source.generator, *manifest.mutable_generator());
-  for (const std::string& node : source.settings.wide.results) manifest.add_wide_results(node);
-  for (const std::string& node : source.settings.wide.whole) manifest.add_wide_nodes(node);
-  for (const auto& [input, limits] : source.limits.shapes) {
-    saved::InputShape& shape = *manifest.add_shapes();
-    shape.set_input(input);
-    for (const Bounds& bounds : limits) {
-      shape.add_low(bounds.low);
-      shape.add_high(bounds.high);
-    }
-  }
-  manifest.set_metadata(encode(source.model.metadata()));
-  manifest.set_build(buildDigest());
+  const auto& [wideResults, wideNodes] = source.settings.wide;
+  Manifest manifest{.precision = precisionOf(source),
+                    .wideResults = {wideResults.begin(), wideResults.end()},
+                    .wideNodes = {wideNodes.begin(), wideNodes.end()},
+                    .states = source.state,
+                    .notes = source.notes,
+                    .generator = source.generator,
+                    .release = releaseName(),
+                    .pins = source.pins,
+                    .build = buildDigest(),
+                    .modelDigest = digestOf(files),
+                    .hasCustomOperators = source.model.hasCustomOperators(),
+                    .metadata = encode(source.model.metadata())};
+  for (const auto& [name, bytes] : files) manifest.model[name] = file.add(bytes.text());
+  for (const auto& [input, limits] : source.limits.shapes)
+    manifest.shapes.push_back({input, mapped(limits, &Bounds::low), mapped(limits, &Bounds::high)});
   return manifest;
 }
 
@@ -132,7 +111,7 @@ std::shared_ptr<const Device> absentDevice(const codegen::Target& target) {
 }
 
 void checkEngineName(const std::filesystem::path& path) {
-  if (!isSavedEngine(path))
+  if (!hasEnding(path.native(), ".smalti"))
     invalidInput("{}: a saved engine's name must end in .smalti", path.string());
 }
 
@@ -146,16 +125,13 @@ void saveEngine(const Source& source, const std::vector<std::string>& targets, b
   }
   saved::Writer file(path);
   Manifest manifest = manifestOf(source, file);
+  manifest.isCompact = !packWeights;
   for (size_t i = 0; i < targets.size(); ++i) {
-    saved::Target& entry = *manifest.add_targets();
-    entry.set_name(targets[i]);
-    entry.set_key(keyOf(machines[i]));
-    entry.set_processors(machines[i].processors);
-
+    manifest.targets.push_back({targets[i], summaryOf(machines[i]), encode(machines[i])});
     const auto recorder =
         std::make_shared<Recorder>(file, manifest, packWeights, source.settings.tune);
     Source own = source;
-    own.model.digest = manifest.model_digest();
+    own.model.digest = manifest.modelDigest;
     own.device = absentDevice(machines[i]);
     Settings& settings = own.settings;
     settings.archive = recorder;
@@ -166,13 +142,7 @@ void saveEngine(const Source& source, const std::vector<std::string>& targets, b
     compile(own);
     recorder->finish();
 
-    if (!settings.warn) continue;
-    if (!recorder->hasKept(Store::Kind::Code)) {
-      settings.warn(
-          fmt::format("no code is saved for {}, since what to compile depends on the inputs; limit "
-                      "every dimension of their shapes, or give samples",
-                      targets[i]));
-    } else if (source.settings.tune && !recorder->hasKept(Store::Kind::Choice)) {
+    if (settings.warn && source.settings.tune && !recorder->hasChoices()) {
       settings.warn(
           fmt::format("{} is saved untuned: the cache has no measurements of it", targets[i]));
     }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/compiler/saved/saved_engine.h"
+#include "engine/compiler/saved/source.h"
 
 namespace smalti::internal::engine {
 

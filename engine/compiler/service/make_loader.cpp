@@ -4,15 +4,9 @@
 #include "codegen/tile/builder.h"
 #include "engine/compiler/cache/disk_cache.h"
 #include "engine/devices/common/gpus.h"
-#include "engine/runtime/loading/encoding.h"
 
 namespace smalti::internal::engine {
 namespace {
-
-/// Only what the cost model has chosen is the same in every process.
-bool hasRecords(const Settings& settings, const std::string& modelDigest) {
-  return !modelDigest.empty() && !settings.tune && !settings.choose;
-}
 
 class ModelCache final : public Store {
  public:
@@ -59,37 +53,12 @@ std::string obstacleToCompiling(const codegen::Target& target) {
   return obstacleTo([&] { codegen::compile(codegen::Builder({}, "empty").finish({}), target); });
 }
 
-void checkSettings(const Settings& settings, const codegen::Target& target) {
-  const bool hasIt =
-      settings.precision == ElementType::Float32 || target.isGpu() ||
-      (settings.precision == ElementType::BFloat16 && target.bfloatDots != codegen::DotUnit::None);
-  if (!hasIt) {
-    unsupported("precision {} needs a GPU{}; this CPU computes in the model's own types",
-                nameOf(settings.precision),
-                settings.precision == ElementType::BFloat16
-                    ? ", or a CPU with AMX or other bfloat16 instructions"
-                    : "");
-  }
-  constexpr int mostStreams = 16;
-  if (settings.streams < 1 || settings.streams > mostStreams) {
-    invalidInput("{} streams: the number must be from 1 to {}", settings.streams, mostStreams);
-  }
-}
-
 std::shared_ptr<Loader> makeLoader(std::shared_ptr<const Device> device, Settings settings,
                                    const std::string& modelDigest) {
-  checkSettings(settings, device->target());
   // An engine that is being written must be given everything, and so must find nothing.
   auto cache = std::make_shared<ModelCache>(
       *device, settings, hasRecords(settings, modelDigest) && !settings.writesArchive());
   return std::make_shared<Loader>(std::move(device), std::move(settings), std::move(cache));
-}
-
-std::string modelKeyOf(const Loader& loader, const std::string& modelDigest, std::string_view use) {
-  const Settings& settings = loader.settings;
-  if (!hasRecords(settings, modelDigest)) return {};
-  return digestOf(
-      {modelDigest, keyOf(loader.target), encode(settings.precision, settings.wide), use});
 }
 
 }  // namespace smalti::internal::engine

@@ -3,8 +3,10 @@
 #include <algorithm>
 
 #include "engine/compiler/paging/append_in_place.h"
+#include "engine/compiler/passes/analysis/prove_rows.h"
 #include "engine/compiler/service/graph_compiler.h"
 #include "engine/compiler/service/make_loader.h"
+#include "engine/runtime/loading/declared_sizes.h"
 #include "engine/runtime/loading/encoding.h"
 
 namespace smalti::internal::engine {
@@ -89,7 +91,7 @@ class Compiler final : public ModelCompiler {
     arrangeKvCaches();
     record_.hasKvCaches |= graph && !isBounded() && hasStartFromData(*graph, record_.states);
     if (record_.hasKvCaches) graph.reset();
-    record_.isClosed = graph && !specialiser_.hasFreeDimensions();
+    record_.isClosed = graph && !hasFreeDimensions(specialiser_.inputs());
     return {record_, std::move(graph)};
   }
 
@@ -104,8 +106,6 @@ class Compiler final : public ModelCompiler {
 
   TracedSegment specialise(int position, Operands& operands, const ShapeLimits& pins,
                            bool decodes) override {
-    if (record_.general && !specialiser_.mayPin(operands))
-      refuseInputs(portsOf(*record_.general->graph), operands);
     const Specialisation limits{pins, specialiser_.limits().values};
     GraphUse use{.lengthens = decodes, .compilesAhead = compilesAhead()};
     InPlace inPlace;
@@ -134,9 +134,10 @@ class Compiler final : public ModelCompiler {
   }
 
   Datum constant(SlotId slot) const override { return constantOf(*specialiser_.script(), slot); }
-  std::optional<Graph> generalGraph() const override { return specialiser_.generalGraph(); }
-
-  void setGeneral(const SegmentRecord& general) { record_.general = general; }
+  bool provesRowsIndependent() const override {
+    std::optional<Graph> graph = specialiser_.generalGraph();
+    return graph && proveRowsIndependent(std::move(*graph));
+  }
 
  private:
   bool isWhole() const { return specialiser_.script()->isOneGraph; }
@@ -177,8 +178,8 @@ std::shared_ptr<const LoadedModel> loadModel(importers::OnnxModel model,
                                              Settings settings, const StateNames& states,
                                              bool mayCompileAhead) {
   const auto loader = makeLoader(std::move(device), std::move(settings), model.digest);
-  LoadedModel::Origin origin{
-      modelKeyOf(*loader, model.digest, encode(limits.shapes, limits.values, states))};
+  LoadedModel::Origin origin{.key = loader->modelKeyOf(model.digest, encode(limits, states)),
+                             .libraryStep = libraryStep};
   ModelRecord record;
   if (const auto stored = loader->findRecord(origin.key)) {
     record = decode<ModelRecord>(stored->text());
@@ -194,7 +195,7 @@ std::shared_ptr<const LoadedModel> loadModel(importers::OnnxModel model,
     std::tie(record, graph) = compiler->describe(states);
     if (graph) {
       auto [general, compilers] = compiler->lowerGeneral(std::move(*graph));
-      compiler->setGeneral(record.general.emplace(std::move(general)));
+      record.general = std::move(general);
       origin.general = std::move(compilers);
     }
     origin.compiler = [compiler = std::move(compiler)] { return compiler; };

@@ -3,15 +3,13 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "engine/runtime/loading/declared_sizes.h"
 #include "engine/support/text.h"
 #include "ops/reference/interpreter.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::engine {
 namespace {
-
-/// An input that declares no rank looks like a scalar.
-bool mayLackRank(const Declaration& input) { return input.shape.empty(); }
 
 void applyLimits(Declarations& inputs, const std::string& name, const std::vector<Bounds>& limits) {
   const auto input = std::ranges::find(inputs, name, &Declaration::name);
@@ -34,13 +32,6 @@ void applyLimits(Declarations& inputs, const std::string& name, const std::vecto
         limits[i].low == limits[i].high ? Expr(limits[i].low) : symbol(size.name(), limits[i]);
     for (Declaration& other : inputs) std::ranges::replace(other.shape, size, limited);
   }
-}
-
-/// A dimension that nobody limited may also be empty.
-bool admits(const Expr& declared, int64_t size) {
-  const Bounds bounds = declared.bounds();
-  return (size >= bounds.low && size <= bounds.high) ||
-         (size == 0 && bounds.high >= Bounds::unbounded);
 }
 
 /// What a trace gave; or the complaint of an operator, which may be only about the symbols that it
@@ -162,28 +153,13 @@ void Specialiser::refuseUnsupportedNodes() const {
     unsupported("{}", join(nodes, "\n"));
 }
 
-bool Specialiser::hasFreeDimensions() const {
-  return std::ranges::any_of(inputs_, [](const Declaration& input) {
-    return mayLackRank(input) || !staticSizes(input.shape);
-  });
-}
-
-bool Specialiser::mayPin(const Operands& operands) const {
-  for (SlotId slot = 0; slot < std::ssize(inputs_); ++slot) {
-    if (!mayLackRank(inputs_[slot]) &&
-        !std::ranges::equal(inputs_[slot].shape, operands.viewOf(slot)->shape, admits))
-      return false;
-  }
-  return hasFreeDimensions();
-}
-
 std::optional<Graph> Specialiser::generalGraph() const {
   if (!script_->isOneGraph) return std::nullopt;
   if (script_->inputsByValue.empty()) {
     Trial<Graph> trial = tryOut([&] { return model_.toGraph(*script_, limits_); });
     if (auto* graph = std::get_if<Graph>(&trial)) return std::move(*graph);
     const Error& error = std::get<Error>(trial);
-    if (error.kind() != ErrorKind::Unsupported || !hasFreeDimensions()) throw Error(error);
+    if (error.kind() != ErrorKind::Unsupported || !hasFreeDimensions(inputs_)) throw Error(error);
   }
   refuseUnsupportedNodes();
   return std::nullopt;
@@ -230,9 +206,9 @@ Segment Specialiser::specialise(Operands& operands, const Request& request) cons
   using enum Generality;
   const bool isWhole = script_->isOneGraph;
   if (!isWhole) request.experience->beginRun();
-  const auto ladder = !isWhole           ? std::vector{Widest, OnesAndRealsFixed, Exact}
-                      : mayPin(operands) ? std::vector{Widest, Exact}
-                                         : std::vector{Widest};
+  const auto ladder = !isWhole                    ? std::vector{Widest, OnesAndRealsFixed, Exact}
+                      : mayPin(inputs_, operands) ? std::vector{Widest, Exact}
+                                                  : std::vector{Widest};
   const auto admitting = [&](Trial<Segment>& trial) {
     SymbolValues symbols;
     auto* made = std::get_if<Segment>(&trial);

@@ -52,9 +52,6 @@ class Specialiser {
   const Specialisation& limits() const { return limits_; }
   /// As the model declares them, within the limits.
   const Declarations& inputs() const { return inputs_; }
-  bool hasFreeDimensions() const;
-  /// Whether a model that is one graph may take these inputs once their sizes are pinned.
-  bool mayPin(const Operands& operands) const;
 
   /// The graph for most inputs, unless none can be made before some are seen.
   std::optional<Graph> generalGraph() const;

@@ -14,7 +14,7 @@ namespace {
 constexpr int mostThreads = 1024;
 
 struct CpuFunction : Function {
-  CpuFunction(std::string_view object, const std::string& name) : code(object, name) {}
+  explicit CpuFunction(std::string_view image) : code(image) {}
   codegen::HostCode code;
 };
 
@@ -42,9 +42,8 @@ class CpuDevice : public HostDevice {
   std::string name() const override { return "cpu"; }
   const codegen::Target& target() const override { return target_; }
 
-  std::shared_ptr<const Function> load(std::string_view code,
-                                       const Linkage& linkage) const override {
-    return std::make_shared<CpuFunction>(code, linkage.name);
+  std::shared_ptr<const Function> load(std::string_view code, const Linkage&) const override {
+    return std::make_shared<CpuFunction>(code);
   }
 
   void run(std::span<const Launch> launches) const override {

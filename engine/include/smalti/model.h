@@ -107,11 +107,14 @@ struct Metadata {
 /// use it at once. Its memory is returned when the last copy, session and device tensor has gone.
 class SMALTI_API Model {
  public:
-  /// `path` is an .onnx or an .onnxtxt file, or a saved engine (see smalti/saved.h). The model
-  /// keeps its answers if its files are then overwritten, truncated or deleted.
+  /// `path` is an .onnx or an .onnxtxt file, or a saved engine (see smalti/saved.h) of any name.
+  /// The model keeps its answers if its files are then overwritten, truncated or deleted.
   static Model load(const std::filesystem::path& path, const Options& options = {});
-  /// The same for the contents of an .onnx file that has no external data.
-  static Model fromBytes(std::span<const std::byte> onnx, const Options& options = {});
+  /// The same for the contents of a saved engine, or of an .onnx file that has no external data.
+  static Model fromBytes(std::span<const std::byte> bytes, const Options& options = {});
+  /// The same without a copy of an engine's bytes, which must stay as they are while the model
+  /// lives. If they are aligned to 64, a CPU reads its weights where they are.
+  static Model borrow(std::span<const std::byte> bytes, const Options& options = {});
 
   const std::vector<Port>& inputs() const;
   const std::vector<Port>& outputs() const;
@@ -120,6 +123,8 @@ class SMALTI_API Model {
   /// Such as "cpu" or "cuda:0": what "auto" chose.
   std::string device() const;
   const Metadata& metadata() const;
+  /// A saved engine's BuildOptions::notes.
+  const std::map<std::string, std::string>& notes() const;
 
   /// Whether the graph proves that inputs may be joined along their first dimension, run as one,
   /// and the outputs split along theirs, with no change beyond rounding. It reads the whole graph.

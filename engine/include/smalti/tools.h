@@ -35,6 +35,7 @@ struct ModelInfo {
   /// Whether its kernels depend on its inputs' values, so that `planOf` serves it and `planModel`
   /// and `printModel` do not.
   bool plannedByRuns = false;
+  Metadata metadata;
 };
 
 /// Reads a model without compiling it. Of `options`, only the shapes matter.

@@ -129,7 +129,7 @@ Content joinUp(const Instruction& instruction, Contents& inputs, Workspace& work
   return whole;
 }
 
-HostStep stepOf(const Instruction& instruction) {
+HostStep stepOf(const Instruction& instruction, StepMaker library) {
   const auto ofOneOutput = [&](auto* step) {
     return [step, &instruction](Contents& inputs, Workspace& workspace) {
       Contents outputs;  // Not a list in braces, which would copy a sequence
@@ -145,17 +145,18 @@ HostStep stepOf(const Instruction& instruction) {
     case Opcode::SequenceLength: return ofOneOutput(length);
     case Opcode::Split: return ofOneOutput(splitUp);
     case Opcode::Join: return ofOneOutput(joinUp);
-    case Opcode::ImageDecoder: return imageStep(instruction);
+    case Opcode::RegexFullMatch:
+    case Opcode::ImageDecoder: return library(instruction);
     default: return instruction.opcode < Opcode::StringConcat ? nullptr : stringStep(instruction);
   }
 }
 
 }  // namespace
 
-std::vector<HostStep> hostStepsOf(const Script& script) {
+std::vector<HostStep> hostStepsOf(const Script& script, StepMaker library) {
   std::vector<HostStep> steps;
   for (const Instruction& instruction : script.instructions)
-    steps.push_back(inContext(instruction.origin, [&] { return stepOf(instruction); }));
+    steps.push_back(inContext(instruction.origin, [&] { return stepOf(instruction, library); }));
   return steps;
 }
 

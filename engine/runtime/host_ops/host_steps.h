@@ -13,9 +13,13 @@ using HostStep = std::function<Contents(Contents& inputs, Workspace& workspace)>
 /// Checks an instruction's attributes and does what can be done once, such as compiling a pattern.
 /// The instruction outlives the step.
 HostStep stringStep(const Instruction& instruction);
-HostStep imageStep(const Instruction& instruction);
+/// The same for ImageDecoder and RegexFullMatch.
+HostStep libraryStep(const Instruction& instruction);
 
-/// For each instruction its step; or none, for those that a runner does by itself.
-std::vector<HostStep> hostStepsOf(const Script& script);
+using StepMaker = HostStep (*)(const Instruction&);
+
+/// For each instruction its step; or none, for those that a runner does by itself. `library` is
+/// libraryStep, where that is linked.
+std::vector<HostStep> hostStepsOf(const Script& script, StepMaker library);
 
 }  // namespace smalti::internal::engine

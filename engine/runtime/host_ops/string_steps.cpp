@@ -1,5 +1,3 @@
-#include <re2/re2.h>
-
 #include <algorithm>
 #include <charconv>
 #include <climits>
@@ -94,8 +92,12 @@ HostStep splitter(const Instruction& instruction) {
 /// language has Unicode's simple mappings, except for those that have a dotless i.
 wint_t lastLetterOf(const std::string& name) {
   if (name == "C" || name == "POSIX") return 'z';
-  if (!RE2::FullMatch(name, R"(|C\..*|[a-z]{2}|[a-z]{2,3}[-_.].*)") ||
-      RE2::FullMatch(name, "(az|crh|ku|tr|tt)([-_.].*)?"))
+  const std::string language = name.substr(0, name.find_first_of("-_."));
+  const bool isLanguage =
+      (language.size() == 2 || (language.size() == 3 && name != language)) &&
+      std::ranges::all_of(language, [](char letter) { return letter >= 'a' && letter <= 'z'; });
+  const std::set<std::string> dotless{"az", "crh", "ku", "tr", "tt"};
+  if (!name.empty() && !name.starts_with("C.") && (!isLanguage || dotless.contains(language)))
     unsupported("locale \"{}\" is not supported", name);
   return WCHAR_MAX;
 }
@@ -151,17 +153,6 @@ HostStep normaliser(const Instruction& instruction) {
     if (kept.empty()) kept.emplace_back();
     shape.back() = std::ssize(kept);
     return {workspace.textOf(shape, kept)};
-  };
-}
-
-HostStep matcher(const Instruction& instruction) {
-  const auto pattern = std::make_shared<const RE2>(instruction.text("pattern"), RE2::Quiet);
-  if (!pattern->ok()) invalidInput("the pattern is not valid: {}", pattern->error());
-  return [pattern](Contents& inputs, Workspace& workspace) -> Contents {
-    const Tensor matches(Bool, shapeOf(inputs[0]));
-    std::ranges::transform(stringsOf(inputs[0], workspace), matches.as<bool>().begin(),
-                           [&](const std::string& text) { return RE2::FullMatch(text, *pattern); });
-    return {Datum{matches}};
   };
 }
 
@@ -289,7 +280,6 @@ HostStep stringStep(const Instruction& instruction) {
     case Opcode::StringConcat: return concatenate;
     case Opcode::StringSplit: return splitter(instruction);
     case Opcode::StringNormalizer: return normaliser(instruction);
-    case Opcode::RegexFullMatch: return matcher(instruction);
     case Opcode::TfIdfVectorizer: return GramCounter(instruction);
     case Opcode::Print: return print;
     case Opcode::Rank: return rank;

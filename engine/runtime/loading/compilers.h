@@ -45,8 +45,8 @@ class ModelCompiler {
   /// Traces again what it or an earlier process has traced.
   virtual SegmentCompilers retrace(int position, const SegmentRecord& record) const = 0;
   virtual Datum constant(SlotId slot) const = 0;
-  /// The graph for most inputs as it is imported, unless none can be made before some are seen.
-  virtual std::optional<Graph> generalGraph() const = 0;
+  /// Of the general segment: see proveRowsIndependent.
+  virtual bool provesRowsIndependent() const = 0;
 };
 
 }  // namespace smalti::internal::engine

@@ -3,6 +3,7 @@
 #include <ranges>
 
 #include "engine/runtime/loading/background.h"
+#include "engine/runtime/loading/declared_sizes.h"
 #include "engine/runtime/loading/encoding.h"
 #include "engine/support/digest.h"
 
@@ -17,6 +18,7 @@ LoadedModel::LoadedModel(ModelRecord record, Origin origin, std::shared_ptr<Load
                          bool mayCompileAhead)
     : record_(std::move(record)),
       key_(std::move(origin.key)),
+      wideningAdvice_(std::move(origin.wideningAdvice)),
       loader_(std::move(loader)),
       mayCompileAhead_(mayCompileAhead),
       outline_{.device = loader_->device,
@@ -30,7 +32,7 @@ LoadedModel::LoadedModel(ModelRecord record, Origin origin, std::shared_ptr<Load
     const auto script = std::make_shared<Script>();
     Coder(record_.script).code(*script);
     outline_.script = script;
-    outline_.hostSteps = hostStepsOf(*script);
+    outline_.hostSteps = hostStepsOf(*script, origin.libraryStep);
   }
   if (!record_.general) return;
   general_ = load(0, *record_.general, origin.general,
@@ -47,8 +49,13 @@ void LoadedModel::awaitCompilation() const {
   if (loader_->settings.compilesInBackground) awaitBackground(loader_.get());
 }
 
-std::optional<Graph> LoadedModel::symbolicGraph() const {
-  return general_ && compiler_ ? compiler_->get()->generalGraph() : std::nullopt;
+bool LoadedModel::rowsAreIndependent() const {
+  if (!general_ || !compiler_ || !record_.states.empty()) return false;
+  const std::string key = keyOf("independent rows", 0);
+  if (const auto stored = loader_->findRecord(key)) return decode<bool>(stored->text());
+  const bool proven = compiler_->get()->provesRowsIndependent();
+  loader_->keepRecord(key, encode(proven));
+  return proven;
 }
 
 std::string LoadedModel::keyOf(std::string_view what, int number) const {
@@ -99,10 +106,16 @@ LoadedModel::Site& LoadedModel::siteAt(int position) const {
   return site;
 }
 
+void LoadedModel::refuse(const Operands& operands) const try {
+  refuseInputs(general_->graph->graph(), operands);
+} catch (const Error& error) {
+  throw Error(error.kind(), error.what() + (record_.limits.empty() ? "" : wideningAdvice_));
+}
+
 std::shared_ptr<const Segment> LoadedModel::segmentFor(int position, Operands& operands) const {
   SymbolValues symbols;
   if (general_ && general_->admits(operands, symbols)) return general_;
-  if (!compiler_) refuseInputs(general_->graph->graph(), operands);
+  if (general_ && (!compiler_ || !mayPin(record_.inputs, operands))) refuse(operands);
 
   ShapeLimits pins = record_.limits;
   const bool decodes =

@@ -13,7 +13,10 @@ class LoadedModel final : public ModelCode {
     std::string key;  ///< In the stores, or empty
     /// Called when something is first to be traced.
     std::function<std::shared_ptr<ModelCompiler>()> compiler;
-    SegmentCompilers general;  ///< If that segment has just been traced
+    SegmentCompilers general;         ///< If that segment has just been traced
+    StepMaker libraryStep = nullptr;  ///< For hostStepsOf
+    /// Ends the error for inputs that do not fit, if the caller has limited their shapes.
+    std::string wideningAdvice;
   };
 
   /// Unless it `mayCompileAhead`, each bucket waits for a run that needs it.
@@ -28,8 +31,8 @@ class LoadedModel final : public ModelCode {
   const ModelRecord& record() const { return record_; }
   /// The segment for most inputs, or null if it could not be made without any.
   const std::shared_ptr<const Segment>& general() const { return general_; }
-  /// The graph for most inputs as it is imported, if it has free dimensions.
-  std::optional<Graph> symbolicGraph() const;
+  /// As the API's Model has it.
+  bool rowsAreIndependent() const;
   /// Waits for what is being compiled in the background.
   void awaitCompilation() const;
 
@@ -52,11 +55,12 @@ class LoadedModel final : public ModelCode {
   std::shared_ptr<const Segment> load(int position, const SegmentRecord& record,
                                       const SegmentCompilers& compilers,
                                       std::shared_ptr<const Compiler> source) const;
+  [[noreturn]] void refuse(const Operands& operands) const;
   /// Needs the lock.
   Site& siteAt(int position) const;
 
   ModelRecord record_;
-  const std::string key_;
+  const std::string key_, wideningAdvice_;
   const std::shared_ptr<Loader> loader_;
   const bool mayCompileAhead_;
   ModelOutline outline_;

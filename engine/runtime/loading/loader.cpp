@@ -21,6 +21,27 @@ codegen::Target withProcessors(codegen::Target target, int processors) {
 
 std::string keyOf(const codegen::Target& target) { return digestOf({encode(target)}); }
 
+void checkSettings(const Settings& settings, const codegen::Target& target) {
+  const bool hasIt =
+      settings.precision == ElementType::Float32 || target.isGpu() ||
+      (settings.precision == ElementType::BFloat16 && target.bfloatDots != codegen::DotUnit::None);
+  if (!hasIt) {
+    unsupported("precision {} needs a GPU{}; this CPU computes in the model's own types",
+                nameOf(settings.precision),
+                settings.precision == ElementType::BFloat16
+                    ? ", or a CPU with AMX or other bfloat16 instructions"
+                    : "");
+  }
+  constexpr int mostStreams = 16;
+  if (settings.streams < 1 || settings.streams > mostStreams) {
+    invalidInput("{} streams: the number must be from 1 to {}", settings.streams, mostStreams);
+  }
+}
+
+bool hasRecords(const Settings& settings, const std::string& modelDigest) {
+  return !modelDigest.empty() && !settings.tune && !settings.choose;
+}
+
 int64_t weightBytesOf(const Bucket& bucket) {
   std::set<std::pair<std::string, int64_t>> seen;
   int64_t bytes = 0;
@@ -39,6 +60,7 @@ Loader::Loader(std::shared_ptr<const Device> device, Settings settings,
       settings(std::move(settings)),
       target(withProcessors(this->device->target(), this->settings.processors)),
       cache_(std::move(cache)) {
+  checkSettings(this->settings, target);
   for (Store* store : {this->settings.archive.get(), cache_.get()}) {
     if (store != nullptr) stores_.push_back(store);
   }
@@ -47,6 +69,11 @@ Loader::Loader(std::shared_ptr<const Device> device, Settings settings,
 void Loader::warn(const std::string& message) {
   const std::scoped_lock lock(callbackMutex_);
   if (settings.warn) settings.warn(message);
+}
+
+std::string Loader::modelKeyOf(const std::string& modelDigest, std::string_view use) const {
+  if (!hasRecords(settings, modelDigest)) return {};
+  return digestOf({modelDigest, targetKey_, encode(settings.precision, settings.wide), use});
 }
 
 std::optional<importers::FileBytes> Loader::findRecord(const std::string& key) const {
@@ -65,7 +92,7 @@ void Loader::keepRecord(const std::string& key, std::string_view bytes) const {
 std::shared_ptr<const Function> Loader::loadFunction(const KernelCode& kernel,
                                                      const Compilation& compilation,
                                                      std::string& warning) {
-  const std::string key = fmt::format("code {} {}", keyOf(target), kernel.digest);
+  const std::string key = fmt::format("code {} {}", targetKey_, kernel.digest);
   Store* archive = settings.archive.get();
   if (const auto saved = archive != nullptr ? archive->find(Kind::Code, key) : std::nullopt) {
     try {

@@ -11,6 +11,13 @@ namespace smalti::internal::engine {
 /// Everything in a target, for the keys of what is cached or saved.
 std::string keyOf(const codegen::Target& target);
 
+/// Throws unless a model can run on `target` with these settings.
+void checkSettings(const Settings& settings, const codegen::Target& target);
+
+/// Whether a model's records may be kept. Only what the cost model has chosen is the same in every
+/// process.
+bool hasRecords(const Settings& settings, const std::string& modelDigest);
+
 /// Of the distinct constants that its programs name.
 int64_t weightBytesOf(const Bucket& bucket);
 
@@ -54,6 +61,9 @@ class Loader {
   /// Makes later calls share no weight with earlier ones, so that those allocations can go.
   void forgetWeights();
 
+  /// The key of a model's records, or empty unless it `hasRecords`. `use` spells all else that they
+  /// depend on.
+  std::string modelKeyOf(const std::string& modelDigest, std::string_view use) const;
   /// An empty key finds nothing, and keeps nothing.
   std::optional<importers::FileBytes> findRecord(const std::string& key) const;
   void keepRecord(const std::string& key, std::string_view bytes) const;
@@ -72,6 +82,7 @@ class Loader {
                                                const Compilation& compilation,
                                                std::string& warning);
 
+  const std::string targetKey_ = keyOf(target);
   std::shared_ptr<Store> cache_;
   std::vector<Store*> stores_;  ///< The archive first
   std::atomic<bool> hasMissedArchive_ = false;

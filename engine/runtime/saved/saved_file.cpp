@@ -1,10 +1,11 @@
 #include "engine/runtime/saved/saved_file.h"
 
 #include <climits>
-#include <cstring>
 #include <utility>
 
 #include "engine/support/digest.h"
+#include "engine/support/text.h"
+#include "importers/files/input_file.h"
 #include "ops/support/error.h"
 #include "ops/support/parallel.h"
 
@@ -33,12 +34,22 @@ static_assert(sizeof(Preamble) == 64);
 
 }  // namespace
 
-Reader::Reader(const std::filesystem::path& path) : file_(path) {
-  const std::string start = file_.start();
-  if (!start.starts_with(magic)) invalidInput("it is not a saved engine");
-  Preamble preamble;
+bool startsEngine(std::string_view bytes) { return bytes.starts_with(magic); }
+
+bool isEngine(const std::filesystem::path& path) {
+  std::error_code unknown;  // Whoever opens it says why it cannot be read
+  return hasEnding(path.native(), ".smalti") || (std::filesystem::is_regular_file(path, unknown) &&
+                                                 startsEngine(importers::InputFile(path).start()));
+}
+
+Reader::Reader(std::unique_ptr<Medium> medium, std::string name)
+    : file_(std::move(medium)), name_(std::move(name)) {
+  Preamble preamble{};
+  file_->readInto({reinterpret_cast<char*>(&preamble), std::min(sizeof preamble, file_->size())},
+                  0);
+  if (!startsEngine({preamble.magic, sizeof preamble.magic}))
+    invalidInput("it is not a saved engine");
   checkRange(0, sizeof preamble);
-  std::memcpy(&preamble, start.data(), sizeof preamble);
   version_ = preamble.version;
   if (version_ < 1 || version_ > version) {
     ops::unsupported("it is a saved engine of format {}, and this release reads formats up to {}",
@@ -46,42 +57,42 @@ Reader::Reader(const std::filesystem::path& path) : file_(path) {
   }
   checkRange(preamble.manifestOffset, preamble.manifestSize);
   if (preamble.manifestSize > INT_MAX) refuse("its manifest is over 2 GB");
-  const FileBytes bytes = file_.read(preamble.manifestOffset, preamble.manifestSize);
+  const FileBytes bytes = file_->read(preamble.manifestOffset, preamble.manifestSize);
   digest_ = digestOf({bytes.text()});
-  if (digest_ != std::string_view(preamble.manifestDigest, sizeof preamble.manifestDigest) ||
-      !manifest_.ParseFromArray(bytes.data.get(), static_cast<int>(bytes.size))) {
-    refuse("its manifest does not match its checksum");
-  }
-  for (const Blob& blob : manifest_.blobs()) checkRange(blob.offset(), blob.size());
-  for (const auto* entries : {&manifest_.model(), &manifest_.products()}) {
-    for (const Entry& entry : *entries) {
-      if (entry.blob() >= manifest_.blobs_size()) refuse("an entry has no bytes");
+  const bool isIntact =
+      digest_ == std::string_view(preamble.manifestDigest, sizeof preamble.manifestDigest);
+  std::optional<Manifest> parsed = isIntact ? parseManifest(bytes.text()) : std::nullopt;
+  if (!parsed) refuse("its manifest does not match its checksum");
+  manifest_ = std::move(*parsed);
+  for (const Blob& blob : manifest_.blobs) checkRange(blob.offset, blob.size);
+  for (const Entries* entries : {&manifest_.model, &manifest_.products}) {
+    for (const auto& [key, blob] : *entries) {
+      if (blob >= manifest_.blobs.size()) refuse("an entry has no bytes");
     }
   }
-  checked_ = std::vector<std::atomic<bool>>(manifest_.blobs_size());
+  checked_ = std::vector<std::atomic<bool>>(manifest_.blobs.size());
   copies_.resize(checked_.size());
 }
 
 void Reader::checkRange(uint64_t offset, uint64_t size) const {
-  if (offset > file_.size() || size > file_.size() - offset) refuse("it is cut short");
+  if (offset > file_->size() || size > file_->size() - offset) refuse("it is cut short");
 }
 
 void Reader::checkDigest(uint32_t position, const std::string& digest) const {
-  const Blob& blob = manifest_.blobs(static_cast<int>(position));
-  if (digest != blob.digest()) {
-    file_.checkUnchanged();
-    refuse(
-        fmt::format("the {} bytes at {} do not match their checksum", blob.size(), blob.offset()));
+  const Blob& blob = manifest_.blobs[position];
+  if (digest != blob.digest) {
+    file_->checkUnchanged();
+    refuse(fmt::format("the {} bytes at {} do not match their checksum", blob.size, blob.offset));
   }
   checked_[position] = true;
 }
 
 FileBytes Reader::read(uint32_t position) const {
-  const Blob& blob = manifest_.blobs(static_cast<int>(position));
+  const Blob& blob = manifest_.blobs[position];
   std::unique_lock lock(mutex_);
-  if (auto copy = copies_[position].lock()) return {std::move(copy), blob.size()};
+  if (auto copy = copies_[position].lock()) return {std::move(copy), blob.size};
   lock.unlock();
-  FileBytes bytes = file_.read(blob.offset(), blob.size());
+  FileBytes bytes = file_->read(blob.offset, blob.size);
   checkDigest(position, version_ == 1 ? digestOf({bytes.text()}) : piecewiseDigestOf(bytes.text()));
   lock.lock();
   copies_[position] = bytes.data;
@@ -90,13 +101,13 @@ FileBytes Reader::read(uint32_t position) const {
 
 importers::ModelFiles Reader::readModel() const {
   std::vector<bool> wanted(checked_.size());
-  for (const Entry& entry : manifest_.model()) wanted[entry.blob()] = true;
+  for (const auto& [name, blob] : manifest_.model) wanted[blob] = true;
   std::vector<FileBytes> blobs(wanted.size());
   parallelFor(blobs.size(), [&](size_t position) {
     if (wanted[position]) blobs[position] = read(position);
   });
   importers::ModelFiles files;
-  for (const Entry& entry : manifest_.model()) files[entry.key()] = blobs[entry.blob()];
+  for (const auto& [name, blob] : manifest_.model) files[name] = blobs[blob];
   return files;
 }
 
@@ -110,15 +121,15 @@ std::optional<FileBytes> Reader::tryToRead(uint32_t blob) const try {
 
 Store::Unread Reader::open(uint32_t position) const {
   SMALTI_CHECK(version_ == version);
-  const Blob& blob = manifest_.blobs(static_cast<int>(position));
+  const Blob& blob = manifest_.blobs[position];
   const auto read = [this, &blob](size_t offset, std::span<char> into) {
     try {
-      file_.readInto(into, blob.offset() + offset);
+      file_->readInto(into, blob.offset + offset);
     } catch (const ops::Error&) {  // NOLINT(bugprone-empty-catch): the digest will be wrong
     }
   };
-  return {blob.size(), read, [this, &blob, position](const std::string& digest) {
-            const bool isRight = digest == blob.digest();
+  return {blob.size, read, [this, &blob, position](const std::string& digest) {
+            const bool isRight = digest == blob.digest;
             (isRight ? checked_[position] : hasFailed_) = true;
             return isRight;
           }};
@@ -128,12 +139,12 @@ void Reader::checkTheRest() const {
   parallelFor(checked_.size(), [&](size_t position) {
     if (checked_[position]) return;
     if (version_ == 1) return void(read(position));
-    const Blob& blob = manifest_.blobs(static_cast<int>(position));
+    const Blob& blob = manifest_.blobs[position];
     std::string piece;
     std::vector<PieceHash> hashes;
-    for (uint64_t done = 0; done < blob.size(); done += piece.size()) {
-      piece.resize(std::min(blob.size() - done, digestPieceBytes));
-      file_.readInto(piece, blob.offset() + done);
+    for (uint64_t done = 0; done < blob.size; done += piece.size()) {
+      piece.resize(std::min(blob.size - done, digestPieceBytes));
+      file_->readInto(piece, blob.offset + done);
       hashes.push_back(hashOfPiece(piece));
     }
     checkDigest(position, digestOfPieces(hashes));
@@ -147,19 +158,17 @@ uint32_t Writer::add(std::string_view bytes) {
   const std::scoped_lock lock(mutex_);
   const auto [known, isNew] = byDigest_.emplace(digest, blobs_.size());
   if (isNew) {
-    Blob& blob = blobs_.emplace_back();
-    blob.set_offset((end_ + page - 1) / page * page);
-    blob.set_size(bytes.size());
-    blob.set_digest(digest);
-    file_.write(blob.offset(), bytes);
-    end_ = blob.offset() + blob.size();
+    const Blob& blob =
+        blobs_.emplace_back(Blob{(end_ + page - 1) / page * page, bytes.size(), digest});
+    file_.write(blob.offset, bytes);
+    end_ = blob.offset + blob.size;
   }
   return known->second;
 }
 
 void Writer::finish(Manifest manifest) {
-  manifest.mutable_blobs()->Assign(blobs_.begin(), blobs_.end());
-  const std::string bytes = manifest.SerializeAsString();
+  manifest.blobs = blobs_;
+  const std::string bytes = serialise(manifest);
   Preamble preamble{.version = version, .manifestOffset = end_, .manifestSize = bytes.size()};
   magic.copy(preamble.magic, sizeof preamble.magic);
   digestOf({bytes}).copy(preamble.manifestDigest, sizeof preamble.manifestDigest);

@@ -6,7 +6,7 @@
 //         8-15    the version of this layout, 2
 //         16-31   the manifest's offset and size
 //         32-63   the manifest's digest
-//   then blobs, each on a multiple of 4096 bytes, and last the manifest (manifest.proto)
+//   then blobs, each on a multiple of 4096 bytes, and last the manifest (manifest.h)
 //
 // Version 1 differs only in its blobs' digests.
 
@@ -17,21 +17,29 @@
 #include <optional>
 
 #include "engine/runtime/loading/store.h"
+#include "engine/runtime/saved/manifest.h"
+#include "engine/runtime/saved/medium.h"
 #include "importers/files/draft_file.h"
-#include "importers/files/input_file.h"
-#include "manifest.pb.h"
 #include "ops/support/fork.h"
 
 namespace smalti::internal::engine::saved {
 
-/// Gives the process its own copies of blobs, each checked against its digest as it is read.
-/// Whatever happens to the file after it is opened, no other bytes can come of it. Safe to use from
-/// several threads.
+/// Whether these are the first bytes of a saved engine.
+bool startsEngine(std::string_view bytes);
+/// By its first bytes, or else by its name.
+bool isEngine(const std::filesystem::path& path);
+
+/// Gives blobs, each checked against its digest as it is read. Whatever happens to a file after it
+/// is opened, no other bytes can come of it. Safe to use from several threads.
 class Reader {
  public:
   /// Reads only the manifest.
-  explicit Reader(const std::filesystem::path& path);
+  explicit Reader(const std::filesystem::path& path) : Reader(inFile(path), path) {}
+  /// `name` is for messages.
+  Reader(std::unique_ptr<Medium> medium, std::string name);
 
+  const std::string& name() const { return name_; }
+  int format() const { return static_cast<int>(version_); }
   const Manifest& manifest() const { return manifest_; }
   /// Tells this engine from every other.
   const std::string& digest() const { return digest_; }
@@ -49,7 +57,8 @@ class Reader {
   void checkRange(uint64_t offset, uint64_t size) const;
   void checkDigest(uint32_t blob, const std::string& digest) const;
 
-  importers::InputFile file_;
+  std::unique_ptr<const Medium> file_;
+  std::string name_;
   Manifest manifest_;
   uint64_t version_ = 0;
   std::string digest_;

@@ -68,6 +68,36 @@ void pinDimensions(onnx::ValueInfoProto& input, const std::string& denotation, i
   }
 }
 
+void checkPin(const Declarations& inputs, const std::string& name, const Tensor& value) {
+  const auto input = std::ranges::find(inputs, name, &Declaration::name);
+  if (input == inputs.end() || input->isGenerator()) {
+    invalidInput("a value is given for \"{}\", and the model's inputs are {}", name,
+                 listed(inputs, ", ", &Declaration::name));
+  }
+  if (!input->isPlain() || input->format != nullptr)
+    unsupported("input \"{}\" cannot be pinned, since it is not a plain tensor of numbers", name);
+  const auto admits = [](const Expr& size, int64_t it) {
+    return size.integer().value_or(it) == it;
+  };
+  if (input->type != value.type() ||
+      (input->ranked && !std::ranges::equal(input->shape, value.shape(), admits))) {
+    invalidInput("input \"{}\" is {}{}, and {}{} is given", name, nameOf(input->type),
+                 toString(input->shape), nameOf(value.type()),
+                 toString(Shape(value.shape().begin(), value.shape().end())));
+  }
+}
+
+void pinInput(onnx::GraphProto& graph, const std::string& name, const Tensor& value) {
+  auto& inputs = *graph.mutable_input();
+  inputs.erase(std::find_if(inputs.begin(), inputs.end(),
+                            [&](const auto& it) { return it.name() == name; }));
+  Proto& constant = *graph.add_initializer();
+  constant.set_name(name);
+  constant.set_data_type(codeOf(value.type()));
+  constant.mutable_dims()->Add(value.shape().begin(), value.shape().end());
+  constant.set_raw_data(value.data(), value.bytes());
+}
+
 /// The external data in `stored`, and a copy of each of the caller's files, by the model's names.
 ModelFiles withGivenFiles(ModelFiles stored, onnx::ModelProto& proto, const Overrides& overrides) {
   stored.erase("");  // The model itself
@@ -93,6 +123,7 @@ ModelFiles rewrite(const ModelFiles& stored, std::optional<fs::path> path,
     return stored;  // Loading it will say what it is
   }
   replaceInitializers(*proto.mutable_graph(), overrides, absent);
+  for (const auto& [name, value] : overrides.inputs) pinInput(*proto.mutable_graph(), name, value);
   for (const auto& [denotation, size] : overrides.sizesByDenotation) {
     for (auto& input : *proto.mutable_graph()->mutable_input())
       pinDimensions(input, denotation, size);
@@ -132,6 +163,12 @@ OverriddenModel overridden(const fs::path& path, const Overrides& overrides) {
 
 OverriddenModel overridden(const FileBytes& onnx, const Overrides& overrides) {
   return load({{"", onnx}}, std::nullopt, overrides);
+}
+
+OverriddenModel overridden(const OnnxModel& model, const Overrides& overrides) {
+  const Declarations inputs = model.inputs();
+  for (const auto& [name, value] : overrides.inputs) checkPin(inputs, name, value);
+  return load(model.toFiles(), std::nullopt, overrides);
 }
 
 }  // namespace smalti::internal::importers

@@ -12,6 +12,8 @@ struct Overrides {
   std::map<std::string, std::string_view> externalFiles;
   std::filesystem::path externalFolder;
   std::map<std::string, int64_t> sizesByDenotation;
+  /// Values for inputs, which become initializers.
+  std::map<std::string, ops::Tensor> inputs;
 };
 
 struct OverriddenModel {
@@ -24,5 +26,6 @@ struct OverriddenModel {
 OverriddenModel overridden(const std::filesystem::path& path, const Overrides& overrides);
 /// Of the contents of an .onnx file.
 OverriddenModel overridden(const FileBytes& onnx, const Overrides& overrides);
+OverriddenModel overridden(const OnnxModel& model, const Overrides& overrides);
 
 }  // namespace smalti::internal::importers

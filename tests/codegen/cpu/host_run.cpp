@@ -69,7 +69,7 @@ Fault HostRun::run() {
     runUnderQemu(object_, name_, arguments_, symbols_, scratch_, tasks_);
     return fault_.as<Fault>()[0];
   }
-  const HostCode code(object_, name_);
+  const HostCode code(object_);
   std::vector<uint64_t> words;
   for (const Tensor& argument : arguments_)
     words.push_back(reinterpret_cast<uint64_t>(argument.data()));

@@ -3,12 +3,14 @@
 // that are masked off lie on unmapped pages.
 
 #include <gtest/gtest.h>
+#include <llvm-c/TargetMachine.h>
 
 #include <cstring>
 #include <regex>
 #include <sstream>
 
-#include "codegen/llvm/cpu_features.h"
+#include "codegen/llvm/llvm_target.h"
+#include "codegen/target/cpu_features.h"
 #include "codegen/templates/common/access.h"
 #include "codegen/tile/builder.h"
 #include "ops/support/error.h"
@@ -262,10 +264,10 @@ TEST(WideSchedules, AreMaskedWithTheInstructionsThatTheTargetHas) {
   }
 }
 
-TEST(Features, AHostNeedsAllThatATargetsNameImplies) {
+TEST(Features, AHostNeedsAllThatATargetLists) {
   const auto without = [](const std::string& feature) {
     Target host = namedTarget("x86-64-v4");
-    host.features = "-" + feature;
+    host.features = std::regex_replace(host.features, std::regex(",\\+" + feature + "\\b"), "");
     return host;
   };
   for (const char* feature : {"bmi", "bmi2", "lzcnt", "movbe", "popcnt", "ssse3", "fma", "avx"}) {
@@ -274,10 +276,29 @@ TEST(Features, AHostNeedsAllThatATargetsNameImplies) {
   }
   EXPECT_FALSE(hasInstructionsOf(without("avx512cd"), namedTarget("x86-64-v4")));
   EXPECT_TRUE(hasInstructionsOf(without("avx512cd"), namedTarget("x86-64-v3")));
-  EXPECT_FALSE(hasInstructionsOf(without("avx512vbmi"), namedTarget("sapphirerapids")));
-  EXPECT_FALSE(hasInstructionsOf(without("sha"), namedTarget("aarch64")));
+  EXPECT_FALSE(hasInstructionsOf(namedTarget("x86-64-v4"), namedTarget("sapphirerapids")));
+  EXPECT_FALSE(hasInstructionsOf(namedTarget("x86-64-v4"), namedTarget("aarch64")));
   EXPECT_TRUE(hasInstructionsOf(hostTarget(1), namedTarget("x86-64")));
-  EXPECT_TRUE(hasInstructionsOf(hostTarget(1), hostTarget(1)));
+}
+
+TEST(Features, ThoseOfTheHostAreTheOnesThatLlvmFinds) {
+  Target found = hostTarget(1);
+  found.features = ir::takeMessage(LLVMGetHostCPUFeatures());
+  EXPECT_TRUE(hasInstructionsOf(found, hostTarget(1)));
+  std::istringstream known(namedTarget("sapphirerapids").features);
+  for (std::string name; std::getline(known, name, ',') && !name.starts_with("+amx");) {
+    name.erase(0, 1);
+    EXPECT_EQ(hasFeature(hostTarget(1), name), hasFeature(found, name)) << name;
+  }
+}
+
+TEST(Features, AProcessorsNameBringsNoInstructions) {
+  Target target = namedTarget("x86-64");
+  target.processor = "sapphirerapids";
+  const Program program = Sweep({Float32, Float32}, Layout::Adjacent, 4).program();
+  const std::string text = compile(program, target, CodeForm::Assembly);
+  EXPECT_NE(text.find("xmm"), text.npos);
+  EXPECT_EQ(text.find("\tv"), text.npos) << "every AVX instruction starts so";
 }
 
 }  // namespace

@@ -38,6 +38,8 @@ _start:
   bl kernel; b 3b
 4:
   mov x0, #0; mov x8, #94; svc #0                              // exit
+  .balign 4096
+kernel:
 )";
 
 std::string outputOf(const std::vector<std::string>& words, std::string_view input,
@@ -65,7 +67,7 @@ struct Folder {
 
 }  // namespace
 
-void runUnderQemu(const std::string& object, const std::string& name,
+void runUnderQemu(const std::string& code, const std::string& name,
                   const std::vector<Tensor>& arguments, const std::vector<int64_t>& symbols,
                   const Tensor& scratch, int64_t tasks) {
   std::string image(2 * page, '\0');
@@ -88,12 +90,11 @@ void runUnderQemu(const std::string& object, const std::string& name,
   heading.insert(heading.end(), guards.begin(), guards.end());
   std::memcpy(image.data(), heading.data(), std::span(heading).size_bytes());
 
-  static const std::string start =
-      outputOf({"llvm-mc-22", "-triple=aarch64", "-filetype=obj"}, startUp, ".s");
   const Folder folder;
-  const std::string program = folder.write(
-      "program", outputOf({"ld.lld-22", "--defsym=kernel=" + name, folder.write("start.o", start)},
-                          object, ".o"));
+  const std::string object =
+      outputOf({"llvm-mc-22", "-triple=aarch64", "-filetype=obj"},
+               fmt::format("{}.incbin \"{}\"\n", startUp, folder.write("code", code)), ".s");
+  const std::string program = folder.write("program", outputOf({"ld.lld-22"}, object, ".o"));
   const std::string memory = folder.write("memory", image);
   const std::string command = fmt::format("qemu-aarch64 -cpu max '{}' <> '{}'", program, memory);
   const int status = std::system(command.c_str());  // NOLINT(bugprone-command-processor)

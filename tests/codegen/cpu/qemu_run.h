@@ -6,10 +6,10 @@
 
 namespace smalti::internal::codegen::tests {
 
-/// Links an AArch64 object whose function `name` is a HostCode::Entry, and runs its tasks under
+/// Takes the AArch64 code of the program `name` as HostCode would, and runs its tasks under
 /// qemu-user, the last one first. The tensors are copied there, each between unmapped pages as
 /// guardedTensor lays it, and back.
-void runUnderQemu(const std::string& object, const std::string& name,
+void runUnderQemu(const std::string& code, const std::string& name,
                   const std::vector<ops::Tensor>& arguments, const std::vector<int64_t>& symbols,
                   const ops::Tensor& scratch, int64_t tasks);
 

@@ -13,7 +13,7 @@
 #include <cctype>
 #include <cmath>
 
-#include "codegen/target/llvm_target.h"
+#include "codegen/llvm/llvm_target.h"
 #include "ops/support/error.h"
 
 namespace smalti::internal::emulator {

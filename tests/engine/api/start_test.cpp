@@ -415,9 +415,10 @@ TEST_F(Start, ACompactEngineNeedsNoLeaveToPackItsWeights) {
 
 TEST_F(Start, AnEngineWarnsOnceOfCodeThatItLacks) {
   buildEngine(writeModel(plain), folder / "model.smalti", optionsOf(plain));
-  EXPECT_THAT(std::exchange(warnings, ""), HasSubstr("no code is saved"));
   const Model model = Model::load(folder / "model.smalti", optionsOf(plain));
-  for (const int64_t size : {1, 100}) answersOf(model, plain, size);
+  for (const int64_t size : {1, 100, 4096}) answersOf(model, plain, size);
+  EXPECT_EQ(warnings, "");
+  for (const int64_t size : {5000, 20000}) answersOf(model, plain, size);
   EXPECT_EQ(warnings, "compiling afresh: the engine has no code for these inputs");
 }
 

@@ -88,7 +88,7 @@ TEST(ChooseDevice, FindsTheSavedCodeOfTheCpuThatItTakesOnAnyNumberOfThreads) {
 
   for (const int threads : {2, 1}) {
     const Settings settings{.warn = [](const std::string& text) { ADD_FAILURE() << text; }};
-    Source source = openSource(path, {}, settings, std::make_shared<FastGpu>());
+    Source source = openSource(path, {{}, settings, std::make_shared<FastGpu>()});
     settleDevice(source, threads);
     warnOfMissingCode(source);
     EXPECT_NE(source.settings.archive, nullptr);

@@ -242,7 +242,7 @@ TEST_F(Execution, SavedWeightsReachADiscreteDeviceInPiecesOrAreMadeAgain) {
   for (const bool isDamaged : {false, true}) {
     // The packed weights follow the model's own.
     if (isDamaged) std::fstream(path).seekp(width * width * 6) << "damage";
-    const Source source = openSource(path, {}, {.mayCompile = [] { return false; }}, device_);
+    const Source source = openSource(path, {{}, {.mayCompile = [] { return false; }}, device_});
     Runner runner(load(source));
     EXPECT_EQ(errorAt(runner, graph, 1), "");
     EXPECT_EQ(obstacleTo([&] { finishReading(source); }).empty(), !isDamaged);

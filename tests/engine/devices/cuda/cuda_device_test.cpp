@@ -108,7 +108,7 @@ TEST_F(Cuda, ASavedEngineFillsACardOfAnotherSize) {
     setenv("PATH", "/no/such/folder", 1);  // The fake reads PTX, which ptxas would assemble
     saveEngine(original, {target}, true, path, load);
     setenv("PATH", programs.c_str(), 1);
-    const Source source = openSource(path, {}, {.mayCompile = [] { return false; }}, openCuda(0));
+    const Source source = openSource(path, {{}, {.mayCompile = [] { return false; }}, openCuda(0)});
     const auto schedule = load(source)->general()->graph->scheduleFor({});
     EXPECT_EQ(schedule->plan.steps.at(0).blocks, 132) << target;
   }

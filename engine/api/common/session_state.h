@@ -2,7 +2,7 @@
 
 // What a Session holds.
 
-#include "engine/api/bridge.h"
+#include "engine/api/common/bridge.h"
 #include "engine/runtime/runner/runner.h"
 #include "engine/support/stop.h"
 

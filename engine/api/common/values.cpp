@@ -2,21 +2,17 @@
 
 #include <algorithm>
 
-#include "engine/api/bridge.h"
+#include "engine/api/common/bridge.h"
 
 namespace smalti {
 
 using namespace detail;
 
-namespace {
-
-Tensor textOf(const Shape& shape, std::vector<std::string> strings) {
+Tensor detail::textOf(const Shape& shape, std::vector<std::string> strings) {
   Tensor text(ElementType::String, shape);
   std::move(strings.begin(), strings.end(), text.strings().begin());
   return text;
 }
-
-}  // namespace
 
 engine::Content detail::contentOf(const Value& value, const Port& port,
                                   engine::Workspace& workspace) {
@@ -53,16 +49,6 @@ Value detail::valueOf(const engine::Content& content, const Port& port,
     sequence.push_back(tensorOf(datum));
   }
   return sequence;
-}
-
-Value detail::readProto(const std::filesystem::path& path, bool sequence, bool optional) {
-  importers::StringTable table;
-  const importers::StoredValue stored = importers::readValueProto(path, sequence, optional, table);
-  Sequence tensors;
-  for (const auto& [tensor, isText] : stored.tensors)
-    tensors.push_back(isText ? textOf(tensor.shape(), importers::stringsOf(tensor, table))
-                             : Access::wrap(tensor));
-  return stored.isSequence ? Value(tensors) : tensors.empty() ? Value() : Value(tensors[0]);
 }
 
 Value readValue(const std::filesystem::path& path, const Port& port) try {

@@ -1,4 +1,4 @@
-#include "engine/api/bridge.h"
+#include "engine/api/common/bridge.h"
 
 #include <algorithm>
 
@@ -101,16 +101,34 @@ std::shared_ptr<const engine::Device> deviceOf(const Options& options) {
   return device;
 }
 
-engine::Source sourceOf(const std::filesystem::path& path, const Options& options,
-                        std::shared_ptr<const engine::Device> device) {
-  engine::Source source = engine::openSource(
-      path, limitsOf(options), settingsOf(options), std::move(device),
-      options.precision == Precision::TensorFloat32, options.precision == Precision::Default);
-  if (source.tensorFloat32 && source.device && !source.device->target().tensorFloat32) {
-    source.device = engine::openDevice(options.device, options.threads, true);
-    engine::adoptSavedCode(source);
-  }
-  return source;
+engine::Setup setupOf(const Options& options, std::shared_ptr<const engine::Device> device) {
+  return {limitsOf(options), settingsOf(options), std::move(device),
+          options.precision == Precision::TensorFloat32, options.state};
+}
+
+engine::Setup checkedSetupOf(const Options& options) try {
+  limitsOf(options);  // Before a driver is started
+  engine::Setup setup = setupOf(options, deviceOf(options));
+  engine::checkSettings(setup.settings, setup.device->target());
+  return setup;
+} catch (...) {
+  rethrowPublicly();  // So that no file is named: it is not at fault
+}
+
+void honourSavedPrecision(engine::Setup& setup, const Options& options) {
+  if (!setup.tensorFloat32 || !setup.device || setup.device->target().tensorFloat32) return;
+  setup.device = engine::openDevice(options.device, options.threads, true);
+  engine::adoptSavedCode(setup);
+}
+
+Metadata toPublic(const importers::Metadata& metadata) {
+  const auto& [producer, graphName, domain, description, version, properties] = metadata;
+  return {producer, graphName, domain, description, version, properties};
+}
+
+importers::FileBytes asFile(std::span<const std::byte> bytes) {
+  // Loading writes nothing.
+  return {{engine::Memory(), const_cast<std::byte*>(bytes.data())}, bytes.size()};
 }
 
 engine::Settings settingsOf(const Options& options) {

@@ -16,6 +16,9 @@ struct LlvmTarget {
 /// The first call for an architecture registers its back end, and the handler of fatal errors.
 const LlvmTarget& llvmTargetOf(Architecture architecture);
 
+/// Target::processor, or LLVM's name for the CPU that "native" stands for.
+std::string processorOf(const Target& target);
+
 /// Frees a string that LLVM's C interface leaves to its caller.
 std::string takeMessage(char* message);
 

@@ -10,7 +10,7 @@
 // A maximum over the whole batch, as in dynamic quantisation, is read by all rows and reads an
 // input, so it fails. So does a random number, which is a function of its position.
 
-#include "engine/tools/tools.h"
+#include "engine/compiler/passes/analysis/prove_rows.h"
 
 #include <algorithm>
 #include <optional>

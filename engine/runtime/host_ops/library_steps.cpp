@@ -1,5 +1,6 @@
-// ImageDecoder. As ONNX's reference does, it takes the pixels as they are stored, whatever EXIF
-// says.
+// The instructions that need RE2 or the image codecs, which libsmalti-runtime leaves out.
+
+#include <re2/re2.h>
 
 #include "engine/images/decode_image.h"
 #include "engine/runtime/host_ops/host_steps.h"
@@ -21,9 +22,8 @@ Tensor pixelsOf(const Tensor& file, int channels) {
   }
 }
 
-}  // namespace
-
-HostStep imageStep(const Instruction& instruction) {
+/// As ONNX's reference does, it takes the pixels as they are stored, whatever EXIF says.
+HostStep decoder(const Instruction& instruction) {
   const std::string format = instruction.text("pixel_format");
   if (!format.empty() && format != "RGB" && format != "BGR" && format != "Grayscale")
     invalidInput("pixel_format cannot be \"{}\"", format);
@@ -35,6 +35,24 @@ HostStep imageStep(const Instruction& instruction) {
       std::swap(samples[i], samples[i + 2]);
     return {Datum{image, false, {.varyingSizes = 0b11}}};
   };
+}
+
+HostStep matcher(const Instruction& instruction) {
+  const auto pattern = std::make_shared<const RE2>(instruction.text("pattern"), RE2::Quiet);
+  if (!pattern->ok()) invalidInput("the pattern is not valid: {}", pattern->error());
+  return [pattern](Contents& inputs, Workspace& workspace) -> Contents {
+    const Datum& texts = datumOf(inputs[0]);
+    const Tensor matches(ElementType::Bool, texts.tensor.shape());
+    std::ranges::transform(workspace.stringsOf(texts), matches.as<bool>().begin(),
+                           [&](const std::string& text) { return RE2::FullMatch(text, *pattern); });
+    return {Datum{matches}};
+  };
+}
+
+}  // namespace
+
+HostStep libraryStep(const Instruction& instruction) {
+  return instruction.opcode == Opcode::ImageDecoder ? decoder(instruction) : matcher(instruction);
 }
 
 }  // namespace smalti::internal::engine

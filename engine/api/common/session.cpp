@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <atomic>
 
-#include "engine/api/session_state.h"
+#include "engine/api/common/session_state.h"
 
 namespace smalti {
 

@@ -1,10 +1,7 @@
 // Tensors, and the files that they are read from and written to.
 
-#include "engine/api/bridge.h"
-#include "engine/images/decode_image.h"
+#include "engine/api/common/bridge.h"
 #include "engine/tensors/tensors.h"
-
-#include "smalti/image.h"
 
 namespace smalti {
 
@@ -16,10 +13,6 @@ void checkPosition(const Tensor& tensor, int64_t position) {
   if (position >= 0 && position < hostTensorOf(tensor).elements()) return;
   throw Error(ErrorKind::InvalidInput, fmt::format("a tensor of {} elements has no element {}",
                                                    tensor.elements(), position));
-}
-
-std::string_view textOf(std::span<const std::byte> bytes) {
-  return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
 }
 
 }  // namespace
@@ -108,20 +101,6 @@ void Tensor::write(const std::filesystem::path& path) const try {
   engine::writeNpy(path, hostTensorOf(*this));
 } catch (...) {
   rethrowPublicly(path);
-}
-
-std::optional<ImageFormat> imageFormatOf(std::span<const std::byte> start) {
-  const std::optional<engine::ImageFormat> format = engine::imageFormatOf(textOf(start));
-  if (!format) return std::nullopt;
-  return ImageFormat{format->name, format->decode != nullptr};
-}
-
-Tensor decodeImage(std::span<const std::byte> file, int channels) try {
-  const ops::Tensor pixels =
-      engine::upright(engine::decodeImage(textOf(file), engine::Depth::Kept));
-  return Access::wrap(engine::withChannels(pixels, channels));
-} catch (...) {
-  rethrowPublicly();
 }
 
 }  // namespace smalti

@@ -1,10 +1,11 @@
-#include "codegen/target/llvm_target.h"
+#include "codegen/llvm/llvm_target.h"
 
 #include <llvm-c/Core.h>
 #include <llvm-c/Error.h>
 #include <llvm-c/ErrorHandling.h>
 #include <llvm-c/Support.h>
 #include <llvm-c/Target.h>
+#include <llvm-c/TargetMachine.h>
 
 #include <mutex>
 
@@ -58,6 +59,12 @@ const LlvmTarget& llvmTargetOf(Architecture architecture) {
     for (const auto initialise : backEnds[row].parts) initialise();
   });
   return backEnds[row].target;
+}
+
+std::string processorOf(const Target& target) {
+  if (target.processor != "native") return target.processor;
+  static const std::string name = takeMessage(LLVMGetHostCPUName());
+  return name;
 }
 
 std::string takeMessage(char* message) {

@@ -1,23 +1,8 @@
-#include "engine/api/bridge.h"
-#include "engine/compiler/service/make_loader.h"
+#include "engine/api/common/bridge.h"
 
 namespace smalti {
 
 using namespace detail;
-
-std::vector<DeviceInfo> listDevices(bool mayStartCuda) try {
-  const codegen::Target cpu = codegen::hostTarget(ops::availableCores());
-  const std::string description = fmt::format("{}, {} cores, {}-bit vectors", cpu.processor,
-                                              cpu.processors, cpu.vectorBytes * 8);
-  std::vector<DeviceInfo> devices{{"cpu", description, true}};
-  for (const auto& [name, gpu] : engine::listGpus(mayStartCuda)) {
-    devices.push_back({name, gpu.description, gpu.isCpu,
-                       gpu.target ? engine::obstacleToCompiling(*gpu.target) : gpu.obstacle});
-  }
-  return devices;
-} catch (...) {
-  rethrowPublicly();
-}
 
 Device::Device(const std::string& name) try
     : state_(std::make_shared<State>(State{engine::openDevice(name, 1)})) {
