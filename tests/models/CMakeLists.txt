@@ -5,6 +5,15 @@ foreach(name clients first_token new_lengths timer)
   target_link_libraries(smalti_${name} PRIVATE smalti::smalti fmt::fmt)
 endforeach()
 
+# models/benchmark/shipped.py and tests/apps/runtime run these.
+add_library(smalti_shipped OBJECT ${PROJECT_SOURCE_DIR}/models/benchmark/shipped.cpp)
+smalti_warnings(smalti_shipped)
+target_include_directories(smalti_shipped PRIVATE ${PROJECT_SOURCE_DIR}/engine/include)
+foreach(library smalti runtime runtime_static)
+  add_executable(smalti_shipped_${library} $<TARGET_OBJECTS:smalti_shipped>)
+  target_link_libraries(smalti_shipped_${library} PRIVATE smalti::${library})
+endforeach()
+
 # models/benchmark/decoders.py runs this one.
 add_executable(smalti_decode_steps ${PROJECT_SOURCE_DIR}/models/benchmark/decode_steps.cpp)
 smalti_warnings(smalti_decode_steps)

@@ -62,7 +62,6 @@ Model loadEngine(File file, const Options& options) {
         "the engine is for a Generator, which libsmalti has and libsmalti-runtime lacks");
   if (!engine::isOfThisBuild(manifest))
     missing.refuse("the engine was saved by another build of Smalti");
-  if (manifest.isCompact) missing.refuse("the engine is compact, so has no packed weights");
 
   const auto [setup, reason] = chooseDevice(file, options);
   if (!setup.settings.archive)

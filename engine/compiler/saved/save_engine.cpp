@@ -51,6 +51,9 @@ class Recorder final : public Store {
   }
   bool holds(Kind, const std::string&) const override { return false; }
   bool makeRoom(int64_t) override { return packWeights_; }
+  bool wantsRecipe(const std::string& weight) const override {
+    return !packWeights_ && !manifest_.products.contains(digestOf({weight}));
+  }
 
   void keep(Kind kind, const std::string& key, std::string_view bytes) override {
     const std::optional blob =
@@ -126,10 +129,13 @@ void saveEngine(const Source& source, const std::vector<std::string>& targets, b
   saved::Writer file(path);
   Manifest manifest = manifestOf(source, file);
   manifest.isCompact = !packWeights;
+  bool hasCpu = false;
   for (size_t i = 0; i < targets.size(); ++i) {
     manifest.targets.push_back({targets[i], summaryOf(machines[i]), encode(machines[i])});
-    const auto recorder =
-        std::make_shared<Recorder>(file, manifest, packWeights, source.settings.tune);
+    // A CPU packs weights quickly enough that one packed copy for all of them is the better trade.
+    const bool isFurtherCpu = !machines[i].isGpu() && std::exchange(hasCpu, true);
+    const auto recorder = std::make_shared<Recorder>(file, manifest, packWeights && !isFurtherCpu,
+                                                     source.settings.tune);
     Source own = source;
     own.model.digest = manifest.modelDigest;
     own.device = absentDevice(machines[i]);

@@ -25,11 +25,11 @@ ConstantDigests digestConstants(const Graph& graph) {
   }));
 }
 
-bool WeightPacker::repeatsSource(const Part& part) const {
+bool WeightPacker::repeatsSource(const Packing& part) const {
   constexpr int64_t leastWorthLooking = 1 << 20;
   if (repeats_ == nullptr || part.sources.size() != 1 || part.bytes < leastWorthLooking)
     return false;
-  const Tensor& source = part.sources[0];
+  const Tensor source = part.source(0);
   const auto startsSource = [&](const Exprs& axes, const Expr& body) {
     const Tensor packed = tabulate(part.type, axes, body, [&](int) { return source; });
     return bytesIn(source).starts_with(bytesIn(packed));
@@ -45,9 +45,8 @@ bool WeightPacker::repeatsSource(const Part& part) const {
   return known->second;
 }
 
-std::optional<WeightPacker::Part> WeightPacker::partOf(const CompiledKernel& kernel,
-                                                       size_t argument,
-                                                       const ConstantDigests& digests) const {
+std::optional<Packing> WeightPacker::partOf(const CompiledKernel& kernel, size_t argument,
+                                            const ConstantDigests& digests) const {
   const FusedModel& model = *kernel.model;
   const std::vector<codegen::Buffer>& buffers = model.kernels[kernel.kernel].buffers();
   const int buffer = kernel.signature.buffers[argument];
@@ -55,18 +54,19 @@ std::optional<WeightPacker::Part> WeightPacker::partOf(const CompiledKernel& ker
   const auto* packed = std::get_if<codegen::Packed>(&wanted.kind);
   if (packed == nullptr && !buffers.at(buffer).constant) return std::nullopt;
 
-  Part part{.type = wanted.type, .bytes = evaluate(kernel.arguments[argument].bytes, {})};
+  Packing part{.type = wanted.type, .bytes = evaluate(kernel.arguments[argument].bytes, {})};
   std::vector<std::pair<ElementType, std::string>> contents;
   const auto addSource = [&](int position) {
     const ValueId id = buffers.at(position).value;
     const Value& value = model.graph[id];
     SMALTI_CHECK(std::holds_alternative<Constant>(value.definition) && value.layout.empty());
-    part.sources.push_back(std::get<Constant>(value.definition).tensor);
-    contents.emplace_back(part.sources.back().type(), digests[id]);
+    const auto owner = std::make_shared<Tensor>(std::get<Constant>(value.definition).tensor);
+    part.sources.push_back({digests[id], owner->type(), owner->shape(), {owner, owner->data()}});
+    contents.emplace_back(owner->type(), digests[id]);
   };
   if (packed == nullptr) {
     addSource(buffer);
-    SMALTI_CHECK(part.sources[0].type() == part.type && part.sources[0].bytes() == part.bytes);
+    SMALTI_CHECK(part.sources[0].type == part.type && part.source(0).bytes() == part.bytes);
   } else {
     part.type = packed->type;
     part.axes = packed->axes;
@@ -86,20 +86,20 @@ std::optional<WeightPacker::Part> WeightPacker::partOf(const CompiledKernel& ker
 }
 
 void WeightPacker::name(std::span<CompiledKernel* const> kernels, const ConstantDigests& digests) {
-  std::vector<Part> small;
+  std::vector<Packing> small;
   std::unordered_map<std::string, int64_t> offsets;
   std::vector<KernelCode::Argument*> sharers;
   std::string names;
   int64_t end = 0;
   for (CompiledKernel* kernel : kernels) {
     for (size_t i = 0; i < kernel->arguments.size(); ++i) {
-      std::optional<Part> part = partOf(*kernel, i, digests);
+      std::optional<Packing> part = partOf(*kernel, i, digests);
       if (!part) continue;
       KernelCode::Argument& argument = kernel->arguments[i];
       if (part->bytes >= leastAlone) {
         argument.weight = {part->name, part->bytes};
         argument.offset = 0;
-        parts_.try_emplace(argument.weight.name, 1, *part);
+        recipes_.emplace(argument.weight.name, Recipe{{*part}, part->bytes});
         continue;
       }
       const auto [known, isNew] = offsets.emplace(part->name, end);
@@ -113,29 +113,7 @@ void WeightPacker::name(std::span<CompiledKernel* const> kernels, const Constant
   }
   const Weight shared{digestOf({"several", names}), end};
   for (KernelCode::Argument* argument : sharers) argument->weight = shared;
-  parts_.try_emplace(shared.name, std::move(small));
-}
-
-Memory WeightPacker::find(const Weight& weight) const {
-  const Part& first = parts_.at(weight.name).front();
-  if (first.body.defined() || first.bytes != weight.bytes) return nullptr;
-  const auto owner = std::make_shared<Tensor>(first.sources[0]);
-  return {owner, owner->data()};
-}
-
-void WeightPacker::pack(const Weight& weight, std::byte* destination) const {
-  const std::vector<Part>& parts = parts_.at(weight.name);
-  if (parts.front().bytes != weight.bytes) std::fill_n(destination, weight.bytes, std::byte{0});
-  for (const Part& part : parts) {
-    std::byte* place = destination + part.offset;
-    if (!part.body.defined() || part.bytes == 0) {
-      if (part.bytes > 0) std::copy_n(part.sources[0].data(), part.bytes, place);
-      continue;
-    }
-    const Tensor packed(part.type, evaluate(extentsOf(part.axes), {}), {Memory(), place});
-    SMALTI_CHECK(packed.bytes() == part.bytes);
-    tabulateInto(packed, part.axes, part.body, [&](int id) { return part.sources.at(id); });
-  }
+  recipes_.emplace(shared.name, Recipe{std::move(small), end});
 }
 
 }  // namespace smalti::internal::engine

@@ -22,29 +22,16 @@ class WeightPacker final : public WeightMaker {
   /// Sets the weights of the kernels, which are of one model. Their small constants share one.
   void name(std::span<CompiledKernel* const> kernels, const ConstantDigests& digests);
 
-  Memory find(const Weight& weight) const override;
-  void pack(const Weight& weight, std::byte* destination) const override;
-  void finish(const Weight& weight) override { parts_.at(weight.name).clear(); }
+  const Recipe& recipeOf(const Weight& weight) const override { return recipes_.at(weight.name); }
+  void finish(const Weight& weight) override { recipes_.at(weight.name) = {}; }
 
  private:
-  /// How one constant buffer is made.
-  struct Part {
-    std::string name;
-    ElementType type;
-    /// By the id with which `body` loads it. Without a body, the one constant that is copied.
-    std::vector<Tensor> sources;
-    Exprs axes;
-    Expr body;
-    int64_t bytes;
-    int64_t offset = 0;  ///< In its weight
-  };
-
-  std::optional<Part> partOf(const CompiledKernel& kernel, size_t argument,
-                             const ConstantDigests& digests) const;
-  bool repeatsSource(const Part& part) const;
+  std::optional<Packing> partOf(const CompiledKernel& kernel, size_t argument,
+                                const ConstantDigests& digests) const;
+  bool repeatsSource(const Packing& part) const;
 
   Repeats* repeats_;
-  std::unordered_map<std::string, std::vector<Part>> parts_;  ///< By the name of their weight
+  std::unordered_map<std::string, Recipe> recipes_;  ///< By the name of their weight
 };
 
 }  // namespace smalti::internal::engine

@@ -3,7 +3,7 @@
 #include <unordered_map>
 
 #include "engine/runtime/code/graph_code.h"
-#include "engine/runtime/loading/store.h"
+#include "engine/runtime/loading/packing.h"
 #include "engine/support/settings.h"
 
 namespace smalti::internal::engine {
@@ -24,10 +24,7 @@ int64_t weightBytesOf(const Bucket& bucket);
 /// Makes the weights that no store has. Several threads use it at once.
 class WeightMaker {
  public:
-  /// The bytes, if the model has them as they are; else null.
-  virtual Memory find(const Weight& weight) const = 0;
-  /// Into host memory.
-  virtual void pack(const Weight& weight, std::byte* destination) const = 0;
+  virtual const Recipe& recipeOf(const Weight& weight) const = 0;
   /// Lets go of what the weight is made from.
   virtual void finish(const Weight& weight) = 0;
 

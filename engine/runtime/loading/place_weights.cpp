@@ -32,7 +32,12 @@ class Placement {
       if (item.holder == nullptr) newBytes += item.weight.bytes;
     }
     for (Store* store : stores_) {
-      if (keeps && maker_ != nullptr && store->makeRoom(newBytes)) keepers_.push_back(store);
+      if (!keeps || maker_ == nullptr) continue;
+      if (store->makeRoom(newBytes)) keepers_.push_back(store);
+      for (const Item& item : items_) {
+        if (store->wantsRecipe(item.weight.name))
+          keepRecipe(*store, item.weight.name, maker_->recipeOf(item.weight));
+      }
     }
     if (device_.usesHostMemory()) parallelFor(items_.size(), [&](size_t i) { borrow(items_[i]); });
     const std::vector<Item*> copies = allocate();
@@ -50,7 +55,7 @@ class Placement {
 
   /// Null unless the bytes are ready in host memory.
   Memory find(Item& item) const {
-    if (Memory own = maker_ != nullptr ? maker_->find(item.weight) : nullptr) return own;
+    if (Memory own = maker_ != nullptr ? maker_->recipeOf(item.weight).find() : nullptr) return own;
     const auto found =
         item.holder ? item.holder->find(Kind::Weights, item.weight.name) : std::nullopt;
     if (found && found->size == item.weight.bytes) return found->data;
@@ -104,11 +109,11 @@ class Placement {
     } else if (maker_ == nullptr) {
       hasFailed_ = true;
     } else if (device_.usesHostMemory()) {
-      maker_->pack(item.weight, item.place.get());
+      maker_->recipeOf(item.weight).packInto(item.place.get());
       finish(item, item.place.get());
     } else {
       const Tensor packed(ElementType::UInt8, {bytes});
-      maker_->pack(item.weight, packed.data());
+      maker_->recipeOf(item.weight).packInto(packed.data());
       device_.copy(item.place.get(), packed.data(), bytes);
       finish(item, packed.data());
     }
@@ -150,13 +155,12 @@ class Placement {
         if (isStored) uploads.push_back({std::move(*source), item->place.get()});
       }
       const std::vector<bool> arrived = upload(uploads, device_);
-      for (size_t i = 0; i < opened.size(); ++i)
+      for (size_t i = 0; i < opened.size(); ++i) {
+        if (!arrived[i]) opened[i]->holder = nullptr;
         arrived[i] ? finish(*opened[i], nullptr) : rest.push_back(opened[i]);
+      }
     }
-    parallelFor(rest.size(), [&](size_t position) {
-      rest[position]->holder = nullptr;
-      fill(*rest[position]);
-    });
+    parallelFor(rest.size(), [&](size_t position) { fill(*rest[position]); });
   }
 
   const Device& device_;

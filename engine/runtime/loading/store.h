@@ -39,6 +39,8 @@ class Store {
 
   /// Whether it will keep weights of so many bytes in all.
   virtual bool makeRoom(int64_t) { return false; }
+  /// Whether it wants the recipe of a weight that it has no room for: see packing.h.
+  virtual bool wantsRecipe(const std::string&) const { return false; }
   virtual void keep(Kind, const std::string&, std::string_view) {}
 };
 

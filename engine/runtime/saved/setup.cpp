@@ -6,6 +6,7 @@
 #include "engine/devices/common/gpus.h"
 #include "engine/devices/cpu/cpu_device.h"
 #include "engine/runtime/loading/encoding.h"
+#include "engine/runtime/loading/packing.h"
 #include "engine/support/build_digest.h"
 #include "engine/support/digest.h"
 #include "ops/support/error.h"
@@ -23,20 +24,26 @@ class SavedProducts final : public Store {
  public:
   explicit SavedProducts(std::shared_ptr<const saved::Reader> file) : file_(std::move(file)) {}
 
-  std::optional<FileBytes> find(Kind, const std::string& key) override {
-    const auto found = blobs_.find(digestOf({key}));
-    return found != blobs_.end() ? file_->tryToRead(found->second) : std::nullopt;
+  std::optional<FileBytes> find(Kind kind, const std::string& key) override {
+    if (const auto blob = blobOf(key)) return file_->tryToRead(*blob);
+    return kind == Kind::Weights ? followRecipe(*this, key) : std::nullopt;
   }
   bool holds(Kind, const std::string& key) const override {
-    return blobs_.contains(digestOf({key}));
+    return blobOf(key) || blobOf(recipeKeyOf(key));
   }
   std::optional<Unread> open(const std::string& key) override {
-    return file_->open(blobs_.at(digestOf({key})));
+    const auto blob = blobOf(key);
+    return blob ? std::optional(file_->open(*blob)) : std::nullopt;
   }
 
  private:
+  std::optional<uint32_t> blobOf(const std::string& key) const {
+    const saved::Entries& blobs = file_->manifest().products;
+    const auto found = blobs.find(digestOf({key}));
+    return found != blobs.end() ? std::optional<uint32_t>(found->second) : std::nullopt;
+  }
+
   const std::shared_ptr<const saved::Reader> file_;
-  const saved::Entries& blobs_ = file_->manifest().products;
 };
 
 struct CodeFor {
