@@ -25,6 +25,10 @@ add_executable(smalti_example examples/classify.cpp)
 smalti_warnings(smalti_example)
 target_link_libraries(smalti_example PRIVATE smalti::smalti)
 
+# It needs an engine, so only its guide builds it. This is for the linter.
+add_library(smalti_embedded OBJECT EXCLUDE_FROM_ALL examples/embedded.cpp)
+target_link_libraries(smalti_embedded PRIVATE smalti::runtime_static)
+
 add_subdirectory(server)
 if(SMALTI_BUILD_PYTHON)
   add_subdirectory(python)

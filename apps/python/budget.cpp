@@ -44,9 +44,12 @@ nb::dict describe(const BudgetReport& report) {
   return fields;
 }
 
-/// Calls `search` without the GIL, and with any budget, by which Ctrl-C stops it.
+using Pins = std::map<std::string, Tensor>;
+
+/// Calls `search` without the GIL, and with any budget, by which Ctrl-C stops it. It is given the
+/// tensors of `pinned`, which the samples then lack.
 template <class Search>
-nb::object carryOut(nb::handle request, const Search& search) {
+nb::object carryOut(nb::handle request, const nb::dict& pinned, const Search& search) {
   const auto model = nb::cast<fs::path>(request.attr("model"));
   const auto output = nb::cast<fs::path>(request.attr("output"));
   Options options =
@@ -57,12 +60,23 @@ nb::object carryOut(nb::handle request, const Search& search) {
 
   const CallProgress progress(options, nb::cast<bool>(request.attr("shows_progress")));
   Ports ports;
-  if (nb::list(request.attr("samples")).size() + nb::list(request.attr("check")).size() > 0) {
+  if (nb::list(request.attr("samples")).size() + nb::list(request.attr("check")).size() +
+          pinned.size() >
+      0) {
     const WithoutGil release;
     ports = readModelInfo(model, options).inputs;
   }
   const Device host("cpu");
   Borrower borrower(host);
+  Pins pins;
+  for (const auto& [key, value] : pinned) {
+    const auto name = nb::cast<std::string>(key);
+    const auto port = std::ranges::find(ports, name, &Port::name);
+    if (port == ports.end())
+      throw Error(ErrorKind::InvalidInput, "the model has no input \"" + name + "\" to pin");
+    pins.emplace(name, borrower.readTensor(value, *port));
+    ports.erase(port);
+  }
   const auto samplesIn = [&](nb::handle feeds) {
     std::vector<std::vector<Tensor>> samples;
     for (const nb::handle feed : feeds) {
@@ -83,7 +97,7 @@ nb::object carryOut(nb::handle request, const Search& search) {
   std::optional<BudgetReport> report;
   try {
     const WithoutGil release;
-    report = search(model, output, options, budget);
+    report = search(model, output, options, budget, pins);
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::Stopped) interruption.raise();
     throw;
@@ -95,12 +109,15 @@ nb::object carryOut(nb::handle request, const Search& search) {
 }  // namespace
 
 nb::object buildFor(nb::handle request, const std::string& target, bool compact,
-                    const std::map<std::string, std::string>& state, nb::handle generator) {
+                    const std::map<std::string, std::string>& state, const nb::dict& pinned,
+                    nb::handle generator) {
   BuildOptions build{{target}, !compact};
   if (!generator.is_none()) build.generator = generatorSizesOf(nb::cast<nb::dict>(generator));
-  return carryOut(request,
+  return carryOut(request, pinned,
                   [&](const fs::path& model, const fs::path& engine, Options options,
-                      const std::optional<ErrorBudget>& budget) -> std::optional<BudgetReport> {
+                      const std::optional<ErrorBudget>& budget,
+                      const Pins& pins) -> std::optional<BudgetReport> {
+                    build.pins = pins;
                     options.state = state;
                     if (budget) return buildEngine(model, engine, options, build, *budget);
                     buildEngine(model, engine, options, build);
@@ -109,10 +126,12 @@ nb::object buildFor(nb::handle request, const std::string& target, bool compact,
 }
 
 nb::object quantizeWithin(nb::handle request, const std::string& type) {
-  return carryOut(request, [&](const fs::path& model, const fs::path& output,
-                               const Options& options, const std::optional<ErrorBudget>& budget) {
-    return quantizeModel(model, output, quantizedTypeOf(type), options, budget.value());
-  });
+  return carryOut(request, nb::dict(),
+                  [&](const fs::path& model, const fs::path& output, const Options& options,
+                      const std::optional<ErrorBudget>& budget, const Pins&) {
+                    return quantizeModel(model, output, quantizedTypeOf(type), options,
+                                         budget.value());
+                  });
 }
 
 }  // namespace smalti::python

@@ -14,7 +14,8 @@ namespace nb = nanobind;
 
 /// `generator` is None, or its sizes.
 nb::object buildFor(nb::handle request, const std::string& target, bool compact,
-                    const std::map<std::string, std::string>& state, nb::handle generator);
+                    const std::map<std::string, std::string>& state, const nb::dict& pinned,
+                    nb::handle generator);
 nb::object quantizeWithin(nb::handle request, const std::string& type);
 
 }  // namespace smalti::python

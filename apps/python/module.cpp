@@ -259,7 +259,7 @@ void define(nb::module_& module) {
           nb::make_tuple(it.name, textOf(it.description), it.isCpu, textOf(it.obstacle)));
     return devices;
   });
-  module.def("build_engine", buildFor, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+  module.def("build_engine", buildFor, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
              nb::arg().none());
   module.def("quantize_model", quantizeWithin);
   defineGenerator(module);

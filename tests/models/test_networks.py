@@ -154,7 +154,6 @@ def test_builds_for_every_gpu(name: str, vendor: str, binary: Path, tmp_path: Pa
     Smalti(binary, folder / "model.onnx", {}, flags, log=log).call(
         "build", "--compact", "-o", str(engine)
     )
-    assert "no code is saved" not in log.read_text()
     engine.unlink()
 
 

@@ -106,6 +106,7 @@ def build_engine(
     threads: int = 0,
     shapes: Shapes | None = None,
     state: Mapping[str, str] | None = None,
+    pin: Mapping[str, Any] | None = None,
     generator: GeneratorSizes | None = None,
     wide: Iterable[str] = (),
     compact: bool = False,
@@ -114,6 +115,7 @@ def build_engine(
 
     samples: typical inputs, each as `InferenceSession.run` takes them, with any states too.
     state: as `InferenceSession` takes it. The engine keeps it.
+    pin: values for inputs, which become constants and leave the engine and the samples.
     generator: saves the code of a `Generator` with these sizes; `{}` takes the defaults.
     max_error: takes the fastest mix of precisions at which no output differs from the float32
         model's by more, in relative L2, and returns a report. If that cannot be met, this raises
@@ -134,7 +136,9 @@ def build_engine(
     known = GeneratorSizes.__annotations__
     if unknown := [name for name in generator or () if name not in known]:
         raise InvalidInput(f"a generator has no size {unknown[0]!r}; it has {', '.join(known)}")
-    fields = _native.build_engine(request, target, compact, dict(state or {}), generator)
+    fields = _native.build_engine(
+        request, target, compact, dict(state or {}), dict(pin or {}), generator
+    )
     return _report(fields) if fields else None
 
 

@@ -29,6 +29,7 @@ def build_engine(
     target: str,
     compact: bool,
     state: dict[str, str],
+    pins: dict[str, Any],
     generator: GeneratorSizes | None,
     /,
 ) -> dict[str, Any] | None: ...

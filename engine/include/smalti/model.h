@@ -108,7 +108,8 @@ struct Metadata {
 class SMALTI_API Model {
  public:
   /// `path` is an .onnx or an .onnxtxt file, or a saved engine (see smalti/saved.h) of any name.
-  /// The model keeps its answers if its files are then overwritten, truncated or deleted.
+  /// The model keeps its answers if its files are then overwritten, truncated or deleted; but
+  /// libsmalti-runtime then throws for a run whose code it has not yet read.
   static Model load(const std::filesystem::path& path, const Options& options = {});
   /// The same for the contents of a saved engine, or of an .onnx file that has no external data.
   static Model fromBytes(std::span<const std::byte> bytes, const Options& options = {});

@@ -23,7 +23,8 @@ def run_without_compiling(monkeypatch: pytest.MonkeyPatch, x: np.ndarray) -> np.
 
 
 def test_saves_the_code_that_samples_need(monkeypatch: pytest.MonkeyPatch) -> None:
-    assert "no code is saved" in smalti("build", model(POSITIVES), "-o", "e.smalti").stderr
+    refusal = smalti("build", model(POSITIVES), "-o", "e.smalti", status=2).stderr
+    assert 'depends on the shape of input "x"' in refusal and not Path("e.smalti").exists()
     write_samples("samples", [np.array([1, -1, 2, 5], "f4"), np.linspace(-1, 1, 40, dtype="f4")])
     assert smalti("build", model(POSITIVES), "--samples", "samples", "-o", "e.smalti").stderr == ""
     assert run_without_compiling(monkeypatch, np.array([3, -1, 4, 0, 5])).tolist() == [6, 8, 10]

@@ -435,7 +435,7 @@ def test_endings_may_be_in_capitals() -> None:
 
 
 def test_a_saved_engine_keeps_its_ranges(monkeypatch: pytest.MonkeyPatch) -> None:
-    assert "no code is saved" in smalti("build", model(NEGATE), "-o", "free.smalti").stderr
+    assert smalti("build", model(NEGATE), "-o", "free.smalti").stderr == ""
     smalti("build", "free.smalti", "--shape", "x=1..5x3x1..20", "-o", "ranged.smalti")
     monkeypatch.setenv("SMALTI_CACHE_DIR", "cache")
     for rows, status in [(1, 0), (5, 0), (6, 2)]:

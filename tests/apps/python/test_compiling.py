@@ -130,6 +130,18 @@ def test_builds_an_engine_from_samples(
     assert not files_in(cache)
 
 
+def test_pins_an_input(tmp_path: Path) -> None:
+    source, engine = tmp_path / "m.onnx", tmp_path / "m.smalti"
+    source.write_bytes(serialised("(float[n] x, int64[1] k) => (float[] y) { y = Tile(x, k) }"))
+    with pytest.raises(smalti.InvalidInput, match='the value of input "k" decides a shape'):
+        smalti.build_engine(source, engine, device="cpu")
+    with pytest.raises(smalti.InvalidInput, match='no input "K"'):
+        smalti.build_engine(source, engine, device="cpu", pin={"K": [2]})
+    smalti.build_engine(source, engine, device="cpu", pin={"k": [2]}, samples=[{"x": [1]}])
+    session = smalti.InferenceSession(engine.read_bytes(), device="cpu")
+    assert session.run(None, {"x": [1, 2]})[0].tolist() == [1, 2, 1, 2]
+
+
 def test_builds_a_generators_engine(
     model: Path,  # noqa: F811
     tmp_path: Path,
