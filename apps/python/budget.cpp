@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 #include <smalti/budget.h>
 #include <smalti/tools.h>
+#include <algorithm>
 
 #include "../common/flags.h"
 #include "arguments.h"

@@ -150,10 +150,8 @@ def test_builds_for_every_gpu(name: str, vendor: str, binary: Path, tmp_path: Pa
     folder = fetch(name + catalog.RANDOM_SUFFIX)
     inputs = StoredDataSet(folder / "test_data_set_0").input_files()
     flags = ["--precision", "fp16", "--target", GPU_TARGETS[vendor], *shape_flags(inputs)]
-    engine, log = tmp_path / "model.smalti", tmp_path / "log"
-    Smalti(binary, folder / "model.onnx", {}, flags, log=log).call(
-        "build", "--compact", "-o", str(engine)
-    )
+    engine = tmp_path / "model.smalti"
+    Smalti(binary, folder / "model.onnx", {}, flags).call("build", "--compact", "-o", str(engine))
     engine.unlink()
 
 
