@@ -137,13 +137,13 @@ void prepareUsualSizes(const engine::LoadedGraph& code, const Options& options) 
     });
   };
   MadeUpTrials trials;
-  for (const int64_t batch : {1, 4, 32}) {
-    for (const int64_t length : {16, 64, 256, 1024}) {
+  for (const int64_t batch : {1, 4, 16, 64}) {
+    for (const int64_t length : {16, 64, 128, 256, 1024}) {
       ops::SymbolValues sizes;
       for (const ops::Expr& symbol : engine::symbolsOf(graph)) {
         const auto [low, high] = symbol.bounds();
         // The last of each stands for the caller's limit, if there is one.
-        const bool isLast = isBatch(symbol) ? batch == 32 : length == 1024;
+        const bool isLast = isBatch(symbol) ? batch == 64 : length == 1024;
         sizes[symbol.name()] = isLast && high < ops::Bounds::unbounded
                                    ? high
                                    : std::clamp(isBatch(symbol) ? batch : length, low, high);

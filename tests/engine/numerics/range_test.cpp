@@ -221,6 +221,18 @@ TEST_P(FullRange, AttentionScalesItsQueriesBeforeTheyOverflow) {
   }
 }
 
+TEST_P(FullRange, Float64AttentionTellsHugeScoresApart) {
+  const std::string model = R"((double[5,16] q, double[16,16] k, double[16,16] v) => (double[] y)
+      <double scale = {0.125}> { p = MatMul(q, k) s = Mul(p, scale) w = Softmax(s) y = MatMul(w, v) })";
+  // Every second key scores one more, and only those have a value.
+  std::vector<double> values(32);
+  std::fill_n(values.begin() + 16, 16, 1);
+  for (const double huge : {0x1p30, 0x1p45}) {
+    EXPECT_THAT(resultOf(model, {{1}, {huge, huge + 0.5}, values}),
+                Each(DoubleNear(1 / (1 + std::exp(-1)), 1e-12)));
+  }
+}
+
 Tensor onCpu(const Graph& graph, const std::vector<Tensor>& inputs, size_t candidate) {
   const auto choose = [&](const auto&, size_t count) { return candidate % count; };
   return engine::runGraph(graph, engine::openCpu(2), inputs, {.choose = choose})[0];

@@ -133,8 +133,10 @@ void RunningSoftmax::update(const Expr& scores, const Keys& keys) {
 
   // One multiply-add shifts and scales. What rounding `offset` loses multiplies all of a row's
   // weights alike, and cancels. A row that is all mask so far, perhaps the lowest float, would
-  // lose too much; it is left unscaled, as its scores are equal or far apart.
-  const Expr factor = b_.keep(where(apply(Op::Abs, {shift}) < 0x1p26 / toExponent_,
+  // lose too much; it is left unscaled, as its scores are equal or far apart: from `coarse` on,
+  // neighbouring numbers differ by 8.
+  const double coarse = zero_.type() == Float64 ? 0x1p55 : 0x1p26;
+  const Expr factor = b_.keep(where(apply(Op::Abs, {shift}) < coarse / toExponent_,
                                     realConstant(zero_.type(), toExponent_), 1));
   const Expr boost = boostFor(shift);
   const Expr offset =
