@@ -1,6 +1,7 @@
 #include "engine/generation/generation_loop.h"
 
 #include "engine/generation/checks.h"
+#include "ops/support/thread_limit.h"
 
 namespace smalti::internal::engine {
 
@@ -8,7 +9,10 @@ GenerationLoop::GenerationLoop(DecoderRunner runner)
     : runner_(std::move(runner)),
       scheduler_(runner_.limits()),
       seeds_(std::random_device()()),
-      thread_([this] { run(); }) {}
+      thread_({"smalti-generate"}, [this, threads = ThreadLimit::current()] {
+        const ThreadLimit limit(threads);
+        run();
+      }) {}
 
 void GenerationLoop::checkProcess() const {
   if (!isInItsProcess()) unsupported("a generator does not work in a forked child; load it there");

@@ -2,10 +2,10 @@
 
 #include <condition_variable>
 #include <random>
-#include <thread>
 
 #include "engine/generation/decoder_runner.h"
 #include "engine/generation/scheduler.h"
+#include "ops/support/thread.h"
 
 namespace smalti::internal::engine {
 
@@ -52,7 +52,7 @@ class GenerationLoop {
   std::mt19937_64 seeds_;
   bool closed_ = false;
 
-  std::thread thread_;
+  Thread thread_;
 };
 
 }  // namespace smalti::internal::engine

@@ -5,6 +5,7 @@
 #include <exception>
 
 #include "ops/support/fork.h"
+#include "ops/support/thread_limit.h"
 #include "ops/support/thread_pool.h"
 
 namespace smalti::internal::inline ops {
@@ -13,7 +14,7 @@ namespace {
 size_t mostThreads() {
   static const size_t most =
       std::min<size_t>(allowedProcessors().size(), quotaInCores().value_or(INT_MAX));
-  return most;
+  return std::min<size_t>(most, ThreadLimit::current());
 }
 
 }  // namespace
@@ -24,9 +25,12 @@ void parallelFor(size_t count, const std::function<void(size_t)>& body) {
   std::mutex mutex;
   std::exception_ptr failure;
   size_t failed = count;
+  const int threads = static_cast<int>(std::clamp<size_t>(count, 1, mostThreads()));
+  const int limitOfEach = ThreadLimit::current() / threads;  // For a parallelFor in `body`
   // Items differ too much in length to be shared out in advance, so each thread takes the next.
   const auto work = [&] {
     const ForkDelay helpersOwn;  // So that a driver's fork in `body` does not wait for us
+    const ThreadLimit limit(limitOfEach);
     for (size_t item = next++; item < count; item = next++) {
       try {
         body(item);
@@ -39,7 +43,7 @@ void parallelFor(size_t count, const std::function<void(size_t)>& body) {
       }
     }
   };
-  if (const int threads = static_cast<int>(std::min(count, mostThreads())); threads > 1) {
+  if (threads > 1) {
     ThreadPool(threads).run(threads, [&](int, int64_t, int64_t) { work(); });
   } else {
     work();

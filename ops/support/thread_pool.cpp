@@ -44,11 +44,10 @@ bool pause(int& spins) {
 StandardFloatMode::StandardFloatMode() : saved_(floatMode()) { setFloatMode(standardFloatMode); }
 StandardFloatMode::~StandardFloatMode() { setFloatMode(saved_); }
 
-ThreadPool::ThreadPool(int threads, const Processors& processors) : shares_(threads) {
+ThreadPool::ThreadPool(int threads, const ThreadRole& role) : shares_(threads) {
   try {
-    for (int thread = 1; thread < threads; ++thread) {
-      confine(workers_.emplace_back([this, thread] { serve(thread); }), processors);
-    }
+    for (int thread = 1; thread < threads; ++thread)
+      workers_.emplace_back(role, [this, thread] { serve(thread); });
   } catch (...) {
     stop();
     throw;
@@ -60,7 +59,7 @@ ThreadPool::~ThreadPool() { stop(); }
 void ThreadPool::stop() {
   stopping_ = true;
   wake();
-  for (std::thread& worker : workers_) worker.join();
+  for (Thread& worker : workers_) worker.join();
 }
 
 void ThreadPool::wake() {

@@ -2,10 +2,10 @@
 
 #include <atomic>
 #include <cstdint>
-#include <thread>
+#include <list>
 #include <vector>
 
-#include "ops/support/cores.h"
+#include "ops/support/thread.h"
 
 namespace smalti::internal::inline ops {
 
@@ -21,7 +21,7 @@ class StandardFloatMode {
   uint64_t saved_;
 };
 
-/// The engine's only threads. Each thread starts on its own contiguous share, so successive jobs
+/// The threads that share a job. Each thread starts on its own contiguous share, so successive jobs
 /// meet the same caches, and then takes from the ends of the others'. A job waits only for the
 /// threads that took a part of it, never for one that is asleep or has lost its core.
 ///
@@ -31,8 +31,8 @@ class ThreadPool {
   /// Does the tasks [begin, end); `thread` is 0 for the caller. May not throw.
   using Body = void (*)(const void* context, int thread, int64_t begin, int64_t end);
 
-  /// `threads` includes the caller. The others stay on `processors`.
-  explicit ThreadPool(int threads, const Processors& processors = allowedProcessors());
+  /// `threads` includes the caller. The others have the `role`.
+  explicit ThreadPool(int threads, const ThreadRole& role = {"smalti-helper"});
   ~ThreadPool();
 
   /// Threads that wait spin from `wake` until shortly after `rest`, and sleep otherwise.
@@ -78,7 +78,7 @@ class ThreadPool {
   std::atomic<bool> awake_ = false;
   std::atomic<bool> stopping_ = false;
   alignas(128) std::atomic<int64_t> unitsLeft_ = 0;
-  std::vector<std::thread> workers_;
+  std::list<Thread> workers_;
 };
 
 }  // namespace smalti::internal::inline ops

@@ -30,7 +30,7 @@ class AbsentDevice : public HostDevice {
   std::shared_ptr<const Function> load(std::string_view, const Linkage&) const override {
     return std::make_shared<Function>();
   }
-  void run(std::span<const Launch>) const override {
+  void run(std::span<const Launch>, Scratch&) const override {
     ops::internalError("there is no {} here to run on", target_.processor);
   }
 

@@ -46,13 +46,12 @@ class CpuDevice : public HostDevice {
     return std::make_shared<CpuFunction>(code);
   }
 
-  void run(std::span<const Launch> launches) const override {
+  void run(std::span<const Launch> launches, Scratch& scratch) const override {
     const StandardFloatMode mode;
     if (threads_ > 1 && isWorthWaking(launches, threads_)) {
       runShared(launches);
       return;
     }
-    thread_local Scratch scratch;
     scratch.reserve(launches, 1);
     for (const Launch& launch : launches) {
       checkStop();

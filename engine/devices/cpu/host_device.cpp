@@ -1,28 +1,29 @@
 #include "engine/devices/cpu/host_device.h"
 
-#include <sys/mman.h>
-
-#include <algorithm>
 #include <chrono>
-#include <cstdlib>
 #include <cstring>
 
-#include "ops/support/error.h"
+#include "engine/devices/cpu/scratch.h"
+#include "ops/support/memory.h"
 
 namespace smalti::internal::engine {
 namespace {
 
 class HostRecording : public Recording {
  public:
-  HostRecording(const HostDevice& device, std::span<const Launch> launches)
-      : device_(device), launches_(launches.begin(), launches.end()) {}
+  HostRecording(const HostDevice& device, std::span<const Launch> launches,
+                std::shared_ptr<Scratch> scratch)
+      : device_(device),
+        launches_(launches.begin(), launches.end()),
+        scratch_(std::move(scratch)) {}
 
   void rebind(int position, const Launch& launch) override { launches_[position] = launch; }
-  void replay() override { device_.run(launches_); }
+  void replay() override { device_.run(launches_, *scratch_); }
 
  private:
   const HostDevice& device_;
   std::vector<Launch> launches_;
+  std::shared_ptr<Scratch> scratch_;
 };
 
 class HostQueue : public Queue {
@@ -30,7 +31,9 @@ class HostQueue : public Queue {
   explicit HostQueue(const HostDevice& device) : device_(device) {}
 
   std::unique_ptr<Recording> record(std::span<const Launch> launches, bool) override {
-    return std::make_unique<HostRecording>(device_, launches);
+    std::shared_ptr<Scratch> scratch = scratch_.lock();
+    if (!scratch) scratch_ = scratch = std::make_shared<Scratch>();
+    return std::make_unique<HostRecording>(device_, launches, std::move(scratch));
   }
   void copy(std::byte* to, const std::byte* from, int64_t bytes) override {
     device_.copy(to, from, bytes);
@@ -48,21 +51,12 @@ class HostQueue : public Queue {
 
  private:
   const HostDevice& device_;
+  std::weak_ptr<Scratch> scratch_;  ///< Its recordings share it, and it goes with the last of them
 };
 
 }  // namespace
 
-Memory allocateHost(int64_t bytes) {
-  // Weights and arenas are streamed through whole, so they want few TLB entries.
-  constexpr int64_t hugePage = 2 << 20;
-  const bool huge = bytes >= hugePage;
-  void* data = nullptr;
-  if (posix_memalign(&data, huge ? hugePage : memoryAlignment, std::max<int64_t>(bytes, 1)) != 0) {
-    ops::internalError("out of memory: cannot allocate {} bytes", bytes);
-  }
-  if (huge) madvise(data, bytes, MADV_HUGEPAGE);  // Only a hint
-  return {static_cast<std::byte*>(data), std::free};
-}
+Memory allocateHost(int64_t bytes) { return allocateBytes(bytes, memoryAlignment); }
 
 Memory HostDevice::allocate(int64_t bytes, MemoryKind) const { return allocateHost(bytes); }
 

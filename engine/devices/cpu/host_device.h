@@ -4,15 +4,17 @@
 
 namespace smalti::internal::engine {
 
-/// With no defined contents; in huge pages, if it is large and the system has them.
+class Scratch;
+
+/// With no defined contents, and aligned as a device's memory is.
 Memory allocateHost(int64_t bytes);
 
 /// A device that computes in host memory and on the caller's time. It remains to give it `name`,
 /// `target`, `load` and `run`.
 class HostDevice : public Device {
  public:
-  /// Runs the launches, in order.
-  virtual void run(std::span<const Launch> launches) const = 0;
+  /// Runs the launches, in order. The calling thread may use `scratch`, which is its queue's.
+  virtual void run(std::span<const Launch> launches, Scratch& scratch) const = 0;
 
   bool usesHostMemory() const override { return true; }
   Memory allocate(int64_t bytes, MemoryKind kind) const override;

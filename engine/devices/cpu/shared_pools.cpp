@@ -4,21 +4,22 @@
 #include <condition_variable>
 #include <map>
 
-#include "engine/devices/cpu/host_device.h"
 #include "engine/support/stop.h"
 #include "ops/support/fork.h"
 
 namespace smalti::internal::engine {
+namespace {
 
 constexpr std::chrono::milliseconds stopCheckPeriod{10};
 
-void Scratch::reserve(std::span<const Launch> launches, int threads) {
-  int64_t bytes = 0;
-  for (const Launch& launch : launches) bytes = std::max(bytes, alignUp(launch.localBytes));
-  if (bytes <= bytesEach_) return;
-  memory_ = allocateHost(bytes * threads);
-  bytesEach_ = bytes;
+constinit ops::ForkSafeMutex knownMutex;
+
+std::map<Processors, std::weak_ptr<SharedPools>>& knownPools() {
+  static std::map<Processors, std::weak_ptr<SharedPools>> known;
+  return known;
 }
+
+}  // namespace
 
 struct SharedPools::Supply {
   ops::Process process;
@@ -48,14 +49,23 @@ SharedPools::Supply& SharedPools::supply() {
 }
 
 std::shared_ptr<SharedPools> SharedPools::ofThisThread() {
-  static ops::ForkSafeMutex mutex;
-  static std::map<Processors, std::weak_ptr<SharedPools>> known;
   const Processors processors = allowedProcessors();
-  const std::scoped_lock lock(mutex);
-  std::shared_ptr<SharedPools> pools = known[processors].lock();
-  if (!pools)
-    known[processors] = pools = std::make_shared<SharedPools>(processors, availableCores());
+  const std::scoped_lock lock(knownMutex);
+  std::weak_ptr<SharedPools>& known = knownPools()[processors];
+  std::shared_ptr<SharedPools> pools = known.lock();
+  if (!pools) known = pools = std::make_shared<SharedPools>(processors, availableCores());
   return pools;
+}
+
+void SharedPools::releaseIdleScratch() {
+  const std::scoped_lock lock(knownMutex);
+  for (const auto& [processors, known] : knownPools()) {
+    const std::shared_ptr<SharedPools> pools = known.lock();
+    if (!pools) continue;
+    Supply& supply = pools->supply();
+    const std::scoped_lock supplyLock(supply.mutex);
+    for (SharedPool& idle : supply.idle) idle.scratch = {};
+  }
 }
 
 SharedPools::Turn::Turn(SharedPools& pools, int threads) : supply_(pools.supply()) {

@@ -8,26 +8,15 @@
 #include <list>
 #include <mutex>
 
-#include "engine/devices/common/device.h"
+#include "engine/devices/cpu/scratch.h"
 #include "ops/support/cores.h"
 #include "ops/support/thread_pool.h"
 
 namespace smalti::internal::engine {
 
-/// The same number of bytes for each of some threads. It only grows.
-class Scratch {
- public:
-  void reserve(std::span<const Launch> launches, int threads);
-  std::byte* of(int thread) const { return memory_.get() + thread * bytesEach_; }
-
- private:
-  Memory memory_;
-  int64_t bytesEach_ = -1;
-};
-
 struct SharedPool {
   SharedPool(int threads, const Processors& processors)
-      : threads(threads), pool(threads, processors) {}
+      : threads(threads), pool(threads, {"smalti-run", processors}) {}
   int threads;
   ThreadPool pool;
   Scratch scratch;
@@ -44,6 +33,9 @@ class SharedPools {
   ~SharedPools();
 
   int cores() const { return cores_; }
+
+  /// Frees the scratch of every pool in the process that no run is using.
+  static void releaseIdleScratch();
 
   /// A pool that is awake, and the holder's alone.
   class Turn {

@@ -6,6 +6,7 @@
 
 #include "codegen/kernel/kernel.h"
 #include "engine/devices/cpu/shared_pools.h"
+#include "ops/support/thread_limit.h"
 
 namespace smalti::internal::engine {
 namespace {
@@ -22,8 +23,9 @@ class HostCopier {
   /// Gets help if `total` bytes are worth waking threads for, and cores are free.
   HostCopier(std::shared_ptr<SharedPools>& pools, int64_t total) {
     constexpr int64_t leastShared = 1 << 20;
-    constexpr int mostThreads = 8;
     if (total < leastShared) return;
+    const int mostThreads = std::min(ThreadLimit::current(), 8);
+    if (mostThreads == 1) return;
     if (!pools) pools = SharedPools::ofThisThread();
     turn_.emplace(*pools, std::min(pools->cores(), mostThreads), std::try_to_lock);
   }
@@ -183,6 +185,12 @@ void Lane::complete() try {
 } catch (...) {
   arrivals_.clear();  // The caller may now free its tensors
   throw;
+}
+
+void Lane::release() {
+  inputs_.clear();
+  outputs_.clear();
+  parcel_ = {};
 }
 
 bool Lane::owes(TensorViews tensors) const {

@@ -42,6 +42,8 @@ class Lane {
   void sendOut(TensorViews outputs, std::span<std::byte* const> places);
   /// Returns when the outputs are in the caller's tensors.
   void complete();
+  /// Frees its buffers, once it is complete.
+  void release();
 
   /// Whether any of these is host memory that the lane has yet to write.
   bool owes(TensorViews tensors) const;

@@ -1,15 +1,13 @@
 #include "engine/runtime/loading/background.h"
 
-#include <sys/resource.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <condition_variable>
 #include <list>
-#include <thread>
 #include <utility>
 
-#include "ops/support/fork.h"
+#include "ops/support/exit.h"
+#include "ops/support/thread.h"
+#include "ops/support/thread_limit.h"
 
 namespace smalti::internal::engine {
 namespace {
@@ -21,14 +19,14 @@ class Worker {
  public:
   void post(const void* owner, std::function<void()> job) {
     const std::scoped_lock lock(mutex_);
-    if (!isRunning_) std::thread([this] { serve(); }).detach();
+    waiting_.push_back({owner, std::move(job)});  // If no thread starts now, a later one does it
+    if (isRunning_) return;
+    const Thread detached({.name = "smalti-compile", .niceness = niceness}, [this] { serve(); });
     isRunning_ = true;
-    waiting_.push_back({owner, std::move(job)});
   }
 
-  /// A null `owner` stands for all.
   void await(const void* owner, bool cancels) {
-    const auto isOwn = [&](const Job& job) { return owner == nullptr || job.owner == owner; };
+    const auto isOwn = [&](const Job& job) { return job.owner == owner; };
     std::unique_lock lock(mutex_);
     if (cancels) waiting_.remove_if(isOwn);
     // On a busy machine, this thread does them far sooner than the background would.
@@ -42,6 +40,8 @@ class Worker {
   struct Job {
     const void* owner;
     std::function<void()> work;
+    int threads = ThreadLimit::current();
+    ExitWatch exit;
   };
 
   /// Does a job that waits, without the lock.
@@ -49,8 +49,11 @@ class Worker {
     started_.splice(started_.end(), waiting_, job);
     lock.unlock();
     {
-      const ops::ForkDelay delay;
-      std::exchange(job->work, nullptr)();
+      const ForkDelay forkDelay;
+      const ExitDelay exitDelay;
+      const ThreadLimit limit(job->threads);
+      const std::function<void()> work = std::exchange(job->work, nullptr);
+      if (!job->exit.isExiting()) work();
     }
     lock.lock();
     started_.erase(job);
@@ -58,7 +61,6 @@ class Worker {
   }
 
   void serve() {
-    setpriority(PRIO_PROCESS, gettid(), niceness);  // Linux applies it to this thread alone
     std::unique_lock lock(mutex_);
     while (!waiting_.empty()) start(waiting_.begin(), lock);
     isRunning_ = false;
@@ -78,18 +80,6 @@ Worker& worker() {
   if (current == nullptr || !current->process.isCurrent()) current = new Worker;
   return *current;
 }
-
-/// No static object may end under a job, even one that the job itself has made. `exit` destroys the
-/// calling thread's own objects before any of those, so the main thread has one that waits.
-struct ExitGuard {
-  ~ExitGuard() { worker().await(nullptr, true); }
-};
-const ExitGuard forOtherThreads;
-[[maybe_unused]] const bool guardsMainThread = [] {
-  if (gettid() != getpid()) return false;
-  thread_local const ExitGuard guard;
-  return true;
-}();
 
 }  // namespace
 

@@ -133,7 +133,7 @@ class EmulatedGpu : public engine::HostDevice {
     return std::make_shared<EmulatedFunction>(code, linkage);
   }
 
-  void run(std::span<const engine::Launch> launches) const override {
+  void run(std::span<const engine::Launch> launches, engine::Scratch&) const override {
     for (const engine::Launch& launch : launches) {
       static_cast<const EmulatedFunction&>(*launch.function).run(launch, target_, nextSeed_++);
       for (const int64_t bytes : launch.bufferBytes) bytes_ += bytes;

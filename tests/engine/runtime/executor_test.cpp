@@ -52,9 +52,10 @@ class WatchedDevice : public HostDevice {
     liveBytes += bytes;
     return {memory.get(), [this, memory, bytes](std::byte*) { liveBytes -= bytes; }};
   }
-  void run(std::span<const Launch> launches) const override {
+  void run(std::span<const Launch> launches, Scratch& scratch) const override {
     for (const Launch& launch : launches) {
-      if (!skips || !skips(launch)) static_cast<const HostDevice&>(*cpu_).run({&launch, 1});
+      if (!skips || !skips(launch))
+        static_cast<const HostDevice&>(*cpu_).run({&launch, 1}, scratch);
     }
   }
 

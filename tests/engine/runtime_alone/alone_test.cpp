@@ -18,7 +18,7 @@ class Doubler : public HostDevice {
   std::shared_ptr<const Function> load(std::string_view, const Linkage&) const override {
     return nullptr;
   }
-  void run(std::span<const Launch> launches) const override {
+  void run(std::span<const Launch> launches, Scratch&) const override {
     for (const Launch& launch : launches) {
       const auto* from = reinterpret_cast<const float*>(launch.words[0]);
       auto* to = reinterpret_cast<float*>(launch.words[1]);
