@@ -33,7 +33,7 @@ Value detail::valueOf(const engine::Content& content, const Port& port,
                       engine::Workspace& workspace) {
   const auto tensorOf = [&](const engine::Datum& datum) {
     if (port.type == ElementType::String)
-      return textOf(datum.tensor.shape(), workspace.stringsOf(datum));
+      return textOf(ops::Tensor(datum.tensor).shape(), workspace.stringsOf(datum));
     const ops::Tensor elements = workspace.onHost(datum);
     if (datum.onDevice) return Access::wrap(elements);
     Tensor copy(port.type, elements.shape());

@@ -21,7 +21,7 @@ class HostOperands final : public Operands {
   std::optional<TensorView> viewOf(SlotId slot) const override {
     return engine::viewOf(inputs_[slot]);
   }
-  Tensor elementsOf(SlotId slot) override { return inputs_[slot]; }
+  SlotTensor elementsOf(SlotId slot) override { return inputs_[slot]; }
   Provenance provenanceOf(SlotId) const override { return {}; }
 
  private:

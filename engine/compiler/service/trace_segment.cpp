@@ -44,7 +44,7 @@ class Examples final : public Operands {
   std::optional<TensorView> viewOf(SlotId slot) const override {
     return engine::viewOf(slots_.at(slot).first);
   }
-  Tensor elementsOf(SlotId slot) override { return slots_.at(slot).first; }
+  SlotTensor elementsOf(SlotId slot) override { return slots_.at(slot).first; }
   Provenance provenanceOf(SlotId slot) const override { return {.format = slots_.at(slot).second}; }
 
  private:

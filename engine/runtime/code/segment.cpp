@@ -12,11 +12,11 @@ namespace {
 
 using enum ElementType;
 
-int64_t spellElement(const Tensor& tensor, int64_t position) {
-  if (!isFloat(tensor.type())) return tensor.integerAt(position);
-  const double real = tensor.realAt(position);
+int64_t spellElement(const Tensor& scalar) {
+  if (!isFloat(scalar.type())) return scalar.integerAt(0);
+  const double real = scalar.realAt(0);
   const bool isSize =
-      tensor.type() == Float32 && real >= 1 && real < largestSize && real == std::floor(real);
+      scalar.type() == Float32 && real >= 1 && real < largestSize && real == std::floor(real);
   return isSize ? static_cast<int64_t>(real) : std::bit_cast<int64_t>(real);
 }
 
@@ -26,6 +26,11 @@ bool isComparable(const Assumption& operand, const Operands& given) {
   return view && view->type == operand.type && std::ssize(view->shape) == operand.rank &&
          (!operand.byValue ||
           std::equal(view->shape.begin(), view->shape.end(), operand.example.begin()));
+}
+
+bool readsSymbols(const Assumption& operand) {
+  return operand.byValue &&
+         std::ranges::any_of(operand.pattern, [](const Expr& term) { return !term.integer(); });
 }
 
 /// Binds the pattern's symbols, unless the numbers contradict it.
@@ -76,12 +81,13 @@ bool Segment::supersedes(const Segment& other) const {
   return allHold(requirements, symbols);
 }
 
-bool Segment::spellValues(Operands& given, Integers& numbers) const {
+bool Segment::spellCase(Operands& given, Integers& numbers) const {
   numbers.clear();
+  const bool spellsShapes = !givesOutputs || std::ranges::any_of(operands, readsSymbols);
   for (const Assumption& operand : operands) {
-    if (!operand.byValue) continue;
+    if (!operand.byValue && !spellsShapes) continue;
     if (!isComparable(operand, given)) return false;
-    spell(given, operand.slot, true, numbers);
+    spell(given, operand.slot, operand.byValue, numbers);
   }
   return true;
 }
@@ -90,8 +96,9 @@ void spell(Operands& given, SlotId slot, bool byValue, Integers& numbers) {
   const std::span<const int64_t> shape = given.viewOf(slot)->shape;
   numbers.insert(numbers.end(), shape.begin(), shape.end());
   if (!byValue) return;
-  const Tensor tensor = given.elementsOf(slot);
-  for (int64_t i = 0; i < tensor.elements(); ++i) numbers.push_back(spellElement(tensor, i));
+  const SlotTensor tensor = given.elementsOf(slot);
+  for (int64_t i = 0; i < tensor.elements(); ++i)
+    numbers.push_back(spellElement(tensor.element(i)));
 }
 
 Tensor exampleOf(const Assumption& operand) {

@@ -20,7 +20,7 @@ class Operands {
   /// Nothing unless the slot holds a tensor. Its data may be yet to be written.
   virtual std::optional<TensorView> viewOf(SlotId slot) const = 0;
   /// In host memory, for the time of the run. This is where the host waits for a GPU.
-  virtual Tensor elementsOf(SlotId slot) = 0;
+  virtual SlotTensor elementsOf(SlotId slot) = 0;
   /// Throws an InvalidInput error unless the slot holds a tensor.
   virtual Provenance provenanceOf(SlotId slot) const = 0;
 
@@ -96,8 +96,9 @@ struct Segment {
   bool admits(Operands& given, SymbolValues& symbols) const;
   /// Whether it can do the run that `other` was made for.
   bool supersedes(const Segment& other) const;
-  /// The numbers of the operands that it reads by value. False if one has another type or shape.
-  bool spellValues(Operands& given, Integers& numbers) const;
+  /// The operands' numbers, which decide the guard and the symbols. Shapes are left out where
+  /// nothing but the graph depends on them. False if an operand has another type or rank.
+  bool spellCase(Operands& given, Integers& numbers) const;
 };
 
 /// Appends a tensor's numbers, as Assumption::example spells them.

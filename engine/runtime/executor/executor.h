@@ -13,6 +13,8 @@ namespace smalti::internal::engine {
 /// To launch: select the sizes, fill in the places, `stage`, and `replay`.
 class Executor {
  public:
+  static constexpr size_t mostPrepared = 64;
+
   /// The session's graphs run one after another, so they share `arena`. It and `flights` outlive
   /// this, which must outlive the runs that it has launched.
   Executor(std::shared_ptr<const GraphCode> code, Flights& flights, Reserve& arena,
@@ -50,8 +52,6 @@ class Executor {
   std::vector<double> timeSteps();
 
  private:
-  static constexpr size_t mostPrepared = 64;
-
   struct Sizes {
     Shapes inputShapes;
     Shapes outputShapes;

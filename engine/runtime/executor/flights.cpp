@@ -178,6 +178,11 @@ void Flights::drain() {
   for (Flight& flight : flights_) land(flight);
 }
 
+void Flights::release() {
+  drain();
+  for (Flight& flight : flights_) flight.lane.release();
+}
+
 void Flights::finish() {
   drain();
   if (!unreported_.empty()) report(unreported_.begin()->first);

@@ -88,6 +88,8 @@ class Flights {
   /// Completes every run. `finish` then reports the first fault that has not been reported.
   void drain();
   void finish();
+  /// Completes every run, and frees the buffers that their tensors went through.
+  void release();
 
  private:
   struct Flight {

@@ -4,6 +4,7 @@
 
 #include <variant>
 
+#include "engine/runtime/host_ops/slot_tensor.h"
 #include "importers/script/script.h"
 #include "ops/support/error.h"
 
@@ -30,14 +31,14 @@ struct Provenance {
 
 /// A tensor that is never written again.
 struct Datum {
-  Tensor tensor;  ///< Its data may be a device's
+  SlotTensor tensor;  ///< Its data may be a device's
   bool onDevice = false;
   Provenance provenance;
 };
 
-using Sequence = std::vector<Datum>;
+using Sequence = RecycledList<Datum>;
 using Content = std::variant<std::monostate, Datum, Sequence>;
-using Contents = std::vector<Content>;
+using Contents = RecycledList<Content>;
 
 /// Throws an InvalidInput error for any other kind of content than the one that is `wanted`.
 template <class Kind>
@@ -53,8 +54,8 @@ auto& sequenceOf(auto& content) { return checkedGet<Sequence>(content, "a sequen
 
 /// A host tensor of one element.
 inline Datum scalarOf(ElementType type, int64_t value) {
-  Datum scalar{Tensor(type, {})};
-  scalar.tensor.set(0, static_cast<double>(value));
+  Datum scalar{SlotTensor(type, {})};
+  scalar.tensor.element(0).set(0, static_cast<double>(value));
   return scalar;
 }
 

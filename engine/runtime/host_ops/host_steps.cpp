@@ -10,7 +10,11 @@ namespace {
 
 bool isThere(const Content& content) { return !std::holds_alternative<std::monostate>(content); }
 
-int64_t productOf(const Integers& shape, size_t begin, size_t end) {
+RecycledList<int64_t> shapeOf(const Datum& datum) {
+  return {datum.tensor.shape().begin(), datum.tensor.shape().end()};
+}
+
+int64_t productOf(std::span<const int64_t> shape, size_t begin, size_t end) {
   return std::accumulate(shape.begin() + begin, shape.begin() + end, int64_t{1},
                          std::multiplies<>());
 }
@@ -68,7 +72,7 @@ Content hasElement(const Instruction&, Contents& inputs, Workspace&) {
 
 Content splitUp(const Instruction& instruction, Contents& inputs, Workspace& workspace) {
   const Datum whole = workspace.onDevice(datumOf(inputs[0]));
-  const Integers& shape = whole.tensor.shape();
+  const std::span<const int64_t> shape = whole.tensor.shape();
   const int axis = checkedAxis(instruction.integer("axis"), static_cast<int>(shape.size()));
   std::optional<Tensor> split;
   if (isThere(inputs[1])) split = workspace.onHost(datumOf(inputs[1]));
@@ -77,12 +81,12 @@ Content splitUp(const Instruction& instruction, Contents& inputs, Workspace& wor
   Sequence parts;
   int64_t start = 0;
   for (const int64_t size : importers::partsOf(shape[axis], split)) {
-    Integers partShape = shape;
+    Integers partShape(shape.begin(), shape.end());
     partShape[axis] = size;
     if (!split && instruction.integer("keepdims", 1) == 0)
       partShape.erase(partShape.begin() + axis);
     admitOneMore(parts, workspace);
-    Datum& part = parts.emplace_back(workspace.allocate(whole.tensor.type(), partShape, true));
+    Datum& part = parts.emplace_back(workspace.allocate(whole.tensor.type(), partShape));
     part.provenance = {.varyingSizes = 0, .format = whole.provenance.format};
     workspace.copyRows(part.tensor.data(), size * unit, whole.tensor.data() + start * unit,
                        shape[axis] * unit, rows, size * unit);
@@ -99,23 +103,23 @@ Content joinUp(const Instruction& instruction, Contents& inputs, Workspace& work
   if (parts.empty()) invalidInput("the sequence is empty");
 
   const bool stacks = instruction.integer("new_axis") != 0;
-  const Integers first = parts[0].tensor.shape();
+  const RecycledList<int64_t> first = shapeOf(parts[0]);
   const int axis =
       checkedAxis(instruction.integer("axis"), static_cast<int>(first.size()) + (stacks ? 1 : 0));
   const auto extentOf = [&](const Datum& part) { return stacks ? 1 : part.tensor.shape()[axis]; };
   int64_t extent = 0;
   for (const Datum& part : parts) {
-    Integers shape = part.tensor.shape();
+    RecycledList<int64_t> shape = shapeOf(part);
     if (!stacks && shape.size() == first.size()) shape[axis] = first[axis];
     if (shape != first)
       invalidInput("cannot join shapes {} and {}", listOf(first), listOf(part.tensor.shape()));
     extent += extentOf(part);
   }
-  Integers shape = first;
+  RecycledList<int64_t> shape = first;
   if (stacks) shape.insert(shape.begin() + axis, 0);
   shape[axis] = extent;
 
-  Datum whole = workspace.allocate(parts[0].tensor.type(), shape, true);
+  Datum whole = workspace.allocate(parts[0].tensor.type(), shape);
   whole.provenance = {.varyingSizes = uint64_t{1} << axis, .format = parts[0].provenance.format};
   const int64_t unit = productOf(shape, axis + 1, shape.size()) * bytesOf(whole.tensor.type());
   int64_t start = 0;

@@ -21,7 +21,7 @@ Strings stringsOf(const Content& content, Workspace& workspace) {
   return workspace.stringsOf(datumOf(content));
 }
 
-const Integers& shapeOf(const Content& content) { return datumOf(content).tensor.shape(); }
+Integers shapeOf(const Content& content) { return Tensor(datumOf(content).tensor).shape(); }
 
 Contents concatenate(Contents& inputs, Workspace& workspace) {
   Integers left = shapeOf(inputs[0]), right = shapeOf(inputs[1]), shape;

@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "engine/support/text.h"
+#include "ops/types/checked_bytes.h"
 
 namespace smalti::internal::engine {
 namespace {
@@ -30,6 +31,13 @@ void Workspace::trim() {
   if (!spare_.empty()) flights_.queue().finish();
   spare_.clear();
   spareBytes_ = 0;
+  recycler_.clear();
+}
+
+void Workspace::release() {
+  trim();
+  staging_ = nullptr;
+  stagedBytes_ = 0;
 }
 
 Tensor Workspace::adopt(const Tensor& tensor) {
@@ -41,9 +49,8 @@ Tensor Workspace::adopt(const Tensor& tensor) {
   return {tensor.type(), tensor.shape(), lent};
 }
 
-Datum Workspace::allocate(ElementType type, Integers shape, bool onDevice) {
-  if (!onDevice && !device().usesHostMemory()) return {adopt(Tensor(type, std::move(shape)))};
-  const int64_t needed = std::max(Tensor(type, shape, nullptr).bytes(), memoryAlignment);
+Datum Workspace::allocate(ElementType type, std::span<const int64_t> shape) {
+  const int64_t needed = std::max(checkedBytes(type, shape), memoryAlignment);
   const int64_t cost = needed + tensorOverhead;
   admit(static_cast<double>(cost));
   const auto bytes = static_cast<int64_t>(std::bit_ceil<uint64_t>(needed));
@@ -56,12 +63,12 @@ Datum Workspace::allocate(ElementType type, Integers shape, bool onDevice) {
     memory = device().allocate(bytes, MemoryKind::Device);
   }
   heldBytes_ += cost;
-  const Memory lent(memory.get(), [this, memory, bytes, cost](std::byte*) {
+  const auto keep = [this, memory, bytes, cost](std::byte*) {
     heldBytes_ -= cost;
     spareBytes_ += bytes + tensorOverhead;
     spare_.emplace(bytes, memory);
-  });
-  return {{type, std::move(shape), lent}, !device().usesHostMemory()};
+  };
+  return {{type, shape, {memory.get(), keep, Recycled<std::byte>()}}, !device().usesHostMemory()};
 }
 
 Datum Workspace::textOf(const Integers& shape, std::span<const std::string> strings) {
@@ -98,9 +105,9 @@ std::byte* Workspace::stage(int64_t bytes) {
          std::exchange(stagedBytes_, (stagedBytes_ + bytes + line - 1) / line * line);
 }
 
-Tensor Workspace::onHost(const Datum& datum) {
+SlotTensor Workspace::onHost(const Datum& datum) {
   if (!datum.onDevice) return datum.tensor;
-  Tensor copy(datum.tensor.type(), datum.tensor.shape());
+  SlotTensor copy(datum.tensor.type(), datum.tensor.shape());
   std::byte* staged = stage(copy.bytes());
   if (staged != nullptr) flights_.queue().copy(staged, datum.tensor.data(), copy.bytes());
   flights_.settle();
@@ -129,7 +136,7 @@ void Workspace::copy(std::byte* to, const Datum& from) {
 Datum Workspace::onDevice(const Datum& datum) {
   const bool isThere = datum.onDevice || device().usesHostMemory();
   if (isThere && suitsKernels(datum.tensor.data())) return datum;
-  Datum moved = allocate(datum.tensor.type(), datum.tensor.shape(), true);
+  Datum moved = allocate(datum.tensor.type(), datum.tensor.shape());
   moved.provenance = datum.provenance;
   copy(moved.tensor.data(), datum);
   return moved;
@@ -141,7 +148,7 @@ int64_t Workspace::integerOf(const Content& content) {
     invalidInput("one integer or condition is needed, and {}{} is given",
                  nameOf(datum.tensor.type()), listOf(datum.tensor.shape()));
   }
-  return onHost(datum).integerAt(0);
+  return onHost(datum).element(0).integerAt(0);
 }
 
 void Workspace::copyRows(std::byte* to, int64_t toStride, const std::byte* from, int64_t fromStride,

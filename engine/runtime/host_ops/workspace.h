@@ -33,11 +33,15 @@ class Workspace {
   void forgetStrings();
   /// Frees the memory that is kept for reuse.
   void trim();
+  /// The same and the pinned buffer, once every run is complete.
+  void release();
+  /// For the small things that a run makes on the host.
+  Recycler& recycler() { return recycler_; }
 
-  /// With no defined contents. Memory is kept for reuse, since a GPU's is slow to allocate.
-  Datum allocate(ElementType type, Integers shape, bool onDevice);
+  /// On the device, with no defined contents. Its memory is then kept for reuse.
+  Datum allocate(ElementType type, std::span<const int64_t> shape);
   /// The datum itself if it is there already, and else a copy. The first waits for the queue.
-  Tensor onHost(const Datum& datum);
+  SlotTensor onHost(const Datum& datum);
   Datum onDevice(const Datum& datum);
   /// The only element of a tensor.
   int64_t integerOf(const Content& content);
@@ -54,10 +58,12 @@ class Workspace {
   std::byte* stage(int64_t bytes);
 
   Flights& flights_;
+  Recycler recycler_;
   Memory staging_;
   int64_t stagedBytes_ = 0;
   importers::StringTable strings_;
-  std::multimap<int64_t, Memory> spare_;  ///< By size
+  /// By size.
+  std::multimap<int64_t, Memory, std::less<>, Recycled<std::pair<const int64_t, Memory>>> spare_;
 
   int64_t mostBytes_;
   int64_t heldBytes_ = 0;

@@ -154,9 +154,12 @@ const Content& LoadedModel::constant(SlotId slot) const {
   Content& content = constants_[slot];
   if (!std::holds_alternative<std::monostate>(content)) return content;
   const std::string key = keyOf("constant", slot);
-  if (const auto stored = loader_->findRecord(key)) return content = decode<Datum>(stored->text());
+  if (const auto stored = loader_->findRecord(key)) {
+    const auto [tensor, provenance] = decode<std::pair<Tensor, Provenance>>(stored->text());
+    return content = Datum{tensor, false, provenance};
+  }
   const Datum made = compiler_->get()->constant(slot);
-  if (!key.empty()) loader_->keepRecord(key, encode(made));
+  if (!key.empty()) loader_->keepRecord(key, encode(Tensor(made.tensor), made.provenance));
   return content = made;
 }
 

@@ -8,17 +8,35 @@
 namespace smalti::internal::engine {
 namespace {
 
-Datum datumOf(const Leftover& piece, const Sequence& outputs, const SymbolValues& symbols) {
-  Datum datum = piece.output >= 0 ? outputs[piece.output]
-                : piece.constant  ? Datum{*piece.constant}
-                                  : Datum{Tensor(piece.type, evaluate(piece.shape, symbols))};
+Datum datumOf(const Leftover& piece, const SymbolValues& symbols) {
+  const Tensor tensor =
+      piece.constant ? *piece.constant : Tensor(piece.type, evaluate(piece.shape, symbols));
   for (size_t i = 0; i < piece.elements.size(); ++i) {
     withNativeType(piece.type, [&]<class T>(T) {
-      datum.tensor.as<T>()[i] = convert<T>(evaluate(piece.elements[i], symbols));
+      tensor.as<T>()[i] = convert<T>(evaluate(piece.elements[i], symbols));
     });
   }
-  datum.provenance = piece.provenance;
-  return datum;
+  return {tensor};
+}
+
+std::vector<Datum> leftoversOf(const Segment& segment, const SymbolValues& symbols) {
+  std::vector<Datum> leftovers;
+  for (const Result& result : segment.results) {
+    for (const Leftover& piece : result.pieces) {
+      if (piece.output < 0) leftovers.push_back(datumOf(piece, symbols));
+    }
+  }
+  return leftovers;
+}
+
+Shapes bindersOf(const Segment& segment, const SymbolValues& symbols) {
+  Shapes binders;
+  const Graph& graph = segment.graph->graph();
+  for (size_t i = 0; i < segment.inputs.size(); ++i) {
+    if (segment.inputs[i] == noSlot)
+      binders.push_back(evaluate(graph[graph.inputs[i].value].shape, symbols));
+  }
+  return binders;
 }
 
 }  // namespace
@@ -39,9 +57,14 @@ void Dispatcher::dropStale() {
   hasStaleUses_ = false;
 }
 
-bool Dispatcher::viewOperands(const Segment& segment, const Use& use) {
+void Dispatcher::release() {
+  for (std::list<Use>& uses : uses_) uses.clear();
+  arena_ = {};
+}
+
+bool Dispatcher::viewOperands(const Segment& segment, const Case& held) {
   operands_.resize(segment.inputs.size());
-  auto binder = use.binders.begin();
+  auto binder = held.binders.begin();
   for (size_t i = 0; i < operands_.size(); ++i) {
     const SlotId slot = segment.inputs[i];
     const std::optional<TensorView> view =
@@ -55,23 +78,26 @@ bool Dispatcher::viewOperands(const Segment& segment, const Use& use) {
 
 /// The guard holds for values and shapes for which it has held before.
 bool Dispatcher::recall(const Segment& segment, Use& use) {
-  return use.executor && segment.spellValues(slots_, values_) && values_ == use.values &&
-         viewOperands(segment, use) && use.executor->recall(operands_);
+  if (!segment.spellCase(slots_, numbers_)) return false;
+  use.selected = use.cases.find([&](const Case& it) { return it.numbers == numbers_; });
+  return use.selected != nullptr && (!segment.graph || (viewOperands(segment, *use.selected) &&
+                                                        use.executor->recall(operands_)));
 }
 
 bool Dispatcher::tryGuard(const Segment& segment, Use& use) {
-  if (!segment.admits(slots_, use.symbols)) return false;
-  if (!segment.graph) return true;
-  segment.spellValues(slots_, use.values);
-  use.binders.clear();
-  const Graph& graph = segment.graph->graph();
-  for (size_t i = 0; i < segment.inputs.size(); ++i) {
-    if (segment.inputs[i] == noSlot)
-      use.binders.push_back(evaluate(graph[graph.inputs[i].value].shape, use.symbols));
+  SymbolValues symbols;
+  if (!segment.admits(slots_, symbols)) return false;
+  Case held;
+  segment.spellCase(slots_, held.numbers);
+  if (segment.graph) {
+    held.binders = bindersOf(segment, symbols);
+    if (!use.executor) use.executor.emplace(segment.graph, flights_, arena_, outline_.stepByStep);
+    viewOperands(segment, held);
+    use.executor->select(operands_);
   }
-  if (!use.executor) use.executor.emplace(segment.graph, flights_, arena_, outline_.stepByStep);
-  viewOperands(segment, use);
-  use.executor->select(operands_);
+  held.leftovers = leftoversOf(segment, segment.graph ? use.executor->symbols() : symbols);
+  use.cases.removeIf([&](const Case& it) { return it.numbers == held.numbers; });
+  use.selected = &use.cases.add(std::move(held));
   return true;
 }
 
@@ -110,7 +136,8 @@ void Dispatcher::launch(const Match& found, const Observer& observe, bool launch
   Sequence held;
   for (size_t i = 0; i < places.size(); ++i) {
     const SlotId slot = segment.inputs[i];
-    if (slot == noSlot) held.push_back(workspace_.allocate(ElementType::Bool, {0}, true));
+    if (slot == noSlot)
+      held.push_back(workspace_.allocate(ElementType::Bool, std::array<int64_t, 1>{0}));
     places[i] = slot == noSlot ? held.back().tensor.data() : slots_.placeOf(slot, held);
   }
   if (workspace_.isLimited()) workspace_.admit(static_cast<double>(executor.arenaBytes()));
@@ -121,7 +148,7 @@ void Dispatcher::launch(const Match& found, const Observer& observe, bool launch
   flights_.settle();
   const bool onDevice = !outline_.device->usesHostMemory();
   const Graph& graph = segment.graph->graph();
-  viewOperands(segment, *found.use);
+  viewOperands(segment, *found.use->selected);
   std::vector<TensorView> inputs, outputs;
   for (size_t i = 0; i < places.size(); ++i)
     inputs.push_back({operands_[i].type, operands_[i].shape, places[i], onDevice});
@@ -152,18 +179,21 @@ int Dispatcher::runIntoSlots(const Match& found, const Observer& observe) {
   if (executor) {
     const Graph& graph = segment.graph->graph();
     for (size_t i = 0; i < graph.outputs.size(); ++i) {
-      outputs.push_back(workspace_.allocate(graph[graph.outputs[i].value].type,
-                                            executor->outputShapes()[i], true));
+      outputs.push_back(
+          workspace_.allocate(graph[graph.outputs[i].value].type, executor->outputShapes()[i]));
       executor->outputPlaces()[i] = outputs.back().tensor.data();
     }
     launch(found, observe);
     flights_.pace();
   }
-  const SymbolValues& symbols = executor ? executor->symbols() : found.use->symbols;
+  auto leftover = found.use->selected->leftovers.begin();
   Contents contents;
   for (const Result& result : segment.results) {
     Sequence data;
-    for (const Leftover& piece : result.pieces) data.push_back(datumOf(piece, outputs, symbols));
+    for (const Leftover& piece : result.pieces) {
+      data.push_back(piece.output >= 0 ? outputs[piece.output] : *leftover++);
+      data.back().provenance = piece.provenance;
+    }
     contents.push_back(result.isSequence ? Content(std::move(data))
                        : data.empty()    ? Content(slots_.read(result.source))
                                          : Content(std::move(data[0])));

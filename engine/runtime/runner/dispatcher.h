@@ -16,15 +16,21 @@ using Observer =
 /// used, and only then asks the model.
 class Dispatcher {
  public:
+  /// Numbers for which a segment's guard has held, and what follows from them. To evaluate an
+  /// expression allocates, so that is done once.
+  struct Case {
+    Integers numbers;  ///< From Segment::spellCase
+    Shapes binders;    ///< Of the graph's inputs that have no slot
+    /// The pieces of the segment's results that its graph does not give, in order.
+    std::vector<Datum> leftovers;
+  };
   /// What the session keeps for a segment that it has run.
   struct Use {
     std::weak_ptr<const Segment> segment;
     std::optional<Executor> executor;
     std::optional<Executor> placer;
-    // Of the last run for which the guard was tried.
-    Integers values;
-    SymbolValues symbols;
-    Shapes binders;  ///< Of the graph's inputs that have no slot
+    Recent<Case> cases{Executor::mostPrepared};
+    const Case* selected = nullptr;
   };
   /// A segment that admits the slots, with its executor's sizes selected.
   struct Match {
@@ -43,12 +49,14 @@ class Dispatcher {
   void launchPlacer(const Match& found, TensorViews inputs, std::span<std::byte* const> outputs);
   /// Between runs: lets go of the segments that the model has dropped.
   void dropStale();
+  /// Once every run is complete: frees the arena and all that it keeps for segments.
+  void release();
 
  private:
   bool recall(const Segment& segment, Use& use);
   bool tryGuard(const Segment& segment, Use& use);
   /// Sets the types and shapes in `operands_`. False if a slot holds no tensor.
-  bool viewOperands(const Segment& segment, const Use& use);
+  bool viewOperands(const Segment& segment, const Case& held);
 
   const ModelCode& model_;
   const ModelOutline& outline_;
@@ -60,7 +68,7 @@ class Dispatcher {
   bool hasStaleUses_ = false;
   // Kept, so that a match allocates nothing.
   std::vector<TensorView> operands_;
-  Integers values_;
+  Integers numbers_;
 };
 
 }  // namespace smalti::internal::engine

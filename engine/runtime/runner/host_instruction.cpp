@@ -7,8 +7,8 @@ namespace {
 
 /// Whether any path from `start` reads a slot before it writes it.
 bool isLive(const Script& script, SlotId slot, int start) {
-  std::vector<bool> seen(script.instructions.size());
-  for (std::vector<int> open{start}; !open.empty();) {
+  RecycledList<bool> seen(script.instructions.size());
+  for (RecycledList<int> open{start}; !open.empty();) {
     const int position = open.back();
     open.pop_back();
     if (position == std::ssize(seen)) {
@@ -73,7 +73,7 @@ int Runner::runOnHost(int position) {
   }
   if (instruction.opcode >= Opcode::StringConcat) {  // These steps allocate for themselves
     for (Content& content : contents) {
-      Tensor& made = std::get<Datum>(content).tensor;
+      SlotTensor& made = std::get<Datum>(content).tensor;
       made = workspace_.adopt(made);
     }
   }

@@ -68,12 +68,14 @@ void Runner::follow(TensorViews inputs, const RunExtras& extras) {
 }
 
 void Runner::findOutputShapes() {
-  slotShapes_.clear();
-  for (const Declaration& declared : outline_.outputs) {
-    const Content& content = slots_.read(script_.outputs[slotShapes_.size()]);
-    inContext(fmt::format("output \"{}\"", declared.name), [&] { checkKind(declared, content); });
+  slotShapes_.resize(outline_.outputs.size());
+  for (size_t i = 0; i < slotShapes_.size(); ++i) {
+    const Declaration& declared = outline_.outputs[i];
+    const Content& content = slots_.read(script_.outputs[i]);
+    atPort("output", declared, [&] { checkKind(declared, content); });
     const auto* datum = std::get_if<Datum>(&content);
-    slotShapes_.push_back(datum != nullptr ? datum->tensor.shape() : Integers());
+    const auto shape = datum != nullptr ? datum->tensor.shape() : std::span<const int64_t>();
+    slotShapes_[i].assign(shape.begin(), shape.end());
   }
   shapes_ = &slotShapes_;
 }
@@ -120,13 +122,12 @@ void Runner::deliver(TensorViews outputs, const RunExtras& extras, bool launches
     if (launches) lane.sendOut(outputs_, places);
     return;
   }
-  const std::vector<SlotId> slots =
-      withoutStates(script_.outputs, outline_.states, &StateBinding::output);
-  for (size_t i = 0; i < slots.size(); ++i) {
-    if (!outputPorts_[i].isPlain() && extras.receive) extras.receive(i, slots_.read(slots[i]));
+  for (size_t i = 0; i < outputSlots_.size(); ++i) {
+    if (!outputPorts_[i].isPlain() && extras.receive)
+      extras.receive(i, slots_.read(outputSlots_[i]));
   }
   if (!launches) return;
-  std::vector<std::byte*> places(outputs_.size());
+  RecycledList<std::byte*> places(outputs_.size());
   lane.placeOutputs(inputs_, outputs_, places);
   for (size_t i = 0; i < places.size(); ++i) {
     if (outline_.outputs[i].isPlain())
@@ -139,6 +140,7 @@ void Runner::deliver(TensorViews outputs, const RunExtras& extras, bool launches
 
 template <class Work>
 void Runner::carryOut(Manner manner, const Work& work) {
+  const Recycler::InUse recycling(workspace_.recycler());
   const auto tidy = [&] {
     slots_.clear();
     workspace_.forgetStrings();
@@ -242,6 +244,13 @@ double Runner::time(TensorViews inputs, TensorViews outputs, int runs, const Run
     if (const std::string fault = flights_.complete(); !fault.empty()) invalidInput("{}", fault);
   });
   return seconds;
+}
+
+void Runner::release() {
+  flights_.release();
+  dispatcher_.release();
+  workspace_.release();
+  states_.release();
 }
 
 StateKeeper& Runner::states() {

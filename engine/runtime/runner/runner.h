@@ -32,7 +32,7 @@ class Runner {
   explicit Runner(std::shared_ptr<const ModelCode> model) : model_(std::move(model)) {}
   ~Runner();
 
-  /// For a model that is one graph, at sizes that it has met lately, this allocates nothing.
+  /// At sizes that it has met lately, this allocates nothing.
   void run(TensorViews inputs, TensorViews outputs, const RunExtras& extras = {});
   /// Starts a run whose transfers overlap other submitted runs' kernels, and gives its ticket.
   uint64_t submit(TensorViews inputs, TensorViews outputs, const RunExtras& extras = {});
@@ -52,6 +52,12 @@ class Runner {
 
   /// Waits for every run.
   StateKeeper& states();
+  /// Throws if a run that has been waited for spoilt the states.
+  void checkStates() {
+    if (const Spoilage* spoilage = states_.spoilage()) spoilage->check();
+  }
+  /// Waits for every run, and frees all that a later one can make again.
+  void release();
   /// For the strings of the next run's inputs, and for RunExtras::receive.
   Workspace& workspace() { return workspace_; }
 
@@ -87,6 +93,10 @@ class Runner {
       withoutStates(outline_.inputs, outline_.states, &StateBinding::input);
   const Declarations outputPorts_ =
       withoutStates(outline_.outputs, outline_.states, &StateBinding::output);
+  const std::vector<SlotId> outputSlots_ =
+      script_.outputs.empty()
+          ? script_.outputs
+          : withoutStates(script_.outputs, outline_.states, &StateBinding::output);
 
   StateKeeper states_{outline_};
   Flights flights_{*outline_.device, states_.spoilage()};

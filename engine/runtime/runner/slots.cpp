@@ -59,7 +59,7 @@ void Slots::begin(TensorViews inputs, const Contents& others) {
   auto other = others.begin();
   for (SlotId slot = 0; slot < std::ssize(inputs); ++slot) {
     const Declaration& declared = outline_.inputs[slot];
-    inContext(fmt::format("input \"{}\"", declared.name), [&] {
+    atPort("input", declared, [&] {
       if (!declared.isTensor()) {
         SMALTI_CHECK(other != others.end());
         Content content = *other++;
@@ -83,18 +83,18 @@ Provenance Slots::provenanceOf(SlotId slot) const {
   return contents_.empty() ? datumOf({}).provenance : datumOf(contents_[slot]).provenance;
 }
 
-Tensor Slots::elementsOf(SlotId slot) {
+SlotTensor Slots::elementsOf(SlotId slot) {
   if (isCallers(slot)) {
     const TensorView& input = inputs_[slot];
-    if (isSettled(input)) return borrow(input);
+    if (isSettled(input)) return SlotTensor(input);
     if (!input.onDevice) flights_.settle();
-    const Tensor copy = workspace_.onHost({borrow(input), input.onDevice});
+    SlotTensor copy = workspace_.onHost({SlotTensor(input), input.onDevice});
     if (!outline_.script->isOneGraph && copy.elements() <= mostHostElements)
       write(slot, Datum{copy, false, provenanceOf(slot)});
     return copy;
   }
   const Datum& datum = datumOf(read(slot));
-  const Tensor elements = workspace_.onHost(datum);
+  SlotTensor elements = workspace_.onHost(datum);
   if (datum.onDevice && elements.elements() <= mostHostElements)
     write(slot, Datum{elements, false, datum.provenance});
   return elements;
@@ -132,7 +132,7 @@ const Content& Slots::read(SlotId slot) {
                            outline_.inputs[slot].text || flights_.device().usesHostMemory();
     input.onDevice = !(isForHost && isSettled(input));
     if (input.onDevice) input.data = placeOfInput(slot);
-    write(slot, Datum{borrow(input), input.onDevice, provenanceOf(slot)});
+    write(slot, Datum{SlotTensor(input), input.onDevice, provenanceOf(slot)});
   }
   return contents_.empty() ? nothing : contents_[slot];
 }

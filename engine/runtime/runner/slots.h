@@ -20,7 +20,7 @@ class Slots final : public Operands {
     if (datum == nullptr) return std::nullopt;
     return engine::viewOf(datum->tensor, datum->onDevice);
   }
-  Tensor elementsOf(SlotId slot) override;
+  SlotTensor elementsOf(SlotId slot) override;
   Provenance provenanceOf(SlotId slot) const override;
 
   const Content& read(SlotId slot);
@@ -52,5 +52,13 @@ class Slots final : public Operands {
 
 /// Throws unless `content` is what the port declares, its shape aside.
 void checkKind(const Declaration& declared, const Content& content);
+
+/// Runs `action`, and names the port in any Error. `role` is "input" or "output".
+template <class Action>
+void atPort(std::string_view role, const Declaration& port, const Action& action) try {
+  action();
+} catch (const Error&) {
+  inContext(fmt::format("{} \"{}\"", role, port.name), [] { throw; });
+}
 
 }  // namespace smalti::internal::engine

@@ -56,6 +56,15 @@ void StateKeeper::reset() {
   forgetSpoilage();
 }
 
+void StateKeeper::release() {
+  for (Held& held : held_) {
+    held.spare = {};
+    if (!held.started) held.current = {};
+  }
+  gaps_.clear();
+  handed_.clear();
+}
+
 void StateKeeper::forgetSpoilage() {
   spoilage_ = {};
   for (Held& held : held_) held.mended = false;

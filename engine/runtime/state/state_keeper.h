@@ -17,12 +17,14 @@ class StateKeeper {
   /// For the runs on these states; null if there are none.
   Spoilage* spoilage() { return held_.empty() ? nullptr : &spoilage_; }
 
-  // No run may be under way during these three. `which` is a position in the model's bindings.
+  // No run may be under way during these four. `which` is a position in the model's bindings.
 
   void reset();
   /// In host memory, as the model declares it.
   Tensor read(size_t which) const;
   void write(size_t which, const TensorView& value);
+  /// Frees the memory that holds no state.
+  void release();
 
   /// Makes the caller's inputs the model's, by putting the states among them.
   void addInputs(std::vector<TensorView>& inputs);

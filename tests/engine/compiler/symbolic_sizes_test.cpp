@@ -17,7 +17,7 @@ class Slots final : public engine::Operands {
   std::optional<engine::TensorView> viewOf(SlotId slot) const override {
     return engine::viewOf(data.at(slot).tensor);
   }
-  Tensor elementsOf(SlotId slot) override { return data.at(slot).tensor; }
+  engine::SlotTensor elementsOf(SlotId slot) override { return data.at(slot).tensor; }
   engine::Provenance provenanceOf(SlotId slot) const override { return data.at(slot).provenance; }
 
   std::map<SlotId, engine::Datum> data;
