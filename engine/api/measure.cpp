@@ -111,6 +111,7 @@ Comparison compareSegments(const Model& model, const std::vector<Tensor>& inputs
 
 PlanReport planOf(Session& session, const std::vector<Tensor>& inputs) try {
   auto& state = Access::stateOf(session);
+  const ops::ThreadLimit limit = state.enter();
   PlanReport report;
   state.take(inputs);
   state.extras.observe = reporter(state.model, report, false);
@@ -123,6 +124,7 @@ PlanReport planOf(Session& session, const std::vector<Tensor>& inputs) try {
 PlanReport profile(Session& session, const std::vector<Tensor>& inputs,
                    const std::vector<Tensor>& outputs) try {
   auto& state = Access::stateOf(session);
+  const ops::ThreadLimit limit = state.enter();
   PlanReport report;
   state.take(inputs, outputs);
   state.extras.observe = reporter(state.model, report, true);
@@ -135,6 +137,7 @@ PlanReport profile(Session& session, const std::vector<Tensor>& inputs,
 double timeRuns(Session& session, const std::vector<Tensor>& inputs,
                 const std::vector<Tensor>& outputs, int runs) try {
   auto& state = Access::stateOf(session);
+  const ops::ThreadLimit limit = state.enter();
   state.take(inputs, outputs);
   return state.runner.time(state.inputs, state.outputs, runs, state.extras);
 } catch (...) {

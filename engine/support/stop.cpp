@@ -29,10 +29,15 @@ void checkDeadline(Time deadline, Time now) {
 
 }  // namespace
 
+void refuseInsideRun() {
+  if (StopCheck::current != nullptr)
+    ops::unsupported("a run cannot start or be waited for inside a callback of another run");
+}
+
 StopCheck::StopCheck(const std::stop_token& token, Time deadline,
                      const std::function<bool()>& shouldStop)
     : token_(token), deadline_(deadline), shouldStop_(shouldStop) {
-  if (current != nullptr) ops::unsupported("a run cannot start inside a callback of another run");
+  refuseInsideRun();
   checkToken(token);
   if (deadline != Time::max()) checkDeadline(deadline, std::chrono::steady_clock::now());
   if (shouldStop) nextPoll_ = coarseNow() + pollInterval;

@@ -30,6 +30,8 @@ class StopCheck {
 
   /// Throws Stopped if the calling thread's run is to end. It costs a few nanoseconds.
   friend void checkStop();
+  /// Throws in a callback of a run.
+  friend void refuseInsideRun();
   friend class StopDeferral;
 
  private:
@@ -53,6 +55,8 @@ class StopDeferral {
  private:
   StopCheck* deferred_ = std::exchange(StopCheck::current, nullptr);
 };
+
+void refuseInsideRun();
 
 inline void checkStop() {
   if (StopCheck::current != nullptr) StopCheck::current->check();

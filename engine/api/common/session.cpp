@@ -2,6 +2,9 @@
 #include <atomic>
 
 #include "engine/api/common/session_state.h"
+#include "engine/devices/cpu/shared_pools.h"
+#include "ops/support/memory.h"
+#include "ops/types/checked_bytes.h"
 
 namespace smalti {
 
@@ -40,7 +43,10 @@ void copyInto(const Tensor& into, const Value& value, const Port& port, const Mo
 }  // namespace
 
 Session::State::State(const Model& model, std::shared_ptr<const engine::ModelCode> code)
-    : model(model), device(Access::stateOf(model).device()), runner(std::move(code)) {
+    : model(model),
+      device(Access::stateOf(model).device()),
+      threads(Access::stateOf(model).threads),
+      runner(std::move(code)) {
   if (!Access::stateOf(model).hasGenerator()) return;
   const Tensor fresh = Access::wrap(ops::newGenerator());
   generator = model.allocate(fresh.type(), fresh.shape());
@@ -136,6 +142,38 @@ template std::vector<Tensor> Session::State::runForNew(const std::vector<Tensor>
 template std::vector<Value> Session::State::runForNew(const std::vector<Value>&,
                                                       const engine::Observer&);
 
+Ticket Session::State::submit(Submitter::Request& request, const RunOptions& options,
+                              Completion onDone) {
+  // What can be refused without the runner is refused at once.
+  checkCount(request.inputs.size(), model.inputs(), "input");
+  checkCount(request.outputs.size(), model.outputs(), "output");
+  std::ignore = obey(options);
+  if (!submitter.hasRunsUnderWay()) runner.checkStates();
+  request.options = options;
+  request.onDone = std::move(onDone);
+  return Ticket{submitter.submit()};
+}
+
+uint64_t Session::State::start(const Submitter::Request& request) {
+  const ops::ThreadLimit limit(threads);
+  take(request.inputs, request.outputs);
+  return runner.submit(inputs, outputs, extras);
+}
+
+void Session::State::end(uint64_t run) {
+  const ops::ThreadLimit limit(threads);
+  runner.wait(run);
+}
+
+InOrder Session::State::inputsInOrder(const NamedTensors& named) {
+  submitter.awaitThread();
+  return {named, model, model.inputs(), arrangedInputs};
+}
+
+InOrder Session::State::outputsInOrder(const NamedTensors& named) {
+  return {named, model, model.outputs(), arrangedOutputs};
+}
+
 size_t Session::State::stateNamed(std::string_view name) const {
   const std::vector<Port>& ports = model.states();
   const auto found = std::ranges::find(ports, name, &Port::name);
@@ -144,7 +182,7 @@ size_t Session::State::stateNamed(std::string_view name) const {
 }
 
 Tensor Session::State::newOutput(ElementType type, Shape shape) {
-  const int64_t bytes = ops::Tensor(toEngine(type), shape, nullptr).bytes();
+  const int64_t bytes = ops::checkedBytes(toEngine(type), shape);
   auto* result = results.find([&](const auto& earlier) {
     return earlier.first.use_count() == 1 && earlier.second >= bytes && earlier.second <= 2 * bytes;
   });
@@ -164,11 +202,20 @@ Session::Session(const Model& model) try
 }
 
 Session::Session(Session&&) noexcept = default;
-Session& Session::operator=(Session&&) noexcept = default;
-Session::~Session() = default;
+
+Session& Session::operator=(Session&& other) noexcept {
+  if (state_ && this != &other) state_->submitter.close(state_);
+  state_ = std::move(other.state_);
+  return *this;
+}
+
+Session::~Session() {
+  if (state_) state_->submitter.close(state_);
+}
 
 std::vector<Shape> Session::outputShapes(const std::vector<Tensor>& inputs,
                                          const RunOptions& options) try {
+  const ops::ThreadLimit limit = state_->enter();
   const engine::StopCheck stop = obey(options);
   state_->take(inputs);
   std::vector<Shape> shapes = state_->runner.outputShapes(state_->inputs, state_->extras);
@@ -179,6 +226,7 @@ std::vector<Shape> Session::outputShapes(const std::vector<Tensor>& inputs,
 }
 
 std::vector<Tensor> Session::run(const std::vector<Tensor>& inputs, const RunOptions& options) try {
+  const ops::ThreadLimit limit = state_->enter();
   const engine::StopCheck stop = obey(options);
   return state_->runForNew(inputs);
 } catch (...) {
@@ -187,6 +235,7 @@ std::vector<Tensor> Session::run(const std::vector<Tensor>& inputs, const RunOpt
 
 std::vector<Value> Session::runValues(const std::vector<Value>& inputs,
                                       const RunOptions& options) try {
+  const ops::ThreadLimit limit = state_->enter();
   const engine::StopCheck stop = obey(options);
   return state_->runForNew(inputs);
 } catch (...) {
@@ -195,6 +244,7 @@ std::vector<Value> Session::runValues(const std::vector<Value>& inputs,
 
 void Session::run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,
                   const RunOptions& options) try {
+  const ops::ThreadLimit limit = state_->enter();
   const engine::StopCheck stop = obey(options);
   state_->take(inputs, outputs);
   state_->runner.run(state_->inputs, state_->outputs, state_->extras);
@@ -203,22 +253,24 @@ void Session::run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& 
 }
 
 Ticket Session::submit(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,
-                       const RunOptions& options) try {
-  const engine::StopCheck stop = obey(options);
-  state_->take(inputs, outputs);
-  return Ticket{state_->runner.submit(state_->inputs, state_->outputs, state_->extras)};
+                       const RunOptions& options, Completion onDone) try {
+  Submitter::Request& request = state_->submitter.next();
+  request.inputs = inputs;
+  request.outputs = outputs;
+  return state_->submit(request, options, std::move(onDone));
 } catch (...) {
   rethrowPublicly();
 }
 
 void Session::wait(Ticket ticket) try {
-  state_->runner.wait(static_cast<uint64_t>(ticket));
+  state_->submitter.wait(static_cast<uint64_t>(ticket));
 } catch (...) {
   rethrowPublicly();
 }
 
 void Session::enqueue(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,
                       void* stream, const RunOptions& options) try {
+  const ops::ThreadLimit limit = state_->enter();
   const engine::StopCheck stop = obey(options);
   state_->take(inputs, outputs);
   state_->runner.enqueue(state_->inputs, state_->outputs, stream, state_->extras);
@@ -226,21 +278,86 @@ void Session::enqueue(const std::vector<Tensor>& inputs, const std::vector<Tenso
   rethrowPublicly();
 }
 
-void Session::finish() try { state_->runner.finish(); } catch (...) {
+void Session::finish() try {
+  state_->submitter.drain();
+  state_->runner.finish();
+  state_->submitter.reportFirst();
+} catch (...) {
   rethrowPublicly();
 }
 
-void Session::resetStates() try { state_->runner.states().reset(); } catch (...) {
+void Session::releaseMemory() try {
+  state_->submitter.rest();
+  state_->extras = {};
+  state_->numberedStrings.clear();
+  state_->results.clear();
+  state_->runner.release();
+  engine::SharedPools::releaseIdleScratch();
+  ops::returnFreedMemory();
+} catch (...) {
+  rethrowPublicly();
+}
+
+// By name
+
+NamedTensors Session::runByName(const NamedTensors& inputs, const RunOptions& options) try {
+  return withNames(run(state_->inputsInOrder(inputs), options), state_->model.outputs());
+} catch (...) {
+  rethrowPublicly();
+}
+
+std::vector<Shape> Session::outputShapesByName(const NamedTensors& inputs,
+                                               const RunOptions& options) try {
+  return outputShapes(state_->inputsInOrder(inputs), options);
+} catch (...) {
+  rethrowPublicly();
+}
+
+void Session::runByName(const NamedTensors& inputs, const NamedTensors& outputs,
+                        const RunOptions& options) try {
+  const InOrder ordered = state_->inputsInOrder(inputs);
+  run(ordered, state_->outputsInOrder(outputs), options);
+} catch (...) {
+  rethrowPublicly();
+}
+
+Ticket Session::submitByName(const NamedTensors& inputs, const NamedTensors& outputs,
+                             const RunOptions& options, Completion onDone) try {
+  const Model& model = state_->model;
+  Submitter::Request& request = state_->submitter.next();
+  arrange(inputs, model, model.inputs(), request.inputs);
+  arrange(outputs, model, model.outputs(), request.outputs);
+  return state_->submit(request, options, std::move(onDone));
+} catch (...) {
+  rethrowPublicly();
+}
+
+void Session::enqueueByName(const NamedTensors& inputs, const NamedTensors& outputs, void* stream,
+                            const RunOptions& options) try {
+  const InOrder ordered = state_->inputsInOrder(inputs);
+  enqueue(ordered, state_->outputsInOrder(outputs), stream, options);
+} catch (...) {
+  rethrowPublicly();
+}
+
+// States
+
+void Session::resetStates() try {
+  const ops::ThreadLimit limit = state_->enter();
+  state_->runner.states().reset();
+} catch (...) {
   rethrowPublicly();
 }
 
 Tensor Session::readState(std::string_view name) try {
+  const ops::ThreadLimit limit = state_->enter();
   return Access::wrap(state_->runner.states().read(state_->stateNamed(name)));
 } catch (...) {
   rethrowPublicly();
 }
 
 void Session::writeState(std::string_view name, const Tensor& value) try {
+  const ops::ThreadLimit limit = state_->enter();
   state_->runner.states().write(state_->stateNamed(name), viewOf(value, state_->device));
 } catch (...) {
   rethrowPublicly();

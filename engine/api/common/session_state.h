@@ -3,16 +3,25 @@
 // What a Session holds.
 
 #include "engine/api/common/bridge.h"
+#include "engine/api/common/by_name.h"
+#include "engine/api/common/submitter.h"
 #include "engine/runtime/runner/runner.h"
 #include "engine/support/stop.h"
+#include "ops/support/thread_limit.h"
 
 #include "smalti/session.h"
 
 namespace smalti {
 
-struct __attribute__((visibility("hidden"))) Session::State {
+struct __attribute__((visibility("hidden"))) Session::State final : detail::Submitter::Steps {
   /// `code` is the model's own, or has its ports.
   State(const Model& model, std::shared_ptr<const engine::ModelCode> code);
+
+  /// Each call that uses the runner starts with this, and holds the result.
+  [[nodiscard]] ops::ThreadLimit enter() {
+    submitter.awaitThread();
+    return ops::ThreadLimit(threads);
+  }
 
   /// Points `inputs` at the tensors or values, and starts `extras` afresh.
   template <class Given>
@@ -23,12 +32,21 @@ struct __attribute__((visibility("hidden"))) Session::State {
   template <class Item>
   std::vector<Item> runForNew(const std::vector<Item>& given, const engine::Observer& observe = {});
 
+  /// Submits the request that `submitter.next` gave, which has its tensors.
+  Ticket submit(detail::Submitter::Request& request, const RunOptions& options, Completion onDone);
+  uint64_t start(const detail::Submitter::Request& request) override;
+  void end(uint64_t run) override;
+
+  detail::InOrder inputsInOrder(const NamedTensors& named);
+  detail::InOrder outputsInOrder(const NamedTensors& named);
+
   size_t stateNamed(std::string_view name) const;
   /// Reuses the memory of an earlier result that the caller has dropped: its pages are mapped.
   Tensor newOutput(ElementType type, Shape shape);
 
   Model model;
   const engine::Device& device;
+  const int threads;  ///< As in its Options
   /// Of random numbers, on the device. It follows the caller's inputs and outputs in every run.
   std::optional<Tensor> generator;
   // The arguments of the next run. They are kept, so that it allocates nothing.
@@ -36,9 +54,13 @@ struct __attribute__((visibility("hidden"))) Session::State {
   std::vector<engine::TensorView> outputs;
   engine::RunExtras extras;
   std::vector<ops::Tensor> numberedStrings;
+  std::vector<Tensor> arrangedInputs;
+  std::vector<Tensor> arrangedOutputs;
   /// A loop holds one run's results while it makes the next.
   engine::Recent<std::pair<engine::Memory, int64_t>> results{2 * model.outputs().size()};
-  engine::Runner runner;  ///< Last, since it waits for the runs that use the rest
+  // Last, since they wait for the runs that use the rest.
+  engine::Runner runner;
+  detail::Submitter submitter{*this, !device.usesHostMemory()};
 };
 
 namespace detail {

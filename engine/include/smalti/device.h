@@ -7,7 +7,7 @@
 
 namespace smalti {
 
-class Model;
+class SMALTI_API Model;
 
 /// A CPU or GPU, for its memory. Copies share it, and any number of threads may use it at once.
 class SMALTI_API Device {

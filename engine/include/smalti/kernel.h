@@ -235,4 +235,4 @@ SMALTI_API void loadPlugin(const std::filesystem::path& library);
 }  // namespace smalti
 
 /// What a plugin defines.
-extern "C" SMALTI_API void smaltiRegisterOperators();
+extern "C" __attribute__((visibility("default"))) void smaltiRegisterOperators();

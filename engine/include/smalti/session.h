@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "smalti/model.h"
+#include "smalti/named_tensors.h"
 #include "smalti/tensor.h"
 #include "smalti/value.h"
 
@@ -22,12 +23,16 @@ struct RunOptions {
   /// Any thread cancels the run by calling `request_stop` on this token's std::stop_source.
   std::stop_token stopToken;
   std::chrono::steady_clock::time_point deadline = std::chrono::steady_clock::time_point::max();
-  /// Called about every 50 ms, on the thread that started the run. It may not run a model.
+  /// Called about every 50 ms, on the thread that does the run. It may not run a model.
   std::function<bool()> shouldStop;
 };
 
+/// Told that a submitted run has ended. `error` is null if its outputs are written, and lasts only
+/// for the call.
+using Completion = std::function<void(const Error* error)>;
+
 /// Runs a model, for one thread at a time. It owns the working memory, and shares the model's code
-/// and weights. Inputs and outputs are in the order of the model's ports.
+/// and weights. Inputs and outputs are in the order of the model's ports, or else by name.
 class SMALTI_API Session {
  public:
   explicit Session(const Model& model);
@@ -56,15 +61,20 @@ class SMALTI_API Session {
     run(inputs, std::vector<Tensor>(outputs));
   }
 
-  /// Starts a run, whose transfers overlap the kernels of the runs submitted around it. They run in
-  /// order, and up to three are under way: a fourth call first completes the oldest. Leave the
-  /// tensors alive and untouched until the run has been waited for. Where the host must read a
-  /// condition or a size that the run computes, this waits for that, and throws for any bad data
-  /// before it.
+  /// Starts a run and returns. Runs go in order, and up to three are under way: a fourth call first
+  /// completes the oldest. Leave the tensors' elements alive and untouched until the run has ended.
+  /// A failure, a stop included, is thrown either by this call, and there is then no run, or by
+  /// `wait`.
+  ///
+  /// On the CPU, the session's own thread does the run. On a GPU, its transfers overlap the kernels
+  /// of the runs around it, and this call may wait for a condition or a size that it computes.
+  ///
+  /// The session's thread calls `onDone` once, before `wait` returns. It gets any failure in place
+  /// of `wait`, which fails only if `onDone` throws. It may destroy this session, but not use it.
   Ticket submit(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,
-                const RunOptions& options = {});
+                const RunOptions& options = {}, Completion onDone = {});
 
-  /// Returns when that run's outputs are written, and throws if its data was bad.
+  /// Returns when that run's outputs are written, and throws if it failed.
   void wait(Ticket ticket);
 
   /// Puts a run on the caller's `stream`, a CUstream or hipStream_t, and returns at once. The
@@ -74,8 +84,43 @@ class SMALTI_API Session {
   void enqueue(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs, void* stream,
                const RunOptions& options = {});
 
-  /// Waits for every run, and throws if one's data was bad: an index out of range, say.
+  /// Waits for every run, and throws if one failed: on an index out of range, say.
   void finish();
+
+  // The same calls by name. Each of the model's ports must be named once. They are templates only
+  // so that an empty `{}` means the calls above.
+
+  template <class = void>
+  NamedTensors run(const NamedTensors& inputs, const RunOptions& options = {}) {
+    return runByName(inputs, options);
+  }
+  template <class = void>
+  std::vector<Shape> outputShapes(const NamedTensors& inputs, const RunOptions& options = {}) {
+    return outputShapesByName(inputs, options);
+  }
+  template <class = void>
+  void run(const NamedTensors& inputs, const NamedTensors& outputs,
+           const RunOptions& options = {}) {
+    runByName(inputs, outputs, options);
+  }
+  template <class = void>
+  void run(const NamedTensors& inputs, std::initializer_list<NamedTensor> outputs) {
+    runByName(inputs, outputs, {});
+  }
+  template <class = void>
+  Ticket submit(const NamedTensors& inputs, const NamedTensors& outputs,
+                const RunOptions& options = {}, Completion onDone = {}) {
+    return submitByName(inputs, outputs, options, std::move(onDone));
+  }
+  template <class = void>
+  void enqueue(const NamedTensors& inputs, const NamedTensors& outputs, void* stream,
+               const RunOptions& options = {}) {
+    enqueueByName(inputs, outputs, stream, options);
+  }
+
+  /// Waits for every run, and frees what the session keeps only to make the next one fast, and the
+  /// scratch memory of the process's idle threads. The states stay, and so does the model's code.
+  void releaseMemory();
 
   // States: see Options::state. Each run renews them, unless it throws. Bad data in a
   // submitted or enqueued run spoils them: later runs fail until they are reset or all written.
@@ -92,6 +137,15 @@ class SMALTI_API Session {
  private:
   friend detail::Access;
   struct State;
+
+  NamedTensors runByName(const NamedTensors& inputs, const RunOptions& options);
+  std::vector<Shape> outputShapesByName(const NamedTensors& inputs, const RunOptions& options);
+  void runByName(const NamedTensors& inputs, const NamedTensors& outputs,
+                 const RunOptions& options);
+  Ticket submitByName(const NamedTensors& inputs, const NamedTensors& outputs,
+                      const RunOptions& options, Completion onDone);
+  void enqueueByName(const NamedTensors& inputs, const NamedTensors& outputs, void* stream,
+                     const RunOptions& options);
 
   std::unique_ptr<State> state_;
 };

@@ -7,7 +7,9 @@
 
 #include "smalti/device.h"
 #include "smalti/error.h"
+#include "smalti/host.h"
 #include "smalti/model.h"
+#include "smalti/named_tensors.h"
 #include "smalti/session.h"
 #include "smalti/tensor.h"
 #include "smalti/value.h"

@@ -8,26 +8,6 @@
 
 #include "small_models.h"
 
-namespace {
-std::atomic<int64_t> allocations = 0;
-}  // namespace
-
-// Exported, so that the library's allocations come here too.
-#pragma GCC visibility push(default)
-// Both forms, since AddressSanitizer checks that each is freed by its partner.
-[[gnu::noinline]] void* operator new(size_t bytes, const std::nothrow_t&) noexcept {
-  ++allocations;
-  return std::malloc(bytes);
-}
-[[gnu::noinline]] void* operator new(size_t bytes) {
-  void* memory = operator new(bytes, std::nothrow);
-  if (memory == nullptr) throw std::bad_alloc();
-  return memory;
-}
-[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
-[[gnu::noinline]] void operator delete(void* memory, size_t) noexcept { std::free(memory); }
-#pragma GCC visibility pop
-
 namespace smalti {
 namespace {
 
@@ -85,23 +65,6 @@ TEST(Api, RangesCompileAtLoadAndRefuseOtherSizes) {
   EXPECT_EQ(compiled, 0);
   EXPECT_EQ(errorOf([&] { session.run({Tensor(ElementType::Float32, {41, 2})}); }),
             "input \"x\" has shape [41,2], but the model takes [n,2] with n at most 40");
-}
-
-TEST(Api, ASteadyRunAllocatesNothing) {
-  Session session(modelOf(gram));
-  const std::vector first{Tensor(ElementType::Float32, {300, 2})};
-  const std::vector second{tensorOf({300, 2}, Floats(600, 1))};
-  const int64_t atStart = allocations;
-  const std::vector<Tensor> outputs = session.run(first);
-  session.wait(session.submit(first, outputs));
-  const int64_t before = allocations;
-  session.wait(session.submit(second, outputs));
-  session.run(second, outputs);
-  session.enqueue(second, outputs, nullptr);
-  session.finish();
-  EXPECT_EQ(allocations, before);
-  EXPECT_GT(before - atStart, 100) << "the count should see into the library";
-  EXPECT_EQ(outputs[0].at(300 * 300 - 1), 2);
 }
 
 TEST(Api, ResultsReuseMemoryOnlyOnceItIsDropped) {

@@ -51,7 +51,7 @@ TEST_F(Stop, AtADeadlineInEveryKindOfRun) {
   EXPECT_EQ(stopOf([&] { session_.run(endless_, y_, soon()); }), late);
   EXPECT_EQ(stopOf([&] { session_.runValues({endless_[0]}, soon()); }), late);
   EXPECT_EQ(stopOf([&] { session_.outputShapes(endless_, soon()); }), late);
-  EXPECT_EQ(stopOf([&] { session_.submit(endless_, y_, soon()); }), late);
+  EXPECT_EQ(stopOf([&] { session_.wait(session_.submit(endless_, y_, soon())); }), late);
 }
 
 TEST_F(Stop, WhenTheCallbackSaysSoOnTheCallersThread) {
@@ -103,7 +103,8 @@ TEST(StopAGraph, BetweenKernelsAndForgetsTheirBadData) {
   session.outputShapes(large);
   const RunOptions options{.shouldStop = [] { return true; }};
   EXPECT_EQ(stopOf([&] { session.run(large, options); }), "the run was interrupted");
-  EXPECT_EQ(stopOf([&] { session.submit(large, y, options); }), "the run was interrupted");
+  EXPECT_EQ(stopOf([&] { session.wait(session.submit(large, y, options)); }),
+            "the run was interrupted");
   session.finish();
   session.run(inputs(2, 0));
   EXPECT_EQ(floatsOf(session.readState("sum")), Floats{1});

@@ -1,5 +1,7 @@
 #include <gmock/gmock.h>
 
+#include <future>
+
 #include "../api/small_models.h"
 #include "../devices/hip/fake_runtime.h"
 
@@ -87,6 +89,32 @@ TEST_F(Enqueue, TakesTensorsFromADeviceThatWasOpenedWithoutAModel) {
   EXPECT_EQ(result.at(0), -3);
   EXPECT_THAT(errorOf([&] { Device("hip:1").copy(y, result); }), HasSubstr("is on hip:0"));
   EXPECT_THAT(errorOf([] { Device("tpu"); }), HasSubstr("unknown device"));
+}
+
+TEST_F(Enqueue, ACallbackHearsOfEachRunThoughNobodyWaits) {
+  Session session(onGpu("(int64[1] i, float[4] x) => (float[1] y) { y = Gather(x, i) }"));
+  int runs = 0;
+  internal::tests::fakeRuntime().body = [&](const internal::tests::LaunchedKernel& kernel) {
+    *reinterpret_cast<float*>(kernel.words[2]) = static_cast<float>(++runs);
+    if (runs == 3) *reinterpret_cast<int32_t*>(kernel.words.back()) = 1;  // Its fault word
+  };
+  const std::vector inputs{Tensor(ElementType::Int64, {1}), Tensor(ElementType::Float32, {4})};
+  std::vector<Tensor> y;
+  while (y.size() < 5) y.emplace_back(ElementType::Float32, Shape{1});
+  std::promise<double> second;
+  std::promise<std::string> third;
+  session.submit(inputs, {y[0]});
+  EXPECT_EQ(runs, 0) << "without a callback, nothing waits";
+  session.submit(inputs, {y[1]}, {}, [&](const Error*) { second.set_value(y[1].at(0)); });
+  session.submit(inputs, {y[2]}, {},
+                 [&](const Error* it) { third.set_value(it ? it->what() : ""); });
+  session.submit(inputs, {y[3]});
+  EXPECT_EQ(second.get_future().get(), 2);
+  EXPECT_THAT(third.get_future().get(), HasSubstr("out of range"));
+  session.releaseMemory();
+  session.submit(inputs, {y[4]});
+  EXPECT_EQ(errorOf([&] { session.finish(); }), "no error");
+  EXPECT_EQ((std::vector{y[0].at(0), y[3].at(0), y[4].at(0)}), (std::vector{1., 4., 5.}));
 }
 
 /// The stand-in computes nothing, so each test plays the kernels' parts.
