@@ -62,6 +62,7 @@ std::shared_ptr<const engine::Device> deviceFor(const std::string& name, const O
 BudgetReport buildEngine(const std::filesystem::path& model, const std::filesystem::path& engine,
                          const Options& options, const BuildOptions& build,
                          const ErrorBudget& budget) try {
+  const ops::ThreadLimit limit(options.threads);
   engine::checkEngineName(engine);
   checkRequest(model, engine, options, budget);
   if (options.precision != Precision::Default)
@@ -86,6 +87,7 @@ BudgetReport buildEngine(const std::filesystem::path& model, const std::filesyst
 BudgetReport quantizeModel(const std::filesystem::path& model, const std::filesystem::path& output,
                            QuantizedType type, const Options& options,
                            const ErrorBudget& budget) try {
+  const ops::ThreadLimit limit(options.threads);
   checkQuantizedName(model, output);
   checkRequest(model, output, options, budget);
   engine::checkSettings(settingsOf(options), deviceOf(options)->target());

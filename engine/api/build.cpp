@@ -26,8 +26,8 @@ void checkSavable(const Options& options, bool hasGpu) {
   }
   const bool narrows =
       options.precision != usual.precision && options.precision != Precision::Float32;
-  if (narrows && !hasGpu && options.onWarning) {
-    options.onWarning(
+  if (narrows && !hasGpu) {
+    settingsOf(options).warn(
         "no target is a GPU, so the saved code is float32; for bf16 on a CPU, give it when "
         "loading");
   }
@@ -84,6 +84,7 @@ void detail::writeEngine(const std::filesystem::path& engine, const Options& opt
 void buildEngine(const std::filesystem::path& model, const std::filesystem::path& engine,
                  const Options& options, const BuildOptions& build) try {
   const ops::ForkDelay delay;
+  const ops::ThreadLimit limit(options.threads);
   writeEngine(engine, options, build, [&] {
     engine::Source source = sourceOf(model, options);
     pinInputs(source, build.pins);

@@ -168,9 +168,8 @@ class Search {
 Mix uniformMix(const Trials& trials, Precision precision, const Nodes& wide, std::string& warning) {
   engine::Source source = trials.sourceFor({precision});
   source.settings.wide.whole = wide;
-  Options options = trials.options();
-  options.onWarning = [&](const std::string& message) { warning = message; };
-  widen(source, options);
+  source.settings.warn = [&](const std::string& message) { warning = message; };
+  widen(source, trials.options());
   return {precision, source.settings.wide};
 }
 
@@ -281,8 +280,8 @@ Narrowing tryFloats(Search& search, const Trials& trials, const Trial& float32,
 }
 
 void warnOfOverflows(const std::string& overflows, const Mix& mix, const Options& options) {
-  if (!overflows.empty() && mix.precision == Precision::Float16 && options.onWarning)
-    options.onWarning(overflows);
+  if (!overflows.empty() && mix.precision == Precision::Float16)
+    settingsOf(options).warn(overflows);
 }
 
 }  // namespace

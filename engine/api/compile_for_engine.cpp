@@ -58,7 +58,7 @@ class MadeUpTrials {
         fmt::format("give --samples, since {} be saved from made-up inputs: {}",
                     hasSucceeded_ ? "some code could not" : "no code can", failure_);
     if (!hasSucceeded_) ops::invalidInput("{}", text);
-    if (options.onWarning) options.onWarning(text);
+    settingsOf(options).warn(text);
   }
 
  private:

@@ -104,6 +104,7 @@ Generator::~Generator() = default;
 Generator Generator::load(const std::filesystem::path& path, const Options& options,
                           const GeneratorOptions& limits) try {
   const ops::ForkDelay delay;
+  const ops::ThreadLimit limit(options.threads);
   // The options first: what is wrong with them is not the file's fault.
   checkSuitsGenerator(options);
   engine::checkLimits(limits);

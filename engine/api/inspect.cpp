@@ -174,6 +174,7 @@ PlanReport detail::reportOf(const codegen::Target& target, const engine::Bucket&
 }
 
 ModelInfo readModelInfo(const std::filesystem::path& path, const Options& options) try {
+  const ops::ThreadLimit limit(options.threads);
   const engine::Source source = engine::glanceAtSource(path, limitsOf(options));
   const importers::OnnxModel& model = source.model;
   ModelInfo info{.unsupported = model.unsupportedNodes(), .metadata = toPublic(model.metadata())};
@@ -195,6 +196,7 @@ ModelInfo readModelInfo(const std::filesystem::path& path, const Options& option
 
 PlanReport planModel(const std::filesystem::path& path, const Options& options,
                      const DryRun& dryRun) try {
+  const ops::ThreadLimit limit(options.threads);
   const Lowering lowering(path, options, dryRun);
   const engine::Bucket bucket = lowering.bucket();
   return reportOf(lowering.target, bucket, lowering.plan(bucket));
@@ -204,6 +206,7 @@ PlanReport planModel(const std::filesystem::path& path, const Options& options,
 
 std::string printModel(const std::filesystem::path& path, const Options& options,
                        const DryRun& dryRun, Stage stage) try {
+  const ops::ThreadLimit limit(options.threads);
   if (stage == Stage::Imported)
     return ops::toString(importGraph(engine::openSource(path, {limitsOf(options)})));
   const Lowering lowering(path, options, dryRun);

@@ -15,6 +15,7 @@ namespace {
 
 /// `file` is a path or a FileBytes.
 Model loadOverridden(const auto& file, const Overrides& given, const Options& options) {
+  const ops::ThreadLimit limit(options.threads);
   importers::Overrides overrides{.externalFolder = given.externalFolder,
                                  .sizesByDenotation = given.sizesByDenotation};
   for (const auto& [name, tensor] : given.initializers)
@@ -27,9 +28,10 @@ Model loadOverridden(const auto& file, const Overrides& given, const Options& op
     if (!given.shared.contains(name))
       ops::invalidInput("the model has no initializer \"{}\"", name);
   }
-  if (!absent.empty() && options.onWarning) {
-    options.onWarning(fmt::format("the model lacks {} of the given initializers, such as \"{}\"",
-                                  absent.size(), *absent.begin()));
+  if (!absent.empty()) {
+    settingsOf(options).warn(
+        fmt::format("the model lacks {} of the given initializers, such as \"{}\"", absent.size(),
+                    *absent.begin()));
   }
   return compile({std::move(model), checkedSetupOf(options)}, options);
 }

@@ -154,6 +154,7 @@ std::optional<int64_t> deviceBytesUsed(const Model& model) try {
 
 Comparison compareWithReference(const std::filesystem::path& path, const Options& options,
                                 const std::vector<Tensor>& inputs, double tolerance) try {
+  const ops::ThreadLimit limit(options.threads);
   if (!options.state.empty())
     ops::unsupported("a comparison is of one run, without Options::state: give states as inputs");
   engine::Source source = sourceOf(path, options, deviceOf(options));

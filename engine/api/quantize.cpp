@@ -78,6 +78,7 @@ void detail::writeQuantized(const importers::Quantiser& quantiser,
 QuantizeReport quantizeModel(const std::filesystem::path& model,
                              const std::filesystem::path& output, QuantizedType type,
                              const Options& options) try {
+  const ops::ThreadLimit limit(options.threads);
   if (options.samples.empty() && type != QuantizedType::Int4)
     ops::invalidInput("sample inputs are needed, to find the ranges of its activations");
   if (!options.state.empty())
@@ -97,6 +98,7 @@ QuantizeReport quantizeModel(const std::filesystem::path& model,
 std::vector<OutputError> compareModels(const std::filesystem::path& original,
                                        const std::filesystem::path& changed,
                                        const Options& options) try {
+  const ops::ThreadLimit limit(options.threads);
   const Model first = Model::load(original, exactly(options)),
               second = Model::load(changed, options);
   const std::vector<Port>& ports = first.outputs();

@@ -94,7 +94,7 @@ void widen(engine::Source& source, const Options& options) {
   forEachSample(options, "checking ranges",
                 specialiser.script()->isOneGraph ? observerOfGraph(specialiser, found)
                                                  : observerOfSegments(source, options, found));
-  if (!found.peaks.empty() && options.onWarning) options.onWarning(describe(found));
+  if (!found.peaks.empty() && source.settings.warn) source.settings.warn(describe(found));
   wide.results.merge(found.nodes.results);
   wide.whole.merge(found.nodes.whole);
 }

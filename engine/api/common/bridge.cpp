@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ops/support/log.h"
+
 namespace smalti::detail {
 namespace {
 
@@ -132,13 +134,17 @@ importers::FileBytes asFile(std::span<const std::byte> bytes) {
 }
 
 engine::Settings settingsOf(const Options& options) {
+  const auto warn = [onWarning = options.onWarning](const std::string& message) {
+    ops::logWarning("{}", message);
+    if (onWarning) onWarning(message);
+  };
   return {.precision = operandTypeOf(options.precision),
           .streams = options.streams,
           .stepByStep = options.stepByStep,
           .tune = options.tune,
           .tuneLog = options.onTuningLine,
           .progress = options.onProgress,
-          .warn = options.onWarning,
+          .warn = warn,
           .mostRunBytes = options.mostRunBytes,
           .mayCompile = options.mayCompile,
           .compilesInBackground = options.compileInBackground};

@@ -15,6 +15,7 @@
 #include "ops/support/cores.h"
 #include "ops/support/error.h"
 #include "ops/support/parallel.h"
+#include "ops/support/thread_limit.h"
 
 #include "smalti/error.h"
 #include "smalti/saved.h"
@@ -42,6 +43,7 @@ struct Model::State {
   Metadata metadata;
   std::map<std::string, std::string> notes;
   std::string deviceReason;
+  int threads = ops::ThreadLimit::current();  ///< The limit under which it was loaded
 
   const engine::Device& device() const { return *compiled->outline().device; }
   bool hasGenerator() const {
@@ -71,6 +73,7 @@ struct Access {
 std::vector<Port> toPublic(const std::vector<importers::Declaration>& declarations);
 
 std::shared_ptr<const engine::Device> deviceOf(const Options& options);
+/// Its `warn` is the way of every warning: to the logger, and to Options::onWarning.
 engine::Settings settingsOf(const Options& options);
 importers::Specialisation limitsOf(const Options& options);
 

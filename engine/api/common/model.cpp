@@ -1,6 +1,7 @@
 #include "engine/api/common/bridge.h"
 #include "engine/support/build_digest.h"
 #include "ops/support/fork.h"
+#include "ops/support/log.h"
 
 #include "smalti/version.h"
 
@@ -15,6 +16,7 @@ using engine::saved::Reader;
 /// An engine is read where it is, and an ONNX model is copied as it is parsed.
 Model loadBytes(importers::FileBytes bytes, const Options& options, bool borrows) try {
   const ops::ForkDelay delay;
+  const ops::ThreadLimit limit(options.threads);
   if (!engine::saved::startsEngine(bytes.text())) return loadOnnx(bytes, options);
   if (!borrows) bytes = importers::copyOf(bytes.text());
   return loadEngine(std::make_shared<Reader>(engine::saved::inMemory(bytes), ""), options);
@@ -31,6 +33,7 @@ Model::Model(std::shared_ptr<const State> state) : state_(std::move(state)) {}
 Model Access::make(const engine::Setup& setup, const importers::Metadata& metadata,
                    std::string deviceReason,
                    const std::function<std::shared_ptr<const engine::LoadedModel>()>& load) {
+  ops::logInfo("the model runs on {}: {}", setup.device->name(), deviceReason);
   const std::shared_ptr<Model::State> state(new Model::State{setup.device->bytesInUse(), load()});
   const engine::ModelOutline& outline = state->compiled->outline();
   const std::vector<Port> inputs = toPublic(outline.inputs);
@@ -49,6 +52,7 @@ Model Access::make(const engine::Setup& setup, const importers::Metadata& metada
 
 Model Model::load(const std::filesystem::path& path, const Options& options) try {
   const ops::ForkDelay delay;
+  const ops::ThreadLimit limit(options.threads);
   return engine::saved::isEngine(path) ? loadEngine(std::make_shared<Reader>(path), options)
                                        : loadOnnx(path, options);
 } catch (...) {
@@ -100,6 +104,7 @@ const Metadata& Model::metadata() const { return state_->metadata; }
 const std::map<std::string, std::string>& Model::notes() const { return state_->notes; }
 
 bool Model::rowsAreIndependent() const try {
+  const ops::ThreadLimit limit(state_->threads);
   return state_->compiled->rowsAreIndependent();
 } catch (...) {
   rethrowPublicly();

@@ -7,7 +7,6 @@
 #include "engine/api/common/submitter.h"
 #include "engine/runtime/runner/runner.h"
 #include "engine/support/stop.h"
-#include "ops/support/thread_limit.h"
 
 #include "smalti/session.h"
 
@@ -46,7 +45,7 @@ struct __attribute__((visibility("hidden"))) Session::State final : detail::Subm
 
   Model model;
   const engine::Device& device;
-  const int threads;  ///< As in its Options
+  const int threads;  ///< The model's limit
   /// Of random numbers, on the device. It follows the caller's inputs and outputs in every run.
   std::optional<Tensor> generator;
   // The arguments of the next run. They are kept, so that it allocates nothing.

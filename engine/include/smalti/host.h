@@ -36,7 +36,7 @@ SMALTI_API void setThreadStarter(ThreadStarter starter);
 
 enum class LogLevel {
   Debug,    ///< Details, such as each thread that starts
-  Info,     ///< The device that "auto" chose, and what is loaded or compiled
+  Info,     ///< Each model's device and why, and what is loaded or compiled
   Warning,  ///< What Options::onWarning gets. Errors are thrown, and not logged.
 };
 

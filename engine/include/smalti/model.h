@@ -51,7 +51,8 @@ struct Options {
   /// "cuda@sm_80" runs an earlier card's code.
   std::string device = "auto";
   Precision precision = Precision::Default;
-  /// On the CPU. Zero takes one for each core that the process may use.
+  /// The most that work on one call: to load, to compile, to run on the CPU or to copy for a GPU.
+  /// Zero takes one for each core that the process may use.
   int threads = 0;
   /// The most that a GPU run spreads its kernels over.
   int streams = 4;
@@ -83,6 +84,7 @@ struct Options {
 
   // These are called one at a time, from any thread, and may not use the model.
   std::function<void(const std::string& activity, int done, int total)> onProgress;
+  /// Gets this model's warnings, as the logger of smalti/host.h gets every model's.
   std::function<void(const std::string& message)> onWarning;
   /// Gets the tuner's measurements. With it, remembered choices are measured afresh.
   std::function<void(const std::string& line)> onTuningLine;

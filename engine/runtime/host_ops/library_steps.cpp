@@ -42,7 +42,7 @@ HostStep matcher(const Instruction& instruction) {
   if (!pattern->ok()) invalidInput("the pattern is not valid: {}", pattern->error());
   return [pattern](Contents& inputs, Workspace& workspace) -> Contents {
     const Datum& texts = datumOf(inputs[0]);
-    const Tensor matches(ElementType::Bool, texts.tensor.shape());
+    const Tensor matches(ElementType::Bool, Tensor(texts.tensor).shape());
     std::ranges::transform(workspace.stringsOf(texts), matches.as<bool>().begin(),
                            [&](const std::string& text) { return RE2::FullMatch(text, *pattern); });
     return {Datum{matches}};

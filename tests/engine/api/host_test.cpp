@@ -301,7 +301,7 @@ TEST_F(HostThreads, AreNotWantedWithOneThread) {
       EXPECT_EQ(runOnOnes(session, 2000), 0);
       session.writeState("total", session.readState("total"));
     }
-    planModel(path, bounded);
+    planModel(path, bounded, {});
     EXPECT_THAT(started(), IsEmpty());
   }
 }
@@ -384,14 +384,14 @@ class HostLog : public Host {
 
 TEST_F(HostLog, GetsTheLevelsThatItAsksFor) {
   const auto warning = Contains(Pair(LogLevel::Warning, HasSubstr("no target is a GPU")));
-  const auto info = Contains(Pair(LogLevel::Info, HasSubstr("auto chose")));
+  const auto info = Contains(Pair(LogLevel::Info, HasSubstr("the model runs on ")));
   const auto debug = Contains(Pair(LogLevel::Debug, "starting thread smalti-submit"));
   listen(LogLevel::Debug);
   work();
   EXPECT_THAT(std::exchange(lines, {}), AllOf(warning, info, debug));
   listen(LogLevel::Info);
   work();
-  EXPECT_THAT(std::exchange(lines, {}), AllOf(warning, info, Not(debug)));
+  EXPECT_THAT(std::exchange(lines, {}), AllOf(warning, info, testing::Not(debug)));
   setLogger({});
   work();
   EXPECT_THAT(lines, IsEmpty());

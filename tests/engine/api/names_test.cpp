@@ -42,7 +42,8 @@ TEST_F(Names, ServeEveryWayToRun) {
   session.finish();
   EXPECT_EQ(floatsOf(difference), (Floats{2, -3}));
   EXPECT_EQ(floatsOf(session.readState("total")), Floats{20});
-  EXPECT_EQ(errorOf([&] { session.run(inputs, {.deadline = {}}); }, ErrorKind::Stopped),
+  EXPECT_EQ(errorOf([&] { session.run(inputs, {.deadline = std::chrono::steady_clock::now()}); },
+                    ErrorKind::Stopped),
             "the run passed its deadline");
 }
 

@@ -69,8 +69,12 @@ TEST_F(SubmitThread, RefusesAtOnceWhatItCanAndLeavesTheRestToWait) {
   const auto count = [&](const Error*) { ++calls; };
   EXPECT_EQ(errorOf([&] { session.submit({}, {y}, {}, count); }),
             "the model has 1 inputs, and 0 were given");
-  EXPECT_EQ(errorOf([&] { session.submit({countOf(1)}, {y}, {.deadline = {}}, count); },
-                    ErrorKind::Stopped),
+  EXPECT_EQ(errorOf(
+                [&] {
+                  session.submit({countOf(1)}, {y}, {.deadline = std::chrono::steady_clock::now()},
+                                 count);
+                },
+                ErrorKind::Stopped),
             "the run passed its deadline");
   session.submit({countOf(1)}, {filled({2}, 0)});
   session.submit({countOf(3)}, {y});
