@@ -121,7 +121,7 @@ SlotTensor Workspace::onHost(const Datum& datum) {
 }
 
 void Workspace::copy(std::byte* to, const Datum& from) {
-  const Tensor& tensor = from.tensor;
+  const SlotTensor& tensor = from.tensor;
   if (from.onDevice || device().usesHostMemory()) {
     flights_.queue().copy(to, tensor.data(), tensor.bytes());
   } else if (std::byte* staged = stage(tensor.bytes())) {

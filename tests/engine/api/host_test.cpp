@@ -301,6 +301,7 @@ TEST_F(HostThreads, AreNotWantedWithOneThread) {
       EXPECT_EQ(runOnOnes(session, 2000), 0);
       session.writeState("total", session.readState("total"));
     }
+    bounded.state.clear();
     planModel(path, bounded, {});
     EXPECT_THAT(started(), IsEmpty());
   }
