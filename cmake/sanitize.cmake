@@ -8,7 +8,8 @@ option(SMALTI_SANITIZE_THREADS "Build the code that threads share with ThreadSan
 set(smalti_shared_by_threads
   "/(engine/(api|compiler/(cache|saved|service|tuning)|devices|runtime|support)/|apps/server/)"
   "/(importers/.*/(custom_operators|tensor_reader)|codegen/backends/cpu/host_code)\\.cpp"
-  "/(ops/.*/(expr|expr_node|tensor|parallel|thread_pool)|tests/engine/api/api_test)\\.cpp")
+  "/ops/(support/.*|.*/(expr|expr_node|tensor))\\.cpp"
+  "/tests/engine/api/(api|host|steady|submit)_test\\.cpp")
 list(JOIN smalti_shared_by_threads "|" smalti_shared_by_threads)
 if(SMALTI_SANITIZE_THREADS)
   add_link_options(-fsanitize=thread)

@@ -31,6 +31,7 @@ CONTEXT = """
 #include <bit>
 #include <cmath>
 #include <cstdio>
+#include <thread>
 #include <utility>
 
 struct Request { std::vector<smalti::Tensor> inputs, outputs; };

@@ -65,6 +65,12 @@ def test_no_header_has_a_using_directive():
     assert [path for path in headers if "using namespace" in SOURCES[path]] == []
 
 
+def test_the_library_starts_threads_in_one_place():
+    starts = re.compile(r"std::j?thread\b(?!::id|&)|std::async|pthread_create")
+    library = [path for path in SOURCES if not path.startswith("apps/")]
+    assert {Path(path).stem for path in library if starts.search(SOURCES[path])} == {"thread"}
+
+
 def test_only_nvidias_own_code_names_its_instructions():
     own = ("codegen/backends/nvidia/", "codegen/target/")
     # CU_JIT_INPUT_PTX is a name in the driver's API.
