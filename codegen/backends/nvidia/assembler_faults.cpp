@@ -64,15 +64,15 @@ std::string anchorConversions(Text ptx) {
   });
 }
 
-/// It drops a negation when it joins two signed minima or maxima into one of three operands.
+/// It drops a negation when it joins two signed minima or maxima into one of three operands. It
+/// works in 32 bits, so narrower ones count too, and so do those that pass through a conversion.
 std::string spellOutNegations(Text ptx) {
-  static const RE2 extremes(R"((?:min|max)\.s32\s+%r\d+,([^;]*))"),
-      negation(R"((neg\.s32)\s+(%r\d+), (%r\d+);)");
-  const Registers compared = registersIn(ptx, extremes);
-  return replaced(ptx, negation, [&](Text, Text result, Text operand) {
-    return compared.contains(result)
-               ? fmt::format("not.b32 {0}, {1}; add.s32 {0}, {0}, 1;", result, operand)
-               : "";
+  static const RE2 extreme(R"((?:min|max)\.s(?:16|32))"),
+      negation(R"((neg\.s(?:16|32))\s+(%rs?\d+), (%rs?\d+);)");
+  if (!RE2::PartialMatch(ptx, extreme)) return ptx;
+  return replaced(ptx, negation, [](Text opcode, Text result, Text operand) {
+    return fmt::format("not.b{0} {1}, {2}; add.s{0} {1}, {1}, 1;", opcode.substr(5), result,
+                       operand);
   });
 }
 

@@ -68,7 +68,10 @@ CompiledCode assemble(std::string code, std::optional<int> soleModel) {
     return {std::move(code), fmt::format("the driver's linker gave {}, so loading compiles it. {}",
                                          toString(result), options.errors())};
   }
-  return {std::string(static_cast<const char*>(cubin), bytes), options.advice()};
+  // In relocatable code an exact or a 64-bit division is an external call, which stalls the tensor
+  // cores. Loading compiles the code whole, and says if it is still slow.
+  if (!options.advice().empty()) return {std::move(code)};
+  return {std::string(static_cast<const char*>(cubin), bytes)};
 }
 
 std::shared_ptr<const Function> loadKernel(const Context& context, std::string_view code,

@@ -14,7 +14,7 @@ smalti_warnings(smalti_emulated_device)
 
 # The command line over the emulator.
 add_executable(smalti_emulated emulated_command.cpp
-  $<TARGET_OBJECTS:smalti_cli> $<TARGET_OBJECTS:smalti_apps_common> $<TARGET_OBJECTS:smalti>)
+  $<TARGET_OBJECTS:smalti_cli> $<TARGET_OBJECTS:smalti_apps_common> $<TARGET_OBJECTS:smalti> $<TARGET_OBJECTS:smalti_api>)
 target_link_libraries(smalti_emulated PRIVATE smalti_emulated_device smalti_generation ${SMALTI_STB})
 smalti_warnings(smalti_emulated)
 

@@ -96,14 +96,18 @@ class AssemblyTest : public testing::Test {
 
 TEST(AssemblerFaults, NoMinimumHasANegatedOperand) {
   const Target target = namedTarget("sm_90a");
-  const Graph graph = modelOf(R"((int32[64] a, int32[64] b, int32[64] c) => (int32[] y)
-      { p = Neg(a) q = Neg(b) y = Min(p, q, c) })");
-  const Kernel kernel = engine::lowerGraph(graph, target, ElementType::Float32).kernels.at(0);
-  const std::string ptx =
-      compile(candidates(kernel, target, {}).front()(), target, CodeForm::Assembly);
-  EXPECT_THAT(ptx, testing::HasSubstr("min.s32"));
-  EXPECT_THAT(ptx, testing::Not(testing::HasSubstr("neg.s32")));
-  EXPECT_TRUE(isClean(assemble(ptx, target)));
+  for (const int bits : {16, 32}) {
+    const Graph graph =
+        modelOf(fmt::format(R"((int{0}[64] a, int{0}[64] b, int{0}[64] c) => (int{0}[] y)
+        {{ p = Neg(a) q = Neg(b) y = Min(p, q, c) }})",
+                            bits));
+    const Kernel kernel = engine::lowerGraph(graph, target, ElementType::Float32).kernels.at(0);
+    const std::string ptx =
+        compile(candidates(kernel, target, {}).front()(), target, CodeForm::Assembly);
+    EXPECT_THAT(ptx, testing::HasSubstr(fmt::format("min.s{}", bits)));
+    EXPECT_THAT(ptx, testing::Not(testing::HasSubstr("neg.s")));
+    EXPECT_TRUE(isClean(assemble(ptx, target)));
+  }
 }
 
 void add(const Build& build, const Case& tested) {

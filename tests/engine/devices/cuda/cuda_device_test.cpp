@@ -191,6 +191,16 @@ TEST_F(Cuda, KernelsThatMoveRegistersAvoidTheLinker) {
   EXPECT_EQ(driver_.linked, 1);
 }
 
+TEST_F(Cuda, CodeThatTheLinkerMadeSlowIsCompiledWhole) {
+  const cuda::Context context = cuda::retainPrimaryContext(0);
+  const cuda::Current current(context);
+  EXPECT_NE(cuda::assemble("div", 90).bytes, "div");
+  driver_.linkersLog = "Potential Performance Loss: Extern calls";
+  const CompiledCode code = cuda::assemble("div", 90);
+  EXPECT_EQ(code.bytes, "div");
+  EXPECT_EQ(code.warning, "");
+}
+
 TEST_F(Cuda, TensorMapsGoInnermostFirst) {
   const cuda::Context context = cuda::retainPrimaryContext(0);
   const cuda::Current current(context);

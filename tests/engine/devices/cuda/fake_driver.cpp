@@ -179,7 +179,11 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream)
   return require(true);
 }
 
-CUresult cuLinkCreate(unsigned, CUjit_option*, void**, CUlinkState* linker) {
+CUresult cuLinkCreate(unsigned count, CUjit_option* keys, void** values, CUlinkState* linker) {
+  for (unsigned i = 0; i < count; ++i) {
+    if (keys[i] == CU_JIT_INFO_LOG_BUFFER)
+      state.linkersLog.copy(static_cast<char*>(values[i]), state.linkersLog.size());
+  }
   return create(linker);
 }
 CUresult cuLinkDestroy(CUlinkState linker) { return destroy(linker); }

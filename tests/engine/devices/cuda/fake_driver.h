@@ -40,6 +40,7 @@ struct FakeDriver {
   int replays = 0;
   int deviceWaits = 0;
   int linked = 0;
+  std::string linkersLog;
   std::vector<KernelNode> graph;     ///< The last one made, with any later parameters
   std::vector<KernelNode> launched;  ///< Outside any graph
   EncodedMap lastMap;
