@@ -149,9 +149,10 @@ TEST_F(SubmitThread, ACallbackMayDestroyItsSession) {
   EXPECT_EQ(result.get(), -3);
 }
 
+/// Under another name, since ThreadSanitizer cannot follow a fork.
 class SubmitAcrossProcesses : public SubmitThread {};
 
-TEST_F(SubmitAcrossProcesses, AChildHasAThreadOfItsOwn) {
+TEST_F(SubmitAcrossProcesses, AChildSubmitsToAnIdleSession) {
   session.wait(session.submit({countOf(1)}, {y}));
   inForkedChild([&] {
     session.wait(session.submit({countOf(2)}, {y}));
