@@ -19,9 +19,9 @@ namespace smalti::detail {
 ///
 /// Each run is started and later ended, in the order of the tickets. A GPU works by itself between
 /// the two, so the caller does both. A CPU does all the work in the start, and a callback needs
-/// someone to wait for the end, so those runs are handed to the thread. So is any that follows
-/// while it is busy, for until it has ended all that it was handed, the session's runner is its
-/// alone.
+/// someone to wait for the end, so those runs are handed to the thread. The session's runner
+/// belongs to the thread until it has ended them all, so a run that is submitted meanwhile is
+/// handed over too.
 ///
 ///   tickets   1 2 3 | 4 | 5 | 6
 ///                   ^ `retired_`: up to here their places are free

@@ -58,7 +58,9 @@ struct Recycled {
   bool operator==(const Recycled&) const = default;
 
   Item* allocate(size_t count) { return static_cast<Item*>(Recycler::take(count * sizeof(Item))); }
-  void deallocate(Item* items, size_t count) { Recycler::give(items, count * sizeof(Item)); }
+  void deallocate(Item* items, size_t count) {
+    Recycler::give(static_cast<void*>(items), count * sizeof(Item));
+  }
 };
 
 template <class Item>

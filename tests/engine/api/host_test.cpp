@@ -325,11 +325,11 @@ TEST_F(HostThreads, ThatDoNotComeFailOnlyTheCallThatNeededThem) {
   session.outputShapes(x);
   std::jthread late;
   const std::pair<ThreadStarter, std::string> starters[] = {
-      {[](auto, auto) { throw std::runtime_error("no more"); }, "no more"},
-      {[](auto, auto) { throw 7; }, ""},
-      {[](auto, auto) {}, "did not give the work to another thread"},
-      {[](auto, auto work) { work(); }, "did not give the work to another thread"},
-      {[&](auto, auto work) {
+      {[](auto, const auto&) { throw std::runtime_error("no more"); }, "no more"},
+      {[](auto, const auto&) { throw 7; }, ""},
+      {[](auto, const auto&) {}, "did not give the work to another thread"},
+      {[](auto, const auto& work) { work(); }, "did not give the work to another thread"},
+      {[&](auto, const auto& work) {
          late = std::jthread(work);
          throw std::runtime_error("second thoughts");
        },
@@ -348,7 +348,7 @@ TEST_F(HostThreads, ThatDoNotComeFailOnlyTheCallThatNeededThem) {
 
 TEST_F(HostThreads, ThatAreSlowToComeAreNotWaitedFor) {
   std::vector<std::function<void()>> queued;
-  setThreadStarter([&](auto, auto work) { queued.push_back(work); });
+  setThreadStarter([&](auto, const auto& work) { queued.push_back(work); });
   {
     Session session(Model::load(writeModel(), optionsFor(2)));
     EXPECT_EQ(runOnOnes(session, 200), 0);
