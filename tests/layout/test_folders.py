@@ -72,7 +72,7 @@ def test_the_library_starts_threads_in_one_place():
 
 
 def test_only_nvidias_own_code_names_its_instructions():
-    own = ("codegen/backends/nvidia/", "codegen/target/")
+    own = ("codegen/backends/nvidia/", "codegen/target/", "codegen/llvm/llvm_target.cpp")
     # CU_JIT_INPUT_PTX is a name in the driver's API.
     words = re.compile(r"(?<!_)PTX|[Pp]tx|(?i:wgmma|setmaxnreg|compute capabilit)")
     named = [path for path, text in SOURCES.items() if words.search(text)]

@@ -24,9 +24,7 @@ class NoGraphCompiler final : public engine::GraphCompiler {
 
   std::vector<engine::Bucket> compile(std::span<const ops::SymbolValues> limits,
                                       Occasion) override {
-    const auto spell = [](const auto& it) { return fmt::format("{} = {}", it.first, it.second); };
-    missing_.refuse(fmt::format("the engine has no code for sizes as large as these (up to {})",
-                                ops::listed(limits.front(), ", ", spell)),
+    missing_.refuse("the engine has no code for " + engine::describeBucket(limits.front()),
                     withSamples);
   }
   engine::Bucket tune(const engine::Workbench&, const ops::SymbolValues&) override {

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "ops/support/error.h"
+#include "ops/support/lists.h"
 
 namespace smalti::internal::engine {
 namespace {
@@ -127,6 +128,11 @@ SymbolValues roomyBucket(const Exprs& symbols, const SymbolValues& values,
     }
   }
   return limits;
+}
+
+std::string describeBucket(const SymbolValues& limits) {
+  const auto spell = [](const auto& it) { return fmt::format("{} = {}", it.first, it.second); };
+  return limits.empty() ? "fixed sizes" : "sizes up to " + listed(limits, ", ", spell);
 }
 
 bool covers(const SymbolValues& limits, const SymbolValues& values) {

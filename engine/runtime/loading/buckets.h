@@ -60,6 +60,9 @@ std::vector<SymbolValues> diagonalBuckets(const Exprs& symbols, Ladder ladder = 
 SymbolValues roomyBucket(const Exprs& symbols, const SymbolValues& values,
                          std::initializer_list<Volumes> volumes);
 
+/// For people: "sizes up to batch = 4, length = 256".
+std::string describeBucket(const SymbolValues& limits);
+
 /// Whether the bucket with these limits is right for `values`.
 bool covers(const SymbolValues& limits, const SymbolValues& values);
 

@@ -4,12 +4,18 @@
 #include "engine/runtime/loading/background.h"
 #include "engine/runtime/loading/encoding.h"
 #include "engine/runtime/plan/make_plan.h"
+#include "ops/support/log.h"
 
 namespace smalti::internal::engine {
 namespace {
 
 auto hasLimits(const SymbolValues& limits) {
   return [&limits](const auto& bucket) { return bucket->limits == limits; };
+}
+
+void logBuckets(std::string_view action, std::span<const Bucket> buckets) {
+  for (const Bucket& it : buckets)
+    logInfo("{} {} kernels for {}", action, it.kernels.size(), describeBucket(it.limits));
 }
 
 /// Throws if the outputs at these sizes, and `arenaBytes`, are too large.
@@ -110,12 +116,14 @@ LoadedGraph::Stored LoadedGraph::fromStores(std::span<const SymbolValues> limits
   }
   if (!loader_->loadFunctions(kernels, {})) return {};
   if (!loader_->placeWeights(kernels, nullptr)) buckets.clear();
+  logBuckets("loaded", buckets);
   return {std::move(buckets), true};
 }
 
 std::vector<Bucket> LoadedGraph::compile(std::span<const SymbolValues> limits,
                                          Occasion occasion) const {
   std::vector<Bucket> buckets = compiler_->get()->compile(limits, occasion);
+  logBuckets("compiled", buckets);
   if (key_.empty()) return buckets;
   std::set<std::string> kept;
   for (const Bucket& bucket : buckets) {

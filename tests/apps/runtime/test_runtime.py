@@ -168,7 +168,7 @@ def test_a_device_that_it_has_no_code_for():
 def test_sizes_that_it_has_no_code_for():
     engine, request = build(with_weights(LAYER, 96, 96)), {"x": noise(1, 5000, 96)}
     refusal = refusal_of(engine, request)
-    assert "no code for sizes as large as these" in refusal
+    assert "no code for sizes up to b = 1, n = 16384" in refusal
     Path("samples").mkdir()
     np.save("samples/long.npy", request["x"])
     follow(refusal, FOLDER="samples")

@@ -385,7 +385,8 @@ class HostLog : public Host {
 
 TEST_F(HostLog, GetsTheLevelsThatItAsksFor) {
   const auto warning = Contains(Pair(LogLevel::Warning, HasSubstr("no target is a GPU")));
-  const auto info = Contains(Pair(LogLevel::Info, HasSubstr("the model runs on ")));
+  const auto info = AllOf(Contains(Pair(LogLevel::Info, HasSubstr("the model runs on "))),
+                          Contains(Pair(LogLevel::Info, HasSubstr(" kernels for "))));
   const auto debug = Contains(Pair(LogLevel::Debug, "starting thread smalti-submit"));
   listen(LogLevel::Debug);
   work();

@@ -413,12 +413,21 @@ TEST_F(Start, ACompactEngineNeedsNoLeaveToPackItsWeights) {
   EXPECT_EQ(compilations, 0);
 }
 
-TEST_F(Start, AnEngineWarnsOnceOfCodeThatItLacks) {
+TEST_F(Start, AnEngineOfAGraphNeedsNeitherShapesNorSamples) {
   buildEngine(writeModel(plain), folder / "model.smalti", optionsOf(plain));
+  compilations = 0;
   const Model model = Model::load(folder / "model.smalti", optionsOf(plain));
-  for (const int64_t size : {1, 100, 4096}) answersOf(model, plain, size);
-  EXPECT_EQ(warnings, "");
-  for (const int64_t size : {5000, 20000}) answersOf(model, plain, size);
+  for (const int64_t size : {1, 100, 4096})
+    EXPECT_EQ(answersOf(model, plain, size)[0], Floats(size * width, width));
+  EXPECT_TRUE(model.rowsAreIndependent());
+  EXPECT_EQ(compilations, 0);
+}
+
+TEST_F(Start, AnEngineWarnsOnceOfCodeThatItLacks) {
+  const Kind& empty = *std::ranges::find(kinds, std::string_view("EmptyInput"), &Kind::name);
+  buildEngine(writeModel(empty), folder / "model.smalti", optionsOf(empty));
+  const Model model = Model::load(folder / "model.smalti", optionsOf(empty));
+  for (const int64_t size : {1, 100}) answersOf(model, empty, size);
   EXPECT_EQ(warnings, "compiling afresh: the engine has no code for these inputs");
 }
 
