@@ -1,6 +1,7 @@
 // The tools that look at a model without running anything.
 
 #include <algorithm>
+#include <set>
 
 #include "codegen/backends/compile.h"
 #include "engine/api/bridge.h"
@@ -8,6 +9,7 @@
 #include "engine/compiler/service/outline_kernel.h"
 #include "engine/compiler/service/weight_packer.h"
 #include "engine/runtime/plan/make_plan.h"
+#include "importers/onnx/control_flow/analyse_script.h"
 
 namespace smalti {
 
@@ -158,7 +160,13 @@ PlanReport detail::reportOf(const codegen::Target& target, const engine::Bucket&
                     .arenaBytes = plan.arenaBytes,
                     .peakLiveBytes = plan.peakLiveBytes,
                     .weightBytes = engine::weightBytesOf(bucket)};
+  std::vector<std::vector<int>> writers(plan.buffers.size());
   for (const engine::Step& step : plan.steps) {
+    std::set<int> reads;
+    for (const int buffer : step.reads)
+      reads.insert(writers[buffer].begin(), writers[buffer].end());
+    for (const int buffer : step.writes)
+      writers[buffer].push_back(static_cast<int>(report.kernels.size()));
     const engine::KernelOutline& kernel = fusion.kernels[step.kernel];
     const engine::KernelCost cost = engine::costOf(kernel, plan.symbols);
     report.kernels.push_back({.program = bucket.kernels[step.kernel].linkage.name,
@@ -167,6 +175,7 @@ PlanReport detail::reportOf(const codegen::Target& target, const engine::Bucket&
                               .blocks = step.blocks,
                               .stream = step.stream,
                               .after = step.after,
+                              .reads = {reads.begin(), reads.end()},
                               .operations = cost.operations,
                               .bytes = cost.bytes});
   }
@@ -190,6 +199,18 @@ ModelInfo readModelInfo(const std::filesystem::path& path, const Options& option
     info.outputs = toPublic(engine::declarationsOf(*graph, graph->outputs));
   }
   return info;
+} catch (...) {
+  rethrowPublicly(path);
+}
+
+std::vector<std::string> inputsThatSteer(const std::filesystem::path& path) try {
+  const importers::OnnxModel model = engine::glanceAtSource(path, {}).model;
+  const std::vector<bool> steers = importers::slotsThatSteer(*model.toScript());
+  std::vector<std::string> names;
+  for (size_t slot = 0; const importers::Declaration& input : model.inputs()) {
+    if (steers[slot++] && !input.isGenerator()) names.push_back(input.name);
+  }
+  return names;
 } catch (...) {
   rethrowPublicly(path);
 }

@@ -49,8 +49,12 @@ engine::Observer reporter(const Model& model, PlanReport& whole, bool timed) {
     if (!seen.insert(&executor).second) return;
     const PlanReport part = reportOn(executor, *outline.device, timed);
     const int first = static_cast<int>(whole.kernels.size());
-    for (const KernelReport& kernel : part.kernels) {
-      for (int& earlier : whole.kernels.emplace_back(kernel).after) earlier += first;
+    const int segment = first == 0 ? 0 : whole.kernels.back().segment + 1;
+    for (KernelReport kernel : part.kernels) {
+      kernel.segment = segment;
+      for (int& earlier : kernel.after) earlier += first;
+      for (int& earlier : kernel.reads) earlier += first;
+      whole.kernels.push_back(std::move(kernel));
     }
     for (const auto& [offset, bytes, from, to] : part.buffers)
       whole.buffers.push_back({offset, bytes, first + from, first + to});

@@ -1,6 +1,5 @@
 #include "engine/api/quantize.h"
 
-#include "engine/tools/error_tally.h"
 #include "importers/onnx/model/inline_functions.h"
 
 namespace smalti {
@@ -93,35 +92,6 @@ QuantizeReport quantizeModel(const std::filesystem::path& model,
   return {quantiser.quantisedNodes(), quantiser.keptNodes()};
 } catch (...) {
   rethrowPublicly(model);
-}
-
-std::vector<OutputError> compareModels(const std::filesystem::path& original,
-                                       const std::filesystem::path& changed,
-                                       const Options& options) try {
-  const ops::ThreadLimit limit(options.threads);
-  const Model first = Model::load(original, exactly(options)),
-              second = Model::load(changed, options);
-  const std::vector<Port>& ports = first.outputs();
-  if (second.outputs().size() != ports.size())
-    ops::invalidInput("it has {} outputs, and the original {}", second.outputs().size(),
-                      ports.size());
-  std::vector<engine::ErrorTally> tallies(ports.size());
-  Session reference(first), session(second);
-  forEachSample(options, "comparing", [&](const std::vector<Tensor>& sample) {
-    const std::vector<Tensor> expected = reference.run(sample), actual = session.run(sample);
-    for (size_t k = 0; k < ports.size(); ++k) {
-      if (ports[k].type != ElementType::String)
-        tallies[k].add(hostTensorOf(actual[k]), hostTensorOf(expected[k]));
-    }
-  });
-  std::vector<OutputError> errors;
-  for (size_t k = 0; k < ports.size() && !options.samples.empty(); ++k) {
-    if (ports[k].type != ElementType::String)
-      errors.push_back({ports[k].name, tallies[k].relativeError(), tallies[k].lowestCosine()});
-  }
-  return errors;
-} catch (...) {
-  rethrowPublicly(changed);
 }
 
 }  // namespace smalti

@@ -74,14 +74,6 @@ auto progressOf(const Options& options, const ErrorBudget& budget) {
   };
 }
 
-/// For only the sizes that it then meets, and without a progress bar of its own.
-Model compileForSamples(engine::Source source) {
-  const ops::ForkDelay delay;
-  source.settings.progress = nullptr;
-  const Options options{.device = source.device->name()};
-  return compile(std::move(source), options, /*mayCompileAhead=*/false);
-}
-
 /// Any mix would seem to have no error on such a sample.
 bool isOnlyNan(const Sample& outputs) {
   bool hasNan = false;
@@ -156,6 +148,13 @@ std::string flagFor(QuantizedType type) {
 
 std::string narrowestTypeOf(const Mix& mix) {
   return mix.quantiser ? flagFor(mix.type) : flagFor(mix.precision);
+}
+
+Model compileForSamples(engine::Source source) {
+  const ops::ForkDelay delay;
+  source.settings.progress = nullptr;
+  const Options options{.device = source.device->name()};
+  return compile(std::move(source), options, /*mayCompileAhead=*/false);
 }
 
 std::string failureOf(const std::function<void()>& attempt) try {

@@ -37,6 +37,9 @@ enum class SampleRole { Searched, SetAside, Repeated };
 std::string flagFor(Precision precision);
 std::string flagFor(QuantizedType type);
 
+/// For only the sizes that it then meets, and without a progress bar of its own.
+Model compileForSamples(engine::Source source);
+
 /// Why `attempt` could not make or run a mix, whose rounding takes an index out of range, say;
 /// empty if it could. An internal error says nothing about the mix, and ends the search.
 std::string failureOf(const std::function<void()>& attempt);

@@ -42,12 +42,19 @@ ops::Tensor upright(const Image& image) {
   const bool transposes = orientation >= 5;
   ops::Tensor turned(stored.type(),
                      {transposes ? width : height, transposes ? height : width, stored.shape()[2]});
-  for (int64_t row = 0; row < height; ++row) {
+  // In bands, since a transposed row's pixels each go to another page.
+  constexpr int64_t bandRows = 32;
+  const std::byte* const from = stored.data();
+  std::byte* const to = turned.data();
+  for (int64_t top = 0; top < height; top += bandRows) {
     for (int64_t column = 0; column < width; ++column) {
-      const int64_t y = mirrorsRows ? height - 1 - row : row;
       const int64_t x = mirrorsColumns ? width - 1 - column : column;
-      std::copy_n(stored.data() + (row * width + column) * pixelBytes, pixelBytes,
-                  turned.data() + (transposes ? x * height + y : y * width + x) * pixelBytes);
+      for (int64_t row = top; row < std::min(top + bandRows, height); ++row) {
+        const int64_t y = mirrorsRows ? height - 1 - row : row;
+        const std::byte* source = from + (row * width + column) * pixelBytes;
+        std::byte* target = to + (transposes ? x * height + y : y * width + x) * pixelBytes;
+        for (int64_t k = 0; k < pixelBytes; ++k) target[k] = source[k];
+      }
     }
   }
   return turned;

@@ -196,22 +196,27 @@ Tensor readNpy(const std::string& path) try {
   throw Error(error.kind(), fmt::format("{}: {}", path, error.what()));
 }
 
+std::string npyHeader(ElementType type, const std::vector<int64_t>& shape, size_t leastBytes) {
+  if (shape.size() > largestRank) unsupported("NumPy's largest rank is 64");
+  std::string sizes;
+  for (const int64_t size : shape) sizes += fmt::format("{}, ", size);
+  const int size = bytesOf(type);
+  std::string header = fmt::format("{{'descr': '{}{}{}', 'fortran_order': False, 'shape': ({}), }}",
+                                   size == 1 ? '|' : '<', kindOf(type), size, sizes);
+  constexpr size_t preamble = magic.size() + 4;
+  const size_t bytes = std::max((preamble + header.size()) / 64 * 64 + 64, leastBytes);
+  header.resize(bytes - preamble - 1, ' ');
+  header.push_back('\n');
+  const std::string length{static_cast<char>(header.size()), static_cast<char>(header.size() >> 8)};
+  return std::string(magic) + '\1' + '\0' + length + header;
+}
+
 void writeNpy(const std::string& path, const Tensor& tensor) {
   if (tensor.type() == ElementType::BFloat16) {
     writeNpy(path, convertExactly(tensor, ElementType::Float32));
     return;
   }
-  if (tensor.shape().size() > largestRank) unsupported("{}: NumPy's largest rank is 64", path);
-  std::string sizes;
-  for (const int64_t size : tensor.shape()) sizes += fmt::format("{}, ", size);
-  const int size = bytesOf(tensor.type());
-  std::string header = fmt::format("{{'descr': '{}{}{}', 'fortran_order': False, 'shape': ({}), }}",
-                                   size == 1 ? '|' : '<', kindOf(tensor.type()), size, sizes);
-  constexpr size_t preamble = magic.size() + 4;
-  header.append(63 - (preamble + header.size()) % 64, ' ').push_back('\n');
-  const std::string length{static_cast<char>(header.size()), static_cast<char>(header.size() >> 8)};
-  header = std::string(magic) + '\1' + '\0' + length + header;
-
+  const std::string header = npyHeader(tensor.type(), tensor.shape());
   File file(std::fopen(path.c_str(), "wb"), std::fclose);
   if (!file) invalidInput("cannot write {}: {}", path, std::strerror(errno));
   const size_t bytes = tensor.bytes();

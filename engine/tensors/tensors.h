@@ -33,6 +33,10 @@ double relativeError(const ops::Tensor& actual, const ops::Tensor& expected);
 /// type, if no value changes.
 ops::Tensor readNpy(const std::string& path);
 
+/// All that comes before the elements, padded to `leastBytes` if it is shorter.
+std::string npyHeader(ops::ElementType type, const std::vector<int64_t>& shape,
+                      size_t leastBytes = 0);
+
 /// BFloat16, which NumPy lacks, is written as Float32.
 void writeNpy(const std::string& path, const ops::Tensor& tensor);
 

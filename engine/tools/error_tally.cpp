@@ -21,8 +21,9 @@ double studentsT(double freedom) {
 
 }  // namespace
 
-void ErrorTally::add(const Tensor& actual, const Tensor& expected) {
+double ErrorTally::add(const Tensor& actual, const Tensor& expected) {
   total_ += samples_.emplace_back(momentsOf(actual, expected));
+  return samples_.back().relativeError();
 }
 
 double ErrorTally::lowestCosine() const {

@@ -10,7 +10,8 @@ namespace smalti::internal::engine {
 class ErrorTally {
  public:
   /// Infinities and NaNs count for nothing where both have them, and otherwise without limit.
-  void add(const ops::Tensor& actual, const ops::Tensor& expected);
+  /// Returns this sample's relative error.
+  double add(const ops::Tensor& actual, const ops::Tensor& expected);
 
   /// L2, over all the samples.
   double relativeError() const { return total_.relativeError(); }

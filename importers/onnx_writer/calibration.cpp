@@ -26,11 +26,6 @@ void Calibration::watch(const Sites& sites) {
 
 OnnxModel Calibration::probe(ModelEditor editor) const {
   editor.graph().clear_output();
-  const auto addOutput = [&](const std::string& name, int type) {
-    onnx::ValueInfoProto& output = *editor.graph().add_output();
-    output.set_name(name);
-    output.mutable_type()->mutable_tensor_type()->set_elem_type(type);
-  };
   for (const auto& [key, x] : watched_) {
     const std::string reals = editor.addNode(x.name + "_reals", "Cast", {x.name},
                                              {onnx::MakeAttribute("to", int64_t{Proto::FLOAT})});
@@ -39,8 +34,10 @@ OnnxModel Calibration::probe(ModelEditor editor) const {
     const std::string rows =
         editor.addNode(x.name + "_rows", "Reshape", {reals, editor.addConstant("probe", shape)});
     for (const char* reduction : {"ReduceMin", "ReduceMax", "ReduceSumSquare"})
-      addOutput(editor.addReduction(x.name + "_" + reduction, reduction, rows, 0), Proto::FLOAT);
-    if (x.isQueries) addOutput(editor.addNode(x.name + "_shape", "Shape", {x.name}), Proto::INT64);
+      editor.addOutput(editor.addReduction(x.name + "_" + reduction, reduction, rows, 0),
+                       Proto::FLOAT);
+    if (x.isQueries)
+      editor.addOutput(editor.addNode(x.name + "_shape", "Shape", {x.name}), Proto::INT64);
   }
   editor.prune();
   return editor.model();

@@ -16,15 +16,6 @@ namespace {
 
 namespace fs = std::filesystem;
 using Proto = onnx::TensorProto;
-using Visitor = std::function<void(const std::string& name)>;
-
-void forEachRead(const onnx::NodeProto& node, const Visitor& visit) {
-  std::ranges::for_each(node.input(), visit);
-  for (const auto& attribute : node.attribute()) {
-    for (const auto& inner : attribute.g().node()) forEachRead(inner, visit);
-    for (const auto& output : attribute.g().output()) visit(output.name());
-  }
-}
 
 void collectNames(const onnx::GraphProto& graph, std::set<std::string>& names) {
   for (const auto& input : graph.input()) names.insert(input.name());
@@ -108,6 +99,15 @@ void serialise(const onnx::ModelProto& model, const DraftFile& file, const fs::p
 }
 
 }  // namespace
+
+void forEachRead(const onnx::NodeProto& node,
+                 const std::function<void(const std::string&)>& visit) {
+  std::ranges::for_each(node.input(), visit);
+  for (const auto& attribute : node.attribute()) {
+    for (const auto& inner : attribute.g().node()) forEachRead(inner, visit);
+    for (const auto& output : attribute.g().output()) visit(output.name());
+  }
+}
 
 ModelEditor::ModelEditor(const OnnxModel& model) : files_(model.toFiles()) {
   const FileBytes& file = files_.at("");
@@ -222,13 +222,20 @@ std::string ModelEditor::addConstant(const std::string& hint, int type, const In
   return tensor.name();
 }
 
-std::string ModelEditor::addScalarInput(const std::string& hint, int type) {
+std::string ModelEditor::addInput(const std::string& hint, int type, const Integers& shape) {
   onnx::ValueInfoProto& input = *graph().add_input();
   input.set_name(newName(hint));
   onnx::TypeProto::Tensor& declared = *input.mutable_type()->mutable_tensor_type();
   declared.set_elem_type(type);
-  declared.mutable_shape();
+  onnx::TensorShapeProto& sizes = *declared.mutable_shape();
+  for (const int64_t size : shape) sizes.add_dim()->set_dim_value(size);
   return input.name();
+}
+
+void ModelEditor::addOutput(const std::string& value, int type) {
+  onnx::ValueInfoProto& output = *graph().add_output();
+  output.set_name(value);
+  output.mutable_type()->mutable_tensor_type()->set_elem_type(type);
 }
 
 std::string ModelEditor::addNode(const std::string& hint, const std::string& operation,

@@ -6,6 +6,9 @@
 
 namespace smalti::internal::importers {
 
+/// The names that a node and its subgraphs read.
+void forEachRead(const onnx::NodeProto& node, const std::function<void(const std::string&)>& visit);
+
 /// A copy of a model to be changed and written. Its large tensors stay where they are, so copying
 /// the editor is cheap.
 class ModelEditor {
@@ -33,12 +36,14 @@ class ModelEditor {
 
   // These return the new value's name, which is `hint` unless that is taken.
 
+  /// Only reserves the name.
+  std::string newName(const std::string& hint);
   std::string addConstant(const std::string& hint, const Tensor& tensor);
   /// `type` is ONNX's code.
   std::string addConstant(const std::string& hint, int type, const Integers& shape,
                           std::string bytes);
   /// After the last input.
-  std::string addScalarInput(const std::string& hint, int type);
+  std::string addInput(const std::string& hint, int type, const Integers& shape = {});
   /// After the last node.
   std::string addNode(const std::string& hint, const std::string& operation,
                       const std::vector<std::string>& inputs,
@@ -47,6 +52,8 @@ class ModelEditor {
   std::string addReduction(const std::string& hint, const std::string& operation,
                            const std::string& input, int64_t axis);
 
+  /// After the last output, with no shape. `type` is ONNX's code.
+  void addOutput(const std::string& value, int type);
   /// Drops the nodes and initializers that no output needs.
   void prune();
 
@@ -55,8 +62,6 @@ class ModelEditor {
   void write(const std::filesystem::path& path) const;
 
  private:
-  std::string newName(const std::string& hint);
-
   ModelFiles files_;
   onnx::ModelProto proto_;
   std::set<std::string> names_;

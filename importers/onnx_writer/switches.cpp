@@ -6,7 +6,7 @@ std::string Switches::inputFor(const onnx::NodeProto& node) {
   const auto [entry, isNew] = inputs_.try_emplace(describe(node));
   if (isNew) {
     nodes_.push_back(entry->first);
-    entry->second = editor_.addScalarInput("switch", onnx::TensorProto::BOOL);
+    entry->second = editor_.addInput("switch", onnx::TensorProto::BOOL);
   }
   return entry->second;
 }

@@ -1,8 +1,9 @@
 #pragma once
 
-// Making a model smaller and faster by rounding its weights, and measuring what that costs.
+// Making a model smaller and faster by rounding its weights. smalti/compare.h measures what
+// that costs.
 
-#include "smalti/model.h"
+#include "smalti/compare.h"
 
 namespace smalti {
 
@@ -26,17 +27,5 @@ struct QuantizeReport {
 SMALTI_API QuantizeReport quantizeModel(const std::filesystem::path& model,
                                         const std::filesystem::path& output, QuantizedType type,
                                         const Options& options);
-
-struct OutputError {
-  std::string name;
-  double relativeError = 0;  ///< L2, over all the samples
-  double cosine = 1;         ///< The lowest of any sample
-};
-
-/// Runs two models with the same ports on Options::samples, and compares their outputs of numbers.
-/// The original runs in its own types, whatever Options::precision is.
-SMALTI_API std::vector<OutputError> compareModels(const std::filesystem::path& original,
-                                                  const std::filesystem::path& changed,
-                                                  const Options& options);
 
 }  // namespace smalti

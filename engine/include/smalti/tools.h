@@ -44,6 +44,10 @@ SMALTI_API ModelInfo readModelInfo(const std::filesystem::path& path, const Opti
 /// ModelInfo::plannedByRuns, of a model that is loaded.
 SMALTI_API bool isPlannedByRuns(const Model& model);
 
+/// The names of the inputs whose values decide which way an If goes, or how often a Loop runs. It
+/// reads the model without compiling it.
+SMALTI_API std::vector<std::string> inputsThatSteer(const std::filesystem::path& path);
+
 struct KernelReport {
   std::string program;             ///< The template and its schedule
   std::string summary;             ///< Its kind and sizes
@@ -51,6 +55,9 @@ struct KernelReport {
   int64_t blocks = 0;              ///< A GPU's blocks, or a CPU's tasks
   int stream = 0;
   std::vector<int> after;  ///< The kernels on other streams that it waits for
+  /// The host's steps divide a model with control flow into segments, which count from zero.
+  int segment = 0;
+  std::vector<int> reads;  ///< The earlier kernels of its segment whose results it reads
   int64_t operations = 0;
   int64_t bytes = 0;  ///< That it must read and write
   // Only `profile` sets these.

@@ -1,4 +1,7 @@
+#include "importers/onnx/control_flow/analyse_script.h"
+
 #include <algorithm>
+#include <utility>
 
 #include "importers/onnx/control_flow/script_writer.h"
 
@@ -154,6 +157,28 @@ std::vector<bool> slotsNeededByValue(const Script& script, std::span<const Instr
     std::ranges::for_each(neededBy(*it), mark);
   }
   return needed;
+}
+
+std::vector<bool> slotsThatSteer(const Script& script) {
+  std::vector<bool> steers(script.slots.size());
+  bool hasGrown = true;
+  const auto mark = [&](SlotId slot) {
+    if (slot != noSlot && !steers[slot]) steers[slot] = hasGrown = true;
+  };
+  // A loop carries values back to earlier instructions, so one pass may not find all.
+  while (std::exchange(hasGrown, false)) {
+    for (auto it = script.instructions.rbegin(); it != script.instructions.rend(); ++it) {
+      if (it->opcode == Opcode::Branch || it->opcode == Opcode::Test)
+        std::ranges::for_each(it->inputs, mark);
+      if (it->opcode == Opcode::SequenceLength || it->opcode == Opcode::OptionalHasElement)
+        continue;
+      for (size_t k = 0; k < it->outputs.size(); ++k) {
+        if (it->outputs[k] != noSlot && steers[it->outputs[k]])
+          std::ranges::for_each(sourcesOf(*it, k), mark);
+      }
+    }
+  }
+  return steers;
 }
 
 void analyseScript(Script& script, const Declarations& inputs, bool isBeyondGraphs) {
