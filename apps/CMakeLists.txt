@@ -3,20 +3,21 @@
 find_package(Boost 1.81 REQUIRED)
 find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
-find_library(SMALTI_STB NAMES libstb.a stb REQUIRED)
 
 file(GLOB common_sources CONFIGURE_DEPENDS common/*.cpp)
 add_library(smalti_apps_common STATIC ${common_sources})
 smalti_warnings(smalti_apps_common)
 target_link_libraries(smalti_apps_common PUBLIC smalti::smalti Boost::headers fmt::fmt
-  PRIVATE ${SMALTI_STB} Threads::Threads)
+  PRIVATE Threads::Threads)
+# They visit every pixel of a photograph.
+set_source_files_properties(common/image.cpp common/resample.cpp PROPERTIES COMPILE_OPTIONS -O3)
 
 file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS cli/*.cpp)
 add_executable(smalti_cli ${cli_sources})
 smalti_warnings(smalti_cli)
 target_include_directories(smalti_cli PRIVATE .)
 target_link_libraries(smalti_cli PRIVATE
-  smalti_apps_common CLI11::CLI11 nlohmann_json::nlohmann_json)
+  smalti_apps_common CLI11::CLI11 nlohmann_json::nlohmann_json Threads::Threads)
 set_target_properties(smalti_cli PROPERTIES OUTPUT_NAME smalti)
 set_source_files_properties(cli/arguments/parse_arguments.cpp PROPERTIES
   COMPILE_OPTIONS -O0)  # CLI11 is large, and runs once

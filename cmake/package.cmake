@@ -36,7 +36,7 @@ install(RUNTIME_DEPENDENCY_SET needed
 
 # The licences of what is linked in or bundled, where the system has them as Debian does.
 foreach(package libboost1.81-dev libcli11-dev libeigen3-dev libfmt-dev libjpeg62-turbo-dev
-    libpng-dev libprotobuf-dev libprotozero-dev libre2-dev libstb-dev libwebp-dev libxxhash-dev libzstd-dev llvm-22-dev
+    libpng-dev libprotobuf-dev libprotozero-dev libre2-dev libwebp-dev libxxhash-dev libzstd-dev llvm-22-dev
     nlohmann-json3-dev zlib1g-dev)
   install(FILES /usr/share/doc/${package}/copyright RENAME ${package}
     DESTINATION ${CMAKE_INSTALL_DATADIR}/smalti/licences COMPONENT bundled EXCLUDE_FROM_ALL OPTIONAL)

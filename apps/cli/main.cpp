@@ -1,8 +1,6 @@
 #include <smalti/kernel.h>
 #include <smalti/tools.h>
 
-#include <cstdio>
-
 #include "cli/commands/commands.h"
 #include "cli/outputs/text.h"
 #include "common/progress.h"
@@ -35,8 +33,7 @@ Exit execute(const std::variant<Arguments, Exit>& parsed) {
   const Progress progress;
   for (const std::string& plugin : arguments.plugins) loadPlugin(plugin);
   const Exit status = dispatch(arguments);
-  if (std::fflush(stdout) != 0)
-    throw Error(ErrorKind::Internal, "cannot write the standard output");
+  flushOutput();
   return status;
 }
 

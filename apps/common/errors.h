@@ -19,6 +19,10 @@ template <class... Args>
   throw Error(ErrorKind::Unsupported, fmt::format(format, std::forward<Args>(args)...));
 }
 
+inline std::string describe(const std::filesystem::filesystem_error& error) {
+  return error.path1().string() + ": " + error.code().message();
+}
+
 /// The status that a program exits with.
 enum class Exit { Done = 0, Failed = 1, InvalidInput = 2, Unsupported = 3 };
 
@@ -35,7 +39,7 @@ int exitStatusOf(const auto& work, const auto& report) try {
   report(error.what());
   return static_cast<int>(exitFor(error.kind()));
 } catch (const std::filesystem::filesystem_error& error) {
-  report(error.path1().string() + ": " + error.code().message());
+  report(describe(error));
   return static_cast<int>(Exit::InvalidInput);
 } catch (const std::exception& error) {
   report(error.what());

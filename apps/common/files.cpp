@@ -1,5 +1,7 @@
 #include "files.h"
 
+#include <smalti/files.h>
+
 #include <algorithm>
 #include <cerrno>
 #include <cstdio>
@@ -27,6 +29,14 @@ std::string readFile(const std::string& path, int64_t mostBytes) {
 }
 
 void writeFile(const std::string& path, std::string_view contents) {
+  std::error_code ignored;
+  const auto status = std::filesystem::symlink_status(path, ignored);
+  if (!exists(status) || is_regular_file(status)) {
+    NewFile whole(path);
+    whole.append(contents);
+    whole.publish();
+    return;
+  }
   File file(std::fopen(path.c_str(), "wb"), std::fclose);
   if (!file) invalidInput("cannot write {}: {}", path, std::strerror(errno));
   if (std::fwrite(contents.data(), 1, contents.size(), file.get()) != contents.size() ||
@@ -34,6 +44,11 @@ void writeFile(const std::string& path, std::string_view contents) {
     throw Error(ErrorKind::Internal,
                 fmt::format("cannot write {}: {}", path, std::strerror(errno)));
   }
+}
+
+void dropByteOrderMark(std::string& text) {
+  constexpr std::string_view mark = "\xEF\xBB\xBF";
+  if (text.starts_with(mark)) text.erase(0, mark.size());
 }
 
 std::string fileStemOf(const Port& port) {

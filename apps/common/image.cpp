@@ -1,19 +1,19 @@
 #include "image.h"
 
 #include <smalti/image.h>
-#include <stb/stb_image_resize.h>
 
 #include <algorithm>
 #include <array>
 #include <boost/algorithm/string/case_conv.hpp>
-#include <climits>
 #include <cmath>
+#include <cstring>
 #include <fstream>
 
 #include "describe.h"
 #include "errors.h"
 #include "files.h"
 #include "inputs.h"
+#include "resample.h"
 
 namespace smalti {
 namespace {
@@ -36,7 +36,7 @@ Layout layoutOf(const Port& port, const std::string& path) {
     return sizes.low == sizes.high && (sizes.low == 1 || sizes.low == 3 || sizes.low == 4);
   };
   if ((rank == 3 || rank == 4) && port.type != ElementType::Bool &&
-      port.type != ElementType::Int8) {
+      port.type != ElementType::Int8 && port.type != ElementType::String) {
     if (holdsChannels(rank - 3)) return {rank - 3, rank - 2};
     if (holdsChannels(rank - 1)) return {rank - 1, rank - 3};
   }
@@ -66,22 +66,39 @@ Tensor resize(const Tensor& image, int64_t width, int64_t height, bool crop) {
     partWidth = std::clamp<int64_t>(oldHeight * width / height, 1, oldWidth);
     partHeight = std::clamp<int64_t>(oldWidth * height / width, 1, oldHeight);
   }
-  const int64_t channels = image.shape()[2], rowBytes = image.bytes() / oldHeight;
-  Tensor resized(image.type(), {height, width, channels});
-  // stb_image_resize keeps its offsets in ints.
-  if (std::max(image.bytes(), resized.bytes()) > INT_MAX)
-    unsupported("an image of 2 GiB or more cannot be resized");
-  const std::byte* part = static_cast<const std::byte*>(image.data()) +
-                          (oldHeight - partHeight) / 2 * rowBytes +
-                          (oldWidth - partWidth) / 2 * (rowBytes / oldWidth);
-  const auto type = image.type() == ElementType::UInt8 ? STBIR_TYPE_UINT8 : STBIR_TYPE_UINT16;
-  if (stbir_resize(part, partWidth, partHeight, rowBytes, resized.data(), width, height, 0, type,
-                   channels, STBIR_ALPHA_CHANNEL_NONE, 0, STBIR_EDGE_CLAMP, STBIR_EDGE_CLAMP,
-                   STBIR_FILTER_DEFAULT, STBIR_FILTER_DEFAULT, STBIR_COLORSPACE_LINEAR,
-                   nullptr) == 0) {
-    throw std::bad_alloc();
+  const Rectangle part{(oldWidth - partWidth) / 2, (oldHeight - partHeight) / 2, partWidth,
+                       partHeight};
+  return resample(image, part, width, height);
+}
+
+/// Replaces each level with its entry in `table`, which is [channels, levels], and puts it where
+/// the layout says. A fixed batch gets the image in each of its places.
+template <class Level, size_t elementBytes>
+void lookUp(const Tensor& image, const Tensor& table, bool planar, const Tensor& tensor) {
+  const int64_t channels = table.shape()[0], entries = table.shape()[1];
+  const int64_t pixels = image.elements() / channels, bytes = pixels * channels * elementBytes;
+  const std::span<Level> levels = image.as<Level>();
+  const auto* from = static_cast<const std::byte*>(table.data());
+  auto* to = static_cast<std::byte*>(tensor.data());
+  for (int64_t channel = 0; channel < channels; ++channel) {
+    for (int64_t pixel = 0; pixel < pixels; ++pixel) {
+      const int64_t own = pixel * channels + channel;
+      std::memcpy(to + (planar ? channel * pixels + pixel : own) * elementBytes,
+                  from + (channel * entries + levels[own]) * elementBytes, elementBytes);
+    }
   }
-  return resized;
+  for (int64_t offset = bytes; offset < tensor.bytes(); offset += bytes)
+    std::memcpy(to + offset, to, bytes);
+}
+
+template <class Level>
+void lookUp(const Tensor& image, const Tensor& table, bool planar, const Tensor& tensor) {
+  switch (table.bytes() / table.elements()) {
+    case 1: return lookUp<Level, 1>(image, table, planar, tensor);
+    case 2: return lookUp<Level, 2>(image, table, planar, tensor);
+    case 4: return lookUp<Level, 4>(image, table, planar, tensor);
+    default: return lookUp<Level, 8>(image, table, planar, tensor);
+  }
 }
 
 std::vector<double> perChannel(const std::vector<double>& given, double otherwise, int channels,
@@ -144,25 +161,28 @@ Tensor readImage(const std::string& path, const Port& port, const ImageFlags& fl
     invalidInput("{}: an image cannot be resized to {}x{}", path, width, height);
   }
   const Tensor image = resize(original, width, height, flags.resize == "crop");
-  const double white = image.type() == ElementType::UInt8 ? UINT8_MAX : UINT16_MAX;
+  const bool isDeep = image.type() == ElementType::UInt16;
+  if (isDeep && port.type == ElementType::Int16) {
+    if (const int level = std::ranges::max(image.as<uint16_t>()); level > INT16_MAX)
+      invalidInput("{} has the level {}, and input \"{}\" is int16", path, level, port.name);
+  }
 
-  // A fixed batch gets the image in each of its places.
+  const int64_t levels = (isDeep ? UINT16_MAX : UINT8_MAX) + 1;
+  Tensor table(port.type, {channels, levels});
+  for (int64_t i = 0; i < channels * levels; ++i) {
+    const int64_t channel = i / levels, level = i % levels;
+    const double share = static_cast<double>(level) / (levels - 1);
+    table.set(i, scaled                            ? (share - mean[channel]) / deviation[channel]
+                 : port.type == ElementType::UInt8 ? std::round(share * UINT8_MAX)
+                                                   : level);
+  }
   Tensor tensor(port.type, shape);
-  const int64_t pixels = width * height;
-  for (int64_t i = 0, elements = tensor.elements(); i < elements; ++i) {
-    const bool planar = layout.channel < layout.row;
-    const int64_t channel = planar ? i / pixels % channels : i % channels;
-    const int64_t pixel = planar ? i % pixels : i / channels % pixels;
-    const double value = image.at(pixel * channels + channel);
-    if (scaled) {
-      tensor.set(i, (value / white - mean[channel]) / deviation[channel]);
-    } else if (port.type == ElementType::UInt8) {
-      tensor.set(i, std::round(value / white * UINT8_MAX));
-    } else if (port.type == ElementType::Int16 && value > INT16_MAX) {
-      invalidInput("{} has the level {}, and input \"{}\" is int16", path, value, port.name);
-    } else {
-      tensor.set(i, value);
-    }
+  const bool planar = layout.channel < layout.row;
+  if (tensor.elements() == 0) return tensor;
+  if (isDeep) {
+    lookUp<uint16_t>(image, table, planar, tensor);
+  } else {
+    lookUp<uint8_t>(image, table, planar, tensor);
   }
   return tensor;
 }

@@ -9,8 +9,31 @@
 namespace smalti {
 namespace {
 
-/// A float may round, as NumPy's default of float64 must. No other value may change.
-Tensor convert(const Tensor& tensor, ElementType type) {
+/// What a made-up input holds.
+enum class Filling { Normal, Zeros, Ones, Positions, Tokens };
+
+constexpr int smallVocabulary = 100;
+
+Filling fillingOf(const Port& port) {
+  const auto suggests = [&](std::string_view word) {
+    return port.name.find(word) != std::string::npos;
+  };
+  if (suggests("mask") || port.type == ElementType::Bool) return Filling::Ones;
+  if (isFloat(port.type)) return Filling::Normal;
+  if (suggests("type") || suggests("segment")) return Filling::Zeros;
+  if (suggests("position") && !port.shape.empty()) return Filling::Positions;
+  return suggests("ids") || suggests("token") ? Filling::Tokens : Filling::Ones;
+}
+
+}  // namespace
+
+bool isFloat(ElementType type) { return nameOf(type).find("float") != std::string_view::npos; }
+
+bool isOfNumbers(const Port& port) {
+  return !port.sequence && !port.optional && port.type != ElementType::String;
+}
+
+Tensor convertInput(const Tensor& tensor, ElementType type) {
   if (tensor.type() == type || !isFloat(tensor.type()) || !isFloat(type))
     return tensor.convert(type);
   Tensor rounded(type, tensor.shape());
@@ -23,16 +46,12 @@ Tensor convert(const Tensor& tensor, ElementType type) {
   return rounded;
 }
 
-}  // namespace
-
-bool isFloat(ElementType type) { return nameOf(type).find("float") != std::string_view::npos; }
-
 Value readInput(const std::string& path, const Port& port, const ImageFlags& images) {
   if (isImage(path)) return readImage(path, port, images);
   Value value = readValue(path, port);
   if (!std::holds_alternative<Tensor>(value)) return value;
   try {
-    return convert(std::get<Tensor>(value), port.type);
+    return convertInput(std::get<Tensor>(value), port.type);
   } catch (const Error& error) {
     throw Error(error.kind(), fmt::format("{}: {}; input \"{}\" is {}, so save it as that", path,
                                           error.what(), port.name, nameOf(port.type)));
@@ -65,27 +84,30 @@ Shape shapeAt(const Port& port, const Sizes& sizes) {
 Tensor makeUp(const Port& port, const Sizes& sizes, unsigned seed) {
   const Shape shape = shapeAt(port, sizes);
   if (port.type == ElementType::String) return {port.type, shape};
-  const auto suggests = [&](std::string_view word) {
-    return port.name.find(word) != std::string::npos;
-  };
   std::mt19937 random(seed);
   std::normal_distribution<double> normal;
-  std::function<double(int64_t)> element = [](int64_t) { return 1; };
-  if (suggests("mask") || port.type == ElementType::Bool) {
-    // Nothing is masked.
-  } else if (isFloat(port.type)) {
-    element = [&](int64_t) { return normal(random); };
-  } else if (suggests("type") || suggests("segment")) {
-    element = [](int64_t) { return 0; };
-  } else if (suggests("position") && !shape.empty()) {
-    element = [&](int64_t position) { return position % shape.back(); };
-  } else if (suggests("ids") || suggests("token")) {
-    constexpr int smallVocabulary = 100;
-    element = [&](int64_t) { return random() % smallVocabulary; };
-  }
+  const auto element = [&, filling = fillingOf(port)](int64_t position) -> double {
+    switch (filling) {
+      case Filling::Normal: return normal(random);
+      case Filling::Zeros: return 0;
+      case Filling::Positions: return position % shape.back();
+      case Filling::Tokens: return random() % smallVocabulary;
+      default: return 1;
+    }
+  };
   Tensor tensor(port.type, shape);
   for (int64_t i = 0, elements = tensor.elements(); i < elements; ++i) tensor.set(i, element(i));
   return tensor;
+}
+
+std::string describeMadeUp(const Port& port) {
+  switch (fillingOf(port)) {
+    case Filling::Normal: return "normally distributed";
+    case Filling::Zeros: return "all 0";
+    case Filling::Positions: return "0, 1, 2...";
+    case Filling::Tokens: return fmt::format("random numbers below {}", smallVocabulary);
+    default: return port.type == ElementType::Bool ? "all true" : "all 1";
+  }
 }
 
 }  // namespace smalti

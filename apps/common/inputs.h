@@ -9,6 +9,11 @@
 namespace smalti {
 
 bool isFloat(ElementType type);
+/// Whether it is always one tensor, and not of strings.
+bool isOfNumbers(const Port& port);
+
+/// A float may round, as NumPy's default of float64 must. No other value may change.
+Tensor convertInput(const Tensor& tensor, ElementType type);
 
 /// A .npy, .pb or image file, converted for the port.
 Value readInput(const std::string& path, const Port& port, const ImageFlags& images);
@@ -26,5 +31,7 @@ Shape shapeAt(const Port& port, const Sizes& sizes);
 
 /// Values that are valid for what the port's name suggests, and the same every time.
 Tensor makeUp(const Port& port, const Sizes& sizes, unsigned seed);
+/// Those values, for people: "normally distributed".
+std::string describeMadeUp(const Port& port);
 
 }  // namespace smalti

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <cinttypes>
 #include <condition_variable>
 #include <cstdio>
 #include <mutex>
@@ -56,6 +57,16 @@ void draw() {
   line.isDrawn = true;
 }
 
+void setStep(const char* activity, int64_t done, int64_t total) {
+  constexpr int width = 30;
+  auto& step = theLine().step;
+  step = {};
+  if (done >= total) return;
+  const std::string bar(width * done / total, '#');
+  std::snprintf(step.data(), step.size(), "%s [%-*s] %" PRId64 "/%" PRId64, activity, width,
+                bar.c_str(), done, total);
+}
+
 void drawUntil(const std::stop_token& stop) {
   std::mutex mutex;
   std::unique_lock waiting(mutex);
@@ -85,16 +96,16 @@ Progress::~Progress() {
 }
 
 void Progress::report(const std::string& activity, int done, int total) {
-  constexpr int width = 30;
   const Lock lock;
-  auto& step = theLine().step;
-  step = {};
-  if (done < total) {
-    const std::string bar(int64_t{width} * done / total, '#');
-    std::snprintf(step.data(), step.size(), "%s [%-*s] %d/%d", activity.c_str(), width, bar.c_str(),
-                  done, total);
-  }
+  setStep(activity.c_str(), done, total);
   draw();
+}
+
+void Progress::count(const char* noun, int64_t done, std::optional<int64_t> total) {
+  const Lock lock;
+  if (total) return setStep(noun, done, *total);
+  auto& step = theLine().step;
+  std::snprintf(step.data(), step.size(), "%s %" PRId64, noun, done);
 }
 
 Progress::Pause::Pause() {

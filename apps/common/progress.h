@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <thread>
 
@@ -16,6 +17,8 @@ class Progress {
 
   /// For Options::onProgress.
   static void report(const std::string& activity, int done, int total);
+  /// For many quick steps, whose number may not be known. The timer draws it.
+  static void count(const char* noun, int64_t done, std::optional<int64_t> total);
 
   /// Wipes the line and keeps it away, while something else is printed.
   class Pause {

@@ -1,8 +1,10 @@
 #include "samples.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <boost/algorithm/string/case_conv.hpp>
-#include <set>
+#include <optional>
 
 #include "describe.h"
 #include "errors.h"
@@ -14,20 +16,73 @@ namespace {
 
 namespace fs = std::filesystem;
 
-bool isData(const fs::path& file) {
+bool isData(const fs::path& file, OtherImages others) {
   const std::string ending = boost::to_lower_copy(file.extension().string());
-  return isImageToRead(file) || ending == ".npy" || ending == ".pb";
+  if (ending == ".npy" || ending == ".pb") return true;
+  return others == OtherImages::Listed ? isImage(file) : isImageToRead(file);
 }
 
-/// Without the hidden files that desktops, archivers and notebooks leave.
-std::set<fs::path> entriesOf(const fs::path& folder) {
-  std::set<fs::path> entries;
+/// In order, without the hidden files that desktops, archivers and notebooks leave. They are
+/// strings, which take a fraction of a path's memory.
+std::vector<std::string> entriesOf(const fs::path& folder, OtherImages others) {
+  std::vector<std::string> entries;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
     const std::string name = entry.path().filename();
     if (name.starts_with('.') || name == "__MACOSX") continue;
-    if (entry.is_directory() || isData(entry.path())) entries.insert(entry.path());
+    std::error_code ignored;
+    if (entry.is_directory(ignored) || isData(entry.path(), others))
+      entries.push_back(entry.path());
   }
+  std::ranges::sort(entries);
   return entries;
+}
+
+bool isFolder(const fs::path& path) {
+  std::error_code ignored;
+  return is_directory(path, ignored);
+}
+
+/// The one input that a sample must give, if there is just one.
+std::optional<size_t> soleInputOf(const std::vector<Port>& ports) {
+  if (ports.size() == 1) return 0;
+  if (std::ranges::count(ports, false, &Port::optional) != 1) return std::nullopt;
+  return std::ranges::find(ports, false, &Port::optional) - ports.begin();
+}
+
+/// The file among a folder's entries for one of the ports, or an empty name.
+std::string fileFor(size_t port, const std::vector<Port>& ports,
+                    const std::vector<std::string>& entries) {
+  const std::string stem = fileStemOf(ports[port]), proto = fmt::format("input_{}.pb", port);
+  const auto file = std::ranges::find_if(entries, [&](const fs::path& entry) {
+    return (entry.stem() == stem || entry.filename() == proto) && !isFolder(entry);
+  });
+  return file == entries.end() ? "" : *file;
+}
+
+/// `ancestors` are the folders that the search is within.
+void collectSamples(const std::string& folder, const std::vector<Port>& ports, OtherImages others,
+                    std::vector<std::string>& ancestors, std::vector<std::string>& samples) {
+  const auto isThisFolder = [&](const std::string& other) { return fs::equivalent(other, folder); };
+  if (std::ranges::any_of(ancestors, isThisFolder)) return;  // A link back
+  std::vector<std::string> entries = entriesOf(folder, others);
+  // At the top, a file that has the one input's name is just one of many.
+  const bool takesFiles = soleInputOf(ports).has_value(), isTop = ancestors.empty();
+  const bool isOnnxTest = exists(fs::path(folder) / "output_0.pb");
+  for (size_t port = 0; port < ports.size(); ++port) {
+    const bool isGiven = !fileFor(port, ports, entries).empty();
+    if (isGiven && (!isTop || !takesFiles || isOnnxTest)) return samples.push_back(folder);
+  }
+  if (!isTop && !takesFiles && !std::ranges::all_of(entries, isFolder))
+    return samples.push_back(folder);  // Whose files have the wrong names
+  ancestors.push_back(folder);
+  for (std::string& entry : entries) {
+    if (isFolder(entry) && access(entry.c_str(), R_OK | X_OK) == 0) {
+      collectSamples(entry, ports, others, ancestors, samples);
+    } else {
+      samples.push_back(std::move(entry));
+    }
+  }
+  ancestors.pop_back();
 }
 
 /// The engine would notice too, but only in its turn, and it knows a sample by its number.
@@ -40,54 +95,42 @@ void checkShape(const fs::path& file, const Tensor& tensor, const Port& port) {
                describe(port));
 }
 
-std::vector<fs::path> filesOf(const fs::path& sample, const std::vector<Port>& ports) {
-  if (!is_directory(sample)) {
-    if (ports.size() == 1) return {sample};
-    invalidInput("{}: the model has {} inputs, so each sample is a folder with NAME.npy for each",
-                 sample.string(), ports.size());
+}  // namespace
+
+std::vector<std::string> findSamples(const fs::path& folder, const std::vector<Port>& ports,
+                                     OtherImages others) {
+  std::vector<std::string> ancestors, samples;
+  collectSamples(folder, ports, others, ancestors, samples);
+  if (samples.empty()) invalidInput("{} has no .npy, .pb or image files", folder.string());
+  return samples;
+}
+
+std::vector<std::string> filesOfSample(const std::string& sample, const std::vector<Port>& ports) {
+  std::vector<std::string> files(ports.size());
+  if (const std::optional<size_t> sole = soleInputOf(ports); sole && !isFolder(sample)) {
+    files[*sole] = sample;
+    return files;
   }
-  const std::set<fs::path> entries = entriesOf(sample);
-  std::vector<fs::path> files;
-  for (const Port& port : ports) {
-    const auto file = std::ranges::find_if(entries, [&](const fs::path& entry) {
-      return entry.stem() == fileStemOf(port) ||
-             entry.filename() == fmt::format("input_{}.pb", files.size());
-    });
-    if (file == entries.end())
-      invalidInput("{} has no {}.npy for that input", sample.string(), fileStemOf(port));
-    files.push_back(*file);
+  if (fs::exists(sample) && !isFolder(sample)) {
+    invalidInput("{}: the model has {} inputs, so each sample is a folder with NAME.npy for each",
+                 sample, ports.size());
+  }
+  const std::vector<std::string> entries = entriesOf(sample, OtherImages::Listed);
+  for (size_t port = 0; port < ports.size(); ++port) {
+    files[port] = fileFor(port, ports, entries);
+    if (files[port].empty() && !ports[port].optional)
+      invalidInput("{} has no {}.npy for that input", sample, fileStemOf(ports[port]));
   }
   return files;
 }
 
-}  // namespace
-
-std::vector<fs::path> findSamples(const fs::path& folder, const std::vector<Port>& ports) {
-  const std::set<fs::path> entries = entriesOf(folder);
-  if (entries.empty())
-    invalidInput("{} has no .npy, .pb or image files, and no folders", folder.string());
-  std::vector<fs::path> samples;
-  for (const fs::path& entry : entries) {
-    std::set<fs::path> images;
-    if (ports.size() == 1 && is_directory(entry)) images = entriesOf(entry);
-    const auto isOther = [&](const fs::path& file) {
-      return !isImage(file) || file.stem() == fileStemOf(ports[0]);
-    };
-    if (images.empty() || std::ranges::any_of(images, isOther)) {
-      samples.push_back(entry);
-    } else {
-      samples.insert(samples.end(), images.begin(), images.end());
-    }
-  }
-  return samples;
-}
-
-std::vector<Tensor> readSample(const fs::path& sample, const std::vector<Port>& ports,
+std::vector<Tensor> readSample(const std::string& sample, const std::vector<Port>& ports,
                                const ImageFlags& images) {
   std::vector<Tensor> inputs;
-  for (const fs::path& file : filesOf(sample, ports)) {
+  for (const std::string& file : filesOfSample(sample, ports)) {
     const Port& port = ports[inputs.size()];
-    checkShape(file, inputs.emplace_back(tensorFor(port, readInput(file, port, images))), port);
+    const Value value = file.empty() ? Value() : readInput(file, port, images);
+    checkShape(file, inputs.emplace_back(tensorFor(port, value)), port);
   }
   return inputs;
 }

@@ -65,14 +65,14 @@ std::vector<Tensor> madeUpInputs(const std::vector<Port>& ports, const Sizes& si
 void warmUpOnSamples(const Model& model, const std::filesystem::path& folder,
                      const Limits& limits) {
   Session session(model);
-  const std::vector<std::filesystem::path> samples = findSamples(folder, model.inputs());
+  const std::vector<std::string> samples = findSamples(folder, model.inputs());
   for (int round = 0; round < rounds; ++round) {
-    for (const std::filesystem::path& sample : samples) {
+    for (const std::string& sample : samples) {
       const std::vector<Tensor> inputs = readSample(sample, model.inputs(), {});
       try {
         runInTime(session, inputs, limits);
       } catch (const Error& error) {
-        throw Error(error.kind(), fmt::format("{}: {}", sample.string(), error.what()));
+        throw Error(error.kind(), fmt::format("{}: {}", sample, error.what()));
       }
     }
   }

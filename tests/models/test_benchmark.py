@@ -123,3 +123,13 @@ def test_the_late_third_has_a_mean_of_its_own() -> None:
         "Geometric mean speedup: 4.00x (2 of 2 cases)",
         "Of the late third: 2.00x (1 of 1 cases)",
     ]
+
+
+def test_photographs_are_classified_as_onnx_runtime_does(binary: Path) -> None:
+    flags = ["--smalti", binary, "--count=3", "--size=320x200", "--rounds=1", "--long=7"]
+    command = [sys.executable, "-m", "models.benchmark.photos", *flags]
+    command += ["--model", ROOT / "models/demo/shapes.onnx"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "With the same filter, top-1 agrees in 3 of 3" in done.stdout
+    assert "| The script, on one thread |" in done.stdout and "7 files: " in done.stdout

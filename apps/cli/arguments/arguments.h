@@ -14,6 +14,7 @@ namespace smalti::cli {
 struct Arguments {
   std::string command;
   std::string model;
+  std::string otherModel;  ///< That `compare` judges against it
   std::vector<std::string> folders;
 
   // How to compile
@@ -21,11 +22,14 @@ struct Arguments {
   std::string precision;  ///< Empty if it is not given
   std::vector<std::string> shapes;
   std::vector<std::string> plugins;
+  std::vector<std::string> states;
   std::string tuneLog;
   std::string samples;
 
   // Data
   std::vector<std::string> inputs;
+  std::vector<std::string> sampleSources;  ///< Files, folders and "-"
+  int64_t batch = 0;                       ///< Zero takes one that suits the model
   std::string output;
   ImageFlags images;
   std::string labels;
@@ -35,6 +39,8 @@ struct Arguments {
   bool profile = false;
   std::string trace;
   double seconds = 1;
+  std::optional<int> warmUpRuns;
+  int concurrency = 1;
 
   // verify and compare
   double relativeTolerance = 1e-3;
@@ -44,7 +50,6 @@ struct Arguments {
   // build
   std::vector<std::string> targets = {"native"};
   bool compact = false;
-  std::vector<std::string> states;
   bool forGenerator = false;
   GeneratorOptions generator;
   std::map<std::string, std::string> imageFlags;  ///< Those that were given, for the engine to keep

@@ -78,7 +78,7 @@ void addModel(CLI::App& command, Arguments& arguments) {
 
 CLI::Option* addInputFiles(CLI::App& command, Arguments& arguments) {
   return addValue(command, "-i,--input", "[NAME=]FILE", arguments.inputs,
-                  "A .npy, .pb or image file");
+                  "A .npy, .pb or image file, or a literal: sr=16000");
 }
 
 void addImages(CLI::App& command, Arguments& arguments) {
@@ -101,12 +101,23 @@ void addInputs(CLI::App& command, Arguments& arguments) {
   addRunning(command, arguments);
 }
 
+void addSampleSources(CLI::App& command, Arguments& arguments) {
+  command.add_option("SAMPLE", arguments.sampleSources,
+                     "Files, folders, or - for a list of them on the standard input");
+}
+
+void addState(CLI::App& command, Arguments& arguments) {
+  addValue(command, "--state", "INPUT=OUTPUT", arguments.states,
+           "Feeds an output back to an input: 'past.*=present.*'");
+}
+
 void addGenerator(CLI::App& build, Arguments& arguments) {
   CLI::Option* generator =
       build
           .add_flag("--generator", arguments.forGenerator,
                     "Saves a language model's code for smalti-text and Generator")
-          ->excludes("--shape", "--state", "--samples", "--max-error", "--tune", "--tune-log");
+          ->excludes("--shape", "--state", "--samples", "--max-error", "--tune", "--tune-log",
+                     "--labels");
   const auto addSize = [&](const char* flag, auto& size, const char* help) {
     addValue(build, flag, "N", size, help)->capture_default_str()->needs(generator);
   };
@@ -121,9 +132,15 @@ void addGenerator(CLI::App& build, Arguments& arguments) {
 }
 
 void addCommands(CLI::App& app, Arguments& arguments) {
-  CLI::App& run = *app.add_subcommand("run", "Runs a model once");
+  CLI::App& run = *app.add_subcommand("run", "Runs a model once, or on many samples");
   addInputs(run, arguments);
-  addValue(run, "-o,--output", "DIR", arguments.output, "Gets NAME.npy for each output");
+  addSampleSources(run, arguments);
+  addState(run, arguments);
+  addValue(run, "--batch", "N", arguments.batch,
+           "The most rows of samples in one run; 8 on a CPU and 32 on a GPU by default")
+      ->check(CLI::Range(1, 65536));
+  addValue(run, "-o,--output", "DIR", arguments.output,
+           "Gets NAME.npy for each output; for samples, FILE.jsonl gets JSON lines");
   addValue(run, "--labels", "FILE", arguments.labels, "Names the top classes; one name a line");
 
   CLI::App& bench = *app.add_subcommand("bench", "Times a model; inputs not given are made up");
@@ -135,6 +152,12 @@ void addCommands(CLI::App& app, Arguments& arguments) {
   bench.add_option("--seconds", arguments.seconds, "Roughly how long to measure")
       ->check(CLI::Range(0.0, 3600.0))
       ->capture_default_str();
+  addValue(bench, "--warm-up", "N", arguments.warmUpRuns,
+           "Untimed runs after the first; by default, for a fifth of --seconds")
+      ->check(CLI::Range(0, 1000000));
+  addValue(bench, "--concurrency", "N", arguments.concurrency,
+           "Measures the throughput of N callers at once")
+      ->check(CLI::Range(1, 1024));
 
   CLI::App& verify = *app.add_subcommand("verify", "Checks ONNX test folders, found recursively");
   verify.add_option("DIR", arguments.folders, "Holds model.onnx and test_data_set_*")->required();
@@ -159,13 +182,21 @@ void addCommands(CLI::App& app, Arguments& arguments) {
   inspect.add_option("--target", arguments.target,
                      "Compiles for sm_90a, sm_80, x86-64-v3... with no such device");
   addInputFiles(inspect, arguments)->excludes("--emit", "--target");
+  inspect
+      .add_flag("--profile", arguments.profile,
+                "Runs the model, and adds each kernel's time to the plan")
+      ->excludes("--emit", "--target");
   addImages(inspect, arguments);
   addSamples(inspect, arguments);
   addCompiling(inspect, arguments);
 
-  CLI::App& compare =
-      *app.add_subcommand("compare", "Checks a model against the reference interpreter");
+  CLI::App& compare = *app.add_subcommand(
+      "compare",
+      "Checks a model against the reference interpreter, or judges another against it on samples");
   addInputs(compare, arguments);
+  compare.add_option("OTHER", arguments.otherModel,
+                     "A changed form of MODEL, such as a quantized one");
+  addSampleSources(compare, arguments);
   compare.add_option("--tolerance", arguments.tolerance, "The largest relative L2 error")
       ->check(CLI::Range(1e-30, 1e30));
 
@@ -181,8 +212,8 @@ void addCommands(CLI::App& app, Arguments& arguments) {
   build.get_option("--samples")
       ->description(
           "Typical inputs: their code is saved, and what they overflow in fp16 stays float32");
-  addValue(build, "--state", "INPUT=OUTPUT", arguments.states,
-           "Feeds an output back to an input: 'past.*=present.*'");
+  addState(build, arguments);
+  addValue(build, "--labels", "FILE", arguments.labels, "The names of the classes, for run to use");
   addBudget(build, arguments);
   build.get_option("--max-error")->excludes("--precision", "--state", "--tune", "--tune-log");
   build.get_option("--check")->needs("--max-error");
@@ -226,8 +257,10 @@ void checkFlagsMatter(const CLI::App& command, const Arguments& arguments) {
       refuse(flag, "build runs the model only with --tune");
     return;
   }
-  if (arguments.command == "inspect" && !arguments.plan && arguments.emit.empty() &&
-      !arguments.output.ends_with(".html")) {
+  if (arguments.command == "bench" && arguments.output.ends_with(".html"))
+    refuse("--output", "it is a folder of outputs; `inspect --profile` writes the plan's page");
+  if (arguments.command == "inspect" && !arguments.plan && !arguments.profile &&
+      arguments.emit.empty() && !arguments.output.ends_with(".html")) {
     refuse("--input", "it needs --plan");
     refuse("--target", "it needs --plan or --emit");
   }
@@ -236,10 +269,13 @@ void checkFlagsMatter(const CLI::App& command, const Arguments& arguments) {
     refuse(flag, "--mean, --std and --resize apply to images, and there is none");
 }
 
-/// By flag, the values that MODEL was built with. None, unless the command reads images.
+/// The notes of MODEL, and then of OTHER. None, unless the command reads
+/// images.
 std::map<std::string, std::string> savedImageFlags(const Arguments& arguments) try {
   if (!readsImages(arguments)) return {};
-  return readEngineNotes(arguments.model);
+  auto notes = readEngineNotes(arguments.model);
+  if (!arguments.otherModel.empty()) notes.merge(readEngineNotes(arguments.otherModel));
+  return notes;
 } catch (const Error&) {
   return {};  // The command meets the same error when it opens the model
 }
@@ -250,10 +286,13 @@ void completeImageFlags(CLI::App& command, Arguments& arguments) {
   for (const char* flag : imageFlags) {
     CLI::Option* option = command.get_option_no_throw(flag);
     if (option == nullptr) continue;
+    const std::string note = option->get_lnames().front();
+    // Earlier engines have the dashes too.
+    const auto kept = saved.contains(note) ? saved.find(note) : saved.find(flag);
     if (option->count() > 0) {
-      arguments.imageFlags[flag] = fmt::to_string(fmt::join(option->results(), ","));
-    } else if (saved.contains(flag)) {
-      option->add_result(saved.at(flag))->run_callback();
+      arguments.imageFlags[note] = fmt::to_string(fmt::join(option->results(), ","));
+    } else if (kept != saved.end()) {
+      option->add_result(kept->second)->run_callback();
     }
   }
 }

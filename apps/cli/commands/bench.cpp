@@ -1,106 +1,21 @@
-#include <algorithm>
-#include <chrono>
-#include <cmath>
-
 #include "cli/arguments/options.h"
 #include "cli/commands/commands.h"
 #include "cli/inputs/inputs.h"
 #include "cli/outputs/outputs.h"
 #include "cli/outputs/text.h"
 #include "cli/reports/reports.h"
+#include "cli/timing/timing.h"
 #include "common/files.h"
 
 namespace smalti::cli {
 namespace {
 
-double now() {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
-
-double secondsOf(const std::function<void()>& work) {
-  const double start = now();
-  work();
-  return now() - start;
-}
-
-/// At least `least` measurements, and more while `seconds` last.
-std::vector<double> sample(size_t least, double seconds, const std::function<double()>& measure) {
-  constexpr size_t most = 1000000;
-  std::vector<double> samples;
-  const double end = now() + seconds;
-  while (samples.size() < least || (now() < end && samples.size() < most))
-    samples.push_back(measure());
-  return samples;
-}
-
-double quantile(std::vector<double> samples, double share) {
-  std::sort(samples.begin(), samples.end());
-  return samples[static_cast<size_t>(std::ceil(share * (samples.size() - 1)))];
-}
-
-/// A run's tensors, all in one kind of memory.
-struct Operands {
-  std::vector<Tensor> inputs;
-  std::vector<Tensor> outputs;
-};
-
-Operands copyTo(Location location, const Model& model, const Operands& host) {
-  Operands copy;
-  for (const Tensor& input : host.inputs) {
-    model.copy(input,
-               copy.inputs.emplace_back(model.allocate(input.type(), input.shape(), location)));
-  }
-  for (const Tensor& output : host.outputs) {
-    copy.outputs.push_back(model.allocate(output.type(), output.shape(), location));
-  }
-  return copy;
-}
-
-double timeBlocking(Session& session, const Operands& operands, double seconds) {
-  const auto once = [&] {
-    return secondsOf([&] { session.run(operands.inputs, operands.outputs); });
-  };
-  return quantile(sample(3, seconds, once), 0.5);
-}
-
-/// A request's share of a stream of them, each with outputs of its own.
-double timePipelined(Session& session, const std::vector<Operands>& requests, double seconds) {
-  constexpr int runs = 30;
-  const auto stream = [&] {
-    for (int run = 0; run < runs; ++run) {
-      const Operands& request = requests[run % requests.size()];
-      session.submit(request.inputs, request.outputs);
-    }
-    session.finish();
-  };
-  return quantile(sample(3, seconds, [&] { return secondsOf(stream) / runs; }), 0.5);
-}
-
-/// Leaves `host` with the outputs of a pipelined run, which is the likeliest to show a race.
-void timeTransfers(Session& session, const Model& model, const Operands& host, double seconds,
-                   GpuFigures& gpu) {
-  std::vector<Operands> pinned, pageable{host};
-  while (pinned.size() < 3) pinned.push_back(copyTo(Location::Pinned, model, host));
-  while (pageable.size() < 3) pageable.push_back(copyTo(Location::Host, model, host));
-  gpu.pinnedSeconds = timeBlocking(session, pinned[0], seconds);
-  gpu.pinnedPipelinedSeconds = timePipelined(session, pinned, seconds);
-  gpu.pipelinedSeconds = timePipelined(session, pageable, seconds);
-}
-
-void timeOnDevice(Session& session, const Operands& device, double seconds, Figures& figures) {
-  const auto each = [&](int runs) {
-    return [&, runs] { return timeRuns(session, device.inputs, device.outputs, runs) / runs; };
-  };
-  // Warming up also shows whether a round of 20 would take too long.
-  constexpr double longestRound = 0.5;
-  const double estimate = sample(1, 0.2 * seconds, each(1)).back();
-  const int runs = static_cast<int>(std::clamp(longestRound / estimate, 1.0, 20.0));
-  figures.medianSeconds = quantile(sample(5, 0.5 * seconds, each(runs)), 0.5);
-  figures.p99Seconds = quantile(sample(5, 0.15 * seconds, each(1)), 0.99);
-}
-
 void printFigures(const Figures& figures) {
   printLine("{} on {}", describePlan(figures.plan), figures.device);
+  for (const InputReport& input : figures.inputs) printLine("input     {}", describeInput(input));
+  for (const std::string& state : figures.states) printLine("state     {}, from zeros", state);
+  printLine("first run {:.4g} ms, and then {} to warm up", figures.warmUp.firstSeconds * 1e3,
+            countOf(figures.warmUp.runs, "run"));
   printLine("median    {:.4g} ms, back to back with the data on the device",
             figures.medianSeconds * 1e3);
   printLine("p99       {:.4g} ms, one at a time", figures.p99Seconds * 1e3);
@@ -111,45 +26,72 @@ void printFigures(const Figures& figures) {
     printLine("pipelined {:.4g} ms for each of a stream of requests, and {:.4g} ms pinned",
               gpu->pipelinedSeconds * 1e3, gpu->pinnedPipelinedSeconds * 1e3);
   }
+  const Load& load = figures.load;
+  printLine("rate      {:.{}f} runs a second from {}, each run in {:.4g} ms, and p99 {:.4g} ms",
+            load.runsPerSecond, load.runsPerSecond < 100 ? 2 : 0, countOf(load.threads, "caller"),
+            load.medianSeconds * 1e3, load.p99Seconds * 1e3);
   printLine("compile   {:.2f} s", figures.compileSeconds);
   printLine("memory    {}{}", describeMemory(figures.plan),
             gpu ? ", " + describeBytes(gpu->deviceBytes) +
                       " used on the device besides inputs and outputs"
                 : "");
+  if (const std::optional<HostMemory>& memory = figures.hostMemory) {
+    printLine("process   {} resident after the runs, and {} at the peak, which includes loading",
+              describeBytes(memory->residentBytes), describeBytes(memory->peakBytes));
+  }
 }
 
-}  // namespace
-
-Exit bench(const Arguments& arguments) {
-  Figures figures;
-  const double start = now();
-  const Model model = Model::load(arguments.model, optionsOf(arguments));
-  figures.compileSeconds = now() - start;
-  figures.device = model.device();
-  announceDevice(arguments, model);
-  Operands host{inputsOf(arguments, model.inputs())};
+void measure(const Arguments& arguments, const Model& model, const std::vector<Tensor>& inputs,
+             Figures& figures) {
   const OutputFolder folder(arguments.output, model.outputs());
-
   Session session(model);
-  std::vector<Shape> shapes;
-  figures.compileSeconds += secondsOf([&] { shapes = session.outputShapes(host.inputs); });
-  for (size_t i = 0; i < shapes.size(); ++i)
-    host.outputs.emplace_back(model.outputs()[i].type, shapes[i]);
+  Operands host;
+  figures.compileSeconds += secondsOf([&] { host = hostOperands(session, model, inputs); });
   const std::optional<int64_t> beforeTensors = deviceBytesUsed(model);
   const Operands device = copyTo(Location::Device, model, host);
   if (beforeTensors) figures.gpu = {.tensorBytes = *deviceBytesUsed(model) - *beforeTensors};
   // No runs at all: this tunes and records.
   figures.compileSeconds += secondsOf([&] { timeRuns(session, device.inputs, device.outputs, 0); });
 
+  figures.warmUp = warmUp(session, device, arguments.warmUpRuns, 0.2 * arguments.seconds);
   timeOnDevice(session, device, arguments.seconds, figures);
   if (figures.gpu) figures.gpu->deviceBytes = *deviceBytesUsed(model) - figures.gpu->tensorBytes;
-  figures.hostSeconds = timeBlocking(session, host, 0.1 * arguments.seconds);
+  figures.load = timeBlocking(session, host, 0.1 * arguments.seconds);
+  figures.hostSeconds = figures.load.medianSeconds;
   if (figures.gpu) timeTransfers(session, model, host, 0.1 * arguments.seconds, *figures.gpu);
+  if (arguments.concurrency > 1)
+    figures.load = timeConcurrently(model, host, arguments.concurrency, arguments.seconds);
+  figures.hostMemory = hostMemory();
   folder.write(host.outputs);
 
   figures.plan = arguments.profile || !arguments.trace.empty()
                      ? profile(session, device.inputs, device.outputs)
                      : planOf(session, device.inputs);
+}
+
+}  // namespace
+
+Exit bench(const Arguments& arguments) {
+  Figures figures;
+  const Options options = optionsOf(arguments);
+  std::optional<Model> loaded;
+  figures.compileSeconds = secondsOf([&] { loaded = Model::load(arguments.model, options); });
+  const Model& model = *loaded;
+  figures.device = model.device();
+  announceDevice(arguments, model);
+  const std::vector<Tensor> inputs = inputsToTime(arguments, model);
+  figures.inputs = reportInputs(arguments, model.inputs(), inputs);
+  for (const Port& state : model.states())
+    figures.states.push_back(state.name + " " + describe(state));
+  try {
+    measure(arguments, model, inputs, figures);
+  } catch (const Error& error) {
+    std::string message = error.what();
+    for (const InputReport& input : figures.inputs) {
+      if (input.isMadeUp) message += "\n  with input " + describeInput(input);
+    }
+    throw Error(error.kind(), message);
+  }
   if (!arguments.trace.empty()) writeFile(arguments.trace, toTrace(figures.plan));
   if (arguments.json) {
     printText(toJson(figures, arguments.profile));

@@ -1,9 +1,11 @@
 #include <smalti/saved.h>
 #include <smalti/session.h>
+#include <smalti/tools.h>
 
 #include "cli/arguments/options.h"
 #include "cli/commands/commands.h"
 #include "cli/inputs/inputs.h"
+#include "cli/outputs/labels.h"
 #include "cli/outputs/text.h"
 #include "cli/reports/budget.h"
 
@@ -11,13 +13,19 @@ namespace smalti::cli {
 
 Exit build(const Arguments& arguments) {
   Options options = optionsOf(arguments);
+  BuildOptions build{arguments.targets, !arguments.compact, arguments.imageFlags};
+  if (!arguments.labels.empty()) {
+    const Labels labels(arguments);
+    const ModelInfo model = readModelInfo(arguments.model, options);
+    if (model.unsupported.empty()) labels.check(model.outputs);
+    labels.keepIn(build.notes);
+  }
   if (options.tune) {
     const Model model = Model::load(arguments.model, options);
     announceDevice(arguments, model);
     Session(model).run(inputsOf(arguments, model.inputs()));
     options.stepByStep = false;
   }
-  BuildOptions build{arguments.targets, !arguments.compact, arguments.imageFlags};
   if (arguments.forGenerator) build.generator = arguments.generator;
   if (const std::optional<double> maxError = arguments.maxError) {
     const ErrorBudget budget = budgetOf(arguments, *maxError);

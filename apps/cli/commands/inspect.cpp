@@ -5,6 +5,7 @@
 #include "cli/inputs/inputs.h"
 #include "cli/outputs/text.h"
 #include "cli/reports/reports.h"
+#include "cli/timing/timing.h"
 #include "common/files.h"
 
 namespace smalti::cli {
@@ -28,10 +29,19 @@ std::string portsText(const ModelInfo& model) {
   return text;
 }
 
-PlanReport planOfRun(const Arguments& arguments, const Options& options) {
+/// Also tells what the inputs were.
+PlanReport planOfRun(const Arguments& arguments, const Options& options,
+                     std::vector<InputReport>& report) {
   const Model model = Model::load(arguments.model, options);
+  const std::vector<Tensor> inputs =
+      arguments.profile ? inputsToTime(arguments, model) : inputsOf(arguments, model.inputs());
+  report = reportInputs(arguments, model.inputs(), inputs);
   Session session(model);
-  return planOf(session, inputsOf(arguments, model.inputs()));
+  if (!arguments.profile) return planOf(session, inputs);
+  announceDevice(arguments, model);
+  const Operands device = copyTo(Location::Device, model, hostOperands(session, model, inputs));
+  warmUp(session, device, std::nullopt, /*seconds=*/0.2);
+  return profile(session, device.inputs, device.outputs);
 }
 
 }  // namespace
@@ -44,18 +54,21 @@ Exit inspect(const Arguments& arguments) {
     return Exit::Unsupported;
   }
   const DryRun dryRun{arguments.target, typicalSizes(model.inputs)};
-  const auto plan = [&] {
-    const bool runs =
-        arguments.target.empty() && (model.plannedByRuns || !arguments.inputs.empty());
-    return runs ? planOfRun(arguments, options) : planModel(arguments.model, options, dryRun);
-  };
   std::string text = portsText(model);
   if (!arguments.emit.empty()) {
     text = printModel(arguments.model, options, dryRun, stageOf(arguments.emit));
-  } else if (arguments.output.ends_with(".html")) {
-    text = planPage(plan(), arguments.model);
-  } else if (arguments.plan) {
-    text += "\n" + planText(plan());
+  } else if (const bool isPage = arguments.output.ends_with(".html");
+             isPage || arguments.plan || arguments.profile) {
+    const bool runs = arguments.target.empty() &&
+                      (model.plannedByRuns || arguments.profile || !arguments.inputs.empty());
+    std::vector<InputReport> inputs;
+    const PlanReport plan =
+        runs ? planOfRun(arguments, options, inputs) : planModel(arguments.model, options, dryRun);
+    text += "\n";
+    for (const InputReport& input : inputs)
+      text += fmt::format("run on  {}\n", describeInput(input));
+    text += planText(plan) + (arguments.profile ? "\n" + profileText(plan) : "");
+    if (isPage) text = planPage(plan, arguments.model, inputs);
   }
   if (arguments.output.empty()) {
     printText(text);

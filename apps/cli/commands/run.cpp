@@ -5,8 +5,10 @@
 
 #include "cli/arguments/options.h"
 #include "cli/commands/commands.h"
+#include "cli/inputs/batches.h"
 #include "cli/inputs/inputs.h"
 #include "cli/outputs/outputs.h"
+#include "cli/outputs/results.h"
 #include "cli/outputs/text.h"
 
 namespace smalti::cli {
@@ -37,27 +39,29 @@ std::string summarise(const Tensor& tensor) {
                      most, undefined > 0 ? fmt::format(", {} NaN", undefined) : "");
 }
 
-}  // namespace
+void printTopClasses(const Labels& labels, const Value& output) {
+  constexpr int64_t rowsShown = 8;
+  const int64_t rows = labels.rowsIn(output);
+  for (int64_t row = 0; row < std::min(rows, rowsShown); ++row) {
+    if (rows > 1) printLine("  row {}", row);
+    const std::vector<LikelyClass> classes = labels.likeliest(std::get<Tensor>(output), row);
+    if (classes.empty()) printLine("  no class: a score is NaN");
+    for (const auto& [index, probability] : classes)
+      printLine("  {:5.1f}%  {}", 100 * probability, labels[index]);
+  }
+  if (rows > rowsShown) printLine("  and {} more rows", rows - rowsShown);
+}
 
-Exit run(const Arguments& arguments) {
-  const auto labels =
-      arguments.labels.empty() ? std::vector<std::string>() : readLabels(arguments.labels);
-  const Model model = Model::load(arguments.model, optionsOf(arguments));
+Exit runOnce(const Arguments& arguments, const Model& model, const Labels& labels) {
+  if (arguments.batch > 0 || isJsonLines(arguments.output)) {
+    invalidInput("{} is for samples: give files or folders after the model, without -i",
+                 arguments.batch > 0 ? "--batch" : "-o " + arguments.output);
+  }
   const std::vector<Value> inputs = valuesOf(arguments, model.inputs(), IfMissing::Refuse);
   const OutputFolder folder(arguments.output, model.outputs());
   const std::vector<Value> outputs = Session(model).runValues(inputs);
   folder.write(outputs);
-
-  const auto isLabelled = [&](const Value& output) {
-    const auto* tensor = std::get_if<Tensor>(&output);
-    return !labels.empty() && tensor != nullptr && holdsScores(*tensor, labels.size());
-  };
-  if (!labels.empty() && std::none_of(outputs.begin(), outputs.end(), isLabelled)) {
-    std::vector<std::string> shapes;
-    for (const Value& output : outputs) shapes.push_back(describe(output));
-    invalidInput("{} has {} lines, and no output has that many classes: {}", arguments.labels,
-                 labels.size(), fmt::join(shapes, ", "));
-  }
+  labels.check(outputs);
   announceDevice(arguments, model);
   for (size_t i = 0; i < outputs.size(); ++i) {
     const bool isTensor = std::holds_alternative<Tensor>(outputs[i]);
@@ -65,9 +69,33 @@ Exit run(const Arguments& arguments) {
     for (const Tensor& tensor : tensorsIn(outputs[i]))
       printLine("{} {}: {}", isTensor ? model.outputs()[i].name : " ", describe(tensor),
                 summarise(tensor));
-    if (isLabelled(outputs[i])) printTopClasses(std::get<Tensor>(outputs[i]), labels);
+    printTopClasses(labels, outputs[i]);
   }
   return Exit::Done;
+}
+
+Exit runSamples(const Arguments& arguments, const Model& model, const Labels& labels) {
+  const int64_t rows = batchRowsOf(arguments, model);
+  SampleStream samples(arguments, model.inputs(), rows);
+  Results results(arguments, model.outputs(), labels);
+  announceDevice(arguments, model);
+  Batcher batcher(model, rows, [&](Sample& sample, const std::vector<Value>& outputs) {
+    results.add(sample, outputs);
+    samples.finish(sample);
+  });
+  while (std::optional<Sample> sample = samples.next()) batcher.add(std::move(*sample));
+  batcher.flush();
+  results.publish();
+  return samples.conclude();
+}
+
+}  // namespace
+
+Exit run(const Arguments& arguments) {
+  const Labels labels(arguments);
+  const Model model = Model::load(arguments.model, optionsOf(arguments));
+  return hasSamples(arguments, model.inputs()) ? runSamples(arguments, model, labels)
+                                               : runOnce(arguments, model, labels);
 }
 
 }  // namespace smalti::cli

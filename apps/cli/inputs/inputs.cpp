@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "cli/arguments/options.h"
+#include "cli/inputs/literals.h"
 #include "cli/outputs/text.h"
 #include "common/samples.h"
 
@@ -36,11 +37,39 @@ std::optional<size_t> portNamedIn(const std::string& flag, const std::vector<Por
   return named;
 }
 
-std::vector<std::optional<std::string>> filesOf(const Arguments& arguments,
-                                                const std::vector<Port>& ports) {
-  std::vector<std::optional<std::string>> files(ports.size());
+/// A folder that cannot be read may, so that the complaint is about the folder.
+bool mayHoldImages(const std::string& folder) try {
+  if (folder.empty()) return false;
+  const fs::recursive_directory_iterator entries(folder,
+                                                 fs::directory_options::follow_directory_symlink);
+  return std::ranges::any_of(entries, [](const auto& entry) { return isImage(entry.path()); });
+} catch (const fs::filesystem_error&) {
+  return true;
+}
+
+/// `input` is a file, a folder or "-", perhaps after "NAME=". Both parts may hold "=".
+bool mayNameImages(const std::string& input) {
+  if (input == "-" || isImage(input) || (isManySamples(input) && mayHoldImages(input))) return true;
+  const size_t equals = input.find('=');
+  return equals != input.npos && mayNameImages(input.substr(equals + 1));
+}
+
+const char* placeholderFor(const Port& port) {
+  const auto isOne = [](const Dimension& dimension) { return dimension.sizes == Range(1); };
+  return isOfNumbers(port) && port.ranked && std::ranges::all_of(port.shape, isOne) ? "VALUE"
+                                                                                    : "FILE";
+}
+
+std::vector<Port> inputPortsOf(const Arguments& arguments) {
+  return readModelInfo(arguments.model, {.shapes = shapesOf(arguments)}).inputs;
+}
+
+}  // namespace
+
+Assignment assignInputs(const std::vector<std::string>& flags, const std::vector<Port>& ports) {
+  Assignment files(ports.size());
   std::vector<std::string> unnamed;
-  for (const std::string& flag : arguments.inputs) {
+  for (const std::string& flag : flags) {
     const std::optional<size_t> port = portNamedIn(flag, ports);
     if (!port) {
       unnamed.push_back(flag);
@@ -58,32 +87,23 @@ std::vector<std::optional<std::string>> filesOf(const Arguments& arguments,
   return files;
 }
 
-/// `input` is FILE or NAME=FILE, and both may hold "=".
-bool namesImage(const std::string& input) {
-  const size_t equals = input.find('=');
-  return isImage(input) || (equals != input.npos && namesImage(input.substr(equals + 1)));
+Value readGiven(const std::string& text, const Port& port, const ImageFlags& images) {
+  return isLiteral(text) ? readLiteral(text, port) : readInput(text, port, images);
 }
 
-/// A folder that cannot be read may, so that the complaint is about the folder.
-bool mayHoldImages(const std::string& folder) try {
-  if (folder.empty()) return false;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
-    if (isImage(entry.path())) return true;
-    if (!entry.is_directory()) continue;
-    for (const fs::directory_entry& inner : fs::directory_iterator(entry)) {
-      if (isImage(inner.path())) return true;
-    }
-  }
-  return false;
-} catch (const fs::filesystem_error&) {
-  return true;
+bool isManySamples(const std::string& word) {
+  std::error_code ignored;
+  return word == "-" || (fs::is_directory(word, ignored) && !isLiteral(word));
 }
 
-}  // namespace
+void refuseMissing(const Port& port) {
+  invalidInput("input \"{0}\" {1} is missing: give it with -i {0}={2}", port.name, describe(port),
+               placeholderFor(port));
+}
 
 std::vector<Value> valuesOf(const Arguments& arguments, const std::vector<Port>& ports,
                             IfMissing ifMissing) {
-  const std::vector<std::optional<std::string>> files = filesOf(arguments, ports);
+  const Assignment files = assignInputs(arguments.inputs, ports);
   std::map<size_t, Value> given;
   Sizes sizes;
   for (size_t i = 0; i < ports.size(); ++i) {
@@ -91,12 +111,11 @@ std::vector<Value> valuesOf(const Arguments& arguments, const std::vector<Port>&
       given[i] = {};
     } else if (!files[i] &&
                (ifMissing == IfMissing::Refuse || ports[i].type == ElementType::String)) {
-      invalidInput("input \"{0}\" {1} is missing: give it with -i {0}=FILE", ports[i].name,
-                   describe(ports[i]));
+      refuseMissing(ports[i]);
     }
     if (!files[i]) continue;
     const auto* tensor =
-        std::get_if<Tensor>(&(given[i] = readInput(*files[i], ports[i], arguments.images)));
+        std::get_if<Tensor>(&(given[i] = readGiven(*files[i], ports[i], arguments.images)));
     const Shape shape = tensor != nullptr ? tensor->shape() : Shape();
     for (size_t j = 0; j < std::min(shape.size(), ports[i].shape.size()); ++j) {
       sizes.emplace(ports[i].shape[j].name, shape[j]);
@@ -110,26 +129,57 @@ std::vector<Value> valuesOf(const Arguments& arguments, const std::vector<Port>&
   return inputs;
 }
 
-std::vector<Tensor> inputsOf(const Arguments& arguments, const std::vector<Port>& ports) {
+std::vector<Tensor> tensorsFor(const std::vector<Port>& ports, const std::vector<Value>& values) {
   std::vector<Tensor> tensors;
-  for (const Value& value : valuesOf(arguments, ports, IfMissing::MakeUp))
-    tensors.push_back(tensorFor(ports[tensors.size()], value));
+  for (const Value& value : values) tensors.push_back(tensorFor(ports[tensors.size()], value));
   return tensors;
+}
+
+std::vector<Tensor> inputsOf(const Arguments& arguments, const std::vector<Port>& ports) {
+  return tensorsFor(ports, valuesOf(arguments, ports, IfMissing::MakeUp));
+}
+
+std::vector<Tensor> inputsToTime(const Arguments& arguments, const Model& model) {
+  const std::vector<Port>& ports = model.inputs();
+  const Assignment given = assignInputs(arguments.inputs, ports);
+  if (isPlannedByRuns(model) && std::ranges::count(given, std::optional<std::string>()) > 0) {
+    const std::vector<std::string> steering = inputsThatSteer(arguments.model);
+    std::vector<std::string> names, flags;
+    for (size_t i = 0; i < ports.size(); ++i) {
+      if (given[i] || std::ranges::count(steering, ports[i].name) == 0) continue;
+      names.push_back(fmt::format("\"{}\" {}", ports[i].name, describe(ports[i])));
+      flags.push_back(fmt::format("-i {}={}", ports[i].name, placeholderFor(ports[i])));
+    }
+    if (!names.empty()) {
+      invalidInput(
+          "a branch or a loop depends on {}, so a made-up value could time the wrong code: give {}",
+          fmt::join(names, " and "), fmt::join(flags, " "));
+    }
+  }
+  return inputsOf(arguments, ports);
+}
+
+std::vector<std::string> sampleNamesIn(const std::string& folder, const Arguments& arguments) {
+  return folder.empty() ? std::vector<std::string>() : findSamples(folder, inputPortsOf(arguments));
 }
 
 Samples samplesIn(const std::string& folder, const Arguments& arguments) {
   if (folder.empty()) return {};
-  const std::vector<Port> ports =
-      readModelInfo(arguments.model, {.shapes = shapesOf(arguments)}).inputs;
+  const std::vector<Port> ports = inputPortsOf(arguments);
   Samples samples;
-  for (const fs::path& sample : findSamples(folder, ports))
+  for (const std::string& sample : findSamples(folder, ports))
     samples.push_back(readSample(sample, ports, arguments.images));
   return samples;
 }
 
 bool readsImages(const Arguments& arguments) {
-  return std::ranges::any_of(arguments.inputs, namesImage) || mayHoldImages(arguments.samples) ||
-         mayHoldImages(arguments.checks);
+  const auto mayBeImages = [](const std::string& source) {
+    std::error_code ignored;
+    return mayNameImages(source) || !fs::exists(source, ignored);
+  };
+  return std::ranges::any_of(arguments.inputs, mayNameImages) ||
+         std::ranges::any_of(arguments.sampleSources, mayBeImages) ||
+         mayHoldImages(arguments.samples) || mayHoldImages(arguments.checks);
 }
 
 }  // namespace smalti::cli

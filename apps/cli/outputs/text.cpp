@@ -21,6 +21,15 @@ void printText(std::string_view text) {
   fmt::print("{}", printable(text));
 }
 
+void flushOutput() {
+  if (std::fflush(stdout) != 0)
+    throw Error(ErrorKind::Internal, "cannot write the standard output");
+}
+
+std::string countOf(size_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
 void printNotice(std::string_view message) {
   const Progress::Pause pause;
   std::fflush(stdout);

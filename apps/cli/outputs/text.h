@@ -21,6 +21,12 @@ void printLine(fmt::format_string<Args...> format, Args&&... args) {
   printText(fmt::format(format, std::forward<Args>(args)...) + '\n');
 }
 
+/// Throws if the standard output cannot be written.
+void flushOutput();
+
+/// "1 kernel" or "2 kernels"
+std::string countOf(size_t count, std::string_view noun);
+
 /// On the standard error, after the program's name.
 void printNotice(std::string_view message);
 

@@ -5,6 +5,7 @@
 
 #include "cli/inputs/inputs.h"
 #include "cli/outputs/text.h"
+#include "cli/reports/comparison.h"
 
 namespace smalti::cli {
 namespace {
@@ -35,11 +36,6 @@ ErrorBudget budgetOf(const Arguments& arguments, double maxError) {
   return {maxError, samplesIn(arguments.checks, arguments)};
 }
 
-void printErrors(const std::vector<OutputError>& errors) {
-  for (const auto& [name, error, cosine] : errors)
-    printLine("  {}: relative L2 error {:.1e}, lowest cosine {:.4f}", name, error, cosine);
-}
-
 void printReport(const BudgetReport& report, double maxError) {
   printTried(report);
   if (!report.nodes.empty() && report.nodes[0].sensitivity > 0)
@@ -49,7 +45,7 @@ void printReport(const BudgetReport& report, double maxError) {
   }
   printLine("chose {}", report.chosen.summary);
   printLine("against the original, on the {} samples set aside:", report.samplesSetAside);
-  printErrors(report.errors);
+  for (const OutputError& error : report.errors) printLine("  {}", describeError(error));
   printLine("with a margin for other inputs the error is {:.2e}, within {:g}", report.chosen.bound,
             maxError);
   const int samples = report.samplesSearched + report.samplesSetAside;

@@ -11,8 +11,6 @@ namespace smalti::cli {
 /// Reads the inputs of --check.
 ErrorBudget budgetOf(const Arguments& arguments, double maxError);
 
-/// A line for each output.
-void printErrors(const std::vector<OutputError>& errors);
 void printReport(const BudgetReport& report, double maxError);
 
 }  // namespace smalti::cli

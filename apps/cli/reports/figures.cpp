@@ -19,10 +19,17 @@ Json toJson(const KernelReport& kernel) {
       {"nodes", kernel.nodes},
       {"blocks", kernel.blocks},
       {"stream", kernel.stream},
+      {"reads", kernel.reads},
       {"operations", kernel.operations},
       {"bytes", kernel.bytes},
       {"us", kernel.seconds * 1e6},
       {"roofline_us", kernel.rooflineSeconds > 0 ? Json(kernel.rooflineSeconds * 1e6) : Json()}};
+}
+
+Json toJson(const InputReport& input) {
+  return {{"name", input.name},     {"type", nameOf(input.type)},
+          {"shape", input.shape},   {"made_up", input.isMadeUp},
+          {"source", input.source}, {"made_up_sizes", input.madeUpSizes}};
 }
 
 }  // namespace
@@ -31,15 +38,28 @@ std::string toJson(const Figures& figures, bool withKernels) {
   const PlanReport& plan = figures.plan;
   Json json{{"device", figures.device},
             {"sizes", plan.sizes},
+            {"inputs", Json::array()},
+            {"states", figures.states},
+            {"first_ms", figures.warmUp.firstSeconds * 1e3},
+            {"warm_up_runs", figures.warmUp.runs},
             {"median_ms", figures.medianSeconds * 1e3},
             {"p99_ms", figures.p99Seconds * 1e3},
             {"host_ms", figures.hostSeconds * 1e3},
+            {"concurrency", figures.load.threads},
+            {"runs_per_s", figures.load.runsPerSecond},
+            {"latency_ms", figures.load.medianSeconds * 1e3},
+            {"latency_p99_ms", figures.load.p99Seconds * 1e3},
             {"compile_s", figures.compileSeconds},
             {"kernels", plan.kernels.size()},
             {"streams", plan.streams},
             {"arena_bytes", plan.arenaBytes},
             {"peak_live_bytes", plan.peakLiveBytes},
             {"weight_bytes", plan.weightBytes}};
+  for (const InputReport& input : figures.inputs) json["inputs"].push_back(toJson(input));
+  if (const auto& memory = figures.hostMemory) {
+    json["resident_bytes"] = memory->residentBytes;
+    json["peak_resident_bytes"] = memory->peakBytes;
+  }
   if (const auto& gpu = figures.gpu) {
     json["device_bytes"] = gpu->deviceBytes;
     json["tensor_bytes"] = gpu->tensorBytes;

@@ -1,6 +1,8 @@
 #include <algorithm>
+#include <numeric>
 
 #include "cli/outputs/text.h"
+#include "cli/reports/markup.h"
 #include "cli/reports/reports.h"
 
 namespace smalti::cli {
@@ -8,9 +10,10 @@ namespace {
 
 constexpr std::string_view style = R"(
 :root { color-scheme: light dark }
-body { font: 15px/1.45 system-ui, sans-serif; max-width: 75rem; margin: 2rem auto; padding: 0 1rem }
+body { font: 15px/1.45 system-ui, sans-serif; max-width: 76rem; margin: 2rem auto; padding: 0 1rem }
 h2 { margin-top: 2rem }
-svg { width: 100%; background: #8881 }
+body > svg { width: 100%; background: #8881 }
+.wide { overflow-x: auto }
 rect { stroke: Canvas; stroke-width: .5 }
 rect:hover { stroke: CanvasText; stroke-width: 1.5 }
 line { stroke: CanvasText; pointer-events: none }
@@ -18,6 +21,16 @@ table { border-collapse: collapse; width: 100% }
 th, td { text-align: left; vertical-align: top; padding: .3rem .6rem; border-top: 1px solid #8884 }
 td:last-child, li { overflow-wrap: anywhere }
 tr:target { background: #fc04 }
+#graph { font: 600 13px system-ui, sans-serif }
+#graph text { fill: CanvasText }
+#graph .node { font: 11px ui-monospace, monospace }
+#graph .box { fill-opacity: .12; stroke: currentColor; stroke-width: 2 }
+#graph .time { fill: #e15759; fill-opacity: .45; stroke: none }
+#graph a { color: GrayText; scroll-margin: 40vh }
+#graph line { stroke-dasharray: 6; opacity: .5 }
+#graph path { fill: none; stroke: #888; stroke-width: 1.2; pointer-events: none }
+#graph g:is(:hover, :has(:target)) :is(path, .box) { stroke: #e15759; stroke-width: 3 }
+.box { fill: #8c8c8c }
 .Contract { fill: #4e79a7; color: #4e79a7 }
 .Conv { fill: #59a14f; color: #59a14f }
 .Attention { fill: #b07aa1; color: #b07aa1 }
@@ -26,20 +39,6 @@ tr:target { background: #fc04 }
 )";
 
 constexpr double drawingWidth = 1200;
-
-std::string escape(std::string_view text) {
-  std::string escaped;
-  for (const char letter : printable(text)) {
-    const bool special = std::string_view("<>&\"'").find(letter) != std::string_view::npos;
-    escaped += special ? fmt::format("&#{};", static_cast<int>(letter)) : std::string(1, letter);
-  }
-  return escaped;
-}
-
-/// The first word of its summary, which is also its class in the style sheet.
-std::string kindOf(const KernelReport& kernel) {
-  return escape(kernel.summary.substr(0, kernel.summary.find(' ')));
-}
 
 /// Kernels are columns of equal width.
 class Drawing {
@@ -101,44 +100,100 @@ std::string drawArena(const PlanReport& plan) {
   return drawing.svg();
 }
 
-std::string tabulateKernels(const PlanReport& plan) {
-  std::string rows;
-  for (size_t i = 0; i < plan.kernels.size(); ++i) {
-    const KernelReport& kernel = plan.kernels[i];
-    rows += fmt::format(
-        R"(<tr id="k{0}"><td><span class="{1}">&#9632;</span>&nbsp;{0}<td>{2}<td><code>{3}</code><br>{4})"
-        "<td>{5}<td>{6}\n",
-        i, kindOf(kernel), kernel.stream, escape(kernel.program), escape(kernel.summary),
-        kernel.blocks, escape(fmt::to_string(fmt::join(kernel.nodes, ", "))));
+double secondsOf(const PlanReport& plan) {
+  double total = 0;
+  for (const KernelReport& kernel : plan.kernels) total += kernel.seconds;
+  return total;
+}
+
+std::string linkToBox(int kernel) { return fmt::format(R"(<a href="#g{0}">{0}</a>)", kernel); }
+
+/// "1.20 ms, 4.5%"
+std::string describeTime(const KernelReport& kernel, double total) {
+  return fmt::format("{}, {:.1f}%", describeSeconds(kernel.seconds), 100 * kernel.seconds / total);
+}
+
+/// Nothing, unless the plan was profiled.
+std::string listSlowest(const PlanReport& plan) {
+  constexpr size_t listed = 10;
+  const double total = secondsOf(plan);
+  if (total == 0) return "";
+  std::vector<int> order(plan.kernels.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](int i) { return plan.kernels[i].seconds; });
+  order.resize(std::min(order.size(), listed));
+  std::string items;
+  for (const int i : order) {
+    items += fmt::format("<li>Kernel {}: {}; {}\n", linkToBox(i),
+                         describeTime(plan.kernels[i], total), escape(plan.kernels[i].summary));
   }
-  return "<table>\n<tr><th>Kernel<th>Stream<th>Program<th>Blocks<th>Nodes\n" + rows + "</table>\n";
+  return fmt::format(
+      "<h2>The slowest kernels</h2>\n<p>Each was timed alone, and they sum to {}. In the "
+      "graph, a red bar is a kernel's time beside the slowest's.</p>\n<ol "
+      "id=\"slowest\">\n{}</ol>\n",
+      describeSeconds(total), items);
+}
+
+std::string tabulateKernels(const PlanReport& plan) {
+  const double total = secondsOf(plan);
+  std::string rows;
+  for (int i = 0; i < std::ssize(plan.kernels); ++i) {
+    const KernelReport& kernel = plan.kernels[i];
+    std::string reads;
+    for (const int source : kernel.reads) reads += linkToBox(source) + " ";
+    rows += fmt::format(
+        R"(<tr id="k{}"><td><span class="{}">&#9632;</span>&nbsp;{}{}<td>{}<td>{}<td><code>{}</code><br>{})"
+        "<td>{}<td>{}\n",
+        i, kindOf(kernel), linkToBox(i), total > 0 ? "<td>" + describeTime(kernel, total) : "",
+        reads, kernel.stream, escape(kernel.program), escape(kernel.summary), kernel.blocks,
+        escape(fmt::to_string(fmt::join(kernel.nodes, ", "))));
+  }
+  return fmt::format(
+      "<table>\n<tr><th>Kernel{}<th>Reads<th>Stream<th>Program<th>Blocks<th>Nodes\n{}</table>\n",
+      total > 0 ? "<th>Time" : "", rows);
 }
 
 }  // namespace
 
-std::string planPage(const PlanReport& plan, const std::string& title) {
-  std::string refusals;
+std::string planPage(const PlanReport& plan, const std::string& title,
+                     const std::vector<InputReport>& inputs) {
+  std::string refusals, given;
   for (const std::string& refusal : plan.refusals) refusals += "<li>" + escape(refusal) + "\n";
-  return fmt::format(R"(<!DOCTYPE html>
+  for (const InputReport& input : inputs) given += "<br>Input " + escape(describeInput(input));
+  const bool hasSegments = !plan.kernels.empty() && plan.kernels.back().segment > 0;
+  return fmt::format(
+      R"(<!DOCTYPE html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width">
-<title>{0}</title>
-<style>{1}</style>
-<h1>{0}</h1>
-<p>{2}; {3}.
-<h2>Streams</h2>
+<title>{title}</title>
+<style>{style}</style>
+<h1>{title}</h1>
+<p>{plan}; {memory}.{inputs}
+<nav><a href="#graph">Graph</a> · <a href="#streams">Streams</a> · <a href="#arena">Arena</a> ·
+<a href="#kernels">Kernels</a> · <a href="#refusals">Not fused</a></nav>
+{slowest}<h2>Graph</h2>
+<p>Data flows down. Point at a kernel for its nodes and its inputs' edges. {segments}</p>
+<div class="wide">{graph}</div>
+<h2 id="streams">Streams</h2>
 <p>Kernels in order from the left, a stream in each row. A line is a wait.</p>
-{4}<h2>Arena</h2>
+{streams}<h2 id="arena">Arena</h2>
 <p>Each tensor's bytes, from the kernel that writes it to the last that reads it.</p>
-{5}<h2>Kernels</h2>
-{6}<h2>Not fused</h2>
+{arena}<h2 id="kernels">Kernels</h2>
+{kernels}<h2 id="refusals">Not fused</h2>
 <ul>
-{7}</ul>
+{refusals}</ul>
 </html>
 )",
-                     escape(title), style, escape(describePlan(plan)), describeMemory(plan),
-                     drawStreams(plan), drawArena(plan), tabulateKernels(plan), refusals);
+      fmt::arg("title", escape(title)), fmt::arg("style", style),
+      fmt::arg("plan", escape(describePlan(plan))), fmt::arg("memory", describeMemory(plan)),
+      fmt::arg("inputs", given), fmt::arg("slowest", listSlowest(plan)),
+      fmt::arg("segments", hasSegments ? "A dashed line is a step on the host, such as a branch. "
+                                         "Edges across it are not drawn."
+                                       : ""),
+      fmt::arg("graph", planGraph(plan)), fmt::arg("streams", drawStreams(plan)),
+      fmt::arg("arena", drawArena(plan)), fmt::arg("kernels", tabulateKernels(plan)),
+      fmt::arg("refusals", refusals));
 }
 
 }  // namespace smalti::cli

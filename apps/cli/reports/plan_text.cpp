@@ -6,10 +6,6 @@
 namespace smalti::cli {
 namespace {
 
-std::string countOf(size_t count, std::string_view noun) {
-  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
-}
-
 std::string firstNodesOf(const KernelReport& kernel) {
   const auto shown = std::span(kernel.nodes).first(std::min<size_t>(kernel.nodes.size(), 2));
   const size_t more = kernel.nodes.size() - shown.size();

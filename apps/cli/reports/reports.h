@@ -4,6 +4,8 @@
 
 #include <smalti/tools.h>
 
+#include "cli/reports/inputs_report.h"
+
 namespace smalti::cli {
 
 /// "54 kernels in 2 streams for sm_90a at batch=1"
@@ -16,9 +18,29 @@ std::string planText(const PlanReport& plan);
 /// A table of a profiled plan's kernels.
 std::string profileText(const PlanReport& plan);
 
-/// An HTML page that needs no other file and runs no script: the streams and the arena as drawings
-/// over the kernels' order, and the fused groups as a table.
-std::string planPage(const PlanReport& plan, const std::string& title);
+/// An HTML page that needs no other file and runs no script: the graph, the streams and the arena
+/// as drawings, and the kernels as a table. `inputs` are those of the run, if there was one.
+std::string planPage(const PlanReport& plan, const std::string& title,
+                     const std::vector<InputReport>& inputs);
+
+struct WarmUp {
+  double firstSeconds = 0;
+  int64_t runs = 0;  ///< After the first
+  double lastSeconds = 0;
+};
+
+/// Blocking runs from host memory to host memory, by so many callers at once.
+struct Load {
+  int threads = 1;
+  double runsPerSecond = 0;
+  double medianSeconds = 0;
+  double p99Seconds = 0;
+};
+
+struct HostMemory {
+  int64_t residentBytes = 0;
+  int64_t peakBytes = 0;  ///< Since the process started
+};
 
 /// What only a GPU has.
 struct GpuFigures {
@@ -33,10 +55,15 @@ struct GpuFigures {
 /// What `bench` measures.
 struct Figures {
   std::string device;
+  std::vector<InputReport> inputs;
+  std::vector<std::string> states;
+  WarmUp warmUp;
   double medianSeconds = 0;  ///< Of a run among others, with its data on the device
   double p99Seconds = 0;     ///< Of a run alone, likewise
   double hostSeconds = 0;    ///< The median of a run from host memory to host memory
   double compileSeconds = 0;
+  Load load;
+  std::optional<HostMemory> hostMemory;
   std::optional<GpuFigures> gpu;
   PlanReport plan;
 };

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageOps
 
+from models.resampling import resampled
 from tests.apps.cli.test_cli import model, scratch, smalti  # noqa: F401
 from tests.conformance.image_files import FILES, LEVELS, bmp, bmp_header, pixels_of, png, saved
 
@@ -154,3 +155,32 @@ def test_refuses_a_value_that_does_not_fit(value: float, given: str, element: st
     Path("x.npy").write_bytes(npy([1, value], given))
     complaint = smalti("run", identity(f"{element}[n]"), "-i", "x.npy", status=2).stderr
     assert "x.npy: " in complaint and "element 1, " in complaint
+
+
+@pytest.mark.parametrize("channels", [1, 3, 4])
+@pytest.mark.parametrize("dtype", ["uint8", "uint16"])
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [((97, 203), (16, 11)), ((5, 7), (23, 40)), ((1, 300), (5, 1)), ((9, 8), (9, 3))],
+)
+def test_resizes_as_the_filter_is_defined(
+    channels: int, dtype: str, old: tuple[int, int], new: tuple[int, int]
+) -> None:
+    white = np.iinfo(dtype).max
+    pixels = np.random.default_rng(0).choice([0, white // 3, white], (*old, channels)).astype(dtype)
+    resized = read(png(pixels), f"{dtype}[{new[0]},{new[1]},{channels}]")
+    assert np.abs(resized - resampled(pixels, *new)).max() <= 0.5 + 1e-6 * white
+
+
+def test_fills_a_fixed_batch_with_an_image() -> None:
+    pixels = pixels_of(FILES["png"], "RGB").transpose(2, 0, 1)
+    np.testing.assert_array_equal(read(FILES["png"], "double[2,3,h,w]"), [pixels / 255] * 2)
+
+
+@pytest.mark.parametrize("orientation", [3, 6, 7])
+def test_turns_a_larger_photo_upright(orientation: int) -> None:
+    exif, file = Image.Exif(), io.BytesIO()
+    exif[ExifTags.Base.Orientation] = orientation
+    pixels = np.random.default_rng(0).integers(0, 256, (70, 45, 3), np.uint8)
+    Image.fromarray(pixels).save(file, "PNG", exif=exif)
+    np.testing.assert_array_equal(read(file.getvalue()), ImageOps.exif_transpose(Image.open(file)))

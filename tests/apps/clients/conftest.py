@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import pytest
+from selenium import webdriver
 
 from tests.apps.server.harness import (
     AWKWARD_NAME,
@@ -32,4 +33,15 @@ def server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Server]:
     folder = write_models(tmp_path_factory.mktemp("models"), models)
     (folder / "shapes.onnx").symlink_to(DEMO / "shapes.onnx")
     with serving(folder) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def browser() -> Iterator[webdriver.Chrome]:
+    options = webdriver.ChromeOptions()
+    options.binary_location = "/usr/bin/chromium"
+    for flag in ("headless", "no-sandbox", "no-proxy-server", "disable-background-networking"):
+        options.add_argument(f"--{flag}")
+    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
+    with webdriver.Chrome(options, webdriver.ChromeService("/usr/bin/chromedriver")) as started:
         yield started

@@ -2,7 +2,6 @@
 
 import base64
 import json
-from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
@@ -55,15 +54,9 @@ class Page:
         self["run"].click()
 
 
-@pytest.fixture(scope="module")
-def page() -> Iterator[Page]:
-    options = webdriver.ChromeOptions()
-    options.binary_location = "/usr/bin/chromium"
-    for flag in ("headless", "no-sandbox", "no-proxy-server", "disable-background-networking"):
-        options.add_argument(f"--{flag}")
-    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
-    with webdriver.Chrome(options, webdriver.ChromeService("/usr/bin/chromedriver")) as browser:
-        yield Page(browser)
+@pytest.fixture
+def page(browser: webdriver.Chrome) -> Page:
+    return Page(browser)
 
 
 def test_runs_a_chosen_or_dropped_image(page: Page, server: Server) -> None:
