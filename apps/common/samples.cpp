@@ -16,21 +16,21 @@ namespace {
 
 namespace fs = std::filesystem;
 
-bool isData(const fs::path& file, OtherImages others) {
+bool isData(const fs::path& file, StrayImages strays) {
   const std::string ending = boost::to_lower_copy(file.extension().string());
   if (ending == ".npy" || ending == ".pb") return true;
-  return others == OtherImages::Listed ? isImage(file) : isImageToRead(file);
+  return strays == StrayImages::Listed ? isImage(file) : isImageToRead(file);
 }
 
 /// In order, without the hidden files that desktops, archivers and notebooks leave. They are
 /// strings, which take a fraction of a path's memory.
-std::vector<std::string> entriesOf(const fs::path& folder, OtherImages others) {
+std::vector<std::string> entriesOf(const fs::path& folder, StrayImages strays) {
   std::vector<std::string> entries;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
     const std::string name = entry.path().filename();
     if (name.starts_with('.') || name == "__MACOSX") continue;
     std::error_code ignored;
-    if (entry.is_directory(ignored) || isData(entry.path(), others))
+    if (entry.is_directory(ignored) || isData(entry.path(), strays))
       entries.push_back(entry.path());
   }
   std::ranges::sort(entries);
@@ -59,25 +59,35 @@ std::string fileFor(size_t port, const std::vector<Port>& ports,
   return file == entries.end() ? "" : *file;
 }
 
+/// Whether a folder is a sample, and not a place to look for them.
+bool isOneSample(const fs::path& folder, const std::vector<std::string>& entries,
+                 const std::vector<Port>& ports, StrayImages strays, bool isTop) {
+  std::vector<std::string> named;
+  for (size_t port = 0; port < ports.size(); ++port) {
+    if (std::string file = fileFor(port, ports, entries); !file.empty()) named.push_back(file);
+  }
+  // One whose files have the wrong names is a sample too, and will be refused by name.
+  if (!soleInputOf(ports))
+    return !named.empty() || (!isTop && !std::ranges::all_of(entries, isFolder));
+  if (named.empty()) return false;
+  if (exists(folder / "output_0.pb")) return true;  // One of ONNX's tests
+  // A file that has the input's name may be just one of many: image.jpg, say.
+  const bool hasStrays = isImage(named[0]) && named.size() < entries.size();
+  return !isTop && !(hasStrays && strays == StrayImages::Listed);
+}
+
 /// `ancestors` are the folders that the search is within.
-void collectSamples(const std::string& folder, const std::vector<Port>& ports, OtherImages others,
+void collectSamples(const std::string& folder, const std::vector<Port>& ports, StrayImages strays,
                     std::vector<std::string>& ancestors, std::vector<std::string>& samples) {
   const auto isThisFolder = [&](const std::string& other) { return fs::equivalent(other, folder); };
   if (std::ranges::any_of(ancestors, isThisFolder)) return;  // A link back
-  std::vector<std::string> entries = entriesOf(folder, others);
-  // At the top, a file that has the one input's name is just one of many.
-  const bool takesFiles = soleInputOf(ports).has_value(), isTop = ancestors.empty();
-  const bool isOnnxTest = exists(fs::path(folder) / "output_0.pb");
-  for (size_t port = 0; port < ports.size(); ++port) {
-    const bool isGiven = !fileFor(port, ports, entries).empty();
-    if (isGiven && (!isTop || !takesFiles || isOnnxTest)) return samples.push_back(folder);
-  }
-  if (!isTop && !takesFiles && !std::ranges::all_of(entries, isFolder))
-    return samples.push_back(folder);  // Whose files have the wrong names
+  std::vector<std::string> entries = entriesOf(folder, strays);
+  if (isOneSample(folder, entries, ports, strays, /*isTop=*/ancestors.empty()))
+    return samples.push_back(folder);
   ancestors.push_back(folder);
   for (std::string& entry : entries) {
     if (isFolder(entry) && access(entry.c_str(), R_OK | X_OK) == 0) {
-      collectSamples(entry, ports, others, ancestors, samples);
+      collectSamples(entry, ports, strays, ancestors, samples);
     } else {
       samples.push_back(std::move(entry));
     }
@@ -98,9 +108,9 @@ void checkShape(const fs::path& file, const Tensor& tensor, const Port& port) {
 }  // namespace
 
 std::vector<std::string> findSamples(const fs::path& folder, const std::vector<Port>& ports,
-                                     OtherImages others) {
+                                     StrayImages strays) {
   std::vector<std::string> ancestors, samples;
-  collectSamples(folder, ports, others, ancestors, samples);
+  collectSamples(folder, ports, strays, ancestors, samples);
   if (samples.empty()) invalidInput("{} has no .npy, .pb or image files", folder.string());
   return samples;
 }
@@ -115,7 +125,7 @@ std::vector<std::string> filesOfSample(const std::string& sample, const std::vec
     invalidInput("{}: the model has {} inputs, so each sample is a folder with NAME.npy for each",
                  sample, ports.size());
   }
-  const std::vector<std::string> entries = entriesOf(sample, OtherImages::Listed);
+  const std::vector<std::string> entries = entriesOf(sample, StrayImages::Listed);
   for (size_t port = 0; port < ports.size(); ++port) {
     files[port] = fileFor(port, ports, entries);
     if (files[port].empty() && !ports[port].optional)

@@ -8,13 +8,14 @@
 
 namespace smalti {
 
-/// What becomes of an image in a format that Smalti does not decode, such as GIF.
-enum class OtherImages { PassedOver, Listed };
+/// What becomes of an image in a format that Smalti does not decode, such as GIF, or of one beside
+/// an image that has an input's name. Calibration can do without it, and a job cannot.
+enum class StrayImages { PassedOver, Listed };
 
 /// In the order of their names. Throws if there is none.
 std::vector<std::string> findSamples(const std::filesystem::path& folder,
                                      const std::vector<Port>& ports,
-                                     OtherImages others = OtherImages::PassedOver);
+                                     StrayImages strays = StrayImages::PassedOver);
 
 /// A sample's file for each port; empty for an optional one that it leaves out.
 std::vector<std::string> filesOfSample(const std::string& sample, const std::vector<Port>& ports);

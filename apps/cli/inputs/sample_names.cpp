@@ -49,7 +49,7 @@ SampleNames::SampleNames(const std::vector<std::string>& sources, std::vector<Po
 std::vector<std::string> SampleNames::expand(const std::string& source) const {
   std::error_code ignored;
   if (!std::filesystem::is_directory(source, ignored)) return {source};
-  std::vector<std::string> names = findSamples(source, ports_, OtherImages::Listed);
+  std::vector<std::string> names = findSamples(source, ports_, StrayImages::Listed);
   // 2.npy comes before 10.npy, as a stream's chunks must.
   std::ranges::sort(names, [](const std::string& a, const std::string& b) {
     return strverscmp(a.c_str(), b.c_str()) < 0;

@@ -26,41 +26,45 @@ struct Division {
   std::vector<Port> ports;  ///< Optional, unless each sample must have a file for it
 };
 
-Division divide(const Arguments& arguments, const std::vector<Port>& ports) {
-  Division division{.ports = ports};
-  std::vector<std::string> flags;
-  for (const std::string& flag : arguments.inputs)
-    (isManySamples(flag) ? division.sources : flags).push_back(flag);
-  Assignment& common = division.common = assignInputs(flags, ports);
+/// Whether `text` is a whole -i flag, with no "NAME=" before it.
+bool isUnnamed(const std::string& text, const Arguments& arguments) {
+  return std::ranges::count(arguments.inputs, text) > 0;
+}
 
-  // A shell turns `-i *.jpg` into one flag, which takes the last port, and then samples.
-  const auto isOpen = [&](size_t i) { return !common[i] && !ports[i].optional; };
-  std::optional<size_t> lastUnnamed, varying;
-  bool hasOpenPort = false;
+/// The port, if any, whose -i flag names samples and not an input that they share.
+std::optional<size_t> varyingPortOf(const Arguments& arguments, const std::vector<Port>& ports,
+                                    const Assignment& given) {
+  std::optional<size_t> varying, lastUnnamed;
+  bool isComplete = true;
   for (size_t i = 0; i < ports.size(); ++i) {
-    hasOpenPort |= isOpen(i);
-    if (common[i] && std::ranges::count(flags, *common[i]) > 0) lastUnnamed = i;
-    if (!common[i] || !isManySamples(*common[i])) continue;
-    if (varying) {
+    isComplete &= given[i] || ports[i].optional;
+    if (!given[i]) continue;
+    if (isUnnamed(*given[i], arguments)) lastUnnamed = i;
+    if (isManySamples(*given[i]) && std::exchange(varying, i)) {
       invalidInput(
           "two inputs are each given many files: put each sample in a folder of its own, "
           "with NAME.npy for each input");
     }
-    varying = i;
   }
-  if (!varying && !hasOpenPort && !arguments.sampleSources.empty()) varying = lastUnnamed;
-  if (varying) {
-    division.sources.push_back(*std::exchange(common[*varying], std::nullopt));
-    division.ports[*varying].optional = false;
+  if (varying || !isComplete || arguments.sampleSources.empty()) return varying;
+  // A shell turns `-i *.jpg` into one flag, which takes the last port, and then samples.
+  if (!lastUnnamed)
+    invalidInput("no input of the model is left for {} to give", arguments.sampleSources[0]);
+  return lastUnnamed;
+}
+
+Division divide(const Arguments& arguments, const std::vector<Port>& ports) {
+  Division division{assignInputs(arguments.inputs, ports), arguments.sampleSources, ports};
+  auto& [common, sources, wanted] = division;
+  if (const std::optional<size_t> varying = varyingPortOf(arguments, ports, common)) {
+    // An unnamed folder may hold a folder for each sample, with the other inputs too.
+    for (size_t i = 0; i < ports.size() && !isUnnamed(*common[*varying], arguments); ++i) {
+      if (!common[i] && !ports[i].optional) refuseMissing(ports[i]);
+    }
+    sources.insert(sources.begin(), *std::exchange(common[*varying], std::nullopt));
+    wanted[*varying].optional = false;
   }
-  division.sources.insert(division.sources.end(), arguments.sampleSources.begin(),
-                          arguments.sampleSources.end());
-  for (size_t i = 0; i < ports.size(); ++i) {
-    if (varying && i != *varying && isOpen(i)) refuseMissing(ports[i]);
-    division.ports[i].optional |= common[i].has_value();
-  }
-  if (!division.sources.empty() && !hasOpenPort && !varying)
-    invalidInput("no input of the model is left for {} to give", division.sources[0]);
+  for (size_t i = 0; i < ports.size(); ++i) wanted[i].optional |= common[i].has_value();
   return division;
 }
 

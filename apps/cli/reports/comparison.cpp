@@ -1,6 +1,7 @@
 #include "cli/reports/comparison.h"
 
 #include <algorithm>
+#include <cmath>
 #include <ranges>
 
 #include "cli/outputs/text.h"
@@ -16,7 +17,7 @@ void printOutput(const OutputComparison& output) {
   const auto [same, total] = output.agreement;
   if (total == 0) return;
   // Rounded down, so that only full agreement is 100%.
-  const double percent = static_cast<double>(1000 * same / total) / 10;
+  const double percent = std::floor(1000.0 * same / total) / 10;
   if (isFloat(output.type)) {
     printLine("  {}: top-1 agrees in {} of {} ({}%)", output.name, same, countOf(total, "row"),
               percent);

@@ -127,7 +127,7 @@ class Graph {
   int topOf(int kernel) const { return places_[kernel].row * rowHeight + margin; }
 
   std::string edge(int from, int to) const {
-    constexpr int gap = rowHeight - boxHeight, inset = 24;
+    constexpr int gap = rowHeight - boxHeight, inset = 24, middle = boxWidth / 2;
     const int start = topOf(from) + boxHeight, end = topOf(to);
     // Across the gap between two rows, starting and ending straight down.
     const auto cross = [](double fromX, double toX, int top) {
@@ -136,8 +136,8 @@ class Graph {
     };
     std::string path;
     if (end - start == gap) {
-      const int x = leftOf(from) + boxWidth / 2;
-      path = fmt::format("M{} {}{}", x, start, cross(x, leftOf(to) + boxWidth / 2, start));
+      const int x = leftOf(from) + middle;
+      path = fmt::format("M{} {}{}", x, start, cross(x, leftOf(to) + middle, start));
     } else {
       const int x = leftOf(from) + inset;
       const double lane = left_ - laneWidth_ * (places_[from].lane + 1);

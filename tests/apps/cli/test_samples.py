@@ -229,6 +229,9 @@ def test_a_sample_of_several_inputs_is_a_folder() -> None:
         np.save(f"in/{k}/b.npy", X[k])
     assert ys(run(model(PAIR), "in", "in/1")) == (2 * X[[0, 1, 2, 1]]).tolist()
     assert ys(run(model(PAIR), "in", "-i", "b=0,1")) == (3 * X[:3] - [0, 1]).tolist()
+    assert ys(run(model(PAIR), "-i", "in")) == (2 * X[:3]).tolist()
+    assert ys(run(model(PAIR), "-i", "in", "-i", "0,1")) == (3 * X[:3] - [0, 1]).tolist()
+    assert ys(run(model(PAIR), "-i", "0,1", "-i", "in")) == ([0, 1] - X[:3]).tolist()
     Path("in/1/b.npy").unlink()
     assert "in/1 has no b.npy" in run(model(PAIR), "in", status=2)[1]["error"]
 
@@ -301,6 +304,14 @@ def test_classifies_images_as_single_runs_do_and_names_a_format_that_it_lacks() 
         assert top[0]["label"] == "star"
         assert [it["class"] for it in top] == np.argsort(-alone)[:5].tolist()
         assert top[0]["probability"] == pytest.approx(alone.max(), rel=1e-5)
+
+
+def test_a_photo_with_the_inputs_name_hides_no_others() -> None:
+    names = ["in/image.png", "in/trip/image.png", "in/trip/other.png", "in/whole/image.png"]
+    for name in names:
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_bytes((DEMO / "sample.png").read_bytes())
+    assert [it["sample"] for it in run(DEMO / "shapes.onnx", "in")] == [*names[:3], "in/whole"]
 
 
 def test_an_engine_keeps_its_labels() -> None:
