@@ -84,7 +84,7 @@ function(smalti_public_library target kind)
 endfunction()
 
 # libsmalti
-file(GLOB sources CONFIGURE_DEPENDS api/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS api/full/*.cpp)
 smalti_public_library(smalti SHARED ${sources})
 smalti_warnings(smalti)
 target_link_libraries(smalti PRIVATE smalti_api smalti_generation)

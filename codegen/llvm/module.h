@@ -34,7 +34,7 @@ namespace smalti::internal::codegen {
 enum class CodeForm {
   LlvmIr,    ///< Optimised, as text
   Assembly,  ///< The target's assembly language
-  Loadable,  ///< What a GPU's driver takes, or an object file for HostCode
+  Loadable,  ///< What a GPU's driver takes, or for a CPU an object file for linkImage
 };
 
 namespace ir {

@@ -35,7 +35,7 @@ enum class DotUnit : uint8_t {
 /// The machine that code is generated for. Templates read its properties, never its architecture.
 struct Target {
   Architecture architecture = Architecture::X86;
-  std::string processor;  ///< LLVM's name: "znver3", "sm_90a", "gfx942"
+  std::string processor;  ///< LLVM's name: "x86-64-v3", "sm_90a", "gfx942"; or "native"
   std::string features;   ///< LLVM's list: "+avx2,+fma"
   int processors = 1;     ///< The threads in use on a CPU; the SMs of a GPU
 

@@ -80,6 +80,23 @@ def check_consumer(lines: str, *flags: str) -> None:
     assert call("user/classify", DEMO / "shapes.onnx", "pixels.npy") == f"class {STAR}\n"
 
 
+def check_runtimes(prefix: Path) -> None:
+    call(prefix / "bin/smalti", "build", DEMO / "shapes.onnx", "-o", "shapes.smalti")
+    Path("CMakeLists.txt").write_text(f"""
+        cmake_minimum_required(VERSION 3.25)
+        project(user CXX)
+        find_package(smalti 0.1 REQUIRED)
+        foreach(name runtime runtime_static)
+          add_executable(${{name}} "{ROOT}/apps/examples/classify.cpp")
+          target_link_libraries(${{name}} smalti::${{name}})
+        endforeach()""")
+    call("cmake", "-S", ".", "-B", "small", "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={prefix}")
+    call("cmake", "--build", "small")
+    for name in ("runtime", "runtime_static"):
+        assert call(f"small/{name}", "shapes.smalti", "pixels.npy") == f"class {STAR}\n"
+        check_needs_only_the_run_times(Path("small", name), prefix)
+
+
 def check_pip(*arguments: object) -> None:
     call(sys.executable, "-m", "venv", "venv")
     call("venv/bin/pip", "install", "--no-compile", *arguments)
@@ -99,6 +116,7 @@ def test_the_archive() -> None:
     for program in (prefix / "bin").iterdir():
         check_needs_only_the_run_times(program, prefix)
     check_consumer("find_package(smalti 0.1 REQUIRED)", f"-DCMAKE_PREFIX_PATH={prefix}")
+    check_runtimes(prefix)
 
 
 def test_the_wheel() -> None:

@@ -50,6 +50,7 @@ struct Arguments {
   // build
   std::vector<std::string> targets = {"native"};
   bool compact = false;
+  std::vector<std::string> pins;
   bool forGenerator = false;
   GeneratorOptions generator;
   std::map<std::string, std::string> imageFlags;  ///< Those that were given, for the engine to keep

@@ -24,7 +24,7 @@ void addMachine(CLI::App& command, Arguments& arguments) {
       ->capture_default_str();
   command
       .add_option("--threads", arguments.options.threads,
-                  "On the CPU; one for each core by default")
+                  "The most for running and compiling; one for each core by default")
       ->check(CLI::Range(1, 1024));
   addValue(command, "--shape", "NAME=SIZES", arguments.shapes,
            "Pins an input, x=1x3x224x224, or limits it, ids=1..64x1..512");
@@ -116,8 +116,8 @@ void addGenerator(CLI::App& build, Arguments& arguments) {
       build
           .add_flag("--generator", arguments.forGenerator,
                     "Saves a language model's code for smalti-text and Generator")
-          ->excludes("--shape", "--state", "--samples", "--max-error", "--tune", "--tune-log",
-                     "--labels");
+          ->excludes("--shape", "--state", "--pin", "--samples", "--max-error", "--tune",
+                     "--tune-log", "--labels");
   const auto addSize = [&](const char* flag, auto& size, const char* help) {
     addValue(build, flag, "N", size, help)->capture_default_str()->needs(generator);
   };
@@ -213,9 +213,12 @@ void addCommands(CLI::App& app, Arguments& arguments) {
       ->description(
           "Typical inputs: their code is saved, and what they overflow in fp16 stays float32");
   addState(build, arguments);
+  addValue(build, "--pin", "NAME=VALUE", arguments.pins,
+           "Makes an input a constant: sr=16000, or a file");
   addValue(build, "--labels", "FILE", arguments.labels, "The names of the classes, for run to use");
   addBudget(build, arguments);
-  build.get_option("--max-error")->excludes("--precision", "--state", "--tune", "--tune-log");
+  build.get_option("--max-error")
+      ->excludes("--precision", "--state", "--pin", "--tune", "--tune-log");
   build.get_option("--check")->needs("--max-error");
   addGenerator(build, arguments);
 

@@ -14,6 +14,7 @@ namespace smalti::cli {
 Exit build(const Arguments& arguments) {
   Options options = optionsOf(arguments);
   BuildOptions build{arguments.targets, !arguments.compact, arguments.imageFlags};
+  build.pins = pinsOf(arguments);
   if (!arguments.labels.empty()) {
     const Labels labels(arguments);
     const ModelInfo model = readModelInfo(arguments.model, options);
@@ -23,7 +24,9 @@ Exit build(const Arguments& arguments) {
   if (options.tune) {
     const Model model = Model::load(arguments.model, options);
     announceDevice(arguments, model);
-    Session(model).run(inputsOf(arguments, model.inputs()));
+    Arguments given = arguments;
+    given.inputs.insert(given.inputs.end(), arguments.pins.begin(), arguments.pins.end());
+    Session(model).run(inputsOf(given, model.inputs()));
     options.stepByStep = false;
   }
   if (arguments.forGenerator) build.generator = arguments.generator;

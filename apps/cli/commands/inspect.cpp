@@ -4,6 +4,7 @@
 #include "cli/commands/commands.h"
 #include "cli/inputs/inputs.h"
 #include "cli/outputs/text.h"
+#include "cli/reports/model_text.h"
 #include "cli/reports/reports.h"
 #include "cli/timing/timing.h"
 #include "common/files.h"
@@ -17,16 +18,6 @@ Stage stageOf(const std::string& name) {
                                             {"llvm", Stage::Llvm},         {"asm", Stage::Assembly},
                                             {"plan", Stage::Plan}};
   return stages.at(name);
-}
-
-std::string portsText(const ModelInfo& model) {
-  std::string text;
-  for (const Port& port : model.inputs)
-    text += fmt::format("input   {} {}\n", port.name, describe(port));
-  for (const Port& port : model.outputs)
-    text += fmt::format("output  {} {}\n", port.name, describe(port));
-  for (const std::string& node : model.unsupported) text += fmt::format("unsupported  {}\n", node);
-  return text;
 }
 
 /// Also tells what the inputs were.
@@ -69,6 +60,8 @@ Exit inspect(const Arguments& arguments) {
       text += fmt::format("run on  {}\n", describeInput(input));
     text += planText(plan) + (arguments.profile ? "\n" + profileText(plan) : "");
     if (isPage) text = planPage(plan, arguments.model, inputs);
+  } else {
+    text += "\n" + detailsText(model, readEngineInfo(arguments.model));
   }
   if (arguments.output.empty()) {
     printText(text);

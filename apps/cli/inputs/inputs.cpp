@@ -64,6 +64,14 @@ std::vector<Port> inputPortsOf(const Arguments& arguments) {
   return readModelInfo(arguments.model, {.shapes = shapesOf(arguments)}).inputs;
 }
 
+/// Those that a sample has.
+std::vector<Port> unpinnedPortsOf(const Arguments& arguments) {
+  std::vector<Port> ports = inputPortsOf(arguments);
+  const std::map<std::string, Tensor> pins = pinsOf(arguments);
+  std::erase_if(ports, [&](const Port& port) { return pins.contains(port.name); });
+  return ports;
+}
+
 }  // namespace
 
 Assignment assignInputs(const std::vector<std::string>& flags, const std::vector<Port>& ports) {
@@ -159,13 +167,30 @@ std::vector<Tensor> inputsToTime(const Arguments& arguments, const Model& model)
   return inputsOf(arguments, ports);
 }
 
+std::map<std::string, Tensor> pinsOf(const Arguments& arguments) {
+  std::map<std::string, Tensor> pins;
+  if (arguments.pins.empty()) return pins;
+  const std::vector<Port> ports = inputPortsOf(arguments);
+  for (const std::string& flag : arguments.pins) {
+    if (!portNamedIn(flag, ports)) invalidInput("--pin {}: write NAME=VALUE", flag);
+  }
+  const Assignment given = assignInputs(arguments.pins, ports);
+  for (size_t i = 0; i < ports.size(); ++i) {
+    if (const std::optional<std::string>& text = given[i])
+      pins.emplace(ports[i].name,
+                   tensorFor(ports[i], readGiven(*text, ports[i], arguments.images)));
+  }
+  return pins;
+}
+
 std::vector<std::string> sampleNamesIn(const std::string& folder, const Arguments& arguments) {
-  return folder.empty() ? std::vector<std::string>() : findSamples(folder, inputPortsOf(arguments));
+  return folder.empty() ? std::vector<std::string>()
+                        : findSamples(folder, unpinnedPortsOf(arguments));
 }
 
 Samples samplesIn(const std::string& folder, const Arguments& arguments) {
   if (folder.empty()) return {};
-  const std::vector<Port> ports = inputPortsOf(arguments);
+  const std::vector<Port> ports = unpinnedPortsOf(arguments);
   Samples samples;
   for (const std::string& sample : findSamples(folder, ports))
     samples.push_back(readSample(sample, ports, arguments.images));

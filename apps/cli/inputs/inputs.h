@@ -31,6 +31,9 @@ std::vector<Tensor> inputsOf(const Arguments& arguments, const std::vector<Port>
 /// The same for a run that is to be timed, where no made-up value may choose what runs.
 std::vector<Tensor> inputsToTime(const Arguments& arguments, const Model& model);
 
+/// What the --pin flags give.
+std::map<std::string, Tensor> pinsOf(const Arguments& arguments);
+
 using Samples = std::vector<std::vector<Tensor>>;
 
 /// The samples of `arguments.model` in a folder, and their inputs; none if `folder` is empty.

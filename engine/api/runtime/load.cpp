@@ -64,8 +64,14 @@ Model loadEngine(File file, const Options& options) {
     missing.refuse("the engine was saved by another build of Smalti");
 
   const auto [setup, reason] = chooseDevice(file, options);
-  if (!setup.settings.archive)
-    missing.refuse(whyNoCodeFits(setup), "", portableNameOf(setup.device->target()));
+  if (!setup.settings.archive) {
+    const codegen::Target& target = setup.device->target();
+    if (!target.isGpu() && setup.settings.precision != ops::ElementType::Float32)
+      ops::unsupported("a CPU's saved code is in float32, and libsmalti-runtime cannot compile");
+    const bool differs = target.isGpu() && precisionOf(setup) != manifest.precision;
+    missing.refuse(whyNoCodeFits(setup), differs ? " --precision PRECISION" : "",
+                   portableNameOf(target));
+  }
   const auto loader = std::make_shared<engine::Loader>(setup.device, setup.settings, nullptr);
   const std::string key =
       loader->modelKeyOf(manifest.modelDigest, engine::encode(setup.limits, setup.state));

@@ -74,9 +74,10 @@ std::string MissingCode::command(std::string_view flags, const std::string& targ
   auto targets = ops::mapped(file_->manifest().targets, &engine::saved::Target::name);
   if (!target.empty() && std::ranges::count(targets, target) == 0) targets.push_back(target);
   const std::string& name = file_->name();
-  return fmt::format("smalti build {} -o {} --target {}{}", name.empty() ? "ENGINE" : asWord(name),
-                     engine::hasEnding(name, ".smalti") ? asWord(name) : "rebuilt.smalti",
-                     asWord(engine::join(targets, ",")), flags);
+  return fmt::format(
+      "smalti build {} -o {} --target {}{}{}", name.empty() ? "ENGINE" : asWord(name),
+      engine::hasEnding(name, ".smalti") ? asWord(name) : "rebuilt.smalti",
+      asWord(engine::join(targets, ",")), file_->manifest().isCompact ? " --compact" : "", flags);
 }
 
 void MissingCode::refuse(std::string_view lack, std::string_view flags,

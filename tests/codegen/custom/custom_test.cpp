@@ -3,7 +3,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include "engine/api/namespaces.h"
+#include "engine/api/common/namespaces.h"
 #include "engine/devices/common/gpus.h"
 #include "engine/devices/cpu/cpu_device.h"
 #include "ops/graph/routine.h"

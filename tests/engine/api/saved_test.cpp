@@ -4,6 +4,7 @@
 #include <smalti/quantize.h>
 #include <smalti/saved.h>
 #include <smalti/tools.h>
+#include <sys/mman.h>
 
 #include <sstream>
 
@@ -51,6 +52,28 @@ class SavedFiles : public internal::tests::InTemporaryFolder {
   const Options onCpu{.device = "cpu"};
   const Options upToFour{.shapes = {{"x", {{1, 4}, width}}}};
 };
+
+TEST_F(SavedFiles, AnEngineLoadsFromMemory) {
+  std::string bytes = read(build(writeProduct(3), upToFour, {.notes = {{"labels", "a"}}}));
+  const Model copied = Model::fromBytes(std::as_bytes(std::span(bytes)), onCpu);
+  Options wider = onCpu;
+  wider.shapes["x"] = {{1, 100}, width};
+  // Nothing may be written to borrowed bytes, however they are aligned, even to compile.
+  for (const size_t offset : {0, 1}) {
+    const size_t size = offset + bytes.size();
+    auto* pages = static_cast<char*>(
+        mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+    bytes.copy(pages + offset, bytes.size());
+    ASSERT_EQ(mprotect(pages, size, PROT_READ), 0);
+    const auto borrowed = std::as_bytes(std::span(pages + offset, bytes.size()));
+    expectWeight(Model::borrow(borrowed, onCpu), 2, 3);
+    expectWeight(Model::borrow(borrowed, wider), 100, 3);
+    munmap(pages, size);
+  }
+  std::ranges::fill(bytes, 0);
+  expectWeight(copied, 4, 3);
+  EXPECT_EQ(copied.notes().at("labels"), "a");
+}
 
 TEST_F(SavedFiles, AModelOutlivesItsExternalData) {
   const Model model = Model::load(writeProduct(1), onCpu);

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <set>
 
-#include "engine/api/bridge.h"
 #include "engine/api/common/session_state.h"
+#include "engine/api/full/compiling.h"
 #include "engine/tensors/tensors.h"
 #include "ops/reference/interpreter.h"
 

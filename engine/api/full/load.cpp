@@ -1,7 +1,7 @@
 // Loading, with the compiler at hand.
 
 #include "codegen/llvm/llvm_target.h"
-#include "engine/api/bridge.h"
+#include "engine/api/full/compiling.h"
 #include "engine/compiler/service/make_loader.h"
 #include "importers/onnx/model/overrides.h"
 

@@ -4,7 +4,7 @@
 #include <set>
 
 #include "codegen/backends/compile.h"
-#include "engine/api/bridge.h"
+#include "engine/api/full/compiling.h"
 #include "engine/compiler/service/make_loader.h"
 #include "engine/compiler/service/outline_kernel.h"
 #include "engine/compiler/service/weight_packer.h"

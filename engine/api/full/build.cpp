@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "engine/api/bridge.h"
+#include "engine/api/full/compiling.h"
 #include "engine/compiler/saved/save_engine.h"
 #include "importers/onnx/model/overrides.h"
 #include "ops/support/fork.h"

@@ -2,7 +2,7 @@
 
 #include <charconv>
 
-#include "engine/api/bridge.h"
+#include "engine/api/full/compiling.h"
 #include "engine/generation/checks.h"
 #include "engine/generation/generation_loop.h"
 

@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <random>
 
-#include "engine/api/bridge.h"
 #include "engine/api/common/session_state.h"
+#include "engine/api/full/compiling.h"
 #include "engine/runtime/loading/declared_sizes.h"
 
 namespace smalti::detail {
@@ -21,22 +21,27 @@ bool isLimited(const Port& port) {
                               [](auto& it) { return it.sizes.high == Range::unlimited; });
 }
 
-/// For a model whose code is written only for sizes that it has been shown.
-void requireLimits(const LoadedModel& model) {
-  for (const Port& port : toPublic(model.outline().inputs)) {
-    if (isLimited(port)) continue;
-    ops::invalidInput(
-        "no code can be saved, since it depends on the shape of input \"{}\": give {}--samples",
-        port.name, port.sequence || port.optional ? "" : "its sizes with --shape, or give ");
-  }
+[[noreturn]] void requireValue(const LoadedModel& model, engine::SlotId input) {
+  ops::invalidInput(
+      "no code can be saved, since the value of input \"{}\" decides a shape or a branch: give it "
+      "with --pin, or give --samples",
+      model.outline().inputs[input].name);
 }
 
-[[noreturn]] void requireValue(const LoadedModel& model, engine::SlotId input,
-                               std::string_view decided) {
-  ops::invalidInput(
-      "no code can be saved, since the value of input \"{}\" decides {}: give it with --pin, or "
-      "give --samples",
-      model.outline().inputs[input].name, decided);
+/// Throws unless made-up inputs can stand for the real ones of a model that is not one graph.
+void checkCanMakeUp(const LoadedModel& model) {
+  const engine::ModelOutline& outline = model.outline();
+  for (engine::SlotId slot = 0; const Port& port : toPublic(outline.inputs)) {
+    if (!isLimited(port)) {
+      ops::invalidInput(
+          "no code can be saved, since it depends on the shape of input \"{}\": give {}--samples",
+          port.name, port.sequence || port.optional ? "" : "its sizes with --shape, or give ");
+    }
+    const ops::ElementType type = outline.inputs[slot].type;
+    if (outline.script->slots[slot].holdsSizes && (ops::isSigned(type) || ops::isUnsigned(type)))
+      requireValue(model, slot);
+    ++slot;
+  }
 }
 
 /// A failure on inputs that the user did not give says nothing against the model, unless all fail.
@@ -169,7 +174,7 @@ void prepareGraph(const LoadedModel& model, const engine::Source& source, const 
     prepareDecoder(model, *graph, options);
   } else if (!hasSamples) {
     if (const auto& byValue = model.record().inputsByValue; !byValue.empty())
-      requireValue(model, byValue.front(), "a shape");
+      requireValue(model, byValue.front());
     const auto free = std::ranges::find_if(
         model.outline().inputs, [](const auto& it) { return engine::hasFreeDimensions({it}); });
     ops::invalidInput(
@@ -233,7 +238,7 @@ std::vector<Sample> madeUpSamples(const std::vector<Port>& ports) {
 }
 
 void prepareScript(const LoadedModel& target, engine::Source source, const Options& options) {
-  if (options.samples.empty()) requireLimits(target);
+  if (options.samples.empty()) checkCanMakeUp(target);
   source.model.digest.clear();
   // On made-up inputs, a loop may never end.
   constexpr std::chrono::minutes patience{2};

@@ -1,7 +1,7 @@
 #include <cmath>
 
 #include "codegen/target/cpu_features.h"
-#include "engine/api/choose_mix.h"
+#include "engine/api/full/choose_mix.h"
 #include "engine/compiler/saved/save_engine.h"
 #include "engine/compiler/service/make_loader.h"
 #include "engine/devices/cpu/cpu_device.h"

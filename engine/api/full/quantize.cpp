@@ -1,4 +1,4 @@
-#include "engine/api/quantize.h"
+#include "engine/api/full/quantize.h"
 
 #include "importers/onnx/model/inline_functions.h"
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "engine/api/tracer.h"
+#include "engine/api/full/tracer.h"
 
 namespace smalti::tile {
 namespace {

@@ -2,7 +2,7 @@
 
 // The steps of quantizeModel, which a budget for the error takes too.
 
-#include "engine/api/bridge.h"
+#include "engine/api/full/compiling.h"
 #include "importers/onnx_writer/quantiser.h"
 
 #include "smalti/quantize.h"

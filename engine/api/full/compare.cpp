@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "engine/api/trials.h"
+#include "engine/api/full/trials.h"
 #include "engine/tools/error_growth.h"
 #include "engine/tools/error_tally.h"
 

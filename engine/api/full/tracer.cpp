@@ -1,4 +1,4 @@
-#include "engine/api/tracer.h"
+#include "engine/api/full/tracer.h"
 
 #include <algorithm>
 #include <utility>

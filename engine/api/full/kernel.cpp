@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "engine/api/tracer.h"
+#include "engine/api/full/tracer.h"
 
 namespace smalti::tile {
 namespace {

@@ -2,7 +2,7 @@
 
 // Measures mixes of precisions on a device, against the float32 model on the same device.
 
-#include "engine/api/quantize.h"
+#include "engine/api/full/quantize.h"
 
 #include "smalti/budget.h"
 

@@ -1,7 +1,7 @@
 // Options::wideNodes and Options::samples, as the nodes that a narrow precision spares.
 
-#include "engine/api/bridge.h"
 #include "engine/api/common/session_state.h"
+#include "engine/api/full/compiling.h"
 #include "engine/tools/tools.h"
 #include "ops/support/error.h"
 

@@ -1,4 +1,4 @@
-#include "engine/api/trials.h"
+#include "engine/api/full/trials.h"
 #include "engine/api/common/session_state.h"
 
 #include <algorithm>

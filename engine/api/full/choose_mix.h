@@ -2,7 +2,7 @@
 
 // Which mixes of precisions are tried for a budget, and which of them is taken.
 
-#include "engine/api/trials.h"
+#include "engine/api/full/trials.h"
 
 namespace smalti::detail {
 

@@ -1,4 +1,4 @@
-#include "engine/api/choose_mix.h"
+#include "engine/api/full/choose_mix.h"
 
 #include <algorithm>
 #include <cmath>

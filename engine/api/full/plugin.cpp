@@ -5,7 +5,7 @@
 #include <mutex>
 #include <set>
 
-#include "engine/api/tracer.h"
+#include "engine/api/full/tracer.h"
 #include "importers/onnx/operators/operator_table.h"
 #include "ops/support/fork.h"
 
