@@ -21,7 +21,7 @@ def status_bytes(field: str) -> int:
 
 def main(model: str, threads: str, *folders: str) -> None:
     before = status_bytes("VmRSS")
-    from models import reference  # noqa: PLC0415
+    from models import reference
 
     start = time.monotonic()
     session = reference.open_session(Path(model), int(threads))

@@ -53,7 +53,7 @@ std::string engineText(EngineInfo engine) {
   for (const auto& [input, shape] : engine.shapes)
     text += line("shape", input + "=" + spell(shape));
   if (const auto labels = engine.notes.extract("labels"))
-    text += line("labels", std::to_string(std::ranges::count(labels.mapped(), '\n')));
+    text += line("labels", std::to_string(std::ranges::count(labels.mapped(), '\n') + 1));
   return text + pairs("state", engine.state) + pairs("pinned", engine.pins) +
          pairs("generator", engine.generator) + pairs("note", engine.notes);
 }

@@ -4,7 +4,7 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 list(FILTER sources EXCLUDE REGEX "(_test|emulated_device|emulated_command)\\.cpp$")
 add_library(smalti_emulator STATIC ${sources})
 target_link_libraries(smalti_emulator PUBLIC smalti_ops
-  PRIVATE smalti_codegen_runtime smalti_llvm Boost::context)
+  PRIVATE smalti_codegen smalti_llvm Boost::context)
 smalti_warnings(smalti_emulator)
 set_source_files_properties(wgmma.cpp warp_matrices.cpp PROPERTIES COMPILE_OPTIONS -O3)
 

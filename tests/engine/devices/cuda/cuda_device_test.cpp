@@ -99,7 +99,8 @@ TEST_F(Cuda, OneGraphHoldsThePlansEdgesAndTakesNewAddresses) {
 TEST_F(Cuda, ASavedEngineFillsACardOfAnotherSize) {
   const std::string path = testing::TempDir() + "resized-" + std::to_string(getpid()) + ".smalti";
   const Source original{importers::OnnxModel::fromText(R"(<ir_version: 10, opset_import: ["" : 20]>
-      model (float16[4096,4096] x) => (float16[] y) { y = MatMul(x, x) })")};
+      model (float16[4096,4096] x) => (float16[] y) { y = MatMul(x, x) })"),
+                        {}};
   const auto load = [](const Source& it) {
     return loadModel(it.model, it.limits, it.device, it.settings);
   };
