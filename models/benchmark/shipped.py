@@ -22,6 +22,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from models import catalog, reference, zoo
 from models.command import DEFAULT_BINARY
@@ -79,6 +80,11 @@ def write_requests(requests: list[Tensors], work: Path) -> list[Path]:
     return folders
 
 
+def outputs_in(work: Path, whose: str) -> NDArray[np.float32]:
+    """Those of all the requests together, since one may be a single number."""
+    return np.concatenate([np.load(it).ravel() for it in sorted(work.rglob(f"*.{whose}.npy"))])
+
+
 def measure(name: str, args: argparse.Namespace, work: Path) -> bool:
     case = CASES[name]
     model = zoo.fetch(case.network, args.models) / "model.onnx"
@@ -105,10 +111,7 @@ def measure(name: str, args: argparse.Namespace, work: Path) -> bool:
             sys.executable, "-m", f"{__package__}.shipped_peer", model, args.threads, *folders
         )
         peer.append([float(word) for word in words])
-    error = max(
-        reference.relative_l2(np.load(path), np.load(str(path).replace(".out.npy", ".peer.npy")))
-        for path in bits
-    )
+    error = reference.relative_l2(outputs_in(work, "out"), outputs_in(work, "peer"))
     (seconds, peak), (peer_seconds, peer_peak) = np.median(own, 0), np.median(peer, 0)
     print(
         f"{name:9} engine {engine.stat().st_size / 1e6:5.1f} MB"

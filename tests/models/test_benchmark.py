@@ -96,6 +96,12 @@ def test_the_cpu_benchmark_reports_time_memory_and_starts_and_refuses_wrong_answ
     assert "smalti's error is 1.0e-03" in done.stdout and "geometric mean" not in done.stdout
 
 
+@pytest.mark.full
+def test_the_runtime_library_runs_real_networks(binary: Path) -> None:
+    command = [sys.executable, "-m", "models.benchmark.shipped", "--rounds=1", "--smalti", binary]
+    assert subprocess.check_output(command, text=True).count("same bits") == 3
+
+
 def test_a_slow_process_is_ended(binary: Path, load: Workload) -> None:
     done = benchmark(binary, load, "--timeout", "0.001")
     assert done.returncode == 1
