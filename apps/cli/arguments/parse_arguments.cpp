@@ -253,6 +253,7 @@ void checkFlagsMatter(const CLI::App& command, const Arguments& arguments) {
     if (std::ranges::count(option->results(), "") > 0)
       throw CLI::ValidationError(option->get_name(), "its value is empty");
   }
+  if (arguments.output == "-") refuse("--output", "leave it out to write to the standard output");
   if (arguments.command == "build") {
     refuse("--streams", "an engine does not keep it; give it when you run the engine");
     if (arguments.options.tune || !arguments.tuneLog.empty()) return;
@@ -272,30 +273,34 @@ void checkFlagsMatter(const CLI::App& command, const Arguments& arguments) {
     refuse(flag, "--mean, --std and --resize apply to images, and there is none");
 }
 
-/// The notes of MODEL, and then of OTHER. None, unless the command reads
-/// images.
-std::map<std::string, std::string> savedImageFlags(const Arguments& arguments) try {
-  if (!readsImages(arguments)) return {};
-  auto notes = readEngineNotes(arguments.model);
-  if (!arguments.otherModel.empty()) notes.merge(readEngineNotes(arguments.otherModel));
-  return notes;
+/// The value of an image flag that an engine keeps: empty for its default, and nothing if the file
+/// is no engine.
+std::optional<std::string> savedImageFlag(const std::string& path, const std::string& flag) try {
+  std::optional<EngineInfo> engine = path.empty() ? std::nullopt : readEngineInfo(path);
+  if (!engine) return std::nullopt;
+  // Earlier engines have the dashes too.
+  return engine->notes[engine->notes.contains(flag) ? flag : flag.substr(2)];
 } catch (const Error&) {
-  return {};  // The command meets the same error when it opens the model
+  return std::nullopt;  // The command meets the same error when it opens the model
 }
 
 /// Notes the image flags that are given, and takes the others from a saved engine.
 void completeImageFlags(CLI::App& command, Arguments& arguments) {
-  const auto saved = savedImageFlags(arguments);
+  const bool hasImages = readsImages(arguments);
   for (const char* flag : imageFlags) {
     CLI::Option* option = command.get_option_no_throw(flag);
     if (option == nullptr) continue;
-    const std::string note = option->get_lnames().front();
-    // Earlier engines have the dashes too.
-    const auto kept = saved.contains(note) ? saved.find(note) : saved.find(flag);
     if (option->count() > 0) {
-      arguments.imageFlags[note] = fmt::to_string(fmt::join(option->results(), ","));
-    } else if (kept != saved.end()) {
-      option->add_result(kept->second)->run_callback();
+      arguments.imageFlags[option->get_lnames().front()] =
+          fmt::to_string(fmt::join(option->results(), ","));
+    } else if (hasImages) {
+      const auto own = savedImageFlag(arguments.model, flag);
+      const auto other = savedImageFlag(arguments.otherModel, flag);
+      if (own && other && own != other)
+        throw CLI::ValidationError(flag,
+                                   "the two engines differ in it; give the one to use for both");
+      if (const std::string kept = own.value_or(other.value_or("")); !kept.empty())
+        option->add_result(kept)->run_callback();
     }
   }
 }

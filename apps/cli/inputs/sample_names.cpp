@@ -50,6 +50,12 @@ std::vector<std::string> SampleNames::expand(const std::string& source) const {
   std::error_code ignored;
   if (!std::filesystem::is_directory(source, ignored)) return {source};
   std::vector<std::string> names = findSamples(source, ports_, StrayImages::Listed);
+  // An earlier job may have left its results among its samples.
+  std::erase_if(names, [&](const std::filesystem::path& name) {
+    const std::filesystem::path folder = name.parent_path();
+    return name != source && exists(folder / "samples.jsonl", ignored) &&
+           !equivalent(folder, source, ignored) && name.extension() == ".npy";
+  });
   // 2.npy comes before 10.npy, as a stream's chunks must.
   std::ranges::sort(names, [](const std::string& a, const std::string& b) {
     return strverscmp(a.c_str(), b.c_str()) < 0;

@@ -73,6 +73,7 @@ void detail::writeEngine(const std::filesystem::path& engine, const Options& opt
 
   engine::Source source = makeSource();
   source.device = std::move(native);
+  source.hasSamples = !options.samples.empty();
   for (const auto& [name, text] : build.notes) source.notes[name] = text;
   if (build.generator) source.generator = textsOf(*build.generator);
   const auto prepare = source.generator.empty() ? compileForEngine : compileGeneratorForEngine;

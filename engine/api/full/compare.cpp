@@ -20,12 +20,16 @@ bool isFloat(ElementType type) {
   return type != ElementType::String && ops::isFloat(toEngine(type));
 }
 
+void checkCounts(const std::vector<Port>& first, const std::vector<Port>& second,
+                 std::string_view role) {
+  if (first.size() == second.size()) return;
+  ops::invalidInput("the two models differ in their number of {}s: {} and {}", role, first.size(),
+                    second.size());
+}
+
 /// For each of `ports`, the position of its partner among `others`.
 std::vector<size_t> partnersOf(const std::vector<Port>& ports, const std::vector<Port>& others,
                                std::string_view role) {
-  if (ports.size() != others.size())
-    ops::invalidInput("the two models differ in their number of {}s: {} and {}", role, ports.size(),
-                      others.size());
   std::vector<size_t> partners;
   for (const Port& port : ports)
     partners.push_back(std::ranges::find(others, port.name, &Port::name) - others.begin());
@@ -183,6 +187,8 @@ ModelComparison::ModelComparison(const std::filesystem::path& original,
                                  const std::filesystem::path& changed, const Options& options) try
     : state_(std::make_unique<State>(original, changed, options)) {
   const Model &first = *state_->original.model, &second = *state_->changed.model;
+  checkCounts(first.inputs(), second.inputs(), "input");
+  checkCounts(first.outputs(), second.outputs(), "output");
   state_->inputs = partnersOf(second.inputs(), first.inputs(), "input");
   state_->outputs = partnersOf(first.outputs(), second.outputs(), "output");
   state_->tallies.resize(first.outputs().size());

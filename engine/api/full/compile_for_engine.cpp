@@ -1,11 +1,10 @@
 // What a saved engine gets code for. Its target is absent, so nothing can run there: a model that
-// is one graph is only shown its inputs' shapes, and any other is run on the CPU.
+// is one graph is only shown its inputs' shapes, and any other is run on the CPU
+// (prepare_script.cpp).
 
 #include <algorithm>
-#include <random>
 
-#include "engine/api/common/session_state.h"
-#include "engine/api/full/compiling.h"
+#include "engine/api/full/made_up_inputs.h"
 #include "engine/runtime/loading/declared_sizes.h"
 
 namespace smalti::detail {
@@ -15,67 +14,15 @@ using engine::LoadedModel;
 using engine::Segment;
 using Sample = std::vector<Tensor>;
 
-bool isLimited(const Port& port) {
-  return port.ranked && !port.sequence && !port.optional &&
-         std::ranges::none_of(port.shape,
-                              [](auto& it) { return it.sizes.high == Range::unlimited; });
-}
-
-[[noreturn]] void requireValue(const LoadedModel& model, engine::SlotId input) {
-  ops::invalidInput(
-      "no code can be saved, since the value of input \"{}\" decides a shape or a branch: give it "
-      "with --pin, or give --samples",
-      model.outline().inputs[input].name);
-}
-
-/// Throws unless made-up inputs can stand for the real ones of a model that is not one graph.
-void checkCanMakeUp(const LoadedModel& model) {
-  const engine::ModelOutline& outline = model.outline();
-  for (engine::SlotId slot = 0; const Port& port : toPublic(outline.inputs)) {
-    if (!isLimited(port)) {
-      ops::invalidInput(
-          "no code can be saved, since it depends on the shape of input \"{}\": give {}--samples",
-          port.name, port.sequence || port.optional ? "" : "its sizes with --shape, or give ");
-    }
-    const ops::ElementType type = outline.inputs[slot].type;
-    if (outline.script->slots[slot].holdsSizes && (ops::isSigned(type) || ops::isUnsigned(type)))
-      requireValue(model, slot);
-    ++slot;
-  }
-}
-
-/// A failure on inputs that the user did not give says nothing against the model, unless all fail.
-class MadeUpTrials {
- public:
-  void attempt(const std::function<void()>& work) try {
-    work();
-    hasSucceeded_ = true;
-  } catch (const ops::Error& error) {
-    if (error.kind() == ops::ErrorKind::Internal) throw;
-    failure_ = error.what();
-  } catch (const engine::Stopped& stop) {
-    failure_ = stop.what();
-  }
-
-  void report(const Options& options) const {
-    if (failure_.empty()) return;
-    const std::string text =
-        fmt::format("give --samples, since {} be saved from made-up inputs: {}",
-                    hasSucceeded_ ? "some code could not" : "no code can", failure_);
-    if (!hasSucceeded_) ops::invalidInput("{}", text);
-    settingsOf(options).warn(text);
-  }
-
- private:
-  bool hasSucceeded_ = false;
-  std::string failure_;
-};
-
-// Models that are one graph
-
-void prepareFor(const LoadedModel& model, std::vector<ops::Tensor> inputs) {
+/// With each state in the type that a session keeps it in.
+std::vector<ops::Tensor> asKept(const LoadedModel& model, std::vector<ops::Tensor> inputs) {
   for (const engine::StateBinding& state : model.outline().states)
     inputs[state.input] = {state.type, inputs[state.input].shape(), nullptr};
+  return inputs;
+}
+
+void prepareFor(const LoadedModel& model, const std::vector<ops::Tensor>& given) {
+  const std::vector<ops::Tensor> inputs = asKept(model, given);
   engine::HostOperands operands(inputs);
   const std::shared_ptr<const Segment> segment = model.segmentFor(0, operands);
   ops::SymbolValues sizes;
@@ -159,6 +106,53 @@ void prepareUsualSizes(const engine::LoadedGraph& code, const Options& options) 
   trials.report(options);
 }
 
+/// A graph may assume that a size is not 1, where that would be squeezed or broadcast. Such sizes
+/// get code of their own if they are few, and otherwise a warning.
+void prepareOnes(const LoadedModel& model, const engine::Specialiser& specialiser,
+                 const Options& options) {
+  constexpr int64_t mostOwn = 16, usualSize = 64;
+  const importers::Declarations& ports = model.outline().inputs;
+  const auto inputsAt = [&](const ops::SymbolValues& sizes) {
+    return ops::mapped(ports, [&](const importers::Declaration& it) {
+      return ops::Tensor(it.type, ops::evaluate(it.shape, sizes), nullptr);
+    });
+  };
+  const auto needsOwnCode = [&](const ops::SymbolValues& sizes) {
+    const std::vector<ops::Tensor> inputs = asKept(model, inputsAt(sizes));
+    engine::HostOperands operands(inputs);
+    if (ops::SymbolValues bound; model.general()->admits(operands, bound)) return false;
+    return engine::obstacleTo([&] { specialiser.specialise(operands, {}); }).empty();
+  };
+  std::map<std::string, std::pair<ops::Bounds, std::string>> symbols;  // With an input of each
+  for (const importers::Declaration& port : ports) {
+    for (const ops::Expr& size : port.shape) {
+      if (size.op() == ops::Op::Symbol) symbols.try_emplace(size.name(), size.bounds(), port.name);
+    }
+  }
+  for (const auto& [one, about] : symbols) {
+    ops::SymbolValues usual;
+    std::vector<ops::SymbolValues> all(1);
+    for (const auto& [name, other] : symbols) {
+      const auto [low, high] = name == one ? ops::Bounds{1, 1} : other.first;
+      usual[name] = std::clamp(usualSize, low, high);
+      if (high - low >= mostOwn || std::ssize(all) * (high - low + 1) > mostOwn) all.clear();
+      for (const ops::SymbolValues& known : std::exchange(all, {})) {
+        for (int64_t size = low; size <= high; ++size) all.emplace_back(known)[name] = size;
+      }
+    }
+    if (about.first.low > 1 || !needsOwnCode(usual)) continue;
+    for (const ops::SymbolValues& sizes : all) {
+      if (needsOwnCode(sizes)) prepareFor(model, inputsAt(sizes));
+    }
+    if (!all.empty()) continue;
+    settingsOf(options).warn(
+        fmt::format("where dimension \"{}\" of input \"{}\" is 1, the model may squeeze or "
+                    "broadcast it, and no "
+                    "code is saved for that: pin it with --shape, or give such --samples",
+                    one, about.second));
+  }
+}
+
 void prepareGraph(const LoadedModel& model, const engine::Source& source, const Options& options) {
   model.rowsAreIndependent();  // Saves the verdict
   const engine::Specialiser specialiser(source.model, source.limits);
@@ -170,6 +164,7 @@ void prepareGraph(const LoadedModel& model, const engine::Source& source, const 
     if (hasSamples) return;
     const bool isBounded = std::ranges::all_of(toPublic(model.outline().inputs), isLimited);
     isBounded ? code.prepareAround({}) : prepareUsualSizes(code, options);
+    prepareOnes(model, specialiser, options);
   } else if (const std::optional<ops::Graph> graph = specialiser.generalGraph()) {
     prepareDecoder(model, *graph, options);
   } else if (!hasSamples) {
@@ -182,92 +177,6 @@ void prepareGraph(const LoadedModel& model, const engine::Source& source, const 
         "for each dimension with --shape, or give --samples",
         free->name);
   }
-}
-
-// The rest
-
-/// The CPU's model, which asks the target's for whatever it is asked. The two have met the same
-/// runs, and so trace the same segments.
-class Mirror final : public engine::ModelCode {
- public:
-  Mirror(const LoadedModel& cpu, const LoadedModel& target) : cpu_(cpu), target_(target) {}
-
-  const engine::ModelOutline& outline() const override { return cpu_.outline(); }
-  std::shared_ptr<const Segment> segmentFor(int position,
-                                            engine::Operands& operands) const override {
-    std::shared_ptr<const Segment> segment = cpu_.segmentFor(position, operands);
-    twins_[segment.get()] = target_.segmentFor(position, operands);
-    return segment;
-  }
-  const engine::Content& constant(engine::SlotId slot) const override {
-    target_.constant(slot);
-    return cpu_.constant(slot);
-  }
-
-  const Segment& twinOf(const Segment& segment) const { return *twins_.at(&segment); }
-
- private:
-  const LoadedModel &cpu_, &target_;
-  mutable std::map<const Segment*, std::shared_ptr<const Segment>> twins_;
-};
-
-/// Inputs within the ranges. A trace takes sizes that have always been equal to be one, so these
-/// differ where they can. Zeros find nothing in a search, and the other values find something.
-std::vector<Sample> madeUpSamples(const std::vector<Port>& ports) {
-  std::vector<Sample> samples;
-  for (const int64_t spacing : {1, 0, -1}) {
-    for (const bool isZero : {false, true}) {
-      std::map<std::string, int64_t> sizes;
-      const auto sizeOf = [&](const Dimension& it) {
-        const auto [low, high] = it.sizes;
-        const int64_t size = spacing < 0 ? low : std::max(low, high - spacing * std::ssize(sizes));
-        return it.name.empty() ? low : sizes.emplace(it.name, size).first->second;
-      };
-      Sample& sample = samples.emplace_back();
-      for (const Port& port : ports) {
-        Tensor& tensor = sample.emplace_back(port.type, ops::mapped(port.shape, sizeOf));
-        if (isZero || port.type == ElementType::String) continue;
-        std::minstd_rand random;  // NOLINT(bugprone-random-generator-seed): a build is repeatable
-        const bool isReal = ops::isFloat(toEngine(port.type));
-        for (int64_t i = 0; i < tensor.elements(); ++i)
-          tensor.set(i, isReal ? std::generate_canonical<float, 24>(random) : 1);
-      }
-    }
-  }
-  return samples;
-}
-
-void prepareScript(const LoadedModel& target, engine::Source source, const Options& options) {
-  if (options.samples.empty()) checkCanMakeUp(target);
-  source.model.digest.clear();
-  // On made-up inputs, a loop may never end.
-  constexpr std::chrono::minutes patience{2};
-  constexpr int64_t mostMadeUpBytes = int64_t{4} << 30;
-  const engine::Settings settings{.mostRunBytes =
-                                      options.samples.empty() ? mostMadeUpBytes : INT64_MAX};
-  const Model cpu = compile({std::move(source.model), source.limits, settings,
-                             engine::openDevice("cpu", options.threads)},
-                            {.device = "cpu"});
-  const auto mirror = std::make_shared<Mirror>(*Access::stateOf(cpu).compiled, target);
-  Session session(cpu);
-  Access::replaceCode(session, mirror);
-  const auto observe = [&](const Segment& segment, engine::Executor& executor, auto, auto) {
-    engine::loadedGraphOf(*mirror->twinOf(segment).graph).prepareAround(executor.symbols());
-  };
-  const auto run = [&](const Sample& sample) {
-    Access::stateOf(session).runForNew<Value>({sample.begin(), sample.end()}, observe);
-  };
-  // Twice, since a later sample may replace the segment of an earlier one with a more general one.
-  for (int round = 0; round < 2; ++round) forEachSample(options, "compiling for the samples", run);
-  if (!options.samples.empty()) return;
-  const RunOptions limit{.deadline = std::chrono::steady_clock::now() + patience};
-  const std::vector<Sample> samples = madeUpSamples(cpu.inputs());
-  const engine::StopCheck stop = obey(limit);
-  MadeUpTrials trials;
-  for (int round = 0; round < 2; ++round) {
-    for (const Sample& sample : samples) trials.attempt([&] { run(sample); });
-  }
-  trials.report(options);
 }
 
 }  // namespace

@@ -23,7 +23,10 @@ void writeEngine(const std::filesystem::path& engine, const Options& options,
 
 /// Compiles, for the source's absent device, what its limits and the options' samples call for.
 void compileForEngine(engine::Source source, const Options& options);
-/// The same for a generator, whose sizes the source has.
+/// Its part for a model that is not one graph. `target` is loaded from the source.
+void prepareScript(const engine::LoadedModel& target, engine::Source source,
+                   const Options& options);
+/// compileForEngine for a generator, whose sizes the source has.
 void compileGeneratorForEngine(engine::Source source, const Options& options);
 /// As Source::generator has them.
 std::map<std::string, std::string> textsOf(const GeneratorOptions& limits);

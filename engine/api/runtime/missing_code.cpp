@@ -38,10 +38,24 @@ class NoGraphCompiler final : public engine::GraphCompiler {
 class NoModelCompiler final : public engine::ModelCompiler {
  public:
   NoModelCompiler(MissingCode missing, const engine::ModelRecord& record)
-      : missing_(std::move(missing)), inputs_(record.inputs), isOneGraph_(record.script.empty()) {}
+      : missing_(std::move(missing)), inputs_(record.inputs), isOneGraph_(record.script.empty()) {
+    if (record.general && record.general->graph) general_ = engine::portsOf(*record.general->graph);
+  }
 
   engine::TracedSegment specialise(int, engine::Operands& operands, const engine::ShapeLimits&,
                                    bool) override {
+    if (general_) {
+      // Only a compiler could tell inputs that are wrong from those that need other code.
+      try {
+        engine::refuseInputs(*general_, operands);
+      } catch (const ops::Error& error) {
+        throw ops::Error(
+            error.kind(),
+            fmt::format("{}; if the model does take such inputs, rebuild the engine with "
+                        "them among its samples: {}",
+                        error.what(), missing_.command(withSamples)));
+      }
+    }
     std::vector<std::string> shapes;
     for (engine::SlotId slot = 0; slot < std::ssize(inputs_); ++slot) {
       const auto view = inputs_[slot].isGenerator() ? std::nullopt : operands.viewOf(slot);
@@ -66,26 +80,32 @@ class NoModelCompiler final : public engine::ModelCompiler {
   MissingCode missing_;
   importers::Declarations inputs_;
   bool isOneGraph_;
+  std::optional<ops::Graph> general_;  ///< The ports of the graph for most inputs
 };
 
 }  // namespace
 
 std::string MissingCode::command(std::string_view flags, const std::string& target) const {
-  auto targets = ops::mapped(file_->manifest().targets, &engine::saved::Target::name);
+  const engine::saved::Manifest& manifest = file_->manifest();
+  auto targets = ops::mapped(manifest.targets, &engine::saved::Target::name);
   if (!target.empty() && std::ranges::count(targets, target) == 0) targets.push_back(target);
   const std::string& name = file_->name();
-  return fmt::format(
-      "smalti build {} -o {} --target {}{}{}", name.empty() ? "ENGINE" : asWord(name),
-      engine::hasEnding(name, ".smalti") ? asWord(name) : "rebuilt.smalti",
-      asWord(engine::join(targets, ",")), file_->manifest().isCompact ? " --compact" : "", flags);
+  return fmt::format("smalti build {} -o {} --target {}{}{}{}",
+                     name.empty() ? "ENGINE" : asWord(name),
+                     engine::hasEnding(name, ".smalti") ? asWord(name) : "rebuilt.smalti",
+                     asWord(engine::join(targets, ",")), manifest.isCompact ? " --compact" : "",
+                     manifest.hadSamples && flags != withSamples ? withSamples : "", flags);
 }
 
 void MissingCode::refuse(std::string_view lack, std::string_view flags,
                          const std::string& target) const {
   if (file_->hasFailed()) file_->checkTheRest();
+  const bool had = file_->manifest().hadSamples;
+  const char* samples = flags != withSamples ? had ? " with its samples" : ""
+                        : had                ? " with its samples and such inputs"
+                                             : " with such inputs as samples";
   ops::unsupported("{}, and libsmalti-runtime cannot compile; rebuild the engine{}: {}", lack,
-                   flags == withSamples ? " with such inputs among its samples" : "",
-                   command(flags, target));
+                   samples, command(flags, target));
 }
 
 std::shared_ptr<engine::ModelCompiler> MissingCode::asCompiler(

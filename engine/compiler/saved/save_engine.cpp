@@ -97,6 +97,7 @@ Manifest manifestOf(const Source& source, saved::Writer& file) {
                     .generator = source.generator,
                     .release = releaseName(),
                     .pins = source.pins,
+                    .hadSamples = source.hasSamples,
                     .build = buildDigest(),
                     .modelDigest = digestOf(files),
                     .hasCustomOperators = source.model.hasCustomOperators(),

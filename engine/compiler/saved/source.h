@@ -17,6 +17,8 @@ struct Source : Setup {
       : Source(std::move(model), {std::move(limits), std::move(settings), std::move(device)}) {}
 
   importers::OnnxModel model;
+  /// Whether samples say what an engine of it is to hold.
+  bool hasSamples = false;
   /// A saved model's files, while something may still want them and they have not been parsed.
   std::weak_ptr<const Lazy<importers::ModelFiles>> unread;
 };

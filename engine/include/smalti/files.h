@@ -6,6 +6,8 @@
 
 namespace smalti {
 
+class SMALTI_API TensorStack;
+
 /// It has no name until `publish`. If that is never called, even because the process is killed,
 /// nothing is left of it, and any earlier file at its path is as it was.
 class SMALTI_API NewFile {

@@ -57,6 +57,7 @@ void forEachField(Manifest& it, const auto& visit) {
   visit(25, it.release);
   visit(26, it.pins);
   visit(27, it.isCompact);
+  visit(28, it.hadSamples);
 }
 
 template <class Field>

@@ -51,6 +51,7 @@ struct Manifest {
   std::string release;
   Texts pins;  ///< The inputs that became initializers of `model`, with their values spelt out
   bool isCompact = false;
+  bool hadSamples = false;
 
   // Of use only to the build of the engine that wrote them, but for the targets' texts.
   std::string build;

@@ -168,3 +168,11 @@ def test_refuses_what_it_cannot_compare(words: str, status: int, complaint: str)
     save("two.onnx", "(float[2] x, float[2] z) => (float[2] y) { y = Add(x, z) }")
     save("list.onnx", "(float[2] x) => (seq(float[2]) y) { y = SequenceConstruct(x) }")
     assert complaint in smalti("compare", spoiled()[0], *words.split(), status=status).stderr
+
+
+def test_engines_that_prepare_images_differently_are_not_said_to_agree() -> None:
+    smalti("build", DEMO / "shapes.onnx", "-o", "a.smalti")
+    smalti("build", DEMO / "shapes.onnx", "--std", "0.1", "-o", "b.smalti")
+    words = "compare", "a.smalti", "b.smalti", DEMO / "sample.png"
+    assert "--std: the two engines differ" in smalti(*words, status=2).stderr
+    smalti(*words, "--std", "1", "--tolerance", "1e-6")

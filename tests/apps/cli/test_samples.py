@@ -360,3 +360,11 @@ def test_memory_does_not_grow_with_the_samples() -> None:
     peaks = [measure(*words, *["x.npy"] * n, cache=Path("cache")) for n in (8, 400, 2400)]
     assert 0 < peaks[2].peak_bytes < max(it.peak_bytes for it in peaks[:2]) + 20e6
     assert np.load("out/y.npy", mmap_mode="r").shape == (2400, 25_000)
+
+
+def test_a_job_may_be_repeated_with_its_results_among_its_samples() -> None:
+    write_samples("in", list(X[:3]))
+    for _ in range(2):
+        smalti("run", model(ROWS), "in", "-o", "in/out")
+        np.testing.assert_array_equal(np.load("in/out/y.npy"), -X[:3, 0])
+    assert "standard output" in smalti("run", model(ROWS), "in", "-o", "-", status=2).stderr

@@ -183,10 +183,50 @@ def test_sizes_that_it_has_no_code_for():
 def test_a_branch_that_it_has_no_code_for():
     Path("samples").mkdir()
     np.save("samples/a.npy", np.array([1, -1, 2, 5], "f4"))
-    engine = build(model(SIGNED), "--samples", "samples")
-    refusal = refusal_of(engine, {"x": -np.ones(4, "f4")})
+    warning = smalti("build", model(SIGNED), "--samples", "samples", "-o", "e.smalti").stderr
+    assert 'the samples take only one branch of If "y"' in warning
+    refusal = refusal_of("e.smalti", {"x": -np.ones(4, "f4")})
     assert "no code for the shapes or the branches of these inputs (x[4])" in refusal
-    assert "--samples FOLDER" in refusal
+    np.save("samples/b.npy", np.array([-3, -1, -1, 2], "f4"))
+    follow(refusal, FOLDER="samples")
+    assert answers_of("e.smalti", {"x": -np.ones(4, "f4")})[0].tolist() == [-1]
+
+    build(model(SIGNED), "--samples", "samples", "--target", "aarch64")
+    assert "with its samples: " in (refusal := refusal_of("e.smalti", {}))
+    follow(refusal, FOLDER="samples")
+    answers_of("e.smalti", {"x": -np.ones(4, "f4")}, {"x": np.ones(4, "f4")})
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        (SIGNED.replace("float {0}", "float {100}"), 'take only one branch of If "y"'),
+        (
+            """(float[n] x) => (float[] y) { top = ReduceMax(x)  whole = Ceil(top)
+            size = Cast<to = 7>(whole)  y = Tile(x, size) }""",
+            'never give a size above 1 to Tile "y"',
+        ),
+    ],
+)
+def test_a_build_fails_where_made_up_inputs_miss_code(text, complaint):
+    done = smalti("build", model(text), "--shape", "x=4", "-o", "e.smalti", status=2)
+    assert f'give --samples, since made-up values for input "x" {complaint}' in done.stderr
+    assert not Path("e.smalti").exists()
+
+
+def test_sizes_of_one_that_are_squeezed_or_broadcast():
+    engine = build(model("(float[n,1,4] x) => (float[] y) { y = Squeeze(x) }"))
+    answers = answers_of(engine, {"x": noise(1, 1, 4)}, {"x": noise(3, 1, 4)})
+    assert [y.shape for y in answers] == [(4,), (3, 4)]
+
+    source = model("(float[n,4] a, float[m,4] b) => (float[] y) { y = Add(a, b) }")
+    engine = build(source, "--shape", "a=1..8x4", "--shape", "b=1..8x4")
+    requests = [{"a": noise(n, 4), "b": noise(m, 4)} for n, m in [(3, 1), (1, 8), (5, 5)]]
+    for request, y in zip(requests, answers_of(engine, *requests), strict=True):
+        np.testing.assert_array_equal(y, request["a"] + request["b"])
+    assert 'dimension "m" of input "b" is 1' in smalti("build", source, "-o", "e.smalti").stderr
+    wrong = {"a": noise(2, 4), "b": noise(3, 4)}
+    assert refusal_of("e.smalti", wrong).startswith(start("smalti", "e.smalti", [wrong])[1].strip())
 
 
 def test_damage_is_not_mistaken_for_missing_code():
