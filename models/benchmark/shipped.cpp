@@ -9,6 +9,7 @@
 
 #include <smalti/smalti.h>
 
+#include <algorithm>
 #include <fstream>
 #include <iostream>
 #include <sstream>
@@ -22,6 +23,13 @@ int64_t peakBytes() {
     if (word == "VmHWM:") status >> kibibytes;
   }
   return kibibytes * 1024;
+}
+
+std::filesystem::path fileOf(const std::filesystem::path& folder, const smalti::Port& port,
+                             const char* ending) {
+  std::string name = port.name + ending;
+  std::ranges::replace(name, '/', '_');
+  return folder / name;
 }
 
 smalti::Model load(const std::string& engine, const smalti::Options& options) {
@@ -44,11 +52,11 @@ int main(int count, char** words) try {
   for (const std::filesystem::path folder : std::span(words + 4, words + count)) {
     std::vector<smalti::Tensor> inputs;
     for (const smalti::Port& port : model.inputs())
-      inputs.push_back(smalti::Tensor::read(folder / (port.name + ".npy")));
+      inputs.push_back(smalti::Tensor::read(fileOf(folder, port, ".npy")));
     const std::vector<smalti::Tensor> outputs = session.run(inputs);
     if (firstAnswer.count() == 0) firstAnswer = std::chrono::steady_clock::now().time_since_epoch();
     for (size_t i = 0; i < outputs.size(); ++i)
-      outputs[i].write(folder / (model.outputs()[i].name + ".out.npy"));
+      outputs[i].write(fileOf(folder, model.outputs()[i], ".out.npy"));
   }
   std::cout << std::fixed << firstAnswer.count() << ' ' << peakBytes() << ' ' << model.device()
             << '\n';

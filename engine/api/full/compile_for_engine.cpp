@@ -78,31 +78,44 @@ void prepareDecoder(const LoadedModel& model, const ops::Graph& graph, const Opt
   trials.report(options);
 }
 
+/// Whether a dimension is only ever an input's first.
+bool isBatch(const std::string& name, const importers::Declarations& inputs) {
+  const auto isIt = [&](const ops::Expr& it) {
+    return it.op() == ops::Op::Symbol && it.name() == name;
+  };
+  return std::ranges::all_of(inputs, [&](const importers::Declaration& it) {
+    return it.shape.empty() || std::none_of(it.shape.begin() + 1, it.shape.end(), isIt);
+  });
+}
+
 /// Where nothing says what sizes will come: some usual ones, each with the larger bucket that
-/// prepareAround adds. A dimension that is only ever an input's first counts as a batch.
-void prepareUsualSizes(const engine::LoadedGraph& code, const Options& options) {
-  const ops::Graph& graph = code.graph();
-  const auto isBatch = [&](const ops::Expr& symbol) {
-    return std::ranges::all_of(graph.inputs, [&](const ops::Port& port) {
-      const ops::Shape& shape = graph[port.value].shape;
-      return shape.empty() || std::count(shape.begin() + 1, shape.end(), symbol) == 0;
-    });
+/// prepareAround adds.
+void prepareUsualSizes(const LoadedModel& model, const engine::LoadedGraph& code,
+                       const Options& options) {
+  constexpr int64_t lastBatch = 64, lastLength = 1024;
+  const ops::Exprs symbols = engine::symbolsOf(code.graph());
+  const auto isLength = [&](const ops::Expr& it) {
+    return !isBatch(it.name(), model.outline().inputs);
   };
   MadeUpTrials trials;
-  for (const int64_t batch : {1, 4, 16, 64}) {
-    for (const int64_t length : {16, 64, 128, 256, 1024}) {
-      ops::SymbolValues sizes;
-      for (const ops::Expr& symbol : engine::symbolsOf(graph)) {
-        const auto [low, high] = symbol.bounds();
-        // The last of each stands for the caller's limit, if there is one.
-        const bool isLast = isBatch(symbol) ? batch == 64 : length == 1024;
-        sizes[symbol.name()] = isLast && high < ops::Bounds::unbounded
-                                   ? high
-                                   : std::clamp(isBatch(symbol) ? batch : length, low, high);
-      }
-      trials.attempt([&] { code.prepareAround(sizes); });
+  const auto prepare = [&](int64_t batch, int64_t length) {
+    ops::SymbolValues sizes;
+    for (const ops::Expr& symbol : symbols) {
+      const auto [low, high] = symbol.bounds();
+      // The last of each stands for the caller's limit, if there is one.
+      const bool isLast = isLength(symbol) ? length >= lastLength : batch == lastBatch;
+      sizes[symbol.name()] = isLast && high < ops::Bounds::unbounded
+                                 ? high
+                                 : std::clamp(isLength(symbol) ? length : batch, low, high);
     }
+    trials.attempt([&] { code.prepareAround(sizes); });
+  };
+  for (const int64_t batch : std::initializer_list<int64_t>{1, 4, 16, lastBatch}) {
+    for (const int64_t length : std::initializer_list<int64_t>{16, 64, 128, 256, lastLength})
+      prepare(batch, length);
   }
+  // A single length may be that of a sound.
+  if (std::ranges::count_if(symbols, isLength) == 1) prepare(1, 1 << 18);
   trials.report(options);
 }
 
@@ -144,7 +157,9 @@ void prepareOnes(const LoadedModel& model, const engine::Specialiser& specialise
     for (const ops::SymbolValues& sizes : all) {
       if (needsOwnCode(sizes)) prepareFor(model, inputsAt(sizes));
     }
-    if (!all.empty()) continue;
+    // Nobody means an image of one line unless they say so.
+    const bool isMeant = about.first.high < ops::Bounds::unbounded || isBatch(one, ports);
+    if (!all.empty() || !isMeant) continue;
     settingsOf(options).warn(
         fmt::format("where dimension \"{}\" of input \"{}\" is 1, the model may squeeze or "
                     "broadcast it, and no "
@@ -163,7 +178,7 @@ void prepareGraph(const LoadedModel& model, const engine::Source& source, const 
     const engine::LoadedGraph& code = engine::loadedGraphOf(*general->graph);
     if (hasSamples) return;
     const bool isBounded = std::ranges::all_of(toPublic(model.outline().inputs), isLimited);
-    isBounded ? code.prepareAround({}) : prepareUsualSizes(code, options);
+    isBounded ? code.prepareAround({}) : prepareUsualSizes(model, code, options);
     prepareOnes(model, specialiser, options);
   } else if (const std::optional<ops::Graph> graph = specialiser.generalGraph()) {
     prepareDecoder(model, *graph, options);

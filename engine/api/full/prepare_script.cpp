@@ -158,10 +158,10 @@ void prepareScript(const LoadedModel& target, engine::Source source, const Optio
   trials.report(options);
   for (const std::string& gap : {coverage.untakenBranch(), coverage.unvariedSize()}) {
     if (gap.empty()) continue;
-    ops::invalidInput("give --samples, since made-up values for {} {}",
-                      ops::listed(cpu.inputs(), " and ",
-                                  [](const Port& it) { return "input \"" + it.name + '"'; }),
-                      gap);
+    ops::invalidInput(
+        "give --samples, since made-up values for {} {}",
+        ops::listed(cpu.inputs(), ", ", [](const Port& it) { return "input \"" + it.name + '"'; }),
+        gap);
   }
 }
 

@@ -158,7 +158,7 @@ def test_says_why_it_has_no_nodes() -> None:
     [
         ("b.onnx", 2, "compared on samples"),
         ("in", 2, "in is a folder, where a second model is needed"),
-        ("two.onnx in", 2, "differ in their number of inputs: 2 and 1"),
+        ("two.onnx in", 2, "differ in their number of inputs: 1 and 2"),
         ("list.onnx in", 3, 'output "y" is a sequence'),
         ("absent.onnx in", 2, "absent.onnx"),
     ],

@@ -106,7 +106,7 @@ def test_it_is_small_and_stands_alone():
 @pytest.mark.parametrize("flags", [[], ["--compact"], ["--target", "aarch64,x86-64"]])
 def test_a_model_with_free_dimensions_runs_at_any_size(flags):
     engine = build(with_weights(LAYER, 96, 96), *flags)
-    inputs = [noise(*sizes, 96) for sizes in [(1, 1), (1, 7), (3, 100), (40, 2), (1, 4000)]]
+    inputs = [noise(*sizes, 96) for sizes in [(1, 1), (1, 7), (3, 100), (40, 2), (1, 20000)]]
     for x, y in zip(inputs, answers_of(engine, *({"x": x} for x in inputs)), strict=True):
         np.testing.assert_allclose(y, softmax_of(x), atol=1e-4)
 
@@ -166,9 +166,9 @@ def test_a_device_that_it_has_no_code_for():
 
 
 def test_sizes_that_it_has_no_code_for():
-    engine, request = build(with_weights(LAYER, 96, 96)), {"x": noise(1, 5000, 96)}
+    engine, request = build(with_weights(LAYER, 96, 96)), {"x": noise(5000, 1, 96)}
     refusal = refusal_of(engine, request)
-    assert "no code for sizes up to b = 1, n = 16384" in refusal
+    assert "no code for sizes up to b = 16384, n = 1" in refusal
     Path("samples").mkdir()
     np.save("samples/long.npy", request["x"])
     follow(refusal, FOLDER="samples")
@@ -176,7 +176,7 @@ def test_sizes_that_it_has_no_code_for():
 
     refusal = refusal_of(build("model.onnx", "--shape", "x=1x1..8x96"), request)
     assert 'input "x"' in refusal
-    follow(refusal, **{"NAME=SIZES": "x=1x5000x96"})
+    follow(refusal, **{"NAME=SIZES": "x=5000x1x96"})
     answers_of(engine, request)
 
 
