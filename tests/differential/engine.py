@@ -67,10 +67,11 @@ class Engine:
         return session.run(None, case.feed)
 
     def run_saved(self, case: Case) -> list[np.ndarray]:
-        """Code is saved only for sizes that are known, so they are pinned."""
+        """With its sizes pinned, and its own inputs as the sample."""
         sizes = {name: "x".join(map(str, it.shape)) for name, it in case.feed.items() if it.ndim}
         flags = [f"--shape={name}={it}" for name, it in sizes.items()]
         with on_disk(case) as (model, _):
+            flags += [f"--samples={model.parent}"] if case.feed else []
             saved, target = model.with_suffix(".smalti"), f"{self.target}:{threads_for(case)}"
             command(BINARY, "build", model, f"--target={target}", *flags, "-o", saved)
             return self.run_model(saved, case)

@@ -192,7 +192,8 @@ def test_a_branch_that_it_has_no_code_for():
     assert answers_of("e.smalti", {"x": -np.ones(4, "f4")})[0].tolist() == [-1]
 
     build(model(SIGNED), "--samples", "samples", "--target", "aarch64")
-    assert "with its samples: " in (refusal := refusal_of("e.smalti", {}))
+    refusal = refusal_of("e.smalti", {})
+    assert "with its samples: " in refusal
     follow(refusal, FOLDER="samples")
     answers_of("e.smalti", {"x": -np.ones(4, "f4")}, {"x": np.ones(4, "f4")})
 
