@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 
 def status_bytes(field: str) -> int:
@@ -26,7 +27,7 @@ def main(model: str, threads: str, *folders: str) -> None:
     start = time.monotonic()
     session = reference.open_session(Path(model), int(threads))
     first = 0.0
-    carried = {}
+    carried: dict[str, NDArray[np.float32]] = {}
     for folder in map(Path, folders):
         inputs = {it.name: np.load(folder / f"{it.name}.npy") for it in session.get_inputs()}
         outputs = reference.run(session, inputs | carried)
