@@ -87,7 +87,7 @@ Metadata toPublic(const importers::Metadata& metadata);
 
 // libsmalti and libsmalti-runtime each have their own of these three.
 
-Model loadEngine(std::shared_ptr<const engine::saved::Reader> file, const Options& options);
+Model loadEngine(const std::shared_ptr<const engine::saved::Reader>& file, const Options& options);
 /// `onnx` is a path, or the caller's bytes.
 Model loadOnnx(const std::variant<std::filesystem::path, importers::FileBytes>& onnx,
                const Options& options);

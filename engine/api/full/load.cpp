@@ -65,9 +65,9 @@ Model detail::compile(engine::Source source, const Options& options, bool mayCom
   return model;
 }
 
-Model detail::loadEngine(std::shared_ptr<const engine::saved::Reader> file,
+Model detail::loadEngine(const std::shared_ptr<const engine::saved::Reader>& file,
                          const Options& options) {
-  return compile(open(std::move(file), checkedSetupOf(options), options), options);
+  return compile(open(file, checkedSetupOf(options), options), options);
 }
 
 Model detail::loadOnnx(const std::variant<std::filesystem::path, importers::FileBytes>& onnx,

@@ -163,6 +163,7 @@ Comparison compareWithReference(const std::filesystem::path& path, const Options
     ops::unsupported("a comparison is of one run, without Options::state: give states as inputs");
   engine::Source source = sourceOf(path, options, deviceOf(options));
   source.model.digest.clear();  // The segments must be traced, to be interpreted
+  source.state.clear();         // The inputs are all the file's
   const auto device = source.device;
   widen(source, options);
   const engine::Specialiser specialiser(source.model, source.limits);

@@ -153,6 +153,7 @@ std::string narrowestTypeOf(const Mix& mix) {
 Model compileForSamples(engine::Source source) {
   const ops::ForkDelay delay;
   source.settings.progress = nullptr;
+  source.state.clear();  // A sample has all the file's inputs
   const Options options{.device = source.device->name()};
   return compile(std::move(source), options, /*mayCompileAhead=*/false);
 }

@@ -53,7 +53,7 @@ std::pair<engine::Setup, std::string> chooseDevice(const File& file, const Optio
 
 }  // namespace
 
-Model loadEngine(File file, const Options& options) {
+Model loadEngine(const File& file, const Options& options) {
   refuseCompilersOptions(options);
   const engine::saved::Manifest& manifest = file->manifest();
   const MissingCode missing(file);

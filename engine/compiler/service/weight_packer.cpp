@@ -29,7 +29,7 @@ bool WeightPacker::repeatsSource(const Packing& part) const {
   constexpr int64_t leastWorthLooking = 1 << 20;
   if (repeats_ == nullptr || part.sources.size() != 1 || part.bytes < leastWorthLooking)
     return false;
-  const Tensor source = part.source(0);
+  Tensor source = part.source(0);
   const auto startsSource = [&](const Exprs& axes, const Expr& body) {
     const Tensor packed = tabulate(part.type, axes, body, [&](int) { return source; });
     return bytesIn(source).starts_with(bytesIn(packed));

@@ -86,6 +86,14 @@ def test_inspect_describes_an_engine_and_its_model() -> None:
     ]
 
 
+def test_compare_takes_an_engine_with_states_and_segments() -> None:
+    text = (
+        "(float[3] x, float[3] s) => (int64[1,n] y, float[3] t) { y = NonZero(x)  t = Add(x, s) }"
+    )
+    smalti("build", model(text), "--state", "s=t", "-o", "e.smalti")
+    assert "agrees with the reference" in smalti("compare", "e.smalti").stdout
+
+
 def test_binds_states(monkeypatch: pytest.MonkeyPatch) -> None:
     smalti("build", model(SUM), "--state", "past.*=present.*", "-o", "e.smalti")
     assert run_without_compiling(monkeypatch, np.array([1, 2, 3])).tolist() == [-1, -2, -3]
